@@ -1,0 +1,152 @@
+"""The two contracts that plugins implement: `Storage` and `Sampler`."""
+
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+__all__ = [
+    "Ids",
+    "Read",
+    "Request",
+    "Rows",
+    "Sampler",
+    "SamplerFactory",
+    "Selection",
+    "Site",
+    "Storage",
+    "StorageFactory",
+]
+
+Ids: TypeAlias = NDArray[np.int64]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Site:
+    """Where a queue keeps its blobs, and who is opening that place."""
+
+    url: str = field(repr=False)
+    """The storage URL. It may hold a password, which no message may show."""
+
+    queue: str
+    """Letters and digits unique to the queue. A backend touches nothing outside this namespace."""
+
+    writer: str
+    """Letters and digits unique to this opening. `Storage.list` finds its blobs by them."""
+
+    owner: bool = False
+    """True in the controller, which opens the site first and closes it last."""
+
+    options: Mapping[str, Any] = field(default_factory=dict, repr=False)
+    """The user's `storage_options`."""
+
+
+class Read(NamedTuple):
+    """Fill `into` with the bytes of `blob` that start at `offset`."""
+
+    blob: str
+    offset: int
+    into: memoryview
+
+
+class Storage(Protocol):
+    """Immutable blobs, shared by every process of a queue.
+
+    An instance belongs to one event loop, and its calls may overlap. Buffers are flat views of
+    bytes. Failures are `tqasync.Error`s: `Full`, `Unauthorized`, `Disconnected`, `DataLost`.
+    """
+
+    async def put(self, buffers: Sequence[memoryview]) -> str:
+        """Store the buffers, joined, as one blob and return a name that was never used before.
+
+        Every process can read the blob once this returns. A put that fails or is cancelled leaves
+        nothing, or something that `list` reports.
+        """
+
+    async def get(self, reads: Sequence[Read]) -> None:
+        """Fill every buffer, or raise `DataLost` if a blob is missing or too short."""
+
+    async def delete(self, blobs: Sequence[str]) -> None:
+        """Remove these blobs, whoever wrote them. Missing ones are ignored."""
+
+    async def list(self, writer: str | None = None) -> Sequence[str]:
+        """Name the queue's blobs, unfinished ones included; or those of one departed writer."""
+
+    async def aclose(self) -> None:
+        """Let go of connections. Blobs stay; an owner that leaves none leaves no other trace."""
+
+
+StorageFactory: TypeAlias = Callable[[Site], Awaitable[Storage]]
+"""What an entry point in `tqasync.backends` names. It raises if the site cannot be used."""
+
+
+class Rows(Protocol):
+    """What a sampler may know about some rows. Valid only during the call that passes it."""
+
+    @property
+    def ids(self) -> Ids:
+        """The rows' ids. The sampler may keep this array."""
+
+    @property
+    def returned(self) -> bool:
+        """Whether the rows were selected before and have come back."""
+
+    @property
+    def tags(self) -> Sequence[Mapping[str, Any]]:
+        """Each row's tags."""
+
+    def lengths(self, field: str | tuple[str, ...]) -> Ids:
+        """Each row's length in a ragged field that the task reads."""
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Request:
+    """What the controller asks of a sampler. Later releases may add attributes."""
+
+    size: int
+    """The rows in a full step, over all ranks."""
+
+    sealed: bool = False
+    """No new row will come: select or drop what is left."""
+
+    flush: bool = False
+    """A consumer has waited long enough: a short step is welcome."""
+
+    epoch: int = 0
+    """Which pass over the rows this is."""
+
+
+@dataclass(frozen=True, slots=True)
+class Selection:
+    """A sampler's answer. The rows in it leave the sampler."""
+
+    ids: Ids | Sequence[int] = ()
+    """The step's rows, in order."""
+
+    dropped: Mapping[str, Ids | Sequence[int]] = field(default_factory=dict, kw_only=True)
+    """Rows that this task will never receive, by reason."""
+
+
+class Sampler(Protocol):
+    """Chooses the rows of each step of one task. It runs inside the controller.
+
+    The cost of a call should follow the rows that it names, never the rows that wait.
+    """
+
+    def add(self, rows: Rows) -> None:
+        """These rows are ready to be selected."""
+
+    def retag(self, rows: Rows) -> None:
+        """The tags of these rows, which the sampler holds, have changed."""
+
+    def remove(self, ids: Ids) -> None:
+        """These rows, which the sampler holds, are gone for good."""
+
+    def select(self, request: Request) -> Selection | None:
+        """Choose the next step, or return None to wait for more rows."""
+
+
+SamplerFactory: TypeAlias = Callable[..., Sampler]
+"""What an entry point in `tqasync.samplers` names. It is called with `sampler_options`."""

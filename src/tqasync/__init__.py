@@ -1,0 +1,88 @@
+"""An asyncio-native data plane for RL post-training and distributed training.
+
+Names load on first use, so that a controller never pays for importing torch.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from tqasync.errors import (
+    ConfigError,
+    DataLost,
+    Disconnected,
+    Error,
+    Full,
+    LeaseLost,
+    NotFound,
+    ProducerFailed,
+    SchemaError,
+    Sealed,
+    Timeout,
+    Unauthorized,
+)
+
+if TYPE_CHECKING:
+    from tqasync import sync
+    from tqasync.client.entry import connect, open, stream
+    from tqasync.client.loader import StreamingDataLoader, StreamingDataset
+    from tqasync.client.queue import Queue
+    from tqasync.client.stream import Stream
+    from tqasync.meta import BatchMeta
+    from tqasync.protocols import Sampler, Storage
+    from tqasync.rank import Rank
+    from tqasync.status import Status
+
+__all__ = [
+    "BatchMeta",
+    "ConfigError",
+    "DataLost",
+    "Disconnected",
+    "Error",
+    "Full",
+    "LeaseLost",
+    "NotFound",
+    "ProducerFailed",
+    "Queue",
+    "Rank",
+    "Sampler",
+    "SchemaError",
+    "Sealed",
+    "Status",
+    "Storage",
+    "Stream",
+    "StreamingDataLoader",
+    "StreamingDataset",
+    "Timeout",
+    "Unauthorized",
+    "connect",
+    "open",
+    "stream",
+    "sync",
+]
+
+_HOMES = {
+    "BatchMeta": "meta",
+    "Queue": "client.queue",
+    "Rank": "rank",
+    "Sampler": "protocols",
+    "Status": "status",
+    "Storage": "protocols",
+    "Stream": "client.stream",
+    "StreamingDataLoader": "client.loader",
+    "StreamingDataset": "client.loader",
+    "connect": "client.entry",
+    "open": "client.entry",
+    "stream": "client.entry",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name in _HOMES:
+        return getattr(import_module(f"tqasync.{_HOMES[name]}"), name)
+    if name in __all__:
+        return import_module(f"tqasync.{name}")
+    raise AttributeError(f"module 'tqasync' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

@@ -1,0 +1,44 @@
+"""What a system must offer in order to be measured."""
+
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import AbstractAsyncContextManager, AbstractContextManager
+from typing import Protocol
+
+from tensordict import TensorDict
+
+
+class Client(Protocol):
+    """One process's connection to a system."""
+
+    async def create(self, partition: str, ragged: Sequence[str]) -> None:
+        """Prepare a partition for one task to read. The `ragged` fields vary in length."""
+
+    async def put(self, partition: str, rows: TensorDict) -> None:
+        """Add rows, and return once a consumer can read them."""
+
+    def read(
+        self, partition: str, fields: Sequence[str], batch_size: int, *, eager: bool = True
+    ) -> AbstractAsyncContextManager[AsyncIterator[TensorDict]]:
+        """Full batches, without end. Leaving the block marks those taken as consumed.
+
+        A system that polls does so flat out when `eager`. Otherwise it may pause, so as to leave
+        the processors to its producer.
+        """
+
+    async def delete(self, partition: str) -> None:
+        """Free the partition and all that it holds."""
+
+
+# It is called in another process, so it must be picklable.
+Connect = Callable[[], AbstractAsyncContextManager[Client]]
+
+
+class Contender(Protocol):
+    """A system, with its settings."""
+
+    @property
+    def name(self) -> str:
+        """Its label in tables and files."""
+
+    def serve(self) -> AbstractContextManager[Connect]:
+        """Run whatever lies between a producer and a consumer, and give the way to reach it."""

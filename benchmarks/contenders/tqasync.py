@@ -1,0 +1,61 @@
+"""tqasync with its defaults: leases, automatic acks and the token are on."""
+
+from __future__ import annotations
+
+from collections.abc import AsyncIterator, Iterator, Sequence
+from contextlib import aclosing, asynccontextmanager, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from urllib.parse import urlsplit
+
+from tensordict import TensorDict
+
+import tqasync
+from benchmarks.contenders.protocols import Client, Connect
+from benchmarks.controller import serve
+
+TASK = "train"
+
+
+@dataclass(frozen=True)
+class Tqasync:
+    storage: str
+
+    @property
+    def name(self) -> str:
+        # The rest of the URL may hold a password.
+        scheme = urlsplit(self.storage).scheme or "file"
+        return "tqasync" if scheme == "memory" else f"tqasync on {scheme}"
+
+    @contextmanager
+    def serve(self) -> Iterator[Connect]:
+        with serve("--storage", self.storage) as controller:
+            yield partial(connect, controller.address)
+
+
+@asynccontextmanager
+async def connect(address: str) -> AsyncIterator[Client]:
+    async with tqasync.connect(address) as queue:
+        yield _Client(queue)
+
+
+@dataclass(frozen=True)
+class _Client:
+    queue: tqasync.Queue
+
+    async def create(self, partition: str, ragged: Sequence[str]) -> None:
+        await self.queue.declare(partition, tasks=[TASK], ragged=list(ragged))
+
+    async def put(self, partition: str, rows: TensorDict) -> None:
+        await self.queue.put(partition, rows)
+
+    @asynccontextmanager
+    async def read(
+        self, partition: str, fields: Sequence[str], batch_size: int, *, eager: bool = True
+    ) -> AsyncIterator[AsyncIterator[TensorDict]]:
+        stream = self.queue.stream(partition, task=TASK, fields=list(fields), batch_size=batch_size)
+        async with stream, aclosing(batch async for batch, _ in stream) as batches:
+            yield batches
+
+    async def delete(self, partition: str) -> None:
+        await self.queue.delete(partition)

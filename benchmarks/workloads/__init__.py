@@ -1,0 +1,16 @@
+"""The work that contenders are given, one kind in each file."""
+
+from benchmarks.workloads.backlog import Backlog
+from benchmarks.workloads.bulk import Bulk
+from benchmarks.workloads.protocols import Workload
+from benchmarks.workloads.rollout import Rollout
+from benchmarks.workloads.wake import Wake
+
+WORKLOADS: dict[str, Workload] = {
+    "dense": Bulk(dense=9),
+    "mixed": Bulk(dense=3, ragged=3, text=3),
+    "rollout1": Rollout(tasks=1),
+    "rollout64": Rollout(tasks=64),
+    "wake": Wake(),
+    "backlog": Backlog(),
+}

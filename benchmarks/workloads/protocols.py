@@ -1,0 +1,28 @@
+"""What a workload must offer in order to be run."""
+
+from collections.abc import Iterator
+from enum import StrEnum
+from typing import Protocol
+
+from benchmarks.pair import Pair
+
+
+class Unit(StrEnum):
+    MILLISECONDS = "ms"
+    ROWS_PER_SECOND = "rows/s"
+
+    def speedup(self, figure: float, baseline: float) -> float:
+        """How many times better `figure` is than `baseline`."""
+        return baseline / figure if self is Unit.MILLISECONDS else figure / baseline
+
+
+class Workload(Protocol):
+    @property
+    def unit(self) -> Unit: ...
+
+    def measure(self, pair: Pair, runs: int) -> Iterator[float]:
+        """Do one run each time that a figure is asked for, and clean up after the last.
+
+        Run n puts the same rows for every contender, and other rows than any earlier run, so that
+        bytes left in reused memory cannot pass the checksum. Making rows is never timed.
+        """

@@ -1,0 +1,62 @@
+"""Many one-row puts, drained in batches as they arrive: the cost of a request."""
+
+import asyncio
+from collections.abc import Iterator
+from dataclasses import dataclass
+from time import perf_counter
+
+from benchmarks.checksum import digests, verify
+from benchmarks.pair import Pair, Side
+from benchmarks.worker import gather
+from benchmarks.workloads.protocols import Unit
+from benchmarks.workloads.samples import FIELDS, RAGGED, samples
+
+ROWS = 2048
+BATCH_SIZE = 64
+
+
+@dataclass(frozen=True)
+class Rollout:
+    """Rows per second, from the first put until the last batch is consumed."""
+
+    tasks: int
+
+    unit = Unit.ROWS_PER_SECOND
+
+    def measure(self, pair: Pair, runs: int) -> Iterator[float]:
+        for seed in range(runs):
+            with pair.partition(f"rollout-{seed}", RAGGED) as partition:
+                (started, sent), (finished, received) = gather(
+                    pair.producer.start(_produce, partition, seed, self.tasks),
+                    pair.consumer.start(_drain, partition),
+                )
+            verify(sent, received)
+            # The processes of one host share this clock.
+            yield ROWS / (finished - started)
+
+
+async def _produce(side: Side, partition: str, seed: int, tasks: int) -> tuple[float, list[int]]:
+    rows = samples(ROWS, seed)
+    unsent = iter(rows.values())
+
+    async def put_one_after_another() -> None:
+        for row in unsent:
+            await side.client.put(partition, row)
+
+    await side.meet()
+    started = perf_counter()
+    await asyncio.gather(*(put_one_after_another() for _ in range(tasks)))
+    # Returning frees the rows, which would compete with the consumer's last batch.
+    await side.meet()
+    return started, list(rows)
+
+
+async def _drain(side: Side, partition: str) -> tuple[float, list[int]]:
+    received: list[int] = []
+    async with side.client.read(partition, FIELDS, BATCH_SIZE, eager=False) as batches:
+        await side.meet()
+        while len(received) < ROWS:
+            received += digests(await anext(batches), FIELDS)
+    finished = perf_counter()
+    await side.meet()
+    return finished, received

@@ -117,6 +117,10 @@ class Request:
     epoch: int = 0
     """Which pass over the rows this is."""
 
+    def is_met_by(self, count: int) -> bool:
+        """Whether so many make a step: a full one, or a short one that is welcome."""
+        return count >= self.size or (count > 0 and (self.sealed or self.flush))
+
 
 @dataclass(frozen=True, slots=True)
 class Selection:

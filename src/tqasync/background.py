@@ -1,0 +1,117 @@
+"""Work that outlives the call that started it: tasks, and event loops on their own thread."""
+
+import asyncio
+import os
+import threading
+from collections.abc import Coroutine
+from concurrent.futures import CancelledError, Future
+from typing import Any, TypeVar
+
+import anyio
+
+from tqasync.errors import ConfigError, Disconnected
+
+T = TypeVar("T")
+
+
+class Tasks:
+    """Owns tasks without a task group, which would have to end in the task that began it."""
+
+    def __init__(self) -> None:
+        self._running: set[asyncio.Task[Any]] = set()
+
+    def start(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+        task = asyncio.create_task(work)
+        self._running.add(task)
+        task.add_done_callback(self._running.discard)
+        return task
+
+    async def drain(self) -> None:
+        while self._running:
+            await asyncio.wait(self._running)
+
+    async def cancel(self) -> None:
+        for task in self._running:
+            task.cancel()
+        await self.drain()
+
+
+async def to_the_end(cleanup: Coroutine[Any, Any, T] | asyncio.Future[T]) -> T:
+    """Finish a cleanup even if the caller is cancelled, by anyio or by asyncio."""
+    task = asyncio.ensure_future(cleanup)
+    with anyio.CancelScope(shield=True):
+        try:
+            await asyncio.shield(task)
+        except asyncio.CancelledError:
+            await asyncio.wait([task])
+            raise
+    return task.result()
+
+
+def ignore_outcome(future: asyncio.Future[Any]) -> None:
+    """A done-callback for work whose error matters only if somebody asks for its result."""
+    if not future.cancelled():
+        future.exception()
+
+
+class LoopThread:
+    """An event loop on a daemon thread, which any other thread can give work."""
+
+    def __init__(self, name: str) -> None:
+        self._pid = os.getpid()
+        self._lock = threading.RLock()
+        self._stopping = False
+        self._loop = asyncio.new_event_loop()
+        self._thread = threading.Thread(target=self._serve, name=name, daemon=True)
+        self._thread.start()
+
+    def _serve(self) -> None:
+        # On exit the runner cancels what is left, so no caller waits for ever.
+        with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
+            runner.get_loop().run_forever()
+
+    @property
+    def inherited(self) -> bool:
+        """Whether this is a forked child's copy, which has no thread."""
+        return os.getpid() != self._pid
+
+    @property
+    def can_wait(self) -> bool:
+        """False in a finalizer that the collector happens to run on the loop's own thread."""
+        return threading.current_thread() is not self._thread
+
+    def submit(self, work: Coroutine[Any, Any, T]) -> Future[T]:
+        if self.inherited:
+            work.close()
+            raise inherited_error()
+        with self._lock:
+            if self._stopping:
+                work.close()
+                raise Disconnected("this queue is closed")
+            return asyncio.run_coroutine_threadsafe(work, self._loop)
+
+    def call(self, work: Coroutine[Any, Any, T]) -> T:
+        """Run `work` and wait for it. Ctrl-C cancels it."""
+        future = self.submit(work)
+        try:
+            return future.result()
+        except CancelledError:
+            raise Disconnected("the queue was closed during this call") from None
+        finally:
+            future.cancel()
+            del future  # it holds the exception, whose traceback holds this frame
+
+    def stop(self) -> None:
+        with self._lock:
+            if not self._stopping:
+                self._stopping = True
+                self._loop.call_soon_threadsafe(self._loop.stop)
+        if self.can_wait:
+            self._thread.join()
+
+
+def inherited_error() -> ConfigError:
+    return ConfigError(
+        "a Queue works only in the process and event loop that made it: "
+        "pass `tq.address` instead, and connect again there"
+    )

@@ -1,0 +1,51 @@
+"""Checks of plain arguments, so that a wrong one is refused in the caller and by name."""
+
+import math
+import operator
+from collections.abc import Collection, Iterable
+from numbers import Real
+from typing import Any, TypeVar
+
+from tqasync.errors import ConfigError
+
+T = TypeVar("T")
+
+
+def whole(what: str, value: Any, *, least: int = 1) -> int:
+    """An integer of at least `least`."""
+    if isinstance(value, bool) or not hasattr(value, "__index__") or not least <= value < 2**62:
+        raise ConfigError(f"{what} must be an integer of at least {least}, not {value!r}")
+    return operator.index(value)
+
+
+def whole_or_none(what: str, value: Any, *, least: int = 1) -> int | None:
+    return None if value is None else whole(what, value, least=least)
+
+
+def seconds(what: str, value: Any) -> float | None:
+    """A duration, or None for no limit."""
+    if value is None:
+        return None
+    if not isinstance(value, Real) or not float(value) >= 0:
+        raise ConfigError(f"{what} must be None or a number of seconds, not {value!r}")
+    return None if math.isinf(value) else float(value)
+
+
+def name(what: str, value: Any) -> str:
+    """A string that is not empty."""
+    if not isinstance(value, str) or not value:
+        raise ConfigError(f"{what} must be a string that is not empty, not {value!r}")
+    return str(value)
+
+
+def one_of(what: str, value: T, choices: Collection[T]) -> T:
+    if value not in choices:
+        raise ConfigError(f"{what} must be one of {', '.join(map(repr, choices))}, not {value!r}")
+    return value
+
+
+def several(what: str, value: Iterable[T]) -> list[T]:
+    """A list. A lone string is refused, since it would be read letter by letter."""
+    if isinstance(value, str | bytes) or not isinstance(value, Iterable):
+        raise ConfigError(f"{what} must be a list, such as {what}=[{value!r}]")
+    return list(value)

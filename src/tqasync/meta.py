@@ -1,0 +1,81 @@
+"""What travels beside a batch."""
+
+import operator
+from collections.abc import Iterable
+from itertools import accumulate, pairwise
+from typing import Any, Self, SupportsIndex
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from tqasync.schema import FieldKey
+from tqasync.wire import Claim
+
+_PER_ROW = ("ids", "keys", "tags", "padding")
+
+
+class BatchMeta(Struct, frozen=True):
+    """Names some rows. It is picklable, and any `Queue` on the same controller accepts it.
+
+    `meta[2:4]`, `meta[3]`, `meta[[0, 5]]` and `meta[mask]` each give a `BatchMeta` of those rows.
+    """
+
+    partition: str
+    ids: tuple[int, ...]
+    keys: tuple[str | None, ...]
+    tags: tuple[dict[str, Any], ...]
+    padding: tuple[bool, ...]
+    """True where a row only repeats another to fill a batch. Leave it out of the loss."""
+
+    fields: tuple[FieldKey, ...]
+    step: int | None = None
+    """None unless a stream yielded these rows."""
+
+    micro_step: int = 0
+    last_in_step: bool = True
+
+    _queue: str = ""
+    _claim: Claim | None = None
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    def __getitem__(self, index: slice | SupportsIndex | Iterable[int]) -> Self:
+        rows = self._rows(index)
+
+        def pick(values: tuple[Any, ...]) -> tuple[Any, ...]:
+            return tuple([values[row] for row in rows])
+
+        claim = self._claim and replace(self._claim, positions=pick(self._claim.positions))
+        return replace(self, _claim=claim, **{name: pick(getattr(self, name)) for name in _PER_ROW})
+
+    def _cut(self, sizes: list[int]) -> list[Self]:
+        """A step's share as its micro-batches."""
+        if len(sizes) == 1:
+            return [self]
+        return [
+            replace(self[start:stop], micro_step=index, last_in_step=stop == len(self))
+            for index, (start, stop) in enumerate(pairwise([0, *accumulate(sizes)]))
+        ]
+
+    def _rows(self, index: Any) -> Iterable[int]:
+        if isinstance(index, slice):
+            return range(len(self))[index]
+        if hasattr(index, "tolist"):
+            index = index.tolist()
+        if not isinstance(index, Iterable):
+            return [operator.index(index)]
+        rows = [row.item() if hasattr(row, "item") else row for row in index]
+        if not rows or not all(isinstance(row, bool) for row in rows):
+            return rows
+        if len(rows) != len(self):
+            raise IndexError(f"a mask of {len(rows)} cannot select from {len(self)} rows")
+        return [row for row, chosen in enumerate(rows) if chosen]
+
+    def __hash__(self) -> int:
+        return hash((self.partition, self.ids, self.step, self.micro_step))
+
+    def __repr__(self) -> str:
+        ids = ", ".join(map(str, self.ids[:8])) + (", ..." if len(self) > 8 else "")
+        step = "" if self.step is None else f", step={self.step}, micro_step={self.micro_step}"
+        return f"BatchMeta({self.partition!r}, {len(self)} rows, ids=[{ids}]{step})"

@@ -1,0 +1,41 @@
+"""Finds backends and samplers through entry points. Only the one asked for is imported."""
+
+from collections.abc import Iterable, Mapping
+from importlib.metadata import entry_points
+from typing import Any
+
+from tqasync.errors import ConfigError
+from tqasync.protocols import SamplerFactory, Site, Storage, StorageFactory
+
+BACKENDS = "tqasync.backends"
+SAMPLERS = "tqasync.samplers"
+
+
+def scheme_of(url: str) -> str:
+    return url.partition("://")[0].lower()
+
+
+async def open_storage(site: Site) -> Storage:
+    factory: StorageFactory = _load(BACKENDS, "storage scheme", scheme_of(site.url))
+    return await factory(site)
+
+
+def find_sampler(name: str, given: Mapping[str, SamplerFactory]) -> SamplerFactory:
+    factory: SamplerFactory = given.get(name) or _load(SAMPLERS, "sampler", name, given)
+    return factory
+
+
+def _load(group: str, what: str, name: str, others: Iterable[str] = ()) -> Any:
+    installed = entry_points(group=group)
+    if name not in installed.names:
+        known = ", ".join(sorted({*installed.names, *others}))
+        raise ConfigError(
+            f"unknown {what} {name!r}: use one of {known}, "
+            f"or install a package that registers it under {group!r}"
+        )
+    try:
+        return installed[name].load()
+    except Exception as error:
+        raise ConfigError(
+            f"the {what} {name!r} could not be loaded from {installed[name].value}: {error!r}"
+        ) from error

@@ -1,0 +1,69 @@
+"""A consumer's place in a distributed job."""
+
+import os
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Self
+
+from tqasync import checks
+from tqasync.errors import ConfigError
+
+if TYPE_CHECKING:
+    from torch.distributed.device_mesh import DeviceMesh
+
+
+@dataclass(frozen=True)
+class Rank:
+    """Each `dp_rank` gets its own rows, and all its replicas get the same ones.
+
+    With a `dp_size` the ranks move in lockstep; with None each takes rows at its own pace.
+    With `replicas=None` any number of readers may share a `dp_rank`, each from the first step.
+    """
+
+    dp_rank: int
+    dp_size: int | None
+    replica: int = 0
+    replicas: int | None = 1
+
+    def __post_init__(self) -> None:
+        for index, count in (("dp_rank", "dp_size"), ("replica", "replicas")):
+            place = checks.whole(index, getattr(self, index), least=0)
+            size = checks.whole_or_none(count, getattr(self, count))
+            if size is not None and place >= size:
+                raise ConfigError(
+                    f"{index} {place} is out of range: with {count}={size} it is 0 to {size - 1}"
+                )
+            object.__setattr__(self, index, place)
+            object.__setattr__(self, count, size)
+
+    @classmethod
+    def from_env(cls, model_parallel: int = 1) -> Self:
+        """Read torchrun's RANK and WORLD_SIZE. Runs of `model_parallel` ranks are replicas."""
+        replicas = checks.whole("model_parallel", model_parallel)
+        try:
+            rank, world = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+        except (KeyError, ValueError):
+            raise ConfigError(
+                "Rank.from_env needs integers in RANK and WORLD_SIZE: "
+                "start the program with torchrun, or pass Rank(dp_rank, dp_size)"
+            ) from None
+        if world % replicas:
+            raise ConfigError(f"model_parallel={replicas} does not divide WORLD_SIZE={world}")
+        return cls(rank // replicas, world // replicas, rank % replicas, replicas)
+
+    @classmethod
+    def from_mesh(cls, mesh: "DeviceMesh", dp_dim: str | tuple[str, ...] = "dp") -> Self:
+        """Split rows along the mesh's `dp_dim`, one or several, and repeat them along the rest."""
+        names = mesh.mesh_dim_names or ()
+        split = (dp_dim,) if isinstance(dp_dim, str) else dp_dim
+        if not set(split) <= set(names):
+            raise ConfigError(f"the mesh has dimensions {names}, not {dp_dim!r}: pass dp_dim=")
+        coordinate = mesh.get_coordinate()
+        if coordinate is None:
+            raise ConfigError("this process is not part of the mesh")
+        dp_rank, dp_size, replica, replicas = 0, 1, 0, 1
+        for name, place, size in zip(names, coordinate, mesh.shape, strict=True):
+            if name in split:
+                dp_rank, dp_size = dp_rank * size + place, dp_size * size
+            else:
+                replica, replicas = replica * size + place, replicas * size
+        return cls(dp_rank, dp_size, replica, replicas)

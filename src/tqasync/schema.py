@@ -1,0 +1,77 @@
+"""What a partition's fields are. Nothing here knows of torch."""
+
+from collections.abc import Iterable
+from typing import Literal, TypeAlias
+
+from msgspec import Struct
+
+from tqasync.errors import ConfigError
+
+FieldKey: TypeAlias = str | tuple[str, ...]
+"""A field as users name it: a TensorDict key, which may be nested."""
+
+Kind: TypeAlias = Literal["dense", "ragged", "object"]
+
+_NESTED = "\x1f"
+
+
+def field_name(key: FieldKey) -> str:
+    """Flatten a key to the one string by which the controller knows the field."""
+    if type(key) is str and key and _NESTED not in key:
+        return key
+    if isinstance(key, tuple) and key:
+        return _NESTED.join(map(field_name, key))
+    raise ConfigError(f"a field's name is a string or a tuple of strings, not {key!r}")
+
+
+def field_key(name: str) -> FieldKey:
+    return tuple(name.split(_NESTED)) if _NESTED in name else name
+
+
+def show_field(name: str) -> str:
+    return repr(field_key(name))
+
+
+def is_within(name: str, parent: str) -> bool:
+    return name.startswith(parent + _NESTED)
+
+
+def leaves(wanted: str, names: Iterable[str]) -> list[str]:
+    """The fields that asking for `wanted` selects: itself, or all that are nested in it."""
+    return [name for name in names if name == wanted or is_within(name, wanted)]
+
+
+class Field(Struct, frozen=True, array_like=True, gc=False):
+    """The type of one field. `shape` is that of a row, with -1 on a ragged axis."""
+
+    kind: Kind
+    dtype: str = "object"
+    shape: tuple[int, ...] = ()
+
+    @property
+    def axis(self) -> int:
+        return self.shape.index(-1)
+
+    def __str__(self) -> str:
+        if self.kind == "object":
+            return "objects"
+        shape = ", ".join("*" if size < 0 else str(size) for size in self.shape)
+        return f"{self.kind} {self.dtype} rows of shape ({shape})"
+
+
+class Declaration(Struct, frozen=True):
+    """What `declare` has said of a partition."""
+
+    tasks: tuple[str, ...] = ()
+    ragged: dict[str, int] = {}
+    dtypes: dict[str, str] = {}
+    producers: int | None = None
+    capacity: int | None = None
+
+
+class Schema(Struct, frozen=True):
+    """All that a client needs to encode a put. No two schemas of a queue share a revision."""
+
+    revision: int = 0
+    fields: dict[str, Field] = {}
+    declared: Declaration = Declaration()

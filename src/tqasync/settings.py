@@ -1,0 +1,67 @@
+"""Deployment settings. Each is an argument, a flag or a `TQASYNC_*` variable, in that order."""
+
+import os
+from typing import Annotated, Any, Self
+
+from pydantic import BeforeValidator, Field, SecretStr, ValidationError
+from pydantic_settings import BaseSettings, SettingsConfigDict, SettingsError
+
+from tqasync.errors import ConfigError
+from tqasync.sizes import available_memory, parse_size
+
+
+def _as_url(location: Any) -> Any:
+    """Make a local path absolute, so that it means the same to every process."""
+    if isinstance(location, os.PathLike):
+        location = os.fspath(location)
+    if not isinstance(location, str):
+        return location
+    path = location.removeprefix("file://")
+    return location if "://" in path else f"file://{os.path.abspath(os.path.expanduser(path))}"
+
+
+Size = Annotated[int, BeforeValidator(parse_size)]
+Seconds = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+Location = Annotated[str, BeforeValidator(_as_url)]
+
+
+class Settings(BaseSettings):
+    """The settings of a controller and of its clients; docs/interface.md describes each."""
+
+    model_config = SettingsConfigDict(env_prefix="TQASYNC_", env_ignore_empty=True, frozen=True)
+
+    # A controller's
+    storage: Location = Field("memory://", repr=False)
+    capacity: Size = Field(default_factory=lambda: available_memory() // 4)
+    host: str = "127.0.0.1"
+    port: int = Field(0, ge=0, le=65535)
+    advertise_host: str | None = None
+    token: SecretStr | None = None
+    grace: Seconds = 3.0
+
+    # A client's
+    address: SecretStr | None = None
+    allow_pickle: bool = False
+    connect_timeout: Seconds = Field(10.0, gt=0)
+    reconnect_timeout: Seconds = 3.0
+
+    # Both
+    storage_options: dict[str, Any] = Field(default_factory=dict, repr=False)
+    shared_memory: bool = True
+    warn_after: Seconds = Field(30.0, gt=0)
+
+    @classmethod
+    def load(cls, **arguments: Any) -> Self:
+        """Read the settings. An argument that is None counts as not given."""
+        if unknown := sorted(arguments.keys() - cls.model_fields.keys()):
+            known = ", ".join(cls.model_fields)
+            raise ConfigError(f"there is no setting {unknown[0]!r}; the settings are {known}")
+        try:
+            return cls(**{key: value for key, value in arguments.items() if value is not None})
+        except SettingsError as error:
+            raise ConfigError(f"{error}: give it as JSON") from None
+        except ValidationError as error:
+            # Pydantic's own message shows the input, which may be a secret.
+            problem = error.errors()[0]
+            name, reason = str(problem["loc"][0]), problem["msg"].removeprefix("Value error, ")
+            raise ConfigError(f"{name} (or TQASYNC_{name.upper()}): {reason}") from None

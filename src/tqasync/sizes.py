@@ -1,0 +1,42 @@
+"""Sizes in bytes: reading them, showing them, and finding how many this process may use."""
+
+import os
+import re
+from contextlib import suppress
+from pathlib import Path
+
+from tqasync.errors import ConfigError
+
+_UNITS = "kmgtp"
+_SIZE = re.compile(rf"(\d+\.?\d*|\.\d+)\s*(?:([{_UNITS}])(?:i?b)?|b)?", re.IGNORECASE)
+
+
+def parse_size(value: int | float | str) -> int:
+    """Read `4096`, `"64MB"`, `"1.5g"` or `"2GiB"`. Every unit is a power of 1024."""
+    size = 0
+    if match := _SIZE.fullmatch(str(value).strip()):
+        power = _UNITS.index(match[2].lower()) + 1 if match[2] else 0
+        size = int(float(match[1]) * 1024**power)
+    if not 0 < size < 2**60:
+        raise ConfigError(f"{value!r} is not a size: give bytes, or a string such as '64MB'")
+    return size
+
+
+def show_size(size: float) -> str:
+    for unit in ("B", "KB", "MB", "GB"):
+        if size < 1024:
+            return f"{size:.4g} {unit}"
+        size /= 1024
+    return f"{size:.4g} TB"
+
+
+def available_memory() -> int:
+    """The free memory of this host, or this container's limit if that is less."""
+    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    with suppress(OSError):
+        if match := re.search(r"MemAvailable:\s*(\d+)", Path("/proc/meminfo").read_text()):
+            limits.append(int(match[1]) * 1024)
+    for name in ("memory.max", "memory/memory.limit_in_bytes"):
+        with suppress(OSError, ValueError):
+            limits.append(int(Path("/sys/fs/cgroup", name).read_text()))
+    return min(limits)

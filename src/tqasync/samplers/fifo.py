@@ -1,0 +1,28 @@
+"""`sampler="fifo"`: rows in the order in which they became ready."""
+
+from tqasync.protocols import Ids, Request, Rows, Selection
+from tqasync.samplers.line import Line
+
+
+class Fifo:
+    """Rows that come back go first, since they have waited longest."""
+
+    def __init__(self) -> None:
+        self._line = Line()
+
+    def add(self, rows: Rows) -> None:
+        if rows.returned:
+            self._line.prepend(rows.ids)
+        else:
+            self._line.append(rows.ids)
+
+    def retag(self, rows: Rows) -> None:
+        pass
+
+    def remove(self, ids: Ids) -> None:
+        self._line.strike(ids)
+
+    def select(self, request: Request) -> Selection | None:
+        if not request.is_met_by(len(self._line)):
+            return None
+        return Selection(self._line.take(request.size))

@@ -1,0 +1,70 @@
+"""A line of row ids that costs eight bytes a row."""
+
+import numpy as np
+
+from tqasync.protocols import Ids
+
+_SMALLEST = 1024
+
+
+class Line:
+    """A double-ended queue from whose middle ids can be struck, all in amortised constant time.
+
+    A struck id stays in the buffer until it is passed, or until the struck outnumber the rest.
+    It is never added again, since a row that is gone is gone for good.
+    """
+
+    def __init__(self) -> None:
+        self._buffer: Ids = np.empty(_SMALLEST, np.int64)
+        self._head = self._tail = 0
+        self._struck: set[int] = set()
+
+    def __len__(self) -> int:
+        return self._tail - self._head - len(self._struck)
+
+    def append(self, ids: Ids) -> None:
+        if self._tail + len(ids) > len(self._buffer):
+            self._move(before=0, after=len(ids))
+        self._buffer[self._tail : self._tail + len(ids)] = ids
+        self._tail += len(ids)
+
+    def prepend(self, ids: Ids) -> None:
+        if len(ids) > self._head:
+            self._move(before=len(ids) + len(self) // 8, after=0)
+        self._buffer[self._head - len(ids) : self._head] = ids
+        self._head -= len(ids)
+
+    def strike(self, ids: Ids) -> None:
+        self._struck.update(ids.tolist())
+        if len(self._struck) > len(self):
+            self._move(before=0, after=0)
+
+    def take(self, count: int, rng: np.random.Generator | None = None) -> Ids:
+        """Remove up to `count` ids: the first ones, or a uniform draw if `rng` is given."""
+        taken = self._buffer[:0].copy()
+        while missing := min(count - len(taken), len(self)):
+            if rng is not None:
+                self._draw_to_front(missing, rng)
+            ids = self._buffer[self._head : self._head + missing]
+            self._head += missing
+            if struck := self._struck and self._struck.intersection(ids.tolist()):
+                self._struck -= struck
+                ids = ids[~np.isin(ids, list(struck))]
+            taken = np.concatenate([taken, ids])
+        return taken
+
+    def _draw_to_front(self, count: int, rng: np.random.Generator) -> None:
+        """The first `count` swaps of a Fisher-Yates shuffle."""
+        places = range(self._head, self._head + count)
+        ids = self._buffer.data
+        for place, pick in zip(places, rng.integers(places, self._tail).tolist(), strict=True):
+            ids[place], ids[pick] = ids[pick], ids[place]
+
+    def _move(self, *, before: int, after: int) -> None:
+        ids = self._buffer[self._head : self._tail]
+        if self._struck:
+            ids = ids[~np.isin(ids, np.fromiter(self._struck, np.int64))]
+            self._struck = set()
+        self._buffer = np.empty(max(before + 2 * (len(ids) + after), _SMALLEST), np.int64)
+        self._head, self._tail = before, before + len(ids)
+        self._buffer[self._head : self._tail] = ids

@@ -1,0 +1,74 @@
+"""Counts the references to each blob, and the bytes that blobs hold."""
+
+import numpy as np
+
+from tqasync.wire import BLOB, Cells
+
+
+class Usage:
+    """Bytes that count against a capacity. A partition's also count in the queue's."""
+
+    __slots__ = ("held", "parent", "reserved")
+
+    def __init__(self, parent: "Usage | None" = None) -> None:
+        self.parent = parent
+        self.held = 0
+        self.reserved = 0
+
+    def hold(self, nbytes: int) -> None:
+        self.held += nbytes
+        if self.parent:
+            self.parent.held += nbytes
+
+    def reserve(self, nbytes: int) -> None:
+        self.reserved += nbytes
+        if self.parent:
+            self.parent.reserved += nbytes
+
+
+class Blobs:
+    """Numbers the live blobs. A reference is a cell: of a row, of a step or of a reader.
+
+    Numbers are reused and names are not. Number 0 stands for a missing cell.
+    """
+
+    def __init__(self) -> None:
+        self._entries: list[tuple[str, int, Usage] | None] = [None]
+        self._references = np.zeros(1024, np.int64)
+        self._vacant: list[int] = []
+        self.names: set[str] = set()
+        self.garbage: list[str] = []
+        """Blobs that nothing refers to any more, for the core to delete from storage."""
+
+    def add(self, name: str, nbytes: int, usage: Usage, references: int) -> int:
+        if self._vacant:
+            number = self._vacant.pop()
+        else:
+            number = len(self._entries)
+            self._entries.append(None)
+            if number == len(self._references):
+                self._references = np.pad(self._references, (0, number))
+        self._entries[number] = (name, nbytes, usage)
+        self._references[number] = references
+        self.names.add(name)
+        usage.hold(nbytes)
+        return number
+
+    def pin(self, cells: Cells) -> None:
+        np.add.at(self._references, cells[..., BLOB].ravel(), 1)
+
+    def unpin(self, cells: Cells) -> None:
+        numbers = cells[..., BLOB].ravel()
+        np.subtract.at(self._references, numbers, 1)
+        for number in set(numbers[self._references[numbers] == 0].tolist()):
+            if entry := self._entries[number]:
+                name, nbytes, usage = entry
+                self._entries[number] = None
+                self._vacant.append(number)
+                self.names.discard(name)
+                self.garbage.append(name)
+                usage.hold(-nbytes)
+
+    def named_in(self, cells: Cells) -> dict[int, str]:
+        numbers = set(cells[..., BLOB].ravel().tolist())
+        return {number: entry[0] for number in numbers if (entry := self._entries[number])}

@@ -1,0 +1,198 @@
+"""The rules for streams: finds each request's task, and judges what spans several tasks."""
+
+from collections.abc import Callable, Iterator
+
+from tqasync import wire
+from tqasync.controller import diagnosis, facts
+from tqasync.controller.dealer import Dealer
+from tqasync.controller.ledger import Ledger
+from tqasync.controller.members import Member
+from tqasync.controller.partition import Partition
+from tqasync.controller.pool import build_sampler
+from tqasync.controller.sessions import Session
+from tqasync.controller.task import SETTLED, WAITING
+from tqasync.errors import ConfigError, Error, LeaseLost, ProducerFailed
+from tqasync.protocols import SamplerFactory
+
+
+class Consumers:
+    def __init__(self, ledger: Ledger, find_sampler: Callable[[str], SamplerFactory]) -> None:
+        self._ledger = ledger
+        self._find_sampler = find_sampler
+        self._dealers: dict[str, dict[wire.TaskKey, Dealer]] = {}
+
+    def dealers(self, partition: str) -> list[Dealer]:
+        return list(self._dealers.get(partition, {}).values())
+
+    def declared(self, partition: Partition) -> Iterator[tuple[str, Dealer | None]]:
+        """Each declared task, with the dealer of its latest epoch if it has ever had a consumer."""
+        for name in partition.schema.declared.tasks:
+            passes = partition.passes(name)
+            yield name, self._dealers[partition.name][passes[-1].key] if passes else None
+
+    def _member(self, task: wire.TaskKey, stream: str) -> tuple[Dealer, Member] | None:
+        dealer = self._dealers.get(task[0], {}).get(task)
+        member = dealer and dealer.roster.members.get(stream)
+        return (dealer, member) if dealer and member else None
+
+    # Requests
+
+    def join(self, session: Session, request: wire.Join) -> None:
+        key, plan = request.task, request.plan
+        partition = self._ledger.ensure(key[0])
+        if (tasks := partition.schema.declared.tasks) and key[1] not in tasks:
+            raise ConfigError(f"{partition} has no task {key[1]!r}; it declares {list(tasks)}")
+        if partition.error is not None:
+            raise producer_failed(partition)
+        dealers = self._dealers.setdefault(key[0], {})
+        dealer = dealers.get(key)
+        changed = dealer is not None and dealer.task.plan != plan
+        if dealer is None or changed or dealer.pool is None:
+            sampler = build_sampler(
+                self._find_sampler(plan.sampler), plan.sampler, plan.sampler_options
+            )
+            if dealer is None:
+                self._begin_epoch(session, partition, key)
+            elif changed:
+                self._vacate(dealer, plan)
+            self._ledger.apply(facts.Planned(key, plan))
+            if dealer is None:
+                dealer = dealers[key] = Dealer(self._ledger, partition, partition.tasks[key])
+            dealer.use(sampler)
+        dealer.roster.join(request.stream, session, request.terms)
+
+    def _begin_epoch(self, session: Session, partition: Partition, key: wire.TaskKey) -> None:
+        earlier = [self._dealers[key[0]][task.key] for task in partition.passes(key[1])]
+        for dealer in earlier:
+            if not dealer.roster.members:
+                dealer.use(None)
+        if earlier and partition.freed:
+            text = (
+                f"epoch {key[2]} of task {key[1]!r} will not see the {partition.freed} rows that "
+                f"{partition} has freed: declare no tasks to keep rows for several epochs"
+            )
+            session.send(wire.Notice(text))
+
+    def _vacate(self, dealer: Dealer, plan: wire.Plan) -> None:
+        """Make way for new arguments, which is allowed once no consumer is attached."""
+        members = list(dealer.roster.members.values())
+        if any(member.session.expiry is None for member in members):
+            raise ConfigError(diagnosis.disagreement(dealer.task, plan))
+        for member in members:
+            if member.attached:
+                dealer.roster.leave(member, "lost its connection")
+        dealer.roster.reset()
+
+    def next(self, session: Session, request: wire.Next) -> None:
+        self.ack(request.task, request.stream, request.ack)
+        found = self._member(request.task, request.stream)
+        if found is None:
+            raise LeaseLost(f"this stream of task {request.task[1]!r} is detached; open another")
+        dealer, member = found
+        dealer.ask(member, request.id, request.timeout)
+
+    def ack(self, task: wire.TaskKey, stream: str, steps: tuple[int, ...]) -> None:
+        if found := self._member(task, stream):
+            dealer, member = found
+            for step in steps:
+                dealer.roster.ack(member, step)
+
+    def leave(self, request: wire.Leave) -> None:
+        self.ack(request.task, request.stream, request.ack)
+        if found := self._member(request.task, request.stream):
+            dealer, member = found
+            dealer.roster.leave(member, "was left by an exception" if request.lost else None)
+
+    def settle(self, request: wire.Settle) -> None:
+        claim = request.claim
+        if found := self._member(claim.task, claim.stream):
+            dealer, member = found
+            settle = dealer.roster.release if request.release else dealer.roster.ack
+            settle(member, claim.step, claim.positions)
+        elif not request.release and not self._was_acked(claim, request.ids):
+            raise _lease_lost(claim, "cannot be acked")
+
+    def _was_acked(self, claim: wire.Claim, ids: bytes) -> bool:
+        partition = self._ledger.partitions.get(claim.task[0])
+        task = partition.tasks.get(claim.task) if partition else None
+        if task is None:
+            return True
+        if (step := task.steps.get(claim.step)) and (
+            claim.seat in step.acked or task.plan.replicas is None
+        ):
+            return True
+        return bool((task.states[task.table.slots_of(wire.unpack_ids(ids))] == SETTLED).all())
+
+    def check(self, claim: wire.Claim) -> None:
+        """Raise unless the claimed rows are still leased, and not yet settled."""
+        if found := self._member(claim.task, claim.stream):
+            lease = found[1].leases.get(claim.step)
+            if not claim.positions or (
+                lease and set(claim.positions).difference(lease.step.padding) <= lease.pending
+            ):
+                return
+        raise _lease_lost(claim, "cannot be consumed, and nothing was written")
+
+    def spend(self, claim: wire.Claim) -> None:
+        if found := self._member(claim.task, claim.stream):
+            found[0].roster.spend(found[1], claim.step, claim.positions)
+
+    # Events
+
+    def part_with(self, session: Session, lost: str | None) -> None:
+        for dealers in self._dealers.values():
+            for dealer in dealers.values():
+                dealer.roster.part_with(session, lost)
+
+    def fail(self, partition: str, error: Error) -> None:
+        for dealer in self.dealers(partition):
+            dealer.fail(error)
+
+    def forget(self, partition: str) -> None:
+        self._dealers.pop(partition, None)
+
+    def advance(self, partition: Partition) -> None:
+        dealers = self.dealers(partition.name)
+        freed = None
+        while freed != partition.freed:  # a row that one task frees may be all that another awaits
+            freed = partition.freed
+            for dealer in dealers:
+                dealer.advance()
+        if partition.sealed and (stuck := [it for it in dealers if _lacks_fields(it)]):
+            self._report_stranded(partition, stuck)
+
+    def _report_stranded(self, partition: Partition, stuck: list[Dealer]) -> None:
+        """Fail the waits for fields that no declared task is left to write."""
+        names = {dealer.task.key[1] for dealer in stuck}
+        others = [dealer for name, dealer in self.declared(partition) if name not in names]
+        if not partition.schema.declared.tasks or not all(map(_has_finished, others)):
+            return
+        for dealer in stuck:
+            error = diagnosis.stranded(partition, dealer.task)
+            for member in dealer.idle:
+                if wait := member.stop_asking():
+                    wait.fail(error)
+                dealer.roster.stir(member)
+            dealer.advance()
+
+
+def producer_failed(partition: Partition) -> ProducerFailed:
+    return ProducerFailed(f"a producer of {partition} failed: {partition.error}")
+
+
+def _lacks_fields(dealer: Dealer) -> bool:
+    return bool(dealer.idle) and dealer.task.count(WAITING) > 0 and dealer.is_starved
+
+
+def _has_finished(dealer: Dealer | None) -> bool:
+    if dealer is None or dealer.task.count(SETTLED) < dealer.task.table.rows:
+        return False
+    return all(member.ended for member in dealer.roster.members.values())
+
+
+def _lease_lost(claim: wire.Claim, consequence: str) -> LeaseLost:
+    partition, task, _ = claim.task
+    return LeaseLost(
+        f"these rows of task {task!r} in partition {partition!r} {consequence}: they were "
+        "already acked or released, or their stream has closed and given them back"
+    )

@@ -1,0 +1,232 @@
+"""Forms a task's steps, offers them ahead of time, and tells each member when to begin or end.
+
+An offer only lets a member fetch. It needs `Begin` to yield the step, so the dealer can take an
+offer back from a member that is busy or stopped, and knows exactly which rows were delivered.
+"""
+
+from functools import partial
+
+from tqasync import wire
+from tqasync.controller import diagnosis, facts
+from tqasync.controller.ledger import Ledger
+from tqasync.controller.members import Lane, Lease, Member
+from tqasync.controller.partition import Partition
+from tqasync.controller.pool import Pool, SamplerFault
+from tqasync.controller.roster import Roster
+from tqasync.controller.sessions import Wait
+from tqasync.controller.task import READY, WAITING, Step, Task
+from tqasync.errors import ConfigError, Error
+from tqasync.protocols import Request, Sampler
+from tqasync.samplers.packing import pack
+
+
+class Dealer:
+    def __init__(self, ledger: Ledger, partition: Partition, task: Task) -> None:
+        self._ledger = ledger
+        self.partition = partition
+        self.task = task
+        self.roster = Roster(ledger, task)
+        self.pool: Pool | None = None
+        # Members that want a new step, in the order in which they are served:
+        self._overdue: dict[Member, None] = {}  # idle for longer than `max_wait`
+        self.idle: dict[Member, None] = {}  # asking, with nothing to begin
+        self._hungry: dict[Member, None] = {}  # with room to prefetch
+
+    def use(self, sampler: Sampler | None) -> None:
+        if self.pool:
+            self.pool.close()
+        self.pool = None if sampler is None else Pool(self.partition, self.task, sampler)
+
+    def ask(self, member: Member, request: int, timeout: float | None) -> None:
+        def withdraw() -> None:
+            member.stop_asking()
+            self.roster.stir(member)
+
+        if member.terms.manual and member.leases:
+            # Padding needs no ack from a consumer that acks row by row.
+            step = next(reversed(member.leases.values())).step
+            if step.padding:
+                self.roster.ack(member, step.id, step.padding)
+        explain = partial(diagnosis.of_consumer, self.partition, self.roster, member)
+        member.asking = Wait(member.session, request, timeout, explain, withdraw)
+        if member.terms.max_wait is not None:
+            clock = member.session.clock
+            when = clock.now + member.terms.max_wait
+            member.patience = clock.at(when, partial(self.roster.stir, member))
+        self.roster.stir(member)
+
+    def fail(self, error: Error) -> None:
+        """Evict every member, and give their rows back."""
+        self.roster.evict(self.roster.members.values(), error)
+        self.roster.reset()
+        self.use(None)
+        self._deal()
+
+    def advance(self) -> None:
+        """Do all that can be done now."""
+        try:
+            self._deal()
+        except SamplerFault as fault:
+            sampler = self.task.plan.sampler
+            self.fail(ConfigError(f"sampler {sampler!r} of {self.task} {fault}"))
+
+    def _deal(self) -> None:
+        stirred = self.roster.stirred
+        while True:
+            if self.pool:
+                self.pool.refresh(self._ledger.next_row)
+            if stirred:
+                members = list(stirred)
+                stirred.clear()
+                for member in members:
+                    self._serve(member)
+            elif not (self._form() or self._recall() or self._conclude()):
+                return
+
+    # One member
+
+    def _serve(self, member: Member) -> None:
+        for wanting in (self._overdue, self.idle, self._hungry):
+            wanting.pop(member, None)
+        if not member.attached:
+            return
+        self._offer(member)
+        queue, terms = member.queue, member.terms
+        if member.asking and member.offered:
+            if member.may_take(len(member.positions(queue[0]))):
+                self._begin(member)
+        elif member.asking and (member.lane.closed or member.begun == terms.max_steps):
+            self._end(member)
+        if member.lane.closed or len(queue) >= member.credit:
+            return
+        self._hungry[member] = None
+        if member.asking and not queue and member.may_take(self.task.plan.batch_size):
+            self.idle[member] = None
+            if member.patience and not member.patience.action:
+                self._overdue[member] = None
+
+    def _offer(self, member: Member) -> None:
+        while member.offered < min(member.credit, len(member.queue)):
+            step = member.queue[member.offered]
+            member.offered += 1
+            positions = member.positions(step)
+            rows = slice(positions.start, positions.stop)
+            keys, tags = step.keys and step.keys[rows], step.tags and step.tags[rows]
+            offer = wire.Offer(
+                stream=member.stream,
+                step=step.id,
+                start=positions.start,
+                labels=wire.Labels(step.ids[rows].tobytes(), keys, tags),
+                layout=self.partition.layout(step.fields, step.cells[rows]),
+                padding=[position for position in step.padding if position in positions],
+                micro_batches=step.shares[member.share],
+            )
+            member.session.send(offer)
+
+    def _begin(self, member: Member) -> None:
+        step = member.queue.popleft()
+        if step.number is None:
+            self._ledger.apply(facts.Started(self.task.key, step.id))
+        lease = member.leases[step.id] = Lease(step, set(member.positions(step)))
+        member.unacked += len(lease.pending)
+        member.offered -= 1
+        member.begun += 1
+        wait = member.stop_asking()
+        assert wait is not None
+        assert step.number is not None
+        wait.answer(wire.Begin(wait.request, step.id, step.number))
+
+    def _end(self, member: Member) -> bool:
+        if member.leases and member.terms.manual and member.terms.max_unacked:
+            return False
+        if wait := member.stop_asking():
+            wait.answer(wire.End(wait.request))
+        member.ended = True
+        self.roster.stir(member)
+        if not member.leases:
+            self.roster.leave(member)
+        return True
+
+    # The whole task. Each of these says whether it changed anything.
+
+    def _form(self) -> bool:
+        member = next(iter(self._overdue or self.idle or self._hungry), None)
+        if member is None or self.pool is None or self.pool.fields is None:
+            return False
+        task, plan = self.task, self.task.plan
+        # A tail is dropped only for a member that asks: until then rows may still join it.
+        last = self._complete and (plan.tail != "drop" or member in self.idle)
+        flush = member in self._overdue
+        request = Request(size=plan.step_size, sealed=last, flush=flush, epoch=task.key[2])
+        selected = self.pool.select(request)
+        if selected is None:
+            if last and (left := task.count(READY)):
+                raise SamplerFault(f"neither selects nor drops the last {left} rows")
+            return False
+        ids, dropped = selected
+        for reason, rows in dropped.items():
+            self._ledger.apply(facts.Dropped(task.key, rows, reason))
+        if last and plan.tail == "drop" and len(ids) < plan.step_size:
+            self._ledger.apply(facts.Dropped(task.key, ids, "tail"))
+        elif len(ids):
+            step, lane = self._ledger.next_step, member.lane
+            packed = pack(ids, plan)
+            self._ledger.apply(facts.Formed(task.key, step, lane.name, self.pool.fields, *packed))
+            self._hand_out(task.steps[step], lane)
+        return True
+
+    def _hand_out(self, step: Step, lane: Lane) -> None:
+        for member in lane.members:
+            member.queue.append(step)
+            self.roster.stirred[member] = None
+
+    def _recall(self) -> bool:
+        """Take a step that another lane has only prefetched, for a member with nothing to do."""
+        if not self.idle or not self.task.unstarted:
+            return False
+        self.roster.undo([next(iter(self.task.unstarted.values()))])
+        return True
+
+    def _conclude(self) -> bool:
+        """End the streams that no row can still reach."""
+        task = self.task
+        if not self.idle or not self._complete or task.count(READY):
+            return False
+        ended = False
+        for member in list(self.idle):
+            lane = member.lane
+            elsewhere = len(task.steps) - len(task.lanes.get(lane.name, ()))
+            may_return = elsewhere and lane.seats is not None
+            if (member.leases or not may_return) and self._end(member):
+                ended = lane.closed = True
+                self.roster.stirred.update(lane.members)
+        return ended
+
+    @property
+    def _complete(self) -> bool:
+        """Whether every row that this task will ever see has become ready."""
+        return self.partition.sealed and not self.task.count(WAITING)
+
+    # What other parts of the controller ask
+
+    @property
+    def can_step(self) -> bool:
+        """Whether some consumer could begin a step without any further row."""
+        if any(member.queue for member in self.roster.members.values()) or self._awaits_a_seat:
+            return True
+        return not self._hungry and self.task.count(READY) >= self.task.plan.step_size
+
+    @property
+    def is_starved(self) -> bool:
+        """Whether all consumers wait, and nothing but a new row or field would let one go on."""
+        members = [member for member in self.roster.members.values() if not member.ended]
+        if not members or len(self.idle) < len(members) or self._awaits_a_seat:
+            return False
+        if any(it.terms.manual and it.leases for it in self.roster.members.values()):
+            return False
+        return not (self.task.count(READY) and any(it.terms.max_wait is not None for it in members))
+
+    @property
+    def _awaits_a_seat(self) -> bool:
+        lanes = (self.roster.lanes[name] for name in self.task.lanes)
+        return any(len(lane.members) < (lane.seats or 0) for lane in lanes)

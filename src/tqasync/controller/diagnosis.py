@@ -1,0 +1,113 @@
+"""Says in plain words what a wait is waiting for."""
+
+from itertools import product
+
+from tqasync.controller.members import Lane, Member, show_seat
+from tqasync.controller.partition import Partition
+from tqasync.controller.roster import Roster
+from tqasync.controller.table import Slots
+from tqasync.controller.task import LEASED, READY, SETTLED, WAITING, Task
+from tqasync.errors import NotFound
+from tqasync.phrases import show_rows, some
+from tqasync.schema import show_field
+from tqasync.wire import Plan
+
+
+def of_consumer(partition: Partition, roster: Roster, member: Member) -> str:
+    task, limit = roster.task, member.terms.max_unacked
+    if limit and member.unacked and (member.queue or not member.may_take(task.plan.batch_size)):
+        return (
+            f"{task} in {partition} has {member.unacked} unacked rows and max_unacked={limit}: "
+            "ack or release some"
+        )
+    return of_task(partition, task, roster)
+
+
+def of_task(partition: Partition, task: Task, roster: Roster) -> str:
+    counts = [f"{task.count(READY)} ready"]
+    counts += [f"{len(slots)} lack {show_field(name)}" for name, slots in lacking(partition, task)]
+    if leased := task.count(LEASED):
+        counts.append(f"{leased} leased and not yet acked")
+    reasons = [f"{task} needs {task.plan.step_size} rows: {', '.join(counts)}"]
+    if holders := [member for member in roster.members.values() if member.leases]:
+        reasons.append(f"rows are held by {some(dict.fromkeys(map(str, holders)), len(holders))}")
+    for lane in roster.lanes.values():
+        reasons += _absent(lane, roster)
+    if partition.table.rows and partition.resolve(task.plan.fields) is None:
+        fields = partition.schema.fields
+        reasons.append(f"its fields so far are {some(map(show_field, fields), len(fields))}")
+    reasons.append(_of_seal(partition))
+    return "; ".join(reasons)
+
+
+def of_holder(partition: Partition, name: str, roster: Roster | None) -> str | None:
+    """Why a declared task still keeps rows in memory; None if it keeps none."""
+    if roster and roster.task.count(SETTLED) == partition.table.rows:
+        return None
+    if not roster or not roster.members:
+        return f"task {name!r} is declared and has no consumer"
+    return of_task(partition, roster.task, roster)
+
+
+def lacking(partition: Partition, task: Task) -> list[tuple[str, Slots]]:
+    """For each field of a task, the rows that wait for it."""
+    table = partition.table
+    waiting = table.live()
+    waiting = waiting[task.states[waiting] == WAITING]
+    found = []
+    for name in task.plan.fields:
+        fields = partition.resolve([name])
+        slots = waiting[~table.having(waiting, fields)] if fields else waiting
+        if len(slots):
+            found.append((name, slots))
+    return found
+
+
+def stranded(partition: Partition, task: Task) -> NotFound:
+    """The error for rows whose missing fields nobody is left to write."""
+    name, slots = lacking(partition, task)[0]
+    ids = partition.table.ids[slots].tolist()
+    keys = partition.table.values("key", slots) or [None] * len(ids)
+    return NotFound(
+        f"{partition} is sealed and no other task is at work, but {len(ids)} rows lack "
+        f"{show_field(name)}, which {task} reads: {show_rows(ids, keys)}; update them, or have "
+        "the stage that skips rows call clear(meta) on them",
+        ids=ids,
+        keys=keys,
+    )
+
+
+def disagreement(task: Task, plan: Plan) -> str:
+    differences = [
+        f"{name}={getattr(plan, name)!r} where they have {getattr(task.plan, name)!r}"
+        for name in plan.__struct_fields__
+        if getattr(plan, name) != getattr(task.plan, name)
+    ]
+    return (
+        f"this stream disagrees with the consumers attached to {task} in partition "
+        f"{task.key[0]!r}: {', '.join(differences)}; use the same arguments, or another task name"
+    )
+
+
+def _absent(lane: Lane, roster: Roster) -> list[str]:
+    plan = roster.task.plan
+    if lane.seats is None or len(lane.members) == lane.seats or not lane.holders:
+        return []
+    ranks = range(plan.shares) if plan.lockstep else [next(iter(lane.holders))[0]]
+    present = {member.terms.seat for member in lane.members}
+    absent = [seat for seat in product(ranks, range(plan.replicas or 1)) if seat not in present]
+    never = [show_seat(seat, plan) for seat in absent if seat not in lane.holders]
+    left = [show_seat(seat, plan) for seat in absent if seat in lane.holders]
+    return [
+        f"{some(seats, len(seats))} {'has' if len(seats) == 1 else 'have'} {what}"
+        for seats, what in ((never, "not connected"), (left, "left"))
+        if seats
+    ]
+
+
+def _of_seal(partition: Partition) -> str:
+    if partition.sealed:
+        return f"{partition} is sealed"
+    if producers := partition.schema.declared.producers:
+        return f"{len(partition.sealed_by)} of {producers} producers have sealed {partition}"
+    return f"{partition} is not sealed"

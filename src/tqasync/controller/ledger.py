@@ -1,0 +1,139 @@
+"""All that must outlive a connection. It changes only through `apply`."""
+
+from typing import assert_never
+
+from msgspec.structs import replace
+
+from tqasync.controller import facts
+from tqasync.controller.blobs import Blobs, Usage
+from tqasync.controller.partition import Partition
+from tqasync.controller.task import LEASED, SETTLED, WAITING, Step, Task
+from tqasync.protocols import Ids
+from tqasync.schema import Declaration
+
+
+class Ledger:
+    def __init__(self) -> None:
+        self.partitions: dict[str, Partition] = {}
+        self.blobs = Blobs()
+        self.usage = Usage()
+        self.next_row = 0
+        self.next_step = 0
+        self._revision = 0
+        self.facts: list[facts.Fact] = []
+        """Those applied since the rules last handed them on."""
+
+        self.stirred: dict[str, None] = {}
+        """Partitions whose consumers may be able to go on."""
+
+    def ensure(self, name: str) -> Partition:
+        """The partition of this name, which appears on first use."""
+        if name not in self.partitions:
+            self.apply(facts.Declared(name, Declaration()))
+        return self.partitions[name]
+
+    def apply(self, fact: facts.Fact) -> None:
+        self.facts.append(fact)
+        if isinstance(fact, facts.TaskFact):
+            self.stirred[fact.task[0]] = None
+            self._apply_to_task(self.partitions[fact.task[0]], fact)
+            return
+        self.stirred[fact.partition] = None
+        if fact.partition not in self.partitions:
+            usage = Usage(self.usage)
+            self.partitions[fact.partition] = Partition(fact.partition, self.blobs, usage)
+        partition = self.partitions[fact.partition]
+        match fact:
+            case facts.Written():
+                if not fact.fields.keys() <= partition.schema.fields.keys():
+                    partition.table.add_fields(fact.fields)
+                    self._revise(partition, fields=partition.schema.fields | fact.fields)
+                self.next_row += partition.write(fact, self.next_row)
+            case facts.Cleared():
+                partition.remove(partition.table.slots_of(fact.ids))
+            case facts.Declared():
+                if fact.declaration != partition.schema.declared:
+                    self._revise(partition, declared=fact.declaration)
+                    partition.free_settled(partition.table.live())
+            case facts.Sealed():
+                if fact.producer is not None:
+                    partition.sealed_by.add(fact.producer)
+                partition.sealed |= fact.final
+                partition.error = partition.error or fact.error
+            case facts.Deleted():
+                for task in partition.tasks.values():
+                    for step in task.steps.values():
+                        self.blobs.unpin(step.cells)
+                partition.remove(partition.table.live())
+                del self.partitions[fact.partition]
+            case _:
+                assert_never(fact)
+
+    def _revise(self, partition: Partition, **changes: object) -> None:
+        self._revision += 1
+        partition.schema = replace(partition.schema, revision=self._revision, **changes)
+
+    def _apply_to_task(self, partition: Partition, fact: facts.TaskFact) -> None:
+        table = partition.table
+        if isinstance(fact, facts.Planned):
+            task = partition.tasks.pop(fact.task, None) or Task(fact.task, fact.plan, table)
+            task.plan = fact.plan
+            partition.tasks[fact.task] = task
+            return
+        task = partition.tasks[fact.task]
+        match fact:
+            case facts.Formed():
+                self._form(partition, task, fact)
+            case facts.Started():
+                task.start(task.steps[fact.step])
+            case facts.Finished():
+                ids = task.steps[fact.step].close(fact.positions)
+                self._settle(partition, task, ids, fact.reason)
+            case facts.Retired():
+                step = task.steps[fact.step]
+                task.retire(step, undone=fact.undone)
+                self.blobs.unpin(step.cells)
+            case facts.Acked():
+                task.steps[fact.step].acked.add(fact.seat)
+            case facts.Spent():
+                task.steps[fact.step].spent.update(fact.positions)
+            case facts.Voided():
+                for step in task.steps_in(fact.lane):
+                    step.acked.clear()
+            case facts.Bounced():
+                task.bounces[table.slots_of(fact.ids)] += 1
+            case facts.Returned():
+                ids = task.steps[fact.step].close(fact.positions)
+                task.mark(table.slots_of(ids), WAITING)
+                if task.news:
+                    task.news.returned.append(ids)
+            case facts.Dropped():
+                self._settle(partition, task, fact.ids, fact.reason)
+
+    def _form(self, partition: Partition, task: Task, fact: facts.Formed) -> None:
+        table = partition.table
+        slots = table.slots_of(fact.ids)
+        step = Step(
+            id=fact.step,
+            lane=fact.lane,
+            ids=fact.ids,
+            padding=fact.padding,
+            shares=fact.shares,
+            fields=fact.fields,
+            cells=table.cells_at(slots, fact.fields),
+            keys=table.values("key", slots),
+            tags=table.values("tags", slots),
+        )
+        self.blobs.pin(step.cells)
+        self.next_step = fact.step + 1
+        task.mark(slots[step.open], LEASED)
+        task.add(step)
+
+    def _settle(self, partition: Partition, task: Task, ids: Ids, reason: str | None) -> None:
+        if reason is None:
+            task.done += len(ids)
+        elif len(ids):
+            task.dropped[reason] += len(ids)
+        slots = partition.table.slots_of(ids)
+        task.mark(slots, SETTLED)
+        partition.free_settled(slots)

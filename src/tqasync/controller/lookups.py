@@ -1,0 +1,95 @@
+"""The rules for `find`, `get` and `status`, which change nothing."""
+
+from collections.abc import Iterable
+
+import numpy as np
+from msgspec import msgpack
+
+from tqasync import wire
+from tqasync.controller.partition import Partition
+from tqasync.controller.table import Slots
+from tqasync.controller.task import LEASED, READY
+from tqasync.errors import NotFound
+from tqasync.phrases import show_rows, some
+from tqasync.schema import show_field
+from tqasync.status import PartitionStatus, TaskStatus
+
+
+def find(partition: Partition | None, request: wire.Find) -> wire.Found:
+    known = partition.ids_by_key if partition else {}
+    if missing := [key for key in request.keys or () if key not in known]:
+        raise NotFound(
+            f"partition {request.partition!r} has no row with key "
+            f"{some(map(repr, missing), len(missing))}: it was never put, or was freed or cleared",
+            keys=missing,
+        )
+    if partition is None:
+        return wire.Found(request.id, wire.Labels(b""), ())
+
+    table = partition.table
+    if request.keys is None:
+        slots = table.live()
+    else:
+        slots = table.slots_of(np.array([known[key] for key in request.keys], np.int64))
+    if request.where:
+        wanted = request.where.items()
+        tags = table.values("tags", slots) or [None] * len(slots)
+        slots = slots[np.array([it and wanted <= msgpack.decode(it).items() for it in tags], bool)]
+    if request.fields is None:
+        fields = _common_fields(partition, slots)
+    elif (resolved := partition.resolve(request.fields)) is None:
+        fields, slots = request.fields, slots[:0]
+    else:
+        fields, slots = resolved, slots[table.having(slots, resolved)]
+    return wire.Found(request.id, partition.labels(slots), fields)
+
+
+def locate(partition: Partition, request: wire.Locate) -> tuple[tuple[str, ...], wire.Cells]:
+    table, ids = partition.table, wire.unpack_ids(request.ids)
+    slots, found = table.search(ids)
+    if gone := ids[~found].tolist():
+        raise NotFound(
+            f"{partition} no longer has {show_rows(gone, [None] * len(gone))}: "
+            "rows go when they are cleared, or acked by every declared task",
+            ids=gone,
+        )
+    if request.fields is None:
+        fields = _common_fields(partition, slots)
+    else:
+        fields = _present_fields(partition, slots, request.fields)
+    return fields, table.cells_at(slots, fields)
+
+
+def report(partition: Partition) -> PartitionStatus:
+    tasks = dict.fromkeys(partition.schema.declared.tasks, TaskStatus())
+    for task in partition.tasks.values():
+        ready, leased = task.count(READY), task.count(LEASED)
+        tasks[task.key[1]] = TaskStatus(ready, leased, task.done, task.dropped)
+    return PartitionStatus(partition.table.rows, partition.usage.held, partition.sealed, tasks)
+
+
+def _common_fields(partition: Partition, slots: Slots) -> tuple[str, ...]:
+    table = partition.table
+    present = np.asarray(table.cells[slots, :, wire.BLOB].all(axis=0))
+    return tuple(name for name, index in table.fields.items() if present[index])
+
+
+def _present_fields(partition: Partition, slots: Slots, wanted: Iterable[str]) -> tuple[str, ...]:
+    table, known = partition.table, partition.schema.fields
+    for name in wanted:
+        fields = partition.resolve([name])
+        if fields is None:
+            raise NotFound(
+                f"{partition} has no field {show_field(name)}; "
+                f"its fields are {some(map(show_field, known), len(known)) or 'none'}"
+            )
+        if len(lacking := slots[~table.having(slots, fields)]):
+            ids = table.ids[lacking].tolist()
+            keys = table.values("key", lacking) or [None] * len(ids)
+            raise NotFound(
+                f"{show_rows(ids, keys)} of {partition} lack field {show_field(name)}; "
+                "find(..., fields=[...]) keeps the rows that have it",
+                ids=ids,
+                keys=keys,
+            )
+    return partition.resolve(wanted) or ()

@@ -1,0 +1,103 @@
+"""The consumers of a task, and the lanes along which steps reach them.
+
+A lane is a sequence of steps that a set of seats goes through together:
+
+    no rank                 a lane for each consumer, with one seat
+    dp_size=None            a lane for each dp_rank, with a seat for each replica
+    lockstep                one lane, with a seat for each dp_rank and replica
+    replicas=None           as with a rank, but with no count of seats: steps never finish
+"""
+
+from collections import deque
+from dataclasses import dataclass, field
+
+from tqasync.controller.sessions import Session, Timer, Wait
+from tqasync.controller.task import Step
+from tqasync.wire import Plan, Seat, Terms
+
+
+@dataclass(slots=True, eq=False)
+class Lane:
+    name: str
+    seats: int | None
+    members: dict["Member", None] = field(default_factory=dict)
+
+    holders: dict[Seat, "Member"] = field(default_factory=dict)
+    """Who has each seat, or had it last."""
+
+    closed: bool = False
+    """A member was told of the end, so the others must get no further step."""
+
+    broken: bool = False
+    """A member was lost, and nobody has joined since."""
+
+    @staticmethod
+    def name_for(stream: str, plan: Plan, terms: Terms) -> str:
+        if plan.lockstep:
+            return ""
+        return f"dp_rank {terms.seat[0]}" if plan.ranked else stream
+
+
+@dataclass(slots=True, eq=False)
+class Lease:
+    """A share that a member has begun, and the positions that it has yet to settle."""
+
+    step: Step
+    pending: set[int]
+
+
+@dataclass(slots=True, eq=False)
+class Member:
+    stream: str
+    session: Session
+    terms: Terms
+    lane: Lane
+    share: int
+
+    queue: deque[Step] = field(default_factory=deque)
+    """The lane's steps that this member has yet to begin. It has been sent the first `offered`."""
+
+    offered: int = 0
+    begun: int = 0
+    leases: dict[int, Lease] = field(default_factory=dict)
+    unacked: int = 0
+    asking: Wait | None = None
+    patience: Timer | None = None  # runs for `max_wait`
+    ended: bool = False
+
+    def __str__(self) -> str:
+        return f"a consumer in process {self.session.process.rpartition('/')[0]}"
+
+    @property
+    def attached(self) -> bool:
+        return self in self.lane.members
+
+    @property
+    def credit(self) -> int:
+        """How many steps it may have on offer."""
+        credit = 0 if self.ended else self.terms.prefetch + (self.asking is not None)
+        limit = self.terms.max_steps
+        return credit if limit is None else min(credit, limit - self.begun)
+
+    @property
+    def has_spent(self) -> bool:
+        """Whether a put has consumed some rows of a share that is not yet settled."""
+        steps = (lease.step for lease in self.leases.values())
+        return any(not step.spent.isdisjoint(self.positions(step)) for step in steps)
+
+    def may_take(self, rows: int) -> bool:
+        limit = self.terms.max_unacked
+        return limit is None or not self.unacked or self.unacked + rows <= limit
+
+    def positions(self, step: Step) -> range:
+        return range(step.bounds[self.share], step.bounds[self.share + 1])
+
+    def stop_asking(self) -> Wait | None:
+        wait, self.asking = self.asking, None
+        self.session.clock.cancel(self.patience)
+        return wait
+
+
+def show_seat(seat: Seat, plan: Plan) -> str:
+    dp_rank, replica = seat
+    return f"dp_rank {dp_rank}" + ("" if plan.replicas == 1 else f" replica {replica}")

@@ -1,0 +1,231 @@
+"""Who consumes a task, and what becomes of rows when they are acked, released or left behind.
+
+1. Rows of a lane that one competitor has to itself are settled one by one. When it goes, for
+   whatever reason, its steps are undone and their rows go to the others.
+2. Any other step is done when every seat has settled its share. A member that leaves in good
+   order keeps its acks, and the others go on.
+3. When such a member is lost, its lane breaks: the others are evicted and partial acks are void.
+   Lockstep steps then wait for the next members as they are; other steps are undone.
+4. A member that leaves with rows in hand may have been stopped by `break` or by an exception. It
+   counts as lost once its process dies or fails, or another process comes back to its lane.
+"""
+
+from collections import deque
+from collections.abc import Iterable
+
+import numpy as np
+
+from tqasync import wire
+from tqasync.controller import facts
+from tqasync.controller.ledger import Ledger
+from tqasync.controller.members import Lane, Lease, Member, show_seat
+from tqasync.controller.sessions import Session
+from tqasync.controller.task import Step, Task
+from tqasync.errors import Error, LeaseLost
+
+
+class Roster:
+    def __init__(self, ledger: Ledger, task: Task) -> None:
+        self._ledger = ledger
+        self.task = task
+        self.members: dict[str, Member] = {}
+        self.lanes: dict[str, Lane] = {}
+        self.stirred: dict[Member, None] = {}
+        """Members whose situation has changed, for the dealer to look at."""
+
+    @property
+    def _rowwise(self) -> bool:
+        return not self.task.plan.lockstep and self.task.plan.replicas == 1
+
+    def stir(self, member: Member) -> None:
+        self.stirred[member] = None
+        self._ledger.stirred[self.task.key[0]] = None
+
+    # Coming and going
+
+    def join(self, stream: str, session: Session, terms: wire.Terms) -> None:
+        plan = self.task.plan
+        name = Lane.name_for(stream, plan, terms)
+        if lane := self.lanes.get(name):
+            self._make_way(lane, terms.seat, session)
+        seats = plan.replicas and plan.replicas * plan.shares
+        lane = self.lanes.setdefault(name, Lane(name, seats))
+        steps = self.task.steps_in(name)
+        if lane.broken and not all(map(self._is_current, steps)):
+            self.undo(steps)
+            steps = []
+        lane.broken = False
+        if not steps and all(member.ended for member in lane.members):
+            lane.closed = False
+
+        member = Member(stream, session, terms, lane, terms.seat[0] if plan.lockstep else 0)
+        member.queue = deque(step for step in steps if terms.seat not in step.acked)
+        self.members[stream] = member
+        lane.members[member] = None
+        if seats:
+            lane.holders[terms.seat] = member
+        self.stir(member)
+
+    def _make_way(self, lane: Lane, seat: wire.Seat, session: Session) -> None:
+        holder = lane.holders.get(seat)
+        if holder is None:
+            return
+        if holder.attached:
+            self._break(holder, "was replaced by a newcomer with the same rank")
+        elif holder.session.process != session.process:
+            for other in lane.holders.values():
+                if other.session.expiry if other.attached else other.leases:
+                    self._break(other, "stopped in the middle of a step, and the job restarted")
+                    return
+
+    def leave(self, member: Member, lost: str | None = None) -> None:
+        """Detach a member. `lost` says what happened to it, unless it left in good order."""
+        lane = member.lane
+        self._detach(member)
+        if lane.seats is None:
+            self.retire_cleared()
+        elif lost or self._rowwise or member.has_spent:
+            self._break(member, lost or "left with a step partly consumed")
+        elif not lane.members and not self.task.plan.lockstep:
+            self.undo([step for step in self.task.steps_in(lane.name) if not step.acked])
+
+    def part_with(self, session: Session, lost: str | None) -> None:
+        """The session is over."""
+        for member in [it for it in self.members.values() if it.session is session]:
+            if member.attached:
+                self.leave(member, lost)
+        for lane in list(self.lanes.values()) if lost else ():
+            for holder in lane.holders.values():
+                if holder.session is session and holder.leases:
+                    self._break(holder, str(lost))
+                    break
+
+    def evict(self, members: Iterable[Member], error: Error) -> None:
+        for member in list(members):
+            member.session.send(wire.Evict(member.stream, wire.Failure.of(error)))
+            if wait := member.stop_asking():
+                wait.fail(error)
+            self._detach(member)
+
+    def reset(self) -> None:
+        """Undo every unfinished step. No member may be attached."""
+        self.undo(list(self.task.steps.values()))
+        self.lanes.clear()
+
+    def _detach(self, member: Member) -> None:
+        if wait := member.stop_asking():
+            wait.answer(wire.End(wait.request))
+        del self.members[member.stream], member.lane.members[member]
+        member.queue.clear()
+        self.stir(member)
+
+    def _break(self, culprit: Member, why: str) -> None:
+        task, lane = self.task, culprit.lane
+        if lane.members:
+            who = show_seat(culprit.terms.seat, task.plan)
+            error = LeaseLost(
+                f"{who} of {task} in partition {task.key[0]!r} {why}; "
+                "open a new stream on every rank to resume at the first unfinished step"
+            )
+            self.evict(lane.members, error)
+        self._ledger.apply(facts.Voided(task.key, lane.name))
+        failed = [self._bounce(lease.step, lease.pending) for lease in culprit.leases.values()]
+        lane.holders.clear()
+        lane.closed, lane.broken = False, True
+        steps = task.steps_in(lane.name)
+        if not task.plan.lockstep or any(failed) or any(step.spent for step in steps):
+            self.undo(steps)
+            self.lanes.pop(lane.name, None)
+
+    def _is_current(self, step: Step) -> bool:
+        """Whether forming the step now would give the same cells."""
+        table = self.task.table
+        slots = table.slots_of(step.ids)
+        return np.array_equal(table.cells_at(slots, step.fields), step.cells)
+
+    # Settling rows
+
+    def ack(self, member: Member, step: int, positions: Iterable[int] | None = None) -> None:
+        if lease := member.leases.get(step):
+            chosen = lease.pending if positions is None else lease.pending.intersection(positions)
+            if self._rowwise:
+                some = None if chosen == lease.pending else sorted(chosen)
+                self._ledger.apply(facts.Finished(self.task.key, step, some))
+            self._settled(member, lease, chosen)
+
+    def spend(self, member: Member, step: int, positions: Iterable[int]) -> None:
+        """Ack rows for good: their output is being written."""
+        if step in member.leases and member.lane.seats and not self._rowwise:
+            self._ledger.apply(facts.Spent(self.task.key, step, list(positions)))
+        self.ack(member, step, positions)
+
+    def release(self, member: Member, step: int, positions: Iterable[int]) -> None:
+        if lease := member.leases.get(step):
+            chosen = lease.pending.intersection(positions)
+            if member.lane.seats:
+                self._bounce(lease.step, chosen)
+                back = sorted(chosen - lease.step.spent)
+                self._ledger.apply(facts.Returned(self.task.key, step, back))
+                if back and member.lane.closed and not self._rowwise:
+                    text = f"a rank of {self.task} has ended: released rows wait for new streams"
+                    member.session.send(wire.Notice(text))
+            self._settled(member, lease, chosen)
+
+    def _settled(self, member: Member, lease: Lease, positions: set[int]) -> None:
+        step, key, seats = lease.step, self.task.key, member.lane.seats
+        member.unacked -= len(positions)
+        lease.pending = lease.pending - positions
+        self.stir(member)
+        if lease.pending:
+            return
+        del member.leases[step.id]
+        if seats is None:
+            self.retire_cleared([step])
+        elif len(step.acked) + 1 < seats:
+            self._ledger.apply(facts.Acked(key, step.id, member.terms.seat))
+        else:
+            if not self._rowwise:
+                self._ledger.apply(facts.Finished(key, step.id))
+            self._ledger.apply(facts.Retired(key, step.id))
+        if member.ended and not member.leases:
+            self.leave(member)
+
+    def _bounce(self, step: Step, positions: set[int]) -> bool:
+        """Count a delivery that came to nothing. Says whether that was some row's last."""
+        task, limit = self.task, self.task.plan.max_deliveries
+        if limit is None or step.id not in task.steps:
+            return False
+        chosen = np.array(sorted(positions - step.spent), np.intp)
+        chosen = chosen[step.open[chosen]]
+        self._ledger.apply(facts.Bounced(task.key, step.ids[chosen]))
+        slots, found = task.table.search(step.ids[chosen])
+        if failed := chosen[found & (task.bounces[slots] >= limit)].tolist():
+            self._ledger.apply(facts.Finished(task.key, step.id, failed, "failed"))
+        return bool(failed)
+
+    def undo(self, steps: list[Step]) -> None:
+        """Take steps that no attached member has begun apart, so that their rows are free again."""
+        key = self.task.key
+        for step in steps:
+            lane = self.lanes.get(step.lane)
+            for member in lane.members if lane else ():
+                if member.queue.index(step) < member.offered:
+                    member.offered -= 1
+                    member.session.send(wire.Revoke(member.stream, step.id))
+                member.queue.remove(step)
+                self.stir(member)
+            if step.spent:
+                self._ledger.apply(facts.Finished(key, step.id, sorted(step.spent)))
+            self._ledger.apply(facts.Returned(key, step.id))
+            self._ledger.apply(facts.Retired(key, step.id, undone=True))
+
+    def retire_cleared(self, steps: Iterable[Step] | None = None) -> None:
+        """Under `replicas=None`, end the steps whose rows are gone and that nobody is reading."""
+        if self.task.plan.replicas is not None:
+            return
+        for step in list(self.task.steps.values() if steps is None else steps):
+            if len(self.task.table.slots_of(step.ids)):
+                continue
+            readers = self.lanes[step.lane].members
+            if not any(step.id in it.leases or step in it.queue for it in readers):
+                self._ledger.apply(facts.Retired(self.task.key, step.id))

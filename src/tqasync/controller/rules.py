@@ -1,0 +1,201 @@
+"""The controller as a state machine: it is told of messages and of the time, and does no I/O.
+
+Call `tick`, then any of `connect`, `disconnect` and `handle`, then `settle`. What comes out must
+take effect in order: facts are recorded, then messages are sent, then blobs are deleted.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple, assert_never
+
+from tqasync import wire
+from tqasync.controller import facts, lifecycle, lookups
+from tqasync.controller.admission import Admission
+from tqasync.controller.consumers import Consumers, producer_failed
+from tqasync.controller.ledger import Ledger
+from tqasync.controller.sessions import Clock, Session
+from tqasync.controller.writes import Writes
+from tqasync.errors import Error, NotFound
+from tqasync.protocols import SamplerFactory
+from tqasync.schema import Schema
+from tqasync.status import Status
+
+
+class Outcome(NamedTuple):
+    facts: list[facts.Fact]
+    messages: list[tuple[str, wire.Message]]
+    garbage: list[str]
+    departed: list[str]
+    """Sessions that are over. Each may have left blobs that it never committed."""
+
+
+class Controller:
+    def __init__(
+        self,
+        *,
+        capacity: int,
+        find_sampler: Callable[[str], SamplerFactory],
+        grace: float,
+        warn_after: float,
+    ) -> None:
+        self.ledger = Ledger()
+        self.clock = Clock()
+        self._capacity = capacity
+        self._grace = grace
+        self._warn_after = warn_after
+        self._consumers = Consumers(self.ledger, find_sampler)
+        self._admission = Admission(self.ledger, self._consumers, capacity)
+        self._writes = Writes(self.ledger, self._consumers, self._admission)
+        self._sessions: dict[str, Session] = {}
+        self._outbox: list[tuple[str, wire.Message]] = []
+        self._departed: list[str] = []
+
+    def tick(self, now: float) -> None:
+        self.clock.now = now
+
+    def connect(self, id: str, process: str) -> None:
+        """A client has a socket: its first, or one that replaces a lost one."""
+        if session := self._sessions.get(id):
+            self.clock.cancel(session.expiry)
+            session.expiry = None
+        else:
+            self._sessions[id] = Session(id, process, self.clock, self._warn_after, self._outbox)
+
+    def disconnect(self, id: str) -> None:
+        """A client's socket is gone. The client is too, unless it comes back within the grace."""
+        if (session := self._sessions.get(id)) and not session.expiry:
+            expire = partial(self._part_with, session, "died or lost its connection")
+            session.expiry = self.clock.at(self.clock.now + self._grace, expire)
+
+    def handle(self, id: str, message: wire.ToController) -> None:
+        session = self._sessions.get(id)
+        if session is None:
+            return
+        try:
+            if reply := self._answer(session, message):
+                session.send(reply)
+        except Error as error:
+            assert isinstance(message, wire.Request)
+            session.refuse(message.id, error)
+
+    def settle(self) -> Outcome:
+        """Let all go on that can. A wait times out only after it has had this chance."""
+        self._advance()
+        while self.clock.fire_one():
+            self._advance()
+        ledger = self.ledger
+        outcome = Outcome(ledger.facts, self._outbox[:], ledger.blobs.garbage, self._departed)
+        ledger.facts, ledger.blobs.garbage, self._departed = [], [], []
+        self._outbox.clear()
+        return outcome
+
+    def _advance(self) -> None:
+        stirred = self.ledger.stirred
+        while True:
+            while stirred:
+                name = next(iter(stirred))
+                if partition := self.ledger.partitions.get(name):
+                    self._consumers.advance(partition)
+                del stirred[name]
+            self._admission.advance()
+            if not stirred:
+                return
+
+    def _answer(self, session: Session, message: wire.ToController) -> wire.Reply | None:
+        """Act on a message. Returns its reply, unless it needs none or gets one in another way."""
+        ledger, consumers = self.ledger, self._consumers
+        match message:
+            case wire.Write() | wire.Reserve():
+                self._writes.request(session, message)
+                return None
+            case wire.Next():
+                consumers.next(session, message)
+                return None
+            case wire.Ack():
+                consumers.ack(message.task, message.stream, message.steps)
+                return None
+            case wire.Cancel():
+                session.let_go(message.request)
+                return None
+            case wire.Discard():
+                ledger.blobs.garbage += message.blobs
+                return None
+            case wire.Describe():
+                partition = ledger.partitions.get(message.partition)
+                return wire.Described(message.id, partition.schema if partition else Schema())
+            case wire.Find():
+                return lookups.find(ledger.partitions.get(message.partition), message)
+            case wire.Locate():
+                return self._locate(session, message)
+            case wire.Report():
+                return wire.Reported(message.id, self._status())
+            case wire.Settle():
+                consumers.settle(message)
+            case wire.Join():
+                consumers.join(session, message)
+            case wire.Leave():
+                consumers.leave(message)
+            case wire.Declare():
+                partition = ledger.ensure(message.partition)
+                ledger.apply(lifecycle.declare(partition, message.declaration))
+            case wire.Seal():
+                self._seal(message)
+            case wire.Clear():
+                self._clear(message)
+            case wire.Delete():
+                self._delete(message.partition)
+            case wire.Goodbye():
+                self._part_with(session, "was left by an exception" if message.lost else None)
+            case wire.Ping():
+                pass
+            case _:
+                assert_never(message)
+        return wire.Done(message.id)
+
+    def _locate(self, session: Session, request: wire.Locate) -> wire.Located:
+        partition = self.ledger.partitions.get(request.partition)
+        if partition is None:
+            raise NotFound(f"partition {request.partition!r} was deleted, with its rows")
+        fields, cells = lookups.locate(partition, request)
+
+        def unpin() -> None:
+            partition.readers -= 1
+            self.ledger.blobs.unpin(cells)
+
+        partition.readers += 1
+        self.ledger.blobs.pin(cells)
+        session.holds[request.id] = unpin
+        return wire.Located(request.id, partition.layout(fields, cells))
+
+    def _status(self) -> Status:
+        self._advance()
+        partitions = {name: lookups.report(it) for name, it in self.ledger.partitions.items()}
+        return Status(partitions, self.ledger.usage.held, self._capacity)
+
+    def _seal(self, request: wire.Seal) -> None:
+        partition = self.ledger.ensure(request.partition)
+        self.ledger.apply(lifecycle.seal(partition, request))
+        if partition.error is not None:
+            self._consumers.fail(partition.name, producer_failed(partition))
+
+    def _clear(self, request: wire.Clear) -> None:
+        if partition := self.ledger.partitions.get(request.partition):
+            table = partition.table
+            ids = table.ids[table.live()] if request.ids is None else wire.unpack_ids(request.ids)
+            self.ledger.apply(facts.Cleared(partition.name, ids))
+            for dealer in self._consumers.dealers(partition.name):
+                dealer.roster.retire_cleared()
+
+    def _delete(self, name: str) -> None:
+        if name in self.ledger.partitions:
+            self._consumers.fail(name, NotFound(f"partition {name!r} was deleted"))
+            self._consumers.forget(name)
+            self.ledger.apply(facts.Deleted(name))
+
+    def _part_with(self, session: Session, lost: str | None) -> None:
+        del self._sessions[session.id]
+        self.clock.cancel(session.expiry)
+        self._consumers.part_with(session, lost)
+        for request in list(session.holds):
+            session.let_go(request)
+        self._departed.append(session.id)

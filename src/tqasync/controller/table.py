@@ -1,0 +1,110 @@
+"""A partition's row metadata, in NumPy columns."""
+
+from collections.abc import Hashable, Iterable
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from tqasync.protocols import Ids
+from tqasync.wire import BLOB, Cells
+
+Slots: TypeAlias = NDArray[np.intp]
+Mask: TypeAlias = NDArray[np.bool_]
+
+_SMALLEST = 256
+
+
+class Table:
+    """Rows lie in slots in the order of their ids, so a binary search finds one.
+
+    A removed row leaves a hole until `append` or `remove` packs the table. That moves rows: hold
+    on to ids, never to slots or arrays.
+    """
+
+    def __init__(self) -> None:
+        self.ids: Ids = np.zeros(_SMALLEST, np.int64)
+        self.alive: Mask = np.zeros(_SMALLEST, bool)
+        self.cells: Cells = np.zeros((_SMALLEST, 0, 4), np.uint32)
+        self.columns: dict[Hashable, NDArray[Any]] = {}
+        """Further values per row, each made when first needed, starting as 0 or None."""
+
+        self.fields: dict[str, int] = {}
+        self.end = 0
+        self.rows = 0
+
+    def column(self, name: Hashable, dtype: DTypeLike) -> NDArray[Any]:
+        if name not in self.columns:
+            self.columns[name] = _blank((len(self.ids),), np.dtype(dtype))
+        return self.columns[name]
+
+    def values(self, name: Hashable, slots: Slots) -> list[Any] | None:
+        """Some rows of a column, or None if no row ever had a value in it."""
+        column = self.columns.get(name)
+        return None if column is None else column[slots].tolist()
+
+    def add_fields(self, names: Iterable[str]) -> None:
+        for name in names:
+            self.fields.setdefault(name, len(self.fields))
+        cells = np.zeros((len(self.ids), len(self.fields), 4), np.uint32)
+        cells[: self.end, : self.cells.shape[1]] = self.cells[: self.end]
+        self.cells = cells
+
+    def indexes(self, names: Iterable[str]) -> list[int]:
+        return [self.fields[name] for name in names]
+
+    def append(self, first_id: int, count: int) -> slice:
+        if self.end + count > len(self.ids):
+            self._pack(room=count)
+        slots = slice(self.end, self.end + count)
+        self.ids[slots] = first_id if count == 1 else np.arange(first_id, first_id + count)
+        self.alive[slots] = True
+        self.end += count
+        self.rows += count
+        return slots
+
+    def remove(self, slots: Slots) -> None:
+        self.alive[slots] = False
+        self.rows -= len(slots)
+        if self.end > 4 * max(self.rows, _SMALLEST):
+            self._pack(room=0)
+
+    def search(self, ids: Ids) -> tuple[Slots, Mask]:
+        """The slot of each id, and whether a live row is really there."""
+        slots = self.ids[: max(self.end - 1, 0)].searchsorted(ids)
+        return slots, (self.ids[slots] == ids) & self.alive[slots]
+
+    def slots_of(self, ids: Ids) -> Slots:
+        """The slots of those ids that are still here."""
+        slots, found = self.search(ids)
+        return slots[found]
+
+    def live(self, from_id: int = 0) -> Slots:
+        start = self.ids[: self.end].searchsorted(from_id)
+        return self.alive[start : self.end].nonzero()[0] + start
+
+    def cells_at(self, slots: Slots, names: Iterable[str]) -> Cells:
+        return self.cells.take(slots, axis=0).take(self.indexes(names), axis=1)
+
+    def having(self, slots: Slots, names: Iterable[str]) -> Mask:
+        """Which of these rows have all these fields."""
+        blobs = self.cells[:, :, BLOB]
+        return np.asarray(blobs[slots[:, None], self.indexes(names)].all(axis=1))
+
+    def _pack(self, room: int) -> None:
+        keep = self.live()
+        size = max(2 * len(keep), len(keep) + room, _SMALLEST)
+
+        def moved(old: NDArray[Any]) -> NDArray[Any]:
+            new = _blank((size, *old.shape[1:]), old.dtype)
+            old.take(keep, axis=0, out=new[: len(keep)], mode="clip")
+            return new
+
+        self.ids, self.alive, self.cells = moved(self.ids), moved(self.alive), moved(self.cells)
+        self.columns = {name: moved(column) for name, column in self.columns.items()}
+        self.end = len(keep)
+
+
+def _blank(shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
+    # Pages of zeros cost no memory until a row lands in them.
+    return np.empty(shape, dtype) if dtype.hasobject else np.zeros(shape, dtype)

@@ -1,0 +1,153 @@
+"""What the ledger remembers of one task: the state of each row, and its unfinished steps."""
+
+import heapq
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field
+from itertools import accumulate
+from typing import Final
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tqasync.controller.table import Mask, Slots, Table
+from tqasync.protocols import Ids
+from tqasync.wire import Cells, Plan, Seat, TaskKey
+
+WAITING: Final = 0  # lacks a field, or the sampler has not been told of it
+READY: Final = 1  # the sampler holds it
+LEASED: Final = 2  # a step holds it
+SETTLED: Final = 3  # done or dropped
+
+
+@dataclass(slots=True, eq=False)
+class Step:
+    """Rows as they were when the step was formed. A position is an index into `ids`."""
+
+    id: int
+    lane: str
+    ids: Ids
+    padding: list[int]
+    shares: list[list[int]]
+    fields: tuple[str, ...]
+    cells: Cells
+    keys: list[str | None] | None
+    tags: list[bytes | None] | None
+    number: int | None = None
+    acked: set[Seat] = field(default_factory=set)
+    spent: set[int] = field(default_factory=set)
+    open: Mask = field(init=False)
+    """The positions whose rows this step has yet to finish or return. Padding is never open."""
+
+    bounds: list[int] = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.open = np.ones(len(self.ids), bool)
+        if self.padding:
+            self.open[self.padding] = False
+        self.bounds = [0, *accumulate(map(sum, self.shares))]
+
+    def close(self, positions: list[int] | None) -> Ids:
+        """Close these positions, or all, and return the rows of those that were open."""
+        chosen = self.open.nonzero()[0] if positions is None else np.array(positions, np.intp)
+        chosen = chosen[self.open[chosen]]
+        self.open[chosen] = False
+        return self.ids[chosen]
+
+
+class Numbers:
+    """Step numbers in order, those of undone steps first."""
+
+    def __init__(self) -> None:
+        self._next = 0
+        self._undone: list[int] = []
+
+    def take(self) -> int:
+        if self._undone:
+            return heapq.heappop(self._undone)
+        self._next += 1
+        return self._next - 1
+
+    def give_back(self, number: int) -> None:
+        heapq.heappush(self._undone, number)
+
+
+@dataclass(slots=True)
+class News:
+    """What has happened to rows since the task's sampler was last told."""
+
+    updated: list[Ids] = field(default_factory=list)
+    retagged: list[Ids] = field(default_factory=list)
+    returned: list[Ids] = field(default_factory=list)
+    removed: list[Ids] = field(default_factory=list)
+
+
+class Task:
+    def __init__(self, key: TaskKey, plan: Plan, table: Table) -> None:
+        self.key = key
+        self.plan = plan
+        self.table = table
+        self.steps: dict[int, Step] = {}
+        self.unstarted: dict[int, Step] = {}
+        self.lanes: dict[str, dict[int, Step]] = {}
+        self.done = 0
+        self.dropped: Counter[str] = Counter()
+        self.news: News | None = None  # collected only while a sampler listens
+        self._counts = np.zeros(SETTLED + 1, np.int64)
+        self._numbers: defaultdict[str, Numbers] = defaultdict(Numbers)
+
+    def __str__(self) -> str:
+        _, name, epoch = self.key
+        return f"task {name!r}" + (f" (epoch {epoch})" if epoch else "")
+
+    @property
+    def states(self) -> NDArray[np.uint8]:
+        return self.table.column((self.key, "state"), np.uint8)
+
+    @property
+    def bounces(self) -> NDArray[np.uint32]:
+        """How often each row has come back. Kept only under `max_deliveries`."""
+        return self.table.column((self.key, "bounces"), np.uint32)
+
+    def count(self, state: int) -> int:
+        """How many live rows are in this state."""
+        if state == WAITING:
+            return self.table.rows - int(self._counts[READY:].sum())
+        return int(self._counts[state])
+
+    def mark(self, slots: Slots, state: int) -> None:
+        states = self.states
+        self._counts -= np.bincount(states[slots], minlength=len(self._counts))
+        self._counts[state] += len(slots)
+        states[slots] = state
+
+    def forget(self, slots: Slots) -> None:
+        """These rows are about to leave the table."""
+        states = self.states[slots]
+        counts = np.bincount(states, minlength=len(self._counts))
+        self._counts -= counts
+        if self.news and counts[READY]:
+            self.news.removed.append(self.table.ids[slots[states == READY]])
+
+    def steps_in(self, lane: str) -> list[Step]:
+        return list(self.lanes.get(lane, {}).values())
+
+    def add(self, step: Step) -> None:
+        self.steps[step.id] = self.unstarted[step.id] = step
+        self.lanes.setdefault(step.lane, {})[step.id] = step
+
+    def start(self, step: Step) -> None:
+        del self.unstarted[step.id]
+        step.number = self._numbers_of(step).take()
+
+    def retire(self, step: Step, *, undone: bool) -> None:
+        del self.steps[step.id], self.lanes[step.lane][step.id]
+        if not self.lanes[step.lane]:
+            del self.lanes[step.lane]
+        if step.number is None:
+            del self.unstarted[step.id]
+        elif undone:
+            self._numbers_of(step).give_back(step.number)
+
+    def _numbers_of(self, step: Step) -> Numbers:
+        # Competitors count together, so that a replacement goes on where the dead one stopped.
+        return self._numbers[step.lane if self.plan.ranked else ""]

@@ -1,0 +1,129 @@
+"""The rules for `put` and `update`: check, find room, then state one fact."""
+
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+
+from tqasync import wire
+from tqasync.controller import facts
+from tqasync.controller.admission import Admission, Applicant
+from tqasync.controller.consumers import Consumers
+from tqasync.controller.ledger import Ledger
+from tqasync.controller.partition import Partition
+from tqasync.controller.sessions import Session
+from tqasync.errors import Error, SchemaError, Sealed
+from tqasync.protocols import Ids
+
+
+class Writes:
+    def __init__(self, ledger: Ledger, consumers: Consumers, admission: Admission) -> None:
+        self._ledger = ledger
+        self._consumers = consumers
+        self._admission = admission
+
+    def request(self, session: Session, request: wire.Reserve | wire.Write) -> None:
+        intent = request.intent
+        reserved = isinstance(request, wire.Write) and request.reservation is not None
+        try:
+            if isinstance(request, wire.Write):
+                _check_shape(request)
+                if request.reservation is not None:
+                    session.let_go(request.reservation)
+            if intent.ids is not None and intent.partition not in self._ledger.partitions:
+                self._discard(request)  # updating cleared rows does nothing
+                session.send(wire.Written(request.id, 0))
+                return
+            partition = self._ledger.ensure(intent.partition)
+            overtaking = not reserved and self._admission.must_queue(intent)
+            if not self._attempt(session, request, partition, reserved, overtaking):
+                attempt: Callable[[], bool] = partial(self._attempt, session, request, partition)
+                applicant = Applicant(partition, intent, attempt, partial(self._discard, request))
+                self._admission.queue(session, request.id, request.timeout, applicant)
+        except Error:
+            self._discard(request)
+            raise
+
+    def _attempt(
+        self,
+        session: Session,
+        request: wire.Reserve | wire.Write,
+        partition: Partition,
+        reserved: bool = False,
+        overtaking: bool = False,
+    ) -> bool:
+        intent, schema = request.intent, partition.schema
+        if (
+            intent.revision != schema.revision
+            and not intent.fields.items() <= schema.fields.items()
+        ):
+            self._discard(request)
+            session.send(wire.Described(request.id, schema))
+            return True
+        if intent.consumes:
+            self._consumers.check(intent.consumes)
+        ids = _targets(partition, intent)
+        adds_rows = intent.rows > 0 if ids is None else bool((ids == facts.NEW).any())
+        if adds_rows and partition.sealed:
+            raise Sealed(f"{partition} is sealed and takes no new rows; put them in another one")
+        if not reserved and intent.nbytes:
+            if not self._admission.has_room(partition, intent, adds_rows=adds_rows):
+                return False
+            if overtaking and adds_rows:
+                return False
+
+        if isinstance(request, wire.Write):
+            session.send(self._commit(request, partition, ids))
+        else:
+            partition.usage.reserve(intent.nbytes)
+            session.holds[request.id] = partial(partition.usage.reserve, -intent.nbytes)
+            session.send(wire.Reserved(request.id, self._admission.capacity_of(partition)))
+        return True
+
+    def _commit(self, write: wire.Write, partition: Partition, ids: Ids | None) -> wire.Written:
+        intent, first = write.intent, self._ledger.next_row
+        if intent.rows:
+            cells = wire.unpack_cells(write.cells, intent.rows, len(intent.fields))
+            self._ledger.apply(
+                facts.Written(
+                    partition.name, intent.rows, ids, intent.fields, write.blobs, cells,
+                    intent.keys, write.tags,
+                )
+            )  # fmt: skip
+        labels = None
+        if ids is not None and intent.keys:
+            by_key = np.array([partition.ids_by_key[key] for key in intent.keys], np.int64)
+            labels = partition.labels(partition.table.slots_of(by_key))
+        if intent.consumes:
+            self._consumers.spend(intent.consumes)
+        schema = partition.schema if partition.schema.revision != intent.revision else None
+        return wire.Written(write.id, first, labels, schema)
+
+    def _discard(self, request: wire.Reserve | wire.Write) -> None:
+        if isinstance(request, wire.Write):
+            self._ledger.blobs.garbage += [blob.name for blob in request.blobs]
+
+
+def _targets(partition: Partition, intent: wire.Intent) -> Ids | None:
+    """The id of the row that each row of a write changes, NEW or SKIP; None if all are new."""
+    if intent.ids is not None:
+        ids = wire.unpack_ids(intent.ids)
+        return np.where(partition.table.search(ids)[1], ids, facts.SKIP)
+    known = partition.ids_by_key
+    if intent.keys is None or known.keys().isdisjoint(intent.keys):
+        return None
+    return np.array([known.get(key, facts.NEW) for key in intent.keys], np.int64)
+
+
+def _check_shape(write: wire.Write) -> None:
+    """Refuse a write whose parts disagree, since applying a fact must not fail half-way."""
+    intent = write.intent
+    rows = intent.rows
+    if (
+        len(write.cells) != 16 * rows * len(intent.fields)
+        or sum([blob.rows for blob in write.blobs]) != (rows if intent.fields else 0)
+        or (write.tags is not None and len(write.tags) != rows)
+        or (intent.keys is not None and len(set(intent.keys)) != rows)
+        or (intent.ids is not None and len(intent.ids) != 8 * rows)
+    ):
+        raise SchemaError(f"a write to partition {intent.partition!r} is malformed")

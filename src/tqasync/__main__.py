@@ -1,0 +1,3 @@
+from tqasync.cli import main
+
+main()

@@ -1,0 +1,1 @@
+"""The built-in storage backends. Each registers its URL schemes as any plugin would."""

@@ -1,0 +1,107 @@
+"""The layout of a unit's memory, which the unit and the clients on its host all map.
+
+A blob is a header of two 64-bit words, its stamp and its size, followed by its bytes. A stamp is
+never used twice, and is zeroed before the blob's range is reused. A reader that finds the stamp in
+place *after* copying has therefore copied that blob and no other.
+
+A slab is a range in which one client lays small blobs end to end without asking. Their headers
+form a chain, which a size of `END` closes.
+"""
+
+import mmap
+import os
+from collections.abc import Iterable
+from typing import NamedTuple, Self
+
+from tqasync.errors import DataLost
+from tqasync.protocols import Read
+
+HEADER = 16
+END = 2**64 - 1
+SLAB = 1 << 20
+
+
+def footprint(size: int) -> int:
+    """The bytes that a blob takes up, such that the next header is aligned."""
+    return HEADER + -(-size // HEADER) * HEADER
+
+
+class Place(NamedTuple):
+    """A blob's name, taken apart."""
+
+    unit: str
+    offset: int
+    stamp: int
+
+    @classmethod
+    def of(cls, name: str) -> Self:
+        try:
+            unit, offset, stamp = name.split("-")
+            return cls(unit, int(offset, 16), int(stamp, 16))
+        except ValueError:
+            raise missing(name) from None
+
+    def __str__(self) -> str:
+        return f"{self.unit}-{self.offset:x}-{self.stamp:x}"
+
+
+def missing(name: object) -> DataLost:
+    return DataLost(f"blob {name} is no longer in memory")
+
+
+class Arena:
+    """The mapping is never closed by hand: it goes with its last view, so no view can dangle."""
+
+    def __init__(self, mapping: mmap.mmap) -> None:
+        self.bytes = memoryview(mapping)
+        self.words = self.bytes.cast("Q")
+
+    @classmethod
+    def attach(cls, descriptor: int) -> Self:
+        return cls(mmap.mmap(descriptor, 0))
+
+    @classmethod
+    def create(cls, size: int) -> tuple[Self, int | None]:
+        """A new arena, and a descriptor of it if this system can share one.
+
+        A memfd has no name to clean up and no mount to outgrow. Its pages exist once touched.
+        """
+        try:
+            descriptor = os.memfd_create("tqasync")
+        except (AttributeError, OSError):
+            return cls(mmap.mmap(-1, size)), None
+        os.ftruncate(descriptor, size)
+        return cls.attach(descriptor), descriptor
+
+    def header(self, offset: int) -> tuple[int, int]:
+        return self.words[offset // 8], self.words[offset // 8 + 1]
+
+    def set_header(self, offset: int, stamp: int, size: int) -> None:
+        self.words[offset // 8] = stamp
+        self.words[offset // 8 + 1] = size
+
+    def holds(self, place: Place) -> bool:
+        word = place.offset // 8
+        return 0 <= word < len(self.words) - 1 and self.words[word] == place.stamp != 0
+
+    def payload(self, place: Place) -> memoryview:
+        if not self.holds(place):
+            raise missing(place)
+        start = place.offset + HEADER
+        return self.bytes[start : start + self.header(place.offset)[1]]
+
+    def check(self, places: Iterable[Place]) -> None:
+        for place in places:
+            if not self.holds(place):
+                raise missing(place)
+
+
+def part_of(payload: memoryview, blob: str, offset: int, size: int) -> memoryview:
+    part = payload[offset : offset + size]
+    if len(part) != size:
+        raise DataLost(f"blob {blob} ends before byte {offset + size}")
+    return part
+
+
+def total(reads: Iterable[Read]) -> int:
+    return sum([len(read.into) for read in reads])

@@ -1,0 +1,56 @@
+"""Large copies, on threads and outside the GIL, so that the event loop goes on."""
+
+import asyncio
+import os
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeAlias
+
+import numpy as np
+
+from tqasync.background import to_the_end
+
+Copy: TypeAlias = tuple[memoryview, memoryview]
+"""A target and a source of the same length."""
+
+INLINE = 1 << 20  # below this, handing a copy to a thread costs more than making it
+_SHARE = 8 << 20
+_UNLOCKED = 64 << 10
+
+
+class Copier:
+    def __init__(self) -> None:
+        self._threads = ThreadPoolExecutor(min(4, os.cpu_count() or 1), "tqasync-copy")
+
+    async def copy(self, copies: list[Copy], nbytes: int) -> None:
+        """No byte is written after this has returned or raised."""
+        if nbytes < INLINE:
+            for target, source in copies:
+                target[:] = source
+            return
+        loop = asyncio.get_running_loop()
+        shares = [loop.run_in_executor(self._threads, _copy, share) for share in _shares(copies)]
+        await to_the_end(asyncio.gather(*shares))
+
+    def close(self) -> None:
+        self._threads.shutdown()
+
+
+def _shares(copies: list[Copy]) -> list[list[Copy]]:
+    shares: list[list[Copy]] = [[]]
+    size = 0
+    for target, source in copies:
+        for at in range(0, len(source), _SHARE):
+            if size >= _SHARE:
+                shares.append([])
+                size = 0
+            shares[-1].append((target[at : at + _SHARE], source[at : at + _SHARE]))
+            size += len(shares[-1][-1][1])
+    return shares
+
+
+def _copy(copies: list[Copy]) -> None:
+    for target, source in copies:
+        if len(source) < _UNLOCKED:
+            target[:] = source
+        else:
+            np.copyto(np.frombuffer(target, np.uint8), np.frombuffer(source, np.uint8))

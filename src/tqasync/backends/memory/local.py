@@ -1,0 +1,135 @@
+"""A unit as seen from its own host: one copy in, one copy out."""
+
+import asyncio
+import os
+import socket
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Self
+
+from tqasync.backends.memory.arena import (
+    END,
+    HEADER,
+    SLAB,
+    Arena,
+    Place,
+    footprint,
+    part_of,
+    total,
+)
+from tqasync.backends.memory.copying import Copier, Copy
+from tqasync.backends.memory.protocol import GRANT, GREETING, ORDER, Order, UnitInfo, local_key
+from tqasync.backends.memory.unit import no_room
+from tqasync.background import Tasks, ignore_outcome
+from tqasync.errors import Disconnected, Error
+from tqasync.protocols import Read
+from tqasync.sockets import guard, readable
+
+
+class LocalLink:
+    """While its socket is open, the unit lends nobody else the ranges that it lent this writer."""
+
+    def __init__(self, unit: str, sock: socket.socket, arena: Arena) -> None:
+        self._unit = unit
+        self._socket = sock
+        self._arena = arena
+        self._copier = Copier()
+        self._tasks = Tasks()
+        self._turn = asyncio.Lock()
+        self._refill: asyncio.Task[None] | None = None
+        self._next = self._end = self._stamp = 0  # the unused part of the slab
+
+    @classmethod
+    async def open(cls, unit: UnitInfo, token: str, writer: str) -> Self | None:
+        """None if the unit is on another host, or its memory cannot be mapped."""
+        if unit.socket is None:
+            return None
+        loop, sock = asyncio.get_running_loop(), socket.socket(socket.AF_UNIX)
+        guard(sock)
+        sock.setblocking(False)
+        link = None
+        try:
+            with suppress(OSError):
+                await loop.sock_connect(sock, unit.socket)
+                sock.sendall(GREETING.pack(local_key(token, unit.socket), writer.encode()))
+                await readable(sock)
+                for descriptor in socket.recv_fds(sock, 1, 1)[1]:
+                    try:
+                        link = cls(unit.id, sock, Arena.attach(descriptor))
+                    finally:
+                        os.close(descriptor)
+        finally:
+            if link is None:
+                sock.close()
+        return link
+
+    async def put(self, buffers: Sequence[memoryview]) -> str:
+        size = sum(map(len, buffers))
+        if size > SLAB // 4:
+            return await self._put_alone(buffers, size)
+        while self._next + footprint(size) + HEADER > self._end:
+            if self._refill is None or self._refill.done():
+                self._refill = self._tasks.start(self._new_slab(size))
+                self._refill.add_done_callback(ignore_outcome)
+            await asyncio.shield(self._refill)
+        arena, offset, stamp = self._arena, self._next, self._stamp
+        self._next, self._stamp = offset + footprint(size), stamp + 1
+        at = offset + HEADER
+        for buffer in buffers:
+            arena.bytes[at : (at := at + len(buffer))] = buffer
+        # In this order the chain is whole at whatever instant the process is killed.
+        arena.set_header(self._next, 0, END)
+        arena.set_header(offset, stamp, size)
+        return str(Place(self._unit, offset, stamp))
+
+    async def _new_slab(self, size: int) -> None:
+        self._next = self._end = 0
+        self._next, size, self._stamp = await self._order(Order.SLAB, size)
+        self._end = self._next + size
+
+    async def _put_alone(self, buffers: Sequence[memoryview], size: int) -> str:
+        grant = self._tasks.start(self._order(Order.BLOB, size))
+        try:
+            offset, _, stamp = await asyncio.shield(grant)
+            copies: list[Copy] = []
+            at = offset + HEADER
+            for buffer in buffers:
+                copies.append((self._arena.bytes[at : (at := at + len(buffer))], buffer))
+            await self._copier.copy(copies, size)
+        except asyncio.CancelledError:
+            self._tasks.start(self._free(grant))
+            raise
+        return str(Place(self._unit, offset, stamp))
+
+    async def _free(self, grant: asyncio.Task[tuple[int, int, int]]) -> None:
+        with suppress(Error):
+            offset, _, stamp = await grant
+            await self._order(Order.FREE, offset, stamp)
+
+    async def _order(self, order: Order, first: int, second: int = 0) -> tuple[int, int, int]:
+        """Runs in a task of its own: a cancelled exchange would leave the socket out of step."""
+        grant = b""
+        async with self._turn:
+            with suppress(OSError):
+                self._socket.sendall(ORDER.pack(order, first, second))
+                grant = await asyncio.get_running_loop().sock_recv(self._socket, GRANT.size)
+        if len(grant) != GRANT.size:
+            raise Disconnected("the storage unit on this host has stopped")
+        offset, size, stamp = GRANT.unpack(grant)
+        if not size:
+            raise no_room(first)
+        return offset, size, stamp
+
+    async def get(self, reads: Sequence[Read]) -> None:
+        arena = self._arena
+        places = {name: Place.of(name) for name in {read.blob for read in reads}}
+        payloads = {name: arena.payload(place) for name, place in places.items()}
+        copies = [(into, part_of(payloads[blob], blob, at, len(into))) for blob, at, into in reads]
+        await self._copier.copy(copies, total(reads))
+        arena.check(places.values())
+
+    async def aclose(self) -> None:
+        await self._tasks.cancel()
+        self._next = self._end = 0
+        self._copier.close()  # the unit may reuse our ranges from the moment the socket closes
+        self._socket.close()

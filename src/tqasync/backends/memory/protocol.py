@@ -1,0 +1,85 @@
+"""What a unit and its clients say to each other.
+
+On its host, over a Unix socket: the client sends a `GREETING` and gets the arena's descriptor.
+Then each `ORDER` gets a `GRANT`. From elsewhere, over HTTP: a body is the bytes and then
+their 64-bit XXH3.
+"""
+
+import hmac
+from collections.abc import AsyncIterator, Iterable, Iterator
+from enum import IntEnum
+from struct import Struct
+
+import msgspec
+from aiohttp import StreamReader
+from xxhash import xxh3_64
+
+GREETING = Struct("32s64p")  # the key, the writer
+ORDER = Struct("<QQQ")  # an Order; a size, or a blob's offset and stamp
+GRANT = Struct("<QQQ")  # an offset, a size (0: no room), a stamp
+DIGEST_SIZE = 8
+_PIECE = 1 << 20
+
+
+class Order(IntEnum):
+    SLAB = 1  # the last one comes back with this
+    BLOB = 2
+    FREE = 3
+
+
+class UnitInfo(msgspec.Struct, frozen=True):
+    id: str
+    socket: str | None
+    """A name in Linux's abstract namespace, which only the unit's own host can reach."""
+
+
+def local_key(token: str, socket: str) -> bytes:
+    """Stands in for the token, since on another host a stranger could listen on that name."""
+    return hmac.digest(token.encode(), socket.encode(), "sha256")
+
+
+async def with_digest(buffers: Iterable[memoryview]) -> AsyncIterator[memoryview | bytes]:
+    digest = xxh3_64()
+    for piece in _pieces(buffers):
+        digest.update(piece)
+        yield piece
+    yield digest.digest()
+
+
+def _pieces(buffers: Iterable[memoryview]) -> Iterator[memoryview | bytes]:
+    """Cut large buffers and join small ones, so that each write is worth its system call."""
+    small: list[memoryview] = []
+    size = 0
+    for buffer in buffers:
+        if len(buffer) < _PIECE // 8:
+            small.append(buffer)
+            size += len(buffer)
+            if size < _PIECE // 2:
+                continue
+        if small:
+            yield b"".join(small)
+            small, size = [], 0
+        if len(buffer) >= _PIECE // 8:
+            yield from (buffer[at : at + _PIECE] for at in range(0, len(buffer), _PIECE))
+    if small:
+        yield b"".join(small)
+
+
+async def receive(body: StreamReader, buffers: Iterable[memoryview]) -> bool:
+    """Fill the buffers from a body, and say whether it was whole and matched its digest."""
+    digest, expected = xxh3_64(), bytearray(DIGEST_SIZE)
+    trailer, chunk = memoryview(expected), memoryview(b"")
+    for buffer in (*buffers, trailer):
+        filled = 0
+        while filled < len(buffer):
+            if not chunk:
+                data, boundary = await body.readchunk()
+                if not data and not boundary:
+                    return False
+                chunk = memoryview(data)
+            part, chunk = chunk[: len(buffer) - filled], chunk[len(buffer) - filled :]
+            buffer[filled : filled + len(part)] = part
+            filled += len(part)
+            if buffer is not trailer:
+                digest.update(part)
+    return digest.digest() == expected

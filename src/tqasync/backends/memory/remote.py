@@ -1,0 +1,47 @@
+"""A unit as seen from anywhere: bytes streamed over HTTP, with a checksum."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from aiohttp import ClientSession
+from msgspec import msgpack
+
+from tqasync import http
+from tqasync.address import Address
+from tqasync.backends.memory.protocol import receive, with_digest
+from tqasync.errors import DataLost
+from tqasync.protocols import Read
+
+_ONE_WRITE = 256 << 10
+
+
+class RemoteLink:
+    def __init__(self, session: ClientSession, address: Address, writer: str) -> None:
+        self._session = session
+        self._address = address
+        self._writer = writer
+
+    async def put(self, buffers: Sequence[memoryview]) -> str:
+        size = sum(map(len, buffers))
+        body: Any = with_digest(buffers)
+        if size <= _ONE_WRITE:
+            body = b"".join([piece async for piece in body])
+        path = f"/blobs/put?writer={self._writer}&size={size}"
+        async with http.post(self._session, self._address, path, body) as response:
+            return await response.text()
+
+    async def get(self, reads: Sequence[Read]) -> None:
+        ranges = msgpack.encode([(blob, offset, len(into)) for blob, offset, into in reads])
+        async with http.post(self._session, self._address, "/blobs/get", ranges) as response:
+            if not await receive(response.content, [read.into for read in reads]):
+                raise DataLost(
+                    f"bytes from the unit at {self._address.endpoint} fail their checksum: "
+                    "they were freed while being read, or damaged on the way"
+                )
+
+    async def ask(self, path: str, argument: object = None) -> bytes:
+        async with http.post(self._session, self._address, path, msgpack.encode(argument)) as reply:
+            return await reply.read()
+
+    async def aclose(self) -> None:
+        """The session belongs to the storage."""

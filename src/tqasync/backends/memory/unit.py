@@ -1,0 +1,101 @@
+"""A storage unit's books: which ranges of its arena hold which blobs. No I/O."""
+
+import os
+import secrets
+from collections.abc import Iterable
+from contextlib import suppress
+
+from tqasync.backends.memory.allocator import Allocator
+from tqasync.backends.memory.arena import END, HEADER, SLAB, Arena, Place, footprint
+from tqasync.errors import DataLost, Full
+from tqasync.sizes import show_size
+
+
+class Unit:
+    def __init__(self, size: int) -> None:
+        size -= size % HEADER
+        self.id = secrets.token_hex(4)
+        self.arena, self.descriptor = Arena.create(size)
+        self._allocator = Allocator(size)
+        self._stamp = secrets.randbits(62) + 1
+        self._blobs: dict[int, str] = {}  # offset -> writer
+        self._written: dict[str, set[int]] = {}
+
+    def allocate(self, size: int, writer: str) -> Place:
+        offset, _ = self._take(footprint(size), footprint(size))
+        self._stamp += 1
+        self.arena.set_header(offset, self._stamp, size)
+        self._record(offset, writer)
+        return Place(self.id, offset, self._stamp)
+
+    def credit(self, place: Place, writer: str) -> None:
+        """Count a blob as this writer's from now on."""
+        if self.arena.holds(place):
+            self._strike(place.offset)
+            self._record(place.offset, writer)
+
+    def lend_slab(self, size: int) -> tuple[int, int, int]:
+        """A slab with room for a blob of this size: its start, its size and its first stamp."""
+        least = footprint(size) + HEADER
+        start, size = self._take(least, max(least, SLAB))
+        self.arena.set_header(start, 0, END)
+        first, self._stamp = self._stamp + 1, self._stamp + size // HEADER
+        return start, size, first
+
+    def take_back_slab(self, start: int, size: int, writer: str) -> None:
+        """The writer will certainly not touch this slab again. Its blobs now stand alone."""
+        offset, end = start, start + size
+        while offset < end:
+            stamp, length = self.arena.header(offset)
+            if offset + footprint(length) > end:
+                break
+            if stamp:
+                self._record(offset, writer)
+            else:
+                self._allocator.give(offset, footprint(length))
+            offset += footprint(length)
+        self._allocator.give(offset, end - offset)
+
+    def delete(self, names: Iterable[str]) -> None:
+        for name in names:
+            with suppress(DataLost):
+                self.free(Place.of(name))
+
+    def free(self, place: Place) -> None:
+        if place.unit != self.id or not self.arena.holds(place):
+            return
+        _, size = self.arena.header(place.offset)
+        self.arena.set_header(place.offset, 0, size)
+        # A blob that is not on record lies in a lent slab, and is freed when that comes back.
+        if place.offset in self._blobs:
+            self._strike(place.offset)
+            self._allocator.give(place.offset, footprint(size))
+
+    def names(self, writer: str | None) -> list[str]:
+        offsets = self._blobs if writer is None else self._written.get(writer, ())
+        return [str(Place(self.id, offset, self.arena.header(offset)[0])) for offset in offsets]
+
+    def close(self) -> None:
+        if self.descriptor is not None:
+            os.close(self.descriptor)
+        del self.arena
+
+    def _record(self, offset: int, writer: str) -> None:
+        self._blobs[offset] = writer
+        self._written.setdefault(writer, set()).add(offset)
+
+    def _strike(self, offset: int) -> None:
+        writer = self._blobs.pop(offset)
+        self._written[writer].remove(offset)
+        if not self._written[writer]:
+            del self._written[writer]
+
+    def _take(self, least: int, wanted: int) -> tuple[int, int]:
+        taken = self._allocator.take(least, wanted)
+        if taken is None:
+            raise no_room(least)
+        return taken
+
+
+def no_room(size: int) -> Full:
+    return Full(f"the storage unit has no room for {show_size(size)}: raise its `capacity`")

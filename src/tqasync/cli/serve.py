@@ -1,0 +1,107 @@
+"""`tqasync serve`: the controller as a process."""
+
+import asyncio
+import logging
+import os
+import signal
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext, suppress
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from tqasync.errors import ConfigError, Disconnected
+from tqasync.server.service import Service, run_service
+from tqasync.settings import Settings
+from tqasync.sizes import show_size
+
+_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+
+
+def serve(
+    storage: Annotated[
+        str | None, Option(metavar="URL", help="Where payloads live.", show_default="memory://")
+    ] = None,
+    capacity: Annotated[
+        str | None,
+        Option(metavar="SIZE", help="Puts wait beyond this.", show_default="a quarter of memory"),
+    ] = None,
+    host: Annotated[str | None, Option(help="Listen here.", show_default="127.0.0.1")] = None,
+    port: Annotated[int | None, Option(help="Listen on this port.", show_default="any")] = None,
+    advertise_host: Annotated[
+        str | None, Option(help="The name by which clients reach this host.")
+    ] = None,
+    address_file: Annotated[
+        Path | None, Option(help="Write the address here, with mode 0600, once ready.")
+    ] = None,
+    grace: Annotated[
+        float | None, Option(help="Seconds that a client has to reconnect.", show_default="3")
+    ] = None,
+    warn_after: Annotated[
+        float | None, Option(help="Seconds until a wait explains itself.", show_default="30")
+    ] = None,
+    shared_memory: Annotated[
+        bool | None, Option(help="Share the arena with this host.", show_default="on")
+    ] = None,
+) -> None:
+    """Run a controller until SIGTERM or Ctrl-C.
+
+    Every option but --address-file is also a TQASYNC_* variable. Set TQASYNC_TOKEN to choose the
+    token: as a flag, other users could read it.
+    """
+    settings = Settings.load(
+        storage=storage,
+        capacity=capacity,
+        host=host,
+        port=port,
+        advertise_host=advertise_host,
+        grace=grace,
+        warn_after=warn_after,
+        shared_memory=shared_memory,
+    )
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(name)s: %(message)s")
+    asyncio.run(_serve(settings, address_file))
+
+
+async def _serve(settings: Settings, address_file: Path | None) -> None:
+    async with run_service(settings, {}) as service:
+        reasons = {number: f"it received {number.name}" for number in _SIGNALS}
+        for number, reason in reasons.items():
+            asyncio.get_running_loop().add_signal_handler(number, _stop, service, reason)
+        address = service.address
+        with _published(address_file, address.reveal()) if address_file else nullcontext():
+            capacity = show_size(settings.capacity)
+            print(f"serving {address} with a capacity of {capacity}", file=sys.stderr)
+            if not address_file and not settings.token:  # there is no other way to learn it
+                print(address.reveal(), flush=True)
+            reason = await asyncio.shield(service.stopped)
+    if reason not in reasons.values():
+        raise Disconnected(f"the controller has stopped: {reason}")
+
+
+def _stop(service: Service, reason: str) -> None:
+    if not service.stopped.done():
+        service.stopped.set_result(reason)
+
+
+@contextmanager
+def _published(path: Path, address: str) -> Iterator[None]:
+    """The file appears whole, and goes when the address stops being of use."""
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+            draft = Path(folder, path.name)
+            draft.touch(mode=0o600)
+            draft.write_text(address + "\n")
+            os.replace(draft, path)
+    except OSError as error:
+        raise ConfigError(f"cannot write the address file {path}: {error.strerror}") from None
+    try:
+        yield
+    finally:
+        with suppress(OSError):
+            if path.read_text().strip() == address:
+                path.unlink()

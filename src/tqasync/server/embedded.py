@@ -1,0 +1,26 @@
+"""A controller on a thread of its own, so that a blocked caller holds up no other process."""
+
+import asyncio
+from collections.abc import Mapping
+from contextlib import AsyncExitStack
+
+from tqasync.background import LoopThread, to_the_end
+from tqasync.protocols import SamplerFactory
+from tqasync.server.service import Service, run_service
+from tqasync.settings import Settings
+
+
+class Embedded:
+    def __init__(self) -> None:
+        self._thread = LoopThread("tqasync-controller")
+        self._stack = AsyncExitStack()
+
+    async def start(self, settings: Settings, samplers: Mapping[str, SamplerFactory]) -> Service:
+        starting = self._stack.enter_async_context(run_service(settings, samplers))
+        return await to_the_end(asyncio.wrap_future(self._thread.submit(starting)))
+
+    async def aclose(self) -> None:
+        try:
+            await asyncio.wrap_future(self._thread.submit(self._stack.aclose()))
+        finally:
+            self._thread.stop()

@@ -1,0 +1,85 @@
+"""A storage unit as a server: shared memory for its host, and HTTP for everyone else."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+
+from aiohttp import web
+from msgspec import msgpack
+
+from tqasync.backends.memory.arena import Place, part_of
+from tqasync.backends.memory.protocol import DIGEST_SIZE, UnitInfo, receive, with_digest
+from tqasync.backends.memory.unit import Unit
+from tqasync.errors import ConfigError, DataLost
+from tqasync.server.lender import Lender
+
+
+class UnitServer:
+    def __init__(self, size: int, token: str, *, shared_memory: bool) -> None:
+        self._unit = Unit(size)
+        self._lender = Lender(self._unit, token)
+        if shared_memory:
+            self._lender.start()
+
+    def routes(self) -> list[web.RouteDef]:
+        return [
+            web.post("/unit", self._describe),
+            web.post("/blobs/put", self._put),
+            web.post("/blobs/get", self._get),
+            web.post("/blobs/delete", self._delete),
+            web.post("/blobs/list", self._list),
+        ]
+
+    async def delete(self, blobs: Sequence[str]) -> None:
+        self._unit.delete(blobs)
+
+    async def list(self, writer: str | None = None) -> Sequence[str]:
+        if writer is not None:
+            await self._lender.wait_until_gone(writer)
+        return self._unit.names(writer)
+
+    async def aclose(self) -> None:
+        await self._lender.aclose()
+        self._unit.close()
+
+    async def _describe(self, request: web.Request) -> web.Response:
+        return web.Response(body=msgpack.encode(UnitInfo(self._unit.id, self._lender.name)))
+
+    async def _put(self, request: web.Request) -> web.Response:
+        size, writer = request.query.get("size", ""), request.query.get("writer")
+        if not size.isdecimal() or not writer:
+            raise ConfigError("a put needs a size and a writer")
+        # Until it is whole the blob is nobody's, so that no sweep frees it under the upload.
+        place = self._unit.allocate(int(size), writer="")
+        try:
+            if not await receive(request.content, [self._unit.arena.payload(place)]):
+                raise DataLost("bytes were damaged on their way to the storage unit; put again")
+        except BaseException:
+            self._unit.free(place)
+            raise
+        self._unit.credit(place, writer)
+        return web.Response(text=str(place))
+
+    async def _get(self, request: web.Request) -> web.StreamResponse:
+        arena = self._unit.arena
+        ranges = msgpack.decode(await request.content.read(), type=list[tuple[str, int, int]])
+        places = {name: Place.of(name) for name in {name for name, _, _ in ranges}}
+        payloads = {name: arena.payload(place) for name, place in places.items()}
+        parts = [part_of(payloads[name], name, offset, size) for name, offset, size in ranges]
+        response = web.StreamResponse()
+        response.content_length = left = sum(map(len, parts)) + DIGEST_SIZE
+        with suppress(ConnectionError):
+            await response.prepare(request)
+            async for piece in with_digest(parts):
+                left -= len(piece)
+                # A blob that was freed meanwhile may have changed: spoil the digest.
+                intact = left or all(map(arena.holds, places.values()))
+                await response.write(piece if intact else bytes(byte ^ 1 for byte in piece))
+        return response
+
+    async def _delete(self, request: web.Request) -> web.Response:
+        await self.delete(msgpack.decode(await request.content.read(), type=list[str]))
+        return web.Response()
+
+    async def _list(self, request: web.Request) -> web.Response:
+        writer = msgpack.decode(await request.content.read(), type=str | None)
+        return web.Response(body=msgpack.encode(await self.list(writer)))

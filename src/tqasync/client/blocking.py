@@ -1,0 +1,153 @@
+"""`Queue` and `Stream` without `await`: the async ones, run on a thread of their own."""
+
+import sys
+import threading
+import weakref
+from collections.abc import Callable, Coroutine
+from functools import wraps
+from types import TracebackType
+from typing import Any, Concatenate, ParamSpec, Protocol, Self, TypeVar
+
+from tensordict import TensorDict
+
+from tqasync.background import LoopThread
+from tqasync.client import queue, stream
+from tqasync.client.client import Client, is_failure
+from tqasync.client.consumer import Fetch
+from tqasync.client.options import Options, built_by
+from tqasync.meta import BatchMeta
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+class _Twin(Protocol):
+    _thread: LoopThread
+
+    @property
+    def _async(self) -> Any: ...
+
+
+def _blocking(
+    method: Callable[Concatenate[Any, P], Coroutine[Any, Any, R]],
+) -> Callable[Concatenate[_Twin, P], R]:
+    @wraps(method)
+    def call(self: _Twin, /, *args: P.args, **kwargs: P.kwargs) -> R:
+        return self._thread.call(method(self._async, *args, **kwargs))
+
+    return call
+
+
+class Queue:
+    """`tqasync.Queue` without `await`. Any thread may call it, one with a running loop too."""
+
+    def __init__(self, start: Callable[[], Coroutine[Any, Any, queue.Queue]]) -> None:
+        self._thread = LoopThread("tqasync-client")
+        try:
+            self._async = self._thread.call(start())
+        except BaseException:
+            self._thread.stop()
+            raise
+        self._finalizer = weakref.finalize(self, _shut_down, self._thread, self._async._client)
+
+    def __repr__(self) -> str:
+        return repr(self._async)
+
+    @property
+    def address(self) -> str:
+        """What other processes pass to `connect`. It holds the token, so keep it out of logs."""
+        return self._async.address
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        if self._finalizer.detach():
+            _shut_down(self._thread, self._async._client, lost=is_failure(error))
+
+    def close(self) -> None:
+        """Give back what open streams hold, and disconnect. An embedded controller stops."""
+        self.__exit__(None, None, None)
+
+    @built_by(Options)
+    def stream(self, options: Options) -> "Stream":
+        """As `tqasync.Queue.stream`, for `for` and `with`."""
+        return Stream(self, options)
+
+    declare = _blocking(queue.Queue.declare)
+    put = _blocking(queue.Queue.put)
+    update = _blocking(queue.Queue.update)
+    ack = _blocking(queue.Queue.ack)
+    release = _blocking(queue.Queue.release)
+    find = _blocking(queue.Queue.find)
+    get = _blocking(queue.Queue.get)
+    seal = _blocking(queue.Queue.seal)
+    clear = _blocking(queue.Queue.clear)
+    delete = _blocking(queue.Queue.delete)
+    status = _blocking(queue.Queue.status)
+
+
+class Stream:
+    """`tqasync.Stream` without `await`. It keeps its queue open, and prefetches between calls."""
+
+    def __init__(self, owner: Queue, options: Options, fetch: Fetch | None = None) -> None:
+        self._owner = owner
+        self._thread = owner._thread
+        self._async = stream.Stream(owner._async._client, options, fetch)
+        # The loop's thread may hold on to the async stream for a moment longer than this one lives.
+        weakref.finalize(self, self._async._abandon).atexit = False
+
+    def __repr__(self) -> str:
+        return repr(self._async)
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> tuple[TensorDict, BatchMeta]:
+        item = self._thread.call(self._async._next())
+        if item is None:
+            raise StopIteration
+        self._async._placement.hand_over(item[0])
+        return item
+
+    def __enter__(self) -> Self:
+        self._thread.call(self._async.__aenter__())
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        if self._owner._finalizer.alive:
+            self._thread.call(self._async.__aexit__(kind, error, traceback))
+
+    def close(self) -> None:
+        """Give back every row that is not acked, those of the last batch too."""
+        if self._owner._finalizer.alive:
+            self._thread.call(self._async.aclose())
+
+    ack = _blocking(stream.Stream.ack)
+    release = _blocking(stream.Stream.release)
+
+
+def _shut_down(thread: LoopThread, client: Client, *, lost: bool | None = None) -> None:
+    """Close a queue. Without `lost` it was dropped, or the interpreter is exiting."""
+    if thread.inherited:
+        return
+    if lost is None:
+        lost = hasattr(sys, "last_value") and not threading.main_thread().is_alive()
+    closing = thread.submit(client.aclose(lost=lost))
+    if thread.can_wait:
+        try:
+            closing.result()
+        finally:
+            thread.stop()
+    else:
+        closing.add_done_callback(lambda _: thread.stop())

@@ -1,0 +1,123 @@
+"""The parts of a connected client, which its `Queue` and its streams share."""
+
+import asyncio
+from contextlib import AsyncExitStack, suppress
+from typing import Any, Self
+
+from tqasync import wire
+from tqasync.address import Address
+from tqasync.background import Tasks, to_the_end
+from tqasync.client.connection import Connection
+from tqasync.client.reader import Reader
+from tqasync.client.storage import Watch, site_for
+from tqasync.client.writer import Writer
+from tqasync.codec.objects import ObjectCodec
+from tqasync.codec.tags import decode_tags
+from tqasync.errors import ConfigError, NotFound
+from tqasync.meta import BatchMeta
+from tqasync.plugins import open_storage
+from tqasync.protocols import Site, Storage
+from tqasync.schema import field_key
+from tqasync.settings import Settings
+
+
+class Client:
+    def __init__(
+        self, connection: Connection, site: Site, storage: Storage, settings: Settings
+    ) -> None:
+        objects = ObjectCodec(allow_pickle=settings.allow_pickle)
+        self.connection = connection
+        self.site = site
+        self.settings = settings
+        self.tasks = Tasks()
+        self.watch = Watch(settings.warn_after)
+        self.reader = Reader(storage, objects)
+        self.writer = Writer(connection, storage, objects, self.watch)
+        self.also_close = AsyncExitStack()
+        self._storage = storage
+        self._closing: asyncio.Task[None] | None = None
+
+    @classmethod
+    async def connect(cls, address: Address, settings: Settings) -> Self:
+        connection = Connection(address, settings)
+        try:
+            await connection.open()
+            site = site_for(connection, settings)
+            return cls(connection, site, await open_storage(site), settings)
+        except BaseException:
+            await to_the_end(connection.aclose(lost=False))
+            raise
+
+    async def aclose(self, *, lost: bool) -> None:
+        """`lost` says that an exception is the cause, which ranks in lockstep must hear of."""
+        await to_the_end(self._start_closing(lost))
+
+    def close_soon(self) -> None:
+        """Start to close, from any thread."""
+        with suppress(RuntimeError):  # the loop is closed
+            self.connection.loop.call_soon_threadsafe(self._start_closing, False)
+
+    def _start_closing(self, lost: bool) -> asyncio.Task[None]:
+        if self._closing is None:
+            self._closing = asyncio.create_task(self._close(lost))
+        return self._closing
+
+    async def _close(self, lost: bool) -> None:
+        async with self.also_close:
+            for listener in [] if lost else list(self.connection.listeners.values()):
+                listener.abandon()
+            try:
+                await self.connection.aclose(lost=lost)
+            finally:
+                await self.tasks.cancel()
+                self.watch.close()
+                await self._storage.aclose()
+
+    def meta(self, partition: str, labels: wire.Labels, fields: Any, **others: Any) -> BatchMeta:
+        ids = tuple(wire.unpack_ids(labels.ids).tolist())
+        return BatchMeta(
+            partition=partition,
+            ids=ids,
+            keys=tuple(labels.keys) if labels.keys else (None,) * len(ids),
+            tags=decode_tags(labels.tags, len(ids)),
+            padding=others.pop("padding", None) or (False,) * len(ids),
+            fields=tuple(map(field_key, fields)),
+            _queue=self.site.queue,
+            **others,
+        )
+
+    def own(self, meta: BatchMeta) -> BatchMeta:
+        """Refuse a meta of another queue, whose ids would name other rows here."""
+        if not isinstance(meta, BatchMeta):
+            raise ConfigError(f"expected a BatchMeta, not a {type(meta).__name__}")
+        if meta._queue != self.site.queue:
+            raise NotFound(f"{meta!r} names rows of another queue; find them here by key")
+        return meta
+
+    def claim(self, meta: BatchMeta) -> wire.Claim:
+        claim = self.own(meta)._claim
+        if claim is None:
+            raise ConfigError(
+                f"{meta!r} did not come from a stream, so there is nothing to ack, release or "
+                "consume; clear(meta) removes rows"
+            )
+        return claim
+
+    async def settle(self, meta: BatchMeta, *, release: bool) -> None:
+        connection, claim = self.connection, self.claim(meta)
+        await connection.call(wire.Settle(connection.new_id(), claim, real_ids(meta), release))
+
+
+def is_failure(error: BaseException | None) -> bool:
+    """Whether leaving a block this way makes its consumers lost."""
+    if isinstance(error, SystemExit):
+        return bool(error.code)
+    return error is not None and not isinstance(error, GeneratorExit)
+
+
+def real_ids(meta: BatchMeta) -> bytes:
+    """The ids to change, with -1 for each row that is padding or comes again later."""
+    if not any(meta.padding) and len(set(meta.ids)) == len(meta):
+        return wire.pack_ids(meta.ids)
+    last = {id: row for row, id in enumerate(meta.ids) if not meta.padding[row]}
+    return wire.pack_ids([id if last.get(id) == row else -1 for row, id in enumerate(meta.ids)])

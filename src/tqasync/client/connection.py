@@ -1,0 +1,254 @@
+"""A client's session with the controller: requests, their replies, and reconnecting."""
+
+import asyncio
+import copy
+import itertools
+import logging
+import multiprocessing
+import os
+import secrets
+import socket
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Protocol
+
+import aiohttp
+import msgspec
+from msgspec import msgpack
+
+from tqasync import http, wire
+from tqasync.address import Address
+from tqasync.background import inherited_error
+from tqasync.channel import Channel
+from tqasync.errors import ConfigError, Disconnected, Error, Unauthorized
+from tqasync.settings import Settings
+
+logger = logging.getLogger(__name__)
+
+SLACK = 3.0
+"""Seconds past a timeout after which an answer is no longer expected."""
+
+
+class Listener(Protocol):
+    """A stream, as far as the connection knows it."""
+
+    def receive(self, message: wire.Offer | wire.Revoke) -> None: ...
+
+    def fail(self, error: Error) -> None: ...
+
+    def abandon(self) -> None: ...
+
+
+class _Unreachable(Disconnected):
+    """Trying again may help."""
+
+
+class Connection:
+    welcome: wire.Welcome
+
+    def __init__(self, address: Address, settings: Settings) -> None:
+        self.address = address
+        self.session = secrets.token_hex(8)
+        self.listeners: dict[str, Listener] = {}
+        self.error: Error | None = None
+        self.loop = asyncio.get_running_loop()
+        self.new_id = itertools.count(1).__next__
+        self._pid = os.getpid()
+        self._closing = False
+        self._settings = settings
+        self._http = http.open_session(settings.connect_timeout)
+        self._channel: Channel[wire.ToClient] = Channel(wire.ToClient)
+        self._pending: dict[int, asyncio.Future[wire.Reply]] = {}
+        self._carrier: asyncio.Task[None] | None = None
+        self._watch: asyncio.TimerHandle | None = None
+
+    async def open(self) -> None:
+        try:
+            first = await self._dial(self._settings.connect_timeout, resume=False)
+        except _Unreachable as error:
+            raise Disconnected(
+                f"no controller answers at {self.address} ({error}): "
+                "check that it is running and that the address is its current one"
+            ) from None
+        self._carrier = asyncio.create_task(self._carry(first))
+
+    async def aclose(self, *, lost: bool) -> None:
+        self._closing = True
+        try:
+            if self._carrier:
+                with suppress(Error):
+                    await self.call(wire.Goodbye(self.new_id(), lost), timeout=0)
+                self._carrier.cancel()
+                await asyncio.wait([self._carrier])
+        finally:
+            self._fail(Disconnected("this queue is closed"))
+            await self._http.close()
+
+    # Sending
+
+    def check(self) -> None:
+        """Raise unless this connection can be used here and now."""
+        if asyncio.get_running_loop() is not self.loop or os.getpid() != self._pid:
+            raise inherited_error()
+        if self.error:
+            raise copy.copy(self.error)
+
+    def request(self, request: wire.Request, timeout: float | None) -> asyncio.Future[wire.Reply]:
+        """Send a request. The controller enforces `timeout`; this end only notices silence."""
+        self.check()
+        try:
+            self._channel.send(request)
+        except (TypeError, ValueError, OverflowError) as error:
+            raise ConfigError(f"an argument cannot be sent to the controller: {error}") from None
+        reply = self._pending[request.id] = self.loop.create_future()
+        if timeout is not None:
+            self._expect(request.id, reply, iter([timeout, SLACK, 0.1]))
+        if self._watch is None:
+            self._watch = self.loop.call_later(self._settings.warn_after / 2, self._look, None)
+        return reply
+
+    async def call(self, request: wire.Request, timeout: float | None = None) -> wire.Reply:
+        return await self.result(request.id, self.request(request, timeout))
+
+    async def result(self, id: int, reply: asyncio.Future[wire.Reply]) -> wire.Reply:
+        try:
+            return unwrap(await reply)
+        except asyncio.CancelledError:
+            self.tell(wire.Cancel(id))
+            raise
+
+    def tell(self, message: wire.Message) -> None:
+        if not self.error:
+            self._channel.send(message)
+
+    def tell_from_anywhere(self, message: wire.Message) -> None:
+        if not self.error and os.getpid() == self._pid:
+            self._channel.send_from_anywhere(message)
+
+    # Noticing a controller that is alive and silent
+
+    def _expect(self, id: int, reply: asyncio.Future[wire.Reply], delays: Iterator[float]) -> None:
+        """Waits in stages, so that a blocked event loop is not taken for a silent controller."""
+        if reply.done():
+            return
+        if (delay := next(delays, None)) is not None:
+            timer = self.loop.call_later(delay, self._expect, id, reply, delays)
+            reply.add_done_callback(lambda _: timer.cancel())
+            return
+        self.tell(wire.Cancel(id))
+        error = Disconnected(f"the controller at {self.address} does not answer; is it stopped?")
+        self._pending.pop(id).set_result(wire.Failed(id, wire.Failure.of(error)))
+
+    def _look(self, ping: asyncio.Future[wire.Reply] | None, again: bool = False) -> None:
+        delay = self._settings.warn_after / 2
+        if ping and not ping.done():
+            if again:
+                logger.warning("the controller at %s does not answer; is it stopped?", self.address)
+            self._watch = self.loop.call_later(delay if again else 0.1, self._look, ping, not again)
+        elif self._pending:
+            ping = self.request(wire.Ping(self.new_id()), None)
+            self._watch = self.loop.call_later(delay, self._look, ping)
+        else:
+            self._watch = None
+
+    # Receiving
+
+    def _deliver(self, messages: list[wire.ToClient]) -> None:
+        for message in messages:
+            if isinstance(message, wire.Reply):
+                reply = self._pending.pop(message.id, None)
+                if reply and not reply.done():
+                    reply.set_result(message)
+            elif isinstance(message, wire.Notice):
+                logger.warning("%s", message.text)
+            elif isinstance(message, wire.Closing):
+                reason = f"the controller at {self.address} has stopped: {message.reason}"
+                self._fail(Disconnected(reason))
+            elif listener := self.listeners.get(message.stream):
+                if isinstance(message, wire.Evict):
+                    listener.fail(message.failure.error())
+                else:
+                    listener.receive(message)
+
+    def _fail(self, error: Error) -> None:
+        if self.error:
+            return
+        self.error = error
+        if self._watch:
+            self._watch.cancel()
+        for id, reply in self._pending.items():
+            if not reply.done():
+                reply.set_result(wire.Failed(id, wire.Failure.of(error)))
+        self._pending.clear()
+        for listener in list(self.listeners.values()):
+            listener.fail(error)
+
+    # The socket
+
+    async def _carry(self, websocket: aiohttp.ClientWebSocketResponse) -> None:
+        try:
+            while True:
+                await self._channel.carry(websocket, self._deliver)
+                await websocket.close()
+                if self.error or self._closing:
+                    return
+                websocket = await self._redial()
+        except (Error, msgspec.DecodeError) as error:
+            self._fail(Disconnected(f"lost the controller at {self.address}: {error}"))
+        finally:
+            self._fail(Disconnected("this queue is closed"))
+
+    async def _redial(self) -> aiohttp.ClientWebSocketResponse:
+        deadline, pause = self.loop.time() + self._settings.reconnect_timeout, 0.02
+        while True:
+            try:
+                return await self._dial(max(deadline - self.loop.time(), 1), resume=True)
+            except _Unreachable:
+                if self.loop.time() + pause > deadline:
+                    raise
+            await asyncio.sleep(pause)
+            pause = min(2 * pause, 0.5)
+
+    async def _dial(self, timeout: float, *, resume: bool) -> aiohttp.ClientWebSocketResponse:
+        hello = wire.Hello(wire.VERSION, self.session, _this_process(), resume)
+        try:
+            async with asyncio.timeout(timeout):
+                websocket = await self._http.ws_connect(
+                    self.address.url("/control"),
+                    headers=self.address.headers,
+                    max_msg_size=0,
+                    timeout=aiohttp.ClientWSTimeout(ws_close=0.5),
+                )
+                await websocket.send_bytes(msgpack.encode(hello))
+                answer = await websocket.receive_bytes()
+        except aiohttp.WSServerHandshakeError as error:
+            if error.status == http.STATUSES[Unauthorized]:
+                raise Unauthorized(
+                    f"the controller at {self.address} refused the token: use its whole address, "
+                    "from `tq.address` or the address file of this run"
+                ) from None
+            raise _Unreachable(f"another server answered with HTTP {error.status}") from None
+        except TimeoutError:
+            raise _Unreachable(f"silent for {timeout:.3g} s") from None
+        except (aiohttp.ClientError, OSError, aiohttp.WSMessageTypeError) as error:
+            number = getattr(error, "errno", None) or 0
+            raise _Unreachable(
+                os.strerror(number) if number > 0 else type(error).__name__
+            ) from None
+        greeting = msgpack.decode(answer, type=wire.Welcome | wire.Refusal)
+        if isinstance(greeting, wire.Refusal):
+            raise greeting.failure.error()
+        self.welcome = greeting
+        return websocket
+
+
+def unwrap(reply: wire.Reply) -> wire.Reply:
+    if isinstance(reply, wire.Failed):
+        raise reply.failure.error()
+    return reply
+
+
+def _this_process() -> str:
+    """The key tells apart processes that reuse a pid, as those of a restarted container do."""
+    run = hash(bytes(multiprocessing.current_process().authkey))
+    return f"{os.getpid()} on {socket.gethostname()}/{run:x}"

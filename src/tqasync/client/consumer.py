@@ -1,0 +1,241 @@
+"""One stream's side of the conversation: offers in, batches out, acks back.
+
+It holds no reference to its `Stream`, so that dropping the stream is noticed at once.
+"""
+
+import asyncio
+import copy
+from collections import deque
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from typing import Any, NamedTuple, TypeAlias
+
+from anyio import to_thread
+
+from tqasync import wire
+from tqasync.background import ignore_outcome
+from tqasync.client.client import Client
+from tqasync.client.connection import unwrap
+from tqasync.client.device import Placement
+from tqasync.client.options import Options
+from tqasync.errors import Error, Timeout
+from tqasync.meta import BatchMeta
+
+Fetch: TypeAlias = Callable[[Client, Options, wire.Offer], Awaitable[list[Any]]]
+"""Gives an offer's micro-batches from somewhere else: a loader's workers."""
+
+
+class _Yielded(NamedTuple):
+    step: int
+    metas: list[BatchMeta]
+    yields: int  # how many batches had been yielded once the step's last was
+
+
+class Consumer:
+    def __init__(
+        self, client: Client, options: Options, placement: Placement, fetch: Fetch | None
+    ) -> None:
+        self._client = client
+        self._connection = client.connection
+        self._options = options
+        self._placement = placement
+        self._fetch_elsewhere = fetch
+        self._id = f"{self._connection.session}/{self._connection.new_id()}"
+        self._joined: asyncio.Future[wire.Reply] | None = None
+        self._asked: asyncio.Future[wire.Reply] | None = None
+        self._offers: dict[int, tuple[wire.Offer, asyncio.Task[list[Any]]]] = {}
+        self._batches: deque[tuple[Any, BatchMeta]] = deque()
+        self._metas: list[BatchMeta] = []
+        self._unacked: deque[_Yielded] = deque()
+        self._count = 0
+        self._error: BaseException | None = None
+        self._left = False
+        self.ended = False
+
+    async def join(self) -> None:
+        if self._joined is None:
+            connection, options = self._connection, self._options
+            join = wire.Join(
+                connection.new_id(), self._id, options.key, options.plan, options.terms
+            )
+            self._joined = connection.request(join, options.timeout)
+            connection.listeners[self._id] = self
+        unwrap(self._joined.result() if self._joined.done() else await asyncio.shield(self._joined))
+
+    async def next(self) -> tuple[Any, BatchMeta] | None:
+        """The next batch, or None at the end. Cancelling this loses nothing."""
+        if self._error:
+            raise copy.copy(self._error) if isinstance(self._error, Error) else self._error
+        if self.ended or self._left:
+            return None
+        await self.join()
+        due = await self._due(self._options.ack_lag)
+        if self._batches or self._asked:
+            if due:
+                self._connection.tell(wire.Ack(self._options.key, self._id, due))
+            due = ()
+        if not self._batches and not await self._begin(due):
+            return None
+        batch, meta = self._batches.popleft()
+        self._count += 1
+        if meta.last_in_step and not self._options.terms.manual:
+            assert meta._claim is not None
+            self._unacked.append(_Yielded(meta._claim.step, self._metas, self._count))
+        return batch, meta
+
+    async def _due(self, lag: int) -> tuple[int, ...]:
+        """Take the steps to ack, once the writes on their rows are over. Send them at once."""
+        due = [it for it in self._unacked if self._count - it.yields >= lag]
+        if not due:
+            return ()
+        await asyncio.sleep(0)  # lets a write begin whose task the loop body has only just created
+        client = self._client
+        for over in client.writer.writes_on([meta for it in due for meta in it.metas]):
+            what = "a write on the last batch, before acking it"
+            await client.watch.over(over.wait(), what, self._options.timeout)
+        for _ in due[: len(self._unacked)]:
+            self._unacked.popleft()
+        return tuple(it.step for it in due)
+
+    async def _begin(self, ack: tuple[int, ...]) -> bool:
+        reply = await self._ask(ack)
+        if not isinstance(reply, wire.Begin) or self._left:
+            self._asked, self.ended = None, True
+            return False
+        if self._error:
+            raise self._error
+        offer, fetching = self._offers[reply.step]
+        if not fetching.done():
+            what = f"step {reply.number} of task {self._options.task!r} to be read"
+            await self._client.watch.over(asyncio.wait([fetching]), what, self._options.timeout)
+        if fetching.cancelled():
+            return await self._stopped()
+        if error := fetching.exception():
+            await self._give_up(error)
+        self._asked = None
+        del self._offers[reply.step]
+        self._metas = self._describe(offer, reply.number)
+        self._batches.extend(zip(fetching.result(), self._metas, strict=True))
+        return True
+
+    async def _ask(self, ack: tuple[int, ...]) -> wire.Reply:
+        """Wait for consent. A `Begin` that a cancelled call was given serves the next one."""
+        connection, timeout = self._connection, self._options.timeout
+        if self._asked and isinstance(reply := await asyncio.shield(self._asked), wire.Begin):
+            return reply
+        request = wire.Next(connection.new_id(), self._options.key, self._id, ack, timeout)
+        self._asked = connection.request(request, timeout)
+        try:
+            reply = await asyncio.shield(self._asked)
+        except asyncio.CancelledError:
+            connection.tell(wire.Cancel(request.id))
+            raise
+        if isinstance(reply, wire.Failed):
+            self._asked = None
+        return unwrap(reply)
+
+    async def _stopped(self) -> bool:
+        """Another task closed the stream, or the controller did, in the middle of a call."""
+        if self._error:
+            raise self._error
+        return False
+
+    async def _give_up(self, error: BaseException) -> None:
+        # If the lease was taken first, that is the cause, and it arrives before this answer.
+        with suppress(Error):
+            await self.leave(lost=True)
+        self._error = self._error or error
+        raise self._error
+
+    def _describe(self, offer: wire.Offer, number: int) -> list[BatchMeta]:
+        options = self._options
+        positions = range(offer.start, offer.start + offer.layout.rows)
+        padding = set(offer.padding)
+        whole = self._client.meta(
+            options.partition,
+            offer.labels,
+            offer.layout.fields,
+            padding=padding and tuple(position in padding for position in positions),
+            step=number,
+            _claim=wire.Claim(
+                options.key, self._id, options.terms.seat, offer.step, tuple(positions)
+            ),
+        )
+        return whole._cut(offer.micro_batches)
+
+    # Called by the connection
+
+    def receive(self, message: wire.Offer | wire.Revoke) -> None:
+        if isinstance(message, wire.Revoke):
+            if message.step in self._offers:
+                self._offers.pop(message.step)[1].cancel()
+        elif not self._left:
+            fetching = self._client.tasks.start(self._fetch(message))
+            fetching.add_done_callback(ignore_outcome)
+            self._offers[message.step] = message, fetching
+
+    def fail(self, error: Error) -> None:
+        if not self.ended:
+            self._error = self._error or error
+        self._forget()
+
+    async def _fetch(self, offer: wire.Offer) -> list[Any]:
+        options, placement = self._options, self._placement
+        if self._fetch_elsewhere:
+            batches = await self._fetch_elsewhere(self._client, options, offer)
+        else:
+            batches = await self._client.reader.read(
+                options.partition,
+                offer.layout,
+                offer.labels,
+                offer.micro_batches,
+                pad=options.fillers,
+                pinned=placement.pinned,
+            )
+        if placement.moves:
+            batches = await to_thread.run_sync(placement.place, batches)
+        return batches
+
+    # Leaving
+
+    async def leave(self, *, lost: bool = False, ack: bool = False) -> None:
+        """Detach, and give back whatever is not acked."""
+        if self._left or self._joined is None:
+            self._left = True
+            return
+        connection = self._connection
+        try:
+            steps = await self._due(lag=0) if ack else ()
+        except Timeout:
+            await self.leave(lost=True)
+            raise
+        self._left = True
+        try:
+            if not connection.error:
+                leave = wire.Leave(connection.new_id(), self._options.key, self._id, steps, lost)
+                await connection.call(leave, self._options.timeout)
+        finally:
+            self._forget()
+        if steps and self._error:
+            raise self._error  # the last step was not acked, and will be delivered again
+
+    def abandon(self) -> None:
+        """Leave without waiting, from any thread: nothing will iterate this stream again."""
+        if self._left or self._joined is None:
+            return
+        self._left = True
+        connection, key = self._connection, self._options.key
+        if not self.ended:
+            connection.tell_from_anywhere(wire.Leave(0, key, self._id))
+        elif self._unacked:  # held back by `ack_lag`; manual leases stay with their metas
+            steps = tuple(it.step for it in self._unacked)
+            connection.tell_from_anywhere(wire.Ack(key, self._id, steps))
+        with suppress(RuntimeError):  # the loop is closed
+            connection.loop.call_soon_threadsafe(self._forget)
+
+    def _forget(self) -> None:
+        self._connection.listeners.pop(self._id, None)
+        for _, fetching in self._offers.values():
+            fetching.cancel()
+        self._offers.clear()
+        self._batches.clear()

@@ -1,0 +1,111 @@
+"""The ways in: `open`, `connect` and `stream`."""
+
+import os
+from collections.abc import Callable, Coroutine, Generator, Mapping
+from functools import partial
+from types import TracebackType
+from typing import Any
+
+from tqasync.address import Address
+from tqasync.background import to_the_end
+from tqasync.client.client import Client
+from tqasync.client.options import Options
+from tqasync.client.queue import Queue
+from tqasync.client.stream import Stream
+from tqasync.errors import ConfigError
+from tqasync.protocols import SamplerFactory
+from tqasync.server.embedded import Embedded
+from tqasync.settings import Settings
+
+
+class Opening:
+    """Gives a `Queue`, by `async with` or by `await`. In the second case, call `aclose`."""
+
+    def __init__(self, start: Callable[[], Coroutine[Any, Any, Queue]]) -> None:
+        self.start = start
+
+    def __await__(self) -> Generator[Any, None, Queue]:
+        return self.start().__await__()
+
+    async def __aenter__(self) -> Queue:
+        self._queue = await self.start()
+        return self._queue
+
+    async def __aexit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        await self._queue.__aexit__(kind, error, traceback)
+
+
+def open(
+    storage: str | os.PathLike[str] | None = None,
+    *,
+    capacity: int | str | None = None,
+    samplers: Mapping[str, SamplerFactory] | None = None,
+    **settings: Any,
+) -> Opening:
+    """Start a controller in this process, on a thread of its own, and connect to it.
+
+    `storage` is a URL, "memory://" by default. Puts wait beyond `capacity`, by default a quarter
+    of available memory. `samplers` maps further names to factories. For the other `settings`,
+    see docs/interface.md.
+    """
+    loaded = Settings.load(storage=storage, capacity=capacity, **settings)
+
+    async def start() -> Queue:
+        controller = Embedded()
+        try:
+            service = await controller.start(loaded, dict(samplers or {}))
+            client = await Client.connect(service.own_address, loaded)
+        except BaseException:
+            await to_the_end(controller.aclose())
+            raise
+        client.also_close.push_async_callback(controller.aclose)
+        return Queue(client, service.address)
+
+    return Opening(start)
+
+
+def connect(address: str | None = None, **settings: Any) -> Opening:
+    """Connect to a running controller, by default the one in TQASYNC_ADDRESS."""
+    dial = dialer(address, settings)
+
+    async def start() -> Queue:
+        client = await dial()
+        return Queue(client, client.connection.address)
+
+    return Opening(start)
+
+
+def stream(*where: str | None, **arguments: Any) -> Stream:
+    """`connect` and `Queue.stream` in one call, with the arguments of both.
+
+    Write `stream(address, partition, ...)`, or `stream(partition, ...)` with `address=` or
+    TQASYNC_ADDRESS. The connection closes with the stream.
+    """
+    settings, options = split_arguments(where, arguments)
+    return Stream(dialer(settings.pop("address", None), settings), options)
+
+
+def split_arguments(
+    where: tuple[Any, ...], arguments: dict[str, Any]
+) -> tuple[dict[str, Any], Options]:
+    settings = {name: arguments.pop(name) for name in Settings.model_fields if name in arguments}
+    if len(where) + ("partition" in arguments) == 2:
+        settings["address"], where = where[0], where[1:]
+    return settings, Options(*where, **arguments)
+
+
+def dialer(
+    address: str | None, arguments: Mapping[str, Any]
+) -> Callable[[], Coroutine[Any, Any, Client]]:
+    settings = Settings.load(address=address, **arguments)
+    if settings.address is None:
+        raise ConfigError("no address: pass the controller's `tq.address`, or set TQASYNC_ADDRESS")
+    parsed = Address.parse(settings.address.get_secret_value())
+    if settings.token and not parsed.token:
+        parsed = Address(parsed.host, parsed.port, settings.token.get_secret_value())
+    return partial(Client.connect, parsed, settings)

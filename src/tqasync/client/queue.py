@@ -1,0 +1,317 @@
+"""The `Queue`: every call that a client can make."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import nullcontext
+from types import TracebackType
+from typing import Any, Self, TypeVar
+
+import msgspec
+from tensordict import TensorDict
+
+from tqasync import checks, wire
+from tqasync.address import Address
+from tqasync.client.client import Client, is_failure, real_ids
+from tqasync.client.options import Options, built_by, fillers
+from tqasync.client.stream import Stream
+from tqasync.client.writer import Change
+from tqasync.codec.table import Data, columns_of
+from tqasync.codec.tags import decode_tags, encode_tags, plain
+from tqasync.codec.tensors import declared_name
+from tqasync.errors import ConfigError, SchemaError
+from tqasync.meta import BatchMeta
+from tqasync.schema import Declaration, FieldKey, field_key, field_name
+from tqasync.sizes import parse_size
+from tqasync.status import Status
+
+R = TypeVar("R", bound=wire.Reply)
+Tags = Sequence[Mapping[str, Any] | None]
+
+
+class Queue:
+    """A connection to a controller. Get one from `tqasync.open` or `tqasync.connect`.
+
+    Any number of tasks of one event loop may use it at once, and every call is safe to cancel: a
+    cancelled write has happened whole or not at all.
+    """
+
+    def __init__(self, client: Client, address: Address) -> None:
+        self._client = client
+        self._address = address
+
+    def __repr__(self) -> str:
+        return f"<Queue at {self._address}>"
+
+    @property
+    def address(self) -> str:
+        """What other processes pass to `connect`. It holds the token, so keep it out of logs."""
+        return self._address.reveal()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        await self._client.aclose(lost=is_failure(error))
+
+    async def aclose(self) -> None:
+        """Give back what open streams hold, and disconnect. An embedded controller stops."""
+        await self._client.aclose(lost=False)
+
+    async def declare(
+        self,
+        partition: str,
+        *,
+        tasks: Iterable[str] | None = None,
+        ragged: Iterable[FieldKey] | Mapping[FieldKey, int] | None = None,
+        dtypes: Mapping[FieldKey, Any] | None = None,
+        producers: int | None = None,
+        capacity: int | str | None = None,
+    ) -> None:
+        """Say how a partition will be used. Later calls may repeat this and add to it.
+
+        `tasks` are all that read it: a row is freed once each has acked or dropped it. `ragged`
+        lists fields whose rows vary in length, or maps each to the axis on which they do.
+        `dtypes` maps fields to torch dtypes, or to `object`. `producers` is how many names must
+        `seal` it. `capacity` bounds its bytes, within the queue's.
+        """
+        if not isinstance(ragged, Mapping):
+            ragged = dict.fromkeys(checks.several("ragged", ragged or ()), 0)
+        if not isinstance(dtypes, Mapping | None):
+            raise ConfigError(f"dtypes must map fields to dtypes, not be {dtypes!r}")
+        names = {checks.name("a task", task) for task in checks.several("tasks", tasks or ())}
+        declaration = Declaration(
+            tasks=tuple(sorted(names)),
+            ragged={
+                field_name(key): checks.whole("a ragged axis", axis, least=0)
+                for key, axis in ragged.items()
+            },
+            dtypes={field_name(key): declared_name(it) for key, it in (dtypes or {}).items()},
+            producers=checks.whole_or_none("producers", producers),
+            capacity=None if capacity is None else parse_size(capacity),
+        )
+        await self._call(wire.Done, wire.Declare, _partition(partition), declaration)
+
+    async def put(
+        self,
+        partition: str,
+        data: Data | None = None,
+        *,
+        keys: Sequence[str] | None = None,
+        tags: Tags | None = None,
+        consumes: BatchMeta | None = None,
+        timeout: float | None = None,
+    ) -> BatchMeta:
+        """Add rows, all or none, waiting for room if need be. Rows whose keys exist are updated.
+
+        `consumes` acks those streamed rows in the same atomic step; if they are no longer leased,
+        this raises `LeaseLost` and writes nothing. The tensors are yours again once this returns.
+        """
+        client = self._client
+        change = _change(_partition(partition), data, tags, _unique(keys), timeout)
+        held = client.writer.touching(partition, change.keys) if change.keys else nullcontext()
+        if consumes is None:
+            with held:
+                written = await client.writer.write(change)
+        else:
+            change.consumes = client.claim(consumes)
+            with held, client.writer.touching(consumes.partition, consumes.ids):
+                written = await client.writer.write(change)
+        if written.labels:
+            return client.meta(partition, written.labels, change.columns)
+        rows = change.rows
+        return BatchMeta(
+            partition,
+            tuple(range(written.first, written.first + rows)),
+            tuple(change.keys) if change.keys else (None,) * rows,
+            decode_tags(change.tags, rows),
+            (False,) * rows,
+            tuple(map(field_key, change.columns)),
+            _queue=client.site.queue,
+        )
+
+    async def update(
+        self,
+        meta: BatchMeta,
+        data: Data | None = None,
+        *,
+        tags: Tags | None = None,
+        timeout: float | None = None,
+    ) -> None:
+        """Add or replace fields of these rows, and merge tags into theirs.
+
+        It never waits for room. Padding, and rows that have been cleared, are passed over.
+        """
+        writer = self._client.writer
+        change = _change(self._client.own(meta).partition, data, tags, None, timeout, len(meta))
+        change.ids = real_ids(meta)
+        with writer.touching(meta.partition, meta.ids):
+            await writer.write(change)
+
+    @built_by(Options)
+    def stream(self, options: Options) -> Stream:
+        """Receive each row of a partition once for this `task`, as soon as it has `fields`.
+
+        `batch_size` is per data-parallel rank, and is yielded in parts of `micro_batch_size`.
+        Consumers without a `rank` compete for rows. docs/interface.md describes every argument.
+        """
+        return Stream(self._client, options)
+
+    async def ack(self, meta: BatchMeta) -> None:
+        """Be done with these streamed rows. Acking twice is harmless."""
+        await self._client.settle(meta, release=False)
+
+    async def release(self, meta: BatchMeta) -> None:
+        """Give these streamed rows back, to be delivered again."""
+        await self._client.settle(meta, release=True)
+
+    async def find(
+        self,
+        partition: str,
+        *,
+        keys: Sequence[str] | None = None,
+        where: Mapping[str, Any] | None = None,
+        fields: Sequence[FieldKey] | None = None,
+    ) -> BatchMeta:
+        """Name rows without consuming them: in the order of `keys`, or else of their puts.
+
+        `where` keeps the rows whose tags have these values, and `fields` those that have them.
+        """
+        try:
+            wanted = msgspec.convert(
+                msgspec.msgpack.decode(msgspec.msgpack.encode(where or {}, enc_hook=plain)),
+                dict[str, Any],
+            )
+        except (TypeError, ValueError) as error:
+            raise ConfigError(f"where must map tag names to plain values: {error}") from None
+        found = await self._call(
+            wire.Found, wire.Find, _partition(partition), _keys(keys), wanted, _fields(fields)
+        )
+        return self._client.meta(partition, found.labels, found.fields)
+
+    async def get(
+        self,
+        meta: BatchMeta,
+        fields: Sequence[FieldKey] | None = None,
+        *,
+        pad: Mapping[FieldKey, Any] | None = None,
+        timeout: float | None = None,
+    ) -> TensorDict:
+        """Read these rows as they are now: `fields`, or else every field that all of them have."""
+        client, connection = self._client, self._client.connection
+        names, timeout = _fields(fields), checks.seconds("timeout", timeout)
+        if not client.own(meta):
+            return TensorDict({}, batch_size=[0])
+        labels = wire.Labels(wire.pack_ids(meta.ids), list(meta.keys))
+        locate = wire.Locate(connection.new_id(), meta.partition, labels.ids, names)
+        located = await connection.call(locate, timeout)
+        try:
+            assert isinstance(located, wire.Located)
+            padding = fillers(pad, list(located.layout.fields))
+            read = client.reader.read(
+                meta.partition, located.layout, labels, [len(meta)], pad=padding
+            )
+            return (await client.watch.over(read, "storage to answer a read", timeout))[0]
+        finally:
+            connection.tell(wire.Cancel(locate.id))
+
+    async def seal(
+        self,
+        partition: str,
+        *,
+        producer: str | None = None,
+        error: str | BaseException | None = None,
+        force: bool = False,
+    ) -> None:
+        """No more rows will come, so streams end once they have had the rest.
+
+        A partition declared with `producers=n` takes n distinct `producer` names, or `force`.
+        With `error`, its consumers raise `ProducerFailed`.
+        """
+        if isinstance(error, BaseException):
+            error = f"{type(error).__name__}: {error}"
+        name, reason = (None if it is None else str(it) for it in (producer, error))
+        await self._call(wire.Done, wire.Seal, _partition(partition), name, reason, bool(force))
+
+    async def clear(self, target: str | BatchMeta, /) -> None:
+        """Remove these rows, or all of a partition's. Steps already formed still deliver them."""
+        if isinstance(target, BatchMeta):
+            ids = real_ids(self._client.own(target))
+            await self._call(wire.Done, wire.Clear, target.partition, ids)
+        else:
+            await self._call(wire.Done, wire.Clear, _partition(target))
+
+    async def delete(self, partition: str) -> None:
+        """Remove a partition with its schema, seal and tasks. Its streams raise `NotFound`."""
+        await self._call(wire.Done, wire.Delete, _partition(partition))
+        self._client.writer.forget(partition)
+
+    async def status(self) -> Status:
+        """A snapshot of every partition and task."""
+        return (await self._call(wire.Reported, wire.Report)).status
+
+    async def _call(self, expected: type[R], kind: type[wire.Request], *arguments: Any) -> R:
+        connection = self._client.connection
+        reply = await connection.call(kind(connection.new_id(), *arguments))
+        assert isinstance(reply, expected)
+        return reply
+
+
+def _partition(name: str) -> str:
+    return checks.name("partition", name)
+
+
+def _fields(fields: Sequence[FieldKey] | None) -> tuple[str, ...] | None:
+    return None if fields is None else tuple(map(field_name, checks.several("fields", fields)))
+
+
+def _keys(keys: Sequence[str] | None) -> list[str] | None:
+    if keys is None:
+        return None
+    return [checks.name("a key", key) for key in checks.several("keys", keys)]
+
+
+def _unique(keys: Sequence[str] | None) -> list[str] | None:
+    names = _keys(keys)
+    if names and len(set(names)) < len(names):
+        key, count = Counter(names).most_common(1)[0]
+        raise SchemaError(
+            f"key {key!r} is repeated {count} times in one put: give each row its own"
+        )
+    return names
+
+
+def _change(
+    partition: str,
+    data: Data | None,
+    tags: Tags | None,
+    keys: list[str] | None,
+    timeout: float | None,
+    rows: int | None = None,
+) -> Change:
+    """Check that data, tags and keys, and the rows being updated, agree in their number."""
+    if isinstance(tags, Mapping | str):
+        raise SchemaError("tags must be a list with one dict per row")
+    columns, length = columns_of(data)
+    encoded = None if tags is None else encode_tags(tags)
+    counts = {
+        "meta": rows,
+        "data": length,
+        "keys": None if keys is None else len(keys),
+        "tags": None if encoded is None else len(encoded),
+    }
+    agreed = set(counts.values()) - {None}
+    if len(agreed) != 1:
+        told = ", ".join(f"{what} has {n}" for what, n in counts.items() if n is not None)
+        raise SchemaError(
+            f"a write to partition {partition!r} needs one entry per row everywhere, but {told}"
+            if agreed
+            else f"a put to partition {partition!r} needs data, keys or tags"
+        )
+    count = agreed.pop() or 0
+    limit = checks.seconds("timeout", timeout)
+    return Change(partition, columns if count else {}, count, encoded, keys, timeout=limit)

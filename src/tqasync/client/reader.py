@@ -1,0 +1,88 @@
+"""Fetches rows from storage into batches that own their memory."""
+
+from collections.abc import Callable, Mapping, Sequence
+from itertools import accumulate, pairwise
+from typing import Any, TypeVar
+
+import numpy as np
+from anyio import to_thread
+from tensordict import TensorDict
+
+from tqasync import wire
+from tqasync.codec.decode import Gather
+from tqasync.codec.objects import ObjectCodec
+from tqasync.errors import DataLost
+from tqasync.phrases import show_rows
+from tqasync.protocols import Read, Storage
+
+T = TypeVar("T")
+
+_INLINE = 4 << 20
+
+
+async def off_loop(work: Callable[[], T], nbytes: int) -> T:
+    """Do work on a thread if it is large enough to hold up the event loop."""
+    if nbytes < _INLINE:
+        return work()
+    return await to_thread.run_sync(work, abandon_on_cancel=True)
+
+
+class Reader:
+    def __init__(self, storage: Storage, objects: ObjectCodec) -> None:
+        self._storage = storage
+        self._objects = objects
+
+    async def read(
+        self,
+        partition: str,
+        layout: wire.Layout,
+        labels: wire.Labels,
+        batches: Sequence[int],
+        *,
+        pad: Mapping[str, Any],
+        pinned: bool = False,
+    ) -> list[TensorDict]:
+        """Read the rows, cut into batches of these sizes."""
+        cells = wire.unpack_cells(layout.cells, layout.rows, len(layout.fields))
+        spans = list(pairwise([0, *accumulate(batches)]))
+        gathers = [Gather(layout, cells[start:stop], pinned=pinned) for start, stop in spans]
+        reads = [read for gather in gathers for read in gather.reads]
+        try:
+            await self._storage.get(reads)
+        except DataLost as error:
+            lost = await self._lost_blobs(reads)
+            numbers = [number for number, name in layout.blobs.items() if not lost or name in lost]
+            rows = np.flatnonzero(np.isin(cells[..., wire.BLOB], numbers).any(axis=1))
+            raise _data_lost(partition, labels, rows.tolist(), str(error)) from error
+
+        def build() -> list[TensorDict]:
+            pairs = zip(spans, gathers, strict=True)
+            if rows := [start + row for (start, _), it in pairs for row in it.damaged_rows()]:
+                raise _data_lost(partition, labels, sorted(rows), "the bytes fail their checksum")
+            return [gather.build(self._objects, pad) for gather in gathers]
+
+        return await off_loop(build, sum([gather.nbytes for gather in gathers]))
+
+    async def _lost_blobs(self, reads: list[Read]) -> set[str]:
+        by_blob: dict[str, list[Read]] = {}
+        for read in reads:
+            by_blob.setdefault(read.blob, []).append(read)
+        lost = set()
+        for blob, its_reads in by_blob.items():
+            try:
+                await self._storage.get(its_reads)
+            except DataLost:
+                lost.add(blob)
+        return lost
+
+
+def _data_lost(partition: str, labels: wire.Labels, rows: list[int], cause: str) -> DataLost:
+    all_ids = wire.unpack_ids(labels.ids).tolist()
+    keys_by_id = {all_ids[row]: labels.keys[row] if labels.keys else None for row in rows}
+    ids, keys = list(keys_by_id), list(keys_by_id.values())
+    return DataLost(
+        f"storage has lost {show_rows(ids, keys)} of partition {partition!r} ({cause}): "
+        "clear these rows, or put them again",
+        ids=ids,
+        keys=keys,
+    )

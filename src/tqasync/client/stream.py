@@ -1,0 +1,135 @@
+"""The async iterator that consumers hold."""
+
+import asyncio
+import weakref
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from types import TracebackType
+from typing import Self
+
+from tensordict import TensorDict
+
+from tqasync.client.client import Client, is_failure
+from tqasync.client.consumer import Consumer, Fetch
+from tqasync.client.device import Placement
+from tqasync.client.options import Options
+from tqasync.errors import Error
+from tqasync.meta import BatchMeta
+
+
+class Stream:
+    """Yields `(batch, meta)` for one task. Get one from `Queue.stream` or `tqasync.stream`.
+
+    With `ack="auto"`, a step is acked when the batch after it is asked for, or when `async with`
+    is left without an exception. After a bare `break` the step is delivered again, unless this
+    same object is iterated further. Cancelling a wait, or a `Timeout`, leaves the stream usable.
+    """
+
+    def __init__(
+        self,
+        source: Client | Callable[[], Awaitable[Client]],
+        options: Options,
+        fetch: Fetch | None = None,
+    ) -> None:
+        self._source = source
+        self._options = options
+        self._fetch = fetch
+        self._placement = Placement(options.device, options.pin_memory)
+        self._turn = asyncio.Lock()
+        self._client: Client | None = None
+        self._consumer: Consumer | None = None
+        self._closed = False
+
+    def __repr__(self) -> str:
+        return f"<Stream of task {self._options.task!r} in partition {self._options.partition!r}>"
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> tuple[TensorDict, BatchMeta]:
+        item = await self._next()
+        if item is None:
+            raise StopAsyncIteration
+        self._placement.hand_over(item[0])
+        return item
+
+    async def __aenter__(self) -> Self:
+        try:
+            async with self._turn:
+                await (await self._attach()).join()
+        except BaseException:
+            await self._close(lost=False, ack=False)
+            raise
+        return self
+
+    async def __aexit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        if kind is None:
+            await self._close(lost=False, ack=True)
+        else:
+            with suppress(Error):  # the exception that is on its way out says more
+                await self._close(lost=is_failure(error), ack=False)
+
+    async def aclose(self) -> None:
+        """Give back every row that is not acked, those of the last batch too."""
+        await self._close(lost=False, ack=bool(self._consumer and self._consumer.ended))
+
+    async def ack(self, meta: BatchMeta) -> None:
+        """As `Queue.ack`."""
+        await (await self._connect()).settle(meta, release=False)
+
+    async def release(self, meta: BatchMeta) -> None:
+        """As `Queue.release`."""
+        await (await self._connect()).settle(meta, release=True)
+
+    @property
+    def _owns_client(self) -> bool:
+        return not isinstance(self._source, Client)
+
+    async def _next(self) -> tuple[TensorDict, BatchMeta] | None:
+        async with self._turn:
+            if self._closed:
+                return None
+            item = await (self._consumer or await self._attach()).next()
+        options = self._options
+        if item is None and self._owns_client and options.ack == "auto" and not options.ack_lag:
+            await self.aclose()
+        return item
+
+    async def _connect(self) -> Client:
+        if self._client is None:
+            source = self._source
+            self._client = source if isinstance(source, Client) else await source()
+        return self._client
+
+    async def _attach(self) -> Consumer:
+        if self._consumer is None:
+            client = await self._connect()
+            self._consumer = Consumer(client, self._options, self._placement, self._fetch)
+            owned = client if self._owns_client else None
+            weakref.finalize(self, _drop, self._consumer, owned).atexit = False
+        return self._consumer
+
+    def _abandon(self) -> None:
+        if self._consumer:
+            self._consumer.abandon()
+
+    async def _close(self, *, lost: bool, ack: bool) -> None:
+        self._closed = True
+        try:
+            if self._consumer:
+                await self._consumer.leave(lost=lost, ack=ack)
+        finally:
+            self._abandon()  # if leaving was cancelled before it was sent
+            if self._client and self._owns_client:
+                await self._client.aclose(lost=lost)
+
+
+def _drop(consumer: Consumer, owned: Client | None) -> None:
+    consumer.abandon()
+    if owned:
+        owned.close_soon()

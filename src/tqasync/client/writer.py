@@ -1,0 +1,182 @@
+"""Stores a write's bytes, then commits them. Until the commit nobody can see a row."""
+
+import asyncio
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+from tqasync import wire
+from tqasync.client.connection import Connection
+from tqasync.client.reader import off_loop
+from tqasync.client.storage import Watch
+from tqasync.codec.encode import Column, encode
+from tqasync.codec.layout import Draft, add_checksums, lay_out
+from tqasync.codec.objects import ObjectCodec
+from tqasync.errors import SchemaError
+from tqasync.meta import BatchMeta
+from tqasync.protocols import Storage
+from tqasync.schema import Schema
+
+_SMALL = 256 << 10  # a write up to this is stored before it has room, and takes one round trip
+_UNRESERVED = 16 << 20  # and a client has at most this much stored that way
+_LARGEST_BLOB = 32 << 20
+_SMALLEST_BLOB = 1 << 10
+_CONCURRENT_BLOBS = 4
+_NO_SCHEMA = Schema()
+
+
+@dataclass(slots=True)
+class Change:
+    """A put or an update, before it is encoded."""
+
+    partition: str
+    columns: dict[str, Any]
+    rows: int
+    tags: list[bytes | None] | None
+    keys: list[str] | None = None
+    ids: bytes | None = None
+    consumes: wire.Claim | None = None
+    timeout: float | None = None
+
+
+@dataclass(eq=False)
+class _UnderWay:
+    partition: str
+    rows: Sequence[int] | Sequence[str]
+    over: asyncio.Event = field(default_factory=asyncio.Event)
+
+
+class Writer:
+    def __init__(
+        self, connection: Connection, storage: Storage, objects: ObjectCodec, watch: Watch
+    ) -> None:
+        self._connection = connection
+        self._storage = storage
+        self._objects = objects
+        self._watch = watch
+        self._checksums = not getattr(storage, "checks_itself", False)
+        self._schemas: dict[str, Schema] = {}
+        self._unreserved = 0
+        self._under_way: set[_UnderWay] = set()
+
+    @contextmanager
+    def touching(self, partition: str, rows: Sequence[int] | Sequence[str]) -> Iterator[None]:
+        """Hold back automatic acks of these rows, given by id or by key."""
+        write = _UnderWay(partition, rows)
+        self._under_way.add(write)
+        try:
+            yield
+        finally:
+            self._under_way.remove(write)
+            write.over.set()
+
+    def writes_on(self, metas: Sequence[BatchMeta]) -> list[asyncio.Event]:
+        """An event for the end of each write on these rows that is under way."""
+        if not self._under_way:
+            return []
+        rows = {row for meta in metas for row in (*meta.ids, *meta.keys)}
+        writes = (write for write in self._under_way if write.partition == metas[0].partition)
+        return [write.over for write in writes if not rows.isdisjoint(write.rows)]
+
+    def forget(self, partition: str) -> None:
+        self._schemas.pop(partition, None)
+
+    async def write(self, change: Change) -> wire.Written:
+        """Encode for the schema last seen, and again whenever that turns out to be old."""
+        connection, partition = self._connection, change.partition
+        connection.check()
+        while True:
+            schema = self._schemas.get(partition, _NO_SCHEMA)
+            try:
+                columns = encode(change.columns, partition, schema, self._objects)
+            except SchemaError:
+                describe = wire.Describe(connection.new_id(), partition)
+                reply = await connection.call(describe, change.timeout)
+                if isinstance(reply, wire.Described) and reply.schema.revision == schema.revision:
+                    raise
+            else:
+                reply = await self._send(change, columns, schema)
+            assert isinstance(reply, wire.Written | wire.Described)
+            if reply.schema is not None:
+                self._schemas[partition] = reply.schema
+            if isinstance(reply, wire.Written):
+                return reply
+
+    async def _send(self, change: Change, columns: dict[str, Column], schema: Schema) -> wire.Reply:
+        connection = self._connection
+        nbytes = sum([column.nbytes for column in columns.values()])
+        labels = wire.weight(change.keys or ()) + wire.weight(change.tags or ())
+        intent = wire.Intent(
+            change.partition,
+            change.rows,
+            nbytes + labels,
+            schema.revision,
+            {name: column.field for name, column in columns.items()},
+            change.ids,
+            change.keys,
+            change.consumes,
+        )
+        if nbytes <= _SMALL and self._unreserved + nbytes <= _UNRESERVED:
+            self._unreserved += nbytes
+            try:
+                capacity = schema.declared.capacity or connection.welcome.capacity
+                return await self._commit(change, columns, intent, capacity, None)
+            finally:
+                self._unreserved -= nbytes
+
+        reserve = wire.Reserve(connection.new_id(), intent, change.timeout)
+        reply = await connection.call(reserve, change.timeout)
+        if not isinstance(reply, wire.Reserved):
+            return reply
+        try:
+            return await self._commit(change, columns, intent, reply.capacity, reserve.id)
+        except BaseException:
+            connection.tell(wire.Cancel(reserve.id))
+            raise
+
+    async def _commit(
+        self,
+        change: Change,
+        by_name: dict[str, Column],
+        intent: wire.Intent,
+        capacity: int,
+        reservation: int | None,
+    ) -> wire.Reply:
+        connection, columns = self._connection, list(by_name.values())
+        # Rows that outlive their neighbours must not keep much of the capacity from being freed.
+        grain = max(_SMALLEST_BLOB, min(_LARGEST_BLOB, capacity // 64))
+        drafts, cells = lay_out(columns, change.rows, grain)
+        if self._checksums:
+            await off_loop(partial(add_checksums, columns, change.rows, cells), intent.nbytes)
+        stored: dict[int, wire.Blob] = {}
+        try:
+            storing = self._store(drafts, stored)
+            await self._watch.over(storing, "storage to take a write", change.timeout)
+            blobs = [stored[index] for index in range(len(drafts))]
+            write = wire.Write(
+                connection.new_id(), intent, blobs, cells, change.tags, reservation, change.timeout
+            )
+            reply = connection.request(write, change.timeout)
+        except BaseException:
+            connection.tell(wire.Discard([blob.name for blob in stored.values()]))
+            raise
+        return await connection.result(write.id, reply)
+
+    async def _store(self, drafts: list[Draft], stored: dict[int, wire.Blob]) -> None:
+        todo = enumerate(drafts)
+
+        async def work() -> None:
+            for index, (buffers, nbytes, rows) in todo:
+                stored[index] = wire.Blob(await self._storage.put(buffers), nbytes, rows)
+
+        if len(drafts) <= 1:
+            await work()
+            return
+        try:
+            async with asyncio.TaskGroup() as group:
+                for _ in range(min(len(drafts), _CONCURRENT_BLOBS)):
+                    group.create_task(work())
+        except ExceptionGroup as errors:
+            raise errors.exceptions[0] from errors.exceptions[0].__cause__

@@ -1,0 +1,241 @@
+"""Decides each column's field, holds it against the schema, and finds its bytes."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from itertools import accumulate
+from math import prod
+from typing import Any
+
+import numpy as np
+import torch
+
+from tqasync.codec.numbers import NUMBER, as_numbers, fit, natural_dtype
+from tqasync.codec.objects import ObjectCodec
+from tqasync.codec.table import Objects
+from tqasync.codec.tensors import Array, bytes_of, name_of, torch_dtype
+from tqasync.errors import SchemaError
+from tqasync.schema import Field, Schema, is_within, show_field
+
+_OBJECTS = Field("object")
+_ARRAYS = (torch.Tensor, np.ndarray)
+
+
+def unit_of(field: Field) -> int:
+    """The bytes per unit of a cell's size: per dense row, per step along a ragged axis."""
+    if field.kind == "object":
+        return 1
+    return abs(prod(field.shape)) * torch_dtype(field.dtype).itemsize
+
+
+class Column:
+    """A column's bytes: one buffer for all rows, or one for each. `sizes` is None if dense."""
+
+    def __init__(self, field: Field, buffers: list[memoryview], sizes: list[int] | None) -> None:
+        self.field = field
+        self.buffers = buffers
+        self.sizes = sizes
+        self.nbytes = sum(map(len, buffers))
+
+    def between(self, start: int, stop: int) -> list[memoryview]:
+        """The bytes of these rows."""
+        if len(self.buffers) != 1:
+            return self.buffers[start:stop]
+        if self.sizes is not None:
+            start, stop = self._bounds[start], self._bounds[stop]
+        return [self.buffers[0][start * self._unit : stop * self._unit]]
+
+    @cached_property
+    def _bounds(self) -> list[int]:
+        return [0, *accumulate(self.sizes or ())]
+
+    @cached_property
+    def _unit(self) -> int:
+        return unit_of(self.field)
+
+
+def encode(
+    columns: dict[str, Any], partition: str, schema: Schema, objects: ObjectCodec
+) -> dict[str, Column]:
+    encoded = {}
+    for name, values in columns.items():
+        try:
+            if name not in schema.fields:
+                _check_nesting(name, [*schema.fields, *columns])
+            encoded[name] = _Encoder(name, partition, schema, objects).encode(values)
+        except SchemaError as error:
+            raise SchemaError(
+                f"field {show_field(name)} of partition {partition!r} {error}"
+            ) from error.__cause__
+    return encoded
+
+
+def _check_nesting(name: str, others: list[str]) -> None:
+    for other in others:
+        if is_within(name, other) or is_within(other, name):
+            raise SchemaError(f"clashes with {show_field(other)}: a field cannot hold fields too")
+
+
+class _Encoder:
+    """Encodes one column. Its errors are the end of a sentence that starts with the field."""
+
+    __slots__ = ("_axis", "_dtype", "_known", "_name", "_objects", "_partition")
+
+    def __init__(self, name: str, partition: str, schema: Schema, objects: ObjectCodec) -> None:
+        self._name = name
+        self._partition = partition
+        self._objects = objects
+        self._known = known = schema.fields.get(name)
+        self._dtype = known.dtype if known else schema.declared.dtypes.get(name)
+        self._axis = schema.declared.ragged.get(name)
+
+    def encode(self, values: Any) -> Column:
+        if isinstance(values, list):
+            column = self._from_list(values)
+        elif isinstance(values, torch.Tensor) and values.is_nested:
+            column = self._from_jagged(values)
+        else:
+            column = self._from_array(values)
+        field = column.field
+        if (
+            field != self._known
+            if self._known
+            else self._dtype not in (None, field.dtype)
+            or (self._axis is not None and field.shape[self._axis :][:1] != (-1,))
+        ):
+            raise self._disagreement(field)
+        return column
+
+    def _from_list(self, values: list[Any]) -> Column:
+        column = None
+        if self._dtype == "object" or (type(values) is Objects and self._dtype is None):
+            pass
+        elif isinstance(values[0], _ARRAYS):
+            column = self._from_arrays(values)
+        elif isinstance(values[0], NUMBER):
+            if fitted := self._from_numbers([values]):
+                column = self._from_array(fitted[0])
+        elif all(isinstance(value, list) for value in values):
+            fitted = self._from_numbers(values)
+            column = self._from_rows(fitted) if fitted else None
+        if column is None:
+            buffers = [memoryview(self._objects.encode(value)) for value in values]
+            column = Column(_OBJECTS, buffers, list(map(len, buffers)))
+        return column
+
+    def _from_numbers(self, lists: list[list[Any]]) -> list[Array] | None:
+        arrays = [array for values in lists if (array := as_numbers(values)) is not None]
+        if len(arrays) < len(lists):
+            return None
+        dtype = self._dtype or natural_dtype(lists, arrays)
+        if dtype is None:
+            raise SchemaError(
+                "starts with empty lists, which tell no dtype: call "
+                f"declare({self._partition!r}, dtypes={{{show_field(self._name)}: ...}}) first, "
+                "with a torch dtype or `object`"
+            )
+        fitted = [it for array in arrays if (it := fit(array, dtype)) is not None]
+        if len(fitted) < len(arrays):
+            widest = np.result_type(*{array.dtype for array in arrays if array.size})
+            raise SchemaError(
+                f"is {dtype}, which these numbers do not fit. To keep them, start the partition "
+                f"with {self._declare(Field('dense', name_of(widest)))}"
+            )
+        # An empty list does not tell the sizes of its other axes.
+        model = next((row.shape for row in fitted if len(row)), self._known and self._known.shape)
+        return [row if len(row) or not model else row.reshape(0, *model[1:]) for row in fitted]
+
+    def _from_arrays(self, rows: list[Any]) -> Column | None:
+        first = rows[0]
+        for row in rows:
+            if not isinstance(row, _ARRAYS) or name_of(row.dtype) == "object":
+                return None
+            if row.dtype != first.dtype and name_of(row.dtype) != name_of(first.dtype):
+                raise SchemaError(f"mixes {first.dtype} and {row.dtype}: cast its rows to one")
+        if any(row.ndim for row in rows):
+            return self._from_rows(rows)
+        return Column(Field("dense", name_of(first.dtype)), list(map(bytes_of, rows)), None)
+
+    def _from_rows(self, rows: Sequence[Array]) -> Column:
+        known = self._known
+        axis = known.axis if known and known.kind == "ragged" else self._axis or 0
+        shapes = [tuple(row.shape) for row in rows]
+        frames = {(*shape[:axis], -1, *shape[axis + 1 :]) for shape in shapes}
+        if len(frames) > 1 or min(map(len, shapes)) <= axis:
+            raise self._irregular(shapes, axis)
+        buffers = [bytes_of(_to_front(row, axis)) for row in rows]
+        field = Field("ragged", name_of(rows[0].dtype), frames.pop())
+        return Column(field, buffers, [shape[axis] for shape in shapes])
+
+    def _from_array(self, array: Array) -> Column:
+        dtype, shape, axis = name_of(array.dtype), tuple(array.shape[1:]), self._axis
+        if dtype == "object":
+            raise SchemaError(f"is an array of {array.dtype}, which torch lacks: cast it")
+        if axis is None or axis >= len(shape):
+            return Column(Field("dense", dtype, shape), [bytes_of(array)], None)
+        field = Field("ragged", dtype, (*shape[:axis], -1, *shape[axis + 1 :]))
+        return Column(field, [bytes_of(_to_front(array, axis, 1))], [shape[axis]] * len(array))
+
+    def _from_jagged(self, jagged: Any) -> Column:
+        shape = tuple(size if isinstance(size, int) else -1 for size in jagged.shape[1:])
+        field = Field("ragged", name_of(jagged.dtype), shape)
+        if jagged.lengths() is not None:  # a view with gaps between its rows
+            rows = [_to_front(row, field.axis) for row in jagged.detach().unbind()]
+            return Column(field, list(map(bytes_of, rows)), list(map(len, rows)))
+        offsets = jagged.offsets().cpu().numpy()
+        values = _to_front(jagged.values(), field.axis)[offsets[0] : offsets[-1]]
+        return Column(field, [bytes_of(values)], np.diff(offsets).tolist())
+
+    # What to tell the user
+
+    def _declare(self, field: Field, *, ragged: int | None = None) -> str:
+        name = show_field(self._name)
+        dtype = "object" if field.kind == "object" else f"torch.{field.dtype}"
+        axis = field.axis if field.kind == "ragged" else ragged
+        shape = "" if axis is None else f"ragged={{{name}: {axis}}}, " if axis else None
+        shape = f"ragged=[{name}], " if shape is None else shape
+        return f"declare({self._partition!r}, {shape}dtypes={{{name}: {dtype}}})"
+
+    def _disagreement(self, given: Field) -> SchemaError:
+        known = self._known
+        if known is None:
+            axis = "" if self._axis is None else f" ragged on axis {self._axis}"
+            return SchemaError(
+                f"is declared{axis} with dtype {self._dtype or 'open'}, but this write has "
+                f"{given}. Convert it, or start the partition with {self._declare(given)}"
+            )
+        axes = _varying([known.shape, given.shape])
+        if "object" in (known.kind, given.kind) or axes is None or len(axes) > 1:
+            accepting = self._declare(_OBJECTS)
+        else:
+            accepting = self._declare(given, ragged=axes[0] if axes else None)
+        return SchemaError(
+            f"holds {known}, but this write has {given}. "
+            f"Convert it, or start the partition with {accepting}"
+        )
+
+    def _irregular(self, shapes: list[tuple[int, ...]], axis: int) -> SchemaError:
+        axes = _varying(shapes)
+        name = show_field(self._name)
+        way = f"ragged={{{name}: {axes[0]}}}" if axes and len(axes) == 1 else None
+        return SchemaError(
+            f"may vary only on axis {axis}, but has rows of shapes {sorted(set(shapes))[:4]}. "
+            f"Start the partition with declare({self._partition!r}, "
+            f"{way or f'dtypes={{{name}: object}}'})"
+        )
+
+
+def _varying(shapes: list[tuple[int, ...]]) -> list[int] | None:
+    """The axes on which shapes differ or are ragged; None if they differ in their number."""
+    if len(set(map(len, shapes))) > 1:
+        return None
+    sizes_by_axis = enumerate(map(set, zip(*shapes, strict=True)))
+    return [axis for axis, sizes in sizes_by_axis if len(sizes) > 1 or -1 in sizes]
+
+
+def _to_front(array: Array, axis: int, skip: int = 0) -> Array:
+    """Move a row's ragged axis to its front. `skip` counts the axes before a row's own."""
+    if not axis:
+        return array
+    if isinstance(array, np.ndarray):
+        return np.moveaxis(array, axis + skip, skip)
+    return array.movedim(axis + skip, skip)

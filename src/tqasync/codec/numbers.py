@@ -1,0 +1,64 @@
+"""Python numbers and lists of them as arrays, in the field's dtype where they fit it."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from tqasync.codec.tensors import Array, name_of, torch_dtype
+
+NUMBER = (bool, int, float, complex, np.number, np.bool_)
+
+_DEFAULTS = {"b": "bool", "i": "int64", "u": "uint64", "f": "float32", "c": "complex64"}
+_FLOAT32_MAX = float(np.finfo(np.float32).max)
+
+
+def as_numbers(values: Sequence[Any]) -> NDArray[Any] | None:
+    """The values as one array of numbers, or None if they are anything else."""
+    leaf: Any = values
+    while isinstance(leaf, list) and leaf:
+        leaf = leaf[0]
+    if not isinstance(leaf, (*NUMBER, list)):
+        return None
+    try:
+        array = np.array(values)
+    except (ValueError, TypeError, RuntimeError):
+        return None
+    return array if array.dtype.kind in _DEFAULTS else None
+
+
+def natural_dtype(rows: Sequence[Any], arrays: Sequence[NDArray[Any]]) -> str | None:
+    """The dtype of a new field: torch's defaults for Python's numbers. None if there are none."""
+    dtypes = {array.dtype for array in arrays if array.size}
+    if not dtypes:
+        return None
+    dtype = np.result_type(*dtypes)
+    leaf = next(row for row, array in zip(rows, arrays, strict=True) if array.size)
+    while isinstance(leaf, list):
+        leaf = leaf[0]
+    return name_of(dtype) if isinstance(leaf, np.generic) else _DEFAULTS[dtype.kind]
+
+
+def fit(array: NDArray[Any], name: str) -> Array | None:
+    """The numbers in this dtype; None if one would change by more than a float's rounding."""
+    if name == name_of(array.dtype):
+        return array
+    one_float = array.shape == (1,) and array.dtype == np.float64  # such as a rollout's reward
+    if one_float and name == "float32" and abs(array.item()) <= _FLOAT32_MAX:
+        return array.astype(np.float32)
+    dtype = torch_dtype(name)
+    if array.dtype.kind == "c" and not dtype.is_complex:
+        return None
+    source = torch.from_numpy(array)
+    converted = source.to(dtype)
+    back = converted.to(source.dtype if not dtype.is_complex else torch.complex128).numpy()
+    if array.dtype.kind in "fc" and (dtype.is_floating_point or dtype.is_complex):
+        finite = np.isfinite(array)
+        fits = (np.isfinite(back) == finite).all() and (
+            np.abs(array[finite].real).max(initial=0) <= torch.finfo(dtype).max
+        )
+    else:
+        fits = (back == array).all() and (dtype.is_signed or not (array < 0).any())
+    return converted if fits else None

@@ -1,0 +1,137 @@
+"""Python values as MessagePack, such that equal values of the same types come back.
+
+What MessagePack would change or refuse travels as an extension. Anything else needs pickle.
+"""
+
+import pickle
+from enum import IntEnum
+from typing import Any
+
+import numpy as np
+import torch
+from msgspec import msgpack
+
+from tqasync.codec.tensors import allocate, bytes_of, name_of, torch_dtype
+from tqasync.errors import ConfigError, SchemaError
+
+
+class Ext(IntEnum):
+    TUPLE = 1
+    SET = 2
+    FROZENSET = 3
+    BYTEARRAY = 4
+    BIG_INT = 5
+    COMPLEX = 6
+    SURROGATES = 7
+    TENSOR = 8
+    ARRAY = 9
+    NUMPY_SCALAR = 10
+    OBJECT_ARRAY = 11
+    PAIRS = 12
+    PICKLE = 13
+
+
+_CONTAINERS: dict[type, Ext] = {tuple: Ext.TUPLE, set: Ext.SET, frozenset: Ext.FROZENSET}
+
+
+class ObjectCodec:
+    def __init__(self, *, allow_pickle: bool) -> None:
+        self._allow_pickle = allow_pickle
+        self.decode = msgpack.Decoder(ext_hook=self._revive).decode
+
+    def encode(self, value: Any) -> bytes:
+        try:
+            return msgpack.encode(self._plain(value))
+        except RecursionError:
+            return msgpack.encode(self._pickled(value, "a value that contains itself"))
+
+    def _plain(self, value: Any) -> Any:
+        kind = type(value)
+        if kind is str:
+            return value if value.isascii() else _text(value)
+        if value is None or kind in (float, bool, bytes):
+            return value
+        if kind is int:
+            if -(2**63) <= value < 2**64:
+                return value
+            return self._ext(Ext.BIG_INT, hex(value))
+        if kind is list:
+            return [self._plain(item) for item in value]
+        if kind is dict:
+            if all(type(key) is str and key.isascii() for key in value):
+                return {key: self._plain(item) for key, item in value.items()}
+            return self._ext(Ext.PAIRS, [list(pair) for pair in value.items()])
+        if kind in _CONTAINERS:
+            return self._ext(_CONTAINERS[kind], list(value))
+        if kind is bytearray:
+            return msgpack.Ext(Ext.BYTEARRAY.value, value)
+        if kind is complex:
+            return self._ext(Ext.COMPLEX, [value.real, value.imag])
+        if isinstance(value, torch.Tensor):
+            parts = [name_of(value.dtype), list(value.shape), bytes_of(value)]
+            return msgpack.Ext(Ext.TENSOR.value, msgpack.encode(parts))
+        if kind is np.ndarray and value.dtype == object:
+            return self._ext(Ext.OBJECT_ARRAY, [list(value.shape), value.ravel().tolist()])
+        if (kind is np.ndarray or isinstance(value, np.generic)) and value.dtype.kind not in "OVT":
+            code = Ext.ARRAY if kind is np.ndarray else Ext.NUMPY_SCALAR
+            array = np.asarray(value)
+            return self._ext(code, [array.dtype.str, list(array.shape), array.tobytes()])
+        return self._pickled(value, f"a {kind.__module__}.{kind.__qualname__}")
+
+    def _ext(self, code: Ext, value: Any) -> msgpack.Ext:
+        return msgpack.Ext(code.value, msgpack.encode(self._plain(value)))
+
+    def _pickled(self, value: Any, what: str) -> msgpack.Ext:
+        if not self._allow_pickle:
+            raise SchemaError(
+                f"holds {what}, which needs pickle: use plain values, or pass "
+                "allow_pickle=True to the writer and to every reader"
+            )
+        try:
+            return msgpack.Ext(Ext.PICKLE.value, pickle.dumps(value, pickle.HIGHEST_PROTOCOL))
+        except Exception as error:
+            raise SchemaError(f"holds {what} that cannot be pickled: {error}") from error
+
+    def _revive(self, code: int, data: memoryview) -> Any:
+        match code:
+            case Ext.PICKLE:
+                if not self._allow_pickle:
+                    raise ConfigError("holds pickled values: pass allow_pickle=True to read them")
+                return pickle.loads(data)
+            case Ext.BYTEARRAY:
+                return bytearray(data)
+            case Ext.SURROGATES:
+                return str(data, "utf-8", "surrogatepass")
+        value = self.decode(data)
+        match code:
+            case Ext.TUPLE:
+                return tuple(value)
+            case Ext.PAIRS:
+                return dict(value)
+            case Ext.SET:
+                return set(value)
+            case Ext.FROZENSET:
+                return frozenset(value)
+            case Ext.BIG_INT:
+                return int(value, 16)
+            case Ext.COMPLEX:
+                return complex(*value)
+            case Ext.TENSOR:
+                dtype, shape, content = torch_dtype(value[0]), value[1], value[2]
+                tensor, memory = allocate(len(content) // dtype.itemsize, dtype, pinned=False)
+                memory[:] = content
+                return tensor.view(shape)
+            case Ext.ARRAY | Ext.NUMPY_SCALAR:
+                array = np.frombuffer(value[2], value[0]).reshape(value[1]).copy()
+                return array if code == Ext.ARRAY else array[()]
+            case Ext.OBJECT_ARRAY:
+                return np.fromiter(value[1], object).reshape(value[0])
+        raise ConfigError("was written by a newer release of tqasync: upgrade this one")
+
+
+def _text(value: str) -> str | msgpack.Ext:
+    try:
+        value.encode()
+    except UnicodeEncodeError:
+        return msgpack.Ext(Ext.SURROGATES.value, value.encode("utf-8", "surrogatepass"))
+    return value

@@ -1,0 +1,73 @@
+"""Reads what users pass as `data` into named columns of equal length."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+import torch
+from tensordict import TensorDictBase, is_non_tensor, is_tensor_collection
+
+from tqasync.errors import ConfigError, SchemaError
+from tqasync.schema import field_name, show_field
+
+Data: TypeAlias = TensorDictBase | Mapping[Any, Any]
+
+
+class Objects(list[Any]):
+    """Values that came as a `NonTensorStack`, so that a new field holds them as objects."""
+
+
+def columns_of(data: Data | None) -> tuple[dict[str, Any], int | None]:
+    """The columns by flat name, and how many rows they have if anything tells."""
+    columns: dict[str, Any] = {}
+    if data is None:
+        return columns, None
+    if type(data) is not dict and not (isinstance(data, Mapping) or is_tensor_collection(data)):
+        raise SchemaError(
+            f"data must be a TensorDict or a mapping of columns, not a {type(data).__name__}: "
+            "pass {'field': [one value per row]}"
+        )
+    _flatten(data, (), columns)
+    lengths = {len(column) for column in columns.values()}
+    if len(lengths) > 1:
+        told = ", ".join(f"{show_field(name)} has {len(it)}" for name, it in columns.items())
+        raise SchemaError(f"columns must have the same length, one value per row, but {told}")
+    return columns, lengths.pop() if lengths else None
+
+
+def _flatten(data: Any, path: tuple[Any, ...], columns: dict[str, Any]) -> None:
+    for key, column in data.items():
+        try:
+            name = field_name((*path, key) if path else key)
+        except ConfigError as error:
+            raise SchemaError(str(error)) from None
+        if name in columns:
+            raise SchemaError(f"field {show_field(name)} is given twice")
+        if type(column) is list:
+            columns[name] = column
+        elif is_non_tensor(column):
+            columns[name] = Objects(column.tolist()) if column.batch_dims else _refuse(name, column)
+        elif isinstance(column, Mapping) or is_tensor_collection(column):
+            _flatten(column, (*path, key), columns)
+        else:
+            columns[name] = _as_column(name, column)
+
+
+def _as_column(name: str, column: Any) -> Any:
+    if isinstance(column, torch.Tensor) and column.dim():
+        strided_nest = column.is_nested and column.layout != torch.jagged
+        return list(column.unbind()) if strided_nest else column
+    if isinstance(column, np.ndarray) and column.ndim:
+        if column.dtype.kind in "biufc":
+            return column
+        return column.tolist() if column.dtype.kind in "OUST" else Objects(column)
+    if isinstance(column, Sequence) and not isinstance(column, str | bytes | bytearray):
+        return list(column)
+    return _refuse(name, column)
+
+
+def _refuse(name: str, column: Any) -> Any:
+    raise SchemaError(
+        f"field {show_field(name)} is a single {type(column).__name__}, not a column: "
+        "give one value per row, and wrap a single row in a list"
+    )

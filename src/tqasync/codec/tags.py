@@ -1,0 +1,38 @@
+"""Tags as MessagePack maps, which the controller can read without torch."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from msgspec import msgpack
+
+from tqasync.errors import SchemaError
+
+
+def plain(value: Any) -> Any:
+    """NumPy and torch values as the Python numbers and lists that they stand for."""
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    if isinstance(value, Mapping):
+        return dict(value)
+    raise TypeError(f"a {type(value).__name__} is not a number, string, list or dict")
+
+
+def encode_tags(tags: Sequence[Mapping[str, Any] | None]) -> list[bytes | None]:
+    encoded: list[bytes | None] = []
+    for row, values in enumerate(tags):
+        try:
+            if values is not None and not (
+                isinstance(values, Mapping) and all(isinstance(name, str) for name in values)
+            ):
+                raise TypeError("they must be a dict with strings for keys")
+            data = msgpack.encode(values, enc_hook=plain) if values else None
+            if data:
+                msgpack.decode(data)  # what the controller could not read is refused here
+        except (TypeError, ValueError, OverflowError, RecursionError) as error:
+            raise SchemaError(f"the tags of row {row} cannot be stored: {error}") from None
+        encoded.append(data)
+    return encoded
+
+
+def decode_tags(tags: Sequence[bytes | None] | None, rows: int) -> tuple[dict[str, Any], ...]:
+    return tuple([msgpack.decode(data) if data else {} for data in tags or [None] * rows])

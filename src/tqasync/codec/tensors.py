@@ -1,0 +1,65 @@
+"""Tensors and arrays as plain bytes, for every dtype that torch has."""
+
+from functools import cache
+from typing import Any, TypeAlias
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from tqasync.errors import ConfigError, SchemaError
+
+Array: TypeAlias = torch.Tensor | NDArray[Any]
+
+
+@cache
+def name_of(dtype: torch.dtype | np.dtype[Any]) -> str:
+    """The name that torch and NumPy share, or "object" for what only NumPy can hold."""
+    if isinstance(dtype, torch.dtype):
+        return str(dtype).removeprefix("torch.")
+    return dtype.name if dtype.kind in "biufc" and hasattr(torch, dtype.name) else "object"
+
+
+@cache
+def torch_dtype(name: str) -> torch.dtype:
+    dtype = getattr(torch, name, None)
+    if not isinstance(dtype, torch.dtype):
+        raise SchemaError(f"this release of torch has no dtype {name!r}")
+    return dtype
+
+
+def declared_name(dtype: Any) -> str:
+    """Read a dtype as `declare` takes it: torch's, NumPy's, a name, or `object`."""
+    if isinstance(dtype, str):
+        dtype = getattr(torch, dtype.removeprefix("torch."), dtype)
+    if isinstance(dtype, torch.dtype):
+        return name_of(dtype)
+    try:
+        return name_of(np.dtype(dtype))
+    except TypeError:
+        raise ConfigError(f"{dtype!r} is not a dtype: use torch's, such as torch.int64") from None
+
+
+def bytes_of(array: Array) -> memoryview:
+    """The elements in C order. A view, wherever the array already lies that way."""
+    if isinstance(array, np.ndarray):
+        native = np.ascontiguousarray(array, array.dtype.newbyteorder("="))
+        return native.reshape(-1).view(np.uint8).data
+    try:
+        return array.numpy().data.cast("B")
+    except (TypeError, RuntimeError):
+        pass  # empty, strided, on a device, in a graph, or of a dtype that NumPy lacks
+    if array.layout != torch.strided or array.is_quantized or array.is_meta or array.is_nested:
+        raise SchemaError("is a sparse, quantized, nested or meta tensor: make it a plain one")
+    tensor = array.detach().cpu().resolve_conj().resolve_neg().contiguous()
+    return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8).numpy().data
+
+
+def allocate(count: int, dtype: torch.dtype, *, pinned: bool) -> tuple[torch.Tensor, memoryview]:
+    """A flat tensor that owns its memory, and that memory as bytes."""
+    if pinned or not count:
+        tensor = torch.empty(count, dtype=dtype, device="cpu", pin_memory=pinned)
+        return tensor, bytes_of(tensor)
+    # NumPy asks the kernel for huge pages, which fill several times faster than small ones.
+    memory = np.empty(count * dtype.itemsize, np.uint8).data
+    return torch.frombuffer(memory, dtype=dtype), memory

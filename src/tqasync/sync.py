@@ -1,0 +1,27 @@
+"""The same `Queue` without `await`: safe from any thread, and inside a running loop."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from tqasync.client import entry
+from tqasync.client.blocking import Queue, Stream
+from tqasync.protocols import SamplerFactory
+
+__all__ = ["Queue", "Stream", "connect", "open"]
+
+
+def open(
+    storage: str | os.PathLike[str] | None = None,
+    *,
+    capacity: int | str | None = None,
+    samplers: Mapping[str, SamplerFactory] | None = None,
+    **settings: Any,
+) -> Queue:
+    """As `tqasync.open`. Use the queue in a `with` block, or call its `close`."""
+    return Queue(entry.open(storage, capacity=capacity, samplers=samplers, **settings).start)
+
+
+def connect(address: str | None = None, **settings: Any) -> Queue:
+    """As `tqasync.connect`. Use the queue in a `with` block, or call its `close`."""
+    return Queue(entry.connect(address, **settings).start)

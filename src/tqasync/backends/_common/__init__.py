@@ -1,0 +1,1 @@
+"""What the backends that leave this process have in common. Not a public interface."""

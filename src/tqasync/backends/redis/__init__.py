@@ -1,0 +1,5 @@
+"""Blobs in Redis or Redis Cluster."""
+
+from tqasync.backends.redis.storage import open_redis
+
+__all__ = ["open_redis"]

@@ -1,0 +1,136 @@
+"""One Redis server or a cluster of them, behind one interface that raises only named errors."""
+
+import asyncio
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import partial
+from typing import Any, TypeAlias
+from urllib.parse import parse_qs, urlsplit
+
+from redis.asyncio import Redis, RedisCluster
+from redis.asyncio.retry import Retry
+from redis.backoff import NoBackoff
+from redis.exceptions import RedisError, ResponseError
+
+from tqasync.backends._common import patience
+from tqasync.backends._common.place import Place
+from tqasync.backends.redis.faults import diagnose, is_outage
+from tqasync.errors import ConfigError
+from tqasync.protocols import Site
+
+Arguments: TypeAlias = tuple[str | int | bytes | memoryview, ...]
+
+_SCHEMES = ("redis", "rediss", "redis+cluster", "rediss+cluster")
+_SCAN_COUNT = 2000
+_CLOSE_SECONDS = 1.0
+
+
+class Server:
+    def __init__(self, site: Site) -> None:
+        self.place = Place(site)
+        self._diagnose = partial(diagnose, self.place)
+        self._patience = patience.Patience(site.options, self._diagnose)
+        self._scanning = asyncio.Lock()
+        try:
+            self._client = _make_client(site)
+        except Exception as cause:  # noqa: BLE001 - a bad option can raise anything
+            said = self.place.quote(cause)
+        else:
+            return
+        raise ConfigError(f"cannot use Redis at {self.place}: {said}")
+
+    @property
+    def is_cluster(self) -> bool:
+        return isinstance(self._client, RedisCluster)
+
+    async def execute(self, commands: Sequence[Arguments]) -> list[Any]:
+        """Send one pipeline. A command that the server refuses has an `Error` for its reply."""
+
+        async def attempt() -> list[Any]:
+            pipeline: Any = self._client.pipeline(transaction=False)
+            for arguments in commands:
+                pipeline.execute_command(*arguments)
+            replies: list[Any] = await pipeline.execute(raise_on_error=False)
+            if outage := next(filter(is_outage, replies), None):
+                raise outage
+            return replies
+
+        replies = await self._patience.request(attempt)
+        return [self._diagnose(r) if isinstance(r, Exception) else r for r in replies]
+
+    async def describe(self) -> list[dict[str, Any]]:
+        """The INFO of each primary; empty for one whose ACL or proxy withholds it."""
+
+        async def info(route: dict[str, Any]) -> dict[str, Any]:
+            try:
+                return dict(await self._client.info(**route))
+            except ResponseError:
+                return {}
+
+        return [await self._patience.request(partial(info, to)) for to in await self._primaries()]
+
+    async def scan(self, prefix: str) -> list[str]:
+        """The keys that start with `prefix`, which holds no glob character. Some may repeat."""
+        keys: list[str] = []
+        # Many writers can depart at once, and the connection pool raises where it could wait.
+        async with self._scanning:
+            for route in await self._primaries():
+                cursor = None
+                while cursor != 0:
+                    step = partial(self._scan_step, prefix, cursor or 0, route)
+                    cursor, found = await self._patience.request(step)
+                    keys += (key.decode(errors="replace") for key in found)
+        return keys
+
+    async def aclose(self) -> None:
+        # A frozen server never takes the bytes that a closing connection waits to flush.
+        with suppress(RedisError, OSError):
+            async with asyncio.timeout(_CLOSE_SECONDS):
+                await self._client.aclose()
+
+    async def _primaries(self) -> list[dict[str, Any]]:
+        """For each primary, the keyword arguments that send a command to it."""
+        if not isinstance(self._client, RedisCluster):
+            return [{}]
+        await self._patience.request(self._client.initialize)
+        return [{"target_nodes": node} for node in self._client.get_primaries()]
+
+    async def _scan_step(
+        self, prefix: str, cursor: int, route: dict[str, Any]
+    ) -> tuple[int, list[bytes]]:
+        reply: Any = await self._client.scan(cursor, f"{prefix}*", _SCAN_COUNT, **route)
+        cursors, keys = reply
+        return (cursors[route["target_nodes"].name] if route else cursors), keys
+
+
+def _make_client(site: Site) -> Redis | RedisCluster:
+    scheme, _, rest = site.url.partition("://")
+    if scheme not in _SCHEMES:
+        raise ValueError(f"the scheme must be one of {', '.join(_SCHEMES)}")
+    url = f"{scheme.removesuffix('+cluster')}://{rest}"
+    parts = urlsplit(url)
+    # redis-py would take the start of such a password for the port, and connect to it.
+    if "@" in parts.path + parts.query + parts.fragment:
+        raise ValueError("percent-encode any '/', '?', '#' or '@' in the password")
+    if not re.fullmatch(r"/?[0-9]*/?", parts.path):
+        raise ValueError("the URL's path must be a database number")
+
+    options = {name: value for name, value in site.options.items() if name != patience.OPTION}
+    fixed: dict[str, Any] = {
+        "decode_responses": False,
+        # With a socket timeout, redis-py sends under `wait_for`, which can swallow a cancellation
+        # on Python 3.11. `Patience` keeps the time.
+        "socket_timeout": None,
+        "socket_connect_timeout": None,
+    }
+    if taken := sorted(fixed.keys() & {*options, *parse_qs(parts.query)}):
+        raise ValueError(
+            f"{taken[0]!r} cannot be set; the storage option {patience.OPTION!r} sets the timeouts"
+        )
+    options = {"protocol": 2, **options, **fixed}
+    if scheme.endswith("+cluster"):
+        # The cluster client looks for a failover only when it has a retry left.
+        return RedisCluster.from_url(url, **{"retry": Retry(NoBackoff(), 1), **options})
+    client: Redis = Redis.from_url(url, **options)
+    return client

@@ -1,0 +1,147 @@
+"""The Redis `Storage`: a blob is a run of string values under the queue's key prefix."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from tqasync.backends._common import names, ranges
+from tqasync.backends.redis.pipeliner import Pipeliner
+from tqasync.backends.redis.server import Arguments, Server
+from tqasync.errors import ConfigError, Error, Full
+from tqasync.protocols import Read, Site, Storage
+
+logger = logging.getLogger("tqasync.backends.redis")
+
+FORMAT = 1
+# Just under 1 MiB, so that a value and its header fill one of the server's allocation classes
+# and do not spill into the next, which is a quarter larger.
+VALUE_BYTES = (1 << 20) - 64
+# Alignment padding is cheaper to fetch than the command that would skip it.
+_MAX_GAP = 128
+
+
+async def open_redis(site: Site) -> Storage:
+    """Open `redis://`, `rediss://`, `redis+cluster://` or `rediss+cluster://`."""
+    server = Server(site)
+    storage = RedisStorage(site, server)
+    try:
+        _review(server, await server.describe(), warn=site.owner)
+        # Proves the right to write under the prefix, and passes on a full server, which must
+        # still be drained.
+        await storage.delete([names.Namer(site.writer).next(0)])
+    except BaseException:
+        await storage.aclose()
+        raise
+    return storage
+
+
+def _review(server: Server, primaries: Sequence[Mapping[str, Any]], *, warn: bool) -> None:
+    if not server.is_cluster and any(info.get("cluster_enabled") for info in primaries):
+        raise ConfigError(f"Redis at {server.place} is a cluster node: use redis+cluster://")
+    # The volatile-* policies spare keys without an expiry, and these have none.
+    policies = {info.get("maxmemory_policy", "") for info in primaries}
+    if warn and (evicting := sorted(p for p in policies if p.startswith("allkeys"))):
+        logger.warning(
+            "Redis at %s has maxmemory-policy %s, and will drop rows when it fills: set "
+            "maxmemory-policy to noeviction",
+            server.place,
+            evicting[0],
+        )
+
+
+class RedisStorage:
+    def __init__(self, site: Site, server: Server) -> None:
+        self._server = server
+        self._place = str(server.place)
+        self._pipeliner = Pipeliner(server)
+        self._namer = names.Namer(site.writer)
+        # No hash tag: on a cluster the values of one blob spread over the nodes.
+        self._prefix = f"tqasync:v{FORMAT}:{site.queue}:"
+
+    def __repr__(self) -> str:
+        return f"<RedisStorage {self._place} {self._prefix}*>"
+
+    async def put(self, buffers: Sequence[memoryview]) -> str:
+        views = ranges.flatten(buffers)
+        blob = self._namer.next(sum(map(len, views)))
+        try:
+            await self._pipeliner.run(
+                _Set(self._key(blob, index), value)
+                for index, value in enumerate(ranges.cut(views, VALUE_BYTES))
+            )
+        except Full:
+            # The values that did fit would keep the server full.
+            with suppress(Error):
+                await self.delete([blob])
+            raise
+        return blob
+
+    async def get(self, reads: Sequence[Read]) -> None:
+        spans = ranges.plan(reads, part_size=VALUE_BYTES, max_gap=_MAX_GAP, place=self._place)
+        await self._pipeliner.run(
+            _GetRange(self._key(span.blob, span.part), span, self._place) for span in spans
+        )
+
+    async def delete(self, blobs: Sequence[str]) -> None:
+        parts = names.parts_of(blobs, VALUE_BYTES)
+        await self._pipeliner.run(_Unlink(self._prefix + part) for part in parts)
+
+    async def list(self, writer: str | None = None) -> Sequence[str]:
+        keys = await self._server.scan(self._prefix + names.writer_prefix(writer))
+        return names.blobs_among(key.removeprefix(self._prefix) for key in keys)
+
+    async def aclose(self) -> None:
+        try:
+            await self._pipeliner.aclose()
+        finally:
+            await self._server.aclose()
+
+    def _key(self, blob: str, index: int) -> str:
+        return self._prefix + names.part_name(blob, index)
+
+
+@dataclass(slots=True)
+class _Set:
+    key: str
+    views: list[memoryview]
+
+    @property
+    def size(self) -> int:
+        return sum(map(len, self.views))
+
+    def arguments(self) -> Arguments:
+        return "SET", self.key, self.views[0] if len(self.views) == 1 else b"".join(self.views)
+
+    def accept(self, reply: object) -> None:
+        pass
+
+
+@dataclass(slots=True)
+class _GetRange:
+    key: str
+    span: ranges.Span
+    place: str
+
+    @property
+    def size(self) -> int:
+        return self.span.size
+
+    def arguments(self) -> Arguments:
+        return "GETRANGE", self.key, self.span.start, self.span.stop - 1  # the end is inclusive
+
+    def accept(self, reply: bytes) -> None:
+        self.span.fill(reply, self.place)
+
+
+@dataclass(slots=True)
+class _Unlink:
+    key: str
+    size = 0
+
+    def arguments(self) -> Arguments:
+        return "UNLINK", self.key
+
+    def accept(self, reply: object) -> None:
+        pass

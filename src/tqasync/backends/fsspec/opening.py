@@ -1,0 +1,72 @@
+"""Chooses the `Storage` that serves a URL."""
+
+import asyncio
+import os
+
+import fsspec
+
+from tqasync.backends._common.place import Place
+from tqasync.backends.fsspec.local import LocalStorage
+from tqasync.backends.fsspec.objects import Folder, ObjectStorage
+from tqasync.backends.fsspec.threaded import ThreadedFolder
+from tqasync.errors import ConfigError
+from tqasync.protocols import Site, Storage
+
+_UNFIT = {
+    "exists in one process only": ("memory", "pyscript"),
+    "is read-only": (
+        *("data", "dvc", "gist", "git", "github", "http", "https"),
+        *("libarchive", "reference", "tar", "wandb"),
+    ),
+    "cannot be written by several processes": ("zip",),
+    "only wraps another file system": (
+        *("async_wrapper", "asyncwrapper", "blockcache", "cached", "dask"),
+        *("dir", "filecache", "generic", "simplecache"),
+    ),
+}
+
+
+async def open_fsspec(site: Site) -> Storage:
+    """Open `file://`, a plain path, `s3://`, or another protocol that processes can share."""
+    scheme, separator, path = site.url.partition("://")
+    storage: LocalStorage | ObjectStorage
+    if not separator or scheme in ("file", "local"):
+        storage = LocalStorage(site, _absolute(path if separator else site.url))
+    else:
+        # Importing a file system's package can take a second.
+        storage = ObjectStorage(site, await asyncio.to_thread(_remote_folder, site, scheme))
+    try:
+        await storage.start()
+    except BaseException:
+        await storage.aclose()
+        raise
+    return storage
+
+
+def _absolute(path: str) -> str:
+    if not path:
+        raise ConfigError("the storage URL names no folder: write file:///path/to/folder")
+    return os.path.abspath(os.path.expanduser(path))
+
+
+def _remote_folder(site: Site, scheme: str) -> Folder:
+    outermost = scheme.partition("::")[0]
+    for flaw, schemes in _UNFIT.items():
+        if outermost in schemes:
+            raise ConfigError(
+                f"{outermost}:// {flaw}, so it cannot hold a queue: use file://, s3:// or redis://"
+            )
+    if scheme in ("s3", "s3a"):
+        try:
+            from tqasync.backends.fsspec.s3 import S3Folder
+        except ImportError as missing:
+            raise ConfigError(f"{scheme}:// needs s3fs: pip install 'tqasync[s3]'") from missing
+        return S3Folder(site)
+    try:
+        return ThreadedFolder(site, fsspec.get_filesystem_class(scheme))
+    except (ImportError, ValueError) as cause:
+        place = Place(site)
+        raise ConfigError(
+            f"cannot open {place} ({place.quote(cause)}): install the package that provides "
+            f"{scheme}://, or correct the URL"
+        ) from None

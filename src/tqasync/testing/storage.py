@@ -1,0 +1,261 @@
+"""What every `Storage` must do."""
+
+import asyncio
+import multiprocessing
+import random
+from collections.abc import AsyncIterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
+
+import pytest
+import pytest_asyncio
+
+from tqasync.errors import DataLost
+from tqasync.protocols import Read, Site, Storage, StorageFactory
+from tqasync.testing.backend import Backend, Sites
+
+MIB = 1 << 20
+
+
+def noise(size: int, seed: int = 0) -> bytes:
+    return random.Random(seed).randbytes(size)
+
+
+async def put(storage: Storage, *pieces: bytes) -> str:
+    return await storage.put([memoryview(piece) for piece in pieces])
+
+
+async def fetch(storage: Storage, ranges: Sequence[tuple[str, int, int]]) -> list[bytes]:
+    """Read each `(blob, offset, size)`, in one call."""
+    reads = [Read(blob, offset, memoryview(bytearray(size))) for blob, offset, size in ranges]
+    await storage.get(reads)
+    return [bytes(read.into) for read in reads]
+
+
+async def holds(storage: Storage, blob: str, data: bytes) -> bool:
+    """Compares out of pytest's sight, which would take minutes to show a difference of MBs."""
+    return await fetch(storage, [(blob, 0, len(data))]) == [data]
+
+
+def _echo(factory: StorageFactory, site: Site, blob: str, size: int) -> str:
+    async def reverse() -> str:
+        storage = await factory(site)
+        try:
+            [data] = await fetch(storage, [(blob, 0, size)])
+            return await put(storage, data[::-1])
+        finally:
+            await storage.aclose()
+
+    return asyncio.run(reverse())
+
+
+@pytest.mark.asyncio
+class StorageSuite:
+    """Inherit from this in a class named `Test...`, and override the fixture `backend`."""
+
+    large_blob_bytes = 34 * MIB + 5
+    """Should exceed any size at which the backend cuts a blob up."""
+
+    @pytest.fixture
+    def backend(self) -> Backend:
+        raise NotImplementedError("override the fixture `backend` to return a Backend")
+
+    @pytest_asyncio.fixture
+    async def sites(self, backend: Backend) -> AsyncIterator[Sites]:
+        async with Sites(backend) as sites:
+            yield sites
+
+    async def test_a_blob_is_its_buffers_joined(self, sites: Sites) -> None:
+        writer, reader = await sites.open(), await sites.open()
+        blob = await put(writer, b"ab", b"", b"\r\n\0", b"cdef")
+        assert isinstance(blob, str)
+        assert await fetch(reader, [(blob, 0, 9)]) == [b"ab\r\n\0cdef"]
+
+    async def test_another_process_reads_and_writes(self, sites: Sites) -> None:
+        storage = await sites.open()
+        blob = await put(storage, b"stressed")
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+            echo = process.submit(_echo, sites.backend.factory, sites.site(), blob, 8)
+            answer = await asyncio.wrap_future(echo)
+        assert await fetch(storage, [(answer, 0, 8)]) == [b"desserts"]
+
+    async def test_a_put_takes_thousands_of_buffers(self, sites: Sites) -> None:
+        storage = await sites.open()
+        pieces = [noise(index % 700, index) for index in range(5000)]
+        assert await holds(storage, await put(storage, *pieces), b"".join(pieces))
+
+    async def test_buffers_may_change_once_put_returns(self, sites: Sites) -> None:
+        storage = await sites.open()
+        buffer = bytearray(b"before")
+        blob = await storage.put([memoryview(buffer)])
+        buffer[:] = b"after!"
+        assert await fetch(storage, [(blob, 0, 6)]) == [b"before"]
+
+    async def test_an_empty_blob_is_a_blob(self, sites: Sites) -> None:
+        storage = await sites.open()
+        blobs = [await put(storage), await put(storage, b"")]
+        assert await fetch(storage, [(blob, 0, 0) for blob in blobs]) == [b"", b""]
+        assert sorted(await sites.owner.list()) == sorted(blobs)
+
+    async def test_empty_requests_do_nothing(self, sites: Sites) -> None:
+        storage = await sites.open()
+        blob = await put(storage, b"abc")
+        await storage.get([])
+        await storage.delete([])
+        ranges = [(blob, 0, 0), (blob, 3, 0), (blob, 0, 3)]
+        assert await fetch(storage, ranges) == [b"", b"", b"abc"]
+
+    async def test_ranges_may_touch_overlap_repeat_and_come_in_any_order(
+        self, sites: Sites
+    ) -> None:
+        storage = await sites.open()
+        data = bytes(range(256))
+        blob = await put(storage, data)
+        ranges = [(200, 56), (0, 10), (10, 10), (5, 100), (5, 100), (7, 1), (255, 1), (110, 3)]
+        found = await fetch(storage, [(blob, offset, size) for offset, size in ranges])
+        assert found == [data[offset : offset + size] for offset, size in ranges]
+
+    async def test_a_read_touches_nothing_beside_its_buffer(self, sites: Sites) -> None:
+        storage = await sites.open()
+        blob = await put(storage, b"abcdef")
+        frame = memoryview(bytearray(b"......"))
+        await storage.get([Read(blob, 0, frame[1:3]), Read(blob, 3, frame[4:5])])
+        assert bytes(frame) == b".ab.d."
+
+    async def test_a_get_takes_thousands_of_reads_over_many_blobs(self, sites: Sites) -> None:
+        storage = await sites.open()
+        stored = {}
+        for seed in range(20):
+            data = noise(20_000, seed)
+            stored[await put(storage, data)] = data
+        ranges = [(blob, offset, 100) for blob in stored for offset in range(0, 20_000, 100)]
+        random.Random(0).shuffle(ranges)
+        found = await fetch(storage, ranges)
+        expected = (stored[blob][offset : offset + size] for blob, offset, size in ranges)
+        assert all(got == wanted for got, wanted in zip(found, expected, strict=True))
+
+    async def test_a_large_blob_reads_back_whole_and_at_every_seam(self, sites: Sites) -> None:
+        storage = await sites.open()
+        data = noise(self.large_blob_bytes)
+        blob = await put(storage, data[:1000], data[1000:])
+        assert await holds(storage, blob, data)
+        offsets = range(MIB - 4096, len(data) - 8192, MIB)
+        found = await fetch(storage, [(blob, offset, 8192) for offset in offsets])
+        assert all(got == data[at : at + 8192] for got, at in zip(found, offsets, strict=True))
+        assert list(await sites.owner.list()) == [blob]
+        await sites.owner.delete([blob])
+        assert not await sites.owner.list()
+
+    async def test_calls_may_overlap(self, sites: Sites) -> None:
+        storage = await sites.open()
+
+        async def round_trip(seed: int) -> bool:
+            data = noise(13_000 + seed, seed)
+            return await holds(storage, await put(storage, data), data)
+
+        assert all(await asyncio.gather(*map(round_trip, range(200))))
+
+    async def test_names_are_never_reused(self, sites: Sites) -> None:
+        blobs = []
+        for _ in range(2):
+            storage = await sites.open()
+            for _ in range(3):
+                blobs.append(await put(storage, b"the same bytes"))
+                await sites.owner.delete(blobs[-1:])
+            await sites.close(storage)
+        assert len(set(blobs)) == len(blobs)
+
+    @pytest.mark.parametrize(("offset", "size"), [(0, 7), (5, 2), (6, 1), (64 * MIB, 1)])
+    async def test_reading_past_the_end_is_data_lost(
+        self, sites: Sites, offset: int, size: int
+    ) -> None:
+        storage = await sites.open()
+        blob = await put(storage, b"abcdef")
+        with pytest.raises(DataLost):
+            await fetch(storage, [(blob, offset, size)])
+
+    async def test_a_deleted_blob_is_data_lost_even_to_a_past_reader(self, sites: Sites) -> None:
+        storage = await sites.open()
+        kept, gone = await put(storage, b"kept"), await put(storage, b"gone")
+        assert await holds(storage, gone, b"gone")
+        await sites.owner.delete([gone])
+        with pytest.raises(DataLost):
+            await fetch(storage, [(kept, 0, 4), (gone, 0, 4)])
+        assert await holds(storage, kept, b"kept")
+
+    async def test_delete_ignores_missing_blobs(self, sites: Sites) -> None:
+        storage = await sites.open()
+        first, second, third = [await put(storage, b"x") for _ in range(3)]
+        await sites.owner.delete([first])
+        await sites.owner.delete([first, second, second])
+        assert list(await sites.owner.list()) == [third]
+
+    async def test_list_sees_what_was_written_since_it_last_looked(self, sites: Sites) -> None:
+        storage = await sites.open()
+        blobs = []
+        for _ in range(2):
+            blobs.append(await put(storage, b"x"))
+            assert sorted(await sites.owner.list()) == sorted(blobs)
+
+    async def test_list_tells_writers_apart(self, sites: Sites) -> None:
+        blobs = {}
+        for writer in ("w1", "w10", "xw1"):
+            storage = await sites.open(writer)
+            blobs[writer] = sorted([await put(storage, b"a"), await put(storage, b"b")])
+            await sites.close(storage)
+        assert {writer: sorted(await sites.owner.list(writer)) for writer in blobs} == blobs
+        assert not await sites.owner.list("w")
+
+    async def test_blobs_outlive_their_writer(self, sites: Sites) -> None:
+        writer = await sites.open()
+        blob = await put(writer, b"stays")
+        await sites.close(writer)
+        assert await holds(await sites.open(), blob, b"stays")
+
+    async def test_queues_on_one_site_keep_apart(self, sites: Sites) -> None:
+        ours = await sites.open("same")
+        blob = await put(ours, b"ours")
+        async with Sites(sites.backend) as others:
+            theirs = await put(await others.open("same"), b"else")
+            assert list(await others.owner.list()) == [theirs]
+        assert list(await sites.owner.list()) == [blob]
+        assert await holds(await sites.open(), blob, b"ours")
+
+    async def test_a_cancelled_put_stops_and_leaves_only_what_list_reports(
+        self, sites: Sites
+    ) -> None:
+        storage = await sites.open("cancelled")
+        data = noise(3 * MIB)
+        for turns in (1, 2, 3, 5, 8, 20, 100):
+            await _cancel_after(turns, asyncio.create_task(put(storage, data)))
+        assert await holds(storage, await put(storage, data), data)
+        await sites.close(storage)
+        await sites.owner.delete(await sites.owner.list("cancelled"))
+        assert not await sites.owner.list()
+
+    async def test_a_cancelled_get_lets_go_of_its_buffers(self, sites: Sites) -> None:
+        storage = await sites.open()
+        data = noise(3 * MIB)
+        blob = await put(storage, data)
+        buffer = memoryview(bytearray(len(data)))
+
+        async def get_then_reuse() -> None:
+            try:
+                await storage.get([Read(blob, 0, buffer)])
+            finally:
+                buffer[:] = bytes(len(data))
+
+        for turns in (1, 2, 3, 5, 8, 20, 100):
+            await _cancel_after(turns, asyncio.create_task(get_then_reuse()))
+            assert await holds(storage, blob, data)
+            untouched = buffer.tobytes() == bytes(len(data))
+            assert untouched, "get wrote into a buffer after it had been cancelled"
+
+
+async def _cancel_after(turns: int, call: asyncio.Task[object]) -> None:
+    for _ in range(turns):
+        await asyncio.sleep(0)
+    if call.cancel():
+        await asyncio.wait([call])
+        assert call.cancelled(), "the call swallowed its cancellation"
+    else:
+        call.result()

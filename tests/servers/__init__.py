@@ -1,0 +1,63 @@
+"""A pytest plugin whose fixtures start real servers on loopback.
+
+A server that cannot be had fails the test, and never skips it.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from pathlib import Path
+
+import pytest
+
+from tests.servers.redis import RedisServer, run_cluster
+from tests.servers.s3 import S3Server
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items: list[pytest.Function]) -> None:
+    """Marks the tests that name a server. One that uses `getfixturevalue` marks itself."""
+    servers = {"redis_url", "redis_cluster_url", "redis_tls_server", "s3_server", "start_redis"}
+    for item in items:
+        if servers.intersection(getattr(item, "fixturenames", ())):
+            item.add_marker("server")
+
+
+@pytest.fixture(scope="session")
+def redis_url(tmp_path_factory: pytest.TempPathFactory) -> Iterator[str]:
+    with RedisServer(tmp_path_factory.mktemp("redis")) as server:
+        yield server.url
+
+
+@pytest.fixture(scope="session")
+def redis_cluster_url(tmp_path_factory: pytest.TempPathFactory) -> Iterator[str]:
+    with run_cluster(tmp_path_factory.mktemp("cluster")) as nodes:
+        yield f"redis+cluster://127.0.0.1:{nodes[0].port}"
+
+
+@pytest.fixture(scope="session")
+def redis_tls_server(tmp_path_factory: pytest.TempPathFactory) -> Iterator[RedisServer]:
+    with RedisServer(tmp_path_factory.mktemp("tls"), tls=True) as server:
+        yield server
+
+
+@pytest.fixture
+def start_redis(tmp_path: Path) -> Iterator[Callable[..., RedisServer]]:
+    """Starts servers that a test may configure, freeze or kill."""
+    with ExitStack() as stack:
+        yield lambda *flags, **how: stack.enter_context(RedisServer(tmp_path, *flags, **how))
+
+
+@pytest.fixture(scope="session")
+def s3_server(tmp_path_factory: pytest.TempPathFactory) -> Iterator[S3Server]:
+    with S3Server(tmp_path_factory.mktemp("s3")) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def s3_url(s3_server: S3Server) -> str:
+    return f"s3://{s3_server.bucket}/queues"
+
+
+@pytest.fixture
+def s3_options(s3_server: S3Server) -> dict[str, str]:
+    return s3_server.options()

@@ -1,0 +1,75 @@
+"""A server process whose log can be waited on."""
+
+import shutil
+import signal
+import socket
+import subprocess
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+import pytest
+
+
+def free_ports(count: int) -> list[int]:
+    with ExitStack() as stack:
+        listeners = [
+            stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)
+        ]
+        return [listener.getsockname()[1] for listener in listeners]
+
+
+class Process:
+    def __init__(self, command: list[str], folder: Path) -> None:
+        # Where util-linux is at hand, the server dies with a test run that is killed.
+        tether = ["setpriv", "--pdeathsig", "KILL"] if shutil.which("setpriv") else []
+        self._name = Path(command[0]).name
+        self._process = subprocess.Popen(
+            [*tether, *command],
+            cwd=folder,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            errors="replace",
+        )
+        self._log: list[str] = []
+        self._ended = False
+        self._changed = threading.Condition()
+        self._reader = threading.Thread(target=self._read_log, daemon=True)
+        self._reader.start()
+
+    def wait_for(self, text: str) -> None:
+        def logged() -> bool:
+            return any(text in line for line in self._log)
+
+        with self._changed:
+            self._changed.wait_for(lambda: self._ended or logged(), timeout=60)
+            if logged():
+                return
+        self.kill()
+        pytest.fail(f"{self._name} never logged {text!r}:\n{''.join(self._log[-30:])}")
+
+    @contextmanager
+    def frozen(self) -> Iterator[None]:
+        """The server keeps its sockets, and answers nothing."""
+        self._process.send_signal(signal.SIGSTOP)
+        try:
+            yield
+        finally:
+            self._process.send_signal(signal.SIGCONT)
+
+    def kill(self) -> None:
+        self._process.kill()
+        self._process.wait()
+        self._reader.join()
+
+    def _read_log(self) -> None:
+        with self._process.stdout as lines:
+            for line in lines:
+                with self._changed:
+                    self._log.append(line)
+                    self._changed.notify_all()
+        with self._changed:
+            self._ended = True
+            self._changed.notify_all()

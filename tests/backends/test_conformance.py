@@ -1,0 +1,45 @@
+"""Every built-in backend that leaves the process passes the suite that plugins must pass."""
+
+import pytest
+
+from tests.backends.mounted import open_mounted
+from tqasync.backends.fsspec import open_fsspec
+from tqasync.backends.redis import open_redis
+from tqasync.testing import Backend, StorageSuite
+
+
+class TestRedis(StorageSuite):
+    @pytest.fixture
+    def backend(self, redis_url):
+        return Backend(open_redis, redis_url)
+
+
+class TestRedisCluster(StorageSuite):
+    @pytest.fixture
+    def backend(self, redis_cluster_url):
+        return Backend(open_redis, redis_cluster_url)
+
+
+class TestRedisOverTls(StorageSuite):
+    @pytest.fixture
+    def backend(self, redis_tls_server):
+        options = {"ssl_ca_certs": redis_tls_server.certificate}
+        return Backend(open_redis, redis_tls_server.url, options)
+
+
+class TestLocalFiles(StorageSuite):
+    @pytest.fixture
+    def backend(self, tmp_path):
+        return Backend(open_fsspec, f"file://{tmp_path}/a folder [with] 100%?")
+
+
+class TestS3(StorageSuite):
+    @pytest.fixture
+    def backend(self, s3_url, s3_options):
+        return Backend(open_fsspec, s3_url, s3_options)
+
+
+class TestAnotherProtocol(StorageSuite):
+    @pytest.fixture
+    def backend(self, tmp_path):
+        return Backend(open_mounted, f"mounted://{tmp_path}")

@@ -1,0 +1,54 @@
+"""`nox` runs every check in one virtual environment, since installing torch takes the longest.
+
+nox -- lint types          only these checks
+nox -- tests -k capacity   what follows the checks' names goes to pytest
+nox -R                     reuse the environment as it is
+nox -s benchmarks          compare with TransferQueue
+"""
+
+from itertools import takewhile
+
+import nox
+
+nox.options.sessions = ["check"]
+# Unlike uv, pip heeds a machine's own choice of torch build, such as one for CPUs.
+nox.options.default_venv_backend = "virtualenv"
+
+PINS = "tests/requirements.txt"
+CHECKS = ("lint", "types", "imports", "tests", "examples")
+
+
+def install(session: nox.Session, *requirements: str) -> None:
+    # Torch goes first, or a package that needs it would choose its newest release.
+    session.install("torch==2.13.0")
+    session.install(*requirements)
+
+
+@nox.session
+def check(session: nox.Session) -> None:
+    """Run ruff, mypy, import-linter, the tests and the examples."""
+    named = list(takewhile(CHECKS.__contains__, session.posargs))
+    chosen, for_pytest = named or CHECKS, session.posargs[len(named) :]
+    install(session, "-r", PINS, "-e", ".[s3,testing]")
+
+    if "lint" in chosen:
+        session.run("ruff", "check")
+        session.run("ruff", "format", "--check")
+    if "types" in chosen:
+        session.run("mypy", "--strict")
+    if "imports" in chosen:
+        session.run("lint-imports")
+    if "tests" in chosen or "examples" in chosen:
+        if "examples" not in chosen:
+            for_pytest = ["-m", "not example", *for_pytest]
+        elif "tests" not in chosen:
+            for_pytest = ["-m", "example", *for_pytest]
+        session.run("python", "-m", "tests.servers.programs")
+        session.run("pytest", *for_pytest)
+
+
+@nox.session
+def benchmarks(session: nox.Session) -> None:
+    """Measure tqasync beside TransferQueue. Arguments go to `python -m benchmarks.run`."""
+    install(session, "-c", PINS, "-e", ".", "psutil", "transferqueue==0.1.11")
+    session.run("python", "-m", "benchmarks.run", *session.posargs)

@@ -127,9 +127,7 @@ class Consumers:
         """Raise unless the claimed rows are still leased, and not yet settled."""
         if found := self._member(claim.task, claim.stream):
             lease = found[1].leases.get(claim.step)
-            if not claim.positions or (
-                lease and set(claim.positions).difference(lease.step.padding) <= lease.pending
-            ):
+            if not claim.positions or (lease and lease.covers(claim.positions)):
                 return
         raise _lease_lost(claim, "cannot be consumed, and nothing was written")
 

@@ -45,6 +45,11 @@ class Lease:
     step: Step
     pending: set[int]
 
+    def covers(self, positions: tuple[int, ...]) -> bool:
+        """Whether these rows are still the member's. A replica may have released them."""
+        rows = set(positions).difference(self.step.padding)
+        return rows <= self.pending and bool(self.step.open[list(rows)].all())
+
 
 @dataclass(slots=True, eq=False)
 class Member:

@@ -129,11 +129,12 @@ class Roster:
             )
             self.evict(lane.members, error)
         self._ledger.apply(facts.Voided(task.key, lane.name))
-        failed = [self._bounce(lease.step, lease.pending) for lease in culprit.leases.values()]
+        for lease in culprit.leases.values():
+            self._bounce(lease.step, lease.pending)
         lane.holders.clear()
         lane.closed, lane.broken = False, True
         steps = task.steps_in(lane.name)
-        if not task.plan.lockstep or any(failed) or any(step.spent for step in steps):
+        if not task.plan.lockstep or not all(step.is_whole for step in steps):
             self.undo(steps)
             self.lanes.pop(lane.name, None)
 
@@ -190,18 +191,17 @@ class Roster:
         if member.ended and not member.leases:
             self.leave(member)
 
-    def _bounce(self, step: Step, positions: set[int]) -> bool:
-        """Count a delivery that came to nothing. Says whether that was some row's last."""
+    def _bounce(self, step: Step, positions: set[int]) -> None:
+        """Count a delivery that came to nothing, and drop the rows whose last it was."""
         task, limit = self.task, self.task.plan.max_deliveries
         if limit is None or step.id not in task.steps:
-            return False
+            return
         chosen = np.array(sorted(positions - step.spent), np.intp)
         chosen = chosen[step.open[chosen]]
         self._ledger.apply(facts.Bounced(task.key, step.ids[chosen]))
         slots, found = task.table.search(step.ids[chosen])
         if failed := chosen[found & (task.bounces[slots] >= limit)].tolist():
             self._ledger.apply(facts.Finished(task.key, step.id, failed, "failed"))
-        return bool(failed)
 
     def undo(self, steps: list[Step]) -> None:
         """Take steps that no attached member has begun apart, so that their rows are free again."""

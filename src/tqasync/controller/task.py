@@ -46,6 +46,11 @@ class Step:
             self.open[self.padding] = False
         self.bounds = [0, *accumulate(map(sum, self.shares))]
 
+    @property
+    def is_whole(self) -> bool:
+        """Whether it could be delivered again: none of its rows was returned, dropped or spent."""
+        return not self.spent and int(self.open.sum()) + len(self.padding) == len(self.ids)
+
     def close(self, positions: list[int] | None) -> Ids:
         """Close these positions, or all, and return the rows of those that were open."""
         chosen = self.open.nonzero()[0] if positions is None else np.array(positions, np.intp)

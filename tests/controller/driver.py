@@ -1,0 +1,275 @@
+"""Drives the controller's rules with wire messages and a made-up clock, and no sockets.
+
+It plays the core, the storage and the clients. On every turn it checks what must always hold:
+a request is answered once, a blob is deleted once and not while a consumer may read it, and the
+facts alone rebuild the ledger.
+"""
+
+import copy
+import itertools
+from dataclasses import dataclass
+
+import numpy as np
+from msgspec import msgpack
+
+from tqasync import wire
+from tqasync.controller.ledger import Ledger
+from tqasync.controller.rules import Controller
+from tqasync.controller.task import READY, WAITING
+from tqasync.samplers.fifo import Fifo
+from tqasync.samplers.shuffle import Shuffle
+from tqasync.schema import Declaration, Field
+
+GRACE = 3.0
+CELL = 8
+"""Every cell is dense, and this many bytes long."""
+
+_TO_CONTROLLER = msgpack.Decoder(wire.ToController)
+_TO_CLIENT = msgpack.Decoder(wire.ToClient)
+
+
+class Driver:
+    def __init__(self, *, capacity=1 << 30, samplers=None, warn_after=30.0):
+        factories = {"fifo": Fifo, "shuffle": Shuffle, **(samplers or {})}
+        self.rules = Controller(
+            capacity=capacity,
+            find_sampler=factories.__getitem__,
+            grace=GRACE,
+            warn_after=warn_after,
+        )
+        self.replayed = Ledger()
+        self.facts = []
+        self.storage = {}
+        """For each blob, its cells' values in order."""
+
+        self.clients = {}
+        self.new_id = itertools.count(1).__next__
+
+    def connect(self, process=None):
+        session = f"session {self.new_id()}"
+        self.rules.connect(session, f"{process or session}/0")
+        client = self.clients[session] = Client(self, session)
+        return client
+
+    def wait(self, seconds):
+        self.rules.tick(self.rules.clock.now + seconds)
+        self.settle()
+
+    def settle(self):
+        outcome = self.rules.settle()
+        self.facts += outcome.facts
+        for fact in outcome.facts:
+            self.replayed.apply(copy.deepcopy(fact))
+        for session, message in outcome.messages:
+            self.clients[session].receive(_TO_CLIENT.decode(msgpack.encode(message)))
+        for blob in outcome.garbage:
+            del self.storage[blob]
+        for session in outcome.departed:
+            for stream in self.clients.pop(session).streams.values():
+                stream.forget()
+        for client in self.clients.values():
+            for stream in client.streams.values():
+                for offer in stream.readable:
+                    assert self.storage.keys() >= set(offer.layout.blobs.values())
+
+    def read(self, layout):
+        """The rows that a layout names, each as a dict of values."""
+        cells = wire.unpack_cells(layout.cells, layout.rows, len(layout.fields)).tolist()
+        return [
+            {
+                name: self.storage[layout.blobs[cell[wire.BLOB]]][cell[wire.OFFSET] // CELL]
+                for name, cell in zip(layout.fields, row, strict=True)
+            }
+            for row in cells
+        ]
+
+    def check_replay(self):
+        assert snapshot(self.replayed) == snapshot(self.rules.ledger)
+
+
+class Client:
+    def __init__(self, driver, session):
+        self.driver = driver
+        self.session = session
+        self.streams = {}
+        self.notices = []
+        self._pending = {}
+
+    def tell(self, message):
+        self.driver.rules.handle(self.session, _TO_CONTROLLER.decode(msgpack.encode(message)))
+        self.driver.settle()
+
+    def send(self, request, answered):
+        """Send a request that may wait. `answered` is given its reply."""
+        self._pending[request.id] = answered
+        self.tell(request)
+
+    def call(self, kind, *arguments, **more):
+        """Make a request that must be answered at once. A refusal is raised."""
+        replies = []
+        self.send(kind(self.driver.new_id(), *arguments, **more), replies.append)
+        [reply] = replies
+        if isinstance(reply, wire.Failed):
+            raise reply.failure.error()
+        return reply
+
+    def receive(self, message):
+        if isinstance(message, wire.Reply):
+            self._pending.pop(message.id)(message)
+        elif isinstance(message, wire.Notice):
+            self.notices.append(message.text)
+        else:
+            self.streams[message.stream].receive(message)
+
+    def declare(self, partition, **declaration):
+        self.call(wire.Declare, partition, Declaration(**declaration))
+
+    def store(self, partition, rows, *, ids=None, consumes=None):
+        """Store rows, which are dicts of any values, and give the arguments of their `Write`."""
+        fields = dict.fromkeys(rows[0], Field("dense", "int64"))
+        values = [value for row in rows for value in row.values()]
+        blob = wire.Blob(f"blob {self.driver.new_id()}", CELL * len(values), len(rows))
+        self.driver.storage[blob.name] = values
+        cells = np.zeros((len(values), 4), np.uint32)
+        cells[:, wire.OFFSET], cells[:, wire.SIZE] = CELL * np.arange(len(values)), 1
+        revision = self.call(wire.Describe, partition).schema.revision
+        targets = None if ids is None else wire.pack_ids(ids)
+        intent = wire.Intent(
+            partition, len(rows), blob.nbytes, revision, fields, targets, consumes=consumes
+        )
+        return intent, [blob], bytearray(cells)
+
+    def put(self, partition, rows, *, consumes=None):
+        first = self.call(wire.Write, *self.store(partition, rows, consumes=consumes)).first
+        return list(range(first, first + len(rows)))
+
+    def update(self, partition, ids, rows):
+        self.call(wire.Write, *self.store(partition, rows, ids=ids))
+
+    def status(self):
+        return self.call(wire.Report).status
+
+    def join(self, task, plan, **terms):
+        stream = Stream(self, task, wire.Terms(**terms))
+        self.streams[stream.id] = stream
+        self.call(wire.Join, stream.id, task, plan, stream.terms)
+        return stream
+
+    def cut(self):
+        """Lose the socket. Once the grace has run out, the client is dead."""
+        self.driver.rules.disconnect(self.session)
+        self.driver.settle()
+
+    def goodbye(self, *, lost=False):
+        for stream in self.streams.values():
+            stream.forget()
+        self.call(wire.Goodbye, lost)
+
+
+@dataclass(eq=False)
+class Lease:
+    """A share that a stream has begun."""
+
+    offer: wire.Offer
+    number: int
+    ids: dict[int, int]
+    """The row at each position that is not padding."""
+
+    pending: set[int]
+
+
+class Stream:
+    def __init__(self, client, task, terms):
+        self.client = client
+        self.id = f"stream {client.driver.new_id()}"
+        self.task = task
+        self.terms = terms
+        self.offers = {}
+        self.leases = {}
+        self.begun = []
+        self.asking = None
+        self.refusals = []
+        self.ended = False
+        self.attached = True
+        self.error = None
+
+    @property
+    def readable(self):
+        return [*self.offers.values(), *(lease.offer for lease in self.leases.values())]
+
+    def ask(self, timeout=None):
+        self.asking = self.client.driver.new_id()
+        self.client.send(wire.Next(self.asking, self.task, self.id, (), timeout), self._answered)
+
+    def cancel(self):
+        self.client.tell(wire.Cancel(self.asking))
+
+    def claim(self, lease, positions):
+        return wire.Claim(self.task, self.id, self.terms.seat, lease.offer.step, tuple(positions))
+
+    def settle(self, lease, positions, *, release=False):
+        ids = wire.pack_ids([lease.ids.get(position, -1) for position in positions])
+        self.give_up(lease, positions)
+        self.client.call(wire.Settle, self.claim(lease, positions), ids, release)
+
+    def give_up(self, lease, positions):
+        lease.pending -= set(positions)
+        if not lease.pending:
+            del self.leases[lease.offer.step]
+
+    def leave(self, *, lost=False):
+        self.forget()
+        self.client.call(wire.Leave, self.task, self.id, (), lost)
+
+    def forget(self):
+        self.attached = False
+        self.offers, self.leases = {}, {}
+
+    def receive(self, message):
+        if not self.attached:
+            return
+        if isinstance(message, wire.Evict):
+            self.error = message.failure.error()
+            self.forget()
+        elif isinstance(message, wire.Revoke):
+            del self.offers[message.step]
+        else:
+            assert message.step not in self.offers | self.leases
+            self.offers[message.step] = message
+
+    def _answered(self, reply):
+        self.asking = None
+        if isinstance(reply, wire.Failed):
+            self.refusals.append(reply.failure.error())
+        elif isinstance(reply, wire.End):
+            self.ended = True
+        else:
+            offer = self.offers.pop(reply.step)
+            rows = dict(enumerate(wire.unpack_ids(offer.labels.ids).tolist(), offer.start))
+            real = {place: row for place, row in rows.items() if place not in offer.padding}
+            self.leases[offer.step] = Lease(offer, reply.number, real, set(rows))
+            self.begun.append(self.leases[offer.step])
+
+
+def snapshot(ledger):
+    """A ledger as plain values. READY reads as WAITING: it says only that a sampler was told."""
+
+    def of_task(task, live):
+        steps = {
+            id: (it.lane, it.number, it.ids.tolist(), it.cells.tolist(), it.open.tolist(),
+                 it.padding, it.shares, it.acked, it.spent)
+            for id, it in task.steps.items()
+        }  # fmt: skip
+        states = [WAITING if state == READY else state for state in task.states[live].tolist()]
+        return task.plan, task.done, task.dropped, states, task.bounces[live].tolist(), steps
+
+    def of_partition(it):
+        table, live = it.table, it.table.live()
+        return (
+            (it.schema, it.sealed, it.sealed_by, it.error, it.freed, it.usage.held),
+            (table.ids[live].tolist(), table.cells[live].tolist(), it.ids_by_key),
+            {key: of_task(task, live) for key, task in it.tasks.items()},
+        )
+
+    partitions = {name: of_partition(it) for name, it in ledger.partitions.items()}
+    return partitions, ledger.blobs.names, ledger.usage.held, ledger.next_row, ledger.next_step

@@ -1,0 +1,70 @@
+"""What one task's consumers may see, judged only by what they were sent and what they did."""
+
+from collections import Counter, defaultdict
+
+
+class TaskModel:
+    def __init__(self, key, plan):
+        self.key = key
+        self.plan = plan
+        self.streams = []
+        self.deliveries = Counter()  # by row and replica
+        self.excuses = Counter()  # by row: failures and releases while it was out
+        self.owners = defaultdict(set)  # by row: the streams, or dp_ranks, that have had it
+        self.acks = defaultdict(set)  # by row: the replicas that have acked it
+        self.done = set()  # rows that nothing may bring back
+        self.consumed = set()
+        self.steps = defaultdict(dict)  # by step: each seat's lease
+        self.settled = defaultdict(set)  # by step: the seats that have, since the last failure
+        self.released = defaultdict(set)  # by step
+        self.shaky = False  # a member left with rows in hand, which may yet count as a loss
+
+    @property
+    def seats(self):
+        ranks = self.plan.dp_size or 2
+        return [(rank, it) for rank in range(ranks) for it in range(self.plan.replicas)]
+
+    @property
+    def rowwise(self):
+        return not self.plan.lockstep and self.plan.replicas == 1
+
+    def began(self, stream, lease):
+        seat, step = stream.terms.seat, lease.offer.step
+        for row in lease.ids.values():
+            assert row not in self.done or row in self.released[step], f"{row} was done"
+            self.deliveries[row, seat[1]] += 1
+            self.owners[row].add(seat[0] if self.plan.ranked else stream.id)
+            allowed = 1 + self.excuses[row]
+            assert self.deliveries[row, seat[1]] <= allowed, f"{row} came twice"
+            assert len(self.owners[row]) <= allowed, f"{row} went to two consumers"
+        for other_seat, other in self.steps[step].items():
+            assert lease.number == other.number
+            assert len(lease.offer.micro_batches) == len(other.offer.micro_batches)
+            if seat[0] == other_seat[0]:
+                assert (lease.ids, lease.offer.layout) == (other.ids, other.offer.layout)
+            else:
+                assert set(lease.ids.values()).isdisjoint(other.ids.values())
+        assert all(lease.offer.micro_batches)
+        self.steps[step][seat] = lease
+
+    def settles(self, stream, lease, positions, *, release):
+        step, seat = lease.offer.step, stream.terms.seat
+        rows = {lease.ids[position] for position in positions if position in lease.ids}
+        if release:
+            self.excuses.update(rows)
+            self.released[step] |= rows
+        else:
+            for row in rows:
+                self.acks[row].add(seat[1])
+            if self.rowwise:
+                self.done |= rows
+        if lease.pending <= set(positions):
+            self.settled[step].add(seat)
+            if len(self.settled[step]) == self.plan.shares * self.plan.replicas:
+                shares = self.steps[step].values()
+                self.done |= {row for it in shares for row in it.ids.values()} - self.released[step]
+
+    def fails(self):
+        """Something has happened that may void the partial acks, and repeat unfinished rows."""
+        self.excuses.update(self.owners.keys() - self.done)
+        self.settled.clear()

@@ -1,0 +1,336 @@
+"""Any history of requests and failures keeps the guarantees on ranks, delivery and memory."""
+
+import itertools
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+from hypothesis import strategies as st
+from hypothesis.stateful import (
+    RuleBasedStateMachine,
+    initialize,
+    invariant,
+    precondition,
+    rule,
+    run_state_machine_as_test,
+)
+
+from tests.controller.driver import GRACE, Driver
+from tests.controller.model import TaskModel
+from tqasync import LeaseLost, NotFound, Sealed, wire
+from tqasync.controller import facts
+
+EXAMPLES = int(os.environ.get("STATE_MACHINE_EXAMPLES", "20"))
+MODES = {
+    "competitors": {},
+    "lockstep": {"ranked": True, "dp_size": 2},
+    "lockstep with replicas": {"ranked": True, "dp_size": 2, "replicas": 2},
+    "own pace": {"ranked": True},
+    "own pace with replicas": {"ranked": True, "replicas": 2},
+}
+
+picks = st.integers(0, 23)
+masks = st.sampled_from([0b1111, 0b1111, 0b0001, 0b0110, 0b1101])
+terms = st.fixed_dictionaries(
+    {
+        "prefetch": st.integers(0, 2),
+        "max_wait": st.sampled_from([None, None, 1.0]),
+        "max_unacked": st.sampled_from([None, None, 4]),
+    }
+)
+arguments = st.fixed_dictionaries(
+    {
+        "batch_size": st.sampled_from([1, 2]),
+        "micro_batch_size": st.sampled_from([None, 1]),
+        "fields": st.sampled_from([("x",), ("x", "y")]),
+        "sampler": st.sampled_from(["fifo", "shuffle"]),
+        "tail": st.sampled_from(["keep", "keep", "pad", "drop"]),
+        "max_deliveries": st.sampled_from([None, None, None, 2]),
+    }
+)
+
+
+def choose(options, pick):
+    return options[pick % len(options)]
+
+
+def subset(options, mask):
+    return [it for index, it in enumerate(options) if mask >> index % 4 & 1] or options
+
+
+class Machine(RuleBasedStateMachine):
+    """One declared task on partition "in". Its consumers may put into "out"."""
+
+    def __init__(self, mode):
+        super().__init__()
+        self.mode = mode
+        self.driver = Driver()
+        self.producer = self.driver.connect()
+        self.producer.declare("in", tasks=("task",))
+        self.task = None
+        self.rows = {}  # for each row and field, the values that it has had
+        self.cleared = set()
+        self.sealed = False
+        self.cut = set()
+        self.new_value = itertools.count().__next__
+        self.observed = {}
+
+    @initialize(arguments=arguments, terms=terms, rows=st.integers(1, 12))
+    def start(self, arguments, terms, rows):
+        self.task = TaskModel(("in", "task", 0), wire.Plan(**arguments, **self.mode))
+        self.put(rows, whole=True)
+        self.fill_seats(terms)
+
+    def streams(self):
+        return [it for it in self.task.streams if it.attached and it.client not in self.cut]
+
+    def free(self):
+        return [it for it in self.streams() if not it.asking and not it.ended]
+
+    def leases(self):
+        return [(stream, lease) for stream in self.streams() for lease in stream.leases.values()]
+
+    # Producers
+
+    @rule(count=st.integers(1, 5), whole=st.booleans())
+    def put(self, count, whole):
+        rows = [{name: self.new_value() for name in "xy"[: 1 + whole]} for _ in range(count)]
+        if self.sealed:
+            with pytest.raises(Sealed):
+                self.producer.put("in", rows)
+            return
+        for id, row in zip(self.producer.put("in", rows), rows, strict=True):
+            self.rows[id] = {name: [value] for name, value in row.items()}
+
+    @rule(pick=picks, mask=masks)
+    def update(self, pick, mask):
+        self.write_y(subset(list(self.rows)[pick % len(self.rows) :], mask))
+
+    def write_y(self, ids):
+        rows = [{"y": self.new_value()} for _ in ids]
+        for id, row in zip(ids, rows, strict=True):
+            self.rows[id].setdefault("y", []).append(row["y"])
+        self.producer.update("in", ids, rows)
+
+    @rule(pick=picks, count=st.integers(1, 3))
+    def clear(self, pick, count):
+        ids = list(self.rows)[pick % len(self.rows) :][:count]
+        self.cleared.update(ids)
+        self.producer.call(wire.Clear, "in", wire.pack_ids(ids))
+
+    @rule()
+    def seal(self):
+        self.sealed = True
+        self.producer.call(wire.Seal, "in")
+
+    # Consumers come and go
+
+    @rule(pick=picks, terms=terms, same_process=st.booleans())
+    def join(self, pick, terms, same_process):
+        task = self.task
+        seat = choose(task.seats, pick) if task.plan.ranked else (0, 0)
+        taken = any(it.attached and it.terms.seat == seat for it in task.streams)
+        if task.shaky or self.cut or (task.plan.ranked and taken):
+            task.fails()
+        client = self.driver.connect(f"process {seat}" if same_process else None)
+        task.streams.append(client.join(task.key, task.plan, seat=seat, **terms))
+
+    @rule(terms=terms)
+    def fill_seats(self, terms):
+        for pick, seat in enumerate(self.task.seats):
+            if not any(it.terms.seat == seat and not it.ended for it in self.streams()):
+                for ended in [it for it in self.streams() if it.terms.seat == seat]:
+                    self.depart(ended, "leave")
+                self.join(pick, terms, same_process=False)
+
+    @precondition(streams)
+    @rule(pick=picks, how=st.sampled_from(["leave", "raise", "close", "die", "cut"]))
+    def leave(self, pick, how):
+        self.depart(choose(self.streams(), pick), how)
+
+    def depart(self, stream, how):
+        if stream.leases or how not in ("leave", "close"):
+            self.task.shaky |= bool(stream.leases)
+            self.task.fails()
+        if how in ("leave", "raise"):
+            stream.leave(lost=how == "raise")
+        elif how == "close":
+            stream.client.goodbye()
+        else:
+            self.cut.add(stream.client)
+            stream.client.cut()
+            if how == "die":
+                self.wait(GRACE)
+
+    @rule(seconds=st.sampled_from([1.0, GRACE]))
+    def wait(self, seconds):
+        self.observe()
+        if self.cut:
+            self.task.fails()
+        self.driver.wait(seconds)
+        if self.cut:  # `max_wait` may have begun a step just before the grace ran out
+            self.observe()
+            self.task.fails()
+        self.cut &= set(self.driver.clients.values())
+
+    # Consumers work
+
+    @precondition(free)
+    @rule(pick=picks, timeout=st.sampled_from([None, None, 0.0, 2.0]))
+    def next(self, pick, timeout):
+        choose(self.free(), pick).ask(timeout)
+
+    @precondition(free)
+    @rule(ack=st.booleans())
+    def all_next(self, ack):
+        for stream in self.free():
+            for lease in list(stream.leases.values()) if ack else ():
+                self.settle(stream, lease, sorted(lease.pending))
+            if not stream.ended:
+                stream.ask()
+            self.observe()
+
+    @precondition(lambda self: any(it.asking for it in self.streams()))
+    @rule(pick=picks)
+    def cancel(self, pick):
+        choose([it for it in self.streams() if it.asking], pick).cancel()
+
+    @precondition(leases)
+    @rule(pick=picks, mask=masks, release=st.sampled_from([False, False, True]))
+    def ack_or_release(self, pick, mask, release):
+        stream, lease = choose(self.leases(), pick)
+        self.settle(stream, lease, subset(sorted(lease.pending), mask), release=release)
+
+    def settle(self, stream, lease, positions, *, release=False):
+        self.task.settles(stream, lease, positions, release=release)
+        stream.settle(lease, positions, release=release)
+        self.observe()
+
+    @precondition(leases)
+    @rule(pick=picks, mask=masks)
+    def consume(self, pick, mask):
+        stream, lease = choose(self.leases(), pick)
+        positions = [it for it in subset(sorted(lease.pending), mask) if it in lease.ids]
+        if stream.terms.seat[1] or not positions:
+            return
+        rows = {lease.ids[position] for position in positions}
+        offered = stream.leases.pop(lease.offer.step)  # its blobs may go with this very put
+        try:
+            stream.client.put("out", [{"x": 0}], consumes=stream.claim(lease, positions))
+        except LeaseLost:
+            assert rows & self.task.released[lease.offer.step], "refused with no cause"
+            return
+        finally:
+            stream.leases[lease.offer.step] = offered
+        assert rows.isdisjoint(self.task.consumed), "rows were consumed twice"
+        self.task.consumed |= rows
+        self.task.settles(stream, lease, positions, release=False)
+        stream.give_up(lease, positions)
+
+    # What must hold
+
+    @invariant()
+    def observe(self):
+        for stream in self.task.streams:
+            for lease in stream.begun[self.observed.get(stream, 0) :]:
+                self.task.began(stream, lease)
+                if lease.offer.step in stream.leases:
+                    self.check_values(lease)
+            self.observed[stream] = len(stream.begun)
+            assert self.sealed or not (stream.ended and stream.attached), "ended before the seal"
+            assert stream.error is None or isinstance(stream.error, LeaseLost)
+            assert self.sealed or not any(isinstance(it, NotFound) for it in stream.refusals)
+
+    def check_values(self, lease):
+        read = self.driver.read(lease.offer.layout)
+        for position, row in lease.ids.items():
+            values = read[position - lease.offer.start]
+            assert tuple(values) == self.task.plan.fields
+            assert all(value in self.rows[row][name] for name, value in values.items())
+
+    @invariant()
+    def facts_rebuild_the_ledger(self):
+        self.driver.check_replay()
+
+    @invariant()
+    def rows_that_are_owed_keep_their_latest_values(self):
+        if self.task.plan.tail != "drop" and self.task.plan.max_deliveries is None:
+            owed = sorted(self.rows.keys() - self.cleared - self.task.acks.keys())
+            located = self.producer.call(wire.Locate, "in", wire.pack_ids(owed), ("x",))
+            assert self.driver.read(located.layout) == [
+                {"x": self.rows[it]["x"][-1]} for it in owed
+            ]
+            self.producer.tell(wire.Cancel(located.id))
+
+    def teardown(self):
+        if self.task:
+            self.finish()
+            self.check_rows()
+            self.check_steps()
+            self.producer.call(wire.Delete, "out")
+            assert self.producer.status().bytes == 0
+            assert self.driver.storage == {}
+            self.driver.check_replay()
+
+    def finish(self):
+        """With no further failure every stream ends. Rows released late take new streams."""
+        self.wait(GRACE)
+        self.write_y(list(self.rows))
+        self.seal()
+        for _ in range(2):
+            self.observe()
+            self.ack_all()
+            self.fill_seats({})
+            for _ in range(2 * len(self.rows) + 4):
+                if len(self.streams()) < len(self.task.seats):  # a newcomer has evicted the others
+                    self.fill_seats({})
+                self.all_next(ack=True)
+                self.ack_all()
+                if all(it.ended for it in self.streams()):
+                    break
+            else:
+                pytest.fail("a stream never ends")
+
+    def ack_all(self):
+        while leases := self.leases():
+            stream, lease = leases[0]
+            self.settle(stream, lease, sorted(lease.pending))
+
+    def check_rows(self):
+        task, partition = self.task, self.producer.status().partitions["in"]
+        status = partition.tasks["task"]
+        assert (partition.rows, partition.bytes, status.ready, status.leased) == (0, 0, 0, 0)
+        acked = {row for row, by in task.acks.items() if len(by) == task.plan.replicas}
+        missing = self.rows.keys() - self.cleared - acked - task.consumed
+        assert len(missing) <= status.dropped.total(), f"rows {missing} were lost"
+        settled = status.done + status.dropped.total()
+        assert len(self.rows) - len(self.cleared) <= settled <= len(self.rows)
+        assert task.plan.tail == "drop" or not status.dropped["tail"]
+        assert task.plan.max_deliveries or not status.dropped["failed"]
+
+    def check_steps(self):
+        """Every seat has had every step that was not undone, and no two steps share a number."""
+        plan, retired = self.task.plan, self.driver.facts
+        kept = [it.step for it in retired if isinstance(it, facts.Retired) and not it.undone]
+        shares = [self.task.steps[step] for step in kept]
+        assert all(len(by_seat) == plan.shares * plan.replicas for by_seat in shares)
+        if plan.lockstep or not plan.ranked:
+            numbers = [next(iter(by_seat.values())).number for by_seat in shares]
+            assert len(set(numbers)) == len(numbers)
+
+
+@pytest.mark.timeout(120 + EXAMPLES)
+@pytest.mark.parametrize("mode", MODES)
+def test_no_history_loses_or_repeats_a_row_or_leaks_a_byte(mode):
+    run_state_machine_as_test(
+        lambda: Machine(MODES[mode]),
+        settings=settings(
+            max_examples=EXAMPLES,
+            stateful_step_count=40,
+            derandomize=True,
+            database=None,
+            deadline=None,
+            report_multiple_bugs=False,
+            suppress_health_check=list(HealthCheck),
+        ),
+    )

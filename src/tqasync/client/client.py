@@ -13,7 +13,7 @@ from tqasync.client.storage import Watch, site_for
 from tqasync.client.writer import Writer
 from tqasync.codec.objects import ObjectCodec
 from tqasync.codec.tags import decode_tags
-from tqasync.errors import ConfigError, NotFound
+from tqasync.errors import ConfigError, Disconnected, NotFound
 from tqasync.meta import BatchMeta
 from tqasync.plugins import open_storage
 from tqasync.protocols import Site, Storage
@@ -66,6 +66,7 @@ class Client:
         async with self.also_close:
             for listener in [] if lost else list(self.connection.listeners.values()):
                 listener.abandon()
+                listener.fail(Disconnected("this queue is closed"))  # which is not the data's end
             try:
                 await self.connection.aclose(lost=lost)
             finally:

@@ -99,11 +99,11 @@ class Consumer:
 
     async def _begin(self, ack: tuple[int, ...]) -> bool:
         reply = await self._ask(ack)
+        if self._error:
+            raise self._error
         if not isinstance(reply, wire.Begin) or self._left:
             self._asked, self.ended = None, True
             return False
-        if self._error:
-            raise self._error
         offer, fetching = self._offers[reply.step]
         if not fetching.done():
             what = f"step {reply.number} of task {self._options.task!r} to be read"
@@ -119,9 +119,9 @@ class Consumer:
         return True
 
     async def _ask(self, ack: tuple[int, ...]) -> wire.Reply:
-        """Wait for consent. A `Begin` that a cancelled call was given serves the next one."""
+        """Wait for consent. The answer that a cancelled call was given serves the next one."""
         connection, timeout = self._connection, self._options.timeout
-        if self._asked and isinstance(reply := await asyncio.shield(self._asked), wire.Begin):
+        if self._asked and not isinstance(reply := await asyncio.shield(self._asked), wire.Failed):
             return reply
         request = wire.Next(connection.new_id(), self._options.key, self._id, ack, timeout)
         self._asked = connection.request(request, timeout)

@@ -15,7 +15,9 @@ from tqasync.wire import Plan
 
 def of_consumer(partition: Partition, roster: Roster, member: Member) -> str:
     task, limit = roster.task, member.terms.max_unacked
-    if limit and member.unacked and (member.queue or not member.may_take(task.plan.batch_size)):
+    only_own = partition.sealed and not task.count(WAITING)
+    no_room = member.queue or not member.may_take(task.plan.batch_size)
+    if limit and member.unacked and (no_room or only_own):
         return (
             f"{task} in {partition} has {member.unacked} unacked rows and max_unacked={limit}: "
             "ack or release some"

@@ -98,6 +98,8 @@ class Pool:
             return None
         if not isinstance(selection, Selection):
             raise SamplerFault(f"returned {type(selection).__name__}, not a Selection or None")
+        if not isinstance(selection.dropped, Mapping):
+            raise SamplerFault(f"dropped {selection.dropped!r:.80}, not a dict of rows by reason")
         ids = _as_ids(selection.ids)
         dropped = {str(why): _as_ids(rows) for why, rows in selection.dropped.items()}
         if len(ids) > request.size:
@@ -113,15 +115,18 @@ class Pool:
     def _call(self, method: Callable[[Any], T], argument: object) -> T:
         try:
             return method(argument)
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             raise SamplerFault(f"raised {error!r}") from error
 
 
 def build_sampler(factory: Callable[..., Sampler], name: str, options: dict[str, Any]) -> Sampler:
     try:
-        return factory(**options)
-    except Exception as error:
+        sampler = factory(**options)
+    except (Exception, SystemExit) as error:
         raise ConfigError(f"sampler {name!r} refused sampler_options={options}: {error}") from error
+    if missing := [it for it in ("add", "retag", "remove", "select") if not hasattr(sampler, it)]:
+        raise ConfigError(f"sampler {name!r} lacks {', '.join(missing)}: see `tqasync.Sampler`")
+    return sampler
 
 
 def _drain(parts: list[Ids]) -> Ids:
@@ -133,7 +138,7 @@ def _drain(parts: list[Ids]) -> Ids:
 def _as_ids(ids: object) -> Ids:
     try:
         array = np.asarray(ids)
-    except ValueError:
+    except (TypeError, ValueError):
         array = np.asarray(None)
     if array.ndim != 1 or (len(array) and array.dtype.kind not in "iu"):
         raise SamplerFault(f"selected {ids!r:.80}, which is not a flat list of row ids")

@@ -16,7 +16,7 @@ from tqasync.client import blocking
 from tqasync.client.device import Placement
 from tqasync.client.entry import connect, split_arguments
 from tqasync.client.options import Options
-from tqasync.client.workers import Setup, Workers
+from tqasync.client.workers import Setup, Workers, apply
 from tqasync.errors import ConfigError, LeaseLost
 from tqasync.meta import BatchMeta
 
@@ -229,7 +229,7 @@ class _Pass:
         if self._transform is None or self._placement is None:
             return batch
         try:
-            batch = self._transform(batch)
+            batch = apply(self._transform, batch)
         except BaseException as error:
             self.stream.__exit__(type(error), error, None)  # so that the step is never acked
             raise

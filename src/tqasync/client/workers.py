@@ -96,7 +96,7 @@ class _Worker:
         with theirs:
             try:
                 self.process.start()
-            except (pickle.PicklingError, AttributeError) as error:
+            except (pickle.PicklingError, AttributeError, TypeError) as error:
                 self._pipe.close()
                 raise ConfigError(
                     f"a spawned loader worker needs a transform that can be pickled ({error}): "
@@ -124,6 +124,13 @@ class _Worker:
     def close(self) -> None:
         self.process.join()
         self.thread.shutdown(wait=False, cancel_futures=True)  # the pipe closes with this object
+
+
+def apply(transform: Callable[[Any], Any], batch: Any) -> Any:
+    try:
+        return transform(batch)
+    except StopIteration as error:  # it would pass for the end of the data
+        raise RuntimeError(f"the transform raised {error!r}") from error
 
 
 def _work(pipe: Connection, setup: Setup, index: int, seed: int) -> None:
@@ -156,7 +163,7 @@ def _work(pipe: Connection, setup: Setup, index: int, seed: int) -> None:
 
     def serve(job: _Job) -> list[Any]:
         batches = thread.call(read(job))
-        return list(map(setup.transform, batches)) if setup.transform else batches
+        return [apply(setup.transform, it) for it in batches] if setup.transform else batches
 
     thread = LoopThread("tqasync-reader")
     _answer(pipe, index, start)

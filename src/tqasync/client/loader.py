@@ -93,7 +93,7 @@ class StreamingDataLoader:
             self.num_workers, dataset, transform or dataset._transform, worker_init_fn
         )
         self._pin_memory, self._device = pin_memory, Placement.check(device)
-        self._persistent = persistent_workers
+        self._tenure = _Tenure() if persistent_workers else None
         self._context = multiprocessing_context
         if isinstance(self._context, str | None):
             methods = (None, *multiprocessing.get_all_start_methods())
@@ -120,7 +120,7 @@ class StreamingDataLoader:
         )
         workers = self._hire()
         transform = None if workers else self._setup.transform
-        current = _Pass(self.dataset._settings, options, transform, workers, self._persistent)
+        current = _Pass(self.dataset._settings, options, transform, workers, self._tenure)
         self._current = (lambda: current) if self._entered else weakref.ref(current)
         if options.ack == "manual":
             current.at_end = self._keep
@@ -139,9 +139,9 @@ class StreamingDataLoader:
         if self._workers:
             self._workers.close()
         workers = Workers(self._setup, self._context)
-        if self._persistent:
+        if self._tenure:
             self._workers = workers
-            weakref.finalize(self, workers.close)
+            weakref.finalize(self._tenure, workers.close)
         return workers
 
     def ack(self, meta: BatchMeta) -> None:
@@ -183,6 +183,10 @@ class StreamingDataLoader:
             self._workers.close()
 
 
+class _Tenure:
+    """Persistent workers stay while their loader, or a pass that outlives it, refers to this."""
+
+
 class _Pass:
     """One iteration, on a connection of its own. Dropping it closes all that it opened."""
 
@@ -192,8 +196,9 @@ class _Pass:
         options: Options,
         transform: Transform | None,
         workers: Workers | None,
-        keep_workers: bool = False,
+        tenure: _Tenure | None = None,
     ) -> None:
+        self._tenure = tenure
         self._transform = transform
         self._placement: Placement | None = None
         self._settles_late = options.ack == "manual" or options.ack_lag > 0
@@ -203,7 +208,7 @@ class _Pass:
             options = replace(options, device=None, pin_memory=False)
         self._opened = opened = ExitStack()
         self._finalizer = weakref.finalize(self, opened.close)
-        if workers and not keep_workers:
+        if workers and not tenure:
             opened.callback(workers.close)
         queue = blocking.Queue(connect(**settings).start)
         opened.callback(queue._finalizer)

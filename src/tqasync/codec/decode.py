@@ -10,7 +10,7 @@ from tensordict import NonTensorData, NonTensorStack, TensorDict
 
 from tqasync.codec.encode import unit_of
 from tqasync.codec.layout import checksum
-from tqasync.codec.numbers import fit
+from tqasync.codec.numbers import as_numbers, fit
 from tqasync.codec.objects import ObjectCodec
 from tqasync.codec.tensors import allocate, torch_dtype
 from tqasync.errors import ConfigError
@@ -126,7 +126,8 @@ def _jagged(
 
 def _padded(flat: torch.Tensor, field: Field, sizes: Ids, value: Any) -> torch.Tensor:
     shape = [len(sizes), *(int(sizes.max()) if size < 0 else size for size in field.shape)]
-    filler = fit(np.array([value]), field.dtype)
+    number = as_numbers([value])
+    filler = None if number is None else fit(number, field.dtype)
     if filler is None:
         raise ConfigError(f"is {field.dtype}, so it cannot be padded with {value!r}")
     padded = torch.as_tensor(filler).expand(shape).clone(memory_format=torch.contiguous_format)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from tqasync.codec.numbers import NUMBER, as_numbers, fit, natural_dtype
+from tqasync.codec.numbers import NUMBER, as_numbers, fit, natural_dtype, widest_dtype
 from tqasync.codec.objects import ObjectCodec
 from tqasync.codec.table import Objects
 from tqasync.codec.tensors import Array, bytes_of, name_of, torch_dtype
@@ -59,14 +59,31 @@ def encode(
     encoded = {}
     for name, values in columns.items():
         try:
-            if name not in schema.fields:
+            known = schema.fields.get(name)
+            if known is None:
                 _check_nesting(name, [*schema.fields, *columns])
+            elif column := _as_it_stands(values, known, schema.declared.ragged.get(name)):
+                encoded[name] = column
+                continue
+            if schema.declared.dtypes.get(name) == "object" and not isinstance(values, list):
+                values = list(values.unbind() if isinstance(values, torch.Tensor) else values)
             encoded[name] = _Encoder(name, partition, schema, objects).encode(values)
         except SchemaError as error:
             raise SchemaError(
                 f"field {show_field(name)} of partition {partition!r} {error}"
             ) from error.__cause__
     return encoded
+
+
+def _as_it_stands(values: Any, field: Field, axis: int | None) -> Column | None:
+    """The usual case, in which there is nothing to decide: a plain tensor that fits its field."""
+    if type(values) is not torch.Tensor or name_of(values.dtype) != field.dtype:
+        return None
+    rows, *shape = values.shape
+    sizes = None
+    if axis == 0 and shape:
+        sizes, shape[0] = [shape[0]] * rows, -1
+    return Column(field, [bytes_of(values)], sizes) if tuple(shape) == field.shape else None
 
 
 def _check_nesting(name: str, others: list[str]) -> None:
@@ -118,7 +135,7 @@ class _Encoder:
             fitted = self._from_numbers(values)
             column = self._from_rows(fitted) if fitted else None
         if column is None:
-            buffers = [memoryview(self._objects.encode(value)) for value in values]
+            buffers = list(map(self._objects.encode, values))
             column = Column(_OBJECTS, buffers, list(map(len, buffers)))
         return column
 
@@ -135,10 +152,12 @@ class _Encoder:
             )
         fitted = [it for array in arrays if (it := fit(array, dtype)) is not None]
         if len(fitted) < len(arrays):
-            widest = np.result_type(*{array.dtype for array in arrays if array.size})
+            widest = name_of(widest_dtype(arrays))
+            if any(fit(array, widest) is None for array in arrays):
+                return None
             raise SchemaError(
                 f"is {dtype}, which these numbers do not fit. To keep them, start the partition "
-                f"with {self._declare(Field('dense', name_of(widest)))}"
+                f"with {self._declare(Field('dense', widest))}"
             )
         # An empty list does not tell the sizes of its other axes.
         model = next((row.shape for row in fitted if len(row)), self._known and self._known.shape)

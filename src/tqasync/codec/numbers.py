@@ -13,6 +13,7 @@ NUMBER = (bool, int, float, complex, np.number, np.bool_)
 
 _DEFAULTS = {"b": "bool", "i": "int64", "u": "uint64", "f": "float32", "c": "complex64"}
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
+_EXACT = np.float64(2**53)  # every integer below this is a float64
 
 
 def as_numbers(values: Sequence[Any]) -> NDArray[Any] | None:
@@ -26,15 +27,34 @@ def as_numbers(values: Sequence[Any]) -> NDArray[Any] | None:
         array = np.array(values)
     except (ValueError, TypeError, RuntimeError):
         return None
-    return array if array.dtype.kind in _DEFAULTS else None
+    name = name_of(array.dtype)
+    if name == "object" or (array.size > 1 and _rounds_an_integer(values, array)):
+        return None
+    return array.view(name) if name == "uint64" else array  # torch refuses NumPy's ulonglong
 
 
-def natural_dtype(rows: Sequence[Any], arrays: Sequence[NDArray[Any]]) -> str | None:
-    """The dtype of a new field: torch's defaults for Python's numbers. None if there are none."""
+def _rounds_an_integer(values: Sequence[Any], array: NDArray[Any]) -> bool:
+    """NumPy makes floats of integers that stand beside a float, or that share no integer dtype."""
+    if array.dtype.kind not in "fc" or not (large := np.abs(array) >= _EXACT).any():
+        return False
+    return any(isinstance(it, int | np.integer) for it in np.array(values, object)[large])
+
+
+def widest_dtype(arrays: Sequence[NDArray[Any]]) -> np.dtype[Any] | None:
+    """The dtype that loses least of these numbers. None if there are none."""
     dtypes = {array.dtype for array in arrays if array.size}
     if not dtypes:
         return None
     dtype = np.result_type(*dtypes)
+    whole = dtype.kind == "f" and all(it.kind != "f" for it in dtypes)
+    return np.dtype(np.uint64) if whole else dtype
+
+
+def natural_dtype(rows: Sequence[Any], arrays: Sequence[NDArray[Any]]) -> str | None:
+    """The dtype of a new field: torch's defaults for Python's numbers. None if there are none."""
+    dtype = widest_dtype(arrays)
+    if dtype is None:
+        return None
     leaf = next(row for row, array in zip(rows, arrays, strict=True) if array.size)
     while isinstance(leaf, list):
         leaf = leaf[0]

@@ -1,6 +1,7 @@
-"""Python values as MessagePack, such that equal values of the same types come back.
+"""Python values as bytes, such that equal values of the same types come back.
 
-What MessagePack would change or refuse travels as an extension. Anything else needs pickle.
+A string is its UTF-8. Anything else is 0xFF, which UTF-8 never holds, and then MessagePack, with an
+extension for each type that MessagePack would change or refuse. What is left needs pickle.
 """
 
 import pickle
@@ -12,6 +13,7 @@ import torch
 from msgspec import msgpack
 
 from tqasync.codec.tensors import allocate, bytes_of, name_of, torch_dtype
+from tqasync.codec.text import utf8_of
 from tqasync.errors import ConfigError, SchemaError
 
 
@@ -31,19 +33,30 @@ class Ext(IntEnum):
     PICKLE = 13
 
 
+_NOT_TEXT = 0xFF
 _CONTAINERS: dict[type, Ext] = {tuple: Ext.TUPLE, set: Ext.SET, frozenset: Ext.FROZENSET}
 
 
 class ObjectCodec:
     def __init__(self, *, allow_pickle: bool) -> None:
         self._allow_pickle = allow_pickle
-        self.decode = msgpack.Decoder(ext_hook=self._revive).decode
+        self._unpack = msgpack.Decoder(ext_hook=self._revive).decode
+        self._pack_into = msgpack.Encoder().encode_into
 
-    def encode(self, value: Any) -> bytes:
+    def encode(self, value: Any) -> memoryview:
+        if type(value) is str:
+            return utf8_of(value)
+        data = bytearray([_NOT_TEXT])
         try:
-            return msgpack.encode(self._plain(value))
+            self._pack_into(self._plain(value), data, 1)
         except RecursionError:
-            return msgpack.encode(self._pickled(value, "a value that contains itself"))
+            self._pack_into(self._pickled(value, "a value that contains itself"), data, 1)
+        return memoryview(data)
+
+    def decode(self, data: memoryview) -> Any:
+        if data and data[0] == _NOT_TEXT:
+            return self._unpack(data[1:])
+        return str(data, "utf-8", "surrogatepass")
 
     def _plain(self, value: Any) -> Any:
         kind = type(value)
@@ -102,7 +115,7 @@ class ObjectCodec:
                 return bytearray(data)
             case Ext.SURROGATES:
                 return str(data, "utf-8", "surrogatepass")
-        value = self.decode(data)
+        value = self._unpack(data)
         match code:
             case Ext.TUPLE:
                 return tuple(value)

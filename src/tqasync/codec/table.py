@@ -28,7 +28,8 @@ def columns_of(data: Data | None) -> tuple[dict[str, Any], int | None]:
             "pass {'field': [one value per row]}"
         )
     _flatten(data, (), columns)
-    lengths = {len(column) for column in columns.values()}
+    # A tensor's `len` is written in Python, and costs several times more than its shape.
+    lengths = {it.shape[0] if type(it) is torch.Tensor else len(it) for it in columns.values()}
     if len(lengths) > 1:
         told = ", ".join(f"{show_field(name)} has {len(it)}" for name, it in columns.items())
         raise SchemaError(f"columns must have the same length, one value per row, but {told}")
@@ -43,7 +44,8 @@ def _flatten(data: Any, path: tuple[Any, ...], columns: dict[str, Any]) -> None:
             raise SchemaError(str(error)) from None
         if name in columns:
             raise SchemaError(f"field {show_field(name)} is given twice")
-        if type(column) is list:
+        kind = type(column)
+        if kind is list or (kind is torch.Tensor and column.ndim and not column.is_nested):
             columns[name] = column
         elif is_non_tensor(column):
             columns[name] = Objects(column.tolist()) if column.batch_dims else _refuse(name, column)

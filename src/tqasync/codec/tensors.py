@@ -1,5 +1,6 @@
 """Tensors and arrays as plain bytes, for every dtype that torch has."""
 
+from contextlib import suppress
 from functools import cache
 from typing import Any, TypeAlias
 
@@ -34,10 +35,10 @@ def declared_name(dtype: Any) -> str:
         dtype = getattr(torch, dtype.removeprefix("torch."), dtype)
     if isinstance(dtype, torch.dtype):
         return name_of(dtype)
-    try:
-        return name_of(np.dtype(dtype))
-    except TypeError:
-        raise ConfigError(f"{dtype!r} is not a dtype: use torch's, such as torch.int64") from None
+    if dtype is not None:  # which NumPy reads as float64
+        with suppress(TypeError, ValueError):
+            return name_of(np.dtype(dtype))
+    raise ConfigError(f"{dtype!r} is not a dtype: use torch's, such as torch.int64")
 
 
 def bytes_of(array: Array) -> memoryview:

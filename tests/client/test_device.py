@@ -1,0 +1,60 @@
+"""`device` and `pin_memory`, as far as they can be seen without a GPU.
+
+The "meta" device stands in for one: batches are rebuilt for it in the same way.
+"""
+
+from collections import namedtuple
+
+import pytest
+import torch
+
+import tqasync
+from tests.client.streaming import READ, fill, reader, rest
+from tqasync import ConfigError
+
+
+async def test_the_cpu_as_a_device_changes_nothing(tq):
+    await fill(tq, 2)
+    assert await rest(reader(tq, device="cpu")) == [[0, 1]]
+
+
+async def test_pin_memory_pins_or_says_that_it_cannot(tq, caplog):
+    await fill(tq, 2)
+    batch, _ = await anext(reader(tq, pin_memory=True))
+    assert batch["x"].tolist() == [0, 1]
+    assert batch["x"].is_pinned() == torch.cuda.is_available()
+    assert ("pin_memory=True does nothing" in caplog.text) != torch.cuda.is_available()
+
+
+@pytest.mark.parametrize(
+    ("device", "message"), [("abacus", "not a device"), ("cuda:99", "sees"), (99, "sees")]
+)
+async def test_a_device_that_is_not_there_is_refused_at_once(tq, device, message):
+    with pytest.raises(ConfigError, match=message):
+        reader(tq, device=device)
+
+
+async def test_every_tensor_moves_and_ragged_fields_still_share_their_offsets(tq):
+    rows = {"ids": [[1, 2], [3]], "mask": [[1, 0], [1]], ("a", "b"): [1.0, 2.0], "text": ["x", "y"]}
+    await tq.put("p", rows)
+    batch, _ = await anext(reader(tq, fields=list(rows), device="meta"))
+    assert batch.device.type == batch["a", "b"].device.type == batch["ids"].device.type == "meta"
+    assert batch["ids"].offsets() is batch["mask"].offsets()
+    assert list(batch["text"]) == ["x", "y"]
+
+
+Pair = namedtuple("Pair", ["inputs", "name"])
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+async def test_a_loader_moves_what_the_transform_returns(tq, workers):
+    def transform(batch):
+        return {"pairs": [Pair(batch["x"], batch["x"].device.type)]}
+
+    await fill(tq, 2)
+    dataset = tqasync.StreamingDataset(tq.address, "p", batch_size=2, transform=transform, **READ)
+    [(batch, _)] = tqasync.StreamingDataLoader(
+        dataset, num_workers=workers, device="meta", multiprocessing_context="fork"
+    )
+    [pair] = batch["pairs"]
+    assert (pair.inputs.device.type, pair.inputs.shape, pair.name) == ("meta", (2,), "cpu")

@@ -36,6 +36,8 @@ class PartitionStatus(Struct, frozen=True):
 
 
 class Status(Struct, frozen=True):
+    """A whole queue at one instant."""
+
     partitions: Mapping[str, PartitionStatus]
     bytes: int
     capacity: int

@@ -18,7 +18,7 @@ from msgspec import msgpack
 
 from tqasync import http, wire
 from tqasync.address import Address
-from tqasync.background import inherited_error
+from tqasync.background import inherited_error, to_the_end
 from tqasync.channel import Channel
 from tqasync.errors import ConfigError, Disconnected, Error, Unauthorized
 from tqasync.settings import Settings
@@ -188,8 +188,10 @@ class Connection:
     async def _carry(self, websocket: aiohttp.ClientWebSocketResponse) -> None:
         try:
             while True:
-                await self._channel.carry(websocket, self._deliver)
-                await websocket.close()
+                try:
+                    await self._channel.carry(websocket, self._deliver)
+                finally:
+                    await websocket.close()
                 if self.error or self._closing:
                     return
                 websocket = await self._redial()
@@ -210,7 +212,6 @@ class Connection:
             pause = min(2 * pause, 0.5)
 
     async def _dial(self, timeout: float, *, resume: bool) -> aiohttp.ClientWebSocketResponse:
-        hello = wire.Hello(wire.VERSION, self.session, _this_process(), resume)
         try:
             async with asyncio.timeout(timeout):
                 websocket = await self._http.ws_connect(
@@ -219,8 +220,13 @@ class Connection:
                     max_msg_size=0,
                     timeout=aiohttp.ClientWSTimeout(ws_close=0.5),
                 )
-                await websocket.send_bytes(msgpack.encode(hello))
-                answer = await websocket.receive_bytes()
+                try:
+                    await self._greet(websocket, resume)
+                except BaseException:
+                    await to_the_end(websocket.close())
+                    raise
+        except Error:
+            raise
         except aiohttp.WSServerHandshakeError as error:
             if error.status == http.STATUSES[Unauthorized]:
                 raise Unauthorized(
@@ -235,11 +241,15 @@ class Connection:
             raise _Unreachable(
                 os.strerror(number) if number > 0 else type(error).__name__
             ) from None
-        greeting = msgpack.decode(answer, type=wire.Welcome | wire.Refusal)
+        return websocket
+
+    async def _greet(self, websocket: aiohttp.ClientWebSocketResponse, resume: bool) -> None:
+        hello = wire.Hello(wire.VERSION, self.session, _this_process(), resume)
+        await websocket.send_bytes(msgpack.encode(hello))
+        greeting = msgpack.decode(await websocket.receive_bytes(), type=wire.Welcome | wire.Refusal)
         if isinstance(greeting, wire.Refusal):
             raise greeting.failure.error()
         self.welcome = greeting
-        return websocket
 
 
 def unwrap(reply: wire.Reply) -> wire.Reply:

@@ -294,7 +294,7 @@ def _change(
     rows: int | None = None,
 ) -> Change:
     """Check that data, tags and keys, and the rows being updated, agree in their number."""
-    if isinstance(tags, Mapping | str):
+    if tags is not None and (isinstance(tags, Mapping | str) or not isinstance(tags, Iterable)):
         raise SchemaError("tags must be a list with one dict per row")
     columns, length = columns_of(data)
     encoded = None if tags is None else encode_tags(tags)

@@ -6,7 +6,7 @@ from collections.abc import Awaitable
 from typing import TypeVar
 
 from tqasync.client.connection import SLACK, Connection
-from tqasync.errors import Timeout
+from tqasync.errors import Disconnected, Timeout
 from tqasync.plugins import scheme_of
 from tqasync.protocols import Site
 from tqasync.settings import Settings
@@ -39,6 +39,7 @@ class Watch:
         self._loop = asyncio.get_running_loop()
         self._waits: dict[object, tuple[float, str]] = {}
         self._timer: asyncio.TimerHandle | None = None
+        self._closed = False
 
     async def over(self, work: Awaitable[T], what: str, timeout: float | None) -> T:
         """Await `work`. It gets some slack past `timeout`, which is meant for waits, not work."""
@@ -55,10 +56,17 @@ class Watch:
                 if not limit.expired():
                     raise
             raise Timeout(f"timed out after {timeout + SLACK:.3g} s: still waiting for {what}")
+        except (Exception, asyncio.CancelledError) as error:
+            # Storage that is closed under a call may fail in any way, or cancel the call's work.
+            task = asyncio.current_task()
+            if self._closed and not (task and task.cancelling()):
+                raise Disconnected("this queue is closed") from error
+            raise
         finally:
             del self._waits[work]
 
     def close(self) -> None:
+        self._closed = True
         if self._timer:
             self._timer.cancel()
 

@@ -121,7 +121,8 @@ class Writer:
         if nbytes <= _SMALL and self._unreserved + nbytes <= _UNRESERVED:
             self._unreserved += nbytes
             try:
-                capacity = schema.declared.capacity or connection.welcome.capacity
+                shared = connection.welcome.capacity
+                capacity = min(schema.declared.capacity or shared, shared)
                 return await self._commit(change, columns, intent, capacity, None)
             finally:
                 self._unreserved -= nbytes
@@ -154,6 +155,8 @@ class Writer:
         try:
             storing = self._store(drafts, stored)
             await self._watch.over(storing, "storage to take a write", change.timeout)
+            if len(stored) < len(drafts):  # a task group passes over work that closing cancelled
+                connection.check()
             blobs = [stored[index] for index in range(len(drafts))]
             write = wire.Write(
                 connection.new_id(), intent, blobs, cells, change.tags, reservation, change.timeout

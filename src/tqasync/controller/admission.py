@@ -176,6 +176,8 @@ class Admission:
             f"no room for {show_size(nbytes)} in {partition}: {'it' if own else 'the queue'} holds "
             f"{show_size(usage.held + usage.reserved)} of a capacity of {show_size(capacity)}"
         ]
+        if usage.reserved:
+            reasons.append(f"{show_size(usage.reserved)} of that is for puts that are under way")
         holders = sorted(self._sharing(partition, nbytes), key=lambda it: -it.usage.held)
         for holder in holders[:4]:
             if _keeps_rows(holder):
@@ -183,6 +185,13 @@ class Admission:
                     f"{holder} keeps its {holder.table.rows} rows until they are cleared; call "
                     f"declare({holder.name!r}, tasks=[...]) to free them once they are acked"
                 )
+            elif not holder.table.rows:
+                reasons += [
+                    f"{task} has unacked steps of rows that were cleared from {holder}: "
+                    f"stream them, or call delete({holder.name!r})"
+                    for task in holder.tasks.values()
+                    if task.steps
+                ]
             for name, dealer in self._consumers.declared(holder):
                 if reason := diagnosis.of_holder(holder, name, dealer.roster if dealer else None):
                     reasons.append(reason)

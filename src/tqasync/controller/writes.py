@@ -64,6 +64,10 @@ class Writes:
             self._consumers.check(intent.consumes)
         ids = _targets(partition, intent)
         adds_rows = intent.rows > 0 if ids is None else bool((ids == facts.NEW).any())
+        if intent.ids is not None and not np.any(ids != facts.SKIP):
+            self._discard(request)  # its rows are gone, so it needs no room and fixes no field
+            session.send(wire.Written(request.id, 0))
+            return True
         if adds_rows and partition.sealed:
             raise Sealed(f"{partition} is sealed and takes no new rows; put them in another one")
         if not reserved and intent.nbytes:

@@ -1,5 +1,6 @@
 """An HTTP server on which every route needs the token."""
 
+import asyncio
 import ipaddress
 import socket
 from collections.abc import AsyncIterator, Iterable
@@ -60,4 +61,7 @@ async def serving(
         await web.SockSite(runner, sock, backlog=socket.SOMAXCONN).start()
         yield
     finally:
+        # Asyncio leaks a socket that it has accepted, and not yet wrapped, when its server closes.
+        asyncio.get_running_loop().remove_reader(sock.fileno())
+        await asyncio.sleep(0)
         await runner.cleanup()

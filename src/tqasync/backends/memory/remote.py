@@ -1,6 +1,8 @@
 """A unit as seen from anywhere: bytes streamed over HTTP, with a checksum."""
 
+import asyncio
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 from aiohttp import ClientSession
@@ -9,7 +11,8 @@ from msgspec import msgpack
 from tqasync import http
 from tqasync.address import Address
 from tqasync.backends.memory.protocol import receive, with_digest
-from tqasync.errors import DataLost
+from tqasync.background import Tasks
+from tqasync.errors import DataLost, Error
 from tqasync.protocols import Read
 
 _ONE_WRITE = 256 << 10
@@ -20,8 +23,22 @@ class RemoteLink:
         self._session = session
         self._address = address
         self._writer = writer
+        self._tasks = Tasks()
 
     async def put(self, buffers: Sequence[memoryview]) -> str:
+        # Only the answer tells a blob's name, so a cancelled upload goes on until it can be undone.
+        upload = self._tasks.start(self._upload(buffers))
+        try:
+            return await asyncio.shield(upload)
+        except asyncio.CancelledError:
+            self._tasks.start(self._undo(upload))
+            raise
+
+    async def _undo(self, upload: asyncio.Task[str]) -> None:
+        with suppress(Error):
+            await self.ask("/blobs/delete", [await upload])
+
+    async def _upload(self, buffers: Sequence[memoryview]) -> str:
         size = sum(map(len, buffers))
         body: Any = with_digest(buffers)
         if size <= _ONE_WRITE:
@@ -44,4 +61,4 @@ class RemoteLink:
             return await reply.read()
 
     async def aclose(self) -> None:
-        """The session belongs to the storage."""
+        await self._tasks.cancel()  # the session belongs to the storage

@@ -1,6 +1,14 @@
 import pytest
 
 import tqasync
+from tqasync.settings import Settings
+
+
+@pytest.fixture(autouse=True)
+def own_settings(monkeypatch):
+    """No test reaches the queue or the storage that its developer's shell names."""
+    for name in Settings.model_fields:
+        monkeypatch.delenv(f"TQASYNC_{name.upper()}", raising=False)
 
 
 @pytest.fixture

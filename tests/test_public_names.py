@@ -1,0 +1,110 @@
+"""What users may rely on: changing anything here breaks their code."""
+
+import inspect
+import pickle
+import subprocess
+import sys
+from operator import attrgetter
+
+import pytest
+
+import tqasync
+
+ERRORS = {
+    "SchemaError": ValueError,
+    "ConfigError": ValueError,
+    "NotFound": KeyError,
+    "Sealed": RuntimeError,
+    "Full": MemoryError,
+    "Timeout": TimeoutError,
+    "LeaseLost": RuntimeError,
+    "DataLost": OSError,
+    "ProducerFailed": RuntimeError,
+    "Unauthorized": PermissionError,
+    "Disconnected": ConnectionError,
+}
+
+OPEN = "(storage=None, *, capacity=None, samplers=None, **settings)"
+SIGNATURES = {
+    "open": OPEN,
+    "sync.open": OPEN,
+    "connect": "(address=None, **settings)",
+    "sync.connect": "(address=None, **settings)",
+    "stream": "(*where, **arguments)",
+    "Rank": "(dp_rank, dp_size, replica=0, replicas=1)",
+    "Rank.from_env": "(model_parallel=1)",
+    "Rank.from_mesh": "(mesh, dp_dim='dp')",
+    "StreamingDataset": "(address, partition, *, transform=None, **arguments)",
+    "Queue.declare": (
+        "(partition, *, tasks=None, ragged=None, dtypes=None, producers=None, capacity=None)"
+    ),
+    "Queue.put": "(partition, data=None, *, keys=None, tags=None, consumes=None, timeout=None)",
+    "Queue.update": "(meta, data=None, *, tags=None, timeout=None)",
+    "Queue.stream": (
+        "(partition, *, task, fields, batch_size, micro_batch_size=None, rank=None, epoch=0, "
+        "sampler='fifo', sampler_options=None, tail='keep', ack='auto', ack_lag=0, prefetch=2, "
+        "max_steps=None, max_wait=None, timeout=None, pad=None, device=None, pin_memory=False, "
+        "max_unacked=None, max_deliveries=None)"
+    ),
+    "Queue.ack": "(meta)",
+    "Queue.release": "(meta)",
+    "Queue.find": "(partition, *, keys=None, where=None, fields=None)",
+    "Queue.get": "(meta, fields=None, *, pad=None, timeout=None)",
+    "Queue.seal": "(partition, *, producer=None, error=None, force=False)",
+    "Queue.clear": "(target, /)",
+    "Queue.delete": "(partition)",
+    "Queue.status": "()",
+    "Queue.aclose": "()",
+}
+
+
+def public(thing):
+    return {name for name in dir(thing) if not name.startswith("_")}
+
+
+def test_the_package_exports_exactly_these_names():
+    names = {"open", "connect", "stream", "sync", "Queue", "Stream", "BatchMeta", "Rank", "Status"}
+    names |= {"StreamingDataset", "StreamingDataLoader", "Storage", "Sampler", "Error", *ERRORS}
+    assert set(tqasync.__all__) == public(tqasync) == names
+    assert all(getattr(tqasync, name).__doc__ for name in names)
+    with pytest.raises(AttributeError, match="no attribute 'Client'"):
+        _ = tqasync.Client
+
+
+def test_a_queue_and_a_meta_have_exactly_these_members():
+    methods = {name.removeprefix("Queue.") for name in SIGNATURES if name.startswith("Queue.")}
+    assert public(tqasync.Queue) == {"address", *methods}
+    assert public(tqasync.BatchMeta) == {
+        *("partition", "ids", "keys", "tags", "fields", "padding"),
+        *("step", "micro_step", "last_in_step"),
+    }
+
+
+@pytest.mark.parametrize("name", SIGNATURES)
+def test_signatures_are_pinned(name):
+    parameters = inspect.signature(attrgetter(name)(tqasync)).parameters.values()
+    bare = [it.replace(annotation=it.empty) for it in parameters if it.name != "self"]
+    assert str(inspect.Signature(bare)) == SIGNATURES[name]
+
+
+@pytest.mark.parametrize(("name", "builtin"), ERRORS.items())
+def test_an_error_is_also_the_builtin_that_fits_and_crosses_processes(name, builtin):
+    kind = getattr(tqasync, name)
+    assert issubclass(kind, tqasync.Error)
+    assert issubclass(kind, builtin)
+    copy = pickle.loads(pickle.dumps(kind("it's wrong", ids=[1], keys=["k"])))
+    assert (type(copy), str(copy), copy.ids, copy.keys) == (kind, "it's wrong", (1,), ("k",))
+
+
+def test_the_controller_the_server_and_the_command_never_import_torch():
+    program = """
+import importlib, pkgutil, sys, tqasync
+tqasync.Rank, tqasync.BatchMeta, tqasync.Status, tqasync.Storage, tqasync.Sampler
+for name in ("controller", "server", "cli", "samplers", "backends.memory"):
+    package = importlib.import_module(f"tqasync.{name}")
+    for module in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):
+        importlib.import_module(module.name)
+print(*sorted({"torch", "tensordict", "tqasync.server.service"} & set(sys.modules)))
+"""
+    output = subprocess.check_output([sys.executable, "-c", program], text=True, timeout=60)
+    assert output.split() == ["tqasync.server.service"]

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from tensordict import TensorDictBase, is_non_tensor
 
+from tqasync.codec.jagged import jagged_from
 from tqasync.errors import ConfigError
 
 logger = logging.getLogger(__name__)
@@ -88,13 +89,8 @@ def _map_tensors(
         if offsets[id(before)] is before:
             return tensor  # type: ignore[no-any-return]
         lengths = before.diff()
-        return torch.nested.nested_tensor_from_jagged(
-            values,
-            offsets[id(before)],
-            jagged_dim=[isinstance(size, int) for size in tensor.shape].index(False),
-            min_seqlen=int(lengths.min()),
-            max_seqlen=int(lengths.max()),
-        )
+        dim = [isinstance(size, int) for size in tensor.shape].index(False)
+        return jagged_from(values, offsets[id(before)], dim, int(lengths.min()), int(lengths.max()))
 
     def visit(value: Any) -> Any:
         if isinstance(value, torch.Tensor):

@@ -9,6 +9,7 @@ import torch
 from tensordict import NonTensorData, NonTensorStack, TensorDict
 
 from tqasync.codec.encode import unit_of
+from tqasync.codec.jagged import jagged_from
 from tqasync.codec.layout import checksum
 from tqasync.codec.numbers import as_numbers, fit
 from tqasync.codec.objects import ObjectCodec
@@ -114,14 +115,8 @@ def _jagged(
     key = sizes.tobytes()
     if key not in shared:
         shared[key] = torch.from_numpy(np.concatenate([[0], sizes.cumsum()]))
-    jagged: torch.Tensor = torch.nested.nested_tensor_from_jagged(
-        _rows_end_to_end(flat, field, sizes).contiguous(),
-        shared[key],
-        jagged_dim=field.axis + 1,
-        min_seqlen=int(sizes.min()),
-        max_seqlen=int(sizes.max()),
-    )
-    return jagged
+    values = _rows_end_to_end(flat, field, sizes).contiguous()
+    return jagged_from(values, shared[key], field.axis + 1, int(sizes.min()), int(sizes.max()))
 
 
 def _padded(flat: torch.Tensor, field: Field, sizes: Ids, value: Any) -> torch.Tensor:

@@ -68,3 +68,21 @@ class TaskModel:
         """Something has happened that may void the partial acks, and repeat unfinished rows."""
         self.excuses.update(self.owners.keys() - self.done)
         self.settled.clear()
+
+    def check_rows(self, status, rows, cleared):
+        """At the end, each row was acked by every replica, or consumed, cleared or counted."""
+        assert (status.ready, status.leased) == (0, 0)
+        acked = {row for row, by in self.acks.items() if len(by) == self.plan.replicas}
+        missing = rows - cleared - acked - self.consumed
+        assert len(missing) <= status.dropped.total(), f"rows {missing} were lost"
+        assert len(rows - cleared) <= status.done + status.dropped.total() <= len(rows)
+        assert self.plan.tail == "drop" or not status.dropped["tail"]
+        assert self.plan.max_deliveries or not status.dropped["failed"]
+
+    def check_steps(self, finished):
+        """Every seat has had every finished step, and no two of them share a number."""
+        plan, shares = self.plan, [self.steps[step] for step in finished]
+        assert all(len(by_seat) == plan.shares * plan.replicas for by_seat in shares)
+        if plan.lockstep or not plan.ranked:
+            numbers = [next(iter(by_seat.values())).number for by_seat in shares]
+            assert len(set(numbers)) == len(numbers)

@@ -20,7 +20,7 @@ from tests.controller.model import TaskModel
 from tqasync import LeaseLost, NotFound, Sealed, wire
 from tqasync.controller import facts
 
-EXAMPLES = int(os.environ.get("STATE_MACHINE_EXAMPLES", "20"))
+EXAMPLES = int(os.environ.get("STATE_MACHINE_EXAMPLES", "30"))
 MODES = {
     "competitors": {},
     "lockstep": {"ranked": True, "dp_size": 2},
@@ -34,7 +34,7 @@ masks = st.sampled_from([0b1111, 0b1111, 0b0001, 0b0110, 0b1101])
 terms = st.fixed_dictionaries(
     {
         "prefetch": st.integers(0, 2),
-        "max_wait": st.sampled_from([None, None, 1.0]),
+        "max_wait": st.sampled_from([None, None, 0.5]),
         "max_unacked": st.sampled_from([None, None, 4]),
     }
 )
@@ -75,11 +75,15 @@ class Machine(RuleBasedStateMachine):
         self.new_value = itertools.count().__next__
         self.observed = {}
 
-    @initialize(arguments=arguments, terms=terms, rows=st.integers(1, 12))
-    def start(self, arguments, terms, rows):
+    @initialize(arguments=arguments, terms=terms, rows=st.integers(1, 12), whole=st.booleans())
+    def start(self, arguments, terms, rows, whole):
         self.task = TaskModel(("in", "task", 0), wire.Plan(**arguments, **self.mode))
-        self.put(rows, whole=True)
+        self.put(rows, whole)
         self.fill_seats(terms)
+        if whole:  # start in mid-step, with one share acked, where failures matter most
+            self.all_next(ack=False)
+            for stream, lease in self.leases()[:1]:
+                self.settle(stream, lease, sorted(lease.pending))
 
     def streams(self):
         return [it for it in self.task.streams if it.attached and it.client not in self.cut]
@@ -161,17 +165,20 @@ class Machine(RuleBasedStateMachine):
             stream.client.cut()
             if how == "die":
                 self.wait(GRACE)
+        if how in ("raise", "die") and self.task.plan.lockstep and not stream.ended:
+            assert all(it.ended for it in self.streams())
+            for step in self.task.steps.keys() - self.finished_steps():
+                del self.task.steps[step]  # so every seat must have it again
 
-    @rule(seconds=st.sampled_from([1.0, GRACE]))
+    @rule(seconds=st.sampled_from([1, GRACE]))
     def wait(self, seconds):
-        self.observe()
-        if self.cut:
-            self.task.fails()
-        self.driver.wait(seconds)
-        if self.cut:  # `max_wait` may have begun a step just before the grace ran out
+        # By halves, so that `max_wait` and a grace never run out in the same turn.
+        for _ in range(int(2 * seconds)):
             self.observe()
-            self.task.fails()
-        self.cut &= set(self.driver.clients.values())
+            if self.cut:
+                self.task.fails()
+            self.driver.wait(0.5)
+            self.cut &= set(self.driver.clients.values())
 
     # Consumers work
 
@@ -237,9 +244,17 @@ class Machine(RuleBasedStateMachine):
                 if lease.offer.step in stream.leases:
                     self.check_values(lease)
             self.observed[stream] = len(stream.begun)
-            assert self.sealed or not (stream.ended and stream.attached), "ended before the seal"
+            assert not (stream.ended and stream.attached) or self.is_complete(), "ended early"
             assert stream.error is None or isinstance(stream.error, LeaseLost)
             assert self.sealed or not any(isinstance(it, NotFound) for it in stream.refusals)
+
+    def is_complete(self):
+        live = [row for id, row in self.rows.items() if id not in self.cleared]
+        return self.sealed and all(row.keys() >= set(self.task.plan.fields) for row in live)
+
+    def finished_steps(self):
+        retired = [it for it in self.driver.facts if isinstance(it, facts.Retired)]
+        return [it.step for it in retired if not it.undone]
 
     def check_values(self, lease):
         read = self.driver.read(lease.offer.layout)
@@ -265,8 +280,10 @@ class Machine(RuleBasedStateMachine):
     def teardown(self):
         if self.task:
             self.finish()
-            self.check_rows()
-            self.check_steps()
+            partition = self.producer.status().partitions["in"]
+            assert (partition.rows, partition.bytes) == (0, 0)
+            self.task.check_rows(partition.tasks["task"], self.rows.keys(), self.cleared)
+            self.task.check_steps(self.finished_steps())
             self.producer.call(wire.Delete, "out")
             assert self.producer.status().bytes == 0
             assert self.driver.storage == {}
@@ -295,28 +312,6 @@ class Machine(RuleBasedStateMachine):
         while leases := self.leases():
             stream, lease = leases[0]
             self.settle(stream, lease, sorted(lease.pending))
-
-    def check_rows(self):
-        task, partition = self.task, self.producer.status().partitions["in"]
-        status = partition.tasks["task"]
-        assert (partition.rows, partition.bytes, status.ready, status.leased) == (0, 0, 0, 0)
-        acked = {row for row, by in task.acks.items() if len(by) == task.plan.replicas}
-        missing = self.rows.keys() - self.cleared - acked - task.consumed
-        assert len(missing) <= status.dropped.total(), f"rows {missing} were lost"
-        settled = status.done + status.dropped.total()
-        assert len(self.rows) - len(self.cleared) <= settled <= len(self.rows)
-        assert task.plan.tail == "drop" or not status.dropped["tail"]
-        assert task.plan.max_deliveries or not status.dropped["failed"]
-
-    def check_steps(self):
-        """Every seat has had every step that was not undone, and no two steps share a number."""
-        plan, retired = self.task.plan, self.driver.facts
-        kept = [it.step for it in retired if isinstance(it, facts.Retired) and not it.undone]
-        shares = [self.task.steps[step] for step in kept]
-        assert all(len(by_seat) == plan.shares * plan.replicas for by_seat in shares)
-        if plan.lockstep or not plan.ranked:
-            numbers = [next(iter(by_seat.values())).number for by_seat in shares]
-            assert len(set(numbers)) == len(numbers)
 
 
 @pytest.mark.timeout(120 + EXAMPLES)

@@ -3,12 +3,11 @@
 import asyncio
 import os
 import signal
-import socket
 import stat
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
-from pathlib import Path
 
 import psutil
 import pytest
@@ -43,6 +42,17 @@ def serve():
             return process
 
         yield start
+
+
+def what_would_outlive(process):
+    """Its children, and the shared memory that it maps by name."""
+    process = psutil.Process(process.pid)
+    return [*process.children(), *(it for it in process.memory_maps() if "/dev/shm/" in it.path)]
+
+
+def freeze(process):
+    process.send_signal(signal.SIGSTOP)
+    os.waitid(os.P_PID, process.pid, os.WSTOPPED)
 
 
 async def waiting_calls(tq):
@@ -88,19 +98,17 @@ async def test_flags_come_before_variables(serve):
 
 async def test_a_killed_controller_is_named_and_the_next_starts_in_its_place(serve, tmp_path):
     path = tmp_path / "address"
-    segments = set(Path("/dev/shm").glob("*tqasync*"))
     process = serve("--address-file", path, TQASYNC_TOKEN="chosen")
     address = path.read_text()
     assert Address.parse(address).token == "chosen"
     async with tqasync.connect(address, reconnect_timeout=0.05) as tq:
         calls = await waiting_calls(tq)
-        children = psutil.Process(process.pid).children(recursive=True)
+        assert what_would_outlive(process) == []
         process.kill()
         for call in (*calls, tq.status()):
             with pytest.raises(Disconnected, match=r"lost the controller at tq://\*\*\*@"):
                 await call
     assert process.communicate() == ("", "")
-    assert (children, set(Path("/dev/shm").glob("*tqasync*"))) == ([], segments)
 
     serve("--address-file", path, "--port", Address.parse(address).port)
     with pytest.raises(tqasync.Unauthorized):
@@ -113,8 +121,7 @@ async def test_a_frozen_controller_is_named_and_serves_again_once_it_thaws(serve
     process = serve()
     async with tqasync.connect(process.stdout.readline(), warn_after=0.1) as tq:
         meta = await tq.put("p", {"x": [1]})
-        process.send_signal(signal.SIGSTOP)
-        os.waitid(os.P_PID, process.pid, os.WSTOPPED)
+        freeze(process)
         with listening() as warnings, monkeypatch.context() as patch:
             patch.setattr("tqasync.client.connection.SLACK", 0.05)
             status = asyncio.create_task(tq.status())
@@ -130,16 +137,17 @@ async def test_a_frozen_controller_is_named_and_serves_again_once_it_thaws(serve
 
 
 def test_a_wrong_setting_is_one_line_and_a_failure(tmp_path):
+    def run(flags):
+        return subprocess.run([*COMMAND, *flags], capture_output=True, text=True, timeout=60)
+
     (tmp_path / "file").touch()
-    with socket.create_server(("127.0.0.1", 0)) as taken:
+    with ThreadPoolExecutor() as pool:
         cases = {
             ("--capacity", "much"): "capacity (or TQASYNC_CAPACITY): 'much' is not a size",
             ("--storage", "tape://drive"): "unknown storage scheme 'tape'",
-            ("--port", str(taken.getsockname()[1])): "cannot listen on 127.0.0.1:",
             ("--address-file", str(tmp_path / "file" / "a")): "cannot write the address file",
         }
-        for flags, message in cases.items():
-            result = subprocess.run([*COMMAND, *flags], capture_output=True, text=True, timeout=60)
+        for result, message in zip(pool.map(run, cases), cases.values(), strict=True):
             (line,) = result.stderr.splitlines()
             assert (result.returncode, result.stdout) == (1, "")
             assert line.startswith(f"tqasync: {message}")

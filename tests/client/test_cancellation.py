@@ -138,7 +138,11 @@ async def test_a_cancelled_stage_acks_its_input_exactly_when_it_writes(tq, width
     stream = tq.stream("in", task="t", fields=[], batch_size=1, ack="manual")
     _, meta = await anext(stream)
     written = 0
-    async for _ in at_every_await(lambda: tq.put("out", {"x": filled(width, 1)}, consumes=meta)):
+
+    def put():
+        return tq.put("out", {"x": filled(width, 1)}, consumes=meta)
+
+    async for _ in at_every_await(put):
         if await tq.find("out"):
             written += 1
             await tq.clear("out")

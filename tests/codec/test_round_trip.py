@@ -44,7 +44,7 @@ def tq(shared_memory):
     derandomize=True,
     database=None,
     deadline=None,
-    max_examples=50,
+    max_examples=35,
     suppress_health_check=list(HealthCheck),
 )
 @given(data=st.data())

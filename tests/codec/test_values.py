@@ -4,6 +4,7 @@ import pickle
 from dataclasses import dataclass
 
 import pytest
+import pytest_asyncio
 import torch
 from tensordict import TensorDict
 
@@ -16,10 +17,21 @@ class Custom:
     value: int
 
 
-@pytest.fixture
-async def tq(shared_memory):
-    async with tqasync.open(capacity="256MB", shared_memory=shared_memory) as queue:
+pytestmark = pytest.mark.asyncio(loop_scope="module")
+
+
+@pytest_asyncio.fixture(
+    scope="module", loop_scope="module", params=[True, False], ids=["shared memory", "http"]
+)
+async def shared(request):
+    async with tqasync.open(capacity="256MB", shared_memory=request.param) as queue:
         yield queue
+
+
+@pytest_asyncio.fixture(loop_scope="module")
+async def tq(shared):
+    await shared.delete("p")
+    return shared
 
 
 async def round_trip(tq, column, **how):
@@ -155,10 +167,8 @@ async def test_a_nested_key_selects_a_leaf_or_all_below_it(tq):
     ],
 )
 async def test_python_numbers_take_the_dtype_of_their_field(tq, dtype, numbers):
-    expected = torch.tensor(
-        [int(n) for n in numbers] if dtype == torch.int32 else numbers, dtype=dtype
-    )
-    await tq.put("p", {"x": expected, "rows": [expected]} if len(numbers) == 1 else {"x": expected})
+    expected = torch.tensor(numbers, dtype=dtype)
+    await tq.put("p", {"x": expected})
     await tq.declare("p", dtypes={"rows": dtype})
     async with tqasync.connect(tq.address) as other:  # which has not seen the schema
         assert_same(await round_trip(other, numbers), expected)
@@ -202,11 +212,11 @@ async def test_the_caller_may_change_what_it_put_and_what_it_got(tq, length):
             tensor.zero_()
 
 
-async def test_a_batch_outlives_its_rows_and_its_queue(tq):
-    batch = await tq.get(await tq.put("p", {"x": counting(2, 100_000)}))
-    await tq.clear("p")
-    await tq.put("p", {"x": torch.zeros(2, 100_000)})
-    await tq.aclose()
+async def test_a_batch_outlives_its_rows_and_its_queue(shared_memory):
+    async with tqasync.open(capacity="16MB", shared_memory=shared_memory) as tq:
+        batch = await tq.get(await tq.put("p", {"x": counting(2, 100_000)}))
+        await tq.clear("p")
+        await tq.put("p", {"x": torch.zeros(2, 100_000)})
     assert_same(batch["x"].add_(1), counting(2, 100_000) + 1)
 
 

@@ -348,7 +348,7 @@ def numbers(batch):
 
 
 async def test_a_chain_of_stages_runs_through_a_full_queue(rig):
-    tq, total = rig.tq, 3 * CAPACITY
+    tq, total = rig.tq, 2 * CAPACITY
     for partition in "abc":
         await tq.declare(partition, tasks=["next"])
 

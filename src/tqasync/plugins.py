@@ -16,13 +16,23 @@ def scheme_of(url: str) -> str:
 
 
 async def open_storage(site: Site) -> Storage:
-    factory: StorageFactory = _load(BACKENDS, "storage scheme", scheme_of(site.url))
+    scheme = scheme_of(site.url)
+    if scheme not in entry_points(group=BACKENDS).names and _fsspec_knows(scheme):
+        scheme = "file"
+    factory: StorageFactory = _load(BACKENDS, "storage scheme", scheme)
     return await factory(site)
 
 
 def find_sampler(name: str, given: Mapping[str, SamplerFactory]) -> SamplerFactory:
     factory: SamplerFactory = given.get(name) or _load(SAMPLERS, "sampler", name, given)
     return factory
+
+
+def _fsspec_knows(scheme: str) -> bool:
+    import fsspec
+
+    outermost = scheme.partition("::")[0]
+    return outermost in fsspec.registry or outermost in fsspec.available_protocols()
 
 
 def _load(group: str, what: str, name: str, others: Iterable[str] = ()) -> Any:

@@ -6,8 +6,11 @@ from typing import Annotated, Any, Self
 from pydantic import BeforeValidator, Field, SecretStr, ValidationError
 from pydantic_settings import BaseSettings, SettingsConfigDict, SettingsError
 
+from tqasync.address import Address
 from tqasync.errors import ConfigError
 from tqasync.sizes import available_memory, parse_size
+
+_NO_LIMIT = 1 << 50
 
 
 def _as_url(location: Any) -> Any:
@@ -33,6 +36,8 @@ class Settings(BaseSettings):
     # A controller's
     storage: Location = Field("memory://", repr=False)
     capacity: Size = Field(default_factory=lambda: available_memory() // 4)
+    spill: Location | None = Field(None, repr=False)
+    spill_capacity: Size | None = None
     host: str = "127.0.0.1"
     port: int = Field(0, ge=0, le=65535)
     advertise_host: str | None = None
@@ -49,6 +54,30 @@ class Settings(BaseSettings):
     storage_options: dict[str, Any] = Field(default_factory=dict, repr=False)
     shared_memory: bool = True
     warn_after: Seconds = Field(30.0, gt=0)
+
+    @property
+    def spill_room(self) -> int:
+        """What the spill adds to the queue's capacity."""
+        if self.spill is None:
+            if self.spill_capacity:
+                raise ConfigError("spill_capacity needs a place to spill to: set `spill` to a URL")
+            return 0
+        if not self.storage.lower().startswith("memory://"):
+            raise ConfigError("only storage memory:// spills: leave out `spill`, or `storage`")
+        if self.spill.lower().startswith("memory://"):
+            raise ConfigError("`spill` must be outside memory: give a path, redis:// or s3://")
+        return self.spill_capacity or _NO_LIMIT
+
+    def controller(self) -> Address:
+        """The address to connect to, with `token` if it has none of its own."""
+        if self.address is None:
+            raise ConfigError(
+                "no address: pass the controller's `tq.address`, or set TQASYNC_ADDRESS"
+            )
+        address = Address.parse(self.address.get_secret_value())
+        if self.token and not address.token:
+            return Address(address.host, address.port, self.token.get_secret_value())
+        return address
 
     @classmethod
     def load(cls, **arguments: Any) -> Self:

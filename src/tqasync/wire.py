@@ -50,6 +50,11 @@ def weight(labels: Iterable[str | bytes | None]) -> int:
     return sum(map(len, filter(None, labels)))
 
 
+def unit_of(blob: str) -> str:
+    """Where a blob of the memory backend lies: its name starts with the id of its unit."""
+    return blob.partition("-")[0]
+
+
 class Part(Struct, frozen=True, array_like=True, gc=False):
     """A piece of a message."""
 
@@ -70,6 +75,7 @@ class Welcome(Part, frozen=True, tag=True):
     capacity: int
     storage: str
     storage_options: dict[str, Any]
+    spill: str | None = None
 
 
 class Plan(Part, frozen=True):
@@ -109,6 +115,7 @@ class Terms(Part, frozen=True):
     max_steps: int | None = None
     max_wait: float | None = None
     max_unacked: int | None = None
+    units: tuple[str, ...] = ()  # those on the consumer's own host
 
 
 class Claim(Part, frozen=True):
@@ -140,6 +147,8 @@ class Blob(Part, frozen=True):
     name: str
     nbytes: int
     rows: int
+    shared: bool = False
+    """Other writes may name it too, until a `Discard` does. `nbytes` is this one's part."""
 
 
 class Labels(Part, frozen=True):
@@ -270,7 +279,10 @@ class Ping(Request, frozen=True):
 
 
 class Goodbye(Request, frozen=True):
+    """`tidy` says that the controller has been told of every blob that the client stored."""
+
     lost: bool = False
+    tidy: bool = False
 
 
 class Ack(Message, frozen=True):
@@ -288,7 +300,7 @@ class Cancel(Message, frozen=True):
 
 
 class Discard(Message, frozen=True):
-    """These blobs will never be committed."""
+    """No further write will name these blobs."""
 
     blobs: list[str]
 

@@ -5,6 +5,7 @@ import sys
 import typer
 
 from tqasync.cli.serve import serve
+from tqasync.cli.unit import unit
 from tqasync.errors import Error
 
 
@@ -13,6 +14,7 @@ def main() -> None:
     app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
     app.callback(help="A data plane for RL post-training and distributed training.")(lambda: None)
     app.command()(serve)
+    app.command()(unit)
     try:
         app(prog_name="tqasync")
     except Error as error:

@@ -29,6 +29,12 @@ def serve(
         str | None,
         Option(metavar="SIZE", help="Puts wait beyond this.", show_default="a quarter of memory"),
     ] = None,
+    spill: Annotated[
+        str | None, Option(metavar="URL", help="Where to keep what does not fit in memory.")
+    ] = None,
+    spill_capacity: Annotated[
+        str | None, Option(metavar="SIZE", help="How much may spill.", show_default="no limit")
+    ] = None,
     host: Annotated[str | None, Option(help="Listen here.", show_default="127.0.0.1")] = None,
     port: Annotated[int | None, Option(help="Listen on this port.", show_default="any")] = None,
     advertise_host: Annotated[
@@ -55,6 +61,8 @@ def serve(
     settings = Settings.load(
         storage=storage,
         capacity=capacity,
+        spill=spill,
+        spill_capacity=spill_capacity,
         host=host,
         port=port,
         advertise_host=advertise_host,

@@ -9,7 +9,7 @@ from tqasync.address import Address
 from tqasync.background import Tasks, to_the_end
 from tqasync.client.connection import Connection
 from tqasync.client.reader import Reader
-from tqasync.client.storage import Watch, site_for
+from tqasync.client.storage import Access, Watch, site_for
 from tqasync.client.writer import Writer
 from tqasync.codec.objects import ObjectCodec
 from tqasync.codec.tags import decode_tags
@@ -31,10 +31,10 @@ class Client:
         self.settings = settings
         self.tasks = Tasks()
         self.watch = Watch(settings.warn_after)
-        self.reader = Reader(storage, objects)
-        self.writer = Writer(connection, storage, objects, self.watch)
+        self.storage = Access(storage)
+        self.reader = Reader(self.storage, objects)
+        self.writer = Writer(connection, self.storage, objects, self.watch)
         self.also_close = AsyncExitStack()
-        self._storage = storage
         self._closing: asyncio.Task[None] | None = None
 
     @classmethod
@@ -45,7 +45,7 @@ class Client:
             site = site_for(connection, settings)
             return cls(connection, site, await open_storage(site), settings)
         except BaseException:
-            await to_the_end(connection.aclose(lost=False))
+            await to_the_end(connection.aclose(lost=False, tidy=True))
             raise
 
     async def aclose(self, *, lost: bool) -> None:
@@ -67,11 +67,18 @@ class Client:
             for listener in [] if lost else list(self.connection.listeners.values()):
                 listener.abandon()
             try:
-                await self.connection.aclose(lost=lost)
+                # Storage first, so that no blob lands after the controller has looked for strays.
+                await self.storage.aclose()
+                await self.writer.drain()
             finally:
-                await self.tasks.cancel()
-                self.watch.close()
-                await self._storage.aclose()
+                await self._hang_up(lost)
+
+    async def _hang_up(self, lost: bool) -> None:
+        try:
+            await self.connection.aclose(lost=lost, tidy=self.storage.tidy)
+        finally:
+            await self.tasks.cancel()
+            self.watch.close()
 
     def meta(self, partition: str, labels: wire.Labels, fields: Any, **others: Any) -> BatchMeta:
         ids = tuple(wire.unpack_ids(labels.ids).tolist())

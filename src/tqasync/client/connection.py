@@ -72,12 +72,12 @@ class Connection:
             ) from None
         self._carrier = asyncio.create_task(self._carry(first))
 
-    async def aclose(self, *, lost: bool) -> None:
+    async def aclose(self, *, lost: bool, tidy: bool = False) -> None:
         self._closing = True
         try:
             if self._carrier:
                 with suppress(Error):
-                    await self.call(wire.Goodbye(self.new_id(), lost), timeout=0)
+                    await self.call(wire.Goodbye(self.new_id(), lost, tidy), timeout=0)
                 self._carrier.cancel()
                 await asyncio.wait([self._carrier])
         finally:

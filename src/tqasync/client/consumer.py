@@ -11,6 +11,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple, TypeAlias
 
 from anyio import to_thread
+from msgspec.structs import replace
 
 from tqasync import wire
 from tqasync.background import ignore_outcome
@@ -55,9 +56,8 @@ class Consumer:
     async def join(self) -> None:
         if self._joined is None:
             connection, options = self._connection, self._options
-            join = wire.Join(
-                connection.new_id(), self._id, options.key, options.plan, options.terms
-            )
+            terms = replace(options.terms, units=self._client.storage.local_units)
+            join = wire.Join(connection.new_id(), self._id, options.key, options.plan, terms)
             self._joined = connection.request(join, options.timeout)
             connection.listeners[self._id] = self
         unwrap(self._joined.result() if self._joined.done() else await asyncio.shield(self._joined))

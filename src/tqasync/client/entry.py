@@ -6,13 +6,11 @@ from functools import partial
 from types import TracebackType
 from typing import Any
 
-from tqasync.address import Address
 from tqasync.background import to_the_end
 from tqasync.client.client import Client
 from tqasync.client.options import Options
 from tqasync.client.queue import Queue
 from tqasync.client.stream import Stream
-from tqasync.errors import ConfigError
 from tqasync.protocols import SamplerFactory
 from tqasync.server.embedded import Embedded
 from tqasync.settings import Settings
@@ -103,9 +101,4 @@ def dialer(
     address: str | None, arguments: Mapping[str, Any]
 ) -> Callable[[], Coroutine[Any, Any, Client]]:
     settings = Settings.load(address=address, **arguments)
-    if settings.address is None:
-        raise ConfigError("no address: pass the controller's `tq.address`, or set TQASYNC_ADDRESS")
-    parsed = Address.parse(settings.address.get_secret_value())
-    if settings.token and not parsed.token:
-        parsed = Address(parsed.host, parsed.port, settings.token.get_secret_value())
-    return partial(Client.connect, parsed, settings)
+    return partial(Client.connect, settings.controller(), settings)

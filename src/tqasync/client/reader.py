@@ -9,6 +9,7 @@ from anyio import to_thread
 from tensordict import TensorDict
 
 from tqasync import wire
+from tqasync.client.storage import Access
 from tqasync.codec.decode import Gather
 from tqasync.codec.objects import ObjectCodec
 from tqasync.errors import DataLost
@@ -28,7 +29,7 @@ async def off_loop(work: Callable[[], T], nbytes: int) -> T:
 
 
 class Reader:
-    def __init__(self, storage: Storage, objects: ObjectCodec) -> None:
+    def __init__(self, storage: Storage | Access, objects: ObjectCodec) -> None:
         self._storage = storage
         self._objects = objects
 

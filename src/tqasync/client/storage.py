@@ -2,13 +2,14 @@
 
 import asyncio
 import logging
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable, Sequence
 from typing import TypeVar
 
 from tqasync.client.connection import SLACK, Connection
-from tqasync.errors import Timeout
+from tqasync.errors import Disconnected, Timeout
+from tqasync.gate import Gate
 from tqasync.plugins import scheme_of
-from tqasync.protocols import Site
+from tqasync.protocols import Read, Site, Storage
 from tqasync.settings import Settings
 
 logger = logging.getLogger(__name__)
@@ -25,10 +26,47 @@ def site_for(connection: Connection, settings: Settings) -> Site:
             "address": connection.address.reveal(),
             "shared_memory": settings.shared_memory,
             "connect_timeout": settings.connect_timeout,
+            "spill": welcome.spill,
+            "spill_options": options,
         }
     return Site(
         url=welcome.storage, queue=welcome.queue, writer=connection.session, options=options
     )
+
+
+class Access:
+    """A client's use of storage. It can end under calls, and knows if it has left a blob behind."""
+
+    def __init__(self, storage: Storage) -> None:
+        self._storage = storage
+        self._gate = Gate()
+        self._unaccounted = 0
+        self.shares_blobs: bool = getattr(storage, "shares_blobs", False)
+        self.checks: Callable[[str], bool] = getattr(storage, "checks", lambda blob: False)
+
+    @property
+    def local_units(self) -> tuple[str, ...]:
+        return getattr(self._storage, "local_units", ())
+
+    @property
+    def tidy(self) -> bool:
+        """Whether every put has given a name, and the controller has been sent each of them."""
+        return not self._unaccounted
+
+    def account_for(self, blobs: int) -> None:
+        self._unaccounted -= blobs
+
+    async def put(self, buffers: Sequence[memoryview]) -> str:
+        self._unaccounted += 1
+        return await self._gate.run(self._storage.put, buffers)
+
+    async def get(self, reads: Sequence[Read]) -> None:
+        await self._gate.run(self._storage.get, reads)
+
+    async def aclose(self) -> None:
+        self._gate.close(Disconnected("this queue is closed"))
+        await self._gate.wait_until_empty()
+        await self._storage.aclose()
 
 
 class Watch:

@@ -10,21 +10,23 @@ from typing import Any
 from tqasync import wire
 from tqasync.client.connection import Connection
 from tqasync.client.reader import off_loop
-from tqasync.client.storage import Watch
+from tqasync.client.sharing import Sharing
+from tqasync.client.storage import Access, Watch
 from tqasync.codec.encode import Column, encode
 from tqasync.codec.layout import Draft, add_checksums, lay_out
 from tqasync.codec.objects import ObjectCodec
 from tqasync.errors import SchemaError
 from tqasync.meta import BatchMeta
-from tqasync.protocols import Storage
 from tqasync.schema import Schema
 
 _SMALL = 256 << 10  # a write up to this is stored before it has room, and takes one round trip
 _UNRESERVED = 16 << 20  # and a client has at most this much stored that way
 _LARGEST_BLOB = 32 << 20
+_LARGEST_SHARED_BLOB = 4 << 20
 _SMALLEST_BLOB = 1 << 10
 _CONCURRENT_BLOBS = 4
 _NO_SCHEMA = Schema()
+_WAIT = "storage to take a write"
 
 
 @dataclass(slots=True)
@@ -50,13 +52,13 @@ class _UnderWay:
 
 class Writer:
     def __init__(
-        self, connection: Connection, storage: Storage, objects: ObjectCodec, watch: Watch
+        self, connection: Connection, storage: Access, objects: ObjectCodec, watch: Watch
     ) -> None:
         self._connection = connection
         self._storage = storage
         self._objects = objects
         self._watch = watch
-        self._checksums = not getattr(storage, "checks_itself", False)
+        self._sharing = Sharing(storage.put, self._let_go)
         self._schemas: dict[str, Schema] = {}
         self._unreserved = 0
         self._under_way: set[_UnderWay] = set()
@@ -82,6 +84,10 @@ class Writer:
 
     def forget(self, partition: str) -> None:
         self._schemas.pop(partition, None)
+
+    async def drain(self) -> None:
+        """Once storage is closed, wait for the end of the uploads that writes shared."""
+        await self._sharing.drain()
 
     async def write(self, change: Change) -> wire.Written:
         """Encode for the schema last seen, and again whenever that turns out to be old."""
@@ -147,22 +153,45 @@ class Writer:
         connection, columns = self._connection, list(by_name.values())
         # Rows that outlive their neighbours must not keep much of the capacity from being freed.
         grain = max(_SMALLEST_BLOB, min(_LARGEST_BLOB, capacity // 64))
+        if connection.welcome.spill:  # and a blob is in memory whole or not at all
+            grain = min(grain, max(_SMALLEST_BLOB, connection.welcome.capacity // 8))
         drafts, cells = lay_out(columns, change.rows, grain)
-        if self._checksums:
-            await off_loop(partial(add_checksums, columns, change.rows, cells), intent.nbytes)
-        stored: dict[int, wire.Blob] = {}
-        try:
-            storing = self._store(drafts, stored)
-            await self._watch.over(storing, "storage to take a write", change.timeout)
-            blobs = [stored[index] for index in range(len(drafts))]
+
+        def send(blobs: list[wire.Blob]) -> tuple[int, asyncio.Future[wire.Reply]]:
             write = wire.Write(
                 connection.new_id(), intent, blobs, cells, change.tags, reservation, change.timeout
             )
-            reply = connection.request(write, change.timeout)
+            return write.id, connection.request(write, change.timeout)
+
+        if self._storage.shares_blobs and len(drafts) == 1 and drafts[0].nbytes <= _SMALL:
+            buffers, nbytes, rows = drafts[0]
+            add_checksums(columns, rows, cells)
+            limit = min(grain, _LARGEST_SHARED_BLOB)
+            # A copy, since the upload goes on if this write is cancelled.
+            bundle, offset = self._sharing.join(change.partition, b"".join(buffers), limit)
+            try:
+                name = await self._watch.over(bundle.stored(), _WAIT, change.timeout)
+                wire.unpack_cells(cells, rows, len(columns))[..., wire.OFFSET] += offset
+                return await connection.result(*send([wire.Blob(name, nbytes, rows, shared=True)]))
+            finally:
+                self._sharing.leave(bundle)
+
+        stored: dict[int, wire.Blob] = {}
+        try:
+            await self._watch.over(self._store(drafts, stored), _WAIT, change.timeout)
+            blobs = [stored[index] for index in range(len(drafts))]
+            if not all([self._storage.checks(blob.name) for blob in blobs]):
+                await off_loop(partial(add_checksums, columns, change.rows, cells), intent.nbytes)
+            sent = send(blobs)
         except BaseException:
-            connection.tell(wire.Discard([blob.name for blob in stored.values()]))
+            self._let_go([blob.name for blob in stored.values()])
             raise
-        return await connection.result(write.id, reply)
+        self._storage.account_for(len(blobs))
+        return await connection.result(*sent)
+
+    def _let_go(self, blobs: list[str]) -> None:
+        self._connection.tell(wire.Discard(blobs))
+        self._storage.account_for(len(blobs))
 
     async def _store(self, drafts: list[Draft], stored: dict[int, wire.Blob]) -> None:
         todo = enumerate(drafts)

@@ -43,11 +43,11 @@ class Admission:
     def __init__(self, ledger: Ledger, consumers: Consumers, capacity: int) -> None:
         self._ledger = ledger
         self._consumers = consumers
-        self._capacity = capacity
+        self.capacity = capacity
         self._lines: dict[LineKey, dict[Applicant, Wait]] = {}
 
     def capacity_of(self, partition: Partition) -> int:
-        return min(self._capacity, partition.schema.declared.capacity or self._capacity)
+        return min(self.capacity, partition.schema.declared.capacity or self.capacity)
 
     def has_room(self, partition: Partition, intent: wire.Intent, *, adds_rows: bool) -> bool:
         """Whether the write may go now; False if it must wait. Raises `Full` if it never may."""
@@ -124,14 +124,14 @@ class Admission:
         limit = partition.schema.declared.capacity
         if limit and own.held + own.reserved + nbytes > limit * times:
             return own
-        return shared if shared.held + shared.reserved + nbytes > self._capacity * times else None
+        return shared if shared.held + shared.reserved + nbytes > self.capacity * times else None
 
     def _is_kept_out(self, partition: Partition, nbytes: int) -> bool:
         """Whether rows that no ack will free are enough to keep these bytes waiting."""
         holders = self._sharing(partition, nbytes)
         kept = sum(it.usage.held for it in holders if _keeps_rows(it))
         own = holders == [partition]
-        return kept + nbytes > (self.capacity_of(partition) if own else self._capacity)
+        return kept + nbytes > (self.capacity_of(partition) if own else self.capacity)
 
     def _sharing(self, partition: Partition, nbytes: int) -> list[Partition]:
         """The partitions whose rows stand in the way of these bytes."""
@@ -171,7 +171,7 @@ class Admission:
     def _explain(self, partition: Partition, nbytes: int) -> str:
         own = self._short_of(partition, nbytes, times=1) is partition.usage
         usage = partition.usage if own else self._ledger.usage
-        capacity = self.capacity_of(partition) if own else self._capacity
+        capacity = self.capacity_of(partition) if own else self.capacity
         reasons = [
             f"no room for {show_size(nbytes)} in {partition}: {'it' if own else 'the queue'} holds "
             f"{show_size(usage.held + usage.reserved)} of a capacity of {show_size(capacity)}"

@@ -1,5 +1,7 @@
 """Counts the references to each blob, and the bytes that blobs hold."""
 
+from collections.abc import Iterable, KeysView
+
 import numpy as np
 
 from tqasync.wire import BLOB, Cells
@@ -30,17 +32,34 @@ class Blobs:
     """Numbers the live blobs. A reference is a cell: of a row, of a step or of a reader.
 
     Numbers are reused and names are not. Number 0 stands for a missing cell.
+
+    Several writes may each bring a part of one blob. It counts for the parts that were committed,
+    until its last reference goes, and is not deleted while its writer may name it again.
     """
 
     def __init__(self) -> None:
         self._entries: list[tuple[str, int, Usage] | None] = [None]
         self._references = np.zeros(1024, np.int64)
         self._vacant: list[int] = []
-        self.names: set[str] = set()
+        self._numbers: dict[str, int] = {}
+        self._kept_for: dict[str, str] = {}  # a shared blob -> the session that may name it again
+        self.has_units = False
+        """Whether blobs may lie on several hosts."""
+
         self.garbage: list[str] = []
         """Blobs that nothing refers to any more, for the core to delete from storage."""
 
+    @property
+    def names(self) -> KeysView[str]:
+        return self._numbers.keys()
+
     def add(self, name: str, nbytes: int, usage: Usage, references: int) -> int:
+        if (number := self._numbers.get(name)) and (entry := self._entries[number]):
+            _, counted, usage = entry
+            self._entries[number] = (name, counted + nbytes, usage)
+            self._references[number] += references
+            usage.hold(nbytes)
+            return number
         if self._vacant:
             number = self._vacant.pop()
         else:
@@ -50,7 +69,7 @@ class Blobs:
                 self._references = np.pad(self._references, (0, number))
         self._entries[number] = (name, nbytes, usage)
         self._references[number] = references
-        self.names.add(name)
+        self._numbers[name] = number
         usage.hold(nbytes)
         return number
 
@@ -65,9 +84,26 @@ class Blobs:
                 name, nbytes, usage = entry
                 self._entries[number] = None
                 self._vacant.append(number)
-                self.names.discard(name)
-                self.garbage.append(name)
+                del self._numbers[name]
+                if name not in self._kept_for:
+                    self.garbage.append(name)
                 usage.hold(-nbytes)
+
+    def keep_for(self, session: str, name: str) -> None:
+        self._kept_for[name] = session
+
+    def let_go(self, names: Iterable[str]) -> None:
+        """No further write will name these blobs."""
+        for name in names:
+            self._kept_for.pop(name, None)
+            if name not in self._numbers:
+                self.garbage.append(name)
+
+    def part_with(self, session: str) -> None:
+        self.let_go([name for name, writer in self._kept_for.items() if writer == session])
+
+    def in_use(self, name: str) -> bool:
+        return name in self._numbers
 
     def named_in(self, cells: Cells) -> dict[int, str]:
         numbers = set(cells[..., BLOB].ravel().tolist())

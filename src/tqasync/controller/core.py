@@ -2,19 +2,19 @@
 
 import asyncio
 import logging
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from tqasync import wire
 from tqasync.background import Tasks
 from tqasync.channel import Channel, Socket
 from tqasync.controller.rules import Controller
-from tqasync.controller.sweeper import Sweeper
+from tqasync.controller.sweeper import Sweepers
 
 logger = logging.getLogger(__name__)
 
 
 class Core:
-    def __init__(self, rules: Controller, sweeper: Sweeper) -> None:
+    def __init__(self, rules: Controller, sweeper: Sweepers) -> None:
         self._rules = rules
         self._sweeper = sweeper
         self._loop = asyncio.get_running_loop()
@@ -29,6 +29,10 @@ class Core:
 
     def knows(self, session: str) -> bool:
         return session in self._channels
+
+    def set_units(self, capacities: Mapping[str, int]) -> None:
+        self._rules.set_units(capacities)
+        self._run()
 
     async def serve(self, hello: wire.Hello, socket: Socket) -> None:
         """Carry a client's messages until this socket closes or a newer one replaces it."""
@@ -72,7 +76,8 @@ class Core:
             self._sweeper.delete(outcome.garbage)
         for departed in outcome.departed:
             self._channels.pop(departed).finish()
-            self._sweeper.collect(departed)
+        for writer in outcome.untidy:
+            self._sweeper.collect(writer)
         self._set_alarm()
 
     def _set_alarm(self) -> None:

@@ -7,7 +7,7 @@ offer back from a member that is busy or stopped, and knows exactly which rows w
 from functools import partial
 
 from tqasync import wire
-from tqasync.controller import diagnosis, facts
+from tqasync.controller import diagnosis, facts, locality
 from tqasync.controller.ledger import Ledger
 from tqasync.controller.members import Lane, Lease, Member
 from tqasync.controller.partition import Partition
@@ -27,6 +27,7 @@ class Dealer:
         self.task = task
         self.roster = Roster(ledger, task)
         self.pool: Pool | None = None
+        self._by_host: locality.FifoByHost | None = None
         # Members that want a new step, in the order in which they are served:
         self._overdue: dict[Member, None] = {}  # idle for longer than `max_wait`
         self.idle: dict[Member, None] = {}  # asking, with nothing to begin
@@ -35,6 +36,8 @@ class Dealer:
     def use(self, sampler: Sampler | None) -> None:
         if self.pool:
             self.pool.close()
+        self._by_host = locality.instead_of(sampler, self.partition, self.task.plan)
+        sampler = self._by_host or sampler
         self.pool = None if sampler is None else Pool(self.partition, self.task, sampler)
 
     def ask(self, member: Member, request: int, timeout: float | None) -> None:
@@ -158,6 +161,8 @@ class Dealer:
         last = self._complete and (plan.tail != "drop" or member in self.idle)
         flush = member in self._overdue
         request = Request(size=plan.step_size, sealed=last, flush=flush, epoch=task.key[2])
+        if self._by_host:
+            self._by_host.serve(member, self.roster.members.values())
         selected = self.pool.select(request)
         if selected is None:
             if last and (left := task.count(READY)):
@@ -170,6 +175,9 @@ class Dealer:
             self._ledger.apply(facts.Dropped(task.key, ids, "tail"))
         elif len(ids):
             step, lane = self._ledger.next_step, member.lane
+            if self.partition.blobs.has_units and not plan.lockstep:
+                wanting = self._overdue or self.idle or self._hungry
+                lane = locality.nearest(self.partition, ids, wanting)
             packed = pack(ids, plan)
             self._ledger.apply(facts.Formed(task.key, step, lane.name, self.pool.fields, *packed))
             self._hand_out(task.steps[step], lane)

@@ -4,7 +4,7 @@ Call `tick`, then any of `connect`, `disconnect` and `handle`, then `settle`. Wh
 take effect in order: facts are recorded, then messages are sent, then blobs are deleted.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import NamedTuple, assert_never
 
@@ -26,7 +26,10 @@ class Outcome(NamedTuple):
     messages: list[tuple[str, wire.Message]]
     garbage: list[str]
     departed: list[str]
-    """Sessions that are over. Each may have left blobs that it never committed."""
+    """Sessions that are over."""
+
+    untidy: list[str]
+    """Those of them that may have left blobs of which the controller has not heard."""
 
 
 class Controller:
@@ -49,9 +52,15 @@ class Controller:
         self._sessions: dict[str, Session] = {}
         self._outbox: list[tuple[str, wire.Message]] = []
         self._departed: list[str] = []
+        self._untidy: list[str] = []
 
     def tick(self, now: float) -> None:
         self.clock.now = now
+
+    def set_units(self, capacities: Mapping[str, int]) -> None:
+        """These storage units are attached now, and add to the queue's capacity."""
+        self.ledger.blobs.has_units = bool(capacities)
+        self._admission.capacity = self._capacity + sum(capacities.values())
 
     def connect(self, id: str, process: str) -> None:
         """A client has a socket: its first, or one that replaces a lost one."""
@@ -84,8 +93,10 @@ class Controller:
         while self.clock.fire_one():
             self._advance()
         ledger = self.ledger
-        outcome = Outcome(ledger.facts, self._outbox[:], ledger.blobs.garbage, self._departed)
-        ledger.facts, ledger.blobs.garbage, self._departed = [], [], []
+        outcome = Outcome(
+            ledger.facts, self._outbox[:], ledger.blobs.garbage, self._departed, self._untidy
+        )
+        ledger.facts, ledger.blobs.garbage, self._departed, self._untidy = [], [], [], []
         self._outbox.clear()
         return outcome
 
@@ -118,7 +129,7 @@ class Controller:
                 session.let_go(message.request)
                 return None
             case wire.Discard():
-                ledger.blobs.garbage += message.blobs
+                ledger.blobs.let_go(message.blobs)
                 return None
             case wire.Describe():
                 partition = ledger.partitions.get(message.partition)
@@ -145,7 +156,8 @@ class Controller:
             case wire.Delete():
                 self._delete(message.partition)
             case wire.Goodbye():
-                self._part_with(session, "was left by an exception" if message.lost else None)
+                lost = "was left by an exception" if message.lost else None
+                self._part_with(session, lost, tidy=message.tidy)
             case wire.Ping():
                 pass
             case _:
@@ -170,7 +182,7 @@ class Controller:
     def _status(self) -> Status:
         self._advance()
         partitions = {name: lookups.report(it) for name, it in self.ledger.partitions.items()}
-        return Status(partitions, self.ledger.usage.held, self._capacity)
+        return Status(partitions, self.ledger.usage.held, self._admission.capacity)
 
     def _seal(self, request: wire.Seal) -> None:
         partition = self.ledger.ensure(request.partition)
@@ -192,10 +204,13 @@ class Controller:
             self._consumers.forget(name)
             self.ledger.apply(facts.Deleted(name))
 
-    def _part_with(self, session: Session, lost: str | None) -> None:
+    def _part_with(self, session: Session, lost: str | None, *, tidy: bool = False) -> None:
         del self._sessions[session.id]
         self.clock.cancel(session.expiry)
         self._consumers.part_with(session, lost)
         for request in list(session.holds):
             session.let_go(request)
+        self.ledger.blobs.part_with(session.id)
         self._departed.append(session.id)
+        if not tidy:
+            self._untidy.append(session.id)

@@ -3,10 +3,13 @@
 import asyncio
 import logging
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import AsyncExitStack
+from itertools import groupby
 from typing import Protocol
 
 from tqasync.background import Tasks
 from tqasync.errors import Error
+from tqasync.wire import unit_of
 
 logger = logging.getLogger(__name__)
 
@@ -56,12 +59,51 @@ class Sweeper:
         else:
             self.delete([blob for blob in blobs if not self._in_use(blob)])
 
+    async def stop(self) -> None:
+        await self._tasks.cancel()
+
     async def aclose(self) -> None:
         """Remove all that the queue has stored."""
-        await self._tasks.cancel()
+        await self.stop()
         try:
             await self._storage.delete(await self._storage.list())
         except Error as error:
             logger.warning("the queue's blobs could not be removed: %s", error)
         finally:
             await self._storage.aclose()
+
+
+class Sweepers:
+    """A sweeper for each place that holds blobs, so that a slow one holds up no other."""
+
+    EVERYTHING = ""
+    """In place of a unit's id: a backend that holds all the blobs."""
+
+    def __init__(self, in_use: Callable[[str], bool]) -> None:
+        self._in_use = in_use
+        self._by_unit: dict[str, Sweeper] = {}
+
+    def add(self, unit: str, storage: Sweepable) -> None:
+        self._by_unit[unit] = Sweeper(storage, self._in_use)
+
+    async def forget(self, unit: str) -> None:
+        """The unit is gone, and its blobs with it."""
+        if sweeper := self._by_unit.pop(unit, None):
+            await sweeper.stop()
+
+    def delete(self, blobs: Iterable[str]) -> None:
+        if sweeper := self._by_unit.get(self.EVERYTHING):
+            sweeper.delete(blobs)
+            return
+        for unit, its in groupby(blobs, unit_of):
+            if sweeper := self._by_unit.get(unit):
+                sweeper.delete(its)
+
+    def collect(self, writer: str) -> None:
+        for sweeper in self._by_unit.values():
+            sweeper.collect(writer)
+
+    async def aclose(self) -> None:
+        async with AsyncExitStack() as stack:
+            while self._by_unit:
+                stack.push_async_callback(self._by_unit.popitem()[1].aclose)

@@ -27,6 +27,9 @@ class Writes:
         reserved = isinstance(request, wire.Write) and request.reservation is not None
         try:
             if isinstance(request, wire.Write):
+                for blob in request.blobs:
+                    if blob.shared:
+                        self._ledger.blobs.keep_for(session.id, blob.name)
                 _check_shape(request)
                 if request.reservation is not None:
                     session.let_go(request.reservation)
@@ -101,7 +104,7 @@ class Writes:
 
     def _discard(self, request: wire.Reserve | wire.Write) -> None:
         if isinstance(request, wire.Write):
-            self._ledger.blobs.garbage += [blob.name for blob in request.blobs]
+            self._ledger.blobs.garbage += [blob.name for blob in request.blobs if not blob.shared]
 
 
 def _targets(partition: Partition, intent: wire.Intent) -> Ids | None:

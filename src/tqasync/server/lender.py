@@ -87,11 +87,11 @@ class Lender:
                 try:
                     if order == Order.SLAB:
                         if slab:
-                            unit.take_back_slab(slab[0], slab[1], writer)
+                            unit.take_back_slab(slab[0])
                             slab = None
-                        grant = slab = unit.lend_slab(first)
+                        grant = slab = unit.lend_slab(first, writer, overdraw=bool(second))
                     elif order == Order.BLOB:
-                        place = unit.allocate(first, writer)
+                        place = unit.allocate(first, writer, overdraw=bool(second))
                         grant = (place.offset, footprint(first), place.stamp)
                     else:
                         unit.free(Place(unit.id, first, second))
@@ -101,6 +101,6 @@ class Lender:
                 sock.sendall(GRANT.pack(*grant))
         finally:
             if slab:
-                unit.take_back_slab(slab[0], slab[1], writer)
+                unit.take_back_slab(slab[0])
             self._writers.pop(writer, None)
             gone.set()

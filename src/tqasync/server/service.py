@@ -10,12 +10,14 @@ from aiohttp import web
 
 from tqasync import plugins, wire
 from tqasync.address import Address
+from tqasync.backends.memory.spill import SPILL, Spill
 from tqasync.controller.core import Core
 from tqasync.controller.rules import Controller
-from tqasync.controller.sweeper import Sweepable, Sweeper
+from tqasync.controller.sweeper import Sweepers
 from tqasync.protocols import SamplerFactory, Site
 from tqasync.server.control import control_route
 from tqasync.server.listener import bind, serving
+from tqasync.server.registry import Registry, no_units
 from tqasync.server.unit import UnitServer
 from tqasync.settings import Settings
 
@@ -37,7 +39,7 @@ async def run_service(
     token = settings.token.get_secret_value() if settings.token else secrets.token_urlsafe(24)
     queue = secrets.token_hex(8)
     rules = Controller(
-        capacity=settings.capacity,
+        capacity=settings.capacity + settings.spill_room,
         find_sampler=lambda name: plugins.find_sampler(name, samplers),
         grace=settings.grace,
         warn_after=settings.warn_after,
@@ -45,34 +47,34 @@ async def run_service(
     async with AsyncExitStack() as stack:
         sock, address = bind(settings, token)
         stack.enter_context(sock)
-        storage, routes = await _open_storage(settings, queue, token)
-        sweeper = Sweeper(storage, rules.ledger.blobs.names.__contains__)
-        stack.push_async_callback(sweeper.aclose)
-
-        core = Core(rules, sweeper)
-        welcome = wire.Welcome(queue, settings.capacity, settings.storage, settings.storage_options)
-        await stack.enter_async_context(
-            serving(sock, address, [control_route(core, welcome), *routes])
+        sweepers = Sweepers(rules.ledger.blobs.in_use)
+        stack.push_async_callback(sweepers.aclose)
+        core = Core(rules, sweepers)
+        site = Site(
+            url=settings.storage,
+            queue=queue,
+            writer=secrets.token_hex(8),
+            owner=True,
+            options=settings.storage_options,
         )
+        welcome = wire.Welcome(
+            queue, settings.capacity, settings.storage, settings.storage_options, settings.spill
+        )
+        routes, registry = [control_route(core, welcome)], None
+        if plugins.scheme_of(settings.storage) == "memory":
+            unit = UnitServer(address, settings)
+            sweepers.add(unit.info.id, unit)
+            registry = Registry(unit.info, core, sweepers, token)
+            routes += [*unit.routes(), *registry.routes()]
+        else:
+            sweepers.add(Sweepers.EVERYTHING, await plugins.open_storage(site))
+            routes.append(web.get("/attach", no_units))
+        if settings.spill:
+            sweepers.add(SPILL, await Spill.open(site, settings.spill, settings.storage_options))
+
+        await stack.enter_async_context(serving(sock, address, routes))
+        if registry:
+            stack.push_async_callback(registry.aclose)
         stack.push_async_callback(core.aclose)
         host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(settings.host, settings.host)
         yield Service(address, Address(host, address.port, token), core.stopped)
-
-
-async def _open_storage(
-    settings: Settings, queue: str, token: str
-) -> tuple[Sweepable, list[web.RouteDef]]:
-    if plugins.scheme_of(settings.storage) == "memory":
-        # Twice the capacity may be in use. The rest absorbs holes, slabs and waiting puts, and
-        # costs nothing while untouched.
-        size = 3 * settings.capacity + (1 << 30)
-        unit = UnitServer(size, token, shared_memory=settings.shared_memory)
-        return unit, unit.routes()
-    site = Site(
-        url=settings.storage,
-        queue=queue,
-        writer=secrets.token_hex(8),
-        owner=True,
-        options=settings.storage_options,
-    )
-    return await plugins.open_storage(site), []

@@ -1,28 +1,37 @@
 """A storage unit as a server: shared memory for its host, and HTTP for everyone else."""
 
+import asyncio
 from collections.abc import Sequence
 from contextlib import suppress
 
 from aiohttp import web
 from msgspec import msgpack
 
+from tqasync.address import Address
 from tqasync.backends.memory.arena import Place, part_of
 from tqasync.backends.memory.protocol import DIGEST_SIZE, UnitInfo, receive, with_digest
 from tqasync.backends.memory.unit import Unit
 from tqasync.errors import ConfigError, DataLost
 from tqasync.server.lender import Lender
+from tqasync.settings import Settings
+from tqasync.wire import VERSION
 
 
 class UnitServer:
-    def __init__(self, size: int, token: str, *, shared_memory: bool) -> None:
-        self._unit = Unit(size)
-        self._lender = Lender(self._unit, token)
-        if shared_memory:
+    def __init__(self, address: Address, settings: Settings) -> None:
+        self._unit = Unit(settings.capacity)
+        self._lender = Lender(self._unit, address.token)
+        self._uploads: dict[asyncio.Event, str] = {}  # the end of each, and its writer
+        if settings.shared_memory:
             self._lender.start()
+        self.info = UnitInfo(
+            self._unit.id, self._lender.name, address.host, address.port, settings.capacity, VERSION
+        )
 
     def routes(self) -> list[web.RouteDef]:
         return [
             web.post("/unit", self._describe),
+            web.post("/unit/room", self._room),
             web.post("/blobs/put", self._put),
             web.post("/blobs/get", self._get),
             web.post("/blobs/delete", self._delete),
@@ -35,6 +44,8 @@ class UnitServer:
     async def list(self, writer: str | None = None) -> Sequence[str]:
         if writer is not None:
             await self._lender.wait_until_gone(writer)
+            for over in [over for over, whose in self._uploads.items() if whose == writer]:
+                await over.wait()
         return self._unit.names(writer)
 
     async def aclose(self) -> None:
@@ -42,20 +53,28 @@ class UnitServer:
         self._unit.close()
 
     async def _describe(self, request: web.Request) -> web.Response:
-        return web.Response(body=msgpack.encode(UnitInfo(self._unit.id, self._lender.name)))
+        return web.Response(body=msgpack.encode(self.info))
+
+    async def _room(self, request: web.Request) -> web.Response:
+        return web.Response(body=msgpack.encode(self._unit.room))
 
     async def _put(self, request: web.Request) -> web.Response:
         size, writer = request.query.get("size", ""), request.query.get("writer")
         if not size.isdecimal() or not writer:
             raise ConfigError("a put needs a size and a writer")
+        overdraw, over = request.query.get("overdraw") != "0", asyncio.Event()
         # Until it is whole the blob is nobody's, so that no sweep frees it under the upload.
-        place = self._unit.allocate(int(size), writer="")
+        place = self._unit.allocate(int(size), writer="", overdraw=overdraw)
+        self._uploads[over] = writer
         try:
             if not await receive(request.content, [self._unit.arena.payload(place)]):
                 raise DataLost("bytes were damaged on their way to the storage unit; put again")
         except BaseException:
             self._unit.free(place)
             raise
+        finally:
+            del self._uploads[over]
+            over.set()
         self._unit.credit(place, writer)
         return web.Response(text=str(place))
 

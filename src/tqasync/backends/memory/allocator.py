@@ -17,6 +17,10 @@ class Allocator:
         self._sizes: dict[int, int] = {}
         self._bins: list[dict[int, None]] = [{} for _ in range(size.bit_length() + 1)]
 
+    @property
+    def used(self) -> int:
+        return self._top - self._idle
+
     def take(self, least: int, wanted: int) -> tuple[int, int] | None:
         """The start and size of a range of `wanted` bytes, or of fewer down to `least`."""
         start = self._find(wanted)

@@ -36,7 +36,8 @@ class LocalLink:
         self._copier = Copier()
         self._tasks = Tasks()
         self._turn = asyncio.Lock()
-        self._refill: asyncio.Task[None] | None = None
+        self._refills: dict[bool, asyncio.Task[None]] = {}  # by whether it may overdraw
+        self._refilling = asyncio.Lock()
         self._next = self._end = self._stamp = 0  # the unused part of the slab
 
     @classmethod
@@ -63,15 +64,16 @@ class LocalLink:
                 sock.close()
         return link
 
-    async def put(self, buffers: Sequence[memoryview]) -> str:
+    async def put(self, buffers: Sequence[memoryview], overdraw: bool) -> str:
         size = sum(map(len, buffers))
         if size > SLAB // 4:
-            return await self._put_alone(buffers, size)
+            return await self._put_alone(buffers, size, overdraw)
         while self._next + footprint(size) + HEADER > self._end:
-            if self._refill is None or self._refill.done():
-                self._refill = self._tasks.start(self._new_slab(size))
-                self._refill.add_done_callback(ignore_outcome)
-            await asyncio.shield(self._refill)
+            refill = self._refills.get(overdraw)
+            if refill is None or refill.done():
+                refill = self._refills[overdraw] = self._tasks.start(self._new_slab(size, overdraw))
+                refill.add_done_callback(ignore_outcome)
+            await asyncio.shield(refill)
         arena, offset, stamp = self._arena, self._next, self._stamp
         self._next, self._stamp = offset + footprint(size), stamp + 1
         at = offset + HEADER
@@ -82,13 +84,14 @@ class LocalLink:
         arena.set_header(offset, stamp, size)
         return str(Place(self._unit, offset, stamp))
 
-    async def _new_slab(self, size: int) -> None:
-        self._next = self._end = 0
-        self._next, size, self._stamp = await self._order(Order.SLAB, size)
-        self._end = self._next + size
+    async def _new_slab(self, size: int, overdraw: bool) -> None:
+        async with self._refilling:  # each order hands back the slab that the last one brought
+            self._next = self._end = 0
+            self._next, size, self._stamp = await self._order(Order.SLAB, size, overdraw)
+            self._end = self._next + size
 
-    async def _put_alone(self, buffers: Sequence[memoryview], size: int) -> str:
-        grant = self._tasks.start(self._order(Order.BLOB, size))
+    async def _put_alone(self, buffers: Sequence[memoryview], size: int, overdraw: bool) -> str:
+        grant = self._tasks.start(self._order(Order.BLOB, size, overdraw))
         try:
             offset, _, stamp = await asyncio.shield(grant)
             copies: list[Copy] = []

@@ -15,7 +15,7 @@ from aiohttp import StreamReader
 from xxhash import xxh3_64
 
 GREETING = Struct("32s64p")  # the key, the writer
-ORDER = Struct("<QQQ")  # an Order; a size, or a blob's offset and stamp
+ORDER = Struct("<QQQ")  # an Order; a size and whether to overdraw, or an offset and a stamp
 GRANT = Struct("<QQQ")  # an offset, a size (0: no room), a stamp
 DIGEST_SIZE = 8
 _PIECE = 1 << 20
@@ -31,6 +31,18 @@ class UnitInfo(msgspec.Struct, frozen=True):
     id: str
     socket: str | None
     """A name in Linux's abstract namespace, which only the unit's own host can reach."""
+
+    host: str
+    port: int
+    capacity: int
+    version: int
+
+
+class Listing(msgspec.Struct, frozen=True):
+    """A queue's units, the controller's own first. Each change gives a higher version."""
+
+    version: int
+    units: list[UnitInfo]
 
 
 def local_key(token: str, socket: str) -> bytes:

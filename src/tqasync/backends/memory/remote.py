@@ -8,7 +8,9 @@ from msgspec import msgpack
 
 from tqasync import http
 from tqasync.address import Address
-from tqasync.backends.memory.protocol import receive, with_digest
+from tqasync.backends.memory.arena import footprint
+from tqasync.backends.memory.protocol import UnitInfo, receive, with_digest
+from tqasync.backends.memory.unit import no_room
 from tqasync.errors import DataLost
 from tqasync.protocols import Read
 
@@ -21,12 +23,15 @@ class RemoteLink:
         self._address = address
         self._writer = writer
 
-    async def put(self, buffers: Sequence[memoryview]) -> str:
+    async def put(self, buffers: Sequence[memoryview], overdraw: bool) -> str:
         size = sum(map(len, buffers))
+        # Asking first spares a full unit the upload.
+        if size > _ONE_WRITE and not overdraw and footprint(size) > await self._room():
+            raise no_room(size)
         body: Any = with_digest(buffers)
         if size <= _ONE_WRITE:
             body = b"".join([piece async for piece in body])
-        path = f"/blobs/put?writer={self._writer}&size={size}"
+        path = f"/blobs/put?writer={self._writer}&size={size}&overdraw={overdraw:d}"
         async with http.post(self._session, self._address, path, body) as response:
             return await response.text()
 
@@ -39,9 +44,21 @@ class RemoteLink:
                     "they were freed while being read, or damaged on the way"
                 )
 
-    async def ask(self, path: str, argument: object = None) -> bytes:
+    async def delete(self, blobs: Sequence[str]) -> None:
+        await self._ask("/blobs/delete", list(blobs))
+
+    async def list(self, writer: str | None = None) -> Sequence[str]:
+        return msgpack.decode(await self._ask("/blobs/list", writer), type=list[str])
+
+    async def describe(self) -> UnitInfo:
+        return msgpack.decode(await self._ask("/unit"), type=UnitInfo)
+
+    async def _room(self) -> int:
+        return msgpack.decode(await self._ask("/unit/room"), type=int)
+
+    async def _ask(self, path: str, argument: object = None) -> bytes:
         async with http.post(self._session, self._address, path, msgpack.encode(argument)) as reply:
             return await reply.read()
 
     async def aclose(self) -> None:
-        """The session belongs to the storage."""
+        """The session belongs to whoever made this link."""

@@ -1,54 +1,96 @@
-"""The `Storage` that clients of the memory backend hold."""
+"""The `Storage` that clients of the memory backend hold: all the units, and then the spill."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 
-from aiohttp import ClientSession
-from msgspec import msgpack
-
-from tqasync import http
-from tqasync.address import Address
-from tqasync.backends.memory.local import LocalLink
-from tqasync.backends.memory.protocol import UnitInfo
+from tqasync.backends._common.concurrency import for_each
+from tqasync.backends.memory.directory import Directory
 from tqasync.backends.memory.remote import RemoteLink
+from tqasync.backends.memory.spill import SPILL, Spill
+from tqasync.background import to_the_end
+from tqasync.errors import DataLost, Full
 from tqasync.protocols import Read, Site
+from tqasync.wire import unit_of
+
+_CONCURRENT_UNITS = 8
 
 
 class MemoryStorage:
-    checks_itself = True
+    def __init__(self, directory: Directory, spill: Spill | None) -> None:
+        self._directory = directory
+        self._spill = spill
 
-    def __init__(self, session: ClientSession, home: RemoteLink, local: LocalLink | None) -> None:
-        self._session = session
-        self._home = home
-        self._link = local or home
+    def checks(self, blob: str) -> bool:
+        """Whether `get` itself notices damage to this blob, so that its cells need no checksums."""
+        return unit_of(blob) != SPILL
+
+    @property
+    def local_units(self) -> tuple[str, ...]:
+        return tuple(unit for unit, route in self._directory.routes.items() if route.is_local)
 
     async def put(self, buffers: Sequence[memoryview]) -> str:
-        return await self._link.put(buffers)
+        if self._spill or len(self._directory.routes) > 1:
+            with suppress(Full):
+                return await self._put_in_memory(buffers, overdraw=False)
+        if self._spill:
+            return await self._spill.put(buffers)
+        # The controller has the last word on room, and lets work under way exceed the capacity.
+        return await self._put_in_memory(buffers, overdraw=True)
+
+    async def _put_in_memory(self, buffers: Sequence[memoryview], *, overdraw: bool) -> str:
+        *others, last = self._directory.for_writing()
+        for route in others:
+            with suppress(Full, DataLost):
+                return await route.put(buffers, overdraw)
+        try:
+            return await last.put(buffers, overdraw)
+        except DataLost:
+            if last.unit in self._directory.routes:
+                raise
+        return await self._put_in_memory(buffers, overdraw=overdraw)
 
     async def get(self, reads: Sequence[Read]) -> None:
-        await self._link.get(reads)
+        units = {blob: unit_of(blob) for blob in {read.blob for read in reads}}
+        by_unit: dict[str, list[Read]] = {unit: [] for unit in units.values()}
+        for read in reads:
+            by_unit[units[read.blob]].append(read)
+
+        async def get_from(unit: str) -> None:
+            spill = self._spill if unit == SPILL else None
+            await (spill or await self._directory.route_to(unit)).get(by_unit[unit])
+
+        await for_each(by_unit, get_from, limit=_CONCURRENT_UNITS)
 
     async def delete(self, blobs: Sequence[str]) -> None:
-        await self._home.ask("/blobs/delete", list(blobs))
+        for unit, store in (await self._stores()).items():
+            if its := [blob for blob in blobs if unit_of(blob) == unit]:
+                await store.delete(its)
 
     async def list(self, writer: str | None = None) -> Sequence[str]:
-        return msgpack.decode(await self._home.ask("/blobs/list", writer), type=list[str])
+        stores = await self._stores()
+        return [blob for store in stores.values() for blob in await store.list(writer)]
 
     async def aclose(self) -> None:
-        link, self._link = self._link, self._home  # so that a closed queue maps no memory
-        await link.aclose()
-        await self._session.close()
+        try:
+            await self._directory.aclose()
+        finally:
+            if self._spill:
+                await self._spill.aclose()
+
+    async def _stores(self) -> dict[str, RemoteLink | Spill]:
+        await self._directory.refresh()
+        units = {unit: route.remote for unit, route in self._directory.routes.items()}
+        return {**units, SPILL: self._spill} if self._spill else {**units}
 
 
 async def open_memory(site: Site) -> MemoryStorage:
-    """The options come from the client: `address`, `shared_memory` and `connect_timeout`."""
-    address = Address.parse(site.options["address"])
-    session = http.open_session(site.options["connect_timeout"])
-    home, local = RemoteLink(session, address, site.writer), None
+    """The options come from the client: those of `Directory`, `spill` and `spill_options`."""
+    directory, spill = Directory(site), None
     try:
-        if site.options["shared_memory"]:
-            unit = msgpack.decode(await home.ask("/unit"), type=UnitInfo)
-            local = await LocalLink.open(unit, address.token, site.writer)
+        await directory.open()
+        if url := site.options.get("spill"):
+            spill = await Spill.open(site, url, site.options["spill_options"])
     except BaseException:
-        await session.close()
+        await to_the_end(directory.aclose())
         raise
-    return MemoryStorage(session, home, local)
+    return MemoryStorage(directory, spill)

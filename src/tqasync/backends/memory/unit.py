@@ -2,7 +2,7 @@
 
 import os
 import secrets
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 
 from tqasync.backends.memory.allocator import Allocator
@@ -12,17 +12,27 @@ from tqasync.sizes import show_size
 
 
 class Unit:
-    def __init__(self, size: int) -> None:
-        size -= size % HEADER
+    """It refuses to go beyond its capacity, unless a writer has nowhere else and overdraws."""
+
+    def __init__(self, capacity: int) -> None:
+        # Twice the capacity may be in use. The rest absorbs holes, slabs and waiting puts, and
+        # costs nothing while untouched.
+        size = footprint(3 * capacity + (1 << 30))
+        self._capacity = capacity
         self.id = secrets.token_hex(4)
         self.arena, self.descriptor = Arena.create(size)
         self._allocator = Allocator(size)
         self._stamp = secrets.randbits(62) + 1
         self._blobs: dict[int, str] = {}  # offset -> writer
         self._written: dict[str, set[int]] = {}
+        self._slabs: dict[int, tuple[int, str]] = {}  # of those lent: start -> size, writer
 
-    def allocate(self, size: int, writer: str) -> Place:
-        offset, _ = self._take(footprint(size), footprint(size))
+    @property
+    def room(self) -> int:
+        return (self._capacity - self._allocator.used) // HEADER * HEADER
+
+    def allocate(self, size: int, writer: str, *, overdraw: bool = True) -> Place:
+        offset, _ = self._take(footprint(size), footprint(size), overdraw)
         self._stamp += 1
         self.arena.set_header(offset, self._stamp, size)
         self._record(offset, writer)
@@ -34,27 +44,38 @@ class Unit:
             self._strike(place.offset)
             self._record(place.offset, writer)
 
-    def lend_slab(self, size: int) -> tuple[int, int, int]:
+    def lend_slab(self, size: int, writer: str, *, overdraw: bool = True) -> tuple[int, int, int]:
         """A slab with room for a blob of this size: its start, its size and its first stamp."""
         least = footprint(size) + HEADER
-        start, size = self._take(least, max(least, SLAB))
+        # The idle slabs of a few clients must not be what fills a small unit.
+        wanted = SLAB if overdraw else min(SLAB, footprint(self._capacity // 16), self.room)
+        start, size = self._take(least, max(least, wanted), overdraw)
+        self._slabs[start] = size, writer
         self.arena.set_header(start, 0, END)
         first, self._stamp = self._stamp + 1, self._stamp + size // HEADER
         return start, size, first
 
-    def take_back_slab(self, start: int, size: int, writer: str) -> None:
+    def take_back_slab(self, start: int) -> None:
         """The writer will certainly not touch this slab again. Its blobs now stand alone."""
+        size, writer = self._slabs.pop(start)
+        unused = start
+        for offset, stamp, taken in self._chain(start, size):
+            if stamp:
+                self._record(offset, writer)
+            else:
+                self._allocator.give(offset, taken)
+            unused = offset + taken
+        self._allocator.give(unused, start + size - unused)
+
+    def _chain(self, start: int, size: int) -> Iterator[tuple[int, int, int]]:
+        """The offset, stamp and footprint of each blob that was laid in a slab."""
         offset, end = start, start + size
         while offset < end:
             stamp, length = self.arena.header(offset)
             if offset + footprint(length) > end:
-                break
-            if stamp:
-                self._record(offset, writer)
-            else:
-                self._allocator.give(offset, footprint(length))
+                return
+            yield offset, stamp, footprint(length)
             offset += footprint(length)
-        self._allocator.give(offset, end - offset)
 
     def delete(self, names: Iterable[str]) -> None:
         for name in names:
@@ -72,7 +93,10 @@ class Unit:
             self._allocator.give(place.offset, footprint(size))
 
     def names(self, writer: str | None) -> list[str]:
-        offsets = self._blobs if writer is None else self._written.get(writer, ())
+        offsets = list(self._blobs if writer is None else self._written.get(writer, ()))
+        for start, (size, borrower) in self._slabs.items():
+            if writer in (None, borrower):
+                offsets += [offset for offset, stamp, _ in self._chain(start, size) if stamp]
         return [str(Place(self.id, offset, self.arena.header(offset)[0])) for offset in offsets]
 
     def close(self) -> None:
@@ -90,8 +114,8 @@ class Unit:
         if not self._written[writer]:
             del self._written[writer]
 
-    def _take(self, least: int, wanted: int) -> tuple[int, int]:
-        taken = self._allocator.take(least, wanted)
+    def _take(self, least: int, wanted: int, overdraw: bool) -> tuple[int, int]:
+        taken = self._allocator.take(least, wanted) if overdraw or least <= self.room else None
         if taken is None:
             raise no_room(least)
         return taken

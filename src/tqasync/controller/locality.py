@@ -1,0 +1,87 @@
+"""Without lockstep, rows go to a consumer on their own host where there is a choice.
+
+Both rules apply only while units are attached. A consumer never waits for the sake of either.
+
+    a step that several lanes want   goes to the one whose host holds most of its cells
+    the fifo order                   skips rows that another consumer has on its own host
+"""
+
+import heapq
+from collections import Counter, OrderedDict
+from collections.abc import Iterable
+from itertools import chain, islice
+from operator import itemgetter
+
+from tqasync.controller.members import Lane, Member
+from tqasync.controller.partition import Partition
+from tqasync.protocols import Ids, Request, Rows, Sampler, Selection
+from tqasync.samplers.fifo import Fifo
+from tqasync.wire import BLOB, Cells, Plan, unit_of
+
+
+def nearest(partition: Partition, ids: Ids, wanting: Iterable[Member]) -> Lane:
+    """The lane to which these rows are closest; among equals, the first."""
+    held = Counter(chain.from_iterable(_units(partition, ids)))
+    return max(wanting, key=lambda it: sum(held[unit] for unit in it.terms.units)).lane
+
+
+def instead_of(sampler: Sampler | None, partition: Partition, plan: Plan) -> "FifoByHost | None":
+    applies = type(sampler) is Fifo and partition.blobs.has_units and not plan.lockstep
+    return FifoByHost(partition) if applies else None
+
+
+def _units(partition: Partition, ids: Ids) -> list[list[str]]:
+    """For each row, the unit of each of its cells."""
+    cells: Cells = partition.table.cells[partition.table.slots_of(ids)]
+    units = {number: unit_of(name) for number, name in partition.blobs.named_in(cells).items()}
+    return [[units[number] for number in row if number] for row in cells[..., BLOB].tolist()]
+
+
+class FifoByHost:
+    """`sampler="fifo"` with a line for each unit. Rows of a host with no consumer wait for none."""
+
+    def __init__(self, partition: Partition) -> None:
+        self._partition = partition
+        self._lines: dict[str, OrderedDict[int, int]] = {}  # unit -> id -> place in the order
+        self._unit_of: dict[int, str] = {}
+        self._first = self._last = 0
+        self._spoken_for: set[str] = set()
+
+    def serve(self, member: Member, members: Iterable[Member]) -> None:
+        """The next step is for this member."""
+        others = {unit for it in members if not it.ended for unit in it.terms.units}
+        self._spoken_for = others.difference(member.terms.units)
+
+    def add(self, rows: Rows) -> None:
+        pairs = list(zip(rows.ids.tolist(), _units(self._partition, rows.ids), strict=True))
+        for id, units in reversed(pairs) if rows.returned else pairs:
+            unit = self._unit_of[id] = max(units, key=units.count, default="")
+            line = self._lines.setdefault(unit, OrderedDict())
+            if rows.returned:
+                line[id] = self._first = self._first - 1
+                line.move_to_end(id, last=False)
+            else:
+                line[id] = self._last = self._last + 1
+
+    def retag(self, rows: Rows) -> None:
+        pass
+
+    def remove(self, ids: Ids) -> None:
+        self._strike(ids.tolist())
+
+    def select(self, request: Request) -> Selection | None:
+        if not request.is_met_by(len(self._unit_of)):
+            return None
+        far = self._lines.keys() & self._spoken_for
+        order = chain(self._oldest_first(self._lines.keys() - far), self._oldest_first(far))
+        ids = [id for id, _ in islice(order, request.size)]
+        self._strike(ids)
+        return Selection(ids)
+
+    def _oldest_first(self, units: Iterable[str]) -> Iterable[tuple[int, int]]:
+        return heapq.merge(*(self._lines[unit].items() for unit in units), key=itemgetter(1))
+
+    def _strike(self, ids: list[int]) -> None:
+        for id in ids:
+            if (unit := self._unit_of.pop(id, None)) is not None:
+                del self._lines[unit][id]

@@ -1,0 +1,91 @@
+"""A storage unit in a process of its own, which adds its host's memory to a running queue."""
+
+import asyncio
+import ipaddress
+import socket
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from dataclasses import dataclass
+
+import aiohttp
+from msgspec import msgpack
+
+from tqasync import http, wire
+from tqasync.address import Address
+from tqasync.backends.memory.protocol import UnitInfo
+from tqasync.background import Tasks
+from tqasync.errors import ConfigError, Disconnected, Unauthorized
+from tqasync.server.listener import bind, serving
+from tqasync.server.unit import UnitServer
+from tqasync.settings import Settings
+
+
+@dataclass(frozen=True)
+class Attachment:
+    unit: UnitInfo
+    ended: asyncio.Task[bool]
+    """Done once the controller is gone: True if it said so, False if it died or was cut off."""
+
+
+@asynccontextmanager
+async def run_unit(controller: Address, settings: Settings) -> AsyncIterator[Attachment]:
+    async with AsyncExitStack() as stack:
+        session = await stack.enter_async_context(http.open_session(settings.connect_timeout))
+        websocket = await _dial(session, controller, settings.connect_timeout)
+        sock, address = bind(_facing(websocket, settings), controller.token)
+        stack.enter_context(sock)
+        server = UnitServer(address, settings)
+        stack.push_async_callback(server.aclose)
+        await stack.enter_async_context(serving(sock, address, server.routes()))
+        # The controller hears first, so that clients stop coming before the memory goes.
+        stack.push_async_callback(websocket.close)
+
+        with suppress(ConnectionError):  # the answer will say so
+            await websocket.send_bytes(msgpack.encode(server.info))
+        answer = await websocket.receive()
+        if answer.type is not aiohttp.WSMsgType.BINARY:
+            raise Disconnected(f"the controller at {controller} has stopped")
+        if refusal := msgpack.decode(answer.data, type=wire.Failure | None):
+            raise refusal.error()
+
+        async def until_the_end() -> bool:
+            return (await websocket.receive()).type is aiohttp.WSMsgType.CLOSE
+
+        tasks = Tasks()
+        stack.push_async_callback(tasks.cancel)
+        yield Attachment(server.info, tasks.start(until_the_end()))
+
+
+async def _dial(
+    session: aiohttp.ClientSession, controller: Address, timeout: float
+) -> aiohttp.ClientWebSocketResponse:
+    try:
+        async with asyncio.timeout(timeout):
+            return await session.ws_connect(
+                controller.url("/attach"),
+                headers=controller.headers,
+                timeout=aiohttp.ClientWSTimeout(ws_close=0.5),
+            )
+    except (aiohttp.ClientError, OSError) as error:
+        status = getattr(error, "status", None)
+    if status == http.STATUSES[Unauthorized]:
+        raise Unauthorized(
+            f"the controller at {controller} refused the token: use its whole address"
+        )
+    if status == http.STATUSES[ConfigError]:
+        raise ConfigError(f"the queue at {controller} takes no units: its storage is not memory://")
+    raise Disconnected(
+        f"no controller answers at {controller}: "
+        "check that it is running and that the address is its current one"
+    )
+
+
+def _facing(websocket: aiohttp.ClientWebSocketResponse, settings: Settings) -> Settings:
+    """Unless told otherwise, a unit is where the controller sees it."""
+    name: tuple[str, ...] = websocket.get_extra_info("sockname") or (socket.gethostname(),)
+    if "host" not in settings.model_fields_set:
+        return settings.model_copy(update={"host": name[0]})
+    with suppress(ValueError):
+        if ipaddress.ip_address(settings.host).is_unspecified and not settings.advertise_host:
+            return settings.model_copy(update={"advertise_host": name[0]})
+    return settings

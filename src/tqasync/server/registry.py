@@ -1,0 +1,124 @@
+"""The controller's list of storage units. A unit is attached for as long as its socket is open."""
+
+import asyncio
+import logging
+from collections.abc import Sequence
+from contextlib import suppress
+
+from aiohttp import WSMsgType, web
+from msgspec import msgpack
+
+from tqasync import http, wire
+from tqasync.address import Address
+from tqasync.backends.memory.protocol import Listing, UnitInfo
+from tqasync.backends.memory.remote import RemoteLink
+from tqasync.background import Tasks
+from tqasync.controller.core import Core
+from tqasync.controller.sweeper import Sweepers
+from tqasync.errors import ConfigError, Disconnected, Error
+
+logger = logging.getLogger(__name__)
+
+_REACH_SECONDS = 5
+
+
+class Registry:
+    def __init__(self, own: UnitInfo, core: Core, sweepers: Sweepers, token: str) -> None:
+        self._core = core
+        self._sweepers = sweepers
+        self._token = token
+        self._listing = Listing(0, [own])
+        self._followers: set[asyncio.Event] = set()
+        self._sockets = Tasks()
+
+    def routes(self) -> list[web.RouteDef]:
+        return [
+            web.post("/units", self._show),
+            web.get("/units", self._follow),
+            web.get("/attach", self._attach),
+        ]
+
+    async def aclose(self) -> None:
+        """Hang up, which stops the units."""
+        await self._sockets.cancel()
+
+    async def _show(self, request: web.Request) -> web.Response:
+        return web.Response(body=msgpack.encode(self._listing))
+
+    async def _follow(self, request: web.Request) -> web.WebSocketResponse:
+        socket, changed = web.WebSocketResponse(compress=False, timeout=0), asyncio.Event()
+        await socket.prepare(request)
+
+        async def tell() -> None:
+            with suppress(ConnectionError):
+                while True:
+                    changed.clear()
+                    await socket.send_bytes(msgpack.encode(self._listing))
+                    await changed.wait()
+
+        self._followers.add(changed)
+        telling = self._sockets.start(tell())
+        try:
+            await self._until_closed(socket)
+        finally:
+            self._followers.remove(changed)
+            telling.cancel()
+        return socket
+
+    async def _attach(self, request: web.Request) -> web.WebSocketResponse:
+        socket = web.WebSocketResponse(compress=False, timeout=0)
+        await socket.prepare(request)
+        if (first := await socket.receive()).type is not WSMsgType.BINARY:
+            return socket
+        unit = msgpack.decode(first.data, type=UnitInfo)
+        address = Address(unit.host, unit.port, self._token)
+        with suppress(ConnectionError):
+            async with http.open_session(_REACH_SECONDS) as session:
+                link = RemoteLink(session, address, writer="")
+                if refusal := await self._objection(unit, link, address):
+                    await socket.send_bytes(msgpack.encode(wire.Failure.of(refusal)))
+                else:
+                    await self._keep(unit, link, socket)
+        return socket
+
+    async def _objection(self, unit: UnitInfo, link: RemoteLink, address: Address) -> Error | None:
+        if unit.version != wire.VERSION:
+            return ConfigError("install the same release of tqasync for the unit as the controller")
+        with suppress(Error, TimeoutError):
+            async with asyncio.timeout(_REACH_SECONDS):
+                if (await link.describe()).id == unit.id:
+                    stopped = self._core.stopped.done()
+                    return Disconnected("the controller has stopped") if stopped else None
+        return ConfigError(
+            f"the controller cannot reach this unit at {address.endpoint}: give --host and "
+            "--advertise-host an address that every host of the queue can reach"
+        )
+
+    async def _keep(self, unit: UnitInfo, link: RemoteLink, socket: web.WebSocketResponse) -> None:
+        self._sweepers.add(unit.id, link)
+        self._publish([*self._listing.units, unit])
+        try:
+            await socket.send_bytes(msgpack.encode(None))
+            await self._until_closed(socket)
+        finally:
+            self._publish([it for it in self._listing.units if it is not unit])
+            if not self._core.stopped.done():
+                logger.warning(
+                    "storage unit %s at %s has left; any rows that it held are lost",
+                    *(unit.id, Address(unit.host, unit.port, "").endpoint),
+                )
+            await self._sweepers.forget(unit.id)
+
+    async def _until_closed(self, socket: web.WebSocketResponse) -> None:
+        """The other end says nothing more, so whatever comes is the end."""
+        await asyncio.wait([self._sockets.start(socket.receive())])
+
+    def _publish(self, units: Sequence[UnitInfo]) -> None:
+        self._listing = Listing(self._listing.version + 1, list(units))
+        self._core.set_units({unit.id: unit.capacity for unit in units[1:]})
+        for changed in self._followers:
+            changed.set()
+
+
+async def no_units(request: web.Request) -> web.Response:
+    raise ConfigError("only a queue with storage memory:// takes units")

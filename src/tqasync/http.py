@@ -1,8 +1,8 @@
 """How tqasync's processes call one another over HTTP."""
 
 import socket
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager
 from typing import Any
 
 import aiohttp
@@ -42,12 +42,18 @@ async def post(
     session: aiohttp.ClientSession, address: Address, path: str, body: Any = None
 ) -> AsyncIterator[aiohttp.ClientResponse]:
     """Make a request, and turn its failures into tqasync's. aiohttp never resends a POST."""
-    try:
+    with failures_named(address):
         async with session.post(address.url(path), data=body, headers=address.headers) as response:
             if not response.ok:
                 kinds = {status: kind for kind, status in STATUSES.items()}
                 raise kinds.get(response.status, errors.Disconnected)(await response.text())
             yield response
+
+
+@contextmanager
+def failures_named(address: Address) -> Iterator[None]:
+    try:
+        yield
     except errors.Error:
         raise
     except (aiohttp.ClientError, OSError) as error:

@@ -1,11 +1,19 @@
-"""Every built-in backend that leaves the process passes the suite that plugins must pass."""
+"""Every built-in backend passes the suite that plugins must pass."""
 
 import pytest
 
+from tests.backends.memory_sites import open_hosted
 from tests.backends.mounted import open_mounted
 from tqasync.backends.fsspec import open_fsspec
 from tqasync.backends.redis import open_redis
 from tqasync.testing import Backend, StorageSuite
+
+
+class TestMemory(StorageSuite):
+    @pytest.fixture(params=[0, pytest.param(2, marks=pytest.mark.server)], ids="{} units".format)
+    def backend(self, request, tmp_path, shared_memory):
+        options = {"folder": tmp_path, "shared_memory": shared_memory, "units": request.param}
+        return Backend(open_hosted, "memory://", options)
 
 
 class TestRedis(StorageSuite):

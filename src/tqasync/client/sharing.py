@@ -51,7 +51,7 @@ class Sharing:
         self._tasks = Tasks()
 
     def join(self, partition: str, data: bytes, limit: int) -> tuple[Bundle, int]:
-        """A bundle of at most `limit` bytes, and the offset of `data` in it. `leave` must follow."""
+        """A bundle of at most `limit` bytes, and where `data` lies in it. `leave` must follow."""
         bundle = self._filling.get(partition)
         if bundle is None or bundle.nbytes + len(data) > limit:
             bundle = self._filling[partition] = Bundle(partition)

@@ -180,7 +180,7 @@ class Writer:
         try:
             await self._watch.over(self._store(drafts, stored), _WAIT, change.timeout)
             blobs = [stored[index] for index in range(len(drafts))]
-            if not all([self._storage.checks(blob.name) for blob in blobs]):
+            if not all(self._storage.checks(blob.name) for blob in blobs):
                 await off_loop(partial(add_checksums, columns, change.rows, cells), intent.nbytes)
             sent = send(blobs)
         except BaseException:

@@ -91,14 +91,22 @@ class Directory:
         self._tasks = Tasks()
         self._closing = Tasks()
         self._updating = asyncio.Lock()
+        self._news: aiohttp.ClientWebSocketResponse | None = None
         self._version = -1
         self._turn = random.SystemRandom().randrange(1 << 16)
         self.routes: dict[str, Route] = {}
         """By unit. The controller's own comes first."""
 
     async def open(self) -> None:
-        await self.refresh()
-        self._tasks.start(self._follow())
+        with http.failures_named(self._address):
+            news = self._news = await self._session.ws_connect(
+                self._address.url("/units"),
+                headers=self._address.headers,
+                timeout=aiohttp.ClientWSTimeout(ws_close=0),
+            )
+        if not await self._hear(news):
+            await self.refresh()
+        self._tasks.start(self._follow(news))
 
     async def refresh(self) -> None:
         async with http.post(self._session, self._address, "/units") as response:
@@ -115,9 +123,10 @@ class Directory:
     def for_writing(self) -> list[Route]:
         """This host's units, then the others in turn, and last a controller on another host."""
         home, *attached = self.routes.values()
-        if attached:
-            self._turn = (self._turn + 1) % len(attached)
-            attached = attached[self._turn :] + attached[: self._turn]
+        if not attached:
+            return [home]
+        self._turn = (self._turn + 1) % len(attached)
+        attached = attached[self._turn :] + attached[: self._turn]
         return sorted([*attached, home], key=lambda route: not route.is_local)
 
     async def aclose(self) -> None:
@@ -125,15 +134,20 @@ class Directory:
         await self._closing.drain()
         for route in list(self.routes.values()):
             await route.aclose()
+        if self._news:
+            await self._news.close()
         await self._session.close()
 
-    async def _follow(self) -> None:
-        url, headers = self._address.url("/units"), self._address.headers
-        # Without this socket, `refresh` still finds the units that are needed.
-        with suppress(aiohttp.ClientError, OSError):
-            news = await self._session.ws_connect(url, headers=headers)
-            while (frame := await news.receive()).type is aiohttp.WSMsgType.BINARY:
-                await self._update(frame.data)
+    async def _follow(self, news: aiohttp.ClientWebSocketResponse) -> None:
+        # If this socket is cut, `refresh` still finds the units that are needed.
+        while await self._hear(news):
+            pass
+
+    async def _hear(self, news: aiohttp.ClientWebSocketResponse) -> bool:
+        if (frame := await news.receive()).type is not aiohttp.WSMsgType.BINARY:
+            return False
+        await self._update(frame.data)
+        return True
 
     async def _update(self, data: bytes) -> None:
         listing = msgpack.decode(data, type=Listing)

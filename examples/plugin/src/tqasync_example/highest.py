@@ -1,18 +1,18 @@
-"""`sampler="priority"`: the rows with the highest value of a tag go first."""
+"""`sampler="highest"`: the rows with the highest value of a tag go first."""
 
 import heapq
 
 from tqasync.protocols import Ids, Request, Rows, Selection
 
 
-class Priority:
+class Highest:
     """A row without the tag counts as 0. Among equals, the lowest id goes first.
 
     A heap entry counts only while `_ranks` agrees with it. Retagging or removing a row therefore
     never searches the heap, so a call costs a logarithm of the backlog for each row it names.
     """
 
-    def __init__(self, tag: str = "priority") -> None:
+    def __init__(self, tag: str = "score") -> None:
         self._tag = tag
         self._ranks: dict[int, float] = {}
         self._heap: list[tuple[float, int]] = []

@@ -1,0 +1,89 @@
+"""A queue leaves nothing in a store, and touches nothing else there."""
+
+import asyncio
+import multiprocessing
+import os
+import signal
+import uuid
+
+import pytest
+
+import tqasync
+import tqasync.sync
+from tests.backends.rows import drain, everything, rows
+from tqasync.client.storage import Access
+
+
+@pytest.fixture
+def foreign(store):
+    name = f"foreign-{uuid.uuid4().hex}"
+    store.write(name, b"not ours")
+    yield name
+    assert store.read(name) == b"not ours"
+
+
+async def test_a_drained_run_leaves_nothing(store, foreign):
+    async with tqasync.open(capacity="16MB", **store.settings) as tq:
+        await tq.declare("p", tasks=["t"])
+        await asyncio.gather(*(tq.put("p", rows([n])) for n in range(20)))
+        await tq.put("p", rows(range(20, 1000)))
+        await tq.seal("p")
+        assert store.blobs()
+        assert sorted(await drain(tq, 300)) == list(range(1000))
+        await store.holds_only([])
+    assert store.names() == {foreign}
+
+
+async def test_closing_removes_this_queues_rows_and_not_its_neighbours(store, foreign):
+    async with tqasync.open(**store.settings) as neighbour:
+        await neighbour.put("p", rows([1]))
+        theirs = store.names()
+        async with tqasync.open(**store.settings) as tq:
+            await tq.put("p", rows([2]))
+        assert store.names() == theirs
+        assert await everything(neighbour) == [1]
+
+
+def die_in_a_put(address, stored, go_on):
+    put = Access.put
+
+    async def put_and_die(self, buffers):
+        await put(self, buffers)
+        stored.set()
+        go_on.wait()
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    with tqasync.sync.connect(address) as tq:
+        tq.put("p", rows([1]))
+        Access.put = put_and_die
+        tq.put("p", rows(range(2, 1000)))
+
+
+async def test_what_a_killed_writer_never_committed_is_collected(store, foreign):
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["tqasync.sync"])
+    stored, go_on = context.Event(), context.Event()
+    async with tqasync.open(capacity="128MB", grace=0.1, **store.settings) as tq:
+        writer = context.Process(target=die_in_a_put, args=(tq.address, stored, go_on), daemon=True)
+        writer.start()
+        assert await asyncio.to_thread(stored.wait, 60)
+        committed, uncommitted = sorted(store.blobs())
+        go_on.set()
+        await asyncio.to_thread(writer.join)
+        await store.holds_only([committed])
+        assert await everything(tq) == [1]
+    assert uncommitted not in store.names()
+    assert store.names() == {foreign}
+
+
+async def test_a_client_that_leaves_cleanly_costs_redis_no_scan(start_redis):
+    server = start_redis()
+    async with tqasync.open(server.url) as tq:
+        async with tqasync.connect(tq.address) as client:
+            await client.put("p", rows([1]))
+            await client.put("p", rows(range(2, 1000)))
+        await tq.clear("p")
+        async with asyncio.timeout(30):
+            while server.command("DBSIZE"):  # noqa: ASYNC110 - nothing announces a deletion
+                await asyncio.sleep(0.01)
+        assert "cmdstat_scan" not in server.command("INFO", "commandstats")

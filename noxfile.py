@@ -50,5 +50,5 @@ def check(session: nox.Session) -> None:
 @nox.session
 def benchmarks(session: nox.Session) -> None:
     """Measure tqasync beside TransferQueue. Arguments go to `python -m benchmarks.run`."""
-    install(session, "-c", PINS, "-e", ".", "psutil", "transferqueue==0.1.11")
+    install(session, "-c", PINS, "-e", ".", "psutil", "pytest", "transferqueue==0.1.11")
     session.run("python", "-m", "benchmarks.run", *session.posargs)

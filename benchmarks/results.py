@@ -21,6 +21,8 @@ BASELINE = TransferQueue.name
 # How many times better than the baseline a contender must be, by workload.
 FLOORS = {
     "tqasync": {"dense": 5, "mixed": 3, "rollout1": 12, "rollout64": 30, "wake": 4, "backlog": 200},
+    "tqasync over http": {"dense": 2},
+    "tqasync on redis": {"rollout64": 10},
 }
 
 PACKAGES = {"tqasync", "transferqueue", "ray", "torch", "tensordict"}

@@ -13,6 +13,7 @@ from tensordict import TensorDict
 import tqasync
 from benchmarks.contenders.protocols import Client, Connect
 from benchmarks.controller import serve
+from benchmarks.redis_server import redis_server
 
 TASK = "train"
 
@@ -20,17 +21,32 @@ TASK = "train"
 @dataclass(frozen=True)
 class Tqasync:
     storage: str
+    shared_memory: bool = True
 
     @property
     def name(self) -> str:
         # The rest of the URL may hold a password.
         scheme = urlsplit(self.storage).scheme or "file"
-        return "tqasync" if scheme == "memory" else f"tqasync on {scheme}"
+        if scheme != "memory":
+            return f"tqasync on {scheme}"
+        return "tqasync" if self.shared_memory else "tqasync over http"
 
     @contextmanager
     def serve(self) -> Iterator[Connect]:
-        with serve("--storage", self.storage) as controller:
+        flags = [] if self.shared_memory else ["--no-shared-memory"]
+        with serve("--storage", self.storage, *flags) as controller:
             yield partial(connect, controller.address)
+
+
+class TqasyncOnRedis:
+    """With a server of its own."""
+
+    name = "tqasync on redis"
+
+    @contextmanager
+    def serve(self) -> Iterator[Connect]:
+        with redis_server() as server, Tqasync(server.url).serve() as connect:
+            yield connect
 
 
 @asynccontextmanager

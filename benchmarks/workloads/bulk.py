@@ -30,12 +30,12 @@ class Bulk:
     def measure(self, pair: Pair, runs: int) -> Iterator[float]:
         for seed in range(runs):
             with pair.partition(f"bulk-{seed}", self._fields("ragged")) as partition:
-                put_seconds, sent = pair.producer.call(self._put, partition, seed)
+                put_seconds, sent = pair.producer.call(self.put, partition, seed)
                 read_seconds, received = pair.consumer.call(self._read, partition)
             verify(sent, received)
             yield (put_seconds + read_seconds) * 1000
 
-    async def _put(self, side: Side, partition: str, seed: int) -> tuple[float, list[int]]:
+    async def put(self, side: Side, partition: str, seed: int) -> tuple[float, list[int]]:
         rng = np.random.default_rng(seed)
         rows = TensorDict(
             {field: _dense(rng) for field in self._fields("dense")}

@@ -1,0 +1,122 @@
+"""Measure the Redis and file backends on `dense`, beside their stores used bare.
+
+The two take turns, run by run, after a warm-up. `python -m benchmarks.run` compares the backends
+with TransferQueue.
+"""
+
+import argparse
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from statistics import median
+from tempfile import TemporaryDirectory
+
+import psutil
+from rich import box
+from rich.console import Console
+from rich.table import Column, Table
+
+from benchmarks.contenders.bare import bare_redis, plain_files
+from benchmarks.contenders.protocols import Connect
+from benchmarks.contenders.tqasync import Tqasync
+from benchmarks.pair import Pair, Side, start_pair
+from benchmarks.redis_server import redis_server
+from benchmarks.results import rounded
+from benchmarks.workloads.bulk import ROWS, WIDTH, Bulk
+
+DENSE = Bulk(dense=9)
+PAYLOAD = DENSE.dense * ROWS * WIDTH * 4
+ONE_NINTH = (0.11, 0.12)
+
+
+@dataclass(frozen=True)
+class Finding:
+    what: str
+    detail: str
+    share: float
+    target: str
+    met: bool
+
+
+@contextmanager
+def _pairs(storage: str, bare: Connect) -> Iterator[tuple[Pair, Pair]]:
+    with (
+        Tqasync(storage).serve() as connect,
+        start_pair("tqasync", connect) as ours,
+        start_pair("the reference", bare) as theirs,
+    ):
+        yield ours, theirs
+
+
+def on_redis(runs: int) -> Iterator[Finding]:
+    with redis_server() as server, _pairs(server.url, partial(bare_redis, server.url)) as pairs:
+        yield _speed("Redis, against bare redis-py", pairs, runs, floor=0.6)
+        sent = lambda: server.command("INFO", "stats")["total_net_output_bytes"]  # noqa: E731
+        yield _one_field("Redis", pairs[0], sent)
+
+
+def on_files(runs: int, parent: Path | None) -> Iterator[Finding]:
+    with (
+        TemporaryDirectory(dir=parent) as folder,
+        _pairs(folder, partial(plain_files, Path(folder))) as pairs,
+    ):
+        yield _speed("files, against a plain write and read", pairs, runs, floor=0.5)
+        consumer = psutil.Process(pairs[0].consumer.pid)
+        yield _one_field("files", pairs[0], lambda: consumer.io_counters().read_chars)
+
+
+def _speed(what: str, pairs: tuple[Pair, Pair], runs: int, *, floor: float) -> Finding:
+    _, *turns = zip(*(DENSE.measure(pair, 1 + runs) for pair in pairs), strict=True)
+    ours, theirs = map(median, zip(*turns, strict=True))
+    detail = f"{rounded(ours)} ms against {rounded(theirs)} ms"
+    return Finding(
+        f"speed of {what}", detail, theirs / ours, f"{floor:.0%}", theirs / ours >= floor
+    )
+
+
+def _one_field(store: str, pair: Pair, bytes_moved: Callable[[], int]) -> Finding:
+    with pair.partition("one-field") as partition:
+        pair.producer.call(DENSE.put, partition, 0)
+        before = bytes_moved()
+        pair.consumer.call(_read_one_field, partition)
+        moved = bytes_moved() - before
+    least, most = ONE_NINTH
+    what, detail = f"bytes read from {store} for one field of nine", f"{moved:,} of {PAYLOAD:,}"
+    target = f"{least:.0%} to {most:.0%}"
+    return Finding(what, detail, moved / PAYLOAD, target, least <= moved / PAYLOAD <= most)
+
+
+async def _read_one_field(side: Side, partition: str) -> None:
+    async with side.client.read(partition, ["dense_4"], ROWS) as batches:
+        await anext(batches)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser("python -m benchmarks.backends", description=__doc__)
+    parser.add_argument(
+        "--runs", type=int, default=9, metavar="N", help="runs after the warm-up (default: 9)"
+    )
+    parser.add_argument("--folder", type=Path, help="for the files (default: a temporary one)")
+    parser.add_argument("--check", action="store_true", help="exit with 1 if a target is missed")
+    options = parser.parse_args()
+    if options.runs < 1:
+        parser.error("--runs must be at least 1")
+    if options.folder and not options.folder.is_dir():
+        parser.error(f"--folder: there is no folder {options.folder}")
+
+    findings = [*on_redis(options.runs), *on_files(options.runs, options.folder)]
+    numbers = (Column(title, justify="right") for title in ("measured", "target"))
+    table = Table("", *numbers, "", "", box=box.MARKDOWN)
+    for it in findings:
+        table.add_row(
+            it.what, f"{it.share:.1%}", it.target, "met" if it.met else "MISSED", it.detail
+        )
+    Console(width=140).print(table)
+    return int(options.check and not all(finding.met for finding in findings))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

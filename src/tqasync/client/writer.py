@@ -127,7 +127,8 @@ class Writer:
         if nbytes <= _SMALL and self._unreserved + nbytes <= _UNRESERVED:
             self._unreserved += nbytes
             try:
-                capacity = schema.declared.capacity or connection.welcome.capacity
+                shared = connection.welcome.capacity
+                capacity = min(schema.declared.capacity or shared, shared)
                 return await self._commit(change, columns, intent, capacity, None)
             finally:
                 self._unreserved -= nbytes

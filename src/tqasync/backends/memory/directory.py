@@ -43,6 +43,7 @@ class Route:
     async def aclose(self) -> None:
         link, self._link = self._link, self.remote  # so that a closed queue maps no memory
         await link.aclose()
+        await self.remote.aclose()
 
 
 class AttachedRoute(Route):

@@ -1,6 +1,8 @@
 """A unit as seen from anywhere: bytes streamed over HTTP, with a checksum."""
 
+import asyncio
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 from aiohttp import ClientSession
@@ -11,7 +13,8 @@ from tqasync.address import Address
 from tqasync.backends.memory.arena import footprint
 from tqasync.backends.memory.protocol import UnitInfo, receive, with_digest
 from tqasync.backends.memory.unit import no_room
-from tqasync.errors import DataLost
+from tqasync.background import Tasks
+from tqasync.errors import DataLost, Error
 from tqasync.protocols import Read
 
 _ONE_WRITE = 256 << 10
@@ -22,8 +25,22 @@ class RemoteLink:
         self._session = session
         self._address = address
         self._writer = writer
+        self._tasks = Tasks()
 
     async def put(self, buffers: Sequence[memoryview], overdraw: bool) -> str:
+        # Only the answer tells a blob's name, so a cancelled upload goes on until it can be undone.
+        upload = self._tasks.start(self._upload(buffers, overdraw))
+        try:
+            return await asyncio.shield(upload)
+        except asyncio.CancelledError:
+            self._tasks.start(self._undo(upload))
+            raise
+
+    async def _undo(self, upload: asyncio.Task[str]) -> None:
+        with suppress(Error):
+            await self.delete([await upload])
+
+    async def _upload(self, buffers: Sequence[memoryview], overdraw: bool) -> str:
         size = sum(map(len, buffers))
         # Asking first spares a full unit the upload.
         if size > _ONE_WRITE and not overdraw and footprint(size) > await self._room():
@@ -61,4 +78,4 @@ class RemoteLink:
             return await reply.read()
 
     async def aclose(self) -> None:
-        """The session belongs to whoever made this link."""
+        await self._tasks.cancel()  # the session belongs to whoever made this link

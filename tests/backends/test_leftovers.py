@@ -1,9 +1,6 @@
 """A queue leaves nothing in a store, and touches nothing else there."""
 
 import asyncio
-import multiprocessing
-import os
-import signal
 import uuid
 
 import pytest
@@ -11,6 +8,7 @@ import pytest
 import tqasync
 import tqasync.sync
 from tests.backends.rows import drain, everything, rows
+from tests.client.forked import child
 from tqasync.client.storage import Access
 
 
@@ -44,35 +42,28 @@ async def test_closing_removes_this_queues_rows_and_not_its_neighbours(store, fo
         assert await everything(neighbour) == [1]
 
 
-def die_in_a_put(address, stored, go_on):
+def hang_in_a_put(pipe, address):
     put = Access.put
 
-    async def put_and_die(self, buffers):
+    async def put_and_hang(self, buffers):
         await put(self, buffers)
-        stored.set()
-        go_on.wait()
-        os.kill(os.getpid(), signal.SIGKILL)
+        pipe.send("stored")
+        await asyncio.Event().wait()
 
     with tqasync.sync.connect(address) as tq:
         tq.put("p", rows([1]))
-        Access.put = put_and_die
-        tq.put("p", rows(range(2, 1000)))
+        Access.put = put_and_hang
+        tq.put("p", rows(range(2, 100), 1024))
 
 
+@pytest.mark.filterwarnings("ignore:.*multi-threaded, use of fork:DeprecationWarning")
 async def test_what_a_killed_writer_never_committed_is_collected(store, foreign):
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["tqasync.sync"])
-    stored, go_on = context.Event(), context.Event()
     async with tqasync.open(capacity="128MB", grace=0.1, **store.settings) as tq:
-        writer = context.Process(target=die_in_a_put, args=(tq.address, stored, go_on), daemon=True)
-        writer.start()
-        assert await asyncio.to_thread(stored.wait, 60)
-        committed, uncommitted = sorted(store.blobs())
-        go_on.set()
-        await asyncio.to_thread(writer.join)
+        with child(hang_in_a_put, tq.address) as writer:
+            assert writer.hear() == "stored"
+            committed, _uncommitted = sorted(store.blobs())
         await store.holds_only([committed])
         assert await everything(tq) == [1]
-    assert uncommitted not in store.names()
     assert store.names() == {foreign}
 
 

@@ -9,7 +9,7 @@ from contextlib import asynccontextmanager, suppress
 import pytest
 
 import tqasync
-from tests.backends.rows import drain, everything, numbers_in, rows
+from tests.backends.rows import drain, everything, numbers_in, rows, stream
 from tqasync.address import Address
 from tqasync.server.attachment import run_unit
 from tqasync.settings import Settings
@@ -89,6 +89,26 @@ async def test_freed_rows_make_room_in_their_unit(tq):
         meta = await client.put("p", rows([30], 100_000))
     async with tqasync.connect(tq.address) as client:
         assert await lost_rows(client) == meta.ids
+
+
+async def test_a_step_goes_to_the_waiting_consumer_that_has_it_on_its_own_host():
+    async with (
+        tqasync.open() as tq,
+        unit_for(tq),
+        tqasync.connect(tq.address, shared_memory=False) as far,
+        tqasync.connect(tq.address) as near,
+    ):
+        consumers = []
+        for client in (far, near):
+            batches = await stream(client, 2).__aenter__()
+            consumers.append(asyncio.create_task(anext(batches)))
+            for _ in range(2):  # by the second answer, the controller knows that it waits
+                await client.status()
+        await near.put("p", rows(range(2)))
+        [first], [second] = await asyncio.wait(consumers, return_when=asyncio.FIRST_COMPLETED)
+        assert first is consumers[1]
+        await near.put("p", rows(range(2, 4)))
+        assert [numbers_in((await it)[0]) for it in (first, second)] == [[0, 1], [2, 3]]
 
 
 async def test_a_killed_unit_is_data_lost_and_the_queue_goes_on(tq):

@@ -31,9 +31,10 @@ class Client:
         self.settings = settings
         self.tasks = Tasks()
         self.watch = Watch(settings.warn_after)
-        self.storage = Access(storage)
-        self.reader = Reader(self.storage, objects)
-        self.writer = Writer(connection, self.storage, objects, self.watch)
+        self._storage = storage
+        self._access = Access(storage)
+        self.reader = Reader(self._access, objects)
+        self.writer = Writer(connection, self._access, objects, self.watch)
         self.also_close = AsyncExitStack()
         self._closing: asyncio.Task[None] | None = None
 
@@ -47,6 +48,11 @@ class Client:
         except BaseException:
             await to_the_end(connection.aclose(lost=False, tidy=True))
             raise
+
+    @property
+    def local_units(self) -> tuple[str, ...]:
+        """The ids of the memory backend's units on this host."""
+        return getattr(self._storage, "local_units", ())
 
     async def aclose(self, *, lost: bool) -> None:
         """`lost` says that an exception is the cause, which ranks in lockstep must hear of."""
@@ -69,14 +75,14 @@ class Client:
                 listener.fail(Disconnected("this queue is closed"))  # which is not the data's end
             try:
                 # Storage first, so that no blob lands after the controller has looked for strays.
-                await self.storage.aclose()
+                await self._access.aclose()
                 await self.writer.drain()
             finally:
                 await self._hang_up(lost)
 
     async def _hang_up(self, lost: bool) -> None:
         try:
-            await self.connection.aclose(lost=lost, tidy=self.storage.tidy)
+            await self.connection.aclose(lost=lost, tidy=self._access.tidy)
         finally:
             await self.tasks.cancel()
             self.watch.close()

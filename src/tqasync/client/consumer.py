@@ -56,7 +56,7 @@ class Consumer:
     async def join(self) -> None:
         if self._joined is None:
             connection, options = self._connection, self._options
-            terms = replace(options.terms, units=self._client.storage.local_units)
+            terms = replace(options.terms, units=self._client.local_units)
             join = wire.Join(connection.new_id(), self._id, options.key, options.plan, terms)
             self._joined = connection.request(join, options.timeout)
             connection.listeners[self._id] = self

@@ -45,10 +45,6 @@ class Access:
         self.checks: Callable[[str], bool] = getattr(storage, "checks", lambda blob: False)
 
     @property
-    def local_units(self) -> tuple[str, ...]:
-        return getattr(self._storage, "local_units", ())
-
-    @property
     def tidy(self) -> bool:
         """Whether every put has given a name, and the controller has been sent each of them."""
         return not self._unaccounted

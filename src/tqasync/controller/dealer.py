@@ -177,7 +177,7 @@ class Dealer:
             step, lane = self._ledger.next_step, member.lane
             if self.partition.blobs.has_units and not plan.lockstep:
                 wanting = self._overdue or self.idle or self._hungry
-                lane = locality.nearest(self.partition, ids, wanting)
+                lane = locality.nearest(self.partition, plan, ids, wanting)
             packed = pack(ids, plan)
             self._ledger.apply(facts.Formed(task.key, step, lane.name, self.pool.fields, *packed))
             self._hand_out(task.steps[step], lane)

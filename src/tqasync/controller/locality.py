@@ -2,46 +2,54 @@
 
 Both rules apply only while units are attached. A consumer never waits for the sake of either.
 
-    a step that several lanes want   goes to the one whose host holds most of its cells
+    a step that several lanes want   goes to the one whose host holds most of its data
     the fifo order                   skips rows that another consumer has on its own host
 """
 
 import heapq
 from collections import Counter, OrderedDict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from functools import partial
 from itertools import chain, islice
+from math import prod
 from operator import itemgetter
 
 from tqasync.controller.members import Lane, Member
 from tqasync.controller.partition import Partition
 from tqasync.protocols import Ids, Request, Rows, Sampler, Selection
 from tqasync.samplers.fifo import Fifo
-from tqasync.wire import BLOB, Cells, Plan, unit_of
+from tqasync.wire import BLOB, SIZE, Plan, unit_of
 
 
-def nearest(partition: Partition, ids: Ids, wanting: Iterable[Member]) -> Lane:
+def nearest(partition: Partition, plan: Plan, ids: Ids, wanting: Iterable[Member]) -> Lane:
     """The lane to which these rows are closest; among equals, the first."""
-    held = Counter(chain.from_iterable(_units(partition, ids)))
+    held: Counter[str] = sum(_holdings(partition, plan, ids), Counter())
     return max(wanting, key=lambda it: sum(held[unit] for unit in it.terms.units)).lane
 
 
 def instead_of(sampler: Sampler | None, partition: Partition, plan: Plan) -> "FifoByHost | None":
     applies = type(sampler) is Fifo and partition.blobs.has_units and not plan.lockstep
-    return FifoByHost(partition) if applies else None
+    return FifoByHost(partition, plan) if applies else None
 
 
-def _units(partition: Partition, ids: Ids) -> list[list[str]]:
-    """For each row, the unit of each of its cells."""
-    cells: Cells = partition.table.cells[partition.table.slots_of(ids)]
+def _holdings(partition: Partition, plan: Plan, ids: Ids) -> Iterator[Counter[str]]:
+    """For each row, how many of the items that the task reads lie in each unit."""
+    fields = partition.resolve(plan.fields) or ()
+    cells = partition.table.cells_at(partition.table.slots_of(ids), fields)
     units = {number: unit_of(name) for number, name in partition.blobs.named_in(cells).items()}
-    return [[units[number] for number in row if number] for row in cells[..., BLOB].tolist()]
+    widths = [abs(prod(partition.schema.fields[name].shape)) for name in fields]
+    for row in cells.tolist():
+        held: Counter[str] = Counter()
+        for cell, width in zip(row, widths, strict=True):
+            held[units[cell[BLOB]]] += cell[SIZE] * width
+        yield held
 
 
 class FifoByHost:
     """`sampler="fifo"` with a line for each unit. Rows of a host with no consumer wait for none."""
 
-    def __init__(self, partition: Partition) -> None:
-        self._partition = partition
+    def __init__(self, partition: Partition, plan: Plan) -> None:
+        self._holdings = partial(_holdings, partition, plan)
         self._lines: dict[str, OrderedDict[int, int]] = {}  # unit -> id -> place in the order
         self._unit_of: dict[int, str] = {}
         self._first = self._last = 0
@@ -53,9 +61,9 @@ class FifoByHost:
         self._spoken_for = others.difference(member.terms.units)
 
     def add(self, rows: Rows) -> None:
-        pairs = list(zip(rows.ids.tolist(), _units(self._partition, rows.ids), strict=True))
-        for id, units in reversed(pairs) if rows.returned else pairs:
-            unit = self._unit_of[id] = max(units, key=units.count, default="")
+        pairs = list(zip(rows.ids.tolist(), self._holdings(rows.ids), strict=True))
+        for id, held in reversed(pairs) if rows.returned else pairs:
+            unit = self._unit_of[id] = max(held, key=held.__getitem__, default="")
             line = self._lines.setdefault(unit, OrderedDict())
             if rows.returned:
                 line[id] = self._first = self._first - 1

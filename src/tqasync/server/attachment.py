@@ -64,7 +64,7 @@ async def _dial(
             return await session.ws_connect(
                 controller.url("/attach"),
                 headers=controller.headers,
-                timeout=aiohttp.ClientWSTimeout(ws_close=0.5),
+                timeout=aiohttp.ClientWSTimeout(ws_close=timeout),
             )
     except (aiohttp.ClientError, OSError) as error:
         status = getattr(error, "status", None)

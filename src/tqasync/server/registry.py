@@ -66,7 +66,8 @@ class Registry:
         return socket
 
     async def _attach(self, request: web.Request) -> web.WebSocketResponse:
-        socket = web.WebSocketResponse(compress=False, timeout=0)
+        # A unit's close is answered only once it is off the list.
+        socket = web.WebSocketResponse(compress=False, timeout=0, autoclose=False)
         await socket.prepare(request)
         if (first := await socket.receive()).type is not WSMsgType.BINARY:
             return socket

@@ -9,7 +9,11 @@ import tqasync
 import tqasync.sync
 from tests.backends.rows import drain, everything, rows
 from tests.client.forked import child
+from tqasync.address import Address
 from tqasync.client.storage import Access
+from tqasync.server.attachment import run_unit
+from tqasync.settings import Settings
+from tqasync.wire import unit_of
 
 
 @pytest.fixture
@@ -65,6 +69,22 @@ async def test_what_a_killed_writer_never_committed_is_collected(store, foreign)
         await store.holds_only([committed])
         assert await everything(tq) == [1]
     assert store.names() == {foreign}
+
+
+@pytest.mark.filterwarnings("ignore:.*multi-threaded, use of fork:DeprecationWarning")
+async def test_what_a_killed_writer_left_in_a_unit_is_collected(shared_memory):
+    settings = Settings.load(capacity="4MB", shared_memory=shared_memory)
+    async with (
+        tqasync.open(capacity="128MB", grace=0.1, shared_memory=False) as tq,
+        run_unit(Address.parse(tq.address), settings) as attachment,
+    ):
+        storage = tq._client._storage
+        with child(hang_in_a_put, tq.address) as writer:
+            assert await asyncio.to_thread(writer.hear) == "stored"
+            assert [unit_of(blob) for blob in await storage.list()] == [attachment.unit.id] * 2
+        while len(await storage.list()) > 1:  # noqa: ASYNC110 - nothing announces a deletion
+            await asyncio.sleep(0.01)
+        assert await everything(tq) == [1]
 
 
 async def test_a_client_that_leaves_cleanly_costs_redis_no_scan(start_redis):

@@ -50,7 +50,7 @@ def test_a_freed_range_is_reused_and_its_old_name_is_dead():
     unit = Unit(1024)
     old = unit.allocate(900, "writer")
     with pytest.raises(Full, match="no room"):
-        unit.allocate(900, "writer")
+        unit.allocate(900, "writer", overdraw=False)
     unit.free(old)
     new = unit.allocate(900, "writer")
     unit.delete([str(old), "not a name"])
@@ -173,8 +173,9 @@ async def test_a_row_cleared_between_its_lease_and_its_read_is_read_whole(
 
 async def test_rows_whose_blob_is_gone_are_named_and_the_others_still_read(tq, storage):
     kept = await tq.put("p", {"x": [None]})
+    before = await storage.list()
     await tq.put("p", {"x": ["large" * SLAB]}, keys=["gone"])
-    await storage.delete(await storage.list())
+    await storage.delete([blob for blob in await storage.list() if blob not in before])
     with pytest.raises(DataLost, match=r"lost id 1 \('gone'\) of partition 'p'") as raised:
         await tq.get(await tq.find("p"))
     assert raised.value.keys == ("gone",)

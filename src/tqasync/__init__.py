@@ -24,6 +24,7 @@ from tqasync.errors import (
 if TYPE_CHECKING:
     from tqasync import sync
     from tqasync.client.entry import connect, open, stream
+    from tqasync.client.group import Group
     from tqasync.client.loader import StreamingDataLoader, StreamingDataset
     from tqasync.client.queue import Queue
     from tqasync.client.stream import Stream
@@ -39,6 +40,7 @@ __all__ = [
     "Disconnected",
     "Error",
     "Full",
+    "Group",
     "LeaseLost",
     "NotFound",
     "ProducerFailed",
@@ -62,6 +64,7 @@ __all__ = [
 
 _HOMES = {
     "BatchMeta": "meta",
+    "Group": "client.group",
     "Queue": "client.queue",
     "Rank": "rank",
     "Sampler": "protocols",

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from tqasync.schema import FieldKey
 from tqasync.wire import Claim
 
-_PER_ROW = ("ids", "keys", "tags", "padding")
+_PER_ROW = ("ids", "keys", "tags", "padding", "groups", "versions", "probabilities")
 
 
 class BatchMeta(Struct, frozen=True):
@@ -28,6 +28,15 @@ class BatchMeta(Struct, frozen=True):
     """True where a row only repeats another to fill a batch. Leave it out of the loss."""
 
     fields: tuple[FieldKey, ...]
+    groups: tuple[str | int | None, ...]
+    versions: tuple[int, ...]
+
+    probabilities: tuple[float, ...] | None = None
+    """The chance that each row had of being drawn, from a sampler that tells."""
+
+    totals: dict[str, int | float] = {}
+    """The sum of each tag in `totals=` over the whole step: all ranks, and no padding."""
+
     step: int | None = None
     """None unless a stream yielded these rows."""
 
@@ -47,7 +56,8 @@ class BatchMeta(Struct, frozen=True):
             return tuple([values[row] for row in rows])
 
         claim = self._claim and replace(self._claim, positions=pick(self._claim.positions))
-        return replace(self, _claim=claim, **{name: pick(getattr(self, name)) for name in _PER_ROW})
+        columns = {name: pick(values) for name in _PER_ROW if (values := getattr(self, name))}
+        return replace(self, _claim=claim, **columns)
 
     def _cut(self, sizes: list[int]) -> list[Self]:
         """A step's share as its micro-batches."""

@@ -97,6 +97,14 @@ class Rows(Protocol):
     def tags(self) -> Sequence[Mapping[str, Any]]:
         """Each row's tags."""
 
+    @property
+    def groups(self) -> Ids:
+        """A number for each row's group, or 0 where it is in none."""
+
+    @property
+    def versions(self) -> Ids:
+        """The version of the policy that made each row."""
+
     def lengths(self, field: str | tuple[str, ...]) -> Ids:
         """Each row's length in a ragged field that the task reads."""
 
@@ -106,7 +114,7 @@ class Request:
     """What the controller asks of a sampler. Later releases may add attributes."""
 
     size: int
-    """The rows in a full step, over all ranks."""
+    """The rows, or groups, in a full step, over all ranks."""
 
     sealed: bool = False
     """No new row will come: select or drop what is left."""
@@ -124,7 +132,7 @@ class Request:
 
 @dataclass(frozen=True, slots=True)
 class Selection:
-    """A sampler's answer. The rows in it leave the sampler."""
+    """A sampler's answer. The rows in it leave the sampler, unless they are `kept`."""
 
     ids: Ids | Sequence[int] = ()
     """The step's rows, in order."""
@@ -132,11 +140,29 @@ class Selection:
     dropped: Mapping[str, Ids | Sequence[int]] = field(default_factory=dict, kw_only=True)
     """Rows that this task will never receive, by reason."""
 
+    sizes: Sequence[int] | None = field(default=None, kw_only=True)
+    """Cuts `ids` into groups, each of which stays on one rank."""
+
+    kept: Sequence[bool] | None = field(default=None, kw_only=True)
+    """True for each draw after which the row stays in the sampler, and may be drawn again.
+
+    If a draw is never acked, `add` is told of it as a returned row, even if it is still held.
+    """
+
+    probabilities: Sequence[float] | None = field(default=None, kw_only=True)
+    """The chance that each draw had, for `meta.probabilities`."""
+
 
 class Sampler(Protocol):
     """Chooses the rows of each step of one task. It runs inside the controller.
 
     The cost of a call should follow the rows that it names, never the rows that wait.
+
+    A sampler may also have:
+
+    - `needs_tags`, the names of tags without which a row is not ready;
+    - `whole_groups = True`, to be told of a group's rows together, once all are ready;
+    - `check_tags(tags)`, which raises to refuse a write whose tags it could not use.
     """
 
     def add(self, rows: Rows) -> None:

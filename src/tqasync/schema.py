@@ -67,6 +67,8 @@ class Declaration(Struct, frozen=True):
     dtypes: dict[str, str] = {}
     producers: int | None = None
     capacity: int | None = None
+    max_staleness: int | None = None
+    groups_per_version: int | None = None
 
 
 class Schema(Struct, frozen=True):

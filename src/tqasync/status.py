@@ -33,6 +33,7 @@ class PartitionStatus(Struct, frozen=True):
 
     sealed: bool
     tasks: Mapping[str, TaskStatus]
+    version: int = 0
 
 
 class Status(Struct, frozen=True):

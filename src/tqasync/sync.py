@@ -5,10 +5,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from tqasync.client import entry
-from tqasync.client.blocking import Queue, Stream
+from tqasync.client.blocking import Group, Queue, Stream
 from tqasync.protocols import SamplerFactory
 
-__all__ = ["Queue", "Stream", "connect", "open"]
+__all__ = ["Group", "Queue", "Stream", "connect", "open"]
 
 
 def open(

@@ -9,6 +9,7 @@ from typing import Any, Final, Literal, Self, TypeAlias
 
 import numpy as np
 from msgspec import Struct
+from msgspec.structs import astuple
 from numpy.typing import NDArray
 
 from tqasync import errors
@@ -31,6 +32,9 @@ TaskKey: TypeAlias = tuple[str, str, int]
 
 Seat: TypeAlias = tuple[int, int]
 """A dp_rank and a replica."""
+
+
+GroupKey: TypeAlias = str | int
 
 
 def pack_ids(ids: Any) -> bytes:
@@ -85,6 +89,9 @@ class Plan(Part, frozen=True):
     sampler_options: dict[str, Any] = {}
     tail: Literal["keep", "pad", "drop"] = "keep"
     max_deliveries: int | None = None
+    balance: str | None = None
+    max_tokens: int | None = None
+    totals: tuple[str, ...] = ()
 
     @property
     def lockstep(self) -> bool:
@@ -121,6 +128,17 @@ class Claim(Part, frozen=True):
     positions: tuple[int, ...]
 
 
+class Sized(Part, frozen=True):
+    """The group of each row of a put, where groups have a known size."""
+
+    keys: list[GroupKey]
+    size: int
+
+
+Grouping: TypeAlias = Sized | int
+"""Where a put's rows belong: in groups of a known size, or in the entered one of this number."""
+
+
 class Intent(Part, frozen=True):
     """What a write is about to do: enough to check it and to find room for it."""
 
@@ -132,6 +150,8 @@ class Intent(Part, frozen=True):
     ids: bytes | None = None  # the rows of an update; -1 skips one
     keys: list[str] | None = None
     consumes: Claim | None = None
+    grouping: Grouping | None = None
+    version: int | None = None  # None: the partition's
 
 
 class Blob(Part, frozen=True):
@@ -143,11 +163,18 @@ class Blob(Part, frozen=True):
 
 
 class Labels(Part, frozen=True):
-    """Rows with their keys and tags. None stands for a list of Nones."""
+    """What a `BatchMeta` tells of each row. None stands for a list of defaults."""
 
     ids: bytes
     keys: list[str | None] | None = None
     tags: list[bytes | None] | None = None
+    groups: list[GroupKey | None] | None = None
+    versions: list[int] | None = None
+    probabilities: list[float] | None = None
+
+    def between(self, start: int, stop: int) -> Self:
+        ids, *columns = astuple(self)
+        return type(self)(ids[8 * start : 8 * stop], *(it and it[start:stop] for it in columns))
 
 
 class Layout(Part, frozen=True):
@@ -228,6 +255,36 @@ class Delete(Request, frozen=True):
     partition: str
 
 
+class Enter(Request, frozen=True):
+    """Wait to begin a group, which lasts until an `Exit` or a `Cancel`."""
+
+    partition: str
+    key: GroupKey
+    consumes: Claim | None = None
+    timeout: float | None = None
+
+
+class Exit(Request, frozen=True):
+    entry: int
+    complete: bool
+
+
+class DropGroup(Request, frozen=True):
+    partition: str
+    key: GroupKey
+
+
+class SetVersion(Request, frozen=True):
+    partition: str
+    version: int
+
+
+class WaitVersion(Request, frozen=True):
+    partition: str
+    version: int
+    timeout: float | None = None
+
+
 class Join(Request, frozen=True):
     stream: str
     task: TaskKey
@@ -295,6 +352,7 @@ class Discard(Message, frozen=True):
 
 ToController: TypeAlias = (
     Declare | Describe | Reserve | Write | Find | Locate | Clear | Seal | Delete
+    | Enter | Exit | DropGroup | SetVersion | WaitVersion
     | Join | Next | Settle | Leave | Report | Ping | Goodbye | Ack | Cancel | Discard
 )  # fmt: skip
 
@@ -349,6 +407,16 @@ class Written(Reply, frozen=True):
     first: int
     labels: Labels | None = None
     schema: Schema | None = None
+    version: int = 0
+
+
+class Admitted(Reply, frozen=True):
+    group: int
+    version: int
+
+
+class Version(Reply, frozen=True):
+    version: int
 
 
 class Found(Reply, frozen=True):
@@ -385,6 +453,7 @@ class Offer(Message, frozen=True):
     layout: Layout
     padding: list[int]
     micro_batches: list[int]
+    totals: dict[str, int | float] = {}
 
 
 class Revoke(Message, frozen=True):
@@ -413,5 +482,5 @@ class Closing(Message, frozen=True):
 
 ToClient: TypeAlias = (
     Done | Failed | Described | Reserved | Written | Found | Located | Begin | End | Reported
-    | Offer | Revoke | Evict | Notice | Closing
+    | Admitted | Version | Offer | Revoke | Evict | Notice | Closing
 )  # fmt: skip

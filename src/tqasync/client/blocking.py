@@ -11,6 +11,7 @@ from typing import Any, Concatenate, ParamSpec, Protocol, Self, TypeVar
 from tensordict import TensorDict
 
 from tqasync.background import LoopThread
+from tqasync.client import group as groups
 from tqasync.client import queue, stream
 from tqasync.client.client import Client, is_failure
 from tqasync.client.consumer import Fetch
@@ -79,6 +80,17 @@ class Queue:
         """As `tqasync.Queue.stream`, for `for` and `with`."""
         return Stream(self, options)
 
+    def group(
+        self,
+        partition: str,
+        key: str | int,
+        *,
+        consumes: BatchMeta | None = None,
+        timeout: float | None = None,
+    ) -> "Group":
+        """As `tqasync.Queue.group`, for `with`."""
+        return Group(self, self._async.group(partition, key, consumes=consumes, timeout=timeout))
+
     declare = _blocking(queue.Queue.declare)
     put = _blocking(queue.Queue.put)
     update = _blocking(queue.Queue.update)
@@ -90,6 +102,40 @@ class Queue:
     clear = _blocking(queue.Queue.clear)
     delete = _blocking(queue.Queue.delete)
     status = _blocking(queue.Queue.status)
+    drop_group = _blocking(queue.Queue.drop_group)
+    set_version = _blocking(queue.Queue.set_version)
+    wait_version = _blocking(queue.Queue.wait_version)
+
+
+class Group:
+    """`tqasync.Group` without `await`."""
+
+    def __init__(self, owner: Queue, twin: groups.Group) -> None:
+        self._owner = owner
+        self._thread = owner._thread
+        self._async = twin
+        self.partition, self.key = twin.partition, twin.key
+
+    def __repr__(self) -> str:
+        return repr(self._async)
+
+    @property
+    def version(self) -> int:
+        return self._async.version
+
+    def __enter__(self) -> Self:
+        self._thread.call(self._async.__aenter__())
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        self._thread.call(self._async.__aexit__(kind, error, traceback))
+
+    put = _blocking(groups.Group.put)
 
 
 class Stream:

@@ -82,6 +82,9 @@ class Client:
             tags=decode_tags(labels.tags, len(ids)),
             padding=others.pop("padding", None) or (False,) * len(ids),
             fields=tuple(map(field_key, fields)),
+            groups=tuple(labels.groups) if labels.groups else (None,) * len(ids),
+            versions=tuple(labels.versions) if labels.versions else (0,) * len(ids),
+            probabilities=tuple(labels.probabilities) if labels.probabilities else None,
             _queue=self.site.queue,
             **others,
         )

@@ -157,6 +157,7 @@ class Consumer:
             offer.layout.fields,
             padding=padding and tuple(position in padding for position in positions),
             step=number,
+            totals=offer.totals,
             _claim=wire.Claim(
                 options.key, self._id, options.terms.seat, offer.step, tuple(positions)
             ),

@@ -48,6 +48,9 @@ class Options:
     pin_memory: bool = False
     max_unacked: int | None = None
     max_deliveries: int | None = None
+    balance: FieldKey | None = None
+    max_tokens: int | None = None
+    totals: Sequence[str] | None = None
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "fields", tuple(checks.several("fields", self.fields)))
@@ -77,8 +80,18 @@ class Options:
             options = msgspec.to_builtins(dict(self.sampler_options or {}), enc_hook=plain)
         except (TypeError, ValueError) as error:
             raise ConfigError(f"sampler_options must be a dict of plain values: {error}") from None
+        fields = tuple(sorted(set(map(field_name, self.fields))))
+        balance = None if self.balance is None else field_name(self.balance)
+        if balance and not any(balance == name or is_within(balance, name) for name in fields):
+            raise ConfigError(f"balance={self.balance!r} must be one of `fields`: add it there")
+        if self.max_tokens is not None and (micro or not balance):
+            raise ConfigError(
+                "max_tokens counts the tokens of the field in `balance`, and takes the place of "
+                "micro_batch_size: give the first, and leave out the second"
+            )
+        totals = {checks.name("a tag", tag) for tag in checks.several("totals", self.totals or ())}
         return wire.Plan(
-            fields=tuple(sorted(set(map(field_name, self.fields)))),
+            fields=fields,
             batch_size=size,
             micro_batch_size=None if micro == size else micro,
             ranked=self.rank is not None,
@@ -88,6 +101,9 @@ class Options:
             sampler_options=options,
             tail=checks.one_of("tail", self.tail, ("keep", "pad", "drop")),
             max_deliveries=checks.whole_or_none("max_deliveries", self.max_deliveries),
+            balance=balance,
+            max_tokens=checks.whole_or_none("max_tokens", self.max_tokens),
+            totals=tuple(sorted(totals)),
         )
 
     @cached_property

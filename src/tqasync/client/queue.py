@@ -1,8 +1,6 @@
 """The `Queue`: every call that a client can make."""
 
-from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import nullcontext
 from types import TracebackType
 from typing import Any, Self, TypeVar
 
@@ -12,20 +10,20 @@ from tensordict import TensorDict
 from tqasync import checks, wire
 from tqasync.address import Address
 from tqasync.client.client import Client, is_failure, real_ids
+from tqasync.client.group import Group
 from tqasync.client.options import Options, built_by, fillers
+from tqasync.client.putting import Tags, change_of, group_key, put, row_keys, sized
 from tqasync.client.stream import Stream
-from tqasync.client.writer import Change
-from tqasync.codec.table import Data, columns_of
-from tqasync.codec.tags import decode_tags, encode_tags, plain
+from tqasync.codec.table import Data
+from tqasync.codec.tags import plain
 from tqasync.codec.tensors import declared_name
-from tqasync.errors import ConfigError, SchemaError
+from tqasync.errors import ConfigError
 from tqasync.meta import BatchMeta
-from tqasync.schema import Declaration, FieldKey, field_key, field_name
+from tqasync.schema import Declaration, FieldKey, field_name
 from tqasync.sizes import parse_size
 from tqasync.status import Status
 
 R = TypeVar("R", bound=wire.Reply)
-Tags = Sequence[Mapping[str, Any] | None]
 
 
 class Queue:
@@ -71,13 +69,16 @@ class Queue:
         dtypes: Mapping[FieldKey, Any] | None = None,
         producers: int | None = None,
         capacity: int | str | None = None,
+        max_staleness: int | None = None,
+        groups_per_version: int | None = None,
     ) -> None:
         """Say how a partition will be used. Later calls may repeat this and add to it.
 
         `tasks` are all that read it: a row is freed once each has acked or dropped it. `ragged`
         lists fields whose rows vary in length, or maps each to the axis on which they do.
         `dtypes` maps fields to torch dtypes, or to `object`. `producers` is how many names must
-        `seal` it. `capacity` bounds its bytes, within the queue's.
+        `seal` it. `capacity` bounds its bytes, within the queue's. No step starts with a row more
+        than `max_staleness` versions old, and `groups_per_version` paces `group` to match.
         """
         if not isinstance(ragged, Mapping):
             ragged = dict.fromkeys(checks.several("ragged", ragged or ()), 0)
@@ -93,6 +94,8 @@ class Queue:
             dtypes={field_name(key): declared_name(it) for key, it in (dtypes or {}).items()},
             producers=checks.whole_or_none("producers", producers),
             capacity=None if capacity is None else parse_size(capacity),
+            max_staleness=checks.whole_or_none("max_staleness", max_staleness, least=0),
+            groups_per_version=checks.whole_or_none("groups_per_version", groups_per_version),
         )
         await self._call(wire.Done, wire.Declare, _partition(partition), declaration)
 
@@ -105,34 +108,58 @@ class Queue:
         tags: Tags | None = None,
         consumes: BatchMeta | None = None,
         timeout: float | None = None,
+        groups: Sequence[str | int] | None = None,
+        group_size: int | None = None,
+        version: int | None = None,
     ) -> BatchMeta:
         """Add rows, all or none, waiting for room if need be. Rows whose keys exist are updated.
 
         `consumes` acks those streamed rows in the same atomic step; if they are no longer leased,
         this raises `LeaseLost` and writes nothing. The tensors are yours again once this returns.
+
+        `groups` names each row's group, which is complete at `group_size` rows. `version` is that
+        of the policy that made the rows, by default the partition's current one.
         """
-        client = self._client
-        change = _change(_partition(partition), data, tags, _unique(keys), timeout)
-        held = client.writer.touching(partition, change.keys) if change.keys else nullcontext()
-        if consumes is None:
-            with held:
-                written = await client.writer.write(change)
-        else:
-            change.consumes = client.claim(consumes)
-            with held, client.writer.touching(consumes.partition, consumes.ids):
-                written = await client.writer.write(change)
-        if written.labels:
-            return client.meta(partition, written.labels, change.columns)
-        rows = change.rows
-        return BatchMeta(
-            partition,
-            tuple(range(written.first, written.first + rows)),
-            tuple(change.keys) if change.keys else (None,) * rows,
-            decode_tags(change.tags, rows),
-            (False,) * rows,
-            tuple(map(field_key, change.columns)),
-            _queue=client.site.queue,
-        )
+        grouping = sized(groups, group_size)
+        return await put(
+            self._client, _partition(partition), data, keys=keys, tags=tags, consumes=consumes,
+            timeout=timeout, version=version, grouping=grouping,
+        )  # fmt: skip
+
+    def group(
+        self,
+        partition: str,
+        key: str | int,
+        *,
+        consumes: BatchMeta | None = None,
+        timeout: float | None = None,
+    ) -> Group:
+        """A group of any size: `async with tq.group(...) as group: await group.put(...)`.
+
+        Each entry is a new group, which `key` only labels. `timeout` bounds the wait to enter.
+        """
+        limit = checks.seconds("timeout", timeout)
+        return Group(self._client, _partition(partition), group_key(key), consumes, limit)
+
+    async def drop_group(self, partition: str, key: str | int) -> None:
+        """Give up a group of a known size. Its rows are removed, and so are any that follow."""
+        await self._call(wire.Done, wire.DropGroup, _partition(partition), group_key(key))
+
+    async def set_version(self, partition: str, version: int) -> None:
+        """Say that the policy has reached this version. Repeating that is harmless."""
+        number = checks.whole("version", version, least=0)
+        await self._call(wire.Done, wire.SetVersion, _partition(partition), number)
+
+    async def wait_version(
+        self, partition: str, version: int, *, timeout: float | None = None
+    ) -> int:
+        """Return the current version, once it is at least this. A seal raises `Sealed`."""
+        connection, limit = self._client.connection, checks.seconds("timeout", timeout)
+        number = checks.whole("version", version, least=0)
+        request = wire.WaitVersion(connection.new_id(), _partition(partition), number, limit)
+        reply = await connection.call(request, limit)
+        assert isinstance(reply, wire.Version)
+        return reply.version
 
     async def update(
         self,
@@ -147,7 +174,7 @@ class Queue:
         It never waits for room. Padding, and rows that have been cleared, are passed over.
         """
         writer = self._client.writer
-        change = _change(self._client.own(meta).partition, data, tags, None, timeout, len(meta))
+        change = change_of(self._client.own(meta).partition, data, tags, None, timeout, len(meta))
         change.ids = real_ids(meta)
         with writer.touching(meta.partition, meta.ids):
             await writer.write(change)
@@ -189,7 +216,7 @@ class Queue:
         except (TypeError, ValueError) as error:
             raise ConfigError(f"where must map tag names to plain values: {error}") from None
         found = await self._call(
-            wire.Found, wire.Find, _partition(partition), _keys(keys), wanted, _fields(fields)
+            wire.Found, wire.Find, _partition(partition), row_keys(keys), wanted, _fields(fields)
         )
         return self._client.meta(partition, found.labels, found.fields)
 
@@ -267,51 +294,3 @@ def _partition(name: str) -> str:
 
 def _fields(fields: Sequence[FieldKey] | None) -> tuple[str, ...] | None:
     return None if fields is None else tuple(map(field_name, checks.several("fields", fields)))
-
-
-def _keys(keys: Sequence[str] | None) -> list[str] | None:
-    if keys is None:
-        return None
-    return [checks.name("a key", key) for key in checks.several("keys", keys)]
-
-
-def _unique(keys: Sequence[str] | None) -> list[str] | None:
-    names = _keys(keys)
-    if names and len(set(names)) < len(names):
-        key, count = Counter(names).most_common(1)[0]
-        raise SchemaError(
-            f"key {key!r} is repeated {count} times in one put: give each row its own"
-        )
-    return names
-
-
-def _change(
-    partition: str,
-    data: Data | None,
-    tags: Tags | None,
-    keys: list[str] | None,
-    timeout: float | None,
-    rows: int | None = None,
-) -> Change:
-    """Check that data, tags and keys, and the rows being updated, agree in their number."""
-    if isinstance(tags, Mapping | str):
-        raise SchemaError("tags must be a list with one dict per row")
-    columns, length = columns_of(data)
-    encoded = None if tags is None else encode_tags(tags)
-    counts = {
-        "meta": rows,
-        "data": length,
-        "keys": None if keys is None else len(keys),
-        "tags": None if encoded is None else len(encoded),
-    }
-    agreed = set(counts.values()) - {None}
-    if len(agreed) != 1:
-        told = ", ".join(f"{what} has {n}" for what, n in counts.items() if n is not None)
-        raise SchemaError(
-            f"a write to partition {partition!r} needs one entry per row everywhere, but {told}"
-            if agreed
-            else f"a put to partition {partition!r} needs data, keys or tags"
-        )
-    count = agreed.pop() or 0
-    limit = checks.seconds("timeout", timeout)
-    return Change(partition, columns if count else {}, count, encoded, keys, timeout=limit)

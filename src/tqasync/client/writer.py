@@ -39,6 +39,8 @@ class Change:
     ids: bytes | None = None
     consumes: wire.Claim | None = None
     timeout: float | None = None
+    grouping: wire.Grouping | None = None
+    version: int | None = None
 
 
 @dataclass(eq=False)
@@ -117,6 +119,8 @@ class Writer:
             change.ids,
             change.keys,
             change.consumes,
+            change.grouping,
+            change.version,
         )
         if nbytes <= _SMALL and self._unreserved + nbytes <= _UNRESERVED:
             self._unreserved += nbytes

@@ -2,7 +2,7 @@
 
     a put                waits at capacity
     a put that consumes  waits at capacity only while a task that it feeds can go on without it
-    an update            never waits
+    an update            never waits, and nor does a put into an entered group
 
 The last two finish work that is under way, and may go up to twice the capacity. A wait that
 nothing could end is refused as `Full`.
@@ -64,7 +64,7 @@ class Admission:
         if not under_way:
             if self._is_stuck(partition, nbytes):
                 raise Full(
-                    f"{self._explain(partition, nbytes)}. No task can form a step, so no room "
+                    f"{self.explain(partition, nbytes)}. No task can form a step, so no room "
                     "will come: raise `capacity`, lower `batch_size`, or set `max_wait`"
                 )
             return False
@@ -72,7 +72,7 @@ class Admission:
             return False
         if self._short_of(partition, nbytes, times=2) is not None:
             raise Full(
-                f"{self._explain(partition, nbytes)}. Work under way may go up to twice the "
+                f"{self.explain(partition, nbytes)}. Work under way may go up to twice the "
                 "capacity and no further: raise `capacity`"
             )
         return True
@@ -90,7 +90,7 @@ class Admission:
             self._dismiss(key, applicant)
             applicant.give_up()
 
-        explain = partial(self._explain, partition, applicant.intent.nbytes)
+        explain = partial(self.explain, partition, applicant.intent.nbytes)
         if key not in self._lines and self._is_kept_out(partition, applicant.intent.nbytes):
             session.send(wire.Notice(f"a put is waiting: {explain()}"))
         self._lines.setdefault(key, {})[applicant] = Wait(session, id, timeout, explain, withdraw)
@@ -150,7 +150,7 @@ class Admission:
         if budget is None or budget.reserved:
             return False
         holders = self._sharing(partition, nbytes)
-        if any(it.readers for it in holders):
+        if any(it.readers or it.groups.running for it in holders):
             return False
         owing = [dealer for it in holders for dealer in self._owing(it)]
         return bool(owing) and all(dealer and dealer.is_starved for dealer in owing)
@@ -168,7 +168,7 @@ class Admission:
                     return True
         return False
 
-    def _explain(self, partition: Partition, nbytes: int) -> str:
+    def explain(self, partition: Partition, nbytes: int) -> str:
         own = self._short_of(partition, nbytes, times=1) is partition.usage
         usage = partition.usage if own else self._ledger.usage
         capacity = self.capacity_of(partition) if own else self._capacity

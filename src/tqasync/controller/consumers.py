@@ -6,9 +6,11 @@ from tqasync import wire
 from tqasync.controller import diagnosis, facts
 from tqasync.controller.dealer import Dealer
 from tqasync.controller.ledger import Ledger
+from tqasync.controller.lifecycle import check_group_task
 from tqasync.controller.members import Member
 from tqasync.controller.partition import Partition
-from tqasync.controller.pool import build_sampler
+from tqasync.controller.pool import unbalanced
+from tqasync.controller.sampling import CheckedSampler
 from tqasync.controller.sessions import Session
 from tqasync.controller.task import SETTLED, WAITING
 from tqasync.errors import ConfigError, Error, LeaseLost, ProducerFailed
@@ -44,18 +46,21 @@ class Consumers:
             raise ConfigError(f"{partition} has no task {key[1]!r}; it declares {list(tasks)}")
         if partition.error is not None:
             raise producer_failed(partition)
+        if plan.balance and (problem := unbalanced(partition, plan.balance)):
+            raise ConfigError(f"task {key[1]!r} {problem}")
         dealers = self._dealers.setdefault(key[0], {})
         dealer = dealers.get(key)
         changed = dealer is not None and dealer.task.plan != plan
         if dealer is None or changed or dealer.pool is None:
-            sampler = build_sampler(
-                self._find_sampler(plan.sampler), plan.sampler, plan.sampler_options
-            )
+            sampler = CheckedSampler(self._find_sampler(plan.sampler), plan, partition.table)
+            if sampler.whole_groups:
+                check_group_task(partition, partition.schema.declared, key[1], plan)
             if dealer is None:
                 self._begin_epoch(session, partition, key)
             elif changed:
                 self._vacate(dealer, plan)
-            self._ledger.apply(facts.Planned(key, plan))
+            tags = (*sampler.needs_tags, *plan.totals)
+            self._ledger.apply(facts.Planned(key, plan, sampler.whole_groups, tags))
             if dealer is None:
                 dealer = dealers[key] = Dealer(self._ledger, partition, partition.tasks[key])
             dealer.use(sampler)
@@ -115,7 +120,7 @@ class Consumers:
     def _was_acked(self, claim: wire.Claim, ids: bytes) -> bool:
         partition = self._ledger.partitions.get(claim.task[0])
         task = partition.tasks.get(claim.task) if partition else None
-        if task is None:
+        if task is None or task.replays:
             return True
         if (step := task.steps.get(claim.step)) and (
             claim.seat in step.acked or task.plan.replicas is None
@@ -136,6 +141,15 @@ class Consumers:
     def spend(self, claim: wire.Claim) -> None:
         if found := self._member(claim.task, claim.stream):
             found[0].roster.spend(found[1], claim.step, claim.positions)
+
+    def release(self, claim: wire.Claim) -> None:
+        if found := self._member(claim.task, claim.stream):
+            found[0].roster.release(found[1], claim.step, claim.positions)
+
+    def check_tags(self, partition: str, tags: list[bytes | None]) -> None:
+        for dealer in self.dealers(partition):
+            if dealer.pool:
+                dealer.pool.sampler.check_tags(tags)
 
     # Events
 

@@ -8,16 +8,17 @@ from functools import partial
 
 from tqasync import wire
 from tqasync.controller import diagnosis, facts
+from tqasync.controller.forming import form
 from tqasync.controller.ledger import Ledger
 from tqasync.controller.members import Lane, Lease, Member
 from tqasync.controller.partition import Partition
-from tqasync.controller.pool import Pool, SamplerFault
+from tqasync.controller.pool import Pool
 from tqasync.controller.roster import Roster
+from tqasync.controller.sampling import CheckedSampler, TaskFault
 from tqasync.controller.sessions import Wait
 from tqasync.controller.task import READY, WAITING, Step, Task
 from tqasync.errors import ConfigError, Error
-from tqasync.protocols import Request, Sampler
-from tqasync.samplers.packing import pack
+from tqasync.protocols import Request
 
 
 class Dealer:
@@ -25,17 +26,19 @@ class Dealer:
         self._ledger = ledger
         self.partition = partition
         self.task = task
-        self.roster = Roster(ledger, task)
+        self.roster = Roster(ledger, partition, task)
         self.pool: Pool | None = None
         # Members that want a new step, in the order in which they are served:
         self._overdue: dict[Member, None] = {}  # idle for longer than `max_wait`
         self.idle: dict[Member, None] = {}  # asking, with nothing to begin
         self._hungry: dict[Member, None] = {}  # with room to prefetch
 
-    def use(self, sampler: Sampler | None) -> None:
+    def use(self, sampler: CheckedSampler | None) -> None:
         if self.pool:
             self.pool.close()
-        self.pool = None if sampler is None else Pool(self.partition, self.task, sampler)
+        self.pool = (
+            None if sampler is None else Pool(self._ledger, self.partition, self.task, sampler)
+        )
 
     def ask(self, member: Member, request: int, timeout: float | None) -> None:
         def withdraw() -> None:
@@ -66,15 +69,14 @@ class Dealer:
         """Do all that can be done now."""
         try:
             self._deal()
-        except SamplerFault as fault:
-            sampler = self.task.plan.sampler
-            self.fail(ConfigError(f"sampler {sampler!r} of {self.task} {fault}"))
+        except TaskFault as fault:
+            self.fail(ConfigError(f"{self.task} {fault}", ids=fault.ids))
 
     def _deal(self) -> None:
         stirred = self.roster.stirred
         while True:
-            if self.pool:
-                self.pool.refresh(self._ledger.next_row)
+            if self.pool and self.pool.refresh() and self.roster.undo_spoilt():
+                continue
             if stirred:
                 members = list(stirred)
                 stirred.clear()
@@ -92,7 +94,9 @@ class Dealer:
             return
         self._offer(member)
         queue, terms = member.queue, member.terms
-        if member.asking and member.offered:
+        if member.asking and member.credit and queue and queue[0].fault:
+            self._refuse(member, queue[0], queue[0].fault)
+        elif member.asking and member.offered:
             if member.may_take(len(member.positions(queue[0]))):
                 self._begin(member)
         elif member.asking and (member.lane.closed or member.begun == terms.max_steps):
@@ -108,18 +112,20 @@ class Dealer:
     def _offer(self, member: Member) -> None:
         while member.offered < min(member.credit, len(member.queue)):
             step = member.queue[member.offered]
+            if step.fault:
+                return
             member.offered += 1
             positions = member.positions(step)
             rows = slice(positions.start, positions.stop)
-            keys, tags = step.keys and step.keys[rows], step.tags and step.tags[rows]
             offer = wire.Offer(
                 stream=member.stream,
                 step=step.id,
                 start=positions.start,
-                labels=wire.Labels(step.ids[rows].tobytes(), keys, tags),
+                labels=step.labels.between(rows.start, rows.stop),
                 layout=self.partition.layout(step.fields, step.cells[rows]),
                 padding=[position for position in step.padding if position in positions],
                 micro_batches=step.shares[member.share],
+                totals=step.totals,
             )
             member.session.send(offer)
 
@@ -131,10 +137,18 @@ class Dealer:
         member.unacked += len(lease.pending)
         member.offered -= 1
         member.begun += 1
+        member.refused = None
         wait = member.stop_asking()
         assert wait is not None
         assert step.number is not None
         wait.answer(wire.Begin(wait.request, step.id, step.number))
+
+    def _refuse(self, member: Member, step: Step, fault: wire.Failure) -> None:
+        if not self.roster.is_current(step):  # the rows have been mended or cleared
+            self.roster.undo([it for it in member.queue if it.number is None])
+        elif wait := member.stop_asking():
+            member.refused = fault.error()
+            wait.fail(member.refused)
 
     def _end(self, member: Member) -> bool:
         if member.leases and member.terms.manual and member.terms.max_unacked:
@@ -156,22 +170,21 @@ class Dealer:
         task, plan = self.task, self.task.plan
         # A tail is dropped only for a member that asks: until then rows may still join it.
         last = self._complete and (plan.tail != "drop" or member in self.idle)
-        flush = member in self._overdue
+        flush = member in self._overdue or (member in self.idle and self._holds_up_groups)
         request = Request(size=plan.step_size, sealed=last, flush=flush, epoch=task.key[2])
-        selected = self.pool.select(request)
-        if selected is None:
+        choice = self.pool.sampler.select(task, request)
+        if choice is None:
             if last and (left := task.count(READY)):
-                raise SamplerFault(f"neither selects nor drops the last {left} rows")
+                raise self.pool.sampler.fault(f"neither selects nor drops the last {left} rows")
             return False
-        ids, dropped = selected
-        for reason, rows in dropped.items():
+        for reason, rows in choice.dropped.items():
             self._ledger.apply(facts.Dropped(task.key, rows, reason))
-        if last and plan.tail == "drop" and len(ids) < plan.step_size:
-            self._ledger.apply(facts.Dropped(task.key, ids, "tail"))
-        elif len(ids):
+        if last and plan.tail == "drop" and choice.units < plan.step_size:
+            leaving = choice.ids if choice.kept is None else choice.ids[~choice.kept]
+            self._ledger.apply(facts.Dropped(task.key, leaving, "tail"))
+        elif choice.units:
             step, lane = self._ledger.next_step, member.lane
-            packed = pack(ids, plan)
-            self._ledger.apply(facts.Formed(task.key, step, lane.name, self.pool.fields, *packed))
+            self._ledger.apply(form(task, step, lane.name, self.pool.fields, choice))
             self._hand_out(task.steps[step], lane)
         return True
 
@@ -182,10 +195,13 @@ class Dealer:
 
     def _recall(self) -> bool:
         """Take a step that another lane has only prefetched, for a member with nothing to do."""
-        if not self.idle or not self.task.unstarted:
-            return False
-        self.roster.undo([next(iter(self.task.unstarted.values()))])
-        return True
+        for step in self.task.unstarted.values() if self.idle else ():
+            # How many rows make a step of groups is not known ahead, so an idle member may find
+            # it too large for its `max_unacked` as well, and the two would pass it back and forth.
+            if not (self.task.grouped and any(it.asking for it in self.roster.readers_of(step))):
+                self.roster.undo([step])
+                return True
+        return False
 
     def _conclude(self) -> bool:
         """End the streams that no row can still reach."""
@@ -201,6 +217,14 @@ class Dealer:
                 ended = lane.closed = True
                 self.roster.stirred.update(lane.members)
         return ended
+
+    @property
+    def _holds_up_groups(self) -> bool:
+        """Whether no more rows can come until this task has passed on the few that it has."""
+        partition = self.partition
+        if self.task.plan.ranked or self.task.grouped:
+            return False
+        return not partition.admits_groups and not partition.groups.running
 
     @property
     def _complete(self) -> bool:

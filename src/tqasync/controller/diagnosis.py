@@ -25,10 +25,16 @@ def of_consumer(partition: Partition, roster: Roster, member: Member) -> str:
 
 def of_task(partition: Partition, task: Task, roster: Roster) -> str:
     counts = [f"{task.count(READY)} ready"]
-    counts += [f"{len(slots)} lack {show_field(name)}" for name, slots in lacking(partition, task)]
+    counts += [f"{len(slots)} lack {what}" for what, slots in lacking(partition, task)]
+    if task.grouped and (filling := partition.groups.filling):
+        keys = some(sorted(repr(group.key) for group in filling), len(filling), limit=4)
+        counts.append(f"{sum(group.live for group in filling)} in incomplete groups ({keys})")
     if leased := task.count(LEASED):
         counts.append(f"{leased} leased and not yet acked")
-    reasons = [f"{task} needs {task.plan.step_size} rows: {', '.join(counts)}"]
+    unit = "groups, and of its rows" if task.grouped else "rows"
+    reasons = [f"{task} needs {task.plan.step_size} {unit}: {', '.join(counts)}"]
+    if not partition.admits_groups:
+        reasons.append(of_places(partition))
     if holders := [member for member in roster.members.values() if member.leases]:
         reasons.append(f"rows are held by {some(dict.fromkeys(map(str, holders)), len(holders))}")
     for lane in roster.lanes.values():
@@ -50,7 +56,7 @@ def of_holder(partition: Partition, name: str, roster: Roster | None) -> str | N
 
 
 def lacking(partition: Partition, task: Task) -> list[tuple[str, Slots]]:
-    """For each field of a task, the rows that wait for it."""
+    """For each field and tag that a task needs, the rows that wait for it."""
     table = partition.table
     waiting = table.live()
     waiting = waiting[task.states[waiting] == WAITING]
@@ -58,19 +64,29 @@ def lacking(partition: Partition, task: Task) -> list[tuple[str, Slots]]:
     for name in task.plan.fields:
         fields = partition.resolve([name])
         slots = waiting[~table.having(waiting, fields)] if fields else waiting
-        if len(slots):
-            found.append((name, slots))
-    return found
+        found.append((show_field(name), slots))
+    found += [(f"tag {name!r}", waiting[~partition.tagged(waiting, [name])]) for name in task.tags]
+    return [(what, slots) for what, slots in found if len(slots)]
+
+
+def of_places(partition: Partition) -> str:
+    groups = partition.groups
+    running = len(groups.waiting.intersection(groups.running.values()))
+    return (
+        f"{partition} admits no group, since all {partition.places} places are taken at version "
+        f"{partition.version}: {running} running, {len(groups.waiting) - running} waiting for a "
+        f"step, and {len(groups.started)} in started steps, which set_version frees"
+    )
 
 
 def stranded(partition: Partition, task: Task) -> NotFound:
     """The error for rows whose missing fields nobody is left to write."""
-    name, slots = lacking(partition, task)[0]
+    what, slots = lacking(partition, task)[0]
     ids = partition.table.ids[slots].tolist()
     keys = partition.table.values("key", slots) or [None] * len(ids)
     return NotFound(
         f"{partition} is sealed and no other task is at work, but {len(ids)} rows lack "
-        f"{show_field(name)}, which {task} reads: {show_rows(ids, keys)}; update them, or have "
+        f"{what}, which {task} reads: {show_rows(ids, keys)}; update them, or have "
         "the stage that skips rows call clear(meta) on them",
         ids=ids,
         keys=keys,

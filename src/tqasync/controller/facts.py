@@ -9,9 +9,10 @@ from typing import TypeAlias
 
 from msgspec import Struct
 
+from tqasync.controller.table import Mask
 from tqasync.protocols import Ids
 from tqasync.schema import Declaration, Field
-from tqasync.wire import Blob, Cells, Plan, Seat, TaskKey
+from tqasync.wire import Blob, Cells, Failure, Grouping, GroupKey, Plan, Seat, TaskKey
 
 
 class PartitionFact(Struct, tag=True, frozen=True, gc=False):
@@ -34,6 +35,8 @@ class Written(PartitionFact, frozen=True):
     cells: Cells
     keys: list[str] | None
     tags: list[bytes | None] | None
+    grouping: Grouping | None = None
+    version: int | None = None
 
 
 SKIP = -1
@@ -41,7 +44,28 @@ NEW = -2
 
 
 class Cleared(PartitionFact, frozen=True):
-    ids: Ids
+    """These rows are removed; or, with None, all rows and all memory of groups' keys."""
+
+    ids: Ids | None
+
+
+class Entered(PartitionFact, frozen=True):
+    key: GroupKey
+
+
+class Exited(PartitionFact, frozen=True):
+    """An entered group is complete, or else dropped."""
+
+    group: int
+    complete: bool
+
+
+class GroupDropped(PartitionFact, frozen=True):
+    key: GroupKey
+
+
+class Versioned(PartitionFact, frozen=True):
+    version: int
 
 
 class Sealed(PartitionFact, frozen=True):
@@ -64,6 +88,8 @@ class Planned(TaskFact, frozen=True):
     """The task exists, and its steps follow this plan."""
 
     plan: Plan
+    grouped: bool = False
+    tags: tuple[str, ...] = ()  # that a row needs to be ready
 
 
 class Formed(TaskFact, frozen=True):
@@ -75,6 +101,10 @@ class Formed(TaskFact, frozen=True):
     ids: Ids
     padding: list[int]
     shares: list[list[int]]
+    kept: Mask | None = None  # draws that leave their row in the sampler
+    probabilities: list[float] | None = None
+    totals: dict[str, int | float] = {}
+    fault: Failure | None = None  # what a member raises instead of beginning the step
 
 
 class Started(TaskFact, frozen=True):
@@ -139,7 +169,7 @@ class Dropped(TaskFact, frozen=True):
 
 
 Fact: TypeAlias = (
-    Declared | Written | Cleared | Sealed | Deleted
+    Declared | Written | Cleared | Sealed | Deleted | Entered | Exited | GroupDropped | Versioned
     | Planned | Formed | Started | Acked | Spent | Voided | Bounced
     | Finished | Returned | Retired | Dropped
 )  # fmt: skip

@@ -50,7 +50,7 @@ class Ledger:
                     self._revise(partition, fields=partition.schema.fields | fact.fields)
                 self.next_row += partition.write(fact, self.next_row)
             case facts.Cleared():
-                partition.remove(partition.table.slots_of(fact.ids))
+                partition.clear(fact.ids)
             case facts.Declared():
                 if fact.declaration != partition.schema.declared:
                     self._revise(partition, declared=fact.declaration)
@@ -60,6 +60,23 @@ class Ledger:
                     partition.sealed_by.add(fact.producer)
                 partition.sealed |= fact.final
                 partition.error = partition.error or fact.error
+                if fact.final:
+                    partition.spoil(partition.groups.filling)
+            case facts.Entered():
+                partition.groups.create(fact.key, None)
+            case facts.Exited():
+                group = partition.groups.running.pop(fact.group)
+                if fact.complete:
+                    partition.groups.complete(group)
+                    partition.regroup([group])
+                else:
+                    partition.drop(group)
+            case facts.GroupDropped():
+                if sized := partition.groups.drop_key(fact.key):
+                    partition.drop(sized)
+            case facts.Versioned():
+                partition.version = fact.version
+                partition.groups.started.clear()
             case facts.Deleted():
                 for task in partition.tasks.values():
                     for step in task.steps.values():
@@ -77,7 +94,8 @@ class Ledger:
         table = partition.table
         if isinstance(fact, facts.Planned):
             task = partition.tasks.pop(fact.task, None) or Task(fact.task, fact.plan, table)
-            task.plan = fact.plan
+            task.plan, task.grouped, task.tags = fact.plan, fact.grouped, fact.tags
+            task.replays &= bool(task.steps)
             partition.tasks[fact.task] = task
             return
         task = partition.tasks[fact.task]
@@ -85,9 +103,15 @@ class Ledger:
             case facts.Formed():
                 self._form(partition, task, fact)
             case facts.Started():
-                task.start(task.steps[fact.step])
+                step = task.steps[fact.step]
+                task.start(step)
+                if task.grouped:
+                    groups = partition.groups
+                    start = groups.start if partition.places else groups.vacate
+                    start(step.groups_at(range(len(step.ids))))
             case facts.Finished():
-                ids = task.steps[fact.step].close(fact.positions)
+                step = task.steps[fact.step]
+                ids = step.ids[step.leasing(step.close(fact.positions))]
                 self._settle(partition, task, ids, fact.reason)
             case facts.Retired():
                 step = task.steps[fact.step]
@@ -103,10 +127,7 @@ class Ledger:
             case facts.Bounced():
                 task.bounces[table.slots_of(fact.ids)] += 1
             case facts.Returned():
-                ids = task.steps[fact.step].close(fact.positions)
-                task.mark(table.slots_of(ids), WAITING)
-                if task.news:
-                    task.news.returned.append(ids)
+                self._return(partition, task, task.steps[fact.step], fact.positions)
             case facts.Dropped():
                 self._settle(partition, task, fact.ids, fact.reason)
 
@@ -121,19 +142,36 @@ class Ledger:
             shares=fact.shares,
             fields=fact.fields,
             cells=table.cells_at(slots, fact.fields),
-            keys=table.values("key", slots),
-            tags=table.values("tags", slots),
+            labels=replace(partition.labels(slots), probabilities=fact.probabilities),
+            groups=table.values("group", slots),
+            kept=fact.kept,
+            totals=fact.totals,
+            fault=fact.fault,
         )
         self.blobs.pin(step.cells)
         self.next_step = fact.step + 1
-        task.mark(slots[step.open], LEASED)
+        task.mark(slots[step.leasing(step.open.nonzero()[0])], LEASED)
+        task.replays |= fact.kept is not None
         task.add(step)
 
+    def _return(self, partition: Partition, task: Task, step: Step, some: list[int] | None) -> None:
+        positions = step.close(some)
+        task.mark(partition.table.slots_of(step.ids[step.leasing(positions)]), WAITING)
+        if task.news:
+            task.news.returned.append(step.ids[positions])
+        if step.groups:
+            groups = [step.groups[position] for position in step.leasing(positions)]
+            task.spared -= sum(group.discarded for group in groups if group)
+            if task.grouped:
+                partition.groups.wait_again(step.groups_at(positions))
+
     def _settle(self, partition: Partition, task: Task, ids: Ids, reason: str | None) -> None:
+        slots = partition.table.slots_of(ids)
         if reason is None:
             task.done += len(ids)
         elif len(ids):
             task.dropped[reason] += len(ids)
-        slots = partition.table.slots_of(ids)
+            if task.grouped:
+                partition.groups.vacate(partition.groups_at(slots))
         task.mark(slots, SETTLED)
         partition.free_settled(slots)

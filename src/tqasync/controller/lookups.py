@@ -1,5 +1,6 @@
 """The rules for `find`, `get` and `status`, which change nothing."""
 
+from collections import Counter
 from collections.abc import Iterable
 
 import numpy as np
@@ -61,11 +62,14 @@ def locate(partition: Partition, request: wire.Locate) -> tuple[tuple[str, ...],
 
 
 def report(partition: Partition) -> PartitionStatus:
-    tasks = dict.fromkeys(partition.schema.declared.tasks, TaskStatus())
+    unread = TaskStatus(dropped=+Counter(incomplete=partition.discarded))
+    tasks = dict.fromkeys(partition.schema.declared.tasks, unread)
     for task in partition.tasks.values():
         ready, leased = task.count(READY), task.count(LEASED)
-        tasks[task.key[1]] = TaskStatus(ready, leased, task.done, task.dropped)
-    return PartitionStatus(partition.table.rows, partition.usage.held, partition.sealed, tasks)
+        dropped = task.dropped + Counter(incomplete=partition.discarded - task.spared)
+        tasks[task.key[1]] = TaskStatus(ready, leased, task.done, dropped)
+    rows, held = partition.table.rows, partition.usage.held
+    return PartitionStatus(rows, held, partition.sealed, tasks, partition.version)
 
 
 def _common_fields(partition: Partition, slots: Slots) -> tuple[str, ...]:

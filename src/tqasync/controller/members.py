@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 
 from tqasync.controller.sessions import Session, Timer, Wait
 from tqasync.controller.task import Step
+from tqasync.errors import Error
 from tqasync.wire import Plan, Seat, Terms
 
 
@@ -64,6 +65,8 @@ class Member:
     asking: Wait | None = None
     patience: Timer | None = None  # runs for `max_wait`
     ended: bool = False
+    refused: Error | None = None
+    """The fault of the step that it last asked for, which its peers are bound to meet too."""
 
     def __str__(self) -> str:
         return f"a consumer in process {self.session.process.rpartition('/')[0]}"

@@ -5,13 +5,16 @@ from functools import reduce
 
 import numpy as np
 from msgspec import msgpack
+from msgspec.structs import replace
 
 from tqasync.controller import facts
 from tqasync.controller.blobs import Blobs, Usage
-from tqasync.controller.table import Slots, Table
-from tqasync.controller.task import SETTLED, Task
+from tqasync.controller.groups import Group, Groups
+from tqasync.controller.table import Mask, Slots, Table
+from tqasync.controller.task import LEASED, SETTLED, Task
+from tqasync.protocols import Ids
 from tqasync.schema import Schema, leaves
-from tqasync.wire import BLOB, Cells, Labels, Layout, TaskKey, weight
+from tqasync.wire import BLOB, Cells, Grouping, Labels, Layout, Sized, TaskKey, weight
 
 
 class Partition:
@@ -22,8 +25,11 @@ class Partition:
         self.schema = Schema()
         self.table = Table()
         self.ids_by_key: dict[str, int] = {}
+        self.groups = Groups()
+        self.version = 0
         self.tasks: dict[TaskKey, Task] = {}
         self.freed = 0
+        self.discarded = 0  # rows of groups that their producers dropped
         self.readers = 0  # calls of `get` that are under way
         self.sealed = False
         self.sealed_by: set[str] = set()
@@ -31,6 +37,25 @@ class Partition:
 
     def __str__(self) -> str:
         return f"partition {self.name!r}"
+
+    # Questions
+
+    @property
+    def oldest_allowed(self) -> int:
+        """Rows of an earlier version are stale."""
+        limit = self.schema.declared.max_staleness
+        return 0 if limit is None else max(self.version - limit, 0)
+
+    @property
+    def places(self) -> int | None:
+        """How many groups may be under way, if that is bounded."""
+        declared = self.schema.declared
+        per_version = declared.groups_per_version
+        return per_version and per_version * ((declared.max_staleness or 0) + 1)
+
+    @property
+    def admits_groups(self) -> bool:
+        return self.places is None or self.groups.places_taken < self.places
 
     def passes(self, name: str) -> list[Task]:
         """The epochs of a task, the one most recently begun last."""
@@ -43,14 +68,41 @@ class Partition:
             return None
         return tuple(dict.fromkeys(name for names in selected for name in names))
 
+    def groups_at(self, slots: Slots) -> set[Group]:
+        return set(filter(None, self.table.values("group", slots) or ()))
+
+    def tagged(self, slots: Slots, names: Iterable[str]) -> Mask:
+        """Which of these rows have all these tags."""
+        needed = set(names)
+        encoded = self.table.values("tags", slots) or [None] * len(slots)
+        return np.array([tags and needed <= msgpack.decode(tags).keys() for tags in encoded], bool)
+
+    def stale(self, slots: Slots) -> Mask:
+        """Which rows are too old, themselves or through the oldest row of their group."""
+        floor = self.oldest_allowed
+        if not floor:
+            return np.zeros(len(slots), bool)
+        versions = self.table.column("version", np.int64)[slots]
+        if groups := self.table.values("group", slots):
+            versions = np.minimum(versions, [group.oldest if group else floor for group in groups])
+        return np.asarray(versions < floor)
+
     def labels(self, slots: Slots) -> Labels:
         table = self.table
-        ids = table.ids[slots].tobytes()
-        return Labels(ids, table.values("key", slots), table.values("tags", slots))
+        groups = table.values("group", slots)
+        return Labels(
+            table.ids[slots].tobytes(),
+            table.values("key", slots),
+            table.values("tags", slots),
+            groups and [group and group.key for group in groups],
+            table.values("version", slots),
+        )
 
     def layout(self, names: Iterable[str], cells: Cells) -> Layout:
         fields = {name: self.schema.fields[name] for name in names}
         return Layout(len(cells), fields, cells.tobytes(), self.blobs.named_in(cells))
+
+    # Writing
 
     def write(self, fact: facts.Written, first_id: int) -> int:
         """Apply a write, giving new rows ids from `first_id` on. Returns how many were new."""
@@ -61,62 +113,114 @@ class Partition:
             cells[row : row + blob.rows, :, BLOB] = number
             row += blob.rows
         if fact.ids is None:
-            self._append(first_id, fact.fields, cells, fact.keys, fact.tags)
+            self._append(first_id, fact)
             return fact.rows
 
         new = (fact.ids == facts.NEW).nonzero()[0].tolist()
         old = (fact.ids >= 0).nonzero()[0].tolist()
-        if new:
-            keys = fact.keys and [fact.keys[row] for row in new]
-            tags = fact.tags and [fact.tags[row] for row in new]
-            self._append(first_id, fact.fields, cells[new], keys, tags)
         if old:
-            tags = fact.tags and [fact.tags[row] for row in old]
-            self._update(self.table.slots_of(fact.ids[old]), fact.fields, cells[old], tags)
+            self._update(self.table.slots_of(fact.ids[old]), _some_rows(fact, old))
+        if new:
+            self._append(first_id, _some_rows(fact, new))
         if len(new) + len(old) < fact.rows:
             self.blobs.unpin(cells[fact.ids == facts.SKIP])
         return len(new)
 
-    def _append(
-        self,
-        first_id: int,
-        fields: Iterable[str],
-        cells: Cells,
-        keys: list[str] | None,
-        tags: list[bytes | None] | None,
-    ) -> None:
-        table = self.table
-        slots = table.append(first_id, len(cells))
-        if list(fields) == list(table.fields):
-            table.cells[slots] = cells
+    def _append(self, first_id: int, fact: facts.Written) -> None:
+        table, ids = self.table, range(first_id, first_id + fact.rows)
+        slots = table.append(first_id, fact.rows)
+        if list(fact.fields) == list(table.fields):
+            table.cells[slots] = fact.cells
         else:
-            table.cells[slots, table.indexes(fields)] = cells
-        if keys:
-            self.ids_by_key.update(zip(keys, range(first_id, first_id + len(keys)), strict=True))
-            table.column("key", object)[slots] = keys
-            self.usage.hold(weight(keys))
-        if tags:
-            table.column("tags", object)[slots] = tags
-            self.usage.hold(weight(tags))
+            table.cells[slots, table.indexes(fact.fields)] = fact.cells
+        if fact.keys:
+            self.ids_by_key.update(zip(fact.keys, ids, strict=True))
+            table.column("key", object)[slots] = fact.keys
+            self.usage.hold(weight(fact.keys))
+        if fact.tags:
+            table.column("tags", object)[slots] = fact.tags
+            self.usage.hold(weight(fact.tags))
+        if version := self.version if fact.version is None else fact.version:
+            table.column("version", np.int64)[slots] = version
+        if fact.grouping:
+            groups = self._groups_of(fact.grouping, fact.rows)
+            table.column("group", object)[slots] = groups
+            late = []
+            for id, group in zip(ids, groups, strict=True):
+                if group is None:
+                    late.append(id)
+                else:
+                    self.groups.add_row(group, id, version)
+            self.regroup(filter(None, groups))
+            self._discard(late)
 
-    def _update(
-        self, slots: Slots, fields: Iterable[str], cells: Cells, tags: list[bytes | None] | None
-    ) -> None:
+    def _groups_of(self, grouping: Grouping, rows: int) -> list[Group | None]:
+        """Each row's group; None where it was dropped, and the row comes late."""
+        groups = self.groups
+        if isinstance(grouping, int):
+            return [groups.running[grouping]] * rows
+        return [
+            None
+            if key in groups.dropped
+            else groups.sized.get(key) or groups.create(key, grouping.size)
+            for key in grouping.keys
+        ]
+
+    def _update(self, slots: Slots, fact: facts.Written) -> None:
         table = self.table
-        place = slots[:, None], np.array(table.indexes(fields), np.intp)
+        place = slots[:, None], np.array(table.indexes(fact.fields), np.intp)
         self.blobs.unpin(table.cells[place])
-        table.cells[place] = cells
-        if tags:
+        table.cells[place] = fact.cells
+        if fact.tags:
             column = table.column("tags", object)
             before = column[slots].tolist()
-            column[slots] = after = list(map(_merge, before, tags))
+            column[slots] = after = list(map(_merge, before, fact.tags))
             self.usage.hold(weight(after) - weight(before))
+        if fact.version is not None:
+            versions = table.column("version", np.int64)
+            versions[slots] = fact.version
+            for group in (groups := self.groups_at(slots)):
+                group.oldest = int(versions[table.slots_of(np.array(group.ids))].min())
+            self.regroup(groups)
         ids = table.ids[slots]
         for task in self.tasks.values():
             if task.news:
                 task.news.updated.append(ids)
-                if tags:
+                if fact.tags:
                     task.news.retagged.append(ids)
+
+    # Groups
+
+    def regroup(self, groups: Iterable[Group]) -> None:
+        """Have every task look at these groups again."""
+        changed = dict.fromkeys(groups)
+        for task in self.tasks.values():
+            if task.news:
+                task.news.regrouped.update(changed)
+
+    def spoil(self, groups: Iterable[Group]) -> None:
+        """Tasks that sample whole groups will drop these. Others still see their rows."""
+        spoilt = sorted(groups, key=lambda group: group.id)
+        for group in spoilt:
+            self.groups.spoil(group)
+        self.regroup(spoilt)
+
+    def drop(self, group: Group) -> None:
+        """Remove a group's rows for every task, since its producer will make them again."""
+        group.discarded = True
+        self.spoil([group])
+        self._discard(group.ids)
+
+    def _discard(self, ids: list[int]) -> None:
+        """The rows count as dropped for each task that has not had them."""
+        if ids:
+            slots = self.table.slots_of(np.array(ids, np.int64))
+            self.discarded += len(slots)
+            for task in self.tasks.values():
+                task.spared += int((task.states[slots] >= LEASED).sum())
+            self.remove(slots)
+
+    # Removing
 
     def remove(self, slots: Slots) -> None:
         table = self.table
@@ -129,7 +233,18 @@ class Partition:
             if values := table.values(name, slots):
                 self.usage.hold(-weight(values))
                 table.columns[name][slots] = None
+        if groups := table.values("group", slots):
+            self.groups.remove_rows(filter(None, groups))
+            self.regroup(group for group in groups if group and group.live)
+            table.columns["group"][slots] = None
         table.remove(slots)
+
+    def clear(self, ids: Ids | None) -> None:
+        slots = self.table.live() if ids is None else self.table.slots_of(ids)
+        self.spoil(self.groups_at(slots))
+        self.remove(slots)
+        if ids is None:
+            self.groups.forget_keys()
 
     def free_settled(self, slots: Slots) -> None:
         """Remove those of these rows that every declared task has settled, in some epoch."""
@@ -143,6 +258,20 @@ class Partition:
         if len(slots):
             self.freed += len(slots)
             self.remove(slots)
+
+
+def _some_rows(fact: facts.Written, rows: list[int]) -> facts.Written:
+    grouping = fact.grouping
+    if isinstance(grouping, Sized):
+        grouping = Sized([grouping.keys[row] for row in rows], grouping.size)
+    return replace(
+        fact,
+        rows=len(rows),
+        cells=fact.cells[rows],
+        keys=fact.keys and [fact.keys[row] for row in rows],
+        tags=fact.tags and [fact.tags[row] for row in rows],
+        grouping=grouping,
+    )
 
 
 def _merge(old: bytes | None, new: bytes | None) -> bytes | None:

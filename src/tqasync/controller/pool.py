@@ -1,56 +1,37 @@
-"""A task's ready rows: keeps its sampler told, and checks what the sampler answers."""
+"""Decides which rows of a task are ready and which it will never get, and tells its sampler."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, TypeVar
+from itertools import chain
 
 import numpy as np
-from msgspec import msgpack
 
+from tqasync.controller import facts
+from tqasync.controller.groups import Group
+from tqasync.controller.ledger import Ledger
 from tqasync.controller.partition import Partition
-from tqasync.controller.table import Slots, Table
-from tqasync.controller.task import READY, WAITING, News, Task
-from tqasync.errors import ConfigError
-from tqasync.protocols import Ids, Request, Sampler, Selection
-from tqasync.schema import FieldKey, field_name
-from tqasync.wire import SIZE
-
-T = TypeVar("T")
-
-
-class SamplerFault(Exception):
-    """The sampler raised or broke its contract. This fails its own task, and no other."""
-
-
-@dataclass(slots=True)
-class TableRows:
-    """The `Rows` that samplers get. A column is read only if it is asked for."""
-
-    table: Table
-    slots: Slots
-    returned: bool = False
-
-    @property
-    def ids(self) -> Ids:
-        return self.table.ids[self.slots]
-
-    @property
-    def tags(self) -> Sequence[Mapping[str, Any]]:
-        encoded = self.table.values("tags", self.slots) or [None] * len(self.slots)
-        return [msgpack.decode(tags) if tags else {} for tags in encoded]
-
-    def lengths(self, field: FieldKey) -> Ids:
-        index = self.table.fields[field_name(field)]
-        return np.asarray(self.table.cells[self.slots, index, SIZE], np.int64)
+from tqasync.controller.sampling import CheckedSampler, TaskFault
+from tqasync.controller.table import Mask, Slots
+from tqasync.controller.task import LEASED, READY, SETTLED, WAITING, News, Task
+from tqasync.phrases import show_rows
+from tqasync.protocols import Ids
+from tqasync.schema import show_field
 
 
 class Pool:
-    def __init__(self, partition: Partition, task: Task, sampler: Sampler) -> None:
+    """A row is ready when it has the fields and tags that its task needs.
+
+    Where the sampler takes whole groups, a complete group becomes ready all at once.
+    """
+
+    def __init__(
+        self, ledger: Ledger, partition: Partition, task: Task, sampler: CheckedSampler
+    ) -> None:
+        self._ledger = ledger
         self._partition = partition
         self._table = partition.table
         self._task = task
-        self._sampler = sampler
         self._unseen = 0  # the first id that has not been looked at
+        self._floor = 0
+        self.sampler = sampler
         self.fields: tuple[str, ...] | None = None
         task.news = News()
 
@@ -60,68 +41,125 @@ class Pool:
         self._task.mark(slots[self._task.states[slots] == READY], WAITING)
         self._task.news = None
 
-    def refresh(self, next_row: int) -> None:
-        """Tell the sampler what has happened to the rows."""
-        table, news = self._table, self._task.news
+    def refresh(self) -> bool:
+        """Take in what has happened. Says whether that may have spoilt a step already formed."""
+        table, task, news = self._table, self._task, self._task.news
         assert news is not None
         if self.fields is None:
-            self.fields = self._partition.resolve(self._task.plan.fields)
-            if self.fields is None:
-                self._task.news = News()
-                return
+            self._resolve()
         if news.removed:
-            self._call(self._sampler.remove, _drain(news.removed))
+            self.sampler.remove(_drain(news.removed))
+        if spoilt := self._floor != self._partition.oldest_allowed:
+            self._floor = self._partition.oldest_allowed
+            self._drop_stale(table.ids[table.live()])
         if news.retagged:
             slots = table.slots_of(np.unique(_drain(news.retagged)))
-            if len(slots := slots[self._task.states[slots] == READY]):
-                self._call(self._sampler.retag, TableRows(table, slots))
+            self.sampler.retag(slots[task.states[slots] == READY])
         if news.returned:
-            self._admit(table.slots_of(_drain(news.returned)), returned=True)
+            ids = _drain(news.returned)
+            self._consider(_in_order(ids), returned=True)
+            if task.replays:
+                self._refund(ids)
         if news.updated:
             ids = np.unique(_drain(news.updated))
-            self._admit(table.slots_of(ids[ids < self._unseen]))
-        if self._unseen < next_row:
-            slots, self._unseen = table.live(self._unseen), next_row
-            self._admit(slots)
+            self._consider(ids[ids < self._unseen])
+            spoilt |= bool(self._floor) and bool(self._partition.stale(table.slots_of(ids)).any())
+        if self._unseen < self._ledger.next_row:
+            ids, self._unseen = table.ids[table.live(self._unseen)], self._ledger.next_row
+            self._consider(ids)
+        if news.regrouped:
+            groups, news.regrouped = list(news.regrouped), {}
+            if old := [it for it in groups if it.oldest is not None and it.oldest < self._floor]:
+                self._drop_stale(_rows_of(old))
+            if task.grouped:
+                self._consider_groups(groups)
+            spoilt |= bool(old) or any(group.broken for group in groups)
+        return spoilt
 
-    def _admit(self, slots: Slots, *, returned: bool = False) -> None:
-        assert self.fields is not None
-        waiting = self._task.states[slots] == WAITING
-        if len(slots := slots[waiting & self._table.having(slots, self.fields)]):
+    def _resolve(self) -> None:
+        self.fields = self._partition.resolve(self._task.plan.fields)
+        if self.fields is not None:
+            self._unseen = 0
+            balance = self._task.plan.balance
+            if balance and (problem := unbalanced(self._partition, balance)):
+                raise TaskFault(problem)
+
+    def _consider(self, ids: Ids, *, returned: bool = False) -> None:
+        if self._floor:
+            self._drop_stale(ids)
+        slots = self._table.slots_of(ids)
+        slots = slots[self._task.states[slots] == WAITING]
+        if not self._task.grouped:
+            self._admit(slots[self._is_whole(slots)], returned)
+            return
+        groups = self._table.values("group", slots) or [None] * len(slots)
+        if None in groups:
+            loose = self._table.ids[slots[[group is None for group in groups]]].tolist()
+            raise TaskFault(
+                f"samples whole groups, but {show_rows(loose, [None] * len(loose))} are in none: "
+                "put rows with groups= or through tq.group, and clear these",
+                ids=loose,
+            )
+        # A group takes its turn when its last row comes.
+        self._consider_groups(list(dict.fromkeys(reversed(groups)))[::-1], returned)
+
+    def _consider_groups(self, groups: list[Group], returned: bool = False) -> None:
+        groups = [group for group in groups if group.live and (group.complete or group.broken)]
+        if not groups:
+            return
+        ids, sizes = _rows_of(groups), [len(group.ids) for group in groups]
+        starts = np.cumsum([0, *sizes[:-1]])
+
+        def all_in_group(mask: Mask) -> Mask:
+            return np.repeat(np.logical_and.reduceat(mask, starts), sizes)
+
+        slots, found = self._table.search(ids)
+        states = self._task.states[slots]
+        intact = all_in_group(found & (states != SETTLED))
+        intact &= np.repeat([not group.broken for group in groups], sizes)
+        self._admit(
+            slots[intact & all_in_group((states == WAITING) & self._is_whole(slots))], returned
+        )
+        self._drop(slots[found & ~intact], "incomplete")
+
+    def _is_whole(self, slots: Slots) -> Mask:
+        if self.fields is None:
+            return np.zeros(len(slots), bool)
+        whole = self._table.having(slots, self.fields)
+        return whole & self._partition.tagged(slots, self._task.tags) if self._task.tags else whole
+
+    def _admit(self, slots: Slots, returned: bool) -> None:
+        if len(slots):
             self._task.mark(slots, READY)
-            self._call(self._sampler.add, TableRows(self._table, slots, returned))
+            if not (returned and self._task.replays):
+                self.sampler.add(slots, returned=returned)
 
-    def select(self, request: Request) -> tuple[Ids, dict[str, Ids]] | None:
-        """The rows of the next step and those to drop; None if the sampler has neither."""
-        selection = self._call(self._sampler.select, request)
-        if selection is None:
-            return None
-        if not isinstance(selection, Selection):
-            raise SamplerFault(f"returned {type(selection).__name__}, not a Selection or None")
-        ids = _as_ids(selection.ids)
-        dropped = {str(why): _as_ids(rows) for why, rows in selection.dropped.items()}
-        if len(ids) > request.size:
-            raise SamplerFault(f"selected {len(ids)} rows for a step of {request.size}")
-        named = np.concatenate([ids, *dropped.values()])
-        slots, found = self._table.search(named)
-        if len(wrong := named[~found | (self._task.states[slots] != READY)]):
-            raise SamplerFault(f"selected rows that it does not hold: {wrong[:8].tolist()}")
-        if len(set(named.tolist())) < len(named):
-            raise SamplerFault("selected a row twice")
-        return (ids, dropped) if len(named) else None
+    def _refund(self, draws: Ids) -> None:
+        """A sampler that draws with replacement hears of each draw that came to nothing."""
+        slots = self._table.slots_of(draws)
+        self.sampler.add(slots[self._task.states[slots] == READY], returned=True)
 
-    def _call(self, method: Callable[[Any], T], argument: object) -> T:
-        try:
-            return method(argument)
-        except Exception as error:
-            raise SamplerFault(f"raised {error!r}") from error
+    def _drop_stale(self, ids: Ids) -> None:
+        slots = self._table.slots_of(ids)
+        slots = slots[self._task.states[slots] < LEASED]
+        self._drop(slots[self._partition.stale(slots)], "stale")
+
+    def _drop(self, slots: Slots, reason: str) -> None:
+        states, ids = self._task.states[slots], self._table.ids[slots]
+        if (states < LEASED).any():
+            self.sampler.remove(ids[states == READY])
+            self._ledger.apply(facts.Dropped(self._task.key, ids[states < LEASED], reason))
 
 
-def build_sampler(factory: Callable[..., Sampler], name: str, options: dict[str, Any]) -> Sampler:
-    try:
-        return factory(**options)
-    except Exception as error:
-        raise ConfigError(f"sampler {name!r} refused sampler_options={options}: {error}") from error
+def unbalanced(partition: Partition, name: str) -> str | None:
+    """Why `balance` cannot use this field, if it exists and is not ragged."""
+    field = partition.schema.fields.get(name)
+    if partition.resolve([name]) is None or (field and field.kind == "ragged"):
+        return None
+    return (
+        f"cannot balance by {show_field(name)} of {partition}, which holds "
+        f"{field or 'other fields'} and so has no lengths: name a ragged field"
+    )
 
 
 def _drain(parts: list[Ids]) -> Ids:
@@ -130,11 +168,10 @@ def _drain(parts: list[Ids]) -> Ids:
     return ids
 
 
-def _as_ids(ids: object) -> Ids:
-    try:
-        array = np.asarray(ids)
-    except ValueError:
-        array = np.asarray(None)
-    if array.ndim != 1 or (len(array) and array.dtype.kind not in "iu"):
-        raise SamplerFault(f"selected {ids!r:.80}, which is not a flat list of row ids")
-    return array.astype(np.int64)
+def _in_order(ids: Ids) -> Ids:
+    """Each id once, where it first stands."""
+    return ids[np.sort(np.unique(ids, return_index=True)[1])]
+
+
+def _rows_of(groups: list[Group]) -> Ids:
+    return np.fromiter(chain.from_iterable(group.ids for group in groups), np.int64)

@@ -12,6 +12,7 @@
 
 from collections import deque
 from collections.abc import Iterable
+from itertools import dropwhile
 
 import numpy as np
 
@@ -19,13 +20,15 @@ from tqasync import wire
 from tqasync.controller import facts
 from tqasync.controller.ledger import Ledger
 from tqasync.controller.members import Lane, Lease, Member, show_seat
+from tqasync.controller.partition import Partition
 from tqasync.controller.sessions import Session
 from tqasync.controller.task import Step, Task
 from tqasync.errors import Error, LeaseLost
 
 
 class Roster:
-    def __init__(self, ledger: Ledger, task: Task) -> None:
+    def __init__(self, ledger: Ledger, partition: Partition, task: Task) -> None:
+        self._partition = partition
         self._ledger = ledger
         self.task = task
         self.members: dict[str, Member] = {}
@@ -51,7 +54,7 @@ class Roster:
         seats = plan.replicas and plan.replicas * plan.shares
         lane = self.lanes.setdefault(name, Lane(name, seats))
         steps = self.task.steps_in(name)
-        if lane.broken and not all(map(self._is_current, steps)):
+        if lane.broken and not all(map(self.is_current, steps)):
             self.undo(steps)
             steps = []
         lane.broken = False
@@ -127,7 +130,7 @@ class Roster:
                 f"{who} of {task} in partition {task.key[0]!r} {why}; "
                 "open a new stream on every rank to resume at the first unfinished step"
             )
-            self.evict(lane.members, error)
+            self.evict(lane.members, culprit.refused or error)
         self._ledger.apply(facts.Voided(task.key, lane.name))
         failed = [self._bounce(lease.step, lease.pending) for lease in culprit.leases.values()]
         lane.holders.clear()
@@ -137,11 +140,35 @@ class Roster:
             self.undo(steps)
             self.lanes.pop(lane.name, None)
 
-    def _is_current(self, step: Step) -> bool:
-        """Whether forming the step now would give the same cells."""
+    def is_current(self, step: Step) -> bool:
+        """Whether forming the step now would give the same one."""
         table = self.task.table
         slots = table.slots_of(step.ids)
-        return np.array_equal(table.cells_at(slots, step.fields), step.cells)
+        return (
+            np.array_equal(table.cells_at(slots, step.fields), step.cells)
+            and (not step.fault or table.values("tags", slots) == step.labels.tags)
+            and not self._is_spoilt(step)
+        )
+
+    def _is_spoilt(self, step: Step) -> bool:
+        if self.task.grouped and any(group and group.broken for group in step.groups or ()):
+            return True
+        floor = self._partition.oldest_allowed
+        if min(step.labels.versions or [0]) < floor:
+            return True
+        return bool(floor) and bool(self._partition.stale(self.task.table.slots_of(step.ids)).any())
+
+    def undo_spoilt(self) -> bool:
+        """Undo the steps that may no longer start, with those behind them to keep the order."""
+        steps = list(
+            dropwhile(lambda step: not self._is_spoilt(step), self.task.unstarted.values())
+        )
+        self.undo(steps)
+        return bool(steps)
+
+    def readers_of(self, step: Step) -> Iterable[Member]:
+        lane = self.lanes.get(step.lane)
+        return lane.members if lane else ()
 
     # Settling rows
 
@@ -149,13 +176,21 @@ class Roster:
         if lease := member.leases.get(step):
             chosen = lease.pending if positions is None else lease.pending.intersection(positions)
             if self._rowwise:
-                some = None if chosen == lease.pending else sorted(chosen)
+                some = None if chosen == lease.pending else self._finished_by(lease, chosen)
                 self._ledger.apply(facts.Finished(self.task.key, step, some))
             self._settled(member, lease, chosen)
 
+    def _finished_by(self, lease: Lease, acked: set[int]) -> list[int]:
+        """A group is done as a whole, so that it can also come back as a whole."""
+        if not self.task.grouped:
+            return sorted(acked)
+        step = lease.step
+        unfinished = step.groups_at(lease.pending.difference(acked, step.padding))
+        return sorted(step.rows_of(step.groups_at(acked) - unfinished))
+
     def spend(self, member: Member, step: int, positions: Iterable[int]) -> None:
         """Ack rows for good: their output is being written."""
-        if step in member.leases and member.lane.seats and not self._rowwise:
+        if step in member.leases and member.lane.seats and (self.task.grouped or not self._rowwise):
             self._ledger.apply(facts.Spent(self.task.key, step, list(positions)))
         self.ack(member, step, positions)
 
@@ -163,13 +198,18 @@ class Roster:
         if lease := member.leases.get(step):
             chosen = lease.pending.intersection(positions)
             if member.lane.seats:
-                self._bounce(lease.step, chosen)
-                back = sorted(chosen - lease.step.spent)
-                self._ledger.apply(facts.Returned(self.task.key, step, back))
+                back = self._with_their_groups(lease.step, chosen) - lease.step.spent
+                self._bounce(lease.step, back)
+                self._ledger.apply(facts.Returned(self.task.key, step, sorted(back)))
                 if back and member.lane.closed and not self._rowwise:
                     text = f"a rank of {self.task} has ended: released rows wait for new streams"
                     member.session.send(wire.Notice(text))
             self._settled(member, lease, chosen)
+
+    def _with_their_groups(self, step: Step, positions: set[int]) -> set[int]:
+        if not self.task.grouped:
+            return positions
+        return step.rows_of(step.groups_at(positions.difference(step.padding)))
 
     def _settled(self, member: Member, lease: Lease, positions: set[int]) -> None:
         step, key, seats = lease.step, self.task.key, member.lane.seats
@@ -184,7 +224,7 @@ class Roster:
         elif len(step.acked) + 1 < seats:
             self._ledger.apply(facts.Acked(key, step.id, member.terms.seat))
         else:
-            if not self._rowwise:
+            if self.task.grouped or not self._rowwise:
                 self._ledger.apply(facts.Finished(key, step.id))
             self._ledger.apply(facts.Retired(key, step.id))
         if member.ended and not member.leases:
@@ -195,8 +235,8 @@ class Roster:
         task, limit = self.task, self.task.plan.max_deliveries
         if limit is None or step.id not in task.steps:
             return False
-        chosen = np.array(sorted(positions - step.spent), np.intp)
-        chosen = chosen[step.open[chosen]]
+        chosen = np.array(sorted(self._with_their_groups(step, positions) - step.spent), np.intp)
+        chosen = step.leasing(chosen[step.open[chosen]])
         self._ledger.apply(facts.Bounced(task.key, step.ids[chosen]))
         slots, found = task.table.search(step.ids[chosen])
         if failed := chosen[found & (task.bounces[slots] >= limit)].tolist():
@@ -207,8 +247,7 @@ class Roster:
         """Take steps that no attached member has begun apart, so that their rows are free again."""
         key = self.task.key
         for step in steps:
-            lane = self.lanes.get(step.lane)
-            for member in lane.members if lane else ():
+            for member in self.readers_of(step):
                 if member.queue.index(step) < member.offered:
                     member.offered -= 1
                     member.session.send(wire.Revoke(member.stream, step.id))

@@ -13,6 +13,7 @@ from tqasync.controller import facts, lifecycle, lookups
 from tqasync.controller.admission import Admission
 from tqasync.controller.consumers import Consumers, producer_failed
 from tqasync.controller.ledger import Ledger
+from tqasync.controller.rollouts import Rollouts
 from tqasync.controller.sessions import Clock, Session
 from tqasync.controller.writes import Writes
 from tqasync.errors import Error, NotFound
@@ -46,6 +47,7 @@ class Controller:
         self._consumers = Consumers(self.ledger, find_sampler)
         self._admission = Admission(self.ledger, self._consumers, capacity)
         self._writes = Writes(self.ledger, self._consumers, self._admission)
+        self._rollouts = Rollouts(self.ledger, self._consumers, self._admission)
         self._sessions: dict[str, Session] = {}
         self._outbox: list[tuple[str, wire.Message]] = []
         self._departed: list[str] = []
@@ -98,6 +100,7 @@ class Controller:
                     self._consumers.advance(partition)
                 del stirred[name]
             self._admission.advance()
+            self._rollouts.advance()
             if not stirred:
                 return
 
@@ -110,6 +113,12 @@ class Controller:
                 return None
             case wire.Next():
                 consumers.next(session, message)
+                return None
+            case wire.Enter():
+                self._rollouts.enter(session, message)
+                return None
+            case wire.WaitVersion():
+                self._rollouts.wait_version(session, message)
                 return None
             case wire.Ack():
                 consumers.ack(message.task, message.stream, message.steps)
@@ -131,6 +140,12 @@ class Controller:
                 return wire.Reported(message.id, self._status())
             case wire.Settle():
                 consumers.settle(message)
+            case wire.Exit():
+                self._rollouts.exit(session, message)
+            case wire.DropGroup():
+                ledger.apply(facts.GroupDropped(ledger.ensure(message.partition).name, message.key))
+            case wire.SetVersion():
+                self._rollouts.set_version(session, message)
             case wire.Join():
                 consumers.join(session, message)
             case wire.Leave():
@@ -180,8 +195,7 @@ class Controller:
 
     def _clear(self, request: wire.Clear) -> None:
         if partition := self.ledger.partitions.get(request.partition):
-            table = partition.table
-            ids = table.ids[table.live()] if request.ids is None else wire.unpack_ids(request.ids)
+            ids = None if request.ids is None else wire.unpack_ids(request.ids)
             self.ledger.apply(facts.Cleared(partition.name, ids))
             for dealer in self._consumers.dealers(partition.name):
                 dealer.roster.retire_cleared()
@@ -196,6 +210,7 @@ class Controller:
         del self._sessions[session.id]
         self.clock.cancel(session.expiry)
         self._consumers.part_with(session, lost)
+        self._rollouts.part_with(session)
         for request in list(session.holds):
             session.let_go(request)
         self._departed.append(session.id)

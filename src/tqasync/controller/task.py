@@ -2,16 +2,20 @@
 
 import heapq
 from collections import Counter, defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from itertools import accumulate
-from typing import Final
+from typing import Final, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
+from tqasync.controller.groups import Group
 from tqasync.controller.table import Mask, Slots, Table
 from tqasync.protocols import Ids
-from tqasync.wire import Cells, Plan, Seat, TaskKey
+from tqasync.wire import Cells, Failure, Labels, Plan, Seat, TaskKey
+
+Positions: TypeAlias = NDArray[np.intp]
 
 WAITING: Final = 0  # lacks a field, or the sampler has not been told of it
 READY: Final = 1  # the sampler holds it
@@ -30,8 +34,11 @@ class Step:
     shares: list[list[int]]
     fields: tuple[str, ...]
     cells: Cells
-    keys: list[str | None] | None
-    tags: list[bytes | None] | None
+    labels: Labels
+    groups: list[Group | None] | None
+    kept: Mask | None
+    totals: dict[str, int | float]
+    fault: Failure | None
     number: int | None = None
     acked: set[Seat] = field(default_factory=set)
     spent: set[int] = field(default_factory=set)
@@ -46,12 +53,23 @@ class Step:
             self.open[self.padding] = False
         self.bounds = [0, *accumulate(map(sum, self.shares))]
 
-    def close(self, positions: list[int] | None) -> Ids:
-        """Close these positions, or all, and return the rows of those that were open."""
+    def leasing(self, positions: Positions) -> Positions:
+        """Those of these positions that hold their row, and not just a draw of it."""
+        return positions if self.kept is None else positions[~self.kept[positions]]
+
+    def groups_at(self, positions: Iterable[int]) -> set[Group]:
+        groups = self.groups
+        return set(filter(None, (groups[position] for position in positions))) if groups else set()
+
+    def rows_of(self, groups: set[Group]) -> set[int]:
+        return {position for position, group in enumerate(self.groups or ()) if group in groups}
+
+    def close(self, positions: list[int] | None) -> Positions:
+        """Close these positions, or all, and return those that were open."""
         chosen = self.open.nonzero()[0] if positions is None else np.array(positions, np.intp)
         chosen = chosen[self.open[chosen]]
         self.open[chosen] = False
-        return self.ids[chosen]
+        return chosen
 
 
 class Numbers:
@@ -79,6 +97,7 @@ class News:
     retagged: list[Ids] = field(default_factory=list)
     returned: list[Ids] = field(default_factory=list)
     removed: list[Ids] = field(default_factory=list)
+    regrouped: dict[Group, None] = field(default_factory=dict)
 
 
 class Task:
@@ -86,6 +105,10 @@ class Task:
         self.key = key
         self.plan = plan
         self.table = table
+        self.grouped = False
+        self.tags: tuple[str, ...] = ()
+        self.replays = False  # whether the sampler has drawn a row and kept it
+        self.spared = 0  # of the partition's discarded rows, those that this task had first
         self.steps: dict[int, Step] = {}
         self.unstarted: dict[int, Step] = {}
         self.lanes: dict[str, dict[int, Step]] = {}

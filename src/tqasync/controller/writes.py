@@ -1,5 +1,6 @@
 """The rules for `put` and `update`: check, find room, then state one fact."""
 
+from collections import Counter
 from collections.abc import Callable
 from functools import partial
 
@@ -12,7 +13,7 @@ from tqasync.controller.consumers import Consumers
 from tqasync.controller.ledger import Ledger
 from tqasync.controller.partition import Partition
 from tqasync.controller.sessions import Session
-from tqasync.errors import Error, SchemaError, Sealed
+from tqasync.errors import ConfigError, Error, SchemaError, Sealed
 from tqasync.protocols import Ids
 
 
@@ -66,10 +67,13 @@ class Writes:
         adds_rows = intent.rows > 0 if ids is None else bool((ids == facts.NEW).any())
         if adds_rows and partition.sealed:
             raise Sealed(f"{partition} is sealed and takes no new rows; put them in another one")
+        if intent.grouping is not None:
+            _check_groups(partition, intent, ids)
         if not reserved and intent.nbytes:
-            if not self._admission.has_room(partition, intent, adds_rows=adds_rows):
+            may_wait = adds_rows and not isinstance(intent.grouping, int)
+            if not self._admission.has_room(partition, intent, adds_rows=may_wait):
                 return False
-            if overtaking and adds_rows:
+            if overtaking and may_wait:
                 return False
 
         if isinstance(request, wire.Write):
@@ -82,22 +86,25 @@ class Writes:
 
     def _commit(self, write: wire.Write, partition: Partition, ids: Ids | None) -> wire.Written:
         intent, first = write.intent, self._ledger.next_row
+        if write.tags:
+            self._consumers.check_tags(partition.name, write.tags)
         if intent.rows:
             cells = wire.unpack_cells(write.cells, intent.rows, len(intent.fields))
             self._ledger.apply(
                 facts.Written(
                     partition.name, intent.rows, ids, intent.fields, write.blobs, cells,
-                    intent.keys, write.tags,
+                    intent.keys, write.tags, intent.grouping, intent.version,
                 )
             )  # fmt: skip
         labels = None
         if ids is not None and intent.keys:
-            by_key = np.array([partition.ids_by_key[key] for key in intent.keys], np.int64)
-            labels = partition.labels(partition.table.slots_of(by_key))
+            given = np.where(ids == facts.NEW, first + (ids == facts.NEW).cumsum() - 1, ids)
+            labels = partition.labels(partition.table.slots_of(given))
         if intent.consumes:
             self._consumers.spend(intent.consumes)
         schema = partition.schema if partition.schema.revision != intent.revision else None
-        return wire.Written(write.id, first, labels, schema)
+        version = partition.version if intent.version is None else intent.version
+        return wire.Written(write.id, first, labels, schema, version)
 
     def _discard(self, request: wire.Reserve | wire.Write) -> None:
         if isinstance(request, wire.Write):
@@ -115,6 +122,39 @@ def _targets(partition: Partition, intent: wire.Intent) -> Ids | None:
     return np.array([known.get(key, facts.NEW) for key in intent.keys], np.int64)
 
 
+def _check_groups(partition: Partition, intent: wire.Intent, ids: Ids | None) -> None:
+    groups, grouping = partition.groups, intent.grouping
+    if isinstance(grouping, wire.Sized):
+        keys, targets = grouping.keys, [groups.sized.get(key) for key in grouping.keys]
+    elif grouping in groups.running:
+        keys, targets = [], [groups.running[grouping]] * intent.rows
+    else:
+        raise ConfigError(f"this group of {partition} is over: put rows inside its `with` block")
+    if ids is not None:
+        old = (ids >= 0).nonzero()[0].tolist()
+        held = partition.table.values("group", partition.table.slots_of(ids[old]))
+        for row, group in zip(old, held or [None] * len(old), strict=True):
+            if group is None or group is not targets[row]:
+                raise SchemaError(
+                    f"key {(intent.keys or ())[row]!r} of {partition} names a row outside this "
+                    "group, and rows cannot change groups: use a new key, or clear the row"
+                )
+        keys = [key for key, id in zip(keys, ids, strict=False) if id == facts.NEW]
+    for key, count in Counter(keys).items():
+        assert isinstance(grouping, wire.Sized)
+        group = groups.sized.get(key)
+        if group and group.size != grouping.size:
+            raise SchemaError(
+                f"group {key!r} of {partition} has group_size={group.size}, not "
+                f"{grouping.size}: give every put of a group the same size"
+            )
+        if (total := count + (len(group.ids) if group else 0)) > grouping.size:
+            raise SchemaError(
+                f"group {key!r} of {partition} would have {total} rows, but its group_size is "
+                f"{grouping.size}: give each group a key of its own"
+            )
+
+
 def _check_shape(write: wire.Write) -> None:
     """Refuse a write whose parts disagree, since applying a fact must not fail half-way."""
     intent = write.intent
@@ -124,6 +164,7 @@ def _check_shape(write: wire.Write) -> None:
         or sum([blob.rows for blob in write.blobs]) != (rows if intent.fields else 0)
         or (write.tags is not None and len(write.tags) != rows)
         or (intent.keys is not None and len(set(intent.keys)) != rows)
+        or (isinstance(intent.grouping, wire.Sized) and len(intent.grouping.keys) != rows)
         or (intent.ids is not None and len(intent.ids) != 8 * rows)
     ):
         raise SchemaError(f"a write to partition {intent.partition!r} is malformed")

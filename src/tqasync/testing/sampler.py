@@ -19,9 +19,13 @@ class StaticRows:
         *,
         tags: Sequence[Mapping[str, Any]] | None = None,
         lengths: Sequence[int] | None = None,
+        groups: Sequence[int] | None = None,
+        versions: Sequence[int] | None = None,
         returned: bool = False,
     ) -> None:
         self.ids: Ids = np.fromiter(ids, np.int64)
+        self.groups: Ids = np.zeros_like(self.ids) if groups is None else np.array(groups)
+        self.versions: Ids = np.zeros_like(self.ids) if versions is None else np.array(versions)
         self.returned = returned
         self._tags = [{} for _ in self.ids] if tags is None else tags
         self._lengths = [1] * len(self.ids) if lengths is None else lengths

@@ -1,0 +1,115 @@
+"""What the ledger remembers of a partition's groups, and of the places that they take."""
+
+from collections import OrderedDict
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from tqasync.wire import GroupKey
+
+_REMEMBERED = 100_000
+
+
+@dataclass(slots=True, eq=False)
+class Group:
+    id: int
+    key: GroupKey
+    size: int | None
+    """None for one that a producer has entered, and completes by leaving."""
+
+    ids: list[int] = field(default_factory=list)
+    live: int = 0
+    oldest: int | None = None
+    complete: bool = False
+    broken: bool = False
+    """It can never be whole: it was dropped, a row was cleared, or the seal came first."""
+
+    discarded: bool = False
+    """Its producer dropped it, which removed its rows."""
+
+
+class Groups:
+    def __init__(self) -> None:
+        self.running: dict[int, Group] = {}
+        """Entered, and not yet left."""
+
+        self.sized: dict[GroupKey, Group] = {}
+        """Of a known size, until the last of their rows has come and gone."""
+
+        self.filling: set[Group] = set()
+        """Of either kind, and neither complete nor broken."""
+
+        self.dropped: OrderedDict[GroupKey, None] = OrderedDict()
+        """Keys whose late rows are discarded. A forgotten one starts a group that never fills."""
+
+        # The places that `groups_per_version` counts:
+        self.waiting: set[Group] = set()  # in no step that has started
+        self.started: set[Group] = set()  # in a step that started since the version last rose
+        self._last_id = 0
+
+    @property
+    def places_taken(self) -> int:
+        return len(self.waiting) + len(self.started)
+
+    def create(self, key: GroupKey, size: int | None) -> Group:
+        self._last_id += 1
+        group = Group(self._last_id, key, size)
+        if size is None:
+            self.running[group.id] = group
+        else:
+            self.sized[key] = group
+        self.filling.add(group)
+        self.waiting.add(group)
+        return group
+
+    def add_row(self, group: Group, id: int, version: int) -> None:
+        group.ids.append(id)
+        group.live += 1
+        group.oldest = version if group.oldest is None else min(group.oldest, version)
+        if len(group.ids) == group.size:
+            self.complete(group)
+
+    def complete(self, group: Group) -> None:
+        group.complete = True
+        self.filling.discard(group)
+        self._forget_if_over(group)
+
+    def spoil(self, group: Group) -> None:
+        group.broken = True
+        self.filling.discard(group)
+        self.waiting.discard(group)
+
+    def drop_key(self, key: GroupKey) -> Group | None:
+        self.dropped[key] = None
+        if len(self.dropped) > _REMEMBERED:
+            self.dropped.popitem(last=False)
+        return self.sized.pop(key, None)
+
+    def forget_keys(self) -> None:
+        for group in self.sized.values():
+            self.spoil(group)
+        self.sized.clear()
+        self.dropped.clear()
+
+    def remove_rows(self, groups: Iterable[Group]) -> None:
+        """One row of each of these has left the table."""
+        for group in groups:
+            group.live -= 1
+            self._forget_if_over(group)
+
+    def _forget_if_over(self, group: Group) -> None:
+        if group.complete and not group.live:
+            self.waiting.discard(group)
+            if self.sized.get(group.key) is group:
+                del self.sized[group.key]
+
+    def start(self, groups: set[Group]) -> None:
+        self.waiting -= groups
+        self.started |= groups
+
+    def wait_again(self, groups: set[Group]) -> None:
+        self.started -= groups
+        self.waiting |= {group for group in groups if group.live and not group.broken}
+
+    def vacate(self, groups: set[Group]) -> None:
+        self.waiting -= groups
+        self.started -= groups

@@ -1,0 +1,150 @@
+"""Stands between the controller and a sampler, whose faults must fail its own task only."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+from msgspec import msgpack
+from numpy.typing import DTypeLike, NDArray
+
+from tqasync.controller.table import Mask, Slots, Table
+from tqasync.controller.task import READY, Task
+from tqasync.errors import ConfigError, SchemaError
+from tqasync.protocols import Ids, Request, SamplerFactory, Selection
+from tqasync.schema import FieldKey, field_name
+from tqasync.wire import SIZE, Plan
+
+T = TypeVar("T")
+
+
+class TaskFault(ConfigError):
+    """A task cannot go on. The message is the end of a sentence that starts with the task."""
+
+
+@dataclass(slots=True)
+class TableRows:
+    """The `Rows` that samplers get. A column is read only if it is asked for."""
+
+    table: Table
+    slots: Slots
+    returned: bool = False
+
+    @property
+    def ids(self) -> Ids:
+        return self.table.ids[self.slots]
+
+    @property
+    def tags(self) -> Sequence[Mapping[str, Any]]:
+        encoded = self.table.values("tags", self.slots) or [None] * len(self.slots)
+        return [msgpack.decode(tags) if tags else {} for tags in encoded]
+
+    @property
+    def groups(self) -> Ids:
+        groups = self.table.values("group", self.slots) or [None] * len(self.slots)
+        return np.array([group.id if group else 0 for group in groups], np.int64)
+
+    @property
+    def versions(self) -> Ids:
+        return self.table.column("version", np.int64)[self.slots]
+
+    def lengths(self, field: FieldKey) -> Ids:
+        index = self.table.fields[field_name(field)]
+        return np.asarray(self.table.cells[self.slots, index, SIZE], np.int64)
+
+
+class Choice(NamedTuple):
+    """A `Selection` that has been checked. `units` are what `batch_size` counts."""
+
+    ids: Ids
+    units: int
+    sizes: list[int] | None
+    kept: Mask | None
+    probabilities: NDArray[np.float64] | None
+    dropped: dict[str, Ids]
+
+
+class CheckedSampler:
+    def __init__(self, factory: SamplerFactory, plan: Plan, table: Table) -> None:
+        self._name = plan.sampler
+        self._table = table
+        try:
+            self._sampler = sampler = factory(**plan.sampler_options)
+            self.whole_groups = bool(getattr(sampler, "whole_groups", False))
+            self.needs_tags = tuple(map(str, getattr(sampler, "needs_tags", ())))
+        except Exception as error:
+            raise ConfigError(
+                f"sampler {plan.sampler!r} refused sampler_options={plan.sampler_options}: {error}"
+            ) from error
+
+    def add(self, slots: Slots, *, returned: bool) -> None:
+        if len(slots):
+            self._call("add", TableRows(self._table, slots, returned))
+
+    def retag(self, slots: Slots) -> None:
+        if len(slots):
+            self._call("retag", TableRows(self._table, slots))
+
+    def remove(self, ids: Ids) -> None:
+        if len(ids):
+            self._call("remove", ids)
+
+    def check_tags(self, encoded: list[bytes | None]) -> None:
+        """Let the sampler refuse a write whose tags it could not use."""
+        check: Callable[[dict[str, Any]], None] | None = getattr(self._sampler, "check_tags", None)
+        for row, tags in enumerate(encoded if check else ()):
+            try:
+                if tags and check:
+                    check(msgpack.decode(tags))
+            except Exception as error:
+                raise SchemaError(f"sampler {self._name!r} refuses row {row}: {error}") from error
+
+    def select(self, task: Task, request: Request) -> Choice | None:
+        """The next step and the rows to drop; None if the sampler has neither."""
+        selection = self._call("select", request)
+        if selection is None:
+            return None
+        if not isinstance(selection, Selection) or not isinstance(selection.dropped, Mapping):
+            raise self.fault(f"returned {selection!r:.80}, not a Selection or None")
+        ids = self._array(selection.ids, np.int64)
+        dropped = {str(why): self._array(it, np.int64) for why, it in selection.dropped.items()}
+        sizes = None if selection.sizes is None else self._array(selection.sizes, np.int64).tolist()
+        kept, probabilities = (
+            None if values is None else self._array(values, dtype, len(ids))
+            for values, dtype in ((selection.kept, np.bool_), (selection.probabilities, np.float64))
+        )
+        count = len(ids) if sizes is None else len(sizes)
+        if sizes is not None and (sum(sizes) != len(ids) or min(sizes, default=1) < 1):
+            raise self.fault(f"cut {len(ids)} rows into groups of {sizes}")
+        if count > request.size:
+            raise self.fault(f"selected {count} for a step of {request.size}")
+
+        named = np.concatenate([ids, *dropped.values()]) if dropped else ids
+        slots, found = self._table.search(named)
+        if len(wrong := named[~found | (task.states[slots] != READY)]):
+            raise self.fault(f"selected rows that it does not hold: {wrong[:8].tolist()}")
+        leaving = named if kept is None else np.concatenate([ids[~kept], named[len(ids) :]])
+        if len(set(leaving.tolist())) < len(leaving):
+            raise self.fault("selected a row twice")
+        if dropped and not set(ids.tolist()).isdisjoint(named[len(ids) :].tolist()):
+            raise self.fault("selected a row that it also dropped")
+        return Choice(ids, count, sizes, kept, probabilities, dropped) if len(named) else None
+
+    def fault(self, what: str) -> TaskFault:
+        return TaskFault(f"has failed: sampler {self._name!r} {what}")
+
+    def _call(self, method: str, argument: object) -> Any:
+        try:
+            return getattr(self._sampler, method)(argument)
+        except Exception as error:
+            raise self.fault(f"raised {error!r}") from error
+
+    def _array(self, values: object, dtype: DTypeLike, length: int | None = None) -> NDArray[Any]:
+        try:
+            array = np.asarray(values)
+        except (ValueError, TypeError):
+            array = np.asarray(None)
+        fits = array.size == 0 or np.can_cast(array.dtype, dtype, "same_kind")
+        if array.ndim != 1 or not fits or length not in (None, len(array)):
+            raise self.fault(f"gave {values!r:.80} where a flat list of row ids or values belongs")
+        return array.astype(dtype)

@@ -1,0 +1,154 @@
+"""`sampler="priority"`: replay, drawing with replacement in proportion to a tag."""
+
+import math
+from collections import OrderedDict
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tqasync import checks
+from tqasync.errors import ConfigError
+from tqasync.protocols import Ids, Request, Rows, Selection
+from tqasync.samplers.sum_tree import SumTree
+
+_HEAVIEST = 1e290  # no sum of weights below this overflows
+
+
+@dataclass(slots=True)
+class _Entry:
+    id: int
+    slot: int
+    draws_left: int
+    weight: float = 0.0
+
+
+class Priority:
+    """A row's weight is `priority ** alpha`. It retires with its last allowed draw.
+
+    A row of priority 0 is not drawn while any other is left, or may still come.
+    """
+
+    def __init__(
+        self,
+        tag: str = "priority",
+        alpha: float = 1.0,
+        seed: int = 0,
+        min_size: int = 1,
+        max_size: int | None = None,
+        max_times_sampled: int | None = None,
+    ) -> None:
+        self._tag = checks.name("tag", tag)
+        if not isinstance(alpha, int | float) or not 0 <= alpha < math.inf:
+            raise ConfigError(f"alpha must be a number of at least 0, not {alpha!r}")
+        self._alpha = float(alpha)
+        self._seed = checks.whole("seed", seed, least=0)
+        self._min_size = checks.whole("min_size", min_size)
+        self._max_size = checks.whole_or_none("max_size", max_size, least=self._min_size)
+        self._draws = checks.whole_or_none("max_times_sampled", max_times_sampled) or 2**62
+        self.needs_tags = (self._tag,)
+        self._rng: np.random.Generator | None = None
+        self._tree = SumTree()
+        self._entries: OrderedDict[int, _Entry] = OrderedDict()  # the oldest first
+        self._slots: list[_Entry] = []
+        self._vacant: list[int] = []
+        self._available = 0  # draws left in rows that have some weight
+
+    def check_tags(self, tags: Mapping[str, Any]) -> None:
+        if self._tag in tags:
+            self._weight(tags)
+
+    def add(self, rows: Rows) -> None:
+        """A returned row stands for one draw that was never acked."""
+        ids = rows.ids.tolist()
+        for id in ids:
+            entry = self._entries.get(id) or self._enter(id, oldest=rows.returned)
+            draws = 1 if rows.returned else self._draws
+            entry.draws_left += draws
+            self._available += draws if entry.weight else 0
+        self.retag(rows)
+
+    def retag(self, rows: Rows) -> None:
+        weights = []
+        for id, tags in zip(ids := rows.ids.tolist(), rows.tags, strict=True):
+            try:
+                weights.append(self._weight(tags))
+            except ValueError as error:
+                raise ValueError(f"row id {id}: {error}; update or clear it") from None
+        self._weigh([self._entries[id] for id in ids], weights)
+
+    def remove(self, ids: Ids) -> None:
+        self._retire([self._entries[id] for id in ids.tolist()])
+
+    def select(self, request: Request) -> Selection | None:
+        if self._rng is None:
+            self._rng = np.random.default_rng([self._seed, request.epoch])
+        excess = len(self._entries) - (self._max_size or len(self._entries))
+        evicted = [entry for _, entry in zip(range(excess), self._entries.values(), strict=False)]
+        self._retire(evicted)
+
+        ids: list[int] = []
+        kept: list[bool] = []
+        probabilities: list[float] = []
+        enough = len(self._entries) >= self._min_size and request.is_met_by(self._available)
+        while (enough or request.sealed) and self._entries and len(ids) < request.size:
+            if not self._available:
+                if not request.sealed:
+                    break
+                self._weigh(list(self._entries.values()), [1.0] * len(self._entries))
+            for entry, probability, stays in self._draw(request.size - len(ids), self._rng):
+                ids.append(entry.id)
+                kept.append(stays)
+                probabilities.append(probability)
+        dropped = {"evicted": [entry.id for entry in evicted]} if evicted else {}
+        return Selection(ids, kept=kept, probabilities=probabilities, dropped=dropped)
+
+    def _draw(self, count: int, rng: np.random.Generator) -> list[tuple[_Entry, float, bool]]:
+        """Up to `count` draws. Those that hit a row which has just retired are rejected."""
+        drawn, retired = [], []
+        total = whole = self._tree.total
+        for slot in self._tree.draw(count, rng).tolist():
+            entry = self._slots[slot]
+            if entry.draws_left:
+                entry.draws_left -= 1
+                self._available -= 1
+                drawn.append((entry, min(entry.weight / total, 1.0), entry.draws_left > 0))
+                if not entry.draws_left:
+                    retired.append(entry)
+                    total -= entry.weight
+                    if total < whole / 2:  # from here most draws would be rejected
+                        break
+        self._retire(retired)
+        return drawn
+
+    def _weight(self, tags: Mapping[str, Any]) -> float:
+        priority = tags[self._tag]
+        if isinstance(priority, int | float) and 0 <= priority < math.inf:
+            if not priority:
+                return 0.0
+            if self._alpha * math.log(priority) < math.log(_HEAVIEST):
+                return float(priority**self._alpha)
+        raise ValueError(
+            f"tag {self._tag!r} must be a finite number of at least 0, not {priority!r}"
+        )
+
+    def _enter(self, id: int, *, oldest: bool) -> _Entry:
+        entry = _Entry(id, self._vacant.pop() if self._vacant else len(self._slots), 0)
+        self._slots[entry.slot : entry.slot + 1] = [entry]
+        self._entries[id] = entry
+        if oldest:
+            self._entries.move_to_end(id, last=False)
+        return entry
+
+    def _weigh(self, entries: list[_Entry], weights: list[float]) -> None:
+        for entry, weight in zip(entries, weights, strict=True):
+            self._available += entry.draws_left * ((weight > 0) - (entry.weight > 0))
+            entry.weight = weight
+        self._tree.set([entry.slot for entry in entries], weights)
+
+    def _retire(self, entries: list[_Entry]) -> None:
+        self._weigh(entries, [0.0] * len(entries))
+        for entry in entries:
+            del self._entries[entry.id]
+            self._vacant.append(entry.slot)

@@ -72,10 +72,16 @@ class CheckedSampler:
             self._sampler = sampler = factory(**plan.sampler_options)
             self.whole_groups = bool(getattr(sampler, "whole_groups", False))
             self.needs_tags = tuple(map(str, getattr(sampler, "needs_tags", ())))
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             raise ConfigError(
                 f"sampler {plan.sampler!r} refused sampler_options={plan.sampler_options}: {error}"
             ) from error
+        if missing := [
+            it for it in ("add", "retag", "remove", "select") if not hasattr(sampler, it)
+        ]:
+            raise ConfigError(
+                f"sampler {plan.sampler!r} lacks {', '.join(missing)}: see `tqasync.Sampler`"
+            )
 
     def add(self, slots: Slots, *, returned: bool) -> None:
         if len(slots):
@@ -96,7 +102,7 @@ class CheckedSampler:
             try:
                 if tags and check:
                     check(msgpack.decode(tags))
-            except Exception as error:
+            except (Exception, SystemExit) as error:
                 raise SchemaError(f"sampler {self._name!r} refuses row {row}: {error}") from error
 
     def select(self, task: Task, request: Request) -> Choice | None:
@@ -136,7 +142,7 @@ class CheckedSampler:
     def _call(self, method: str, argument: object) -> Any:
         try:
             return getattr(self._sampler, method)(argument)
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             raise self.fault(f"raised {error!r}") from error
 
     def _array(self, values: object, dtype: DTypeLike, length: int | None = None) -> NDArray[Any]:

@@ -53,6 +53,11 @@ class Step:
             self.open[self.padding] = False
         self.bounds = [0, *accumulate(map(sum, self.shares))]
 
+    @property
+    def is_whole(self) -> bool:
+        """Whether it could be delivered again: none of its rows was returned, dropped or spent."""
+        return not self.spent and int(self.open.sum()) + len(self.padding) == len(self.ids)
+
     def leasing(self, positions: Positions) -> Positions:
         """Those of these positions that hold their row, and not just a draw of it."""
         return positions if self.kept is None else positions[~self.kept[positions]]

@@ -1,0 +1,135 @@
+"""Measure each sampler's cost for a step, with few rows waiting and with many.
+
+The controller's rules run in this process without sockets, so all the CPU time is theirs. A step
+costs what they do to take in its rows, form it, offer it and free it after the ack.
+"""
+
+import argparse
+import sys
+import time
+from itertools import count
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+from msgspec import msgpack
+from rich import box
+from rich.console import Console
+from rich.table import Column, Table
+
+from benchmarks.results import rounded
+from tqasync import plugins, wire
+from tqasync.controller.rules import Controller
+from tqasync.schema import Declaration, Field
+
+SAMPLERS = ("fifo", "shuffle", "group", "priority")
+FEW, MANY = 10_000, 1_000_000
+LIMIT = 2
+
+STEP_ROWS, GROUP_SIZE = 64, 8
+FILL_ROWS = 10_000
+TURNS, STEPS_PER_TURN = 12, 50
+
+SESSION, STREAM, PARTITION = "session", "stream", "rows"
+TASK = (PARTITION, "train", 0)
+FIELDS = {"x": Field("dense", "int64")}
+
+
+class Backlog:
+    """A controller with one consumer, and so many rows waiting for it."""
+
+    def __init__(self, sampler: str, waiting: int) -> None:
+        self._sampler = sampler
+        self._rules = Controller(
+            capacity=1 << 40,
+            find_sampler=lambda name: plugins.find_sampler(name, {}),
+            grace=3,
+            warn_after=30,
+        )
+        self._ids = count(1)
+        self._rows = 0
+        self._unacked: tuple[int, ...] = ()
+        self._rng = np.random.default_rng(0)
+        self._rules.connect(SESSION, "process")
+        self._call(wire.Declare, PARTITION, Declaration(tasks=(TASK[1],)))
+        for start in range(0, waiting, FILL_ROWS):
+            self._call(wire.Write, *self._write(min(FILL_ROWS, waiting - start)))
+        size = STEP_ROWS // GROUP_SIZE if sampler == "group" else STEP_ROWS
+        # Replay keeps what it draws, so only eviction holds its backlog level.
+        options = {"max_size": waiting} if sampler == "priority" else {}
+        plan = wire.Plan(tuple(FIELDS), size, sampler=sampler, sampler_options=options)
+        self._call(wire.Join, STREAM, TASK, plan, wire.Terms())
+
+    @property
+    def ready(self) -> int:
+        return self._call(wire.Report).status.partitions[PARTITION].tasks[TASK[1]].ready
+
+    def step(self) -> float:
+        """Put a step's worth of rows, and take a step. Returns the seconds of CPU."""
+        write = self._write(STEP_ROWS)
+        started = time.thread_time()
+        self._call(wire.Write, *write)
+        self._unacked = (self._call(wire.Next, TASK, STREAM, self._unacked).step,)
+        return time.thread_time() - started
+
+    def _write(self, rows: int) -> tuple[Any, ...]:
+        first, self._rows = self._rows, self._rows + rows
+        grouping = tags = None
+        if self._sampler == "group":
+            keys = [row // GROUP_SIZE for row in range(first, self._rows)]
+            grouping = wire.Sized(keys, GROUP_SIZE)
+        if self._sampler == "priority":
+            tags = [msgpack.encode({"priority": it}) for it in self._rng.random(rows).tolist()]
+        cells = np.zeros((rows, 4), np.uint32)
+        cells[:, wire.OFFSET], cells[:, wire.SIZE] = 8 * np.arange(rows), 1
+        revision = self._call(wire.Describe, PARTITION).schema.revision
+        intent = wire.Intent(PARTITION, rows, 8 * rows, revision, FIELDS, grouping=grouping)
+        return intent, [wire.Blob(f"blob-{first}", 8 * rows, rows)], bytearray(cells), tags
+
+    def _call(self, kind: type[wire.Request], *arguments: Any) -> Any:
+        self._rules.handle(SESSION, kind(next(self._ids), *arguments))
+        [reply] = [it for _, it in self._rules.settle().messages if isinstance(it, wire.Reply)]
+        if isinstance(reply, wire.Failed):
+            raise reply.failure.error()
+        return reply
+
+
+def seconds_per_step(sampler: str, sizes: tuple[int, ...]) -> list[float]:
+    """The mean for each size of backlog, so that work which is put off for many steps counts too.
+
+    The backlogs take turns, and so share the machine's slow spells. The first turn warms up.
+    """
+    backlogs = [Backlog(sampler, waiting) for waiting in sizes]
+    turns = [
+        [fmean(backlog.step() for _ in range(STEPS_PER_TURN)) for backlog in backlogs]
+        for _ in range(1 + TURNS)
+    ]
+    for backlog, waiting in zip(backlogs, sizes, strict=True):
+        if abs(backlog.ready - waiting) > 4 * STEP_ROWS:
+            raise AssertionError(f"{sampler}: {backlog.ready:,} rows wait, and not {waiting:,}")
+    return [fmean(seconds) for seconds in zip(*turns[1:], strict=True)]
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser("python -m benchmarks.samplers", description=__doc__)
+    parser.add_argument("--check", action="store_true", help="exit with 1 if a target is missed")
+    parser.add_argument("--rows", type=int, default=MANY, help="the larger backlog")
+    options = parser.parse_args()
+
+    titles = (f"{FEW:,} waiting", f"{options.rows:,} waiting", "ratio", "target")
+    numbers = (Column(title, justify="right") for title in titles)
+    table = Table(f"a step of {STEP_ROWS} rows", *numbers, "", box=box.MARKDOWN)
+    missed = False
+    for sampler in SAMPLERS:
+        few, many = seconds_per_step(sampler, (FEW, options.rows))
+        missed |= (slow := many > LIMIT * few)
+        costs = (f"{rounded(seconds * 1e6)} µs" for seconds in (few, many))
+        table.add_row(
+            sampler, *costs, f"{many / few:.2f}", f"≤ {LIMIT}", "MISSED" if slow else "met"
+        )
+    Console(width=140).print(table)
+    return int(options.check and missed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -7,6 +7,7 @@ real run and in the event simulation.
 import argparse
 import asyncio
 import math
+import multiprocessing
 import random
 import sys
 import time
@@ -28,6 +29,9 @@ TRAIN_S = 0.2
 TOKENS = 512
 STEPS = {0: 6, 1: 20, 4: 60}  # by staleness; each run takes about 20 s
 LIMIT = 0.05
+
+READY, GO = 1, 2  # versions of an empty partition, by which the two processes start together
+TIMEOUT_S = 60
 
 
 @dataclass(frozen=True)
@@ -65,8 +69,26 @@ def simulate(staleness: int, steps: int, groups: Iterator[list[float]]) -> Run:
     return Run(steps, now)
 
 
-async def measure(address: str, staleness: int, steps: int, groups: Iterator[list[float]]) -> Run:
-    partition, keys, ids = f"staleness-{staleness}", count(), torch.arange(TOKENS)
+def measure(address: str, staleness: int, steps: int, groups: Iterator[list[float]]) -> Run:
+    """The rollouts have a process of their own, so the trainer never waits behind their puts."""
+    partition = f"staleness-{staleness}"
+    # Twice the places, since a stale group runs on after it has given its place back.
+    workers = 2 * (staleness + 1) * GROUPS
+    producer = multiprocessing.get_context("fork").Process(
+        target=lambda: asyncio.run(produce(address, partition, workers, groups))
+    )
+    producer.start()
+    try:
+        return asyncio.run(train(address, partition, staleness, steps))
+    finally:
+        producer.kill()
+        producer.join()
+
+
+async def produce(
+    address: str, partition: str, workers: int, groups: Iterator[list[float]]
+) -> None:
+    keys, ids = count(), torch.arange(TOKENS)
 
     async def roll_out(group: tqasync.Group, seconds: float) -> None:
         await asyncio.sleep(seconds)
@@ -74,38 +96,40 @@ async def measure(address: str, staleness: int, steps: int, groups: Iterator[lis
 
     async def keep_rolling_out() -> None:
         while True:
-            async with producer.group(partition, next(keys)) as group, asyncio.TaskGroup() as tasks:
+            async with tq.group(partition, next(keys)) as group, asyncio.TaskGroup() as rollouts:
                 for seconds in next(groups):
-                    tasks.create_task(roll_out(group, seconds))
+                    rollouts.create_task(roll_out(group, seconds))
 
-    async with tqasync.connect(address) as producer, tqasync.connect(address) as trainer:
-        await trainer.declare(
+    async with tqasync.connect(address) as tq, asyncio.TaskGroup() as tasks:
+        await tq.set_version(f"{partition}-start", READY)
+        await tq.wait_version(f"{partition}-start", GO)
+        for _ in range(workers):
+            tasks.create_task(keep_rolling_out())
+
+
+async def train(address: str, partition: str, staleness: int, steps: int) -> Run:
+    async with tqasync.connect(address) as tq:
+        await tq.declare(
             partition, tasks=["train"], max_staleness=staleness, groups_per_version=GROUPS
         )
-        stream = trainer.stream(
+        async with tq.stream(
             partition,
             task="train",
             fields=["ids"],
             sampler="group",
             batch_size=GROUPS,
             max_steps=steps,
-            timeout=60,
-        )
-        async with stream, asyncio.TaskGroup() as tasks:
+            timeout=TIMEOUT_S,
+        ) as stream:
+            await tq.wait_version(f"{partition}-start", READY, timeout=TIMEOUT_S)
             started = time.perf_counter()
-            # Twice the places, since a stale group runs on after it has given its place back.
-            workers = [
-                tasks.create_task(keep_rolling_out()) for _ in range(2 * (staleness + 1) * GROUPS)
-            ]
+            await tq.set_version(f"{partition}-start", GO)
             async for _, meta in stream:
                 if len(meta) != GROUPS * GROUP_SIZE or min(meta.versions) < meta.step - staleness:
                     raise AssertionError(f"{meta} is short, or holds a stale row")
                 await asyncio.sleep(TRAIN_S)
-                seconds = time.perf_counter() - started
-                await trainer.set_version(partition, meta.step + 1)
-            for worker in workers:
-                worker.cancel()
-    return Run(steps, seconds)
+                await tq.set_version(partition, meta.step + 1)
+            return Run(steps, time.perf_counter() - started)
 
 
 async def warm_up(address: str) -> None:
@@ -132,9 +156,7 @@ def main() -> int:
         for staleness, usual in STEPS.items():
             steps = options.steps or usual
             ideal = simulate(staleness, steps, durations(options.seed))
-            real = asyncio.run(
-                measure(controller.address, staleness, steps, durations(options.seed))
-            )
+            real = measure(controller.address, staleness, steps, durations(options.seed))
             gap = 1 - real.rate / ideal.rate
             missed |= (slow := abs(gap) > LIMIT)
             table.add_row(

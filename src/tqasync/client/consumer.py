@@ -132,6 +132,8 @@ class Consumer:
             raise
         if isinstance(reply, wire.Failed):
             self._asked = None
+            if self._error:  # an eviction crossed the request, and names the cause
+                raise self._error
         return unwrap(reply)
 
     async def _stopped(self) -> bool:

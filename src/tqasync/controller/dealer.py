@@ -75,6 +75,7 @@ class Dealer:
     def _deal(self) -> None:
         stirred = self.roster.stirred
         while True:
+            self.roster.undo_draws()
             if self.pool and self.pool.refresh() and self.roster.undo_spoilt():
                 continue
             if stirred:

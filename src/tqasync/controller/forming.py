@@ -59,7 +59,7 @@ def _totals(task: Task, rows: TableRows) -> dict[str, int | float]:
     totals: dict[str, int | float] = dict.fromkeys(task.plan.totals, 0)
     for id, tags in zip(rows.ids.tolist(), rows.tags if totals else (), strict=False):
         for name in totals:
-            if not isinstance(tags[name], int | float) or abs(totals[name] + tags[name]) >= 2**63:
+            if not (isinstance(tags[name], int | float) and abs(totals[name] + tags[name]) < 2**63):
                 raise SchemaError(
                     f"{task} totals tag {name!r}, but row id {id} has {tags[name]!r:.40}: "
                     "update it to a finite number, or clear the row",

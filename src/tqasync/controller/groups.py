@@ -28,7 +28,7 @@ class Group:
 
 
 class Groups:
-    def __init__(self) -> None:
+    def __init__(self, last_id: int) -> None:
         self.running: dict[int, Group] = {}
         """Entered, and not yet left."""
 
@@ -44,15 +44,15 @@ class Groups:
         # The places that `groups_per_version` counts:
         self.waiting: set[Group] = set()  # in no step that has started
         self.started: set[Group] = set()  # in a step that started since the version last rose
-        self._last_id = 0
+        self.last_id = last_id
 
     @property
     def places_taken(self) -> int:
         return len(self.waiting) + len(self.started)
 
     def create(self, key: GroupKey, size: int | None) -> Group:
-        self._last_id += 1
-        group = Group(self._last_id, key, size)
+        self.last_id += 1
+        group = Group(self.last_id, key, size)
         if size is None:
             self.running[group.id] = group
         else:

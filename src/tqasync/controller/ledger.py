@@ -20,6 +20,7 @@ class Ledger:
         self.next_row = 0
         self.next_step = 0
         self._revision = 0
+        self._last_group = 0  # of deleted partitions, whose groups must not pass for new ones
         self.facts: list[facts.Fact] = []
         """Those applied since the rules last handed them on."""
 
@@ -40,8 +41,8 @@ class Ledger:
             return
         self.stirred[fact.partition] = None
         if fact.partition not in self.partitions:
-            usage = Usage(self.usage)
-            self.partitions[fact.partition] = Partition(fact.partition, self.blobs, usage)
+            name, usage = fact.partition, Usage(self.usage)
+            self.partitions[name] = Partition(name, self.blobs, usage, self._last_group)
         partition = self.partitions[fact.partition]
         match fact:
             case facts.Written():
@@ -82,6 +83,7 @@ class Ledger:
                     for step in task.steps.values():
                         self.blobs.unpin(step.cells)
                 partition.remove(partition.table.live())
+                self._last_group = max(self._last_group, partition.groups.last_id)
                 del self.partitions[fact.partition]
             case _:
                 assert_never(fact)

@@ -18,14 +18,14 @@ from tqasync.wire import BLOB, Cells, Grouping, Labels, Layout, Sized, TaskKey, 
 
 
 class Partition:
-    def __init__(self, name: str, blobs: Blobs, usage: Usage) -> None:
+    def __init__(self, name: str, blobs: Blobs, usage: Usage, last_group: int) -> None:
         self.name = name
         self.blobs = blobs
         self.usage = usage
         self.schema = Schema()
         self.table = Table()
         self.ids_by_key: dict[str, int] = {}
-        self.groups = Groups()
+        self.groups = Groups(last_group)
         self.version = 0
         self.tasks: dict[TaskKey, Task] = {}
         self.freed = 0

@@ -101,11 +101,15 @@ class Rollouts:
             )
 
     def _lags(self, session: Session, partition: Partition) -> bool:
-        """Ranks have no barrier, so a slow one repeats versions that a fast one has passed."""
+        """Ranks have no barrier, so a slow one repeats versions that a fast one has passed.
+
+        A loader's stream has a connection of its own, so a rank is known by its process.
+        """
         return any(
-            member.session is session and member.queue and member.queue[0].number is not None
+            member.queue and member.queue[0].number is not None
             for dealer in self._consumers.dealers(partition.name)
             for member in dealer.roster.members.values()
+            if member.session.process == session.process
         )
 
     def wait_version(self, session: Session, request: wire.WaitVersion) -> None:

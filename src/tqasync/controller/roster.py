@@ -167,6 +167,12 @@ class Roster:
         self.undo(steps)
         return bool(steps)
 
+    def undo_draws(self) -> None:
+        """A draw that comes back is refunded to its row, whose last draw may be in a later step."""
+        task = self.task
+        if task.replays and task.news and any(map(len, task.news.returned)):
+            self.undo(list(task.unstarted.values()))
+
     def readers_of(self, step: Step) -> Iterable[Member]:
         lane = self.lanes.get(step.lane)
         return lane.members if lane else ()

@@ -14,6 +14,7 @@ from tqasync.protocols import Ids, Request, Rows, Selection
 from tqasync.samplers.sum_tree import SumTree
 
 _HEAVIEST = 1e290  # no sum of weights below this overflows
+_LIGHTEST = 1e-305  # a priority above 0 never underflows to a weight of 0
 
 
 @dataclass(slots=True)
@@ -128,7 +129,7 @@ class Priority:
             if not priority:
                 return 0.0
             if self._alpha * math.log(priority) < math.log(_HEAVIEST):
-                return float(priority**self._alpha)
+                return max(float(priority**self._alpha), _LIGHTEST)
         raise ValueError(
             f"tag {self._tag!r} must be a finite number of at least 0, not {priority!r}"
         )

@@ -1,1 +1,1 @@
-"""An example plugin for tqasync: the backend `sqlite://` and the sampler `priority`."""
+"""An example plugin for tqasync: the backend `sqlite://` and the sampler `highest`."""

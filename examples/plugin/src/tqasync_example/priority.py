@@ -1,4 +1,4 @@
-"""`sampler="priority"`: the rows with the highest value of a tag go first."""
+"""`sampler="highest"`: the rows with the highest value of a tag go first."""
 
 import heapq
 

@@ -6,6 +6,7 @@ from dataclasses import replace
 import pytest
 
 from tqasync.protocols import Selection
+from tqasync.samplers.group import WholeGroups
 from tqasync.testing import SamplerSuite
 
 
@@ -106,6 +107,50 @@ class DropsAll(NewestFirst):
         return Selection(dropped={"stale": dropped})
 
 
+class CutsGroups(WholeGroups):
+    def select(self, request):
+        selection = super().select(request)
+        rows = len(selection.ids)
+        return replace(selection, sizes=[1, rows - 1]) if rows else selection
+
+
+class GivesNoSizes(WholeGroups):
+    def select(self, request):
+        return replace(super().select(replace(request, size=1)), sizes=None)
+
+
+class Replays(NewestFirst):
+    chance = 1.0
+
+    def add(self, rows):
+        self.held = list(dict.fromkeys(self.held + rows.ids.tolist()))
+
+    def select(self, request):
+        step = self.held[-1:] * request.size
+        return Selection(step, kept=[True] * len(step), probabilities=[self.chance] * len(step))
+
+
+class TestASamplerThatReplaysForEver(SamplerSuite):
+    @pytest.fixture
+    def factory(self):
+        return Replays
+
+
+class RepeatsWithoutKeeping(Replays):
+    def select(self, request):
+        return replace(super().select(request), kept=None)
+
+
+class DrawsTheImpossible(Replays):
+    chance = 0.0
+
+
+class KeepsAndForgets(NewestFirst):
+    def select(self, request):
+        selection = super().select(request)
+        return selection and replace(selection, kept=[True] * len(selection.ids))
+
+
 @pytest.mark.parametrize(
     ("broken", "test"),
     [
@@ -115,6 +160,11 @@ class DropsAll(NewestFirst):
         (RepeatsOnRetag, SamplerSuite.test_retagging_neither_repeats_nor_loses_a_row),
         (ForgetsReturned, SamplerSuite.test_returned_rows_are_selected_again),
         (KeepsRows, SamplerSuite.test_removed_rows_are_never_selected),
+        (CutsGroups, SamplerSuite.test_the_same_history_gives_the_same_steps),
+        (GivesNoSizes, SamplerSuite.test_the_same_history_gives_the_same_steps),
+        (RepeatsWithoutKeeping, SamplerSuite.test_the_same_history_gives_the_same_steps),
+        (DrawsTheImpossible, SamplerSuite.test_the_same_history_gives_the_same_steps),
+        (KeepsAndForgets, SamplerSuite.test_the_same_history_gives_the_same_steps),
         (DropsAll, SamplerSuite.test_sealing_strands_no_row_of_a_short_last_step),
     ],
 )

@@ -2,12 +2,15 @@
 
 import random
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import accumulate, chain, groupby, pairwise
 from typing import Any
 
 import numpy as np
 import pytest
 
 from tqasync.protocols import Ids, Request, Sampler, SamplerFactory
+
+_FOR_EVER = 50  # steps in a row in which no row retires
 
 
 class StaticRows:
@@ -50,8 +53,18 @@ class _Task:
     def __init__(self, suite: "SamplerSuite", factory: SamplerFactory) -> None:
         self._suite = suite
         self._sampler: Sampler = factory()
+        self._grouped = bool(getattr(self._sampler, "whole_groups", False))
+        self.unit = suite.group_size if self._grouped else 1
         self.held: set[int] = set()
         self.selected: list[int] = []
+
+    def run(self, first_step: int, *, steps: int) -> list[int]:
+        rows = self._suite.step_size * self.unit
+        return list(range(first_step * rows, (first_step + steps) * rows))
+
+    def units(self, ids: Iterable[int]) -> list[list[int]]:
+        """Rows as a step's size counts them: in their groups, or one by one."""
+        return [list(rows) for _, rows in groupby(sorted(ids), lambda row: row // self.unit)]
 
     def add(self, ids: Sequence[int], *, returned: bool = False) -> None:
         self.held.update(ids)
@@ -61,8 +74,11 @@ class _Task:
         self._pass(self._sampler.retag, ids, [self._suite.new_tags(row) for row in ids], False)
 
     def remove(self, ids: Sequence[int]) -> None:
-        self.held.difference_update(ids)
-        self._sampler.remove(np.array(ids, np.int64))
+        """The rest of a row's group follows it, in a call of its own."""
+        for leaving in (ids, sorted(self._with_their_groups(ids).difference(ids))):
+            if leaving:
+                self.held.difference_update(leaving)
+                self._sampler.remove(np.array(leaving, np.int64))
 
     def select(self, *, sealed: bool = False, flush: bool = False) -> list[int]:
         request = Request(size=self._suite.step_size, sealed=sealed, flush=flush)
@@ -70,20 +86,46 @@ class _Task:
         if selection is None:
             return []
         step = [int(row) for row in selection.ids]
-        leaving = step + [int(row) for rows in selection.dropped.values() for row in rows]
-        assert len(step) <= request.size, "the step is larger than was asked"
+        dropped = [int(row) for rows in selection.dropped.values() for row in rows]
+        kept = [False] * len(step) if selection.kept is None else selection.kept
+        assert len(kept) == len(step), "`kept` needs an entry for each draw"
+        leaving = [row for row, stays in zip(step, kept, strict=True) if not stays] + dropped
         assert len(set(leaving)) == len(leaving), "a selection names a row twice"
-        assert self.held.issuperset(leaving), "a selection names rows that are not held"
+        assert set(step).isdisjoint(dropped), "a selection drops a row of its own step"
+        assert self.held.issuperset(step + dropped), "a selection names rows that are not held"
         assert all(isinstance(reason, str) for reason in selection.dropped)
+        assert self._count(step, selection.sizes) <= request.size, "the step is too large"
+        assert self._with_their_groups(dropped) == set(dropped), "part of a group is dropped"
+        if (chances := selection.probabilities) is not None:
+            assert len(chances) == len(step), "`probabilities` needs an entry for each draw"
+            assert all(0 < chance <= 1 for chance in chances), "a probability is out of range"
         self.held.difference_update(leaving)
         self.selected += step
         return step
 
     def drain(self) -> None:
-        while before := len(self.held):
-            self.select(sealed=True)
-            assert len(self.held) < before, "rows are stranded though the partition is sealed"
-        assert not self.select(sealed=True)
+        """Select until no row is left, or until the sampler is seen to replay for ever."""
+        replayed = 0
+        while (before := len(self.held)) and replayed < _FOR_EVER:
+            step = self.select(sealed=True)
+            replayed = 0 if len(self.held) < before else replayed + 1
+            assert step or not replayed, "rows are stranded though the partition is sealed"
+        assert self.held or not self.select(sealed=True)
+
+    def _with_their_groups(self, ids: Sequence[int]) -> set[int]:
+        groups = {row // self.unit for row in ids}
+        return {row for row in self.held if row // self.unit in groups}
+
+    def _count(self, step: list[int], sizes: Sequence[int] | None) -> int:
+        if sizes is None:
+            assert not (self._grouped and step), "a sampler of whole groups must give `sizes`"
+            return len(step)
+        assert sum(sizes) == len(step), "`sizes` must add up to the step's rows"
+        assert all(size > 0 for size in sizes), "`sizes` names an empty group"
+        for start, stop in pairwise([0, *accumulate(sizes)]):
+            rows = step[start:stop]
+            assert self._with_their_groups(rows) == set(rows), "`sizes` cuts a group"
+        return len(sizes)
 
     def _pass(
         self,
@@ -92,8 +134,14 @@ class _Task:
         tags: Sequence[Mapping[str, Any]],
         returned: bool,
     ) -> None:
+        for row_tags in tags:
+            missing = set(getattr(self._sampler, "needs_tags", ())).difference(row_tags)
+            assert not missing, f"override `tags` to give rows {sorted(missing)}"
+            if check := getattr(self._sampler, "check_tags", None):
+                check(row_tags)
         lengths = [self._suite.length(row) for row in ids]
-        rows = StaticRows(ids, tags=tags, lengths=lengths, returned=returned)
+        groups = [1 + row // self.unit for row in ids] if self._grouped else None
+        rows = StaticRows(ids, tags=tags, lengths=lengths, groups=groups, returned=returned)
         method(rows)
         rows.close()
 
@@ -103,9 +151,11 @@ class SamplerSuite:
 
     A sampler that reads tags or lengths also overrides `tags` or `length`. Rows come in runs of
     consecutive ids that start at a multiple of `step_size`, so `row // 4` makes whole groups.
+    A sampler with `whole_groups` gets them in groups of `group_size`.
     """
 
     step_size = 8
+    group_size = 3
 
     @pytest.fixture
     def factory(self) -> SamplerFactory:
@@ -131,38 +181,40 @@ class SamplerSuite:
         self, factory: SamplerFactory, first: int
     ) -> None:
         task = _Task(self, factory)
-        task.add(self._run(first, steps=5))
+        task.add(task.run(first, steps=5))
         task.drain()
         assert task.selected, "every row was dropped"
 
     def test_sealing_strands_no_row_of_a_short_last_step(self, factory: SamplerFactory) -> None:
         task = _Task(self, factory)
-        task.add(self._run(0, steps=3)[:-1])
+        task.add(task.run(0, steps=3)[:-1])
         task.select()
         task.drain()
         assert task.selected
 
     def test_removed_rows_are_never_selected(self, factory: SamplerFactory) -> None:
         task = _Task(self, factory)
-        task.add(self._run(0, steps=4))
+        task.add(task.run(0, steps=4))
         task.select()
-        removed = sorted(task.held)[::3]
+        removed = [rows[0] for rows in task.units(task.held)[::3]]
         task.remove(removed)
+        task.selected = []
         task.drain()
         assert not set(removed) & set(task.selected)
 
     def test_returned_rows_are_selected_again(self, factory: SamplerFactory) -> None:
         task = _Task(self, factory)
-        task.add(self._run(0, steps=3))
+        task.add(task.run(0, steps=3))
         task.drain()
         first_pass, task.selected = task.selected, []
         task.add(first_pass, returned=True)
         task.drain()
-        assert sorted(task.selected) == sorted(first_pass)
+        if not task.held:  # a sampler that replays for ever owes no particular draw
+            assert sorted(task.selected) == sorted(first_pass)
 
     def test_retagging_neither_repeats_nor_loses_a_row(self, factory: SamplerFactory) -> None:
         task = _Task(self, factory)
-        task.add(rows := self._run(0, steps=3))
+        task.add(rows := task.run(0, steps=3))
         task.retag(rows[::2])
         task.retag(rows[::4])
         task.drain()
@@ -171,7 +223,7 @@ class SamplerSuite:
     def test_the_same_history_gives_the_same_steps(self, factory: SamplerFactory) -> None:
         tasks = [_Task(self, factory), _Task(self, factory)]
         for task in tasks:
-            task.add(self._run(0, steps=6))
+            task.add(task.run(0, steps=6))
         for task in tasks:
             task.drain()
         assert tasks[0].selected == tasks[1].selected
@@ -182,10 +234,10 @@ class SamplerSuite:
     ) -> None:
         task, chance = _Task(self, factory), random.Random(seed)
         for turn in range(40):
-            rows = self._run(turn * 2, steps=2)
-            chance.shuffle(rows)
-            for arrival in (rows[:3], rows[3:]):
-                task.add(arrival)
+            units = task.units(task.run(turn * 2, steps=2))
+            chance.shuffle(units)
+            for arrival in (units[:3], units[3:]):
+                task.add(list(chain(*arrival)))
                 step = task.select(flush=chance.random() < 0.2)
                 if step and chance.random() < 0.3:
                     task.add(step, returned=True)
@@ -194,6 +246,3 @@ class SamplerSuite:
                     change(chance.sample(sorted(task.held), min(2, len(task.held))))
         task.drain()
         assert task.selected
-
-    def _run(self, first_step: int, *, steps: int) -> list[int]:
-        return list(range(first_step * self.step_size, (first_step + steps) * self.step_size))

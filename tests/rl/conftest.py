@@ -1,0 +1,21 @@
+import asyncio
+
+import pytest
+
+
+@pytest.fixture
+async def waiting(tq):
+    """Starts a call of `tq`, and checks that the controller has it and has not answered."""
+    tasks = []
+
+    async def start(call):
+        tasks.append(task := asyncio.ensure_future(call))
+        for _ in range(3):  # a stream joins before it asks, and answers come in order
+            await tq.status()
+        assert not task.done()
+        return task
+
+    yield start
+    for task in tasks:
+        task.cancel()
+    await asyncio.gather(*tasks, return_exceptions=True)

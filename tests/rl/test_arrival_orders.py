@@ -1,0 +1,72 @@
+"""Groups stay whole and every row is accounted for, however the rows arrive."""
+
+import random
+from collections import Counter
+
+from tests.rl.messages import ack, new_driver, plan_for, put
+from tqasync import wire
+
+
+def rollout(client, key, chance, rows, fates):
+    """One prompt's rollouts. It yields wherever another's rows may come in between."""
+    size, fate = chance.randint(1, 4), chance.choice(["whole"] * 4 + ["failed", "abandoned"])
+    entered = chance.random() < 0.5
+    admitted = client.call(wire.Enter, "train", key) if entered else None
+    grouping = admitted.group if entered else wire.Sized([key], size)
+    fates[key], rows[key], failure = fate, [], chance.randrange(size)
+    for row in range(size):
+        yield
+        if row != failure or fate == "whole":
+            rows[key] += put(client, [1], grouping=grouping)
+        elif entered:
+            break
+        elif fate == "failed":
+            client.call(wire.DropGroup, "train", key)
+    if entered and fate != "abandoned":
+        client.call(wire.Exit, admitted.id, fate == "whole")
+
+
+def check_one_order(seed):
+    chance, rows, fates = random.Random(seed), {}, {}
+    client = new_driver().connect()
+    client.declare("train", tasks=("update",))
+    ranks = chance.randint(1, 2)
+    plan = plan_for(ranks, batch_size=chance.randint(1, 2), sampler="group")
+    streams = [client.join(("train", "update", 0), plan, seat=(it, 0)) for it in range(ranks)]
+
+    def train():
+        for stream in streams:
+            while not stream.asking and not stream.ended:
+                for lease in list(stream.leases.values()):
+                    ack(stream, lease)
+                stream.ask()
+
+    running = [rollout(client, key, chance, rows, fates) for key in range(5)]
+    while running:
+        if next(turn := chance.choice(running), "over") == "over":
+            running.remove(turn)
+        train()
+    whole = {key: ids for key, ids in rows.items() if fates[key] == "whole"}
+    assert {len(stream.begun) for stream in streams} == {len(whole) // plan.step_size}
+    client.call(wire.Seal, "train")
+    train()
+
+    delivered = []
+    for lease in (lease for stream in streams for lease in stream.begun):
+        share = {}
+        for position, row in lease.ids.items():
+            key = lease.offer.labels.groups[position - lease.offer.start]
+            share.setdefault(key, []).append(row)
+        assert len(share) <= plan.batch_size
+        delivered += share.items()
+    assert sorted(delivered) == sorted(whole.items())
+    assert all(stream.ended for stream in streams)
+    partition = client.status().partitions["train"]
+    task, done = partition.tasks["update"], sum(map(len, whole.values()))
+    assert (partition.rows, task.done) == (0, done)
+    assert task.dropped == Counter(incomplete=sum(map(len, rows.values())) - done)
+
+
+def test_no_step_holds_part_of_a_group_in_a_thousand_orders():
+    for seed in range(1000):
+        check_one_order(seed)

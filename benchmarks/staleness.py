@@ -6,6 +6,7 @@ real run and in the event simulation.
 
 import argparse
 import asyncio
+import gc
 import math
 import multiprocessing
 import random
@@ -153,6 +154,7 @@ def main() -> int:
     missed = False
     with serve() as controller:
         asyncio.run(warm_up(controller.address))
+        gc.freeze()  # a collection of all that torch has imported pauses a client for a whole step
         for staleness, usual in STEPS.items():
             steps = options.steps or usual
             ideal = simulate(staleness, steps, durations(options.seed))

@@ -16,7 +16,7 @@ from operator import itemgetter
 
 from tqasync.controller.members import Lane, Member
 from tqasync.controller.partition import Partition
-from tqasync.protocols import Ids, Request, Rows, Sampler, Selection
+from tqasync.protocols import Ids, Request, Rows, SamplerFactory, Selection
 from tqasync.samplers.fifo import Fifo
 from tqasync.wire import BLOB, SIZE, Plan, unit_of
 
@@ -27,9 +27,9 @@ def nearest(partition: Partition, plan: Plan, ids: Ids, wanting: Iterable[Member
     return max(wanting, key=lambda it: sum(held[unit] for unit in it.terms.units)).lane
 
 
-def instead_of(sampler: Sampler | None, partition: Partition, plan: Plan) -> "FifoByHost | None":
-    applies = type(sampler) is Fifo and partition.blobs.has_units and not plan.lockstep
-    return FifoByHost(partition, plan) if applies else None
+def adapted(factory: SamplerFactory, partition: Partition, plan: Plan) -> SamplerFactory:
+    applies = factory is Fifo and partition.blobs.has_units and not plan.lockstep
+    return partial(FifoByHost, partition, plan) if applies else factory
 
 
 def _holdings(partition: Partition, plan: Plan, ids: Ids) -> Iterator[Counter[str]]:

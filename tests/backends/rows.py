@@ -1,18 +1,21 @@
-"""Rows whose every byte follows from their number."""
+"""Rows whose every byte follows from their number.
 
-import torch
+NumPy makes them, since torch's threads would hang a forked child.
+"""
+
+import numpy as np
 
 
 def rows(numbers, width=256):
     """Each takes 8 + 4 * `width` bytes."""
-    n = torch.as_tensor(list(numbers))
-    return {"n": n, "x": (n[:, None] * 7919 + torch.arange(width)).int()}
+    n = np.array(list(numbers))
+    return {"n": n, "x": (n[:, None] * 7919 + np.arange(width)).astype(np.int32)}
 
 
 def numbers_in(batch):
     """The batch's row numbers, once all its bytes have been checked."""
     numbers = batch["n"].tolist()
-    assert torch.equal(batch["x"], rows(numbers, batch["x"].shape[1])["x"])
+    assert np.array_equal(batch["x"].numpy(), rows(numbers, batch["x"].shape[1])["x"])
     return numbers
 
 

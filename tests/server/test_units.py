@@ -140,6 +140,13 @@ async def test_a_unit_stops_with_its_controller():
         assert await process.wait() == 0
 
 
+async def test_sigterm_detaches_a_unit():
+    async with tqasync.open(capacity="1MB") as tq, unit_process(tq.address) as (process, _):
+        process.terminate()
+        assert await process.wait() == 0
+        assert (await tq.status()).capacity == MB
+
+
 async def test_a_unit_says_that_its_controller_was_killed():
     pipe = asyncio.subprocess.PIPE
     controller = await asyncio.create_subprocess_exec(

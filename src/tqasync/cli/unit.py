@@ -54,11 +54,13 @@ def unit(
 async def _lend(controller: Address, settings: Settings) -> None:
     async with run_unit(controller, settings) as attachment:
         info, ended = attachment.unit, attachment.ended
+        stop = asyncio.Event()
+        ended.add_done_callback(lambda _: stop.set())
         for number in (signal.SIGINT, signal.SIGTERM):
-            asyncio.get_running_loop().add_signal_handler(number, ended.cancel)
+            asyncio.get_running_loop().add_signal_handler(number, stop.set)
         endpoint = Address(info.host, info.port, "").endpoint
         size = show_size(info.capacity)
         print(f"unit {info.id} at {endpoint} adds {size} to {controller}", file=sys.stderr)
-        await asyncio.wait([ended])
-    if not (ended.cancelled() or ended.result()):
-        raise Disconnected(f"lost the controller at {controller}, so this unit has stopped")
+        await stop.wait()
+        if ended.done() and not ended.result():
+            raise Disconnected(f"lost the controller at {controller}, so this unit has stopped")

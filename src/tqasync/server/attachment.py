@@ -37,6 +37,8 @@ async def run_unit(controller: Address, settings: Settings) -> AsyncIterator[Att
         server = UnitServer(address, settings)
         stack.push_async_callback(server.aclose)
         await stack.enter_async_context(serving(sock, address, server.routes()))
+        tasks = Tasks()
+        stack.push_async_callback(tasks.cancel)
         # The controller hears first, so that clients stop coming before the memory goes.
         stack.push_async_callback(websocket.close)
 
@@ -51,8 +53,6 @@ async def run_unit(controller: Address, settings: Settings) -> AsyncIterator[Att
         async def until_the_end() -> bool:
             return (await websocket.receive()).type is aiohttp.WSMsgType.CLOSE
 
-        tasks = Tasks()
-        stack.push_async_callback(tasks.cancel)
         yield Attachment(server.info, tasks.start(until_the_end()))
 
 

@@ -57,7 +57,7 @@ def hang_in_a_put(pipe, address):
     with tqasync.sync.connect(address) as tq:
         tq.put("p", rows([1]))
         Access.put = put_and_hang
-        tq.put("p", rows(range(2, 100), 1024))
+        tq.put("p", rows(range(2, 400)))
 
 
 @pytest.mark.filterwarnings("ignore:.*multi-threaded, use of fork:DeprecationWarning")

@@ -74,7 +74,9 @@ class Bucket(Store):
         self.settings = {"storage": f"s3://{self._root}", "storage_options": server.options()}
 
     def names(self):
-        return {path.removeprefix(self._root) for path in self._files.find(self._root)}
+        # SeaweedFS has real folders, so `find` answers for an empty one with the folder itself.
+        paths = set(self._files.find(self._root)) - {self._root.rstrip("/")}
+        return {path.removeprefix(self._root) for path in paths}
 
     def read(self, name):
         return self._files.cat_file(self._root + name)

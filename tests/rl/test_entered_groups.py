@@ -4,6 +4,7 @@ import asyncio
 import multiprocessing
 import os
 import signal
+from contextlib import suppress
 
 import pytest
 import torch
@@ -21,9 +22,9 @@ async def prompts(tq):
         yield source
 
 
-def prompt_stream(tq):
+def prompt_stream(tq, **more):
     return tq.stream(
-        "prompts", task="rollout", fields=["x"], batch_size=1, ack="manual", max_unacked=1
+        "prompts", task="rollout", fields=["x"], batch_size=1, ack="manual", max_unacked=1, **more
     )
 
 
@@ -67,6 +68,19 @@ async def test_an_exception_drops_the_group_and_gives_its_prompt_back(tq, prompt
     await tq.seal("train")
     assert await drain(groups(tq)) == await drain(stream(tq, 4, task="score")) == [[2, 3]]
     assert await books(tq) == await books(tq, "score") == (2, {"incomplete": 2})
+
+
+async def test_a_prompt_whose_rollouts_keep_failing_is_given_up(tq):
+    await tq.put("prompts", {"x": [0, 1]})
+    await tq.seal("prompts")
+    async for batch, prompt in prompt_stream(tq, max_deliveries=2):
+        with suppress(ZeroDivisionError):
+            async with tq.group("train", "a", consumes=prompt) as group:
+                await group.put({"x": batch["x"]})
+                await group.put({"x": [6 // batch["x"].item()]})
+    assert await books(tq, "rollout", "prompts") == (1, {"failed": 1})
+    assert await take(groups(tq)) == [1, 6]
+    assert await books(tq) == (0, {"incomplete": 2})
 
 
 def roll_out_for_ever(address, prompt):

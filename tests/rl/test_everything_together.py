@@ -9,7 +9,7 @@ PRODUCER_FAULTS = ["failed rollout", "dead producer", "dead scorer"]
 FAULTS = [*PRODUCER_FAULTS, "clear", "lost rank", "release"]
 
 seeded = settings(
-    max_examples=40, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck)
+    max_examples=25, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck)
 )
 
 

@@ -43,7 +43,7 @@ class Rollout:
 
 @dataclass
 class Step:
-    judged_at: int
+    started_at: int
     version: int  # to publish after it
     shares: dict = field(default_factory=dict)
     released: set[int] = field(default_factory=set)
@@ -73,7 +73,7 @@ class Pipeline:
         self.prompts, self.rollouts = list(range(setup.prompts)), []
         self.lengths, self.versions, self.rewards, self.group_of = {}, {}, {}, {}
         self.complete, self.cleared, self.trained = set(), set(), Counter()
-        self.ages, self.unpublished, self.ever_started = set(), [], set()
+        self.ages, self.unpublished = set(), []
         self.version, self.sealed, self.mishaps = 0, False, 6
         self._start_scorer()
         self._start_trainer()
@@ -182,10 +182,9 @@ class Pipeline:
         return sum(stream.ended for stream in self.ranks.values()) == self.setup.ranks
 
     def _start_trainer(self):
-        self.ranks, self.steps, self.joined_at = {}, {}, None
+        self.ranks, self.steps = {}, {}
 
     def _join(self, rank):
-        self.joined_at = self.version if self.joined_at is None else self.joined_at
         self.ranks[rank] = self.driver.connect().join(
             ("train", "update", 0), self.plan, seat=(rank, 0), prefetch=self.setup.prefetch
         )
@@ -225,17 +224,14 @@ class Pipeline:
         for rank, stream in self.ranks.items():
             for id, lease in stream.leases.items():
                 if id not in self.steps:
-                    self.steps[id] = self._start_step(id)
+                    self.steps[id] = self._start_step()
                 if rank not in self.steps[id].shares:
                     self.steps[id].shares[rank] = lease
                     self._check_share(lease)
 
-    def _start_step(self, id):
-        """A step that a restart resumes has started before, and is judged when the ranks return."""
-        judged_at = self.joined_at if id in self.ever_started else self.version
-        self.ever_started.add(id)
+    def _start_step(self):
         earlier = (step.version for step in self.steps.values())
-        return Step(judged_at, max([self.version, *self.unpublished, *earlier]) + 1)
+        return Step(self.version, max([self.version, *self.unpublished, *earlier]) + 1)
 
     def _check_share(self, lease):
         rows = list(lease.ids.values())
@@ -248,7 +244,7 @@ class Pipeline:
             assert batch
             assert sum(self.lengths[row] for row in batch) <= self.setup.max_tokens
         self.ages.update(
-            self.steps[lease.offer.step].judged_at - self.versions[row] for row in rows
+            self.steps[lease.offer.step].started_at - self.versions[row] for row in rows
         )
         assert max(self.ages, default=0) <= self.setup.max_staleness
 

@@ -115,6 +115,20 @@ async def test_a_step_that_one_rank_has_started_reaches_the_other_whatever_its_a
     assert await books(tq) == (4, {"stale": 2})
 
 
+async def test_a_step_that_a_restart_resumes_is_judged_again_when_it_is_yielded(tq):
+    await tq.declare("train", max_staleness=0)
+    await tq.put("train", {"x": [0, 1]})
+    crashed = stream(tq, rank=Rank(0, 1), ack="manual")
+    assert [await take(crashed), await take(crashed)] == [[0], [1]]
+    restarted = stream(tq, rank=Rank(0, 1))
+    assert await take(restarted) == [0]
+    await tq.set_version("train", 1)
+    await tq.put("train", {"x": [2]})
+    batch, meta = await anext(restarted)
+    assert (batch["x"].tolist(), meta.step) == ([2], 1)
+    assert await books(tq) == (1, {"stale": 1})
+
+
 async def test_a_row_that_comes_back_is_judged_again(tq):
     await tq.declare("train", max_staleness=0)
     await tq.put("train", {"x": [0]})

@@ -132,6 +132,7 @@ class Dealer:
 
     def _begin(self, member: Member) -> None:
         step = member.queue.popleft()
+        self.roster.resumed.pop(step.id, None)
         if step.number is None:
             self._ledger.apply(facts.Started(self.task.key, step.id))
         lease = member.leases[step.id] = Lease(step, set(member.positions(step)))

@@ -36,6 +36,9 @@ class Roster:
         self.stirred: dict[Member, None] = {}
         """Members whose situation has changed, for the dealer to look at."""
 
+        self.resumed: dict[int, Step] = {}
+        """Steps that a restart found unfinished, and that nobody has begun again."""
+
     @property
     def _rowwise(self) -> bool:
         return not self.task.plan.lockstep and self.task.plan.replicas == 1
@@ -57,6 +60,8 @@ class Roster:
         if lane.broken and not all(map(self.is_current, steps)):
             self.undo(steps)
             steps = []
+        if lane.broken:
+            self.resumed = {step.id: step for step in steps}
         lane.broken = False
         if not steps and all(member.ended for member in lane.members):
             lane.closed = False
@@ -161,9 +166,8 @@ class Roster:
 
     def undo_spoilt(self) -> bool:
         """Undo the steps that may no longer start, with those behind them to keep the order."""
-        steps = list(
-            dropwhile(lambda step: not self._is_spoilt(step), self.task.unstarted.values())
-        )
+        ahead = (self.resumed | self.task.unstarted).values()
+        steps = list(dropwhile(lambda step: not self._is_spoilt(step), ahead))
         self.undo(steps)
         return bool(steps)
 
@@ -253,6 +257,7 @@ class Roster:
         """Take steps that no attached member has begun apart, so that their rows are free again."""
         key = self.task.key
         for step in steps:
+            self.resumed.pop(step.id, None)
             for member in self.readers_of(step):
                 if member.queue.index(step) < member.offered:
                     member.offered -= 1

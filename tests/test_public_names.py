@@ -36,15 +36,24 @@ SIGNATURES = {
     "Rank.from_mesh": "(mesh, dp_dim='dp')",
     "StreamingDataset": "(address, partition, *, transform=None, **arguments)",
     "Queue.declare": (
-        "(partition, *, tasks=None, ragged=None, dtypes=None, producers=None, capacity=None)"
+        "(partition, *, tasks=None, ragged=None, dtypes=None, producers=None, capacity=None, "
+        "max_staleness=None, groups_per_version=None)"
     ),
-    "Queue.put": "(partition, data=None, *, keys=None, tags=None, consumes=None, timeout=None)",
+    "Queue.put": (
+        "(partition, data=None, *, keys=None, tags=None, consumes=None, timeout=None, "
+        "groups=None, group_size=None, version=None)"
+    ),
+    "Queue.group": "(partition, key, *, consumes=None, timeout=None)",
+    "Group.put": "(data=None, *, keys=None, tags=None, version=None)",
+    "Queue.drop_group": "(partition, key)",
+    "Queue.set_version": "(partition, version)",
+    "Queue.wait_version": "(partition, version, *, timeout=None)",
     "Queue.update": "(meta, data=None, *, tags=None, timeout=None)",
     "Queue.stream": (
         "(partition, *, task, fields, batch_size, micro_batch_size=None, rank=None, epoch=0, "
         "sampler='fifo', sampler_options=None, tail='keep', ack='auto', ack_lag=0, prefetch=2, "
         "max_steps=None, max_wait=None, timeout=None, pad=None, device=None, pin_memory=False, "
-        "max_unacked=None, max_deliveries=None)"
+        "max_unacked=None, max_deliveries=None, balance=None, max_tokens=None, totals=None)"
     ),
     "Queue.ack": "(meta)",
     "Queue.release": "(meta)",
@@ -65,6 +74,7 @@ def public(thing):
 def test_the_package_exports_exactly_these_names():
     names = {"open", "connect", "stream", "sync", "Queue", "Stream", "BatchMeta", "Rank", "Status"}
     names |= {"StreamingDataset", "StreamingDataLoader", "Storage", "Sampler", "Error", *ERRORS}
+    names |= {"Group"}
     assert set(tqasync.__all__) == public(tqasync) == names
     assert all(getattr(tqasync, name).__doc__ for name in names)
     with pytest.raises(AttributeError, match="no attribute 'Client'"):
@@ -76,6 +86,7 @@ def test_a_queue_and_a_meta_have_exactly_these_members():
     assert public(tqasync.Queue) == {"address", *methods}
     assert public(tqasync.BatchMeta) == {
         *("partition", "ids", "keys", "tags", "fields", "padding"),
+        *("groups", "versions", "probabilities", "totals"),
         *("step", "micro_step", "last_in_step"),
     }
 

@@ -13,7 +13,7 @@ T = TypeVar("T")
 
 def whole(what: str, value: Any, *, least: int = 1) -> int:
     """An integer of at least `least`."""
-    if isinstance(value, bool) or not hasattr(value, "__index__") or not least <= value < 2**62:
+    if isinstance(value, bool) or not hasattr(value, "__index__") or not least <= value < 2**63:
         raise ConfigError(f"{what} must be an integer of at least {least}, not {value!r}")
     return operator.index(value)
 
@@ -35,7 +35,7 @@ def name(what: str, value: Any) -> str:
     """A string that is not empty."""
     if not isinstance(value, str) or not value:
         raise ConfigError(f"{what} must be a string that is not empty, not {value!r}")
-    return str(value)
+    return str.__str__(value)  # of a string enum, the value and not the member's name
 
 
 def one_of(what: str, value: T, choices: Collection[T]) -> T:

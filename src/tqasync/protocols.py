@@ -162,7 +162,8 @@ class Sampler(Protocol):
 
     - `needs_tags`, the names of tags without which a row is not ready;
     - `whole_groups = True`, to be told of a group's rows together, once all are ready;
-    - `check_tags(tags)`, which raises to refuse a write whose tags it could not use.
+    - `check_tags(tags)`, which raises to refuse a write whose tags it could not use;
+    - `shed()`, called once rows have been added, which returns None or rows to drop, by reason.
     """
 
     def add(self, rows: Rows) -> None:

@@ -19,6 +19,8 @@ def field_name(key: FieldKey) -> str:
     """Flatten a key to the one string by which the controller knows the field."""
     if type(key) is str and key and _NESTED not in key:
         return key
+    if isinstance(key, str) and type(key) is not str:
+        return field_name(str.__str__(key))
     if isinstance(key, tuple) and key:
         return _NESTED.join(map(field_name, key))
     raise ConfigError(f"a field's name is a string or a tuple of strings, not {key!r}")

@@ -325,6 +325,7 @@ class Leave(Request, frozen=True):
     stream: str
     ack: tuple[int, ...] = ()
     lost: bool = False
+    yielded: int | None = None  # how many steps; one that was begun beyond them was not delivered
 
 
 class Report(Request, frozen=True):

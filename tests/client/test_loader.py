@@ -119,7 +119,8 @@ def test_ack_lag_suits_a_wrapper_that_reads_one_batch_ahead(tq):
             current = following
         yield current
 
-    seen = [(xs(item)[0], done(tq)) for item in read_ahead(loader(tq, ack_lag=1))]
+    with loader(tq, ack_lag=1) as batches:
+        seen = [(xs(item)[0], done(tq)) for item in read_ahead(batches)]
     assert seen == [(0, 0), (2, 2), (4, 4), (6, 6)]
     assert done(tq) == 7
 

@@ -148,7 +148,7 @@ async def test_ack_lag_counts_micro_batches(tq):
 
 
 @pytest.mark.parametrize("close", [True, False])
-async def test_with_ack_lag_the_last_step_is_acked_when_the_ended_stream_goes(tq, close):
+async def test_with_ack_lag_closing_acks_the_last_step_and_dropping_does_not(tq, close):
     await fill(tq, 4)
     stream = reader(tq, ack_lag=1)
     await rest(stream)
@@ -156,7 +156,7 @@ async def test_with_ack_lag_the_last_step_is_acked_when_the_ended_stream_goes(tq
         await stream.aclose()
     else:
         del stream
-    assert (await counts(tq)).done == 4
+    assert (await counts(tq)).done == (4 if close else 2)
 
 
 @every_mode

@@ -155,11 +155,11 @@ class Stream:
         return self
 
     def __next__(self) -> tuple[TensorDict, BatchMeta]:
-        item = self._thread.call(self._async._next())
-        if item is None:
-            raise StopIteration
-        self._async._placement.hand_over(item[0])
-        return item
+        # Taken on this thread, so that Ctrl-C cannot drop a batch on its way over.
+        while self._thread.call(self._async._prepare()):
+            if item := self._async._take():
+                return item
+        raise StopIteration
 
     def __enter__(self) -> Self:
         self._thread.call(self._async.__aenter__())

@@ -36,6 +36,7 @@ class Client:
         self.reader = Reader(self._access, objects)
         self.writer = Writer(connection, self._access, objects, self.watch)
         self.also_close = AsyncExitStack()
+        self._closed = asyncio.Event()
         self._closing: asyncio.Task[None] | None = None
 
     @classmethod
@@ -58,6 +59,18 @@ class Client:
         """`lost` says that an exception is the cause, which ranks in lockstep must hear of."""
         await to_the_end(self._start_closing(lost))
 
+    def close_with_the_loop(self) -> None:
+        """For a client that no block closes. `asyncio.run` cancels every task as it ends."""
+
+        async def guard() -> None:
+            try:
+                await self._closed.wait()
+            except asyncio.CancelledError:
+                await self._close(lost=False)
+                raise
+
+        self._guard = asyncio.create_task(guard())
+
     def close_soon(self) -> None:
         """Start to close, from any thread."""
         with suppress(RuntimeError):  # the loop is closed
@@ -66,12 +79,13 @@ class Client:
     def _start_closing(self, lost: bool) -> asyncio.Task[None]:
         if self._closing is None:
             self._closing = asyncio.create_task(self._close(lost))
+            self._closing.add_done_callback(lambda task: task.cancelled() or self._closed.set())
         return self._closing
 
     async def _close(self, lost: bool) -> None:
         async with self.also_close:
             for listener in [] if lost else list(self.connection.listeners.values()):
-                listener.abandon()
+                listener.abandon(in_order=True)
                 listener.fail(Disconnected("this queue is closed"))  # which is not the data's end
             try:
                 # Storage first, so that no blob lands after the controller has looked for strays.

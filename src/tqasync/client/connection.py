@@ -36,7 +36,7 @@ class Listener(Protocol):
 
     def fail(self, error: Error) -> None: ...
 
-    def abandon(self) -> None: ...
+    def abandon(self, *, in_order: bool) -> None: ...
 
 
 class _Unreachable(Disconnected):
@@ -194,6 +194,8 @@ class Connection:
                     await websocket.close()
                 if self.error or self._closing:
                     return
+                if websocket.close_code == aiohttp.WSCloseCode.UNSUPPORTED_DATA:
+                    raise Disconnected("it could not read a message; its log says which part")
                 websocket = await self._redial()
         except (Error, msgspec.DecodeError) as error:
             self._fail(Disconnected(f"lost the controller at {self.address}: {error}"))

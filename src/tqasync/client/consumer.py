@@ -5,6 +5,7 @@ It holds no reference to its `Stream`, so that dropping the stream is noticed at
 
 import asyncio
 import copy
+import logging
 from collections import deque
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
@@ -19,8 +20,10 @@ from tqasync.client.client import Client
 from tqasync.client.connection import unwrap
 from tqasync.client.device import Placement
 from tqasync.client.options import Options
-from tqasync.errors import Error, Timeout
+from tqasync.errors import Disconnected, Error, Timeout
 from tqasync.meta import BatchMeta
+
+logger = logging.getLogger(__name__)
 
 Fetch: TypeAlias = Callable[[Client, Options, wire.Offer], Awaitable[list[Any]]]
 """Gives an offer's micro-batches from somewhere else: a loader's workers."""
@@ -48,7 +51,7 @@ class Consumer:
         self._batches: deque[tuple[Any, BatchMeta]] = deque()
         self._metas: list[BatchMeta] = []
         self._unacked: deque[_Yielded] = deque()
-        self._count = 0
+        self._count = self._steps = 0  # of batches and steps yielded
         self._error: BaseException | None = None
         self._left = False
         self.ended = False
@@ -62,22 +65,31 @@ class Consumer:
             connection.listeners[self._id] = self
         unwrap(self._joined.result() if self._joined.done() else await asyncio.shield(self._joined))
 
-    async def next(self) -> tuple[Any, BatchMeta] | None:
-        """The next batch, or None at the end. Cancelling this loses nothing."""
+    async def prepare(self) -> bool:
+        """Have a batch ready to `take`, or say that none will come. Cancelling loses nothing."""
         if self._error:
             raise copy.copy(self._error) if isinstance(self._error, Error) else self._error
         if self.ended or self._left:
-            return None
+            return False
         await self.join()
         due = await self._due(self._options.ack_lag)
         if self._batches or self._asked:
             if due:
                 self._connection.tell(wire.Ack(self._options.key, self._id, due))
             due = ()
-        if not self._batches and not await self._begin(due):
+        return bool(self._batches) or await self._begin(due)
+
+    def take(self) -> tuple[Any, BatchMeta] | None:
+        """Only this counts as yielding, so it runs on the consumer's own thread.
+
+        None if the stream has failed or was closed since `prepare`.
+        """
+        try:
+            batch, meta = self._batches.popleft()
+        except IndexError:
             return None
-        batch, meta = self._batches.popleft()
         self._count += 1
+        self._steps += meta.micro_step == 0
         if meta.last_in_step and not self._options.terms.manual:
             assert meta._claim is not None
             self._unacked.append(_Yielded(meta._claim.step, self._metas, self._count))
@@ -90,9 +102,11 @@ class Consumer:
             return ()
         await asyncio.sleep(0)  # lets a write begin whose task the loop body has only just created
         client = self._client
-        for over in client.writer.writes_on([meta for it in due for meta in it.metas]):
+        for write in client.writer.writes_on([meta for it in due for meta in it.metas]):
             what = "a write on the last batch, before acking it"
-            await client.watch.over(over.wait(), what, self._options.timeout)
+            await client.watch.over(write.over.wait(), what, self._options.timeout)
+            if write.error:  # an ack now would lose what the write was to make of these rows
+                await self._give_up(write.error)
         for _ in due[: len(self._unacked)]:
             self._unacked.popleft()
         return tuple(it.step for it in due)
@@ -132,7 +146,11 @@ class Consumer:
             raise
         if isinstance(reply, wire.Failed):
             self._asked = None
-            if self._error:  # an eviction crossed the request, and names the cause
+            if isinstance(error := reply.failure.error(), Disconnected) and not self._error:
+                # The controller may yet begin a step that this end would never hear of.
+                self._error = error
+                self.abandon()
+            if self._error:  # perhaps an eviction, which crossed the request and names the cause
                 raise self._error
         return unwrap(reply)
 
@@ -145,7 +163,7 @@ class Consumer:
     async def _give_up(self, error: BaseException) -> None:
         # If the lease was taken first, that is the cause, and it arrives before this answer.
         with suppress(Error):
-            await self.leave(lost=True)
+            await self.leave(lost=True, blame=True)
         self._error = self._error or error
         raise self._error
 
@@ -154,7 +172,7 @@ class Consumer:
         positions = range(offer.start, offer.start + offer.layout.rows)
         padding = set(offer.padding)
         whole = self._client.meta(
-            options.partition,
+            options.key[0],
             offer.labels,
             offer.layout.fields,
             padding=padding and tuple(position in padding for position in positions),
@@ -188,7 +206,7 @@ class Consumer:
             batches = await self._fetch_elsewhere(self._client, options, offer)
         else:
             batches = await self._client.reader.read(
-                options.partition,
+                options.key[0],
                 offer.layout,
                 offer.labels,
                 offer.micro_batches,
@@ -201,38 +219,49 @@ class Consumer:
 
     # Leaving
 
-    async def leave(self, *, lost: bool = False, ack: bool = False) -> None:
-        """Detach, and give back whatever is not acked."""
+    async def leave(self, *, lost: bool = False, ack: bool = False, blame: bool = False) -> None:
+        """Detach, and give back whatever is not acked.
+
+        With `blame`, a step that was begun and never yielded counts against `max_deliveries`.
+        """
         if self._left or self._joined is None:
             self._left = True
             return
         connection = self._connection
         try:
-            steps = await self._due(lag=0) if ack else ()
+            # Short of the end, the batches within `ack_lag` may only have been read ahead.
+            steps = await self._due(0 if self.ended else self._options.ack_lag) if ack else ()
         except Timeout:
             await self.leave(lost=True)
             raise
         self._left = True
         try:
             if not connection.error:
-                leave = wire.Leave(connection.new_id(), self._options.key, self._id, steps, lost)
+                key, yielded = self._options.key, None if blame else self._steps
+                leave = wire.Leave(connection.new_id(), key, self._id, steps, lost, yielded)
                 await connection.call(leave, self._options.timeout)
         finally:
             self._forget()
         if steps and self._error:
             raise self._error  # the last step was not acked, and will be delivered again
 
-    def abandon(self) -> None:
-        """Leave without waiting, from any thread: nothing will iterate this stream again."""
+    def abandon(self, *, in_order: bool = False) -> None:
+        """Leave without waiting, from any thread: nothing will iterate this stream again.
+
+        `in_order` says that no exception can be the cause, which a dropped stream cannot tell.
+        """
         if self._left or self._joined is None:
             return
         self._left = True
         connection, key = self._connection, self._options.key
-        if not self.ended:
-            connection.tell_from_anywhere(wire.Leave(0, key, self._id))
-        elif self._unacked:  # held back by `ack_lag`; manual leases stay with their metas
-            steps = tuple(it.step for it in self._unacked)
-            connection.tell_from_anywhere(wire.Ack(key, self._id, steps))
+        lagging = tuple(it.step for it in self._unacked) if self.ended else ()
+        if lagging and not in_order and not connection.error:
+            logger.warning(
+                "task %r gets its last step again: with ack_lag, iterate inside `with`", key[1]
+            )
+        if lagging or not self.ended:  # manual leases of an ended stream stay with their metas
+            ack = lagging if in_order else ()
+            connection.tell_from_anywhere(wire.Leave(0, key, self._id, ack, yielded=self._steps))
         with suppress(RuntimeError):  # the loop is closed
             connection.loop.call_soon_threadsafe(self._forget)
 

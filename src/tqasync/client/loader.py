@@ -213,6 +213,7 @@ class _Pass:
         queue = blocking.Queue(connect(**settings).start)
         opened.callback(queue._finalizer)
         self.stream = blocking.Stream(queue, options, workers.fetch if workers else None)
+        opened.callback(self.stream._async._abandon)  # before the queue's closing could ack for it
 
     def __iter__(self) -> Self:
         return self
@@ -244,4 +245,8 @@ class _Pass:
         return batch
 
     def close(self) -> None:
-        self._finalizer()
+        try:
+            if self._finalizer.alive:
+                self.stream.close()
+        finally:
+            self._finalizer()

@@ -78,6 +78,7 @@ class Options:
             )
         try:
             options = msgspec.to_builtins(dict(self.sampler_options or {}), enc_hook=plain)
+            msgspec.convert(options, dict[str, Any])
         except (TypeError, ValueError) as error:
             raise ConfigError(f"sampler_options must be a dict of plain values: {error}") from None
         fields = tuple(sorted(set(map(field_name, self.fields))))
@@ -135,7 +136,7 @@ def fillers(pad: Mapping[FieldKey, Any] | None, fields: Sequence[str]) -> dict[s
         raise ConfigError(f"pad must map fields to values, such as {{'ids': 0}}, not {pad!r}")
     by_name = {field_name(key): value for key, value in (pad or {}).items()}
     for name, value in by_name.items():
-        if not any(name == field or is_within(name, field) for field in fields):
+        if not any(name == it or is_within(name, it) or is_within(it, name) for it in fields):
             raise ConfigError(f"pad names {show_field(name)}, which is not among `fields`")
         if not isinstance(value, NUMBER):
             raise ConfigError(f"pad for {show_field(name)} must be a number, not {value!r}")

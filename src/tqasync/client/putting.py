@@ -69,7 +69,9 @@ def sized(groups: Sequence[str | int] | None, size: int | None) -> wire.Sized | 
 
 def group_key(key: Any) -> wire.GroupKey:
     what = "a group's key"
-    return checks.whole(what, key, least=0) if hasattr(key, "__index__") else checks.name(what, key)
+    if hasattr(key, "__index__"):
+        return checks.whole(what, key, least=-(2**63))
+    return checks.name(what, key)
 
 
 def row_keys(keys: Sequence[str] | None) -> list[str] | None:

@@ -13,7 +13,7 @@ from tqasync.client.client import Client, is_failure
 from tqasync.client.consumer import Consumer, Fetch
 from tqasync.client.device import Placement
 from tqasync.client.options import Options
-from tqasync.errors import Error
+from tqasync.errors import ConfigError, Error, LeaseLost
 from tqasync.meta import BatchMeta
 
 
@@ -38,7 +38,7 @@ class Stream:
         self._turn = asyncio.Lock()
         self._client: Client | None = None
         self._consumer: Consumer | None = None
-        self._closed = False
+        self._closed = self._lost = False
 
     def __repr__(self) -> str:
         return f"<Stream of task {self._options.task!r} in partition {self._options.partition!r}>"
@@ -47,13 +47,14 @@ class Stream:
         return self
 
     async def __anext__(self) -> tuple[TensorDict, BatchMeta]:
-        item = await self._next()
-        if item is None:
-            raise StopAsyncIteration
-        self._placement.hand_over(item[0])
-        return item
+        while await self._prepare():
+            if item := self._take():
+                return item
+        raise StopAsyncIteration
 
     async def __aenter__(self) -> Self:
+        if self._closed:
+            raise ConfigError(f"{self!r} is closed: call `stream` again for another")
         try:
             async with self._turn:
                 await (await self._attach()).join()
@@ -90,20 +91,30 @@ class Stream:
     def _owns_client(self) -> bool:
         return not isinstance(self._source, Client)
 
-    async def _next(self) -> tuple[TensorDict, BatchMeta] | None:
+    async def _prepare(self) -> bool:
         async with self._turn:
+            if self._lost:  # which is not the end of the data
+                raise LeaseLost(f"{self!r} was left by an exception: open another to resume")
             if self._closed:
-                return None
-            item = await (self._consumer or await self._attach()).next()
+                return False
+            ready = await (self._consumer or await self._attach()).prepare()
         options = self._options
-        if item is None and self._owns_client and options.ack == "auto" and not options.ack_lag:
+        if not ready and self._owns_client and options.ack == "auto" and not options.ack_lag:
             await self.aclose()
+        return ready
+
+    def _take(self) -> tuple[TensorDict, BatchMeta] | None:
+        item = self._consumer.take() if self._consumer else None
+        if item:
+            self._placement.hand_over(item[0])
         return item
 
     async def _connect(self) -> Client:
         if self._client is None:
             source = self._source
             self._client = source if isinstance(source, Client) else await source()
+            if self._owns_client:
+                self._client.close_with_the_loop()
         return self._client
 
     async def _attach(self) -> Consumer:
@@ -119,7 +130,7 @@ class Stream:
             self._consumer.abandon()
 
     async def _close(self, *, lost: bool, ack: bool) -> None:
-        self._closed = True
+        self._closed, self._lost = True, self._lost or lost
         try:
             if self._consumer:
                 await self._consumer.leave(lost=lost, ack=ack)

@@ -75,7 +75,7 @@ class Workers:
     async def fetch(self, client: Client, options: Options, offer: wire.Offer) -> list[Any]:
         worker = next(self._turns)
         allow_pickle = client.settings.allow_pickle
-        job = _Job(client.site, allow_pickle, options.partition, offer, options.fillers)
+        job = _Job(client.site, allow_pickle, options.key[0], offer, options.fillers)
         return await asyncio.get_running_loop().run_in_executor(worker.thread, worker.do, job)
 
     def close(self) -> None:

@@ -50,6 +50,7 @@ class _UnderWay:
     partition: str
     rows: Sequence[int] | Sequence[str]
     over: asyncio.Event = field(default_factory=asyncio.Event)
+    error: Exception | None = None
 
 
 class Writer:
@@ -72,17 +73,20 @@ class Writer:
         self._under_way.add(write)
         try:
             yield
+        except Exception as error:
+            write.error = error
+            raise
         finally:
             self._under_way.remove(write)
             write.over.set()
 
-    def writes_on(self, metas: Sequence[BatchMeta]) -> list[asyncio.Event]:
-        """An event for the end of each write on these rows that is under way."""
+    def writes_on(self, metas: Sequence[BatchMeta]) -> list[_UnderWay]:
+        """The writes on these rows that are under way."""
         if not self._under_way:
             return []
         rows = {row for meta in metas for row in (*meta.ids, *meta.keys)}
         writes = (write for write in self._under_way if write.partition == metas[0].partition)
-        return [write.over for write in writes if not rows.isdisjoint(write.rows)]
+        return [write for write in writes if not rows.isdisjoint(write.rows)]
 
     def forget(self, partition: str) -> None:
         self._schemas.pop(partition, None)

@@ -16,7 +16,7 @@ from tqasync.codec.objects import ObjectCodec
 from tqasync.codec.tensors import allocate, torch_dtype
 from tqasync.errors import ConfigError
 from tqasync.protocols import Ids, Read
-from tqasync.schema import Field, field_key, show_field
+from tqasync.schema import Field, field_key, is_within, show_field
 from tqasync.wire import BLOB, CHECK, OFFSET, SIZE, Cells, Layout
 
 
@@ -88,8 +88,8 @@ class Gather:
                     value: Any = flat.view(self._rows, *field.shape)
                 elif field.kind == "object":
                     value = self._objects(index, objects)
-                elif name in pad:
-                    value = _padded(flat, field, sizes, pad[name])
+                elif (filler := _filler(name, pad)) is not None:
+                    value = _padded(flat, field, sizes, filler)
                 else:
                     value = _jagged(flat, field, sizes, offsets)
             except ConfigError as error:
@@ -101,6 +101,12 @@ class Gather:
         memory, spans = self._memory[index], pairwise(self._bounds[index].tolist())
         values = [objects.decode(memory[start:stop]) for start, stop in spans]
         return NonTensorStack(*[NonTensorData(data=value) for value in values])
+
+
+def _filler(name: str, pad: Mapping[str, Any]) -> Any:
+    """The value for a field, or else for the nearest field that it is nested in."""
+    named = [it for it in pad if it == name or is_within(name, it)]
+    return pad[max(named, key=len)] if named else None
 
 
 def _rows_end_to_end(flat: torch.Tensor, field: Field, sizes: Ids) -> torch.Tensor:

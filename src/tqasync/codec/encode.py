@@ -127,17 +127,28 @@ class _Encoder:
         if self._dtype == "object" or (type(values) is Objects and self._dtype is None):
             pass
         elif isinstance(values[0], _ARRAYS):
-            column = self._from_arrays(values)
-        elif isinstance(values[0], NUMBER):
-            if fitted := self._from_numbers([values]):
-                column = self._from_array(fitted[0])
-        elif all(isinstance(value, list) for value in values):
-            fitted = self._from_numbers(values)
-            column = self._from_rows(fitted) if fitted else None
+            column = self._from_arrays(values) or self._from_plain(values)
+        else:
+            column = self._from_plain(values)
         if column is None:
             buffers = list(map(self._objects.encode, values))
             column = Column(_OBJECTS, buffers, list(map(len, buffers)))
         return column
+
+    def _from_plain(self, values: list[Any]) -> Column | None:
+        """Numbers, or lists of them. An array among them counts as its numbers, in any place."""
+        kinds = set(map(type, values))
+        if not all(issubclass(kind, (*NUMBER, list, *_ARRAYS)) for kind in kinds):
+            return None
+        if any(issubclass(kind, _ARRAYS) for kind in kinds):
+            if all(issubclass(kind, _ARRAYS) for kind in kinds):
+                return None
+            values = [it.tolist() if isinstance(it, _ARRAYS) else it for it in values]
+        if isinstance(values[0], NUMBER):
+            fitted = self._from_numbers([values])
+            return self._from_array(fitted[0]) if fitted else None
+        fitted = self._from_numbers(values) if all(type(it) is list for it in values) else None
+        return self._from_rows(fitted) if fitted else None
 
     def _from_numbers(self, lists: list[list[Any]]) -> list[Array] | None:
         arrays = [array for values in lists if (array := as_numbers(values)) is not None]

@@ -107,6 +107,8 @@ class Consumers:
         self.ack(request.task, request.stream, request.ack)
         if found := self._member(request.task, request.stream):
             dealer, member = found
+            if request.yielded is not None and member.begun > request.yielded and member.leases:
+                member.leases.popitem()
             dealer.roster.leave(member, "was left by an exception" if request.lost else None)
 
     def settle(self, request: wire.Settle) -> None:
@@ -131,9 +133,11 @@ class Consumers:
 
     def check(self, claim: wire.Claim) -> None:
         """Raise unless the claimed rows are still leased, and not yet settled."""
+        if not claim.positions:  # only padding, whose stream may have ended and left
+            return
         if found := self._member(claim.task, claim.stream):
             lease = found[1].leases.get(claim.step)
-            if not claim.positions or (lease and lease.covers(claim.positions)):
+            if lease and lease.covers(claim.positions):
                 return
         raise _lease_lost(claim, "cannot be consumed, and nothing was written")
 
@@ -181,7 +185,8 @@ class Consumers:
         if not partition.schema.declared.tasks or not all(map(_has_finished, others)):
             return
         for dealer in stuck:
-            error = diagnosis.stranded(partition, dealer.task)
+            if (error := diagnosis.stranded(partition, dealer.task)) is None:
+                continue
             for member in dealer.idle:
                 if wait := member.stop_asking():
                     wait.fail(error)

@@ -81,9 +81,11 @@ def of_places(partition: Partition) -> str:
     )
 
 
-def stranded(partition: Partition, task: Task) -> NotFound:
-    """The error for rows whose missing fields nobody is left to write."""
-    what, slots = lacking(partition, task)[0]
+def stranded(partition: Partition, task: Task) -> NotFound | None:
+    """The error for rows whose missing fields nobody is left to write, if any are missing."""
+    if not (missing := lacking(partition, task)):
+        return None
+    what, slots = missing[0]
     ids = partition.table.ids[slots].tolist()
     keys = partition.table.values("key", slots) or [None] * len(ids)
     return NotFound(

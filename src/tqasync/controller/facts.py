@@ -155,10 +155,14 @@ class Returned(TaskFact, frozen=True):
 
 
 class Retired(TaskFact, frozen=True):
-    """A step is over. If it was `undone`, a later step takes its number."""
+    """A step is over. If it was `undone`, a later step takes its number, unless it was `stale`.
+
+    Trainers count versions by steps, and the version that follows a stale step may be set already.
+    """
 
     step: int
     undone: bool = False
+    stale: bool = False
 
 
 class Dropped(TaskFact, frozen=True):

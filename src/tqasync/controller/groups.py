@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from tqasync.wire import GroupKey
 
 _REMEMBERED = 100_000
+_HOLLOW = 10_000
 
 
 @dataclass(slots=True, eq=False)
@@ -41,10 +42,13 @@ class Groups:
         self.dropped: OrderedDict[GroupKey, None] = OrderedDict()
         """Keys whose late rows are discarded. A forgotten one starts a group that never fills."""
 
+        self._hollow: OrderedDict[GroupKey, None] = OrderedDict()
+        """Incomplete ones of `sized` with no row left. The latest are kept for their late rows."""
+
         # The places that `groups_per_version` counts:
         self.waiting: set[Group] = set()  # in no step that has started
         self.started: set[Group] = set()  # in a step that started since the version last rose
-        self.last_id = last_id
+        self.first_id, self.last_id = last_id + 1, last_id
 
     @property
     def places_taken(self) -> int:
@@ -62,6 +66,8 @@ class Groups:
         return group
 
     def add_row(self, group: Group, id: int, version: int) -> None:
+        if not group.live and group.size:
+            self._hollow.pop(group.key, None)
         group.ids.append(id)
         group.live += 1
         group.oldest = version if group.oldest is None else min(group.oldest, version)
@@ -82,6 +88,7 @@ class Groups:
         self.dropped[key] = None
         if len(self.dropped) > _REMEMBERED:
             self.dropped.popitem(last=False)
+        self._hollow.pop(key, None)
         return self.sized.pop(key, None)
 
     def forget_keys(self) -> None:
@@ -89,6 +96,7 @@ class Groups:
             self.spoil(group)
         self.sized.clear()
         self.dropped.clear()
+        self._hollow.clear()
 
     def remove_rows(self, groups: Iterable[Group]) -> None:
         """One row of each of these has left the table."""
@@ -101,6 +109,10 @@ class Groups:
             self.waiting.discard(group)
             if self.sized.get(group.key) is group:
                 del self.sized[group.key]
+        elif not group.live and self.sized.get(group.key) is group:
+            self._hollow[group.key] = None
+            if len(self._hollow) > _HOLLOW:
+                self.spoil(self.sized.pop(self._hollow.popitem(last=False)[0]))
 
     def start(self, groups: set[Group]) -> None:
         self.waiting -= groups

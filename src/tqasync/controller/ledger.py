@@ -106,7 +106,7 @@ class Ledger:
                 self._form(partition, task, fact)
             case facts.Started():
                 step = task.steps[fact.step]
-                task.start(step)
+                task.start(step, partition.version)
                 if task.grouped:
                     groups = partition.groups
                     start = groups.start if partition.places else groups.vacate
@@ -117,7 +117,7 @@ class Ledger:
                 self._settle(partition, task, ids, fact.reason)
             case facts.Retired():
                 step = task.steps[fact.step]
-                task.retire(step, undone=fact.undone)
+                task.retire(step, frees_number=fact.undone and not fact.stale)
                 self.blobs.unpin(step.cells)
             case facts.Acked():
                 task.steps[fact.step].acked.add(fact.seat)
@@ -175,5 +175,7 @@ class Ledger:
             task.dropped[reason] += len(ids)
             if task.grouped:
                 partition.groups.vacate(partition.groups_at(slots))
+            elif reason in ("failed", "tail"):
+                partition.abandon(slots)
         task.mark(slots, SETTLED)
         partition.free_settled(slots)

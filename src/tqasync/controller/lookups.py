@@ -64,7 +64,7 @@ def locate(partition: Partition, request: wire.Locate) -> tuple[tuple[str, ...],
 def report(partition: Partition) -> PartitionStatus:
     unread = TaskStatus(dropped=+Counter(incomplete=partition.discarded))
     tasks = dict.fromkeys(partition.schema.declared.tasks, unread)
-    for task in partition.tasks.values():
+    for task in sorted(partition.tasks.values(), key=lambda it: it.key[2]):  # the last epoch wins
         ready, leased = task.count(READY), task.count(LEASED)
         dropped = task.dropped + Counter(incomplete=partition.discarded - task.spared)
         tasks[task.key[1]] = TaskStatus(ready, leased, task.done, dropped)

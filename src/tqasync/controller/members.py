@@ -93,6 +93,11 @@ class Member:
         steps = (lease.step for lease in self.leases.values())
         return any(not step.spent.isdisjoint(self.positions(step)) for step in steps)
 
+    @property
+    def stopped_by_fault(self) -> bool:
+        """Whether it has settled every step before one that it was refused."""
+        return bool(self.refused and not self.leases and self.queue and self.queue[0].fault)
+
     def may_take(self, rows: int) -> bool:
         limit = self.terms.max_unacked
         return limit is None or not self.unacked or self.unacked + rows <= limit

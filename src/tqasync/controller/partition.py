@@ -77,15 +77,16 @@ class Partition:
         encoded = self.table.values("tags", slots) or [None] * len(slots)
         return np.array([tags and needed <= msgpack.decode(tags).keys() for tags in encoded], bool)
 
-    def stale(self, slots: Slots) -> Mask:
-        """Which rows are too old, themselves or through the oldest row of their group."""
-        floor = self.oldest_allowed
-        if not floor:
-            return np.zeros(len(slots), bool)
+    def oldest_versions(self, slots: Slots) -> Ids:
+        """Each row's version, or that of the oldest row of its group."""
         versions = self.table.column("version", np.int64)[slots]
         if groups := self.table.values("group", slots):
-            versions = np.minimum(versions, [group.oldest if group else floor for group in groups])
-        return np.asarray(versions < floor)
+            pairs = zip(groups, versions.tolist(), strict=True)
+            return np.array([group.oldest if group else own for group, own in pairs], np.int64)
+        return versions
+
+    def stale(self, slots: Slots) -> Mask:
+        return self.oldest_versions(slots) < self.oldest_allowed
 
     def labels(self, slots: Slots) -> Labels:
         table = self.table
@@ -204,6 +205,12 @@ class Partition:
         for group in spoilt:
             self.groups.spoil(group)
         self.regroup(spoilt)
+
+    def abandon(self, slots: Slots) -> None:
+        """A task has given up on these rows, so their groups must not wait for what they lack."""
+        if groups := self.groups_at(slots):
+            self.table.column("abandoned", bool)[slots] = True
+            self.regroup(sorted(groups, key=lambda group: group.id))
 
     def drop(self, group: Group) -> None:
         """Remove a group's rows for every task, since its producer will make them again."""

@@ -53,7 +53,8 @@ class Rollouts:
         if claim:
             self._consumers.check(claim)
         line = (partition, "enter", claim.task if claim else None)
-        self._wait(session, request.id, request.timeout, line, attempt, explain)
+        give_back = partial(self._consumers.release, claim) if claim else None
+        self._wait(session, request.id, request.timeout, line, attempt, explain, give_back)
 
     def exit(self, session: Session, request: wire.Exit) -> None:
         """Complete a group and ack its prompt in one step; or drop it and give the prompt back."""
@@ -73,20 +74,14 @@ class Rollouts:
         finally:
             if not completed:
                 session.let_go(request.entry)
-                if claim:
-                    self._consumers.release(claim)
-
-    def part_with(self, session: Session) -> None:
-        """A dead producer's prompts go back, even those leased through another connection."""
-        for entry in list(session.holds):
-            _, _, claim = self._entered.get((session.id, entry), (None, None, None))
-            if claim:
-                self._consumers.release(claim)
 
     def _withdraw(self, session: Session, entry: int) -> None:
-        partition, group, _ = self._entered.pop((session.id, entry))
+        """Drop a group. Its prompt goes back, even one leased through another connection."""
+        partition, group, claim = self._entered.pop((session.id, entry))
         if self._ledger.partitions.get(partition.name) is partition:
             self._ledger.apply(facts.Exited(partition.name, group, complete=False))
+        if claim:
+            self._consumers.release(claim)
 
     # Versions
 
@@ -94,22 +89,24 @@ class Rollouts:
         partition = self._ledger.ensure(request.partition)
         if request.version > partition.version:
             self._ledger.apply(facts.Versioned(partition.name, request.version))
-        elif request.version < partition.version and not self._lags(session, partition):
+        elif request.version < partition.version and not self._lags(session, request):
             raise ConfigError(
                 f"{partition} is at version {partition.version}, and cannot go back to "
                 f"{request.version}: go on from there, or delete the partition first"
             )
 
-    def _lags(self, session: Session, partition: Partition) -> bool:
+    def _lags(self, session: Session, request: wire.SetVersion) -> bool:
         """Ranks have no barrier, so a slow one repeats versions that a fast one has passed.
 
         A loader's stream has a connection of its own, so a rank is known by its process.
         """
         return any(
-            member.queue and member.queue[0].number is not None
-            for dealer in self._consumers.dealers(partition.name)
+            step.number is not None and step.version <= request.version
+            for dealer in self._consumers.dealers(request.partition)
             for member in dealer.roster.members.values()
             if member.session.process == session.process
+            if member.queue and member.queue[0].number is not None
+            for step in dealer.task.steps.values()
         )
 
     def wait_version(self, session: Session, request: wire.WaitVersion) -> None:
@@ -152,11 +149,13 @@ class Rollouts:
         key: Hashable,
         attempt: Attempt,
         explain: Callable[[], str],
+        cancelled: Callable[[], None] | None = None,
     ) -> None:
         if key not in self._lines and (reply := attempt()):
             session.send(reply)
         else:
-            wait = Wait(session, id, timeout, explain, partial(self._dismiss, key, attempt))
+            withdraw = partial(self._dismiss, key, attempt)
+            wait = Wait(session, id, timeout, explain, withdraw, cancelled)
             self._lines.setdefault(key, {})[attempt] = wait
 
     def _dismiss(self, key: Hashable, attempt: Attempt) -> None:

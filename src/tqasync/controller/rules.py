@@ -211,6 +211,7 @@ class Controller:
             self.ledger.apply(facts.Cleared(partition.name, ids))
             for dealer in self._consumers.dealers(partition.name):
                 dealer.roster.retire_cleared()
+                dealer.roster.undo_cleared()
 
     def _delete(self, name: str) -> None:
         if name in self.ledger.partitions:
@@ -222,7 +223,6 @@ class Controller:
         del self._sessions[session.id]
         self.clock.cancel(session.expiry)
         self._consumers.part_with(session, lost)
-        self._rollouts.part_with(session)
         for request in list(session.holds):
             session.let_go(request)
         self.ledger.blobs.part_with(session.id)

@@ -108,8 +108,15 @@ class CheckedSampler:
     def select(self, task: Task, request: Request) -> Choice | None:
         """The next step and the rows to drop; None if the sampler has neither."""
         selection = self._call("select", request)
-        if selection is None:
-            return None
+        return None if selection is None else self._checked(task, selection, request.size)
+
+    def shed(self, task: Task) -> dict[str, Ids]:
+        """The rows that the sampler drops as soon as others come, by reason."""
+        dropped = self._call("shed") if hasattr(self.inner, "shed") else None
+        choice = None if dropped is None else self._checked(task, Selection(dropped=dropped), 0)
+        return choice.dropped if choice else {}
+
+    def _checked(self, task: Task, selection: object, size: int) -> Choice | None:
         if not isinstance(selection, Selection) or not isinstance(selection.dropped, Mapping):
             raise self.fault(f"returned {selection!r:.80}, not a Selection or None")
         ids = self._array(selection.ids, np.int64)
@@ -122,8 +129,8 @@ class CheckedSampler:
         count = len(ids) if sizes is None else len(sizes)
         if sizes is not None and (sum(sizes) != len(ids) or min(sizes, default=1) < 1):
             raise self.fault(f"cut {len(ids)} rows into groups of {sizes}")
-        if count > request.size:
-            raise self.fault(f"selected {count} for a step of {request.size}")
+        if count > size:
+            raise self.fault(f"selected {count} for a step of {size}")
 
         named = np.concatenate([ids, *dropped.values()]) if dropped else ids
         slots, found = self._table.search(named)
@@ -139,9 +146,9 @@ class CheckedSampler:
     def fault(self, what: str) -> TaskFault:
         return TaskFault(f"has failed: sampler {self._name!r} {what}")
 
-    def _call(self, method: str, argument: object) -> Any:
+    def _call(self, method: str, *arguments: object) -> Any:
         try:
-            return getattr(self.inner, method)(argument)
+            return getattr(self.inner, method)(*arguments)
         except (Exception, SystemExit) as error:
             raise self.fault(f"raised {error!r}") from error
 

@@ -81,7 +81,9 @@ class Session:
 class Wait:
     """A request that has no answer yet. It warns, and times out, with what it is waiting for."""
 
-    __slots__ = ("_deadline", "_explain", "_timer", "_withdraw", "request", "session", "since")
+    __slots__ = (
+        "_cancelled", "_deadline", "_explain", "_timer", "_withdraw", "request", "session", "since",
+    )  # fmt: skip
 
     def __init__(
         self,
@@ -90,13 +92,16 @@ class Wait:
         timeout: float | None,
         explain: Callable[[], str],
         withdraw: Callable[[], None],
+        cancelled: Callable[[], None] | None = None,
     ) -> None:
+        """`cancelled` follows `withdraw` if the caller has gone, and not after a timeout."""
         self.session = session
         self.request = request
         self.since = session.clock.now
         self._deadline = float("inf") if timeout is None else self.since + timeout
         self._explain = explain
         self._withdraw = withdraw
+        self._cancelled = cancelled
         self._arm(session.warn_after)
         session.holds[request] = self._cancel
 
@@ -117,6 +122,8 @@ class Wait:
 
     def _cancel(self) -> None:
         self._withdraw()
+        if self._cancelled:
+            self._cancelled()
         self.fail(Disconnected("the call was withdrawn, or its queue was closed"))
 
     def _arm(self, waited: float) -> None:

@@ -79,9 +79,11 @@ class Table:
         slots, found = self.search(ids)
         return slots[found]
 
-    def live(self, from_id: int = 0) -> Slots:
-        start = self.ids[: self.end].searchsorted(from_id)
-        return self.alive[start : self.end].nonzero()[0] + start
+    def live(self, first_id: int = 0, last_id: int | None = None) -> Slots:
+        ids = self.ids[: self.end]
+        start = ids.searchsorted(first_id)
+        stop = self.end if last_id is None else ids.searchsorted(last_id, "right")
+        return self.alive[start:stop].nonzero()[0] + start
 
     def cells_at(self, slots: Slots, names: Iterable[str]) -> Cells:
         return self.cells.take(slots, axis=0).take(self.indexes(names), axis=1)

@@ -40,6 +40,7 @@ class Step:
     totals: dict[str, int | float]
     fault: Failure | None
     number: int | None = None
+    version: int = 0  # the partition's, when the step started
     acked: set[Seat] = field(default_factory=set)
     spent: set[int] = field(default_factory=set)
     open: Mask = field(init=False)
@@ -163,17 +164,17 @@ class Task:
         self.steps[step.id] = self.unstarted[step.id] = step
         self.lanes.setdefault(step.lane, {})[step.id] = step
 
-    def start(self, step: Step) -> None:
+    def start(self, step: Step, version: int) -> None:
         del self.unstarted[step.id]
-        step.number = self._numbers_of(step).take()
+        step.number, step.version = self._numbers_of(step).take(), version
 
-    def retire(self, step: Step, *, undone: bool) -> None:
+    def retire(self, step: Step, *, frees_number: bool) -> None:
         del self.steps[step.id], self.lanes[step.lane][step.id]
         if not self.lanes[step.lane]:
             del self.lanes[step.lane]
         if step.number is None:
             del self.unstarted[step.id]
-        elif undone:
+        elif frees_number:
             self._numbers_of(step).give_back(step.number)
 
     def _numbers_of(self, step: Step) -> Numbers:

@@ -13,7 +13,7 @@ from tqasync.controller.consumers import Consumers
 from tqasync.controller.ledger import Ledger
 from tqasync.controller.partition import Partition
 from tqasync.controller.sessions import Session
-from tqasync.errors import ConfigError, Error, SchemaError, Sealed
+from tqasync.errors import ConfigError, Error, NotFound, SchemaError, Sealed
 from tqasync.protocols import Ids
 
 
@@ -38,6 +38,8 @@ class Writes:
                 self._discard(request)  # updating cleared rows does nothing
                 session.send(wire.Written(request.id, 0))
                 return
+            if isinstance(intent.grouping, int):
+                _check_not_deleted(self._ledger, intent.partition, intent.grouping)
             partition = self._ledger.ensure(intent.partition)
             overtaking = not reserved and self._admission.must_queue(intent)
             if not self._attempt(session, request, partition, reserved, overtaking):
@@ -127,6 +129,12 @@ def _targets(partition: Partition, intent: wire.Intent) -> Ids | None:
     if intent.keys is None or known.keys().isdisjoint(intent.keys):
         return None
     return np.array([known.get(key, facts.NEW) for key in intent.keys], np.int64)
+
+
+def _check_not_deleted(ledger: Ledger, name: str, group: int) -> None:
+    partition = ledger.partitions.get(name)
+    if partition is None or group < partition.groups.first_id:
+        raise NotFound(f"partition {name!r} was deleted, and this group with it")
 
 
 def _check_groups(partition: Partition, intent: wire.Intent, ids: Ids | None) -> None:

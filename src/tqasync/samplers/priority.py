@@ -4,6 +4,7 @@ import math
 from collections import OrderedDict
 from collections.abc import Mapping
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -82,12 +83,19 @@ class Priority:
     def remove(self, ids: Ids) -> None:
         self._retire([self._entries[id] for id in ids.tolist()])
 
+    def shed(self) -> dict[str, list[int]] | None:
+        """Evict the oldest rows beyond `max_size`."""
+        excess = len(self._entries) - (self._max_size or len(self._entries))
+        if excess <= 0:
+            return None
+        evicted = list(islice(self._entries.values(), excess))
+        self._retire(evicted)
+        return {"evicted": [entry.id for entry in evicted]}
+
     def select(self, request: Request) -> Selection | None:
         if self._rng is None:
             self._rng = np.random.default_rng([self._seed, request.epoch])
-        excess = len(self._entries) - (self._max_size or len(self._entries))
-        evicted = [entry for _, entry in zip(range(excess), self._entries.values(), strict=False)]
-        self._retire(evicted)
+        dropped = self.shed() or {}
 
         ids: list[int] = []
         kept: list[bool] = []
@@ -102,7 +110,6 @@ class Priority:
                 ids.append(entry.id)
                 kept.append(stays)
                 probabilities.append(probability)
-        dropped = {"evicted": [entry.id for entry in evicted]} if evicted else {}
         return Selection(ids, kept=kept, probabilities=probabilities, dropped=dropped)
 
     def _draw(self, count: int, rng: np.random.Generator) -> list[tuple[_Entry, float, bool]]:

@@ -4,7 +4,7 @@ import logging
 from contextlib import suppress
 
 import msgspec
-from aiohttp import WSMsgType, web
+from aiohttp import WSCloseCode, WSMsgType, web
 from msgspec import msgpack
 
 from tqasync import wire
@@ -23,6 +23,7 @@ def control_route(core: Core, welcome: wire.Welcome) -> web.RouteDef:
                 await converse(socket)
             except msgspec.DecodeError as error:
                 logger.warning("closed a connection from %s: %s", request.remote, error)
+                await socket.close(code=WSCloseCode.UNSUPPORTED_DATA)  # so that it is not resent
         return socket
 
     async def converse(socket: web.WebSocketResponse) -> None:

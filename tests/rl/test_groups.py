@@ -163,7 +163,7 @@ async def test_a_group_that_keeps_coming_back_is_dropped_whole(tq):
 
 async def test_rows_in_no_group_cannot_be_sampled_as_groups(tq):
     meta = await tq.put("train", {"x": [0]})
-    with pytest.raises(ConfigError, match="are in none") as caught:
+    with pytest.raises(ConfigError, match="no group has id 0") as caught:
         await take(groups(tq))
     assert caught.value.ids == meta.ids
 

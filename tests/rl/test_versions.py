@@ -125,7 +125,7 @@ async def test_a_step_that_a_restart_resumes_is_judged_again_when_it_is_yielded(
     await tq.set_version("train", 1)
     await tq.put("train", {"x": [2]})
     batch, meta = await anext(restarted)
-    assert (batch["x"].tolist(), meta.step) == ([2], 1)
+    assert (batch["x"].tolist(), meta.step) == ([2], 2)  # the stale step keeps its number
     assert await books(tq) == (1, {"stale": 1})
 
 

@@ -5,13 +5,14 @@ from itertools import chain
 import numpy as np
 
 from tqasync.controller import facts
+from tqasync.controller.ages import Ages
 from tqasync.controller.groups import Group
 from tqasync.controller.ledger import Ledger
 from tqasync.controller.partition import Partition
 from tqasync.controller.sampling import CheckedSampler, TaskFault
 from tqasync.controller.table import Mask, Slots
 from tqasync.controller.task import LEASED, READY, SETTLED, WAITING, News, Task
-from tqasync.phrases import show_rows
+from tqasync.phrases import show_rows, some
 from tqasync.protocols import Ids
 from tqasync.schema import show_field
 
@@ -31,6 +32,7 @@ class Pool:
         self._task = task
         self._unseen = 0  # the first id that has not been looked at
         self._floor = 0
+        self._ages: Ages | None = None  # kept only under `max_staleness`
         self.sampler = sampler
         self.fields: tuple[str, ...] | None = None
         task.news = News()
@@ -49,14 +51,14 @@ class Pool:
             self._resolve()
         if news.removed:
             self.sampler.remove(_drain(news.removed))
-        if spoilt := self._floor != self._partition.oldest_allowed:
-            self._floor = self._partition.oldest_allowed
-            self._drop_stale(table.ids[table.live()])
+        spoilt = self._follow_version()
+        grown = bool(news.returned or news.updated or news.regrouped)
         if news.retagged:
             slots = table.slots_of(np.unique(_drain(news.retagged)))
             self.sampler.retag(slots[task.states[slots] == READY])
         if news.returned:
             ids = _drain(news.returned)
+            ids = ids[ids < self._unseen]  # the others are new to this sampler
             self._consider(_in_order(ids), returned=True)
             if task.replays:
                 self._refund(ids)
@@ -67,14 +69,27 @@ class Pool:
         if self._unseen < self._ledger.next_row:
             ids, self._unseen = table.ids[table.live(self._unseen)], self._ledger.next_row
             self._consider(ids)
+            grown |= bool(len(ids))
         if news.regrouped:
             groups, news.regrouped = list(news.regrouped), {}
-            if old := [it for it in groups if it.oldest is not None and it.oldest < self._floor]:
-                self._drop_stale(_rows_of(old))
+            spoilt |= self._drop_stale_groups(groups) or any(group.broken for group in groups)
             if task.grouped:
                 self._consider_groups(groups)
-            spoilt |= bool(old) or any(group.broken for group in groups)
+        for reason, ids in self.sampler.shed(task).items() if grown else ():
+            self._ledger.apply(facts.Dropped(task.key, ids, reason))
         return spoilt
+
+    def _follow_version(self) -> bool:
+        """Drop the rows that a later version has made stale. Says whether there is one."""
+        table, floor = self._table, self._partition.oldest_allowed
+        risen, self._floor = floor != self._floor, floor
+        if self._ages is not None:
+            for first, last in list(self._ages.take_below(floor)):
+                self._drop_stale(table.ids[table.live(first, last)])
+        elif self._partition.schema.declared.max_staleness is not None:
+            self._ages = Ages()
+            self._drop_stale(table.ids[table.live(0, self._unseen - 1)])
+        return risen
 
     def _resolve(self) -> None:
         self.fields = self._partition.resolve(self._task.plan.fields)
@@ -83,10 +98,12 @@ class Pool:
             balance = self._task.plan.balance
             if balance and (problem := unbalanced(self._partition, balance)):
                 raise TaskFault(problem)
+            if balance and balance not in self.fields:
+                known = some(map(show_field, self.fields), len(self.fields))
+                raise TaskFault(f"cannot balance by {show_field(balance)}: it reads only {known}")
 
     def _consider(self, ids: Ids, *, returned: bool = False) -> None:
-        if self._floor:
-            self._drop_stale(ids)
+        self._drop_stale(ids)
         slots = self._table.slots_of(ids)
         slots = slots[self._task.states[slots] == WAITING]
         if not self._task.grouped:
@@ -96,7 +113,7 @@ class Pool:
         if None in groups:
             loose = self._table.ids[slots[[group is None for group in groups]]].tolist()
             raise TaskFault(
-                f"samples whole groups, but {show_rows(loose, [None] * len(loose))} are in none: "
+                f"samples whole groups, but no group has {show_rows(loose, [None] * len(loose))}: "
                 "put rows with groups= or through tq.group, and clear these",
                 ids=loose,
             )
@@ -115,11 +132,11 @@ class Pool:
 
         slots, found = self._table.search(ids)
         states = self._task.states[slots]
-        intact = all_in_group(found & (states != SETTLED))
+        whole = self._is_whole(slots)
+        hopeless = ~whole & self._table.column("abandoned", bool)[slots]
+        intact = all_in_group(found & (states != SETTLED) & ~hopeless)
         intact &= np.repeat([not group.broken for group in groups], sizes)
-        self._admit(
-            slots[intact & all_in_group((states == WAITING) & self._is_whole(slots))], returned
-        )
+        self._admit(slots[intact & all_in_group((states == WAITING) & whole)], returned)
         self._drop(slots[found & ~intact], "incomplete")
 
     def _is_whole(self, slots: Slots) -> Mask:
@@ -140,9 +157,30 @@ class Pool:
         self.sampler.add(slots[self._task.states[slots] == READY], returned=True)
 
     def _drop_stale(self, ids: Ids) -> None:
+        """Drop those of these rows that are stale, and note when the others will be."""
+        if self._ages is None or not len(ids):
+            return
         slots = self._table.slots_of(ids)
         slots = slots[self._task.states[slots] < LEASED]
-        self._drop(slots[self._partition.stale(slots)], "stale")
+        versions = self._partition.oldest_versions(slots)
+        stale = versions < self._floor
+        self._ages.note(self._table.ids[slots[~stale]], versions[~stale])
+        self._drop(slots[stale], "stale")
+
+    def _drop_stale_groups(self, groups: list[Group]) -> bool:
+        """The same for groups, which one row can make older. Says whether any was stale."""
+        if self._ages is None:
+            return False
+        stale = []
+        for group in groups:
+            if group.oldest is None:
+                continue
+            if group.oldest < self._floor:
+                stale.append(group)
+            else:
+                self._ages.note_span(group.oldest, group.ids[0], group.ids[-1])
+        self._drop_stale(_rows_of(stale))
+        return bool(stale)
 
     def _drop(self, slots: Slots, reason: str) -> None:
         states, ids = self._task.states[slots], self._table.ids[slots]

@@ -7,7 +7,8 @@
 3. When such a member is lost, its lane breaks: the others are evicted and partial acks are void.
    Lockstep steps then wait for the next members as they are; other steps are undone.
 4. A member that leaves with rows in hand may have been stopped by `break` or by an exception. It
-   counts as lost once its process dies or fails, or another process comes back to its lane.
+   counts as lost once its process dies or fails, another process comes back to its lane, or
+   anyone comes back to a lockstep lane that all have left before its end.
 """
 
 from collections import deque
@@ -80,15 +81,22 @@ class Roster:
             return
         if holder.attached:
             self._break(holder, "was replaced by a newcomer with the same rank")
-        elif holder.session.process != session.process:
+        elif holder.session.process != session.process or self._is_deserted(lane):
             for other in lane.holders.values():
                 if other.session.expiry if other.attached else other.leases:
                     self._break(other, "stopped in the middle of a step, and the job restarted")
                     return
 
+    def _is_deserted(self, lane: Lane) -> bool:
+        """Whether all lockstep ranks have left before their end, and so will all come back."""
+        left = [it for it in lane.holders.values() if not it.attached and not it.ended]
+        return self.task.plan.lockstep and len(left) == lane.seats
+
     def leave(self, member: Member, lost: str | None = None) -> None:
         """Detach a member. `lost` says what happened to it, unless it left in good order."""
         lane = member.lane
+        if member.stopped_by_fault:  # its peers go on to the same step, and raise there
+            lost = None
         self._detach(member)
         if lane.seats is None:
             self.retire_cleared()
@@ -96,6 +104,7 @@ class Roster:
             self._break(member, lost or "left with a step partly consumed")
         elif not lane.members and not self.task.plan.lockstep:
             self.undo([step for step in self.task.steps_in(lane.name) if not step.acked])
+        self.undo_cleared()
 
     def part_with(self, session: Session, lost: str | None) -> None:
         """The session is over."""
@@ -159,6 +168,9 @@ class Roster:
     def _is_spoilt(self, step: Step) -> bool:
         if self.task.grouped and any(group and group.broken for group in step.groups or ()):
             return True
+        return self._is_stale(step)
+
+    def _is_stale(self, step: Step) -> bool:
         floor = self._partition.oldest_allowed
         if min(step.labels.versions or [0]) < floor:
             return True
@@ -170,6 +182,12 @@ class Roster:
         steps = list(dropwhile(lambda step: not self._is_spoilt(step), ahead))
         self.undo(steps)
         return bool(steps)
+
+    def undo_cleared(self) -> None:
+        """Steps that were prefetched for ranks who have all left must not pin cleared rows."""
+        if self.task.plan.lockstep and not self.members:
+            ahead, table = self.task.unstarted.values(), self.task.table
+            self.undo(list(dropwhile(lambda step: table.search(step.ids)[1].all(), ahead)))
 
     def undo_draws(self) -> None:
         """A draw that comes back is refunded to its row, whose last draw may be in a later step."""
@@ -209,7 +227,10 @@ class Roster:
         if lease := member.leases.get(step):
             chosen = lease.pending.intersection(positions)
             if member.lane.seats:
-                back = self._with_their_groups(lease.step, chosen) - lease.step.spent
+                rows = self._with_their_groups(lease.step, chosen)
+                back, chosen = rows - lease.step.spent, chosen | (rows & lease.pending)
+                if spent := rows - back:  # the rest of their group must not wait for them
+                    self._ledger.apply(facts.Finished(self.task.key, step, sorted(spent)))
                 self._bounce(lease.step, back)
                 self._ledger.apply(facts.Returned(self.task.key, step, sorted(back)))
                 if back and member.lane.closed and not self._rowwise:
@@ -264,10 +285,11 @@ class Roster:
                     member.session.send(wire.Revoke(member.stream, step.id))
                 member.queue.remove(step)
                 self.stir(member)
+            stale = step.number is not None and self._is_stale(step)
             if step.spent:
                 self._ledger.apply(facts.Finished(key, step.id, sorted(step.spent)))
             self._ledger.apply(facts.Returned(key, step.id))
-            self._ledger.apply(facts.Retired(key, step.id, undone=True))
+            self._ledger.apply(facts.Retired(key, step.id, undone=True, stale=stale))
 
     def retire_cleared(self, steps: Iterable[Step] | None = None) -> None:
         """Under `replicas=None`, end the steps whose rows are gone and that nobody is reading."""

@@ -185,3 +185,15 @@ async def test_a_unit_needs_the_token_a_queue_in_memory_and_a_controller(tmp_pat
             await attach(address)
     with pytest.raises(tqasync.Disconnected, match="no controller answers"):
         await attach(address)
+
+
+async def test_rows_that_lack_a_nested_field_do_not_stop_a_controller_with_units(tq):
+    x = rows(range(2))["x"]
+    async with unit_for(tq), tq.stream("p", task="t", fields=["a"], batch_size=4) as batches:
+        await tq.put("p", {("a", "x"): x})
+        await tq.put("p", {("a", "x"): x, ("a", "y"): x})
+        await tq.put("p", {("a", "x"): x})
+        await tq.seal("p")
+        with suppress(tqasync.NotFound, tqasync.SchemaError, StopAsyncIteration):
+            await anext(batches)
+        assert (await tq.status()).partitions["p"].rows == 6

@@ -41,7 +41,8 @@ def _holdings(partition: Partition, plan: Plan, ids: Ids) -> Iterator[Counter[st
     for row in cells.tolist():
         held: Counter[str] = Counter()
         for cell, width in zip(row, widths, strict=True):
-            held[units[cell[BLOB]]] += cell[SIZE] * width
+            if cell[BLOB] in units:  # a row may lack a field that came under its prefix later
+                held[units[cell[BLOB]]] += cell[SIZE] * width
         yield held
 
 

@@ -1,11 +1,15 @@
 """Finds backends and samplers through entry points. Only the one asked for is imported."""
 
+import asyncio
+import logging
 from collections.abc import Iterable, Mapping
 from importlib.metadata import entry_points
 from typing import Any
 
 from tqasync.errors import ConfigError
 from tqasync.protocols import SamplerFactory, Site, Storage, StorageFactory
+
+logger = logging.getLogger(__name__)
 
 BACKENDS = "tqasync.backends"
 SAMPLERS = "tqasync.samplers"
@@ -15,12 +19,19 @@ def scheme_of(url: str) -> str:
     return url.partition("://")[0].lower()
 
 
-async def open_storage(site: Site) -> Storage:
+async def open_storage(site: Site, warn_after: float | None = None) -> Storage:
     scheme = scheme_of(site.url)
     if scheme not in entry_points(group=BACKENDS).names and _fsspec_knows(scheme):
         scheme = "file"
     factory: StorageFactory = _load(BACKENDS, "storage scheme", scheme)
-    return await factory(site)
+    if warn_after is None:
+        return await factory(site)
+    text = f"waiting for {warn_after:.3g} s for the {scheme_of(site.url)}:// storage to open"
+    warning = asyncio.get_running_loop().call_later(warn_after, logger.warning, text)
+    try:
+        return await factory(site)
+    finally:
+        warning.cancel()
 
 
 def find_sampler(name: str, given: Mapping[str, SamplerFactory]) -> SamplerFactory:

@@ -3,6 +3,7 @@
 import os
 from typing import Annotated, Any, Self
 
+from msgspec import msgpack
 from pydantic import BeforeValidator, Field, SecretStr, ValidationError
 from pydantic_settings import BaseSettings, SettingsConfigDict, SettingsError
 
@@ -19,13 +20,25 @@ def _as_url(location: Any) -> Any:
         location = os.fspath(location)
     if not isinstance(location, str):
         return location
+    if "://" not in location and ":" in location.partition("/")[0]:
+        raise ValueError(
+            "this is no URL, and unlikely to be a folder: give a string that starts with a scheme "
+            "and '://', as in redis://host:port, or start a folder's name with './'"
+        )
     path = location.removeprefix("file://")
     return location if "://" in path else f"file://{os.path.abspath(os.path.expanduser(path))}"
+
+
+def _paths_as_text(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {name: _paths_as_text(item) for name, item in value.items()}
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
 Size = Annotated[int, BeforeValidator(parse_size)]
 Seconds = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 Location = Annotated[str, BeforeValidator(_as_url)]
+Options = Annotated[dict[str, Any], BeforeValidator(_paths_as_text)]
 
 
 class Settings(BaseSettings):
@@ -51,7 +64,7 @@ class Settings(BaseSettings):
     reconnect_timeout: Seconds = 3.0
 
     # Both
-    storage_options: dict[str, Any] = Field(default_factory=dict, repr=False)
+    storage_options: Options = Field(default_factory=dict, repr=False)
     shared_memory: bool = True
     warn_after: Seconds = Field(30.0, gt=0)
 
@@ -67,6 +80,17 @@ class Settings(BaseSettings):
         if self.spill.lower().startswith("memory://"):
             raise ConfigError("`spill` must be outside memory: give a path, redis:// or s3://")
         return self.spill_capacity or _NO_LIMIT
+
+    def check_sendable(self) -> None:
+        """A controller sends its `storage_options` to every client."""
+        for name, value in self.storage_options.items():
+            try:
+                msgpack.encode(value)
+            except (TypeError, ValueError, OverflowError):
+                raise ConfigError(
+                    f"storage option {name!r} cannot be sent to the queue's clients: "
+                    "use only strings, bytes, numbers, paths, lists and dicts"
+                ) from None
 
     def controller(self) -> Address:
         """The address to connect to, with `token` if it has none of its own."""

@@ -8,7 +8,14 @@ from urllib.parse import unquote, unquote_plus
 from tqasync.protocols import Site
 
 # Greedy, so that a password with an unescaped "/", "?" or "@" is still caught whole.
-_PASSWORD = re.compile(r"(?<=://)([^:/]*):(.*)@", re.DOTALL)
+_PASSWORD = re.compile(
+    r"""(?<=://)
+    (?: ([^:/@]*:)                                      # after a user
+      | (?=[^/]*@)                                      # or in the user's place
+      | (?<=redis://) | (?<=rediss://) | (?<=cluster://)  # where no path has an "@"
+    ) (.*)@""",
+    re.DOTALL | re.VERBOSE,
+)
 _SECRET_NAME = re.compile(r"pass|secret|token|key$|sig|credential|connection_string", re.IGNORECASE)
 
 
@@ -16,7 +23,7 @@ class Place:
     """Prints as the site's URL, and cleans what other libraries say about it."""
 
     def __init__(self, site: Site) -> None:
-        self._shown = _PASSWORD.sub(r"\1:***@", site.url).partition("?")[0]
+        self._shown = _PASSWORD.sub(r"\1***@", site.url).partition("?")[0]
         secrets = {*_url_secrets(site.url), *_option_secrets(site.options)} - {""}
         self._secrets = sorted(secrets, key=len, reverse=True)
 
@@ -47,3 +54,5 @@ def _option_secrets(options: Mapping[str, Any]) -> Iterator[str]:
             yield from _option_secrets(value)
         elif _SECRET_NAME.search(str(name)) and isinstance(value, str | bytes):
             yield value if isinstance(value, str) else value.decode(errors="replace")
+        elif isinstance(value, str):
+            yield from _url_secrets(value)

@@ -5,7 +5,12 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
-from botocore.exceptions import NoCredentialsError, ParamValidationError, PartialCredentialsError
+from botocore.exceptions import (
+    HTTPClientError,
+    NoCredentialsError,
+    ParamValidationError,
+    PartialCredentialsError,
+)
 from s3fs import S3FileSystem
 
 from tqasync.backends._common import patience
@@ -25,8 +30,10 @@ class S3Folder:
         self._place = Place(site)
         self._options = {k: v for k, v in site.options.items() if k != patience.OPTION}
         root = site.url.partition("://")[2]
-        self._path = layout.folder_of(root, site.queue)
-        self._bucket, _, self._key = self._path.partition("/")
+        self._bucket, *segments = layout.folder_of(root, site.queue).split("/")
+        # Servers disagree on what an empty segment means, some even from one request to the next.
+        self._key = "/".join(filter(None, segments))
+        self._path = f"{self._bucket}/{self._key}"
         if not self._bucket or ":" in self._bucket or "?" in root:
             raise ConfigError(
                 f"{self._place} must have the form s3://bucket/path: credentials and the endpoint "
@@ -97,6 +104,11 @@ class S3Folder:
             )
         if isinstance(cause, ParamValidationError):
             return ConfigError(f"cannot use {self._place} ({said}): check the bucket's name")
+        if isinstance(cause, HTTPClientError) and isinstance(cause.kwargs.get("error"), ValueError):
+            return ConfigError(
+                f"cannot make a request to {self._place} ({said}): check 'endpoint_url', 'key' and "
+                "'token' in storage_options"
+            )
         if _code(cause) in _NO_ROOM:
             return Full(f"{self._place} is full ({said}): raise its quota, or lower the capacity")
         return faults.diagnose(self._place, cause)

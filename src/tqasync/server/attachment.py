@@ -31,38 +31,76 @@ class Attachment:
 async def run_unit(controller: Address, settings: Settings) -> AsyncIterator[Attachment]:
     async with AsyncExitStack() as stack:
         session = await stack.enter_async_context(http.open_session(settings.connect_timeout))
-        websocket = await _dial(session, controller, settings.connect_timeout)
+        websocket = await _dial(session, controller, "/attach", settings.connect_timeout)
         sock, address = bind(_facing(websocket, settings), controller.token)
         stack.enter_context(sock)
         server = UnitServer(address, settings)
         stack.push_async_callback(server.aclose)
         await stack.enter_async_context(serving(sock, address, server.routes()))
-        tasks = Tasks()
+        tasks, tie = Tasks(), _Tie(session, controller, websocket, server.info)
         stack.push_async_callback(tasks.cancel)
         # The controller hears first, so that clients stop coming before the memory goes.
-        stack.push_async_callback(websocket.close)
+        stack.push_async_callback(tie.aclose)
+        await tie.introduce()
+        yield Attachment(server.info, tasks.start(tie.hold(settings.reconnect_timeout)))
 
-        with suppress(ConnectionError):  # the answer will say so
-            await websocket.send_bytes(msgpack.encode(server.info))
-        answer = await websocket.receive()
-        if answer.type is not aiohttp.WSMsgType.BINARY:
-            raise Disconnected(f"the controller at {controller} has stopped")
-        if refusal := msgpack.decode(answer.data, type=wire.Failure | None):
+
+@dataclass
+class _Tie:
+    """A unit's socket to its controller, which is replaced when it is cut."""
+
+    session: aiohttp.ClientSession
+    controller: Address
+    websocket: aiohttp.ClientWebSocketResponse
+    unit: UnitInfo
+    leaving: bool = False
+
+    async def introduce(self) -> None:
+        if refusal := await self._greet():
             raise refusal.error()
 
-        async def until_the_end() -> bool:
-            return (await websocket.receive()).type is aiohttp.WSMsgType.CLOSE
+    async def hold(self, patience: float) -> bool:
+        """Until the controller is gone; True if it said so."""
+        while (await self.websocket.receive()).type is not aiohttp.WSMsgType.CLOSE:
+            if self.leaving or not await self._resume(patience):
+                return False
+        return True
 
-        yield Attachment(server.info, tasks.start(until_the_end()))
+    async def aclose(self) -> None:
+        self.leaving = True
+        await self.websocket.close()
+
+    async def _greet(self) -> wire.Failure | None:
+        with suppress(ConnectionError):  # the answer will say so
+            await self.websocket.send_bytes(msgpack.encode(self.unit))
+        answer = await self.websocket.receive()
+        if answer.type is not aiohttp.WSMsgType.BINARY:
+            raise Disconnected(f"the controller at {self.controller} has stopped")
+        refusal: wire.Failure | None = msgpack.decode(answer.data, type=wire.Failure | None)
+        return refusal
+
+    async def _resume(self, patience: float) -> bool:
+        pause = 0.02
+        with suppress(TimeoutError, Unauthorized, ConfigError):
+            async with asyncio.timeout(patience):
+                while True:
+                    await self.websocket.close()
+                    with suppress(Disconnected):
+                        path = "/attach?resume=1"
+                        self.websocket = await _dial(self.session, self.controller, path, patience)
+                        return await self._greet() is None
+                    await asyncio.sleep(pause)
+                    pause = min(2 * pause, 0.5)
+        return False
 
 
 async def _dial(
-    session: aiohttp.ClientSession, controller: Address, timeout: float
+    session: aiohttp.ClientSession, controller: Address, path: str, timeout: float
 ) -> aiohttp.ClientWebSocketResponse:
     try:
         async with asyncio.timeout(timeout):
             return await session.ws_connect(
-                controller.url("/attach"),
+                controller.url(path),
                 headers=controller.headers,
                 timeout=aiohttp.ClientWSTimeout(ws_close=timeout),
             )

@@ -1,14 +1,14 @@
-"""The controller's list of storage units. A unit is attached for as long as its socket is open."""
+"""The controller's list of storage units. A unit whose socket is cut has a grace to return."""
 
 import asyncio
 import logging
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
 
-from aiohttp import WSMsgType, web
+from aiohttp import ClientSession, WSMsgType, web
 from msgspec import msgpack
 
-from tqasync import http, wire
+from tqasync import wire
 from tqasync.address import Address
 from tqasync.backends.memory.protocol import Listing, UnitInfo
 from tqasync.backends.memory.remote import RemoteLink
@@ -20,10 +20,22 @@ from tqasync.errors import ConfigError, Disconnected, Error
 logger = logging.getLogger(__name__)
 
 _REACH_SECONDS = 5
+_KNOCK_PAUSE = 0.1
 
 
 class Registry:
-    def __init__(self, own: UnitInfo, core: Core, sweepers: Sweepers, token: str) -> None:
+    def __init__(
+        self,
+        own: UnitInfo,
+        core: Core,
+        sweepers: Sweepers,
+        session: ClientSession,
+        token: str,
+        grace: float,
+    ) -> None:
+        self._session = session
+        self._grace = grace
+        self._attached: dict[str, web.WebSocketResponse] = {}  # each unit's latest socket
         self._core = core
         self._sweepers = sweepers
         self._token = token
@@ -73,13 +85,19 @@ class Registry:
             return socket
         unit = msgpack.decode(first.data, type=UnitInfo)
         address = Address(unit.host, unit.port, self._token)
-        with suppress(ConnectionError):
-            async with http.open_session(_REACH_SECONDS) as session:
-                link = RemoteLink(session, address, writer="")
-                if refusal := await self._objection(unit, link, address):
-                    await socket.send_bytes(msgpack.encode(wire.Failure.of(refusal)))
-                else:
-                    await self._keep(unit, link, socket)
+        link = RemoteLink(self._session, address, writer="")
+        refusal: Error | None = None
+        if "resume" not in request.query:
+            if not (refusal := await self._objection(unit, link, address)):
+                self._sweepers.add(unit.id, link)
+                self._publish([*self._listing.units, unit])
+        elif unit.id not in self._attached or self._core.stopped.done():
+            refusal = Disconnected("the unit was cut off for longer than the controller's `grace`")
+        if refusal:
+            with suppress(ConnectionError):
+                await socket.send_bytes(msgpack.encode(wire.Failure.of(refusal)))
+        else:
+            await self._keep(unit, socket)
         return socket
 
     async def _objection(self, unit: UnitInfo, link: RemoteLink, address: Address) -> Error | None:
@@ -95,30 +113,54 @@ class Registry:
             "--advertise-host an address that every host of the queue can reach"
         )
 
-    async def _keep(self, unit: UnitInfo, link: RemoteLink, socket: web.WebSocketResponse) -> None:
-        self._sweepers.add(unit.id, link)
-        self._publish([*self._listing.units, unit])
+    async def _keep(self, unit: UnitInfo, socket: web.WebSocketResponse) -> None:
+        self._attached[unit.id] = socket
         try:
-            await socket.send_bytes(msgpack.encode(None))
-            await self._until_closed(socket)
+            with suppress(ConnectionError):
+                await socket.send_bytes(msgpack.encode(None))
+            if not await self._until_closed(socket) and not self._core.stopped.done():
+                dead = self._sockets.start(_until_dead(unit))
+                await asyncio.wait([dead], timeout=self._grace)
+                dead.cancel()
         finally:
-            self._publish([it for it in self._listing.units if it is not unit])
-            if not self._core.stopped.done():
-                logger.warning(
-                    "storage unit %s at %s has left; any rows that it held are lost",
-                    *(unit.id, Address(unit.host, unit.port, "").endpoint),
-                )
-            await self._sweepers.forget(unit.id)
+            if self._attached.get(unit.id) is socket:
+                await self._drop(unit)
 
-    async def _until_closed(self, socket: web.WebSocketResponse) -> None:
-        """The other end says nothing more, so whatever comes is the end."""
-        await asyncio.wait([self._sockets.start(socket.receive())])
+    async def _drop(self, unit: UnitInfo) -> None:
+        del self._attached[unit.id]
+        self._publish([it for it in self._listing.units if it.id != unit.id])
+        if not self._core.stopped.done():
+            logger.warning(
+                "storage unit %s at %s has left; any rows that it held are lost",
+                *(unit.id, Address(unit.host, unit.port, "").endpoint),
+            )
+        await self._sweepers.forget(unit.id)
+
+    async def _until_closed(self, socket: web.WebSocketResponse) -> bool:
+        """The other end says nothing more, so whatever comes is the end: False if it was a cut."""
+        end = self._sockets.start(socket.receive())
+        await asyncio.wait([end])
+        return end.cancelled() or end.result().type is WSMsgType.CLOSE
 
     def _publish(self, units: Sequence[UnitInfo]) -> None:
         self._listing = Listing(self._listing.version + 1, list(units))
         self._core.set_units({unit.id: unit.capacity for unit in units[1:]})
         for changed in self._followers:
             changed.set()
+
+
+async def _until_dead(unit: UnitInfo) -> None:
+    """Ends a killed unit's grace, during which clients would go on writing to its memory."""
+    while True:
+        try:
+            reader, writer = await asyncio.open_connection(unit.host, unit.port)
+            with closing(writer):
+                await reader.read()
+        except ConnectionRefusedError:
+            return
+        except OSError:
+            pass
+        await asyncio.sleep(_KNOCK_PAUSE)
 
 
 async def no_units(request: web.Request) -> web.Response:

@@ -4,11 +4,11 @@ import asyncio
 import secrets
 from collections.abc import AsyncIterator, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from aiohttp import web
 
-from tqasync import plugins, wire
+from tqasync import http, plugins, wire
 from tqasync.address import Address
 from tqasync.backends.memory.spill import SPILL, Spill
 from tqasync.controller.core import Core
@@ -36,6 +36,7 @@ class Service:
 async def run_service(
     settings: Settings, samplers: Mapping[str, SamplerFactory]
 ) -> AsyncIterator[Service]:
+    settings.check_sendable()
     token = settings.token.get_secret_value() if settings.token else secrets.token_urlsafe(24)
     queue = secrets.token_hex(8)
     rules = Controller(
@@ -64,13 +65,15 @@ async def run_service(
         if plugins.scheme_of(settings.storage) == "memory":
             unit = UnitServer(address, settings)
             sweepers.add(unit.info.id, unit)
-            registry = Registry(unit.info, core, sweepers, token)
+            session = await stack.enter_async_context(http.open_session(settings.connect_timeout))
+            registry = Registry(unit.info, core, sweepers, session, token, settings.grace)
             routes += [*unit.routes(), *registry.routes()]
         else:
-            sweepers.add(Sweepers.EVERYTHING, await plugins.open_storage(site))
+            sweepers.add(Sweepers.EVERYTHING, await plugins.open_storage(site, settings.warn_after))
             routes.append(web.get("/attach", no_units))
         if settings.spill:
-            sweepers.add(SPILL, await Spill.open(site, settings.spill, settings.storage_options))
+            beyond = replace(site, url=settings.spill)
+            sweepers.add(SPILL, Spill(await plugins.open_storage(beyond, settings.warn_after)))
 
         await stack.enter_async_context(serving(sock, address, routes))
         if registry:

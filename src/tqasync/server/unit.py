@@ -1,6 +1,7 @@
 """A storage unit as a server: shared memory for its host, and HTTP for everyone else."""
 
 import asyncio
+from collections import OrderedDict
 from collections.abc import Sequence
 from contextlib import suppress
 
@@ -16,12 +17,15 @@ from tqasync.server.lender import Lender
 from tqasync.settings import Settings
 from tqasync.wire import VERSION
 
+_REMEMBERED_UPLOADS = 4096
+
 
 class UnitServer:
     def __init__(self, address: Address, settings: Settings) -> None:
         self._unit = Unit(settings.capacity)
         self._lender = Lender(self._unit, address.token)
         self._uploads: dict[asyncio.Event, str] = {}  # the end of each, and its writer
+        self._landed: OrderedDict[str, Place] = OrderedDict()  # by the key of the upload
         if settings.shared_memory:
             self._lender.start()
         self.info = UnitInfo(
@@ -76,7 +80,16 @@ class UnitServer:
             del self._uploads[over]
             over.set()
         self._unit.credit(place, writer)
-        return web.Response(text=str(place))
+        return web.Response(text=str(self._once(request.query.get("key"), place)))
+
+    def _once(self, key: str | None, place: Place) -> Place:
+        """A writer that missed the answer uploads again, and is given the blob that it has."""
+        first = self._landed.setdefault(key, place) if key else place
+        if first != place:
+            self._unit.free(place)
+        if len(self._landed) > _REMEMBERED_UPLOADS:
+            self._landed.popitem(last=False)
+        return first
 
     async def _get(self, request: web.Request) -> web.StreamResponse:
         arena = self._unit.arena

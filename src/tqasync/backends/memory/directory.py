@@ -2,9 +2,8 @@
 
 import asyncio
 import random
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
-from typing import TypeVar
 
 import aiohttp
 from msgspec import msgpack
@@ -13,16 +12,13 @@ from tqasync import http
 from tqasync.address import Address
 from tqasync.backends.memory.local import LocalLink
 from tqasync.backends.memory.protocol import Listing, UnitInfo
-from tqasync.backends.memory.remote import RemoteLink
+from tqasync.backends.memory.remote import PAUSES, RemoteLink, patiently
 from tqasync.background import Tasks
 from tqasync.errors import DataLost, Disconnected
 from tqasync.gate import Gate
 from tqasync.protocols import Read, Site
 
-T = TypeVar("T")
-
-# A dead unit is reported gone within these pauses, and a short outage is over.
-_PAUSES = (0.05, 0.25, 1.0, 2.0)
+_LONGEST_PAUSE = 0.5
 
 
 class Route:
@@ -36,6 +32,9 @@ class Route:
 
     async def put(self, buffers: Sequence[memoryview], overdraw: bool) -> str:
         return await self._link.put(buffers, overdraw)
+
+    def put_now(self, buffers: Sequence[memoryview]) -> str | None:
+        return self._link.put_now(buffers) if isinstance(self._link, LocalLink) else None
 
     async def get(self, reads: Sequence[Read]) -> None:
         await self._link.get(reads)
@@ -57,12 +56,12 @@ class AttachedRoute(Route):
         try:
             return await self._gate.run(self._link.put, buffers, overdraw)
         except Disconnected:
-            # Not sent again, since it may have landed; but the unit may be about to be gone.
-            await self._gate.run(asyncio.sleep, sum(_PAUSES))
+            if self.is_local:  # its process has ended, of which the controller's word is due
+                await self._gate.run(asyncio.sleep, sum(PAUSES))
             raise
 
     async def get(self, reads: Sequence[Read]) -> None:
-        await self._gate.run(_patiently, lambda: self._link.get(reads))
+        await self._gate.run(self._link.get, reads)
 
     async def aclose(self) -> None:
         self._gate.close(gone(self.unit))
@@ -70,20 +69,12 @@ class AttachedRoute(Route):
         await super().aclose()
 
 
-async def _patiently(attempt: Callable[[], Awaitable[T]]) -> T:
-    for pause in _PAUSES:
-        with suppress(Disconnected):
-            return await attempt()
-        await asyncio.sleep(pause)
-    return await attempt()
-
-
 def gone(unit: str) -> DataLost:
     return DataLost(f"storage unit {unit} has stopped, and its memory is gone")
 
 
 class Directory:
-    """The site's options are `address`, `shared_memory` and `connect_timeout`."""
+    """The site's options are `address`, `shared_memory`, `connect_timeout`, `reconnect_timeout`."""
 
     def __init__(self, site: Site) -> None:
         self._site = site
@@ -99,12 +90,7 @@ class Directory:
         """By unit. The controller's own comes first."""
 
     async def open(self) -> None:
-        with http.failures_named(self._address):
-            news = self._news = await self._session.ws_connect(
-                self._address.url("/units"),
-                headers=self._address.headers,
-                timeout=aiohttp.ClientWSTimeout(ws_close=0),
-            )
+        news = await self._dial()
         if not await self._hear(news):
             await self.refresh()
         self._tasks.start(self._follow(news))
@@ -116,10 +102,21 @@ class Directory:
 
     async def route_to(self, unit: str) -> Route:
         if unit not in self.routes:
-            await self.refresh()  # word of a row can overtake word of its unit
+            await patiently(self.refresh)  # word of a row can overtake word of its unit
         if unit not in self.routes:
             raise gone(unit)
         return self.routes[unit]
+
+    async def put(self, route: Route, buffers: Sequence[memoryview], overdraw: bool) -> str:
+        """Raises `DataLost` if the unit turns out to have gone."""
+        try:
+            return await route.put(buffers, overdraw)
+        except Disconnected:
+            with suppress(Disconnected):
+                await self.refresh()
+            if route.unit in self.routes:
+                raise
+        raise gone(route.unit)
 
     def for_writing(self) -> list[Route]:
         """This host's units, then the others in turn, and last a controller on another host."""
@@ -139,10 +136,32 @@ class Directory:
             await self._news.close()
         await self._session.close()
 
+    async def _dial(self) -> aiohttp.ClientWebSocketResponse:
+        with http.failures_named(self._address):
+            self._news = await self._session.ws_connect(
+                self._address.url("/units"),
+                headers=self._address.headers,
+                timeout=aiohttp.ClientWSTimeout(ws_close=0),
+            )
+        return self._news
+
     async def _follow(self, news: aiohttp.ClientWebSocketResponse) -> None:
-        # If this socket is cut, `refresh` still finds the units that are needed.
-        while await self._hear(news):
-            pass
+        # Once this has given up, `refresh` still finds the units that are needed.
+        with suppress(TimeoutError):
+            while True:
+                while await self._hear(news):
+                    pass
+                await news.close()
+                news = await self._redial()
+
+    async def _redial(self) -> aiohttp.ClientWebSocketResponse:
+        pause = PAUSES[0]
+        async with asyncio.timeout(self._site.options.get("reconnect_timeout", 0) + sum(PAUSES)):
+            while True:
+                await asyncio.sleep(pause)
+                with suppress(Disconnected):
+                    return await self._dial()
+                pause = min(2 * pause, _LONGEST_PAUSE)
 
     async def _hear(self, news: aiohttp.ClientWebSocketResponse) -> bool:
         if (frame := await news.receive()).type is not aiohttp.WSMsgType.BINARY:

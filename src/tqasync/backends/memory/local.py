@@ -74,6 +74,14 @@ class LocalLink:
                 refill = self._refills[overdraw] = self._tasks.start(self._new_slab(size, overdraw))
                 refill.add_done_callback(ignore_outcome)
             await asyncio.shield(refill)
+        return self._lay(buffers, size)
+
+    def put_now(self, buffers: Sequence[memoryview]) -> str | None:
+        size = sum(map(len, buffers))
+        fits = size <= SLAB // 4 and self._next + footprint(size) + HEADER <= self._end
+        return self._lay(buffers, size) if fits else None
+
+    def _lay(self, buffers: Sequence[memoryview], size: int) -> str:
         arena, offset, stamp = self._arena, self._next, self._stamp
         self._next, self._stamp = offset + footprint(size), stamp + 1
         at = offset + HEADER

@@ -1,9 +1,11 @@
 """A unit as seen from anywhere: bytes streamed over HTTP, with a checksum."""
 
 import asyncio
-from collections.abc import Sequence
+import secrets
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
 
 from aiohttp import ClientSession
 from msgspec import msgpack
@@ -14,10 +16,22 @@ from tqasync.backends.memory.arena import footprint
 from tqasync.backends.memory.protocol import UnitInfo, receive, with_digest
 from tqasync.backends.memory.unit import no_room
 from tqasync.background import Tasks
-from tqasync.errors import DataLost, Error
+from tqasync.errors import DataLost, Disconnected, Error
 from tqasync.protocols import Read
 
+T = TypeVar("T")
+
+# A dead unit is reported gone within these pauses, and a short outage is over.
+PAUSES = (0.05, 0.25, 0.5, 1.0, 1.5)
 _ONE_WRITE = 256 << 10
+
+
+async def patiently(attempt: Callable[[], Awaitable[T]]) -> T:
+    for pause in PAUSES:
+        with suppress(Disconnected):
+            return await attempt()
+        await asyncio.sleep(pause)
+    return await attempt()
 
 
 class RemoteLink:
@@ -29,7 +43,8 @@ class RemoteLink:
 
     async def put(self, buffers: Sequence[memoryview], overdraw: bool) -> str:
         # Only the answer tells a blob's name, so a cancelled upload goes on until it can be undone.
-        upload = self._tasks.start(self._upload(buffers, overdraw))
+        attempt = partial(self._upload, buffers, overdraw, secrets.token_hex(8))
+        upload = self._tasks.start(patiently(attempt))
         try:
             return await asyncio.shield(upload)
         except asyncio.CancelledError:
@@ -40,7 +55,8 @@ class RemoteLink:
         with suppress(Error):
             await self.delete([await upload])
 
-    async def _upload(self, buffers: Sequence[memoryview], overdraw: bool) -> str:
+    async def _upload(self, buffers: Sequence[memoryview], overdraw: bool, key: str) -> str:
+        """However often it is sent under one key, the unit keeps one blob."""
         size = sum(map(len, buffers))
         # Asking first spares a full unit the upload.
         if size > _ONE_WRITE and not overdraw and footprint(size) > await self._room():
@@ -48,11 +64,14 @@ class RemoteLink:
         body: Any = with_digest(buffers)
         if size <= _ONE_WRITE:
             body = b"".join([piece async for piece in body])
-        path = f"/blobs/put?writer={self._writer}&size={size}&overdraw={overdraw:d}"
+        path = f"/blobs/put?writer={self._writer}&size={size}&overdraw={overdraw:d}&key={key}"
         async with http.post(self._session, self._address, path, body) as response:
             return await response.text()
 
     async def get(self, reads: Sequence[Read]) -> None:
+        await patiently(partial(self._download, reads))
+
+    async def _download(self, reads: Sequence[Read]) -> None:
         ranges = msgpack.encode([(blob, offset, len(into)) for blob, offset, into in reads])
         async with http.post(self._session, self._address, "/blobs/get", ranges) as response:
             if not await receive(response.content, [read.into for read in reads]):

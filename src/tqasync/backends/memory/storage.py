@@ -19,6 +19,8 @@ class MemoryStorage:
     def __init__(self, directory: Directory, spill: Spill | None) -> None:
         self._directory = directory
         self._spill = spill
+        self.undoes_puts = spill is None
+        """Whether a cancelled put removes its blob, so that it need not be left to finish."""
 
     def checks(self, blob: str) -> bool:
         """Whether `get` itself notices damage to this blob, so that its cells need no checksums."""
@@ -37,13 +39,20 @@ class MemoryStorage:
         # The controller has the last word on room, and lets work under way exceed the capacity.
         return await self._put_in_memory(buffers, overdraw=True)
 
+    def put_now(self, buffers: Sequence[memoryview]) -> str | None:
+        """`put`, if a slab that this client already holds has room. That needs no waiting."""
+        for route in self._directory.routes.values():
+            if name := route.put_now(buffers):
+                return name
+        return None
+
     async def _put_in_memory(self, buffers: Sequence[memoryview], *, overdraw: bool) -> str:
         *others, last = self._directory.for_writing()
         for route in others:
             with suppress(Full, DataLost):
-                return await route.put(buffers, overdraw)
+                return await self._directory.put(route, buffers, overdraw)
         try:
-            return await last.put(buffers, overdraw)
+            return await self._directory.put(last, buffers, overdraw)
         except DataLost:
             if last.unit in self._directory.routes:
                 raise
@@ -62,13 +71,17 @@ class MemoryStorage:
         await for_each(by_unit, get_from, limit=_CONCURRENT_UNITS)
 
     async def delete(self, blobs: Sequence[str]) -> None:
-        for unit, store in (await self._stores()).items():
+        # The spill comes first, since it outlasts the controller.
+        if self._spill:
+            await self._spill.delete([blob for blob in blobs if unit_of(blob) == SPILL])
+        for unit, link in (await self._links()).items():
             if its := [blob for blob in blobs if unit_of(blob) == unit]:
-                await store.delete(its)
+                await link.delete(its)
 
     async def list(self, writer: str | None = None) -> Sequence[str]:
-        stores = await self._stores()
-        return [blob for store in stores.values() for blob in await store.list(writer)]
+        links = await self._links()
+        blobs = [blob for link in links.values() for blob in await link.list(writer)]
+        return [*blobs, *await self._spill.list(writer)] if self._spill else blobs
 
     async def aclose(self) -> None:
         try:
@@ -77,10 +90,9 @@ class MemoryStorage:
             if self._spill:
                 await self._spill.aclose()
 
-    async def _stores(self) -> dict[str, RemoteLink | Spill]:
+    async def _links(self) -> dict[str, RemoteLink]:
         await self._directory.refresh()
-        units = {unit: route.remote for unit, route in self._directory.routes.items()}
-        return {**units, SPILL: self._spill} if self._spill else {**units}
+        return {unit: route.remote for unit, route in self._directory.routes.items()}
 
 
 async def open_memory(site: Site) -> MemoryStorage:

@@ -48,7 +48,8 @@ class Unit:
         """A slab with room for a blob of this size: its start, its size and its first stamp."""
         least = footprint(size) + HEADER
         # The idle slabs of a few clients must not be what fills a small unit.
-        wanted = SLAB if overdraw else min(SLAB, footprint(self._capacity // 16), self.room)
+        usual = min(max(SLAB, footprint(self._capacity // 1024)), 4 * SLAB)
+        wanted = usual if overdraw else min(usual, footprint(self._capacity // 16), self.room)
         start, size = self._take(least, max(least, wanted), overdraw)
         self._slabs[start] = size, writer
         self.arena.set_header(start, 0, END)

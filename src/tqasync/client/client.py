@@ -4,6 +4,8 @@ import asyncio
 from contextlib import AsyncExitStack, suppress
 from typing import Any, Self
 
+from msgspec.structs import replace
+
 from tqasync import wire
 from tqasync.address import Address
 from tqasync.background import Tasks, to_the_end
@@ -45,7 +47,7 @@ class Client:
         try:
             await connection.open()
             site = site_for(connection, settings)
-            return cls(connection, site, await open_storage(site), settings)
+            return cls(connection, site, await open_storage(site, settings.warn_after), settings)
         except BaseException:
             await to_the_end(connection.aclose(lost=False, tidy=True))
             raise
@@ -88,6 +90,7 @@ class Client:
                 listener.abandon(in_order=True)
                 listener.fail(Disconnected("this queue is closed"))  # which is not the data's end
             try:
+                await self.writer.tidy_up()
                 # Storage first, so that no blob lands after the controller has looked for strays.
                 await self._access.aclose()
                 await self.writer.drain()
@@ -132,7 +135,7 @@ class Client:
                 f"{meta!r} did not come from a stream, so there is nothing to ack, release or "
                 "consume; clear(meta) removes rows"
             )
-        return claim
+        return replace(claim, only_padding=True) if all(meta.padding) else claim
 
     async def settle(self, meta: BatchMeta, *, release: bool) -> None:
         connection, claim = self.connection, self.claim(meta)

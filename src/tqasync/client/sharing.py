@@ -24,6 +24,7 @@ class Bundle:
     parts: list[memoryview] = field(default_factory=list)
     nbytes: int = 0
     members: int = 0
+    sent: bool = False
     outcome: str | Exception | None = None
     over: asyncio.Event = field(default_factory=asyncio.Event)
 
@@ -41,7 +42,7 @@ class Sharing:
     def __init__(
         self,
         put: Callable[[Sequence[memoryview]], Awaitable[str]],
-        let_go: Callable[[list[str]], None],
+        let_go: Callable[[list[str], bool], None],
     ) -> None:
         self._put = put
         self._let_go = let_go
@@ -88,4 +89,4 @@ class Sharing:
 
     def _let_go_if_unused(self, bundle: Bundle) -> None:
         if not bundle.members and isinstance(bundle.outcome, str):
-            self._let_go([bundle.outcome])
+            self._let_go([bundle.outcome], bundle.sent)

@@ -26,6 +26,7 @@ def site_for(connection: Connection, settings: Settings) -> Site:
             "address": connection.address.reveal(),
             "shared_memory": settings.shared_memory,
             "connect_timeout": settings.connect_timeout,
+            "reconnect_timeout": settings.reconnect_timeout,
             "spill": welcome.spill,
             "spill_options": options,
         }
@@ -42,6 +43,8 @@ class Access:
         self._gate = Gate()
         self._unaccounted = 0
         self.shares_blobs: bool = getattr(storage, "shares_blobs", False)
+        self.undoes_puts: bool = getattr(storage, "undoes_puts", False)
+        self._put_now = getattr(storage, "put_now", lambda buffers: None)
         self.checks: Callable[[str], bool] = getattr(storage, "checks", lambda blob: False)
 
     @property
@@ -52,12 +55,21 @@ class Access:
     def account_for(self, blobs: int) -> None:
         self._unaccounted -= blobs
 
+    def put_now(self, buffers: Sequence[memoryview]) -> str | None:
+        """Store a blob if that takes no waiting, which spares it every guard of a wait."""
+        name: str | None = None if self._gate.error else self._put_now(buffers)
+        self._unaccounted += name is not None
+        return name
+
     async def put(self, buffers: Sequence[memoryview]) -> str:
         self._unaccounted += 1
         return await self._gate.run(self._storage.put, buffers)
 
     async def get(self, reads: Sequence[Read]) -> None:
         await self._gate.run(self._storage.get, reads)
+
+    async def delete(self, blobs: Sequence[str]) -> None:
+        await self._gate.run(self._storage.delete, blobs)
 
     async def aclose(self) -> None:
         self._gate.close(Disconnected("this queue is closed"))

@@ -2,18 +2,19 @@
 
 import asyncio
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 from tqasync import wire
-from tqasync.client.connection import Connection
+from tqasync.client.connection import SLACK, Connection
 from tqasync.client.reader import off_loop
 from tqasync.client.sharing import Sharing
 from tqasync.client.storage import Access, Watch
+from tqasync.client.uploads import Uploads
 from tqasync.codec.encode import Column, encode
-from tqasync.codec.layout import Draft, add_checksums, lay_out
+from tqasync.codec.layout import add_checksums, lay_out
 from tqasync.codec.objects import ObjectCodec
 from tqasync.errors import SchemaError
 from tqasync.meta import BatchMeta
@@ -24,7 +25,6 @@ _UNRESERVED = 16 << 20  # and a client has at most this much stored that way
 _LARGEST_BLOB = 32 << 20
 _LARGEST_SHARED_BLOB = 4 << 20
 _SMALLEST_BLOB = 1 << 10
-_CONCURRENT_BLOBS = 4
 _NO_SCHEMA = Schema()
 _WAIT = "storage to take a write"
 
@@ -61,7 +61,8 @@ class Writer:
         self._storage = storage
         self._objects = objects
         self._watch = watch
-        self._sharing = Sharing(storage.put, self._let_go)
+        self._uploads = Uploads(connection, storage)
+        self._sharing = Sharing(storage.put, self._uploads.let_go)
         self._schemas: dict[str, Schema] = {}
         self._unreserved = 0
         self._under_way: set[_UnderWay] = set()
@@ -91,9 +92,17 @@ class Writer:
     def forget(self, partition: str) -> None:
         self._schemas.pop(partition, None)
 
+    async def tidy_up(self) -> None:
+        """With no controller to collect them, give uploads a moment to end and be deleted."""
+        if self._connection.error:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(SLACK):
+                    await self.drain()
+
     async def drain(self) -> None:
-        """Once storage is closed, wait for the end of the uploads that writes shared."""
+        """Wait for the end of the uploads that outlive their writes."""
         await self._sharing.drain()
+        await self._uploads.drain()
 
     async def write(self, change: Change) -> wire.Written:
         """Encode for the schema last seen, and again whenever that turns out to be old."""
@@ -181,40 +190,22 @@ class Writer:
             try:
                 name = await self._watch.over(bundle.stored(), _WAIT, change.timeout)
                 wire.unpack_cells(cells, rows, len(columns))[..., wire.OFFSET] += offset
-                return await connection.result(*send([wire.Blob(name, nbytes, rows, shared=True)]))
+                sent = send([wire.Blob(name, nbytes, rows, shared=True)])
+                bundle.sent = True
+                return await connection.result(*sent)
             finally:
                 self._sharing.leave(bundle)
 
-        stored: dict[int, wire.Blob] = {}
+        if len(drafts) == 1 and (at_once := self._storage.put_now(drafts[0].buffers)):
+            blobs = [wire.Blob(at_once, drafts[0].nbytes, change.rows)]
+        else:
+            blobs = await self._watch.over(self._uploads.store(drafts), _WAIT, change.timeout)
         try:
-            await self._watch.over(self._store(drafts, stored), _WAIT, change.timeout)
-            blobs = [stored[index] for index in range(len(drafts))]
             if not all(self._storage.checks(blob.name) for blob in blobs):
                 await off_loop(partial(add_checksums, columns, change.rows, cells), intent.nbytes)
             sent = send(blobs)
         except BaseException:
-            self._let_go([blob.name for blob in stored.values()])
+            self._uploads.let_go([blob.name for blob in blobs], sent=False)
             raise
         self._storage.account_for(len(blobs))
         return await connection.result(*sent)
-
-    def _let_go(self, blobs: list[str]) -> None:
-        self._connection.tell(wire.Discard(blobs))
-        self._storage.account_for(len(blobs))
-
-    async def _store(self, drafts: list[Draft], stored: dict[int, wire.Blob]) -> None:
-        todo = enumerate(drafts)
-
-        async def work() -> None:
-            for index, (buffers, nbytes, rows) in todo:
-                stored[index] = wire.Blob(await self._storage.put(buffers), nbytes, rows)
-
-        if len(drafts) <= 1:
-            await work()
-            return
-        try:
-            async with asyncio.TaskGroup() as group:
-                for _ in range(min(len(drafts), _CONCURRENT_BLOBS)):
-                    group.create_task(work())
-        except ExceptionGroup as errors:
-            raise errors.exceptions[0] from errors.exceptions[0].__cause__

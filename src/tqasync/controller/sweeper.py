@@ -2,8 +2,9 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from contextlib import AsyncExitStack
+from functools import partial
 from itertools import groupby
 from typing import Protocol
 
@@ -12,6 +13,9 @@ from tqasync.errors import Error
 from tqasync.wire import unit_of
 
 logger = logging.getLogger(__name__)
+
+_FIRST_PAUSE = 0.05
+_LONGEST_PAUSE = 5.0
 
 
 class Sweepable(Protocol):
@@ -35,29 +39,24 @@ class Sweeper:
     def delete(self, blobs: Iterable[str]) -> None:
         self._due += blobs
         if self._deleting is None or self._deleting.done():
-            self._deleting = self._tasks.start(self._delete())
+            self._deleting = self._tasks.start(_insist("delete blobs", self._delete))
 
     def collect(self, writer: str) -> None:
         """Delete what a departed writer stored and never committed."""
-        self._tasks.start(self._collect(writer))
+        collect = partial(self._collect, writer)
+        self._tasks.start(_insist("look for a departed client's blobs", collect))
 
     async def _delete(self) -> None:
         while self._due:
             blobs, self._due = self._due, []
             try:
                 await self._storage.delete(blobs)
-            except Error as error:
-                logger.warning("%d blobs stay until the next deletion: %s", len(blobs), error)
+            except Exception:
                 self._due += blobs
-                return
+                raise
 
     async def _collect(self, writer: str) -> None:
-        try:
-            blobs = await self._storage.list(writer)
-        except Error as error:
-            logger.warning("a client's uncommitted blobs stay until the queue closes: %s", error)
-        else:
-            self.delete([blob for blob in blobs if not self._in_use(blob)])
+        self.delete([blob for blob in await self._storage.list(writer) if not self._in_use(blob)])
 
     async def stop(self) -> None:
         await self._tasks.cancel()
@@ -67,10 +66,28 @@ class Sweeper:
         await self.stop()
         try:
             await self._storage.delete(await self._storage.list())
-        except Error as error:
-            logger.warning("the queue's blobs could not be removed: %s", error)
+        except Exception as error:  # noqa: BLE001 - a plugin can raise anything
+            logger.warning("the queue's blobs could not be removed: %s", _reason(error))
         finally:
             await self._storage.aclose()
+
+
+async def _insist(what: str, attempt: Callable[[], Awaitable[None]]) -> None:
+    """Try until it works, since a full store may take no put that could prompt another sweep."""
+    pause = _FIRST_PAUSE
+    while True:
+        try:
+            return await attempt()
+        except Exception as error:  # noqa: BLE001 - a plugin can raise anything
+            if pause == _FIRST_PAUSE:
+                logger.warning("could not %s, and will keep trying: %s", what, _reason(error))
+        await asyncio.sleep(pause)
+        pause = min(2 * pause, _LONGEST_PAUSE)
+
+
+def _reason(error: Exception) -> str:
+    """The text of a foreign exception could show a password."""
+    return str(error) if isinstance(error, Error) else f"the backend raised {type(error).__name__}"
 
 
 class Sweepers:

@@ -88,7 +88,14 @@ class ObjectStorage:
             attempt = partial(self._folder.write, names.part_name(blob, index), parts[index])
             await self._request(attempt, sum(map(len, parts[index])) / _SLOWEST_BYTES_PER_SECOND)
 
-        await for_each(range(len(parts)), write, limit=self._folder.concurrency)
+        try:
+            await for_each(range(len(parts)), write, limit=self._folder.concurrency)
+        except Disconnected:
+            raise  # a deletion would only sit through the same outage
+        except Error:
+            with suppress(Error):
+                await self.delete([blob])
+            raise
         return blob
 
     async def get(self, reads: Sequence[Read]) -> None:
@@ -112,6 +119,8 @@ class ObjectStorage:
         await for_each(range(0, len(parts), step), remove, limit=self._folder.concurrency)
 
     async def list(self, writer: str | None = None) -> Sequence[str]:
+        # A listing may take minutes, so a small request first shows that the store answers at all.
+        await self._request(partial(self._folder.read, layout.MARKER, 0, 1))
         attempt = partial(self._folder.list, names.writer_prefix(writer))
         return names.blobs_among(await self._request(attempt, _LISTING_SECONDS))
 

@@ -9,7 +9,7 @@ from typing import Any
 from tqasync.backends._common import names, ranges
 from tqasync.backends.redis.pipeliner import Pipeliner
 from tqasync.backends.redis.server import Arguments, Server
-from tqasync.errors import ConfigError, Error, Full
+from tqasync.errors import ConfigError, Disconnected, Error
 from tqasync.protocols import Read, Site, Storage
 
 logger = logging.getLogger("tqasync.backends.redis")
@@ -71,8 +71,10 @@ class RedisStorage:
                 _Set(self._key(blob, index), value)
                 for index, value in enumerate(ranges.cut(views, VALUE_BYTES))
             )
-        except Full:
-            # The values that did fit would keep the server full.
+        except Disconnected:
+            raise  # a deletion would only sit through the same outage
+        except Error:
+            # The values that did fit would keep a full server full.
             with suppress(Error):
                 await self.delete([blob])
             raise

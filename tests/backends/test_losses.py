@@ -115,3 +115,18 @@ async def test_a_scheme_that_only_fsspec_knows_holds_a_queue(tmp_path):
 async def test_an_unknown_scheme_lists_the_known_ones():
     with pytest.raises(tqasync.ConfigError, match=r"'rediz'.*file, memory, redis"):
         await tqasync.open("rediz://127.0.0.1")
+
+
+@pytest.mark.parametrize("replaced", [False, True])
+async def test_a_blob_that_lost_one_part_names_only_the_rows_in_that_part(start_redis, replaced):
+    server = start_redis()
+    async with tqasync.open(server.url, capacity="1GB") as tq:
+        meta = await tq.put("p", {"x": rows(range(8), 100_000)["x"]})
+        [first] = server.command("KEYS", "*.0")
+        server.command("DEL", first)
+        if replaced:
+            server.command("LPUSH", first, "foreign")
+        with pytest.raises(tqasync.DataLost) as raised:
+            await tq.get(meta)
+        assert raised.value.ids == meta.ids[:3]
+        assert len(await tq.get(meta[3:])) == 5

@@ -1,5 +1,6 @@
 """Fetches rows from storage into batches that own their memory."""
 
+import asyncio
 from collections.abc import Callable, Mapping, Sequence
 from itertools import accumulate, pairwise
 from typing import Any, TypeVar
@@ -19,6 +20,7 @@ from tqasync.protocols import Read, Storage
 T = TypeVar("T")
 
 _INLINE = 4 << 20
+_CONCURRENT_PROBES = 32
 
 
 async def off_loop(work: Callable[[], T], nbytes: int) -> T:
@@ -32,6 +34,7 @@ class Reader:
     def __init__(self, storage: Storage | Access, objects: ObjectCodec) -> None:
         self._storage = storage
         self._objects = objects
+        self._checks: Callable[[str], bool] = getattr(storage, "checks", lambda blob: False)
 
     async def read(
         self,
@@ -51,10 +54,10 @@ class Reader:
         try:
             await self._storage.get(reads)
         except DataLost as error:
-            lost = await self._lost_blobs(reads)
-            numbers = [number for number, name in layout.blobs.items() if not lost or name in lost]
-            rows = np.flatnonzero(np.isin(cells[..., wire.BLOB], numbers).any(axis=1))
-            raise _data_lost(partition, labels, rows.tolist(), str(error)) from error
+            # If every blob can be read after all, the buffers are filled by now.
+            if lost := await self._lost_blobs(reads):
+                rows = await self._lost_rows(layout, cells, lost)
+                raise _data_lost(partition, labels, rows, str(error)) from error
 
         def build() -> list[TensorDict]:
             pairs = zip(spans, gathers, strict=True)
@@ -68,13 +71,35 @@ class Reader:
         by_blob: dict[str, list[Read]] = {}
         for read in reads:
             by_blob.setdefault(read.blob, []).append(read)
-        lost = set()
-        for blob, its_reads in by_blob.items():
-            try:
-                await self._storage.get(its_reads)
-            except DataLost:
-                lost.add(blob)
-        return lost
+        return {blob for blob, its in by_blob.items() if await self._fails(its)}
+
+    async def _lost_rows(self, layout: wire.Layout, cells: wire.Cells, lost: set[str]) -> list[int]:
+        """The caller is told to clear these, and a blob may have lost just one of its parts."""
+        numbers = [number for number, name in layout.blobs.items() if name in lost]
+        suspects: list[int] = np.flatnonzero(
+            np.isin(cells[..., wire.BLOB], numbers).any(axis=1)
+        ).tolist()
+        if all(map(self._checks, lost)):  # such blobs are lost whole
+            return suspects
+        rows: list[int] = []
+        for first in range(0, len(suspects), _CONCURRENT_PROBES):
+            some = suspects[first : first + _CONCURRENT_PROBES]
+            alone = [Gather(layout, cells[row : row + 1], pinned=False) for row in some]
+            probes = [self._fails(gather.reads) for gather in alone]
+            outcomes = await asyncio.gather(*probes, return_exceptions=True)
+            for row, gather, fails in zip(some, alone, outcomes, strict=True):
+                if isinstance(fails, BaseException):
+                    raise fails
+                if fails or list(gather.damaged_rows()):
+                    rows.append(row)
+        return rows or suspects
+
+    async def _fails(self, reads: Sequence[Read]) -> bool:
+        try:
+            await self._storage.get(reads)
+        except DataLost:
+            return True
+        return False
 
 
 def _data_lost(partition: str, labels: wire.Labels, rows: list[int], cause: str) -> DataLost:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from redis import exceptions
 
 from tqasync.backends._common.place import Place
-from tqasync.errors import ConfigError, Disconnected, Error, Full, Unauthorized
+from tqasync.errors import ConfigError, DataLost, Disconnected, Error, Full, Unauthorized
 
 _REFUSALS = (
     exceptions.AuthenticationError,
@@ -45,6 +45,8 @@ def diagnose(place: Place, cause: Exception) -> Error:
         )
     if "cluster mode is not enabled" in str(cause).lower():
         return ConfigError(f"Redis at {place} is not a cluster: use redis://")
+    if isinstance(cause, exceptions.ResponseError) and "WRONGTYPE" in str(cause):
+        return DataLost(f"another program has replaced one of the queue's keys in Redis at {place}")
     if is_outage(cause):
         return Disconnected(
             f"Redis at {place} does not answer ({said}): check that it runs, that this host can "

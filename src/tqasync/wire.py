@@ -133,6 +133,7 @@ class Claim(Part, frozen=True):
     seat: Seat
     step: int
     positions: tuple[int, ...]
+    only_padding: bool = False
 
 
 class Sized(Part, frozen=True):

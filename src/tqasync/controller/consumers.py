@@ -133,7 +133,7 @@ class Consumers:
 
     def check(self, claim: wire.Claim) -> None:
         """Raise unless the claimed rows are still leased, and not yet settled."""
-        if not claim.positions:  # only padding, whose stream may have ended and left
+        if claim.only_padding:  # it needs no lease, and its stream may have acked it and left
             return
         if found := self._member(claim.task, claim.stream):
             lease = found[1].leases.get(claim.step)

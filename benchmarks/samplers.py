@@ -1,13 +1,14 @@
 """Measure each sampler's cost for a step, with few rows waiting and with many.
 
 The controller's rules run in this process without sockets, so all the CPU time is theirs. A step
-costs what they do to take in its rows, form it, offer it and free it after the ack.
+costs what they do to take in its rows, form it, offer it and free it after the ack. With versions,
+each step also raises the version, which makes as many rows stale as the step takes.
 """
 
 import argparse
 import sys
 import time
-from itertools import count
+from itertools import count, product
 from statistics import fmean
 from typing import Any
 
@@ -29,6 +30,7 @@ LIMIT = 2
 STEP_ROWS, GROUP_SIZE = 64, 8
 FILL_ROWS = 10_000
 TURNS, STEPS_PER_TURN = 12, 50
+STALENESS = 10_000  # more than the steps taken, so that the backlog stays fresh
 
 SESSION, STREAM, PARTITION = "session", "stream", "rows"
 TASK = (PARTITION, "train", 0)
@@ -38,8 +40,9 @@ FIELDS = {"x": Field("dense", "int64")}
 class Backlog:
     """A controller with one consumer, and so many rows waiting for it."""
 
-    def __init__(self, sampler: str, waiting: int) -> None:
+    def __init__(self, sampler: str, waiting: int, *, versioned: bool) -> None:
         self._sampler = sampler
+        self._version = STALENESS if versioned else 0
         self._rules = Controller(
             capacity=1 << 40,
             find_sampler=lambda name: plugins.find_sampler(name, {}),
@@ -51,7 +54,9 @@ class Backlog:
         self._unacked: tuple[int, ...] = ()
         self._rng = np.random.default_rng(0)
         self._rules.connect(SESSION, "process")
-        self._call(wire.Declare, PARTITION, Declaration(tasks=(TASK[1],)))
+        declaration = Declaration(tasks=(TASK[1],), max_staleness=STALENESS if versioned else None)
+        self._call(wire.Declare, PARTITION, declaration)
+        self._call(wire.SetVersion, PARTITION, self._version)
         for start in range(0, waiting, FILL_ROWS):
             self._call(wire.Write, *self._write(min(FILL_ROWS, waiting - start)))
         size = STEP_ROWS // GROUP_SIZE if sampler == "group" else STEP_ROWS
@@ -66,13 +71,18 @@ class Backlog:
 
     def step(self) -> float:
         """Put a step's worth of rows, and take a step. Returns the seconds of CPU."""
+        ageing = self._write(STEP_ROWS, self._version - STALENESS) if self._version else None
         write = self._write(STEP_ROWS)
         started = time.thread_time()
+        if ageing:
+            self._call(wire.Write, *ageing)
+            self._version += 1
+            self._call(wire.SetVersion, PARTITION, self._version)
         self._call(wire.Write, *write)
         self._unacked = (self._call(wire.Next, TASK, STREAM, self._unacked).step,)
         return time.thread_time() - started
 
-    def _write(self, rows: int) -> tuple[Any, ...]:
+    def _write(self, rows: int, version: int | None = None) -> tuple[Any, ...]:
         first, self._rows = self._rows, self._rows + rows
         grouping = tags = None
         if self._sampler == "group":
@@ -83,7 +93,9 @@ class Backlog:
         cells = np.zeros((rows, 4), np.uint32)
         cells[:, wire.OFFSET], cells[:, wire.SIZE] = 8 * np.arange(rows), 1
         revision = self._call(wire.Describe, PARTITION).schema.revision
-        intent = wire.Intent(PARTITION, rows, 8 * rows, revision, FIELDS, grouping=grouping)
+        intent = wire.Intent(
+            PARTITION, rows, 8 * rows, revision, FIELDS, grouping=grouping, version=version
+        )
         return intent, [wire.Blob(f"blob-{first}", 8 * rows, rows)], bytearray(cells), tags
 
     def _call(self, kind: type[wire.Request], *arguments: Any) -> Any:
@@ -94,12 +106,14 @@ class Backlog:
         return reply
 
 
-def seconds_per_step(sampler: str, sizes: tuple[int, ...]) -> list[float]:
+def seconds_per_step(
+    sampler: str, sizes: tuple[int, ...], *, versioned: bool = False
+) -> list[float]:
     """The mean for each size of backlog, so that work which is put off for many steps counts too.
 
     The backlogs take turns, and so share the machine's slow spells. The first turn warms up.
     """
-    backlogs = [Backlog(sampler, waiting) for waiting in sizes]
+    backlogs = [Backlog(sampler, waiting, versioned=versioned) for waiting in sizes]
     turns = [
         [fmean(backlog.step() for _ in range(STEPS_PER_TURN)) for backlog in backlogs]
         for _ in range(1 + TURNS)
@@ -120,13 +134,12 @@ def main() -> int:
     numbers = (Column(title, justify="right") for title in titles)
     table = Table(f"a step of {STEP_ROWS} rows", *numbers, "", box=box.MARKDOWN)
     missed = False
-    for sampler in SAMPLERS:
-        few, many = seconds_per_step(sampler, (FEW, options.rows))
+    for versioned, sampler in product((False, True), SAMPLERS):
+        few, many = seconds_per_step(sampler, (FEW, options.rows), versioned=versioned)
+        name = f"{sampler}, with versions" if versioned else sampler
         missed |= (slow := many > LIMIT * few)
         costs = (f"{rounded(seconds * 1e6)} µs" for seconds in (few, many))
-        table.add_row(
-            sampler, *costs, f"{many / few:.2f}", f"≤ {LIMIT}", "MISSED" if slow else "met"
-        )
+        table.add_row(name, *costs, f"{many / few:.2f}", f"≤ {LIMIT}", "MISSED" if slow else "met")
     Console(width=140).print(table)
     return int(options.check and missed)
 

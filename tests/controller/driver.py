@@ -150,7 +150,7 @@ class Client:
         return self.call(wire.Report).status
 
     def join(self, task, plan, **terms):
-        stream = Stream(self, task, wire.Terms(**terms))
+        stream = Stream(self, task, plan, wire.Terms(**terms))
         self.streams[stream.id] = stream
         self.call(wire.Join, stream.id, task, plan, stream.terms)
         return stream
@@ -177,12 +177,18 @@ class Lease:
 
     pending: set[int]
 
+    def siblings(self, positions):
+        groups = dict(enumerate(self.offer.labels.groups, self.offer.start))
+        named = {groups[position] for position in positions if position in self.ids}
+        return [position for position, group in groups.items() if group in named]
+
 
 class Stream:
-    def __init__(self, client, task, terms):
+    def __init__(self, client, task, plan, terms):
         self.client = client
         self.id = f"stream {client.driver.new_id()}"
         self.task = task
+        self.plan = plan
         self.terms = terms
         self.offers = {}
         self.leases = {}
@@ -209,7 +215,8 @@ class Stream:
 
     def settle(self, lease, positions, *, release=False):
         ids = wire.pack_ids([lease.ids.get(position, -1) for position in positions])
-        self.give_up(lease, positions)
+        whole_groups = release and self.plan.sampler == "group"
+        self.give_up(lease, [*positions, *(lease.siblings(positions) if whole_groups else ())])
         self.client.call(wire.Settle, self.claim(lease, positions), ids, release)
 
     def give_up(self, lease, positions):

@@ -212,7 +212,8 @@ class Pipeline:
                 position, row = self.chance.choice(list(lease.ids.items()))
                 step.released.update(self.group_of[row].rows)
                 stream.settle(lease, [position], release=True)
-            ack(stream, lease)
+            if lease.pending:
+                ack(stream, lease)
             step.acks += 1
             if step.acks == self.setup.ranks:
                 self._check_finished(step)

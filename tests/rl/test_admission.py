@@ -74,12 +74,12 @@ async def test_a_scorer_gets_a_short_batch_once_nothing_else_can_come(tq, waitin
     await waiting(ranked)
 
 
-async def test_a_group_that_the_scorer_has_given_up_on_is_named_in_the_timeout(tq):
+async def test_a_group_that_the_scorer_has_skipped_is_named_in_the_timeout(tq):
     await tq.declare("train", max_staleness=0, groups_per_version=1)
     await roll_out(tq, "a", [0, 1])
-    async with stream(tq, 2, task="score", max_deliveries=1) as scorer:
-        await tq.release((await anext(scorer))[1])
-    assert await books(tq, "score") == (0, {"failed": 2})
+    async with stream(tq, 2, task="score") as scorer:
+        await anext(scorer)
+    assert await books(tq, "score") == (2, {})
     with pytest.raises(Timeout, match=r"2 lack 'reward'.* admits no group"):
         await take(groups(tq, fields=["reward"], timeout=0.05))
 

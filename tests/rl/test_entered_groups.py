@@ -164,7 +164,7 @@ async def test_a_group_does_not_outlive_its_partition(tq):
     old = await tq.group("train", "old").__aenter__()
     await tq.delete("train")
     async with tq.group("train", "new") as new:
-        with pytest.raises(ConfigError, match="is over"):
+        with pytest.raises(NotFound, match="was deleted"):
             await old.put({"x": [0]})
         with pytest.raises(NotFound):
             await old.__aexit__(None, None, None)

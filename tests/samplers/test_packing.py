@@ -14,8 +14,8 @@ def test_any_tail_gives_every_rank_equally_many_micro_batches_and_none_empty(tai
         plan = Plan(("x",), batch, micro, ranked=True, dp_size=dp_size, tail=tail)
         if rows > plan.step_size:
             continue
-        ids, padding, shares = pack(np.arange(rows), plan)
-        sizes = np.array(shares)
+        order, padding, shares = pack(rows, plan, None, None)
+        ids, sizes = np.arange(rows)[order], np.array(shares)
         assert np.delete(ids, padding).tolist() == list(range(rows))
         assert set(ids) == set(range(rows))
         assert (len(sizes), sizes.sum()) == (dp_size, len(ids))

@@ -117,8 +117,10 @@ class CheckedSampler:
         return choice.dropped if choice else {}
 
     def _checked(self, task: Task, selection: object, size: int) -> Choice | None:
-        if not isinstance(selection, Selection) or not isinstance(selection.dropped, Mapping):
-            raise self.fault(f"returned {selection!r:.80}, not a Selection or None")
+        if not isinstance(selection, Selection):
+            raise self.fault(f"returned {type(selection).__name__}, not a Selection or None")
+        if not isinstance(selection.dropped, Mapping):
+            raise self.fault(f"dropped {selection.dropped!r:.80}, not a mapping of ids by reason")
         ids = self._array(selection.ids, np.int64)
         dropped = {str(why): self._array(it, np.int64) for why, it in selection.dropped.items()}
         sizes = None if selection.sizes is None else self._array(selection.sizes, np.int64).tolist()
@@ -130,7 +132,8 @@ class CheckedSampler:
         if sizes is not None and (sum(sizes) != len(ids) or min(sizes, default=1) < 1):
             raise self.fault(f"cut {len(ids)} rows into groups of {sizes}")
         if count > size:
-            raise self.fault(f"selected {count} for a step of {size}")
+            units = "rows" if sizes is None else "groups"
+            raise self.fault(f"selected {count} {units} for a step of {size}")
 
         named = np.concatenate([ids, *dropped.values()]) if dropped else ids
         slots, found = self._table.search(named)
@@ -159,5 +162,5 @@ class CheckedSampler:
             array = np.asarray(None)
         fits = array.size == 0 or np.can_cast(array.dtype, dtype, "same_kind")
         if array.ndim != 1 or not fits or length not in (None, len(array)):
-            raise self.fault(f"gave {values!r:.80} where a flat list of row ids or values belongs")
+            raise self.fault(f"gave {values!r:.80}, which is not a flat list of row ids or values")
         return array.astype(dtype)

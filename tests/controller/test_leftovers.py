@@ -1,0 +1,76 @@
+"""What consumers and groups leave behind neither misleads nor piles up."""
+
+import pytest
+
+from tests.rl import messages
+from tests.rl.queues import books, drain, stream, take
+from tqasync import Rank, wire
+from tqasync.controller import groups
+from tqasync.controller.partition import Partition
+
+
+async def test_status_shows_the_highest_epoch_while_a_slow_rank_is_in_an_earlier_one(tq):
+    await tq.put("train", {"x": [0, 1, 2, 3]})
+    await tq.seal("train")
+    for rank in range(2):
+        await drain(stream(tq, rank=Rank(rank, 2)))
+        await drain(stream(tq, rank=Rank(rank, 2), epoch=1, max_steps=1))
+    assert await books(tq) == (2, {})
+
+
+async def test_a_share_of_only_padding_can_be_consumed_after_its_stream_has_ended(tq):
+    await tq.put("train", {"x": [0]})
+    await tq.seal("train")
+    [meta] = [meta async for _, meta in stream(tq, rank=Rank(1, 2), ack="manual")]
+    assert meta.padding == (True,)
+    assert len(await tq.put("out", {"y": []}, consumes=meta)) == 0
+
+
+@pytest.mark.parametrize("cleared_first", [True, False])
+async def test_steps_prefetched_for_ranks_that_have_left_do_not_outlast_a_clear(tq, cleared_first):
+    await tq.put("train", {"x": [0, 1, 2, 3]})
+    await tq.seal("train")
+    async with stream(tq, rank=Rank(0, 1)) as trainer:
+        await take(trainer)
+        if cleared_first:
+            await tq.clear("train")
+    if not cleared_first:
+        await tq.clear("train")
+    assert (await tq.status()).bytes == 0
+    assert await drain(stream(tq, rank=Rank(0, 1))) == []
+
+
+def versioned_trainer(**declaration):
+    client = messages.new_driver().connect()
+    client.declare("train", tasks=("update",), **declaration)
+    client.join(("train", "update", 0), messages.plan_for(1, batch_size=1, sampler="group"))
+    return client
+
+
+def test_a_new_version_looks_only_at_the_rows_that_go_stale(monkeypatch):
+    client = versioned_trainer(max_staleness=1)
+    messages.put(client, [1, 1], grouping=wire.Sized(["old"] * 2, 2), version=0)
+    messages.put(client, [1] * 100, grouping=wire.Sized(list(range(100)), 1), version=1)
+    seen, versions = [], Partition.oldest_versions
+
+    def spy(partition, slots):
+        seen.append(len(slots))
+        return versions(partition, slots)
+
+    monkeypatch.setattr(Partition, "oldest_versions", spy)
+    client.call(wire.SetVersion, "train", 2)
+    assert client.status().partitions["train"].tasks["update"].dropped == {"stale": 2}
+    assert max(seen) == 3  # those two, and the step that was prefetched behind them
+
+
+def test_incomplete_groups_with_no_row_left_do_not_pile_up(monkeypatch):
+    monkeypatch.setattr(groups, "_HOLLOW", 2)
+    client = versioned_trainer(max_staleness=0)
+    for key in range(6):
+        ids = messages.put(client, [1], grouping=wire.Sized([key], 2))
+        if key % 2:
+            client.call(wire.Clear, "train", wire.pack_ids(ids))
+        client.call(wire.SetVersion, "train", key + 1)
+    remembered = client.driver.rules.ledger.partitions["train"].groups
+    assert list(remembered.sized) == [4, 5]
+    assert [group.key for group in remembered.filling] == [4]

@@ -8,7 +8,7 @@ from msgspec.structs import force_setattr
 
 
 class TaskStatus(Struct, frozen=True):
-    """Rows of one task, in its latest epoch."""
+    """Rows of one task, in its highest-numbered epoch."""
 
     ready: int = 0
     """Have every field that the task reads, and are in no step."""

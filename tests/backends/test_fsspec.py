@@ -223,8 +223,8 @@ async def test_neighbouring_ranges_share_a_request_and_distant_ones_do_not(s3, m
         calls = record_calls(monkeypatch, S3FileSystem, "_cat_file")
         offsets = [0, 100, 5000, MIB]
         found = await fetch(sites.owner, [(blob, offset, 100) for offset in offsets])
+        assert calls == [{"start": 0, "end": 5100}, {"start": MIB, "end": MIB + 100}]
     assert found == [data[offset : offset + 100] for offset in offsets]
-    assert calls == [{"start": 0, "end": 5100}, {"start": MIB, "end": MIB + 100}]
 
 
 @pytest.mark.parametrize("offset", [0, 60])

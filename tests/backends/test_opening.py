@@ -71,3 +71,12 @@ async def test_a_malformed_s3_token_is_a_config_error(s3_url, s3_options):
     with pytest.raises(tqasync.ConfigError, match="'token'") as raised:
         await tqasync.open(s3_url, storage_options=s3_options | {"token": "hunter2\n"})
     assert "hunter2" not in str(raised.value)
+
+
+async def test_closing_asks_a_frozen_s3_server_for_no_listing(s3_server, s3_url, caplog):
+    options = s3_server.options() | {"patience": 2}
+    async with tqasync.open(s3_url, storage_options=options) as tq:
+        with s3_server.process.frozen():
+            await tq.aclose()
+    assert "blobs could not be removed" in caplog.text
+    assert "(TimeoutError)" in caplog.text  # `patience` ran out, and not botocore's minute

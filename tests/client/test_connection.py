@@ -126,10 +126,16 @@ async def test_a_controller_that_stays_out_of_reach_fails_every_call(proxy):
                 await call
 
 
-async def test_a_payload_that_is_cut_over_http_is_not_written(patient, proxy):
+async def test_a_payload_that_cannot_get_through_over_http_is_not_written(patient, proxy):
     async with tqasync.connect(proxy.address, shared_memory=False, reconnect_timeout=60) as client:
+        proxy.losing = "replies"
+        putting = asyncio.create_task(client.put("p", {"x": [1]}))
+        await proxy.lost.wait()
+        proxy.refusing = True
+        proxy.cut()
         with pytest.raises(Disconnected, match="storage unit"):
-            await interrupted(proxy, "replies", client.put("p", {"x": [1]}))
+            await putting
+        proxy.refusing = False
         await client.put("p", {"x": [2]})
         assert (await client.get(await client.find("p")))["x"].tolist() == [2]
 

@@ -81,8 +81,12 @@ class Client:
     def _start_closing(self, lost: bool) -> asyncio.Task[None]:
         if self._closing is None:
             self._closing = asyncio.create_task(self._close(lost))
-            self._closing.add_done_callback(lambda task: task.cancelled() or self._closed.set())
+            self._closing.add_done_callback(self._note_closed)
         return self._closing
+
+    def _note_closed(self, closing: asyncio.Task[None]) -> None:
+        if not closing.cancelled():
+            self._closed.set()
 
     async def _close(self, lost: bool) -> None:
         async with self.also_close:

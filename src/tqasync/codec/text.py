@@ -15,13 +15,19 @@ _address_of_utf8 = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c
 class _Borrowed:
     """Lends NumPy a string's bytes, read-only. The array keeps this, and so the string, alive."""
 
+    __slots__ = ("_text",)  # each object that outlives a row brings a full collection nearer
+
     def __init__(self, text: str) -> None:
         self._text = text
-        self.__array_interface__ = {
+
+    @property
+    def __array_interface__(self) -> dict[str, object]:
+        address = _address_of_utf8(self._text, None)
+        return {
             "version": 3,
             "typestr": "|u1",
-            "shape": (len(text),),
-            "data": (_address_of_utf8(text, None), True),
+            "shape": (len(self._text),),
+            "data": (address, True),
         }
 
 

@@ -38,14 +38,19 @@ class Copier:
 def _shares(copies: list[Copy]) -> list[list[Copy]]:
     shares: list[list[Copy]] = [[]]
     size = 0
-    for target, source in copies:
-        for at in range(0, len(source), _SHARE):
+    for copy in copies:
+        for piece in [copy] if len(copy[1]) <= _SHARE else _pieces(*copy):
             if size >= _SHARE:
                 shares.append([])
                 size = 0
-            shares[-1].append((target[at : at + _SHARE], source[at : at + _SHARE]))
-            size += len(shares[-1][-1][1])
+            shares[-1].append(piece)
+            size += len(piece[1])
     return shares
+
+
+def _pieces(target: memoryview, source: memoryview) -> list[Copy]:
+    starts = range(0, len(source), _SHARE)
+    return [(target[at : at + _SHARE], source[at : at + _SHARE]) for at in starts]
 
 
 def _copy(copies: list[Copy]) -> None:

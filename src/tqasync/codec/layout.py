@@ -73,9 +73,12 @@ def checksum(value: memoryview) -> int:
 
 
 def add_checksums(columns: Sequence[Column], rows: int, data: bytearray) -> None:
-    cells = unpack_cells(data, rows, len(columns))
+    words = memoryview(data).cast("I")
     for index, column in enumerate(columns):
-        cells[:, index, CHECK] = [checksum(column.between(row, row + 1)[0]) for row in range(rows)]
+        values = column.buffers
+        if len(values) != rows:
+            values = [column.between(row, row + 1)[0] for row in range(rows)]
+        words[4 * index + CHECK :: 4 * len(columns)] = array("I", map(checksum, values))
 
 
 def _too_large() -> SchemaError:

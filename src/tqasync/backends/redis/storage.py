@@ -52,6 +52,8 @@ def _review(server: Server, primaries: Sequence[Mapping[str, Any]], *, warn: boo
 
 
 class RedisStorage:
+    shares_blobs = True  # a command costs far more than a small put has bytes
+
     def __init__(self, site: Site, server: Server) -> None:
         self._server = server
         self._place = str(server.place)

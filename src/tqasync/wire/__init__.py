@@ -1,0 +1,30 @@
+"""The messages between a client and the controller. None holds a payload.
+
+A `Request` gets exactly one `Reply` with its id. Row ids travel as int64 bytes, and tags as one
+MessagePack map per row, which the controller keeps encoded.
+"""
+
+from typing import TypeAlias
+
+from tqasync.wire.parts import *
+from tqasync.wire.reports import *
+from tqasync.wire.rollouts import *
+from tqasync.wire.rows import *
+from tqasync.wire.sessions import *
+from tqasync.wire.streams import *
+
+ToController: TypeAlias = (
+    Ping | Goodbye | Cancel
+    | Declare | Describe | Reserve | Write | Discard | Find | Locate | Clear | Seal | Delete
+    | Enter | Exit | DropGroup | SetVersion | WaitVersion
+    | Join | Next | Ack | Settle | Leave
+    | Report
+)  # fmt: skip
+
+ToClient: TypeAlias = (
+    Done | Failed | Notice | Closing
+    | Described | Reserved | Written | Found | Located
+    | Admitted | Version
+    | Offer | Revoke | Begin | End | Evict
+    | Reported
+)  # fmt: skip

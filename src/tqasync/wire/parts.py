@@ -1,0 +1,137 @@
+"""What messages are made of."""
+
+from collections.abc import Iterable
+from typing import Any, Final, Self, TypeAlias
+
+import numpy as np
+from msgspec import Struct
+from msgspec.structs import astuple
+from numpy.typing import NDArray
+
+from tqasync import errors
+from tqasync.protocols import Ids
+from tqasync.schema import Field
+
+Cells: TypeAlias = NDArray[np.uint32]
+"""Where values lie: shape (rows, fields, 4), the last axis indexed by the names below."""
+
+BLOB: Final = 0  # the controller's number for the blob; 0 where the row lacks the field
+OFFSET: Final = 1  # of the value's first byte in the blob
+SIZE: Final = 2  # 1 if dense, the length if ragged, the bytes of an object
+CHECK: Final = 3  # a checksum, or 0 where the storage checks for itself
+
+TaskKey: TypeAlias = tuple[str, str, int]
+"""One pass over a partition: the partition, the task's name and the epoch."""
+
+Seat: TypeAlias = tuple[int, int]
+"""A dp_rank and a replica."""
+
+
+GroupKey: TypeAlias = str | int
+
+
+def pack_ids(ids: Any) -> bytes:
+    return np.asarray(ids, np.int64).tobytes()
+
+
+def unpack_ids(data: bytes) -> Ids:
+    return np.frombuffer(data, np.int64)
+
+
+def unpack_cells(data: bytes | bytearray, rows: int, fields: int) -> Cells:
+    return np.frombuffer(data, np.uint32).reshape(rows, fields, 4)
+
+
+def weight(labels: Iterable[str | bytes | None]) -> int:
+    """What keys or tags count against the capacity."""
+    return sum(map(len, filter(None, labels)))
+
+
+def unit_of(blob: str) -> str:
+    """Where a blob of the memory backend lies: its name starts with the id of its unit."""
+    return blob.partition("-")[0]
+
+
+class Part(Struct, frozen=True, array_like=True, gc=False):
+    """A piece of a message."""
+
+
+class Message(Struct, tag=True, frozen=True, array_like=True, gc=False):
+    pass
+
+
+class Request(Message, frozen=True):
+    id: int
+
+
+class Reply(Message, frozen=True):
+    id: int
+
+
+class Done(Reply, frozen=True):
+    pass
+
+
+class Failure(Part, frozen=True):
+    kind: str
+    message: str
+    ids: tuple[int, ...] = ()
+    keys: tuple[str | None, ...] = ()
+
+    @classmethod
+    def of(cls, error: errors.Error) -> Self:
+        return cls(type(error).__name__, str(error), error.ids, error.keys)
+
+    def error(self) -> errors.Error:
+        kinds = {kind.__name__: kind for kind in errors.Error.__subclasses__()}
+        return kinds.get(self.kind, errors.Error)(self.message, ids=self.ids, keys=self.keys)
+
+
+class Failed(Reply, frozen=True):
+    failure: Failure
+
+
+class Claim(Part, frozen=True):
+    """A consumer's hold on some rows of a step, given by their positions in it."""
+
+    task: TaskKey
+    stream: str
+    seat: Seat
+    step: int
+    positions: tuple[int, ...]
+    only_padding: bool = False
+
+
+class Labels(Part, frozen=True):
+    """What a `BatchMeta` tells of each row. None stands for a list of defaults."""
+
+    ids: bytes
+    keys: list[str | None] | None = None
+    tags: list[bytes | None] | None = None
+    groups: list[GroupKey | None] | None = None
+    versions: list[int] | None = None
+    probabilities: list[float] | None = None
+
+    def between(self, start: int, stop: int) -> Self:
+        ids, *columns = astuple(self)
+        return type(self)(ids[8 * start : 8 * stop], *(it and it[start:stop] for it in columns))
+
+
+class Layout(Part, frozen=True):
+    """Where to read some rows."""
+
+    rows: int
+    fields: dict[str, Field]
+    cells: bytes
+    blobs: dict[int, str]
+
+
+class Sized(Part, frozen=True):
+    """The group of each row of a put, where groups have a known size."""
+
+    keys: list[GroupKey]
+    size: int
+
+
+Grouping: TypeAlias = Sized | int
+"""Where a put's rows belong: in groups of a known size, or in the entered one of this number."""

@@ -1,0 +1,12 @@
+"""Asking how the queue stands."""
+
+from tqasync.status import Status
+from tqasync.wire.parts import Reply, Request
+
+
+class Report(Request, frozen=True):
+    pass
+
+
+class Reported(Reply, frozen=True):
+    status: Status

@@ -1,0 +1,123 @@
+"""Writing, finding and removing rows."""
+
+from typing import Any
+
+from tqasync.schema import Declaration, Field, Schema
+from tqasync.wire.parts import Claim, Grouping, Labels, Layout, Message, Part, Reply, Request
+
+
+class Intent(Part, frozen=True):
+    """What a write is about to do: enough to check it and to find room for it."""
+
+    partition: str
+    rows: int
+    nbytes: int
+    revision: int
+    fields: dict[str, Field]
+    ids: bytes | None = None  # the rows of an update; -1 skips one
+    keys: list[str] | None = None
+    consumes: Claim | None = None
+    grouping: Grouping | None = None
+    version: int | None = None  # None: the partition's
+
+
+class Blob(Part, frozen=True):
+    """A stored blob that holds the next `rows` rows of a write."""
+
+    name: str
+    nbytes: int
+    rows: int
+    shared: bool = False
+    """Other writes may name it too, until a `Discard` does. `nbytes` is this one's part."""
+
+
+class Declare(Request, frozen=True):
+    partition: str
+    declaration: Declaration
+
+
+class Describe(Request, frozen=True):
+    partition: str
+
+
+class Described(Reply, frozen=True):
+    """Answers `Describe`; and a write that must be encoded again, for this schema."""
+
+    schema: Schema
+
+
+class Reserve(Request, frozen=True):
+    """Wait for room, and hold it until a `Write` uses it or a `Cancel` gives it up."""
+
+    intent: Intent
+    timeout: float | None = None
+
+
+class Reserved(Reply, frozen=True):
+    capacity: int
+
+
+class Write(Request, frozen=True):
+    """Commit stored blobs. From here on they are the controller's, even if it refuses them."""
+
+    intent: Intent
+    blobs: list[Blob]
+    cells: bytearray
+    tags: list[bytes | None] | None = None
+    reservation: int | None = None
+    timeout: float | None = None
+
+
+class Written(Reply, frozen=True):
+    """`first` is the first id where all rows are new; otherwise `labels` names the rows."""
+
+    first: int
+    labels: Labels | None = None
+    schema: Schema | None = None
+    version: int = 0
+
+
+class Discard(Message, frozen=True):
+    """No further write will name these blobs."""
+
+    blobs: list[str]
+
+
+class Find(Request, frozen=True):
+    partition: str
+    keys: list[str] | None = None
+    where: dict[str, Any] = {}
+    fields: tuple[str, ...] | None = None
+
+
+class Found(Reply, frozen=True):
+    labels: Labels
+    fields: tuple[str, ...]
+
+
+class Locate(Request, frozen=True):
+    """Get a `Layout`, and keep its blobs until a `Cancel`."""
+
+    partition: str
+    ids: bytes
+    fields: tuple[str, ...] | None = None
+
+
+class Located(Reply, frozen=True):
+    layout: Layout
+
+
+class Clear(Request, frozen=True):
+    partition: str
+    ids: bytes | None = None
+
+
+class Seal(Request, frozen=True):
+    partition: str
+    producer: str | None = None
+    error: str | None = None
+    force: bool = False
+
+
+class Delete(Request, frozen=True):
+    partition: str

@@ -1,0 +1,57 @@
+"""The life of a client's connection."""
+
+from typing import Any, Final
+
+from tqasync.wire.parts import Failure, Message, Part, Request
+
+VERSION: Final = 1
+
+
+class Hello(Part, frozen=True):
+    """A socket's first message. `process` is the same for all sessions of a process."""
+
+    version: int
+    session: str
+    process: str
+    resume: bool
+
+
+class Welcome(Part, frozen=True, tag=True):
+    """The answer to `Hello`, unless that is a `Refusal`."""
+
+    queue: str
+    capacity: int
+    storage: str
+    storage_options: dict[str, Any]
+    spill: str | None = None
+
+
+class Refusal(Part, frozen=True, tag=True):
+    failure: Failure
+
+
+class Ping(Request, frozen=True):
+    pass
+
+
+class Goodbye(Request, frozen=True):
+    """`tidy` says that the controller has been told of every blob that the client stored."""
+
+    lost: bool = False
+    tidy: bool = False
+
+
+class Cancel(Message, frozen=True):
+    """Withdraw a request that still waits, or let go of what it holds."""
+
+    request: int
+
+
+class Notice(Message, frozen=True):
+    """A warning for the client's log."""
+
+    text: str
+
+
+class Closing(Message, frozen=True):
+    reason: str

@@ -29,7 +29,7 @@ def check(session: nox.Session) -> None:
     """Run ruff, mypy, import-linter, the tests and the examples."""
     named = list(takewhile(CHECKS.__contains__, session.posargs))
     chosen, for_pytest = named or CHECKS, session.posargs[len(named) :]
-    install(session, "-r", PINS, "-e", ".[s3,testing]")
+    install(session, "-r", PINS, "-e", ".[parquet,ray,s3,testing]", "ray[data,train]")
 
     if "lint" in chosen:
         session.run("ruff", "check")

@@ -1,0 +1,24 @@
+"""Turns rows that are dicts into columns."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from tqasync.errors import SchemaError
+from tqasync.sources.base import Chunk
+
+
+def chunk_of(records: Sequence[Any], numbers: Iterable[int], source: object) -> Chunk:
+    """`numbers` are the rows' places in `source`, by which an error names them."""
+    first = records[0]
+    for number, record in zip(numbers, records, strict=True):
+        if not isinstance(record, Mapping):
+            raise SchemaError(
+                f"row {number} of {source!r} is a {type(record).__name__}: a row must be a dict, "
+                "such as {'text': ...}"
+            )
+        if record.keys() != first.keys():
+            raise SchemaError(
+                f"row {number} of {source!r} has the keys {list(record)}, where other rows have "
+                f"{list(first)}: give every row the same"
+            )
+    return Chunk({name: [record[name] for record in records] for name in first}, None, len(records))

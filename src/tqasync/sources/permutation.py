@@ -19,8 +19,8 @@ def derive(seed: int, *path: int) -> int:
 class Permutation:
     """Maps `range(size)` onto itself.
 
-    Positions lie on a nearly square grid. A Feistel network slides its rows and columns in turn, and
-    moves again whatever lands on the few cells past the end.
+    Positions lie on a nearly square grid. A Feistel network slides its rows and columns in turn,
+    and moves again whatever lands on the few cells past the end.
     """
 
     def __init__(self, size: int, seed: int) -> None:

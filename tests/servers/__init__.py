@@ -6,9 +6,11 @@ A server that cannot be had fails the test, and never skips it.
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from pathlib import Path
+from types import ModuleType
 
 import pytest
 
+from tests.servers.ray import RayCluster, run_ray_cluster
 from tests.servers.redis import RedisServer, run_cluster
 from tests.servers.s3 import S3Server
 
@@ -20,6 +22,10 @@ def pytest_collection_modifyitems(items: list[pytest.Function]) -> None:
     for item in items:
         if servers.intersection(getattr(item, "fixturenames", ())):
             item.add_marker("server")
+        if "ray_cluster" in getattr(item, "fixturenames", ()):
+            item.add_marker("server")
+            # With `--dist loadgroup`, one worker takes them all, and starts the only cluster.
+            item.add_marker(pytest.mark.xdist_group("ray"))
 
 
 @pytest.fixture(scope="session")
@@ -61,3 +67,17 @@ def s3_url(s3_server: S3Server) -> str:
 @pytest.fixture
 def s3_options(s3_server: S3Server) -> dict[str, str]:
     return s3_server.options()
+
+
+@pytest.fixture(scope="session")
+def ray_cluster() -> Iterator[RayCluster]:
+    """Two nodes, for drivers that run as programs."""
+    with run_ray_cluster() as cluster:
+        yield cluster
+
+
+@pytest.fixture(scope="session")
+def ray(ray_cluster: RayCluster) -> Iterator[ModuleType]:
+    """The `ray` module, with this process as a driver of that cluster."""
+    with ray_cluster.joined() as module:
+        yield module

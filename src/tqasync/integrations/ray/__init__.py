@@ -1,0 +1,3 @@
+"""tqasync on a Ray cluster. Needs the `ray` extra."""
+
+__all__: list[str] = []

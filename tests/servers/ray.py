@@ -1,0 +1,119 @@
+"""A Ray cluster of two nodes on this machine, which contacts no other host.
+
+The nodes belong to a child process, which runs this module, so their settings stay out of the
+environment of the tests. They end when that child's input closes, even if the test run is killed.
+"""
+
+import os
+import subprocess
+import sys
+import tempfile
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from logging import ERROR
+from pathlib import Path
+from types import ModuleType
+from unittest import mock
+
+import pytest
+
+from benchmarks.offline_ray import offline_environment
+
+ROOT = Path(__file__).parents[2]
+
+# Each node has a resource of its name: `task.options(resources={"second": 0.01})` runs there.
+NODES = ("first", "second")
+_CPUS_PER_NODE = 16
+
+
+class RayCluster:
+    def __init__(self, address: str, settings: dict[str, str]) -> None:
+        self.address = address
+        self._settings = settings | {"RAY_ADDRESS": address}
+
+    def environment(self) -> dict[str, str]:
+        """For a child process, in which a bare `ray.init()` then joins this cluster."""
+        return os.environ | self._settings
+
+    def run(self, *arguments: str | Path, cwd: Path | None = None, **variables: str) -> str:
+        """Run Python as a driver of this cluster, and return what it printed."""
+        done = subprocess.run(
+            [sys.executable, *arguments],
+            cwd=cwd,
+            env=self.environment() | variables,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            check=False,
+        )
+        assert done.returncode == 0, done.stdout + done.stderr
+        return done.stdout
+
+    @contextmanager
+    def joined(self) -> Iterator[ModuleType]:
+        """Make this process a driver."""
+        with mock.patch.dict(os.environ, self._settings), warnings.catch_warnings():
+            # Ray leaves files and processes for the collector, and announces future defaults.
+            warnings.simplefilter("ignore")
+            import ray
+
+            # Ray reads this setting on import, which may have come earlier.
+            with mock.patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False):
+                ray.init(self.address, logging_level=ERROR, log_to_driver=False)
+        try:
+            yield ray
+        finally:
+            with warnings.catch_warnings(action="ignore"):
+                ray.shutdown()
+
+
+@contextmanager
+def run_ray_cluster() -> Iterator[RayCluster]:
+    # Ray's sockets lie in this folder, and pytest's own would make their paths too long.
+    with tempfile.TemporaryDirectory(prefix="ray", ignore_cleanup_errors=True) as folder:
+        paths = [str(ROOT), *filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))]
+        settings = offline_environment(Path(folder)) | {
+            "PYTHONPATH": os.pathsep.join(paths),
+            "RAY_TMPDIR": folder,
+            "RAY_AUTH_MODE": "disabled",
+            # Otherwise Ray starts an idle worker for each logical CPU.
+            "RAY_enable_worker_prestart": "0",
+            "RAY_prestart_worker_first_driver": "0",
+            "RAY_memory_monitor_refresh_ms": "0",
+        }
+        inherited = {k: v for k, v in os.environ.items() if not k.startswith(("TQASYNC_", "RAY_"))}
+        log = Path(folder, "cluster.log")
+        with (
+            log.open("w") as errors,
+            subprocess.Popen(
+                [sys.executable, "-m", __name__],
+                cwd=ROOT,
+                env=inherited | settings,
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=errors,
+                text=True,
+            ) as owner,
+        ):
+            if not (address := owner.stdout.readline().strip()):
+                pytest.fail(f"Ray did not start:\n{log.read_text()}")
+            yield RayCluster(address, settings)
+
+
+def _own_the_nodes() -> None:
+    from ray.cluster_utils import Cluster
+
+    report, sys.stdout = sys.stdout, sys.stderr
+    cluster = Cluster(enable_token_auth=False)
+    try:
+        for name in NODES:
+            cluster.add_node(num_cpus=_CPUS_PER_NODE, resources={name: 1}, include_dashboard=False)
+        print(cluster.address, file=report, flush=True)
+        sys.stdin.read()
+    finally:
+        cluster.shutdown()
+
+
+if __name__ == "__main__":
+    _own_the_nodes()

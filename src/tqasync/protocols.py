@@ -90,6 +90,10 @@ class Rows(Protocol):
         """The rows' ids. The sampler may keep this array."""
 
     @property
+    def places(self) -> Ids:
+        """How many rows the partition got before each. Unlike ids, these repeat in a new queue."""
+
+    @property
     def returned(self) -> bool:
         """Whether the rows were selected before and have come back."""
 
@@ -124,6 +128,12 @@ class Request:
 
     epoch: int = 0
     """Which pass over the rows this is."""
+
+    crowded: bool = False
+    """The queue is full, so no new row will come until a step is formed."""
+
+    reach: int = 0
+    """Earlier steps, perhaps of an earlier sampler, were chosen among the rows up to this place."""
 
     def is_met_by(self, count: int) -> bool:
         """Whether so many make a step: a full one, or a short one that is welcome."""

@@ -1,10 +1,12 @@
+import asyncio
 from collections import Counter
 from functools import partial
 
 import pytest
 
-from tests.client.streaming import fill, flat, reader, rest
-from tqasync import ConfigError
+import tqasync
+from tests.client.streaming import fill, flat, numbered, reader, rest, take
+from tqasync import ConfigError, Timeout
 from tqasync.protocols import Request
 from tqasync.samplers.shuffle import Shuffle
 from tqasync.testing import SamplerSuite
@@ -36,6 +38,54 @@ async def test_a_window_keeps_every_row_near_its_turn(tq):
     got = await order(tq, "t", window=5)
     assert got != sorted(got) == list(range(50))
     assert max(abs(row - place) for place, row in enumerate(got)) < 5
+
+
+async def test_the_order_of_windows_follows_neither_timing_nor_other_partitions(tq):
+    await fill(tq, 50)
+    expected = await order(tq, "t", window=12)
+    await tq.delete("p")
+    reading = asyncio.create_task(order(tq, "t", window=12))
+    for start in range(0, 50, 5):
+        await tq.put("other", numbered(3))
+        await tq.put("p", numbered(5, start))
+    await tq.seal("p")
+    assert await reading == expected
+
+
+@pytest.mark.parametrize("window", [None, 12])
+async def test_the_order_goes_on_under_other_arguments(tq, window):
+    await fill(tq, 50, declare=False)
+    expected = await order(tq, "a", window=window)
+    async with reader(tq, 5, sampler="shuffle", sampler_options={"window": window}) as stream:
+        first = await take(stream)
+    assert first + await order(tq, "t", window=window) == expected
+
+
+async def test_a_wait_for_a_window_says_so(tq):
+    await fill(tq, 10, seal=False)
+    stream = reader(tq, sampler="shuffle", sampler_options={"window": 12}, timeout=0.05)
+    with pytest.raises(Timeout, match="10 ready; it shuffles a window of 12 rows"):
+        await anext(stream)
+
+
+async def test_a_window_that_does_not_fit_is_cut_short_with_a_warning(caplog):
+    async with tqasync.open(capacity=200) as tq:
+        await tq.declare("p", tasks=["t"])
+        reading = asyncio.create_task(order(tq, "t", window=100))
+        for start in range(60):
+            await tq.put("p", numbered(1, start))
+        await tq.seal("p")
+        assert sorted(await reading) == list(range(60))
+    assert caplog.text.count("lower `window`, or raise `capacity`") == 1
+
+
+def test_a_row_that_has_waited_has_the_chance_of_a_newcomer():
+    sampler, waited = Shuffle(), 0
+    sampler.add(StaticRows(range(9)))
+    for row in range(9, 2009):
+        sampler.add(StaticRows([row]))
+        waited += sampler.select(Request(size=1)).ids[0] != row
+    assert 0.87 < waited / 2000 < 0.93
 
 
 def test_every_order_is_about_as_likely():

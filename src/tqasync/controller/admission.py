@@ -62,7 +62,7 @@ class Admission:
                 f"{show_size(capacity)}: put fewer rows at a time, or raise `capacity`"
             )
         if not under_way:
-            if self._is_stuck(partition, nbytes):
+            if self._is_stuck(partition, nbytes) and not self._make_room(partition, nbytes):
                 raise Full(
                     f"{self.explain(partition, nbytes)}. No task can form a step, so no room "
                     "will come: raise `capacity`, lower `batch_size`, or set `max_wait`"
@@ -154,6 +154,10 @@ class Admission:
             return False
         owing = [dealer for it in holders for dealer in self._owing(it)]
         return bool(owing) and all(dealer and dealer.is_starved for dealer in owing)
+
+    def _make_room(self, partition: Partition, nbytes: int) -> bool:
+        dealers = [dealer for it in self._sharing(partition, nbytes) for dealer in self._owing(it)]
+        return any(dealer and dealer.make_room() for dealer in dealers)
 
     def _drains(self, partition: Partition, blocked: set[wire.TaskKey]) -> bool:
         """Whether a task of this partition can go on, given that those `blocked` cannot."""

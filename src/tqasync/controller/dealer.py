@@ -32,6 +32,7 @@ class Dealer:
         self._overdue: dict[Member, None] = {}  # idle for longer than `max_wait`
         self.idle: dict[Member, None] = {}  # asking, with nothing to begin
         self._hungry: dict[Member, None] = {}  # with room to prefetch
+        self._crowded = self._warned = False
 
     def use(self, sampler: CheckedSampler | None) -> None:
         if self.pool:
@@ -64,6 +65,26 @@ class Dealer:
         self.roster.reset()
         self.use(None)
         self._deal()
+
+    def make_room(self) -> bool:
+        """The queue is full. Form a step if the sampler was only holding out for more rows."""
+        task, before = self.task, self._ledger.next_step
+        if task.count(READY) < task.plan.step_size:
+            return False
+        self._crowded = True
+        self.advance()
+        self._crowded = False
+        if self._ledger.next_step == before:
+            return False
+        if not self._warned:
+            self._warned = True
+            text = (
+                f"sampler {task.plan.sampler!r} of {task} wants more rows than {self.partition} "
+                "has room for, so its order depends on timing: lower `window`, or raise `capacity`"
+            )
+            for session in {member.session for member in self.roster.members.values()}:
+                session.send(wire.Notice(text))
+        return True
 
     def advance(self) -> None:
         """Do all that can be done now."""
@@ -173,7 +194,9 @@ class Dealer:
         # A tail is dropped only for a member that asks: until then rows may still join it.
         last = self._complete and (plan.tail != "drop" or member in self.idle)
         flush = member in self._overdue or (member in self.idle and self._holds_up_groups)
-        request = Request(size=plan.step_size, sealed=last, flush=flush, epoch=task.key[2])
+        request = Request(
+            size=plan.step_size, sealed=last, flush=flush, epoch=task.key[2], crowded=self._crowded
+        )
         if isinstance(by_host := self.pool.sampler.inner, locality.FifoByHost):
             by_host.serve(member, self.roster.members.values())
         choice = self.pool.sampler.select(task, request)

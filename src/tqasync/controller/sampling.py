@@ -35,6 +35,10 @@ class TableRows:
         return self.table.ids[self.slots]
 
     @property
+    def places(self) -> Ids:
+        return self.table.places(self.slots)
+
+    @property
     def tags(self) -> Sequence[Mapping[str, Any]]:
         encoded = self.table.values("tags", self.slots) or [None] * len(self.slots)
         return [msgpack.decode(tags) if tags else {} for tags in encoded]

@@ -32,6 +32,8 @@ class Table:
         self.fields: dict[str, int] = {}
         self.end = 0
         self.rows = 0
+        self.placed = 0
+        """The place of the next row. Places count a partition's own rows, and ids those of all."""
 
     def column(self, name: Hashable, dtype: DTypeLike) -> NDArray[Any]:
         if name not in self.columns:
@@ -59,6 +61,9 @@ class Table:
         slots = slice(self.end, self.end + count)
         self.ids[slots] = first_id if count == 1 else np.arange(first_id, first_id + count)
         self.alive[slots] = True
+        if first_id != self.placed:
+            self.column("gap", np.int64)[slots] = first_id - self.placed
+        self.placed += count
         self.end += count
         self.rows += count
         return slots
@@ -84,6 +89,10 @@ class Table:
         start = ids.searchsorted(first_id)
         stop = self.end if last_id is None else ids.searchsorted(last_id, "right")
         return self.alive[start:stop].nonzero()[0] + start
+
+    def places(self, slots: Slots) -> Ids:
+        gaps = self.columns.get("gap")
+        return self.ids[slots] if gaps is None else self.ids[slots] - gaps[slots]
 
     def cells_at(self, slots: Slots, names: Iterable[str]) -> Cells:
         return self.cells.take(slots, axis=0).take(self.indexes(names), axis=1)

@@ -39,12 +39,10 @@ class Line:
         if len(self._struck) > len(self):
             self._move(before=0, after=0)
 
-    def take(self, count: int, rng: np.random.Generator | None = None) -> Ids:
-        """Remove up to `count` ids: the first ones, or a uniform draw if `rng` is given."""
+    def take(self, count: int) -> Ids:
+        """Remove the first ids, up to `count`."""
         taken = self._buffer[:0].copy()
         while missing := min(count - len(taken), len(self)):
-            if rng is not None:
-                self._draw_to_front(missing, rng)
             ids = self._buffer[self._head : self._head + missing]
             self._head += missing
             if struck := self._struck and self._struck.intersection(ids.tolist()):
@@ -52,13 +50,6 @@ class Line:
                 ids = ids[~np.isin(ids, list(struck))]
             taken = np.concatenate([taken, ids])
         return taken
-
-    def _draw_to_front(self, count: int, rng: np.random.Generator) -> None:
-        """The first `count` swaps of a Fisher-Yates shuffle."""
-        places = range(self._head, self._head + count)
-        ids = self._buffer.data
-        for place, pick in zip(places, rng.integers(places, self._tail).tolist(), strict=True):
-            ids[place], ids[pick] = ids[pick], ids[place]
 
     def _move(self, *, before: int, after: int) -> None:
         ids = self._buffer[self._head : self._tail]

@@ -1,59 +1,76 @@
 """`sampler="shuffle"`: ready rows in a random order that the seed and the epoch decide."""
 
+from math import inf
+
 import numpy as np
 
 from tqasync import checks
 from tqasync.protocols import Ids, Request, Rows, Selection
-from tqasync.samplers.line import Line
+from tqasync.samplers.ladder import Ladder, Run
+from tqasync.samplers.order import Shuffled
 
 
 class Shuffle:
-    """Draws from all ready rows, or from the oldest `window` of them until those are used up.
+    """Draws from all ready rows, or from one `window` of consecutive rows after another.
 
-    Using a window up before refilling it keeps every row within `window` places of its turn. A
-    buffer that is topped up after each draw would hold a few rows, and their blobs, far longer.
+    A row's key follows from its place, so the rows that are left go in the same order whichever
+    have gone, and however they were cut into steps. A new sampler thus goes on as the last would.
+
+    A window is used up before the next, which keeps every row within `window` places of its turn,
+    and only once its last row has come, which keeps the order apart from timing.
     """
 
     def __init__(self, seed: int = 0, window: int | None = None) -> None:
         self._seed = checks.whole("seed", seed, least=0)
         self._window = checks.whole_or_none("window", window)
-        self._rng: np.random.Generator | None = None
-        self._pool = Line()
-        self._pooled: set[int] = set()  # kept only where a window sets the two lines apart
-        self._later = Line()
+        self._ladder = Ladder()
+        self._arrivals: list[tuple[Ids, Ids, bool]] = []  # keys need the epoch, which comes later
+        self._gone: list[Ids] = []
+        self._count = 0
+        self._reach = 0
+        self._last = 0.0  # the highest key that was drawn
+
+    def order(self, epoch: int) -> Shuffled:
+        return Shuffled(self._seed, epoch, self._window)
 
     def add(self, rows: Rows) -> None:
-        if self._window is None:
-            self._pool.append(rows.ids)
-        elif rows.returned:
-            self._later.prepend(rows.ids)
-        else:
-            self._later.append(rows.ids)
+        self._arrivals.append((rows.ids, rows.places, rows.returned))
+        self._count += len(rows.ids)
 
     def retag(self, rows: Rows) -> None:
         pass
 
     def remove(self, ids: Ids) -> None:
-        if self._window is not None:
-            pooled = np.array([row in self._pooled for row in ids.tolist()], bool)
-            self._later.strike(ids[~pooled])
-            ids = ids[pooled]
-        self._pool.strike(ids)
+        self._gone.append(ids)
+        self._count -= len(ids)
 
     def select(self, request: Request) -> Selection | None:
-        if not request.is_met_by(len(self._pool) + len(self._later)):
+        self._catch_up(request)
+        if not request.is_met_by(self._count):
             return None
-        if self._rng is None:
-            self._rng = np.random.default_rng([self._seed, request.epoch])
-        drawn = [self._pool.take(request.size, self._rng)]
-        missing = request.size - len(drawn[0])
-        while missing and self._window and self._later:
-            window = self._later.take(self._window)
-            self._pool.append(window)
-            self._pooled = set(window.tolist())
-            drawn.append(self._pool.take(missing, self._rng))
-            missing -= len(drawn[-1])
-        ids = np.concatenate(drawn)
-        if self._pooled:
-            self._pooled.difference_update(ids.tolist())
-        return Selection(ids)
+        below = inf
+        if self._window and not (request.sealed or request.flush or request.crowded):
+            whole = max(self._reach, request.reach) // self._window
+            below = self._window * max(whole, -(-self._last // self._window))
+        run = self._ladder.take(request.size, below)
+        if len(run.ids) < min(request.size, self._count):
+            self._ladder.add(run)
+            return None
+        self._count -= len(run.ids)
+        self._last = max(self._last, run.keys[-1])
+        return Selection(run.ids)
+
+    def _catch_up(self, request: Request) -> None:
+        order, runs = self.order(request.epoch), []
+        for ids, places, returned in self._arrivals:
+            keys = order.keys(places)
+            if self._window is None:
+                # Exponential waits have no memory: a newcomer has the chance of any other row.
+                keys = (0 if returned else self._last) - np.log1p(-keys)
+            self._reach = max(self._reach, int(places.max(initial=-1)) + 1)
+            runs.append(Run(keys, ids))
+        if runs:
+            self._ladder.add(Run.of(*runs))
+        if self._gone:
+            self._ladder.strike(np.concatenate(self._gone))
+        self._arrivals, self._gone = [], []

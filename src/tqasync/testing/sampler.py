@@ -27,6 +27,7 @@ class StaticRows:
         returned: bool = False,
     ) -> None:
         self.ids: Ids = np.fromiter(ids, np.int64)
+        self.places: Ids = self.ids.copy()
         self.groups: Ids = np.zeros_like(self.ids) if groups is None else np.array(groups)
         self.versions: Ids = np.zeros_like(self.ids) if versions is None else np.array(versions)
         self.returned = returned

@@ -1,0 +1,65 @@
+"""The orders that follow from the rows' places alone, so that one number marks a point in them."""
+
+from dataclasses import dataclass
+from typing import Protocol, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tqasync.protocols import Ids
+
+Keys: TypeAlias = NDArray[np.float64]
+
+
+class Order(Protocol):
+    def keys(self, places: Ids) -> Keys:
+        """Rows go in the order of these numbers, none of which is negative."""
+
+    def reach(self, places: Ids, placed: int) -> int:
+        """How many of the `placed` rows so far had a chance of being chosen instead of these."""
+
+    def start(self, key: float) -> int:
+        """A place before which every row has this key or a lower one."""
+
+
+class InTurn:
+    def keys(self, places: Ids) -> Keys:
+        return places.astype(np.float64)
+
+    def reach(self, places: Ids, placed: int) -> int:
+        return int(places.max()) + 1
+
+    def start(self, key: float) -> int:
+        return int(key) + 1
+
+
+@dataclass(frozen=True, slots=True)
+class Shuffled:
+    """Saved states hold these keys, so a change to them needs a new version of that format."""
+
+    seed: int
+    epoch: int
+    window: int | None
+
+    def keys(self, places: Ids) -> Keys:
+        salt = scramble(scramble(np.array([self.seed % 2**63])) ^ np.uint64(self.epoch))
+        chance = (scramble(scramble(places) ^ salt) >> np.uint64(11)) / 2.0**53
+        if self.window is None:
+            return chance
+        return places // self.window * self.window + chance * self.window
+
+    def reach(self, places: Ids, placed: int) -> int:
+        if self.window is None:
+            return placed
+        return min(placed, (int(places.max()) // self.window + 1) * self.window)
+
+    def start(self, key: float) -> int:
+        return 0 if self.window is None or key < 0 else int(key // self.window) * self.window
+
+
+def scramble(numbers: NDArray[np.integer]) -> NDArray[np.uint64]:
+    """One round of SplitMix64."""
+    bits = numbers.astype(np.uint64) + np.uint64(0x9E3779B97F4A7C15)
+    bits = (bits ^ (bits >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    bits = (bits ^ (bits >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return bits ^ (bits >> np.uint64(31))

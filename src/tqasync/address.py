@@ -1,12 +1,18 @@
-"""The string with which a process finds a controller: `tq://TOKEN@host:port`."""
+"""The string with which a process finds a controller: `tq://TOKEN@host:port`.
+
+With TLS it is `tqs://TOKEN@host:port/FINGERPRINT`, and so all that a client needs to trust it.
+"""
 
 import hmac
+import re
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Self
 from urllib.parse import quote, unquote, urlsplit
 
 from tqasync.errors import ConfigError
+
+FINGERPRINT = re.compile("[0-9a-f]{64}")
 
 
 @dataclass(frozen=True, repr=False)
@@ -16,15 +22,22 @@ class Address:
     host: str
     port: int
     token: str
+    tls: bool = False
+    fingerprint: str | None = None
+    """The SHA-256 of the one certificate to accept. Without it, the system's authorities decide."""
 
     @classmethod
     def parse(cls, text: str) -> Self:
         with suppress(ValueError):
             parts = urlsplit(text.strip())
-            if parts.scheme == "tq" and parts.hostname and parts.port:
-                return cls(parts.hostname, parts.port, unquote(parts.username or ""))
+            tls, pin = parts.scheme == "tqs", parts.path.strip("/")
+            known = tls if FINGERPRINT.fullmatch(pin) else not pin and (tls or parts.scheme == "tq")
+            if known and parts.hostname and parts.port:
+                token = unquote(parts.username or "")
+                return cls(parts.hostname, parts.port, token, tls, pin or None)
         raise ConfigError(
-            "an address looks like tq://TOKEN@host:port; take it from `tq.address`, "
+            "an address looks like tq://TOKEN@host:port, or with TLS like "
+            "tqs://TOKEN@host:port/FINGERPRINT; take it from `tq.address`, "
             "or from the file that `tqasync serve --address-file` writes"
         )
 
@@ -42,10 +55,14 @@ class Address:
         return hmac.compare_digest(authorization.encode(errors="replace"), expected)
 
     def url(self, path: str) -> str:
-        return f"http://{self.endpoint}{path}"
+        return f"{'https' if self.tls else 'http'}://{self.endpoint}{path}"
 
     def reveal(self) -> str:
-        return f"tq://{quote(self.token, safe='')}@{self.endpoint}"
+        address = self._with(quote(self.token, safe=""))
+        return f"{address}/{self.fingerprint}" if self.fingerprint else address
 
     def __repr__(self) -> str:
-        return f"tq://***@{self.endpoint}"
+        return self._with("***")
+
+    def _with(self, token: str) -> str:
+        return f"{'tqs' if self.tls else 'tq'}://{token}@{self.endpoint}"

@@ -3,9 +3,11 @@
 import socket
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager
-from typing import Any
+from functools import lru_cache
+from typing import Any, TypedDict
 
 import aiohttp
+from msgspec import DecodeError
 
 from tqasync import errors
 from tqasync.address import Address
@@ -20,6 +22,33 @@ STATUSES: dict[type[errors.Error], int] = {
     errors.Disconnected: 503,
     errors.Full: 507,
 }
+
+IMPOSTORS = (aiohttp.ServerFingerprintMismatch, aiohttp.ClientConnectorCertificateError)
+
+
+class Credentials(TypedDict):
+    headers: dict[str, str]
+    ssl: aiohttp.Fingerprint | bool
+
+
+def credentials(address: Address) -> Credentials:
+    """The arguments of every request. The token is sent only once the certificate has passed."""
+    return Credentials(
+        headers=address.headers, ssl=_pin(address.fingerprint) if address.fingerprint else True
+    )
+
+
+@lru_cache(maxsize=4096)
+def _pin(fingerprint: str) -> aiohttp.Fingerprint:
+    """aiohttp reuses a connection only for the very same object."""
+    return aiohttp.Fingerprint(bytes.fromhex(fingerprint))
+
+
+def impostor(address: Address) -> errors.Unauthorized:
+    return errors.Unauthorized(
+        f"the certificate at {address.endpoint} is not one to trust, so the token was not sent: "
+        "use the whole address of this run, which ends with the certificate's fingerprint"
+    )
 
 
 def open_session(connect_timeout: float) -> aiohttp.ClientSession:
@@ -43,7 +72,7 @@ async def post(
 ) -> AsyncIterator[aiohttp.ClientResponse]:
     """Make a request, and turn its failures into tqasync's. aiohttp never resends a POST."""
     with failures_named(address):
-        async with session.post(address.url(path), data=body, headers=address.headers) as response:
+        async with session.post(address.url(path), data=body, **credentials(address)) as response:
             if not response.ok:
                 kinds = {status: kind for kind, status in STATUSES.items()}
                 raise kinds.get(response.status, errors.Disconnected)(await response.text())
@@ -56,7 +85,9 @@ def failures_named(address: Address) -> Iterator[None]:
         yield
     except errors.Error:
         raise
-    except (aiohttp.ClientError, OSError) as error:
+    except IMPOSTORS:
+        raise impostor(address) from None
+    except (aiohttp.ClientError, OSError, DecodeError) as error:
         raise errors.Disconnected(
             f"the storage unit at {address.endpoint} cannot be reached "
             f"({type(error).__name__}): check that it runs, and its --advertise-host"

@@ -38,6 +38,11 @@ def is_within(name: str, parent: str) -> bool:
     return name.startswith(parent + _NESTED)
 
 
+def parents_of(name: str) -> list[str]:
+    """The fields that this one is nested in, the outermost first."""
+    return [name[:at] for at, letter in enumerate(name) if letter == _NESTED]
+
+
 def leaves(wanted: str, names: Iterable[str]) -> list[str]:
     """The fields that asking for `wanted` selects: itself, or all that are nested in it."""
     return [name for name in names if name == wanted or is_within(name, wanted)]

@@ -1,6 +1,8 @@
 """Deployment settings. Each is an argument, a flag or a `TQASYNC_*` variable, in that order."""
 
 import os
+from dataclasses import replace
+from pathlib import Path
 from typing import Annotated, Any, Self
 
 from msgspec import msgpack
@@ -9,9 +11,11 @@ from pydantic_settings import BaseSettings, SettingsConfigDict, SettingsError
 
 from tqasync.address import Address
 from tqasync.errors import ConfigError
+from tqasync.limits import Limits
 from tqasync.sizes import available_memory, parse_size
 
 _NO_LIMIT = 1 << 50
+_LIMITS = Limits()
 
 
 def _as_url(location: Any) -> Any:
@@ -36,6 +40,7 @@ def _paths_as_text(value: Any) -> Any:
 
 
 Size = Annotated[int, BeforeValidator(parse_size)]
+Count = Annotated[int, Field(gt=0, lt=2**60)]
 Seconds = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 Location = Annotated[str, BeforeValidator(_as_url)]
 Options = Annotated[dict[str, Any], BeforeValidator(_paths_as_text)]
@@ -57,6 +62,24 @@ class Settings(BaseSettings):
     token: SecretStr | None = None
     grace: Seconds = 3.0
 
+    # A controller's, or a unit's
+    tls_cert: Path | None = None
+    tls_key: Path | None = None
+
+    # A controller's limits
+    max_message_size: Size = Field(_LIMITS.max_message_size, ge=4096)
+    max_rows: Count = _LIMITS.max_rows
+    max_name_length: Count = _LIMITS.max_name_length
+    max_tag_size: Size = _LIMITS.max_tag_size
+    max_tag_depth: Count = Field(_LIMITS.max_tag_depth, le=256)  # decoding them recurses
+    max_ranks: Count = _LIMITS.max_ranks
+    max_prefetch: Count = _LIMITS.max_prefetch
+    max_fields: Count = _LIMITS.max_fields
+    max_partitions: Count = _LIMITS.max_partitions
+    max_connections: Count = _LIMITS.max_connections
+    max_requests: Count = _LIMITS.max_requests
+    max_backlog: Size = _LIMITS.max_backlog
+
     # A client's
     address: SecretStr | None = None
     allow_pickle: bool = False
@@ -67,6 +90,10 @@ class Settings(BaseSettings):
     storage_options: Options = Field(default_factory=dict, repr=False)
     shared_memory: bool = True
     warn_after: Seconds = Field(30.0, gt=0)
+
+    @property
+    def limits(self) -> Limits:
+        return Limits(*(getattr(self, name) for name in Limits.__struct_fields__))
 
     @property
     def spill_room(self) -> int:
@@ -100,7 +127,7 @@ class Settings(BaseSettings):
             )
         address = Address.parse(self.address.get_secret_value())
         if self.token and not address.token:
-            return Address(address.host, address.port, self.token.get_secret_value())
+            return replace(address, token=self.token.get_secret_value())
         return address
 
     @classmethod

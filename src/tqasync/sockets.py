@@ -39,7 +39,13 @@ async def readable(sock: socket.socket) -> None:
 
 
 def _socket_of(endpoint: socket.socket | asyncio.BaseTransport) -> socket.socket | None:
-    return endpoint if isinstance(endpoint, socket.socket) else endpoint.get_extra_info("socket")
+    if isinstance(endpoint, socket.socket):
+        return endpoint
+    try:
+        sock: socket.socket | None = endpoint.get_extra_info("socket")
+    except AttributeError:  # from a TLS transport that has closed
+        return None
+    return sock
 
 
 def _let_go() -> None:

@@ -49,7 +49,9 @@ class Rig:
 
 @pytest.fixture(params=[KB, 300 * KB], ids=["small puts", "puts that reserve"])
 async def rig(request):
-    async with tqasync.open(capacity=CAPACITY * request.param, grace=0.05) as tq:
+    async with tqasync.open(
+        max_name_length=1 << 20, capacity=CAPACITY * request.param, grace=0.05
+    ) as tq:
         yield Rig(tq, request.param)
 
 

@@ -28,6 +28,9 @@ logger = logging.getLogger(__name__)
 SLACK = 3.0
 """Seconds past a timeout after which an answer is no longer expected."""
 
+_GREETINGS = msgpack.Decoder(wire.Welcome | wire.Refusal)
+_UNREADABLE = (aiohttp.WSCloseCode.UNSUPPORTED_DATA, aiohttp.WSCloseCode.MESSAGE_TOO_BIG)
+
 
 class Listener(Protocol):
     """A stream, as far as the connection knows it."""
@@ -96,8 +99,13 @@ class Connection:
     def request(self, request: wire.Request, timeout: float | None) -> asyncio.Future[wire.Reply]:
         """Send a request. The controller enforces `timeout`; this end only notices silence."""
         self.check()
+        limits = self.welcome.limits
+        if len(self._pending) >= limits.max_requests and wire.starts_work(request):
+            raise limits.too_many_requests()
         try:
-            self._channel.send(request)
+            self._channel.send(request, limits)
+        except Error:
+            raise
         except (TypeError, ValueError, OverflowError) as error:
             raise ConfigError(f"an argument cannot be sent to the controller: {error}") from None
         reply = self._pending[request.id] = self.loop.create_future()
@@ -194,7 +202,7 @@ class Connection:
                     await websocket.close()
                 if self.error or self._closing:
                     return
-                if websocket.close_code == aiohttp.WSCloseCode.UNSUPPORTED_DATA:
+                if websocket.close_code in _UNREADABLE:
                     raise Disconnected("it could not read a message; its log says which part")
                 websocket = await self._redial()
         except (Error, msgspec.DecodeError) as error:
@@ -218,7 +226,7 @@ class Connection:
             async with asyncio.timeout(timeout):
                 websocket = await self._http.ws_connect(
                     self.address.url("/control"),
-                    headers=self.address.headers,
+                    **http.credentials(self.address),
                     max_msg_size=0,
                     timeout=aiohttp.ClientWSTimeout(ws_close=0.5),
                 )
@@ -236,6 +244,10 @@ class Connection:
                     "from `tq.address` or the address file of this run"
                 ) from None
             raise _Unreachable(f"another server answered with HTTP {error.status}") from None
+        except http.IMPOSTORS:
+            raise http.impostor(self.address) from None
+        except msgspec.DecodeError:
+            raise _Unreachable("another server or release answered") from None
         except TimeoutError:
             raise _Unreachable(f"silent for {timeout:.3g} s") from None
         except (aiohttp.ClientError, OSError, aiohttp.WSMessageTypeError) as error:
@@ -248,7 +260,7 @@ class Connection:
     async def _greet(self, websocket: aiohttp.ClientWebSocketResponse, resume: bool) -> None:
         hello = wire.Hello(wire.VERSION, self.session, _this_process(), resume)
         await websocket.send_bytes(msgpack.encode(hello))
-        greeting = msgpack.decode(await websocket.receive_bytes(), type=wire.Welcome | wire.Refusal)
+        greeting = wire.decode(_GREETINGS, await websocket.receive_bytes())
         if isinstance(greeting, wire.Refusal):
             raise greeting.failure.error()
         self.welcome = greeting

@@ -32,7 +32,7 @@ class Consumers:
             passes = partition.passes(name)
             yield name, self._dealers[partition.name][passes[-1].key] if passes else None
 
-    def _member(self, task: wire.TaskKey, stream: str) -> tuple[Dealer, Member] | None:
+    def member(self, task: wire.TaskKey, stream: str) -> tuple[Dealer, Member] | None:
         dealer = self._dealers.get(task[0], {}).get(task)
         member = dealer and dealer.roster.members.get(stream)
         return (dealer, member) if dealer and member else None
@@ -91,21 +91,21 @@ class Consumers:
 
     def next(self, session: Session, request: wire.Next) -> None:
         self.ack(request.task, request.stream, request.ack)
-        found = self._member(request.task, request.stream)
+        found = self.member(request.task, request.stream)
         if found is None:
             raise LeaseLost(f"this stream of task {request.task[1]!r} is detached; open another")
         dealer, member = found
         dealer.ask(member, request.id, request.timeout)
 
     def ack(self, task: wire.TaskKey, stream: str, steps: tuple[int, ...]) -> None:
-        if found := self._member(task, stream):
+        if found := self.member(task, stream):
             dealer, member = found
             for step in steps:
                 dealer.roster.ack(member, step)
 
     def leave(self, request: wire.Leave) -> None:
         self.ack(request.task, request.stream, request.ack)
-        if found := self._member(request.task, request.stream):
+        if found := self.member(request.task, request.stream):
             dealer, member = found
             if request.yielded is not None and member.begun > request.yielded and member.leases:
                 member.leases.popitem()
@@ -113,7 +113,7 @@ class Consumers:
 
     def settle(self, request: wire.Settle) -> None:
         claim = request.claim
-        if found := self._member(claim.task, claim.stream):
+        if found := self.member(claim.task, claim.stream):
             dealer, member = found
             settle = dealer.roster.release if request.release else dealer.roster.ack
             settle(member, claim.step, claim.positions)
@@ -133,20 +133,18 @@ class Consumers:
 
     def check(self, claim: wire.Claim) -> None:
         """Raise unless the claimed rows are still leased, and not yet settled."""
-        if claim.only_padding:  # it needs no lease, and its stream may have acked it and left
-            return
-        if found := self._member(claim.task, claim.stream):
-            lease = found[1].leases.get(claim.step)
-            if lease and lease.covers(claim.positions):
-                return
-        raise _lease_lost(claim, "cannot be consumed, and nothing was written")
+        found = self.member(claim.task, claim.stream)
+        lease = found[1].leases.get(claim.step) if found else None
+        # Padding needs no lease, and its stream may have acked it and left.
+        if not (lease.covers(claim.positions) if lease else claim.only_padding):
+            raise _lease_lost(claim, "cannot be consumed, and nothing was written")
 
     def spend(self, claim: wire.Claim) -> None:
-        if found := self._member(claim.task, claim.stream):
+        if found := self.member(claim.task, claim.stream):
             found[0].roster.spend(found[1], claim.step, claim.positions)
 
     def release(self, claim: wire.Claim) -> None:
-        if found := self._member(claim.task, claim.stream):
+        if found := self.member(claim.task, claim.stream):
             found[0].roster.release(found[1], claim.step, claim.positions)
 
     def check_tags(self, partition: str, tags: list[bytes | None]) -> None:

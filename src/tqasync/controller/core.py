@@ -27,6 +27,10 @@ class Core:
 
         self.stopped.add_done_callback(self._tell_everyone)
 
+    @property
+    def clients(self) -> int:
+        return len(self._channels)
+
     def knows(self, session: str) -> bool:
         return session in self._channels
 
@@ -61,6 +65,8 @@ class Core:
         rules = self._rules
         try:
             rules.tick(self._loop.time())
+            if sender := self._channels.get(session):
+                rules.set_backlog(session, sender.backlog)
             for message in messages:
                 rules.handle(session, message)
             outcome = rules.settle()

@@ -52,6 +52,7 @@ class Dealer:
             if step.padding:
                 self.roster.ack(member, step.id, step.padding)
         explain = partial(diagnosis.of_consumer, self.partition, self.roster, member)
+        member.revoked = 0
         member.asking = Wait(member.session, request, timeout, explain, withdraw)
         if member.terms.max_wait is not None:
             clock = member.session.clock

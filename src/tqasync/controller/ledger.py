@@ -8,12 +8,14 @@ from tqasync.controller import facts
 from tqasync.controller.blobs import Blobs, Usage
 from tqasync.controller.partition import Partition
 from tqasync.controller.task import LEASED, SETTLED, WAITING, Step, Task
+from tqasync.limits import Limits
 from tqasync.protocols import Ids
 from tqasync.schema import Declaration
 
 
 class Ledger:
-    def __init__(self) -> None:
+    def __init__(self, limits: Limits | None = None) -> None:
+        self.limits = limits or Limits()
         self.partitions: dict[str, Partition] = {}
         self.blobs = Blobs()
         self.usage = Usage()
@@ -30,6 +32,9 @@ class Ledger:
     def ensure(self, name: str) -> Partition:
         """The partition of this name, which appears on first use."""
         if name not in self.partitions:
+            if len(self.partitions) >= self.limits.max_partitions:
+                what = f"partition {name!r} would be one too many"
+                raise self.limits.too_many("max_partitions", what, "delete those no longer used")
             self.apply(facts.Declared(name, Declaration()))
         return self.partitions[name]
 

@@ -16,6 +16,8 @@ from tqasync.controller.task import Step
 from tqasync.errors import Error
 from tqasync.wire import Plan, Seat, Terms
 
+_MOST_REVOKED = 64
+
 
 @dataclass(slots=True, eq=False)
 class Lane:
@@ -64,6 +66,7 @@ class Member:
     """The lane's steps that this member has yet to begin. It has been sent the first `offered`."""
 
     offered: int = 0
+    revoked: int = 0  # offers taken back since it last asked
     begun: int = 0
     leases: dict[int, Lease] = field(default_factory=dict)
     unacked: int = 0
@@ -82,8 +85,9 @@ class Member:
 
     @property
     def credit(self) -> int:
-        """How many steps it may have on offer."""
-        credit = 0 if self.ended else self.terms.prefetch + (self.asking is not None)
+        """How many steps it may have on offer. Offers must not pile up for one that has stopped."""
+        ahead = self.terms.prefetch if self.revoked < _MOST_REVOKED else 0
+        credit = 0 if self.ended else ahead + (self.asking is not None)
         limit = self.terms.max_steps
         return credit if limit is None else min(credit, limit - self.begun)
 

@@ -175,7 +175,7 @@ class Partition:
         if fact.tags:
             column = table.column("tags", object)
             before = column[slots].tolist()
-            column[slots] = after = list(map(_merge, before, fact.tags))
+            column[slots] = after = list(map(merge_tags, before, fact.tags))
             self.usage.hold(weight(after) - weight(before))
         if fact.version is not None:
             versions = table.column("version", np.int64)
@@ -281,7 +281,7 @@ def _some_rows(fact: facts.Written, rows: list[int]) -> facts.Written:
     )
 
 
-def _merge(old: bytes | None, new: bytes | None) -> bytes | None:
+def merge_tags(old: bytes | None, new: bytes | None) -> bytes | None:
     if old is None or new is None:
         return old or new
     return msgpack.encode(msgpack.decode(old) | msgpack.decode(new))

@@ -282,6 +282,7 @@ class Roster:
             for member in self.readers_of(step):
                 if member.queue.index(step) < member.offered:
                     member.offered -= 1
+                    member.revoked += 1
                     member.session.send(wire.Revoke(member.stream, step.id))
                 member.queue.remove(step)
                 self.stir(member)

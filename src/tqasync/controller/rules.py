@@ -8,6 +8,8 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import NamedTuple, assert_never
 
+from msgspec import msgpack
+
 from tqasync import wire
 from tqasync.controller import facts, lifecycle, lookups
 from tqasync.controller.admission import Admission
@@ -15,8 +17,10 @@ from tqasync.controller.consumers import Consumers, producer_failed
 from tqasync.controller.ledger import Ledger
 from tqasync.controller.rollouts import Rollouts
 from tqasync.controller.sessions import Clock, Session
+from tqasync.controller.vetting import Door
 from tqasync.controller.writes import Writes
 from tqasync.errors import Error, NotFound
+from tqasync.limits import Limits
 from tqasync.protocols import SamplerFactory
 from tqasync.schema import Schema
 from tqasync.status import Status
@@ -41,8 +45,9 @@ class Controller:
         find_sampler: Callable[[str], SamplerFactory],
         grace: float,
         warn_after: float,
+        limits: Limits | None = None,
     ) -> None:
-        self.ledger = Ledger()
+        self.ledger = Ledger(limits)
         self.clock = Clock()
         self._capacity = capacity
         self._grace = grace
@@ -51,6 +56,7 @@ class Controller:
         self._admission = Admission(self.ledger, self._consumers, capacity)
         self._writes = Writes(self.ledger, self._consumers, self._admission)
         self._rollouts = Rollouts(self.ledger, self._consumers, self._admission)
+        self._door = Door(self.ledger, self._consumers)
         self._sessions: dict[str, Session] = {}
         self._outbox: list[tuple[str, wire.Message]] = []
         self._departed: list[str] = []
@@ -78,13 +84,23 @@ class Controller:
             expire = partial(self._part_with, session, "died or lost its connection")
             session.expiry = self.clock.at(self.clock.now + self._grace, expire)
 
+    def set_backlog(self, id: str, nbytes: int) -> None:
+        """A client has yet to read this much of what it was sent."""
+        if session := self._sessions.get(id):
+            session.backlog = nbytes
+
     def handle(self, id: str, message: wire.ToController) -> None:
         session = self._sessions.get(id)
         if session is None:
             return
+        if self._door.is_deaf(session):
+            self._part_with(session, "went on asking, and read no answer")
+            return
         try:
-            if reply := self._answer(session, message):
+            if self._door.admits(session, message) and (reply := self._answer(session, message)):
                 session.send(reply)
+                if isinstance(message, wire.LOOKUPS):  # one frame may ask for many large answers
+                    session.backlog += len(msgpack.encode(reply))
         except Error as error:
             assert isinstance(message, wire.Request)
             session.refuse(message.id, error)

@@ -67,6 +67,12 @@ class Session:
     holds: dict[int, Callable[[], None]] = field(default_factory=dict)
     """For each request that waits or holds something, how to let go of it."""
 
+    backlog: int = 0
+    """The bytes that it has yet to read."""
+
+    unheard: int = 0
+    """How many requests it has made since that passed `max_backlog`."""
+
     def send(self, message: wire.Message) -> None:
         self.outbox.append((self.id, message))
 

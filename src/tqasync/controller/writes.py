@@ -3,18 +3,32 @@
 from collections import Counter
 from collections.abc import Callable
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
 from tqasync import wire
 from tqasync.controller import facts
 from tqasync.controller.admission import Admission, Applicant
+from tqasync.controller.blobs import Usage
 from tqasync.controller.consumers import Consumers
 from tqasync.controller.ledger import Ledger
-from tqasync.controller.partition import Partition
+from tqasync.controller.partition import Partition, merge_tags
 from tqasync.controller.sessions import Session
+from tqasync.controller.vetting.values import oversized_tags
 from tqasync.errors import ConfigError, Error, NotFound, SchemaError, Sealed
+from tqasync.limits import Limits
 from tqasync.protocols import Ids
+
+
+class _Reservation(NamedTuple):
+    """Room that is held for a write. Calling it gives the room up."""
+
+    usage: Usage
+    nbytes: int
+
+    def __call__(self) -> None:
+        self.usage.reserve(-self.nbytes)
 
 
 class Writes:
@@ -24,16 +38,17 @@ class Writes:
         self._admission = admission
 
     def request(self, session: Session, request: wire.Reserve | wire.Write) -> None:
-        intent = request.intent
-        reserved = isinstance(request, wire.Write) and request.reservation is not None
+        intent, reserved = request.intent, False
         try:
             if isinstance(request, wire.Write):
                 for blob in request.blobs:
                     if blob.shared:
                         self._ledger.blobs.keep_for(session.id, blob.name)
-                _check_shape(request)
                 if request.reservation is not None:
-                    session.let_go(request.reservation)
+                    room = session.holds.get(request.reservation)
+                    if isinstance(room, _Reservation):
+                        reserved = room.nbytes >= intent.nbytes
+                        session.let_go(request.reservation)
             if intent.ids is not None and intent.partition not in self._ledger.partitions:
                 self._discard(request)  # updating cleared rows does nothing
                 session.send(wire.Written(request.id, 0))
@@ -89,7 +104,7 @@ class Writes:
             session.send(self._commit(request, partition, ids))
         else:
             partition.usage.reserve(intent.nbytes)
-            session.holds[request.id] = partial(partition.usage.reserve, -intent.nbytes)
+            session.holds[request.id] = _Reservation(partition.usage, intent.nbytes)
             session.send(wire.Reserved(request.id, self._admission.capacity_of(partition)))
         return True
 
@@ -97,6 +112,8 @@ class Writes:
         intent, first = write.intent, self._ledger.next_row
         if write.tags:
             self._consumers.check_tags(partition.name, write.tags)
+            if ids is not None:
+                _check_merged_tags(self._ledger.limits, partition, ids, write.tags)
         if intent.rows:
             cells = wire.unpack_cells(write.cells, intent.rows, len(intent.fields))
             self._ledger.apply(
@@ -117,7 +134,7 @@ class Writes:
 
     def _discard(self, request: wire.Reserve | wire.Write) -> None:
         if isinstance(request, wire.Write):
-            self._ledger.blobs.garbage += [blob.name for blob in request.blobs if not blob.shared]
+            self._ledger.blobs.let_go(blob.name for blob in request.blobs if not blob.shared)
 
 
 def _targets(partition: Partition, intent: wire.Intent) -> Ids | None:
@@ -170,16 +187,14 @@ def _check_groups(partition: Partition, intent: wire.Intent, ids: Ids | None) ->
             )
 
 
-def _check_shape(write: wire.Write) -> None:
-    """Refuse a write whose parts disagree, since applying a fact must not fail half-way."""
-    intent = write.intent
-    rows = intent.rows
-    if (
-        len(write.cells) != 16 * rows * len(intent.fields)
-        or sum([blob.rows for blob in write.blobs]) != (rows if intent.fields else 0)
-        or (write.tags is not None and len(write.tags) != rows)
-        or (intent.keys is not None and len(set(intent.keys)) != rows)
-        or (isinstance(intent.grouping, wire.Sized) and len(intent.grouping.keys) != rows)
-        or (intent.ids is not None and len(intent.ids) != 8 * rows)
-    ):
-        raise SchemaError(f"a write to partition {intent.partition!r} is malformed")
+def _check_merged_tags(
+    limits: Limits, partition: Partition, ids: Ids, tags: list[bytes | None]
+) -> None:
+    """Updates that are each within the limit must not add up to more."""
+    rows = (ids >= 0).nonzero()[0]
+    before = partition.table.values("tags", partition.table.slots_of(ids[rows])) or ()
+    for row, old in zip(rows.tolist(), before, strict=False):
+        if wire.weight([old, tags[row]]) > limits.max_tag_size:
+            size = wire.weight([merge_tags(old, tags[row])])
+            if size > limits.max_tag_size:
+                raise oversized_tags(limits, row, size)

@@ -36,7 +36,7 @@ async def run_unit(controller: Address, settings: Settings) -> AsyncIterator[Att
         stack.enter_context(sock)
         server = UnitServer(address, settings)
         stack.push_async_callback(server.aclose)
-        await stack.enter_async_context(serving(sock, address, server.routes()))
+        await stack.enter_async_context(serving(sock, address, server.routes(), settings))
         tasks, tie = Tasks(), _Tie(session, controller, websocket, server.info)
         stack.push_async_callback(tasks.cancel)
         # The controller hears first, so that clients stop coming before the memory goes.
@@ -101,9 +101,11 @@ async def _dial(
         async with asyncio.timeout(timeout):
             return await session.ws_connect(
                 controller.url(path),
-                headers=controller.headers,
+                **http.credentials(controller),
                 timeout=aiohttp.ClientWSTimeout(ws_close=timeout),
             )
+    except http.IMPOSTORS:
+        raise http.impostor(controller) from None
     except (aiohttp.ClientError, OSError) as error:
         status = getattr(error, "status", None)
     if status == http.STATUSES[Unauthorized]:

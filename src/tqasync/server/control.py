@@ -1,6 +1,7 @@
 """The control socket: greets a client, then hands its messages to the core."""
 
 import logging
+import re
 from contextlib import suppress
 
 import msgspec
@@ -8,15 +9,21 @@ from aiohttp import WSCloseCode, WSMsgType, web
 from msgspec import msgpack
 
 from tqasync import wire
+from tqasync.channel import largest_frame
 from tqasync.controller.core import Core
 from tqasync.errors import ConfigError, Disconnected, Error
+from tqasync.limits import Limits
 
 logger = logging.getLogger(__name__)
+
+# A session's id starts the names of its blobs, which backends make paths and key patterns of.
+_SESSION = re.compile("[A-Za-z0-9]{1,63}")
 
 
 def control_route(core: Core, welcome: wire.Welcome) -> web.RouteDef:
     async def handle(request: web.Request) -> web.WebSocketResponse:
-        socket = web.WebSocketResponse(max_msg_size=0, compress=False, timeout=0.5)
+        largest = largest_frame(welcome.limits)
+        socket = web.WebSocketResponse(max_msg_size=largest, compress=False, timeout=0.5)
         await socket.prepare(request)
         with suppress(ConnectionError):
             try:
@@ -30,8 +37,8 @@ def control_route(core: Core, welcome: wire.Welcome) -> web.RouteDef:
         first = await socket.receive()
         if first.type is not WSMsgType.BINARY:
             return
-        hello = msgpack.decode(first.data, type=wire.Hello)
-        if refusal := _objection(core, hello):
+        hello = wire.decode_as(wire.Hello, first.data)
+        if refusal := _objection(core, hello, welcome.limits):
             await socket.send_bytes(msgpack.encode(wire.Refusal(wire.Failure.of(refusal))))
         else:
             await socket.send_bytes(msgpack.encode(welcome))
@@ -40,11 +47,17 @@ def control_route(core: Core, welcome: wire.Welcome) -> web.RouteDef:
     return web.get("/control", handle)
 
 
-def _objection(core: Core, hello: wire.Hello) -> Error | None:
+def _objection(core: Core, hello: wire.Hello, limits: Limits) -> Error | None:
     if hello.version != wire.VERSION:
         return ConfigError(
             f"the controller speaks protocol {wire.VERSION} and this client {hello.version}: "
             "install the same release of tqasync for both"
+        )
+    if not _SESSION.fullmatch(hello.session):
+        return ConfigError("a greeting is malformed: a session's id is letters and digits")
+    if not hello.resume and core.clients >= limits.max_connections:
+        return limits.too_many(
+            "max_connections", "too many clients are connected", "close queues no longer used"
         )
     if core.stopped.done():
         return Disconnected(f"the controller has stopped: {core.stopped.result()}")

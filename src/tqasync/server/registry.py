@@ -84,7 +84,7 @@ class Registry:
         if (first := await socket.receive()).type is not WSMsgType.BINARY:
             return socket
         unit = msgpack.decode(first.data, type=UnitInfo)
-        address = Address(unit.host, unit.port, self._token)
+        address = unit.address(self._token)
         link = RemoteLink(self._session, address, writer="")
         refusal: Error | None = None
         if "resume" not in request.query:
@@ -103,6 +103,8 @@ class Registry:
     async def _objection(self, unit: UnitInfo, link: RemoteLink, address: Address) -> Error | None:
         if unit.version != wire.VERSION:
             return ConfigError("install the same release of tqasync for the unit as the controller")
+        if self._listing.units[0].fingerprint and not unit.fingerprint:
+            return ConfigError("this queue uses TLS, so its units must: give tls_cert and tls_key")
         with suppress(Error, TimeoutError):
             async with asyncio.timeout(_REACH_SECONDS):
                 if (await link.describe()).id == unit.id:
@@ -132,7 +134,7 @@ class Registry:
         if not self._core.stopped.done():
             logger.warning(
                 "storage unit %s at %s has left; any rows that it held are lost",
-                *(unit.id, Address(unit.host, unit.port, "").endpoint),
+                *(unit.id, unit.address("").endpoint),
             )
         await self._sweepers.forget(unit.id)
 

@@ -44,6 +44,7 @@ async def run_service(
         find_sampler=lambda name: plugins.find_sampler(name, samplers),
         grace=settings.grace,
         warn_after=settings.warn_after,
+        limits=settings.limits,
     )
     async with AsyncExitStack() as stack:
         sock, address = bind(settings, token)
@@ -59,7 +60,12 @@ async def run_service(
             options=settings.storage_options,
         )
         welcome = wire.Welcome(
-            queue, settings.capacity, settings.storage, settings.storage_options, settings.spill
+            queue,
+            settings.capacity,
+            settings.storage,
+            settings.storage_options,
+            settings.spill,
+            limits=settings.limits,
         )
         routes, registry = [control_route(core, welcome)], None
         if plugins.scheme_of(settings.storage) == "memory":
@@ -75,9 +81,9 @@ async def run_service(
             beyond = replace(site, url=settings.spill)
             sweepers.add(SPILL, Spill(await plugins.open_storage(beyond, settings.warn_after)))
 
-        await stack.enter_async_context(serving(sock, address, routes))
+        await stack.enter_async_context(serving(sock, address, routes, settings))
         if registry:
             stack.push_async_callback(registry.aclose)
         stack.push_async_callback(core.aclose)
         host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(settings.host, settings.host)
-        yield Service(address, Address(host, address.port, token), core.stopped)
+        yield Service(address, replace(address, host=host), core.stopped)

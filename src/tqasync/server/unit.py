@@ -4,9 +4,10 @@ import asyncio
 from collections import OrderedDict
 from collections.abc import Sequence
 from contextlib import suppress
+from typing import Annotated
 
 from aiohttp import web
-from msgspec import msgpack
+from msgspec import Meta, msgpack
 
 from tqasync.address import Address
 from tqasync.backends.memory.arena import Place, part_of
@@ -15,9 +16,12 @@ from tqasync.backends.memory.unit import Unit
 from tqasync.errors import ConfigError, DataLost
 from tqasync.server.lender import Lender
 from tqasync.settings import Settings
-from tqasync.wire import VERSION
+from tqasync.wire import VERSION, decode, decode_as
 
 _REMEMBERED_UPLOADS = 4096
+_Natural = Annotated[int, Meta(ge=0)]
+_RANGES = msgpack.Decoder(list[tuple[str, _Natural, _Natural]])
+_WRITER = msgpack.Decoder(str | None)
 
 
 class UnitServer:
@@ -29,8 +33,9 @@ class UnitServer:
         if settings.shared_memory:
             self._lender.start()
         self.info = UnitInfo(
-            self._unit.id, self._lender.name, address.host, address.port, settings.capacity, VERSION
-        )
+            self._unit.id, self._lender.name, address.host, address.port, settings.capacity,
+            VERSION, address.fingerprint,
+        )  # fmt: skip
 
     def routes(self) -> list[web.RouteDef]:
         return [
@@ -64,7 +69,7 @@ class UnitServer:
 
     async def _put(self, request: web.Request) -> web.Response:
         size, writer = request.query.get("size", ""), request.query.get("writer")
-        if not size.isdecimal() or not writer:
+        if not size.isdecimal() or len(size) > 18 or not writer:
             raise ConfigError("a put needs a size and a writer")
         overdraw, over = request.query.get("overdraw") != "0", asyncio.Event()
         # Until it is whole the blob is nobody's, so that no sweep frees it under the upload.
@@ -93,7 +98,7 @@ class UnitServer:
 
     async def _get(self, request: web.Request) -> web.StreamResponse:
         arena = self._unit.arena
-        ranges = msgpack.decode(await request.content.read(), type=list[tuple[str, int, int]])
+        ranges = decode(_RANGES, await request.read())
         places = {name: Place.of(name) for name in {name for name, _, _ in ranges}}
         payloads = {name: arena.payload(place) for name, place in places.items()}
         parts = [part_of(payloads[name], name, offset, size) for name, offset, size in ranges]
@@ -109,9 +114,9 @@ class UnitServer:
         return response
 
     async def _delete(self, request: web.Request) -> web.Response:
-        await self.delete(msgpack.decode(await request.content.read(), type=list[str]))
+        await self.delete(decode_as(list[str], await request.read()))
         return web.Response()
 
     async def _list(self, request: web.Request) -> web.Response:
-        writer = msgpack.decode(await request.content.read(), type=str | None)
+        writer = decode(_WRITER, await request.read())
         return web.Response(body=msgpack.encode(await self.list(writer)))

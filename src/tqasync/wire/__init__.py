@@ -6,6 +6,8 @@ MessagePack map per row, which the controller keeps encoded.
 
 from typing import TypeAlias
 
+from tqasync.wire.decoding import decode as decode
+from tqasync.wire.decoding import decode_as as decode_as
 from tqasync.wire.parts import *
 from tqasync.wire.reports import *
 from tqasync.wire.rollouts import *
@@ -28,3 +30,16 @@ ToClient: TypeAlias = (
     | Offer | Revoke | Begin | End | Evict
     | Reported
 )  # fmt: skip
+
+
+LOOKUPS = (Describe, Find, Locate, Report)
+"""The requests that change nothing, and whose answers may be far larger than they are."""
+
+
+def starts_work(request: Request) -> bool:
+    """Whether `max_requests` refuses it. What finishes work, or gives it up, always gets in."""
+    if isinstance(request, Write | Reserve):
+        intent = request.intent
+        reserved = isinstance(request, Write) and request.reservation is not None
+        return not (reserved or intent.ids is not None or isinstance(intent.grouping, int))
+    return isinstance(request, Enter | WaitVersion | Locate)

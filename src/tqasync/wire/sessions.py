@@ -2,6 +2,7 @@
 
 from typing import Any, Final
 
+from tqasync.limits import Limits
 from tqasync.wire.parts import Failure, Message, Part, Request
 
 VERSION: Final = 1
@@ -24,6 +25,7 @@ class Welcome(Part, frozen=True, tag=True):
     storage: str
     storage_options: dict[str, Any]
     spill: str | None = None
+    limits: Limits = Limits()
 
 
 class Refusal(Part, frozen=True, tag=True):

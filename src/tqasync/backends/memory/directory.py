@@ -140,7 +140,7 @@ class Directory:
         with http.failures_named(self._address):
             self._news = await self._session.ws_connect(
                 self._address.url("/units"),
-                headers=self._address.headers,
+                **http.credentials(self._address),
                 timeout=aiohttp.ClientWSTimeout(ws_close=0),
             )
         return self._news
@@ -190,5 +190,4 @@ class Directory:
                     local = await LocalLink.open(info, token, writer)
         if not self.routes:
             return Route(info.id, RemoteLink(self._session, self._address, writer), local)
-        address = Address(info.host, info.port, token)
-        return AttachedRoute(info.id, RemoteLink(self._session, address, writer), local)
+        return AttachedRoute(info.id, RemoteLink(self._session, info.address(token), writer), local)

@@ -14,6 +14,8 @@ import msgspec
 from aiohttp import StreamReader
 from xxhash import xxh3_64
 
+from tqasync.address import Address
+
 GREETING = Struct("32s64p")  # the key, the writer
 ORDER = Struct("<QQQ")  # an Order; a size and whether to overdraw, or an offset and a stamp
 GRANT = Struct("<QQQ")  # an offset, a size (0: no room), a stamp
@@ -36,6 +38,11 @@ class UnitInfo(msgspec.Struct, frozen=True):
     port: int
     capacity: int
     version: int
+    fingerprint: str | None = None
+    """That of its certificate, if it serves with TLS."""
+
+    def address(self, token: str) -> Address:
+        return Address(self.host, self.port, token, self.fingerprint is not None, self.fingerprint)
 
 
 class Listing(msgspec.Struct, frozen=True):

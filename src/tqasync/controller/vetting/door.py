@@ -1,0 +1,94 @@
+"""Sends each message to its checks, and weighs it against what its client already has."""
+
+from tqasync import wire
+from tqasync.controller.consumers import Consumers
+from tqasync.controller.ledger import Ledger
+from tqasync.controller.sessions import Session
+from tqasync.controller.vetting import rows, streams, values
+from tqasync.controller.vetting.values import malformed
+from tqasync.errors import Error
+
+
+class Door:
+    def __init__(self, ledger: Ledger, consumers: Consumers) -> None:
+        self._ledger = ledger
+        self._limits = ledger.limits
+        self._consumers = consumers
+
+    def admits(self, session: Session, message: wire.ToController) -> bool:
+        """Whether the rules may act on a message. If not, its sender has been told why."""
+        try:
+            if isinstance(message, wire.Request):
+                self._weigh(session, message)
+            self._check(session, message)
+        except Error as error:
+            if isinstance(message, wire.Write):
+                self._ledger.blobs.let_go(blob.name for blob in message.blobs if not blob.shared)
+            if isinstance(message, wire.Request):
+                session.refuse(message.id, error)
+            return False
+        return True
+
+    def is_deaf(self, session: Session) -> bool:
+        """Whether a client goes on asking, though it reads not even its refusals."""
+        return session.unheard > 2 * self._limits.max_requests
+
+    def _weigh(self, session: Session, request: wire.Request) -> None:
+        limits = self._limits
+        if session.backlog <= limits.max_backlog:
+            session.unheard = 0
+        else:
+            session.unheard += 1
+            if isinstance(request, wire.LOOKUPS):
+                what = f"this client has yet to read {session.backlog} bytes of answers"
+                raise limits.too_many("max_backlog", what, "make fewer calls at once")
+        if request.id in session.holds:
+            raise malformed(f"its id {request.id} is that of a call under way")
+        if len(session.holds) >= limits.max_requests and wire.starts_work(request):
+            raise limits.too_many_requests()
+
+    def _check(self, session: Session, message: wire.ToController) -> None:
+        limits, partitions = self._limits, self._ledger.partitions
+        values.seconds("timeout", getattr(message, "timeout", None))
+        if isinstance(message, wire.Write | wire.Reserve):
+            rows.intent(limits, message.intent, partitions.get(message.intent.partition))
+            if isinstance(message, wire.Write):
+                rows.write(limits, message, self._ledger.blobs)
+            return
+        if (partition := getattr(message, "partition", None)) is not None:
+            values.name(limits, "partition", partition)
+        match message:
+            case wire.Next() | wire.Ack() | wire.Leave():
+                self._check_own(session, message)
+            case wire.Settle():
+                values.ids(message.ids)
+            case wire.Locate():
+                values.ids(message.ids)
+                values.fields(limits, message.fields)
+            case wire.Find():
+                values.names(limits, "key", message.keys)
+                values.fields(limits, message.fields)
+                values.nesting(limits, "the tags in `where`", message.where)
+            case wire.Clear():
+                values.ids(message.ids, distinct=True)
+            case wire.Enter() | wire.DropGroup():
+                values.group_keys(limits, [message.key])
+            case wire.SetVersion() | wire.WaitVersion():
+                values.number("a version", message.version)
+            case wire.Join():
+                streams.join(limits, message)
+                if self._consumers.member(message.task, message.stream):
+                    raise malformed("its stream has joined already")
+            case wire.Declare():
+                rows.declaration(limits, message.declaration, partitions.get(message.partition))
+            case wire.Seal() if message.producer:
+                values.name(limits, "producer", message.producer)
+
+    def _check_own(self, session: Session, message: wire.Next | wire.Ack | wire.Leave) -> None:
+        """Any client may settle a stream's rows, but only its own may move it on."""
+        if found := self._consumers.member(message.task, message.stream):
+            member = found[1]
+            if member.session is not session:
+                raise malformed("its stream is another client's")
+            if member.asking and isinstance(message, wire.Next):
+                raise malformed("its stream is waiting for a step already")

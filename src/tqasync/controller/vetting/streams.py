@@ -1,0 +1,52 @@
+"""Checks of the arguments with which a consumer joins a task."""
+
+from tqasync import wire
+from tqasync.controller.vetting import values
+from tqasync.controller.vetting.values import malformed
+from tqasync.limits import Limits
+
+
+def join(limits: Limits, it: wire.Join) -> None:
+    partition, task, epoch = it.task
+    values.name(limits, "partition", partition)
+    values.name(limits, "task", task)
+    values.number("epoch", epoch)
+    if not it.stream:
+        raise malformed("a stream has no id")
+    _plan(limits, it.plan)
+    _terms(limits, it.terms, it.plan)
+
+
+def _plan(limits: Limits, plan: wire.Plan) -> None:
+    values.fields(limits, plan.fields)
+    values.name(limits, "sampler", plan.sampler)
+    values.names(limits, "tag", plan.totals)
+    values.nesting(limits, "sampler_options", plan.sampler_options)
+    for what in (
+        "batch_size", "micro_batch_size", "dp_size", "replicas", "max_deliveries", "max_tokens",
+    ):  # fmt: skip
+        values.number(what, getattr(plan, what), least=1)
+    if plan.balance is not None:
+        values.name(limits, "field", plan.balance)
+    if plan.batch_size % (plan.micro_batch_size or 1):
+        raise malformed("micro_batch_size does not divide batch_size")
+    if not plan.ranked and (plan.lockstep or plan.replicas != 1):
+        raise malformed("a stream without a rank has a dp_size or replicas")
+    if (ranks := plan.shares * (plan.replicas or 1)) > limits.max_ranks:
+        raise limits.too_large("max_ranks", f"a task has {ranks} ranks", "use fewer")
+    if plan.step_size > limits.max_rows:
+        raise limits.too_large("max_rows", f"a step has {plan.step_size} rows", "lower batch_size")
+
+
+def _terms(limits: Limits, terms: wire.Terms, plan: wire.Plan) -> None:
+    counts = (plan.dp_size if plan.ranked else 1, plan.replicas)
+    for place, count in zip(terms.seat, counts, strict=True):
+        if not 0 <= place < (count or 2**63):
+            raise malformed(f"seat {terms.seat} is not one of its task's")
+    values.number("prefetch", terms.prefetch)
+    values.number("max_steps", terms.max_steps)
+    values.number("max_unacked", terms.max_unacked, least=1)
+    values.seconds("max_wait", terms.max_wait)
+    if terms.prefetch > limits.max_prefetch:
+        what = f"a stream prefetches {terms.prefetch} steps"
+        raise limits.too_large("max_prefetch", what, "lower prefetch")

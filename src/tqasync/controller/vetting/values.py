@@ -1,0 +1,104 @@
+"""Checks of the values that many messages share."""
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import msgspec
+from msgspec import msgpack
+
+from tqasync import wire
+from tqasync.errors import ConfigError
+from tqasync.limits import Limits
+
+_FLAT_TAGS = msgpack.Decoder(dict[str, str | float | bool | None])
+_TAGS = msgpack.Decoder(dict[str, Any])
+
+
+def malformed(what: str) -> ConfigError:
+    return ConfigError(f"a request is malformed: {what}")
+
+
+def number(what: str, value: int | None, *, least: int = 0) -> None:
+    if value is not None and not least <= value < 2**63:
+        raise malformed(f"{what} is {value}")
+
+
+def seconds(what: str, value: float | None) -> None:
+    if value is not None and not 0 <= value < math.inf:
+        raise malformed(f"{what} is {value} seconds")
+
+
+def name(limits: Limits, what: str, value: str) -> None:
+    if not value:
+        raise malformed(f"{what} is empty")
+    if len(value) > limits.max_name_length:
+        raise limits.too_large(
+            "max_name_length", f"{what} {value[:40]!r}... has {len(value)} characters", "shorten it"
+        )
+
+
+def names(limits: Limits, what: str, values: Iterable[str] | None) -> None:
+    longest = limits.max_name_length
+    for value in values or ():
+        if not 0 < len(value) <= longest:
+            name(limits, what, value)
+
+
+def fields(limits: Limits, wanted: Sequence[str] | None) -> None:
+    if wanted and len(wanted) > limits.max_fields:
+        raise limits.too_large("max_fields", f"a call names {len(wanted)} fields", "name fewer")
+    names(limits, "field", wanted)
+
+
+def group_keys(limits: Limits, keys: Iterable[wire.GroupKey]) -> None:
+    names(limits, "group key", [key for key in keys if isinstance(key, str)])
+
+
+def ids(data: bytes | None, *, distinct: bool = False) -> None:
+    """`distinct` is for rows to change, where only the mark that skips a row may repeat."""
+    if data is None:
+        return
+    if len(data) % 8:
+        raise malformed(f"its row ids take {len(data)} bytes, and not 8 each")
+    if distinct and len(data) > 8:
+        real = wire.unpack_ids(data)
+        real = real[real >= 0]
+        real.sort()
+        if (real[1:] == real[:-1]).any():
+            raise malformed("it names a row twice")
+
+
+def tags(limits: Limits, rows: Iterable[bytes | None]) -> None:
+    for row, data in enumerate(rows):
+        if data is None:
+            continue
+        if len(data) > limits.max_tag_size:
+            raise oversized_tags(limits, row, len(data))
+        try:
+            _FLAT_TAGS.decode(data)  # the usual kind, which has no depth to measure
+        except (msgspec.DecodeError, ValueError):
+            try:
+                nesting(limits, f"the tags of row {row}", wire.decode(_TAGS, data))
+            except msgspec.DecodeError as error:
+                raise malformed(f"the tags of row {row} cannot be read ({error})") from None
+
+
+def oversized_tags(limits: Limits, row: int, size: int) -> ConfigError:
+    return limits.too_large(
+        "max_tag_size", f"the tags of row {row} take {size} bytes", "put large values in a field"
+    )
+
+
+def nesting(limits: Limits, what: str, value: dict[str, Any]) -> None:
+    level: list[Any] = [value]
+    for _ in range(limits.max_tag_depth):
+        items = (it for one in level for it in _items(one))
+        level = [it for it in items if isinstance(it, dict | list | tuple)]
+        if not level:
+            return
+    raise limits.too_large("max_tag_depth", f"{what} nest too deeply", "flatten them")
+
+
+def _items(container: Any) -> Iterable[Any]:
+    return (*container, *container.values()) if isinstance(container, dict) else container

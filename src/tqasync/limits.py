@@ -1,0 +1,41 @@
+"""How much a controller takes from a client. docs/limits.md has the table."""
+
+from msgspec import Struct
+
+from tqasync.errors import ConfigError, Full
+
+
+class Limits(Struct, frozen=True, gc=False):
+    """Each is a setting of the controller, which tells its clients when they connect."""
+
+    max_message_size: int = 256 << 20
+    max_rows: int = 1 << 22
+    max_name_length: int = 4096
+    max_tag_size: int = 1 << 20
+    max_tag_depth: int = 32
+    max_ranks: int = 1 << 16
+    max_prefetch: int = 1024
+    max_fields: int = 4096
+    max_partitions: int = 1 << 16
+    max_connections: int = 1 << 14
+    max_requests: int = 1 << 18
+    max_backlog: int = 64 << 20
+
+    def too_large(self, limit: str, what: str, way_out: str) -> ConfigError:
+        """For a request that is beyond a limit all by itself."""
+        return ConfigError(self._refusal(limit, what, way_out))
+
+    def too_many(self, limit: str, what: str, way_out: str) -> Full:
+        """For one that is beyond a limit because of those before it."""
+        return Full(self._refusal(limit, what, way_out))
+
+    def too_many_requests(self) -> Full:
+        return self.too_many(
+            "max_requests", "this client has too many calls under way", "make fewer at once"
+        )
+
+    def _refusal(self, limit: str, what: str, way_out: str) -> str:
+        return (
+            f"{what}, and the controller has {limit}={getattr(self, limit)}: "
+            f"{way_out}, or raise that setting"
+        )

@@ -5,17 +5,20 @@ a request is answered once, a blob is deleted once and not while a consumer may 
 facts alone rebuild the ledger.
 """
 
-import copy
 import itertools
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 from msgspec import msgpack
 
 from tqasync import wire
+from tqasync.controller import facts
 from tqasync.controller.ledger import Ledger
 from tqasync.controller.rules import Controller
+from tqasync.controller.snapshot import Snapshot
 from tqasync.controller.task import READY, WAITING
+from tqasync.durable.encoding import Decoder, encode
 from tqasync.samplers.fifo import Fifo
 from tqasync.samplers.shuffle import Shuffle
 from tqasync.schema import Declaration, Field
@@ -26,17 +29,23 @@ CELL = 8
 
 _TO_CONTROLLER = msgpack.Decoder(wire.ToController)
 _TO_CLIENT = msgpack.Decoder(wire.ToClient)
+_FACTS = Decoder(list[facts.Fact])
+_SNAPSHOT = Decoder(Snapshot)
 
 
 class Driver:
     def __init__(self, *, capacity=1 << 30, samplers=None, warn_after=30.0):
         factories = {"fifo": Fifo, "shuffle": Shuffle, **(samplers or {})}
-        self.rules = Controller(
+        self.new_rules = partial(
+            Controller,
             capacity=capacity,
             find_sampler=factories.__getitem__,
             grace=GRACE,
             warn_after=warn_after,
         )
+        self.rules = self.new_rules()
+        self.rules.ledger.journaled = True
+        self.saved, self.log = encode(Snapshot()), []
         self.replayed = Ledger()
         self.facts = []
         self.storage = {}
@@ -55,11 +64,32 @@ class Driver:
         self.rules.tick(self.rules.clock.now + seconds)
         self.settle()
 
+    def compact(self):
+        self.saved, self.log = encode(self.rules.snapshot()), []
+
+    def restart(self):
+        """Go on with a new controller, which knows only what the old one has journaled."""
+        before, now = snapshot(self.rules.ledger), self.rules.clock.now
+        self.rules = self.new_rules()
+        self.rules.ledger.journaled = True
+        self.rules.tick(now)
+        later = [fact for entry in self.log for fact in _FACTS.decode(entry)]
+        self.rules.recover(_SNAPSHOT.decode(self.saved), later)
+        blobs = self.rules.ledger.blobs
+        assert self.storage.keys().isdisjoint(blobs.garbage)
+        blobs.garbage.clear()
+        assert snapshot(self.rules.ledger) == before
+        for client in self.clients.values():
+            client.come_back()
+        self.settle()
+
     def settle(self):
         outcome = self.rules.settle()
         self.facts += outcome.facts
-        for fact in outcome.facts:
-            self.replayed.apply(copy.deepcopy(fact))
+        self.log.append(encode(outcome.facts))
+        for fact in _FACTS.decode(self.log[-1]):
+            if not isinstance(fact, facts.SamplerFact):
+                self.replayed.apply(fact)
         for session, message in outcome.messages:
             self.clients[session].receive(_TO_CLIENT.decode(msgpack.encode(message)))
         for blob in outcome.garbage:
@@ -94,6 +124,15 @@ class Client:
         self.streams = {}
         self.notices = []
         self._pending = {}
+        self._is_cut = False
+
+    def come_back(self):
+        for stream in self.streams.values():
+            stream.offers.clear()
+        if self._is_cut:
+            self.driver.rules.disconnect(self.session)
+        for request, _ in self._pending.values():
+            self.driver.rules.handle(self.session, request)
 
     def tell(self, message):
         self.driver.rules.handle(self.session, _TO_CONTROLLER.decode(msgpack.encode(message)))
@@ -101,7 +140,7 @@ class Client:
 
     def send(self, request, answered):
         """Send a request that may wait. `answered` is given its reply."""
-        self._pending[request.id] = answered
+        self._pending[request.id] = request, answered
         self.tell(request)
 
     def call(self, kind, *arguments, **more):
@@ -115,7 +154,7 @@ class Client:
 
     def receive(self, message):
         if isinstance(message, wire.Reply):
-            self._pending.pop(message.id)(message)
+            self._pending.pop(message.id)[1](message)
         elif isinstance(message, wire.Notice):
             self.notices.append(message.text)
         else:
@@ -157,6 +196,7 @@ class Client:
 
     def cut(self):
         """Lose the socket. Once the grace has run out, the client is dead."""
+        self._is_cut = True
         self.driver.rules.disconnect(self.session)
         self.driver.settle()
 
@@ -261,20 +301,29 @@ class Stream:
 def snapshot(ledger):
     """A ledger as plain values. READY reads as WAITING: it says only that a sampler was told."""
 
+    def named(cells):
+        names = ledger.blobs.named_in(cells)
+        return [(names.get(blob), *rest) for blob, *rest in cells.reshape(-1, 4).tolist()]
+
     def of_task(task, live):
         steps = {
-            id: (it.lane, it.number, it.ids.tolist(), it.cells.tolist(), it.open.tolist(),
+            id: (it.lane, it.number, it.ids.tolist(), named(it.cells), it.open.tolist(),
                  it.padding, it.shares, it.acked, it.spent)
             for id, it in task.steps.items()
         }  # fmt: skip
         states = [WAITING if state == READY else state for state in task.states[live].tolist()]
-        return task.plan, task.done, task.dropped, states, task.bounces[live].tolist(), steps
+        present = {
+            stream: (it.begun, it.ended, {id: lease.pending for id, lease in it.leases.items()})
+            for stream, it in task.attendance.present.items()
+        }
+        bounces = task.bounces[live].tolist()
+        return task.plan, task.done, task.dropped, states, bounces, steps, present
 
     def of_partition(it):
         table, live = it.table, it.table.live()
         return (
             (it.schema, it.sealed, it.sealed_by, it.error, it.freed, it.usage.held),
-            (table.ids[live].tolist(), table.cells[live].tolist(), it.ids_by_key),
+            (table.ids[live].tolist(), named(table.cells[live]), it.ids_by_key),
             {key: of_task(task, live) for key, task in it.tasks.items()},
         )
 

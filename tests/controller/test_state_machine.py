@@ -94,6 +94,16 @@ class Machine(RuleBasedStateMachine):
     def leases(self):
         return [(stream, lease) for stream in self.streams() for lease in stream.leases.values()]
 
+    # The controller
+
+    @rule()
+    def compact(self):
+        self.driver.compact()
+
+    @rule()
+    def restart(self):
+        self.driver.restart()
+
     # Producers
 
     @rule(count=st.integers(1, 5), whole=st.booleans())

@@ -56,6 +56,7 @@ class Connection:
         self.error: Error | None = None
         self.loop = asyncio.get_running_loop()
         self.new_id = itertools.count(1).__next__
+        self.lineage = 0
         self._pid = os.getpid()
         self._closing = False
         self._settings = settings
@@ -169,6 +170,9 @@ class Connection:
                     reply.set_result(message)
             elif isinstance(message, wire.Notice):
                 logger.warning("%s", message.text)
+            elif isinstance(message, wire.Restored):
+                self.lineage = message.lineage
+                self.tell(wire.CaughtUp())
             elif isinstance(message, wire.Closing):
                 reason = f"the controller at {self.address} has stopped: {message.reason}"
                 self._fail(Disconnected(reason))

@@ -190,7 +190,7 @@ class Writer:
             try:
                 name = await self._watch.over(bundle.stored(), _WAIT, change.timeout)
                 wire.unpack_cells(cells, rows, len(columns))[..., wire.OFFSET] += offset
-                sent = send([wire.Blob(name, nbytes, rows, shared=True)])
+                sent = send([wire.Blob(name, nbytes, rows, shared=True, offset=offset)])
                 bundle.sent = True
                 return await connection.result(*sent)
             finally:

@@ -1,10 +1,12 @@
 """Counts the references to each blob, and the bytes that blobs hold."""
 
-from collections.abc import Iterable, KeysView
+from collections.abc import Iterable, Iterator, KeysView
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
-from tqasync.wire import BLOB, Cells
+from tqasync.wire import BLOB, Cells, unit_of
 
 
 class Usage:
@@ -28,6 +30,13 @@ class Usage:
             self.parent.reserved += nbytes
 
 
+class Entry(NamedTuple):
+    name: str
+    counted: int  # the bytes that count against the capacity
+    extent: int  # where the last of those bytes lies
+    usage: Usage
+
+
 class Blobs:
     """Numbers the live blobs. A reference is a cell: of a row, of a step or of a reader.
 
@@ -38,13 +47,16 @@ class Blobs:
     """
 
     def __init__(self) -> None:
-        self._entries: list[tuple[str, int, Usage] | None] = [None]
+        self._entries: list[Entry | None] = [None]
         self._references = np.zeros(1024, np.int64)
         self._vacant: list[int] = []
         self._numbers: dict[str, int] = {}
-        self._kept_for: dict[str, str] = {}  # a shared blob -> the session that may name it again
+        self.kept_for: dict[str, str] = {}  # a shared blob -> the session that may name it again
         self.has_units = False
         """Whether blobs may lie on several hosts."""
+
+        self.places: frozenset[str] | None = None
+        """With the memory backend, the units that are alive, and the spill."""
 
         self.garbage: list[str] = []
         """Blobs that nothing refers to any more, for the core to delete from storage."""
@@ -53,10 +65,16 @@ class Blobs:
     def names(self) -> KeysView[str]:
         return self._numbers.keys()
 
-    def add(self, name: str, nbytes: int, usage: Usage, references: int) -> int:
+    def entries(self) -> Iterator[tuple[int, Entry]]:
+        return ((number, entry) for number, entry in enumerate(self._entries) if entry)
+
+    def is_lost(self, name: str) -> bool:
+        return self.places is not None and unit_of(name) not in self.places
+
+    def add(self, name: str, nbytes: int, extent: int, usage: Usage, references: int) -> int:
         if (number := self._numbers.get(name)) and (entry := self._entries[number]):
-            _, counted, usage = entry
-            self._entries[number] = (name, counted + nbytes, usage)
+            _, counted, before, usage = entry
+            self._entries[number] = Entry(name, counted + nbytes, max(before, extent), usage)
             self._references[number] += references
             usage.hold(nbytes)
             return number
@@ -67,44 +85,46 @@ class Blobs:
             self._entries.append(None)
             if number == len(self._references):
                 self._references = np.pad(self._references, (0, number))
-        self._entries[number] = (name, nbytes, usage)
+        self._entries[number] = Entry(name, nbytes, extent, usage)
         self._references[number] = references
         self._numbers[name] = number
         usage.hold(nbytes)
         return number
 
     def pin(self, cells: Cells) -> None:
-        np.add.at(self._references, cells[..., BLOB].ravel(), 1)
+        self.retain(cells[..., BLOB].ravel())
 
     def unpin(self, cells: Cells) -> None:
-        numbers = cells[..., BLOB].ravel()
+        self.release(cells[..., BLOB].ravel())
+
+    def retain(self, numbers: NDArray[Any]) -> None:
+        np.add.at(self._references, numbers, 1)
+
+    def release(self, numbers: NDArray[Any]) -> None:
         np.subtract.at(self._references, numbers, 1)
         for number in set(numbers[self._references[numbers] == 0].tolist()):
             if entry := self._entries[number]:
-                name, nbytes, usage = entry
+                name, nbytes, _, usage = entry
                 self._entries[number] = None
                 self._vacant.append(number)
                 del self._numbers[name]
-                if name not in self._kept_for:
+                if name not in self.kept_for:
                     self.garbage.append(name)
                 usage.hold(-nbytes)
-
-    def keep_for(self, session: str, name: str) -> None:
-        self._kept_for[name] = session
 
     def let_go(self, names: Iterable[str]) -> None:
         """No further write will name these blobs."""
         for name in names:
-            self._kept_for.pop(name, None)
+            self.kept_for.pop(name, None)
             if name not in self._numbers:
                 self.garbage.append(name)
 
     def part_with(self, session: str) -> None:
-        self.let_go([name for name, writer in self._kept_for.items() if writer == session])
+        self.let_go([name for name, writer in self.kept_for.items() if writer == session])
 
     def in_use(self, name: str) -> bool:
         return name in self._numbers
 
     def named_in(self, cells: Cells) -> dict[int, str]:
         numbers = set(cells[..., BLOB].ravel().tolist())
-        return {number: entry[0] for number in numbers if (entry := self._entries[number])}
+        return {number: entry.name for number in numbers if (entry := self._entries[number])}

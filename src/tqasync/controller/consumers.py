@@ -12,7 +12,8 @@ from tqasync.controller.partition import Partition
 from tqasync.controller.pool import unbalanced
 from tqasync.controller.sampling import CheckedSampler
 from tqasync.controller.sessions import Session
-from tqasync.controller.task import SETTLED, WAITING
+from tqasync.controller.snapshot import SavedSampler
+from tqasync.controller.task import SETTLED, WAITING, Task
 from tqasync.errors import ConfigError, Error, LeaseLost, ProducerFailed
 from tqasync.protocols import SamplerFactory
 
@@ -37,6 +38,19 @@ class Consumers:
         member = dealer and dealer.roster.members.get(stream)
         return (dealer, member) if dealer and member else None
 
+    def sampler_for(self, partition: Partition, plan: wire.Plan) -> CheckedSampler:
+        factory = locality.adapted(self._find_sampler(plan.sampler), partition, plan)
+        return CheckedSampler(factory, plan, partition.table)
+
+    def appoint(self, partition: Partition, task: Task) -> Dealer:
+        dealer = Dealer(self._ledger, partition, task)
+        self._dealers.setdefault(partition.name, {})[task.key] = dealer
+        return dealer
+
+    def saved_sampler(self, task: Task) -> SavedSampler | None:
+        pool = self._dealers[task.key[0]][task.key].pool
+        return SavedSampler(fields=pool.fields, state=pool.sampler.save()) if pool else None
+
     # Requests
 
     def join(self, session: Session, request: wire.Join) -> None:
@@ -48,12 +62,10 @@ class Consumers:
             raise producer_failed(partition)
         if plan.balance and (problem := unbalanced(partition, plan.balance)):
             raise ConfigError(f"task {key[1]!r} {problem}")
-        dealers = self._dealers.setdefault(key[0], {})
-        dealer = dealers.get(key)
+        dealer = self._dealers.get(key[0], {}).get(key)
         changed = dealer is not None and dealer.task.plan != plan
         if dealer is None or changed or dealer.pool is None:
-            factory = locality.adapted(self._find_sampler(plan.sampler), partition, plan)
-            sampler = CheckedSampler(factory, plan, partition.table)
+            sampler = self.sampler_for(partition, plan)
             if sampler.whole_groups:
                 check_group_task(partition, partition.schema.declared, key[1], plan)
             if dealer is None:
@@ -63,7 +75,7 @@ class Consumers:
             tags = (*sampler.needs_tags, *plan.totals)
             self._ledger.apply(facts.Planned(key, plan, sampler.whole_groups, tags))
             if dealer is None:
-                dealer = dealers[key] = Dealer(self._ledger, partition, partition.tasks[key])
+                dealer = self.appoint(partition, partition.tasks[key])
             dealer.use(sampler)
         dealer.roster.join(request.stream, session, request.terms)
 
@@ -97,6 +109,11 @@ class Consumers:
         dealer, member = found
         dealer.ask(member, request.id, request.timeout)
 
+    def offer_again(self, request: wire.Next, step: int) -> None:
+        """The offer of a step that was begun may have been lost with the last controller."""
+        if (found := self.member(request.task, request.stream)) and step in found[1].leases:
+            found[0].offer(found[1], found[1].leases[step].step)
+
     def ack(self, task: wire.TaskKey, stream: str, steps: tuple[int, ...]) -> None:
         if found := self.member(task, stream):
             dealer, member = found
@@ -108,7 +125,8 @@ class Consumers:
         if found := self.member(request.task, request.stream):
             dealer, member = found
             if request.yielded is not None and member.begun > request.yielded and member.leases:
-                member.leases.popitem()
+                last = next(reversed(member.leases))
+                self._ledger.apply(facts.Relinquished(request.task, request.stream, last))
             dealer.roster.leave(member, "was left by an exception" if request.lost else None)
 
     def settle(self, request: wire.Settle) -> None:

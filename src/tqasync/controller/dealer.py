@@ -10,7 +10,7 @@ from tqasync import wire
 from tqasync.controller import diagnosis, facts, locality
 from tqasync.controller.forming import form
 from tqasync.controller.ledger import Ledger
-from tqasync.controller.members import Lane, Lease, Member
+from tqasync.controller.members import Lane, Member
 from tqasync.controller.partition import Partition
 from tqasync.controller.pool import Pool
 from tqasync.controller.roster import Roster
@@ -37,6 +37,7 @@ class Dealer:
     def use(self, sampler: CheckedSampler | None) -> None:
         if self.pool:
             self.pool.close()
+        self._ledger.note(facts.Sampling(self.task.key, anew=sampler is not None))
         self.pool = (
             None if sampler is None else Pool(self._ledger, self.partition, self.task, sampler)
         )
@@ -138,29 +139,30 @@ class Dealer:
             if step.fault:
                 return
             member.offered += 1
-            positions = member.positions(step)
-            rows = slice(positions.start, positions.stop)
-            offer = wire.Offer(
-                stream=member.stream,
-                step=step.id,
-                start=positions.start,
-                labels=step.labels.between(rows.start, rows.stop),
-                layout=self.partition.layout(step.fields, step.cells[rows]),
-                padding=[position for position in step.padding if position in positions],
-                micro_batches=step.shares[member.share],
-                totals=step.totals,
-            )
-            member.session.send(offer)
+            self.offer(member, step)
+
+    def offer(self, member: Member, step: Step) -> None:
+        positions = member.positions(step)
+        rows = slice(positions.start, positions.stop)
+        offer = wire.Offer(
+            stream=member.stream,
+            step=step.id,
+            start=positions.start,
+            labels=step.labels.between(rows.start, rows.stop),
+            layout=self.partition.layout(step.fields, step.cells[rows]),
+            padding=[position for position in step.padding if position in positions],
+            micro_batches=step.shares[member.record.share],
+            totals=step.totals,
+        )
+        member.session.send(offer)
 
     def _begin(self, member: Member) -> None:
         step = member.queue.popleft()
         self.roster.resumed.pop(step.id, None)
         if step.number is None:
             self._ledger.apply(facts.Started(self.task.key, step.id))
-        lease = member.leases[step.id] = Lease(step, set(member.positions(step)))
-        member.unacked += len(lease.pending)
+        self._ledger.apply(facts.Handed(self.task.key, member.stream, step.id))
         member.offered -= 1
-        member.begun += 1
         member.refused = None
         wait = member.stop_asking()
         assert wait is not None
@@ -179,7 +181,7 @@ class Dealer:
             return False
         if wait := member.stop_asking():
             wait.answer(wire.End(wait.request))
-        member.ended = True
+        self._ledger.apply(facts.Ended(self.task.key, member.stream))
         self.roster.stir(member)
         if not member.leases:
             self.roster.leave(member)
@@ -245,7 +247,8 @@ class Dealer:
             elsewhere = len(task.steps) - len(task.lanes.get(lane.name, ()))
             may_return = elsewhere and lane.seats is not None
             if (member.leases or not may_return) and self._end(member):
-                ended = lane.closed = True
+                ended = True
+                self.roster.close(lane)
                 self.roster.stirred.update(lane.members)
         return ended
 

@@ -17,9 +17,9 @@ def of_consumer(partition: Partition, roster: Roster, member: Member) -> str:
     task, limit = roster.task, member.terms.max_unacked
     only_own = partition.sealed and not task.count(WAITING)
     no_room = member.queue or not member.may_take(task.plan.batch_size)
-    if limit and member.unacked and (no_room or only_own):
+    if limit and (unacked := member.record.unacked) and (no_room or only_own):
         return (
-            f"{task} in {partition} has {member.unacked} unacked rows and max_unacked={limit}: "
+            f"{task} in {partition} has {unacked} unacked rows and max_unacked={limit}: "
             "ack or release some"
         )
     return of_task(partition, task, roster)

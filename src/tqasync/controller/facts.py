@@ -1,21 +1,57 @@
 """Every change to the ledger, as a typed fact.
 
 A fact has been checked before it is stated, so applying it cannot fail, and applying the same
-facts to an empty ledger gives the same ledger. Connections, waiting calls and what samplers hold
-are not facts: they are rebuilt from clients and from the rows.
+facts to an empty ledger gives the same ledger. Sockets and waiting calls are not facts: clients
+bring them again.
+
+The journal stores facts: give every new attribute a default, and rename none.
 """
 
-from typing import TypeAlias
+from typing import Literal, TypeAlias
 
 from msgspec import Struct
 
+from tqasync.controller.groups import Entrant
 from tqasync.controller.table import Mask
-from tqasync.protocols import Ids
+from tqasync.protocols import Ids, Request
 from tqasync.schema import Declaration, Field
-from tqasync.wire import Blob, Cells, Failure, Grouping, GroupKey, Plan, Seat, TaskKey
+from tqasync.wire import Blob, Cells, Failure, Grouping, GroupKey, Plan, Seat, TaskKey, Terms
 
 
-class PartitionFact(Struct, tag=True, frozen=True, gc=False):
+class Stated(Struct, tag=True, frozen=True, array_like=True, gc=False):
+    pass
+
+
+class SessionFact(Stated, frozen=True):
+    pass
+
+
+class Connected(SessionFact, frozen=True):
+    session: str
+    process: str
+
+
+class Departed(SessionFact, frozen=True):
+    """Unless `tidy`, the client may have left blobs of which the controller has not heard."""
+
+    session: str
+    tidy: bool
+
+
+class Shared(SessionFact, frozen=True):
+    """Further writes of this session may name the blob."""
+
+    session: str
+    blob: str
+
+
+class Discarded(SessionFact, frozen=True):
+    """No further write will name these blobs."""
+
+    blobs: list[str]
+
+
+class PartitionFact(Stated, frozen=True):
     partition: str
 
 
@@ -51,6 +87,7 @@ class Cleared(PartitionFact, frozen=True):
 
 class Entered(PartitionFact, frozen=True):
     key: GroupKey
+    entrant: Entrant
 
 
 class Exited(PartitionFact, frozen=True):
@@ -80,7 +117,7 @@ class Deleted(PartitionFact, frozen=True):
     pass
 
 
-class TaskFact(Struct, tag=True, frozen=True, gc=False):
+class TaskFact(Stated, frozen=True):
     task: TaskKey
 
 
@@ -128,7 +165,7 @@ class Spent(TaskFact, frozen=True):
 
 
 class Voided(TaskFact, frozen=True):
-    """The acks on a lane's unfinished steps no longer count."""
+    """The acks on a lane's unfinished steps no longer count, and nobody has its seats."""
 
     lane: str
 
@@ -172,8 +209,80 @@ class Dropped(TaskFact, frozen=True):
     reason: str
 
 
+class Joined(TaskFact, frozen=True):
+    stream: str
+    session: str
+    terms: Terms
+    lane: str
+
+
+class Handed(TaskFact, frozen=True):
+    """A stream has begun its share of a step."""
+
+    stream: str
+    step: int
+
+
+class Relinquished(TaskFact, frozen=True):
+    """A stream no longer holds these positions (None: any) of a step."""
+
+    stream: str
+    step: int
+    positions: list[int] | None = None
+
+
+class Ended(TaskFact, frozen=True):
+    """A stream was told that no more steps will come."""
+
+    stream: str
+
+
+class Left(TaskFact, frozen=True):
+    stream: str
+
+
+class Closed(TaskFact, frozen=True):
+    """A lane takes no further step; or takes them again."""
+
+    lane: str
+    closed: bool
+
+
+class SamplerFact(Stated, frozen=True):
+    """These leave the ledger as it is. `rehearsal.py` makes a sampler's state of them."""
+
+    task: TaskKey
+
+
+class Sampling(SamplerFact, frozen=True):
+    """The task has let go of any sampler. With `anew`, it has a new one."""
+
+    anew: bool
+
+
+class Resolved(SamplerFact, frozen=True):
+    """A row is ready for this sampler once it has these fields."""
+
+    fields: tuple[str, ...]
+
+
+class Told(SamplerFact, frozen=True):
+    what: Literal["add", "return", "retag", "remove"]
+    ids: Ids
+
+
+class Asked(SamplerFact, frozen=True):
+    """The sampler has selected rows, or, with no request, shed some."""
+
+    request: Request | None
+    digest: int
+
+
 Fact: TypeAlias = (
-    Declared | Written | Cleared | Sealed | Deleted | Entered | Exited | GroupDropped | Versioned
+    Connected | Departed | Shared | Discarded
+    | Joined | Handed | Relinquished | Ended | Left | Closed
+    | Sampling | Resolved | Told | Asked
+    | Declared | Written | Cleared | Sealed | Deleted | Entered | Exited | GroupDropped | Versioned
     | Planned | Formed | Started | Acked | Spent | Voided | Bounced
     | Finished | Returned | Retired | Dropped
 )  # fmt: skip

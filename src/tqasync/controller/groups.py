@@ -4,14 +4,26 @@ from collections import OrderedDict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from tqasync.wire import GroupKey
+from msgspec import Struct
+
+from tqasync.wire import Claim, GroupKey
 
 _REMEMBERED = 100_000
 _HOLLOW = 10_000
 
 
+class Entrant(Struct, frozen=True, array_like=True, gc=False):
+    """Who has entered a group, by which request, and with which prompt."""
+
+    session: str
+    request: int
+    claim: Claim | None
+
+
 @dataclass(slots=True, eq=False)
 class Group:
+    """Snapshots store it as it is."""
+
     id: int
     key: GroupKey
     size: int | None
@@ -26,6 +38,8 @@ class Group:
 
     discarded: bool = False
     """Its producer dropped it, which removed its rows."""
+
+    entrant: Entrant | None = None
 
 
 class Groups:
@@ -42,7 +56,7 @@ class Groups:
         self.dropped: OrderedDict[GroupKey, None] = OrderedDict()
         """Keys whose late rows are discarded. A forgotten one starts a group that never fills."""
 
-        self._hollow: OrderedDict[GroupKey, None] = OrderedDict()
+        self.hollow: OrderedDict[GroupKey, None] = OrderedDict()
         """Incomplete ones of `sized` with no row left. The latest are kept for their late rows."""
 
         # The places that `groups_per_version` counts:
@@ -67,7 +81,7 @@ class Groups:
 
     def add_row(self, group: Group, id: int, version: int) -> None:
         if not group.live and group.size:
-            self._hollow.pop(group.key, None)
+            self.hollow.pop(group.key, None)
         group.ids.append(id)
         group.live += 1
         group.oldest = version if group.oldest is None else min(group.oldest, version)
@@ -88,7 +102,7 @@ class Groups:
         self.dropped[key] = None
         if len(self.dropped) > _REMEMBERED:
             self.dropped.popitem(last=False)
-        self._hollow.pop(key, None)
+        self.hollow.pop(key, None)
         return self.sized.pop(key, None)
 
     def forget_keys(self) -> None:
@@ -96,7 +110,7 @@ class Groups:
             self.spoil(group)
         self.sized.clear()
         self.dropped.clear()
-        self._hollow.clear()
+        self.hollow.clear()
 
     def remove_rows(self, groups: Iterable[Group]) -> None:
         """One row of each of these has left the table."""
@@ -110,9 +124,9 @@ class Groups:
             if self.sized.get(group.key) is group:
                 del self.sized[group.key]
         elif not group.live and self.sized.get(group.key) is group:
-            self._hollow[group.key] = None
-            if len(self._hollow) > _HOLLOW:
-                self.spoil(self.sized.pop(self._hollow.popitem(last=False)[0]))
+            self.hollow[group.key] = None
+            if len(self.hollow) > _HOLLOW:
+                self.spoil(self.sized.pop(self.hollow.popitem(last=False)[0]))
 
     def start(self, groups: set[Group]) -> None:
         self.waiting -= groups

@@ -5,6 +5,7 @@ from typing import assert_never
 from msgspec.structs import replace
 
 from tqasync.controller import facts
+from tqasync.controller.attendance import Attendee
 from tqasync.controller.blobs import Blobs, Usage
 from tqasync.controller.partition import Partition
 from tqasync.controller.task import LEASED, SETTLED, WAITING, Step, Task
@@ -21,8 +22,21 @@ class Ledger:
         self.usage = Usage()
         self.next_row = 0
         self.next_step = 0
-        self._revision = 0
-        self._last_group = 0  # of deleted partitions, whose groups must not pass for new ones
+        self.revision = 0
+        self.last_group = 0  # of deleted partitions, whose groups must not pass for new ones
+        self.lineage = 0
+        """How often a checkpoint has brought ids that this queue had already given out."""
+
+        self.sessions: dict[str, str] = {}
+        """Each client's process."""
+
+        self.untidy: list[str] = []
+        """Departed clients, whose stray blobs the core is to look for."""
+
+        self.journaled = False
+        self.reloaded = False
+        """A checkpoint has changed the ledger in a way that no fact tells."""
+
         self.facts: list[facts.Fact] = []
         """Those applied since the rules last handed them on."""
 
@@ -38,28 +52,36 @@ class Ledger:
             self.apply(facts.Declared(name, Declaration()))
         return self.partitions[name]
 
+    def note(self, fact: facts.Sampling | facts.Resolved | facts.Told | facts.Asked) -> None:
+        if self.journaled:
+            self.facts.append(fact)
+
     def apply(self, fact: facts.Fact) -> None:
+        assert not isinstance(fact, facts.SamplerFact)
         self.facts.append(fact)
         if isinstance(fact, facts.TaskFact):
             self.stirred[fact.task[0]] = None
             self._apply_to_task(self.partitions[fact.task[0]], fact)
             return
+        if isinstance(fact, facts.SessionFact):
+            self._apply_to_sessions(fact)
+            return
         self.stirred[fact.partition] = None
         if fact.partition not in self.partitions:
             name, usage = fact.partition, Usage(self.usage)
-            self.partitions[name] = Partition(name, self.blobs, usage, self._last_group)
+            self.partitions[name] = Partition(name, self.blobs, usage, self.last_group)
         partition = self.partitions[fact.partition]
         match fact:
             case facts.Written():
                 if not fact.fields.keys() <= partition.schema.fields.keys():
                     partition.table.add_fields(fact.fields)
-                    self._revise(partition, fields=partition.schema.fields | fact.fields)
+                    self.revise(partition, fields=partition.schema.fields | fact.fields)
                 self.next_row += partition.write(fact, self.next_row)
             case facts.Cleared():
                 partition.clear(fact.ids)
             case facts.Declared():
                 if fact.declaration != partition.schema.declared:
-                    self._revise(partition, declared=fact.declaration)
+                    self.revise(partition, declared=fact.declaration)
                     partition.free_settled(partition.table.live())
             case facts.Sealed():
                 if fact.producer is not None:
@@ -69,9 +91,10 @@ class Ledger:
                 if fact.final:
                     partition.spoil(partition.groups.filling)
             case facts.Entered():
-                partition.groups.create(fact.key, None)
+                partition.groups.create(fact.key, None).entrant = fact.entrant
             case facts.Exited():
                 group = partition.groups.running.pop(fact.group)
+                group.entrant = None
                 if fact.complete:
                     partition.groups.complete(group)
                     partition.regroup([group])
@@ -88,14 +111,28 @@ class Ledger:
                     for step in task.steps.values():
                         self.blobs.unpin(step.cells)
                 partition.remove(partition.table.live())
-                self._last_group = max(self._last_group, partition.groups.last_id)
+                self.last_group = max(self.last_group, partition.groups.last_id)
                 del self.partitions[fact.partition]
             case _:
                 assert_never(fact)
 
-    def _revise(self, partition: Partition, **changes: object) -> None:
-        self._revision += 1
-        partition.schema = replace(partition.schema, revision=self._revision, **changes)
+    def _apply_to_sessions(self, fact: facts.SessionFact) -> None:
+        match fact:
+            case facts.Shared():
+                self.blobs.kept_for[fact.blob] = fact.session
+            case facts.Discarded():
+                self.blobs.let_go(fact.blobs)
+            case facts.Connected():
+                self.sessions[fact.session] = fact.process
+            case facts.Departed():
+                del self.sessions[fact.session]
+                self.blobs.part_with(fact.session)
+                if not fact.tidy:
+                    self.untidy.append(fact.session)
+
+    def revise(self, partition: Partition, **changes: object) -> None:
+        self.revision += 1
+        partition.schema = replace(partition.schema, revision=self.revision, **changes)
 
     def _apply_to_task(self, partition: Partition, fact: facts.TaskFact) -> None:
         table = partition.table
@@ -109,6 +146,10 @@ class Ledger:
         match fact:
             case facts.Formed():
                 self._form(partition, task, fact)
+            case facts.Handed():
+                task.attendance.present[fact.stream].begin(task.steps[fact.step])
+            case facts.Relinquished():
+                task.attendance.present[fact.stream].relinquish(fact.step, fact.positions)
             case facts.Started():
                 step = task.steps[fact.step]
                 task.start(step, partition.version)
@@ -131,12 +172,25 @@ class Ledger:
             case facts.Voided():
                 for step in task.steps_in(fact.lane):
                     step.acked.clear()
+                task.attendance.void(fact.lane)
             case facts.Bounced():
                 task.bounces[table.slots_of(fact.ids)] += 1
             case facts.Returned():
                 self._return(partition, task, task.steps[fact.step], fact.positions)
             case facts.Dropped():
                 self._settle(partition, task, fact.ids, fact.reason)
+            case facts.Joined():
+                share = fact.terms.seat[0] if task.plan.lockstep else 0
+                process = self.sessions[fact.session]
+                joiner = Attendee(fact.stream, fact.session, process, fact.terms, fact.lane, share)
+                task.attendance.admit(joiner, seated=task.plan.replicas is not None)
+            case facts.Ended():
+                task.attendance.present[fact.stream].ended = True
+            case facts.Left():
+                del task.attendance.present[fact.stream]
+            case facts.Closed():
+                closed = task.attendance.closed
+                (closed.add if fact.closed else closed.discard)(fact.lane)
 
     def _form(self, partition: Partition, task: Task, fact: facts.Formed) -> None:
         table = partition.table

@@ -32,6 +32,10 @@ def find(partition: Partition | None, request: wire.Find) -> wire.Found:
         slots = table.live()
     else:
         slots = table.slots_of(np.array([known[key] for key in request.keys], np.int64))
+    if request.lost:
+        blobs = partition.blobs
+        lost = [number for number, entry in blobs.entries() if blobs.is_lost(entry.name)]
+        slots = slots[np.isin(table.cells[slots, :, wire.BLOB], lost).any(axis=1)]
     if request.where:
         wanted = request.where.items()
         tags = table.values("tags", slots) or [None] * len(slots)

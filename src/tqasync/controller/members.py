@@ -11,6 +11,7 @@ A lane is a sequence of steps that a set of seats goes through together:
 from collections import deque
 from dataclasses import dataclass, field
 
+from tqasync.controller.attendance import Attendee, Lease
 from tqasync.controller.sessions import Session, Timer, Wait
 from tqasync.controller.task import Step
 from tqasync.errors import Error
@@ -42,42 +43,45 @@ class Lane:
 
 
 @dataclass(slots=True, eq=False)
-class Lease:
-    """A share that a member has begun, and the positions that it has yet to settle."""
-
-    step: Step
-    pending: set[int]
-
-    def covers(self, positions: tuple[int, ...]) -> bool:
-        """Whether these rows are still the member's. A replica may have released them."""
-        rows = set(positions).difference(self.step.padding)
-        return rows <= self.pending and bool(self.step.open[list(rows)].all())
-
-
-@dataclass(slots=True, eq=False)
 class Member:
-    stream: str
+    """An attendee, with what only a running controller knows of it."""
+
+    record: Attendee
     session: Session
-    terms: Terms
     lane: Lane
-    share: int
 
     queue: deque[Step] = field(default_factory=deque)
     """The lane's steps that this member has yet to begin. It has been sent the first `offered`."""
 
     offered: int = 0
     revoked: int = 0  # offers taken back since it last asked
-    begun: int = 0
-    leases: dict[int, Lease] = field(default_factory=dict)
-    unacked: int = 0
     asking: Wait | None = None
     patience: Timer | None = None  # runs for `max_wait`
-    ended: bool = False
     refused: Error | None = None
     """The fault of the step that it last asked for, which its peers are bound to meet too."""
 
     def __str__(self) -> str:
         return f"a consumer in process {self.session.process.rpartition('/')[0]}"
+
+    @property
+    def stream(self) -> str:
+        return self.record.stream
+
+    @property
+    def terms(self) -> Terms:
+        return self.record.terms
+
+    @property
+    def leases(self) -> dict[int, Lease]:
+        return self.record.leases
+
+    @property
+    def begun(self) -> int:
+        return self.record.begun
+
+    @property
+    def ended(self) -> bool:
+        return self.record.ended
 
     @property
     def attached(self) -> bool:
@@ -103,11 +107,11 @@ class Member:
         return bool(self.refused and not self.leases and self.queue and self.queue[0].fault)
 
     def may_take(self, rows: int) -> bool:
-        limit = self.terms.max_unacked
-        return limit is None or not self.unacked or self.unacked + rows <= limit
+        limit, unacked = self.terms.max_unacked, self.record.unacked
+        return limit is None or not unacked or unacked + rows <= limit
 
     def positions(self, step: Step) -> range:
-        return range(step.bounds[self.share], step.bounds[self.share + 1])
+        return self.record.positions(step)
 
     def stop_asking(self) -> Wait | None:
         wait, self.asking = self.asking, None

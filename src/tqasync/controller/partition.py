@@ -22,15 +22,18 @@ class Partition:
         self.name = name
         self.blobs = blobs
         self.usage = usage
+        self.readers = 0  # calls of `get` and `checkpoint` that are under way
+        self.groups = Groups(last_group)
+        self.start_afresh()
+
+    def start_afresh(self) -> None:
         self.schema = Schema()
         self.table = Table()
         self.ids_by_key: dict[str, int] = {}
-        self.groups = Groups(last_group)
         self.version = 0
         self.tasks: dict[TaskKey, Task] = {}
         self.freed = 0
         self.discarded = 0  # rows of groups that their producers dropped
-        self.readers = 0  # calls of `get` that are under way
         self.sealed = False
         self.sealed_by: set[str] = set()
         self.error: str | None = None
@@ -110,7 +113,8 @@ class Partition:
         cells, row = fact.cells, 0
         for blob in fact.blobs:
             references = blob.rows * len(fact.fields)
-            number = self.blobs.add(blob.name, blob.nbytes, self.usage, references)
+            extent = blob.offset + blob.nbytes
+            number = self.blobs.add(blob.name, blob.nbytes, extent, self.usage, references)
             cells[row : row + blob.rows, :, BLOB] = number
             row += blob.rows
         if fact.ids is None:

@@ -24,7 +24,12 @@ class Pool:
     """
 
     def __init__(
-        self, ledger: Ledger, partition: Partition, task: Task, sampler: CheckedSampler
+        self,
+        ledger: Ledger,
+        partition: Partition,
+        task: Task,
+        sampler: CheckedSampler,
+        fields: tuple[str, ...] | None = None,
     ) -> None:
         self._ledger = ledger
         self._partition = partition
@@ -34,13 +39,14 @@ class Pool:
         self._floor = 0
         self._ages: Ages | None = None  # kept only under `max_staleness`
         self.sampler = sampler
-        self.fields: tuple[str, ...] | None = None
+        self.fields = fields
         task.news = News()
+        if ledger.journaled:
+            sampler.witness = task.key, ledger.note
 
     def close(self) -> None:
         """Forget the sampler. The next one is told of every row again."""
-        slots = self._table.live()
-        self._task.mark(slots[self._task.states[slots] == READY], WAITING)
+        self._task.unready()
         self._task.news = None
 
     def refresh(self) -> bool:
@@ -75,8 +81,9 @@ class Pool:
             spoilt |= self._drop_stale_groups(groups) or any(group.broken for group in groups)
             if task.grouped:
                 self._consider_groups(groups)
-        for reason, ids in self.sampler.shed(task).items() if grown else ():
-            self._ledger.apply(facts.Dropped(task.key, ids, reason))
+        if grown and (shed := self.sampler.shed(task)):
+            for reason, ids in shed.dropped.items():
+                self._ledger.apply(facts.Dropped(task.key, ids, reason))
         return spoilt
 
     def _follow_version(self) -> bool:
@@ -94,6 +101,7 @@ class Pool:
     def _resolve(self) -> None:
         self.fields = self._partition.resolve(self._task.plan.fields)
         if self.fields is not None:
+            self._ledger.note(facts.Resolved(self._task.key, self.fields))
             self._unseen = 0
             balance = self._task.plan.balance
             if balance and (problem := unbalanced(self._partition, balance)):

@@ -7,6 +7,7 @@ from tqasync import wire
 from tqasync.controller import diagnosis, facts
 from tqasync.controller.admission import Admission
 from tqasync.controller.consumers import Consumers
+from tqasync.controller.groups import Entrant
 from tqasync.controller.ledger import Ledger
 from tqasync.controller.partition import Partition
 from tqasync.controller.sessions import Session, Wait
@@ -39,10 +40,10 @@ class Rollouts:
                 return None
             if not self._admission.has_room(partition, intent, adds_rows=True):
                 return None
-            self._ledger.apply(facts.Entered(partition.name, request.key))
+            entrant = Entrant(session.id, request.id, claim)
+            self._ledger.apply(facts.Entered(partition.name, request.key, entrant))
             group = next(reversed(partition.groups.running))
-            self._entered[session.id, request.id] = partition, group, claim
-            session.holds[request.id] = partial(self._withdraw, session, request.id)
+            self.hold(session, partition, group, entrant)
             return wire.Admitted(request.id, group, partition.version)
 
         def explain() -> str:
@@ -55,6 +56,10 @@ class Rollouts:
         line = (partition, "enter", claim.task if claim else None)
         give_back = partial(self._consumers.release, claim) if claim else None
         self._wait(session, request.id, request.timeout, line, attempt, explain, give_back)
+
+    def hold(self, session: Session, partition: Partition, group: int, entrant: Entrant) -> None:
+        self._entered[session.id, entrant.request] = partition, group, entrant.claim
+        session.holds[entrant.request] = partial(self._withdraw, session, entrant.request)
 
     def exit(self, session: Session, request: wire.Exit) -> None:
         """Complete a group and ack its prompt in one step; or drop it and give the prompt back."""

@@ -12,15 +12,17 @@
 """
 
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from itertools import dropwhile
+from math import inf
 
 import numpy as np
 
 from tqasync import wire
 from tqasync.controller import facts
+from tqasync.controller.attendance import Attendee, Lease
 from tqasync.controller.ledger import Ledger
-from tqasync.controller.members import Lane, Lease, Member, show_seat
+from tqasync.controller.members import Lane, Member, show_seat
 from tqasync.controller.partition import Partition
 from tqasync.controller.sessions import Session
 from tqasync.controller.task import Step, Task
@@ -55,8 +57,7 @@ class Roster:
         name = Lane.name_for(stream, plan, terms)
         if lane := self.lanes.get(name):
             self._make_way(lane, terms.seat, session)
-        seats = plan.replicas and plan.replicas * plan.shares
-        lane = self.lanes.setdefault(name, Lane(name, seats))
+        lane = self._lane(name)
         steps = self.task.steps_in(name)
         if lane.broken and not all(map(self.is_current, steps)):
             self.undo(steps)
@@ -65,15 +66,49 @@ class Roster:
             self.resumed = {step.id: step for step in steps}
         lane.broken = False
         if not steps and all(member.ended for member in lane.members):
-            lane.closed = False
+            self.close(lane, False)
+        self._ledger.apply(facts.Joined(self.task.key, stream, session.id, terms, name))
+        self._seat(self.task.attendance.present[stream], session)
 
-        member = Member(stream, session, terms, lane, terms.seat[0] if plan.lockstep else 0)
-        member.queue = deque(step for step in steps if terms.seat not in step.acked)
-        self.members[stream] = member
-        lane.members[member] = None
-        if seats:
-            lane.holders[terms.seat] = member
-        self.stir(member)
+    def _lane(self, name: str) -> Lane:
+        plan = self.task.plan
+        return self.lanes.setdefault(
+            name, Lane(name, plan.replicas and plan.replicas * plan.shares)
+        )
+
+    def _seat(self, record: Attendee, session: Session) -> None:
+        lane, seat = self._lane(record.lane), record.terms.seat
+        member = Member(record, session, lane)
+        if lane.seats:
+            lane.holders[seat] = member
+        if record.stream in self.task.attendance.present:
+            ahead = (step for step in self.task.steps_in(lane.name) if step.id > record.latest)
+            member.queue = deque(step for step in ahead if seat not in step.acked)
+            self.members[record.stream] = member
+            lane.members[member] = None
+            self.stir(member)
+
+    def close(self, lane: Lane, closed: bool = True) -> None:
+        if lane.closed != closed and self.lanes.get(lane.name) is lane:
+            self._ledger.apply(facts.Closed(self.task.key, lane.name, closed))
+        lane.closed = closed
+
+    def revive(self, session_of: Callable[[Attendee], Session]) -> None:
+        """Seat the attendees of a ledger that was loaded."""
+        task, attendance = self.task, self.task.attendance
+        for record in attendance.everyone():
+            self._seat(record, session_of(record))
+        for lane in map(self._lane, {*task.lanes, *self.lanes}):
+            lane.closed = lane.name in attendance.closed
+            latest = max((it.record.latest for it in lane.members), default=inf)
+            started = (step for step in task.steps_in(lane.name) if step.number is not None)
+            self.resumed |= {step.id: step for step in started if step.id > latest}
+
+    def mend(self) -> None:
+        """The steps of a revived lane whose seats nobody has are as those of a broken one."""
+        for lane in list(self.lanes.values()):
+            if lane.seats and not lane.holders:
+                self._void(lane)
 
     def _make_way(self, lane: Lane, seat: wire.Seat, session: Session) -> None:
         holder = lane.holders.get(seat)
@@ -127,11 +162,14 @@ class Roster:
     def reset(self) -> None:
         """Undo every unfinished step. No member may be attached."""
         self.undo(list(self.task.steps.values()))
+        for name in self.lanes:
+            self._ledger.apply(facts.Voided(self.task.key, name))
         self.lanes.clear()
 
     def _detach(self, member: Member) -> None:
         if wait := member.stop_asking():
             wait.answer(wire.End(wait.request))
+        self._ledger.apply(facts.Left(self.task.key, member.stream))
         del self.members[member.stream], member.lane.members[member]
         member.queue.clear()
         self.stir(member)
@@ -145,9 +183,13 @@ class Roster:
                 "open a new stream on every rank to resume at the first unfinished step"
             )
             self.evict(lane.members, culprit.refused or error)
-        self._ledger.apply(facts.Voided(task.key, lane.name))
         for lease in culprit.leases.values():
             self._bounce(lease.step, lease.pending)
+        self._void(lane)
+
+    def _void(self, lane: Lane) -> None:
+        task = self.task
+        self._ledger.apply(facts.Voided(task.key, lane.name))
         lane.holders.clear()
         lane.closed, lane.broken = False, True
         steps = task.steps_in(lane.name)
@@ -245,12 +287,11 @@ class Roster:
 
     def _settled(self, member: Member, lease: Lease, positions: set[int]) -> None:
         step, key, seats = lease.step, self.task.key, member.lane.seats
-        member.unacked -= len(positions)
-        lease.pending = lease.pending - positions
+        some = None if len(positions) == len(lease.pending) else sorted(positions)
+        self._ledger.apply(facts.Relinquished(key, member.stream, step.id, some))
         self.stir(member)
         if lease.pending:
             return
-        del member.leases[step.id]
         if seats is None:
             self.retire_cleared([step])
         elif len(step.acked) + 1 < seats:

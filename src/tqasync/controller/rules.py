@@ -4,19 +4,23 @@ Call `tick`, then any of `connect`, `disconnect` and `handle`, then `settle`. Wh
 take effect in order: facts are recorded, then messages are sent, then blobs are deleted.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import NamedTuple, assert_never
 
 from msgspec import msgpack
 
 from tqasync import wire
-from tqasync.controller import facts, lifecycle, lookups
+from tqasync.controller import facts, lifecycle, loading, lookups, recovery, saving
 from tqasync.controller.admission import Admission
+from tqasync.controller.attendance import Attendee
+from tqasync.controller.checkpoints import Checkpoints
 from tqasync.controller.consumers import Consumers, producer_failed
 from tqasync.controller.ledger import Ledger
+from tqasync.controller.rehearsal import Rehearsal
 from tqasync.controller.rollouts import Rollouts
 from tqasync.controller.sessions import Clock, Session
+from tqasync.controller.snapshot import Snapshot
 from tqasync.controller.vetting import Door
 from tqasync.controller.writes import Writes
 from tqasync.errors import Error, NotFound
@@ -57,16 +61,17 @@ class Controller:
         self._writes = Writes(self.ledger, self._consumers, self._admission)
         self._rollouts = Rollouts(self.ledger, self._consumers, self._admission)
         self._door = Door(self.ledger, self._consumers)
+        self._checkpoints = Checkpoints(self.ledger, self._consumers, self._admission)
         self._sessions: dict[str, Session] = {}
         self._outbox: list[tuple[str, wire.Message]] = []
         self._departed: list[str] = []
-        self._untidy: list[str] = []
 
     def tick(self, now: float) -> None:
         self.clock.now = now
 
-    def set_units(self, capacities: Mapping[str, int]) -> None:
-        """These storage units are attached now, and add to the queue's capacity."""
+    def set_units(self, capacities: Mapping[str, int], own: Iterable[str] = ()) -> None:
+        """These units are attached now. Other blobs are lost, unless they are in `own` places."""
+        self.ledger.blobs.places = frozenset([*capacities, *own]) if own else None
         self.ledger.blobs.has_units = bool(capacities)
         self._admission.capacity = self._capacity + sum(capacities.values())
 
@@ -76,13 +81,62 @@ class Controller:
             self.clock.cancel(session.expiry)
             session.expiry = None
         else:
-            self._sessions[id] = Session(id, process, self.clock, self._warn_after, self._outbox)
+            self.ledger.apply(facts.Connected(id, process))
+            self._sessions[id] = self._session(id, process)
 
-    def disconnect(self, id: str) -> None:
+    def _session(self, id: str, process: str) -> Session:
+        return Session(id, process, self.clock, self._warn_after, self._outbox)
+
+    def disconnect(self, id: str, grace: float | None = None) -> None:
         """A client's socket is gone. The client is too, unless it comes back within the grace."""
         if (session := self._sessions.get(id)) and not session.expiry:
             expire = partial(self._part_with, session, "died or lost its connection")
-            session.expiry = self.clock.at(self.clock.now + self._grace, expire)
+            when = self.clock.now + (self._grace if grace is None else grace)
+            session.expiry = self.clock.at(when, expire)
+
+    def dismiss_everyone(self) -> None:
+        for session in list(self._sessions.values()):
+            self._part_with(session, "lost its controller")
+
+    def snapshot(self) -> Snapshot:
+        """Call this right after `settle`."""
+        return saving.save(self.ledger, self._consumers.saved_sampler)
+
+    def recover(self, saved: Snapshot, later: Iterable[facts.Fact]) -> None:
+        """Go on where another controller stopped. Its clients count as connected."""
+        ledger, rehearsal = self.ledger, Rehearsal(self.ledger, self._consumers.sampler_for)
+        loading.load(ledger, saved)
+        rehearsal.begin(saved)
+        for fact in later:
+            if isinstance(fact, facts.SamplerFact):
+                rehearsal.repeat(fact)
+            else:
+                ledger.apply(fact)
+        ledger.facts.clear()
+        self._sessions = {id: self._session(id, it) for id, it in ledger.sessions.items()}
+
+        def session_of(it: Attendee) -> Session:
+            return self._sessions.get(it.session) or self._session(it.session, it.process)
+
+        recovery.revive(ledger, self._consumers, rehearsal, ledger.partitions.values(), session_of)
+        for partition in ledger.partitions.values():
+            for group in partition.groups.running.values():
+                if entrant := group.entrant:
+                    self._rollouts.hold(
+                        self._sessions[entrant.session], partition, group.id, entrant
+                    )
+
+    def recall(self, id: str, said: Iterable[wire.Message]) -> None:
+        """The last controller said this to a client, which may not have heard."""
+        if session := self._sessions.get(id):
+            for message in said:
+                if isinstance(message, wire.Reply):
+                    session.recalled[message.id] = message
+                else:
+                    session.send(message)
+
+    def recalled(self, id: str) -> Iterable[wire.Reply]:
+        return session.recalled.values() if (session := self._sessions.get(id)) else ()
 
     def set_backlog(self, id: str, nbytes: int) -> None:
         """A client has yet to read this much of what it was sent."""
@@ -96,6 +150,8 @@ class Controller:
         if self._door.is_deaf(session):
             self._part_with(session, "went on asking, and read no answer")
             return
+        if session.recalled and self._repeat_answer(session, message):
+            return
         try:
             if self._door.admits(session, message) and (reply := self._answer(session, message)):
                 session.send(reply)
@@ -105,6 +161,16 @@ class Controller:
             assert isinstance(message, wire.Request)
             session.refuse(message.id, error)
 
+    def _repeat_answer(self, session: Session, message: wire.ToController) -> bool:
+        """If the last controller has acted on this request, only its reply is left to send."""
+        if not isinstance(message, wire.Request) or message.id not in session.recalled:
+            return False
+        reply = session.recalled.pop(message.id)
+        if isinstance(reply, wire.Begin) and isinstance(message, wire.Next):
+            self._consumers.offer_again(message, reply.step)
+        session.send(reply)
+        return True
+
     def settle(self) -> Outcome:
         """Let all go on that can. A wait times out only after it has had this chance."""
         self._advance()
@@ -112,9 +178,9 @@ class Controller:
             self._advance()
         ledger = self.ledger
         outcome = Outcome(
-            ledger.facts, self._outbox[:], ledger.blobs.garbage, self._departed, self._untidy
+            ledger.facts, self._outbox[:], ledger.blobs.garbage, self._departed, ledger.untidy
         )
-        ledger.facts, ledger.blobs.garbage, self._departed, self._untidy = [], [], [], []
+        ledger.facts, ledger.blobs.garbage, self._departed, ledger.untidy = [], [], [], []
         self._outbox.clear()
         return outcome
 
@@ -129,6 +195,7 @@ class Controller:
             self._admission.advance()
             self._rollouts.advance()
             if not stirred:
+                self._checkpoints.advance()
                 return
 
     def _answer(self, session: Session, message: wire.ToController) -> wire.Reply | None:
@@ -154,8 +221,19 @@ class Controller:
                 session.let_go(message.request)
                 return None
             case wire.Discard():
-                ledger.blobs.let_go(message.blobs)
+                ledger.apply(facts.Discarded(message.blobs))
                 return None
+            case wire.CaughtUp():
+                session.recalled, session.behind = {}, False
+                return None
+            case wire.Freeze():
+                self._checkpoints.freeze(session, message)
+                return None
+            case wire.Thaw():
+                self._checkpoints.thaw(session, message.blobs)
+                return None
+            case wire.Restore():
+                self._restore(message)
             case wire.Describe():
                 partition = ledger.partitions.get(message.partition)
                 return wire.Described(message.id, partition.schema if partition else Schema())
@@ -210,6 +288,14 @@ class Controller:
         session.holds[request.id] = unpin
         return wire.Located(request.id, partition.layout(fields, cells))
 
+    def _restore(self, request: wire.Restore) -> None:
+        lineage = self.ledger.lineage
+        self._checkpoints.restore(request)
+        if self.ledger.lineage != lineage:
+            for session in self._sessions.values():
+                session.behind = True
+                session.send(wire.Restored(self.ledger.lineage))
+
     def _status(self) -> Status:
         self._advance()
         partitions = {name: lookups.report(it) for name, it in self.ledger.partitions.items()}
@@ -241,7 +327,5 @@ class Controller:
         self._consumers.part_with(session, lost)
         for request in list(session.holds):
             session.let_go(request)
-        self.ledger.blobs.part_with(session.id)
+        self.ledger.apply(facts.Departed(session.id, tidy))
         self._departed.append(session.id)
-        if not tidy:
-            self._untidy.append(session.id)

@@ -1,19 +1,25 @@
 """Stands between the controller and a sampler, whose faults must fail its own task only."""
 
+import logging
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar
 
 import numpy as np
 from msgspec import msgpack
 from numpy.typing import DTypeLike, NDArray
+from xxhash import xxh3_64_intdigest
 
+from tqasync.controller import facts
 from tqasync.controller.table import Mask, Slots, Table
 from tqasync.controller.task import READY, Task
+from tqasync.durable.encoding import Decoder, encode
 from tqasync.errors import ConfigError, SchemaError
 from tqasync.protocols import Ids, Request, SamplerFactory, Selection
 from tqasync.schema import FieldKey, field_name
-from tqasync.wire import SIZE, Plan
+from tqasync.wire import SIZE, Plan, TaskKey
+
+logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
@@ -67,11 +73,18 @@ class Choice(NamedTuple):
     probabilities: NDArray[np.float64] | None
     dropped: dict[str, Ids]
 
+    @property
+    def digest(self) -> int:
+        return xxh3_64_intdigest(b"".join(map(bytes, [self.ids, *self.dropped.values()])))
+
 
 class CheckedSampler:
     def __init__(self, factory: SamplerFactory, plan: Plan, table: Table) -> None:
         self._name = plan.sampler
         self._table = table
+        self.witness: tuple[TaskKey, Callable[[facts.Told | facts.Asked], None]] | None = None
+        """Hears of every call that changes the sampler."""
+
         try:
             self.inner = sampler = factory(**plan.sampler_options)
             self.whole_groups = bool(getattr(sampler, "whole_groups", False))
@@ -89,15 +102,49 @@ class CheckedSampler:
 
     def add(self, slots: Slots, *, returned: bool) -> None:
         if len(slots):
+            self._tell("return" if returned else "add", slots=slots)
             self._call("add", TableRows(self._table, slots, returned))
 
     def retag(self, slots: Slots) -> None:
         if len(slots):
+            self._tell("retag", slots=slots)
             self._call("retag", TableRows(self._table, slots))
 
     def remove(self, ids: Ids) -> None:
         if len(ids):
+            self._tell("remove", ids=ids)
             self._call("remove", ids)
+
+    def _tell(
+        self,
+        what: Literal["add", "return", "retag", "remove"],
+        *,
+        slots: Slots | None = None,
+        ids: Ids | None = None,
+    ) -> None:
+        if self.witness:
+            task, note = self.witness
+            note(facts.Told(task, what, self._table.ids[slots] if ids is None else ids.copy()))
+
+    def _chosen(self, request: Request | None, choice: Choice | None) -> Choice | None:
+        if choice and self.witness:
+            task, note = self.witness
+            note(facts.Asked(task, request, choice.digest))
+        return choice
+
+    def save(self) -> bytes | None:
+        """None if the sampler has no state to give, or fails to."""
+        try:
+            return encode(self._call("state_dict")) if hasattr(self.inner, "state_dict") else None
+        except (TaskFault, TypeError, ValueError, OverflowError, RecursionError) as error:
+            logger.warning("sampler %r is saved without its state: %s", self._name, error)
+            return None
+
+    def load(self, state: bytes) -> None:
+        try:
+            self._call("load_state_dict", Decoder[Any](Any).decode(state))
+        except (TypeError, ValueError) as error:
+            raise self.fault(f"has a damaged state: {error}") from None
 
     def check_tags(self, encoded: list[bytes | None]) -> None:
         """Let the sampler refuse a write whose tags it could not use."""
@@ -112,13 +159,16 @@ class CheckedSampler:
     def select(self, task: Task, request: Request) -> Choice | None:
         """The next step and the rows to drop; None if the sampler has neither."""
         selection = self._call("select", request)
-        return None if selection is None else self._checked(task, selection, request.size)
+        if selection is None:
+            return None
+        return self._chosen(request, self._checked(task, selection, request.size))
 
-    def shed(self, task: Task) -> dict[str, Ids]:
-        """The rows that the sampler drops as soon as others come, by reason."""
+    def shed(self, task: Task) -> Choice | None:
+        """The rows that the sampler drops as soon as others come."""
         dropped = self._call("shed") if hasattr(self.inner, "shed") else None
-        choice = None if dropped is None else self._checked(task, Selection(dropped=dropped), 0)
-        return choice.dropped if choice else {}
+        if dropped is None:
+            return None
+        return self._chosen(None, self._checked(task, Selection(dropped=dropped), 0))
 
     def _checked(self, task: Task, selection: object, size: int) -> Choice | None:
         if not isinstance(selection, Selection):

@@ -73,6 +73,12 @@ class Session:
     unheard: int = 0
     """How many requests it has made since that passed `max_backlog`."""
 
+    recalled: dict[int, wire.Reply] = field(default_factory=dict)
+    """The last controller's replies, for requests that the client may send again."""
+
+    behind: bool = False
+    """The client has yet to hear that its metas name no rows."""
+
     def send(self, message: wire.Message) -> None:
         self.outbox.append((self.id, message))
 
@@ -110,6 +116,11 @@ class Wait:
         self._cancelled = cancelled
         self._arm(session.warn_after)
         session.holds[request] = self._cancel
+
+    @property
+    def remaining(self) -> float | None:
+        left = max(self._deadline - self.session.clock.now, 0)
+        return None if left == float("inf") else left
 
     def end(self) -> None:
         """Stop waiting. The caller answers the request."""

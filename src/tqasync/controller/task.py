@@ -10,6 +10,7 @@ from typing import Final, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from tqasync.controller.attendance import Attendance
 from tqasync.controller.groups import Group
 from tqasync.controller.table import Mask, Slots, Table
 from tqasync.protocols import Ids
@@ -78,21 +79,21 @@ class Step:
         return chosen
 
 
+@dataclass(slots=True)
 class Numbers:
     """Step numbers in order, those of undone steps first."""
 
-    def __init__(self) -> None:
-        self._next = 0
-        self._undone: list[int] = []
+    next: int = 0
+    undone: list[int] = field(default_factory=list)
 
     def take(self) -> int:
-        if self._undone:
-            return heapq.heappop(self._undone)
-        self._next += 1
-        return self._next - 1
+        if self.undone:
+            return heapq.heappop(self.undone)
+        self.next += 1
+        return self.next - 1
 
     def give_back(self, number: int) -> None:
-        heapq.heappush(self._undone, number)
+        heapq.heappush(self.undone, number)
 
 
 @dataclass(slots=True)
@@ -118,11 +119,12 @@ class Task:
         self.steps: dict[int, Step] = {}
         self.unstarted: dict[int, Step] = {}
         self.lanes: dict[str, dict[int, Step]] = {}
+        self.attendance = Attendance()
         self.done = 0
         self.dropped: Counter[str] = Counter()
         self.news: News | None = None  # collected only while a sampler listens
         self._counts = np.zeros(SETTLED + 1, np.int64)
-        self._numbers: defaultdict[str, Numbers] = defaultdict(Numbers)
+        self.numbers: defaultdict[str, Numbers] = defaultdict(Numbers)
 
     def __str__(self) -> str:
         _, name, epoch = self.key
@@ -149,6 +151,15 @@ class Task:
         self._counts[state] += len(slots)
         states[slots] = state
 
+    def recount(self) -> None:
+        self._counts[:] = np.bincount(self.states[self.table.live()], minlength=len(self._counts))
+
+    def unready(self) -> None:
+        """No sampler holds any row. The next one is told of them all."""
+        if self._counts[READY]:
+            slots = self.table.live()
+            self.mark(slots[self.states[slots] == READY], WAITING)
+
     def forget(self, slots: Slots) -> None:
         """These rows are about to leave the table."""
         states = self.states[slots]
@@ -161,7 +172,9 @@ class Task:
         return list(self.lanes.get(lane, {}).values())
 
     def add(self, step: Step) -> None:
-        self.steps[step.id] = self.unstarted[step.id] = step
+        self.steps[step.id] = step
+        if step.number is None:
+            self.unstarted[step.id] = step
         self.lanes.setdefault(step.lane, {})[step.id] = step
 
     def start(self, step: Step, version: int) -> None:
@@ -179,4 +192,4 @@ class Task:
 
     def _numbers_of(self, step: Step) -> Numbers:
         # Competitors count together, so that a replacement goes on where the dead one stopped.
-        return self._numbers[step.lane if self.plan.ranked else ""]
+        return self.numbers[step.lane if self.plan.ranked else ""]

@@ -42,8 +42,8 @@ class Writes:
         try:
             if isinstance(request, wire.Write):
                 for blob in request.blobs:
-                    if blob.shared:
-                        self._ledger.blobs.keep_for(session.id, blob.name)
+                    if blob.shared and blob.name not in self._ledger.blobs.kept_for:
+                        self._ledger.apply(facts.Shared(session.id, blob.name))
                 if request.reservation is not None:
                     room = session.holds.get(request.reservation)
                     if isinstance(room, _Reservation):
@@ -74,7 +74,7 @@ class Writes:
         overtaking: bool = False,
     ) -> bool:
         intent, schema = request.intent, partition.schema
-        if (
+        if self._is_on_a_dead_unit(request) or (
             intent.revision != schema.revision
             and not intent.fields.items() <= schema.fields.items()
         ):
@@ -132,9 +132,15 @@ class Writes:
         version = partition.version if intent.version is None else intent.version
         return wire.Written(write.id, first, labels, schema, version)
 
+    def _is_on_a_dead_unit(self, request: wire.Reserve | wire.Write) -> bool:
+        for blob in request.blobs if isinstance(request, wire.Write) else ():
+            if self._ledger.blobs.is_lost(blob.name):
+                return True
+        return False
+
     def _discard(self, request: wire.Reserve | wire.Write) -> None:
         if isinstance(request, wire.Write):
-            self._ledger.blobs.let_go(blob.name for blob in request.blobs if not blob.shared)
+            self._ledger.apply(facts.Discarded([it.name for it in request.blobs if not it.shared]))
 
 
 def _targets(partition: Partition, intent: wire.Intent) -> Ids | None:

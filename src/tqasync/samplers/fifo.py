@@ -1,5 +1,7 @@
 """`sampler="fifo"`: rows in the order in which they became ready."""
 
+from typing import Any
+
 from tqasync.protocols import Ids, Request, Rows, Selection
 from tqasync.samplers.line import Line
 
@@ -26,3 +28,9 @@ class Fifo:
         if not request.is_met_by(len(self._line)):
             return None
         return Selection(self._line.take(request.size))
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"line": self._line.listed()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._line.append(state["line"])

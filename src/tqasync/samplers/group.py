@@ -47,6 +47,14 @@ class WholeGroups:
             dropped={"uniform": dropped} if dropped else {},
         )
 
+    def state_dict(self) -> dict[str, Any]:
+        return {"groups": dict(self._groups), "uniform": list(self._uniform)}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._groups = OrderedDict(state["groups"])
+        self._group_of = {row: group for group, rows in self._groups.items() for row in rows}
+        self._uniform = dict.fromkeys(state["uniform"])
+
     def _record(self, rows: Rows) -> list[int]:
         ids, groups = rows.ids.tolist(), rows.groups.tolist()
         values = [None] * len(ids) if self._tag is None else [it[self._tag] for it in rows.tags]

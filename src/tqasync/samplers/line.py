@@ -22,6 +22,10 @@ class Line:
     def __len__(self) -> int:
         return self._tail - self._head - len(self._struck)
 
+    def listed(self) -> Ids:
+        ids = self._buffer[self._head : self._tail]
+        return ids[~np.isin(ids, np.fromiter(self._struck, np.int64))] if self._struck else ids
+
     def append(self, ids: Ids) -> None:
         if self._tail + len(ids) > len(self._buffer):
             self._move(before=0, after=len(ids))
@@ -52,10 +56,7 @@ class Line:
         return taken
 
     def _move(self, *, before: int, after: int) -> None:
-        ids = self._buffer[self._head : self._tail]
-        if self._struck:
-            ids = ids[~np.isin(ids, np.fromiter(self._struck, np.int64))]
-            self._struck = set()
+        ids, self._struck = self.listed(), set()
         self._buffer = np.empty(max(before + 2 * (len(ids) + after), _SMALLEST), np.int64)
         self._head, self._tail = before, before + len(ids)
         self._buffer[self._head : self._tail] = ids

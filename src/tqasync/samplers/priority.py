@@ -1,5 +1,6 @@
 """`sampler="priority"`: replay, drawing with replacement in proportion to a tag."""
 
+import json
 import math
 from collections import OrderedDict
 from collections.abc import Mapping
@@ -111,6 +112,28 @@ class Priority:
                 kept.append(stays)
                 probabilities.append(probability)
         return Selection(ids, kept=kept, probabilities=probabilities, dropped=dropped)
+
+    def state_dict(self) -> dict[str, Any]:
+        entries = self._entries.values()
+        return {
+            "entries": np.array([(it.id, it.slot, it.draws_left) for it in entries], np.int64),
+            "weights": np.array([it.weight for it in entries]),
+            "vacant": self._vacant,
+            "leaves": self._tree.leaves,
+            "rng": self._rng and json.dumps(self._rng.bit_generator.state),  # has 128-bit integers
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        entries = [_Entry(*it) for it in state["entries"].tolist()]
+        self._entries = OrderedDict((it.id, it) for it in entries)
+        self._vacant = list(state["vacant"])
+        empty = [_Entry(-1, slot, 0) for slot in self._vacant]
+        self._slots = sorted([*entries, *empty], key=lambda it: it.slot)
+        self._tree = SumTree(state["leaves"])
+        self._weigh(entries, state["weights"].tolist())
+        if state["rng"]:
+            self._rng = np.random.default_rng()
+            self._rng.bit_generator.state = json.loads(state["rng"])
 
     def _draw(self, count: int, rng: np.random.Generator) -> list[tuple[_Entry, float, bool]]:
         """Up to `count` draws. Those that hit a row which has just retired are rejected."""

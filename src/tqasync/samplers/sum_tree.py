@@ -9,8 +9,14 @@ _FAN = 32  # a wide tree has few levels, and so few NumPy calls
 class SumTree:
     """Each node is summed afresh from its children, so rounding errors never build up."""
 
-    def __init__(self) -> None:
-        self._levels = [np.zeros(_FAN)]  # the leaves first
+    def __init__(self, leaves: int = _FAN) -> None:
+        self._levels = [np.zeros(0)]  # the leaves first
+        self._grow(leaves)
+
+    @property
+    def leaves(self) -> int:
+        """How many slots it has room for, on which the outcome of a draw depends."""
+        return len(self._levels[0])
 
     @property
     def total(self) -> float:

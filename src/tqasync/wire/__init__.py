@@ -6,6 +6,7 @@ MessagePack map per row, which the controller keeps encoded.
 
 from typing import TypeAlias
 
+from tqasync.wire.checkpoints import *
 from tqasync.wire.decoding import decode as decode
 from tqasync.wire.decoding import decode_as as decode_as
 from tqasync.wire.parts import *
@@ -16,10 +17,11 @@ from tqasync.wire.sessions import *
 from tqasync.wire.streams import *
 
 ToController: TypeAlias = (
-    Ping | Goodbye | Cancel
+    Ping | Goodbye | Cancel | CaughtUp
     | Declare | Describe | Reserve | Write | Discard | Find | Locate | Clear | Seal | Delete
     | Enter | Exit | DropGroup | SetVersion | WaitVersion
     | Join | Next | Ack | Settle | Leave
+    | Freeze | Thaw | Restore
     | Report
 )  # fmt: skip
 
@@ -28,6 +30,7 @@ ToClient: TypeAlias = (
     | Described | Reserved | Written | Found | Located
     | Admitted | Version
     | Offer | Revoke | Begin | End | Evict
+    | Frozen | Restored
     | Reported
 )  # fmt: skip
 

@@ -1,7 +1,7 @@
 """What messages are made of."""
 
 from collections.abc import Iterable
-from typing import Any, Final, Self, TypeAlias
+from typing import Any, ClassVar, Final, Self, TypeAlias
 
 import numpy as np
 from msgspec import Struct
@@ -65,6 +65,9 @@ class Request(Message, frozen=True):
 
 
 class Reply(Message, frozen=True):
+    repeatable: ClassVar[bool] = False
+    """Whether a restarted controller had better answer the request anew than recall this."""
+
     id: int
 
 

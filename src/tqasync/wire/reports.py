@@ -1,5 +1,7 @@
 """Asking how the queue stands."""
 
+from typing import ClassVar
+
 from tqasync.status import Status
 from tqasync.wire.parts import Reply, Request
 
@@ -9,4 +11,6 @@ class Report(Request, frozen=True):
 
 
 class Reported(Reply, frozen=True):
+    repeatable: ClassVar[bool] = True
+
     status: Status

@@ -1,6 +1,6 @@
 """Writing, finding and removing rows."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 from tqasync.schema import Declaration, Field, Schema
 from tqasync.wire.parts import Claim, Grouping, Labels, Layout, Message, Part, Reply, Request
@@ -30,6 +30,8 @@ class Blob(Part, frozen=True):
     shared: bool = False
     """Other writes may name it too, until a `Discard` does. `nbytes` is this one's part."""
 
+    offset: int = 0  # of that part
+
 
 class Declare(Request, frozen=True):
     partition: str
@@ -41,7 +43,7 @@ class Describe(Request, frozen=True):
 
 
 class Described(Reply, frozen=True):
-    """Answers `Describe`; and a write that must be encoded again, for this schema."""
+    """Answers `Describe`; and a write that must be encoded and stored again."""
 
     schema: Schema
 
@@ -54,6 +56,8 @@ class Reserve(Request, frozen=True):
 
 
 class Reserved(Reply, frozen=True):
+    repeatable: ClassVar[bool] = True
+
     capacity: int
 
 
@@ -88,9 +92,12 @@ class Find(Request, frozen=True):
     keys: list[str] | None = None
     where: dict[str, Any] = {}
     fields: tuple[str, ...] | None = None
+    lost: bool = False
 
 
 class Found(Reply, frozen=True):
+    repeatable: ClassVar[bool] = True
+
     labels: Labels
     fields: tuple[str, ...]
 
@@ -104,6 +111,8 @@ class Locate(Request, frozen=True):
 
 
 class Located(Reply, frozen=True):
+    repeatable: ClassVar[bool] = True
+
     layout: Layout
 
 

@@ -49,6 +49,10 @@ class Cancel(Message, frozen=True):
     request: int
 
 
+class CaughtUp(Message, frozen=True):
+    """The client has said all that it must after a restart of the controller, or a `Restored`."""
+
+
 class Notice(Message, frozen=True):
     """A warning for the client's log."""
 

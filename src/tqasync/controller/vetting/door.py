@@ -1,12 +1,13 @@
 """Sends each message to its checks, and weighs it against what its client already has."""
 
 from tqasync import wire
+from tqasync.controller import facts
 from tqasync.controller.consumers import Consumers
 from tqasync.controller.ledger import Ledger
 from tqasync.controller.sessions import Session
 from tqasync.controller.vetting import rows, streams, values
 from tqasync.controller.vetting.values import malformed
-from tqasync.errors import Error
+from tqasync.errors import Error, NotFound
 
 
 class Door:
@@ -20,10 +21,13 @@ class Door:
         try:
             if isinstance(message, wire.Request):
                 self._weigh(session, message)
+            if session.behind:
+                _check_names_no_ids(message)
             self._check(session, message)
         except Error as error:
             if isinstance(message, wire.Write):
-                self._ledger.blobs.let_go(blob.name for blob in message.blobs if not blob.shared)
+                own = [blob.name for blob in message.blobs if not blob.shared]
+                self._ledger.apply(facts.Discarded(own))
             if isinstance(message, wire.Request):
                 session.refuse(message.id, error)
             return False
@@ -92,3 +96,9 @@ class Door:
                 raise malformed("its stream is another client's")
             if member.asking and isinstance(message, wire.Next):
                 raise malformed("its stream is waiting for a step already")
+
+
+def _check_names_no_ids(message: wire.ToController) -> None:
+    part = message.intent if isinstance(message, wire.Write | wire.Reserve) else message
+    if isinstance(part, wire.Intent | wire.Locate | wire.Clear) and part.ids is not None:
+        raise NotFound("these rows are from before a checkpoint was restored; find them again")

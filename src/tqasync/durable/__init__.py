@@ -1,0 +1,1 @@
+"""The files that outlive a controller. docs/formats.md describes each."""

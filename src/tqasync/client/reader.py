@@ -11,9 +11,9 @@ from tensordict import TensorDict
 
 from tqasync import wire
 from tqasync.client.storage import Access
-from tqasync.codec.decode import Gather
+from tqasync.codec.decode import Gather, misfits
 from tqasync.codec.objects import ObjectCodec
-from tqasync.errors import DataLost
+from tqasync.errors import DataLost, Error, Full
 from tqasync.phrases import show_rows
 from tqasync.protocols import Read, Storage
 
@@ -49,6 +49,31 @@ class Reader:
         """Read the rows, cut into batches of these sizes."""
         cells = wire.unpack_cells(layout.cells, layout.rows, len(layout.fields))
         spans = list(pairwise([0, *accumulate(batches)]))
+        try:
+            return await self._read(partition, layout, labels, cells, spans, pad, pinned)
+        except Error:
+            raise
+        except Exception as error:
+            # Looking for the cause only now spares every sound read the search.
+            if rows := misfits(layout, cells):
+                raise _data_lost(partition, labels, rows, "their sizes make no sense") from error
+            if isinstance(error, MemoryError):
+                raise Full(
+                    f"this process has no memory for {layout.rows} rows of partition "
+                    f"{partition!r} ({error}): read fewer at a time"
+                ) from error
+            raise
+
+    async def _read(
+        self,
+        partition: str,
+        layout: wire.Layout,
+        labels: wire.Labels,
+        cells: wire.Cells,
+        spans: list[tuple[int, int]],
+        pad: Mapping[str, Any],
+        pinned: bool,
+    ) -> list[TensorDict]:
         gathers = [Gather(layout, cells[start:stop], pinned=pinned) for start, stop in spans]
         reads = [read for gather in gathers for read in gather.reads]
         try:
@@ -59,11 +84,18 @@ class Reader:
                 rows = await self._lost_rows(layout, cells, lost)
                 raise _data_lost(partition, labels, rows, str(error)) from error
 
-        def build() -> list[TensorDict]:
+        def rows_where(find: Callable[[Gather], set[int]]) -> list[int]:
             pairs = zip(spans, gathers, strict=True)
-            if rows := [start + row for (start, _), it in pairs for row in it.damaged_rows()]:
-                raise _data_lost(partition, labels, sorted(rows), "the bytes fail their checksum")
-            return [gather.build(self._objects, pad) for gather in gathers]
+            return sorted(start + row for (start, _), it in pairs for row in find(it))
+
+        def build() -> list[TensorDict]:
+            if rows := rows_where(Gather.damaged_rows):
+                raise _data_lost(partition, labels, rows, "the bytes fail their checksum")
+            try:
+                return [gather.build(self._objects, pad) for gather in gathers]
+            except DataLost as error:
+                rows = rows_where(lambda gather: gather.undecodable_rows(self._objects))
+                raise _data_lost(partition, labels, rows, str(error)) from error
 
         return await off_loop(build, sum([gather.nbytes for gather in gathers]))
 

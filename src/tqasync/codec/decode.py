@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from itertools import pairwise
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -14,10 +15,12 @@ from tqasync.codec.layout import checksum
 from tqasync.codec.numbers import as_numbers, fit
 from tqasync.codec.objects import ObjectCodec
 from tqasync.codec.tensors import allocate, torch_dtype
-from tqasync.errors import ConfigError
+from tqasync.errors import ConfigError, DataLost
 from tqasync.protocols import Ids, Read
 from tqasync.schema import Field, field_key, is_within, show_field
 from tqasync.wire import BLOB, CHECK, OFFSET, SIZE, Cells, Layout
+
+_MOST_ITEMS = 2**44  # in one value: no memory holds them
 
 
 class Gather:
@@ -78,6 +81,18 @@ class Gather:
                         damaged.add(row)
         return damaged
 
+    def undecodable_rows(self, objects: ObjectCodec) -> set[int]:
+        """The rows with an object whose bytes are no value. For when `build` has failed."""
+        rows: set[int] = set()
+        fields = zip(self._fields.values(), self._memory, self._bounds.tolist(), strict=True)
+        for field, memory, bounds in fields:
+            for row, (start, stop) in enumerate(pairwise(bounds if field.kind == "object" else ())):
+                try:
+                    objects.decode(memory[start:stop])
+                except DataLost:
+                    rows.add(row)
+        return rows
+
     def build(self, objects: ObjectCodec, pad: Mapping[str, Any]) -> TensorDict:
         values: dict[Any, Any] = {}
         offsets: dict[bytes, torch.Tensor] = {}
@@ -93,7 +108,7 @@ class Gather:
                 else:
                     value = _jagged(flat, field, sizes, offsets)
             except ConfigError as error:
-                raise ConfigError(f"field {show_field(name)} {error}") from None
+                raise ConfigError(f"field {show_field(name)} {error}") from error.__cause__
             values[field_key(name)] = value
         return TensorDict(values, batch_size=[self._rows])
 
@@ -101,6 +116,18 @@ class Gather:
         memory, spans = self._memory[index], pairwise(self._bounds[index].tolist())
         values = [objects.decode(memory[start:stop]) for start, stop in spans]
         return NonTensorStack(*[NonTensorData(data=value) for value in values])
+
+
+def misfits(layout: Layout, cells: Cells) -> list[int]:
+    """The rows with a cell that no value of its field could have. For when a read has failed."""
+    wrong = ~np.isin(cells[..., BLOB], list(layout.blobs))
+    for index, field in enumerate(layout.fields.values()):
+        sizes, width = cells[:, index, SIZE], abs(prod(filter(None, field.shape)))
+        wrong[:, index] |= sizes * float(width) > _MOST_ITEMS
+        if field.kind == "dense":
+            wrong[:, index] |= sizes != 1
+    rows: list[int] = np.flatnonzero(wrong.any(axis=1)).tolist()
+    return rows
 
 
 def _filler(name: str, pad: Mapping[str, Any]) -> Any:

@@ -72,7 +72,10 @@ def fit(array: NDArray[Any], name: str) -> Array | None:
     if array.dtype.kind == "c" and not dtype.is_complex:
         return None
     source = torch.from_numpy(array)
-    converted = source.to(dtype)
+    try:
+        converted = source.to(dtype)
+    except NotImplementedError:  # a dtype that torch can only store, such as int4
+        return None
     back = converted.to(source.dtype if not dtype.is_complex else torch.complex128).numpy()
     if array.dtype.kind in "fc" and (dtype.is_floating_point or dtype.is_complex):
         finite = np.isfinite(array)

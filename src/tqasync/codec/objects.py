@@ -14,7 +14,7 @@ from msgspec import msgpack
 
 from tqasync.codec.tensors import allocate, bytes_of, name_of, torch_dtype
 from tqasync.codec.text import utf8_of
-from tqasync.errors import ConfigError, SchemaError
+from tqasync.errors import ConfigError, DataLost, Error, SchemaError
 
 
 class Ext(IntEnum):
@@ -54,9 +54,15 @@ class ObjectCodec:
         return memoryview(data)
 
     def decode(self, data: memoryview) -> Any:
-        if data and data[0] == _NOT_TEXT:
-            return self._unpack(data[1:])
-        return str(data, "utf-8", "surrogatepass")
+        """Raises `DataLost` for bytes that `encode` did not make."""
+        try:
+            if data and data[0] == _NOT_TEXT:
+                return self._unpack(data[1:])
+            return str(data, "utf-8", "surrogatepass")
+        except (Error, MemoryError):
+            raise
+        except Exception as error:  # msgspec, NumPy and torch each have their own
+            raise DataLost(f"the bytes are no value: {error!r:.200}") from error
 
     def _plain(self, value: Any) -> Any:
         kind = type(value)
@@ -105,12 +111,18 @@ class ObjectCodec:
         except Exception as error:
             raise SchemaError(f"holds {what} that cannot be pickled: {error}") from error
 
+    def _unpickled(self, data: memoryview) -> Any:
+        if not self._allow_pickle:
+            raise ConfigError("holds pickled values: pass allow_pickle=True to read them")
+        try:
+            return pickle.loads(data)
+        except Exception as error:  # most likely this process lacks a class, and nothing is lost
+            raise ConfigError(f"holds a value that cannot be unpickled here: {error!r}") from error
+
     def _revive(self, code: int, data: memoryview) -> Any:
         match code:
             case Ext.PICKLE:
-                if not self._allow_pickle:
-                    raise ConfigError("holds pickled values: pass allow_pickle=True to read them")
-                return pickle.loads(data)
+                return self._unpickled(data)
             case Ext.BYTEARRAY:
                 return bytearray(data)
             case Ext.SURROGATES:

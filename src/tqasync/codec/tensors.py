@@ -23,9 +23,9 @@ def name_of(dtype: torch.dtype | np.dtype[Any]) -> str:
 
 @cache
 def torch_dtype(name: str) -> torch.dtype:
-    dtype = getattr(torch, name, None)
-    if not isinstance(dtype, torch.dtype):
-        raise SchemaError(f"this release of torch has no dtype {name!r}")
+    dtype = vars(torch).get(name)  # `getattr` would import the submodule of that name
+    if not isinstance(dtype, torch.dtype) or name.startswith(("qint", "quint")):
+        raise SchemaError(f"this release of torch has no plain dtype {name!r}")
     return dtype
 
 

@@ -75,7 +75,7 @@ class Lender:
             key, writer = GREETING.unpack(greeting.ljust(GREETING.size))
             if hmac.compare_digest(key, local_key(self._token, self.name)):
                 socket.send_fds(sock, [b"."], [self._unit.descriptor])
-                await self._take_orders(sock, writer.decode())
+                await self._take_orders(sock, writer.decode(errors="replace"))
 
     async def _take_orders(self, sock: socket.socket, writer: str) -> None:
         loop, unit = asyncio.get_running_loop(), self._unit

@@ -7,7 +7,7 @@ import itertools
 import re
 from collections.abc import Iterable
 
-_NAME = re.compile(r"[A-Za-z0-9]+-[0-9]+-([0-9]+)")
+_NAME = re.compile(r"[A-Za-z0-9]+-[0-9]+-([0-9]{1,12})")  # so that its parts can be listed
 
 
 class Namer:

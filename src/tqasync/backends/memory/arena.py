@@ -81,8 +81,8 @@ class Arena:
         self.words[offset // 8 + 1] = size
 
     def holds(self, place: Place) -> bool:
-        word = place.offset // 8
-        return 0 <= word < len(self.words) - 1 and self.words[word] == place.stamp != 0
+        word, aligned = place.offset // 8, not place.offset % HEADER
+        return aligned and 0 <= word < len(self.words) - 1 and self.words[word] == place.stamp != 0
 
     def payload(self, place: Place) -> memoryview:
         if not self.holds(place):

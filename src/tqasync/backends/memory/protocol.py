@@ -9,12 +9,13 @@ import hmac
 from collections.abc import AsyncIterator, Iterable, Iterator
 from enum import IntEnum
 from struct import Struct
+from typing import Annotated
 
 import msgspec
 from aiohttp import StreamReader
 from xxhash import xxh3_64
 
-from tqasync.address import Address
+from tqasync.address import FINGERPRINT, Address
 
 GREETING = Struct("32s64p")  # the key, the writer
 ORDER = Struct("<QQQ")  # an Order; a size and whether to overdraw, or an offset and a stamp
@@ -35,10 +36,10 @@ class UnitInfo(msgspec.Struct, frozen=True):
     """A name in Linux's abstract namespace, which only the unit's own host can reach."""
 
     host: str
-    port: int
+    port: Annotated[int, msgspec.Meta(ge=1, le=65535)]
     capacity: int
     version: int
-    fingerprint: str | None = None
+    fingerprint: Annotated[str, msgspec.Meta(pattern=rf"^{FINGERPRINT.pattern}\Z")] | None = None
     """That of its certificate, if it serves with TLS."""
 
     def address(self, token: str) -> Address:

@@ -18,6 +18,7 @@ from tqasync.backends.memory.unit import no_room
 from tqasync.background import Tasks
 from tqasync.errors import DataLost, Disconnected, Error
 from tqasync.protocols import Read
+from tqasync.wire import decode_as
 
 T = TypeVar("T")
 
@@ -84,17 +85,21 @@ class RemoteLink:
         await self._ask("/blobs/delete", list(blobs))
 
     async def list(self, writer: str | None = None) -> Sequence[str]:
-        return msgpack.decode(await self._ask("/blobs/list", writer), type=list[str])
+        return self._answer(list[str], await self._ask("/blobs/list", writer))
 
     async def describe(self) -> UnitInfo:
-        return msgpack.decode(await self._ask("/unit"), type=UnitInfo)
+        return self._answer(UnitInfo, await self._ask("/unit"))
 
     async def _room(self) -> int:
-        return msgpack.decode(await self._ask("/unit/room"), type=int)
+        return self._answer(int, await self._ask("/unit/room"))
 
     async def _ask(self, path: str, argument: object = None) -> bytes:
         async with http.post(self._session, self._address, path, msgpack.encode(argument)) as reply:
             return await reply.read()
+
+    def _answer(self, kind: type[T], data: bytes) -> T:
+        with http.failures_named(self._address):
+            return decode_as(kind, data)
 
     async def aclose(self) -> None:
         await self._tasks.cancel()  # the session belongs to whoever made this link

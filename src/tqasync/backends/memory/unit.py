@@ -22,7 +22,7 @@ class Unit:
         self.id = secrets.token_hex(4)
         self.arena, self.descriptor = Arena.create(size)
         self._allocator = Allocator(size)
-        self._stamp = secrets.randbits(62) + 1
+        self._stamp = self._first_stamp = secrets.randbits(62) + 1
         self._blobs: dict[int, str] = {}  # offset -> writer
         self._written: dict[str, set[int]] = {}
         self._slabs: dict[int, tuple[int, str]] = {}  # of those lent: start -> size, writer
@@ -84,7 +84,9 @@ class Unit:
                 self.free(Place.of(name))
 
     def free(self, place: Place) -> None:
-        if place.unit != self.id or not self.arena.holds(place):
+        # A name that was never given out could match a word of some payload.
+        given = place.unit == self.id and self._first_stamp < place.stamp <= self._stamp
+        if not given or not self.arena.holds(place):
             return
         _, size = self.arena.header(place.offset)
         self.arena.set_header(place.offset, 0, size)

@@ -34,6 +34,11 @@ def show_field(name: str) -> str:
     return repr(field_key(name))
 
 
+def dotted(name: str) -> str:
+    """A field's name where it has to be a plain string: `("obs", "rgb")` is "obs.rgb"."""
+    return name.replace(_NESTED, ".")
+
+
 def is_within(name: str, parent: str) -> bool:
     return name.startswith(parent + _NESTED)
 

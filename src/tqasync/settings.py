@@ -61,6 +61,7 @@ class Settings(BaseSettings):
     advertise_host: str | None = None
     token: SecretStr | None = None
     grace: Seconds = 3.0
+    public_metrics: bool = False
 
     # A controller's, or a unit's
     tls_cert: Path | None = None

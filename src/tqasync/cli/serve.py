@@ -52,6 +52,9 @@ def serve(
     shared_memory: Annotated[
         bool | None, Option(help="Share the arena with this host.", show_default="on")
     ] = None,
+    public_metrics: Annotated[
+        bool | None, Option(help="Serve /metrics without the token.", show_default="off")
+    ] = None,
 ) -> None:
     """Run a controller until SIGTERM or Ctrl-C.
 
@@ -69,6 +72,7 @@ def serve(
         grace=grace,
         warn_after=warn_after,
         shared_memory=shared_memory,
+        public_metrics=public_metrics,
     )
     logging.basicConfig(format="%(asctime)s %(levelname)s %(name)s: %(message)s")
     asyncio.run(_serve(settings, address_file))

@@ -175,7 +175,7 @@ class Queue:
         """
         writer = self._client.writer
         change = change_of(self._client.own(meta).partition, data, tags, None, timeout, len(meta))
-        change.ids = real_ids(meta)
+        change.ids, change.origin = real_ids(meta), meta._claim.task if meta._claim else None
         with writer.touching(meta.partition, meta.ids):
             await writer.write(change)
 
@@ -278,7 +278,7 @@ class Queue:
         self._client.writer.forget(partition)
 
     async def status(self) -> Status:
-        """A snapshot of every partition and task."""
+        """A snapshot of every partition and task, with a diagnosis of what holds them up."""
         return (await self._call(wire.Reported, wire.Report)).status
 
     async def _call(self, expected: type[R], kind: type[wire.Request], *arguments: Any) -> R:

@@ -43,6 +43,7 @@ class Change:
     timeout: float | None = None
     grouping: wire.Grouping | None = None
     version: int | None = None
+    origin: wire.TaskKey | None = None
 
 
 @dataclass(eq=False)
@@ -140,6 +141,7 @@ class Writer:
             change.consumes,
             change.grouping,
             change.version,
+            change.origin,
         )
         if nbytes <= _SMALL and self._unreserved + nbytes <= _UNRESERVED:
             self._unreserved += nbytes

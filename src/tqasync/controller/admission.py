@@ -83,6 +83,10 @@ class Admission:
         """Whether earlier puts are waiting, which this one may not overtake."""
         return bool(self._lines) and _line_of(intent) in self._lines
 
+    def blocked(self) -> list[tuple[str, int]]:
+        """The partition of each line, and its length."""
+        return [(key[0], len(line)) for key, line in self._lines.items()]
+
     def queue(self, session: Session, id: int, timeout: float | None, applicant: Applicant) -> None:
         partition, key = applicant.partition, _line_of(applicant.intent)
 
@@ -184,11 +188,8 @@ class Admission:
             reasons.append(f"{show_size(usage.reserved)} of that is for puts that are under way")
         holders = sorted(self._sharing(partition, nbytes), key=lambda it: -it.usage.held)
         for holder in holders[:4]:
-            if _keeps_rows(holder):
-                reasons.append(
-                    f"{holder} keeps its {holder.table.rows} rows until they are cleared; call "
-                    f"declare({holder.name!r}, tasks=[...]) to free them once they are acked"
-                )
+            if reason := diagnosis.of_keeping(holder):
+                reasons.append(reason)
             elif not holder.table.rows:
                 reasons += [
                     f"{task} has unacked steps of rows that were cleared from {holder}: "

@@ -52,6 +52,7 @@ class Blobs:
         self._vacant: list[int] = []
         self._numbers: dict[str, int] = {}
         self.kept_for: dict[str, str] = {}  # a shared blob -> the session that may name it again
+        self.bytes_by_unit: dict[str, int] = {}
         self.has_units = False
         """Whether blobs may lie on several hosts."""
 
@@ -72,6 +73,7 @@ class Blobs:
         return self.places is not None and unit_of(name) not in self.places
 
     def add(self, name: str, nbytes: int, extent: int, usage: Usage, references: int) -> int:
+        self._count(name, nbytes)
         if (number := self._numbers.get(name)) and (entry := self._entries[number]):
             _, counted, before, usage = entry
             self._entries[number] = Entry(name, counted + nbytes, max(before, extent), usage)
@@ -111,6 +113,12 @@ class Blobs:
                 if name not in self.kept_for:
                     self.garbage.append(name)
                 usage.hold(-nbytes)
+                self._count(name, -nbytes)
+
+    def _count(self, name: str, nbytes: int) -> None:
+        unit = unit_of(name)
+        if total := self.bytes_by_unit.pop(unit, 0) + nbytes:
+            self.bytes_by_unit[unit] = total
 
     def let_go(self, names: Iterable[str]) -> None:
         """No further write will name these blobs."""

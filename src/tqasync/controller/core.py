@@ -9,6 +9,8 @@ from tqasync.background import Tasks
 from tqasync.channel import Channel, Socket
 from tqasync.controller.rules import Controller
 from tqasync.controller.sweeper import Sweepers
+from tqasync.errors import Disconnected
+from tqasync.status import Status
 
 logger = logging.getLogger(__name__)
 
@@ -37,6 +39,12 @@ class Core:
     def set_units(self, capacities: Mapping[str, int]) -> None:
         self._rules.set_units(capacities)
         self._run()
+
+    def status(self, histories: int = 0) -> Status:
+        self._run()
+        if self.stopped.done():
+            raise Disconnected(f"the controller has stopped: {self.stopped.result()}")
+        return self._rules.monitor.status(histories)
 
     async def serve(self, hello: wire.Hello, socket: Socket) -> None:
         """Carry a client's messages until this socket closes or a newer one replaces it."""

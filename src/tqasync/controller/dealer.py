@@ -28,6 +28,9 @@ class Dealer:
         self.task = task
         self.roster = Roster(ledger, partition, task)
         self.pool: Pool | None = None
+        self.latest: tuple[int, list[int] | None] | None = None
+        """The partition's version when the last step started, and those of that step's rows."""
+
         # Members that want a new step, in the order in which they are served:
         self._overdue: dict[Member, None] = {}  # idle for longer than `max_wait`
         self.idle: dict[Member, None] = {}  # asking, with nothing to begin
@@ -158,9 +161,13 @@ class Dealer:
 
     def _begin(self, member: Member) -> None:
         step = member.queue.popleft()
-        self.roster.resumed.pop(step.id, None)
+        resumed = self.roster.resumed.pop(step.id, None)
         if step.number is None:
             self._ledger.apply(facts.Started(self.task.key, step.id))
+            self.latest = step.version, step.labels.versions
+        elif resumed:
+            self._ledger.apply(facts.Repeated(self.task.key, step.id))
+        member.step = step.number
         self._ledger.apply(facts.Handed(self.task.key, member.stream, step.id))
         member.offered -= 1
         member.refused = None

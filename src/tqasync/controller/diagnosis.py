@@ -1,5 +1,6 @@
 """Says in plain words what a wait is waiting for."""
 
+from difflib import get_close_matches
 from itertools import product
 
 from tqasync.controller.members import Lane, Member, show_seat
@@ -12,6 +13,8 @@ from tqasync.phrases import show_rows, some
 from tqasync.schema import show_field
 from tqasync.wire import Plan
 
+_FAR_BEHIND = 4  # steps
+
 
 def of_consumer(partition: Partition, roster: Roster, member: Member) -> str:
     task, limit = roster.task, member.terms.max_unacked
@@ -22,7 +25,9 @@ def of_consumer(partition: Partition, roster: Roster, member: Member) -> str:
             f"{task} in {partition} has {unacked} unacked rows and max_unacked={limit}: "
             "ack or release some"
         )
-    return of_task(partition, task, roster)
+    reason = of_task(partition, task, roster)
+    slow = member.session.slow_stage(partition.name)
+    return f"{reason}; {slow}" if slow else reason
 
 
 def of_task(partition: Partition, task: Task, roster: Roster) -> str:
@@ -41,11 +46,10 @@ def of_task(partition: Partition, task: Task, roster: Roster) -> str:
         reasons.append(of_places(partition))
     if holders := [member for member in roster.members.values() if member.leases]:
         reasons.append(f"rows are held by {some(dict.fromkeys(map(str, holders)), len(holders))}")
-    for lane in roster.lanes.values():
-        reasons += _absent(lane, roster)
-    if partition.table.rows and partition.resolve(task.plan.fields) is None:
-        fields = partition.schema.fields
-        reasons.append(f"its fields so far are {some(map(show_field, fields), len(fields))}")
+    reasons += filter(None, [*of_absent(roster), of_lag(roster)])
+    if partition.table.rows and (unknown := partition.unknown(task.plan.fields)):
+        hints = (of_misspelling(partition, task, name) for name in unknown)
+        reasons += filter(None, [of_fields(partition), *hints])
     reasons.append(_of_seal(partition))
     return "; ".join(reasons)
 
@@ -55,8 +59,48 @@ def of_holder(partition: Partition, name: str, roster: Roster | None) -> str | N
     if roster and roster.task.count(SETTLED) == partition.table.rows:
         return None
     if not roster or not roster.members:
-        return f"task {name!r} is declared and has no consumer"
+        return of_unread(name)
     return of_task(partition, roster.task, roster)
+
+
+def of_unread(task: str) -> str:
+    return f"task {task!r} is declared and has no consumer"
+
+
+def of_keeping(partition: Partition) -> str | None:
+    """None unless the partition has rows that no ack will free."""
+    if partition.schema.declared.tasks or not partition.table.rows:
+        return None
+    return (
+        f"{partition} keeps its {partition.table.rows} rows until they are cleared; call "
+        f"declare({partition.name!r}, tasks=[...]) to free them once they are acked"
+    )
+
+
+def of_fields(partition: Partition) -> str:
+    fields = partition.schema.fields
+    return f"its fields so far are {some(map(show_field, fields), len(fields)) or 'none'}"
+
+
+def of_misspelling(partition: Partition, task: Task, name: str) -> str | None:
+    unread = [field for field in partition.schema.fields if field not in task.plan.fields]
+    close = get_close_matches(name, unread, n=1, cutoff=0.8)
+    return f"did you mean {show_field(close[0])}?" if close else None
+
+
+def of_absent(roster: Roster) -> list[str]:
+    return [reason for lane in roster.lanes.values() for reason in _absent(lane, roster)]
+
+
+def of_lag(roster: Roster) -> str | None:
+    """Names the rank that is furthest behind those with which it shares its steps, if it is far."""
+    plan = roster.task.plan
+    if not plan.ranked or plan.replicas is None or not roster.members:
+        return None
+    last = max(roster.members.values(), key=lambda member: member.lag)
+    if last.lag < _FAR_BEHIND:
+        return None
+    return f"{show_seat(last.terms.seat, plan)} is {last.lag} steps behind"
 
 
 def lacking(partition: Partition, task: Task) -> list[tuple[str, Slots]]:

@@ -150,6 +150,12 @@ class Started(TaskFact, frozen=True):
     step: int
 
 
+class Repeated(TaskFact, frozen=True):
+    """A step that a restart found unfinished is yielded again."""
+
+    step: int
+
+
 class Acked(TaskFact, frozen=True):
     """One seat has settled its whole share of a step."""
 
@@ -283,6 +289,6 @@ Fact: TypeAlias = (
     | Joined | Handed | Relinquished | Ended | Left | Closed
     | Sampling | Resolved | Told | Asked
     | Declared | Written | Cleared | Sealed | Deleted | Entered | Exited | GroupDropped | Versioned
-    | Planned | Formed | Started | Acked | Spent | Voided | Bounced
+    | Planned | Formed | Started | Repeated | Acked | Spent | Voided | Bounced
     | Finished | Returned | Retired | Dropped
 )  # fmt: skip

@@ -75,6 +75,7 @@ class Ledger:
             case facts.Written():
                 if not fact.fields.keys() <= partition.schema.fields.keys():
                     partition.table.add_fields(fact.fields)
+                    partition.fill.add_fields(fact.fields, partition.table.rows)
                     self.revise(partition, fields=partition.schema.fields | fact.fields)
                 self.next_row += partition.write(fact, self.next_row)
             case facts.Cleared():
@@ -157,6 +158,8 @@ class Ledger:
                     groups = partition.groups
                     start = groups.start if partition.places else groups.vacate
                     start(step.groups_at(range(len(step.ids))))
+            case facts.Repeated():
+                task.redelivered += int(task.steps[fact.step].open.sum())
             case facts.Finished():
                 step = task.steps[fact.step]
                 ids = step.ids[step.leasing(step.close(fact.positions))]
@@ -217,6 +220,8 @@ class Ledger:
 
     def _return(self, partition: Partition, task: Task, step: Step, some: list[int] | None) -> None:
         positions = step.close(some)
+        if step.number is not None:
+            task.redelivered += len(positions)
         task.mark(partition.table.slots_of(step.ids[step.leasing(positions)]), WAITING)
         if task.news:
             task.news.returned.append(step.ids[positions])

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from tqasync.controller import facts, snapshot
 from tqasync.controller.attendance import Attendee, Lease
+from tqasync.controller.fill import Fill
 from tqasync.controller.groups import Group, Groups
 from tqasync.controller.ledger import Ledger
 from tqasync.controller.partition import Partition
@@ -86,6 +87,7 @@ def _rows(
     slots = table.append(0, rows)
     table.ids[slots], table.cells[slots] = saved.ids, saved.cells
     table.placed = saved.placed
+    partition.fill = Fill.of(list(table.fields), saved.cells, saved.put, saved.missed)
     _fill(partition, saved.columns, None)
     if saved.keys:
         table.column("key", object)[slots] = saved.keys
@@ -110,7 +112,7 @@ def _members(ids: list[int], groups: Mapping[int, Group]) -> list[Group | None]:
 
 def _task(partition: Partition, saved: snapshot.SavedTask, groups: Mapping[int, Group]) -> Task:
     task = Task(saved.key, saved.plan, partition.table)
-    for name in ("grouped", "tags", "replays", "spared", "done"):
+    for name in ("grouped", "tags", "replays", "spared", "done", "redelivered"):
         setattr(task, name, getattr(saved, name))
     task.dropped = Counter(saved.dropped)
     task.numbers |= {lane: Numbers(*numbers) for lane, numbers in saved.numbers.items()}

@@ -1,6 +1,5 @@
-"""The rules for `find`, `get` and `status`, which change nothing."""
+"""The rules for `find` and `get`, which change nothing."""
 
-from collections import Counter
 from collections.abc import Iterable
 
 import numpy as np
@@ -9,11 +8,9 @@ from msgspec import msgpack
 from tqasync import wire
 from tqasync.controller.partition import Partition
 from tqasync.controller.table import Slots
-from tqasync.controller.task import LEASED, READY
 from tqasync.errors import NotFound
 from tqasync.phrases import show_rows, some
 from tqasync.schema import show_field
-from tqasync.status import PartitionStatus, TaskStatus
 
 
 def find(partition: Partition | None, request: wire.Find) -> wire.Found:
@@ -63,17 +60,6 @@ def locate(partition: Partition, request: wire.Locate) -> tuple[tuple[str, ...],
     else:
         fields = _present_fields(partition, slots, request.fields)
     return fields, table.cells_at(slots, fields)
-
-
-def report(partition: Partition) -> PartitionStatus:
-    unread = TaskStatus(dropped=+Counter(incomplete=partition.discarded))
-    tasks = dict.fromkeys(partition.schema.declared.tasks, unread)
-    for task in sorted(partition.tasks.values(), key=lambda it: it.key[2]):  # the last epoch wins
-        ready, leased = task.count(READY), task.count(LEASED)
-        dropped = task.dropped + Counter(incomplete=partition.discarded - task.spared)
-        tasks[task.key[1]] = TaskStatus(ready, leased, task.done, dropped)
-    rows, held = partition.table.rows, partition.usage.held
-    return PartitionStatus(rows, held, partition.sealed, tasks, partition.version)
 
 
 def _common_fields(partition: Partition, slots: Slots) -> tuple[str, ...]:

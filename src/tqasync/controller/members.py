@@ -8,6 +8,7 @@ A lane is a sequence of steps that a set of seats goes through together:
     replicas=None           as with a rank, but with no count of seats: steps never finish
 """
 
+from bisect import bisect_left
 from collections import deque
 from dataclasses import dataclass, field
 
@@ -54,6 +55,7 @@ class Member:
     """The lane's steps that this member has yet to begin. It has been sent the first `offered`."""
 
     offered: int = 0
+    step: int | None = None  # the number of the last that it began
     revoked: int = 0  # offers taken back since it last asked
     asking: Wait | None = None
     patience: Timer | None = None  # runs for `max_wait`
@@ -82,6 +84,15 @@ class Member:
     @property
     def ended(self) -> bool:
         return self.record.ended
+
+    @property
+    def host(self) -> str:
+        return self.session.process.rpartition("/")[0].rpartition(" on ")[2]
+
+    @property
+    def lag(self) -> int:
+        """How many steps others in its lane have begun, and it has not."""
+        return bisect_left(self.queue, True, key=lambda step: step.number is None)
 
     @property
     def attached(self) -> bool:

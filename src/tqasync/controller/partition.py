@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from tqasync.controller import facts
 from tqasync.controller.blobs import Blobs, Usage
+from tqasync.controller.fill import Fill
 from tqasync.controller.groups import Group, Groups
 from tqasync.controller.table import Mask, Slots, Table
 from tqasync.controller.task import LEASED, SETTLED, Task
@@ -29,6 +30,7 @@ class Partition:
     def start_afresh(self) -> None:
         self.schema = Schema()
         self.table = Table()
+        self.fill = Fill()
         self.ids_by_key: dict[str, int] = {}
         self.version = 0
         self.tasks: dict[TaskKey, Task] = {}
@@ -70,6 +72,10 @@ class Partition:
         if not all(selected):
             return None
         return tuple(dict.fromkeys(name for names in selected for name in names))
+
+    def unknown(self, wanted: Iterable[str]) -> list[str]:
+        """Those of these names that select no field."""
+        return [name for name in wanted if not leaves(name, self.schema.fields)]
 
     def groups_at(self, slots: Slots) -> set[Group]:
         return set(filter(None, self.table.values("group", slots) or ()))
@@ -134,6 +140,7 @@ class Partition:
     def _append(self, first_id: int, fact: facts.Written) -> None:
         table, ids = self.table, range(first_id, first_id + fact.rows)
         slots = table.append(first_id, fact.rows)
+        self.fill.append(fact.rows, fact.fields)
         if list(fact.fields) == list(table.fields):
             table.cells[slots] = fact.cells
         else:
@@ -174,7 +181,9 @@ class Partition:
     def _update(self, slots: Slots, fact: facts.Written) -> None:
         table = self.table
         place = slots[:, None], np.array(table.indexes(fact.fields), np.intp)
-        self.blobs.unpin(table.cells[place])
+        old = table.cells[place]
+        self.fill.overwrite(fact.fields, old)
+        self.blobs.unpin(old)
         table.cells[place] = fact.cells
         if fact.tags:
             column = table.column("tags", object)
@@ -237,7 +246,9 @@ class Partition:
         table = self.table
         for task in self.tasks.values():
             task.forget(slots)
-        self.blobs.unpin(table.cells.take(slots, axis=0))
+        cells = table.cells.take(slots, axis=0)
+        self.fill.remove(cells)
+        self.blobs.unpin(cells)
         for key in table.values("key", slots) or ():
             self.ids_by_key.pop(key, None)
         for name in ("key", "tags"):

@@ -16,6 +16,8 @@ from tqasync.errors import ConfigError, Error, NotFound, Sealed
 Attempt = Callable[[], wire.Reply | None]
 """Answers a request, or returns None while it must wait. It may raise an `Error`."""
 
+LineKey = tuple[Partition, str, Hashable]
+
 
 class Rollouts:
     def __init__(self, ledger: Ledger, consumers: Consumers, admission: Admission) -> None:
@@ -23,7 +25,7 @@ class Rollouts:
         self._consumers = consumers
         self._admission = admission
         # Those in a line wait for the same thing, so only its first need be tried.
-        self._lines: dict[Hashable, dict[Attempt, Wait]] = {}
+        self._lines: dict[LineKey, dict[Attempt, Wait]] = {}
         self._entered: dict[tuple[str, int], tuple[Partition, int, wire.Claim | None]] = {}
 
     # Groups
@@ -134,6 +136,10 @@ class Rollouts:
 
     # Waiting
 
+    def blocked(self) -> list[tuple[str, int]]:
+        """The partition of each line of groups that wait to enter, and its length."""
+        return [(key[0].name, len(line)) for key, line in self._lines.items() if key[1] == "enter"]
+
     def advance(self) -> None:
         for key, line in list(self._lines.items()):
             while line:
@@ -151,7 +157,7 @@ class Rollouts:
         session: Session,
         id: int,
         timeout: float | None,
-        key: Hashable,
+        key: LineKey,
         attempt: Attempt,
         explain: Callable[[], str],
         cancelled: Callable[[], None] | None = None,
@@ -163,7 +169,7 @@ class Rollouts:
             wait = Wait(session, id, timeout, explain, withdraw, cancelled)
             self._lines.setdefault(key, {})[attempt] = wait
 
-    def _dismiss(self, key: Hashable, attempt: Attempt) -> None:
+    def _dismiss(self, key: LineKey, attempt: Attempt) -> None:
         del self._lines[key][attempt]
         if not self._lines[key]:
             del self._lines[key]

@@ -17,6 +17,7 @@ from tqasync.controller.attendance import Attendee
 from tqasync.controller.checkpoints import Checkpoints
 from tqasync.controller.consumers import Consumers, producer_failed
 from tqasync.controller.ledger import Ledger
+from tqasync.controller.monitor import Monitor
 from tqasync.controller.rehearsal import Rehearsal
 from tqasync.controller.rollouts import Rollouts
 from tqasync.controller.sessions import Clock, Session
@@ -62,11 +63,15 @@ class Controller:
         self._rollouts = Rollouts(self.ledger, self._consumers, self._admission)
         self._door = Door(self.ledger, self._consumers)
         self._checkpoints = Checkpoints(self.ledger, self._consumers, self._admission)
+        self.monitor = Monitor(
+            self.ledger, self.clock, self._consumers, self._admission, self._rollouts
+        )
         self._sessions: dict[str, Session] = {}
         self._outbox: list[tuple[str, wire.Message]] = []
         self._departed: list[str] = []
 
     def tick(self, now: float) -> None:
+        self.monitor.tick(now)
         self.clock.now = now
 
     def set_units(self, capacities: Mapping[str, int], own: Iterable[str] = ()) -> None:
@@ -85,7 +90,9 @@ class Controller:
             self._sessions[id] = self._session(id, process)
 
     def _session(self, id: str, process: str) -> Session:
-        return Session(id, process, self.clock, self._warn_after, self._outbox)
+        return Session(
+            id, process, self.clock, self._warn_after, self._outbox, self.monitor.slow_stage
+        )
 
     def disconnect(self, id: str, grace: float | None = None) -> None:
         """A client's socket is gone. The client is too, unless it comes back within the grace."""
@@ -191,10 +198,12 @@ class Controller:
                 name = next(iter(stirred))
                 if partition := self.ledger.partitions.get(name):
                     self._consumers.advance(partition)
+                self.monitor.observe(name)
                 del stirred[name]
             self._admission.advance()
             self._rollouts.advance()
             if not stirred:
+                self.monitor.observe_producers()
                 self._checkpoints.advance()
                 return
 
@@ -204,12 +213,15 @@ class Controller:
         match message:
             case wire.Write() | wire.Reserve():
                 self._writes.request(session, message)
+                self.monitor.trace_write(message.intent)
                 return None
             case wire.Next():
                 consumers.next(session, message)
                 return None
             case wire.Enter():
                 self._rollouts.enter(session, message)
+                if message.consumes:
+                    self.monitor.trace_rows(message.partition, message.consumes.task)
                 return None
             case wire.WaitVersion():
                 self._rollouts.wait_version(session, message)
@@ -298,8 +310,7 @@ class Controller:
 
     def _status(self) -> Status:
         self._advance()
-        partitions = {name: lookups.report(it) for name, it in self.ledger.partitions.items()}
-        return Status(partitions, self.ledger.usage.held, self._admission.capacity)
+        return self.monitor.status()
 
     def _seal(self, request: wire.Seal) -> None:
         partition = self.ledger.ensure(request.partition)

@@ -40,6 +40,8 @@ def _partition(
     return snapshot.SavedPartition.of(
         partition,
         placed=table.placed,
+        put=partition.fill.put,
+        missed=partition.fill.missed,
         ids=table.ids[slots],
         cells=table.cells.take(slots, axis=0),
         columns=_columns(table, slots, None),

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from tqasync import wire
 from tqasync.errors import Disconnected, Error, Timeout
+from tqasync.status import Finding
 
 
 @dataclass(slots=True, order=True)
@@ -61,6 +62,9 @@ class Session:
     clock: Clock
     warn_after: float
     outbox: list[tuple[str, wire.Message]]
+    slow_stage: Callable[[str], Finding | None]
+    """Tells what holds a partition up, for the message of a wait."""
+
     expiry: Timer | None = None
     """Runs while the client has no socket."""
 

@@ -79,6 +79,7 @@ class SavedTask(Saved, frozen=True):
     attendees: list[SavedAttendee]
     closed: set[str]
     sampler: SavedSampler | None
+    redelivered: int = 0
 
 
 class SavedGroups(Saved, frozen=True):
@@ -122,6 +123,8 @@ class SavedPartition(Saved, frozen=True):
     groups: SavedGroups
     blobs: SavedBlobs
     tasks: list[SavedTask]
+    put: int = 0
+    missed: dict[str, int] = {}
 
 
 class Snapshot(Saved, frozen=True):

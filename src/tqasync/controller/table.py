@@ -94,6 +94,10 @@ class Table:
         gaps = self.columns.get("gap")
         return self.ids[slots] if gaps is None else self.ids[slots] - gaps[slots]
 
+    def first(self) -> int:
+        """The slot of the oldest row, if there is any."""
+        return int(self.alive.argmax())
+
     def cells_at(self, slots: Slots, names: Iterable[str]) -> Cells:
         return self.cells.take(slots, axis=0).take(self.indexes(names), axis=1)
 

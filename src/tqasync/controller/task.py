@@ -121,6 +121,7 @@ class Task:
         self.lanes: dict[str, dict[int, Step]] = {}
         self.attendance = Attendance()
         self.done = 0
+        self.redelivered = 0  # rows that were yielded, and came back to be yielded again
         self.dropped: Counter[str] = Counter()
         self.news: News | None = None  # collected only while a sampler listens
         self._counts = np.zeros(SETTLED + 1, np.int64)

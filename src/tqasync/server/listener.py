@@ -1,10 +1,10 @@
-"""An HTTP server on which every route needs the token."""
+"""An HTTP server on which every route needs the token, unless it is named as public."""
 
 import asyncio
 import ipaddress
 import logging
 import socket
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator, Container, Iterable
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from weakref import WeakSet
 
@@ -75,7 +75,11 @@ class _Strangers:
 
 @asynccontextmanager
 async def serving(
-    sock: socket.socket, address: Address, routes: Iterable[web.RouteDef], settings: Settings
+    sock: socket.socket,
+    address: Address,
+    routes: Iterable[web.RouteDef],
+    settings: Settings,
+    public: Container[str] = (),
 ) -> AsyncIterator[None]:
     loop, strangers = asyncio.get_running_loop(), _Strangers()
     certificate = Certificate.load(settings)
@@ -87,9 +91,10 @@ async def serving(
             guard(request.transport)
             transports.add(request.transport)
         try:
-            if not address.admits(request.headers.get("Authorization", "")):
+            if address.admits(request.headers.get("Authorization", "")):
+                strangers.admit(request.protocol)
+            elif request.path not in public:
                 raise Unauthorized("the token was refused: use the controller's whole address")
-            strangers.admit(request.protocol)
             return await handler(request)
         except Error as error:
             return web.Response(status=http.STATUSES.get(type(error), 500), text=str(error))

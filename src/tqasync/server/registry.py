@@ -43,6 +43,10 @@ class Registry:
         self._followers: set[asyncio.Event] = set()
         self._sockets = Tasks()
 
+    @property
+    def units(self) -> list[UnitInfo]:
+        return self._listing.units
+
     def routes(self) -> list[web.RouteDef]:
         return [
             web.post("/units", self._show),

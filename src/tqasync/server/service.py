@@ -5,6 +5,7 @@ import secrets
 from collections.abc import AsyncIterator, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 
 from aiohttp import web
 
@@ -17,6 +18,7 @@ from tqasync.controller.sweeper import Sweepers
 from tqasync.protocols import SamplerFactory, Site
 from tqasync.server.control import control_route
 from tqasync.server.listener import bind, serving
+from tqasync.server.monitoring import Monitoring, list_units
 from tqasync.server.registry import Registry, no_units
 from tqasync.server.unit import UnitServer
 from tqasync.settings import Settings
@@ -74,6 +76,7 @@ async def run_service(
             session = await stack.enter_async_context(http.open_session(settings.connect_timeout))
             registry = Registry(unit.info, core, sweepers, session, token, settings.grace)
             routes += [*unit.routes(), *registry.routes()]
+            rules.monitor.units = partial(list_units, registry, settings)
         else:
             sweepers.add(Sweepers.EVERYTHING, await plugins.open_storage(site, settings.warn_after))
             routes.append(web.get("/attach", no_units))
@@ -81,7 +84,9 @@ async def run_service(
             beyond = replace(site, url=settings.spill)
             sweepers.add(SPILL, Spill(await plugins.open_storage(beyond, settings.warn_after)))
 
-        await stack.enter_async_context(serving(sock, address, routes, settings))
+        monitoring = Monitoring(core, public_metrics=settings.public_metrics)
+        routes += monitoring.routes()
+        await stack.enter_async_context(serving(sock, address, routes, settings, monitoring.public))
         if registry:
             stack.push_async_callback(registry.aclose)
         stack.push_async_callback(core.aclose)

@@ -3,7 +3,17 @@
 from typing import Any, ClassVar
 
 from tqasync.schema import Declaration, Field, Schema
-from tqasync.wire.parts import Claim, Grouping, Labels, Layout, Message, Part, Reply, Request
+from tqasync.wire.parts import (
+    Claim,
+    Grouping,
+    Labels,
+    Layout,
+    Message,
+    Part,
+    Reply,
+    Request,
+    TaskKey,
+)
 
 
 class Intent(Part, frozen=True):
@@ -19,6 +29,7 @@ class Intent(Part, frozen=True):
     consumes: Claim | None = None
     grouping: Grouping | None = None
     version: int | None = None  # None: the partition's
+    origin: TaskKey | None = None  # the task that streamed the rows of an update
 
 
 class Blob(Part, frozen=True):

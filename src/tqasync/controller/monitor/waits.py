@@ -1,0 +1,63 @@
+"""Time spent waiting, and what it was spent waiting for."""
+
+from collections.abc import Mapping
+from typing import Final, NamedTuple
+
+from tqasync.controller.dealer import Dealer
+from tqasync.controller.task import READY, WAITING
+from tqasync.schema import show_field
+
+NEW_ROWS: Final = "new rows"
+OTHER_CONSUMERS: Final = "other consumers"
+ROOM: Final = "room"
+A_PLACE: Final = "a place"
+
+
+class Waits(NamedTuple):
+    """The seconds for each cause until `since`. From then on, this share of those who can, wait."""
+
+    seconds: Mapping[str, float] = {}
+    since: float = 0.0
+    share: float = 0.0
+    cause: str = ""
+
+    def until(self, now: float) -> Mapping[str, float]:
+        if not self.share or now <= self.since:
+            return self.seconds
+        total = self.seconds.get(self.cause, 0.0) + self.share * (now - self.since)
+        return {**self.seconds, self.cause: total}
+
+    def then(self, now: float, share: float = 0.0, cause: str = "") -> "Waits":
+        if share == self.share and cause == self.cause:
+            return self
+        return Waits(self.until(now), now, share, cause)
+
+    def shares(self, earlier: "Waits", start: float, now: float) -> dict[str, float]:
+        """Each cause's share of the time since `start`, when this was `earlier`. Largest first."""
+        before, span = earlier.until(start), now - start
+        spent = [(total - before.get(cause, 0), cause) for cause, total in self.until(now).items()]
+        return {cause: it / span for it, cause in sorted(spent, reverse=True) if min(it, span) > 0}
+
+
+def awaited(dealer: Dealer) -> str:
+    """What a task's idle consumers are waiting for.
+
+    A field is to blame only if there would be a step once the rows had it.
+    """
+    task, partition = dealer.task, dealer.partition
+    pending = task.count(WAITING)
+    if not pending:
+        return OTHER_CONSUMERS if partition.sealed else NEW_ROWS
+    if task.grouped:
+        supply = len(partition.groups.waiting) - len(partition.groups.filling)
+    else:
+        supply = pending + task.count(READY)
+    if supply < task.plan.step_size and not partition.sealed:
+        return NEW_ROWS
+    fields, lacking = dealer.pool and dealer.pool.fields, partition.fill.lacking
+    if fields is None:
+        unknown = partition.unknown(task.plan.fields)
+        return show_field(unknown[0]) if unknown else NEW_ROWS
+    if fields and lacking[scarcest := max(fields, key=lacking.__getitem__)]:
+        return show_field(scarcest)
+    return f"tag {task.tags[0]!r}" if task.tags else NEW_ROWS

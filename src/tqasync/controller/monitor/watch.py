@@ -1,0 +1,148 @@
+"""The recent past of one partition."""
+
+import math
+from bisect import bisect_right
+from collections import deque
+from itertools import pairwise
+from operator import attrgetter, itemgetter
+from typing import NamedTuple
+
+from tqasync.controller.dealer import Dealer
+from tqasync.controller.monitor.waits import Waits, awaited
+from tqasync.controller.partition import Partition
+from tqasync.status import History
+
+WINDOW = 60
+"""Seconds over which rates and shares are taken."""
+
+HORIZON = 120
+"""Seconds of history."""
+
+_BIRTHS = 512
+
+
+class Sample(NamedTuple):
+    """The counters at one time. They stand until the next sample's last second."""
+
+    time: float
+    put: int
+    bytes: int
+    written: dict[str, int]
+    done: dict[str, int]
+    staleness: dict[str, float]
+    waits: dict[str, Waits]
+    blocked: Waits
+
+
+class Watch:
+    def __init__(self, partition: Partition, now: float) -> None:
+        self.partition = partition
+        self.fill = partition.fill  # a partition that is restored, or made again, has another
+        self.waits: dict[str, Waits] = {}
+        self.joined: dict[str, float] = {}  # when each task was first seen
+        self.blocked = Waits()
+        self.writers: dict[str, str] = {}
+        self.sources: dict[tuple[str, str], None] = {}
+        self.stirred_at = now
+        """When the first of the changes came that no sample holds yet."""
+
+        self._dealers: list[Dealer] = []
+        self._samples = deque([self.read(now)])
+        self._births: list[tuple[int, float]] = []  # rows up to this id were put at that time
+
+    def observe(self, dealers: list[Dealer], now: float) -> None:
+        """Note who waits from now on."""
+        self._dealers = dealers
+        idle = {}
+        for dealer in dealers:
+            name = dealer.task.key[1]
+            if name not in self.waits:
+                self.waits[name], self.joined[name] = Waits(), now
+            if dealer.idle:
+                idle[name] = dealer
+        for name, waits in self.waits.items():
+            if starved := idle.get(name):
+                share = len(starved.idle) / len(starved.roster.members)
+                self.waits[name] = waits.then(now, share, awaited(starved))
+            elif waits.share:
+                self.waits[name] = waits.then(now)
+
+    def read(self, now: float) -> Sample:
+        partition, fill = self.partition, self.partition.fill
+        done: dict[str, int] = {}
+        for (_, name, _), task in partition.tasks.items():
+            done[name] = done.get(name, 0) + task.done
+        staleness = {it.task.key[1]: _staleness(*it.latest) for it in self._dealers if it.latest}
+        return Sample(
+            now, fill.put, partition.usage.held, fill.written(), done, staleness,
+            dict(self.waits), self.blocked,
+        )  # fmt: skip
+
+    def record(self, second: float) -> None:
+        """Close the second that ends at this time."""
+        samples, births, table = self._samples, self._births, self.partition.table
+        samples.append(self.read(second))
+        while samples[1].time < second - HORIZON:
+            samples.popleft()
+        newest = int(table.ids[table.end - 1]) if table.rows else -1
+        if newest > (births[-1][0] if births else -1):
+            births.append((newest, self.stirred_at))
+        if len(births) > _BIRTHS:
+            self._thin_births()
+
+    def _thin_births(self) -> None:
+        """Forget the rows that have left, or else the entries that say the least about an age."""
+        births, now = self._births, self.stirred_at
+        del births[: bisect_right(births, self._oldest_id() - 1, key=itemgetter(0))]
+        if len(births) > _BIRTHS // 2:
+            kept = births[:1]
+            for last, time in births[1:]:
+                if time - kept[-1][1] < (now - time) / 32:
+                    kept[-1] = last, kept[-1][1]
+                else:
+                    kept.append((last, time))
+            births[:] = kept
+
+    def _oldest_id(self) -> int:
+        table = self.partition.table
+        return int(table.ids[table.first()])
+
+    def age(self, now: float) -> float:
+        """Of the oldest row: to a second, or to a few percent where that is more."""
+        if not self.partition.table.rows:
+            return 0.0
+        entry = bisect_right(self._births, self._oldest_id() - 1, key=itemgetter(0))
+        return now - (self._births[entry][1] if entry < len(self._births) else self.stirred_at)
+
+    def window(self, now: float) -> tuple[float, Sample]:
+        """When the window starts, and how things stood then."""
+        start = max(math.floor(now) - WINDOW, self._samples[0].time)
+        return start, self._samples[self._index(start)]
+
+    def history(self, now: float) -> History:
+        last = math.floor(now)
+        first = min(max(last - HORIZON, math.floor(self._samples[0].time)), last)
+        samples, index, past = list(self._samples), self._index(first), []
+        for second in range(first, last + 1):
+            while index + 1 < len(samples) and samples[index + 1].time <= second:
+                index += 1
+            past.append(samples[index])
+        steps = list(pairwise(past))
+        return History(
+            put=[new.put - old.put for old, new in steps],
+            bytes=[new.bytes for _, new in steps],
+            done={
+                name: [new.done.get(name, 0) - old.done.get(name, 0) for old, new in steps]
+                for name in self.waits
+            },
+            staleness={
+                name: [new.staleness.get(name, 0.0) for _, new in steps] for name in self.waits
+            },
+        )
+
+    def _index(self, time: float) -> int:
+        return max(bisect_right(self._samples, time, key=attrgetter("time")) - 1, 0)
+
+
+def _staleness(version: int, versions: list[int] | None) -> float:
+    return max(version - (sum(versions) / len(versions) if versions else 0.0), 0.0)

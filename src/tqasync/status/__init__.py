@@ -1,0 +1,25 @@
+"""The frozen snapshot that `Queue.status` returns, and the ways to show it."""
+
+from tqasync.status.snapshot import (
+    FieldStatus,
+    Finding,
+    History,
+    PartitionStatus,
+    RankStatus,
+    Status,
+    TaskStatus,
+    Totals,
+    UnitStatus,
+)
+
+__all__ = [
+    "FieldStatus",
+    "Finding",
+    "History",
+    "PartitionStatus",
+    "RankStatus",
+    "Status",
+    "TaskStatus",
+    "Totals",
+    "UnitStatus",
+]

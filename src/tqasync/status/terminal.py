@@ -1,0 +1,230 @@
+"""A snapshot laid out for a terminal or a notebook.
+
+Every string goes through `plain`, so no name is ever read as markup or as a control code.
+"""
+
+import io
+from collections.abc import Iterator, Sequence
+
+from rich.console import Console, Group, RenderableType
+from rich.padding import Padding
+from rich.table import Column, Table
+from rich.terminal_theme import TerminalTheme
+from rich.text import Text
+
+from tqasync.sizes import show_size
+from tqasync.status.figures import counted, printable, show_duration, show_rate
+from tqasync.status.snapshot import Finding, PartitionStatus, Status, TaskStatus
+
+_SPARKS = "▁▂▃▄▅▆▇█"
+_RANKS_SHOWN = 8
+_NAME_WIDTH = 24
+
+# Black, red, green, yellow, blue, magenta, cyan and white, legible in light and dark notebooks.
+_NOTEBOOK = TerminalTheme(
+    (150, 150, 150),
+    (120, 120, 120),
+    [
+        (120, 120, 120), (220, 70, 70), (40, 150, 100), (200, 125, 10),
+        (70, 125, 230), (170, 90, 200), (30, 150, 170), (150, 150, 150),
+    ],
+)  # fmt: skip
+
+
+def plain(text: object, style: str = "") -> Text:
+    return Text(printable(str(text)), style)
+
+
+def overview(status: Status) -> RenderableType:
+    parts = [*_diagnosis(status), Text(), _memory(status)]
+    for name, partition in status.partitions.items():
+        findings = [it for it in status.diagnosis if it.partition == name]
+        parts += [Text(), _heading(name, partition, status)]
+        for table in (_stages(partition, findings), _fields(partition), _ranks(partition)):
+            if table.row_count:
+                parts.append(Padding(table, (1, 0, 0, 0), expand=False))
+        if notes := list(_notes(partition)):
+            parts.append(Padding(Group(*notes), (1, 0, 0, 2), expand=False))
+    return Group(*parts)
+
+
+def as_text(status: Status) -> str:
+    lines = _recorded(status).export_text().splitlines()
+    return "\n".join(line.rstrip() for line in lines)
+
+
+def as_html(status: Status) -> str:
+    frame = '<pre style="line-height: 1.4; white-space: pre; overflow-x: auto">{code}</pre>'
+    return _recorded(status).export_html(theme=_NOTEBOOK, inline_styles=True, code_format=frame)
+
+
+def _recorded(status: Status) -> Console:
+    console = Console(file=io.StringIO(), width=100, record=True, force_jupyter=False)
+    console.print(overview(status))
+    return console
+
+
+def _colour(finding: Finding) -> str:
+    return "yellow" if finding.kind.startswith("slow") else "red"
+
+
+def _diagnosis(status: Status) -> Iterator[RenderableType]:
+    grid = Table.grid(padding=(0, 1))
+    for finding in status.diagnosis:
+        grid.add_row(plain("▲", _colour(finding)), plain(finding.summary, "bold"))
+        grid.add_row("", plain(finding.reason))
+    if not status.diagnosis:
+        calm = "nothing is held up" if status.partitions else "the queue has no partition yet"
+        grid.add_row(plain("●", "green"), plain(calm, "bold"))
+    yield grid
+
+
+def _bar(share: float, width: int, style: str) -> Text:
+    full = min(max(round(share * width), share > 0), width)
+    return Text.assemble(("━" * full, style), ("─" * (width - full), "dim"))
+
+
+def _memory(status: Status) -> Table:
+    places = [("memory", status.bytes, status.capacity or None, "")]
+    if len(status.units) > 1:
+        places += [(f"  {id}", it.bytes, it.capacity, it.host) for id, it in status.units.items()]
+    grid = Table.grid(padding=(0, 2))
+    for name, used, capacity, host in places:
+        share = used / capacity if capacity else 0.0
+        limit = f" of {show_size(capacity)}" if capacity else ""
+        grid.add_row(
+            plain(f"  {name}", "dim"),
+            _bar(share, 20, "yellow" if share > 0.9 else "blue"),
+            plain(show_size(used)) + plain(limit, "dim"),
+            plain(host, "dim"),
+        )
+    return grid
+
+
+def _heading(name: str, partition: PartitionStatus, status: Status) -> Text:
+    size = show_size(partition.bytes)
+    if partition.capacity < status.capacity:
+        size += f" of {show_size(partition.capacity)}"
+    facts = [counted(partition.rows, "row"), size]
+    if partition.version:
+        facts.append(f"version {partition.version}")
+    if partition.rows:
+        behind = (
+            f", {counted(partition.staleness, 'version')} behind" if partition.staleness else ""
+        )
+        facts.append(f"oldest {show_duration(partition.age)}{behind}")
+    if partition.sealed:
+        facts.append("sealed" if partition.error is None else "failed")
+    return Text.assemble(plain(name, "bold"), "  ", plain(" · ".join(facts), "dim"))
+
+
+def _table(first: str, numbers: Sequence[str], *texts: str) -> Table:
+    """A name, figures that are never cut short, and words that may be."""
+    return Table(
+        Column(f"  {first}", no_wrap=True, max_width=_NAME_WIDTH, min_width=11),
+        *(Column(title, justify="right", no_wrap=True) for title in numbers),
+        *(Column(title, overflow="ellipsis") for title in texts),
+        box=None,
+        pad_edge=False,
+        header_style="dim",
+    )
+
+
+def _line(*parts: Text | str) -> Text:
+    return Text.assemble(*parts, no_wrap=True, overflow="ellipsis")
+
+
+def _count(rows: int) -> Text:
+    return plain(f"{rows:,}", "" if rows else "dim")
+
+
+def _stage(name: str, blame: Sequence[Finding]) -> Text:
+    return plain(f"▲ {name}", f"bold {_colour(blame[0])}") if blame else plain(f"  {name}")
+
+
+def _stages(partition: PartitionStatus, findings: list[Finding]) -> Table:
+    history = partition.history
+    numbers = ("rows/s", "pending", "ready", "leased", "done")
+    table = _table("stage", numbers, "waiting", *(["last minute"] if history else []))
+    if partition.put or partition.blocked_puts:
+        table.add_row(
+            _stage("producers", [it for it in findings if it.kind == "slow_producers"]),
+            *(show_rate(partition.rate), "", "", "", _count(partition.put)),
+            _waiting(partition.blocked_share, "room"),
+            *([_spark(history.put)] if history else []),
+        )
+    for name, task in partition.tasks.items():
+        table.add_row(
+            _stage(name, [it for it in findings if it.task == name]),
+            show_rate(task.rate),
+            *map(_count, (task.pending, task.ready, task.leased, task.done)),
+            _waiting(task.waited_share, next(iter(task.waited_for), ""))
+            if task.consumers
+            else _line(plain("no consumer", "dim")),
+            *([_spark(history.done.get(name, []))] if history else []),
+        )
+    return table
+
+
+def _waiting(share: float, cause: str) -> Text:
+    if share < 0.005:
+        return _line(plain("  0%", "dim"))
+    return _line(f"{share:4.0%}", plain(" for ", "dim"), plain(cause))
+
+
+def _spark(values: Sequence[int]) -> Text:
+    """A character for every five seconds."""
+    starts = range(max(len(values) - 60, len(values) % 5), len(values), 5)
+    sums = [sum(values[start : start + 5]) for start in starts]
+    top = max(sums, default=0) or 1
+    return _line(plain("".join(_SPARKS[round(7 * it / top)] for it in sums).rjust(12), "blue"))
+
+
+def _fields(partition: PartitionStatus) -> Table:
+    table = _table("field", ("rows/s", "rows"), "", "written by", "holds")
+    for name, field in partition.fields.items():
+        table.add_row(
+            plain(f"  {name}"),
+            show_rate(field.rate),
+            _count(field.rows),
+            _line(_bar(field.rows / (partition.rows or 1), 10, "blue")),
+            _line(plain(field.writer) if field.writer else plain("-", "dim")),
+            _line(plain(field.type.replace(" rows of shape", "").removesuffix(" ()"), "dim")),
+        )
+    return table
+
+
+def _ranks(partition: PartitionStatus) -> Table:
+    """All ranks of a task, or of many the furthest behind."""
+    table = _table("rank of", ("dp_rank", "step", "lag"), "host")
+    for name, task in partition.tasks.items():
+        shown = set(sorted(task.ranks, key=lambda rank: -rank.lag)[:_RANKS_SHOWN])
+        replicated = any(rank.replica for rank in task.ranks)
+        for index, rank in enumerate(rank for rank in task.ranks if rank in shown):
+            table.add_row(
+                plain("" if index else f"  {name}"),
+                f"{rank.dp_rank}.{rank.replica}" if replicated else str(rank.dp_rank),
+                "-" if rank.step is None else f"{rank.step:,}",
+                plain(f"{rank.lag:,}", "bold yellow") if rank.lag > 1 else _count(rank.lag),
+                _line(plain(rank.host, "dim")),
+            )
+        if (more := len(task.ranks) - _RANKS_SHOWN) > 0:
+            table.add_row("", plain(f"+{more:,}", "dim"))
+    return table
+
+
+def _notes(partition: PartitionStatus) -> Iterator[Text]:
+    for name, task in partition.tasks.items():
+        if events := list(_events(task)):
+            yield Text.assemble(plain(name), "  ", plain(" · ".join(events), "dim"))
+
+
+def _events(task: TaskStatus) -> Iterator[str]:
+    if task.epoch:
+        yield f"epoch {task.epoch}"
+    if dropped := [f"{rows:,} {reason}" for reason, rows in task.dropped.items() if rows]:
+        yield f"dropped {', '.join(dropped)}"
+    if task.redelivered:
+        yield f"{task.redelivered:,} redelivered"
+    if task.staleness:
+        yield f"latest step {task.staleness:.1f} versions behind"

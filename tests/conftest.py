@@ -1,3 +1,5 @@
+from uuid import uuid4
+
 import pytest
 
 import tqasync
@@ -9,6 +11,14 @@ def own_settings(monkeypatch):
     """No test reaches the queue or the storage that its developer's shell names."""
     for name in Settings.model_fields:
         monkeypatch.delenv(f"TQASYNC_{name.upper()}", raising=False)
+
+
+@pytest.fixture(autouse=True)
+def index_cache(tmp_path_factory, monkeypatch):
+    """The test's own folder for indexes, which is made by the first one that is built."""
+    folder = tmp_path_factory.getbasetemp() / "indexes" / uuid4().hex
+    monkeypatch.setenv("TQASYNC_CACHE_DIR", str(folder))
+    return folder
 
 
 @pytest.fixture

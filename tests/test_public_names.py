@@ -35,6 +35,14 @@ SIGNATURES = {
     "Rank.from_env": "(model_parallel=1)",
     "Rank.from_mesh": "(mesh, dp_dim='dp')",
     "StreamingDataset": "(address, partition, *, transform=None, **arguments)",
+    "Blend": "(sources, weights=None, size=None, *, cache_dir=None)",
+    "Blend.from_list": "(items, size=None, *, cache_dir=None)",
+    "Blend.reweight": "(weights, *, at)",
+    "split": "(source, shares)",
+    "is_shared_path": "(path)",
+    "sources.jsonl": "(path, *, fields=None, cache_dir=None, storage_options=None)",
+    "sources.parquet": "(path, *, fields=None, cache_dir=None, storage_options=None)",
+    "sources.megatron": "(prefix, seq_length=None, *, cache_dir=None, storage_options=None)",
     "Queue.declare": (
         "(partition, *, tasks=None, ragged=None, dtypes=None, producers=None, capacity=None, "
         "max_staleness=None, groups_per_version=None)"
@@ -75,6 +83,7 @@ def test_the_package_exports_exactly_these_names():
     names = {"open", "connect", "stream", "sync", "Queue", "Stream", "BatchMeta", "Rank", "Status"}
     names |= {"StreamingDataset", "StreamingDataLoader", "Storage", "Sampler", "Error", *ERRORS}
     names |= {"Group"}
+    names |= {"Blend", "split", "is_shared_path", "sources"}
     assert set(tqasync.__all__) == public(tqasync) == names
     assert all(getattr(tqasync, name).__doc__ for name in names)
     with pytest.raises(AttributeError, match="no attribute 'Client'"):

@@ -22,7 +22,7 @@ from tqasync.errors import (
 )
 
 if TYPE_CHECKING:
-    from tqasync import sync
+    from tqasync import sources, sync
     from tqasync.client.entry import connect, open, stream
     from tqasync.client.group import Group
     from tqasync.client.loader import StreamingDataLoader, StreamingDataset
@@ -31,10 +31,14 @@ if TYPE_CHECKING:
     from tqasync.meta import BatchMeta
     from tqasync.protocols import Sampler, Storage
     from tqasync.rank import Rank
+    from tqasync.sources.blend import Blend
+    from tqasync.sources.shared_path import is_shared_path
+    from tqasync.sources.splits import split
     from tqasync.status import Status
 
 __all__ = [
     "BatchMeta",
+    "Blend",
     "ConfigError",
     "DataLost",
     "Disconnected",
@@ -57,13 +61,17 @@ __all__ = [
     "Timeout",
     "Unauthorized",
     "connect",
+    "is_shared_path",
     "open",
+    "sources",
+    "split",
     "stream",
     "sync",
 ]
 
 _HOMES = {
     "BatchMeta": "meta",
+    "Blend": "sources.blend",
     "Group": "client.group",
     "Queue": "client.queue",
     "Rank": "rank",
@@ -74,7 +82,9 @@ _HOMES = {
     "StreamingDataLoader": "client.loader",
     "StreamingDataset": "client.loader",
     "connect": "client.entry",
+    "is_shared_path": "sources.shared_path",
     "open": "client.entry",
+    "split": "sources.splits",
     "stream": "client.entry",
 }
 

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 import torch
 
+from tqasync.codec.columns import Numbers, Objects, Ragged
 from tqasync.codec.numbers import NUMBER, as_numbers, fit, natural_dtype, widest_dtype
 from tqasync.codec.objects import ObjectCodec
-from tqasync.codec.table import Objects
 from tqasync.codec.tensors import Array, bytes_of, name_of, torch_dtype
 from tqasync.errors import SchemaError
 from tqasync.schema import Field, Schema, is_within, show_field
@@ -95,7 +95,7 @@ def _check_nesting(name: str, others: list[str]) -> None:
 class _Encoder:
     """Encodes one column. Its errors are the end of a sentence that starts with the field."""
 
-    __slots__ = ("_axis", "_dtype", "_known", "_name", "_objects", "_partition")
+    __slots__ = ("_axis", "_dtype", "_known", "_name", "_objects", "_partition", "_shape")
 
     def __init__(self, name: str, partition: str, schema: Schema, objects: ObjectCodec) -> None:
         self._name = name
@@ -103,10 +103,15 @@ class _Encoder:
         self._objects = objects
         self._known = known = schema.fields.get(name)
         self._dtype = known.dtype if known else schema.declared.dtypes.get(name)
+        self._shape = known.shape if known else None
         self._axis = schema.declared.ragged.get(name)
 
     def encode(self, values: Any) -> Column:
-        if isinstance(values, list):
+        if isinstance(values, Numbers) and self._known is None:
+            self._dtype, self._shape = self._dtype or values.dtype, values.shape
+        if isinstance(values, Ragged):
+            column = self._from_ragged(values)
+        elif isinstance(values, list):
             column = self._from_list(values)
         elif isinstance(values, torch.Tensor) and values.is_nested:
             column = self._from_jagged(values)
@@ -171,7 +176,7 @@ class _Encoder:
                 f"with {self._declare(Field('dense', widest))}"
             )
         # An empty list does not tell the sizes of its other axes.
-        model = next((row.shape for row in fitted if len(row)), self._known and self._known.shape)
+        model = next((row.shape for row in fitted if len(row)), self._shape)
         return [row if len(row) or not model else row.reshape(0, *model[1:]) for row in fitted]
 
     def _from_arrays(self, rows: list[Any]) -> Column | None:
@@ -204,6 +209,13 @@ class _Encoder:
             return Column(Field("dense", dtype, shape), [bytes_of(array)], None)
         field = Field("ragged", dtype, (*shape[:axis], -1, *shape[axis + 1 :]))
         return Column(field, [bytes_of(_to_front(array, axis, 1))], [shape[axis]] * len(array))
+
+    def _from_ragged(self, rows: Ragged) -> Column:
+        if self._axis or (self._shape and self._shape[0] != -1):
+            return self._from_rows(list(rows))
+        values, offsets = rows.values[rows.offsets[0] : rows.offsets[-1]], rows.offsets
+        field = Field("ragged", name_of(values.dtype), (-1, *values.shape[1:]))
+        return Column(field, [bytes_of(values)], np.diff(offsets).tolist())
 
     def _from_jagged(self, jagged: Any) -> Column:
         shape = tuple(size if isinstance(size, int) else -1 for size in jagged.shape[1:])

@@ -7,14 +7,11 @@ import numpy as np
 import torch
 from tensordict import TensorDictBase, is_non_tensor, is_tensor_collection
 
+from tqasync.codec.columns import Numbers, Objects, Ragged
 from tqasync.errors import ConfigError, SchemaError
 from tqasync.schema import field_name, show_field
 
 Data: TypeAlias = TensorDictBase | Mapping[Any, Any]
-
-
-class Objects(list[Any]):
-    """Values that came as a `NonTensorStack`, so that a new field holds them as objects."""
 
 
 def columns_of(data: Data | None) -> tuple[dict[str, Any], int | None]:
@@ -45,7 +42,11 @@ def _flatten(data: Any, path: tuple[Any, ...], columns: dict[str, Any]) -> None:
         if name in columns:
             raise SchemaError(f"field {show_field(name)} is given twice")
         kind = type(column)
-        if kind is list or (kind is torch.Tensor and column.ndim and not column.is_nested):
+        if (
+            kind is list
+            or (kind is torch.Tensor and column.ndim and not column.is_nested)
+            or isinstance(column, Numbers | Objects | Ragged)
+        ):
             columns[name] = column
         elif is_non_tensor(column):
             columns[name] = Objects(column.tolist()) if column.batch_dims else _refuse(name, column)

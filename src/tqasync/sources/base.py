@@ -2,7 +2,7 @@
 
 import operator
 from abc import ABC, abstractmethod
-from collections.abc import AsyncGenerator, Mapping
+from collections.abc import AsyncGenerator, Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from tqasync.sources.permutation import Permutation
 
 Rows: TypeAlias = NDArray[np.int64]
+Order: TypeAlias = Callable[[Rows], Rows]
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,20 +35,34 @@ class Indexed(ABC):
 
     @abstractmethod
     def read(self, rows: Rows) -> Chunk:
-        """These rows, of which there is at least one, in this order. The caller owns the values."""
+        """These rows, of which there is at least one, in this order."""
 
-    def __getitem__(self, t: int) -> dict[str, Any]:
-        return _first_row(self.read(np.array([self._position(t)], np.int64)).columns)
+    def __getitem__(self, t: int) -> Any:
+        """One row, as a dict."""
+        t = operator.index(t)
+        position = t + len(self) if t < 0 else t
+        if position < 0 or self.reach(position + 1) <= position:
+            raise IndexError(f"{self!r} has {len(self)} rows, and so no row {t}")
+        return self.row(position)
+
+    def __iter__(self) -> Iterator[Any]:
+        return map(self.row, range(len(self)))
+
+    def row(self, position: int) -> Any:
+        columns = self.read(np.array([position], np.int64)).columns
+        return {name: column[0] for name, column in columns.items()}
+
+    def reach(self, stop: int) -> int:
+        """`min(stop, len(self))`, which a source may know long before it knows its length."""
+        return min(stop, len(self))
 
     def shuffled(self, seed: int) -> "Indexed":
         """The same rows, in an order that depends on the seed alone."""
-        return Reordered(self, Permutation(len(self), seed))
+        return Reordered(self, self.order(seed, 0, len(self)))
 
-    def _position(self, t: int) -> int:
-        size, t = len(self), operator.index(t)
-        if not -size <= t < size:
-            raise IndexError(f"{self!r} has {size} rows, and so no row {t}")
-        return t % size
+    def order(self, seed: int, start: int, stop: int) -> Order:
+        """A shuffle of the rows from `start` to `stop`, counted from 0, that is cheap to read."""
+        return Permutation(stop - start, seed)
 
 
 class Sequential(ABC):
@@ -69,7 +84,7 @@ class Sequential(ABC):
 
 
 class Reordered(Indexed):
-    def __init__(self, source: Indexed, order: Permutation) -> None:
+    def __init__(self, source: Indexed, order: Order) -> None:
         self._source = source
         self._order = order
 
@@ -81,10 +96,3 @@ class Reordered(Indexed):
 
     def __repr__(self) -> str:
         return f"{self._source!r}, shuffled"
-
-
-def _first_row(columns: Mapping[str, Any]) -> dict[str, Any]:
-    return {
-        name: _first_row(column) if isinstance(column, Mapping) else column[0]
-        for name, column in columns.items()
-    }

@@ -46,6 +46,7 @@ class _Gatherer:
         self._source = source
         self._random = None if seed is None else random.Random(seed)
         self._count = 0
+        self._model: dict[str, None] | None = None
         self._window: list[tuple[int, Any]] = []
         self._ready: list[tuple[int, Any]] = []
 
@@ -77,7 +78,9 @@ class _Gatherer:
     def _chunk(self) -> Chunk:
         numbers, records = zip(*self._ready, strict=True)
         self._ready = []
-        return chunk_of(records, numbers, self._source)
+        chunk = chunk_of(records, numbers, self._source, self._model)
+        self._model = dict.fromkeys(chunk.columns)
+        return chunk
 
 
 def _gather(rows: Iterable[Any], gatherer: _Gatherer) -> Generator[Chunk, None, None]:

@@ -1,10 +1,12 @@
-"""A seeded order of any size that takes no memory, and is the same with every release of NumPy."""
+"""Seeded orders that take no memory for each row, and are the same with every release of NumPy."""
 
 from math import isqrt
 
 import numpy as np
 from numpy.typing import NDArray
 from xxhash import xxh64_intdigest
+
+from tqasync.sources.grouping import located
 
 _ROUNDS = 4
 _ODD, _OTHER_ODD = np.uint64(0xBF58476D1CE4E5B9), np.uint64(0x94D049BB133111EB)
@@ -47,3 +49,24 @@ class Permutation:
 def _scramble(values: NDArray[np.uint64]) -> NDArray[np.uint64]:
     values = values * _ODD
     return ((values ^ (values >> _HALF)) * _OTHER_ODD) >> _HALF
+
+
+class Windowed:
+    """A shuffle for rows that are read a run at a time: it mixes `width` of the runs in turn."""
+
+    def __init__(
+        self, starts: NDArray[np.int64], sizes: NDArray[np.int64], width: int, seed: int
+    ) -> None:
+        self._starts = starts
+        self._seed = seed
+        self._runs = np.concatenate([[0], sizes.cumsum()])
+        self._windows = np.append(self._runs[:-1:width], self._runs[-1])
+
+    def __call__(self, positions: NDArray[np.int64]) -> NDArray[np.int64]:
+        mixed = np.empty_like(positions)
+        for window, places, within in located(self._windows, positions):
+            start, stop = self._windows[window : window + 2].tolist()
+            mixed[places] = start + Permutation(stop - start, derive(self._seed, window))(within)
+        runs = self._runs.searchsorted(mixed, "right") - 1
+        rows: NDArray[np.int64] = self._starts[runs] + mixed - self._runs[runs]
+        return rows

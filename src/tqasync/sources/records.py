@@ -7,9 +7,11 @@ from tqasync.errors import SchemaError
 from tqasync.sources.base import Chunk
 
 
-def chunk_of(records: Sequence[Any], numbers: Iterable[int], source: object) -> Chunk:
-    """`numbers` are the rows' places in `source`, by which an error names them."""
-    first = records[0]
+def chunk_of(
+    records: Sequence[Any], numbers: Iterable[int], source: object, model: Any = None
+) -> Chunk:
+    """An error names a row by its number in `source`. `model` has the keys that all need."""
+    first = records[0] if model is None else model
     for number, record in zip(numbers, records, strict=True):
         if not isinstance(record, Mapping):
             raise SchemaError(

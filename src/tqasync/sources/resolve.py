@@ -1,29 +1,96 @@
 """Tells what kind of source a user has passed."""
 
+import os
 import sys
 from collections.abc import AsyncIterable, Iterable, Mapping
 from typing import Any
 
 from tqasync.errors import ConfigError
 from tqasync.sources.base import Indexed, Sequential
+from tqasync.sources.cache import Cache
+from tqasync.sources.files import File, Locations, find, matches, name_of, urls_of
+from tqasync.sources.formats.jsonl import Jsonl
+from tqasync.sources.formats.megatron import megatron
+from tqasync.sources.formats.parquet import Parquet
 from tqasync.sources.iterables import Iterated
 from tqasync.sources.sequences import Items
+
+_FORMATS = {
+    "jsonl": (".jsonl", ".ndjson", ".json", ".jsonl.gz", ".ndjson.gz", ".json.gz"),
+    "parquet": (".parquet", ".parq", ".pq"),
+    "megatron": (".idx", ".bin"),
+}
 
 
 def as_source(source: Any) -> Indexed | Sequential:
     """It may look at files, and so block."""
     if isinstance(source, Indexed | Sequential):
         return source
+    if _names_files(source):
+        return _by_suffix(source)
+    if _is(source, "datasets", "Dataset") or _is(source, "ray.data", "Dataset"):
+        from tqasync.sources.libraries import RayData, hugging_face
+
+        return hugging_face(source) if _is(source, "datasets", "Dataset") else RayData(source)
     if _is(source, "torch.utils.data", "IterableDataset"):
         return Iterated(source)
-    if not isinstance(source, str | bytes | Mapping):
-        if hasattr(source, "__len__") and hasattr(source, "__getitem__"):
-            return Items(source)
-        if isinstance(source, Iterable | AsyncIterable):
-            return Iterated(source)
+    if isinstance(source, Mapping):
+        advice = f"pass one of its values ({', '.join(map(repr, source))}), or `put` its columns"
+    elif _is(source, "pandas", "DataFrame") or _is(source, "pyarrow", "Table"):
+        advice = "write it to a Parquet file, or pass its rows as a list of dicts"
+    elif (
+        hasattr(source, "__len__") and hasattr(source, "__getitem__") and type(source) is not bytes
+    ):
+        return Items(source)
+    elif isinstance(source, Iterable | AsyncIterable) and type(source) is not bytes:
+        return Iterated(source)
+    elif callable(source):
+        advice = "call it, and pass what it returns"
+    else:
+        advice = "pass a sequence or an iterable of dicts, a dataset, or the path of a file"
+    raise ConfigError(f"a {type(source).__name__} is not a source: {advice}")
+
+
+def as_indexed(source: Any, user: str) -> Indexed:
+    """`user` is what needs to read it in any order."""
+    found = as_source(source)
+    if not isinstance(found, Indexed):
+        raise ConfigError(
+            f"{user} needs rows that it can count and index, but {found!r} gives them only in "
+            "turn: pass a list, a map-style dataset or a file"
+        )
+    return found
+
+
+def _names_files(source: Any) -> bool:
+    several = isinstance(source, list | tuple) and source
+    return isinstance(source[0] if several else source, str | os.PathLike)
+
+
+def _by_suffix(where: Locations) -> Indexed:
+    files = [file for url in urls_of(where) for file in _files_at(url)]
+    formats = {_format_of(file): file for file in files}
+    if len(formats) > 1:
+        told = " and ".join(map(repr, formats.values()))
+        raise ConfigError(f"{told} differ in their format: make a source of each, and Blend them")
+    if "megatron" in formats:
+        pairs = {file.url.rpartition(".")[0] for file in files if name_of(file).endswith(".idx")}
+        # A glob finds both files of a pair.
+        return megatron([it.url for it in files if it.url.removesuffix(".bin") not in pairs])
+    return (Jsonl if "jsonl" in formats else Parquet)(files, None, Cache(None))
+
+
+def _files_at(url: str) -> list[File]:
+    return matches(url, None) or matches(f"{url}.idx", None) or find(url, None)
+
+
+def _format_of(file: File) -> str:
+    for name, suffixes in _FORMATS.items():
+        if name_of(file).endswith(suffixes):
+            return name
     raise ConfigError(
-        f"a {type(source).__name__} is not a source: pass a sequence or an iterable of dicts, "
-        "a dataset, or the path of a file"
+        f"the name of {file} does not tell its format: "
+        "pass tqasync.sources.jsonl(path), parquet(path) or megatron(prefix)"
     )
 
 

@@ -1,0 +1,55 @@
+"""Columns that say what field they are, whatever rows they happen to hold. They need no torch."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import pairwise
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+
+class Objects(list[Any]):
+    """Values that a new field holds as objects, even where all of them are numbers."""
+
+
+class Numbers(list[Any]):
+    """Python numbers, or lists of them, with the dtype and the row's shape for a new field."""
+
+    def __init__(self, values: Iterable[Any], dtype: str, shape: tuple[int, ...]) -> None:
+        super().__init__(values)
+        self.dtype = dtype
+        self.shape = shape
+
+
+class Ragged(Sequence[NDArray[Any]]):
+    """Arrays that lie end to end: row i is `values[offsets[i] : offsets[i + 1]]`.
+
+    Making a jagged tensor and taking it apart again costs more than storing a batch does.
+    """
+
+    def __init__(self, values: NDArray[Any], offsets: NDArray[np.int64]) -> None:
+        self.values = values
+        self.offsets = offsets
+
+    @classmethod
+    def of(cls, rows: Sequence[NDArray[Any]], dtype: str) -> Self:
+        offsets = np.cumsum([0, *map(len, rows)])
+        return cls(np.concatenate(rows, dtype=dtype), offsets)
+
+    def __len__(self) -> int:
+        return len(self.offsets) - 1
+
+    def __getitem__(self, index: Any) -> Any:
+        chosen = range(len(self))[index]
+        if isinstance(chosen, range):
+            return [self[row] for row in chosen]
+        return self.values[self.offsets[chosen] : self.offsets[chosen + 1]]
+
+    def __iter__(self) -> Iterator[NDArray[Any]]:
+        return (self.values[start:stop] for start, stop in pairwise(self.offsets.tolist()))
+
+    def tolist(self) -> list[Any]:
+        return [row.tolist() for row in self]
+
+    def __repr__(self) -> str:
+        return f"<{len(self)} ragged rows of {self.values.dtype}>"

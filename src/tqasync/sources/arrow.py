@@ -1,0 +1,122 @@
+"""Arrow's columns as those that `put` takes, with no Python for each row of numbers."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from tqasync.codec.columns import Objects, Ragged
+from tqasync.schema import Field
+from tqasync.sources.base import Chunk
+from tqasync.sources.fields import OBJECTS
+
+
+def field_of(kind: Any) -> Field:
+    """The field for values of this Arrow type, if none of them is null."""
+    types = pa.types
+    if types.is_dictionary(kind):
+        return field_of(kind.value_type)
+    if isinstance(kind, pa.BaseExtensionType):
+        # Arrow's and Ray's tensors are flat lists, whose type has the shape in which they lie.
+        stored, shape = field_of(kind.storage_type), tuple(getattr(kind, "shape", None) or ())
+        is_tensor = shape and None not in shape and len(stored.shape) == 1
+        return Field("dense", stored.dtype, shape) if is_tensor else stored
+    if types.is_boolean(kind):
+        return Field("dense", "bool")
+    if types.is_integer(kind) or types.is_floating(kind):
+        prefix = (
+            "float" if types.is_floating(kind) else "u" * types.is_unsigned_integer(kind) + "int"
+        )
+        return Field("dense", f"{prefix}{kind.bit_width}")
+    if _is_list(kind) and (inner := field_of(kind.value_type)).kind == "dense":
+        if types.is_fixed_size_list(kind):
+            return Field("dense", inner.dtype, (kind.list_size, *inner.shape))
+        return Field("ragged", inner.dtype, (-1, *inner.shape))
+    return OBJECTS
+
+
+def has_nulls(array: Any) -> bool:
+    """At any depth of its lists."""
+    if isinstance(array, pa.ChunkedArray):
+        return any(map(has_nulls, array.chunks))
+    array = _stored(array)
+    return bool(array.null_count) or (_is_list(array.type) and has_nulls(array.flatten()))
+
+
+def fields_of(table: Any) -> dict[str, Field]:
+    """Nulls make a column one of objects, since a tensor has no place for them."""
+    fields = {column.name: field_of(column.type) for column in table.schema}
+    return {
+        name: OBJECTS if field == OBJECTS or has_nulls(table[name]) else field
+        for name, field in fields.items()
+    }
+
+
+def chunk_of(table: Any, fields: Mapping[str, Field]) -> Chunk:
+    """A copy of a table or a record batch, which a transform may change."""
+    columns = {name: _column(table[name], field) for name, field in fields.items()}
+    return Chunk(columns, None, table.num_rows)
+
+
+def _column(array: Any, field: Field) -> Any:
+    if isinstance(array, pa.ChunkedArray):
+        array = array.chunk(0) if array.num_chunks == 1 else array.combine_chunks()
+    array = _stored(array)
+    if field == OBJECTS:
+        plain = _plain(array.type)
+        return Objects((array if plain == array.type else array.cast(plain)).to_pylist())
+    values = _numbers(array, field.dtype)
+    if field.kind == "dense":
+        return values.reshape(len(array), *field.shape)
+    if pa.types.is_fixed_size_list(array.type):
+        offsets = np.arange(len(array) + 1) * array.type.list_size
+    else:
+        offsets = _numbers(array.offsets, "int64")
+        offsets -= offsets[0]
+    return Ragged(values.reshape(offsets[-1], *field.shape[1:]), offsets)
+
+
+def _numbers(array: Any, dtype: str) -> NDArray[Any]:
+    while _is_list(array.type):
+        array = _stored(array.flatten())
+    if not len(array):
+        return np.empty(0, dtype)
+    # Arrow's own `to_numpy` imports pandas, which takes longer than many batches do.
+    data, first = array.buffers()[1], array.offset
+    if pa.types.is_boolean(array.type):
+        bits = np.frombuffer(data, np.uint8)[first // 8 : (first + len(array) + 7) // 8]
+        return np.unpackbits(bits, bitorder="little")[first % 8 :][: len(array)].astype(dtype)
+    stored = np.dtype(field_of(array.type).dtype)
+    return np.frombuffer(data, stored, len(array), first * stored.itemsize).astype(dtype)
+
+
+def indices(rows: NDArray[np.int64]) -> Any:
+    """Row numbers for `take`, again without pandas."""
+    return pa.Array.from_buffers(pa.int64(), len(rows), [None, pa.py_buffer(rows.astype(np.int64))])
+
+
+def _stored(array: Any) -> Any:
+    if isinstance(array, pa.ExtensionArray):
+        return _stored(array.storage)
+    return array.dictionary_decode() if isinstance(array, pa.DictionaryArray) else array
+
+
+def _is_list(kind: Any) -> bool:
+    types = pa.types
+    return bool(types.is_list(kind) or types.is_large_list(kind) or types.is_fixed_size_list(kind))
+
+
+def _plain(kind: Any) -> Any:
+    """The type with text for dates and decimals, which as Python's objects would need pickle."""
+    types = pa.types
+    if types.is_duration(kind):
+        return pa.int64()
+    if types.is_decimal(kind) or (types.is_temporal(kind) and not types.is_interval(kind)):
+        return pa.string()
+    if types.is_struct(kind):
+        return pa.struct([part.with_type(_plain(part.type)) for part in kind])
+    if _is_list(kind) and (inner := _plain(kind.value_type)) != kind.value_type:
+        return pa.large_list(inner)
+    return kind

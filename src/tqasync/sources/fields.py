@@ -1,0 +1,128 @@
+"""Finds the one field that holds all values of a column, so that no chunk decides it by chance."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from functools import reduce
+from itertools import chain
+from typing import Any
+
+import numpy as np
+
+from tqasync import checks
+from tqasync.codec.columns import Numbers, Objects
+from tqasync.errors import ConfigError, SchemaError
+from tqasync.schema import Field
+
+OBJECTS = Field("object")
+
+_EXACT = 2**24  # float32 holds every integer up to this one
+# Two dtypes are still open. Where nothing else joins them, they become int64.
+_SMALL = "small"  # integers that float32 would hold
+_UNSEEN = "unseen"  # the contents of empty lists
+
+
+def describe(values: Sequence[Any]) -> Field | None:
+    """The field for these Python values. None if there are arrays among them, which need none."""
+    kinds = set(map(type, values))
+    if any(hasattr(kind, "dtype") for kind in kinds):
+        return None
+    if kinds == {list}:
+        return _describe_lists(values)
+    if not kinds or kinds == {bool}:
+        return Field("dense", "bool" if kinds else _UNSEEN)
+    if not kinds <= {int, float}:
+        return OBJECTS
+    small = max(map(abs, values)) <= _EXACT or not any(_EXACT < abs(it) < math.inf for it in values)
+    if small:
+        return Field("dense", "float32" if float in kinds else _SMALL)
+    if not all(-(2**63) <= it < 2**63 for it in values if type(it) is int):
+        return OBJECTS
+    return Field("dense", "float64" if float in kinds else "int64")
+
+
+def _describe_lists(lists: Sequence[list[Any]]) -> Field | None:
+    items = list(chain.from_iterable(lists))
+    inner = describe(items)
+    if inner is None or inner == OBJECTS:
+        return inner
+    if inner.kind == "dense":
+        return Field("ragged", inner.dtype, (-1,))
+    lengths = set(map(len, items))
+    if len(lengths) > 1 or lengths == {0}:
+        return OBJECTS
+    return Field("ragged", inner.dtype, (-1, *lengths, *inner.shape[1:]))
+
+
+def join(fields: Iterable[Field]) -> Field:
+    """The narrowest field that holds the values of all these."""
+    return reduce(_join, fields)
+
+
+def _join(one: Field, other: Field) -> Field:
+    if one == other:
+        return one
+    if OBJECTS in (one, other) or bool(one.shape) != bool(other.shape):
+        return OBJECTS
+    if _UNSEEN in (one.dtype, other.dtype):
+        seen = other if one.dtype == _UNSEEN else one
+        return Field("ragged", seen.dtype, (-1, *seen.shape[1:]))
+    dtype = _join_dtypes(one.dtype, other.dtype)
+    if dtype is None or one.shape[1:] != other.shape[1:]:
+        return OBJECTS
+    if one.shape == other.shape:
+        return Field(one.kind, dtype, one.shape)
+    return Field("ragged", dtype, (-1, *one.shape[1:]))
+
+
+def _join_dtypes(*names: str) -> str | None:
+    if len(set(names)) == 1:
+        return names[0]
+    floating = any("float" in name for name in names)
+    known = [("float32" if floating else "int64") if name == _SMALL else name for name in names]
+    if "bool" in known or not all(hasattr(np, name) for name in known):
+        return None
+    dtype = np.result_type(*known)
+    return None if dtype.kind == "f" and not floating else dtype.name
+
+
+class Described(Numbers):
+    """Numbers that remember what is still open about their field, for a blend to join."""
+
+    def __init__(self, values: Iterable[Any], field: Field) -> None:
+        dtype = "int64" if field.dtype in (_SMALL, _UNSEEN) else field.dtype
+        super().__init__(values, dtype, field.shape)
+        self.field = field
+
+
+def column_of(values: list[Any], field: Field) -> list[Any]:
+    """Python values as a column that `put` stores in this field."""
+    if field == OBJECTS:
+        return Objects(values)
+    return Described(_floats(values) if "float" in field.dtype else values, field)
+
+
+def _floats(values: list[Any]) -> list[Any]:
+    return [_floats(it) if type(it) is list else float(it) for it in values]
+
+
+def join_columns(
+    tables: Sequence[Mapping[str, Field]], owners: Sequence[object]
+) -> dict[str, Field]:
+    """Join the fields of several files or sources, which must have the same names."""
+    for table, owner in zip(tables, owners, strict=True):
+        if table.keys() != tables[0].keys():
+            raise SchemaError(
+                f"{owner} has the columns {list(table)}, but {owners[0]} has {list(tables[0])}: "
+                "give them the same, or choose a file's with `fields=`"
+            )
+    return {name: join(table[name] for table in tables) for table in tables[:1] for name in table}
+
+
+def chosen(fields: Iterable[str] | None) -> list[str] | None:
+    """Check a reader's `fields` argument."""
+    if fields is None:
+        return None
+    names = [checks.name("a field", name) for name in checks.several("fields", fields)]
+    if not names:
+        raise ConfigError("fields is empty: name at least one, or leave it out to read all")
+    return list(dict.fromkeys(names))

@@ -1,0 +1,188 @@
+"""Finds the files that a path, a glob or a URL names, and notices when one of them changes."""
+
+import glob
+import mmap
+import os
+import shutil
+import socket
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import IO, Any, TypeAlias
+from urllib.parse import urlsplit
+
+import numpy as np
+from numpy.typing import NDArray
+from xxhash import xxh3_64_hexdigest
+
+from tqasync.errors import ConfigError, DataLost
+from tqasync.sources.cache import Cache
+
+Location: TypeAlias = str | os.PathLike[str]
+Locations: TypeAlias = Location | Iterable[Location]
+Options: TypeAlias = Mapping[str, Any] | None
+
+_STAMPS = ("ETag", "etag", "generation", "LastModified", "Last-Modified", "mtime", "created")
+_SAMPLE = 4096
+
+
+@dataclass(frozen=True, repr=False)
+class File:
+    """A file as it was when it was found. `url` is an absolute path if the file is local."""
+
+    url: str
+    options: Options
+    size: int
+    stamp: str
+    host: str = field(default_factory=socket.gethostname)
+
+    @classmethod
+    def at(cls, url: str, options: Options) -> "File":
+        return cls(url, options, *_look_at(url, options))
+
+    @property
+    def is_local(self) -> bool:
+        return _is_local(self.url)
+
+    def open(self) -> IO[bytes]:
+        if self.is_local:
+            return open(self.url, "rb")
+        system, path = _system(self.url, self.options)
+        file: IO[bytes] = system.open(path, "rb")
+        return file
+
+    def check(self) -> None:
+        """Rows read by an index of other contents would be wrong without a sign."""
+        try:
+            size, stamp = _look_at(self.url, self.options)
+        except OSError as error:
+            raise DataLost(f"{self} cannot be read on {socket.gethostname()}: {error}") from None
+        own_copy = self.is_local and self.host != socket.gethostname()
+        if size != self.size or (stamp != self.stamp and not own_copy):
+            raise DataLost(f"{self} has changed since its source was made: make the source again")
+
+    def identity(self) -> list[Any]:
+        """What differs whenever the contents do, as a key of the cache."""
+        self.check()
+        if not self.is_local:
+            return [self.url, self.size, self.stamp]
+        with self.open() as file:
+            status = os.fstat(file.fileno())
+            # Two writes within one tick of the kernel's clock have the same times.
+            ends = file.read(_SAMPLE) + os.pread(
+                file.fileno(), _SAMPLE, max(self.size - _SAMPLE, 0)
+            )
+        times = [status.st_mtime_ns, status.st_ctime_ns]
+        return [os.path.realpath(self.url), self.size, *times, xxh3_64_hexdigest(ends)]
+
+    def on_disk(self, cache: Cache) -> Path:
+        """The file itself, or a copy of a remote one."""
+        if self.is_local:
+            self.check()
+            return Path(self.url)
+        return cache.entry("copy", self.identity(), self._copy).folder / "data"
+
+    def _copy(self, folder: Path) -> None:
+        with self.open() as file, (folder / "data").open("wb") as copy:
+            shutil.copyfileobj(file, copy, 1 << 20)
+        self.check()
+
+    def __repr__(self) -> str:
+        return _shown(self.url)
+
+
+def urls_of(where: Locations) -> list[str]:
+    several = isinstance(where, Iterable) and not isinstance(where, str | bytes)
+    locations: list[Any] = list(where) if several else [where]  # type: ignore[arg-type]
+    if not locations or not all(isinstance(it, str | os.PathLike) for it in locations):
+        raise ConfigError(f"expected a path, a glob, a URL or a list of them, not {where!r:.80}")
+    urls = [os.fspath(it).removeprefix("file://") for it in locations]
+    return [os.path.expanduser(url) if _is_local(url) else url for url in urls]
+
+
+def find(where: Locations, options: Options) -> list[File]:
+    """The files in the order given, and each glob's in the order of their names."""
+    files = []
+    for url in urls_of(where):
+        if not (found := matches(url, options)):
+            raise ConfigError(_nothing_at(url))
+        files += found
+    return files
+
+
+def matches(url: str, options: Options) -> list[File]:
+    """A file with this very name comes before what the name would match as a glob."""
+    if _is_local(url):
+        paths = [url] if os.path.exists(url) else sorted(glob.glob(url, recursive=True))
+        return [File.at(str(Path(it).absolute()), None) for it in paths if os.path.isfile(it)]
+    system, path = _system(url, options)
+    system.invalidate_cache()
+    if system.isfile(path):
+        return [File.at(url, options)]
+    if not glob.has_magic(path):
+        return []
+    _, chained, outer = url.partition("::")
+    found = sorted(
+        it for it, info in system.glob(path, detail=True).items() if info["type"] == "file"
+    )
+    return [File.at(system.unstrip_protocol(it) + chained + outer, options) for it in found]
+
+
+def name_of(file: File) -> str:
+    """The file's own name, in lower case."""
+    path = file.url if file.is_local else file.url.partition("::")[0].partition("?")[0]
+    return path.rpartition("/")[2].lower()
+
+
+def show(files: Sequence[object]) -> str:
+    return f"{files[0]}" + (f" and {len(files) - 1} more" if len(files) > 1 else "")
+
+
+def mapped(path: Path) -> NDArray[np.uint8]:
+    """A file's bytes. A mapping lasts for one read, so that its pages never add up."""
+    with path.open("rb") as file:
+        if not os.fstat(file.fileno()).st_size:
+            return np.empty(0, np.uint8)
+        return np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
+
+
+def _is_local(url: str) -> bool:
+    return "://" not in url
+
+
+def _look_at(url: str, options: Options) -> tuple[int, str]:
+    if _is_local(url):
+        status = os.stat(url)
+        return status.st_size, str(status.st_mtime_ns)
+    system, path = _system(url, options)
+    system.invalidate_cache()
+    info = system.info(path)
+    return info["size"], next((str(info[key]) for key in _STAMPS if info.get(key)), "")
+
+
+def _system(url: str, options: Options) -> tuple[Any, str]:
+    import fsspec
+
+    try:
+        system, path = fsspec.core.url_to_fs(url, **(options or {}))
+    except (ImportError, ValueError) as error:
+        raise ConfigError(f"cannot open {_shown(url)}: {error}") from None
+    return system, path
+
+
+def _nothing_at(url: str) -> str:
+    if _is_local(url) and os.path.isdir(url):
+        return f"{url} is a folder: name its files with a glob, such as {url}/*.parquet"
+    if _is_local(url) and os.path.exists(url):
+        return f"{url} is not a regular file, and cannot be read twice: save it to one first"
+    return f"{_shown(url)}: " + ("No file matches" if glob.has_magic(url) else "No such file")
+
+
+def _shown(url: str) -> str:
+    """Without a password or a signature."""
+    if _is_local(url):
+        return url
+    parts = urlsplit(url)
+    if parts.password:
+        url = url.replace(f":{parts.password}@", ":***@", 1)
+    return url.partition("?")[0] if "=" in parts.query else url

@@ -1,0 +1,133 @@
+"""One of Megatron's pairs of files: tokens in a .bin, and where its sequences lie in an .idx."""
+
+import struct
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tqasync.errors import SchemaError
+from tqasync.sources.base import Rows
+from tqasync.sources.cache import Cache
+from tqasync.sources.files import File, mapped
+
+_HEADER = struct.Struct("<9sQBQQ")
+_MAGIC = b"MMIDIDX\0\0"
+_DTYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 6: "<f8", 7: "<f4", 8: "<u2"}
+_STRIDE = 1 << 16
+
+
+class _Paths(NamedTuple):
+    idx: Path
+    bin: Path
+    starts: Path
+
+
+class Corpus:
+    """All sequences, end to end in the order of the .idx, make one stream of tokens."""
+
+    def __init__(self, idx: File, bin: File, cache: Cache) -> None:
+        self._idx, self._bin, self._cache = idx, bin, cache
+        self._paths: _Paths | None = None
+        with idx.open() as file:
+            header = file.read(_HEADER.size)
+        if not _MAGIC.startswith(header[: len(_MAGIC)]):
+            raise SchemaError(f"{idx} is not a Megatron index: it does not start with {_MAGIC!r}")
+        self._require(_HEADER.size)
+        _, version, code, self._sequences, self._bounds = _HEADER.unpack(header)
+        if version != 1:
+            raise SchemaError(f"{idx} has version {version}, and only version 1 can be read")
+        if code not in _DTYPES:
+            raise SchemaError(f"{idx} is damaged: {code} is not the code of a dtype")
+        self._require(_HEADER.size + 12 * self._sequences + 8 * self._bounds)
+        self.dtype = np.dtype(_DTYPES[code])
+        self.documents: int = max(self._bounds - 1, 0)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Corpus, (self._idx, self._bin, self._cache)  # another host has its own paths
+
+    def tokens(self) -> int:
+        return int(mapped(self._prepare().starts).view("<i8")[-1])
+
+    def spans(self, documents: Rows) -> tuple[Rows, Rows]:
+        """Where in the stream these documents start and stop."""
+        paths = self._prepare()
+        starts, bounds = mapped(paths.starts).view("<i8"), self._tables(paths.idx)[2]
+        return starts[bounds[documents]], starts[bounds[documents + 1]]
+
+    def copy(self, firsts: Rows, stops: Rows, into: NDArray[Any], places: Rows) -> None:
+        """Copy these spans of the stream to those places."""
+        paths = self._prepare()
+        starts, pointers = mapped(paths.starts).view("<i8"), self._tables(paths.idx)[1]
+        data, width = mapped(paths.bin), self.dtype.itemsize
+        sequences = starts.searchsorted(firsts, "right") - 1
+        for first, stop, place, sequence in np.stack(
+            [firsts, stops, places, sequences], 1
+        ).tolist():
+            while first < stop:
+                count = min(stop, starts.item(sequence + 1)) - first
+                offset = pointers.item(sequence) + (first - starts.item(sequence)) * width
+                into[place : place + count] = np.frombuffer(data, self.dtype, count, offset)
+                first, place, sequence = first + count, place + count, sequence + 1
+
+    def _require(self, size: int) -> None:
+        if self._idx.size < size:
+            raise SchemaError(
+                f"{self._idx} is truncated: it has {self._idx.size} bytes and needs {size}. "
+                "Copy or make it again"
+            )
+
+    def _tables(self, path: Path) -> tuple[NDArray[np.int32], Rows, Rows]:
+        """Each sequence's length and byte offset, and the sequences at which documents start."""
+        data, count = mapped(path), self._sequences
+        return (
+            np.frombuffer(data, "<i4", count, _HEADER.size),
+            np.frombuffer(data, "<i8", count, _HEADER.size + 4 * count),
+            np.frombuffer(data, "<i8", self._bounds, _HEADER.size + 12 * count),
+        )
+
+    def _prepare(self) -> _Paths:
+        files = self._idx, self._bin
+        if self._paths is None or not self._paths.starts.exists():
+            idx, bin = (file.on_disk(self._cache) for file in files)
+            key = [self._idx.identity(), self._bin.size]
+            entry = self._cache.entry("megatron", key, lambda folder: self._build(idx, folder))
+            self._paths = _Paths(idx, bin, entry.folder / "starts")
+        for file in files:
+            if file.is_local:
+                file.check()
+        return self._paths
+
+    def _build(self, idx: Path, folder: Path) -> None:
+        """Check the whole .idx, and note where in the stream each sequence starts."""
+        total = 0
+        with (folder / "starts").open("wb") as out:
+            out.write(bytes(8))
+            for first in range(0, self._sequences, _STRIDE):
+                lengths, pointers = (
+                    table[first : first + _STRIDE].astype("<i8") for table in self._tables(idx)[:2]
+                )
+                if min(lengths.min(), pointers.min()) < 0:
+                    raise SchemaError(f"{self._idx} is damaged: a length or an offset is negative")
+                if (pointers > self._bin.size - lengths * self.dtype.itemsize).any():
+                    raise SchemaError(
+                        f"{self._bin} is truncated, or does not belong to {self._idx}, which has "
+                        f"sequences beyond its {self._bin.size} bytes"
+                    )
+                ends = total + lengths.cumsum()
+                out.write(ends.astype("<i8").tobytes())
+                total = int(ends[-1])
+        bounds = self._tables(idx)[2]
+        ends_fit = bounds[:1].sum() == 0 and bounds[-1:].sum() == self._sequences
+        if not ends_fit or any(
+            (np.diff(self._tables(idx)[2][first : first + _STRIDE + 1]) < 0).any()
+            for first in range(0, self._bounds, _STRIDE)
+        ):
+            raise SchemaError(
+                f"{self._idx} is damaged: its documents' boundaries do not rise from 0 to its "
+                f"{self._sequences} sequences"
+            )
+
+    def __repr__(self) -> str:
+        return repr(self._idx).removesuffix(".idx")

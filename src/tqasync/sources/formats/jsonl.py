@@ -1,0 +1,66 @@
+"""JSON Lines files as a source."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from tqasync.schema import Field
+from tqasync.sources.base import Chunk, Indexed, Rows
+from tqasync.sources.cache import Cache, Folder
+from tqasync.sources.fields import chosen, column_of, join_columns
+from tqasync.sources.files import File, Locations, Options, find, show
+from tqasync.sources.formats.lines import Lines
+from tqasync.sources.grouping import located
+
+
+def jsonl(
+    path: Locations,
+    *,
+    fields: Iterable[str] | None = None,
+    cache_dir: Folder = None,
+    storage_options: Options = None,
+) -> "Jsonl":
+    """The rows of files that hold one JSON object a line, gzipped or not, whatever their names.
+
+    `fields` are the keys to read. Without them, all lines must have the same keys.
+    """
+    return Jsonl(find(path, storage_options), chosen(fields), Cache(cache_dir))
+
+
+class Jsonl(Indexed):
+    def __init__(self, files: list[File], keys: list[str] | None, cache: Cache) -> None:
+        self._parts = [Lines(file, keys, cache) for file in files]
+        self._summary: tuple[Rows, dict[str, Field]] | None = None
+
+    def __len__(self) -> int:
+        return int(self._summarise()[0][-1])
+
+    def read(self, rows: Rows) -> Chunk:
+        starts, fields = self._summarise()
+        records: list[Any] = [None] * len(rows)
+        for part, places, within in located(starts, rows):
+            found = self._parts[part].records(within)
+            for place, record in zip(places.tolist(), found, strict=True):
+                records[place] = record
+        columns = {
+            key: column_of([record[key] for record in records], field)
+            for key, field in fields.items()
+        }
+        return Chunk(columns, None, len(rows))
+
+    def where(self, t: int) -> str:
+        """`file:line` of row `t`, for a message about it."""
+        part, _, within = next(located(self._summarise()[0], np.array([range(len(self))[t]])))
+        return f"{self._parts[part].file}:{self._parts[part].line_of(within[0])}"
+
+    def _summarise(self) -> tuple[Rows, dict[str, Field]]:
+        if self._summary is None:
+            found = [(part, *part.summary()) for part in self._parts]
+            filled = [(fields, f"{part.file}:{part.line_of(0)}") for part, n, fields in found if n]
+            fields = join_columns([it[0] for it in filled], [it[1] for it in filled])
+            self._summary = np.cumsum([0, *(rows for _, rows, _ in found)]), fields
+        return self._summary
+
+    def __repr__(self) -> str:
+        return f"jsonl({show([part.file for part in self._parts])})"

@@ -1,0 +1,151 @@
+"""The index of one JSON Lines file: where each row lies, and the field that each key needs."""
+
+import gzip
+import io
+import json
+import shutil
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from tqasync.errors import SchemaError
+from tqasync.schema import Field
+from tqasync.sources.base import Rows
+from tqasync.sources.cache import Cache, Entry
+from tqasync.sources.fields import OBJECTS, describe, join
+from tqasync.sources.files import File, mapped
+
+_PLACE = np.dtype([("start", "<i8"), ("size", "<u4"), ("line", "<u4")])
+_BLANK = b" \t\r\n\f\v\xef\xbb\xbf"  # with the bytes of a byte-order mark
+_GZIP = b"\x1f\x8b"
+_BATCH = 1 << 18
+
+
+class Lines:
+    """`keys` are those to read. None stands for all, which every line must then have."""
+
+    def __init__(self, file: File, keys: list[str] | None, cache: Cache) -> None:
+        self.file = file
+        self._keys = keys
+        self._cache = cache
+        self._entry: Entry | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Lines, (self.file, self._keys, self._cache)  # another host has its own entry
+
+    def summary(self) -> tuple[int, dict[str, Field]]:
+        facts = self._index().facts
+        return facts["rows"], msgspec.convert(facts["fields"], dict[str, Field])
+
+    def records(self, rows: Rows) -> list[Any]:
+        index = self._index()
+        if index.facts["copied"]:
+            text = mapped(index.folder / "text").data
+        else:
+            text = mapped(self.file.on_disk(self._cache)).data
+        places = mapped(index.folder / "places").view(_PLACE)[rows].tolist()
+        return [_parse(text[start : start + size]) for start, size, _ in places]
+
+    def line_of(self, row: int) -> int:
+        return int(mapped(self._index().folder / "places").view(_PLACE)["line"][row])
+
+    def _index(self) -> Entry:
+        if self._entry is None or not self._entry.folder.exists():
+            self._entry = self._cache.entry(
+                "jsonl", [self.file.identity(), self._keys], self._build
+            )
+        return self._entry
+
+    def _build(self, folder: Path) -> dict[str, Any]:
+        copy = self._unpack(folder / "text")
+        rows = 0
+        fields: dict[str, Field] = {}
+        with (folder / "places").open("wb") as out:
+            for places, records in self._batches(copy or Path(self.file.url)):
+                out.write(np.array(places, _PLACE).tobytes())
+                rows += len(records)
+                for key in self._keys or fields or records[0]:
+                    field = describe([record[key] for record in records]) or OBJECTS
+                    fields[key] = join([fields.get(key, field), field])
+        self.file.check()
+        return {"rows": rows, "fields": msgspec.to_builtins(fields), "copied": copy is not None}
+
+    def _unpack(self, copy: Path) -> Path | None:
+        """Rows cannot be read in any order from gzip, nor quickly from afar."""
+        with self.file.open() as file:
+            packed = file.read(len(_GZIP)) == _GZIP
+        if self.file.is_local and not packed:
+            return None
+        with self.file.open() as file, copy.open("wb") as out:
+            try:
+                shutil.copyfileobj(gzip.open(file) if packed else file, out, _BATCH)  # noqa: SIM115
+            except (EOFError, gzip.BadGzipFile, zlib.error) as error:
+                raise SchemaError(f"{self.file}: a damaged gzip file ({error})") from None
+        return copy
+
+    def _batches(self, path: Path) -> Iterator[tuple[list[tuple[int, int, int]], list[Any]]]:
+        places, records, filled = [], [], 0
+        first: tuple[int, dict[str, Any]] | None = None
+        for start, number, line in _lines_of(path):
+            record = self._record(number, line)
+            first = first or (number, record)
+            self._require(number, record, self._keys or first[1])
+            if not self._keys and len(record) > len(first[1]):
+                self._require(*first, record, since=number)
+            places.append((start, len(line), number))
+            records.append(record)
+            if (filled := filled + len(line)) >= _BATCH:
+                yield places, records
+                places, records, filled = [], [], 0
+        if records:
+            yield places, records
+
+    def _record(self, number: int, line: bytes) -> dict[str, Any]:
+        try:
+            record = _parse(line)
+        except UnicodeDecodeError:
+            problem = "not UTF-8; save the file as UTF-8"
+        except json.JSONDecodeError as error:
+            problem = (
+                f"not JSON ({error.msg}: column {error.colno}); "
+                "each line must hold one whole object"
+            )
+        except (ValueError, RecursionError) as error:
+            problem = f"not readable as JSON ({error})"
+        else:
+            if type(record) is dict and record:
+                return record
+            problem = f'expected an object such as {{"text": "..."}}, not {record!r:.40}'
+        raise SchemaError(f"{self.file}:{number}: {problem}")
+
+    def _require(self, number: int, record: dict[str, Any], keys: Any, since: int = 0) -> None:
+        for key in keys:
+            if key not in record:
+                raise SchemaError(
+                    f"{self.file}:{number}: no key {key!r}; its keys are {list(record)}"
+                    + (f", but line {since} has it" if since else "")
+                    + ("" if self._keys else ". To read only some keys, list them in `fields=`")
+                )
+
+
+def _lines_of(path: Path) -> Iterator[tuple[int, int, bytes]]:
+    """The start, number and bytes of each line that is not blank."""
+    start = 0
+    # Latin-1 keeps a character a byte, while the wrapper finds line ends of every kind.
+    with io.TextIOWrapper(path.open("rb"), "latin-1", newline="") as file:
+        for number, text in enumerate(file, 1):
+            if (line := text.encode("latin-1")).lstrip(_BLANK):
+                yield start, number, line
+            start += len(line)
+
+
+def _parse(line: bytes | memoryview) -> Any:
+    try:
+        return msgspec.json.decode(line)
+    except ValueError:
+        # Slower, but it reads the NaN that Python writes, and tells the column of a fault.
+        return json.loads(str(line, "utf-8-sig").rstrip())

@@ -1,0 +1,82 @@
+"""Megatron's indexed datasets as a source."""
+
+import numpy as np
+
+from tqasync import checks
+from tqasync.codec.columns import Ragged
+from tqasync.errors import ConfigError
+from tqasync.sources.base import Chunk, Indexed, Rows
+from tqasync.sources.cache import Cache, Folder
+from tqasync.sources.files import File, Locations, Options, find, matches, show, urls_of
+from tqasync.sources.formats.corpus import Corpus
+from tqasync.sources.grouping import located
+
+
+def megatron(
+    prefix: Locations,
+    seq_length: int | None = None,
+    *,
+    cache_dir: Folder = None,
+    storage_options: Options = None,
+) -> "Megatron":
+    """The column `tokens` of `prefix.bin` and `prefix.idx`.
+
+    A row is a document, or with `seq_length` the next that many tokens, across documents.
+    """
+    cache, length = Cache(cache_dir), checks.whole_or_none("seq_length", seq_length)
+    corpora = [
+        Corpus(idx, _bin_of(idx), cache)
+        for url in urls_of(prefix)
+        for idx in matches(f"{url}.idx", storage_options)
+        or find(url.removesuffix(".bin").removesuffix(".idx") + ".idx", storage_options)
+    ]
+    return Megatron(corpora, length)
+
+
+def _bin_of(idx: File) -> File:
+    try:
+        return File.at(idx.url.removesuffix(".idx") + ".bin", idx.options)
+    except FileNotFoundError:
+        raise ConfigError(f"{idx} has no .bin file beside it") from None
+
+
+class Megatron(Indexed):
+    def __init__(self, corpora: list[Corpus], length: int | None) -> None:
+        self._corpora = corpora
+        self._length = length
+        self._starts: Rows | None = None
+        # Embeddings and losses take int64, and torch can do little with the usual uint16.
+        self._dtype = np.result_type(
+            *(np.int64 if it.dtype.kind in "iu" else it.dtype for it in corpora)
+        )
+
+    def __len__(self) -> int:
+        return int(self._count()[-1])
+
+    def read(self, rows: Rows) -> Chunk:
+        parts = [(self._corpora[part], *rest) for part, *rest in located(self._count(), rows)]
+        firsts, stops = np.empty((2, len(rows)), np.int64)
+        for corpus, places, within in parts:
+            firsts[places], stops[places] = (
+                corpus.spans(within)
+                if self._length is None
+                else (within * self._length, (within + 1) * self._length)
+            )
+        offsets = np.append(0, np.cumsum(stops - firsts))
+        values = np.empty(offsets[-1], self._dtype)
+        for corpus, places, _ in parts:
+            corpus.copy(firsts[places], stops[places], values, offsets[places])
+        tokens = values.reshape(len(rows), -1) if self._length else Ragged(values, offsets)
+        return Chunk({"tokens": tokens}, None, len(rows))
+
+    def _count(self) -> Rows:
+        if self._starts is None:
+            counts = [0]
+            for corpus in self._corpora:
+                tokens = corpus.tokens()  # which checks the files before anything is fed
+                counts.append(tokens // self._length if self._length else corpus.documents)
+            self._starts = np.cumsum(counts)
+        return self._starts
+
+    def __repr__(self) -> str:
+        return f"megatron({show(self._corpora)})"

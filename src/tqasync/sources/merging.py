@@ -1,0 +1,84 @@
+"""Makes one chunk of several, whose columns may come in different forms."""
+
+from collections.abc import Sequence
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+from tqasync.codec.columns import Objects, Ragged
+from tqasync.schema import Field
+from tqasync.sources.base import Chunk, Rows
+from tqasync.sources.fields import OBJECTS, Described, column_of, describe, join_columns
+
+
+class Form(NamedTuple):
+    """How a column is given: as NumPy's arrays, as Python's values, or as a dataset made it."""
+
+    style: Literal["arrays", "values", "untouched"]
+    field: Field
+
+
+def forms_of(samples: Sequence[Chunk], owners: Sequence[object]) -> dict[str, Form]:
+    """Forms that hold the rows of all the sources from which these samples come."""
+    tables = [{name: _form(it) for name, it in sample.columns.items()} for sample in samples]
+    fields = [{name: form.field for name, form in table.items()} for table in tables]
+    forms = {}
+    for name, field in join_columns(fields, owners).items():
+        styles = {table[name].style for table in tables}
+        if styles == {"untouched"} and len({table[name].dtype for table in fields}) == 1:
+            forms[name] = Form("untouched", field)
+        else:
+            forms[name] = Form(
+                "arrays" if styles == {"arrays"} and field != OBJECTS else "values", field
+            )
+    return forms
+
+
+def merge(
+    chunks: Sequence[Chunk], places: Sequence[Rows], forms: dict[str, Form] | None = None
+) -> Chunk:
+    """The chunks' columns, with each row at its place. Without `forms`, all must be alike."""
+    order = np.concatenate(places).argsort().tolist()
+    forms = forms or {name: _form(column) for name, column in chunks[0].columns.items()}
+    columns = {
+        name: _merge([chunk.columns[name] for chunk in chunks], order, form)
+        for name, form in forms.items()
+    }
+    return Chunk(columns, None, len(order))
+
+
+def _merge(columns: list[Any], order: list[int], form: Form) -> Any:
+    style, field = form
+    if style == "arrays" and field.kind == "dense":
+        return np.concatenate(columns, dtype=field.dtype)[order]
+    rows = [row for column in columns for row in (_values(column) if style == "values" else column)]
+    rows = [rows[place] for place in order]
+    if style == "arrays":
+        return Ragged.of(rows, field.dtype)
+    return column_of(rows, field) if style == "values" else rows
+
+
+def _values(column: Any) -> Any:
+    if isinstance(column, Objects | Described):
+        return column
+    return [row.tolist() if hasattr(row, "tolist") else row for row in column]
+
+
+def _form(column: Any) -> Form:
+    if isinstance(column, np.ndarray):
+        return Form("arrays", Field("dense", column.dtype.name, column.shape[1:]))
+    if isinstance(column, Ragged):
+        values = column.values
+        return Form("arrays", Field("ragged", values.dtype.name, (-1, *values.shape[1:])))
+    if isinstance(column, Objects | Described):
+        return Form("values", column.field if isinstance(column, Described) else OBJECTS)
+    return Form("untouched", describe(column) or _field_of_array(column[0]))
+
+
+def _field_of_array(row: Any) -> Field:
+    if not hasattr(row, "dtype"):  # a list of arrays or of NumPy's numbers
+        return describe([_values(row)]) or OBJECTS
+    dtype = str(row.dtype).removeprefix("torch.")
+    if not dtype.startswith(("bool", "int", "uint", "float", "bfloat", "complex")):
+        return OBJECTS
+    return Field("ragged", dtype, (-1, *row.shape[1:])) if row.ndim else Field("dense", dtype)

@@ -1,0 +1,59 @@
+"""Cuts a source into parts for training, validation and testing."""
+
+import re
+from collections.abc import Iterable
+from itertools import accumulate, pairwise
+from typing import Any, NamedTuple
+
+from tqasync.errors import ConfigError
+from tqasync.sources.base import Chunk, Indexed, Order, Rows
+from tqasync.sources.resolve import as_indexed
+from tqasync.sources.shares import normalised
+
+
+class Split(NamedTuple):
+    train: Indexed | None
+    valid: Indexed | None
+    test: Indexed | None
+
+
+def split(source: Any, shares: str | Iterable[float]) -> Split:
+    """Consecutive parts of a source, by shares such as "98,1,1". A share of zero gives None."""
+    given = re.split(r"\s*[,/]\s*|\s+", shares.strip()) if isinstance(shares, str) else shares
+    parts = normalised("a split's shares", given).tolist()
+    if len(parts) > len(Split._fields):
+        raise ConfigError(f"a split has three shares at most (train, valid, test), not {shares!r}")
+    parts += [0.0] * (len(Split._fields) - len(parts))
+    whole = as_indexed(source, "a split")
+    cuts = [0, *(round(share * len(whole)) for share in accumulate(parts))]
+    slices = []
+    for name, share, (start, stop) in zip(Split._fields, parts, pairwise(cuts), strict=True):
+        if share and start == stop:
+            raise ConfigError(
+                f"the {name} share of {shares!r} comes out empty, as {whole!r} has only "
+                f"{len(whole)} rows: make it larger, or 0"
+            )
+        slices.append(Slice(whole, start, stop) if share else None)
+    return Split(*slices)
+
+
+class Slice(Indexed):
+    def __init__(self, source: Indexed, start: int, stop: int) -> None:
+        self._source = source
+        self._start = start
+        self._stop = stop
+
+    def __len__(self) -> int:
+        return self._stop - self._start
+
+    def row(self, position: int) -> Any:
+        return self._source.row(self._start + position)
+
+    def read(self, rows: Rows) -> Chunk:
+        return self._source.read(self._start + rows)
+
+    def order(self, seed: int, start: int, stop: int) -> Order:
+        return self._source.order(seed, self._start + start, self._start + stop)
+
+    def __repr__(self) -> str:
+        return f"{self._source!r}[{self._start}:{self._stop}]"

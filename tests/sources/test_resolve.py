@@ -1,0 +1,172 @@
+"""Sources that are not files, and what is no source at all."""
+
+import asyncio
+import subprocess
+import sys
+import threading
+from contextlib import aclosing
+
+import numpy as np
+import pytest
+import torch
+
+import tqasync
+from tests.sources.reading import column, numbered, passed, plain, stored, write_jsonl
+from tqasync.sources import as_source
+
+
+class Squares(torch.utils.data.Dataset):
+    def __len__(self):
+        return 3
+
+    def __getitem__(self, n):
+        return {"n": torch.tensor(n * n)}
+
+
+class Counting(torch.utils.data.IterableDataset):
+    def __len__(self):
+        return 5
+
+    def __iter__(self):
+        return iter(numbered(5))
+
+
+def reusing_one_dict():
+    row = {}
+    for row["n"] in range(5):
+        yield row
+
+
+async def arriving(count=5):
+    for row in numbered(count):
+        yield row
+
+
+async def test_a_list_decides_its_fields_by_all_its_rows(tq):
+    rows = [{"x": 1, "xs": [], "maybe": 1}] * 1100 + [{"xs": [2], "maybe": None, "x": 0.5}]
+    batch = await stored(tq, rows, size=600)
+    assert [plain(batch[-2:][name]) for name in rows[0]] == [[1, 0.5], [[], [2]], [1, None]]
+
+
+def test_a_map_style_dataset_is_indexed():
+    assert column(Squares()) == [0, 1, 4]
+
+
+@pytest.mark.parametrize("size", [*range(1, 20), 1000, 4097])
+def test_a_shuffle_gives_each_row_once(size):
+    assert sorted(column(as_source(numbered(size)).shuffled(size), size=999)) == list(range(size))
+
+
+def test_a_shuffle_depends_on_its_seed_alone_and_favours_no_place():
+    source = as_source(numbered(6))
+    assert column(source.shuffled(0)) == [2, 3, 4, 0, 5, 1]
+    orders = np.array([column(source.shuffled(seed)) for seed in range(600)])
+    times = [np.bincount(place) for place in orders.T]
+    assert 60 < np.min(times) <= np.max(times) < 140
+
+
+@pytest.mark.parametrize(
+    ("make", "repeatable"), [(Counting, True), (reusing_one_dict, False), (arriving, False)]
+)
+async def test_iterables_come_in_chunks(make, repeatable):
+    source = as_source(make())
+    assert [chunk.columns["n"] for chunk in await passed(source, 2)] == [[0, 1], [2, 3], [4]]
+    assert source.repeatable is repeatable
+
+
+async def test_an_iterable_is_shuffled_within_a_window():
+    async def order(rows, seed, size):
+        found = await passed(as_source(rows).shuffled(seed), size)
+        return [n for chunk in found for n in chunk.columns["n"]]
+
+    rows = await order(iter(numbered(3000)), 1, 64)
+    assert sorted(rows) == list(range(3000))
+    assert all(n <= place + 1024 for place, n in enumerate(rows))
+    assert rows == await order(arriving(3000), 1, 7) != await order(arriving(3000), 2, 7)
+
+
+async def test_a_source_that_blocks_holds_up_neither_the_loop_nor_a_cancellation():
+    loop, asked, answer, closed = (
+        asyncio.get_running_loop(),
+        asyncio.Event(),
+        threading.Event(),
+        threading.Event(),
+    )
+
+    def slow():
+        try:
+            loop.call_soon_threadsafe(asked.set)
+            answer.wait()
+            yield {"n": 0}
+        finally:
+            closed.set()
+
+    reading = asyncio.create_task(passed(slow(), 1))
+    await asked.wait()
+    reading.cancel()
+    await asyncio.wait([reading])
+    answer.set()
+    assert await asyncio.to_thread(closed.wait, 60)
+
+
+async def test_a_generator_that_is_left_is_closed_on_the_thread_that_ran_it():
+    threads = []
+
+    def rows():
+        try:
+            threads.append(threading.get_ident())
+            yield from numbered(9)
+        finally:
+            threads.append(threading.get_ident())
+
+    async with aclosing(as_source(rows()).chunks(2)) as stream:
+        await anext(stream)
+    assert threads[0] == threads[1] != threading.get_ident()
+
+
+async def test_a_source_that_exits_does_not_stop_the_loop():
+    with pytest.raises(RuntimeError, match=r"SystemExit\(3\)"):
+        await passed(map(sys.exit, [3]), 1)
+
+
+@pytest.mark.parametrize(
+    ("row", "message"), [({"m": 1}, r"has the keys \['m'\].*\['n'\]"), ((1,), "is a tuple")]
+)
+async def test_a_row_that_does_not_fit_is_named(row, message):
+    rows = [*numbered(2), row]
+    with pytest.raises(tqasync.SchemaError, match=f"row 2 of the list {message}"):
+        column(rows, size=1)
+    with pytest.raises(tqasync.SchemaError, match=f"row 2 of the list_iterator {message}"):
+        await passed(iter(rows), 1)
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        ("*.parquet", r"\*\.parquet: No file matches"),
+        ("missing.jsonl", r"missing\.jsonl: No such file"),
+        ("rows.txt", r"rows\.txt does not tell its format.*sources\.jsonl"),
+        (["a.jsonl", "b.parq"], r"a\.jsonl and .*b\.parq differ in their format"),
+        (".", "is a folder"),
+        ("nothing://user:secret@a.jsonl", r"cannot open nothing://user:\*\*\*@a\.jsonl"),
+        ({"n": [1]}, r"a dict is not a source.*'n'"),
+        (arriving, "call it"),
+        (None, "a NoneType is not a source"),
+    ],
+)
+def test_what_is_no_source_is_refused_by_name(tmp_path, monkeypatch, source, message):
+    monkeypatch.chdir(tmp_path)
+    for name in ("rows.txt", "a.jsonl", "b.parq"):
+        (tmp_path / name).touch()
+    with pytest.raises(tqasync.ConfigError, match=message):
+        as_source(source)
+
+
+def test_reading_a_file_imports_no_heavy_library(tmp_path):
+    path = write_jsonl(tmp_path / "a.jsonl", numbered(2))
+    program = (
+        "import sys, tqasync; print(tqasync.Blend(sys.argv[1:])[1], "
+        "{'torch', 'pyarrow', 'datasets', 'ray'} & set(sys.modules))"
+    )
+    output = subprocess.check_output([sys.executable, "-c", program, path], text=True)
+    assert output == "{'n': 1} set()\n"

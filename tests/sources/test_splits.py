@@ -1,0 +1,44 @@
+import pytest
+
+import tqasync
+from tests.sources.reading import column, numbered, write_megatron
+
+
+@pytest.mark.parametrize(
+    ("rows", "shares", "sizes"),
+    [
+        (1000, "98,1,1", [980, 10, 10]),
+        (250, "98,1,1", [245, 3, 2]),
+        (250, " 0.98, 0.01, 0.01 ", [245, 3, 2]),
+        (10, "8/0/2", [8, None, 2]),
+        (10, "9,1", [9, 1, None]),
+        (10, [0, 1], [None, 10, None]),
+    ],
+)
+def test_parts_are_cut_at_the_rounded_shares(rows, shares, sizes):
+    parts = tqasync.split(numbered(rows), shares)
+    assert [part and len(part) for part in (parts.train, parts.valid, parts.test)] == sizes
+    assert [n for part in parts if part for n in column(part)] == list(range(rows))
+
+
+def test_a_part_has_its_own_indices(tmp_path):
+    prefix = write_megatron(tmp_path / "a", [[[n]] for n in range(250)])
+    valid = tqasync.split(prefix, "98,1,1").valid
+    assert [valid[t]["tokens"].tolist() for t in (0, -1)] == [[245], [247]]
+    with pytest.raises(IndexError):
+        valid[3]
+
+
+@pytest.mark.parametrize(
+    ("shares", "message"),
+    [
+        ("98,1,1", "the valid share of '98,1,1' comes out empty.* only 10 rows"),
+        ("9,-1,2", "negative"),
+        ("9,,1", "must be finite numbers"),
+        ("0,0,0", "all zero"),
+        ("1,1,1,1", "three shares at most"),
+    ],
+)
+def test_shares_that_cannot_be_met_are_refused(shares, message):
+    with pytest.raises(tqasync.ConfigError, match=message):
+        tqasync.split(numbered(10), shares)

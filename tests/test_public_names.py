@@ -63,6 +63,19 @@ SIGNATURES = {
         "max_steps=None, max_wait=None, timeout=None, pad=None, device=None, pin_memory=False, "
         "max_unacked=None, max_deliveries=None, balance=None, max_tokens=None, totals=None)"
     ),
+    "Queue.feed": (
+        "(partition, source, *, tasks=None, batch_size=64, transform=None, "
+        "workers=Collocated(concurrency=1), epochs=1, shuffle=False, seed=0, ordered=True, "
+        "key=None, timeout=None, max_restarts=3)"
+    ),
+    "Collocated": "(concurrency=1)",
+    "Processes": "(num_workers, *, concurrency=4, devices=None, buffer_size=None)",
+    "Remote": "(num_workers, *, concurrency=4, devices=None, buffer_size=None, nodes=None)",
+    "DatasetManager": (
+        "(tq, datasets, config=None, world_size=1, *, worker_node_ids=None, key=None)"
+    ),
+    "DatasetManager.get_dataset_shard": "(name, rank, **stream_arguments)",
+    "DataConfig": "(datasets_to_split='all', execution_options=None, enable_shard_locality=True)",
     "Queue.ack": "(meta)",
     "Queue.release": "(meta)",
     "Queue.find": "(partition, *, keys=None, where=None, fields=None)",
@@ -83,6 +96,8 @@ def test_the_package_exports_exactly_these_names():
     names = {"open", "connect", "stream", "sync", "Queue", "Stream", "BatchMeta", "Rank", "Status"}
     names |= {"StreamingDataset", "StreamingDataLoader", "Storage", "Sampler", "Error", *ERRORS}
     names |= {"Group"}
+    names |= {"Feed", "Collocated", "Processes", "Remote"}
+    names |= {"DatasetManager", "DataConfig", "ExecutionOptions", "Shard"}
     names |= {"Blend", "split", "is_shared_path", "sources"}
     assert set(tqasync.__all__) == public(tqasync) == names
     assert all(getattr(tqasync, name).__doc__ for name in names)

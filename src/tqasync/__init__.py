@@ -28,6 +28,11 @@ if TYPE_CHECKING:
     from tqasync.client.loader import StreamingDataLoader, StreamingDataset
     from tqasync.client.queue import Queue
     from tqasync.client.stream import Stream
+    from tqasync.feeds.config import DataConfig, ExecutionOptions
+    from tqasync.feeds.feed import Feed
+    from tqasync.feeds.manager import DatasetManager
+    from tqasync.feeds.placements import Collocated, Processes, Remote
+    from tqasync.feeds.shard import Shard
     from tqasync.meta import BatchMeta
     from tqasync.protocols import Sampler, Storage
     from tqasync.rank import Rank
@@ -39,20 +44,28 @@ if TYPE_CHECKING:
 __all__ = [
     "BatchMeta",
     "Blend",
+    "Collocated",
     "ConfigError",
+    "DataConfig",
     "DataLost",
+    "DatasetManager",
     "Disconnected",
     "Error",
+    "ExecutionOptions",
+    "Feed",
     "Full",
     "Group",
     "LeaseLost",
     "NotFound",
+    "Processes",
     "ProducerFailed",
     "Queue",
     "Rank",
+    "Remote",
     "Sampler",
     "SchemaError",
     "Sealed",
+    "Shard",
     "Status",
     "Storage",
     "Stream",
@@ -72,10 +85,18 @@ __all__ = [
 _HOMES = {
     "BatchMeta": "meta",
     "Blend": "sources.blend",
+    "Collocated": "feeds.placements",
+    "DataConfig": "feeds.config",
+    "DatasetManager": "feeds.manager",
+    "ExecutionOptions": "feeds.config",
+    "Feed": "feeds.feed",
     "Group": "client.group",
+    "Processes": "feeds.placements",
     "Queue": "client.queue",
     "Rank": "rank",
+    "Remote": "feeds.placements",
     "Sampler": "protocols",
+    "Shard": "feeds.shard",
     "Status": "status",
     "Storage": "protocols",
     "Stream": "client.stream",

@@ -6,9 +6,11 @@ from typing import Any
 
 from tqasync.client import entry
 from tqasync.client.blocking import Group, Queue, Stream
+from tqasync.feeds.blocking import Feed
+from tqasync.feeds.blocking_manager import DatasetManager
 from tqasync.protocols import SamplerFactory
 
-__all__ = ["Group", "Queue", "Stream", "connect", "open"]
+__all__ = ["DatasetManager", "Feed", "Group", "Queue", "Stream", "connect", "open"]
 
 
 def open(

@@ -16,6 +16,9 @@ from tqasync.client import queue, stream
 from tqasync.client.client import Client, is_failure
 from tqasync.client.consumer import Fetch
 from tqasync.client.options import Options, built_by
+from tqasync.feeds.blocking import Feed
+from tqasync.feeds.feed import Feed as AsyncFeed
+from tqasync.feeds.feed import FeedOptions
 from tqasync.meta import BatchMeta
 
 P = ParamSpec("P")
@@ -80,6 +83,11 @@ class Queue:
         """As `tqasync.Queue.stream`, for `for` and `with`."""
         return Stream(self, options)
 
+    @built_by(FeedOptions)
+    def feed(self, options: FeedOptions) -> Feed:
+        """As `tqasync.Queue.feed`, for `with`."""
+        return Feed(self, AsyncFeed(self._async._client, self._async._address, options))
+
     def group(
         self,
         partition: str,
@@ -141,10 +149,16 @@ class Group:
 class Stream:
     """`tqasync.Stream` without `await`. It keeps its queue open, and prefetches between calls."""
 
-    def __init__(self, owner: Queue, options: Options, fetch: Fetch | None = None) -> None:
+    def __init__(
+        self,
+        owner: Queue,
+        options: Options,
+        fetch: Fetch | None = None,
+        locate: stream.Locate | None = None,
+    ) -> None:
         self._owner = owner
         self._thread = owner._thread
-        self._async = stream.Stream(owner._async._client, options, fetch)
+        self._async = stream.Stream(owner._async._client, options, fetch, locate)
         # The loop's thread may hold on to the async stream for a moment longer than this one lives.
         weakref.finalize(self, self._async._abandon).atexit = False
 

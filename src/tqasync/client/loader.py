@@ -13,6 +13,7 @@ from torch.utils.data import IterableDataset, get_worker_info
 
 from tqasync import checks
 from tqasync.client import blocking
+from tqasync.client.client import Client
 from tqasync.client.device import Placement
 from tqasync.client.entry import connect, split_arguments
 from tqasync.client.options import Options
@@ -52,11 +53,14 @@ class StreamingDataset(IterableDataset[tuple[Any, BatchMeta]]):
                 "a DataLoader's workers would ack batches that they have only prefetched: "
                 "use tqasync.StreamingDataLoader(dataset, num_workers=...) instead"
             )
-        return _Pass(self._settings, self._options, self._transform, None)
+        return _Pass(self, self._options, self._transform, None)
 
     def set_epoch(self, epoch: int) -> None:
         """Make the next iteration this pass over the rows."""
         self._options = replace(self._options, epoch=epoch)
+
+    async def _locate(self, client: Client, options: Options) -> Options:
+        return options
 
 
 class StreamingDataLoader:
@@ -120,7 +124,7 @@ class StreamingDataLoader:
         )
         workers = self._hire()
         transform = None if workers else self._setup.transform
-        current = _Pass(self.dataset._settings, options, transform, workers, self._tenure)
+        current = _Pass(self.dataset, options, transform, workers, self._tenure)
         self._current = (lambda: current) if self._entered else weakref.ref(current)
         if options.ack == "manual":
             current.at_end = self._keep
@@ -192,7 +196,7 @@ class _Pass:
 
     def __init__(
         self,
-        settings: dict[str, Any],
+        dataset: StreamingDataset,
         options: Options,
         transform: Transform | None,
         workers: Workers | None,
@@ -210,9 +214,10 @@ class _Pass:
         self._finalizer = weakref.finalize(self, opened.close)
         if workers and not tenure:
             opened.callback(workers.close)
-        queue = blocking.Queue(connect(**settings).start)
+        queue = blocking.Queue(connect(**dataset._settings).start)
         opened.callback(queue._finalizer)
-        self.stream = blocking.Stream(queue, options, workers.fetch if workers else None)
+        fetch = workers.fetch if workers else None
+        self.stream = blocking.Stream(queue, options, fetch, dataset._locate)
         opened.callback(self.stream._async._abandon)  # before the queue's closing could ack for it
 
     def __iter__(self) -> Self:

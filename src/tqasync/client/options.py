@@ -18,6 +18,7 @@ from tqasync.rank import Rank
 from tqasync.schema import FieldKey, field_name, is_within, show_field
 
 P = ParamSpec("P")
+Built = TypeVar("Built")
 Owner = TypeVar("Owner")
 Result = TypeVar("Result")
 
@@ -144,12 +145,12 @@ def fillers(pad: Mapping[FieldKey, Any] | None, fields: Sequence[str]) -> dict[s
 
 
 def built_by(
-    build: Callable[P, Options],
-) -> Callable[[Callable[[Owner, Options], Result]], Callable[Concatenate[Owner, P], Result]]:
-    """Give a method that takes `Options` their arguments instead, for readers and checkers too."""
+    build: Callable[P, Built],
+) -> Callable[[Callable[[Owner, Built], Result]], Callable[Concatenate[Owner, P], Result]]:
+    """Give a method that takes options their arguments instead, for readers and checkers too."""
 
     def decorate(
-        method: Callable[[Owner, Options], Result],
+        method: Callable[[Owner, Built], Result],
     ) -> Callable[Concatenate[Owner, P], Result]:
         @wraps(method)
         def spread(self: Owner, /, *args: P.args, **kwargs: P.kwargs) -> Result:

@@ -18,6 +18,7 @@ from tqasync.codec.table import Data
 from tqasync.codec.tags import plain
 from tqasync.codec.tensors import declared_name
 from tqasync.errors import ConfigError
+from tqasync.feeds.feed import Feed, FeedOptions
 from tqasync.meta import BatchMeta
 from tqasync.schema import Declaration, FieldKey, field_name
 from tqasync.sizes import parse_size
@@ -187,6 +188,15 @@ class Queue:
         Consumers without a `rank` compete for rows. docs/interface.md describes every argument.
         """
         return Stream(self._client, options)
+
+    @built_by(FeedOptions)
+    def feed(self, options: FeedOptions) -> Feed:
+        """Fill a partition from a source, and seal it: `async with tq.feed(...) as feed`.
+
+        Workers read `batch_size` rows at a time, pass them through `transform` and put them, as
+        far as the consumers' pace allows. docs/feeds.md describes every argument.
+        """
+        return Feed(self._client, self._address, options)
 
     async def ack(self, meta: BatchMeta) -> None:
         """Be done with these streamed rows. Acking twice is harmless."""

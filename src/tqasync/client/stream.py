@@ -5,7 +5,7 @@ import weakref
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from types import TracebackType
-from typing import Self
+from typing import Self, TypeAlias
 
 from tensordict import TensorDict
 
@@ -15,6 +15,9 @@ from tqasync.client.device import Placement
 from tqasync.client.options import Options
 from tqasync.errors import ConfigError, Error, LeaseLost
 from tqasync.meta import BatchMeta
+
+Locate: TypeAlias = Callable[[Client, Options], Awaitable[Options]]
+"""Completes a stream's options once it is connected: a shard learns its partition only then."""
 
 
 class Stream:
@@ -30,10 +33,12 @@ class Stream:
         source: Client | Callable[[], Awaitable[Client]],
         options: Options,
         fetch: Fetch | None = None,
+        locate: Locate | None = None,
     ) -> None:
         self._source = source
         self._options = options
         self._fetch = fetch
+        self._locate = locate
         self._placement = Placement(options.device, options.pin_memory)
         self._turn = asyncio.Lock()
         self._client: Client | None = None
@@ -115,11 +120,14 @@ class Stream:
             self._client = source if isinstance(source, Client) else await source()
             if self._owns_client:
                 self._client.close_with_the_loop()
+                weakref.finalize(self, self._client.close_soon).atexit = False
         return self._client
 
     async def _attach(self) -> Consumer:
         if self._consumer is None:
             client = await self._connect()
+            if self._locate:
+                self._options = await self._locate(client, self._options)
             self._consumer = Consumer(client, self._options, self._placement, self._fetch)
             owned = client if self._owns_client else None
             weakref.finalize(self, _drop, self._consumer, owned).atexit = False

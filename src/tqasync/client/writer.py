@@ -43,6 +43,7 @@ class Change:
     timeout: float | None = None
     grouping: wire.Grouping | None = None
     version: int | None = None
+    turn: wire.Turn | None = None
     origin: wire.TaskKey | None = None
 
 
@@ -141,6 +142,7 @@ class Writer:
             change.consumes,
             change.grouping,
             change.version,
+            change.turn,
             change.origin,
         )
         if nbytes <= _SMALL and self._unreserved + nbytes <= _UNRESERVED:

@@ -77,6 +77,13 @@ class Admission:
             )
         return True
 
+    def fits(self, partition: Partition, nbytes: int) -> bool:
+        return self._short_of(partition, nbytes, times=1) is None
+
+    def is_starved(self, partition: Partition) -> bool:
+        """Whether every task that could free rows of this partition needs more rows first."""
+        return all(dealer and dealer.is_starved for dealer in self._owing(partition))
+
     # Waiting
 
     def must_queue(self, intent: wire.Intent) -> bool:

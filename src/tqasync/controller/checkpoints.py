@@ -174,7 +174,9 @@ def _without_clients(saved: Snapshot) -> Snapshot:
         tasks = [replace(task, attendees=[], closed=set()) for task in partition.tasks]
         return replace(partition, tasks=tasks)
 
-    partitions = list(map(deserted, saved.partitions))
+    # A pass belongs to its ranks, and is fed anew.
+    partitions = [deserted(it) for it in saved.partitions if it.name not in saved.feeding.passes]
+    saved = replace(saved, feeding=saved.feeding.without_clients())
     return replace(saved, partitions=partitions, sessions={}, kept_for={}, garbage=[], lineage=0)
 
 

@@ -174,6 +174,8 @@ def _absent(lane: Lane, roster: Roster) -> list[str]:
 def _of_seal(partition: Partition) -> str:
     if partition.sealed:
         return f"{partition} is sealed"
+    if partition.supply:
+        return partition.supply()
     if producers := partition.schema.declared.producers:
         return f"{len(partition.sealed_by)} of {producers} producers have sealed {partition}"
     return f"{partition} is not sealed"

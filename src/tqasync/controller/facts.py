@@ -11,6 +11,7 @@ from typing import Literal, TypeAlias
 
 from msgspec import Struct
 
+from tqasync.controller import feeding
 from tqasync.controller.groups import Entrant
 from tqasync.controller.table import Mask
 from tqasync.protocols import Ids, Request
@@ -111,6 +112,10 @@ class Sealed(PartitionFact, frozen=True):
     producer: str | None
     error: str | None
     final: bool
+
+
+class Unsealed(PartitionFact, frozen=True):
+    """A feed goes on whose owner had left it, which had failed the partition."""
 
 
 class Deleted(PartitionFact, frozen=True):
@@ -291,4 +296,5 @@ Fact: TypeAlias = (
     | Declared | Written | Cleared | Sealed | Deleted | Entered | Exited | GroupDropped | Versioned
     | Planned | Formed | Started | Repeated | Acked | Spent | Voided | Bounced
     | Finished | Returned | Retired | Dropped
+    | Unsealed | feeding.AnyFact
 )  # fmt: skip

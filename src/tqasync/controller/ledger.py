@@ -4,7 +4,7 @@ from typing import assert_never
 
 from msgspec.structs import replace
 
-from tqasync.controller import facts
+from tqasync.controller import facts, feeding
 from tqasync.controller.attendance import Attendee
 from tqasync.controller.blobs import Blobs, Usage
 from tqasync.controller.partition import Partition
@@ -20,6 +20,7 @@ class Ledger:
         self.partitions: dict[str, Partition] = {}
         self.blobs = Blobs()
         self.usage = Usage()
+        self.feeding = feeding.Feeding()
         self.next_row = 0
         self.next_step = 0
         self.revision = 0
@@ -66,6 +67,11 @@ class Ledger:
         if isinstance(fact, facts.SessionFact):
             self._apply_to_sessions(fact)
             return
+        if isinstance(fact, feeding.Fact):
+            self.feeding.apply(fact)
+            if isinstance(fact, feeding.FeedOpened | feeding.FeedEnded):
+                self.stirred[fact.partition] = None
+            return
         self.stirred[fact.partition] = None
         if fact.partition not in self.partitions:
             name, usage = fact.partition, Usage(self.usage)
@@ -91,6 +97,8 @@ class Ledger:
                 partition.error = partition.error or fact.error
                 if fact.final:
                     partition.spoil(partition.groups.filling)
+            case facts.Unsealed():
+                partition.sealed, partition.error = False, None
             case facts.Entered():
                 partition.groups.create(fact.key, None).entrant = fact.entrant
             case facts.Exited():
@@ -113,6 +121,7 @@ class Ledger:
                         self.blobs.unpin(step.cells)
                 partition.remove(partition.table.live())
                 self.last_group = max(self.last_group, partition.groups.last_id)
+                self.feeding.forget(fact.partition)
                 del self.partitions[fact.partition]
             case _:
                 assert_never(fact)

@@ -35,6 +35,7 @@ def load(ledger: Ledger, saved: snapshot.Snapshot) -> None:
         if it.name not in ledger.partitions:
             ledger.apply(facts.Declared(it.name, Declaration()))
         _partition(ledger.partitions[it.name], it)
+    ledger.feeding.adopt(saved.feeding, [it.name for it in saved.partitions])
 
 
 def _partition(partition: Partition, saved: snapshot.SavedPartition) -> None:

@@ -1,6 +1,6 @@
 """What the ledger remembers of one partition, and how writes and removals change it."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import reduce
 
 import numpy as np
@@ -39,6 +39,7 @@ class Partition:
         self.sealed = False
         self.sealed_by: set[str] = set()
         self.error: str | None = None
+        self.supply: Callable[[], str] | None = None  # says what its feeds are waiting for
 
     def __str__(self) -> str:
         return f"partition {self.name!r}"

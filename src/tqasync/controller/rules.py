@@ -16,12 +16,15 @@ from tqasync.controller.admission import Admission
 from tqasync.controller.attendance import Attendee
 from tqasync.controller.checkpoints import Checkpoints
 from tqasync.controller.consumers import Consumers, producer_failed
+from tqasync.controller.feeds import Feeds
 from tqasync.controller.ledger import Ledger
 from tqasync.controller.monitor import Monitor
+from tqasync.controller.passes import Passes
 from tqasync.controller.rehearsal import Rehearsal
 from tqasync.controller.rollouts import Rollouts
 from tqasync.controller.sessions import Clock, Session
 from tqasync.controller.snapshot import Snapshot
+from tqasync.controller.turnstile import Turnstile
 from tqasync.controller.vetting import Door
 from tqasync.controller.writes import Writes
 from tqasync.errors import Error, NotFound
@@ -59,7 +62,8 @@ class Controller:
         self._warn_after = warn_after
         self._consumers = Consumers(self.ledger, find_sampler)
         self._admission = Admission(self.ledger, self._consumers, capacity)
-        self._writes = Writes(self.ledger, self._consumers, self._admission)
+        turnstile = Turnstile(self.ledger, self._consumers, self._admission)
+        self._writes = Writes(self.ledger, self._consumers, self._admission, turnstile)
         self._rollouts = Rollouts(self.ledger, self._consumers, self._admission)
         self._door = Door(self.ledger, self._consumers)
         self._checkpoints = Checkpoints(self.ledger, self._consumers, self._admission)
@@ -67,6 +71,10 @@ class Controller:
             self.ledger, self.clock, self._consumers, self._admission, self._rollouts
         )
         self._sessions: dict[str, Session] = {}
+        self._feeds = Feeds(
+            self.ledger, self._sessions, self._consumers, self._admission, turnstile
+        )
+        self._passes = Passes(self.ledger, self._sessions, self._consumers, self._feeds)
         self._outbox: list[tuple[str, wire.Message]] = []
         self._departed: list[str] = []
 
@@ -120,7 +128,7 @@ class Controller:
             else:
                 ledger.apply(fact)
         ledger.facts.clear()
-        self._sessions = {id: self._session(id, it) for id, it in ledger.sessions.items()}
+        self._sessions |= {id: self._session(id, it) for id, it in ledger.sessions.items()}
 
         def session_of(it: Attendee) -> Session:
             return self._sessions.get(it.session) or self._session(it.session, it.process)
@@ -198,10 +206,13 @@ class Controller:
                 name = next(iter(stirred))
                 if partition := self.ledger.partitions.get(name):
                     self._consumers.advance(partition)
+                    self._feeds.notice(partition)
                 self.monitor.observe(name)
                 del stirred[name]
             self._admission.advance()
             self._rollouts.advance()
+            self._feeds.advance()
+            self._passes.advance()
             if not stirred:
                 self.monitor.observe_producers()
                 self._checkpoints.advance()
@@ -225,6 +236,15 @@ class Controller:
                 return None
             case wire.WaitVersion():
                 self._rollouts.wait_version(session, message)
+                return None
+            case wire.WaitFeed():
+                self._feeds.wait(session, message)
+                return None
+            case wire.WatchOrders():
+                self._passes.watch(session, message)
+                return None
+            case wire.BeginPass():
+                self._passes.begin(session, message)
                 return None
             case wire.Ack():
                 consumers.ack(message.task, message.stream, message.steps)
@@ -255,6 +275,12 @@ class Controller:
                 return self._locate(session, message)
             case wire.Report():
                 return wire.Reported(message.id, self._status())
+            case wire.OpenFeed():
+                return self._feeds.open(session, message)
+            case wire.OpenShelf():
+                return self._passes.open_shelf(session, message)
+            case wire.EndFeed():
+                self._feeds.end(message)
             case wire.Settle():
                 consumers.settle(message)
             case wire.Exit():
@@ -338,5 +364,7 @@ class Controller:
         self._consumers.part_with(session, lost)
         for request in list(session.holds):
             session.let_go(request)
+        self._feeds.part_with(session, lost)
+        self._passes.part_with(session)
         self.ledger.apply(facts.Departed(session.id, tidy))
         self._departed.append(session.id)

@@ -6,9 +6,10 @@ This is a stored format, as facts are: give every new attribute a default, and r
 
 from typing import Any, Self
 
-from msgspec import Struct
+from msgspec import Struct, field
 from numpy.typing import NDArray
 
+from tqasync.controller.feeding import Feeding
 from tqasync.controller.groups import Group
 from tqasync.controller.table import Mask
 from tqasync.protocols import Ids
@@ -137,6 +138,7 @@ class Snapshot(Saved, frozen=True):
     sessions: dict[str, str] = {}
     kept_for: dict[str, str] = {}
     garbage: list[str] = []
+    feeding: Feeding = field(default_factory=Feeding)
 
     @property
     def extents(self) -> list[int]:

@@ -15,6 +15,7 @@ from tqasync.controller.consumers import Consumers
 from tqasync.controller.ledger import Ledger
 from tqasync.controller.partition import Partition, merge_tags
 from tqasync.controller.sessions import Session
+from tqasync.controller.turnstile import Batch, Turnstile
 from tqasync.controller.vetting.values import oversized_tags
 from tqasync.errors import ConfigError, Error, NotFound, SchemaError, Sealed
 from tqasync.limits import Limits
@@ -32,10 +33,13 @@ class _Reservation(NamedTuple):
 
 
 class Writes:
-    def __init__(self, ledger: Ledger, consumers: Consumers, admission: Admission) -> None:
+    def __init__(
+        self, ledger: Ledger, consumers: Consumers, admission: Admission, turnstile: Turnstile
+    ) -> None:
         self._ledger = ledger
         self._consumers = consumers
         self._admission = admission
+        self._turnstile = turnstile
 
     def request(self, session: Session, request: wire.Reserve | wire.Write) -> None:
         intent, reserved = request.intent, False
@@ -44,11 +48,18 @@ class Writes:
                 for blob in request.blobs:
                     if blob.shared and blob.name not in self._ledger.blobs.kept_for:
                         self._ledger.apply(facts.Shared(session.id, blob.name))
-                if request.reservation is not None:
-                    room = session.holds.get(request.reservation)
-                    if isinstance(room, _Reservation):
-                        reserved = room.nbytes >= intent.nbytes
-                        session.let_go(request.reservation)
+            if intent.turn:
+                again, drop = (
+                    partial(self.request, session, request),
+                    partial(self._discard, request),
+                )
+                if self._turnstile.holds_back(Batch(session, request, intent.turn, again, drop)):
+                    return
+            if isinstance(request, wire.Write) and request.reservation is not None:
+                room = session.holds.get(request.reservation)
+                if isinstance(room, _Reservation):
+                    reserved = room.nbytes >= intent.nbytes
+                    session.let_go(request.reservation)
             if intent.ids is not None and intent.partition not in self._ledger.partitions:
                 self._discard(request)  # updating cleared rows does nothing
                 session.send(wire.Written(request.id, 0))
@@ -74,6 +85,10 @@ class Writes:
         overtaking: bool = False,
     ) -> bool:
         intent, schema = request.intent, partition.schema
+        if intent.turn and self._turnstile.is_repeat(partition.name, intent.turn):
+            self._discard(request)
+            session.send(wire.Written(request.id, 0))
+            return True
         if self._is_on_a_dead_unit(request) or (
             intent.revision != schema.revision
             and not intent.fields.items() <= schema.fields.items()
@@ -94,7 +109,10 @@ class Writes:
         if intent.grouping is not None:
             _check_groups(partition, intent, ids)
         if not reserved and intent.nbytes:
-            may_wait = adds_rows and not isinstance(intent.grouping, int)
+            urgent = intent.turn and self._turnstile.is_urgent(
+                partition, intent.turn, intent.nbytes
+            )
+            may_wait = adds_rows and not isinstance(intent.grouping, int) and not urgent
             if not self._admission.has_room(partition, intent, adds_rows=may_wait):
                 return False
             if overtaking and may_wait:
@@ -122,6 +140,8 @@ class Writes:
                     intent.keys, write.tags, intent.grouping, intent.version,
                 )
             )  # fmt: skip
+        if intent.turn:
+            self._turnstile.passed(partition, intent.turn)
         labels = None
         if ids is not None and intent.keys:
             given = np.where(ids == facts.NEW, first + (ids == facts.NEW).cumsum() - 1, ids)

@@ -9,6 +9,7 @@ from typing import TypeAlias
 from tqasync.wire.checkpoints import *
 from tqasync.wire.decoding import decode as decode
 from tqasync.wire.decoding import decode_as as decode_as
+from tqasync.wire.feeds import *
 from tqasync.wire.parts import *
 from tqasync.wire.reports import *
 from tqasync.wire.rollouts import *
@@ -21,6 +22,7 @@ ToController: TypeAlias = (
     | Declare | Describe | Reserve | Write | Discard | Find | Locate | Clear | Seal | Delete
     | Enter | Exit | DropGroup | SetVersion | WaitVersion
     | Join | Next | Ack | Settle | Leave
+    | OpenFeed | EndFeed | WaitFeed | OpenShelf | WatchOrders | BeginPass
     | Freeze | Thaw | Restore
     | Report
 )  # fmt: skip
@@ -30,6 +32,7 @@ ToClient: TypeAlias = (
     | Described | Reserved | Written | Found | Located
     | Admitted | Version
     | Offer | Revoke | Begin | End | Evict
+    | FeedOpened | ShelfOpened | Orders | PassBegun
     | Frozen | Restored
     | Reported
 )  # fmt: skip

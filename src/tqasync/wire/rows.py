@@ -16,6 +16,13 @@ from tqasync.wire.parts import (
 )
 
 
+class Turn(Part, frozen=True):
+    """A batch's number, in one run of a feed."""
+
+    run: str
+    number: int
+
+
 class Intent(Part, frozen=True):
     """What a write is about to do: enough to check it and to find room for it."""
 
@@ -29,6 +36,7 @@ class Intent(Part, frozen=True):
     consumes: Claim | None = None
     grouping: Grouping | None = None
     version: int | None = None  # None: the partition's
+    turn: Turn | None = None
     origin: TaskKey | None = None  # the task that streamed the rows of an update
 
 

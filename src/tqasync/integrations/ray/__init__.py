@@ -1,3 +1,5 @@
 """tqasync on a Ray cluster. Needs the `ray` extra."""
 
-__all__: list[str] = []
+from tqasync.integrations.ray.data_config import DataConfig
+
+__all__ = ["DataConfig"]

@@ -1,0 +1,213 @@
+"""What the ledger remembers of feeds, and of the passes of ranks over managed datasets."""
+
+from collections.abc import Iterable
+from typing import Literal, Self, TypeAlias, assert_never
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from tqasync.wire import Dataset, FeedTerms, Position, Seat
+
+State: TypeAlias = Literal["running", "finished", "failed", "left"]
+
+
+class Progress(Struct):
+    """One feed of a partition. Batches before `next` are in, and so are those `ahead`."""
+
+    name: str
+    run: str
+    """Names this attempt at the feed, so that the workers of an earlier one can write nothing."""
+
+    owner: str
+    process: str
+    terms: FeedTerms
+    next: int = 0
+    ahead: set[int] = set()
+    state: State = "running"
+    reason: str = ""
+
+    def has(self, number: int) -> bool:
+        return number < self.next or number in self.ahead
+
+    @property
+    def position(self) -> Position:
+        return Position(self.run, self.next, tuple(sorted(self.ahead)))
+
+
+class Pass(Struct):
+    """One way through a dataset, in a partition of its own. Its seats are those of its task."""
+
+    shelf: str
+    dataset: str
+    epoch: int
+    task: str
+    shares: int
+    replicas: int
+    seated: dict[Seat, str] = {}  # the session in each seat
+    left: set[Seat] = set()
+
+    @property
+    def seats(self) -> int:
+        return self.shares * self.replicas
+
+
+class Shelf(Struct):
+    """The datasets that the managers of one job have in common."""
+
+    key: str
+    datasets: dict[str, Dataset]
+    managers: dict[str, str] = {}  # session -> process
+    callers: set[str] = set()  # the queues that have had a manager here
+    feeders: dict[str, str] = {}  # for each dataset, the manager that fed its last pass
+    next: dict[str, dict[Seat, int]] = {}  # for each dataset, the number of each rank's next pass
+
+
+class Fact(Struct, tag=True, frozen=True, array_like=True):
+    pass
+
+
+class FeedOpened(Fact, frozen=True):
+    partition: str
+    name: str
+    owner: str
+    process: str
+    terms: FeedTerms
+    position: Position
+
+
+class Fed(Fact, frozen=True):
+    """A batch is in. Its rows, if it has any, are in the fact before this one."""
+
+    partition: str
+    name: str
+    number: int
+
+
+class FeedEnded(Fact, frozen=True):
+    partition: str
+    name: str
+    state: State
+    reason: str = ""
+
+
+class ManagerCame(Fact, frozen=True):
+    shelf: str
+    key: str
+    datasets: dict[str, Dataset]
+    manager: str
+    process: str
+    caller: str
+
+
+class ManagerWent(Fact, frozen=True):
+    """A shelf goes with its last manager."""
+
+    shelf: str
+    manager: str
+
+
+class PassOpened(Fact, frozen=True):
+    partition: str
+    shelf: str
+    dataset: str
+    epoch: int
+    task: str
+    shares: int
+    replicas: int
+    feeder: str
+
+
+class PassEntered(Fact, frozen=True):
+    """`rank` is a place in the job, and `seat` one in the pass. They differ if it is not split."""
+
+    partition: str
+    number: int
+    rank: Seat
+    seat: Seat
+    session: str
+
+
+class PassLeft(Fact, frozen=True):
+    partition: str
+    seat: Seat
+
+
+AnyFact: TypeAlias = (
+    FeedOpened | Fed | FeedEnded | ManagerCame | ManagerWent | PassOpened | PassEntered | PassLeft
+)
+
+
+class Feeding(Struct):
+    """All of it is plain data. Feeds and passes go by the name of their partition."""
+
+    feeds: dict[str, dict[str, Progress]] = {}
+    passes: dict[str, Pass] = {}
+    shelves: dict[str, Shelf] = {}
+
+    def find(self, partition: str, run: str) -> Progress | None:
+        for progress in self.feeds.get(partition, {}).values():
+            if progress.run == run:
+                return progress
+        return None
+
+    def forget(self, partition: str) -> None:
+        self.feeds.pop(partition, None)
+        self.passes.pop(partition, None)
+
+    def without_clients(self) -> Self:
+        """For a checkpoint: each feed's position, for whoever opens that feed again."""
+        feeds = {
+            partition: {name: replace(it, run="", owner="") for name, it in feeds.items()}
+            for partition, feeds in self.feeds.items()
+            if partition not in self.passes
+        }
+        return type(self)(feeds)
+
+    def adopt(self, saved: Self, partitions: Iterable[str]) -> None:
+        """These partitions have been replaced by saved ones."""
+        for name in partitions:
+            self.forget(name)
+            if name in saved.feeds:
+                self.feeds[name] = saved.feeds[name]
+        self.passes |= saved.passes
+        self.shelves |= saved.shelves
+
+    def apply(self, fact: AnyFact) -> None:
+        match fact:
+            case Fed():
+                progress = self.feeds[fact.partition][fact.name]
+                progress.ahead.add(fact.number)
+                while progress.next in progress.ahead:
+                    progress.ahead.remove(progress.next)
+                    progress.next += 1
+            case FeedOpened():
+                at = fact.position
+                self.feeds.setdefault(fact.partition, {})[fact.name] = Progress(
+                    fact.name, at.run, fact.owner, fact.process, fact.terms, at.next, set(at.ahead)
+                )
+            case FeedEnded():
+                progress = self.feeds[fact.partition][fact.name]
+                progress.state, progress.reason = fact.state, fact.reason
+            case ManagerCame():
+                shelf = self.shelves.setdefault(fact.shelf, Shelf(fact.key, fact.datasets))
+                shelf.managers[fact.manager] = fact.process
+                shelf.callers.add(fact.caller)
+            case ManagerWent():
+                del self.shelves[fact.shelf].managers[fact.manager]
+                if not self.shelves[fact.shelf].managers:
+                    del self.shelves[fact.shelf]
+            case PassOpened():
+                self.shelves[fact.shelf].feeders[fact.dataset] = fact.feeder
+                self.passes[fact.partition] = Pass(
+                    fact.shelf, fact.dataset, fact.epoch, fact.task, fact.shares, fact.replicas
+                )
+            case PassEntered():
+                it = self.passes[fact.partition]
+                it.seated[fact.seat] = fact.session
+                self.shelves[it.shelf].next.setdefault(it.dataset, {})[fact.rank] = fact.number + 1
+            case PassLeft():
+                it = self.passes[fact.partition]
+                it.seated.pop(fact.seat, None)
+                it.left.add(fact.seat)
+            case _:
+                assert_never(fact)

@@ -1,0 +1,99 @@
+"""The thread and the connection on which feeding goes on.
+
+Its owner may block its own loop: in a training step, a collective or a `StreamingDataLoader`. Were
+feeding to stop then, a rank that waits for a batch could hold up the very rank that feeds it.
+"""
+
+import asyncio
+import weakref
+from collections.abc import Coroutine
+from typing import Any, TypeVar
+
+from anyio import to_thread
+
+from tqasync import wire
+from tqasync.address import Address
+from tqasync.background import LoopThread, Tasks, to_the_end
+from tqasync.client.client import Client
+from tqasync.feeds.placements import Post, Surroundings, Workers
+from tqasync.feeds.pool import Pool
+from tqasync.feeds.recipe import Supply
+
+T = TypeVar("T")
+
+
+class Engine:
+    """The controller takes the end of its session for the owner's leaving."""
+
+    client: Client
+
+    def __init__(self, owner: Client, address: Address) -> None:
+        """It closes with `owner` at the latest. `address` is the one that other hosts can reach."""
+        owner.connection.check()
+        self._owner = owner
+        self._address = address
+        self._home = asyncio.get_running_loop()
+        self._thread = LoopThread("tqasync-feed")
+        self._pools: list[Pool] = []
+        self._closing: asyncio.Task[None] | None = None
+        self._connected = False
+        self.tasks = Tasks()
+        owner.also_close.push_async_callback(_close, weakref.ref(self))
+
+    async def connect(self) -> None:
+        await self.call(self._connect())
+
+    async def call(self, work: Coroutine[Any, Any, T]) -> T:
+        """Run `work` on the engine's thread."""
+        try:
+            future = self._thread.submit(self._track(work))
+        except BaseException:
+            work.close()
+            raise
+        return await asyncio.wrap_future(future)
+
+    async def ask(self, kind: type[wire.Request], *arguments: Any) -> wire.Reply:
+        """On the engine's thread."""
+        connection = self.client.connection
+        return await connection.call(kind(connection.new_id(), *arguments))
+
+    def pool(self, supply: Supply, workers: Workers, posts: list[Post]) -> Pool:
+        pool = Pool(supply, posts, workers.concurrency, self.client, self._address, self._home)
+        self._pools.append(pool)
+        return pool
+
+    async def aclose(self) -> None:
+        if self._closing is None:
+            self._closing = asyncio.create_task(self._close())
+        await to_the_end(self._closing)
+
+    async def _track(self, work: Coroutine[Any, Any, T]) -> T:
+        return await self.tasks.start(work)
+
+    async def _connect(self) -> None:
+        owner = self._owner
+        self.client = await Client.connect(owner.connection.address, owner.settings)
+        self._connected = True
+
+    async def _close(self) -> None:
+        try:
+            await asyncio.wrap_future(self._thread.submit(self._wind_up()))
+        finally:
+            self._thread.stop()
+
+    async def _wind_up(self) -> None:
+        await self.tasks.cancel()
+        try:
+            await asyncio.gather(*[pool.aclose() for pool in self._pools])
+        finally:
+            if self._connected:
+                await self.client.aclose(lost=False)
+
+
+async def posts_of(workers: Workers, surroundings: Surroundings) -> list[Post]:
+    return await to_thread.run_sync(workers.posts, surroundings, abandon_on_cancel=True)
+
+
+async def _close(engine: "weakref.ref[Engine]") -> None:
+    if alive := engine():
+        await alive.aclose()

@@ -1,0 +1,131 @@
+"""A source on its way into a partition."""
+
+import secrets
+from collections.abc import AsyncGenerator, Iterable
+from dataclasses import KW_ONLY, dataclass
+from types import TracebackType
+from typing import Any, Self
+
+from tqasync import checks, wire
+from tqasync.address import Address
+from tqasync.background import to_the_end
+from tqasync.client.client import Client
+from tqasync.errors import ConfigError
+from tqasync.feeds.engine import Engine, posts_of
+from tqasync.feeds.placements import Collocated, Post, Surroundings, Workers, check_workers
+from tqasync.feeds.pool import Pool
+from tqasync.feeds.recipe import Job, Recipe, Supply, Transform, used_up
+
+
+@dataclass(frozen=True)
+class FeedOptions:
+    """See `Queue.feed`."""
+
+    partition: str
+    source: Any
+    _: KW_ONLY
+    tasks: Iterable[str] | None = None
+    batch_size: int = 64
+    transform: Transform | None = None
+    workers: Workers = Collocated()  # noqa: RUF009 - it is frozen
+    epochs: int | None = 1
+    shuffle: bool = False
+    seed: int = 0
+    ordered: bool = True
+    key: str | None = None
+    timeout: float | None = None
+    max_restarts: int = 3
+
+    def __post_init__(self) -> None:
+        tasks = {checks.name("a task", it) for it in checks.several("tasks", self.tasks or ())}
+        vars(self).update(
+            partition=checks.name("partition", self.partition),
+            tasks=sorted(tasks),
+            epochs=checks.whole_or_none("epochs", self.epochs),
+            key=None if self.key is None else checks.name("key", self.key),
+        )
+        check_workers(self.workers)
+        Recipe.of(self)
+
+
+class Feed:
+    """Fills a partition while its `async with` block lasts. Get one from `Queue.feed`.
+
+    Leaving the block stops the workers. If rows were still to come, consumers get those that are
+    in, and then raise `ProducerFailed`.
+    """
+
+    def __init__(self, client: Client, address: Address, options: FeedOptions) -> None:
+        self._client = client
+        self._address = address
+        self._options = options
+        self._engine: Engine | None = None
+        self._name: str | None = None
+        self.partition = options.partition
+        self.rows = 0
+        """How many rows of the source this caller's workers have put."""
+
+        self.total: int | None = None
+        """The rows of all epochs, once the block is entered, if the source has a length."""
+
+    def __repr__(self) -> str:
+        return f"<Feed of partition {self.partition!r}>"
+
+    async def __aenter__(self) -> Self:
+        if self._engine:
+            raise ConfigError(f"{self!r} was entered before: call `feed` again for another")
+        options = self._options
+        supply = await Supply.of(options.source, Recipe.of(options))
+        if options.epochs != 1 and not supply.repeatable:
+            raise used_up(supply.source)
+        if supply.rows is not None and options.epochs is not None:
+            self.total = supply.rows * options.epochs
+        posts = await posts_of(options.workers, Surroundings())
+        self._engine = engine = Engine(self._client, self._address)
+        try:
+            await engine.connect()
+            await engine.call(self._open(engine, supply, posts))
+        except BaseException:
+            await engine.aclose()
+            raise
+        return self
+
+    async def __aexit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        await self.aclose()
+
+    async def aclose(self) -> None:
+        """Stop the workers. Rows that are in stay in the partition."""
+        if self._engine:
+            await self._engine.aclose()
+
+    async def wait(self, timeout: float | None = None) -> None:
+        """Return once every row is in, or raise `ProducerFailed`. Cancelling leaves the feed be."""
+        if self._name is None:
+            raise ConfigError(f"{self!r} has not started: enter it with `async with`")
+        connection, limit = self._client.connection, checks.seconds("timeout", timeout)
+        request = wire.WaitFeed(connection.new_id(), self.partition, self._name, limit)
+        await connection.call(request, limit)
+
+    async def _open(self, engine: Engine, supply: Supply, posts: list[Post]) -> None:
+        options, partition = self._options, self.partition
+        terms = supply.terms(options.workers.buffer, bool(options.ordered), epochs=options.epochs)
+        run, tasks = secrets.token_hex(8), tuple(options.tasks or ())
+        opened = await engine.ask(wire.OpenFeed, partition, options.key, run, terms, tasks)
+        assert isinstance(opened, wire.FeedOpened)
+        self._name = opened.name
+        if opened.position:
+            pool = engine.pool(supply, options.workers, posts)
+            jobs = supply.jobs(partition, 0, options.epochs, opened.position)
+            engine.tasks.start(self._run(pool, run, jobs))
+
+    async def _run(self, pool: Pool, run: str, jobs: AsyncGenerator[Job, None]) -> None:
+        await pool.feed(self.partition, run, jobs, self._count)
+        await to_the_end(pool.aclose())
+
+    def _count(self, job: Job) -> None:
+        self.rows += job.size

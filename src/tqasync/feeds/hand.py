@@ -1,0 +1,158 @@
+"""What a worker does, wherever it runs: read a batch, transform it, and put it."""
+
+import asyncio
+import inspect
+import logging
+import threading
+import traceback
+from dataclasses import dataclass
+from functools import lru_cache, partial
+from typing import Any
+
+import numpy as np
+import torch
+
+from tqasync.address import Address
+from tqasync.client.client import Client
+from tqasync.client.putting import change_of
+from tqasync.client.writer import Change
+from tqasync.codec.tags import encode_tags
+from tqasync.feeds.recipe import Job, Recipe, Transform
+from tqasync.feeds.threads import Threads, on_loop
+from tqasync.settings import Settings
+from tqasync.sources.base import Chunk, Indexed
+
+logger = logging.getLogger(__name__)
+
+
+class Failure(Exception):
+    """A worker's work failed. The text, with its traceback, is what consumers are told."""
+
+    @classmethod
+    def of(cls, what: str, error: BaseException) -> "Failure":
+        if isinstance(error, Failure):
+            return error
+        trace = "".join(traceback.format_exception(error)).rstrip()
+        text = f"{what} failed with {type(error).__name__}: {error}\n\n{trace}"
+        return cls(text.encode(errors="backslashreplace").decode())
+
+
+@dataclass(frozen=True)
+class Brief:
+    """What a worker starts with."""
+
+    id: int
+    device: torch.device
+    concurrency: int
+    recipe: Recipe
+    source: Indexed | None
+    address: Address
+    settings: Settings
+
+
+class Hand:
+    """Up to `concurrency` batches are prepared at once. Any number may wait to be put."""
+
+    def __init__(self, brief: Brief, client: Client, home: asyncio.AbstractEventLoop) -> None:
+        """`home` is the loop on which an async transform runs."""
+        self._brief = brief
+        self._client = client
+        self._home = home
+        self._slots = asyncio.Semaphore(brief.concurrency)
+        self._threads = Threads(brief.concurrency, f"tqasync-feed-{brief.id}")
+        self._reading = threading.Lock()  # a user's dataset may share a file's position
+        self._in_order = lru_cache(4)(partial(_in_order, brief.source))
+        self._transform: Transform | None = brief.recipe.transform
+        self._warned = False
+
+    async def start(self) -> None:
+        brief = self._brief
+        if inspect.isclass(self._transform):
+            build = partial(self._transform, brief.id, brief.device)
+            try:
+                self._transform = await self._threads.run(build)
+            except Exception as error:
+                raise Failure.of(f"building the transform of worker {brief.id}", error) from error
+
+    async def do(self, job: Job) -> None:
+        try:
+            async with self._slots:
+                change = await self._prepare_in_time(job)
+            change.turn = job.turn
+            await self._client.writer.write(change)
+        except Exception as error:
+            raise Failure.of(f"{job}, in worker {self._brief.id},", error) from error
+
+    async def aclose(self) -> None:
+        await self._threads.aclose()
+
+    async def _prepare_in_time(self, job: Job) -> Change:
+        timeout = self._brief.recipe.timeout
+        try:
+            async with asyncio.timeout(timeout) as limit:
+                return await self._prepare(job)
+        except TimeoutError:
+            if not limit.expired():
+                raise
+        raise overdue(job, self._brief.id, timeout)
+
+    async def _prepare(self, job: Job) -> Change:
+        if self._transform is None and isinstance(job.rows, Chunk):
+            return self._change(job, job.rows, job.rows.columns)
+        if self._transform and _is_async(self._transform):
+            chunk = await self._threads.run(partial(self._read, job))
+            data = await on_loop(self._home, partial(self._transform, chunk.columns))
+        else:
+            chunk, data = await self._threads.run(partial(self._read_and_transform, job))
+            if inspect.isawaitable(promised := data):
+                data = await on_loop(self._home, lambda: promised)
+        return self._change(job, chunk, data)
+
+    def _read(self, job: Job) -> Chunk:
+        if isinstance(job.rows, Chunk):
+            return job.rows
+        with self._reading:
+            return self._in_order(job.seed).read(np.arange(job.rows.start, job.rows.stop))
+
+    def _read_and_transform(self, job: Job) -> tuple[Chunk, Any]:
+        chunk = self._read(job)
+        return chunk, self._transform(chunk.columns) if self._transform else chunk.columns
+
+    def _change(self, job: Job, chunk: Chunk, data: Any) -> Change:
+        if data is None or (isinstance(data, dict) and not data):
+            return Change(job.partition, {}, 0, None)
+        change = change_of(job.partition, data, None, None, None)
+        if chunk.tags and change.rows:
+            change.tags = self._tags(chunk.tags, change.rows)
+        return change
+
+    def _tags(self, tags: list[dict[str, Any]], rows: int) -> list[bytes | None] | None:
+        if rows == len(tags):
+            return encode_tags(tags)
+        if all(it == tags[0] for it in tags):
+            return encode_tags(tags[:1] * rows)
+        if not self._warned:
+            self._warned = True
+            logger.warning(
+                "a transform made %d rows of %d, so such batches lose their source's tags: "
+                "keep the number of rows, or put what the tags say in a column",
+                rows,
+                len(tags),
+            )
+        return None
+
+
+def overdue(job: Job, worker: int, timeout: float | None) -> Failure:
+    return Failure(
+        f"{job} timed out: worker {worker} did not read and transform it within "
+        f"timeout={timeout:g} s"
+    )
+
+
+def _in_order(source: Indexed | None, seed: int | None) -> Indexed:
+    assert source is not None
+    return source if seed is None else source.shuffled(seed)
+
+
+def _is_async(transform: Transform) -> bool:
+    return any(map(inspect.iscoroutinefunction, (transform, type(transform).__call__)))

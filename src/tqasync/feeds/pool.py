@@ -1,0 +1,145 @@
+"""Hands jobs to workers, and replaces those that die. It may feed several partitions at once."""
+
+import asyncio
+import logging
+from collections.abc import AsyncGenerator, Callable
+from contextlib import aclosing, suppress
+from dataclasses import dataclass
+
+from tqasync import wire
+from tqasync.address import Address
+from tqasync.background import Tasks, ignore_outcome, to_the_end
+from tqasync.client.client import Client
+from tqasync.client.connection import SLACK
+from tqasync.errors import Error
+from tqasync.feeds.hand import Brief, Failure, overdue
+from tqasync.feeds.placements import Post
+from tqasync.feeds.recipe import Job, Supply
+from tqasync.feeds.worker import Died, Worker
+from tqasync.sources.base import Indexed
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(eq=False)
+class _Seat:
+    brief: Brief
+    post: Post
+    worker: Worker | None = None
+    ready: asyncio.Task[Worker] | None = None
+    jobs: int = 0
+
+
+class Pool:
+    """Workers start with the first job, and stay until `aclose`."""
+
+    def __init__(
+        self,
+        supply: Supply,
+        posts: list[Post],
+        concurrency: int,
+        client: Client,
+        address: Address,
+        home: asyncio.AbstractEventLoop,
+    ) -> None:
+        """Workers reach the controller at `address`; `home` is the user's loop."""
+        self.supply = supply
+        self._client = client
+        self._home = home
+        self._tasks = Tasks()
+        self._deaths = 0
+        # One more job for each worker than it prepares, so that it works while a put waits.
+        self._window = len(posts) * (concurrency + 1)
+        source = supply.source if isinstance(supply.source, Indexed) else None
+        shared = concurrency, supply.recipe, source, address, client.settings
+        self._seats = [_Seat(Brief(id, it.device, *shared), it) for id, it in enumerate(posts)]
+
+    async def feed(
+        self,
+        partition: str,
+        run: str,
+        jobs: AsyncGenerator[Job, None],
+        done: Callable[[Job], None] = lambda job: None,
+    ) -> None:
+        """Put every batch, and tell the controller how that ended. Cancelling tells it nothing."""
+        reason = None
+        try:
+            await self._do_all(jobs, done)
+        except* Exception as errors:  # noqa: BLE001 - consumers raise it
+            reason = str(Failure.of(f"the source of partition {partition!r}", errors.exceptions[0]))
+        connection = self._client.connection
+        with suppress(Error):  # the controller is gone, which every consumer finds for itself
+            await connection.call(wire.EndFeed(connection.new_id(), partition, run, reason))
+
+    async def aclose(self) -> None:
+        await self._tasks.cancel()
+        seats, self._seats = self._seats, []
+        await asyncio.gather(*[seat.worker.aclose() for seat in seats if seat.worker])
+
+    async def _do_all(self, jobs: AsyncGenerator[Job, None], done: Callable[[Job], None]) -> None:
+        window = asyncio.Semaphore(self._window)
+
+        async def see_through(job: Job) -> None:
+            await self._do(job)
+            done(job)
+            window.release()
+
+        async with asyncio.TaskGroup() as running, aclosing(jobs):
+            await window.acquire()
+            async for job in jobs:
+                running.create_task(see_through(job))
+                await window.acquire()
+
+    async def _do(self, job: Job) -> None:
+        seat = min(self._seats, key=lambda it: it.jobs)
+        seat.jobs += 1
+        try:
+            while True:
+                ready = seat.ready or self._hire(seat)
+                try:
+                    worker = ready.result() if ready.done() else await asyncio.shield(ready)
+                    return await self._watch(seat, worker, job)
+                except Died as death:
+                    if seat.ready is ready:
+                        self._replace(seat, job, death)
+        except Exception as error:
+            raise Failure.of(f"handing {job} to worker {seat.brief.id}", error) from error
+        finally:
+            seat.jobs -= 1
+
+    async def _watch(self, seat: _Seat, worker: Worker, job: Job) -> None:
+        """A worker times its own calls. This catches one that is too stuck to do so."""
+        timeout = self.supply.recipe.timeout
+        if timeout is None:
+            return await worker.do(job)
+        doing = asyncio.create_task(worker.do(job))
+        doing.add_done_callback(ignore_outcome)
+        try:
+            while not (await asyncio.wait([doing], timeout=timeout + SLACK))[0]:
+                try:
+                    await asyncio.wait_for(worker.ping(), timeout + SLACK)
+                except TimeoutError:
+                    raise overdue(job, seat.brief.id, timeout) from None
+            return doing.result()
+        finally:
+            doing.cancel()
+
+    def _replace(self, seat: _Seat, job: Job, death: Died) -> None:
+        limit = self.supply.recipe.max_restarts
+        if self._deaths == limit:
+            raise Failure(f"{death} while it had {job}, and max_restarts={limit} is used up")
+        self._deaths += 1
+        logger.warning("%s; another takes over (restart %d of %d)", death, self._deaths, limit)
+        self._hire(seat)
+
+    def _hire(self, seat: _Seat) -> asyncio.Task[Worker]:
+        seat.ready = self._tasks.start(self._start(seat))
+        seat.ready.add_done_callback(ignore_outcome)
+        return seat.ready
+
+    async def _start(self, seat: _Seat) -> Worker:
+        if seat.worker:
+            await to_the_end(seat.worker.aclose())
+        seat.worker = worker = seat.post.hire(seat.brief, self._client, self._home)
+        await self._client.watch.over(worker.start(), f"feed worker {seat.brief.id} to start", None)
+        return worker

@@ -1,0 +1,171 @@
+"""A worker in a child process. Only jobs and answers cross its socket: rows go to storage."""
+
+import asyncio
+import gc
+import io
+import itertools
+import multiprocessing
+import os
+import pickle
+import signal
+import socket
+import sys
+from contextlib import suppress
+from typing import Any
+
+import torch
+
+from tqasync.background import Tasks
+from tqasync.feeds.hand import Brief, Failure
+from tqasync.feeds.recipe import Job
+from tqasync.feeds.worker import Died, Resident
+from tqasync.sockets import guard
+
+_PATIENCE = 1.0
+"""Seconds that a worker has to say goodbye before it is killed."""
+
+
+class Process:
+    def __init__(self, brief: Brief) -> None:
+        self._brief = brief
+        self._ids = itertools.count()
+        self._pending: dict[int, asyncio.Future[None]] = {}
+        self._process: Any = None
+        self._writer: asyncio.StreamWriter | None = None
+        self._listening: asyncio.Task[None] | None = None
+        self._death: str | None = None
+
+    async def start(self) -> None:
+        # A forked child starts at once, but cannot use CUDA if its parent has.
+        context: Any = multiprocessing.get_context(None if _can_fork(self._brief) else "spawn")
+        ours, theirs = socket.socketpair()
+        guard(ours)
+        name = f"tqasync-feed-{self._brief.id}"
+        process = context.Process(target=_main, args=(theirs, self._brief), name=name, daemon=True)
+        try:
+            with theirs:
+                process.start()
+            self._process = process
+            reader, self._writer = await asyncio.open_unix_connection(sock=ours)
+        except BaseException:
+            ours.close()
+            raise
+        self._listening = asyncio.create_task(self._listen(reader))
+        await self._call("start")
+
+    async def do(self, job: Job) -> None:
+        await self._call("do", job)
+
+    async def ping(self) -> None:
+        await self._call("ping")
+
+    async def aclose(self) -> None:
+        if self._writer and self._listening:
+            with suppress(OSError):
+                self._writer.write_eof()
+            await asyncio.wait([self._listening], timeout=_PATIENCE)
+            self._writer.transport.abort()
+        if self._process:
+            self._process.kill()
+            if self._listening:
+                await asyncio.wait([self._listening])
+            await asyncio.to_thread(self._process.join)
+            self._process.close()
+            self._process = None
+
+    async def _call(self, method: str, *arguments: Any) -> None:
+        if self._death:
+            raise Died(self._death)
+        assert self._writer is not None
+        id = next(self._ids)
+        _send(self._writer, (id, method, arguments))
+        self._pending[id] = answer = asyncio.get_running_loop().create_future()
+        try:
+            await answer
+        finally:
+            del self._pending[id]
+
+    async def _listen(self, reader: asyncio.StreamReader) -> None:
+        while message := await _receive(reader):
+            id, failure = message
+            if (answer := self._pending.get(id)) and not answer.done():
+                answer.set_exception(Failure(failure)) if failure else answer.set_result(None)
+        await asyncio.to_thread(self._process.join, _PATIENCE)
+        self._death = f"worker {self._brief.id} (pid {self._process.pid}) {_fate(self._process)}"
+        for answer in self._pending.values():
+            if not answer.done():
+                answer.set_exception(Died(self._death))
+
+
+def _can_fork(brief: Brief) -> bool:
+    return brief.device.type == "cpu"
+
+
+def _fate(process: Any) -> str:
+    code = process.exitcode
+    if code is None:
+        return "closed its socket"
+    if code >= 0:
+        return f"died with exit code {code}"
+    hint = ", perhaps for lack of memory" if code == -signal.SIGKILL else ""
+    return f"was killed by signal {-code} ({signal.strsignal(-code)}){hint}"
+
+
+class _Pickler(pickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        """A row that is a view of a large tensor would bring all of it along."""
+        plain = type(value) is torch.Tensor and value.layout == torch.strided
+        if plain and not value.is_nested and value.untyped_storage().nbytes() > 2 * value.nbytes:
+            return value.detach().clone().__reduce_ex__(pickle.HIGHEST_PROTOCOL)
+        return NotImplemented
+
+
+def _send(writer: asyncio.StreamWriter, message: Any) -> None:
+    frame = io.BytesIO()
+    _Pickler(frame, pickle.HIGHEST_PROTOCOL).dump(message)
+    if not writer.is_closing():
+        writer.write(frame.tell().to_bytes(8) + frame.getbuffer())
+
+
+async def _receive(reader: asyncio.StreamReader) -> Any:
+    """None at the end."""
+    try:
+        size = int.from_bytes(await reader.readexactly(8))
+        frame = await reader.readexactly(size)
+    except (asyncio.IncompleteReadError, OSError):
+        return None
+    return pickle.loads(frame)
+
+
+def _main(sock: socket.socket, brief: Brief) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the owner to handle
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    signal.set_wakeup_fd(-1)
+    gc.freeze()  # what a fork inherits must be neither finalized nor copied
+    guard(sock)
+    asyncio.new_event_loop().run_until_complete(_serve(sock, brief))
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(Exception):
+            stream.flush()
+    os._exit(0)  # a transform may be in a call that never returns
+
+
+async def _serve(sock: socket.socket, brief: Brief) -> None:
+    """The socket closes when the owner asks the worker to stop, and when it dies."""
+    reader, writer = await asyncio.open_unix_connection(sock=sock)
+    resident, tasks = Resident(brief), Tasks()
+
+    async def answer(id: int, method: str, arguments: tuple[Any, ...]) -> None:
+        try:
+            await getattr(resident, method)(*arguments)
+        except Failure as failure:
+            _send(writer, (id, str(failure)))
+        else:
+            _send(writer, (id, None))
+
+    while message := await _receive(reader):
+        tasks.start(answer(*message))
+    with suppress(TimeoutError):
+        async with asyncio.timeout(_PATIENCE):
+            await tasks.cancel()
+            await resident.aclose()

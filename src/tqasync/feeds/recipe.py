@@ -1,0 +1,139 @@
+"""What a feed makes of its source, and the jobs into which that is cut."""
+
+import asyncio
+from collections.abc import AsyncGenerator, AsyncIterable, Callable
+from contextlib import aclosing
+from dataclasses import dataclass, fields, replace
+from itertools import count
+from typing import Any, NamedTuple, Self, TypeAlias
+
+import numpy as np
+from anyio import to_thread
+
+from tqasync import checks, wire
+from tqasync.errors import ConfigError
+from tqasync.feeds.threads import across
+from tqasync.sources import as_source
+from tqasync.sources.base import Chunk, Indexed, Sequential
+
+Transform: TypeAlias = Callable[..., Any]
+
+
+class Job(NamedTuple):
+    """One batch: a range of the source in the order of `seed`, or else rows that are read."""
+
+    partition: str
+    turn: wire.Turn
+    rows: range | Chunk
+    seed: int | None = None
+
+    @property
+    def size(self) -> int:
+        return self.rows.rows if isinstance(self.rows, Chunk) else len(self.rows)
+
+    def __str__(self) -> str:
+        return f"batch {self.turn.number} of partition {self.partition!r}"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recipe:
+    """A batch's rows depend on the source, `batch_size`, `shuffle`, `seed` and its number alone."""
+
+    batch_size: int
+    transform: Transform | None
+    shuffle: bool
+    seed: int
+    timeout: float | None
+    max_restarts: int
+
+    def __post_init__(self) -> None:
+        checked = {
+            "batch_size": checks.whole("batch_size", self.batch_size),
+            "shuffle": bool(checks.one_of("shuffle", self.shuffle, (True, False))),
+            "seed": checks.whole("seed", self.seed, least=0),
+            "timeout": checks.seconds("timeout", self.timeout),
+            "max_restarts": checks.whole("max_restarts", self.max_restarts, least=0),
+        }
+        vars(self).update(checked)
+        if self.transform is not None and not callable(self.transform):
+            raise ConfigError(f"transform must be a function or a class, not {self.transform!r}")
+
+    @classmethod
+    def of(cls, options: object) -> Self:
+        """Takes each attribute from its namesake."""
+        return cls(**{it.name: getattr(options, it.name) for it in fields(cls)})
+
+    def seed_of(self, epoch: int) -> int | None:
+        if not self.shuffle:
+            return None
+        return int(np.random.SeedSequence([self.seed, epoch]).generate_state(1, np.uint64)[0] >> 1)
+
+
+@dataclass(frozen=True)
+class Supply:
+    """A source that has been looked at, with its recipe."""
+
+    recipe: Recipe
+    source: Indexed | Sequential
+    rows: int | None
+    home: asyncio.AbstractEventLoop | None = None
+    """The loop to which an async iterable belongs."""
+
+    @classmethod
+    async def of(cls, given: Any, recipe: Recipe) -> Self:
+        """Refuses a bad source before anything starts."""
+
+        def resolve() -> Self:
+            source = as_source(given)
+            return cls(recipe, source, len(source) if isinstance(source, Indexed) else None)
+
+        supply = await to_thread.run_sync(resolve, abandon_on_cancel=True)
+        is_async = isinstance(given, AsyncIterable)
+        return replace(supply, home=asyncio.get_running_loop()) if is_async else supply
+
+    @property
+    def repeatable(self) -> bool:
+        return isinstance(self.source, Indexed) or self.source.repeatable
+
+    def terms(self, buffer: int, ordered: bool, **order: int | bool | None) -> wire.FeedTerms:
+        recipe = self.recipe
+        order |= {"rows": self.rows, "batch_size": recipe.batch_size, "shuffle": recipe.shuffle}
+        return wire.FeedTerms(ordered, buffer, order | {"seed": recipe.seed})
+
+    async def jobs(
+        self, partition: str, first_epoch: int, epochs: int | None, position: wire.Position
+    ) -> AsyncGenerator[Job, None]:
+        """The batches that are still to be put. No batch spans two epochs."""
+        number, ahead = 0, set(position.ahead)
+        for epoch in (
+            count(first_epoch) if epochs is None else range(first_epoch, first_epoch + epochs)
+        ):
+            seed, first = self.recipe.seed_of(epoch), number
+            if self.rows is not None:  # so that a late start costs nothing
+                batches = -(-self.rows // self.recipe.batch_size)
+                number += min(max(position.next - number, 0), batches)
+            async with aclosing(self._pieces(seed, number - first)) as pieces:
+                async for rows in pieces:
+                    if number >= position.next and number not in ahead:
+                        yield Job(partition, wire.Turn(position.run, number), rows, seed)
+                    number += 1
+            if number == first:  # an empty source, however many epochs are left
+                return
+
+    async def _pieces(self, seed: int | None, skip: int) -> AsyncGenerator[range | Chunk, None]:
+        source, size, rows = self.source, self.recipe.batch_size, self.rows or 0
+        if isinstance(source, Indexed):
+            for start in range(skip * size, rows, size):
+                yield range(start, min(start + size, rows))
+            return
+        chunks = (source if seed is None else source.shuffled(seed)).chunks(size)
+        async with aclosing(across(self.home, chunks) if self.home else chunks) as chunks:
+            async for chunk in chunks:
+                yield chunk
+
+
+def used_up(source: object) -> ConfigError:
+    return ConfigError(
+        f"{source!r} is an iterator, which gives its rows only once: for several epochs or passes, "
+        "give a list, or an object whose __iter__ starts again"
+    )

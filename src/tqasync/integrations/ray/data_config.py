@@ -1,0 +1,98 @@
+"""Has `ray.train.get_dataset_shard` give tqasync's shards."""
+
+import secrets
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Literal
+
+import ray
+import ray.train
+
+from tqasync import sync
+from tqasync.feeds import config
+from tqasync.feeds.config import ExecutionOptions
+from tqasync.settings import Settings
+
+
+class DataConfig(ray.train.DataConfig):
+    """A trainer's `dataset_config`, with the arguments of `tqasync.DataConfig` and of `connect`.
+
+    The trainer's `datasets` may be any sources. Without an `address`, a queue is opened with these
+    `settings` in the actor where Ray Train keeps its datasets, and ends with that actor.
+    """
+
+    def __init__(
+        self,
+        datasets_to_split: Literal["all"] | Iterable[str] = "all",
+        execution_options: ExecutionOptions | Mapping[str, ExecutionOptions] | None = None,
+        enable_shard_locality: bool = True,
+        **settings: Any,
+    ) -> None:
+        # Ray would hold every rank back until rank 0 asks for a dataset that it thinks is split.
+        super().__init__(datasets_to_split=[], enable_shard_locality=enable_shard_locality)
+        self._config = config.DataConfig(
+            datasets_to_split, execution_options, enable_shard_locality
+        )
+        if address := Settings.load(**settings).address:  # the driver's, if from its environment
+            settings["address"] = address.get_secret_value()
+        self._settings = settings
+        self._queue: sync.Queue | None = None
+        self._managers: list[sync.DatasetManager] = []
+
+    @staticmethod
+    def default_ingest_options() -> Any:
+        """As `tqasync.DataConfig.default_ingest_options`."""
+        return config.DataConfig.default_ingest_options()
+
+    def set_train_total_resources(self, cpus: float, gpus: float) -> None:
+        """As `tqasync.DataConfig.set_train_total_resources`."""
+        self._config.set_train_total_resources(cpus, gpus)
+
+    def configure(
+        self,
+        datasets: dict[str, Any],
+        world_size: int,
+        worker_handles: Any = None,
+        worker_node_ids: Sequence[str] | None = None,
+        **kwargs: Any,
+    ) -> list[dict[str, Any]]:
+        """Each worker's shards, by name. Ray calls this for one dataset at a time."""
+        if names := _names_of_all_datasets():
+            self._config._check_names(names)
+        self._queue = self._queue or self._open()
+        manager = sync.DatasetManager(
+            self._queue,
+            datasets,
+            _Part(self._config, self.default_ingest_options()),
+            world_size,
+            worker_node_ids=worker_node_ids,
+            key=secrets.token_hex(8),  # a restarted run must not join the one that it replaces
+        )
+        self._managers.append(manager.__enter__())
+        return [
+            {name: manager.get_dataset_shard(name, rank) for name in datasets}
+            for rank in range(world_size)
+        ]
+
+    def _open(self) -> sync.Queue:
+        if self._settings.get("address"):
+            return sync.connect(**self._settings)
+        several = ray.is_initialized() and sum(node["Alive"] for node in ray.nodes()) > 1
+        host = {"host": ray.util.get_node_ip_address()} if several else {}
+        return sync.open(**host | self._settings)
+
+
+class _Part(config.DataConfig):
+    """A config as it applies to some of its datasets."""
+
+    def __init__(self, whole: config.DataConfig, default: ExecutionOptions) -> None:
+        vars(self).update(vars(whole), _common=whole._common or default)
+
+    def _check_names(self, datasets: object) -> None:
+        pass
+
+
+def _names_of_all_datasets() -> list[str]:
+    """Ray tells them to no `DataConfig`, but the actor that calls it has them."""
+    worker = ray._private.worker.global_worker
+    actors = getattr(worker, "actors", {}).values()
+    return [name for actor in actors for name in getattr(actor, "_datasets", ())]

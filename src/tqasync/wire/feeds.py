@@ -1,0 +1,108 @@
+"""Feeds, and the passes of ranks over a manager's datasets."""
+
+from tqasync.wire.parts import Part, Reply, Request, Seat
+
+
+class FeedTerms(Part, frozen=True):
+    ordered: bool
+    buffer: int
+    """The bytes that the feed may be ahead of its consumers."""
+
+    order: dict[str, int | bool | None]
+    """The arguments that decide which rows a batch's number stands for."""
+
+
+class Position(Part, frozen=True):
+    """Where a run of a feed starts: at batch `next`, passing over those that are `ahead`."""
+
+    run: str
+    next: int = 0
+    ahead: tuple[int, ...] = ()
+
+
+class OpenFeed(Request, frozen=True):
+    """Begin a run of a feed or, if its key has one under way, join that."""
+
+    partition: str
+    key: str | None
+    run: str
+    terms: FeedTerms
+    tasks: tuple[str, ...] = ()
+
+
+class FeedOpened(Reply, frozen=True):
+    """Without a `position`, the caller has nothing to put."""
+
+    name: str
+    position: Position | None
+
+
+class EndFeed(Request, frozen=True):
+    """Every batch is in, or else one has failed with `error`."""
+
+    partition: str
+    run: str
+    error: str | None = None
+
+
+class WaitFeed(Request, frozen=True):
+    partition: str
+    name: str
+    timeout: float | None = None
+
+
+class Dataset(Part, frozen=True):
+    split: bool
+    terms: FeedTerms
+
+
+class OpenShelf(Request, frozen=True):
+    """Join the managers of the same `key`. `caller` is the session of the user's own queue."""
+
+    key: str
+    caller: str
+    datasets: dict[str, Dataset]
+
+
+class ShelfOpened(Reply, frozen=True):
+    shelf: str
+
+
+class Order(Part, frozen=True):
+    """A pass for a manager to feed."""
+
+    partition: str
+    dataset: str
+    epoch: int
+    position: Position
+
+
+class WatchOrders(Request, frozen=True):
+    """Wait until the runs that this manager should be feeding are no longer these."""
+
+    shelf: str
+    runs: frozenset[str]
+
+
+class Orders(Reply, frozen=True):
+    orders: list[Order]
+
+
+class BeginPass(Request, frozen=True):
+    """Seat this session in a rank's next pass, until it ends. Answered once fields are known."""
+
+    shelf: str
+    manager: str
+    dataset: str
+    task: str
+    seat: Seat
+    dp_size: int
+    replicas: int
+    epoch: int | None = None  # None: the number of the pass
+    timeout: float | None = None
+
+
+class PassBegun(Reply, frozen=True):
+    partition: str
+    epoch: int
+    fields: tuple[str, ...]

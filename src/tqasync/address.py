@@ -57,6 +57,10 @@ class Address:
     def url(self, path: str) -> str:
         return f"{'https' if self.tls else 'http'}://{self.endpoint}{path}"
 
+    def page_url(self) -> str:
+        """The live page. A browser keeps the fragment, with the token, out of its requests."""
+        return self.url(f"/#token={quote(self.token, safe='')}")
+
     def reveal(self) -> str:
         address = self._with(quote(self.token, safe=""))
         return f"{address}/{self.fingerprint}" if self.fingerprint else address

@@ -10,6 +10,7 @@ from types import ModuleType
 
 import pytest
 
+from tests.servers.chromium import run_chromium
 from tests.servers.ray import RayCluster, run_ray_cluster
 from tests.servers.redis import RedisServer, run_cluster
 from tests.servers.s3 import S3Server
@@ -20,7 +21,7 @@ def pytest_collection_modifyitems(items: list[pytest.Function]) -> None:
     """Marks the tests that name a server. One that uses `getfixturevalue` marks itself."""
     servers = {"redis_url", "redis_cluster_url", "redis_tls_server", "s3_server", "start_redis"}
     for item in items:
-        if servers.intersection(getattr(item, "fixturenames", ())):
+        if (servers | {"browser"}).intersection(getattr(item, "fixturenames", ())):
             item.add_marker("server")
         if "ray_cluster" in getattr(item, "fixturenames", ()):
             item.add_marker("server")
@@ -67,6 +68,13 @@ def s3_url(s3_server: S3Server) -> str:
 @pytest.fixture
 def s3_options(s3_server: S3Server) -> dict[str, str]:
     return s3_server.options()
+
+
+@pytest.fixture
+async def browser():
+    """Chromium, which can reach nothing but loopback."""
+    async with run_chromium() as chromium:
+        yield chromium
 
 
 @pytest.fixture(scope="session")

@@ -15,27 +15,31 @@ import pytest
 
 class Program(NamedTuple):
     name: str
-    conda: str
-    version: str
+    conda: str | None = None
+    version: str | None = None
     debian: str | None = None
 
 
 REDIS = Program("redis-server", "redis-server", "8.8.0", debian="redis-server")
 SEAWEEDFS = Program("weed", "seaweedfs", "4.18")
+CHROMIUM = Program("chromium", debian="chromium")
 
 
 def locate(program: Program) -> str:
     found = shutil.which(program.name) or _from_conda(program) or _from_debian(program)
     if found is None:
+        source = f"{program.conda} from conda-forge or" if program.conda else "it"
         pytest.fail(
-            f"These tests need `{program.name}` on PATH: install {program.conda} from conda-forge "
-            "or with your package manager.",
+            f"These tests need `{program.name}` on PATH: install {source} with your package "
+            "manager.",
             pytrace=False,
         )
     return found
 
 
 def _from_conda(program: Program) -> str | None:
+    if program.conda is None:
+        return None
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "tqasync/servers"
     cache.mkdir(parents=True, exist_ok=True)
     prefix = cache / f"{program.conda}-{program.version}"
@@ -64,6 +68,6 @@ def _succeeds(*command: str) -> bool:
 
 if __name__ == "__main__":
     try:
-        print(locate(REDIS), locate(SEAWEEDFS), sep="\n")
+        print(locate(REDIS), locate(SEAWEEDFS), locate(CHROMIUM), sep="\n")
     except pytest.fail.Exception as missing:
         raise SystemExit(missing.msg) from None

@@ -1,21 +1,52 @@
 """The `tqasync` command."""
 
 import sys
+from importlib import metadata
+from typing import Annotated, Any
 
 import typer
 
+from tqasync.cli.peek import peek
 from tqasync.cli.serve import serve
 from tqasync.cli.unit import unit
+from tqasync.cli.watch import status, top
 from tqasync.errors import Error
+from tqasync.status.figures import printable
+
+# Typer exports only this subclass, and its releases keep the base in different places.
+_UsageError: Any = typer.BadParameter.__base__
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"tqasync {metadata.version('tqasync')}")
+        raise typer.Exit
+
+
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    """A data plane for RL post-training and distributed training.
+
+    Start a controller with `serve`. The other commands find it by TQASYNC_ADDRESS or --address.
+    """
 
 
 def main() -> None:
     # Typer's own tracebacks show local variables, and so would show the token.
-    app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-    app.callback(help="A data plane for RL post-training and distributed training.")(lambda: None)
-    app.command()(serve)
-    app.command()(unit)
+    app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
+    app.callback()(_root)
+    for command in (serve, unit, status, top, peek):
+        app.command()(command)
     try:
-        app(prog_name="tqasync")
+        sys.exit(app(sys.argv[1:] or ["--help"], prog_name="tqasync", standalone_mode=False))
+    except _UsageError as error:
+        command = error.ctx.command_path if error.ctx else "tqasync"
+        print(
+            f"tqasync: {printable(error.format_message())} See {command} --help.", file=sys.stderr
+        )
+        sys.exit(2)
     except Error as error:
-        sys.exit(f"tqasync: {error}")
+        sys.exit(f"tqasync: {printable(str(error))}")

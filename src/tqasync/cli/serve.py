@@ -87,6 +87,8 @@ async def _serve(settings: Settings, address_file: Path | None) -> None:
         with _published(address_file, address.reveal()) if address_file else nullcontext():
             capacity = show_size(settings.capacity)
             print(f"serving {address} with a capacity of {capacity}", file=sys.stderr)
+            if sys.stderr.isatty():  # the link holds the token, which a log must not
+                print(f"watch it at {address.page_url()}", file=sys.stderr)
             if not address_file and not settings.token:  # there is no other way to learn it
                 print(address.reveal(), flush=True)
             reason = await asyncio.shield(service.stopped)

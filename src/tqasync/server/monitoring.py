@@ -1,6 +1,9 @@
 """The routes that show how the queue stands. None of them changes anything."""
 
+from pathlib import Path
+
 from aiohttp import web
+from anyio import to_thread
 from msgspec import json
 
 from tqasync.backends.memory.spill import SPILL
@@ -14,19 +17,31 @@ HISTORIES = 12
 """For how many partitions `/status?history` tells of the last minutes."""
 
 _FRESH = {"Cache-Control": "no-store", "X-Content-Type-Options": "nosniff"}
+_PAGE = Path(__file__).with_name("page")
+_TYPES = {
+    ".html": "text/html",
+    ".js": "text/javascript",
+    ".css": "text/css",
+    ".svg": "image/svg+xml",
+}
+# The browser itself then refuses any outside request, and any script that is not the page's own.
+_POLICY = "default-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'"
 
 
 class Monitoring:
     def __init__(self, core: Core, *, public_metrics: bool) -> None:
         self._core = core
-        self.public = {"/healthz", *(["/metrics"] if public_metrics else [])}
-        """The paths that need no token."""
+        self._files = {f"/page/{it.name}": it for it in _PAGE.iterdir() if it.suffix in _TYPES}
+        self._files["/"] = self._files.pop("/page/index.html")
+        self.public = {"/healthz", *self._files, *(["/metrics"] if public_metrics else [])}
+        """The paths that need no token. The page's files hold nothing of the queue."""
 
     def routes(self) -> list[web.RouteDef]:
         return [
             web.get("/status", self._status),
             web.get("/metrics", self._metrics),
             web.get("/healthz", self._health),
+            *(web.get(path, self._file) for path in self._files),
         ]
 
     async def _status(self, request: web.Request) -> web.Response:
@@ -40,6 +55,11 @@ class Monitoring:
 
         headers = _FRESH | {"Content-Type": metrics.CONTENT_TYPE}
         return web.Response(body=metrics.exposition(self._core.status()), headers=headers)
+
+    async def _file(self, request: web.Request) -> web.Response:
+        file, headers = self._files[request.path], _FRESH | {"Content-Security-Policy": _POLICY}
+        text = await to_thread.run_sync(file.read_text, "utf-8")
+        return web.Response(text=text, content_type=_TYPES[file.suffix], headers=headers)
 
     async def _health(self, request: web.Request) -> web.Response:
         if self._core.stopped.done():

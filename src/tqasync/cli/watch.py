@@ -1,0 +1,158 @@
+"""`tqasync status` and `tqasync top`: how a running queue stands."""
+
+import asyncio
+import json
+import os
+import signal
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from typing import TYPE_CHECKING, Annotated
+
+import aiohttp
+import msgspec
+from typer import Option
+
+from tqasync import http
+from tqasync.address import Address
+from tqasync.errors import Disconnected, Error, Unauthorized
+from tqasync.settings import Settings
+from tqasync.status import Status
+
+if TYPE_CHECKING:
+    from rich.console import RenderableType
+
+AddressOption = Annotated[
+    str | None,
+    Option(
+        help="The controller's address. Other users can read a flag, so prefer the variable.",
+        show_default="TQASYNC_ADDRESS",
+    ),
+]
+
+
+def status(
+    address: AddressOption = None,
+    as_json: Annotated[bool, Option("--json", help="Print the whole snapshot as JSON.")] = False,
+) -> None:
+    """Show what a queue holds, and what holds it up."""
+    settings = Settings.load(address=address)
+
+    async def ask() -> Status:
+        async with http.open_session(settings.connect_timeout) as session:
+            return await _fetch(session, settings, "/status")
+
+    snapshot = asyncio.run(ask())
+    if as_json:
+        print(json.dumps(msgspec.to_builtins(snapshot), indent=2))
+    else:
+        from rich.console import Console
+
+        Console(width=None if sys.stdout.isatty() else 100).print(snapshot)
+
+
+def top(
+    address: AddressOption = None,
+    interval: Annotated[float, Option(min=0.01, metavar="SECONDS", help="Between updates.")] = 1.0,
+) -> None:
+    """Watch a queue live, until q or Ctrl-C. It outlasts a restart of the controller."""
+    asyncio.run(_watch(Settings.load(address=address), interval))
+
+
+async def _fetch(session: aiohttp.ClientSession, settings: Settings, path: str) -> Status:
+    address = settings.controller()
+    try:
+        async with (
+            asyncio.timeout(settings.connect_timeout),
+            session.get(address.url(path), **http.credentials(address)) as response,
+        ):
+            if response.status != http.STATUSES[Unauthorized]:
+                return msgspec.json.decode(await response.read(), type=Status)
+    except http.IMPOSTORS:
+        raise http.impostor(address) from None
+    except (aiohttp.ClientError, OSError, msgspec.DecodeError):
+        raise Disconnected(
+            f"no controller answers at {address}: "
+            "check that it is running and that the address is its current one"
+        ) from None
+    raise Unauthorized(f"the controller at {address} refused the token: use its whole address")
+
+
+async def _watch(settings: Settings, interval: float) -> None:
+    address, me = settings.controller(), asyncio.current_task()
+    assert me is not None
+    for number in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(number, me.cancel)
+    with suppress(asyncio.CancelledError), _screen(on_quit=me.cancel) as show:
+        async with http.open_session(settings.connect_timeout) as session:
+            seen: str | None = None
+            while True:
+                try:
+                    news: Status | Error = await _fetch(session, settings, "/status?history")
+                    seen = time.strftime("%X")
+                except (Disconnected, Unauthorized) as error:
+                    if seen is None and isinstance(error, Unauthorized):
+                        raise
+                    news = error
+                show(_frame(address, news, seen))
+                await asyncio.sleep(interval)
+
+
+def _frame(address: Address, news: Status | Error, seen: str | None) -> "RenderableType":
+    from rich.console import Group
+    from rich.table import Table
+
+    from tqasync.status.terminal import plain
+
+    title = Table.grid("", "", expand=True)
+    title.columns[1].justify = "right"
+    title.add_row(
+        plain("tqasync", "bold") + plain(f"  {address.endpoint}", "not bold dim"),
+        plain(f"{time.strftime('%X')} · q quits", "dim"),
+    )
+    if isinstance(news, Status):
+        return Group(title, "", news)
+    notice = Table.grid(padding=(0, 1))
+    summary = f"lost the controller, last seen at {seen}" if seen else "waiting for the controller"
+    notice.add_row(plain("▲", "red"), plain(summary, "bold"))
+    notice.add_row("", plain(news))
+    return Group(title, "", notice)
+
+
+@contextmanager
+def _screen(on_quit: Callable[[], object]) -> Iterator[Callable[["RenderableType"], None]]:
+    """Gives the means to show a frame: in place on a terminal, and else after the one before."""
+    from rich.console import Console
+    from rich.live import Live
+
+    if not sys.stdout.isatty():
+        console = Console(width=120)
+        yield lambda frame: console.print(frame, "")
+        return
+    with ExitStack() as stack:
+        live = stack.enter_context(Live(screen=True, auto_refresh=False))
+        if sys.stdin.isatty():
+            stack.enter_context(_keyboard(on_quit))
+        yield lambda frame: live.update(frame, refresh=True)
+
+
+@contextmanager
+def _keyboard(on_quit: Callable[[], object]) -> Iterator[None]:
+    import termios
+    import tty
+
+    keys, loop = sys.stdin.fileno(), asyncio.get_running_loop()
+
+    def read() -> None:
+        if b"q" in (os.read(keys, 64).lower() or b"q"):
+            on_quit()
+
+    mode = termios.tcgetattr(keys)
+    tty.setcbreak(keys)
+    loop.add_reader(keys, read)
+    try:
+        yield
+    finally:
+        loop.remove_reader(keys)
+        termios.tcsetattr(keys, termios.TCSADRAIN, mode)

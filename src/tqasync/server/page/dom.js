@@ -1,0 +1,59 @@
+// Builds and updates elements. Strings only ever become text nodes, so a name is never markup.
+
+const SVG = "http://www.w3.org/2000/svg";
+
+/** `h("p.note", {title}, "text", child)`. Children may be nested arrays; falsy ones are left out. */
+export function h(selector, ...rest) {
+  return build((tag) => document.createElement(tag), selector, rest);
+}
+
+export function svg(selector, ...rest) {
+  return build((tag) => document.createElementNS(SVG, tag), selector, rest);
+}
+
+function build(create, selector, rest) {
+  const [tag, ...classes] = selector.split(".");
+  const element = create(tag || "div");
+  const attributes = rest[0]?.constructor === Object ? rest.shift() : {};
+  element.classList.add(...classes.filter(Boolean));
+  for (const [name, value] of Object.entries(attributes)) set(element, name, value);
+  element.append(...rest.flat(Infinity).filter(Boolean));
+  return element;
+}
+
+function set(element, name, value) {
+  // The page's security policy refuses a style attribute, but not the property.
+  if (name === "style") element.style.cssText = value;
+  else element.setAttribute(name, value);
+}
+
+/** Give `parent` these children, keeping the nodes that it has, so that a selection survives. */
+export function patch(parent, children) {
+  const old = [...parent.childNodes];
+  children.forEach((fresh, index) => {
+    const node = old[index];
+    if (!node) parent.append(fresh);
+    else if (node.nodeName !== fresh.nodeName) node.replaceWith(fresh);
+    else if (node.nodeType !== Node.TEXT_NODE) update(node, fresh);
+    else if (node.data !== fresh.data) node.data = fresh.data;
+  });
+  for (const node of old.slice(children.length)) node.remove();
+}
+
+function update(node, fresh) {
+  for (const name of node.getAttributeNames()) {
+    if (!fresh.hasAttribute(name)) node.removeAttribute(name);
+  }
+  for (const { name, value } of fresh.attributes) {
+    if (node.getAttribute(name) !== value) set(node, name, value);
+  }
+  patch(node, [...fresh.childNodes]);
+}
+
+/** A user's name, which may be long, or written from right to left. */
+export const named = (name) => h("bdi.name", { title: name }, name);
+
+export function meter(share, kind = "") {
+  const width = share > 0 ? `max(3px, ${Math.min(share, 1) * 100}%)` : "0";
+  return h(`span.meter.${kind}`, h("i", { style: `width: ${width}` }));
+}

@@ -1,0 +1,163 @@
+// A partition as a flow: from its producers, through its fields, to the tasks that read them.
+
+import { h, meter, named, patch, svg } from "./dom.js";
+import { colour, count, counted, percent, rate, severity, waitedShare } from "./figures.js";
+
+const FIELDS_SHOWN = 6;
+const COLUMN_WIDTH = 176; // the least, with its gap
+const BADGES = {
+  failed: "failed",
+  unknown_partition: "no rows",
+  unknown_field: "unknown field",
+  no_consumer: "no consumer",
+  absent_rank: "rank missing",
+  full: "blocked",
+  no_places: "blocked",
+  slow_rank: "slow rank",
+};
+
+export function flow(partition, findings) {
+  const columns = [];
+  for (const node of graph(partition, findings)) (columns[node.depth] ??= []).push(node);
+  const drawn = columns.filter(Boolean).map((nodes) => h(".column", nodes.map(card)));
+  const room = document.getElementById("page").clientWidth;
+  const shape = drawn.length * COLUMN_WIDTH > room ? "down" : drawn.length < 4 ? "short" : "";
+  return h(`.flow.${shape}`, svg("svg.edges", { "aria-hidden": "true" }), drawn);
+}
+
+/** The nodes, each with its depth and its inputs. Fields that share a writer share a node. */
+function graph(partition, findings) {
+  const nodes = [];
+  const add = (view, inputs = []) => (nodes.push({ id: nodes.length, view, inputs }), nodes.at(-1));
+  const blame = (test) => findings.find(test);
+
+  const source = add(producers(partition, blame((it) => !it.task && it.kind !== "slow_field")));
+  const tasks = new Map(
+    Object.entries(partition.tasks).map(([name, task]) => [
+      name,
+      add(stage(name, task, colour(partition, name), blame((it) => it.task === name))),
+    ]),
+  );
+  const holders = new Map();
+  const byWriter = new Map();
+  for (const entry of Object.entries(partition.fields)) {
+    const { writer } = entry[1];
+    byWriter.set(writer, [...(byWriter.get(writer) ?? []), entry]);
+  }
+  for (const [writer, fields] of byWriter) {
+    const slow = blame((it) => fields.some(([name]) => name === it.field));
+    const node = add(held(fields, partition.rows, slow), [tasks.get(writer) ?? source]);
+    for (const [name] of fields) holders.set(name, node);
+  }
+  const base = byWriter.has(null) ? holders.get(byWriter.get(null)[0][0]) : source;
+  for (const [name, node] of tasks) {
+    const wanted = partition.tasks[name].fields;
+    const unwritten = wanted.filter((field) => !holders.has(field));
+    node.inputs = [...new Set([base, ...wanted.map((field) => holders.get(field))])].filter(Boolean);
+    if (unwritten.length) node.inputs.push(Object.assign(add(awaited(unwritten)), { depth: 1 }));
+  }
+  for (const node of nodes) place(node, new Set());
+  return nodes;
+}
+
+/** Give a node its depth, and keep only the inputs that no other input implies. */
+function place(node, path) {
+  if (node.ancestors) return;
+  path.add(node);
+  const inputs = node.inputs.filter((input) => !path.has(input)); // tasks may write for each other
+  for (const input of inputs) place(input, path);
+  path.delete(node);
+  const implied = new Set(inputs.flatMap((input) => [...input.ancestors]));
+  node.inputs = inputs.filter((input) => !implied.has(input));
+  node.ancestors = new Set([...implied, ...inputs]);
+  node.depth ??= Math.max(-1, ...inputs.map((input) => input.depth)) + 1;
+}
+
+function card({ id, view, inputs }) {
+  view.dataset.node = id;
+  view.dataset.inputs = inputs.map((input) => input.id).join(" ");
+  return view;
+}
+
+function frame(kind, finding, ...content) {
+  const badge = finding && h("span.badge", BADGES[finding.kind] ?? "slow stage");
+  return h(`.node.${kind}.${finding ? severity(finding) : ""}`, badge, content);
+}
+
+const throughput = (value) => h("p.rate", h("b", rate(value)), " rows/s");
+
+function producers(partition, finding) {
+  const sources = partition.sources.map(([, task]) => task).join(", ");
+  const share = partition.blocked_share;
+  return frame(
+    "stage.c0",
+    finding,
+    h("h3", h("i.dot"), "Producers"),
+    h("p.note", sources ? named(`task ${sources}`) : partition.sealed ? "sealed" : `${count(partition.put)} put`),
+    throughput(partition.rate),
+    meter(partition.rate || share ? 1 - share : 0),
+    h("p.note", share >= 0.005 ? `blocked ${percent(share)}` : "not blocked"),
+  );
+}
+
+function stage(name, task, hue, finding) {
+  const share = waitedShare(task);
+  const [cause] = Object.keys(task.waited_for);
+  const waits = share >= 0.005 ? named(`waits ${percent(share)} for ${cause}`) : "never waits";
+  return frame(
+    `stage.${hue}`,
+    finding,
+    h("h3", h("i.dot"), named(name)),
+    h("p.note", counted(task.consumers, task.ranks.length ? "rank" : "consumer")),
+    throughput(task.rate),
+    meter(task.consumers ? 1 - share : 0),
+    h("p.note", task.consumers ? waits : "not running"),
+  );
+}
+
+function held(fields, rows, finding) {
+  const shown = [...fields];
+  if (shown.length > FIELDS_SHOWN) shown.sort(([, a], [, b]) => a.rows - b.rows);
+  const more = shown.splice(FIELDS_SHOWN).length;
+  const line = ([name, field]) =>
+    h(
+      ".field",
+      { title: `${field.type}, in ${count(field.rows)} of ${counted(rows, "row")}, ${rate(field.rate)} a second` },
+      h("bdi.name", name),
+      h("span.figure", rows ? percent(field.rows / rows) : "–"),
+      meter(rows && field.rows / rows),
+    );
+  return frame("fields", finding, shown.map(line), more && h("p.note", `and ${count(more)} more`));
+}
+
+function awaited(names) {
+  return frame("fields.unwritten", null, names.map((name) => h(".field", named(name))), h("p.note", "never written"));
+}
+
+/** Join the nodes where the browser has laid them out: across, or downwards in a narrow window. */
+export function connect(element) {
+  const origin = element.getBoundingClientRect();
+  const down = element.matches(".down");
+  const port = (node, side) => {
+    const { left, top, width, height } = node.getBoundingClientRect();
+    const [x, y] = down ? [width / 2, side * height] : [side * width, height / 2];
+    return [left - origin.left + x, top - origin.top + y];
+  };
+  const paths = [...element.querySelectorAll(".node")].flatMap((node) =>
+    node.dataset.inputs.split(" ").filter(Boolean).map((id) => {
+      const from = element.querySelector(`[data-node="${id}"]`);
+      const d = arrow(port(from, 1), port(node, 0), down);
+      return svg(from.matches(".unwritten") ? "path.unwritten" : "path", { d });
+    }),
+  );
+  patch(element.querySelector(".edges"), paths);
+}
+
+function arrow([x0, y0], [x1, y1], down) {
+  if (down) {
+    const middle = (y0 + y1 - 8) / 2;
+    return `M${x0},${y0} C${x0},${middle} ${x1},${middle} ${x1},${y1 - 8} v6 m-3.5,-4 l3.5,4 l3.5,-4`;
+  }
+  const middle = (x0 + x1 - 8) / 2;
+  return `M${x0},${y0} C${middle},${y0} ${middle},${y1} ${x1 - 8},${y1} h6 m-4,-3.5 l4,3.5 l-4,3.5`;
+}

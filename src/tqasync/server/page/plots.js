@@ -1,0 +1,93 @@
+// The last two minutes of a partition, and how far its ranks are behind.
+
+import { h, meter, named, svg } from "./dom.js";
+import { brief, colour, count, counted, rate, size, sum } from "./figures.js";
+
+export const SECONDS = 120;
+const SMOOTHING = 10; // seconds: rows move in steps, which would drown the trend
+const RANKS_SHOWN = 8;
+
+/** `ago` is the second that the pointer is over, counted back from now. */
+export function plots(partition, ago) {
+  const { history, capacity } = partition;
+  const ofTasks = (values) =>
+    Object.entries(values).map(([name, it]) => ({ name, hue: colour(partition, name), values: it }));
+  const flows = [{ name: "put", hue: "c0", values: history.put }, ...ofTasks(history.done)];
+  const memory = { name: "held", hue: "c0", values: history.bytes, area: true };
+  const full = Math.max(...history.bytes) > capacity / 4;
+  return h(
+    ".plots",
+    plot("Throughput", "rows/s", flows.map(smoothed), ago, { show: rate }),
+    plot("Memory", `of ${size(capacity)}`, [memory], ago, { show: size, tick: size, least: full ? capacity : 0, base: 2 }),
+    plot("Staleness", "versions behind", ofTasks(history.staleness), ago, { show: (it) => it.toFixed(1), least: 2 }),
+    ranks(partition),
+  );
+}
+
+function smoothed(series) {
+  const mean = (values) => sum(values) / values.length;
+  const values = series.values.map((_, end, all) => mean(all.slice(Math.max(end + 1 - SMOOTHING, 0), end + 1)));
+  return { ...series, values };
+}
+
+function ceiling(value, base) {
+  const unit = base ** Math.floor(Math.log(value) / Math.log(base));
+  return unit * [1, 1.5, 2, 3, 4, 6, 8, 10].find((factor) => factor * unit >= value);
+}
+
+function plot(title, unit, series, ago, { show, tick = brief, least = 0, base = 10 }) {
+  const highest = Math.max(...series.flatMap((it) => it.values), 0);
+  const top = least >= highest ? least || 2 : ceiling(highest, base);
+  const shapes = series.filter((it) => it.values.length > 1).map(({ hue, values, area }) => {
+    const first = SECONDS - values.length + 1;
+    const line = values.map((value, index) => `${first + index},${(100 * (1 - value / top)).toFixed(1)}`).join(" ");
+    return [
+      area && svg(`polygon.${hue}`, { points: `${first},100 ${line} ${SECONDS},100` }),
+      svg(`polyline.${hue}`, { points: line }),
+    ];
+  });
+  const entry = ({ name, hue, values }) => {
+    const value = values.at(-1 - (ago ?? 0));
+    return h(`li.${hue}`, h("i.dot"), named(name), h("span.figure", value === undefined ? "–" : show(value)));
+  };
+  return h(
+    "figure",
+    h("figcaption", h("b", title), " ", unit),
+    h(
+      ".chart",
+      h(".scale", [top, top / 2].map((value) => h("span", tick(value)))),
+      svg(
+        "svg",
+        { viewBox: `1 0 ${SECONDS - 1} 100`, preserveAspectRatio: "none", role: "img", "aria-label": title },
+        shapes,
+        ago !== null && svg("path.pointer", { d: `M${SECONDS - ago},0 v100` }),
+      ),
+    ),
+    h(".axis", h("span", "2 min ago"), h("span", ago ? `${ago} s ago` : "now")),
+    h("ul.legend", series.map(entry)),
+  );
+}
+
+function ranks(partition) {
+  const ranked = Object.entries(partition.tasks).filter(([, task]) => task.ranks.length);
+  const all = ranked.flatMap(([task, it]) => it.ranks.map((rank) => ({ ...rank, task })));
+  const worst = new Set([...all].sort((a, b) => b.lag - a.lag).slice(0, RANKS_SHOWN));
+  const longest = Math.max(...[...worst].map((rank) => rank.lag), 4);
+  const replicated = all.some((rank) => rank.replica);
+  const line = (rank) =>
+    h(
+      `li.${colour(partition, rank.task)}`,
+      { title: `${rank.task}: dp_rank ${rank.dp_rank}, replica ${rank.replica}, on ${rank.host}` },
+      h("i.dot"),
+      h("span.figure", replicated ? `${rank.dp_rank}.${rank.replica}` : `${rank.dp_rank}`),
+      h("bdi.name", rank.step === null ? rank.host : `step ${count(rank.step)} · ${rank.host}`),
+      meter(rank.lag / longest),
+      h("span.figure", count(rank.lag)),
+    );
+  return h(
+    "figure",
+    h("figcaption", h("b", "Rank lag"), " steps behind"),
+    all.length ? h("ul.ranks", all.filter((rank) => worst.has(rank)).map(line)) : h("p.empty", "No consumer has a rank."),
+    all.length > worst.size && h("p.note", `The furthest behind of ${counted(all.length, "rank")}`),
+  );
+}

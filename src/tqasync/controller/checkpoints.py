@@ -19,6 +19,7 @@ from tqasync.controller.partition import Partition
 from tqasync.controller.rehearsal import Rehearsal
 from tqasync.controller.sessions import Session, Wait
 from tqasync.controller.snapshot import SavedPartition, Snapshot
+from tqasync.controller.vetting import snapshots
 from tqasync.durable.encoding import Decoder, encode
 from tqasync.errors import ConfigError, DataLost, Error, Full
 from tqasync.protocols import Ids
@@ -109,7 +110,8 @@ class Checkpoints:
     def _check_fits(self, request: wire.Restore) -> None:
         trial = Ledger(self._ledger.limits)
         try:
-            loading.load(trial, _read(request))
+            snapshots.check(saved := _read(request))
+            loading.load(trial, saved)
         except loading.DAMAGE as error:
             raise DataLost(f"its state is damaged ({error!r:.200})") from None
         # Work under way may have filled the queue to twice its capacity.
@@ -187,7 +189,7 @@ def _read(request: wire.Restore) -> Snapshot:
         raise ValueError("it lists other blobs than the checkpoint holds")
     if (names := request.blobs) is None:
         return saved
-    if len(set(names)) != len(request.sizes):
+    if len(names) != len(request.sizes):
         raise ValueError("some of its blobs were not stored")
     bounds = pairwise([0, *accumulate(len(it.blobs.names) for it in saved.partitions)])
     partitions = [

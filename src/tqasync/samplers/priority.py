@@ -129,8 +129,17 @@ class Priority:
         self._vacant = list(state["vacant"])
         empty = [_Entry(-1, slot, 0) for slot in self._vacant]
         self._slots = sorted([*entries, *empty], key=lambda it: it.slot)
-        self._tree = SumTree(state["leaves"])
-        self._weigh(entries, state["weights"].tolist())
+        weights, leaves = state["weights"].tolist(), state["leaves"]
+        if (
+            [it.slot for it in self._slots] != list(range(len(self._slots)))
+            or len(self._entries) != len(entries)
+            or not all(it.draws_left > 0 for it in entries)
+            or not all(0 <= weight <= _HEAVIEST for weight in weights)
+            or not 0 < leaves <= 4 * len(self._slots) + 1024
+        ):
+            raise ValueError("its parts do not fit together")  # a draw might never end
+        self._tree = SumTree(leaves)
+        self._weigh(entries, weights)
         if state["rng"]:
             self._rng = np.random.default_rng()
             self._rng.bit_generator.state = json.loads(state["rng"])

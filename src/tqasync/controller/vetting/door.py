@@ -85,6 +85,10 @@ class Door:
                     raise malformed("its stream has joined already")
             case wire.Declare():
                 rows.declaration(limits, message.declaration, partitions.get(message.partition))
+            case wire.Restore():
+                values.names(limits, "blob", message.blobs)
+                if any(map(self._ledger.blobs.in_use, message.blobs or ())):
+                    raise malformed("a blob to restore belongs to an earlier write")
             case wire.Seal() if message.producer:
                 values.name(limits, "producer", message.producer)
 

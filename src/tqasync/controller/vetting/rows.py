@@ -13,6 +13,7 @@ from tqasync.schema import Declaration, Field, Schema, field_key, parents_of, sh
 _NO_SCHEMA = Schema()
 _MOST_AXES = 64  # NumPy's
 _LONGEST_BLOB_NAME = 4096
+_LARGEST_BLOB = 2**48
 
 
 def intent(limits: Limits, it: wire.Intent, partition: Partition | None) -> None:
@@ -47,7 +48,8 @@ def write(limits: Limits, it: wire.Write, known: Blobs) -> None:
         raise malformed(f"{len(it.cells)} bytes of cells describe {rows} rows of {fields} fields")
     stored = nbytes = 0
     for blob in it.blobs:
-        if blob.rows < 1 or blob.nbytes < 0 or not 0 < len(blob.name) <= _LONGEST_BLOB_NAME:
+        within = 0 <= blob.offset <= blob.offset + blob.nbytes < _LARGEST_BLOB
+        if blob.rows < 1 or not within or not 0 < len(blob.name) <= _LONGEST_BLOB_NAME:
             raise malformed(f"blob {blob.name[:40]!r} has {blob.rows} rows in {blob.nbytes} bytes")
         if not blob.shared and known.in_use(blob.name):
             raise malformed(f"blob {blob.name[:40]!r} belongs to an earlier write")
@@ -66,6 +68,10 @@ def declaration(limits: Limits, it: Declaration, partition: Partition | None) ->
     old = (partition.schema if partition else _NO_SCHEMA).declared
     values.fields(limits, list({*old.ragged, *old.dtypes, *it.ragged, *it.dtypes}))
     values.names(limits, "dtype", it.dtypes.values())
+    sensible(it)
+
+
+def sensible(it: Declaration) -> None:
     for axis in it.ragged.values():
         values.number("a ragged axis", axis)
     values.number("max_staleness", it.max_staleness)
@@ -81,7 +87,7 @@ def _new_fields(limits: Limits, it: wire.Intent, schema: Schema) -> None:
         raise limits.too_many("max_fields", what, "keep some together in one object field")
     values.names(limits, "field", it.fields)
     for name, field in it.fields.items():
-        if not _is_a_type(field) or not all(field_key(name)):
+        if not is_a_field(name, field):
             raise malformed(f"field {show_field(name)} has no possible type")
     if it.revision != schema.revision:
         return  # the writer will be sent the schema, and encode again
@@ -97,7 +103,9 @@ def _new_fields(limits: Limits, it: wire.Intent, schema: Schema) -> None:
         raise malformed("a field would hold both values and other fields")
 
 
-def _is_a_type(field: Field) -> bool:
+def is_a_field(name: str, field: Field) -> bool:
+    if not name or not all(field_key(name)):
+        return False
     if field.kind == "object":
         return field == Field("object")
     open_axes = [size for size in field.shape if size < 0]

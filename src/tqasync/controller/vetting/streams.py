@@ -17,21 +17,25 @@ def join(limits: Limits, it: wire.Join) -> None:
     _terms(limits, it.terms, it.plan)
 
 
+def sensible(plan: wire.Plan) -> None:
+    for what in (
+        "batch_size", "micro_batch_size", "dp_size", "replicas", "max_deliveries", "max_tokens",
+    ):  # fmt: skip
+        values.number(what, getattr(plan, what), least=1)
+    if plan.batch_size % (plan.micro_batch_size or 1):
+        raise malformed("micro_batch_size does not divide batch_size")
+    if not plan.ranked and (plan.lockstep or plan.replicas != 1):
+        raise malformed("a stream without a rank has a dp_size or replicas")
+
+
 def _plan(limits: Limits, plan: wire.Plan) -> None:
     values.fields(limits, plan.fields)
     values.name(limits, "sampler", plan.sampler)
     values.names(limits, "tag", plan.totals)
     values.nesting(limits, "sampler_options", plan.sampler_options)
-    for what in (
-        "batch_size", "micro_batch_size", "dp_size", "replicas", "max_deliveries", "max_tokens",
-    ):  # fmt: skip
-        values.number(what, getattr(plan, what), least=1)
     if plan.balance is not None:
         values.name(limits, "field", plan.balance)
-    if plan.batch_size % (plan.micro_batch_size or 1):
-        raise malformed("micro_batch_size does not divide batch_size")
-    if not plan.ranked and (plan.lockstep or plan.replicas != 1):
-        raise malformed("a stream without a rank has a dp_size or replicas")
+    sensible(plan)
     if (ranks := plan.shares * (plan.replicas or 1)) > limits.max_ranks:
         raise limits.too_large("max_ranks", f"a task has {ranks} ranks", "use fewer")
     if plan.step_size > limits.max_rows:

@@ -1,0 +1,1 @@
+"""Fuzzers. A target is a module whose `run(rng)` makes up one case, and raises if it goes wrong."""

@@ -1,0 +1,93 @@
+"""Stored bytes, their cells and their fields' types are mutated, and then read."""
+
+import asyncio
+from contextlib import suppress
+
+import numpy as np
+import torch
+from msgspec.structs import replace
+
+import tqasync
+from tests.fuzz import mutation
+from tqasync import wire
+from tqasync.backends.memory.arena import part_of
+from tqasync.client.reader import Reader
+from tqasync.codec.encode import encode
+from tqasync.codec.layout import add_checksums, lay_out
+from tqasync.codec.objects import ObjectCodec
+from tqasync.schema import Declaration, Field, Schema
+
+CODEC = ObjectCodec(allow_pickle=False)
+DTYPES = [name for name, it in vars(torch).items() if isinstance(it, torch.dtype)]
+DTYPES += ["nn", "onnx", "int128"]
+ARRAY_TYPES = ["<f4", "|O", "|V0", "<U0", "|S0", "<M8[s]", "i4,O", "(3,2)i1", "|T", "<U99999999"]
+OBJECTS = [
+    "text é", "\ud800", None, 1.5, 2**70, 1j, b"b", bytearray(b"a"), (1, "t"), {1, 2},
+    frozenset("a"), {"k": [1, {"n": None}]}, {(1, 2): 3}, torch.ones(2, 3, dtype=torch.bfloat16),
+    torch.zeros(0), np.arange(6).reshape(2, 3), np.float32(2), np.array(["a", None]),
+    np.array(["ab", "c"]),
+]  # fmt: skip
+
+
+class Stored:
+    def __init__(self, blob):
+        self._blob = memoryview(blob)
+
+    async def get(self, reads):
+        for name, offset, into in reads:
+            into[:] = part_of(self._blob, name, offset, len(into))
+
+
+def run(rng):
+    rows = rng.randint(1, 4)
+    data = {
+        "dense": torch.ones(rows, *rng.choice([(), (3,), (2, 0)])),
+        "ragged": [torch.ones(rng.randrange(4), 2, dtype=torch.int64) for _ in range(rows)],
+        "object": [rng.choice([[it], it]) for it in rng.choices(OBJECTS, k=rows)],
+    }
+    schema = Schema(declared=Declaration(dtypes={"object": "object"}))
+    by_name = encode(data, "p", schema, CODEC)
+    columns, fields = list(by_name.values()), {name: it.field for name, it in by_name.items()}
+    how = rng.choice(["values", "values", "values", "bytes", "cells", "types"])
+    if how == "values":  # beneath a valid checksum
+        objects, row = by_name["object"], rng.randrange(rows)
+        objects.buffers[row] = memoryview(_mutated_object(rng, bytes(objects.buffers[row])))
+        objects.sizes[row], objects.nbytes = len(objects.buffers[row]), sum(objects.sizes)
+    [draft], cells = lay_out(columns, rows, 1 << 20)
+    blob = whole = b"".join(draft.buffers)
+    if checked := rng.random() < 0.5:
+        add_checksums(columns, rows, cells)
+    table = wire.unpack_cells(cells, rows, len(fields))
+    table[..., wire.BLOB] = 1
+    if how == "bytes":
+        blob = mutation.of_bytes(rng, blob)
+    elif how == "cells":
+        table.flat[rng.randrange(table.size)] = rng.choice(mutation.NUMBERS) % 2**32
+    elif how == "types":
+        fields[rng.choice(list(fields))] = _some_type(rng, fields)
+
+    layout = wire.Layout(rows, fields, bytes(cells), {1: "blob"})
+    labels, pad = wire.Labels(wire.pack_ids(range(rows))), rng.choice([{}, {"ragged": 0}])
+    with suppress(tqasync.Error):
+        asyncio.run(Reader(Stored(blob), CODEC).read("p", layout, labels, [rows], pad=pad))
+        assert how != "bytes" or not checked or blob.startswith(whole), "damage was read as data"
+
+
+def _mutated_object(rng, data):
+    if data.startswith(b"\xff"):
+        return b"\xff" + mutation.of_encoded(rng, data[1:], DTYPES + ARRAY_TYPES * 3)
+    return mutation.of_bytes(rng, data)
+
+
+def _some_type(rng, fields):
+    """Any that the controller lets a write give to a field."""
+    shape = rng.choices([0, 1, 2, 3, 2**18], k=rng.randrange(3)) + rng.choice([[], [], [2**19]])
+    ragged = Field("ragged", rng.choice(DTYPES), tuple(rng.sample([*shape, -1], len(shape) + 1)))
+    return rng.choice(
+        [
+            Field("object"),
+            Field("dense", rng.choice(DTYPES), tuple(shape)),
+            ragged,
+            replace(fields["ragged"], dtype=rng.choice(DTYPES)),
+        ]
+    )

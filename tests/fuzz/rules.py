@@ -1,0 +1,121 @@
+"""Mutated messages meet the rules, beside a client that must notice nothing."""
+
+from msgspec import DecodeError, msgpack
+
+from tests.fuzz import mutation
+from tests.fuzz.talker import TYPES, Talker
+from tqasync import wire
+from tqasync.controller import facts
+from tqasync.controller.rules import Controller
+from tqasync.errors import ConfigError
+from tqasync.limits import Limits
+from tqasync.samplers.fifo import Fifo
+from tqasync.samplers.group import WholeGroups
+from tqasync.samplers.priority import Priority
+from tqasync.samplers.shuffle import Shuffle
+
+TO_CONTROLLER = msgpack.Decoder(wire.ToController)
+TO_CLIENT = msgpack.Decoder(wire.ToClient)
+SAMPLERS = {"fifo": Fifo, "group": WholeGroups, "priority": Priority, "shuffle": Shuffle}
+# The defaults would let a case spend seconds on a step of millions of rows.
+LIMITS = Limits(max_rows=300, max_ranks=300, max_prefetch=8, max_name_length=200, max_partitions=6)
+BYSTANDER = "bystander"
+ITS_BLOB = "its-blob"
+TASK = (BYSTANDER, "t", 0)
+
+
+def find_sampler(name):
+    if name not in SAMPLERS:
+        raise ConfigError(f"unknown sampler {name!r}")
+    return SAMPLERS[name]
+
+
+class Bench:
+    def __init__(self, rng, capacity=None):
+        self.rules = Controller(
+            capacity=capacity or rng.choice([1500, 1 << 20]),
+            find_sampler=find_sampler,
+            grace=1.0,
+            warn_after=5.0,
+            limits=LIMITS,
+        )
+        self.talker = Talker(rng)
+        self.talker.words.append(ITS_BLOB)
+        self.heard = []
+
+    def tell(self, session, message):
+        self.rules.connect(session, f"{session}/0")
+        self.rules.handle(session, message)
+        # A refused write's blobs are given up.
+        stated = [it for it in self.rules.ledger.facts if not isinstance(it, facts.SessionFact)]
+        for reply in (replies := self.settle()):
+            if isinstance(reply, wire.Failed) and "malformed" in reply.failure.message:
+                assert not stated, (message, stated)
+        return replies
+
+    def settle(self):
+        outcome = self.rules.settle()
+        assert ITS_BLOB not in outcome.garbage or BYSTANDER not in self.rules.ledger.partitions
+        replies = [TO_CLIENT.decode(msgpack.encode(it)) for _, it in outcome.messages]
+        for (session, _), reply in zip(outcome.messages, replies, strict=True):
+            (self.heard.append if session == BYSTANDER else self.talker.hear)(reply)
+        return replies
+
+    def wait(self, seconds):
+        self.rules.tick(self.rules.clock.now + seconds)
+        self.settle()
+
+    def talk(self, count, wildness):
+        """Two clients say so many things, of which that share is mutated."""
+        rng = self.talker.rng
+        for _ in range(count):
+            data = msgpack.encode(self.talker.say())
+            if rng.random() < wildness:
+                data = _mutated(rng, data, self.talker.words)
+            self.tell("a" if rng.random() < 0.95 else "b", wire.decode(TO_CONTROLLER, data))
+            if rng.random() < 0.05:
+                if rng.random() < 0.2:
+                    self.rules.disconnect(rng.choice("ab"))
+                self.wait(rng.choice([0.6, 6.0]))
+
+    def check_that_all_can_be_freed(self):
+        ledger = self.rules.ledger
+        for session in "ab":
+            self.tell(session, wire.Goodbye(2**62 + 1))
+        for name in list(ledger.partitions):
+            self.tell(BYSTANDER, wire.Delete(5, name))
+        assert (ledger.usage.held, ledger.usage.reserved, list(ledger.blobs.names)) == (0, 0, [])
+
+
+def run(rng):
+    bench = Bench(rng)
+    _bystander_begins(bench)
+    bench.talk(150, wildness=rng.choice([0.05, 0.2, 0.5]))
+    _bystander_ends(bench)
+    bench.check_that_all_can_be_freed()
+
+
+def _mutated(rng, data, words):
+    """A mutation that still decodes, since only those reach the rules."""
+    for _ in range(20):
+        try:
+            wire.decode(TO_CONTROLLER, changed := mutation.of_encoded(rng, data, words))
+        except DecodeError:
+            continue
+        return changed
+    return data
+
+
+def _bystander_begins(bench):
+    intent = wire.Intent(BYSTANDER, 2, 16, 0, {"x": TYPES["x"]})
+    bench.tell(BYSTANDER, wire.Write(1, intent, [wire.Blob(ITS_BLOB, 16, 2)], bytearray(32)))
+    bench.tell(BYSTANDER, wire.Join(2, "s", TASK, wire.Plan(("x",), 1), wire.Terms()))
+    bench.tell(BYSTANDER, wire.Next(3, TASK, "s"))
+    bench.heard.clear()
+
+
+def _bystander_ends(bench):
+    assert bench.heard == []
+    bench.tell(BYSTANDER, wire.Next(4, TASK, "s", (0,)))
+    assert bench.heard[0] == wire.Begin(4, 1, 1)
+    assert bench.rules.ledger.partitions[BYSTANDER].tasks[TASK].done == 1

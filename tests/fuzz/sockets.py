@@ -1,0 +1,114 @@
+"""A real controller and its unit are sent mutated requests, while a real client holds a row."""
+
+import asyncio
+import logging
+import socket
+from contextlib import contextmanager, suppress
+from logging.handlers import BufferingHandler
+
+import aiohttp
+from msgspec import msgpack
+from xxhash import xxh3_64_digest
+
+import tqasync
+from tests.fuzz import mutation
+from tests.fuzz.rules import LIMITS
+from tests.fuzz.talker import Talker
+from tqasync import http, wire
+from tqasync.address import Address
+from tqasync.backends.memory.protocol import GREETING, ORDER, UnitInfo, local_key
+
+SETTINGS = {name: getattr(LIMITS, name) for name in LIMITS.__struct_fields__}
+REFUSALS = set(http.STATUSES.values())
+
+
+def run(rng):
+    with _complaints() as records:
+        asyncio.run(_case(rng))
+    errors = [logging.Formatter().format(it) for it in records if it.levelno >= logging.ERROR]
+    assert not errors, errors[0]
+
+
+@contextmanager
+def _complaints():
+    """What fails in a server's task shows only in the log."""
+    handler, root = BufferingHandler(capacity=1 << 30), logging.getLogger()
+    root.addHandler(handler)
+    try:
+        yield handler.buffer
+    finally:
+        root.removeHandler(handler)
+
+
+async def _case(rng):
+    async with (
+        tqasync.open(capacity="1MB", grace=0, **SETTINGS) as tq,
+        aiohttp.ClientSession() as session,
+    ):
+        meta, address = await tq.put("bystander", {"x": [7]}), Address.parse(tq.address)
+        async with http.post(session, address, "/unit") as response:
+            unit = msgpack.decode(await response.read(), type=UnitInfo)
+        for attempt in rng.choices([_control, _blobs, _attach, _lender], k=12):
+            await attempt(rng, session, address, unit)
+        await tq.update(meta, {"y": [8]})
+        assert (await tq.get(meta)).to_dict() == {"x": 7, "y": 8}
+
+
+async def _control(rng, session, address, unit):
+    talker, hello = Talker(rng), wire.Hello(wire.VERSION, f"s{rng.getrandbits(40)}", "p/0", False)
+    frames = [hello, *((3 * n, 0, [talker.say() for _ in range(3)]) for n in range(8))]
+    frames = [*map(msgpack.encode, frames)]
+    for at in rng.sample(range(len(frames)), 2):
+        frames[at] = mutation.of_encoded(rng, frames[at], talker.words)
+    await _say(session, address, "/control", [*frames, b"\xc1"])
+
+
+async def _attach(rng, session, address, unit):
+    # The controller calls a newcomer back, so its host and port are never mutated.
+    others = {
+        it: getattr(unit, it) for it in ("id", "socket", "capacity", "version", "fingerprint")
+    }
+    info = mutation.of_value(rng, others)
+    info = info | {"host": unit.host, "port": unit.port} if isinstance(info, dict) else info
+    await _say(
+        session, address, rng.choice(["/attach", "/attach?resume=1"]), [msgpack.encode(info)]
+    )
+
+
+async def _say(session, address, path, frames):
+    async with session.ws_connect(address.url(path), headers=address.headers) as websocket:
+        with suppress(ConnectionError):
+            for frame in frames:
+                await websocket.send_bytes(frame)
+        async for answer in websocket:
+            assert path == "/control" or msgpack.decode(answer.data) is not None, "it attached"
+
+
+async def _blobs(rng, session, address, unit):
+    async def post(path, body, **query):
+        how = {"data": body, "params": query, "headers": address.headers}
+        async with session.post(address.url(path), **how) as response:
+            answer = await response.read()
+            assert response.ok or response.status in REFUSALS, (path, how, answer)
+            return answer
+
+    body = b"payload!" + xxh3_64_digest(b"payload!")
+    name = (await post("/blobs/put", body, size=8, writer="w")).decode()
+    size = rng.choice([*map(str, mutation.NUMBERS), *mutation.TEXTS, "9" * 5000, "٣"])
+    await post("/blobs/put", mutation.of_bytes(rng, body), size=rng.choice([8, size]), writer="w")
+    words = [mutation.of_bytes(rng, name.encode()).decode(errors="replace") for _ in range(4)]
+    for path, argument in {"get": [[name, 0, 8]], "list": "w", "delete": [name]}.items():
+        await post(f"/blobs/{path}", mutation.of_encoded(rng, msgpack.encode(argument), words))
+
+
+async def _lender(rng, session, address, unit):
+    greeting = GREETING.pack(local_key(address.token, unit.socket), rng.randbytes(rng.randrange(3)))
+    numbers = [number for number in mutation.NUMBERS if number >= 0]
+    orders = [ORDER.pack(rng.randrange(5), *rng.choices(numbers, k=2)) for _ in range(6)]
+    data = greeting + b"".join(orders)
+    with socket.socket(socket.AF_UNIX) as sock, suppress(ConnectionError):
+        sock.connect(unit.socket)
+        sock.sendall(rng.choice([data, mutation.of_bytes(rng, data)]))
+        sock.shutdown(socket.SHUT_WR)
+        while sock.recv(4096):  # the controller has a thread of its own
+            pass

@@ -1,0 +1,74 @@
+"""A checkpoint's state is mutated, restored, and then used. Unchanged, it must always restore."""
+
+from typing import Any
+
+from tests.fuzz import mutation
+from tests.fuzz.rules import BYSTANDER, LIMITS, Bench
+from tests.fuzz.talker import WORDS
+from tqasync import wire
+from tqasync.controller.snapshot import Snapshot
+from tqasync.durable.encoding import Decoder, encode
+
+PLAIN = Decoder(Any)
+
+
+def run(rng):
+    source = Bench(rng, capacity=1 << 20)
+    source.talk(rng.choice([30, 90]), wildness=rng.choice([0, 0, 0.3]))
+    source.tell(BYSTANDER, wire.Freeze(1))
+    for session in rng.sample("ab", 2):  # either may be writing a checkpoint
+        if not source.heard:
+            source.tell(session, wire.Goodbye(2**62 + 1))
+    [frozen] = source.heard
+    reply = _restore(rng, source.talker, frozen.state)
+    assert isinstance(reply, wire.Done), reply
+    for _ in range(12):
+        _restore(rng, source.talker, mutated(rng, frozen.state))
+
+
+def mutated(rng, state):
+    if rng.random() < 0.1:
+        return mutation.of_bytes(rng, state)
+    tree = PLAIN.decode(state)
+    places = list(_places(tree))
+    for holder, key in rng.sample(places, min(len(places), rng.choice([1, 1, 2]))):
+        if key == "state" and isinstance(holder[key], bytes):  # a sampler's
+            holder[key] = mutated(rng, holder[key])
+        else:
+            holder[key] = mutation.of_value(rng, holder[key], WORDS)
+    return encode(tree)
+
+
+def _places(tree):
+    """Every named part, so that a deep one is as likely to change as any."""
+    if isinstance(tree, dict):
+        for key, value in tree.items():
+            yield tree, key
+            yield from _places(value)
+    elif isinstance(tree, list):
+        for value in tree:
+            yield from _places(value)
+
+
+def _restore(rng, talker, state):
+    try:
+        sizes = Decoder(Snapshot).decode(state).extents
+        request = wire.Restore(1, state, sizes, [f"copy-{n}" for n in range(len(sizes))])
+        request = wire.decode_as(wire.Restore, encode(request))
+    except (ValueError, TypeError):
+        request = wire.Restore(1, state, [])
+    bench = Bench(rng, capacity=1 << 20)
+    bench.talker = talker  # who knows the rows, and the plans of the tasks
+    bench.tell(BYSTANDER, request)
+    [reply] = bench.heard
+    if isinstance(reply, wire.Done) and _can_name_all(bench):
+        bench.talk(40, wildness=0)
+        bench.tell(BYSTANDER, wire.Report(2))
+        bench.tell(BYSTANDER, wire.Freeze(3))
+        bench.tell(BYSTANDER, wire.Cancel(3))
+        bench.check_that_all_can_be_freed()
+    return reply
+
+
+def _can_name_all(bench):
+    return all(len(name) <= LIMITS.max_name_length for name in bench.rules.ledger.partitions)

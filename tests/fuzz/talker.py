@@ -1,0 +1,185 @@
+"""Makes up a client's messages, such that most are sensible and reach deep into the rules."""
+
+import itertools
+
+import numpy as np
+from msgspec import msgpack
+
+from tqasync import wire
+from tqasync.schema import Declaration, Field
+
+PARTITIONS = ["p", "p", "p", "q"]
+TYPES = {"x": Field("dense", "int64"), "y": Field("ragged", "int64", (-1,)), "z": Field("object")}
+SAMPLERS = {
+    "fifo": {},
+    "shuffle": {"seed": 1, "window": 3},
+    "group": {"drop_uniform": "n"},
+    "priority": {"tag": "n", "alpha": 1.0, "max_size": 8, "max_times_sampled": 2},
+}
+WORDS = [*PARTITIONS, *TYPES, *SAMPLERS, "t", "u", "n", "k0", "dense", "ragged", "object", "pad"]
+
+
+class Talker:
+    """It remembers what it was told, to name real rows, steps and groups later."""
+
+    def __init__(self, rng):
+        self.rng = rng
+        self.words = list(WORDS)
+        self._new_id = itertools.count(1).__next__
+        self._id = 0
+        self._revisions = {}
+        self._asked = {}
+        self._plans = {}
+        self._joins = []
+        self._offers = []
+        self._groups = []
+        self._reserved = []
+        self._rows = [0]
+
+    def hear(self, message):
+        request = self._asked.get(getattr(message, "id", None))
+        if isinstance(message, wire.Offer):
+            self._offers.append(message)
+        elif isinstance(message, wire.Admitted) and isinstance(request, wire.Enter):
+            self._groups.append((request, message.group))
+        elif isinstance(request, wire.Write | wire.Reserve):
+            if isinstance(message, wire.Reserved):
+                self._reserved.append(request)
+            if isinstance(message, wire.Written):
+                self._rows += range(message.first, message.first + request.intent.rows)
+            if schema := getattr(message, "schema", None):
+                self._revisions[request.intent.partition] = schema.revision
+
+    def say(self):
+        self._id = self._new_id()
+        kinds = {self._write: 8, self._join: 2, self._move: 8, self._other: 3, self._ending: 0.5}
+        [make] = self.rng.choices(list(kinds), list(kinds.values()))
+        message = self._asked[self._id] = make()
+        return message
+
+    def _maybe(self, value, chance=0.3):
+        return value if self.rng.random() < chance else None
+
+    def _recent(self, things):
+        return self.rng.choice(things[-4:]) if things else None
+
+    def _ids(self, count):
+        pool = [*dict.fromkeys(self._rows[-12:]), *[-1] * count]
+        return wire.pack_ids(self.rng.sample(pool, count))
+
+    def _claim(self):
+        offer = self._recent(self._offers)
+        join = next((it for it in self._joins if offer and it.stream == offer.stream), None)
+        if join is None:
+            return None
+        share = range(offer.start, offer.start + offer.layout.rows)
+        positions = tuple(self.rng.sample(share, self.rng.choice([1, len(share)])))
+        padding = set(positions) <= set(offer.padding)
+        return wire.Claim(join.task, join.stream, join.terms.seat, offer.step, positions, padding)
+
+    def _intent(self):
+        rng, maybe = self.rng, self._maybe
+        partition, rows = rng.choice(PARTITIONS), rng.randint(1, 4)
+        fields = {name: TYPES[name] for name in rng.sample(list(TYPES), rng.choice([0, 1, 3, 3]))}
+        ids, keys, grouping = maybe(self._ids(rows), 0.2), None, None
+        if ids is None:
+            keys = maybe([f"k{n}" for n in rng.sample(range(12), rows)])
+            grouping = maybe(wire.Sized([self._id // 4 + n // 2 for n in range(rows)], 2))
+            if entered := maybe(self._recent(self._groups)):
+                partition, grouping = entered[0].partition, entered[1]
+        return wire.Intent(
+            partition, rows, 8 * rows * len(fields) + 64, self._revisions.get(partition, 0), fields,
+            ids, keys, maybe(self._claim(), 0.15), grouping, maybe(rng.randrange(3), 0.1),
+        )  # fmt: skip
+
+    def _write(self):
+        rng, maybe = self.rng, self._maybe
+        if rng.random() < 0.1:
+            return wire.Reserve(self._id, self._intent(), maybe(1.0))
+        reserve = maybe(self._recent(self._reserved), 0.2)
+        intent = reserve.intent if reserve else self._intent()
+        count = intent.rows * len(intent.fields)
+        cells = np.zeros((count, 4), np.uint32)
+        cells[:, wire.OFFSET], cells[:, wire.SIZE] = 8 * np.arange(count), 1
+        shared = rng.random() < 0.2
+        name = f"shared-{self._id // 8}" if shared else f"own-{self._id}"
+        self.words.append(name)
+        blobs = [wire.Blob(name, 8 * count, intent.rows, shared)] if count else []
+        tags = [msgpack.encode({"n": rng.randint(1, 3)}) for _ in range(intent.rows)]
+        return wire.Write(
+            self._id, intent, blobs, bytearray(cells), maybe(tags, 0.8), reserve and reserve.id,
+            maybe(1.0),
+        )  # fmt: skip
+
+    def _plan(self):
+        rng, maybe = self.rng, self._maybe
+        sampler, ranked = rng.choice(["fifo", *SAMPLERS]), rng.random() < 0.5
+        balance, micro = maybe("y", 0.2), maybe(1)
+        return wire.Plan(
+            ("x", "y"), rng.randint(1, 3), micro, ranked,
+            rng.choice([None, 1, 2]) if ranked else None,
+            rng.choice([None, 1, 1, 2]) if ranked else 1,
+            sampler, SAMPLERS[sampler], rng.choice(["keep", "pad", "drop"]), maybe(2), balance,
+            maybe(2) if balance and not micro else None, maybe(("n",), 0.1) or (),
+        )  # fmt: skip
+
+    def _join(self):
+        rng, maybe = self.rng, self._maybe
+        task = (rng.choice(PARTITIONS), rng.choice("ttu"), rng.choice([0, 0, 0, 1]))
+        plan = self._plans[task] = maybe(self._plans.get(task), 0.9) or self._plan()
+        seat = (rng.randrange(plan.dp_size or 1 + plan.ranked), rng.randrange(plan.replicas or 1))
+        manual, prefetch = rng.random() < 0.5, rng.randrange(3)
+        terms = wire.Terms(seat, manual, prefetch, maybe(3, 0.1), maybe(0.5), maybe(6, 0.1))
+        self._joins.append(wire.Join(self._id, f"s{self._id}", task, plan, terms))
+        self.words.append(f"s{self._id}")
+        return self._joins[-1]
+
+    def _move(self):
+        rng, join, claim = self.rng, self._recent(self._joins), self._claim()
+        if join is None:
+            return self._join()
+        steps = tuple(it.step for it in self._offers[-6:] if rng.random() < 0.4)
+        match rng.randrange(12):
+            case 0:
+                return wire.Ack(join.task, join.stream, steps)
+            case 1:
+                lost, yielded = rng.random() < 0.5, self._maybe(0)
+                return wire.Leave(self._id, join.task, join.stream, steps, lost, yielded)
+            case 2 | 3 | 4 if claim:
+                return wire.Settle(self._id, claim, self._ids(2), rng.random() < 0.5)
+        return wire.Next(self._id, join.task, join.stream, steps, self._maybe(1.0))
+
+    def _other(self):
+        rng, maybe, id = self.rng, self._maybe, self._id
+        partition, entered = rng.choice(PARTITIONS), self._recent(self._groups)
+        declaration = Declaration(
+            maybe(("t", "u")) or (), maybe({"y": 0}) or {}, maybe({"x": "int64"}) or {}, maybe(2),
+            maybe(600), maybe(1), maybe(3, 0.1),
+        )  # fmt: skip
+        return rng.choice(
+            [
+                wire.Declare(id, partition, declaration),
+                wire.Describe(id, partition),
+                wire.Find(id, partition, maybe(["k0"]), maybe({"n": 1}) or {}, maybe(("x",))),
+                wire.Locate(id, partition, wire.pack_ids(self._rows[-2:]), maybe(("x",))),
+                wire.Clear(id, partition, maybe(self._ids(2), 0.8)),
+                wire.Enter(id, partition, rng.choice([id, "g"]), maybe(self._claim()), maybe(1.0)),
+                wire.Exit(id, entered[0].id if entered else 0, rng.random() < 0.7),
+                wire.DropGroup(id, partition, id // 4),
+                wire.SetVersion(id, partition, id // 30),
+                wire.WaitVersion(id, partition, rng.randrange(4), maybe(1.0)),
+                wire.Cancel(max(id - rng.randrange(10), 0)),
+                wire.Discard([rng.choice(self.words)]),
+                wire.Freeze(id, maybe(1.0)),
+                wire.Thaw(rng.randrange(4)),
+                wire.Restore(id, b"\x80", [], maybe([])),
+                wire.CaughtUp(),
+                wire.Report(id),
+                wire.Ping(id),
+            ]
+        )
+
+    def _ending(self):
+        rng, id, partition = self.rng, self._id, self.rng.choice(PARTITIONS)
+        seal = wire.Seal(id, partition, rng.choice("ab"), self._maybe("why", 0.2), id % 2 == 0)
+        return rng.choice([seal, seal, wire.Delete(id, partition), wire.Goodbye(id, id % 2 == 0)])

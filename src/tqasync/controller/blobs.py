@@ -69,6 +69,10 @@ class Blobs:
     def entries(self) -> Iterator[tuple[int, Entry]]:
         return ((number, entry) for number, entry in enumerate(self._entries) if entry)
 
+    def counts_elsewhere(self, name: str, usage: Usage) -> bool:
+        entry = self._entries[self._numbers.get(name, 0)]
+        return entry is not None and entry.usage is not usage
+
     def is_lost(self, name: str) -> bool:
         return self.places is not None and unit_of(name) not in self.places
 

@@ -89,7 +89,7 @@ class Writes:
             self._discard(request)
             session.send(wire.Written(request.id, 0))
             return True
-        if self._is_on_a_dead_unit(request) or (
+        if self._must_be_stored_again(request, partition) or (
             intent.revision != schema.revision
             and not intent.fields.items() <= schema.fields.items()
         ):
@@ -152,9 +152,13 @@ class Writes:
         version = partition.version if intent.version is None else intent.version
         return wire.Written(write.id, first, labels, schema, version)
 
-    def _is_on_a_dead_unit(self, request: wire.Reserve | wire.Write) -> bool:
+    def _must_be_stored_again(
+        self, request: wire.Reserve | wire.Write, partition: Partition
+    ) -> bool:
+        """Whether a blob is on a dead unit, or shared with another partition: a deleted one."""
+        blobs = self._ledger.blobs
         for blob in request.blobs if isinstance(request, wire.Write) else ():
-            if self._ledger.blobs.is_lost(blob.name):
+            if blobs.is_lost(blob.name) or blobs.counts_elsewhere(blob.name, partition.usage):
                 return True
         return False
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from contextlib import closing, suppress
 
 from aiohttp import ClientSession, WSMsgType, web
-from msgspec import msgpack
+from msgspec import DecodeError, msgpack
 
 from tqasync import wire
 from tqasync.address import Address
@@ -87,7 +87,10 @@ class Registry:
         await socket.prepare(request)
         if (first := await socket.receive()).type is not WSMsgType.BINARY:
             return socket
-        unit = msgpack.decode(first.data, type=UnitInfo)
+        try:
+            unit = wire.decode_as(UnitInfo, first.data)
+        except DecodeError as error:
+            return await _refuse(socket, ConfigError(f"a unit's greeting is malformed: {error}"))
         address = unit.address(self._token)
         link = RemoteLink(self._session, address, writer="")
         refusal: Error | None = None
@@ -98,10 +101,8 @@ class Registry:
         elif unit.id not in self._attached or self._core.stopped.done():
             refusal = Disconnected("the unit was cut off for longer than the controller's `grace`")
         if refusal:
-            with suppress(ConnectionError):
-                await socket.send_bytes(msgpack.encode(wire.Failure.of(refusal)))
-        else:
-            await self._keep(unit, socket)
+            return await _refuse(socket, refusal)
+        await self._keep(unit, socket)
         return socket
 
     async def _objection(self, unit: UnitInfo, link: RemoteLink, address: Address) -> Error | None:
@@ -111,7 +112,9 @@ class Registry:
             return ConfigError("this queue uses TLS, so its units must: give tls_cert and tls_key")
         with suppress(Error, TimeoutError):
             async with asyncio.timeout(_REACH_SECONDS):
-                if (await link.describe()).id == unit.id:
+                if await link.describe() == unit:
+                    if any(it.id == unit.id for it in self._listing.units):
+                        return ConfigError(f"unit {unit.id} is attached already")
                     stopped = self._core.stopped.done()
                     return Disconnected("the controller has stopped") if stopped else None
         return ConfigError(
@@ -153,6 +156,12 @@ class Registry:
         self._core.set_units({unit.id: unit.capacity for unit in units[1:]})
         for changed in self._followers:
             changed.set()
+
+
+async def _refuse(socket: web.WebSocketResponse, refusal: Error) -> web.WebSocketResponse:
+    with suppress(ConnectionError):
+        await socket.send_bytes(msgpack.encode(wire.Failure.of(refusal)))
+    return socket
 
 
 async def _until_dead(unit: UnitInfo) -> None:

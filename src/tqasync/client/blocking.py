@@ -3,7 +3,7 @@
 import sys
 import threading
 import weakref
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Mapping
 from functools import wraps
 from types import TracebackType
 from typing import Any, Concatenate, ParamSpec, Protocol, Self, TypeVar
@@ -13,6 +13,7 @@ from tensordict import TensorDict
 from tqasync.background import LoopThread
 from tqasync.client import group as groups
 from tqasync.client import queue, stream
+from tqasync.client.bookmark import Bookmark
 from tqasync.client.client import Client, is_failure
 from tqasync.client.consumer import Fetch
 from tqasync.client.options import Options, built_by
@@ -155,10 +156,11 @@ class Stream:
         options: Options,
         fetch: Fetch | None = None,
         locate: stream.Locate | None = None,
+        bookmark: Bookmark | None = None,
     ) -> None:
         self._owner = owner
         self._thread = owner._thread
-        self._async = stream.Stream(owner._async._client, options, fetch, locate)
+        self._async = stream.Stream(owner._async._client, options, fetch, locate, bookmark)
         # The loop's thread may hold on to the async stream for a moment longer than this one lives.
         weakref.finalize(self, self._async._abandon).atexit = False
 
@@ -192,6 +194,15 @@ class Stream:
         """Give back every row that is not acked, those of the last batch too."""
         if self._owner._finalizer.alive:
             self._thread.call(self._async.aclose())
+
+    def state_dict(self) -> dict[str, Any]:
+        """As `tqasync.Stream.state_dict`."""
+        return self._async.state_dict()
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Move the task to a saved position, and go on there. The step in hand is given back."""
+        self._async.load_state_dict(state_dict)
+        self._thread.call(self._async._load())
 
     ack = _blocking(stream.Stream.ack)
     release = _blocking(stream.Stream.release)

@@ -16,11 +16,12 @@ from msgspec.structs import replace
 
 from tqasync import wire
 from tqasync.background import ignore_outcome
+from tqasync.client.bookmark import Bookmark
 from tqasync.client.client import Client
 from tqasync.client.connection import unwrap
 from tqasync.client.device import Placement
 from tqasync.client.options import Options
-from tqasync.errors import Disconnected, Error, Timeout
+from tqasync.errors import ConfigError, Disconnected, Error, Timeout
 from tqasync.meta import BatchMeta
 
 logger = logging.getLogger(__name__)
@@ -37,13 +38,21 @@ class _Yielded(NamedTuple):
 
 class Consumer:
     def __init__(
-        self, client: Client, options: Options, placement: Placement, fetch: Fetch | None
+        self,
+        client: Client,
+        options: Options,
+        placement: Placement,
+        fetch: Fetch | None,
+        bookmark: Bookmark,
     ) -> None:
         self._client = client
         self._connection = client.connection
         self._options = options
         self._placement = placement
         self._fetch_elsewhere = fetch
+        self._bookmark = bookmark
+        self._resumed = bookmark.loaded and options.plan.ranked and bool(options.plan.replicas)
+        self._mark: wire.Mark | None = None  # as of the step that was begun last
         self._id = f"{self._connection.session}/{self._connection.new_id()}"
         self._joined: asyncio.Future[wire.Reply] | None = None
         self._asked: asyncio.Future[wire.Reply] | None = None
@@ -63,7 +72,31 @@ class Consumer:
             join = wire.Join(connection.new_id(), self._id, options.key, options.plan, terms)
             self._joined = connection.request(join, options.timeout)
             connection.listeners[self._id] = self
-        unwrap(self._joined.result() if self._joined.done() else await asyncio.shield(self._joined))
+        joined = self._joined
+        reply = unwrap(joined.result() if joined.done() else await asyncio.shield(joined))
+        if self._mark is None:
+            assert isinstance(reply, wire.Joined)
+            self._mark = reply.mark
+            if self._bookmark.start.steps <= reply.mark.steps or not self._skips:
+                await self._start_at(reply.mark)
+
+    @property
+    def _skips(self) -> bool:
+        """Readers under `replicas=None` each start at the first step, and pass on to their own."""
+        return self._bookmark.loaded and self._options.plan.replicas is None
+
+    async def _start_at(self, mark: wire.Mark) -> None:
+        bookmark = self._bookmark
+        if bookmark.loaded and self._options.plan.ranked and not mark.matches(bookmark.start):
+            await self._give_up(self._displaced())
+        bookmark.start, bookmark.loaded = mark, False
+
+    def _displaced(self) -> ConfigError:
+        return ConfigError(
+            f"task {self._options.task!r} in partition {self._options.partition!r} is not where "
+            f"the loaded state left it, at step {self._bookmark.start.steps}: load the same state "
+            "on every rank, and restore a checkpoint of the queue first, not afterwards"
+        )
 
     async def prepare(self) -> bool:
         """Have a batch ready to `take`, or say that none will come. Cancelling loses nothing."""
@@ -77,7 +110,22 @@ class Consumer:
             if due:
                 self._connection.tell(wire.Ack(self._options.key, self._id, due))
             due = ()
-        return bool(self._batches) or await self._begin(due)
+        while not self._batches and await self._begin(due):
+            due = ()
+            if self._skips:
+                await self._skip()
+        if self.ended and self._skips:
+            await self._start_at(wire.Mark())
+        return bool(self._batches)
+
+    async def _skip(self) -> None:
+        claim, self._batches = self._metas[0]._claim, deque()
+        assert claim is not None
+        assert self._mark is not None
+        self._steps += 1
+        self._connection.tell(wire.Ack(self._options.key, self._id, (claim.step,)))
+        if self._mark.steps >= self._bookmark.start.steps:
+            await self._start_at(self._mark)
 
     def take(self) -> tuple[Any, BatchMeta] | None:
         """Only this counts as yielding, so it runs on the consumer's own thread.
@@ -90,6 +138,7 @@ class Consumer:
             return None
         self._count += 1
         self._steps += meta.micro_step == 0
+        self._bookmark.note(self._mark if meta.last_in_step else None)
         if meta.last_in_step and not self._options.terms.manual:
             assert meta._claim is not None
             self._unacked.append(_Yielded(meta._claim.step, self._metas, self._count))
@@ -117,6 +166,7 @@ class Consumer:
             raise self._error
         if not isinstance(reply, wire.Begin) or self._left:
             self._asked, self.ended = None, True
+            self._bookmark.ended = not self._left
             return False
         offer, fetching = self._offers[reply.step]
         if not fetching.done():
@@ -128,6 +178,9 @@ class Consumer:
             await self._give_up(error)
         self._asked = None
         del self._offers[reply.step]
+        if self._resumed and not self._steps and reply.mark.steps != self._bookmark.start.steps + 1:
+            await self._give_up(self._displaced())
+        self._mark = reply.mark
         self._metas = self._describe(offer, reply.number)
         self._batches.extend(zip(fetching.result(), self._metas, strict=True))
         return True
@@ -235,6 +288,8 @@ class Consumer:
             await self.leave(lost=True)
             raise
         self._left = True
+        if ack and self.ended:
+            self._bookmark.catch_up()
         try:
             if not connection.error:
                 key, yielded = self._options.key, None if blame else self._steps

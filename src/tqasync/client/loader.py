@@ -2,7 +2,7 @@
 
 import multiprocessing
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import replace
 from types import TracebackType
@@ -13,10 +13,13 @@ from torch.utils.data import IterableDataset, get_worker_info
 
 from tqasync import checks
 from tqasync.client import blocking
+from tqasync.client.bookmark import Bookmark
 from tqasync.client.client import Client
 from tqasync.client.device import Placement
 from tqasync.client.entry import connect, split_arguments
+from tqasync.client.epochs import Epochs
 from tqasync.client.options import Options
+from tqasync.client.state import State
 from tqasync.client.workers import Setup, Workers, apply
 from tqasync.errors import ConfigError, LeaseLost
 from tqasync.meta import BatchMeta
@@ -105,6 +108,10 @@ class StreamingDataLoader:
             self._context = multiprocessing.get_context(method)
         self._workers: Workers | None = None
         self._entered = False
+        self.sampler = Epochs(dataset.set_epoch)
+        """Where Lightning looks for `set_epoch`."""
+
+        self._queue: blocking.Queue | None = None  # that loaded a state, for the next pass
         # After a bare `break` nothing may keep the pass alive, or its rows would stay leased.
         self._current: Callable[[], _Pass | None] = lambda: None
 
@@ -112,10 +119,32 @@ class StreamingDataLoader:
         """Make the next iteration this pass over the rows."""
         self.dataset.set_epoch(epoch)
 
+    def state_dict(self) -> dict[str, Any]:
+        """As `Stream.state_dict`, with the epoch."""
+        options = self.dataset._options
+        return State.of(options, *self.sampler.position(options.epoch)).as_dict()
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Move the task to a saved position, where the next iteration goes on. It sets the epoch.
+
+        An iteration that is under way ends, and gives back its step.
+        """
+        state = State.read(state_dict, self.dataset)
+        options = replace(self.dataset._options, epoch=state.epoch)
+        state.check(options, self.dataset)
+        if earlier := self._current():
+            earlier.close()
+        self._queue = self._queue or blocking.Queue(connect(**self.dataset._settings).start)
+        blocking.Stream(self._queue, options).load_state_dict(state_dict)
+        self.sampler.resume(state.epoch, Bookmark(options.ack_lag, state.mark, loaded=True))
+
     def __iter__(self) -> Iterator[tuple[Any, BatchMeta]]:
         if earlier := self._current():
             earlier.close()
         options = self.dataset._options
+        bookmark = self.sampler.begin(options.epoch, options.ack_lag)
+        if bookmark is None:
+            return iter(())
         options = replace(
             options,
             prefetch=max(options.prefetch, self._prefetch),
@@ -124,7 +153,8 @@ class StreamingDataLoader:
         )
         workers = self._hire()
         transform = None if workers else self._setup.transform
-        current = _Pass(self.dataset, options, transform, workers, self._tenure)
+        queue, self._queue = self._queue, None
+        current = _Pass(self.dataset, options, transform, workers, self._tenure, bookmark, queue)
         self._current = (lambda: current) if self._entered else weakref.ref(current)
         if options.ack == "manual":
             current.at_end = self._keep
@@ -185,6 +215,9 @@ class StreamingDataLoader:
             current.close()
         if self._workers:
             self._workers.close()
+        if self._queue:
+            self._queue.close()
+            self._queue = None
 
 
 class _Tenure:
@@ -201,6 +234,8 @@ class _Pass:
         transform: Transform | None,
         workers: Workers | None,
         tenure: _Tenure | None = None,
+        bookmark: Bookmark | None = None,
+        queue: blocking.Queue | None = None,
     ) -> None:
         self._tenure = tenure
         self._transform = transform
@@ -214,10 +249,10 @@ class _Pass:
         self._finalizer = weakref.finalize(self, opened.close)
         if workers and not tenure:
             opened.callback(workers.close)
-        queue = blocking.Queue(connect(**dataset._settings).start)
+        queue = queue or blocking.Queue(connect(**dataset._settings).start)
         opened.callback(queue._finalizer)
         fetch = workers.fetch if workers else None
-        self.stream = blocking.Stream(queue, options, fetch, dataset._locate)
+        self.stream = blocking.Stream(queue, options, fetch, dataset._locate, bookmark)
         opened.callback(self.stream._async._abandon)  # before the queue's closing could ack for it
 
     def __iter__(self) -> Self:

@@ -2,17 +2,20 @@
 
 import asyncio
 import weakref
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Generator, Mapping
 from contextlib import suppress
 from types import TracebackType
-from typing import Self, TypeAlias
+from typing import Any, Self, TypeAlias
 
 from tensordict import TensorDict
 
+from tqasync import wire
+from tqasync.client.bookmark import Bookmark
 from tqasync.client.client import Client, is_failure
 from tqasync.client.consumer import Consumer, Fetch
 from tqasync.client.device import Placement
 from tqasync.client.options import Options
+from tqasync.client.state import State
 from tqasync.errors import ConfigError, Error, LeaseLost
 from tqasync.meta import BatchMeta
 
@@ -34,12 +37,15 @@ class Stream:
         options: Options,
         fetch: Fetch | None = None,
         locate: Locate | None = None,
+        bookmark: Bookmark | None = None,
     ) -> None:
         self._source = source
         self._options = options
         self._fetch = fetch
         self._locate = locate
         self._placement = Placement(options.device, options.pin_memory)
+        self._bookmark = bookmark or Bookmark(options.ack_lag)
+        self._to_load: State | None = None
         self._turn = asyncio.Lock()
         self._client: Client | None = None
         self._consumer: Consumer | None = None
@@ -58,9 +64,9 @@ class Stream:
         raise StopAsyncIteration
 
     async def __aenter__(self) -> Self:
-        if self._closed:
-            raise ConfigError(f"{self!r} is closed: call `stream` again for another")
+        self._check_open()
         try:
+            await self._load()
             async with self._turn:
                 await (await self._attach()).join()
         except BaseException:
@@ -92,11 +98,54 @@ class Stream:
         """As `Queue.release`."""
         await (await self._connect()).settle(meta, release=True)
 
+    def state_dict(self) -> dict[str, Any]:
+        """The position after every step whose last micro-batch was yielded, as plain values.
+
+        With `ack_lag=n` it leaves out the last n batches, which may only have been read ahead.
+        """
+        options = self._options
+        return (self._to_load or State.of(options, options.epoch, self._bookmark.mark)).as_dict()
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> Awaitable[None]:
+        """Go on from a saved position. The step in hand is given back.
+
+        Await the result to move the task now. Otherwise it moves when the stream is next used.
+        """
+        self._check_open()
+        state = State.read(state_dict, self)
+        state.check(self._options, self)
+        self._to_load = state
+        return Pending(self._load)
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise ConfigError(f"{self!r} is closed: call `stream` again for another")
+
+    async def _load(self) -> None:
+        async with self._turn:
+            while (state := self._to_load) and not self._closed:
+                if self._consumer:
+                    await self._consumer.leave()
+                    self._consumer = None
+                connection, options = (await self._connect()).connection, self._options
+                seat, id = options.terms.seat, connection.new_id()
+                load = wire.Load(id, options.key, options.plan, seat, state.mark)
+                try:
+                    await connection.call(load, options.timeout)
+                except Error:
+                    self._to_load = None
+                    raise
+                self._bookmark = Bookmark(options.ack_lag, state.mark, loaded=True)
+                if self._to_load is state:
+                    self._to_load = None
+
     @property
     def _owns_client(self) -> bool:
         return not isinstance(self._source, Client)
 
     async def _prepare(self) -> bool:
+        if self._to_load:
+            await self._load()
         async with self._turn:
             if self._lost:  # which is not the end of the data
                 raise LeaseLost(f"{self!r} was left by an exception: open another to resume")
@@ -128,7 +177,9 @@ class Stream:
             client = await self._connect()
             if self._locate:
                 self._options = await self._locate(client, self._options)
-            self._consumer = Consumer(client, self._options, self._placement, self._fetch)
+            self._consumer = Consumer(
+                client, self._options, self._placement, self._fetch, self._bookmark
+            )
             owned = client if self._owns_client else None
             weakref.finalize(self, _drop, self._consumer, owned).atexit = False
         return self._consumer
@@ -146,6 +197,16 @@ class Stream:
             self._abandon()  # if leaving was cancelled before it was sent
             if self._client and self._owns_client:
                 await self._client.aclose(lost=lost)
+
+
+class Pending:
+    """Work that will be done anyway, and so may be left unawaited, as a coroutine may not."""
+
+    def __init__(self, do: Callable[[], Awaitable[None]]) -> None:
+        self._do = do
+
+    def __await__(self) -> Generator[Any, None, None]:
+        return self._do().__await__()
 
 
 def _drop(consumer: Consumer, owned: Client | None) -> None:

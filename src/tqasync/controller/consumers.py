@@ -53,8 +53,12 @@ class Consumers:
 
     # Requests
 
-    def join(self, session: Session, request: wire.Join) -> None:
-        key, plan = request.task, request.plan
+    def join(self, session: Session, request: wire.Join) -> wire.Joined:
+        roster = self.prepare(session, request.task, request.plan).roster
+        return wire.Joined(request.id, roster.join(request.stream, session, request.terms))
+
+    def prepare(self, session: Session, key: wire.TaskKey, plan: wire.Plan) -> Dealer:
+        """The task's dealer, ready to follow this plan."""
         partition = self._ledger.ensure(key[0])
         if (tasks := partition.schema.declared.tasks) and key[1] not in tasks:
             raise ConfigError(f"{partition} has no task {key[1]!r}; it declares {list(tasks)}")
@@ -77,7 +81,7 @@ class Consumers:
             if dealer is None:
                 dealer = self.appoint(partition, partition.tasks[key])
             dealer.use(sampler)
-        dealer.roster.join(request.stream, session, request.terms)
+        return dealer
 
     def _begin_epoch(self, session: Session, partition: Partition, key: wire.TaskKey) -> None:
         earlier = [self._dealers[key[0]][task.key] for task in partition.passes(key[1])]
@@ -91,12 +95,15 @@ class Consumers:
             )
             session.send(wire.Notice(text))
 
-    def _vacate(self, dealer: Dealer, plan: wire.Plan) -> None:
-        """Make way for new arguments, which is allowed once no consumer is attached."""
-        members = list(dealer.roster.members.values())
-        if any(member.session.expiry is None for member in members):
+    def check_plan(self, dealer: Dealer, plan: wire.Plan) -> None:
+        """New arguments are allowed once no consumer is attached."""
+        members = dealer.roster.members.values()
+        if dealer.task.plan != plan and any(member.session.expiry is None for member in members):
             raise ConfigError(diagnosis.disagreement(dealer.task, plan))
-        for member in members:
+
+    def _vacate(self, dealer: Dealer, plan: wire.Plan) -> None:
+        self.check_plan(dealer, plan)
+        for member in list(dealer.roster.members.values()):
             if member.attached:
                 dealer.roster.leave(member, "lost its connection")
         dealer.roster.reset()

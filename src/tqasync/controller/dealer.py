@@ -13,6 +13,7 @@ from tqasync.controller.ledger import Ledger
 from tqasync.controller.members import Lane, Member
 from tqasync.controller.partition import Partition
 from tqasync.controller.pool import Pool
+from tqasync.controller.progress import mark_of
 from tqasync.controller.roster import Roster
 from tqasync.controller.sampling import CheckedSampler, TaskFault
 from tqasync.controller.sessions import Wait
@@ -174,7 +175,7 @@ class Dealer:
         wait = member.stop_asking()
         assert wait is not None
         assert step.number is not None
-        wait.answer(wire.Begin(wait.request, step.id, step.number))
+        wait.answer(wire.Begin(wait.request, step.id, step.number, step.position))
 
     def _refuse(self, member: Member, step: Step, fault: wire.Failure) -> None:
         if not self.roster.is_current(step):  # the rows have been mended or cleared
@@ -198,14 +199,19 @@ class Dealer:
 
     def _form(self) -> bool:
         member = next(iter(self._overdue or self.idle or self._hungry), None)
-        if member is None or self.pool is None or self.pool.fields is None:
+        if member is None or self.pool is None or self.pool.fields is None or self.task.goal:
             return False
         task, plan = self.task, self.task.plan
         # A tail is dropped only for a member that asks: until then rows may still join it.
         last = self._complete and (plan.tail != "drop" or member in self.idle)
         flush = member in self._overdue or (member in self.idle and self._holds_up_groups)
         request = Request(
-            size=plan.step_size, sealed=last, flush=flush, epoch=task.key[2], crowded=self._crowded
+            size=plan.step_size,
+            sealed=last,
+            flush=flush,
+            epoch=task.key[2],
+            crowded=self._crowded,
+            reach=self.pool.reach,
         )
         if isinstance(by_host := self.pool.sampler.inner, locality.FifoByHost):
             by_host.serve(member, self.roster.members.values())
@@ -224,7 +230,8 @@ class Dealer:
             if self.partition.blobs.has_units and not plan.lockstep:
                 wanting = self._overdue or self.idle or self._hungry
                 lane = locality.nearest(self.partition, plan, choice.ids, wanting)
-            self._ledger.apply(form(task, step, lane.name, self.pool.fields, choice))
+            mark = mark_of(task.table, task.table.slots_of(choice.ids), self.pool.order)
+            self._ledger.apply(form(task, step, lane.name, self.pool.fields, choice, mark))
             self._hand_out(task.steps[step], lane)
         return True
 

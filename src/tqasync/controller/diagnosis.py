@@ -40,6 +40,8 @@ def of_task(partition: Partition, task: Task, roster: Roster) -> str:
         counts.append(f"{leased} leased and not yet acked")
     unit = "groups, and of its rows" if task.grouped else "rows"
     reasons = [f"{task} needs {task.plan.step_size} {unit}: {', '.join(counts)}"]
+    if task.goal:
+        reasons.append(f"{task.done} of the {task.goal.rows} rows of its loaded state have passed")
     if window := task.plan.sampler == "shuffle" and task.plan.sampler_options.get("window"):
         reasons.append(f"it shuffles a window of {window} rows once the last of them is ready")
     if not partition.admits_groups:

@@ -16,7 +16,7 @@ from tqasync.controller.groups import Entrant
 from tqasync.controller.table import Mask
 from tqasync.protocols import Ids, Request
 from tqasync.schema import Declaration, Field
-from tqasync.wire import Blob, Cells, Failure, Grouping, GroupKey, Plan, Seat, TaskKey, Terms
+from tqasync.wire import Blob, Cells, Failure, Grouping, GroupKey, Mark, Plan, Seat, TaskKey, Terms
 
 
 class Stated(Struct, tag=True, frozen=True, array_like=True, gc=False):
@@ -147,6 +147,7 @@ class Formed(TaskFact, frozen=True):
     probabilities: list[float] | None = None
     totals: dict[str, int | float] = {}
     fault: Failure | None = None  # what a member raises instead of beginning the step
+    mark: Mark = Mark()
 
 
 class Started(TaskFact, frozen=True):
@@ -218,6 +219,27 @@ class Dropped(TaskFact, frozen=True):
 
     ids: Ids
     reason: str
+
+
+class Recounted(TaskFact, frozen=True):
+    """A loaded state counts a step that was undone, so these rows of it are done after all."""
+
+    lane: str
+    step: int
+    ids: Ids
+
+
+class Moved(TaskFact, frozen=True):
+    """A task with no step under way starts again, to pass over the rows that this mark covers."""
+
+    mark: Mark
+
+
+class Passed(TaskFact, frozen=True):
+    """These rows count as done, since a mark covers them. With the `last`, steps go on."""
+
+    ids: Ids
+    last: bool = False
 
 
 class Joined(TaskFact, frozen=True):
@@ -295,6 +317,6 @@ Fact: TypeAlias = (
     | Sampling | Resolved | Told | Asked
     | Declared | Written | Cleared | Sealed | Deleted | Entered | Exited | GroupDropped | Versioned
     | Planned | Formed | Started | Repeated | Acked | Spent | Voided | Bounced
-    | Finished | Returned | Retired | Dropped
+    | Finished | Returned | Retired | Dropped | Recounted | Moved | Passed
     | Unsealed | feeding.AnyFact
 )  # fmt: skip

@@ -10,7 +10,9 @@ from tqasync.samplers.packing import pack
 from tqasync.schema import field_key, show_field
 
 
-def form(task: Task, step: int, lane: str, fields: tuple[str, ...], choice: Choice) -> facts.Formed:
+def form(
+    task: Task, step: int, lane: str, fields: tuple[str, ...], choice: Choice, mark: wire.Mark
+) -> facts.Formed:
     """A step whose rows do not suit the plan is formed too, so that every rank raises at it."""
     plan, lengths, totals, fault = task.plan, None, {}, None
     if plan.balance or plan.totals:
@@ -35,6 +37,7 @@ def form(task: Task, step: int, lane: str, fields: tuple[str, ...], choice: Choi
         else choice.probabilities[order].tolist(),
         totals=totals,
         fault=fault,
+        mark=mark,
     )
 
 

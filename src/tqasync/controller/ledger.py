@@ -8,7 +8,7 @@ from tqasync.controller import facts, feeding
 from tqasync.controller.attendance import Attendee
 from tqasync.controller.blobs import Blobs, Usage
 from tqasync.controller.partition import Partition
-from tqasync.controller.task import LEASED, SETTLED, WAITING, Step, Task
+from tqasync.controller.task import LEASED, READY, SETTLED, WAITING, Step, Task
 from tqasync.limits import Limits
 from tqasync.protocols import Ids
 from tqasync.schema import Declaration
@@ -175,6 +175,8 @@ class Ledger:
                 self._settle(partition, task, ids, fact.reason)
             case facts.Retired():
                 step = task.steps[fact.step]
+                if step.number is not None and not fact.undone:
+                    task.progress[task.count_of(step)].finish(step.id)
                 task.retire(step, frees_number=fact.undone and not fact.stale)
                 self.blobs.unpin(step.cells)
             case facts.Acked():
@@ -191,6 +193,13 @@ class Ledger:
                 self._return(partition, task, task.steps[fact.step], fact.positions)
             case facts.Dropped():
                 self._settle(partition, task, fact.ids, fact.reason)
+            case facts.Recounted():
+                self._recount(partition, task, fact)
+            case facts.Moved():
+                task.start_again(fact.mark)
+            case facts.Passed():
+                self._settle(partition, task, fact.ids, None)
+                task.goal = None if fact.last else task.goal
             case facts.Joined():
                 share = fact.terms.seat[0] if task.plan.lockstep else 0
                 process = self.sessions[fact.session]
@@ -203,6 +212,15 @@ class Ledger:
             case facts.Closed():
                 closed = task.attendance.closed
                 (closed.add if fact.closed else closed.discard)(fact.lane)
+
+    def _recount(self, partition: Partition, task: Task, fact: facts.Recounted) -> None:
+        slots = partition.table.slots_of(fact.ids)
+        if task.news:
+            task.news.removed.append(fact.ids[task.states[slots] == READY])
+        if task.grouped:
+            partition.groups.vacate(partition.groups_at(slots))
+        task.recount_step(fact.lane, fact.step)
+        self._settle(partition, task, fact.ids, None)
 
     def _form(self, partition: Partition, task: Task, fact: facts.Formed) -> None:
         table = partition.table
@@ -220,6 +238,7 @@ class Ledger:
             kept=fact.kept,
             totals=fact.totals,
             fault=fact.fault,
+            mark=fact.mark,
         )
         self.blobs.pin(step.cells)
         self.next_step = fact.step + 1
@@ -231,7 +250,10 @@ class Ledger:
         positions = step.close(some)
         if step.number is not None:
             task.redelivered += len(positions)
-        task.mark(partition.table.slots_of(step.ids[step.leasing(positions)]), WAITING)
+        ids = step.ids[step.leasing(positions)]
+        task.mark(partition.table.slots_of(ids), WAITING)
+        if some is None and step.number is not None:
+            task.progress[task.count_of(step)].undo(step.id, ids)
         if task.news:
             task.news.returned.append(step.ids[positions])
         if step.groups:

@@ -117,6 +117,8 @@ def _task(partition: Partition, saved: snapshot.SavedTask, groups: Mapping[int, 
         setattr(task, name, getattr(saved, name))
     task.dropped = Counter(saved.dropped)
     task.numbers |= {lane: Numbers(*numbers) for lane, numbers in saved.numbers.items()}
+    task.progress |= saved.progress
+    task.goal = saved.goal
     _fill(partition, saved.columns, task)
     task.recount()
     for it in saved.steps:

@@ -16,7 +16,7 @@ from tqasync.controller.attendance import Attendee, Lease
 from tqasync.controller.sessions import Session, Timer, Wait
 from tqasync.controller.task import Step
 from tqasync.errors import Error
-from tqasync.wire import Plan, Seat, Terms
+from tqasync.wire import Mark, Plan, Seat, Terms
 
 _MOST_REVOKED = 64
 
@@ -41,6 +41,14 @@ class Lane:
         if plan.lockstep:
             return ""
         return f"dp_rank {terms.seat[0]}" if plan.ranked else stream
+
+
+@dataclass(slots=True)
+class Loads:
+    """The state from which a lane's seats are starting, and who has loaded it so far."""
+
+    mark: Mark
+    sessions: dict[Seat, Session | None] = field(default_factory=dict)
 
 
 @dataclass(slots=True, eq=False)

@@ -9,12 +9,14 @@ from tqasync.controller.ages import Ages
 from tqasync.controller.groups import Group
 from tqasync.controller.ledger import Ledger
 from tqasync.controller.partition import Partition
+from tqasync.controller.progress import covered
 from tqasync.controller.sampling import CheckedSampler, TaskFault
 from tqasync.controller.table import Mask, Slots
 from tqasync.controller.task import LEASED, READY, SETTLED, WAITING, News, Task
 from tqasync.phrases import show_rows, some
 from tqasync.protocols import Ids
 from tqasync.schema import show_field
+from tqasync.wire import Mark
 
 
 class Pool:
@@ -39,6 +41,8 @@ class Pool:
         self._floor = 0
         self._ages: Ages | None = None  # kept only under `max_staleness`
         self.sampler = sampler
+        self.order = sampler.order(task.key[2])
+        self.reach = max((it.finished.reach for it in task.progress.values()), default=0)
         self.fields = fields
         task.news = News()
         if ledger.journaled:
@@ -84,7 +88,34 @@ class Pool:
         if grown and (shed := self.sampler.shed(task)):
             for reason, ids in shed.dropped.items():
                 self._ledger.apply(facts.Dropped(task.key, ids, reason))
+        if task.goal:
+            self._approach(task.goal)
         return spoilt
+
+    def _covered(self, slots: Slots, goal: Mark) -> Mask:
+        if self.order is None:
+            raise TaskFault("is resuming from a state: use the sampler that it was saved with")
+        return covered(self._table, slots, self.order, goal)
+
+    def _approach(self, goal: Mark) -> None:
+        """Once all rows that a loaded state covers are passed over, see that they were its own."""
+        table, task = self._table, self._task
+        if task.done <= goal.rows:
+            if table.placed < goal.reach and not self._partition.sealed:
+                return
+            if task.count(WAITING):
+                if task.done < goal.rows:
+                    return
+                slots = table.live()
+                if self._covered(slots[task.states[slots] == WAITING], goal).any():
+                    return
+        if task.done != goal.rows:
+            raise TaskFault(
+                f"cannot resume in {self._partition}: the loaded state counts {goal.rows} rows, "
+                f"but {task.done} come before its position, so it was saved over other rows or "
+                "its order depended on timing; restore a checkpoint of the queue first"
+            )
+        self._ledger.apply(facts.Passed(task.key, np.empty(0, np.int64), last=True))
 
     def _follow_version(self) -> bool:
         """Drop the rows that a later version has made stale. Says whether there is one."""
@@ -154,6 +185,10 @@ class Pool:
         return whole & self._partition.tagged(slots, self._task.tags) if self._task.tags else whole
 
     def _admit(self, slots: Slots, returned: bool) -> None:
+        if (goal := self._task.goal) and (passed := self._covered(slots, goal)).any():
+            ids = self._table.ids[slots]
+            self._ledger.apply(facts.Passed(self._task.key, ids[passed]))
+            slots = self._table.slots_of(ids[~passed])
         if len(slots):
             self._task.mark(slots, READY)
             if not (returned and self._task.replays):

@@ -22,7 +22,7 @@ from tqasync import wire
 from tqasync.controller import facts
 from tqasync.controller.attendance import Attendee, Lease
 from tqasync.controller.ledger import Ledger
-from tqasync.controller.members import Lane, Member, show_seat
+from tqasync.controller.members import Lane, Loads, Member, show_seat
 from tqasync.controller.partition import Partition
 from tqasync.controller.sessions import Session
 from tqasync.controller.task import Step, Task
@@ -36,6 +36,7 @@ class Roster:
         self.task = task
         self.members: dict[str, Member] = {}
         self.lanes: dict[str, Lane] = {}
+        self.loads: dict[str, Loads] = {}
         self.stirred: dict[Member, None] = {}
         """Members whose situation has changed, for the dealer to look at."""
 
@@ -52,7 +53,8 @@ class Roster:
 
     # Coming and going
 
-    def join(self, stream: str, session: Session, terms: wire.Terms) -> None:
+    def join(self, stream: str, session: Session, terms: wire.Terms) -> wire.Mark:
+        """Seat a consumer, and sum up the steps that come before its first."""
         plan = self.task.plan
         name = Lane.name_for(stream, plan, terms)
         if lane := self.lanes.get(name):
@@ -69,6 +71,8 @@ class Roster:
             self.close(lane, False)
         self._ledger.apply(facts.Joined(self.task.key, stream, session.id, terms, name))
         self._seat(self.task.attendance.present[stream], session)
+        acked = (step.mark for step in steps if terms.seat in step.acked)
+        return sum(acked, self.task.progress[name if plan.ranked else ""].finished)
 
     def _lane(self, name: str) -> Lane:
         plan = self.task.plan
@@ -108,7 +112,7 @@ class Roster:
         """The steps of a revived lane whose seats nobody has are as those of a broken one."""
         for lane in list(self.lanes.values()):
             if lane.seats and not lane.holders:
-                self._void(lane)
+                self.void(lane)
 
     def _make_way(self, lane: Lane, seat: wire.Seat, session: Session) -> None:
         holder = lane.holders.get(seat)
@@ -143,6 +147,8 @@ class Roster:
 
     def part_with(self, session: Session, lost: str | None) -> None:
         """The session is over."""
+        for loads in self.loads.values():
+            loads.sessions |= {seat: None for seat, it in loads.sessions.items() if it is session}
         for member in [it for it in self.members.values() if it.session is session]:
             if member.attached:
                 self.leave(member, lost)
@@ -165,6 +171,7 @@ class Roster:
         for name in self.lanes:
             self._ledger.apply(facts.Voided(self.task.key, name))
         self.lanes.clear()
+        self.loads.clear()
 
     def _detach(self, member: Member) -> None:
         if wait := member.stop_asking():
@@ -185,10 +192,12 @@ class Roster:
             self.evict(lane.members, culprit.refused or error)
         for lease in culprit.leases.values():
             self._bounce(lease.step, lease.pending)
-        self._void(lane)
+        self.void(lane)
 
-    def _void(self, lane: Lane) -> None:
+    def void(self, lane: Lane) -> None:
+        """Have the next members of an empty lane start at its first unfinished step."""
         task = self.task
+        self.loads.pop(lane.name, None)
         self._ledger.apply(facts.Voided(task.key, lane.name))
         lane.holders.clear()
         lane.closed, lane.broken = False, True

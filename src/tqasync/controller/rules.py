@@ -21,6 +21,7 @@ from tqasync.controller.ledger import Ledger
 from tqasync.controller.monitor import Monitor
 from tqasync.controller.passes import Passes
 from tqasync.controller.rehearsal import Rehearsal
+from tqasync.controller.resuming import Resuming
 from tqasync.controller.rollouts import Rollouts
 from tqasync.controller.sessions import Clock, Session
 from tqasync.controller.snapshot import Snapshot
@@ -70,6 +71,7 @@ class Controller:
         self.monitor = Monitor(
             self.ledger, self.clock, self._consumers, self._admission, self._rollouts
         )
+        self._resuming = Resuming(self.ledger, self._consumers)
         self._sessions: dict[str, Session] = {}
         self._feeds = Feeds(
             self.ledger, self._sessions, self._consumers, self._admission, turnstile
@@ -290,7 +292,9 @@ class Controller:
             case wire.SetVersion():
                 self._rollouts.set_version(session, message)
             case wire.Join():
-                consumers.join(session, message)
+                return consumers.join(session, message)
+            case wire.Load():
+                self._resuming.load(session, message)
             case wire.Leave():
                 consumers.leave(message)
             case wire.Declare():

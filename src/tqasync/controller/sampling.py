@@ -16,6 +16,9 @@ from tqasync.controller.task import READY, Task
 from tqasync.durable.encoding import Decoder, encode
 from tqasync.errors import ConfigError, SchemaError
 from tqasync.protocols import Ids, Request, SamplerFactory, Selection
+from tqasync.samplers.fifo import Fifo
+from tqasync.samplers.order import InTurn, Order
+from tqasync.samplers.shuffle import Shuffle
 from tqasync.schema import FieldKey, field_name
 from tqasync.wire import SIZE, Plan, TaskKey
 
@@ -99,6 +102,12 @@ class CheckedSampler:
             raise ConfigError(
                 f"sampler {plan.sampler!r} lacks {', '.join(missing)}: see `tqasync.Sampler`"
             )
+
+    def order(self, epoch: int) -> Order | None:
+        """The order in which it takes rows that are ready in time, if that is known."""
+        if type(self.inner) is Shuffle:
+            return self.inner.order(epoch)
+        return InTurn() if type(self.inner) is Fifo else None
 
     def add(self, slots: Slots, *, returned: bool) -> None:
         if len(slots):

@@ -112,5 +112,6 @@ def _task(task: Task, slots: Slots, sampler: snapshot.SavedSampler | None) -> sn
             for it in attendance.everyone()
         ],
         closed=attendance.closed,
+        progress=dict(task.progress),
         sampler=sampler,
     )

@@ -11,10 +11,11 @@ from numpy.typing import NDArray
 
 from tqasync.controller.feeding import Feeding
 from tqasync.controller.groups import Group
+from tqasync.controller.progress import Progress
 from tqasync.controller.table import Mask
 from tqasync.protocols import Ids
 from tqasync.schema import Schema
-from tqasync.wire import Cells, Failure, GroupKey, Labels, Plan, Seat, TaskKey, Terms
+from tqasync.wire import Cells, Failure, GroupKey, Labels, Mark, Plan, Seat, TaskKey, Terms
 
 
 class Saved(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -43,6 +44,8 @@ class SavedStep(Saved, frozen=True):
     acked: set[Seat]
     spent: set[int]
     open: Mask
+    mark: Mark = Mark()
+    position: Mark = Mark()
 
 
 class SavedAttendee(Saved, frozen=True):
@@ -80,6 +83,8 @@ class SavedTask(Saved, frozen=True):
     attendees: list[SavedAttendee]
     closed: set[str]
     sampler: SavedSampler | None
+    progress: dict[str, Progress] = {}
+    goal: Mark | None = None
     redelivered: int = 0
 
 

@@ -12,9 +12,10 @@ from numpy.typing import NDArray
 
 from tqasync.controller.attendance import Attendance
 from tqasync.controller.groups import Group
+from tqasync.controller.progress import Progress
 from tqasync.controller.table import Mask, Slots, Table
 from tqasync.protocols import Ids
-from tqasync.wire import Cells, Failure, Labels, Plan, Seat, TaskKey
+from tqasync.wire import Cells, Failure, Labels, Mark, Plan, Seat, TaskKey
 
 Positions: TypeAlias = NDArray[np.intp]
 
@@ -40,7 +41,9 @@ class Step:
     kept: Mask | None
     totals: dict[str, int | float]
     fault: Failure | None
+    mark: Mark
     number: int | None = None
+    position: Mark = field(default_factory=Mark)  # its mark, and those of all steps before it
     version: int = 0  # the partition's, when the step started
     acked: set[Seat] = field(default_factory=set)
     spent: set[int] = field(default_factory=set)
@@ -123,6 +126,8 @@ class Task:
         self.done = 0
         self.redelivered = 0  # rows that were yielded, and came back to be yielded again
         self.dropped: Counter[str] = Counter()
+        self.progress: defaultdict[str, Progress] = defaultdict(Progress)
+        self.goal: Mark | None = None  # whose rows are still being passed over
         self.news: News | None = None  # collected only while a sampler listens
         self._counts = np.zeros(SETTLED + 1, np.int64)
         self.numbers: defaultdict[str, Numbers] = defaultdict(Numbers)
@@ -181,6 +186,7 @@ class Task:
     def start(self, step: Step, version: int) -> None:
         del self.unstarted[step.id]
         step.number, step.version = self._numbers_of(step).take(), version
+        step.position = self.progress[self.count_of(step)].begin(step.id, step.mark)
 
     def retire(self, step: Step, *, frees_number: bool) -> None:
         del self.steps[step.id], self.lanes[step.lane][step.id]
@@ -191,6 +197,22 @@ class Task:
         elif frees_number:
             self._numbers_of(step).give_back(step.number)
 
+    def recount_step(self, lane: str, step: int) -> None:
+        self.progress[lane].finish(step)
+        self.numbers[lane].take()
+
+    def start_again(self, goal: Mark) -> None:
+        self.done += self.dropped.total() - self.count(SETTLED)  # leaves the rows that are gone
+        self.dropped.clear()
+        self.mark(self.table.live(), WAITING)
+        self.table.columns.pop((self.key, "bounces"), None)
+        self.progress = defaultdict(Progress, {"": Progress(goal, goal)})
+        self.numbers = defaultdict(Numbers, {"": Numbers(goal.steps)})
+        self.goal = goal if goal.rows else None
+
+    def count_of(self, step: Step) -> str:
+        """Competitors count together, so that a replacement goes on where the dead one stopped."""
+        return step.lane if self.plan.ranked else ""
+
     def _numbers_of(self, step: Step) -> Numbers:
-        # Competitors count together, so that a replacement goes on where the dead one stopped.
-        return self.numbers[step.lane if self.plan.ranked else ""]
+        return self.numbers[self.count_of(step)]

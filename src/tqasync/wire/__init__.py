@@ -11,6 +11,7 @@ from tqasync.wire.decoding import decode as decode
 from tqasync.wire.decoding import decode_as as decode_as
 from tqasync.wire.feeds import *
 from tqasync.wire.parts import *
+from tqasync.wire.positions import *
 from tqasync.wire.reports import *
 from tqasync.wire.rollouts import *
 from tqasync.wire.rows import *
@@ -21,7 +22,7 @@ ToController: TypeAlias = (
     Ping | Goodbye | Cancel | CaughtUp
     | Declare | Describe | Reserve | Write | Discard | Find | Locate | Clear | Seal | Delete
     | Enter | Exit | DropGroup | SetVersion | WaitVersion
-    | Join | Next | Ack | Settle | Leave
+    | Join | Next | Ack | Settle | Leave | Load
     | OpenFeed | EndFeed | WaitFeed | OpenShelf | WatchOrders | BeginPass
     | Freeze | Thaw | Restore
     | Report
@@ -31,7 +32,7 @@ ToClient: TypeAlias = (
     Done | Failed | Notice | Closing
     | Described | Reserved | Written | Found | Located
     | Admitted | Version
-    | Offer | Revoke | Begin | End | Evict
+    | Joined | Offer | Revoke | Begin | End | Evict
     | FeedOpened | ShelfOpened | Orders | PassBegun
     | Frozen | Restored
     | Reported

@@ -14,6 +14,7 @@ from tqasync.wire.parts import (
     Seat,
     TaskKey,
 )
+from tqasync.wire.positions import Mark
 
 
 class Plan(Part, frozen=True):
@@ -66,6 +67,20 @@ class Join(Request, frozen=True):
     terms: Terms
 
 
+class Joined(Reply, frozen=True):
+    mark: Mark
+    """The steps before this consumer's first."""
+
+
+class Load(Request, frozen=True):
+    """Take the task to a saved position, unless it is there."""
+
+    task: TaskKey
+    plan: Plan
+    seat: Seat
+    mark: Mark
+
+
 class Offer(Message, frozen=True):
     """A consumer's share of a step, to fetch now. It starts at position `start` of the step."""
 
@@ -100,6 +115,7 @@ class Begin(Reply, frozen=True):
 
     step: int
     number: int
+    mark: Mark = Mark()  # of this step and all before it
 
 
 class End(Reply, frozen=True):

@@ -1,0 +1,33 @@
+"""How far a task has come."""
+
+from typing import Self
+
+from tqasync.wire.parts import Part
+
+
+class Mark(Part, frozen=True):
+    """Sums up some steps, in a way that depends on neither row ids nor the number of ranks."""
+
+    steps: int = 0
+    rows: int = 0
+
+    digest: int = 0
+    """Tells these rows from others."""
+
+    cursor: float = -1.0
+    """Where the sampler has an `Order`: the highest key of these rows."""
+
+    reach: int = 0
+    """And the place before which they were chosen."""
+
+    def __add__(self, other: Self) -> "Mark":
+        return Mark(
+            self.steps + other.steps,
+            self.rows + other.rows,
+            (self.digest + other.digest) % 2**53,  # which JSON keeps exactly
+            max(self.cursor, other.cursor),
+            max(self.reach, other.reach),
+        )
+
+    def matches(self, other: Self) -> bool:
+        return (self.steps, self.rows, self.digest) == (other.steps, other.rows, other.digest)

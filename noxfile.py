@@ -4,6 +4,7 @@ nox -- lint types          only these checks
 nox -- tests -k capacity   what follows the checks' names goes to pytest
 nox -R                     reuse the environment as it is
 nox -s benchmarks          compare with TransferQueue
+nox -s fuzz                ten minutes for each target
 """
 
 from itertools import takewhile
@@ -52,3 +53,10 @@ def benchmarks(session: nox.Session) -> None:
     """Measure tqasync beside TransferQueue. Arguments go to `python -m benchmarks.run`."""
     install(session, "-c", PINS, "-e", ".", "psutil", "pytest", "transferqueue==0.1.11")
     session.run("python", "-m", "benchmarks.run", *session.posargs)
+
+
+@nox.session
+def fuzz(session: nox.Session) -> None:
+    """Fuzz the decoders under a memory cap. Arguments go to `python -m tests.fuzz`."""
+    install(session, "-c", PINS, "-e", ".")
+    session.run("python", "-m", "tests.fuzz", *session.posargs)

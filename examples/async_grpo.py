@@ -25,7 +25,7 @@ import torch
 import torch.distributed as dist
 from policies import Counter, LanguageModel, Policy, counting_problems, word_problems
 from prompts import PromptsError
-from quickstart import prepare_processes, succeeds
+from quickstart import prepare_processes, succeeds, until_sigterm
 from torch import nn
 
 import tqasync
@@ -278,11 +278,13 @@ def main() -> None:
         problems = word_problems(prompts) if prompts else counting_problems(rng)
         rng.shuffle(problems)
         with tempfile.TemporaryDirectory() as folder:
-            asyncio.run(run(recipe, problems, Path(folder)))
+            asyncio.run(until_sigterm(run(recipe, problems, Path(folder))))
     except* (PromptsError, OSError, tqasync.Error) as errors:
         failure = "\n".join(f"async_grpo: {error}" for error in errors.exceptions)
     except* KeyboardInterrupt:
         failure = 128 + signal.SIGINT
+    except* asyncio.CancelledError:
+        failure = 128 + signal.SIGTERM
     sys.exit(failure)
 
 

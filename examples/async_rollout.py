@@ -5,6 +5,8 @@ prompts --stream--> 16 concurrent rollouts --put(consumes=)--> responses --strea
 
 import asyncio
 import random
+import signal
+import sys
 
 import torch
 
@@ -70,5 +72,15 @@ async def main() -> None:
         print(f"{PROMPTS} prompts: {learned} learned from, {failed} dropped after 3 failures")
 
 
+async def until_sigterm() -> None:
+    asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, asyncio.current_task().cancel)
+    await main()
+
+
 if __name__ == "__main__":
-    asyncio.run(main())
+    try:
+        asyncio.run(until_sigterm())
+    except KeyboardInterrupt:
+        sys.exit(128 + signal.SIGINT)
+    except asyncio.CancelledError:
+        sys.exit(128 + signal.SIGTERM)

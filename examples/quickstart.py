@@ -16,6 +16,7 @@ import signal
 import sys
 import tempfile
 import zlib
+from collections.abc import Awaitable
 from contextlib import ExitStack
 from datetime import timedelta
 from multiprocessing import forkserver
@@ -185,6 +186,12 @@ async def succeeds(child: multiprocessing.Process) -> None:
         raise ChildProcessError(f"{child.name} stopped with exit code {child.exitcode}")
 
 
+async def until_sigterm(work: Awaitable[None]) -> None:
+    """SIGTERM cancels the work, as Ctrl-C does, so that it stops its children."""
+    asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, asyncio.current_task().cancel)
+    await work
+
+
 def built_in_prompts() -> list[str]:
     return [
         f"What is {' + '.join(str(n * k % 97) for k in range(1, 3 + n % 7))}?" for n in range(501)
@@ -207,12 +214,14 @@ def main() -> None:
         prompts = read_prompts(args.prompts, args.text_key) if args.prompts else built_in_prompts()
         print(f"{len(prompts):,} prompts, {PRODUCERS} producers, {len(RANKS)} trainers", flush=True)
         with tempfile.TemporaryDirectory() as name:
-            asyncio.run(run(prompts, args.storage, Path(name)))
+            asyncio.run(until_sigterm(run(prompts, args.storage, Path(name))))
             records = {rank: json.loads(record_of(rank, Path(name)).read_text()) for rank in RANKS}
     except* (PromptsError, ChildProcessError, tqasync.Error) as errors:
         failure = "\n".join(f"quickstart: {error}" for error in errors.exceptions)
     except* KeyboardInterrupt:
         failure = 128 + signal.SIGINT
+    except* asyncio.CancelledError:
+        failure = 128 + signal.SIGTERM
     if failure:
         sys.exit(failure)
 

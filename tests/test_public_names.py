@@ -45,7 +45,7 @@ SIGNATURES = {
     "sources.megatron": "(prefix, seq_length=None, *, cache_dir=None, storage_options=None)",
     "Queue.declare": (
         "(partition, *, tasks=None, ragged=None, dtypes=None, producers=None, capacity=None, "
-        "max_staleness=None, groups_per_version=None)"
+        "max_staleness=None, groups_per_version=None, timeout=None)"
     ),
     "Queue.put": (
         "(partition, data=None, *, keys=None, tags=None, consumes=None, timeout=None, "
@@ -53,8 +53,8 @@ SIGNATURES = {
     ),
     "Queue.group": "(partition, key, *, consumes=None, timeout=None)",
     "Group.put": "(data=None, *, keys=None, tags=None, version=None)",
-    "Queue.drop_group": "(partition, key)",
-    "Queue.set_version": "(partition, version)",
+    "Queue.drop_group": "(partition, key, *, timeout=None)",
+    "Queue.set_version": "(partition, version, *, timeout=None)",
     "Queue.wait_version": "(partition, version, *, timeout=None)",
     "Queue.update": "(meta, data=None, *, tags=None, timeout=None)",
     "Queue.stream": (
@@ -76,14 +76,14 @@ SIGNATURES = {
     ),
     "DatasetManager.get_dataset_shard": "(name, rank, **stream_arguments)",
     "DataConfig": "(datasets_to_split='all', execution_options=None, enable_shard_locality=True)",
-    "Queue.ack": "(meta)",
-    "Queue.release": "(meta)",
-    "Queue.find": "(partition, *, keys=None, where=None, fields=None)",
+    "Queue.ack": "(meta, *, timeout=None)",
+    "Queue.release": "(meta, *, timeout=None)",
+    "Queue.find": "(partition, *, keys=None, where=None, fields=None, timeout=None)",
     "Queue.get": "(meta, fields=None, *, pad=None, timeout=None)",
-    "Queue.seal": "(partition, *, producer=None, error=None, force=False)",
-    "Queue.clear": "(target, /)",
-    "Queue.delete": "(partition)",
-    "Queue.status": "()",
+    "Queue.seal": "(partition, *, producer=None, error=None, force=False, timeout=None)",
+    "Queue.clear": "(target, /, *, timeout=None)",
+    "Queue.delete": "(partition, *, timeout=None)",
+    "Queue.status": "(*, timeout=None)",
     "Queue.aclose": "()",
 }
 

@@ -83,6 +83,15 @@ def test_ctrl_c_ends_the_run_quietly_and_leaves_no_process(training):
     assert "Traceback" not in errors
 
 
+def test_sigterm_ends_the_run_quietly_and_leaves_no_process(training):
+    training.terminate()
+
+    _, errors = training.communicate()
+
+    assert training.returncode == 143
+    assert "Traceback" not in errors
+
+
 def test_a_broken_file_is_named_before_anything_starts(load, tmp_path, monkeypatch):
     path = tmp_path / "p.jsonl"
     path.write_text('{"question": "a"}\n{"text": "b"}\n')

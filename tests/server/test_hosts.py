@@ -90,6 +90,7 @@ def test_rows_pass_between_hosts_around_the_controller_and_stay_home_if_they_can
     address = controller.stdout.readline().strip()
     for host in others:
         unit = host.python("tqasync", "unit", "--address", address, "--capacity", "64MB")
+        assert "without TLS" in unit.stderr.readline()
         assert f"at {host.ip}:" in unit.stderr.readline()
     left, right = (host.python("tests.server.resident", address) for host in others)
 

@@ -1,24 +1,21 @@
 """`tqasync serve`: the controller as a process."""
 
-import asyncio
-import logging
 import os
-import signal
 import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
 from typer import Option
 
+from tqasync.cli.signals import Signals, run_server
 from tqasync.errors import ConfigError, Disconnected
-from tqasync.server.service import Service, run_service
+from tqasync.server.service import run_service
 from tqasync.settings import Settings
 from tqasync.sizes import show_size
-
-_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
 def serve(
@@ -55,6 +52,12 @@ def serve(
     public_metrics: Annotated[
         bool | None, Option(help="Serve /metrics without the token.", show_default="off")
     ] = None,
+    tls_cert: Annotated[
+        Path | None, Option(metavar="FILE", help="Serve with TLS, and this PEM certificate.")
+    ] = None,
+    tls_key: Annotated[
+        Path | None, Option(metavar="FILE", help="Its key.", show_default="in the same file")
+    ] = None,
 ) -> None:
     """Run a controller until SIGTERM or Ctrl-C.
 
@@ -73,16 +76,14 @@ def serve(
         warn_after=warn_after,
         shared_memory=shared_memory,
         public_metrics=public_metrics,
+        tls_cert=tls_cert,
+        tls_key=tls_key,
     )
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(name)s: %(message)s")
-    asyncio.run(_serve(settings, address_file))
+    run_server(partial(_serve, settings, address_file))
 
 
-async def _serve(settings: Settings, address_file: Path | None) -> None:
+async def _serve(settings: Settings, address_file: Path | None, signals: Signals) -> None:
     async with run_service(settings, {}) as service:
-        reasons = {number: f"it received {number.name}" for number in _SIGNALS}
-        for number, reason in reasons.items():
-            asyncio.get_running_loop().add_signal_handler(number, _stop, service, reason)
         address = service.address
         with _published(address_file, address.reveal()) if address_file else nullcontext():
             capacity = show_size(settings.capacity)
@@ -91,14 +92,9 @@ async def _serve(settings: Settings, address_file: Path | None) -> None:
                 print(f"watch it at {address.page_url()}", file=sys.stderr)
             if not address_file and not settings.token:  # there is no other way to learn it
                 print(address.reveal(), flush=True)
-            reason = await asyncio.shield(service.stopped)
-    if reason not in reasons.values():
-        raise Disconnected(f"the controller has stopped: {reason}")
-
-
-def _stop(service: Service, reason: str) -> None:
-    if not service.stopped.done():
-        service.stopped.set_result(reason)
+            if (reason := await signals.wait(unless=service.stopped)) is None:
+                raise Disconnected(f"the controller has stopped: {service.stopped.result()}")
+            service.stopped.set_result(reason)
 
 
 @contextmanager

@@ -1,14 +1,14 @@
 """`tqasync unit`: this host's memory, for a running queue."""
 
-import asyncio
-import logging
-import signal
 import sys
+from functools import partial
+from pathlib import Path
 from typing import Annotated
 
 from typer import Option
 
 from tqasync.address import Address
+from tqasync.cli.signals import Signals, run_server
 from tqasync.errors import Disconnected
 from tqasync.server.attachment import run_unit
 from tqasync.settings import Settings
@@ -33,6 +33,12 @@ def unit(
     shared_memory: Annotated[
         bool | None, Option(help="Share the arena with this host.", show_default="on")
     ] = None,
+    tls_cert: Annotated[
+        Path | None, Option(metavar="FILE", help="Serve with TLS, and this PEM certificate.")
+    ] = None,
+    tls_key: Annotated[
+        Path | None, Option(metavar="FILE", help="Its key.", show_default="in the same file")
+    ] = None,
 ) -> None:
     """Add this host's memory to a queue, until its controller stops, SIGTERM or Ctrl-C.
 
@@ -46,21 +52,20 @@ def unit(
         port=port,
         advertise_host=advertise_host,
         shared_memory=shared_memory,
+        tls_cert=tls_cert,
+        tls_key=tls_key,
     )
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(name)s: %(message)s")
-    asyncio.run(_lend(settings.controller(), settings))
+    run_server(partial(_lend, settings.controller(), settings))
 
 
-async def _lend(controller: Address, settings: Settings) -> None:
+async def _lend(controller: Address, settings: Settings, signals: Signals) -> None:
     async with run_unit(controller, settings) as attachment:
-        info, ended = attachment.unit, attachment.ended
-        stop = asyncio.Event()
-        ended.add_done_callback(lambda _: stop.set())
-        for number in (signal.SIGINT, signal.SIGTERM):
-            asyncio.get_running_loop().add_signal_handler(number, stop.set)
-        endpoint = Address(info.host, info.port, "").endpoint
-        size = show_size(info.capacity)
+        info, ended, farewell = attachment.unit, attachment.ended, attachment.farewell
+        endpoint, size = info.address("").endpoint, show_size(info.capacity)
         print(f"unit {info.id} at {endpoint} adds {size} to {controller}", file=sys.stderr)
-        await stop.wait()
-        if ended.done() and not ended.result():
+        if reason := await signals.wait(unless=ended):
+            farewell.said = reason
+        elif ended.result():
+            print(f"the controller at {controller} has stopped: {farewell.heard}", file=sys.stderr)
+        else:
             raise Disconnected(f"lost the controller at {controller}, so this unit has stopped")

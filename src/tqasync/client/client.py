@@ -6,7 +6,7 @@ from typing import Any, Self
 
 from msgspec.structs import replace
 
-from tqasync import wire
+from tqasync import checks, wire
 from tqasync.address import Address
 from tqasync.background import Tasks, to_the_end
 from tqasync.client.connection import Connection
@@ -141,9 +141,10 @@ class Client:
             )
         return replace(claim, only_padding=True) if all(meta.padding) else claim
 
-    async def settle(self, meta: BatchMeta, *, release: bool) -> None:
+    async def settle(self, meta: BatchMeta, *, release: bool, timeout: float | None = None) -> None:
         connection, claim = self.connection, self.claim(meta)
-        await connection.call(wire.Settle(connection.new_id(), claim, real_ids(meta), release))
+        settle = wire.Settle(connection.new_id(), claim, real_ids(meta), release)
+        await connection.call(settle, checks.seconds("timeout", timeout))
 
 
 def is_failure(error: BaseException | None) -> bool:

@@ -32,6 +32,9 @@ class Queue:
 
     Any number of tasks of one event loop may use it at once, and every call is safe to cancel: a
     cancelled write has happened whole or not at all.
+
+    Every call takes a `timeout`. If the controller itself is silent for that long and a few seconds
+    more, the call raises `Disconnected`.
     """
 
     def __init__(self, client: Client, address: Address) -> None:
@@ -72,6 +75,7 @@ class Queue:
         capacity: int | str | None = None,
         max_staleness: int | None = None,
         groups_per_version: int | None = None,
+        timeout: float | None = None,
     ) -> None:
         """Say how a partition will be used. Later calls may repeat this and add to it.
 
@@ -98,7 +102,7 @@ class Queue:
             max_staleness=checks.whole_or_none("max_staleness", max_staleness, least=0),
             groups_per_version=checks.whole_or_none("groups_per_version", groups_per_version),
         )
-        await self._call(wire.Done, wire.Declare, _partition(partition), declaration)
+        await self._call(timeout, wire.Done, wire.Declare, _partition(partition), declaration)
 
     async def put(
         self,
@@ -142,14 +146,18 @@ class Queue:
         limit = checks.seconds("timeout", timeout)
         return Group(self._client, _partition(partition), group_key(key), consumes, limit)
 
-    async def drop_group(self, partition: str, key: str | int) -> None:
+    async def drop_group(
+        self, partition: str, key: str | int, *, timeout: float | None = None
+    ) -> None:
         """Give up a group of a known size. Its rows are removed, and so are any that follow."""
-        await self._call(wire.Done, wire.DropGroup, _partition(partition), group_key(key))
+        await self._call(timeout, wire.Done, wire.DropGroup, _partition(partition), group_key(key))
 
-    async def set_version(self, partition: str, version: int) -> None:
+    async def set_version(
+        self, partition: str, version: int, *, timeout: float | None = None
+    ) -> None:
         """Say that the policy has reached this version. Repeating that is harmless."""
         number = checks.whole("version", version, least=0)
-        await self._call(wire.Done, wire.SetVersion, _partition(partition), number)
+        await self._call(timeout, wire.Done, wire.SetVersion, _partition(partition), number)
 
     async def wait_version(
         self, partition: str, version: int, *, timeout: float | None = None
@@ -198,13 +206,13 @@ class Queue:
         """
         return Feed(self._client, self._address, options)
 
-    async def ack(self, meta: BatchMeta) -> None:
+    async def ack(self, meta: BatchMeta, *, timeout: float | None = None) -> None:
         """Be done with these streamed rows. Acking twice is harmless."""
-        await self._client.settle(meta, release=False)
+        await self._client.settle(meta, release=False, timeout=timeout)
 
-    async def release(self, meta: BatchMeta) -> None:
+    async def release(self, meta: BatchMeta, *, timeout: float | None = None) -> None:
         """Give these streamed rows back, to be delivered again."""
-        await self._client.settle(meta, release=True)
+        await self._client.settle(meta, release=True, timeout=timeout)
 
     async def find(
         self,
@@ -213,6 +221,7 @@ class Queue:
         keys: Sequence[str] | None = None,
         where: Mapping[str, Any] | None = None,
         fields: Sequence[FieldKey] | None = None,
+        timeout: float | None = None,
     ) -> BatchMeta:
         """Name rows without consuming them: in the order of `keys`, or else of their puts.
 
@@ -226,7 +235,13 @@ class Queue:
         except (TypeError, ValueError) as error:
             raise ConfigError(f"where must map tag names to plain values: {error}") from None
         found = await self._call(
-            wire.Found, wire.Find, _partition(partition), row_keys(keys), wanted, _fields(fields)
+            timeout,
+            wire.Found,
+            wire.Find,
+            _partition(partition),
+            row_keys(keys),
+            wanted,
+            _fields(fields),
         )
         return self._client.meta(partition, found.labels, found.fields)
 
@@ -263,6 +278,7 @@ class Queue:
         producer: str | None = None,
         error: str | BaseException | None = None,
         force: bool = False,
+        timeout: float | None = None,
     ) -> None:
         """No more rows will come, so streams end once they have had the rest.
 
@@ -272,28 +288,33 @@ class Queue:
         if isinstance(error, BaseException):
             error = f"{type(error).__name__}: {error}"
         name, reason = (None if it is None else str(it) for it in (producer, error))
-        await self._call(wire.Done, wire.Seal, _partition(partition), name, reason, bool(force))
+        await self._call(
+            timeout, wire.Done, wire.Seal, _partition(partition), name, reason, bool(force)
+        )
 
-    async def clear(self, target: str | BatchMeta, /) -> None:
+    async def clear(self, target: str | BatchMeta, /, *, timeout: float | None = None) -> None:
         """Remove these rows, or all of a partition's. Steps already formed still deliver them."""
         if isinstance(target, BatchMeta):
             ids = real_ids(self._client.own(target))
-            await self._call(wire.Done, wire.Clear, target.partition, ids)
+            await self._call(timeout, wire.Done, wire.Clear, target.partition, ids)
         else:
-            await self._call(wire.Done, wire.Clear, _partition(target))
+            await self._call(timeout, wire.Done, wire.Clear, _partition(target))
 
-    async def delete(self, partition: str) -> None:
+    async def delete(self, partition: str, *, timeout: float | None = None) -> None:
         """Remove a partition with its schema, seal and tasks. Its streams raise `NotFound`."""
-        await self._call(wire.Done, wire.Delete, _partition(partition))
+        await self._call(timeout, wire.Done, wire.Delete, _partition(partition))
         self._client.writer.forget(partition)
 
-    async def status(self) -> Status:
+    async def status(self, *, timeout: float | None = None) -> Status:
         """A snapshot of every partition and task, with a diagnosis of what holds them up."""
-        return (await self._call(wire.Reported, wire.Report)).status
+        return (await self._call(timeout, wire.Reported, wire.Report)).status
 
-    async def _call(self, expected: type[R], kind: type[wire.Request], *arguments: Any) -> R:
+    async def _call(
+        self, timeout: float | None, expected: type[R], kind: type[wire.Request], *arguments: Any
+    ) -> R:
         connection = self._client.connection
-        reply = await connection.call(kind(connection.new_id(), *arguments))
+        limit = checks.seconds("timeout", timeout)
+        reply = await connection.call(kind(connection.new_id(), *arguments), limit)
         assert isinstance(reply, expected)
         return reply
 

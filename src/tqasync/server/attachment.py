@@ -5,7 +5,7 @@ import ipaddress
 import socket
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import aiohttp
 from msgspec import msgpack
@@ -20,11 +20,21 @@ from tqasync.server.unit import UnitServer
 from tqasync.settings import Settings
 
 
+@dataclass
+class Farewell:
+    """Why the unit leaves, for the controller's log; or else why the controller stopped."""
+
+    said: str = "it was closed"
+    heard: str = ""
+
+
 @dataclass(frozen=True)
 class Attachment:
     unit: UnitInfo
     ended: asyncio.Task[bool]
     """Done once the controller is gone: True if it said so, False if it died or was cut off."""
+
+    farewell: Farewell
 
 
 @asynccontextmanager
@@ -42,7 +52,9 @@ async def run_unit(controller: Address, settings: Settings) -> AsyncIterator[Att
         # The controller hears first, so that clients stop coming before the memory goes.
         stack.push_async_callback(tie.aclose)
         await tie.introduce()
-        yield Attachment(server.info, tasks.start(tie.hold(settings.reconnect_timeout)))
+        yield Attachment(
+            server.info, tasks.start(tie.hold(settings.reconnect_timeout)), tie.farewell
+        )
 
 
 @dataclass
@@ -54,6 +66,7 @@ class _Tie:
     websocket: aiohttp.ClientWebSocketResponse
     unit: UnitInfo
     leaving: bool = False
+    farewell: Farewell = field(default_factory=Farewell)
 
     async def introduce(self) -> None:
         if refusal := await self._greet():
@@ -61,14 +74,15 @@ class _Tie:
 
     async def hold(self, patience: float) -> bool:
         """Until the controller is gone; True if it said so."""
-        while (await self.websocket.receive()).type is not aiohttp.WSMsgType.CLOSE:
+        while (last := await self.websocket.receive()).type is not aiohttp.WSMsgType.CLOSE:
             if self.leaving or not await self._resume(patience):
                 return False
+        self.farewell.heard = last.extra or "it gave no reason"
         return True
 
     async def aclose(self) -> None:
         self.leaving = True
-        await self.websocket.close()
+        await self.websocket.close(message=self.farewell.said.encode())
 
     async def _greet(self) -> wire.Failure | None:
         with suppress(ConnectionError):  # the answer will say so

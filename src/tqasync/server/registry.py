@@ -21,6 +21,7 @@ logger = logging.getLogger(__name__)
 
 _REACH_SECONDS = 5
 _KNOCK_PAUSE = 0.1
+_LONGEST_FAREWELL = 123  # what a WebSocket's last frame holds
 
 
 class Registry:
@@ -123,33 +124,40 @@ class Registry:
         )
 
     async def _keep(self, unit: UnitInfo, socket: web.WebSocketResponse) -> None:
-        self._attached[unit.id] = socket
+        self._attached[unit.id], reason = socket, None
         try:
             with suppress(ConnectionError):
                 await socket.send_bytes(msgpack.encode(None))
-            if not await self._until_closed(socket) and not self._core.stopped.done():
+            reason = await self._until_closed(socket)
+            if reason is None and not self._core.stopped.done():
                 dead = self._sockets.start(_until_dead(unit))
                 await asyncio.wait([dead], timeout=self._grace)
                 dead.cancel()
         finally:
             if self._attached.get(unit.id) is socket:
-                await self._drop(unit)
+                await self._drop(unit, reason or "it died, or lost its connection")
+        if self._core.stopped.done():
+            why = self._core.stopped.result().encode("ascii", "replace")
+            await socket.close(message=why[:_LONGEST_FAREWELL])
 
-    async def _drop(self, unit: UnitInfo) -> None:
+    async def _drop(self, unit: UnitInfo, reason: str) -> None:
         del self._attached[unit.id]
         self._publish([it for it in self._listing.units if it.id != unit.id])
         if not self._core.stopped.done():
             logger.warning(
-                "storage unit %s at %s has left; any rows that it held are lost",
-                *(unit.id, unit.address("").endpoint),
+                "storage unit %s at %s has left, as %s; any rows that it held are lost",
+                *(unit.id, unit.address("").endpoint, reason),
             )
         await self._sweepers.forget(unit.id)
 
-    async def _until_closed(self, socket: web.WebSocketResponse) -> bool:
-        """The other end says nothing more, so whatever comes is the end: False if it was a cut."""
+    async def _until_closed(self, socket: web.WebSocketResponse) -> str | None:
+        """The other end says nothing more, so whatever comes is the end: its reason, or a cut."""
         end = self._sockets.start(socket.receive())
         await asyncio.wait([end])
-        return end.cancelled() or end.result().type is WSMsgType.CLOSE
+        if end.cancelled():
+            return "the controller hung up"
+        last = end.result()
+        return last.extra or "it was closed" if last.type is WSMsgType.CLOSE else None
 
     def _publish(self, units: Sequence[UnitInfo]) -> None:
         self._listing = Listing(self._listing.version + 1, list(units))

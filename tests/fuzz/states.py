@@ -1,5 +1,6 @@
 """A checkpoint's state is mutated, restored, and then used. Unchanged, it must always restore."""
 
+import itertools
 from typing import Any
 
 from tests.fuzz import mutation
@@ -62,12 +63,25 @@ def _restore(rng, talker, state):
     bench.tell(BYSTANDER, request)
     [reply] = bench.heard
     if isinstance(reply, wire.Done) and _can_name_all(bench):
-        bench.talk(40, wildness=0)
+        if rng.random() < 0.5:
+            _consume(bench)
+        bench.talk(30, wildness=0)
         bench.tell(BYSTANDER, wire.Report(2))
         bench.tell(BYSTANDER, wire.Freeze(3))
         bench.tell(BYSTANDER, wire.Cancel(3))
         bench.check_that_all_can_be_freed()
     return reply
+
+
+def _consume(bench):
+    """Every task takes and acks some steps, on up to two seats."""
+    ledger, ids = bench.rules.ledger, itertools.count(2**40)
+    for task in [task for it in ledger.partitions.values() for task in it.tasks.values()]:
+        seats = {"one": (0, 0), "two": (1, 0) if task.plan.shares > 1 else (0, 1)}
+        for stream, seat in seats.items():
+            bench.tell("b", wire.Join(next(ids), stream, task.key, task.plan, wire.Terms(seat)))
+        for stream in [*seats] * 3:
+            bench.tell("b", wire.Next(next(ids), task.key, stream, tuple(task.steps), 0.0))
 
 
 def _can_name_all(bench):

@@ -5,6 +5,7 @@ import itertools
 import numpy as np
 from msgspec import msgpack
 
+from tests.fuzz.feeder import Feeder
 from tqasync import wire
 from tqasync.schema import Declaration, Field
 
@@ -35,10 +36,15 @@ class Talker:
         self._groups = []
         self._reserved = []
         self._rows = [0]
+        self._marks = [wire.Mark()]
+        self._feeder = Feeder(rng, PARTITIONS)
 
     def hear(self, message):
         request = self._asked.get(getattr(message, "id", None))
-        if isinstance(message, wire.Offer):
+        self._feeder.hear(request, message)
+        if isinstance(message, wire.Begin):
+            self._marks.append(message.mark)
+        elif isinstance(message, wire.Offer):
             self._offers.append(message)
         elif isinstance(message, wire.Admitted) and isinstance(request, wire.Enter):
             self._groups.append((request, message.group))
@@ -53,6 +59,7 @@ class Talker:
     def say(self):
         self._id = self._new_id()
         kinds = {self._write: 8, self._join: 2, self._move: 8, self._other: 3, self._ending: 0.5}
+        kinds |= {self._load: 0.5, lambda: self._feeder.say(self._id): 2}
         [make] = self.rng.choices(list(kinds), list(kinds.values()))
         message = self._asked[self._id] = make()
         return message
@@ -87,9 +94,10 @@ class Talker:
             grouping = maybe(wire.Sized([self._id // 4 + n // 2 for n in range(rows)], 2))
             if entered := maybe(self._recent(self._groups)):
                 partition, grouping = entered[0].partition, entered[1]
+        partition, turn = maybe(self._feeder.turn()) or (partition, None)
         return wire.Intent(
             partition, rows, 8 * rows * len(fields) + 64, self._revisions.get(partition, 0), fields,
-            ids, keys, maybe(self._claim(), 0.15), grouping, maybe(rng.randrange(3), 0.1),
+            ids, keys, maybe(self._claim(), 0.15), grouping, maybe(rng.randrange(3), 0.1), turn,
         )  # fmt: skip
 
     def _write(self):
@@ -125,7 +133,8 @@ class Talker:
 
     def _join(self):
         rng, maybe = self.rng, self._maybe
-        task = (rng.choice(PARTITIONS), rng.choice("ttu"), rng.choice([0, 0, 0, 1]))
+        partition = maybe(self._feeder.partition()) or rng.choice(PARTITIONS)
+        task = (partition, rng.choice("ttu"), rng.choice([0, 0, 0, 1]))
         plan = self._plans[task] = maybe(self._plans.get(task), 0.9) or self._plan()
         seat = (rng.randrange(plan.dp_size or 1 + plan.ranked), rng.randrange(plan.replicas or 1))
         manual, prefetch = rng.random() < 0.5, rng.randrange(3)
@@ -133,6 +142,10 @@ class Talker:
         self._joins.append(wire.Join(self._id, f"s{self._id}", task, plan, terms))
         self.words.append(f"s{self._id}")
         return self._joins[-1]
+
+    def _load(self):
+        join = self._recent(self._joins) or self._join()
+        return wire.Load(self._id, join.task, join.plan, join.terms.seat, self._recent(self._marks))
 
     def _move(self):
         rng, join, claim = self.rng, self._recent(self._joins), self._claim()

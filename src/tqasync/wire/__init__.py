@@ -48,5 +48,6 @@ def starts_work(request: Request) -> bool:
     if isinstance(request, Write | Reserve):
         intent = request.intent
         reserved = isinstance(request, Write) and request.reservation is not None
-        return not (reserved or intent.ids is not None or isinstance(intent.grouping, int))
-    return isinstance(request, Enter | WaitVersion | Locate)
+        under_way = intent.ids is not None or intent.turn or isinstance(intent.grouping, int)
+        return not (reserved or under_way)
+    return isinstance(request, Enter | WaitVersion | WaitFeed | Freeze | Locate)

@@ -5,7 +5,7 @@ from tqasync.controller import facts
 from tqasync.controller.consumers import Consumers
 from tqasync.controller.ledger import Ledger
 from tqasync.controller.sessions import Session
-from tqasync.controller.vetting import rows, streams, values
+from tqasync.controller.vetting import feeds, rows, streams, values
 from tqasync.controller.vetting.values import malformed
 from tqasync.errors import Error, NotFound
 
@@ -83,6 +83,14 @@ class Door:
                 streams.join(limits, message)
                 if self._consumers.member(message.task, message.stream):
                     raise malformed("its stream has joined already")
+            case wire.Load():
+                streams.load(limits, message)
+            case wire.OpenFeed():
+                feeds.open_feed(limits, message)
+            case wire.OpenShelf():
+                feeds.open_shelf(limits, message)
+            case wire.BeginPass():
+                feeds.begin_pass(limits, message)
             case wire.Declare():
                 rows.declaration(limits, message.declaration, partitions.get(message.partition))
             case wire.Restore():

@@ -24,6 +24,8 @@ def intent(limits: Limits, it: wire.Intent, partition: Partition | None) -> None
     if rows < 0 or it.nbytes < 0:
         raise malformed(f"a write has {rows} rows and {it.nbytes} bytes")
     values.number("a version", it.version)
+    if it.turn:
+        values.number("a batch's number", it.turn.number)
     schema = partition.schema if partition else _NO_SCHEMA
     if not it.fields.items() <= schema.fields.items():
         _new_fields(limits, it, schema)

@@ -18,7 +18,7 @@ from tqasync.controller.task import LEASED, SETTLED
 from tqasync.controller.vetting import rows, streams
 from tqasync.protocols import Ids
 from tqasync.schema import parents_of
-from tqasync.wire import decode
+from tqasync.wire import Mark, decode
 
 _TAGS = msgpack.Decoder(dict[str, Any])
 _DTYPES = {
@@ -35,6 +35,10 @@ def check(saved: Snapshot) -> None:
     _counts(saved.next_row, saved.next_step, saved.revision, saved.last_group)
     _distinct("partitions", [it.name for it in saved.partitions])
     _distinct("blobs", [name for it in saved.partitions for name in it.blobs.names])
+    for feed in (it for feeds in saved.feeding.feeds.values() for it in feeds.values()):
+        _counts(feed.next, *feed.ahead)
+    for feeds in saved.feeding.feeds.values():
+        _require("the feeds", all(name == it.name for name, it in feeds.items()))
     for partition in saved.partitions:
         _rows(partition, saved.next_row)
         _schema(partition)
@@ -46,7 +50,7 @@ def check(saved: Snapshot) -> None:
 
 
 def _rows(it: SavedPartition, next_row: int) -> None:
-    _counts(it.freed, it.discarded, it.placed)
+    _counts(it.freed, it.discarded, it.placed, it.put, *it.missed.values())
     _require("the version", 0 <= it.version < 2**63)
     _ids("rows", it.ids, next_row, ascending=True)
     count = len(it.ids)
@@ -99,7 +103,7 @@ def _group(it: Group, next_row: int) -> None:
 def _task(it: SavedTask, partition: SavedPartition, saved: Snapshot) -> None:
     _require("the tasks", it.key[0] == partition.name and 0 <= it.key[2] < 2**63)
     streams.sensible(it.plan)
-    _counts(it.done, abs(it.spared), *it.dropped.values())
+    _counts(it.done, it.redelivered, abs(it.spared), *it.dropped.values())
     for following, undone in it.numbers.values():
         _counts(following, *undone)
     _columns(it.columns, len(partition.ids))
@@ -109,6 +113,7 @@ def _task(it: SavedTask, partition: SavedPartition, saved: Snapshot) -> None:
         _fields(it.sampler.fields, partition)
         _require("the samplers", it.plan.balance in (None, *it.sampler.fields))
 
+    _progress(it, saved)
     order = [step.id for step in it.steps]
     _require("the steps", order == sorted(set(order)))
     leased = [np.empty(0, np.int64)]
@@ -118,6 +123,25 @@ def _task(it: SavedTask, partition: SavedPartition, saved: Snapshot) -> None:
     held = np.sort(np.concatenate(leased))
     held = held[np.isin(held, partition.ids)]
     _require("the leases", np.array_equal(held, partition.ids[states == LEASED]))
+
+
+def _progress(task: SavedTask, saved: Snapshot) -> None:
+    """The steps that have begun and are not undone are exactly those that stand in a trail."""
+    marks, standing = [task.goal or Mark()], set()
+    for lane, progress in task.progress.items():
+        marks += [progress.finished, progress.begun]
+        for id, tread in progress.trail.items():
+            marks.append(tread.mark)
+            if tread.returned is None:
+                standing.add((lane, id))
+            else:
+                _ids("steps", tread.returned, saved.next_row)
+                _require("the progress", id < saved.next_step)
+    for mark in (*marks, *(mark for it in task.steps for mark in (it.mark, it.position))):
+        streams.mark(mark)
+    ranked = task.plan.ranked
+    begun = {(it.lane if ranked else "", it.id) for it in task.steps if it.number is not None}
+    _require("the progress", standing == begun)
 
 
 def _step(it: SavedStep, task: SavedTask, partition: SavedPartition, saved: Snapshot) -> None:

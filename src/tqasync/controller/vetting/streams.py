@@ -1,4 +1,6 @@
-"""Checks of the arguments with which a consumer joins a task."""
+"""Checks of the arguments with which a consumer joins a task, or moves it."""
+
+import math
 
 from tqasync import wire
 from tqasync.controller.vetting import values
@@ -7,14 +9,29 @@ from tqasync.limits import Limits
 
 
 def join(limits: Limits, it: wire.Join) -> None:
-    partition, task, epoch = it.task
-    values.name(limits, "partition", partition)
-    values.name(limits, "task", task)
-    values.number("epoch", epoch)
     if not it.stream:
         raise malformed("a stream has no id")
+    _task(limits, it.task)
     _plan(limits, it.plan)
     _terms(limits, it.terms, it.plan)
+
+
+def load(limits: Limits, it: wire.Load) -> None:
+    _task(limits, it.task)
+    _plan(limits, it.plan)
+    _terms(limits, wire.Terms(it.seat, prefetch=0), it.plan)
+    mark(it.mark)
+
+
+def mark(it: wire.Mark) -> None:
+    counts = (it.steps, it.rows, it.digest, it.reach)
+    if not (all(0 <= count < 2**62 for count in counts) and math.isfinite(it.cursor)):
+        raise malformed(f"no stream has been at position {it}")
+
+
+def ranks(limits: Limits, count: int) -> None:
+    if count > limits.max_ranks:
+        raise limits.too_large("max_ranks", f"a task has {count} ranks", "use fewer")
 
 
 def sensible(plan: wire.Plan) -> None:
@@ -28,6 +45,12 @@ def sensible(plan: wire.Plan) -> None:
         raise malformed("a stream without a rank has a dp_size or replicas")
 
 
+def _task(limits: Limits, key: wire.TaskKey) -> None:
+    values.name(limits, "partition", key[0])
+    values.name(limits, "task", key[1])
+    values.number("epoch", key[2])
+
+
 def _plan(limits: Limits, plan: wire.Plan) -> None:
     values.fields(limits, plan.fields)
     values.name(limits, "sampler", plan.sampler)
@@ -36,8 +59,7 @@ def _plan(limits: Limits, plan: wire.Plan) -> None:
     if plan.balance is not None:
         values.name(limits, "field", plan.balance)
     sensible(plan)
-    if (ranks := plan.shares * (plan.replicas or 1)) > limits.max_ranks:
-        raise limits.too_large("max_ranks", f"a task has {ranks} ranks", "use fewer")
+    ranks(limits, plan.shares * (plan.replicas or 1))
     if plan.step_size > limits.max_rows:
         raise limits.too_large("max_rows", f"a step has {plan.step_size} rows", "lower batch_size")
 

@@ -46,10 +46,12 @@ def status(
     snapshot = asyncio.run(ask())
     if as_json:
         print(json.dumps(msgspec.to_builtins(snapshot), indent=2))
-    else:
+    elif sys.stdout.isatty():
         from rich.console import Console
 
-        Console(width=None if sys.stdout.isatty() else 100).print(snapshot)
+        Console().print(snapshot)
+    else:
+        print(snapshot)
 
 
 def top(

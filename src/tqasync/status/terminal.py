@@ -7,7 +7,6 @@ import io
 from collections.abc import Iterator, Sequence
 
 from rich.console import Console, Group, RenderableType
-from rich.padding import Padding
 from rich.table import Column, Table
 from rich.terminal_theme import TerminalTheme
 from rich.text import Text
@@ -40,11 +39,12 @@ def overview(status: Status) -> RenderableType:
     for name, partition in status.partitions.items():
         findings = [it for it in status.diagnosis if it.partition == name]
         parts += [Text(), _heading(name, partition, status)]
-        for table in (_stages(partition, findings), _fields(partition), _ranks(partition)):
+        tables = _stages(partition, findings), _fields(partition), _ranks(partition)
+        longest = max(map(len, ["producers", *partition.tasks, *partition.fields]))
+        for table in (*tables, _notes(partition)):
+            table.columns[0].width = min(longest + 2, _NAME_WIDTH)  # so that the tables line up
             if table.row_count:
-                parts.append(Padding(table, (1, 0, 0, 0), expand=False))
-        if notes := list(_notes(partition)):
-            parts.append(Padding(Group(*notes), (1, 0, 0, 2), expand=False))
+                parts += [Text(), table]
     return Group(*parts)
 
 
@@ -121,7 +121,7 @@ def _heading(name: str, partition: PartitionStatus, status: Status) -> Text:
 def _table(first: str, numbers: Sequence[str], *texts: str) -> Table:
     """A name, figures that are never cut short, and words that may be."""
     return Table(
-        Column(f"  {first}", no_wrap=True, max_width=_NAME_WIDTH, min_width=11),
+        Column(f"  {first}", no_wrap=True),
         *(Column(title, justify="right", no_wrap=True) for title in numbers),
         *(Column(title, overflow="ellipsis") for title in texts),
         box=None,
@@ -150,7 +150,7 @@ def _stages(partition: PartitionStatus, findings: list[Finding]) -> Table:
         table.add_row(
             _stage("producers", [it for it in findings if it.kind == "slow_producers"]),
             *(show_rate(partition.rate), "", "", "", _count(partition.put)),
-            _waiting(partition.blocked_share, "room"),
+            _waiting(partition.blocked_share, "to put"),
             *([_spark(history.put)] if history else []),
         )
     for name, task in partition.tasks.items():
@@ -158,7 +158,7 @@ def _stages(partition: PartitionStatus, findings: list[Finding]) -> Table:
             _stage(name, [it for it in findings if it.task == name]),
             show_rate(task.rate),
             *map(_count, (task.pending, task.ready, task.leased, task.done)),
-            _waiting(task.waited_share, next(iter(task.waited_for), ""))
+            _waiting(task.waited_share, f"for {next(iter(task.waited_for), '')}")
             if task.consumers
             else _line(plain("no consumer", "dim")),
             *([_spark(history.done.get(name, []))] if history else []),
@@ -169,7 +169,7 @@ def _stages(partition: PartitionStatus, findings: list[Finding]) -> Table:
 def _waiting(share: float, cause: str) -> Text:
     if share < 0.005:
         return _line(plain("  0%", "dim"))
-    return _line(f"{share:4.0%}", plain(" for ", "dim"), plain(cause))
+    return _line(f"{share:4.0%}", plain(f" {cause}", "dim"))
 
 
 def _spark(values: Sequence[int]) -> Text:
@@ -196,7 +196,7 @@ def _fields(partition: PartitionStatus) -> Table:
 
 def _ranks(partition: PartitionStatus) -> Table:
     """All ranks of a task, or of many the furthest behind."""
-    table = _table("rank of", ("dp_rank", "step", "lag"), "host")
+    table = _table("task", ("dp_rank", "step", "lag"), "host")
     for name, task in partition.tasks.items():
         shown = set(sorted(task.ranks, key=lambda rank: -rank.lag)[:_RANKS_SHOWN])
         replicated = any(rank.replica for rank in task.ranks)
@@ -213,10 +213,13 @@ def _ranks(partition: PartitionStatus) -> Table:
     return table
 
 
-def _notes(partition: PartitionStatus) -> Iterator[Text]:
+def _notes(partition: PartitionStatus) -> Table:
+    table = _table("", (), "")
+    table.show_header = False
     for name, task in partition.tasks.items():
         if events := list(_events(task)):
-            yield Text.assemble(plain(name), "  ", plain(" · ".join(events), "dim"))
+            table.add_row(plain(f"  {name}"), plain(" · ".join(events), "dim"))
+    return table
 
 
 def _events(task: TaskStatus) -> Iterator[str]:
@@ -227,4 +230,4 @@ def _events(task: TaskStatus) -> Iterator[str]:
     if task.redelivered:
         yield f"{task.redelivered:,} redelivered"
     if task.staleness:
-        yield f"latest step {task.staleness:.1f} versions behind"
+        yield f"rows are {task.staleness:.1f} versions behind"

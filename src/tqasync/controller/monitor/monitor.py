@@ -124,8 +124,8 @@ class Monitor:
         return report.partition(self._admission.capacity_of(partition), self._blocked[name])
 
     def slow_stage(self, partition: str) -> Finding | None:
-        """For the message of a wait. Thousands may ask at once, so an answer stands a second."""
-        if self._clock.now >= self._verdict[0] + 1:
+        """For the message of a wait. Thousands may ask at once, so an answer stands a while."""
+        if self._clock.now >= self._verdict[0] + max(len(self._watches) / 50, 1):
             self._verdict = self._clock.now, self.status().diagnosis
         slow = ("slow_task", "slow_field", "slow_producers")
         about = (it for it in self._verdict[1] if it.partition == partition and it.kind in slow)

@@ -6,6 +6,7 @@ the task that writes it, and one that waits for rows to the task or the producer
 The slow stage is the first that does not wait itself.
 """
 
+import re
 from collections.abc import Iterator, Mapping
 from difflib import get_close_matches
 from typing import get_args
@@ -25,6 +26,7 @@ NOTABLE = 0.2
 """Who waits for this share of the time is held up by something else."""
 
 _EVIDENCE = 2.0  # seconds of waiting, short of which a share may be chance
+_CANDIDATES = 16  # partitions among which to look for the one that was meant
 _BLOCKED = "producers are blocked"
 
 
@@ -35,6 +37,14 @@ class Inquiry:
         self._partitions = partitions
         self._ledger = ledger
         self._consumers = consumers
+        every = partitions.items()
+        self._largest = max(partitions, key=lambda name: partitions[name].bytes, default="")
+        self._unread = [
+            name for name, it in every if it.put and not any(t.fields for t in it.tasks.values())
+        ][-_CANDIDATES:]
+        self._held_back = {
+            source for _, it in every if it.blocked_share >= NOTABLE for source in it.sources
+        }
 
     def findings(self) -> tuple[Finding, ...]:
         found = {name: list(self._faults(name)) for name in self._partitions}
@@ -56,7 +66,8 @@ class Inquiry:
             yield Finding("failed", f"a producer of partition {name!r} failed", error, name)
         for dealer in self._consumers.dealers(name):
             task, roster = dealer.task, dealer.roster
-            if dealer.idle and (misnamed := self._misnamed(dealer)):
+            check = self._misnamed_field if dealer.partition.fill.put else self._misnamed_partition
+            if dealer.idle and (misnamed := check(dealer)):
                 yield misnamed
             unfinished = f"{task} keeps a step's rows until every rank has acked them"
             if roster.members and task.steps and (absent := diagnosis.of_absent(roster)):
@@ -64,28 +75,30 @@ class Inquiry:
             if behind := diagnosis.of_lag(roster):
                 yield Finding("slow_rank", behind, unfinished, name, task.key[1])
 
-    def _misnamed(self, dealer: Dealer) -> Finding | None:
+    def _misnamed_partition(self, dealer: Dealer) -> Finding | None:
+        partition = dealer.partition
+        # One that differs only by a number is the next in a series.
+        others = [it for it in self._unread if _stem(it) != _stem(partition.name)]
+        if not (close := get_close_matches(partition.name, others, n=1, cutoff=0.75)):
+            return None
+        summary = f"{dealer.task} reads {partition}, which has never had a row"
+        return Finding("unknown_partition", summary, f"did you mean {close[0]!r}?", partition.name)
+
+    def _misnamed_field(self, dealer: Dealer) -> Finding | None:
         partition, task = dealer.partition, dealer.task
-        name, status = partition.name, self._partitions[partition.name]
-        if not status.put:
-            # A partition that has readers of its own is no misspelling, but the next in a series.
-            unread = [
-                other
-                for other, it in self._partitions.items()
-                if it.put and not any(task.fields for task in it.tasks.values())
-            ]
-            if not (close := get_close_matches(name, unread, n=1, cutoff=0.75)):
-                return None
-            summary = f"{task} reads {partition}, which has never had a row"
-            return Finding("unknown_partition", summary, f"did you mean {close[0]!r}?", name)
+        name, reader = partition.name, task.key[1]
+        tasks = self._partitions[name].tasks
+        # A stage that is still to finish its first step may yet bring the field.
+        untried = [it for other, it in tasks.items() if other != reader and not it.done]
+        if any(it.leased for it in untried):
+            return None
+        overdue = _starves(tasks[reader]) and all(it.consumers for it in untried)
         for field in partition.unknown(task.plan.fields):
-            summary = f"{task} reads {show_field(field)}, which no row has had"
             hint = diagnosis.of_misspelling(partition, task, field)
-            others = (it for other, it in status.tasks.items() if other != task.key[1])
-            # A stage that is still to make its first write may yet bring the field.
-            if hint or not any(it.consumers and not it.done for it in others):
+            if hint or overdue:
+                summary = f"{task} reads {show_field(field)}, which no row has had"
                 reason = hint or diagnosis.of_fields(partition)
-                return Finding("unknown_field", summary, reason, name, task.key[1], dotted(field))
+                return Finding("unknown_field", summary, reason, name, reader, dotted(field))
         return None
 
     # Producers that wait
@@ -98,12 +111,14 @@ class Inquiry:
             return faults
         if known[holder] or status.sealed:
             return []
+        if upstream := self._starvation(holder, fields_only=True):
+            return [upstream]
         share = _share(status.blocked_share, status.window)
         reason = f"the producers of {name!r} were blocked {share}"
         if busiest := self._busiest(holder):
             long = _is_long(status.blocked_share, status.window)
             return [_slow_task(holder, busiest, reason)] if long else []
-        if not status.blocked_puts or self._starvation(holder, fields_only=True):
+        if not status.blocked_puts:
             return []
         if not paced:
             reason = (
@@ -119,7 +134,7 @@ class Inquiry:
         own = self._partitions[name]
         if self._ledger.partitions[name].schema.declared.capacity and 2 * own.bytes > own.capacity:
             return name
-        return max(self._partitions, key=lambda it: self._partitions[it].bytes)
+        return self._largest
 
     def _hoarding(self, name: str, paced: bool) -> Iterator[Finding]:
         partition = self._ledger.partitions[name]
@@ -135,13 +150,9 @@ class Inquiry:
         backlogs = {
             task: it.ready + it.leased
             for task, it in self._partitions[name].tasks.items()
-            if it.consumers and it.waited_share < NOTABLE and not self._is_blocked(name, task)
+            if it.consumers and it.waited_share < NOTABLE and (name, task) not in self._held_back
         }
         return max(backlogs, key=backlogs.__getitem__) if any(backlogs.values()) else None
-
-    def _is_blocked(self, name: str, task: str) -> bool:
-        fed = (it for it in self._partitions.values() if (name, task) in it.sources)
-        return any(it.blocked_share >= NOTABLE for it in fed)
 
     # Consumers that wait
 
@@ -149,7 +160,7 @@ class Inquiry:
         tasks = self._partitions[name].tasks
         for task in sorted(tasks, key=lambda it: -tasks[it].waited_share):
             finding = self._upstream(name, task, set()) if _starves(tasks[task]) else None
-            if finding and not (fields_only and finding.kind == "slow_producers"):
+            if finding and not (fields_only and _blames_supply(finding, name)):
                 return finding
         return None
 
@@ -217,8 +228,16 @@ class Inquiry:
         return _slow_task(name, task, reason)
 
 
+def _blames_supply(finding: Finding, partition: str) -> bool:
+    return finding.kind == "slow_producers" or finding.partition != partition
+
+
 def _slow_task(partition: str, task: str, reason: str) -> Finding:
     return Finding("slow_task", f"task {task!r} is the slow stage", reason, partition, task)
+
+
+def _stem(name: str) -> str:
+    return re.sub(r"\d+", "", name)
 
 
 def _starves(task: TaskStatus) -> bool:

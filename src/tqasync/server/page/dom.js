@@ -53,6 +53,12 @@ function update(node, fresh) {
 /** A user's name, which may be long, or written from right to left. */
 export const named = (name) => h("bdi.name", { title: name }, name);
 
+/** A sentence of the controller's, with the names that it quotes set apart. */
+export function prose(text) {
+  const parts = text.split(/(?<![^\s(])('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")/);
+  return parts.map((part, index) => (index % 2 ? h("bdi.quoted", part.slice(1, -1)) : part));
+}
+
 export function meter(share, kind = "") {
   const width = share > 0 ? `max(3px, ${Math.min(share, 1) * 100}%)` : "0";
   return h(`span.meter.${kind}`, h("i", { style: `width: ${width}` }));

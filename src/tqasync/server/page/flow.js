@@ -1,6 +1,6 @@
 // A partition as a flow: from its producers, through its fields, to the tasks that read them.
 
-import { h, meter, named, patch, svg } from "./dom.js";
+import { h, meter, named, patch, prose, svg } from "./dom.js";
 import { colour, count, counted, percent, rate, severity, waitedShare } from "./figures.js";
 
 const FIELDS_SHOWN = 6;
@@ -103,7 +103,7 @@ function producers(partition, finding) {
 function stage(name, task, hue, finding) {
   const share = waitedShare(task);
   const [cause] = Object.keys(task.waited_for);
-  const waits = share >= 0.005 ? named(`waits ${percent(share)} for ${cause}`) : "never waits";
+  const waits = share >= 0.005 ? h("span.cause", prose(`waits ${percent(share)} for ${cause}`)) : "never waits";
   return frame(
     `stage.${hue}`,
     finding,

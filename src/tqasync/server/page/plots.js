@@ -11,7 +11,9 @@ const RANKS_SHOWN = 8;
 export function plots(partition, ago) {
   const { history, capacity } = partition;
   const ofTasks = (values) =>
-    Object.entries(values).map(([name, it]) => ({ name, hue: colour(partition, name), values: it }));
+    Object.keys(partition.tasks)
+      .filter((name) => Object.hasOwn(values, name))
+      .map((name) => ({ name, hue: colour(partition, name), values: values[name] }));
   const flows = [{ name: "put", hue: "c0", values: history.put }, ...ofTasks(history.done)];
   const memory = { name: "held", hue: "c0", values: history.bytes, area: true };
   const full = Math.max(...history.bytes) > capacity / 4;
@@ -32,7 +34,8 @@ function smoothed(series) {
 
 function ceiling(value, base) {
   const unit = base ** Math.floor(Math.log(value) / Math.log(base));
-  return unit * [1, 1.5, 2, 3, 4, 6, 8, 10].find((factor) => factor * unit >= value);
+  const factors = unit < 10 ? [1, 2, 4, 6, 8, 10] : [1, 1.5, 2, 3, 4, 6, 8, 10];
+  return unit * factors.find((factor) => factor * unit >= value);
 }
 
 function plot(title, unit, series, ago, { show, tick = brief, least = 0, base = 10 }) {
@@ -55,7 +58,7 @@ function plot(title, unit, series, ago, { show, tick = brief, least = 0, base = 
     h("figcaption", h("b", title), " ", unit),
     h(
       ".chart",
-      h(".scale", [top, top / 2].map((value) => h("span", tick(value)))),
+      h(".scale", [top, top / 2].map((value) => h("p", h("span", tick(value))))),
       svg(
         "svg",
         { viewBox: `1 0 ${SECONDS - 1} 100`, preserveAspectRatio: "none", role: "img", "aria-label": title },
@@ -79,7 +82,7 @@ function ranks(partition) {
       `li.${colour(partition, rank.task)}`,
       { title: `${rank.task}: dp_rank ${rank.dp_rank}, replica ${rank.replica}, on ${rank.host}` },
       h("i.dot"),
-      h("span.figure", replicated ? `${rank.dp_rank}.${rank.replica}` : `${rank.dp_rank}`),
+      h("span.figure", `rank ${rank.dp_rank}`, replicated && `.${rank.replica}`),
       h("bdi.name", rank.step === null ? rank.host : `step ${count(rank.step)} · ${rank.host}`),
       meter(rank.lag / longest),
       h("span.figure", count(rank.lag)),

@@ -1,6 +1,6 @@
 // The whole page, as a function of the latest snapshot and of the connection's state.
 
-import { h, meter, named } from "./dom.js";
+import { h, meter, named, prose } from "./dom.js";
 import { colour, count, counted, duration, severity, size, sum } from "./figures.js";
 import { flow } from "./flow.js";
 import { plots } from "./plots.js";
@@ -28,7 +28,7 @@ function header(link, status) {
 
 function verdict(link, status, seen) {
   const banner = (kind, headline, detail, ...more) =>
-    h(`section.verdict.${kind}`, h(".headline", { role: "status" }, h("h1", sentence(headline))), h("p", detail), more);
+    h(`section.verdict.${kind}`, h(".headline", { role: "status" }, h("h1", sentence(headline))), h("p", sentence(detail)), more);
   const where = "Open the link that tqasync serve prints, or the queue's page_url.";
   if (link === "anonymous") return banner("plain", "This page needs the queue's token", where);
   if (link === "refused") return banner("fault", "The controller refused the token", where);
@@ -40,9 +40,9 @@ function verdict(link, status, seen) {
   const [first, ...others] = status.diagnosis;
   if (first) {
     const hidden = others.splice(FINDINGS_SHOWN).length;
-    const line = (it) => h(`li.${severity(it)}`, h("i.dot"), h("span", h("b", sentence(it.summary)), `: ${it.reason}`));
+    const line = (it) => h(`li.${severity(it)}`, h("i.dot"), h("span", h("b", sentence(it.summary)), prose(`: ${it.reason}`)));
     const list = others.length && h("ul", others.map(line), hidden && h("li", `and ${count(hidden)} more`));
-    return banner(severity(first), first.summary, sentence(first.reason), list);
+    return banner(severity(first), first.summary, first.reason, list);
   }
   if (!Object.keys(status.partitions).length) {
     return banner("plain", "The queue is empty", "A partition shows here as soon as it is used.");
@@ -50,7 +50,7 @@ function verdict(link, status, seen) {
   return banner("calm", "Nothing is held up", "No stage has kept another waiting for long in the last minute.");
 }
 
-const sentence = (text) => (text.startsWith("dp_rank") ? text : text[0].toUpperCase() + text.slice(1));
+const sentence = (text) => prose(text.replace(/^(?!dp_rank)[a-z]/, (letter) => letter.toUpperCase()));
 
 function body(link, status, ago) {
   const all = Object.entries(status.partitions);

@@ -29,7 +29,10 @@ def largest_frame(limits: Limits) -> int:
 
 
 class Channel(Generic[Incoming]):
-    def __init__(self, incoming: Any) -> None:
+    def __init__(self, incoming: Any, *, cautious: bool = False) -> None:
+        """A `cautious` end confirms only the messages for which it has called `vouch`."""
+        self._cautious = cautious
+        self._vouched = 0
         self._decoder = msgpack.Decoder(tuple[int, int, list[incoming]])
         self._loop = asyncio.get_running_loop()
         self._wake = asyncio.Event()
@@ -63,6 +66,20 @@ class Channel(Generic[Incoming]):
         del self._outbox[: len(gone)]
         self.backlog -= sum(map(len, gone)) + _OVERHEAD * len(gone)
         self._confirmed = count
+
+    def vouch(self) -> None:
+        """What all messages so far have caused would outlast this process."""
+        self._vouched = self._received
+
+    def unconfirmed(self, outgoing: Any) -> list[Message]:
+        return list(map(msgpack.Decoder(outgoing).decode, self._outbox[:]))
+
+    def start_over(self, first: list[Message]) -> None:
+        """The other end is a new process. It gets these messages, and then the unconfirmed ones."""
+        again = [Raw(msgpack.encode(message)) for message in first]
+        self._outbox[:0] = again
+        self.backlog += sum(map(len, again)) + _OVERHEAD * len(again)
+        self._confirmed = self._received = 0
 
     def finish(self) -> None:
         """Close the socket once all that was sent has been written to it."""
@@ -105,7 +122,8 @@ class Channel(Generic[Incoming]):
                 first = max(sent, self._confirmed)
                 if messages := self._frame_from(first - self._confirmed):
                     sent = first + len(messages)
-                    await socket.send_bytes(msgpack.encode((first, self._received, messages)))
+                    received = self._vouched if self._cautious else self._received
+                    await socket.send_bytes(msgpack.encode((first, received, messages)))
                 elif self._finishing:
                     await socket.close()
                     return

@@ -42,6 +42,9 @@ class Site:
     options: Mapping[str, Any] = field(default_factory=dict, repr=False)
     """The user's `storage_options`."""
 
+    fsync: bool = False
+    """The user wants a blob to outlast a power cut, once `put` has returned."""
+
 
 class Read(NamedTuple):
     """Fill `into` with the bytes of `blob` that start at `offset`."""

@@ -15,10 +15,11 @@ from tqasync.limits import Limits
 from tqasync.sizes import available_memory, parse_size
 
 _NO_LIMIT = 1 << 50
+_RESTART_SECONDS = 60.0
 _LIMITS = Limits()
 
 
-def _as_url(location: Any) -> Any:
+def as_url(location: Any) -> Any:
     """Make a local path absolute, so that it means the same to every process."""
     if isinstance(location, os.PathLike):
         location = os.fspath(location)
@@ -33,6 +34,13 @@ def _as_url(location: Any) -> Any:
     return location if "://" in path else f"file://{os.path.abspath(os.path.expanduser(path))}"
 
 
+def _as_folder(location: Any) -> Any:
+    url = as_url(location) if location != "" else None
+    if not isinstance(url, str) or not url.startswith("file://"):
+        raise ValueError("give a folder on this host; only a checkpoint can go to a URL")
+    return url.removeprefix("file://")
+
+
 def _paths_as_text(value: Any) -> Any:
     if isinstance(value, dict):
         return {name: _paths_as_text(item) for name, item in value.items()}
@@ -42,7 +50,8 @@ def _paths_as_text(value: Any) -> Any:
 Size = Annotated[int, BeforeValidator(parse_size)]
 Count = Annotated[int, Field(gt=0, lt=2**60)]
 Seconds = Annotated[float, Field(ge=0, allow_inf_nan=False)]
-Location = Annotated[str, BeforeValidator(_as_url)]
+Location = Annotated[str, BeforeValidator(as_url)]
+Folder = Annotated[Path, BeforeValidator(_as_folder)]
 Options = Annotated[dict[str, Any], BeforeValidator(_paths_as_text)]
 
 
@@ -61,6 +70,9 @@ class Settings(BaseSettings):
     advertise_host: str | None = None
     token: SecretStr | None = None
     grace: Seconds = 3.0
+    state_dir: Folder | None = None
+    fsync: bool = False
+    restore: Location | None = Field(None, repr=False)
     public_metrics: bool = False
 
     # A controller's, or a unit's
@@ -108,6 +120,19 @@ class Settings(BaseSettings):
         if self.spill.lower().startswith("memory://"):
             raise ConfigError("`spill` must be outside memory: give a path, redis:// or s3://")
         return self.spill_capacity or _NO_LIMIT
+
+    @property
+    def patience(self) -> float | None:
+        """How long clients wait for this controller to restart, and it then waits for them."""
+        if self.state_dir is None:
+            return None
+        given = "reconnect_timeout" in self.model_fields_set
+        return self.reconnect_timeout if given else _RESTART_SECONDS
+
+    def redial_for(self, patience: float | None) -> float:
+        """How long a client or unit looks for a controller that has told it this `patience`."""
+        given = "reconnect_timeout" in self.model_fields_set
+        return self.reconnect_timeout if given or patience is None else patience
 
     def check_sendable(self) -> None:
         """A controller sends its `storage_options` to every client."""

@@ -12,6 +12,7 @@ from typing import Annotated
 from typer import Option
 
 from tqasync.cli.signals import Signals, run_server
+from tqasync.client.checkpoints import restore_at_start
 from tqasync.errors import ConfigError, Disconnected
 from tqasync.server.service import run_service
 from tqasync.settings import Settings
@@ -25,6 +26,15 @@ def serve(
     capacity: Annotated[
         str | None,
         Option(metavar="SIZE", help="Puts wait beyond this.", show_default="a quarter of memory"),
+    ] = None,
+    state_dir: Annotated[
+        Path | None, Option(metavar="DIR", help="Keep a journal here, and go on from it.")
+    ] = None,
+    fsync: Annotated[
+        bool | None, Option(help="Outlast a power cut, and not only a kill.", show_default="off")
+    ] = None,
+    restore: Annotated[
+        str | None, Option(metavar="URL", help="Begin from this checkpoint.")
     ] = None,
     spill: Annotated[
         str | None, Option(metavar="URL", help="Where to keep what does not fit in memory.")
@@ -67,6 +77,9 @@ def serve(
     settings = Settings.load(
         storage=storage,
         capacity=capacity,
+        state_dir=state_dir,
+        fsync=fsync,
+        restore=restore,
         spill=spill,
         spill_capacity=spill_capacity,
         host=host,
@@ -84,6 +97,7 @@ def serve(
 
 async def _serve(settings: Settings, address_file: Path | None, signals: Signals) -> None:
     async with run_service(settings, {}) as service:
+        await restore_at_start(service.own_address, settings)
         address = service.address
         with _published(address_file, address.reveal()) if address_file else nullcontext():
             capacity = show_size(settings.capacity)

@@ -111,6 +111,8 @@ class Queue:
     clear = _blocking(queue.Queue.clear)
     delete = _blocking(queue.Queue.delete)
     status = _blocking(queue.Queue.status)
+    checkpoint = _blocking(queue.Queue.checkpoint)
+    restore = _blocking(queue.Queue.restore)
     drop_group = _blocking(queue.Queue.drop_group)
     set_version = _blocking(queue.Queue.set_version)
     wait_version = _blocking(queue.Queue.wait_version)

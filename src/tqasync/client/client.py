@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from tqasync import checks, wire
 from tqasync.address import Address
 from tqasync.background import Tasks, to_the_end
+from tqasync.client.checkpoints import Checkpoints
 from tqasync.client.connection import Connection
 from tqasync.client.reader import Reader
 from tqasync.client.storage import Access, Watch, site_for
@@ -37,6 +38,7 @@ class Client:
         self._access = Access(storage)
         self.reader = Reader(self._access, objects)
         self.writer = Writer(connection, self._access, objects, self.watch)
+        self.checkpoints = Checkpoints(connection, self._access, settings, self.watch)
         self.also_close = AsyncExitStack()
         self._closed = asyncio.Event()
         self._closing: asyncio.Task[None] | None = None
@@ -120,7 +122,7 @@ class Client:
             groups=tuple(labels.groups) if labels.groups else (None,) * len(ids),
             versions=tuple(labels.versions) if labels.versions else (0,) * len(ids),
             probabilities=tuple(labels.probabilities) if labels.probabilities else None,
-            _queue=self.site.queue,
+            _queue=self.connection.origin,
             **others,
         )
 
@@ -128,8 +130,11 @@ class Client:
         """Refuse a meta of another queue, whose ids would name other rows here."""
         if not isinstance(meta, BatchMeta):
             raise ConfigError(f"expected a BatchMeta, not a {type(meta).__name__}")
-        if meta._queue != self.site.queue:
-            raise NotFound(f"{meta!r} names rows of another queue; find them here by key")
+        if meta._queue != self.connection.origin:
+            raise NotFound(
+                f"{meta!r} names rows of another queue, or from before a restore; "
+                "find them here by key"
+            )
         return meta
 
     def claim(self, meta: BatchMeta) -> wire.Claim:

@@ -10,11 +10,12 @@ import secrets
 import socket
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import Protocol
+from typing import Any, NamedTuple, Protocol
 
 import aiohttp
 import msgspec
 from msgspec import msgpack
+from msgspec.structs import replace
 
 from tqasync import http, wire
 from tqasync.address import Address
@@ -28,6 +29,7 @@ logger = logging.getLogger(__name__)
 SLACK = 3.0
 """Seconds past a timeout after which an answer is no longer expected."""
 
+_FIRST_PAUSE = 0.02
 _GREETINGS = msgpack.Decoder(wire.Welcome | wire.Refusal)
 _UNREADABLE = (aiohttp.WSCloseCode.UNSUPPORTED_DATA, aiohttp.WSCloseCode.MESSAGE_TOO_BIG)
 
@@ -37,9 +39,24 @@ class Listener(Protocol):
 
     def receive(self, message: wire.Offer | wire.Revoke) -> None: ...
 
+    def restarted(self) -> None: ...
+
     def fail(self, error: Error) -> None: ...
 
     def abandon(self, *, in_order: bool) -> None: ...
+
+
+class _Call(NamedTuple):
+    request: wire.Request
+    reply: asyncio.Future[wire.Reply]
+    since: float
+
+    def again(self, now: float) -> list[wire.Message]:
+        """What tells a new controller of this call, with the time that it has left."""
+        request: Any = self.request
+        if getattr(request, "timeout", None):
+            request = replace(request, timeout=max(request.timeout - (now - self.since), 0.0))
+        return [request, wire.Cancel(request.id)] if self.reply.cancelled() else [request]
 
 
 class _Unreachable(Disconnected):
@@ -56,13 +73,13 @@ class Connection:
         self.error: Error | None = None
         self.loop = asyncio.get_running_loop()
         self.new_id = itertools.count(1).__next__
-        self.lineage = 0
+        self.run = self._lineage = 0
         self._pid = os.getpid()
         self._closing = False
         self._settings = settings
         self._http = http.open_session(settings.connect_timeout)
         self._channel: Channel[wire.ToClient] = Channel(wire.ToClient)
-        self._pending: dict[int, asyncio.Future[wire.Reply]] = {}
+        self._pending: dict[int, _Call] = {}
         self._carrier: asyncio.Task[None] | None = None
         self._watch: asyncio.TimerHandle | None = None
 
@@ -88,6 +105,17 @@ class Connection:
             self._fail(Disconnected("this queue is closed"))
             await self._http.close()
 
+    @property
+    def origin(self) -> str:
+        """Row ids mean the same wherever this is equal."""
+        return f"{self.welcome.queue}.{self._lineage}"
+
+    async def has_restarted(self, since: int) -> bool:
+        """Whether the controller is past this `run`. This waits for one that may come back."""
+        if self.welcome.patience is not None and not self.error:
+            await self.call(wire.Ping(self.new_id()))
+        return self.run != since
+
     # Sending
 
     def check(self) -> None:
@@ -109,7 +137,8 @@ class Connection:
             raise
         except (TypeError, ValueError, OverflowError) as error:
             raise ConfigError(f"an argument cannot be sent to the controller: {error}") from None
-        reply = self._pending[request.id] = self.loop.create_future()
+        reply: asyncio.Future[wire.Reply] = self.loop.create_future()
+        self._pending[request.id] = _Call(request, reply, self.loop.time())
         if timeout is not None:
             self._expect(request.id, reply, iter([timeout, SLACK, 0.1]))
         if self._watch is None:
@@ -146,7 +175,7 @@ class Connection:
             return
         self.tell(wire.Cancel(id))
         error = Disconnected(f"the controller at {self.address} does not answer; is it stopped?")
-        self._pending.pop(id).set_result(wire.Failed(id, wire.Failure.of(error)))
+        self._pending.pop(id).reply.set_result(wire.Failed(id, wire.Failure.of(error)))
 
     def _look(self, ping: asyncio.Future[wire.Reply] | None, again: bool = False) -> None:
         delay = self._settings.warn_after / 2
@@ -165,13 +194,13 @@ class Connection:
     def _deliver(self, messages: list[wire.ToClient]) -> None:
         for message in messages:
             if isinstance(message, wire.Reply):
-                reply = self._pending.pop(message.id, None)
-                if reply and not reply.done():
-                    reply.set_result(message)
+                call = self._pending.pop(message.id, None)
+                if call and not call.reply.done():
+                    call.reply.set_result(message)
             elif isinstance(message, wire.Notice):
                 logger.warning("%s", message.text)
             elif isinstance(message, wire.Restored):
-                self.lineage = message.lineage
+                self._lineage = message.lineage
                 self.tell(wire.CaughtUp())
             elif isinstance(message, wire.Closing):
                 reason = f"the controller at {self.address} has stopped: {message.reason}"
@@ -188,7 +217,7 @@ class Connection:
         self.error = error
         if self._watch:
             self._watch.cancel()
-        for id, reply in self._pending.items():
+        for id, (_, reply, _) in self._pending.items():
             if not reply.done():
                 reply.set_result(wire.Failed(id, wire.Failure.of(error)))
         self._pending.clear()
@@ -215,13 +244,17 @@ class Connection:
             self._fail(Disconnected("this queue is closed"))
 
     async def _redial(self) -> aiohttp.ClientWebSocketResponse:
-        deadline, pause = self.loop.time() + self._settings.reconnect_timeout, 0.02
+        patience = self._settings.redial_for(self.welcome.patience)
+        deadline, pause = self.loop.time() + patience, _FIRST_PAUSE
         while True:
             try:
                 return await self._dial(max(deadline - self.loop.time(), 1), resume=True)
             except _Unreachable:
                 if self.loop.time() + pause > deadline:
                     raise
+            if pause == _FIRST_PAUSE and self.welcome.patience is not None:
+                text = "lost the controller at %s; waiting up to %g s for it to restart"
+                logger.warning(text, self.address, patience)
             await asyncio.sleep(pause)
             pause = min(2 * pause, 0.5)
 
@@ -267,7 +300,19 @@ class Connection:
         greeting = wire.decode(_GREETINGS, await websocket.receive_bytes())
         if isinstance(greeting, wire.Refusal):
             raise greeting.failure.error()
-        self.welcome = greeting
+        if resume and greeting.run != self.run:
+            self._start_over()
+        self.welcome, self.run, self._lineage = greeting, greeting.run, greeting.lineage
+
+    def _start_over(self) -> None:
+        """The controller has restarted. It knows what it did, and not what was waiting."""
+        unconfirmed, now = self._channel.unconfirmed(wire.ToController), self.loop.time()
+        queued = {it.id for it in unconfirmed if isinstance(it, wire.Request)}
+        waiting = [call for id, call in self._pending.items() if id not in queued]
+        self._channel.start_over([message for call in waiting for message in call.again(now)])
+        self._channel.send(wire.CaughtUp())
+        for listener in self.listeners.values():
+            listener.restarted()
 
 
 def unwrap(reply: wire.Reply) -> wire.Reply:

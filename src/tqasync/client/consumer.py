@@ -248,6 +248,13 @@ class Consumer:
             fetching.add_done_callback(ignore_outcome)
             self._offers[message.step] = message, fetching
 
+    def restarted(self) -> None:
+        """A new controller makes its offers anew. A step that the last one began goes on."""
+        reply = self._asked.result() if self._asked and self._asked.done() else None
+        for step in list(self._offers):
+            if not (isinstance(reply, wire.Begin) and reply.step == step):
+                self._offers.pop(step)[1].cancel()
+
     def fail(self, error: Error) -> None:
         if not self.ended:
             self._error = self._error or error

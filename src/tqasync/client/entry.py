@@ -7,6 +7,7 @@ from types import TracebackType
 from typing import Any
 
 from tqasync.background import to_the_end
+from tqasync.client.checkpoints import restore_at_start
 from tqasync.client.client import Client
 from tqasync.client.options import Options
 from tqasync.client.queue import Queue
@@ -42,21 +43,27 @@ def open(
     storage: str | os.PathLike[str] | None = None,
     *,
     capacity: int | str | None = None,
+    state_dir: str | os.PathLike[str] | None = None,
+    restore: str | os.PathLike[str] | None = None,
     samplers: Mapping[str, SamplerFactory] | None = None,
     **settings: Any,
 ) -> Opening:
     """Start a controller in this process, on a thread of its own, and connect to it.
 
     `storage` is a URL, "memory://" by default. Puts wait beyond `capacity`, by default a quarter
-    of available memory. `samplers` maps further names to factories. For the other `settings`,
-    see docs/interface.md.
+    of available memory. With `state_dir`, a later `open` of that folder goes on where this queue
+    stopped. `restore` is a checkpoint to begin from. `samplers` maps further names to factories.
+    For the other `settings`, see docs/interface.md.
     """
-    loaded = Settings.load(storage=storage, capacity=capacity, **settings)
+    loaded = Settings.load(
+        storage=storage, capacity=capacity, state_dir=state_dir, restore=restore, **settings
+    )
 
     async def start() -> Queue:
         controller = Embedded()
         try:
             service = await controller.start(loaded, dict(samplers or {}))
+            await restore_at_start(service.own_address, loaded)
             client = await Client.connect(service.own_address, loaded)
         except BaseException:
             await to_the_end(controller.aclose())

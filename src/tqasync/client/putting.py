@@ -54,7 +54,7 @@ async def put(
         tuple(map(field_key, change.columns)),
         groups,
         (written.version,) * rows,
-        _queue=client.site.queue,
+        _queue=client.connection.origin,
     )
 
 

@@ -1,5 +1,6 @@
 """The `Queue`: every call that a client can make."""
 
+import os
 from collections.abc import Iterable, Mapping, Sequence
 from types import TracebackType
 from typing import Any, Self, TypeVar
@@ -17,7 +18,7 @@ from tqasync.client.stream import Stream
 from tqasync.codec.table import Data
 from tqasync.codec.tags import plain
 from tqasync.codec.tensors import declared_name
-from tqasync.errors import ConfigError
+from tqasync.errors import ConfigError, DataLost
 from tqasync.feeds.feed import Feed, FeedOptions
 from tqasync.meta import BatchMeta
 from tqasync.schema import Declaration, FieldKey, field_name
@@ -221,11 +222,13 @@ class Queue:
         keys: Sequence[str] | None = None,
         where: Mapping[str, Any] | None = None,
         fields: Sequence[FieldKey] | None = None,
+        lost: bool = False,
         timeout: float | None = None,
     ) -> BatchMeta:
         """Name rows without consuming them: in the order of `keys`, or else of their puts.
 
         `where` keeps the rows whose tags have these values, and `fields` those that have them.
+        `lost` keeps those with a field in a memory unit that is gone.
         """
         try:
             wanted = msgspec.convert(
@@ -242,6 +245,7 @@ class Queue:
             row_keys(keys),
             wanted,
             _fields(fields),
+            bool(lost),
         )
         return self._client.meta(partition, found.labels, found.fields)
 
@@ -259,17 +263,21 @@ class Queue:
         if not client.own(meta):
             return TensorDict({}, batch_size=[0])
         labels = wire.Labels(wire.pack_ids(meta.ids), list(meta.keys))
-        locate = wire.Locate(connection.new_id(), meta.partition, labels.ids, names)
-        located = await connection.call(locate, timeout)
-        try:
-            assert isinstance(located, wire.Located)
-            padding = fillers(pad, list(located.layout.fields))
-            read = client.reader.read(
-                meta.partition, located.layout, labels, [len(meta)], pad=padding
-            )
-            return (await client.watch.over(read, "storage to answer a read", timeout))[0]
-        finally:
-            connection.tell(wire.Cancel(locate.id))
+        while True:
+            locate = wire.Locate(connection.new_id(), meta.partition, labels.ids, names)
+            located, run = await connection.call(locate, timeout), connection.run
+            try:
+                assert isinstance(located, wire.Located)
+                padding = fillers(pad, list(located.layout.fields))
+                read = client.reader.read(
+                    meta.partition, located.layout, labels, [len(meta)], pad=padding
+                )
+                return (await client.watch.over(read, "storage to answer a read", timeout))[0]
+            except DataLost:
+                if not await connection.has_restarted(run):  # a new one keeps no blob for a reader
+                    raise
+            finally:
+                connection.tell(wire.Cancel(locate.id))
 
     async def seal(
         self,
@@ -308,6 +316,32 @@ class Queue:
     async def status(self, *, timeout: float | None = None) -> Status:
         """A snapshot of every partition and task, with a diagnosis of what holds them up."""
         return (await self._call(timeout, wire.Reported, wire.Report)).status
+
+    async def checkpoint(
+        self,
+        url: str | os.PathLike[str],
+        *,
+        storage_options: Mapping[str, Any] | None = None,
+        timeout: float | None = None,
+    ) -> None:
+        """Copy the whole queue, as it is now, to a folder or an fsspec URL. Traffic goes on.
+
+        The copy replaces an earlier one there once it is complete, and not before.
+        """
+        await self._client.checkpoints.save(url, storage_options, timeout)
+
+    async def restore(
+        self,
+        url: str | os.PathLike[str],
+        *,
+        storage_options: Mapping[str, Any] | None = None,
+        timeout: float | None = None,
+    ) -> None:
+        """Load a checkpoint into this queue, which must hold no rows. Waiting streams go on.
+
+        Rows that had been delivered and not acked are delivered again.
+        """
+        await self._client.checkpoints.restore(url, storage_options, timeout)
 
     async def _call(
         self, timeout: float | None, expected: type[R], kind: type[wire.Request], *arguments: Any

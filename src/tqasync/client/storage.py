@@ -26,12 +26,16 @@ def site_for(connection: Connection, settings: Settings) -> Site:
             "address": connection.address.reveal(),
             "shared_memory": settings.shared_memory,
             "connect_timeout": settings.connect_timeout,
-            "reconnect_timeout": settings.reconnect_timeout,
+            "reconnect_timeout": settings.redial_for(welcome.patience),
             "spill": welcome.spill,
             "spill_options": options,
         }
     return Site(
-        url=welcome.storage, queue=welcome.queue, writer=connection.session, options=options
+        url=welcome.storage,
+        queue=welcome.queue,
+        writer=connection.session,
+        options=options,
+        fsync=welcome.fsync,
     )
 
 
@@ -44,6 +48,7 @@ class Access:
         self._unaccounted = 0
         self.shares_blobs: bool = getattr(storage, "shares_blobs", False)
         self.undoes_puts: bool = getattr(storage, "undoes_puts", False)
+        self.refresh: Callable[[], Awaitable[None]] | None = getattr(storage, "refresh", None)
         self._put_now = getattr(storage, "put_now", lambda buffers: None)
         self.checks: Callable[[str], bool] = getattr(storage, "checks", lambda blob: False)
 

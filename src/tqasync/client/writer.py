@@ -16,7 +16,7 @@ from tqasync.client.uploads import Uploads
 from tqasync.codec.encode import Column, encode
 from tqasync.codec.layout import add_checksums, lay_out
 from tqasync.codec.objects import ObjectCodec
-from tqasync.errors import SchemaError
+from tqasync.errors import Disconnected, SchemaError
 from tqasync.meta import BatchMeta
 from tqasync.schema import Schema
 
@@ -53,6 +53,13 @@ class _UnderWay:
     rows: Sequence[int] | Sequence[str]
     over: asyncio.Event = field(default_factory=asyncio.Event)
     error: Exception | None = None
+
+
+@dataclass
+class _StorageGone(Exception):
+    """Nothing was committed. If the controller's own unit is meant, a restart brings another."""
+
+    error: Disconnected
 
 
 class Writer:
@@ -120,12 +127,25 @@ class Writer:
                 if isinstance(reply, wire.Described) and reply.schema.revision == schema.revision:
                     raise
             else:
-                reply = await self._send(change, columns, schema)
+                run = connection.run
+                try:
+                    reply = await self._send(change, columns, schema)
+                except _StorageGone as gone:
+                    if not await connection.has_restarted(run):
+                        raise gone.error from None
+                    reply = wire.Described(0, schema)
+                if isinstance(reply, wire.Described) and reply.schema.revision == schema.revision:
+                    await self._find_units()  # the one that held the blobs has gone
             assert isinstance(reply, wire.Written | wire.Described)
             if reply.schema is not None:
                 self._schemas[partition] = reply.schema
             if isinstance(reply, wire.Written):
                 return reply
+
+    async def _find_units(self) -> None:
+        if self._storage.refresh:
+            with suppress(Disconnected):  # the next attempt will say so
+                await self._storage.refresh()
 
     async def _send(self, change: Change, columns: dict[str, Column], schema: Schema) -> wire.Reply:
         connection = self._connection
@@ -203,7 +223,10 @@ class Writer:
         if len(drafts) == 1 and (at_once := self._storage.put_now(drafts[0].buffers)):
             blobs = [wire.Blob(at_once, drafts[0].nbytes, change.rows)]
         else:
-            blobs = await self._watch.over(self._uploads.store(drafts), _WAIT, change.timeout)
+            try:
+                blobs = await self._watch.over(self._uploads.store(drafts), _WAIT, change.timeout)
+            except Disconnected as error:
+                raise _StorageGone(error) from None
         try:
             if not all(self._storage.checks(blob.name) for blob in blobs):
                 await off_loop(partial(add_checksums, columns, change.rows, cells), intent.nbytes)

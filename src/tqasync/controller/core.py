@@ -1,15 +1,21 @@
-"""Drives the rules from an event loop: their clock, their messages and their garbage."""
+"""Drives the rules from an event loop: their clock, messages, journal and garbage."""
 
 import asyncio
 import logging
+import os
+import socket as sockets
 from collections.abc import Iterable, Mapping
+
+from msgspec import msgpack
+from msgspec.structs import replace
 
 from tqasync import wire
 from tqasync.background import Tasks
 from tqasync.channel import Channel, Socket
-from tqasync.controller.rules import Controller
+from tqasync.controller.recorder import Recorder, Unfinished
+from tqasync.controller.rules import Controller, Outcome
 from tqasync.controller.sweeper import Sweepers
-from tqasync.errors import Disconnected
+from tqasync.errors import Disconnected, Error
 from tqasync.status import Status
 
 logger = logging.getLogger(__name__)
@@ -23,6 +29,10 @@ class Core:
         self._channels: dict[str, Channel[wire.ToController]] = {}
         self._carriers: dict[str, asyncio.Task[None]] = {}
         self._tasks = Tasks()
+        self._recorder: Recorder | None = None
+        self._held: list[Outcome] = []  # turns that wait for the journal
+        self._senders: set[str] = set()  # of the messages that caused them
+        self._failed = False
         self._alarm: asyncio.TimerHandle | None = None
         self.stopped: asyncio.Future[str] = self._loop.create_future()
         """Why the controller stops. Once this is set, it answers nothing more."""
@@ -34,10 +44,10 @@ class Core:
         return len(self._channels)
 
     def knows(self, session: str) -> bool:
-        return session in self._channels
+        return session in self._rules.ledger.sessions
 
-    def set_units(self, capacities: Mapping[str, int]) -> None:
-        self._rules.set_units(capacities)
+    def set_units(self, capacities: Mapping[str, int], own: Iterable[str]) -> None:
+        self._rules.set_units(capacities, own)
         self._run()
 
     def status(self, histories: int = 0) -> Status:
@@ -46,16 +56,40 @@ class Core:
             raise Disconnected(f"the controller has stopped: {self.stopped.result()}")
         return self._rules.monitor.status(histories)
 
-    async def serve(self, hello: wire.Hello, socket: Socket) -> None:
+    def record_with(self, recorder: Recorder, patience: float) -> None:
+        """From now on a turn takes effect once it is journaled. Earlier clients may come back."""
+        self._recorder = recorder
+        self._rules.tick(self._loop.time())
+        for session, process in self._rules.ledger.sessions.items():
+            self._channels[session] = Channel(wire.ToController, cautious=True)
+            self._rules.disconnect(session, None if _seems_dead(process) else patience)
+        self._run()
+
+    def fail(self, reason: str) -> None:
+        """Stop without another word to the journal, which has all that was acknowledged."""
+        self._failed = True
+        self._held.clear()
+        if not self.stopped.done():
+            self.stopped.set_result(reason)
+
+    async def serve(self, hello: wire.Hello, welcome: wire.Welcome, socket: Socket) -> None:
         """Carry a client's messages until this socket closes or a newer one replaces it."""
         session = hello.session
         if session not in self._channels:
-            self._channels[session] = Channel(wire.ToController)
+            self._channels[session] = Channel(wire.ToController, cautious=bool(self._recorder))
         if earlier := self._carriers.get(session):
             earlier.cancel()
         self._rules.connect(session, hello.process)
-        carry = self._channels[session].carry(socket, lambda batch: self._run(session, batch))
-        carrier = self._carriers[session] = self._tasks.start(carry)
+        self._run()
+        self._commit()  # a client that was welcomed is known to the next controller too
+        channel = self._channels[session]
+
+        async def carry() -> None:
+            greeting = replace(welcome, lineage=self._rules.ledger.lineage)
+            await socket.send_bytes(msgpack.encode(greeting))
+            await channel.carry(socket, lambda batch: self._run(session, batch))
+
+        carrier = self._carriers[session] = self._tasks.start(carry())
         try:
             await asyncio.wait([carrier])
             if not carrier.cancelled():
@@ -78,21 +112,62 @@ class Core:
             for message in messages:
                 rules.handle(session, message)
             outcome = rules.settle()
-            for receiver, reply in outcome.messages:
-                if channel := self._channels.get(receiver):
-                    channel.send(reply)
-        except Exception as error:
-            # The rules' state is now in doubt, and a wrong answer is worse than none.
-            logger.exception("the controller failed")
-            self.stopped.set_result(f"it failed with {error!r}")
+            if self._recorder is None:
+                self._release(outcome)
+        except Exception as error:  # noqa: BLE001
+            self._give_up(error)
             return
+        if self._recorder:
+            if not self._held:  # all who are heard in this turn of the loop share a commit
+                self._loop.call_soon(self._commit)
+            self._held.append(outcome)
+            self._senders.add(session)
+        self._set_alarm()
+
+    def _commit(self) -> None:
+        if not (self._recorder and self._held):
+            return
+        try:
+            self._recorder.commit(self._held, self._unfinished)
+            for session in filter(self._channels.__contains__, self._senders):
+                self._channels[session].vouch()
+            for outcome in self._held:
+                self._release(outcome)
+        except Error as error:
+            logger.error("the controller stops, since it cannot write its journal: %s", error)
+            self.fail(f"it could not write its journal: {error}")
+        except Exception as error:  # noqa: BLE001
+            self._give_up(error)
+        self._held, self._senders = [], set()
+
+    def _give_up(self, error: Exception) -> None:
+        """The rules' state is now in doubt, and a wrong answer is worse than none."""
+        logger.error("the controller failed", exc_info=error)
+        self.fail(f"it failed with {error!r}")
+
+    def _release(self, outcome: Outcome) -> None:
+        for receiver, reply in outcome.messages:
+            if channel := self._channels.get(receiver):
+                channel.send(reply)
         if outcome.garbage:
             self._sweeper.delete(outcome.garbage)
         for departed in outcome.departed:
             self._channels.pop(departed).finish()
         for writer in outcome.untidy:
             self._sweeper.collect(writer)
-        self._set_alarm()
+
+    def _unfinished(self) -> Unfinished:
+        said = [
+            (session, message)
+            for session, channel in self._channels.items()
+            for message in (*self._rules.recalled(session), *channel.unconfirmed(wire.ToClient))
+        ]
+        garbage, untidy = self._sweeper.backlog()
+        for outcome in self._held:
+            said += outcome.messages
+            garbage += outcome.garbage
+            untidy += outcome.untidy
+        return Unfinished(said, garbage, untidy)
 
     def _set_alarm(self) -> None:
         deadline = self._rules.clock.deadline
@@ -106,6 +181,7 @@ class Core:
         self._run()
 
     def _tell_everyone(self, stopped: asyncio.Future[str]) -> None:
+        self._commit()
         if self._alarm:
             self._alarm.cancel()
         for channel in self._channels.values():
@@ -118,3 +194,32 @@ class Core:
         if self._carriers:
             await asyncio.wait(self._carriers.values(), timeout=1)
         await self._tasks.cancel()
+        self._commit()
+        if self._recorder and not self._failed:
+            self._leave_in_order(self._recorder)
+
+    def _leave_in_order(self, recorder: Recorder) -> None:
+        """Every client has been told, so the next controller waits for none."""
+        self._rules.dismiss_everyone()
+        outcome = self._rules.settle()
+        garbage, untidy = self._sweeper.backlog()
+        try:
+            recorder.compact(Unfinished([], garbage + outcome.garbage, untidy + outcome.untidy))
+        except Error as error:
+            logger.warning("the journal could not be compacted: %s", error)
+        else:
+            self._sweeper.leaves = "used"
+
+
+def _seems_dead(process: str) -> bool:
+    """Such a client gets only the usual grace, which is enough if this is mistaken."""
+    pid, _, host = process.rpartition("/")[0].partition(" on ")
+    if host != sockets.gethostname() or not pid.isdecimal():
+        return False
+    try:
+        os.kill(int(pid), 0)
+    except PermissionError:
+        return False
+    except (ProcessLookupError, OverflowError):
+        return True
+    return int(pid) == os.getpid()

@@ -5,8 +5,8 @@ import logging
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from contextlib import AsyncExitStack
 from functools import partial
-from itertools import groupby
-from typing import Protocol
+from itertools import filterfalse, groupby
+from typing import Literal, Protocol
 
 from tqasync.background import Tasks
 from tqasync.errors import Error
@@ -16,6 +16,8 @@ logger = logging.getLogger(__name__)
 
 _FIRST_PAUSE = 0.05
 _LONGEST_PAUSE = 5.0
+
+Leaves = Literal["none", "used", "all"]
 
 
 class Sweepable(Protocol):
@@ -30,46 +32,46 @@ class Sweepable(Protocol):
 
 class Sweeper:
     def __init__(self, storage: Sweepable, in_use: Callable[[str], bool]) -> None:
-        self._storage = storage
+        self.storage = storage
         self._in_use = in_use
         self._tasks = Tasks()
-        self._due: list[str] = []
+        self.due: list[str] = []
+        self.untidy: set[str] = set()
         self._deleting: asyncio.Task[None] | None = None
 
     def delete(self, blobs: Iterable[str]) -> None:
-        self._due += blobs
+        self.due += blobs
         if self._deleting is None or self._deleting.done():
             self._deleting = self._tasks.start(_insist("delete blobs", self._delete))
 
     def collect(self, writer: str) -> None:
         """Delete what a departed writer stored and never committed."""
+        self.untidy.add(writer)
         collect = partial(self._collect, writer)
         self._tasks.start(_insist("look for a departed client's blobs", collect))
 
     async def _delete(self) -> None:
-        while self._due:
-            blobs, self._due = self._due, []
-            try:
-                await self._storage.delete(blobs)
-            except Exception:
-                self._due += blobs
-                raise
+        while blobs := self.due[:]:
+            await self.storage.delete(blobs)
+            del self.due[: len(blobs)]
 
     async def _collect(self, writer: str) -> None:
-        self.delete([blob for blob in await self._storage.list(writer) if not self._in_use(blob)])
+        self.delete([blob for blob in await self.storage.list(writer) if not self._in_use(blob)])
+        self.untidy.discard(writer)
 
     async def stop(self) -> None:
         await self._tasks.cancel()
 
-    async def aclose(self) -> None:
-        """Remove all that the queue has stored."""
+    async def aclose(self, leaves: Leaves) -> None:
         await self.stop()
         try:
-            await self._storage.delete(await self._storage.list())
+            if leaves != "all":
+                spared = self._in_use if leaves == "used" else lambda blob: False
+                await self.storage.delete(list(filterfalse(spared, await self.storage.list())))
         except Exception as error:  # noqa: BLE001 - a plugin can raise anything
             logger.warning("the queue's blobs could not be removed: %s", _reason(error))
         finally:
-            await self._storage.aclose()
+            await self.storage.aclose()
 
 
 async def _insist(what: str, attempt: Callable[[], Awaitable[None]]) -> None:
@@ -99,6 +101,17 @@ class Sweepers:
     def __init__(self, in_use: Callable[[str], bool]) -> None:
         self._in_use = in_use
         self._by_unit: dict[str, Sweeper] = {}
+        self.leaves: Leaves = "none"
+        """Which blobs stay in storage after `aclose`."""
+
+    async def stored(self) -> list[str]:
+        return [blob for it in self._by_unit.values() for blob in await it.storage.list()]
+
+    def backlog(self) -> tuple[list[str], list[str]]:
+        """The blobs that are yet to be deleted, and the writers yet to be tidied up after."""
+        sweepers = self._by_unit.values()
+        untidy = {writer for it in sweepers for writer in it.untidy}
+        return [blob for it in sweepers for blob in it.due], list(untidy)
 
     def add(self, unit: str, storage: Sweepable) -> None:
         self._by_unit[unit] = Sweeper(storage, self._in_use)
@@ -123,4 +136,4 @@ class Sweepers:
     async def aclose(self) -> None:
         async with AsyncExitStack() as stack:
             while self._by_unit:
-                stack.push_async_callback(self._by_unit.popitem()[1].aclose)
+                stack.push_async_callback(self._by_unit.popitem()[1].aclose, self.leaves)

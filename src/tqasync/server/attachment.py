@@ -53,7 +53,7 @@ async def run_unit(controller: Address, settings: Settings) -> AsyncIterator[Att
         stack.push_async_callback(tie.aclose)
         await tie.introduce()
         yield Attachment(
-            server.info, tasks.start(tie.hold(settings.reconnect_timeout)), tie.farewell
+            server.info, tasks.start(tie.hold(settings.redial_for(tie.patience))), tie.farewell
         )
 
 
@@ -66,6 +66,7 @@ class _Tie:
     websocket: aiohttp.ClientWebSocketResponse
     unit: UnitInfo
     leaving: bool = False
+    patience: float | None = None  # as in `wire.Welcome`
     farewell: Farewell = field(default_factory=Farewell)
 
     async def introduce(self) -> None:
@@ -90,8 +91,11 @@ class _Tie:
         answer = await self.websocket.receive()
         if answer.type is not aiohttp.WSMsgType.BINARY:
             raise Disconnected(f"the controller at {self.controller} has stopped")
-        refusal: wire.Failure | None = msgpack.decode(answer.data, type=wire.Failure | None)
-        return refusal
+        verdict = msgpack.decode(answer.data, type=wire.Failure | float | None)
+        if isinstance(verdict, wire.Failure):
+            return verdict
+        self.patience = verdict
+        return None
 
     async def _resume(self, patience: float) -> bool:
         pause = 0.02

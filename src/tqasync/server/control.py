@@ -41,8 +41,7 @@ def control_route(core: Core, welcome: wire.Welcome) -> web.RouteDef:
         if refusal := _objection(core, hello, welcome.limits):
             await socket.send_bytes(msgpack.encode(wire.Refusal(wire.Failure.of(refusal))))
         else:
-            await socket.send_bytes(msgpack.encode(welcome))
-            await core.serve(hello, socket)
+            await core.serve(hello, welcome, socket)
 
     return web.get("/control", handle)
 

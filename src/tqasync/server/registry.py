@@ -12,10 +12,12 @@ from tqasync import wire
 from tqasync.address import Address
 from tqasync.backends.memory.protocol import Listing, UnitInfo
 from tqasync.backends.memory.remote import RemoteLink
+from tqasync.backends.memory.spill import SPILL
 from tqasync.background import Tasks
 from tqasync.controller.core import Core
 from tqasync.controller.sweeper import Sweepers
 from tqasync.errors import ConfigError, Disconnected, Error
+from tqasync.server.state import State
 
 logger = logging.getLogger(__name__)
 
@@ -33,20 +35,39 @@ class Registry:
         session: ClientSession,
         token: str,
         grace: float,
+        state: State,
     ) -> None:
         self._session = session
         self._grace = grace
-        self._attached: dict[str, web.WebSocketResponse] = {}  # each unit's latest socket
+        self._attached: dict[str, web.WebSocketResponse | None] = {}  # each unit's latest socket
         self._core = core
         self._sweepers = sweepers
         self._token = token
-        self._listing = Listing(0, [own])
+        self._state = state
+        self._patience: float | None = None
+        self._listing = Listing(state.identity.run << 32, [own])  # newer than any of the last run
         self._followers: set[asyncio.Event] = set()
         self._sockets = Tasks()
 
     @property
     def units(self) -> list[UnitInfo]:
         return self._listing.units
+
+    def expect(self, patience: float | None) -> None:
+        """The last run's units keep their rows, if they are back within so many seconds."""
+        self._patience = patience
+        for unit in self._state.identity.units:
+            self._sweepers.add(unit.id, RemoteLink(self._session, unit.address(self._token), ""))
+            self._attached[unit.id] = None
+            self._sockets.start(self._await_return(unit))
+        self._publish([*self._listing.units, *self._state.identity.units])
+
+    async def _await_return(self, unit: UnitInfo) -> None:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(self._patience):
+                await _until_dead(unit)
+        if unit.id in self._attached and self._attached[unit.id] is None:
+            await self._drop(unit)
 
     def routes(self) -> list[web.RouteDef]:
         return [
@@ -127,7 +148,7 @@ class Registry:
         self._attached[unit.id], reason = socket, None
         try:
             with suppress(ConnectionError):
-                await socket.send_bytes(msgpack.encode(None))
+                await socket.send_bytes(msgpack.encode(self._patience))
             reason = await self._until_closed(socket)
             if reason is None and not self._core.stopped.done():
                 dead = self._sockets.start(_until_dead(unit))
@@ -161,7 +182,13 @@ class Registry:
 
     def _publish(self, units: Sequence[UnitInfo]) -> None:
         self._listing = Listing(self._listing.version + 1, list(units))
-        self._core.set_units({unit.id: unit.capacity for unit in units[1:]})
+        own, *attached = units
+        if attached != self._state.identity.units:
+            try:
+                self._state.remember(attached)
+            except Error as error:
+                self._core.fail(f"it could not write its journal: {error}")
+        self._core.set_units({unit.id: unit.capacity for unit in attached}, [own.id, SPILL])
         for changed in self._followers:
             changed.set()
 

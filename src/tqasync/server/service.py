@@ -13,13 +13,16 @@ from tqasync import http, plugins, wire
 from tqasync.address import Address
 from tqasync.backends.memory.spill import SPILL, Spill
 from tqasync.controller.core import Core
+from tqasync.controller.recorder import Recorder
 from tqasync.controller.rules import Controller
 from tqasync.controller.sweeper import Sweepers
+from tqasync.errors import ConfigError
 from tqasync.protocols import SamplerFactory, Site
 from tqasync.server.control import control_route
 from tqasync.server.listener import bind, serving
 from tqasync.server.monitoring import Monitoring, list_units
 from tqasync.server.registry import Registry, no_units
+from tqasync.server.state import State
 from tqasync.server.unit import UnitServer
 from tqasync.settings import Settings
 
@@ -39,8 +42,18 @@ async def run_service(
     settings: Settings, samplers: Mapping[str, SamplerFactory]
 ) -> AsyncIterator[Service]:
     settings.check_sendable()
-    token = settings.token.get_secret_value() if settings.token else secrets.token_urlsafe(24)
-    queue = secrets.token_hex(8)
+    with State(settings) as state:
+        state.read()
+        async with _run(state.identity.fill_in(settings), samplers, state) as service:
+            yield service
+
+
+@asynccontextmanager
+async def _run(
+    settings: Settings, samplers: Mapping[str, SamplerFactory], state: State
+) -> AsyncIterator[Service]:
+    identity = state.identity
+    token = (settings.token and settings.token.get_secret_value()) or identity.token
     rules = Controller(
         capacity=settings.capacity + settings.spill_room,
         find_sampler=lambda name: plugins.find_sampler(name, samplers),
@@ -52,29 +65,36 @@ async def run_service(
         sock, address = bind(settings, token)
         stack.enter_context(sock)
         sweepers = Sweepers(rules.ledger.blobs.in_use)
+        sweepers.leaves = "all" if state.journal else "none"
         stack.push_async_callback(sweepers.aclose)
         core = Core(rules, sweepers)
         site = Site(
             url=settings.storage,
-            queue=queue,
+            queue=identity.queue,
             writer=secrets.token_hex(8),
             owner=True,
             options=settings.storage_options,
+            fsync=settings.fsync,
         )
         welcome = wire.Welcome(
-            queue,
+            identity.queue,
             settings.capacity,
             settings.storage,
             settings.storage_options,
             settings.spill,
             limits=settings.limits,
+            run=identity.run,
+            patience=settings.patience,
+            fsync=settings.fsync,
         )
         routes, registry = [control_route(core, welcome)], None
         if plugins.scheme_of(settings.storage) == "memory":
             unit = UnitServer(address, settings)
             sweepers.add(unit.info.id, unit)
             session = await stack.enter_async_context(http.open_session(settings.connect_timeout))
-            registry = Registry(unit.info, core, sweepers, session, token, settings.grace)
+            registry = Registry(unit.info, core, sweepers, session, token, settings.grace, state)
+            stack.push_async_callback(registry.aclose)
+            registry.expect(settings.patience)
             routes += [*unit.routes(), *registry.routes()]
             rules.monitor.units = partial(list_units, registry, settings)
         else:
@@ -86,9 +106,27 @@ async def run_service(
 
         monitoring = Monitoring(core, public_metrics=settings.public_metrics)
         routes += monitoring.routes()
+        recorder = state.journal and Recorder(rules, state.journal, state.contents)
+        if identity.run and (identity.storage, identity.spill) != (
+            settings.storage,
+            settings.spill,
+        ):
+            await _check_move(settings, rules, sweepers)
+        state.begin(settings, token, address.port)
+        if recorder and settings.patience is not None:
+            core.record_with(recorder, settings.patience)
         await stack.enter_async_context(serving(sock, address, routes, settings, monitoring.public))
         if registry:
             stack.push_async_callback(registry.aclose)
         stack.push_async_callback(core.aclose)
         host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(settings.host, settings.host)
         yield Service(address, replace(address, host=host), core.stopped)
+
+
+async def _check_move(settings: Settings, rules: Controller, sweepers: Sweepers) -> None:
+    """Storage may have moved since the last run, but a slip must not cost every row."""
+    if (blobs := rules.ledger.blobs.names) and blobs.isdisjoint(await sweepers.stored()):
+        raise ConfigError(
+            f"this storage does not hold the rows of state_dir {settings.state_dir}: leave out "
+            "`storage` and `spill` to use those of the last run, or choose another state_dir"
+        )

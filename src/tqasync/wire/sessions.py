@@ -26,6 +26,10 @@ class Welcome(Part, frozen=True, tag=True):
     storage_options: dict[str, Any]
     spill: str | None = None
     limits: Limits = Limits()
+    run: int = 0  # how often the controller has been restarted
+    lineage: int = 0  # as in `Restored`
+    patience: float | None = None  # how long a restart may take; None if there will be none
+    fsync: bool = False
 
 
 class Refusal(Part, frozen=True, tag=True):

@@ -19,6 +19,7 @@ from tqasync.backends._common.concurrency import for_each, outlast
 from tqasync.backends._common.place import Place
 from tqasync.backends.fsspec import layout
 from tqasync.backends.fsspec.faults import diagnose
+from tqasync.durable.journal import sync_folder
 from tqasync.errors import Error
 from tqasync.protocols import Read, Site
 
@@ -38,6 +39,7 @@ class LocalStorage:
     def __init__(self, site: Site, root: str) -> None:
         self._queue = site.queue
         self._owner = site.owner
+        self._fsync = site.fsync
         self._place = Place(site)
         self._folder = Path(layout.folder_of(root, site.queue))
         self._namer = names.Namer(site.writer)
@@ -94,6 +96,8 @@ class LocalStorage:
     def _mark(self) -> None:
         self._folder.mkdir(parents=True, exist_ok=True)
         (self._folder / layout.MARKER).write_bytes(b"")
+        if self._fsync:
+            sync_folder(self._folder.parent)
 
     def _find_marker(self) -> None:
         # Opening, unlike a stat, makes a network file system ask its server.
@@ -114,6 +118,9 @@ class LocalStorage:
         try:
             with file:
                 _transfer(os.pwritev, file.fileno(), views, 0)
+                if self._fsync:
+                    os.fsync(file.fileno())
+                    sync_folder(self._folder)
         except OSError:
             path.unlink(missing_ok=True)
             raise

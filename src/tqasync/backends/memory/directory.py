@@ -22,7 +22,7 @@ _LONGEST_PAUSE = 0.5
 
 
 class Route:
-    """The way to the controller's own unit, which lasts as long as the queue."""
+    """The way to the controller's own unit, which lasts as long as the controller."""
 
     def __init__(self, unit: str, remote: RemoteLink, local: LocalLink | None) -> None:
         self.unit = unit
@@ -174,20 +174,23 @@ class Directory:
         async with self._updating:
             if listing.version <= self._version:
                 return
+            own, *attached = listing.units
+            if own.id not in self.routes:  # at first, and after a restart of the controller
+                self.routes = {own.id: await self._reach(own, is_own=True), **self.routes}
             for unit in self.routes.keys() - {info.id for info in listing.units}:
                 self._closing.start(self.routes.pop(unit).aclose())
-            for info in listing.units:
+            for info in attached:
                 if info.id not in self.routes:
-                    self.routes[info.id] = await self._reach(info)
+                    self.routes[info.id] = await self._reach(info, is_own=False)
             self._version = listing.version
 
-    async def _reach(self, info: UnitInfo) -> Route:
+    async def _reach(self, info: UnitInfo, *, is_own: bool) -> Route:
         options, writer, token = self._site.options, self._site.writer, self._address.token
         local = None
         if options["shared_memory"]:
             with suppress(TimeoutError):
-                async with asyncio.timeout(options["connect_timeout"] if self.routes else None):
+                async with asyncio.timeout(None if is_own else options["connect_timeout"]):
                     local = await LocalLink.open(info, token, writer)
-        if not self.routes:
+        if is_own:
             return Route(info.id, RemoteLink(self._session, self._address, writer), local)
         return AttachedRoute(info.id, RemoteLink(self._session, info.address(token), writer), local)

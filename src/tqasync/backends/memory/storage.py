@@ -30,6 +30,10 @@ class MemoryStorage:
     def local_units(self) -> tuple[str, ...]:
         return tuple(unit for unit, route in self._directory.routes.items() if route.is_local)
 
+    async def refresh(self) -> None:
+        """Learn now which units there are."""
+        await self._directory.refresh()
+
     async def put(self, buffers: Sequence[memoryview]) -> str:
         if self._spill or len(self._directory.routes) > 1:
             with suppress(Full):

@@ -1,0 +1,26 @@
+"""`tqasync checkpoint`: a copy of a running queue."""
+
+import asyncio
+from typing import Annotated
+
+from typer import Argument, Option
+
+from tqasync.client.checkpoints import Checkpoints
+from tqasync.settings import Settings
+
+
+def checkpoint(
+    url: Annotated[str, Argument(metavar="URL", help="A folder, or any fsspec URL.")],
+    address: Annotated[
+        str | None, Option(help="The controller's.", show_default="TQASYNC_ADDRESS")
+    ] = None,
+    timeout: Annotated[float | None, Option(help="Seconds that any one wait may take.")] = None,
+) -> None:
+    """Write a consistent copy of a running queue, for `serve --restore`."""
+    settings = Settings.load(address=address)
+
+    async def save() -> None:
+        async with Checkpoints.connect(settings.controller(), settings) as checkpoints:
+            await checkpoints.save(url, timeout=timeout)
+
+    asyncio.run(save())

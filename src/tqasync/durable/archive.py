@@ -1,0 +1,139 @@
+"""A checkpoint: one file, which takes its name only once it is whole. Every call here blocks."""
+
+import os
+import secrets
+import struct
+from contextlib import suppress
+from typing import IO, Annotated, Any, Final
+
+from msgspec import Meta, Struct
+from xxhash import xxh3_64_intdigest
+
+from tqasync.durable.encoding import Decoder, encode
+from tqasync.durable.journal import sync_folder
+from tqasync.errors import ConfigError, DataLost, NotFound
+
+FORMAT: Final = 1
+NAME: Final = "queue.tqasync"
+
+_MAGIC = b"TQASYNC CHECKPOINT\n\0"
+_HEADER = struct.Struct("<20sI")
+_FRAME = struct.Struct("<QQ")  # the length and the checksum of what follows
+_PARTIAL = ".partial"
+
+Count = Annotated[int, Meta(ge=0)]
+
+
+class Index(Struct, frozen=True):
+    """The first frame. The second is the state, and each further one holds some blobs."""
+
+    sizes: list[Count]
+    frames: list[Count]  # how many blobs each holds
+
+
+def _is_local(fs: Any) -> bool:
+    return bool(getattr(fs, "local_file", False)) and "file" in fs.protocol
+
+
+class Writer:
+    def __init__(self, fs: Any, folder: str) -> None:
+        self._fs = fs
+        self._folder = folder
+        self._draft = f"{folder}/{NAME}.{secrets.token_hex(4)}{_PARTIAL}"
+        self._file: IO[bytes] | None = None
+        self._frames = 0
+
+    def begin(self, index: Index, state: bytes) -> None:
+        if _is_local(self._fs):
+            os.makedirs(self._folder, exist_ok=True)
+        elif not self._fs.async_impl:  # an object store has no folders, and would make a bucket
+            self._fs.makedirs(self._folder, exist_ok=True)
+        with suppress(FileNotFoundError):
+            for path in self._fs.ls(self._folder, detail=False):
+                name = path.rpartition("/")[2]
+                if name.startswith(f"{NAME}.") and name.endswith(_PARTIAL):  # of a killed writer
+                    self._fs.rm_file(path)
+        self._file = file = self._fs.open(self._draft, "wb")
+        file.write(_HEADER.pack(_MAGIC, FORMAT))
+        self.add(encode(index))
+        self.add(state)
+
+    def add(self, frame: bytes | memoryview) -> None:
+        assert self._file is not None
+        self._file.write(_FRAME.pack(len(frame), xxh3_64_intdigest(frame, seed=self._frames)))
+        self._file.write(frame)
+        self._frames += 1
+
+    def finish(self) -> None:
+        assert self._file is not None
+        target = f"{self._folder}/{NAME}"
+        if _is_local(self._fs):
+            self._file.flush()
+            os.fsync(self._file.fileno())
+            self._file.close()
+            os.replace(self._draft, target)
+            sync_folder(self._folder)
+        else:
+            self._file.close()
+            self._fs.mv(self._draft, target)
+
+    def abandon(self) -> None:
+        """The failure that is the cause has been reported, and this may well meet it again."""
+        if self._file is not None:
+            with suppress(Exception):
+                self._file.close()
+            with suppress(Exception):
+                self._fs.rm_file(self._draft)
+
+
+class Reader:
+    """Its errors end a sentence that names the checkpoint."""
+
+    def __init__(self, fs: Any, folder: str) -> None:
+        self._fs = fs
+        self._path = f"{folder}/{NAME}"
+        self._file: IO[bytes] | None = None
+        self._frames = self._left = 0
+
+    def begin(self) -> tuple[Index, bytes]:
+        try:
+            self._file = file = self._fs.open(self._path, "rb")
+        except FileNotFoundError:
+            raise NotFound(f"it holds no {NAME}, so no checkpoint was completed there") from None
+        self._left = file.seek(0, os.SEEK_END)
+        file.seek(0)
+        magic, version = _HEADER.unpack(self._read(_HEADER.size))
+        if magic != _MAGIC or not version:
+            raise DataLost(f"{NAME} is damaged: it does not begin as a checkpoint does")
+        if version > FORMAT:
+            raise ConfigError(
+                f"it has format {version}, and this release reads up to {FORMAT}: upgrade tqasync"
+            )
+        listed, state = self.next(), self.next()
+        try:
+            index = Decoder[Index](Index).decode(listed)
+        except (ValueError, TypeError) as error:
+            raise DataLost(f"{NAME} is damaged: {error}") from None
+        expected = sum(index.sizes) + _FRAME.size * len(index.frames)
+        if sum(index.frames) != len(index.sizes) or expected != self._left:
+            raise DataLost(f"{NAME} is damaged: it is not as long as its index says")
+        return index, state
+
+    def next(self, expected: int | None = None) -> bytes:
+        length, checksum = _FRAME.unpack(self._read(_FRAME.size))
+        frame = self._read(length)
+        if expected not in (None, length) or xxh3_64_intdigest(frame, self._frames) != checksum:
+            raise DataLost(f"{NAME} is damaged: frame {self._frames} fails its checksum")
+        self._frames += 1
+        return frame
+
+    def close(self) -> None:
+        if self._file is not None:
+            self._file.close()
+
+    def _read(self, size: int) -> bytes:
+        assert self._file is not None
+        if size > self._left or len(data := self._file.read(size)) != size:
+            raise DataLost(f"{NAME} is damaged: it ends too early")
+        self._left -= size
+        return data

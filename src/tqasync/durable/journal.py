@@ -1,0 +1,190 @@
+"""A state folder: one SQLite file of an identity, a base, and the entries written since that base.
+
+It knows nothing of what they say. Opening only reads, so a file that is refused stays as it was.
+"""
+
+import os
+import sqlite3
+import struct
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import Final, NamedTuple
+
+from xxhash import xxh3_64_digest
+
+from tqasync.errors import ConfigError, DataLost, Error, Full
+
+FORMAT: Final = 1
+
+_APPLICATION: Final = int.from_bytes(b"tqjr")
+_HEADER = struct.Struct(">16s44xI4xI")  # SQLite's: its magic, user_version and application_id
+_PART = 16 << 20  # SQLite holds a value in memory whole, and none beyond a gigabyte
+_IDENTITY, _BASE, _ENTRY = range(3)
+_SCHEMA = f"""
+    PRAGMA auto_vacuum = FULL;
+    PRAGMA application_id = {_APPLICATION};
+    PRAGMA user_version = {FORMAT};
+    CREATE TABLE records (
+        number INTEGER PRIMARY KEY, kind INTEGER NOT NULL, data BLOB NOT NULL, digest BLOB NOT NULL
+    );
+"""
+
+
+class Contents(NamedTuple):
+    identity: bytes
+    base: bytes
+    entries: list[bytes]
+
+
+class Journal:
+    def __init__(self, folder: Path, *, fsync: bool) -> None:
+        self.path = folder / "journal.sqlite"
+        self._fsync = fsync
+        self._db: sqlite3.Connection | None = None
+        self._last = 0
+        with self._failures_named():
+            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            self._lock = _lock(folder)
+
+    def damaged(self, how: object) -> DataLost:
+        return DataLost(
+            f"the journal {self.path} is damaged ({how!s:.200}), and was left as it is: "
+            "restore a checkpoint with an empty state_dir"
+        )
+
+    def read(self) -> Contents | None:
+        """None for a new folder."""
+        with self._failures_named():
+            if not self.path.exists():
+                return None
+            self._check_header()
+            with closing(sqlite3.connect(f"{self.path.as_uri()}?mode=ro", uri=True)) as db:
+                records = db.execute("SELECT * FROM records ORDER BY number").fetchall()
+        kinds: list[list[bytes]] = [[], [], []]
+        for place, (number, kind, data, digest) in enumerate(records):
+            if number != place or kind not in range(3) or digest != _digest(number, data):
+                raise self.damaged(f"record {place} is missing or fails its checksum")
+            kinds[kind].append(data)
+        if not kinds[_IDENTITY] or not kinds[_BASE]:
+            raise self.damaged("its first records are missing")
+        self._last = len(records) - 1
+        return Contents(kinds[_IDENTITY][0], b"".join(kinds[_BASE]), kinds[_ENTRY])
+
+    def create(self, identity: bytes, base: bytes) -> None:
+        """The file appears whole, so any that exists is either sound or damaged."""
+        draft = self.path.with_suffix(".new")
+        with self._failures_named():
+            for stale in self.path.parent.glob("journal.*"):
+                stale.unlink()
+            draft.touch(mode=0o600)
+            with closing(sqlite3.connect(draft)) as db, db:
+                db.executescript(_SCHEMA)
+                _insert(db, 0, _IDENTITY, identity)
+                _insert(db, 1, _BASE, base)
+            draft.replace(self.path)
+            sync_folder(self.path.parent)
+        self._last = 1
+
+    def set_identity(self, identity: bytes) -> None:
+        with self._failures_named():
+            _insert(self._writer(), 0, _IDENTITY, identity)
+
+    def append(self, entry: bytes) -> None:
+        with self._failures_named():
+            _insert(self._writer(), self._last + 1, _ENTRY, entry)
+        self._last += 1
+
+    def rebase(self, base: bytes) -> None:
+        """Replace the base and all entries, or, failing that, change nothing."""
+        starts = range(0, len(base), _PART)
+        with self._failures_named(), self._writer() as db:
+            db.execute("BEGIN")
+            db.execute("DELETE FROM records WHERE number > 0")
+            for number, start in enumerate(starts, 1):
+                _insert(db, number, _BASE, base[start : start + _PART])
+        self._last = len(starts)
+
+    def close(self) -> None:
+        if self._db:
+            self._db.close()
+        self._lock.close()
+
+    def _writer(self) -> sqlite3.Connection:
+        if self._db is None:
+            self._db = sqlite3.connect(self.path, isolation_level=None)
+            self._db.executescript(f"""
+                PRAGMA journal_mode = WAL;
+                PRAGMA synchronous = {"FULL" if self._fsync else "NORMAL"};
+                PRAGMA journal_size_limit = {8 << 20};
+            """)
+        return self._db
+
+    def _check_header(self) -> None:
+        with self.path.open("rb") as file:
+            header = file.read(_HEADER.size).ljust(_HEADER.size, b"\0")
+        magic, version, application = _HEADER.unpack(header)
+        if (magic, application) != (b"SQLite format 3\0", _APPLICATION) or not version:
+            raise self.damaged("it does not begin as a journal does")
+        if version > FORMAT:
+            raise ConfigError(
+                f"the journal {self.path} has format {version}, and this release reads up to "
+                f"{FORMAT}: upgrade tqasync"
+            )
+
+    @contextmanager
+    def _failures_named(self) -> Iterator[None]:
+        try:
+            yield
+        except Error:
+            raise
+        except (OSError, sqlite3.Error, UnicodeDecodeError) as error:
+            code = getattr(error, "sqlite_errorcode", 0) & 0xFF
+            if code == sqlite3.SQLITE_FULL:
+                raise Full(f"the disk under {self.path} is full: free some space") from None
+            if isinstance(error, OSError) or code in _NOT_THE_FILES_FAULT:
+                raise ConfigError(
+                    f"cannot use {self.path} ({error}): check that its disk has room and works, "
+                    "and that this user may write there"
+                ) from None
+            raise self.damaged(error) from None
+
+
+_NOT_THE_FILES_FAULT = (
+    sqlite3.SQLITE_IOERR, sqlite3.SQLITE_CANTOPEN, sqlite3.SQLITE_READONLY, sqlite3.SQLITE_BUSY,
+)  # fmt: skip
+
+
+def _lock(folder: Path) -> sqlite3.Connection:
+    """SQLite's lock ends with its process, passes to no forked child, and binds this one too."""
+    lock = sqlite3.connect(folder / "lock", timeout=0, isolation_level=None)
+    try:
+        lock.executescript("PRAGMA journal_mode = OFF; BEGIN EXCLUSIVE")
+    except sqlite3.Error as error:
+        lock.close()
+        if error.sqlite_errorcode != sqlite3.SQLITE_BUSY:
+            raise OSError(f"its lock: {error}") from None
+        raise ConfigError(
+            f"another controller is using state_dir {folder}: stop it, or choose another folder"
+        ) from None
+    return lock
+
+
+def _digest(number: int, data: object) -> bytes | None:
+    return xxh3_64_digest(data, seed=number) if isinstance(data, bytes) else None
+
+
+def _insert(db: sqlite3.Connection, number: int, kind: int, data: bytes) -> None:
+    db.execute(
+        "INSERT OR REPLACE INTO records VALUES (?, ?, ?, ?)",
+        (number, kind, data, _digest(number, data)),
+    )
+
+
+def sync_folder(path: str | Path) -> None:
+    """Make the names in a folder outlast a power cut."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

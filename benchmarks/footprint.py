@@ -153,12 +153,8 @@ def _seconds_to_import(module: str) -> float:
     return float(subprocess.check_output([sys.executable, "-c", script], timeout=120))
 
 
-def main() -> int:
-    parser = argparse.ArgumentParser("python -m benchmarks.footprint", description=__doc__)
-    parser.add_argument("--check", action="store_true", help="exit with 1 if a target is missed")
-    options = parser.parse_args()
-
-    findings = [*start_up(), *idle(), *steady_stream(), *waiting_rows()]
+def report(findings: list[Finding], *, check: bool) -> int:
+    """Print the findings, and give the exit status."""
     numbers = (Column(title, justify="right") for title in ("measured", "target"))
     table = Table("", *numbers, "", "", box=box.MARKDOWN)
     for finding in findings:
@@ -170,7 +166,16 @@ def main() -> int:
             finding.detail,
         )
     Console(width=140).print(table)
-    return int(options.check and any(finding.missed for finding in findings))
+    return int(check and any(finding.missed for finding in findings))
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser("python -m benchmarks.footprint", description=__doc__)
+    parser.add_argument("--check", action="store_true", help="exit with 1 if a target is missed")
+    options = parser.parse_args()
+
+    findings = [*start_up(), *idle(), *steady_stream(), *waiting_rows()]
+    return report(findings, check=options.check)
 
 
 if __name__ == "__main__":

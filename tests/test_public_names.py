@@ -61,7 +61,8 @@ SIGNATURES = {
         "(partition, *, task, fields, batch_size, micro_batch_size=None, rank=None, epoch=0, "
         "sampler='fifo', sampler_options=None, tail='keep', ack='auto', ack_lag=0, prefetch=2, "
         "max_steps=None, max_wait=None, timeout=None, pad=None, device=None, pin_memory=False, "
-        "max_unacked=None, max_deliveries=None, balance=None, max_tokens=None, totals=None)"
+        "max_unacked=None, max_deliveries=None, balance=None, max_tokens=None, totals=None, "
+        "progress=False)"
     ),
     "Queue.feed": (
         "(partition, source, *, tasks=None, batch_size=64, transform=None, "
@@ -78,7 +79,8 @@ SIGNATURES = {
     "DataConfig": "(datasets_to_split='all', execution_options=None, enable_shard_locality=True)",
     "Queue.ack": "(meta, *, timeout=None)",
     "Queue.release": "(meta, *, timeout=None)",
-    "Queue.find": "(partition, *, keys=None, where=None, fields=None, timeout=None)",
+    "Queue.find": "(partition, *, keys=None, where=None, fields=None, lost=False, limit=None, "
+    "timeout=None)",
     "Queue.get": "(meta, fields=None, *, pad=None, timeout=None)",
     "Queue.seal": "(partition, *, producer=None, error=None, force=False, timeout=None)",
     "Queue.clear": "(target, /, *, timeout=None)",
@@ -107,7 +109,7 @@ def test_the_package_exports_exactly_these_names():
 
 def test_a_queue_and_a_meta_have_exactly_these_members():
     methods = {name.removeprefix("Queue.") for name in SIGNATURES if name.startswith("Queue.")}
-    assert public(tqasync.Queue) == {"address", *methods}
+    assert public(tqasync.Queue) == {"address", "page_url", *methods}
     assert public(tqasync.BatchMeta) == {
         *("partition", "ids", "keys", "tags", "fields", "padding"),
         *("groups", "versions", "probabilities", "totals"),

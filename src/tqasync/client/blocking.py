@@ -63,6 +63,11 @@ class Queue:
         """What other processes pass to `connect`. It holds the token, so keep it out of logs."""
         return self._async.address
 
+    @property
+    def page_url(self) -> str:
+        """A link to the live page. It holds the token too."""
+        return self._async.page_url
+
     def __enter__(self) -> Self:
         return self
 

@@ -16,6 +16,7 @@ from msgspec.structs import replace
 
 from tqasync import wire
 from tqasync.background import ignore_outcome
+from tqasync.client.bar import ProgressBar
 from tqasync.client.bookmark import Bookmark
 from tqasync.client.client import Client
 from tqasync.client.connection import unwrap
@@ -63,6 +64,7 @@ class Consumer:
         self._count = self._steps = 0  # of batches and steps yielded
         self._error: BaseException | None = None
         self._left = False
+        self._bar = ProgressBar(options.task) if options.progress else None
         self.ended = False
 
     async def join(self) -> None:
@@ -164,6 +166,8 @@ class Consumer:
         reply = await self._ask(ack)
         if self._error:
             raise self._error
+        if self._bar and isinstance(reply, wire.Begin | wire.End) and not self._left:
+            self._bar.follow(reply)
         if not isinstance(reply, wire.Begin) or self._left:
             self._asked, self.ended = None, True
             self._bookmark.ended = not self._left
@@ -333,3 +337,5 @@ class Consumer:
             fetching.cancel()
         self._offers.clear()
         self._batches.clear()
+        if self._bar:
+            self._bar.close()

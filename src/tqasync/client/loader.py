@@ -86,6 +86,7 @@ class StreamingDataLoader:
         persistent_workers: bool = False,
         multiprocessing_context: Any = None,
         worker_init_fn: Callable[[int], None] | None = None,
+        progress: bool = False,
     ) -> None:
         if not isinstance(dataset, StreamingDataset):
             raise ConfigError(f"expected a StreamingDataset, not a {type(dataset).__name__}")
@@ -99,6 +100,7 @@ class StreamingDataLoader:
         self._setup = Setup(
             self.num_workers, dataset, transform or dataset._transform, worker_init_fn
         )
+        self._progress = progress
         self._pin_memory, self._device = pin_memory, Placement.check(device)
         self._tenure = _Tenure() if persistent_workers else None
         self._context = multiprocessing_context
@@ -149,6 +151,7 @@ class StreamingDataLoader:
             options,
             prefetch=max(options.prefetch, self._prefetch),
             pin_memory=options.pin_memory or self._pin_memory,
+            progress=options.progress or self._progress,
             device=options.device if self._device is None else self._device,
         )
         workers = self._hire()

@@ -52,6 +52,7 @@ class Options:
     balance: FieldKey | None = None
     max_tokens: int | None = None
     totals: Sequence[str] | None = None
+    progress: bool = False
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "fields", tuple(checks.several("fields", self.fields)))
@@ -124,6 +125,7 @@ class Options:
             max_steps=checks.whole_or_none("max_steps", self.max_steps, least=0),
             max_wait=checks.seconds("max_wait", self.max_wait),
             max_unacked=limit,
+            progress=bool(self.progress),
         )
 
     @cached_property

@@ -50,6 +50,11 @@ class Queue:
         """What other processes pass to `connect`. It holds the token, so keep it out of logs."""
         return self._address.reveal()
 
+    @property
+    def page_url(self) -> str:
+        """A link to the live page. It holds the token too."""
+        return self._address.page_url()
+
     async def __aenter__(self) -> Self:
         return self
 
@@ -223,12 +228,13 @@ class Queue:
         where: Mapping[str, Any] | None = None,
         fields: Sequence[FieldKey] | None = None,
         lost: bool = False,
+        limit: int | None = None,
         timeout: float | None = None,
     ) -> BatchMeta:
         """Name rows without consuming them: in the order of `keys`, or else of their puts.
 
         `where` keeps the rows whose tags have these values, and `fields` those that have them.
-        `lost` keeps those with a field in a memory unit that is gone.
+        `lost` keeps those with a field in a memory unit that is gone. `limit` keeps the first few.
         """
         try:
             wanted = msgspec.convert(
@@ -246,6 +252,7 @@ class Queue:
             wanted,
             _fields(fields),
             bool(lost),
+            checks.whole_or_none("limit", limit),
         )
         return self._client.meta(partition, found.labels, found.fields)
 

@@ -7,7 +7,7 @@ offer back from a member that is busy or stopped, and knows exactly which rows w
 from functools import partial
 
 from tqasync import wire
-from tqasync.controller import diagnosis, facts, locality
+from tqasync.controller import diagnosis, facts, headway, locality
 from tqasync.controller.forming import form
 from tqasync.controller.ledger import Ledger
 from tqasync.controller.members import Lane, Member
@@ -175,7 +175,8 @@ class Dealer:
         wait = member.stop_asking()
         assert wait is not None
         assert step.number is not None
-        wait.answer(wire.Begin(wait.request, step.id, step.number, step.position))
+        progress = headway.of(self.partition, self.task, member)
+        wait.answer(wire.Begin(wait.request, step.id, step.number, step.position, progress))
 
     def _refuse(self, member: Member, step: Step, fault: wire.Failure) -> None:
         if not self.roster.is_current(step):  # the rows have been mended or cleared
@@ -188,7 +189,7 @@ class Dealer:
         if member.leases and member.terms.manual and member.terms.max_unacked:
             return False
         if wait := member.stop_asking():
-            wait.answer(wire.End(wait.request))
+            wait.answer(wire.End(wait.request, headway.of(self.partition, self.task, member)))
         self._ledger.apply(facts.Ended(self.task.key, member.stream))
         self.roster.stir(member)
         if not member.leases:

@@ -38,12 +38,12 @@ def find(partition: Partition | None, request: wire.Find) -> wire.Found:
         tags = table.values("tags", slots) or [None] * len(slots)
         slots = slots[np.array([it and wanted <= msgpack.decode(it).items() for it in tags], bool)]
     if request.fields is None:
-        fields = _common_fields(partition, slots)
+        fields = _common_fields(partition, slots[: request.limit])
     elif (resolved := partition.resolve(request.fields)) is None:
         fields, slots = request.fields, slots[:0]
     else:
         fields, slots = resolved, slots[table.having(slots, resolved)]
-    return wire.Found(request.id, partition.labels(slots), fields)
+    return wire.Found(request.id, partition.labels(slots[: request.limit]), fields)
 
 
 def locate(partition: Partition, request: wire.Locate) -> tuple[tuple[str, ...], wire.Cells]:

@@ -112,6 +112,7 @@ class Find(Request, frozen=True):
     where: dict[str, Any] = {}
     fields: tuple[str, ...] | None = None
     lost: bool = False
+    limit: int | None = None
 
 
 class Found(Reply, frozen=True):

@@ -58,6 +58,14 @@ class Terms(Part, frozen=True):
     max_wait: float | None = None
     max_unacked: int | None = None
     units: tuple[str, ...] = ()  # those on the consumer's own host
+    progress: bool = False
+
+
+class Progress(Part, frozen=True):
+    """The rows of a task that are behind a consumer, and all that it has, once that is known."""
+
+    rows: int
+    total: int | None = None
 
 
 class Join(Request, frozen=True):
@@ -116,10 +124,11 @@ class Begin(Reply, frozen=True):
     step: int
     number: int
     mark: Mark = Mark()  # of this step and all before it
+    progress: Progress | None = None
 
 
 class End(Reply, frozen=True):
-    pass
+    progress: Progress | None = None
 
 
 class Ack(Message, frozen=True):

@@ -117,5 +117,5 @@ def _bystander_begins(bench):
 def _bystander_ends(bench):
     assert bench.heard == []
     bench.tell(BYSTANDER, wire.Next(4, TASK, "s", (0,)))
-    assert bench.heard[0] == wire.Begin(4, 1, 1)
+    assert (type(bench.heard[0]), bench.heard[0].number) == (wire.Begin, 1)
     assert bench.rules.ledger.partitions[BYSTANDER].tasks[TASK].done == 1

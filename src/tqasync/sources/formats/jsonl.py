@@ -1,6 +1,6 @@
 """JSON Lines files as a source."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,8 @@ from tqasync.sources.fields import chosen, column_of, join_columns
 from tqasync.sources.files import File, Locations, Options, find, show
 from tqasync.sources.formats.lines import Lines
 from tqasync.sources.grouping import located
+
+_STRIDE = 64
 
 
 def jsonl(
@@ -48,6 +50,12 @@ class Jsonl(Indexed):
             for key, field in fields.items()
         }
         return Chunk(columns, None, len(rows))
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        for start in range(0, len(self), _STRIDE):
+            columns = self.read(np.arange(start, min(start + _STRIDE, len(self)))).columns
+            for values in zip(*columns.values(), strict=True):
+                yield dict(zip(columns, values, strict=True))
 
     def where(self, t: int) -> str:
         """`file:line` of row `t`, for a message about it."""

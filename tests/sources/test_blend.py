@@ -1,3 +1,4 @@
+import copy
 import pickle
 
 import numpy as np
@@ -182,3 +183,15 @@ def test_the_first_batch_of_a_huge_blend_needs_only_the_first_draws(monkeypatch,
     assert blend[63] == {"n": 0}
     assert blend.shuffled(0).read(np.arange(64)).rows == 64
     assert drawn == [1024]
+
+
+async def test_a_feed_finds_the_end_of_a_long_blend_on_the_way(tq):
+    blend = Blend([numbered(9000), numbered(20_000, 10**6)], [1, 1])
+    counted = copy.copy(blend)
+    assert len(counted) == 18_000
+    first = np.arange(9)
+    assert blend.shuffled(0).read(first) == counted.shuffled(0).read(first)
+    async with tq.feed("p", blend, tasks=["t"], batch_size=17, shuffle=True) as feed:
+        stream = tq.stream("p", task="t", fields=["n"], batch_size=1000)
+        rows = [n async for batch, _ in stream for n in batch["n"].tolist()]
+    assert (feed.total, sorted(rows)) == (None, sorted(column(counted, size=9000)))

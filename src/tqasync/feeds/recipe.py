@@ -18,6 +18,8 @@ from tqasync.sources.base import Chunk, Indexed, Sequential
 
 Transform: TypeAlias = Callable[..., Any]
 
+_LOOK_AHEAD = 1024  # batches
+
 
 class Job(NamedTuple):
     """One batch: a range of the source in the order of `seed`, or else rows that are read."""
@@ -85,7 +87,8 @@ class Supply:
 
         def resolve() -> Self:
             source = as_source(given)
-            return cls(recipe, source, len(source) if isinstance(source, Indexed) else None)
+            rows = source.quick_length() if isinstance(source, Indexed) else None
+            return cls(recipe, source, rows)
 
         supply = await to_thread.run_sync(resolve, abandon_on_cancel=True)
         is_async = isinstance(given, AsyncIterable)
@@ -121,11 +124,17 @@ class Supply:
                 return
 
     async def _pieces(self, seed: int | None, skip: int) -> AsyncGenerator[range | Chunk, None]:
-        source, size, rows = self.source, self.recipe.batch_size, self.rows or 0
+        source, size = self.source, self.recipe.batch_size
         if isinstance(source, Indexed):
-            for start in range(skip * size, rows, size):
-                yield range(start, min(start + size, rows))
-            return
+            start, end = skip * size, self.rows or 0
+            while True:
+                if self.rows is None:  # its end is found on the way
+                    end = await to_thread.run_sync(source.reach, start + _LOOK_AHEAD * size)
+                if start >= end:
+                    return
+                for first in range(start, end, size):
+                    yield range(first, min(first + size, end))
+                start = end
         chunks = (source if seed is None else source.shuffled(seed)).chunks(size)
         async with aclosing(across(self.home, chunks) if self.home else chunks) as chunks:
             async for chunk in chunks:

@@ -52,6 +52,10 @@ class Indexed(ABC):
         columns = self.read(np.array([position], np.int64)).columns
         return {name: column[0] for name, column in columns.items()}
 
+    def quick_length(self) -> int | None:
+        """`len`, or None where that would put off the first row. Every copy answers alike."""
+        return len(self)
+
     def reach(self, stop: int) -> int:
         """`min(stop, len(self))`, which a source may know long before it knows its length."""
         return min(stop, len(self))

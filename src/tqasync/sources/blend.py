@@ -11,7 +11,7 @@ from tqasync import checks
 from tqasync.errors import ConfigError
 from tqasync.sources.base import Chunk, Indexed, Order, Rows
 from tqasync.sources.cache import Cache, Folder
-from tqasync.sources.draws import Draws
+from tqasync.sources.draws import QUICK, Draws
 from tqasync.sources.grouping import grouped, located
 from tqasync.sources.merging import Form, forms_of, merge
 from tqasync.sources.permutation import Permutation, Windowed, derive
@@ -54,8 +54,8 @@ class Blend(Indexed):
         shares = None if weights is None else _weights(weights, len(listed))
         self._size = checks.whole_or_none("size", size)
         self._cache = Cache(cache_dir)
-        self._sources = [as_indexed(source, "a blend") for source in listed]
-        self._rows: Rows = np.array([len(source) for source in self._sources], np.int64)
+        self.sources = tuple(as_indexed(source, "a blend") for source in listed)
+        self._rows: Rows = np.array([len(source) for source in self.sources], np.int64)
         self._whole = weights is None and size is None
         self._length = int(self._rows.sum()) if self._whole else self._size
         if shares is None and not self._rows.any():
@@ -88,7 +88,7 @@ class Blend(Indexed):
 
         Each source goes on from the row that it had reached.
         """
-        shares, at = _weights(weights, len(self._sources)), checks.whole("at", at, least=0)
+        shares, at = _weights(weights, len(self.sources)), checks.whole("at", at, least=0)
         if self.reach(at) < at:
             raise ConfigError(f"at={at} is past the end of the blend, which has {len(self)} draws")
         earlier = [phase for phase in self._phases if phase.start < at]
@@ -104,6 +104,13 @@ class Blend(Indexed):
             self._length = self.reach(sys.maxsize)
         return self._length
 
+    def quick_length(self) -> int | None:
+        _, draws, before = self._phases[-1]
+        open_ended = self._size is None and not self._whole
+        if open_ended and draws.surely(self._rows - before) > QUICK:
+            return None
+        return len(self)
+
     def reach(self, stop: int) -> int:
         if self._length is not None:
             return min(stop, self._length)
@@ -112,12 +119,12 @@ class Blend(Indexed):
 
     def row(self, position: int) -> Any:
         (source,), turns = self._locate(np.array([position]))
-        return self._sources[source].row(int(self._rows_of(source, turns)[0]))
+        return self.sources[source].row(int(self._rows_of(source, turns)[0]))
 
     def read(self, rows: Rows) -> Chunk:
         forms, (sources, turns) = self._common_forms(), self._locate(rows)
         groups = list(grouped(sources))
-        chunks = [self._sources[it].read(self._rows_of(it, turns[places])) for it, places in groups]
+        chunks = [self.sources[it].read(self._rows_of(it, turns[places])) for it, places in groups]
         merged = merge(chunks, [places for _, places in groups], forms)
         return Chunk(merged.columns, [{"source": it} for it in sources.tolist()], len(rows))
 
@@ -150,26 +157,27 @@ class Blend(Indexed):
         laps, rows = np.divmod(turns, self._rows[source])
         if self._shuffle:
             for lap, places in grouped(laps):
-                rows[places] = self._shuffle.apply(source, self._sources[source], lap, rows[places])
+                rows[places] = self._shuffle.apply(source, self.sources[source], lap, rows[places])
         return rows
 
     def _surely_used(self) -> Rows:
         start, draws, before = self._phases[-1]
-        stop = draws.surely(self._rows - before) if self._length is None else self._length - start
+        length = self.quick_length()
+        stop = draws.surely(self._rows - before) if length is None else length - start
         return before + draws.counts_at_least(stop)
 
     def _common_forms(self) -> dict[str, Form]:
         if self._forms is None:
             drawn = np.flatnonzero(sum(phase.draws.weights for phase in self._phases))
-            samples = [self._sources[index].read(np.zeros(1, np.int64)) for index in drawn]
+            samples = [self.sources[index].read(np.zeros(1, np.int64)) for index in drawn]
             self._forms = forms_of(samples, list(map(self._name, drawn)))
         return self._forms
 
     def _name(self, index: int) -> str:
-        return f"source {index} of the blend ({self._sources[index]!r})"
+        return f"source {index} of the blend ({self.sources[index]!r})"
 
     def __repr__(self) -> str:
-        return f"a blend of {len(self._sources)} sources"
+        return f"a blend of {len(self.sources)} sources"
 
 
 class _Shuffle(NamedTuple):

@@ -18,6 +18,9 @@ _DOUBLINGS = 8
 _LARGEST = _FIRST << _DOUBLINGS
 _KEPT = 3
 
+QUICK = 16 * _FIRST
+"""So many draws take some tens of milliseconds."""
+
 
 class _Stretch(NamedTuple):
     """One chunk of draws."""
@@ -56,7 +59,7 @@ class Draws:
 
     def counts_at_least(self, stop: int) -> Rows:
         """No more than `counts`, and short by at most the number of sources, without the index."""
-        if stop < 16 * _FIRST:
+        if stop < QUICK:
             return self.counts(stop)
         # No source is a whole draw ahead of its due, so none is behind by more than all the others.
         return (self.weights * stop - len(self.weights)).clip(0).astype(np.int64)

@@ -7,6 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from tqasync.cli.checkpoint import checkpoint
+from tqasync.cli.feed import feed
 from tqasync.cli.peek import peek
 from tqasync.cli.serve import serve
 from tqasync.cli.unit import unit
@@ -39,7 +40,7 @@ def main() -> None:
     # Typer's own tracebacks show local variables, and so would show the token.
     app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
     app.callback()(_root)
-    for command in (serve, unit, checkpoint, status, top, peek):
+    for command in (serve, unit, feed, checkpoint, status, top, peek):
         app.command()(command)
     try:
         sys.exit(app(sys.argv[1:] or ["--help"], prog_name="tqasync", standalone_mode=False))

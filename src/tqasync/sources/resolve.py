@@ -7,11 +7,10 @@ from typing import Any
 
 from tqasync.errors import ConfigError
 from tqasync.sources.base import Indexed, Sequential
-from tqasync.sources.cache import Cache
 from tqasync.sources.files import File, Locations, find, matches, name_of, urls_of
-from tqasync.sources.formats.jsonl import Jsonl
+from tqasync.sources.formats.jsonl import jsonl
 from tqasync.sources.formats.megatron import megatron
-from tqasync.sources.formats.parquet import Parquet
+from tqasync.sources.formats.parquet import parquet
 from tqasync.sources.iterables import Iterated
 from tqasync.sources.sequences import Items
 
@@ -27,7 +26,10 @@ def as_source(source: Any) -> Indexed | Sequential:
     if isinstance(source, Indexed | Sequential):
         return source
     if _names_files(source):
-        return _by_suffix(source)
+        name, urls = known_by_suffix(source)
+        if name == "megatron":
+            return megatron(urls)
+        return jsonl(urls) if name == "jsonl" else parquet(urls)
     if _is(source, "datasets", "Dataset") or _is(source, "ray.data", "Dataset"):
         from tqasync.sources.libraries import RayData, hugging_face
 
@@ -67,17 +69,16 @@ def _names_files(source: Any) -> bool:
     return isinstance(source[0] if several else source, str | os.PathLike)
 
 
-def _by_suffix(where: Locations) -> Indexed:
+def known_by_suffix(where: Locations) -> tuple[str, list[str]]:
+    """The one format of these files, and the names to pass to its reader."""
     files = [file for url in urls_of(where) for file in _files_at(url)]
     formats = {_format_of(file): file for file in files}
     if len(formats) > 1:
         told = " and ".join(map(repr, formats.values()))
         raise ConfigError(f"{told} differ in their format: make a source of each, and Blend them")
-    if "megatron" in formats:
-        pairs = {file.url.rpartition(".")[0] for file in files if name_of(file).endswith(".idx")}
-        # A glob finds both files of a pair.
-        return megatron([it.url for it in files if it.url.removesuffix(".bin") not in pairs])
-    return (Jsonl if "jsonl" in formats else Parquet)(files, None, Cache(None))
+    # A glob finds both files of one of Megatron's pairs.
+    pairs = {file.url.removesuffix(".idx") for file in files if file.url.endswith(".idx")}
+    return next(iter(formats)), [it.url for it in files if it.url.removesuffix(".bin") not in pairs]
 
 
 def _files_at(url: str) -> list[File]:

@@ -1,0 +1,130 @@
+"""`tqasync feed`: files into a partition of a running queue."""
+
+import asyncio
+import logging
+import signal
+import sys
+from collections.abc import Iterable
+from enum import StrEnum
+from typing import TYPE_CHECKING, Annotated, Any
+
+from rich import progress
+from rich.console import Console, RenderableType
+from typer import Argument, Exit, Option
+
+import tqasync
+from tqasync.cli.watch import AddressOption
+from tqasync.errors import ConfigError
+from tqasync.settings import Settings
+
+if TYPE_CHECKING:
+    from tqasync.feeds.feed import Feed
+    from tqasync.sources.base import Indexed
+
+
+class Format(StrEnum):
+    JSONL = "jsonl"
+    PARQUET = "parquet"
+    MEGATRON = "megatron"
+
+
+def feed(
+    files: Annotated[
+        list[str], Argument(metavar="FILE...", help="Paths, globs or URLs, read one after another.")
+    ],
+    partition: Annotated[str, Option(help="The partition to fill.")],
+    address: AddressOption = None,
+    task: Annotated[
+        list[str] | None, Option(help="Free a row once these have acked it. Repeatable.")
+    ] = None,
+    format: Annotated[
+        Format | None, Option(help="The files' format.", show_default="by suffix")
+    ] = None,
+    field: Annotated[
+        list[str] | None, Option(help="Read only this key or column. Repeatable.")
+    ] = None,
+    seq_length: Annotated[
+        int | None, Option(help="Cut Megatron's documents into samples of so many tokens.")
+    ] = None,
+    batch_size: Annotated[int, Option(help="Rows for each put.")] = 64,
+    epochs: Annotated[int, Option(help="Passes over the files.")] = 1,
+    shuffle: Annotated[bool, Option(help="Give each epoch its own order.")] = False,
+    seed: Annotated[int, Option(help="The shuffle's seed.")] = 0,
+    workers: Annotated[
+        int, Option(min=0, help="Processes that read and put. With 0, this one does.")
+    ] = 0,
+) -> None:
+    """Fill a partition from files, as fast as it has room, and seal it.
+
+    If this is stopped before the end, the partition's consumers raise ProducerFailed.
+    """
+    Settings.load(address=address).controller()  # before an index takes its time
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(name)s: %(message)s")
+    with Console(stderr=True).status("indexing"):
+        source = _source(files, format, field, seq_length)
+        if not len(source):
+            raise ConfigError(f"{source!r} has no rows")
+    options = {"tasks": task, "batch_size": batch_size, "epochs": epochs}
+    options |= {"shuffle": shuffle, "seed": seed}
+    placement = tqasync.Processes(workers, devices="cpu") if workers else tqasync.Collocated()
+    raise Exit(asyncio.run(_fill(address, partition, source, workers=placement, **options)))
+
+
+def _source(
+    files: list[str], format: str | None, fields: list[str] | None, seq_length: int | None
+) -> "Indexed":
+    from tqasync.sources import jsonl, megatron, parquet
+    from tqasync.sources.resolve import known_by_suffix
+
+    if format is None:
+        format, files = known_by_suffix(files)
+    if format == Format.MEGATRON:
+        if fields:
+            raise ConfigError("Megatron's files have only the column 'tokens': leave out --field")
+        return megatron(files, seq_length)
+    if seq_length is not None:
+        raise ConfigError(f"--seq-length is for Megatron's files, and these are {format}")
+    return (jsonl if format == Format.JSONL else parquet)(files, fields=fields)
+
+
+async def _fill(address: str | None, partition: str, source: "Indexed", **options: Any) -> int:
+    """The exit status."""
+    loop, filling = asyncio.get_running_loop(), asyncio.current_task()
+    assert filling
+    stops: list[int] = []
+
+    def stop(number: int) -> None:
+        stops.append(number)
+        filling.cancel()
+
+    for number in (signal.SIGINT, signal.SIGTERM):
+        loop.add_signal_handler(number, stop, number)
+    try:
+        async with tqasync.connect(address) as tq, tq.feed(partition, source, **options) as feeding:
+            with _Bar(feeding):
+                await feeding.wait()
+    except asyncio.CancelledError:
+        print(f"tqasync: stopped before partition {partition!r} was full", file=sys.stderr)
+        return 128 + stops[0]
+    print(f"fed {feeding.total:,} rows to partition {partition!r}, and sealed it")
+    return 0
+
+
+class _Bar(progress.Progress):
+    """Reads the feed's count whenever it is drawn."""
+
+    def __init__(self, feeding: "Feed") -> None:
+        self._feeding = feeding
+        super().__init__(
+            progress.TextColumn("{task.description}", markup=False),
+            progress.BarColumn(),
+            progress.MofNCompleteColumn(),
+            progress.TimeRemainingColumn(elapsed_when_finished=True),
+            console=Console(stderr=True),
+        )
+        self.add_task(feeding.partition, total=feeding.total)
+
+    def get_renderables(self) -> Iterable[RenderableType]:
+        for task in self.task_ids:
+            self.update(task, completed=self._feeding.rows)
+        return super().get_renderables()

@@ -1,0 +1,93 @@
+import asyncio
+import signal
+import subprocess
+import sys
+
+import pytest
+
+import tqasync
+from tests.sources.reading import numbered, plain, write_jsonl, write_megatron
+from tqasync.cli import main
+
+
+@pytest.fixture
+def command(tmp_path, monkeypatch):
+    """Runs the command in this process, which has imported torch already. Gives its exit."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(*arguments):
+        monkeypatch.setattr("sys.argv", ["tqasync", "feed", "--partition", "p", *arguments])
+        monkeypatch.setattr("sys.excepthook", sys.excepthook)
+        with pytest.raises(SystemExit) as exit:
+            main()
+        return exit.value.code
+
+    return run
+
+
+@pytest.fixture
+def queue(monkeypatch):
+    with tqasync.sync.open(capacity="16MB") as queue:
+        monkeypatch.setenv("TQASYNC_ADDRESS", queue.address)
+        yield queue
+
+
+def streamed(queue, field):
+    with queue.stream("p", task="t", fields=[field], batch_size=64) as stream:
+        return [row for batch, _ in stream for row in plain(batch[field])]
+
+
+def test_files_are_fed_in_turn_and_the_partition_is_sealed(command, queue, tmp_path, capsys):
+    write_jsonl(tmp_path / "b.jsonl", numbered(100))
+    write_jsonl(tmp_path / "a.jsonl", numbered(50, 100))
+    assert command("b.jsonl", "a*", "--task", "t", "--epochs", "2") == 0
+    assert streamed(queue, "n") == list(range(150)) * 2
+    output, bar = capsys.readouterr()
+    assert output == "fed 300 rows to partition 'p', and sealed it\n"
+    assert "300/300" in bar
+
+
+def test_flags_name_the_format_and_the_fields(command, queue, tmp_path):
+    write_jsonl(tmp_path / "rows.txt", [*numbered(19), {"n": 19, "more": 1}])
+    assert command("rows.txt", "--format", "jsonl", "--field", "n", "--shuffle") == 0
+    assert sorted(rows := streamed(queue, "n")) == list(range(20)) != rows
+
+
+def test_megatrons_documents_are_cut_into_samples(command, queue, tmp_path):
+    write_megatron(tmp_path / "web", [[[1, 2, 3]], [[4, 5]]])
+    assert command("web", "--seq-length", "2") == 0
+    assert streamed(queue, "tokens") == [[1, 2], [3, 4]]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["*.parquet"], "*.parquet: No file matches"),
+        (["broken.jsonl"], "broken.jsonl:2: not JSON"),
+        (["empty.jsonl"], "has no rows"),
+        (["empty.jsonl", "--seq-length", "2"], "--seq-length is for Megatron's files"),
+    ],
+)
+def test_bad_input_is_named_and_touches_no_partition(command, queue, tmp_path, arguments, message):
+    (tmp_path / "broken.jsonl").write_text('{"n": 1}\n{"n"')
+    (tmp_path / "empty.jsonl").touch()
+    assert message in command(*arguments)
+    assert not queue.status().partitions
+
+
+async def test_a_feed_that_is_stopped_tells_its_consumers(tq, tmp_path):
+    path = write_jsonl(tmp_path / "a.jsonl", numbered(1000))
+    await tq.declare("p", tasks=["t"], capacity="2KB")
+    process = await asyncio.create_subprocess_exec(
+        *(sys.executable, "-m", "tqasync", "feed", path, "--partition=p", "--batch-size=8"),
+        f"--address={tq.address}",
+        stderr=subprocess.PIPE,
+    )
+    async with tq.stream("p", task="t", fields=["n"], batch_size=8) as stream:
+        await anext(stream)
+        process.send_signal(signal.SIGTERM)
+        _, errors = await process.communicate()
+        with pytest.raises(tqasync.ProducerFailed):
+            _ = [pair async for pair in stream]
+    assert process.returncode == 128 + signal.SIGTERM
+    assert errors.decode().endswith("tqasync: stopped before partition 'p' was full\n")

@@ -40,6 +40,9 @@ class Ladder:
     def __len__(self) -> int:
         return self._stored - len(self._struck)
 
+    def listed(self) -> Run:
+        return self._unstruck(Run.of(_EMPTY, *self._runs), self._struck)
+
     def add(self, run: Run) -> None:
         self._stored += (size := len(run.ids))
         merging = [run]
@@ -51,7 +54,7 @@ class Ladder:
     def strike(self, ids: Ids) -> None:
         self._struck.update(ids.tolist())
         if len(self._struck) > len(self):
-            left = self._unstruck(Run.of(_EMPTY, *self._runs), self._struck)
+            left = self.listed()
             self._runs, self._struck, self._stored = [left], set(), len(left.ids)
 
     def take(self, count: int, below: float) -> Run:

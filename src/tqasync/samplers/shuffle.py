@@ -1,6 +1,7 @@
 """`sampler="shuffle"`: ready rows in a random order that the seed and the epoch decide."""
 
 from math import inf
+from typing import Any
 
 import numpy as np
 
@@ -59,6 +60,19 @@ class Shuffle:
         self._count -= len(run.ids)
         self._last = max(self._last, run.keys[-1])
         return Selection(run.ids)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "ladder": tuple(self._ladder.listed()),
+            "arrivals": self._arrivals,
+            "gone": self._gone,
+            "counts": (self._count, self._reach, self._last),
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._ladder.add(Run(*state["ladder"]))
+        self._arrivals, self._gone = list(state["arrivals"]), list(state["gone"])
+        self._count, self._reach, self._last = state["counts"]
 
     def _catch_up(self, request: Request) -> None:
         order, runs = self.order(request.epoch), []

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import pytest
 
+from tqasync.durable.encoding import Decoder, encode
 from tqasync.protocols import Ids, Request, Sampler, SamplerFactory
 
 _FOR_EVER = 50  # steps in a row in which no row retires
@@ -104,6 +105,14 @@ class _Task:
         self.selected += step
         return step
 
+    def restart(self, factory: SamplerFactory) -> None:
+        """Go on with a new sampler, if the old one can hand on its state."""
+        if save := getattr(self._sampler, "state_dict", None):
+            state, successor = Decoder[Any](Any).decode(encode(save())), factory()
+            assert hasattr(successor, "load_state_dict"), "`state_dict` needs `load_state_dict`"
+            successor.load_state_dict(state)
+            self._sampler = successor
+
     def drain(self) -> None:
         """Select until no row is left, or until the sampler is seen to replay for ever."""
         replayed = 0
@@ -185,6 +194,18 @@ class SamplerSuite:
         task.add(task.run(first, steps=5))
         task.drain()
         assert task.selected, "every row was dropped"
+
+    def test_a_saved_state_goes_on_in_the_same_way(self, factory: SamplerFactory) -> None:
+        unbroken, restarted = tasks = _Task(self, factory), _Task(self, factory)
+        for turn in range(4):
+            for task in tasks:
+                task.add(task.run(3 * turn, steps=3))
+                task.select()
+                task.remove(sorted(task.held)[-1:])
+            restarted.restart(factory)
+        for task in tasks:
+            task.drain()
+        assert restarted.selected == unbroken.selected
 
     def test_sealing_strands_no_row_of_a_short_last_step(self, factory: SamplerFactory) -> None:
         task = _Task(self, factory)

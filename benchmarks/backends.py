@@ -8,20 +8,17 @@ import argparse
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from statistics import median
 from tempfile import TemporaryDirectory
 
 import psutil
-from rich import box
-from rich.console import Console
-from rich.table import Column, Table
 
 from benchmarks.contenders.bare import bare_redis, plain_files
 from benchmarks.contenders.protocols import Connect
 from benchmarks.contenders.tqasync import Tqasync
+from benchmarks.findings import Finding, report
 from benchmarks.pair import Pair, Side, start_pair
 from benchmarks.redis_server import redis_server
 from benchmarks.results import rounded
@@ -30,15 +27,6 @@ from benchmarks.workloads.bulk import ROWS, WIDTH, Bulk
 DENSE = Bulk(dense=9)
 PAYLOAD = DENSE.dense * ROWS * WIDTH * 4
 ONE_NINTH = (0.11, 0.12)
-
-
-@dataclass(frozen=True)
-class Finding:
-    what: str
-    detail: str
-    share: float
-    target: str
-    met: bool
 
 
 @contextmanager
@@ -107,15 +95,8 @@ def main() -> int:
     if options.folder and not options.folder.is_dir():
         parser.error(f"--folder: there is no folder {options.folder}")
 
-    findings = [*on_redis(options.runs), *on_files(options.runs, options.folder)]
-    numbers = (Column(title, justify="right") for title in ("measured", "target"))
-    table = Table("", *numbers, "", "", box=box.MARKDOWN)
-    for it in findings:
-        table.add_row(
-            it.what, f"{it.share:.1%}", it.target, "met" if it.met else "MISSED", it.detail
-        )
-    Console(width=140).print(table)
-    return int(options.check and not all(finding.met for finding in findings))
+    met = report([*on_redis(options.runs), *on_files(options.runs, options.folder)])
+    return int(options.check and not met)
 
 
 if __name__ == "__main__":

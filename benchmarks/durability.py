@@ -1,0 +1,117 @@
+"""Measure what the journal costs, how soon a controller restarts, and a checkpoint's speed.
+
+In each comparison the two sides take turns, run by run, after a warm-up.
+"""
+
+import argparse
+import os
+import shutil
+import signal
+import sys
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+from statistics import median
+from tempfile import TemporaryDirectory
+from time import perf_counter
+
+import numpy as np
+
+import tqasync
+from benchmarks.contenders.tqasync import connect
+from benchmarks.controller import serve
+from benchmarks.findings import Finding, report
+from benchmarks.pair import start_pair
+from benchmarks.results import rounded
+from benchmarks.workloads import WORKLOADS
+from benchmarks.workloads.bulk import ROWS, WIDTH
+
+MILLION = 1_000_000
+
+
+def in_turns(runs: int, *sides: Callable[[], float]) -> list[float]:
+    _, *turns = ([side() for side in sides] for _ in range(1 + runs))
+    return list(map(median, zip(*turns, strict=True)))
+
+
+def journal(folder: Path, runs: int) -> Iterator[Finding]:
+    for backend, storage in (("files", str(folder / "blobs")), ("memory", "memory://")):
+        with (
+            serve("--storage", storage, "--state-dir", str(folder / backend)) as journaled,
+            serve("--storage", storage) as plain,
+            start_pair("with a journal", partial(connect, journaled.address)) as ours,
+            start_pair("without one", partial(connect, plain.address)) as theirs,
+        ):
+            rates = (WORKLOADS["rollout64"].measure(pair, 1 + runs) for pair in (ours, theirs))
+            kept, whole = in_turns(runs, *(it.__next__ for it in rates))
+        detail = f"{rounded(kept)} rows/s against {rounded(whole)}"
+        what = f"rollout64 with a journal, on {backend}"
+        yield Finding(what, detail, kept / whole, "70%", kept / whole >= 0.7)
+
+
+def restart(folder: Path, runs: int) -> Finding:
+    """The rows have one field, and a task that has been told of them all."""
+    full = ["--state-dir", str(folder / "full"), "--storage", str(folder / "rows")]
+    with serve(*full) as controller, tqasync.sync.connect(controller.address) as tq:
+        for _ in range(MILLION // 1000):
+            tq.put("p", {"x": np.arange(1000)})
+        with tq.stream("p", task="t", fields=["x"], batch_size=64) as batches:
+            next(batches)
+
+    def start(flags: list[str], rows: int) -> float:
+        with serve(*flags) as controller:
+            with tqasync.sync.connect(controller.address) as tq:
+                assert sum(it.rows for it in tq.status().partitions.values()) == rows
+            os.kill(controller.pid, signal.SIGKILL)
+            return controller.seconds_to_ready
+
+    empty = ["--state-dir", str(folder / "empty"), "--storage", str(folder / "none")]
+    slow, quick = in_turns(runs, partial(start, full, MILLION), partial(start, empty, 0))
+    what, detail = "time to restart with 1,000,000 rows", f"{slow:.2f} s against {quick:.2f} s"
+    return Finding(what, detail, slow / quick, "at most 200%", slow <= 2 * quick)
+
+
+def checkpoint(folder: Path, runs: int) -> Finding:
+    """The queue holds the rows of `dense` in memory, and the copy's source is in the page cache."""
+    source, copy = folder / "source" / "queue.tqasync", folder / "copy"
+
+    def save() -> float:
+        shutil.rmtree(folder / "saved", ignore_errors=True)
+        started = perf_counter()
+        tq.checkpoint(folder / "saved")
+        return perf_counter() - started
+
+    def copy_file() -> float:
+        copy.unlink(missing_ok=True)
+        started = perf_counter()
+        shutil.copyfile(source, copy)
+        with copy.open("rb") as file:
+            os.fsync(file.fileno())
+        return perf_counter() - started
+
+    with serve() as controller, tqasync.sync.connect(controller.address) as tq:
+        random = np.random.default_rng(0).random
+        tq.put("p", {f"dense_{it}": random((ROWS, WIDTH), np.float32) for it in range(9)})
+        tq.checkpoint(source.parent)
+        ours, theirs = in_turns(runs, save, copy_file)
+    what = "speed of a checkpoint, against a file copy"
+    detail = f"{rounded(1000 * ours)} ms against {rounded(1000 * theirs)} ms"
+    return Finding(what, detail, theirs / ours, "60%", theirs / ours >= 0.6)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser("python -m benchmarks.durability", description=__doc__)
+    parser.add_argument(
+        "--runs", type=int, default=9, metavar="N", help="runs after the warm-up (default: 9)"
+    )
+    parser.add_argument("--folder", type=Path, help="for the files (default: a temporary one)")
+    parser.add_argument("--check", action="store_true", help="exit with 1 if a target is missed")
+    options = parser.parse_args()
+    with TemporaryDirectory(dir=options.folder) as name:
+        folder, runs = Path(name), max(options.runs, 1)
+        met = report([*journal(folder, runs), restart(folder, runs), checkpoint(folder, runs)])
+    return int(options.check and not met)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

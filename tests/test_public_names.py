@@ -24,7 +24,7 @@ ERRORS = {
     "Disconnected": ConnectionError,
 }
 
-OPEN = "(storage=None, *, capacity=None, samplers=None, **settings)"
+OPEN = "(storage=None, *, capacity=None, state_dir=None, restore=None, samplers=None, **settings)"
 SIGNATURES = {
     "open": OPEN,
     "sync.open": OPEN,
@@ -86,6 +86,8 @@ SIGNATURES = {
     "Queue.clear": "(target, /, *, timeout=None)",
     "Queue.delete": "(partition, *, timeout=None)",
     "Queue.status": "(*, timeout=None)",
+    "Queue.checkpoint": "(url, *, storage_options=None, timeout=None)",
+    "Queue.restore": "(url, *, storage_options=None, timeout=None)",
     "Queue.aclose": "()",
 }
 

@@ -52,6 +52,9 @@ class Restartable:
         os.kill(self._child.process.pid, signal.SIGSTOP)
         os.waitid(os.P_PID, self._child.process.pid, os.WSTOPPED)
 
+    def thaw(self):
+        os.kill(self._child.process.pid, signal.SIGCONT)
+
     def limit_files_to(self, size):
         resource.prlimit(self._child.process.pid, resource.RLIMIT_FSIZE, (size, size))
 

@@ -89,13 +89,8 @@ class Checkpoints:
     # Restoring one
 
     def restore(self, request: wire.Restore) -> None:
-        try:
-            self._check_empty()
-            self._check_fits(request)
-        except Error:
-            if request.blobs:
-                self._ledger.apply(facts.Discarded(request.blobs))
-            raise
+        self._check_empty()
+        self._check_fits(request)
         if request.blobs is not None:
             self._install(_read(request))
 

@@ -63,7 +63,7 @@ async def test_every_call_can_time_out_on_a_frozen_controller(start, monkeypatch
         stream = tq.stream("p", task="t", fields=["x"], batch_size=1, ack="manual")
         _, meta = await anext(stream)
         controller.send_signal(signal.SIGSTOP)
-        os.waitid(os.P_PID, controller.pid, os.WSTOPPED | os.WNOWAIT)
+        await asyncio.to_thread(os.waitid, os.P_PID, controller.pid, os.WSTOPPED | os.WNOWAIT)
         with monkeypatch.context() as patch:
             patch.setattr("tqasync.client.connection.SLACK", 0)
             calls = [call(meta, timeout=0) for call in (tq.ack, tq.release, tq.clear)]

@@ -13,7 +13,7 @@ import warnings
 
 from tqasync.sizes import parse_size
 
-TARGETS = ("wire", "blob")
+TARGETS = ("wire", "blob", "checkpoint")
 HANG_SECONDS = 60
 
 

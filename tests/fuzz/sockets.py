@@ -1,10 +1,8 @@
 """A real controller and its unit are sent mutated requests, while a real client holds a row."""
 
 import asyncio
-import logging
 import socket
-from contextlib import contextmanager, suppress
-from logging.handlers import BufferingHandler
+from contextlib import suppress
 
 import aiohttp
 from msgspec import msgpack
@@ -12,6 +10,7 @@ from xxhash import xxh3_64_digest
 
 import tqasync
 from tests.fuzz import mutation
+from tests.fuzz.complaints import no_errors_logged
 from tests.fuzz.rules import LIMITS
 from tests.fuzz.talker import Talker
 from tqasync import http, wire
@@ -23,21 +22,8 @@ REFUSALS = set(http.STATUSES.values())
 
 
 def run(rng):
-    with _complaints() as records:
+    with no_errors_logged():
         asyncio.run(_case(rng))
-    errors = [logging.Formatter().format(it) for it in records if it.levelno >= logging.ERROR]
-    assert not errors, errors[0]
-
-
-@contextmanager
-def _complaints():
-    """What fails in a server's task shows only in the log."""
-    handler, root = BufferingHandler(capacity=1 << 30), logging.getLogger()
-    root.addHandler(handler)
-    try:
-        yield handler.buffer
-    finally:
-        root.removeHandler(handler)
 
 
 async def _case(rng):

@@ -4,6 +4,7 @@ import itertools
 
 import numpy as np
 from msgspec import msgpack
+from msgspec.structs import replace
 
 from tests.fuzz.feeder import Feeder
 from tqasync import wire
@@ -139,6 +140,7 @@ class Talker:
         seat = (rng.randrange(plan.dp_size or 1 + plan.ranked), rng.randrange(plan.replicas or 1))
         manual, prefetch = rng.random() < 0.5, rng.randrange(3)
         terms = wire.Terms(seat, manual, prefetch, maybe(3, 0.1), maybe(0.5), maybe(6, 0.1))
+        terms = replace(terms, progress=rng.random() < 0.3)
         self._joins.append(wire.Join(self._id, f"s{self._id}", task, plan, terms))
         self.words.append(f"s{self._id}")
         return self._joins[-1]
@@ -174,6 +176,7 @@ class Talker:
                 wire.Declare(id, partition, declaration),
                 wire.Describe(id, partition),
                 wire.Find(id, partition, maybe(["k0"]), maybe({"n": 1}) or {}, maybe(("x",))),
+                wire.Find(id, partition, lost=id % 2 == 0, limit=maybe(2)),
                 wire.Locate(id, partition, wire.pack_ids(self._rows[-2:]), maybe(("x",))),
                 wire.Clear(id, partition, maybe(self._ids(2), 0.8)),
                 wire.Enter(id, partition, rng.choice([id, "g"]), maybe(self._claim()), maybe(1.0)),

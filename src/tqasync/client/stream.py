@@ -91,12 +91,12 @@ class Stream:
         await self._close(lost=False, ack=bool(self._consumer and self._consumer.ended))
 
     async def ack(self, meta: BatchMeta) -> None:
-        """As `Queue.ack`."""
-        await (await self._connect()).settle(meta, release=False)
+        """As `Queue.ack`, with this stream's `timeout`."""
+        await (await self._connect()).settle(meta, release=False, timeout=self._options.timeout)
 
     async def release(self, meta: BatchMeta) -> None:
-        """As `Queue.release`."""
-        await (await self._connect()).settle(meta, release=True)
+        """As `Queue.release`, with this stream's `timeout`."""
+        await (await self._connect()).settle(meta, release=True, timeout=self._options.timeout)
 
     def state_dict(self) -> dict[str, Any]:
         """The position after every step whose last micro-batch was yielded, as plain values.

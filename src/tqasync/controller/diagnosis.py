@@ -25,12 +25,14 @@ def of_consumer(partition: Partition, roster: Roster, member: Member) -> str:
             f"{task} in {partition} has {unacked} unacked rows and max_unacked={limit}: "
             "ack or release some"
         )
-    reason = of_task(partition, task, roster)
+    supply = partition.supply() if partition.supply and not partition.sealed else None
+    reason = of_task(partition, task, roster, supply)
     slow = member.session.slow_stage(partition.name)
     return f"{reason}; {slow}" if slow else reason
 
 
-def of_task(partition: Partition, task: Task, roster: Roster) -> str:
+def of_task(partition: Partition, task: Task, roster: Roster, supply: str | None = None) -> str:
+    """`supply` comes from the caller, since a feed that waits for room names the tasks in turn."""
     counts = [f"{task.count(READY)} ready"]
     counts += [f"{len(slots)} lack {what}" for what, slots in lacking(partition, task)]
     if task.grouped and (filling := partition.groups.filling):
@@ -52,7 +54,7 @@ def of_task(partition: Partition, task: Task, roster: Roster) -> str:
     if partition.table.rows and (unknown := partition.unknown(task.plan.fields)):
         hints = (of_misspelling(partition, task, name) for name in unknown)
         reasons += filter(None, [of_fields(partition), *hints])
-    reasons.append(_of_seal(partition))
+    reasons.append(supply or _of_seal(partition))
     return "; ".join(reasons)
 
 
@@ -176,8 +178,6 @@ def _absent(lane: Lane, roster: Roster) -> list[str]:
 def _of_seal(partition: Partition) -> str:
     if partition.sealed:
         return f"{partition} is sealed"
-    if partition.supply:
-        return partition.supply()
     if producers := partition.schema.declared.producers:
         return f"{len(partition.sealed_by)} of {producers} producers have sealed {partition}"
     return f"{partition} is not sealed"

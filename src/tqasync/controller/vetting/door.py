@@ -71,6 +71,7 @@ class Door:
                 values.fields(limits, message.fields)
             case wire.Find():
                 values.names(limits, "key", message.keys)
+                values.number("limit", message.limit)
                 values.fields(limits, message.fields)
                 values.nesting(limits, "the tags in `where`", message.where)
             case wire.Clear():

@@ -1,0 +1,25 @@
+"""A few seeded cases of every target. `nox -s fuzz` runs them for minutes."""
+
+import random
+from typing import get_args
+
+import pytest
+
+from tests.fuzz import answers, blob, files, rules, sockets, states
+from tqasync import wire
+
+CASES = {rules: 25, sockets: 3, answers: 2, blob: 500, states: 4, files: 4}
+
+
+@pytest.mark.parametrize("target", CASES, ids=lambda target: target.__name__.rpartition(".")[2])
+def test_mutated_input_gives_only_errors_of_our_own(target):
+    for seed in range(CASES[target]):
+        target.run(random.Random(seed))
+
+
+def test_the_fuzzer_sends_every_kind_of_message():
+    bench = rules.Bench(random.Random(0))
+    say, said = bench.talker.say, []
+    bench.talker.say = lambda: said.append(say()) or said[-1]
+    bench.talk(1000, wildness=0)
+    assert set(map(type, said)) == set(get_args(wire.ToController))

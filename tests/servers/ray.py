@@ -80,6 +80,7 @@ def run_ray_cluster() -> Iterator[RayCluster]:
             # Otherwise Ray starts an idle worker for each logical CPU.
             "RAY_enable_worker_prestart": "0",
             "RAY_prestart_worker_first_driver": "0",
+            "RAY_worker_niceness": "0",  # or tests that run beside them would starve the workers
             "RAY_memory_monitor_refresh_ms": "0",
         }
         inherited = {k: v for k, v in os.environ.items() if not k.startswith(("TQASYNC_", "RAY_"))}

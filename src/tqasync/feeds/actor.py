@@ -14,6 +14,7 @@ from tqasync.client.client import Client
 from tqasync.errors import ConfigError
 from tqasync.feeds.hand import Brief, Failure
 from tqasync.feeds.recipe import Job
+from tqasync.feeds.threads import Home
 from tqasync.feeds.worker import Died, Resident, Worker
 from tqasync.phrases import some
 
@@ -33,7 +34,8 @@ class Node(NamedTuple):
 def cluster() -> list[Node]:
     if not ray.is_initialized():
         raise ConfigError("Remote workers need a Ray cluster: call ray.init() first")
-    alive = [(it["NodeID"], it["Resources"]) for it in ray.nodes() if it["Alive"]]
+    nodes = ray.nodes()  # type: ignore[no-untyped-call]
+    alive = [(it["NodeID"], it["Resources"]) for it in nodes if it["Alive"]]
     return sorted(Node(id, has.get("CPU", 0), int(has.get("GPU", 0))) for id, has in alive)
 
 
@@ -52,9 +54,7 @@ def named(nodes: list[Node], ids: Sequence[str]) -> list[Node]:
     return [by_id[id] for id in ids]
 
 
-def hire(
-    node: str, pinned: bool, brief: Brief, client: Client, home: asyncio.AbstractEventLoop
-) -> Worker:
+def hire(node: str, pinned: bool, brief: Brief, client: Client, home: Home) -> Worker:
     return Actor(brief, node, pinned)
 
 

@@ -5,8 +5,8 @@ feeding to stop then, a rank that waits for a batch could hold up the very rank 
 """
 
 import asyncio
-import weakref
 from collections.abc import Coroutine
+from contextlib import AsyncExitStack
 from typing import Any, TypeVar
 
 from anyio import to_thread
@@ -18,6 +18,7 @@ from tqasync.client.client import Client
 from tqasync.feeds.placements import Post, Surroundings, Workers
 from tqasync.feeds.pool import Pool
 from tqasync.feeds.recipe import Supply
+from tqasync.feeds.threads import Home
 
 T = TypeVar("T")
 
@@ -32,13 +33,14 @@ class Engine:
         owner.connection.check()
         self._owner = owner
         self._address = address
-        self._home = asyncio.get_running_loop()
+        self._home = Home()
         self._thread = LoopThread("tqasync-feed")
         self._pools: list[Pool] = []
         self._closing: asyncio.Task[None] | None = None
         self._connected = False
         self.tasks = Tasks()
-        owner.also_close.push_async_callback(_close, weakref.ref(self))
+        self._with_owner = owner.also_close.push_async_exit(AsyncExitStack())
+        self._with_owner.push_async_callback(self.aclose)
 
     async def connect(self) -> None:
         await self.call(self._connect())
@@ -76,8 +78,10 @@ class Engine:
         self._connected = True
 
     async def _close(self) -> None:
+        self._with_owner.pop_all()
         try:
             await asyncio.wrap_future(self._thread.submit(self._wind_up()))
+            await self._home.drain()
         finally:
             self._thread.stop()
 
@@ -92,8 +96,3 @@ class Engine:
 
 async def posts_of(workers: Workers, surroundings: Surroundings) -> list[Post]:
     return await to_thread.run_sync(workers.posts, surroundings, abandon_on_cancel=True)
-
-
-async def _close(engine: "weakref.ref[Engine]") -> None:
-    if alive := engine():
-        await alive.aclose()

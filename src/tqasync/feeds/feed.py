@@ -120,7 +120,8 @@ class Feed:
         self._name = opened.name
         if opened.position:
             pool = engine.pool(supply, options.workers, posts)
-            jobs = supply.jobs(partition, 0, options.epochs, opened.position)
+            jobs = supply.jobs(partition, 0, options.epochs, opened.position, pool.home)
+            await pool.start()  # while the caller waits, and so holds no lock that a fork inherits
             engine.tasks.start(self._run(pool, run, jobs))
 
     async def _run(self, pool: Pool, run: str, jobs: AsyncGenerator[Job, None]) -> None:

@@ -18,7 +18,7 @@ from tqasync.client.putting import change_of
 from tqasync.client.writer import Change
 from tqasync.codec.tags import encode_tags
 from tqasync.feeds.recipe import Job, Recipe, Transform
-from tqasync.feeds.threads import Threads, on_loop
+from tqasync.feeds.threads import Home, Threads
 from tqasync.settings import Settings
 from tqasync.sources.base import Chunk, Indexed
 
@@ -53,7 +53,7 @@ class Brief:
 class Hand:
     """Up to `concurrency` batches are prepared at once. Any number may wait to be put."""
 
-    def __init__(self, brief: Brief, client: Client, home: asyncio.AbstractEventLoop) -> None:
+    def __init__(self, brief: Brief, client: Client, home: Home) -> None:
         """`home` is the loop on which an async transform runs."""
         self._brief = brief
         self._client = client
@@ -67,8 +67,8 @@ class Hand:
 
     async def start(self) -> None:
         brief = self._brief
-        if inspect.isclass(self._transform):
-            build = partial(self._transform, brief.id, brief.device)
+        if (kind := self._transform) and inspect.isclass(brief.recipe.transform):
+            build = partial(kind, brief.id, brief.device)
             try:
                 self._transform = await self._threads.run(build)
             except Exception as error:
@@ -101,11 +101,11 @@ class Hand:
             return self._change(job, job.rows, job.rows.columns)
         if self._transform and _is_async(self._transform):
             chunk = await self._threads.run(partial(self._read, job))
-            data = await on_loop(self._home, partial(self._transform, chunk.columns))
+            data = await self._home.run(partial(self._transform, chunk.columns))
         else:
             chunk, data = await self._threads.run(partial(self._read_and_transform, job))
             if inspect.isawaitable(promised := data):
-                data = await on_loop(self._home, lambda: promised)
+                data = await self._home.run(lambda: promised)
         return self._change(job, chunk, data)
 
     def _read(self, job: Job) -> Chunk:

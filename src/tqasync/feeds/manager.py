@@ -178,6 +178,7 @@ class DatasetManager:
         if order.dataset in self._used and not supply.repeatable:
             raise used_up(supply.source)
         self._used.add(order.dataset)
-        async with aclosing(supply.jobs(order.partition, order.epoch, 1, order.position)) as jobs:
+        jobs = supply.jobs(order.partition, order.epoch, 1, order.position, pool.home)
+        async with aclosing(jobs):
             async for job in jobs:
                 yield job

@@ -1,6 +1,5 @@
 """Where a feed's workers run: in this process, in child processes, or as Ray actors."""
 
-import asyncio
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -17,6 +16,7 @@ from tqasync.client.client import Client
 from tqasync.errors import ConfigError
 from tqasync.feeds.hand import Brief
 from tqasync.feeds.process import Process
+from tqasync.feeds.threads import Home
 from tqasync.feeds.worker import Inline, Worker
 from tqasync.sizes import parse_size
 
@@ -38,7 +38,7 @@ class Post(NamedTuple):
     """One worker's place. `hire` fills it, at first and after each death."""
 
     device: torch.device
-    hire: Callable[[Brief, Client, asyncio.AbstractEventLoop], Worker]
+    hire: Callable[[Brief, Client, Home], Worker]
 
 
 class Workers(ABC):

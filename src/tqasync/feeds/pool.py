@@ -15,6 +15,7 @@ from tqasync.errors import Error
 from tqasync.feeds.hand import Brief, Failure, overdue
 from tqasync.feeds.placements import Post
 from tqasync.feeds.recipe import Job, Supply
+from tqasync.feeds.threads import Home
 from tqasync.feeds.worker import Died, Worker
 from tqasync.sources.base import Indexed
 
@@ -31,7 +32,7 @@ class _Seat:
 
 
 class Pool:
-    """Workers start with the first job, and stay until `aclose`."""
+    """A worker starts with its first job at the latest, and stays until `aclose`."""
 
     def __init__(
         self,
@@ -40,12 +41,12 @@ class Pool:
         concurrency: int,
         client: Client,
         address: Address,
-        home: asyncio.AbstractEventLoop,
+        home: Home,
     ) -> None:
         """Workers reach the controller at `address`; `home` is the user's loop."""
         self.supply = supply
         self._client = client
-        self._home = home
+        self.home = home
         self._tasks = Tasks()
         self._deaths = 0
         # One more job for each worker than it prepares, so that it works while a put waits.
@@ -53,6 +54,12 @@ class Pool:
         source = supply.source if isinstance(supply.source, Indexed) else None
         shared = concurrency, supply.recipe, source, address, client.settings
         self._seats = [_Seat(Brief(id, it.device, *shared), it) for id, it in enumerate(posts)]
+
+    async def start(self) -> None:
+        """Launch every worker, without waiting for any to be ready."""
+        for seat in self._seats:
+            self._hire(seat)
+        await asyncio.sleep(0)
 
     async def feed(
         self,
@@ -140,6 +147,6 @@ class Pool:
     async def _start(self, seat: _Seat) -> Worker:
         if seat.worker:
             await to_the_end(seat.worker.aclose())
-        seat.worker = worker = seat.post.hire(seat.brief, self._client, self._home)
+        seat.worker = worker = seat.post.hire(seat.brief, self._client, self.home)
         await self._client.watch.over(worker.start(), f"feed worker {seat.brief.id} to start", None)
         return worker

@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 
-from tqasync.background import Tasks
+from tqasync.background import Tasks, to_the_end
 from tqasync.feeds.hand import Brief, Failure
 from tqasync.feeds.recipe import Job
 from tqasync.feeds.worker import Died, Resident
@@ -24,12 +24,18 @@ from tqasync.sockets import guard
 _PATIENCE = 1.0
 """Seconds that a worker has to say goodbye before it is killed."""
 
+_FIRST_SIGN = 2.0
+"""Seconds after which a silent fork is taken to have inherited a held lock, and is tried again.
+
+Another thread holds torch's for as long as it draws random numbers, as in a dropout layer.
+"""
+
 
 class Process:
     def __init__(self, brief: Brief) -> None:
         self._brief = brief
         self._ids = itertools.count()
-        self._pending: dict[int, asyncio.Future[None]] = {}
+        self._pending: dict[int, asyncio.Future[Exception | None]] = {}
         self._process: Any = None
         self._writer: asyncio.StreamWriter | None = None
         self._listening: asyncio.Task[None] | None = None
@@ -37,7 +43,20 @@ class Process:
 
     async def start(self) -> None:
         # A forked child starts at once, but cannot use CUDA if its parent has.
-        context: Any = multiprocessing.get_context(None if _can_fork(self._brief) else "spawn")
+        context = multiprocessing.get_context(None if self._brief.device.type == "cpu" else "spawn")
+        limit = _FIRST_SIGN if context.get_start_method() == "fork" else None
+        while True:
+            await self._launch(context)
+            try:
+                await asyncio.wait_for(self.ping(), limit)
+                break
+            except TimeoutError:
+                await to_the_end(self.aclose())
+                limit = limit and 1.5 * limit
+        await self._call("start")
+
+    async def _launch(self, context: Any) -> None:
+        self._death = None
         ours, theirs = socket.socketpair()
         guard(ours)
         name = f"tqasync-feed-{self._brief.id}"
@@ -51,7 +70,6 @@ class Process:
             ours.close()
             raise
         self._listening = asyncio.create_task(self._listen(reader))
-        await self._call("start")
 
     async def do(self, job: Job) -> None:
         await self._call("do", job)
@@ -65,23 +83,24 @@ class Process:
                 self._writer.write_eof()
             await asyncio.wait([self._listening], timeout=_PATIENCE)
             self._writer.transport.abort()
+            self._writer = None
         if self._process:
             self._process.kill()
             if self._listening:
                 await asyncio.wait([self._listening])
-            await asyncio.to_thread(self._process.join)
+            self._process.join()
             self._process.close()
             self._process = None
 
     async def _call(self, method: str, *arguments: Any) -> None:
-        if self._death:
+        if self._death or not self._writer:
             raise Died(self._death)
-        assert self._writer is not None
         id = next(self._ids)
         _send(self._writer, (id, method, arguments))
         self._pending[id] = answer = asyncio.get_running_loop().create_future()
         try:
-            await answer
+            if error := await answer:
+                raise error
         finally:
             del self._pending[id]
 
@@ -89,16 +108,12 @@ class Process:
         while message := await _receive(reader):
             id, failure = message
             if (answer := self._pending.get(id)) and not answer.done():
-                answer.set_exception(Failure(failure)) if failure else answer.set_result(None)
-        await asyncio.to_thread(self._process.join, _PATIENCE)
+                answer.set_result(failure and Failure(failure))
+        self._process.join(_PATIENCE)  # on the loop, since an exiting interpreter has no executors
         self._death = f"worker {self._brief.id} (pid {self._process.pid}) {_fate(self._process)}"
         for answer in self._pending.values():
             if not answer.done():
-                answer.set_exception(Died(self._death))
-
-
-def _can_fork(brief: Brief) -> bool:
-    return brief.device.type == "cpu"
+                answer.set_result(Died(self._death))
 
 
 def _fate(process: Any) -> str:

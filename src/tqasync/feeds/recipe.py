@@ -1,10 +1,9 @@
 """What a feed makes of its source, and the jobs into which that is cut."""
 
-import asyncio
 from collections.abc import AsyncGenerator, AsyncIterable, Callable
 from contextlib import aclosing
-from dataclasses import dataclass, fields, replace
-from itertools import count
+from dataclasses import dataclass, fields
+from itertools import count, islice
 from typing import Any, NamedTuple, Self, TypeAlias
 
 import numpy as np
@@ -12,7 +11,7 @@ from anyio import to_thread
 
 from tqasync import checks, wire
 from tqasync.errors import ConfigError
-from tqasync.feeds.threads import across
+from tqasync.feeds.threads import Home
 from tqasync.sources import as_source
 from tqasync.sources.base import Chunk, Indexed, Sequential
 
@@ -78,21 +77,19 @@ class Supply:
     recipe: Recipe
     source: Indexed | Sequential
     rows: int | None
-    home: asyncio.AbstractEventLoop | None = None
-    """The loop to which an async iterable belongs."""
+    is_async: bool
+    """Whether it belongs to the user's event loop."""
 
     @classmethod
     async def of(cls, given: Any, recipe: Recipe) -> Self:
         """Refuses a bad source before anything starts."""
 
-        def resolve() -> Self:
+        def resolve() -> tuple[Indexed | Sequential, int | None]:
             source = as_source(given)
-            rows = source.quick_length() if isinstance(source, Indexed) else None
-            return cls(recipe, source, rows)
+            return source, source.quick_length() if isinstance(source, Indexed) else None
 
-        supply = await to_thread.run_sync(resolve, abandon_on_cancel=True)
-        is_async = isinstance(given, AsyncIterable)
-        return replace(supply, home=asyncio.get_running_loop()) if is_async else supply
+        source, rows = await to_thread.run_sync(resolve, abandon_on_cancel=True)
+        return cls(recipe, source, rows, isinstance(given, AsyncIterable))
 
     @property
     def repeatable(self) -> bool:
@@ -104,18 +101,21 @@ class Supply:
         return wire.FeedTerms(ordered, buffer, order | {"seed": recipe.seed})
 
     async def jobs(
-        self, partition: str, first_epoch: int, epochs: int | None, position: wire.Position
+        self,
+        partition: str,
+        first_epoch: int,
+        epochs: int | None,
+        position: wire.Position,
+        home: Home,
     ) -> AsyncGenerator[Job, None]:
         """The batches that are still to be put. No batch spans two epochs."""
         number, ahead = 0, set(position.ahead)
-        for epoch in (
-            count(first_epoch) if epochs is None else range(first_epoch, first_epoch + epochs)
-        ):
+        for epoch in islice(count(first_epoch), epochs):
             seed, first = self.recipe.seed_of(epoch), number
             if self.rows is not None:  # so that a late start costs nothing
                 batches = -(-self.rows // self.recipe.batch_size)
                 number += min(max(position.next - number, 0), batches)
-            async with aclosing(self._pieces(seed, number - first)) as pieces:
+            async with aclosing(self._pieces(seed, number - first, home)) as pieces:
                 async for rows in pieces:
                     if number >= position.next and number not in ahead:
                         yield Job(partition, wire.Turn(position.run, number), rows, seed)
@@ -123,7 +123,9 @@ class Supply:
             if number == first:  # an empty source, however many epochs are left
                 return
 
-    async def _pieces(self, seed: int | None, skip: int) -> AsyncGenerator[range | Chunk, None]:
+    async def _pieces(
+        self, seed: int | None, skip: int, home: Home
+    ) -> AsyncGenerator[range | Chunk, None]:
         source, size = self.source, self.recipe.batch_size
         if isinstance(source, Indexed):
             start, end = skip * size, self.rows or 0
@@ -136,7 +138,7 @@ class Supply:
                     yield range(first, min(first + size, end))
                 start = end
         chunks = (source if seed is None else source.shuffled(seed)).chunks(size)
-        async with aclosing(across(self.home, chunks) if self.home else chunks) as chunks:
+        async with aclosing(home.iterate(chunks) if self.is_async else chunks) as chunks:
             async for chunk in chunks:
                 yield chunk
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import threading
+import time
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from concurrent.futures import Future
 from contextlib import aclosing, suppress
@@ -33,11 +34,9 @@ class Threads:
     async def aclose(self) -> None:
         for _ in self._threads:
             self._calls.put(None)
-        await asyncio.to_thread(self._join)
-
-    def _join(self) -> None:
-        for thread in self._threads:
-            thread.join(_PATIENCE / len(self._threads))
+        deadline = time.monotonic() + _PATIENCE
+        for thread in self._threads:  # on the loop, since an exiting interpreter has no executors
+            thread.join(deadline - time.monotonic())
 
     def _serve(self) -> None:
         while item := self._calls.get():
@@ -59,52 +58,62 @@ def as_failure(error: BaseException) -> Exception:
     return failure
 
 
-async def on_loop(loop: asyncio.AbstractEventLoop, call: Callable[[], Awaitable[T]]) -> T:
-    """Await `call()` on a loop, which may be another thread's."""
-    wanted = True
+class Home:
+    """The user's event loop, as seen from any other."""
 
-    async def guarded() -> T:
-        try:
-            return await call()
-        except BaseException as error:
+    def __init__(self) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._tasks: set[asyncio.Task[Any]] = set()
+
+    async def run(self, call: Callable[[], Awaitable[T]]) -> T:
+        wanted = True
+
+        async def guarded() -> T:
             task = asyncio.current_task()
-            if isinstance(error, GeneratorExit) or (task and task.cancelling() and not wanted):
-                raise
-            if (failure := as_failure(error)) is error:
-                raise
-            raise failure from error
+            assert task is not None
+            self._tasks.add(task)
+            try:
+                return await call()
+            except BaseException as error:
+                failure = as_failure(error)
+                if failure is error or not wanted or isinstance(error, GeneratorExit):
+                    raise
+                raise failure from error
+            finally:
+                self._tasks.remove(task)
 
-    future = asyncio.run_coroutine_threadsafe(guarded(), loop)
-    try:
-        return await asyncio.shield(asyncio.wrap_future(future))
-    except asyncio.CancelledError:
-        wanted = False
-        with suppress(RuntimeError):  # that loop is closed
-            future.cancel()
-        raise
+        future = asyncio.run_coroutine_threadsafe(guarded(), self._loop)
+        try:
+            return await asyncio.shield(asyncio.wrap_future(future))
+        except asyncio.CancelledError:
+            wanted = False
+            with suppress(RuntimeError):  # that loop is closed
+                future.cancel()
+            raise
 
+    async def iterate(self, values: AsyncGenerator[T, None]) -> AsyncGenerator[T, None]:
+        """In one task, since a generator may hold a task group or a cancel scope."""
+        here, wanted = asyncio.get_running_loop(), asyncio.Semaphore(0)
+        arrived: asyncio.Queue[tuple[T] | None] = asyncio.Queue()
 
-async def across(
-    loop: asyncio.AbstractEventLoop, values: AsyncGenerator[T, None]
-) -> AsyncGenerator[T, None]:
-    """Iterate on another loop, in one task, since a generator may hold a task group or a scope."""
-    here, wanted = asyncio.get_running_loop(), asyncio.Semaphore(1)
-    arrived: asyncio.Queue[tuple[T] | None] = asyncio.Queue()
+        async def pump() -> None:
+            async with aclosing(values):
+                async for value in values:
+                    here.call_soon_threadsafe(arrived.put_nowait, (value,))
+                    await wanted.acquire()
 
-    async def pump() -> None:
-        async with aclosing(values):
-            await wanted.acquire()
-            async for value in values:
-                here.call_soon_threadsafe(arrived.put_nowait, (value,))
-                await wanted.acquire()
+        pumping = asyncio.create_task(self.run(pump))
+        pumping.add_done_callback(lambda _: arrived.put_nowait(None))
+        try:
+            while item := await arrived.get():
+                self._loop.call_soon_threadsafe(wanted.release)
+                yield item[0]
+            await pumping
+        finally:
+            pumping.cancel()
+            await asyncio.gather(pumping, return_exceptions=True)
 
-    pumping = asyncio.create_task(on_loop(loop, pump))
-    pumping.add_done_callback(lambda _: arrived.put_nowait(None))
-    try:
-        while item := await arrived.get():
-            loop.call_soon_threadsafe(wanted.release)
-            yield item[0]
-        await pumping
-    finally:
-        pumping.cancel()
-        await asyncio.gather(pumping, return_exceptions=True)
+    async def drain(self) -> None:
+        """On this loop: let the calls that were cancelled clean up after themselves."""
+        if self._tasks:
+            await asyncio.wait(self._tasks, timeout=_PATIENCE)

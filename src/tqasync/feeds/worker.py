@@ -1,6 +1,5 @@
 """A worker as its pool sees it, and the one that runs in the pool's own process."""
 
-import asyncio
 import random
 from typing import Protocol
 
@@ -10,6 +9,7 @@ import torch
 from tqasync.client.client import Client
 from tqasync.feeds.hand import Brief, Failure, Hand
 from tqasync.feeds.recipe import Job
+from tqasync.feeds.threads import Home
 
 
 class Died(Exception):
@@ -32,7 +32,7 @@ class Worker(Protocol):
 
 
 class Inline:
-    def __init__(self, brief: Brief, client: Client, home: asyncio.AbstractEventLoop) -> None:
+    def __init__(self, brief: Brief, client: Client, home: Home) -> None:
         self._hand = Hand(brief, client, home)
         self.start, self.do, self.aclose = self._hand.start, self._hand.do, self._hand.aclose
 
@@ -46,20 +46,20 @@ class Resident:
     def __init__(self, brief: Brief) -> None:
         self._brief = brief
         self._client: Client | None = None
-
-    async def start(self) -> None:
-        brief = self._brief
         torch.set_num_threads(1)
         # Forked workers would otherwise all draw the same numbers.
         seed = int(np.random.SeedSequence([brief.recipe.seed, brief.id]).generate_state(1)[0])
         torch.default_generator.manual_seed(seed)
         random.seed(seed)
         np.random.seed(seed)
+
+    async def start(self) -> None:
+        brief = self._brief
         try:
             self._client = await Client.connect(brief.address, brief.settings)
         except Exception as error:
             raise Failure.of(f"connecting worker {brief.id} to the queue", error) from error
-        self._hand = Hand(brief, self._client, asyncio.get_running_loop())
+        self._hand = Hand(brief, self._client, Home())
         await self._hand.start()
 
     async def do(self, job: Job) -> None:

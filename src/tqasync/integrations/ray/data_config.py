@@ -9,6 +9,7 @@ import ray.train
 
 from tqasync import sync
 from tqasync.feeds import config
+from tqasync.feeds.actor import cluster
 from tqasync.feeds.config import ExecutionOptions
 from tqasync.settings import Settings
 
@@ -76,9 +77,10 @@ class DataConfig(ray.train.DataConfig):
     def _open(self) -> sync.Queue:
         if self._settings.get("address"):
             return sync.connect(**self._settings)
-        several = ray.is_initialized() and sum(node["Alive"] for node in ray.nodes()) > 1
-        host = {"host": ray.util.get_node_ip_address()} if several else {}
-        return sync.open(**host | self._settings)
+        settings = dict(self._settings)
+        if ray.is_initialized() and len(cluster()) > 1:
+            settings.setdefault("host", ray.util.get_node_ip_address())  # type: ignore[no-untyped-call]
+        return sync.open(**settings)
 
 
 class _Part(config.DataConfig):

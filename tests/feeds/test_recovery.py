@@ -1,0 +1,34 @@
+"""Feeds and shards across a checkpoint, and across a restart of the controller."""
+
+import pytest
+
+import tqasync
+from tests.feeds.pieces import drain, numbers, read
+from tqasync import Processes
+
+
+@pytest.mark.parametrize("ordered", [True, False])
+async def test_a_feed_goes_on_from_a_checkpoint(tq, tmp_path, ordered):
+    def feed(queue):
+        workers = Processes(2, buffer_size=8000)
+        rows = numbers(60, 1000)
+        return queue.feed("p", rows, tasks=["t"], batch_size=2, workers=workers, ordered=ordered)
+
+    async with feed(tq):
+        async with read(tq, max_steps=2) as stream:
+            before = await drain(stream)
+        await tq.checkpoint(tmp_path / "saved")
+    async with tqasync.open(restore=tmp_path / "saved") as restored:
+        with pytest.raises(tqasync.Timeout, match="goes on once `feed` is called again"):
+            await drain(read(restored, batch_size=100, timeout=0))
+        async with feed(restored):
+            rows = before + await drain(read(restored))
+    assert (rows if ordered else sorted(rows)) == list(range(60))
+
+
+async def test_a_checkpoint_leaves_passes_out(tq, tmp_path):
+    manager = tqasync.DatasetManager(tq, {"d": numbers(200)})
+    async with manager, aiter(await manager.get_dataset_shard("d", 0)):
+        await tq.checkpoint(tmp_path / "saved")
+    async with tqasync.open(restore=tmp_path / "saved") as restored:
+        assert (await restored.status()).partitions == {}

@@ -26,9 +26,8 @@ train  228 rows · 1.812 KB · oldest 57 s
   ids           4.0   228  ━━━━━━━━━━  -           dense int64
   reward       0.80     4  ━─────────  score       dense int64
 
-  task       dp_rank  step  lag  host
-  update           0     5    0  host0
-                   1     5    0  host1"""
+  task       step  lag  dp_rank  host
+  update        5    0  0-1      host0, host1"""
 
 
 @pytest.fixture(scope="module")

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+import shutil
 import signal
 import sys
 import time
@@ -91,7 +92,9 @@ async def _watch(settings: Settings, interval: float) -> None:
             seen: str | None = None
             while True:
                 try:
-                    news: Status | Error = await _fetch(session, settings, "/status?history")
+                    wide = shutil.get_terminal_size().columns >= _ROOM_FOR_HISTORY
+                    path = "/status?history" if wide else "/status"
+                    news: Status | Error = await _fetch(session, settings, path)
                     seen = time.strftime("%X")
                 except (Disconnected, Unauthorized) as error:
                     if seen is None and isinstance(error, Unauthorized):

@@ -5,19 +5,22 @@ Every string goes through `plain`, so no name is ever read as markup or as a con
 
 import io
 from collections.abc import Iterator, Sequence
+from itertools import groupby
+from operator import attrgetter
 
 from rich.console import Console, Group, RenderableType
 from rich.table import Column, Table
 from rich.terminal_theme import TerminalTheme
 from rich.text import Text
 
+from tqasync.phrases import some
 from tqasync.sizes import show_size
 from tqasync.status.figures import counted, printable, show_duration, show_rate
 from tqasync.status.snapshot import Finding, PartitionStatus, Status, TaskStatus
 
-_SPARKS = "▁▂▃▄▅▆▇█"
-_RANKS_SHOWN = 8
-_NAME_WIDTH = 24
+_SPARKS = "▁▂▃▄▅▆"  # taller ones would touch the line above
+_STEPS_SHOWN = 5
+_NAME_WIDTH = 20
 
 # Black, red, green, yellow, blue, magenta, cyan and white, legible in light and dark notebooks.
 _NOTEBOOK = TerminalTheme(
@@ -177,7 +180,7 @@ def _spark(values: Sequence[int]) -> Text:
     starts = range(max(len(values) - 60, len(values) % 5), len(values), 5)
     sums = [sum(values[start : start + 5]) for start in starts]
     top = max(sums, default=0) or 1
-    return _line(plain("".join(_SPARKS[round(7 * it / top)] for it in sums).rjust(12), "blue"))
+    return _line(plain("".join(_SPARKS[round(5 * it / top)] for it in sums).rjust(12), "blue"))
 
 
 def _fields(partition: PartitionStatus) -> Table:
@@ -195,22 +198,31 @@ def _fields(partition: PartitionStatus) -> Table:
 
 
 def _ranks(partition: PartitionStatus) -> Table:
-    """All ranks of a task, or of many the furthest behind."""
-    table = _table("task", ("dp_rank", "step", "lag"), "host")
+    """A line for the ranks that are at one step, those furthest behind first."""
+    table = _table("task", ("step", "lag"), "dp_rank", "host")
     for name, task in partition.tasks.items():
-        shown = set(sorted(task.ranks, key=lambda rank: -rank.lag)[:_RANKS_SHOWN])
-        replicated = any(rank.replica for rank in task.ranks)
-        for index, rank in enumerate(rank for rank in task.ranks if rank in shown):
+        ranks = sorted(task.ranks, key=lambda rank: -rank.lag)
+        lines = [(at, list(it)) for at, it in groupby(ranks, attrgetter("step", "lag"))]
+        if len(lines) > _STEPS_SHOWN:
+            del lines[_STEPS_SHOWN - 1 : -1]
+        for index, ((step, lag), level) in enumerate(lines):
+            hosts = dict.fromkeys(rank.host for rank in level)
             table.add_row(
                 plain("" if index else f"  {name}"),
-                f"{rank.dp_rank}.{rank.replica}" if replicated else str(rank.dp_rank),
-                "-" if rank.step is None else f"{rank.step:,}",
-                plain(f"{rank.lag:,}", "bold yellow") if rank.lag > 1 else _count(rank.lag),
-                _line(plain(rank.host, "dim")),
+                "-" if step is None else f"{step:,}",
+                plain(f"{lag:,}", "bold yellow") if lag > 1 else _count(lag),
+                _line(_spans({rank.dp_rank for rank in level})),
+                _line(plain(some(hosts, len(hosts), limit=2), "dim")),
             )
-        if (more := len(task.ranks) - _RANKS_SHOWN) > 0:
-            table.add_row("", plain(f"+{more:,}", "dim"))
     return table
+
+
+def _spans(numbers: set[int]) -> str:
+    """As in "0-2, 5"."""
+    firsts = sorted(it for it in numbers if it - 1 not in numbers)
+    lasts = sorted(it for it in numbers if it + 1 not in numbers)
+    spans = [str(a) if a == b else f"{a}-{b}" for a, b in zip(firsts, lasts, strict=True)]
+    return some(spans, len(spans), limit=4)
 
 
 def _notes(partition: PartitionStatus) -> Table:

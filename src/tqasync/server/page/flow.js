@@ -16,26 +16,28 @@ const BADGES = {
   slow_rank: "slow rank",
 };
 
-export function flow(partition, findings) {
+/** `blocked` gives the share of the time in which a task's own puts wait. */
+export function flow(partition, findings, blocked) {
   const columns = [];
-  for (const node of graph(partition, findings)) (columns[node.depth] ??= []).push(node);
-  const drawn = columns.filter(Boolean).map((nodes) => h(".column", nodes.map(card)));
+  const nodes = graph(partition, findings, blocked).sort((a, b) => a.last - b.last);
+  for (const node of nodes) (columns[node.depth] ??= []).push(node);
+  const drawn = columns.filter(Boolean).map((column) => h(".column", column.map(card)));
   const room = document.getElementById("page").clientWidth;
   const shape = drawn.length * COLUMN_WIDTH > room ? "down" : drawn.length < 4 ? "short" : "";
   return h(`.flow.${shape}`, svg("svg.edges", { "aria-hidden": "true" }), drawn);
 }
 
 /** The nodes, each with its depth and its inputs. Fields that share a writer share a node. */
-function graph(partition, findings) {
+function graph(partition, findings, blocked) {
   const nodes = [];
-  const add = (view, inputs = []) => (nodes.push({ id: nodes.length, view, inputs }), nodes.at(-1));
+  const add = (view, inputs = []) => (nodes.push({ id: nodes.length, view, inputs, last: false }), nodes.at(-1));
   const blame = (test) => findings.find(test);
 
   const source = add(producers(partition, blame((it) => !it.task && it.kind !== "slow_field")));
   const tasks = new Map(
     Object.entries(partition.tasks).map(([name, task]) => [
       name,
-      add(stage(name, task, colour(partition, name), blame((it) => it.task === name))),
+      add(stage(name, task, colour(partition, name), blocked(name), blame((it) => it.task === name))),
     ]),
   );
   const holders = new Map();
@@ -54,7 +56,8 @@ function graph(partition, findings) {
     const wanted = partition.tasks[name].fields;
     const unwritten = wanted.filter((field) => !holders.has(field));
     node.inputs = [...new Set([base, ...wanted.map((field) => holders.get(field))])].filter(Boolean);
-    if (unwritten.length) node.inputs.push(Object.assign(add(awaited(unwritten)), { depth: 1 }));
+    node.last = unwritten.length > 0; // beside the field that it awaits, so that no edges cross
+    if (node.last) node.inputs.push(Object.assign(add(awaited(unwritten)), { depth: 1 }));
   }
   for (const node of nodes) place(node, new Set());
   return nodes;
@@ -96,13 +99,13 @@ function producers(partition, finding) {
     h("p.note", sources ? named(`task ${sources}`) : partition.sealed ? "sealed" : `${count(partition.put)} put`),
     throughput(partition.rate),
     meter(partition.rate || share ? 1 - share : 0),
-    h("p.note", share >= 0.005 ? `blocked ${percent(share)}` : "not blocked"),
+    h("p.note", share >= 0.005 ? `blocked ${percent(share)}` : partition.rate ? "never blocked" : "idle"),
   );
 }
 
-function stage(name, task, hue, finding) {
-  const share = waitedShare(task);
-  const [cause] = Object.keys(task.waited_for);
+function stage(name, task, hue, blocked, finding) {
+  const share = Math.max(waitedShare(task), blocked);
+  const [cause] = share === blocked ? ["room to put"] : Object.keys(task.waited_for);
   const waits = share >= 0.005 ? h("span.cause", prose(`waits ${percent(share)} for ${cause}`)) : "never waits";
   return frame(
     `stage.${hue}`,
@@ -122,7 +125,7 @@ function held(fields, rows, finding) {
   const line = ([name, field]) =>
     h(
       ".field",
-      { title: `${field.type}, in ${count(field.rows)} of ${counted(rows, "row")}, ${rate(field.rate)} a second` },
+      { title: `${name}: ${field.type}, in ${count(field.rows)} of ${counted(rows, "row")}, ${rate(field.rate)} a second` },
       h("bdi.name", name),
       h("span.figure", rows ? percent(field.rows / rows) : "–"),
       meter(rows && field.rows / rows),

@@ -5,7 +5,7 @@ import { brief, colour, count, counted, rate, size, sum } from "./figures.js";
 
 export const SECONDS = 120;
 const SMOOTHING = 10; // seconds: rows move in steps, which would drown the trend
-const RANKS_SHOWN = 8;
+const RANKS_SHOWN = 6;
 
 /** `ago` is the second that the pointer is over, counted back from now. */
 export function plots(partition, ago) {
@@ -74,13 +74,13 @@ function plot(title, unit, series, ago, { show, tick = brief, least = 0, base = 
 function ranks(partition) {
   const ranked = Object.entries(partition.tasks).filter(([, task]) => task.ranks.length);
   const all = ranked.flatMap(([task, it]) => it.ranks.map((rank) => ({ ...rank, task })));
-  const worst = new Set([...all].sort((a, b) => b.lag - a.lag).slice(0, RANKS_SHOWN));
+  const worst = new Set([...all].sort((a, b) => b.lag - a.lag || b.pace - a.pace).slice(0, RANKS_SHOWN));
   const longest = Math.max(...[...worst].map((rank) => rank.lag), 4);
   const replicated = all.some((rank) => rank.replica);
   const line = (rank) =>
     h(
       `li.${colour(partition, rank.task)}`,
-      { title: `${rank.task}: dp_rank ${rank.dp_rank}, replica ${rank.replica}, on ${rank.host}` },
+      { title: `${rank.task}: dp_rank ${rank.dp_rank}, replica ${rank.replica}, on ${rank.host}, ${rate(rank.pace)} s a step` },
       h("i.dot"),
       h("span.figure", `rank ${rank.dp_rank}`, replicated && `.${rank.replica}`),
       h("bdi.name", rank.step === null ? rank.host : `step ${count(rank.step)} · ${rank.host}`),

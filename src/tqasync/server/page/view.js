@@ -58,13 +58,18 @@ function body(link, status, ago) {
   const units = Object.entries(status.units);
   return h(
     link === "live" ? ".panels" : ".panels.stale",
-    shown.map(([name, it]) => panel(name, it, status.diagnosis.filter((found) => found.partition === name), ago)),
+    shown.map(([name, it]) => panel(name, it, status, ago)),
     all.length > shown.length && h("p.note", `These are the busiest of ${counted(all.length, "partition")}.`),
     units.length > 1 && h("section.panel", h(".title", h("h2", "Storage units")), h("ul.units", units.map(unit))),
   );
 }
 
-function panel(name, partition, findings, ago) {
+function panel(name, partition, status, ago) {
+  const findings = status.diagnosis.filter((finding) => finding.partition === name);
+  const blocked = (task) => {
+    const fed = Object.values(status.partitions).filter((it) => it.sources.some(([from, by]) => from === name && by === task));
+    return Math.max(0, ...fed.map((it) => it.blocked_share));
+  };
   const facts = [
     [count(partition.rows), partition.rows === 1 ? " row" : " rows"],
     [size(partition.bytes), ""],
@@ -79,7 +84,7 @@ function panel(name, partition, findings, ago) {
       partition.sealed && h("span.chip", partition.error === null ? "sealed" : "failed"),
       h("ul.facts", facts.filter(Boolean).map(([figure, after, before]) => h("li", before, h("b", figure), after))),
     ),
-    flow(partition, findings),
+    flow(partition, findings, blocked),
     plots(partition, ago),
     Object.keys(partition.tasks).length && h(".scroll", table(partition)),
   );

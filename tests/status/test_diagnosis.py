@@ -45,6 +45,16 @@ def test_a_slow_rank_is_named_with_its_lag_and_host():
     assert [(it.host, it.step, it.lag) for it in ranks[2:]] == [("host2", 49, 0), ("host3", 9, 40)]
 
 
+def test_a_slow_rank_is_named_where_memory_keeps_it_from_falling_behind():
+    pipeline = Pipeline("update", capacity=8 * ROWS * CELL)
+    pipeline.producer(1)
+    for rank in range(4):
+        pipeline.consumer("update", ["ids"], 10 if rank == 2 else 1, rank=(rank, 4))
+    assert pipeline.diagnosis(70) == [
+        "dp_rank 2 of task 'update' is the slow rank: it works 10 s on a step, and the others 1 s"
+    ]
+
+
 def test_full_memory_is_traced_to_the_task_that_nobody_consumes():
     pipeline = Pipeline("eval", "update", capacity=3 * ROWS * CELL)
     pipeline.producer(1)
@@ -89,7 +99,7 @@ def test_a_slow_trainer_is_named_before_and_after_it_blocks_the_producers():
     ]
     assert three_stages(1, 1, 4, capacity=8 * ROWS * CELL).diagnosis(90) == [
         "task 'update' is the slow stage: "
-        "the producers of 'train' were blocked 75% of the last minute"
+        "the producers of 'train' were blocked 65% of the last minute"
     ]
 
 

@@ -24,6 +24,8 @@ from tqasync.status import Status
 if TYPE_CHECKING:
     from rich.console import RenderableType
 
+_ROOM_FOR_HISTORY = 96  # columns
+
 AddressOption = Annotated[
     str | None,
     Option(

@@ -175,6 +175,7 @@ class Dealer:
         wait = member.stop_asking()
         assert wait is not None
         assert step.number is not None
+        member.pace.note(wait.since, member.session.clock.now)
         progress = headway.of(self.partition, self.task, member)
         wait.answer(wire.Begin(wait.request, step.id, step.number, step.position, progress))
 

@@ -13,6 +13,7 @@ from collections import deque
 from dataclasses import dataclass, field
 
 from tqasync.controller.attendance import Attendee, Lease
+from tqasync.controller.pace import Pace
 from tqasync.controller.sessions import Session, Timer, Wait
 from tqasync.controller.task import Step
 from tqasync.errors import Error
@@ -64,6 +65,7 @@ class Member:
 
     offered: int = 0
     step: int | None = None  # the number of the last that it began
+    pace: Pace = field(default_factory=Pace)
     revoked: int = 0  # offers taken back since it last asked
     asking: Wait | None = None
     patience: Timer | None = None  # runs for `max_wait`

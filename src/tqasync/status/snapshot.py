@@ -52,6 +52,8 @@ class RankStatus:
     """Steps that the leading rank has begun, and this one has not."""
 
     waiting: bool
+    pace: float
+    """Seconds that it has lately worked on a step."""
 
 
 @dataclass(frozen=True)

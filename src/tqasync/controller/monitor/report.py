@@ -107,4 +107,5 @@ def _ranks(dealer: Dealer) -> Iterator[RankStatus]:
     for member in sorted(members, key=lambda it: it.terms.seat):
         step = member.step
         lag = member.lag if plan.lockstep else lead - (-1 if step is None else step)
-        yield RankStatus(*member.terms.seat, member.host, step, lag, member in dealer.idle)
+        waiting = member in dealer.idle
+        yield RankStatus(*member.terms.seat, member.host, step, lag, waiting, member.pace.working)

@@ -15,6 +15,7 @@ from tqasync.controller import diagnosis
 from tqasync.controller.consumers import Consumers
 from tqasync.controller.dealer import Dealer
 from tqasync.controller.ledger import Ledger
+from tqasync.controller.members import show_seat
 from tqasync.controller.monitor.waits import NEW_ROWS, OTHER_CONSUMERS
 from tqasync.schema import dotted, show_field
 from tqasync.sizes import show_size
@@ -111,6 +112,8 @@ class Inquiry:
             return faults
         if known[holder] or status.sealed:
             return []
+        if stragglers := list(filter(None, map(_straggler, self._consumers.dealers(holder)))):
+            return stragglers
         if upstream := self._starvation(holder, fields_only=True):
             return [upstream]
         share = _share(status.blocked_share, status.window)
@@ -226,6 +229,23 @@ class Inquiry:
             f"{show_window(status.window)}, and {status.ready:,} are ready for it"
         )
         return _slow_task(name, task, reason)
+
+
+def _straggler(dealer: Dealer) -> Finding | None:
+    """While producers are blocked, a slow rank cannot fall behind: its peers run out of rows."""
+    task, members = dealer.task, dealer.roster.members.values()
+    if not task.plan.lockstep or len(members) < 2:
+        return None
+    *peers, last = sorted(members, key=lambda it: it.pace.working)
+    pace, usual = last.pace, peers[len(peers) // 2].pace
+    if (
+        pace.waiting >= NOTABLE * pace.working
+        or min(usual.waiting, pace.working / 2) < usual.working
+    ):
+        return None
+    summary = f"{show_seat(last.terms.seat, task.plan)} of {task} is the slow rank"
+    reason = f"it works {pace.working:.3g} s on a step, and the others {usual.working:.3g} s"
+    return Finding("slow_rank", summary, reason, task.key[0], task.key[1])
 
 
 def _blames_supply(finding: Finding, partition: str) -> bool:

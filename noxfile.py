@@ -5,6 +5,7 @@ nox -- tests -k capacity   what follows the checks' names goes to pytest
 nox -R                     reuse the environment as it is
 nox -s benchmarks          compare with TransferQueue
 nox -s fuzz                ten minutes for each target
+nox -s chaos               1,000 faults; after `--` go --seed, --faults and --backends
 """
 
 from itertools import takewhile
@@ -60,3 +61,10 @@ def fuzz(session: nox.Session) -> None:
     """Fuzz the decoders under a memory cap. Arguments go to `python -m tests.fuzz`."""
     install(session, "-c", PINS, "-e", ".")
     session.run("python", "-m", "tests.fuzz", *session.posargs)
+
+
+@nox.session
+def chaos(session: nox.Session) -> None:
+    """Kill, pause and cut off the parts of a pipeline. Arguments go to `python -m tests.chaos`."""
+    install(session, "-c", PINS, "-e", ".", "psutil", "pytest")
+    session.run("python", "-m", "tests.chaos", *session.posargs)

@@ -37,6 +37,8 @@ class Proxy:
                 await asyncio.gather(
                     self._pump(reader, onward, "requests"), self._pump(back, writer, "replies")
                 )
+        except ConnectionError:
+            pass  # the target is down, and the client sees that as a reset
         finally:
             writer.transport.abort()
 

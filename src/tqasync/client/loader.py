@@ -13,13 +13,10 @@ from torch.utils.data import IterableDataset, get_worker_info
 
 from tqasync import checks
 from tqasync.client import blocking
-from tqasync.client.bookmark import Bookmark
-from tqasync.client.client import Client
 from tqasync.client.device import Placement
 from tqasync.client.entry import connect, split_arguments
-from tqasync.client.epochs import Epochs
+from tqasync.client.epochs import Epochs, Start, TaskEpochs
 from tqasync.client.options import Options
-from tqasync.client.state import State
 from tqasync.client.workers import Setup, Workers, apply
 from tqasync.errors import ConfigError, LeaseLost
 from tqasync.meta import BatchMeta
@@ -56,14 +53,14 @@ class StreamingDataset(IterableDataset[tuple[Any, BatchMeta]]):
                 "a DataLoader's workers would ack batches that they have only prefetched: "
                 "use tqasync.StreamingDataLoader(dataset, num_workers=...) instead"
             )
-        return _Pass(self, self._options, self._transform, None)
+        return _Pass(self, self._options, self._transform, None, self._epochs().begin() or Start())
 
     def set_epoch(self, epoch: int) -> None:
         """Make the next iteration this pass over the rows."""
         self._options = replace(self._options, epoch=epoch)
 
-    async def _locate(self, client: Client, options: Options) -> Options:
-        return options
+    def _epochs(self) -> Epochs:
+        return TaskEpochs(self)
 
 
 class StreamingDataLoader:
@@ -110,10 +107,9 @@ class StreamingDataLoader:
             self._context = multiprocessing.get_context(method)
         self._workers: Workers | None = None
         self._entered = False
-        self.sampler = Epochs(dataset.set_epoch)
+        self.sampler = dataset._epochs()
         """Where Lightning looks for `set_epoch`."""
 
-        self._queue: blocking.Queue | None = None  # that loaded a state, for the next pass
         # After a bare `break` nothing may keep the pass alive, or its rows would stay leased.
         self._current: Callable[[], _Pass | None] = lambda: None
 
@@ -123,29 +119,24 @@ class StreamingDataLoader:
 
     def state_dict(self) -> dict[str, Any]:
         """As `Stream.state_dict`, with the epoch."""
-        options = self.dataset._options
-        return State.of(options, *self.sampler.position(options.epoch)).as_dict()
+        return self.sampler.state_dict()
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Move the task to a saved position, where the next iteration goes on. It sets the epoch.
 
         An iteration that is under way ends, and gives back its step.
         """
-        state = State.read(state_dict, self.dataset)
-        options = replace(self.dataset._options, epoch=state.epoch)
-        state.check(options, self.dataset)
+        state = self.sampler.read(state_dict)
         if earlier := self._current():
             earlier.close()
-        self._queue = self._queue or blocking.Queue(connect(**self.dataset._settings).start)
-        blocking.Stream(self._queue, options).load_state_dict(state_dict)
-        self.sampler.resume(state.epoch, Bookmark(options.ack_lag, state.mark, loaded=True))
+        self.sampler.load(state)
 
     def __iter__(self) -> Iterator[tuple[Any, BatchMeta]]:
         if earlier := self._current():
             earlier.close()
         options = self.dataset._options
-        bookmark = self.sampler.begin(options.epoch, options.ack_lag)
-        if bookmark is None:
+        start = self.sampler.begin()
+        if start is None:
             return iter(())
         options = replace(
             options,
@@ -156,8 +147,7 @@ class StreamingDataLoader:
         )
         workers = self._hire()
         transform = None if workers else self._setup.transform
-        queue, self._queue = self._queue, None
-        current = _Pass(self.dataset, options, transform, workers, self._tenure, bookmark, queue)
+        current = _Pass(self.dataset, options, transform, workers, start, self._tenure)
         self._current = (lambda: current) if self._entered else weakref.ref(current)
         if options.ack == "manual":
             current.at_end = self._keep
@@ -218,9 +208,7 @@ class StreamingDataLoader:
             current.close()
         if self._workers:
             self._workers.close()
-        if self._queue:
-            self._queue.close()
-            self._queue = None
+        self.sampler.close()
 
 
 class _Tenure:
@@ -236,9 +224,8 @@ class _Pass:
         options: Options,
         transform: Transform | None,
         workers: Workers | None,
+        start: Start,
         tenure: _Tenure | None = None,
-        bookmark: Bookmark | None = None,
-        queue: blocking.Queue | None = None,
     ) -> None:
         self._tenure = tenure
         self._transform = transform
@@ -252,10 +239,10 @@ class _Pass:
         self._finalizer = weakref.finalize(self, opened.close)
         if workers and not tenure:
             opened.callback(workers.close)
-        queue = queue or blocking.Queue(connect(**dataset._settings).start)
+        queue = start.queue or blocking.Queue(connect(**dataset._settings).start)
         opened.callback(queue._finalizer)
         fetch = workers.fetch if workers else None
-        self.stream = blocking.Stream(queue, options, fetch, dataset._locate, bookmark)
+        self.stream = blocking.Stream(queue, options, fetch, start.locate, start.bookmark)
         opened.callback(self.stream._async._abandon)  # before the queue's closing could ack for it
 
     def __iter__(self) -> Self:

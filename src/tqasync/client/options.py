@@ -125,6 +125,7 @@ class Options:
             max_steps=checks.whole_or_none("max_steps", self.max_steps, least=0),
             max_wait=checks.seconds("max_wait", self.max_wait),
             max_unacked=limit,
+            lags=lag > 0,
             progress=bool(self.progress),
         )
 

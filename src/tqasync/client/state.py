@@ -56,6 +56,9 @@ class State(Saved, frozen=True, kw_only=True):
     digest: Count
     cursor: Annotated[float, Meta(ge=-1, le=2**53)]
     reach: Count
+    recipe: Count
+    batch: Count
+    base: Count
 
     @classmethod
     def of(cls, options: Options, epoch: int, mark: wire.Mark) -> Self:
@@ -71,11 +74,15 @@ class State(Saved, frozen=True, kw_only=True):
             digest=mark.digest,
             cursor=mark.cursor,
             reach=mark.reach,
+            recipe=mark.recipe,
+            batch=mark.batch,
+            base=mark.base,
         )
 
     @property
     def mark(self) -> wire.Mark:
-        return wire.Mark(self.step, self.rows, self.digest, self.cursor, self.reach)
+        feed = self.recipe, self.batch, self.base
+        return wire.Mark(self.step, self.rows, self.digest, self.cursor, self.reach, *feed)
 
     def check(self, options: Options, owner: object) -> None:
         """Raise unless a step means the same to a stream with these options."""

@@ -62,6 +62,9 @@ class Admission:
                 f"{show_size(capacity)}: put fewer rows at a time, or raise `capacity`"
             )
         if not under_way:
+            if _keeps_rows(partition):  # its consumers may clear them, once they have had them
+                for dealer in self._consumers.dealers(partition.name):
+                    dealer.make_room()
             if self._is_stuck(partition, nbytes) and not self._make_room(partition, nbytes):
                 raise Full(
                     f"{self.explain(partition, nbytes)}. No task can form a step, so no room "

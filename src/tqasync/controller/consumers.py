@@ -2,9 +2,12 @@
 
 from collections.abc import Callable, Iterator
 
+from msgspec.structs import replace
+
 from tqasync import wire
 from tqasync.controller import diagnosis, facts, locality
 from tqasync.controller.dealer import Dealer
+from tqasync.controller.landmarks import window_for
 from tqasync.controller.ledger import Ledger
 from tqasync.controller.lifecycle import check_group_task
 from tqasync.controller.members import Member
@@ -16,6 +19,7 @@ from tqasync.controller.snapshot import SavedSampler
 from tqasync.controller.task import SETTLED, WAITING, Task
 from tqasync.errors import ConfigError, Error, LeaseLost, ProducerFailed
 from tqasync.protocols import SamplerFactory
+from tqasync.samplers.shuffle import Shuffle
 
 
 class Consumers:
@@ -40,7 +44,16 @@ class Consumers:
 
     def sampler_for(self, partition: Partition, plan: wire.Plan) -> CheckedSampler:
         factory = locality.adapted(self._find_sampler(plan.sampler), partition, plan)
+        if factory is Shuffle and plan.sampler_options.get("window") is None:
+            window = window_for(self._ledger, partition, plan)
+            plan = replace(plan, sampler_options=plan.sampler_options | {"window": window})
         return CheckedSampler(factory, plan, partition.table)
+
+    def expect_feed(self, partition: Partition) -> None:
+        """Consumers that came before a feed get the sampler that those after it would."""
+        for dealer in self.dealers(partition.name):
+            if dealer.pool and dealer.pool.order and not partition.table.placed:
+                dealer.use(self.sampler_for(partition, dealer.task.plan))
 
     def appoint(self, partition: Partition, task: Task) -> Dealer:
         dealer = Dealer(self._ledger, partition, task)

@@ -9,6 +9,7 @@ from functools import partial
 from tqasync import wire
 from tqasync.controller import diagnosis, facts, headway, locality
 from tqasync.controller.forming import form
+from tqasync.controller.landmarks import with_landmark
 from tqasync.controller.ledger import Ledger
 from tqasync.controller.members import Lane, Member
 from tqasync.controller.partition import Partition
@@ -75,7 +76,7 @@ class Dealer:
     def make_room(self) -> bool:
         """The queue is full. Form a step if the sampler was only holding out for more rows."""
         task, before = self.task, self._ledger.next_step
-        if task.count(READY) < task.plan.step_size:
+        if not self.is_starved or task.count(READY) < task.plan.step_size:
             return False
         self._crowded = True
         self.advance()
@@ -232,7 +233,9 @@ class Dealer:
             if self.partition.blobs.has_units and not plan.lockstep:
                 wanting = self._overdue or self.idle or self._hungry
                 lane = locality.nearest(self.partition, plan, choice.ids, wanting)
-            mark = mark_of(task.table, task.table.slots_of(choice.ids), self.pool.order)
+            slots, order = task.table.slots_of(choice.ids), self.pool.order
+            mark = mark_of(task.table, slots, order)
+            mark = with_landmark(self._ledger, self.partition, slots, order, mark)
             self._ledger.apply(form(task, step, lane.name, self.pool.fields, choice, mark))
             self._hand_out(task.steps[step], lane)
         return True

@@ -46,6 +46,8 @@ def of_task(partition: Partition, task: Task, roster: Roster, supply: str | None
         reasons.append(f"{task.done} of the {task.goal.rows} rows of its loaded state have passed")
     if window := task.plan.sampler == "shuffle" and task.plan.sampler_options.get("window"):
         reasons.append(f"it shuffles a window of {window} rows once the last of them is ready")
+    elif task.plan.sampler == "shuffle" and task.count(READY) >= task.plan.step_size:
+        reasons.append("it shuffles a feed's rows in windows, each once its last row is ready")
     if not partition.admits_groups:
         reasons.append(of_places(partition))
     if holders := [member for member in roster.members.values() if member.leases]:

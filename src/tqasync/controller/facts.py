@@ -235,6 +235,13 @@ class Moved(TaskFact, frozen=True):
     mark: Mark
 
 
+class Refed(TaskFact, frozen=True):
+    """A feed goes on in its empty partition at this place. The task has had all rows before it."""
+
+    feed: str
+    place: int
+
+
 class Passed(TaskFact, frozen=True):
     """These rows count as done, since a mark covers them. With the `last`, steps go on."""
 
@@ -317,6 +324,6 @@ Fact: TypeAlias = (
     | Sampling | Resolved | Told | Asked
     | Declared | Written | Cleared | Sealed | Deleted | Entered | Exited | GroupDropped | Versioned
     | Planned | Formed | Started | Repeated | Acked | Spent | Voided | Bounced
-    | Finished | Returned | Retired | Dropped | Recounted | Moved | Passed
+    | Finished | Returned | Retired | Dropped | Recounted | Moved | Refed | Passed
     | Unsealed | feeding.AnyFact
 )  # fmt: skip

@@ -25,6 +25,9 @@ class Progress(Struct):
     ahead: set[int] = set()
     state: State = "running"
     reason: str = ""
+    rows: int = 0  # that its batches before `next` have added
+    first_run: str = ""
+    runs: int = 1
 
     def has(self, number: int) -> bool:
         return number < self.next or number in self.ahead
@@ -60,6 +63,7 @@ class Shelf(Struct):
     callers: set[str] = set()  # the queues that have had a manager here
     feeders: dict[str, str] = {}  # for each dataset, the manager that fed its last pass
     next: dict[str, dict[Seat, int]] = {}  # for each dataset, the number of each rank's next pass
+    shifts: dict[str, dict[Seat, int]] = {}  # and by how much a loaded state has set its epochs off
 
 
 class Fact(Struct, tag=True, frozen=True, array_like=True):
@@ -81,6 +85,7 @@ class Fed(Fact, frozen=True):
     partition: str
     name: str
     number: int
+    rows: int = 0
 
 
 class FeedEnded(Fact, frozen=True):
@@ -88,6 +93,15 @@ class FeedEnded(Fact, frozen=True):
     name: str
     state: State
     reason: str = ""
+
+
+class FeedAdopted(Fact, frozen=True):
+    """A finished feed has a new owner, should a loaded state need its rows again."""
+
+    partition: str
+    name: str
+    owner: str
+    process: str
 
 
 class ManagerCame(Fact, frozen=True):
@@ -125,6 +139,7 @@ class PassEntered(Fact, frozen=True):
     rank: Seat
     seat: Seat
     session: str
+    shift: int | None = None
 
 
 class PassLeft(Fact, frozen=True):
@@ -133,8 +148,9 @@ class PassLeft(Fact, frozen=True):
 
 
 AnyFact: TypeAlias = (
-    FeedOpened | Fed | FeedEnded | ManagerCame | ManagerWent | PassOpened | PassEntered | PassLeft
-)
+    FeedOpened | Fed | FeedEnded | FeedAdopted
+    | ManagerCame | ManagerWent | PassOpened | PassEntered | PassLeft
+)  # fmt: skip
 
 
 class Feeding(Struct):
@@ -176,18 +192,19 @@ class Feeding(Struct):
         match fact:
             case Fed():
                 progress = self.feeds[fact.partition][fact.name]
+                progress.rows += fact.rows
                 progress.ahead.add(fact.number)
                 while progress.next in progress.ahead:
                     progress.ahead.remove(progress.next)
                     progress.next += 1
             case FeedOpened():
-                at = fact.position
-                self.feeds.setdefault(fact.partition, {})[fact.name] = Progress(
-                    fact.name, at.run, fact.owner, fact.process, fact.terms, at.next, set(at.ahead)
-                )
+                self._open(fact)
             case FeedEnded():
                 progress = self.feeds[fact.partition][fact.name]
                 progress.state, progress.reason = fact.state, fact.reason
+            case FeedAdopted():
+                progress = self.feeds[fact.partition][fact.name]
+                progress.owner, progress.process = fact.owner, fact.process
             case ManagerCame():
                 shelf = self.shelves.setdefault(fact.shelf, Shelf(fact.key, fact.datasets))
                 shelf.managers[fact.manager] = fact.process
@@ -205,9 +222,21 @@ class Feeding(Struct):
                 it = self.passes[fact.partition]
                 it.seated[fact.seat] = fact.session
                 self.shelves[it.shelf].next.setdefault(it.dataset, {})[fact.rank] = fact.number + 1
+                if fact.shift is not None:
+                    self.shelves[it.shelf].shifts.setdefault(it.dataset, {})[fact.rank] = fact.shift
             case PassLeft():
                 it = self.passes[fact.partition]
                 it.seated.pop(fact.seat, None)
                 it.left.add(fact.seat)
             case _:
                 assert_never(fact)
+
+    def _open(self, fact: FeedOpened) -> None:
+        at, feeds = fact.position, self.feeds.setdefault(fact.partition, {})
+        new = Progress(
+            fact.name, at.run, fact.owner, fact.process, fact.terms, at.next, set(at.ahead)
+        )
+        new.first_run = at.run
+        if old := feeds.get(fact.name):
+            new.rows, new.first_run, new.runs = old.rows, old.first_run, old.runs + 1
+        feeds[fact.name] = new

@@ -14,6 +14,7 @@ from tqasync.controller.consumers import Consumers, producer_failed
 from tqasync.controller.feeding import Progress, State
 from tqasync.controller.ledger import Ledger
 from tqasync.controller.partition import Partition
+from tqasync.controller.refeeding import Refeeding
 from tqasync.controller.sessions import Session, Wait
 from tqasync.controller.turnstile import Turnstile
 from tqasync.errors import ConfigError, NotFound, ProducerFailed, Sealed
@@ -29,15 +30,17 @@ class Feeds:
         consumers: Consumers,
         admission: Admission,
         turnstile: Turnstile,
+        refeeding: Refeeding,
     ) -> None:
         self._ledger = ledger
         self._sessions = sessions
         self._consumers = consumers
         self._admission = admission
         self._turnstile = turnstile
+        self._refeeding = refeeding
         self._changed: dict[str, None] = {}
         self._waits: dict[tuple[Session, int], tuple[Wait, Partition, str]] = {}
-        self._opened_here: set[str] = set()  # runs that were not restored from elsewhere
+        self._opened_here: set[str] = set()  # owners of feeds without a key
 
     # Requests
 
@@ -51,6 +54,10 @@ class Feeds:
         if request.tasks:
             self._ledger.apply(lifecycle.declare(partition, Declaration(tasks=request.tasks)))
         if earlier and (earlier.state in ("finished", "failed") or self._is_live(earlier)):
+            if not self._is_connected(earlier.owner):
+                self._ledger.apply(
+                    feeding.FeedAdopted(partition.name, name, session.id, session.process)
+                )
             return wire.FeedOpened(request.id, name, None)
         if partition.sealed:
             self._ledger.apply(facts.Unsealed(partition.name))
@@ -58,8 +65,10 @@ class Feeds:
         position = wire.Position(request.run, at.next, at.ahead)
         self.start(partition, name, session.id, session.process, request.terms, position)
         if request.key is None:
-            self._opened_here.add(request.run)
-        return wire.FeedOpened(request.id, name, position)
+            self._opened_here.add(session.id)
+        self._consumers.expect_feed(partition)
+        self._refeeding.skip_ahead(partition, unread=True)
+        return wire.FeedOpened(request.id, name, self._of(partition)[name].position)
 
     def start(
         self,
@@ -136,14 +145,16 @@ class Feeds:
         return self._ledger.feeding.feeds.get(partition.name, {})
 
     def _is_live(self, progress: Progress) -> bool:
-        owner = self._sessions.get(progress.owner)
-        return progress.state == "running" and owner is not None and owner.expiry is None
+        return progress.state == "running" and self._is_connected(progress.owner)
+
+    def _is_connected(self, session: str) -> bool:
+        return session in self._sessions and self._sessions[session].expiry is None
 
     def _spare_name(self, partition: Partition) -> str:
         """A feed without a key is a new one, or else goes on with one that was restored."""
         feeds, number = self._of(partition), 0
         while (it := feeds.get(f"#{number}")) and (
-            it.run in self._opened_here or self._is_live(it)
+            it.owner in self._opened_here or self._is_live(it)
         ):
             number += 1
         return f"#{number}"
@@ -192,7 +203,7 @@ class Feeds:
 
     def _explain(self, partition: Partition, progress: Progress) -> str:
         if not progress.owner:
-            return f"the feed of {partition} was restored, and goes on once `feed` is called again"
+            return f"the feed of {partition} has no owner, and goes on once `feed` is called again"
         feed = f"the feed of {partition}, in process {_show(progress.process)},"
         nbytes = self._turnstile.waiting_for_room(partition, progress)
         if nbytes is None:

@@ -2,6 +2,7 @@
 
 from typing import assert_never
 
+import numpy as np
 from msgspec.structs import replace
 
 from tqasync.controller import facts, feeding
@@ -71,6 +72,8 @@ class Ledger:
             self.feeding.apply(fact)
             if isinstance(fact, feeding.FeedOpened | feeding.FeedEnded):
                 self.stirred[fact.partition] = None
+            elif isinstance(fact, feeding.Fed):
+                self._note_batch(fact)
             return
         self.stirred[fact.partition] = None
         if fact.partition not in self.partitions:
@@ -125,6 +128,15 @@ class Ledger:
                 del self.partitions[fact.partition]
             case _:
                 assert_never(fact)
+
+    def _note_batch(self, fact: feeding.Fed) -> None:
+        """Tell rows where their batch starts, while batch numbers and places go together."""
+        table = self.partitions[fact.partition].table
+        feed = self.feeding.feeds[fact.partition][fact.name]
+        if feed.terms.ordered and feed.rows == table.placed:
+            slots = table.live(self.next_row - fact.rows)
+            table.column("batch", np.int64)[slots] = fact.number
+            table.column("base", np.int64)[slots] = table.placed - fact.rows
 
     def _apply_to_sessions(self, fact: facts.SessionFact) -> None:
         match fact:
@@ -197,6 +209,10 @@ class Ledger:
                 self._recount(partition, task, fact)
             case facts.Moved():
                 task.start_again(fact.mark)
+            case facts.Refed():
+                feed = self.feeding.feeds[partition.name][fact.feed]
+                table.placed = feed.rows = task.done = fact.place
+                partition.sealed_by.discard(fact.feed)
             case facts.Passed():
                 self._settle(partition, task, fact.ids, None)
                 task.goal = None if fact.last else task.goal

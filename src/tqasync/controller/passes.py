@@ -72,12 +72,16 @@ class Passes:
         session.holds[request.id] = withdraw
         self._news = True
 
+    def review_orders(self) -> None:
+        self._news = True
+
     def _orders(self, manager: str) -> list[wire.Order]:
         state = self._ledger.feeding
+        subjects = {name: (it.dataset, it.epoch) for name, it in state.passes.items()}
         return [
-            wire.Order(name, it.dataset, it.epoch, progress.position)
-            for name, it in state.passes.items()
-            for progress in state.feeds[name].values()
+            wire.Order(name, *subjects.get(name, ("", 0)), progress.position)
+            for name, feeds in state.feeds.items()
+            for progress in feeds.values()
             if progress.owner == manager and progress.state == "running"
         ]
 
@@ -106,7 +110,8 @@ class Passes:
         previous = _name(request, split, number - 1)
         if previous in state.passes and seat in state.passes[previous].seated:
             self._leave(previous, seat)
-        self._ledger.apply(feeding.PassEntered(name, number, rank, seat, session.id))
+        shift = state.passes[name].epoch - number if request.resumes else None
+        self._ledger.apply(feeding.PassEntered(name, number, rank, seat, session.id, shift))
         return name
 
     def _open(self, name: str, shelf: Shelf, request: wire.BeginPass, number: int) -> None:
@@ -116,7 +121,8 @@ class Passes:
         feeder = next((it for it in choices if it and it in shelf.managers), None)
         if feeder is None:
             raise _closed(request.dataset)
-        epoch = number if request.epoch is None else request.epoch
+        shift = shelf.shifts.get(request.dataset, {}).get(request.seat, 0)
+        epoch = number + shift if request.epoch is None else request.epoch
         shares = request.dp_size if dataset.split else 1
         partition = self._ledger.ensure(name)
         self._ledger.apply(facts.Declared(name, Declaration(tasks=(request.task,))))

@@ -7,6 +7,7 @@ import numpy as np
 from tqasync.controller import facts
 from tqasync.controller.ages import Ages
 from tqasync.controller.groups import Group
+from tqasync.controller.landmarks import OTHER_FEED, is_of_other_feed
 from tqasync.controller.ledger import Ledger
 from tqasync.controller.partition import Partition
 from tqasync.controller.progress import covered
@@ -57,6 +58,11 @@ class Pool:
         """Take in what has happened. Says whether that may have spoilt a step already formed."""
         table, task, news = self._table, self._task, self._task.news
         assert news is not None
+        if task.goal and is_of_other_feed(self._ledger, self._partition, task.goal):
+            raise TaskFault(
+                f"cannot resume from the loaded state: {OTHER_FEED}; "
+                "restore a checkpoint of the queue first"
+            )
         if self.fields is None:
             self._resolve()
         if news.removed:

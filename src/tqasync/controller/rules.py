@@ -11,7 +11,7 @@ from typing import NamedTuple, assert_never
 from msgspec import msgpack
 
 from tqasync import wire
-from tqasync.controller import facts, lifecycle, loading, lookups, recovery, saving
+from tqasync.controller import facts, lifecycle, loading, lookups, recovery, saving, standings
 from tqasync.controller.admission import Admission
 from tqasync.controller.attendance import Attendee
 from tqasync.controller.checkpoints import Checkpoints
@@ -20,6 +20,7 @@ from tqasync.controller.feeds import Feeds
 from tqasync.controller.ledger import Ledger
 from tqasync.controller.monitor import Monitor
 from tqasync.controller.passes import Passes
+from tqasync.controller.refeeding import Refeeding
 from tqasync.controller.rehearsal import Rehearsal
 from tqasync.controller.resuming import Resuming
 from tqasync.controller.rollouts import Rollouts
@@ -71,10 +72,11 @@ class Controller:
         self.monitor = Monitor(
             self.ledger, self.clock, self._consumers, self._admission, self._rollouts
         )
-        self._resuming = Resuming(self.ledger, self._consumers)
         self._sessions: dict[str, Session] = {}
+        refeeding = Refeeding(self.ledger, self._sessions, lambda: self._passes.review_orders())
+        self._resuming = Resuming(self.ledger, self._consumers, refeeding)
         self._feeds = Feeds(
-            self.ledger, self._sessions, self._consumers, self._admission, turnstile
+            self.ledger, self._sessions, self._consumers, self._admission, turnstile, refeeding
         )
         self._passes = Passes(self.ledger, self._sessions, self._consumers, self._feeds)
         self._outbox: list[tuple[str, wire.Message]] = []
@@ -293,6 +295,11 @@ class Controller:
                 self._rollouts.set_version(session, message)
             case wire.Join():
                 return consumers.join(session, message)
+            case wire.Survey():
+                partition = ledger.partitions.get(message.partition)
+                return wire.Standings(message.id, standings.of(partition))
+            case wire.LoadAll():
+                self._resuming.load_all(session, message)
             case wire.Load():
                 self._resuming.load(session, message)
             case wire.Leave():

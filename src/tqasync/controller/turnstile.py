@@ -75,9 +75,9 @@ class Turnstile:
                 return self._fits(partition, progress, nbytes) and self._is_wanted(partition)
         return False
 
-    def passed(self, partition: Partition, turn: wire.Turn) -> None:
+    def passed(self, partition: Partition, turn: wire.Turn, rows: int) -> None:
         name = self._progress(partition.name, turn.run).name
-        self._ledger.apply(feeding.Fed(partition.name, name, turn.number))
+        self._ledger.apply(feeding.Fed(partition.name, name, turn.number, rows))
         self._gate(partition, turn.run).asked.pop(turn.number, None)
 
     def advance(self) -> None:

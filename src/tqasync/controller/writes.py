@@ -141,7 +141,7 @@ class Writes:
                 )
             )  # fmt: skip
         if intent.turn:
-            self._turnstile.passed(partition, intent.turn)
+            self._turnstile.passed(partition, intent.turn, self._ledger.next_row - first)
         labels = None
         if ids is not None and intent.keys:
             given = np.where(ids == facts.NEW, first + (ids == facts.NEW).cumsum() - 1, ids)

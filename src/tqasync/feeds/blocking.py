@@ -1,7 +1,8 @@
 """`Feed` without `await`."""
 
+from collections.abc import Mapping
 from types import TracebackType
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from tqasync.feeds import feed
 
@@ -45,6 +46,14 @@ class Feed:
         """Stop the workers. Rows that are in stay in the partition."""
         if self._owner._finalizer.alive:
             self._thread.call(self._async.aclose())
+
+    def state_dict(self) -> dict[str, Any]:
+        """As `tqasync.Feed.state_dict`."""
+        return self._async.state_dict()
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """As `tqasync.Feed.load_state_dict`."""
+        self._async.load_state_dict(state_dict)
 
     def wait(self, timeout: float | None = None) -> None:
         """As `tqasync.Feed.wait`."""

@@ -5,8 +5,8 @@ feeding to stop then, a rank that waits for a batch could hold up the very rank 
 """
 
 import asyncio
-from collections.abc import Coroutine
-from contextlib import AsyncExitStack
+from collections.abc import Callable, Coroutine
+from contextlib import AsyncExitStack, suppress
 from typing import Any, TypeVar
 
 from anyio import to_thread
@@ -15,6 +15,7 @@ from tqasync import wire
 from tqasync.address import Address
 from tqasync.background import LoopThread, Tasks, to_the_end
 from tqasync.client.client import Client
+from tqasync.errors import Error
 from tqasync.feeds.placements import Post, Surroundings, Workers
 from tqasync.feeds.pool import Pool
 from tqasync.feeds.recipe import Supply
@@ -58,6 +59,21 @@ class Engine:
         """On the engine's thread."""
         connection = self.client.connection
         return await connection.call(kind(connection.new_id(), *arguments))
+
+    async def follow_orders(
+        self, shelf: str, run: Callable[[wire.Order], Coroutine[Any, Any, None]]
+    ) -> None:
+        """On the engine's thread: keep a task going for each run that the controller wants."""
+        running: dict[str, asyncio.Task[None]] = {}
+        with suppress(Error):  # the controller is gone, which every rank finds for itself
+            while True:
+                reply = await self.ask(wire.WatchOrders, shelf, frozenset(running))
+                assert isinstance(reply, wire.Orders)
+                orders = {order.position.run: order for order in reply.orders}
+                for name in running.keys() - orders.keys():
+                    running.pop(name).cancel()
+                for name in orders.keys() - running.keys():
+                    running[name] = self.tasks.start(run(orders[name]))
 
     def pool(self, supply: Supply, workers: Workers, posts: list[Post]) -> Pool:
         pool = Pool(supply, posts, workers.concurrency, self.client, self._address, self._home)

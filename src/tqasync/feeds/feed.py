@@ -1,7 +1,7 @@
 """A source on its way into a partition."""
 
 import secrets
-from collections.abc import AsyncGenerator, Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import KW_ONLY, dataclass
 from types import TracebackType
 from typing import Any, Self
@@ -15,6 +15,7 @@ from tqasync.feeds.engine import Engine, posts_of
 from tqasync.feeds.placements import Collocated, Post, Surroundings, Workers, check_workers
 from tqasync.feeds.pool import Pool
 from tqasync.feeds.recipe import Job, Recipe, Supply, Transform, used_up
+from tqasync.feeds.state import FeedState, ask
 
 
 @dataclass(frozen=True)
@@ -61,6 +62,7 @@ class Feed:
         self._options = options
         self._engine: Engine | None = None
         self._name: str | None = None
+        self._resumes: str | None = None  # the name in a loaded state
         self.partition = options.partition
         self.rows = 0
         """How many rows of the source this caller's workers have put."""
@@ -111,22 +113,48 @@ class Feed:
         request = wire.WaitFeed(connection.new_id(), self.partition, self._name, limit)
         await connection.call(request, limit)
 
+    def state_dict(self) -> dict[str, Any]:
+        """The steps that each task of the partition has yielded, on all of its ranks.
+
+        It blocks while it asks the controller. Call it between steps.
+        """
+        reply = ask(self._client, lambda id: wire.Survey(id, self.partition))
+        assert isinstance(reply, wire.Standings)
+        return FeedState.of(self.partition, self._name or self._resumes, reply.tasks).as_dict()
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Move those tasks there, and go on with the first row that is still needed.
+
+        It blocks too, and may be called before or after the block is entered.
+        """
+        state = FeedState.read(state_dict, self)
+        standings = state.standings(self.partition, self)
+        ask(self._client, lambda id: wire.LoadAll(id, self.partition, standings))
+        self._resumes = state.feed or None
+
     async def _open(self, engine: Engine, supply: Supply, posts: list[Post]) -> None:
         options, partition = self._options, self.partition
         terms = supply.terms(options.workers.buffer, bool(options.ordered), epochs=options.epochs)
         run, tasks = secrets.token_hex(8), tuple(options.tasks or ())
-        opened = await engine.ask(wire.OpenFeed, partition, options.key, run, terms, tasks)
+        key = options.key or self._resumes
+        opened = await engine.ask(wire.OpenFeed, partition, key, run, terms, tasks)
         assert isinstance(opened, wire.FeedOpened)
         self._name = opened.name
+        pool: Pool | None = None
         if opened.position:
             pool = engine.pool(supply, options.workers, posts)
-            jobs = supply.jobs(partition, 0, options.epochs, opened.position, pool.home)
             await pool.start()  # while the caller waits, and so holds no lock that a fork inherits
-            engine.tasks.start(self._run(pool, run, jobs))
 
-    async def _run(self, pool: Pool, run: str, jobs: AsyncGenerator[Job, None]) -> None:
-        await pool.feed(self.partition, run, jobs, self._count)
-        await to_the_end(pool.aclose())
+        async def fill(order: wire.Order) -> None:
+            """A loaded state may send the feed to another batch, even after its last."""
+            nonlocal pool
+            pool = pool or engine.pool(supply, options.workers, posts)
+            jobs = supply.jobs(partition, 0, options.epochs, order.position, pool.home)
+            await pool.feed(partition, order.position.run, jobs, self._count)
+            finished, pool = pool, None
+            await to_the_end(finished.aclose())
+
+        engine.tasks.start(engine.follow_orders("", fill))
 
     def _count(self, job: Job) -> None:
         self.rows += job.size

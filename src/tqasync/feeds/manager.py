@@ -1,14 +1,13 @@
 """Named datasets, each fed anew for every pass that a rank begins."""
 
-import asyncio
 from collections.abc import AsyncGenerator, Mapping, Sequence
-from contextlib import aclosing, suppress
+from contextlib import aclosing
 from types import TracebackType
 from typing import Any, NamedTuple, Self
 
 from tqasync import checks, wire
 from tqasync.client.queue import Queue
-from tqasync.errors import ConfigError, Error, NotFound
+from tqasync.errors import ConfigError, NotFound
 from tqasync.feeds.config import DataConfig, Ingest
 from tqasync.feeds.engine import Engine, posts_of
 from tqasync.feeds.placements import Post
@@ -159,19 +158,12 @@ class DatasetManager:
             name: engine.pool(it.supply, it.ingest.options.workers, it.posts)
             for name, it in self._datasets.items()
         }
-        running: dict[str, asyncio.Task[None]] = {}
-        with suppress(Error):  # the controller is gone, which every rank finds for itself
-            while True:
-                reply = await engine.ask(wire.WatchOrders, shelf, frozenset(running))
-                assert isinstance(reply, wire.Orders)
-                orders = {order.position.run: order for order in reply.orders}
-                for run in running.keys() - orders.keys():
-                    running.pop(run).cancel()
-                for run in orders.keys() - running.keys():
-                    order = orders[run]
-                    pool = pools[order.dataset]
-                    feeding = pool.feed(order.partition, run, self._jobs(pool, order))
-                    running[run] = engine.tasks.start(feeding)
+
+        async def run(order: wire.Order) -> None:
+            pool = pools[order.dataset]
+            await pool.feed(order.partition, order.position.run, self._jobs(pool, order))
+
+        await engine.follow_orders(shelf, run)
 
     async def _jobs(self, pool: Pool, order: wire.Order) -> AsyncGenerator[Job, None]:
         supply = pool.supply

@@ -98,7 +98,7 @@ class Supply:
     def terms(self, buffer: int, ordered: bool, **order: int | bool | None) -> wire.FeedTerms:
         recipe = self.recipe
         order |= {"rows": self.rows, "batch_size": recipe.batch_size, "shuffle": recipe.shuffle}
-        return wire.FeedTerms(ordered, buffer, order | {"seed": recipe.seed})
+        return wire.FeedTerms(ordered, buffer, order | {"seed": recipe.seed}, self.repeatable)
 
     async def jobs(
         self,

@@ -1,13 +1,18 @@
 """One rank's part of a managed dataset."""
 
+from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 from tqasync import checks, wire
+from tqasync.client.bookmark import Bookmark
 from tqasync.client.client import Client
 from tqasync.client.entry import dialer
+from tqasync.client.epochs import Epochs, Start
 from tqasync.client.loader import StreamingDataset
 from tqasync.client.options import Options
+from tqasync.client.state import State
 from tqasync.client.stream import Stream
 from tqasync.rank import Rank
 from tqasync.schema import field_key
@@ -40,6 +45,7 @@ class Shard(StreamingDataset):
             arguments = arguments | {"fields": named}
         rank = origin.rank if origin.split else replace(origin.rank, dp_rank=0, dp_size=1)
         super().__init__(address, origin.dataset, rank=rank, **arguments)
+        self._passes = _Passes(self)
 
     def __repr__(self) -> str:
         return (
@@ -47,24 +53,78 @@ class Shard(StreamingDataset):
         )
 
     def __aiter__(self) -> Stream:
-        settings = dict(self._settings)
-        return Stream(dialer(settings.pop("address"), settings), self._options, None, self._locate)
+        settings, start = dict(self._settings), self._passes.begin()
+        dial = dialer(settings.pop("address"), settings)
+        return Stream(dial, self._options, None, start.locate, start.bookmark)
 
     def set_epoch(self, epoch: int) -> None:
         """Shuffle the passes from now on as this epoch, and not as their own number."""
         self._epoch = checks.whole("epoch", epoch, least=0)
 
-    async def _locate(self, client: Client, options: Options) -> Options:
+    def state_dict(self) -> dict[str, Any]:
+        """As `Stream.state_dict`, for the latest pass. After its end, the start of the next."""
+        return self._passes.state_dict()
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Make the next pass the rest of the saved one. Later passes count on from there."""
+        self._passes.load(self._passes.read(state_dict))
+
+    def _epochs(self) -> Epochs:
+        return self._passes
+
+    async def _begin_pass(self, client: Client, options: Options, resumed: int | None) -> Options:
         """Begin the pass, which this rank is in until the client closes."""
         connection, (shelf, manager, dataset, rank, _) = client.connection, self._origin
         assert rank.dp_size is not None
         assert rank.replicas is not None
         request = wire.BeginPass(
             connection.new_id(), shelf, manager, dataset, options.task,
-            (rank.dp_rank, rank.replica), rank.dp_size, rank.replicas, self._epoch, options.timeout,
+            (rank.dp_rank, rank.replica), rank.dp_size, rank.replicas,
+            self._epoch if resumed is None else resumed, options.timeout, resumed is not None,
         )  # fmt: skip
         begun = await connection.call(request, options.timeout)
         assert isinstance(begun, wire.PassBegun)
         known = self._all_fields and begun.fields
         fields = list(map(field_key, begun.fields)) if known else options.fields
         return replace(options, partition=begun.partition, fields=fields, epoch=begun.epoch)
+
+
+class _Passes(Epochs):
+    """A shard's epochs. A loaded state waits here until a pass begins, which it then moves."""
+
+    def __init__(self, shard: Shard) -> None:
+        super().__init__(shard)
+        self._shard = shard
+        self._set: int | None = None  # what `set_epoch` had been given when the bookmark was made
+
+    def load(self, state: State) -> None:
+        if self._shard._epoch is not None:
+            self._shard.set_epoch(state.epoch)
+        self._set = self._shard._epoch
+        super().load(state)
+
+    def begin(self) -> Start:
+        bookmark = Bookmark(self._shard._options.ack_lag)
+        return Start(bookmark, partial(self._locate, bookmark))
+
+    async def _locate(self, bookmark: Bookmark, client: Client, options: Options) -> Options:
+        epoch, mark = self._position()
+        resumes = self._bookmark.loaded and epoch == self._epoch
+        options = await self._shard._begin_pass(client, options, epoch if resumes else None)
+        if resumes:
+            connection = client.connection
+            load = wire.Load(
+                connection.new_id(), options.key, options.plan, options.terms.seat, mark
+            )
+            await connection.call(load, options.timeout)
+            bookmark.start, bookmark.loaded = mark, True
+        self._epoch, self._bookmark, self._set = options.epoch, bookmark, self._shard._epoch
+        return options
+
+    def _position(self) -> tuple[int, wire.Mark]:
+        chosen = self._shard._epoch
+        if chosen is not None and chosen not in (self._set, self._epoch):
+            return chosen, wire.Mark()
+        if self._bookmark.ended:
+            return self._epoch + 1, wire.Mark()
+        return self._epoch, self._bookmark.mark

@@ -22,7 +22,7 @@ ToController: TypeAlias = (
     Ping | Goodbye | Cancel | CaughtUp
     | Declare | Describe | Reserve | Write | Discard | Find | Locate | Clear | Seal | Delete
     | Enter | Exit | DropGroup | SetVersion | WaitVersion
-    | Join | Next | Ack | Settle | Leave | Load
+    | Join | Next | Ack | Settle | Leave | Load | Survey | LoadAll
     | OpenFeed | EndFeed | WaitFeed | OpenShelf | WatchOrders | BeginPass
     | Freeze | Thaw | Restore
     | Report
@@ -32,7 +32,7 @@ ToClient: TypeAlias = (
     Done | Failed | Notice | Closing
     | Described | Reserved | Written | Found | Located
     | Admitted | Version
-    | Joined | Offer | Revoke | Begin | End | Evict
+    | Standings | Joined | Offer | Revoke | Begin | End | Evict
     | FeedOpened | ShelfOpened | Orders | PassBegun
     | Frozen | Restored
     | Reported

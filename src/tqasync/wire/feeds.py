@@ -11,6 +11,9 @@ class FeedTerms(Part, frozen=True):
     order: dict[str, int | bool | None]
     """The arguments that decide which rows a batch's number stands for."""
 
+    repeatable: bool = False
+    """Whether the source can be read again."""
+
 
 class Position(Part, frozen=True):
     """Where a run of a feed starts: at batch `next`, passing over those that are `ahead`."""
@@ -31,7 +34,7 @@ class OpenFeed(Request, frozen=True):
 
 
 class FeedOpened(Reply, frozen=True):
-    """Without a `position`, the caller has nothing to put."""
+    """Without a `position`, the caller has nothing to put for now. `WatchOrders` tells the rest."""
 
     name: str
     position: Position | None
@@ -69,7 +72,7 @@ class ShelfOpened(Reply, frozen=True):
 
 
 class Order(Part, frozen=True):
-    """A pass for a manager to feed."""
+    """A run of a feed, or of a manager's pass over a `dataset`."""
 
     partition: str
     dataset: str
@@ -78,7 +81,7 @@ class Order(Part, frozen=True):
 
 
 class WatchOrders(Request, frozen=True):
-    """Wait until the runs that this manager should be feeding are no longer these."""
+    """Wait until the runs that this session should be feeding are no longer these."""
 
     shelf: str
     runs: frozenset[str]
@@ -100,6 +103,7 @@ class BeginPass(Request, frozen=True):
     replicas: int
     epoch: int | None = None  # None: the number of the pass
     timeout: float | None = None
+    resumes: bool = False  # whether this rank's later passes count on from `epoch`
 
 
 class PassBegun(Reply, frozen=True):

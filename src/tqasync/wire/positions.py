@@ -20,6 +20,13 @@ class Mark(Part, frozen=True):
     reach: int = 0
     """And the place before which they were chosen."""
 
+    recipe: int = 0
+    """Where a feed gave the rows: tells it from feeds that give others."""
+
+    batch: int = 0
+    base: int = 0
+    """A batch of that feed, and the place of its first row. No earlier row is still to come."""
+
     def __add__(self, other: Self) -> "Mark":
         return Mark(
             self.steps + other.steps,
@@ -27,6 +34,9 @@ class Mark(Part, frozen=True):
             (self.digest + other.digest) % 2**53,  # which JSON keeps exactly
             max(self.cursor, other.cursor),
             max(self.reach, other.reach),
+            max(self.recipe, other.recipe),
+            max(self.batch, other.batch),
+            max(self.base, other.base),
         )
 
     def matches(self, other: Self) -> bool:

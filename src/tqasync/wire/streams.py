@@ -58,6 +58,7 @@ class Terms(Part, frozen=True):
     max_wait: float | None = None
     max_unacked: int | None = None
     units: tuple[str, ...] = ()  # those on the consumer's own host
+    lags: bool = False
     progress: bool = False
 
 
@@ -87,6 +88,29 @@ class Load(Request, frozen=True):
     plan: Plan
     seat: Seat
     mark: Mark
+
+
+class Standing(Part, frozen=True):
+    task: TaskKey
+    plan: Plan
+    mark: Mark
+
+
+class Survey(Request, frozen=True):
+    """Ask how far the partition's tasks have come."""
+
+    partition: str
+
+
+class Standings(Reply, frozen=True):
+    tasks: list[Standing]
+
+
+class LoadAll(Request, frozen=True):
+    """Take these tasks to their positions, and the partition's others to their start."""
+
+    partition: str
+    tasks: list[Standing]
 
 
 class Offer(Message, frozen=True):

@@ -92,6 +92,8 @@ class Door:
                 feeds.open_shelf(limits, message)
             case wire.BeginPass():
                 feeds.begin_pass(limits, message)
+            case wire.LoadAll():
+                streams.load_all(limits, message)
             case wire.Declare():
                 rows.declaration(limits, message.declaration, partitions.get(message.partition))
             case wire.Restore():

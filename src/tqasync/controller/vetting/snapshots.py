@@ -24,6 +24,8 @@ _TAGS = msgpack.Decoder(dict[str, Any])
 _DTYPES = {
     "version": np.int64,
     "gap": np.int64,
+    "batch": np.int64,
+    "base": np.int64,
     "abandoned": np.bool_,
     "state": np.uint8,
     "bounces": np.uint32,
@@ -36,7 +38,7 @@ def check(saved: Snapshot) -> None:
     _distinct("partitions", [it.name for it in saved.partitions])
     _distinct("blobs", [name for it in saved.partitions for name in it.blobs.names])
     for feed in (it for feeds in saved.feeding.feeds.values() for it in feeds.values()):
-        _counts(feed.next, *feed.ahead)
+        _counts(feed.next, feed.rows, feed.runs, *feed.ahead)
     for feeds in saved.feeding.feeds.values():
         _require("the feeds", all(name == it.name for name, it in feeds.items()))
     for partition in saved.partitions:

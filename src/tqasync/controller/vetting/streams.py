@@ -23,8 +23,15 @@ def load(limits: Limits, it: wire.Load) -> None:
     mark(it.mark)
 
 
+def load_all(limits: Limits, it: wire.LoadAll) -> None:
+    for standing in it.tasks:
+        if standing.task[0] != it.partition:
+            raise malformed("a feed's state names a task of another partition")
+        load(limits, wire.Load(it.id, standing.task, standing.plan, (0, 0), standing.mark))
+
+
 def mark(it: wire.Mark) -> None:
-    counts = (it.steps, it.rows, it.digest, it.reach)
+    counts = (it.steps, it.rows, it.digest, it.reach, it.recipe, it.batch, it.base)
     if not (all(0 <= count < 2**62 for count in counts) and math.isfinite(it.cursor)):
         raise malformed(f"no stream has been at position {it}")
 

@@ -1,0 +1,67 @@
+"""What a feed's `state_dict` returns. docs/resume.md describes the format."""
+
+from collections.abc import Callable
+from typing import Self
+
+import msgspec
+
+from tqasync import wire
+from tqasync.background import LoopThread
+from tqasync.client.client import Client
+from tqasync.client.connection import Connection
+from tqasync.client.state import Saved
+from tqasync.errors import ConfigError
+
+
+class FeedState(Saved, frozen=True, kw_only=True):
+    partition: str
+    feed: str
+    tasks: str
+    """As JSON, since torch.distributed.checkpoint loads only the keys that it is shown."""
+
+    @classmethod
+    def of(cls, partition: str, name: str | None, standings: list[wire.Standing]) -> Self:
+        tasks = [
+            {
+                "task": it.task[1],
+                "epoch": it.task[2],
+                "plan": msgspec.structs.asdict(it.plan),
+                "mark": msgspec.structs.asdict(it.mark),
+            }
+            for it in standings
+        ]
+        return cls(partition=partition, feed=name or "", tasks=msgspec.json.encode(tasks).decode())
+
+    def standings(self, partition: str, owner: object) -> list[wire.Standing]:
+        if partition != self.partition:
+            raise ConfigError(f"{owner!r} cannot load a state of partition {self.partition!r}")
+        try:
+            standings = [
+                (
+                    (partition, it["task"], it["epoch"]),
+                    wire.Plan(**it["plan"]),
+                    wire.Mark(**it["mark"]),
+                )
+                for it in msgspec.json.decode(self.tasks)
+            ]
+            return msgspec.convert(msgspec.to_builtins(standings), list[wire.Standing])
+        except (msgspec.MsgspecError, TypeError, LookupError, RecursionError) as error:
+            raise ConfigError(f"{owner!r} was given a state that is damaged: {error}") from None
+
+
+def ask(owner: Client, request: Callable[[int], wire.Request]) -> wire.Reply:
+    """Blocks, as savers of states expect. The owner's loop may be the one that is blocked."""
+
+    async def call() -> wire.Reply:
+        connection = Connection(owner.connection.address, owner.settings)
+        try:
+            await connection.open()
+            return await connection.call(request(connection.new_id()))
+        finally:
+            await connection.aclose(lost=False, tidy=True)
+
+    thread = LoopThread("tqasync-state")
+    try:
+        return thread.call(call())
+    finally:
+        thread.stop()

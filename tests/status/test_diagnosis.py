@@ -3,7 +3,7 @@
 import pytest
 
 from tests.controller.driver import CELL
-from tests.rl.messages import new_driver
+from tests.rl.messages import ack, new_driver, plan_for, put
 from tests.status.staged import ROWS, Pipeline
 from tqasync import wire
 
@@ -143,16 +143,24 @@ def test_rows_that_nothing_frees_are_named_with_the_way_out():
     assert text.startswith("producers are blocked: partition 'train' keeps its 4 rows until")
 
 
-def test_groups_that_wait_for_a_version_are_told_of_set_version():
+def test_groups_that_wait_for_their_place_are_told_of_set_version_once_nobody_works():
     driver = new_driver()
     client = driver.connect()
     client.declare("train", groups_per_version=1, max_staleness=0)
-    entry = driver.new_id()
-    client.send(wire.Enter(entry, "train", "a"), lambda reply: None)
+    admitted = client.call(wire.Enter, "train", "a")
     client.send(wire.Enter(driver.new_id(), "train", "b"), lambda reply: None)
     driver.wait(5)
     assert client.status().diagnosis == ()  # the rollout that has the place is at work
     assert client.status().partitions["train"].blocked == 5
+
+    put(client, [1], grouping=admitted.group)
+    client.call(wire.Exit, admitted.id, complete=True)
+    trainer = client.join(("train", "update", 0), plan_for(1, batch_size=1, sampler="group"))
+    trainer.ask()
+    ack(trainer, trainer.begun[0])
+    [finding] = client.status().diagnosis
+    assert (finding.kind, finding.summary) == ("no_places", "producers are blocked")
+    assert finding.reason.endswith("1 in started steps, which set_version frees")
 
 
 def test_a_wait_that_times_out_gives_the_same_diagnosis():
@@ -164,6 +172,20 @@ def test_a_wait_that_times_out_gives_the_same_diagnosis():
     [error] = stream.refusals
     assert finding.task == "score"
     assert str(error).endswith(f"partition 'train' is not sealed; {finding}")
+
+
+def test_a_failed_producer_and_a_field_that_no_stream_writes_are_named():
+    pipeline = Pipeline("update")
+    ids = pipeline.client.put("train", [{"ids": 0}] * 2 * ROWS)
+    pipeline.client.update("train", ids[:1], [{"reward": 0}])
+    pipeline.consumer("update", ["ids", "reward"], 1)
+    [finding] = pipeline.run(10).diagnosis
+    assert (finding.field, finding.summary) == (
+        "reward",
+        "whatever writes 'reward' is the slow stage",
+    )
+    pipeline.client.call(wire.Seal, "train", error="no such file")
+    assert pipeline.diagnosis(0) == ["a producer of partition 'train' failed: no such file"]
 
 
 def test_a_finding_passes_with_its_cause():

@@ -2,7 +2,6 @@
 
 import heapq
 import math
-from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 
@@ -12,7 +11,6 @@ from tqasync.controller.consumers import Consumers
 from tqasync.controller.ledger import Ledger
 from tqasync.controller.monitor.report import Report
 from tqasync.controller.monitor.verdict import Inquiry
-from tqasync.controller.monitor.waits import A_PLACE, ROOM
 from tqasync.controller.monitor.watch import Watch
 from tqasync.controller.partition import Partition
 from tqasync.controller.rollouts import Rollouts
@@ -37,7 +35,7 @@ class Monitor:
         self._watches: dict[str, Watch] = {}
         self._stirred: dict[Watch, None] = {}  # those that have changed in this second
         self._second_ends = math.inf
-        self._blocked: Counter[str] = Counter()  # waiting puts, by partition
+        self._blocked: dict[str, int] = {}  # waiting puts, by partition
         self._verdict: tuple[float, tuple[Finding, ...]] = -math.inf, ()
         self.units: Callable[[], Mapping[str, UnitStatus]] = dict
         """Lists the storage units, whose bytes the ledger knows."""
@@ -64,14 +62,13 @@ class Monitor:
         lines = self._admission.blocked() + self._rollouts.blocked()
         if not lines and not self._blocked:
             return
-        before, self._blocked = self._blocked, Counter()
+        before, self._blocked = self._blocked, {}
         for name, count in lines:
-            self._blocked[name] += count
-        for name in before | self._blocked:
+            self._blocked[name] = self._blocked.get(name, 0) + count
+        for name in before.keys() ^ self._blocked.keys():
             if partition := self._ledger.partitions.get(name):
-                watch, cause = self._stir(partition), ROOM if partition.admits_groups else A_PLACE
-                state = (1.0, cause) if name in self._blocked else (0.0, "")
-                watch.blocked = watch.blocked.then(self._clock.now, *state)
+                watch = self._stir(partition)
+                watch.blocked = watch.blocked.then(self._clock.now, name in self._blocked)
 
     def trace_rows(self, name: str, source: wire.TaskKey) -> None:
         """A consumer of this task adds rows to that partition."""
@@ -121,7 +118,7 @@ class Monitor:
         if name not in self._watches or self._watches[name].fill is not partition.fill:
             self.observe(name)
         report = Report(self._watches[name], self._consumers.dealers(name), self._clock.now)
-        return report.partition(self._admission.capacity_of(partition), self._blocked[name])
+        return report.partition(self._admission.capacity_of(partition), self._blocked.get(name, 0))
 
     def slow_stage(self, partition: str) -> Finding | None:
         """For the message of a wait. Thousands may ask at once, so an answer stands a while."""

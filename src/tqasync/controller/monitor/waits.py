@@ -4,13 +4,11 @@ from collections.abc import Mapping
 from typing import Final, NamedTuple
 
 from tqasync.controller.dealer import Dealer
-from tqasync.controller.task import READY, WAITING
+from tqasync.controller.task import LEASED, SETTLED, WAITING
 from tqasync.schema import show_field
 
 NEW_ROWS: Final = "new rows"
 OTHER_CONSUMERS: Final = "other consumers"
-ROOM: Final = "room"
-A_PLACE: Final = "a place"
 
 
 class Waits(NamedTuple):
@@ -45,14 +43,10 @@ def awaited(dealer: Dealer) -> str:
     A field is to blame only if there would be a step once the rows had it.
     """
     task, partition = dealer.task, dealer.partition
-    pending = task.count(WAITING)
-    if not pending:
-        return OTHER_CONSUMERS if partition.sealed else NEW_ROWS
-    if task.grouped:
-        supply = len(partition.groups.waiting) - len(partition.groups.filling)
-    else:
-        supply = pending + task.count(READY)
-    if supply < task.plan.step_size and not partition.sealed:
+    if partition.sealed:
+        if not task.count(WAITING):
+            return OTHER_CONSUMERS
+    elif _supply(dealer) < task.plan.step_size:
         return NEW_ROWS
     fields, lacking = dealer.pool and dealer.pool.fields, partition.fill.lacking
     if fields is None:
@@ -61,3 +55,11 @@ def awaited(dealer: Dealer) -> str:
     if fields and lacking[scarcest := max(fields, key=lacking.__getitem__)]:
         return show_field(scarcest)
     return f"tag {task.tags[0]!r}" if task.tags else NEW_ROWS
+
+
+def _supply(dealer: Dealer) -> int:
+    """The rows, or the complete groups, that the task has yet to take, ready or not."""
+    task, groups = dealer.task, dealer.partition.groups
+    if task.grouped:
+        return len(groups.waiting) - len(groups.filling)
+    return task.table.rows - task.count(LEASED) - task.count(SETTLED)

@@ -55,6 +55,12 @@ addEventListener("pointermove", point);
 render({});
 for (;;) {
   if (document.hidden) await next(document, "visibilitychange");
-  render(await ask());
+  try {
+    render(await ask());
+  } catch (error) {
+    // Figures that stand still must never pass for live ones.
+    reportError(error);
+    render({ link: "foreign", status: null });
+  }
   await new Promise((resolve) => setTimeout(resolve, INTERVAL));
 }

@@ -22,7 +22,7 @@ function header(link, status) {
         meter(share, share > 0.9 ? "slow" : "c0"),
         h("span", h("b", size(status.bytes)), ` of ${size(status.capacity)}`),
       ),
-    h(`span.link.${link}`, h("i.dot"), { live: "Live", lost: "Offline", waiting: "Connecting" }[link] ?? "Locked"),
+    h(`span.link.${link}`, h("i.dot"), { live: "Live", lost: "Offline", foreign: "Offline", waiting: "Connecting" }[link] ?? "Locked"),
   );
 }
 
@@ -32,6 +32,7 @@ function verdict(link, status, seen) {
   const where = "Open the link that tqasync serve prints, or the queue's page_url.";
   if (link === "anonymous") return banner("plain", "This page needs the queue's token", where);
   if (link === "refused") return banner("fault", "The controller refused the token", where);
+  if (link === "foreign") return banner("fault", "This snapshot cannot be shown", "The controller may be of another release: reload the page.");
   if (link === "waiting") return banner("plain", "Connecting", "Asking the controller how the queue stands.");
   if (link === "lost") {
     const last = seen ? `These figures are from ${seen.toLocaleTimeString()}. ` : "";

@@ -6,8 +6,8 @@ from contextlib import nullcontext
 from typing import Any, TypeAlias
 
 from tqasync import checks, wire
+from tqasync.client.change import Change
 from tqasync.client.client import Client
-from tqasync.client.writer import Change
 from tqasync.codec.table import Data, columns_of
 from tqasync.codec.tags import decode_tags, encode_tags
 from tqasync.errors import ConfigError, SchemaError

@@ -5,10 +5,11 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
 
 from tqasync import wire
+from tqasync.client.change import Change
 from tqasync.client.connection import SLACK, Connection
+from tqasync.client.convoy import Convoys
 from tqasync.client.reader import off_loop
 from tqasync.client.sharing import Sharing
 from tqasync.client.storage import Access, Watch
@@ -27,24 +28,6 @@ _LARGEST_SHARED_BLOB = 4 << 20
 _SMALLEST_BLOB = 1 << 10
 _NO_SCHEMA = Schema()
 _WAIT = "storage to take a write"
-
-
-@dataclass(slots=True)
-class Change:
-    """A put or an update, before it is encoded."""
-
-    partition: str
-    columns: dict[str, Any]
-    rows: int
-    tags: list[bytes | None] | None
-    keys: list[str] | None = None
-    ids: bytes | None = None
-    consumes: wire.Claim | None = None
-    timeout: float | None = None
-    grouping: wire.Grouping | None = None
-    version: int | None = None
-    turn: wire.Turn | None = None
-    origin: wire.TaskKey | None = None
 
 
 @dataclass(eq=False)
@@ -72,6 +55,7 @@ class Writer:
         self._watch = watch
         self._uploads = Uploads(connection, storage)
         self._sharing = Sharing(storage.put, self._uploads.let_go)
+        self._convoys = Convoys(self._send, _SMALL)
         self._schemas: dict[str, Schema] = {}
         self._unreserved = 0
         self._under_way: set[_UnderWay] = set()
@@ -110,6 +94,7 @@ class Writer:
 
     async def drain(self) -> None:
         """Wait for the end of the uploads that outlive their writes."""
+        await self._convoys.drain()
         await self._sharing.drain()
         await self._uploads.drain()
 
@@ -129,7 +114,7 @@ class Writer:
             else:
                 run = connection.run
                 try:
-                    reply = await self._send(change, columns, schema)
+                    reply = await self._convoys.send(change, columns, schema)
                 except _StorageGone as gone:
                     if not await connection.has_restarted(run):
                         raise gone.error from None
@@ -174,7 +159,7 @@ class Writer:
             finally:
                 self._unreserved -= nbytes
 
-        reserve = wire.Reserve(connection.new_id(), intent, change.timeout)
+        reserve = wire.Reserve(connection.new_id(), intent, change.timeout if change.waits else 0.0)
         reply = await connection.call(reserve, change.timeout)
         if not isinstance(reply, wire.Reserved):
             return reply
@@ -200,8 +185,9 @@ class Writer:
         drafts, cells = lay_out(columns, change.rows, grain)
 
         def send(blobs: list[wire.Blob]) -> tuple[int, asyncio.Future[wire.Reply]]:
+            wait = change.timeout if change.waits else 0.0
             write = wire.Write(
-                connection.new_id(), intent, blobs, cells, change.tags, reservation, change.timeout
+                connection.new_id(), intent, blobs, cells, change.tags, reservation, wait
             )
             return write.id, connection.request(write, change.timeout)
 

@@ -13,9 +13,9 @@ import numpy as np
 import torch
 
 from tqasync.address import Address
+from tqasync.client.change import Change
 from tqasync.client.client import Client
 from tqasync.client.putting import change_of
-from tqasync.client.writer import Change
 from tqasync.codec.tags import encode_tags
 from tqasync.feeds.recipe import Job, Recipe, Transform
 from tqasync.feeds.threads import Home, Threads

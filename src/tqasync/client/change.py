@@ -1,0 +1,23 @@
+"""A put or an update, before it is encoded."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from tqasync import wire
+
+
+@dataclass(slots=True)
+class Change:
+    partition: str
+    columns: dict[str, Any]
+    rows: int
+    tags: list[bytes | None] | None
+    keys: list[str] | None = None
+    ids: bytes | None = None
+    consumes: wire.Claim | None = None
+    timeout: float | None = None
+    grouping: wire.Grouping | None = None
+    version: int | None = None
+    turn: wire.Turn | None = None
+    origin: wire.TaskKey | None = None
+    waits: bool = True  # for room; if not, it raises `Timeout`

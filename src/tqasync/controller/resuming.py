@@ -77,7 +77,9 @@ class Resuming:
         for dealer in passes.values():
             if dealer is not own:
                 dealer.roster.loads.pop(lane, None)
-        loads = own.roster.loads.setdefault(lane, Loads(mark))
+        loads = own.roster.loads.get(lane)
+        if loads is None or not loads.mark.matches(mark):
+            loads = own.roster.loads[lane] = Loads(mark)
         if seat:
             loads.sessions[seat] = session
 

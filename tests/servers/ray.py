@@ -57,8 +57,10 @@ class RayCluster:
             # Ray leaves files and processes for the collector, and announces future defaults.
             warnings.simplefilter("ignore")
             import ray
+            from ray._private.authentication_test_utils import reset_auth_token_state
 
-            # Ray reads this setting on import, which may have come earlier.
+            # Ray reads these two settings on import, which may have come earlier.
+            reset_auth_token_state()
             with mock.patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False):
                 ray.init(self.address, logging_level=ERROR, log_to_driver=False)
         try:
@@ -69,18 +71,20 @@ class RayCluster:
 
 
 @contextmanager
-def run_ray_cluster() -> Iterator[RayCluster]:
+def run_ray_cluster(transfer_queue: Path = ROOT / "shim") -> Iterator[RayCluster]:
+    """Its workers and its drivers import `transfer_queue` from that folder."""
     # Ray's sockets lie in this folder, and pytest's own would make their paths too long.
     with tempfile.TemporaryDirectory(prefix="ray", ignore_cleanup_errors=True) as folder:
-        paths = [str(ROOT), *filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))]
+        paths = [str(transfer_queue), str(ROOT), os.environ.get("PYTHONPATH")]
         settings = offline_environment(Path(folder)) | {
-            "PYTHONPATH": os.pathsep.join(paths),
+            "PYTHONPATH": os.pathsep.join(filter(None, paths)),
             "RAY_TMPDIR": folder,
             "RAY_AUTH_MODE": "disabled",
             # Otherwise Ray starts an idle worker for each logical CPU.
             "RAY_enable_worker_prestart": "0",
             "RAY_prestart_worker_first_driver": "0",
             "RAY_worker_niceness": "0",  # or tests that run beside them would starve the workers
+            "RAY_agent_register_timeout_ms": "120000",  # on a busy machine, a node starts slowly
             "RAY_memory_monitor_refresh_ms": "0",
         }
         inherited = {k: v for k, v in os.environ.items() if not k.startswith(("TQASYNC_", "RAY_"))}

@@ -17,16 +17,18 @@ ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
-def blocks():
+def blocks(*, on_ray):
     for page in PAGES:
         text = page.read_text()
         for block in re.finditer(r"^```python\n(.*?)^```", text, re.MULTILINE | re.DOTALL):
+            if block[1].startswith("import ray\n") != on_ray:
+                continue
             line = text.count("\n", 0, block.start(1))
             # The blank lines make a traceback point into the page.
             yield pytest.param(page, "\n" * line + block[1], id=f"{page.name}:{line}")
 
 
-@pytest.mark.parametrize(("page", "source"), list(blocks()))
+@pytest.mark.parametrize(("page", "source"), list(blocks(on_ray=False)))
 def test_a_block_runs(page, source, tmp_path, monkeypatch):
     module = ModuleType("block")
     monkeypatch.setitem(sys.modules, module.__name__, module)
@@ -34,6 +36,11 @@ def test_a_block_runs(page, source, tmp_path, monkeypatch):
     code = compile(source, page, "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT)
     if inspect.iscoroutine(awaiting := eval(code, vars(module))):
         asyncio.run(awaiting)
+
+
+@pytest.mark.parametrize(("page", "source"), list(blocks(on_ray=True)))
+def test_a_block_runs_on_ray(page, source, ray_cluster, tmp_path):
+    ray_cluster.run("-c", source, cwd=tmp_path)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -1,5 +1,19 @@
 """tqasync on a Ray cluster. Needs the `ray` extra."""
 
-from tqasync.integrations.ray.data_config import DataConfig
+from typing import TYPE_CHECKING, Any
 
-__all__ = ["DataConfig"]
+from tqasync.integrations.ray.deployment import Deployment, address, connect, connect_sync, launch
+
+if TYPE_CHECKING:
+    from tqasync.integrations.ray.data_config import DataConfig
+
+__all__ = ["DataConfig", "Deployment", "address", "connect", "connect_sync", "launch"]
+
+
+def __getattr__(name: str) -> Any:
+    # It needs Ray Train and torch, which the controller's and the units' actors do without.
+    if name == "DataConfig":
+        from tqasync.integrations.ray.data_config import DataConfig
+
+        return DataConfig
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

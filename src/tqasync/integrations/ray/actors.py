@@ -1,0 +1,100 @@
+"""What Ray runs: the controller, and a storage unit for each node. Neither imports torch."""
+
+import asyncio
+import logging
+from collections.abc import Mapping
+from concurrent.futures import Future
+from contextlib import suppress
+from typing import Any, Generic, TypeVar
+
+import ray
+from ray.exceptions import RayError
+
+from tqasync.address import Address
+from tqasync.background import LoopThread
+from tqasync.errors import Disconnected
+from tqasync.protocols import SamplerFactory
+from tqasync.server.attachment import run_unit
+from tqasync.server.service import run_service
+from tqasync.settings import Settings
+
+logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+_RETRY_SECONDS = 1.0
+
+
+class _Resident(Generic[T]):
+    """Serves on a thread of its own from the start: a restarted actor gets no call to begin."""
+
+    def __init__(self) -> None:
+        self._ready: Future[T] = Future()
+        self._leaving = asyncio.Event()
+        self._thread = LoopThread(type(self).__name__)
+        self._life = self._thread.submit(self._live())
+
+    def ready(self) -> T:
+        return self._ready.result()
+
+    def stop(self) -> None:
+        async def leave() -> None:
+            self._leaving.set()
+
+        self._thread.call(leave())
+        self._life.result()
+
+    async def _live(self) -> None:
+        try:
+            await self._serve()
+        except Exception as error:
+            if self._ready.done():
+                logger.exception("%s has failed", type(self).__name__)
+            else:
+                self._ready.set_exception(error)
+
+    async def _serve(self) -> None:
+        raise NotImplementedError
+
+    async def _stay_until(self, end: asyncio.Future[Any]) -> None:
+        leaving = asyncio.create_task(self._leaving.wait())
+        await asyncio.wait([end, leaving], return_when=asyncio.FIRST_COMPLETED)
+        leaving.cancel()
+
+
+class Controller(_Resident[str]):
+    """`ready` gives its address."""
+
+    def __init__(self, settings: dict[str, Any], samplers: Mapping[str, SamplerFactory]) -> None:
+        self._settings = {"host": ray.util.get_node_ip_address()} | settings
+        self._samplers = samplers
+        super().__init__()
+
+    async def _serve(self) -> None:
+        async with run_service(Settings.load(**self._settings), self._samplers) as service:
+            self._ready.set_result(service.address.reveal())
+            await self._stay_until(service.stopped)
+
+
+class Unit(_Resident[None]):
+    """Lends its node's memory to the controller, and to each one that Ray starts in its place."""
+
+    def __init__(self, controller: Any, settings: dict[str, Any]) -> None:
+        self._controller = controller
+        self._settings = {"host": ray.util.get_node_ip_address()} | settings
+        super().__init__()
+
+    async def _serve(self) -> None:
+        while not self._leaving.is_set():
+            try:
+                address = Address.parse(await self._controller.ready.remote())
+                async with run_unit(address, Settings.load(**self._settings)) as attachment:
+                    if not self._ready.done():
+                        self._ready.set_result(None)
+                    await self._stay_until(attachment.ended)
+            except (Disconnected, RayError):
+                if not self._ready.done():
+                    raise
+                # Nothing tells when a controller that is gone for now can be reached again.
+                with suppress(TimeoutError):
+                    await asyncio.wait_for(self._leaving.wait(), _RETRY_SECONDS)

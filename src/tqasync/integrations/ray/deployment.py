@@ -1,0 +1,200 @@
+"""Starts a queue on a Ray cluster, finds it from anywhere there, and removes it."""
+
+import os
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any, Self
+
+import ray
+from ray.exceptions import GetTimeoutError, RayError, RayTaskError
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+import tqasync
+from tqasync import checks
+from tqasync.address import Address
+from tqasync.background import LoopThread
+from tqasync.client.checkpoints import restore_at_start
+from tqasync.errors import ConfigError, Disconnected, Error, NotFound, Timeout
+from tqasync.integrations.ray.actors import Controller, Unit
+from tqasync.plugins import scheme_of
+from tqasync.protocols import SamplerFactory
+from tqasync.settings import Settings
+from tqasync.sizes import parse_size
+
+if TYPE_CHECKING:
+    from tqasync.client import blocking
+    from tqasync.client.entry import Opening
+
+NAMESPACE = "tqasync"
+_NAME = "tqasync"
+_RESERVE = 64 << 20
+_START_SECONDS = 120.0
+_STOP_SECONDS = 15.0
+_FOR_UNITS = (
+    "capacity",
+    "shared_memory",
+    "connect_timeout",
+    "reconnect_timeout",
+    "tls_cert",
+    "tls_key",
+)
+
+
+class Deployment:
+    """The actors of one queue. They last until `close`, or until the launching process ends."""
+
+    def __init__(self, name: str, controller: Any) -> None:
+        self.name = name
+        self._controller = controller
+        self._units: list[Any] = []
+
+    def __repr__(self) -> str:
+        return f"<Deployment {self.name!r} with {len(self._units)} units>"
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    @property
+    def address(self) -> str:
+        """What `tqasync.connect` takes, inside Ray or outside. It holds the token."""
+        return address(self.name)
+
+    def close(self) -> None:
+        """Tell the clients, and remove every actor."""
+        if self._controller is None:
+            return
+        actors, self._controller, self._units = [self._controller, *self._units], None, []
+        if ray.is_initialized():
+            # A unit would go with its process, but the controller has a last word for its clients.
+            ray.wait([actors[0].stop.remote()], timeout=_STOP_SECONDS)
+            remove(*actors)
+
+
+def launch(
+    storage: str | os.PathLike[str] | None = None,
+    *,
+    name: str = _NAME,
+    node_resource: str | None = None,
+    reserve: int | str | None = None,
+    samplers: Mapping[str, SamplerFactory] | None = None,
+    timeout: float | None = _START_SECONDS,
+    **settings: Any,
+) -> Deployment:
+    """Start a controller on this node as a named actor, and with memory storage a unit on each.
+
+    `capacity` is then that of each unit, and `reserve` the memory that the controller itself
+    lends once they are full. `node_resource` keeps the units to the nodes that have that
+    resource. The other `settings` are those of `tqasync.open`.
+    """
+    loaded = Settings.load(storage=storage, **settings)
+    given = {setting: getattr(loaded, setting) for setting in loaded.model_fields_set - {"restore"}}
+    for_units = {setting: given[setting] for setting in _FOR_UNITS if setting in given}
+    limit = checks.seconds("timeout", timeout)
+    if not ray.is_initialized():
+        ray.init()
+    nodes = []
+    if scheme_of(loaded.storage) == "memory":
+        nodes = _nodes_with(node_resource)
+        given["capacity"] = parse_size(reserve or min(_RESERVE, loaded.capacity))
+
+    # It returns to the same node, where its address and its `state_dir` are.
+    here = ray.get_runtime_context().get_node_id()
+    named = _on(here, Controller, name=checks.name("name", name), namespace=NAMESPACE)
+    try:
+        controller = named.remote(given, dict(samplers or {}))
+    except ValueError as error:
+        raise ConfigError(
+            f"this cluster already has a queue named {name!r}: close it, connect to it, "
+            "or launch with another name"
+        ) from error
+    deployment = Deployment(name, controller)
+    try:
+        deployment._units = [_on(node, Unit).remote(controller, for_units) for node in nodes]
+        location = _answer(controller, f"the controller of queue {name!r}", limit)
+        for node, unit in zip(nodes, deployment._units, strict=True):
+            _answer(unit, f"the storage unit on node {node}", limit)
+        _restore(location, loaded)
+    except BaseException:
+        remove(*deployment._units, controller)
+        raise
+    return deployment
+
+
+def address(name: str = _NAME) -> str:
+    """The address of a launched queue, for streams, datasets and processes outside Ray."""
+    if not ray.is_initialized():  # Ray would start a new cluster, only to find nothing in it
+        raise ConfigError("this process is not part of a Ray cluster: call ray.init() first")
+    try:
+        controller = ray.get_actor(name, namespace=NAMESPACE)
+    except ValueError:
+        raise NotFound(
+            f"this cluster has no queue named {name!r}: call tqasync.integrations.ray.launch(), "
+            "in a process that lasts as long as the queue is needed"
+        ) from None
+    return str(_answer(controller, f"the controller of queue {name!r}", _START_SECONDS))
+
+
+def connect(name: str = _NAME, **settings: Any) -> "Opening":
+    """`tqasync.connect` to a launched queue, from any task, actor or driver of its cluster."""
+    return tqasync.connect(address(name), **settings)
+
+
+def connect_sync(name: str = _NAME, **settings: Any) -> "blocking.Queue":
+    """As `connect`, without `await`."""
+    return tqasync.sync.connect(address(name), **settings)
+
+
+def remove(*actors: Any) -> None:
+    """Kill these actors, and return once they are dead and their names are free."""
+    for actor in actors:
+        ray.kill(actor)
+    for actor in actors:
+        with suppress(RayError):
+            ray.get(actor.__ray_terminate__.remote(), timeout=_STOP_SECONDS)
+
+
+def _restore(location: str, settings: Settings) -> None:
+    """From here, and once the units are there to take the rows. A restart must not repeat it."""
+    thread = LoopThread("tqasync-restore")
+    try:
+        thread.call(restore_at_start(Address.parse(location), settings))
+    finally:
+        thread.stop()
+
+
+def _nodes_with(resource: str | None) -> list[str]:
+    alive = [node for node in ray.nodes() if node["Alive"]]  # type: ignore[no-untyped-call]
+    nodes = [it["NodeID"] for it in alive if resource is None or it["Resources"].get(resource)]
+    if not nodes:
+        raise ConfigError(f"no node has the resource {resource!r}, which the storage units need")
+    return nodes
+
+
+def _on(node: str, actor: type, **options: Any) -> Any:
+    # Without CPUs, these actors fit on a node whose every core is promised to the job.
+    return ray.remote(actor).options(
+        num_cpus=0,
+        max_restarts=-1,
+        max_task_retries=-1,
+        scheduling_strategy=NodeAffinitySchedulingStrategy(node, soft=False),
+        **options,
+    )
+
+
+def _answer(actor: Any, who: str, timeout: float | None) -> Any:
+    try:
+        # `ray.get` would complain in an async actor, of a wait that is short and happens once.
+        return actor.ready.remote().future().result(timeout)
+    except RayTaskError as error:
+        if isinstance(error.cause, Error):
+            raise error.cause from None
+        raise
+    except (GetTimeoutError, TimeoutError):
+        raise Timeout(
+            f"{who} has not started in {timeout:.3g} s: see Ray's logs, or raise `timeout`"
+        ) from None
+    except RayError as error:
+        raise Disconnected(f"{who} is gone, and Ray cannot restart it: {error}") from error

@@ -1,0 +1,95 @@
+import os
+import signal
+
+import pytest
+import torch
+
+import tqasync
+from tests.servers.ray import NODES
+
+
+@pytest.fixture
+def on_ray(ray):
+    from tqasync.integrations import ray as integration
+
+    return integration
+
+
+def living_actors(ray):
+    actors = ray._private.state.actors().values()
+    return [
+        it
+        for it in actors
+        if it["State"] != "DEAD" and it["ActorClassName"] in ("Controller", "Unit")
+    ]
+
+
+def process_of(ray, actor):
+    return ray.get(actor.__ray_call__.remote(lambda _: os.getpid()))
+
+
+def test_rows_stream_between_nodes_and_closing_removes_every_actor(ray, on_ray):
+    @ray.remote(resources={NODES[1]: 0.01})
+    def produce():
+        # Over HTTP, as between two hosts.
+        with on_ray.connect_sync(shared_memory=False) as tq:
+            for first in range(0, 12, 3):
+                tq.put("train", {"x": torch.arange(first, first + 3)})
+            tq.seal("train")
+
+    with pytest.raises(tqasync.NotFound, match="no queue named 'tqasync'"):
+        on_ray.address()
+    with on_ray.launch(capacity="32MB", reserve="1MB") as deployment:
+        units = [it for it in living_actors(ray) if it["ActorClassName"] == "Unit"]
+        assert len({unit["Address"]["NodeID"] for unit in units}) == len(units) == 2
+        with pytest.raises(tqasync.ConfigError, match="already has a queue named 'tqasync'"):
+            on_ray.launch()
+
+        tq, producing = tqasync.sync.connect(deployment.address), produce.remote()
+        batches = tq.stream("train", task="t", fields=["x"], batch_size=4)
+        assert [row for batch, _ in batches for row in batch["x"].tolist()] == list(range(12))
+        ray.get(producing)
+        assert tq.status().capacity == 65 << 20
+    with tq, pytest.raises(tqasync.Disconnected):
+        tq.status()
+    assert living_actors(ray) == []
+
+
+async def test_a_killed_controller_recovers_from_its_state_dir(ray, on_ray, tmp_path):
+    with on_ray.launch(name="durable", state_dir=tmp_path, node_resource=NODES[1]) as deployment:
+        address = deployment.address
+        async with on_ray.connect("durable") as tq:
+            await tq.put("train", {"x": torch.arange(6)})
+            stream = tq.stream("train", task="t", fields=["x"], batch_size=2)
+            rows = (await anext(stream))[0]["x"].tolist()
+
+            os.kill(process_of(ray, ray.get_actor("durable", "tqasync")), signal.SIGKILL)
+            await tq.put("train", {"x": torch.arange(6, 10)})
+            await tq.seal("train")
+            rows += [row async for batch, _ in stream for row in batch["x"].tolist()]
+        assert rows == list(range(10))
+        assert deployment.address == address
+
+
+def test_without_a_state_dir_it_comes_back_empty_and_gets_its_units_again(ray, on_ray):
+    with on_ray.launch(name="brief", capacity="8MB", reserve="1MB", node_resource=NODES[1]):
+        with on_ray.connect_sync("brief", reconnect_timeout=0) as tq:
+            tq.put("train", {"x": [1]})
+            ray.kill(ray.get_actor("brief", "tqasync"), no_restart=False)
+            with pytest.raises(tqasync.Disconnected):
+                tq.wait_version("train", 1)
+        with on_ray.connect_sync("brief") as tq:
+            assert tq.status().partitions == {}
+            # Room for the second half comes only with the unit.
+            for _ in range(2):
+                tq.put("train", {"x": torch.ones(1, 700 << 10, dtype=torch.uint8)})
+
+
+def test_a_launch_that_fails_says_why_and_leaves_nothing(ray, on_ray):
+    with pytest.raises(tqasync.ConfigError, match="no node has the resource 'third'"):
+        on_ray.launch(node_resource="third")
+    with pytest.raises(tqasync.ConfigError, match="no setting 'capacty'"):
+        on_ray.launch(capacty="1GB")
+    with pytest.raises(tqasync.ConfigError, match="nowhere"):
+        on_ray.launch("nowhere://")
+    assert living_actors(ray) == []

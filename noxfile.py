@@ -4,6 +4,7 @@ nox -- lint types          only these checks
 nox -- tests -k capacity   what follows the checks' names goes to pytest
 nox -R                     reuse the environment as it is
 nox -s benchmarks          compare with TransferQueue
+nox -s compat              play the same calls on TransferQueue and on the shim
 nox -s fuzz                ten minutes for each target
 nox -s chaos               1,000 faults; after `--` go --seed, --faults and --backends
 """
@@ -68,3 +69,17 @@ def chaos(session: nox.Session) -> None:
     """Kill, pause and cut off the parts of a pipeline. Arguments go to `python -m tests.chaos`."""
     install(session, "-c", PINS, "-e", ".", "psutil", "pytest")
     session.run("python", "-m", "tests.chaos", *session.posargs)
+
+
+@nox.session
+def compat(session: nox.Session) -> None:
+    """Compare the shim with TransferQueue. After `--` go --seeds, --no-programs and --record."""
+    packages = {"original": "transferqueue==0.1.11", "shim": "./shim"}
+    install(session, "-c", PINS, "-e", ".[ray]", "pytest", packages["original"])
+    # They share their dependencies, and neither sees the other.
+    session.run("python", "-m", "pip", "uninstall", "--yes", "transferqueue", silent=True)
+    folders = [f"{session.create_tmp()}/{name}" for name in packages]
+    for folder, package in zip(folders, packages.values(), strict=True):
+        session.install("--no-deps", "--upgrade", "--target", folder, package)
+    comparison = "tests.integrations.transfer_queue.compat"
+    session.run("python", "-m", comparison, *folders, *session.posargs)

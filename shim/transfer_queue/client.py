@@ -1,0 +1,5 @@
+"""The client, which has both the blocking and the async calls."""
+
+from tqasync.integrations.transfer_queue.client import TransferQueueClient
+
+AsyncTransferQueueClient = TransferQueueClient

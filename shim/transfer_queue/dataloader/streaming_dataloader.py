@@ -1,0 +1,5 @@
+"""The loader."""
+
+from tqasync.integrations.transfer_queue.loader import StreamingDataLoader
+
+__all__ = ["StreamingDataLoader"]

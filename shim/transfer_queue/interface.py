@@ -1,0 +1,3 @@
+"""The functions."""
+
+from tqasync.integrations.transfer_queue import *  # noqa: F403

@@ -1,0 +1,125 @@
+"""Lets small keyed puts that are made at the same time share one put of the queue."""
+
+import asyncio
+from collections.abc import Sequence
+from itertools import accumulate, pairwise
+from typing import TypeAlias
+
+import tqasync
+from tqasync.background import Tasks
+from tqasync.integrations.transfer_queue import objects
+from tqasync.integrations.transfer_queue.columns import Column, fields_among
+from tqasync.integrations.transfer_queue.store import Store, Write, Written
+
+_SMALL = 256 << 10
+_LARGEST_JOINED = 8 << 20
+
+_Call: TypeAlias = tuple[Write, asyncio.Future[Written]]
+
+
+class Joiner:
+    """Nothing waits for company: a put joins those that came while the last round was under way."""
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._waiting: list[_Call] = []
+        self._tasks = Tasks()
+        self._busy = False
+
+    async def put(self, write: Write) -> Written:
+        if _nbytes(write) > _SMALL:
+            return (await self._put(write, [len(write.keys)]))[0]
+        reply: asyncio.Future[Written] = asyncio.get_running_loop().create_future()
+        self._waiting.append((write, reply))
+        if not self._busy:
+            self._busy = True
+            self._tasks.start(self._run())
+        return await reply
+
+    async def _run(self) -> None:
+        try:
+            while self._waiting:
+                await asyncio.gather(*map(self._serve, self._next_round()))
+        finally:
+            self._busy = False
+
+    def _next_round(self) -> list[list[_Call]]:
+        """The calls that can share a put. Those on one key go in turn, in the order they came."""
+        calls, self._waiting = self._waiting, []
+        groups: dict[tuple[str, ...], list[_Call]] = {}
+        taken: dict[str, set[str]] = {}
+        nbytes = 0
+        for call in calls:
+            write, reply = call
+            if reply.cancelled():
+                continue
+            keys = taken.setdefault(write.partition, set())
+            if nbytes < _LARGEST_JOINED and keys.isdisjoint(write.keys):
+                groups.setdefault((write.partition, *write.columns), []).append(call)
+                nbytes += _nbytes(write)
+            else:
+                self._waiting.append(call)
+            keys.update(write.keys)
+        return list(groups.values())
+
+    async def _serve(self, calls: Sequence[_Call]) -> None:
+        # A cancelled caller may be changing its tensors by now.
+        if not (calls := [call for call in calls if not call[1].cancelled()]):
+            return
+        writes = [write for write, _ in calls]
+        try:
+            results = await self._put(_joined(writes), [len(write.keys) for write in writes])
+        except Exception as error:  # noqa: BLE001 - it is raised in the callers
+            if len(calls) > 1 and not isinstance(error, tqasync.Disconnected):
+                for call in calls:  # nothing was written, and one call must not fail another
+                    await self._serve([call])
+                return
+            for _, reply in calls:
+                if not reply.done():
+                    reply.set_exception(error)
+        else:
+            for (_, reply), result in zip(calls, results, strict=True):
+                if not reply.done():
+                    reply.set_result(result)
+
+    async def _put(self, write: Write, counts: list[int]) -> list[Written]:
+        """Make one put for calls with these numbers of rows, and tell each what its rows hold."""
+        spans = list(pairwise([0, *accumulate(counts)]))
+        earlier = await self._earlier_fields(write, spans)
+        tags = objects.from_native((await self._store.put(write)).tags)
+        return [
+            Written(tags[start:stop], sorted({*fields, *write.columns}))
+            for (start, stop), fields in zip(spans, earlier, strict=True)
+        ]
+
+    async def _earlier_fields(self, write: Write, spans: list[tuple[int, int]]) -> list[list[str]]:
+        store, new = self._store, set[str | None]()
+        try:
+            rows = await store.queue.find(write.partition, keys=write.keys)
+            if len(spans) == 1:
+                return [fields_among(rows.fields)]
+        except tqasync.NotFound as error:
+            new.update(error.keys)
+
+        async def common(keys: list[str]) -> list[str]:
+            rows = await store.find(write.partition, keys)
+            return fields_among(rows.fields) if len(rows) == len(keys) else []
+
+        old = [span for span in spans if new.isdisjoint(write.keys[slice(*span)])]
+        found = await asyncio.gather(*[common(write.keys[slice(*span)]) for span in old])
+        by_span = dict(zip(old, found, strict=True))
+        return [by_span.get(span, []) for span in spans]
+
+
+def _nbytes(write: Write) -> int:
+    return sum([sum(column.sizes) for column in write.columns.values()])
+
+
+def _joined(writes: Sequence[Write]) -> Write:
+    first = writes[0]
+    return Write(
+        first.partition,
+        [key for write in writes for key in write.keys],
+        {field: Column.join([it.columns[field] for it in writes]) for field in first.columns},
+        [tag for write in writes for tag in write.tags],
+    )

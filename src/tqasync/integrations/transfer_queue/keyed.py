@@ -1,0 +1,63 @@
+"""The keyed calls. They go straight to the queue, and run on the link's thread."""
+
+import logging
+from typing import Any
+
+from tensordict import TensorDict
+
+from tqasync.integrations.transfer_queue import objects
+from tqasync.integrations.transfer_queue.columns import Column, fields_among
+from tqasync.integrations.transfer_queue.desk import Desk
+from tqasync.integrations.transfer_queue.keyed_meta import KVBatchMeta
+from tqasync.integrations.transfer_queue.link import Link
+from tqasync.integrations.transfer_queue.store import Write, native_key
+from tqasync.phrases import some
+
+logger = logging.getLogger(__name__)
+
+
+def key_list(keys: list[str] | str) -> list[str]:
+    names = [keys] if isinstance(keys, str) else keys
+    if not isinstance(names, list) or not all(isinstance(key, str) for key in names):
+        raise TypeError("keys must be a string or a list of strings")
+    if not names:
+        raise ValueError("the list of keys is empty")
+    return names
+
+
+async def put(
+    link: Link,
+    keys: list[str],
+    partition: str,
+    columns: dict[str, Column],
+    tags: list[dict[Any, Any]],
+) -> KVBatchMeta:
+    native_tags = list(map(objects.to_native, tags))
+    write = Write(partition, list(map(native_key, keys)), columns, native_tags)
+    written = await link.joiner.put(write)
+    for stored, given in zip(written.tags, tags, strict=True):
+        stored.update(given or {})  # the caller gets its own values back, not their conversions
+    return KVBatchMeta(keys, written.tags, partition, written.fields)
+
+
+async def get(link: Link, keys: list[str], partition: str, wanted: list[str] | None) -> TensorDict:
+    rows = await link.store.find(partition, list(map(native_key, keys)))
+    if len(rows) < len(keys):
+        found = set(rows.keys)
+        missing = [repr(key) for key in keys if native_key(key) not in found]
+        absence = f"partition {partition!r} has no key {some(missing, len(missing))}"
+        if not rows:
+            raise ValueError(f"keys or partition were not found: {absence}")
+        logger.warning("%s: the result has only the other rows", absence)
+    if not (fields := set(fields_among(rows.fields))):
+        raise ValueError(f"these rows of {partition!r} are not ready: no field is in all of them")
+    if not (chosen := sorted(fields if wanted is None else fields.intersection(wanted))):
+        return TensorDict({}, batch_size=[0])
+    return await link.store.read(rows, chosen)
+
+
+async def clear(link: Link, keys: list[str], partition: str) -> None:
+    if link.info.reservation > 1:  # the actor must see these rows, to count them against it
+        await link.ask(Desk.notice, partition)
+    if rows := await link.store.find(partition, list(map(native_key, keys))):
+        await link.store.queue.clear(rows)

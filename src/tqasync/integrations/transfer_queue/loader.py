@@ -1,0 +1,69 @@
+"""TransferQueue's `StreamingDataLoader`."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader
+from torch.utils.data._utils.pin_memory import pin_memory as pinned
+
+from tqasync.integrations.transfer_queue.dataset import StreamingDataset
+from tqasync.integrations.transfer_queue.read_ahead import Batch, Workers
+
+
+class StreamingDataLoader(DataLoader[Any]):
+    """Yields a dataset's micro-batches in order, whatever `num_workers` is.
+
+    Its workers are threads, which keep up to `num_workers * prefetch_factor` batches ready.
+    """
+
+    dataset: StreamingDataset
+
+    def __init__(
+        self,
+        dataset: StreamingDataset,
+        num_workers: int = 0,
+        collate_fn: Callable[[Any], Any] | None = None,
+        pin_memory: bool = False,
+        worker_init_fn: Callable[[int], None] | None = None,
+        multiprocessing_context: Any = None,
+        prefetch_factor: int | None = None,
+        persistent_workers: bool = False,
+        pin_memory_device: str = "",
+    ) -> None:
+        super().__init__(
+            dataset,
+            batch_size=None,
+            num_workers=num_workers,
+            collate_fn=collate_fn or _unchanged,
+            pin_memory=pin_memory,
+            worker_init_fn=worker_init_fn,
+            multiprocessing_context=multiprocessing_context,
+            prefetch_factor=prefetch_factor,
+            persistent_workers=persistent_workers,
+            pin_memory_device=pin_memory_device,
+        )
+
+    def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
+        workers = Workers(self.num_workers, self.prefetch_factor or 0, self.worker_init_fn)
+        self.dataset._workers = workers if self.num_workers else None
+        pin = self.pin_memory and torch.accelerator.is_available()
+        for item in self.dataset:
+            collated = self.collate_fn(item)
+            yield pinned(collated) if pin else collated  # type: ignore[no-untyped-call]
+
+    def check_worker_number_rationality(self) -> None:
+        """Torch warns of more processes than cores, and there are no processes here."""
+
+    def reset(self) -> None:
+        self.dataset.reset()
+
+    def step(self, partition_id: str) -> None:
+        self.dataset.step(partition_id)
+
+    def get_buffer(self) -> list[Batch]:
+        return self.dataset.buffer
+
+
+def _unchanged(item: Any) -> Any:
+    return item

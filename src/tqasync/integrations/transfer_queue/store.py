@@ -1,0 +1,153 @@
+"""Rows by key, on the public calls of a `Queue`. Nothing here asks the actor."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from tensordict import TensorDict
+
+import tqasync
+from tqasync.integrations.transfer_queue import columns, objects
+from tqasync.integrations.transfer_queue.columns import Column, form_name, values_name
+
+# Every row has a key in the queue. One that starts so is not its user's key as it stands: either
+# the row has none, or the queue would not take it.
+_SPECIAL = "\0"
+_ESCAPED = "\0key:"
+
+
+class StorageKeyNotFoundError(KeyError):
+    """A row was cleared, or lacks a field, by the time that it is read."""
+
+
+def native_key(key: str) -> str:
+    return key if key and key[0] != _SPECIAL else _ESCAPED + key
+
+
+def anonymous_key(serial: str) -> str:
+    return f"{_SPECIAL}row:{serial}"
+
+
+def user_key(key: str | None) -> str | None:
+    if key is None or key[0] != _SPECIAL:
+        return key
+    return key.removeprefix(_ESCAPED) if key.startswith(_ESCAPED) else None
+
+
+def native_keys(rows: tqasync.BatchMeta) -> list[str]:
+    return [key for key in rows.keys if key is not None]
+
+
+@dataclass(slots=True)
+class Write:
+    """A keyed put, ready for the queue."""
+
+    partition: str
+    keys: list[str]
+    columns: dict[str, Column]
+    tags: list[dict[str, Any]]
+
+
+@dataclass(slots=True)
+class Written:
+    """The tags of a put's rows, and the fields that all of them now have."""
+
+    tags: list[dict[Any, Any]]
+    fields: list[str]
+
+
+class Store:
+    def __init__(self, queue: tqasync.Queue, row_limit: int | None) -> None:
+        self.queue = queue
+        self._row_limit = row_limit
+
+    async def find(
+        self, partition: str, keys: Sequence[str], fields: Sequence[str] | None = None
+    ) -> tqasync.BatchMeta:
+        """Those of these rows that are there, and have these of the queue's fields."""
+        while True:
+            try:
+                return await self.queue.find(partition, keys=keys, fields=fields)
+            except tqasync.NotFound as error:
+                if not (missing := set(error.keys).intersection(keys)):
+                    raise
+                keys = [key for key in keys if key not in missing]
+
+    async def partitions(self) -> list[str]:
+        return list((await self.queue.status()).partitions)
+
+    async def listing(self, partition: str | None) -> dict[str, dict[str, Any]]:
+        listed = {}
+        for name in await self.partitions() if partition is None else [partition]:
+            rows = await self.queue.find(name)
+            if rows or name in await self.partitions():
+                tags = dict(zip(rows.keys, objects.from_native(rows.tags), strict=True))
+                keys = native_keys(rows)
+                if len(keys) < len(rows) or (keys and min(keys)[0] == _SPECIAL):
+                    tags = {user_key(key): tag for key, tag in tags.items()}
+                    tags.pop(None, None)
+                listed[name] = tags
+        return listed  # type: ignore[return-value]
+
+    async def put(self, write: Write) -> tqasync.BatchMeta:
+        if write.columns:
+            await self._check_room(write.partition, write.keys)
+        table = columns.native_table(write.columns)
+        tags = write.tags if any(write.tags) else None
+        return await self.queue.put(write.partition, table, keys=write.keys, tags=tags)
+
+    async def update(
+        self, rows: tqasync.BatchMeta, data: Mapping[str, Column], tags: Sequence[Mapping[Any, Any]]
+    ) -> None:
+        """Add these fields, and leave each row with exactly these tags."""
+        if data:
+            await self._check_room(rows.partition, native_keys(rows))
+        changes = [
+            objects.to_native(new, old.keys() - new.keys())
+            for old, new in zip(objects.from_native(rows.tags), tags, strict=True)
+        ]
+        if data or any(changes):
+            table = columns.native_table(data)
+            await self.queue.update(rows, table, tags=changes if any(changes) else None)
+
+    async def read(self, rows: tqasync.BatchMeta, fields: Sequence[str]) -> TensorDict:
+        raw, offsets = await self._get(rows, fields), dict[bytes, Any]()
+        batch = {field: columns.read_column(field, *raw[field], offsets) for field in fields}
+        return TensorDict(batch, batch_size=[len(rows)])
+
+    async def read_rows(
+        self, rows: tqasync.BatchMeta, fields: Sequence[str]
+    ) -> dict[str, list[Any]]:
+        raw = await self._get(rows, fields)
+        return {field: columns.read_rows(*raw[field]) for field in fields}
+
+    async def forms(self, rows: tqasync.BatchMeta, fields: Sequence[str]) -> list[columns.Forms]:
+        if not fields:
+            return []
+        batch = await self.queue.get(rows, [form_name(field) for field in fields])
+        return [batch.get(form_name(field)).numpy() for field in fields]
+
+    async def _get(
+        self, rows: tqasync.BatchMeta, fields: Sequence[str]
+    ) -> dict[str, tuple[Any, columns.Forms]]:
+        names = [name(field) for field in fields for name in (values_name, form_name)]
+        try:
+            batch = await self.queue.get(rows, names)
+        except tqasync.NotFound as error:
+            raise StorageKeyNotFoundError(f"these rows cannot be read: {error}") from error
+        return {it: (batch.get(values_name(it)), batch.get(form_name(it)).numpy()) for it in fields}
+
+    async def _check_room(self, partition: str, keys: Sequence[str]) -> None:
+        if (limit := self._row_limit) is None:
+            return
+        partitions = (await self.queue.status()).partitions
+        fills = [it.fields.get(columns.STORED) for it in partitions.values()]
+        held = sum([fill.rows for fill in fills if fill])
+        if held + len(keys) <= limit:
+            return
+        new = len(keys) - len(await self.find(partition, keys, [columns.STORED]))
+        if new and held + new > limit:
+            raise RuntimeError(
+                f"Storage capacity exceeded: {held} rows are stored, this put adds {new}, and "
+                f"total_storage_size is {limit}. Clear rows that are done with, or raise it"
+            )

@@ -23,6 +23,7 @@ FLOORS = {
     "tqasync": {"dense": 5, "mixed": 3, "rollout1": 12, "rollout64": 30, "wake": 4, "backlog": 200},
     "tqasync over http": {"dense": 2},
     "tqasync on redis": {"rollout64": 10},
+    "shim": {"kv_dense": 5, "kv_put64": 15, "kv_list": 1.5},
 }
 
 PACKAGES = {"tqasync", "transferqueue", "ray", "torch", "tensordict"}

@@ -25,6 +25,7 @@ ROOT = Path(__file__).parents[2]
 # Each node has a resource of its name: `task.options(resources={"second": 0.01})` runs there.
 NODES = ("first", "second")
 _CPUS_PER_NODE = 16
+_ATTEMPTS = 3
 
 
 class RayCluster:
@@ -89,21 +90,24 @@ def run_ray_cluster(transfer_queue: Path = ROOT / "shim") -> Iterator[RayCluster
         }
         inherited = {k: v for k, v in os.environ.items() if not k.startswith(("TQASYNC_", "RAY_"))}
         log = Path(folder, "cluster.log")
-        with (
-            log.open("w") as errors,
-            subprocess.Popen(
-                [sys.executable, "-m", __name__],
-                cwd=ROOT,
-                env=inherited | settings,
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                stderr=errors,
-                text=True,
-            ) as owner,
-        ):
-            if not (address := owner.stdout.readline().strip()):
-                pytest.fail(f"Ray did not start:\n{log.read_text()}")
-            yield RayCluster(address, settings)
+        # A node waits only so long for its agents, which a busy machine may start too slowly.
+        for _ in range(_ATTEMPTS):
+            with (
+                log.open("w") as errors,
+                subprocess.Popen(
+                    [sys.executable, "-m", __name__],
+                    cwd=ROOT,
+                    env=inherited | settings,
+                    stdin=subprocess.PIPE,
+                    stdout=subprocess.PIPE,
+                    stderr=errors,
+                    text=True,
+                ) as owner,
+            ):
+                if address := owner.stdout.readline().strip():
+                    yield RayCluster(address, settings)
+                    return
+        pytest.fail(f"Ray did not start:\n{log.read_text()}")
 
 
 def _own_the_nodes() -> None:
@@ -113,7 +117,12 @@ def _own_the_nodes() -> None:
     cluster = Cluster(enable_token_auth=False)
     try:
         for name in NODES:
-            cluster.add_node(num_cpus=_CPUS_PER_NODE, resources={name: 1}, include_dashboard=False)
+            cluster.add_node(
+                num_cpus=_CPUS_PER_NODE,
+                resources={name: 1},
+                include_dashboard=False,
+                no_monitor=True,
+            )
         print(cluster.address, file=report, flush=True)
         sys.stdin.read()
     finally:

@@ -36,6 +36,12 @@ class Ragged(Sequence[NDArray[Any]]):
         offsets = np.cumsum([0, *map(len, rows)])
         return cls(np.concatenate(rows, dtype=dtype), offsets)
 
+    @classmethod
+    def joined(cls, parts: Sequence[Self], dtype: str) -> Self:
+        sizes = np.concatenate([[0], *(np.diff(part.offsets) for part in parts)])
+        values = [part.values[part.offsets[0] : part.offsets[-1]] for part in parts]
+        return cls(np.concatenate(values, dtype=dtype), sizes.cumsum())
+
     def __len__(self) -> int:
         return len(self.offsets) - 1
 

@@ -51,6 +51,8 @@ def _merge(columns: list[Any], order: list[int], form: Form) -> Any:
     style, field = form
     if style == "arrays" and field.kind == "dense":
         return np.concatenate(columns, dtype=field.dtype)[order]
+    if style == "arrays" and order == sorted(order) and all(type(it) is Ragged for it in columns):
+        return Ragged.joined(columns, field.dtype)
     rows = [row for column in columns for row in (_values(column) if style == "values" else column)]
     rows = [rows[place] for place in order]
     if style == "arrays":

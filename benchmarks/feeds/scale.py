@@ -1,0 +1,115 @@
+"""What a source's size costs: a blend's wait for its first batch, and a file's peak memory."""
+
+import json
+import struct
+import time
+from collections.abc import Callable, Iterator
+from contextlib import nullcontext
+from functools import partial
+from pathlib import Path
+from uuid import uuid4
+
+import numpy as np
+
+import tqasync
+from benchmarks.feeds.measuring import Finding, interleaved
+from benchmarks.feeds.shards import TOKENS, write_file
+from benchmarks.worker import Worker
+
+SOURCES, FEW_DRAWS, MANY_DRAWS = 100, 1000, 10_000_000
+SAME = 1.25
+CAPACITY = "8MB"
+
+
+class Counted:
+    def __init__(self, rows: int) -> None:
+        self._rows = rows
+
+    def __len__(self) -> int:
+        return self._rows
+
+    def __getitem__(self, n: int) -> dict[str, int]:
+        return {"n": n}
+
+
+def _first_batch_ms(tq: tqasync.sync.Queue, folder: Path, draws: int, sized: bool) -> float:
+    """From nothing, with an empty cache. Without a size, the sources' lengths end the blend."""
+    partition, weights = uuid4().hex, np.arange(SOURCES) + 50
+    sources = [Counted(round(share * draws)) for share in weights / weights.sum()]
+    started = time.monotonic()
+    size = draws if sized else None
+    blend = tqasync.Blend(sources, weights, size, cache_dir=folder / partition)
+    with (
+        tq.feed(partition, blend, tasks=["train"]),
+        tq.stream(partition, task="train", fields=["n"], batch_size=64) as stream,
+    ):
+        next(stream)
+        elapsed = time.monotonic() - started
+    tq.delete(partition)
+    return 1000 * elapsed
+
+
+def first_batches(folder: Path, runs: int) -> Iterator[Finding]:
+    many = f"{MANY_DRAWS:,} draws"
+    cases = {
+        f"{FEW_DRAWS:,} draws": (FEW_DRAWS, True),
+        many: (MANY_DRAWS, True),
+        f"{many}, no size": (MANY_DRAWS, False),
+    }
+    with tqasync.sync.open(capacity=CAPACITY) as tq:
+        contenders = {name: partial(_first_batch_ms, tq, folder, *it) for name, it in cases.items()}
+        few, *others = interleaved(contenders, runs).items()
+    what = f"first batch of a blend of {SOURCES}"
+    yield (baseline := Finding(what, few[0], "ms", few[1]))
+    yield from (Finding(what, name, "ms", it, baseline, at_most=SAME) for name, it in others)
+
+
+def _write_jsonl(path: Path, rows: int) -> None:
+    line = json.dumps({"tokens": list(range(1000, 1000 + TOKENS))}) + "\n"
+    with path.open("w") as file:
+        file.writelines([line] * rows)
+
+
+def _write_megatron(path: Path, rows: int) -> None:
+    np.ones(rows * TOKENS, "<i4").tofile(path.with_suffix(".bin"))
+    header = b"MMIDIDX\0\0" + struct.pack("<QBQQ", 1, 4, rows, rows + 1)
+    counting = np.arange(rows + 1, dtype="<i8")
+    tables = np.full(rows, TOKENS, "<i4"), counting[:-1] * 4 * TOKENS, counting
+    path.write_bytes(header + b"".join(table.tobytes() for table in tables))
+
+
+WRITERS: dict[str, Callable[[Path, int], object]] = {
+    "jsonl": _write_jsonl,
+    "parquet": write_file,
+    "idx": _write_megatron,
+}
+
+
+async def _peak_mb(_: None, path: Path, rows: int) -> float:
+    """Of a process that indexes, feeds and consumes the file, mapped pages included."""
+    async with (
+        tqasync.open(capacity=CAPACITY) as tq,
+        tq.feed("p", path, tasks=["train"]),
+        tq.stream("p", task="train", fields=["tokens"], batch_size=64) as stream,
+    ):
+        if sum([len(meta) async for _, meta in stream]) != rows:
+            raise AssertionError(f"{path} did not give its {rows:,} rows")
+    return _high_water_mb()
+
+
+def _high_water_mb() -> float:
+    # `ru_maxrss` would count the parent's peak, which a child inherits.
+    status = Path("/proc/self/status").read_text().partition("VmHWM:")[2]
+    return int(status.split()[0]) * 1024 / 1e6
+
+
+def peaks(folder: Path, rows: int) -> Iterator[Finding]:
+    for suffix, write in WRITERS.items():
+        baseline = None
+        for count in (rows // 10, rows):
+            write(path := folder / f"{count}.{suffix}", count)
+            with Worker("reader", nullcontext) as reader:
+                peak = reader.call(_peak_mb, path, count)
+            what, limit = f"peak memory, .{suffix}", 1.1 if baseline else None
+            baseline = Finding(what, f"{count:,} rows", "MB", [peak], baseline, at_most=limit)
+            yield baseline

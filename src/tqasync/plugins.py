@@ -3,7 +3,8 @@
 import asyncio
 import logging
 from collections.abc import Iterable, Mapping
-from importlib.metadata import entry_points
+from contextlib import suppress
+from importlib.metadata import EntryPoints, PackageNotFoundError, distribution, entry_points
 from typing import Any
 
 from tqasync.errors import ConfigError
@@ -21,7 +22,7 @@ def scheme_of(url: str) -> str:
 
 async def open_storage(site: Site, warn_after: float | None = None) -> Storage:
     scheme = scheme_of(site.url)
-    if scheme not in entry_points(group=BACKENDS).names and _fsspec_knows(scheme):
+    if scheme not in _registered(BACKENDS, scheme).names and _fsspec_knows(scheme):
         scheme = "file"
     factory: StorageFactory = _load(BACKENDS, "storage scheme", scheme)
     if warn_after is None:
@@ -46,8 +47,20 @@ def _fsspec_knows(scheme: str) -> bool:
     return outermost in fsspec.registry or outermost in fsspec.available_protocols()
 
 
+def _registered(group: str, name: str) -> EntryPoints:
+    """Those among which to look for `name`.
+
+    The built-in ones come first: reading every package's takes over ten milliseconds, which each
+    connection, and so each pass of a shard, would spend before its first batch.
+    """
+    with suppress(PackageNotFoundError):
+        if name in (own := distribution("tqasync").entry_points.select(group=group)).names:
+            return own
+    return entry_points(group=group)
+
+
 def _load(group: str, what: str, name: str, others: Iterable[str] = ()) -> Any:
-    installed = entry_points(group=group)
+    installed = _registered(group, name)
     if name not in installed.names:
         known = ", ".join(sorted({*installed.names, *others}))
         raise ConfigError(

@@ -28,7 +28,7 @@ export function plots(partition, ago) {
 
 function smoothed(series) {
   const mean = (values) => sum(values) / values.length;
-  const values = series.values.map((_, end, all) => mean(all.slice(Math.max(end + 1 - SMOOTHING, 0), end + 1)));
+  const values = series.values.map((_, end, all) => mean(all.slice(0, Math.max(end + 1, SMOOTHING)).slice(-SMOOTHING)));
   return { ...series, values };
 }
 
@@ -53,12 +53,14 @@ function plot(title, unit, series, ago, { show, tick = brief, least = 0, base = 
     const value = values.at(-1 - (ago ?? 0));
     return h(`li.${hue}`, h("i.dot"), named(name), h("span.figure", value === undefined ? "–" : show(value)));
   };
+  const ticks = [top, top / 2].map(tick);
   return h(
     "figure",
+    { style: `--gutter: ${7 * Math.max(...ticks.map((it) => it.length)) + 6}px` },
     h("figcaption", h("b", title), " ", unit),
     h(
       ".chart",
-      h(".scale", [top, top / 2].map((value) => h("p", h("span", tick(value))))),
+      h(".scale", ticks.map((it) => h("p", h("span", it)))),
       svg(
         "svg",
         { viewBox: `1 0 ${SECONDS - 1} 100`, preserveAspectRatio: "none", role: "img", "aria-label": title },

@@ -45,10 +45,8 @@ def main() -> None:
     try:
         sys.exit(app(sys.argv[1:] or ["--help"], prog_name="tqasync", standalone_mode=False))
     except _UsageError as error:
-        command = error.ctx.command_path if error.ctx else "tqasync"
-        print(
-            f"tqasync: {printable(error.format_message())} See {command} --help.", file=sys.stderr
-        )
+        path = error.ctx.command_path if error.ctx else "tqasync"
+        print(f"tqasync: {printable(error.format_message())} See {path} --help.", file=sys.stderr)
         sys.exit(2)
     except Error as error:
         sys.exit(f"tqasync: {printable(str(error))}")

@@ -25,7 +25,7 @@ import torch
 import torch.distributed as dist
 from policies import Counter, LanguageModel, Policy, counting_problems, word_problems
 from prompts import PromptsError
-from quickstart import prepare_processes, succeeds, until_sigterm
+from quickstart import end_together, prepare_processes, succeeds, until_sigterm
 from torch import nn
 
 import tqasync
@@ -218,14 +218,11 @@ async def run(recipe: Recipe, problems: list[tuple[str, str]], folder: Path) -> 
 
         with ExitStack() as stack:
             trainers = []
+            stack.callback(end_together, trainers)
             for rank in range(RANKS):
                 args = tq.address, rank, recipe, (folder / "rendezvous").as_uri()
-                trainers.append(
-                    child := context.Process(name=f"rank {rank}", target=train, args=args)
-                )
-                child.start()
-                stack.callback(child.join)
-                stack.callback(child.kill)
+                trainers.append(context.Process(name=f"rank {rank}", target=train, args=args))
+                trainers[-1].start()
 
             async with asyncio.TaskGroup() as stages:
                 stages.create_task(roll_out_all(tq, actor, recipe))

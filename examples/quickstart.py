@@ -17,7 +17,7 @@ import sys
 import tempfile
 import zlib
 from collections.abc import Awaitable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from datetime import timedelta
 from multiprocessing import forkserver
 from pathlib import Path
@@ -138,12 +138,11 @@ async def run(prompts: list[str], storage: str | None, folder: Path) -> None:
         await tq.declare("train", tasks=["score", "update"], producers=PRODUCERS)
         with ExitStack() as stack:
             children = []
+            stack.callback(end_together, children)
 
             def start(name: str, target, *args) -> None:
                 child = context.Process(name=name, target=target, args=(tq.address, *args))
                 child.start()
-                stack.callback(child.join)
-                stack.callback(child.kill)
                 children.append(child)
 
             numbered = list(enumerate(prompts))
@@ -184,6 +183,17 @@ async def succeeds(child: multiprocessing.Process) -> None:
     child.join()
     if child.exitcode:
         raise ChildProcessError(f"{child.name} stopped with exit code {child.exitcode}")
+
+
+def end_together(children: list[multiprocessing.Process]) -> None:
+    """Pause them all first: a rank that outlived its peers would report their loss."""
+    running = [child for child in children if child.is_alive()]
+    for child in running:
+        with suppress(ProcessLookupError):
+            os.kill(child.pid, signal.SIGSTOP)
+    for child in running:
+        child.kill()
+        child.join()
 
 
 async def until_sigterm(work: Awaitable[None]) -> None:

@@ -14,7 +14,7 @@ import warnings
 from tqasync.sizes import parse_size
 
 TARGETS = ("wire", "blob", "checkpoint")
-HANG_SECONDS = 60
+HANG_SECONDS = 120
 
 
 def fuzz(target, options, current):

@@ -67,7 +67,7 @@ class Registry:
             async with asyncio.timeout(self._patience):
                 await _until_dead(unit)
         if unit.id in self._attached and self._attached[unit.id] is None:
-            await self._drop(unit)
+            await self._drop(unit, "it did not return to the restarted controller")
 
     def routes(self) -> list[web.RouteDef]:
         return [

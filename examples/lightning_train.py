@@ -3,7 +3,7 @@
     python examples/lightning_train.py run --kill-at 12
     python examples/lightning_train.py run --devices 2
 
-Lightning keeps the loader's state in its own checkpoint. Each start puts the same rows into a new
+The loader's state goes into Lightning's own checkpoint. Each start puts the same rows into a new
 queue, and loading the state passes over those that the model has seen.
 """
 
@@ -46,6 +46,14 @@ class Points(lightning.LightningDataModule):
 
     def train_dataloader(self) -> tqasync.StreamingDataLoader:
         return self.loader
+
+    # Lightning keeps the loader's state unasked, but loads it only in the middle of an epoch.
+
+    def state_dict(self) -> dict:
+        return self.loader.state_dict()
+
+    def load_state_dict(self, state_dict: dict) -> None:
+        self.loader.load_state_dict(state_dict)
 
     def teardown(self, stage: str) -> None:
         self.loader.close()  # which acks the last step

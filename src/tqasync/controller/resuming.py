@@ -156,7 +156,8 @@ def _check_agreement(dealer: Dealer, lane: str, wanted: wire.Standing, own: wire
     if task.key == wanted.task and loads.mark.matches(wanted.mark):
         return
     for seat, session in loads.sessions.items():
-        peer = holders[seat].session if seat in holders else session
+        holder = holders.get(seat)
+        peer = holder.session if holder and (holder.attached or holder.ended) else session
         if seat != own and peer and not peer.expiry:
             raise ConfigError(
                 f"{show_seat(own, task.plan)} of task {task.key[1]!r} in "

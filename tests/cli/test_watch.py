@@ -4,6 +4,7 @@ import asyncio
 import json
 import os
 import pty
+import subprocess
 import sys
 from contextlib import asynccontextmanager
 from importlib import metadata
@@ -147,6 +148,11 @@ async def test_top_says_that_the_controller_is_gone_and_goes_on_when_it_returns(
         os.write(keyboard, b"q")
         await shows("\x1b[?1049l")  # the screen is given back
         assert await process.wait() == 0
+
+
+def test_a_command_starts_without_what_only_some_need():
+    program = "import sys, tqasync.cli; print(*{'prometheus_client', 'rich'} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", program], timeout=120).split() == []
 
 
 async def test_serve_prints_the_link_to_a_terminal():

@@ -4,12 +4,9 @@ import asyncio
 import logging
 import signal
 import sys
-from collections.abc import Iterable
 from enum import StrEnum
 from typing import TYPE_CHECKING, Annotated, Any
 
-from rich import progress
-from rich.console import Console, RenderableType
 from typer import Argument, Exit, Option
 
 import tqasync
@@ -18,7 +15,6 @@ from tqasync.errors import ConfigError
 from tqasync.settings import Settings
 
 if TYPE_CHECKING:
-    from tqasync.feeds.feed import Feed
     from tqasync.sources.base import Indexed
 
 
@@ -58,6 +54,8 @@ def feed(
 
     If this is stopped before the end, the partition's consumers raise ProducerFailed.
     """
+    from rich.console import Console
+
     Settings.load(address=address).controller()  # before an index takes its time
     logging.basicConfig(format="%(asctime)s %(levelname)s %(name)s: %(message)s")
     with Console(stderr=True).status("indexing"):
@@ -89,6 +87,8 @@ def _source(
 
 async def _fill(address: str | None, partition: str, source: "Indexed", **options: Any) -> int:
     """The exit status."""
+    from tqasync.cli.feed_bar import FeedBar
+
     loop, filling = asyncio.get_running_loop(), asyncio.current_task()
     assert filling
     stops: list[int] = []
@@ -101,30 +101,10 @@ async def _fill(address: str | None, partition: str, source: "Indexed", **option
         loop.add_signal_handler(number, stop, number)
     try:
         async with tqasync.connect(address) as tq, tq.feed(partition, source, **options) as feeding:
-            with _Bar(feeding):
+            with FeedBar(feeding):
                 await feeding.wait()
     except asyncio.CancelledError:
         print(f"tqasync: stopped before partition {partition!r} was full", file=sys.stderr)
         return 128 + stops[0]
     print(f"fed {feeding.total:,} rows to partition {partition!r}, and sealed it")
     return 0
-
-
-class _Bar(progress.Progress):
-    """Reads the feed's count whenever it is drawn."""
-
-    def __init__(self, feeding: "Feed") -> None:
-        self._feeding = feeding
-        super().__init__(
-            progress.TextColumn("{task.description}", markup=False),
-            progress.BarColumn(),
-            progress.MofNCompleteColumn(),
-            progress.TimeRemainingColumn(elapsed_when_finished=True),
-            console=Console(stderr=True),
-        )
-        self.add_task(feeding.partition, total=feeding.total)
-
-    def get_renderables(self) -> Iterable[RenderableType]:
-        for task in self.task_ids:
-            self.update(task, completed=self._feeding.rows)
-        return super().get_renderables()

@@ -1,0 +1,30 @@
+"""The progress bar of `tqasync feed`. It stands apart, so that `serve` starts without rich."""
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+from rich import progress
+from rich.console import Console, RenderableType
+
+if TYPE_CHECKING:
+    from tqasync.feeds.feed import Feed
+
+
+class FeedBar(progress.Progress):
+    """Reads the feed's count whenever it is drawn."""
+
+    def __init__(self, feeding: "Feed") -> None:
+        self._feeding = feeding
+        super().__init__(
+            progress.TextColumn("{task.description}", markup=False),
+            progress.BarColumn(),
+            progress.MofNCompleteColumn(),
+            progress.TimeRemainingColumn(elapsed_when_finished=True),
+            console=Console(stderr=True),
+        )
+        self.add_task(feeding.partition, total=feeding.total)
+
+    def get_renderables(self) -> Iterable[RenderableType]:
+        for task in self.task_ids:
+            self.update(task, completed=self._feeding.rows)
+        return super().get_renderables()

@@ -4,6 +4,7 @@ import multiprocessing
 import operator
 import os
 import signal
+import tempfile
 import threading
 from functools import partial
 
@@ -47,6 +48,13 @@ def test_the_transform_runs_in_every_worker_and_they_stop_with_the_loop(tq):
     workers = pids(loader(tq, own_pid))
     assert len(workers - {os.getpid()}) == 2
     assert not any(map(is_running, workers))
+
+
+def test_workers_leave_no_file_behind(tq, tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    monkeypatch.setitem(multiprocessing.current_process()._config, "tempdir", None)
+    assert [batch["x"].item() for batch, _ in loader(tq)] == list(range(6))
+    assert list(tmp_path.iterdir()) == []
 
 
 def test_without_workers_the_transform_runs_on_the_callers_thread(tq):

@@ -24,6 +24,7 @@ from torch.utils.data._utils import worker as torch_worker
 
 from tqasync import wire
 from tqasync.background import LoopThread
+from tqasync.client import handover
 from tqasync.client.client import Client
 from tqasync.client.options import Options
 from tqasync.client.reader import Reader
@@ -110,7 +111,7 @@ class _Worker:
 
     def receive(self) -> list[Any]:
         try:
-            result: list[Any] | BaseException = self._pipe.recv()
+            result: list[Any] | BaseException = handover.receive(self._pipe)
         except (EOFError, OSError) as error:
             self.process.join(1)
             raise Disconnected(
@@ -174,7 +175,7 @@ def _work(pipe: Connection, setup: Setup, index: int, seed: int) -> None:
 
 def _answer(pipe: Connection, index: int, work: Callable[[], list[Any]]) -> None:
     try:
-        pipe.send(work())
+        handover.send(pipe, work())
     except Exception as error:  # noqa: BLE001 - it is raised again in the main process
         where = f"raised in loader worker {index}:\n{traceback.format_exc()}"
         try:
@@ -182,7 +183,7 @@ def _answer(pipe: Connection, index: int, work: Callable[[], list[Any]]) -> None
         except Exception:  # noqa: BLE001 - not every exception can be pickled
             portable = RuntimeError(repr(error))
         portable.add_note(where)
-        pipe.send(portable)
+        handover.send(pipe, portable)
 
 
 def _die_with_parent() -> None:

@@ -3,6 +3,7 @@
 import pytest
 
 import tqasync
+from tests.durable.controllers import restartable
 from tests.feeds.pieces import drain, numbers, read
 from tqasync import Processes
 
@@ -32,3 +33,26 @@ async def test_a_checkpoint_leaves_passes_out(tq, tmp_path):
         await tq.checkpoint(tmp_path / "saved")
     async with tqasync.open(restore=tmp_path / "saved") as restored:
         assert (await restored.status()).partitions == {}
+
+
+@pytest.mark.parametrize("width", [1000, 200_000], ids=["small", "reserving"])
+async def test_a_feed_and_a_pass_outlast_a_killed_controller(tmp_path, width):
+    async def read_through_restarts(stream):
+        seen = []
+        async for batch, meta in stream:
+            seen += batch["n"].tolist()
+            if meta.step == 3:
+                controller.restart()
+        return seen
+
+    rows, workers = numbers(24, width), Processes(1, buffer_size=6 * width)
+    config = tqasync.DataConfig(execution_options=tqasync.ExecutionOptions(workers, batch_size=2))
+    with restartable(tmp_path) as controller:
+        async with tqasync.connect(controller.address, reconnect_timeout=30) as tq:
+            async with tq.feed("p", rows, tasks=["t"], batch_size=2, workers=workers):
+                assert await read_through_restarts(read(tq, batch_size=2)) == list(range(24))
+            async with tqasync.DatasetManager(tq, {"d": rows}, config) as manager:
+                shard = await manager.get_dataset_shard("d", 0)
+                assert await read_through_restarts(shard) == list(range(24))
+                assert await drain(shard) == list(range(24))
+            assert (await tq.status()).bytes == 0

@@ -19,5 +19,6 @@ class Change:
     grouping: wire.Grouping | None = None
     version: int | None = None
     turn: wire.Turn | None = None
+    nbytes: int = 0  # known once it is encoded
     origin: wire.TaskKey | None = None
     waits: bool = True  # for room; if not, it raises `Timeout`

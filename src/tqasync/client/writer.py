@@ -136,10 +136,11 @@ class Writer:
         connection = self._connection
         nbytes = sum([column.nbytes for column in columns.values()])
         labels = wire.weight(change.keys or ()) + wire.weight(change.tags or ())
+        change.nbytes = nbytes + labels
         intent = wire.Intent(
             change.partition,
             change.rows,
-            nbytes + labels,
+            change.nbytes,
             schema.revision,
             {name: column.field for name, column in columns.items()},
             change.ids,

@@ -76,8 +76,8 @@ class Actor:
         await self._call(self._actor.start.remote(self._brief))
         self._started = True
 
-    async def do(self, job: Job) -> None:
-        await self._call(self._actor.do.remote(job))
+    async def do(self, job: Job) -> int:
+        return await self._call(self._actor.do.remote(job))
 
     async def ping(self) -> None:
         await self._call(self._actor.ping.remote())
@@ -95,15 +95,16 @@ class Actor:
             async with asyncio.timeout(_DYING):
                 await death
 
-    async def _call(self, answer: Any) -> None:
+    async def _call(self, answer: Any) -> int:
         try:
-            failure = await answer
+            outcome: int | str = await answer
         except RayTaskError as error:
             raise Failure(f"worker {self._brief.id} failed: {error}") from None
         except RayActorError as error:
             raise Died(f"worker {self._brief.id}, a Ray actor, died: {error}") from None
-        if failure:
-            raise Failure(failure)
+        if isinstance(outcome, str):
+            raise Failure(outcome)
+        return outcome
 
 
 class FeedWorker:
@@ -112,11 +113,11 @@ class FeedWorker:
     def __init__(self) -> None:
         self._tasks = Tasks()
 
-    async def start(self, brief: Brief) -> str | None:
+    async def start(self, brief: Brief) -> int | str:
         self._resident = Resident(brief)
         return await self._attempt(self._resident.start())
 
-    async def do(self, job: Job) -> str | None:
+    async def do(self, job: Job) -> int | str:
         return await self._attempt(self._resident.do(job))
 
     async def ping(self) -> None:
@@ -130,8 +131,8 @@ class FeedWorker:
         """Ends only with the actor, which lets its owner wait for that."""
         await asyncio.Event().wait()
 
-    async def _attempt(self, work: Any) -> str | None:
+    async def _attempt(self, work: Any) -> int | str:
         task = self._tasks.start(work)
         await asyncio.wait([task])
         error = "the worker was stopped" if task.cancelled() else task.exception()
-        return str(error) if error else None
+        return str(error) if error else task.result() or 0

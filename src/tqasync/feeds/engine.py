@@ -76,7 +76,15 @@ class Engine:
                     running[name] = self.tasks.start(run(orders[name]))
 
     def pool(self, supply: Supply, workers: Workers, posts: list[Post]) -> Pool:
-        pool = Pool(supply, posts, workers.concurrency, self.client, self._address, self._home)
+        pool = Pool(
+            supply,
+            posts,
+            workers.concurrency,
+            workers.buffer,
+            self.client,
+            self._address,
+            self._home,
+        )
         self._pools.append(pool)
         return pool
 

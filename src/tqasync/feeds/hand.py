@@ -4,9 +4,12 @@ import asyncio
 import inspect
 import logging
 import threading
+import time
 import traceback
+from contextlib import AbstractAsyncContextManager, nullcontext
 from dataclasses import dataclass
 from functools import lru_cache, partial
+from math import inf
 from typing import Any
 
 import numpy as np
@@ -23,6 +26,8 @@ from tqasync.settings import Settings
 from tqasync.sources.base import Chunk, Indexed
 
 logger = logging.getLogger(__name__)
+
+_BURST, _BURST_BYTES, _BURST_SECONDS = 32, 4 << 20, 0.02
 
 
 class Failure(Exception):
@@ -44,6 +49,9 @@ class Brief:
     id: int
     device: torch.device
     concurrency: int
+    buffer: int
+    """This worker's part of the feed's."""
+
     recipe: Recipe
     source: Indexed | None
     address: Address
@@ -63,7 +71,8 @@ class Hand:
         self._reading = threading.Lock()  # a user's dataset may share a file's position
         self._in_order = lru_cache(4)(partial(_in_order, brief.source))
         self._transform: Transform | None = brief.recipe.transform
-        self._warned = False
+        self._is_async = self._warned = False
+        self._took = 0.0  # seconds, for the last batch to be read and transformed
 
     async def start(self) -> None:
         brief = self._brief
@@ -73,39 +82,46 @@ class Hand:
                 self._transform = await self._threads.run(build)
             except Exception as error:
                 raise Failure.of(f"building the transform of worker {brief.id}", error) from error
+        self._is_async = self._transform is not None and _is_async(self._transform)
 
-    async def do(self, job: Job) -> None:
+    async def do(self, job: Job) -> int:
+        """Returns how many such batches are small and quick enough to be handed out at once."""
         try:
-            async with self._slots:
-                change = await self._prepare_in_time(job)
+            change = await self._prepare_in_time(job)
             change.turn = job.turn
             await self._client.writer.write(change)
         except Exception as error:
             raise Failure.of(f"{job}, in worker {self._brief.id},", error) from error
+        by_size = min(self._brief.buffer // 8, _BURST_BYTES) // (change.nbytes or 1)
+        return int(min(_BURST, by_size, _BURST_SECONDS / (self._took or 1e-9)))
 
     async def aclose(self) -> None:
         await self._threads.aclose()
 
     async def _prepare_in_time(self, job: Job) -> Change:
         timeout = self._brief.recipe.timeout
+        if timeout is None and not self._is_async:  # the number of threads is bound enough
+            return await self._prepare(job, self._slots)
         try:
-            async with asyncio.timeout(timeout) as limit:
-                return await self._prepare(job)
+            async with self._slots, asyncio.timeout(timeout) as limit:
+                return await self._prepare(job, nullcontext())
         except TimeoutError:
             if not limit.expired():
                 raise
         raise overdue(job, self._brief.id, timeout)
 
-    async def _prepare(self, job: Job) -> Change:
+    async def _prepare(self, job: Job, slot: AbstractAsyncContextManager[Any]) -> Change:
         if self._transform is None and isinstance(job.rows, Chunk):
             return self._change(job, job.rows, job.rows.columns)
-        if self._transform and _is_async(self._transform):
+        if self._transform and self._is_async:
+            self._took = inf
             chunk = await self._threads.run(partial(self._read, job))
             data = await self._home.run(partial(self._transform, chunk.columns))
         else:
             chunk, data = await self._threads.run(partial(self._read_and_transform, job))
-            if inspect.isawaitable(promised := data):
-                data = await self._home.run(lambda: promised)
+            if inspect.isawaitable(promised := data):  # as from a lambda around an async function
+                async with slot:
+                    data = await self._home.run(lambda: promised)
         return self._change(job, chunk, data)
 
     def _read(self, job: Job) -> Chunk:
@@ -115,8 +131,10 @@ class Hand:
             return self._in_order(job.seed).read(np.arange(job.rows.start, job.rows.stop))
 
     def _read_and_transform(self, job: Job) -> tuple[Chunk, Any]:
-        chunk = self._read(job)
-        return chunk, self._transform(chunk.columns) if self._transform else chunk.columns
+        began, chunk = time.perf_counter(), self._read(job)
+        data = self._transform(chunk.columns) if self._transform else chunk.columns
+        self._took = inf if inspect.isawaitable(data) else time.perf_counter() - began
+        return chunk, data
 
     def _change(self, job: Job, chunk: Chunk, data: Any) -> Change:
         if data is None or (isinstance(data, dict) and not data):

@@ -22,6 +22,29 @@ from tqasync.sources.base import Indexed
 logger = logging.getLogger(__name__)
 
 
+class _Window:
+    """Bounds the jobs under way. Small ones go in bursts, which share wake-ups and frames."""
+
+    def __init__(self, workers: int, concurrency: int) -> None:
+        self._workers = workers
+        # One more job for each worker than it prepares, so that it works while a put waits.
+        self._least = self._size = workers * (concurrency + 1)
+        self._inside = 0
+        self._open = asyncio.Event()
+
+    async def enter(self) -> None:
+        while self._inside >= self._size:
+            self._open.clear()
+            await self._open.wait()
+        self._inside += 1
+
+    def leave(self, burst: int) -> None:
+        self._inside -= 1
+        self._size = self._least + burst * self._workers
+        if self._inside < (self._least + self._size) // 2:
+            self._open.set()
+
+
 @dataclass(eq=False)
 class _Seat:
     brief: Brief
@@ -39,6 +62,7 @@ class Pool:
         supply: Supply,
         posts: list[Post],
         concurrency: int,
+        buffer: int,
         client: Client,
         address: Address,
         home: Home,
@@ -49,10 +73,9 @@ class Pool:
         self.home = home
         self._tasks = Tasks()
         self._deaths = 0
-        # One more job for each worker than it prepares, so that it works while a put waits.
-        self._window = len(posts) * (concurrency + 1)
+        self._concurrency = concurrency
         source = supply.source if isinstance(supply.source, Indexed) else None
-        shared = concurrency, supply.recipe, source, address, client.settings
+        shared = concurrency, buffer // len(posts), supply.recipe, source, address, client.settings
         self._seats = [_Seat(Brief(id, it.device, *shared), it) for id, it in enumerate(posts)]
 
     async def start(self) -> None:
@@ -84,20 +107,19 @@ class Pool:
         await asyncio.gather(*[seat.worker.aclose() for seat in seats if seat.worker])
 
     async def _do_all(self, jobs: AsyncGenerator[Job, None], done: Callable[[Job], None]) -> None:
-        window = asyncio.Semaphore(self._window)
+        window = _Window(len(self._seats), self._concurrency)
 
         async def see_through(job: Job) -> None:
-            await self._do(job)
+            window.leave(await self._do(job))
             done(job)
-            window.release()
 
         async with asyncio.TaskGroup() as running, aclosing(jobs):
-            await window.acquire()
+            await window.enter()
             async for job in jobs:
                 running.create_task(see_through(job))
-                await window.acquire()
+                await window.enter()
 
-    async def _do(self, job: Job) -> None:
+    async def _do(self, job: Job) -> int:
         seat = min(self._seats, key=lambda it: it.jobs)
         seat.jobs += 1
         try:
@@ -114,7 +136,7 @@ class Pool:
         finally:
             seat.jobs -= 1
 
-    async def _watch(self, seat: _Seat, worker: Worker, job: Job) -> None:
+    async def _watch(self, seat: _Seat, worker: Worker, job: Job) -> int:
         """A worker times its own calls. This catches one that is too stuck to do so."""
         timeout = self.supply.recipe.timeout
         if timeout is None:

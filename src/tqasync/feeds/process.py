@@ -35,7 +35,7 @@ class Process:
     def __init__(self, brief: Brief) -> None:
         self._brief = brief
         self._ids = itertools.count()
-        self._pending: dict[int, asyncio.Future[Exception | None]] = {}
+        self._pending: dict[int, asyncio.Future[int | Exception]] = {}
         self._process: Any = None
         self._writer: asyncio.StreamWriter | None = None
         self._listening: asyncio.Task[None] | None = None
@@ -71,8 +71,8 @@ class Process:
             raise
         self._listening = asyncio.create_task(self._listen(reader))
 
-    async def do(self, job: Job) -> None:
-        await self._call("do", job)
+    async def do(self, job: Job) -> int:
+        return await self._call("do", job)
 
     async def ping(self) -> None:
         await self._call("ping")
@@ -92,23 +92,24 @@ class Process:
             self._process.close()
             self._process = None
 
-    async def _call(self, method: str, *arguments: Any) -> None:
+    async def _call(self, method: str, *arguments: Any) -> int:
         if self._death or not self._writer:
             raise Died(self._death)
         id = next(self._ids)
         _send(self._writer, (id, method, arguments))
         self._pending[id] = answer = asyncio.get_running_loop().create_future()
         try:
-            if error := await answer:
-                raise error
+            if isinstance(outcome := await answer, Exception):
+                raise outcome
+            return outcome
         finally:
             del self._pending[id]
 
     async def _listen(self, reader: asyncio.StreamReader) -> None:
         while message := await _receive(reader):
-            id, failure = message
+            id, outcome = message
             if (answer := self._pending.get(id)) and not answer.done():
-                answer.set_result(failure and Failure(failure))
+                answer.set_result(outcome)
         self._process.join(_PATIENCE)  # on the loop, since an exiting interpreter has no executors
         self._death = f"worker {self._brief.id} (pid {self._process.pid}) {_fate(self._process)}"
         for answer in self._pending.values():
@@ -172,11 +173,9 @@ async def _serve(sock: socket.socket, brief: Brief) -> None:
 
     async def answer(id: int, method: str, arguments: tuple[Any, ...]) -> None:
         try:
-            await getattr(resident, method)(*arguments)
+            _send(writer, (id, await getattr(resident, method)(*arguments) or 0))
         except Failure as failure:
-            _send(writer, (id, str(failure)))
-        else:
-            _send(writer, (id, None))
+            _send(writer, (id, failure))
 
     while message := await _receive(reader):
         tasks.start(answer(*message))

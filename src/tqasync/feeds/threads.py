@@ -3,8 +3,8 @@
 import asyncio
 import threading
 import time
+from collections import deque
 from collections.abc import AsyncGenerator, Awaitable, Callable
-from concurrent.futures import Future
 from contextlib import aclosing, suppress
 from queue import SimpleQueue
 from typing import Any, TypeVar
@@ -19,7 +19,11 @@ class Threads:
     """Unlike an executor's, these threads let a process exit in a call that never returns."""
 
     def __init__(self, count: int, name: str) -> None:
-        self._calls: SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None] = SimpleQueue()
+        self._loop = asyncio.get_running_loop()
+        self._calls: SimpleQueue[tuple[asyncio.Future[Any], Callable[[], Any]] | None]
+        self._calls = SimpleQueue()
+        self._outcomes: deque[tuple[asyncio.Future[Any], Any, Exception | None]] = deque()
+        self._waking = False
         self._threads = [
             threading.Thread(target=self._serve, name=name, daemon=True) for _ in range(count)
         ]
@@ -27,9 +31,9 @@ class Threads:
             thread.start()
 
     def run(self, call: Callable[[], T]) -> Awaitable[T]:
-        future: Future[T] = Future()
+        future: asyncio.Future[T] = self._loop.create_future()
         self._calls.put((future, call))
-        return asyncio.wrap_future(future)
+        return future
 
     async def aclose(self) -> None:
         for _ in self._threads:
@@ -40,13 +44,31 @@ class Threads:
 
     def _serve(self) -> None:
         while item := self._calls.get():
-            future, call = item
-            if future.set_running_or_notify_cancel():
-                try:
-                    future.set_result(call())
-                except BaseException as error:  # noqa: BLE001 - raised where the call is awaited
-                    future.set_exception(as_failure(error))
-            del item, future, call
+            if not item[0].cancelled():
+                self._attempt(*item)
+            del item
+
+    def _attempt(self, future: asyncio.Future[T], call: Callable[[], T]) -> None:
+        try:
+            self._outcomes.append((future, call(), None))
+        except BaseException as error:  # noqa: BLE001 - raised where the call is awaited
+            self._outcomes.append((future, None, as_failure(error)))
+        # Waking the loop costs more than a small batch does, so calls in quick succession share it.
+        if not self._waking:
+            self._waking = True
+            with suppress(RuntimeError):  # the loop is closed
+                self._loop.call_soon_threadsafe(self._deliver)
+
+    def _deliver(self) -> None:
+        self._waking = False
+        while self._outcomes:
+            future, result, error = self._outcomes.popleft()
+            if future.cancelled():
+                continue
+            if error is None:
+                future.set_result(result)
+            else:
+                future.set_exception(error)
 
 
 def as_failure(error: BaseException) -> Exception:

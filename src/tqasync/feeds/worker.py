@@ -21,8 +21,8 @@ class Worker(Protocol):
 
     async def start(self) -> None: ...
 
-    async def do(self, job: Job) -> None:
-        """Returns once the batch is committed."""
+    async def do(self, job: Job) -> int:
+        """Returns once the batch is committed, as `Hand.do` does."""
 
     async def ping(self) -> None:
         """Returns if the worker's event loop is running."""
@@ -62,8 +62,8 @@ class Resident:
         self._hand = Hand(brief, self._client, Home())
         await self._hand.start()
 
-    async def do(self, job: Job) -> None:
-        await self._hand.do(job)
+    async def do(self, job: Job) -> int:
+        return await self._hand.do(job)
 
     async def ping(self) -> None:
         pass

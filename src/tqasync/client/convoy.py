@@ -157,6 +157,6 @@ def _is_plain(change: Change) -> bool:
     """Whether it only brings a few rows, and so means the same as a part of a larger put."""
     return (
         0 < 2 * change.rows <= _MOST_ROWS
-        and change.ids is change.consumes is change.turn is None
+        and (change.ids, change.consumes, change.turn) == (None, None, None)
         and not isinstance(change.grouping, int)
     )

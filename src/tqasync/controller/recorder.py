@@ -7,6 +7,7 @@ given that reply, so that nothing is done twice.
 import logging
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
+from itertools import chain
 from typing import NamedTuple
 
 from msgspec import Struct, msgpack
@@ -65,7 +66,7 @@ class Recorder:
         ledger, said = self._rules.ledger, defaultdict(list)
         ledger.blobs.garbage += base.garbage
         ledger.untidy += base.untidy
-        for session, data in (pair for part in (base, *entries) for pair in part.said):
+        for session, data in chain(base.said, *(entry.said for entry in entries)):
             said[session].append(data)
         decoder = msgpack.Decoder(wire.ToClient)
         for session in ledger.sessions:

@@ -45,10 +45,10 @@ def test_rows_stream_between_nodes_and_closing_removes_every_actor(ray, on_ray):
         with pytest.raises(tqasync.ConfigError, match="already has a queue named 'tqasync'"):
             on_ray.launch()
 
-        tq, producing = tqasync.sync.connect(deployment.address), produce.remote()
+        tq = tqasync.sync.connect(deployment.address)
+        ray.get(produce.remote())
         batches = tq.stream("train", task="t", fields=["x"], batch_size=4)
         assert [row for batch, _ in batches for row in batch["x"].tolist()] == list(range(12))
-        ray.get(producing)
         assert tq.status().capacity == 65 << 20
     with tq, pytest.raises(tqasync.Disconnected):
         tq.status()

@@ -22,6 +22,7 @@ logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
+NAMESPACE = "tqasync"
 _RETRY_SECONDS = 1.0
 
 
@@ -79,8 +80,9 @@ class Controller(_Resident[str]):
 class Unit(_Resident[None]):
     """Lends its node's memory to the controller, and to each one that Ray starts in its place."""
 
-    def __init__(self, controller: Any, settings: dict[str, Any]) -> None:
-        self._controller = controller
+    def __init__(self, name: str, settings: dict[str, Any]) -> None:
+        # Ray does not promise to keep a handle among the arguments until a restart needs it.
+        self._controller = ray.get_actor(name, namespace=NAMESPACE)
         self._settings = {"host": ray.util.get_node_ip_address()} | settings
         super().__init__()
 

@@ -15,7 +15,7 @@ from tqasync.address import Address
 from tqasync.background import LoopThread
 from tqasync.client.checkpoints import restore_at_start
 from tqasync.errors import ConfigError, Disconnected, Error, NotFound, Timeout
-from tqasync.integrations.ray.actors import Controller, Unit
+from tqasync.integrations.ray.actors import NAMESPACE, Controller, Unit
 from tqasync.plugins import scheme_of
 from tqasync.protocols import SamplerFactory
 from tqasync.settings import Settings
@@ -25,7 +25,6 @@ if TYPE_CHECKING:
     from tqasync.client import blocking
     from tqasync.client.entry import Opening
 
-NAMESPACE = "tqasync"
 _NAME = "tqasync"
 _RESERVE = 64 << 20
 _START_SECONDS = 120.0
@@ -112,7 +111,7 @@ def launch(
         ) from error
     deployment = Deployment(name, controller)
     try:
-        deployment._units = [_on(node, Unit).remote(controller, for_units) for node in nodes]
+        deployment._units = [_on(node, Unit).remote(name, for_units) for node in nodes]
         location = _answer(controller, f"the controller of queue {name!r}", limit)
         for node, unit in zip(nodes, deployment._units, strict=True):
             _answer(unit, f"the storage unit on node {node}", limit)
@@ -153,7 +152,8 @@ def remove(*actors: Any) -> None:
         ray.kill(actor)
     for actor in actors:
         with suppress(RayError):
-            ray.get(actor.__ray_terminate__.remote(), timeout=_STOP_SECONDS)
+            last = actor.__ray_terminate__.options(max_task_retries=0).remote()
+            ray.get(last, timeout=_STOP_SECONDS)
 
 
 def _restore(location: str, settings: Settings) -> None:

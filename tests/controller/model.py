@@ -2,6 +2,15 @@
 
 from collections import Counter, defaultdict
 
+from tqasync import wire
+
+
+def places(offer):
+    """Where its values lie, by blob name: a restarted controller numbers the blobs anew."""
+    layout = offer.layout
+    cells = wire.unpack_cells(layout.cells, layout.rows, len(layout.fields)).reshape(-1, 4)
+    return layout.fields, [(layout.blobs[blob], *rest) for blob, *rest in cells.tolist()]
+
 
 class TaskModel:
     def __init__(self, key, plan):
@@ -41,7 +50,7 @@ class TaskModel:
             assert lease.number == other.number
             assert len(lease.offer.micro_batches) == len(other.offer.micro_batches)
             if seat[0] == other_seat[0]:
-                assert (lease.ids, lease.offer.layout) == (other.ids, other.offer.layout)
+                assert (lease.ids, places(lease.offer)) == (other.ids, places(other.offer))
             else:
                 assert set(lease.ids.values()).isdisjoint(other.ids.values())
         assert all(lease.offer.micro_batches)

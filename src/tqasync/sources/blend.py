@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple, Self
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tqasync import checks
 from tqasync.errors import ConfigError
@@ -81,7 +82,7 @@ class Blend(Indexed):
                 f"the blend {listed} has weights for only some of its sources: "
                 "put one before each source, or before none"
             )
-        return cls(listed[1::2], listed[::2], size, cache_dir=cache_dir)
+        return cls(listed[1::2], map(float, listed[::2]), size, cache_dir=cache_dir)
 
     def reweight(self, weights: Iterable[float], *, at: int) -> Self:
         """A blend like this one before draw `at`, where the rule starts anew with these weights.
@@ -139,8 +140,8 @@ class Blend(Indexed):
         runs = Permutation(len(edges) - 1, derive(seed, -1))(np.arange(len(edges) - 1))
         return Windowed(edges[runs], np.diff(edges)[runs], _WINDOW, seed)
 
-    def _phase(self, start: int, weights: Any, before: Rows) -> _Phase:
-        for index in np.flatnonzero((weights > 0) & (self._rows == 0)):
+    def _phase(self, start: int, weights: NDArray[np.float64], before: Rows) -> _Phase:
+        for index in np.flatnonzero((weights > 0) & (self._rows == 0)).tolist():
             raise ConfigError(f"{self._name(index)} has a weight but no rows: give it weight 0")
         return _Phase(start, Draws(weights, self._cache), before)
 
@@ -168,7 +169,7 @@ class Blend(Indexed):
 
     def _common_forms(self) -> dict[str, Form]:
         if self._forms is None:
-            drawn = np.flatnonzero(sum(phase.draws.weights for phase in self._phases))
+            drawn = np.flatnonzero(sum(phase.draws.weights for phase in self._phases)).tolist()
             samples = [self.sources[index].read(np.zeros(1, np.int64)) for index in drawn]
             self._forms = forms_of(samples, list(map(self._name, drawn)))
         return self._forms
@@ -200,7 +201,7 @@ class _Shuffle(NamedTuple):
         return rows
 
 
-def _weights(weights: Iterable[float], sources: int) -> Any:
+def _weights(weights: Iterable[float], sources: int) -> NDArray[np.float64]:
     shares = normalised("weights", weights)
     if len(shares) != sources:
         raise ConfigError(f"a blend of {sources} sources needs as many weights, not {len(shares)}")

@@ -31,4 +31,5 @@ def normalised(what: str, values: Iterable[Any]) -> NDArray[np.float64]:
     shares = np.array([float(value) for value in given], np.float64)
     if not shares.any():
         raise ConfigError(f"{what} are all zero in {given}: make at least one positive")
-    return shares / shares.sum()
+    shares /= shares.sum()
+    return shares

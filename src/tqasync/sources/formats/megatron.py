@@ -54,18 +54,18 @@ class Megatron(Indexed):
         return int(self._count()[-1])
 
     def read(self, rows: Rows) -> Chunk:
-        parts = [(self._corpora[part], *rest) for part, *rest in located(self._count(), rows)]
+        parts = list(located(self._count(), rows))
         firsts, stops = np.empty((2, len(rows)), np.int64)
-        for corpus, places, within in parts:
+        for part, places, within in parts:
             firsts[places], stops[places] = (
-                corpus.spans(within)
+                self._corpora[part].spans(within)
                 if self._length is None
                 else (within * self._length, (within + 1) * self._length)
             )
         offsets = np.append(0, np.cumsum(stops - firsts))
         values = np.empty(offsets[-1], self._dtype)
-        for corpus, places, _ in parts:
-            corpus.copy(firsts[places], stops[places], values, offsets[places])
+        for part, places, _ in parts:
+            self._corpora[part].copy(firsts[places], stops[places], values, offsets[places])
         tokens = values.reshape(len(rows), -1) if self._length else Ragged(values, offsets)
         return Chunk({"tokens": tokens}, None, len(rows))
 

@@ -112,12 +112,18 @@ async def _consume_splits(consumers: list[Any]) -> list[Pass]:
     return await asyncio.gather(*(actor.consume.remote(split) for actor, split in consumers))
 
 
+async def _ready(_: object) -> None:
+    pass
+
+
 def measure(folder: Path, rows: int, runs: int, *, with_ray: bool = True) -> Iterator[Finding]:
     checksum = write_file(path := folder / "tokens.parquet", rows)
     with ExitStack() as stack:
 
         def start(name: str, resource: Any, *arguments: Any) -> Worker[Any]:
-            return stack.enter_context(Worker(name, partial(resource, *arguments)))
+            worker = stack.enter_context(Worker(name, partial(resource, *arguments)))
+            worker.call(_ready)  # one at a time, since Ray gives up on a slow start
+            return worker
 
         owner = start("owner", _own_shards, path)
         ranks = [start(f"rank {n}", nullcontext, owner.call(_shard, n)) for n in range(CONSUMERS)]

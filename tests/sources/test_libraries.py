@@ -52,7 +52,8 @@ from tests.sources.reading import passed
 from tqasync.sources import as_source
 
 def images(rows):
-    return {"n": rows["id"], "image": rows["id"][:, None, None] * np.ones((2, 3), "f4")}
+    image = rows["id"][:, None, None].astype("f4") * np.ones((2, 3), "f4")
+    return {"n": rows["id"], "image": image}
 
 def order(source):
     chunks = asyncio.run(passed(source, 32))

@@ -46,6 +46,18 @@ class Core:
     def knows(self, session: str) -> bool:
         return session in self._rules.ledger.sessions
 
+    def tidy_after(self, session: str) -> None:
+        """A client has come back too late, and may have stored blobs while it was away."""
+        self._sweeper.collect(session)
+
+    def needs(self, blob: str) -> bool:
+        """A blob that the rules have freed is needed until the journal has heard of that."""
+        return (
+            self._failed
+            or self._rules.ledger.blobs.in_use(blob)
+            or any(blob in outcome.garbage for outcome in self._held)
+        )
+
     def set_units(self, capacities: Mapping[str, int], own: Iterable[str]) -> None:
         self._rules.set_units(capacities, own)
         self._run()

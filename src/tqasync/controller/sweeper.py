@@ -31,12 +31,13 @@ class Sweepable(Protocol):
 
 
 class Sweeper:
-    def __init__(self, storage: Sweepable, in_use: Callable[[str], bool]) -> None:
+    def __init__(self, storage: Sweepable, in_use: Callable[[str], bool], patience: float) -> None:
         self.storage = storage
         self._in_use = in_use
+        self._patience = patience
         self._tasks = Tasks()
         self.due: list[str] = []
-        self.untidy: set[str] = set()
+        self.untidy: dict[str, asyncio.Task[None]] = {}
         self._deleting: asyncio.Task[None] | None = None
 
     def delete(self, blobs: Iterable[str]) -> None:
@@ -46,9 +47,9 @@ class Sweeper:
 
     def collect(self, writer: str) -> None:
         """Delete what a departed writer stored and never committed."""
-        self.untidy.add(writer)
-        collect = partial(self._collect, writer)
-        self._tasks.start(_insist("look for a departed client's blobs", collect))
+        if earlier := self.untidy.get(writer):
+            earlier.cancel()
+        self.untidy[writer] = self._tasks.start(self._collect(writer))
 
     async def _delete(self) -> None:
         while blobs := self.due[:]:
@@ -56,8 +57,14 @@ class Sweeper:
             del self.due[: len(blobs)]
 
     async def _collect(self, writer: str) -> None:
-        self.delete([blob for blob in await self.storage.list(writer) if not self._in_use(blob)])
-        self.untidy.discard(writer)
+        """One that is only cut off goes on storing, until it is refused or its patience ends."""
+        for delay in (0, self._patience):
+            await asyncio.sleep(delay)
+            await _insist("look for a departed client's blobs", partial(self._look, writer))
+        del self.untidy[writer]
+
+    async def _look(self, writer: str) -> None:
+        self.delete(filterfalse(self._in_use, await self.storage.list(writer)))
 
     async def stop(self) -> None:
         await self._tasks.cancel()
@@ -98,8 +105,10 @@ class Sweepers:
     EVERYTHING = ""
     """In place of a unit's id: a backend that holds all the blobs."""
 
-    def __init__(self, in_use: Callable[[str], bool]) -> None:
+    def __init__(self, in_use: Callable[[str], bool], patience: float) -> None:
+        """`patience` is how long clients try to reconnect."""
         self._in_use = in_use
+        self._patience = patience
         self._by_unit: dict[str, Sweeper] = {}
         self.leaves: Leaves = "none"
         """Which blobs stay in storage after `aclose`."""
@@ -114,7 +123,7 @@ class Sweepers:
         return [blob for it in sweepers for blob in it.due], list(untidy)
 
     def add(self, unit: str, storage: Sweepable) -> None:
-        self._by_unit[unit] = Sweeper(storage, self._in_use)
+        self._by_unit[unit] = Sweeper(storage, self._in_use, self._patience)
 
     async def forget(self, unit: str) -> None:
         """The unit is gone, and its blobs with it."""

@@ -61,6 +61,7 @@ def _objection(core: Core, hello: wire.Hello, limits: Limits) -> Error | None:
     if core.stopped.done():
         return Disconnected(f"the controller has stopped: {core.stopped.result()}")
     if hello.resume and not core.knows(hello.session):
+        core.tidy_after(hello.session)
         return Disconnected(
             "the connection was down for longer than the controller's `grace`, and this "
             "client's rows were given back; connect again"

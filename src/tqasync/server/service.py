@@ -64,10 +64,10 @@ async def _run(
     async with AsyncExitStack() as stack:
         sock, address = bind(settings, token)
         stack.enter_context(sock)
-        sweepers = Sweepers(rules.ledger.blobs.in_use)
+        sweepers = Sweepers(lambda blob: core.needs(blob), settings.redial_for(settings.patience))
         sweepers.leaves = "all" if state.journal else "none"
         stack.push_async_callback(sweepers.aclose)
-        core = Core(rules, sweepers)
+        core: Core = Core(rules, sweepers)
         site = Site(
             url=settings.storage,
             queue=identity.queue,

@@ -60,7 +60,7 @@ class Talker:
     def say(self):
         self._id = self._new_id()
         kinds = {self._write: 8, self._join: 2, self._move: 8, self._other: 3, self._ending: 0.5}
-        kinds |= {self._load: 0.5, lambda: self._feeder.say(self._id): 2}
+        kinds |= {self._load: 1, lambda: self._feeder.say(self._id): 2}
         [make] = self.rng.choices(list(kinds), list(kinds.values()))
         message = self._asked[self._id] = make()
         return message
@@ -147,7 +147,14 @@ class Talker:
 
     def _load(self):
         join = self._recent(self._joins) or self._join()
-        return wire.Load(self._id, join.task, join.plan, join.terms.seat, self._recent(self._marks))
+        task, plan, mark = join.task, join.plan, self._recent(self._marks)
+        return self.rng.choice(
+            [
+                wire.Load(self._id, task, plan, join.terms.seat, mark),
+                wire.LoadAll(self._id, task[0], [wire.Standing(task, plan, mark)]),
+                wire.Survey(self._id, task[0]),
+            ]
+        )
 
     def _move(self):
         rng, join, claim = self.rng, self._recent(self._joins), self._claim()

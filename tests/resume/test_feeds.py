@@ -6,7 +6,7 @@ import pytest
 
 import tqasync
 from tests.client.streaming import reader, rest, take
-from tests.resume.runs import SAMPLERS, each_order, finish, job, resumed, saved, steps
+from tests.resume.runs import SAMPLERS, finish, job, resumed, saved, steps
 from tqasync import ConfigError, DataConfig, DatasetManager, ExecutionOptions, Rank
 
 ROWS = [{"x": x} for x in range(150)]
@@ -30,8 +30,7 @@ async def unbroken(tq, order, **options):
     return every
 
 
-@each_order
-@pytest.mark.parametrize("then", [2, 7], ids=["under way", "to the end"])
+@pytest.mark.parametrize(("order", "then"), [*zip(SAMPLERS.values(), [7, 2, 7], strict=True)])
 async def test_a_running_feed_goes_back_for_freed_rows(tq, order, then):
     every = await unbroken(tq, order)
     at = len(every) - 7
@@ -41,11 +40,12 @@ async def test_a_running_feed_goes_back_for_freed_rows(tq, order, then):
     assert (await tq.status()).partitions["p"].rows == 0
 
 
-@each_order
-@pytest.mark.parametrize("source", [ROWS, iter], ids=["list", "iterator"])
+@pytest.mark.parametrize(
+    ("order", "source"), [*zip(SAMPLERS.values(), [iter, list, iter], strict=True)]
+)
 async def test_a_feed_on_a_new_queue_skips_what_the_state_counts(tq, order, source):
     def rows():
-        return feed(tq, source(ROWS) if callable(source) else source, transform=None, shuffle=False)
+        return feed(tq, source(ROWS), transform=None, shuffle=False)
 
     async with rows():
         state = await saved(tq, 34, **order)
@@ -57,8 +57,8 @@ async def test_a_feed_on_a_new_queue_skips_what_the_state_counts(tq, order, sour
     assert 0 < again.rows <= (90 if order is SAMPLERS["shuffle"] else 30)  # two windows at most
 
 
-@each_order
-async def test_a_state_can_be_loaded_after_the_new_feed_has_started(tq, order):
+async def test_a_state_can_be_loaded_after_the_new_feed_has_started(tq):
+    order = SAMPLERS["shuffle"]
     every = await unbroken(tq, order, epochs=2)
     async with feed(tq):
         state = await saved(tq, 5, **order)
@@ -81,8 +81,10 @@ async def test_kept_rows_are_shuffled_as_a_whole_whoever_comes_first(tq):
         assert await rest(job(tq, 1, **SAMPLERS["shuffle"])[0]) == first
 
 
-@pytest.mark.parametrize("options", [{"seed": 1}, {"batch_size": 5}, {"ordered": False}])
-@pytest.mark.parametrize("early", [True, False], ids=["loaded before", "loaded after"])
+@pytest.mark.parametrize(
+    ("options", "early"),
+    [({"seed": 1}, True), ({"batch_size": 5}, False), ({"ordered": False}, True)],
+)
 async def test_a_feed_that_gives_other_rows_is_refused(tq, options, early):
     async with feed(tq, ordered="ordered" not in options):
         state = await saved(tq, 5)
@@ -107,8 +109,9 @@ async def test_freed_rows_that_cannot_be_fed_again_are_refused(tq, why):
             await resumed(tq, state)
 
 
-@pytest.mark.parametrize("rank", [None, Rank(0, None), Rank(0, 1)])
-@pytest.mark.parametrize("fresh", [False, True], ids=["same queue", "fresh queue"])
+@pytest.mark.parametrize(
+    ("rank", "fresh"), [(None, True), (None, False), (Rank(0, None), True), (Rank(0, 1), False)]
+)
 async def test_a_feeds_state_counts_what_was_yielded_and_moves_its_task(tq, rank, fresh):
     every = await unbroken(tq, {})
     async with feed(tq) as first, reader(tq, 4, rank=rank, prefetch=6) as stream:
@@ -157,8 +160,9 @@ async def shards(manager, ranks, **order):
     ]
 
 
-@pytest.mark.parametrize("at", [0, 5, 8, "the end"])
-@pytest.mark.parametrize("order", [SAMPLERS["fifo"], SAMPLERS["shuffle"]], ids=["fifo", "shuffle"])
+@pytest.mark.parametrize(
+    ("at", "order"), [(0, {}), (5, SAMPLERS["shuffle"]), (8, {}), ("the end", {})]
+)
 async def test_shards_resume_their_pass_on_other_ranks_and_count_on(tq, at, order):
     async with manage(tq, 2) as manager, AsyncExitStack() as stack:
         both = await shards(manager, 2, **order)

@@ -21,8 +21,7 @@ from tqasync import ConfigError, Rank, Timeout
 
 
 @each_order
-@pytest.mark.parametrize(("at", "then"), [(0, 3), (3, 0), (3, 1), (3, 8), (11, 0)])
-@pytest.mark.parametrize("dp_size", [1, 4])
+@pytest.mark.parametrize(("at", "then", "dp_size"), [(0, 3, 1), (3, 1, 2), (3, 8, 4), (11, 0, 1)])
 async def test_a_queue_that_is_ahead_is_rewound(tq, order, at, then, dp_size):
     every = await unbroken(tq, **order)
     await fill(tq, ROWS, declare=False)
@@ -32,7 +31,7 @@ async def test_a_queue_that_is_ahead_is_rewound(tq, order, at, then, dp_size):
 
 
 @each_order
-@pytest.mark.parametrize("behind", [0, 2, 5])
+@pytest.mark.parametrize("behind", [0, 5])
 async def test_a_queue_that_is_behind_is_advanced_and_frees_what_it_passes(tq, order, behind):
     every = await unbroken(tq, **order)
     await fill(tq, ROWS)

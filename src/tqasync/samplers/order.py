@@ -43,10 +43,10 @@ class Shuffled:
 
     def keys(self, places: Ids) -> Keys:
         salt = scramble(scramble(np.array([self.seed % 2**63])) ^ np.uint64(self.epoch))
-        chance = (scramble(scramble(places) ^ salt) >> np.uint64(11)) / 2.0**53
+        chance: Keys = (scramble(scramble(places) ^ salt) >> np.uint64(11)) / 2.0**53
         if self.window is None:
             return chance
-        return places // self.window * self.window + chance * self.window
+        return np.asarray(places // self.window * self.window + chance * self.window)
 
     def reach(self, places: Ids, placed: int) -> int:
         if self.window is None:
@@ -62,4 +62,4 @@ def scramble(numbers: NDArray[np.integer]) -> NDArray[np.uint64]:
     bits = numbers.astype(np.uint64) + np.uint64(0x9E3779B97F4A7C15)
     bits = (bits ^ (bits >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     bits = (bits ^ (bits >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return bits ^ (bits >> np.uint64(31))
+    return np.asarray(bits ^ (bits >> np.uint64(31)))

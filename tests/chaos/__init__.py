@@ -1,0 +1,1 @@
+"""A pipeline under seeded faults, and a checker of what its clients saw."""

@@ -1,0 +1,114 @@
+"""What the processes of a run write down.
+
+All write to one pipe, a call before it begins and again once it has ended. A record's place in the
+pipe is thus a clock that they share, and `kill -9` loses nothing that was written.
+"""
+
+import itertools
+import json
+import logging
+import os
+import select
+import traceback
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+_LONGEST_TEXT = 1500
+
+
+class Diary:
+    """One process's end of the pipe."""
+
+    def __init__(self, pipe, who, serial):
+        self.who = who
+        self._pipe = pipe
+        self.unique = itertools.count(serial * 10**7).__next__
+        """Gives numbers that no other process of the run does."""
+
+    def note(self, what, **details):
+        line = json.dumps({"who": self.who, "what": what, **details}).encode() + b"\n"
+        assert len(line) <= select.PIPE_BUF, "a longer write could mix with another"
+        os.write(self._pipe, line)
+
+    @contextmanager
+    def call(self, name, **given):
+        """Gives a dict for the call's results."""
+        number, got = self.unique(), {}
+        self.note("begin", number=number, name=name, given=given)
+        try:
+            yield got
+        except BaseException as error:
+            text = str(error)[:_LONGEST_TEXT]
+            self.note("end", number=number, error=type(error).__name__, got={"text": text})
+            raise
+        self.note("end", number=number, error=None, got=got)
+
+    def crash(self):
+        self.note("crash", text=traceback.format_exc()[-_LONGEST_TEXT:])
+
+
+class Log(logging.Handler):
+    def __init__(self, diary):
+        super().__init__(logging.WARNING)
+        self._diary = diary
+
+    def emit(self, record):
+        what = "crash" if record.levelno >= logging.ERROR else "warning"
+        self._diary.note(what, text=self.format(record)[-_LONGEST_TEXT:])
+
+
+@dataclass
+class Call:
+    who: str
+    name: str
+    given: dict
+    began: int
+    ended: int | None = None
+    error: str | None = None
+    got: dict = field(default_factory=dict)
+
+    def __str__(self):
+        return f"the {self.name} of {self.who} at record {self.began}"
+
+    @property
+    def succeeded(self):
+        return self.ended is not None and self.error is None
+
+
+class History:
+    def __init__(self, records=()):
+        self.length = 0
+        self.calls = []
+        self.notes = []
+        self.under_way = {}
+        """The calls that have not ended, of processes that were not killed."""
+
+        self.latest = {}
+        """For each process, the last call of each name that succeeded."""
+
+        for record in records:
+            self.add(record)
+
+    def add(self, record):
+        self.length += 1
+        who = record["who"]
+        match record["what"]:
+            case "begin":
+                call = Call(who, record["name"], record["given"], self.length)
+                self.calls.append(call)
+                self.under_way[record["number"]] = call
+            case "end":
+                call = self.under_way.pop(record["number"])
+                call.ended, call.error, call.got = self.length, record["error"], record["got"]
+                if call.succeeded:
+                    self.latest[who, call.name] = call
+            case "killed":
+                self.under_way = {key: it for key, it in self.under_way.items() if it.who != who}
+            case _:
+                self.notes.append(record)
+
+    def named(self, *names):
+        return [call for call in self.calls if call.name in names]
+
+    def noted(self, what):
+        return [note for note in self.notes if note["what"] == what]

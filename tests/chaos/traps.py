@@ -1,0 +1,87 @@
+"""Places in the product at which a process kills itself, once it is told to.
+
+A kill from outside would seldom land in a window as narrow as that between a commit and its
+replies. A trap only watches, and changes nothing until it springs.
+"""
+
+import functools
+import multiprocessing
+import os
+import signal
+
+from tqasync import wire
+from tqasync.client.connection import Connection
+from tqasync.controller import facts, recorder
+from tqasync.controller.core import Core
+from tqasync.controller.rehearsal import Rehearsal
+from tqasync.controller.sweeper import Sweeper
+from tqasync.durable import journal
+
+
+def _always(*arguments):
+    return True
+
+
+def _states(kind, that=_always):
+    def test(recorder, turns, unfinished):
+        return any(isinstance(it, kind) and that(it) for turn in turns for it in turn.facts)
+
+    return test
+
+
+def _inserts_a_base(db, number, kind, data):
+    return kind == journal._BASE
+
+
+def _is_a_write(connection, request, timeout):
+    return isinstance(request, wire.Write)
+
+
+_COMMIT = recorder.Recorder, "commit"
+_OF = {
+    "a put": _states(facts.Written, lambda it: it.partition == "prompts" and not it.keys),
+    "a step": _states(facts.Handed),
+    "an ack": _states(facts.Finished),
+    "a group": _states(facts.Entered | facts.Exited),
+}
+
+# A place's name -> the function's owner and name, the calls that count, and whether it runs first.
+RUNNING = {
+    **{f"before committing {it}": (*_COMMIT, test, False) for it, test in _OF.items()},
+    **{f"after committing {it}": (*_COMMIT, test, True) for it, test in _OF.items()},
+    "in a compaction": (journal, "_insert", _inserts_a_base, True),
+    "after a compaction": (journal.Journal, "rebase", _always, True),
+    "before a sweep": (Sweeper, "delete", _always, False),
+}
+STARTING = {
+    "in its replay": (Rehearsal, "begin", _always, True),
+    "after taking its identity": (journal.Journal, "set_identity", _always, True),
+    "on greeting its first client": (Core, "serve", _always, False),
+    "after its first commit": (journal.Journal, "append", _always, True),
+}
+WRITING = {"between storing and committing": (Connection, "request", _is_a_write, False)}
+
+
+class Traps:
+    """Those of one process. Its parent arms them, through shared memory."""
+
+    def __init__(self):
+        self._armed = multiprocessing.RawArray("c", 64)
+
+    def arm(self, place):
+        self._armed.value = place.encode()
+
+    def lay(self):
+        for place, (owner, name, *when) in (RUNNING | STARTING | WRITING).items():
+            setattr(owner, name, self._trapped(getattr(owner, name), place.encode(), *when))
+
+    def _trapped(self, function, place, counts, runs_first):
+        @functools.wraps(function)
+        def trapped(*arguments):
+            if self._armed.value == place and counts(*arguments):
+                if runs_first:
+                    function(*arguments)
+                os.kill(os.getpid(), signal.SIGKILL)
+            return function(*arguments)
+
+        return trapped

@@ -5,11 +5,12 @@ import os
 import threading
 from collections.abc import Coroutine
 from concurrent.futures import CancelledError, Future
+from contextlib import suppress
 from typing import Any, TypeVar
 
 import anyio
 
-from tqasync.errors import ConfigError, Disconnected
+from tqasync.errors import ConfigError, Disconnected, Error
 
 T = TypeVar("T")
 
@@ -43,9 +44,16 @@ async def to_the_end(cleanup: Coroutine[Any, Any, T] | asyncio.Future[T]) -> T:
         try:
             await asyncio.shield(task)
         except asyncio.CancelledError:
+            task.add_done_callback(_overlook_errors)
             await asyncio.wait([task])
             raise
     return task.result()
+
+
+def _overlook_errors(cleanup: asyncio.Future[Any]) -> None:
+    """A cancelled caller has no use for a named error. Any other is a bug, which the loop logs."""
+    with suppress(Error, asyncio.CancelledError):
+        cleanup.result()
 
 
 def ignore_outcome(future: asyncio.Future[Any]) -> None:

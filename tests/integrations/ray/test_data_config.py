@@ -1,0 +1,42 @@
+"""What Ray Train does with a `DataConfig`. The example's test runs a real trainer."""
+
+import copy
+import pickle
+
+import pytest
+
+import tqasync
+from tests.feeds.pieces import drain, numbers
+
+
+async def test_each_worker_gets_shards_of_a_running_queue(tq, ray):
+    from tqasync.integrations.ray import DataConfig
+
+    options = tqasync.ExecutionOptions(batch_size=2)
+    config = copy.deepcopy(DataConfig(["train"], {"train": options}, address=tq.address))
+    try:
+        train, valid = [
+            pickle.loads(pickle.dumps(config.configure({name: numbers(6)}, 2, None, None)))
+            for name in ("train", "valid")
+        ]
+        assert [await drain(worker["train"]) for worker in train] == [[0, 1, 4], [2, 3, 5]]
+        assert await drain(valid[1]["valid"]) == list(range(6))
+    finally:
+        config._queue.close()  # as the end of Ray Train's actor would
+
+
+def test_a_misspelt_dataset_is_refused(ray):
+    class Keeper:
+        """Like Ray Train's actor, which shows its config one dataset at a time."""
+
+        def __init__(self):
+            self._datasets = {"train": [], "valid": []}
+
+        def configure(self):
+            from tqasync.integrations.ray import DataConfig
+
+            DataConfig(["trian"]).configure({"train": []}, 1, None, None)
+
+    keeper = ray.remote(num_cpus=0)(Keeper).remote()
+    with pytest.raises(Exception, match="datasets_to_split names 'trian'"):
+        ray.get(keeper.configure.remote())

@@ -4,6 +4,7 @@ Each is a fork of this one, which has imported everything, so that a restart tak
 """
 
 import asyncio
+import ctypes
 import gc
 import inspect
 import itertools
@@ -24,6 +25,8 @@ import torch
 from tests.chaos.history import Diary, History, Log
 from tests.chaos.pipeline import Post
 from tests.chaos.traps import Traps
+
+_PR_SET_PDEATHSIG = 1
 
 
 @dataclass(eq=False)
@@ -202,7 +205,8 @@ def _signal_safely(process, number):
 
 def _leave_the_parent(keep):
     """A copy of a proxy's socket would keep a cut connection open."""
-    gc.freeze()  # and nothing of the parent's may be finalized here
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)  # a killed run leaves nobody
+    gc.freeze()  # nothing of the parent's may be finalized here
     null = os.open(os.devnull, os.O_RDWR)
     for descriptor in map(int, os.listdir("/proc/self/fd")):
         if descriptor > 2 and descriptor not in (keep, null):

@@ -34,7 +34,7 @@ async def test_faults_lose_repeat_and_leave_nothing(tmp_path, backend, faults):
     ],
 )
 async def test_the_checker_catches_a_planted_bug(tmp_path, bug, fault, kind):
-    history = await run(tmp_path, "files", seed=1, faults=5, only=[fault], bug=bug)
+    history = await run(tmp_path, "files", seed=1, faults=4, only=[fault], bug=bug, sweeping=0.1)
     assert kind in {violation.kind for violation in check(history)}
 
 

@@ -176,7 +176,7 @@ class Consumer:
         if not fetching.done():
             what = f"step {reply.number} of task {self._options.task!r} to be read"
             await self._client.watch.over(asyncio.wait([fetching]), what, self._options.timeout)
-        if fetching.cancelled():
+        if fetching.cancelled() or reply.step not in self._offers:  # it may have been read first
             return await self._stopped()
         if error := fetching.exception():
             await self._give_up(error)

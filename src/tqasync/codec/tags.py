@@ -7,6 +7,8 @@ from msgspec import msgpack
 
 from tqasync.errors import SchemaError
 
+_ARRAY, _EMPTY_MAP = b"\xdd", b"\x80"
+
 
 def plain(value: Any) -> Any:
     """NumPy and torch values as the Python numbers and lists that they stand for."""
@@ -35,4 +37,6 @@ def encode_tags(tags: Sequence[Mapping[str, Any] | None]) -> list[bytes | None]:
 
 
 def decode_tags(tags: Sequence[bytes | None] | None, rows: int) -> tuple[dict[str, Any], ...]:
-    return tuple([msgpack.decode(data) if data else {} for data in tags or [None] * rows])
+    # As one array, which takes half the time of a call for each row.
+    maps = [data or _EMPTY_MAP for data in tags or [None] * rows]
+    return tuple(msgpack.decode(b"".join([_ARRAY, len(maps).to_bytes(4), *maps])))

@@ -18,7 +18,7 @@ from fsspec.implementations.local import LocalFileSystem
 from tqasync.durable import archive
 from tqasync.errors import Error
 from tqasync.integrations.transfer_queue.desk import Desk, State
-from tqasync.integrations.transfer_queue.link import Link, wait
+from tqasync.integrations.transfer_queue.link import Job, Link
 
 T = TypeVar("T")
 
@@ -36,7 +36,7 @@ def save(link: Link, folder: Path, metadata: dict[str, Any]) -> None:
     shutil.rmtree(new, ignore_errors=True)
     new.mkdir(parents=True)
     try:
-        state = wait(link.start(link.ask(Desk.save, str(new / _QUEUE))))
+        state = Job(link, link.ask(Desk.save, str(new / _QUEUE))).wait()
         _write(new / _STATE, cloudpickle.dumps(state))
         _write(new / _METADATA, text.encode())
         if folder.exists():
@@ -56,9 +56,9 @@ def load(link: Link, folder: Path) -> None:
         writer = "TransferQueue itself" if version is None else "another release of tqasync"
         raise RuntimeError(f"the checkpoint {folder} was written by {writer}: load it with that")
     state: State = _read(folder / _STATE, pickle.loads)
-    if wait(link.start(link.store.partitions())):
+    if Job(link, link.store.partitions()).wait():
         _verify(folder / _QUEUE)
-    wait(link.start(link.ask(Desk.load, str(folder / _QUEUE), state)))
+    Job(link, link.ask(Desk.load, str(folder / _QUEUE), state)).wait()
 
 
 def _read(path: Path, parse: Callable[[bytes], T]) -> T:

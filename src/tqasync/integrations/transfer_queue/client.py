@@ -1,7 +1,6 @@
 """TransferQueue's client. Each call has an `async_` twin, and works from any thread or loop."""
 
 from collections.abc import Callable, Coroutine
-from concurrent.futures import Future
 from functools import wraps
 from typing import Any, Concatenate, ParamSpec, TypeAlias, TypeVar
 
@@ -13,7 +12,7 @@ from tqasync.integrations.transfer_queue.config import check_backend
 from tqasync.integrations.transfer_queue.counter import ControllerInfo
 from tqasync.integrations.transfer_queue.desk import Desk
 from tqasync.integrations.transfer_queue.keyed import key_list
-from tqasync.integrations.transfer_queue.link import Link, twins
+from tqasync.integrations.transfer_queue.link import Job, Link, twins
 from tqasync.integrations.transfer_queue.metadata import BatchMeta
 from tqasync.integrations.transfer_queue.packing import Parser, pack
 from tqasync.integrations.transfer_queue.store import native_key, user_key
@@ -26,10 +25,10 @@ Marks: TypeAlias = tuple[torch.Tensor, torch.Tensor] | tuple[None, None]
 
 def _on_link(
     method: Callable[Concatenate["TransferQueueClient", P], Coroutine[Any, Any, R]],
-) -> Callable[Concatenate["TransferQueueClient", P], Future[R]]:
+) -> Callable[Concatenate["TransferQueueClient", P], Job[R]]:
     @wraps(method)
-    def start(self: "TransferQueueClient", /, *args: P.args, **kwargs: P.kwargs) -> Future[R]:
-        return self._link.start(method(self, *args, **kwargs))
+    def start(self: "TransferQueueClient", /, *args: P.args, **kwargs: P.kwargs) -> Job[R]:
+        return Job(self._link, method(self, *args, **kwargs))
 
     return start
 
@@ -71,7 +70,7 @@ class TransferQueueClient:
         metadata: BatchMeta | None = None,
         partition_id: str | None = None,
         data_parser: Parser | None = None,
-    ) -> Future[BatchMeta]:
+    ) -> Job[BatchMeta]:
         """Add rows to a partition, or fields to the rows of `metadata` along with its tags."""
         if metadata is None and partition_id is None:
             raise ValueError("put needs a partition_id for new rows, or metadata for old ones")
@@ -87,7 +86,7 @@ class TransferQueueClient:
             await indexed.update(link, metadata, columns)
             return metadata.add_fields(data)
 
-        return link.start(write())
+        return Job(link, write())
 
     @_on_link
     async def _get_meta(

@@ -19,6 +19,7 @@ import torch
 from numpy.typing import NDArray
 from tensordict import NonTensorData, NonTensorStack, is_non_tensor
 
+from tqasync.codec.columns import Ragged
 from tqasync.codec.jagged import jagged_from
 from tqasync.codec.tensors import bytes_of
 from tqasync.integrations.transfer_queue import objects
@@ -111,16 +112,9 @@ class Column:
         )
 
     def native(self, field: str) -> dict[str, Any]:
-        data, sizes = np.frombuffer(self._data(), np.uint8), self.sizes
-        values: Any = [data]
-        if len(sizes) > 1:
-            offsets = torch.from_numpy(np.cumsum([0, *sizes]))
-            flat = torch.from_numpy(data if data.flags.writeable else data.copy())
-            values = jagged_from(flat, offsets, 1, min(sizes), max(sizes))
-        return {values_name(field): values, form_name(field): self.form_array()}
-
-    def form_array(self) -> Forms:
-        return np.frombuffer(self.forms, np.int64).reshape(-1, _WIDTH)
+        values = Ragged(np.frombuffer(self._data(), np.uint8), np.cumsum([0, *self.sizes]))
+        forms = np.frombuffer(self.forms, np.int64).reshape(-1, _WIDTH)
+        return {values_name(field): values, form_name(field): forms}
 
     def _data(self) -> memoryview:
         buffers = self.buffers

@@ -14,7 +14,7 @@ from torch.utils.data import IterableDataset, get_worker_info
 from tqasync.integrations.transfer_queue.client import TransferQueueClient
 from tqasync.integrations.transfer_queue.desk import Desk
 from tqasync.integrations.transfer_queue.indexed import FIRST_PAUSE
-from tqasync.integrations.transfer_queue.link import wait
+from tqasync.integrations.transfer_queue.link import Job
 from tqasync.integrations.transfer_queue.metadata import BatchMeta
 from tqasync.integrations.transfer_queue.read_ahead import Batch, ReadAhead, Workers
 from tqasync.settings import Settings
@@ -192,4 +192,4 @@ class StreamingDataset(IterableDataset[Any]):
     def _is_exhausted(self, index: int) -> bool:
         assert self._tq_client is not None
         link, config = self._tq_client._link, self.sampling_config | {"batch_index": index}
-        return wait(link.start(link.ask(Desk.exhausted, self.partition_id, self.task_name, config)))
+        return Job(link, link.ask(Desk.exhausted, self.partition_id, self.task_name, config)).wait()

@@ -1,6 +1,5 @@
 """TransferQueue's functions. Each keyed one has an `async_` twin."""
 
-from concurrent.futures import Future
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -10,7 +9,7 @@ from tensordict import TensorDict, TensorDictBase
 from tqasync.integrations.transfer_queue import checkpoints, keyed
 from tqasync.integrations.transfer_queue.client import TransferQueueClient
 from tqasync.integrations.transfer_queue.keyed_meta import KVBatchMeta, check_unique
-from tqasync.integrations.transfer_queue.link import Link, twins
+from tqasync.integrations.transfer_queue.link import Job, Link, twins
 from tqasync.integrations.transfer_queue.packing import Parser, pack, pack_row
 from tqasync.integrations.transfer_queue.session import Session
 
@@ -62,7 +61,7 @@ def _kv_put(
     fields: TensorDict | dict[str, Any] | None = None,
     tag: dict[str, Any] | None = None,
     data_parser: Parser | None = None,
-) -> Future[KVBatchMeta]:
+) -> Job[KVBatchMeta]:
     """Add or replace fields of one row, and merge `tag` into its tags."""
     if fields is None and tag is None:
         raise ValueError("kv_put needs fields or a tag")
@@ -73,7 +72,7 @@ def _kv_put(
         columns = pack(fields, 1, data_parser)
     else:
         raise ValueError(f"fields must be a dict or a TensorDict, not {type(fields).__name__}")
-    return link.start(keyed.put(link, keys, partition_id, columns, [tag or {}]))
+    return Job(link, keyed.put(link, keys, partition_id, columns, [tag or {}]))
 
 
 def _kv_batch_put(
@@ -82,7 +81,7 @@ def _kv_batch_put(
     fields: TensorDict | None = None,
     tags: list[dict[str, Any]] | None = None,
     data_parser: Parser | None = None,
-) -> Future[KVBatchMeta]:
+) -> Job[KVBatchMeta]:
     """As `kv_put`, for a row per key. All are written, or none."""
     if fields is None and tags is None:
         raise ValueError("kv_batch_put needs fields or tags")
@@ -93,20 +92,20 @@ def _kv_batch_put(
         raise ValueError(f"there are {len(keys)} keys, but {len(tags)} tags")
     check_unique("keys", keys)
     columns = {} if fields is None else pack(fields, len(keys), data_parser)
-    return link.start(keyed.put(link, keys, partition_id, columns, tags or [{}] * len(keys)))
+    return Job(link, keyed.put(link, keys, partition_id, columns, tags or [{}] * len(keys)))
 
 
 def _kv_batch_get(
     keys: list[str] | str, partition_id: str, select_fields: list[str] | str | None = None
-) -> Future[TensorDict]:
+) -> Job[TensorDict]:
     """The rows in the order of `keys`. Missing keys, and fields that a row lacks, are left out."""
     link = _link()
-    return link.start(keyed.get(link, keyed.key_list(keys), partition_id, _listed(select_fields)))
+    return Job(link, keyed.get(link, keyed.key_list(keys), partition_id, _listed(select_fields)))
 
 
 def _kv_batch_get_by_meta(
     meta: KVBatchMeta, select_fields: list[str] | str | None = None
-) -> Future[TensorDict]:
+) -> Job[TensorDict]:
     """As `kv_batch_get`, for the meta's keys and, by default, its fields."""
     if meta.partition_id is None:
         raise ValueError("this KVBatchMeta has no partition_id")
@@ -116,16 +115,16 @@ def _kv_batch_get_by_meta(
     return _kv_batch_get(meta.keys, meta.partition_id, meta.fields if wanted is None else wanted)
 
 
-def _kv_list(partition_id: str | None = None) -> Future[dict[str, dict[str, Any]]]:
+def _kv_list(partition_id: str | None = None) -> Job[dict[str, dict[str, Any]]]:
     """By partition and then by key, the tags of every keyed row, oldest first."""
     link = _link()
-    return link.start(link.store.listing(partition_id))
+    return Job(link, link.store.listing(partition_id))
 
 
-def _kv_clear(keys: list[str] | str, partition_id: str) -> Future[None]:
+def _kv_clear(keys: list[str] | str, partition_id: str) -> Job[None]:
     """Remove those of these rows that are there."""
     link = _link()
-    return link.start(keyed.clear(link, keyed.key_list(keys), partition_id))
+    return Job(link, keyed.clear(link, keyed.key_list(keys), partition_id))
 
 
 kv_put, async_kv_put = twins(_kv_put)

@@ -1,46 +1,59 @@
 """A client's connections, on a thread of their own, so that any thread or loop can use them."""
 
-import asyncio
 import weakref
 from collections.abc import Callable, Coroutine
-from concurrent.futures import CancelledError, Future
 from contextlib import AsyncExitStack
+from dataclasses import dataclass
 from functools import update_wrapper
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, Generic, ParamSpec, TypeVar
 
 import tqasync
 from tqasync.background import LoopThread
 from tqasync.integrations.transfer_queue.counter import ControllerInfo, Counter
 from tqasync.integrations.transfer_queue.joining import Joiner
+from tqasync.integrations.transfer_queue.relay import Relay
 from tqasync.integrations.transfer_queue.store import Store
 
 P = ParamSpec("P")
 R = TypeVar("R")
 
-_CLOSED = "this TransferQueue client is closed"
+
+@dataclass(slots=True)
+class Job(Generic[R]):
+    """What is left of a call once its caller's part is done. A failed queue is a `RuntimeError`."""
+
+    link: "Link"
+    work: Coroutine[Any, Any, R]
+
+    def wait(self) -> R:
+        try:
+            return self.link.thread.call(self.work)
+        except tqasync.Error as error:
+            raise RuntimeError(str(error)) from error
+
+    async def result(self) -> R:
+        try:
+            return await self.link.relay.call(self.work)
+        except tqasync.Error as error:
+            raise RuntimeError(str(error)) from error
 
 
 class Link:
     def __init__(self, info: ControllerInfo) -> None:
         self.info = info
-        self._thread = LoopThread("transfer-queue-client")
+        self.thread = LoopThread("transfer-queue-client")
+        self.relay = Relay(self.thread)
         stack = AsyncExitStack()
-        self._finalizer = weakref.finalize(self, _shut_down, self._thread, stack)
+        self._finalizer = weakref.finalize(self, _shut_down, self.thread, stack)
         try:
-            wait(self.start(self._open(stack)))
+            Job(self, self._open(stack)).wait()
         except BaseException:
             self.close()
             raise
 
     @property
     def inherited(self) -> bool:
-        return self._thread.inherited
-
-    def start(self, work: Coroutine[Any, Any, R]) -> Future[R]:
-        try:
-            return self._thread.submit(work)
-        except tqasync.Disconnected:
-            raise RuntimeError(_CLOSED) from None
+        return self.thread.inherited
 
     def close(self) -> None:
         self._finalizer()
@@ -54,42 +67,20 @@ class Link:
         self.ask = counter.ask
 
 
-def wait(future: Future[R]) -> R:
-    try:
-        return future.result()
-    except CancelledError:
-        raise RuntimeError(_CLOSED) from None
-    except tqasync.Error as error:
-        raise RuntimeError(str(error)) from error
-    finally:
-        future.cancel()  # after Ctrl-C
-        del future  # it holds the exception, whose traceback holds this frame
-
-
 def twins(
-    start: Callable[P, Future[R]],
+    prepare: Callable[P, Job[R]],
 ) -> tuple[Callable[P, R], Callable[P, Coroutine[Any, Any, R]]]:
-    """Make `name` and `async_name` from `_name`, which does the caller's part and starts the rest.
-
-    Failures of the queue are `RuntimeError`s, as programs written for TransferQueue expect.
-    """
+    """Make `name` and `async_name` from `_name`, which does the caller's part."""
 
     def blocking(*arguments: P.args, **keywords: P.kwargs) -> R:
-        return wait(start(*arguments, **keywords))
+        return prepare(*arguments, **keywords).wait()
 
     async def awaitable(*arguments: P.args, **keywords: P.kwargs) -> R:
-        try:
-            return await asyncio.wrap_future(start(*arguments, **keywords))
-        except tqasync.Error as error:
-            raise RuntimeError(str(error)) from error
-        except asyncio.CancelledError:
-            if (task := asyncio.current_task()) and not task.cancelling():
-                raise RuntimeError(_CLOSED) from None
-            raise
+        return await prepare(*arguments, **keywords).result()
 
-    owner, name = start.__qualname__.removesuffix(start.__name__), start.__name__.lstrip("_")
+    owner, name = prepare.__qualname__.removesuffix(prepare.__name__), prepare.__name__.lstrip("_")
     for twin, public in ((blocking, name), (awaitable, f"async_{name}")):
-        update_wrapper(twin, start)
+        update_wrapper(twin, prepare)
         twin.__name__, twin.__qualname__ = public, owner + public  # by which pickle finds it
     return blocking, awaitable
 

@@ -119,10 +119,10 @@ async def test_a_failure_is_one_line_without_the_token(tq, run):
         line, output, _ = await run(*arguments)  # Python prints it, and exits with 1
         assert (line.startswith("tqasync: "), message in line, output) == (True, True, "")
         assert line.isprintable()
-    for arguments in (("stats",), ("top", "--interval", "0"), ("peek",)):
+    for arguments in (("stats",), ("top", "--interval", "0"), ("peek",), ("top", dead)):
         code, output, error = await run(*arguments)
         assert (code, output, error.count("\n")) == (2, "", 1)
-        assert error.endswith(" --help.\n")
+        assert (error.endswith(" --help.\n"), "fixed" in error) == (True, False)
 
 
 async def test_the_command_tells_its_version_and_what_it_can_do(run):

@@ -85,6 +85,7 @@ class Driver:
 
     def settle(self):
         outcome = self.rules.settle()
+        assert self.rules.monitor.failure is None
         self.facts += outcome.facts
         self.log.append(encode(outcome.facts))
         for fact in _FACTS.decode(self.log[-1]):
@@ -323,7 +324,7 @@ def snapshot(ledger):
         table, live = it.table, it.table.live()
         return (
             (it.schema, it.sealed, it.sealed_by, it.error, it.freed, it.usage.held),
-            (vars(it.fill), [task.redelivered for task in it.tasks.values()]),
+            (vars(it.fill), [(task.redelivered, task.acked) for task in it.tasks.values()]),
             (table.ids[live].tolist(), named(table.cells[live]), it.ids_by_key),
             {key: of_task(task, live) for key, task in it.tasks.items()},
         )

@@ -9,6 +9,7 @@ from prometheus_client.parser import text_string_to_metric_families
 import tqasync
 from tests.status.staged import AWKWARD
 from tqasync.address import Address
+from tqasync.controller.monitor.watch import Watch
 from tqasync.server import metrics
 
 
@@ -75,6 +76,62 @@ async def test_names_beyond_the_bound_share_one_series(tq, monkeypatch):
     found = await scrape(tq)
     put = {key[1]: value for key, value in found.items() if key[0] == "rows_put_total"}
     assert (put, found["partition_version", ""]) == ({"p1": 1, "p2": 2, "": 12}, 5)
+    await tq.delete("p5")
+    await tq.delete("p1")
+    await tq.put("p4", {"x": [0]})
+    assert (await scrape(tq))["rows_put_total", ""] == 13
+
+
+async def test_the_passes_over_a_dataset_are_one_series_that_never_falls(tq):
+    datasets, taken = {"train": [{"n": n} for n in range(8)]}, 0
+    async with tqasync.DatasetManager(tq, datasets, world_size=1) as manager:
+        shard = await manager.get_dataset_shard("train", 0, task="t", batch_size=4)
+        for _ in range(3):
+            async for _, meta in shard:
+                found = await scrape(tq)
+                done = {key[1:]: it for key, it in found.items() if key[0] == "rows_done_total"}
+                assert done == {("train", "t"): taken}
+                taken += len(meta)
+        scalars = (await tq.status()).scalars()
+        assert (scalars["train/put"], scalars["train/t/done"], taken) == (24, 24, 24)
+    assert (await tq.status()).past_passes == {}
+
+
+async def test_a_loaded_state_moves_no_counter(tq):
+    await tq.put("p", {"x": list(range(9))})
+    await tq.seal("p")
+    how = {"fields": ["x"], "batch_size": 2, "tail": "drop", "rank": tqasync.Rank(0, 1)}
+    stream = tq.stream("p", task="t", **how)
+    states = [stream.state_dict() async for _ in stream]
+    async with tq.stream("p", task="t", **how) as stream:
+        await stream.load_state_dict(states[1])
+        assert sum([len(meta) async for _, meta in stream]) == 4
+    found = await scrape(tq)
+    assert found["rows_done_total", "p", "t"] == 8 + 4
+    assert found["rows_dropped_total", "p", "tail", "t"] == 2
+
+
+async def test_every_draw_of_a_row_counts(tq, capsys):
+    await tq.put("p", {"x": [0, 1]}, tags=[{"priority": 1.0}] * 2)
+    how = {"sampler": "priority", "max_steps": 5, "progress": True}
+    async for _ in tq.stream("p", task="t", fields=["x"], batch_size=2, **how):
+        pass
+    assert (await scrape(tq))["rows_done_total", "p", "t"] == 10
+    assert capsys.readouterr().err.splitlines()[-1].startswith("t  10 rows")
+
+
+@pytest.mark.parametrize("broken", ["observe", "read"])
+async def test_a_bug_in_the_monitor_does_not_stop_the_queue(tq, monkeypatch, caplog, broken):
+    monkeypatch.setattr(Watch, broken, lambda *_: 1 / 0)
+    monkeypatch.setattr(Watch, "age", lambda *_: 1 / 0)
+    await tq.put("p", {"x": [1]})
+    with pytest.raises(tqasync.Timeout, match="1 ready"):
+        await anext(tq.stream("p", task="t", fields=["x"], batch_size=2, timeout=0.01))
+    with pytest.raises(tqasync.Error, match="the queue goes on"):
+        await tq.status()
+    assert [(await fetch(tq, path))[0] for path in ("/metrics", "/healthz")] == [500, 200]
+    assert len(await tq.find("p")) == 1
+    assert caplog.text.count("monitoring has failed") == 1
 
 
 @pytest.mark.parametrize("public", [False, True])

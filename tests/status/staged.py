@@ -1,9 +1,12 @@
 """Pipelines on the driver's made-up clock, in which every stage takes the time that it is given."""
 
+from itertools import count
+
 from msgspec.structs import replace
 
-from tests.controller.driver import Driver
+from tests.controller.driver import CELL, Driver
 from tqasync import wire
+from tqasync.samplers.group import WholeGroups
 
 AWKWARD = '<img src=x onerror=alert(1)>[red]"\x1b[2J\n\u202e\\'
 """A name that is markup, a control code or the end of a label to whatever takes it for one."""
@@ -13,10 +16,10 @@ ROWS = 4
 
 
 class Pipeline:
-    def __init__(self, *tasks, capacity=1 << 30):
-        self.driver = Driver(capacity=capacity)
+    def __init__(self, *tasks, capacity=1 << 30, **declared):
+        self.driver = Driver(capacity=capacity, samplers={"group": WholeGroups})
         self.client = self.driver.connect()
-        self.client.declare("train", tasks=tuple(sorted(tasks)))
+        self.client.declare("train", tasks=tuple(sorted(tasks)), **declared)
         self._actors = []
 
     def producer(self, seconds, partition="train"):
@@ -28,24 +31,58 @@ class Pipeline:
         client = self.driver.connect()
         self._actors.append(act())
 
+    def feed(self, buffer):
+        """A quick one, which may be so many puts ahead."""
+
+        def act():
+            for number in count():
+                yield from _write(client, "train", [{"ids": 0}] * ROWS, turn=wire.Turn("r", number))
+
+        client = self.driver.connect()
+        terms = wire.FeedTerms(ordered=True, buffer=buffer * ROWS * CELL, order={})
+        client.call(wire.OpenFeed, "train", None, "r", terms)
+        self._actors.append(act())
+
+    def rollout(self, seconds):
+        def act():
+            for number in count():
+                enter = wire.Enter(self.driver.new_id(), "train", f"{client.session} {number}")
+                admitted = yield from _ask(client, enter)
+                yield from _pause(seconds)
+                yield from _write(client, "train", [{"ids": 0}] * ROWS, grouping=admitted.group)
+                client.call(wire.Exit, admitted.id, complete=True)
+
+        client = self.driver.connect()
+        self._actors.append(act())
+
+    def trainer(self, seconds):
+        """It takes a group at a time, and makes a version of each."""
+
+        def act():
+            for version in count(1):
+                lease = yield from _work(stream, seconds)
+                stream.settle(lease, sorted(lease.pending))
+                client.call(wire.SetVersion, "train", version)
+
+        client = self.driver.connect()
+        plan = wire.Plan(("ids",), 1, ranked=True, dp_size=1, sampler="group")
+        stream = client.join(("train", "update", 0), plan, prefetch=0)
+        self._actors.append(act())
+
     def consumer(self, task, fields, seconds, *, writes=None, feeds=None, rank=None, of="train"):
         """It adds the field `writes` to its rows, or makes rows for the partition `feeds`."""
 
         def act():
             while True:
-                stream.ask()
-                while stream.asking:
-                    yield
-                lease = stream.begun[-1]
-                yield from _pause(seconds)
+                lease = yield from _work(stream, seconds)
                 if feeds:
                     claim = stream.claim(lease, lease.pending)
                     yield from _write(client, feeds, [{"ids": 0}] * ROWS, consumes=claim)
                     stream.give_up(lease, set(lease.pending))
                     continue
                 if writes:
-                    ids = list(lease.ids.values())
-                    yield from _write(client, of, [{writes: 0}] * ROWS, stream.task, ids=ids)
+                    ids, rows = list(lease.ids.values()), [{writes: 0}] * ROWS
+                    yield from _write(client, of, rows, ids=ids, origin=stream.task)
                 stream.settle(lease, sorted(lease.pending))
 
         seat, size = rank or (0, None)
@@ -70,11 +107,23 @@ def _pause(seconds):
     yield from range(seconds)
 
 
-def _write(client, partition, rows, origin=None, **how):
-    intent, *stored = client.store(partition, rows, **how)
+def _work(stream, seconds):
+    stream.ask()
+    while stream.asking:
+        yield
+    yield from _pause(seconds)
+    return stream.begun[-1]
+
+
+def _ask(client, request):
     replies = []
-    write = wire.Write(client.driver.new_id(), replace(intent, origin=origin), *stored)
-    client.send(write, replies.append)
+    client.send(request, replies.append)
     while not replies:
         yield
-    assert isinstance(replies[0], wire.Written), replies
+    assert not isinstance(replies[0], wire.Failed), replies
+    return replies[0]
+
+
+def _write(client, partition, rows, *, ids=None, **how):
+    intent, *stored = client.store(partition, rows, ids=ids)
+    yield from _ask(client, wire.Write(client.driver.new_id(), replace(intent, **how), *stored))

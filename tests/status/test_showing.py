@@ -59,6 +59,15 @@ def test_names_with_slashes_do_not_share_a_scalar():
     assert (scalars["train%2Fa/put"], scalars["train/a/rate"]) == (1, 0)
 
 
+def test_of_many_partitions_it_prints_the_busiest():
+    pipeline = Pipeline()
+    for number in range(30):
+        pipeline.client.put(f"p{number}", [{"x": 0}] * (1 + number))
+    shown = str(pipeline.run(0))
+    assert ("\np5 " in shown, "\np6 " in shown) == (False, True)
+    assert shown.endswith("and 7 quieter partitions")
+
+
 def test_it_is_frozen_and_crosses_processes(status):
     copy = pickle.loads(pickle.dumps(status))
     assert (copy, str(copy)) == (status, str(status))

@@ -1,5 +1,6 @@
 """The `tqasync` command."""
 
+import re
 import sys
 from importlib import metadata
 from typing import Annotated, Any
@@ -36,6 +37,11 @@ def _root(
     """
 
 
+def _line(message: str) -> str:
+    """An error may repeat an argument, and that may be an address which lacks its flag."""
+    return printable(re.sub(r"\b(tqs?://)(?!TOKEN@)[^\s@]+@", r"\1***@", message))
+
+
 def main() -> None:
     # Typer's own tracebacks show local variables, and so would show the token.
     app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
@@ -46,7 +52,7 @@ def main() -> None:
         sys.exit(app(sys.argv[1:] or ["--help"], prog_name="tqasync", standalone_mode=False))
     except _UsageError as error:
         path = error.ctx.command_path if error.ctx else "tqasync"
-        print(f"tqasync: {printable(error.format_message())} See {path} --help.", file=sys.stderr)
+        print(f"tqasync: {_line(error.format_message())} See {path} --help.", file=sys.stderr)
         sys.exit(2)
     except Error as error:
-        sys.exit(f"tqasync: {printable(str(error))}")
+        sys.exit(f"tqasync: {_line(str(error))}")

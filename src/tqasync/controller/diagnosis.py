@@ -1,5 +1,6 @@
 """Says in plain words what a wait is waiting for."""
 
+from collections.abc import Callable
 from difflib import get_close_matches
 from itertools import product
 
@@ -11,9 +12,10 @@ from tqasync.controller.task import LEASED, READY, SETTLED, WAITING, Task
 from tqasync.errors import NotFound
 from tqasync.phrases import show_rows, some
 from tqasync.schema import show_field
-from tqasync.wire import Plan
+from tqasync.wire import Plan, Seat
 
 _FAR_BEHIND = 4  # steps
+_SLIP = 2  # letters that a slip may add or lose
 
 
 def of_consumer(partition: Partition, roster: Roster, member: Member) -> str:
@@ -28,7 +30,8 @@ def of_consumer(partition: Partition, roster: Roster, member: Member) -> str:
     supply = partition.supply() if partition.supply and not partition.sealed else None
     reason = of_task(partition, task, roster, supply)
     slow = member.session.slow_stage(partition.name)
-    return f"{reason}; {slow}" if slow else reason
+    is_news = slow and slow.summary not in reason and slow.reason not in reason
+    return f"{reason}; {slow}" if is_news else reason
 
 
 def of_task(partition: Partition, task: Task, roster: Roster, supply: str | None = None) -> str:
@@ -88,23 +91,27 @@ def of_fields(partition: Partition) -> str:
     return f"its fields so far are {some(map(show_field, fields), len(fields)) or 'none'}"
 
 
-def of_misspelling(partition: Partition, task: Task, name: str) -> str | None:
+def of_misspelling(
+    partition: Partition, task: Task, name: str, *, slip: bool = False
+) -> str | None:
+    """With `slip`, a name such as 'ref_log_probs' is not taken for 'log_probs'."""
     unread = [field for field in partition.schema.fields if field not in task.plan.fields]
+    unread = [field for field in unread if not slip or abs(len(field) - len(name)) <= _SLIP]
     close = get_close_matches(name, unread, n=1, cutoff=0.8)
     return f"did you mean {show_field(close[0])}?" if close else None
 
 
-def of_absent(roster: Roster) -> list[str]:
-    return [reason for lane in roster.lanes.values() for reason in _absent(lane, roster)]
+def of_absent(roster: Roster, matters: Callable[[Lane, Seat], bool] = lambda *_: True) -> list[str]:
+    return [reason for lane in roster.lanes.values() for reason in _absent(lane, roster, matters)]
 
 
-def of_lag(roster: Roster) -> str | None:
+def of_lag(roster: Roster, matters: Callable[[Member], bool] = lambda _: True) -> str | None:
     """Names the rank that is furthest behind those with which it shares its steps, if it is far."""
     plan = roster.task.plan
     if not plan.ranked or plan.replicas is None or not roster.members:
         return None
     last = max(roster.members.values(), key=lambda member: member.lag)
-    if last.lag < _FAR_BEHIND:
+    if last.lag < _FAR_BEHIND or not matters(last):
         return None
     return f"{show_seat(last.terms.seat, plan)} is {last.lag} steps behind"
 
@@ -161,13 +168,14 @@ def disagreement(task: Task, plan: Plan) -> str:
     )
 
 
-def _absent(lane: Lane, roster: Roster) -> list[str]:
+def _absent(lane: Lane, roster: Roster, matters: Callable[[Lane, Seat], bool]) -> list[str]:
     plan = roster.task.plan
     if lane.seats is None or len(lane.members) == lane.seats or not lane.holders:
         return []
     ranks = range(plan.shares) if plan.lockstep else [next(iter(lane.holders))[0]]
     present = {member.terms.seat for member in lane.members}
-    absent = [seat for seat in product(ranks, range(plan.replicas or 1)) if seat not in present]
+    every = product(ranks, range(plan.replicas or 1))
+    absent = [seat for seat in every if seat not in present and matters(lane, seat)]
     never = [show_seat(seat, plan) for seat in absent if seat not in lane.holders]
     left = [show_seat(seat, plan) for seat in absent if seat in lane.holders]
     return [

@@ -14,7 +14,7 @@ def of(partition: Partition, task: Task, member: Member) -> wire.Progress | None
     settled = task.done + task.dropped.total()
     if task.replays:  # rows are drawn again and again, so there is no total
         begun = (step for step in task.steps.values() if step not in ahead)
-        return wire.Progress(task.done + sum(int(step.open.sum()) for step in begun))
+        return wire.Progress(task.acked + sum(int(step.open.sum()) for step in begun))
     rows = settled + max(task.count(LEASED) - sum(int(step.open.sum()) for step in ahead), 0)
     total = settled + task.count(LEASED) + task.count(READY) + task.count(WAITING)
     return wire.Progress(rows, total if partition.sealed else None)

@@ -183,8 +183,9 @@ class Ledger:
                 task.redelivered += int(task.steps[fact.step].open.sum())
             case facts.Finished():
                 step = task.steps[fact.step]
-                ids = step.ids[step.leasing(step.close(fact.positions))]
-                self._settle(partition, task, ids, fact.reason)
+                closed = step.close(fact.positions)
+                task.acked += len(closed) if fact.reason is None else 0
+                self._settle(partition, task, step.ids[step.leasing(closed)], fact.reason)
             case facts.Retired():
                 step = task.steps[fact.step]
                 if step.number is not None and not fact.undone:

@@ -113,9 +113,9 @@ def _members(ids: list[int], groups: Mapping[int, Group]) -> list[Group | None]:
 
 def _task(partition: Partition, saved: snapshot.SavedTask, groups: Mapping[int, Group]) -> Task:
     task = Task(saved.key, saved.plan, partition.table)
-    for name in ("grouped", "tags", "replays", "spared", "done", "redelivered"):
+    for name in ("grouped", "tags", "replays", "spared", "done", "acked", "redelivered"):
         setattr(task, name, getattr(saved, name))
-    task.dropped = Counter(saved.dropped)
+    task.dropped, task.dropped_earlier = Counter(saved.dropped), Counter(saved.dropped_earlier)
     task.numbers |= {lane: Numbers(*numbers) for lane, numbers in saved.numbers.items()}
     task.progress |= saved.progress
     task.goal = saved.goal

@@ -70,7 +70,7 @@ class Controller:
         self._door = Door(self.ledger, self._consumers)
         self._checkpoints = Checkpoints(self.ledger, self._consumers, self._admission)
         self.monitor = Monitor(
-            self.ledger, self.clock, self._consumers, self._admission, self._rollouts
+            self.ledger, self.clock, self._consumers, self._admission, self._rollouts, turnstile
         )
         self._sessions: dict[str, Session] = {}
         refeeding = Refeeding(self.ledger, self._sessions, lambda: self._passes.review_orders())

@@ -97,6 +97,7 @@ def _task(task: Task, slots: Slots, sampler: snapshot.SavedSampler | None) -> sn
     return snapshot.SavedTask.of(
         task,
         dropped=dict(task.dropped),
+        dropped_earlier=dict(task.dropped_earlier),
         numbers={lane: (it.next, it.undone) for lane, it in task.numbers.items()},
         columns=_columns(task.table, slots, task),
         steps=[

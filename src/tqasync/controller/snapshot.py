@@ -86,6 +86,8 @@ class SavedTask(Saved, frozen=True):
     progress: dict[str, Progress] = {}
     goal: Mark | None = None
     redelivered: int = 0
+    acked: int = 0
+    dropped_earlier: dict[str, int] = {}
 
 
 class SavedGroups(Saved, frozen=True):

@@ -124,8 +124,10 @@ class Task:
         self.lanes: dict[str, dict[int, Step]] = {}
         self.attendance = Attendance()
         self.done = 0
+        self.acked = 0  # as `done`, with every draw of a row, and unmoved by a loaded state
         self.redelivered = 0  # rows that were yielded, and came back to be yielded again
         self.dropped: Counter[str] = Counter()
+        self.dropped_earlier: Counter[str] = Counter()  # before it last started again
         self.progress: defaultdict[str, Progress] = defaultdict(Progress)
         self.goal: Mark | None = None  # whose rows are still being passed over
         self.news: News | None = None  # collected only while a sampler listens
@@ -203,6 +205,7 @@ class Task:
 
     def start_again(self, goal: Mark) -> None:
         self.done += self.dropped.total() - self.count(SETTLED)  # leaves the rows that are gone
+        self.dropped_earlier += self.dropped
         self.dropped.clear()
         self.mark(self.table.live(), WAITING)
         self.table.columns.pop((self.key, "bounces"), None)

@@ -94,6 +94,16 @@ class Turnstile:
             if over:
                 del self._gates[key]
 
+    def blocked(self) -> list[tuple[str, int]]:
+        """The partition of each feed that has filled its buffer, which counts as one put."""
+        found = []
+        for (name, run), gate in self._gates.items():
+            if gate.waiting and (feed := self._ledger.feeding.find(name, run)):
+                numbers = (batch.turn.number for batch in gate.waiting)
+                if not feed.terms.ordered or feed.next in numbers:
+                    found.append((name, 1))
+        return found
+
     def waiting_for_room(self, partition: Partition, progress: Progress) -> int | None:
         """The bytes of a batch that is ready and has its turn, if there is one."""
         gate = self._gate(partition, progress.run)

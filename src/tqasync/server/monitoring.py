@@ -1,6 +1,7 @@
 """The routes that show how the queue stands. None of them changes anything."""
 
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from aiohttp import web
 from anyio import to_thread
@@ -12,6 +13,9 @@ from tqasync.errors import Disconnected
 from tqasync.server.registry import Registry
 from tqasync.settings import Settings
 from tqasync.status import UnitStatus
+
+if TYPE_CHECKING:
+    from tqasync.server.metrics import Exposition
 
 HISTORIES = 12
 """For how many partitions `/status?history` tells of the last minutes."""
@@ -31,6 +35,7 @@ _POLICY = "default-src 'self'; base-uri 'none'; form-action 'none'; frame-ancest
 class Monitoring:
     def __init__(self, core: Core, *, public_metrics: bool) -> None:
         self._core = core
+        self._exposition: Exposition | None = None
         self._files = {f"/page/{it.name}": it for it in _PAGE.iterdir() if it.suffix in _TYPES}
         self._files["/"] = self._files.pop("/page/index.html")
         self.public = {"/healthz", *self._files, *(["/metrics"] if public_metrics else [])}
@@ -53,8 +58,9 @@ class Monitoring:
     async def _metrics(self, request: web.Request) -> web.Response:
         from tqasync.server import metrics  # a controller that nobody scrapes starts without it
 
+        self._exposition = self._exposition or metrics.Exposition()
         headers = _FRESH | {"Content-Type": metrics.CONTENT_TYPE}
-        return web.Response(body=metrics.exposition(self._core.status()), headers=headers)
+        return web.Response(body=self._exposition.of(self._core.status()), headers=headers)
 
     async def _file(self, request: web.Request) -> web.Response:
         file, headers = self._files[request.path], _FRESH | {"Content-Security-Policy": _POLICY}

@@ -1,9 +1,7 @@
 """A snapshot as the flat dict that TensorBoard and Weights & Biases take."""
 
-from typing import TYPE_CHECKING
-
-if TYPE_CHECKING:
-    from tqasync.status.snapshot import Status
+from tqasync.status.series import series
+from tqasync.status.snapshot import Status
 
 _OF_PARTITION = (
     "rows", "bytes", "put", "rate", "version", "age", "staleness", "blocked", "blocked_share",
@@ -14,9 +12,9 @@ _OF_TASK = (
 )  # fmt: skip
 
 
-def scalars(status: "Status") -> dict[str, float]:
+def scalars(status: Status) -> dict[str, float]:
     flat: dict[str, float] = {"bytes": status.bytes, "capacity": status.capacity}
-    for partition_name, partition in status.partitions.items():
+    for partition_name, partition in series(status).items():
         here = _part(partition_name)
         flat |= {f"{here}/{name}": getattr(partition, name) for name in _OF_PARTITION}
         for field_name, field in partition.fields.items():

@@ -9,8 +9,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
-from tqasync.status.scalars import scalars
-
 if TYPE_CHECKING:
     from rich.console import RenderableType
 
@@ -58,7 +56,7 @@ class RankStatus:
 
 @dataclass(frozen=True)
 class Totals:
-    """Rows of a task over all its epochs."""
+    """Rows of a task over all its epochs. A loaded state does not move these."""
 
     done: int = 0
     redelivered: int = 0
@@ -148,6 +146,9 @@ class PartitionStatus:
     fields: Mapping[str, FieldStatus]
     version: int = 0
     error: str | None = None
+    dataset: str | None = None
+    """The dataset of a manager over which this partition is a pass."""
+
     put: int = 0
     """Rows that were ever added."""
 
@@ -159,7 +160,7 @@ class PartitionStatus:
 
     rate: float = _measured(0.0)
     blocked: float = _measured(0.0)
-    """Seconds during which some put waited for room, or some group for its place."""
+    """Seconds during which some put or feed waited for room, or some group for its place."""
 
     blocked_share: float = _measured(0.0)
     blocked_puts: int = _measured(0)
@@ -188,11 +189,16 @@ class Status:
     diagnosis: tuple[Finding, ...] = _measured(())
     """What holds the queue up, the gravest first."""
 
+    past_passes: Mapping[str, PartitionStatus] = field(default_factory=dict, compare=False)
+    """For each dataset of a running manager, the counters of its deleted passes."""
+
+    # The views import this module, and a controller never pays for rich.
+
     def scalars(self) -> dict[str, float]:
         """Every figure under a name such as `train/update/done`, for an experiment tracker."""
-        return scalars(self)
+        from tqasync.status.scalars import scalars
 
-    # A controller prints no snapshot, so rich is imported only here.
+        return scalars(self)
 
     def __rich__(self) -> "RenderableType":
         from tqasync.status.terminal import overview

@@ -16,10 +16,13 @@ from rich.text import Text
 from tqasync.phrases import some
 from tqasync.sizes import show_size
 from tqasync.status.figures import counted, printable, show_duration, show_rate
+from tqasync.status.series import foremost
 from tqasync.status.snapshot import Finding, PartitionStatus, Status, TaskStatus
 
 _SPARKS = "▁▂▃▄▅▆"  # taller ones would touch the line above
 _STEPS_SHOWN = 5
+_FINDINGS_SHOWN = 8
+_PARTITIONS_SHOWN = 24
 _NAME_WIDTH = 20
 
 # Black, red, green, yellow, blue, magenta, cyan and white, legible in light and dark notebooks.
@@ -39,7 +42,10 @@ def plain(text: object, style: str = "") -> Text:
 
 def overview(status: Status) -> RenderableType:
     parts = [*_diagnosis(status), Text(), _memory(status)]
+    shown = foremost(status.partitions, status.diagnosis, _PARTITIONS_SHOWN)
     for name, partition in status.partitions.items():
+        if name not in shown:
+            continue
         findings = [it for it in status.diagnosis if it.partition == name]
         parts += [Text(), _heading(name, partition, status)]
         tables = _stages(partition, findings), _fields(partition), _ranks(partition)
@@ -48,6 +54,8 @@ def overview(status: Status) -> RenderableType:
             table.columns[0].width = min(longest + 2, _NAME_WIDTH)  # so that the tables line up
             if table.row_count:
                 parts += [Text(), table]
+    if hidden := len(status.partitions) - len(shown):
+        parts += [Text(), plain(f"and {counted(hidden, 'quieter partition')}", "dim")]
     return Group(*parts)
 
 
@@ -73,9 +81,11 @@ def _colour(finding: Finding) -> str:
 
 def _diagnosis(status: Status) -> Iterator[RenderableType]:
     grid = Table.grid(padding=(0, 1))
-    for finding in status.diagnosis:
+    for finding in status.diagnosis[:_FINDINGS_SHOWN]:
         grid.add_row(plain("▲", _colour(finding)), plain(finding.summary, "bold"))
         grid.add_row("", plain(finding.reason))
+    if more := status.diagnosis[_FINDINGS_SHOWN:]:
+        grid.add_row("", plain(f"and {len(more):,} more", "dim"))
     if not status.diagnosis:
         calm = "nothing is held up" if status.partitions else "the queue has no partition yet"
         grid.add_row(plain("●", "green"), plain(calm, "bold"))

@@ -1,21 +1,51 @@
 """What the rules tell of their work, and the snapshot that comes of it."""
 
-import heapq
+import logging
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import wraps
+from typing import Concatenate, ParamSpec, TypeVar
 
 from tqasync import wire
 from tqasync.controller.admission import Admission
 from tqasync.controller.consumers import Consumers
 from tqasync.controller.ledger import Ledger
 from tqasync.controller.monitor.report import Report
-from tqasync.controller.monitor.verdict import Inquiry
+from tqasync.controller.monitor.verdict import Inquiry, gravest_first
 from tqasync.controller.monitor.watch import Watch
 from tqasync.controller.partition import Partition
 from tqasync.controller.rollouts import Rollouts
 from tqasync.controller.sessions import Clock
+from tqasync.controller.turnstile import Turnstile
+from tqasync.errors import Error
 from tqasync.status import Finding, PartitionStatus, Status, UnitStatus
+from tqasync.status.series import counters_of, foremost, together
+
+logger = logging.getLogger(__name__)
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+_TOLD_BY_A_WAIT = ("failed", "unknown_field", "absent_rank", "no_places")
+
+
+def _harmless(
+    method: Callable[Concatenate["Monitor", P], T],
+) -> Callable[Concatenate["Monitor", P], T | None]:
+    """No rule depends on the monitor, so a bug here must not stop the queue."""
+
+    @wraps(method)
+    def guarded(self: "Monitor", /, *arguments: P.args, **more: P.kwargs) -> T | None:
+        try:
+            return method(self, *arguments, **more)
+        except Exception as error:
+            if self.failure is None:
+                logger.exception("monitoring has failed, and its figures may be wrong from now on")
+            self.failure = repr(error)
+            return None
+
+    return guarded
 
 
 class Monitor:
@@ -26,40 +56,52 @@ class Monitor:
         consumers: Consumers,
         admission: Admission,
         rollouts: Rollouts,
+        turnstile: Turnstile,
     ) -> None:
         self._ledger = ledger
         self._clock = clock
         self._consumers = consumers
         self._admission = admission
         self._rollouts = rollouts
+        self._turnstile = turnstile
         self._watches: dict[str, Watch] = {}
         self._stirred: dict[Watch, None] = {}  # those that have changed in this second
         self._second_ends = math.inf
         self._blocked: dict[str, int] = {}  # waiting puts, by partition
-        self._verdict: tuple[float, tuple[Finding, ...]] = -math.inf, ()
+        self._past_passes: dict[str, PartitionStatus] = {}
+        self._causes: dict[str, list[Finding]] = {}
+        self._causes_expire = -math.inf
+        self.failure: str | None = None
+        """The last bug that it has met."""
+
         self.units: Callable[[], Mapping[str, UnitStatus]] = dict
         """Lists the storage units, whose bytes the ledger knows."""
 
     # What the rules tell. These lie on the path of every put and step.
 
+    @_harmless
     def tick(self, now: float) -> None:
         """Call this before anything happens at `now`."""
         if now >= self._second_ends:
-            for watch in self._stirred:
-                watch.record(self._second_ends)
-            self._stirred.clear()
-            self._second_ends = math.inf
+            stirred, second = self._stirred, self._second_ends
+            self._stirred, self._second_ends = {}, math.inf
+            for watch in stirred:
+                watch.record(second)
 
+    @_harmless
     def observe(self, name: str) -> None:
         """A partition has changed, and its consumers have gone as far as they can."""
         if partition := self._ledger.partitions.get(name):
             self._stir(partition).observe(self._consumers.dealers(name), self._clock.now)
-        else:
-            self._watches.pop(name, None)
+        elif (watch := self._watches.pop(name, None)) and watch.dataset:
+            left, past = counters_of(self._report(watch)), self._past()
+            earlier = past.get(watch.dataset)
+            past[watch.dataset] = together(earlier, left) if earlier else left
 
+    @_harmless
     def observe_producers(self) -> None:
-        """The puts and groups that still wait are blocked."""
-        lines = self._admission.blocked() + self._rollouts.blocked()
+        """The puts, groups and feeds that still wait are blocked."""
+        lines = self._admission.blocked() + self._rollouts.blocked() + self._turnstile.blocked()
         if not lines and not self._blocked:
             return
         before, self._blocked = self._blocked, {}
@@ -70,11 +112,14 @@ class Monitor:
                 watch = self._stir(partition)
                 watch.blocked = watch.blocked.then(self._clock.now, name in self._blocked)
 
+    @_harmless
     def trace_rows(self, name: str, source: wire.TaskKey) -> None:
         """A consumer of this task adds rows to that partition."""
-        if partition := self._ledger.partitions.get(name):
-            self._stir(partition).sources[source[:2]] = None
+        partitions = self._ledger.partitions
+        if name in partitions and source[:2] not in (watch := self._stir(partitions[name])).sources:
+            watch.sources = {it: None for it in (*watch.sources, source[:2]) if it[0] in partitions}
 
+    @_harmless
     def trace_write(self, intent: wire.Intent) -> None:
         source = intent.consumes.task if intent.consumes else intent.origin
         if source is None or (partition := self._ledger.partitions.get(intent.partition)) is None:
@@ -90,7 +135,9 @@ class Monitor:
     def _stir(self, partition: Partition) -> Watch:
         watch = self._watches.get(partition.name)
         if watch is None or watch.fill is not partition.fill:
-            watch = self._watches[partition.name] = Watch(partition, self._clock.now)
+            shard = self._ledger.feeding.passes.get(partition.name)
+            watch = Watch(partition, shard.dataset if shard else None, self._clock.now)
+            self._watches[partition.name] = watch
         if watch not in self._stirred:
             self._stirred[watch] = None
             watch.stirred_at = self._clock.now
@@ -101,33 +148,50 @@ class Monitor:
 
     def status(self, histories: int = 0) -> Status:
         """`histories` is for how many partitions, the busiest, to add the last minutes."""
+        if (status := self._status(histories)) is None:
+            raise Error(f"the queue goes on, but a bug keeps it from telling how: {self.failure}")
+        return status
+
+    @_harmless
+    def _status(self, histories: int) -> Status:
         ledger, now = self._ledger, self._clock.now
-        partitions = {name: self._report(it) for name, it in ledger.partitions.items()}
-        diagnosis = Inquiry(partitions, ledger, self._consumers).findings()
-        named = {finding.partition for finding in diagnosis}
-        for name in heapq.nlargest(
-            histories, partitions, lambda name: (name in named, _activity(partitions[name]))
-        ):
+        partitions, causes = self._inquire()
+        diagnosis = gravest_first(causes)
+        for name in foremost(partitions, diagnosis, histories):
             partitions[name] = replace(partitions[name], history=self._watches[name].history(now))
         held = ledger.blobs.bytes_by_unit
         units = {id: replace(it, bytes=held.get(id, 0)) for id, it in self.units().items()}
-        return Status(partitions, ledger.usage.held, self._admission.capacity, units, diagnosis)
+        capacity, past = self._admission.capacity, dict(self._past())
+        return Status(partitions, ledger.usage.held, capacity, units, diagnosis, past)
 
-    def _report(self, partition: Partition) -> PartitionStatus:
-        name = partition.name
-        if name not in self._watches or self._watches[name].fill is not partition.fill:
-            self.observe(name)
-        report = Report(self._watches[name], self._consumers.dealers(name), self._clock.now)
-        return report.partition(self._admission.capacity_of(partition), self._blocked.get(name, 0))
-
+    @_harmless
     def slow_stage(self, partition: str) -> Finding | None:
         """For the message of a wait. Thousands may ask at once, so an answer stands a while."""
-        if self._clock.now >= self._verdict[0] + max(len(self._watches) / 50, 1):
-            self._verdict = self._clock.now, self.status().diagnosis
-        slow = ("slow_task", "slow_field", "slow_producers")
-        about = (it for it in self._verdict[1] if it.partition == partition and it.kind in slow)
-        return next(about, None)
+        if self._clock.now >= self._causes_expire:
+            self._causes_expire = self._clock.now + max(len(self._watches) / 50, 1)
+            _, self._causes = self._inquire()
+        causes = self._causes.get(partition, ())
+        news = (it for it in causes if it.partition != partition or it.kind not in _TOLD_BY_A_WAIT)
+        return next(news, None)
 
+    def _inquire(self) -> tuple[dict[str, PartitionStatus], dict[str, list[Finding]]]:
+        ledger, watches = self._ledger, self._watches
+        for name, partition in ledger.partitions.items():
+            if name not in watches or watches[name].fill is not partition.fill:
+                self.observe(name)
+        partitions = {name: self._report(watches[name]) for name in ledger.partitions}
+        crowded = dict(self._admission.blocked())
+        return partitions, Inquiry(partitions, watches, ledger, crowded, self._clock.now).causes()
 
-def _activity(partition: PartitionStatus) -> tuple[float, int]:
-    return partition.rate + sum(task.rate for task in partition.tasks.values()), partition.bytes
+    def _report(self, watch: Watch) -> PartitionStatus:
+        capacity = self._admission.capacity_of(watch.partition)
+        blocked_puts = self._blocked.get(watch.partition.name, 0)
+        return Report(watch, self._clock.now).partition(capacity, blocked_puts)
+
+    def _past(self) -> dict[str, PartitionStatus]:
+        """The deleted passes of each dataset, for as long as some manager has it."""
+        shelves = self._ledger.feeding.shelves.values()
+        for name in list(self._past_passes):
+            if not any(name in shelf.datasets for shelf in shelves):
+                del self._past_passes[name]
+        return self._past_passes

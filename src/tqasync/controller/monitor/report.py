@@ -14,10 +14,9 @@ from tqasync.status import FieldStatus, PartitionStatus, RankStatus, TaskStatus,
 
 
 class Report:
-    def __init__(self, watch: Watch, dealers: list[Dealer], now: float) -> None:
+    def __init__(self, watch: Watch, now: float) -> None:
         self._watch = watch
         self._partition = watch.partition
-        self._dealers = dealers
         self._now = now
         self._start, self._before = watch.window(now)
         self._current = watch.read(now)
@@ -37,6 +36,7 @@ class Report:
             fields={dotted(name): self._field(name) for name in partition.schema.fields},
             version=partition.version,
             error=partition.error,
+            dataset=watch.dataset,
             put=partition.fill.put,
             staleness=max(partition.version - oldest, 0) if table.rows else 0,
             age=watch.age(now),
@@ -70,9 +70,10 @@ class Report:
             rows = partition.table.rows
             return TaskStatus(dropped=dropped, pending=rows, total=Totals(dropped=dropped))
         task = max(passes, key=lambda it: it.key[2])
-        dealers = [dealer for dealer in self._dealers if dealer.task.key[1] == name]
+        dealers = [dealer for dealer in self._watch.dealers if dealer.task.key[1] == name]
         start = max(self._start, self._watch.joined.get(name, now))
         waits, done = self._watch.waits.get(name, Waits()), self._current.done[name]
+        ever_dropped = sum((it.dropped_earlier for it in passes), self._dropped(passes))
         known = partition.schema.fields
         return TaskStatus(
             ready=task.count(READY),
@@ -82,7 +83,7 @@ class Report:
             pending=task.count(WAITING),
             redelivered=task.redelivered,
             epoch=task.key[2],
-            total=Totals(done, sum(it.redelivered for it in passes), self._dropped(passes)),
+            total=Totals(done, sum(it.redelivered for it in passes), ever_dropped),
             fields=tuple(
                 dotted(leaf) for it in task.plan.fields for leaf in leaves(it, known) or [it]
             ),

@@ -1,136 +1,120 @@
 """Tells from a snapshot what holds the queue up.
 
-Faults come first: a name that matches nothing, a consumer or a rank that is not there, memory that
-nothing will free. Otherwise it follows the waits upstream. A task that waits for a field points to
-the task that writes it, and one that waits for rows to the task or the producers that put them.
-The slow stage is the first that does not wait itself.
+Faults come first, and then whatever blocks the producers. Otherwise it follows the waits upstream,
+from the end of the pipeline. A task that waits for a field points to the task that writes it, and
+one that waits for rows to the task or the producers that put them. The slow stage is the first
+that does not wait itself.
 """
 
-import re
-from collections.abc import Iterator, Mapping
-from difflib import get_close_matches
+from collections.abc import Container, Iterator, Mapping
 from typing import get_args
 
 from tqasync.controller import diagnosis
-from tqasync.controller.consumers import Consumers
 from tqasync.controller.dealer import Dealer
 from tqasync.controller.ledger import Ledger
-from tqasync.controller.members import show_seat
-from tqasync.controller.monitor.waits import NEW_ROWS, OTHER_CONSUMERS
+from tqasync.controller.members import Member, show_seat
+from tqasync.controller.monitor.faults import Faults, untried
+from tqasync.controller.monitor.waits import (
+    EVIDENCE,
+    NEW_ROWS,
+    NOTABLE,
+    OTHER_CONSUMERS,
+    is_long,
+    starves,
+)
+from tqasync.controller.monitor.watch import Watch
 from tqasync.schema import dotted, show_field
 from tqasync.sizes import show_size
 from tqasync.status import Finding, PartitionStatus, TaskStatus
 from tqasync.status.figures import show_window
 from tqasync.status.snapshot import Kind
 
-NOTABLE = 0.2
-"""Who waits for this share of the time is held up by something else."""
-
-_EVIDENCE = 2.0  # seconds of waiting, short of which a share may be chance
-_CANDIDATES = 16  # partitions among which to look for the one that was meant
 _BLOCKED = "producers are blocked"
+
+
+def gravest_first(causes: Mapping[str, list[Finding]]) -> tuple[Finding, ...]:
+    distinct = dict.fromkeys(finding for some in causes.values() for finding in some)
+    return tuple(sorted(distinct, key=lambda it: get_args(Kind).index(it.kind)))
 
 
 class Inquiry:
     def __init__(
-        self, partitions: Mapping[str, PartitionStatus], ledger: Ledger, consumers: Consumers
+        self,
+        partitions: Mapping[str, PartitionStatus],
+        watches: Mapping[str, Watch],
+        ledger: Ledger,
+        short_of_room: Container[str],
+        now: float,
     ) -> None:
         self._partitions = partitions
+        self._watches = watches
         self._ledger = ledger
-        self._consumers = consumers
-        every = partitions.items()
+        self._short_of_room = short_of_room
+        self._now = now
+        every = partitions.values()
         self._largest = max(partitions, key=lambda name: partitions[name].bytes, default="")
-        self._unread = [
-            name for name, it in every if it.put and not any(t.fields for t in it.tasks.values())
-        ][-_CANDIDATES:]
-        self._held_back = {
-            source for _, it in every if it.blocked_share >= NOTABLE for source in it.sources
-        }
+        self._held_back = {key for it in every if it.blocked_share >= NOTABLE for key in it.sources}
+        self._suppliers = {key for name in partitions for key in self._suppliers_of(name)}
 
-    def findings(self) -> tuple[Finding, ...]:
-        found = {name: list(self._faults(name)) for name in self._partitions}
+    def causes(self) -> dict[str, list[Finding]]:
+        """For each partition, what holds it up. That may lie in another."""
+        faults = Faults(self._partitions, self._ledger, self._now)
+        found = {name: list(faults.of(self._watches[name])) for name in self._partitions}
+        causes = {name: some[:] for name, some in found.items()}
         for name, partition in self._partitions.items():
-            if partition.blocked_puts or _is_long(partition.blocked_share, partition.window):
+            if partition.blocked_puts or is_long(partition.blocked_share, partition.window):
                 for finding in self._blockage(name, found):
                     found[finding.partition].append(finding)
+                    causes[name].append(finding)
         for name in self._partitions:
-            slow = None if found[name] else self._starvation(name) or self._backlog(name)
-            if slow and not found[slow.partition]:
-                found[slow.partition].append(slow)
-        distinct = dict.fromkeys(finding for some in found.values() for finding in some)
-        return tuple(sorted(distinct, key=lambda it: get_args(Kind).index(it.kind)))
+            if causes[name] or found[name]:
+                causes[name] = causes[name] or found[name]
+            elif slow := self._starvation(name) or self._backlog(name):
+                causes[name] = found[slow.partition] = found[slow.partition] or [slow]
+        return causes
 
-    # Faults
-
-    def _faults(self, name: str) -> Iterator[Finding]:
-        if (error := self._partitions[name].error) is not None:
-            yield Finding("failed", f"a producer of partition {name!r} failed", error, name)
-        for dealer in self._consumers.dealers(name):
-            task, roster = dealer.task, dealer.roster
-            check = self._misnamed_field if dealer.partition.fill.put else self._misnamed_partition
-            if dealer.idle and (misnamed := check(dealer)):
-                yield misnamed
-            unfinished = f"{task} keeps a step's rows until every rank has acked them"
-            if roster.members and task.steps and (absent := diagnosis.of_absent(roster)):
-                yield Finding("absent_rank", "; ".join(absent), unfinished, name, task.key[1])
-            if behind := diagnosis.of_lag(roster):
-                yield Finding("slow_rank", behind, unfinished, name, task.key[1])
-
-    def _misnamed_partition(self, dealer: Dealer) -> Finding | None:
-        partition = dealer.partition
-        # One that differs only by a number is the next in a series.
-        others = [it for it in self._unread if _stem(it) != _stem(partition.name)]
-        if not (close := get_close_matches(partition.name, others, n=1, cutoff=0.75)):
-            return None
-        summary = f"{dealer.task} reads {partition}, which has never had a row"
-        return Finding("unknown_partition", summary, f"did you mean {close[0]!r}?", partition.name)
-
-    def _misnamed_field(self, dealer: Dealer) -> Finding | None:
-        partition, task = dealer.partition, dealer.task
-        name, reader = partition.name, task.key[1]
-        tasks = self._partitions[name].tasks
-        # A stage that is still to finish its first step may yet bring the field.
-        untried = [it for other, it in tasks.items() if other != reader and not it.done]
-        if any(it.leased for it in untried):
-            return None
-        overdue = _starves(tasks[reader]) and all(it.consumers for it in untried)
-        for field in partition.unknown(task.plan.fields):
-            hint = diagnosis.of_misspelling(partition, task, field)
-            if hint or overdue:
-                summary = f"{task} reads {show_field(field)}, which no row has had"
-                reason = hint or diagnosis.of_fields(partition)
-                return Finding("unknown_field", summary, reason, name, reader, dotted(field))
-        return None
+    def _suppliers_of(self, name: str) -> Iterator[tuple[str, str]]:
+        """The tasks on whose output a running task of this partition depends."""
+        partition = self._partitions[name]
+        for task in partition.tasks.values():
+            if task.consumers:
+                yield from partition.sources
+                fields = filter(None, map(partition.fields.get, task.fields))
+                yield from ((name, field.writer) for field in fields if field.writer)
 
     # Producers that wait
 
     def _blockage(self, name: str, known: Mapping[str, list[Finding]]) -> list[Finding]:
         status, partition = self._partitions[name], self._ledger.partitions[name]
-        paced = partition.places is not None and not partition.admits_groups
-        holder = name if paced else self._holder(name)
+        long = is_long(status.blocked_share, status.window)
+        paced = bool(partition.places) and not (partition.admits_groups and status.blocked_puts)
+        buffered = name in self._ledger.feeding.feeds and name not in self._short_of_room
+        if buffered and not long:
+            return []
+        holder = name if paced or buffered else self._holder(name)
         if status.blocked_puts and (faults := list(self._hoarding(holder, paced))):
             return faults
-        if known[holder] or status.sealed:
+        # A feed is meant to be a buffer ahead.
+        harmless = buffered and not any(map(starves, self._ends(name).values()))
+        if known[holder] or status.sealed or harmless:
             return []
-        if stragglers := list(filter(None, map(_straggler, self._consumers.dealers(holder)))):
+        dealers = self._watches[holder].dealers
+        if stragglers := list(filter(None, (_straggler(it, self._now) for it in dealers))):
             return stragglers
         if upstream := self._starvation(holder, fields_only=True):
             return [upstream]
+        if status.blocked_puts and not self._busiest(holder):
+            if not paced:
+                room = f"{partition} is short of room, with a capacity of "
+                reason = partition.supply if buffered else None
+                text = reason() if reason else room + show_size(status.capacity)
+                return [Finding("full", _BLOCKED, text, name)]
+            if not partition.groups.running and not any(it.leased for it in status.tasks.values()):
+                return [Finding("no_places", _BLOCKED, diagnosis.of_places(partition), name)]
+        slow = self._busiest(holder) or (self._longest_turn(name) if paced else None)
         share = _share(status.blocked_share, status.window)
-        reason = f"the producers of {name!r} were blocked {share}"
-        if busiest := self._busiest(holder):
-            long = _is_long(status.blocked_share, status.window)
-            return [_slow_task(holder, busiest, reason)] if long else []
-        if not status.blocked_puts:
-            return []
-        if not paced:
-            reason = (
-                f"{partition} is short of room, with a capacity of {show_size(status.capacity)}"
-            )
-            return [Finding("full", _BLOCKED, reason, name)]
-        if partition.groups.running or any(it.leased for it in status.tasks.values()):
-            return []
-        return [Finding("no_places", _BLOCKED, diagnosis.of_places(partition), name)]
+        blocked = f"the producers of {name!r} were blocked {share}"
+        return [_slow_task(holder, slow, blocked)] if slow and long else []
 
     def _holder(self, name: str) -> str:
         """The partition whose rows most stand in the way of a put into this one."""
@@ -157,12 +141,22 @@ class Inquiry:
         }
         return max(backlogs, key=backlogs.__getitem__) if any(backlogs.values()) else None
 
+    def _longest_turn(self, name: str) -> str | None:
+        """Paced rollouts and their trainer wait for each other. It, if it works the longer."""
+        waits = {task: it.waited_share for task, it in self._ends(name).items()}
+        return min(waits, key=waits.__getitem__) if min(waits.values(), default=1) < 0.5 else None
+
     # Consumers that wait
 
+    def _ends(self, name: str) -> dict[str, TaskStatus]:
+        """The running tasks that supply no other. A stage may wait, if those after it do not."""
+        running = {task: it for task, it in self._partitions[name].tasks.items() if it.consumers}
+        return {task: it for task, it in running.items() if (name, task) not in self._suppliers}
+
     def _starvation(self, name: str, *, fields_only: bool = False) -> Finding | None:
-        tasks = self._partitions[name].tasks
+        tasks = self._ends(name)
         for task in sorted(tasks, key=lambda it: -tasks[it].waited_share):
-            finding = self._upstream(name, task, set()) if _starves(tasks[task]) else None
+            finding = self._upstream(name, task, set()) if starves(tasks[task]) else None
             if finding and not (fields_only and _blames_supply(finding, name)):
                 return finding
         return None
@@ -199,7 +193,7 @@ class Inquiry:
             if not found.consumers:
                 summary = f"task {supplier!r} has no consumer"
                 fallback = Finding("no_consumer", summary, reason, source, supplier)
-            elif _starves(found):
+            elif starves(found):
                 return self._upstream(source, supplier, seen)
             else:
                 return _slow_task(source, supplier, reason)
@@ -210,17 +204,19 @@ class Inquiry:
         partition = self._partitions[name]
         if field is not None:
             return list(filter(None, [partition.fields[field].writer]))
-        untried = [task for task, it in partition.tasks.items() if task != reader and not it.done]
-        return untried if len(untried) == 1 else []
+        candidates = list(untried(partition, reader))
+        return candidates if len(candidates) == 1 else []
 
     def _backlog(self, name: str) -> Finding | None:
         """Nobody waits yet, but rows pile up before a task."""
         partition = self._partitions[name]
-        if partition.sealed or (task := self._busiest(name)) is None:
+        if partition.sealed or name in self._ledger.feeding.feeds:
+            return None
+        if not self._watches[name].is_filling(self._now) or not (task := self._busiest(name)):
             return None
         status = partition.tasks[task]
         growth = (partition.rate - status.rate) * status.window
-        if not status.done or status.window < _EVIDENCE or status.rate > 0.8 * partition.rate:
+        if not status.done or status.window < EVIDENCE or status.rate > 0.8 * partition.rate:
             return None
         if min(growth, status.ready) <= status.leased:
             return None
@@ -231,21 +227,29 @@ class Inquiry:
         return _slow_task(name, task, reason)
 
 
-def _straggler(dealer: Dealer) -> Finding | None:
+def _straggler(dealer: Dealer, now: float) -> Finding | None:
     """While producers are blocked, a slow rank cannot fall behind: its peers run out of rows."""
     task, members = dealer.task, dealer.roster.members.values()
     if not task.plan.lockstep or len(members) < 2:
         return None
-    *peers, last = sorted(members, key=lambda it: it.pace.working)
-    pace, usual = last.pace, peers[len(peers) // 2].pace
-    if (
-        pace.waiting >= NOTABLE * pace.working
-        or min(usual.waiting, pace.working / 2) < usual.working
-    ):
+    *peers, (works, waits, seat) = sorted((*_pace(it, now), it.terms.seat) for it in members)
+    others_work, others_wait, _ = peers[len(peers) // 2]
+    if waits >= NOTABLE * works or min(others_wait, works / 2) < others_work:
         return None
-    summary = f"{show_seat(last.terms.seat, task.plan)} of {task} is the slow rank"
-    reason = f"it works {pace.working:.3g} s on a step, and the others {usual.working:.3g} s"
+    summary = f"{show_seat(seat, task.plan)} of {task} is the slow rank"
+    reason = f"it works {works:.3g} s on a step, and the others {others_work:.3g} s"
     return Finding("slow_rank", summary, reason, task.key[0], task.key[1])
+
+
+def _pace(member: Member, now: float) -> tuple[float, float]:
+    """Its seconds of work and of waiting for a step, counting one that has no end so far."""
+    pace, wait = member.pace, member.asking
+    since = wait.since if wait else pace.began
+    if since is None or now - since < EVIDENCE:
+        return pace.working, pace.waiting
+    if wait:
+        return pace.working, max(pace.waiting, now - since)
+    return max(pace.working, now - since), pace.waiting
 
 
 def _blames_supply(finding: Finding, partition: str) -> bool:
@@ -254,18 +258,6 @@ def _blames_supply(finding: Finding, partition: str) -> bool:
 
 def _slow_task(partition: str, task: str, reason: str) -> Finding:
     return Finding("slow_task", f"task {task!r} is the slow stage", reason, partition, task)
-
-
-def _stem(name: str) -> str:
-    return re.sub(r"\d+", "", name)
-
-
-def _starves(task: TaskStatus) -> bool:
-    return task.consumers > 0 and _is_long(task.waited_share, task.window)
-
-
-def _is_long(share: float, window: float) -> bool:
-    return share >= NOTABLE and share * window >= _EVIDENCE
 
 
 def _share(share: float, window: float) -> str:

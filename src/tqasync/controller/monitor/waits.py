@@ -6,9 +6,16 @@ from typing import Final, NamedTuple
 from tqasync.controller.dealer import Dealer
 from tqasync.controller.task import LEASED, SETTLED, WAITING
 from tqasync.schema import show_field
+from tqasync.status import TaskStatus
 
 NEW_ROWS: Final = "new rows"
 OTHER_CONSUMERS: Final = "other consumers"
+
+NOTABLE: Final = 0.2
+"""Who waits for this share of the time is held up by something else."""
+
+EVIDENCE: Final = 2.0
+"""Seconds, short of which a wait or a delay may be chance."""
 
 
 class Waits(NamedTuple):
@@ -35,6 +42,14 @@ class Waits(NamedTuple):
         before, span = earlier.until(start), now - start
         spent = [(total - before.get(cause, 0), cause) for cause, total in self.until(now).items()]
         return {cause: it / span for it, cause in sorted(spent, reverse=True) if min(it, span) > 0}
+
+
+def is_long(share: float, window: float) -> bool:
+    return share >= NOTABLE and share * window >= EVIDENCE
+
+
+def starves(task: TaskStatus) -> bool:
+    return task.consumers > 0 and is_long(task.waited_share, task.window)
 
 
 def awaited(dealer: Dealer) -> str:

@@ -35,32 +35,39 @@ class Sample(NamedTuple):
 
 
 class Watch:
-    def __init__(self, partition: Partition, now: float) -> None:
+    def __init__(self, partition: Partition, dataset: str | None, now: float) -> None:
         self.partition = partition
+        self.dataset = dataset
         self.fill = partition.fill  # a partition that is restored, or made again, has another
         self.waits: dict[str, Waits] = {}
         self.joined: dict[str, float] = {}  # when each task was first seen
+        self.attached: dict[str, tuple[int, float]] = {}  # each task's consumers, and since when
         self.blocked = Waits()
         self.writers: dict[str, str] = {}
         self.sources: dict[tuple[str, str], None] = {}
         self.stirred_at = now
         """When the first of the changes came that no sample holds yet."""
 
-        self._dealers: list[Dealer] = []
+        self.dealers: list[Dealer] = []
         self._samples = deque([self.read(now)])
         self._births: list[tuple[int, float]] = []  # rows up to this id were put at that time
 
     def observe(self, dealers: list[Dealer], now: float) -> None:
         """Note who waits from now on."""
-        self._dealers = dealers
+        self.dealers = dealers
         idle = {}
+        consumers: dict[str, int] = {}
         for dealer in dealers:
             name = dealer.task.key[1]
             if name not in self.waits:
-                self.waits[name], self.joined[name] = Waits(), now
+                self.waits[name], self.joined[name], self.attached[name] = Waits(), now, (0, now)
+            consumers[name] = consumers.get(name, 0) + len(dealer.roster.members)
             if dealer.idle:
                 idle[name] = dealer
-        for name, waits in self.waits.items():
+        for name, count in consumers.items():
+            waits = self.waits[name]
+            if count != self.attached[name][0]:
+                self.attached[name] = count, now
             if starved := idle.get(name):
                 share = len(starved.idle) / len(starved.roster.members)
                 self.waits[name] = waits.then(now, share, awaited(starved))
@@ -71,8 +78,8 @@ class Watch:
         partition, fill = self.partition, self.partition.fill
         done: dict[str, int] = {}
         for (_, name, _), task in partition.tasks.items():
-            done[name] = done.get(name, 0) + task.done
-        staleness = {it.task.key[1]: _staleness(*it.latest) for it in self._dealers if it.latest}
+            done[name] = done.get(name, 0) + task.acked
+        staleness = {it.task.key[1]: _staleness(*it.latest) for it in self.dealers if it.latest}
         return Sample(
             now, fill.put, partition.usage.held, fill.written(), done, staleness,
             dict(self.waits), self.blocked,
@@ -118,6 +125,11 @@ class Watch:
         """When the window starts, and how things stood then."""
         start = max(math.floor(now) - WINDOW, self._samples[0].time)
         return start, self._samples[self._index(start)]
+
+    def is_filling(self, now: float) -> bool:
+        """Whether rows still came in the later half of the window."""
+        middle = (self.window(now)[0] + now) / 2
+        return self.fill.put > self._samples[self._index(middle)].put
 
     def history(self, now: float) -> History:
         last = math.floor(now)

@@ -106,6 +106,7 @@ def _task(it: SavedTask, partition: SavedPartition, saved: Snapshot) -> None:
     _require("the tasks", it.key[0] == partition.name and 0 <= it.key[2] < 2**63)
     streams.sensible(it.plan)
     _counts(it.done, it.redelivered, abs(it.spared), *it.dropped.values())
+    _counts(it.acked, *it.dropped_earlier.values())
     for following, undone in it.numbers.values():
         _counts(following, *undone)
     _columns(it.columns, len(partition.ids))

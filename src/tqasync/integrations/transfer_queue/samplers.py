@@ -62,7 +62,7 @@ class SequentialSampler(BaseSampler):
 class RankAwareSampler(BaseSampler):
     """The oldest rows, and the same ones to all who ask with one `dp_rank` and `batch_index`."""
 
-    def sample(  # type: ignore[override]
+    def sample(
         self,
         ready_indexes: list[int],
         batch_size: int,

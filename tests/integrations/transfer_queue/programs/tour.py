@@ -45,7 +45,7 @@ client.clear_partition("train")
 
 tq.kv_put("a", "keyed", {"ids": torch.tensor([1, 2, 3]), "text": "x"}, {"step": 1})
 tq.kv_batch_put(
-    ["b", "a"], "keyed", TensorDict({"ids": torch.ones(2, 1)}, [2]).long(), [{}, {"ok": 1}]
+    ["b", "a"], "keyed", TensorDict({"ids": torch.tensor([[1], [1]])}, [2]), [{}, {"ok": 1}]
 )
 print("listed", tq.kv_list())
 batch = tq.kv_batch_get(["b", "a"], "keyed")

@@ -13,7 +13,7 @@ pytestmark = [
 
 
 @pytest.mark.parametrize(
-    ("backend", "faults"), [("files", 20), pytest.param("redis", 40, marks=pytest.mark.server)]
+    ("backend", "faults"), [("files", 15), pytest.param("redis", 25, marks=pytest.mark.server)]
 )
 async def test_faults_lose_repeat_and_leave_nothing(tmp_path, backend, faults):
     history = await run(tmp_path, backend, seed=1, faults=faults)

@@ -125,6 +125,13 @@ async def test_a_failure_is_one_line_without_the_token(tq, run):
         assert (error.endswith(" --help.\n"), "fixed" in error) == (True, False)
 
 
+async def test_a_controller_that_cannot_make_a_snapshot_is_not_called_gone(tq, run, monkeypatch):
+    monkeypatch.setattr("tqasync.controller.monitor.watch.Watch.age", lambda *_: 1 / 0)
+    await tq.put("p", {"x": [1]})
+    line, _, _ = await run("status", "--address", tq.address)
+    assert line.startswith("tqasync: the queue goes on, but a bug")
+
+
 async def test_the_command_tells_its_version_and_what_it_can_do(run):
     assert await run("--version") == (0, f"tqasync {metadata.version('tqasync')}\n", "")
     code, text, _ = await run()

@@ -9,6 +9,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from http import HTTPStatus
 from typing import TYPE_CHECKING, Annotated
 
 import aiohttp
@@ -72,6 +73,8 @@ async def _fetch(session: aiohttp.ClientSession, settings: Settings, path: str) 
             asyncio.timeout(settings.connect_timeout),
             session.get(address.url(path), **http.credentials(address)) as response,
         ):
+            if response.status == HTTPStatus.INTERNAL_SERVER_ERROR:
+                raise Error(await response.text())
             if response.status != http.STATUSES[Unauthorized]:
                 return msgspec.json.decode(await response.read(), type=Status)
     except http.IMPOSTORS:
@@ -98,7 +101,7 @@ async def _watch(settings: Settings, interval: float) -> None:
                     path = "/status?history" if wide else "/status"
                     news: Status | Error = await _fetch(session, settings, path)
                     seen = time.strftime("%X")
-                except (Disconnected, Unauthorized) as error:
+                except Error as error:
                     if seen is None and isinstance(error, Unauthorized):
                         raise
                     news = error
@@ -122,6 +125,8 @@ def _frame(address: Address, news: Status | Error, seen: str | None) -> "Rendera
         return Group(title, "", news)
     notice = Table.grid(padding=(0, 1))
     summary = f"lost the controller, last seen at {seen}" if seen else "waiting for the controller"
+    if not isinstance(news, Disconnected | Unauthorized):
+        summary = "the controller has no snapshot to give"
     notice.add_row(plain("▲", "red"), plain(summary, "bold"))
     notice.add_row("", plain(news))
     return Group(title, "", notice)

@@ -183,9 +183,9 @@ class Ledger:
                 task.redelivered += int(task.steps[fact.step].open.sum())
             case facts.Finished():
                 step = task.steps[fact.step]
-                closed = step.close(fact.positions)
-                task.acked += len(closed) if fact.reason is None else 0
-                self._settle(partition, task, step.ids[step.leasing(closed)], fact.reason)
+                positions = step.close(fact.positions)
+                task.acked += len(positions) if fact.reason is None else 0
+                self._settle(partition, task, step.ids[step.leasing(positions)], fact.reason)
             case facts.Retired():
                 step = task.steps[fact.step]
                 if step.number is not None and not fact.undone:

@@ -1,6 +1,6 @@
 """What a snapshot holds. docs/monitoring.md describes every attribute.
 
-Two snapshots are equal if their rows stand alike: times, rates and consumers are not compared.
+Two snapshots are equal if their rows stand alike, whatever their times, totals and consumers.
 A `rate` is in rows a second and a `share` runs from 0 to 1, both over the `window`.
 """
 
@@ -84,7 +84,7 @@ class TaskStatus:
 
     redelivered: int = 0
     epoch: int = 0
-    total: Totals = Totals()
+    total: Totals = _measured(Totals())
     fields: tuple[str, ...] = ()
     consumers: int = _measured(0)
     ranks: tuple[RankStatus, ...] = _measured(())

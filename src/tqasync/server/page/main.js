@@ -6,6 +6,7 @@ import { SECONDS } from "./plots.js";
 import { view } from "./view.js";
 
 const INTERVAL = 1000;
+const PER_PARTITION = 10; // the controller answers nobody else while it makes a snapshot
 const PATIENCE = 5000;
 
 const state = { link: "waiting", status: null, seen: null, ago: null };
@@ -62,5 +63,6 @@ for (;;) {
     reportError(error);
     render({ link: "foreign", status: null });
   }
-  await new Promise((resolve) => setTimeout(resolve, INTERVAL));
+  const pause = Math.max(INTERVAL, PER_PARTITION * Object.keys(state.status?.partitions ?? {}).length);
+  await new Promise((resolve) => setTimeout(resolve, pause));
 }

@@ -48,7 +48,7 @@ function verdict(link, status, seen) {
   if (!Object.keys(status.partitions).length) {
     return banner("plain", "The queue is empty", "A partition shows here as soon as it is used.");
   }
-  return banner("calm", "Nothing is held up", "No stage has kept another waiting for long in the last minute.");
+  return banner("calm", "Nothing is held up", "No stage has slowed the job for long in the last minute.");
 }
 
 const sentence = (text) => prose(text.replace(/^(?!dp_rank)[a-z]/, (letter) => letter.toUpperCase()));

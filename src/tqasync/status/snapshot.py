@@ -84,7 +84,7 @@ class TaskStatus:
 
     redelivered: int = 0
     epoch: int = 0
-    total: Totals = _measured(Totals())
+    total: Totals = field(default=Totals(), compare=False)
     fields: tuple[str, ...] = ()
     consumers: int = _measured(0)
     ranks: tuple[RankStatus, ...] = _measured(())

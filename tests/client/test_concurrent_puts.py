@@ -1,6 +1,7 @@
 """Puts that run at once share a write, and each still stands or falls by itself."""
 
 import asyncio
+import itertools
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ import tqasync
 from tests.backends.conftest import storage  # noqa: F401
 from tests.backends.rows import drain, everything, numbers_in, rows
 from tqasync import SchemaError, Sealed, Timeout
+from tqasync.client.storage import Access
 
 
 def mixed(n):
@@ -95,3 +97,36 @@ async def test_a_cancelled_one_may_change_its_tensors(tq, turns):
     data[2]["x"][:] = -1
     await asyncio.wait(puts)
     assert await everything(tq) in ([0, 1, 2, 3, 4, 5], [0, 1, 2, 4, 5])
+
+
+async def test_a_cancelled_one_does_not_overwrite_a_later_put(tmp_path, monkeypatch):
+    stalled, go_on, store = asyncio.Event(), asyncio.Event(), Access.put
+
+    async def stall_the_convoy(storage, buffers):
+        if next(uploads) == 2:
+            stalled.set()
+            await go_on.wait()
+        return await store(storage, buffers)
+
+    uploads = itertools.count()
+    monkeypatch.setattr(Access, "put", stall_the_convoy)
+    async with tqasync.open(tmp_path, capacity="128KB") as tq:  # so that no blob is shared
+        await tq.put("p", rows([0]))
+        puts = [asyncio.create_task(tq.put("p", rows([n]), keys=[str(n)])) for n in (1, 2, 3)]
+        await stalled.wait()
+        puts[2].cancel()
+        later = await tq.put("p", rows([9]), keys=["3"])
+        go_on.set()
+        await asyncio.wait(puts)
+        assert numbers_in(await tq.get(later)) == [9]
+        assert sorted(await everything(tq)) == [0, 1, 2, 9]
+
+
+async def test_a_late_row_of_a_dropped_group_shifts_no_meta(tq):
+    def put(n, group):
+        return tq.put("p", rows([n]), keys=[str(n)], groups=[group], group_size=2)
+
+    await put(0, "old")
+    await tq.drop_group("p", "dropped")
+    metas = await asyncio.gather(put(1, "a"), put(2, "dropped"), put(0, "old"), put(3, "b"))
+    assert [meta.keys for meta in metas[2:]] == [("0",), ("3",)]

@@ -1,5 +1,6 @@
 """A put or an update, before it is encoded."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,3 +23,4 @@ class Change:
     nbytes: int = 0  # known once it is encoded
     origin: wire.TaskKey | None = None
     waits: bool = True  # for room; if not, it raises `Timeout`
+    last_call: Callable[[], None] | None = None  # may raise, just before the commit is sent

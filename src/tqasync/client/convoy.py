@@ -23,8 +23,12 @@ Send: TypeAlias = Callable[[Change, dict[str, Column], Schema], Awaitable[wire.R
 _MOST_ROWS = 256
 
 
+class _Deserted(Exception):
+    """A put was cancelled. Its rows must not land behind what its caller does next."""
+
+
 class _Convoy:
-    """It holds copies of its puts' bytes, since it goes on if one of them is cancelled."""
+    """It holds copies of its puts' bytes, since an upload goes on if one of them is cancelled."""
 
     def __init__(self, first: Change, columns: dict[str, Column], schema: Schema) -> None:
         self.schema = schema
@@ -52,7 +56,7 @@ class _Convoy:
         first, changes = self._first, [change for change, _ in self.riders]
         whole = Change(
             first.partition, {}, self.rows, None, list(self.keys) or None,
-            timeout=first.timeout, version=first.version, waits=False,
+            timeout=first.timeout, version=first.version, waits=False, last_call=self.call_roll,
         )  # fmt: skip
         if any(it.tags for it in changes):
             whole.tags = [tags for it in changes for tags in it.tags or [None] * it.rows]
@@ -66,10 +70,18 @@ class _Convoy:
         }
         return whole, columns
 
+    def call_roll(self) -> None:
+        if any(outcome.done() for _, outcome in self.riders):
+            raise _Deserted
+
     def arrive(self, reply: wire.Reply | None) -> None:
+        labelled = isinstance(reply, wire.Written) and reply.labels
+        # Late rows of a dropped group have no labels.
+        kept = set(labelled.keys or ()) if labelled else None
         start = 0
         for change, outcome in self.riders:
-            stop, part = start + change.rows, None
+            rows = change.rows if kept is None else len(kept.intersection(change.keys or ()))
+            stop, part = start + rows, None
             if isinstance(reply, wire.Written):
                 labels = reply.labels and reply.labels.between(start, stop)
                 part = wire.Written(0, reply.first + start, labels, reply.schema, reply.version)
@@ -141,8 +153,11 @@ class Convoys:
             del self._forming[key]
         reply = None
         try:
-            if sum(not outcome.done() for _, outcome in convoy.riders) > 1:
+            if len(convoy.riders) > 1:
+                convoy.call_roll()
                 reply = await self._send(*convoy.as_one(), convoy.schema)
+        except _Deserted:
+            pass  # the others go on alone
         except Exception as error:  # noqa: BLE001 - its puts raise it, or meet it again alone
             if isinstance(error, Disconnected) or not isinstance(error, Error):
                 # It may have been committed, so it must not be sent again.

@@ -186,6 +186,8 @@ class Writer:
         drafts, cells = lay_out(columns, change.rows, grain)
 
         def send(blobs: list[wire.Blob]) -> tuple[int, asyncio.Future[wire.Reply]]:
+            if change.last_call:
+                change.last_call()
             wait = change.timeout if change.waits else 0.0
             write = wire.Write(
                 connection.new_id(), intent, blobs, cells, change.tags, reservation, wait

@@ -98,6 +98,16 @@ async def test_a_feed_that_gives_other_rows_is_refused(tq, options, early):
             await anext(stream)
 
 
+async def test_so_is_one_whose_steps_lie_in_the_same_places(tq):
+    async with feed(tq):
+        state = await saved(tq, 1)
+    await tq.delete("p")
+    async with feed(tq, seed=1), job(tq, 1)[0] as stream:
+        await anext(stream)
+        with pytest.raises(ConfigError, match="another source or other"):
+            await stream.load_state_dict(state)
+
+
 @pytest.mark.parametrize("why", ["an iterator", "two tasks"])
 async def test_freed_rows_that_cannot_be_fed_again_are_refused(tq, why):
     source, tasks = (iter(ROWS), ["t"]) if why == "an iterator" else (ROWS, ["t", "u"])

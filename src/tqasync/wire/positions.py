@@ -40,4 +40,6 @@ class Mark(Part, frozen=True):
         )
 
     def matches(self, other: Self) -> bool:
-        return (self.steps, self.rows, self.digest) == (other.steps, other.rows, other.digest)
+        """Whether both stand for the same places, which no two different feeds have filled."""
+        places = (self.steps, self.rows, self.digest) == (other.steps, other.rows, other.digest)
+        return places and len({self.recipe, other.recipe} - {0}) < 2

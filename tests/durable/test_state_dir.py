@@ -77,6 +77,26 @@ async def test_storage_may_move_but_not_be_swapped(place, tmp_path):
         assert await everything(tq) == [0]
 
 
+async def test_a_new_journal_leaves_the_copy_of_an_old_one_alone(place):
+    place["state_dir"].mkdir()
+    (copy := place["state_dir"] / "journal.sqlite.bak").write_text("kept")
+    async with tqasync.open(**place):
+        assert copy.read_text() == "kept"
+
+
+async def test_a_restart_with_the_first_start_s_restore_repeats_no_rows(place, tq, tmp_path):
+    await tq.declare("p", tasks=["t"])
+    await tq.put("p", rows([0]))
+    await tq.seal("p")
+    await tq.checkpoint(url := tmp_path / "checkpoint")
+    async with tqasync.open(**place, restore=url) as first:
+        assert await drain(first) == [0]
+    before = contents(place["state_dir"])
+    with pytest.raises(ConfigError, match="leave out `restore` to go on"):
+        await tqasync.open(**place, restore=url)
+    assert contents(place["state_dir"]) == before
+
+
 def newer(data):
     return data[:60] + (2).to_bytes(4) + data[64:]
 

@@ -8,6 +8,7 @@ import sqlite3
 import struct
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
+from itertools import product
 from pathlib import Path
 from typing import Final, NamedTuple
 
@@ -75,8 +76,8 @@ class Journal:
         """The file appears whole, so any that exists is either sound or damaged."""
         draft = self.path.with_suffix(".new")
         with self._failures_named():
-            for stale in self.path.parent.glob("journal.*"):
-                stale.unlink()
+            for file, suffix in product((self.path, draft), ("", "-journal", "-wal", "-shm")):
+                Path(f"{file}{suffix}").unlink(missing_ok=True)
             draft.touch(mode=0o600)
             with closing(sqlite3.connect(draft)) as db, db:
                 db.executescript(_SCHEMA)

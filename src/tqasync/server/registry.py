@@ -53,14 +53,18 @@ class Registry:
     def units(self) -> list[UnitInfo]:
         return self._listing.units
 
-    def expect(self, patience: float | None) -> None:
-        """The last run's units keep their rows, if they are back within so many seconds."""
-        self._patience = patience
+    def recall(self) -> None:
+        """List the last run's units."""
         for unit in self._state.identity.units:
             self._sweepers.add(unit.id, RemoteLink(self._session, unit.address(self._token), ""))
             self._attached[unit.id] = None
-            self._sockets.start(self._await_return(unit))
         self._publish([*self._listing.units, *self._state.identity.units])
+
+    def expect(self, patience: float | None) -> None:
+        """They keep their rows if they are back within so many seconds. This may write state."""
+        self._patience = patience
+        for unit in self._state.identity.units:
+            self._sockets.start(self._await_return(unit))
 
     async def _await_return(self, unit: UnitInfo) -> None:
         with suppress(TimeoutError):

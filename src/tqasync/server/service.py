@@ -94,7 +94,7 @@ async def _run(
             session = await stack.enter_async_context(http.open_session(settings.connect_timeout))
             registry = Registry(unit.info, core, sweepers, session, token, settings.grace, state)
             stack.push_async_callback(registry.aclose)
-            registry.expect(settings.patience)
+            registry.recall()
             routes += [*unit.routes(), *registry.routes()]
             rules.monitor.units = partial(list_units, registry, settings)
         else:
@@ -112,9 +112,16 @@ async def _run(
             settings.spill,
         ):
             await _check_move(settings, rules, sweepers)
+        if settings.restore and rules.ledger.next_row:
+            raise ConfigError(
+                f"state_dir {settings.state_dir} has a queue of its own, which `restore` would "
+                "take back in time: leave out `restore` to go on, or give an empty state_dir"
+            )
         state.begin(settings, token, address.port)
         if recorder and settings.patience is not None:
             core.record_with(recorder, settings.patience)
+        if registry:
+            registry.expect(settings.patience)
         await stack.enter_async_context(serving(sock, address, routes, settings, monitoring.public))
         if registry:
             stack.push_async_callback(registry.aclose)

@@ -5,6 +5,7 @@ import itertools
 import subprocess
 import sys
 from collections import Counter
+from contextlib import AsyncExitStack
 
 import pytest
 import torch
@@ -15,6 +16,7 @@ from tests.backends.rows import drain, everything, numbers_in, rows, stream
 from tests.cli.test_serve import serve  # noqa: F401
 from tests.server.test_units import unit_for
 from tqasync import ConfigError, DataLost, Full, NotFound, Rank
+from tqasync.client import checkpoints
 
 
 @pytest.fixture
@@ -239,6 +241,35 @@ async def test_a_cancelled_checkpoint_is_whole_or_absent_and_holds_nothing(tq, u
             break
     await tq.clear("p")
     assert (await tq.status()).bytes == 0
+
+
+async def test_one_that_is_cancelled_as_it_ends_holds_up_no_other(tq, url, monkeypatch):
+    saving, close = asyncio.create_task(tq.checkpoint(url)), checkpoints._Folder.close
+
+    async def cancel_and_close(*arguments):
+        saving.cancel()
+        await close(*arguments)
+
+    monkeypatch.setattr(checkpoints._Folder, "close", cancel_and_close)
+    await asyncio.wait([saving])
+    await tq.checkpoint(url, timeout=0)
+
+
+async def test_a_restore_whose_unit_has_gone_restores_nothing(saved, monkeypatch):
+    copy_in, unit = checkpoints.Checkpoints._copy_in, AsyncExitStack()
+
+    async def copy_in_and_lose(*arguments):
+        await copy_in(*arguments)
+        await unit.aclose()
+
+    monkeypatch.setattr(checkpoints.Checkpoints, "_copy_in", copy_in_and_lose)
+    async with tqasync.open() as tq, unit:
+        await unit.enter_async_context(unit_for(tq))
+        async with tqasync.connect(tq.address) as client:
+            with pytest.raises(DataLost, match="restore it again"):
+                await client.restore(saved)
+        await tq.restore(saved)
+        assert await everything(tq) == [0, 1, 2, 3]
 
 
 @pytest.mark.parametrize("place", ["", 7, "nonsense://x", "host:6379"])

@@ -125,14 +125,16 @@ class Checkpoints:
                 "clear them, or put them again"
             ) from None
         finally:
-            await folder.close(writer.abandon if writer else lambda: None)
-            connection.tell(wire.Cancel(freeze.id))
+            try:
+                await folder.close(writer.abandon if writer else lambda: None)
+            finally:
+                connection.tell(wire.Cancel(freeze.id))
 
     async def _copy_out(
         self, frozen: wire.Frozen, folder: _Folder, writer: archive.Writer, timeout: float | None
     ) -> None:
         """Reads each frame while the last is written, and lets the queue free what was read."""
-        index = archive.Index(frozen.sizes, _cut(frozen.sizes))
+        index, run = archive.Index(frozen.sizes, _cut(frozen.sizes)), self.connection.run
         writing = folder.start(writer.begin, index, frozen.state)
         buffers = [np.empty(_FRAME_BYTES, np.uint8).data for _ in range(2)]
         for turn, (first, stop) in enumerate(pairwise([0, *accumulate(index.frames)])):
@@ -143,7 +145,8 @@ class Checkpoints:
             places = zip(frozen.blobs[first:stop], pairwise(bounds), strict=True)
             reads = [Read(blob, 0, frame[start:end]) for blob, (start, end) in places]
             await self.watch.over(self.storage.get(reads), "storage to answer a read", timeout)
-            self.connection.tell(wire.Thaw(stop))
+            if self.connection.run == run:  # a later controller would take it for the next one's
+                self.connection.tell(wire.Thaw(stop))
             await folder.result(writing)
             writing = folder.start(writer.add, frame)
         await folder.result(writing)

@@ -92,6 +92,8 @@ class Checkpoints:
         self._check_empty()
         self._check_fits(request)
         if request.blobs is not None:
+            if any(map(self._ledger.blobs.is_lost, request.blobs)):
+                raise DataLost("a storage unit has gone with some of its rows: restore it again")
             self._install(_read(request))
 
     def _check_empty(self) -> None:

@@ -74,9 +74,10 @@ class Channel(Generic[Incoming]):
     def unconfirmed(self, outgoing: Any) -> list[Message]:
         return list(map(msgpack.Decoder(outgoing).decode, self._outbox[:]))
 
-    def start_over(self, first: list[Message]) -> None:
-        """The other end is a new process. It gets these messages, and then the unconfirmed ones."""
-        again = [Raw(msgpack.encode(message)) for message in first]
+    def start_over(self, messages: list[Message], replaced: int) -> None:
+        """The other end is a new process. It gets these in place of so many unconfirmed ones."""
+        self._confirm(self._confirmed + replaced)
+        again = [Raw(msgpack.encode(message)) for message in messages]
         self._outbox[:0] = again
         self.backlog += sum(map(len, again)) + _OVERHEAD * len(again)
         self._confirmed = self._received = 0

@@ -90,6 +90,36 @@ async def test_a_put_that_consumes_happens_once(controller, losing, restarts):
         assert (await tq.status()).partitions["out"].rows == 2
 
 
+async def test_a_put_happens_once_though_nothing_was_heard_since_an_earlier_restart(controller):
+    async with proxy_to(controller.address) as proxy, tqasync.connect(proxy.address) as tq:
+        connection = tq._client.connection
+        await tq.put("p", rows([0]))
+        reconnected, start_over = asyncio.Event(), connection._start_over
+        connection._start_over = lambda: (start_over(), reconnected.set())
+        controller.restart()
+        await reconnected.wait()
+        proxy.losing = "replies"
+        putting = asyncio.create_task(tq.put("p", rows([1])))
+        await proxy.lost.wait()
+        controller.restart()
+        proxy.cut()
+        assert (await putting).ids == (1,)
+        assert await everything(tq) == [0, 1]
+
+
+async def test_a_feed_without_a_key_is_not_taken_for_one_from_before_the_restart(controller):
+    async def feed(tq, numbers):
+        async with tq.feed("p", [{"n": n} for n in numbers]) as feeding:
+            await feeding.wait()
+
+    async with tqasync.connect(controller.address) as tq:
+        await tq.declare("p", producers=2)
+        await feed(tq, [0, 1])
+        controller.restart()
+        await feed(tq, [2, 3])
+        assert (await tq.get(await tq.find("p")))["n"].tolist() == [0, 1, 2, 3]
+
+
 async def test_a_step_whose_beginning_was_not_heard_is_yielded_once(controller):
     async with (
         proxy_to(controller.address) as proxy,

@@ -309,8 +309,10 @@ class Connection:
         unconfirmed, now = self._channel.unconfirmed(wire.ToController), self.loop.time()
         queued = {it.id for it in unconfirmed if isinstance(it, wire.Request)}
         waiting = [call for id, call in self._pending.items() if id not in queued]
-        self._channel.start_over([message for call in waiting for message in call.again(now)])
-        self._channel.send(wire.CaughtUp())
+        again = [message for call in waiting for message in call.again(now)]
+        # An earlier `CaughtUp` would make it forget its replies to the requests that follow.
+        again += [it for it in unconfirmed if not isinstance(it, wire.CaughtUp)]
+        self._channel.start_over([*again, wire.CaughtUp()], replaced=len(unconfirmed))
         for listener in self.listeners.values():
             listener.restarted()
 

@@ -41,6 +41,7 @@ class Feeds:
         self._changed: dict[str, None] = {}
         self._waits: dict[tuple[Session, int], tuple[Wait, Partition, str]] = {}
         self._opened_here: set[str] = set()  # owners of feeds without a key
+        self._inherited: set[str] = set()  # the processes of the last controller's clients
 
     # Requests
 
@@ -104,6 +105,16 @@ class Feeds:
         self._waits[key] = wait, partition, request.name
 
     # Events
+
+    def recover(self) -> None:
+        self._inherited = set(self._ledger.sessions.values())
+
+    def meet(self, process: str) -> None:
+        """If the job has outlived the last controller, nobody is starting its feeds again."""
+        if process in self._inherited:
+            self._inherited = set()
+            for feeds in self._ledger.feeding.feeds.values():
+                self._opened_here.update(it.owner for it in feeds.values() if it.owner)
 
     def notice(self, partition: Partition) -> None:
         """The partition, or one of its consumers, has changed."""

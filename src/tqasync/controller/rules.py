@@ -94,6 +94,7 @@ class Controller:
 
     def connect(self, id: str, process: str) -> None:
         """A client has a socket: its first, or one that replaces a lost one."""
+        self._feeds.meet(process)
         if session := self._sessions.get(id):
             self.clock.cancel(session.expiry)
             session.expiry = None
@@ -132,6 +133,7 @@ class Controller:
             else:
                 ledger.apply(fact)
         ledger.facts.clear()
+        self._feeds.recover()
         self._sessions |= {id: self._session(id, it) for id, it in ledger.sessions.items()}
 
         def session_of(it: Attendee) -> Session:

@@ -102,11 +102,11 @@ async def test_a_cancelled_one_may_change_its_tensors(tq, turns):
 async def test_a_cancelled_one_does_not_overwrite_a_later_put(tmp_path, monkeypatch):
     stalled, go_on, store = asyncio.Event(), asyncio.Event(), Access.put
 
-    async def stall_the_convoy(storage, buffers):
+    async def stall_the_convoy(access, buffers):
         if next(uploads) == 2:
             stalled.set()
             await go_on.wait()
-        return await store(storage, buffers)
+        return await store(access, buffers)
 
     uploads = itertools.count()
     monkeypatch.setattr(Access, "put", stall_the_convoy)

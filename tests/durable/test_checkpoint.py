@@ -17,6 +17,7 @@ from tests.cli.test_serve import serve  # noqa: F401
 from tests.server.test_units import unit_for
 from tqasync import ConfigError, DataLost, Full, NotFound, Rank
 from tqasync.client import checkpoints
+from tqasync.client.writer import Writer
 
 
 @pytest.fixture
@@ -166,6 +167,23 @@ async def test_an_earlier_meta_cannot_touch_a_restored_row(saved):
         assert (await tq.find("p")).ids[0] == earlier.ids[0]
         with pytest.raises(NotFound, match="before a restore"):
             await tq.clear(earlier)
+        assert await everything(tq) == [0, 1, 2, 3]
+
+
+async def test_nor_can_an_update_that_was_under_way(saved, monkeypatch):
+    store = Writer._commit
+
+    async def restore_and_store(*arguments):
+        await tq.clear("p")
+        await tq.restore(saved)
+        monkeypatch.setattr(Writer, "_commit", store)
+        return await store(*arguments)
+
+    async with tqasync.open() as tq:
+        earlier = await tq.put("p", rows([7]))
+        monkeypatch.setattr(Writer, "_commit", restore_and_store)
+        with pytest.raises(NotFound, match="before a restore"):
+            await tq.update(earlier, rows([9]))
         assert await everything(tq) == [0, 1, 2, 3]
 
 

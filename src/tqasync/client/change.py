@@ -23,4 +23,4 @@ class Change:
     nbytes: int = 0  # known once it is encoded
     origin: wire.TaskKey | None = None
     waits: bool = True  # for room; if not, it raises `Timeout`
-    last_call: Callable[[], None] | None = None  # may raise, just before the commit is sent
+    last_call: Callable[[], object] | None = None  # may raise, just before the commit is sent

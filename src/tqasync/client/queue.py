@@ -191,6 +191,7 @@ class Queue:
         writer = self._client.writer
         change = change_of(self._client.own(meta).partition, data, tags, None, timeout, len(meta))
         change.ids, change.origin = real_ids(meta), meta._claim.task if meta._claim else None
+        change.last_call = lambda: self._client.own(meta)  # a restore may come during the upload
         with writer.touching(meta.partition, meta.ids):
             await writer.write(change)
 

@@ -2,8 +2,8 @@
 
 from collections import Counter
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
 
 import numpy as np
 
@@ -22,7 +22,8 @@ from tqasync.limits import Limits
 from tqasync.protocols import Ids
 
 
-class _Reservation(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class _Reservation:
     """Room that is held for a write. Calling it gives the room up."""
 
     usage: Usage

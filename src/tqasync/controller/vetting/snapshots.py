@@ -173,8 +173,9 @@ def _fields(names: tuple[str, ...], partition: SavedPartition) -> None:
 
 def _columns(columns: Mapping[str, NDArray[Any]], count: int) -> None:
     for name, values in columns.items():
-        known = name not in ("key", "tags", "group") and _DTYPES.get(name, values.dtype)
-        _require(f"column {name!r:.40}", values.shape == (count,) and values.dtype == known)
+        known = name not in ("key", "tags", "group")
+        typed = name not in _DTYPES or values.dtype == _DTYPES[name]
+        _require(f"column {name!r:.40}", known and typed and values.shape == (count,))
 
 
 def _tags(encoded: list[bytes | None] | None) -> None:

@@ -162,6 +162,17 @@ def test_a_shuffle_keeps_the_rows_and_the_mix(weights, size):
     assert [n // 1000 for n in rows] == [n // 1000 for n in in_order]
 
 
+@pytest.mark.parametrize(("weights", "size"), [(None, None), ([1, 1], None), ([1, 1], 60)])
+def test_a_reweight_keeps_a_shuffled_blends_past_and_repeats_no_row(weights, size):
+    blend = Blend(sources(50, 90), weights, size)
+    for at, shares in [(20, [3, 1]), (40, [1, 9]), (30, [1, 2])]:
+        before, blend = column(blend.shuffled(3)), blend.reweight(shares, at=at)
+        rows = column(blend.shuffled(3))
+        assert rows[:at] == before[:at]
+        assert len(set(rows)) == len(rows)
+        assert [n // 1000 for n in rows] == [n // 1000 for n in column(blend)]
+
+
 def test_a_blend_can_be_blended_split_and_shuffled():
     train = tqasync.split(Blend([Blend(sources(5000, 0)), numbered(5000, 5000)]), "9,1").train
     assert sorted(column(train.shuffled(0), size=999)) == sorted(column(train, size=999))

@@ -1,6 +1,7 @@
 import gzip
 import math
 import pickle
+import zipfile
 
 import fsspec
 import pytest
@@ -8,7 +9,7 @@ import torch
 
 import tqasync
 from tests.sources.reading import column, numbered, plain, stored, write_jsonl
-from tqasync.sources import as_source, jsonl
+from tqasync.sources import as_source, files, jsonl
 
 ROWS = [
     {"text": "één", "score": 1.0, "logp": [], "n": 0},
@@ -131,6 +132,15 @@ def test_a_url_is_read_through_fsspec(tmp_path):
     source = as_source(f"memory://{tmp_path}/*")
     assert list(pickle.loads(pickle.dumps(source))) == ROWS * 2
     memory.rm(str(tmp_path), recursive=True)
+
+
+@pytest.mark.parametrize("stamps", [files._STAMPS, ()])
+def test_a_remote_file_of_the_same_size_is_not_taken_for_the_last(tmp_path, monkeypatch, stamps):
+    monkeypatch.setattr(files, "_STAMPS", stamps)
+    for n in (1, 2):
+        with zipfile.ZipFile(tmp_path / "all.zip", "w") as archive:
+            archive.writestr("a.jsonl", f'{{"n": {n}}}')
+        assert list(jsonl(f"zip://a.jsonl::{tmp_path}/all.zip")) == [{"n": n}]
 
 
 def test_a_file_that_changes_under_its_source_is_never_misread(tmp_path):

@@ -36,6 +36,10 @@ def test_a_corpus_is_known_by_its_prefix_or_either_file(prefix, name):
     assert column(prefix.with_name(name), "tokens") == TOKENS
 
 
+def test_a_pair_that_is_named_by_both_files_is_read_once(prefix):
+    assert column(megatron([f"{prefix}.bin", f"{prefix}.idx"]), "tokens") == TOKENS
+
+
 def test_several_corpora_are_one_source_that_can_be_sent_and_shuffled(prefix):
     write_megatron(prefix.with_name("wiki"), [[[70000]]], "i4")
     source = pickle.loads(pickle.dumps(megatron(prefix.with_name("w*")).shuffled(0)))

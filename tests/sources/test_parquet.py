@@ -1,6 +1,7 @@
 import datetime
 import decimal
 import pickle
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import fsspec
@@ -11,6 +12,7 @@ import pytest
 import torch
 
 import tqasync
+from tests.client.forked import child
 from tests.sources.reading import chunks, column, plain, stored
 from tqasync.sources import parquet
 from tqasync.sources.formats import row_groups
@@ -122,6 +124,25 @@ def test_threads_may_read_at_once_and_change_what_they_get(tmp_path, decoded):
     with ThreadPoolExecutor(4) as threads:
         batches = list(threads.map(doubled, [*range(0, 400, 8), 392]))
     assert [n for batch in batches for n in batch] == [*range(0, 800, 2), *range(784, 800, 2)]
+
+
+def test_a_fork_can_read_while_a_thread_of_its_parent_does(tmp_path, monkeypatch):
+    source, decode = parquet(write(tmp_path / "a", {"n": range(3)})), row_groups._next
+    inside, go_on = threading.Event(), threading.Event()
+
+    def stall_once(*arguments):
+        if not inside.is_set():
+            inside.set()
+            go_on.wait()
+        return decode(*arguments)
+
+    monkeypatch.setattr(row_groups, "_next", stall_once)
+    with ThreadPoolExecutor(1) as threads:
+        ours = threads.submit(column, source)
+        inside.wait()
+        with child(lambda pipe: pipe.send(column(source))) as fork:
+            go_on.set()
+            assert fork.hear() == ours.result() == [0, 1, 2]
 
 
 def test_a_url_is_read_through_fsspec(tmp_path):

@@ -74,6 +74,17 @@ async def test_iterables_come_in_chunks(make, repeatable):
     assert source.repeatable is repeatable
 
 
+async def test_a_generator_may_fill_its_lists_and_arrays_again():
+    def rows():
+        row = {"list": [0], "array": np.zeros(1, int)}
+        for row["list"][0] in range(3):
+            row["array"][:] = row["list"]
+            yield row
+
+    (chunk,) = await passed(rows(), 3)
+    assert chunk.columns["list"] == np.array(chunk.columns["array"]).tolist() == [[0], [1], [2]]
+
+
 async def test_an_iterable_is_shuffled_within_a_window():
     async def order(rows, seed, size):
         found = await passed(as_source(rows).shuffled(seed), size)
@@ -130,7 +141,8 @@ async def test_a_source_that_exits_does_not_stop_the_loop():
 
 
 @pytest.mark.parametrize(
-    ("row", "message"), [({"m": 1}, r"has the keys \['m'\].*\['n'\]"), ((1,), "is a tuple")]
+    ("row", "message"),
+    [({"m": 1}, r"has the keys \['m'\].*\['n'\]"), ((1,), "is a tuple"), ({}, "is empty")],
 )
 async def test_a_row_that_does_not_fit_is_named(row, message):
     rows = [*numbered(2), row]

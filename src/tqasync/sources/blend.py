@@ -65,6 +65,7 @@ class Blend(Indexed):
         self._phases = [self._phase(0, shares, np.zeros_like(self._rows))]
         self._forms: dict[str, Form] | None = None
         self._shuffle: _Shuffle | None = None
+        self._inherited: list[tuple[Rows, Rows]] = []
 
     @classmethod
     def from_list(
@@ -98,6 +99,7 @@ class Blend(Indexed):
         before = last.before + last.draws.counts(at - last.start)
         blend._phases = [*earlier, self._phase(at, shares, before)]
         blend._whole, blend._length, blend._forms = False, self._size, None
+        blend._inherited = self._spans()
         return blend
 
     def __len__(self) -> int:
@@ -132,7 +134,7 @@ class Blend(Indexed):
     def shuffled(self, seed: int) -> Indexed:
         """Each source's rows are shuffled, and the draws stay, so every batch keeps the mix."""
         blend = copy.copy(self)
-        blend._shuffle = _Shuffle(seed, self._rows if self._whole else self._surely_used(), {})
+        blend._shuffle = _Shuffle(seed, self._spans(), {})
         return blend
 
     def order(self, seed: int, start: int, stop: int) -> Order:
@@ -161,6 +163,12 @@ class Blend(Indexed):
                 rows[places] = self._shuffle.apply(source, self.sources[source], lap, rows[places])
         return rows
 
+    def _spans(self) -> list[tuple[Rows, Rows]]:
+        """What a shuffle mixes. After `reweight` it must not bring back rows that were drawn."""
+        start = np.max([self._phases[-1].before, *(stop for _, stop in self._inherited)], axis=0)
+        used = self._rows if self._whole else self._surely_used()
+        return [*self._inherited, (start, np.maximum(start, used))]
+
     def _surely_used(self) -> Rows:
         start, draws, before = self._phases[-1]
         length = self.quick_length()
@@ -185,19 +193,20 @@ class _Shuffle(NamedTuple):
     """A new order for each lap through a source, of only those rows that the blend uses."""
 
     seed: int
-    used: Rows
-    latest: dict[int, tuple[int, Order]]
+    spans: list[tuple[Rows, Rows]]
+    """Each source's turns from the first to the second are shuffled among themselves."""
+    latest: dict[tuple[int, int], tuple[int, Order]]
 
     def apply(self, index: int, source: Indexed, lap: int, rows: Rows) -> Rows:
-        size = min(len(source), int(self.used[index]) - lap * len(source))
-        if (inside := rows < size).any():
-            known = self.latest.get(index)
-            if known is None or known[0] != lap:
-                known = self.latest[index] = (
-                    lap,
-                    source.order(derive(self.seed, index, lap), 0, size),
-                )
-            rows[inside] = known[1](rows[inside])
+        size = len(source)
+        for span, ends in enumerate(self.spans):
+            start, stop = (min(max(int(end[index]) - lap * size, 0), size) for end in ends)
+            if (inside := (start <= rows) & (rows < stop)).any():
+                known = self.latest.get((index, span))
+                if known is None or known[0] != lap:
+                    order = source.order(derive(self.seed, index, lap), start, stop)
+                    known = self.latest[index, span] = lap, order
+                rows[inside] = start + known[1](rows[inside] - start)
         return rows
 
 

@@ -5,11 +5,13 @@ import mmap
 import os
 import shutil
 import socket
+import weakref
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, Any, TypeAlias
 from urllib.parse import urlsplit
+from uuid import uuid4
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,7 +24,10 @@ Location: TypeAlias = str | os.PathLike[str]
 Locations: TypeAlias = Location | Iterable[Location]
 Options: TypeAlias = Mapping[str, Any] | None
 
-_STAMPS = ("ETag", "etag", "generation", "LastModified", "Last-Modified", "mtime", "created")
+_STAMPS = (
+    "ETag", "etag", "generation", "CRC", "blob_id", "sha",
+    "LastModified", "Last-Modified", "mtime", "modify", "created",
+)  # fmt: skip
 _SAMPLE = 4096
 
 
@@ -35,6 +40,8 @@ class File:
     size: int
     stamp: str
     host: str = field(default_factory=socket.gethostname)
+    sighting: str = field(default_factory=lambda: uuid4().hex, compare=False)
+    """Stands in for a stamp in the cache, since a file that has none may change unnoticed."""
 
     @classmethod
     def at(cls, url: str, options: Options) -> "File":
@@ -49,6 +56,7 @@ class File:
             return open(self.url, "rb")
         system, path = _system(self.url, self.options)
         file: IO[bytes] = system.open(path, "rb")
+        weakref.finalize(file, id, system)  # an archive's system closes its files when it is freed
         return file
 
     def check(self) -> None:
@@ -65,7 +73,7 @@ class File:
         """What differs whenever the contents do, as a key of the cache."""
         self.check()
         if not self.is_local:
-            return [self.url, self.size, self.stamp]
+            return [self.url, self.size, self.stamp or self.sighting]
         with self.open() as file:
             status = os.fstat(file.fileno())
             # Two writes within one tick of the kernel's clock have the same times.

@@ -12,6 +12,7 @@ from collections.abc import (
 from typing import Any
 
 from tqasync.sources.base import Chunk, Sequential
+from tqasync.sources.copying import copied
 from tqasync.sources.records import chunk_of
 from tqasync.sources.stepping import stepped
 
@@ -51,8 +52,7 @@ class _Gatherer:
         self._ready: list[tuple[int, Any]] = []
 
     def add(self, row: Any) -> Chunk | None:
-        # A generator may fill one dict again and again.
-        entry = self._count, dict(row) if type(row) is dict else row
+        entry = self._count, copied(row)  # a generator may fill one dict or array again and again
         self._count += 1
         if self._random is None:
             return self._pass(entry)

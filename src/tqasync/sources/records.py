@@ -18,6 +18,8 @@ def chunk_of(
                 f"row {number} of {source!r} is a {type(record).__name__}: a row must be a dict, "
                 "such as {'text': ...}"
             )
+        if not record:
+            raise SchemaError(f"row {number} of {source!r} is empty: a row needs at least one key")
         if record.keys() != first.keys():
             raise SchemaError(
                 f"row {number} of {source!r} has the keys {list(record)}, where other rows have "

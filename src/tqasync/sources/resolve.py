@@ -76,9 +76,7 @@ def known_by_suffix(where: Locations) -> tuple[str, list[str]]:
     if len(formats) > 1:
         told = " and ".join(map(repr, formats.values()))
         raise ConfigError(f"{told} differ in their format: make a source of each, and Blend them")
-    # A glob finds both files of one of Megatron's pairs.
-    pairs = {file.url.removesuffix(".idx") for file in files if file.url.endswith(".idx")}
-    return next(iter(formats)), [it.url for it in files if it.url.removesuffix(".bin") not in pairs]
+    return next(iter(formats)), [it.url for it in files]
 
 
 def _files_at(url: str) -> list[File]:

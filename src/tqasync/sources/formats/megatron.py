@@ -24,9 +24,12 @@ def megatron(
     A row is a document, or with `seq_length` the next that many tokens, across documents.
     """
     cache, length = Cache(cache_dir), checks.whole_or_none("seq_length", seq_length)
+    urls = urls_of(prefix)
+    pairs = {url.removesuffix(".idx") + ".bin" for url in urls if url.endswith(".idx")}
     corpora = [
         Corpus(idx, _bin_of(idx), cache)
-        for url in urls_of(prefix)
+        for url in urls
+        if url not in pairs  # a glob finds both files of a pair
         for idx in matches(f"{url}.idx", storage_options)
         or find(url.removesuffix(".bin").removesuffix(".idx") + ".idx", storage_options)
     ]

@@ -1,5 +1,6 @@
 """Decodes Parquet a small piece at a time, since one row group may be a whole large file."""
 
+import os
 import threading
 from collections import OrderedDict
 from collections.abc import Collection, Iterator
@@ -63,6 +64,8 @@ class RowGroups:
         self._held = _Held()
 
     def read(self, rows: Rows) -> Chunk:
+        if self._held.pid != os.getpid():  # a fork's lock may be held, and its files are shared
+            self._held = _Held()
         parts, order = [], []
         with self._held.lock:
             for piece, places, within in located(self.starts, rows):
@@ -128,6 +131,7 @@ class _Held:
     """What one process has open or decoded, oldest first. A copy starts empty."""
 
     def __init__(self) -> None:
+        self.pid = os.getpid()
         self.lock = threading.Lock()
         self.pieces: OrderedDict[int, Any] = OrderedDict()
         self.cursors: OrderedDict[int, _Cursor] = OrderedDict()

@@ -51,7 +51,7 @@ class Stamp:
     def __call__(self, columns):
         kept = [n for n in columns["n"] if n % 2 == 0 and not 40 <= n < 60 for _ in range(2)]
         if not kept:
-            return None
+            return {}
         who = {"worker": self.worker, "device": self.device, "built": self.built}
         return {"n": kept, "pid": [os.getpid()] * len(kept), "who": [who] * len(kept)}
 

@@ -106,6 +106,37 @@ async def test_a_wait_for_a_stalled_source_says_so(tq):
             await drain(read(tq, timeout=0))
 
 
+@pytest.mark.parametrize("is_async", [False, True])
+async def test_an_iterable_that_passes_the_timeout_fails(tq, is_async):
+    release = threading.Event()
+
+    async def stalled():
+        yield await asyncio.Event().wait()
+
+    source = stalled() if is_async else iter(release.wait, True)
+    async with tq.feed("p", source, timeout=0.01):
+        with pytest.raises(tqasync.ProducerFailed, match=r"give a batch within timeout=0\.01"):
+            await drain(read(tq))
+    release.set()
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+async def test_a_transform_may_change_its_input_and_refill_its_output(tq, is_async):
+    rows = [{"ids": [n], "x": torch.tensor([n])} for n in range(20)]
+    output = torch.zeros(1, dtype=torch.int64)
+
+    def in_place(columns):
+        (ids,), (x,) = columns["ids"], columns["x"]
+        ids.append(100)
+        return {"n": output.copy_(x.add_(sum(ids)))}
+
+    async def awaited(columns):
+        return in_place(columns)
+
+    async with tq.feed("p", rows, batch_size=1, epochs=2, transform=[in_place, awaited][is_async]):
+        assert await drain(read(tq)) == [*range(100, 140, 2)] * 2
+
+
 async def test_feeding_goes_on_while_its_owners_loop_is_blocked(tq):
     dataset = tqasync.StreamingDataset(tq.address, "p", task="t", fields=["n"], batch_size=50)
     async with tq.feed("p", numbers(200), tasks=["t"], batch_size=4):
@@ -220,6 +251,7 @@ async def cancelling(columns):
         (lambda: numbers(3), lambda columns: next(iter(())), "StopIteration"),
         (lambda: numbers(3), lambda columns: sys.exit(3), "SystemExit"),
         (lambda: numbers(3), cancelling, "CancelledError"),
+        (lambda: numbers(3), lambda columns: None, "the transform returned None"),
         (lambda: numbers(3), lambda columns: [1, 2], "must be a TensorDict or a mapping"),
         (lambda: numbers(3), lambda it: {"n": torch.zeros(1, it["n"][0])}, "SchemaError"),
     ],

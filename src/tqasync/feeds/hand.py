@@ -20,10 +20,12 @@ from tqasync.client.change import Change
 from tqasync.client.client import Client
 from tqasync.client.putting import change_of
 from tqasync.codec.tags import encode_tags
+from tqasync.errors import SchemaError
 from tqasync.feeds.recipe import Job, Recipe, Transform
 from tqasync.feeds.threads import Home, Threads
 from tqasync.settings import Settings
 from tqasync.sources.base import Chunk, Indexed
+from tqasync.sources.copying import copied
 
 logger = logging.getLogger(__name__)
 
@@ -116,12 +118,13 @@ class Hand:
         if self._transform and self._is_async:
             self._took = inf
             chunk = await self._threads.run(partial(self._read, job))
-            data = await self._home.run(partial(self._transform, chunk.columns))
+            given = _lend(chunk)
+            data = _keep(await self._home.run(partial(self._transform, chunk.columns)), given)
         else:
             chunk, data = await self._threads.run(partial(self._read_and_transform, job))
             if inspect.isawaitable(promised := data):  # as from a lambda around an async function
                 async with slot:
-                    data = await self._home.run(lambda: promised)
+                    data = copied(await self._home.run(lambda: promised))
         return self._change(job, chunk, data)
 
     def _read(self, job: Job) -> Chunk:
@@ -132,12 +135,17 @@ class Hand:
 
     def _read_and_transform(self, job: Job) -> tuple[Chunk, Any]:
         began, chunk = time.perf_counter(), self._read(job)
-        data = self._transform(chunk.columns) if self._transform else chunk.columns
+        data = chunk.columns
+        if self._transform:
+            given = _lend(chunk)
+            data = _keep(self._transform(data), given)
         self._took = inf if inspect.isawaitable(data) else time.perf_counter() - began
         return chunk, data
 
     def _change(self, job: Job, chunk: Chunk, data: Any) -> Change:
-        if data is None or (isinstance(data, dict) and not data):
+        if data is None:  # a forgotten `return` would drop every row in silence
+            raise SchemaError("the transform returned None: return its columns, or {} for no rows")
+        if isinstance(data, dict) and not data:
             return Change(job.partition, {}, 0, None)
         change = change_of(job.partition, data, None, None, None)
         if chunk.tags and change.rows:
@@ -165,6 +173,22 @@ def overdue(job: Job, worker: int, timeout: float | None) -> Failure:
         f"{job} timed out: worker {worker} did not read and transform it within "
         f"timeout={timeout:g} s"
     )
+
+
+def _lend(chunk: Chunk) -> list[Any]:
+    """Make the columns the transform's to change. Lists may hold the source's own values."""
+    for name, column in chunk.columns.items():
+        if isinstance(column, list):
+            chunk.columns[name] = copied(column)
+    return list(chunk.columns.values())
+
+
+def _keep(data: Any, lent: list[Any]) -> Any:
+    """The transform's next call may refill what it returned, while that still waits to be put."""
+    if type(data) is not dict:
+        return copied(data)
+    ours = set(map(id, lent))
+    return {name: it if id(it) in ours else copied(it) for name, it in data.items()}
 
 
 def _in_order(source: Indexed | None, seed: int | None) -> Indexed:

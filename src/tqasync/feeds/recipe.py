@@ -1,5 +1,6 @@
 """What a feed makes of its source, and the jobs into which that is cut."""
 
+import asyncio
 from collections.abc import AsyncGenerator, AsyncIterable, Callable
 from contextlib import aclosing
 from dataclasses import dataclass, fields
@@ -10,7 +11,7 @@ import numpy as np
 from anyio import to_thread
 
 from tqasync import checks, wire
-from tqasync.errors import ConfigError
+from tqasync.errors import ConfigError, Timeout
 from tqasync.feeds.threads import Home
 from tqasync.sources import as_source
 from tqasync.sources.base import Chunk, Indexed, Sequential
@@ -139,8 +140,18 @@ class Supply:
                 start = end
         chunks = (source if seed is None else source.shuffled(seed)).chunks(size)
         async with aclosing(home.iterate(chunks) if self.is_async else chunks) as chunks:
-            async for chunk in chunks:
+            while chunk := await self._next_in_time(chunks):
                 yield chunk
+
+    async def _next_in_time(self, chunks: AsyncGenerator[Chunk, None]) -> Chunk | None:
+        timeout = self.recipe.timeout
+        try:
+            async with asyncio.timeout(timeout) as limit:
+                return await anext(chunks, None)
+        except TimeoutError:
+            if not limit.expired():
+                raise
+        raise Timeout(f"{self.source!r} did not give a batch within timeout={timeout:g} s")
 
 
 def used_up(source: object) -> ConfigError:

@@ -215,6 +215,14 @@ async def test_managers_that_disagree_are_refused(ranks):
         await ranks(shuffle=True)
 
 
+@pytest.mark.parametrize("other", [{"batch_size": 5}, {"sampler": "shuffle"}, {"tail": "drop"}])
+async def test_a_late_rank_cannot_cut_a_pass_in_another_way(tq, other):
+    async with DatasetManager(tq, {"d": numbers(40)}, world_size=2) as manager:
+        await take(manager, "d", 0, batch_size=3)
+        with pytest.raises(tqasync.ConfigError, match=f"ranks that began .*{next(iter(other))}="):
+            await take(manager, "d", 1, **{"batch_size": 3} | other)
+
+
 async def test_closing_stops_every_worker_and_frees_every_byte(tq):
     async with manage(tq) as manager:
         shard = await manager.get_dataset_shard("train", 0)

@@ -109,10 +109,15 @@ class Consumers:
             session.send(wire.Notice(text))
 
     def check_plan(self, dealer: Dealer, plan: wire.Plan) -> None:
-        """New arguments are allowed once no consumer is attached."""
-        members = dealer.roster.members.values()
-        if dealer.task.plan != plan and any(member.session.expiry is None for member in members):
-            raise ConfigError(diagnosis.disagreement(dealer.task, plan))
+        """New arguments are allowed once no consumer is attached, but never within a pass.
+
+        A rank that has left a pass keeps its share, which steps formed anew would give out again.
+        """
+        if dealer.task.plan == plan:
+            return
+        in_pass = dealer.partition.name in self._ledger.feeding.passes
+        if in_pass or any(it.session.expiry is None for it in dealer.roster.members.values()):
+            raise ConfigError(diagnosis.disagreement(dealer.task, plan, in_pass))
 
     def _vacate(self, dealer: Dealer, plan: wire.Plan) -> None:
         self.check_plan(dealer, plan)

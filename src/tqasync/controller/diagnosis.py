@@ -156,12 +156,17 @@ def stranded(partition: Partition, task: Task) -> NotFound | None:
     )
 
 
-def disagreement(task: Task, plan: Plan) -> str:
+def disagreement(task: Task, plan: Plan, of_shards: bool = False) -> str:
     differences = [
         f"{name}={getattr(plan, name)!r} where they have {getattr(task.plan, name)!r}"
         for name in plan.__struct_fields__
         if getattr(plan, name) != getattr(task.plan, name)
     ]
+    if of_shards:
+        return (
+            f"this shard disagrees with the ranks that began partition {task.key[0]!r}: "
+            f"{', '.join(differences)}; give every rank the same arguments"
+        )
     return (
         f"this stream disagrees with the consumers attached to {task} in partition "
         f"{task.key[0]!r}: {', '.join(differences)}; use the same arguments, or another task name"

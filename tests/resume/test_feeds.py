@@ -15,7 +15,7 @@ ROWS = [{"x": x} for x in range(150)]
 def sparse(columns):
     """Batches of differing sizes, some of them empty."""
     kept = [x for x in columns["x"] if x % 7 and not 30 <= x < 55]
-    return {"x": kept} if kept else None
+    return {"x": kept} if kept else {}
 
 
 def feed(tq, source=ROWS, **options):

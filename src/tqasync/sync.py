@@ -17,11 +17,14 @@ def open(
     storage: str | os.PathLike[str] | None = None,
     *,
     capacity: int | str | None = None,
+    state_dir: str | os.PathLike[str] | None = None,
+    restore: str | os.PathLike[str] | None = None,
     samplers: Mapping[str, SamplerFactory] | None = None,
     **settings: Any,
 ) -> Queue:
     """As `tqasync.open`. Use the queue in a `with` block, or call its `close`."""
-    return Queue(entry.open(storage, capacity=capacity, samplers=samplers, **settings).start)
+    settings |= {"capacity": capacity, "state_dir": state_dir, "restore": restore}
+    return Queue(entry.open(storage, samplers=samplers, **settings).start)
 
 
 def connect(address: str | None = None, **settings: Any) -> Queue:

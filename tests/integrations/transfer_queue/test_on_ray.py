@@ -75,7 +75,7 @@ def test_init_follows_its_config_and_close_removes_every_actor(ray, monkeypatch)
         ({"backend": {"SimpleStorage": {"total_storage_size": "1GB"}}}, ValueError, "of rows"),
         ({"backend": {"SimpleStorage": {"ssd_offload": {"enabled": True}}}}, ValueError, "a path"),
         ({"controller": {"sampler": "Unknown"}}, ValueError, "sampler is 'Unknown'"),
-        ({"controller": {"sampler": dict}}, TypeError, "give a BaseSampler"),
+        ({"controller": {"sampler": object}}, TypeError, "give a BaseSampler"),
     ],
 )
 def test_a_config_that_cannot_run_is_refused_before_any_actor_starts(ray, config, error, message):

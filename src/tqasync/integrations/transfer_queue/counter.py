@@ -10,6 +10,7 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 import cloudpickle
 from aiohttp import web
 from msgspec import Struct
+from yaml.representer import Representer
 
 import tqasync
 from tqasync import http
@@ -39,6 +40,10 @@ class ControllerInfo(Struct, frozen=True):
 
     def __repr__(self) -> str:
         return f"ControllerInfo({Address.parse(self.queue)})"
+
+
+# Programs log their config with `OmegaConf.to_yaml`, which would spell out every attribute.
+Representer.add_multi_representer(ControllerInfo, lambda to, info: to.represent_str(repr(info)))
 
 
 @asynccontextmanager

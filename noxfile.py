@@ -47,7 +47,8 @@ def check(session: nox.Session) -> None:
         elif "tests" not in chosen:
             for_pytest = ["-m", "example", *for_pytest]
         session.run("python", "-m", "tests.servers.programs")
-        session.run("pytest", *for_pytest)
+        # One process takes all the tests that need Ray, and starts the only cluster.
+        session.run("pytest", "--numprocesses=2", "--dist=loadgroup", *for_pytest)
 
 
 @nox.session

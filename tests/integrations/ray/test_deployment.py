@@ -1,5 +1,6 @@
 import os
 import signal
+import socket
 
 import pytest
 import torch
@@ -69,6 +70,35 @@ async def test_a_killed_controller_recovers_from_its_state_dir(ray, on_ray, tmp_
             rows += [row async for batch, _ in stream for row in batch["x"].tolist()]
         assert rows == list(range(10))
         assert deployment.address == address
+
+
+def test_restore_applies_only_to_a_first_start_even_if_actors_inherit_it(ray, on_ray, tmp_path):
+    with tqasync.sync.open() as tq:
+        tq.put("train", {"x": [1, 2]})
+        tq.checkpoint(tmp_path / "saved")
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    variables = {"RESTORE": tmp_path / "saved", "STATE_DIR": tmp_path / "state", "PORT": port}
+
+    # As after a local `ray.init()`, whose actors all get the launcher's environment.
+    @ray.remote(runtime_env={"env_vars": {f"TQASYNC_{k}": str(v) for k, v in variables.items()}})
+    class Launcher:
+        def launch(self):
+            self.deployment = on_ray.launch(name="restored", node_resource=NODES[1])
+
+        def close(self):
+            self.deployment.close()
+
+    launcher = Launcher.remote()
+    ray.get(launcher.launch.remote())
+    os.kill(process_of(ray, ray.get_actor("restored", "tqasync")), signal.SIGKILL)
+    with on_ray.connect_sync("restored") as tq:
+        assert tq.get(tq.find("train"))["x"].tolist() == [1, 2]
+        tq.delete("train")
+    ray.get(launcher.close.remote())
+    with pytest.raises(tqasync.ConfigError, match="back in time"):
+        ray.get(launcher.launch.remote())
+    ray.kill(launcher)
 
 
 def test_without_a_state_dir_it_comes_back_empty_and_gets_its_units_again(ray, on_ray):

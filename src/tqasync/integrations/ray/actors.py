@@ -26,6 +26,11 @@ NAMESPACE = "tqasync"
 _RETRY_SECONDS = 1.0
 
 
+def node_address() -> str:
+    """Where the cluster's other nodes reach this one."""
+    return str(ray.util.get_node_ip_address())  # type: ignore[no-untyped-call]
+
+
 class _Resident(Generic[T]):
     """Serves on a thread of its own from the start: a restarted actor gets no call to begin."""
 
@@ -67,12 +72,16 @@ class Controller(_Resident[str]):
     """`ready` gives its address."""
 
     def __init__(self, settings: dict[str, Any], samplers: Mapping[str, SamplerFactory]) -> None:
-        self._settings = {"host": ray.util.get_node_ip_address()} | settings
+        self._settings = {"host": node_address()} | settings
         self._samplers = samplers
+        self._restarted = ray.get_runtime_context().was_current_actor_reconstructed
         super().__init__()
 
     async def _serve(self) -> None:
-        async with run_service(Settings.load(**self._settings), self._samplers) as service:
+        settings = Settings.load(**self._settings)
+        if self._restarted:  # its `state_dir` now has the restored rows, and must not be refused
+            settings = settings.model_copy(update={"restore": None})
+        async with run_service(settings, self._samplers) as service:
             self._ready.set_result(service.address.reveal())
             await self._stay_until(service.stopped)
 
@@ -83,7 +92,9 @@ class Unit(_Resident[None]):
     def __init__(self, name: str, settings: dict[str, Any]) -> None:
         # Ray does not promise to keep a handle among the arguments until a restart needs it.
         self._controller = ray.get_actor(name, namespace=NAMESPACE)
-        self._settings = {"host": ray.util.get_node_ip_address()} | settings
+        # Any address in the environment that it inherits is the controller's.
+        host = node_address()
+        self._settings = {"host": host, "advertise_host": host, "port": 0} | settings
         super().__init__()
 
     async def _serve(self) -> None:

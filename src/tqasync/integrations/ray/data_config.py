@@ -11,6 +11,7 @@ from tqasync import sync
 from tqasync.feeds import config
 from tqasync.feeds.actor import cluster
 from tqasync.feeds.config import ExecutionOptions
+from tqasync.integrations.ray.actors import node_address
 from tqasync.settings import Settings
 
 
@@ -79,7 +80,7 @@ class DataConfig(ray.train.DataConfig):
             return sync.connect(**self._settings)
         settings = dict(self._settings)
         if ray.is_initialized() and len(cluster()) > 1:
-            settings.setdefault("host", ray.util.get_node_ip_address())  # type: ignore[no-untyped-call]
+            settings.setdefault("host", node_address())
         return sync.open(**settings)
 
 

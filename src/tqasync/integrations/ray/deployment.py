@@ -89,7 +89,7 @@ def launch(
     resource. The other `settings` are those of `tqasync.open`.
     """
     loaded = Settings.load(storage=storage, **settings)
-    given = {setting: getattr(loaded, setting) for setting in loaded.model_fields_set - {"restore"}}
+    given = {setting: getattr(loaded, setting) for setting in loaded.model_fields_set}
     for_units = {setting: given[setting] for setting in _FOR_UNITS if setting in given}
     limit = checks.seconds("timeout", timeout)
     if not ray.is_initialized():

@@ -9,6 +9,7 @@ from omegaconf import DictConfig
 from tqasync.address import Address
 from tqasync.background import LoopThread
 from tqasync.integrations.ray import deployment
+from tqasync.integrations.ray.actors import node_address
 from tqasync.integrations.transfer_queue import config as configs
 from tqasync.integrations.transfer_queue.counter import open_counter
 from tqasync.settings import Settings
@@ -43,7 +44,7 @@ class TransferQueueController:
         launched = self._stack.enter_context(deployment.launch(name=QUEUE, **arguments))
         address = launched.address
         settings = Settings.load(
-            host=ray.util.get_node_ip_address(),
+            host=node_address(),
             port=0,
             **{name: arguments.get(name) for name in ("tls_cert", "tls_key")},
         )

@@ -75,6 +75,23 @@ def test_a_loop_goes_on_after_break_replays_after_reset_and_moves_with_step(data
     assert read(loader) == read(loader.get_buffer()) == [[20, 21]]
 
 
+def test_an_old_loop_that_is_collected_late_does_not_end_the_new_one(dataset):
+    def fetch(**arguments):
+        if arguments["batch_index"] == 1 and rows._ahead._wanted == 2:  # the new loop is waiting
+            if old:
+                old.pop().close()  # as the collector would, on whichever thread it runs
+            else:
+                put([2, 3])
+        return default_fetch_batch_fn(**arguments)
+
+    rows = dataset(ends=False, fetch_batch_fn=fetch)
+    loader = tq.StreamingDataLoader(rows, 1)
+    put([0, 1])
+    old = [iter(loader)]
+    next(old[0])
+    assert read(islice(loader, 1)) == [[2, 3]]
+
+
 def test_workers_read_only_so_far_ahead_and_step_tells_of_what_it_drops(dataset, caplog):
     def process(batch, meta, micro_batch_size):
         if meta.global_indexes == [4, 5]:
@@ -124,10 +141,11 @@ def test_an_error_in_a_hook_comes_in_its_turn(dataset, hook):
         next(batches)
 
 
-def test_a_plain_loader_with_processes_gives_each_row_once(dataset):
+@pytest.mark.parametrize("threads_before", [0, 1])
+def test_a_plain_loader_with_processes_gives_each_row_once(dataset, threads_before):
     rows = dataset()
     put(range(6))
-    assert read(islice(rows, 1)) == [[0, 1]]
+    assert read(islice(tq.StreamingDataLoader(rows, threads_before), 1)) == [[0, 1]]
     assert pickle.loads(pickle.dumps(rows)).batch_index == 1
     loader = torch.utils.data.DataLoader(rows, None, num_workers=2, collate_fn=lambda it: it[1])
     assert [meta.global_indexes for meta in loader] == [[2, 3], [4, 5]]

@@ -5,7 +5,7 @@ import os
 import threading
 import time
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from tensordict import TensorDict
@@ -49,7 +49,7 @@ def chunk_batch_fn(
     if not isinstance(micro_batch_size, int) or not 0 < micro_batch_size <= size:
         raise ValueError(f"micro_batch_size is {micro_batch_size}, for a batch of {size} rows")
     # Only a jagged tensor can be sliced as it is.
-    listed = {name: it.unbind() for name, it in td.items() if _is_strided_nest(it)}
+    listed = {name: it.unbind(0) for name, it in td.items() if _is_strided_nest(it)}
     rest, parts = td.exclude(*listed), []
     for start in range(0, size, micro_batch_size):
         rows = slice(start, start + micro_batch_size)
@@ -59,7 +59,7 @@ def chunk_batch_fn(
     return parts
 
 
-def _is_strided_nest(column: Any) -> bool:
+def _is_strided_nest(column: object) -> TypeGuard[torch.Tensor]:
     return isinstance(column, torch.Tensor) and column.is_nested and column.layout == torch.strided
 
 
@@ -97,7 +97,7 @@ class StreamingDataset(IterableDataset[Any]):
         self.task_name = task_name
         self.dp_rank = dp_rank
         self.should_check_consumption_status = should_check_consumption_status
-        self.fetch_batch_fn = fetch_batch_fn or default_fetch_batch_fn
+        self.fetch_batch_fn: Callable[..., Any] = fetch_batch_fn or default_fetch_batch_fn
         self.process_batch_fn = process_batch_fn or chunk_batch_fn
         self.sampling_config = {"dp_rank": dp_rank, "task_name": task_name}
         self.buffer: list[Batch] = []
@@ -110,9 +110,10 @@ class StreamingDataset(IterableDataset[Any]):
         return vars(self) | {"_tq_client": None, "_workers": None, "_ahead": None}
 
     def __iter__(self) -> Iterator[Any]:
-        # Each process of a plain DataLoader would ask for the same batches.
-        if (worker := get_worker_info()) and worker.id:
-            return
+        if worker := get_worker_info():
+            if worker.id:  # each process of a plain DataLoader would ask for the same batches
+                return
+            self._workers = self._ahead = None  # threads do not survive a fork
         if self._tq_client is None:
             self._create_client()
         try:

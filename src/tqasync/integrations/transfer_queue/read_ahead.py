@@ -33,17 +33,20 @@ class ReadAhead:
         self._fetch = fetch
         self._process = process
         self._depth = workers.number * workers.prefetch_factor
-        ids, initializer = count(), workers.initializer
-        self._pool = ThreadPoolExecutor(
-            workers.number,
-            "transfer-queue-worker",
-            initializer and (lambda: initializer(next(ids))),
-        )
+        ids = count()
+
+        def initialize() -> None:
+            if workers.initializer:
+                workers.initializer(next(ids))
+
+        self._pool = ThreadPoolExecutor(workers.number, "transfer-queue-worker", initialize)
         self._processed: dict[int, Future[list[Any]]] = {}  # fetched here, and not yet taken
         self._changed = threading.Condition()
         self._stop = threading.Event()
         self._thread: threading.Thread | None = None
         self._running = False
+        self._closed = False
+        self._ended = False  # whether a fetch that the consumer was waiting for has found the end
         self._failure: BaseException | None = None
         self._wanted = 0  # how many batches the consumer has asked for
 
@@ -53,21 +56,28 @@ class ReadAhead:
 
     def take(self, index: int) -> list[Any] | None:
         """The micro-batches of this batch, or None at the end."""
-        if self._stop.is_set():
-            self._join()
-        with self._changed:
-            self._wanted = index + 1
-            self._changed.notify_all()
-            # An end that was seen ahead of time may since have been put off by more rows.
-            if not self._running and self._failure is None:
-                self._start()
-            self._changed.wait_for(lambda: index < len(self._buffer) or not self._running)
-            if index >= len(self._buffer):
+        self._ended = False
+        # The thread also stops at an end that it saw ahead of time, which more rows may since have
+        # put off, and at the `pause` of an older loop that is collected only now.
+        while not self._closed:
+            if self._stop.is_set():
+                self._join()
+            with self._changed:
+                self._wanted = index + 1
+                self._changed.notify_all()
+                if not self._running and self._failure is None:
+                    self._start()
+                self._changed.wait_for(lambda: index < len(self._buffer) or not self._running)
+                if index < len(self._buffer):
+                    parts = self._processed.pop(index, None) or self._submit(self._buffer[index])
+                    break
                 failure, self._failure = self._failure, None
                 if failure:
                     raise failure
-                return None
-            parts = self._processed.pop(index, None) or self._submit(self._buffer[index])
+                if self._ended:
+                    return None
+        else:
+            return None
         return parts.result()
 
     def pause(self) -> None:
@@ -77,6 +87,7 @@ class ReadAhead:
             self._changed.notify_all()
 
     def close(self) -> None:
+        self._closed = True
         self.pause()
         self._join()
         self._pool.shutdown(cancel_futures=True)
@@ -122,7 +133,9 @@ class ReadAhead:
                 raise
             return True  # the wait counts only from when the consumer asks
         with self._changed:
-            if batch is not None:
+            if batch is None:
+                self._ended = awaited and not self._stop.is_set()
+            else:
                 self._buffer.append(batch)
                 self._processed[index] = self._submit(batch)
                 self._changed.notify_all()

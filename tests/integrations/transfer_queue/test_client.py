@@ -3,8 +3,11 @@ import json
 
 import pytest
 import torch
+from omegaconf import OmegaConf
 from tensordict import TensorDict
 
+import tqasync
+from tqasync.address import Address
 from tqasync.integrations import transfer_queue as tq
 
 
@@ -45,6 +48,25 @@ def test_an_old_meta_never_reaches_a_newer_row_of_the_same_key(client, caplog):
     client.clear_samples(old)
     new = fetch(client, 1)
     assert (new.global_indexes, client.get_data(new)["x"].tolist()) == ([2], [3])
+
+
+def test_a_remembered_batch_that_was_cleared_does_not_read_as_empty(start):
+    start(tq.RankAwareSampler())
+    client = tq.get_client()
+    where = {"partition_id": "p", "task_name": "t", "dp_rank": 0, "batch_index": 0}
+    client.put(rows(1, 2), partition_id="p")
+    client.clear_samples(fetch(client, 2, **where))
+    with pytest.raises(tq.StorageKeyNotFoundError, match="no rows at the indexes 0"):
+        client.get_data(fetch(client, 2, **where))
+
+
+def test_a_config_can_be_logged_without_its_token(start):
+    config = start()
+    info = config.controller.zmq_info
+    address = Address.parse(info.queue)
+    for text in OmegaConf.to_yaml(config), str(config), str(OmegaConf.to_container(config)):
+        assert address.endpoint in text
+        assert address.token not in text
 
 
 def test_a_meta_may_span_partitions_or_be_made_by_hand(client):
@@ -137,6 +159,19 @@ def test_a_failed_or_interrupted_save_leaves_the_last_checkpoint(layer, tmp_path
     tq.load_checkpoint(tmp_path / "step")
     assert tq.kv_list() == {"p": {"first": {}}}
     assert [path.name for path in tmp_path.iterdir()] == ["step"]
+
+
+def test_a_save_whose_rows_land_on_another_node_leaves_the_last_checkpoint(
+    layer, tmp_path, monkeypatch
+):
+    tq.kv_put("k", "p", {"x": 1})
+    tq.save_checkpoint(tmp_path / "step")
+    save = tqasync.Queue.checkpoint
+    monkeypatch.setattr(tqasync.Queue, "checkpoint", lambda it, _: save(it, tmp_path / "far"))
+    with pytest.raises(RuntimeError, match="every node"):
+        tq.save_checkpoint(tmp_path / "step")
+    tq.load_checkpoint(tmp_path / "step")
+    assert tq.kv_list() == {"p": {"k": {}}}
 
 
 @pytest.mark.parametrize(

@@ -37,6 +37,11 @@ def save(link: Link, folder: Path, metadata: dict[str, Any]) -> None:
     new.mkdir(parents=True)
     try:
         state = Job(link, link.ask(Desk.save, str(new / _QUEUE))).wait()
+        if not (new / _QUEUE).exists():
+            raise RuntimeError(
+                f"the controller wrote its rows to a {folder.parent} that is not this node's: "
+                "save to a folder that every node sees"
+            )
         _write(new / _STATE, cloudpickle.dumps(state))
         _write(new / _METADATA, text.encode())
         if folder.exists():

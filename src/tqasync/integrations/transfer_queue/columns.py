@@ -141,7 +141,7 @@ def schema_of(forms: Forms) -> dict[str, Any]:
         return {"dtype": None, "shape": None, "is_nested": False, "is_non_tensor": True}
     first = tensors[0].tolist()
     nested = bool(tensors[:, _NESTED].any() or (tensors[:, _RANK:] != first[_RANK:]).any())
-    schema = {
+    schema: dict[str, Any] = {
         "dtype": _dtypes()[first[_DTYPE]],
         "shape": None if nested else _shape(first) or [1],
         "is_nested": nested,

@@ -31,8 +31,12 @@ class TooFewRows(RuntimeError):
 
 async def insert(link: Link, partition: str, fields: Sequence[str], size: int) -> BatchMeta:
     indexes = (await link.ask(Desk.insert, partition, size)).indexes if size else []
-    unknown = {"dtype": None, "shape": None, "is_nested": False, "is_non_tensor": False}
-    return BatchMeta(indexes, [partition] * len(indexes), dict.fromkeys(fields, unknown))
+    return BatchMeta(indexes, [partition] * len(indexes), {it: _unknown() for it in fields})
+
+
+def _unknown() -> dict[str, Any]:
+    """The schema of a field that none of a meta's rows has."""
+    return {"dtype": None, "shape": None, "is_nested": False, "is_non_tensor": False}
 
 
 async def fetch(
@@ -50,6 +54,8 @@ async def fetch(
         if isinstance(answer, Selection):
             meta = await describe(link, answer, fields)
             meta.production_status[:] = 1
+            for field in fields:  # with no field, a batch that was cleared would read as empty
+                meta.field_schema.setdefault(field, _unknown())
             return meta
         if answer.polling:
             return BatchMeta.empty()

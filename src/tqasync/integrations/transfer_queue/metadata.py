@@ -73,7 +73,7 @@ class BatchMeta:
         self.production_status = np.array(status, np.int8)
         self.extra_info = dict(extra_info or {})
         self.custom_meta = [dict(tag) for tag in custom_meta or [{}] * self.size]
-        per_row = {
+        per_row: dict[str, Any] = {
             "partition_ids": self.partition_ids,
             "production_status": self.production_status,
             "custom_meta": self.custom_meta,
@@ -250,7 +250,8 @@ class BatchMeta:
 
 def extract_field_schema(data: TensorDictBase) -> Schema:
     schema: Schema = {}
-    for name, column in data.items() if data.batch_size[0] else ():
+    columns: dict[str, Any] = dict(data.items()) if data.batch_size[0] else {}
+    for name, column in columns.items():
         tensor = isinstance(column, torch.Tensor)
         field = schema[name] = {"dtype": None, "shape": None, "is_nested": False}
         field["is_non_tensor"] = not tensor

@@ -65,11 +65,11 @@ class Deployment:
         """Tell the clients, and remove every actor."""
         if self._controller is None:
             return
-        actors, self._controller, self._units = [self._controller, *self._units], None, []
+        controller, units, self._controller, self._units = self._controller, self._units, None, []
         if ray.is_initialized():
             # A unit would go with its process, but the controller has a last word for its clients.
-            ray.wait([actors[0].stop.remote()], timeout=_STOP_SECONDS)
-            remove(*actors)
+            ray.wait([controller.stop.remote()], timeout=_STOP_SECONDS)
+            _dismantle(controller, units)
 
 
 def launch(
@@ -117,7 +117,7 @@ def launch(
             _answer(unit, f"the storage unit on node {node}", limit)
         _restore(location, loaded)
     except BaseException:
-        remove(*deployment._units, controller)
+        _dismantle(controller, deployment._units)
         raise
     return deployment
 
@@ -154,6 +154,12 @@ def remove(*actors: Any) -> None:
         with suppress(RayError):
             last = actor.__ray_terminate__.options(max_task_retries=0).remote()
             ray.get(last, timeout=_STOP_SECONDS)
+
+
+def _dismantle(controller: Any, units: list[Any]) -> None:
+    """Units first: one may be asking the controller, and Ray prints a call that a kill cuts off."""
+    remove(*units)
+    remove(controller)
 
 
 def _restore(location: str, settings: Settings) -> None:

@@ -63,12 +63,16 @@ class Actor:
 
     def __init__(self, brief: Brief, node: str, pinned: bool) -> None:
         self._brief = brief
-        self._strategy = NodeAffinitySchedulingStrategy(node, soft=not pinned)
+        self._node = node
+        self._pinned = pinned
         self._actor: Any = None
         self._started = False
 
     async def start(self) -> None:
-        options: dict[str, Any] = {"num_cpus": 0, "scheduling_strategy": self._strategy}
+        # Ray may ignore a soft wish, so only a node that has died is given up.
+        soft = not self._pinned and all(node.id != self._node for node in cluster())
+        strategy = NodeAffinitySchedulingStrategy(self._node, soft=soft)
+        options: dict[str, Any] = {"num_cpus": 0, "scheduling_strategy": strategy}
         if self._brief.device.type == "cuda":  # Ray hides the GPUs that an actor has not claimed
             shown = {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}
             options["runtime_env"] = {"env_vars": shown}

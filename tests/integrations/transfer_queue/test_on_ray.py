@@ -12,6 +12,13 @@ from tqasync.integrations import transfer_queue as tq
 PROGRAMS = Path(__file__).parent / "programs"
 
 
+def our_actors(ray):
+    """Ray Data leaves one of its own on the shared cluster."""
+    actors = ray.util.list_named_actors(all_namespaces=True)
+    return [it for it in actors if it["namespace"] != "AutoscalingCoordinator"]
+
+
+@pytest.mark.timeout(300)
 def test_a_tour_of_the_calls_runs_with_a_sampler_from_main(ray_cluster):
     assert ray_cluster.run(PROGRAMS / "tour.py").splitlines() == [
         "put [0, 1, 2, 3] ['ids'] True",
@@ -60,7 +67,7 @@ def test_init_follows_its_config_and_close_removes_every_actor(ray, monkeypatch)
     finally:
         tq.close()
 
-    assert ray.util.list_named_actors(all_namespaces=True) == []
+    assert our_actors(ray) == []
     assert tq.get_metrics_endpoint() is None
     with pytest.raises(RuntimeError, match="closed"):
         client.get_partition_list()
@@ -81,4 +88,4 @@ def test_init_follows_its_config_and_close_removes_every_actor(ray, monkeypatch)
 def test_a_config_that_cannot_run_is_refused_before_any_actor_starts(ray, config, error, message):
     with pytest.raises(error, match=message):
         tq.init(config)
-    assert ray.util.list_named_actors(all_namespaces=True) == []
+    assert our_actors(ray) == []

@@ -15,6 +15,7 @@ from typing import Any
 
 import numpy as np
 
+from benchmarks.controller import serve
 from benchmarks.feeds.measuring import Finding, Pass, Tally, interleaved, timed
 from benchmarks.offline_ray import keep_ray_offline
 from benchmarks.worker import Worker, gather
@@ -63,13 +64,13 @@ async def _read_alone(_: None, path: Path) -> list[Pass]:
 
 
 @asynccontextmanager
-async def _own_shards(path: Path) -> AsyncIterator[Any]:
+async def _own_shards(address: str, path: Path) -> AsyncIterator[Any]:
     import tqasync
 
     options = tqasync.ExecutionOptions(transform=identity, batch_size=READ_ROWS)
     config = tqasync.DataConfig(execution_options=options)
     async with (
-        tqasync.open() as tq,
+        tqasync.connect(address) as tq,
         tqasync.DatasetManager(tq, {"train": path}, config, CONSUMERS) as manager,
     ):
         yield manager
@@ -125,7 +126,7 @@ def measure(folder: Path, rows: int, runs: int, *, with_ray: bool = True) -> Ite
             worker.call(_ready)  # one at a time, since Ray gives up on a slow start
             return worker
 
-        owner = start("owner", _own_shards, path)
+        owner = start("owner", _own_shards, stack.enter_context(serve()).address, path)
         ranks = [start(f"rank {n}", nullcontext, owner.call(_shard, n)) for n in range(CONSUMERS)]
         passes = {
             "tqasync": lambda: gather(*(rank.start(_consume_shard) for rank in ranks)),

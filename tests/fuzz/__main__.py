@@ -21,6 +21,7 @@ def fuzz(target, options, current):
     run = importlib.import_module(f"tests.fuzz.{target}").run
     resource.setrlimit(resource.RLIMIT_DATA, (options.memory, options.memory))
     warnings.simplefilter("error")
+    warnings.filterwarnings("ignore", "ComplexHalf support is experimental")  # torch says so once
     faulthandler.enable()
     deadline = time.monotonic() + options.seconds
     for seed in itertools.islice(itertools.count(options.seed), options.cases):

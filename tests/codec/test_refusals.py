@@ -153,3 +153,11 @@ async def test_a_client_follows_a_schema_that_another_one_replaced(tq):
         await other.delete("p")
         await other.put("p", {"x": ["a"]})
         assert (await tq.get(await tq.put("p", {"x": [1]})))["x"] == [1]
+
+
+async def test_a_dtype_that_torch_cannot_rearrange_is_named(tq):
+    await tq.declare("p", ragged={"x": 1})
+    row = torch.zeros(3, 2, dtype=torch.uint8).T.view(torch.uint1)
+    meta = await tq.put("p", {"x": [row]})
+    with pytest.raises(tqasync.ConfigError, match="'x' is uint1, whose items torch cannot move"):
+        await tq.get(meta)

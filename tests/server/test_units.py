@@ -6,6 +6,7 @@ import signal
 import sys
 from contextlib import asynccontextmanager, suppress
 
+import aiohttp
 import pytest
 
 import tqasync
@@ -197,3 +198,12 @@ async def test_rows_that_lack_a_nested_field_do_not_stop_a_controller_with_units
         with suppress(tqasync.NotFound, tqasync.SchemaError, StopAsyncIteration):
             await anext(batches)
         assert (await tq.status()).partitions["p"].rows == 6
+
+
+async def test_an_upload_without_a_body_is_refused_and_holds_nobody_up(tq):
+    address = Address.parse(tq.address)
+    async with aiohttp.ClientSession(headers=address.headers) as session:
+        for _ in range(2):  # aiohttp's empty body behaves differently the second time
+            async with session.post(address.url("/blobs/put?size=8&writer=w")) as response:
+                assert response.status == 410
+    assert numbers_in(await tq.get(await tq.put("p", rows([0])))) == [0]

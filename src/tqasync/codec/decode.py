@@ -109,6 +109,11 @@ class Gather:
                     value = _jagged(flat, field, sizes, offsets)
             except ConfigError as error:
                 raise ConfigError(f"field {show_field(name)} {error}") from error.__cause__
+            except NotImplementedError:
+                raise ConfigError(
+                    f"field {show_field(name)} is {field.dtype}, whose items torch cannot move: "
+                    "put it viewed as torch.uint8"
+                ) from None
             values[field_key(name)] = value
         return TensorDict(values, batch_size=[self._rows])
 

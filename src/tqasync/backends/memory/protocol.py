@@ -94,7 +94,8 @@ async def receive(body: StreamReader, buffers: Iterable[memoryview]) -> bool:
         while filled < len(buffer):
             if not chunk:
                 data, boundary = await body.readchunk()
-                if not data and not boundary:
+                # The body of a request that has none reports a boundary for ever.
+                if not data and (not boundary or body.at_eof()):
                     return False
                 chunk = memoryview(data)
             part, chunk = chunk[: len(buffer) - filled], chunk[len(buffer) - filled :]

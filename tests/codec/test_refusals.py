@@ -157,7 +157,6 @@ async def test_a_client_follows_a_schema_that_another_one_replaced(tq):
 
 async def test_a_dtype_that_torch_cannot_rearrange_is_named(tq):
     await tq.declare("p", ragged={"x": 1})
-    row = torch.zeros(3, 2, dtype=torch.uint8).T.view(torch.uint1)
-    meta = await tq.put("p", {"x": [row]})
-    with pytest.raises(tqasync.ConfigError, match="'x' is uint1, whose items torch cannot move"):
-        await tq.get(meta)
+    row = torch.zeros(2, 3, dtype=torch.uint8).view(torch.uint1)
+    with pytest.raises(tqasync.SchemaError, match="is uint1, whose items torch cannot move"):
+        await tq.put("p", {"x": [row]})

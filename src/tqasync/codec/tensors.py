@@ -52,7 +52,12 @@ def bytes_of(array: Array) -> memoryview:
         pass  # empty, strided, on a device, in a graph, or of a dtype that NumPy lacks
     if array.layout != torch.strided or array.is_quantized or array.is_meta or array.is_nested:
         raise SchemaError("is a sparse, quantized, nested or meta tensor: make it a plain one")
-    tensor = array.detach().cpu().resolve_conj().resolve_neg().contiguous()
+    try:
+        tensor = array.detach().cpu().resolve_conj().resolve_neg().contiguous()
+    except NotImplementedError:
+        raise SchemaError(
+            f"is {name_of(array.dtype)}, whose items torch cannot move: view it as torch.uint8"
+        ) from None
     return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8).numpy().data
 
 

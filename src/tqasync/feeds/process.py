@@ -97,9 +97,9 @@ class Process:
             raise Died(self._death)
         id = next(self._ids)
         _send(self._writer, (id, method, arguments))
-        self._pending[id] = answer = asyncio.get_running_loop().create_future()
+        self._pending[id] = asyncio.get_running_loop().create_future()
         try:
-            if isinstance(outcome := await answer, Exception):
+            if isinstance(outcome := await self._pending[id], Exception):
                 raise outcome
             return outcome
         finally:

@@ -32,12 +32,18 @@ def answer_puts_before_the_commit():
 
 
 def forget_the_answers_to_writes():
-    recall = Controller.recall
+    """Only to those that other checks would not refuse, which would end the run with an error."""
+    repeat_answer = Controller._repeat_answer
 
-    def recall_the_rest(self, session, said):
-        recall(self, session, (it for it in said if not isinstance(it, wire.Written)))
+    def repeat_the_rest(self, session, message):
+        forgotten = (
+            isinstance(message, wire.Write)
+            and message.intent.partition == "prompts"
+            and all(blob.shared for blob in message.blobs)
+        )
+        return not forgotten and repeat_answer(self, session, message)
 
-    Controller.recall = recall_the_rest
+    Controller._repeat_answer = repeat_the_rest
 
 
 def ignore_the_blobs_of_the_dead():

@@ -4,7 +4,12 @@ from tests.feeds.pieces import running
 
 
 @pytest.fixture(autouse=True)
-def nothing_left_running():
+def left_running():
+    """Names what this test has started. Another's loader may keep workers until it is collected."""
     before = running()
-    yield
-    assert [it for it in running() if it not in before] == []
+
+    def new():
+        return [it for it in running() if it not in before]
+
+    yield new
+    assert new() == []

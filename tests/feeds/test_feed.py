@@ -271,12 +271,12 @@ async def test_deleting_the_partition_ends_its_feed(tq):
     assert (await tq.status()).partitions == {}
 
 
-async def test_closing_the_queue_stops_its_feeds():
+async def test_closing_the_queue_stops_its_feeds(left_running):
     async with tqasync.open() as tq:
         feed = tq.feed("p", numbers(10), tasks=["t"], epochs=None, workers=Processes(1))
         await feed.__aenter__()
         await anext(read(tq))
-    assert pieces.running() == []
+    assert left_running() == []
 
 
 async def test_rows_keep_their_sources_tags(tq, caplog):

@@ -63,13 +63,13 @@ async def test_a_raising_transform_reaches_every_consumer_with_its_traceback(tq,
         assert "in raise_at_10" in str(error)
 
 
-async def test_leaving_early_leaves_nothing_running(tq, placement):
+async def test_leaving_early_leaves_nothing_running(tq, placement, left_running):
     rows = ({"n": n, "ballast": torch.zeros(100_000)} for n in range(10**9))
     workers = placement(1, buffer_size="2MB")
     feed = tq.feed("p", rows, tasks=["t"], batch_size=2, transform=pieces.with_pid, workers=workers)
     async with feed, read(tq, fields=["n", "pid"], batch_size=2) as stream:
         batch, _ = await anext(stream)
-    assert pieces.running() == []
+    assert left_running() == []
     if (pid := int(batch["pid"][0])) != os.getpid() and is_running(pid):
         psutil.Process(pid).wait(10)  # Ray reports a death as it happens
     with pytest.raises(tqasync.ProducerFailed, match=r"owner, process .*, left it before batch"):

@@ -223,12 +223,12 @@ async def test_a_late_rank_cannot_cut_a_pass_in_another_way(tq, other):
             await take(manager, "d", 1, **{"batch_size": 3} | other)
 
 
-async def test_closing_stops_every_worker_and_frees_every_byte(tq):
+async def test_closing_stops_every_worker_and_frees_every_byte(tq, left_running):
     async with manage(tq) as manager:
         shard = await manager.get_dataset_shard("train", 0)
         stream = aiter(shard)
         await anext(stream)
-    assert pieces.running() == []
+    assert left_running() == []
     assert await is_empty(tq)
     for reading in (stream, aiter(shard)):
         with pytest.raises(tqasync.ProducerFailed, match="feeds dataset 'train' is closed"):

@@ -49,7 +49,7 @@ class Checkpoints:
 
         def explain() -> str:
             process = self._copying.session.process if self._copying else ""
-            return f"process {process.rpartition('/')[0]} is still writing another checkpoint"
+            return f"process {wire.show_process(process)} is still writing another checkpoint"
 
         def withdraw() -> None:
             del self._line[key]

@@ -225,7 +225,7 @@ class Core:
 
 def _seems_dead(process: str) -> bool:
     """Such a client gets only the usual grace, which is enough if this is mistaken."""
-    pid, _, host = process.rpartition("/")[0].partition(" on ")
+    pid, _, host = wire.show_process(process).partition(" on ")
     if host != sockets.gethostname() or not pid.isdecimal():
         return False
     try:

@@ -196,7 +196,7 @@ class Feeds:
 
     def _leave(self, partition: Partition, progress: Progress, how: str) -> None:
         reason = (
-            f"the feed's owner, process {_show(progress.process)}, {how} before batch "
+            f"the feed's owner, process {wire.show_process(progress.process)}, {how} before batch "
             f"{progress.next}: keep it open until its consumers are done, or await feed.wait()"
         )
         self._close(partition, progress, "left", reason)
@@ -215,7 +215,7 @@ class Feeds:
     def _explain(self, partition: Partition, progress: Progress) -> str:
         if not progress.owner:
             return f"the feed of {partition} has no owner, and goes on once `feed` is called again"
-        feed = f"the feed of {partition}, in process {_show(progress.process)},"
+        feed = f"the feed of {partition}, in process {wire.show_process(progress.process)},"
         nbytes = self._turnstile.waiting_for_room(partition, progress)
         if nbytes is None:
             return f"{feed} waits for its source or its transform to give batch {progress.next}"
@@ -241,7 +241,3 @@ def check_order(what: str, before: wire.FeedTerms, after: wire.FeedTerms) -> Non
             f"{what} was opened with {', and '.join(differences)}: "
             "give the same source and arguments, or another `key`"
         )
-
-
-def _show(process: str) -> str:
-    return process.rpartition("/")[0]

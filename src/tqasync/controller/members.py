@@ -17,7 +17,7 @@ from tqasync.controller.pace import Pace
 from tqasync.controller.sessions import Session, Timer, Wait
 from tqasync.controller.task import Step
 from tqasync.errors import Error
-from tqasync.wire import Mark, Plan, Seat, Terms
+from tqasync.wire import Mark, Plan, Seat, Terms, show_process
 
 _MOST_REVOKED = 64
 
@@ -73,7 +73,7 @@ class Member:
     """The fault of the step that it last asked for, which its peers are bound to meet too."""
 
     def __str__(self) -> str:
-        return f"a consumer in process {self.session.process.rpartition('/')[0]}"
+        return f"a consumer in process {show_process(self.session.process)}"
 
     @property
     def stream(self) -> str:
@@ -97,7 +97,7 @@ class Member:
 
     @property
     def host(self) -> str:
-        return self.session.process.rpartition("/")[0].rpartition(" on ")[2]
+        return show_process(self.session.process).rpartition(" on ")[2]
 
     @property
     def lag(self) -> int:

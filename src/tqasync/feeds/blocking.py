@@ -1,34 +1,26 @@
-"""`Feed` without `await`."""
+"""`Feed` without `await`, and the life that it shares with a blocking `DatasetManager`."""
 
 from collections.abc import Mapping
 from types import TracebackType
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 
 from tqasync.feeds import feed
 
 if TYPE_CHECKING:
     from tqasync.client.blocking import Queue
+    from tqasync.feeds import manager
+
+T = TypeVar("T", bound="feed.Feed | manager.DatasetManager")
 
 
-class Feed:
-    """`tqasync.Feed` without `await`. Async sources and transforms run on the queue's thread."""
-
-    def __init__(self, owner: "Queue", twin: feed.Feed) -> None:
+class Feeding(Generic[T]):
+    def __init__(self, owner: "Queue", twin: T) -> None:
         self._owner = owner
         self._thread = owner._thread
         self._async = twin
-        self.partition = twin.partition
 
     def __repr__(self) -> str:
         return repr(self._async)
-
-    @property
-    def rows(self) -> int:
-        return self._async.rows
-
-    @property
-    def total(self) -> int | None:
-        return self._async.total
 
     def __enter__(self) -> Self:
         self._thread.call(self._async.__aenter__())
@@ -43,9 +35,25 @@ class Feed:
         self.close()
 
     def close(self) -> None:
-        """Stop the workers. Rows that are in stay in the partition."""
+        """Stop the workers, as `aclose` does."""
         if self._owner._finalizer.alive:
             self._thread.call(self._async.aclose())
+
+
+class Feed(Feeding[feed.Feed]):
+    """`tqasync.Feed` without `await`. Async sources and transforms run on the queue's thread."""
+
+    def __init__(self, owner: "Queue", twin: feed.Feed) -> None:
+        super().__init__(owner, twin)
+        self.partition = twin.partition
+
+    @property
+    def rows(self) -> int:
+        return self._async.rows
+
+    @property
+    def total(self) -> int | None:
+        return self._async.total
 
     def state_dict(self) -> dict[str, Any]:
         """As `tqasync.Feed.state_dict`."""

@@ -1,18 +1,18 @@
 """`DatasetManager` without `await`."""
 
 from collections.abc import Mapping, Sequence
-from types import TracebackType
-from typing import Any, Self
+from typing import Any
 
 from tqasync.client.blocking import Queue
 from tqasync.errors import ConfigError
 from tqasync.feeds import manager
+from tqasync.feeds.blocking import Feeding
 from tqasync.feeds.config import DataConfig
 from tqasync.feeds.shard import Shard
 from tqasync.rank import Rank
 
 
-class DatasetManager:
+class DatasetManager(Feeding[manager.DatasetManager]):
     """`tqasync.DatasetManager` for a queue of `tqasync.sync`, and for `with`."""
 
     def __init__(
@@ -30,31 +30,10 @@ class DatasetManager:
                 f"expected a queue of tqasync.sync, not {tq!r}; an async queue goes with "
                 "tqasync.DatasetManager"
             )
-        self._owner = tq
-        self._thread = tq._thread
-        self._async = manager.DatasetManager(
+        twin = manager.DatasetManager(
             tq._async, datasets, config, world_size, worker_node_ids=worker_node_ids, key=key
         )
-
-    def __repr__(self) -> str:
-        return repr(self._async)
-
-    def __enter__(self) -> Self:
-        self._thread.call(self._async.__aenter__())
-        return self
-
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
-        self.close()
-
-    def close(self) -> None:
-        """As `tqasync.DatasetManager.aclose`."""
-        if self._owner._finalizer.alive:
-            self._thread.call(self._async.aclose())
+        super().__init__(tq, twin)
 
     def get_dataset_shard(self, name: str, rank: int | Rank, **stream_arguments: Any) -> Shard:
         """As `tqasync.DatasetManager.get_dataset_shard`."""

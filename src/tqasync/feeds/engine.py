@@ -43,8 +43,14 @@ class Engine:
         self._with_owner = owner.also_close.push_async_exit(AsyncExitStack())
         self._with_owner.push_async_callback(self.aclose)
 
-    async def connect(self) -> None:
-        await self.call(self._connect())
+    async def start(self, opening: Callable[[], Coroutine[Any, Any, T]]) -> T:
+        """Connect, and run `opening` on the engine's thread. If either fails, the engine closes."""
+        try:
+            await self.call(self._connect())
+            return await self.call(opening())
+        except BaseException:
+            await self.aclose()
+            raise
 
     async def call(self, work: Coroutine[Any, Any, T]) -> T:
         """Run `work` on the engine's thread."""

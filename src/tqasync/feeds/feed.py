@@ -84,12 +84,7 @@ class Feed:
             self.total = supply.rows * options.epochs
         posts = await posts_of(options.workers, Surroundings())
         self._engine = engine = Engine(self._client, self._address)
-        try:
-            await engine.connect()
-            await engine.call(self._open(engine, supply, posts))
-        except BaseException:
-            await engine.aclose()
-            raise
+        await engine.start(lambda: self._open(engine, supply, posts))
         return self
 
     async def __aexit__(

@@ -79,12 +79,7 @@ class DatasetManager:
             raise ConfigError("configure must return what super().configure does, changed or not")
         self._datasets = {name: await self._look_at(it) for name, it in ingests.items()}
         self._engine = engine = Engine(self._queue._client, self._queue._address)
-        try:
-            await engine.connect()
-            self._shelf = await engine.call(self._open(engine))
-        except BaseException:
-            await engine.aclose()
-            raise
+        self._shelf = await engine.start(lambda: self._open(engine))
         return self
 
     async def __aexit__(

@@ -8,6 +8,11 @@ from tqasync.wire.parts import Failure, Message, Part, Request
 VERSION: Final = 1
 
 
+def show_process(process: str) -> str:
+    """The "PID on HOST" of a `Hello.process`, without the key that tells reused pids apart."""
+    return process.rpartition("/")[0]
+
+
 class Hello(Part, frozen=True):
     """A socket's first message. `process` is the same for all sessions of a process."""
 

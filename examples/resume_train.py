@@ -61,7 +61,7 @@ def train(tq: tqasync.sync.Queue, saved: Path | None, options: argparse.Namespac
             dcp.load(state, checkpoint_id=saved / "model")
         for batch, meta in loader:
             if meta.step == options.kill_at:
-                os.kill(os.getpid(), signal.SIGKILL)
+                crash()
             errors = (model(batch["x"]) - batch["y"])[~torch.tensor(meta.padding)]
             (errors.square().sum() * rank.dp_size / STEP_ROWS).backward()
             keys += [
@@ -76,6 +76,14 @@ def train(tq: tqasync.sync.Queue, saved: Path | None, options: argparse.Namespac
                 save(tq, state, options.folder / str(meta.step + 1))
     if dist.get_rank() == 0:
         print(f"fitted y = {line.weight.item():.10f} x + {line.bias.item():.10f}")
+
+
+def crash() -> None:
+    """All ranks die at the same step. Rank 0 waits for them, since the queue dies with it."""
+    try:
+        dist.barrier()
+    finally:
+        os.kill(os.getpid(), signal.SIGKILL)
 
 
 def report(step: int, keys: list[str]) -> None:

@@ -24,10 +24,10 @@ from tqasync.errors import (
 if TYPE_CHECKING:
     from tqasync import sources, sync
     from tqasync.client.entry import connect, open, stream
-    from tqasync.client.group import Group
-    from tqasync.client.loader import StreamingDataLoader, StreamingDataset
+    from tqasync.client.loading.loader import StreamingDataLoader, StreamingDataset
     from tqasync.client.queue import Queue
-    from tqasync.client.stream import Stream
+    from tqasync.client.reading.stream import Stream
+    from tqasync.client.writing.group import Group
     from tqasync.feeds.config import DataConfig, ExecutionOptions
     from tqasync.feeds.feed import Feed
     from tqasync.feeds.manager import DatasetManager
@@ -90,7 +90,7 @@ _HOMES = {
     "DatasetManager": "feeds.manager",
     "ExecutionOptions": "feeds.config",
     "Feed": "feeds.feed",
-    "Group": "client.group",
+    "Group": "client.writing.group",
     "Processes": "feeds.placements",
     "Queue": "client.queue",
     "Rank": "rank",
@@ -99,9 +99,9 @@ _HOMES = {
     "Shard": "feeds.shard",
     "Status": "status",
     "Storage": "protocols",
-    "Stream": "client.stream",
-    "StreamingDataLoader": "client.loader",
-    "StreamingDataset": "client.loader",
+    "Stream": "client.reading.stream",
+    "StreamingDataLoader": "client.loading.loader",
+    "StreamingDataset": "client.loading.loader",
     "connect": "client.entry",
     "is_shared_path": "sources.shared_path",
     "open": "client.entry",

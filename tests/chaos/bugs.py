@@ -6,7 +6,7 @@ from tqasync import wire
 from tqasync.controller.core import Core
 from tqasync.controller.rules import Controller
 from tqasync.controller.sweeper import Sweepers
-from tqasync.controller.writes import Writes
+from tqasync.controller.writing.writes import Writes
 
 
 def answer_puts_before_the_commit():

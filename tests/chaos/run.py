@@ -17,7 +17,7 @@ from tests.chaos.faults import GRACE, STAGES, Faults
 from tests.proxy import proxy_to
 from tests.servers.redis import RedisServer
 from tqasync.address import Address
-from tqasync.controller import recorder
+from tqasync.controller.keeping import recorder
 
 BACKENDS = ("files", "redis")
 _WORK = {  # how many play each role, what they run, and the call that shows them at work

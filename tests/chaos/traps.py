@@ -11,9 +11,10 @@ import signal
 
 from tqasync import wire
 from tqasync.client.connection import Connection
-from tqasync.controller import facts, recorder
+from tqasync.controller.books import facts
 from tqasync.controller.core import Core
-from tqasync.controller.rehearsal import Rehearsal
+from tqasync.controller.keeping import recorder
+from tqasync.controller.keeping.rehearsal import Rehearsal
 from tqasync.controller.sweeper import Sweeper
 from tqasync.durable import journal
 

@@ -13,11 +13,11 @@ import numpy as np
 from msgspec import msgpack
 
 from tqasync import wire
-from tqasync.controller import facts
-from tqasync.controller.ledger import Ledger
+from tqasync.controller.books import facts
+from tqasync.controller.books.ledger import Ledger
+from tqasync.controller.books.task import READY, WAITING
+from tqasync.controller.keeping.snapshot import Snapshot
 from tqasync.controller.rules import Controller
-from tqasync.controller.snapshot import Snapshot
-from tqasync.controller.task import READY, WAITING
 from tqasync.durable.encoding import Decoder, encode
 from tqasync.samplers.fifo import Fifo
 from tqasync.samplers.shuffle import Shuffle

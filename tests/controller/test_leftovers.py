@@ -5,8 +5,8 @@ import pytest
 from tests.rl import messages
 from tests.rl.queues import books, drain, stream, take
 from tqasync import Rank, wire
-from tqasync.controller import groups
-from tqasync.controller.partition import Partition
+from tqasync.controller.books import groups
+from tqasync.controller.books.partition import Partition
 
 
 async def test_status_shows_the_highest_epoch_while_a_slow_rank_is_in_an_earlier_one(tq):

@@ -18,7 +18,7 @@ from hypothesis.stateful import (
 from tests.controller.driver import GRACE, Driver
 from tests.controller.model import TaskModel
 from tqasync import LeaseLost, NotFound, Sealed, wire
-from tqasync.controller import facts
+from tqasync.controller.books import facts
 
 EXAMPLES = int(os.environ.get("STATE_MACHINE_EXAMPLES", "30"))
 MODES = {

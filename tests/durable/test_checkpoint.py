@@ -17,7 +17,7 @@ from tests.cli.test_serve import serve  # noqa: F401
 from tests.server.test_units import unit_for
 from tqasync import ConfigError, DataLost, Full, NotFound, Rank
 from tqasync.client import checkpoints
-from tqasync.client.writer import Writer
+from tqasync.client.writing.writer import Writer
 
 
 @pytest.fixture

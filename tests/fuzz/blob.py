@@ -11,7 +11,7 @@ import tqasync
 from tests.fuzz import mutation
 from tqasync import wire
 from tqasync.backends.memory.arena import part_of
-from tqasync.client.reader import Reader
+from tqasync.client.reading.reader import Reader
 from tqasync.codec.encode import encode
 from tqasync.codec.layout import add_checksums, lay_out
 from tqasync.codec.objects import ObjectCodec

@@ -5,7 +5,7 @@ from msgspec import DecodeError, msgpack
 from tests.fuzz import mutation
 from tests.fuzz.talker import TYPES, Talker
 from tqasync import wire
-from tqasync.controller import facts
+from tqasync.controller.books import facts
 from tqasync.controller.rules import Controller
 from tqasync.errors import ConfigError
 from tqasync.limits import Limits

@@ -7,7 +7,7 @@ from tests.fuzz import mutation
 from tests.fuzz.rules import BYSTANDER, LIMITS, Bench
 from tests.fuzz.talker import WORDS
 from tqasync import wire
-from tqasync.controller.snapshot import Snapshot
+from tqasync.controller.keeping.snapshot import Snapshot
 from tqasync.durable.encoding import Decoder, encode
 
 PLAIN = Decoder(Any)

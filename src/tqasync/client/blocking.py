@@ -11,12 +11,13 @@ from typing import Any, Concatenate, ParamSpec, Protocol, Self, TypeVar
 from tensordict import TensorDict
 
 from tqasync.background import LoopThread
-from tqasync.client import group as groups
-from tqasync.client import queue, stream
-from tqasync.client.bookmark import Bookmark
+from tqasync.client import queue
 from tqasync.client.client import Client, is_failure
-from tqasync.client.consumer import Fetch
-from tqasync.client.options import Options, built_by
+from tqasync.client.reading import stream
+from tqasync.client.reading.bookmark import Bookmark
+from tqasync.client.reading.consumer import Fetch
+from tqasync.client.reading.options import Options, built_by
+from tqasync.client.writing import group as groups
 from tqasync.feeds.blocking import Feed
 from tqasync.feeds.feed import Feed as AsyncFeed
 from tqasync.feeds.feed import FeedOptions

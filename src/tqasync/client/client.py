@@ -11,9 +11,9 @@ from tqasync.address import Address
 from tqasync.background import Tasks, to_the_end
 from tqasync.client.checkpoints import Checkpoints
 from tqasync.client.connection import Connection
-from tqasync.client.reader import Reader
+from tqasync.client.reading.reader import Reader
 from tqasync.client.storage import Access, Watch, site_for
-from tqasync.client.writer import Writer
+from tqasync.client.writing.writer import Writer
 from tqasync.codec.objects import ObjectCodec
 from tqasync.codec.tags import decode_tags
 from tqasync.errors import ConfigError, Disconnected, NotFound

@@ -9,9 +9,9 @@ from typing import Any
 from tqasync.background import to_the_end
 from tqasync.client.checkpoints import restore_at_start
 from tqasync.client.client import Client
-from tqasync.client.options import Options
 from tqasync.client.queue import Queue
-from tqasync.client.stream import Stream
+from tqasync.client.reading.options import Options
+from tqasync.client.reading.stream import Stream
 from tqasync.protocols import SamplerFactory
 from tqasync.server.embedded import Embedded
 from tqasync.settings import Settings

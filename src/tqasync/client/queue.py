@@ -11,10 +11,10 @@ from tensordict import TensorDict
 from tqasync import checks, wire
 from tqasync.address import Address
 from tqasync.client.client import Client, is_failure, real_ids
-from tqasync.client.group import Group
-from tqasync.client.options import Options, built_by, fillers
-from tqasync.client.putting import Tags, change_of, group_key, put, row_keys, sized
-from tqasync.client.stream import Stream
+from tqasync.client.reading.options import Options, built_by, fillers
+from tqasync.client.reading.stream import Stream
+from tqasync.client.writing.group import Group
+from tqasync.client.writing.putting import Tags, change_of, group_key, put, row_keys, sized
 from tqasync.codec.table import Data
 from tqasync.codec.tags import plain
 from tqasync.codec.tensors import declared_name

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from tqasync import wire
 from tqasync.background import Tasks
 from tqasync.channel import Channel, Socket
-from tqasync.controller.recorder import Recorder, Unfinished
+from tqasync.controller.keeping.recorder import Recorder, Unfinished
 from tqasync.controller.rules import Controller, Outcome
 from tqasync.controller.sweeper import Sweepers
 from tqasync.errors import Disconnected, Error

@@ -4,23 +4,27 @@ from collections.abc import Callable, Iterable
 from typing import assert_never
 
 from tqasync import wire
-from tqasync.controller import facts, lifecycle, loading, lookups, recovery, standings
-from tqasync.controller.admission import Admission
-from tqasync.controller.attendance import Attendee
-from tqasync.controller.checkpoints import Checkpoints
-from tqasync.controller.consumers import Consumers, producer_failed
-from tqasync.controller.feeds import Feeds
-from tqasync.controller.ledger import Ledger
+from tqasync.controller import lookups
+from tqasync.controller.books import facts
+from tqasync.controller.books.attendance import Attendee
+from tqasync.controller.books.ledger import Ledger
+from tqasync.controller.dealing.consumers import Consumers, producer_failed
+from tqasync.controller.keeping import loading, recovery
+from tqasync.controller.keeping.checkpoints import Checkpoints
+from tqasync.controller.keeping.rehearsal import Rehearsal
+from tqasync.controller.keeping.snapshot import Snapshot
 from tqasync.controller.monitor import Monitor
-from tqasync.controller.passes import Passes
-from tqasync.controller.refeeding import Refeeding
-from tqasync.controller.rehearsal import Rehearsal
-from tqasync.controller.resuming import Resuming
-from tqasync.controller.rollouts import Rollouts
+from tqasync.controller.positions import standings
+from tqasync.controller.positions.refeeding import Refeeding
+from tqasync.controller.positions.resuming import Resuming
 from tqasync.controller.sessions import Clock, Session
-from tqasync.controller.snapshot import Snapshot
-from tqasync.controller.turnstile import Turnstile
-from tqasync.controller.writes import Writes
+from tqasync.controller.supply.feeds import Feeds
+from tqasync.controller.supply.passes import Passes
+from tqasync.controller.supply.turnstile import Turnstile
+from tqasync.controller.writing import lifecycle
+from tqasync.controller.writing.admission import Admission
+from tqasync.controller.writing.rollouts import Rollouts
+from tqasync.controller.writing.writes import Writes
 from tqasync.errors import NotFound
 from tqasync.protocols import SamplerFactory
 from tqasync.schema import Schema

@@ -4,11 +4,11 @@ from collections.abc import Callable
 from difflib import get_close_matches
 from itertools import product
 
-from tqasync.controller.members import Lane, Member, show_seat
-from tqasync.controller.partition import Partition
-from tqasync.controller.roster import Roster
-from tqasync.controller.table import Slots
-from tqasync.controller.task import LEASED, READY, SETTLED, WAITING, Task
+from tqasync.controller.books.partition import Partition
+from tqasync.controller.books.table import Slots
+from tqasync.controller.books.task import LEASED, READY, SETTLED, WAITING, Task
+from tqasync.controller.dealing.members import Lane, Member, show_seat
+from tqasync.controller.dealing.roster import Roster
 from tqasync.errors import NotFound
 from tqasync.phrases import show_rows, some
 from tqasync.schema import show_field

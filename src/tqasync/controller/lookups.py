@@ -6,8 +6,8 @@ import numpy as np
 from msgspec import msgpack
 
 from tqasync import wire
-from tqasync.controller.partition import Partition
-from tqasync.controller.table import Slots
+from tqasync.controller.books.partition import Partition
+from tqasync.controller.books.table import Slots
 from tqasync.errors import NotFound
 from tqasync.phrases import show_rows, some
 from tqasync.schema import show_field

@@ -11,11 +11,12 @@ from typing import NamedTuple
 from msgspec import msgpack
 
 from tqasync import wire
-from tqasync.controller import facts, saving
+from tqasync.controller.books import facts
+from tqasync.controller.books.ledger import Ledger
 from tqasync.controller.desk import Desk
-from tqasync.controller.ledger import Ledger
+from tqasync.controller.keeping import saving
+from tqasync.controller.keeping.snapshot import Snapshot
 from tqasync.controller.sessions import Clock, Session
-from tqasync.controller.snapshot import Snapshot
 from tqasync.controller.vetting import Door
 from tqasync.errors import Error
 from tqasync.limits import Limits

@@ -16,9 +16,9 @@ import numpy as np
 import torch
 
 from tqasync.address import Address
-from tqasync.client.change import Change
 from tqasync.client.client import Client
-from tqasync.client.putting import change_of
+from tqasync.client.writing.change import Change
+from tqasync.client.writing.putting import change_of
 from tqasync.codec.tags import encode_tags
 from tqasync.errors import SchemaError
 from tqasync.feeds.recipe import Job, Recipe, Transform

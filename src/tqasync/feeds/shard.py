@@ -6,14 +6,14 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from tqasync import checks, wire
-from tqasync.client.bookmark import Bookmark
 from tqasync.client.client import Client
 from tqasync.client.entry import dialer
-from tqasync.client.epochs import Epochs, Start
-from tqasync.client.loader import StreamingDataset
-from tqasync.client.options import Options
-from tqasync.client.state import State
-from tqasync.client.stream import Stream
+from tqasync.client.loading.epochs import Epochs, Start
+from tqasync.client.loading.loader import StreamingDataset
+from tqasync.client.reading.bookmark import Bookmark
+from tqasync.client.reading.options import Options
+from tqasync.client.reading.state import State
+from tqasync.client.reading.stream import Stream
 from tqasync.rank import Rank
 from tqasync.schema import field_key
 

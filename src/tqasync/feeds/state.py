@@ -9,7 +9,7 @@ from tqasync import wire
 from tqasync.background import LoopThread
 from tqasync.client.client import Client
 from tqasync.client.connection import Connection
-from tqasync.client.state import Saved
+from tqasync.client.reading.state import Saved
 from tqasync.errors import ConfigError
 
 

@@ -13,7 +13,7 @@ from tqasync import http, plugins, wire
 from tqasync.address import Address
 from tqasync.backends.memory.spill import SPILL, Spill
 from tqasync.controller.core import Core
-from tqasync.controller.recorder import Recorder
+from tqasync.controller.keeping.recorder import Recorder
 from tqasync.controller.rules import Controller
 from tqasync.controller.sweeper import Sweepers
 from tqasync.errors import ConfigError

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from pydantic import SecretStr
 
 from tqasync.backends.memory.protocol import UnitInfo
-from tqasync.controller.recorder import Base
+from tqasync.controller.keeping.recorder import Base
 from tqasync.durable.encoding import Decoder, encode
 from tqasync.durable.journal import Contents, Journal
 from tqasync.settings import Settings

@@ -8,16 +8,16 @@ from functools import wraps
 from typing import Concatenate, ParamSpec, TypeVar
 
 from tqasync import wire
-from tqasync.controller.admission import Admission
-from tqasync.controller.consumers import Consumers
-from tqasync.controller.ledger import Ledger
+from tqasync.controller.books.ledger import Ledger
+from tqasync.controller.books.partition import Partition
+from tqasync.controller.dealing.consumers import Consumers
 from tqasync.controller.monitor.report import Report
 from tqasync.controller.monitor.verdict import Inquiry, gravest_first
 from tqasync.controller.monitor.watch import Watch
-from tqasync.controller.partition import Partition
-from tqasync.controller.rollouts import Rollouts
 from tqasync.controller.sessions import Clock
-from tqasync.controller.turnstile import Turnstile
+from tqasync.controller.supply.turnstile import Turnstile
+from tqasync.controller.writing.admission import Admission
+from tqasync.controller.writing.rollouts import Rollouts
 from tqasync.errors import Error
 from tqasync.status import Finding, PartitionStatus, Status, UnitStatus
 from tqasync.status.series import counters_of, foremost, together

@@ -10,9 +10,9 @@ from collections.abc import Container, Iterator, Mapping
 from typing import get_args
 
 from tqasync.controller import diagnosis
-from tqasync.controller.dealer import Dealer
-from tqasync.controller.ledger import Ledger
-from tqasync.controller.members import Member, show_seat
+from tqasync.controller.books.ledger import Ledger
+from tqasync.controller.dealing.dealer import Dealer
+from tqasync.controller.dealing.members import Member, show_seat
 from tqasync.controller.monitor.faults import Faults, untried
 from tqasync.controller.monitor.waits import (
     EVIDENCE,

@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import Final, NamedTuple
 
-from tqasync.controller.dealer import Dealer
-from tqasync.controller.task import LEASED, SETTLED, WAITING
+from tqasync.controller.books.task import LEASED, SETTLED, WAITING
+from tqasync.controller.dealing.dealer import Dealer
 from tqasync.schema import show_field
 from tqasync.status import TaskStatus
 

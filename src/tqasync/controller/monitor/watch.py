@@ -7,9 +7,9 @@ from itertools import pairwise
 from operator import attrgetter, itemgetter
 from typing import NamedTuple
 
-from tqasync.controller.dealer import Dealer
+from tqasync.controller.books.partition import Partition
+from tqasync.controller.dealing.dealer import Dealer
 from tqasync.controller.monitor.waits import Waits, awaited
-from tqasync.controller.partition import Partition
 from tqasync.status import History
 
 WINDOW = 60

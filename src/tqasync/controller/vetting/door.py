@@ -1,9 +1,9 @@
 """Sends each message to its checks, and weighs it against what its client already has."""
 
 from tqasync import wire
-from tqasync.controller import facts
-from tqasync.controller.consumers import Consumers
-from tqasync.controller.ledger import Ledger
+from tqasync.controller.books import facts
+from tqasync.controller.books.ledger import Ledger
+from tqasync.controller.dealing.consumers import Consumers
 from tqasync.controller.sessions import Session
 from tqasync.controller.vetting import feeds, rows, streams, values
 from tqasync.controller.vetting.values import malformed

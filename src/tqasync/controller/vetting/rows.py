@@ -3,8 +3,8 @@
 from math import prod
 
 from tqasync import wire
-from tqasync.controller.blobs import Blobs
-from tqasync.controller.partition import Partition
+from tqasync.controller.books.blobs import Blobs
+from tqasync.controller.books.partition import Partition
 from tqasync.controller.vetting import values
 from tqasync.controller.vetting.values import malformed
 from tqasync.limits import Limits

@@ -12,9 +12,9 @@ import numpy as np
 from msgspec import msgpack
 from numpy.typing import NDArray
 
-from tqasync.controller.groups import Group
-from tqasync.controller.snapshot import SavedPartition, SavedStep, SavedTask, Snapshot
-from tqasync.controller.task import LEASED, SETTLED
+from tqasync.controller.books.groups import Group
+from tqasync.controller.books.task import LEASED, SETTLED
+from tqasync.controller.keeping.snapshot import SavedPartition, SavedStep, SavedTask, Snapshot
 from tqasync.controller.vetting import rows, streams
 from tqasync.protocols import Ids
 from tqasync.schema import parents_of

@@ -1,0 +1,1 @@
+"""The way of a batch: offers, fetches, yields and acks."""

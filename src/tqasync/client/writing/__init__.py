@@ -1,0 +1,1 @@
+"""The way of a put: checks, encoding, storage, and the commit."""

@@ -1,0 +1,122 @@
+"""Checks the arguments of a put or an update, and describes the rows that a put has made."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import nullcontext
+from typing import Any, TypeAlias
+
+from tqasync import checks, wire
+from tqasync.client.client import Client
+from tqasync.client.writing.change import Change
+from tqasync.codec.table import Data, columns_of
+from tqasync.codec.tags import decode_tags, encode_tags
+from tqasync.errors import ConfigError, SchemaError
+from tqasync.meta import BatchMeta
+from tqasync.schema import field_key
+
+Tags: TypeAlias = Sequence[Mapping[str, Any] | None]
+
+
+async def put(
+    client: Client,
+    partition: str,
+    data: Data | None,
+    *,
+    keys: Sequence[str] | None,
+    tags: Tags | None,
+    version: int | None,
+    grouping: wire.Grouping | None,
+    consumes: BatchMeta | None = None,
+    timeout: float | None = None,
+    key: wire.GroupKey | None = None,
+) -> BatchMeta:
+    """`key` is that of an entered group."""
+    change = change_of(partition, data, tags, _unique(keys), timeout)
+    rows, writer = change.rows, client.writer
+    groups = tuple(grouping.keys) if isinstance(grouping, wire.Sized) else (key,) * rows
+    if len(groups) != rows:
+        raise SchemaError(f"groups needs a key for each of {rows} rows, but has {len(groups)}")
+    change.grouping, change.version = grouping, checks.whole_or_none("version", version, least=0)
+    change.consumes = None if consumes is None else client.claim(consumes)
+    with (
+        writer.touching(partition, change.keys) if change.keys else nullcontext(),
+        writer.touching(consumes.partition, consumes.ids) if consumes else nullcontext(),
+    ):
+        written = await writer.write(change)
+    if written.labels:
+        return client.meta(partition, written.labels, change.columns)
+    return BatchMeta(
+        partition,
+        tuple(range(written.first, written.first + rows)),
+        tuple(change.keys) if change.keys else (None,) * rows,
+        decode_tags(change.tags, rows),
+        (False,) * rows,
+        tuple(map(field_key, change.columns)),
+        groups,
+        (written.version,) * rows,
+        _queue=client.connection.origin,
+    )
+
+
+def sized(groups: Sequence[str | int] | None, size: int | None) -> wire.Sized | None:
+    if groups is None and size is None:
+        return None
+    if groups is None or size is None:
+        raise ConfigError("groups and group_size go together; for an unknown size, use tq.group")
+    keys = [group_key(key) for key in checks.several("groups", groups)]
+    return wire.Sized(keys, checks.whole("group_size", size))
+
+
+def group_key(key: Any) -> wire.GroupKey:
+    what = "a group's key"
+    if hasattr(key, "__index__"):
+        return checks.whole(what, key, least=-(2**63))
+    return checks.name(what, key)
+
+
+def row_keys(keys: Sequence[str] | None) -> list[str] | None:
+    if keys is None:
+        return None
+    return [checks.name("a key", key) for key in checks.several("keys", keys)]
+
+
+def _unique(keys: Sequence[str] | None) -> list[str] | None:
+    names = row_keys(keys)
+    if names and len(set(names)) < len(names):
+        key, count = Counter(names).most_common(1)[0]
+        raise SchemaError(
+            f"key {key!r} is repeated {count} times in one put: give each row its own"
+        )
+    return names
+
+
+def change_of(
+    partition: str,
+    data: Data | None,
+    tags: Tags | None,
+    keys: list[str] | None,
+    timeout: float | None,
+    rows: int | None = None,
+) -> Change:
+    """Check that data, tags and keys, and the rows being updated, agree in their number."""
+    if tags is not None and (isinstance(tags, Mapping | str) or not isinstance(tags, Iterable)):
+        raise SchemaError("tags must be a list with one dict per row")
+    columns, length = columns_of(data)
+    encoded = None if tags is None else encode_tags(tags)
+    counts = {
+        "meta": rows,
+        "data": length,
+        "keys": None if keys is None else len(keys),
+        "tags": None if encoded is None else len(encoded),
+    }
+    agreed = set(counts.values()) - {None}
+    if len(agreed) != 1:
+        told = ", ".join(f"{what} has {n}" for what, n in counts.items() if n is not None)
+        raise SchemaError(
+            f"a write to partition {partition!r} needs one entry per row everywhere, but {told}"
+            if agreed
+            else f"a put to partition {partition!r} needs data, keys or tags"
+        )
+    count = agreed.pop() or 0
+    limit = checks.seconds("timeout", timeout)
+    return Change(partition, columns if count else {}, count, encoded, keys, timeout=limit)

@@ -1,0 +1,227 @@
+"""Stores a write's bytes, then commits them. Until the commit nobody can see a row."""
+
+import asyncio
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from functools import partial
+
+from tqasync import wire
+from tqasync.client.connection import SLACK, Connection
+from tqasync.client.reading.reader import off_loop
+from tqasync.client.storage import Access, Watch
+from tqasync.client.writing.change import Change
+from tqasync.client.writing.convoy import Convoys
+from tqasync.client.writing.sharing import Sharing
+from tqasync.client.writing.uploads import Uploads
+from tqasync.codec.encode import Column, encode
+from tqasync.codec.layout import add_checksums, lay_out
+from tqasync.codec.objects import ObjectCodec
+from tqasync.errors import Disconnected, SchemaError
+from tqasync.meta import BatchMeta
+from tqasync.schema import Schema
+
+_SMALL = 256 << 10  # a write up to this is stored before it has room, and takes one round trip
+_UNRESERVED = 16 << 20  # and a client has at most this much stored that way
+_LARGEST_BLOB = 32 << 20
+_LARGEST_SHARED_BLOB = 4 << 20
+_SMALLEST_BLOB = 1 << 10
+_NO_SCHEMA = Schema()
+_WAIT = "storage to take a write"
+
+
+@dataclass(eq=False)
+class _UnderWay:
+    partition: str
+    rows: Sequence[int] | Sequence[str]
+    over: asyncio.Event = field(default_factory=asyncio.Event)
+    error: Exception | None = None
+
+
+@dataclass
+class _StorageGone(Exception):
+    """Nothing was committed. If the controller's own unit is meant, a restart brings another."""
+
+    error: Disconnected
+
+
+class Writer:
+    def __init__(
+        self, connection: Connection, storage: Access, objects: ObjectCodec, watch: Watch
+    ) -> None:
+        self._connection = connection
+        self._storage = storage
+        self._objects = objects
+        self._watch = watch
+        self._uploads = Uploads(connection, storage)
+        self._sharing = Sharing(storage.put, self._uploads.let_go)
+        self._convoys = Convoys(self._send, _SMALL)
+        self._schemas: dict[str, Schema] = {}
+        self._unreserved = 0
+        self._under_way: set[_UnderWay] = set()
+
+    @contextmanager
+    def touching(self, partition: str, rows: Sequence[int] | Sequence[str]) -> Iterator[None]:
+        """Hold back automatic acks of these rows, given by id or by key."""
+        write = _UnderWay(partition, rows)
+        self._under_way.add(write)
+        try:
+            yield
+        except Exception as error:
+            write.error = error
+            raise
+        finally:
+            self._under_way.remove(write)
+            write.over.set()
+
+    def writes_on(self, metas: Sequence[BatchMeta]) -> list[_UnderWay]:
+        """The writes on these rows that are under way."""
+        if not self._under_way:
+            return []
+        rows = {row for meta in metas for row in (*meta.ids, *meta.keys)}
+        writes = (write for write in self._under_way if write.partition == metas[0].partition)
+        return [write for write in writes if not rows.isdisjoint(write.rows)]
+
+    def forget(self, partition: str) -> None:
+        self._schemas.pop(partition, None)
+
+    async def tidy_up(self) -> None:
+        """With no controller to collect them, give uploads a moment to end and be deleted."""
+        if self._connection.error:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(SLACK):
+                    await self.drain()
+
+    async def drain(self) -> None:
+        """Wait for the end of the uploads that outlive their writes."""
+        await self._convoys.drain()
+        await self._sharing.drain()
+        await self._uploads.drain()
+
+    async def write(self, change: Change) -> wire.Written:
+        """Encode for the schema last seen, and again whenever that turns out to be old."""
+        connection, partition = self._connection, change.partition
+        connection.check()
+        while True:
+            schema = self._schemas.get(partition, _NO_SCHEMA)
+            try:
+                columns = encode(change.columns, partition, schema, self._objects)
+            except SchemaError:
+                describe = wire.Describe(connection.new_id(), partition)
+                reply = await connection.call(describe, change.timeout)
+                if isinstance(reply, wire.Described) and reply.schema.revision == schema.revision:
+                    raise
+            else:
+                run = connection.run
+                try:
+                    reply = await self._convoys.send(change, columns, schema)
+                except _StorageGone as gone:
+                    if not await connection.has_restarted(run):
+                        raise gone.error from None
+                    reply = wire.Described(0, schema)
+                if isinstance(reply, wire.Described) and reply.schema.revision == schema.revision:
+                    await self._find_units()  # the one that held the blobs has gone
+            assert isinstance(reply, wire.Written | wire.Described)
+            if reply.schema is not None:
+                self._schemas[partition] = reply.schema
+            if isinstance(reply, wire.Written):
+                return reply
+
+    async def _find_units(self) -> None:
+        if self._storage.refresh:
+            with suppress(Disconnected):  # the next attempt will say so
+                await self._storage.refresh()
+
+    async def _send(self, change: Change, columns: dict[str, Column], schema: Schema) -> wire.Reply:
+        connection = self._connection
+        nbytes = sum([column.nbytes for column in columns.values()])
+        labels = wire.weight(change.keys or ()) + wire.weight(change.tags or ())
+        change.nbytes = nbytes + labels
+        intent = wire.Intent(
+            change.partition,
+            change.rows,
+            change.nbytes,
+            schema.revision,
+            {name: column.field for name, column in columns.items()},
+            change.ids,
+            change.keys,
+            change.consumes,
+            change.grouping,
+            change.version,
+            change.turn,
+            change.origin,
+        )
+        if nbytes <= _SMALL and self._unreserved + nbytes <= _UNRESERVED:
+            self._unreserved += nbytes
+            try:
+                shared = connection.welcome.capacity
+                capacity = min(schema.declared.capacity or shared, shared)
+                return await self._commit(change, columns, intent, capacity, None)
+            finally:
+                self._unreserved -= nbytes
+
+        reserve = wire.Reserve(connection.new_id(), intent, change.timeout if change.waits else 0.0)
+        reply = await connection.call(reserve, change.timeout)
+        if not isinstance(reply, wire.Reserved):
+            return reply
+        try:
+            return await self._commit(change, columns, intent, reply.capacity, reserve.id)
+        except BaseException:
+            connection.tell(wire.Cancel(reserve.id))
+            raise
+
+    async def _commit(
+        self,
+        change: Change,
+        by_name: dict[str, Column],
+        intent: wire.Intent,
+        capacity: int,
+        reservation: int | None,
+    ) -> wire.Reply:
+        connection, columns = self._connection, list(by_name.values())
+        # Rows that outlive their neighbours must not keep much of the capacity from being freed.
+        grain = max(_SMALLEST_BLOB, min(_LARGEST_BLOB, capacity // 64))
+        if connection.welcome.spill:  # and a blob is in memory whole or not at all
+            grain = min(grain, max(_SMALLEST_BLOB, connection.welcome.capacity // 8))
+        drafts, cells = lay_out(columns, change.rows, grain)
+
+        def send(blobs: list[wire.Blob]) -> tuple[int, asyncio.Future[wire.Reply]]:
+            if change.last_call:
+                change.last_call()
+            wait = change.timeout if change.waits else 0.0
+            write = wire.Write(
+                connection.new_id(), intent, blobs, cells, change.tags, reservation, wait
+            )
+            return write.id, connection.request(write, change.timeout)
+
+        if self._storage.shares_blobs and len(drafts) == 1 and drafts[0].nbytes <= _SMALL:
+            buffers, nbytes, rows = drafts[0]
+            add_checksums(columns, rows, cells)
+            limit = min(grain, _LARGEST_SHARED_BLOB)
+            # A copy, since the upload goes on if this write is cancelled.
+            bundle, offset = self._sharing.join(change.partition, b"".join(buffers), limit)
+            try:
+                name = await self._watch.over(bundle.stored(), _WAIT, change.timeout)
+                wire.unpack_cells(cells, rows, len(columns))[..., wire.OFFSET] += offset
+                sent = send([wire.Blob(name, nbytes, rows, shared=True, offset=offset)])
+                bundle.sent = True
+                return await connection.result(*sent)
+            finally:
+                self._sharing.leave(bundle)
+
+        if len(drafts) == 1 and (at_once := self._storage.put_now(drafts[0].buffers)):
+            blobs = [wire.Blob(at_once, drafts[0].nbytes, change.rows)]
+        else:
+            try:
+                blobs = await self._watch.over(self._uploads.store(drafts), _WAIT, change.timeout)
+            except Disconnected as error:
+                raise _StorageGone(error) from None
+        try:
+            if not all(self._storage.checks(blob.name) for blob in blobs):
+                await off_loop(partial(add_checksums, columns, change.rows, cells), intent.nbytes)
+            sent = send(blobs)
+        except BaseException:
+            self._uploads.let_go([blob.name for blob in blobs], sent=False)
+            raise
+        self._storage.account_for(len(blobs))
+        return await connection.result(*sent)

@@ -1,0 +1,1 @@
+"""What the controller remembers. It changes only when the ledger applies a fact."""

@@ -1,0 +1,329 @@
+"""Every change to the ledger, as a typed fact.
+
+A fact has been checked before it is stated, so applying it cannot fail, and applying the same
+facts to an empty ledger gives the same ledger. Sockets and waiting calls are not facts: clients
+bring them again.
+
+The journal stores facts: give every new attribute a default, and rename none.
+"""
+
+from typing import Literal, TypeAlias
+
+from msgspec import Struct
+
+from tqasync.controller.books import feeding
+from tqasync.controller.books.groups import Entrant
+from tqasync.controller.books.table import Mask
+from tqasync.protocols import Ids, Request
+from tqasync.schema import Declaration, Field
+from tqasync.wire import Blob, Cells, Failure, Grouping, GroupKey, Mark, Plan, Seat, TaskKey, Terms
+
+
+class Stated(Struct, tag=True, frozen=True, array_like=True, gc=False):
+    pass
+
+
+class SessionFact(Stated, frozen=True):
+    pass
+
+
+class Connected(SessionFact, frozen=True):
+    session: str
+    process: str
+
+
+class Departed(SessionFact, frozen=True):
+    """Unless `tidy`, the client may have left blobs of which the controller has not heard."""
+
+    session: str
+    tidy: bool
+
+
+class Shared(SessionFact, frozen=True):
+    """Further writes of this session may name the blob."""
+
+    session: str
+    blob: str
+
+
+class Discarded(SessionFact, frozen=True):
+    """No further write will name these blobs."""
+
+    blobs: list[str]
+
+
+class PartitionFact(Stated, frozen=True):
+    partition: str
+
+
+class Declared(PartitionFact, frozen=True):
+    """The partition exists, with this whole declaration."""
+
+    declaration: Declaration
+
+
+class Written(PartitionFact, frozen=True):
+    """Rows were added or changed. With `ids` None all are new; otherwise see `NEW` and `SKIP`."""
+
+    rows: int
+    ids: Ids | None
+    fields: dict[str, Field]
+    blobs: list[Blob]
+    cells: Cells
+    keys: list[str] | None
+    tags: list[bytes | None] | None
+    grouping: Grouping | None = None
+    version: int | None = None
+
+
+SKIP = -1
+NEW = -2
+
+
+class Cleared(PartitionFact, frozen=True):
+    """These rows are removed; or, with None, all rows and all memory of groups' keys."""
+
+    ids: Ids | None
+
+
+class Entered(PartitionFact, frozen=True):
+    key: GroupKey
+    entrant: Entrant
+
+
+class Exited(PartitionFact, frozen=True):
+    """An entered group is complete, or else dropped."""
+
+    group: int
+    complete: bool
+
+
+class GroupDropped(PartitionFact, frozen=True):
+    key: GroupKey
+
+
+class Versioned(PartitionFact, frozen=True):
+    version: int
+
+
+class Sealed(PartitionFact, frozen=True):
+    """A producer has finished; if `final`, the partition has."""
+
+    producer: str | None
+    error: str | None
+    final: bool
+
+
+class Unsealed(PartitionFact, frozen=True):
+    """A feed goes on whose owner had left it, which had failed the partition."""
+
+
+class Deleted(PartitionFact, frozen=True):
+    pass
+
+
+class TaskFact(Stated, frozen=True):
+    task: TaskKey
+
+
+class Planned(TaskFact, frozen=True):
+    """The task exists, and its steps follow this plan."""
+
+    plan: Plan
+    grouped: bool = False
+    tags: tuple[str, ...] = ()  # that a row needs to be ready
+
+
+class Formed(TaskFact, frozen=True):
+    """A step pins these fields of these rows, as they are now."""
+
+    step: int
+    lane: str
+    fields: tuple[str, ...]
+    ids: Ids
+    padding: list[int]
+    shares: list[list[int]]
+    kept: Mask | None = None  # draws that leave their row in the sampler
+    probabilities: list[float] | None = None
+    totals: dict[str, int | float] = {}
+    fault: Failure | None = None  # what a member raises instead of beginning the step
+    mark: Mark = Mark()
+
+
+class Started(TaskFact, frozen=True):
+    """A step was yielded for the first time, which gives it its number."""
+
+    step: int
+
+
+class Repeated(TaskFact, frozen=True):
+    """A step that a restart found unfinished is yielded again."""
+
+    step: int
+
+
+class Acked(TaskFact, frozen=True):
+    """One seat has settled its whole share of a step."""
+
+    step: int
+    seat: Seat
+
+
+class Spent(TaskFact, frozen=True):
+    """A put consumed these rows of a step, so they must never be delivered again."""
+
+    step: int
+    positions: list[int]
+
+
+class Voided(TaskFact, frozen=True):
+    """The acks on a lane's unfinished steps no longer count, and nobody has its seats."""
+
+    lane: str
+
+
+class Bounced(TaskFact, frozen=True):
+    """These rows were yielded and have come back."""
+
+    ids: Ids
+
+
+class Finished(TaskFact, frozen=True):
+    """Rows of a step (None: all still open) are done, or dropped for a reason."""
+
+    step: int
+    positions: list[int] | None = None
+    reason: str | None = None
+
+
+class Returned(TaskFact, frozen=True):
+    """Rows of a step (None: all still open) are to be selected again."""
+
+    step: int
+    positions: list[int] | None = None
+
+
+class Retired(TaskFact, frozen=True):
+    """A step is over. If it was `undone`, a later step takes its number, unless it was `stale`.
+
+    Trainers count versions by steps, and the version that follows a stale step may be set already.
+    """
+
+    step: int
+    undone: bool = False
+    stale: bool = False
+
+
+class Dropped(TaskFact, frozen=True):
+    """Rows that are in no step will never be delivered."""
+
+    ids: Ids
+    reason: str
+
+
+class Recounted(TaskFact, frozen=True):
+    """A loaded state counts a step that was undone, so these rows of it are done after all."""
+
+    lane: str
+    step: int
+    ids: Ids
+
+
+class Moved(TaskFact, frozen=True):
+    """A task with no step under way starts again, to pass over the rows that this mark covers."""
+
+    mark: Mark
+
+
+class Refed(TaskFact, frozen=True):
+    """A feed goes on in its empty partition at this place. The task has had all rows before it."""
+
+    feed: str
+    place: int
+
+
+class Passed(TaskFact, frozen=True):
+    """These rows count as done, since a mark covers them. With the `last`, steps go on."""
+
+    ids: Ids
+    last: bool = False
+
+
+class Joined(TaskFact, frozen=True):
+    stream: str
+    session: str
+    terms: Terms
+    lane: str
+
+
+class Handed(TaskFact, frozen=True):
+    """A stream has begun its share of a step."""
+
+    stream: str
+    step: int
+
+
+class Relinquished(TaskFact, frozen=True):
+    """A stream no longer holds these positions (None: any) of a step."""
+
+    stream: str
+    step: int
+    positions: list[int] | None = None
+
+
+class Ended(TaskFact, frozen=True):
+    """A stream was told that no more steps will come."""
+
+    stream: str
+
+
+class Left(TaskFact, frozen=True):
+    stream: str
+
+
+class Closed(TaskFact, frozen=True):
+    """A lane takes no further step; or takes them again."""
+
+    lane: str
+    closed: bool
+
+
+class SamplerFact(Stated, frozen=True):
+    """These leave the ledger as it is. `rehearsal.py` makes a sampler's state of them."""
+
+    task: TaskKey
+
+
+class Sampling(SamplerFact, frozen=True):
+    """The task has let go of any sampler. With `anew`, it has a new one."""
+
+    anew: bool
+
+
+class Resolved(SamplerFact, frozen=True):
+    """A row is ready for this sampler once it has these fields."""
+
+    fields: tuple[str, ...]
+
+
+class Told(SamplerFact, frozen=True):
+    what: Literal["add", "return", "retag", "remove"]
+    ids: Ids
+
+
+class Asked(SamplerFact, frozen=True):
+    """The sampler has selected rows, or, with no request, shed some."""
+
+    request: Request | None
+    digest: int
+
+
+Fact: TypeAlias = (
+    Connected | Departed | Shared | Discarded
+    | Joined | Handed | Relinquished | Ended | Left | Closed
+    | Sampling | Resolved | Told | Asked
+    | Declared | Written | Cleared | Sealed | Deleted | Entered | Exited | GroupDropped | Versioned
+    | Planned | Formed | Started | Repeated | Acked | Spent | Voided | Bounced
+    | Finished | Returned | Retired | Dropped | Recounted | Moved | Refed | Passed
+    | Unsealed | feeding.AnyFact
+)  # fmt: skip

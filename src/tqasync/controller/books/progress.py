@@ -1,0 +1,67 @@
+"""What the ledger remembers of how far a task has come, for saved states to be held against."""
+
+import numpy as np
+from msgspec import Struct
+
+from tqasync.controller.books.table import Mask, Slots, Table
+from tqasync.protocols import Ids
+from tqasync.samplers.order import Order
+from tqasync.wire import Mark
+
+
+class Tread(Struct):
+    """A step that was yielded, and is not done."""
+
+    mark: Mark
+    returned: Ids | None = None
+    """The rows that came back, once the step is undone."""
+
+
+class Progress(Struct):
+    """Of the steps that are numbered together: those of a lane, or of all competitors."""
+
+    finished: Mark = Mark()
+    begun: Mark = Mark()  # counts the unfinished steps too, but no undone one
+    trail: dict[int, Tread] = {}
+    """By step, in order. Undone steps stay until another begins, since a state may count them."""
+
+    undone: bool = False
+
+    def begin(self, step: int, mark: Mark) -> Mark:
+        if self.undone:
+            self.trail = {id: it for id, it in self.trail.items() if it.returned is None}
+            self.undone = False
+        self.trail[step] = Tread(mark)
+        self.begun += mark
+        return self.begun
+
+    def undo(self, step: int, returned: Ids) -> None:
+        self.trail[step].returned, self.undone = returned, True
+        standing = (it.mark for it in self.trail.values() if it.returned is None)
+        self.begun = sum(standing, self.finished)
+
+    def finish(self, step: int) -> Tread:
+        tread = self.trail.pop(step)
+        self.finished += tread.mark
+        if tread.returned is not None:
+            self.begun += tread.mark
+        return tread
+
+
+def mark_of(table: Table, slots: Slots, order: Order | None) -> Mark:
+    """Sums up one step. Saved states hold the result, so it is part of their format."""
+    places = table.places(slots)
+    digest = int(places.dot(places ^ 0x5DEECE66D)) % 2**53
+    if order is None:
+        return Mark(1, len(places), digest)
+    cursor = float(order.keys(places).max())
+    return Mark(1, len(places), digest, cursor, order.reach(places, table.placed))
+
+
+def covered(table: Table, slots: Slots, order: Order, mark: Mark) -> Mask:
+    """The rows that come no later than a mark's last.
+
+    They include all of its rows. If they are also as many, then they are exactly its rows.
+    """
+    places = table.places(slots)
+    return np.asarray((places < mark.reach) & (order.keys(places) <= mark.cursor))

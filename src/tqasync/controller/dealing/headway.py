@@ -1,0 +1,20 @@
+"""How far a consumer has come through its task, for its progress bar."""
+
+from tqasync import wire
+from tqasync.controller.books.partition import Partition
+from tqasync.controller.books.task import LEASED, READY, WAITING, Task
+from tqasync.controller.dealing.members import Member
+
+
+def of(partition: Partition, task: Task, member: Member) -> wire.Progress | None:
+    """None unless it has asked. Rows that are only prefetched, or that it lags, are still ahead."""
+    if not member.terms.progress:
+        return None
+    ahead = {*task.unstarted.values(), *member.queue}
+    settled = task.done + task.dropped.total()
+    if task.replays:  # rows are drawn again and again, so there is no total
+        begun = (step for step in task.steps.values() if step not in ahead)
+        return wire.Progress(task.acked + sum(int(step.open.sum()) for step in begun))
+    rows = settled + max(task.count(LEASED) - sum(int(step.open.sum()) for step in ahead), 0)
+    total = settled + task.count(LEASED) + task.count(READY) + task.count(WAITING)
+    return wire.Progress(rows, total if partition.sealed else None)

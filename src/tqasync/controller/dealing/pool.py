@@ -1,0 +1,264 @@
+"""Decides which rows of a task are ready and which it will never get, and tells its sampler."""
+
+from itertools import chain
+
+import numpy as np
+
+from tqasync.controller.books import facts
+from tqasync.controller.books.ages import Ages
+from tqasync.controller.books.groups import Group
+from tqasync.controller.books.ledger import Ledger
+from tqasync.controller.books.partition import Partition
+from tqasync.controller.books.progress import covered
+from tqasync.controller.books.table import Mask, Slots
+from tqasync.controller.books.task import LEASED, READY, SETTLED, WAITING, News, Task
+from tqasync.controller.dealing.sampling import CheckedSampler, TaskFault
+from tqasync.controller.positions.landmarks import OTHER_FEED, is_of_other_feed
+from tqasync.phrases import show_rows, some
+from tqasync.protocols import Ids
+from tqasync.schema import show_field
+from tqasync.wire import Mark
+
+
+class Pool:
+    """A row is ready when it has the fields and tags that its task needs.
+
+    Where the sampler takes whole groups, a complete group becomes ready all at once.
+    """
+
+    def __init__(
+        self,
+        ledger: Ledger,
+        partition: Partition,
+        task: Task,
+        sampler: CheckedSampler,
+        fields: tuple[str, ...] | None = None,
+    ) -> None:
+        self._ledger = ledger
+        self._partition = partition
+        self._table = partition.table
+        self._task = task
+        self._unseen = 0  # the first id that has not been looked at
+        self._floor = 0
+        self._ages: Ages | None = None  # kept only under `max_staleness`
+        self.sampler = sampler
+        self.order = sampler.order(task.key[2])
+        self.reach = max((it.finished.reach for it in task.progress.values()), default=0)
+        self.fields = fields
+        task.news = News()
+        if ledger.journaled:
+            sampler.witness = task.key, ledger.note
+
+    def close(self) -> None:
+        """Forget the sampler. The next one is told of every row again."""
+        self._task.unready()
+        self._task.news = None
+
+    def refresh(self) -> bool:
+        """Take in what has happened. Says whether that may have spoilt a step already formed."""
+        table, task, news = self._table, self._task, self._task.news
+        assert news is not None
+        if task.goal and is_of_other_feed(self._ledger, self._partition, task.goal):
+            raise TaskFault(
+                f"cannot resume from the loaded state: {OTHER_FEED}; "
+                "restore a checkpoint of the queue first"
+            )
+        if self.fields is None:
+            self._resolve()
+        if news.removed:
+            self.sampler.remove(_drain(news.removed))
+        spoilt = self._follow_version()
+        grown = bool(news.returned or news.updated or news.regrouped)
+        if news.retagged:
+            slots = table.slots_of(np.unique(_drain(news.retagged)))
+            self.sampler.retag(slots[task.states[slots] == READY])
+        if news.returned:
+            ids = _drain(news.returned)
+            ids = ids[ids < self._unseen]  # the others are new to this sampler
+            self._consider(_in_order(ids), returned=True)
+            if task.replays:
+                self._refund(ids)
+        if news.updated:
+            ids = np.unique(_drain(news.updated))
+            self._consider(ids[ids < self._unseen])
+            spoilt |= bool(self._floor) and bool(self._partition.stale(table.slots_of(ids)).any())
+        if self._unseen < self._ledger.next_row:
+            ids, self._unseen = table.ids[table.live(self._unseen)], self._ledger.next_row
+            self._consider(ids)
+            grown |= bool(len(ids))
+        if news.regrouped:
+            groups, news.regrouped = list(news.regrouped), {}
+            spoilt |= self._drop_stale_groups(groups) or any(group.broken for group in groups)
+            if task.grouped:
+                self._consider_groups(groups)
+        if grown and (shed := self.sampler.shed(task)):
+            for reason, ids in shed.dropped.items():
+                self._ledger.apply(facts.Dropped(task.key, ids, reason))
+        if task.goal:
+            self._approach(task.goal)
+        return spoilt
+
+    def _covered(self, slots: Slots, goal: Mark) -> Mask:
+        if self.order is None:
+            raise TaskFault("is resuming from a state: use the sampler that it was saved with")
+        return covered(self._table, slots, self.order, goal)
+
+    def _approach(self, goal: Mark) -> None:
+        """Once all rows that a loaded state covers are passed over, see that they were its own."""
+        table, task = self._table, self._task
+        if task.done <= goal.rows:
+            if table.placed < goal.reach and not self._partition.sealed:
+                return
+            if task.count(WAITING):
+                if task.done < goal.rows:
+                    return
+                slots = table.live()
+                if self._covered(slots[task.states[slots] == WAITING], goal).any():
+                    return
+        if task.done != goal.rows:
+            raise TaskFault(
+                f"cannot resume in {self._partition}: the loaded state counts {goal.rows} rows, "
+                f"but {task.done} come before its position, so it was saved over other rows or "
+                "its order depended on timing; restore a checkpoint of the queue first"
+            )
+        self._ledger.apply(facts.Passed(task.key, np.empty(0, np.int64), last=True))
+
+    def _follow_version(self) -> bool:
+        """Drop the rows that a later version has made stale. Says whether there is one."""
+        table, floor = self._table, self._partition.oldest_allowed
+        risen, self._floor = floor != self._floor, floor
+        if self._ages is not None:
+            for first, last in list(self._ages.take_below(floor)):
+                self._drop_stale(table.ids[table.live(first, last)])
+        elif self._partition.schema.declared.max_staleness is not None:
+            self._ages = Ages()
+            self._drop_stale(table.ids[table.live(0, self._unseen - 1)])
+        return risen
+
+    def _resolve(self) -> None:
+        self.fields = self._partition.resolve(self._task.plan.fields)
+        if self.fields is not None:
+            self._ledger.note(facts.Resolved(self._task.key, self.fields))
+            self._unseen = 0
+            balance = self._task.plan.balance
+            if balance and (problem := unbalanced(self._partition, balance)):
+                raise TaskFault(problem)
+            if balance and balance not in self.fields:
+                known = some(map(show_field, self.fields), len(self.fields))
+                raise TaskFault(f"cannot balance by {show_field(balance)}: it reads only {known}")
+
+    def _consider(self, ids: Ids, *, returned: bool = False) -> None:
+        self._drop_stale(ids)
+        slots = self._table.slots_of(ids)
+        slots = slots[self._task.states[slots] == WAITING]
+        if not self._task.grouped:
+            self._admit(slots[self._is_whole(slots)], returned)
+            return
+        groups = self._table.values("group", slots) or [None] * len(slots)
+        if None in groups:
+            loose = self._table.ids[slots[[group is None for group in groups]]].tolist()
+            raise TaskFault(
+                f"samples whole groups, but no group has {show_rows(loose, [None] * len(loose))}: "
+                "put rows with groups= or through tq.group, and clear these",
+                ids=loose,
+            )
+        # A group takes its turn when its last row comes.
+        self._consider_groups(list(dict.fromkeys(reversed(groups)))[::-1], returned)
+
+    def _consider_groups(self, groups: list[Group], returned: bool = False) -> None:
+        groups = [group for group in groups if group.live and (group.complete or group.broken)]
+        if not groups:
+            return
+        ids, sizes = _rows_of(groups), [len(group.ids) for group in groups]
+        starts = np.cumsum([0, *sizes[:-1]])
+
+        def all_in_group(mask: Mask) -> Mask:
+            return np.repeat(np.logical_and.reduceat(mask, starts), sizes)
+
+        slots, found = self._table.search(ids)
+        states = self._task.states[slots]
+        whole = self._is_whole(slots)
+        hopeless = ~whole & self._table.column("abandoned", bool)[slots]
+        intact = all_in_group(found & (states != SETTLED) & ~hopeless)
+        intact &= np.repeat([not group.broken for group in groups], sizes)
+        self._admit(slots[intact & all_in_group((states == WAITING) & whole)], returned)
+        self._drop(slots[found & ~intact], "incomplete")
+
+    def _is_whole(self, slots: Slots) -> Mask:
+        if self.fields is None:
+            return np.zeros(len(slots), bool)
+        whole = self._table.having(slots, self.fields)
+        return whole & self._partition.tagged(slots, self._task.tags) if self._task.tags else whole
+
+    def _admit(self, slots: Slots, returned: bool) -> None:
+        if (goal := self._task.goal) and (passed := self._covered(slots, goal)).any():
+            ids = self._table.ids[slots]
+            self._ledger.apply(facts.Passed(self._task.key, ids[passed]))
+            slots = self._table.slots_of(ids[~passed])
+        if len(slots):
+            self._task.mark(slots, READY)
+            if not (returned and self._task.replays):
+                self.sampler.add(slots, returned=returned)
+
+    def _refund(self, draws: Ids) -> None:
+        """A sampler that draws with replacement hears of each draw that came to nothing."""
+        slots = self._table.slots_of(draws)
+        self.sampler.add(slots[self._task.states[slots] == READY], returned=True)
+
+    def _drop_stale(self, ids: Ids) -> None:
+        """Drop those of these rows that are stale, and note when the others will be."""
+        if self._ages is None or not len(ids):
+            return
+        slots = self._table.slots_of(ids)
+        slots = slots[self._task.states[slots] < LEASED]
+        versions = self._partition.oldest_versions(slots)
+        stale = versions < self._floor
+        self._ages.note(self._table.ids[slots[~stale]], versions[~stale])
+        self._drop(slots[stale], "stale")
+
+    def _drop_stale_groups(self, groups: list[Group]) -> bool:
+        """The same for groups, which one row can make older. Says whether any was stale."""
+        if self._ages is None:
+            return False
+        stale = []
+        for group in groups:
+            if group.oldest is None:
+                continue
+            if group.oldest < self._floor:
+                stale.append(group)
+            else:
+                self._ages.note_span(group.oldest, group.ids[0], group.ids[-1])
+        self._drop_stale(_rows_of(stale))
+        return bool(stale)
+
+    def _drop(self, slots: Slots, reason: str) -> None:
+        states, ids = self._task.states[slots], self._table.ids[slots]
+        if (states < LEASED).any():
+            self.sampler.remove(ids[states == READY])
+            self._ledger.apply(facts.Dropped(self._task.key, ids[states < LEASED], reason))
+
+
+def unbalanced(partition: Partition, name: str) -> str | None:
+    """Why `balance` cannot use this field, if it exists and is not ragged."""
+    field = partition.schema.fields.get(name)
+    if partition.resolve([name]) is None or (field and field.kind == "ragged"):
+        return None
+    return (
+        f"cannot balance by {show_field(name)} of {partition}, which holds "
+        f"{field or 'other fields'} and so has no lengths: name a ragged field"
+    )
+
+
+def _drain(parts: list[Ids]) -> Ids:
+    ids = np.concatenate(parts)
+    parts.clear()
+    return ids
+
+
+def _in_order(ids: Ids) -> Ids:
+    """Each id once, where it first stands."""
+    return ids[np.sort(np.unique(ids, return_index=True)[1])]
+
+
+def _rows_of(groups: list[Group]) -> Ids:
+    return np.fromiter(chain.from_iterable(group.ids for group in groups), np.int64)

@@ -1,0 +1,1 @@
+"""Keeps the ledger beyond its process, in the journal and in checkpoints."""

@@ -1,0 +1,197 @@
+"""The rules for `checkpoint` and `restore`."""
+
+from dataclasses import dataclass
+from functools import partial
+from itertools import accumulate, pairwise
+from typing import NoReturn
+
+import numpy as np
+from msgspec.structs import replace
+
+from tqasync import wire
+from tqasync.controller.books import facts
+from tqasync.controller.books.attendance import Attendee
+from tqasync.controller.books.ledger import Ledger
+from tqasync.controller.books.partition import Partition
+from tqasync.controller.dealing.consumers import Consumers
+from tqasync.controller.dealing.members import Member
+from tqasync.controller.keeping import loading, recovery, saving
+from tqasync.controller.keeping.rehearsal import Rehearsal
+from tqasync.controller.keeping.snapshot import SavedPartition, Snapshot
+from tqasync.controller.sessions import Session, Wait
+from tqasync.controller.vetting import snapshots
+from tqasync.controller.writing.admission import Admission
+from tqasync.durable.encoding import Decoder, encode
+from tqasync.errors import ConfigError, DataLost, Error, Full
+from tqasync.protocols import Ids
+from tqasync.sizes import show_size
+
+
+@dataclass(slots=True)
+class _Copying:
+    session: Session
+    partitions: list[Partition]
+    blobs: Ids
+    thawed: int = 0
+
+
+class Checkpoints:
+    def __init__(self, ledger: Ledger, consumers: Consumers, admission: Admission) -> None:
+        self._ledger = ledger
+        self._consumers = consumers
+        self._admission = admission
+        self._copying: _Copying | None = None
+        self._line: dict[tuple[str, int], Wait] = {}
+
+    # Taking one. Callers take turns, so that the last to write a place has the latest state.
+
+    def freeze(self, session: Session, request: wire.Freeze) -> None:
+        key = session.id, request.id
+
+        def explain() -> str:
+            process = self._copying.session.process if self._copying else ""
+            return f"process {wire.show_process(process)} is still writing another checkpoint"
+
+        def withdraw() -> None:
+            del self._line[key]
+
+        self._line[key] = Wait(session, request.id, request.timeout, explain, withdraw)
+
+    def advance(self) -> None:
+        """Call this only while every sampler has heard of every change."""
+        if self._line and not self._copying:
+            wait = self._line.pop(next(iter(self._line)))
+            wait.answer(self._begin(wait.session, wait.request))
+
+    def _begin(self, session: Session, request: int) -> wire.Frozen:
+        saved = _without_clients(saving.save(self._ledger, self._consumers.saved_sampler))
+        numbers = [it.blobs.numbers for it in saved.partitions]
+        blobs = np.concatenate([np.empty(0, np.int64), *numbers])
+        self._copying = _Copying(session, list(self._ledger.partitions.values()), blobs)
+        self._ledger.blobs.retain(blobs)
+        for partition in self._copying.partitions:
+            partition.readers += 1
+        session.holds[request] = self._end
+        names = [name for it in saved.partitions for name in it.blobs.names]
+        return wire.Frozen(request, encode(saved), names, saved.extents)
+
+    def thaw(self, session: Session, blobs: int) -> None:
+        if (copying := self._copying) and copying.session is session and blobs > copying.thawed:
+            self._ledger.blobs.release(copying.blobs[copying.thawed : blobs])
+            copying.thawed = blobs
+
+    def _end(self) -> None:
+        assert self._copying is not None
+        self.thaw(self._copying.session, len(self._copying.blobs))
+        for partition in self._copying.partitions:
+            partition.readers -= 1
+        self._copying = None
+
+    # Restoring one
+
+    def restore(self, request: wire.Restore) -> None:
+        self._check_empty()
+        self._check_fits(request)
+        if request.blobs is not None:
+            if any(map(self._ledger.blobs.is_lost, request.blobs)):
+                raise DataLost("a storage unit has gone with some of its rows: restore it again")
+            self._install(_read(request))
+
+    def _check_empty(self) -> None:
+        for it in self._ledger.partitions.values():
+            if it.table.rows or it.groups.running or any(task.steps for task in it.tasks.values()):
+                raise ConfigError(
+                    f"only an empty queue takes a checkpoint, and {it} has {it.table.rows} rows "
+                    "or work under way: delete the partition, or restore into a new queue"
+                )
+
+    def _check_fits(self, request: wire.Restore) -> None:
+        trial = Ledger(self._ledger.limits)
+        try:
+            snapshots.check(saved := _read(request))
+            loading.load(trial, saved)
+        except loading.DAMAGE as error:
+            raise DataLost(f"its state is damaged ({error!r:.200})") from None
+        # Work under way may have filled the queue to twice its capacity.
+        if trial.usage.held > 2 * self._admission.capacity:
+            raise Full(
+                f"it holds {show_size(trial.usage.held)}, and the queue has a capacity of "
+                f"{show_size(self._admission.capacity)}: raise `capacity`"
+            )
+
+    def _install(self, saved: Snapshot) -> None:
+        ledger, consumers = self._ledger, self._consumers
+        names = [it.name for it in saved.partitions]
+        rejoin = [
+            self._set_aside(dealer.task.key, dealer.task.plan, member)
+            for name in names
+            for dealer in consumers.dealers(name)
+            for member in dealer.roster.members.values()
+        ]
+        for name in names:
+            consumers.forget(name)
+        ledger.lineage += ledger.next_row > 0
+        loading.load(ledger, saved)
+        ledger.reloaded = True
+        partitions = [ledger.partitions[name] for name in names]
+        rehearsal = Rehearsal(ledger, consumers.sampler_for)
+        rehearsal.begin(saved)
+        for partition in partitions:
+            ledger.revise(partition)  # so that no client takes it for a schema that it has seen
+        recovery.revive(ledger, consumers, rehearsal, partitions, _nobody)
+        for partition in partitions:
+            for group in list(partition.groups.running):
+                ledger.apply(facts.Exited(partition.name, group, complete=False))
+        for join in rejoin:
+            join()
+
+    def _set_aside(self, task: wire.TaskKey, plan: wire.Plan, member: Member) -> partial[None]:
+        """A stream that waits on the empty queue goes on waiting, for the restored rows."""
+        ask = None
+        if wait := member.stop_asking():
+            wait.end()
+            ask = wire.Next(wait.request, task, member.stream, timeout=wait.remaining)
+        join = wire.Join(0, member.stream, task, plan, member.terms)
+        return partial(self._rejoin, member.session, join, ask)
+
+    def _rejoin(self, session: Session, join: wire.Join, ask: wire.Next | None) -> None:
+        try:
+            self._consumers.join(session, join)
+            if ask:
+                self._consumers.next(session, ask)
+        except Error as error:
+            session.send(wire.Evict(join.stream, wire.Failure.of(error)))
+            if ask:
+                session.refuse(ask.id, error)
+
+
+def _nobody(attendee: Attendee) -> NoReturn:
+    raise AssertionError("a checkpoint has no consumers")
+
+
+def _without_clients(saved: Snapshot) -> Snapshot:
+    def deserted(partition: SavedPartition) -> SavedPartition:
+        tasks = [replace(task, attendees=[], closed=set()) for task in partition.tasks]
+        return replace(partition, tasks=tasks)
+
+    # A pass belongs to its ranks, and is fed anew.
+    partitions = [deserted(it) for it in saved.partitions if it.name not in saved.feeding.passes]
+    saved = replace(saved, feeding=saved.feeding.without_clients())
+    return replace(saved, partitions=partitions, sessions={}, kept_for={}, garbage=[], lineage=0)
+
+
+def _read(request: wire.Restore) -> Snapshot:
+    """The state, with its blobs under their new names."""
+    saved = _without_clients(Decoder[Snapshot](Snapshot).decode(request.state))
+    if saved.extents != request.sizes:
+        raise ValueError("it lists other blobs than the checkpoint holds")
+    if (names := request.blobs) is None:
+        return saved
+    if len(names) != len(request.sizes):
+        raise ValueError("some of its blobs were not stored")
+    bounds = pairwise([0, *accumulate(len(it.blobs.names) for it in saved.partitions)])
+    partitions = [
+        replace(it, blobs=replace(it.blobs, names=names[start:stop]))
+        for it, (start, stop) in zip(saved.partitions, bounds, strict=True)
+    ]
+    return replace(saved, partitions=partitions)

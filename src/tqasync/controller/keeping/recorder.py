@@ -1,0 +1,125 @@
+"""Writes what the rules do to a journal, and brings new rules to where the journal ends.
+
+Replies are stored with the facts that they report. A client that missed one asks again, and is
+given that reply, so that nothing is done twice.
+"""
+
+import logging
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from itertools import chain
+from typing import NamedTuple
+
+from msgspec import Struct, msgpack
+
+from tqasync import wire
+from tqasync.controller.books import facts
+from tqasync.controller.keeping import loading
+from tqasync.controller.keeping.snapshot import Snapshot
+from tqasync.controller.rules import Controller, Outcome
+from tqasync.durable.encoding import Decoder, encode
+from tqasync.durable.journal import Contents, Journal
+from tqasync.errors import Error
+
+logger = logging.getLogger(__name__)
+
+_WORTH_COMPACTING = 2 << 20
+
+
+class Entry(Struct, array_like=True):
+    facts: list[facts.Fact]
+    said: list[tuple[str, bytes]]
+
+
+class Base(Struct):
+    ledger: Snapshot = Snapshot()
+    said: list[tuple[str, bytes]] = []
+    garbage: list[str] = []
+    untidy: list[str] = []
+
+
+class Unfinished(NamedTuple):
+    """What the core has yet to see through."""
+
+    said: Iterable[tuple[str, wire.Message]]
+    garbage: list[str]
+    untidy: list[str]
+
+
+class Recorder:
+    def __init__(self, rules: Controller, journal: Journal, contents: Contents | None) -> None:
+        self._rules = rules
+        self._journal = journal
+        self._base = self._base_rows = self._logged = 0
+        rules.ledger.journaled = True
+        if contents:
+            try:
+                self._recover(contents)
+            except Error:
+                raise
+            except loading.DAMAGE as error:
+                raise journal.damaged(repr(error)) from None
+
+    def _recover(self, contents: Contents) -> None:
+        base = Decoder[Base](Base).decode(contents.base)
+        entries = list(map(Decoder[Entry](Entry).decode, contents.entries))
+        self._rules.recover(base.ledger, (fact for entry in entries for fact in entry.facts))
+        ledger, said = self._rules.ledger, defaultdict(list)
+        ledger.blobs.garbage += base.garbage
+        ledger.untidy += base.untidy
+        for session, data in chain(base.said, *(entry.said for entry in entries)):
+            said[session].append(data)
+        decoder = msgpack.Decoder(wire.ToClient)
+        for session in ledger.sessions:
+            self._rules.recall(session, map(decoder.decode, said[session]))
+        self._base, self._logged = len(contents.base), sum(map(len, contents.entries))
+        self._base_rows = sum(len(partition.ids) for partition in base.ledger.partitions)
+
+    def commit(self, turns: Sequence[Outcome], unfinished: Callable[[], Unfinished]) -> None:
+        """Store these turns, which must be all since the last commit, in one transaction."""
+        ledger = self._rules.ledger
+        if ledger.reloaded:
+            self.compact(unfinished())
+            ledger.reloaded = False
+        elif stated := [fact for turn in turns for fact in turn.facts]:
+            entry = encode(Entry(stated, _worth_keeping(it for t in turns for it in t.messages)))
+            self._journal.append(entry)
+            self._logged += len(entry)
+            if self._is_bloated(stated):
+                self._try_to_compact(unfinished())
+
+    def compact(self, unfinished: Unfinished) -> None:
+        said, garbage, untidy = unfinished
+        base = encode(Base(self._rules.snapshot(), _worth_keeping(said), garbage, untidy))
+        self._journal.rebase(base)
+        self._base, self._base_rows, self._logged = len(base), self._rows(), 0
+
+    def _is_bloated(self, stated: list[facts.Fact]) -> bool:
+        """Each compaction is paid for by as many bytes logged, or by half its rows gone."""
+        if self._logged > max(self._base, _WORTH_COMPACTING):
+            return True
+        removing = (facts.Cleared, facts.Deleted, facts.Finished, facts.Dropped)
+        return (
+            self._base > _WORTH_COMPACTING
+            and any(isinstance(fact, removing) for fact in stated)
+            and 2 * self._rows() < self._base_rows
+        )
+
+    def _rows(self) -> int:
+        return sum(partition.table.rows for partition in self._rules.ledger.partitions.values())
+
+    def _try_to_compact(self, unfinished: Unfinished) -> None:
+        try:
+            self.compact(unfinished)
+        except Error as error:
+            logger.warning("the journal could not be compacted, and goes on growing: %s", error)
+            self._base_rows = self._logged = 0
+
+
+def _worth_keeping(said: Iterable[tuple[str, wire.Message]]) -> list[tuple[str, bytes]]:
+    """Offers are made anew. Request 0 is one whose sender expects no reply."""
+    return [
+        (session, msgpack.encode(it))
+        for session, it in said
+        if (it.id and not it.repeatable if isinstance(it, wire.Reply) else type(it) is wire.Evict)
+    ]

@@ -1,0 +1,1 @@
+"""The rules for `state_dict` and `load_state_dict`."""

@@ -1,0 +1,1 @@
+"""The rules for feeds, and for the passes of ranks over managed datasets."""

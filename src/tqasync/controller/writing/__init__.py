@@ -1,0 +1,1 @@
+"""The rules for adding rows: declarations, room, commits, groups and versions."""

@@ -18,15 +18,14 @@ import psutil
 from benchmarks.contenders.bare import bare_redis, plain_files
 from benchmarks.contenders.protocols import Connect
 from benchmarks.contenders.tqasync import Tqasync
-from benchmarks.findings import Finding, report
+from benchmarks.findings import Finding, report, rounded
 from benchmarks.pair import Pair, Side, start_pair
 from benchmarks.redis_server import redis_server
-from benchmarks.results import rounded
 from benchmarks.workloads.bulk import ROWS, WIDTH, Bulk
 
 DENSE = Bulk(dense=9)
 PAYLOAD = DENSE.dense * ROWS * WIDTH * 4
-ONE_NINTH = (0.11, 0.12)
+ONE_NINTH = {"at_least": 11, "at_most": 12}
 
 
 @contextmanager
@@ -41,7 +40,7 @@ def _pairs(storage: str, bare: Connect) -> Iterator[tuple[Pair, Pair]]:
 
 def on_redis(runs: int) -> Iterator[Finding]:
     with redis_server() as server, _pairs(server.url, partial(bare_redis, server.url)) as pairs:
-        yield _speed("Redis, against bare redis-py", pairs, runs, floor=0.6)
+        yield _speed("Redis, against bare redis-py", pairs, runs, floor=60)
         sent = lambda: server.command("INFO", "stats")["total_net_output_bytes"]  # noqa: E731
         yield _one_field("Redis", pairs[0], sent)
 
@@ -51,7 +50,7 @@ def on_files(runs: int, parent: Path | None) -> Iterator[Finding]:
         TemporaryDirectory(dir=parent) as folder,
         _pairs(folder, partial(plain_files, Path(folder))) as pairs,
     ):
-        yield _speed("files, against a plain write and read", pairs, runs, floor=0.5)
+        yield _speed("files, against a plain write and read", pairs, runs, floor=50)
         consumer = psutil.Process(pairs[0].consumer.pid)
         yield _one_field("files", pairs[0], lambda: consumer.io_counters().read_chars)
 
@@ -60,9 +59,7 @@ def _speed(what: str, pairs: tuple[Pair, Pair], runs: int, *, floor: float) -> F
     _, *turns = zip(*(DENSE.measure(pair, 1 + runs) for pair in pairs), strict=True)
     ours, theirs = map(median, zip(*turns, strict=True))
     detail = f"{rounded(ours)} ms against {rounded(theirs)} ms"
-    return Finding(
-        f"speed of {what}", detail, theirs / ours, f"{floor:.0%}", theirs / ours >= floor
-    )
+    return Finding(f"speed of {what}", 100 * theirs / ours, "%", detail, at_least=floor)
 
 
 def _one_field(store: str, pair: Pair, bytes_moved: Callable[[], int]) -> Finding:
@@ -71,10 +68,8 @@ def _one_field(store: str, pair: Pair, bytes_moved: Callable[[], int]) -> Findin
         before = bytes_moved()
         pair.consumer.call(_read_one_field, partition)
         moved = bytes_moved() - before
-    least, most = ONE_NINTH
     what, detail = f"bytes read from {store} for one field of nine", f"{moved:,} of {PAYLOAD:,}"
-    target = f"{least:.0%} to {most:.0%}"
-    return Finding(what, detail, moved / PAYLOAD, target, least <= moved / PAYLOAD <= most)
+    return Finding(what, 100 * moved / PAYLOAD, "%", detail, **ONE_NINTH)
 
 
 async def _read_one_field(side: Side, partition: str) -> None:
@@ -95,8 +90,8 @@ def main() -> int:
     if options.folder and not options.folder.is_dir():
         parser.error(f"--folder: there is no folder {options.folder}")
 
-    met = report([*on_redis(options.runs), *on_files(options.runs, options.folder)])
-    return int(options.check and not met)
+    findings = [*on_redis(options.runs), *on_files(options.runs, options.folder)]
+    return report(findings, check=options.check)
 
 
 if __name__ == "__main__":

@@ -20,9 +20,8 @@ import numpy as np
 import tqasync
 from benchmarks.contenders.tqasync import connect
 from benchmarks.controller import serve
-from benchmarks.findings import Finding, report
+from benchmarks.findings import Finding, report, rounded
 from benchmarks.pair import start_pair
-from benchmarks.results import rounded
 from benchmarks.workloads import WORKLOADS
 from benchmarks.workloads.bulk import ROWS, WIDTH
 
@@ -46,7 +45,7 @@ def journal(folder: Path, runs: int) -> Iterator[Finding]:
             kept, whole = in_turns(runs, *(it.__next__ for it in rates))
         detail = f"{rounded(kept)} rows/s against {rounded(whole)}"
         what = f"rollout64 with a journal, on {backend}"
-        yield Finding(what, detail, kept / whole, "70%", kept / whole >= 0.7)
+        yield Finding(what, 100 * kept / whole, "%", detail, at_least=70)
 
 
 def restart(folder: Path, runs: int) -> Finding:
@@ -68,7 +67,7 @@ def restart(folder: Path, runs: int) -> Finding:
     empty = ["--state-dir", str(folder / "empty"), "--storage", str(folder / "none")]
     slow, quick = in_turns(runs, partial(start, full, MILLION), partial(start, empty, 0))
     what, detail = "time to restart with 1,000,000 rows", f"{slow:.2f} s against {quick:.2f} s"
-    return Finding(what, detail, slow / quick, "at most 200%", slow <= 2 * quick)
+    return Finding(what, 100 * slow / quick, "%", detail, at_most=200)
 
 
 def checkpoint(folder: Path, runs: int) -> Finding:
@@ -96,7 +95,7 @@ def checkpoint(folder: Path, runs: int) -> Finding:
         ours, theirs = in_turns(runs, save, copy_file)
     what = "speed of a checkpoint, against a file copy"
     detail = f"{rounded(1000 * ours)} ms against {rounded(1000 * theirs)} ms"
-    return Finding(what, detail, theirs / ours, "60%", theirs / ours >= 0.6)
+    return Finding(what, 100 * theirs / ours, "%", detail, at_least=60)
 
 
 def main() -> int:
@@ -109,8 +108,8 @@ def main() -> int:
     options = parser.parse_args()
     with TemporaryDirectory(dir=options.folder) as name:
         folder, runs = Path(name), max(options.runs, 1)
-        met = report([*journal(folder, runs), restart(folder, runs), checkpoint(folder, runs)])
-    return int(options.check and not met)
+        findings = [*journal(folder, runs), restart(folder, runs), checkpoint(folder, runs)]
+    return report(findings, check=options.check)
 
 
 if __name__ == "__main__":

@@ -6,23 +6,19 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from functools import partial
 from statistics import median
 
 import numpy as np
 import psutil
 import torch
-from rich import box
-from rich.console import Console
-from rich.table import Column, Table
 from tensordict import TensorDict
 
 from benchmarks.checksum import digests, verify
 from benchmarks.contenders.tqasync import connect
 from benchmarks.controller import Controller, serve
+from benchmarks.findings import Finding, report
 from benchmarks.pair import Pair, Side, start_pair
-from benchmarks.results import rounded
 from benchmarks.worker import gather
 from benchmarks.workloads import backlog
 
@@ -37,19 +33,6 @@ BATCH_SHAPE = (16, 15_625)  # 1 MB of float32
 FIELDS = ("values",)
 
 
-@dataclass(frozen=True)
-class Finding:
-    what: str
-    figure: float
-    limit: float
-    unit: str
-    detail: str = ""
-
-    @property
-    def missed(self) -> bool:
-        return self.figure >= self.limit
-
-
 def start_up() -> Iterator[Finding]:
     """Launching the controller, interpreter included, against the import statement alone."""
     ready, imported = [], []
@@ -58,7 +41,7 @@ def start_up() -> Iterator[Finding]:
             ready.append(controller.seconds_to_ready)
         imported.append(_seconds_to_import("tensordict"))
     detail = f"a third of the {median(imported):.2f} s of `import tensordict`"
-    yield Finding("serve: time to ready", median(ready), median(imported) / 3, "s", detail)
+    yield Finding("serve: time to ready", median(ready), "s", detail, at_most=median(imported) / 3)
 
 
 def idle() -> Iterator[Finding]:
@@ -67,9 +50,11 @@ def idle() -> Iterator[Finding]:
         before = _cpu_seconds(controller.pid)
         time.sleep(IDLE_S)
         cpu_percent = (_cpu_seconds(controller.pid) - before) / IDLE_S * 100
-        yield Finding("idle serve: resident memory", _resident(controller.pid) / MB, 100, "MB")
+        yield Finding(
+            "idle serve: resident memory", _resident(controller.pid) / MB, "MB", at_most=100
+        )
     # The kernel counts in ticks of 10 ms, so a single one misses this limit.
-    yield Finding("idle serve: CPU", cpu_percent, 0.1, "%", f"over {IDLE_S} s")
+    yield Finding("idle serve: CPU", cpu_percent, "%", f"over {IDLE_S} s", at_most=0.1)
 
 
 def steady_stream() -> Iterator[Finding]:
@@ -90,7 +75,7 @@ def steady_stream() -> Iterator[Finding]:
     for process, samples in zip(pids, resident.T / MB, strict=True):
         early, late = samples[:quarter].max(), samples[-quarter:].max()
         what = f"{process}: growth over {BATCHES:,} batches of 1 MB"
-        yield Finding(what, late - early, 4, "MB", f"from {early:,.1f} to {late:,.1f} MB")
+        yield Finding(what, late - early, "MB", f"from {early:,.1f} to {late:,.1f} MB", at_most=4)
 
 
 def waiting_rows() -> Iterator[Finding]:
@@ -101,7 +86,7 @@ def waiting_rows() -> Iterator[Finding]:
         full = pair.consumer.call(_resident_while_attached, name, controller.pid)
     per_row = (full - empty) / backlog.WAITING
     detail = f"with {backlog.WAITING:,} waiting"
-    yield Finding("controller: memory for a waiting row", per_row, 200, "bytes", detail)
+    yield Finding("controller: memory for a waiting row", per_row, "bytes", detail, at_most=200)
 
 
 @contextmanager
@@ -151,22 +136,6 @@ def _cpu_seconds(pid: int) -> float:
 def _seconds_to_import(module: str) -> float:
     script = f"from time import perf_counter as now; t = now(); import {module}; print(now() - t)"
     return float(subprocess.check_output([sys.executable, "-c", script], timeout=120))
-
-
-def report(findings: list[Finding], *, check: bool) -> int:
-    """Print the findings, and give the exit status."""
-    numbers = (Column(title, justify="right") for title in ("measured", "target"))
-    table = Table("", *numbers, "", "", box=box.MARKDOWN)
-    for finding in findings:
-        table.add_row(
-            finding.what,
-            f"{rounded(finding.figure)} {finding.unit}",
-            f"< {rounded(finding.limit)} {finding.unit}",
-            "MISSED" if finding.missed else "met",
-            finding.detail,
-        )
-    Console(width=140).print(table)
-    return int(check and any(finding.missed for finding in findings))
 
 
 def main() -> int:

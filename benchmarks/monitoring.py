@@ -13,7 +13,7 @@ import torch
 
 import tqasync
 from benchmarks.controller import Controller, serve
-from benchmarks.footprint import Finding, report
+from benchmarks.findings import Finding, report
 from tqasync.address import Address
 
 FEW = 10_000
@@ -52,7 +52,8 @@ async def status_against_backlog(controllers: tuple[Controller, ...], many: int)
                 taken.append(time.perf_counter() - started)
     small, large = (1000 * median(taken) for taken in times.values())
     detail = f"{large:.2f} ms against {small:.2f} ms"
-    return Finding(f"status() with {many:,} rows, against {FEW:,}", large / small, 1.5, "x", detail)
+    what = f"status() with {many:,} rows, against {FEW:,}"
+    return Finding(what, large / small, "x", detail, at_most=1.5)
 
 
 async def being_watched(controller: Controller, rows: int, warm_up: int, seconds: int) -> Finding:
@@ -77,7 +78,8 @@ async def being_watched(controller: Controller, rows: int, warm_up: int, seconds
             await asyncio.gather(watch(), asyncio.sleep(1))
         share = (sum(process.cpu_times()[:2]) - before) / (time.perf_counter() - started)
     detail = f"{PARTITIONS} partitions, {PARTITIONS * RANKS} ranks, {rows:,} rows"
-    return Finding("the page and a scrape, every second", 100 * share, 3, "% of a core", detail)
+    what = "the page and a scrape, every second"
+    return Finding(what, 100 * share, "% of a core", detail, at_most=3)
 
 
 def main() -> int:

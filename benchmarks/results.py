@@ -14,6 +14,7 @@ from rich import box
 from rich.table import Column, Table
 
 from benchmarks.contenders.transfer_queue import TransferQueue
+from benchmarks.findings import rounded
 from benchmarks.workloads.protocols import Unit
 
 BASELINE = TransferQueue.name
@@ -89,8 +90,3 @@ def as_json(results: Sequence[Result]) -> str:
         "results": [asdict(result) for result in results],
     }
     return json.dumps(report, indent=2) + "\n"
-
-
-def rounded(figure: float) -> str:
-    """Three significant digits, or the whole number where that is longer."""
-    return f"{figure:,.0f}" if figure >= 100 else f"{figure:.3g}"

@@ -13,8 +13,9 @@ from pathlib import Path
 from rich.console import Console
 
 from benchmarks.contenders import CONTENDERS
+from benchmarks.findings import rounded
 from benchmarks.pair import Pair, start_pair
-from benchmarks.results import Result, as_json, as_table, rounded
+from benchmarks.results import Result, as_json, as_table
 from benchmarks.workloads import WORKLOADS
 
 

@@ -18,7 +18,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Column, Table
 
-from benchmarks.results import rounded
+from benchmarks.findings import rounded
 from tqasync import plugins, wire
 from tqasync.controller.rules import Controller
 from tqasync.schema import Declaration, Field

@@ -25,8 +25,9 @@ from rich.console import Console
 from tensordict import TensorDict
 
 from benchmarks.checksum import digests, verify
+from benchmarks.findings import rounded
 from benchmarks.offline_ray import keep_ray_offline
-from benchmarks.results import BASELINE, Result, as_table, rounded
+from benchmarks.results import BASELINE, Result, as_table
 from benchmarks.worker import Worker
 from benchmarks.workloads import bulk, samples
 from benchmarks.workloads.protocols import Unit

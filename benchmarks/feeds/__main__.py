@@ -6,33 +6,11 @@ import sys
 import tempfile
 from pathlib import Path
 
-from rich import box
-from rich.console import Console
-from rich.table import Column, Table
-
 from benchmarks import feeds
 from benchmarks.feeds import samples, scale, shards
-from benchmarks.feeds.measuring import Finding
-from benchmarks.results import rounded
+from benchmarks.findings import report
 
 PARTS = ("shards", "samples", "blends", "memory")
-
-
-def as_table(findings: list[Finding]) -> Table:
-    numbers = (Column(title, justify="right") for title in ("median", "range", "ratio", "target"))
-    table = Table("what", "contender", *numbers, "", box=box.MARKDOWN)
-    for it in findings:
-        target = f"≥ {it.at_least}" if it.at_least else f"≤ {it.at_most}" if it.at_most else ""
-        table.add_row(
-            it.what,
-            it.contender,
-            f"{rounded(it.median)} {it.unit}",
-            f"{rounded(min(it.runs))} to {rounded(max(it.runs))}" if it.runs[1:] else "",
-            "" if it.ratio is None else f"{it.ratio:.3g}",
-            target,
-            "" if it.ratio is None or not target else "MISSED" if it.missed else "met",
-        )
-    return table
 
 
 def main() -> int:
@@ -55,8 +33,7 @@ def main() -> int:
             "memory": scale.peaks(folder, rows),
         }
         findings = [finding for part in options.only for finding in parts[part]]
-    Console(width=160).print(as_table(findings))
-    return int(options.check and any(finding.missed for finding in findings))
+    return report(findings, check=options.check)
 
 
 if __name__ == "__main__":

@@ -2,9 +2,10 @@
 
 import time
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from statistics import median
 from typing import NamedTuple, TypeVar
+
+from benchmarks.findings import Finding, rounded
 
 T = TypeVar("T")
 
@@ -53,25 +54,12 @@ def interleaved(contenders: Mapping[str, Callable[[], T]], runs: int) -> dict[st
     return {name: [turn[name] for turn in turns[1:]] for name in contenders}
 
 
-@dataclass(frozen=True)
-class Finding:
-    what: str
-    contender: str
-    unit: str
-    runs: list[float]
-    baseline: "Finding | None" = None
-    at_least: float | None = None
-    at_most: float | None = None
-
-    @property
-    def median(self) -> float:
-        return median(self.runs)
-
-    @property
-    def ratio(self) -> float | None:
-        return self.median / self.baseline.median if self.baseline else None
-
-    @property
-    def missed(self) -> bool:
-        ratio = self.ratio
-        return ratio is not None and not (self.at_least or 0) <= ratio <= (self.at_most or ratio)
+def of_runs(
+    what: str, unit: str, runs: list[float], baseline: Finding | None = None, **target: float
+) -> Finding:
+    """Their median, as a multiple of the baseline's where there is one. The target is for that."""
+    spread = f" ({rounded(min(runs))} to {rounded(max(runs))})" if runs[1:] else ""
+    if baseline is None:
+        return Finding(what, median(runs), unit, spread.strip())
+    detail = f"{rounded(median(runs))} {unit}{spread} against {baseline.measured}"
+    return Finding(what, median(runs) / baseline.figure, "x", detail, **target)

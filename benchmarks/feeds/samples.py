@@ -12,7 +12,8 @@ import torch
 from torch.utils.data import DataLoader, Dataset
 
 import tqasync
-from benchmarks.feeds.measuring import Finding, Pass, Tally, interleaved, timed
+from benchmarks.feeds.measuring import Pass, Tally, interleaved, of_runs, timed
+from benchmarks.findings import Finding
 from benchmarks.worker import Worker
 
 WORDS, BATCH_SIZE, WORKERS = 125_000, 8, 2
@@ -80,5 +81,5 @@ def measure(rows: int, runs: int) -> Iterator[Finding]:
         timings = interleaved(contenders, runs)
     rates = {name: [it.rate for it in found] for name, found in timings.items()}
     what = "samples of 1 MB"
-    yield (baseline := Finding(what, "DataLoader", "rows/s", rates["DataLoader"]))
-    yield Finding(what, "tqasync", "rows/s", rates["tqasync"], baseline, at_least=1.25)
+    yield (baseline := of_runs(f"{what}: DataLoader", "rows/s", rates["DataLoader"]))
+    yield of_runs(f"{what}: tqasync", "rows/s", rates["tqasync"], baseline, at_least=1.25)

@@ -12,8 +12,9 @@ from uuid import uuid4
 import numpy as np
 
 import tqasync
-from benchmarks.feeds.measuring import Finding, interleaved
+from benchmarks.feeds.measuring import interleaved, of_runs
 from benchmarks.feeds.shards import TOKENS, write_file
+from benchmarks.findings import Finding
 from benchmarks.worker import Worker
 
 SOURCES, FEW_DRAWS, MANY_DRAWS = 100, 1000, 10_000_000
@@ -60,8 +61,8 @@ def first_batches(folder: Path, runs: int) -> Iterator[Finding]:
         contenders = {name: partial(_first_batch_ms, tq, folder, *it) for name, it in cases.items()}
         few, *others = interleaved(contenders, runs).items()
     what = f"first batch of a blend of {SOURCES}"
-    yield (baseline := Finding(what, few[0], "ms", few[1]))
-    yield from (Finding(what, name, "ms", it, baseline, at_most=SAME) for name, it in others)
+    yield (baseline := of_runs(f"{what}: {few[0]}", "ms", few[1]))
+    yield from (of_runs(f"{what}: {name}", "ms", it, baseline, at_most=SAME) for name, it in others)
 
 
 def _write_jsonl(path: Path, rows: int) -> None:
@@ -110,6 +111,5 @@ def peaks(folder: Path, rows: int) -> Iterator[Finding]:
             write(path := folder / f"{count}.{suffix}", count)
             with Worker("reader", nullcontext) as reader:
                 peak = reader.call(_peak_mb, path, count)
-            what, limit = f"peak memory, .{suffix}", 1.1 if baseline else None
-            baseline = Finding(what, f"{count:,} rows", "MB", [peak], baseline, at_most=limit)
-            yield baseline
+            what = f"peak memory, .{suffix}: {count:,} rows"
+            yield (baseline := of_runs(what, "MB", [peak], baseline, at_most=1.1))

@@ -16,7 +16,8 @@ from typing import Any
 import numpy as np
 
 from benchmarks.controller import serve
-from benchmarks.feeds.measuring import Finding, Pass, Tally, interleaved, timed
+from benchmarks.feeds.measuring import Pass, Tally, interleaved, of_runs, timed
+from benchmarks.findings import Finding
 from benchmarks.offline_ray import keep_ray_offline
 from benchmarks.worker import Worker, gather
 
@@ -148,8 +149,9 @@ def measure(folder: Path, rows: int, runs: int, *, with_ray: bool = True) -> Ite
 def _beside_ray(
     what: str, unit: str, figures: dict[str, list[float]], best: Any, **target: float
 ) -> Iterator[Finding]:
-    peers = [Finding(what, name, unit, figures[name]) for name in RAY_SETTINGS if name in figures]
-    baseline = best(peers, key=lambda it: it.median, default=None)
-    yield from peers
-    yield Finding(what, "tqasync", unit, figures["tqasync"], baseline, **target)
-    yield Finding(what, "pyarrow alone", unit, figures["pyarrow alone"], baseline)
+    def found(name: str, baseline: Finding | None = None, **target: float) -> Finding:
+        return of_runs(f"{what}: {name}", unit, figures[name], baseline, **target)
+
+    peers = [found(name) for name in RAY_SETTINGS if name in figures]
+    baseline = best(peers, key=lambda it: it.figure, default=None)
+    yield from (*peers, found("tqasync", baseline, **target), found("pyarrow alone", baseline))

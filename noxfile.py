@@ -46,6 +46,8 @@ def check(session: nox.Session) -> None:
             for_pytest = ["-m", "not example", *for_pytest]
         elif "tests" not in chosen:
             for_pytest = ["-m", "example", *for_pytest]
+        # Hundreds of children import the source, and PYTHONDONTWRITEBYTECODE may be set.
+        session.run("python", "-m", "compileall", "-q", "src", "benchmarks")
         session.run("python", "-m", "tests.servers.programs")
         # One process takes all the tests that need Ray, and starts the only cluster.
         session.run("pytest", "--numprocesses=2", "--dist=loadgroup", *for_pytest)

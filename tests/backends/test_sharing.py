@@ -79,13 +79,16 @@ async def test_a_cancelled_put_takes_no_other_with_it(tq, disk, cancelled):
 
 async def test_a_blob_stays_for_a_waiting_put_after_its_rows_have_gone(tq, disk):
     await fill_up(tq, room=1)
-    first, second = put_each(tq, range(2))
-    impatient = asyncio.create_task(tq.put("p", rows([2]), timeout=0))
-    with pytest.raises(tqasync.Timeout):
-        await impatient
-    assert not second.done()
-    await tq.clear(await first)
-    await second
+    before = len(disk.blobs())
+    async with tqasync.connect(tq.address) as client:  # a client's first puts are committed singly
+        first, second = put_each(client, range(2))
+        impatient = asyncio.create_task(client.put("p", rows([2]), timeout=0))
+        with pytest.raises(tqasync.Timeout):
+            await impatient
+        assert len(disk.blobs()) == before + 1
+        assert not second.done()
+        await tq.clear(await first)
+        await second
     assert (await everything(tq))[-1] == 1
     await tq.clear("p")
     await disk.holds_only([])

@@ -1,7 +1,8 @@
 """A Ray cluster of two nodes on this machine, which contacts no other host.
 
 The nodes belong to a child process, which runs this module, so their settings stay out of the
-environment of the tests. They end when that child's input closes, even if the test run is killed.
+environment of the tests. They end when that child reads a line, or when its input closes because
+the test run was killed.
 """
 
 import os
@@ -105,7 +106,11 @@ def run_ray_cluster(transfer_queue: Path = ROOT / "shim") -> Iterator[RayCluster
                 ) as owner,
             ):
                 if address := owner.stdout.readline().strip():
-                    yield RayCluster(address, settings)
+                    try:
+                        yield RayCluster(address, settings)
+                    finally:
+                        # Closing the pipe would not do: any fork of this process holds it open.
+                        print(file=owner.stdin, flush=True)
                     return
         pytest.fail(f"Ray did not start:\n{log.read_text()}")
 
@@ -124,7 +129,7 @@ def _own_the_nodes() -> None:
                 no_monitor=True,
             )
         print(cluster.address, file=report, flush=True)
-        sys.stdin.read()
+        sys.stdin.readline()
     finally:
         cluster.shutdown()
 

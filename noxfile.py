@@ -48,7 +48,7 @@ def check(session: nox.Session) -> None:
             for_pytest = ["-m", "example", *for_pytest]
         # Hundreds of children import the source, and PYTHONDONTWRITEBYTECODE may be set.
         session.run("python", "-m", "compileall", "-q", "src", "benchmarks")
-        session.run("python", "-m", "tests.servers.programs")
+        session.run("python", "-m", "tests.servers")
         # One process takes all the tests that need Ray, and starts the only cluster.
         session.run("pytest", "--numprocesses=2", "--dist=loadgroup", *for_pytest)
 

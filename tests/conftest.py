@@ -1,9 +1,16 @@
+import gc
 from uuid import uuid4
 
 import pytest
 
 import tqasync
 from tqasync.settings import Settings
+
+
+def pytest_collection_finish():
+    """A full collection over torch's modules stops every thread for longer than a short grace."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

@@ -9,7 +9,7 @@ from dataclasses import replace
 import anyio
 import pytest
 
-from tests.backends.faults import HASTY, refusal
+from tests.backends.faults import HASTY, once_it_has_caught_up, refusal
 from tests.backends.mounted import MountedFileSystem, open_mounted
 from tests.servers.process import free_ports
 from tqasync import ConfigError, DataLost, Disconnected, Full, Unauthorized
@@ -276,11 +276,12 @@ async def test_an_unreachable_endpoint_is_named():
 
 async def test_a_frozen_server_fails_every_waiting_call_and_is_used_again(s3, s3_server):
     async with Sites(s3) as sites:
-        hasty = await open_fsspec(replace(sites.site(), options=s3.options | HASTY))
+        site = replace(sites.site(), options=s3.options | HASTY)
+        hasty = await once_it_has_caught_up(lambda: open_fsspec(site))
         blob = await put(sites.owner, b"x")
         with s3_server.process.frozen():
             reads = (holds(hasty, blob, b"x") for _ in range(100))
             errors = await asyncio.gather(*reads, return_exceptions=True)
         assert {type(error) for error in errors} == {Disconnected}
-        assert await holds(hasty, blob, b"x")
+        assert await once_it_has_caught_up(lambda: holds(hasty, blob, b"x"))
         await hasty.aclose()

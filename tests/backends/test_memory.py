@@ -191,9 +191,8 @@ async def test_the_blobs_of_writes_that_never_commit_are_deleted():
         with pytest.raises(tqasync.Sealed):
             await tq.put("p", {"x": torch.zeros(1, 256)})
         await tq.clear("p")
-        await tq.status()
-        await tq.status()
-        assert await tq._client._storage.list() == []
+        while await tq._client._storage.list():  # nothing announces a deletion
+            await tq.status()
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import redis
 
-from tests.backends.faults import HASTY, refusal
+from tests.backends.faults import HASTY, once_it_has_caught_up, refusal
 from tests.servers.process import free_ports
 from tests.servers.redis import run_cluster
 from tqasync import ConfigError, DataLost, Disconnected, Full, Unauthorized
@@ -233,7 +233,8 @@ async def test_a_frozen_server_fails_every_waiting_call_and_is_used_again(start_
             puts = (put(sites.owner, bytes(MIB)) for _ in range(100))
             errors = await asyncio.gather(*puts, return_exceptions=True)
         assert {type(error) for error in errors} == {Disconnected}
-        assert await holds(sites.owner, await put(sites.owner, b"x"), b"x")
+        blob = await once_it_has_caught_up(lambda: put(sites.owner, b"x"))
+        assert await holds(sites.owner, blob, b"x")
 
 
 async def test_cancelling_one_call_is_immediate_and_spares_its_pipeline(start_redis):

@@ -1,7 +1,6 @@
 """A connection that is cut, and the life of a `Queue` among tasks and loops."""
 
 import asyncio
-import os
 import threading
 
 import psutil
@@ -12,6 +11,7 @@ from tensordict import TensorDict
 import tqasync
 from tests.proxy import proxy_to
 from tqasync import Disconnected
+from tqasync.address import Address
 
 ONE_BY_ONE = {"task": "t", "fields": ["x"], "batch_size": 1}
 
@@ -209,9 +209,8 @@ async def test_another_event_loop_is_told_to_connect_for_itself(tq):
 
 
 def belongings():
-    process = psutil.Process(os.getpid())
     threads = {it for it in threading.enumerate() if it.name.startswith("tqasync")}
-    return threads, {it.laddr for it in process.net_connections()}, asyncio.all_tasks()
+    return threads, asyncio.all_tasks()
 
 
 async def test_a_closed_queue_leaves_no_thread_socket_or_task(shared_memory):
@@ -221,3 +220,6 @@ async def test_a_closed_queue_leaves_no_thread_socket_or_task(shared_memory):
         stream = tq.stream("p", **ONE_BY_ONE)
         await anext(stream)
     assert all(now <= then for now, then in zip(belongings(), before, strict=True))
+    # The libraries of earlier tests, such as Ray, may open sockets of their own at any time.
+    ends = [end for it in psutil.Process().net_connections() for end in (it.laddr, it.raddr)]
+    assert ("127.0.0.1", Address.parse(tq.address).port) not in ends

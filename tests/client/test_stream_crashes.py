@@ -201,10 +201,14 @@ def own_everything(pipe):
 
 
 def test_after_everything_is_killed_nothing_is_left_and_it_starts_again():
+    def maps(pid):
+        return {it.path for it in psutil.Process(pid).memory_maps()}
+
+    inherited = set(filter(os.path.exists, maps(os.getpid())))
     for _ in range(2):
         with child(own_everything) as owner:
             assert owner.hear() == [0]
-            mapped = {it.path for it in psutil.Process(owner.process.pid).memory_maps()}
+            mapped = maps(owner.process.pid) - inherited
             owner.process.kill()
             # The workers have inherited the pipe, so it closes when the last of them is gone.
             with pytest.raises(EOFError):

@@ -4,6 +4,7 @@ import asyncio
 import os
 import signal
 import threading
+from contextlib import suppress
 from functools import partial
 
 import psutil
@@ -71,7 +72,8 @@ async def test_leaving_early_leaves_nothing_running(tq, placement, left_running)
         batch, _ = await anext(stream)
     assert left_running() == []
     if (pid := int(batch["pid"][0])) != os.getpid() and is_running(pid):
-        psutil.Process(pid).wait(10)  # Ray reports a death as it happens
+        with suppress(psutil.NoSuchProcess):
+            psutil.Process(pid).wait(60)  # Ray reports a death as it happens
     with pytest.raises(tqasync.ProducerFailed, match=r"owner, process .*, left it before batch"):
         await drain(read(tq))
     await tq.delete("p")

@@ -1,6 +1,7 @@
 """Units add memory to a running queue, and take their rows with them when they go."""
 
 import asyncio
+import os
 import re
 import signal
 import sys
@@ -121,6 +122,7 @@ async def test_a_killed_unit_is_data_lost_and_the_queue_goes_on(tq):
         assert re.fullmatch(r"unit \w+ at 127.0.0.1:\d+ adds 4 MB to tq://\*\*\*@.*\n", line)
         doomed = await client.put("p", rows([1]), keys=["doomed"])
         process.send_signal(signal.SIGSTOP)
+        os.waitid(os.P_PID, process.pid, os.WSTOPPED)  # noqa: ASYNC222
         reading = asyncio.create_task(client.get(doomed))
         writing = asyncio.create_task(client.put("p", rows([2])))
         assert numbers_in(await client.get(kept)) == [0]
@@ -148,7 +150,8 @@ async def test_sigterm_detaches_a_unit():
         assert (await tq.status()).capacity == MB
 
 
-async def test_a_unit_says_that_its_controller_was_killed():
+async def test_a_unit_says_that_its_controller_was_killed(monkeypatch):
+    monkeypatch.setenv("TQASYNC_RECONNECT_TIMEOUT", "0.05")
     pipe = asyncio.subprocess.PIPE
     controller = await asyncio.create_subprocess_exec(
         sys.executable, "-m", "tqasync", "serve", stdout=pipe, stderr=pipe

@@ -1,23 +1,28 @@
 """A server process whose log can be waited on."""
 
+import os
 import shutil
 import signal
 import socket
 import subprocess
 import threading
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
 
 
 def free_ports(count: int) -> list[int]:
-    with ExitStack() as stack:
-        listeners = [
-            stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)
-        ]
-        return [listener.getsockname()[1] for listener in listeners]
+    """Ports that a server can take, and that the system gives to nobody else for a minute."""
+    return [_port_in_time_wait() for _ in range(count)]
+
+
+def _port_in_time_wait() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        with socket.create_connection(listener.getsockname()):
+            listener.accept()[0].close()  # the end that closes first keeps its port
+        return listener.getsockname()[1]
 
 
 class Process:
@@ -54,6 +59,7 @@ class Process:
     def frozen(self) -> Iterator[None]:
         """The server keeps its sockets, and answers nothing."""
         self._process.send_signal(signal.SIGSTOP)
+        os.waitid(os.P_PID, self._process.pid, os.WSTOPPED)  # until then, its other threads run
         try:
             yield
         finally:

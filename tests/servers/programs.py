@@ -1,7 +1,4 @@
-"""Finds a server's program, and installs it if need be.
-
-`python -m tests.servers.programs` does that ahead of time, outside any test's timeout.
-"""
+"""Finds a server's program, and installs it if need be."""
 
 import fcntl
 import os
@@ -64,10 +61,3 @@ def _succeeds(*command: str) -> bool:
         return subprocess.run(command, stdin=subprocess.DEVNULL, timeout=600).returncode == 0
     except (FileNotFoundError, subprocess.TimeoutExpired):
         return False
-
-
-if __name__ == "__main__":
-    try:
-        print(locate(REDIS), locate(SEAWEEDFS), locate(CHROMIUM), sep="\n")
-    except pytest.fail.Exception as missing:
-        raise SystemExit(missing.msg) from None

@@ -1,11 +1,11 @@
 import os
 import signal
-import socket
 
 import pytest
 import torch
 
 import tqasync
+from tests.servers.process import free_ports
 from tests.servers.ray import NODES
 
 
@@ -76,8 +76,7 @@ def test_restore_applies_only_to_a_first_start_even_if_actors_inherit_it(ray, on
     with tqasync.sync.open() as tq:
         tq.put("train", {"x": [1, 2]})
         tq.checkpoint(tmp_path / "saved")
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    [port] = free_ports(1)
     variables = {"RESTORE": tmp_path / "saved", "STATE_DIR": tmp_path / "state", "PORT": port}
 
     # As after a local `ray.init()`, whose actors all get the launcher's environment.

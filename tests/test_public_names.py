@@ -62,7 +62,7 @@ SIGNATURES = {
         "sampler='fifo', sampler_options=None, tail='keep', ack='auto', ack_lag=0, prefetch=2, "
         "max_steps=None, max_wait=None, timeout=None, pad=None, device=None, pin_memory=False, "
         "max_unacked=None, max_deliveries=None, balance=None, max_tokens=None, totals=None, "
-        "progress=False)"
+        "progress=False, copy=True)"
     ),
     "Queue.feed": (
         "(partition, source, *, tasks=None, batch_size=64, transform=None, "

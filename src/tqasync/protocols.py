@@ -54,6 +54,10 @@ class Read(NamedTuple):
     into: memoryview
 
 
+Span: TypeAlias = tuple[str, int, int]
+"""Some bytes of a blob: its name, an offset and a size."""
+
+
 class Storage(Protocol):
     """Immutable blobs, shared by every process of a queue.
 

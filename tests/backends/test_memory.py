@@ -155,6 +155,7 @@ async def test_a_row_cleared_between_its_lease_and_its_read_is_read_whole(
             await get(reads)
 
         monkeypatch.setattr(storage, "get", stall)
+        monkeypatch.setattr(client._client.reader, "read_now", lambda *args, **options: None)
         for start in (
             client.get,
             lambda _: anext(client.stream("p", task="t", fields=["v"], batch_size=1)),

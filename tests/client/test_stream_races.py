@@ -20,6 +20,7 @@ async def test_an_eviction_just_as_a_step_has_been_read_raises_its_cause(tq, mon
         asyncio.get_running_loop().call_soon(connection._deliver, [eviction])
         return batches
 
+    monkeypatch.setattr(tq._client.reader, "read_now", lambda *arguments, **options: None)
     monkeypatch.setattr(tq._client.reader, "read", read_and_be_evicted)
     with pytest.raises(LeaseLost, match="a peer has died"):
         await anext(reader(tq, prefetch=0))

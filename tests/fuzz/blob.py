@@ -11,7 +11,9 @@ import tqasync
 from tests.fuzz import mutation
 from tqasync import wire
 from tqasync.backends.memory.arena import part_of
+from tqasync.client.reading.buffers import Buffers
 from tqasync.client.reading.reader import Reader
+from tqasync.client.storage import Access
 from tqasync.codec.encode import encode
 from tqasync.codec.layout import add_checksums, lay_out
 from tqasync.codec.objects import ObjectCodec
@@ -68,8 +70,9 @@ def run(rng):
 
     layout = wire.Layout(rows, fields, bytes(cells), {1: "blob"})
     labels, pad = wire.Labels(wire.pack_ids(range(rows))), rng.choice([{}, {"ragged": 0}])
+    reader = Reader(Access(Stored(blob)), CODEC, Buffers())
     with suppress(tqasync.Error):
-        asyncio.run(Reader(Stored(blob), CODEC).read("p", layout, labels, [rows], pad=pad))
+        asyncio.run(reader.read("p", layout, labels, [rows], pad=pad))
         assert how != "bytes" or not checked or blob.startswith(whole), "damage was read as data"
 
 

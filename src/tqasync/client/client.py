@@ -11,6 +11,7 @@ from tqasync.address import Address
 from tqasync.background import Tasks, to_the_end
 from tqasync.client.checkpoints import Checkpoints
 from tqasync.client.connection import Connection
+from tqasync.client.reading.buffers import Buffers
 from tqasync.client.reading.reader import Reader
 from tqasync.client.storage import Access, Watch, site_for
 from tqasync.client.writing.writer import Writer
@@ -36,7 +37,8 @@ class Client:
         self.watch = Watch(settings.warn_after)
         self._storage = storage
         self._access = Access(storage)
-        self.reader = Reader(self._access, objects)
+        self._buffers = Buffers(connection.welcome.capacity)
+        self.reader = Reader(self._access, objects, self._buffers)
         self.writer = Writer(connection, self._access, objects, self.watch)
         self.checkpoints = Checkpoints(connection, self._access, settings, self.watch)
         self.also_close = AsyncExitStack()
@@ -109,6 +111,7 @@ class Client:
         finally:
             await self.tasks.cancel()
             self.watch.close()
+            self._buffers.close()
 
     def meta(self, partition: str, labels: wire.Labels, fields: Any, **others: Any) -> BatchMeta:
         ids = tuple(wire.unpack_ids(labels.ids).tolist())

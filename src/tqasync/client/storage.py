@@ -2,14 +2,14 @@
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from typing import TypeVar
 
 from tqasync.client.connection import SLACK, Connection
 from tqasync.errors import Disconnected, Timeout
 from tqasync.gate import Gate
 from tqasync.plugins import scheme_of
-from tqasync.protocols import Read, Site, Storage
+from tqasync.protocols import Read, Site, Span, Storage
 from tqasync.settings import Settings
 
 logger = logging.getLogger(__name__)
@@ -51,6 +51,8 @@ class Access:
         self.refresh: Callable[[], Awaitable[None]] | None = getattr(storage, "refresh", None)
         self._put_now = getattr(storage, "put_now", lambda buffers: None)
         self.checks: Callable[[str], bool] = getattr(storage, "checks", lambda blob: False)
+        self.maps: Callable[[Iterable[str]], bool] = getattr(storage, "maps", lambda blobs: False)
+        self._get_now = getattr(storage, "get_now", lambda targets: False)
 
     @property
     def tidy(self) -> bool:
@@ -72,6 +74,10 @@ class Access:
 
     async def get(self, reads: Sequence[Read]) -> None:
         await self._gate.run(self._storage.get, reads)
+
+    def get_now(self, targets: Sequence[tuple[memoryview, Sequence[Span]]]) -> bool:
+        """Fill each target with its spans if that takes no waiting, and say whether it did."""
+        return not self._gate.error and self._get_now(targets)
 
     async def delete(self, blobs: Sequence[str]) -> None:
         await self._gate.run(self._storage.delete, blobs)

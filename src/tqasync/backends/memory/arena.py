@@ -10,11 +10,11 @@ form a chain, which a size of `END` closes.
 
 import mmap
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple, Self
 
 from tqasync.errors import DataLost
-from tqasync.protocols import Read
+from tqasync.protocols import Read, Span
 
 HEADER = 16
 END = 2**64 - 1
@@ -89,6 +89,30 @@ class Arena:
             raise missing(place)
         start = place.offset + HEADER
         return self.bytes[start : start + self.header(place.offset)[1]]
+
+    def gather(self, unit: str, targets: Iterable[tuple[memoryview, Sequence[Span]]]) -> bool:
+        """Fill each target with its spans, end to end, and say whether all were there.
+
+        A batch of rollouts has hundreds of short spans, so this calls nothing for each.
+        """
+        memory, words = self.bytes, self.words
+        bounds: dict[str, tuple[int, int]] = {}
+        stamps = []
+        for target, spans in targets:
+            at = 0
+            for blob, offset, size in spans:
+                if blob not in bounds:
+                    place = Place.of(blob)
+                    if place.unit != unit or not self.holds(place):
+                        return False
+                    word = place.offset // 8
+                    stamps.append((word, place.stamp))
+                    bounds[blob] = place.offset + HEADER, words[word + 1]
+                start, length = bounds[blob]
+                if offset + size > length:
+                    return False
+                target[at : (at := at + size)] = memory[start + offset : start + offset + size]
+        return all(words[word] == stamp for word, stamp in stamps)
 
     def check(self, places: Iterable[Place]) -> None:
         for place in places:

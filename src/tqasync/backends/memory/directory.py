@@ -30,6 +30,10 @@ class Route:
         self.is_local = local is not None
         self._link = local or remote
 
+    @property
+    def local(self) -> LocalLink | None:
+        return self._link if isinstance(self._link, LocalLink) else None
+
     async def put(self, buffers: Sequence[memoryview], overdraw: bool) -> str:
         return await self._link.put(buffers, overdraw)
 

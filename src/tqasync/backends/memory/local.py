@@ -22,7 +22,7 @@ from tqasync.backends.memory.protocol import GRANT, GREETING, ORDER, Order, Unit
 from tqasync.backends.memory.unit import no_room
 from tqasync.background import Tasks, ignore_outcome
 from tqasync.errors import Disconnected, Error
-from tqasync.protocols import Read
+from tqasync.protocols import Read, Span
 from tqasync.sockets import guard, readable
 
 
@@ -138,6 +138,9 @@ class LocalLink:
         copies = [(into, part_of(payloads[blob], blob, at, len(into))) for blob, at, into in reads]
         await self._copier.copy(copies, total(reads))
         arena.check(places.values())
+
+    def get_now(self, targets: Sequence[tuple[memoryview, Sequence[Span]]]) -> bool:
+        return self._arena.gather(self._unit, targets)
 
     async def aclose(self) -> None:
         await self._tasks.cancel()

@@ -1,15 +1,16 @@
 """The `Storage` that clients of the memory backend hold: all the units, and then the spill."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 
 from tqasync.backends._common.concurrency import for_each
 from tqasync.backends.memory.directory import Directory
+from tqasync.backends.memory.local import LocalLink
 from tqasync.backends.memory.remote import RemoteLink
 from tqasync.backends.memory.spill import SPILL, Spill
 from tqasync.background import to_the_end
 from tqasync.errors import DataLost, Full
-from tqasync.protocols import Read, Site
+from tqasync.protocols import Read, Site, Span
 from tqasync.wire import unit_of
 
 _CONCURRENT_UNITS = 8
@@ -73,6 +74,19 @@ class MemoryStorage:
             await (spill or await self._directory.route_to(unit)).get(by_unit[unit])
 
         await for_each(by_unit, get_from, limit=_CONCURRENT_UNITS)
+
+    def maps(self, blobs: Iterable[str]) -> bool:
+        """Whether `get_now` is worth a try, going by the first of these."""
+        return self._mapping(blobs) is not None
+
+    def get_now(self, targets: Sequence[tuple[memoryview, Sequence[Span]]]) -> bool:
+        """Fill each target with its spans, end to end, if one mapped unit holds them all."""
+        link = self._mapping(spans[0][0] for _, spans in targets if spans)
+        return link is not None and link.get_now(targets)
+
+    def _mapping(self, blobs: Iterable[str]) -> LocalLink | None:
+        route = self._directory.routes.get(unit_of(next(iter(blobs), "")))
+        return route.local if route else None
 
     async def delete(self, blobs: Sequence[str]) -> None:
         # The spill comes first, since it outlasts the controller.

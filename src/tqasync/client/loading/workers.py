@@ -26,8 +26,10 @@ from tqasync import wire
 from tqasync.background import LoopThread
 from tqasync.client.client import Client
 from tqasync.client.loading import handover
+from tqasync.client.reading.buffers import Buffers
 from tqasync.client.reading.options import Options
 from tqasync.client.reading.reader import Reader
+from tqasync.client.storage import Access
 from tqasync.codec.objects import ObjectCodec
 from tqasync.errors import ConfigError, Disconnected
 from tqasync.plugins import open_storage
@@ -50,6 +52,7 @@ class _Job(NamedTuple):
     partition: str
     offer: wire.Offer
     pad: dict[str, Any]
+    copy: bool
 
 
 class Workers:
@@ -76,7 +79,7 @@ class Workers:
     async def fetch(self, client: Client, options: Options, offer: wire.Offer) -> list[Any]:
         worker = next(self._turns)
         allow_pickle = client.settings.allow_pickle
-        job = _Job(client.site, allow_pickle, options.key[0], offer, options.fillers)
+        job = _Job(client.site, allow_pickle, options.key[0], offer, options.fillers, options.copy)
         return await asyncio.get_running_loop().run_in_executor(worker.thread, worker.do, job)
 
     def close(self) -> None:
@@ -147,14 +150,21 @@ def _work(pipe: Connection, setup: Setup, index: int, seed: int) -> None:
     )
     torch_worker._worker_info = info
     readers: dict[str, Reader] = {}
+    buffers = Buffers()
 
     async def read(job: _Job) -> list[Any]:
         if job.site.queue not in readers:
             storage = await open_storage(replace(job.site, writer=secrets.token_hex(8)))
-            readers[job.site.queue] = Reader(storage, ObjectCodec(allow_pickle=job.allow_pickle))
+            objects = ObjectCodec(allow_pickle=job.allow_pickle)
+            readers[job.site.queue] = Reader(Access(storage), objects, buffers)
         offer = job.offer
         return await readers[job.site.queue].read(
-            job.partition, offer.layout, offer.labels, offer.micro_batches, pad=job.pad
+            job.partition,
+            offer.layout,
+            offer.labels,
+            offer.micro_batches,
+            pad=job.pad,
+            copy=job.copy,
         )
 
     def start() -> list[Any]:

@@ -57,7 +57,7 @@ class Consumer:
         self._id = f"{self._connection.session}/{self._connection.new_id()}"
         self._joined: asyncio.Future[wire.Reply] | None = None
         self._asked: asyncio.Future[wire.Reply] | None = None
-        self._offers: dict[int, tuple[wire.Offer, asyncio.Task[list[Any]]]] = {}
+        self._offers: dict[int, tuple[wire.Offer, asyncio.Future[list[Any]]]] = {}
         self._batches: deque[tuple[Any, BatchMeta]] = deque()
         self._metas: list[BatchMeta] = []
         self._unacked: deque[_Yielded] = deque()
@@ -248,9 +248,7 @@ class Consumer:
             if message.step in self._offers:
                 self._offers.pop(message.step)[1].cancel()
         elif not self._left:
-            fetching = self._client.tasks.start(self._fetch(message))
-            fetching.add_done_callback(ignore_outcome)
-            self._offers[message.step] = message, fetching
+            self._offers[message.step] = message, self._start_fetching(message)
 
     def restarted(self) -> None:
         """A new controller makes its offers anew. A step that the last one began goes on."""
@@ -264,6 +262,21 @@ class Consumer:
             self._error = self._error or error
         self._forget()
 
+    def _start_fetching(self, offer: wire.Offer) -> asyncio.Future[list[Any]]:
+        options, read_now = self._options, self._client.reader.read_now
+        fetching: asyncio.Future[list[Any]]
+        if not (self._fetch_elsewhere or self._placement.moves) and (
+            batches := read_now(
+                offer.layout, offer.micro_batches, pad=options.fillers, copy=options.copy
+            )
+        ):
+            fetching = self._connection.loop.create_future()
+            fetching.set_result(batches)
+        else:
+            fetching = self._client.tasks.start(self._fetch(offer))
+            fetching.add_done_callback(ignore_outcome)
+        return fetching
+
     async def _fetch(self, offer: wire.Offer) -> list[Any]:
         options, placement = self._options, self._placement
         if self._fetch_elsewhere:
@@ -276,6 +289,7 @@ class Consumer:
                 offer.micro_batches,
                 pad=options.fillers,
                 pinned=placement.pinned,
+                copy=options.copy,
             )
         if placement.moves:
             batches = await to_thread.run_sync(placement.place, batches)

@@ -53,6 +53,7 @@ class Options:
     max_tokens: int | None = None
     totals: Sequence[str] | None = None
     progress: bool = False
+    copy: bool = True
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "fields", tuple(checks.several("fields", self.fields)))

@@ -2,24 +2,32 @@
 
 import asyncio
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from itertools import accumulate, pairwise
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 from anyio import to_thread
 from tensordict import TensorDict
 
 from tqasync import wire
+from tqasync.client.reading.buffers import Buffers
 from tqasync.client.storage import Access
-from tqasync.codec.decode import Gather, misfits
+from tqasync.codec.decode import decode, effort, misfits, undecodable_rows
 from tqasync.codec.objects import ObjectCodec
+from tqasync.codec.strips import Strip, strips_of
+from tqasync.codec.tensors import allocate, torch_dtype
 from tqasync.errors import DataLost, Error, Full
 from tqasync.phrases import show_rows
-from tqasync.protocols import Read, Storage
+from tqasync.protocols import Read
 
 T = TypeVar("T")
 
+_Plan: TypeAlias = list[tuple[range, list[Strip]]]
+"""The rows and the strips of each batch."""
+
 _INLINE = 4 << 20
+_INLINE_CELLS = 4096 * 16  # in bytes
 _CONCURRENT_PROBES = 32
 
 
@@ -31,10 +39,30 @@ async def off_loop(work: Callable[[], T], nbytes: int) -> T:
 
 
 class Reader:
-    def __init__(self, storage: Storage | Access, objects: ObjectCodec) -> None:
+    def __init__(self, storage: Access, objects: ObjectCodec, buffers: Buffers) -> None:
         self._storage = storage
         self._objects = objects
-        self._checks: Callable[[str], bool] = getattr(storage, "checks", lambda blob: False)
+        self._buffers = buffers
+
+    def read_now(
+        self,
+        layout: wire.Layout,
+        batches: Sequence[int],
+        *,
+        pad: Mapping[str, Any],
+        copy: bool = True,
+    ) -> list[TensorDict] | None:
+        """`read`, if the rows are few and in mapped memory. That needs no task and no waiting."""
+        if len(layout.cells) <= _INLINE_CELLS and self._storage.maps(layout.blobs.values()):
+            with suppress(Exception):  # `read` will say what is wrong
+                plan = _plan(layout, batches)
+                strips = [strip for _, its in plan for strip in its]
+                if sum([strip.nbytes for strip in strips]) < _INLINE:
+                    self._allocate(strips, pinned=False)
+                    filled = self._storage.get_now([(it.memory, it.spans) for it in strips])
+                    if filled and not any(map(Strip.damaged_rows, strips)):
+                        return [decode(its, len(rows), self._objects, pad) for rows, its in plan]
+        return None
 
     async def read(
         self,
@@ -45,17 +73,24 @@ class Reader:
         *,
         pad: Mapping[str, Any],
         pinned: bool = False,
+        copy: bool = True,
     ) -> list[TensorDict]:
         """Read the rows, cut into batches of these sizes."""
-        cells = wire.unpack_cells(layout.cells, layout.rows, len(layout.fields))
-        spans = list(pairwise([0, *accumulate(batches)]))
+        if not pinned and (at_once := self.read_now(layout, batches, pad=pad, copy=copy)):
+            return at_once
         try:
-            return await self._read(partition, layout, labels, cells, spans, pad, pinned)
+            plan = _plan(layout, batches)
+            strips = [strip for _, its in plan for strip in its]
+            self._allocate(strips, pinned=pinned)
+            await self._fill(partition, layout, labels, _reads(strips))
+            return await off_loop(
+                lambda: self._build(partition, labels, plan, pad), effort(strips, pad)
+            )
         except Error:
             raise
         except Exception as error:
             # Looking for the cause only now spares every sound read the search.
-            if rows := misfits(layout, cells):
+            if rows := misfits(layout, _cells(layout)):
                 raise _data_lost(partition, labels, rows, "their sizes make no sense") from error
             if isinstance(error, MemoryError):
                 raise Full(
@@ -64,40 +99,40 @@ class Reader:
                 ) from error
             raise
 
-    async def _read(
-        self,
-        partition: str,
-        layout: wire.Layout,
-        labels: wire.Labels,
-        cells: wire.Cells,
-        spans: list[tuple[int, int]],
-        pad: Mapping[str, Any],
-        pinned: bool,
-    ) -> list[TensorDict]:
-        gathers = [Gather(layout, cells[start:stop], pinned=pinned) for start, stop in spans]
-        reads = [read for gather in gathers for read in gather.reads]
+    def _allocate(self, strips: list[Strip], *, pinned: bool) -> None:
+        for strip in strips:
+            if pinned and strip.field.kind != "object":
+                # Torch pools this kind itself, and knows when a device has finished with it.
+                dtype = torch_dtype(strip.field.dtype)
+                count = strip.nbytes // dtype.itemsize
+                strip.pinned, strip.memory = allocate(count, dtype, pinned=True)
+            else:
+                strip.memory = self._buffers.take(strip.nbytes)
+
+    async def _fill(
+        self, partition: str, layout: wire.Layout, labels: wire.Labels, reads: list[Read]
+    ) -> None:
         try:
             await self._storage.get(reads)
         except DataLost as error:
             # If every blob can be read after all, the buffers are filled by now.
             if lost := await self._lost_blobs(reads):
-                rows = await self._lost_rows(layout, cells, lost)
+                rows = await self._lost_rows(layout, lost)
                 raise _data_lost(partition, labels, rows, str(error)) from error
 
-        def rows_where(find: Callable[[Gather], set[int]]) -> list[int]:
-            pairs = zip(spans, gathers, strict=True)
-            return sorted(start + row for (start, _), it in pairs for row in find(it))
+    def _build(
+        self, partition: str, labels: wire.Labels, plan: _Plan, pad: Mapping[str, Any]
+    ) -> list[TensorDict]:
+        def rows_where(find: Callable[[Strip], list[int]]) -> list[int]:
+            return sorted({rows[row] for rows, its in plan for it in its for row in find(it)})
 
-        def build() -> list[TensorDict]:
-            if rows := rows_where(Gather.damaged_rows):
-                raise _data_lost(partition, labels, rows, "the bytes fail their checksum")
-            try:
-                return [gather.build(self._objects, pad) for gather in gathers]
-            except DataLost as error:
-                rows = rows_where(lambda gather: gather.undecodable_rows(self._objects))
-                raise _data_lost(partition, labels, rows, str(error)) from error
-
-        return await off_loop(build, sum([gather.nbytes for gather in gathers]))
+        if damaged := rows_where(Strip.damaged_rows):
+            raise _data_lost(partition, labels, damaged, "the bytes fail their checksum")
+        try:
+            return [decode(strips, len(rows), self._objects, pad) for rows, strips in plan]
+        except DataLost as error:
+            damaged = rows_where(lambda strip: undecodable_rows(strip, self._objects))
+            raise _data_lost(partition, labels, damaged, str(error)) from error
 
     async def _lost_blobs(self, reads: list[Read]) -> set[str]:
         by_blob: dict[str, list[Read]] = {}
@@ -105,24 +140,26 @@ class Reader:
             by_blob.setdefault(read.blob, []).append(read)
         return {blob for blob, its in by_blob.items() if await self._fails(its)}
 
-    async def _lost_rows(self, layout: wire.Layout, cells: wire.Cells, lost: set[str]) -> list[int]:
+    async def _lost_rows(self, layout: wire.Layout, lost: set[str]) -> list[int]:
         """The caller is told to clear these, and a blob may have lost just one of its parts."""
         numbers = [number for number, name in layout.blobs.items() if name in lost]
         suspects: list[int] = np.flatnonzero(
-            np.isin(cells[..., wire.BLOB], numbers).any(axis=1)
+            np.isin(_cells(layout)[..., wire.BLOB], numbers).any(axis=1)
         ).tolist()
-        if all(map(self._checks, lost)):  # such blobs are lost whole
+        if all(map(self._storage.checks, lost)):  # such blobs are lost whole
             return suspects
         rows: list[int] = []
         for first in range(0, len(suspects), _CONCURRENT_PROBES):
             some = suspects[first : first + _CONCURRENT_PROBES]
-            alone = [Gather(layout, cells[row : row + 1], pinned=False) for row in some]
-            probes = [self._fails(gather.reads) for gather in alone]
+            alone = [strips_of(layout, row, row + 1) for row in some]
+            for strips in alone:
+                self._allocate(strips, pinned=False)
+            probes = [self._fails(_reads(strips)) for strips in alone]
             outcomes = await asyncio.gather(*probes, return_exceptions=True)
-            for row, gather, fails in zip(some, alone, outcomes, strict=True):
+            for row, strips, fails in zip(some, alone, outcomes, strict=True):
                 if isinstance(fails, BaseException):
                     raise fails
-                if fails or list(gather.damaged_rows()):
+                if fails or any(map(Strip.damaged_rows, strips)):
                     rows.append(row)
         return rows or suspects
 
@@ -132,6 +169,19 @@ class Reader:
         except DataLost:
             return True
         return False
+
+
+def _plan(layout: wire.Layout, batches: Sequence[int]) -> _Plan:
+    bounds = pairwise(accumulate(batches, initial=0))
+    return [(range(start, stop), strips_of(layout, start, stop)) for start, stop in bounds]
+
+
+def _reads(strips: list[Strip]) -> list[Read]:
+    return [read for strip in strips for read in strip.reads()]
+
+
+def _cells(layout: wire.Layout) -> wire.Cells:
+    return wire.unpack_cells(layout.cells, layout.rows, len(layout.fields))
 
 
 def _data_lost(partition: str, labels: wire.Labels, rows: list[int], cause: str) -> DataLost:

@@ -132,6 +132,15 @@ def test_a_transform_that_raises_does_so_in_its_turn_and_that_step_comes_again(
     assert flat(map(xs, loader(tq, workers=0))) == [2, 3, 4, 5]
 
 
+def test_workers_stop_as_soon_as_one_has_raised_and_the_loop_goes_on_raising(tq):
+    before = set(multiprocessing.active_children())
+    batches = iter(loader(tq, failing_at_row_2(ValueError("bad row"))))
+    for _ in range(2):
+        with pytest.raises(ValueError, match="bad row"):
+            list(batches)
+        assert set(multiprocessing.active_children()) <= before
+
+
 def test_a_result_that_cannot_leave_its_worker_raises(tq):
     with pytest.raises(TypeError, match="cannot pickle"):
         list(loader(tq, lambda _: threading.Lock()))

@@ -237,8 +237,9 @@ class _Pass:
             options = replace(options, device=None, pin_memory=False)
         self._opened = opened = ExitStack()
         self._finalizer = weakref.finalize(self, opened.close)
+        self._own_workers = opened.enter_context(ExitStack())
         if workers and not tenure:
-            opened.callback(workers.close)
+            self._own_workers.callback(workers.close)
         queue = start.queue or blocking.Queue(connect(**dataset._settings).start)
         opened.callback(queue._finalizer)
         fetch = workers.fetch if workers else None
@@ -258,6 +259,10 @@ class _Pass:
                 self.close()
             elif self.at_end:
                 self.at_end(self)
+            raise
+        except BaseException:
+            if self.stream._async._has_failed:  # the traceback may keep this object for long
+                self._own_workers.close()
             raise
         return self._transformed(batch), meta
 

@@ -83,6 +83,10 @@ class Consumer:
                 await self._start_at(reply.mark)
 
     @property
+    def has_failed(self) -> bool:
+        return self._error is not None
+
+    @property
     def _skips(self) -> bool:
         """Readers under `replicas=None` each start at the first step, and pass on to their own."""
         return self._bookmark.loaded and self._options.plan.replicas is None

@@ -184,6 +184,11 @@ class Stream:
             weakref.finalize(self, _drop, self._consumer, owned).atexit = False
         return self._consumer
 
+    @property
+    def _has_failed(self) -> bool:
+        """Whether every further call raises, unlike after a `Timeout`."""
+        return self._consumer is not None and self._consumer.has_failed
+
     def _abandon(self) -> None:
         if self._consumer:
             self._consumer.abandon()

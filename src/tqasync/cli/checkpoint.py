@@ -5,15 +5,14 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from tqasync.cli.options import AddressOption
 from tqasync.client.checkpoints import Checkpoints
 from tqasync.settings import Settings
 
 
 def checkpoint(
     url: Annotated[str, Argument(metavar="URL", help="A folder, or any fsspec URL.")],
-    address: Annotated[
-        str | None, Option(help="The controller's.", show_default="TQASYNC_ADDRESS")
-    ] = None,
+    address: AddressOption = None,
     timeout: Annotated[float | None, Option(help="Seconds that any one wait may take.")] = None,
 ) -> None:
     """Write a consistent copy of a running queue, for `serve --restore`."""

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Argument, Exit, Option
 
 import tqasync
-from tqasync.cli.watch import AddressOption
+from tqasync.cli.options import AddressOption
 from tqasync.errors import ConfigError
 from tqasync.settings import Settings
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Argument, Option
 
 import tqasync
-from tqasync.cli.watch import AddressOption
+from tqasync.cli.options import AddressOption
 from tqasync.errors import Error, NotFound
 from tqasync.phrases import some
 from tqasync.schema import dotted, field_name

@@ -11,6 +11,13 @@ from typing import Annotated
 
 from typer import Option
 
+from tqasync.cli.options import (
+    AdvertiseHostOption,
+    PortOption,
+    SharedMemoryOption,
+    TlsCertOption,
+    TlsKeyOption,
+)
 from tqasync.cli.signals import Signals, run_server
 from tqasync.client.checkpoints import restore_at_start
 from tqasync.errors import ConfigError, Disconnected
@@ -43,10 +50,8 @@ def serve(
         str | None, Option(metavar="SIZE", help="How much may spill.", show_default="no limit")
     ] = None,
     host: Annotated[str | None, Option(help="Listen here.", show_default="127.0.0.1")] = None,
-    port: Annotated[int | None, Option(help="Listen on this port.", show_default="any")] = None,
-    advertise_host: Annotated[
-        str | None, Option(help="The name by which clients reach this host.")
-    ] = None,
+    port: PortOption = None,
+    advertise_host: AdvertiseHostOption = None,
     address_file: Annotated[
         Path | None, Option(help="Write the address here, with mode 0600, once ready.")
     ] = None,
@@ -56,18 +61,12 @@ def serve(
     warn_after: Annotated[
         float | None, Option(help="Seconds until a wait explains itself.", show_default="30")
     ] = None,
-    shared_memory: Annotated[
-        bool | None, Option(help="Share the arena with this host.", show_default="on")
-    ] = None,
+    shared_memory: SharedMemoryOption = None,
     public_metrics: Annotated[
         bool | None, Option(help="Serve /metrics without the token.", show_default="off")
     ] = None,
-    tls_cert: Annotated[
-        Path | None, Option(metavar="FILE", help="Serve with TLS, and this PEM certificate.")
-    ] = None,
-    tls_key: Annotated[
-        Path | None, Option(metavar="FILE", help="Its key.", show_default="in the same file")
-    ] = None,
+    tls_cert: TlsCertOption = None,
+    tls_key: TlsKeyOption = None,
 ) -> None:
     """Run a controller until SIGTERM or Ctrl-C.
 

@@ -2,12 +2,19 @@
 
 import sys
 from functools import partial
-from pathlib import Path
 from typing import Annotated
 
 from typer import Option
 
 from tqasync.address import Address
+from tqasync.cli.options import (
+    AddressOption,
+    AdvertiseHostOption,
+    PortOption,
+    SharedMemoryOption,
+    TlsCertOption,
+    TlsKeyOption,
+)
 from tqasync.cli.signals import Signals, run_server
 from tqasync.errors import Disconnected
 from tqasync.server.attachment import run_unit
@@ -16,9 +23,7 @@ from tqasync.sizes import show_size
 
 
 def unit(
-    address: Annotated[
-        str | None, Option(help="The controller's address.", show_default="TQASYNC_ADDRESS")
-    ] = None,
+    address: AddressOption = None,
     capacity: Annotated[
         str | None,
         Option(metavar="SIZE", help="Memory to add.", show_default="a quarter of memory"),
@@ -26,24 +31,15 @@ def unit(
     host: Annotated[
         str | None, Option(help="Listen here.", show_default="facing the controller")
     ] = None,
-    port: Annotated[int | None, Option(help="Listen on this port.", show_default="any")] = None,
-    advertise_host: Annotated[
-        str | None, Option(help="The name by which clients reach this host.")
-    ] = None,
-    shared_memory: Annotated[
-        bool | None, Option(help="Share the arena with this host.", show_default="on")
-    ] = None,
-    tls_cert: Annotated[
-        Path | None, Option(metavar="FILE", help="Serve with TLS, and this PEM certificate.")
-    ] = None,
-    tls_key: Annotated[
-        Path | None, Option(metavar="FILE", help="Its key.", show_default="in the same file")
-    ] = None,
+    port: PortOption = None,
+    advertise_host: AdvertiseHostOption = None,
+    shared_memory: SharedMemoryOption = None,
+    tls_cert: TlsCertOption = None,
+    tls_key: TlsKeyOption = None,
 ) -> None:
     """Add this host's memory to a queue, until its controller stops, SIGTERM or Ctrl-C.
 
-    The rows that a unit holds go with it. Every option is also a TQASYNC_* variable. Prefer
-    TQASYNC_ADDRESS to the flag, whose token other users could read.
+    The rows that a unit holds go with it. Every option is also a TQASYNC_* variable.
     """
     settings = Settings.load(
         address=address,

@@ -18,6 +18,7 @@ from typer import Option
 
 from tqasync import http
 from tqasync.address import Address
+from tqasync.cli.options import AddressOption
 from tqasync.errors import Disconnected, Error, Unauthorized
 from tqasync.settings import Settings
 from tqasync.status import Status
@@ -26,14 +27,6 @@ if TYPE_CHECKING:
     from rich.console import RenderableType
 
 _ROOM_FOR_HISTORY = 96  # columns
-
-AddressOption = Annotated[
-    str | None,
-    Option(
-        help="The controller's address. Other users can read a flag, so prefer the variable.",
-        show_default="TQASYNC_ADDRESS",
-    ),
-]
 
 
 def status(

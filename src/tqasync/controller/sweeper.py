@@ -9,13 +9,12 @@ from itertools import filterfalse, groupby
 from typing import Literal, Protocol
 
 from tqasync.background import Tasks
+from tqasync.backoff import pauses
 from tqasync.errors import Error
 from tqasync.wire import unit_of
 
 logger = logging.getLogger(__name__)
 
-_FIRST_PAUSE = 0.05
-_LONGEST_PAUSE = 5.0
 
 Leaves = Literal["none", "used", "all"]
 
@@ -83,15 +82,14 @@ class Sweeper:
 
 async def _insist(what: str, attempt: Callable[[], Awaitable[None]]) -> None:
     """Try until it works, since a full store may take no put that could prompt another sweep."""
-    pause = _FIRST_PAUSE
-    while True:
+    for failures, pause in enumerate(pauses(0.05, longest=5.0)):
         try:
-            return await attempt()
+            await attempt()
+            return
         except Exception as error:  # noqa: BLE001 - a plugin can raise anything
-            if pause == _FIRST_PAUSE:
+            if not failures:
                 logger.warning("could not %s, and will keep trying: %s", what, _reason(error))
         await asyncio.sleep(pause)
-        pause = min(2 * pause, _LONGEST_PAUSE)
 
 
 def _reason(error: Exception) -> str:

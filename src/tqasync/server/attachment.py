@@ -14,6 +14,7 @@ from tqasync import http, wire
 from tqasync.address import Address
 from tqasync.backends.memory.protocol import UnitInfo
 from tqasync.background import Tasks
+from tqasync.backoff import pauses
 from tqasync.errors import ConfigError, Disconnected, Unauthorized
 from tqasync.server.listener import bind, serving
 from tqasync.server.unit import UnitServer
@@ -98,17 +99,15 @@ class _Tie:
         return None
 
     async def _resume(self, patience: float) -> bool:
-        pause = 0.02
         with suppress(TimeoutError, Unauthorized, ConfigError):
             async with asyncio.timeout(patience):
-                while True:
+                for pause in pauses():
                     await self.websocket.close()
                     with suppress(Disconnected):
                         path = "/attach?resume=1"
                         self.websocket = await _dial(self.session, self.controller, path, patience)
                         return await self._greet() is None
                     await asyncio.sleep(pause)
-                    pause = min(2 * pause, 0.5)
         return False
 
 

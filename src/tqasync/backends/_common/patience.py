@@ -5,14 +5,13 @@ import math
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any, TypeVar
 
+from tqasync.backoff import pauses
 from tqasync.errors import ConfigError, Disconnected, Error
 
 T = TypeVar("T")
 
 OPTION = "patience"
 _DEFAULT_SECONDS = 5.0
-_FIRST_PAUSE = 0.02
-_LONGEST_PAUSE = 0.5
 _TICKS = 20
 
 
@@ -35,8 +34,7 @@ class Patience:
     async def request(self, attempt: Callable[[], Awaitable[T]], *, extra: float = 0.0) -> T:
         """Call `attempt` until it succeeds, giving each call `extra` seconds more to answer."""
         clock = asyncio.get_running_loop().time
-        give_up_at = math.inf
-        pause = _FIRST_PAUSE
+        give_up_at, waits = math.inf, pauses()
         while True:
             try:
                 return await _within(self._seconds + extra, attempt)
@@ -47,8 +45,7 @@ class Patience:
             if not isinstance(error, Disconnected) or clock() >= give_up_at:
                 raise error
             give_up_at = min(give_up_at, clock() + self._seconds)
-            await asyncio.sleep(pause)
-            pause = min(2 * pause, _LONGEST_PAUSE)
+            await asyncio.sleep(next(waits))
 
 
 async def _within(seconds: float, attempt: Callable[[], Awaitable[T]]) -> T:

@@ -14,11 +14,10 @@ from tqasync.backends.memory.local import LocalLink
 from tqasync.backends.memory.protocol import Listing, UnitInfo
 from tqasync.backends.memory.remote import PAUSES, RemoteLink, patiently
 from tqasync.background import Tasks
+from tqasync.backoff import pauses
 from tqasync.errors import DataLost, Disconnected
 from tqasync.gate import Gate
 from tqasync.protocols import Read, Site
-
-_LONGEST_PAUSE = 0.5
 
 
 class Route:
@@ -159,13 +158,12 @@ class Directory:
                 news = await self._redial()
 
     async def _redial(self) -> aiohttp.ClientWebSocketResponse:
-        pause = PAUSES[0]
+        waits = pauses(PAUSES[0])
         async with asyncio.timeout(self._site.options.get("reconnect_timeout", 0) + sum(PAUSES)):
             while True:
-                await asyncio.sleep(pause)
+                await asyncio.sleep(next(waits))
                 with suppress(Disconnected):
                     return await self._dial()
-                pause = min(2 * pause, _LONGEST_PAUSE)
 
     async def _hear(self, news: aiohttp.ClientWebSocketResponse) -> bool:
         if (frame := await news.receive()).type is not aiohttp.WSMsgType.BINARY:

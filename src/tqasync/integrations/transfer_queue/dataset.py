@@ -11,6 +11,7 @@ import torch
 from tensordict import TensorDict
 from torch.utils.data import IterableDataset, get_worker_info
 
+from tqasync.backoff import pauses
 from tqasync.integrations.transfer_queue.client import TransferQueueClient
 from tqasync.integrations.transfer_queue.desk import Desk
 from tqasync.integrations.transfer_queue.indexed import FIRST_PAUSE
@@ -163,7 +164,7 @@ class StreamingDataset(IterableDataset[Any]):
     def _fetch(self, index: int, stop: threading.Event) -> Batch | None:
         """Ask until the batch is there. None at the end, or if told to stop."""
         longest = float(os.environ.get("TQ_STREAMING_DATASET_EMPTY_BATCH_SLEEP_INTERVAL", 0.25))
-        pause, began, warn_at = FIRST_PAUSE, time.monotonic(), None
+        waits, began, warn_at = pauses(FIRST_PAUSE, longest), time.monotonic(), None
         while not (self.should_check_consumption_status and self._is_exhausted(index)):
             data, meta = self.fetch_batch_fn(
                 tq_client=self._tq_client,
@@ -185,9 +186,8 @@ class StreamingDataset(IterableDataset[Any]):
                     *(self.partition_id, self.data_fields),
                 )
             # The hook can only be asked again: its contract has no way to wait.
-            if stop.wait(pause):
+            if stop.wait(next(waits)):
                 break
-            pause = min(2 * pause, longest)
         return None
 
     def _is_exhausted(self, index: int) -> bool:

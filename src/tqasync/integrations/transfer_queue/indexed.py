@@ -11,6 +11,7 @@ import numpy as np
 from tensordict import TensorDict
 
 import tqasync
+from tqasync.backoff import pauses
 from tqasync.integrations.transfer_queue import columns, objects
 from tqasync.integrations.transfer_queue.columns import Column
 from tqasync.integrations.transfer_queue.desk import Desk, Selection
@@ -47,7 +48,7 @@ async def fetch(
         float(os.environ.get("TQ_CONTROLLER_GET_METADATA_TIMEOUT", 1)),
         float(os.environ.get("TQ_CONTROLLER_GET_METADATA_CHECK_INTERVAL", 5)),
     )
-    clock, pause = asyncio.get_running_loop().time, FIRST_PAUSE
+    clock, waits = asyncio.get_running_loop().time, pauses(FIRST_PAUSE, _LONGEST_PAUSE)
     deadline = clock() + patience
     while True:
         answer = await link.ask(Desk.fetch, partition, fields, size, task, config)
@@ -66,8 +67,7 @@ async def fetch(
                 "controller.polling_mode, or raise TQ_CONTROLLER_GET_METADATA_TIMEOUT"
             )
         # Keyed puts pass the actor by, so it has no news to wake this call with.
-        await asyncio.sleep(pause)
-        pause = min(2 * pause, _LONGEST_PAUSE)
+        await asyncio.sleep(next(waits))
 
 
 async def describe(link: Link, selection: Selection, fields: Sequence[str] | None) -> BatchMeta:

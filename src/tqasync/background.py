@@ -3,7 +3,8 @@
 import asyncio
 import os
 import threading
-from collections.abc import Coroutine
+import types
+from collections.abc import Coroutine, Generator
 from concurrent.futures import CancelledError, Future
 from contextlib import suppress
 from typing import Any, TypeVar
@@ -35,6 +36,33 @@ class Tasks:
         for task in self._running:
             task.cancel()
         await self.drain()
+
+
+def start_at_once(work: Coroutine[Any, Any, None]) -> asyncio.Task[None] | None:
+    """Run `work` here until it first waits, and then in a task. None if it never had to wait.
+
+    This is Python 3.12's eager task. Until it waits, `work` must not ask which task it is in.
+    """
+    try:
+        awaited = work.send(None)
+    except StopIteration:
+        return None
+
+    @types.coroutine
+    def relay(awaited: object) -> Generator[object, None, None]:
+        with suppress(StopIteration):
+            while True:
+                try:
+                    yield awaited
+                except BaseException as error:  # noqa: BLE001 - it is meant for `work`
+                    awaited = work.throw(error)
+                else:
+                    awaited = work.send(None)
+
+    async def go_on() -> None:
+        await relay(awaited)
+
+    return asyncio.create_task(go_on())
 
 
 async def to_the_end(cleanup: Coroutine[Any, Any, T] | asyncio.Future[T]) -> T:

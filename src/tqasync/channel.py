@@ -2,18 +2,22 @@
 
 Both ends number what they send, and keep it until the other has confirmed it. A frame is
 `[number of its first message, count of messages received, messages]`. A new socket starts again
-at the oldest unconfirmed message, and the receiver skips what it has seen. Everything sent in one
-turn of the event loop shares a frame, up to a size.
+at the oldest unconfirmed message, and the receiver skips what it has seen.
+
+What is sent in answer to a frame is written at once. Whatever else is sent in one turn of the event
+loop shares a frame, up to a size.
 """
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any, Generic, TypeAlias, TypeVar
 
 from aiohttp import ClientWebSocketResponse, WSMsgType, web
 from msgspec import DecodeError, Raw, msgpack
 
+from tqasync.background import start_at_once
 from tqasync.limits import Limits
 from tqasync.wire import Message, decode
 
@@ -28,6 +32,15 @@ def largest_frame(limits: Limits) -> int:
     return limits.max_message_size + _FRAME + 64
 
 
+@dataclass(slots=True)
+class _Line:
+    """A socket, and how many messages have been written to it or to those before it."""
+
+    socket: Socket
+    sent: int
+    writer: asyncio.Task[None] | None = None  # only while the socket is full, or closing
+
+
 class Channel(Generic[Incoming]):
     def __init__(self, incoming: Any, *, cautious: bool = False) -> None:
         """A `cautious` end confirms only the messages for which it has called `vouch`."""
@@ -35,7 +48,8 @@ class Channel(Generic[Incoming]):
         self._vouched = 0
         self._decoder = msgpack.Decoder(tuple[int, int, list[incoming]])
         self._loop = asyncio.get_running_loop()
-        self._wake = asyncio.Event()
+        self._line: _Line | None = None
+        self._heard = self._due = False
         self._outbox: list[Raw] = []
         self._confirmed = 0
         self._received = 0
@@ -43,28 +57,38 @@ class Channel(Generic[Incoming]):
         self.backlog = 0
         """The memory taken by messages that the other end has not confirmed."""
 
-    def send(self, message: Message, limits: Limits | None = None) -> None:
-        data = msgpack.encode(message)
-        if limits and len(data) > limits.max_message_size:
-            what = f"a message takes {len(data)} bytes"
-            raise limits.too_large("max_message_size", what, "name fewer rows at a time")
-        self._keep(data)
-        self._wake.set()
+    def send(self, messages: Iterable[Message], limits: Limits | None = None) -> None:
+        """This may write to the socket, so only the running loop may call it."""
+        for message in messages:
+            data = msgpack.encode(message)
+            if limits and len(data) > limits.max_message_size:
+                what = f"a message takes {len(data)} bytes"
+                raise limits.too_large("max_message_size", what, "name fewer rows at a time")
+            self._keep(data)
+        if self._heard and not self._due:
+            self._write()
+        else:
+            self._write_soon()
+
+    def send_soon(self, message: Message) -> None:
+        """For a message that nobody waits for, and that may as well share a frame."""
+        self._keep(msgpack.encode(message))
+        self._write_soon()
 
     def send_from_anywhere(self, message: Message) -> None:
-        """`send`, for other threads and for finalizers. The message takes its place at once."""
+        """`send_soon`, for other threads and finalizers. The message takes its place at once."""
         self._keep(msgpack.encode(message))
         with suppress(RuntimeError):  # the loop is closed, and the socket with it
-            self._loop.call_soon_threadsafe(self._wake.set)
+            self._loop.call_soon_threadsafe(self._write_soon)
 
     def _keep(self, data: bytes) -> None:
         self._outbox.append(Raw(data))
         self.backlog += len(data) + _OVERHEAD
 
     def _confirm(self, count: int) -> None:
-        gone = self._outbox[: count - self._confirmed]
-        del self._outbox[: len(gone)]
-        self.backlog -= sum(map(len, gone)) + _OVERHEAD * len(gone)
+        for data in self._outbox[: (news := count - self._confirmed)]:
+            self.backlog -= len(data) + _OVERHEAD
+        del self._outbox[:news]
         self._confirmed = count
 
     def vouch(self) -> None:
@@ -85,12 +109,13 @@ class Channel(Generic[Incoming]):
     def finish(self) -> None:
         """Close the socket once all that was sent has been written to it."""
         self._finishing = True
-        self._wake.set()
+        self._write_soon()
 
     async def carry(self, socket: Socket, deliver: Callable[[list[Incoming]], None]) -> None:
         """Exchange messages until the socket closes."""
-        writer = asyncio.create_task(self._write(socket))
+        line = self._line = _Line(socket, self._confirmed)
         try:
+            self._write()
             while (frame := await socket.receive()).type is WSMsgType.BINARY:
                 first, confirmed, messages = decode(self._decoder, frame.data)
                 news = confirmed - self._confirmed
@@ -99,34 +124,60 @@ class Channel(Generic[Incoming]):
                 self._confirm(confirmed)
                 del messages[: self._received - first]
                 self._received += len(messages)
+                self._heard = True
                 deliver(messages)
                 del frame, messages  # a large one must not stay while the socket is quiet
-            if self._finishing:
-                await asyncio.wait([writer])
+            if self._finishing and line.writer:
+                await asyncio.wait([line.writer])
         finally:
-            writer.cancel()
-            await asyncio.wait([writer])
+            if self._line is line:
+                self._line = None
+            if line.writer:
+                line.writer.cancel()
+                await asyncio.wait([line.writer])
 
-    def _frame_from(self, start: int) -> list[Raw]:
-        stop, size = start, 0
+    def _write_soon(self) -> None:
+        if self._line and not self._due:
+            self._due = True
+            with suppress(RuntimeError):  # the loop is closed, and the socket with it
+                self._loop.call_soon(self._write_what_is_due)
+
+    def _write_what_is_due(self) -> None:
+        self._due = False
+        self._write()
+
+    def _write(self) -> None:
+        # One writer at a time: aiohttp fails all concurrent senders when one is cancelled.
+        line = self._line
+        if line and (line.writer is None or line.writer.done()):
+            self._heard = False
+            if self._finishing:
+                line.writer = asyncio.create_task(self._write_and_close(line))
+            else:
+                line.writer = start_at_once(self._write_frames(line))
+
+    async def _write_frames(self, line: _Line) -> None:
+        try:
+            while messages := self._frame_from(first := max(line.sent, self._confirmed)):
+                line.sent = first + len(messages)
+                received = self._vouched if self._cautious else self._received
+                await line.socket.send_bytes(msgpack.encode((first, received, messages)))
+        except ConnectionError:
+            pass  # `carry` notices too
+        if self._finishing:
+            self._write_soon()
+
+    async def _write_and_close(self, line: _Line) -> None:
+        await self._write_frames(line)
+        if self._line is line:
+            self._line = None
+        with suppress(ConnectionError):
+            await line.socket.close()
+
+    def _frame_from(self, first: int) -> list[Raw]:
+        start = stop = first - self._confirmed
+        size = 0
         while stop < len(self._outbox) and size < _FRAME:
             size += len(self._outbox[stop])
             stop += 1
         return self._outbox[start:stop]
-
-    async def _write(self, socket: Socket) -> None:
-        # The only sender: aiohttp fails all concurrent senders when one is cancelled.
-        sent = self._confirmed
-        with suppress(ConnectionError):
-            while True:
-                self._wake.clear()
-                first = max(sent, self._confirmed)
-                if messages := self._frame_from(first - self._confirmed):
-                    sent = first + len(messages)
-                    received = self._vouched if self._cautious else self._received
-                    await socket.send_bytes(msgpack.encode((first, received, messages)))
-                elif self._finishing:
-                    await socket.close()
-                    return
-                else:
-                    await self._wake.wait()

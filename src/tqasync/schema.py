@@ -1,6 +1,6 @@
 """What a partition's fields are. Nothing here knows of torch."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Literal, TypeAlias
 
 from msgspec import Struct
@@ -28,6 +28,18 @@ def field_name(key: FieldKey) -> str:
 
 def field_key(name: str) -> FieldKey:
     return tuple(name.split(_NESTED)) if _NESTED in name else name
+
+
+def field_keys(names: Collection[str]) -> tuple[FieldKey, ...]:
+    return tuple(map(field_key, names) if _NESTED in "".join(names) else names)
+
+
+def are_flat(keys: Iterable[object]) -> bool:
+    """Whether each of these keys is its own name."""
+    for key in keys:  # noqa: SIM110 - a generator would cost every put a microsecond
+        if type(key) is not str or not key or _NESTED in key:
+            return False
+    return True
 
 
 def show_field(name: str) -> str:

@@ -14,7 +14,7 @@ from tqasync.backends.memory.arena import part_of
 from tqasync.client.reading.buffers import Buffers
 from tqasync.client.reading.reader import Reader
 from tqasync.client.storage import Access
-from tqasync.codec.encode import encode
+from tqasync.codec.encode import Encoder
 from tqasync.codec.layout import add_checksums, lay_out
 from tqasync.codec.objects import ObjectCodec
 from tqasync.schema import Declaration, Field, Schema
@@ -48,17 +48,17 @@ def run(rng):
         "object": [rng.choice([[it], it]) for it in rng.choices(OBJECTS, k=rows)],
     }
     schema = Schema(declared=Declaration(dtypes={"object": "object"}))
-    by_name = encode(data, "p", schema, CODEC)
-    columns, fields = list(by_name.values()), {name: it.field for name, it in by_name.items()}
+    encoded = Encoder("p", schema, CODEC).encode(data)
+    fields = {name: it.field for name, it in encoded.columns.items()}
     how = rng.choice(["values", "values", "values", "bytes", "cells", "types"])
     if how == "values":  # beneath a valid checksum
-        objects, row = by_name["object"], rng.randrange(rows)
+        objects, row = encoded.columns["object"], rng.randrange(rows)
         objects.buffers[row] = memoryview(_mutated_object(rng, bytes(objects.buffers[row])))
-        objects.sizes[row], objects.nbytes = len(objects.buffers[row]), sum(objects.sizes)
-    [draft], cells = lay_out(columns, rows, 1 << 20)
+        objects.sizes[row] = len(objects.buffers[row])
+    [draft], cells = lay_out(encoded, rows, 1 << 20)
     blob = whole = b"".join(draft.buffers)
     if checked := rng.random() < 0.5:
-        add_checksums(columns, rows, cells)
+        add_checksums(encoded, rows, cells)
     table = wire.unpack_cells(cells, rows, len(fields))
     table[..., wire.BLOB] = 1
     if how == "bytes":

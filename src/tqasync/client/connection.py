@@ -10,7 +10,7 @@ import secrets
 import socket
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 import aiohttp
 import msgspec
@@ -46,7 +46,7 @@ class Listener(Protocol):
     def abandon(self, *, in_order: bool) -> None: ...
 
 
-class _Call(NamedTuple):
+class _Call(msgspec.Struct):
     request: wire.Request
     reply: asyncio.Future[wire.Reply]
     since: float
@@ -65,6 +65,8 @@ class _Unreachable(Disconnected):
 
 class Connection:
     welcome: wire.Welcome
+    origin: str
+    """Row ids mean the same wherever this is equal."""
 
     def __init__(self, address: Address, settings: Settings) -> None:
         self.address = address
@@ -73,7 +75,7 @@ class Connection:
         self.error: Error | None = None
         self.loop = asyncio.get_running_loop()
         self.new_id = itertools.count(1).__next__
-        self.run = self._lineage = 0
+        self.run = 0
         self._pid = os.getpid()
         self._closing = False
         self._settings = settings
@@ -105,11 +107,6 @@ class Connection:
             self._fail(Disconnected("this queue is closed"))
             await self._http.close()
 
-    @property
-    def origin(self) -> str:
-        """Row ids mean the same wherever this is equal."""
-        return f"{self.welcome.queue}.{self._lineage}"
-
     async def has_restarted(self, since: int) -> bool:
         """Whether the controller is past this `run`. This waits for one that may come back."""
         if self.welcome.patience is not None and not self.error:
@@ -132,7 +129,7 @@ class Connection:
         if len(self._pending) >= limits.max_requests and wire.starts_work(request):
             raise limits.too_many_requests()
         try:
-            self._channel.send(request, limits)
+            self._channel.send((request,), limits)
         except Error:
             raise
         except (TypeError, ValueError, OverflowError) as error:
@@ -157,7 +154,7 @@ class Connection:
 
     def tell(self, message: wire.Message) -> None:
         if not self.error:
-            self._channel.send(message)
+            self._channel.send_soon(message)
 
     def tell_from_anywhere(self, message: wire.Message) -> None:
         if not self.error and os.getpid() == self._pid:
@@ -200,7 +197,7 @@ class Connection:
             elif isinstance(message, wire.Notice):
                 logger.warning("%s", message.text)
             elif isinstance(message, wire.Restored):
-                self._lineage = message.lineage
+                self.origin = f"{self.welcome.queue}.{message.lineage}"
                 self.tell(wire.CaughtUp())
             elif isinstance(message, wire.Closing):
                 reason = f"the controller at {self.address} has stopped: {message.reason}"
@@ -217,9 +214,9 @@ class Connection:
         self.error = error
         if self._watch:
             self._watch.cancel()
-        for id, (_, reply, _) in self._pending.items():
-            if not reply.done():
-                reply.set_result(wire.Failed(id, wire.Failure.of(error)))
+        for id, call in self._pending.items():
+            if not call.reply.done():
+                call.reply.set_result(wire.Failed(id, wire.Failure.of(error)))
         self._pending.clear()
         for listener in list(self.listeners.values()):
             listener.fail(error)
@@ -302,7 +299,8 @@ class Connection:
             raise greeting.failure.error()
         if resume and greeting.run != self.run:
             self._start_over()
-        self.welcome, self.run, self._lineage = greeting, greeting.run, greeting.lineage
+        self.welcome, self.run = greeting, greeting.run
+        self.origin = f"{greeting.queue}.{greeting.lineage}"
 
     def _start_over(self) -> None:
         """The controller has restarted. It knows what it did, and not what was waiting."""

@@ -1,13 +1,13 @@
 """Decides each column's field, holds it against the schema, and finds its bytes."""
 
 from collections.abc import Sequence
-from functools import cached_property
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from math import prod
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from msgspec import Struct
 
 from tqasync.codec.columns import Numbers, Objects, Ragged
 from tqasync.codec.numbers import NUMBER, as_numbers, fit, natural_dtype, widest_dtype
@@ -27,63 +27,91 @@ def unit_of(field: Field) -> int:
     return abs(prod(field.shape)) * torch_dtype(field.dtype).itemsize
 
 
-class Column:
+class Column(Struct):
     """A column's bytes: one buffer for all rows, or one for each. `sizes` is None if dense."""
 
-    def __init__(self, field: Field, buffers: list[memoryview], sizes: list[int] | None) -> None:
-        self.field = field
-        self.buffers = buffers
-        self.sizes = sizes
-        self.nbytes = sum(map(len, buffers))
+    field: Field
+    buffers: list[memoryview]
+    sizes: list[int] | None
 
-    def between(self, start: int, stop: int) -> list[memoryview]:
-        """The bytes of these rows."""
+    def cut(self, bounds: Sequence[int]) -> list[list[memoryview]]:
+        """The bytes of the rows between each bound and the next."""
         if len(self.buffers) != 1:
-            return self.buffers[start:stop]
+            return [self.buffers[start:stop] for start, stop in pairwise(bounds)]
         if self.sizes is not None:
-            start, stop = self._bounds[start], self._bounds[stop]
-        return [self.buffers[0][start * self._unit : stop * self._unit]]
-
-    @cached_property
-    def _bounds(self) -> list[int]:
-        return [0, *accumulate(self.sizes or ())]
-
-    @cached_property
-    def _unit(self) -> int:
-        return unit_of(self.field)
+            starts = [0, *accumulate(self.sizes)]
+            bounds = [starts[row] for row in bounds]
+        whole, unit = self.buffers[0], unit_of(self.field)
+        return [[whole[start * unit : stop * unit]] for start, stop in pairwise(bounds)]
 
 
-def encode(
-    columns: dict[str, Any], partition: str, schema: Schema, objects: ObjectCodec
-) -> dict[str, Column]:
-    encoded = {}
-    for name, values in columns.items():
-        try:
-            known = schema.fields.get(name)
-            if known is None:
-                _check_nesting(name, [*schema.fields, *columns])
-            elif column := _as_it_stands(values, known, schema.declared.ragged.get(name)):
-                encoded[name] = column
-                continue
-            if schema.declared.dtypes.get(name) == "object" and not isinstance(values, list):
-                values = list(values.unbind() if isinstance(values, torch.Tensor) else values)
-            encoded[name] = _Encoder(name, partition, schema, objects).encode(values)
-        except SchemaError as error:
-            raise SchemaError(
-                f"field {show_field(name)} of partition {partition!r} {error}"
-            ) from error.__cause__
-    return encoded
+class Encoded(Struct):
+    """The columns of a write, and the schema that they were held against."""
+
+    columns: dict[str, Column]
+    nbytes: int
+    schema: Schema
 
 
-def _as_it_stands(values: Any, field: Field, axis: int | None) -> Column | None:
-    """The usual case, in which there is nothing to decide: a plain tensor that fits its field."""
-    if type(values) is not torch.Tensor or name_of(values.dtype) != field.dtype:
+class _Mould(NamedTuple):
+    """What a plain tensor must be like to go into a field as it stands."""
+
+    field: Field
+    dtype: torch.dtype
+    ragged: bool
+    shape: tuple[int, ...]  # after the axis of rows, and the ragged one
+
+
+class Encoder:
+    """Encodes writes for one revision of a partition's schema."""
+
+    def __init__(self, partition: str, schema: Schema, objects: ObjectCodec) -> None:
+        self.schema = schema
+        self._partition = partition
+        self._objects = objects
+        self._moulds: dict[str, _Mould] = {}
+
+    def encode(self, columns: dict[str, Any]) -> Encoded:
+        encoded, nbytes = {}, 0
+        for name, values in columns.items():
+            try:
+                mould = self._moulds.get(name)
+                column = (mould and _cast(values, mould)) or self._work_out(name, columns)
+            except SchemaError as error:
+                raise SchemaError(
+                    f"field {show_field(name)} of partition {self._partition!r} {error}"
+                ) from error.__cause__
+            encoded[name] = column
+            for buffer in column.buffers:
+                nbytes += len(buffer)
+        return Encoded(encoded, nbytes, self.schema)
+
+    def _work_out(self, name: str, columns: dict[str, Any]) -> Column:
+        schema, values = self.schema, columns[name]
+        known = schema.fields.get(name)
+        if known is None:
+            _check_nesting(name, [*schema.fields, *columns])
+        if schema.declared.dtypes.get(name) == "object" and not isinstance(values, list):
+            values = list(values.unbind() if isinstance(values, torch.Tensor) else values)
+        column = _ColumnEncoder(name, self._partition, schema, self._objects).encode(values)
+        if known and known.kind != "object" and type(values) is torch.Tensor:
+            ragged = known.kind == "ragged"
+            if not ragged or schema.declared.ragged.get(name) == 0:
+                self._moulds[name] = _Mould(known, values.dtype, ragged, known.shape[ragged:])
+        return column
+
+
+def _cast(values: Any, mould: _Mould) -> Column | None:
+    """The usual case, in which there is nothing to decide: a tensor like the one before."""
+    field, dtype, ragged, tail = mould
+    if type(values) is not torch.Tensor or values.dtype is not dtype:
         return None
-    rows, *shape = values.shape
-    sizes = None
-    if axis == 0 and shape:
-        sizes, shape[0] = [shape[0]] * rows, -1
-    return Column(field, [bytes_of(values)], sizes) if tuple(shape) == field.shape else None
+    shape = tuple(values.shape)
+    if not ragged:
+        return Column(field, [bytes_of(values)], None) if shape[1:] == tail else None
+    if len(shape) > 1 and shape[2:] == tail:
+        return Column(field, [bytes_of(values)], [shape[1]] * shape[0])
+    return None
 
 
 def _check_nesting(name: str, others: list[str]) -> None:
@@ -92,7 +120,7 @@ def _check_nesting(name: str, others: list[str]) -> None:
             raise SchemaError(f"clashes with {show_field(other)}: a field cannot hold fields too")
 
 
-class _Encoder:
+class _ColumnEncoder:
     """Encodes one column. Its errors are the end of a sentence that starts with the field."""
 
     __slots__ = ("_axis", "_dtype", "_known", "_name", "_objects", "_partition", "_shape")

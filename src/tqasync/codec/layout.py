@@ -2,20 +2,21 @@
 
 from array import array
 from collections.abc import Sequence
-from itertools import pairwise
-from typing import NamedTuple
+from itertools import accumulate, chain, pairwise
 
 import numpy as np
+from msgspec import Struct
 from xxhash import xxh3_64_intdigest
 
-from tqasync.codec.encode import Column, unit_of
+from tqasync.codec.encode import Column, Encoded, unit_of
 from tqasync.errors import SchemaError
 from tqasync.wire import CHECK, OFFSET, SIZE, unpack_cells
 
 _LIMIT = 2**32  # offsets and sizes are 32 bits
+_FEW_ROWS = 256
 
 
-class Draft(NamedTuple):
+class Draft(Struct):
     """A blob that is yet to be stored."""
 
     buffers: list[memoryview]
@@ -23,12 +24,24 @@ class Draft(NamedTuple):
     rows: int
 
 
-def lay_out(columns: Sequence[Column], rows: int, grain: int) -> tuple[list[Draft], bytearray]:
+def lay_out(encoded: Encoded, rows: int, grain: int) -> tuple[list[Draft], bytearray]:
     """Cut the rows into blobs of about `grain` bytes, since a blob is freed only as a whole."""
+    columns = list(encoded.columns.values())
     if not columns or not rows:
         return [], bytearray()
-    if rows == 1:
-        return _lay_out_one(columns)
+    try:
+        if rows == 1:
+            return _lay_out_one(columns)
+        if rows <= _FEW_ROWS and encoded.nbytes <= grain:
+            return _lay_out_few(columns, rows)
+    except OverflowError:
+        raise _too_large() from None
+    return _lay_out_many(columns, rows, grain)
+
+
+def _lay_out_many(
+    columns: Sequence[Column], rows: int, grain: int
+) -> tuple[list[Draft], bytearray]:
     sizes = np.ones((rows, len(columns)), np.int64)
     for index, column in enumerate(columns):
         if column.sizes is not None:
@@ -39,12 +52,12 @@ def lay_out(columns: Sequence[Column], rows: int, grain: int) -> tuple[list[Draf
     bounds = [0, *(np.diff(blob_of_row).nonzero()[0] + 1).tolist(), rows]
 
     drafts, offsets = [], np.empty_like(sizes)
-    for start, stop in pairwise(bounds):
+    pieces = zip(*(column.cut(bounds) for column in columns), strict=True)
+    for (start, stop), buffers in zip(pairwise(bounds), pieces, strict=True):
         in_order = nbytes[start:stop].T.ravel()
         ends = in_order.cumsum()
         offsets[start:stop] = (ends - in_order).reshape(len(columns), -1).T
-        buffers = [buffer for column in columns for buffer in column.between(start, stop)]
-        drafts.append(Draft(buffers, int(ends[-1]), stop - start))
+        drafts.append(Draft(list(chain(*buffers)), int(ends[-1]), stop - start))
     if max(offsets.max(), sizes.max()) >= _LIMIT:
         raise _too_large()
     data = bytearray(16 * sizes.size)
@@ -53,18 +66,31 @@ def lay_out(columns: Sequence[Column], rows: int, grain: int) -> tuple[list[Draf
     return drafts, data
 
 
+def _lay_out_few(columns: Sequence[Column], rows: int) -> tuple[list[Draft], bytearray]:
+    """The same for one small blob, where NumPy's calls would dominate."""
+    stride = 4 * len(columns)
+    cells = array("I", bytes(4 * stride * rows))
+    buffers: list[memoryview] = []
+    end = 0
+    for index, column in enumerate(columns):
+        sizes, unit = column.sizes or [1] * rows, unit_of(column.field)
+        *offsets, end = accumulate([size * unit for size in sizes], initial=end)
+        cells[4 * index + OFFSET :: stride] = array("I", offsets)
+        cells[4 * index + SIZE :: stride] = array("I", sizes)
+        buffers += column.buffers
+    return [Draft(buffers, end, rows)], bytearray(cells)
+
+
 def _lay_out_one(columns: Sequence[Column]) -> tuple[list[Draft], bytearray]:
-    """The same for a single row, the unit of async rollouts, where NumPy's calls would dominate."""
+    """And for a single row, the unit of async rollouts."""
     cells: list[int] = []
     buffers: list[memoryview] = []
-    offset = 0
+    end = 0
     for column in columns:
-        cells += (0, offset, column.sizes[0] if column.sizes else 1, 0)
+        cells += (0, end, column.sizes[0] if column.sizes else 1, 0)
         buffers += column.buffers
-        offset += column.nbytes
-    if max(cells) >= _LIMIT:
-        raise _too_large()
-    return [Draft(buffers, offset, 1)], bytearray(array("I", cells))
+        end += len(buffers[-1])
+    return [Draft(buffers, end, 1)], bytearray(array("I", cells))
 
 
 def checksum(value: memoryview) -> int:
@@ -72,12 +98,12 @@ def checksum(value: memoryview) -> int:
     return xxh3_64_intdigest(value) % _LIMIT or 1
 
 
-def add_checksums(columns: Sequence[Column], rows: int, data: bytearray) -> None:
-    words = memoryview(data).cast("I")
+def add_checksums(encoded: Encoded, rows: int, data: bytearray) -> None:
+    words, columns = memoryview(data).cast("I"), encoded.columns.values()
     for index, column in enumerate(columns):
         values = column.buffers
         if len(values) != rows:
-            values = [column.between(row, row + 1)[0] for row in range(rows)]
+            values = list(chain(*column.cut(range(rows + 1))))
         words[4 * index + CHECK :: 4 * len(columns)] = array("I", map(checksum, values))
 
 

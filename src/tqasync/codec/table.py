@@ -5,13 +5,15 @@ from typing import Any, TypeAlias
 
 import numpy as np
 import torch
-from tensordict import TensorDictBase, is_non_tensor, is_tensor_collection
+from tensordict import TensorDict, TensorDictBase, is_non_tensor, is_tensor_collection
 
 from tqasync.codec.columns import Numbers, Objects, Ragged
 from tqasync.errors import ConfigError, SchemaError
-from tqasync.schema import field_name, show_field
+from tqasync.schema import are_flat, field_name, show_field
 
 Data: TypeAlias = TensorDictBase | Mapping[Any, Any]
+
+_TYPED = (Numbers, Objects, Ragged)
 
 
 def columns_of(data: Data | None) -> tuple[dict[str, Any], int | None]:
@@ -19,18 +21,33 @@ def columns_of(data: Data | None) -> tuple[dict[str, Any], int | None]:
     columns: dict[str, Any] = {}
     if data is None:
         return columns, None
-    if type(data) is not dict and not (isinstance(data, Mapping) or is_tensor_collection(data)):
+    if type(data) in (dict, TensorDict) and (rows := _rows_of_tensors(flat := dict(data.items()))):
+        return flat, rows
+    if not (isinstance(data, Mapping) or is_tensor_collection(data)):
         raise SchemaError(
             f"data must be a TensorDict or a mapping of columns, not a {type(data).__name__}: "
             "pass {'field': [one value per row]}"
         )
     _flatten(data, (), columns)
-    # A tensor's `len` is written in Python, and costs several times more than its shape.
-    lengths = {it.shape[0] if type(it) is torch.Tensor else len(it) for it in columns.values()}
+    lengths = set(map(len, columns.values()))
     if len(lengths) > 1:
         told = ", ".join(f"{show_field(name)} has {len(it)}" for name, it in columns.items())
         raise SchemaError(f"columns must have the same length, one value per row, but {told}")
     return columns, lengths.pop() if lengths else None
+
+
+def _rows_of_tensors(columns: dict[Any, Any]) -> int:
+    """The usual case is plain tensors of one length under simple names. Any other gives 0."""
+    rows = None
+    for column in columns.values():
+        # A tensor's `len` is written in Python, and costs several times more than its shape.
+        if type(column) is not torch.Tensor or column.is_nested or not (shape := column.shape):
+            return 0
+        if rows is None:
+            rows = shape[0]
+        elif rows != shape[0]:
+            return 0
+    return rows if rows and are_flat(columns) else 0
 
 
 def _flatten(data: Any, path: tuple[Any, ...], columns: dict[str, Any]) -> None:
@@ -45,7 +62,7 @@ def _flatten(data: Any, path: tuple[Any, ...], columns: dict[str, Any]) -> None:
         if (
             kind is list
             or (kind is torch.Tensor and column.ndim and not column.is_nested)
-            or isinstance(column, Numbers | Objects | Ragged)
+            or isinstance(column, _TYPED)
         ):
             columns[name] = column
         elif is_non_tensor(column):

@@ -37,6 +37,8 @@ def encode_tags(tags: Sequence[Mapping[str, Any] | None]) -> list[bytes | None]:
 
 
 def decode_tags(tags: Sequence[bytes | None] | None, rows: int) -> tuple[dict[str, Any], ...]:
+    if not tags:
+        return ({},) if rows == 1 else tuple([{} for _ in range(rows)])
     # As one array, which takes half the time of a call for each row.
-    maps = [data or _EMPTY_MAP for data in tags or [None] * rows]
+    maps = [data or _EMPTY_MAP for data in tags]
     return tuple(msgpack.decode(b"".join([_ARRAY, len(maps).to_bytes(4), *maps])))

@@ -158,9 +158,13 @@ class Core:
         self.fail(f"it failed with {error!r}")
 
     def _release(self, outcome: Outcome) -> None:
-        for receiver, reply in outcome.messages:
+        by_receiver: dict[str, list[wire.Message]] = {}
+        for receiver, message in outcome.messages:
+            by_receiver.setdefault(receiver, []).append(message)
+        # A consumer that a put has woken comes before the producer that waits for its reply.
+        for receiver, messages in reversed(by_receiver.items()):
             if channel := self._channels.get(receiver):
-                channel.send(reply)
+                channel.send(messages)
         if outcome.garbage:
             self._sweeper.delete(outcome.garbage)
         for departed in outcome.departed:
@@ -197,7 +201,7 @@ class Core:
         if self._alarm:
             self._alarm.cancel()
         for channel in self._channels.values():
-            channel.send(wire.Closing(stopped.result()))
+            channel.send_soon(wire.Closing(stopped.result()))
             channel.finish()
 
     async def aclose(self) -> None:

@@ -1,14 +1,14 @@
 """A put or an update, before it is encoded."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
+
+from msgspec import Struct
 
 from tqasync import wire
 
 
-@dataclass(slots=True)
-class Change:
+class Change(Struct):
     partition: str
     columns: dict[str, Any]
     rows: int

@@ -14,11 +14,12 @@ from typing import TypeAlias
 from tqasync import wire
 from tqasync.background import Tasks
 from tqasync.client.writing.change import Change
-from tqasync.codec.encode import Column
+from tqasync.codec.encode import Column, Encoded
 from tqasync.errors import Disconnected, Error
-from tqasync.schema import Schema
 
-Send: TypeAlias = Callable[[Change, dict[str, Column], Schema], Awaitable[wire.Reply]]
+Send: TypeAlias = Callable[[Change, Encoded], Awaitable[wire.Reply]]
+Seat: TypeAlias = asyncio.Future[wire.Written | None]
+"""Gives a put's part of the reply, or None if it must go on alone."""
 
 _MOST_ROWS = 256
 
@@ -28,32 +29,15 @@ class _Deserted(Exception):
 
 
 class _Convoy:
-    """It holds copies of its puts' bytes, since an upload goes on if one of them is cancelled."""
-
-    def __init__(self, first: Change, columns: dict[str, Column], schema: Schema) -> None:
-        self.schema = schema
+    def __init__(self) -> None:
         self.nbytes = self.rows = 0
-        self.riders: list[tuple[Change, asyncio.Future[wire.Written | None]]] = []
+        self.riders: list[tuple[Change, Seat]] = []
+        self.loads: list[Encoded] = []
         self.keys: dict[str, None] = {}
-        self._first = first
-        self._parts = [(it.field, bytearray(), list[int]()) for it in columns.values()]
 
-    def add(
-        self, change: Change, columns: dict[str, Column]
-    ) -> asyncio.Future[wire.Written | None]:
-        for (_, data, sizes), column in zip(self._parts, columns.values(), strict=True):
-            for buffer in column.buffers:
-                data += buffer
-            sizes += column.sizes or ()
-        if change.keys:
-            self.keys.update(dict.fromkeys(change.keys))
-        self.rows += change.rows
-        outcome: asyncio.Future[wire.Written | None] = asyncio.get_running_loop().create_future()
-        self.riders.append((change, outcome))
-        return outcome
-
-    def as_one(self) -> tuple[Change, dict[str, Column]]:
-        first, changes = self._first, [change for change, _ in self.riders]
+    def as_one(self) -> tuple[Change, Encoded]:
+        changes = [change for change, _ in self.riders]
+        first, model = changes[0], self.loads[0]
         whole = Change(
             first.partition, {}, self.rows, None, list(self.keys) or None,
             timeout=first.timeout, version=first.version, waits=False, last_call=self.call_roll,
@@ -64,15 +48,22 @@ class _Convoy:
             groupings = [it.grouping for it in changes if isinstance(it.grouping, wire.Sized)]
             keys = [key for grouping in groupings for key in grouping.keys]
             whole.grouping = wire.Sized(keys, first.grouping.size)
-        columns = {
-            name: Column(field, [memoryview(data)], sizes or None)
-            for name, (field, data, sizes) in zip(first.columns, self._parts, strict=True)
-        }
-        return whole, columns
+        columns = {name: self._joined(name) for name in model.columns}
+        return whole, Encoded(columns, self.nbytes, model.schema)
+
+    def _joined(self, name: str) -> Column:
+        """The bytes stay the riders' own: if one is cancelled, `call_roll` stops the commit."""
+        parts = [load.columns[name] for load in self.loads]
+        buffers = [buffer for part in parts for buffer in part.buffers]
+        if len(buffers) != self.rows:
+            buffers = [memoryview(b"".join(buffers))]
+        sizes = [size for part in parts for size in part.sizes or ()]
+        return Column(parts[0].field, buffers, sizes or None)
 
     def call_roll(self) -> None:
-        if any(outcome.done() for _, outcome in self.riders):
-            raise _Deserted
+        for _, outcome in self.riders:
+            if outcome.done():
+                raise _Deserted
 
     def arrive(self, reply: wire.Reply | None) -> None:
         labelled = isinstance(reply, wire.Written) and reply.labels
@@ -95,67 +86,63 @@ class Convoys:
         """`limit` is the most bytes that a convoy takes."""
         self._send = send
         self._limit = limit
+        self._loop = asyncio.get_running_loop()
         self._forming: dict[Hashable, _Convoy] = {}
         self._tasks = Tasks()
-        self._under_way = 0
         self._refused: Counter[str] = Counter()  # by partition: puts that now go alone
 
-    async def send(self, change: Change, columns: dict[str, Column], schema: Schema) -> wire.Reply:
-        self._under_way += 1
+    def board(self, change: Change, encoded: Encoded) -> Seat | None:
+        """Only a put that brings a few rows means the same as a part of a larger one."""
+        rows, nbytes, keys, grouping = change.rows, encoded.nbytes, change.keys, change.grouping
+        if (
+            not 0 < 2 * rows <= _MOST_ROWS
+            or 2 * nbytes > self._limit
+            or not (change.ids is change.consumes is change.turn is None)
+            or isinstance(grouping, int)
+            or change.partition in self._refused
+        ):
+            return None
+        size, schema = grouping.size if grouping else 0, encoded.schema
+        kind = (change.partition, schema.revision, change.version, change.timeout, size, not keys,
+                *encoded.columns)  # fmt: skip
+        convoy = self._forming.get(kind)
+        if (
+            convoy is None
+            or convoy.nbytes + nbytes > self._limit
+            or convoy.rows + rows > _MOST_ROWS
+            or (keys and not convoy.keys.keys().isdisjoint(keys))
+        ):
+            if not encoded.columns.keys() <= schema.fields.keys():
+                return None
+            convoy = self._forming[kind] = _Convoy()
+            self._tasks.start(self._depart(kind, convoy))
+        if keys:
+            convoy.keys.update(dict.fromkeys(keys))
+        convoy.rows += rows
+        convoy.nbytes += nbytes
+        convoy.loads.append(encoded)
+        convoy.riders.append((change, seat := self._loop.create_future()))
+        return seat
+
+    async def go_alone(self, change: Change, encoded: Encoded) -> wire.Reply:
+        """While these wait for room, another convoy would only be stored and refused too."""
+        self._refused[change.partition] += 1
         try:
-            if self._under_way == 1 or (seat := self._board(change, columns, schema)) is None:
-                return await self._send(change, columns, schema)
-            return await seat or await self._go_alone(change, columns, schema)
+            return await self._send(change, encoded)
         finally:
-            self._under_way -= 1
+            self._refused -= {change.partition: 1}
 
     async def drain(self) -> None:
         await self._tasks.drain()
 
-    async def _go_alone(
-        self, change: Change, columns: dict[str, Column], schema: Schema
-    ) -> wire.Reply:
-        """While these wait for room, another convoy would only be stored and refused too."""
-        self._refused[change.partition] += 1
-        try:
-            return await self._send(change, columns, schema)
-        finally:
-            self._refused -= {change.partition: 1}
-
-    def _board(
-        self, change: Change, columns: dict[str, Column], schema: Schema
-    ) -> asyncio.Future[wire.Written | None] | None:
-        nbytes = sum([column.nbytes for column in columns.values()])
-        if (
-            not _is_plain(change)
-            or 2 * nbytes > self._limit
-            or change.partition in self._refused
-            or not columns.keys() <= schema.fields.keys()
-        ):
-            return None
-        size = change.grouping.size if isinstance(change.grouping, wire.Sized) else 0
-        kind = (change.partition, schema.revision, change.version, change.timeout, size)
-        key = (*kind, not change.keys, *columns)
-        convoy = self._forming.get(key)
-        if (
-            convoy is None
-            or convoy.nbytes + nbytes > self._limit
-            or convoy.rows + change.rows > _MOST_ROWS
-            or not convoy.keys.keys().isdisjoint(change.keys or ())
-        ):
-            convoy = self._forming[key] = _Convoy(change, columns, schema)
-            self._tasks.start(self._depart(key, convoy))
-        convoy.nbytes += nbytes
-        return convoy.add(change, columns)
-
-    async def _depart(self, key: Hashable, convoy: _Convoy) -> None:
-        if self._forming.get(key) is convoy:
-            del self._forming[key]
+    async def _depart(self, kind: Hashable, convoy: _Convoy) -> None:
+        if self._forming.get(kind) is convoy:
+            del self._forming[kind]
         reply = None
         try:
             if len(convoy.riders) > 1:
                 convoy.call_roll()
-                reply = await self._send(*convoy.as_one(), convoy.schema)
+                reply = await self._send(*convoy.as_one())
         except _Deserted:
             pass  # the others go on alone
         except Exception as error:  # noqa: BLE001 - its puts raise it, or meet it again alone
@@ -166,12 +153,3 @@ class Convoys:
                         outcome.set_exception(copy.copy(error))
         finally:
             convoy.arrive(reply)
-
-
-def _is_plain(change: Change) -> bool:
-    """Whether it only brings a few rows, and so means the same as a part of a larger put."""
-    return (
-        0 < 2 * change.rows <= _MOST_ROWS
-        and (change.ids, change.consumes, change.turn) == (None, None, None)
-        and not isinstance(change.grouping, int)
-    )

@@ -12,7 +12,7 @@ from tqasync.codec.table import Data, columns_of
 from tqasync.codec.tags import decode_tags, encode_tags
 from tqasync.errors import ConfigError, SchemaError
 from tqasync.meta import BatchMeta
-from tqasync.schema import field_key
+from tqasync.schema import field_keys
 
 Tags: TypeAlias = Sequence[Mapping[str, Any] | None]
 
@@ -31,18 +31,18 @@ async def put(
     key: wire.GroupKey | None = None,
 ) -> BatchMeta:
     """`key` is that of an entered group."""
-    change = change_of(partition, data, tags, _unique(keys), timeout)
-    rows, writer = change.rows, client.writer
-    groups = tuple(grouping.keys) if isinstance(grouping, wire.Sized) else (key,) * rows
+    change = change_of(partition, data, tags, None if keys is None else _unique(keys), timeout)
+    rows = change.rows
+    groups = tuple(grouping.keys) if type(grouping) is wire.Sized else (key,) * rows
     if len(groups) != rows:
         raise SchemaError(f"groups needs a key for each of {rows} rows, but has {len(groups)}")
-    change.grouping, change.version = grouping, checks.whole_or_none("version", version, least=0)
-    change.consumes = None if consumes is None else client.claim(consumes)
-    with (
-        writer.touching(partition, change.keys) if change.keys else nullcontext(),
-        writer.touching(consumes.partition, consumes.ids) if consumes else nullcontext(),
-    ):
-        written = await writer.write(change)
+    change.grouping = grouping
+    if version is not None:
+        change.version = checks.whole("version", version, least=0)
+    if change.keys or consumes is not None:
+        written = await _write_on_rows(client, change, consumes)
+    else:
+        written = await client.writer.write(change)
     if written.labels:
         return client.meta(partition, written.labels, change.columns)
     return BatchMeta(
@@ -51,11 +51,24 @@ async def put(
         tuple(change.keys) if change.keys else (None,) * rows,
         decode_tags(change.tags, rows),
         (False,) * rows,
-        tuple(map(field_key, change.columns)),
+        field_keys(change.columns),
         groups,
         (written.version,) * rows,
         _queue=client.connection.origin,
     )
+
+
+async def _write_on_rows(
+    client: Client, change: Change, consumes: BatchMeta | None
+) -> wire.Written:
+    """A put that may touch rows which a stream has yielded holds back their automatic ack."""
+    writer = client.writer
+    change.consumes = None if consumes is None else client.claim(consumes)
+    with (
+        writer.touching(change.partition, change.keys) if change.keys else nullcontext(),
+        writer.touching(consumes.partition, consumes.ids) if consumes else nullcontext(),
+    ):
+        return await writer.write(change)
 
 
 def sized(groups: Sequence[str | int] | None, size: int | None) -> wire.Sized | None:
@@ -80,7 +93,7 @@ def row_keys(keys: Sequence[str] | None) -> list[str] | None:
     return [checks.name("a key", key) for key in checks.several("keys", keys)]
 
 
-def _unique(keys: Sequence[str] | None) -> list[str] | None:
+def _unique(keys: Sequence[str]) -> list[str] | None:
     names = row_keys(keys)
     if names and len(set(names)) < len(names):
         key, count = Counter(names).most_common(1)[0]
@@ -102,6 +115,9 @@ def change_of(
     if tags is not None and (isinstance(tags, Mapping | str) or not isinstance(tags, Iterable)):
         raise SchemaError("tags must be a list with one dict per row")
     columns, length = columns_of(data)
+    limit = None if timeout is None else checks.seconds("timeout", timeout)
+    if length and tags is None and keys is None and rows is None:
+        return Change(partition, columns, length, None, timeout=limit)
     encoded = None if tags is None else encode_tags(tags)
     counts = {
         "meta": rows,
@@ -118,5 +134,4 @@ def change_of(
             else f"a put to partition {partition!r} needs data, keys or tags"
         )
     count = agreed.pop() or 0
-    limit = checks.seconds("timeout", timeout)
     return Change(partition, columns if count else {}, count, encoded, keys, timeout=limit)

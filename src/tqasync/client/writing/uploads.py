@@ -28,8 +28,9 @@ class Uploads:
         async def work() -> None:
             while todo:
                 self._connection.check()
-                index, (buffers, nbytes, rows) = todo.popleft()
-                stored[index] = wire.Blob(await self._storage.put(buffers), nbytes, rows)
+                index, draft = todo.popleft()
+                name = await self._storage.put(draft.buffers)
+                stored[index] = wire.Blob(name, draft.nbytes, draft.rows)
 
         async def undo(workers: list[asyncio.Task[None]]) -> None:
             await asyncio.gather(*workers, return_exceptions=True)

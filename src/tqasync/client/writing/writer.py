@@ -14,7 +14,7 @@ from tqasync.client.writing.change import Change
 from tqasync.client.writing.convoy import Convoys
 from tqasync.client.writing.sharing import Sharing
 from tqasync.client.writing.uploads import Uploads
-from tqasync.codec.encode import Column, encode
+from tqasync.codec.encode import Encoded, Encoder
 from tqasync.codec.layout import add_checksums, lay_out
 from tqasync.codec.objects import ObjectCodec
 from tqasync.errors import Disconnected, SchemaError
@@ -26,7 +26,7 @@ _UNRESERVED = 16 << 20  # and a client has at most this much stored that way
 _LARGEST_BLOB = 32 << 20
 _LARGEST_SHARED_BLOB = 4 << 20
 _SMALLEST_BLOB = 1 << 10
-_NO_SCHEMA = Schema()
+_OUTCOMES = (wire.Written, wire.Described)
 _WAIT = "storage to take a write"
 
 
@@ -56,7 +56,8 @@ class Writer:
         self._uploads = Uploads(connection, storage)
         self._sharing = Sharing(storage.put, self._uploads.let_go)
         self._convoys = Convoys(self._send, _SMALL)
-        self._schemas: dict[str, Schema] = {}
+        self._encoders: dict[str, Encoder] = {}
+        self._writes = 0  # that are being stored or committed
         self._unreserved = 0
         self._under_way: set[_UnderWay] = set()
 
@@ -83,7 +84,7 @@ class Writer:
         return [write for write in writes if not rows.isdisjoint(write.rows)]
 
     def forget(self, partition: str) -> None:
-        self._schemas.pop(partition, None)
+        self._encoders.pop(partition, None)
 
     async def tidy_up(self) -> None:
         """With no controller to collect them, give uploads a moment to end and be deleted."""
@@ -103,27 +104,33 @@ class Writer:
         connection, partition = self._connection, change.partition
         connection.check()
         while True:
-            schema = self._schemas.get(partition, _NO_SCHEMA)
+            encoder = self._encoders.get(partition) or Encoder(partition, Schema(), self._objects)
+            schema, run = encoder.schema, connection.run
             try:
-                columns = encode(change.columns, partition, schema, self._objects)
+                encoded = encoder.encode(change.columns)
             except SchemaError:
                 describe = wire.Describe(connection.new_id(), partition)
                 reply = await connection.call(describe, change.timeout)
                 if isinstance(reply, wire.Described) and reply.schema.revision == schema.revision:
                     raise
             else:
-                run = connection.run
+                self._writes += 1
                 try:
-                    reply = await self._convoys.send(change, columns, schema)
+                    if self._writes > 1 and (seat := self._convoys.board(change, encoded)):
+                        reply = await seat or await self._convoys.go_alone(change, encoded)
+                    else:
+                        reply = await self._send(change, encoded)
                 except _StorageGone as gone:
                     if not await connection.has_restarted(run):
                         raise gone.error from None
                     reply = wire.Described(0, schema)
-                if isinstance(reply, wire.Described) and reply.schema.revision == schema.revision:
+                finally:
+                    self._writes -= 1
+                if type(reply) is wire.Described and reply.schema.revision == schema.revision:
                     await self._find_units()  # the one that held the blobs has gone
-            assert isinstance(reply, wire.Written | wire.Described)
+            assert isinstance(reply, _OUTCOMES)
             if reply.schema is not None:
-                self._schemas[partition] = reply.schema
+                self._encoders[partition] = Encoder(partition, reply.schema, self._objects)
             if isinstance(reply, wire.Written):
                 return reply
 
@@ -132,17 +139,17 @@ class Writer:
             with suppress(Disconnected):  # the next attempt will say so
                 await self._storage.refresh()
 
-    async def _send(self, change: Change, columns: dict[str, Column], schema: Schema) -> wire.Reply:
-        connection = self._connection
-        nbytes = sum([column.nbytes for column in columns.values()])
-        labels = wire.weight(change.keys or ()) + wire.weight(change.tags or ())
-        change.nbytes = nbytes + labels
+    async def _send(self, change: Change, encoded: Encoded) -> wire.Reply:
+        connection, nbytes, schema = self._connection, encoded.nbytes, encoded.schema
+        change.nbytes = nbytes
+        if change.keys or change.tags:
+            change.nbytes += wire.weight(change.keys or ()) + wire.weight(change.tags or ())
         intent = wire.Intent(
             change.partition,
             change.rows,
             change.nbytes,
             schema.revision,
-            {name: column.field for name, column in columns.items()},
+            {name: column.field for name, column in encoded.columns.items()},
             change.ids,
             change.keys,
             change.consumes,
@@ -156,7 +163,7 @@ class Writer:
             try:
                 shared = connection.welcome.capacity
                 capacity = min(schema.declared.capacity or shared, shared)
-                return await self._commit(change, columns, intent, capacity, None)
+                return await self._commit(change, encoded, intent, capacity, None)
             finally:
                 self._unreserved -= nbytes
 
@@ -165,7 +172,7 @@ class Writer:
         if not isinstance(reply, wire.Reserved):
             return reply
         try:
-            return await self._commit(change, columns, intent, reply.capacity, reserve.id)
+            return await self._commit(change, encoded, intent, reply.capacity, reserve.id)
         except BaseException:
             connection.tell(wire.Cancel(reserve.id))
             raise
@@ -173,17 +180,18 @@ class Writer:
     async def _commit(
         self,
         change: Change,
-        by_name: dict[str, Column],
+        encoded: Encoded,
         intent: wire.Intent,
         capacity: int,
         reservation: int | None,
     ) -> wire.Reply:
-        connection, columns = self._connection, list(by_name.values())
+        connection, storage, rows = self._connection, self._storage, change.rows
         # Rows that outlive their neighbours must not keep much of the capacity from being freed.
         grain = max(_SMALLEST_BLOB, min(_LARGEST_BLOB, capacity // 64))
         if connection.welcome.spill:  # and a blob is in memory whole or not at all
             grain = min(grain, max(_SMALLEST_BLOB, connection.welcome.capacity // 8))
-        drafts, cells = lay_out(columns, change.rows, grain)
+        drafts, cells = lay_out(encoded, rows, grain)
+        only = drafts[0] if len(drafts) == 1 else None
 
         def send(blobs: list[wire.Blob]) -> tuple[int, asyncio.Future[wire.Reply]]:
             if change.last_call:
@@ -194,34 +202,34 @@ class Writer:
             )
             return write.id, connection.request(write, change.timeout)
 
-        if self._storage.shares_blobs and len(drafts) == 1 and drafts[0].nbytes <= _SMALL:
-            buffers, nbytes, rows = drafts[0]
-            add_checksums(columns, rows, cells)
+        if storage.shares_blobs and only and only.nbytes <= _SMALL:
+            add_checksums(encoded, rows, cells)
             limit = min(grain, _LARGEST_SHARED_BLOB)
             # A copy, since the upload goes on if this write is cancelled.
-            bundle, offset = self._sharing.join(change.partition, b"".join(buffers), limit)
+            bundle, offset = self._sharing.join(change.partition, b"".join(only.buffers), limit)
             try:
                 name = await self._watch.over(bundle.stored(), _WAIT, change.timeout)
-                wire.unpack_cells(cells, rows, len(columns))[..., wire.OFFSET] += offset
-                sent = send([wire.Blob(name, nbytes, rows, shared=True, offset=offset)])
+                wire.unpack_cells(cells, rows, len(intent.fields))[..., wire.OFFSET] += offset
+                sent = send([wire.Blob(name, only.nbytes, rows, shared=True, offset=offset)])
                 bundle.sent = True
                 return await connection.result(*sent)
             finally:
                 self._sharing.leave(bundle)
 
-        if len(drafts) == 1 and (at_once := self._storage.put_now(drafts[0].buffers)):
-            blobs = [wire.Blob(at_once, drafts[0].nbytes, change.rows)]
+        if only and (at_once := storage.put_now(only.buffers)):
+            blobs, checked = [wire.Blob(at_once, only.nbytes, rows)], storage.checks(at_once)
         else:
             try:
                 blobs = await self._watch.over(self._uploads.store(drafts), _WAIT, change.timeout)
             except Disconnected as error:
                 raise _StorageGone(error) from None
+            checked = all(storage.checks(blob.name) for blob in blobs)
         try:
-            if not all(self._storage.checks(blob.name) for blob in blobs):
-                await off_loop(partial(add_checksums, columns, change.rows, cells), intent.nbytes)
+            if not checked:
+                await off_loop(partial(add_checksums, encoded, rows, cells), intent.nbytes)
             sent = send(blobs)
         except BaseException:
             self._uploads.let_go([blob.name for blob in blobs], sent=False)
             raise
-        self._storage.account_for(len(blobs))
+        storage.account_for(len(blobs))
         return await connection.result(*sent)

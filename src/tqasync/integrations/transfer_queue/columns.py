@@ -74,16 +74,14 @@ class Column:
 
     @classmethod
     def of_rows(cls, rows: Iterable[Any], *, nested: bool = False) -> Self:
-        buffers: list[bytes | bytearray | memoryview] = []
-        forms = []
-        for row in rows:
-            if isinstance(row, torch.Tensor) and _is_flat(row):
-                buffers.append(bytes_of(row))
-                forms.append(_form(row.dtype, row.shape, nested))
-            else:
-                buffers.append(objects.encode(row))
-                forms.append(_OBJECT)
-        return cls(buffers, list(map(len, buffers)), b"".join(forms))
+        packed = [_pack(row, nested) for row in rows]
+        buffers = [data for data, _ in packed]
+        return cls(buffers, list(map(len, buffers)), b"".join([form for _, form in packed]))
+
+    @classmethod
+    def of_row(cls, row: Any) -> Self:
+        data, form = _pack(row, False)
+        return cls([data], [len(data)], form)
 
     @classmethod
     def _of_jagged(cls, jagged: Any) -> Self:
@@ -204,8 +202,12 @@ def _as_tensor(rows: list[torch.Tensor]) -> torch.Tensor | None:
     return None
 
 
-def _is_flat(tensor: torch.Tensor) -> bool:
-    return tensor.layout == torch.strided and not tensor.is_nested and tensor.ndim <= _MAX_RANK
+def _pack(row: Any, nested: bool) -> tuple[bytes | bytearray | memoryview, bytes]:
+    """A value's bytes, and its form."""
+    flat = isinstance(row, torch.Tensor) and row.layout == torch.strided and not row.is_nested
+    if flat and len(shape := row.shape) <= _MAX_RANK:
+        return bytes_of(row), _form(row.dtype, shape, nested)
+    return objects.encode(row), _OBJECT
 
 
 def _lies_end_to_end(column: Any) -> bool:

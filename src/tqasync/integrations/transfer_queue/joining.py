@@ -1,9 +1,13 @@
-"""Lets small keyed puts that are made at the same time share one put of the queue."""
+"""Lets small keyed puts that are made at the same time share one put of the queue.
+
+The queue joins concurrent writes too, but only once each is encoded. These also share that, and
+the look-up of the fields that their rows had before, which together cost three times as much.
+"""
 
 import asyncio
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
-from typing import TypeAlias
+from typing import NamedTuple
 
 import tqasync
 from tqasync.background import Tasks
@@ -14,7 +18,11 @@ from tqasync.integrations.transfer_queue.store import Store, Write, Written
 _SMALL = 256 << 10
 _LARGEST_JOINED = 8 << 20
 
-_Call: TypeAlias = tuple[Write, asyncio.Future[Written]]
+
+class _Call(NamedTuple):
+    write: Write
+    nbytes: int
+    reply: asyncio.Future[Written]
 
 
 class Joiner:
@@ -27,10 +35,11 @@ class Joiner:
         self._busy = False
 
     async def put(self, write: Write) -> Written:
-        if _nbytes(write) > _SMALL:
+        nbytes = sum([sum(column.sizes) for column in write.columns.values()])
+        if nbytes > _SMALL:
             return (await self._put(write, [len(write.keys)]))[0]
         reply: asyncio.Future[Written] = asyncio.get_running_loop().create_future()
-        self._waiting.append((write, reply))
+        self._waiting.append(_Call(write, nbytes, reply))
         if not self._busy:
             self._busy = True
             self._tasks.start(self._run())
@@ -50,13 +59,13 @@ class Joiner:
         taken: dict[str, set[str]] = {}
         nbytes = 0
         for call in calls:
-            write, reply = call
-            if reply.cancelled():
+            write = call.write
+            if call.reply.cancelled():
                 continue
             keys = taken.setdefault(write.partition, set())
             if nbytes < _LARGEST_JOINED and keys.isdisjoint(write.keys):
                 groups.setdefault((write.partition, *write.columns), []).append(call)
-                nbytes += _nbytes(write)
+                nbytes += call.nbytes
             else:
                 self._waiting.append(call)
             keys.update(write.keys)
@@ -64,9 +73,9 @@ class Joiner:
 
     async def _serve(self, calls: Sequence[_Call]) -> None:
         # A cancelled caller may be changing its tensors by now.
-        if not (calls := [call for call in calls if not call[1].cancelled()]):
+        if not (calls := [call for call in calls if not call.reply.cancelled()]):
             return
-        writes = [write for write, _ in calls]
+        writes = [call.write for call in calls]
         try:
             results = await self._put(_joined(writes), [len(write.keys) for write in writes])
         except Exception as error:  # noqa: BLE001 - it is raised in the callers
@@ -74,11 +83,11 @@ class Joiner:
                 for call in calls:  # nothing was written, and one call must not fail another
                     await self._serve([call])
                 return
-            for _, reply in calls:
+            for *_, reply in calls:
                 if not reply.done():
                     reply.set_exception(error)
         else:
-            for (_, reply), result in zip(calls, results, strict=True):
+            for (*_, reply), result in zip(calls, results, strict=True):
                 if not reply.done():
                     reply.set_result(result)
 
@@ -109,10 +118,6 @@ class Joiner:
         found = await asyncio.gather(*[common(write.keys[slice(*span)]) for span in old])
         by_span = dict(zip(old, found, strict=True))
         return [by_span.get(span, []) for span in spans]
-
-
-def _nbytes(write: Write) -> int:
-    return sum([sum(column.sizes) for column in write.columns.values()])
 
 
 def _joined(writes: Sequence[Write]) -> Write:

@@ -8,6 +8,8 @@ from typing import Any, Self
 
 from tqasync.integrations.transfer_queue.metadata import agreed_info, even_slices
 
+_IMMUTABLE = frozenset({int, float, bool, str, bytes, type(None)})
+
 
 @dataclass
 class KVBatchMeta:
@@ -24,8 +26,8 @@ class KVBatchMeta:
             raise ValueError(f"there are {len(self.keys)} keys, but {len(self.tags)} tags")
         check_unique("keys", self.keys)
         check_unique("fields", self.fields or ())
-        self.tags = deepcopy(self.tags)
-        self.extra_info = deepcopy(self.extra_info)
+        self.tags = list(map(_copied, self.tags))
+        self.extra_info = _copied(self.extra_info)
 
     def __len__(self) -> int:
         return len(self.keys)
@@ -76,6 +78,12 @@ class KVBatchMeta:
             first.fields,
             agreed_info(part.extra_info for part in parts) or None,
         )
+
+
+def _copied(values: Any) -> Any:
+    """A deep copy. `deepcopy` itself would take a tenth of a small put's time."""
+    flat = type(values) is dict and _IMMUTABLE.issuperset(map(type, values.values()))
+    return values.copy() if flat else deepcopy(values)
 
 
 def check_unique(what: str, names: Sequence[str]) -> None:

@@ -31,7 +31,7 @@ def pack_row(row: Mapping[str, Any], parser: Parser | None) -> dict[str, Column]
         if isinstance(value, torch.Tensor) and value.is_nested:
             raise ValueError(f"field {field!r} is a nested tensor: put batches with kv_batch_put")
     if parser is None:
-        return {_checked(field): Column.of_rows([value]) for field, value in values.items()}
+        return {_checked(field): Column.of_row(value) for field, value in values.items()}
     batch = {field: it[None] if torch.is_tensor(it) else [it] for field, it in values.items()}
     return pack(batch, 1, parser)
 

@@ -9,7 +9,8 @@ import torch
 
 import tqasync
 from tests.sources.reading import column, numbered, plain, stored, write_jsonl
-from tqasync.sources import as_source, files, jsonl
+from tqasync.sources import files, jsonl
+from tqasync.sources.resolve import as_source
 
 ROWS = [
     {"text": "één", "score": 1.0, "logp": [], "n": 0},

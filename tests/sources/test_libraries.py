@@ -10,7 +10,8 @@ import pytest
 import torch
 
 from tests.sources.reading import column, numbered, passed, plain, stored, write_megatron
-from tqasync.sources import as_source, jsonl, megatron, parquet
+from tqasync.sources import jsonl, megatron, parquet
+from tqasync.sources.resolve import as_source
 
 COLUMNS = {"n": [0, 1, 2], "ids": [[], [1], [2, 3]], "maybe": [1, 2, None], "text": list("abc")}
 
@@ -49,7 +50,7 @@ def test_a_ray_dataset_comes_in_order_or_shuffled(ray_cluster):
     program = """
 import asyncio, numpy as np, ray
 from tests.sources.reading import passed
-from tqasync.sources import as_source
+from tqasync.sources.resolve import as_source
 
 def images(rows):
     image = rows["id"][:, None, None].astype("f4") * np.ones((2, 3), "f4")

@@ -145,8 +145,7 @@ def stranded(partition: Partition, task: Task) -> NotFound | None:
     if not (missing := lacking(partition, task)):
         return None
     what, slots = missing[0]
-    ids = partition.table.ids[slots].tolist()
-    keys = partition.table.values("key", slots) or [None] * len(ids)
+    ids, keys = partition.table.names(slots)
     return NotFound(
         f"{partition} is sealed and no other task is at work, but {len(ids)} rows lack "
         f"{what}, which {task} reads: {show_rows(ids, keys)}; update them, or have "

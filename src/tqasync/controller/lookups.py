@@ -78,8 +78,7 @@ def _present_fields(partition: Partition, slots: Slots, wanted: Iterable[str]) -
                 f"its fields are {some(map(show_field, known), len(known)) or 'none'}"
             )
         if len(lacking := slots[~table.having(slots, fields)]):
-            ids = table.ids[lacking].tolist()
-            keys = table.values("key", lacking) or [None] * len(ids)
+            ids, keys = table.names(lacking)
             raise NotFound(
                 f"{show_rows(ids, keys)} of {partition} lack field {show_field(name)}; "
                 "find(..., fields=[...]) keeps the rows that have it",

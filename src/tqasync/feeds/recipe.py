@@ -13,8 +13,8 @@ from anyio import to_thread
 from tqasync import checks, wire
 from tqasync.errors import ConfigError, Timeout
 from tqasync.feeds.threads import Home
-from tqasync.sources import as_source
 from tqasync.sources.base import Chunk, Indexed, Sequential
+from tqasync.sources.resolve import as_source
 
 Transform: TypeAlias = Callable[..., Any]
 

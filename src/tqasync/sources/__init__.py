@@ -3,6 +3,5 @@
 from tqasync.sources.formats.jsonl import jsonl
 from tqasync.sources.formats.megatron import megatron
 from tqasync.sources.formats.parquet import parquet
-from tqasync.sources.resolve import as_source as as_source
 
 __all__ = ["jsonl", "megatron", "parquet"]

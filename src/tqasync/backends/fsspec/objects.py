@@ -10,6 +10,7 @@ from tqasync.backends._common import names, ranges
 from tqasync.backends._common.concurrency import for_each
 from tqasync.backends._common.patience import Patience
 from tqasync.backends._common.place import Place
+from tqasync.backends._common.undoing import whole_or_deleted
 from tqasync.backends.fsspec import layout
 from tqasync.errors import Disconnected, Error
 from tqasync.protocols import Read, Site
@@ -88,14 +89,8 @@ class ObjectStorage:
             attempt = partial(self._folder.write, names.part_name(blob, index), parts[index])
             await self._request(attempt, sum(map(len, parts[index])) / _SLOWEST_BYTES_PER_SECOND)
 
-        try:
-            await for_each(range(len(parts)), write, limit=self._folder.concurrency)
-        except Disconnected:
-            raise  # a deletion would only sit through the same outage
-        except Error:
-            with suppress(Error):
-                await self.delete([blob])
-            raise
+        writing = for_each(range(len(parts)), write, limit=self._folder.concurrency)
+        await whole_or_deleted(blob, writing, self.delete)
         return blob
 
     async def get(self, reads: Sequence[Read]) -> None:

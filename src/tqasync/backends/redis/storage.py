@@ -2,14 +2,14 @@
 
 import logging
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 from tqasync.backends._common import names, ranges
+from tqasync.backends._common.undoing import whole_or_deleted
 from tqasync.backends.redis.pipeliner import Pipeliner
 from tqasync.backends.redis.server import Arguments, Server
-from tqasync.errors import ConfigError, Disconnected, Error
+from tqasync.errors import ConfigError
 from tqasync.protocols import Read, Site, Storage
 
 logger = logging.getLogger("tqasync.backends.redis")
@@ -68,18 +68,9 @@ class RedisStorage:
     async def put(self, buffers: Sequence[memoryview]) -> str:
         views = ranges.flatten(buffers)
         blob = self._namer.next(sum(map(len, views)))
-        try:
-            await self._pipeliner.run(
-                _Set(self._key(blob, index), value)
-                for index, value in enumerate(ranges.cut(views, VALUE_BYTES))
-            )
-        except Disconnected:
-            raise  # a deletion would only sit through the same outage
-        except Error:
-            # The values that did fit would keep a full server full.
-            with suppress(Error):
-                await self.delete([blob])
-            raise
+        values = enumerate(ranges.cut(views, VALUE_BYTES))
+        writing = self._pipeliner.run(_Set(self._key(blob, index), it) for index, it in values)
+        await whole_or_deleted(blob, writing, self.delete)
         return blob
 
     async def get(self, reads: Sequence[Read]) -> None:

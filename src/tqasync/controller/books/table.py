@@ -94,6 +94,10 @@ class Table:
         gaps = self.columns.get("gap")
         return self.ids[slots] if gaps is None else self.ids[slots] - gaps[slots]
 
+    def names(self, slots: Slots) -> tuple[list[int], list[str | None]]:
+        """The ids and keys by which an error names these rows."""
+        return self.ids[slots].tolist(), self.values("key", slots) or [None] * len(slots)
+
     def first(self) -> int:
         """The slot of the oldest row, if there is any."""
         return int(self.alive.argmax())

@@ -46,8 +46,7 @@ def _lengths(task: Task, rows: TableRows) -> list[int]:
     lengths = rows.lengths(field_key(name))
     if limit is not None and lengths.max() > limit:
         slots = rows.slots[lengths > limit]
-        ids = task.table.ids[slots].tolist()
-        keys = task.table.values("key", slots) or [None] * len(ids)
+        ids, keys = task.table.names(slots)
         raise ConfigError(
             f"{task} in partition {task.key[0]!r} has max_tokens={limit}, but {show_field(name)} "
             f"is up to {lengths.max()} long in {show_rows(ids, keys)}: raise max_tokens, or "

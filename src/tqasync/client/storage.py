@@ -5,6 +5,7 @@ import logging
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from typing import TypeVar
 
+from tqasync.backends.memory.views import View, Wanted
 from tqasync.client.connection import SLACK, Connection
 from tqasync.errors import Disconnected, Timeout
 from tqasync.gate import Gate
@@ -53,6 +54,7 @@ class Access:
         self.checks: Callable[[str], bool] = getattr(storage, "checks", lambda blob: False)
         self.maps: Callable[[Iterable[str]], bool] = getattr(storage, "maps", lambda blobs: False)
         self._get_now = getattr(storage, "get_now", lambda targets: False)
+        self._view = getattr(storage, "view", None)
 
     @property
     def tidy(self) -> bool:
@@ -78,6 +80,10 @@ class Access:
     def get_now(self, targets: Sequence[tuple[memoryview, Sequence[Span]]]) -> bool:
         """Fill each target with its spans if that takes no waiting, and say whether it did."""
         return not self._gate.error and self._get_now(targets)
+
+    async def view(self, wanted: Wanted) -> Sequence[View | None]:
+        """Each view that is wanted, if the storage can make it."""
+        return await self._gate.run(self._view, wanted) if self._view else [None] * len(wanted)
 
     async def delete(self, blobs: Sequence[str]) -> None:
         await self._gate.run(self._storage.delete, blobs)

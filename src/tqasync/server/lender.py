@@ -93,6 +93,8 @@ class Lender:
                     elif order == Order.BLOB:
                         place = unit.allocate(first, writer, overdraw=bool(second))
                         grant = (place.offset, footprint(first), place.stamp)
+                    elif order == Order.VIEW:
+                        grant = (first, unit.pin(Place(unit.id, first, second)), second)
                     else:
                         unit.free(Place(unit.id, first, second))
                         grant = (first, footprint(0), second)

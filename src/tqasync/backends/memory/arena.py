@@ -19,6 +19,9 @@ from tqasync.protocols import Read, Span
 HEADER = 16
 END = 2**64 - 1
 SLAB = 1 << 20
+PAGE = mmap.PAGESIZE
+LARGE = SLAB // 4
+"""A blob over this lies in no slab and starts on a page, and a span over this is worth a view."""
 
 
 def footprint(size: int) -> int:

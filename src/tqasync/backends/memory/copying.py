@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeAlias
 
@@ -30,6 +31,10 @@ class Copier:
         loop = asyncio.get_running_loop()
         shares = [loop.run_in_executor(self._threads, _copy, share) for share in _shares(copies)]
         await to_the_end(asyncio.gather(*shares))
+
+    def start(self, work: Callable[[], None]) -> None:
+        """Give the threads work that nobody waits for."""
+        self._threads.submit(work)
 
     def close(self) -> None:
         self._threads.shutdown()

@@ -13,6 +13,7 @@ from tqasync.address import Address
 from tqasync.backends.memory.local import LocalLink
 from tqasync.backends.memory.protocol import Listing, UnitInfo
 from tqasync.backends.memory.remote import PAUSES, RemoteLink, patiently
+from tqasync.backends.memory.views import View, Wanted
 from tqasync.background import Tasks
 from tqasync.backoff import pauses
 from tqasync.errors import DataLost, Disconnected
@@ -37,10 +38,13 @@ class Route:
         return await self._link.put(buffers, overdraw)
 
     def put_now(self, buffers: Sequence[memoryview]) -> str | None:
-        return self._link.put_now(buffers) if isinstance(self._link, LocalLink) else None
+        return self.local.put_now(buffers) if self.local else None
 
     async def get(self, reads: Sequence[Read]) -> None:
         await self._link.get(reads)
+
+    async def view(self, wanted: Wanted) -> list[View | None]:
+        return await self.local.view(wanted) if self.local else [None] * len(wanted)
 
     async def aclose(self) -> None:
         link, self._link = self._link, self.remote  # so that a closed queue maps no memory
@@ -65,6 +69,9 @@ class AttachedRoute(Route):
 
     async def get(self, reads: Sequence[Read]) -> None:
         await self._gate.run(self._link.get, reads)
+
+    async def view(self, wanted: Wanted) -> list[View | None]:
+        return await self._gate.run(super().view, wanted)
 
     async def aclose(self) -> None:
         self._gate.close(gone(self.unit))

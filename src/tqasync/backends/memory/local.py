@@ -10,7 +10,7 @@ from typing import Self
 from tqasync.backends.memory.arena import (
     END,
     HEADER,
-    SLAB,
+    LARGE,
     Arena,
     Place,
     footprint,
@@ -20,8 +20,10 @@ from tqasync.backends.memory.arena import (
 from tqasync.backends.memory.copying import Copier, Copy
 from tqasync.backends.memory.protocol import GRANT, GREETING, ORDER, Order, UnitInfo, local_key
 from tqasync.backends.memory.unit import no_room
+from tqasync.backends.memory.viewer import Viewer
+from tqasync.backends.memory.views import View, Wanted
 from tqasync.background import Tasks, ignore_outcome
-from tqasync.errors import Disconnected, Error
+from tqasync.errors import Disconnected, Error, Full
 from tqasync.protocols import Read, Span
 from tqasync.sockets import guard, readable
 
@@ -29,11 +31,12 @@ from tqasync.sockets import guard, readable
 class LocalLink:
     """While its socket is open, the unit lends nobody else the ranges that it lent this writer."""
 
-    def __init__(self, unit: str, sock: socket.socket, arena: Arena) -> None:
+    def __init__(self, unit: str, sock: socket.socket, descriptor: int) -> None:
         self._unit = unit
         self._socket = sock
-        self._arena = arena
+        self._arena = Arena.attach(descriptor)
         self._copier = Copier()
+        self._viewer = Viewer(unit, self._arena, os.dup(descriptor), self._copier)
         self._tasks = Tasks()
         self._turn = asyncio.Lock()
         self._refills: dict[bool, asyncio.Task[None]] = {}  # by whether it may overdraw
@@ -56,7 +59,7 @@ class LocalLink:
                 await readable(sock)
                 for descriptor in socket.recv_fds(sock, 1, 1)[1]:
                     try:
-                        link = cls(unit.id, sock, Arena.attach(descriptor))
+                        link = cls(unit.id, sock, descriptor)
                     finally:
                         os.close(descriptor)
         finally:
@@ -66,7 +69,7 @@ class LocalLink:
 
     async def put(self, buffers: Sequence[memoryview], overdraw: bool) -> str:
         size = sum(map(len, buffers))
-        if size > SLAB // 4:
+        if size > LARGE:
             return await self._put_alone(buffers, size, overdraw)
         while self._next + footprint(size) + HEADER > self._end:
             refill = self._refills.get(overdraw)
@@ -78,7 +81,7 @@ class LocalLink:
 
     def put_now(self, buffers: Sequence[memoryview]) -> str | None:
         size = sum(map(len, buffers))
-        fits = size <= SLAB // 4 and self._next + footprint(size) + HEADER <= self._end
+        fits = size <= LARGE and self._next + footprint(size) + HEADER <= self._end
         return self._lay(buffers, size) if fits else None
 
     def _lay(self, buffers: Sequence[memoryview], size: int) -> str:
@@ -142,8 +145,25 @@ class LocalLink:
     def get_now(self, targets: Sequence[tuple[memoryview, Sequence[Span]]]) -> bool:
         return self._arena.gather(self._unit, targets)
 
+    async def view(self, wanted: Wanted) -> list[View | None]:
+        return await self._viewer.view(wanted, self._ask_to_view)
+
+    async def _ask_to_view(self, places: set[Place]) -> set[Place]:
+        async def ask() -> set[Place]:
+            granted = set()
+            for place in places:
+                with suppress(Full):
+                    await self._order(Order.VIEW, place.offset, place.stamp)
+                    granted.add(place)
+            return granted
+
+        asking = self._tasks.start(ask())
+        asking.add_done_callback(ignore_outcome)
+        return await asyncio.shield(asking)
+
     async def aclose(self) -> None:
         await self._tasks.cancel()
         self._next = self._end = 0
         self._copier.close()  # the unit may reuse our ranges from the moment the socket closes
         self._socket.close()
+        self._viewer.close()

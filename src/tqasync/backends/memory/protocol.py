@@ -28,6 +28,7 @@ class Order(IntEnum):
     SLAB = 1  # the last one comes back with this
     BLOB = 2
     FREE = 3
+    VIEW = 4  # of a blob that the client has locked
 
 
 class UnitInfo(msgspec.Struct, frozen=True):

@@ -8,8 +8,9 @@ from tqasync.backends.memory.directory import Directory
 from tqasync.backends.memory.local import LocalLink
 from tqasync.backends.memory.remote import RemoteLink
 from tqasync.backends.memory.spill import SPILL, Spill
+from tqasync.backends.memory.views import View, Wanted
 from tqasync.background import to_the_end
-from tqasync.errors import DataLost, Full
+from tqasync.errors import DataLost, Disconnected, Full
 from tqasync.protocols import Read, Site, Span
 from tqasync.wire import unit_of
 
@@ -83,6 +84,15 @@ class MemoryStorage:
         """Fill each target with its spans, end to end, if one mapped unit holds them all."""
         link = self._mapping(spans[0][0] for _, spans in targets if spans)
         return link is not None and link.get_now(targets)
+
+    async def view(self, wanted: Wanted) -> list[View | None]:
+        """Each view that is wanted, or None where its spans must be copied by `get`."""
+        views: list[View | None] = [None] * len(wanted)
+        for route in [it for it in self._directory.routes.values() if it.is_local]:
+            left = [((), 1) if view else it for it, view in zip(wanted, views, strict=True)]
+            with suppress(DataLost, Disconnected):  # `get` will find out what is lost
+                views = [old or new for old, new in zip(views, await route.view(left), strict=True)]
+        return views
 
     def _mapping(self, blobs: Iterable[str]) -> LocalLink | None:
         route = self._directory.routes.get(unit_of(next(iter(blobs), "")))

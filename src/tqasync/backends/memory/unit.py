@@ -6,7 +6,8 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 
 from tqasync.backends.memory.allocator import Allocator
-from tqasync.backends.memory.arena import END, HEADER, SLAB, Arena, Place, footprint
+from tqasync.backends.memory.arena import END, HEADER, LARGE, PAGE, SLAB, Arena, Place, footprint
+from tqasync.backends.memory.pins import Pins
 from tqasync.errors import DataLost, Full
 from tqasync.sizes import show_size
 
@@ -15,24 +16,32 @@ class Unit:
     """It refuses to go beyond its capacity, unless a writer has nowhere else and overdraws."""
 
     def __init__(self, capacity: int) -> None:
-        # Twice the capacity may be in use. The rest absorbs holes, slabs and waiting puts, and
-        # costs nothing while untouched.
-        size = footprint(3 * capacity + (1 << 30))
+        # Twice the capacity may be in use, and views may keep it once more. The rest absorbs
+        # holes, slabs and waiting puts, and costs nothing while untouched.
+        size = footprint(4 * capacity + (1 << 30))
         self._capacity = capacity
         self.id = secrets.token_hex(4)
         self.arena, self.descriptor = Arena.create(size)
         self._allocator = Allocator(size)
+        self._pins = Pins(self.descriptor, self._allocator, capacity)
         self._stamp = self._first_stamp = secrets.randbits(62) + 1
         self._blobs: dict[int, str] = {}  # offset -> writer
+        self._starts: dict[int, int] = {}  # of the ranges of large blobs, by offset
         self._written: dict[str, set[int]] = {}
         self._slabs: dict[int, tuple[int, str]] = {}  # of those lent: start -> size, writer
 
     @property
     def room(self) -> int:
-        return (self._capacity - self._allocator.used) // HEADER * HEADER
+        return (self._capacity - self._allocator.used + self._pins.idle) // HEADER * HEADER
 
     def allocate(self, size: int, writer: str, *, overdraw: bool = True) -> Place:
-        offset, _ = self._take(footprint(size), footprint(size), overdraw)
+        if not overdraw and footprint(size) > self.room:
+            raise no_room(footprint(size))
+        start, _ = self._take(_extent(size), _extent(size), overdraw=True)
+        offset = start
+        if size > LARGE:  # so that views can join the blobs of one write
+            offset += -(start + HEADER) % PAGE
+            self._starts[offset] = start
         self._stamp += 1
         self.arena.set_header(offset, self._stamp, size)
         self._record(offset, writer)
@@ -93,7 +102,17 @@ class Unit:
         # A blob that is not on record lies in a lent slab, and is freed when that comes back.
         if place.offset in self._blobs:
             self._strike(place.offset)
-            self._allocator.give(place.offset, footprint(size))
+            if (start := self._starts.pop(place.offset, None)) is None:
+                self._allocator.give(place.offset, footprint(size))
+            else:
+                self._pins.give(place.offset, start, _extent(size))
+
+    def pin(self, place: Place) -> bool:
+        """Whether a reader may view this blob. If so, its bytes stay for as long as the view."""
+        if place.offset not in self._starts or not self.arena.holds(place):
+            return False
+        _, size = self.arena.header(place.offset)
+        return self._pins.add(place.offset, self._starts[place.offset], _extent(size))
 
     def names(self, writer: str | None) -> list[str]:
         offsets = list(self._blobs if writer is None else self._written.get(writer, ()))
@@ -118,10 +137,15 @@ class Unit:
             del self._written[writer]
 
     def _take(self, least: int, wanted: int, overdraw: bool) -> tuple[int, int]:
+        self._pins.sweep()
         taken = self._allocator.take(least, wanted) if overdraw or least <= self.room else None
         if taken is None:
             raise no_room(least)
         return taken
+
+
+def _extent(size: int) -> int:
+    return footprint(size) + (PAGE if size > LARGE else 0)
 
 
 def no_room(size: int) -> Full:

@@ -1,4 +1,4 @@
-"""Fetches rows from storage into batches that own their memory."""
+"""Fetches rows from storage into batches, which own their memory or are views of it."""
 
 import asyncio
 from collections.abc import Callable, Mapping, Sequence
@@ -11,6 +11,7 @@ from anyio import to_thread
 from tensordict import TensorDict
 
 from tqasync import wire
+from tqasync.backends.memory.arena import LARGE
 from tqasync.client.reading.buffers import Buffers
 from tqasync.client.storage import Access
 from tqasync.codec.decode import decode, effort, misfits, undecodable_rows
@@ -57,7 +58,9 @@ class Reader:
             with suppress(Exception):  # `read` will say what is wrong
                 plan = _plan(layout, batches)
                 strips = [strip for _, its in plan for strip in its]
-                if sum([strip.nbytes for strip in strips]) < _INLINE:
+                if sum([strip.nbytes for strip in strips]) < _INLINE and (
+                    copy or _too_short_to_view(strips)
+                ):
                     self._allocate(strips, pinned=False)
                     filled = self._storage.get_now([(it.memory, it.spans) for it in strips])
                     if filled and not any(map(Strip.damaged_rows, strips)):
@@ -81,8 +84,9 @@ class Reader:
         try:
             plan = _plan(layout, batches)
             strips = [strip for _, its in plan for strip in its]
-            self._allocate(strips, pinned=pinned)
-            await self._fill(partition, layout, labels, _reads(strips))
+            reads, others = ([], strips) if copy or pinned else await self._view(strips)
+            self._allocate(others, pinned=pinned)
+            await self._fill(partition, layout, labels, reads + _reads(others))
             return await off_loop(
                 lambda: self._build(partition, labels, plan, pad), effort(strips, pad)
             )
@@ -98,6 +102,20 @@ class Reader:
                     f"{partition!r} ({error}): read fewer at a time"
                 ) from error
             raise
+
+    async def _view(self, strips: list[Strip]) -> tuple[list[Read], list[Strip]]:
+        """Make views of what strips can be. Gives the reads that complete them, and the rest."""
+        tensors = [strip for strip in strips if strip.field.kind != "object"]
+        others = [strip for strip in strips if strip.field.kind == "object"]
+        wanted = [(strip.spans, torch_dtype(strip.field.dtype).itemsize) for strip in tensors]
+        reads: list[Read] = []
+        for strip, view in zip(tensors, await self._storage.view(wanted), strict=True):
+            if view is None:
+                others.append(strip)
+            else:
+                strip.memory = view.memory
+                reads += view.reads
+        return reads, others
 
     def _allocate(self, strips: list[Strip], *, pinned: bool) -> None:
         for strip in strips:
@@ -174,6 +192,10 @@ class Reader:
 def _plan(layout: wire.Layout, batches: Sequence[int]) -> _Plan:
     bounds = pairwise(accumulate(batches, initial=0))
     return [(range(start, stop), strips_of(layout, start, stop)) for start, stop in bounds]
+
+
+def _too_short_to_view(strips: list[Strip]) -> bool:
+    return all(size <= LARGE for strip in strips for _, _, size in strip.spans)
 
 
 def _reads(strips: list[Strip]) -> list[Read]:

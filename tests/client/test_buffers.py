@@ -1,0 +1,81 @@
+"""The memory of large batches is used again, but never while anything refers to it."""
+
+import gc
+
+import pytest
+import torch
+
+import tqasync
+from tests.client.forked import child, say_and_hang
+from tqasync.client.reading.buffers import Buffers
+
+MB = 1 << 20
+
+
+async def batch_of(tq, value):
+    return await tq.get(await tq.put("p", {"x": torch.full((4, MB // 8), value)}))
+
+
+def idle(buffers):
+    return sum(map(len, buffers._idle))
+
+
+async def test_the_next_batch_gets_the_memory_of_one_that_is_gone(tq):
+    address = (await batch_of(tq, 1))["x"].data_ptr()
+    gc.collect()
+    assert idle(tq._client._buffers) >= 4 * MB
+    batch = await batch_of(tq, 2)
+    assert batch["x"].data_ptr() == address
+    assert (batch["x"] == 2).all()
+
+
+@pytest.mark.parametrize(
+    "part",
+    [
+        lambda x: x[3, :8],
+        lambda x: x.numpy()[1:],
+        lambda x: torch.empty(0, dtype=x.dtype).set_(x.untyped_storage()),
+        torch.from_dlpack,
+        lambda x: x.share_memory_(),
+    ],
+    ids=["slice", "array", "storage", "dlpack", "shared"],
+)
+async def test_any_part_of_a_batch_keeps_its_memory(tq, part):
+    kept = part((await batch_of(tq, 1))["x"])
+    gc.collect()
+    await batch_of(tq, 2)
+    assert (kept == 1).all()
+
+
+async def test_a_closed_queue_keeps_no_memory_and_its_batches_keep_theirs():
+    async with tqasync.open() as tq:
+        kept = await batch_of(tq, 1)
+        await batch_of(tq, 2)
+        buffers = tq._client._buffers
+    assert (kept["x"] == 1).all()
+    del kept
+    gc.collect()
+    assert idle(buffers) == 0
+
+
+async def test_a_forked_child_keeps_a_batch_whose_memory_its_parent_uses_again(tq):
+    def look_when_asked(pipe, held):
+        pipe.recv()
+        say_and_hang(pipe, int(held[0]["x"].numpy().max()))
+
+    held = [await batch_of(tq, 1)]
+    with child(look_when_asked, held) as heir:
+        held.clear()
+        gc.collect()
+        await batch_of(tq, 2)
+        heir.pipe.send(None)
+        assert heir.hear() == 1
+
+
+def test_idle_memory_stays_within_its_limit():
+    buffers = Buffers(10 * MB)
+    held = [buffers.take(n * MB) for n in range(1, 13)]
+    while held:
+        held.pop()
+        assert idle(buffers) <= 10 * MB
+    assert idle(buffers) >= 6 * MB

@@ -1,4 +1,4 @@
-"""Measure tqasync beside TransferQueue, and print the ratios.
+"""Measure tqasync beside its peers and the machine's limits, and print the ratios.
 
 Each contender has its own producer, controller and consumer processes, which stay up throughout.
 The contenders take turns, run by run, so that the state of the machine affects them alike. The
@@ -10,57 +10,70 @@ import sys
 from contextlib import ExitStack
 from pathlib import Path
 
-from rich.console import Console
-
-from benchmarks.contenders import CONTENDERS
+from benchmarks import tables
+from benchmarks.contenders import CONTENDERS, Venue
 from benchmarks.findings import rounded
 from benchmarks.pair import Pair, start_pair
-from benchmarks.results import Result, as_json, as_table
+from benchmarks.results import Result, missed, save
 from benchmarks.workloads import WORKLOADS
 
 
 def main() -> int:
     options = _parse_options()
+    fields: dict[str, dict[str, Pair]] = {workload: {} for workload in options.workloads}
     with ExitStack() as stack:
-        pairs = {}
-        for choice in dict.fromkeys(options.contenders):
-            contender = CONTENDERS[choice](options.storage)
-            print(f"starting {contender.name}", file=sys.stderr)
-            connect = stack.enter_context(contender.serve())
-            pairs[contender.name] = stack.enter_context(start_pair(contender.name, connect))
-        results = [row for name in options.workloads for row in _compare(name, pairs, options.runs)]
+        venue = Venue(stack, options.storage)
+        for choice, entry in CONTENDERS.items():
+            entered = [it for it in fields if entry.runs(it, named=bool(options.contenders))]
+            if entered and choice in (options.contenders or CONTENDERS):
+                contender = entry.build(venue)
+                print(f"starting {contender.name}", file=sys.stderr)
+                connect = stack.enter_context(contender.serve())
+                pair = stack.enter_context(start_pair(contender.name, connect))
+                for workload in entered:
+                    fields[workload][contender.name] = pair
+        results = [it for name in fields for it in _measure(name, fields[name], options.runs)]
+        if options.json:
+            save(results, options.json)
 
-    Console(width=120).print(as_table(results))
-    if options.json:
-        options.json.write_text(as_json(results))
-    return int(options.check and any(result.missed for result in results))
+    print(tables.figures(results), tables.ratios(results), sep="\n", end="")
+    return int(options.check and missed(results))
 
 
-def _compare(name: str, pairs: dict[str, Pair], runs: int) -> list[Result]:
+def _measure(name: str, pairs: dict[str, Pair], runs: int) -> list[Result]:
     workload = WORKLOADS[name]
-    figures: dict[str, list[float]] = {contender: [] for contender in pairs}
+    unit, limit = workload.unit, workload.limit
+    series = {contender: workload.measure(pair, 1 + runs) for contender, pair in pairs.items()}
+    series[limit.name] = map(unit.of, limit.seconds(1 + runs))
+    results = [Result(name, it, unit, [], is_limit=it == limit.name) for it in series]
     # Strict, so that every series is run to its end and cleans up.
-    turns = zip(*(workload.measure(pair, 1 + runs) for pair in pairs.values()), strict=True)
-    for run, turn in enumerate(turns):
-        for contender, figure in zip(pairs, turn, strict=True):
+    for run, turn in enumerate(zip(*series.values(), strict=True)):
+        for result, figure in zip(results, turn, strict=True):
             label = f"{run}/{runs}" if run else "warm-up"
-            print(f"{name} {label}: {contender} {rounded(figure)} {workload.unit}", file=sys.stderr)
+            print(f"{name} {label}: {result.contender} {rounded(figure)} {unit}", file=sys.stderr)
             if run:
-                figures[contender].append(figure)
-    return Result.compare(name, workload.unit, figures)
+                result.runs.append(figure)
+    return results
 
 
 def _parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser("python -m benchmarks.run", description=__doc__)
-    for flag, names in (("--workloads", WORKLOADS), ("--contenders", CONTENDERS)):
-        parser.add_argument(
-            flag,
-            nargs="+",
-            choices=names,
-            default=list(names),
-            metavar="NAME",
-            help=f"any of {', '.join(names)} (default: all)",
-        )
+    parser.add_argument(
+        "--workloads",
+        nargs="+",
+        choices=WORKLOADS,
+        default=list(WORKLOADS),
+        metavar="NAME",
+        help=f"any of {', '.join(WORKLOADS)} (default: all)",
+    )
+    parser.add_argument(
+        "--contenders",
+        nargs="+",
+        choices=CONTENDERS,
+        metavar="NAME",
+        help=f"any of {', '.join(CONTENDERS)}, each on every workload that it can run "
+        "(default: all, but tqasync's variants only on a few)",
+    )
     parser.add_argument(
         "--runs", type=int, default=9, metavar="N", help="runs after the warm-up (default: 9)"
     )

@@ -21,13 +21,13 @@ from typing import Any
 
 import psutil
 import torch
-from rich.console import Console
 from tensordict import TensorDict
 
+from benchmarks import tables
 from benchmarks.checksum import digests, verify
 from benchmarks.findings import rounded
 from benchmarks.offline_ray import keep_ray_offline
-from benchmarks.results import BASELINE, Result, as_table
+from benchmarks.results import BASELINE, Result, missed
 from benchmarks.worker import Worker
 from benchmarks.workloads import bulk, samples
 from benchmarks.workloads.protocols import Unit
@@ -179,9 +179,9 @@ def main() -> int:
                     figure = 1000 * WORKLOADS[name](pair, run, options.scale)
                     print(f"{name} {run}: {contender} {rounded(figure)} ms", file=sys.stderr)
                     figures[contender] += [figure] if run else []
-            results += Result.compare(name, Unit.MILLISECONDS, figures)
-    Console(width=120).print(as_table(results))
-    return int(options.check and any(result.missed for result in results))
+            results += (Result(name, who, Unit.MILLISECONDS, it) for who, it in figures.items())
+    print(tables.figures(results), tables.ratios(results), sep="\n", end="")
+    return int(options.check and missed(results))
 
 
 if __name__ == "__main__":

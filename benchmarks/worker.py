@@ -81,17 +81,17 @@ class Worker(Generic[Resource]):
         return reply
 
 
-def gather(*workers: Worker[Any]) -> list[Any]:
+def gather(*workers: Worker[Any], timeout: float = REPLY_TIMEOUT_S) -> list[Any]:
     """The results of the jobs that these workers have started.
 
     The first failure is raised at once, because the other jobs may be waiting on that one.
     """
     results: dict[Worker[Any], Any] = {}
     while busy := [worker for worker in workers if worker._busy]:
-        ready = wait([worker._pipe for worker in busy], REPLY_TIMEOUT_S)
+        ready = wait([worker._pipe for worker in busy], timeout)
         if not ready:
             names = " and ".join(worker._process.name for worker in busy)
-            raise WorkerFailed(f"no answer from {names} in {REPLY_TIMEOUT_S} s")
+            raise WorkerFailed(f"no answer from {names} in {timeout:g} s")
         results |= {worker: worker._receive() for worker in busy if worker._pipe in ready}
     return [results[worker] for worker in workers]
 

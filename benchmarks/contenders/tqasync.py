@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import aclosing, asynccontextmanager, contextmanager
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 from urllib.parse import urlsplit
 
 from tensordict import TensorDict
@@ -22,6 +23,7 @@ TASK = "train"
 class Tqasync:
     storage: str
     shared_memory: bool = True
+    copy: bool = True
 
     @property
     def name(self) -> str:
@@ -29,13 +31,15 @@ class Tqasync:
         scheme = urlsplit(self.storage).scheme or "file"
         if scheme != "memory":
             return f"tqasync on {scheme}"
+        if not self.copy:
+            return "tqasync copy=False"
         return "tqasync" if self.shared_memory else "tqasync over http"
 
     @contextmanager
     def serve(self) -> Iterator[Connect]:
         flags = [] if self.shared_memory else ["--no-shared-memory"]
         with serve("--storage", self.storage, *flags) as controller:
-            yield partial(connect, controller.address)
+            yield partial(connect, controller.address, **({} if self.copy else {"copy": False}))
 
 
 class TqasyncOnRedis:
@@ -50,14 +54,15 @@ class TqasyncOnRedis:
 
 
 @asynccontextmanager
-async def connect(address: str) -> AsyncIterator[Client]:
+async def connect(address: str, **stream_options: Any) -> AsyncIterator[Client]:
     async with tqasync.connect(address) as queue:
-        yield _Client(queue)
+        yield _Client(queue, stream_options)
 
 
 @dataclass(frozen=True)
 class _Client:
     queue: tqasync.Queue
+    stream_options: dict[str, Any]
 
     async def create(self, partition: str, ragged: Sequence[str]) -> None:
         await self.queue.declare(partition, tasks=[TASK], ragged=list(ragged))
@@ -69,7 +74,9 @@ class _Client:
     async def read(
         self, partition: str, fields: Sequence[str], batch_size: int, *, eager: bool = True
     ) -> AsyncIterator[AsyncIterator[TensorDict]]:
-        stream = self.queue.stream(partition, task=TASK, fields=list(fields), batch_size=batch_size)
+        stream = self.queue.stream(
+            partition, task=TASK, fields=list(fields), batch_size=batch_size, **self.stream_options
+        )
         async with stream, aclosing(batch async for batch, _ in stream) as batches:
             yield batches
 

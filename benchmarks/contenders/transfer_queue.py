@@ -3,27 +3,22 @@
 Those are the low-level asynchronous ones: the keyed and the blocking calls are layers over them.
 Reading only marks rows as consumed. Freeing them is left until the clock has stopped.
 
-Ray and the peer are imported late, because both read their settings on import.
+It is imported late, because it reads its settings on import, as Ray does.
 """
 
 from __future__ import annotations
 
 import asyncio
-import os
 from collections.abc import AsyncGenerator, AsyncIterator, Iterator, Sequence
 from contextlib import aclosing, asynccontextmanager, contextmanager
 from dataclasses import dataclass
 from functools import partial
-from logging import ERROR
-from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING
 
-import psutil
 from tensordict import TensorDict
 
 from benchmarks.contenders.protocols import Client, Connect
-from benchmarks.offline_ray import keep_ray_offline
+from benchmarks.ray_cluster import Directions
 from benchmarks.worker import Worker
 
 if TYPE_CHECKING:
@@ -36,54 +31,36 @@ TASK = "train"
 POLL_PAUSE_S = 0.05
 
 
+@dataclass(frozen=True)
 class TransferQueue:
+    host: Worker[Directions]
+
     name = "TransferQueue"
 
     @contextmanager
     def serve(self) -> Iterator[Connect]:
-        with (
-            TemporaryDirectory() as home,
-            Worker("TransferQueue host", partial(_host, Path(home))) as host,
-        ):
-            yield host.call(_directions)
+        yield partial(_connect, self.host.call(_start_actors))
 
 
-@asynccontextmanager
-async def _host(home: Path) -> AsyncIterator[Connect]:
-    """Own Ray and the peer's actors, so that neither the producer nor the consumer has to."""
-    _configure(home)
-    import ray
+async def _start_actors(directions: Directions) -> Directions:
     import transfer_queue
     from omegaconf import OmegaConf
 
-    with ray.init("local", num_cpus=8, include_dashboard=False, logging_level=ERROR) as cluster:
-        transfer_queue.init(OmegaConf.create({"controller": {"polling_mode": True}}))
-        yield partial(_connect, home, cluster.address_info["address"])
-
-
-async def _directions(connect: Connect) -> Connect:
-    return connect
+    transfer_queue.init(OmegaConf.create({"controller": {"polling_mode": True}}))
+    return directions
 
 
 @asynccontextmanager
-async def _connect(home: Path, address: str) -> AsyncIterator[Client]:
-    _configure(home)
-    import ray
-    import transfer_queue
+async def _connect(directions: Directions) -> AsyncIterator[Client]:
+    with directions.join():
+        import transfer_queue
 
-    with ray.init(address, logging_level=ERROR, log_to_driver=False):
         transfer_queue.init()
         client = transfer_queue.get_client()
         try:
             yield _Client(client)
         finally:
             client.close()
-
-
-def _configure(home: Path) -> None:
-    keep_ray_offline(home)
-    # The peer lowers its default of 8 to this by itself, but pays for a warning on every call.
-    os.environ["TQ_NUM_THREADS"] = str(min(8, psutil.cpu_count(logical=False) or 1))
 
 
 @dataclass(frozen=True)

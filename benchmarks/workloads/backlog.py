@@ -7,6 +7,7 @@ import torch
 from tensordict import TensorDict
 
 from benchmarks.checksum import digests, verify
+from benchmarks.limits import RoundTrip
 from benchmarks.pair import Pair, Side
 from benchmarks.workloads.protocols import Unit
 
@@ -24,6 +25,7 @@ class Backlog:
     """The mean time for a batch, in a stream that has already delivered its first."""
 
     unit = Unit.MILLISECONDS
+    limit = RoundTrip()
 
     def measure(self, pair: Pair, runs: int) -> Iterator[float]:
         # The rows that the runs may take come on top, so that a million are always waiting.

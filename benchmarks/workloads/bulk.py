@@ -9,6 +9,7 @@ import torch
 from tensordict import NonTensorStack, TensorDict
 
 from benchmarks.checksum import digests, verify, with_text
+from benchmarks.limits import WarmCopy
 from benchmarks.pair import Pair, Side
 from benchmarks.workloads.protocols import Unit
 
@@ -26,6 +27,11 @@ class Bulk:
     text: int = 0
 
     unit = Unit.MILLISECONDS
+
+    @property
+    def limit(self) -> WarmCopy:
+        floats = self.dense * WIDTH + self.ragged * WIDTH // 2
+        return WarmCopy(ROWS * (4 * floats + self.text * TEXT_BYTES))
 
     def measure(self, pair: Pair, runs: int) -> Iterator[float]:
         for seed in range(runs):

@@ -4,12 +4,17 @@ from collections.abc import Iterator
 from enum import StrEnum
 from typing import Protocol
 
+from benchmarks.limits import Limit
 from benchmarks.pair import Pair
 
 
 class Unit(StrEnum):
     MILLISECONDS = "ms"
     ROWS_PER_SECOND = "rows/s"
+
+    def of(self, seconds: float) -> float:
+        """The figure for something that takes this long, or for rows that each do."""
+        return 1000 * seconds if self is Unit.MILLISECONDS else 1 / seconds
 
     def speedup(self, figure: float, baseline: float) -> float:
         """How many times better `figure` is than `baseline`."""
@@ -19,6 +24,9 @@ class Unit(StrEnum):
 class Workload(Protocol):
     @property
     def unit(self) -> Unit: ...
+
+    @property
+    def limit(self) -> Limit: ...
 
     def measure(self, pair: Pair, runs: int) -> Iterator[float]:
         """Do one run each time that a figure is asked for, and clean up after the last.

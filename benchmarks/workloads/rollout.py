@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from time import perf_counter
 
 from benchmarks.checksum import digests, verify
+from benchmarks.limits import RoundTrip
 from benchmarks.pair import Pair, Side
 from benchmarks.worker import gather
 from benchmarks.workloads.protocols import Unit
@@ -22,6 +23,10 @@ class Rollout:
     tasks: int
 
     unit = Unit.ROWS_PER_SECOND
+
+    @property
+    def limit(self) -> RoundTrip:
+        return RoundTrip(turns=ROWS // 4 // self.tasks, together=self.tasks)
 
     def measure(self, pair: Pair, runs: int) -> Iterator[float]:
         for seed in range(runs):

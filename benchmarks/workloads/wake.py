@@ -6,6 +6,7 @@ from statistics import median
 from time import perf_counter
 
 from benchmarks.checksum import digests, verify
+from benchmarks.limits import RoundTrip
 from benchmarks.pair import Pair, Side
 from benchmarks.worker import gather
 from benchmarks.workloads.protocols import Unit
@@ -19,6 +20,7 @@ class Wake:
     """The median time from the start of a put until the consumer holds its row."""
 
     unit = Unit.MILLISECONDS
+    limit = RoundTrip(turns=9, pause_s=INTERVAL_S)
 
     def measure(self, pair: Pair, runs: int) -> Iterator[float]:
         for seed in range(runs):

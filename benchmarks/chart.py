@@ -1,0 +1,105 @@
+"""Comparisons as one SVG: a bar for each ratio, on a logarithmic axis, with its target."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from html import escape
+from itertools import groupby
+
+from benchmarks.results import Comparison
+from benchmarks.tables import times
+
+WIDTH, ROW, GAP, TOP = 860, 22, 12, 74
+LEFT, RIGHT = 150, 640  # of the axis
+
+# Ratios this near to 1 are within the spread between runs.
+TIE = 1.1
+
+# A page's theme is unknown to an image, so each of these stands out from both white and black.
+INK, FASTER, SLOWER, TIED = "#737d8c", "#2f81f7", "#db6d28", "#8b949e"
+
+
+@dataclass(frozen=True)
+class _Axis:
+    """From one power of ten to another."""
+
+    low: float
+    high: float
+
+    def x(self, ratio: float) -> float:
+        share = (math.log10(ratio) - self.low) / (self.high - self.low)
+        return round(LEFT + share * (RIGHT - LEFT), 1)
+
+    @property
+    def marks(self) -> list[float]:
+        return [10.0**power for power in range(math.ceil(self.low), math.floor(self.high) + 1)]
+
+
+def chart(comparisons: Sequence[Comparison], caption: str) -> str:
+    ratios = [1, *(it.finding.figure for it in comparisons), *(it.floor or 1 for it in comparisons)]
+    axis = _Axis(math.log10(min(ratios)) - 0.45, math.log10(max(ratios)) + 0.6)
+    title = "How many times as fast tqasync is"
+    parts, y = [_text(0, 20, title, size=17, bold=True), *_legend(44)], TOP
+    for (ours, peer), group in groupby(comparisons, _sides):
+        rows = list(group)
+        heading = f"Beside {peer}" + ("" if ours == "tqasync" else f", as {ours}")
+        parts.append(_text(0, y, heading, bold=True))
+        parts += _grid(axis, y + 7, y + 7 + ROW * len(rows))
+        for it in rows:
+            parts += _row(it, axis, y := y + ROW)
+        y += ROW + GAP
+    parts += (_text(axis.x(it), y - GAP, times(it), anchor="middle") for it in axis.marks)
+    parts.append(_text(0, y + GAP, caption, size=12))
+    size = f'width="{WIDTH}" height="{y + 2 * GAP}" viewBox="0 0 {WIDTH} {y + 2 * GAP}"'
+    font = f'font-family="Helvetica, Arial, sans-serif" fill="{INK}"'
+    opening = f'<svg xmlns="http://www.w3.org/2000/svg" role="img" {size} {font}>'
+    return "\n".join([opening, f"<title>{title}</title>", *parts, "</svg>\n"])
+
+
+def _sides(comparison: Comparison) -> tuple[str, str]:
+    return comparison.ours.contender, comparison.peer.contender
+
+
+def _legend(y: int) -> Iterator[str]:
+    kinds = ((0, FASTER, "faster"), (80, TIED, f"within {TIE - 1:.0%}"), (190, SLOWER, "slower"))
+    for x, colour, meaning in kinds:
+        yield _bar(x, x + 14, y, colour)
+        yield _text(x + 20, y, meaning)
+    yield _target(280, y)
+    yield _text(292, y, "target")
+    yield _text(WIDTH - 130, y, "tqasync", anchor="end", bold=True)
+    yield _text(WIDTH - 10, y, "the peer", anchor="end", bold=True)
+
+
+def _grid(axis: _Axis, top: int, bottom: int) -> Iterator[str]:
+    for mark in axis.marks:
+        opacity = 1 if mark == 1 else 0.25
+        yield f'<path d="M{axis.x(mark)} {top}V{bottom}" stroke="{INK}" opacity="{opacity}"/>'
+
+
+def _row(it: Comparison, axis: _Axis, y: int) -> Iterator[str]:
+    ratio = it.finding.figure
+    colour = FASTER if ratio > TIE else SLOWER if ratio < 1 / TIE else TIED
+    yield _text(14, y, it.ours.workload)
+    yield _bar(*sorted((axis.x(1), axis.x(ratio))), y, colour)
+    if it.floor:
+        yield _target(axis.x(it.floor), y)
+    label = times(ratio) + (f", short of {times(it.floor)}" if it.finding.missed else "")
+    yield _text(axis.x(max(1, ratio, it.floor or 1)) + 10, y, label, bold=True)
+    yield _text(WIDTH - 130, y, str(it.ours), anchor="end")
+    yield _text(WIDTH - 10, y, str(it.peer), anchor="end")
+
+
+def _bar(left: float, right: float, y: int, colour: str) -> str:
+    return f'<rect x="{left}" y="{y - 11}" width="{right - left:.1f}" height="13" fill="{colour}"/>'
+
+
+def _target(x: float, y: int) -> str:
+    return f'<path d="M{x} {y - 10}l5 5.5-5 5.5-5-5.5z" fill="#fff" stroke="#24292f"/>'
+
+
+def _text(
+    x: float, y: int, text: str, *, size: int = 13, anchor: str = "start", bold: bool = False
+) -> str:
+    style = f'font-size="{size}" text-anchor="{anchor}"' + ' font-weight="bold"' * bold
+    return f'<text x="{x}" y="{y}" {style}>{escape(text)}</text>'

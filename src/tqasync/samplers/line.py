@@ -45,6 +45,9 @@ class Line:
 
     def take(self, count: int) -> Ids:
         """Remove the first ids, up to `count`."""
+        if not self._struck:
+            start, self._head = self._head, min(self._head + count, self._tail)
+            return self._buffer[start : self._head].copy()
         taken = self._buffer[:0].copy()
         while missing := min(count - len(taken), len(self)):
             ids = self._buffer[self._head : self._head + missing]

@@ -27,7 +27,7 @@ class InTurn:
         return places.astype(np.float64)
 
     def reach(self, places: Ids, placed: int) -> int:
-        return int(places.max()) + 1
+        return int(places[places.argmax()]) + 1
 
     def start(self, key: float) -> int:
         return int(key) + 1

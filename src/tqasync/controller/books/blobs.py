@@ -1,5 +1,6 @@
 """Counts the references to each blob, and the bytes that blobs hold."""
 
+from collections import Counter
 from collections.abc import Iterable, Iterator, KeysView
 from typing import Any, NamedTuple
 
@@ -7,6 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tqasync.wire import BLOB, Cells, unit_of
+
+_FEW = 4096  # numbers, up to which counting them beats a table as long as the highest
 
 
 class Usage:
@@ -48,7 +51,7 @@ class Blobs:
 
     def __init__(self) -> None:
         self._entries: list[Entry | None] = [None]
-        self._references = np.zeros(1024, np.int64)
+        self._references = [0]
         self._vacant: list[int] = []
         self._numbers: dict[str, int] = {}
         self.kept_for: dict[str, str] = {}  # a shared blob -> the session that may name it again
@@ -89,8 +92,7 @@ class Blobs:
         else:
             number = len(self._entries)
             self._entries.append(None)
-            if number == len(self._references):
-                self._references = np.pad(self._references, (0, number))
+            self._references.append(0)
         self._entries[number] = Entry(name, nbytes, extent, usage)
         self._references[number] = references
         self._numbers[name] = number
@@ -98,18 +100,20 @@ class Blobs:
         return number
 
     def pin(self, cells: Cells) -> None:
-        self.retain(cells[..., BLOB].ravel())
+        self.retain(cells[..., BLOB])
 
     def unpin(self, cells: Cells) -> None:
-        self.release(cells[..., BLOB].ravel())
+        self.release(cells[..., BLOB])
 
     def retain(self, numbers: NDArray[Any]) -> None:
-        np.add.at(self._references, numbers, 1)
+        for number, count in _tally(numbers).items():
+            self._references[number] += count
 
     def release(self, numbers: NDArray[Any]) -> None:
-        np.subtract.at(self._references, numbers, 1)
-        for number in set(numbers[self._references[numbers] == 0].tolist()):
-            if entry := self._entries[number]:
+        references = self._references
+        for number, count in _tally(numbers).items():
+            references[number] -= count
+            if not references[number] and (entry := self._entries[number]):
                 name, nbytes, _, usage = entry
                 self._entries[number] = None
                 self._vacant.append(number)
@@ -138,5 +142,17 @@ class Blobs:
         return name in self._numbers
 
     def named_in(self, cells: Cells) -> dict[int, str]:
-        numbers = set(cells[..., BLOB].ravel().tolist())
+        numbers = _tally(cells[..., BLOB])
         return {number: entry.name for number in numbers if (entry := self._entries[number])}
+
+
+def _tally(numbers: NDArray[Any]) -> dict[int, int]:
+    """How often each number occurs."""
+    data = numbers.tobytes()
+    if data == data[: numbers.itemsize] * numbers.size:  # the cells of a step often share a blob
+        return {numbers.item(0): numbers.size} if data else {}
+    if numbers.size <= _FEW:
+        return Counter(numbers.ravel().tolist())
+    counts = np.bincount(numbers.ravel())
+    found = counts.nonzero()[0]
+    return dict(zip(found.tolist(), counts[found].tolist(), strict=True))

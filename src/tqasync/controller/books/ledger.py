@@ -259,7 +259,9 @@ class Ledger:
         )
         self.blobs.pin(step.cells)
         self.next_step = fact.step + 1
-        task.mark(slots[step.leasing(step.open.nonzero()[0])], LEASED)
+        if fact.padding or fact.kept is not None:
+            slots = slots[step.leasing(step.open.nonzero()[0])]
+        task.mark(slots, LEASED)
         task.replays |= fact.kept is not None
         task.add(step)
 

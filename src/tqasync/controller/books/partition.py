@@ -142,7 +142,7 @@ class Partition:
         table, ids = self.table, range(first_id, first_id + fact.rows)
         slots = table.append(first_id, fact.rows)
         self.fill.append(fact.rows, fact.fields)
-        if list(fact.fields) == list(table.fields):
+        if table.is_all(fact.fields):
             table.cells[slots] = fact.cells
         else:
             table.cells[slots, table.indexes(fact.fields)] = fact.cells

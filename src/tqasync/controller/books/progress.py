@@ -54,7 +54,8 @@ def mark_of(table: Table, slots: Slots, order: Order | None) -> Mark:
     digest = int(places.dot(places ^ 0x5DEECE66D)) % 2**53
     if order is None:
         return Mark(1, len(places), digest)
-    cursor = float(order.keys(places).max())
+    keys = order.keys(places)
+    cursor = keys.item(keys.argmax())  # `max` is written in Python
     return Mark(1, len(places), digest, cursor, order.reach(places, table.placed))
 
 

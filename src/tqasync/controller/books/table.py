@@ -1,6 +1,6 @@
 """A partition's row metadata, in NumPy columns."""
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Collection, Hashable, Iterable
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -36,9 +36,9 @@ class Table:
         """The place of the next row. Places count a partition's own rows, and ids those of all."""
 
     def column(self, name: Hashable, dtype: DTypeLike) -> NDArray[Any]:
-        if name not in self.columns:
-            self.columns[name] = _blank((len(self.ids),), np.dtype(dtype))
-        return self.columns[name]
+        if (column := self.columns.get(name)) is None:
+            column = self.columns[name] = _blank((len(self.ids),), np.dtype(dtype))
+        return column
 
     def values(self, name: Hashable, slots: Slots) -> list[Any] | None:
         """Some rows of a column, or None if no row ever had a value in it."""
@@ -81,14 +81,18 @@ class Table:
 
     def slots_of(self, ids: Ids) -> Slots:
         """The slots of those ids that are still here."""
-        slots, found = self.search(ids)
-        return slots[found]
+        slots = self.ids[: max(self.end - 1, 0)].searchsorted(ids)
+        # Usually all are, which bytes tell in half the time that masks take.
+        if self.ids[slots].tobytes() == ids.tobytes() and 0 not in self.alive[slots].tobytes():
+            return slots
+        return slots[(self.ids[slots] == ids) & self.alive[slots]]
 
     def live(self, first_id: int = 0, last_id: int | None = None) -> Slots:
         ids = self.ids[: self.end]
-        start = ids.searchsorted(first_id)
-        stop = self.end if last_id is None else ids.searchsorted(last_id, "right")
-        return self.alive[start:stop].nonzero()[0] + start
+        start = int(ids.searchsorted(first_id))
+        stop = self.end if last_id is None else int(ids.searchsorted(last_id, "right"))
+        alive = self.alive[start:stop]
+        return alive.nonzero()[0] + start if 0 in alive.tobytes() else np.arange(start, stop)
 
     def places(self, slots: Slots) -> Ids:
         gaps = self.columns.get("gap")
@@ -102,8 +106,13 @@ class Table:
         """The slot of the oldest row, if there is any."""
         return int(self.alive.argmax())
 
-    def cells_at(self, slots: Slots, names: Iterable[str]) -> Cells:
-        return self.cells.take(slots, axis=0).take(self.indexes(names), axis=1)
+    def cells_at(self, slots: Slots, names: Collection[str]) -> Cells:
+        cells = self.cells.take(slots, axis=0)
+        return cells if self.is_all(names) else cells.take(self.indexes(names), axis=1)
+
+    def is_all(self, names: Collection[str]) -> bool:
+        """Whether these are all the fields, in the table's order."""
+        return tuple(names) == tuple(self.fields)
 
     def having(self, slots: Slots, names: Iterable[str]) -> Mask:
         """Which of these rows have all these fields."""

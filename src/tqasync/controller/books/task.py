@@ -53,7 +53,8 @@ class Step:
     bounds: list[int] = field(init=False)
 
     def __post_init__(self) -> None:
-        self.open = np.ones(len(self.ids), bool)
+        self.open = np.empty(len(self.ids), bool)
+        self.open.fill(True)
         if self.padding:
             self.open[self.padding] = False
         self.bounds = [0, *accumulate(map(sum, self.shares))]
@@ -76,8 +77,11 @@ class Step:
 
     def close(self, positions: list[int] | None) -> Positions:
         """Close these positions, or all, and return those that were open."""
-        chosen = self.open.nonzero()[0] if positions is None else np.array(positions, np.intp)
-        chosen = chosen[self.open[chosen]]
+        if positions is None:
+            chosen = self.open.nonzero()[0]
+        else:
+            chosen = np.array(positions, np.intp)
+            chosen = chosen[self.open[chosen]]
         self.open[chosen] = False
         return chosen
 
@@ -131,7 +135,7 @@ class Task:
         self.progress: defaultdict[str, Progress] = defaultdict(Progress)
         self.goal: Mark | None = None  # whose rows are still being passed over
         self.news: News | None = None  # collected only while a sampler listens
-        self._counts = np.zeros(SETTLED + 1, np.int64)
+        self._counts = [0] * (SETTLED + 1)  # but for WAITING, which is the rest
         self.numbers: defaultdict[str, Numbers] = defaultdict(Numbers)
 
     def __str__(self) -> str:
@@ -150,17 +154,23 @@ class Task:
     def count(self, state: int) -> int:
         """How many live rows are in this state."""
         if state == WAITING:
-            return self.table.rows - int(self._counts[READY:].sum())
-        return int(self._counts[state])
+            return self.table.rows - sum(self._counts[READY:])
+        return self._counts[state]
 
     def mark(self, slots: Slots, state: int) -> None:
         states = self.states
-        self._counts -= np.bincount(states[slots], minlength=len(self._counts))
+        self._tally(states[slots], -1)
         self._counts[state] += len(slots)
         states[slots] = state
 
     def recount(self) -> None:
-        self._counts[:] = np.bincount(self.states[self.table.live()], minlength=len(self._counts))
+        self._counts = [0] * len(self._counts)
+        self._tally(self.states[self.table.live()], 1)
+
+    def _tally(self, states: NDArray[np.uint8], sign: int) -> None:
+        count = states.tobytes().count  # for a step's few rows, far quicker than `np.bincount`
+        for state in (READY, LEASED, SETTLED):
+            self._counts[state] += sign * count(state)
 
     def unready(self) -> None:
         """No sampler holds any row. The next one is told of them all."""
@@ -170,10 +180,9 @@ class Task:
 
     def forget(self, slots: Slots) -> None:
         """These rows are about to leave the table."""
-        states = self.states[slots]
-        counts = np.bincount(states, minlength=len(self._counts))
-        self._counts -= counts
-        if self.news and counts[READY]:
+        states, ready = self.states[slots], self._counts[READY]
+        self._tally(states, -1)
+        if self.news and self._counts[READY] < ready:
             self.news.removed.append(self.table.ids[slots[states == READY]])
 
     def steps_in(self, lane: str) -> list[Step]:

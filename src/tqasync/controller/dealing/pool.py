@@ -83,9 +83,12 @@ class Pool:
             self._consider(ids[ids < self._unseen])
             spoilt |= bool(self._floor) and bool(self._partition.stale(table.slots_of(ids)).any())
         if self._unseen < self._ledger.next_row:
-            ids, self._unseen = table.ids[table.live(self._unseen)], self._ledger.next_row
-            self._consider(ids)
-            grown |= bool(len(ids))
+            slots, self._unseen = table.live(self._unseen), self._ledger.next_row
+            if self._ages is None:
+                self._consider_slots(slots)
+            else:
+                self._consider(table.ids[slots])
+            grown |= bool(len(slots))
         if news.regrouped:
             groups, news.regrouped = list(news.regrouped), {}
             spoilt |= self._drop_stale_groups(groups) or any(group.broken for group in groups)
@@ -149,10 +152,14 @@ class Pool:
 
     def _consider(self, ids: Ids, *, returned: bool = False) -> None:
         self._drop_stale(ids)
-        slots = self._table.slots_of(ids)
-        slots = slots[self._task.states[slots] == WAITING]
+        self._consider_slots(self._table.slots_of(ids), returned)
+
+    def _consider_slots(self, slots: Slots, returned: bool = False) -> None:
+        states = self._task.states[slots]
+        if np.count_nonzero(states):
+            slots = slots[states == WAITING]
         if not self._task.grouped:
-            self._admit(slots[self._is_whole(slots)], returned)
+            self._admit(slots if self._all_are_whole else slots[self._is_whole(slots)], returned)
             return
         groups = self._table.values("group", slots) or [None] * len(slots)
         if None in groups:
@@ -183,6 +190,12 @@ class Pool:
         intact &= np.repeat([not group.broken for group in groups], sizes)
         self._admit(slots[intact & all_in_group((states == WAITING) & whole)], returned)
         self._drop(slots[found & ~intact], "incomplete")
+
+    @property
+    def _all_are_whole(self) -> bool:
+        """Whether no row of the partition lacks what the task needs, which takes no look at one."""
+        lacking = self._partition.fill.lacking
+        return not (self.fields is None or self._task.tags or any(map(lacking.get, self.fields)))
 
     def _is_whole(self, slots: Slots) -> Mask:
         if self.fields is None:

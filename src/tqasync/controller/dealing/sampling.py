@@ -182,15 +182,16 @@ class CheckedSampler:
     def _checked(self, task: Task, selection: object, size: int) -> Choice | None:
         if not isinstance(selection, Selection):
             raise self.fault(f"returned {type(selection).__name__}, not a Selection or None")
-        if not isinstance(selection.dropped, Mapping):
+        if not isinstance(selection.dropped, (dict, Mapping)):
             raise self.fault(f"dropped {selection.dropped!r:.80}, not a mapping of ids by reason")
         ids = self._array(selection.ids, np.int64)
         dropped = {str(why): self._array(it, np.int64) for why, it in selection.dropped.items()}
         sizes = None if selection.sizes is None else self._array(selection.sizes, np.int64).tolist()
-        kept, probabilities = (
-            None if values is None else self._array(values, dtype, len(ids))
-            for values, dtype in ((selection.kept, np.bool_), (selection.probabilities, np.float64))
-        )
+        kept = probabilities = None
+        if selection.kept is not None:
+            kept = self._array(selection.kept, np.bool_, len(ids))
+        if selection.probabilities is not None:
+            probabilities = self._array(selection.probabilities, np.float64, len(ids))
         count = len(ids) if sizes is None else len(sizes)
         if sizes is not None and (sum(sizes) != len(ids) or min(sizes, default=1) < 1):
             raise self.fault(f"cut {len(ids)} rows into groups of {sizes}")
@@ -199,8 +200,9 @@ class CheckedSampler:
             raise self.fault(f"selected {count} {units} for a step of {size}")
 
         named = np.concatenate([ids, *dropped.values()]) if dropped else ids
-        slots, found = self._table.search(named)
-        if len(wrong := named[~found | (task.states[slots] != READY)]):
+        if task.states[self._table.slots_of(named)].tobytes().count(READY) < len(named):
+            slots, found = self._table.search(named)
+            wrong = named[~found | (task.states[slots] != READY)]
             raise self.fault(f"selected rows that it does not hold: {wrong[:8].tolist()}")
         leaving = named if kept is None else np.concatenate([ids[~kept], named[len(ids) :]])
         if len(set(leaving.tolist())) < len(leaving):
@@ -223,7 +225,9 @@ class CheckedSampler:
             array = np.asarray(values)
         except (ValueError, TypeError):
             array = np.asarray(None)
-        fits = array.size == 0 or np.can_cast(array.dtype, dtype, "same_kind")
+        fits = (
+            array.dtype == dtype or not array.size or np.can_cast(array.dtype, dtype, "same_kind")
+        )
         if array.ndim != 1 or not fits or length not in (None, len(array)):
             raise self.fault(f"gave {values!r:.80}, which is not a flat list of row ids or values")
         return array.astype(dtype)

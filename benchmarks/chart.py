@@ -10,7 +10,7 @@ from benchmarks.results import Comparison
 from benchmarks.tables import times
 
 WIDTH, ROW, GAP, TOP = 860, 22, 12, 74
-LEFT, RIGHT = 150, 640  # of the axis
+LEFT, RIGHT = 110, 530  # of the axis; the longest bar's label lies beyond it
 
 # Ratios this near to 1 are within the spread between runs.
 TIE = 1.1
@@ -21,7 +21,7 @@ INK, FASTER, SLOWER, TIED = "#737d8c", "#2f81f7", "#db6d28", "#8b949e"
 
 @dataclass(frozen=True)
 class _Axis:
-    """From one power of ten to another."""
+    """Its ends are logarithms."""
 
     low: float
     high: float
@@ -37,12 +37,12 @@ class _Axis:
 
 def chart(comparisons: Sequence[Comparison], caption: str) -> str:
     ratios = [1, *(it.finding.figure for it in comparisons), *(it.floor or 1 for it in comparisons)]
-    axis = _Axis(math.log10(min(ratios)) - 0.45, math.log10(max(ratios)) + 0.6)
+    axis = _Axis(math.log10(min(ratios)) - 0.3, math.log10(max(ratios)))
     title = "How many times as fast tqasync is"
     parts, y = [_text(0, 20, title, size=17, bold=True), *_legend(44)], TOP
     for (ours, peer), group in groupby(comparisons, _sides):
         rows = list(group)
-        heading = f"Beside {peer}" + ("" if ours == "tqasync" else f", as {ours}")
+        heading = f"Beside {peer}" + ours.replace("tqasync ", ", with ").removeprefix("tqasync")
         parts.append(_text(0, y, heading, bold=True))
         parts += _grid(axis, y + 7, y + 7 + ROW * len(rows))
         for it in rows:
@@ -91,7 +91,8 @@ def _row(it: Comparison, axis: _Axis, y: int) -> Iterator[str]:
 
 
 def _bar(left: float, right: float, y: int, colour: str) -> str:
-    return f'<rect x="{left}" y="{y - 11}" width="{right - left:.1f}" height="13" fill="{colour}"/>'
+    width = max(right - left, 3)
+    return f'<rect x="{left}" y="{y - 11}" width="{width:.1f}" height="13" fill="{colour}"/>'
 
 
 def _target(x: float, y: int) -> str:

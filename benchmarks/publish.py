@@ -7,7 +7,7 @@ from benchmarks import tables
 from benchmarks.chart import chart
 from benchmarks.results import compare, load
 
-# The others stand for other storage, and are in the tables.
+# Other storage and transports are only in the tables.
 CHARTED = ("tqasync", "tqasync copy=False")
 
 

@@ -9,8 +9,8 @@ import torch
 import tqasync
 from tests.client.forked import child, say_and_hang
 from tests.client.streaming import reader
-from tqasync.backends.memory import viewer, views
-from tqasync.backends.memory.copying import Copier
+from tqasync.backends.memory import pages, viewer
+from tqasync.backends.memory.views import warming
 
 WIDTH = 1 << 17  # a row of float32 takes 512 KiB
 
@@ -52,7 +52,12 @@ async def churn(tq):
 @pytest.fixture
 def prompt_release(monkeypatch):
     """No thread is still warming a view by the time that a test drops it."""
-    monkeypatch.setattr(Copier, "start", lambda self, work: work())
+
+    def warm_at_once(regions):
+        warming(regions)()
+        return lambda: None
+
+    monkeypatch.setattr(viewer, "warming", warm_at_once)
 
 
 async def test_batches_are_copies_unless_views_are_asked_for(tq):
@@ -189,7 +194,7 @@ async def test_views_leave_a_process_most_of_its_mappings(tq, monkeypatch, caplo
 
 
 async def test_a_system_that_refuses_to_map_gives_copies_and_says_why(tq, monkeypatch, caplog):
-    monkeypatch.setattr(views._libc, "mmap", lambda *arguments: None)
+    monkeypatch.setattr(pages._libc, "mmap", lambda *arguments: None)
     assert torch.equal(await view_of(tq, rows(2)), rows(2))
     assert "shared memory cannot be mapped" in caplog.text
 

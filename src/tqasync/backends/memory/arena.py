@@ -13,13 +13,13 @@ import os
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple, Self
 
+from tqasync.backends.memory.pages import HUGE_PAGE, map_aligned
 from tqasync.errors import DataLost
 from tqasync.protocols import Read, Span
 
 HEADER = 16
 END = 2**64 - 1
 SLAB = 1 << 20
-PAGE = mmap.PAGESIZE
 LARGE = SLAB // 4
 """A blob over this lies in no slab and starts on a page, and a span over this is worth a view."""
 
@@ -55,13 +55,13 @@ def missing(name: object) -> DataLost:
 class Arena:
     """The mapping is never closed by hand: it goes with its last view, so no view can dangle."""
 
-    def __init__(self, mapping: mmap.mmap) -> None:
-        self.bytes = memoryview(mapping)
+    def __init__(self, mapping: memoryview) -> None:
+        self.bytes = mapping
         self.words = self.bytes.cast("Q")
 
     @classmethod
     def attach(cls, descriptor: int) -> Self:
-        return cls(mmap.mmap(descriptor, 0))
+        return cls(map_aligned(descriptor))
 
     @classmethod
     def create(cls, size: int) -> tuple[Self, int | None]:
@@ -72,8 +72,8 @@ class Arena:
         try:
             descriptor = os.memfd_create("tqasync")
         except (AttributeError, OSError):
-            return cls(mmap.mmap(-1, size)), None
-        os.ftruncate(descriptor, size)
+            return cls(memoryview(mmap.mmap(-1, size))), None
+        os.ftruncate(descriptor, size + HUGE_PAGE)
         return cls.attach(descriptor), descriptor
 
     def header(self, offset: int) -> tuple[int, int]:

@@ -3,7 +3,7 @@
 import asyncio
 import os
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeAlias
 
 import numpy as np
@@ -32,9 +32,9 @@ class Copier:
         shares = [loop.run_in_executor(self._threads, _copy, share) for share in _shares(copies)]
         await to_the_end(asyncio.gather(*shares))
 
-    def start(self, work: Callable[[], None]) -> None:
-        """Give the threads work that nobody waits for."""
-        self._threads.submit(work)
+    def start(self, work: Callable[[], None]) -> Future[None]:
+        """Give the threads other work on memory."""
+        return self._threads.submit(work)
 
     def close(self) -> None:
         self._threads.shutdown()

@@ -18,6 +18,7 @@ from tqasync.backends.memory.arena import (
     total,
 )
 from tqasync.backends.memory.copying import Copier, Copy
+from tqasync.backends.memory.pages import HUGE_PAGE, make_huge
 from tqasync.backends.memory.protocol import GRANT, GREETING, ORDER, Order, UnitInfo, local_key
 from tqasync.backends.memory.unit import no_room
 from tqasync.backends.memory.viewer import Viewer
@@ -41,6 +42,7 @@ class LocalLink:
         self._turn = asyncio.Lock()
         self._refills: dict[bool, asyncio.Task[None]] = {}  # by whether it may overdraw
         self._refilling = asyncio.Lock()
+        self._huge: set[int] = set()  # the frames that this writer has seen to
         self._next = self._end = self._stamp = 0  # the unused part of the slab
 
     @classmethod
@@ -105,6 +107,8 @@ class LocalLink:
         grant = self._tasks.start(self._order(Order.BLOB, size, overdraw))
         try:
             offset, _, stamp = await asyncio.shield(grant)
+            if size >= 2 * HUGE_PAGE:
+                await self._use_huge_pages(offset, offset + size)
             copies: list[Copy] = []
             at = offset + HEADER
             for buffer in buffers:
@@ -114,6 +118,18 @@ class LocalLink:
             self._tasks.start(self._free(grant))
             raise
         return str(Place(self._unit, offset, stamp))
+
+    async def _use_huge_pages(self, start: int, stop: int) -> None:
+        """They are faster to fill for the first time, and for every reader and view to map."""
+        frames = set(range(start // HUGE_PAGE, stop // HUGE_PAGE)) - self._huge
+        self._huge |= frames
+
+        def join() -> None:
+            for frame in frames:
+                make_huge(self._arena.bytes[frame * HUGE_PAGE : (frame + 1) * HUGE_PAGE])
+
+        if frames:
+            await asyncio.wrap_future(self._copier.start(join))
 
     async def _free(self, grant: asyncio.Task[tuple[int, int, int]]) -> None:
         with suppress(Error):

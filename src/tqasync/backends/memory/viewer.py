@@ -59,17 +59,18 @@ class Viewer:
                     "views hold as much of the storage unit's memory as its capacity: "
                     "keep fewer batches, clone what must last, or raise `capacity`"
                 )
-            return [
-                self._keep(it, pinning) if it and it.is_within(granted) else None for it in mosaics
+            laid = [
+                it.lay(self._arena, pinning) if it and it.is_within(granted) else None
+                for it in mosaics
             ]
         finally:
             os.close(pinning)
-
-    def _keep(self, mosaic: Mosaic, pinning: int) -> View:
-        view, region = mosaic.lay(self._arena, pinning)
-        self._tiles[region] = len(mosaic.tiles)
-        self._copier.start(warming(region))
-        return view
+        regions = {
+            it[1]: len(plan.tiles) for plan, it in zip(mosaics, laid, strict=True) if plan and it
+        }
+        self._tiles.update(regions)
+        self._copier.start(warming(list(regions)))
+        return [it[0] if it else None for it in laid]
 
     def _warn(self, reason: str) -> None:
         if not self._warned:

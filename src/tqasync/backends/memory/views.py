@@ -4,33 +4,19 @@ A view is private memory with the whole pages of its long spans mapped over it, 
 lies between those is copied in. A view thus shows no neighbour's byte, and a write stays its own.
 """
 
-import ctypes
 import mmap
-import os
 import weakref
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
-from functools import partial
 from typing import NamedTuple, Self, TypeAlias
 
-import numpy as np
-
-from tqasync.backends.memory.arena import HEADER, LARGE, PAGE, Arena, Place, part_of
+from tqasync.backends.memory.arena import HEADER, LARGE, Arena, Place, part_of
+from tqasync.backends.memory.pages import PAGE, map_over, populate
 from tqasync.protocols import Read, Span
 from tqasync.wire import unit_of
 
 Wanted: TypeAlias = Sequence[tuple[Sequence[Span], int]]
 """For each view, its spans and the alignment that its first byte needs."""
-
-_MAP_FIXED = 0x10
-_POPULATE_READ = 22
-_READ_WRITE = mmap.PROT_READ | mmap.PROT_WRITE
-
-# Python's `mmap` cannot choose an address, and holds the GIL during `madvise`.
-_libc = ctypes.CDLL(None, use_errno=True)
-_libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64]
-_libc.mmap.restype = ctypes.c_void_p
-_libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 
 
 class View(NamedTuple):
@@ -73,15 +59,14 @@ class Mosaic(NamedTuple):
     def lay(self, arena: Arena, descriptor: int) -> tuple[View, mmap.mmap]:
         """The view, and the region that holds it. Its tiles go when that is collected."""
         region = mmap.mmap(-1, self.phase + self.nbytes, mmap.MAP_PRIVATE)
-        memory, address = memoryview(region), _address_of(region)
-        reads, at = [], self.phase
+        memory, reads, at = memoryview(region), [], self.phase
         for index, (blob, offset, size) in enumerate(self.spans):
             head = tail = size
             if place := self.tiles.get(index):
                 part_of(arena.payload(place), blob, offset, size)
                 head, tail = -at % PAGE, size - (at + size) % PAGE
                 source = place.offset + HEADER + offset + head
-                _map_over(address + at + head, tail - head, descriptor, source)
+                map_over(memory[at + head : at + tail], descriptor, source, mmap.MAP_PRIVATE)
             for start, stop in (0, head), (tail, size):
                 if start < stop:
                     reads.append(Read(blob, offset + start, memory[at + start : at + stop]))
@@ -89,21 +74,13 @@ class Mosaic(NamedTuple):
         return View(memory[self.phase :], reads), region
 
 
-def warming(region: mmap.mmap) -> Callable[[], None]:
-    """Work for a spare thread, which spares the consumer a view's page faults."""
-    return partial(_populate, weakref.ref(region))
+def warming(regions: Sequence[mmap.mmap]) -> Callable[[], None]:
+    """Work for a spare thread, which keeps ahead of the consumer's page faults."""
+    references = list(map(weakref.ref, regions))
 
+    def warm() -> None:
+        for reference in references:
+            if (region := reference()) is not None:
+                populate(memoryview(region))
 
-def _populate(reference: Callable[[], mmap.mmap | None]) -> None:
-    if (region := reference()) is not None:  # an old kernel refuses, which only costs time
-        _libc.madvise(_address_of(region), len(region), _POPULATE_READ)
-
-
-def _map_over(address: int, size: int, descriptor: int, offset: int) -> None:
-    flags = mmap.MAP_PRIVATE | _MAP_FIXED
-    if _libc.mmap(address, size, _READ_WRITE, flags, descriptor, offset) != address:
-        raise OSError(code := ctypes.get_errno(), os.strerror(code))
-
-
-def _address_of(region: mmap.mmap) -> int:
-    return np.frombuffer(region, np.uint8).ctypes.data
+    return warm

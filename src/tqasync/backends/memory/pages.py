@@ -1,0 +1,49 @@
+"""The calls on Linux's memory that `mmap` lacks: it cannot choose an address, or free the GIL."""
+
+import ctypes
+import mmap
+import os
+
+import numpy as np
+
+PAGE = mmap.PAGESIZE
+HUGE_PAGE = 2 << 20
+
+_MAP_FIXED = 0x10
+_POPULATE_READ = 22
+_COLLAPSE = 25
+
+_libc = ctypes.CDLL(None, use_errno=True)
+_libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64]
+_libc.mmap.restype = ctypes.c_void_p
+_libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
+
+
+def map_over(pages: memoryview, descriptor: int, offset: int, sharing: int) -> None:
+    """Put a file in the place of these pages of an `mmap`, which unmaps it along with the rest."""
+    address, access = _address_of(pages), mmap.PROT_READ | mmap.PROT_WRITE
+    if _libc.mmap(address, len(pages), access, sharing | _MAP_FIXED, descriptor, offset) != address:
+        raise OSError(code := ctypes.get_errno(), os.strerror(code))
+
+
+def map_aligned(descriptor: int) -> memoryview:
+    """All but the last `HUGE_PAGE` bytes of a file, shared, where huge pages map whole."""
+    region = memoryview(mmap.mmap(descriptor, 0))
+    aligned = region[-_address_of(region) % HUGE_PAGE :][: len(region) - HUGE_PAGE]
+    map_over(aligned, descriptor, 0, mmap.MAP_SHARED)
+    return aligned
+
+
+def populate(pages: memoryview) -> None:
+    """Spare a reader its page faults. An old kernel refuses, which only costs time."""
+    _libc.madvise(_address_of(pages), len(pages), _POPULATE_READ)
+
+
+def make_huge(frame: memoryview) -> None:
+    """Join the pages of one aligned frame of shared memory, if the kernel will. No byte changes."""
+    frame[0]  # the kernel joins only a frame that has a page
+    _libc.madvise(_address_of(frame), len(frame), _COLLAPSE)
+
+
+def _address_of(memory: memoryview) -> int:
+    return np.frombuffer(memory, np.uint8).ctypes.data

@@ -15,8 +15,8 @@ from tqasync.client import queue
 from tqasync.client.client import Client, is_failure
 from tqasync.client.reading import stream
 from tqasync.client.reading.bookmark import Bookmark
-from tqasync.client.reading.consumer import Fetch
 from tqasync.client.reading.options import Options, built_by
+from tqasync.client.reading.prefetch import Fetch
 from tqasync.client.writing import group as groups
 from tqasync.feeds.blocking import Feed
 from tqasync.feeds.feed import Feed as AsyncFeed

@@ -21,7 +21,7 @@ from tqasync.errors import ConfigError, Disconnected, NotFound
 from tqasync.meta import BatchMeta
 from tqasync.plugins import open_storage
 from tqasync.protocols import Site, Storage
-from tqasync.schema import field_key
+from tqasync.schema import field_keys
 from tqasync.settings import Settings
 
 
@@ -121,7 +121,7 @@ class Client:
             keys=tuple(labels.keys) if labels.keys else (None,) * len(ids),
             tags=decode_tags(labels.tags, len(ids)),
             padding=others.pop("padding", None) or (False,) * len(ids),
-            fields=tuple(map(field_key, fields)),
+            fields=field_keys(fields),
             groups=tuple(labels.groups) if labels.groups else (None,) * len(ids),
             versions=tuple(labels.versions) if labels.versions else (0,) * len(ids),
             probabilities=tuple(labels.probabilities) if labels.probabilities else None,

@@ -50,6 +50,13 @@ class _Call(msgspec.Struct):
     request: wire.Request
     reply: asyncio.Future[wire.Reply]
     since: float
+    waiter: asyncio.Future[None] | None = None
+
+    def finish(self, reply: wire.Reply) -> None:
+        if not self.reply.done():
+            self.reply.set_result(reply)
+        if self.waiter and not self.waiter.done():
+            self.waiter.set_result(None)
 
     def again(self, now: float) -> list[wire.Message]:
         """What tells a new controller of this call, with the time that it has left."""
@@ -152,6 +159,12 @@ class Connection:
             self.tell(wire.Cancel(id))
             raise
 
+    def arrival(self, id: int) -> asyncio.Future[None]:
+        """Wait for a reply that is still to come. Cancelling this leaves the request as it is."""
+        call = self._pending[id]
+        call.waiter = self.loop.create_future()
+        return call.waiter
+
     def tell(self, message: wire.Message) -> None:
         if not self.error:
             self._channel.send_soon(message)
@@ -172,7 +185,7 @@ class Connection:
             return
         self.tell(wire.Cancel(id))
         error = Disconnected(f"the controller at {self.address} does not answer; is it stopped?")
-        self._pending.pop(id).reply.set_result(wire.Failed(id, wire.Failure.of(error)))
+        self._pending.pop(id).finish(wire.Failed(id, wire.Failure.of(error)))
 
     def _look(self, ping: asyncio.Future[wire.Reply] | None, again: bool = False) -> None:
         delay = self._settings.warn_after / 2
@@ -191,9 +204,8 @@ class Connection:
     def _deliver(self, messages: list[wire.ToClient]) -> None:
         for message in messages:
             if isinstance(message, wire.Reply):
-                call = self._pending.pop(message.id, None)
-                if call and not call.reply.done():
-                    call.reply.set_result(message)
+                if call := self._pending.pop(message.id, None):
+                    call.finish(message)
             elif isinstance(message, wire.Notice):
                 logger.warning("%s", message.text)
             elif isinstance(message, wire.Restored):
@@ -215,8 +227,7 @@ class Connection:
         if self._watch:
             self._watch.cancel()
         for id, call in self._pending.items():
-            if not call.reply.done():
-                call.reply.set_result(wire.Failed(id, wire.Failure.of(error)))
+            call.finish(wire.Failed(id, wire.Failure.of(error)))
         self._pending.clear()
         for listener in list(self.listeners.values()):
             listener.fail(error)

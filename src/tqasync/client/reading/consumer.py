@@ -7,28 +7,23 @@ import asyncio
 import copy
 import logging
 from collections import deque
-from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
-from anyio import to_thread
 from msgspec.structs import replace
 
 from tqasync import wire
-from tqasync.background import ignore_outcome
 from tqasync.client.client import Client
 from tqasync.client.connection import unwrap
 from tqasync.client.reading.bar import ProgressBar
 from tqasync.client.reading.bookmark import Bookmark
 from tqasync.client.reading.device import Placement
 from tqasync.client.reading.options import Options
+from tqasync.client.reading.prefetch import Fetch, Prefetch
 from tqasync.errors import ConfigError, Disconnected, Error, Timeout
 from tqasync.meta import BatchMeta
 
 logger = logging.getLogger(__name__)
-
-Fetch: TypeAlias = Callable[[Client, Options, wire.Offer], Awaitable[list[Any]]]
-"""Gives an offer's micro-batches from somewhere else: a loader's workers."""
 
 
 class _Yielded(NamedTuple):
@@ -49,15 +44,14 @@ class Consumer:
         self._client = client
         self._connection = client.connection
         self._options = options
-        self._placement = placement
-        self._fetch_elsewhere = fetch
+        self._prefetch = Prefetch(client, options, placement, fetch)
         self._bookmark = bookmark
         self._resumed = bookmark.loaded and options.plan.ranked and bool(options.plan.replicas)
         self._mark: wire.Mark | None = None  # as of the step that was begun last
         self._id = f"{self._connection.session}/{self._connection.new_id()}"
         self._joined: asyncio.Future[wire.Reply] | None = None
         self._asked: asyncio.Future[wire.Reply] | None = None
-        self._offers: dict[int, tuple[wire.Offer, asyncio.Future[list[Any]]]] = {}
+        self._asking = 0  # the id of that request
         self._batches: deque[tuple[Any, BatchMeta]] = deque()
         self._metas: list[BatchMeta] = []
         self._unacked: deque[_Yielded] = deque()
@@ -110,7 +104,8 @@ class Consumer:
             raise copy.copy(self._error) if isinstance(self._error, Error) else self._error
         if self.ended or self._left:
             return False
-        await self.join()
+        if self._mark is None:
+            await self.join()
         due = await self._due(self._options.ack_lag)
         if self._batches or self._asked:
             if due:
@@ -176,16 +171,16 @@ class Consumer:
             self._asked, self.ended = None, True
             self._bookmark.ended = not self._left
             return False
-        offer, fetching = self._offers[reply.step]
+        offer, fetching = self._prefetch.offers[reply.step], self._prefetch.reading(reply.step)
         if not fetching.done():
             what = f"step {reply.number} of task {self._options.task!r} to be read"
             await self._client.watch.over(asyncio.wait([fetching]), what, self._options.timeout)
-        if fetching.cancelled() or reply.step not in self._offers:  # it may have been read first
+        if fetching.cancelled() or reply.step not in self._prefetch.offers:  # though it was read
             return await self._stopped()
         if error := fetching.exception():
             await self._give_up(error)
         self._asked = None
-        del self._offers[reply.step]
+        self._prefetch.drop(reply.step)
         if self._resumed and not self._steps and reply.mark.steps != self._bookmark.start.steps + 1:
             await self._give_up(self._displaced())
         self._mark = reply.mark
@@ -196,15 +191,21 @@ class Consumer:
     async def _ask(self, ack: tuple[int, ...]) -> wire.Reply:
         """Wait for consent. The answer that a cancelled call was given serves the next one."""
         connection, timeout = self._connection, self._options.timeout
-        if self._asked and not isinstance(reply := await asyncio.shield(self._asked), wire.Failed):
-            return reply
+        if asked := self._asked:
+            if not asked.done():
+                await connection.arrival(self._asking)
+            if not isinstance(asked.result(), wire.Failed):
+                return asked.result()
         request = wire.Next(connection.new_id(), self._options.key, self._id, ack, timeout)
-        self._asked = connection.request(request, timeout)
+        self._asked = asked = connection.request(request, timeout)
+        self._asking = request.id
+        self._prefetch.catch_up()
         try:
-            reply = await asyncio.shield(self._asked)
+            await connection.arrival(request.id)
         except asyncio.CancelledError:
             connection.tell(wire.Cancel(request.id))
             raise
+        reply = asked.result()
         if isinstance(reply, wire.Failed):
             self._asked = None
             if isinstance(error := reply.failure.error(), Disconnected) and not self._error:
@@ -249,55 +250,19 @@ class Consumer:
 
     def receive(self, message: wire.Offer | wire.Revoke) -> None:
         if isinstance(message, wire.Revoke):
-            if message.step in self._offers:
-                self._offers.pop(message.step)[1].cancel()
+            self._prefetch.drop(message.step)
         elif not self._left:
-            self._offers[message.step] = message, self._start_fetching(message)
+            self._prefetch.add(message)
 
     def restarted(self) -> None:
         """A new controller makes its offers anew. A step that the last one began goes on."""
         reply = self._asked.result() if self._asked and self._asked.done() else None
-        for step in list(self._offers):
-            if not (isinstance(reply, wire.Begin) and reply.step == step):
-                self._offers.pop(step)[1].cancel()
+        self._prefetch.clear(but=reply.step if isinstance(reply, wire.Begin) else None)
 
     def fail(self, error: Error) -> None:
         if not self.ended:
             self._error = self._error or error
         self._forget()
-
-    def _start_fetching(self, offer: wire.Offer) -> asyncio.Future[list[Any]]:
-        options, read_now = self._options, self._client.reader.read_now
-        fetching: asyncio.Future[list[Any]]
-        if not (self._fetch_elsewhere or self._placement.moves) and (
-            batches := read_now(
-                offer.layout, offer.micro_batches, pad=options.fillers, copy=options.copy
-            )
-        ):
-            fetching = self._connection.loop.create_future()
-            fetching.set_result(batches)
-        else:
-            fetching = self._client.tasks.start(self._fetch(offer))
-            fetching.add_done_callback(ignore_outcome)
-        return fetching
-
-    async def _fetch(self, offer: wire.Offer) -> list[Any]:
-        options, placement = self._options, self._placement
-        if self._fetch_elsewhere:
-            batches = await self._fetch_elsewhere(self._client, options, offer)
-        else:
-            batches = await self._client.reader.read(
-                options.key[0],
-                offer.layout,
-                offer.labels,
-                offer.micro_batches,
-                pad=options.fillers,
-                pinned=placement.pinned,
-                copy=options.copy,
-            )
-        if placement.moves:
-            batches = await to_thread.run_sync(placement.place, batches)
-        return batches
 
     # Leaving
 
@@ -351,9 +316,7 @@ class Consumer:
 
     def _forget(self) -> None:
         self._connection.listeners.pop(self._id, None)
-        for _, fetching in self._offers.values():
-            fetching.cancel()
-        self._offers.clear()
+        self._prefetch.clear()
         self._batches.clear()
         if self._bar:
             self._bar.close()

@@ -12,9 +12,10 @@ from tensordict import TensorDict
 from tqasync import wire
 from tqasync.client.client import Client, is_failure
 from tqasync.client.reading.bookmark import Bookmark
-from tqasync.client.reading.consumer import Consumer, Fetch
+from tqasync.client.reading.consumer import Consumer
 from tqasync.client.reading.device import Placement
 from tqasync.client.reading.options import Options
+from tqasync.client.reading.prefetch import Fetch
 from tqasync.client.reading.state import State
 from tqasync.errors import ConfigError, Error, LeaseLost
 from tqasync.meta import BatchMeta

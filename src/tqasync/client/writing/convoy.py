@@ -18,8 +18,8 @@ from tqasync.codec.encode import Column, Encoded
 from tqasync.errors import Disconnected, Error
 
 Send: TypeAlias = Callable[[Change, Encoded], Awaitable[wire.Reply]]
-Seat: TypeAlias = asyncio.Future[wire.Written | None]
-"""Gives a put's part of the reply, or None if it must go on alone."""
+Seat: TypeAlias = asyncio.Future[wire.Written | bool]
+"""Gives a put's part of the reply. If it must go on alone, it gives whether it had company."""
 
 _MOST_ROWS = 256
 
@@ -72,7 +72,8 @@ class _Convoy:
         start = 0
         for change, outcome in self.riders:
             rows = change.rows if kept is None else len(kept.intersection(change.keys or ()))
-            stop, part = start + rows, None
+            stop = start + rows
+            part: wire.Written | bool = len(self.riders) > 1
             if isinstance(reply, wire.Written):
                 labels = reply.labels and reply.labels.between(start, stop)
                 part = wire.Written(0, reply.first + start, labels, reply.schema, reply.version)
@@ -124,13 +125,14 @@ class Convoys:
         convoy.riders.append((change, seat := self._loop.create_future()))
         return seat
 
-    async def go_alone(self, change: Change, encoded: Encoded) -> wire.Reply:
-        """While these wait for room, another convoy would only be stored and refused too."""
-        self._refused[change.partition] += 1
+    async def go_alone(self, change: Change, encoded: Encoded, *, refused: bool) -> wire.Reply:
+        """While refused puts wait for room, another convoy would only be refused too."""
+        count = Counter({change.partition: int(refused)})
+        self._refused += count
         try:
             return await self._send(change, encoded)
         finally:
-            self._refused -= {change.partition: 1}
+            self._refused -= count
 
     async def drain(self) -> None:
         await self._tasks.drain()

@@ -116,10 +116,12 @@ class Writer:
             else:
                 self._writes += 1
                 try:
-                    if self._writes > 1 and (seat := self._convoys.board(change, encoded)):
-                        reply = await seat or await self._convoys.go_alone(change, encoded)
-                    else:
+                    if self._writes == 1 or not (seat := self._convoys.board(change, encoded)):
                         reply = await self._send(change, encoded)
+                    elif isinstance(outcome := await seat, bool):
+                        reply = await self._convoys.go_alone(change, encoded, refused=outcome)
+                    else:
+                        reply = outcome
                 except _StorageGone as gone:
                     if not await connection.has_restarted(run):
                         raise gone.error from None

@@ -1,0 +1,98 @@
+"""`python -m benchmarks.soak`"""
+
+import argparse
+import os
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from threading import Event
+
+import tqasync
+from benchmarks import soak
+from benchmarks.controller import serve
+from benchmarks.findings import Finding, report
+from benchmarks.soak import crew, pipeline
+from benchmarks.soak.growth import Monitor
+from benchmarks.soak.pacing import PATIENCE_S, Tally
+from benchmarks.worker import Worker, gather
+
+CAPACITY = "64MB"
+RANKS = [f"rank {rank}" for rank in range(pipeline.RANKS)]
+PARTS = ("producer", "stage", "loader", "visitor", *RANKS)
+
+
+def measure(seconds: float) -> list[Finding]:
+    with ExitStack() as stack:
+        folder = Path(stack.enter_context(TemporaryDirectory()))
+        flags = ("--state-dir", str(folder / "state"), "--capacity", CAPACITY)
+        controller = stack.enter_context(serve(*flags))
+        pids = {
+            "controller": controller.pid,
+            "unit": stack.enter_context(_unit(controller.address)),
+        }
+        connect = partial(crew.connect, controller.address)
+        workers = {name: stack.enter_context(Worker(name, connect)) for name in PARTS}
+        gather(*(worker.start(pipeline.declare) for worker in workers.values()))
+        pids |= {name: worker.pid for name, worker in workers.items()}
+
+        print(f"running for {seconds / 60:g} minutes", file=sys.stderr)
+        started, prompts = time.monotonic(), pipeline.Prompts(seconds)
+        monitor, stop = Monitor(pids, started, until := started + seconds), Event()
+        sampling = stack.enter_context(ThreadPoolExecutor(1)).submit(monitor.run, stop)
+        stack.callback(stop.set)
+        (rollouts, large), (scored, viewed), loaded, visits, *trained = gather(
+            workers["producer"].start(crew.produce, until, prompts),
+            workers["stage"].start(crew.stage),
+            workers["loader"].start(pipeline.load),
+            workers["visitor"].start(crew.come_and_go, until, folder / "checkpoint"),
+            *(workers[name].start(pipeline.train, rank) for rank, name in enumerate(RANKS)),
+            timeout=seconds + 5 * PATIENCE_S,
+        )
+        sampling.result()
+        status = workers["visitor"].call(tqasync.Queue.status)
+    return [
+        *monitor.findings(),
+        _arrivals("the updating stage", rollouts, scored),
+        _arrivals("the ranks", rollouts, sum(trained, Tally())),
+        _arrivals("the reader of views", large, viewed),
+        _arrivals("the loader", prompts.tally(), loaded),
+        Finding("clients and partitions that came and went", visits, "", at_least=1),
+        Finding("bytes that the queue holds at the end", status.bytes, "", at_most=0),
+    ]
+
+
+@contextmanager
+def _unit(address: str) -> Iterator[int]:
+    command = [sys.executable, "-m", "tqasync", "unit", "--capacity", CAPACITY]
+    with subprocess.Popen(command, env=os.environ | {"TQASYNC_ADDRESS": address}) as process:
+        try:
+            yield process.pid
+        finally:
+            process.terminate()
+
+
+def _arrivals(reader: str, sent: Tally, received: Tally) -> Finding:
+    """Checksums that differ show that a row is wrong, but not how many are."""
+    wrong = abs(sent.rows - received.rows) or int(sent != received)
+    detail = f"{received.rows:,} of {sent.rows:,} arrived"
+    return Finding(f"{reader}: rows lost, repeated or changed", wrong, "", detail, at_most=0)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser("python -m benchmarks.soak", description=soak.__doc__)
+    parser.add_argument("--minutes", type=float, default=20, help="how long to run (default: 20)")
+    parser.add_argument("--check", action="store_true", help="exit with 1 if a target is missed")
+    options = parser.parse_args()
+    if not 0.5 <= options.minutes <= 7 * 24 * 60:
+        parser.error("--minutes must be between 0.5 and a week")
+    return report(measure(60 * options.minutes), check=options.check)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

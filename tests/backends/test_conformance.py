@@ -10,7 +10,7 @@ from tqasync.testing import Backend, StorageSuite
 
 
 class TestMemory(StorageSuite):
-    @pytest.fixture(params=[0, pytest.param(2, marks=pytest.mark.server)], ids="{} units".format)
+    @pytest.fixture(params=[0, 2], ids="{} units".format)
     def backend(self, request, tmp_path, shared_memory):
         options = {"folder": tmp_path, "shared_memory": shared_memory, "units": request.param}
         return Backend(open_hosted, "memory://", options)

@@ -1,6 +1,7 @@
 """The same programs give the same results on every backend."""
 
 import asyncio
+import multiprocessing
 
 import pytest
 
@@ -60,10 +61,10 @@ async def test_ranks_get_disjoint_rows_and_replicas_the_same(tq, storage):
 
 
 @pytest.mark.filterwarnings("ignore:.*multi-threaded, use of fork:DeprecationWarning")
-@pytest.mark.parametrize(
-    ("context", "workers"), [("fork", 2), pytest.param("spawn", 1, marks=pytest.mark.server)]
-)
+@pytest.mark.parametrize(("context", "workers"), [("fork", 2), ("forkserver", 1)])
 async def test_loader_workers_deliver_each_row_once_and_in_order(tq, context, workers):
+    # Such a worker inherits nothing, as a spawned one does, and all share one import of torch.
+    multiprocessing.set_forkserver_preload(["tqasync.client.loading.loader"])
     await tq.put("p", rows(range(21)))
     await tq.seal("p")
     dataset = tqasync.StreamingDataset(tq.address, "p", task="t", fields=["n", "x"], batch_size=4)

@@ -66,3 +66,19 @@ def output_of(python):
         return output.splitlines()
 
     return run
+
+
+@pytest.fixture
+def torchrun(output_of, examples):
+    """Runs an example on two ranks."""
+    command = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+    loopback = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+    return lambda name: output_of(*command, "--nproc-per-node=2", examples / name, **loopback)
+
+
+@pytest.fixture
+def rerun(output_of, examples):
+    """Runs an example in each of these ways, which reruns.py explains."""
+    runner = Path(__file__).with_name("reruns.py")
+    # As under torchrun: ranks that each took a thread for every core would spin against each other.
+    return lambda name, *runs: output_of(runner, examples / name, *runs, OMP_NUM_THREADS="1")

@@ -2,37 +2,27 @@ import gzip
 import json
 import math
 import re
-import sys
 
 import pytest
 
 pytestmark = pytest.mark.example
 
 
-@pytest.fixture
-def epochs(output_of, examples):
-    def run(*arguments):
-        lines = output_of(
-            *("-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"),
-            *("--nproc-per-node=2", examples / "blend_train.py", *arguments),
-            GLOO_SOCKET_IFNAME="lo0" if sys.platform == "darwin" else "lo",
-        )
-        pattern = r"epoch \d: (\d+) \+ (\d+) rows, validation loss (.+)"
-        return [tuple(map(float, re.fullmatch(pattern, line).groups())) for line in lines[-2:]]
-
-    return run
+def epochs(lines):
+    pattern = r"epoch \d: (\d+) \+ (\d+) rows, validation loss (.+)"
+    return [tuple(map(float, re.fullmatch(pattern, line).groups())) for line in lines[-2:]]
 
 
-def test_two_ranks_learn_from_pythons_own_prose_and_code(epochs):
-    (prose, code, first), (*again, second) = epochs()
+def test_two_ranks_learn_from_pythons_own_prose_and_code(torchrun):
+    (prose, code, first), (*again, second) = epochs(torchrun("blend_train.py"))
     assert again == [prose, code]
     assert prose / (prose + code) == pytest.approx(0.7, abs=0.005)
     assert second < first < math.log(257) - 1
 
 
-def test_each_epoch_has_every_training_row_of_the_users_files(epochs, tmp_path):
+def test_each_epoch_has_every_training_row_of_the_users_files(rerun, tmp_path):
     line = json.dumps({"question": "What is 1 + 1?", "answer": 2}) + "\r\n"
     (tmp_path / "a.jsonl").write_text(line * 150, "utf-8-sig")
     (tmp_path / "b.jsonl.gz").write_bytes(gzip.compress(line.encode() * 50))
-    found = epochs("3", "a.jsonl", "1", "b.jsonl.gz", "--text-key", "question")
-    assert [rows[:2] for rows in found] == [(142, 48)] * 2
+    *lines, end = rerun("blend_train.py", "2 3 a.jsonl 1 b.jsonl.gz --text-key question")
+    assert ([rows[:2] for rows in epochs(lines)], end) == ([(142, 48)] * 2, "exit 0 0")

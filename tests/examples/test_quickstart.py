@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import shutil
 import signal
 
@@ -42,16 +43,29 @@ def test_a_copy_trains_on_a_file_of_prompts_through_a_folder(output_of, examples
     assert list((tmp_path / "blobs").iterdir()) == []
 
 
-@pytest.mark.server
-@pytest.mark.parametrize("url", ["redis_url", "redis_cluster_url", "s3_url"])
-def test_it_trains_through_a_server(output_of, examples, request, url):
-    options = request.getfixturevalue("s3_options") if url == "s3_url" else {}
-    lines = output_of(
-        examples / "quickstart.py",
-        f"--storage={request.getfixturevalue(url)}",
-        TQASYNC_STORAGE_OPTIONS=json.dumps(options),
-    )
-    assert lines[-5:] == [*ALL_HOLD, "trained on 501 of 501 prompts"]
+IN_TURN = """
+import json, os, sys, quickstart
+
+for url, options in json.loads(sys.argv.pop()):
+    sys.argv[1:] = ["--storage", url]
+    os.environ["TQASYNC_STORAGE_OPTIONS"] = json.dumps(options)
+    try:
+        quickstart.main()
+    except SystemExit as end:
+        print("exit", end.code)
+"""
+
+
+@pytest.mark.timeout(360)
+def test_it_trains_through_each_server(
+    output_of, examples, redis_url, redis_cluster_url, s3_url, s3_options, monkeypatch
+):
+    """The runs share one interpreter, since its imports take longer than they do."""
+    monkeypatch.setenv("PYTHONPATH", str(examples), prepend=os.pathsep)
+    stores = [(redis_url, {}), (redis_cluster_url, {}), (s3_url, s3_options)]
+    lines = output_of("-c", IN_TURN, json.dumps(stores))
+    verdicts = [line for line in lines if not re.match(r"(step |rank )?\d", line)]
+    assert verdicts == [*ALL_HOLD, "trained on 501 of 501 prompts", "exit 0"] * 3
 
 
 @pytest.fixture

@@ -1,12 +1,9 @@
 """Lightning and Accelerate keep a loader's state, and a killed run ends as an unbroken one does."""
 
-from pathlib import Path
-
 import pytest
 
 pytestmark = pytest.mark.example
 
-RERUNS = Path(__file__).with_name("reruns.py")
 
 # An epoch has 8 steps, of which the last is short.
 SAVED_AT = {
@@ -25,21 +22,21 @@ AT_EPOCH_END = "--kill-at 11"
     ],
     ids=["lightning", "accelerate"],
 )
-def test_a_killed_run_resumes_to_the_same_weights(output_of, examples, example, crashes, two):
+def test_a_killed_run_resumes_to_the_same_weights(rerun, example, crashes, two):
     runs = ["1 unbroken"]
     for folder, crash in enumerate(crashes):
         # Had it started afresh, it would meet step 0 and be killed.
         resume = f"1 {folder} --kill-at 0" if folder else f"2 {folder} --kill-at 0 {two}"
         runs += [f"1 {folder} {crash}", resume]
-    lines = output_of(RERUNS, examples / example, *runs)
+    lines = rerun(example, *runs)
     fitted, *others = [line for line in lines if line.startswith(("fitted", "exit"))]
     assert fitted == "fitted y = 2.6177037667 x + 0.9930486799 in 24 steps"
     on_one, on_two = ["exit -9", fitted, "exit 0"], ["exit -9", fitted, "exit 0 0"]
     assert others == ["exit 0", *on_two, *on_one * (len(crashes) - 1)]
 
 
-def test_a_run_killed_on_4_ranks_resumes_on_2_with_the_same_rows_in_each_step(output_of, examples):
-    lines = output_of(RERUNS, examples / "resume_train.py", "4 a", "4 b --kill-at 7", "2 b")
+def test_a_run_killed_on_4_ranks_resumes_on_2_with_the_same_rows_in_each_step(rerun):
+    lines = rerun("resume_train.py", "4 a", "4 b --kill-at 7", "2 b")
     unbroken, killed, resumed = lines[:14], lines[14:22], lines[22:]
     rows = [row for line in unbroken[:12] for row in line.split()[3:]]
     assert sorted(map(int, rows)) == list(range(90))

@@ -29,6 +29,8 @@ class S3Server:
         self._url = f"http://127.0.0.1:{ports['s3.port']}"
         self._ports = ports.values()
         self._write_identities()
+        # Left alone it makes seven volumes, and holds all writes for 15 seconds after the first.
+        (self._folder / "master.toml").write_text("[master.volume_growth]\ncopy_1 = 1\n")
         flags = ports | {
             "dir": ".",
             "ip": "127.0.0.1",
@@ -71,10 +73,7 @@ class S3Server:
     def _make_bucket(self) -> None:
         files = self.files("admin")
         files.mkdir(self.bucket)
-        # A new server takes one write, then holds the next for some 15 seconds. No test should
-        # have to wait for that.
-        for _ in range(3):
-            files.pipe_file(f"{self.bucket}/first", b"x")
+        files.pipe_file(f"{self.bucket}/first", b"x")  # so that no test waits for a volume
         files.rm_file(f"{self.bucket}/first")
 
     def _write_identities(self) -> None:

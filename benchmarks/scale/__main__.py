@@ -1,0 +1,44 @@
+"""`python -m benchmarks.scale`"""
+
+import argparse
+import asyncio
+import resource
+import sys
+
+from benchmarks import scale
+from benchmarks.findings import report
+from benchmarks.scale import (
+    backlog,
+    checkpoint,
+    clear,
+    large_put,
+    large_row,
+    partitions,
+    ranks,
+    rollouts,
+)
+
+CASES = {
+    case.__name__.rpartition(".")[2]: case.measure
+    for case in (ranks, rollouts, backlog, partitions, large_row, large_put, clear, checkpoint)
+}
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser("python -m benchmarks.scale", description=scale.__doc__)
+    parser.add_argument("--only", nargs="+", choices=CASES, default=CASES)
+    parser.add_argument("--size", type=float, default=1, help="as a share of the full one: 0.1")
+    parser.add_argument("--runs", type=int, default=3, help="of which the median counts")
+    parser.add_argument("--check", action="store_true", help="exit with 1 if a target is missed")
+    options = parser.parse_args()
+
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))  # a socket for each rank
+    findings = []
+    for name in options.only:
+        findings += asyncio.run(CASES[name](options.size, options.runs))
+    return report(findings, check=options.check)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,102 @@
+"""1,024 ranks in lockstep, each on a socket of its own."""
+
+import asyncio
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+
+from benchmarks.findings import Finding
+from benchmarks.scale.growth import Meter, compare, expect, served
+from tqasync import wire
+from tqasync.address import Address
+from tqasync.client.connection import Connection
+from tqasync.client.storage import site_for
+from tqasync.errors import Error
+from tqasync.plugins import open_storage
+from tqasync.protocols import Read, Storage
+from tqasync.settings import Settings
+
+RANKS = 1024
+STEPS = 16
+BATCH = 8
+TASK = ("rows", "train", 0)
+
+
+async def measure(size: float, runs: int) -> list[Finding]:
+    return await compare(_run, RANKS * size, "ranks", runs)
+
+
+class Rank:
+    """Says to the controller what a stream says, and reads its rows, but builds no tensor."""
+
+    def __init__(self, address: Address, settings: Settings, seat: int) -> None:
+        self.connection = Connection(address, settings)
+        self._seat = seat
+        self._offers: dict[int, wire.Offer] = {}
+        self._stream = f"rank {seat}"
+
+    async def join(self, ranks: int) -> None:
+        connection = self.connection
+        plan = wire.Plan(("number",), BATCH, ranked=True, dp_size=ranks)
+        terms = wire.Terms(seat=(self._seat, 0))
+        await connection.open()
+        connection.listeners[self._stream] = self
+        await connection.call(wire.Join(connection.new_id(), self._stream, TASK, plan, terms))
+
+    async def train(self, storage: Storage) -> list[list[int]]:
+        """The rows of each step, without any padding."""
+        connection, steps, ack = self.connection, [], ()
+        while True:
+            begin = await connection.call(wire.Next(connection.new_id(), TASK, self._stream, ack))
+            if not isinstance(begin, wire.Begin):
+                return steps
+            offer, ack = self._offers.pop(begin.step), (begin.step,)
+            numbers = np.empty((offer.layout.rows, 1), np.int64)
+            await storage.get(list(_reads(offer.layout, numbers)))
+            padding = [position - offer.start for position in offer.padding]
+            steps.append(np.delete(numbers, padding).tolist() if padding else [*numbers.flat])
+
+    def receive(self, message: wire.Offer | wire.Revoke) -> None:
+        assert isinstance(message, wire.Offer)
+        self._offers[message.step] = message
+
+    def restarted(self) -> None:
+        raise AssertionError("the controller has restarted")
+
+    def fail(self, error: Error) -> None:
+        """Its next call raises this too."""
+
+    def abandon(self, *, in_order: bool) -> None:
+        """It holds nothing but offers."""
+
+
+def _reads(layout: wire.Layout, into: np.ndarray) -> Iterator[Read]:
+    cells = wire.unpack_cells(layout.cells, layout.rows, 1)[:, 0].tolist()
+    for cell, row in zip(cells, into, strict=True):
+        yield Read(layout.blobs[cell[wire.BLOB]], cell[wire.OFFSET], row.data.cast("B"))
+
+
+async def _run(meter: Meter, count: int, rounds: int) -> None:
+    # The last step has a row for only half of the ranks, so the others get padding.
+    steps, tail = STEPS * rounds, count // 2 or 1
+    rows, settings = steps * count * BATCH + tail, Settings.load()
+    async with served() as (controller, queue):
+        await queue.declare("rows", tasks=["train"])
+        await queue.put("rows", {"number": torch.arange(rows)})
+        await queue.seal("rows")
+        ranks = [Rank(Address.parse(controller.address), settings, it) for it in range(count)]
+        try:
+            with meter.over(controller, "a rank joins", count):
+                await asyncio.gather(*(rank.join(count) for rank in ranks))
+            storage = await open_storage(site_for(ranks[0].connection, settings), 30)
+            with meter.over(controller, "a rank's step", count * (steps + 1)):
+                had = await asyncio.gather(*(rank.train(storage) for rank in ranks))
+            await storage.aclose()
+        finally:
+            with meter.over(controller, "a rank leaves", count):
+                await asyncio.gather(*(rank.connection.aclose(lost=False) for rank in ranks))
+        expect("the steps of each rank", set(map(len, had)), {steps + 1})
+        in_order = [row for step in zip(*had, strict=True) for share in step for row in share]
+        expect("the rows of the steps", in_order, list(range(rows)))
+        expect("the rows left", (await queue.status()).partitions["rows"].rows, 0)

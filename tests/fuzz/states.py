@@ -20,11 +20,16 @@ def run(rng):
     for session in rng.sample("ab", 2):  # either may be writing a checkpoint
         if not source.heard:
             source.tell(session, wire.Goodbye(2**62 + 1))
-    [frozen] = source.heard
-    reply = _restore(rng, source.talker, frozen.state)
+    [frozen], state = source.heard, b""
+    while True:
+        source.tell(BYSTANDER, wire.TurnPage(2, frozen.id))
+        if (page := source.heard[-1].page) is None:
+            break
+        state += page.state
+    reply = _restore(rng, source.talker, state)
     assert isinstance(reply, wire.Done), reply
     for _ in range(12):
-        _restore(rng, source.talker, mutated(rng, frozen.state))
+        _restore(rng, source.talker, mutated(rng, state))
 
 
 def mutated(rng, state):

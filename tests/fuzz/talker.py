@@ -194,6 +194,8 @@ class Talker:
                 wire.Cancel(max(id - rng.randrange(10), 0)),
                 wire.Discard([rng.choice(self.words)]),
                 wire.Freeze(id, maybe(1.0)),
+                wire.TurnPage(id, max(id - rng.randrange(10), 0)),
+                wire.Reclaim(id, maybe(1.0)),
                 wire.Thaw(rng.randrange(4)),
                 wire.Restore(id, b"\x80", [], maybe([])),
                 wire.CaughtUp(),

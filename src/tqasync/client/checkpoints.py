@@ -8,7 +8,7 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate, pairwise
-from typing import Any, Self, TypeVar
+from typing import Any, NamedTuple, Self, TypeVar
 
 import numpy as np
 
@@ -32,6 +32,12 @@ Location = str | os.PathLike[str]
 _FRAME_BYTES = 8 << 20
 _FRAME_BLOBS = 4096
 _CONCURRENT_PUTS = 16
+
+
+class _Frozen(NamedTuple):
+    state: list[bytes]  # in pieces
+    blobs: list[str]
+    sizes: list[int]
 
 
 class _Folder:
@@ -110,9 +116,9 @@ class Checkpoints:
         freeze, run, writer = wire.Freeze(connection.new_id(), timeout), connection.run, None
         try:
             writer = archive.Writer(*await folder.run(folder.find))
-            frozen = await connection.call(freeze, timeout)
-            assert isinstance(frozen, wire.Frozen)
+            await connection.call(freeze, timeout)
             run = connection.run
+            frozen = await self._read_pages(freeze, timeout)
             await self._copy_out(frozen, folder, writer, timeout)
             await folder.run(writer.finish)
             writer = None
@@ -130,12 +136,24 @@ class Checkpoints:
             finally:
                 connection.tell(wire.Cancel(freeze.id))
 
+    async def _read_pages(self, freeze: wire.Freeze, timeout: float | None) -> _Frozen:
+        connection, frozen = self.connection, _Frozen([], [], [])
+        while True:
+            paged = await connection.call(wire.TurnPage(connection.new_id(), freeze.id), timeout)
+            assert isinstance(paged, wire.Paged)
+            if paged.page is None:
+                return frozen
+            frozen.state.append(paged.page.state)
+            frozen.blobs.extend(paged.page.blobs)
+            frozen.sizes.extend(paged.page.sizes)
+
     async def _copy_out(
-        self, frozen: wire.Frozen, folder: _Folder, writer: archive.Writer, timeout: float | None
+        self, frozen: _Frozen, folder: _Folder, writer: archive.Writer, timeout: float | None
     ) -> None:
         """Reads each frame while the last is written, and lets the queue free what was read."""
-        index, run = archive.Index(frozen.sizes, _cut(frozen.sizes)), self.connection.run
-        writing = folder.start(writer.begin, index, frozen.state)
+        run = self.connection.run
+        index = archive.Index(frozen.sizes, await folder.run(_cut, frozen.sizes))
+        writing = folder.start(writer.begin, index, *frozen.state)
         buffers = [np.empty(_FRAME_BYTES, np.uint8).data for _ in range(2)]
         for turn, (first, stop) in enumerate(pairwise([0, *accumulate(index.frames)])):
             bounds = [0, *accumulate(frozen.sizes[first:stop])]

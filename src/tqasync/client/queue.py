@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from types import TracebackType
 from typing import Any, Self, TypeVar
 
@@ -18,7 +19,7 @@ from tqasync.client.writing.putting import Tags, change_of, group_key, put, row_
 from tqasync.codec.table import Data
 from tqasync.codec.tags import plain
 from tqasync.codec.tensors import declared_name
-from tqasync.errors import ConfigError, DataLost
+from tqasync.errors import ConfigError, DataLost, Timeout
 from tqasync.feeds.feed import Feed, FeedOptions
 from tqasync.meta import BatchMeta
 from tqasync.schema import Declaration, FieldKey, field_name
@@ -312,13 +313,13 @@ class Queue:
         """Remove these rows, or all of a partition's. Steps already formed still deliver them."""
         if isinstance(target, BatchMeta):
             ids = real_ids(self._client.own(target))
-            await self._call(timeout, wire.Done, wire.Clear, target.partition, ids)
+            await self._remove(timeout, wire.Clear, target.partition, ids)
         else:
-            await self._call(timeout, wire.Done, wire.Clear, _partition(target))
+            await self._remove(timeout, wire.Clear, _partition(target))
 
     async def delete(self, partition: str, *, timeout: float | None = None) -> None:
         """Remove a partition with its schema, seal and tasks. Its streams raise `NotFound`."""
-        await self._call(timeout, wire.Done, wire.Delete, _partition(partition))
+        await self._remove(timeout, wire.Delete, _partition(partition))
         self._client.writer.forget(partition)
 
     async def status(self, *, timeout: float | None = None) -> Status:
@@ -350,6 +351,14 @@ class Queue:
         Rows that had been delivered and not acked are delivered again.
         """
         await self._client.checkpoints.restore(url, storage_options, timeout)
+
+    async def _remove(
+        self, timeout: float | None, kind: type[wire.Request], *arguments: Any
+    ) -> None:
+        if not (await self._call(timeout, wire.Removed, kind, *arguments)).reclaimed:
+            with suppress(Timeout):  # which would say that nothing was removed
+                limit = checks.seconds("timeout", timeout)
+                await self._call(limit, wire.Done, wire.Reclaim, limit)
 
     async def _call(
         self, timeout: float | None, expected: type[R], kind: type[wire.Request], *arguments: Any

@@ -9,6 +9,7 @@ from tqasync.controller.books import facts
 from tqasync.controller.books.attendance import Attendee
 from tqasync.controller.books.ledger import Ledger
 from tqasync.controller.dealing.consumers import Consumers, producer_failed
+from tqasync.controller.janitor import Janitor
 from tqasync.controller.keeping import loading, recovery
 from tqasync.controller.keeping.checkpoints import Checkpoints
 from tqasync.controller.keeping.rehearsal import Rehearsal
@@ -49,6 +50,7 @@ class Desk:
         turnstile = Turnstile(ledger, self.consumers, self.admission)
         self._writes = Writes(ledger, self.consumers, self.admission, turnstile)
         self._rollouts = Rollouts(ledger, self.consumers, self.admission)
+        self._janitor = Janitor(ledger.chores, clock)
         self._checkpoints = Checkpoints(ledger, self.consumers, self.admission)
         self.monitor = Monitor(
             ledger, clock, self.consumers, self.admission, self._rollouts, turnstile
@@ -102,6 +104,7 @@ class Desk:
                 if partition := self._ledger.partitions.get(name):
                     self.consumers.advance(partition)
                     self.feeds.notice(partition)
+                self.admission.notice(name)
                 self.monitor.observe(name)
                 del stirred[name]
             self.admission.advance()
@@ -110,6 +113,7 @@ class Desk:
             self._passes.advance()
             if not stirred:
                 self.monitor.observe_producers()
+                self._janitor.advance()
                 self._checkpoints.advance()
                 return
 
@@ -153,12 +157,17 @@ class Desk:
             case wire.CaughtUp():
                 session.recalled, session.behind = {}, False
                 return None
+            case wire.Reclaim():
+                self._janitor.wait(session, message)
+                return None
             case wire.Freeze():
                 self._checkpoints.freeze(session, message)
                 return None
             case wire.Thaw():
                 self._checkpoints.thaw(session, message.blobs)
                 return None
+            case wire.TurnPage():
+                return self._checkpoints.page(session, message)
             case wire.Restore():
                 self._restore(message)
             case wire.Describe():
@@ -202,8 +211,10 @@ class Desk:
                 self._seal(message)
             case wire.Clear():
                 self._clear(message)
+                return wire.Removed(message.id, reclaimed=not ledger.chores)
             case wire.Delete():
                 self._delete(message.partition)
+                return wire.Removed(message.id, reclaimed=not ledger.chores)
             case wire.Goodbye():
                 lost = "was left by an exception" if message.lost else None
                 self._dismiss(session, lost, message.tidy)
@@ -249,8 +260,12 @@ class Desk:
     def _clear(self, request: wire.Clear) -> None:
         if partition := self._ledger.partitions.get(request.partition):
             ids = None if request.ids is None else wire.unpack_ids(request.ids)
+            dealers = self.consumers.dealers(partition.name)
+            for dealer in dealers:
+                if ids is None and dealer.pool:
+                    dealer.pool.forget_all()
             self._ledger.apply(facts.Cleared(partition.name, ids))
-            for dealer in self.consumers.dealers(partition.name):
+            for dealer in dealers:
                 dealer.roster.retire_cleared()
                 dealer.roster.undo_cleared()
 

@@ -16,6 +16,7 @@ from tqasync.controller.books.ledger import Ledger
 from tqasync.controller.desk import Desk
 from tqasync.controller.keeping import saving
 from tqasync.controller.keeping.snapshot import Snapshot
+from tqasync.controller.keeping.stills import BlobStill
 from tqasync.controller.sessions import Clock, Session
 from tqasync.controller.vetting import Door
 from tqasync.errors import Error
@@ -66,7 +67,7 @@ class Controller:
         """These units are attached now. Other blobs are lost, unless they are in `own` places."""
         self.ledger.blobs.places = frozenset([*capacities, *own]) if own else None
         self.ledger.blobs.has_units = bool(capacities)
-        self._desk.admission.capacity = self._capacity + sum(capacities.values())
+        self._desk.admission.resize(self._capacity + sum(capacities.values()))
 
     def connect(self, id: str, process: str) -> None:
         """A client has a socket: its first, or one that replaces a lost one."""
@@ -95,8 +96,9 @@ class Controller:
             self._part_with(session, "lost its controller")
 
     def snapshot(self) -> Snapshot:
-        """Call this right after `settle`."""
-        return saving.save(self.ledger, self._desk.consumers.saved_sampler)
+        """Call this right after `settle`. It is only for encoding: see `saving.py`."""
+        blobs = BlobStill(self.ledger.blobs)
+        return saving.save(self.ledger, blobs, self._desk.consumers.saved_sampler)
 
     def recover(self, saved: Snapshot, later: Iterable[facts.Fact]) -> None:
         """Go on where another controller stopped. Its clients count as connected."""

@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import IO, Annotated, Any, Final
 
 from msgspec import Meta, Struct
-from xxhash import xxh3_64_intdigest
+from xxhash import xxh3_64, xxh3_64_intdigest
 
 from tqasync.durable.encoding import Decoder, encode
 from tqasync.durable.journal import sync_folder
@@ -43,7 +43,7 @@ class Writer:
         self._file: IO[bytes] | None = None
         self._frames = 0
 
-    def begin(self, index: Index, state: bytes) -> None:
+    def begin(self, index: Index, *state: bytes) -> None:
         if _is_local(self._fs):
             os.makedirs(self._folder, exist_ok=True)
         elif not self._fs.async_impl:  # an object store has no folders, and would make a bucket
@@ -56,12 +56,17 @@ class Writer:
         self._file = file = self._fs.open(self._draft, "wb")
         file.write(_HEADER.pack(_MAGIC, FORMAT))
         self.add(encode(index))
-        self.add(state)
+        self.add(*state)
 
-    def add(self, frame: bytes | memoryview) -> None:
+    def add(self, *pieces: bytes | memoryview) -> None:
+        """Write one frame."""
         assert self._file is not None
-        self._file.write(_FRAME.pack(len(frame), xxh3_64_intdigest(frame, seed=self._frames)))
-        self._file.write(frame)
+        checksum = xxh3_64(seed=self._frames)
+        for piece in pieces:
+            checksum.update(piece)
+        self._file.write(_FRAME.pack(sum(map(len, pieces)), checksum.intdigest()))
+        for piece in pieces:
+            self._file.write(piece)
         self._frames += 1
 
     def finish(self) -> None:

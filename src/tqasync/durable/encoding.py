@@ -1,18 +1,65 @@
 """MessagePack with NumPy arrays. Nothing that it decodes can run code."""
 
-from typing import Any, Generic, TypeVar, get_args
+import math
+import secrets
+import struct
+from collections.abc import Iterable, Iterator
+from itertools import chain
+from typing import Any, Generic, Self, TypeVar, get_args
 
 import numpy as np
-from msgspec import msgpack
+from msgspec import Raw, msgpack
+from numpy.typing import NDArray
 
 T = TypeVar("T")
 
 _ARRAY = 1
 _PLAIN_KINDS = "biuf"
+_LIST32, _BIN32, _EXT32 = b"\xdd", b"\xc6", b"\xc9"
+_LENGTH = struct.Struct(">I")
+
+
+class Later:
+    """Stands for a large value, which is encoded only as its pieces are asked for, and once."""
+
+    def __init__(self, pieces: Iterable[bytes]) -> None:
+        self.pieces = pieces
+
+    @classmethod
+    def array(
+        cls, dtype: np.dtype[Any], shape: tuple[int, ...], parts: Iterable[NDArray[Any]]
+    ) -> Self:
+        header = _array_header(dtype, shape)
+        length = _LENGTH.pack(len(header) + math.prod(shape) * dtype.itemsize)
+        start = b"".join([_EXT32, length, bytes([_ARRAY]), header])
+        return cls(chain([start], (part.tobytes() for part in parts)))
+
+    @classmethod
+    def items(cls, count: int, parts: Iterable[list[Any]]) -> Self:
+        return cls(chain([_LIST32 + _LENGTH.pack(count)], map(_without_header, parts)))
+
+    @classmethod
+    def binary(cls, count: int, parts: Iterable[bytes]) -> Self:
+        return cls(chain([_BIN32 + _LENGTH.pack(count)], parts))
 
 
 def encode(value: object) -> bytes:
     return msgpack.encode(value, enc_hook=_pack)
+
+
+def encode_in_pieces(value: object) -> Iterator[bytes]:
+    """All but the `Later`s in it are encoded at once, so the rest may change when this returns."""
+    gap, laters = msgpack.Ext(0, secrets.token_bytes(16)), list[Later]()
+
+    def pack(it: object) -> object:
+        if not isinstance(it, Later):
+            return _pack(it)
+        laters.append(it)
+        return gap
+
+    first, *others = msgpack.encode(value, enc_hook=pack).split(msgpack.encode(gap))
+    rest = (chain(it.pieces, [after]) for it, after in zip(laters, others, strict=True))
+    return chain([first], chain.from_iterable(rest))
 
 
 class Decoder(Generic[T]):
@@ -30,12 +77,23 @@ class Decoder(Generic[T]):
 
 
 def _pack(value: object) -> object:
+    if isinstance(value, Later):
+        return Raw(b"".join(value.pieces))
     if isinstance(value, np.generic):
         return value.item()
     if not isinstance(value, np.ndarray) or value.dtype.kind not in _PLAIN_KINDS:
         raise TypeError(f"a {type(value).__name__} cannot be stored")
-    header = msgpack.encode((value.dtype.str, value.shape))
-    return msgpack.Ext(_ARRAY, b"".join([bytes([len(header)]), header, value.tobytes()]))
+    header = _array_header(value.dtype, value.shape)
+    return msgpack.Ext(_ARRAY, b"".join([header, np.ascontiguousarray(value).data]))
+
+
+def _array_header(dtype: np.dtype[Any], shape: tuple[int, ...]) -> bytes:
+    header = msgpack.encode((dtype.str, shape))
+    return bytes([len(header)]) + header
+
+
+def _without_header(items: list[Any]) -> bytes:
+    return encode(items)[1 if len(items) < 1 << 4 else 3 if len(items) < 1 << 16 else 5 :]
 
 
 def _unpack(code: int, data: memoryview) -> object:

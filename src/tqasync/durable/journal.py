@@ -6,9 +6,11 @@ It knows nothing of what they say. Opening only reads, so a file that is refused
 import os
 import sqlite3
 import struct
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
-from itertools import product
+import threading
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import closing, contextmanager, suppress
+from itertools import takewhile
 from pathlib import Path
 from typing import Final, NamedTuple
 
@@ -21,6 +23,7 @@ FORMAT: Final = 1
 _APPLICATION: Final = int.from_bytes(b"tqjr")
 _HEADER = struct.Struct(">16s44xI4xI")  # SQLite's: its magic, user_version and application_id
 _PART = 16 << 20  # SQLite holds a value in memory whole, and none beyond a gigabyte
+_DRAFT_PART = 1 << 20
 _IDENTITY, _BASE, _ENTRY = range(3)
 _SCHEMA = f"""
     PRAGMA auto_vacuum = FULL;
@@ -38,9 +41,20 @@ class Contents(NamedTuple):
     entries: list[bytes]
 
 
+class _Draft(NamedTuple):
+    """A file that a thread is giving a base, and the entries that have come since."""
+
+    written: Future[int]
+    abandoned: threading.Event
+    entries: list[bytes]
+
+
 class Journal:
     def __init__(self, folder: Path, *, fsync: bool) -> None:
         self.path = folder / "journal.sqlite"
+        self._draft_path = self.path.with_suffix(".new")
+        self._draft: _Draft | None = None
+        self._thread = ThreadPoolExecutor(1, thread_name_prefix="tqasync-journal")
         self._fsync = fsync
         self._db: sqlite3.Connection | None = None
         self._last = 0
@@ -74,30 +88,28 @@ class Journal:
 
     def create(self, identity: bytes, base: bytes) -> None:
         """The file appears whole, so any that exists is either sound or damaged."""
-        draft = self.path.with_suffix(".new")
         with self._failures_named():
-            for file, suffix in product((self.path, draft), ("", "-journal", "-wal", "-shm")):
-                Path(f"{file}{suffix}").unlink(missing_ok=True)
-            draft.touch(mode=0o600)
-            with closing(sqlite3.connect(draft)) as db, db:
-                db.executescript(_SCHEMA)
-                _insert(db, 0, _IDENTITY, identity)
-                _insert(db, 1, _BASE, base)
-            draft.replace(self.path)
+            _remove(self.path)
+            self._write_draft(identity, [base])
+            self._draft_path.replace(self.path)
             sync_folder(self.path.parent)
         self._last = 1
 
     def set_identity(self, identity: bytes) -> None:
         with self._failures_named():
+            self._abandon_draft()  # or one that a killed controller has left
             _insert(self._writer(), 0, _IDENTITY, identity)
 
     def append(self, entry: bytes) -> None:
         with self._failures_named():
             _insert(self._writer(), self._last + 1, _ENTRY, entry)
         self._last += 1
+        if self._draft:
+            self._draft.entries.append(entry)
 
     def rebase(self, base: bytes) -> None:
         """Replace the base and all entries, or, failing that, change nothing."""
+        self._abandon_draft()
         starts = range(0, len(base), _PART)
         with self._failures_named(), self._writer() as db:
             db.execute("BEGIN")
@@ -106,10 +118,75 @@ class Journal:
                 _insert(db, number, _BASE, base[start : start + _PART])
         self._last = len(starts)
 
+    @property
+    def is_rebasing(self) -> bool:
+        return self._draft is not None
+
+    def begin_rebase(self, pieces: Iterable[bytes]) -> None:
+        """`rebase` for a large base: a thread writes it to another file, while entries go on."""
+        with self._failures_named():
+            [(identity,)] = self._writer().execute("SELECT data FROM records WHERE number = 0")
+        abandoned = threading.Event()
+        parts = _joined(takewhile(lambda _: not abandoned.is_set(), pieces))
+        self._draft = _Draft(self._thread.submit(self._write_draft, identity, parts), abandoned, [])
+
+    def end_rebase(self) -> tuple[int, int] | None:
+        """If the base is written, go on in its file, and give the bytes of base and entries."""
+        if not (self._draft and self._draft.written.done()):
+            return None
+        written, _, entries = self._draft
+        try:
+            with self._failures_named():
+                sizes = written.result(), sum(map(len, entries))
+                with closing(sqlite3.connect(self._draft_path)) as db, db:
+                    [(last,)] = db.execute("SELECT max(number) FROM records")
+                    for number, entry in enumerate(entries, last + 1):
+                        _insert(db, number, _ENTRY, entry)
+                self._move_to_draft(last + len(entries))
+        finally:
+            self._abandon_draft()
+        return sizes
+
     def close(self) -> None:
+        if self._draft:
+            self._abandon_draft()
+        self._thread.shutdown()
         if self._db:
             self._db.close()
         self._lock.close()
+
+    def _write_draft(self, identity: bytes, parts: Iterable[bytes]) -> int:
+        _remove(self._draft_path)
+        self._draft_path.touch(mode=0o600)
+        size = 0
+        with closing(sqlite3.connect(self._draft_path)) as db, db:
+            db.executescript(_SCHEMA)
+            _insert(db, 0, _IDENTITY, identity)
+            for number, part in enumerate(parts, 1):
+                _insert(db, number, _BASE, part)
+                size += len(part)
+        return size
+
+    def _move_to_draft(self, last: int) -> None:
+        self._writer().close()
+        self._db = None
+        if Path(f"{self.path}-wal").exists():  # SQLite would apply it to the new file
+            raise ConfigError(f"another program has {self.path} open: close it")
+        old = self.path.open("rb")
+        try:
+            self._draft_path.replace(self.path)
+            self._last = last
+            sync_folder(self.path.parent)
+        finally:
+            self._thread.submit(old.close)  # which is what frees its blocks, and takes long
+
+    def _abandon_draft(self) -> None:
+        if draft := self._draft:
+            self._draft = None
+            draft.abandoned.set()
+            wait([draft.written])
+        with suppress(OSError):
+            _remove(self._draft_path)
 
     def _writer(self) -> sqlite3.Connection:
         if self._db is None:
@@ -169,6 +246,23 @@ def _lock(folder: Path) -> sqlite3.Connection:
             f"another controller is using state_dir {folder}: stop it, or choose another folder"
         ) from None
     return lock
+
+
+def _remove(database: Path) -> None:
+    for suffix in ("", "-journal", "-wal", "-shm"):
+        Path(f"{database}{suffix}").unlink(missing_ok=True)
+
+
+def _joined(pieces: Iterable[bytes]) -> Iterator[bytes]:
+    """Parts that are worth a record each, and whose copying holds up no other thread."""
+    part = bytearray()
+    for piece in pieces:
+        for start in range(0, len(piece), _DRAFT_PART):
+            part += piece[start : start + _DRAFT_PART]
+            if len(part) >= _DRAFT_PART:
+                yield bytes(part)
+                part.clear()
+    yield bytes(part)
 
 
 def _digest(number: int, data: object) -> bytes | None:

@@ -39,8 +39,11 @@ class Line:
         self._head -= len(ids)
 
     def strike(self, ids: Ids) -> None:
-        self._struck.update(ids.tolist())
-        if len(self._struck) > len(self):
+        if np.array_equal(self._buffer[self._head : self._tail][: len(ids)], ids):
+            self._head += len(ids)  # rows mostly leave oldest first
+        else:
+            self._struck.update(ids.tolist())
+        if len(self._struck) >= len(self):
             self._move(before=0, after=0)
 
     def take(self, count: int) -> Ids:

@@ -20,21 +20,22 @@ from tqasync.wire.streams import *
 
 ToController: TypeAlias = (
     Ping | Goodbye | Cancel | CaughtUp
-    | Declare | Describe | Reserve | Write | Discard | Find | Locate | Clear | Seal | Delete
+    | Declare | Describe | Reserve | Write | Discard | Find | Locate | Seal
+    | Clear | Delete | Reclaim
     | Enter | Exit | DropGroup | SetVersion | WaitVersion
     | Join | Next | Ack | Settle | Leave | Load | Survey | LoadAll
     | OpenFeed | EndFeed | WaitFeed | OpenShelf | WatchOrders | BeginPass
-    | Freeze | Thaw | Restore
+    | Freeze | TurnPage | Thaw | Restore
     | Report
 )  # fmt: skip
 
 ToClient: TypeAlias = (
     Done | Failed | Notice | Closing
-    | Described | Reserved | Written | Found | Located
+    | Described | Reserved | Written | Found | Located | Removed
     | Admitted | Version
     | Standings | Joined | Offer | Revoke | Begin | End | Evict
     | FeedOpened | ShelfOpened | Orders | PassBegun
-    | Frozen | Restored
+    | Frozen | Paged | Restored
     | Reported
 )  # fmt: skip
 

@@ -2,11 +2,11 @@
 
 from typing import ClassVar
 
-from tqasync.wire.parts import Message, Reply, Request
+from tqasync.wire.parts import Message, Part, Reply, Request
 
 
 class Freeze(Request, frozen=True):
-    """Get the state of the queue, and keep its blobs until a `Thaw` or a `Cancel`."""
+    """Keep the state of the queue as it is now, and its blobs until a `Thaw` or a `Cancel`."""
 
     timeout: float | None = None
 
@@ -14,13 +14,29 @@ class Freeze(Request, frozen=True):
 class Frozen(Reply, frozen=True):
     repeatable: ClassVar[bool] = True
 
-    state: bytes
-    blobs: list[str]
-    sizes: list[int]
+
+class TurnPage(Request, frozen=True):
+    """Get a little more of what a `Freeze` has kept, so that no answer takes long to make."""
+
+    freeze: int
+
+
+class Page(Part, frozen=True):
+    """Each of these goes on where that of the last page stopped."""
+
+    state: bytes = b""
+    blobs: list[str] = []
+    sizes: list[int] = []
+
+
+class Paged(Reply, frozen=True):
+    repeatable: ClassVar[bool] = True
+
+    page: Page | None  # None after the last
 
 
 class Thaw(Message, frozen=True):
-    """The first so many blobs of a `Frozen` have been read."""
+    """The first so many blobs of the pages have been read."""
 
     blobs: int
 

@@ -141,6 +141,18 @@ class Clear(Request, frozen=True):
     ids: bytes | None = None
 
 
+class Removed(Reply, frozen=True):
+    """Answers `Clear` and `Delete`. The rows are gone, and take up room until it is reclaimed."""
+
+    reclaimed: bool
+
+
+class Reclaim(Request, frozen=True):
+    """Wait until removed rows take up no room. Unlike their removal, this may be done twice."""
+
+    timeout: float | None = None
+
+
 class Seal(Request, frozen=True):
     partition: str
     producer: str | None = None

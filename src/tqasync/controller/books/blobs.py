@@ -72,6 +72,16 @@ class Blobs:
     def entries(self) -> Iterator[tuple[int, Entry]]:
         return ((number, entry) for number, entry in enumerate(self._entries) if entry)
 
+    def by_number(self) -> list[Entry | None]:
+        """A copy, which later changes leave as it is."""
+        return self._entries[:]
+
+    def live(self) -> NDArray[np.bool_]:
+        """For each number, whether a blob has it."""
+        live = np.array(self._references, bool)
+        live[0] = False
+        return live
+
     def counts_elsewhere(self, name: str, usage: Usage) -> bool:
         entry = self._entries[self._numbers.get(name, 0)]
         return entry is not None and entry.usage is not usage

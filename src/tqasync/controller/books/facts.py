@@ -307,7 +307,9 @@ class Resolved(SamplerFact, frozen=True):
 
 
 class Told(SamplerFact, frozen=True):
-    what: Literal["add", "return", "retag", "remove"]
+    """With "empty", the sampler loses all the rows that it holds, and `ids` names none."""
+
+    what: Literal["add", "return", "retag", "remove", "empty"]
     ids: Ids
 
 

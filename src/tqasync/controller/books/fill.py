@@ -56,6 +56,11 @@ class Fill:
                 self.lacking[name] -= gaps
                 self.missed[name] += gaps
 
+    def remove_all(self) -> None:
+        for name, gaps in self.lacking.items():
+            self.lacking[name] = 0
+            self.missed[name] += gaps
+
 
 def _gaps(cells: Cells) -> list[int]:
     return list((cells[:, :, BLOB] == 0).sum(axis=0).tolist())

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from msgspec import Struct
 
+from tqasync.controller.books.chores import SLICE, Chore
 from tqasync.wire import Claim, GroupKey
 
 _REMEMBERED = 100_000
@@ -105,12 +106,14 @@ class Groups:
         self.hollow.pop(key, None)
         return self.sized.pop(key, None)
 
-    def forget_keys(self) -> None:
-        for group in self.sized.values():
-            self.spoil(group)
-        self.sized.clear()
+    def forget_all(self) -> Chore:
+        """Keep only the groups that are running. The chore lets go of the others."""
+        chore = _wear_down(self.sized, self.filling, self.waiting)
+        running = set(self.running.values())
+        self.sized, self.filling, self.waiting = {}, self.filling & running, self.waiting & running
         self.dropped.clear()
         self.hollow.clear()
+        return chore
 
     def remove_rows(self, groups: Iterable[Group]) -> None:
         """One row of each of these has left the table."""
@@ -139,3 +142,12 @@ class Groups:
     def vacate(self, groups: set[Group]) -> None:
         self.waiting -= groups
         self.started -= groups
+
+
+def _wear_down(sized: dict[GroupKey, Group], *others: set[Group]) -> Chore:
+    removals = [(len(sized), sized.popitem), *((len(it), it.pop) for it in others)]
+    for count, remove in removals:
+        for done in range(1, count + 1):
+            remove()
+            if not done % SLICE:
+                yield

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from tqasync.controller.books import facts, feeding
 from tqasync.controller.books.attendance import Attendee
 from tqasync.controller.books.blobs import Blobs, Usage
+from tqasync.controller.books.chores import Chores
 from tqasync.controller.books.partition import Partition
 from tqasync.controller.books.task import LEASED, READY, SETTLED, WAITING, Step, Task
 from tqasync.limits import Limits
@@ -21,6 +22,7 @@ class Ledger:
         self.partitions: dict[str, Partition] = {}
         self.blobs = Blobs()
         self.usage = Usage()
+        self.chores = Chores()
         self.feeding = feeding.Feeding()
         self.next_row = 0
         self.next_step = 0
@@ -88,7 +90,10 @@ class Ledger:
                     self.revise(partition, fields=partition.schema.fields | fact.fields)
                 self.next_row += partition.write(fact, self.next_row)
             case facts.Cleared():
-                partition.clear(fact.ids)
+                if fact.ids is None:
+                    self.chores.start(partition.empty())
+                else:
+                    partition.clear(fact.ids)
             case facts.Declared():
                 if fact.declaration != partition.schema.declared:
                     self.revise(partition, declared=fact.declaration)
@@ -122,7 +127,7 @@ class Ledger:
                 for task in partition.tasks.values():
                     for step in task.steps.values():
                         self.blobs.unpin(step.cells)
-                partition.remove(partition.table.live())
+                self.chores.start(partition.empty())
                 self.last_group = max(self.last_group, partition.groups.last_id)
                 self.feeding.forget(fact.partition)
                 del self.partitions[fact.partition]

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from functools import reduce
+from itertools import chain
 
 import numpy as np
 from msgspec import msgpack
@@ -9,6 +10,7 @@ from msgspec.structs import replace
 
 from tqasync.controller.books import facts
 from tqasync.controller.books.blobs import Blobs, Usage
+from tqasync.controller.books.chores import Chore, slices
 from tqasync.controller.books.fill import Fill
 from tqasync.controller.books.groups import Group, Groups
 from tqasync.controller.books.table import Mask, Slots, Table
@@ -250,24 +252,55 @@ class Partition:
         cells = table.cells.take(slots, axis=0)
         self.fill.remove(cells)
         self.blobs.unpin(cells)
-        for key in table.values("key", slots) or ():
-            self.ids_by_key.pop(key, None)
-        for name in ("key", "tags"):
-            if values := table.values(name, slots):
-                self.usage.hold(-weight(values))
-                table.columns[name][slots] = None
+        self._drop_labels(table, slots, self.ids_by_key)
         if groups := table.values("group", slots):
             self.groups.remove_rows(filter(None, groups))
             self.regroup(group for group in groups if group and group.live)
             table.columns["group"][slots] = None
         table.remove(slots)
 
-    def clear(self, ids: Ids | None) -> None:
-        slots = self.table.live() if ids is None else self.table.slots_of(ids)
+    def _drop_labels(self, table: Table, slots: Slots, ids_by_key: dict[str, int]) -> None:
+        for key in table.values("key", slots) or ():
+            ids_by_key.pop(key, None)
+        for name in ("key", "tags"):
+            if values := table.values(name, slots):
+                self.usage.hold(-weight(values))
+                table.columns[name][slots] = None
+
+    def clear(self, ids: Ids) -> None:
+        slots = self.table.slots_of(ids)
         self.spoil(self.groups_at(slots))
         self.remove(slots)
-        if ids is None:
-            self.groups.forget_keys()
+
+    def empty(self) -> Chore:
+        """Remove every row, without looking at any. Until the chore ends, they take up room."""
+        groups = self._groups_in_use()
+        self.spoil(it for it in groups if it.live or self.groups.sized.get(it.key) is it)
+        for group in groups:
+            group.live = 0
+        for task in self.tasks.values():
+            task.forget_all()
+        self.fill.remove_all()
+        ids_by_key, self.ids_by_key = self.ids_by_key, {}
+        return chain(self.groups.forget_all(), self._let_go(self.table.hand_over(), ids_by_key))
+
+    def _groups_in_use(self) -> set[Group]:
+        """Those that anything but their own rows can still lead to."""
+        groups = {*self.groups.running.values(), *self.groups.started}
+        for task in self.tasks.values():
+            groups.update(task.news.regrouped if task.news else ())
+            for step in task.steps.values():
+                groups.update(filter(None, step.groups or ()))
+        return groups
+
+    def _let_go(self, old: Table, ids_by_key: dict[str, int]) -> Chore:
+        for part in slices(old.end):
+            slots = old.alive[part].nonzero()[0] + part.start
+            self.blobs.unpin(old.cells.take(slots, axis=0))
+            self._drop_labels(old, slots, ids_by_key)
+            if "group" in old.columns:
+                old.columns["group"][part] = None
+            yield
 
     def free_settled(self, slots: Slots) -> None:
         """Remove those of these rows that every declared task has settled, in some epoch."""

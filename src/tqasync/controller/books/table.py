@@ -1,7 +1,8 @@
 """A partition's row metadata, in NumPy columns."""
 
+import copy
 from collections.abc import Collection, Hashable, Iterable
-from typing import Any, TypeAlias
+from typing import Any, Self, TypeAlias
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
@@ -73,6 +74,13 @@ class Table:
         self.rows -= len(slots)
         if self.end > 4 * max(self.rows, _SMALLEST):
             self._pack(room=0)
+
+    def hand_over(self) -> Self:
+        """Remove all rows at once. They stay in the table that this returns, in the same arrays."""
+        old = copy.copy(self)
+        self.end = self.rows = 0
+        self._pack(room=0)
+        return old
 
     def search(self, ids: Ids) -> tuple[Slots, Mask]:
         """The slot of each id, and whether a live row is really there."""

@@ -111,6 +111,7 @@ class News:
     retagged: list[Ids] = field(default_factory=list)
     returned: list[Ids] = field(default_factory=list)
     removed: list[Ids] = field(default_factory=list)
+    cleared: list[Ids] = field(default_factory=list)
     regrouped: dict[Group, None] = field(default_factory=dict)
 
 
@@ -184,6 +185,10 @@ class Task:
         self._tally(states, -1)
         if self.news and self._counts[READY] < ready:
             self.news.removed.append(self.table.ids[slots[states == READY]])
+
+    def forget_all(self) -> None:
+        """All rows have left the table. `Pool.forget_all` tells the sampler."""
+        self._counts = [0] * len(self._counts)
 
     def steps_in(self, lane: str) -> list[Step]:
         return list(self.lanes.get(lane, {}).values())

@@ -64,7 +64,9 @@ class Consumers:
 
     def saved_sampler(self, task: Task) -> SavedSampler | None:
         pool = self._dealers[task.key[0]][task.key].pool
-        return SavedSampler(fields=pool.fields, state=pool.sampler.save()) if pool else None
+        if pool is None:
+            return None
+        return SavedSampler(fields=pool.fields, state=None if pool.clears else pool.sampler.save())
 
     # Requests
 

@@ -4,6 +4,7 @@ An offer only lets a member fetch. It needs `Begin` to yield the step, so the de
 offer back from a member that is busy or stopped, and knows exactly which rows were delivered.
 """
 
+from bisect import bisect_left
 from functools import partial
 
 from tqasync import wire
@@ -151,13 +152,14 @@ class Dealer:
     def offer(self, member: Member, step: Step) -> None:
         positions = member.positions(step)
         rows = slice(positions.start, positions.stop)
+        first, stop = bisect_left(step.padding, rows.start), bisect_left(step.padding, rows.stop)
         offer = wire.Offer(
             stream=member.stream,
             step=step.id,
             start=positions.start,
             labels=step.labels.between(rows.start, rows.stop),
             layout=self.partition.layout(step.fields, step.cells[rows]),
-            padding=[position for position in step.padding if position in positions],
+            padding=step.padding[first:stop],
             micro_batches=step.shares[member.record.share],
             totals=step.totals,
         )
@@ -204,7 +206,9 @@ class Dealer:
 
     def _form(self) -> bool:
         member = next(iter(self._overdue or self.idle or self._hungry), None)
-        if member is None or self.pool is None or self.pool.fields is None or self.task.goal:
+        if member is None or self.pool is None or self.pool.fields is None:
+            return False
+        if self.task.goal or self.pool.clears:
             return False
         task, plan = self.task, self.task.plan
         # A tail is dropped only for a member that asks: until then rows may still join it.
@@ -269,8 +273,9 @@ class Dealer:
             may_return = elsewhere and lane.seats is not None
             if (member.leases or not may_return) and self._end(member):
                 ended = True
-                self.roster.close(lane)
-                self.roster.stirred.update(lane.members)
+                if not lane.closed:
+                    self.roster.close(lane)
+                    self.roster.stirred.update(lane.members)
         return ended
 
     @property

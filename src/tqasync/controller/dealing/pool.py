@@ -3,9 +3,11 @@
 from itertools import chain
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tqasync.controller.books import facts
 from tqasync.controller.books.ages import Ages
+from tqasync.controller.books.chores import Chore, slices
 from tqasync.controller.books.groups import Group
 from tqasync.controller.books.ledger import Ledger
 from tqasync.controller.books.partition import Partition
@@ -41,6 +43,10 @@ class Pool:
         self._unseen = 0  # the first id that has not been looked at
         self._floor = 0
         self._ages: Ages | None = None  # kept only under `max_staleness`
+        self._grown = False  # since the sampler last shed rows
+        self.clears = 0
+        """How many the sampler is still being told of. Until it has heard all, it chooses none."""
+
         self.sampler = sampler
         self.order = sampler.order(task.key[2])
         self.reach = max((it.finished.reach for it in task.progress.values()), default=0)
@@ -54,6 +60,24 @@ class Pool:
         self._task.unready()
         self._task.news = None
 
+    def forget_all(self) -> None:
+        """Every row is about to be cleared. The table will leave its arrays as they are now."""
+        table, task, news = self._table, self._task, self._task.news
+        assert news is not None
+
+        def tell(ids: Ids, alive: Mask, states: NDArray[np.uint8]) -> Chore:
+            self.clears += 1
+            for part in slices(len(ids)):
+                news.cleared.append(ids[part][alive[part] & (states[part] == READY)])
+                self._ledger.stirred[task.key[0]] = None
+                yield
+            self.clears -= 1
+            self._ledger.stirred[task.key[0]] = None
+
+        if task.count(READY):
+            self._ledger.note(facts.Told(task.key, "empty", np.empty(0, np.int64)))
+            self._ledger.chores.start(tell(table.ids[: table.end], table.alive, task.states))
+
     def refresh(self) -> bool:
         """Take in what has happened. Says whether that may have spoilt a step already formed."""
         table, task, news = self._table, self._task, self._task.news
@@ -65,10 +89,12 @@ class Pool:
             )
         if self.fields is None:
             self._resolve()
+        if news.cleared:
+            self.sampler.remove_cleared(_drain(news.cleared))
         if news.removed:
             self.sampler.remove(_drain(news.removed))
         spoilt = self._follow_version()
-        grown = bool(news.returned or news.updated or news.regrouped)
+        self._grown |= bool(news.returned or news.updated or news.regrouped)
         if news.retagged:
             slots = table.slots_of(np.unique(_drain(news.retagged)))
             self.sampler.retag(slots[task.states[slots] == READY])
@@ -88,18 +114,23 @@ class Pool:
                 self._consider_slots(slots)
             else:
                 self._consider(table.ids[slots])
-            grown |= bool(len(slots))
+            self._grown |= bool(len(slots))
         if news.regrouped:
             groups, news.regrouped = list(news.regrouped), {}
             spoilt |= self._drop_stale_groups(groups) or any(group.broken for group in groups)
             if task.grouped:
                 self._consider_groups(groups)
-        if grown and (shed := self.sampler.shed(task)):
-            for reason, ids in shed.dropped.items():
-                self._ledger.apply(facts.Dropped(task.key, ids, reason))
+        if self._grown and not self.clears:
+            self._shed()
         if task.goal:
             self._approach(task.goal)
         return spoilt
+
+    def _shed(self) -> None:
+        self._grown = False
+        if shed := self.sampler.shed(self._task):
+            for reason, ids in shed.dropped.items():
+                self._ledger.apply(facts.Dropped(self._task.key, ids, reason))
 
     def _covered(self, slots: Slots, goal: Mark) -> Mask:
         if self.order is None:

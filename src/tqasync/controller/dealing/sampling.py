@@ -124,6 +124,11 @@ class CheckedSampler:
             self._tell("remove", ids=ids)
             self._call("remove", ids)
 
+    def remove_cleared(self, ids: Ids) -> None:
+        """The journal has heard of these, and of the rest of their clear, all at once."""
+        if len(ids):
+            self._call("remove", ids)
+
     def _tell(
         self,
         what: Literal["add", "return", "retag", "remove"],

@@ -1,38 +1,28 @@
 """The rules for `checkpoint` and `restore`."""
 
-from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate, pairwise
 from typing import NoReturn
 
-import numpy as np
 from msgspec.structs import replace
 
 from tqasync import wire
 from tqasync.controller.books import facts
 from tqasync.controller.books.attendance import Attendee
 from tqasync.controller.books.ledger import Ledger
-from tqasync.controller.books.partition import Partition
 from tqasync.controller.dealing.consumers import Consumers
 from tqasync.controller.dealing.members import Member
 from tqasync.controller.keeping import loading, recovery, saving
+from tqasync.controller.keeping.copying import Copying
 from tqasync.controller.keeping.rehearsal import Rehearsal
 from tqasync.controller.keeping.snapshot import SavedPartition, Snapshot
+from tqasync.controller.keeping.stills import BlobStill
 from tqasync.controller.sessions import Session, Wait
 from tqasync.controller.vetting import snapshots
 from tqasync.controller.writing.admission import Admission
-from tqasync.durable.encoding import Decoder, encode
-from tqasync.errors import ConfigError, DataLost, Error, Full
-from tqasync.protocols import Ids
+from tqasync.durable.encoding import Decoder, encode_in_pieces
+from tqasync.errors import ConfigError, DataLost, Disconnected, Error, Full
 from tqasync.sizes import show_size
-
-
-@dataclass(slots=True)
-class _Copying:
-    session: Session
-    partitions: list[Partition]
-    blobs: Ids
-    thawed: int = 0
 
 
 class Checkpoints:
@@ -40,7 +30,7 @@ class Checkpoints:
         self._ledger = ledger
         self._consumers = consumers
         self._admission = admission
-        self._copying: _Copying | None = None
+        self._copying: Copying | None = None
         self._line: dict[tuple[str, int], Wait] = {}
 
     # Taking one. Callers take turns, so that the last to write a place has the latest state.
@@ -49,7 +39,9 @@ class Checkpoints:
         key = session.id, request.id
 
         def explain() -> str:
-            process = self._copying.session.process if self._copying else ""
+            if self._copying is None:
+                return "the controller is still letting go of rows that were cleared"
+            process = self._copying.session.process
             return f"process {wire.show_process(process)} is still writing another checkpoint"
 
         def withdraw() -> None:
@@ -59,32 +51,29 @@ class Checkpoints:
 
     def advance(self) -> None:
         """Call this only while every sampler has heard of every change."""
-        if self._line and not self._copying:
+        if self._line and not self._copying and not self._ledger.chores:
             wait = self._line.pop(next(iter(self._line)))
             wait.answer(self._begin(wait.session, wait.request))
 
     def _begin(self, session: Session, request: int) -> wire.Frozen:
-        saved = _without_clients(saving.save(self._ledger, self._consumers.saved_sampler))
-        numbers = [it.blobs.numbers for it in saved.partitions]
-        blobs = np.concatenate([np.empty(0, np.int64), *numbers])
-        self._copying = _Copying(session, list(self._ledger.partitions.values()), blobs)
-        self._ledger.blobs.retain(blobs)
-        for partition in self._copying.partitions:
-            partition.readers += 1
+        blobs = BlobStill(self._ledger.blobs)
+        saved = _without_clients(saving.save(self._ledger, blobs, self._consumers.saved_sampler))
+        self._copying = Copying(self._ledger, session, encode_in_pieces(saved), blobs)
         session.holds[request] = self._end
-        names = [name for it in saved.partitions for name in it.blobs.names]
-        return wire.Frozen(request, encode(saved), names, saved.extents)
+        return wire.Frozen(request)
+
+    def page(self, session: Session, request: wire.TurnPage) -> wire.Paged:
+        if self._copying is None or session.holds.get(request.freeze) != self._end:
+            raise Disconnected("the controller restarted during a checkpoint: try again")
+        return wire.Paged(request.id, self._copying.next_page())
 
     def thaw(self, session: Session, blobs: int) -> None:
-        if (copying := self._copying) and copying.session is session and blobs > copying.thawed:
-            self._ledger.blobs.release(copying.blobs[copying.thawed : blobs])
-            copying.thawed = blobs
+        if self._copying and self._copying.session is session:
+            self._copying.thaw(blobs)
 
     def _end(self) -> None:
         assert self._copying is not None
-        self.thaw(self._copying.session, len(self._copying.blobs))
-        for partition in self._copying.partitions:
-            partition.readers -= 1
+        self._copying.end()
         self._copying = None
 
     # Restoring one

@@ -17,13 +17,15 @@ from tqasync.controller.books import facts
 from tqasync.controller.keeping import loading
 from tqasync.controller.keeping.snapshot import Snapshot
 from tqasync.controller.rules import Controller, Outcome
-from tqasync.durable.encoding import Decoder, encode
+from tqasync.durable.encoding import Decoder, encode, encode_in_pieces
 from tqasync.durable.journal import Contents, Journal
 from tqasync.errors import Error
 
 logger = logging.getLogger(__name__)
 
 _WORTH_COMPACTING = 2 << 20
+_ROWS_AT_ONCE = 50_000  # a base of more is written by a thread
+_REMOVING = (facts.Cleared, facts.Deleted, facts.Finished, facts.Dropped)
 
 
 class Entry(Struct, array_like=True):
@@ -51,6 +53,7 @@ class Recorder:
         self._rules = rules
         self._journal = journal
         self._base = self._base_rows = self._logged = 0
+        self._shrunk = False
         rules.ledger.journaled = True
         if contents:
             try:
@@ -81,39 +84,47 @@ class Recorder:
         if ledger.reloaded:
             self.compact(unfinished())
             ledger.reloaded = False
-        elif stated := [fact for turn in turns for fact in turn.facts]:
+            return
+        if stated := [fact for turn in turns for fact in turn.facts]:
             entry = encode(Entry(stated, _worth_keeping(it for t in turns for it in t.messages)))
             self._journal.append(entry)
             self._logged += len(entry)
-            if self._is_bloated(stated):
-                self._try_to_compact(unfinished())
-
-    def compact(self, unfinished: Unfinished) -> None:
-        said, garbage, untidy = unfinished
-        base = encode(Base(self._rules.snapshot(), _worth_keeping(said), garbage, untidy))
-        self._journal.rebase(base)
-        self._base, self._base_rows, self._logged = len(base), self._rows(), 0
-
-    def _is_bloated(self, stated: list[facts.Fact]) -> bool:
-        """Each compaction is paid for by as many bytes logged, or by half its rows gone."""
-        if self._logged > max(self._base, _WORTH_COMPACTING):
-            return True
-        removing = (facts.Cleared, facts.Deleted, facts.Finished, facts.Dropped)
-        return (
-            self._base > _WORTH_COMPACTING
-            and any(isinstance(fact, removing) for fact in stated)
-            and 2 * self._rows() < self._base_rows
-        )
-
-    def _rows(self) -> int:
-        return sum(partition.table.rows for partition in self._rules.ledger.partitions.values())
-
-    def _try_to_compact(self, unfinished: Unfinished) -> None:
+            self._shrunk = self._shrunk or any(isinstance(fact, _REMOVING) for fact in stated)
         try:
-            self.compact(unfinished)
+            self._keep_small(unfinished)
         except Error as error:
             logger.warning("the journal could not be compacted, and goes on growing: %s", error)
             self._base_rows = self._logged = 0
+
+    def compact(self, unfinished: Unfinished) -> None:
+        base = encode(self._as_base(unfinished))
+        self._journal.rebase(base)
+        self._base, self._base_rows, self._logged = len(base), self._rows(), 0
+
+    def _as_base(self, unfinished: Unfinished) -> Base:
+        said, garbage, untidy = unfinished
+        return Base(self._rules.snapshot(), _worth_keeping(said), garbage, untidy)
+
+    def _keep_small(self, unfinished: Callable[[], Unfinished]) -> None:
+        if sizes := self._journal.end_rebase():
+            self._base, self._logged = sizes
+        if self._rules.ledger.chores or not self._is_bloated():
+            return
+        if (rows := self._rows()) <= _ROWS_AT_ONCE:
+            self.compact(unfinished())
+        elif not self._journal.is_rebasing:
+            self._journal.begin_rebase(encode_in_pieces(self._as_base(unfinished())))
+            self._base_rows = rows
+
+    def _is_bloated(self) -> bool:
+        """Each compaction is paid for by as many bytes logged, or by half its rows gone."""
+        shrunk, self._shrunk = self._shrunk, False
+        if self._logged > max(self._base, _WORTH_COMPACTING):
+            return True
+        return shrunk and self._base > _WORTH_COMPACTING and 2 * self._rows() < self._base_rows
+
+    def _rows(self) -> int:
+        return sum(partition.table.rows for partition in self._rules.ledger.partitions.values())
 
 
 def _worth_keeping(said: Iterable[tuple[str, wire.Message]]) -> list[tuple[str, bytes]]:

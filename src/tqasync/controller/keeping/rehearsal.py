@@ -74,6 +74,9 @@ def _agrees(sampler: CheckedSampler, task: Task, fact: facts.Told | facts.Asked)
     slots = task.table.slots_of(fact.ids)
     if fact.what == "remove":
         sampler.remove(fact.ids)
+    elif fact.what == "empty":
+        live = task.table.live()
+        sampler.remove(task.table.ids[live[task.states[live] == READY]])
     elif fact.what == "retag":
         sampler.retag(slots)
     else:

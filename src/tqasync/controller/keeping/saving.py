@@ -1,72 +1,70 @@
-"""Takes a snapshot of the ledger. It shares objects with the ledger, so encode it at once."""
+"""Takes a snapshot of the ledger, to be encoded once.
 
-from collections import defaultdict
+What follows the number of rows or blobs stands in it as a `Later`. The rest is shared with the
+ledger, so pass it to `encode` or `encode_in_pieces` at once.
+"""
+
 from collections.abc import Callable, Iterable
-from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
-
-from tqasync.controller.books.blobs import Entry, Usage
 from tqasync.controller.books.groups import Group
 from tqasync.controller.books.ledger import Ledger
 from tqasync.controller.books.partition import Partition
-from tqasync.controller.books.table import Slots, Table
+from tqasync.controller.books.table import Table
 from tqasync.controller.books.task import Task
 from tqasync.controller.keeping import snapshot
+from tqasync.controller.keeping.stills import BlobStill, RowStill
+from tqasync.durable.encoding import Later
 
 SamplerOf = Callable[[Task], snapshot.SavedSampler | None]
 
+_PIECE = 1 << 16
 
-def save(ledger: Ledger, sampler_of: SamplerOf) -> snapshot.Snapshot:
-    blobs: defaultdict[Usage, dict[int, Entry]] = defaultdict(dict)
-    for number, entry in ledger.blobs.entries():
-        blobs[entry.usage][number] = entry
-    partitions = [
-        _partition(it, blobs.pop(it.usage, {}), sampler_of) for it in ledger.partitions.values()
-    ]
-    # Only a reader still holds a blob of a deleted partition.
-    orphans = [entry.name for entries in blobs.values() for entry in entries.values()]
+
+def save(ledger: Ledger, blobs: BlobStill, sampler_of: SamplerOf) -> snapshot.Snapshot:
+    partitions = ledger.partitions.values()
     return snapshot.Snapshot.of(
-        ledger, partitions=partitions, kept_for=ledger.blobs.kept_for, garbage=orphans
+        ledger,
+        partitions=[_partition(it, blobs, sampler_of) for it in partitions],
+        kept_for=ledger.blobs.kept_for,
+        # Only a reader still holds a blob of a deleted partition.
+        garbage=blobs.names_outside({it.usage for it in partitions}),
     )
 
 
 def _partition(
-    partition: Partition, blobs: dict[int, Entry], sampler_of: SamplerOf
+    partition: Partition, blobs: BlobStill, sampler_of: SamplerOf
 ) -> snapshot.SavedPartition:
-    table, slots = partition.table, partition.table.live()
-    groups = table.values("group", slots)
+    table, rows = partition.table, RowStill(partition.table)
+    groups = table.columns.get("group")
     return snapshot.SavedPartition.of(
         partition,
         placed=table.placed,
         put=partition.fill.put,
         missed=partition.fill.missed,
-        ids=table.ids[slots],
-        cells=table.cells.take(slots, axis=0),
-        columns=_columns(table, slots, None),
-        keys=table.values("key", slots),
-        tags=table.values("tags", slots),
-        row_groups=groups and _ids(groups),
-        groups=_groups(partition, groups or ()),
-        blobs=snapshot.SavedBlobs(
-            numbers=np.array(list(blobs), np.int64),
-            names=[entry.name for entry in blobs.values()],
-            counted=np.array([entry.counted for entry in blobs.values()], np.int64),
-            extents=np.array([entry.extent for entry in blobs.values()], np.int64),
-        ),
-        tasks=[_task(task, slots, sampler_of(task)) for task in partition.tasks.values()],
+        ids=rows.ids,
+        cells=rows.array(table.cells),
+        columns=_columns(table, rows, None),
+        keys=rows.items(table.columns.get("key")),
+        tags=rows.items(table.columns.get("tags")),
+        row_groups=rows.items(groups, _ids),
+        groups=_groups(partition, () if groups is None else groups[: table.end].tolist()),
+        blobs=blobs.of(partition.usage),
+        tasks=[_task(task, rows, sampler_of(task)) for task in partition.tasks.values()],
     )
 
 
-def _columns(table: Table, slots: Slots, task: Task | None) -> dict[str, NDArray[Any]]:
+def _columns(table: Table, rows: RowStill, task: Task | None) -> dict[str, Later]:
     """The columns of numbers that belong to a task, or to none."""
     columns = {}
     for label, column in table.columns.items():
         owner, name = label if isinstance(label, tuple) else (None, label)
         if owner == (task and task.key) and not column.dtype.hasobject:
-            columns[str(name)] = column[slots]
+            columns[str(name)] = rows.array(column)
     return columns
+
+
+def _in_pieces(data: bytes) -> Later:
+    return Later.binary(len(data), (data[at : at + _PIECE] for at in range(0, len(data), _PIECE)))
 
 
 def _ids(groups: Iterable[Group | None]) -> list[int]:
@@ -92,14 +90,16 @@ def _groups(partition: Partition, of_rows: Iterable[Group | None]) -> snapshot.S
     )
 
 
-def _task(task: Task, slots: Slots, sampler: snapshot.SavedSampler | None) -> snapshot.SavedTask:
+def _task(task: Task, rows: RowStill, sampler: snapshot.SavedSampler | None) -> snapshot.SavedTask:
+    if sampler and sampler.state:
+        sampler = snapshot.SavedSampler.of(sampler, state=_in_pieces(sampler.state))
     attendance = task.attendance
     return snapshot.SavedTask.of(
         task,
         dropped=dict(task.dropped),
         dropped_earlier=dict(task.dropped_earlier),
         numbers={lane: (it.next, it.undone) for lane, it in task.numbers.items()},
-        columns=_columns(task.table, slots, task),
+        columns=_columns(task.table, rows, task),
         steps=[
             snapshot.SavedStep.of(step, groups=step.groups and _ids(step.groups))
             for step in task.steps.values()

@@ -67,7 +67,7 @@ class Monitor:
         self._watches: dict[str, Watch] = {}
         self._stirred: dict[Watch, None] = {}  # those that have changed in this second
         self._second_ends = math.inf
-        self._blocked: dict[str, int] = {}  # waiting puts, by partition
+        self._blocked: dict[str, int] = {}  # waiting groups and feeds, by partition
         self._past_passes: dict[str, PartitionStatus] = {}
         self._causes: dict[str, list[Finding]] = {}
         self._causes_expire = -math.inf
@@ -101,16 +101,20 @@ class Monitor:
     @_harmless
     def observe_producers(self) -> None:
         """The puts, groups and feeds that still wait are blocked."""
-        lines = self._admission.blocked() + self._rollouts.blocked() + self._turnstile.blocked()
-        if not lines and not self._blocked:
+        lines, turned = self._rollouts.blocked() + self._turnstile.blocked(), self._admission.turned
+        if not (lines or turned or self._blocked):
             return
+        self._admission.turned = set()
         before, self._blocked = self._blocked, {}
         for name, count in lines:
             self._blocked[name] = self._blocked.get(name, 0) + count
-        for name in before.keys() ^ self._blocked.keys():
+        for name in turned | (before.keys() ^ self._blocked.keys()):
             if partition := self._ledger.partitions.get(name):
                 watch = self._stir(partition)
-                watch.blocked = watch.blocked.then(self._clock.now, name in self._blocked)
+                watch.blocked = watch.blocked.then(self._clock.now, self._blocked_puts(name) > 0)
+
+    def _blocked_puts(self, partition: str) -> int:
+        return self._admission.waiting[partition] + self._blocked.get(partition, 0)
 
     @_harmless
     def trace_rows(self, name: str, source: wire.TaskKey) -> None:
@@ -180,12 +184,12 @@ class Monitor:
             if name not in watches or watches[name].fill is not partition.fill:
                 self.observe(name)
         partitions = {name: self._report(watches[name]) for name in ledger.partitions}
-        crowded = dict(self._admission.blocked())
+        crowded = self._admission.waiting
         return partitions, Inquiry(partitions, watches, ledger, crowded, self._clock.now).causes()
 
     def _report(self, watch: Watch) -> PartitionStatus:
         capacity = self._admission.capacity_of(watch.partition)
-        blocked_puts = self._blocked.get(watch.partition.name, 0)
+        blocked_puts = self._blocked_puts(watch.partition.name)
         return Report(watch, self._clock.now).partition(capacity, blocked_puts)
 
     def _past(self) -> dict[str, PartitionStatus]:

@@ -8,9 +8,11 @@ The last two finish work that is under way, and may go up to twice the capacity.
 nothing could end is refused as `Full`.
 """
 
-from collections.abc import Callable, Iterator
+from collections import Counter, OrderedDict
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain
 from typing import TypeAlias
 
 from tqasync import wire
@@ -22,6 +24,7 @@ from tqasync.controller.books.task import SETTLED
 from tqasync.controller.dealing.consumers import Consumers
 from tqasync.controller.dealing.dealer import Dealer
 from tqasync.controller.sessions import Session, Wait
+from tqasync.controller.writing.sleepers import Sleepers
 from tqasync.errors import Error, Full, NotFound
 from tqasync.sizes import show_size
 
@@ -44,7 +47,21 @@ class Admission:
         self._ledger = ledger
         self._consumers = consumers
         self.capacity = capacity
-        self._lines: dict[LineKey, dict[Applicant, Wait]] = {}
+        self._lines: dict[LineKey, OrderedDict[Applicant, Wait]] = {}
+        self._awake: dict[LineKey, None] = {}  # lines that are tried in every turn
+        self._asleep = Sleepers[LineKey]()  # those that need only room in the queue
+        self._holder = ""  # the partition that last showed that room may yet come
+        self._undeclared: set[str] = set()  # partitions with no tasks to free their rows
+        self.waiting: Counter[str] = Counter()
+        """The puts that wait, by partition."""
+
+        self.turned: set[str] = set()
+        """Partitions for which puts have begun or ceased to wait. The monitor empties it."""
+
+    def resize(self, capacity: int) -> None:
+        """The storage units have changed."""
+        self.capacity = capacity
+        self._awake |= dict.fromkeys(self._asleep.wake_all())
 
     def capacity_of(self, partition: Partition) -> int:
         return min(self.capacity, partition.schema.declared.capacity or self.capacity)
@@ -93,10 +110,6 @@ class Admission:
         """Whether earlier puts are waiting, which this one may not overtake."""
         return bool(self._lines) and _line_of(intent) in self._lines
 
-    def blocked(self) -> list[tuple[str, int]]:
-        """The partition of each line, and its length."""
-        return [(key[0], len(line)) for key, line in self._lines.items()]
-
     def queue(self, session: Session, id: int, timeout: float | None, applicant: Applicant) -> None:
         partition, key = applicant.partition, _line_of(applicant.intent)
 
@@ -107,28 +120,66 @@ class Admission:
         explain = partial(self.explain, partition, applicant.intent.nbytes)
         if key not in self._lines and self._is_kept_out(partition, applicant.intent.nbytes):
             session.send(wire.Notice(f"a put is waiting: {explain()}"))
-        self._lines.setdefault(key, {})[applicant] = Wait(session, id, timeout, explain, withdraw)
+        if key not in self._lines:
+            self._lines[key], self._awake[key] = OrderedDict(), None
+            self.turned.add(partition.name)
+        self._lines[key][applicant] = Wait(session, id, timeout, explain, withdraw)
+        self.waiting[partition.name] += 1
+
+    def notice(self, partition: str) -> None:
+        """The partition has changed."""
+        if self._asleep:
+            self._wake((partition, None))
+        if (it := self._ledger.partitions.get(partition)) and not it.schema.declared.tasks:
+            self._undeclared.add(partition)
+        else:
+            self._undeclared.discard(partition)
 
     def advance(self) -> None:
         """Answer the waiting writes that can be answered."""
-        for key, line in list(self._lines.items()):
-            while line:
-                applicant, wait = next(iter(line.items()))
-                try:
-                    if self._ledger.partitions.get(key[0]) is not applicant.partition:
-                        raise NotFound(f"{applicant.partition} was deleted while this put waited")
-                    if not applicant.attempt():
-                        break
-                    wait.end()
-                except Error as error:
-                    applicant.give_up()
-                    wait.fail(error)
-                self._dismiss(key, applicant)
+        if not self._lines:
+            return
+        usage = self._ledger.usage
+        while key := self._asleep.first_to_fit(self.capacity - usage.held - usage.reserved):
+            self._wake(key)
+            self._serve(key)
+        if self._asleep and self._is_hopeless(usage):
+            self._awake = dict.fromkeys(self._asleep.wake_all()) | self._awake
+        for key in list(self._awake):
+            self._serve(key)
+
+    def _serve(self, key: LineKey) -> None:
+        while line := self._lines.get(key):
+            applicant, wait = next(iter(line.items()))
+            partition, intent = applicant.partition, applicant.intent
+            try:
+                if self._ledger.partitions.get(key[0]) is not partition:
+                    raise NotFound(f"{partition} was deleted while this put waited")
+                if not applicant.attempt():
+                    short_of = self._short_of(partition, intent.nbytes, times=1)
+                    if short_of is self._ledger.usage and not (intent.consumes or intent.turn):
+                        del self._awake[key]
+                        self._asleep.add(key, intent.nbytes)
+                    return
+                wait.end()
+            except Error as error:
+                applicant.give_up()
+                wait.fail(error)
+            self._dismiss(key, applicant)
+
+    def _wake(self, key: LineKey) -> None:
+        if self._asleep.wake(key):
+            self._awake[key] = None
 
     def _dismiss(self, key: LineKey, applicant: Applicant) -> None:
+        self._wake(key)
         del self._lines[key][applicant]
+        self.waiting[key[0]] -= 1
         if not self._lines[key]:
-            del self._lines[key]
+            del self._lines[key], self._awake[key]
+        if not self.waiting[key[0]]:
+            del self.waiting[key[0]]
+            self.turned.add(key[0])
 
     # Where the memory is, and whether it will come free
 
@@ -142,9 +193,11 @@ class Admission:
 
     def _is_kept_out(self, partition: Partition, nbytes: int) -> bool:
         """Whether rows that no ack will free are enough to keep these bytes waiting."""
-        holders = self._sharing(partition, nbytes)
+        ledger = self._ledger
+        own = self._short_of(partition, nbytes, times=1) is partition.usage
+        names = [partition.name] if own else self._undeclared.union(ledger.stirred)
+        holders = filter(None, map(ledger.partitions.get, names))
         kept = sum(it.usage.held for it in holders if _keeps_rows(it))
-        own = holders == [partition]
         return kept + nbytes > (self.capacity_of(partition) if own else self.capacity)
 
     def _sharing(self, partition: Partition, nbytes: int) -> list[Partition]:
@@ -161,13 +214,25 @@ class Admission:
 
     def _is_stuck(self, partition: Partition, nbytes: int) -> bool:
         budget = self._short_of(partition, nbytes, times=1)
-        if budget is None or budget.reserved:
+        if budget is partition.usage:
+            return self._is_hopeless(budget, [partition])
+        return budget is not None and self._is_hopeless(budget)
+
+    def _is_hopeless(self, budget: Usage, holders: Iterable[Partition] | None = None) -> bool:
+        """Whether tasks have yet to free rows of this budget, and none of them can go on."""
+        ledger, owed = self._ledger, False
+        # The consumers of a stirred partition have yet to see its latest rows.
+        if budget.reserved or ledger.chores or ledger.stirred:
             return False
-        holders = self._sharing(partition, nbytes)
-        if any(it.readers or it.groups.running for it in holders):
-            return False
-        owing = [dealer for it in holders for dealer in self._owing(it)]
-        return bool(owing) and all(dealer and dealer.is_starved for dealer in owing)
+        if holders is None:
+            last = filter(None, [ledger.partitions.get(self._holder)])
+            holders = (it for it in chain(last, ledger.partitions.values()) if it.usage.held)
+        for it in holders:
+            if it.readers or it.groups.running or not self.is_starved(it):
+                self._holder = it.name
+                return False
+            owed = owed or any(self._owing(it))
+        return owed
 
     def _make_room(self, partition: Partition, nbytes: int) -> bool:
         dealers = [dealer for it in self._sharing(partition, nbytes) for dealer in self._owing(it)]

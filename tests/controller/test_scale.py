@@ -1,0 +1,189 @@
+"""Long work goes on between other requests, and is still all or nothing to those who look."""
+
+import asyncio
+
+import pytest
+import torch
+
+import tqasync
+from tests.controller.driver import CELL, Driver, snapshot
+from tqasync import wire
+from tqasync.controller.books.chores import SLICE
+
+MANY = 12 * SLICE
+TASK = ("p", "t", 0)
+A_TURN = 1e-3
+
+
+def numbered(count, first=0):
+    return [{"x": number} for number in range(first, first + count)]
+
+
+def waiting(client, kind, *arguments):
+    """The list in which the reply will appear."""
+    replies = []
+    client.send(kind(client.driver.new_id(), *arguments), replies.append)
+    return replies
+
+
+def turns_until(driver, condition):
+    for turn in range(1000):
+        if condition():
+            return turn
+        driver.wait(A_TURN)
+    raise AssertionError("it never happened")
+
+
+def rows_of(lease, driver):
+    return [row["x"] for row in driver.read(lease.offer.layout)]
+
+
+@pytest.mark.parametrize("removal", [wire.Clear, wire.Delete])
+def test_many_rows_go_at_once_and_their_room_comes_back_over_many_turns(removal):
+    driver = Driver()
+    client = driver.connect()
+    client.put("p", numbered(MANY))
+
+    assert not client.call(removal, "p").reclaimed
+    reclaimed = waiting(client, wire.Reclaim)
+    assert client.call(wire.Find, "p").labels.ids == b""
+    new = client.put("p", numbered(2))
+    assert not reclaimed
+
+    assert turns_until(driver, lambda: reclaimed) > 4
+    assert wire.unpack_ids(client.call(wire.Find, "p").labels.ids).tolist() == new
+    assert client.status().bytes == 2 * CELL
+    assert list(driver.storage.values()) == [[0, 1]]
+
+
+@pytest.mark.parametrize("restart_after", [None, 0, 3])
+def test_a_stream_gets_no_row_of_a_clear_that_is_under_way(restart_after):
+    driver = Driver()
+    client = driver.connect()
+    client.put("p", numbered(MANY))
+    stream = client.join(TASK, wire.Plan(("x",), 2), prefetch=0)
+    client.call(wire.Clear, "p")
+    client.put("p", numbered(2, MANY))
+    stream.ask()
+    if restart_after is not None:
+        for _ in range(restart_after):
+            driver.wait(A_TURN)
+        driver.restart()
+
+    turns_until(driver, lambda: stream.begun)
+    assert rows_of(stream.begun[0], driver) == [MANY, MANY + 1]
+    assert (stream.error, stream.refusals) == (None, [])
+
+
+def test_a_put_waits_for_the_room_of_a_deleted_partition_and_is_not_refused():
+    driver = Driver(capacity=CELL * (MANY + 1))
+    client = driver.connect()
+    client.put("old", numbered(MANY))
+    client.declare("p", tasks=("t",))
+    client.put("p", numbered(1))
+    client.join(TASK, wire.Plan(("x",), 4)).ask()
+    client.call(wire.Delete, "old")
+    written = waiting(client, wire.Write, *client.store("p", numbered(3)))
+    turns_until(driver, lambda: written)
+    assert isinstance(written[0], wire.Written)
+
+
+@pytest.mark.parametrize("sampler", ["fifo", "shuffle", "priority", "group"])
+async def test_every_sampler_goes_on_with_the_rows_put_during_a_large_clear(sampler):
+    def put(numbers):
+        return tq.put(
+            "p",
+            {"x": torch.tensor(numbers)},
+            keys=[str(it % MANY) for it in numbers],
+            tags=[{"priority": 1.0}] * len(numbers),
+            groups=[it % MANY // 2 for it in numbers],
+            group_size=2,
+        )
+
+    options = {"shuffle": {"window": 4}, "priority": {"max_times_sampled": 1}}.get(sampler)
+    how = {"task": "t", "fields": ["x"], "batch_size": 2, "sampler": sampler}
+    how["sampler_options"] = options
+    async with tqasync.open() as tq:
+        await put(range(MANY))
+        async with tq.stream("p", max_steps=1, **how) as stream:
+            assert len([batch async for batch in stream]) == 1
+        await asyncio.gather(tq.clear("p"), put(range(MANY, MANY + 4)))
+        partition = (await tq.status()).partitions["p"]
+        assert partition.rows == 4
+        assert partition.bytes < 200
+        await tq.seal("p")
+        async with tq.stream("p", max_steps=2, **how) as stream:
+            had = [number async for batch, _ in stream for number in batch["x"].tolist()]
+        assert sorted(had) == list(range(MANY, MANY + 4))
+
+
+def test_a_checkpoint_comes_in_small_pages_of_the_queue_as_it_was():
+    driver = Driver()
+    client = driver.connect()
+    ids = client.put("p", numbered(3 * MANY))
+    client.call(wire.Clear, "p", wire.pack_ids(ids[5::7]))
+    client.join(TASK, wire.Plan(("x",), 2), prefetch=0).leave()
+    before, stored = snapshot(driver.rules.ledger), list(driver.storage)
+    freeze = client.call(wire.Freeze).id
+
+    client.update("p", ids[-1:], numbered(1))
+    client.call(wire.Clear, "p", wire.pack_ids(ids[-9:-1]))
+    client.join(TASK, wire.Plan(("x",), 2)).ask()
+    pages = []
+    while page := client.call(wire.TurnPage, freeze).page:
+        pages.append(page)
+        client.put("p", numbered(1))
+    assert max(len(page.state) for page in pages) < 400_000
+    assert [blob for page in pages for blob in page.blobs] == stored
+
+    other, state = Driver(), b"".join(page.state for page in pages)
+    sizes = [size for page in pages for size in page.sizes]
+    other.rules.connect("restorer", "restorer/0")
+    other.rules.handle("restorer", wire.Restore(1, state, sizes, stored))
+    assert other.rules.settle().messages == [("restorer", wire.Done(1))]
+    assert snapshot(other.rules.ledger)[0]["p"][2:] == before[0]["p"][2:]
+
+
+def test_the_pages_of_a_checkpoint_do_not_outlast_its_controller():
+    driver = Driver()
+    client = driver.connect()
+    client.put("p", numbered(2))
+    freeze = client.call(wire.Freeze).id
+    driver.restart()
+    client.call(wire.Freeze)
+    with pytest.raises(tqasync.Disconnected, match="restarted during a checkpoint"):
+        client.call(wire.TurnPage, freeze)
+
+
+async def test_a_full_queue_refuses_no_put_while_rows_have_yet_to_reach_their_consumers():
+    async def produce(name):
+        for number in range(3):
+            await tq.put(name, {"x": torch.full((1, 128), number)})
+        await tq.seal(name)
+
+    async def consume(name):
+        async with tq.stream(name, task="t", fields=["x"], batch_size=1) as stream:
+            return [int(batch["x"][0, 0]) async for batch, _ in stream]
+
+    names = [f"p{number}" for number in range(20)]
+    async with tqasync.open(capacity=1024) as tq:
+        for name in names:
+            await tq.declare(name, tasks=["t"])
+        done = await asyncio.gather(*map(consume, names), *map(produce, names))
+    assert done[: len(names)] == [[0, 1, 2]] * len(names)
+
+
+def test_room_goes_to_the_first_waiting_put_that_it_fits():
+    driver = Driver(capacity=4 * CELL)
+    client = driver.connect()
+    ids = client.put("kept", numbered(1)) + client.put("kept", numbered(3))
+    large, small, later = (
+        waiting(client, wire.Write, *client.store(name, numbered(rows)))
+        for name, rows in (("a", 3), ("b", 1), ("c", 1))
+    )
+    client.call(wire.Clear, "kept", wire.pack_ids(ids[:1]))
+    assert (len(large), len(small), len(later)) == (0, 1, 0)
+    client.call(wire.Seal, "c")
+    assert later[0].failure.kind == "Sealed"
+    client.call(wire.Clear, "kept")
+    assert isinstance(large[0], wire.Written)

@@ -1,0 +1,85 @@
+"""The base of a large queue is written by a thread, while the journal goes on."""
+
+import sqlite3
+import threading
+from contextlib import closing
+
+import pytest
+import torch
+
+import tqasync
+from tqasync.durable.journal import Journal
+
+
+class Slow:
+    """A base whose last piece comes when the test says so."""
+
+    def __init__(self):
+        self.go_on = threading.Event()
+
+    def __iter__(self):
+        yield b"new " * 500_000
+        self.go_on.wait()
+        yield b"base"
+
+
+@pytest.fixture
+def journal(tmp_path):
+    with closing(Journal(tmp_path, fsync=False)) as it:
+        it.create(b"identity", b"old base")
+        it.append(b"before")
+        yield it
+
+
+def finish(journal, base):
+    base.go_on.set()
+    journal._draft.written.exception()
+    return journal.end_rebase()
+
+
+def test_entries_go_on_while_a_base_is_written_and_then_follow_it(journal):
+    journal.begin_rebase(base := Slow())
+    journal.append(b"during")
+    assert journal.end_rebase() is None
+    assert journal.read() == (b"identity", b"old base", [b"before", b"during"])
+
+    assert finish(journal, base) == (2_000_004, 6)
+    journal.append(b"after")
+    assert journal.read() == (b"identity", b"".join(base), [b"during", b"after"])
+
+
+def test_a_base_that_is_overtaken_by_another_is_given_up(journal):
+    journal.begin_rebase(base := Slow())
+    base.go_on.set()
+    journal.rebase(b"latest")
+    assert journal.end_rebase() is None
+    assert journal.read() == (b"identity", b"latest", [])
+    assert not list(journal.path.parent.glob("*.new*"))
+
+
+def test_a_journal_that_another_program_reads_is_not_replaced(journal):
+    journal.begin_rebase(base := Slow())
+    with closing(sqlite3.connect(journal.path)) as other:
+        other.execute("SELECT count(*) FROM records").fetchall()
+        with pytest.raises(tqasync.ConfigError, match="another program has"):
+            finish(journal, base)
+    journal.append(b"after")
+    assert journal.read() == (b"identity", b"old base", [b"before", b"after"])
+
+
+async def test_a_large_queue_outlasts_a_kill_during_its_compaction_and_one_after(controller):
+    path, rows = controller.settings["state_dir"] / "journal.sqlite", 0
+
+    async def put(count):
+        nonlocal rows
+        await tq.put("p", {"x": torch.arange(rows, rows := rows + count)})
+
+    async with tqasync.connect(controller.address) as tq:
+        first = path.stat().st_ino
+        await put(150_000)
+        controller.restart()
+        while path.stat().st_ino == first:
+            await put(1)
+        await put(1)
+        controller.restart()
+        assert torch.equal((await tq.get(await tq.find("p")))["x"], torch.arange(rows))

@@ -147,7 +147,7 @@ class Consumers:
         if found := self.member(task, stream):
             dealer, member = found
             for step in steps:
-                dealer.roster.ack(member, step)
+                dealer.settling.ack(member, step)
 
     def leave(self, request: wire.Leave) -> None:
         self.ack(request.task, request.stream, request.ack)
@@ -162,7 +162,7 @@ class Consumers:
         claim = request.claim
         if found := self.member(claim.task, claim.stream):
             dealer, member = found
-            settle = dealer.roster.release if request.release else dealer.roster.ack
+            settle = dealer.settling.release if request.release else dealer.settling.ack
             settle(member, claim.step, claim.positions)
         elif not request.release and not self._was_acked(claim, request.ids):
             raise _lease_lost(claim, "cannot be acked")
@@ -188,11 +188,11 @@ class Consumers:
 
     def spend(self, claim: wire.Claim) -> None:
         if found := self.member(claim.task, claim.stream):
-            found[0].roster.spend(found[1], claim.step, claim.positions)
+            found[0].settling.spend(found[1], claim.step, claim.positions)
 
     def release(self, claim: wire.Claim) -> None:
         if found := self.member(claim.task, claim.stream):
-            found[0].roster.release(found[1], claim.step, claim.positions)
+            found[0].settling.release(found[1], claim.step, claim.positions)
 
     def check_tags(self, partition: str, tags: list[bytes | None]) -> None:
         for dealer in self.dealers(partition):

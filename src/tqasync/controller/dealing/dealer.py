@@ -20,6 +20,7 @@ from tqasync.controller.dealing.members import Lane, Member
 from tqasync.controller.dealing.pool import Pool
 from tqasync.controller.dealing.roster import Roster
 from tqasync.controller.dealing.sampling import CheckedSampler, TaskFault
+from tqasync.controller.dealing.settling import Settling
 from tqasync.controller.positions.landmarks import with_landmark
 from tqasync.controller.sessions import Wait
 from tqasync.errors import ConfigError, Error
@@ -32,6 +33,7 @@ class Dealer:
         self.partition = partition
         self.task = task
         self.roster = Roster(ledger, partition, task)
+        self.settling = Settling(ledger, self.roster)
         self.pool: Pool | None = None
         self.latest: tuple[int, list[int] | None] | None = None
         """The partition's version when the last step started, and those of that step's rows."""
@@ -59,7 +61,7 @@ class Dealer:
             # Padding needs no ack from a consumer that acks row by row.
             step = next(reversed(member.leases.values())).step
             if step.padding:
-                self.roster.ack(member, step.id, step.padding)
+                self.settling.ack(member, step.id, step.padding)
         explain = partial(diagnosis.of_consumer, self.partition, self.roster, member)
         member.revoked = 0
         member.asking = Wait(member.session, request, timeout, explain, withdraw)

@@ -1,4 +1,4 @@
-"""Who consumes a task, and what becomes of rows when they are acked, released or left behind.
+"""Who consumes a task, and what becomes of the rows that they leave behind.
 
 1. Rows of a lane that one competitor has to itself are settled one by one. When it goes, for
    whatever reason, its steps are undone and their rows go to the others.
@@ -20,7 +20,7 @@ import numpy as np
 
 from tqasync import wire
 from tqasync.controller.books import facts
-from tqasync.controller.books.attendance import Attendee, Lease
+from tqasync.controller.books.attendance import Attendee
 from tqasync.controller.books.ledger import Ledger
 from tqasync.controller.books.partition import Partition
 from tqasync.controller.books.task import Step, Task
@@ -44,7 +44,8 @@ class Roster:
         """Steps that a restart found unfinished, and that nobody has begun again."""
 
     @property
-    def _rowwise(self) -> bool:
+    def rowwise(self) -> bool:
+        """Whether each member has a lane to itself."""
         return not self.task.plan.lockstep and self.task.plan.replicas == 1
 
     def stir(self, member: Member) -> None:
@@ -139,7 +140,7 @@ class Roster:
         self._detach(member)
         if lane.seats is None:
             self.retire_cleared()
-        elif lost or self._rowwise or member.has_spent:
+        elif lost or self.rowwise or member.has_spent:
             self._break(member, lost or "left with a step partly consumed")
         elif not lane.members and not self.task.plan.lockstep:
             self.undo([step for step in self.task.steps_in(lane.name) if not step.acked])
@@ -191,7 +192,7 @@ class Roster:
             )
             self.evict(lane.members, culprit.refused or error)
         for lease in culprit.leases.values():
-            self._bounce(lease.step, lease.pending)
+            self.bounce(lease.step, lease.pending)
         self.void(lane)
 
     def void(self, lane: Lane) -> None:
@@ -250,74 +251,19 @@ class Roster:
         lane = self.lanes.get(step.lane)
         return lane.members if lane else ()
 
-    # Settling rows
+    # Giving rows back
 
-    def ack(self, member: Member, step: int, positions: Iterable[int] | None = None) -> None:
-        if lease := member.leases.get(step):
-            chosen = lease.pending if positions is None else lease.pending.intersection(positions)
-            if self._rowwise:
-                some = None if chosen == lease.pending else self._finished_by(lease, chosen)
-                self._ledger.apply(facts.Finished(self.task.key, step, some))
-            self._settled(member, lease, chosen)
-
-    def _finished_by(self, lease: Lease, acked: set[int]) -> list[int]:
-        """A group is done as a whole, so that it can also come back as a whole."""
-        if not self.task.grouped:
-            return sorted(acked)
-        step = lease.step
-        unfinished = step.groups_at(lease.pending.difference(acked, step.padding))
-        return sorted(step.rows_of(step.groups_at(acked) - unfinished))
-
-    def spend(self, member: Member, step: int, positions: Iterable[int]) -> None:
-        """Ack rows for good: their output is being written."""
-        if step in member.leases and member.lane.seats and (self.task.grouped or not self._rowwise):
-            self._ledger.apply(facts.Spent(self.task.key, step, list(positions)))
-        self.ack(member, step, positions)
-
-    def release(self, member: Member, step: int, positions: Iterable[int]) -> None:
-        if lease := member.leases.get(step):
-            chosen = lease.pending.intersection(positions)
-            if member.lane.seats:
-                rows = self._with_their_groups(lease.step, chosen)
-                back, chosen = rows - lease.step.spent, chosen | (rows & lease.pending)
-                if spent := rows - back:  # the rest of their group must not wait for them
-                    self._ledger.apply(facts.Finished(self.task.key, step, sorted(spent)))
-                self._bounce(lease.step, back)
-                self._ledger.apply(facts.Returned(self.task.key, step, sorted(back)))
-                if back and member.lane.closed and not self._rowwise:
-                    text = f"a rank of {self.task} has ended: released rows wait for new streams"
-                    member.session.send(wire.Notice(text))
-            self._settled(member, lease, chosen)
-
-    def _with_their_groups(self, step: Step, positions: set[int]) -> set[int]:
+    def with_their_groups(self, step: Step, positions: set[int]) -> set[int]:
         if not self.task.grouped:
             return positions
         return step.rows_of(step.groups_at(positions.difference(step.padding)))
 
-    def _settled(self, member: Member, lease: Lease, positions: set[int]) -> None:
-        step, key, seats = lease.step, self.task.key, member.lane.seats
-        some = None if len(positions) == len(lease.pending) else sorted(positions)
-        self._ledger.apply(facts.Relinquished(key, member.stream, step.id, some))
-        self.stir(member)
-        if lease.pending:
-            return
-        if seats is None:
-            self.retire_cleared([step])
-        elif len(step.acked) + 1 < seats:
-            self._ledger.apply(facts.Acked(key, step.id, member.terms.seat))
-        else:
-            if self.task.grouped or not self._rowwise:
-                self._ledger.apply(facts.Finished(key, step.id))
-            self._ledger.apply(facts.Retired(key, step.id))
-        if member.ended and not member.leases:
-            self.leave(member)
-
-    def _bounce(self, step: Step, positions: set[int]) -> None:
+    def bounce(self, step: Step, positions: set[int]) -> None:
         """Count a delivery that came to nothing, and drop the rows whose last it was."""
         task, limit = self.task, self.task.plan.max_deliveries
         if limit is None or step.id not in task.steps:
             return
-        chosen = np.array(sorted(self._with_their_groups(step, positions) - step.spent), np.intp)
+        chosen = np.array(sorted(self.with_their_groups(step, positions) - step.spent), np.intp)
         chosen = step.leasing(chosen[step.open[chosen]])
         self._ledger.apply(facts.Bounced(task.key, step.ids[chosen]))
         slots, found = task.table.search(step.ids[chosen])

@@ -6,24 +6,22 @@ from contextlib import suppress
 from types import TracebackType
 from typing import Any, Self, TypeVar
 
-import msgspec
 from tensordict import TensorDict
 
 from tqasync import checks, wire
 from tqasync.address import Address
 from tqasync.client.client import Client, is_failure, real_ids
-from tqasync.client.reading.options import Options, built_by, fillers
+from tqasync.client.declaring import declaration_of
+from tqasync.client.lookups import field_names, get, wanted_tags
+from tqasync.client.reading.options import Options, built_by
 from tqasync.client.reading.stream import Stream
 from tqasync.client.writing.group import Group
 from tqasync.client.writing.putting import Tags, change_of, group_key, put, row_keys, sized
 from tqasync.codec.table import Data
-from tqasync.codec.tags import plain
-from tqasync.codec.tensors import declared_name
-from tqasync.errors import ConfigError, DataLost, Timeout
+from tqasync.errors import Timeout
 from tqasync.feeds.feed import Feed, FeedOptions
 from tqasync.meta import BatchMeta
-from tqasync.schema import Declaration, FieldKey, field_name
-from tqasync.sizes import parse_size
+from tqasync.schema import FieldKey
 from tqasync.status import Status
 
 R = TypeVar("R", bound=wire.Reply)
@@ -92,22 +90,8 @@ class Queue:
         `seal` it. `capacity` bounds its bytes, within the queue's. No step starts with a row more
         than `max_staleness` versions old, and `groups_per_version` paces `group` to match.
         """
-        if not isinstance(ragged, Mapping):
-            ragged = dict.fromkeys(checks.several("ragged", ragged or ()), 0)
-        if not isinstance(dtypes, Mapping | None):
-            raise ConfigError(f"dtypes must map fields to dtypes, not be {dtypes!r}")
-        names = {checks.name("a task", task) for task in checks.several("tasks", tasks or ())}
-        declaration = Declaration(
-            tasks=tuple(sorted(names)),
-            ragged={
-                field_name(key): checks.whole("a ragged axis", axis, least=0)
-                for key, axis in ragged.items()
-            },
-            dtypes={field_name(key): declared_name(it) for key, it in (dtypes or {}).items()},
-            producers=checks.whole_or_none("producers", producers),
-            capacity=None if capacity is None else parse_size(capacity),
-            max_staleness=checks.whole_or_none("max_staleness", max_staleness, least=0),
-            groups_per_version=checks.whole_or_none("groups_per_version", groups_per_version),
+        declaration = declaration_of(
+            tasks, ragged, dtypes, producers, capacity, max_staleness, groups_per_version
         )
         await self._call(timeout, wire.Done, wire.Declare, _partition(partition), declaration)
 
@@ -238,21 +222,14 @@ class Queue:
         `where` keeps the rows whose tags have these values, and `fields` those that have them.
         `lost` keeps those with a field in a memory unit that is gone. `limit` keeps the first few.
         """
-        try:
-            wanted = msgspec.convert(
-                msgspec.msgpack.decode(msgspec.msgpack.encode(where or {}, enc_hook=plain)),
-                dict[str, Any],
-            )
-        except (TypeError, ValueError) as error:
-            raise ConfigError(f"where must map tag names to plain values: {error}") from None
         found = await self._call(
             timeout,
             wire.Found,
             wire.Find,
             _partition(partition),
             row_keys(keys),
-            wanted,
-            _fields(fields),
+            wanted_tags(where),
+            field_names(fields),
             bool(lost),
             checks.whole_or_none("limit", limit),
         )
@@ -267,26 +244,8 @@ class Queue:
         timeout: float | None = None,
     ) -> TensorDict:
         """Read these rows as they are now: `fields`, or else every field that all of them have."""
-        client, connection = self._client, self._client.connection
-        names, timeout = _fields(fields), checks.seconds("timeout", timeout)
-        if not client.own(meta):
-            return TensorDict({}, batch_size=[0])
-        labels = wire.Labels(wire.pack_ids(meta.ids), list(meta.keys))
-        while True:
-            locate = wire.Locate(connection.new_id(), meta.partition, labels.ids, names)
-            located, run = await connection.call(locate, timeout), connection.run
-            try:
-                assert isinstance(located, wire.Located)
-                padding = fillers(pad, list(located.layout.fields))
-                read = client.reader.read(
-                    meta.partition, located.layout, labels, [len(meta)], pad=padding
-                )
-                return (await client.watch.over(read, "storage to answer a read", timeout))[0]
-            except DataLost:
-                if not await connection.has_restarted(run):  # a new one keeps no blob for a reader
-                    raise
-            finally:
-                connection.tell(wire.Cancel(locate.id))
+        limit = checks.seconds("timeout", timeout)
+        return await get(self._client, meta, field_names(fields), pad, limit)
 
     async def seal(
         self,
@@ -372,7 +331,3 @@ class Queue:
 
 def _partition(name: str) -> str:
     return checks.name("partition", name)
-
-
-def _fields(fields: Sequence[FieldKey] | None) -> tuple[str, ...] | None:
-    return None if fields is None else tuple(map(field_name, checks.several("fields", fields)))

@@ -145,6 +145,17 @@ class LoopThread:
         if self.can_wait:
             self._thread.join()
 
+    def stop_after(self, last: Coroutine[Any, Any, Any]) -> None:
+        """Run `last`, and stop. On the loop's own thread this cannot wait for either."""
+        closing = self.submit(last)
+        if self.can_wait:
+            try:
+                closing.result()
+            finally:
+                self.stop()
+        else:
+            closing.add_done_callback(lambda _: self.stop())
+
 
 def inherited_error() -> ConfigError:
     return ConfigError(

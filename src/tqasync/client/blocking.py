@@ -222,11 +222,4 @@ def _shut_down(thread: LoopThread, client: Client, *, lost: bool | None = None) 
         return
     if lost is None:
         lost = hasattr(sys, "last_value") and not threading.main_thread().is_alive()
-    closing = thread.submit(client.aclose(lost=lost))
-    if thread.can_wait:
-        try:
-            closing.result()
-        finally:
-            thread.stop()
-    else:
-        closing.add_done_callback(lambda _: thread.stop())
+    thread.stop_after(client.aclose(lost=lost))

@@ -20,6 +20,7 @@ from msgspec.structs import replace
 from tqasync import http, wire
 from tqasync.address import Address
 from tqasync.background import inherited_error, to_the_end
+from tqasync.backoff import pauses
 from tqasync.channel import Channel
 from tqasync.errors import ConfigError, Disconnected, Error, Unauthorized
 from tqasync.settings import Settings
@@ -29,7 +30,6 @@ logger = logging.getLogger(__name__)
 SLACK = 3.0
 """Seconds past a timeout after which an answer is no longer expected."""
 
-_FIRST_PAUSE = 0.02
 _GREETINGS = msgpack.Decoder(wire.Welcome | wire.Refusal)
 _UNREADABLE = (aiohttp.WSCloseCode.UNSUPPORTED_DATA, aiohttp.WSCloseCode.MESSAGE_TOO_BIG)
 
@@ -253,18 +253,18 @@ class Connection:
 
     async def _redial(self) -> aiohttp.ClientWebSocketResponse:
         patience = self._settings.redial_for(self.welcome.patience)
-        deadline, pause = self.loop.time() + patience, _FIRST_PAUSE
+        deadline, waits = self.loop.time() + patience, enumerate(pauses())
         while True:
+            failures, pause = next(waits)
             try:
                 return await self._dial(max(deadline - self.loop.time(), 1), resume=True)
             except _Unreachable:
                 if self.loop.time() + pause > deadline:
                     raise
-            if pause == _FIRST_PAUSE and self.welcome.patience is not None:
+            if not failures and self.welcome.patience is not None:
                 text = "lost the controller at %s; waiting up to %g s for it to restart"
                 logger.warning(text, self.address, patience)
             await asyncio.sleep(pause)
-            pause = min(2 * pause, 0.5)
 
     async def _dial(self, timeout: float, *, resume: bool) -> aiohttp.ClientWebSocketResponse:
         try:

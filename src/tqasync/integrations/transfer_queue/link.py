@@ -86,13 +86,5 @@ def twins(
 
 
 def _shut_down(thread: LoopThread, stack: AsyncExitStack) -> None:
-    if thread.inherited:
-        return
-    closing = thread.submit(stack.aclose())
-    if thread.can_wait:
-        try:
-            closing.result()
-        finally:
-            thread.stop()
-    else:
-        closing.add_done_callback(lambda _: thread.stop())
+    if not thread.inherited:
+        thread.stop_after(stack.aclose())

@@ -2,9 +2,16 @@ import gc
 from uuid import uuid4
 
 import pytest
+from hypothesis import HealthCheck, settings
 
 import tqasync
 from tqasync.settings import Settings
+
+# Every run draws the same cases, and none fails for being slow on a busy machine.
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=[*HealthCheck]
+)
+settings.load_profile("seeded")
 
 
 def pytest_collection_finish():

@@ -60,7 +60,6 @@ async def test_ranks_get_disjoint_rows_and_replicas_the_same(tq, storage):
     assert sorted(a0 + b0) == list(range(32))
 
 
-@pytest.mark.filterwarnings("ignore:.*multi-threaded, use of fork:DeprecationWarning")
 @pytest.mark.parametrize(("context", "workers"), [("fork", 2), ("forkserver", 1)])
 async def test_loader_workers_deliver_each_row_once_and_in_order(tq, context, workers):
     # Such a worker inherits nothing, as a spawned one does, and all share one import of torch.

@@ -60,7 +60,6 @@ def hang_in_a_put(pipe, address):
         tq.put("p", rows(range(2, 400)))
 
 
-@pytest.mark.filterwarnings("ignore:.*multi-threaded, use of fork:DeprecationWarning")
 async def test_what_a_killed_writer_never_committed_is_collected(store, foreign):
     async with tqasync.open(capacity="128MB", grace=0.1, **store.settings) as tq:
         with child(hang_in_a_put, tq.address) as writer:
@@ -71,7 +70,6 @@ async def test_what_a_killed_writer_never_committed_is_collected(store, foreign)
     assert store.names() == {foreign}
 
 
-@pytest.mark.filterwarnings("ignore:.*multi-threaded, use of fork:DeprecationWarning")
 async def test_what_a_killed_writer_left_in_a_unit_is_collected(shared_memory):
     settings = Settings.load(capacity="4MB", shared_memory=shared_memory)
     async with (

@@ -23,7 +23,7 @@ MB = 1 << 20
 TAKES = st.tuples(st.integers(1, 300), st.integers(0, 300))
 
 
-@settings(derandomize=True, database=None, deadline=None, max_examples=150)
+@settings(max_examples=150)
 @given(st.lists(TAKES | st.integers(0, 30), max_size=60), st.sampled_from([1, MB]))
 def test_ranges_never_overlap_and_all_of_them_merge_again(moves, scale):
     size = 1000 * scale

@@ -63,7 +63,6 @@ async def test_spilled_bytes_carry_a_checksum(disk):
         assert raised.value.ids == meta.ids
 
 
-@pytest.mark.filterwarnings("ignore:.*multi-threaded, use of fork:DeprecationWarning")
 async def test_loader_workers_read_from_memory_and_spill(disk):
     async with spilling(disk) as tq:
         await tq.put("p", rows(range(60), 10_000))

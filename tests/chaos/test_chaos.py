@@ -6,10 +6,7 @@ from tests.chaos import bugs
 from tests.chaos.checker import check
 from tests.chaos.run import run
 
-pytestmark = [
-    pytest.mark.filterwarnings("ignore:.*multi-threaded, use of fork:DeprecationWarning"),
-    pytest.mark.timeout(600),
-]
+pytestmark = pytest.mark.timeout(600)
 
 
 @pytest.mark.parametrize(

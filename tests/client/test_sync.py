@@ -13,8 +13,6 @@ import tqasync
 from tqasync import sync
 from tqasync.backends.memory.storage import MemoryStorage
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*use of fork.*:DeprecationWarning")
-
 FORK = multiprocessing.get_context("fork")
 HOW = {"task": "t", "fields": ["x"], "batch_size": 2}
 

@@ -4,7 +4,7 @@ from math import prod
 
 import pytest
 import torch
-from hypothesis import HealthCheck, given, settings
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tqasync
@@ -41,11 +41,7 @@ def tq(shared_memory):
 
 
 @settings(
-    derandomize=True,
-    database=None,
-    deadline=None,
     max_examples=35,
-    suppress_health_check=list(HealthCheck),
 )
 @given(data=st.data())
 def test_any_table_comes_back_bit_for_bit(tq, data):

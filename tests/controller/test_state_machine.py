@@ -4,7 +4,7 @@ import itertools
 import os
 
 import pytest
-from hypothesis import HealthCheck, settings
+from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import (
     RuleBasedStateMachine,
@@ -332,10 +332,6 @@ def test_no_history_loses_or_repeats_a_row_or_leaks_a_byte(mode):
         settings=settings(
             max_examples=EXAMPLES,
             stateful_step_count=40,
-            derandomize=True,
-            database=None,
-            deadline=None,
             report_multiple_bugs=False,
-            suppress_health_check=list(HealthCheck),
         ),
     )

@@ -1,6 +1,6 @@
 """Groups, the filter, a scorer, staleness, admission and token budgets, with 1 to 4 ranks."""
 
-from hypothesis import HealthCheck, given, settings
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.rl.pipeline import LONGEST, Pipeline, Setup
@@ -9,7 +9,7 @@ PRODUCER_FAULTS = ["failed rollout", "dead producer", "dead scorer"]
 FAULTS = [*PRODUCER_FAULTS, "clear", "lost rank", "release"]
 
 seeded = settings(
-    max_examples=25, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck)
+    max_examples=25,
 )
 
 

@@ -40,9 +40,7 @@ def tq(shared_memory):
         yield queue
 
 
-@settings(
-    max_examples=35,
-)
+@settings(max_examples=35)
 @given(data=st.data())
 def test_any_table_comes_back_bit_for_bit(tq, data):
     draw = data.draw

@@ -330,8 +330,6 @@ def test_no_history_loses_or_repeats_a_row_or_leaks_a_byte(mode):
     run_state_machine_as_test(
         lambda: Machine(MODES[mode]),
         settings=settings(
-            max_examples=EXAMPLES,
-            stateful_step_count=40,
-            report_multiple_bugs=False,
+            max_examples=EXAMPLES, stateful_step_count=40, report_multiple_bugs=False
         ),
     )

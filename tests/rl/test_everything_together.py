@@ -8,9 +8,7 @@ from tests.rl.pipeline import LONGEST, Pipeline, Setup
 PRODUCER_FAULTS = ["failed rollout", "dead producer", "dead scorer"]
 FAULTS = [*PRODUCER_FAULTS, "clear", "lost rank", "release"]
 
-seeded = settings(
-    max_examples=25,
-)
+seeded = settings(max_examples=25)
 
 
 def setups(faults, **fixed):

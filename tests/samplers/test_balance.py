@@ -27,9 +27,7 @@ def test_the_busiest_of_eight_ranks_is_within_one_percent_of_the_mean(sigma):
         assert loads.max() <= 1.01 * loads.mean()
 
 
-@settings(
-    max_examples=150,
-)
+@settings(max_examples=150)
 @given(
     groups=st.lists(st.lists(st.integers(0, 10), min_size=1, max_size=5), min_size=1, max_size=12),
     ranks=st.integers(1, 4),

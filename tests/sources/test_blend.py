@@ -58,9 +58,7 @@ def test_a_long_blend_follows_the_rule_across_its_chunks(weights):
     assert column(blend, size=5000) == [1000 * it + next(laps[it]) % 997 for it in order]
 
 
-@settings(
-    max_examples=40,
-)
+@settings(max_examples=40)
 @given(st.lists(st.tuples(st.integers(1, 30), st.floats(0.001, 1)), min_size=1, max_size=5))
 def test_with_weights_a_blend_ends_at_the_first_draw_that_finds_no_row(parts):
     sizes, weights = zip(*parts, strict=True)
@@ -69,9 +67,7 @@ def test_with_weights_a_blend_ends_at_the_first_draw_that_finds_no_row(parts):
     assert picks(Blend(sources(*sizes), weights)) == order[:end]
 
 
-@settings(
-    max_examples=40,
-)
+@settings(max_examples=40)
 @given(st.lists(st.integers(0, 30), min_size=1, max_size=6).filter(any))
 def test_without_weights_each_source_is_used_once_in_full(sizes):
     rows = [row["n"] for source in sources(*sizes) for row in source]

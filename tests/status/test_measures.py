@@ -98,9 +98,7 @@ changes = st.tuples(
 )
 
 
-@settings(
-    max_examples=25,
-)
+@settings(max_examples=25)
 @given(st.lists(changes, max_size=12))
 def test_a_fields_fill_is_the_number_of_rows_that_have_it(history):
     driver = Driver()

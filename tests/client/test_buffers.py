@@ -7,7 +7,9 @@ import torch
 
 import tqasync
 from tests.client.forked import child, say_and_hang
+from tqasync.client.reading import reader
 from tqasync.client.reading.buffers import Buffers
+from tqasync.codec.tensors import bytes_of
 
 MB = 1 << 20
 
@@ -70,6 +72,24 @@ async def test_a_forked_child_keeps_a_batch_whose_memory_its_parent_uses_again(t
         await batch_of(tq, 2)
         heir.pipe.send(None)
         assert heir.hear() == 1
+
+
+async def test_a_pinned_batch_is_torchs_own_memory_and_never_a_view(tq, monkeypatch):
+    pinned = []
+
+    def allocate(count, dtype, **_):
+        pinned.append(tensor := torch.empty(count, dtype=dtype))
+        return tensor, bytes_of(tensor)
+
+    monkeypatch.setattr(reader, "allocate", allocate)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.Tensor, "pin_memory", lambda self: self)
+    await tq.put("p", {"x": torch.ones(4, MB // 8), "text": list("abcd")})
+    options = {"fields": ["x", "text"], "batch_size": 4, "pin_memory": True, "copy": False}
+    batch, _ = await anext(tq.stream("p", task="t", **options))
+    assert [it.data_ptr() for it in pinned] == [batch["x"].data_ptr()]
+    assert (batch["x"] == 1).all()
+    assert list(batch["text"]) == list("abcd")
 
 
 def test_idle_memory_stays_within_its_limit():

@@ -9,8 +9,11 @@ import torch
 import tqasync
 from tests.client.forked import child, say_and_hang
 from tests.client.streaming import reader
+from tqasync.address import Address
 from tqasync.backends.memory import pages, viewer
 from tqasync.backends.memory.views import warming
+from tqasync.server.attachment import run_unit
+from tqasync.settings import Settings
 
 WIDTH = 1 << 17  # a row of float32 takes 512 KiB
 
@@ -122,6 +125,14 @@ async def test_a_view_outlives_its_rows_and_its_connection(tq, end):
     await churn(tq)
     assert mapped(torch.from_numpy(view)) == 1
     assert (view == rows(4)[1:].numpy()).all()
+
+
+async def test_a_view_outlives_an_attached_unit(tq):
+    async with run_unit(Address.parse(tq.address), Settings.load(capacity="16MB")):
+        await tq._client._storage.refresh()
+        view = await view_of(tq, rows(4))
+    assert mapped(view) == 1
+    assert torch.equal(view, rows(4))
 
 
 async def test_a_view_outlives_its_queue():

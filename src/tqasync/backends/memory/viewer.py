@@ -11,6 +11,7 @@ from tqasync.backends.memory.arena import Arena, Place
 from tqasync.backends.memory.copying import Copier
 from tqasync.backends.memory.pins import lock
 from tqasync.backends.memory.views import Mosaic, View, Wanted, warming
+from tqasync.errors import Error
 
 logger = logging.getLogger(__name__)
 
@@ -41,6 +42,8 @@ class Viewer:
         elif tiles:
             try:
                 return await self._lay(mosaics, set(tiles), ask)
+            except Error:  # the unit or a blob has gone, which the copy will report
+                pass
             except OSError as error:
                 self._warn(f"shared memory cannot be mapped ({error})")
         return [None] * len(wanted)
@@ -59,18 +62,17 @@ class Viewer:
                     "views hold as much of the storage unit's memory as its capacity: "
                     "keep fewer batches, clone what must last, or raise `capacity`"
                 )
-            laid = [
-                it.lay(self._arena, pinning) if it and it.is_within(granted) else None
-                for it in mosaics
-            ]
+            views: list[View | None] = [None] * len(mosaics)
+            regions = []
+            for index, mosaic in enumerate(mosaics):
+                if mosaic and granted.issuperset(mosaic.tiles.values()):
+                    views[index], region = mosaic.lay(self._arena, pinning)
+                    self._tiles[region] = len(mosaic.tiles)
+                    regions.append(region)
         finally:
             os.close(pinning)
-        regions = {
-            it[1]: len(plan.tiles) for plan, it in zip(mosaics, laid, strict=True) if plan and it
-        }
-        self._tiles.update(regions)
-        self._copier.start(warming(list(regions)))
-        return [it[0] if it else None for it in laid]
+        self._copier.start(warming(regions))
+        return views
 
     def _warn(self, reason: str) -> None:
         if not self._warned:

@@ -7,7 +7,7 @@ lies between those is copied in. A view thus shows no neighbour's byte, and a wr
 import mmap
 import weakref
 from collections import Counter
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, Self, TypeAlias
 
 from tqasync.backends.memory.arena import HEADER, LARGE, Arena, Place, part_of
@@ -52,9 +52,6 @@ class Mosaic(NamedTuple):
             if 2 * weight >= at:
                 return cls(spans, at, phase, tiles[phase])
         return None
-
-    def is_within(self, places: Collection[Place]) -> bool:
-        return all(place in places for place in self.tiles.values())
 
     def lay(self, arena: Arena, descriptor: int) -> tuple[View, mmap.mmap]:
         """The view, and the region that holds it. Its tiles go when that is collected."""

@@ -54,17 +54,17 @@ class Reader:
         copy: bool = True,
     ) -> list[TensorDict] | None:
         """`read`, if the rows are few and in mapped memory. That needs no task and no waiting."""
-        if len(layout.cells) <= _INLINE_CELLS and self._storage.maps(layout.blobs.values()):
-            with suppress(Exception):  # `read` will say what is wrong
-                plan = _plan(layout, batches)
-                strips = [strip for _, its in plan for strip in its]
-                if sum([strip.nbytes for strip in strips]) < _INLINE and (
-                    copy or _too_short_to_view(strips)
-                ):
-                    self._allocate(strips, pinned=False)
-                    filled = self._storage.get_now([(it.memory, it.spans) for it in strips])
-                    if filled and not any(map(Strip.damaged_rows, strips)):
-                        return [decode(its, len(rows), self._objects, pad) for rows, its in plan]
+        if len(layout.cells) > _INLINE_CELLS or not self._storage.maps(layout.blobs.values()):
+            return None
+        with suppress(Exception):  # `read` will say what is wrong
+            plan = _plan(layout, batches)
+            strips = [strip for _, its in plan for strip in its]
+            if sum([it.nbytes for it in strips]) >= _INLINE or (not copy and _worth_a_view(strips)):
+                return None
+            self._allocate(strips, pinned=False)
+            filled = self._storage.get_now([(it.memory, it.spans) for it in strips])
+            if filled and not any(map(Strip.damaged_rows, strips)):
+                return [decode(its, len(rows), self._objects, pad) for rows, its in plan]
         return None
 
     async def read(
@@ -194,8 +194,8 @@ def _plan(layout: wire.Layout, batches: Sequence[int]) -> _Plan:
     return [(range(start, stop), strips_of(layout, start, stop)) for start, stop in bounds]
 
 
-def _too_short_to_view(strips: list[Strip]) -> bool:
-    return all(size <= LARGE for strip in strips for _, _, size in strip.spans)
+def _worth_a_view(strips: list[Strip]) -> bool:
+    return any(size > LARGE for strip in strips for _, _, size in strip.spans)
 
 
 def _reads(strips: list[Strip]) -> list[Read]:

@@ -74,11 +74,14 @@ class Comparison:
 
 def compare(results: Sequence[Result]) -> list[Comparison]:
     """Those of `FLOORS` that ran, and tqasync on any other storage beside the baseline."""
-    stored = {(it.contender, BASELINE): {} for it in results if " on " in it.contender}
+    pairs = dict(FLOORS)
+    for it in results:
+        if it.contender.startswith("tqasync on "):
+            pairs.setdefault((it.contender, BASELINE), {})
     found = {(it.contender, it.workload): it for it in results}
     return [
         Comparison(it, found[peer, it.workload], floors.get(it.workload))
-        for (contender, peer), floors in (FLOORS | stored | FLOORS).items()
+        for (contender, peer), floors in pairs.items()
         for it in results
         if it.contender == contender and (peer, it.workload) in found
     ]

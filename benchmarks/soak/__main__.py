@@ -31,10 +31,11 @@ def measure(seconds: float) -> list[Finding]:
     with ExitStack() as stack:
         folder = Path(stack.enter_context(TemporaryDirectory()))
         flags = ("--state-dir", str(folder / "state"), "--capacity", CAPACITY)
+        last = stack.enter_context(ExitStack())  # a unit that leaves first causes a warning
         controller = stack.enter_context(serve(*flags))
         pids = {
             "controller": controller.pid,
-            "unit": stack.enter_context(_unit(controller.address)),
+            "unit": last.enter_context(_unit(controller.address)),
         }
         connect = partial(crew.connect, controller.address)
         workers = {name: stack.enter_context(Worker(name, connect)) for name in PARTS}

@@ -5,7 +5,6 @@ import asyncio
 import torch
 
 import tqasync
-from benchmarks.controller import Controller
 from benchmarks.findings import Finding
 from benchmarks.scale.growth import Meter, compare, expect, served
 
@@ -13,7 +12,6 @@ PARTITIONS = 1000
 PUTS = 4
 BATCH, WIDTH = 8, 64
 PUT_BYTES = BATCH * WIDTH * 8
-REPORTS = 2
 
 
 async def measure(size: float, runs: int) -> list[Finding]:
@@ -21,37 +19,30 @@ async def measure(size: float, runs: int) -> list[Finding]:
 
 
 async def _run(meter: Meter, count: int, rounds: int) -> None:
-    names, puts = [f"p{number}" for number in range(count)], PUTS * rounds
-    async with served() as (controller, queue):
-        await _flow(meter, "a put and its step", controller, queue, names, puts)
-        with meter.over(controller, "a partition's status", REPORTS * rounds * count):
-            for _ in range(REPORTS * rounds):
-                status = await queue.status()
-        done = {name: it.tasks["train"].done for name, it in status.partitions.items()}
-        expect("the rows that are done", done, dict.fromkeys(names, puts * BATCH))
-    # There is room for a tenth of the producers, so the others wait.
-    async with served("--capacity", str(-(-count // 10) * PUT_BYTES)) as (controller, queue):
-        await _flow(meter, "the same in a full queue", controller, queue, names, puts)
+    names = [f"p{number}" for number in range(count)]
+    # A full queue has room for a tenth of the producers, and the others wait.
+    for state, room in (("", count * PUTS), (" in a full queue", -(-count // 10))):
+        async with served("--capacity", str(room * PUT_BYTES)) as (controller, queue):
+            for _ in range(rounds):
+                await asyncio.gather(*(queue.declare(name, tasks=["train"]) for name in names))
+                with meter.over(controller, f"a put and its step{state}", count * PUTS):
+                    await _flow(queue, names)
+                with meter.over(controller, "a partition's status", count):
+                    status = await queue.status()
+                done = {name: it.tasks["train"].done for name, it in status.partitions.items()}
+                expect("the rows that are done", done, dict.fromkeys(names, PUTS * BATCH))
+                await asyncio.gather(*map(queue.delete, names))
 
 
-async def _flow(
-    meter: Meter,
-    what: str,
-    controller: Controller,
-    queue: tqasync.Queue,
-    names: list[str],
-    puts: int,
-) -> None:
+async def _flow(queue: tqasync.Queue, names: list[str]) -> None:
     async def produce(number: int, name: str) -> None:
-        for put in range(puts):
-            await queue.put(name, {"values": torch.full((BATCH, WIDTH), number * puts + put)})
+        for put in range(PUTS):
+            await queue.put(name, {"values": torch.full((BATCH, WIDTH), number * PUTS + put)})
         await queue.seal(name)
 
     async def consume(number: int, name: str) -> None:
         async with queue.stream(name, task="train", fields=["values"], batch_size=BATCH) as stream:
             sums = [int(batch["values"].sum()) async for batch, _ in stream]
-        expect(name, sums, [(number * puts + put) * BATCH * WIDTH for put in range(puts)])
+        expect(name, sums, [(number * PUTS + put) * BATCH * WIDTH for put in range(PUTS)])
 
-    await asyncio.gather(*(queue.declare(name, tasks=["train"]) for name in names))
-    with meter.over(controller, what, len(names) * puts):
-        await asyncio.gather(*(work(*it) for it in enumerate(names) for work in (consume, produce)))
+    await asyncio.gather(*(work(*it) for it in enumerate(names) for work in (consume, produce)))

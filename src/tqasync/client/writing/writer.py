@@ -6,6 +6,8 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
 
+from anyio import to_thread
+
 from tqasync import wire
 from tqasync.client.connection import SLACK, Connection
 from tqasync.client.reading.reader import off_loop
@@ -14,6 +16,7 @@ from tqasync.client.writing.change import Change
 from tqasync.client.writing.convoy import Convoys
 from tqasync.client.writing.sharing import Sharing
 from tqasync.client.writing.uploads import Uploads
+from tqasync.codec.effort import is_for_a_thread
 from tqasync.codec.encode import Encoded, Encoder
 from tqasync.codec.layout import add_checksums, lay_out
 from tqasync.codec.objects import ObjectCodec
@@ -107,7 +110,10 @@ class Writer:
             encoder = self._encoders.get(partition) or Encoder(partition, Schema(), self._objects)
             schema, run = encoder.schema, connection.run
             try:
-                encoded = encoder.encode(change.columns)
+                if is_for_a_thread(change.columns):
+                    encoded = await to_thread.run_sync(encoder.encode, change.columns)
+                else:
+                    encoded = encoder.encode(change.columns)
             except SchemaError:
                 describe = wire.Describe(connection.new_id(), partition)
                 reply = await connection.call(describe, change.timeout)

@@ -1,0 +1,44 @@
+"""Tells at a glance whether encoding some columns would hold up an event loop."""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+# In the bytes that could be copied in the same time:
+_LONG = 16 << 20
+_ROW = 8 << 10  # of a list
+_NUMBER = 256
+
+
+def is_for_a_thread(columns: dict[str, Any]) -> bool:
+    effort = 0
+    for values in columns.values():
+        if type(values) is not torch.Tensor or not (values.is_cpu and values.is_contiguous()):
+            effort += _effort(values)
+    return effort >= _LONG and not _on_a_side_stream()
+
+
+def _effort(values: Any) -> int:
+    """The first row of a list stands for the others."""
+    if not isinstance(values, list) or not values:
+        return _to_copy(values)
+    first = values[0]
+    if isinstance(first, int | float):
+        return len(values) * _NUMBER
+    within = len(first) * _NUMBER if isinstance(first, list) else _to_copy(first)
+    return len(values) * (_ROW + within)
+
+
+def _to_copy(value: Any) -> int:
+    if isinstance(value, torch.Tensor) and value.layout == torch.strided and not value.is_nested:
+        return 0 if value.is_cpu and value.is_contiguous() else value.nbytes
+    if isinstance(value, np.ndarray):
+        return 0 if value.flags.c_contiguous else value.nbytes
+    return len(value) if isinstance(value, str | bytes) else 0
+
+
+def _on_a_side_stream() -> bool:
+    """Another thread's copy would not wait for the kernels that this one has launched."""
+    cuda: Any = torch.cuda
+    return bool(cuda.is_initialized() and cuda.current_stream() != cuda.default_stream())

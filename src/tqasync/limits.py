@@ -34,6 +34,10 @@ class Limits(Struct, frozen=True, gc=False):
             "max_requests", "this client has too many calls under way", "make fewer at once"
         )
 
+    def too_much_unread(self, nbytes: int) -> Full:
+        what = f"this client has yet to read {nbytes} bytes of answers"
+        return self.too_many("max_backlog", what, "make fewer calls at once")
+
     def _refusal(self, limit: str, what: str, way_out: str) -> str:
         return (
             f"{what}, and the controller has {limit}={getattr(self, limit)}: "

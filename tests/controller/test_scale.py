@@ -187,3 +187,26 @@ def test_room_goes_to_the_first_waiting_put_that_it_fits():
     assert later[0].failure.kind == "Sealed"
     client.call(wire.Clear, "kept")
     assert isinstance(large[0], wire.Written)
+
+
+def test_the_status_of_many_partitions_takes_turns_with_other_requests():
+    driver = Driver()
+    client = driver.connect()
+    for number in range(100):
+        client.put(f"p{number}", numbered(1))
+    withdrawn = waiting(client, wire.Report)
+    client.tell(wire.Cancel(driver.new_id() - 1))
+    reported = waiting(client, wire.Report)
+    for _ in range(4):
+        driver.wait(A_TURN)
+    client.call(wire.Delete, "p1")
+    client.put("new", numbered(2))
+    client.join(("p0", "t", 0), wire.Plan(("y",), 2)).ask()
+    assert not reported
+
+    turns_until(driver, lambda: reported)
+    partitions = reported[0].status.partitions
+    rows = {f"p{number}": 1 for number in range(100) if number != 1} | {"new": 2}
+    assert {name: it.rows for name, it in partitions.items()} == rows
+    assert partitions["p0"].tasks["t"].consumers == 1
+    assert isinstance(withdrawn[0], wire.Failed)

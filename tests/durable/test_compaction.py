@@ -31,19 +31,19 @@ def journal(tmp_path):
         yield it
 
 
-def finish(journal, base):
+def finish(journal, base, written):
     base.go_on.set()
-    journal._draft.written.exception()
+    written.exception()
     return journal.end_rebase()
 
 
 def test_entries_go_on_while_a_base_is_written_and_then_follow_it(journal):
-    journal.begin_rebase(base := Slow())
+    written = journal.begin_rebase(base := Slow())
     journal.append(b"during")
     assert journal.end_rebase() is None
     assert journal.read() == (b"identity", b"old base", [b"before", b"during"])
 
-    assert finish(journal, base) == (2_000_004, 6)
+    assert finish(journal, base, written) == (2_000_004, 6)
     journal.append(b"after")
     assert journal.read() == (b"identity", b"".join(base), [b"during", b"after"])
 
@@ -58,11 +58,11 @@ def test_a_base_that_is_overtaken_by_another_is_given_up(journal):
 
 
 def test_a_journal_that_another_program_reads_is_not_replaced(journal):
-    journal.begin_rebase(base := Slow())
+    written = journal.begin_rebase(base := Slow())
     with closing(sqlite3.connect(journal.path)) as other:
         other.execute("SELECT count(*) FROM records").fetchall()
         with pytest.raises(tqasync.ConfigError, match="another program has"):
-            finish(journal, base)
+            finish(journal, base, written)
     journal.append(b"after")
     assert journal.read() == (b"identity", b"old base", [b"before", b"after"])
 

@@ -5,6 +5,7 @@ import logging
 import os
 import socket as sockets
 from collections.abc import Iterable, Mapping
+from functools import partial
 
 from msgspec import msgpack
 from msgspec.structs import replace
@@ -13,6 +14,7 @@ from tqasync import wire
 from tqasync.background import Tasks
 from tqasync.channel import Channel, Socket
 from tqasync.controller.keeping.recorder import Recorder, Unfinished
+from tqasync.controller.monitor.monitor import Readings
 from tqasync.controller.rules import Controller, Outcome
 from tqasync.controller.sweeper import Sweepers
 from tqasync.errors import Disconnected, Error
@@ -62,15 +64,20 @@ class Core:
         self._rules.set_units(capacities, own)
         self._run()
 
-    def status(self, histories: int = 0) -> Status:
+    async def status(self, histories: int = 0) -> Status:
+        readings = Readings()
         self._run()
+        for _ in self._rules.monitor.read_ahead(readings):
+            await asyncio.sleep(0)
+            self._run()
         if self.stopped.done():
             raise Disconnected(f"the controller has stopped: {self.stopped.result()}")
-        return self._rules.monitor.status(histories)
+        return self._rules.monitor.status(histories, readings)
 
     def record_with(self, recorder: Recorder, patience: float) -> None:
         """From now on a turn takes effect once it is journaled. Earlier clients may come back."""
         self._recorder = recorder
+        recorder.wake = partial(self._loop.call_soon_threadsafe, self._run)
         self._rules.tick(self._loop.time())
         for session, process in self._rules.ledger.sessions.items():
             self._channels[session] = Channel(wire.ToController, cautious=True)

@@ -15,6 +15,7 @@ from tqasync.controller.keeping.checkpoints import Checkpoints
 from tqasync.controller.keeping.rehearsal import Rehearsal
 from tqasync.controller.keeping.snapshot import Snapshot
 from tqasync.controller.monitor import Monitor
+from tqasync.controller.monitor.inquirers import Inquirers
 from tqasync.controller.positions import standings
 from tqasync.controller.positions.refeeding import Refeeding
 from tqasync.controller.positions.resuming import Resuming
@@ -29,7 +30,6 @@ from tqasync.controller.writing.writes import Writes
 from tqasync.errors import NotFound
 from tqasync.protocols import SamplerFactory
 from tqasync.schema import Schema
-from tqasync.status import Status
 
 
 class Desk:
@@ -55,6 +55,7 @@ class Desk:
         self.monitor = Monitor(
             ledger, clock, self.consumers, self.admission, self._rollouts, turnstile
         )
+        self._inquirers = Inquirers(self.monitor, clock, ledger.limits)
         refeeding = Refeeding(ledger, sessions, lambda: self._passes.review_orders())
         self._resuming = Resuming(ledger, self.consumers, refeeding)
         self.feeds = Feeds(ledger, sessions, self.consumers, self.admission, turnstile, refeeding)
@@ -114,6 +115,7 @@ class Desk:
             if not stirred:
                 self.monitor.observe_producers()
                 self._janitor.advance()
+                self._inquirers.advance()
                 self._checkpoints.advance()
                 return
 
@@ -178,7 +180,8 @@ class Desk:
             case wire.Locate():
                 return self._locate(session, message)
             case wire.Report():
-                return wire.Reported(message.id, self._status())
+                self.advance()
+                return self._inquirers.answer(session, message)
             case wire.OpenFeed():
                 return self.feeds.open(session, message)
             case wire.OpenShelf():
@@ -246,10 +249,6 @@ class Desk:
             for session in self._sessions.values():
                 session.behind = True
                 session.send(wire.Restored(self._ledger.lineage))
-
-    def _status(self) -> Status:
-        self.advance()
-        return self.monitor.status()
 
     def _seal(self, request: wire.Seal) -> None:
         partition = self._ledger.ensure(request.partition)

@@ -1,4 +1,4 @@
-"""Does one slice of the ledger's chores in each turn, and tells those who wait for their end."""
+"""Does one slice of some chores in each turn, and tells those who wait for their end."""
 
 import math
 

@@ -126,12 +126,15 @@ class Wait:
         left = max(self._deadline - self.session.clock.now, 0)
         return None if left == float("inf") else left
 
+    @property
+    def is_open(self) -> bool:
+        return self.session.holds.get(self.request) == self._cancel
+
     def end(self) -> None:
         """Stop waiting. The caller answers the request."""
         self.session.clock.cancel(self._timer)
-        holds = self.session.holds
-        if holds.get(self.request) == self._cancel:  # and not the room that it was waiting for
-            del holds[self.request]
+        if self.is_open:  # and its id does not hold the room that it was waiting for
+            del self.session.holds[self.request]
 
     def answer(self, reply: wire.Reply) -> None:
         self.end()

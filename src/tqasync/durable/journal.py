@@ -122,13 +122,15 @@ class Journal:
     def is_rebasing(self) -> bool:
         return self._draft is not None
 
-    def begin_rebase(self, pieces: Iterable[bytes]) -> None:
+    def begin_rebase(self, pieces: Iterable[bytes]) -> Future[int]:
         """`rebase` for a large base: a thread writes it to another file, while entries go on."""
         with self._failures_named():
             [(identity,)] = self._writer().execute("SELECT data FROM records WHERE number = 0")
         abandoned = threading.Event()
         parts = _joined(takewhile(lambda _: not abandoned.is_set(), pieces))
-        self._draft = _Draft(self._thread.submit(self._write_draft, identity, parts), abandoned, [])
+        written = self._thread.submit(self._write_draft, identity, parts)
+        self._draft = _Draft(written, abandoned, [])
+        return written
 
     def end_rebase(self) -> tuple[int, int] | None:
         """If the base is written, go on in its file, and give the bytes of base and entries."""

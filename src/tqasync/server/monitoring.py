@@ -1,5 +1,6 @@
 """The routes that show how the queue stands. None of them changes anything."""
 
+import asyncio
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -36,6 +37,7 @@ class Monitoring:
     def __init__(self, core: Core, *, public_metrics: bool) -> None:
         self._core = core
         self._exposition: Exposition | None = None
+        self._scraping = asyncio.Lock()
         self._files = {f"/page/{it.name}": it for it in _PAGE.iterdir() if it.suffix in _TYPES}
         self._files["/"] = self._files.pop("/page/index.html")
         self.public = {"/healthz", *self._files, *(["/metrics"] if public_metrics else [])}
@@ -50,7 +52,7 @@ class Monitoring:
         ]
 
     async def _status(self, request: web.Request) -> web.Response:
-        status = self._core.status(HISTORIES if "history" in request.query else 0)
+        status = await self._core.status(HISTORIES if "history" in request.query else 0)
         return web.Response(
             body=json.encode(status), content_type="application/json", headers=_FRESH
         )
@@ -60,7 +62,10 @@ class Monitoring:
 
         self._exposition = self._exposition or metrics.Exposition()
         headers = _FRESH | {"Content-Type": metrics.CONTENT_TYPE}
-        return web.Response(body=self._exposition.of(self._core.status()), headers=headers)
+        async with self._scraping:  # counters must not go back
+            return web.Response(
+                body=self._exposition.of(await self._core.status()), headers=headers
+            )
 
     async def _file(self, request: web.Request) -> web.Response:
         file, headers = self._files[request.path], _FRESH | {"Content-Security-Policy": _POLICY}

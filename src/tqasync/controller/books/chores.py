@@ -19,7 +19,7 @@ def slices(length: int) -> Iterator[slice]:
 
 
 class Chores:
-    """A chore is no fact, and need not outlive its process: it only lets go of what is gone."""
+    """A chore is no fact, and need not outlive its process."""
 
     def __init__(self) -> None:
         self._due: deque[Chore] = deque()
@@ -30,7 +30,10 @@ class Chores:
     def start(self, chore: Chore) -> None:
         """A short one is over when this returns."""
         if _lasts(chore, _AT_ONCE):
-            self._due.append(chore)
+            self.add(chore)
+
+    def add(self, chore: Chore) -> None:
+        self._due.append(chore)
 
     def go_on(self) -> None:
         if self._due and not _lasts(self._due[0], 1):

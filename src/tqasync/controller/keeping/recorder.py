@@ -24,7 +24,8 @@ from tqasync.errors import Error
 logger = logging.getLogger(__name__)
 
 _WORTH_COMPACTING = 2 << 20
-_ROWS_AT_ONCE = 50_000  # a base of more is written by a thread
+# Writing a base of more rows, or deleting more bytes, is left to a thread.
+_ROWS_AT_ONCE, _BYTES_AT_ONCE = 50_000, 3 * _WORTH_COMPACTING
 _REMOVING = (facts.Cleared, facts.Deleted, facts.Finished, facts.Dropped)
 
 
@@ -54,6 +55,9 @@ class Recorder:
         self._journal = journal
         self._base = self._base_rows = self._logged = 0
         self._shrunk = False
+        self.wake: Callable[[], object] = lambda: None
+        """Called from another thread when there is cause for a `commit`, even of no turn."""
+
         rules.ledger.journaled = True
         if contents:
             try:
@@ -108,12 +112,13 @@ class Recorder:
     def _keep_small(self, unfinished: Callable[[], Unfinished]) -> None:
         if sizes := self._journal.end_rebase():
             self._base, self._logged = sizes
-        if self._rules.ledger.chores or not self._is_bloated():
+        if self._journal.is_rebasing or self._rules.ledger.chores or not self._is_bloated():
             return
-        if (rows := self._rows()) <= _ROWS_AT_ONCE:
+        if (rows := self._rows()) <= _ROWS_AT_ONCE and self._base + self._logged <= _BYTES_AT_ONCE:
             self.compact(unfinished())
-        elif not self._journal.is_rebasing:
-            self._journal.begin_rebase(encode_in_pieces(self._as_base(unfinished())))
+        else:
+            written = self._journal.begin_rebase(encode_in_pieces(self._as_base(unfinished())))
+            written.add_done_callback(lambda _: self.wake())
             self._base_rows = rows
 
     def _is_bloated(self) -> bool:

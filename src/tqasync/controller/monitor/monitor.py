@@ -5,9 +5,10 @@ import math
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import wraps
-from typing import Concatenate, ParamSpec, TypeVar
+from typing import Concatenate, ParamSpec, TypeAlias, TypeVar
 
 from tqasync import wire
+from tqasync.controller.books.chores import Chore
 from tqasync.controller.books.ledger import Ledger
 from tqasync.controller.books.partition import Partition
 from tqasync.controller.dealing.consumers import Consumers
@@ -27,6 +28,10 @@ logger = logging.getLogger(__name__)
 P = ParamSpec("P")
 T = TypeVar("T")
 
+Readings: TypeAlias = dict[str, tuple[object, PartitionStatus]]
+"""The partitions that have been read for one status."""
+
+_AT_ONCE, _IN_A_TURN = 64, 16  # partitions
 _TOLD_BY_A_WAIT = ("failed", "unknown_field", "absent_rank", "no_places")
 
 
@@ -150,16 +155,28 @@ class Monitor:
 
     # What is asked
 
-    def status(self, histories: int = 0) -> Status:
+    @property
+    def takes_turns(self) -> bool:
+        """Whether there are so many partitions that a status should `read_ahead`."""
+        return len(self._ledger.partitions) > _AT_ONCE
+
+    def read_ahead(self, readings: Readings) -> Chore:
+        """Read a few partitions in each turn, each of them at one instant."""
+        names = list(self._ledger.partitions) if self.takes_turns else []
+        for start in range(0, len(names), _IN_A_TURN):
+            yield
+            self._read(names[start : start + _IN_A_TURN], readings)
+
+    def status(self, histories: int = 0, readings: Readings | None = None) -> Status:
         """`histories` is for how many partitions, the busiest, to add the last minutes."""
-        if (status := self._status(histories)) is None:
+        if (status := self._status(histories, readings or {})) is None:
             raise Error(f"the queue goes on, but a bug keeps it from telling how: {self.failure}")
         return status
 
     @_harmless
-    def _status(self, histories: int) -> Status:
+    def _status(self, histories: int, readings: Readings) -> Status:
         ledger, now = self._ledger, self._clock.now
-        partitions, causes = self._inquire()
+        partitions, causes = self._inquire(readings)
         diagnosis = gravest_first(causes)
         for name in foremost(partitions, diagnosis, histories):
             partitions[name] = replace(partitions[name], history=self._watches[name].history(now))
@@ -173,17 +190,30 @@ class Monitor:
         """For the message of a wait. Thousands may ask at once, so an answer stands a while."""
         if self._clock.now >= self._causes_expire:
             self._causes_expire = self._clock.now + max(len(self._watches) / 50, 1)
-            _, self._causes = self._inquire()
+            _, self._causes = self._inquire({})
         causes = self._causes.get(partition, ())
         news = (it for it in causes if it.partition != partition or it.kind not in _TOLD_BY_A_WAIT)
         return next(news, None)
 
-    def _inquire(self) -> tuple[dict[str, PartitionStatus], dict[str, list[Finding]]]:
-        ledger, watches = self._ledger, self._watches
-        for name, partition in ledger.partitions.items():
-            if name not in watches or watches[name].fill is not partition.fill:
+    @_harmless
+    def _read(self, names: list[str], readings: Readings) -> None:
+        for partition in filter(None, map(self._ledger.partitions.get, names)):
+            self._reading(partition, readings)
+
+    def _reading(self, partition: Partition, readings: Readings) -> PartitionStatus:
+        """An earlier one stands, unless it would lack a field or a task."""
+        name, shape = partition.name, (partition.fill, partition.schema, len(partition.tasks))
+        if name not in readings or readings[name][0] != shape:
+            if name not in self._watches or self._watches[name].fill is not partition.fill:
                 self.observe(name)
-        partitions = {name: self._report(watches[name]) for name in ledger.partitions}
+            readings[name] = shape, self._report(self._watches[name])
+        return readings[name][1]
+
+    def _inquire(
+        self, readings: Readings
+    ) -> tuple[dict[str, PartitionStatus], dict[str, list[Finding]]]:
+        ledger, watches = self._ledger, self._watches
+        partitions = {name: self._reading(it, readings) for name, it in ledger.partitions.items()}
         crowded = self._admission.waiting
         return partitions, Inquiry(partitions, watches, ledger, crowded, self._clock.now).causes()
 

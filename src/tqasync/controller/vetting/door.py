@@ -44,8 +44,7 @@ class Door:
         else:
             session.unheard += 1
             if isinstance(request, wire.LOOKUPS):
-                what = f"this client has yet to read {session.backlog} bytes of answers"
-                raise limits.too_many("max_backlog", what, "make fewer calls at once")
+                raise limits.too_much_unread(session.backlog)
         if request.id in session.holds:
             raise malformed(f"its id {request.id} is that of a call under way")
         if len(session.holds) >= limits.max_requests and wire.starts_work(request):

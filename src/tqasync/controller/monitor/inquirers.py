@@ -1,0 +1,47 @@
+"""Answers `status`: at once, or, where the partitions are many, between other requests."""
+
+from itertools import takewhile
+
+from msgspec import msgpack
+
+from tqasync import wire
+from tqasync.controller.books.chores import Chore, Chores
+from tqasync.controller.janitor import Janitor
+from tqasync.controller.monitor.monitor import Monitor, Readings
+from tqasync.controller.sessions import Clock, Session, Wait
+from tqasync.errors import Error
+from tqasync.limits import Limits
+
+
+class Inquirers:
+    def __init__(self, monitor: Monitor, clock: Clock, limits: Limits) -> None:
+        self._monitor = monitor
+        self._limits = limits
+        self._chores = Chores()  # not the ledger's, whose end others wait for
+        self.advance = Janitor(self._chores, clock).advance
+
+    def answer(self, session: Session, request: wire.Report) -> wire.Reported | None:
+        if not self._monitor.takes_turns:
+            return wire.Reported(request.id, self._monitor.status())
+        if len(session.holds) >= self._limits.max_requests:
+            raise self._limits.too_many_requests()
+        wait = Wait(
+            session, request.id, None, lambda: "the status of every partition", lambda: None
+        )
+        self._chores.add(self._survey(wait))
+        return None
+
+    def _survey(self, wait: Wait) -> Chore:
+        session, readings = wait.session, Readings()
+        yield from takewhile(lambda _: wait.is_open, self._monitor.read_ahead(readings))
+        if not wait.is_open:
+            return
+        try:
+            if session.backlog > self._limits.max_backlog:
+                raise self._limits.too_much_unread(session.backlog)
+            reply = wire.Reported(wait.request, self._monitor.status(readings=readings))
+        except Error as error:
+            wait.fail(error)
+        else:
+            wait.answer(reply)
+            session.backlog += len(msgpack.encode(reply))

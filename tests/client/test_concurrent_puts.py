@@ -48,6 +48,15 @@ async def test_they_are_stored_together(tmp_path):
         assert len(list(tmp_path.glob("tqasync-*/*-*"))) <= 3
 
 
+async def test_first_puts_that_disagree_on_a_new_field_are_not_mixed(tq):
+    await tq.declare("p")
+    values = [torch.tensor([n], dtype=torch.float32 if n % 2 else torch.int32) for n in range(6)]
+    puts = (tq.put("p", {"x": it}) for it in values)
+    outcomes = await asyncio.gather(*puts, return_exceptions=True)
+    assert [isinstance(it, SchemaError) for it in outcomes] == [False, True] * 3
+    assert (await tq.get(await tq.find("p")))["x"].tolist() == [0, 2, 4]
+
+
 async def test_the_later_of_two_with_one_key_wins(tq):
     await tq.put("p", rows([0]), keys=["first"])
     await asyncio.gather(*(tq.put("p", rows([n]), keys=[str(n % 3)]) for n in range(9)))

@@ -93,7 +93,9 @@ class Queue:
         declaration = declaration_of(
             tasks, ragged, dtypes, producers, capacity, max_staleness, groups_per_version
         )
-        await self._call(timeout, wire.Done, wire.Declare, _partition(partition), declaration)
+        name = _partition(partition)
+        reply = await self._call(timeout, wire.Described, wire.Declare, name, declaration)
+        self._client.writer.learn(name, reply.schema)
 
     async def put(
         self,

@@ -210,6 +210,7 @@ class Desk:
             case wire.Declare():
                 partition = ledger.ensure(message.partition)
                 ledger.apply(lifecycle.declare(partition, message.declaration))
+                return wire.Described(message.id, partition.schema)
             case wire.Seal():
                 self._seal(message)
             case wire.Clear():

@@ -62,7 +62,7 @@ class Describe(Request, frozen=True):
 
 
 class Described(Reply, frozen=True):
-    """Answers `Describe`; and a write that must be encoded and stored again."""
+    """Answers `Describe` and `Declare`; and a write that must be encoded and stored again."""
 
     schema: Schema
 

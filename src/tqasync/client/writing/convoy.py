@@ -101,11 +101,14 @@ class Convoys:
             or not (change.ids is change.consumes is change.turn is None)
             or isinstance(grouping, int)
             or change.partition in self._refused
+            or not encoded.schema.revision  # the partition is unknown, and may refuse them all
         ):
             return None
         size, schema = grouping.size if grouping else 0, encoded.schema
-        kind = (change.partition, schema.revision, change.version, change.timeout, size, not keys,
-                *encoded.columns)  # fmt: skip
+        terms = (change.partition, schema.revision, change.version, change.timeout, size, not keys)
+        kind: tuple[Hashable, ...] = (*terms, *encoded.columns)
+        if not encoded.columns.keys() <= schema.fields.keys():  # new fields must agree in type
+            kind += tuple([column.field for column in encoded.columns.values()])
         convoy = self._forming.get(kind)
         if (
             convoy is None
@@ -113,8 +116,6 @@ class Convoys:
             or convoy.rows + rows > _MOST_ROWS
             or (keys and not convoy.keys.keys().isdisjoint(keys))
         ):
-            if not encoded.columns.keys() <= schema.fields.keys():
-                return None
             convoy = self._forming[kind] = _Convoy()
             self._tasks.start(self._depart(kind, convoy))
         if keys:

@@ -86,6 +86,9 @@ class Writer:
         writes = (write for write in self._under_way if write.partition == metas[0].partition)
         return [write for write in writes if not rows.isdisjoint(write.rows)]
 
+    def learn(self, partition: str, schema: Schema) -> None:
+        self._encoders[partition] = Encoder(partition, schema, self._objects)
+
     def forget(self, partition: str) -> None:
         self._encoders.pop(partition, None)
 
@@ -138,7 +141,7 @@ class Writer:
                     await self._find_units()  # the one that held the blobs has gone
             assert isinstance(reply, _OUTCOMES)
             if reply.schema is not None:
-                self._encoders[partition] = Encoder(partition, reply.schema, self._objects)
+                self.learn(partition, reply.schema)
             if isinstance(reply, wire.Written):
                 return reply
 

@@ -44,7 +44,7 @@ async def test_they_are_stored_together(tmp_path):
     async with tqasync.open(tmp_path, state_dir=tmp_path / "state") as tq:
         await tq.put("p", rows([0]))
         await asyncio.gather(*(tq.put("p", rows([n])) for n in range(1, 65)))
-        assert await everything(tq) == list(range(65))
+        assert sorted(await everything(tq)) == list(range(65))
         assert len(list(tmp_path.glob("tqasync-*/*-*"))) <= 3
 
 

@@ -100,7 +100,7 @@ class Convoys:
             or 2 * nbytes > self._limit
             or not (change.ids is change.consumes is change.turn is None)
             or isinstance(grouping, int)
-            or change.partition in self._refused
+            or self._refused.get(change.partition)
             or not encoded.schema.revision  # the partition is unknown, and may refuse them all
         ):
             return None
@@ -128,12 +128,13 @@ class Convoys:
 
     async def go_alone(self, change: Change, encoded: Encoded, *, refused: bool) -> wire.Reply:
         """While refused puts wait for room, another convoy would only be refused too."""
-        count = Counter({change.partition: int(refused)})
-        self._refused += count
+        self._refused[change.partition] += refused
         try:
             return await self._send(change, encoded)
         finally:
-            self._refused -= count
+            self._refused[change.partition] -= refused
+            if not self._refused[change.partition]:
+                del self._refused[change.partition]
 
     async def drain(self) -> None:
         await self._tasks.drain()

@@ -1,5 +1,6 @@
 """Runs a case at a tenth of its size and whole, and compares what a unit of its work costs."""
 
+import gc
 import time
 from collections import defaultdict
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
@@ -23,6 +24,8 @@ class Meter:
 
     def __init__(self) -> None:
         self.costs: defaultdict[tuple[str, str], list[float]] = defaultdict(list)
+        self.collecting: defaultdict[str, list[float]] = defaultdict(list)
+        """The share of a time that the clients' process spent in Python's garbage collector."""
 
     def note(self, what: str, cost: float, unit: str) -> None:
         self.costs[what, unit].append(cost)
@@ -31,7 +34,9 @@ class Meter:
     def over(self, controller: Controller, what: str, units: float) -> Iterator[None]:
         """The time is that of the simulated clients too, which all share one process."""
         cpu, wall = _cpu_seconds(controller.pid), time.perf_counter()
-        yield
+        with _collections() as pauses:
+            yield
+        self.collecting[f"{what}, {WALL}"].append(sum(pauses) / (time.perf_counter() - wall))
         self.note(f"{what}, {CONTROLLER}", 1e6 * (_cpu_seconds(controller.pid) - cpu) / units, "µs")
         self.note(f"{what}, {WALL}", 1e6 * (time.perf_counter() - wall) / units, "µs")
 
@@ -51,6 +56,8 @@ async def compare(case: Case, size: float, noun: str, runs: int) -> list[Finding
     for (what, unit), costs in large.costs.items():
         before, after = median(small.costs[what, unit]), median(costs)
         detail = f"{rounded(after)} {unit}; {rounded(before)} {unit} with {tenth:,}"
+        if shares := large.collecting.get(what):
+            detail += f"; clients' GC {median(shares):.0%} and {median(small.collecting[what]):.0%}"
         label = f"{full:,} {noun}: {what}"
         findings.append(Finding(label, after / before, "x", detail, at_most=MOST_GROWTH))
     return findings
@@ -72,6 +79,21 @@ def private_bytes(controller: Controller) -> int:
 def expect(what: str, found: object, wanted: object) -> None:
     if found != wanted:
         raise AssertionError(f"{what}: expected {wanted!r:.200}, and found {found!r:.200}")
+
+
+@contextmanager
+def _collections() -> Iterator[list[float]]:
+    """Gives the times at which each ended, less those at which it began."""
+    times: list[float] = []
+
+    def note(phase: str, _: object) -> None:
+        times.append(time.perf_counter() * (1 if phase == "stop" else -1))
+
+    gc.callbacks.append(note)
+    try:
+        yield times
+    finally:
+        gc.callbacks.remove(note)
 
 
 def _cpu_seconds(pid: int) -> float:

@@ -8,6 +8,7 @@ from typing import Annotated, Any, Self
 from msgspec import msgpack
 from pydantic import BeforeValidator, Field, SecretStr, ValidationError
 from pydantic_settings import BaseSettings, SettingsConfigDict, SettingsError
+from pydantic_settings import PydanticBaseSettingsSource as Source
 
 from tqasync.address import Address
 from tqasync.errors import ConfigError
@@ -155,6 +156,18 @@ class Settings(BaseSettings):
         if self.token and not address.token:
             return replace(address, token=self.token.get_secret_value())
         return address
+
+    @classmethod
+    def settings_customise_sources(
+        cls,
+        settings_cls: type[BaseSettings],
+        init_settings: Source,
+        env_settings: Source,
+        dotenv_settings: Source,
+        file_secret_settings: Source,
+    ) -> tuple[Source, ...]:
+        """No file holds settings, and looking for them would slow every connection."""
+        return init_settings, env_settings
 
     @classmethod
     def load(cls, **arguments: Any) -> Self:

@@ -13,15 +13,15 @@ from benchmarks.scale import (
     clear,
     large_put,
     large_row,
+    long_request,
     partitions,
     ranks,
     rollouts,
 )
 
-CASES = {
-    case.__name__.rpartition(".")[2]: case.measure
-    for case in (ranks, rollouts, backlog, partitions, large_row, large_put, clear, checkpoint)
-}
+GROWTH = (ranks, rollouts, backlog, partitions, large_row)
+INTERFERENCE = (large_put, clear, checkpoint, long_request)
+CASES = {case.__name__.rpartition(".")[2]: case.measure for case in GROWTH + INTERFERENCE}
 
 
 def main() -> int:

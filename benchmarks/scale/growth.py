@@ -14,6 +14,7 @@ from benchmarks.controller import Controller, serve
 from benchmarks.findings import Finding, rounded
 
 MOST_GROWTH = 1.5
+SMALL_ROUNDS = 3
 
 CONTROLLER = "controller's CPU"
 WALL = "time"
@@ -42,7 +43,7 @@ class Meter:
 
 
 Case = Callable[[Meter, int, int], Awaitable[None]]
-"""Takes a size and a number of rounds, which makes the work of both sizes last equally long."""
+"""Takes a size and a number of rounds, so that the smaller size lasts long enough to be timed."""
 
 
 async def compare(case: Case, size: float, noun: str, runs: int) -> list[Finding]:
@@ -50,7 +51,7 @@ async def compare(case: Case, size: float, noun: str, runs: int) -> list[Finding
     full = max(round(size), 10)
     tenth, small, large = round(full / 10), Meter(), Meter()
     for _ in range(runs):
-        await case(small, tenth, 10)
+        await case(small, tenth, SMALL_ROUNDS)
         await case(large, full, 1)
     findings = []
     for (what, unit), costs in large.costs.items():

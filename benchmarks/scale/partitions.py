@@ -9,7 +9,7 @@ from benchmarks.findings import Finding
 from benchmarks.scale.growth import Meter, compare, expect, served
 
 PARTITIONS = 1000
-PUTS = 4
+PUTS, REPORTS = 4, 4
 BATCH, WIDTH = 8, 64
 PUT_BYTES = BATCH * WIDTH * 8
 
@@ -27,8 +27,9 @@ async def _run(meter: Meter, count: int, rounds: int) -> None:
                 await asyncio.gather(*(queue.declare(name, tasks=["train"]) for name in names))
                 with meter.over(controller, f"a put and its step{state}", count * PUTS):
                     await _flow(queue, names)
-                with meter.over(controller, "a partition's status", count):
-                    status = await queue.status()
+                with meter.over(controller, "a partition's status", count * REPORTS):
+                    for _ in range(REPORTS):
+                        status = await queue.status()
                 done = {name: it.tasks["train"].done for name, it in status.partitions.items()}
                 expect("the rows that are done", done, dict.fromkeys(names, PUTS * BATCH))
                 await asyncio.gather(*map(queue.delete, names))

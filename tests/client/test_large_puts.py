@@ -39,3 +39,14 @@ async def test_the_loop_goes_on_while_a_laborious_put_is_encoded(kind):
         first, last = await tq.get(meta[0]), await tq.get(meta[-1])
     assert first["witness"][0] == "encoded"
     assert torch.equal(last["x"][0], torch.as_tensor(column[-1]))
+
+
+async def test_very_many_rows_are_put_and_then_cleared_by_their_meta():
+    numbers = torch.arange(70_000)
+    async with tqasync.open() as tq:
+        meta = await tq.put("p", {"x": numbers})
+        assert torch.equal((await tq.get(meta))["x"], numbers)
+        await tq.clear(meta[2:-1])
+        assert (await tq.get(await tq.find("p")))["x"].tolist() == [0, 1, 69_999]
+        await tq.clear(meta[[*range(20_000), 0]])
+        assert (await tq.find("p")).ids == meta.ids[-1:]

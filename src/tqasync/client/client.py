@@ -2,6 +2,7 @@
 
 import asyncio
 from contextlib import AsyncExitStack, suppress
+from itertools import pairwise
 from typing import Any, Self
 
 from msgspec.structs import replace
@@ -23,6 +24,8 @@ from tqasync.plugins import open_storage
 from tqasync.protocols import Site, Storage
 from tqasync.schema import field_keys
 from tqasync.settings import Settings
+
+_PART = 1 << 14
 
 
 class Client:
@@ -164,7 +167,14 @@ def is_failure(error: BaseException | None) -> bool:
 
 def real_ids(meta: BatchMeta) -> bytes:
     """The ids to change, with -1 for each row that is padding or comes again later."""
-    if not any(meta.padding) and len(set(meta.ids)) == len(meta):
-        return wire.pack_ids(meta.ids)
+    ids = meta.ids
+    if not any(meta.padding) and _are_distinct(ids):
+        # In parts, so that a thread that does this lets others run.
+        return b"".join([wire.pack_ids(ids[at : at + _PART]) for at in range(0, len(ids), _PART)])
     last = {id: row for row, id in enumerate(meta.ids) if not meta.padding[row]}
     return wire.pack_ids([id if last.get(id) == row else -1 for row, id in enumerate(meta.ids)])
+
+
+def _are_distinct(ids: tuple[int, ...]) -> bool:
+    rising = len(ids) > _PART and all(a < b for a, b in pairwise(ids))
+    return rising or len(set(ids)) == len(ids)

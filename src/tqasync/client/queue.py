@@ -6,6 +6,7 @@ from contextlib import suppress
 from types import TracebackType
 from typing import Any, Self, TypeVar
 
+from anyio import to_thread
 from tensordict import TensorDict
 
 from tqasync import checks, wire
@@ -17,6 +18,7 @@ from tqasync.client.reading.options import Options, built_by
 from tqasync.client.reading.stream import Stream
 from tqasync.client.writing.group import Group
 from tqasync.client.writing.putting import Tags, change_of, group_key, put, row_keys, sized
+from tqasync.codec.effort import MANY_ROWS
 from tqasync.codec.table import Data
 from tqasync.errors import Timeout
 from tqasync.feeds.feed import Feed, FeedOptions
@@ -273,8 +275,9 @@ class Queue:
     async def clear(self, target: str | BatchMeta, /, *, timeout: float | None = None) -> None:
         """Remove these rows, or all of a partition's. Steps already formed still deliver them."""
         if isinstance(target, BatchMeta):
-            ids = real_ids(self._client.own(target))
-            await self._remove(timeout, wire.Clear, target.partition, ids)
+            many = len(target) >= MANY_ROWS
+            ids = await to_thread.run_sync(real_ids, target) if many else real_ids(target)
+            await self._remove(timeout, wire.Clear, self._client.own(target).partition, ids)
         else:
             await self._remove(timeout, wire.Clear, _partition(target))
 

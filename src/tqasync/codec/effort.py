@@ -1,9 +1,12 @@
-"""Tells at a glance whether encoding some columns would hold up an event loop."""
+"""Tells at a glance whether work on some rows would hold up an event loop."""
 
-from typing import Any
+from typing import Any, Final
 
 import numpy as np
 import torch
+
+MANY_ROWS: Final = 1 << 16
+"""From here on, even a glance at each row takes long."""
 
 # In the bytes that could be copied in the same time:
 _LONG = 16 << 20

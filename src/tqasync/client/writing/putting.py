@@ -5,9 +5,12 @@ from collections.abc import Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from typing import Any, TypeAlias
 
+from anyio import to_thread
+
 from tqasync import checks, wire
 from tqasync.client.client import Client
 from tqasync.client.writing.change import Change
+from tqasync.codec.effort import MANY_ROWS
 from tqasync.codec.table import Data, columns_of
 from tqasync.codec.tags import decode_tags, encode_tags
 from tqasync.errors import ConfigError, SchemaError
@@ -43,6 +46,15 @@ async def put(
         written = await _write_on_rows(client, change, consumes)
     else:
         written = await client.writer.write(change)
+    if rows < MANY_ROWS:
+        return _meta_of(client, change, written, groups)
+    return await to_thread.run_sync(_meta_of, client, change, written, groups)
+
+
+def _meta_of(
+    client: Client, change: Change, written: wire.Written, groups: tuple[wire.GroupKey | None, ...]
+) -> BatchMeta:
+    partition, rows = change.partition, change.rows
     if written.labels:
         return client.meta(partition, written.labels, change.columns)
     return BatchMeta(

@@ -16,7 +16,7 @@ from tqasync.client.writing.change import Change
 from tqasync.client.writing.convoy import Convoys
 from tqasync.client.writing.sharing import Sharing
 from tqasync.client.writing.uploads import Uploads
-from tqasync.codec.effort import is_for_a_thread
+from tqasync.codec.effort import MANY_ROWS, is_for_a_thread
 from tqasync.codec.encode import Encoded, Encoder
 from tqasync.codec.layout import add_checksums, lay_out
 from tqasync.codec.objects import ObjectCodec
@@ -201,7 +201,10 @@ class Writer:
         grain = max(_SMALLEST_BLOB, min(_LARGEST_BLOB, capacity // 64))
         if connection.welcome.spill:  # and a blob is in memory whole or not at all
             grain = min(grain, max(_SMALLEST_BLOB, connection.welcome.capacity // 8))
-        drafts, cells = lay_out(encoded, rows, grain)
+        if rows < MANY_ROWS:
+            drafts, cells = lay_out(encoded, rows, grain)
+        else:
+            drafts, cells = await to_thread.run_sync(lay_out, encoded, rows, grain)
         only = drafts[0] if len(drafts) == 1 else None
 
         def send(blobs: list[wire.Blob]) -> tuple[int, asyncio.Future[wire.Reply]]:

@@ -4,7 +4,7 @@ A server that cannot be had fails the test, and never skips it.
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from types import ModuleType
 
@@ -55,9 +55,23 @@ def start_redis(tmp_path: Path) -> Iterator[Callable[..., RedisServer]]:
 
 
 @pytest.fixture(scope="session")
-def s3_server(tmp_path_factory: pytest.TempPathFactory) -> Iterator[S3Server]:
+def started_s3(tmp_path_factory: pytest.TempPathFactory) -> Iterator[S3Server]:
     with S3Server(tmp_path_factory.mktemp("s3")) as server:
         yield server
+
+
+@pytest.fixture(scope="session", autouse=True)
+def start_s3_early(request: pytest.FixtureRequest) -> None:
+    """It is idle for its first 15 seconds, which may as well pass during other tests."""
+    if any("s3_server" in getattr(it, "fixturenames", ()) for it in request.session.items):
+        with suppress(pytest.fail.Exception):  # the tests that need it fail with this
+            request.getfixturevalue("started_s3")
+
+
+@pytest.fixture(scope="session")
+def s3_server(started_s3: S3Server) -> S3Server:
+    started_s3.make_ready()
+    return started_s3
 
 
 @pytest.fixture(scope="session")

@@ -29,8 +29,6 @@ class S3Server:
         self._url = f"http://127.0.0.1:{ports['s3.port']}"
         self._ports = ports.values()
         self._write_identities()
-        # Left alone it makes seven volumes, and holds all writes for 15 seconds after the first.
-        (self._folder / "master.toml").write_text("[master.volume_growth]\ncopy_1 = 1\n")
         flags = ports | {
             "dir": ".",
             "ip": "127.0.0.1",
@@ -49,13 +47,6 @@ class S3Server:
         }
         command = [locate(SEAWEEDFS), "server", *(f"-{k}={v}" for k, v in flags.items())]
         self.process = Process(command, self._folder)
-        try:
-            self.process.wait_for("Start Seaweed S3 API Server")
-            self.process.wait_for("added volume server")
-            self._make_bucket()
-        except BaseException:
-            self.__exit__()
-            raise
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -70,10 +61,14 @@ class S3Server:
 
         return S3FileSystem(**self.options(identity), use_listings_cache=False)
 
-    def _make_bucket(self) -> None:
+    def make_ready(self) -> None:
+        self.process.wait_for("Start Seaweed S3 API Server")
+        self.process.wait_for("added volume server")
         files = self.files("admin")
         files.mkdir(self.bucket)
-        files.pipe_file(f"{self.bucket}/first", b"x")  # so that no test waits for a volume
+        # In its first 15 seconds a server takes one write, and holds the next. No test should.
+        for _ in range(3):
+            files.pipe_file(f"{self.bucket}/first", b"x")
         files.rm_file(f"{self.bucket}/first")
 
     def _write_identities(self) -> None:

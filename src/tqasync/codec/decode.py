@@ -23,7 +23,7 @@ _MOST_ITEMS = 2**44  # in one value: no memory holds them
 def decode(
     strips: Sequence[Strip], rows: int, objects: ObjectCodec, pad: Mapping[str, Any]
 ) -> TensorDict:
-    tree: dict[str, Any] = {}
+    tree: dict[Any, Any] = {}
     shared: dict[tuple[int, ...], Lengths] = {}
     for strip in strips:
         name, field = strip.name, strip.field

@@ -42,7 +42,7 @@ class Buffers:
 
     def _reuse(self, nbytes: int) -> mmap.mmap | None:
         for block, size in reversed(self._idle.copy().items()):
-            if nbytes <= size <= nbytes * 3 // 2 and self._idle.pop(block, None):
+            if nbytes <= size <= nbytes * 3 // 2 and self._idle.pop(block, 0):
                 return block
         return None
 

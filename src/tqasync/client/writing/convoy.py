@@ -98,7 +98,7 @@ class Convoys:
         if (
             not 0 < 2 * rows <= _MOST_ROWS
             or 2 * nbytes > self._limit
-            or not (change.ids is change.consumes is change.turn is None)
+            or (change.ids, change.consumes, change.turn) != (None, None, None)
             or isinstance(grouping, int)
             or self._refused.get(change.partition)
             or not encoded.schema.revision  # the partition is unknown, and may refuse them all

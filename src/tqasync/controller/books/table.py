@@ -93,7 +93,8 @@ class Table:
         # Usually all are, which bytes tell in half the time that masks take.
         if self.ids[slots].tobytes() == ids.tobytes() and 0 not in self.alive[slots].tobytes():
             return slots
-        return slots[(self.ids[slots] == ids) & self.alive[slots]]
+        found: Mask = (self.ids[slots] == ids) & self.alive[slots]
+        return slots[found]
 
     def live(self, first_id: int = 0, last_id: int | None = None) -> Slots:
         ids = self.ids[: self.end]

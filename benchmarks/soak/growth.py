@@ -88,7 +88,8 @@ def _usage(pid: int) -> Usage:
     return Usage(
         memory=megabytes("RssAnon", "VmSwap"),
         shared_memory=megabytes("RssShmem"),
-        mappings=(folder / "maps").read_bytes().count(b"\n"),
+        # NumPy's requests for huge pages cut the one heap into many pieces, which hold nothing new.
+        mappings=sum(b"[heap]" not in it for it in (folder / "maps").read_bytes().splitlines()),
         descriptors=len(os.listdir(folder / "fd")),
         threads=int(status["Threads"]),
     )

@@ -1,5 +1,6 @@
 """`tqasync serve`: the controller as a process."""
 
+import gc
 import os
 import sys
 import tempfile
@@ -97,6 +98,7 @@ def serve(
 async def _serve(settings: Settings, address_file: Path | None, signals: Signals) -> None:
     async with run_service(settings, {}) as service:
         await restore_at_start(service.own_address, settings)
+        gc.freeze()  # or each full collection would go over every module, and hold up all clients
         address = service.address
         with _published(address_file, address.reveal()) if address_file else nullcontext():
             capacity = show_size(settings.capacity)

@@ -50,9 +50,12 @@ async def compare(case: Case, size: float, noun: str, runs: int) -> list[Finding
     """The sizes take turns, and so share the machine's slow spells."""
     full = max(round(size), 10)
     tenth, small, large = round(full / 10), Meter(), Meter()
+    # One collection over torch's modules outlasts some phases, and would land in any one of them.
+    gc.freeze()
     for _ in range(runs):
         await case(small, tenth, SMALL_ROUNDS)
         await case(large, full, 1)
+    gc.unfreeze()
     findings = []
     for (what, unit), costs in large.costs.items():
         before, after = median(small.costs[what, unit]), median(costs)

@@ -74,3 +74,13 @@ def test_incomplete_groups_with_no_row_left_do_not_pile_up(monkeypatch):
     remembered = client.driver.rules.ledger.partitions["train"].groups
     assert list(remembered.sized) == [4, 5]
     assert [group.key for group in remembered.filling] == [4]
+
+
+def test_the_owners_of_deleted_feeds_do_not_pile_up():
+    driver, terms = messages.new_driver(), wire.FeedTerms(True, 1000, {})
+    driver.connect().call(wire.OpenFeed, "kept", None, "first", terms)
+    for run in range(5):
+        client = driver.connect()
+        client.call(wire.OpenFeed, "deleted", None, str(run), terms)
+        client.call(wire.Delete, "deleted")
+    assert len(driver.rules._desk.feeds._opened_here) == 2  # the first owner, and the latest

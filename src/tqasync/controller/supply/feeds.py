@@ -68,7 +68,7 @@ class Feeds:
         position = wire.Position(request.run, at.next, at.ahead)
         self.start(partition, name, session.id, session.process, request.terms, position)
         if request.key is None:
-            self._opened_here.add(session.id)
+            self._opened_here = (self._opened_here & self._owners()) | {session.id}
         self._consumers.expect_feed(partition)
         self._refeeding.skip_ahead(partition, unread=True)
         return wire.FeedOpened(request.id, name, self._of(partition)[name].position)
@@ -115,8 +115,7 @@ class Feeds:
         """If the job has outlived the last controller, nobody is starting its feeds again."""
         if process in self._inherited:
             self._inherited = set()
-            for feeds in self._ledger.feeding.feeds.values():
-                self._opened_here.update(it.owner for it in feeds.values() if it.owner)
+            self._opened_here = self._owners()
 
     def notice(self, partition: Partition) -> None:
         """The partition, or one of its consumers, has changed."""
@@ -156,6 +155,10 @@ class Feeds:
 
     def _of(self, partition: Partition) -> dict[str, Progress]:
         return self._ledger.feeding.feeds.get(partition.name, {})
+
+    def _owners(self) -> set[str]:
+        every = self._ledger.feeding.feeds.values()
+        return {it.owner for feeds in every for it in feeds.values() if it.owner}
 
     def _is_live(self, progress: Progress) -> bool:
         return progress.state == "running" and self._is_connected(progress.owner)

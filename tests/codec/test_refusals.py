@@ -136,6 +136,12 @@ async def test_bad_data_is_named_and_the_queue_goes_on(tq, arguments, message):
     assert (await tq.get(await tq.find("p")))["x"].tolist() == [1, 2]
 
 
+@pytest.mark.filterwarnings("ignore:Sparse CSR tensor support is in beta")
+async def test_a_compressed_sparse_tensor_is_named_too(tq):
+    with pytest.raises(tqasync.SchemaError, match=r"'a'.*sparse"):
+        await tq.put("p", {"a": counting(2, 2).to_sparse_csr()})
+
+
 async def test_an_update_is_held_to_the_schema_too(tq):
     meta = await tq.put("p", {"x": INTS})
     with pytest.raises(tqasync.SchemaError, match=r"holds dense int64.*float32"):

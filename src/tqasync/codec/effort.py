@@ -17,7 +17,8 @@ _NUMBER = 256
 def is_for_a_thread(columns: dict[str, Any]) -> bool:
     effort = 0
     for values in columns.values():
-        if type(values) is not torch.Tensor or not (values.is_cpu and values.is_contiguous()):
+        plain = type(values) is torch.Tensor and values.layout is torch.strided
+        if not (plain and values.is_cpu and values.is_contiguous()):
             effort += _effort(values)
     return effort >= _LONG and not _on_a_side_stream()
 

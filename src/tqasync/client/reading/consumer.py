@@ -175,8 +175,11 @@ class Consumer:
         if not fetching.done():
             what = f"step {reply.number} of task {self._options.task!r} to be read"
             await self._client.watch.over(asyncio.wait([fetching]), what, self._options.timeout)
-        if fetching.cancelled() or reply.step not in self._prefetch.offers:  # though it was read
+        if reply.step not in self._prefetch.offers:  # though it may have been read
             return await self._stopped()
+        if fetching.cancelled():  # and not by this stream, which drops the offer first
+            what = f"the read of step {reply.number} of task {self._options.task!r}"
+            await self._give_up(Disconnected(f"{what} was cancelled: open a new stream"))
         if error := fetching.exception():
             await self._give_up(error)
         self._asked = None

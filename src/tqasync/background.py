@@ -4,16 +4,19 @@ import asyncio
 import os
 import threading
 import types
-from collections.abc import Coroutine, Generator
+from collections.abc import Callable, Coroutine, Generator
 from concurrent.futures import CancelledError, Future
 from contextlib import suppress
 from typing import Any, TypeVar
 
 import anyio
+from anyio import to_thread
 
 from tqasync.errors import ConfigError, Disconnected, Error
 
 T = TypeVar("T")
+
+_THREADS = 16
 
 
 class Tasks:
@@ -36,6 +39,21 @@ class Tasks:
         for task in self._running:
             task.cancel()
         await self.drain()
+
+
+class Threads:
+    """For work that would hold up the event loop, and that may go on once its caller has left.
+
+    Those of anyio's own allowance may all be the application's, for as long as it likes.
+    """
+
+    def __init__(self) -> None:
+        self._limiter = anyio.CapacityLimiter(_THREADS)
+
+    async def run(self, work: Callable[..., T], *arguments: Any) -> T:
+        return await to_thread.run_sync(
+            work, *arguments, abandon_on_cancel=True, limiter=self._limiter
+        )
 
 
 def start_at_once(work: Coroutine[Any, Any, None]) -> asyncio.Task[None] | None:

@@ -11,6 +11,7 @@ import tqasync
 from tests.fuzz import mutation
 from tqasync import wire
 from tqasync.backends.memory.arena import part_of
+from tqasync.background import Threads
 from tqasync.client.reading.buffers import Buffers
 from tqasync.client.reading.reader import Reader
 from tqasync.client.storage import Access
@@ -70,7 +71,7 @@ def run(rng):
 
     layout = wire.Layout(rows, fields, bytes(cells), {1: "blob"})
     labels, pad = wire.Labels(wire.pack_ids(range(rows))), rng.choice([{}, {"ragged": 0}])
-    reader = Reader(Access(Stored(blob)), CODEC, Buffers())
+    reader = Reader(Access(Stored(blob)), CODEC, Buffers(), Threads())
     with suppress(tqasync.Error):
         asyncio.run(reader.read("p", layout, labels, [rows], pad=pad))
         assert how != "bytes" or not checked or blob.startswith(whole), "damage was read as data"

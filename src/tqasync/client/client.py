@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from tqasync import checks, wire
 from tqasync.address import Address
-from tqasync.background import Tasks, to_the_end
+from tqasync.background import Tasks, Threads, to_the_end
 from tqasync.client.checkpoints import Checkpoints
 from tqasync.client.connection import Connection
 from tqasync.client.reading.buffers import Buffers
@@ -37,12 +37,13 @@ class Client:
         self.site = site
         self.settings = settings
         self.tasks = Tasks()
+        self.threads = Threads()
         self.watch = Watch(settings.warn_after)
         self._storage = storage
         self._access = Access(storage)
         self._buffers = Buffers(connection.welcome.capacity)
-        self.reader = Reader(self._access, objects, self._buffers)
-        self.writer = Writer(connection, self._access, objects, self.watch)
+        self.reader = Reader(self._access, objects, self._buffers, self.threads)
+        self.writer = Writer(connection, self._access, objects, self.watch, self.threads)
         self.checkpoints = Checkpoints(connection, self._access, settings, self.watch)
         self.also_close = AsyncExitStack()
         self._closed = asyncio.Event()

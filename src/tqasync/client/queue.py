@@ -6,7 +6,6 @@ from contextlib import suppress
 from types import TracebackType
 from typing import Any, Self, TypeVar
 
-from anyio import to_thread
 from tensordict import TensorDict
 
 from tqasync import checks, wire
@@ -276,7 +275,7 @@ class Queue:
         """Remove these rows, or all of a partition's. Steps already formed still deliver them."""
         if isinstance(target, BatchMeta):
             many = len(target) >= MANY_ROWS
-            ids = await to_thread.run_sync(real_ids, target) if many else real_ids(target)
+            ids = await self._client.threads.run(real_ids, target) if many else real_ids(target)
             await self._remove(timeout, wire.Clear, self._client.own(target).partition, ids)
         else:
             await self._remove(timeout, wire.Clear, _partition(target))

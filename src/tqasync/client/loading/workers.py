@@ -23,7 +23,7 @@ import torch
 from torch.utils.data._utils import worker as torch_worker
 
 from tqasync import wire
-from tqasync.background import LoopThread
+from tqasync.background import LoopThread, Threads
 from tqasync.client.client import Client
 from tqasync.client.loading import handover
 from tqasync.client.reading.buffers import Buffers
@@ -156,7 +156,7 @@ def _work(pipe: Connection, setup: Setup, index: int, seed: int) -> None:
         if job.site.queue not in readers:
             storage = await open_storage(replace(job.site, writer=secrets.token_hex(8)))
             objects = ObjectCodec(allow_pickle=job.allow_pickle)
-            readers[job.site.queue] = Reader(Access(storage), objects, buffers)
+            readers[job.site.queue] = Reader(Access(storage), objects, buffers, Threads())
         offer = job.offer
         return await readers[job.site.queue].read(
             job.partition,

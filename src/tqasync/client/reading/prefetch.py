@@ -4,8 +4,6 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeAlias
 
-from anyio import to_thread
-
 from tqasync import wire
 from tqasync.background import ignore_outcome
 from tqasync.client.client import Client
@@ -90,5 +88,5 @@ class Prefetch:
                 copy=options.copy,
             )
         if placement.moves:
-            batches = await to_thread.run_sync(placement.place, batches)
+            batches = await self._client.threads.run(placement.place, batches)
         return batches

@@ -7,11 +7,11 @@ from itertools import accumulate, pairwise
 from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
-from anyio import to_thread
 from tensordict import TensorDict
 
 from tqasync import wire
 from tqasync.backends.memory.arena import LARGE
+from tqasync.background import Threads
 from tqasync.client.reading.buffers import Buffers
 from tqasync.client.storage import Access
 from tqasync.codec.decode import decode, effort, misfits, undecodable_rows
@@ -32,18 +32,21 @@ _INLINE_CELLS = 4096 * 16  # in bytes
 _CONCURRENT_PROBES = 32
 
 
-async def off_loop(work: Callable[[], T], nbytes: int) -> T:
+async def off_loop(threads: Threads, work: Callable[[], T], nbytes: int) -> T:
     """Do work on a thread if it is large enough to hold up the event loop."""
     if nbytes < _INLINE:
         return work()
-    return await to_thread.run_sync(work, abandon_on_cancel=True)
+    return await threads.run(work)
 
 
 class Reader:
-    def __init__(self, storage: Access, objects: ObjectCodec, buffers: Buffers) -> None:
+    def __init__(
+        self, storage: Access, objects: ObjectCodec, buffers: Buffers, threads: Threads
+    ) -> None:
         self._storage = storage
         self._objects = objects
         self._buffers = buffers
+        self._threads = threads
 
     def read_now(
         self,
@@ -88,7 +91,9 @@ class Reader:
             self._allocate(others, pinned=pinned)
             await self._fill(partition, layout, labels, reads + _reads(others))
             return await off_loop(
-                lambda: self._build(partition, labels, plan, pad), effort(strips, pad)
+                self._threads,
+                lambda: self._build(partition, labels, plan, pad),
+                effort(strips, pad),
             )
         except Error:
             raise

@@ -5,8 +5,6 @@ from collections.abc import Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from typing import Any, TypeAlias
 
-from anyio import to_thread
-
 from tqasync import checks, wire
 from tqasync.client.client import Client
 from tqasync.client.writing.change import Change
@@ -48,7 +46,7 @@ async def put(
         written = await client.writer.write(change)
     if rows < MANY_ROWS:
         return _meta_of(client, change, written, groups)
-    return await to_thread.run_sync(_meta_of, client, change, written, groups)
+    return await client.threads.run(_meta_of, client, change, written, groups)
 
 
 def _meta_of(

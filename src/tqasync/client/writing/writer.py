@@ -6,9 +6,8 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
 
-from anyio import to_thread
-
 from tqasync import wire
+from tqasync.background import Threads
 from tqasync.client.connection import SLACK, Connection
 from tqasync.client.reading.reader import off_loop
 from tqasync.client.storage import Access, Watch
@@ -50,12 +49,18 @@ class _StorageGone(Exception):
 
 class Writer:
     def __init__(
-        self, connection: Connection, storage: Access, objects: ObjectCodec, watch: Watch
+        self,
+        connection: Connection,
+        storage: Access,
+        objects: ObjectCodec,
+        watch: Watch,
+        threads: Threads,
     ) -> None:
         self._connection = connection
         self._storage = storage
         self._objects = objects
         self._watch = watch
+        self._threads = threads
         self._uploads = Uploads(connection, storage)
         self._sharing = Sharing(storage.put, self._uploads.let_go)
         self._convoys = Convoys(self._send, _SMALL)
@@ -114,7 +119,7 @@ class Writer:
             schema, run = encoder.schema, connection.run
             try:
                 if is_for_a_thread(change.columns):
-                    encoded = await to_thread.run_sync(encoder.encode, change.columns)
+                    encoded = await self._threads.run(encoder.encode, change.columns)
                 else:
                     encoded = encoder.encode(change.columns)
             except SchemaError:
@@ -204,7 +209,7 @@ class Writer:
         if rows < MANY_ROWS:
             drafts, cells = lay_out(encoded, rows, grain)
         else:
-            drafts, cells = await to_thread.run_sync(lay_out, encoded, rows, grain)
+            drafts, cells = await self._threads.run(lay_out, encoded, rows, grain)
         only = drafts[0] if len(drafts) == 1 else None
 
         def send(blobs: list[wire.Blob]) -> tuple[int, asyncio.Future[wire.Reply]]:
@@ -240,7 +245,8 @@ class Writer:
             checked = all(storage.checks(blob.name) for blob in blobs)
         try:
             if not checked:
-                await off_loop(partial(add_checksums, encoded, rows, cells), intent.nbytes)
+                checksums = partial(add_checksums, encoded, rows, cells)
+                await off_loop(self._threads, checksums, intent.nbytes)
             sent = send(blobs)
         except BaseException:
             self._uploads.let_go([blob.name for blob in blobs], sent=False)

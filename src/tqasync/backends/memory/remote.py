@@ -47,10 +47,13 @@ class RemoteLink:
         attempt = partial(self._upload, buffers, overdraw, secrets.token_hex(8))
         upload = self._tasks.start(patiently(attempt))
         try:
-            return await asyncio.shield(upload)
+            await asyncio.wait([upload])
         except asyncio.CancelledError:
             self._tasks.start(self._undo(upload))
             raise
+        if upload.cancelled():  # by `aclose`, which is not the caller's own cancellation
+            raise Disconnected("the storage unit has gone")
+        return upload.result()
 
     async def _undo(self, upload: asyncio.Task[str]) -> None:
         with suppress(Error):

@@ -71,12 +71,21 @@ class Encoder:
         self._objects = objects
         self._moulds: dict[str, _Mould] = {}
 
+    def encode_at_once(self, columns: dict[str, Any]) -> Encoded | None:
+        """`encode`, if every column can go as it stands, which is quick at any size."""
+        encoded, nbytes, mould_of = {}, 0, self._moulds.get
+        for name, values in columns.items():
+            if (column := _cast(values, mould_of(name))) is None:
+                return None
+            encoded[name] = column
+            nbytes += len(column.buffers[0])
+        return Encoded(encoded, nbytes, self.schema)
+
     def encode(self, columns: dict[str, Any]) -> Encoded:
         encoded, nbytes = {}, 0
         for name, values in columns.items():
             try:
-                mould = self._moulds.get(name)
-                column = (mould and _cast(values, mould)) or self._work_out(name, columns)
+                column = _cast(values, self._moulds.get(name)) or self._work_out(name, columns)
             except SchemaError as error:
                 raise SchemaError(
                     f"field {show_field(name)} of partition {self._partition!r} {error}"
@@ -101,17 +110,24 @@ class Encoder:
         return column
 
 
-def _cast(values: Any, mould: _Mould) -> Column | None:
-    """The usual case, in which there is nothing to decide: a tensor like the one before."""
-    field, dtype, ragged, tail = mould
-    if type(values) is not torch.Tensor or values.dtype is not dtype:
+def _cast(values: Any, mould: _Mould | None) -> Column | None:
+    """The usual case: a tensor like the one before, with nothing to decide and nothing to copy."""
+    if mould is None or type(values) is not torch.Tensor:
         return None
-    shape = tuple(values.shape)
-    if not ragged:
-        return Column(field, [bytes_of(values)], None) if shape[1:] == tail else None
-    if len(shape) > 1 and shape[2:] == tail:
-        return Column(field, [bytes_of(values)], [shape[1]] * shape[0])
-    return None
+    field, dtype, ragged, tail = mould
+    try:
+        view = values.numpy().data
+        data, shape = view.cast("B"), view.shape
+    except (TypeError, RuntimeError):
+        return None
+    if (
+        values.dtype is not dtype
+        or not shape
+        or len(shape) <= ragged
+        or shape[1 + ragged :] != tail
+    ):
+        return None
+    return Column(field, [data], [shape[1]] * shape[0] if ragged else None)
 
 
 def _check_nesting(name: str, others: list[str]) -> None:

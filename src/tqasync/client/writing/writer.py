@@ -118,10 +118,11 @@ class Writer:
             encoder = self._encoders.get(partition) or Encoder(partition, Schema(), self._objects)
             schema, run = encoder.schema, connection.run
             try:
-                if is_for_a_thread(change.columns):
-                    encoded = await self._threads.run(encoder.encode, change.columns)
-                else:
-                    encoded = encoder.encode(change.columns)
+                encoded = encoder.encode_at_once(change.columns) or (
+                    await self._threads.run(encoder.encode, change.columns)
+                    if is_for_a_thread(change.columns)
+                    else encoder.encode(change.columns)
+                )
             except SchemaError:
                 describe = wire.Describe(connection.new_id(), partition)
                 reply = await connection.call(describe, change.timeout)

@@ -115,7 +115,9 @@ class LoopThread:
         self._pid = os.getpid()
         self._lock = threading.RLock()
         self._stopping = False
-        self._loop = asyncio.new_event_loop()
+        # Not the application's kind: uvloop's clock is too coarse for the controller's timers, and
+        # its TLS transports cannot be kept out of forked children.
+        self._loop = asyncio.SelectorEventLoop()
         self._thread = threading.Thread(target=self._serve, name=name, daemon=True)
         self._thread.start()
 

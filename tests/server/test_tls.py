@@ -9,6 +9,7 @@ from dataclasses import replace
 
 import pytest
 import trustme
+import uvloop
 
 import tqasync
 from tests.server.raw import raw_client
@@ -53,6 +54,20 @@ async def test_rows_pass_through_the_controller_and_a_unit_with_its_own_certific
         assert (await tq.get(await tq.find("p")))["x"].tolist() == [1, 2]
     with pytest.raises(tqasync.DataLost):  # the second row was in the unit
         await tq.get(await tq.find("p"))
+
+
+def test_an_application_that_has_installed_uvloop_is_served(certify, monkeypatch):
+    async def main():
+        assert isinstance(asyncio.get_running_loop(), uvloop.Loop)
+        async with tqasync.open(capacity="1MB", **certify("127.0.0.1")) as tq:
+            stream = tq.stream("p", task="t", fields=["x"], batch_size=2, timeout=0.01)
+            with pytest.raises(tqasync.Timeout):
+                await anext(stream)
+            await asyncio.gather(*(tq.put("p", {"x": [n]}) for n in range(2)))
+            return (await anext(stream))[0]["x"].tolist()
+
+    monkeypatch.setattr(asyncio, "new_event_loop", uvloop.new_event_loop)
+    assert uvloop.run(main()) == [0, 1]
 
 
 @pytest.mark.parametrize("fingerprint", ["0" * 64, None])

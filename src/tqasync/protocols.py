@@ -124,6 +124,8 @@ class Rows(Protocol):
 class Request:
     """What the controller asks of a sampler. Later releases may add attributes."""
 
+    # The journal stores the attributes under these public names. A new one needs a default.
+
     size: int
     """The rows, or groups, in a full step, over all ranks."""
 

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterable
 from typing import Literal, TypeAlias
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from tqasync.errors import ConfigError
 
@@ -86,18 +86,18 @@ class Field(Struct, frozen=True, array_like=True, gc=False):
 class Declaration(Struct, frozen=True):
     """What `declare` has said of a partition."""
 
-    tasks: tuple[str, ...] = ()
-    ragged: dict[str, int] = {}
-    dtypes: dict[str, str] = {}
-    producers: int | None = None
-    capacity: int | None = None
-    max_staleness: int | None = None
-    groups_per_version: int | None = None
+    tasks: tuple[str, ...] = field(name="tasks", default=())
+    ragged: dict[str, int] = field(name="ragged", default_factory=dict)
+    dtypes: dict[str, str] = field(name="dtypes", default_factory=dict)
+    producers: int | None = field(name="producers", default=None)
+    capacity: int | None = field(name="capacity", default=None)
+    max_staleness: int | None = field(name="max_staleness", default=None)
+    groups_per_version: int | None = field(name="groups_per_version", default=None)
 
 
 class Schema(Struct, frozen=True):
     """All that a client needs to encode a put. No two schemas of a queue share a revision."""
 
-    revision: int = 0
-    fields: dict[str, Field] = {}
-    declared: Declaration = Declaration()
+    revision: int = field(name="revision", default=0)
+    fields: dict[str, Field] = field(name="fields", default_factory=dict)
+    declared: Declaration = field(name="declared", default=Declaration())

@@ -6,7 +6,7 @@ import struct
 from contextlib import suppress
 from typing import IO, Annotated, Any, Final
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, field
 from xxhash import xxh3_64, xxh3_64_intdigest
 
 from tqasync.durable.encoding import Decoder, encode
@@ -27,8 +27,8 @@ Count = Annotated[int, Meta(ge=0)]
 class Index(Struct, frozen=True):
     """The first frame. The second is the state, and each further one holds some blobs."""
 
-    sizes: list[Count]
-    frames: list[Count]  # how many blobs each holds
+    sizes: list[Count] = field(name="sizes")
+    frames: list[Count] = field(name="frames")  # how many blobs each holds
 
 
 def _is_local(fs: Any) -> bool:

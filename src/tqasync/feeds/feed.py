@@ -129,7 +129,8 @@ class Feed:
 
     async def _open(self, engine: Engine, supply: Supply, posts: list[Post]) -> None:
         options, partition = self._options, self.partition
-        terms = supply.terms(options.workers.buffer, bool(options.ordered), epochs=options.epochs)
+        order = {"epochs": options.epochs}
+        terms = supply.terms(options.workers.buffer, bool(options.ordered), order)
         run, tasks = secrets.token_hex(8), tuple(options.tasks or ())
         key = options.key or self._resumes
         opened = await engine.ask(wire.OpenFeed, partition, key, run, terms, tasks)

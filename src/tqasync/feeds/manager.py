@@ -25,7 +25,7 @@ class _Dataset(NamedTuple):
     @property
     def on_the_wire(self) -> wire.Dataset:
         split, buffer = bool(self.ingest.split), self.ingest.options.workers.buffer
-        return wire.Dataset(split, self.supply.terms(buffer, ordered=True, split=split))
+        return wire.Dataset(split, self.supply.terms(buffer, ordered=True, order={"split": split}))
 
 
 class DatasetManager:

@@ -96,7 +96,8 @@ class Supply:
     def repeatable(self) -> bool:
         return isinstance(self.source, Indexed) or self.source.repeatable
 
-    def terms(self, buffer: int, ordered: bool, **order: int | bool | None) -> wire.FeedTerms:
+    def terms(self, buffer: int, ordered: bool, order: dict[str, int | None]) -> wire.FeedTerms:
+        """The feed's terms for the controller. The keys of `order` are stored."""
         recipe = self.recipe
         order |= {"rows": self.rows, "batch_size": recipe.batch_size, "shuffle": recipe.shuffle}
         return wire.FeedTerms(ordered, buffer, order | {"seed": recipe.seed}, self.repeatable)

@@ -1,7 +1,7 @@
 """What a feed's `state_dict` returns. docs/resume.md describes the format."""
 
 from collections.abc import Callable
-from typing import Self
+from typing import Any, Self
 
 import msgspec
 
@@ -14,9 +14,9 @@ from tqasync.errors import ConfigError
 
 
 class FeedState(Saved, frozen=True, kw_only=True):
-    partition: str
-    feed: str
-    tasks: str
+    partition: str = msgspec.field(name="partition")
+    feed: str = msgspec.field(name="feed")
+    tasks: str = msgspec.field(name="tasks")
     """As JSON, since torch.distributed.checkpoint loads only the keys that it is shown."""
 
     @classmethod
@@ -25,8 +25,8 @@ class FeedState(Saved, frozen=True, kw_only=True):
             {
                 "task": it.task[1],
                 "epoch": it.task[2],
-                "plan": msgspec.structs.asdict(it.plan),
-                "mark": msgspec.structs.asdict(it.mark),
+                "plan": _to_keys(it.plan),
+                "mark": _to_keys(it.mark),
             }
             for it in standings
         ]
@@ -39,14 +39,25 @@ class FeedState(Saved, frozen=True, kw_only=True):
             standings = [
                 (
                     (partition, it["task"], it["epoch"]),
-                    wire.Plan(**it["plan"]),
-                    wire.Mark(**it["mark"]),
+                    _from_keys(wire.Plan, it["plan"]),
+                    _from_keys(wire.Mark, it["mark"]),
                 )
                 for it in msgspec.json.decode(self.tasks)
             ]
             return msgspec.convert(msgspec.to_builtins(standings), list[wire.Standing])
         except (msgspec.MsgspecError, TypeError, LookupError, RecursionError) as error:
             raise ConfigError(f"{owner!r} was given a state that is damaged: {error}") from None
+
+
+def _to_keys(part: wire.Part) -> dict[str, Any]:
+    """A part's values under their stored keys. Messages hold the same values as a list."""
+    fields = msgspec.structs.fields(part)
+    return {field.encode_name: getattr(part, field.name) for field in fields}
+
+
+def _from_keys(kind: type[wire.Part], stored: dict[str, Any]) -> wire.Part:
+    names = {field.encode_name: field.name for field in msgspec.structs.fields(kind)}
+    return kind(**{names[key]: stored[key] for key in stored})
 
 
 def ask(owner: Client, request: Callable[[int], wire.Request]) -> wire.Reply:

@@ -17,20 +17,26 @@ from tqasync.settings import Settings
 class Identity(Struct, frozen=True):
     """The journal stores it."""
 
-    queue: str = field(default_factory=lambda: secrets.token_hex(8))
-    token: str = field(default_factory=lambda: secrets.token_urlsafe(24))
-    run: int = 0  # how often it has been started before
-    host: str | None = None
-    port: int | None = None
-    advertise_host: str | None = None
-    storage: str | None = None
-    spill: str | None = None
-    units: list[UnitInfo] = []
+    queue: str = field(name="queue", default_factory=lambda: secrets.token_hex(8))
+    token: str = field(name="token", default_factory=lambda: secrets.token_urlsafe(24))
+    run: int = field(name="run", default=0)  # how often it has been started before
+    host: str | None = field(name="host", default=None)
+    port: int | None = field(name="port", default=None)
+    advertise_host: str | None = field(name="advertise_host", default=None)
+    storage: str | None = field(name="storage", default=None)
+    spill: str | None = field(name="spill", default=None)
+    units: list[UnitInfo] = field(name="units", default_factory=list)
 
     def fill_in(self, settings: Settings) -> Settings:
         """The settings, with those of the last run for any that are not given."""
-        names = ("host", "port", "advertise_host", "storage", "spill")
-        known = {name: getattr(self, name) for name in names} | {"token": SecretStr(self.token)}
+        known = {
+            "host": self.host,
+            "port": self.port,
+            "advertise_host": self.advertise_host,
+            "storage": self.storage,
+            "spill": self.spill,
+            "token": SecretStr(self.token),
+        }
         given = settings.model_fields_set
         return settings.model_copy(
             update={name: it for name, it in known.items() if it is not None and name not in given}

@@ -2,6 +2,10 @@
 
 A `Request` gets exactly one `Reply` with its id. Row ids travel as int64 bytes, and tags as one
 MessagePack map per row, which the controller keeps encoded.
+
+This is a stored format too: the journal holds replies, `Evict`, and the parts inside facts. Each
+is encoded as its `tag`, if it has one, followed by its attributes in order. So never change a tag
+or the order, and add attributes only at the end, with a default.
 """
 
 from typing import TypeAlias

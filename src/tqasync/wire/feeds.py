@@ -23,7 +23,7 @@ class Position(Part, frozen=True):
     ahead: tuple[int, ...] = ()
 
 
-class OpenFeed(Request, frozen=True):
+class OpenFeed(Request, tag="OpenFeed", frozen=True):
     """Begin a run of a feed or, if its key has one under way, join that."""
 
     partition: str
@@ -33,14 +33,14 @@ class OpenFeed(Request, frozen=True):
     tasks: tuple[str, ...] = ()
 
 
-class FeedOpened(Reply, frozen=True):
+class FeedOpened(Reply, tag="FeedOpened", frozen=True):
     """Without a `position`, the caller has nothing to put for now. `WatchOrders` tells the rest."""
 
     name: str
     position: Position | None
 
 
-class EndFeed(Request, frozen=True):
+class EndFeed(Request, tag="EndFeed", frozen=True):
     """Every batch is in, or else one has failed with `error`."""
 
     partition: str
@@ -48,7 +48,7 @@ class EndFeed(Request, frozen=True):
     error: str | None = None
 
 
-class WaitFeed(Request, frozen=True):
+class WaitFeed(Request, tag="WaitFeed", frozen=True):
     partition: str
     name: str
     timeout: float | None = None
@@ -59,7 +59,7 @@ class Dataset(Part, frozen=True):
     terms: FeedTerms
 
 
-class OpenShelf(Request, frozen=True):
+class OpenShelf(Request, tag="OpenShelf", frozen=True):
     """Join the managers of the same `key`. `caller` is the session of the user's own queue."""
 
     key: str
@@ -67,7 +67,7 @@ class OpenShelf(Request, frozen=True):
     datasets: dict[str, Dataset]
 
 
-class ShelfOpened(Reply, frozen=True):
+class ShelfOpened(Reply, tag="ShelfOpened", frozen=True):
     shelf: str
 
 
@@ -80,18 +80,18 @@ class Order(Part, frozen=True):
     position: Position
 
 
-class WatchOrders(Request, frozen=True):
+class WatchOrders(Request, tag="WatchOrders", frozen=True):
     """Wait until the runs that this session should be feeding are no longer these."""
 
     shelf: str
     runs: frozenset[str]
 
 
-class Orders(Reply, frozen=True):
+class Orders(Reply, tag="Orders", frozen=True):
     orders: list[Order]
 
 
-class BeginPass(Request, frozen=True):
+class BeginPass(Request, tag="BeginPass", frozen=True):
     """Seat this session in a rank's next pass, until it ends. Answered once fields are known."""
 
     shelf: str
@@ -106,7 +106,7 @@ class BeginPass(Request, frozen=True):
     resumes: bool = False  # whether this rank's later passes count on from `epoch`
 
 
-class PassBegun(Reply, frozen=True):
+class PassBegun(Reply, tag="PassBegun", frozen=True):
     partition: str
     epoch: int
     fields: tuple[str, ...]

@@ -56,7 +56,7 @@ class Part(Struct, frozen=True, array_like=True, gc=False):
     """A piece of a message."""
 
 
-class Message(Struct, tag=True, frozen=True, array_like=True, gc=False):
+class Message(Struct, frozen=True, array_like=True, gc=False):
     pass
 
 
@@ -71,7 +71,7 @@ class Reply(Message, frozen=True):
     id: int
 
 
-class Done(Reply, frozen=True):
+class Done(Reply, tag="Done", frozen=True):
     pass
 
 
@@ -90,7 +90,7 @@ class Failure(Part, frozen=True):
         return kinds.get(self.kind, errors.Error)(self.message, ids=self.ids, keys=self.keys)
 
 
-class Failed(Reply, frozen=True):
+class Failed(Reply, tag="Failed", frozen=True):
     failure: Failure
 
 

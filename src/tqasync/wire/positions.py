@@ -2,29 +2,34 @@
 
 from typing import Self
 
+from msgspec import field
+
 from tqasync.wire.parts import Part
 
 
 class Mark(Part, frozen=True):
-    """Sums up some steps, in a way that depends on neither row ids nor the number of ranks."""
+    """Sums up some steps, in a way that depends on neither row ids nor the number of ranks.
 
-    steps: int = 0
-    rows: int = 0
+    A feed's saved state holds each attribute under its `name`.
+    """
 
-    digest: int = 0
+    steps: int = field(name="steps", default=0)
+    rows: int = field(name="rows", default=0)
+
+    digest: int = field(name="digest", default=0)
     """Tells these rows from others."""
 
-    cursor: float = -1.0
+    cursor: float = field(name="cursor", default=-1.0)
     """Where the sampler has an `Order`: the highest key of these rows."""
 
-    reach: int = 0
+    reach: int = field(name="reach", default=0)
     """And the place before which they were chosen."""
 
-    recipe: int = 0
+    recipe: int = field(name="recipe", default=0)
     """Where a feed gave the rows: tells it from feeds that give others."""
 
-    batch: int = 0
-    base: int = 0
+    batch: int = field(name="batch", default=0)
+    base: int = field(name="base", default=0)
     """A batch of that feed, and the place of its first row. No earlier row is still to come."""
 
     def __add__(self, other: Self) -> "Mark":

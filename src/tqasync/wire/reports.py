@@ -6,11 +6,11 @@ from tqasync.status import Status
 from tqasync.wire.parts import Reply, Request
 
 
-class Report(Request, frozen=True):
+class Report(Request, tag="Report", frozen=True):
     pass
 
 
-class Reported(Reply, frozen=True):
+class Reported(Reply, tag="Reported", frozen=True):
     repeatable: ClassVar[bool] = True
 
     status: Status

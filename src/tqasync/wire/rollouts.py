@@ -3,7 +3,7 @@
 from tqasync.wire.parts import Claim, GroupKey, Reply, Request
 
 
-class Enter(Request, frozen=True):
+class Enter(Request, tag="Enter", frozen=True):
     """Wait to begin a group, which lasts until an `Exit` or a `Cancel`."""
 
     partition: str
@@ -12,31 +12,31 @@ class Enter(Request, frozen=True):
     timeout: float | None = None
 
 
-class Admitted(Reply, frozen=True):
+class Admitted(Reply, tag="Admitted", frozen=True):
     group: int
     version: int
 
 
-class Exit(Request, frozen=True):
+class Exit(Request, tag="Exit", frozen=True):
     entry: int
     complete: bool
 
 
-class DropGroup(Request, frozen=True):
+class DropGroup(Request, tag="DropGroup", frozen=True):
     partition: str
     key: GroupKey
 
 
-class SetVersion(Request, frozen=True):
+class SetVersion(Request, tag="SetVersion", frozen=True):
     partition: str
     version: int
 
 
-class WaitVersion(Request, frozen=True):
+class WaitVersion(Request, tag="WaitVersion", frozen=True):
     partition: str
     version: int
     timeout: float | None = None
 
 
-class Version(Reply, frozen=True):
+class Version(Reply, tag="Version", frozen=True):
     version: int

@@ -52,35 +52,35 @@ class Blob(Part, frozen=True):
     offset: int = 0  # of that part
 
 
-class Declare(Request, frozen=True):
+class Declare(Request, tag="Declare", frozen=True):
     partition: str
     declaration: Declaration
 
 
-class Describe(Request, frozen=True):
+class Describe(Request, tag="Describe", frozen=True):
     partition: str
 
 
-class Described(Reply, frozen=True):
+class Described(Reply, tag="Described", frozen=True):
     """Answers `Describe` and `Declare`; and a write that must be encoded and stored again."""
 
     schema: Schema
 
 
-class Reserve(Request, frozen=True):
+class Reserve(Request, tag="Reserve", frozen=True):
     """Wait for room, and hold it until a `Write` uses it or a `Cancel` gives it up."""
 
     intent: Intent
     timeout: float | None = None
 
 
-class Reserved(Reply, frozen=True):
+class Reserved(Reply, tag="Reserved", frozen=True):
     repeatable: ClassVar[bool] = True
 
     capacity: int
 
 
-class Write(Request, frozen=True):
+class Write(Request, tag="Write", frozen=True):
     """Commit stored blobs. From here on they are the controller's, even if it refuses them."""
 
     intent: Intent
@@ -91,7 +91,7 @@ class Write(Request, frozen=True):
     timeout: float | None = None
 
 
-class Written(Reply, frozen=True):
+class Written(Reply, tag="Written", frozen=True):
     """`first` is the first id where all rows are new; otherwise `labels` names the rows."""
 
     first: int
@@ -100,13 +100,13 @@ class Written(Reply, frozen=True):
     version: int = 0
 
 
-class Discard(Message, frozen=True):
+class Discard(Message, tag="Discard", frozen=True):
     """No further write will name these blobs."""
 
     blobs: list[str]
 
 
-class Find(Request, frozen=True):
+class Find(Request, tag="Find", frozen=True):
     partition: str
     keys: list[str] | None = None
     where: dict[str, Any] = {}
@@ -115,14 +115,14 @@ class Find(Request, frozen=True):
     limit: int | None = None
 
 
-class Found(Reply, frozen=True):
+class Found(Reply, tag="Found", frozen=True):
     repeatable: ClassVar[bool] = True
 
     labels: Labels
     fields: tuple[str, ...]
 
 
-class Locate(Request, frozen=True):
+class Locate(Request, tag="Locate", frozen=True):
     """Get a `Layout`, and keep its blobs until a `Cancel`."""
 
     partition: str
@@ -130,35 +130,35 @@ class Locate(Request, frozen=True):
     fields: tuple[str, ...] | None = None
 
 
-class Located(Reply, frozen=True):
+class Located(Reply, tag="Located", frozen=True):
     repeatable: ClassVar[bool] = True
 
     layout: Layout
 
 
-class Clear(Request, frozen=True):
+class Clear(Request, tag="Clear", frozen=True):
     partition: str
     ids: bytes | None = None
 
 
-class Removed(Reply, frozen=True):
+class Removed(Reply, tag="Removed", frozen=True):
     """Answers `Clear` and `Delete`. The rows are gone, and take up room until it is reclaimed."""
 
     reclaimed: bool
 
 
-class Reclaim(Request, frozen=True):
+class Reclaim(Request, tag="Reclaim", frozen=True):
     """Wait until removed rows take up no room. Unlike their removal, this may be done twice."""
 
     timeout: float | None = None
 
 
-class Seal(Request, frozen=True):
+class Seal(Request, tag="Seal", frozen=True):
     partition: str
     producer: str | None = None
     error: str | None = None
     force: bool = False
 
 
-class Delete(Request, frozen=True):
+class Delete(Request, tag="Delete", frozen=True):
     partition: str

@@ -22,7 +22,7 @@ class Hello(Part, frozen=True):
     resume: bool
 
 
-class Welcome(Part, frozen=True, tag=True):
+class Welcome(Part, tag="Welcome", frozen=True):
     """The answer to `Hello`, unless that is a `Refusal`."""
 
     queue: str
@@ -37,36 +37,36 @@ class Welcome(Part, frozen=True, tag=True):
     fsync: bool = False
 
 
-class Refusal(Part, frozen=True, tag=True):
+class Refusal(Part, tag="Refusal", frozen=True):
     failure: Failure
 
 
-class Ping(Request, frozen=True):
+class Ping(Request, tag="Ping", frozen=True):
     pass
 
 
-class Goodbye(Request, frozen=True):
+class Goodbye(Request, tag="Goodbye", frozen=True):
     """`tidy` says that the controller has been told of every blob that the client stored."""
 
     lost: bool = False
     tidy: bool = False
 
 
-class Cancel(Message, frozen=True):
+class Cancel(Message, tag="Cancel", frozen=True):
     """Withdraw a request that still waits, or let go of what it holds."""
 
     request: int
 
 
-class CaughtUp(Message, frozen=True):
+class CaughtUp(Message, tag="CaughtUp", frozen=True):
     """The client has said all that it must after a restart of the controller, or a `Restored`."""
 
 
-class Notice(Message, frozen=True):
+class Notice(Message, tag="Notice", frozen=True):
     """A warning for the client's log."""
 
     text: str
 
 
-class Closing(Message, frozen=True):
+class Closing(Message, tag="Closing", frozen=True):
     reason: str

@@ -2,6 +2,8 @@
 
 from typing import Any, Literal
 
+from msgspec import field
+
 from tqasync.wire.parts import (
     Claim,
     Failure,
@@ -18,21 +20,24 @@ from tqasync.wire.positions import Mark
 
 
 class Plan(Part, frozen=True):
-    """The stream arguments on which all consumers of a task must agree."""
+    """The stream arguments on which all consumers of a task must agree.
 
-    fields: tuple[str, ...]
-    batch_size: int
-    micro_batch_size: int | None = None
-    ranked: bool = False
-    dp_size: int | None = None
-    replicas: int | None = 1
-    sampler: str = "fifo"
-    sampler_options: dict[str, Any] = {}
-    tail: Literal["keep", "pad", "drop"] = "keep"
-    max_deliveries: int | None = None
-    balance: str | None = None
-    max_tokens: int | None = None
-    totals: tuple[str, ...] = ()
+    A feed's saved state holds each attribute under its `name`.
+    """
+
+    fields: tuple[str, ...] = field(name="fields")
+    batch_size: int = field(name="batch_size")
+    micro_batch_size: int | None = field(name="micro_batch_size", default=None)
+    ranked: bool = field(name="ranked", default=False)
+    dp_size: int | None = field(name="dp_size", default=None)
+    replicas: int | None = field(name="replicas", default=1)
+    sampler: str = field(name="sampler", default="fifo")
+    sampler_options: dict[str, Any] = field(name="sampler_options", default_factory=dict)
+    tail: Literal["keep", "pad", "drop"] = field(name="tail", default="keep")
+    max_deliveries: int | None = field(name="max_deliveries", default=None)
+    balance: str | None = field(name="balance", default=None)
+    max_tokens: int | None = field(name="max_tokens", default=None)
+    totals: tuple[str, ...] = field(name="totals", default=())
 
     @property
     def lockstep(self) -> bool:
@@ -69,19 +74,19 @@ class Progress(Part, frozen=True):
     total: int | None = None
 
 
-class Join(Request, frozen=True):
+class Join(Request, tag="Join", frozen=True):
     stream: str
     task: TaskKey
     plan: Plan
     terms: Terms
 
 
-class Joined(Reply, frozen=True):
+class Joined(Reply, tag="Joined", frozen=True):
     mark: Mark
     """The steps before this consumer's first."""
 
 
-class Load(Request, frozen=True):
+class Load(Request, tag="Load", frozen=True):
     """Take the task to a saved position, unless it is there."""
 
     task: TaskKey
@@ -96,24 +101,24 @@ class Standing(Part, frozen=True):
     mark: Mark
 
 
-class Survey(Request, frozen=True):
+class Survey(Request, tag="Survey", frozen=True):
     """Ask how far the partition's tasks have come."""
 
     partition: str
 
 
-class Standings(Reply, frozen=True):
+class Standings(Reply, tag="Standings", frozen=True):
     tasks: list[Standing]
 
 
-class LoadAll(Request, frozen=True):
+class LoadAll(Request, tag="LoadAll", frozen=True):
     """Take these tasks to their positions, and the partition's others to their start."""
 
     partition: str
     tasks: list[Standing]
 
 
-class Offer(Message, frozen=True):
+class Offer(Message, tag="Offer", frozen=True):
     """A consumer's share of a step, to fetch now. It starts at position `start` of the step."""
 
     stream: str
@@ -126,14 +131,14 @@ class Offer(Message, frozen=True):
     totals: dict[str, int | float] = {}
 
 
-class Revoke(Message, frozen=True):
+class Revoke(Message, tag="Revoke", frozen=True):
     """An offered step was taken back."""
 
     stream: str
     step: int
 
 
-class Next(Request, frozen=True):
+class Next(Request, tag="Next", frozen=True):
     """Ack whole steps, and wait for consent to begin another."""
 
     task: TaskKey
@@ -142,7 +147,7 @@ class Next(Request, frozen=True):
     timeout: float | None = None
 
 
-class Begin(Reply, frozen=True):
+class Begin(Reply, tag="Begin", frozen=True):
     """The consumer may yield a step that it was offered."""
 
     step: int
@@ -151,11 +156,11 @@ class Begin(Reply, frozen=True):
     progress: Progress | None = None
 
 
-class End(Reply, frozen=True):
+class End(Reply, tag="End", frozen=True):
     progress: Progress | None = None
 
 
-class Ack(Message, frozen=True):
+class Ack(Message, tag="Ack", frozen=True):
     """Ack whole steps without asking for another."""
 
     task: TaskKey
@@ -163,7 +168,7 @@ class Ack(Message, frozen=True):
     steps: tuple[int, ...]
 
 
-class Settle(Request, frozen=True):
+class Settle(Request, tag="Settle", frozen=True):
     """Ack or release rows."""
 
     claim: Claim
@@ -171,7 +176,7 @@ class Settle(Request, frozen=True):
     release: bool = False
 
 
-class Leave(Request, frozen=True):
+class Leave(Request, tag="Leave", frozen=True):
     """Ack whole steps and detach. `lost` says that an exception is the cause."""
 
     task: TaskKey
@@ -181,7 +186,7 @@ class Leave(Request, frozen=True):
     yielded: int | None = None  # how many steps; one that was begun beyond them was not delivered
 
 
-class Evict(Message, frozen=True):
+class Evict(Message, tag="Evict", frozen=True):
     """The stream is detached, and raises this from now on."""
 
     stream: str

@@ -32,15 +32,17 @@ class Order(IntEnum):
 
 
 class UnitInfo(msgspec.Struct, frozen=True):
-    id: str
-    socket: str | None
+    id: str = msgspec.field(name="id")
+    socket: str | None = msgspec.field(name="socket")
     """A name in Linux's abstract namespace, which only the unit's own host can reach."""
 
-    host: str
-    port: Annotated[int, msgspec.Meta(ge=1, le=65535)]
-    capacity: int
-    version: int
-    fingerprint: Annotated[str, msgspec.Meta(pattern=rf"^{FINGERPRINT.pattern}\Z")] | None = None
+    host: str = msgspec.field(name="host")
+    port: Annotated[int, msgspec.Meta(ge=1, le=65535)] = msgspec.field(name="port")
+    capacity: int = msgspec.field(name="capacity")
+    version: int = msgspec.field(name="version")
+    fingerprint: Annotated[str, msgspec.Meta(pattern=rf"^{FINGERPRINT.pattern}\Z")] | None = (
+        msgspec.field(name="fingerprint", default=None)
+    )
     """That of its certificate, if it serves with TLS."""
 
     def address(self, token: str) -> Address:
@@ -50,8 +52,8 @@ class UnitInfo(msgspec.Struct, frozen=True):
 class Listing(msgspec.Struct, frozen=True):
     """A queue's units, the controller's own first. Each change gives a higher version."""
 
-    version: int
-    units: list[UnitInfo]
+    version: int = msgspec.field(name="version")
+    units: list[UnitInfo] = msgspec.field(name="units")
 
 
 def local_key(token: str, socket: str) -> bytes:

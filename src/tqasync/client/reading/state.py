@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Annotated, Any, Final, Self, TypeAlias
 
 import msgspec
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, field
 
 from tqasync import wire
 from tqasync.client.reading.options import Options
@@ -19,7 +19,7 @@ Count: TypeAlias = Annotated[int, Meta(ge=0, lt=2**53)]
 class Saved(Struct, frozen=True, kw_only=True):
     """Flat, with the same keys always, since torch.distributed.checkpoint loads in place."""
 
-    version: int = VERSION
+    version: int = field(name="version", default=VERSION)
 
     @classmethod
     def read(cls, state: object, owner: object) -> Self:
@@ -40,25 +40,25 @@ class Saved(Struct, frozen=True, kw_only=True):
             ) from None
 
     def as_dict(self) -> dict[str, Any]:
-        return msgspec.structs.asdict(self)
+        return dict(msgspec.to_builtins(self))
 
 
 class State(Saved, frozen=True, kw_only=True):
     """Names no rank, so that all ranks in lockstep save the same."""
 
-    partition: str
-    task: str
-    step_size: Count
-    sampler: str
-    epoch: Count
-    step: Count
-    rows: Count
-    digest: Count
-    cursor: Annotated[float, Meta(ge=-1, le=2**53)]
-    reach: Count
-    recipe: Count
-    batch: Count
-    base: Count
+    partition: str = field(name="partition")
+    task: str = field(name="task")
+    step_size: Count = field(name="step_size")
+    sampler: str = field(name="sampler")
+    epoch: Count = field(name="epoch")
+    step: Count = field(name="step")
+    rows: Count = field(name="rows")
+    digest: Count = field(name="digest")
+    cursor: Annotated[float, Meta(ge=-1, le=2**53)] = field(name="cursor")
+    reach: Count = field(name="reach")
+    recipe: Count = field(name="recipe")
+    batch: Count = field(name="batch")
+    base: Count = field(name="base")
 
     @classmethod
     def of(cls, options: Options, epoch: int, mark: wire.Mark) -> Self:
@@ -86,12 +86,12 @@ class State(Saved, frozen=True, kw_only=True):
 
     def check(self, options: Options, owner: object) -> None:
         """Raise unless a step means the same to a stream with these options."""
-        own = self.of(options, options.epoch, self.mark)
+        own = self.of(options, options.epoch, self.mark).as_dict()
         labels = {"step_size": "batch_size x dp_size"}
         differences = [
-            f"{labels.get(name, name)} {saved!r}, not {getattr(own, name)!r}"
-            for name in self.__struct_fields__
-            if (saved := getattr(self, name)) != getattr(own, name)
+            f"{labels.get(key, key)} {saved!r}, not {own[key]!r}"
+            for key, saved in self.as_dict().items()
+            if saved != own[key]
         ]
         if differences:
             raise ConfigError(

@@ -4,7 +4,8 @@ A fact has been checked before it is stated, so applying it cannot fail, and app
 facts to an empty ledger gives the same ledger. Sockets and waiting calls are not facts: clients
 bring them again.
 
-The journal stores facts: give every new attribute a default, and rename none.
+The journal stores each fact as its `tag` followed by its attributes in order, with no names. So
+never change a tag or the order, and add attributes only at the end, with a default.
 """
 
 from typing import Literal, TypeAlias
@@ -19,7 +20,7 @@ from tqasync.schema import Declaration, Field
 from tqasync.wire import Blob, Cells, Failure, Grouping, GroupKey, Mark, Plan, Seat, TaskKey, Terms
 
 
-class Stated(Struct, tag=True, frozen=True, array_like=True, gc=False):
+class Stated(Struct, frozen=True, array_like=True, gc=False):
     pass
 
 
@@ -27,26 +28,26 @@ class SessionFact(Stated, frozen=True):
     pass
 
 
-class Connected(SessionFact, frozen=True):
+class Connected(SessionFact, tag="Connected", frozen=True):
     session: str
     process: str
 
 
-class Departed(SessionFact, frozen=True):
+class Departed(SessionFact, tag="Departed", frozen=True):
     """Unless `tidy`, the client may have left blobs of which the controller has not heard."""
 
     session: str
     tidy: bool
 
 
-class Shared(SessionFact, frozen=True):
+class Shared(SessionFact, tag="Shared", frozen=True):
     """Further writes of this session may name the blob."""
 
     session: str
     blob: str
 
 
-class Discarded(SessionFact, frozen=True):
+class Discarded(SessionFact, tag="Discarded", frozen=True):
     """No further write will name these blobs."""
 
     blobs: list[str]
@@ -56,13 +57,13 @@ class PartitionFact(Stated, frozen=True):
     partition: str
 
 
-class Declared(PartitionFact, frozen=True):
+class Declared(PartitionFact, tag="Declared", frozen=True):
     """The partition exists, with this whole declaration."""
 
     declaration: Declaration
 
 
-class Written(PartitionFact, frozen=True):
+class Written(PartitionFact, tag="Written", frozen=True):
     """Rows were added or changed. With `ids` None all are new; otherwise see `NEW` and `SKIP`."""
 
     rows: int
@@ -80,33 +81,33 @@ SKIP = -1
 NEW = -2
 
 
-class Cleared(PartitionFact, frozen=True):
+class Cleared(PartitionFact, tag="Cleared", frozen=True):
     """These rows are removed; or, with None, all rows and all memory of groups' keys."""
 
     ids: Ids | None
 
 
-class Entered(PartitionFact, frozen=True):
+class Entered(PartitionFact, tag="Entered", frozen=True):
     key: GroupKey
     entrant: Entrant
 
 
-class Exited(PartitionFact, frozen=True):
+class Exited(PartitionFact, tag="Exited", frozen=True):
     """An entered group is complete, or else dropped."""
 
     group: int
     complete: bool
 
 
-class GroupDropped(PartitionFact, frozen=True):
+class GroupDropped(PartitionFact, tag="GroupDropped", frozen=True):
     key: GroupKey
 
 
-class Versioned(PartitionFact, frozen=True):
+class Versioned(PartitionFact, tag="Versioned", frozen=True):
     version: int
 
 
-class Sealed(PartitionFact, frozen=True):
+class Sealed(PartitionFact, tag="Sealed", frozen=True):
     """A producer has finished; if `final`, the partition has."""
 
     producer: str | None
@@ -114,11 +115,11 @@ class Sealed(PartitionFact, frozen=True):
     final: bool
 
 
-class Unsealed(PartitionFact, frozen=True):
+class Unsealed(PartitionFact, tag="Unsealed", frozen=True):
     """A feed goes on whose owner had left it, which had failed the partition."""
 
 
-class Deleted(PartitionFact, frozen=True):
+class Deleted(PartitionFact, tag="Deleted", frozen=True):
     pass
 
 
@@ -126,7 +127,7 @@ class TaskFact(Stated, frozen=True):
     task: TaskKey
 
 
-class Planned(TaskFact, frozen=True):
+class Planned(TaskFact, tag="Planned", frozen=True):
     """The task exists, and its steps follow this plan."""
 
     plan: Plan
@@ -134,7 +135,7 @@ class Planned(TaskFact, frozen=True):
     tags: tuple[str, ...] = ()  # that a row needs to be ready
 
 
-class Formed(TaskFact, frozen=True):
+class Formed(TaskFact, tag="Formed", frozen=True):
     """A step pins these fields of these rows, as they are now."""
 
     step: int
@@ -150,45 +151,45 @@ class Formed(TaskFact, frozen=True):
     mark: Mark = Mark()
 
 
-class Started(TaskFact, frozen=True):
+class Started(TaskFact, tag="Started", frozen=True):
     """A step was yielded for the first time, which gives it its number."""
 
     step: int
 
 
-class Repeated(TaskFact, frozen=True):
+class Repeated(TaskFact, tag="Repeated", frozen=True):
     """A step that a restart found unfinished is yielded again."""
 
     step: int
 
 
-class Acked(TaskFact, frozen=True):
+class Acked(TaskFact, tag="Acked", frozen=True):
     """One seat has settled its whole share of a step."""
 
     step: int
     seat: Seat
 
 
-class Spent(TaskFact, frozen=True):
+class Spent(TaskFact, tag="Spent", frozen=True):
     """A put consumed these rows of a step, so they must never be delivered again."""
 
     step: int
     positions: list[int]
 
 
-class Voided(TaskFact, frozen=True):
+class Voided(TaskFact, tag="Voided", frozen=True):
     """The acks on a lane's unfinished steps no longer count, and nobody has its seats."""
 
     lane: str
 
 
-class Bounced(TaskFact, frozen=True):
+class Bounced(TaskFact, tag="Bounced", frozen=True):
     """These rows were yielded and have come back."""
 
     ids: Ids
 
 
-class Finished(TaskFact, frozen=True):
+class Finished(TaskFact, tag="Finished", frozen=True):
     """Rows of a step (None: all still open) are done, or dropped for a reason."""
 
     step: int
@@ -196,14 +197,14 @@ class Finished(TaskFact, frozen=True):
     reason: str | None = None
 
 
-class Returned(TaskFact, frozen=True):
+class Returned(TaskFact, tag="Returned", frozen=True):
     """Rows of a step (None: all still open) are to be selected again."""
 
     step: int
     positions: list[int] | None = None
 
 
-class Retired(TaskFact, frozen=True):
+class Retired(TaskFact, tag="Retired", frozen=True):
     """A step is over. If it was `undone`, a later step takes its number, unless it was `stale`.
 
     Trainers count versions by steps, and the version that follows a stale step may be set already.
@@ -214,14 +215,14 @@ class Retired(TaskFact, frozen=True):
     stale: bool = False
 
 
-class Dropped(TaskFact, frozen=True):
+class Dropped(TaskFact, tag="Dropped", frozen=True):
     """Rows that are in no step will never be delivered."""
 
     ids: Ids
     reason: str
 
 
-class Recounted(TaskFact, frozen=True):
+class Recounted(TaskFact, tag="Recounted", frozen=True):
     """A loaded state counts a step that was undone, so these rows of it are done after all."""
 
     lane: str
@@ -229,41 +230,41 @@ class Recounted(TaskFact, frozen=True):
     ids: Ids
 
 
-class Moved(TaskFact, frozen=True):
+class Moved(TaskFact, tag="Moved", frozen=True):
     """A task with no step under way starts again, to pass over the rows that this mark covers."""
 
     mark: Mark
 
 
-class Refed(TaskFact, frozen=True):
+class Refed(TaskFact, tag="Refed", frozen=True):
     """A feed goes on in its empty partition at this place. The task has had all rows before it."""
 
     feed: str
     place: int
 
 
-class Passed(TaskFact, frozen=True):
+class Passed(TaskFact, tag="Passed", frozen=True):
     """These rows count as done, since a mark covers them. With the `last`, steps go on."""
 
     ids: Ids
     last: bool = False
 
 
-class Joined(TaskFact, frozen=True):
+class Joined(TaskFact, tag="Joined", frozen=True):
     stream: str
     session: str
     terms: Terms
     lane: str
 
 
-class Handed(TaskFact, frozen=True):
+class Handed(TaskFact, tag="Handed", frozen=True):
     """A stream has begun its share of a step."""
 
     stream: str
     step: int
 
 
-class Relinquished(TaskFact, frozen=True):
+class Relinquished(TaskFact, tag="Relinquished", frozen=True):
     """A stream no longer holds these positions (None: any) of a step."""
 
     stream: str
@@ -271,17 +272,17 @@ class Relinquished(TaskFact, frozen=True):
     positions: list[int] | None = None
 
 
-class Ended(TaskFact, frozen=True):
+class Ended(TaskFact, tag="Ended", frozen=True):
     """A stream was told that no more steps will come."""
 
     stream: str
 
 
-class Left(TaskFact, frozen=True):
+class Left(TaskFact, tag="Left", frozen=True):
     stream: str
 
 
-class Closed(TaskFact, frozen=True):
+class Closed(TaskFact, tag="Closed", frozen=True):
     """A lane takes no further step; or takes them again."""
 
     lane: str
@@ -294,26 +295,26 @@ class SamplerFact(Stated, frozen=True):
     task: TaskKey
 
 
-class Sampling(SamplerFact, frozen=True):
+class Sampling(SamplerFact, tag="Sampling", frozen=True):
     """The task has let go of any sampler. With `anew`, it has a new one."""
 
     anew: bool
 
 
-class Resolved(SamplerFact, frozen=True):
+class Resolved(SamplerFact, tag="Resolved", frozen=True):
     """A row is ready for this sampler once it has these fields."""
 
     fields: tuple[str, ...]
 
 
-class Told(SamplerFact, frozen=True):
+class Told(SamplerFact, tag="Told", frozen=True):
     """With "empty", the sampler loses all the rows that it holds, and `ids` names none."""
 
     what: Literal["add", "return", "retag", "remove", "empty"]
     ids: Ids
 
 
-class Asked(SamplerFact, frozen=True):
+class Asked(SamplerFact, tag="Asked", frozen=True):
     """The sampler has selected rows, or, with no request, shed some."""
 
     request: Request | None

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Literal, Self, TypeAlias, assert_never
 
-from msgspec import Struct
+from msgspec import Struct, field
 from msgspec.structs import replace
 
 from tqasync.wire import Dataset, FeedTerms, Position, Seat
@@ -14,20 +14,20 @@ State: TypeAlias = Literal["running", "finished", "failed", "left"]
 class Progress(Struct):
     """One feed of a partition. Batches before `next` are in, and so are those `ahead`."""
 
-    name: str
-    run: str
+    name: str = field(name="name")
+    run: str = field(name="run")
     """Names this attempt at the feed, so that the workers of an earlier one can write nothing."""
 
-    owner: str
-    process: str
-    terms: FeedTerms
-    next: int = 0
-    ahead: set[int] = set()
-    state: State = "running"
-    reason: str = ""
-    rows: int = 0  # that its batches before `next` have added
-    first_run: str = ""
-    runs: int = 1
+    owner: str = field(name="owner")
+    process: str = field(name="process")
+    terms: FeedTerms = field(name="terms")
+    next: int = field(name="next", default=0)
+    ahead: set[int] = field(name="ahead", default_factory=set)
+    state: State = field(name="state", default="running")
+    reason: str = field(name="reason", default="")
+    rows: int = field(name="rows", default=0)  # that its batches before `next` have added
+    first_run: str = field(name="first_run", default="")
+    runs: int = field(name="runs", default=1)
 
     def has(self, number: int) -> bool:
         return number < self.next or number in self.ahead
@@ -40,14 +40,14 @@ class Progress(Struct):
 class Pass(Struct):
     """One way through a dataset, in a partition of its own. Its seats are those of its task."""
 
-    shelf: str
-    dataset: str
-    epoch: int
-    task: str
-    shares: int
-    replicas: int
-    seated: dict[Seat, str] = {}  # the session in each seat
-    left: set[Seat] = set()
+    shelf: str = field(name="shelf")
+    dataset: str = field(name="dataset")
+    epoch: int = field(name="epoch")
+    task: str = field(name="task")
+    shares: int = field(name="shares")
+    replicas: int = field(name="replicas")
+    seated: dict[Seat, str] = field(name="seated", default_factory=dict)  # the session in each seat
+    left: set[Seat] = field(name="left", default_factory=set)
 
     @property
     def seats(self) -> int:
@@ -57,20 +57,27 @@ class Pass(Struct):
 class Shelf(Struct):
     """The datasets that the managers of one job have in common."""
 
-    key: str
-    datasets: dict[str, Dataset]
-    managers: dict[str, str] = {}  # session -> process
-    callers: set[str] = set()  # the queues that have had a manager here
-    feeders: dict[str, str] = {}  # for each dataset, the manager that fed its last pass
-    next: dict[str, dict[Seat, int]] = {}  # for each dataset, the number of each rank's next pass
-    shifts: dict[str, dict[Seat, int]] = {}  # and by how much a loaded state has set its epochs off
+    key: str = field(name="key")
+    datasets: dict[str, Dataset] = field(name="datasets")
+    managers: dict[str, str] = field(name="managers", default_factory=dict)  # session -> process
+    callers: set[str] = field(name="callers", default_factory=set)
+    """The queues that have had a manager here."""
+
+    feeders: dict[str, str] = field(name="feeders", default_factory=dict)
+    """For each dataset, the manager that fed its last pass."""
+
+    next: dict[str, dict[Seat, int]] = field(name="next", default_factory=dict)
+    """For each dataset, the number of each rank's next pass."""
+
+    shifts: dict[str, dict[Seat, int]] = field(name="shifts", default_factory=dict)
+    """For each dataset, by how much a loaded state has shifted each rank's epochs."""
 
 
-class Fact(Struct, tag=True, frozen=True, array_like=True):
-    pass
+class Fact(Struct, frozen=True, array_like=True):
+    """A change to `Feeding`. It is stored like any other fact: keep its tag and its order."""
 
 
-class FeedOpened(Fact, frozen=True):
+class FeedOpened(Fact, tag="FeedOpened", frozen=True):
     partition: str
     name: str
     owner: str
@@ -79,7 +86,7 @@ class FeedOpened(Fact, frozen=True):
     position: Position
 
 
-class Fed(Fact, frozen=True):
+class Fed(Fact, tag="Fed", frozen=True):
     """A batch is in. Its rows, if it has any, are in the fact before this one."""
 
     partition: str
@@ -88,14 +95,14 @@ class Fed(Fact, frozen=True):
     rows: int = 0
 
 
-class FeedEnded(Fact, frozen=True):
+class FeedEnded(Fact, tag="FeedEnded", frozen=True):
     partition: str
     name: str
     state: State
     reason: str = ""
 
 
-class FeedAdopted(Fact, frozen=True):
+class FeedAdopted(Fact, tag="FeedAdopted", frozen=True):
     """A finished feed has a new owner, should a loaded state need its rows again."""
 
     partition: str
@@ -104,7 +111,7 @@ class FeedAdopted(Fact, frozen=True):
     process: str
 
 
-class ManagerCame(Fact, frozen=True):
+class ManagerCame(Fact, tag="ManagerCame", frozen=True):
     shelf: str
     key: str
     datasets: dict[str, Dataset]
@@ -113,14 +120,14 @@ class ManagerCame(Fact, frozen=True):
     caller: str
 
 
-class ManagerWent(Fact, frozen=True):
+class ManagerWent(Fact, tag="ManagerWent", frozen=True):
     """A shelf goes with its last manager."""
 
     shelf: str
     manager: str
 
 
-class PassOpened(Fact, frozen=True):
+class PassOpened(Fact, tag="PassOpened", frozen=True):
     partition: str
     shelf: str
     dataset: str
@@ -131,7 +138,7 @@ class PassOpened(Fact, frozen=True):
     feeder: str
 
 
-class PassEntered(Fact, frozen=True):
+class PassEntered(Fact, tag="PassEntered", frozen=True):
     """`rank` is a place in the job, and `seat` one in the pass. They differ if it is not split."""
 
     partition: str
@@ -142,7 +149,7 @@ class PassEntered(Fact, frozen=True):
     shift: int | None = None
 
 
-class PassLeft(Fact, frozen=True):
+class PassLeft(Fact, tag="PassLeft", frozen=True):
     partition: str
     seat: Seat
 
@@ -156,9 +163,9 @@ AnyFact: TypeAlias = (
 class Feeding(Struct):
     """All of it is plain data. Feeds and passes go by the name of their partition."""
 
-    feeds: dict[str, dict[str, Progress]] = {}
-    passes: dict[str, Pass] = {}
-    shelves: dict[str, Shelf] = {}
+    feeds: dict[str, dict[str, Progress]] = field(name="feeds", default_factory=dict)
+    passes: dict[str, Pass] = field(name="passes", default_factory=dict)
+    shelves: dict[str, Shelf] = field(name="shelves", default_factory=dict)
 
     def find(self, partition: str, run: str) -> Progress | None:
         for progress in self.feeds.get(partition, {}).values():

@@ -2,9 +2,8 @@
 
 from collections import OrderedDict
 from collections.abc import Iterable
-from dataclasses import dataclass, field
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from tqasync.controller.books.chores import SLICE, Chore
 from tqasync.wire import Claim, GroupKey
@@ -21,26 +20,25 @@ class Entrant(Struct, frozen=True, array_like=True, gc=False):
     claim: Claim | None
 
 
-@dataclass(slots=True, eq=False)
-class Group:
-    """Snapshots store it as it is."""
+class Group(Struct, eq=False):
+    """Rows that are delivered together. Snapshots store it."""
 
-    id: int
-    key: GroupKey
-    size: int | None
+    id: int = field(name="id")
+    key: GroupKey = field(name="key")
+    size: int | None = field(name="size")
     """None for one that a producer has entered, and completes by leaving."""
 
-    ids: list[int] = field(default_factory=list)
-    live: int = 0
-    oldest: int | None = None
-    complete: bool = False
-    broken: bool = False
+    ids: list[int] = field(name="ids", default_factory=list)
+    live: int = field(name="live", default=0)
+    oldest: int | None = field(name="oldest", default=None)
+    complete: bool = field(name="complete", default=False)
+    broken: bool = field(name="broken", default=False)
     """It can never be whole: it was dropped, a row was cleared, or the seal came first."""
 
-    discarded: bool = False
+    discarded: bool = field(name="discarded", default=False)
     """Its producer dropped it, which removed its rows."""
 
-    entrant: Entrant | None = None
+    entrant: Entrant | None = field(name="entrant", default=None)
 
 
 class Groups:

@@ -1,7 +1,7 @@
 """What the ledger remembers of how far a task has come, for saved states to be held against."""
 
 import numpy as np
-from msgspec import Struct
+from msgspec import Struct, field
 
 from tqasync.controller.books.table import Mask, Slots, Table
 from tqasync.protocols import Ids
@@ -12,20 +12,22 @@ from tqasync.wire import Mark
 class Tread(Struct):
     """A step that was yielded, and is not done."""
 
-    mark: Mark
-    returned: Ids | None = None
+    mark: Mark = field(name="mark")
+    returned: Ids | None = field(name="returned", default=None)
     """The rows that came back, once the step is undone."""
 
 
 class Progress(Struct):
     """Of the steps that are numbered together: those of a lane, or of all competitors."""
 
-    finished: Mark = Mark()
-    begun: Mark = Mark()  # counts the unfinished steps too, but no undone one
-    trail: dict[int, Tread] = {}
+    finished: Mark = field(name="finished", default=Mark())
+    begun: Mark = field(name="begun", default=Mark())
+    """Counts the unfinished steps too, but no undone one."""
+
+    trail: dict[int, Tread] = field(name="trail", default_factory=dict)
     """By step, in order. Undone steps stay until another begins, since a state may count them."""
 
-    undone: bool = False
+    undone: bool = field(name="undone", default=False)
 
     def begin(self, step: int, mark: Mark) -> Mark:
         if self.undone:

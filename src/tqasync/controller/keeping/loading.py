@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from typing import Any, Final
 
 import numpy as np
-from msgspec.structs import asdict
 from numpy.typing import NDArray
 
 from tqasync.controller.books import facts
@@ -41,8 +40,10 @@ def load(ledger: Ledger, saved: snapshot.Snapshot) -> None:
 
 def _partition(partition: Partition, saved: snapshot.SavedPartition) -> None:
     partition.start_afresh()
-    for name in ("schema", "version", "freed", "discarded", "sealed", "sealed_by", "error"):
-        setattr(partition, name, getattr(saved, name))
+    partition.schema, partition.version = saved.schema, saved.version
+    partition.freed, partition.discarded = saved.freed, saved.discarded
+    partition.sealed, partition.sealed_by = saved.sealed, saved.sealed_by
+    partition.error = saved.error
     groups = {group.id: group for group in saved.groups.all}
     partition.groups = _groups(saved.groups, groups)
 
@@ -114,28 +115,62 @@ def _members(ids: list[int], groups: Mapping[int, Group]) -> list[Group | None]:
 
 def _task(partition: Partition, saved: snapshot.SavedTask, groups: Mapping[int, Group]) -> Task:
     task = Task(saved.key, saved.plan, partition.table)
-    for name in ("grouped", "tags", "replays", "spared", "done", "acked", "redelivered"):
-        setattr(task, name, getattr(saved, name))
+    task.grouped, task.tags, task.replays = saved.grouped, saved.tags, saved.replays
+    task.spared, task.done = saved.spared, saved.done
+    task.acked, task.redelivered = saved.acked, saved.redelivered
     task.dropped, task.dropped_earlier = Counter(saved.dropped), Counter(saved.dropped_earlier)
     task.numbers |= {lane: Numbers(*numbers) for lane, numbers in saved.numbers.items()}
     task.progress |= saved.progress
     task.goal = saved.goal
     _fill(partition, saved.columns, task)
     task.recount()
-    for it in saved.steps:
-        parts = asdict(it)
-        parts["groups"] = it.groups and _members(it.groups, groups)
-        del parts["open"]
-        step = Step(**parts)
-        step.open[:] = it.open
-        task.add(step)
+    for step in saved.steps:
+        task.add(_step(step, groups))
     for record in saved.attendees:
-        parts = asdict(record)
-        del parts["present"]
-        parts["leases"] = {id: Lease(task.steps[id], left) for id, left in record.leases.items()}
-        attendee = Attendee(**parts, unacked=sum(map(len, record.leases.values())))
+        attendee = _attendee(record, task)
         task.attendance.admit(attendee, seated=task.plan.replicas is not None)
         if not record.present:
             del task.attendance.present[attendee.stream]
     task.attendance.closed = saved.closed
     return task
+
+
+def _step(saved: snapshot.SavedStep, groups: Mapping[int, Group]) -> Step:
+    step = Step(
+        id=saved.id,
+        lane=saved.lane,
+        ids=saved.ids,
+        padding=saved.padding,
+        shares=saved.shares,
+        fields=saved.fields,
+        cells=saved.cells,
+        labels=saved.labels,
+        groups=None if saved.groups is None else _members(saved.groups, groups),
+        kept=saved.kept,
+        totals=saved.totals,
+        fault=saved.fault,
+        mark=saved.mark,
+        number=saved.number,
+        position=saved.position,
+        version=saved.version,
+        acked=saved.acked,
+        spent=saved.spent,
+    )
+    step.open[:] = saved.open
+    return step
+
+
+def _attendee(saved: snapshot.SavedAttendee, task: Task) -> Attendee:
+    return Attendee(
+        stream=saved.stream,
+        session=saved.session,
+        process=saved.process,
+        terms=saved.terms,
+        lane=saved.lane,
+        share=saved.share,
+        begun=saved.begun,
+        latest=saved.latest,
+        ended=saved.ended,
+        leases={id: Lease(task.steps[id], pending) for id, pending in saved.leases.items()},
+        unacked=sum(map(len, saved.leases.values())),
+    )

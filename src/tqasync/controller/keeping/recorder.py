@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Sequence
 from itertools import chain
 from typing import NamedTuple
 
-from msgspec import Struct, msgpack
+from msgspec import Struct, field, msgpack
 
 from tqasync import wire
 from tqasync.controller.books import facts
@@ -35,10 +35,10 @@ class Entry(Struct, array_like=True):
 
 
 class Base(Struct):
-    ledger: Snapshot = Snapshot()
-    said: list[tuple[str, bytes]] = []
-    garbage: list[str] = []
-    untidy: list[str] = []
+    ledger: Snapshot = field(name="ledger", default=Snapshot())
+    said: list[tuple[str, bytes]] = field(name="said", default_factory=list)
+    garbage: list[str] = field(name="garbage", default_factory=list)
+    untidy: list[str] = field(name="untidy", default_factory=list)
 
 
 class Unfinished(NamedTuple):

@@ -5,12 +5,14 @@ ledger, so pass it to `encode` or `encode_in_pieces` at once.
 """
 
 from collections.abc import Callable, Iterable
+from typing import Any
 
+from tqasync.controller.books.attendance import Attendee
 from tqasync.controller.books.groups import Group
 from tqasync.controller.books.ledger import Ledger
 from tqasync.controller.books.partition import Partition
 from tqasync.controller.books.table import Table
-from tqasync.controller.books.task import Task
+from tqasync.controller.books.task import Step, Task
 from tqasync.controller.keeping import snapshot
 from tqasync.controller.keeping.stills import BlobStill, RowStill
 from tqasync.durable.encoding import Later
@@ -22,8 +24,14 @@ _PIECE = 1 << 16
 
 def save(ledger: Ledger, blobs: BlobStill, sampler_of: SamplerOf) -> snapshot.Snapshot:
     partitions = ledger.partitions.values()
-    return snapshot.Snapshot.of(
-        ledger,
+    return snapshot.Snapshot(
+        next_row=ledger.next_row,
+        next_step=ledger.next_step,
+        revision=ledger.revision,
+        last_group=ledger.last_group,
+        lineage=ledger.lineage,
+        sessions=ledger.sessions,
+        feeding=ledger.feeding,
         partitions=[_partition(it, blobs, sampler_of) for it in partitions],
         kept_for=ledger.blobs.kept_for,
         # Only a reader still holds a blob of a deleted partition.
@@ -36,8 +44,15 @@ def _partition(
 ) -> snapshot.SavedPartition:
     table, rows = partition.table, RowStill(partition.table)
     groups = table.columns.get("group")
-    return snapshot.SavedPartition.of(
-        partition,
+    return snapshot.SavedPartition(
+        name=partition.name,
+        schema=partition.schema,
+        version=partition.version,
+        freed=partition.freed,
+        discarded=partition.discarded,
+        sealed=partition.sealed,
+        sealed_by=partition.sealed_by,
+        error=partition.error,
         placed=table.placed,
         put=partition.fill.put,
         missed=partition.fill.missed,
@@ -53,7 +68,7 @@ def _partition(
     )
 
 
-def _columns(table: Table, rows: RowStill, task: Task | None) -> dict[str, Later]:
+def _columns(table: Table, rows: RowStill, task: Task | None) -> dict[str, Any]:
     """The columns of numbers that belong to a task, or to none."""
     columns = {}
     for label, column in table.columns.items():
@@ -63,7 +78,7 @@ def _columns(table: Table, rows: RowStill, task: Task | None) -> dict[str, Later
     return columns
 
 
-def _in_pieces(data: bytes) -> Later:
+def _in_pieces(data: bytes) -> Any:
     return Later.binary(len(data), (data[at : at + _PIECE] for at in range(0, len(data), _PIECE)))
 
 
@@ -77,8 +92,7 @@ def _groups(partition: Partition, of_rows: Iterable[Group | None]) -> snapshot.S
     every.update(groups.filling, groups.waiting, groups.started)
     for task in partition.tasks.values():
         every.update(group for step in task.steps.values() for group in step.groups or ())
-    return snapshot.SavedGroups.of(
-        groups,
+    return snapshot.SavedGroups(
         all=sorted(filter(None, every), key=lambda group: group.id),
         running=list(groups.running),
         sized=_ids(groups.sized.values()),
@@ -87,32 +101,72 @@ def _groups(partition: Partition, of_rows: Iterable[Group | None]) -> snapshot.S
         started=sorted(_ids(groups.started)),
         dropped=list(groups.dropped),
         hollow=list(groups.hollow),
+        first_id=groups.first_id,
+        last_id=groups.last_id,
     )
 
 
 def _task(task: Task, rows: RowStill, sampler: snapshot.SavedSampler | None) -> snapshot.SavedTask:
     if sampler and sampler.state:
-        sampler = snapshot.SavedSampler.of(sampler, state=_in_pieces(sampler.state))
-    attendance = task.attendance
-    return snapshot.SavedTask.of(
-        task,
+        sampler = snapshot.SavedSampler(sampler.fields, _in_pieces(sampler.state))
+    return snapshot.SavedTask(
+        key=task.key,
+        plan=task.plan,
+        grouped=task.grouped,
+        tags=task.tags,
+        replays=task.replays,
+        spared=task.spared,
+        done=task.done,
+        acked=task.acked,
+        redelivered=task.redelivered,
+        goal=task.goal,
         dropped=dict(task.dropped),
         dropped_earlier=dict(task.dropped_earlier),
         numbers={lane: (it.next, it.undone) for lane, it in task.numbers.items()},
         columns=_columns(task.table, rows, task),
-        steps=[
-            snapshot.SavedStep.of(step, groups=step.groups and _ids(step.groups))
-            for step in task.steps.values()
-        ],
-        attendees=[
-            snapshot.SavedAttendee.of(
-                it,
-                leases={id: lease.pending for id, lease in it.leases.items() if id in task.steps},
-                present=it.stream in attendance.present,
-            )
-            for it in attendance.everyone()
-        ],
-        closed=attendance.closed,
+        steps=[_step(step) for step in task.steps.values()],
+        attendees=[_attendee(task, attendee) for attendee in task.attendance.everyone()],
+        closed=task.attendance.closed,
         progress=dict(task.progress),
         sampler=sampler,
+    )
+
+
+def _step(step: Step) -> snapshot.SavedStep:
+    return snapshot.SavedStep(
+        id=step.id,
+        lane=step.lane,
+        ids=step.ids,
+        padding=step.padding,
+        shares=step.shares,
+        fields=step.fields,
+        cells=step.cells,
+        labels=step.labels,
+        groups=None if step.groups is None else _ids(step.groups),
+        kept=step.kept,
+        totals=step.totals,
+        fault=step.fault,
+        number=step.number,
+        version=step.version,
+        acked=step.acked,
+        spent=step.spent,
+        open=step.open,
+        mark=step.mark,
+        position=step.position,
+    )
+
+
+def _attendee(task: Task, attendee: Attendee) -> snapshot.SavedAttendee:
+    return snapshot.SavedAttendee(
+        stream=attendee.stream,
+        session=attendee.session,
+        process=attendee.process,
+        terms=attendee.terms,
+        lane=attendee.lane,
+        share=attendee.share,
+        begun=attendee.begun,
+        latest=attendee.latest,
+        ended=attendee.ended,
+        leases={id: lease.pending for id, lease in attendee.leases.items() if id in task.steps},
+        present=attendee.stream in task.attendance.present,
     )

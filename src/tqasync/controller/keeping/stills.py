@@ -1,6 +1,7 @@
 """The rows and the blobs as they were at one moment, for a snapshot that is encoded over many.
 
-Taking one is a plain copy of memory. All that is done row by row waits for the encoder.
+Taking one is a plain copy of memory. All that is done row by row waits for the encoder. The methods
+that return `Any` give a `Later`, which stands in a snapshot for a value of the declared type.
 """
 
 from collections import defaultdict
@@ -24,15 +25,15 @@ class RowStill:
         self._alive = table.alive[: table.end].copy()
         self._rows = table.rows
         # A table never changes the id in a slot: it moves its rows to new arrays.
-        self.ids = Later.array(table.ids.dtype, (table.rows,), self._parts(table.ids))
+        self.ids: Any = Later.array(table.ids.dtype, (table.rows,), self._parts(table.ids))
 
-    def array(self, column: NDArray[Any]) -> Later:
+    def array(self, column: NDArray[Any]) -> Any:
         shape = (self._rows, *column.shape[1:])
         return Later.array(column.dtype, shape, self._parts(column[: len(self._alive)].copy()))
 
     def items(
         self, column: NDArray[Any] | None, convert: Callable[[Iterable[Any]], list[Any]] = list
-    ) -> Later | None:
+    ) -> Any:
         if column is None:
             return None
         return Later.items(self._rows, map(convert, self._drain(column[: len(self._alive)].copy())))
@@ -56,12 +57,11 @@ class BlobStill:
 
         self._sorting = self._sort()
 
-    def of(self, usage: Usage) -> Later:
+    def of(self, usage: Usage) -> Any:
         def pieces() -> Iterator[bytes]:
             numbers = self.numbers[usage]
             yield from encode_in_pieces(
-                SavedBlobs.of(
-                    None,
+                SavedBlobs(
                     numbers=np.array(numbers, np.int64),
                     names=self._names(numbers),
                     counted=self._sizes(numbers, lambda it: it.counted),
@@ -71,7 +71,7 @@ class BlobStill:
 
         return self._once_sorted(pieces())
 
-    def names_outside(self, usages: set[Usage]) -> Later:
+    def names_outside(self, usages: set[Usage]) -> Any:
         def pieces() -> Iterator[bytes]:
             others = (numbers for usage, numbers in self.numbers.items() if usage not in usages)
             yield from self._names([number for some in others for number in some]).pieces
@@ -82,10 +82,10 @@ class BlobStill:
         for part in slices(len(numbers)):
             yield [entry for number in numbers[part] if (entry := self.entries[number])]
 
-    def _names(self, numbers: list[int]) -> Later:
+    def _names(self, numbers: list[int]) -> Any:
         return Later.items(len(numbers), ([it.name for it in part] for part in self.parts(numbers)))
 
-    def _sizes(self, numbers: list[int], size: Callable[[Entry], int]) -> Later:
+    def _sizes(self, numbers: list[int], size: Callable[[Entry], int]) -> Any:
         parts = (np.fromiter(map(size, part), np.int64) for part in self.parts(numbers))
         return Later.array(np.dtype(np.int64), (len(numbers),), parts)
 

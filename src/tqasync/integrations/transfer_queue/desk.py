@@ -34,7 +34,10 @@ class Shortage(NamedTuple):
 
 @dataclass
 class State:
-    """What a checkpoint keeps beside the queue's own."""
+    """What a checkpoint keeps beside the queue's own.
+
+    Checkpoints pickle it: its module, its name and its attributes' names are stored.
+    """
 
     next_index: int
     rosters: dict[str, Saved]

@@ -10,7 +10,10 @@ import tqasync
 
 @dataclass
 class Saved:
-    """A roster by key, since a restored queue may give its rows other ids."""
+    """A roster by key, since a restored queue may give its rows other ids.
+
+    Checkpoints pickle it: its module, its name and its attributes' names are stored.
+    """
 
     indexes: dict[str, int]
     reserved: list[int]

@@ -18,6 +18,7 @@ from tqasync.client.reading.bookmark import Bookmark
 from tqasync.client.reading.options import Options, built_by
 from tqasync.client.reading.prefetch import Fetch
 from tqasync.client.writing import group as groups
+from tqasync.codec.effort import wait_for_current_stream
 from tqasync.feeds.blocking import Feed
 from tqasync.feeds.feed import Feed as AsyncFeed
 from tqasync.feeds.feed import FeedOptions
@@ -39,6 +40,19 @@ def _blocking(
 ) -> Callable[Concatenate[_Twin, P], R]:
     @wraps(method)
     def call(self: _Twin, /, *args: P.args, **kwargs: P.kwargs) -> R:
+        return self._thread.call(method(self._async, *args, **kwargs))
+
+    return call
+
+
+def _blocking_write(
+    method: Callable[Concatenate[Any, P], Coroutine[Any, Any, R]],
+) -> Callable[Concatenate[_Twin, P], R]:
+    """Wrap a method that reads tensors. The loop's thread lacks the caller's CUDA stream."""
+
+    @wraps(method)
+    def call(self: _Twin, /, *args: P.args, **kwargs: P.kwargs) -> R:
+        wait_for_current_stream((args, kwargs))
         return self._thread.call(method(self._async, *args, **kwargs))
 
     return call
@@ -107,8 +121,8 @@ class Queue:
         return Group(self, self._async.group(partition, key, consumes=consumes, timeout=timeout))
 
     declare = _blocking(queue.Queue.declare)
-    put = _blocking(queue.Queue.put)
-    update = _blocking(queue.Queue.update)
+    put = _blocking_write(queue.Queue.put)
+    update = _blocking_write(queue.Queue.update)
     ack = _blocking(queue.Queue.ack)
     release = _blocking(queue.Queue.release)
     find = _blocking(queue.Queue.find)
@@ -152,7 +166,7 @@ class Group:
     ) -> None:
         self._thread.call(self._async.__aexit__(kind, error, traceback))
 
-    put = _blocking(groups.Group.put)
+    put = _blocking_write(groups.Group.put)
 
 
 class Stream:

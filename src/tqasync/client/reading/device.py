@@ -70,6 +70,8 @@ class Placement:
 
     def _move(self, tensor: torch.Tensor) -> torch.Tensor:
         if self.pinned and tensor.is_cpu:
+            if tensor.layout == torch.strided and not tensor.is_nested and 0 in tensor.stride():
+                tensor = tensor.contiguous()  # torch cannot pin an expanded tensor
             tensor = tensor.pin_memory()  # itself, if it was read into pinned memory
         if self.device is None:
             return tensor
@@ -80,21 +82,28 @@ def _map_tensors(
     batch: Any, change: Callable[[torch.Tensor], torch.Tensor], device: torch.device | None
 ) -> Any:
     """Rebuild a batch of any shape. Jagged tensors that shared their offsets still do."""
-    offsets: dict[int, torch.Tensor] = {}
+    # New offsets, by the `id` of the tensor that defines the axis. Holding it reserves that `id`.
+    moved: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
 
     def jagged(tensor: Any) -> torch.Tensor:
-        before, values = tensor.offsets(), change(tensor.values())
-        if id(before) not in offsets:
-            offsets[id(before)] = change(before)
-        if offsets[id(before)] is before:
+        has_gaps = tensor.lengths() is not None
+        if tensor.device == device or (device is None and not tensor.is_cpu):
+            # Already in place. Packing it here could run ahead of the kernels that compute it.
+            for part in (tensor.values(), tensor.offsets(), *[tensor.lengths()] * has_gaps):
+                change(part)
             return tensor  # type: ignore[no-any-return]
-        lengths = before.diff()
+        axis = tensor.lengths() if has_gaps else tensor.offsets()
+        packed = tensor.contiguous()
+        if id(axis) not in moved:
+            moved[id(axis)] = axis, change(packed.offsets())
+        values, (_, offsets) = change(packed.values()), moved[id(axis)]
+        lengths = packed.offsets().diff()
         dim = [isinstance(size, int) for size in tensor.shape].index(False)
-        return jagged_from(values, offsets[id(before)], dim, int(lengths.min()), int(lengths.max()))
+        return jagged_from(values, offsets, dim, int(lengths.min()), int(lengths.max()))
 
     def visit(value: Any) -> Any:
         if isinstance(value, torch.Tensor):
-            return jagged(value.contiguous()) if value.layout == torch.jagged else change(value)
+            return jagged(value) if value.layout == torch.jagged else change(value)
         if is_non_tensor(value):
             return value
         if isinstance(value, TensorDictBase):

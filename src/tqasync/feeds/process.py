@@ -96,7 +96,7 @@ class Process:
         if self._death or not self._writer:
             raise Died(self._death)
         id = next(self._ids)
-        _send(self._writer, (id, method, arguments))
+        _send(self._writer, (id, method, arguments), to_cpu=self._brief.device.type == "cpu")
         self._pending[id] = asyncio.get_running_loop().create_future()
         try:
             if isinstance(outcome := await self._pending[id], Exception):
@@ -128,17 +128,24 @@ def _fate(process: Any) -> str:
 
 
 class _Pickler(pickle.Pickler):
+    to_cpu = False
+    """Whether to send CUDA tensors as CPU tensors: a forked worker cannot use CUDA."""
+
     def reducer_override(self, value: Any) -> Any:
         """A row that is a view of a large tensor would bring all of it along."""
+        if self.to_cpu and isinstance(value, torch.Tensor) and value.is_cuda:
+            return value.detach().cpu().__reduce_ex__(pickle.HIGHEST_PROTOCOL)
         plain = type(value) is torch.Tensor and value.layout == torch.strided
         if plain and not value.is_nested and value.untyped_storage().nbytes() > 2 * value.nbytes:
             return value.detach().clone().__reduce_ex__(pickle.HIGHEST_PROTOCOL)
         return NotImplemented
 
 
-def _send(writer: asyncio.StreamWriter, message: Any) -> None:
+def _send(writer: asyncio.StreamWriter, message: Any, *, to_cpu: bool = False) -> None:
     frame = io.BytesIO()
-    _Pickler(frame, pickle.HIGHEST_PROTOCOL).dump(message)
+    pickler = _Pickler(frame, pickle.HIGHEST_PROTOCOL)
+    pickler.to_cpu = to_cpu
+    pickler.dump(message)
     if not writer.is_closing():
         writer.write(frame.tell().to_bytes(8) + frame.getbuffer())
 

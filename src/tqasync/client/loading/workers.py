@@ -1,6 +1,7 @@
 """A loader's worker processes. They fetch and transform; they neither lease nor ack."""
 
 import asyncio
+import gc
 import multiprocessing
 import os
 import pickle
@@ -138,6 +139,7 @@ def apply(transform: Callable[[Any], Any], batch: Any) -> Any:
 
 
 def _work(pipe: Connection, setup: Setup, index: int, seed: int) -> None:
+    gc.freeze()  # freeing a CUDA tensor that a fork inherits would abort the process
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the main process to handle
     threading.Thread(target=_die_with_parent, daemon=True).start()
     torch.set_num_threads(1)

@@ -5,6 +5,7 @@ nox -- tests -k capacity   what follows the checks' names goes to pytest
 nox -R                     reuse the environment as it is
 nox -s benchmarks          compare with TransferQueue
 nox -s compat              play the same calls on TransferQueue and on the shim
+nox -s gpu                 the tests that need a CUDA device
 nox -s fuzz                ten minutes for each target
 nox -s chaos               1,000 faults; after `--` go --seed, --faults and --backends
 """
@@ -58,6 +59,13 @@ def benchmarks(session: nox.Session) -> None:
     """Measure tqasync beside TransferQueue. Arguments go to `python -m benchmarks.run`."""
     install(session, "-c", PINS, "-e", ".", "psutil", "pytest", "transferqueue==0.1.11")
     session.run("python", "-m", "benchmarks.run", *session.posargs)
+
+
+@nox.session
+def gpu(session: nox.Session) -> None:
+    """Run the tests that need a CUDA device. Arguments go to pytest."""
+    install(session, "-r", PINS, "-e", ".[testing]")
+    session.run("pytest", "tests/gpu", *session.posargs)
 
 
 @nox.session

@@ -14,7 +14,7 @@ import torch
 import tqasync
 from benchmarks.controller import Controller, serve
 from benchmarks.findings import Finding, report
-from tqasync.address import Address
+from tqasync._net.address import Address
 
 FEW = 10_000
 ROWS_PER_PUT = 100_000

@@ -19,9 +19,10 @@ from rich.console import Console
 from rich.table import Column, Table
 
 from benchmarks.findings import rounded
-from tqasync import plugins, wire
+from tqasync import _plugins as plugins
+from tqasync import wire
+from tqasync._schema import Declaration, Field
 from tqasync.controller.rules import Controller
-from tqasync.schema import Declaration, Field
 
 SAMPLERS = ("fifo", "shuffle", "group", "priority")
 FEW, MANY = 10_000, 1_000_000

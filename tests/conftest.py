@@ -5,7 +5,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import tqasync
-from tqasync.settings import Settings
+from tqasync._settings import Settings
 
 # Every run draws the same cases, and none fails for being slow on a busy machine.
 settings.register_profile(

@@ -4,7 +4,7 @@ import asyncio
 from contextlib import asynccontextmanager, suppress
 from dataclasses import replace
 
-from tqasync.address import Address
+from tqasync._net.address import Address
 
 
 class Proxy:

@@ -19,7 +19,7 @@ from types import ModuleType
 import pytest
 
 import tqasync
-from tqasync.settings import Settings
+from tqasync._settings import Settings
 
 ROOT = Path(__file__).parents[1]
 README = ROOT / "README.md"

@@ -4,8 +4,8 @@ import pytest
 
 import tqasync
 from tqasync import ConfigError
-from tqasync.settings import Settings
-from tqasync.sizes import available_memory, parse_size
+from tqasync._settings import Settings
+from tqasync._sizes import available_memory, parse_size
 
 
 def test_sizes_are_bytes_or_powers_of_1024():
@@ -26,7 +26,7 @@ async def test_an_argument_comes_before_a_variable_and_that_before_the_default(m
             return (await tq.status()).capacity
 
     assert 1 << 20 < available_memory() < 1 << 50
-    monkeypatch.setattr("tqasync.settings.available_memory", lambda: 4000)
+    monkeypatch.setattr("tqasync._settings.available_memory", lambda: 4000)
     assert await capacity() == 1000
     monkeypatch.setenv("TQASYNC_CAPACITY", "2KB")
     assert await capacity() == 2048

@@ -9,13 +9,13 @@ import torch
 from benchmarks.findings import Finding
 from benchmarks.scale.growth import Meter, compare, expect, served
 from tqasync import wire
-from tqasync.address import Address
+from tqasync._net.address import Address
+from tqasync._plugins import open_storage
+from tqasync._settings import Settings
 from tqasync.client.connection import Connection
 from tqasync.client.storage import site_for
 from tqasync.errors import Error
-from tqasync.plugins import open_storage
 from tqasync.protocols import Read, Storage
-from tqasync.settings import Settings
 
 RANKS = 1024
 STEPS = 16

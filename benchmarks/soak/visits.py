@@ -9,7 +9,7 @@ import torch
 
 import tqasync
 from benchmarks.soak.pacing import PATIENCE_S, ticks
-from tqasync.address import Address
+from tqasync._net.address import Address
 
 VISIT_PERIOD_S, POLL_PERIOD_S, CHECKPOINT_PERIOD_S = 1, 1, 10
 ROWS = 32

@@ -8,7 +8,7 @@ from typing import Any, Self, SupportsIndex
 from msgspec import Struct
 from msgspec.structs import replace
 
-from tqasync.schema import FieldKey
+from tqasync._schema import FieldKey
 from tqasync.wire import Claim
 
 _PER_ROW = ("ids", "keys", "tags", "padding", "groups", "versions", "probabilities")

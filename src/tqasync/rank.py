@@ -4,7 +4,7 @@ import os
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Self
 
-from tqasync import checks
+from tqasync import _checks as checks
 from tqasync.errors import ConfigError
 
 if TYPE_CHECKING:
@@ -26,8 +26,8 @@ class Rank:
 
     def __post_init__(self) -> None:
         for index, count in (("dp_rank", "dp_size"), ("replica", "replicas")):
-            place = checks.whole(index, getattr(self, index), least=0)
-            size = checks.whole_or_none(count, getattr(self, count))
+            place = checks.integer(index, getattr(self, index), least=0)
+            size = checks.integer_or_none(count, getattr(self, count))
             if size is not None and place >= size:
                 raise ConfigError(
                     f"{index} {place} is out of range: with {count}={size} it is 0 to {size - 1}"
@@ -38,7 +38,7 @@ class Rank:
     @classmethod
     def from_env(cls, model_parallel: int = 1) -> Self:
         """Read torchrun's RANK and WORLD_SIZE. Runs of `model_parallel` ranks are replicas."""
-        replicas = checks.whole("model_parallel", model_parallel)
+        replicas = checks.integer("model_parallel", model_parallel)
         try:
             rank, world = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
         except (KeyError, ValueError):

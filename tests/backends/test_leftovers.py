@@ -9,10 +9,10 @@ import tqasync
 import tqasync.sync
 from tests.backends.rows import drain, everything, rows
 from tests.client.forked import child
-from tqasync.address import Address
+from tqasync._net.address import Address
+from tqasync._settings import Settings
 from tqasync.client.storage import Access
 from tqasync.server.attachment import run_unit
-from tqasync.settings import Settings
 from tqasync.wire import unit_of
 
 

@@ -10,8 +10,8 @@ import tqasync
 from tests.backends import stores
 from tests.backends.rows import rows
 from tests.servers.process import free_ports
+from tqasync._settings import Settings
 from tqasync.backends.fsspec.local import LocalStorage
-from tqasync.settings import Settings
 
 
 @pytest.mark.parametrize("secret", ["hunter2", "hunter2/hunter2", "hunter2@hunter2"])

@@ -23,7 +23,7 @@ def answer_puts_before_the_commit():
             return commit(self)
         for session, reply in (pair for turn in self._held for pair in turn.messages):
             if any(reply is it for it in answers) and session in self._channels:
-                self._channels[session].vouch()
+                self._channels[session].confirm_committed()
                 self._channels[session].send([reply])
         answers.clear()
         return asyncio.get_running_loop().call_soon(self._commit)  # after the socket's writer

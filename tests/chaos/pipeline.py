@@ -22,8 +22,8 @@ from xxhash import xxh32_intdigest
 import tqasync
 from tests.chaos.history import Diary
 from tqasync import StreamingDataLoader, StreamingDataset
+from tqasync._settings import Settings
 from tqasync.server.service import run_service
-from tqasync.settings import Settings
 
 RANKS = 2
 SURVIVABLE = (tqasync.Disconnected, tqasync.LeaseLost)

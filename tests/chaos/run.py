@@ -16,7 +16,7 @@ from tests.chaos.crew import Crew, Member
 from tests.chaos.faults import GRACE, STAGES, Faults
 from tests.proxy import proxy_to
 from tests.servers.redis import RedisServer
-from tqasync.address import Address
+from tqasync._net.address import Address
 from tqasync.controller.keeping import recorder
 
 BACKENDS = ("files", "redis")

@@ -15,7 +15,7 @@ import pytest
 import tqasync
 from tests.logs import listening
 from tqasync import Disconnected
-from tqasync.address import Address
+from tqasync._net.address import Address
 
 COMMAND = [sys.executable, "-m", "tqasync", "serve"]
 HOW = {"task": "t", "fields": ["x"], "batch_size": 2}

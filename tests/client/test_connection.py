@@ -11,7 +11,7 @@ from tensordict import TensorDict
 import tqasync
 from tests.proxy import proxy_to
 from tqasync import Disconnected
-from tqasync.address import Address
+from tqasync._net.address import Address
 
 ONE_BY_ONE = {"task": "t", "fields": ["x"], "batch_size": 1}
 

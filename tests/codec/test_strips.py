@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from tqasync import wire
+from tqasync._schema import Field
 from tqasync.codec.strips import strips_of
-from tqasync.schema import Field
 
 
 @pytest.mark.parametrize("run", [2, 300])

@@ -13,6 +13,7 @@ import numpy as np
 from msgspec import msgpack
 
 from tqasync import wire
+from tqasync._schema import Declaration, Field
 from tqasync.controller.books import facts
 from tqasync.controller.books.ledger import Ledger
 from tqasync.controller.books.task import READY, WAITING
@@ -21,7 +22,6 @@ from tqasync.controller.rules import Controller
 from tqasync.durable.encoding import Decoder, encode
 from tqasync.samplers.fifo import Fifo
 from tqasync.samplers.shuffle import Shuffle
-from tqasync.schema import Declaration, Field
 
 GRACE = 3.0
 CELL = 8

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from tests.controller.driver import Driver, snapshot
 from tqasync import ConfigError, LeaseLost, wire
-from tqasync.schema import Declaration, Field
+from tqasync._schema import Declaration, Field
 
 TASK = ("p", "t", 0)
 PLAN = wire.Plan(("x",), 1)

@@ -11,7 +11,7 @@ import sys
 import time
 import warnings
 
-from tqasync.sizes import parse_size
+from tqasync._sizes import parse_size
 
 TARGETS = ("wire", "blob", "checkpoint")
 HANG_SECONDS = 120

@@ -10,7 +10,7 @@ import tqasync
 from tests.fuzz import mutation
 from tests.fuzz.rules import Bench
 from tqasync import wire
-from tqasync.channel import Channel
+from tqasync._net.channel import Channel
 
 
 class Socket:

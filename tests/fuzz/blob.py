@@ -10,15 +10,15 @@ from msgspec.structs import replace
 import tqasync
 from tests.fuzz import mutation
 from tqasync import wire
+from tqasync._async.tasks import ThreadPool
+from tqasync._schema import Declaration, Field, Schema
 from tqasync.backends.memory.arena import part_of
-from tqasync.background import Threads
 from tqasync.client.reading.buffers import Buffers
 from tqasync.client.reading.reader import Reader
 from tqasync.client.storage import Access
 from tqasync.codec.encode import Encoder
 from tqasync.codec.layout import add_checksums, lay_out
 from tqasync.codec.objects import ObjectCodec
-from tqasync.schema import Declaration, Field, Schema
 
 CODEC = ObjectCodec(allow_pickle=False)
 DTYPES = [name for name, it in vars(torch).items() if isinstance(it, torch.dtype)]
@@ -71,7 +71,7 @@ def run(rng):
 
     layout = wire.Layout(rows, fields, bytes(cells), {1: "blob"})
     labels, pad = wire.Labels(wire.pack_ids(range(rows))), rng.choice([{}, {"ragged": 0}])
-    reader = Reader(Access(Stored(blob)), CODEC, Buffers(), Threads())
+    reader = Reader(Access(Stored(blob)), CODEC, Buffers(), ThreadPool())
     with suppress(tqasync.Error):
         asyncio.run(reader.read("p", layout, labels, [rows], pad=pad))
         assert how != "bytes" or not checked or blob.startswith(whole), "damage was read as data"

@@ -5,10 +5,10 @@ from msgspec import DecodeError, msgpack
 from tests.fuzz import mutation
 from tests.fuzz.talker import TYPES, Talker
 from tqasync import wire
+from tqasync._limits import Limits
 from tqasync.controller.books import facts
 from tqasync.controller.rules import Controller
 from tqasync.errors import ConfigError
-from tqasync.limits import Limits
 from tqasync.samplers.fifo import Fifo
 from tqasync.samplers.group import WholeGroups
 from tqasync.samplers.priority import Priority

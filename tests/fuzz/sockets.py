@@ -13,8 +13,9 @@ from tests.fuzz import mutation
 from tests.fuzz.complaints import no_errors_logged
 from tests.fuzz.rules import LIMITS
 from tests.fuzz.talker import Talker
-from tqasync import http, wire
-from tqasync.address import Address
+from tqasync import wire
+from tqasync._net import http
+from tqasync._net.address import Address
 from tqasync.backends.memory.protocol import GREETING, ORDER, UnitInfo, local_key
 
 SETTINGS = {name: getattr(LIMITS, name) for name in LIMITS.__struct_fields__}

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from tests.fuzz.feeder import Feeder
 from tqasync import wire
-from tqasync.schema import Declaration, Field
+from tqasync._schema import Declaration, Field
 
 PARTITIONS = ["p", "p", "p", "q"]
 TYPES = {"x": Field("dense", "int64"), "y": Field("ragged", "int64", (-1,)), "z": Field("object")}

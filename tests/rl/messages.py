@@ -5,9 +5,9 @@ from msgspec import msgpack
 
 from tests.controller.driver import CELL, Driver
 from tqasync import wire
+from tqasync._schema import Field
 from tqasync.samplers.group import WholeGroups
 from tqasync.samplers.priority import Priority
-from tqasync.schema import Field
 
 FIELDS = {"ids": Field("ragged", "int64", (-1,))}
 

@@ -7,7 +7,7 @@ import aiohttp
 from msgspec import msgpack
 
 from tqasync import wire
-from tqasync.address import Address
+from tqasync._net.address import Address
 
 
 class Raw:

@@ -12,7 +12,7 @@ import pytest
 
 import tqasync
 from tqasync import ConfigError, Disconnected, Unauthorized
-from tqasync.address import Address
+from tqasync._net.address import Address
 
 TOKEN = "s3cret" + "-t0ken"  # in two parts, so that no traceback shows it as source
 

@@ -9,10 +9,11 @@ import pytest
 
 import tqasync
 from tests.server.raw import raw_client
-from tqasync import ConfigError, Full, Rank, http, wire
-from tqasync.address import Address
-from tqasync.limits import Limits
-from tqasync.sizes import parse_size
+from tqasync import ConfigError, Full, Rank, wire
+from tqasync._limits import Limits
+from tqasync._net import http
+from tqasync._net.address import Address
+from tqasync._sizes import parse_size
 
 HOW = {"task": "t", "fields": ["x"], "batch_size": 1}
 SMALL = {

@@ -8,7 +8,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 import tqasync
 from tests.status.staged import AWKWARD
-from tqasync.address import Address
+from tqasync._net.address import Address
 from tqasync.controller.monitor.watch import Watch
 from tqasync.server import metrics
 

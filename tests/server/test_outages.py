@@ -7,10 +7,10 @@ import pytest
 import tqasync
 from tests.backends.rows import everything, rows
 from tests.proxy import proxy_to
-from tqasync.address import Address
+from tqasync._net.address import Address
+from tqasync._settings import Settings
 from tqasync.server.attachment import run_unit
 from tqasync.server.registry import Registry
-from tqasync.settings import Settings
 
 MB = 1 << 20
 

@@ -14,10 +14,10 @@ import uvloop
 import tqasync
 from tests.server.raw import raw_client
 from tqasync import ConfigError, Disconnected, Unauthorized
-from tqasync.address import Address
+from tqasync._net.address import Address
+from tqasync._settings import Settings
 from tqasync.server.attachment import run_unit
 from tqasync.server.listener import bind
-from tqasync.settings import Settings
 
 
 @pytest.fixture(scope="module")

@@ -12,9 +12,9 @@ import pytest
 
 import tqasync
 from tests.backends.rows import drain, everything, numbers_in, rows, stream
-from tqasync.address import Address
+from tqasync._net.address import Address
+from tqasync._settings import Settings
 from tqasync.server.attachment import run_unit
-from tqasync.settings import Settings
 
 MB = 1 << 20
 

@@ -5,9 +5,9 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from tqasync._settings import Settings
 from tqasync.cli.options import AddressOption
 from tqasync.client.checkpoints import Checkpoints
-from tqasync.settings import Settings
 
 
 def checkpoint(

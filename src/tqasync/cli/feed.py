@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Argument, Exit, Option
 
 import tqasync
+from tqasync._settings import Settings
 from tqasync.cli.options import AddressOption
 from tqasync.errors import ConfigError
-from tqasync.settings import Settings
 
 if TYPE_CHECKING:
     from tqasync.sources.base import Indexed

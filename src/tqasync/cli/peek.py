@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Argument, Option
 
 import tqasync
+from tqasync._formatting import abbreviate
+from tqasync._schema import dotted, field_name
+from tqasync._settings import Settings
 from tqasync.cli.options import AddressOption
 from tqasync.errors import Error, NotFound
-from tqasync.phrases import some
-from tqasync.schema import dotted, field_name
-from tqasync.settings import Settings
 from tqasync.status.figures import counted
 
 if TYPE_CHECKING:
@@ -48,7 +48,7 @@ async def _look(
     async with tqasync.connect(address, allow_pickle=allow_pickle) as tq:
         partitions = (await tq.status()).partitions
         if name not in partitions:
-            known = some(map(repr, partitions), len(partitions)) or "none"
+            known = abbreviate(map(repr, partitions), len(partitions)) or "none"
             raise NotFound(f"there is no partition {name!r}; the queue has {known}")
         for _ in range(_ATTEMPTS):  # consumers may free the oldest rows before they are read
             meta = await tq.find(name, keys=keys, limit=None if keys else rows)

@@ -12,6 +12,8 @@ from typing import Annotated
 
 from typer import Option
 
+from tqasync._settings import Settings
+from tqasync._sizes import show_size
 from tqasync.cli.options import (
     AdvertiseHostOption,
     PortOption,
@@ -23,8 +25,6 @@ from tqasync.cli.signals import Signals, run_server
 from tqasync.client.checkpoints import restore_at_start
 from tqasync.errors import ConfigError, Disconnected
 from tqasync.server.service import run_service
-from tqasync.settings import Settings
-from tqasync.sizes import show_size
 
 
 def serve(

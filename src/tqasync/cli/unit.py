@@ -6,7 +6,9 @@ from typing import Annotated
 
 from typer import Option
 
-from tqasync.address import Address
+from tqasync._net.address import Address
+from tqasync._settings import Settings
+from tqasync._sizes import show_size
 from tqasync.cli.options import (
     AddressOption,
     AdvertiseHostOption,
@@ -18,8 +20,6 @@ from tqasync.cli.options import (
 from tqasync.cli.signals import Signals, run_server
 from tqasync.errors import Disconnected
 from tqasync.server.attachment import run_unit
-from tqasync.settings import Settings
-from tqasync.sizes import show_size
 
 
 def unit(

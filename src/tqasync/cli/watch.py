@@ -16,11 +16,11 @@ import aiohttp
 import msgspec
 from typer import Option
 
-from tqasync import http
-from tqasync.address import Address
+from tqasync._net import http
+from tqasync._net.address import Address
+from tqasync._settings import Settings
 from tqasync.cli.options import AddressOption
 from tqasync.errors import Disconnected, Error, Unauthorized
-from tqasync.settings import Settings
 from tqasync.status import Status
 
 if TYPE_CHECKING:
@@ -70,8 +70,8 @@ async def _fetch(session: aiohttp.ClientSession, settings: Settings, path: str) 
                 raise Error(await response.text())
             if response.status != http.STATUSES[Unauthorized]:
                 return msgspec.json.decode(await response.read(), type=Status)
-    except http.IMPOSTORS:
-        raise http.impostor(address) from None
+    except http.CERTIFICATE_ERRORS:
+        raise http.certificate_error(address) from None
     except (aiohttp.ClientError, OSError, msgspec.DecodeError):
         raise Disconnected(
             f"no controller answers at {address}: "

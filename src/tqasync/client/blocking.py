@@ -10,7 +10,7 @@ from typing import Any, Concatenate, ParamSpec, Protocol, Self, TypeVar
 
 from tensordict import TensorDict
 
-from tqasync.background import LoopThread
+from tqasync._async.tasks import LoopThread
 from tqasync.client import queue
 from tqasync.client.client import Client, is_failure
 from tqasync.client.reading import stream

@@ -12,18 +12,19 @@ from typing import Any, NamedTuple, Self, TypeVar
 
 import numpy as np
 
-from tqasync import checks, wire
-from tqasync.address import Address
-from tqasync.backends._common.concurrency import for_each
+from tqasync import _checks as checks
+from tqasync import wire
+from tqasync._async.concurrency import for_each
+from tqasync._async.tasks import ignore_outcome, shielded
+from tqasync._net.address import Address
+from tqasync._plugins import open_storage, scheme_of
+from tqasync._settings import Settings, as_url
 from tqasync.backends._common.place import Place
-from tqasync.background import ignore_outcome, to_the_end
 from tqasync.client.connection import Connection
 from tqasync.client.storage import Access, Watch, site_for
 from tqasync.durable import archive
 from tqasync.errors import ConfigError, DataLost, Disconnected, Error, Full, NotFound
-from tqasync.plugins import open_storage, scheme_of
 from tqasync.protocols import Read, Site
-from tqasync.settings import Settings, as_url
 
 T = TypeVar("T")
 
@@ -71,7 +72,7 @@ class _Folder:
         """A file system that does not answer holds up the caller no longer than a moment."""
         job = self.start(last)
         self._thread.shutdown(wait=False)
-        await to_the_end(asyncio.wait([job], timeout=3))
+        await shielded(asyncio.wait([job], timeout=3))
 
     def _named(self, work: Callable[..., T], *arguments: Any) -> T:
         from tqasync.backends.fsspec.faults import diagnose
@@ -104,10 +105,10 @@ class Checkpoints:
             try:
                 yield cls(connection, storage, settings, watch)
             finally:
-                await to_the_end(storage.aclose())
+                await shielded(storage.aclose())
         finally:
             watch.close()
-            await to_the_end(connection.aclose(lost=False))
+            await shielded(connection.aclose(lost=False))
 
     async def save(
         self, url: Location, options: Mapping[str, Any] | None = None, timeout: float | None = None

@@ -7,9 +7,13 @@ from typing import Any, Self
 
 from msgspec.structs import replace
 
-from tqasync import checks, wire
-from tqasync.address import Address
-from tqasync.background import Tasks, Threads, to_the_end
+from tqasync import _checks as checks
+from tqasync import wire
+from tqasync._async.tasks import TaskSet, ThreadPool, shielded
+from tqasync._net.address import Address
+from tqasync._plugins import open_storage
+from tqasync._schema import field_keys
+from tqasync._settings import Settings
 from tqasync.client.checkpoints import Checkpoints
 from tqasync.client.connection import Connection
 from tqasync.client.reading.buffers import Buffers
@@ -20,10 +24,7 @@ from tqasync.codec.objects import ObjectCodec
 from tqasync.codec.tags import decode_tags
 from tqasync.errors import ConfigError, Disconnected, NotFound
 from tqasync.meta import BatchMeta
-from tqasync.plugins import open_storage
 from tqasync.protocols import Site, Storage
-from tqasync.schema import field_keys
-from tqasync.settings import Settings
 
 _PART = 1 << 14
 
@@ -36,8 +37,8 @@ class Client:
         self.connection = connection
         self.site = site
         self.settings = settings
-        self.tasks = Tasks()
-        self.threads = Threads()
+        self.tasks = TaskSet()
+        self.threads = ThreadPool()
         self.watch = Watch(settings.warn_after)
         self._storage = storage
         self._access = Access(storage)
@@ -57,7 +58,7 @@ class Client:
             site = site_for(connection, settings)
             return cls(connection, site, await open_storage(site, settings.warn_after), settings)
         except BaseException:
-            await to_the_end(connection.aclose(lost=False, tidy=True))
+            await shielded(connection.aclose(lost=False, tidy=True))
             raise
 
     @property
@@ -67,7 +68,7 @@ class Client:
 
     async def aclose(self, *, lost: bool) -> None:
         """`lost` says that an exception is the cause, which ranks in lockstep must hear of."""
-        await to_the_end(self._start_closing(lost))
+        await shielded(self._start_closing(lost))
 
     def close_with_the_loop(self) -> None:
         """For a client that no block closes. `asyncio.run` cancels every task as it ends."""

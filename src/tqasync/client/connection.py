@@ -17,13 +17,14 @@ import msgspec
 from msgspec import msgpack
 from msgspec.structs import replace
 
-from tqasync import http, wire
-from tqasync.address import Address
-from tqasync.background import inherited_error, to_the_end
-from tqasync.backoff import pauses
-from tqasync.channel import Channel
+from tqasync import wire
+from tqasync._async.retry import exponential_backoff
+from tqasync._async.tasks import inherited_error, shielded
+from tqasync._net import http
+from tqasync._net.address import Address
+from tqasync._net.channel import Channel
+from tqasync._settings import Settings
 from tqasync.errors import ConfigError, Disconnected, Error, Unauthorized
-from tqasync.settings import Settings
 
 logger = logging.getLogger(__name__)
 
@@ -253,7 +254,7 @@ class Connection:
 
     async def _redial(self) -> aiohttp.ClientWebSocketResponse:
         patience = self._settings.redial_for(self.welcome.patience)
-        deadline, waits = self.loop.time() + patience, enumerate(pauses())
+        deadline, waits = self.loop.time() + patience, enumerate(exponential_backoff())
         while True:
             failures, pause = next(waits)
             try:
@@ -278,7 +279,7 @@ class Connection:
                 try:
                     await self._greet(websocket, resume)
                 except BaseException:
-                    await to_the_end(websocket.close())
+                    await shielded(websocket.close())
                     raise
         except Error:
             raise
@@ -289,8 +290,8 @@ class Connection:
                     "from `tq.address` or the address file of this run"
                 ) from None
             raise _Unreachable(f"another server answered with HTTP {error.status}") from None
-        except http.IMPOSTORS:
-            raise http.impostor(self.address) from None
+        except http.CERTIFICATE_ERRORS:
+            raise http.certificate_error(self.address) from None
         except msgspec.DecodeError:
             raise _Unreachable("another server or release answered") from None
         except TimeoutError:

@@ -6,7 +6,8 @@ from functools import partial
 from types import TracebackType
 from typing import Any
 
-from tqasync.background import to_the_end
+from tqasync._async.tasks import shielded
+from tqasync._settings import Settings
 from tqasync.client.checkpoints import restore_at_start
 from tqasync.client.client import Client
 from tqasync.client.queue import Queue
@@ -14,7 +15,6 @@ from tqasync.client.reading.options import Options
 from tqasync.client.reading.stream import Stream
 from tqasync.protocols import SamplerFactory
 from tqasync.server.embedded import Embedded
-from tqasync.settings import Settings
 
 
 class Opening:
@@ -66,7 +66,7 @@ def open(
             await restore_at_start(service.own_address, loaded)
             client = await Client.connect(service.own_address, loaded)
         except BaseException:
-            await to_the_end(controller.aclose())
+            await shielded(controller.aclose())
             raise
         client.also_close.push_async_callback(controller.aclose)
         return Queue(client, service.address)

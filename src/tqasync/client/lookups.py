@@ -7,17 +7,18 @@ import msgspec
 from msgspec import msgpack
 from tensordict import TensorDict
 
-from tqasync import checks, wire
+from tqasync import _checks as checks
+from tqasync import wire
+from tqasync._schema import FieldKey, field_name
 from tqasync.client.client import Client
 from tqasync.client.reading.options import fillers
 from tqasync.codec.tags import plain
 from tqasync.errors import ConfigError, DataLost
 from tqasync.meta import BatchMeta
-from tqasync.schema import FieldKey, field_name
 
 
 def field_names(fields: Sequence[FieldKey] | None) -> tuple[str, ...] | None:
-    return None if fields is None else tuple(map(field_name, checks.several("fields", fields)))
+    return None if fields is None else tuple(map(field_name, checks.list_of("fields", fields)))
 
 
 def wanted_tags(where: Mapping[str, Any] | None) -> dict[str, Any]:

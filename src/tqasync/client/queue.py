@@ -8,8 +8,10 @@ from typing import Any, Self, TypeVar
 
 from tensordict import TensorDict
 
-from tqasync import checks, wire
-from tqasync.address import Address
+from tqasync import _checks as checks
+from tqasync import wire
+from tqasync._net.address import Address
+from tqasync._schema import FieldKey
 from tqasync.client.client import Client, is_failure, real_ids
 from tqasync.client.declaring import declaration_of
 from tqasync.client.lookups import field_names, get, wanted_tags
@@ -22,7 +24,6 @@ from tqasync.codec.table import Data
 from tqasync.errors import Timeout
 from tqasync.feeds.feed import Feed, FeedOptions
 from tqasync.meta import BatchMeta
-from tqasync.schema import FieldKey
 from tqasync.status import Status
 
 R = TypeVar("R", bound=wire.Reply)
@@ -150,7 +151,7 @@ class Queue:
         self, partition: str, version: int, *, timeout: float | None = None
     ) -> None:
         """Say that the policy has reached this version. Repeating that is harmless."""
-        number = checks.whole("version", version, least=0)
+        number = checks.integer("version", version, least=0)
         await self._call(timeout, wire.Done, wire.SetVersion, _partition(partition), number)
 
     async def wait_version(
@@ -158,7 +159,7 @@ class Queue:
     ) -> int:
         """Return the current version, once it is at least this. A seal raises `Sealed`."""
         connection, limit = self._client.connection, checks.seconds("timeout", timeout)
-        number = checks.whole("version", version, least=0)
+        number = checks.integer("version", version, least=0)
         request = wire.WaitVersion(connection.new_id(), _partition(partition), number, limit)
         reply = await connection.call(request, limit)
         assert isinstance(reply, wire.Version)
@@ -234,7 +235,7 @@ class Queue:
             wanted_tags(where),
             field_names(fields),
             bool(lost),
-            checks.whole_or_none("limit", limit),
+            checks.integer_or_none("limit", limit),
         )
         return self._client.meta(partition, found.labels, found.fields)
 

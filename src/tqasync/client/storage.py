@@ -5,13 +5,13 @@ import logging
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from typing import TypeVar
 
+from tqasync._async.close_guard import CloseGuard
+from tqasync._plugins import scheme_of
+from tqasync._settings import Settings
 from tqasync.backends.memory.views import View, Wanted
 from tqasync.client.connection import SLACK, Connection
 from tqasync.errors import Disconnected, Timeout
-from tqasync.gate import Gate
-from tqasync.plugins import scheme_of
 from tqasync.protocols import Read, Site, Span, Storage
-from tqasync.settings import Settings
 
 logger = logging.getLogger(__name__)
 
@@ -45,7 +45,7 @@ class Access:
 
     def __init__(self, storage: Storage) -> None:
         self._storage = storage
-        self._gate = Gate()
+        self._gate = CloseGuard()
         self._unaccounted = 0
         self.shares_blobs: bool = getattr(storage, "shares_blobs", False)
         self.undoes_puts: bool = getattr(storage, "undoes_puts", False)

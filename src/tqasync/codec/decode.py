@@ -8,13 +8,13 @@ import numpy as np
 import torch
 from tensordict import NonTensorData, NonTensorStack, TensorDict
 
+from tqasync._schema import field_key, is_within, show_field
 from tqasync.codec.jagged import Lengths
 from tqasync.codec.numbers import as_numbers, fit
 from tqasync.codec.objects import ObjectCodec
 from tqasync.codec.strips import Strip
 from tqasync.codec.tensors import torch_dtype
 from tqasync.errors import ConfigError, DataLost
-from tqasync.schema import field_key, is_within, show_field
 from tqasync.wire import BLOB, SIZE, Cells, Layout
 
 _MOST_ITEMS = 2**44  # in one value: no memory holds them

@@ -9,12 +9,12 @@ import numpy as np
 import torch
 from msgspec import Struct
 
+from tqasync._schema import Field, Schema, is_within, show_field
 from tqasync.codec.columns import Numbers, Objects, Ragged
 from tqasync.codec.numbers import NUMBER, as_numbers, fit, natural_dtype, widest_dtype
 from tqasync.codec.objects import ObjectCodec
 from tqasync.codec.tensors import Array, bytes_of, name_of, torch_dtype
 from tqasync.errors import SchemaError
-from tqasync.schema import Field, Schema, is_within, show_field
 
 _OBJECTS = Field("object")
 _ARRAYS = (torch.Tensor, np.ndarray)

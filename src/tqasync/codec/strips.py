@@ -10,10 +10,10 @@ from itertools import accumulate, pairwise
 import numpy as np
 import torch
 
+from tqasync._schema import Field
 from tqasync.codec.encode import unit_of
 from tqasync.codec.layout import checksum
 from tqasync.protocols import Read, Span
-from tqasync.schema import Field
 from tqasync.wire import BLOB, CHECK, OFFSET, SIZE, Layout
 
 _WORDS = 4  # in a cell

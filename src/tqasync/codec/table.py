@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from tensordict import TensorDict, TensorDictBase, is_non_tensor, is_tensor_collection
 
+from tqasync._schema import are_flat, field_name, show_field
 from tqasync.codec.columns import Numbers, Objects, Ragged
 from tqasync.errors import ConfigError, SchemaError
-from tqasync.schema import are_flat, field_name, show_field
 
 Data: TypeAlias = TensorDictBase | Mapping[Any, Any]
 

@@ -11,8 +11,8 @@ from msgspec import msgpack
 from msgspec.structs import replace
 
 from tqasync import wire
-from tqasync.background import Tasks
-from tqasync.channel import Channel, Socket
+from tqasync._async.tasks import TaskSet
+from tqasync._net.channel import Channel, Socket
 from tqasync.controller.keeping.recorder import Recorder, Unfinished
 from tqasync.controller.monitor.monitor import Readings
 from tqasync.controller.rules import Controller, Outcome
@@ -30,7 +30,7 @@ class Core:
         self._loop = asyncio.get_running_loop()
         self._channels: dict[str, Channel[wire.ToController]] = {}
         self._carriers: dict[str, asyncio.Task[None]] = {}
-        self._tasks = Tasks()
+        self._tasks = TaskSet()
         self._recorder: Recorder | None = None
         self._held: list[Outcome] = []  # turns that wait for the journal
         self._senders: set[str] = set()  # of the messages that caused them
@@ -80,7 +80,7 @@ class Core:
         recorder.wake = partial(self._loop.call_soon_threadsafe, self._run)
         self._rules.tick(self._loop.time())
         for session, process in self._rules.ledger.sessions.items():
-            self._channels[session] = Channel(wire.ToController, cautious=True)
+            self._channels[session] = Channel(wire.ToController, confirm_after_commit=True)
             self._rules.disconnect(session, None if _seems_dead(process) else patience)
         self._run()
 
@@ -95,7 +95,9 @@ class Core:
         """Carry a client's messages until this socket closes or a newer one replaces it."""
         session = hello.session
         if session not in self._channels:
-            self._channels[session] = Channel(wire.ToController, cautious=bool(self._recorder))
+            self._channels[session] = Channel(
+                wire.ToController, confirm_after_commit=bool(self._recorder)
+            )
         if earlier := self._carriers.get(session):
             earlier.cancel()
         self._rules.connect(session, hello.process)
@@ -149,7 +151,7 @@ class Core:
         try:
             self._recorder.commit(self._held, self._unfinished)
             for session in filter(self._channels.__contains__, self._senders):
-                self._channels[session].vouch()
+                self._channels[session].confirm_committed()
             for outcome in self._held:
                 self._release(outcome)
         except Error as error:

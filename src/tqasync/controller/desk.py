@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable
 from typing import assert_never
 
 from tqasync import wire
+from tqasync._schema import Schema
 from tqasync.controller import lookups
 from tqasync.controller.books import facts
 from tqasync.controller.books.attendance import Attendee
@@ -29,7 +30,6 @@ from tqasync.controller.writing.rollouts import Rollouts
 from tqasync.controller.writing.writes import Writes
 from tqasync.errors import NotFound
 from tqasync.protocols import SamplerFactory
-from tqasync.schema import Schema
 
 
 class Desk:

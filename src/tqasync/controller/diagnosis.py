@@ -4,14 +4,14 @@ from collections.abc import Callable
 from difflib import get_close_matches
 from itertools import product
 
+from tqasync._formatting import abbreviate, show_rows
+from tqasync._schema import show_field
 from tqasync.controller.books.partition import Partition
 from tqasync.controller.books.table import Slots
 from tqasync.controller.books.task import LEASED, READY, SETTLED, WAITING, Task
 from tqasync.controller.dealing.members import Lane, Member, show_seat
 from tqasync.controller.dealing.roster import Roster
 from tqasync.errors import NotFound
-from tqasync.phrases import show_rows, some
-from tqasync.schema import show_field
 from tqasync.wire import Plan, Seat
 
 _FAR_BEHIND = 4  # steps
@@ -39,7 +39,7 @@ def of_task(partition: Partition, task: Task, roster: Roster, supply: str | None
     counts = [f"{task.count(READY)} ready"]
     counts += [f"{len(slots)} lack {what}" for what, slots in lacking(partition, task)]
     if task.grouped and (filling := partition.groups.filling):
-        keys = some(sorted(repr(group.key) for group in filling), len(filling), limit=4)
+        keys = abbreviate(sorted(repr(group.key) for group in filling), len(filling), limit=4)
         counts.append(f"{sum(group.live for group in filling)} in incomplete groups ({keys})")
     if leased := task.count(LEASED):
         counts.append(f"{leased} leased and not yet acked")
@@ -54,7 +54,9 @@ def of_task(partition: Partition, task: Task, roster: Roster, supply: str | None
     if not partition.admits_groups:
         reasons.append(of_places(partition))
     if holders := [member for member in roster.members.values() if member.leases]:
-        reasons.append(f"rows are held by {some(dict.fromkeys(map(str, holders)), len(holders))}")
+        reasons.append(
+            f"rows are held by {abbreviate(dict.fromkeys(map(str, holders)), len(holders))}"
+        )
     reasons += filter(None, [*of_absent(roster), of_lag(roster)])
     if partition.table.rows and (unknown := partition.unknown(task.plan.fields)):
         hints = (of_misspelling(partition, task, name) for name in unknown)
@@ -88,7 +90,7 @@ def of_keeping(partition: Partition) -> str | None:
 
 def of_fields(partition: Partition) -> str:
     fields = partition.schema.fields
-    return f"its fields so far are {some(map(show_field, fields), len(fields)) or 'none'}"
+    return f"its fields so far are {abbreviate(map(show_field, fields), len(fields)) or 'none'}"
 
 
 def of_misspelling(
@@ -183,7 +185,7 @@ def _absent(lane: Lane, roster: Roster, matters: Callable[[Lane, Seat], bool]) -
     never = [show_seat(seat, plan) for seat in absent if seat not in lane.holders]
     left = [show_seat(seat, plan) for seat in absent if seat in lane.holders]
     return [
-        f"{some(seats, len(seats))} {'has' if len(seats) == 1 else 'have'} {what}"
+        f"{abbreviate(seats, len(seats))} {'has' if len(seats) == 1 else 'have'} {what}"
         for seats, what in ((never, "not connected"), (left, "left"))
         if seats
     ]

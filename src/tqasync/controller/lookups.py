@@ -6,11 +6,11 @@ import numpy as np
 from msgspec import msgpack
 
 from tqasync import wire
+from tqasync._formatting import abbreviate, show_rows
+from tqasync._schema import show_field
 from tqasync.controller.books.partition import Partition
 from tqasync.controller.books.table import Slots
 from tqasync.errors import NotFound
-from tqasync.phrases import show_rows, some
-from tqasync.schema import show_field
 
 
 def find(partition: Partition | None, request: wire.Find) -> wire.Found:
@@ -18,7 +18,7 @@ def find(partition: Partition | None, request: wire.Find) -> wire.Found:
     if missing := [key for key in request.keys or () if key not in known]:
         raise NotFound(
             f"partition {request.partition!r} has no row with key "
-            f"{some(map(repr, missing), len(missing))}: it was never put, or was freed or cleared",
+            f"{abbreviate(map(repr, missing), len(missing))}: it was never put, or was freed or cleared",
             keys=missing,
         )
     if partition is None:
@@ -75,7 +75,7 @@ def _present_fields(partition: Partition, slots: Slots, wanted: Iterable[str]) -
         if fields is None:
             raise NotFound(
                 f"{partition} has no field {show_field(name)}; "
-                f"its fields are {some(map(show_field, known), len(known)) or 'none'}"
+                f"its fields are {abbreviate(map(show_field, known), len(known)) or 'none'}"
             )
         if len(lacking := slots[~table.having(slots, fields)]):
             ids, keys = table.names(lacking)

@@ -11,6 +11,7 @@ from typing import NamedTuple
 from msgspec import msgpack
 
 from tqasync import wire
+from tqasync._limits import Limits
 from tqasync.controller.books import facts
 from tqasync.controller.books.ledger import Ledger
 from tqasync.controller.desk import Desk
@@ -20,7 +21,6 @@ from tqasync.controller.keeping.stills import BlobStill
 from tqasync.controller.sessions import Clock, Session
 from tqasync.controller.vetting import Door
 from tqasync.errors import Error
-from tqasync.limits import Limits
 from tqasync.protocols import SamplerFactory
 
 

@@ -8,8 +8,8 @@ from functools import partial
 from itertools import filterfalse, groupby
 from typing import Literal, Protocol
 
-from tqasync.background import Tasks
-from tqasync.backoff import pauses
+from tqasync._async.retry import exponential_backoff
+from tqasync._async.tasks import TaskSet
 from tqasync.errors import Error
 from tqasync.wire import unit_of
 
@@ -34,7 +34,7 @@ class Sweeper:
         self.storage = storage
         self._in_use = in_use
         self._patience = patience
-        self._tasks = Tasks()
+        self._tasks = TaskSet()
         self.due: list[str] = []
         self.untidy: dict[str, asyncio.Task[None]] = {}
         self._deleting: asyncio.Task[None] | None = None
@@ -82,7 +82,7 @@ class Sweeper:
 
 async def _insist(what: str, attempt: Callable[[], Awaitable[None]]) -> None:
     """Try until it works, since a full store may take no put that could prompt another sweep."""
-    for failures, pause in enumerate(pauses(0.05, longest=5.0)):
+    for failures, pause in enumerate(exponential_backoff(0.05, longest=5.0)):
         try:
             await attempt()
             return

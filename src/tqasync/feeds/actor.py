@@ -9,14 +9,14 @@ import ray
 from ray.exceptions import RayActorError, RayError, RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from tqasync.background import Tasks
+from tqasync._async.tasks import TaskSet
+from tqasync._formatting import abbreviate
 from tqasync.client.client import Client
 from tqasync.errors import ConfigError
 from tqasync.feeds.hand import Brief, Failure
 from tqasync.feeds.recipe import Job
 from tqasync.feeds.threads import Home
 from tqasync.feeds.worker import Died, Resident, Worker
-from tqasync.phrases import some
 
 _PATIENCE = 1.0
 """Seconds that a worker has to say goodbye before it is killed."""
@@ -49,7 +49,7 @@ def named(nodes: list[Node], ids: Sequence[str]) -> list[Node]:
     if unknown := [id for id in ids if id not in by_id]:
         raise ConfigError(
             f"nodes names {unknown[0]!r}, which is no live node of this Ray cluster; "
-            f"its nodes are {some(by_id, len(by_id))}"
+            f"its nodes are {abbreviate(by_id, len(by_id))}"
         )
     return [by_id[id] for id in ids]
 
@@ -115,7 +115,7 @@ class FeedWorker:
     """The actor. A failure is returned as text, since Ray wraps what is raised."""
 
     def __init__(self) -> None:
-        self._tasks = Tasks()
+        self._tasks = TaskSet()
 
     async def start(self, brief: Brief) -> int | str:
         self._resident = Resident(brief)

@@ -5,7 +5,7 @@ from dataclasses import KW_ONLY, dataclass
 from numbers import Real
 from typing import Any, Literal, NamedTuple
 
-from tqasync import checks
+from tqasync import _checks as checks
 from tqasync.errors import ConfigError
 from tqasync.feeds.placements import Collocated, Surroundings, Workers, check_workers
 from tqasync.feeds.recipe import Recipe, Transform
@@ -30,7 +30,7 @@ class ExecutionOptions:
 
     def __post_init__(self) -> None:
         check_workers(self.workers)
-        checks.whole("prefetch", self.prefetch, least=0)
+        checks.integer("prefetch", self.prefetch, least=0)
         Recipe.of(self)
 
 
@@ -59,7 +59,7 @@ class DataConfig:
     ) -> None:
         self._to_split: list[str] | None = None
         if datasets_to_split != "all":
-            names = checks.several("datasets_to_split", datasets_to_split)
+            names = checks.list_of("datasets_to_split", datasets_to_split)
             self._to_split = [checks.name("a dataset's name", name) for name in names]
         given = execution_options
         self._options = dict(given) if isinstance(given, Mapping) else {}

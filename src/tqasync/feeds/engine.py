@@ -12,8 +12,8 @@ from typing import Any, TypeVar
 from anyio import to_thread
 
 from tqasync import wire
-from tqasync.address import Address
-from tqasync.background import LoopThread, Tasks, to_the_end
+from tqasync._async.tasks import LoopThread, TaskSet, shielded
+from tqasync._net.address import Address
 from tqasync.client.client import Client
 from tqasync.errors import Error
 from tqasync.feeds.placements import Post, Surroundings, Workers
@@ -39,7 +39,7 @@ class Engine:
         self._pools: list[Pool] = []
         self._closing: asyncio.Task[None] | None = None
         self._connected = False
-        self.tasks = Tasks()
+        self.tasks = TaskSet()
         self._with_owner = owner.also_close.push_async_exit(AsyncExitStack())
         self._with_owner.push_async_callback(self.aclose)
 
@@ -97,7 +97,7 @@ class Engine:
     async def aclose(self) -> None:
         if self._closing is None:
             self._closing = asyncio.create_task(self._close())
-        await to_the_end(self._closing)
+        await shielded(self._closing)
 
     async def _track(self, work: Coroutine[Any, Any, T]) -> T:
         return await self.tasks.start(work)

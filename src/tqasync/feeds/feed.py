@@ -6,9 +6,10 @@ from dataclasses import KW_ONLY, dataclass
 from types import TracebackType
 from typing import Any, Self
 
-from tqasync import checks, wire
-from tqasync.address import Address
-from tqasync.background import to_the_end
+from tqasync import _checks as checks
+from tqasync import wire
+from tqasync._async.tasks import shielded
+from tqasync._net.address import Address
 from tqasync.client.client import Client
 from tqasync.errors import ConfigError
 from tqasync.feeds.engine import Engine, posts_of
@@ -38,11 +39,11 @@ class FeedOptions:
     max_restarts: int = 3
 
     def __post_init__(self) -> None:
-        tasks = {checks.name("a task", it) for it in checks.several("tasks", self.tasks or ())}
+        tasks = {checks.name("a task", it) for it in checks.list_of("tasks", self.tasks or ())}
         vars(self).update(
             partition=checks.name("partition", self.partition),
             tasks=sorted(tasks),
-            epochs=checks.whole_or_none("epochs", self.epochs),
+            epochs=checks.integer_or_none("epochs", self.epochs),
             key=None if self.key is None else checks.name("key", self.key),
         )
         check_workers(self.workers)
@@ -148,7 +149,7 @@ class Feed:
             jobs = supply.jobs(partition, 0, options.epochs, order.position, pool.home)
             await pool.feed(partition, order.position.run, jobs, self._count)
             finished, pool = pool, None
-            await to_the_end(finished.aclose())
+            await shielded(finished.aclose())
 
         engine.tasks.start(engine.follow_orders("", fill))
 

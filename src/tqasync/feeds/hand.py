@@ -15,7 +15,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from tqasync.address import Address
+from tqasync._net.address import Address
+from tqasync._settings import Settings
 from tqasync.client.client import Client
 from tqasync.client.writing.change import Change
 from tqasync.client.writing.putting import change_of
@@ -23,7 +24,6 @@ from tqasync.codec.tags import encode_tags
 from tqasync.errors import SchemaError
 from tqasync.feeds.recipe import Job, Recipe, Transform
 from tqasync.feeds.threads import Home, Threads
-from tqasync.settings import Settings
 from tqasync.sources.base import Chunk, Indexed
 from tqasync.sources.copying import copied
 

@@ -5,7 +5,8 @@ from contextlib import aclosing
 from types import TracebackType
 from typing import Any, NamedTuple, Self
 
-from tqasync import checks, wire
+from tqasync import _checks as checks
+from tqasync import wire
 from tqasync.client.queue import Queue
 from tqasync.errors import ConfigError, NotFound
 from tqasync.feeds.config import DataConfig, Ingest
@@ -58,8 +59,8 @@ class DatasetManager:
         self._given = {checks.name("a dataset's name", name): it for name, it in datasets.items()}
         self._config = config or DataConfig()
         self._config._check_names(self._given)
-        self._world_size = checks.whole("world_size", world_size)
-        self._nodes = worker_node_ids and checks.several("worker_node_ids", worker_node_ids)
+        self._world_size = checks.integer("world_size", world_size)
+        self._nodes = worker_node_ids and checks.list_of("worker_node_ids", worker_node_ids)
         self._key = f"{'' if key is None else checks.name('key', key)}/{self._world_size}"
         self._datasets: dict[str, _Dataset] = {}
         self._used: set[str] = set()
@@ -120,7 +121,7 @@ class DatasetManager:
     def _rank(self, rank: int | Rank) -> Rank:
         size = self._world_size
         if not isinstance(rank, Rank):
-            if checks.whole("rank", rank, least=0) >= size:
+            if checks.integer("rank", rank, least=0) >= size:
                 raise ConfigError(f"rank {rank} is out of range for world_size={size}")
             return Rank(rank, size)
         if not (rank.dp_size and rank.replicas) or size not in (

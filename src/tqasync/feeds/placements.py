@@ -11,14 +11,14 @@ from typing import NamedTuple, TypeAlias
 
 import torch
 
-from tqasync import checks
+from tqasync import _checks as checks
+from tqasync._sizes import parse_size
 from tqasync.client.client import Client
 from tqasync.errors import ConfigError
 from tqasync.feeds.hand import Brief
 from tqasync.feeds.process import Process
 from tqasync.feeds.threads import Home
 from tqasync.feeds.worker import Inline, Worker
-from tqasync.sizes import parse_size
 
 BUFFER = 64 << 20
 CPU = torch.device("cpu")
@@ -64,7 +64,7 @@ class Collocated(Workers):
     concurrency: int = 1
 
     def __post_init__(self) -> None:
-        checks.whole("concurrency", self.concurrency)
+        checks.integer("concurrency", self.concurrency)
 
     @property
     def buffer(self) -> int:
@@ -83,8 +83,8 @@ class _Apart(Workers):
     buffer_size: int | str | None = None
 
     def __post_init__(self) -> None:
-        checks.whole("num_workers", self.num_workers)
-        checks.whole("concurrency", self.concurrency)
+        checks.integer("num_workers", self.num_workers)
+        checks.integer("concurrency", self.concurrency)
         _ = self.buffer, self._devices
 
     @property
@@ -97,7 +97,7 @@ class _Apart(Workers):
         given = self.devices
         if given is None:
             return None
-        names = [given] if isinstance(given, Device) else checks.several("devices", given)
+        names = [given] if isinstance(given, Device) else checks.list_of("devices", given)
         try:
             devices = [torch.device(f"cuda:{it}" if isinstance(it, int) else it) for it in names]
         except (RuntimeError, TypeError) as error:
@@ -142,7 +142,7 @@ class Remote(_Apart):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.nodes is not None and not checks.several("nodes", self.nodes):
+        if self.nodes is not None and not checks.list_of("nodes", self.nodes):
             raise ConfigError("nodes is empty: give Ray's ids of some nodes, or None for all")
 
     def posts(self, surroundings: Surroundings) -> list[Post]:

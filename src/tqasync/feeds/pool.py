@@ -7,8 +7,8 @@ from contextlib import aclosing, suppress
 from dataclasses import dataclass
 
 from tqasync import wire
-from tqasync.address import Address
-from tqasync.background import Tasks, ignore_outcome, to_the_end
+from tqasync._async.tasks import TaskSet, ignore_outcome, shielded
+from tqasync._net.address import Address
 from tqasync.client.client import Client
 from tqasync.client.connection import SLACK
 from tqasync.errors import Error
@@ -71,7 +71,7 @@ class Pool:
         self.supply = supply
         self._client = client
         self.home = home
-        self._tasks = Tasks()
+        self._tasks = TaskSet()
         self._deaths = 0
         self._concurrency = concurrency
         source = supply.source if isinstance(supply.source, Indexed) else None
@@ -168,7 +168,7 @@ class Pool:
 
     async def _start(self, seat: _Seat) -> Worker:
         if seat.worker:
-            await to_the_end(seat.worker.aclose())
+            await shielded(seat.worker.aclose())
         seat.worker = worker = seat.post.hire(seat.brief, self._client, self.home)
         await self._client.watch.over(worker.start(), f"feed worker {seat.brief.id} to start", None)
         return worker

@@ -15,11 +15,11 @@ from typing import Any
 
 import torch
 
-from tqasync.background import Tasks, to_the_end
+from tqasync._async.tasks import TaskSet, shielded
+from tqasync._net.sockets import register_socket
 from tqasync.feeds.hand import Brief, Failure
 from tqasync.feeds.recipe import Job
 from tqasync.feeds.worker import Died, Resident
-from tqasync.sockets import guard
 
 _PATIENCE = 1.0
 """Seconds that a worker has to say goodbye before it is killed."""
@@ -51,14 +51,14 @@ class Process:
                 await asyncio.wait_for(self.ping(), limit)
                 break
             except TimeoutError:
-                await to_the_end(self.aclose())
+                await shielded(self.aclose())
                 limit = limit and 1.5 * limit
         await self._call("start")
 
     async def _launch(self, context: Any) -> None:
         self._death = None
         ours, theirs = socket.socketpair()
-        guard(ours)
+        register_socket(ours)
         name = f"tqasync-feed-{self._brief.id}"
         process = context.Process(target=_main, args=(theirs, self._brief), name=name, daemon=True)
         try:
@@ -165,7 +165,7 @@ def _main(sock: socket.socket, brief: Brief) -> None:
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     signal.set_wakeup_fd(-1)
     gc.freeze()  # what a fork inherits must be neither finalized nor copied
-    guard(sock)
+    register_socket(sock)
     asyncio.new_event_loop().run_until_complete(_serve(sock, brief))
     for stream in (sys.stdout, sys.stderr):
         with suppress(Exception):
@@ -176,7 +176,7 @@ def _main(sock: socket.socket, brief: Brief) -> None:
 async def _serve(sock: socket.socket, brief: Brief) -> None:
     """The socket closes when the owner asks the worker to stop, and when it dies."""
     reader, writer = await asyncio.open_unix_connection(sock=sock)
-    resident, tasks = Resident(brief), Tasks()
+    resident, tasks = Resident(brief), TaskSet()
 
     async def answer(id: int, method: str, arguments: tuple[Any, ...]) -> None:
         try:

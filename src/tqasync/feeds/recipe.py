@@ -10,7 +10,8 @@ from typing import Any, NamedTuple, Self, TypeAlias
 import numpy as np
 from anyio import to_thread
 
-from tqasync import checks, wire
+from tqasync import _checks as checks
+from tqasync import wire
 from tqasync.errors import ConfigError, Timeout
 from tqasync.feeds.threads import Home
 from tqasync.sources.base import Chunk, Indexed, Sequential
@@ -50,11 +51,11 @@ class Recipe:
 
     def __post_init__(self) -> None:
         checked = {
-            "batch_size": checks.whole("batch_size", self.batch_size),
+            "batch_size": checks.integer("batch_size", self.batch_size),
             "shuffle": bool(checks.one_of("shuffle", self.shuffle, (True, False))),
-            "seed": checks.whole("seed", self.seed, least=0),
+            "seed": checks.integer("seed", self.seed, least=0),
             "timeout": checks.seconds("timeout", self.timeout),
-            "max_restarts": checks.whole("max_restarts", self.max_restarts, least=0),
+            "max_restarts": checks.integer("max_restarts", self.max_restarts, least=0),
         }
         vars(self).update(checked)
         if self.transform is not None and not callable(self.transform):

@@ -5,7 +5,9 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
-from tqasync import checks, wire
+from tqasync import _checks as checks
+from tqasync import wire
+from tqasync._schema import field_key
 from tqasync.client.client import Client
 from tqasync.client.entry import dialer
 from tqasync.client.loading.epochs import Epochs, Start
@@ -15,7 +17,6 @@ from tqasync.client.reading.options import Options
 from tqasync.client.reading.state import State
 from tqasync.client.reading.stream import Stream
 from tqasync.rank import Rank
-from tqasync.schema import field_key
 
 
 class Origin(NamedTuple):
@@ -59,7 +60,7 @@ class Shard(StreamingDataset):
 
     def set_epoch(self, epoch: int) -> None:
         """Shuffle the passes from now on as this epoch, and not as their own number."""
-        self._epoch = checks.whole("epoch", epoch, least=0)
+        self._epoch = checks.integer("epoch", epoch, least=0)
 
     def state_dict(self) -> dict[str, Any]:
         """As `Stream.state_dict`, for the latest pass. After its end, the start of the next."""

@@ -6,7 +6,7 @@ from typing import Any, Self
 import msgspec
 
 from tqasync import wire
-from tqasync.background import LoopThread
+from tqasync._async.tasks import LoopThread
 from tqasync.client.client import Client
 from tqasync.client.connection import Connection
 from tqasync.client.reading.state import Saved

@@ -3,7 +3,7 @@
 from collections import OrderedDict
 from typing import Any
 
-from tqasync import checks
+from tqasync import _checks as checks
 from tqasync.protocols import Ids, Request, Rows, Selection
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from tqasync import checks
+from tqasync import _checks as checks
 from tqasync.errors import ConfigError
 from tqasync.protocols import Ids, Request, Rows, Selection
 from tqasync.samplers.sum_tree import SumTree
@@ -46,10 +46,10 @@ class Priority:
         if not isinstance(alpha, int | float) or not 0 <= alpha < math.inf:
             raise ConfigError(f"alpha must be a number of at least 0, not {alpha!r}")
         self._alpha = float(alpha)
-        self._seed = checks.whole("seed", seed, least=0)
-        self._min_size = checks.whole("min_size", min_size)
-        self._max_size = checks.whole_or_none("max_size", max_size, least=self._min_size)
-        self._draws = checks.whole_or_none("max_times_sampled", max_times_sampled) or 2**62
+        self._seed = checks.integer("seed", seed, least=0)
+        self._min_size = checks.integer("min_size", min_size)
+        self._max_size = checks.integer_or_none("max_size", max_size, least=self._min_size)
+        self._draws = checks.integer_or_none("max_times_sampled", max_times_sampled) or 2**62
         self.needs_tags = (self._tag,)
         self._rng: np.random.Generator | None = None
         self._tree = SumTree()

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from tqasync import checks
+from tqasync import _checks as checks
 from tqasync.protocols import Ids, Request, Rows, Selection
 from tqasync.samplers.ladder import Ladder, Run
 from tqasync.samplers.order import Shuffled
@@ -22,8 +22,8 @@ class Shuffle:
     """
 
     def __init__(self, seed: int = 0, window: int | None = None) -> None:
-        self._seed = checks.whole("seed", seed, least=0)
-        self._window = checks.whole_or_none("window", window)
+        self._seed = checks.integer("seed", seed, least=0)
+        self._window = checks.integer_or_none("window", window)
         self._ladder = Ladder()
         self._arrivals: list[tuple[Ids, Ids, bool]] = []  # keys need the epoch, which comes later
         self._gone: list[Ids] = []

@@ -10,15 +10,16 @@ from dataclasses import dataclass, field
 import aiohttp
 from msgspec import msgpack
 
-from tqasync import http, wire
-from tqasync.address import Address
+from tqasync import wire
+from tqasync._async.retry import exponential_backoff
+from tqasync._async.tasks import TaskSet
+from tqasync._net import http
+from tqasync._net.address import Address
+from tqasync._settings import Settings
 from tqasync.backends.memory.protocol import UnitInfo
-from tqasync.background import Tasks
-from tqasync.backoff import pauses
 from tqasync.errors import ConfigError, Disconnected, Unauthorized
 from tqasync.server.listener import bind, serving
 from tqasync.server.unit import UnitServer
-from tqasync.settings import Settings
 
 
 @dataclass
@@ -48,7 +49,7 @@ async def run_unit(controller: Address, settings: Settings) -> AsyncIterator[Att
         server = UnitServer(address, settings)
         stack.push_async_callback(server.aclose)
         await stack.enter_async_context(serving(sock, address, server.routes(), settings))
-        tasks, tie = Tasks(), _Tie(session, controller, websocket, server.info)
+        tasks, tie = TaskSet(), _Tie(session, controller, websocket, server.info)
         stack.push_async_callback(tasks.cancel)
         # The controller hears first, so that clients stop coming before the memory goes.
         stack.push_async_callback(tie.aclose)
@@ -101,7 +102,7 @@ class _Tie:
     async def _resume(self, patience: float) -> bool:
         with suppress(TimeoutError, Unauthorized, ConfigError):
             async with asyncio.timeout(patience):
-                for pause in pauses():
+                for pause in exponential_backoff():
                     await self.websocket.close()
                     with suppress(Disconnected):
                         path = "/attach?resume=1"
@@ -121,8 +122,8 @@ async def _dial(
                 **http.credentials(controller),
                 timeout=aiohttp.ClientWSTimeout(ws_close=timeout),
             )
-    except http.IMPOSTORS:
-        raise http.impostor(controller) from None
+    except http.CERTIFICATE_ERRORS:
+        raise http.certificate_error(controller) from None
     except (aiohttp.ClientError, OSError) as error:
         status = getattr(error, "status", None)
     if status == http.STATUSES[Unauthorized]:

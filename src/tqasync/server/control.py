@@ -9,10 +9,10 @@ from aiohttp import WSCloseCode, WSMsgType, web
 from msgspec import msgpack
 
 from tqasync import wire
-from tqasync.channel import largest_frame
+from tqasync._limits import Limits
+from tqasync._net.channel import largest_frame
 from tqasync.controller.core import Core
 from tqasync.errors import ConfigError, Disconnected, Error
-from tqasync.limits import Limits
 
 logger = logging.getLogger(__name__)
 

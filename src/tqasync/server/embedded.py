@@ -4,10 +4,10 @@ import asyncio
 from collections.abc import Mapping
 from contextlib import AsyncExitStack
 
-from tqasync.background import LoopThread, to_the_end
+from tqasync._async.tasks import LoopThread, shielded
+from tqasync._settings import Settings
 from tqasync.protocols import SamplerFactory
 from tqasync.server.service import Service, run_service
-from tqasync.settings import Settings
 
 
 class Embedded:
@@ -17,7 +17,7 @@ class Embedded:
 
     async def start(self, settings: Settings, samplers: Mapping[str, SamplerFactory]) -> Service:
         starting = self._stack.enter_async_context(run_service(settings, samplers))
-        return await to_the_end(asyncio.wrap_future(self._thread.submit(starting)))
+        return await shielded(asyncio.wrap_future(self._thread.submit(starting)))
 
     async def aclose(self) -> None:
         try:

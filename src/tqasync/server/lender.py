@@ -7,12 +7,12 @@ import secrets
 import socket
 from contextlib import suppress
 
+from tqasync._async.tasks import TaskSet
+from tqasync._net.sockets import register_socket
 from tqasync.backends.memory.arena import Place, footprint
 from tqasync.backends.memory.protocol import GRANT, GREETING, ORDER, Order, local_key
 from tqasync.backends.memory.unit import Unit
-from tqasync.background import Tasks
 from tqasync.errors import Full
-from tqasync.sockets import guard
 
 logger = logging.getLogger(__name__)
 
@@ -25,7 +25,7 @@ class Lender:
     def __init__(self, unit: Unit, token: str) -> None:
         self._unit = unit
         self._token = token
-        self._tasks = Tasks()
+        self._tasks = TaskSet()
         self._listener: socket.socket | None = None
         self._writers: dict[str, asyncio.Event] = {}
         self.name: str | None = None
@@ -40,7 +40,7 @@ class Lender:
         except OSError:
             listener.close()
             return
-        guard(listener)
+        register_socket(listener)
         listener.listen(socket.SOMAXCONN)
         listener.setblocking(False)
         self.name, self._listener = name, listener
@@ -62,7 +62,7 @@ class Lender:
         except OSError as error:
             logger.warning("a client could not be given shared memory: %s", error)
             return
-        guard(sock)
+        register_socket(sock)
         sock.setblocking(False)
         self._tasks.start(self._serve(sock)).add_done_callback(lambda _: sock.close())
 

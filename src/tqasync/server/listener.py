@@ -12,12 +12,12 @@ import msgspec
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from tqasync import http
-from tqasync.address import Address
+from tqasync._net import http
+from tqasync._net.address import Address
+from tqasync._net.sockets import register_socket
+from tqasync._settings import Settings
 from tqasync.errors import ConfigError, Error, Unauthorized
 from tqasync.server.tls import Certificate
-from tqasync.settings import Settings
-from tqasync.sockets import guard
 
 logger = logging.getLogger(__name__)
 
@@ -34,7 +34,7 @@ def bind(settings: Settings, token: str) -> tuple[socket.socket, Address]:
         raise ConfigError(
             f"cannot listen on {host}:{port} ({error.strerror}): choose another host or port"
         ) from None
-    guard(sock)
+    register_socket(sock)
     bound, port, *_ = sock.getsockname()
     if certificate is None and not ipaddress.ip_address(bound).is_loopback:
         logger.warning(
@@ -88,7 +88,7 @@ async def serving(
     @web.middleware
     async def gate(request: web.Request, handler: Handler) -> web.StreamResponse:
         if request.transport:
-            guard(request.transport)
+            register_socket(request.transport)
             transports.add(request.transport)
         try:
             if address.admits(request.headers.get("Authorization", "")):

@@ -8,11 +8,11 @@ from aiohttp import web
 from anyio import to_thread
 from msgspec import json
 
+from tqasync._settings import Settings
 from tqasync.backends.memory.spill import SPILL
 from tqasync.controller.core import Core
 from tqasync.errors import Disconnected
 from tqasync.server.registry import Registry
-from tqasync.settings import Settings
 from tqasync.status import UnitStatus
 
 if TYPE_CHECKING:

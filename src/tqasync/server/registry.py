@@ -9,11 +9,11 @@ from aiohttp import ClientSession, WSMsgType, web
 from msgspec import DecodeError, msgpack
 
 from tqasync import wire
-from tqasync.address import Address
+from tqasync._async.tasks import TaskSet
+from tqasync._net.address import Address
 from tqasync.backends.memory.protocol import Listing, UnitInfo
 from tqasync.backends.memory.remote import RemoteLink
 from tqasync.backends.memory.spill import SPILL
-from tqasync.background import Tasks
 from tqasync.controller.core import Core
 from tqasync.controller.sweeper import Sweepers
 from tqasync.errors import ConfigError, Disconnected, Error
@@ -47,7 +47,7 @@ class Registry:
         self._patience: float | None = None
         self._listing = Listing(state.identity.run << 32, [own])  # newer than any of the last run
         self._followers: set[asyncio.Event] = set()
-        self._sockets = Tasks()
+        self._sockets = TaskSet()
 
     @property
     def units(self) -> list[UnitInfo]:

@@ -9,8 +9,11 @@ from functools import partial
 
 from aiohttp import web
 
-from tqasync import http, plugins, wire
-from tqasync.address import Address
+from tqasync import _plugins as plugins
+from tqasync import wire
+from tqasync._net import http
+from tqasync._net.address import Address
+from tqasync._settings import Settings
 from tqasync.backends.memory.spill import SPILL, Spill
 from tqasync.controller.core import Core
 from tqasync.controller.keeping.recorder import Recorder
@@ -24,7 +27,6 @@ from tqasync.server.monitoring import Monitoring, list_units
 from tqasync.server.registry import Registry, no_units
 from tqasync.server.state import State
 from tqasync.server.unit import UnitServer
-from tqasync.settings import Settings
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,8 @@ import ssl
 from dataclasses import dataclass
 from typing import Self
 
+from tqasync._settings import Settings
 from tqasync.errors import ConfigError
-from tqasync.settings import Settings
 
 _PEM = re.compile(r"-----BEGIN CERTIFICATE-----.*?-----END CERTIFICATE-----", re.DOTALL)
 

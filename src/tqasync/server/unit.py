@@ -9,13 +9,13 @@ from typing import Annotated
 from aiohttp import web
 from msgspec import Meta, msgpack
 
-from tqasync.address import Address
+from tqasync._net.address import Address
+from tqasync._settings import Settings
 from tqasync.backends.memory.arena import Place, part_of
 from tqasync.backends.memory.protocol import DIGEST_SIZE, UnitInfo, receive, with_digest
 from tqasync.backends.memory.unit import Unit
 from tqasync.errors import ConfigError, DataLost
 from tqasync.server.lender import Lender
-from tqasync.settings import Settings
 from tqasync.wire import VERSION, decode, decode_as
 
 _REMEMBERED_UPLOADS = 4096

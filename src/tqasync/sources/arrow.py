@@ -7,8 +7,8 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from tqasync._schema import Field
 from tqasync.codec.columns import Objects, Ragged
-from tqasync.schema import Field
 from tqasync.sources.base import Chunk
 from tqasync.sources.fields import OBJECTS
 

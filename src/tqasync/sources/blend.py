@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from tqasync import checks
+from tqasync import _checks as checks
 from tqasync.errors import ConfigError
 from tqasync.sources.base import Chunk, Indexed, Order, Rows
 from tqasync.sources.cache import Cache, Folder
@@ -49,11 +49,11 @@ class Blend(Indexed):
         cache_dir: Folder = None,
     ) -> None:
         if isinstance(sources, Mapping | Indexed) or not (
-            listed := checks.several("sources", sources)
+            listed := checks.list_of("sources", sources)
         ):
             raise ConfigError("a blend needs a list of sources, with at least one in it")
         shares = None if weights is None else _weights(weights, len(listed))
-        self._size = checks.whole_or_none("size", size)
+        self._size = checks.integer_or_none("size", size)
         self._cache = Cache(cache_dir)
         self.sources = tuple(as_indexed(source, "a blend") for source in listed)
         self._rows: Rows = np.array([len(source) for source in self.sources], np.int64)
@@ -73,7 +73,7 @@ class Blend(Indexed):
     ) -> Self:
         """Read Megatron's `--data-path`: `["30", "a", "70", "b"]`, or paths alone."""
         listed = [
-            it.strip() if isinstance(it, str) else it for it in checks.several("items", items)
+            it.strip() if isinstance(it, str) else it for it in checks.list_of("items", items)
         ]
         numeric = [number(item) is not None for item in listed]
         if not any(numeric):
@@ -90,7 +90,7 @@ class Blend(Indexed):
 
         Each source goes on from the row that it had reached.
         """
-        shares, at = _weights(weights, len(self.sources)), checks.whole("at", at, least=0)
+        shares, at = _weights(weights, len(self.sources)), checks.integer("at", at, least=0)
         if self.reach(at) < at:
             raise ConfigError(f"at={at} is past the end of the blend, which has {len(self)} draws")
         earlier = [phase for phase in self._phases if phase.start < at]

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from tqasync import checks
+from tqasync import _checks as checks
+from tqasync._schema import Field
 from tqasync.codec.columns import Numbers, Objects
 from tqasync.errors import ConfigError, SchemaError
-from tqasync.schema import Field
 
 OBJECTS = Field("object")
 
@@ -122,7 +122,7 @@ def chosen(fields: Iterable[str] | None) -> list[str] | None:
     """Check a reader's `fields` argument."""
     if fields is None:
         return None
-    names = [checks.name("a field", name) for name in checks.several("fields", fields)]
+    names = [checks.name("a field", name) for name in checks.list_of("fields", fields)]
     if not names:
         raise ConfigError("fields is empty: name at least one, or leave it out to read all")
     return list(dict.fromkeys(names))

@@ -5,8 +5,8 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from tqasync._schema import Field
 from tqasync.codec.columns import Objects, Ragged
-from tqasync.schema import Field
 from tqasync.sources.base import Chunk, Rows
 from tqasync.sources.fields import OBJECTS, Described, column_of, describe, join_columns
 

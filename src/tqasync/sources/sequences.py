@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
-from tqasync.schema import Field
+from tqasync._schema import Field
 from tqasync.sources.base import Chunk, Indexed, Rows
 from tqasync.sources.fields import column_of, describe, join
 from tqasync.sources.records import chunk_of

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tqasync import checks
+from tqasync import _checks as checks
 from tqasync.errors import ConfigError
 
 
@@ -22,7 +22,7 @@ def number(value: Any) -> float | None:
 def normalised(what: str, values: Iterable[Any]) -> NDArray[np.float64]:
     if isinstance(values, Mapping):
         raise ConfigError(f"{what} must be a list of numbers, not {values!r}")
-    given = checks.several(what, values)
+    given = checks.list_of(what, values)
     for value in given:
         if (found := number(value)) is None or not 0 <= found < math.inf:
             raise ConfigError(

@@ -13,8 +13,8 @@ from rich.table import Column, Table
 from rich.terminal_theme import TerminalTheme
 from rich.text import Text
 
-from tqasync.phrases import some
-from tqasync.sizes import show_size
+from tqasync._formatting import abbreviate
+from tqasync._sizes import show_size
 from tqasync.status.figures import counted, printable, show_duration, show_rate
 from tqasync.status.series import foremost
 from tqasync.status.snapshot import Finding, PartitionStatus, Status, TaskStatus
@@ -222,7 +222,7 @@ def _ranks(partition: PartitionStatus) -> Table:
                 "-" if step is None else f"{step:,}",
                 plain(f"{lag:,}", "bold yellow") if lag > 1 else _count(lag),
                 _line(_spans({rank.dp_rank for rank in level})),
-                _line(plain(some(hosts, len(hosts), limit=2), "dim")),
+                _line(plain(abbreviate(hosts, len(hosts), limit=2), "dim")),
             )
     return table
 
@@ -232,7 +232,7 @@ def _spans(numbers: set[int]) -> str:
     firsts = sorted(it for it in numbers if it - 1 not in numbers)
     lasts = sorted(it for it in numbers if it + 1 not in numbers)
     spans = [str(a) if a == b else f"{a}-{b}" for a, b in zip(firsts, lasts, strict=True)]
-    return some(spans, len(spans), limit=4)
+    return abbreviate(spans, len(spans), limit=4)
 
 
 def _notes(partition: PartitionStatus) -> Table:

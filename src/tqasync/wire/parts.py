@@ -9,8 +9,8 @@ from msgspec.structs import astuple
 from numpy.typing import NDArray
 
 from tqasync import errors
+from tqasync._schema import Field
 from tqasync.protocols import Ids
-from tqasync.schema import Field
 
 Cells: TypeAlias = NDArray[np.uint32]
 """Where values lie: shape (rows, fields, 4), the last axis indexed by the names below."""

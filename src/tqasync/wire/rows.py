@@ -2,7 +2,7 @@
 
 from typing import Any, ClassVar
 
-from tqasync.schema import Declaration, Field, Schema
+from tqasync._schema import Declaration, Field, Schema
 from tqasync.wire.parts import (
     Claim,
     Grouping,

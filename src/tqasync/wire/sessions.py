@@ -2,7 +2,7 @@
 
 from typing import Any, Final
 
-from tqasync.limits import Limits
+from tqasync._limits import Limits
 from tqasync.wire.parts import Failure, Message, Part, Request
 
 VERSION: Final = 1

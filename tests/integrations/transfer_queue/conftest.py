@@ -6,11 +6,11 @@ import pytest
 from omegaconf import OmegaConf
 
 import tqasync
-from tqasync.background import LoopThread
+from tqasync._async.tasks import LoopThread
+from tqasync._settings import Settings
 from tqasync.integrations import transfer_queue
 from tqasync.integrations.transfer_queue import interface
 from tqasync.integrations.transfer_queue.counter import open_counter
-from tqasync.settings import Settings
 
 
 @pytest.fixture

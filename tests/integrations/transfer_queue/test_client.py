@@ -7,7 +7,7 @@ from omegaconf import OmegaConf
 from tensordict import TensorDict
 
 import tqasync
-from tqasync.address import Address
+from tqasync._net.address import Address
 from tqasync.integrations import transfer_queue as tq
 
 

@@ -5,7 +5,7 @@ import math
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any, TypeVar
 
-from tqasync.backoff import pauses
+from tqasync._async.retry import exponential_backoff
 from tqasync.errors import ConfigError, Disconnected, Error
 
 T = TypeVar("T")
@@ -34,7 +34,7 @@ class Patience:
     async def request(self, attempt: Callable[[], Awaitable[T]], *, extra: float = 0.0) -> T:
         """Call `attempt` until it succeeds, giving each call `extra` seconds more to answer."""
         clock = asyncio.get_running_loop().time
-        give_up_at, waits = math.inf, pauses()
+        give_up_at, waits = math.inf, exponential_backoff()
         while True:
             try:
                 return await _within(self._seconds + extra, attempt)

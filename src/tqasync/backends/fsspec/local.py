@@ -14,8 +14,8 @@ from operator import attrgetter
 from pathlib import Path
 from typing import TypeVar
 
+from tqasync._async.concurrency import for_each, wait_shielded
 from tqasync.backends._common import names, ranges
-from tqasync.backends._common.concurrency import for_each, outlast
 from tqasync.backends._common.place import Place
 from tqasync.backends.fsspec import layout
 from tqasync.backends.fsspec.faults import diagnose
@@ -86,7 +86,7 @@ class LocalStorage:
             return await asyncio.shield(result)
         except asyncio.CancelledError:
             job.cancel()
-            await outlast([result])
+            await wait_shielded([result])
             raise
         except Error:
             raise

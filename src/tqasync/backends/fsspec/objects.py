@@ -6,8 +6,8 @@ from contextlib import suppress
 from functools import partial
 from typing import Protocol, TypeVar
 
+from tqasync._async.concurrency import for_each
 from tqasync.backends._common import names, ranges
-from tqasync.backends._common.concurrency import for_each
 from tqasync.backends._common.patience import Patience
 from tqasync.backends._common.place import Place
 from tqasync.backends._common.undoing import whole_or_deleted

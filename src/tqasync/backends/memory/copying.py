@@ -8,7 +8,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-from tqasync.background import to_the_end
+from tqasync._async.tasks import shielded
 
 Copy: TypeAlias = tuple[memoryview, memoryview]
 """A target and a source of the same length."""
@@ -30,7 +30,7 @@ class Copier:
             return
         loop = asyncio.get_running_loop()
         shares = [loop.run_in_executor(self._threads, _copy, share) for share in _shares(copies)]
-        await to_the_end(asyncio.gather(*shares))
+        await shielded(asyncio.gather(*shares))
 
     def start(self, work: Callable[[], None]) -> Future[None]:
         """Give the threads other work on memory."""

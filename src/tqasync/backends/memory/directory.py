@@ -8,16 +8,16 @@ from contextlib import suppress
 import aiohttp
 from msgspec import msgpack
 
-from tqasync import http
-from tqasync.address import Address
+from tqasync._async.close_guard import CloseGuard
+from tqasync._async.retry import exponential_backoff
+from tqasync._async.tasks import TaskSet
+from tqasync._net import http
+from tqasync._net.address import Address
 from tqasync.backends.memory.local import LocalLink
 from tqasync.backends.memory.protocol import Listing, UnitInfo
 from tqasync.backends.memory.remote import PAUSES, RemoteLink, patiently
 from tqasync.backends.memory.views import View, Wanted
-from tqasync.background import Tasks
-from tqasync.backoff import pauses
 from tqasync.errors import DataLost, Disconnected
-from tqasync.gate import Gate
 from tqasync.protocols import Read, Site
 
 
@@ -57,7 +57,7 @@ class AttachedRoute(Route):
 
     def __init__(self, unit: str, remote: RemoteLink, local: LocalLink | None) -> None:
         super().__init__(unit, remote, local)
-        self._gate = Gate()
+        self._gate = CloseGuard()
 
     async def put(self, buffers: Sequence[memoryview], overdraw: bool) -> str:
         try:
@@ -90,8 +90,8 @@ class Directory:
         self._site = site
         self._address = Address.parse(site.options["address"])
         self._session = http.open_session(site.options["connect_timeout"])
-        self._tasks = Tasks()
-        self._closing = Tasks()
+        self._tasks = TaskSet()
+        self._closing = TaskSet()
         self._updating = asyncio.Lock()
         self._news: aiohttp.ClientWebSocketResponse | None = None
         self._version = -1
@@ -165,7 +165,7 @@ class Directory:
                 news = await self._redial()
 
     async def _redial(self) -> aiohttp.ClientWebSocketResponse:
-        waits = pauses(PAUSES[0])
+        waits = exponential_backoff(PAUSES[0])
         async with asyncio.timeout(self._site.options.get("reconnect_timeout", 0) + sum(PAUSES)):
             while True:
                 await asyncio.sleep(next(waits))

@@ -7,6 +7,8 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Self
 
+from tqasync._async.tasks import TaskSet, ignore_outcome
+from tqasync._net.sockets import readable, register_socket
 from tqasync.backends.memory.arena import (
     END,
     HEADER,
@@ -23,10 +25,8 @@ from tqasync.backends.memory.protocol import GRANT, GREETING, ORDER, Order, Unit
 from tqasync.backends.memory.unit import no_room
 from tqasync.backends.memory.viewer import Viewer
 from tqasync.backends.memory.views import View, Wanted
-from tqasync.background import Tasks, ignore_outcome
 from tqasync.errors import Disconnected, Error, Full
 from tqasync.protocols import Read, Span
-from tqasync.sockets import guard, readable
 
 
 class LocalLink:
@@ -38,7 +38,7 @@ class LocalLink:
         self._arena = Arena.attach(descriptor)
         self._copier = Copier()
         self._viewer = Viewer(unit, self._arena, os.dup(descriptor), self._copier)
-        self._tasks = Tasks()
+        self._tasks = TaskSet()
         self._turn = asyncio.Lock()
         self._refills: dict[bool, asyncio.Task[None]] = {}  # by whether it may overdraw
         self._refilling = asyncio.Lock()
@@ -51,7 +51,7 @@ class LocalLink:
         if unit.socket is None:
             return None
         loop, sock = asyncio.get_running_loop(), socket.socket(socket.AF_UNIX)
-        guard(sock)
+        register_socket(sock)
         sock.setblocking(False)
         link = None
         try:

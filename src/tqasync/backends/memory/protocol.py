@@ -15,7 +15,7 @@ import msgspec
 from aiohttp import StreamReader
 from xxhash import xxh3_64
 
-from tqasync.address import FINGERPRINT, Address
+from tqasync._net.address import FINGERPRINT, Address
 
 GREETING = Struct("32s64p")  # the key, the writer
 ORDER = Struct("<QQQ")  # an Order; a size and whether to overdraw, or an offset and a stamp

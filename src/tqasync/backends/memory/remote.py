@@ -10,12 +10,12 @@ from typing import Any, TypeVar
 from aiohttp import ClientSession
 from msgspec import msgpack
 
-from tqasync import http
-from tqasync.address import Address
+from tqasync._async.tasks import TaskSet
+from tqasync._net import http
+from tqasync._net.address import Address
 from tqasync.backends.memory.arena import footprint
 from tqasync.backends.memory.protocol import UnitInfo, receive, with_digest
 from tqasync.backends.memory.unit import no_room
-from tqasync.background import Tasks
 from tqasync.errors import DataLost, Disconnected, Error
 from tqasync.protocols import Read
 from tqasync.wire import decode_as
@@ -40,7 +40,7 @@ class RemoteLink:
         self._session = session
         self._address = address
         self._writer = writer
-        self._tasks = Tasks()
+        self._tasks = TaskSet()
 
     async def put(self, buffers: Sequence[memoryview], overdraw: bool) -> str:
         # Only the answer tells a blob's name, so a cancelled upload goes on until it can be undone.

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, Self
 
-from tqasync.plugins import open_storage
+from tqasync._plugins import open_storage
 from tqasync.protocols import Read, Site, Storage
 
 SPILL = "spill"

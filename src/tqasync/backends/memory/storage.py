@@ -3,13 +3,13 @@
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 
-from tqasync.backends._common.concurrency import for_each
+from tqasync._async.concurrency import for_each
+from tqasync._async.tasks import shielded
 from tqasync.backends.memory.directory import Directory
 from tqasync.backends.memory.local import LocalLink
 from tqasync.backends.memory.remote import RemoteLink
 from tqasync.backends.memory.spill import SPILL, Spill
 from tqasync.backends.memory.views import View, Wanted
-from tqasync.background import to_the_end
 from tqasync.errors import DataLost, Disconnected, Full
 from tqasync.protocols import Read, Site, Span
 from tqasync.wire import unit_of
@@ -131,6 +131,6 @@ async def open_memory(site: Site) -> MemoryStorage:
         if url := site.options.get("spill"):
             spill = await Spill.open(site, url, site.options["spill_options"])
     except BaseException:
-        await to_the_end(directory.aclose())
+        await shielded(directory.aclose())
         raise
     return MemoryStorage(directory, spill)

@@ -5,12 +5,12 @@ import secrets
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 
+from tqasync._sizes import show_size
 from tqasync.backends.memory.allocator import Allocator
 from tqasync.backends.memory.arena import END, HEADER, LARGE, SLAB, Arena, Place, footprint
 from tqasync.backends.memory.pages import PAGE
 from tqasync.backends.memory.pins import Pins
 from tqasync.errors import DataLost, Full
-from tqasync.sizes import show_size
 
 
 class Unit:

@@ -11,7 +11,7 @@ from typing import Any, Self
 import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
-from tqasync import checks
+from tqasync import _checks as checks
 from tqasync.client import blocking
 from tqasync.client.entry import connect, split_arguments
 from tqasync.client.loading.epochs import Epochs, Start, TaskEpochs
@@ -90,9 +90,9 @@ class StreamingDataLoader:
         if transform and dataset._transform:
             raise ConfigError("give `transform` to the dataset or to the loader, not to both")
         self.dataset = dataset
-        self.num_workers = checks.whole("num_workers", num_workers, least=0)
+        self.num_workers = checks.integer("num_workers", num_workers, least=0)
         self._prefetch = self.num_workers * (
-            checks.whole_or_none("prefetch_factor", prefetch_factor) or 2
+            checks.integer_or_none("prefetch_factor", prefetch_factor) or 2
         )
         self._setup = Setup(
             self.num_workers, dataset, transform or dataset._transform, worker_init_fn

@@ -24,7 +24,8 @@ import torch
 from torch.utils.data._utils import worker as torch_worker
 
 from tqasync import wire
-from tqasync.background import LoopThread, Threads
+from tqasync._async.tasks import LoopThread, ThreadPool
+from tqasync._plugins import open_storage
 from tqasync.client.client import Client
 from tqasync.client.loading import handover
 from tqasync.client.reading.buffers import Buffers
@@ -33,7 +34,6 @@ from tqasync.client.reading.reader import Reader
 from tqasync.client.storage import Access
 from tqasync.codec.objects import ObjectCodec
 from tqasync.errors import ConfigError, Disconnected
-from tqasync.plugins import open_storage
 from tqasync.protocols import Site
 
 
@@ -158,7 +158,7 @@ def _work(pipe: Connection, setup: Setup, index: int, seed: int) -> None:
         if job.site.queue not in readers:
             storage = await open_storage(replace(job.site, writer=secrets.token_hex(8)))
             objects = ObjectCodec(allow_pickle=job.allow_pickle)
-            readers[job.site.queue] = Reader(Access(storage), objects, buffers, Threads())
+            readers[job.site.queue] = Reader(Access(storage), objects, buffers, ThreadPool())
         offer = job.offer
         return await readers[job.site.queue].read(
             job.partition,

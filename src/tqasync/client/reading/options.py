@@ -9,13 +9,14 @@ from typing import Any, Concatenate, Literal, ParamSpec, TypeVar
 import msgspec
 import torch
 
-from tqasync import checks, wire
+from tqasync import _checks as checks
+from tqasync import wire
+from tqasync._schema import FieldKey, field_name, is_within, show_field
 from tqasync.client.reading.device import Placement
 from tqasync.codec.numbers import NUMBER
 from tqasync.codec.tags import plain
 from tqasync.errors import ConfigError
 from tqasync.rank import Rank
-from tqasync.schema import FieldKey, field_name, is_within, show_field
 
 P = ParamSpec("P")
 Built = TypeVar("Built")
@@ -56,7 +57,7 @@ class Options:
     copy: bool = True
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "fields", tuple(checks.several("fields", self.fields)))
+        object.__setattr__(self, "fields", tuple(checks.list_of("fields", self.fields)))
         object.__setattr__(self, "timeout", checks.seconds("timeout", self.timeout))
         if self.rank is not None and not isinstance(self.rank, Rank):
             raise ConfigError(f"rank must be a Rank(dp_rank, dp_size), not {self.rank!r}")
@@ -68,13 +69,13 @@ class Options:
         return (
             checks.name("partition", self.partition),
             checks.name("task", self.task),
-            checks.whole("epoch", self.epoch, least=0),
+            checks.integer("epoch", self.epoch, least=0),
         )
 
     @cached_property
     def plan(self) -> wire.Plan:
-        size = checks.whole("batch_size", self.batch_size)
-        micro = checks.whole_or_none("micro_batch_size", self.micro_batch_size)
+        size = checks.integer("batch_size", self.batch_size)
+        micro = checks.integer_or_none("micro_batch_size", self.micro_batch_size)
         if micro and size % micro:
             raise ConfigError(
                 f"micro_batch_size={micro} does not divide batch_size={size}: choose one that does"
@@ -93,7 +94,7 @@ class Options:
                 "max_tokens counts the tokens of the field in `balance`, and takes the place of "
                 "micro_batch_size: give the first, and leave out the second"
             )
-        totals = {checks.name("a tag", tag) for tag in checks.several("totals", self.totals or ())}
+        totals = {checks.name("a tag", tag) for tag in checks.list_of("totals", self.totals or ())}
         return wire.Plan(
             fields=fields,
             batch_size=size,
@@ -104,26 +105,26 @@ class Options:
             sampler=checks.name("sampler", self.sampler),
             sampler_options=options,
             tail=checks.one_of("tail", self.tail, ("keep", "pad", "drop")),
-            max_deliveries=checks.whole_or_none("max_deliveries", self.max_deliveries),
+            max_deliveries=checks.integer_or_none("max_deliveries", self.max_deliveries),
             balance=balance,
-            max_tokens=checks.whole_or_none("max_tokens", self.max_tokens),
+            max_tokens=checks.integer_or_none("max_tokens", self.max_tokens),
             totals=tuple(sorted(totals)),
         )
 
     @cached_property
     def terms(self) -> wire.Terms:
         manual = checks.one_of("ack", self.ack, ("auto", "manual")) == "manual"
-        lag = checks.whole("ack_lag", self.ack_lag, least=0)
+        lag = checks.integer("ack_lag", self.ack_lag, least=0)
         if manual and lag:
             raise ConfigError('ack_lag delays automatic acks: leave it out with ack="manual"')
-        limit = checks.whole_or_none("max_unacked", self.max_unacked)
+        limit = checks.integer_or_none("max_unacked", self.max_unacked)
         if limit is not None and limit < (needed := self.batch_size * (1 + lag)):
             raise ConfigError(f"max_unacked={limit} would never let a step go: make it {needed}+")
         return wire.Terms(
             seat=(self.rank.dp_rank, self.rank.replica) if self.rank else (0, 0),
             manual=manual,
-            prefetch=checks.whole("prefetch", self.prefetch, least=0),
-            max_steps=checks.whole_or_none("max_steps", self.max_steps, least=0),
+            prefetch=checks.integer("prefetch", self.prefetch, least=0),
+            max_steps=checks.integer_or_none("max_steps", self.max_steps, least=0),
             max_wait=checks.seconds("max_wait", self.max_wait),
             max_unacked=limit,
             lags=lag > 0,

@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable
 from typing import Any, TypeAlias
 
 from tqasync import wire
-from tqasync.background import ignore_outcome
+from tqasync._async.tasks import ignore_outcome
 from tqasync.client.client import Client
 from tqasync.client.reading.device import Placement
 from tqasync.client.reading.options import Options

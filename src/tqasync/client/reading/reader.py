@@ -10,8 +10,9 @@ import numpy as np
 from tensordict import TensorDict
 
 from tqasync import wire
+from tqasync._async.tasks import ThreadPool
+from tqasync._formatting import show_rows
 from tqasync.backends.memory.arena import LARGE
-from tqasync.background import Threads
 from tqasync.client.reading.buffers import Buffers
 from tqasync.client.storage import Access
 from tqasync.codec.decode import decode, effort, misfits, undecodable_rows
@@ -19,7 +20,6 @@ from tqasync.codec.objects import ObjectCodec
 from tqasync.codec.strips import Strip, strips_of
 from tqasync.codec.tensors import allocate, torch_dtype
 from tqasync.errors import DataLost, Error, Full
-from tqasync.phrases import show_rows
 from tqasync.protocols import Read
 
 T = TypeVar("T")
@@ -32,7 +32,7 @@ _INLINE_CELLS = 4096 * 16  # in bytes
 _CONCURRENT_PROBES = 32
 
 
-async def off_loop(threads: Threads, work: Callable[[], T], nbytes: int) -> T:
+async def off_loop(threads: ThreadPool, work: Callable[[], T], nbytes: int) -> T:
     """Do work on a thread if it is large enough to hold up the event loop."""
     if nbytes < _INLINE:
         return work()
@@ -41,7 +41,7 @@ async def off_loop(threads: Threads, work: Callable[[], T], nbytes: int) -> T:
 
 class Reader:
     def __init__(
-        self, storage: Access, objects: ObjectCodec, buffers: Buffers, threads: Threads
+        self, storage: Access, objects: ObjectCodec, buffers: Buffers, threads: ThreadPool
     ) -> None:
         self._storage = storage
         self._objects = objects

@@ -12,7 +12,7 @@ from collections.abc import Awaitable, Callable, Hashable
 from typing import TypeAlias
 
 from tqasync import wire
-from tqasync.background import Tasks
+from tqasync._async.tasks import TaskSet
 from tqasync.client.writing.change import Change
 from tqasync.codec.encode import Column, Encoded
 from tqasync.errors import Disconnected, Error
@@ -89,7 +89,7 @@ class Convoys:
         self._limit = limit
         self._loop = asyncio.get_running_loop()
         self._forming: dict[Hashable, _Convoy] = {}
-        self._tasks = Tasks()
+        self._tasks = TaskSet()
         self._refused: Counter[str] = Counter()  # by partition: puts that now go alone
 
     def board(self, change: Change, encoded: Encoded) -> Seat | None:

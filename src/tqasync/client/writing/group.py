@@ -7,7 +7,7 @@ from types import TracebackType
 from typing import Self
 
 from tqasync import wire
-from tqasync.background import to_the_end
+from tqasync._async.tasks import shielded
 from tqasync.client.client import Client
 from tqasync.client.writing.putting import Tags, put
 from tqasync.codec.table import Data
@@ -107,4 +107,4 @@ class Group:
         assert admitted is not None
         connection = self._client.connection
         with self._held, suppress(*() if complete else (Error,)):
-            await to_the_end(connection.call(wire.Exit(connection.new_id(), admitted.id, complete)))
+            await shielded(connection.call(wire.Exit(connection.new_id(), admitted.id, complete)))

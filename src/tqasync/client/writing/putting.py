@@ -5,7 +5,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from typing import Any, TypeAlias
 
-from tqasync import checks, wire
+from tqasync import _checks as checks
+from tqasync import wire
+from tqasync._schema import field_keys
 from tqasync.client.client import Client
 from tqasync.client.writing.change import Change
 from tqasync.codec.effort import MANY_ROWS
@@ -13,7 +15,6 @@ from tqasync.codec.table import Data, columns_of
 from tqasync.codec.tags import decode_tags, encode_tags
 from tqasync.errors import ConfigError, SchemaError
 from tqasync.meta import BatchMeta
-from tqasync.schema import field_keys
 
 Tags: TypeAlias = Sequence[Mapping[str, Any] | None]
 
@@ -39,7 +40,7 @@ async def put(
         raise SchemaError(f"groups needs a key for each of {rows} rows, but has {len(groups)}")
     change.grouping = grouping
     if version is not None:
-        change.version = checks.whole("version", version, least=0)
+        change.version = checks.integer("version", version, least=0)
     if change.keys or consumes is not None:
         written = await _write_on_rows(client, change, consumes)
     else:
@@ -86,21 +87,21 @@ def sized(groups: Sequence[str | int] | None, size: int | None) -> wire.Sized | 
         return None
     if groups is None or size is None:
         raise ConfigError("groups and group_size go together; for an unknown size, use tq.group")
-    keys = [group_key(key) for key in checks.several("groups", groups)]
-    return wire.Sized(keys, checks.whole("group_size", size))
+    keys = [group_key(key) for key in checks.list_of("groups", groups)]
+    return wire.Sized(keys, checks.integer("group_size", size))
 
 
 def group_key(key: Any) -> wire.GroupKey:
     what = "a group's key"
     if hasattr(key, "__index__"):
-        return checks.whole(what, key, least=-(2**63))
+        return checks.integer(what, key, least=-(2**63))
     return checks.name(what, key)
 
 
 def row_keys(keys: Sequence[str] | None) -> list[str] | None:
     if keys is None:
         return None
-    return [checks.name("a key", key) for key in checks.several("keys", keys)]
+    return [checks.name("a key", key) for key in checks.list_of("keys", keys)]
 
 
 def _unique(keys: Sequence[str]) -> list[str] | None:

@@ -10,7 +10,7 @@ from collections import deque
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
 
-from tqasync.background import Tasks
+from tqasync._async.tasks import TaskSet
 from tqasync.errors import Error
 
 _CONCURRENT_BLOBS = 4
@@ -49,7 +49,7 @@ class Sharing:
         self._filling: dict[str, Bundle] = {}
         self._due: deque[Bundle] = deque()
         self._uploaders = 0
-        self._tasks = Tasks()
+        self._tasks = TaskSet()
 
     def join(self, partition: str, data: bytes, limit: int) -> tuple[Bundle, int]:
         """A bundle of at most `limit` bytes, and where `data` lies in it. `leave` must follow."""

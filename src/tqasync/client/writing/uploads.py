@@ -5,7 +5,7 @@ from collections import deque
 from contextlib import suppress
 
 from tqasync import wire
-from tqasync.background import Tasks
+from tqasync._async.tasks import TaskSet
 from tqasync.client.connection import Connection
 from tqasync.client.storage import Access
 from tqasync.codec.layout import Draft
@@ -19,7 +19,7 @@ class Uploads:
     def __init__(self, connection: Connection, storage: Access) -> None:
         self._connection = connection
         self._storage = storage
-        self._tasks = Tasks()
+        self._tasks = TaskSet()
 
     async def store(self, drafts: list[Draft]) -> list[wire.Blob]:
         todo = deque(enumerate(drafts))

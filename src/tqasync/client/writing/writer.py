@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from tqasync import wire
-from tqasync.background import Threads
+from tqasync._async.tasks import ThreadPool
+from tqasync._schema import Schema
 from tqasync.client.connection import SLACK, Connection
 from tqasync.client.reading.reader import off_loop
 from tqasync.client.storage import Access, Watch
@@ -21,7 +22,6 @@ from tqasync.codec.layout import add_checksums, lay_out
 from tqasync.codec.objects import ObjectCodec
 from tqasync.errors import Disconnected, SchemaError
 from tqasync.meta import BatchMeta
-from tqasync.schema import Schema
 
 _SMALL = 256 << 10  # a write up to this is stored before it has room, and takes one round trip
 _UNRESERVED = 16 << 20  # and a client has at most this much stored that way
@@ -54,7 +54,7 @@ class Writer:
         storage: Access,
         objects: ObjectCodec,
         watch: Watch,
-        threads: Threads,
+        threads: ThreadPool,
     ) -> None:
         self._connection = connection
         self._storage = storage

@@ -12,11 +12,11 @@ from typing import Literal, TypeAlias
 
 from msgspec import Struct
 
+from tqasync._schema import Declaration, Field
 from tqasync.controller.books import feeding
 from tqasync.controller.books.groups import Entrant
 from tqasync.controller.books.table import Mask
 from tqasync.protocols import Ids, Request
-from tqasync.schema import Declaration, Field
 from tqasync.wire import Blob, Cells, Failure, Grouping, GroupKey, Mark, Plan, Seat, TaskKey, Terms
 
 

@@ -5,15 +5,15 @@ from typing import assert_never
 import numpy as np
 from msgspec.structs import replace
 
+from tqasync._limits import Limits
+from tqasync._schema import Declaration
 from tqasync.controller.books import facts, feeding
 from tqasync.controller.books.attendance import Attendee
 from tqasync.controller.books.blobs import Blobs, Usage
 from tqasync.controller.books.chores import Chores
 from tqasync.controller.books.partition import Partition
 from tqasync.controller.books.task import LEASED, READY, SETTLED, WAITING, Step, Task
-from tqasync.limits import Limits
 from tqasync.protocols import Ids
-from tqasync.schema import Declaration
 
 
 class Ledger:

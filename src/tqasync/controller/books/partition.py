@@ -8,6 +8,7 @@ import numpy as np
 from msgspec import msgpack
 from msgspec.structs import replace
 
+from tqasync._schema import Schema, leaves
 from tqasync.controller.books import facts
 from tqasync.controller.books.blobs import Blobs, Usage
 from tqasync.controller.books.chores import Chore, slices
@@ -16,7 +17,6 @@ from tqasync.controller.books.groups import Group, Groups
 from tqasync.controller.books.table import Mask, Slots, Table
 from tqasync.controller.books.task import LEASED, SETTLED, Task
 from tqasync.protocols import Ids
-from tqasync.schema import Schema, leaves
 from tqasync.wire import BLOB, Cells, Grouping, Labels, Layout, Sized, TaskKey, weight
 
 

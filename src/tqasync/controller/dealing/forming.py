@@ -1,13 +1,13 @@
 """Turns a sampler's choice into the fact that forms a step."""
 
 from tqasync import wire
+from tqasync._formatting import show_rows
+from tqasync._schema import field_key, show_field
 from tqasync.controller.books import facts
 from tqasync.controller.books.task import Task
 from tqasync.controller.dealing.sampling import Choice, TableRows
 from tqasync.errors import ConfigError, Error, SchemaError
-from tqasync.phrases import show_rows
 from tqasync.samplers.packing import pack
-from tqasync.schema import field_key, show_field
 
 
 def form(

@@ -5,6 +5,8 @@ from itertools import chain
 import numpy as np
 from numpy.typing import NDArray
 
+from tqasync._formatting import abbreviate, show_rows
+from tqasync._schema import show_field
 from tqasync.controller.books import facts
 from tqasync.controller.books.ages import Ages
 from tqasync.controller.books.chores import Chore, slices
@@ -16,9 +18,7 @@ from tqasync.controller.books.table import Mask, Slots
 from tqasync.controller.books.task import LEASED, READY, SETTLED, WAITING, News, Task
 from tqasync.controller.dealing.sampling import CheckedSampler, TaskFault
 from tqasync.controller.positions.landmarks import OTHER_FEED, is_of_other_feed
-from tqasync.phrases import show_rows, some
 from tqasync.protocols import Ids
-from tqasync.schema import show_field
 from tqasync.wire import Mark
 
 
@@ -178,7 +178,7 @@ class Pool:
             if balance and (problem := unbalanced(self._partition, balance)):
                 raise TaskFault(problem)
             if balance and balance not in self.fields:
-                known = some(map(show_field, self.fields), len(self.fields))
+                known = abbreviate(map(show_field, self.fields), len(self.fields))
                 raise TaskFault(f"cannot balance by {show_field(balance)}: it reads only {known}")
 
     def _consider(self, ids: Ids, *, returned: bool = False) -> None:

@@ -10,6 +10,7 @@ from msgspec import msgpack
 from numpy.typing import DTypeLike, NDArray
 from xxhash import xxh3_64_intdigest
 
+from tqasync._schema import FieldKey, field_name
 from tqasync.controller.books import facts
 from tqasync.controller.books.table import Mask, Slots, Table
 from tqasync.controller.books.task import READY, Task
@@ -19,7 +20,6 @@ from tqasync.protocols import Ids, Request, SamplerFactory, Selection
 from tqasync.samplers.fifo import Fifo
 from tqasync.samplers.order import InTurn, Order
 from tqasync.samplers.shuffle import Shuffle
-from tqasync.schema import FieldKey, field_name
 from tqasync.wire import SIZE, Plan, TaskKey
 
 logger = logging.getLogger(__name__)

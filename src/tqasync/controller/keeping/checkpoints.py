@@ -7,6 +7,7 @@ from typing import NoReturn
 from msgspec.structs import replace
 
 from tqasync import wire
+from tqasync._sizes import show_size
 from tqasync.controller.books import facts
 from tqasync.controller.books.attendance import Attendee
 from tqasync.controller.books.ledger import Ledger
@@ -22,7 +23,6 @@ from tqasync.controller.vetting import snapshots
 from tqasync.controller.writing.admission import Admission
 from tqasync.durable.encoding import Decoder, encode_in_pieces
 from tqasync.errors import ConfigError, DataLost, Disconnected, Error, Full
-from tqasync.sizes import show_size
 
 
 class Checkpoints:

@@ -7,6 +7,7 @@ from typing import Any, Final
 import numpy as np
 from numpy.typing import NDArray
 
+from tqasync._schema import Declaration
 from tqasync.controller.books import facts
 from tqasync.controller.books.attendance import Attendee, Lease
 from tqasync.controller.books.fill import Fill
@@ -15,7 +16,6 @@ from tqasync.controller.books.ledger import Ledger
 from tqasync.controller.books.partition import Partition
 from tqasync.controller.books.task import Numbers, Step, Task
 from tqasync.controller.keeping import snapshot
-from tqasync.schema import Declaration
 from tqasync.wire import BLOB, Cells, weight
 
 DAMAGE: Final = (ValueError, TypeError, LookupError, OverflowError)

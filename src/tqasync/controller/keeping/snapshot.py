@@ -10,12 +10,12 @@ from typing import Any
 from msgspec import Struct, field
 from numpy.typing import NDArray
 
+from tqasync._schema import Schema
 from tqasync.controller.books.feeding import Feeding
 from tqasync.controller.books.groups import Group
 from tqasync.controller.books.progress import Progress
 from tqasync.controller.books.table import Mask
 from tqasync.protocols import Ids
-from tqasync.schema import Schema
 from tqasync.wire import Cells, Failure, GroupKey, Labels, Mark, Plan, Seat, TaskKey, Terms
 
 

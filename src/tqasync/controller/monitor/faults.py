@@ -4,13 +4,13 @@ import re
 from collections.abc import Iterator, Mapping
 from difflib import get_close_matches
 
+from tqasync._schema import Declaration, dotted, show_field
 from tqasync.controller import diagnosis
 from tqasync.controller.books.ledger import Ledger
 from tqasync.controller.dealing.dealer import Dealer
 from tqasync.controller.dealing.members import Lane, Member
 from tqasync.controller.monitor.waits import EVIDENCE, starves
 from tqasync.controller.monitor.watch import Watch
-from tqasync.schema import Declaration, dotted, show_field
 from tqasync.status import Finding, PartitionStatus, TaskStatus
 from tqasync.wire import Seat
 

@@ -5,12 +5,12 @@ from itertools import takewhile
 from msgspec import msgpack
 
 from tqasync import wire
+from tqasync._limits import Limits
 from tqasync.controller.books.chores import Chore, Chores
 from tqasync.controller.janitor import Janitor
 from tqasync.controller.monitor.monitor import Monitor, Readings
 from tqasync.controller.sessions import Clock, Session, Wait
 from tqasync.errors import Error
-from tqasync.limits import Limits
 
 
 class Inquirers:

@@ -5,11 +5,11 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from tqasync._schema import dotted, leaves
 from tqasync.controller.books.task import LEASED, READY, WAITING, Task
 from tqasync.controller.dealing.dealer import Dealer
 from tqasync.controller.monitor.waits import Waits
 from tqasync.controller.monitor.watch import Watch
-from tqasync.schema import dotted, leaves
 from tqasync.status import FieldStatus, PartitionStatus, RankStatus, TaskStatus, Totals
 
 

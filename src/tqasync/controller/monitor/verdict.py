@@ -9,6 +9,8 @@ that does not wait itself.
 from collections.abc import Container, Iterator, Mapping
 from typing import get_args
 
+from tqasync._schema import dotted, show_field
+from tqasync._sizes import show_size
 from tqasync.controller import diagnosis
 from tqasync.controller.books.ledger import Ledger
 from tqasync.controller.dealing.dealer import Dealer
@@ -23,8 +25,6 @@ from tqasync.controller.monitor.waits import (
     starves,
 )
 from tqasync.controller.monitor.watch import Watch
-from tqasync.schema import dotted, show_field
-from tqasync.sizes import show_size
 from tqasync.status import Finding, PartitionStatus, TaskStatus
 from tqasync.status.figures import show_window
 from tqasync.status.snapshot import Kind

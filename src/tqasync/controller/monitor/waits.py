@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from typing import Final, NamedTuple
 
+from tqasync._schema import show_field
 from tqasync.controller.books.task import LEASED, SETTLED, WAITING
 from tqasync.controller.dealing.dealer import Dealer
-from tqasync.schema import show_field
 from tqasync.status import TaskStatus
 
 NEW_ROWS: Final = "new rows"

@@ -8,6 +8,8 @@ from collections.abc import Mapping
 from functools import partial
 
 from tqasync import wire
+from tqasync._schema import Declaration
+from tqasync._sizes import show_size
 from tqasync.controller import diagnosis
 from tqasync.controller.books import facts, feeding
 from tqasync.controller.books.feeding import Progress, State
@@ -20,8 +22,6 @@ from tqasync.controller.supply.turnstile import Turnstile
 from tqasync.controller.writing import lifecycle
 from tqasync.controller.writing.admission import Admission
 from tqasync.errors import ConfigError, NotFound, ProducerFailed, Sealed
-from tqasync.schema import Declaration
-from tqasync.sizes import show_size
 
 
 class Feeds:

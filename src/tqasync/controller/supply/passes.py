@@ -10,6 +10,7 @@ from collections.abc import Mapping
 from functools import partial
 
 from tqasync import wire
+from tqasync._schema import Declaration
 from tqasync.controller.books import facts, feeding
 from tqasync.controller.books.feeding import Pass, Shelf
 from tqasync.controller.books.ledger import Ledger
@@ -19,7 +20,6 @@ from tqasync.controller.sessions import Session, Wait
 from tqasync.controller.supply.feeds import Feeds, check_order
 from tqasync.controller.vetting.values import malformed
 from tqasync.errors import ConfigError, Disconnected, LeaseLost, NotFound, ProducerFailed
-from tqasync.schema import Declaration
 
 
 class Passes:

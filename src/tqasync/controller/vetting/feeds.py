@@ -1,9 +1,9 @@
 """Checks of the requests that feeds and dataset managers make."""
 
 from tqasync import wire
+from tqasync._limits import Limits
 from tqasync.controller.vetting import streams, values
 from tqasync.controller.vetting.values import malformed
-from tqasync.limits import Limits
 
 
 def open_feed(limits: Limits, it: wire.OpenFeed) -> None:

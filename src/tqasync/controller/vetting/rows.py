@@ -3,12 +3,12 @@
 from math import prod
 
 from tqasync import wire
+from tqasync._limits import Limits
+from tqasync._schema import Declaration, Field, Schema, field_key, parents_of, show_field
 from tqasync.controller.books.blobs import Blobs
 from tqasync.controller.books.partition import Partition
 from tqasync.controller.vetting import values
 from tqasync.controller.vetting.values import malformed
-from tqasync.limits import Limits
-from tqasync.schema import Declaration, Field, Schema, field_key, parents_of, show_field
 
 _NO_SCHEMA = Schema()
 _MOST_AXES = 64  # NumPy's

@@ -12,12 +12,12 @@ import numpy as np
 from msgspec import msgpack
 from numpy.typing import NDArray
 
+from tqasync._schema import parents_of
 from tqasync.controller.books.groups import Group
 from tqasync.controller.books.task import LEASED, SETTLED
 from tqasync.controller.keeping.snapshot import SavedPartition, SavedStep, SavedTask, Snapshot
 from tqasync.controller.vetting import rows, streams
 from tqasync.protocols import Ids
-from tqasync.schema import parents_of
 from tqasync.wire import Mark, decode
 
 _TAGS = msgpack.Decoder(dict[str, Any])

@@ -3,9 +3,9 @@
 import math
 
 from tqasync import wire
+from tqasync._limits import Limits
 from tqasync.controller.vetting import values
 from tqasync.controller.vetting.values import malformed
-from tqasync.limits import Limits
 
 
 def join(limits: Limits, it: wire.Join) -> None:

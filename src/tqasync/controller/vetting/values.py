@@ -8,8 +8,8 @@ import msgspec
 from msgspec import msgpack
 
 from tqasync import wire
+from tqasync._limits import Limits
 from tqasync.errors import ConfigError
-from tqasync.limits import Limits
 
 _FLAT_TAGS = msgpack.Decoder(dict[str, str | float | bool | None])
 _TAGS = msgpack.Decoder(dict[str, Any])

@@ -16,6 +16,7 @@ from itertools import chain
 from typing import TypeAlias
 
 from tqasync import wire
+from tqasync._sizes import show_size
 from tqasync.controller import diagnosis
 from tqasync.controller.books.blobs import Usage
 from tqasync.controller.books.ledger import Ledger
@@ -26,7 +27,6 @@ from tqasync.controller.dealing.dealer import Dealer
 from tqasync.controller.sessions import Session, Wait
 from tqasync.controller.writing.sleepers import Sleepers
 from tqasync.errors import Error, Full, NotFound
-from tqasync.sizes import show_size
 
 LineKey: TypeAlias = tuple[str, wire.TaskKey | None]
 """Puts wait in turn with those that go to the same partition and consume from the same task."""

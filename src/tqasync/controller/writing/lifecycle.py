@@ -3,10 +3,10 @@
 from typing import TypeVar
 
 from tqasync import wire
+from tqasync._schema import Declaration, show_field
 from tqasync.controller.books import facts
 from tqasync.controller.books.partition import Partition
 from tqasync.errors import ConfigError, SchemaError
-from tqasync.schema import Declaration, show_field
 
 T = TypeVar("T")
 

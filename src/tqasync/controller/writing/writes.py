@@ -8,6 +8,7 @@ from functools import partial
 import numpy as np
 
 from tqasync import wire
+from tqasync._limits import Limits
 from tqasync.controller.books import facts
 from tqasync.controller.books.blobs import Usage
 from tqasync.controller.books.ledger import Ledger
@@ -18,7 +19,6 @@ from tqasync.controller.supply.turnstile import Batch, Turnstile
 from tqasync.controller.vetting.values import oversized_tags
 from tqasync.controller.writing.admission import Admission, Applicant
 from tqasync.errors import ConfigError, Error, NotFound, SchemaError, Sealed
-from tqasync.limits import Limits
 from tqasync.protocols import Ids
 
 

@@ -10,13 +10,13 @@ from typing import Any, Generic, TypeVar
 import ray
 from ray.exceptions import RayError
 
-from tqasync.address import Address
-from tqasync.background import LoopThread
+from tqasync._async.tasks import LoopThread
+from tqasync._net.address import Address
+from tqasync._settings import Settings
 from tqasync.errors import Disconnected
 from tqasync.protocols import SamplerFactory
 from tqasync.server.attachment import run_unit
 from tqasync.server.service import run_service
-from tqasync.settings import Settings
 
 logger = logging.getLogger(__name__)
 

@@ -8,11 +8,11 @@ import ray
 import ray.train
 
 from tqasync import sync
+from tqasync._settings import Settings
 from tqasync.feeds import config
 from tqasync.feeds.actor import cluster
 from tqasync.feeds.config import ExecutionOptions
 from tqasync.integrations.ray.actors import node_address
-from tqasync.settings import Settings
 
 
 class DataConfig(ray.train.DataConfig):

@@ -10,16 +10,16 @@ from ray.exceptions import GetTimeoutError, RayError, RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 import tqasync
-from tqasync import checks
-from tqasync.address import Address
-from tqasync.background import LoopThread
+from tqasync import _checks as checks
+from tqasync._async.tasks import LoopThread
+from tqasync._net.address import Address
+from tqasync._plugins import scheme_of
+from tqasync._settings import Settings
+from tqasync._sizes import parse_size
 from tqasync.client.checkpoints import restore_at_start
 from tqasync.errors import ConfigError, Disconnected, Error, NotFound, Timeout
 from tqasync.integrations.ray.actors import NAMESPACE, Controller, Unit
-from tqasync.plugins import scheme_of
 from tqasync.protocols import SamplerFactory
-from tqasync.settings import Settings
-from tqasync.sizes import parse_size
 
 if TYPE_CHECKING:
     from tqasync.client import blocking

@@ -6,13 +6,13 @@ from typing import Any
 import ray
 from omegaconf import DictConfig
 
-from tqasync.address import Address
-from tqasync.background import LoopThread
+from tqasync._async.tasks import LoopThread
+from tqasync._net.address import Address
+from tqasync._settings import Settings
 from tqasync.integrations.ray import deployment
 from tqasync.integrations.ray.actors import node_address
 from tqasync.integrations.transfer_queue import config as configs
 from tqasync.integrations.transfer_queue.counter import open_counter
-from tqasync.settings import Settings
 
 NAME = "TransferQueueController"
 NAMESPACE = "transfer_queue"

@@ -13,14 +13,14 @@ from msgspec import Struct
 from yaml.representer import Representer
 
 import tqasync
-from tqasync import http
-from tqasync.address import Address
-from tqasync.background import to_the_end
+from tqasync._async.tasks import shielded
+from tqasync._net import http
+from tqasync._net.address import Address
+from tqasync._settings import Settings
 from tqasync.integrations.transfer_queue.desk import Desk
 from tqasync.integrations.transfer_queue.samplers import BaseSampler
 from tqasync.integrations.transfer_queue.store import Store
 from tqasync.server.listener import bind, serving
-from tqasync.settings import Settings
 
 logger = logging.getLogger(__name__)
 
@@ -71,7 +71,7 @@ async def open_counter(
         return web.Response(body=reply)
 
     async def unbroken(request: web.Request) -> web.Response:
-        return await to_the_end(answer(request))
+        return await shielded(answer(request))
 
     async with tqasync.connect(queue_address) as queue:
         desk = Desk(Store(queue, row_limit), sampler, polling, reservation)

@@ -11,14 +11,14 @@ import torch
 from tensordict import TensorDict
 from torch.utils.data import IterableDataset, get_worker_info
 
-from tqasync.backoff import pauses
+from tqasync._async.retry import exponential_backoff
+from tqasync._settings import Settings
 from tqasync.integrations.transfer_queue.client import TransferQueueClient
 from tqasync.integrations.transfer_queue.desk import Desk
 from tqasync.integrations.transfer_queue.indexed import FIRST_PAUSE
 from tqasync.integrations.transfer_queue.link import Job
 from tqasync.integrations.transfer_queue.metadata import BatchMeta
 from tqasync.integrations.transfer_queue.read_ahead import Batch, ReadAhead, Workers
-from tqasync.settings import Settings
 
 logger = logging.getLogger(__name__)
 
@@ -164,7 +164,7 @@ class StreamingDataset(IterableDataset[Any]):
     def _fetch(self, index: int, stop: threading.Event) -> Batch | None:
         """Ask until the batch is there. None at the end, or if told to stop."""
         longest = float(os.environ.get("TQ_STREAMING_DATASET_EMPTY_BATCH_SLEEP_INTERVAL", 0.25))
-        waits, began, warn_at = pauses(FIRST_PAUSE, longest), time.monotonic(), None
+        waits, began, warn_at = exponential_backoff(FIRST_PAUSE, longest), time.monotonic(), None
         while not (self.should_check_consumption_status and self._is_exhausted(index)):
             data, meta = self.fetch_batch_fn(
                 tq_client=self._tq_client,

@@ -11,14 +11,14 @@ import numpy as np
 from tensordict import TensorDict
 
 import tqasync
-from tqasync.backoff import pauses
+from tqasync._async.retry import exponential_backoff
+from tqasync._formatting import abbreviate
 from tqasync.integrations.transfer_queue import columns, objects
 from tqasync.integrations.transfer_queue.columns import Column
 from tqasync.integrations.transfer_queue.desk import Desk, Selection
 from tqasync.integrations.transfer_queue.link import Link
 from tqasync.integrations.transfer_queue.metadata import BatchMeta, Schema, rows_by_partition
 from tqasync.integrations.transfer_queue.store import StorageKeyNotFoundError, native_keys
-from tqasync.phrases import some
 
 logger = logging.getLogger(__name__)
 
@@ -48,7 +48,7 @@ async def fetch(
         float(os.environ.get("TQ_CONTROLLER_GET_METADATA_TIMEOUT", 1)),
         float(os.environ.get("TQ_CONTROLLER_GET_METADATA_CHECK_INTERVAL", 5)),
     )
-    clock, waits = asyncio.get_running_loop().time, pauses(FIRST_PAUSE, _LONGEST_PAUSE)
+    clock, waits = asyncio.get_running_loop().time, exponential_backoff(FIRST_PAUSE, _LONGEST_PAUSE)
     deadline = clock() + patience
     while True:
         answer = await link.ask(Desk.fetch, partition, fields, size, task, config)
@@ -166,7 +166,5 @@ async def _locate(
         indexes = [int(meta.global_indexes[row]) for row in places]
         _, found, rows = await link.ask(Desk.locate, partition, indexes, claim)
         gone = sorted(set(indexes) - {indexes[position] for position in found})
-        word = (
-            f"partition {partition!r} has no rows at the indexes {some(map(str, gone), len(gone))}"
-        )
+        word = f"partition {partition!r} has no rows at the indexes {abbreviate(map(str, gone), len(gone))}"
         yield [places[position] for position in found], rows, word if gone else None

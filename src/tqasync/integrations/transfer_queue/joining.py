@@ -10,7 +10,7 @@ from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 import tqasync
-from tqasync.background import Tasks
+from tqasync._async.tasks import TaskSet
 from tqasync.integrations.transfer_queue import objects
 from tqasync.integrations.transfer_queue.columns import Column, fields_among
 from tqasync.integrations.transfer_queue.store import Store, Write, Written
@@ -31,7 +31,7 @@ class Joiner:
     def __init__(self, store: Store) -> None:
         self._store = store
         self._waiting: list[_Call] = []
-        self._tasks = Tasks()
+        self._tasks = TaskSet()
         self._busy = False
 
     async def put(self, write: Write) -> Written:

@@ -5,13 +5,13 @@ from typing import Any
 
 from tensordict import TensorDict
 
+from tqasync._formatting import abbreviate
 from tqasync.integrations.transfer_queue import objects
 from tqasync.integrations.transfer_queue.columns import Column, fields_among
 from tqasync.integrations.transfer_queue.desk import Desk
 from tqasync.integrations.transfer_queue.keyed_meta import KVBatchMeta
 from tqasync.integrations.transfer_queue.link import Link
 from tqasync.integrations.transfer_queue.store import Write, native_key
-from tqasync.phrases import some
 
 logger = logging.getLogger(__name__)
 
@@ -45,7 +45,7 @@ async def get(link: Link, keys: list[str], partition: str, wanted: list[str] | N
     if len(rows) < len(keys):
         found = set(rows.keys)
         missing = [repr(key) for key in keys if native_key(key) not in found]
-        absence = f"partition {partition!r} has no key {some(missing, len(missing))}"
+        absence = f"partition {partition!r} has no key {abbreviate(missing, len(missing))}"
         if not rows:
             raise ValueError(f"keys or partition were not found: {absence}")
         logger.warning("%s: the result has only the other rows", absence)

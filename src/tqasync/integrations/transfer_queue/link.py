@@ -8,7 +8,7 @@ from functools import update_wrapper
 from typing import Any, Generic, ParamSpec, TypeVar
 
 import tqasync
-from tqasync.background import LoopThread
+from tqasync._async.tasks import LoopThread
 from tqasync.integrations.transfer_queue.counter import ControllerInfo, Counter
 from tqasync.integrations.transfer_queue.joining import Joiner
 from tqasync.integrations.transfer_queue.relay import Relay

@@ -11,7 +11,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, TypeVar
 
-from tqasync.background import LoopThread, ignore_outcome, to_the_end
+from tqasync._async.tasks import LoopThread, ignore_outcome, shielded
 from tqasync.errors import Disconnected
 
 R = TypeVar("R")
@@ -33,7 +33,7 @@ class Relay:
             return await reply
         except asyncio.CancelledError:
             with suppress(Disconnected):  # the work may still be reading the caller's tensors
-                await to_the_end(asyncio.wrap_future(self._thread.submit(batch.cancel(reply))))
+                await shielded(asyncio.wrap_future(self._thread.submit(batch.cancel(reply))))
             raise
 
     def _send(self, loop: asyncio.AbstractEventLoop) -> None:

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from tqasync.schema import Field
+from tqasync._schema import Field
 from tqasync.sources.base import Chunk, Indexed, Rows
 from tqasync.sources.cache import Cache, Folder
 from tqasync.sources.fields import chosen, column_of, join_columns

@@ -12,8 +12,8 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from tqasync._schema import Field
 from tqasync.errors import SchemaError
-from tqasync.schema import Field
 from tqasync.sources.base import Rows
 from tqasync.sources.cache import Cache, Entry
 from tqasync.sources.fields import OBJECTS, describe, join

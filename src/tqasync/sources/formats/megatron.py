@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tqasync import checks
+from tqasync import _checks as checks
 from tqasync.codec.columns import Ragged
 from tqasync.errors import ConfigError
 from tqasync.sources.base import Chunk, Indexed, Rows
@@ -23,7 +23,7 @@ def megatron(
 
     A row is a document, or with `seq_length` the next that many tokens, across documents.
     """
-    cache, length = Cache(cache_dir), checks.whole_or_none("seq_length", seq_length)
+    cache, length = Cache(cache_dir), checks.integer_or_none("seq_length", seq_length)
     urls = urls_of(prefix)
     pairs = {url.removesuffix(".idx") + ".bin" for url in urls if url.endswith(".idx")}
     corpora = [

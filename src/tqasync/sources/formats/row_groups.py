@@ -11,8 +11,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from tqasync._schema import Field
 from tqasync.errors import SchemaError
-from tqasync.schema import Field
 from tqasync.sources import arrow
 from tqasync.sources.base import Chunk, Order, Rows
 from tqasync.sources.cache import Cache

@@ -17,8 +17,8 @@ from typing import Any, Generic, TypeAlias, TypeVar
 from aiohttp import ClientWebSocketResponse, WSMsgType, web
 from msgspec import DecodeError, Raw, msgpack
 
-from tqasync.background import start_at_once
-from tqasync.limits import Limits
+from tqasync._async.tasks import eager_task
+from tqasync._limits import Limits
 from tqasync.wire import Message, decode
 
 Incoming = TypeVar("Incoming", bound=Message)
@@ -42,10 +42,10 @@ class _Line:
 
 
 class Channel(Generic[Incoming]):
-    def __init__(self, incoming: Any, *, cautious: bool = False) -> None:
+    def __init__(self, incoming: Any, *, confirm_after_commit: bool = False) -> None:
         """A `cautious` end confirms only the messages for which it has called `vouch`."""
-        self._cautious = cautious
-        self._vouched = 0
+        self._confirm_after_commit = confirm_after_commit
+        self._committed = 0
         self._decoder = msgpack.Decoder(tuple[int, int, list[incoming]])
         self._loop = asyncio.get_running_loop()
         self._line: _Line | None = None
@@ -91,9 +91,9 @@ class Channel(Generic[Incoming]):
         del self._outbox[:news]
         self._confirmed = count
 
-    def vouch(self) -> None:
+    def confirm_committed(self) -> None:
         """What all messages so far have caused would outlast this process."""
-        self._vouched = self._received
+        self._committed = self._received
 
     def unconfirmed(self, outgoing: Any) -> list[Message]:
         return list(map(msgpack.Decoder(outgoing).decode, self._outbox[:]))
@@ -154,13 +154,13 @@ class Channel(Generic[Incoming]):
             if self._finishing:
                 line.writer = asyncio.create_task(self._write_and_close(line))
             else:
-                line.writer = start_at_once(self._write_frames(line))
+                line.writer = eager_task(self._write_frames(line))
 
     async def _write_frames(self, line: _Line) -> None:
         try:
             while messages := self._frame_from(first := max(line.sent, self._confirmed)):
                 line.sent = first + len(messages)
-                received = self._vouched if self._cautious else self._received
+                received = self._committed if self._confirm_after_commit else self._received
                 await line.socket.send_bytes(msgpack.encode((first, received, messages)))
         except ConnectionError:
             pass  # `carry` notices too

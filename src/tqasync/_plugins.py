@@ -10,7 +10,7 @@ from typing import Any
 from tqasync.errors import ConfigError
 from tqasync.protocols import SamplerFactory, Site, Storage, StorageFactory
 
-logger = logging.getLogger(__name__)
+logger = logging.getLogger("tqasync.plugins")
 
 BACKENDS = "tqasync.backends"
 SAMPLERS = "tqasync.samplers"

@@ -11,7 +11,7 @@ T = TypeVar("T")
 Ts = TypeVarTuple("Ts")
 
 
-class Gate:
+class CloseGuard:
     """Calls pass until it closes. Those under way are then cancelled, and raise a named error."""
 
     def __init__(self) -> None:

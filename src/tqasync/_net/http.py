@@ -10,8 +10,8 @@ import aiohttp
 from msgspec import DecodeError
 
 from tqasync import errors
-from tqasync.address import Address
-from tqasync.sockets import guard
+from tqasync._net.address import Address
+from tqasync._net.sockets import register_socket
 
 BUFFER_SIZE = 4 << 20
 
@@ -23,7 +23,7 @@ STATUSES: dict[type[errors.Error], int] = {
     errors.Full: 507,
 }
 
-IMPOSTORS = (aiohttp.ServerFingerprintMismatch, aiohttp.ClientConnectorCertificateError)
+CERTIFICATE_ERRORS = (aiohttp.ServerFingerprintMismatch, aiohttp.ClientConnectorCertificateError)
 
 
 class Credentials(TypedDict):
@@ -44,7 +44,7 @@ def _pin(fingerprint: str) -> aiohttp.Fingerprint:
     return aiohttp.Fingerprint(bytes.fromhex(fingerprint))
 
 
-def impostor(address: Address) -> errors.Unauthorized:
+def certificate_error(address: Address) -> errors.Unauthorized:
     return errors.Unauthorized(
         f"the certificate at {address.endpoint} is not one to trust, so the token was not sent: "
         "use the whole address of this run, which ends with the certificate's fingerprint"
@@ -56,7 +56,7 @@ def open_session(connect_timeout: float) -> aiohttp.ClientSession:
 
     def make_socket(info: tuple[Any, ...]) -> socket.socket:
         sock = socket.socket(*info[:3])
-        guard(sock)
+        register_socket(sock)
         return sock
 
     return aiohttp.ClientSession(
@@ -85,8 +85,8 @@ def failures_named(address: Address) -> Iterator[None]:
         yield
     except errors.Error:
         raise
-    except IMPOSTORS:
-        raise impostor(address) from None
+    except CERTIFICATE_ERRORS:
+        raise certificate_error(address) from None
     except (aiohttp.ClientError, OSError, DecodeError) as error:
         raise errors.Disconnected(
             f"the storage unit at {address.endpoint} cannot be reached "

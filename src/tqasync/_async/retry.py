@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 
-def pauses(first: float = 0.02, longest: float = 0.5) -> Iterator[float]:
+def exponential_backoff(first: float = 0.02, longest: float = 0.5) -> Iterator[float]:
     """Seconds that double, up to `longest`, without end."""
     pause = first
     while True:

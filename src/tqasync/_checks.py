@@ -11,15 +11,15 @@ from tqasync.errors import ConfigError
 T = TypeVar("T")
 
 
-def whole(what: str, value: Any, *, least: int = 1) -> int:
+def integer(what: str, value: Any, *, least: int = 1) -> int:
     """An integer of at least `least`."""
     if isinstance(value, bool) or not hasattr(value, "__index__") or not least <= value < 2**63:
         raise ConfigError(f"{what} must be an integer of at least {least}, not {value!r}")
     return operator.index(value)
 
 
-def whole_or_none(what: str, value: Any, *, least: int = 1) -> int | None:
-    return None if value is None else whole(what, value, least=least)
+def integer_or_none(what: str, value: Any, *, least: int = 1) -> int | None:
+    return None if value is None else integer(what, value, least=least)
 
 
 def seconds(what: str, value: Any) -> float | None:
@@ -44,7 +44,7 @@ def one_of(what: str, value: T, choices: Collection[T]) -> T:
     return value
 
 
-def several(what: str, value: Iterable[T]) -> list[T]:
+def list_of(what: str, value: Iterable[T]) -> list[T]:
     """A list. A lone string is refused, since it would be read letter by letter."""
     if isinstance(value, str | bytes) or not isinstance(value, Iterable):
         raise ConfigError(f"{what} must be a list, such as {what}=[{value!r}]")

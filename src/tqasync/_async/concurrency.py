@@ -30,12 +30,12 @@ async def for_each(
         waiting.clear()
         for task in workers:
             task.cancel()
-        await outlast(workers)
+        await wait_shielded(workers)
     for task in done:
         task.result()
 
 
-async def outlast(futures: Collection[asyncio.Future[Any]]) -> None:
+async def wait_shielded(futures: Collection[asyncio.Future[Any]]) -> None:
     """Wait until all are done. A cancellation in the meantime is raised only then."""
     cancellation = None
     # The shield holds off anyio's cancel scopes, and the loop holds off `Task.cancel`.

@@ -19,7 +19,7 @@ T = TypeVar("T")
 _THREADS = 16
 
 
-class Tasks:
+class TaskSet:
     """Owns tasks without a task group, which would have to end in the task that began it."""
 
     def __init__(self) -> None:
@@ -41,7 +41,7 @@ class Tasks:
         await self.drain()
 
 
-class Threads:
+class ThreadPool:
     """For work that would hold up the event loop, and that may go on once its caller has left.
 
     Those of anyio's own allowance may all be the application's, for as long as it likes.
@@ -56,7 +56,7 @@ class Threads:
         )
 
 
-def start_at_once(work: Coroutine[Any, Any, None]) -> asyncio.Task[None] | None:
+def eager_task(work: Coroutine[Any, Any, None]) -> asyncio.Task[None] | None:
     """Run `work` here until it first waits, and then in a task. None if it never had to wait.
 
     This is Python 3.12's eager task. Until it waits, `work` must not ask which task it is in.
@@ -83,7 +83,7 @@ def start_at_once(work: Coroutine[Any, Any, None]) -> asyncio.Task[None] | None:
     return asyncio.create_task(go_on())
 
 
-async def to_the_end(cleanup: Coroutine[Any, Any, T] | asyncio.Future[T]) -> T:
+async def shielded(cleanup: Coroutine[Any, Any, T] | asyncio.Future[T]) -> T:
     """Finish a cleanup even if the caller is cancelled, by anyio or by asyncio."""
     task = asyncio.ensure_future(cleanup)
     with anyio.CancelScope(shield=True):

@@ -10,10 +10,10 @@ from pydantic import BeforeValidator, Field, SecretStr, ValidationError
 from pydantic_settings import BaseSettings, SettingsConfigDict, SettingsError
 from pydantic_settings import PydanticBaseSettingsSource as Source
 
-from tqasync.address import Address
+from tqasync._limits import Limits
+from tqasync._net.address import Address
+from tqasync._sizes import available_memory, parse_size
 from tqasync.errors import ConfigError
-from tqasync.limits import Limits
-from tqasync.sizes import available_memory, parse_size
 
 _NO_LIMIT = 1 << 50
 _RESTART_SECONDS = 60.0

@@ -16,7 +16,7 @@ _KEEPALIVE = {"TCP_KEEPIDLE": 10, "TCP_KEEPINTVL": 5, "TCP_KEEPCNT": 4}
 _guarded: WeakSet[socket.socket | asyncio.BaseTransport] = WeakSet()
 
 
-def guard(endpoint: socket.socket | asyncio.BaseTransport) -> None:
+def register_socket(endpoint: socket.socket | asyncio.BaseTransport) -> None:
     """Keep this socket out of forked children, and notice if the host at its other end dies."""
     _guarded.add(endpoint)
     sock = _socket_of(endpoint)

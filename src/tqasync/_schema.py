@@ -10,7 +10,7 @@ from tqasync.errors import ConfigError
 FieldKey: TypeAlias = str | tuple[str, ...]
 """A field as users name it: a TensorDict key, which may be nested."""
 
-Kind: TypeAlias = Literal["dense", "ragged", "object"]
+FieldKind: TypeAlias = Literal["dense", "ragged", "object"]
 
 _NESTED = "\x1f"
 
@@ -68,7 +68,7 @@ def leaves(wanted: str, names: Iterable[str]) -> list[str]:
 class Field(Struct, frozen=True, array_like=True, gc=False):
     """The type of one field. `shape` is that of a row, with -1 on a ragged axis."""
 
-    kind: Kind
+    kind: FieldKind
     dtype: str = "object"
     shape: tuple[int, ...] = ()
 

@@ -1,0 +1,1 @@
+"""Helpers for tasks, threads, cancellation and retries."""

@@ -1,0 +1,1 @@
+"""Addresses, sockets and HTTP: how tqasync's processes reach one another."""

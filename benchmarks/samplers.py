@@ -20,7 +20,7 @@ from rich.table import Column, Table
 
 from benchmarks.findings import rounded
 from tqasync import _plugins as plugins
-from tqasync import wire
+from tqasync import _wire as wire
 from tqasync._schema import Declaration, Field
 from tqasync.controller.rules import Controller
 
@@ -63,12 +63,12 @@ class Backlog:
         size = STEP_ROWS // GROUP_SIZE if sampler == "group" else STEP_ROWS
         # Replay keeps what it draws, so only eviction holds its backlog level.
         options = {"max_size": waiting} if sampler == "priority" else {}
-        plan = wire.Plan(tuple(FIELDS), size, sampler=sampler, sampler_options=options)
-        self._call(wire.Join, STREAM, TASK, plan, wire.Terms())
+        plan = wire.TaskConfig(tuple(FIELDS), size, sampler=sampler, sampler_options=options)
+        self._call(wire.Join, STREAM, TASK, plan, wire.ConsumerParams())
 
     @property
     def ready(self) -> int:
-        return self._call(wire.Report).status.partitions[PARTITION].tasks[TASK[1]].ready
+        return self._call(wire.GetStatus).status.partitions[PARTITION].tasks[TASK[1]].ready
 
     def step(self) -> float:
         """Put a step's worth of rows, and take a step. Returns the seconds of CPU."""
@@ -88,18 +88,18 @@ class Backlog:
         grouping = tags = None
         if self._sampler == "group":
             keys = [row // GROUP_SIZE for row in range(first, self._rows)]
-            grouping = wire.Sized(keys, GROUP_SIZE)
+            grouping = wire.FixedGroups(keys, GROUP_SIZE)
         if self._sampler == "priority":
             tags = [msgpack.encode({"priority": it}) for it in self._rng.random(rows).tolist()]
         cells = np.zeros((rows, 4), np.uint32)
         cells[:, wire.OFFSET], cells[:, wire.SIZE] = 8 * np.arange(rows), 1
         revision = self._call(wire.Describe, PARTITION).schema.revision
-        intent = wire.Intent(
+        intent = wire.WriteHeader(
             PARTITION, rows, 8 * rows, revision, FIELDS, grouping=grouping, version=version
         )
-        return intent, [wire.Blob(f"blob-{first}", 8 * rows, rows)], bytearray(cells), tags
+        return intent, [wire.StoredBlob(f"blob-{first}", 8 * rows, rows)], bytearray(cells), tags
 
-    def _call(self, kind: type[wire.Request], *arguments: Any) -> Any:
+    def _call(self, kind: type[wire.RpcRequest], *arguments: Any) -> Any:
         self._rules.handle(SESSION, kind(next(self._ids), *arguments))
         [reply] = [it for _, it in self._rules.settle().messages if isinstance(it, wire.Reply)]
         if isinstance(reply, wire.Failed):

@@ -8,7 +8,7 @@ import torch
 
 from benchmarks.findings import Finding
 from benchmarks.scale.growth import Meter, compare, expect, served
-from tqasync import wire
+from tqasync import _wire as wire
 from tqasync._net.address import Address
 from tqasync._plugins import open_storage
 from tqasync._settings import Settings
@@ -38,8 +38,8 @@ class Rank:
 
     async def join(self, ranks: int) -> None:
         connection = self.connection
-        plan = wire.Plan(("number",), BATCH, ranked=True, dp_size=ranks)
-        terms = wire.Terms(seat=(self._seat, 0))
+        plan = wire.TaskConfig(("number",), BATCH, ranked=True, dp_size=ranks)
+        terms = wire.ConsumerParams(seat=(self._seat, 0))
         await connection.open()
         connection.listeners[self._stream] = self
         await connection.call(wire.Join(connection.new_id(), self._stream, TASK, plan, terms))

@@ -9,7 +9,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from tqasync._schema import FieldKey
-from tqasync.wire import Claim
+from tqasync._wire import LeaseRef
 
 _PER_ROW = ("ids", "keys", "tags", "padding", "groups", "versions", "probabilities")
 
@@ -44,7 +44,7 @@ class BatchMeta(Struct, frozen=True):
     last_in_step: bool = True
 
     _queue: str = ""
-    _claim: Claim | None = None
+    _claim: LeaseRef | None = None
 
     def __len__(self) -> int:
         return len(self.ids)

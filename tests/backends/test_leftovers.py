@@ -11,9 +11,9 @@ from tests.backends.rows import drain, everything, rows
 from tests.client.forked import child
 from tqasync._net.address import Address
 from tqasync._settings import Settings
+from tqasync._wire import unit_of
 from tqasync.client.storage import Access
 from tqasync.server.attachment import run_unit
-from tqasync.wire import unit_of
 
 
 @pytest.fixture

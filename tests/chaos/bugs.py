@@ -2,7 +2,7 @@
 
 import asyncio
 
-from tqasync import wire
+from tqasync import _wire as wire
 from tqasync.controller.core import Core
 from tqasync.controller.rules import Controller
 from tqasync.controller.sweeper import Sweepers

@@ -9,7 +9,7 @@ import multiprocessing
 import os
 import signal
 
-from tqasync import wire
+from tqasync import _wire as wire
 from tqasync.client.connection import Connection
 from tqasync.controller.books import facts
 from tqasync.controller.core import Core

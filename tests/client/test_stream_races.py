@@ -5,7 +5,8 @@ import asyncio
 import pytest
 
 from tests.client.streaming import fill, reader
-from tqasync import LeaseLost, wire
+from tqasync import LeaseLost
+from tqasync import _wire as wire
 
 
 async def test_an_eviction_just_as_a_step_has_been_read_raises_its_cause(tq, monkeypatch):
@@ -16,7 +17,7 @@ async def test_an_eviction_just_as_a_step_has_been_read_raises_its_cause(tq, mon
         batches = await read(*arguments, **options)
         await tq.status()  # the stream is waiting for these batches by now
         [stream] = connection.listeners
-        eviction = wire.Evict(stream, wire.Failure.of(LeaseLost("a peer has died")))
+        eviction = wire.Evict(stream, wire.ErrorInfo.of(LeaseLost("a peer has died")))
         asyncio.get_running_loop().call_soon(connection._deliver, [eviction])
         return batches
 

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from tqasync import wire
+from tqasync import _wire as wire
 from tqasync._schema import Field
 from tqasync.codec.strips import strips_of
 

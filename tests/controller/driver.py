@@ -12,7 +12,7 @@ from functools import partial
 import numpy as np
 from msgspec import msgpack
 
-from tqasync import wire
+from tqasync import _wire as wire
 from tqasync._schema import Declaration, Field
 from tqasync.controller.books import facts
 from tqasync.controller.books.ledger import Ledger
@@ -168,13 +168,13 @@ class Client:
         """Store rows, which are dicts of any values, and give the arguments of their `Write`."""
         fields = dict.fromkeys(rows[0], Field("dense", "int64"))
         values = [value for row in rows for value in row.values()]
-        blob = wire.Blob(f"blob {self.driver.new_id()}", CELL * len(values), len(rows))
+        blob = wire.StoredBlob(f"blob {self.driver.new_id()}", CELL * len(values), len(rows))
         self.driver.storage[blob.name] = values
         cells = np.zeros((len(values), 4), np.uint32)
         cells[:, wire.OFFSET], cells[:, wire.SIZE] = CELL * np.arange(len(values)), 1
         revision = self.call(wire.Describe, partition).schema.revision
         targets = None if ids is None else wire.pack_ids(ids)
-        intent = wire.Intent(
+        intent = wire.WriteHeader(
             partition, len(rows), blob.nbytes, revision, fields, targets, consumes=consumes
         )
         return intent, [blob], bytearray(cells)
@@ -187,10 +187,10 @@ class Client:
         self.call(wire.Write, *self.store(partition, rows, ids=ids))
 
     def status(self):
-        return self.call(wire.Report).status
+        return self.call(wire.GetStatus).status
 
     def join(self, task, plan, **terms):
-        stream = Stream(self, task, plan, wire.Terms(**terms))
+        stream = Stream(self, task, plan, wire.ConsumerParams(**terms))
         self.streams[stream.id] = stream
         self.call(wire.Join, stream.id, task, plan, stream.terms)
         return stream
@@ -252,7 +252,9 @@ class Stream:
         self.client.tell(wire.Cancel(self.asking))
 
     def claim(self, lease, positions):
-        return wire.Claim(self.task, self.id, self.terms.seat, lease.offer.step, tuple(positions))
+        return wire.LeaseRef(
+            self.task, self.id, self.terms.seat, lease.offer.step, tuple(positions)
+        )
 
     def settle(self, lease, positions, *, release=False):
         ids = wire.pack_ids([lease.ids.get(position, -1) for position in positions])

@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 
-from tqasync import wire
+from tqasync import _wire as wire
 
 
 def places(offer):

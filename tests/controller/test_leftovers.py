@@ -4,7 +4,8 @@ import pytest
 
 from tests.rl import messages
 from tests.rl.queues import books, drain, stream, take
-from tqasync import Rank, wire
+from tqasync import Rank
+from tqasync import _wire as wire
 from tqasync.controller.books import groups
 from tqasync.controller.books.partition import Partition
 
@@ -49,8 +50,8 @@ def versioned_trainer(**declaration):
 
 def test_a_new_version_looks_only_at_the_rows_that_go_stale(monkeypatch):
     client = versioned_trainer(max_staleness=1)
-    messages.put(client, [1, 1], grouping=wire.Sized(["old"] * 2, 2), version=0)
-    messages.put(client, [1] * 100, grouping=wire.Sized(list(range(100)), 1), version=1)
+    messages.put(client, [1, 1], grouping=wire.FixedGroups(["old"] * 2, 2), version=0)
+    messages.put(client, [1] * 100, grouping=wire.FixedGroups(list(range(100)), 1), version=1)
     seen, versions = [], Partition.oldest_versions
 
     def spy(partition, slots):
@@ -67,7 +68,7 @@ def test_incomplete_groups_with_no_row_left_do_not_pile_up(monkeypatch):
     monkeypatch.setattr(groups, "_HOLLOW", 2)
     client = versioned_trainer(max_staleness=0)
     for key in range(6):
-        ids = messages.put(client, [1], grouping=wire.Sized([key], 2))
+        ids = messages.put(client, [1], grouping=wire.FixedGroups([key], 2))
         if key % 2:
             client.call(wire.Clear, "train", wire.pack_ids(ids))
         client.call(wire.SetVersion, "train", key + 1)
@@ -77,7 +78,7 @@ def test_incomplete_groups_with_no_row_left_do_not_pile_up(monkeypatch):
 
 
 def test_the_owners_of_deleted_feeds_do_not_pile_up():
-    driver, terms = messages.new_driver(), wire.FeedTerms(True, 1000, {})
+    driver, terms = messages.new_driver(), wire.FeedParams(True, 1000, {})
     driver.connect().call(wire.OpenFeed, "kept", None, "first", terms)
     for run in range(5):
         client = driver.connect()

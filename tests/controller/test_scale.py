@@ -7,7 +7,7 @@ import torch
 
 import tqasync
 from tests.controller.driver import CELL, Driver, snapshot
-from tqasync import wire
+from tqasync import _wire as wire
 from tqasync.controller.books.chores import SLICE
 
 MANY = 12 * SLICE
@@ -61,7 +61,7 @@ def test_a_stream_gets_no_row_of_a_clear_that_is_under_way(restart_after):
     driver = Driver()
     client = driver.connect()
     client.put("p", numbered(MANY))
-    stream = client.join(TASK, wire.Plan(("x",), 2), prefetch=0)
+    stream = client.join(TASK, wire.TaskConfig(("x",), 2), prefetch=0)
     client.call(wire.Clear, "p")
     client.put("p", numbered(2, MANY))
     stream.ask()
@@ -81,7 +81,7 @@ def test_a_put_waits_for_the_room_of_a_deleted_partition_and_is_not_refused():
     client.put("old", numbered(MANY))
     client.declare("p", tasks=("t",))
     client.put("p", numbered(1))
-    client.join(TASK, wire.Plan(("x",), 4)).ask()
+    client.join(TASK, wire.TaskConfig(("x",), 4)).ask()
     client.call(wire.Delete, "old")
     written = waiting(client, wire.Write, *client.store("p", numbered(3)))
     turns_until(driver, lambda: written)
@@ -122,15 +122,15 @@ def test_a_checkpoint_comes_in_small_pages_of_the_queue_as_it_was():
     client = driver.connect()
     ids = client.put("p", numbered(3 * MANY))
     client.call(wire.Clear, "p", wire.pack_ids(ids[5::7]))
-    client.join(TASK, wire.Plan(("x",), 2), prefetch=0).leave()
+    client.join(TASK, wire.TaskConfig(("x",), 2), prefetch=0).leave()
     before, stored = snapshot(driver.rules.ledger), list(driver.storage)
-    freeze = client.call(wire.Freeze).id
+    freeze = client.call(wire.BeginCheckpoint).id
 
     client.update("p", ids[-1:], numbered(1))
     client.call(wire.Clear, "p", wire.pack_ids(ids[-9:-1]))
-    client.join(TASK, wire.Plan(("x",), 2)).ask()
+    client.join(TASK, wire.TaskConfig(("x",), 2)).ask()
     pages = []
-    while page := client.call(wire.TurnPage, freeze).page:
+    while page := client.call(wire.ReadCheckpoint, freeze).page:
         pages.append(page)
         client.put("p", numbered(1))
     assert max(len(page.state) for page in pages) < 400_000
@@ -148,11 +148,11 @@ def test_the_pages_of_a_checkpoint_do_not_outlast_its_controller():
     driver = Driver()
     client = driver.connect()
     client.put("p", numbered(2))
-    freeze = client.call(wire.Freeze).id
+    freeze = client.call(wire.BeginCheckpoint).id
     driver.restart()
-    client.call(wire.Freeze)
+    client.call(wire.BeginCheckpoint)
     with pytest.raises(tqasync.Disconnected, match="restarted during a checkpoint"):
-        client.call(wire.TurnPage, freeze)
+        client.call(wire.ReadCheckpoint, freeze)
 
 
 async def test_a_full_queue_refuses_no_put_while_rows_have_yet_to_reach_their_consumers():
@@ -194,14 +194,14 @@ def test_the_status_of_many_partitions_takes_turns_with_other_requests():
     client = driver.connect()
     for number in range(100):
         client.put(f"p{number}", numbered(1))
-    withdrawn = waiting(client, wire.Report)
+    withdrawn = waiting(client, wire.GetStatus)
     client.tell(wire.Cancel(driver.new_id() - 1))
-    reported = waiting(client, wire.Report)
+    reported = waiting(client, wire.GetStatus)
     for _ in range(4):
         driver.wait(A_TURN)
     client.call(wire.Delete, "p1")
     client.put("new", numbered(2))
-    client.join(("p0", "t", 0), wire.Plan(("y",), 2)).ask()
+    client.join(("p0", "t", 0), wire.TaskConfig(("y",), 2)).ask()
     assert not reported
 
     turns_until(driver, lambda: reported)

@@ -17,7 +17,8 @@ from hypothesis.stateful import (
 
 from tests.controller.driver import GRACE, Driver
 from tests.controller.model import TaskModel
-from tqasync import LeaseLost, NotFound, Sealed, wire
+from tqasync import LeaseLost, NotFound, Sealed
+from tqasync import _wire as wire
 from tqasync.controller.books import facts
 
 EXAMPLES = int(os.environ.get("STATE_MACHINE_EXAMPLES", "30"))
@@ -77,7 +78,7 @@ class Machine(RuleBasedStateMachine):
 
     @initialize(arguments=arguments, terms=terms, rows=st.integers(1, 12), whole=st.booleans())
     def start(self, arguments, terms, rows, whole):
-        self.task = TaskModel(("in", "task", 0), wire.Plan(**arguments, **self.mode))
+        self.task = TaskModel(("in", "task", 0), wire.TaskConfig(**arguments, **self.mode))
         self.put(rows, whole)
         self.fill_seats(terms)
         if whole:  # start in mid-step, with one share acked, where failures matter most

@@ -6,11 +6,12 @@ import pytest
 from msgspec.structs import replace
 
 from tests.controller.driver import Driver, snapshot
-from tqasync import ConfigError, LeaseLost, wire
+from tqasync import ConfigError, LeaseLost
+from tqasync import _wire as wire
 from tqasync._schema import Declaration, Field
 
 TASK = ("p", "t", 0)
-PLAN = wire.Plan(("x",), 1)
+PLAN = wire.TaskConfig(("x",), 1)
 FIRST_TWICE = wire.pack_ids([0, 0])
 
 
@@ -46,8 +47,8 @@ def refused(client, kind, *arguments, **more):
         {"ids": FIRST_TWICE},
         {"keys": ["a", "a"]},
         {"keys": ["a", "b", "b"]},
-        {"grouping": wire.Sized(["g"], 2)},
-        {"grouping": wire.Sized(["g", "g"], 0)},
+        {"grouping": wire.FixedGroups(["g"], 2)},
+        {"grouping": wire.FixedGroups(["g", "g"], 0)},
         {"fields": {"x": Field("dense", "float32")}},
         {"fields": {"x\x1finner": Field("dense", "int64")}},
         {"fields": {"y": Field("ragged", "int64", (2,))}},
@@ -83,7 +84,7 @@ def test_a_write_whose_parts_make_no_sense_is_refused(client, change):
 def test_a_write_that_names_the_blob_of_other_rows_does_not_have_it_deleted(driver, client):
     [theirs], other = driver.storage, driver.connect()
     intent, _, cells = other.store("q", [{"x": 3}])
-    refused(other, wire.Write, intent, [wire.Blob(theirs, 8, 1)], cells)
+    refused(other, wire.Write, intent, [wire.StoredBlob(theirs, 8, 1)], cells)
     assert driver.storage[theirs] == [1, 2]
 
 
@@ -96,11 +97,17 @@ def test_a_write_that_names_the_blob_of_other_rows_does_not_have_it_deleted(driv
         (wire.SetVersion, "p", 2**63),
         (wire.WaitVersion, "p", 1, math.nan),
         (wire.Declare, "q", Declaration(capacity=-1)),
-        (wire.Join, "s", TASK, replace(PLAN, batch_size=0), wire.Terms()),
-        (wire.Join, "s", TASK, replace(PLAN, batch_size=3, micro_batch_size=2), wire.Terms()),
-        (wire.Join, "s", TASK, replace(PLAN, ranked=True, dp_size=2), wire.Terms((2, 0))),
-        (wire.Join, "s", TASK, PLAN, wire.Terms(max_wait=math.nan)),
-        (wire.Load, TASK, PLAN, (0, 0), wire.Mark(cursor=math.nan)),
+        (wire.Join, "s", TASK, replace(PLAN, batch_size=0), wire.ConsumerParams()),
+        (
+            wire.Join,
+            "s",
+            TASK,
+            replace(PLAN, batch_size=3, micro_batch_size=2),
+            wire.ConsumerParams(),
+        ),
+        (wire.Join, "s", TASK, replace(PLAN, ranked=True, dp_size=2), wire.ConsumerParams((2, 0))),
+        (wire.Join, "s", TASK, PLAN, wire.ConsumerParams(max_wait=math.nan)),
+        (wire.Seek, TASK, PLAN, (0, 0), wire.Watermark(cursor=math.nan)),
     ],
     ids=lambda request: request[0].__name__,
 )
@@ -115,7 +122,7 @@ def test_no_client_moves_or_takes_the_stream_of_another(driver, client):
     other.tell(wire.Ack(TASK, stream.id, (step,)))
     refused(other, wire.Next, TASK, stream.id, (step,))
     refused(other, wire.Leave, TASK, stream.id)
-    refused(other, wire.Join, stream.id, TASK, PLAN, wire.Terms())
+    refused(other, wire.Join, stream.id, TASK, PLAN, wire.ConsumerParams())
     assert client.status().partitions["p"].tasks["t"].done == 0
 
 

@@ -9,7 +9,7 @@ from msgspec import DecodeError, msgpack
 import tqasync
 from tests.fuzz import mutation
 from tests.fuzz.rules import Bench
-from tqasync import wire
+from tqasync import _wire as wire
 from tqasync._net.channel import Channel
 
 

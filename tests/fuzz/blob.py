@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 import tqasync
 from tests.fuzz import mutation
-from tqasync import wire
+from tqasync import _wire as wire
 from tqasync._async.tasks import ThreadPool
 from tqasync._schema import Declaration, Field, Schema
 from tqasync.backends.memory.arena import part_of
@@ -70,7 +70,7 @@ def run(rng):
         fields[rng.choice(list(fields))] = _some_type(rng, fields)
 
     layout = wire.Layout(rows, fields, bytes(cells), {1: "blob"})
-    labels, pad = wire.Labels(wire.pack_ids(range(rows))), rng.choice([{}, {"ragged": 0}])
+    labels, pad = wire.RowMetadata(wire.pack_ids(range(rows))), rng.choice([{}, {"ragged": 0}])
     reader = Reader(Access(Stored(blob)), CODEC, Buffers(), ThreadPool())
     with suppress(tqasync.Error):
         asyncio.run(reader.read("p", layout, labels, [rows], pad=pad))

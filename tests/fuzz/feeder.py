@@ -1,6 +1,6 @@
 """The part of a talker that plays feeds, dataset managers and their ranks."""
 
-from tqasync import wire
+from tqasync import _wire as wire
 
 
 class Feeder:
@@ -13,7 +13,7 @@ class Feeder:
         if isinstance(message, wire.FeedOpened) and message.position:
             if isinstance(request, wire.OpenFeed):
                 self._runs.append([request.partition, message.position.run, message.position.next])
-        elif isinstance(message, wire.Orders):
+        elif isinstance(message, wire.Assignments):
             self._runs += ([it.partition, it.position.run, 0] for it in message.orders)
 
     def partition(self):
@@ -24,11 +24,11 @@ class Feeder:
             return None
         partition, name, number = run = self._rng.choice(self._runs[-2:])
         run[2] += 1
-        return partition, wire.Turn(name, max(number + self._rng.choice([0, 0, 0, 0, -1, 1]), 0))
+        return partition, wire.BatchId(name, max(number + self._rng.choice([0, 0, 0, 0, -1, 1]), 0))
 
     def say(self, id):
         rng, partition = self._rng, self._rng.choice(self._partitions)
-        terms = wire.FeedTerms(rng.random() < 0.7, rng.choice([100, 10_000]), {"seed": 0})
+        terms = wire.FeedParams(rng.random() < 0.7, rng.choice([100, 10_000]), {"seed": 0})
         fed, run, _ = rng.choice(self._runs[-3:] or [[partition, "none", 0]])
         ranks, key = rng.choice([1, 2, 2]), rng.choice([None, "k0"])
         seat, epoch = (rng.randrange(ranks), 0), rng.choice([None, 0])
@@ -37,8 +37,10 @@ class Feeder:
                 wire.OpenFeed(id, partition, key, f"run{id}", terms, rng.choice([(), ("t", "u")])),
                 wire.EndFeed(id, fed, run, rng.choice([None, "why"])),
                 wire.WaitFeed(id, fed, key or "#0", rng.choice([None, 1.0])),
-                wire.OpenShelf(id, "k0", f"caller{id}", {"d": wire.Dataset(id % 3 > 0, terms)}),
-                wire.WatchOrders(id, "a", frozenset()),
+                wire.OpenCatalog(
+                    id, "k0", f"caller{id}", {"d": wire.DatasetSpec(id % 3 > 0, terms)}
+                ),
+                wire.WatchAssignments(id, "a", frozenset()),
                 wire.BeginPass(id, "a", "a", "d", "t", seat, ranks, 1, epoch, 1.0),
             ]
         )

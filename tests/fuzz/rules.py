@@ -4,7 +4,7 @@ from msgspec import DecodeError, msgpack
 
 from tests.fuzz import mutation
 from tests.fuzz.talker import TYPES, Talker
-from tqasync import wire
+from tqasync import _wire as wire
 from tqasync._limits import Limits
 from tqasync.controller.books import facts
 from tqasync.controller.rules import Controller
@@ -107,9 +107,11 @@ def _mutated(rng, data, words):
 
 
 def _bystander_begins(bench):
-    intent = wire.Intent(BYSTANDER, 2, 16, 0, {"x": TYPES["x"]})
-    bench.tell(BYSTANDER, wire.Write(1, intent, [wire.Blob(ITS_BLOB, 16, 2)], bytearray(32)))
-    bench.tell(BYSTANDER, wire.Join(2, "s", TASK, wire.Plan(("x",), 1), wire.Terms()))
+    intent = wire.WriteHeader(BYSTANDER, 2, 16, 0, {"x": TYPES["x"]})
+    bench.tell(BYSTANDER, wire.Write(1, intent, [wire.StoredBlob(ITS_BLOB, 16, 2)], bytearray(32)))
+    bench.tell(
+        BYSTANDER, wire.Join(2, "s", TASK, wire.TaskConfig(("x",), 1), wire.ConsumerParams())
+    )
     bench.tell(BYSTANDER, wire.Next(3, TASK, "s"))
     bench.heard.clear()
 

@@ -13,7 +13,7 @@ from tests.fuzz import mutation
 from tests.fuzz.complaints import no_errors_logged
 from tests.fuzz.rules import LIMITS
 from tests.fuzz.talker import Talker
-from tqasync import wire
+from tqasync import _wire as wire
 from tqasync._net import http
 from tqasync._net.address import Address
 from tqasync.backends.memory.protocol import GREETING, ORDER, UnitInfo, local_key

@@ -6,7 +6,7 @@ from typing import Any
 from tests.fuzz import mutation
 from tests.fuzz.rules import BYSTANDER, LIMITS, Bench
 from tests.fuzz.talker import WORDS
-from tqasync import wire
+from tqasync import _wire as wire
 from tqasync.controller.keeping.snapshot import Snapshot
 from tqasync.durable.encoding import Decoder, encode
 
@@ -16,13 +16,13 @@ PLAIN = Decoder(Any)
 def run(rng):
     source = Bench(rng, capacity=1 << 20)
     source.talk(rng.choice([30, 90]), wildness=rng.choice([0, 0, 0.3]))
-    source.tell(BYSTANDER, wire.Freeze(1))
+    source.tell(BYSTANDER, wire.BeginCheckpoint(1))
     for session in rng.sample("ab", 2):  # either may be writing a checkpoint
         if not source.heard:
             source.tell(session, wire.Goodbye(2**62 + 1))
     [frozen], state = source.heard, b""
     while True:
-        source.tell(BYSTANDER, wire.TurnPage(2, frozen.id))
+        source.tell(BYSTANDER, wire.ReadCheckpoint(2, frozen.id))
         if (page := source.heard[-1].page) is None:
             break
         state += page.state
@@ -71,8 +71,8 @@ def _restore(rng, talker, state):
         if rng.random() < 0.5:
             _consume(bench)
         bench.talk(30, wildness=0)
-        bench.tell(BYSTANDER, wire.Report(2))
-        bench.tell(BYSTANDER, wire.Freeze(3))
+        bench.tell(BYSTANDER, wire.GetStatus(2))
+        bench.tell(BYSTANDER, wire.BeginCheckpoint(3))
         bench.tell(BYSTANDER, wire.Cancel(3))
         bench.check_that_all_can_be_freed()
     return reply
@@ -84,7 +84,9 @@ def _consume(bench):
     for task in [task for it in ledger.partitions.values() for task in it.tasks.values()]:
         seats = {"one": (0, 0), "two": (1, 0) if task.plan.shares > 1 else (0, 1)}
         for stream, seat in seats.items():
-            bench.tell("b", wire.Join(next(ids), stream, task.key, task.plan, wire.Terms(seat)))
+            bench.tell(
+                "b", wire.Join(next(ids), stream, task.key, task.plan, wire.ConsumerParams(seat))
+            )
         for stream in [*seats] * 3:
             bench.tell("b", wire.Next(next(ids), task.key, stream, tuple(task.steps), 0.0))
 

@@ -7,7 +7,7 @@ from msgspec import msgpack
 from msgspec.structs import replace
 
 from tests.fuzz.feeder import Feeder
-from tqasync import wire
+from tqasync import _wire as wire
 from tqasync._schema import Declaration, Field
 
 PARTITIONS = ["p", "p", "p", "q"]
@@ -37,7 +37,7 @@ class Talker:
         self._groups = []
         self._reserved = []
         self._rows = [0]
-        self._marks = [wire.Mark()]
+        self._marks = [wire.Watermark()]
         self._feeder = Feeder(rng, PARTITIONS)
 
     def hear(self, message):
@@ -47,7 +47,7 @@ class Talker:
             self._marks.append(message.mark)
         elif isinstance(message, wire.Offer):
             self._offers.append(message)
-        elif isinstance(message, wire.Admitted) and isinstance(request, wire.Enter):
+        elif isinstance(message, wire.GroupAdmitted) and isinstance(request, wire.OpenGroup):
             self._groups.append((request, message.group))
         elif isinstance(request, wire.Write | wire.Reserve):
             if isinstance(message, wire.Reserved):
@@ -83,7 +83,9 @@ class Talker:
         share = range(offer.start, offer.start + offer.layout.rows)
         positions = tuple(self.rng.sample(share, self.rng.choice([1, len(share)])))
         padding = set(positions) <= set(offer.padding)
-        return wire.Claim(join.task, join.stream, join.terms.seat, offer.step, positions, padding)
+        return wire.LeaseRef(
+            join.task, join.stream, join.terms.seat, offer.step, positions, padding
+        )
 
     def _intent(self):
         rng, maybe = self.rng, self._maybe
@@ -92,11 +94,11 @@ class Talker:
         ids, keys, grouping = maybe(self._ids(rows), 0.2), None, None
         if ids is None:
             keys = maybe([f"k{n}" for n in rng.sample(range(12), rows)])
-            grouping = maybe(wire.Sized([self._id // 4 + n // 2 for n in range(rows)], 2))
+            grouping = maybe(wire.FixedGroups([self._id // 4 + n // 2 for n in range(rows)], 2))
             if entered := maybe(self._recent(self._groups)):
                 partition, grouping = entered[0].partition, entered[1]
         partition, turn = maybe(self._feeder.turn()) or (partition, None)
-        return wire.Intent(
+        return wire.WriteHeader(
             partition, rows, 8 * rows * len(fields) + 64, self._revisions.get(partition, 0), fields,
             ids, keys, maybe(self._claim(), 0.15), grouping, maybe(rng.randrange(3), 0.1), turn,
         )  # fmt: skip
@@ -113,7 +115,7 @@ class Talker:
         shared = rng.random() < 0.2
         name = f"shared-{self._id // 8}" if shared else f"own-{self._id}"
         self.words.append(name)
-        blobs = [wire.Blob(name, 8 * count, intent.rows, shared)] if count else []
+        blobs = [wire.StoredBlob(name, 8 * count, intent.rows, shared)] if count else []
         tags = [msgpack.encode({"n": rng.randint(1, 3)}) for _ in range(intent.rows)]
         return wire.Write(
             self._id, intent, blobs, bytearray(cells), maybe(tags, 0.8), reserve and reserve.id,
@@ -124,7 +126,7 @@ class Talker:
         rng, maybe = self.rng, self._maybe
         sampler, ranked = rng.choice(["fifo", *SAMPLERS]), rng.random() < 0.5
         balance, micro = maybe("y", 0.2), maybe(1)
-        return wire.Plan(
+        return wire.TaskConfig(
             ("x", "y"), rng.randint(1, 3), micro, ranked,
             rng.choice([None, 1, 2]) if ranked else None,
             rng.choice([None, 1, 1, 2]) if ranked else 1,
@@ -139,7 +141,9 @@ class Talker:
         plan = self._plans[task] = maybe(self._plans.get(task), 0.9) or self._plan()
         seat = (rng.randrange(plan.dp_size or 1 + plan.ranked), rng.randrange(plan.replicas or 1))
         manual, prefetch = rng.random() < 0.5, rng.randrange(3)
-        terms = wire.Terms(seat, manual, prefetch, maybe(3, 0.1), maybe(0.5), maybe(6, 0.1))
+        terms = wire.ConsumerParams(
+            seat, manual, prefetch, maybe(3, 0.1), maybe(0.5), maybe(6, 0.1)
+        )
         terms = replace(terms, progress=rng.random() < 0.3)
         self._joins.append(wire.Join(self._id, f"s{self._id}", task, plan, terms))
         self.words.append(f"s{self._id}")
@@ -150,9 +154,9 @@ class Talker:
         task, plan, mark = join.task, join.plan, self._recent(self._marks)
         return self.rng.choice(
             [
-                wire.Load(self._id, task, plan, join.terms.seat, mark),
-                wire.LoadAll(self._id, task[0], [wire.Standing(task, plan, mark)]),
-                wire.Survey(self._id, task[0]),
+                wire.Seek(self._id, task, plan, join.terms.seat, mark),
+                wire.SeekAll(self._id, task[0], [wire.TaskPosition(task, plan, mark)]),
+                wire.GetPositions(self._id, task[0]),
             ]
         )
 
@@ -186,20 +190,22 @@ class Talker:
                 wire.Find(id, partition, lost=id % 2 == 0, limit=maybe(2)),
                 wire.Locate(id, partition, wire.pack_ids(self._rows[-2:]), maybe(("x",))),
                 wire.Clear(id, partition, maybe(self._ids(2), 0.8)),
-                wire.Enter(id, partition, rng.choice([id, "g"]), maybe(self._claim()), maybe(1.0)),
-                wire.Exit(id, entered[0].id if entered else 0, rng.random() < 0.7),
+                wire.OpenGroup(
+                    id, partition, rng.choice([id, "g"]), maybe(self._claim()), maybe(1.0)
+                ),
+                wire.CloseGroup(id, entered[0].id if entered else 0, rng.random() < 0.7),
                 wire.DropGroup(id, partition, id // 4),
                 wire.SetVersion(id, partition, id // 30),
                 wire.WaitVersion(id, partition, rng.randrange(4), maybe(1.0)),
                 wire.Cancel(max(id - rng.randrange(10), 0)),
                 wire.Discard([rng.choice(self.words)]),
-                wire.Freeze(id, maybe(1.0)),
-                wire.TurnPage(id, max(id - rng.randrange(10), 0)),
+                wire.BeginCheckpoint(id, maybe(1.0)),
+                wire.ReadCheckpoint(id, max(id - rng.randrange(10), 0)),
                 wire.Reclaim(id, maybe(1.0)),
-                wire.Thaw(rng.randrange(4)),
+                wire.ReleaseBlobs(rng.randrange(4)),
                 wire.Restore(id, b"\x80", [], maybe([])),
                 wire.CaughtUp(),
-                wire.Report(id),
+                wire.GetStatus(id),
                 wire.Ping(id),
             ]
         )

@@ -6,7 +6,7 @@ from typing import get_args
 import pytest
 
 from tests.fuzz import answers, blob, files, rules, sockets, states
-from tqasync import wire
+from tqasync import _wire as wire
 
 CASES = {rules: 25, sockets: 3, answers: 2, blob: 500, states: 4, files: 4}
 

@@ -4,7 +4,7 @@ import numpy as np
 from msgspec import msgpack
 
 from tests.controller.driver import CELL, Driver
-from tqasync import wire
+from tqasync import _wire as wire
 from tqasync._schema import Field
 from tqasync.samplers.group import WholeGroups
 from tqasync.samplers.priority import Priority
@@ -17,18 +17,18 @@ def new_driver():
 
 
 def plan_for(ranks, **arguments):
-    return wire.Plan(fields=("ids",), ranked=True, dp_size=ranks, **arguments)
+    return wire.TaskConfig(fields=("ids",), ranked=True, dp_size=ranks, **arguments)
 
 
 def put(client, lengths, *, tags=None, grouping=None, version=None):
     """Put rows of these lengths into partition "train", and give their ids."""
     driver, rows = client.driver, len(lengths)
-    blob = wire.Blob(f"blob {driver.new_id()}", CELL * rows, rows)
+    blob = wire.StoredBlob(f"blob {driver.new_id()}", CELL * rows, rows)
     driver.storage[blob.name] = lengths
     cells = np.zeros((rows, 4), np.uint32)
     cells[:, wire.OFFSET], cells[:, wire.SIZE] = CELL * np.arange(rows), lengths
     revision = driver.rules.ledger.partitions["train"].schema.revision
-    intent = wire.Intent(
+    intent = wire.WriteHeader(
         "train", rows, blob.nbytes, revision, FIELDS, grouping=grouping, version=version
     )
     encoded = tags and list(map(msgpack.encode, tags))
@@ -37,7 +37,7 @@ def put(client, lengths, *, tags=None, grouping=None, version=None):
 
 
 def retag(client, ids, tags):
-    intent = wire.Intent("train", len(ids), 1, 0, {}, wire.pack_ids(ids))
+    intent = wire.WriteHeader("train", len(ids), 1, 0, {}, wire.pack_ids(ids))
     client.call(wire.Write, intent, [], bytearray(), list(map(msgpack.encode, tags)))
 
 

@@ -10,7 +10,7 @@ from functools import partial
 
 from tests.controller.driver import GRACE
 from tests.rl.messages import ack, micro_batches, new_driver, plan_for, put, retag
-from tqasync import wire
+from tqasync import _wire as wire
 
 LONGEST = 12
 
@@ -37,7 +37,7 @@ class Setup:
 class Rollout:
     key: int
     client: object
-    admitted: wire.Admitted | None = None
+    admitted: wire.GroupAdmitted | None = None
     rows: list[int] = field(default_factory=list)
 
 
@@ -118,7 +118,7 @@ class Pipeline:
     def _enter(self):
         rollout = Rollout(self.prompts.pop(), self.driver.connect())
         self.rollouts.append(rollout)
-        request = wire.Enter(self.driver.new_id(), "train", rollout.key)
+        request = wire.OpenGroup(self.driver.new_id(), "train", rollout.key)
         rollout.client.send(request, partial(self._admit, rollout))
 
     def _admit(self, rollout, reply):
@@ -129,7 +129,7 @@ class Pipeline:
         client, admitted = rollout.client, rollout.admitted
         if self._happens("failed rollout"):
             self.prompts.append(rollout.key)
-            client.call(wire.Exit, admitted.id, False)
+            client.call(wire.CloseGroup, admitted.id, False)
         elif self._happens("dead producer"):
             self.prompts.append(rollout.key)
             self._kill(client)
@@ -144,7 +144,7 @@ class Pipeline:
             return
         else:
             self.complete.add(rollout)
-            client.call(wire.Exit, admitted.id, True)
+            client.call(wire.CloseGroup, admitted.id, True)
             client.goodbye()
         self.rollouts.remove(rollout)
 
@@ -155,7 +155,7 @@ class Pipeline:
     # The scorer
 
     def _start_scorer(self):
-        plan = wire.Plan(fields=("ids",), batch_size=self.setup.scorer_batch_size)
+        plan = wire.TaskConfig(fields=("ids",), batch_size=self.setup.scorer_batch_size)
         client = self.driver.connect()
         self.scorer = client.join(("train", "score", 0), plan, prefetch=self.setup.prefetch)
 

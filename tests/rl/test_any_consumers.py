@@ -6,7 +6,7 @@ from itertools import product
 import pytest
 
 from tests.rl.messages import ack, micro_batches, new_driver, put
-from tqasync import wire
+from tqasync import _wire as wire
 
 ARRANGEMENTS = {
     "competitors": ({}, [(0, 0)] * 2),
@@ -24,7 +24,7 @@ class Run:
         self.client = new_driver().connect()
         self.client.declare("train", tasks=("update",), max_staleness=1)
         ranks, self.seats = ARRANGEMENTS[arrangement]
-        self.plan = wire.Plan(
+        self.plan = wire.TaskConfig(
             ("ids",), chance.randint(1, 3), **ranks, balance="ids", max_tokens=10,
             sampler=sampler, sampler_options=SAMPLERS[sampler],
             tail=chance.choice(["keep", "pad", "drop"]), max_deliveries=chance.choice([None, 2]),
@@ -46,7 +46,7 @@ class Run:
     def put(self):
         lengths = self.chance.choices(range(11), k=self.chance.randint(1, 3))
         size = len(lengths) + (self.chance.random() < 0.1)
-        grouping = wire.Sized([len(self.lengths)] * len(lengths), size)
+        grouping = wire.FixedGroups([len(self.lengths)] * len(lengths), size)
         tags = [{"priority": length} for length in lengths]
         ids = put(self.client, lengths, tags=tags, grouping=grouping)
         self.lengths.update(zip(ids, lengths, strict=True))

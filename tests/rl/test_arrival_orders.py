@@ -4,15 +4,15 @@ import random
 from collections import Counter
 
 from tests.rl.messages import ack, new_driver, plan_for, put
-from tqasync import wire
+from tqasync import _wire as wire
 
 
 def rollout(client, key, chance, rows, fates):
     """One prompt's rollouts. It yields wherever another's rows may come in between."""
     size, fate = chance.randint(1, 4), chance.choice(["whole"] * 4 + ["failed", "abandoned"])
     entered = chance.random() < 0.5
-    admitted = client.call(wire.Enter, "train", key) if entered else None
-    grouping = admitted.group if entered else wire.Sized([key], size)
+    admitted = client.call(wire.OpenGroup, "train", key) if entered else None
+    grouping = admitted.group if entered else wire.FixedGroups([key], size)
     fates[key], rows[key], failure = fate, [], chance.randrange(size)
     for row in range(size):
         yield
@@ -23,7 +23,7 @@ def rollout(client, key, chance, rows, fates):
         elif fate == "failed":
             client.call(wire.DropGroup, "train", key)
     if entered and fate != "abandoned":
-        client.call(wire.Exit, admitted.id, fate == "whole")
+        client.call(wire.CloseGroup, admitted.id, fate == "whole")
 
 
 def check_one_order(seed):

@@ -3,12 +3,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from tqasync._wire import TaskConfig
 from tqasync.samplers.packing import pack
-from tqasync.wire import Plan
 
 
 def plan_for(ranks, batch_size, **arguments):
-    return Plan(("x",), batch_size, ranked=True, dp_size=ranks, balance="x", **arguments)
+    return TaskConfig(("x",), batch_size, ranked=True, dp_size=ranks, balance="x", **arguments)
 
 
 def micro_batches(packed):

@@ -3,15 +3,15 @@ from itertools import product
 import numpy as np
 import pytest
 
+from tqasync._wire import TaskConfig
 from tqasync.samplers.packing import pack
-from tqasync.wire import Plan
 
 
 @pytest.mark.parametrize("tail", ["keep", "pad"])
 @pytest.mark.parametrize(("batch", "micro"), [(1, None), (4, None), (4, 1), (4, 2), (6, 3)])
 def test_any_tail_gives_every_rank_equally_many_micro_batches_and_none_empty(tail, batch, micro):
     for dp_size, rows in product(range(1, 5), range(1, 25)):
-        plan = Plan(("x",), batch, micro, ranked=True, dp_size=dp_size, tail=tail)
+        plan = TaskConfig(("x",), batch, micro, ranked=True, dp_size=dp_size, tail=tail)
         if rows > plan.step_size:
             continue
         order, padding, shares = pack(rows, plan, None, None)

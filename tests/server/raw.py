@@ -6,7 +6,7 @@ from contextlib import asynccontextmanager
 import aiohttp
 from msgspec import msgpack
 
-from tqasync import wire
+from tqasync import _wire as wire
 from tqasync._net.address import Address
 
 

@@ -9,7 +9,8 @@ import pytest
 
 import tqasync
 from tests.server.raw import raw_client
-from tqasync import ConfigError, Full, Rank, wire
+from tqasync import ConfigError, Full, Rank
+from tqasync import _wire as wire
 from tqasync._limits import Limits
 from tqasync._net import http
 from tqasync._net.address import Address
@@ -158,7 +159,7 @@ async def test_a_client_that_asks_and_never_reads_is_dropped_and_its_rows_go_on(
     ):
         await tq.put("p", {"x": [7]}, tags=[{"t": "x" * 200}])
         task = ("p", "t", 0)
-        await raw.call(wire.Join(1, "s", task, wire.Plan(("x",), 1), wire.Terms()))
+        await raw.call(wire.Join(1, "s", task, wire.TaskConfig(("x",), 1), wire.ConsumerParams()))
         assert isinstance(await raw.call(wire.Next(2, task, "s")), wire.Begin)
         await raw.send(*(wire.Find(id, "p") for id in range(3, 20)))
         batch, _ = await anext(tq.stream("p", **HOW))

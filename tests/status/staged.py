@@ -5,7 +5,7 @@ from itertools import count
 from msgspec.structs import replace
 
 from tests.controller.driver import CELL, Driver
-from tqasync import wire
+from tqasync import _wire as wire
 from tqasync.samplers.group import WholeGroups
 
 AWKWARD = '<img src=x onerror=alert(1)>[red]"\x1b[2J\n\u202e\\'
@@ -36,21 +36,23 @@ class Pipeline:
 
         def act():
             for number in count():
-                yield from _write(client, "train", [{"ids": 0}] * ROWS, turn=wire.Turn("r", number))
+                yield from _write(
+                    client, "train", [{"ids": 0}] * ROWS, turn=wire.BatchId("r", number)
+                )
 
         client = self.driver.connect()
-        terms = wire.FeedTerms(ordered=True, buffer=buffer * ROWS * CELL, order={})
+        terms = wire.FeedParams(ordered=True, buffer=buffer * ROWS * CELL, order={})
         client.call(wire.OpenFeed, "train", None, "r", terms)
         self._actors.append(act())
 
     def rollout(self, seconds):
         def act():
             for number in count():
-                enter = wire.Enter(self.driver.new_id(), "train", f"{client.session} {number}")
+                enter = wire.OpenGroup(self.driver.new_id(), "train", f"{client.session} {number}")
                 admitted = yield from _ask(client, enter)
                 yield from _pause(seconds)
                 yield from _write(client, "train", [{"ids": 0}] * ROWS, grouping=admitted.group)
-                client.call(wire.Exit, admitted.id, complete=True)
+                client.call(wire.CloseGroup, admitted.id, complete=True)
 
         client = self.driver.connect()
         self._actors.append(act())
@@ -65,7 +67,7 @@ class Pipeline:
                 client.call(wire.SetVersion, "train", version)
 
         client = self.driver.connect()
-        plan = wire.Plan(("ids",), 1, ranked=True, dp_size=1, sampler="group")
+        plan = wire.TaskConfig(("ids",), 1, ranked=True, dp_size=1, sampler="group")
         stream = client.join(("train", "update", 0), plan, prefetch=0)
         self._actors.append(act())
 
@@ -87,7 +89,7 @@ class Pipeline:
 
         seat, size = rank or (0, None)
         client = self.driver.connect(f"7 on host{seat}")
-        plan = wire.Plan(tuple(fields), ROWS, ranked=bool(rank), dp_size=size)
+        plan = wire.TaskConfig(tuple(fields), ROWS, ranked=bool(rank), dp_size=size)
         stream = client.join((of, task, 0), plan, seat=(seat, 0), prefetch=0)
         self._actors.append(act())
         return stream

@@ -6,7 +6,7 @@ from tests.controller.driver import CELL
 from tests.rl.messages import ack
 from tests.status.staged import ROWS, Pipeline
 from tests.status.test_diagnosis import three_stages
-from tqasync import wire
+from tqasync import _wire as wire
 
 
 def blamed(pipeline, seconds):
@@ -14,12 +14,12 @@ def blamed(pipeline, seconds):
 
 
 def lockstep(pipeline, rank):
-    plan = wire.Plan(("ids",), ROWS, ranked=True, dp_size=2)
+    plan = wire.TaskConfig(("ids",), ROWS, ranked=True, dp_size=2)
     return pipeline.driver.connect().join(("train", "update", 0), plan, seat=(rank, 0))
 
 
 def timeout_of(pipeline, task, fields):
-    plan = wire.Plan(tuple(fields), ROWS)
+    plan = wire.TaskConfig(tuple(fields), ROWS)
     stream = pipeline.driver.connect().join(("train", task, 0), plan, prefetch=0)
     stream.ask(timeout=0)
     return str(*stream.refusals)

@@ -5,7 +5,7 @@ import pytest
 from tests.controller.driver import CELL
 from tests.rl.messages import ack, new_driver, plan_for, put
 from tests.status.staged import ROWS, Pipeline
-from tqasync import wire
+from tqasync import _wire as wire
 
 
 def three_stages(produce, score, update, **how):
@@ -147,14 +147,14 @@ def test_groups_that_wait_for_their_place_are_told_of_set_version_once_nobody_wo
     driver = new_driver()
     client = driver.connect()
     client.declare("train", groups_per_version=1, max_staleness=0)
-    admitted = client.call(wire.Enter, "train", "a")
-    client.send(wire.Enter(driver.new_id(), "train", "b"), lambda reply: None)
+    admitted = client.call(wire.OpenGroup, "train", "a")
+    client.send(wire.OpenGroup(driver.new_id(), "train", "b"), lambda reply: None)
     driver.wait(5)
     assert client.status().diagnosis == ()  # the rollout that has the place is at work
     assert client.status().partitions["train"].blocked == 5
 
     put(client, [1], grouping=admitted.group)
-    client.call(wire.Exit, admitted.id, complete=True)
+    client.call(wire.CloseGroup, admitted.id, complete=True)
     trainer = client.join(("train", "update", 0), plan_for(1, batch_size=1, sampler="group"))
     trainer.ask()
     ack(trainer, trainer.begun[0])
@@ -166,7 +166,7 @@ def test_groups_that_wait_for_their_place_are_told_of_set_version_once_nobody_wo
 def test_a_wait_that_times_out_gives_the_same_diagnosis():
     pipeline = three_stages(1, 50, 1)
     [finding] = pipeline.run(60).diagnosis
-    plan = wire.Plan(("ids", "reward"), ROWS)
+    plan = wire.TaskConfig(("ids", "reward"), ROWS)
     stream = pipeline.driver.connect().join(("train", "update", 0), plan, prefetch=0)
     stream.ask(timeout=0)
     [error] = stream.refusals

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from tests.controller.driver import CELL, Driver
 from tests.rl import messages
 from tests.status.staged import ROWS, Pipeline
-from tqasync import wire
+from tqasync import _wire as wire
 
 
 def test_rates_and_shares_are_those_of_the_last_minute():
@@ -25,7 +25,7 @@ def test_rates_and_shares_are_those_of_the_last_minute():
 def test_a_silence_costs_no_timer_and_is_accounted_for_afterwards():
     driver = Driver(warn_after=1e6)
     client = driver.connect()
-    client.join(("p", "t", 0), wire.Plan(("x",), 100)).ask()
+    client.join(("p", "t", 0), wire.TaskConfig(("x",), 100)).ask()
     driver.wait(0.5)
     client.put("p", [{"x": 0}] * 3)
     assert driver.rules.clock.deadline == 1e6  # the wait's own warning
@@ -43,7 +43,7 @@ def test_a_task_waits_as_long_as_its_mean_consumer():
     client = driver.connect()
     client.put("p", [{"x": 0}])
     for _ in range(4):
-        client.join(("p", "t", 0), wire.Plan(("x",), 1), prefetch=0).ask()
+        client.join(("p", "t", 0), wire.TaskConfig(("x",), 1), prefetch=0).ask()
     driver.wait(8)
     task = client.status().partitions["p"].tasks["t"]
     assert (task.consumers, task.waited, task.waited_share) == (4, 6, 0.75)
@@ -67,14 +67,14 @@ def test_staleness_is_told_of_the_oldest_row_and_of_the_latest_step():
     for version in (1, 4):
         messages.put(client, [1], version=version)
     client.call(wire.SetVersion, "train", 5)
-    client.join(("train", "t", 0), wire.Plan(("ids",), 2)).ask()
+    client.join(("train", "t", 0), wire.TaskConfig(("ids",), 2)).ask()
     train = client.status().partitions["train"]
     assert (train.staleness, train.tasks["t"].staleness) == (4, 2.5)
 
 
 def test_a_step_that_a_lost_rank_left_counts_as_redelivered_once_it_is():
     driver = Driver()
-    client, plan = driver.connect(), wire.Plan(("x",), ROWS, ranked=True, dp_size=2)
+    client, plan = driver.connect(), wire.TaskConfig(("x",), ROWS, ranked=True, dp_size=2)
     client.put("p", [{"x": 0}] * 2 * ROWS)
 
     def redelivered():

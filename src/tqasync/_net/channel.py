@@ -19,7 +19,7 @@ from msgspec import DecodeError, Raw, msgpack
 
 from tqasync._async.tasks import eager_task
 from tqasync._limits import Limits
-from tqasync.wire import Message, decode
+from tqasync._wire import Message, decode
 
 Incoming = TypeVar("Incoming", bound=Message)
 Socket: TypeAlias = ClientWebSocketResponse | web.WebSocketResponse

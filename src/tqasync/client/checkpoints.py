@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, Self, TypeVar
 import numpy as np
 
 from tqasync import _checks as checks
-from tqasync import wire
+from tqasync import _wire as wire
 from tqasync._async.concurrency import for_each
 from tqasync._async.tasks import ignore_outcome, shielded
 from tqasync._net.address import Address
@@ -114,7 +114,11 @@ class Checkpoints:
         self, url: Location, options: Mapping[str, Any] | None = None, timeout: float | None = None
     ) -> None:
         connection, folder = self.connection, self._folder(url, options, timeout)
-        freeze, run, writer = wire.Freeze(connection.new_id(), timeout), connection.run, None
+        freeze, run, writer = (
+            wire.BeginCheckpoint(connection.new_id(), timeout),
+            connection.run,
+            None,
+        )
         try:
             writer = archive.Writer(*await folder.run(folder.find))
             await connection.call(freeze, timeout)
@@ -137,11 +141,13 @@ class Checkpoints:
             finally:
                 connection.tell(wire.Cancel(freeze.id))
 
-    async def _read_pages(self, freeze: wire.Freeze, timeout: float | None) -> _Frozen:
+    async def _read_pages(self, freeze: wire.BeginCheckpoint, timeout: float | None) -> _Frozen:
         connection, frozen = self.connection, _Frozen([], [], [])
         while True:
-            paged = await connection.call(wire.TurnPage(connection.new_id(), freeze.id), timeout)
-            assert isinstance(paged, wire.Paged)
+            paged = await connection.call(
+                wire.ReadCheckpoint(connection.new_id(), freeze.id), timeout
+            )
+            assert isinstance(paged, wire.CheckpointRead)
             if paged.page is None:
                 return frozen
             frozen.state.append(paged.page.state)
@@ -165,7 +171,7 @@ class Checkpoints:
             reads = [Read(blob, 0, frame[start:end]) for blob, (start, end) in places]
             await self.watch.over(self.storage.get(reads), "storage to answer a read", timeout)
             if self.connection.run == run:  # a later controller would take it for the next one's
-                self.connection.tell(wire.Thaw(stop))
+                self.connection.tell(wire.ReleaseBlobs(stop))
             await folder.result(writing)
             writing = folder.start(writer.add, frame)
         await folder.result(writing)

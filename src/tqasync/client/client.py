@@ -8,7 +8,7 @@ from typing import Any, Self
 from msgspec.structs import replace
 
 from tqasync import _checks as checks
-from tqasync import wire
+from tqasync import _wire as wire
 from tqasync._async.tasks import TaskSet, ThreadPool, shielded
 from tqasync._net.address import Address
 from tqasync._plugins import open_storage
@@ -118,7 +118,9 @@ class Client:
             self.watch.close()
             self._buffers.close()
 
-    def meta(self, partition: str, labels: wire.Labels, fields: Any, **others: Any) -> BatchMeta:
+    def meta(
+        self, partition: str, labels: wire.RowMetadata, fields: Any, **others: Any
+    ) -> BatchMeta:
         ids = tuple(wire.unpack_ids(labels.ids).tolist())
         return BatchMeta(
             partition=partition,
@@ -145,7 +147,7 @@ class Client:
             )
         return meta
 
-    def claim(self, meta: BatchMeta) -> wire.Claim:
+    def claim(self, meta: BatchMeta) -> wire.LeaseRef:
         claim = self.own(meta)._claim
         if claim is None:
             raise ConfigError(

@@ -17,7 +17,7 @@ import msgspec
 from msgspec import msgpack
 from msgspec.structs import replace
 
-from tqasync import wire
+from tqasync import _wire as wire
 from tqasync._async.retry import exponential_backoff
 from tqasync._async.tasks import inherited_error, shielded
 from tqasync._net import http
@@ -48,7 +48,7 @@ class Listener(Protocol):
 
 
 class _Call(msgspec.Struct):
-    request: wire.Request
+    request: wire.RpcRequest
     reply: asyncio.Future[wire.Reply]
     since: float
     waiter: asyncio.Future[None] | None = None
@@ -130,7 +130,9 @@ class Connection:
         if self.error:
             raise copy.copy(self.error)
 
-    def request(self, request: wire.Request, timeout: float | None) -> asyncio.Future[wire.Reply]:
+    def request(
+        self, request: wire.RpcRequest, timeout: float | None
+    ) -> asyncio.Future[wire.Reply]:
         """Send a request. The controller enforces `timeout`; this end only notices silence."""
         self.check()
         limits = self.welcome.limits
@@ -150,7 +152,7 @@ class Connection:
             self._watch = self.loop.call_later(self._settings.warn_after / 2, self._look, None)
         return reply
 
-    async def call(self, request: wire.Request, timeout: float | None = None) -> wire.Reply:
+    async def call(self, request: wire.RpcRequest, timeout: float | None = None) -> wire.Reply:
         return await self.result(request.id, self.request(request, timeout))
 
     async def result(self, id: int, reply: asyncio.Future[wire.Reply]) -> wire.Reply:
@@ -186,7 +188,7 @@ class Connection:
             return
         self.tell(wire.Cancel(id))
         error = Disconnected(f"the controller at {self.address} does not answer; is it stopped?")
-        self._pending.pop(id).finish(wire.Failed(id, wire.Failure.of(error)))
+        self._pending.pop(id).finish(wire.Failed(id, wire.ErrorInfo.of(error)))
 
     def _look(self, ping: asyncio.Future[wire.Reply] | None, again: bool = False) -> None:
         delay = self._settings.warn_after / 2
@@ -228,7 +230,7 @@ class Connection:
         if self._watch:
             self._watch.cancel()
         for id, call in self._pending.items():
-            call.finish(wire.Failed(id, wire.Failure.of(error)))
+            call.finish(wire.Failed(id, wire.ErrorInfo.of(error)))
         self._pending.clear()
         for listener in list(self.listeners.values()):
             listener.fail(error)
@@ -317,7 +319,7 @@ class Connection:
     def _start_over(self) -> None:
         """The controller has restarted. It knows what it did, and not what was waiting."""
         unconfirmed, now = self._channel.unconfirmed(wire.ToController), self.loop.time()
-        queued = {it.id for it in unconfirmed if isinstance(it, wire.Request)}
+        queued = {it.id for it in unconfirmed if isinstance(it, wire.RpcRequest)}
         waiting = [call for id, call in self._pending.items() if id not in queued]
         again = [message for call in waiting for message in call.again(now)]
         # An earlier `CaughtUp` would make it forget its replies to the requests that follow.

@@ -8,7 +8,7 @@ from msgspec import msgpack
 from tensordict import TensorDict
 
 from tqasync import _checks as checks
-from tqasync import wire
+from tqasync import _wire as wire
 from tqasync._schema import FieldKey, field_name
 from tqasync.client.client import Client
 from tqasync.client.reading.options import fillers
@@ -40,7 +40,7 @@ async def get(
     connection = client.connection
     if not client.own(meta):
         return TensorDict({}, batch_size=[0])
-    labels = wire.Labels(wire.pack_ids(meta.ids), list(meta.keys))
+    labels = wire.RowMetadata(wire.pack_ids(meta.ids), list(meta.keys))
     while True:
         locate = wire.Locate(connection.new_id(), meta.partition, labels.ids, names)
         located, run = await connection.call(locate, timeout), connection.run

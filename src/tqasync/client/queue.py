@@ -9,7 +9,7 @@ from typing import Any, Self, TypeVar
 from tensordict import TensorDict
 
 from tqasync import _checks as checks
-from tqasync import wire
+from tqasync import _wire as wire
 from tqasync._net.address import Address
 from tqasync._schema import FieldKey
 from tqasync.client.client import Client, is_failure, real_ids
@@ -288,7 +288,7 @@ class Queue:
 
     async def status(self, *, timeout: float | None = None) -> Status:
         """A snapshot of every partition and task, with a diagnosis of what holds them up."""
-        return (await self._call(timeout, wire.Reported, wire.Report)).status
+        return (await self._call(timeout, wire.StatusReply, wire.GetStatus)).status
 
     async def checkpoint(
         self,
@@ -317,7 +317,7 @@ class Queue:
         await self._client.checkpoints.restore(url, storage_options, timeout)
 
     async def _remove(
-        self, timeout: float | None, kind: type[wire.Request], *arguments: Any
+        self, timeout: float | None, kind: type[wire.RpcRequest], *arguments: Any
     ) -> None:
         if not (await self._call(timeout, wire.Removed, kind, *arguments)).reclaimed:
             with suppress(Timeout):  # which would say that nothing was removed
@@ -325,7 +325,7 @@ class Queue:
                 await self._call(limit, wire.Done, wire.Reclaim, limit)
 
     async def _call(
-        self, timeout: float | None, expected: type[R], kind: type[wire.Request], *arguments: Any
+        self, timeout: float | None, expected: type[R], kind: type[wire.RpcRequest], *arguments: Any
     ) -> R:
         connection = self._client.connection
         limit = checks.seconds("timeout", timeout)

@@ -9,13 +9,13 @@ import torch
 from tensordict import NonTensorData, NonTensorStack, TensorDict
 
 from tqasync._schema import field_key, is_within, show_field
+from tqasync._wire import BLOB, SIZE, Cells, Layout
 from tqasync.codec.jagged import Lengths
 from tqasync.codec.numbers import as_numbers, fit
 from tqasync.codec.objects import ObjectCodec
 from tqasync.codec.strips import Strip
 from tqasync.codec.tensors import torch_dtype
 from tqasync.errors import ConfigError, DataLost
-from tqasync.wire import BLOB, SIZE, Cells, Layout
 
 _MOST_ITEMS = 2**44  # in one value: no memory holds them
 

@@ -8,9 +8,9 @@ import numpy as np
 from msgspec import Struct
 from xxhash import xxh3_64_intdigest
 
+from tqasync._wire import CHECK, OFFSET, SIZE, unpack_cells
 from tqasync.codec.encode import Column, Encoded, unit_of
 from tqasync.errors import SchemaError
-from tqasync.wire import CHECK, OFFSET, SIZE, unpack_cells
 
 _LIMIT = 2**32  # offsets and sizes are 32 bits
 _FEW_ROWS = 256

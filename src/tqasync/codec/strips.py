@@ -11,10 +11,10 @@ import numpy as np
 import torch
 
 from tqasync._schema import Field
+from tqasync._wire import BLOB, CHECK, OFFSET, SIZE, Layout
 from tqasync.codec.encode import unit_of
 from tqasync.codec.layout import checksum
 from tqasync.protocols import Read, Span
-from tqasync.wire import BLOB, CHECK, OFFSET, SIZE, Layout
 
 _WORDS = 4  # in a cell
 _MANY_ROWS = 256

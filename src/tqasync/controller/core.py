@@ -10,7 +10,7 @@ from functools import partial
 from msgspec import msgpack
 from msgspec.structs import replace
 
-from tqasync import wire
+from tqasync import _wire as wire
 from tqasync._async.tasks import TaskSet
 from tqasync._net.channel import Channel, Socket
 from tqasync.controller.keeping.recorder import Recorder, Unfinished

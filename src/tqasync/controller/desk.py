@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 from typing import assert_never
 
-from tqasync import wire
+from tqasync import _wire as wire
 from tqasync._schema import Schema
 from tqasync.controller import lookups
 from tqasync.controller.books import facts
@@ -130,7 +130,7 @@ class Desk:
             case wire.Next():
                 consumers.next(session, message)
                 return None
-            case wire.Enter():
+            case wire.OpenGroup():
                 self._rollouts.enter(session, message)
                 if message.consumes:
                     self.monitor.trace_rows(message.partition, message.consumes.task)
@@ -141,7 +141,7 @@ class Desk:
             case wire.WaitFeed():
                 self.feeds.wait(session, message)
                 return None
-            case wire.WatchOrders():
+            case wire.WatchAssignments():
                 self._passes.watch(session, message)
                 return None
             case wire.BeginPass():
@@ -162,13 +162,13 @@ class Desk:
             case wire.Reclaim():
                 self._janitor.wait(session, message)
                 return None
-            case wire.Freeze():
+            case wire.BeginCheckpoint():
                 self._checkpoints.freeze(session, message)
                 return None
-            case wire.Thaw():
+            case wire.ReleaseBlobs():
                 self._checkpoints.thaw(session, message.blobs)
                 return None
-            case wire.TurnPage():
+            case wire.ReadCheckpoint():
                 return self._checkpoints.page(session, message)
             case wire.Restore():
                 self._restore(message)
@@ -179,18 +179,18 @@ class Desk:
                 return lookups.find(ledger.partitions.get(message.partition), message)
             case wire.Locate():
                 return self._locate(session, message)
-            case wire.Report():
+            case wire.GetStatus():
                 self.advance()
                 return self._inquirers.answer(session, message)
             case wire.OpenFeed():
                 return self.feeds.open(session, message)
-            case wire.OpenShelf():
+            case wire.OpenCatalog():
                 return self._passes.open_shelf(session, message)
             case wire.EndFeed():
                 self.feeds.end(message)
             case wire.Settle():
                 consumers.settle(message)
-            case wire.Exit():
+            case wire.CloseGroup():
                 self._rollouts.exit(session, message)
             case wire.DropGroup():
                 ledger.apply(facts.GroupDropped(ledger.ensure(message.partition).name, message.key))
@@ -198,12 +198,12 @@ class Desk:
                 self._rollouts.set_version(session, message)
             case wire.Join():
                 return consumers.join(session, message)
-            case wire.Survey():
+            case wire.GetPositions():
                 partition = ledger.partitions.get(message.partition)
-                return wire.Standings(message.id, standings.of(partition))
-            case wire.LoadAll():
+                return wire.TaskPositions(message.id, standings.of(partition))
+            case wire.SeekAll():
                 self._resuming.load_all(session, message)
-            case wire.Load():
+            case wire.Seek():
                 self._resuming.load(session, message)
             case wire.Leave():
                 consumers.leave(message)

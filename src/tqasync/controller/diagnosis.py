@@ -6,13 +6,13 @@ from itertools import product
 
 from tqasync._formatting import abbreviate, show_rows
 from tqasync._schema import show_field
+from tqasync._wire import RankId, TaskConfig
 from tqasync.controller.books.partition import Partition
 from tqasync.controller.books.table import Slots
 from tqasync.controller.books.task import LEASED, READY, SETTLED, WAITING, Task
 from tqasync.controller.dealing.members import Lane, Member, show_seat
 from tqasync.controller.dealing.roster import Roster
 from tqasync.errors import NotFound
-from tqasync.wire import Plan, Seat
 
 _FAR_BEHIND = 4  # steps
 _SLIP = 2  # letters that a slip may add or lose
@@ -103,7 +103,9 @@ def of_misspelling(
     return f"did you mean {show_field(close[0])}?" if close else None
 
 
-def of_absent(roster: Roster, matters: Callable[[Lane, Seat], bool] = lambda *_: True) -> list[str]:
+def of_absent(
+    roster: Roster, matters: Callable[[Lane, RankId], bool] = lambda *_: True
+) -> list[str]:
     return [reason for lane in roster.lanes.values() for reason in _absent(lane, roster, matters)]
 
 
@@ -157,7 +159,7 @@ def stranded(partition: Partition, task: Task) -> NotFound | None:
     )
 
 
-def disagreement(task: Task, plan: Plan, of_shards: bool = False) -> str:
+def disagreement(task: Task, plan: TaskConfig, of_shards: bool = False) -> str:
     differences = [
         f"{name}={getattr(plan, name)!r} where they have {getattr(task.plan, name)!r}"
         for name in plan.__struct_fields__
@@ -174,7 +176,7 @@ def disagreement(task: Task, plan: Plan, of_shards: bool = False) -> str:
     )
 
 
-def _absent(lane: Lane, roster: Roster, matters: Callable[[Lane, Seat], bool]) -> list[str]:
+def _absent(lane: Lane, roster: Roster, matters: Callable[[Lane, RankId], bool]) -> list[str]:
     plan = roster.task.plan
     if lane.seats is None or len(lane.members) == lane.seats or not lane.holders:
         return []

@@ -2,7 +2,7 @@
 
 import math
 
-from tqasync import wire
+from tqasync import _wire as wire
 from tqasync.controller.books.chores import Chores
 from tqasync.controller.sessions import Clock, Session, Timer, Wait
 

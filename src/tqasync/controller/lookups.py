@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import numpy as np
 from msgspec import msgpack
 
-from tqasync import wire
+from tqasync import _wire as wire
 from tqasync._formatting import abbreviate, show_rows
 from tqasync._schema import show_field
 from tqasync.controller.books.partition import Partition
@@ -22,7 +22,7 @@ def find(partition: Partition | None, request: wire.Find) -> wire.Found:
             keys=missing,
         )
     if partition is None:
-        return wire.Found(request.id, wire.Labels(b""), ())
+        return wire.Found(request.id, wire.RowMetadata(b""), ())
 
     table = partition.table
     if request.keys is None:

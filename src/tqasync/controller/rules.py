@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from msgspec import msgpack
 
-from tqasync import wire
+from tqasync import _wire as wire
 from tqasync._limits import Limits
 from tqasync.controller.books import facts
 from tqasync.controller.books.ledger import Ledger
@@ -138,12 +138,12 @@ class Controller:
                 if isinstance(message, wire.LOOKUPS):  # one frame may ask for many large answers
                     session.backlog += len(msgpack.encode(reply))
         except Error as error:
-            assert isinstance(message, wire.Request)
+            assert isinstance(message, wire.RpcRequest)
             session.refuse(message.id, error)
 
     def _repeat_answer(self, session: Session, message: wire.ToController) -> bool:
         """If the last controller has acted on this request, only its reply is left to send."""
-        if not isinstance(message, wire.Request) or message.id not in session.recalled:
+        if not isinstance(message, wire.RpcRequest) or message.id not in session.recalled:
             return False
         reply = session.recalled.pop(message.id)
         if isinstance(reply, wire.Begin) and isinstance(message, wire.Next):

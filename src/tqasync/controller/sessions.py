@@ -4,7 +4,7 @@ import heapq
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from tqasync import wire
+from tqasync import _wire as wire
 from tqasync.errors import Disconnected, Error, Timeout
 from tqasync.status import Finding
 
@@ -87,7 +87,7 @@ class Session:
         self.outbox.append((self.id, message))
 
     def refuse(self, request: int, error: Error) -> None:
-        self.send(wire.Failed(request, wire.Failure.of(error)))
+        self.send(wire.Failed(request, wire.ErrorInfo.of(error)))
 
     def let_go(self, request: int) -> None:
         if undo := self.holds.pop(request, None):

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 from anyio import to_thread
 
-from tqasync import wire
+from tqasync import _wire as wire
 from tqasync._async.tasks import LoopThread, TaskSet, shielded
 from tqasync._net.address import Address
 from tqasync.client.client import Client
@@ -61,20 +61,20 @@ class Engine:
             raise
         return await asyncio.wrap_future(future)
 
-    async def ask(self, kind: type[wire.Request], *arguments: Any) -> wire.Reply:
+    async def ask(self, kind: type[wire.RpcRequest], *arguments: Any) -> wire.Reply:
         """On the engine's thread."""
         connection = self.client.connection
         return await connection.call(kind(connection.new_id(), *arguments))
 
     async def follow_orders(
-        self, shelf: str, run: Callable[[wire.Order], Coroutine[Any, Any, None]]
+        self, shelf: str, run: Callable[[wire.FeedAssignment], Coroutine[Any, Any, None]]
     ) -> None:
         """On the engine's thread: keep a task going for each run that the controller wants."""
         running: dict[str, asyncio.Task[None]] = {}
         with suppress(Error):  # the controller is gone, which every rank finds for itself
             while True:
-                reply = await self.ask(wire.WatchOrders, shelf, frozenset(running))
-                assert isinstance(reply, wire.Orders)
+                reply = await self.ask(wire.WatchAssignments, shelf, frozenset(running))
+                assert isinstance(reply, wire.Assignments)
                 orders = {order.position.run: order for order in reply.orders}
                 for name in running.keys() - orders.keys():
                     running.pop(name).cancel()

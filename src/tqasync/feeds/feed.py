@@ -7,7 +7,7 @@ from types import TracebackType
 from typing import Any, Self
 
 from tqasync import _checks as checks
-from tqasync import wire
+from tqasync import _wire as wire
 from tqasync._async.tasks import shielded
 from tqasync._net.address import Address
 from tqasync.client.client import Client
@@ -114,8 +114,8 @@ class Feed:
 
         It blocks while it asks the controller. Call it between steps.
         """
-        reply = ask(self._client, lambda id: wire.Survey(id, self.partition))
-        assert isinstance(reply, wire.Standings)
+        reply = ask(self._client, lambda id: wire.GetPositions(id, self.partition))
+        assert isinstance(reply, wire.TaskPositions)
         return FeedState.of(self.partition, self._name or self._resumes, reply.tasks).as_dict()
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
@@ -125,7 +125,7 @@ class Feed:
         """
         state = FeedState.read(state_dict, self)
         standings = state.standings(self.partition, self)
-        ask(self._client, lambda id: wire.LoadAll(id, self.partition, standings))
+        ask(self._client, lambda id: wire.SeekAll(id, self.partition, standings))
         self._resumes = state.feed or None
 
     async def _open(self, engine: Engine, supply: Supply, posts: list[Post]) -> None:
@@ -142,7 +142,7 @@ class Feed:
             pool = engine.pool(supply, options.workers, posts)
             await pool.start()  # while the caller waits, and so holds no lock that a fork inherits
 
-        async def fill(order: wire.Order) -> None:
+        async def fill(order: wire.FeedAssignment) -> None:
             """A loaded state may send the feed to another batch, even after its last."""
             nonlocal pool
             pool = pool or engine.pool(supply, options.workers, posts)

@@ -6,7 +6,7 @@ from types import TracebackType
 from typing import Any, NamedTuple, Self
 
 from tqasync import _checks as checks
-from tqasync import wire
+from tqasync import _wire as wire
 from tqasync.client.queue import Queue
 from tqasync.errors import ConfigError, NotFound
 from tqasync.feeds.config import DataConfig, Ingest
@@ -24,9 +24,11 @@ class _Dataset(NamedTuple):
     posts: list[Post]
 
     @property
-    def on_the_wire(self) -> wire.Dataset:
+    def on_the_wire(self) -> wire.DatasetSpec:
         split, buffer = bool(self.ingest.split), self.ingest.options.workers.buffer
-        return wire.Dataset(split, self.supply.terms(buffer, ordered=True, order={"split": split}))
+        return wire.DatasetSpec(
+            split, self.supply.terms(buffer, ordered=True, order={"split": split})
+        )
 
 
 class DatasetManager:
@@ -144,8 +146,8 @@ class DatasetManager:
     async def _open(self, engine: Engine) -> str:
         datasets = {name: it.on_the_wire for name, it in self._datasets.items()}
         caller = self._queue._client.connection.session
-        opened = await engine.ask(wire.OpenShelf, self._key, caller, datasets)
-        assert isinstance(opened, wire.ShelfOpened)
+        opened = await engine.ask(wire.OpenCatalog, self._key, caller, datasets)
+        assert isinstance(opened, wire.CatalogOpened)
         engine.tasks.start(self._follow_orders(engine, opened.shelf))
         return opened.shelf
 
@@ -155,13 +157,13 @@ class DatasetManager:
             for name, it in self._datasets.items()
         }
 
-        async def run(order: wire.Order) -> None:
+        async def run(order: wire.FeedAssignment) -> None:
             pool = pools[order.dataset]
             await pool.feed(order.partition, order.position.run, self._jobs(pool, order))
 
         await engine.follow_orders(shelf, run)
 
-    async def _jobs(self, pool: Pool, order: wire.Order) -> AsyncGenerator[Job, None]:
+    async def _jobs(self, pool: Pool, order: wire.FeedAssignment) -> AsyncGenerator[Job, None]:
         supply = pool.supply
         if order.dataset in self._used and not supply.repeatable:
             raise used_up(supply.source)

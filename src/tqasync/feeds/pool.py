@@ -6,7 +6,7 @@ from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing, suppress
 from dataclasses import dataclass
 
-from tqasync import wire
+from tqasync import _wire as wire
 from tqasync._async.tasks import TaskSet, ignore_outcome, shielded
 from tqasync._net.address import Address
 from tqasync.client.client import Client

@@ -11,7 +11,7 @@ import numpy as np
 from anyio import to_thread
 
 from tqasync import _checks as checks
-from tqasync import wire
+from tqasync import _wire as wire
 from tqasync.errors import ConfigError, Timeout
 from tqasync.feeds.threads import Home
 from tqasync.sources.base import Chunk, Indexed, Sequential
@@ -26,7 +26,7 @@ class Job(NamedTuple):
     """One batch: a range of the source in the order of `seed`, or else rows that are read."""
 
     partition: str
-    turn: wire.Turn
+    turn: wire.BatchId
     rows: range | Chunk
     seed: int | None = None
 
@@ -97,18 +97,18 @@ class Supply:
     def repeatable(self) -> bool:
         return isinstance(self.source, Indexed) or self.source.repeatable
 
-    def terms(self, buffer: int, ordered: bool, order: dict[str, int | None]) -> wire.FeedTerms:
+    def terms(self, buffer: int, ordered: bool, order: dict[str, int | None]) -> wire.FeedParams:
         """The feed's terms for the controller. The keys of `order` are stored."""
         recipe = self.recipe
         order |= {"rows": self.rows, "batch_size": recipe.batch_size, "shuffle": recipe.shuffle}
-        return wire.FeedTerms(ordered, buffer, order | {"seed": recipe.seed}, self.repeatable)
+        return wire.FeedParams(ordered, buffer, order | {"seed": recipe.seed}, self.repeatable)
 
     async def jobs(
         self,
         partition: str,
         first_epoch: int,
         epochs: int | None,
-        position: wire.Position,
+        position: wire.FeedOffset,
         home: Home,
     ) -> AsyncGenerator[Job, None]:
         """The batches that are still to be put. No batch spans two epochs."""
@@ -121,7 +121,7 @@ class Supply:
             async with aclosing(self._pieces(seed, number - first, home)) as pieces:
                 async for rows in pieces:
                     if number >= position.next and number not in ahead:
-                        yield Job(partition, wire.Turn(position.run, number), rows, seed)
+                        yield Job(partition, wire.BatchId(position.run, number), rows, seed)
                     number += 1
             if number == first:  # an empty source, however many epochs are left
                 return

@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from tqasync import _checks as checks
-from tqasync import wire
+from tqasync import _wire as wire
 from tqasync._schema import field_key
 from tqasync.client.client import Client
 from tqasync.client.entry import dialer
@@ -114,7 +114,7 @@ class _Passes(Epochs):
         options = await self._shard._begin_pass(client, options, epoch if resumes else None)
         if resumes:
             connection = client.connection
-            load = wire.Load(
+            load = wire.Seek(
                 connection.new_id(), options.key, options.plan, options.terms.seat, mark
             )
             await connection.call(load, options.timeout)
@@ -122,10 +122,10 @@ class _Passes(Epochs):
         self._epoch, self._bookmark, self._set = options.epoch, bookmark, self._shard._epoch
         return options
 
-    def _position(self) -> tuple[int, wire.Mark]:
+    def _position(self) -> tuple[int, wire.Watermark]:
         chosen = self._shard._epoch
         if chosen is not None and chosen not in (self._set, self._epoch):
-            return chosen, wire.Mark()
+            return chosen, wire.Watermark()
         if self._bookmark.ended:
-            return self._epoch + 1, wire.Mark()
+            return self._epoch + 1, wire.Watermark()
         return self._epoch, self._bookmark.mark

@@ -7,8 +7,8 @@ row, or a group, which stays in one share.
 from itertools import accumulate, chain, cycle, islice, pairwise
 from typing import NamedTuple, TypeAlias
 
+from tqasync._wire import TaskConfig
 from tqasync.samplers.balance import fill, spread
-from tqasync.wire import Plan
 
 Unit: TypeAlias = range
 
@@ -24,7 +24,7 @@ class Packed(NamedTuple):
     """The sizes of each share's micro-batches, in rows."""
 
 
-def pack(rows: int, plan: Plan, sizes: list[int] | None, lengths: list[int] | None) -> Packed:
+def pack(rows: int, plan: TaskConfig, sizes: list[int] | None, lengths: list[int] | None) -> Packed:
     micro = plan.micro_batch_size or plan.batch_size
     if rows == plan.step_size and sizes is None and lengths is None:
         return Packed(slice(None), [], [[micro] * (plan.batch_size // micro)] * plan.shares)

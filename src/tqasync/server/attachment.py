@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 import aiohttp
 from msgspec import msgpack
 
-from tqasync import wire
+from tqasync import _wire as wire
 from tqasync._async.retry import exponential_backoff
 from tqasync._async.tasks import TaskSet
 from tqasync._net import http
@@ -87,14 +87,14 @@ class _Tie:
         self.leaving = True
         await self.websocket.close(message=self.farewell.said.encode())
 
-    async def _greet(self) -> wire.Failure | None:
+    async def _greet(self) -> wire.ErrorInfo | None:
         with suppress(ConnectionError):  # the answer will say so
             await self.websocket.send_bytes(msgpack.encode(self.unit))
         answer = await self.websocket.receive()
         if answer.type is not aiohttp.WSMsgType.BINARY:
             raise Disconnected(f"the controller at {self.controller} has stopped")
-        verdict = msgpack.decode(answer.data, type=wire.Failure | float | None)
-        if isinstance(verdict, wire.Failure):
+        verdict = msgpack.decode(answer.data, type=wire.ErrorInfo | float | None)
+        if isinstance(verdict, wire.ErrorInfo):
             return verdict
         self.patience = verdict
         return None

@@ -8,7 +8,7 @@ import msgspec
 from aiohttp import WSCloseCode, WSMsgType, web
 from msgspec import msgpack
 
-from tqasync import wire
+from tqasync import _wire as wire
 from tqasync._limits import Limits
 from tqasync._net.channel import largest_frame
 from tqasync.controller.core import Core
@@ -39,7 +39,7 @@ def control_route(core: Core, welcome: wire.Welcome) -> web.RouteDef:
             return
         hello = wire.decode_as(wire.Hello, first.data)
         if refusal := _objection(core, hello, welcome.limits):
-            await socket.send_bytes(msgpack.encode(wire.Refusal(wire.Failure.of(refusal))))
+            await socket.send_bytes(msgpack.encode(wire.Refusal(wire.ErrorInfo.of(refusal))))
         else:
             await core.serve(hello, welcome, socket)
 

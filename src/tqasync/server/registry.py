@@ -8,7 +8,7 @@ from contextlib import closing, suppress
 from aiohttp import ClientSession, WSMsgType, web
 from msgspec import DecodeError, msgpack
 
-from tqasync import wire
+from tqasync import _wire as wire
 from tqasync._async.tasks import TaskSet
 from tqasync._net.address import Address
 from tqasync.backends.memory.protocol import Listing, UnitInfo
@@ -199,7 +199,7 @@ class Registry:
 
 async def _refuse(socket: web.WebSocketResponse, refusal: Error) -> web.WebSocketResponse:
     with suppress(ConnectionError):
-        await socket.send_bytes(msgpack.encode(wire.Failure.of(refusal)))
+        await socket.send_bytes(msgpack.encode(wire.ErrorInfo.of(refusal)))
     return socket
 
 

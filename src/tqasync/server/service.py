@@ -10,7 +10,7 @@ from functools import partial
 from aiohttp import web
 
 from tqasync import _plugins as plugins
-from tqasync import wire
+from tqasync import _wire as wire
 from tqasync._net import http
 from tqasync._net.address import Address
 from tqasync._settings import Settings

@@ -11,12 +11,12 @@ from msgspec import Meta, msgpack
 
 from tqasync._net.address import Address
 from tqasync._settings import Settings
+from tqasync._wire import VERSION, decode, decode_as
 from tqasync.backends.memory.arena import Place, part_of
 from tqasync.backends.memory.protocol import DIGEST_SIZE, UnitInfo, receive, with_digest
 from tqasync.backends.memory.unit import Unit
 from tqasync.errors import ConfigError, DataLost
 from tqasync.server.lender import Lender
-from tqasync.wire import VERSION, decode, decode_as
 
 _REMEMBERED_UPLOADS = 4096
 _Natural = Annotated[int, Meta(ge=0)]

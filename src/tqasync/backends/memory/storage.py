@@ -5,6 +5,7 @@ from contextlib import suppress
 
 from tqasync._async.concurrency import for_each
 from tqasync._async.tasks import shielded
+from tqasync._wire import unit_of
 from tqasync.backends.memory.directory import Directory
 from tqasync.backends.memory.local import LocalLink
 from tqasync.backends.memory.remote import RemoteLink
@@ -12,7 +13,6 @@ from tqasync.backends.memory.spill import SPILL, Spill
 from tqasync.backends.memory.views import View, Wanted
 from tqasync.errors import DataLost, Disconnected, Full
 from tqasync.protocols import Read, Site, Span
-from tqasync.wire import unit_of
 
 _CONCURRENT_UNITS = 8
 

@@ -10,10 +10,10 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, Self, TypeAlias
 
+from tqasync._wire import unit_of
 from tqasync.backends.memory.arena import HEADER, LARGE, Arena, Place, part_of
 from tqasync.backends.memory.pages import PAGE, map_over, populate
 from tqasync.protocols import Read, Span
-from tqasync.wire import unit_of
 
 Wanted: TypeAlias = Sequence[tuple[Sequence[Span], int]]
 """For each view, its spans and the alignment that its first byte needs."""

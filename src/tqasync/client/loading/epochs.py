@@ -5,12 +5,12 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from tqasync._wire import Watermark
 from tqasync.client import blocking
 from tqasync.client.entry import connect
 from tqasync.client.reading.bookmark import Bookmark
 from tqasync.client.reading.state import State
 from tqasync.client.reading.stream import Locate
-from tqasync.wire import Mark
 
 if TYPE_CHECKING:
     from tqasync.client.loading.loader import StreamingDataset
@@ -54,7 +54,7 @@ class Epochs(ABC):
         """None if a loaded state has left this epoch behind."""
 
     @abstractmethod
-    def _position(self) -> tuple[int, Mark]: ...
+    def _position(self) -> tuple[int, Watermark]: ...
 
 
 class TaskEpochs(Epochs):
@@ -93,12 +93,12 @@ class TaskEpochs(Epochs):
         queue, self._queue = self._queue, None
         return Start(self._bookmark, queue=queue)
 
-    def _position(self) -> tuple[int, Mark]:
+    def _position(self) -> tuple[int, Watermark]:
         epoch = self._dataset._options.epoch
         if epoch != self._epoch and not self._is_past(epoch):
-            return epoch, Mark()
+            return epoch, Watermark()
         if self._driven and self._bookmark.ended:
-            return self._epoch + 1, Mark()
+            return self._epoch + 1, Watermark()
         return self._epoch, self._bookmark.mark
 
     def _is_past(self, epoch: int) -> bool:

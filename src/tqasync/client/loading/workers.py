@@ -23,7 +23,7 @@ import numpy as np
 import torch
 from torch.utils.data._utils import worker as torch_worker
 
-from tqasync import wire
+from tqasync import _wire as wire
 from tqasync._async.tasks import LoopThread, ThreadPool
 from tqasync._plugins import open_storage
 from tqasync.client.client import Client

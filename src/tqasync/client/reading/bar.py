@@ -6,7 +6,7 @@ import sys
 import time
 from contextlib import suppress
 
-from tqasync import wire
+from tqasync import _wire as wire
 from tqasync.status.figures import printable, show_duration, show_rate
 
 _REDRAW = 0.1  # seconds
@@ -23,7 +23,7 @@ class ProgressBar:
         # A notebook is no terminal, but it redraws a line as one does.
         self._in_place = file.isatty() or type(file).__module__.startswith("ipykernel")
         self._first: tuple[float, int] | None = None
-        self._latest: wire.Progress | None = None
+        self._latest: wire.TaskProgress | None = None
         self._due = 0.0
         self._drawn = ""
 
@@ -44,7 +44,7 @@ class ProgressBar:
         if latest:
             self._draw(latest, last=True)
 
-    def _draw(self, progress: wire.Progress, *, last: bool = False) -> None:
+    def _draw(self, progress: wire.TaskProgress, *, last: bool = False) -> None:
         line = self._line(progress)
         # A closed or broken stderr is no reason to stop a job.
         with suppress(OSError, ValueError):
@@ -56,7 +56,7 @@ class ProgressBar:
             self._file.flush()
         self._drawn = line
 
-    def _line(self, progress: wire.Progress) -> str:
+    def _line(self, progress: wire.TaskProgress) -> str:
         assert self._first is not None
         rows, total = progress.rows, progress.total
         seconds, moved = time.monotonic() - self._first[0], rows - self._first[1]

@@ -2,7 +2,7 @@
 
 from collections import deque
 
-from tqasync.wire import Mark
+from tqasync._wire import Watermark
 
 
 class Bookmark:
@@ -11,22 +11,22 @@ class Bookmark:
     A wrapper that reads ahead has not passed those on. Meeting the end stands for one of them.
     """
 
-    def __init__(self, lag: int, start: Mark | None = None, *, loaded: bool = False) -> None:
-        self.start = start or Mark()
+    def __init__(self, lag: int, start: Watermark | None = None, *, loaded: bool = False) -> None:
+        self.start = start or Watermark()
         self.loaded = loaded
         """Whether `start` comes from a state, and no stream has gone on from it yet."""
 
         self.ended = False
         self._lag = lag
         self._yields = 0
-        self._steps: deque[tuple[int, Mark]] = deque(maxlen=lag + 1)
+        self._steps: deque[tuple[int, Watermark]] = deque(maxlen=lag + 1)
 
     @property
-    def mark(self) -> Mark:
+    def mark(self) -> Watermark:
         counted = self._yields + self.ended - self._lag
         return next((it for at, it in reversed(self._steps.copy()) if at <= counted), self.start)
 
-    def note(self, mark: Mark | None) -> None:
+    def note(self, mark: Watermark | None) -> None:
         """A batch was yielded; with a mark, the last of its step."""
         self._yields += 1
         if mark:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
-from tqasync import wire
+from tqasync import _wire as wire
 from tqasync.client.client import Client
 from tqasync.client.connection import unwrap
 from tqasync.client.reading.bar import ProgressBar
@@ -47,7 +47,7 @@ class Consumer:
         self._prefetch = Prefetch(client, options, placement, fetch)
         self._bookmark = bookmark
         self._resumed = bookmark.loaded and options.plan.ranked and bool(options.plan.replicas)
-        self._mark: wire.Mark | None = None  # as of the step that was begun last
+        self._mark: wire.Watermark | None = None  # as of the step that was begun last
         self._id = f"{self._connection.session}/{self._connection.new_id()}"
         self._joined: asyncio.Future[wire.Reply] | None = None
         self._asked: asyncio.Future[wire.Reply] | None = None
@@ -85,7 +85,7 @@ class Consumer:
         """Readers under `replicas=None` each start at the first step, and pass on to their own."""
         return self._bookmark.loaded and self._options.plan.replicas is None
 
-    async def _start_at(self, mark: wire.Mark) -> None:
+    async def _start_at(self, mark: wire.Watermark) -> None:
         bookmark = self._bookmark
         if bookmark.loaded and self._options.plan.ranked and not mark.matches(bookmark.start):
             await self._give_up(self._displaced())
@@ -116,7 +116,7 @@ class Consumer:
             if self._skips:
                 await self._skip()
         if self.ended and self._skips:
-            await self._start_at(wire.Mark())
+            await self._start_at(wire.Watermark())
         return bool(self._batches)
 
     async def _skip(self) -> None:
@@ -243,7 +243,7 @@ class Consumer:
             padding=padding and tuple(position in padding for position in positions),
             step=number,
             totals=offer.totals,
-            _claim=wire.Claim(
+            _claim=wire.LeaseRef(
                 options.key, self._id, options.terms.seat, offer.step, tuple(positions)
             ),
         )

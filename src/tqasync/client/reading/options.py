@@ -10,7 +10,7 @@ import msgspec
 import torch
 
 from tqasync import _checks as checks
-from tqasync import wire
+from tqasync import _wire as wire
 from tqasync._schema import FieldKey, field_name, is_within, show_field
 from tqasync.client.reading.device import Placement
 from tqasync.codec.numbers import NUMBER
@@ -73,7 +73,7 @@ class Options:
         )
 
     @cached_property
-    def plan(self) -> wire.Plan:
+    def plan(self) -> wire.TaskConfig:
         size = checks.integer("batch_size", self.batch_size)
         micro = checks.integer_or_none("micro_batch_size", self.micro_batch_size)
         if micro and size % micro:
@@ -95,7 +95,7 @@ class Options:
                 "micro_batch_size: give the first, and leave out the second"
             )
         totals = {checks.name("a tag", tag) for tag in checks.list_of("totals", self.totals or ())}
-        return wire.Plan(
+        return wire.TaskConfig(
             fields=fields,
             batch_size=size,
             micro_batch_size=None if micro == size else micro,
@@ -112,7 +112,7 @@ class Options:
         )
 
     @cached_property
-    def terms(self) -> wire.Terms:
+    def terms(self) -> wire.ConsumerParams:
         manual = checks.one_of("ack", self.ack, ("auto", "manual")) == "manual"
         lag = checks.integer("ack_lag", self.ack_lag, least=0)
         if manual and lag:
@@ -120,7 +120,7 @@ class Options:
         limit = checks.integer_or_none("max_unacked", self.max_unacked)
         if limit is not None and limit < (needed := self.batch_size * (1 + lag)):
             raise ConfigError(f"max_unacked={limit} would never let a step go: make it {needed}+")
-        return wire.Terms(
+        return wire.ConsumerParams(
             seat=(self.rank.dp_rank, self.rank.replica) if self.rank else (0, 0),
             manual=manual,
             prefetch=checks.integer("prefetch", self.prefetch, least=0),

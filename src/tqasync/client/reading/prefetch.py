@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeAlias
 
-from tqasync import wire
+from tqasync import _wire as wire
 from tqasync._async.tasks import ignore_outcome
 from tqasync.client.client import Client
 from tqasync.client.reading.device import Placement

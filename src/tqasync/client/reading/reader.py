@@ -9,7 +9,7 @@ from typing import Any, TypeAlias, TypeVar
 import numpy as np
 from tensordict import TensorDict
 
-from tqasync import wire
+from tqasync import _wire as wire
 from tqasync._async.tasks import ThreadPool
 from tqasync._formatting import show_rows
 from tqasync.backends.memory.arena import LARGE
@@ -74,7 +74,7 @@ class Reader:
         self,
         partition: str,
         layout: wire.Layout,
-        labels: wire.Labels,
+        labels: wire.RowMetadata,
         batches: Sequence[int],
         *,
         pad: Mapping[str, Any],
@@ -133,7 +133,7 @@ class Reader:
                 strip.memory = self._buffers.take(strip.nbytes)
 
     async def _fill(
-        self, partition: str, layout: wire.Layout, labels: wire.Labels, reads: list[Read]
+        self, partition: str, layout: wire.Layout, labels: wire.RowMetadata, reads: list[Read]
     ) -> None:
         try:
             await self._storage.get(reads)
@@ -144,7 +144,7 @@ class Reader:
                 raise _data_lost(partition, labels, rows, str(error)) from error
 
     def _build(
-        self, partition: str, labels: wire.Labels, plan: _Plan, pad: Mapping[str, Any]
+        self, partition: str, labels: wire.RowMetadata, plan: _Plan, pad: Mapping[str, Any]
     ) -> list[TensorDict]:
         def rows_where(find: Callable[[Strip], list[int]]) -> list[int]:
             return sorted({rows[row] for rows, its in plan for it in its for row in find(it)})
@@ -211,7 +211,7 @@ def _cells(layout: wire.Layout) -> wire.Cells:
     return wire.unpack_cells(layout.cells, layout.rows, len(layout.fields))
 
 
-def _data_lost(partition: str, labels: wire.Labels, rows: list[int], cause: str) -> DataLost:
+def _data_lost(partition: str, labels: wire.RowMetadata, rows: list[int], cause: str) -> DataLost:
     all_ids = wire.unpack_ids(labels.ids).tolist()
     keys_by_id = {all_ids[row]: labels.keys[row] if labels.keys else None for row in rows}
     ids, keys = list(keys_by_id), list(keys_by_id.values())

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Final, Self, TypeAlias
 import msgspec
 from msgspec import Meta, Struct, field
 
-from tqasync import wire
+from tqasync import _wire as wire
 from tqasync.client.reading.options import Options
 from tqasync.errors import ConfigError
 
@@ -61,7 +61,7 @@ class State(Saved, frozen=True, kw_only=True):
     base: Count = field(name="base")
 
     @classmethod
-    def of(cls, options: Options, epoch: int, mark: wire.Mark) -> Self:
+    def of(cls, options: Options, epoch: int, mark: wire.Watermark) -> Self:
         plan, (partition, task, _) = options.plan, options.key
         return cls(
             partition=partition,
@@ -80,9 +80,9 @@ class State(Saved, frozen=True, kw_only=True):
         )
 
     @property
-    def mark(self) -> wire.Mark:
+    def mark(self) -> wire.Watermark:
         feed = self.recipe, self.batch, self.base
-        return wire.Mark(self.step, self.rows, self.digest, self.cursor, self.reach, *feed)
+        return wire.Watermark(self.step, self.rows, self.digest, self.cursor, self.reach, *feed)
 
     def check(self, options: Options, owner: object) -> None:
         """Raise unless a step means the same to a stream with these options."""

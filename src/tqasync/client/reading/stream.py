@@ -9,7 +9,7 @@ from typing import Any, Self, TypeAlias
 
 from tensordict import TensorDict
 
-from tqasync import wire
+from tqasync import _wire as wire
 from tqasync.client.client import Client, is_failure
 from tqasync.client.reading.bookmark import Bookmark
 from tqasync.client.reading.consumer import Consumer
@@ -130,7 +130,7 @@ class Stream:
                     self._consumer = None
                 connection, options = (await self._connect()).connection, self._options
                 seat, id = options.terms.seat, connection.new_id()
-                load = wire.Load(id, options.key, options.plan, seat, state.mark)
+                load = wire.Seek(id, options.key, options.plan, seat, state.mark)
                 try:
                     await connection.call(load, options.timeout)
                 except Error:

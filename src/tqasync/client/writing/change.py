@@ -5,7 +5,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from tqasync import wire
+from tqasync import _wire as wire
 
 
 class Change(Struct):
@@ -15,11 +15,11 @@ class Change(Struct):
     tags: list[bytes | None] | None
     keys: list[str] | None = None
     ids: bytes | None = None
-    consumes: wire.Claim | None = None
+    consumes: wire.LeaseRef | None = None
     timeout: float | None = None
     grouping: wire.Grouping | None = None
     version: int | None = None
-    turn: wire.Turn | None = None
+    turn: wire.BatchId | None = None
     nbytes: int = 0  # known once it is encoded
     origin: wire.TaskKey | None = None
     waits: bool = True  # for room; if not, it raises `Timeout`

@@ -11,7 +11,7 @@ from collections import Counter
 from collections.abc import Awaitable, Callable, Hashable
 from typing import TypeAlias
 
-from tqasync import wire
+from tqasync import _wire as wire
 from tqasync._async.tasks import TaskSet
 from tqasync.client.writing.change import Change
 from tqasync.codec.encode import Column, Encoded
@@ -44,10 +44,10 @@ class _Convoy:
         )  # fmt: skip
         if any(it.tags for it in changes):
             whole.tags = [tags for it in changes for tags in it.tags or [None] * it.rows]
-        if isinstance(first.grouping, wire.Sized):
-            groupings = [it.grouping for it in changes if isinstance(it.grouping, wire.Sized)]
+        if isinstance(first.grouping, wire.FixedGroups):
+            groupings = [it.grouping for it in changes if isinstance(it.grouping, wire.FixedGroups)]
             keys = [key for grouping in groupings for key in grouping.keys]
-            whole.grouping = wire.Sized(keys, first.grouping.size)
+            whole.grouping = wire.FixedGroups(keys, first.grouping.size)
         columns = {name: self._joined(name) for name in model.columns}
         return whole, Encoded(columns, self.nbytes, model.schema)
 

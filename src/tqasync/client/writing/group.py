@@ -6,7 +6,7 @@ from contextlib import ExitStack, suppress
 from types import TracebackType
 from typing import Self
 
-from tqasync import wire
+from tqasync import _wire as wire
 from tqasync._async.tasks import shielded
 from tqasync.client.client import Client
 from tqasync.client.writing.putting import Tags, put
@@ -39,7 +39,7 @@ class Group:
         self._client = client
         self._consumes = consumes
         self._timeout = timeout
-        self._admitted: wire.Admitted | None = None
+        self._admitted: wire.GroupAdmitted | None = None
         self._held = ExitStack()
         self._puts: set[asyncio.Event] = set()
 
@@ -54,10 +54,12 @@ class Group:
         with ExitStack() as held:
             if prompt is not None:
                 held.enter_context(client.writer.touching(prompt.partition, prompt.ids))
-            enter = wire.Enter(connection.new_id(), self.partition, self.key, claim, self._timeout)
+            enter = wire.OpenGroup(
+                connection.new_id(), self.partition, self.key, claim, self._timeout
+            )
             admitted = await connection.call(enter, self._timeout)
             self._held = held.pop_all()
-        assert isinstance(admitted, wire.Admitted)
+        assert isinstance(admitted, wire.GroupAdmitted)
         self._admitted, self.version = admitted, admitted.version
         return self
 
@@ -107,4 +109,6 @@ class Group:
         assert admitted is not None
         connection = self._client.connection
         with self._held, suppress(*() if complete else (Error,)):
-            await shielded(connection.call(wire.Exit(connection.new_id(), admitted.id, complete)))
+            await shielded(
+                connection.call(wire.CloseGroup(connection.new_id(), admitted.id, complete))
+            )

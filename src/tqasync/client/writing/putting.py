@@ -6,7 +6,7 @@ from contextlib import nullcontext
 from typing import Any, TypeAlias
 
 from tqasync import _checks as checks
-from tqasync import wire
+from tqasync import _wire as wire
 from tqasync._schema import field_keys
 from tqasync.client.client import Client
 from tqasync.client.writing.change import Change
@@ -35,7 +35,7 @@ async def put(
     """`key` is that of an entered group."""
     change = change_of(partition, data, tags, None if keys is None else _unique(keys), timeout)
     rows = change.rows
-    groups = tuple(grouping.keys) if type(grouping) is wire.Sized else (key,) * rows
+    groups = tuple(grouping.keys) if type(grouping) is wire.FixedGroups else (key,) * rows
     if len(groups) != rows:
         raise SchemaError(f"groups needs a key for each of {rows} rows, but has {len(groups)}")
     change.grouping = grouping
@@ -82,13 +82,13 @@ async def _write_on_rows(
         return await writer.write(change)
 
 
-def sized(groups: Sequence[str | int] | None, size: int | None) -> wire.Sized | None:
+def sized(groups: Sequence[str | int] | None, size: int | None) -> wire.FixedGroups | None:
     if groups is None and size is None:
         return None
     if groups is None or size is None:
         raise ConfigError("groups and group_size go together; for an unknown size, use tq.group")
     keys = [group_key(key) for key in checks.list_of("groups", groups)]
-    return wire.Sized(keys, checks.integer("group_size", size))
+    return wire.FixedGroups(keys, checks.integer("group_size", size))
 
 
 def group_key(key: Any) -> wire.GroupKey:

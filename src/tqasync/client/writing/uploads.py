@@ -4,7 +4,7 @@ import asyncio
 from collections import deque
 from contextlib import suppress
 
-from tqasync import wire
+from tqasync import _wire as wire
 from tqasync._async.tasks import TaskSet
 from tqasync.client.connection import Connection
 from tqasync.client.storage import Access
@@ -21,16 +21,16 @@ class Uploads:
         self._storage = storage
         self._tasks = TaskSet()
 
-    async def store(self, drafts: list[Draft]) -> list[wire.Blob]:
+    async def store(self, drafts: list[Draft]) -> list[wire.StoredBlob]:
         todo = deque(enumerate(drafts))
-        stored: dict[int, wire.Blob] = {}
+        stored: dict[int, wire.StoredBlob] = {}
 
         async def work() -> None:
             while todo:
                 self._connection.check()
                 index, draft = todo.popleft()
                 name = await self._storage.put(draft.buffers)
-                stored[index] = wire.Blob(name, draft.nbytes, draft.rows)
+                stored[index] = wire.StoredBlob(name, draft.nbytes, draft.rows)
 
         async def undo(workers: list[asyncio.Task[None]]) -> None:
             await asyncio.gather(*workers, return_exceptions=True)

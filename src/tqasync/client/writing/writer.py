@@ -6,7 +6,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
 
-from tqasync import wire
+from tqasync import _wire as wire
 from tqasync._async.tasks import ThreadPool
 from tqasync._schema import Schema
 from tqasync.client.connection import SLACK, Connection
@@ -160,8 +160,10 @@ class Writer:
         connection, nbytes, schema = self._connection, encoded.nbytes, encoded.schema
         change.nbytes = nbytes
         if change.keys or change.tags:
-            change.nbytes += wire.weight(change.keys or ()) + wire.weight(change.tags or ())
-        intent = wire.Intent(
+            change.nbytes += wire.metadata_bytes(change.keys or ()) + wire.metadata_bytes(
+                change.tags or ()
+            )
+        intent = wire.WriteHeader(
             change.partition,
             change.rows,
             change.nbytes,
@@ -198,7 +200,7 @@ class Writer:
         self,
         change: Change,
         encoded: Encoded,
-        intent: wire.Intent,
+        intent: wire.WriteHeader,
         capacity: int,
         reservation: int | None,
     ) -> wire.Reply:
@@ -213,7 +215,7 @@ class Writer:
             drafts, cells = await self._threads.run(lay_out, encoded, rows, grain)
         only = drafts[0] if len(drafts) == 1 else None
 
-        def send(blobs: list[wire.Blob]) -> tuple[int, asyncio.Future[wire.Reply]]:
+        def send(blobs: list[wire.StoredBlob]) -> tuple[int, asyncio.Future[wire.Reply]]:
             if change.last_call:
                 change.last_call()
             wait = change.timeout if change.waits else 0.0
@@ -230,14 +232,14 @@ class Writer:
             try:
                 name = await self._watch.over(bundle.stored(), _WAIT, change.timeout)
                 wire.unpack_cells(cells, rows, len(intent.fields))[..., wire.OFFSET] += offset
-                sent = send([wire.Blob(name, only.nbytes, rows, shared=True, offset=offset)])
+                sent = send([wire.StoredBlob(name, only.nbytes, rows, shared=True, offset=offset)])
                 bundle.sent = True
                 return await connection.result(*sent)
             finally:
                 self._sharing.leave(bundle)
 
         if only and (at_once := storage.put_now(only.buffers)):
-            blobs, checked = [wire.Blob(at_once, only.nbytes, rows)], storage.checks(at_once)
+            blobs, checked = [wire.StoredBlob(at_once, only.nbytes, rows)], storage.checks(at_once)
         else:
             try:
                 blobs = await self._watch.over(self._uploads.store(drafts), _WAIT, change.timeout)

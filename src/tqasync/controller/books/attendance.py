@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from tqasync.wire import Seat, Terms
+from tqasync._wire import ConsumerParams, RankId
 
 if TYPE_CHECKING:
     from tqasync.controller.books.task import Step
@@ -27,7 +27,7 @@ class Attendee:
     stream: str
     session: str
     process: str
-    terms: Terms
+    terms: ConsumerParams
     lane: str
     share: int
     begun: int = 0
@@ -59,7 +59,7 @@ class Attendance:
         self.present: dict[str, Attendee] = {}
         """By stream."""
 
-        self.holders: dict[str, dict[Seat, Attendee]] = {}
+        self.holders: dict[str, dict[RankId, Attendee]] = {}
         """By lane: who has each seat, or had it last."""
 
         self.closed: set[str] = set()

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from tqasync.wire import BLOB, Cells, unit_of
+from tqasync._wire import BLOB, Cells, unit_of
 
 _FEW = 4096  # numbers, up to which counting them beats a table as long as the highest
 

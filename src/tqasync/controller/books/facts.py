@@ -13,11 +13,22 @@ from typing import Literal, TypeAlias
 from msgspec import Struct
 
 from tqasync._schema import Declaration, Field
+from tqasync._wire import (
+    Cells,
+    ConsumerParams,
+    ErrorInfo,
+    Grouping,
+    GroupKey,
+    RankId,
+    StoredBlob,
+    TaskConfig,
+    TaskKey,
+    Watermark,
+)
 from tqasync.controller.books import feeding
 from tqasync.controller.books.groups import Entrant
 from tqasync.controller.books.table import Mask
 from tqasync.protocols import Ids, Request
-from tqasync.wire import Blob, Cells, Failure, Grouping, GroupKey, Mark, Plan, Seat, TaskKey, Terms
 
 
 class Stated(Struct, frozen=True, array_like=True, gc=False):
@@ -69,7 +80,7 @@ class Written(PartitionFact, tag="Written", frozen=True):
     rows: int
     ids: Ids | None
     fields: dict[str, Field]
-    blobs: list[Blob]
+    blobs: list[StoredBlob]
     cells: Cells
     keys: list[str] | None
     tags: list[bytes | None] | None
@@ -130,7 +141,7 @@ class TaskFact(Stated, frozen=True):
 class Planned(TaskFact, tag="Planned", frozen=True):
     """The task exists, and its steps follow this plan."""
 
-    plan: Plan
+    plan: TaskConfig
     grouped: bool = False
     tags: tuple[str, ...] = ()  # that a row needs to be ready
 
@@ -147,8 +158,8 @@ class Formed(TaskFact, tag="Formed", frozen=True):
     kept: Mask | None = None  # draws that leave their row in the sampler
     probabilities: list[float] | None = None
     totals: dict[str, int | float] = {}
-    fault: Failure | None = None  # what a member raises instead of beginning the step
-    mark: Mark = Mark()
+    fault: ErrorInfo | None = None  # what a member raises instead of beginning the step
+    mark: Watermark = Watermark()
 
 
 class Started(TaskFact, tag="Started", frozen=True):
@@ -167,7 +178,7 @@ class Acked(TaskFact, tag="Acked", frozen=True):
     """One seat has settled its whole share of a step."""
 
     step: int
-    seat: Seat
+    seat: RankId
 
 
 class Spent(TaskFact, tag="Spent", frozen=True):
@@ -233,7 +244,7 @@ class Recounted(TaskFact, tag="Recounted", frozen=True):
 class Moved(TaskFact, tag="Moved", frozen=True):
     """A task with no step under way starts again, to pass over the rows that this mark covers."""
 
-    mark: Mark
+    mark: Watermark
 
 
 class Refed(TaskFact, tag="Refed", frozen=True):
@@ -253,7 +264,7 @@ class Passed(TaskFact, tag="Passed", frozen=True):
 class Joined(TaskFact, tag="Joined", frozen=True):
     stream: str
     session: str
-    terms: Terms
+    terms: ConsumerParams
     lane: str
 
 

@@ -6,7 +6,7 @@ from typing import Literal, Self, TypeAlias, assert_never
 from msgspec import Struct, field
 from msgspec.structs import replace
 
-from tqasync.wire import Dataset, FeedTerms, Position, Seat
+from tqasync._wire import DatasetSpec, FeedOffset, FeedParams, RankId
 
 State: TypeAlias = Literal["running", "finished", "failed", "left"]
 
@@ -20,7 +20,7 @@ class Progress(Struct):
 
     owner: str = field(name="owner")
     process: str = field(name="process")
-    terms: FeedTerms = field(name="terms")
+    terms: FeedParams = field(name="terms")
     next: int = field(name="next", default=0)
     ahead: set[int] = field(name="ahead", default_factory=set)
     state: State = field(name="state", default="running")
@@ -33,8 +33,8 @@ class Progress(Struct):
         return number < self.next or number in self.ahead
 
     @property
-    def position(self) -> Position:
-        return Position(self.run, self.next, tuple(sorted(self.ahead)))
+    def position(self) -> FeedOffset:
+        return FeedOffset(self.run, self.next, tuple(sorted(self.ahead)))
 
 
 class Pass(Struct):
@@ -46,8 +46,10 @@ class Pass(Struct):
     task: str = field(name="task")
     shares: int = field(name="shares")
     replicas: int = field(name="replicas")
-    seated: dict[Seat, str] = field(name="seated", default_factory=dict)  # the session in each seat
-    left: set[Seat] = field(name="left", default_factory=set)
+    seated: dict[RankId, str] = field(
+        name="seated", default_factory=dict
+    )  # the session in each seat
+    left: set[RankId] = field(name="left", default_factory=set)
 
     @property
     def seats(self) -> int:
@@ -58,7 +60,7 @@ class Shelf(Struct):
     """The datasets that the managers of one job have in common."""
 
     key: str = field(name="key")
-    datasets: dict[str, Dataset] = field(name="datasets")
+    datasets: dict[str, DatasetSpec] = field(name="datasets")
     managers: dict[str, str] = field(name="managers", default_factory=dict)  # session -> process
     callers: set[str] = field(name="callers", default_factory=set)
     """The queues that have had a manager here."""
@@ -66,10 +68,10 @@ class Shelf(Struct):
     feeders: dict[str, str] = field(name="feeders", default_factory=dict)
     """For each dataset, the manager that fed its last pass."""
 
-    next: dict[str, dict[Seat, int]] = field(name="next", default_factory=dict)
+    next: dict[str, dict[RankId, int]] = field(name="next", default_factory=dict)
     """For each dataset, the number of each rank's next pass."""
 
-    shifts: dict[str, dict[Seat, int]] = field(name="shifts", default_factory=dict)
+    shifts: dict[str, dict[RankId, int]] = field(name="shifts", default_factory=dict)
     """For each dataset, by how much a loaded state has shifted each rank's epochs."""
 
 
@@ -82,8 +84,8 @@ class FeedOpened(Fact, tag="FeedOpened", frozen=True):
     name: str
     owner: str
     process: str
-    terms: FeedTerms
-    position: Position
+    terms: FeedParams
+    position: FeedOffset
 
 
 class Fed(Fact, tag="Fed", frozen=True):
@@ -114,7 +116,7 @@ class FeedAdopted(Fact, tag="FeedAdopted", frozen=True):
 class ManagerCame(Fact, tag="ManagerCame", frozen=True):
     shelf: str
     key: str
-    datasets: dict[str, Dataset]
+    datasets: dict[str, DatasetSpec]
     manager: str
     process: str
     caller: str
@@ -143,15 +145,15 @@ class PassEntered(Fact, tag="PassEntered", frozen=True):
 
     partition: str
     number: int
-    rank: Seat
-    seat: Seat
+    rank: RankId
+    seat: RankId
     session: str
     shift: int | None = None
 
 
 class PassLeft(Fact, tag="PassLeft", frozen=True):
     partition: str
-    seat: Seat
+    seat: RankId
 
 
 AnyFact: TypeAlias = (

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterable, Mapping
 from typing import Self
 
-from tqasync.wire import BLOB, Cells
+from tqasync._wire import BLOB, Cells
 
 
 class Fill:

@@ -5,8 +5,8 @@ from collections.abc import Iterable
 
 from msgspec import Struct, field
 
+from tqasync._wire import GroupKey, LeaseRef
 from tqasync.controller.books.chores import SLICE, Chore
-from tqasync.wire import Claim, GroupKey
 
 _REMEMBERED = 100_000
 _HOLLOW = 10_000
@@ -17,7 +17,7 @@ class Entrant(Struct, frozen=True, array_like=True, gc=False):
 
     session: str
     request: int
-    claim: Claim | None
+    claim: LeaseRef | None
 
 
 class Group(Struct, eq=False):

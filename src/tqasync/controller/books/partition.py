@@ -9,6 +9,16 @@ from msgspec import msgpack
 from msgspec.structs import replace
 
 from tqasync._schema import Schema, leaves
+from tqasync._wire import (
+    BLOB,
+    Cells,
+    FixedGroups,
+    Grouping,
+    Layout,
+    RowMetadata,
+    TaskKey,
+    metadata_bytes,
+)
 from tqasync.controller.books import facts
 from tqasync.controller.books.blobs import Blobs, Usage
 from tqasync.controller.books.chores import Chore, slices
@@ -17,7 +27,6 @@ from tqasync.controller.books.groups import Group, Groups
 from tqasync.controller.books.table import Mask, Slots, Table
 from tqasync.controller.books.task import LEASED, SETTLED, Task
 from tqasync.protocols import Ids
-from tqasync.wire import BLOB, Cells, Grouping, Labels, Layout, Sized, TaskKey, weight
 
 
 class Partition:
@@ -100,10 +109,10 @@ class Partition:
     def stale(self, slots: Slots) -> Mask:
         return self.oldest_versions(slots) < self.oldest_allowed
 
-    def labels(self, slots: Slots) -> Labels:
+    def labels(self, slots: Slots) -> RowMetadata:
         table = self.table
         groups = table.values("group", slots)
-        return Labels(
+        return RowMetadata(
             table.ids[slots].tobytes(),
             table.values("key", slots),
             table.values("tags", slots),
@@ -151,10 +160,10 @@ class Partition:
         if fact.keys:
             self.ids_by_key.update(zip(fact.keys, ids, strict=True))
             table.column("key", object)[slots] = fact.keys
-            self.usage.hold(weight(fact.keys))
+            self.usage.hold(metadata_bytes(fact.keys))
         if fact.tags:
             table.column("tags", object)[slots] = fact.tags
-            self.usage.hold(weight(fact.tags))
+            self.usage.hold(metadata_bytes(fact.tags))
         if version := self.version if fact.version is None else fact.version:
             table.column("version", np.int64)[slots] = version
         if fact.grouping:
@@ -192,7 +201,7 @@ class Partition:
             column = table.column("tags", object)
             before = column[slots].tolist()
             column[slots] = after = list(map(merge_tags, before, fact.tags))
-            self.usage.hold(weight(after) - weight(before))
+            self.usage.hold(metadata_bytes(after) - metadata_bytes(before))
         if fact.version is not None:
             versions = table.column("version", np.int64)
             versions[slots] = fact.version
@@ -264,7 +273,7 @@ class Partition:
             ids_by_key.pop(key, None)
         for name in ("key", "tags"):
             if values := table.values(name, slots):
-                self.usage.hold(-weight(values))
+                self.usage.hold(-metadata_bytes(values))
                 table.columns[name][slots] = None
 
     def clear(self, ids: Ids) -> None:
@@ -318,8 +327,8 @@ class Partition:
 
 def _some_rows(fact: facts.Written, rows: list[int]) -> facts.Written:
     grouping = fact.grouping
-    if isinstance(grouping, Sized):
-        grouping = Sized([grouping.keys[row] for row in rows], grouping.size)
+    if isinstance(grouping, FixedGroups):
+        grouping = FixedGroups([grouping.keys[row] for row in rows], grouping.size)
     return replace(
         fact,
         rows=len(rows),

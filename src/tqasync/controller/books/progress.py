@@ -3,16 +3,16 @@
 import numpy as np
 from msgspec import Struct, field
 
+from tqasync._wire import Watermark
 from tqasync.controller.books.table import Mask, Slots, Table
 from tqasync.protocols import Ids
 from tqasync.samplers.order import Order
-from tqasync.wire import Mark
 
 
 class Tread(Struct):
     """A step that was yielded, and is not done."""
 
-    mark: Mark = field(name="mark")
+    mark: Watermark = field(name="mark")
     returned: Ids | None = field(name="returned", default=None)
     """The rows that came back, once the step is undone."""
 
@@ -20,8 +20,8 @@ class Tread(Struct):
 class Progress(Struct):
     """Of the steps that are numbered together: those of a lane, or of all competitors."""
 
-    finished: Mark = field(name="finished", default=Mark())
-    begun: Mark = field(name="begun", default=Mark())
+    finished: Watermark = field(name="finished", default=Watermark())
+    begun: Watermark = field(name="begun", default=Watermark())
     """Counts the unfinished steps too, but no undone one."""
 
     trail: dict[int, Tread] = field(name="trail", default_factory=dict)
@@ -29,7 +29,7 @@ class Progress(Struct):
 
     undone: bool = field(name="undone", default=False)
 
-    def begin(self, step: int, mark: Mark) -> Mark:
+    def begin(self, step: int, mark: Watermark) -> Watermark:
         if self.undone:
             self.trail = {id: it for id, it in self.trail.items() if it.returned is None}
             self.undone = False
@@ -50,18 +50,18 @@ class Progress(Struct):
         return tread
 
 
-def mark_of(table: Table, slots: Slots, order: Order | None) -> Mark:
+def mark_of(table: Table, slots: Slots, order: Order | None) -> Watermark:
     """Sums up one step. Saved states hold the result, so it is part of their format."""
     places = table.places(slots)
     digest = int(places.dot(places ^ 0x5DEECE66D)) % 2**53
     if order is None:
-        return Mark(1, len(places), digest)
+        return Watermark(1, len(places), digest)
     keys = order.keys(places)
     cursor = keys.item(keys.argmax())  # `max` is written in Python
-    return Mark(1, len(places), digest, cursor, order.reach(places, table.placed))
+    return Watermark(1, len(places), digest, cursor, order.reach(places, table.placed))
 
 
-def covered(table: Table, slots: Slots, order: Order, mark: Mark) -> Mask:
+def covered(table: Table, slots: Slots, order: Order, mark: Watermark) -> Mask:
     """The rows that come no later than a mark's last.
 
     They include all of its rows. If they are also as many, then they are exactly its rows.

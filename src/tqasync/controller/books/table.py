@@ -7,8 +7,8 @@ from typing import Any, Self, TypeAlias
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from tqasync._wire import BLOB, Cells
 from tqasync.protocols import Ids
-from tqasync.wire import BLOB, Cells
 
 Slots: TypeAlias = NDArray[np.intp]
 Mask: TypeAlias = NDArray[np.bool_]

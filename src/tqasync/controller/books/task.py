@@ -10,12 +10,12 @@ from typing import Final, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from tqasync._wire import Cells, ErrorInfo, RankId, RowMetadata, TaskConfig, TaskKey, Watermark
 from tqasync.controller.books.attendance import Attendance
 from tqasync.controller.books.groups import Group
 from tqasync.controller.books.progress import Progress
 from tqasync.controller.books.table import Mask, Slots, Table
 from tqasync.protocols import Ids
-from tqasync.wire import Cells, Failure, Labels, Mark, Plan, Seat, TaskKey
 
 Positions: TypeAlias = NDArray[np.intp]
 
@@ -36,16 +36,18 @@ class Step:
     shares: list[list[int]]
     fields: tuple[str, ...]
     cells: Cells
-    labels: Labels
+    labels: RowMetadata
     groups: list[Group | None] | None
     kept: Mask | None
     totals: dict[str, int | float]
-    fault: Failure | None
-    mark: Mark
+    fault: ErrorInfo | None
+    mark: Watermark
     number: int | None = None
-    position: Mark = field(default_factory=Mark)  # its mark, and those of all steps before it
+    position: Watermark = field(
+        default_factory=Watermark
+    )  # its mark, and those of all steps before it
     version: int = 0  # the partition's, when the step started
-    acked: set[Seat] = field(default_factory=set)
+    acked: set[RankId] = field(default_factory=set)
     spent: set[int] = field(default_factory=set)
     open: Mask = field(init=False)
     """The positions whose rows this step has yet to finish or return. Padding is never open."""
@@ -116,7 +118,7 @@ class News:
 
 
 class Task:
-    def __init__(self, key: TaskKey, plan: Plan, table: Table) -> None:
+    def __init__(self, key: TaskKey, plan: TaskConfig, table: Table) -> None:
         self.key = key
         self.plan = plan
         self.table = table
@@ -134,7 +136,7 @@ class Task:
         self.dropped: Counter[str] = Counter()
         self.dropped_earlier: Counter[str] = Counter()  # before it last started again
         self.progress: defaultdict[str, Progress] = defaultdict(Progress)
-        self.goal: Mark | None = None  # whose rows are still being passed over
+        self.goal: Watermark | None = None  # whose rows are still being passed over
         self.news: News | None = None  # collected only while a sampler listens
         self._counts = [0] * (SETTLED + 1)  # but for WAITING, which is the rest
         self.numbers: defaultdict[str, Numbers] = defaultdict(Numbers)
@@ -217,7 +219,7 @@ class Task:
         self.progress[lane].finish(step)
         self.numbers[lane].take()
 
-    def start_again(self, goal: Mark) -> None:
+    def start_again(self, goal: Watermark) -> None:
         self.done += self.dropped.total() - self.count(SETTLED)  # leaves the rows that are gone
         self.dropped_earlier += self.dropped
         self.dropped.clear()

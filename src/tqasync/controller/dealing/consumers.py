@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 
 from msgspec.structs import replace
 
-from tqasync import wire
+from tqasync import _wire as wire
 from tqasync.controller import diagnosis
 from tqasync.controller.books import facts
 from tqasync.controller.books.ledger import Ledger
@@ -44,7 +44,7 @@ class Consumers:
         member = dealer and dealer.roster.members.get(stream)
         return (dealer, member) if dealer and member else None
 
-    def sampler_for(self, partition: Partition, plan: wire.Plan) -> CheckedSampler:
+    def sampler_for(self, partition: Partition, plan: wire.TaskConfig) -> CheckedSampler:
         factory = locality.adapted(self._find_sampler(plan.sampler), partition, plan)
         if factory is Shuffle and plan.sampler_options.get("window") is None:
             window = window_for(self._ledger, partition, plan)
@@ -74,7 +74,7 @@ class Consumers:
         roster = self.prepare(session, request.task, request.plan).roster
         return wire.Joined(request.id, roster.join(request.stream, session, request.terms))
 
-    def prepare(self, session: Session, key: wire.TaskKey, plan: wire.Plan) -> Dealer:
+    def prepare(self, session: Session, key: wire.TaskKey, plan: wire.TaskConfig) -> Dealer:
         """The task's dealer, ready to follow this plan."""
         partition = self._ledger.ensure(key[0])
         if (tasks := partition.schema.declared.tasks) and key[1] not in tasks:
@@ -112,7 +112,7 @@ class Consumers:
             )
             session.send(wire.Notice(text))
 
-    def check_plan(self, dealer: Dealer, plan: wire.Plan) -> None:
+    def check_plan(self, dealer: Dealer, plan: wire.TaskConfig) -> None:
         """New arguments are allowed once no consumer is attached, but never within a pass.
 
         A rank that has left a pass keeps its share, which steps formed anew would give out again.
@@ -123,7 +123,7 @@ class Consumers:
         if in_pass or any(it.session.expiry is None for it in dealer.roster.members.values()):
             raise ConfigError(diagnosis.disagreement(dealer.task, plan, in_pass))
 
-    def _vacate(self, dealer: Dealer, plan: wire.Plan) -> None:
+    def _vacate(self, dealer: Dealer, plan: wire.TaskConfig) -> None:
         self.check_plan(dealer, plan)
         for member in list(dealer.roster.members.values()):
             if member.attached:
@@ -167,7 +167,7 @@ class Consumers:
         elif not request.release and not self._was_acked(claim, request.ids):
             raise _lease_lost(claim, "cannot be acked")
 
-    def _was_acked(self, claim: wire.Claim, ids: bytes) -> bool:
+    def _was_acked(self, claim: wire.LeaseRef, ids: bytes) -> bool:
         partition = self._ledger.partitions.get(claim.task[0])
         task = partition.tasks.get(claim.task) if partition else None
         if task is None or task.replays:
@@ -178,7 +178,7 @@ class Consumers:
             return True
         return bool((task.states[task.table.slots_of(wire.unpack_ids(ids))] == SETTLED).all())
 
-    def check(self, claim: wire.Claim) -> None:
+    def check(self, claim: wire.LeaseRef) -> None:
         """Raise unless the claimed rows are still leased, and not yet settled."""
         found = self.member(claim.task, claim.stream)
         lease = found[1].leases.get(claim.step) if found else None
@@ -186,11 +186,11 @@ class Consumers:
         if not (lease.covers(claim.positions) if lease else claim.only_padding):
             raise _lease_lost(claim, "cannot be consumed, and nothing was written")
 
-    def spend(self, claim: wire.Claim) -> None:
+    def spend(self, claim: wire.LeaseRef) -> None:
         if found := self.member(claim.task, claim.stream):
             found[0].settling.spend(found[1], claim.step, claim.positions)
 
-    def release(self, claim: wire.Claim) -> None:
+    def release(self, claim: wire.LeaseRef) -> None:
         if found := self.member(claim.task, claim.stream):
             found[0].settling.release(found[1], claim.step, claim.positions)
 
@@ -253,7 +253,7 @@ def _has_finished(dealer: Dealer | None) -> bool:
     return all(member.ended for member in dealer.roster.members.values())
 
 
-def _lease_lost(claim: wire.Claim, consequence: str) -> LeaseLost:
+def _lease_lost(claim: wire.LeaseRef, consequence: str) -> LeaseLost:
     partition, task, _ = claim.task
     return LeaseLost(
         f"these rows of task {task!r} in partition {partition!r} {consequence}: they were "

@@ -7,7 +7,7 @@ offer back from a member that is busy or stopped, and knows exactly which rows w
 from bisect import bisect_left
 from functools import partial
 
-from tqasync import wire
+from tqasync import _wire as wire
 from tqasync.controller import diagnosis
 from tqasync.controller.books import facts
 from tqasync.controller.books.ledger import Ledger
@@ -186,7 +186,7 @@ class Dealer:
         progress = headway.of(self.partition, self.task, member)
         wait.answer(wire.Begin(wait.request, step.id, step.number, step.position, progress))
 
-    def _refuse(self, member: Member, step: Step, fault: wire.Failure) -> None:
+    def _refuse(self, member: Member, step: Step, fault: wire.ErrorInfo) -> None:
         if not self.roster.is_current(step):  # the rows have been mended or cleared
             self.roster.undo([it for it in member.queue if it.number is None])
         elif wait := member.stop_asking():

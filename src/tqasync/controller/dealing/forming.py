@@ -1,6 +1,6 @@
 """Turns a sampler's choice into the fact that forms a step."""
 
-from tqasync import wire
+from tqasync import _wire as wire
 from tqasync._formatting import show_rows
 from tqasync._schema import field_key, show_field
 from tqasync.controller.books import facts
@@ -11,7 +11,7 @@ from tqasync.samplers.packing import pack
 
 
 def form(
-    task: Task, step: int, lane: str, fields: tuple[str, ...], choice: Choice, mark: wire.Mark
+    task: Task, step: int, lane: str, fields: tuple[str, ...], choice: Choice, mark: wire.Watermark
 ) -> facts.Formed:
     """A step whose rows do not suit the plan is formed too, so that every rank raises at it."""
     plan, lengths, totals, fault = task.plan, None, {}, None
@@ -21,7 +21,7 @@ def form(
             totals = _totals(task, rows)
             lengths = _lengths(task, rows) if plan.balance else None
         except Error as error:
-            fault = wire.Failure.of(error)
+            fault = wire.ErrorInfo.of(error)
     order, padding, shares = pack(len(choice.ids), plan, choice.sizes, lengths)
     return facts.Formed(
         task=task.key,

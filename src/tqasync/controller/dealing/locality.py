@@ -14,25 +14,25 @@ from itertools import chain, islice
 from math import prod
 from operator import itemgetter
 
+from tqasync._wire import BLOB, SIZE, TaskConfig, unit_of
 from tqasync.controller.books.partition import Partition
 from tqasync.controller.dealing.members import Lane, Member
 from tqasync.protocols import Ids, Request, Rows, SamplerFactory, Selection
 from tqasync.samplers.fifo import Fifo
-from tqasync.wire import BLOB, SIZE, Plan, unit_of
 
 
-def nearest(partition: Partition, plan: Plan, ids: Ids, wanting: Iterable[Member]) -> Lane:
+def nearest(partition: Partition, plan: TaskConfig, ids: Ids, wanting: Iterable[Member]) -> Lane:
     """The lane to which these rows are closest; among equals, the first."""
     held: Counter[str] = sum(_holdings(partition, plan, ids), Counter())
     return max(wanting, key=lambda it: sum(held[unit] for unit in it.terms.units)).lane
 
 
-def adapted(factory: SamplerFactory, partition: Partition, plan: Plan) -> SamplerFactory:
+def adapted(factory: SamplerFactory, partition: Partition, plan: TaskConfig) -> SamplerFactory:
     applies = factory is Fifo and partition.blobs.has_units and not plan.lockstep
     return partial(FifoByHost, partition, plan) if applies else factory
 
 
-def _holdings(partition: Partition, plan: Plan, ids: Ids) -> Iterator[Counter[str]]:
+def _holdings(partition: Partition, plan: TaskConfig, ids: Ids) -> Iterator[Counter[str]]:
     """For each row, how many of the items that the task reads lie in each unit."""
     fields = partition.resolve(plan.fields) or ()
     cells = partition.table.cells_at(partition.table.slots_of(ids), fields)
@@ -49,7 +49,7 @@ def _holdings(partition: Partition, plan: Plan, ids: Ids) -> Iterator[Counter[st
 class FifoByHost:
     """`sampler="fifo"` with a line for each unit. Rows of a host with no consumer wait for none."""
 
-    def __init__(self, partition: Partition, plan: Plan) -> None:
+    def __init__(self, partition: Partition, plan: TaskConfig) -> None:
         self._holdings = partial(_holdings, partition, plan)
         self._lines: dict[str, OrderedDict[int, int]] = {}  # unit -> id -> place in the order
         self._unit_of: dict[int, str] = {}

@@ -12,12 +12,12 @@ from bisect import bisect_left
 from collections import deque
 from dataclasses import dataclass, field
 
+from tqasync._wire import ConsumerParams, RankId, TaskConfig, Watermark, show_process
 from tqasync.controller.books.attendance import Attendee, Lease
 from tqasync.controller.books.task import Step
 from tqasync.controller.dealing.pace import Pace
 from tqasync.controller.sessions import Session, Timer, Wait
 from tqasync.errors import Error
-from tqasync.wire import Mark, Plan, Seat, Terms, show_process
 
 _MOST_REVOKED = 64
 
@@ -28,7 +28,7 @@ class Lane:
     seats: int | None
     members: dict["Member", None] = field(default_factory=dict)
 
-    holders: dict[Seat, "Member"] = field(default_factory=dict)
+    holders: dict[RankId, "Member"] = field(default_factory=dict)
     """Who has each seat, or had it last."""
 
     closed: bool = False
@@ -38,7 +38,7 @@ class Lane:
     """A member was lost, and nobody has joined since."""
 
     @staticmethod
-    def name_for(stream: str, plan: Plan, terms: Terms) -> str:
+    def name_for(stream: str, plan: TaskConfig, terms: ConsumerParams) -> str:
         if plan.lockstep:
             return ""
         return f"dp_rank {terms.seat[0]}" if plan.ranked else stream
@@ -48,8 +48,8 @@ class Lane:
 class Loads:
     """The state from which a lane's seats are starting, and who has loaded it so far."""
 
-    mark: Mark
-    sessions: dict[Seat, Session | None] = field(default_factory=dict)
+    mark: Watermark
+    sessions: dict[RankId, Session | None] = field(default_factory=dict)
 
 
 @dataclass(slots=True, eq=False)
@@ -80,7 +80,7 @@ class Member:
         return self.record.stream
 
     @property
-    def terms(self) -> Terms:
+    def terms(self) -> ConsumerParams:
         return self.record.terms
 
     @property
@@ -140,6 +140,6 @@ class Member:
         return wait
 
 
-def show_seat(seat: Seat, plan: Plan) -> str:
+def show_seat(seat: RankId, plan: TaskConfig) -> str:
     dp_rank, replica = seat
     return f"dp_rank {dp_rank}" + ("" if plan.replicas == 1 else f" replica {replica}")

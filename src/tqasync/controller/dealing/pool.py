@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 
 from tqasync._formatting import abbreviate, show_rows
 from tqasync._schema import show_field
+from tqasync._wire import Watermark
 from tqasync.controller.books import facts
 from tqasync.controller.books.ages import Ages
 from tqasync.controller.books.chores import Chore, slices
@@ -19,7 +20,6 @@ from tqasync.controller.books.task import LEASED, READY, SETTLED, WAITING, News,
 from tqasync.controller.dealing.sampling import CheckedSampler, TaskFault
 from tqasync.controller.positions.landmarks import OTHER_FEED, is_of_other_feed
 from tqasync.protocols import Ids
-from tqasync.wire import Mark
 
 
 class Pool:
@@ -132,12 +132,12 @@ class Pool:
             for reason, ids in shed.dropped.items():
                 self._ledger.apply(facts.Dropped(self._task.key, ids, reason))
 
-    def _covered(self, slots: Slots, goal: Mark) -> Mask:
+    def _covered(self, slots: Slots, goal: Watermark) -> Mask:
         if self.order is None:
             raise TaskFault("is resuming from a state: use the sampler that it was saved with")
         return covered(self._table, slots, self.order, goal)
 
-    def _approach(self, goal: Mark) -> None:
+    def _approach(self, goal: Watermark) -> None:
         """Once all rows that a loaded state covers are passed over, see that they were its own."""
         table, task = self._table, self._task
         if task.done <= goal.rows:

@@ -18,7 +18,7 @@ from math import inf
 
 import numpy as np
 
-from tqasync import wire
+from tqasync import _wire as wire
 from tqasync.controller.books import facts
 from tqasync.controller.books.attendance import Attendee
 from tqasync.controller.books.ledger import Ledger
@@ -54,7 +54,7 @@ class Roster:
 
     # Coming and going
 
-    def join(self, stream: str, session: Session, terms: wire.Terms) -> wire.Mark:
+    def join(self, stream: str, session: Session, terms: wire.ConsumerParams) -> wire.Watermark:
         """Seat a consumer, and sum up the steps that come before its first."""
         plan = self.task.plan
         name = Lane.name_for(stream, plan, terms)
@@ -115,7 +115,7 @@ class Roster:
             if lane.seats and not lane.holders:
                 self.void(lane)
 
-    def _make_way(self, lane: Lane, seat: wire.Seat, session: Session) -> None:
+    def _make_way(self, lane: Lane, seat: wire.RankId, session: Session) -> None:
         holder = lane.holders.get(seat)
         if holder is None:
             return
@@ -161,7 +161,7 @@ class Roster:
 
     def evict(self, members: Iterable[Member], error: Error) -> None:
         for member in list(members):
-            member.session.send(wire.Evict(member.stream, wire.Failure.of(error)))
+            member.session.send(wire.Evict(member.stream, wire.ErrorInfo.of(error)))
             if wait := member.stop_asking():
                 wait.fail(error)
             self._detach(member)

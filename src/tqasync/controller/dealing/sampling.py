@@ -11,6 +11,7 @@ from numpy.typing import DTypeLike, NDArray
 from xxhash import xxh3_64_intdigest
 
 from tqasync._schema import FieldKey, field_name
+from tqasync._wire import SIZE, TaskConfig, TaskKey
 from tqasync.controller.books import facts
 from tqasync.controller.books.table import Mask, Slots, Table
 from tqasync.controller.books.task import READY, Task
@@ -20,7 +21,6 @@ from tqasync.protocols import Ids, Request, SamplerFactory, Selection
 from tqasync.samplers.fifo import Fifo
 from tqasync.samplers.order import InTurn, Order
 from tqasync.samplers.shuffle import Shuffle
-from tqasync.wire import SIZE, Plan, TaskKey
 
 logger = logging.getLogger(__name__)
 
@@ -82,7 +82,7 @@ class Choice(NamedTuple):
 
 
 class CheckedSampler:
-    def __init__(self, factory: SamplerFactory, plan: Plan, table: Table) -> None:
+    def __init__(self, factory: SamplerFactory, plan: TaskConfig, table: Table) -> None:
         self._name = plan.sampler
         self._table = table
         self.witness: tuple[TaskKey, Callable[[facts.Told | facts.Asked], None]] | None = None

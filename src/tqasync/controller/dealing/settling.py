@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from tqasync import wire
+from tqasync import _wire as wire
 from tqasync.controller.books import facts
 from tqasync.controller.books.attendance import Lease
 from tqasync.controller.books.ledger import Ledger

@@ -6,7 +6,7 @@ from typing import NoReturn
 
 from msgspec.structs import replace
 
-from tqasync import wire
+from tqasync import _wire as wire
 from tqasync._sizes import show_size
 from tqasync.controller.books import facts
 from tqasync.controller.books.attendance import Attendee
@@ -35,7 +35,7 @@ class Checkpoints:
 
     # Taking one. Callers take turns, so that the last to write a place has the latest state.
 
-    def freeze(self, session: Session, request: wire.Freeze) -> None:
+    def freeze(self, session: Session, request: wire.BeginCheckpoint) -> None:
         key = session.id, request.id
 
         def explain() -> str:
@@ -55,17 +55,17 @@ class Checkpoints:
             wait = self._line.pop(next(iter(self._line)))
             wait.answer(self._begin(wait.session, wait.request))
 
-    def _begin(self, session: Session, request: int) -> wire.Frozen:
+    def _begin(self, session: Session, request: int) -> wire.CheckpointBegun:
         blobs = BlobStill(self._ledger.blobs)
         saved = _without_clients(saving.save(self._ledger, blobs, self._consumers.saved_sampler))
         self._copying = Copying(self._ledger, session, encode_in_pieces(saved), blobs)
         session.holds[request] = self._end
-        return wire.Frozen(request)
+        return wire.CheckpointBegun(request)
 
-    def page(self, session: Session, request: wire.TurnPage) -> wire.Paged:
+    def page(self, session: Session, request: wire.ReadCheckpoint) -> wire.CheckpointRead:
         if self._copying is None or session.holds.get(request.freeze) != self._end:
             raise Disconnected("the controller restarted during a checkpoint: try again")
-        return wire.Paged(request.id, self._copying.next_page())
+        return wire.CheckpointRead(request.id, self._copying.next_page())
 
     def thaw(self, session: Session, blobs: int) -> None:
         if self._copying and self._copying.session is session:
@@ -134,7 +134,9 @@ class Checkpoints:
         for join in rejoin:
             join()
 
-    def _set_aside(self, task: wire.TaskKey, plan: wire.Plan, member: Member) -> partial[None]:
+    def _set_aside(
+        self, task: wire.TaskKey, plan: wire.TaskConfig, member: Member
+    ) -> partial[None]:
         """A stream that waits on the empty queue goes on waiting, for the restored rows."""
         ask = None
         if wait := member.stop_asking():
@@ -149,7 +151,7 @@ class Checkpoints:
             if ask:
                 self._consumers.next(session, ask)
         except Error as error:
-            session.send(wire.Evict(join.stream, wire.Failure.of(error)))
+            session.send(wire.Evict(join.stream, wire.ErrorInfo.of(error)))
             if ask:
                 session.refuse(ask.id, error)
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 from numpy.typing import NDArray
 
-from tqasync import wire
+from tqasync import _wire as wire
 from tqasync.controller.books.ledger import Ledger
 from tqasync.controller.keeping.stills import BlobStill
 from tqasync.controller.sessions import Session
@@ -29,7 +29,7 @@ class Copying:
         for partition in self._partitions:
             partition.readers += 1
 
-    def next_page(self) -> wire.Page | None:
+    def next_page(self) -> wire.CheckpointPage | None:
         return next(self._pages, None)
 
     def thaw(self, blobs: int) -> None:
@@ -47,15 +47,19 @@ class Copying:
         self._kept[numbers] = False
         self._ledger.blobs.release(numbers)
 
-    def _turn_pages(self, state: Iterator[bytes], blobs: BlobStill) -> Iterator[wire.Page]:
+    def _turn_pages(
+        self, state: Iterator[bytes], blobs: BlobStill
+    ) -> Iterator[wire.CheckpointPage]:
         while pieces := _some(state):
-            yield wire.Page(state=b"".join(pieces))
+            yield wire.CheckpointPage(state=b"".join(pieces))
         for partition in self._saved:
             self._listed += blobs.numbers.pop(partition.usage, ())
         for unsaved in blobs.numbers.values() if self._saved else [self._kept.nonzero()[0]]:
             self._release(np.array(unsaved, np.intp))
         for entries in blobs.parts(self._listed):
-            yield wire.Page(blobs=[it.name for it in entries], sizes=[it.extent for it in entries])
+            yield wire.CheckpointPage(
+                blobs=[it.name for it in entries], sizes=[it.extent for it in entries]
+            )
 
 
 def _some(pieces: Iterator[bytes]) -> list[bytes]:

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tqasync._schema import Declaration
+from tqasync._wire import BLOB, Cells, metadata_bytes
 from tqasync.controller.books import facts
 from tqasync.controller.books.attendance import Attendee, Lease
 from tqasync.controller.books.fill import Fill
@@ -16,7 +17,6 @@ from tqasync.controller.books.ledger import Ledger
 from tqasync.controller.books.partition import Partition
 from tqasync.controller.books.task import Numbers, Step, Task
 from tqasync.controller.keeping import snapshot
-from tqasync.wire import BLOB, Cells, weight
 
 DAMAGE: Final = (ValueError, TypeError, LookupError, OverflowError)
 
@@ -100,7 +100,7 @@ def _rows(
         table.column("tags", object)[slots] = saved.tags
     if saved.row_groups:
         table.column("group", object)[slots] = _members(saved.row_groups, groups)
-    partition.usage.hold(weight(saved.keys or ()) + weight(saved.tags or ()))
+    partition.usage.hold(metadata_bytes(saved.keys or ()) + metadata_bytes(saved.tags or ()))
 
 
 def _fill(partition: Partition, columns: Mapping[str, NDArray[Any]], task: Task | None) -> None:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from msgspec import Struct, field, msgpack
 
-from tqasync import wire
+from tqasync import _wire as wire
 from tqasync.controller.books import facts
 from tqasync.controller.keeping import loading
 from tqasync.controller.keeping.snapshot import Snapshot

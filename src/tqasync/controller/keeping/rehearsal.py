@@ -8,6 +8,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from tqasync._wire import TaskConfig, TaskKey
 from tqasync.controller.books import facts
 from tqasync.controller.books.ledger import Ledger
 from tqasync.controller.books.partition import Partition
@@ -15,11 +16,12 @@ from tqasync.controller.books.task import READY, Task
 from tqasync.controller.dealing.sampling import CheckedSampler
 from tqasync.controller.keeping import snapshot
 from tqasync.errors import ConfigError
-from tqasync.wire import Plan, TaskKey
 
 
 class Rehearsal:
-    def __init__(self, ledger: Ledger, make: Callable[[Partition, Plan], CheckedSampler]) -> None:
+    def __init__(
+        self, ledger: Ledger, make: Callable[[Partition, TaskConfig], CheckedSampler]
+    ) -> None:
         self._ledger = ledger
         self._make = make
         self.samplers: dict[Task, CheckedSampler | None] = {}

@@ -11,12 +11,22 @@ from msgspec import Struct, field
 from numpy.typing import NDArray
 
 from tqasync._schema import Schema
+from tqasync._wire import (
+    Cells,
+    ConsumerParams,
+    ErrorInfo,
+    GroupKey,
+    RankId,
+    RowMetadata,
+    TaskConfig,
+    TaskKey,
+    Watermark,
+)
 from tqasync.controller.books.feeding import Feeding
 from tqasync.controller.books.groups import Group
 from tqasync.controller.books.progress import Progress
 from tqasync.controller.books.table import Mask
 from tqasync.protocols import Ids
-from tqasync.wire import Cells, Failure, GroupKey, Labels, Mark, Plan, Seat, TaskKey, Terms
 
 
 class Saved(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -31,25 +41,25 @@ class SavedStep(Saved, frozen=True):
     shares: list[list[int]] = field(name="shares")
     fields: tuple[str, ...] = field(name="fields")
     cells: Cells = field(name="cells")
-    labels: Labels = field(name="labels")
+    labels: RowMetadata = field(name="labels")
     groups: list[int] | None = field(name="groups")  # 0 where a row is in none
     kept: Mask | None = field(name="kept")
     totals: dict[str, int | float] = field(name="totals")
-    fault: Failure | None = field(name="fault")
+    fault: ErrorInfo | None = field(name="fault")
     number: int | None = field(name="number")
     version: int = field(name="version")
-    acked: set[Seat] = field(name="acked")
+    acked: set[RankId] = field(name="acked")
     spent: set[int] = field(name="spent")
     open: Mask = field(name="open")
-    mark: Mark = field(name="mark", default=Mark())
-    position: Mark = field(name="position", default=Mark())
+    mark: Watermark = field(name="mark", default=Watermark())
+    position: Watermark = field(name="position", default=Watermark())
 
 
 class SavedAttendee(Saved, frozen=True):
     stream: str = field(name="stream")
     session: str = field(name="session")
     process: str = field(name="process")
-    terms: Terms = field(name="terms")
+    terms: ConsumerParams = field(name="terms")
     lane: str = field(name="lane")
     share: int = field(name="share")
     begun: int = field(name="begun")
@@ -67,7 +77,7 @@ class SavedSampler(Saved, frozen=True):
 
 class SavedTask(Saved, frozen=True):
     key: TaskKey = field(name="key")
-    plan: Plan = field(name="plan")
+    plan: TaskConfig = field(name="plan")
     grouped: bool = field(name="grouped")
     tags: tuple[str, ...] = field(name="tags")
     replays: bool = field(name="replays")
@@ -83,7 +93,7 @@ class SavedTask(Saved, frozen=True):
     closed: set[str] = field(name="closed")
     sampler: SavedSampler | None = field(name="sampler")
     progress: dict[str, Progress] = field(name="progress", default_factory=dict)
-    goal: Mark | None = field(name="goal", default=None)
+    goal: Watermark | None = field(name="goal", default=None)
     redelivered: int = field(name="redelivered", default=0)
     acked: int = field(name="acked", default=0)
     dropped_earlier: dict[str, int] = field(name="dropped_earlier", default_factory=dict)

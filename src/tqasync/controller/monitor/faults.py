@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from difflib import get_close_matches
 
 from tqasync._schema import Declaration, dotted, show_field
+from tqasync._wire import RankId
 from tqasync.controller import diagnosis
 from tqasync.controller.books.ledger import Ledger
 from tqasync.controller.dealing.dealer import Dealer
@@ -12,7 +13,6 @@ from tqasync.controller.dealing.members import Lane, Member
 from tqasync.controller.monitor.waits import EVIDENCE, starves
 from tqasync.controller.monitor.watch import Watch
 from tqasync.status import Finding, PartitionStatus, TaskStatus
-from tqasync.wire import Seat
 
 _CANDIDATES = 16  # partitions among which to look for the one that was meant
 
@@ -48,7 +48,7 @@ class Faults:
         name, reader, _ = task.key
         shard = self._ledger.feeding.passes.get(name)
 
-        def is_missed(lane: Lane, seat: Seat) -> bool:
+        def is_missed(lane: Lane, seat: RankId) -> bool:
             steps = task.lanes.get(lane.name, {}).values()
             owes = any(step.number is not None and seat not in step.acked for step in steps)
             return owes and not (shard and seat in shard.left)

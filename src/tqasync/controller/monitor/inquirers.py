@@ -4,7 +4,7 @@ from itertools import takewhile
 
 from msgspec import msgpack
 
-from tqasync import wire
+from tqasync import _wire as wire
 from tqasync._limits import Limits
 from tqasync.controller.books.chores import Chore, Chores
 from tqasync.controller.janitor import Janitor
@@ -20,9 +20,9 @@ class Inquirers:
         self._chores = Chores()  # not the ledger's, whose end others wait for
         self.advance = Janitor(self._chores, clock).advance
 
-    def answer(self, session: Session, request: wire.Report) -> wire.Reported | None:
+    def answer(self, session: Session, request: wire.GetStatus) -> wire.StatusReply | None:
         if not self._monitor.takes_turns:
-            return wire.Reported(request.id, self._monitor.status())
+            return wire.StatusReply(request.id, self._monitor.status())
         if len(session.holds) >= self._limits.max_requests:
             raise self._limits.too_many_requests()
         wait = Wait(
@@ -39,7 +39,7 @@ class Inquirers:
         try:
             if session.backlog > self._limits.max_backlog:
                 raise self._limits.too_much_unread(session.backlog)
-            reply = wire.Reported(wait.request, self._monitor.status(readings=readings))
+            reply = wire.StatusReply(wait.request, self._monitor.status(readings=readings))
         except Error as error:
             wait.fail(error)
         else:

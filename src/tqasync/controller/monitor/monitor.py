@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import wraps
 from typing import Concatenate, ParamSpec, TypeAlias, TypeVar
 
-from tqasync import wire
+from tqasync import _wire as wire
 from tqasync.controller.books.chores import Chore
 from tqasync.controller.books.ledger import Ledger
 from tqasync.controller.books.partition import Partition
@@ -129,7 +129,7 @@ class Monitor:
             watch.sources = {it: None for it in (*watch.sources, source[:2]) if it[0] in partitions}
 
     @_harmless
-    def trace_write(self, intent: wire.Intent) -> None:
+    def trace_write(self, intent: wire.WriteHeader) -> None:
         source = intent.consumes.task if intent.consumes else intent.origin
         if source is None or (partition := self._ledger.partitions.get(intent.partition)) is None:
             return

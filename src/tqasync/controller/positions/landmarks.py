@@ -4,12 +4,12 @@ from msgspec import msgpack
 from msgspec.structs import replace
 from xxhash import xxh3_64_intdigest
 
+from tqasync._wire import TaskConfig, Watermark
 from tqasync.controller.books.feeding import Progress
 from tqasync.controller.books.ledger import Ledger
 from tqasync.controller.books.partition import Partition
 from tqasync.controller.books.table import Slots
 from tqasync.samplers.order import Order
-from tqasync.wire import Mark, Plan
 
 _STEPS_PER_WINDOW = 16
 
@@ -34,13 +34,13 @@ def recipe_of(ledger: Ledger, partition: Partition) -> int:
     return xxh3_64_intdigest(msgpack.encode(identity)) % (2**53 - 1) + 1
 
 
-def is_of_other_feed(ledger: Ledger, partition: Partition, mark: Mark) -> bool:
+def is_of_other_feed(ledger: Ledger, partition: Partition, mark: Watermark) -> bool:
     return bool(mark.recipe) and recipe_of(ledger, partition) not in (0, mark.recipe)
 
 
 def with_landmark(
-    ledger: Ledger, partition: Partition, slots: Slots, order: Order | None, mark: Mark
-) -> Mark:
+    ledger: Ledger, partition: Partition, slots: Slots, order: Order | None, mark: Watermark
+) -> Watermark:
     """Adds the latest of a step's batches before which every row has had its turn."""
     if partition.name not in ledger.feeding.feeds:
         return mark
@@ -52,7 +52,7 @@ def with_landmark(
     return replace(mark, batch=batch, base=base)
 
 
-def window_for(ledger: Ledger, partition: Partition, plan: Plan) -> int | None:
+def window_for(ledger: Ledger, partition: Partition, plan: TaskConfig) -> int | None:
     """Among all ready rows, a shuffle would depend on how far the feed happens to be ahead."""
     feed = ordered_feed(ledger, partition)
     if feed is None or not plan.lockstep:

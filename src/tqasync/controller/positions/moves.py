@@ -2,14 +2,14 @@
 
 1. If its finished steps, with some of those that follow, add up to the mark, then those are
    finished too. That needs nothing of the sampler.
-2. Otherwise, if its sampler has an `Order`, it starts again, and its pool passes over the rows that
+2. Otherwise, if its sampler has an `FeedAssignment`, it starts again, and its pool passes over the rows that
    the mark covers. That is refused if they cannot be the rows that the mark counts.
 3. If rows are missing for that, an ordered feed may put them again.
 """
 
 from typing import Literal, NamedTuple
 
-from tqasync import wire
+from tqasync import _wire as wire
 from tqasync.controller.books.ledger import Ledger
 from tqasync.controller.books.progress import covered
 from tqasync.controller.books.task import SETTLED, Task
@@ -22,7 +22,7 @@ from tqasync.samplers.order import Order
 
 class Move(NamedTuple):
     dealer: Dealer
-    mark: wire.Mark
+    mark: wire.Watermark
     way: Literal["finish", "start again", "feed again"]
     steps: tuple[int, ...] = ()  # to finish
 
@@ -30,14 +30,14 @@ class Move(NamedTuple):
 class Planner(NamedTuple):
     ledger: Ledger
     refeeding: Refeeding
-    plan: wire.Plan
+    plan: wire.TaskConfig
     order: Order | None
     lane: str
 
     alone: bool
     """Whether the state stands for all of a task's consumers."""
 
-    def move(self, dealer: Dealer, mark: wire.Mark) -> Move:
+    def move(self, dealer: Dealer, mark: wire.Watermark) -> Move:
         partition, task = dealer.partition, dealer.task
         if (steps := _steps_up_to(task, self.lane, mark)) is not None:
             return Move(dealer, mark, "finish", steps)
@@ -60,7 +60,7 @@ class Planner(NamedTuple):
             "one that was taken together with the state"
         )
 
-    def _miscount(self, dealer: Dealer, mark: wire.Mark, order: Order) -> str:
+    def _miscount(self, dealer: Dealer, mark: wire.Watermark, order: Order) -> str:
         """Why the rows that a mark covers here are not those that it counts, if they are not."""
         partition, table, gone = dealer.partition, dealer.task.table, _gone(dealer.task)
         slots = table.live()
@@ -76,7 +76,7 @@ class Planner(NamedTuple):
         return ""
 
 
-def _steps_up_to(task: Task, lane: str, mark: wire.Mark) -> tuple[int, ...] | None:
+def _steps_up_to(task: Task, lane: str, mark: wire.Watermark) -> tuple[int, ...] | None:
     """The unfinished steps that a mark counts; None if it counts others, or too few."""
     progress = task.progress[lane]
     ahead = [(id, tread.mark) for id, tread in progress.trail.items()]
@@ -91,5 +91,5 @@ def _gone(task: Task) -> int:
     return task.done + task.dropped.total() - task.count(SETTLED)
 
 
-def show(mark: wire.Mark, key: wire.TaskKey) -> str:
+def show(mark: wire.Watermark, key: wire.TaskKey) -> str:
     return f"step {mark.steps} of epoch {key[2]}"

@@ -5,7 +5,7 @@ That discards the partition's rows, so it is done only for its one declared task
 
 from collections.abc import Callable, Mapping
 
-from tqasync import wire
+from tqasync import _wire as wire
 from tqasync.controller.books import facts, feeding
 from tqasync.controller.books.ledger import Ledger
 from tqasync.controller.books.partition import Partition
@@ -34,7 +34,7 @@ class Refeeding:
             and len(partition.tasks) == 1
         )
 
-    def seek(self, partition: Partition, task: Task, mark: wire.Mark) -> None:
+    def seek(self, partition: Partition, task: Task, mark: wire.Watermark) -> None:
         """The task has just been moved to this mark."""
         ledger, feed = self._ledger, ordered_feed(self._ledger, partition)
         assert feed is not None
@@ -42,7 +42,7 @@ class Refeeding:
         if partition.sealed:
             ledger.apply(facts.Unsealed(partition.name))
         owner = feed.owner if self._is_connected(feed.owner) else ""
-        position = wire.Position(f"{feed.first_run}+{feed.runs}", mark.batch)
+        position = wire.FeedOffset(f"{feed.first_run}+{feed.runs}", mark.batch)
         ledger.apply(
             feeding.FeedOpened(partition.name, feed.name, owner, feed.process, feed.terms, position)
         )

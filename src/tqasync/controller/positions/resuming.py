@@ -8,7 +8,7 @@ been restarted since.
 
 from operator import attrgetter
 
-from tqasync import wire
+from tqasync import _wire as wire
 from tqasync.controller.books import facts
 from tqasync.controller.books.ledger import Ledger
 from tqasync.controller.books.task import LEASED
@@ -27,26 +27,28 @@ class Resuming:
         self._consumers = consumers
         self._refeeding = refeeding
 
-    def load(self, session: Session, request: wire.Load) -> None:
-        self._load(session, wire.Standing(request.task, request.plan, request.mark), request.seat)
+    def load(self, session: Session, request: wire.Seek) -> None:
+        self._load(
+            session, wire.TaskPosition(request.task, request.plan, request.mark), request.seat
+        )
 
-    def load_all(self, session: Session, request: wire.LoadAll) -> None:
+    def load_all(self, session: Session, request: wire.SeekAll) -> None:
         """A feed's state says where tasks stand, and leaves it to their consumers to say how."""
         partition = self._ledger.ensure(request.partition)
         wanted = {
-            task.key[1]: wire.Standing(task.key, task.plan, wire.Mark())
+            task.key[1]: wire.TaskPosition(task.key, task.plan, wire.Watermark())
             for task in sorted(partition.tasks.values(), key=lambda it: -it.key[2])
         }
         wanted |= {it.task[1]: it for it in request.tasks}
         for it in wanted.values():
             task = partition.tasks.get(it.task)
             plan = task.plan if task and _steps_alike(task.plan, it.plan) else it.plan
-            self._load(session, wire.Standing(it.task, plan, it.mark), None)
+            self._load(session, wire.TaskPosition(it.task, plan, it.mark), None)
 
-    def _load(self, session: Session, wanted: wire.Standing, seat: wire.Seat | None) -> None:
+    def _load(self, session: Session, wanted: wire.TaskPosition, seat: wire.RankId | None) -> None:
         """With no seat, the state is a feed's, which speaks for every consumer."""
         key, plan, mark, consumers = wanted.task, wanted.plan, wanted.mark, self._consumers
-        lane = "" if seat is None else Lane.name_for("", plan, wire.Terms(seat))
+        lane = "" if seat is None else Lane.name_for("", plan, wire.ConsumerParams(seat))
         partition = self._ledger.ensure(key[0])
         order = consumers.sampler_for(partition, plan).order(key[2])
         if key not in partition.tasks:
@@ -65,7 +67,9 @@ class Resuming:
 
         alone = plan.lockstep or seat is None
         planner = Planner(self._ledger, self._refeeding, plan, order, lane, alone)
-        moves = [planner.move(it, wire.Mark()) for epoch, it in passes.items() if epoch > key[2]]
+        moves = [
+            planner.move(it, wire.Watermark()) for epoch, it in passes.items() if epoch > key[2]
+        ]
         moves.append(planner.move(own, mark))
         first = lane not in own.roster.loads
         for move in moves:
@@ -84,7 +88,12 @@ class Resuming:
             loads.sessions[seat] = session
 
     def _make(
-        self, move: Move, lane: str, session: Session, plan: wire.Plan, seat: wire.Seat | None
+        self,
+        move: Move,
+        lane: str,
+        session: Session,
+        plan: wire.TaskConfig,
+        seat: wire.RankId | None,
     ) -> None:
         dealer = move.dealer
         roster, task = dealer.roster, dealer.task
@@ -127,12 +136,12 @@ class Resuming:
             session.send(wire.Notice(f"{text}, before it was loaded"))
 
 
-def _steps_alike(one: wire.Plan, other: wire.Plan) -> bool:
+def _steps_alike(one: wire.TaskConfig, other: wire.TaskConfig) -> bool:
     terms = attrgetter("step_size", "sampler", "sampler_options")
     return bool(terms(one) == terms(other))
 
 
-def _competitors_have_begun(dealer: Dealer, mark: wire.Mark) -> bool:
+def _competitors_have_begun(dealer: Dealer, mark: wire.Watermark) -> bool:
     """Whether others are at work since this very state. They are never evicted for another."""
     roster, task = dealer.roster, dealer.task
     if all(member.session.expiry for member in roster.members.values()):
@@ -146,7 +155,9 @@ def _competitors_have_begun(dealer: Dealer, mark: wire.Mark) -> bool:
     )
 
 
-def _check_agreement(dealer: Dealer, lane: str, wanted: wire.Standing, own: wire.Seat) -> None:
+def _check_agreement(
+    dealer: Dealer, lane: str, wanted: wire.TaskPosition, own: wire.RankId
+) -> None:
     """Refuse a state other than the one from which this rank's peers are starting."""
     task, roster = dealer.task, dealer.roster
     loads = roster.loads.get(lane)
@@ -167,7 +178,7 @@ def _check_agreement(dealer: Dealer, lane: str, wanted: wire.Standing, own: wire
             )
 
 
-def _is_in_use(dealer: Dealer, name: str, seat: wire.Seat | None, first: bool) -> bool:
+def _is_in_use(dealer: Dealer, name: str, seat: wire.RankId | None, first: bool) -> bool:
     """Whether the lane has traces of an earlier run, which would make this seat skip steps."""
     roster, task = dealer.roster, dealer.task
     if not task.plan.ranked:

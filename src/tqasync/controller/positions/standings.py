@@ -2,23 +2,23 @@
 
 from itertools import takewhile
 
-from tqasync import wire
+from tqasync import _wire as wire
 from tqasync.controller.books.attendance import Attendee
 from tqasync.controller.books.partition import Partition
 from tqasync.controller.books.task import Step, Task
 
 
-def of(partition: Partition | None) -> list[wire.Standing]:
+def of(partition: Partition | None) -> list[wire.TaskPosition]:
     """For each task, its latest epoch in which a step was yielded."""
-    latest: dict[str, wire.Standing] = {}
+    latest: dict[str, wire.TaskPosition] = {}
     for task in sorted(partition.tasks.values() if partition else (), key=lambda it: it.key):
-        mark = sum((_yielded(task, lane) for lane in task.progress), wire.Mark())
+        mark = sum((_yielded(task, lane) for lane in task.progress), wire.Watermark())
         if mark.steps:
-            latest[task.key[1]] = wire.Standing(task.key, task.plan, mark)
+            latest[task.key[1]] = wire.TaskPosition(task.key, task.plan, mark)
     return list(latest.values())
 
 
-def _yielded(task: Task, lane: str) -> wire.Mark:
+def _yielded(task: Task, lane: str) -> wire.Watermark:
     """Sums up the steps of which every seat has been given its share."""
     progress = task.progress[lane]
 

@@ -7,7 +7,7 @@ when a consumer runs out of rows, since the ranks of a healthy job stop at diffe
 from collections.abc import Mapping
 from functools import partial
 
-from tqasync import wire
+from tqasync import _wire as wire
 from tqasync._schema import Declaration
 from tqasync._sizes import show_size
 from tqasync.controller import diagnosis
@@ -64,8 +64,8 @@ class Feeds:
             return wire.FeedOpened(request.id, name, None)
         if partition.sealed:
             self._ledger.apply(facts.Unsealed(partition.name))
-        at = earlier.position if earlier else wire.Position(request.run)
-        position = wire.Position(request.run, at.next, at.ahead)
+        at = earlier.position if earlier else wire.FeedOffset(request.run)
+        position = wire.FeedOffset(request.run, at.next, at.ahead)
         self.start(partition, name, session.id, session.process, request.terms, position)
         if request.key is None:
             self._opened_here = (self._opened_here & self._owners()) | {session.id}
@@ -79,8 +79,8 @@ class Feeds:
         name: str,
         owner: str,
         process: str,
-        terms: wire.FeedTerms,
-        position: wire.Position,
+        terms: wire.FeedParams,
+        position: wire.FeedOffset,
     ) -> None:
         fact = feeding.FeedOpened(partition.name, name, owner, process, terms, position)
         self._ledger.apply(fact)
@@ -234,7 +234,7 @@ class Feeds:
         return "; ".join(reasons)
 
 
-def check_order(what: str, before: wire.FeedTerms, after: wire.FeedTerms) -> None:
+def check_order(what: str, before: wire.FeedParams, after: wire.FeedParams) -> None:
     """Callers that share a feed, or resume one, must mean the same rows by a batch's number."""
     differences = [
         f"{name}={value!r}, not {after.order.get(name)!r}"

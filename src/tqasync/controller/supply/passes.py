@@ -9,7 +9,7 @@
 from collections.abc import Mapping
 from functools import partial
 
-from tqasync import wire
+from tqasync import _wire as wire
 from tqasync._schema import Declaration
 from tqasync.controller.books import facts, feeding
 from tqasync.controller.books.feeding import Pass, Shelf
@@ -30,13 +30,13 @@ class Passes:
         self._sessions = sessions
         self._consumers = consumers
         self._feeds = feeds
-        self._watching: dict[Session, wire.WatchOrders] = {}
+        self._watching: dict[Session, wire.WatchAssignments] = {}
         self._beginning: dict[Session, tuple[Wait, str]] = {}
         self._news = False  # whether any manager's orders may have changed
 
     # Managers
 
-    def open_shelf(self, session: Session, request: wire.OpenShelf) -> wire.ShelfOpened:
+    def open_shelf(self, session: Session, request: wire.OpenCatalog) -> wire.CatalogOpened:
         shelves = self._ledger.feeding.shelves
         id = next((id for id, it in shelves.items() if self._admits(it, request)), session.id)
         for name, own in request.datasets.items() if id in shelves else ():
@@ -47,9 +47,9 @@ class Passes:
                 id, request.key, request.datasets, session.id, session.process, request.caller
             )
         )
-        return wire.ShelfOpened(request.id, id)
+        return wire.CatalogOpened(request.id, id)
 
-    def _admits(self, shelf: Shelf, request: wire.OpenShelf) -> bool:
+    def _admits(self, shelf: Shelf, request: wire.OpenCatalog) -> bool:
         """A queue's second manager is not a peer of its first, nor a restarted job of the dead."""
         return (
             shelf.key == request.key
@@ -61,7 +61,7 @@ class Passes:
     def _is_connected(self, id: str) -> bool:
         return id in self._sessions and self._sessions[id].expiry is None
 
-    def watch(self, session: Session, request: wire.WatchOrders) -> None:
+    def watch(self, session: Session, request: wire.WatchAssignments) -> None:
         def withdraw() -> None:
             del self._watching[session]
             session.refuse(request.id, Disconnected("the manager was closed"))
@@ -75,11 +75,11 @@ class Passes:
     def review_orders(self) -> None:
         self._news = True
 
-    def _orders(self, manager: str) -> list[wire.Order]:
+    def _orders(self, manager: str) -> list[wire.FeedAssignment]:
         state = self._ledger.feeding
         subjects = {name: (it.dataset, it.epoch) for name, it in state.passes.items()}
         return [
-            wire.Order(name, *subjects.get(name, ("", 0)), progress.position)
+            wire.FeedAssignment(name, *subjects.get(name, ("", 0)), progress.position)
             for name, feeds in state.feeds.items()
             for progress in feeds.values()
             if progress.owner == manager and progress.state == "running"
@@ -132,11 +132,11 @@ class Passes:
                 request.replicas, feeder,
             )
         )  # fmt: skip
-        position = wire.Position(f"{name}/{partition.schema.revision}")
+        position = wire.FeedOffset(f"{name}/{partition.schema.revision}")
         self._feeds.start(partition, "", feeder, shelf.managers[feeder], dataset.terms, position)
         self._news = True
 
-    def _leave(self, name: str, seat: wire.Seat) -> None:
+    def _leave(self, name: str, seat: wire.RankId) -> None:
         self._ledger.apply(feeding.PassLeft(name, seat))
         it = self._ledger.feeding.passes[name]
         error = LeaseLost(f"this rank has begun another pass over dataset {it.dataset!r}")
@@ -181,7 +181,7 @@ class Passes:
             orders = self._orders(session.id)
             if request.runs != {order.position.run for order in orders}:
                 del self._watching[session], session.holds[request.id]
-                session.send(wire.Orders(request.id, orders))
+                session.send(wire.Assignments(request.id, orders))
 
     def _answer(self, wait: Wait, name: str) -> bool:
         it, partition = self._ledger.feeding.passes.get(name), self._ledger.partitions.get(name)

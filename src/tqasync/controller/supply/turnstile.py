@@ -12,7 +12,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 
-from tqasync import wire
+from tqasync import _wire as wire
 from tqasync.controller.books import feeding
 from tqasync.controller.books.feeding import Progress
 from tqasync.controller.books.ledger import Ledger
@@ -27,7 +27,7 @@ from tqasync.errors import Disconnected, Error, NotFound
 class Batch:
     session: Session
     request: wire.Reserve | wire.Write
-    turn: wire.Turn
+    turn: wire.BatchId
     retry: Callable[[], None]
     give_up: Callable[[], None]
 
@@ -62,10 +62,10 @@ class Turnstile:
         batch.session.holds[batch.request.id] = partial(self._withdraw, gate, batch)
         return True
 
-    def is_repeat(self, partition: str, turn: wire.Turn) -> bool:
+    def is_repeat(self, partition: str, turn: wire.BatchId) -> bool:
         return self._progress(partition, turn.run).has(turn.number)
 
-    def is_urgent(self, partition: Partition, turn: wire.Turn, nbytes: int) -> bool:
+    def is_urgent(self, partition: Partition, turn: wire.BatchId, nbytes: int) -> bool:
         """Whether the batch may exceed the capacity, as work under way does."""
         progress, gate = self._progress(partition.name, turn.run), self._gate(partition, turn.run)
         if progress.terms.ordered and turn.number == progress.next:
@@ -75,7 +75,7 @@ class Turnstile:
                 return self._fits(partition, progress, nbytes) and self._is_wanted(partition)
         return False
 
-    def passed(self, partition: Partition, turn: wire.Turn, rows: int) -> None:
+    def passed(self, partition: Partition, turn: wire.BatchId, rows: int) -> None:
         name = self._progress(partition.name, turn.run).name
         self._ledger.apply(feeding.Fed(partition.name, name, turn.number, rows))
         self._gate(partition, turn.run).asked.pop(turn.number, None)

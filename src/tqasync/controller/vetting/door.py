@@ -1,6 +1,6 @@
 """Sends each message to its checks, and weighs it against what its client already has."""
 
-from tqasync import wire
+from tqasync import _wire as wire
 from tqasync.controller.books import facts
 from tqasync.controller.books.ledger import Ledger
 from tqasync.controller.dealing.consumers import Consumers
@@ -19,7 +19,7 @@ class Door:
     def admits(self, session: Session, message: wire.ToController) -> bool:
         """Whether the rules may act on a message. If not, its sender has been told why."""
         try:
-            if isinstance(message, wire.Request):
+            if isinstance(message, wire.RpcRequest):
                 self._weigh(session, message)
             if session.behind:
                 _check_names_no_ids(message)
@@ -28,7 +28,7 @@ class Door:
             if isinstance(message, wire.Write):
                 own = [blob.name for blob in message.blobs if not blob.shared]
                 self._ledger.apply(facts.Discarded(own))
-            if isinstance(message, wire.Request):
+            if isinstance(message, wire.RpcRequest):
                 session.refuse(message.id, error)
             return False
         return True
@@ -37,7 +37,7 @@ class Door:
         """Whether a client goes on asking, though it reads not even its refusals."""
         return session.unheard > 2 * self._limits.max_requests
 
-    def _weigh(self, session: Session, request: wire.Request) -> None:
+    def _weigh(self, session: Session, request: wire.RpcRequest) -> None:
         limits = self._limits
         if session.backlog <= limits.max_backlog:
             session.unheard = 0
@@ -75,7 +75,7 @@ class Door:
                 values.nesting(limits, "the tags in `where`", message.where)
             case wire.Clear():
                 values.ids(message.ids, distinct=True)
-            case wire.Enter() | wire.DropGroup():
+            case wire.OpenGroup() | wire.DropGroup():
                 values.group_keys(limits, [message.key])
             case wire.SetVersion() | wire.WaitVersion():
                 values.number("a version", message.version)
@@ -83,15 +83,15 @@ class Door:
                 streams.join(limits, message)
                 if self._consumers.member(message.task, message.stream):
                     raise malformed("its stream has joined already")
-            case wire.Load():
+            case wire.Seek():
                 streams.load(limits, message)
             case wire.OpenFeed():
                 feeds.open_feed(limits, message)
-            case wire.OpenShelf():
+            case wire.OpenCatalog():
                 feeds.open_shelf(limits, message)
             case wire.BeginPass():
                 feeds.begin_pass(limits, message)
-            case wire.LoadAll():
+            case wire.SeekAll():
                 streams.load_all(limits, message)
             case wire.Declare():
                 rows.declaration(limits, message.declaration, partitions.get(message.partition))
@@ -114,5 +114,5 @@ class Door:
 
 def _check_names_no_ids(message: wire.ToController) -> None:
     part = message.intent if isinstance(message, wire.Write | wire.Reserve) else message
-    if isinstance(part, wire.Intent | wire.Locate | wire.Clear) and part.ids is not None:
+    if isinstance(part, wire.WriteHeader | wire.Locate | wire.Clear) and part.ids is not None:
         raise NotFound("these rows are from before a checkpoint was restored; find them again")

@@ -1,6 +1,6 @@
 """Checks of the requests that feeds and dataset managers make."""
 
-from tqasync import wire
+from tqasync import _wire as wire
 from tqasync._limits import Limits
 from tqasync.controller.vetting import streams, values
 from tqasync.controller.vetting.values import malformed
@@ -12,7 +12,7 @@ def open_feed(limits: Limits, it: wire.OpenFeed) -> None:
     values.number("a feed's buffer", it.terms.buffer)
 
 
-def open_shelf(limits: Limits, it: wire.OpenShelf) -> None:
+def open_shelf(limits: Limits, it: wire.OpenCatalog) -> None:
     values.names(limits, "dataset", it.datasets)
     for dataset in it.datasets.values():
         values.number("a feed's buffer", dataset.terms.buffer)

@@ -2,7 +2,7 @@
 
 from math import prod
 
-from tqasync import wire
+from tqasync import _wire as wire
 from tqasync._limits import Limits
 from tqasync._schema import Declaration, Field, Schema, field_key, parents_of, show_field
 from tqasync.controller.books.blobs import Blobs
@@ -16,7 +16,7 @@ _LONGEST_BLOB_NAME = 4096
 _LARGEST_BLOB = 2**48
 
 
-def intent(limits: Limits, it: wire.Intent, partition: Partition | None) -> None:
+def intent(limits: Limits, it: wire.WriteHeader, partition: Partition | None) -> None:
     rows, grouping = it.rows, it.grouping
     values.name(limits, "partition", it.partition)
     if rows > limits.max_rows:
@@ -37,7 +37,7 @@ def intent(limits: Limits, it: wire.Intent, partition: Partition | None) -> None
         if not rows == len(it.keys) == len(set(it.keys)):
             raise malformed("a write needs a key of its own for each row")
         values.names(limits, "key", it.keys)
-    if isinstance(grouping, wire.Sized):
+    if isinstance(grouping, wire.FixedGroups):
         if len(grouping.keys) != rows:
             raise malformed("a write needs a group for each row")
         values.number("group_size", grouping.size, least=1)
@@ -81,7 +81,7 @@ def sensible(it: Declaration) -> None:
         values.number(what, getattr(it, what), least=1)
 
 
-def _new_fields(limits: Limits, it: wire.Intent, schema: Schema) -> None:
+def _new_fields(limits: Limits, it: wire.WriteHeader, schema: Schema) -> None:
     """A field's first write fixes its type, for every later reader and writer."""
     everything = schema.fields | it.fields
     if len(everything) > limits.max_fields:

@@ -13,12 +13,12 @@ from msgspec import msgpack
 from numpy.typing import NDArray
 
 from tqasync._schema import parents_of
+from tqasync._wire import Watermark, decode
 from tqasync.controller.books.groups import Group
 from tqasync.controller.books.task import LEASED, SETTLED
 from tqasync.controller.keeping.snapshot import SavedPartition, SavedStep, SavedTask, Snapshot
 from tqasync.controller.vetting import rows, streams
 from tqasync.protocols import Ids
-from tqasync.wire import Mark, decode
 
 _TAGS = msgpack.Decoder(dict[str, Any])
 _DTYPES = {
@@ -130,7 +130,7 @@ def _task(it: SavedTask, partition: SavedPartition, saved: Snapshot) -> None:
 
 def _progress(task: SavedTask, saved: Snapshot) -> None:
     """The steps that have begun and are not undone are exactly those that stand in a trail."""
-    marks, standing = [task.goal or Mark()], set()
+    marks, standing = [task.goal or Watermark()], set()
     for lane, progress in task.progress.items():
         marks += [progress.finished, progress.begun]
         for id, tread in progress.trail.items():

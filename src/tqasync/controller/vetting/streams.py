@@ -2,7 +2,7 @@
 
 import math
 
-from tqasync import wire
+from tqasync import _wire as wire
 from tqasync._limits import Limits
 from tqasync.controller.vetting import values
 from tqasync.controller.vetting.values import malformed
@@ -16,21 +16,21 @@ def join(limits: Limits, it: wire.Join) -> None:
     _terms(limits, it.terms, it.plan)
 
 
-def load(limits: Limits, it: wire.Load) -> None:
+def load(limits: Limits, it: wire.Seek) -> None:
     _task(limits, it.task)
     _plan(limits, it.plan)
-    _terms(limits, wire.Terms(it.seat, prefetch=0), it.plan)
+    _terms(limits, wire.ConsumerParams(it.seat, prefetch=0), it.plan)
     mark(it.mark)
 
 
-def load_all(limits: Limits, it: wire.LoadAll) -> None:
+def load_all(limits: Limits, it: wire.SeekAll) -> None:
     for standing in it.tasks:
         if standing.task[0] != it.partition:
             raise malformed("a feed's state names a task of another partition")
-        load(limits, wire.Load(it.id, standing.task, standing.plan, (0, 0), standing.mark))
+        load(limits, wire.Seek(it.id, standing.task, standing.plan, (0, 0), standing.mark))
 
 
-def mark(it: wire.Mark) -> None:
+def mark(it: wire.Watermark) -> None:
     counts = (it.steps, it.rows, it.digest, it.reach, it.recipe, it.batch, it.base)
     if not (all(0 <= count < 2**62 for count in counts) and math.isfinite(it.cursor)):
         raise malformed(f"no stream has been at position {it}")
@@ -41,7 +41,7 @@ def ranks(limits: Limits, count: int) -> None:
         raise limits.too_large("max_ranks", f"a task has {count} ranks", "use fewer")
 
 
-def sensible(plan: wire.Plan) -> None:
+def sensible(plan: wire.TaskConfig) -> None:
     for what in (
         "batch_size", "micro_batch_size", "dp_size", "replicas", "max_deliveries", "max_tokens",
     ):  # fmt: skip
@@ -58,7 +58,7 @@ def _task(limits: Limits, key: wire.TaskKey) -> None:
     values.number("epoch", key[2])
 
 
-def _plan(limits: Limits, plan: wire.Plan) -> None:
+def _plan(limits: Limits, plan: wire.TaskConfig) -> None:
     values.fields(limits, plan.fields)
     values.name(limits, "sampler", plan.sampler)
     values.names(limits, "tag", plan.totals)
@@ -71,7 +71,7 @@ def _plan(limits: Limits, plan: wire.Plan) -> None:
         raise limits.too_large("max_rows", f"a step has {plan.step_size} rows", "lower batch_size")
 
 
-def _terms(limits: Limits, terms: wire.Terms, plan: wire.Plan) -> None:
+def _terms(limits: Limits, terms: wire.ConsumerParams, plan: wire.TaskConfig) -> None:
     counts = (plan.dp_size if plan.ranked else 1, plan.replicas)
     for place, count in zip(terms.seat, counts, strict=True):
         if not 0 <= place < (count or 2**63):

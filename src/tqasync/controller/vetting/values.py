@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 from msgspec import msgpack
 
-from tqasync import wire
+from tqasync import _wire as wire
 from tqasync._limits import Limits
 from tqasync.errors import ConfigError
 

@@ -15,7 +15,7 @@ from functools import partial
 from itertools import chain
 from typing import TypeAlias
 
-from tqasync import wire
+from tqasync import _wire as wire
 from tqasync._sizes import show_size
 from tqasync.controller import diagnosis
 from tqasync.controller.books.blobs import Usage
@@ -35,7 +35,7 @@ LineKey: TypeAlias = tuple[str, wire.TaskKey | None]
 @dataclass(slots=True, eq=False)
 class Applicant:
     partition: Partition
-    intent: wire.Intent
+    intent: wire.WriteHeader
     attempt: Callable[[], bool]
     """Answers the request, or returns False while it must wait. It may raise an `Error`."""
 
@@ -66,7 +66,7 @@ class Admission:
     def capacity_of(self, partition: Partition) -> int:
         return min(self.capacity, partition.schema.declared.capacity or self.capacity)
 
-    def has_room(self, partition: Partition, intent: wire.Intent, *, adds_rows: bool) -> bool:
+    def has_room(self, partition: Partition, intent: wire.WriteHeader, *, adds_rows: bool) -> bool:
         """Whether the write may go now; False if it must wait. Raises `Full` if it never may."""
         nbytes, claim = intent.nbytes, intent.consumes
         if self._short_of(partition, nbytes, times=1) is None:
@@ -106,7 +106,7 @@ class Admission:
 
     # Waiting
 
-    def must_queue(self, intent: wire.Intent) -> bool:
+    def must_queue(self, intent: wire.WriteHeader) -> bool:
         """Whether earlier puts are waiting, which this one may not overtake."""
         return bool(self._lines) and _line_of(intent) in self._lines
 
@@ -278,7 +278,7 @@ class Admission:
         return "; ".join(reasons)
 
 
-def _line_of(intent: wire.Intent) -> LineKey:
+def _line_of(intent: wire.WriteHeader) -> LineKey:
     return intent.partition, intent.consumes.task if intent.consumes else None
 
 

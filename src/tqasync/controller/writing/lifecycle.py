@@ -2,7 +2,7 @@
 
 from typing import TypeVar
 
-from tqasync import wire
+from tqasync import _wire as wire
 from tqasync._schema import Declaration, show_field
 from tqasync.controller.books import facts
 from tqasync.controller.books.partition import Partition
@@ -47,7 +47,7 @@ def declare(partition: Partition, new: Declaration) -> facts.Declared:
 
 
 def check_group_task(
-    partition: Partition, declared: Declaration, name: str, plan: wire.Plan
+    partition: Partition, declared: Declaration, name: str, plan: wire.TaskConfig
 ) -> None:
     """Under `groups_per_version`, one task takes whole groups, and a version's fill its step."""
     if (limit := declared.groups_per_version) is None:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Hashable
 from functools import partial
 
-from tqasync import wire
+from tqasync import _wire as wire
 from tqasync.controller import diagnosis
 from tqasync.controller.books import facts
 from tqasync.controller.books.groups import Entrant
@@ -27,13 +27,13 @@ class Rollouts:
         self._admission = admission
         # Those in a line wait for the same thing, so only its first need be tried.
         self._lines: dict[LineKey, dict[Attempt, Wait]] = {}
-        self._entered: dict[tuple[str, int], tuple[Partition, int, wire.Claim | None]] = {}
+        self._entered: dict[tuple[str, int], tuple[Partition, int, wire.LeaseRef | None]] = {}
 
     # Groups
 
-    def enter(self, session: Session, request: wire.Enter) -> None:
+    def enter(self, session: Session, request: wire.OpenGroup) -> None:
         partition, claim = self._ledger.ensure(request.partition), request.consumes
-        intent = wire.Intent(partition.name, 1, 1, 0, {}, consumes=claim)
+        intent = wire.WriteHeader(partition.name, 1, 1, 0, {}, consumes=claim)
 
         def attempt() -> wire.Reply | None:
             self._check_open(partition)
@@ -47,7 +47,7 @@ class Rollouts:
             self._ledger.apply(facts.Entered(partition.name, request.key, entrant))
             group = next(reversed(partition.groups.running))
             self.hold(session, partition, group, entrant)
-            return wire.Admitted(request.id, group, partition.version)
+            return wire.GroupAdmitted(request.id, group, partition.version)
 
         def explain() -> str:
             if partition.admits_groups:
@@ -64,7 +64,7 @@ class Rollouts:
         self._entered[session.id, entrant.request] = partition, group, entrant.claim
         session.holds[entrant.request] = partial(self._withdraw, session, entrant.request)
 
-    def exit(self, session: Session, request: wire.Exit) -> None:
+    def exit(self, session: Session, request: wire.CloseGroup) -> None:
         """Complete a group and ack its prompt in one step; or drop it and give the prompt back."""
         if (session.id, request.entry) not in self._entered:
             raise ConfigError("this group has already been left")

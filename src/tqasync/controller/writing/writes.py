@@ -7,7 +7,7 @@ from functools import partial
 
 import numpy as np
 
-from tqasync import wire
+from tqasync import _wire as wire
 from tqasync._limits import Limits
 from tqasync.controller.books import facts
 from tqasync.controller.books.blobs import Usage
@@ -168,7 +168,7 @@ class Writes:
             self._ledger.apply(facts.Discarded([it.name for it in request.blobs if not it.shared]))
 
 
-def _targets(partition: Partition, intent: wire.Intent) -> Ids | None:
+def _targets(partition: Partition, intent: wire.WriteHeader) -> Ids | None:
     """The id of the row that each row of a write changes, NEW or SKIP; None if all are new."""
     if intent.ids is not None:
         ids = wire.unpack_ids(intent.ids)
@@ -185,9 +185,9 @@ def _check_not_deleted(ledger: Ledger, name: str, group: int) -> None:
         raise NotFound(f"partition {name!r} was deleted, and this group with it")
 
 
-def _check_groups(partition: Partition, intent: wire.Intent, ids: Ids | None) -> None:
+def _check_groups(partition: Partition, intent: wire.WriteHeader, ids: Ids | None) -> None:
     groups, grouping = partition.groups, intent.grouping
-    if isinstance(grouping, wire.Sized):
+    if isinstance(grouping, wire.FixedGroups):
         keys, targets = grouping.keys, [groups.sized.get(key) for key in grouping.keys]
     elif grouping in groups.running:
         keys, targets = [], [groups.running[grouping]] * intent.rows
@@ -204,7 +204,7 @@ def _check_groups(partition: Partition, intent: wire.Intent, ids: Ids | None) ->
                 )
         keys = [key for key, id in zip(keys, ids, strict=False) if id == facts.NEW]
     for key, count in Counter(keys).items():
-        assert isinstance(grouping, wire.Sized)
+        assert isinstance(grouping, wire.FixedGroups)
         group = groups.sized.get(key)
         if group and group.size != grouping.size:
             raise SchemaError(
@@ -225,7 +225,7 @@ def _check_merged_tags(
     rows = (ids >= 0).nonzero()[0]
     before = partition.table.values("tags", partition.table.slots_of(ids[rows])) or ()
     for row, old in zip(rows.tolist(), before, strict=False):
-        if wire.weight([old, tags[row]]) > limits.max_tag_size:
-            size = wire.weight([merge_tags(old, tags[row])])
+        if wire.metadata_bytes([old, tags[row]]) > limits.max_tag_size:
+            size = wire.metadata_bytes([merge_tags(old, tags[row])])
             if size > limits.max_tag_size:
                 raise oversized_tags(limits, row, size)

@@ -23,7 +23,7 @@ CHECK: Final = 3  # a checksum, or 0 where the storage checks for itself
 TaskKey: TypeAlias = tuple[str, str, int]
 """One pass over a partition: the partition, the task's name and the epoch."""
 
-Seat: TypeAlias = tuple[int, int]
+RankId: TypeAlias = tuple[int, int]
 """A dp_rank and a replica."""
 
 
@@ -42,7 +42,7 @@ def unpack_cells(data: bytes | bytearray, rows: int, fields: int) -> Cells:
     return np.frombuffer(data, np.uint32).reshape(rows, fields, 4)
 
 
-def weight(labels: Iterable[str | bytes | None]) -> int:
+def metadata_bytes(labels: Iterable[str | bytes | None]) -> int:
     """What keys or tags count against the capacity."""
     return sum(map(len, filter(None, labels)))
 
@@ -52,7 +52,7 @@ def unit_of(blob: str) -> str:
     return blob.partition("-")[0]
 
 
-class Part(Struct, frozen=True, array_like=True, gc=False):
+class WireStruct(Struct, frozen=True, array_like=True, gc=False):
     """A piece of a message."""
 
 
@@ -60,7 +60,7 @@ class Message(Struct, frozen=True, array_like=True, gc=False):
     pass
 
 
-class Request(Message, frozen=True):
+class RpcRequest(Message, frozen=True):
     id: int
 
 
@@ -75,7 +75,7 @@ class Done(Reply, tag="Done", frozen=True):
     pass
 
 
-class Failure(Part, frozen=True):
+class ErrorInfo(WireStruct, frozen=True):
     kind: str
     message: str
     ids: tuple[int, ...] = ()
@@ -91,21 +91,21 @@ class Failure(Part, frozen=True):
 
 
 class Failed(Reply, tag="Failed", frozen=True):
-    failure: Failure
+    failure: ErrorInfo
 
 
-class Claim(Part, frozen=True):
+class LeaseRef(WireStruct, frozen=True):
     """A consumer's hold on some rows of a step, given by their positions in it."""
 
     task: TaskKey
     stream: str
-    seat: Seat
+    seat: RankId
     step: int
     positions: tuple[int, ...]
     only_padding: bool = False
 
 
-class Labels(Part, frozen=True):
+class RowMetadata(WireStruct, frozen=True):
     """What a `BatchMeta` tells of each row. None stands for a list of defaults."""
 
     ids: bytes
@@ -120,7 +120,7 @@ class Labels(Part, frozen=True):
         return type(self)(ids[8 * start : 8 * stop], *(it and it[start:stop] for it in columns))
 
 
-class Layout(Part, frozen=True):
+class Layout(WireStruct, frozen=True):
     """Where to read some rows."""
 
     rows: int
@@ -129,12 +129,12 @@ class Layout(Part, frozen=True):
     blobs: dict[int, str]
 
 
-class Sized(Part, frozen=True):
+class FixedGroups(WireStruct, frozen=True):
     """The group of each row of a put, where groups have a known size."""
 
     keys: list[GroupKey]
     size: int
 
 
-Grouping: TypeAlias = Sized | int
+Grouping: TypeAlias = FixedGroups | int
 """Where a put's rows belong: in groups of a known size, or in the entered one of this number."""

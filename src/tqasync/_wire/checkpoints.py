@@ -2,26 +2,26 @@
 
 from typing import ClassVar
 
-from tqasync.wire.parts import Message, Part, Reply, Request
+from tqasync._wire.parts import Message, Reply, RpcRequest, WireStruct
 
 
-class Freeze(Request, tag="Freeze", frozen=True):
-    """Keep the state of the queue as it is now, and its blobs until a `Thaw` or a `Cancel`."""
+class BeginCheckpoint(RpcRequest, tag="Freeze", frozen=True):
+    """Keep the state of the queue as it is now, and its blobs until a `ReleaseBlobs` or a `Cancel`."""
 
     timeout: float | None = None
 
 
-class Frozen(Reply, tag="Frozen", frozen=True):
+class CheckpointBegun(Reply, tag="Frozen", frozen=True):
     repeatable: ClassVar[bool] = True
 
 
-class TurnPage(Request, tag="TurnPage", frozen=True):
-    """Get a little more of what a `Freeze` has kept, so that no answer takes long to make."""
+class ReadCheckpoint(RpcRequest, tag="TurnPage", frozen=True):
+    """Get a little more of what a `BeginCheckpoint` has kept, so that no answer takes long to make."""
 
     freeze: int
 
 
-class Page(Part, frozen=True):
+class CheckpointPage(WireStruct, frozen=True):
     """Each of these goes on where that of the last page stopped."""
 
     state: bytes = b""
@@ -29,19 +29,19 @@ class Page(Part, frozen=True):
     sizes: list[int] = []
 
 
-class Paged(Reply, tag="Paged", frozen=True):
+class CheckpointRead(Reply, tag="Paged", frozen=True):
     repeatable: ClassVar[bool] = True
 
-    page: Page | None  # None after the last
+    page: CheckpointPage | None  # None after the last
 
 
-class Thaw(Message, tag="Thaw", frozen=True):
+class ReleaseBlobs(Message, tag="Thaw", frozen=True):
     """The first so many blobs of the pages have been read."""
 
     blobs: int
 
 
-class Restore(Request, tag="Restore", frozen=True):
+class Restore(RpcRequest, tag="Restore", frozen=True):
     """`blobs` are stored copies of the state's, in order. With None, only ask if it would work."""
 
     state: bytes

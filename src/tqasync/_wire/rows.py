@@ -3,27 +3,27 @@
 from typing import Any, ClassVar
 
 from tqasync._schema import Declaration, Field, Schema
-from tqasync.wire.parts import (
-    Claim,
+from tqasync._wire.parts import (
     Grouping,
-    Labels,
     Layout,
+    LeaseRef,
     Message,
-    Part,
     Reply,
-    Request,
+    RowMetadata,
+    RpcRequest,
     TaskKey,
+    WireStruct,
 )
 
 
-class Turn(Part, frozen=True):
+class BatchId(WireStruct, frozen=True):
     """A batch's number, in one run of a feed."""
 
     run: str
     number: int
 
 
-class Intent(Part, frozen=True):
+class WriteHeader(WireStruct, frozen=True):
     """What a write is about to do: enough to check it and to find room for it."""
 
     partition: str
@@ -33,14 +33,14 @@ class Intent(Part, frozen=True):
     fields: dict[str, Field]
     ids: bytes | None = None  # the rows of an update; -1 skips one
     keys: list[str] | None = None
-    consumes: Claim | None = None
+    consumes: LeaseRef | None = None
     grouping: Grouping | None = None
     version: int | None = None  # None: the partition's
-    turn: Turn | None = None
+    turn: BatchId | None = None
     origin: TaskKey | None = None  # the task that streamed the rows of an update
 
 
-class Blob(Part, frozen=True):
+class StoredBlob(WireStruct, frozen=True):
     """A stored blob that holds the next `rows` rows of a write."""
 
     name: str
@@ -52,12 +52,12 @@ class Blob(Part, frozen=True):
     offset: int = 0  # of that part
 
 
-class Declare(Request, tag="Declare", frozen=True):
+class Declare(RpcRequest, tag="Declare", frozen=True):
     partition: str
     declaration: Declaration
 
 
-class Describe(Request, tag="Describe", frozen=True):
+class Describe(RpcRequest, tag="Describe", frozen=True):
     partition: str
 
 
@@ -67,10 +67,10 @@ class Described(Reply, tag="Described", frozen=True):
     schema: Schema
 
 
-class Reserve(Request, tag="Reserve", frozen=True):
+class Reserve(RpcRequest, tag="Reserve", frozen=True):
     """Wait for room, and hold it until a `Write` uses it or a `Cancel` gives it up."""
 
-    intent: Intent
+    intent: WriteHeader
     timeout: float | None = None
 
 
@@ -80,11 +80,11 @@ class Reserved(Reply, tag="Reserved", frozen=True):
     capacity: int
 
 
-class Write(Request, tag="Write", frozen=True):
+class Write(RpcRequest, tag="Write", frozen=True):
     """Commit stored blobs. From here on they are the controller's, even if it refuses them."""
 
-    intent: Intent
-    blobs: list[Blob]
+    intent: WriteHeader
+    blobs: list[StoredBlob]
     cells: bytearray
     tags: list[bytes | None] | None = None
     reservation: int | None = None
@@ -95,7 +95,7 @@ class Written(Reply, tag="Written", frozen=True):
     """`first` is the first id where all rows are new; otherwise `labels` names the rows."""
 
     first: int
-    labels: Labels | None = None
+    labels: RowMetadata | None = None
     schema: Schema | None = None
     version: int = 0
 
@@ -106,7 +106,7 @@ class Discard(Message, tag="Discard", frozen=True):
     blobs: list[str]
 
 
-class Find(Request, tag="Find", frozen=True):
+class Find(RpcRequest, tag="Find", frozen=True):
     partition: str
     keys: list[str] | None = None
     where: dict[str, Any] = {}
@@ -118,11 +118,11 @@ class Find(Request, tag="Find", frozen=True):
 class Found(Reply, tag="Found", frozen=True):
     repeatable: ClassVar[bool] = True
 
-    labels: Labels
+    labels: RowMetadata
     fields: tuple[str, ...]
 
 
-class Locate(Request, tag="Locate", frozen=True):
+class Locate(RpcRequest, tag="Locate", frozen=True):
     """Get a `Layout`, and keep its blobs until a `Cancel`."""
 
     partition: str
@@ -136,7 +136,7 @@ class Located(Reply, tag="Located", frozen=True):
     layout: Layout
 
 
-class Clear(Request, tag="Clear", frozen=True):
+class Clear(RpcRequest, tag="Clear", frozen=True):
     partition: str
     ids: bytes | None = None
 
@@ -147,18 +147,18 @@ class Removed(Reply, tag="Removed", frozen=True):
     reclaimed: bool
 
 
-class Reclaim(Request, tag="Reclaim", frozen=True):
+class Reclaim(RpcRequest, tag="Reclaim", frozen=True):
     """Wait until removed rows take up no room. Unlike their removal, this may be done twice."""
 
     timeout: float | None = None
 
 
-class Seal(Request, tag="Seal", frozen=True):
+class Seal(RpcRequest, tag="Seal", frozen=True):
     partition: str
     producer: str | None = None
     error: str | None = None
     force: bool = False
 
 
-class Delete(Request, tag="Delete", frozen=True):
+class Delete(RpcRequest, tag="Delete", frozen=True):
     partition: str

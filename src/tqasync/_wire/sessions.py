@@ -3,7 +3,7 @@
 from typing import Any, Final
 
 from tqasync._limits import Limits
-from tqasync.wire.parts import Failure, Message, Part, Request
+from tqasync._wire.parts import ErrorInfo, Message, RpcRequest, WireStruct
 
 VERSION: Final = 1
 
@@ -13,7 +13,7 @@ def show_process(process: str) -> str:
     return process.rpartition("/")[0]
 
 
-class Hello(Part, frozen=True):
+class Hello(WireStruct, frozen=True):
     """A socket's first message. `process` is the same for all sessions of a process."""
 
     version: int
@@ -22,7 +22,7 @@ class Hello(Part, frozen=True):
     resume: bool
 
 
-class Welcome(Part, tag="Welcome", frozen=True):
+class Welcome(WireStruct, tag="Welcome", frozen=True):
     """The answer to `Hello`, unless that is a `Refusal`."""
 
     queue: str
@@ -37,15 +37,15 @@ class Welcome(Part, tag="Welcome", frozen=True):
     fsync: bool = False
 
 
-class Refusal(Part, tag="Refusal", frozen=True):
-    failure: Failure
+class Refusal(WireStruct, tag="Refusal", frozen=True):
+    failure: ErrorInfo
 
 
-class Ping(Request, tag="Ping", frozen=True):
+class Ping(RpcRequest, tag="Ping", frozen=True):
     pass
 
 
-class Goodbye(Request, tag="Goodbye", frozen=True):
+class Goodbye(RpcRequest, tag="Goodbye", frozen=True):
     """`tidy` says that the controller has been told of every blob that the client stored."""
 
     lost: bool = False

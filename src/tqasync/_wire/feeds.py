@@ -1,9 +1,9 @@
 """Feeds, and the passes of ranks over a manager's datasets."""
 
-from tqasync.wire.parts import Part, Reply, Request, Seat
+from tqasync._wire.parts import RankId, Reply, RpcRequest, WireStruct
 
 
-class FeedTerms(Part, frozen=True):
+class FeedParams(WireStruct, frozen=True):
     ordered: bool
     buffer: int
     """The bytes that the feed may be ahead of its consumers."""
@@ -15,7 +15,7 @@ class FeedTerms(Part, frozen=True):
     """Whether the source can be read again."""
 
 
-class Position(Part, frozen=True):
+class FeedOffset(WireStruct, frozen=True):
     """Where a run of a feed starts: at batch `next`, passing over those that are `ahead`."""
 
     run: str
@@ -23,24 +23,24 @@ class Position(Part, frozen=True):
     ahead: tuple[int, ...] = ()
 
 
-class OpenFeed(Request, tag="OpenFeed", frozen=True):
+class OpenFeed(RpcRequest, tag="OpenFeed", frozen=True):
     """Begin a run of a feed or, if its key has one under way, join that."""
 
     partition: str
     key: str | None
     run: str
-    terms: FeedTerms
+    terms: FeedParams
     tasks: tuple[str, ...] = ()
 
 
 class FeedOpened(Reply, tag="FeedOpened", frozen=True):
-    """Without a `position`, the caller has nothing to put for now. `WatchOrders` tells the rest."""
+    """Without a `position`, the caller has nothing to put for now. `WatchAssignments` tells the rest."""
 
     name: str
-    position: Position | None
+    position: FeedOffset | None
 
 
-class EndFeed(Request, tag="EndFeed", frozen=True):
+class EndFeed(RpcRequest, tag="EndFeed", frozen=True):
     """Every batch is in, or else one has failed with `error`."""
 
     partition: str
@@ -48,57 +48,57 @@ class EndFeed(Request, tag="EndFeed", frozen=True):
     error: str | None = None
 
 
-class WaitFeed(Request, tag="WaitFeed", frozen=True):
+class WaitFeed(RpcRequest, tag="WaitFeed", frozen=True):
     partition: str
     name: str
     timeout: float | None = None
 
 
-class Dataset(Part, frozen=True):
+class DatasetSpec(WireStruct, frozen=True):
     split: bool
-    terms: FeedTerms
+    terms: FeedParams
 
 
-class OpenShelf(Request, tag="OpenShelf", frozen=True):
+class OpenCatalog(RpcRequest, tag="OpenShelf", frozen=True):
     """Join the managers of the same `key`. `caller` is the session of the user's own queue."""
 
     key: str
     caller: str
-    datasets: dict[str, Dataset]
+    datasets: dict[str, DatasetSpec]
 
 
-class ShelfOpened(Reply, tag="ShelfOpened", frozen=True):
+class CatalogOpened(Reply, tag="ShelfOpened", frozen=True):
     shelf: str
 
 
-class Order(Part, frozen=True):
+class FeedAssignment(WireStruct, frozen=True):
     """A run of a feed, or of a manager's pass over a `dataset`."""
 
     partition: str
     dataset: str
     epoch: int
-    position: Position
+    position: FeedOffset
 
 
-class WatchOrders(Request, tag="WatchOrders", frozen=True):
+class WatchAssignments(RpcRequest, tag="WatchOrders", frozen=True):
     """Wait until the runs that this session should be feeding are no longer these."""
 
     shelf: str
     runs: frozenset[str]
 
 
-class Orders(Reply, tag="Orders", frozen=True):
-    orders: list[Order]
+class Assignments(Reply, tag="Orders", frozen=True):
+    orders: list[FeedAssignment]
 
 
-class BeginPass(Request, tag="BeginPass", frozen=True):
+class BeginPass(RpcRequest, tag="BeginPass", frozen=True):
     """Seat this session in a rank's next pass, until it ends. Answered once fields are known."""
 
     shelf: str
     manager: str
     dataset: str
     task: str
-    seat: Seat
+    seat: RankId
     dp_size: int
     replicas: int
     epoch: int | None = None  # None: the number of the pass

@@ -4,10 +4,10 @@ from typing import Self
 
 from msgspec import field
 
-from tqasync.wire.parts import Part
+from tqasync._wire.parts import WireStruct
 
 
-class Mark(Part, frozen=True):
+class Watermark(WireStruct, frozen=True):
     """Sums up some steps, in a way that depends on neither row ids nor the number of ranks.
 
     A feed's saved state holds each attribute under its `name`.
@@ -20,7 +20,7 @@ class Mark(Part, frozen=True):
     """Tells these rows from others."""
 
     cursor: float = field(name="cursor", default=-1.0)
-    """Where the sampler has an `Order`: the highest key of these rows."""
+    """Where the sampler has an `FeedAssignment`: the highest key of these rows."""
 
     reach: int = field(name="reach", default=0)
     """And the place before which they were chosen."""
@@ -32,8 +32,8 @@ class Mark(Part, frozen=True):
     base: int = field(name="base", default=0)
     """A batch of that feed, and the place of its first row. No earlier row is still to come."""
 
-    def __add__(self, other: Self) -> "Mark":
-        return Mark(
+    def __add__(self, other: Self) -> "Watermark":
+        return Watermark(
             self.steps + other.steps,
             self.rows + other.rows,
             (self.digest + other.digest) % 2**53,  # which JSON keeps exactly

@@ -2,15 +2,15 @@
 
 from typing import ClassVar
 
+from tqasync._wire.parts import Reply, RpcRequest
 from tqasync.status import Status
-from tqasync.wire.parts import Reply, Request
 
 
-class Report(Request, tag="Report", frozen=True):
+class GetStatus(RpcRequest, tag="Report", frozen=True):
     pass
 
 
-class Reported(Reply, tag="Reported", frozen=True):
+class StatusReply(Reply, tag="Reported", frozen=True):
     repeatable: ClassVar[bool] = True
 
     status: Status

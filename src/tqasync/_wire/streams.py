@@ -4,22 +4,22 @@ from typing import Any, Literal
 
 from msgspec import field
 
-from tqasync.wire.parts import (
-    Claim,
-    Failure,
-    Labels,
+from tqasync._wire.parts import (
+    ErrorInfo,
     Layout,
+    LeaseRef,
     Message,
-    Part,
+    RankId,
     Reply,
-    Request,
-    Seat,
+    RowMetadata,
+    RpcRequest,
     TaskKey,
+    WireStruct,
 )
-from tqasync.wire.positions import Mark
+from tqasync._wire.positions import Watermark
 
 
-class Plan(Part, frozen=True):
+class TaskConfig(WireStruct, frozen=True):
     """The stream arguments on which all consumers of a task must agree.
 
     A feed's saved state holds each attribute under its `name`.
@@ -53,10 +53,10 @@ class Plan(Part, frozen=True):
         return self.batch_size * self.shares
 
 
-class Terms(Part, frozen=True):
+class ConsumerParams(WireStruct, frozen=True):
     """The stream arguments that each consumer chooses for itself."""
 
-    seat: Seat = (0, 0)
+    seat: RankId = (0, 0)
     manual: bool = False
     prefetch: int = 2
     max_steps: int | None = None
@@ -67,55 +67,55 @@ class Terms(Part, frozen=True):
     progress: bool = False
 
 
-class Progress(Part, frozen=True):
+class TaskProgress(WireStruct, frozen=True):
     """The rows of a task that are behind a consumer, and all that it has, once that is known."""
 
     rows: int
     total: int | None = None
 
 
-class Join(Request, tag="Join", frozen=True):
+class Join(RpcRequest, tag="Join", frozen=True):
     stream: str
     task: TaskKey
-    plan: Plan
-    terms: Terms
+    plan: TaskConfig
+    terms: ConsumerParams
 
 
 class Joined(Reply, tag="Joined", frozen=True):
-    mark: Mark
+    mark: Watermark
     """The steps before this consumer's first."""
 
 
-class Load(Request, tag="Load", frozen=True):
+class Seek(RpcRequest, tag="Load", frozen=True):
     """Take the task to a saved position, unless it is there."""
 
     task: TaskKey
-    plan: Plan
-    seat: Seat
-    mark: Mark
+    plan: TaskConfig
+    seat: RankId
+    mark: Watermark
 
 
-class Standing(Part, frozen=True):
+class TaskPosition(WireStruct, frozen=True):
     task: TaskKey
-    plan: Plan
-    mark: Mark
+    plan: TaskConfig
+    mark: Watermark
 
 
-class Survey(Request, tag="Survey", frozen=True):
+class GetPositions(RpcRequest, tag="Survey", frozen=True):
     """Ask how far the partition's tasks have come."""
 
     partition: str
 
 
-class Standings(Reply, tag="Standings", frozen=True):
-    tasks: list[Standing]
+class TaskPositions(Reply, tag="Standings", frozen=True):
+    tasks: list[TaskPosition]
 
 
-class LoadAll(Request, tag="LoadAll", frozen=True):
+class SeekAll(RpcRequest, tag="LoadAll", frozen=True):
     """Take these tasks to their positions, and the partition's others to their start."""
 
     partition: str
-    tasks: list[Standing]
+    tasks: list[TaskPosition]
 
 
 class Offer(Message, tag="Offer", frozen=True):
@@ -124,7 +124,7 @@ class Offer(Message, tag="Offer", frozen=True):
     stream: str
     step: int
     start: int
-    labels: Labels
+    labels: RowMetadata
     layout: Layout
     padding: list[int]
     micro_batches: list[int]
@@ -138,7 +138,7 @@ class Revoke(Message, tag="Revoke", frozen=True):
     step: int
 
 
-class Next(Request, tag="Next", frozen=True):
+class Next(RpcRequest, tag="Next", frozen=True):
     """Ack whole steps, and wait for consent to begin another."""
 
     task: TaskKey
@@ -152,12 +152,12 @@ class Begin(Reply, tag="Begin", frozen=True):
 
     step: int
     number: int
-    mark: Mark = Mark()  # of this step and all before it
-    progress: Progress | None = None
+    mark: Watermark = Watermark()  # of this step and all before it
+    progress: TaskProgress | None = None
 
 
 class End(Reply, tag="End", frozen=True):
-    progress: Progress | None = None
+    progress: TaskProgress | None = None
 
 
 class Ack(Message, tag="Ack", frozen=True):
@@ -168,15 +168,15 @@ class Ack(Message, tag="Ack", frozen=True):
     steps: tuple[int, ...]
 
 
-class Settle(Request, tag="Settle", frozen=True):
+class Settle(RpcRequest, tag="Settle", frozen=True):
     """Ack or release rows."""
 
-    claim: Claim
+    claim: LeaseRef
     ids: bytes
     release: bool = False
 
 
-class Leave(Request, tag="Leave", frozen=True):
+class Leave(RpcRequest, tag="Leave", frozen=True):
     """Ack whole steps and detach. `lost` says that an exception is the cause."""
 
     task: TaskKey
@@ -190,4 +190,4 @@ class Evict(Message, tag="Evict", frozen=True):
     """The stream is detached, and raises this from now on."""
 
     stream: str
-    failure: Failure
+    failure: ErrorInfo

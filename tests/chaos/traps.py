@@ -10,13 +10,13 @@ import os
 import signal
 
 from tqasync import _wire as wire
+from tqasync._formats import journal
 from tqasync.client.connection import Connection
 from tqasync.controller.books import facts
 from tqasync.controller.core import Core
 from tqasync.controller.keeping import recorder
 from tqasync.controller.keeping.rehearsal import Rehearsal
 from tqasync.controller.sweeper import Sweeper
-from tqasync.durable import journal
 
 
 def _always(*arguments):

@@ -13,13 +13,13 @@ import numpy as np
 from msgspec import msgpack
 
 from tqasync import _wire as wire
+from tqasync._formats.encoding import Decoder, encode
 from tqasync._schema import Declaration, Field
 from tqasync.controller.books import facts
 from tqasync.controller.books.ledger import Ledger
 from tqasync.controller.books.task import READY, WAITING
 from tqasync.controller.keeping.snapshot import Snapshot
 from tqasync.controller.rules import Controller
-from tqasync.durable.encoding import Decoder, encode
 from tqasync.samplers.fifo import Fifo
 from tqasync.samplers.shuffle import Shuffle
 

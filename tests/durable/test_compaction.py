@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import tqasync
-from tqasync.durable.journal import Journal
+from tqasync._formats.journal import Journal
 
 
 class Slow:

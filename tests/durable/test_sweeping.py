@@ -9,8 +9,8 @@ from tests.backends import stores
 from tests.backends.rows import everything, rows
 from tests.proxy import proxy_to
 from tqasync import Disconnected, Full
+from tqasync._formats.journal import Journal
 from tqasync.backends.fsspec.local import LocalStorage
-from tqasync.durable.journal import Journal
 
 
 @pytest.fixture

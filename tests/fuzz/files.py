@@ -12,8 +12,8 @@ import torch
 import tqasync
 from tests.fuzz import mutation, states
 from tests.fuzz.complaints import no_errors_logged
-from tqasync.durable import archive
-from tqasync.durable.encoding import encode
+from tqasync._formats import checkpoint_file
+from tqasync._formats.encoding import encode
 
 STREAMS = {
     "fifo": {"rank": tqasync.Rank(0, 1), "pad": {"y": 0}},
@@ -26,7 +26,7 @@ def run(rng):
     whole = _checkpoint()
     with no_errors_logged(), tempfile.TemporaryDirectory() as folder:
         for _ in range(4):
-            file = Path(folder, archive.NAME)
+            file = Path(folder, checkpoint_file.NAME)
             if raw := rng.random() < 0.3:
                 file.write_bytes(mutation.of_bytes(rng, whole))
             else:
@@ -61,12 +61,12 @@ def _checkpoint():
 
     with tempfile.TemporaryDirectory() as folder:
         asyncio.run(take(folder))
-        return Path(folder, archive.NAME).read_bytes()
+        return Path(folder, checkpoint_file.NAME).read_bytes()
 
 
 def _mutate_a_frame(rng, folder):
     files = fsspec.filesystem("file")
-    reader = archive.Reader(files, folder)
+    reader = checkpoint_file.CheckpointReader(files, folder)
     index, state = reader.begin()
     payloads = [reader.next() for _ in index.frames]
     reader.close()
@@ -79,7 +79,7 @@ def _mutate_a_frame(rng, folder):
             payloads[at] = mutation.of_bytes(rng, payloads[at])[:size].ljust(size)
         case _:
             state = states.mutated(rng, state)
-    writer = archive.Writer(files, folder)
+    writer = checkpoint_file.CheckpointWriter(files, folder)
     writer.begin(index, state)
     for payload in payloads:
         writer.add(payload)

@@ -16,13 +16,13 @@ from tqasync import _checks as checks
 from tqasync import _wire as wire
 from tqasync._async.concurrency import for_each
 from tqasync._async.tasks import ignore_outcome, shielded
+from tqasync._formats import checkpoint_file
 from tqasync._net.address import Address
 from tqasync._plugins import open_storage, scheme_of
 from tqasync._settings import Settings, as_url
 from tqasync.backends._common.place import Place
 from tqasync.client.connection import Connection
 from tqasync.client.storage import Access, Watch, site_for
-from tqasync.durable import archive
 from tqasync.errors import ConfigError, DataLost, Disconnected, Error, Full, NotFound
 from tqasync.protocols import Read, Site
 
@@ -120,7 +120,7 @@ class Checkpoints:
             None,
         )
         try:
-            writer = archive.Writer(*await folder.run(folder.find))
+            writer = checkpoint_file.CheckpointWriter(*await folder.run(folder.find))
             await connection.call(freeze, timeout)
             run = connection.run
             frozen = await self._read_pages(freeze, timeout)
@@ -155,11 +155,15 @@ class Checkpoints:
             frozen.sizes.extend(paged.page.sizes)
 
     async def _copy_out(
-        self, frozen: _Frozen, folder: _Folder, writer: archive.Writer, timeout: float | None
+        self,
+        frozen: _Frozen,
+        folder: _Folder,
+        writer: checkpoint_file.CheckpointWriter,
+        timeout: float | None,
     ) -> None:
         """Reads each frame while the last is written, and lets the queue free what was read."""
         run = self.connection.run
-        index = archive.Index(frozen.sizes, await folder.run(_cut, frozen.sizes))
+        index = checkpoint_file.CheckpointIndex(frozen.sizes, await folder.run(_cut, frozen.sizes))
         writing = folder.start(writer.begin, index, *frozen.state)
         buffers = [np.empty(_FRAME_BYTES, np.uint8).data for _ in range(2)]
         for turn, (first, stop) in enumerate(pairwise([0, *accumulate(index.frames)])):
@@ -182,7 +186,7 @@ class Checkpoints:
         connection, folder = self.connection, self._folder(url, options, timeout)
         reader, stored = None, dict[int, str]()
         try:
-            reader = archive.Reader(*await folder.run(folder.find))
+            reader = checkpoint_file.CheckpointReader(*await folder.run(folder.find))
             index, state = await folder.run(reader.begin)
             await connection.call(wire.Restore(connection.new_id(), state, index.sizes), timeout)
             await self._copy_in(index, folder, reader, stored, timeout)
@@ -199,9 +203,9 @@ class Checkpoints:
 
     async def _copy_in(
         self,
-        index: archive.Index,
+        index: checkpoint_file.CheckpointIndex,
         folder: _Folder,
-        reader: archive.Reader,
+        reader: checkpoint_file.CheckpointReader,
         stored: dict[int, str],
         timeout: float | None,
     ) -> None:

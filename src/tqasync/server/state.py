@@ -7,11 +7,11 @@ from msgspec import Struct, field
 from msgspec.structs import replace
 from pydantic import SecretStr
 
+from tqasync._formats.encoding import Decoder, encode
+from tqasync._formats.journal import Contents, Journal
 from tqasync._settings import Settings
 from tqasync.backends.memory.protocol import UnitInfo
 from tqasync.controller.keeping.recorder import Base
-from tqasync.durable.encoding import Decoder, encode
-from tqasync.durable.journal import Contents, Journal
 
 
 class Identity(Struct, frozen=True):

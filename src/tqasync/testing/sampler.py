@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pytest
 
-from tqasync.durable.encoding import Decoder, encode
+from tqasync._formats.encoding import Decoder, encode
 from tqasync.protocols import Ids, Request, Sampler, SamplerFactory
 
 _FOR_EVER = 50  # steps in a row in which no row retires

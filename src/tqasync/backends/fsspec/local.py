@@ -15,11 +15,11 @@ from pathlib import Path
 from typing import TypeVar
 
 from tqasync._async.concurrency import for_each, wait_shielded
+from tqasync._formats.journal import sync_folder
 from tqasync.backends._common import names, ranges
 from tqasync.backends._common.place import Place
 from tqasync.backends.fsspec import layout
 from tqasync.backends.fsspec.faults import diagnose
-from tqasync.durable.journal import sync_folder
 from tqasync.errors import Error
 from tqasync.protocols import Read, Site
 

@@ -10,12 +10,12 @@ from msgspec import msgpack
 from numpy.typing import DTypeLike, NDArray
 from xxhash import xxh3_64_intdigest
 
+from tqasync._formats.encoding import Decoder, encode
 from tqasync._schema import FieldKey, field_name
 from tqasync._wire import SIZE, TaskConfig, TaskKey
 from tqasync.controller.books import facts
 from tqasync.controller.books.table import Mask, Slots, Table
 from tqasync.controller.books.task import READY, Task
-from tqasync.durable.encoding import Decoder, encode
 from tqasync.errors import ConfigError, SchemaError
 from tqasync.protocols import Ids, Request, SamplerFactory, Selection
 from tqasync.samplers.fifo import Fifo

@@ -7,6 +7,7 @@ from typing import NoReturn
 from msgspec.structs import replace
 
 from tqasync import _wire as wire
+from tqasync._formats.encoding import Decoder, encode_in_pieces
 from tqasync._sizes import show_size
 from tqasync.controller.books import facts
 from tqasync.controller.books.attendance import Attendee
@@ -21,7 +22,6 @@ from tqasync.controller.keeping.stills import BlobStill
 from tqasync.controller.sessions import Session, Wait
 from tqasync.controller.vetting import snapshots
 from tqasync.controller.writing.admission import Admission
-from tqasync.durable.encoding import Decoder, encode_in_pieces
 from tqasync.errors import ConfigError, DataLost, Disconnected, Error, Full
 
 

@@ -13,12 +13,12 @@ from typing import NamedTuple
 from msgspec import Struct, field, msgpack
 
 from tqasync import _wire as wire
+from tqasync._formats.encoding import Decoder, encode, encode_in_pieces
+from tqasync._formats.journal import Contents, Journal
 from tqasync.controller.books import facts
 from tqasync.controller.keeping import loading
 from tqasync.controller.keeping.snapshot import Snapshot
 from tqasync.controller.rules import Controller, Outcome
-from tqasync.durable.encoding import Decoder, encode, encode_in_pieces
-from tqasync.durable.journal import Contents, Journal
 from tqasync.errors import Error
 
 logger = logging.getLogger(__name__)

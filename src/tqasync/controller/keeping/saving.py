@@ -1,12 +1,13 @@
 """Takes a snapshot of the ledger, to be encoded once.
 
-What follows the number of rows or blobs stands in it as a `Later`. The rest is shared with the
+What follows the number of rows or blobs stands in it as a `Deferred`. The rest is shared with the
 ledger, so pass it to `encode` or `encode_in_pieces` at once.
 """
 
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from tqasync._formats.encoding import Deferred
 from tqasync.controller.books.attendance import Attendee
 from tqasync.controller.books.groups import Group
 from tqasync.controller.books.ledger import Ledger
@@ -15,7 +16,6 @@ from tqasync.controller.books.table import Table
 from tqasync.controller.books.task import Step, Task
 from tqasync.controller.keeping import snapshot
 from tqasync.controller.keeping.stills import BlobStill, RowStill
-from tqasync.durable.encoding import Later
 
 SamplerOf = Callable[[Task], snapshot.SavedSampler | None]
 
@@ -79,7 +79,9 @@ def _columns(table: Table, rows: RowStill, task: Task | None) -> dict[str, Any]:
 
 
 def _in_pieces(data: bytes) -> Any:
-    return Later.binary(len(data), (data[at : at + _PIECE] for at in range(0, len(data), _PIECE)))
+    return Deferred.binary(
+        len(data), (data[at : at + _PIECE] for at in range(0, len(data), _PIECE))
+    )
 
 
 def _ids(groups: Iterable[Group | None]) -> list[int]:

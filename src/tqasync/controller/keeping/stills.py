@@ -1,7 +1,7 @@
 """The rows and the blobs as they were at one moment, for a snapshot that is encoded over many.
 
 Taking one is a plain copy of memory. All that is done row by row waits for the encoder. The methods
-that return `Any` give a `Later`, which stands in a snapshot for a value of the declared type.
+that return `Any` give a `Deferred`, which stands in a snapshot for a value of the declared type.
 """
 
 from collections import defaultdict
@@ -11,11 +11,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from tqasync._formats.encoding import Deferred, encode_in_pieces
 from tqasync.controller.books.blobs import Blobs, Entry, Usage
 from tqasync.controller.books.chores import slices
 from tqasync.controller.books.table import Table
 from tqasync.controller.keeping.snapshot import SavedBlobs
-from tqasync.durable.encoding import Later, encode_in_pieces
 
 
 class RowStill:
@@ -25,18 +25,20 @@ class RowStill:
         self._alive = table.alive[: table.end].copy()
         self._rows = table.rows
         # A table never changes the id in a slot: it moves its rows to new arrays.
-        self.ids: Any = Later.array(table.ids.dtype, (table.rows,), self._parts(table.ids))
+        self.ids: Any = Deferred.array(table.ids.dtype, (table.rows,), self._parts(table.ids))
 
     def array(self, column: NDArray[Any]) -> Any:
         shape = (self._rows, *column.shape[1:])
-        return Later.array(column.dtype, shape, self._parts(column[: len(self._alive)].copy()))
+        return Deferred.array(column.dtype, shape, self._parts(column[: len(self._alive)].copy()))
 
     def items(
         self, column: NDArray[Any] | None, convert: Callable[[Iterable[Any]], list[Any]] = list
     ) -> Any:
         if column is None:
             return None
-        return Later.items(self._rows, map(convert, self._drain(column[: len(self._alive)].copy())))
+        return Deferred.items(
+            self._rows, map(convert, self._drain(column[: len(self._alive)].copy()))
+        )
 
     def _parts(self, column: NDArray[Any]) -> Iterator[NDArray[Any]]:
         for part in slices(len(self._alive)):
@@ -53,7 +55,7 @@ class BlobStill:
     def __init__(self, blobs: Blobs) -> None:
         self.entries = blobs.by_number()
         self.numbers: defaultdict[Usage, list[int]] = defaultdict(list)
-        """Those of each partition. It is complete once any of its `Later`s has been encoded."""
+        """Those of each partition. It is complete once any of its `Deferred`s has been encoded."""
 
         self._sorting = self._sort()
 
@@ -83,14 +85,16 @@ class BlobStill:
             yield [entry for number in numbers[part] if (entry := self.entries[number])]
 
     def _names(self, numbers: list[int]) -> Any:
-        return Later.items(len(numbers), ([it.name for it in part] for part in self.parts(numbers)))
+        return Deferred.items(
+            len(numbers), ([it.name for it in part] for part in self.parts(numbers))
+        )
 
     def _sizes(self, numbers: list[int], size: Callable[[Entry], int]) -> Any:
         parts = (np.fromiter(map(size, part), np.int64) for part in self.parts(numbers))
-        return Later.array(np.dtype(np.int64), (len(numbers),), parts)
+        return Deferred.array(np.dtype(np.int64), (len(numbers),), parts)
 
-    def _once_sorted(self, pieces: Iterator[bytes]) -> Later:
-        return Later(piece for some in (self._sorting, pieces) for piece in some)
+    def _once_sorted(self, pieces: Iterator[bytes]) -> Deferred:
+        return Deferred(piece for some in (self._sorting, pieces) for piece in some)
 
     def _sort(self) -> Iterator[bytes]:
         """Its empty pieces are where the encoder may pause."""

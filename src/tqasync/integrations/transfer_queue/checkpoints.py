@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 import cloudpickle
 from fsspec.implementations.local import LocalFileSystem
 
-from tqasync.durable import archive
+from tqasync._formats import checkpoint_file
 from tqasync.errors import Error
 from tqasync.integrations.transfer_queue.desk import Desk, State
 from tqasync.integrations.transfer_queue.link import Job, Link
@@ -77,7 +77,7 @@ def _read(path: Path, parse: Callable[[bytes], T]) -> T:
 def _verify(folder: Path) -> None:
     """Rows must be cleared before a restore, so first see that there are some to replace them."""
     try:
-        with closing(archive.Reader(LocalFileSystem(), str(folder))) as reader:
+        with closing(checkpoint_file.CheckpointReader(LocalFileSystem(), str(folder))) as reader:
             for _ in reader.begin()[0].frames:
                 reader.next()
     except Error as error:

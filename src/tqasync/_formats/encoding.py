@@ -19,7 +19,7 @@ _LIST32, _BIN32, _EXT32 = b"\xdd", b"\xc6", b"\xc9"
 _LENGTH = struct.Struct(">I")
 
 
-class Later:
+class Deferred:
     """Stands for a large value, which is encoded only as its pieces are asked for, and once."""
 
     def __init__(self, pieces: Iterable[bytes]) -> None:
@@ -48,11 +48,11 @@ def encode(value: object) -> bytes:
 
 
 def encode_in_pieces(value: object) -> Iterator[bytes]:
-    """All but the `Later`s in it are encoded at once, so the rest may change when this returns."""
-    gap, laters = msgpack.Ext(0, secrets.token_bytes(16)), list[Later]()
+    """All but the `Deferred`s in it are encoded at once, so the rest may change when this returns."""
+    gap, laters = msgpack.Ext(0, secrets.token_bytes(16)), list[Deferred]()
 
     def pack(it: object) -> object:
-        if not isinstance(it, Later):
+        if not isinstance(it, Deferred):
             return _pack(it)
         laters.append(it)
         return gap
@@ -77,7 +77,7 @@ class Decoder(Generic[T]):
 
 
 def _pack(value: object) -> object:
-    if isinstance(value, Later):
+    if isinstance(value, Deferred):
         return Raw(b"".join(value.pieces))
     if isinstance(value, np.generic):
         return value.item()

@@ -9,8 +9,8 @@ from typing import IO, Annotated, Any, Final
 from msgspec import Meta, Struct, field
 from xxhash import xxh3_64, xxh3_64_intdigest
 
-from tqasync.durable.encoding import Decoder, encode
-from tqasync.durable.journal import sync_folder
+from tqasync._formats.encoding import Decoder, encode
+from tqasync._formats.journal import sync_folder
 from tqasync.errors import ConfigError, DataLost, NotFound
 
 FORMAT: Final = 1
@@ -24,7 +24,7 @@ _PARTIAL = ".partial"
 Count = Annotated[int, Meta(ge=0)]
 
 
-class Index(Struct, frozen=True):
+class CheckpointIndex(Struct, frozen=True):
     """The first frame. The second is the state, and each further one holds some blobs."""
 
     sizes: list[Count] = field(name="sizes")
@@ -35,7 +35,7 @@ def _is_local(fs: Any) -> bool:
     return bool(getattr(fs, "local_file", False)) and "file" in fs.protocol
 
 
-class Writer:
+class CheckpointWriter:
     def __init__(self, fs: Any, folder: str) -> None:
         self._fs = fs
         self._folder = folder
@@ -43,7 +43,7 @@ class Writer:
         self._file: IO[bytes] | None = None
         self._frames = 0
 
-    def begin(self, index: Index, *state: bytes) -> None:
+    def begin(self, index: CheckpointIndex, *state: bytes) -> None:
         if _is_local(self._fs):
             os.makedirs(self._folder, exist_ok=True)
         elif not self._fs.async_impl:  # an object store has no folders, and would make a bucket
@@ -91,7 +91,7 @@ class Writer:
                 self._fs.rm_file(self._draft)
 
 
-class Reader:
+class CheckpointReader:
     """Its errors end a sentence that names the checkpoint."""
 
     def __init__(self, fs: Any, folder: str) -> None:
@@ -100,7 +100,7 @@ class Reader:
         self._file: IO[bytes] | None = None
         self._frames = self._left = 0
 
-    def begin(self) -> tuple[Index, bytes]:
+    def begin(self) -> tuple[CheckpointIndex, bytes]:
         try:
             self._file = file = self._fs.open(self._path, "rb")
         except FileNotFoundError:
@@ -116,7 +116,7 @@ class Reader:
             )
         listed, state = self.next(), self.next()
         try:
-            index = Decoder[Index](Index).decode(listed)
+            index = Decoder[CheckpointIndex](CheckpointIndex).decode(listed)
         except (ValueError, TypeError) as error:
             raise DataLost(f"{NAME} is damaged: {error}") from None
         expected = sum(index.sizes) + _FRAME.size * len(index.frames)

@@ -21,8 +21,8 @@ from rich.table import Column, Table
 from benchmarks.findings import rounded
 from tqasync import _plugins as plugins
 from tqasync import _wire as wire
+from tqasync._controller.machine import StateMachine
 from tqasync._schema import Declaration, Field
-from tqasync.controller.rules import Controller
 
 SAMPLERS = ("fifo", "shuffle", "group", "priority")
 FEW, MANY = 10_000, 1_000_000
@@ -44,7 +44,7 @@ class Backlog:
     def __init__(self, sampler: str, waiting: int, *, versioned: bool) -> None:
         self._sampler = sampler
         self._version = STALENESS if versioned else 0
-        self._rules = Controller(
+        self._rules = StateMachine(
             capacity=1 << 40,
             find_sampler=lambda name: plugins.find_sampler(name, {}),
             grace=3,

@@ -3,14 +3,14 @@
 import asyncio
 
 from tqasync import _wire as wire
-from tqasync.controller.core import Core
-from tqasync.controller.rules import Controller
-from tqasync.controller.sweeper import Sweepers
-from tqasync.controller.writing.writes import Writes
+from tqasync._controller.driver import ControllerDriver
+from tqasync._controller.gc import BlobCollectors
+from tqasync._controller.machine import StateMachine
+from tqasync._controller.writes.handler import WriteHandler
 
 
 def answer_puts_before_the_commit():
-    write, commit, answers = Writes._commit, Core._commit, []
+    write, commit, answers = WriteHandler._commit, ControllerDriver._commit, []
 
     def write_and_note(self, request, partition, ids):
         reply = write(self, request, partition, ids)
@@ -28,12 +28,12 @@ def answer_puts_before_the_commit():
         answers.clear()
         return asyncio.get_running_loop().call_soon(self._commit)  # after the socket's writer
 
-    Writes._commit, Core._commit = write_and_note, answer_and_commit
+    WriteHandler._commit, ControllerDriver._commit = write_and_note, answer_and_commit
 
 
 def forget_the_answers_to_writes():
     """Only to those that other checks would not refuse, which would end the run with an error."""
-    repeat_answer = Controller._repeat_answer
+    repeat_answer = StateMachine._repeat_answer
 
     def repeat_the_rest(self, session, message):
         forgotten = (
@@ -43,8 +43,8 @@ def forget_the_answers_to_writes():
         )
         return not forgotten and repeat_answer(self, session, message)
 
-    Controller._repeat_answer = repeat_the_rest
+    StateMachine._repeat_answer = repeat_the_rest
 
 
 def ignore_the_blobs_of_the_dead():
-    Sweepers.collect = lambda self, writer: None
+    BlobCollectors.collect = lambda self, writer: None

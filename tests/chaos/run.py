@@ -16,8 +16,8 @@ from tests.chaos.crew import Crew, Member
 from tests.chaos.faults import GRACE, STAGES, Faults
 from tests.proxy import proxy_to
 from tests.servers.redis import RedisServer
+from tqasync._controller import journal_writer
 from tqasync._net.address import Address
-from tqasync.controller.keeping import recorder
 
 BACKENDS = ("files", "redis")
 _WORK = {  # how many play each role, what they run, and the call that shows them at work
@@ -40,7 +40,7 @@ async def run(
     """
 
     def prepare(role):
-        recorder._WORTH_COMPACTING = 16 << 10  # several times a second
+        journal_writer._WORTH_COMPACTING = 16 << 10  # several times a second
         if bug and role == "controller":
             bug()
 

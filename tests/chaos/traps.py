@@ -10,13 +10,13 @@ import os
 import signal
 
 from tqasync import _wire as wire
+from tqasync._controller import journal_writer as recorder
+from tqasync._controller.driver import ControllerDriver
+from tqasync._controller.gc import BlobCollector
+from tqasync._controller.persistence.sampler_replay import SamplerReplay
+from tqasync._controller.state import facts
 from tqasync._formats import journal
 from tqasync.client.connection import Connection
-from tqasync.controller.books import facts
-from tqasync.controller.core import Core
-from tqasync.controller.keeping import recorder
-from tqasync.controller.keeping.rehearsal import Rehearsal
-from tqasync.controller.sweeper import Sweeper
 
 
 def _always(*arguments):
@@ -38,12 +38,12 @@ def _is_a_write(connection, request, timeout):
     return isinstance(request, wire.Write)
 
 
-_COMMIT = recorder.Recorder, "commit"
+_COMMIT = recorder.JournalWriter, "commit"
 _OF = {
-    "a put": _states(facts.Written, lambda it: it.partition == "prompts" and not it.keys),
-    "a step": _states(facts.Handed),
-    "an ack": _states(facts.Finished),
-    "a group": _states(facts.Entered | facts.Exited),
+    "a put": _states(facts.RowsWritten, lambda it: it.partition == "prompts" and not it.keys),
+    "a step": _states(facts.LeaseGranted),
+    "an ack": _states(facts.RowsFinished),
+    "a group": _states(facts.GroupOpened | facts.GroupClosed),
 }
 
 # A place's name -> the function's owner and name, the calls that count, and whether it runs first.
@@ -52,12 +52,12 @@ RUNNING = {
     **{f"after committing {it}": (*_COMMIT, test, True) for it, test in _OF.items()},
     "in a compaction": (journal, "_insert", _inserts_a_base, True),
     "after a compaction": (journal.Journal, "rebase", _always, True),
-    "before a sweep": (Sweeper, "delete", _always, False),
+    "before a sweep": (BlobCollector, "delete", _always, False),
 }
 STARTING = {
-    "in its replay": (Rehearsal, "begin", _always, True),
+    "in its replay": (SamplerReplay, "begin", _always, True),
     "after taking its identity": (journal.Journal, "set_identity", _always, True),
-    "on greeting its first client": (Core, "serve", _always, False),
+    "on greeting its first client": (ControllerDriver, "serve", _always, False),
     "after its first commit": (journal.Journal, "append", _always, True),
 }
 WRITING = {"between storing and committing": (Connection, "request", _is_a_write, False)}

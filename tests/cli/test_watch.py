@@ -126,7 +126,9 @@ async def test_a_failure_is_one_line_without_the_token(tq, run):
 
 
 async def test_a_controller_that_cannot_make_a_snapshot_is_not_called_gone(tq, run, monkeypatch):
-    monkeypatch.setattr("tqasync.controller.monitor.watch.Watch.age", lambda *_: 1 / 0)
+    monkeypatch.setattr(
+        "tqasync._controller.monitoring.history.PartitionHistory.age", lambda *_: 1 / 0
+    )
     await tq.put("p", {"x": [1]})
     line, _, _ = await run("status", "--address", tq.address)
     assert line.startswith("tqasync: the queue goes on, but a bug")

@@ -13,13 +13,13 @@ import numpy as np
 from msgspec import msgpack
 
 from tqasync import _wire as wire
+from tqasync._controller.machine import StateMachine
+from tqasync._controller.persistence.snapshot import Snapshot
+from tqasync._controller.state import facts
+from tqasync._controller.state.ledger import Ledger
+from tqasync._controller.state.task import READY, WAITING
 from tqasync._formats.encoding import Decoder, encode
 from tqasync._schema import Declaration, Field
-from tqasync.controller.books import facts
-from tqasync.controller.books.ledger import Ledger
-from tqasync.controller.books.task import READY, WAITING
-from tqasync.controller.keeping.snapshot import Snapshot
-from tqasync.controller.rules import Controller
 from tqasync.samplers.fifo import Fifo
 from tqasync.samplers.shuffle import Shuffle
 
@@ -37,7 +37,7 @@ class Driver:
     def __init__(self, *, capacity=1 << 30, samplers=None, warn_after=30.0):
         factories = {"fifo": Fifo, "shuffle": Shuffle, **(samplers or {})}
         self.new_rules = partial(
-            Controller,
+            StateMachine,
             capacity=capacity,
             find_sampler=factories.__getitem__,
             grace=GRACE,

@@ -6,8 +6,8 @@ from tests.rl import messages
 from tests.rl.queues import books, drain, stream, take
 from tqasync import Rank
 from tqasync import _wire as wire
-from tqasync.controller.books import groups
-from tqasync.controller.books.partition import Partition
+from tqasync._controller.state import groups
+from tqasync._controller.state.partition import Partition
 
 
 async def test_status_shows_the_highest_epoch_while_a_slow_rank_is_in_an_earlier_one(tq):

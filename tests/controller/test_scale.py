@@ -8,7 +8,7 @@ import torch
 import tqasync
 from tests.controller.driver import CELL, Driver, snapshot
 from tqasync import _wire as wire
-from tqasync.controller.books.chores import SLICE
+from tqasync._controller.state.incremental_work import SLICE
 
 MANY = 12 * SLICE
 TASK = ("p", "t", 0)

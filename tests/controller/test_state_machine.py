@@ -19,7 +19,7 @@ from tests.controller.driver import GRACE, Driver
 from tests.controller.model import TaskModel
 from tqasync import LeaseLost, NotFound, Sealed
 from tqasync import _wire as wire
-from tqasync.controller.books import facts
+from tqasync._controller.state import facts
 
 EXAMPLES = int(os.environ.get("STATE_MACHINE_EXAMPLES", "30"))
 MODES = {
@@ -264,7 +264,7 @@ class Machine(RuleBasedStateMachine):
         return self.sealed and all(row.keys() >= set(self.task.plan.fields) for row in live)
 
     def finished_steps(self):
-        retired = [it for it in self.driver.facts if isinstance(it, facts.Retired)]
+        retired = [it for it in self.driver.facts if isinstance(it, facts.StepRetired)]
         return [it.step for it in retired if not it.undone]
 
     def check_values(self, lease):

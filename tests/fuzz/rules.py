@@ -5,9 +5,9 @@ from msgspec import DecodeError, msgpack
 from tests.fuzz import mutation
 from tests.fuzz.talker import TYPES, Talker
 from tqasync import _wire as wire
+from tqasync._controller.machine import StateMachine
+from tqasync._controller.state import facts
 from tqasync._limits import Limits
-from tqasync.controller.books import facts
-from tqasync.controller.rules import Controller
 from tqasync.errors import ConfigError
 from tqasync.samplers.fifo import Fifo
 from tqasync.samplers.group import WholeGroups
@@ -32,7 +32,7 @@ def find_sampler(name):
 
 class Bench:
     def __init__(self, rng, capacity=None):
-        self.rules = Controller(
+        self.rules = StateMachine(
             capacity=capacity or rng.choice([1500, 1 << 20]),
             find_sampler=find_sampler,
             grace=1.0,

@@ -7,8 +7,8 @@ from tests.fuzz import mutation
 from tests.fuzz.rules import BYSTANDER, LIMITS, Bench
 from tests.fuzz.talker import WORDS
 from tqasync import _wire as wire
+from tqasync._controller.persistence.snapshot import Snapshot
 from tqasync._formats.encoding import Decoder, encode
-from tqasync.controller.keeping.snapshot import Snapshot
 
 PLAIN = Decoder(Any)
 

@@ -8,8 +8,8 @@ from prometheus_client.parser import text_string_to_metric_families
 
 import tqasync
 from tests.status.staged import AWKWARD
+from tqasync._controller.monitoring.history import PartitionHistory
 from tqasync._net.address import Address
-from tqasync.controller.monitor.watch import Watch
 from tqasync.server import metrics
 
 
@@ -122,8 +122,8 @@ async def test_every_draw_of_a_row_counts(tq, capsys):
 
 @pytest.mark.parametrize("broken", ["observe", "read"])
 async def test_a_bug_in_the_monitor_does_not_stop_the_queue(tq, monkeypatch, caplog, broken):
-    monkeypatch.setattr(Watch, broken, lambda *_: 1 / 0)
-    monkeypatch.setattr(Watch, "age", lambda *_: 1 / 0)
+    monkeypatch.setattr(PartitionHistory, broken, lambda *_: 1 / 0)
+    monkeypatch.setattr(PartitionHistory, "age", lambda *_: 1 / 0)
     await tq.put("p", {"x": [1]})
     with pytest.raises(tqasync.Timeout, match="1 ready"):
         await anext(tq.stream("p", task="t", fields=["x"], batch_size=2, timeout=0.01))

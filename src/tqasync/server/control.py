@@ -9,9 +9,9 @@ from aiohttp import WSCloseCode, WSMsgType, web
 from msgspec import msgpack
 
 from tqasync import _wire as wire
+from tqasync._controller.driver import ControllerDriver
 from tqasync._limits import Limits
 from tqasync._net.channel import largest_frame
-from tqasync.controller.core import Core
 from tqasync.errors import ConfigError, Disconnected, Error
 
 logger = logging.getLogger(__name__)
@@ -20,7 +20,7 @@ logger = logging.getLogger(__name__)
 _SESSION = re.compile("[A-Za-z0-9]{1,63}")
 
 
-def control_route(core: Core, welcome: wire.Welcome) -> web.RouteDef:
+def control_route(core: ControllerDriver, welcome: wire.Welcome) -> web.RouteDef:
     async def handle(request: web.Request) -> web.WebSocketResponse:
         largest = largest_frame(welcome.limits)
         socket = web.WebSocketResponse(max_msg_size=largest, compress=False, timeout=0.5)
@@ -46,7 +46,7 @@ def control_route(core: Core, welcome: wire.Welcome) -> web.RouteDef:
     return web.get("/control", handle)
 
 
-def _objection(core: Core, hello: wire.Hello, limits: Limits) -> Error | None:
+def _objection(core: ControllerDriver, hello: wire.Hello, limits: Limits) -> Error | None:
     if hello.version != wire.VERSION:
         return ConfigError(
             f"the controller speaks protocol {wire.VERSION} and this client {hello.version}: "

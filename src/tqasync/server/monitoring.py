@@ -8,9 +8,9 @@ from aiohttp import web
 from anyio import to_thread
 from msgspec import json
 
+from tqasync._controller.driver import ControllerDriver
 from tqasync._settings import Settings
 from tqasync.backends.memory.spill import SPILL
-from tqasync.controller.core import Core
 from tqasync.errors import Disconnected
 from tqasync.server.registry import Registry
 from tqasync.status import UnitStatus
@@ -34,7 +34,7 @@ _POLICY = "default-src 'self'; base-uri 'none'; form-action 'none'; frame-ancest
 
 
 class Monitoring:
-    def __init__(self, core: Core, *, public_metrics: bool) -> None:
+    def __init__(self, core: ControllerDriver, *, public_metrics: bool) -> None:
         self._core = core
         self._exposition: Exposition | None = None
         self._scraping = asyncio.Lock()

@@ -10,12 +10,12 @@ from msgspec import DecodeError, msgpack
 
 from tqasync import _wire as wire
 from tqasync._async.tasks import TaskSet
+from tqasync._controller.driver import ControllerDriver
+from tqasync._controller.gc import BlobCollectors
 from tqasync._net.address import Address
 from tqasync.backends.memory.protocol import Listing, UnitInfo
 from tqasync.backends.memory.remote import RemoteLink
 from tqasync.backends.memory.spill import SPILL
-from tqasync.controller.core import Core
-from tqasync.controller.sweeper import Sweepers
 from tqasync.errors import ConfigError, Disconnected, Error
 from tqasync.server.state import State
 
@@ -30,8 +30,8 @@ class Registry:
     def __init__(
         self,
         own: UnitInfo,
-        core: Core,
-        sweepers: Sweepers,
+        core: ControllerDriver,
+        sweepers: BlobCollectors,
         session: ClientSession,
         token: str,
         grace: float,

@@ -11,14 +11,14 @@ from aiohttp import web
 
 from tqasync import _plugins as plugins
 from tqasync import _wire as wire
+from tqasync._controller.driver import ControllerDriver
+from tqasync._controller.gc import BlobCollectors
+from tqasync._controller.journal_writer import JournalWriter
+from tqasync._controller.machine import StateMachine
 from tqasync._net import http
 from tqasync._net.address import Address
 from tqasync._settings import Settings
 from tqasync.backends.memory.spill import SPILL, Spill
-from tqasync.controller.core import Core
-from tqasync.controller.keeping.recorder import Recorder
-from tqasync.controller.rules import Controller
-from tqasync.controller.sweeper import Sweepers
 from tqasync.errors import ConfigError
 from tqasync.protocols import SamplerFactory, Site
 from tqasync.server.control import control_route
@@ -56,7 +56,7 @@ async def _run(
 ) -> AsyncIterator[Service]:
     identity = state.identity
     token = (settings.token and settings.token.get_secret_value()) or identity.token
-    rules = Controller(
+    rules = StateMachine(
         capacity=settings.capacity + settings.spill_room,
         find_sampler=lambda name: plugins.find_sampler(name, samplers),
         grace=settings.grace,
@@ -66,10 +66,12 @@ async def _run(
     async with AsyncExitStack() as stack:
         sock, address = bind(settings, token)
         stack.enter_context(sock)
-        sweepers = Sweepers(lambda blob: core.needs(blob), settings.redial_for(settings.patience))
+        sweepers = BlobCollectors(
+            lambda blob: core.needs(blob), settings.redial_for(settings.patience)
+        )
         sweepers.leaves = "all" if state.journal else "none"
         stack.push_async_callback(sweepers.aclose)
-        core: Core = Core(rules, sweepers)
+        core: ControllerDriver = ControllerDriver(rules, sweepers)
         site = Site(
             url=settings.storage,
             queue=identity.queue,
@@ -100,7 +102,9 @@ async def _run(
             routes += [*unit.routes(), *registry.routes()]
             rules.monitor.units = partial(list_units, registry, settings)
         else:
-            sweepers.add(Sweepers.EVERYTHING, await plugins.open_storage(site, settings.warn_after))
+            sweepers.add(
+                BlobCollectors.EVERYTHING, await plugins.open_storage(site, settings.warn_after)
+            )
             routes.append(web.get("/attach", no_units))
         if settings.spill:
             beyond = replace(site, url=settings.spill)
@@ -108,7 +112,7 @@ async def _run(
 
         monitoring = Monitoring(core, public_metrics=settings.public_metrics)
         routes += monitoring.routes()
-        recorder = state.journal and Recorder(rules, state.journal, state.contents)
+        recorder = state.journal and JournalWriter(rules, state.journal, state.contents)
         if identity.run and (identity.storage, identity.spill) != (
             settings.storage,
             settings.spill,
@@ -132,7 +136,7 @@ async def _run(
         yield Service(address, replace(address, host=host), core.stopped)
 
 
-async def _check_move(settings: Settings, rules: Controller, sweepers: Sweepers) -> None:
+async def _check_move(settings: Settings, rules: StateMachine, sweepers: BlobCollectors) -> None:
     """Storage may have moved since the last run, but a slip must not cost every row."""
     if (blobs := rules.ledger.blobs.names) and blobs.isdisjoint(await sweepers.stored()):
         raise ConfigError(

@@ -7,11 +7,11 @@ from msgspec import Struct, field
 from msgspec.structs import replace
 from pydantic import SecretStr
 
+from tqasync._controller.journal_writer import JournalBase
 from tqasync._formats.encoding import Decoder, encode
 from tqasync._formats.journal import Contents, Journal
 from tqasync._settings import Settings
 from tqasync.backends.memory.protocol import UnitInfo
-from tqasync.controller.keeping.recorder import Base
 
 
 class Identity(Struct, frozen=True):
@@ -75,7 +75,7 @@ class State:
         if self.journal and self.contents:
             self.journal.set_identity(encode(self.identity))
         elif self.journal:
-            self.journal.create(encode(self.identity), encode(Base()))
+            self.journal.create(encode(self.identity), encode(JournalBase()))
         self.contents = None
 
     def remember(self, units: list[UnitInfo]) -> None:

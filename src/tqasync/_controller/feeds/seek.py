@@ -1,0 +1,64 @@
+"""Sends an ordered feed back for rows that were freed, or ahead past rows that a state counts.
+
+That discards the partition's rows, so it is done only for its one declared task.
+"""
+
+from collections.abc import Callable, Mapping
+
+from tqasync import _wire as wire
+from tqasync._controller.sessions import Session
+from tqasync._controller.state import facts, feeds
+from tqasync._controller.state.feed_offsets import is_of_other_feed, ordered_feed
+from tqasync._controller.state.ledger import Ledger
+from tqasync._controller.state.partition import Partition
+from tqasync._controller.state.task import Task
+
+
+class FeedSeeker:
+    def __init__(
+        self, ledger: Ledger, sessions: Mapping[str, Session], give_orders: Callable[[], None]
+    ) -> None:
+        self._ledger = ledger
+        self._sessions = sessions
+        self._give_orders = give_orders
+
+    def is_possible(self, partition: Partition, task: Task, *, unread: bool = False) -> bool:
+        """`unread` says that the feed's owner has yet to touch its source."""
+        feed = ordered_feed(self._ledger, partition)
+        return (
+            feed is not None
+            and feed.state != "failed"
+            and feed.rows == partition.table.placed  # nobody else has put any
+            and (feed.terms.repeatable or unread or not self._is_connected(feed.owner))
+            and partition.schema.declared.tasks == (task.key[1],)
+            and len(partition.tasks) == 1
+        )
+
+    def seek(self, partition: Partition, task: Task, mark: wire.Watermark) -> None:
+        """The task has just been moved to this mark."""
+        ledger, feed = self._ledger, ordered_feed(self._ledger, partition)
+        assert feed is not None
+        ledger.apply(facts.RowsCleared(partition.name, None))
+        if partition.sealed:
+            ledger.apply(facts.PartitionUnsealed(partition.name))
+        owner = feed.owner if self._is_connected(feed.owner) else ""
+        position = wire.FeedOffset(f"{feed.first_run}+{feed.runs}", mark.batch)
+        ledger.apply(
+            feeds.FeedStarted(partition.name, feed.name, owner, feed.process, feed.terms, position)
+        )
+        ledger.apply(facts.FeedRepositioned(task.key, feed.name, mark.base))
+        self._give_orders()
+
+    def skip_ahead(self, partition: Partition, *, unread: bool = False) -> None:
+        """Spare a feed the rows that its task would only pass over."""
+        for task in partition.tasks.values():
+            if (
+                (goal := task.goal)
+                and partition.table.placed < goal.base
+                and not is_of_other_feed(self._ledger, partition, goal)
+                and self.is_possible(partition, task, unread=unread)
+            ):
+                self.seek(partition, task, goal)
+
+    def _is_connected(self, session: str) -> bool:
+        return session in self._sessions and self._sessions[session].expiry is None

@@ -1,0 +1,88 @@
+"""The rules for `find` and `get`, which change nothing."""
+
+from collections.abc import Iterable
+
+import numpy as np
+from msgspec import msgpack
+
+from tqasync import _wire as wire
+from tqasync._controller.state.partition import Partition
+from tqasync._controller.state.table import Slots
+from tqasync._formatting import abbreviate, show_rows
+from tqasync._schema import show_field
+from tqasync.errors import NotFound
+
+
+def find(partition: Partition | None, request: wire.Find) -> wire.Found:
+    known = partition.ids_by_key if partition else {}
+    if missing := [key for key in request.keys or () if key not in known]:
+        raise NotFound(
+            f"partition {request.partition!r} has no row with key "
+            f"{abbreviate(map(repr, missing), len(missing))}: it was never put, or was freed or cleared",
+            keys=missing,
+        )
+    if partition is None:
+        return wire.Found(request.id, wire.RowMetadata(b""), ())
+
+    table = partition.table
+    if request.keys is None:
+        slots = table.live()
+    else:
+        slots = table.slots_of(np.array([known[key] for key in request.keys], np.int64))
+    if request.lost:
+        blobs = partition.blobs
+        lost = [number for number, entry in blobs.entries() if blobs.is_lost(entry.name)]
+        slots = slots[np.isin(table.cells[slots, :, wire.BLOB], lost).any(axis=1)]
+    if request.where:
+        wanted = request.where.items()
+        tags = table.values("tags", slots) or [None] * len(slots)
+        slots = slots[np.array([it and wanted <= msgpack.decode(it).items() for it in tags], bool)]
+    if request.fields is None:
+        fields = _common_fields(partition, slots[: request.limit])
+    elif (resolved := partition.resolve(request.fields)) is None:
+        fields, slots = request.fields, slots[:0]
+    else:
+        fields, slots = resolved, slots[table.having(slots, resolved)]
+    return wire.Found(request.id, partition.labels(slots[: request.limit]), fields)
+
+
+def locate(partition: Partition, request: wire.Locate) -> tuple[tuple[str, ...], wire.Cells]:
+    table, ids = partition.table, wire.unpack_ids(request.ids)
+    slots, found = table.search(ids)
+    if gone := ids[~found].tolist():
+        raise NotFound(
+            f"{partition} no longer has {show_rows(gone, [None] * len(gone))}: "
+            "rows go when they are cleared, or acked by every declared task",
+            ids=gone,
+        )
+    if request.fields is None:
+        fields = _common_fields(partition, slots)
+    else:
+        fields = _present_fields(partition, slots, request.fields)
+    return fields, table.cells_at(slots, fields)
+
+
+def _common_fields(partition: Partition, slots: Slots) -> tuple[str, ...]:
+    table = partition.table
+    present = np.asarray(table.cells[slots, :, wire.BLOB].all(axis=0))
+    return tuple(name for name, index in table.fields.items() if present[index])
+
+
+def _present_fields(partition: Partition, slots: Slots, wanted: Iterable[str]) -> tuple[str, ...]:
+    table, known = partition.table, partition.schema.fields
+    for name in wanted:
+        fields = partition.resolve([name])
+        if fields is None:
+            raise NotFound(
+                f"{partition} has no field {show_field(name)}; "
+                f"its fields are {abbreviate(map(show_field, known), len(known)) or 'none'}"
+            )
+        if len(lacking := slots[~table.having(slots, fields)]):
+            ids, keys = table.names(lacking)
+            raise NotFound(
+                f"{show_rows(ids, keys)} of {partition} lack field {show_field(name)}; "
+                "find(..., fields=[...]) keeps the rows that have it",
+                ids=ids,
+                keys=keys,
+            )
+    return partition.resolve(wanted) or ()

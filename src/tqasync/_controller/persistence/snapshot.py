@@ -1,0 +1,162 @@
+"""The whole ledger as plain data, which the journal and checkpoints store.
+
+Each attribute is stored under the key that its `field(name=...)` gives, here and in the structs
+that these hold. Never change a key or a default, and give every new attribute a default.
+`saving.py` takes a snapshot, and `loading.py` turns it into a ledger again.
+"""
+
+from typing import Any
+
+from msgspec import Struct, field
+from numpy.typing import NDArray
+
+from tqasync._controller.state.feeds import FeedRegistry
+from tqasync._controller.state.groups import GroupRecord
+from tqasync._controller.state.progress import StepProgress
+from tqasync._controller.state.table import Mask
+from tqasync._schema import Schema
+from tqasync._wire import (
+    Cells,
+    ConsumerParams,
+    ErrorInfo,
+    GroupKey,
+    RankId,
+    RowMetadata,
+    TaskConfig,
+    TaskKey,
+    Watermark,
+)
+from tqasync.protocols import Ids
+
+
+class Saved(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """The base of a snapshot's structs. A value that equals its default is not stored."""
+
+
+class SavedStep(Saved, frozen=True):
+    id: int = field(name="id")
+    lane: str = field(name="lane")
+    ids: Ids = field(name="ids")
+    padding: list[int] = field(name="padding")
+    shares: list[list[int]] = field(name="shares")
+    fields: tuple[str, ...] = field(name="fields")
+    cells: Cells = field(name="cells")
+    labels: RowMetadata = field(name="labels")
+    groups: list[int] | None = field(name="groups")  # 0 where a row is in none
+    kept: Mask | None = field(name="kept")
+    totals: dict[str, int | float] = field(name="totals")
+    fault: ErrorInfo | None = field(name="fault")
+    number: int | None = field(name="number")
+    version: int = field(name="version")
+    acked: set[RankId] = field(name="acked")
+    spent: set[int] = field(name="spent")
+    open: Mask = field(name="open")
+    mark: Watermark = field(name="mark", default=Watermark())
+    position: Watermark = field(name="position", default=Watermark())
+
+
+class SavedAttendee(Saved, frozen=True):
+    stream: str = field(name="stream")
+    session: str = field(name="session")
+    process: str = field(name="process")
+    terms: ConsumerParams = field(name="terms")
+    lane: str = field(name="lane")
+    share: int = field(name="share")
+    begun: int = field(name="begun")
+    latest: int = field(name="latest")
+    leases: dict[int, set[int]] = field(name="leases")
+    ended: bool = field(name="ended")
+    present: bool = field(name="present")
+
+
+class SavedSampler(Saved, frozen=True):
+    fields: tuple[str, ...] | None = field(name="fields")
+    state: bytes | None = field(name="state")
+    """None for a sampler that offers none, which is told of its rows anew."""
+
+
+class SavedTask(Saved, frozen=True):
+    key: TaskKey = field(name="key")
+    plan: TaskConfig = field(name="plan")
+    grouped: bool = field(name="grouped")
+    tags: tuple[str, ...] = field(name="tags")
+    replays: bool = field(name="replays")
+    spared: int = field(name="spared")
+    done: int = field(name="done")
+    dropped: dict[str, int] = field(name="dropped")
+    numbers: dict[str, tuple[int, list[int]]] = field(name="numbers")
+    """By lane: the next one, and those given back."""
+
+    columns: dict[str, NDArray[Any]] = field(name="columns")
+    steps: list[SavedStep] = field(name="steps")
+    attendees: list[SavedAttendee] = field(name="attendees")
+    closed: set[str] = field(name="closed")
+    sampler: SavedSampler | None = field(name="sampler")
+    progress: dict[str, StepProgress] = field(name="progress", default_factory=dict)
+    goal: Watermark | None = field(name="goal", default=None)
+    redelivered: int = field(name="redelivered", default=0)
+    acked: int = field(name="acked", default=0)
+    dropped_earlier: dict[str, int] = field(name="dropped_earlier", default_factory=dict)
+
+
+class SavedGroups(Saved, frozen=True):
+    """Each group stands once, in `all`, and everywhere else by its id."""
+
+    all: list[GroupRecord] = field(name="all")
+    running: list[int] = field(name="running")
+    sized: list[int] = field(name="sized")
+    filling: list[int] = field(name="filling")
+    waiting: list[int] = field(name="waiting")
+    started: list[int] = field(name="started")
+    dropped: list[GroupKey] = field(name="dropped")
+    hollow: list[GroupKey] = field(name="hollow")
+    first_id: int = field(name="first_id")
+    last_id: int = field(name="last_id")
+
+
+class SavedBlobs(Saved, frozen=True):
+    numbers: Ids = field(name="numbers")  # by which the snapshot's cells name them
+    names: list[str] = field(name="names")
+    counted: Ids = field(name="counted")
+    extents: Ids = field(name="extents")
+
+
+class SavedPartition(Saved, frozen=True):
+    name: str = field(name="name")
+    schema: Schema = field(name="schema")
+    version: int = field(name="version")
+    freed: int = field(name="freed")
+    discarded: int = field(name="discarded")
+    sealed: bool = field(name="sealed")
+    sealed_by: set[str] = field(name="sealed_by")
+    error: str | None = field(name="error")
+    placed: int = field(name="placed")
+    ids: Ids = field(name="ids")
+    cells: Cells = field(name="cells")
+    columns: dict[str, NDArray[Any]] = field(name="columns")
+    keys: list[str | None] | None = field(name="keys")
+    tags: list[bytes | None] | None = field(name="tags")
+    row_groups: list[int] | None = field(name="row_groups")
+    groups: SavedGroups = field(name="groups")
+    blobs: SavedBlobs = field(name="blobs")
+    tasks: list[SavedTask] = field(name="tasks")
+    put: int = field(name="put", default=0)
+    missed: dict[str, int] = field(name="missed", default_factory=dict)
+
+
+class Snapshot(Saved, frozen=True):
+    next_row: int = field(name="next_row", default=0)
+    next_step: int = field(name="next_step", default=0)
+    revision: int = field(name="revision", default=0)
+    last_group: int = field(name="last_group", default=0)
+    lineage: int = field(name="lineage", default=0)
+    partitions: list[SavedPartition] = field(name="partitions", default_factory=list)
+    sessions: dict[str, str] = field(name="sessions", default_factory=dict)
+    kept_for: dict[str, str] = field(name="kept_for", default_factory=dict)
+    garbage: list[str] = field(name="garbage", default_factory=list)
+    feeding: FeedRegistry = field(name="feeding", default_factory=FeedRegistry)
+
+    @property
+    def extents(self) -> list[int]:
+        """The size of each blob, in the order of the partitions."""
+        return [size for it in self.partitions for size in it.blobs.extents.tolist()]

@@ -1,0 +1,95 @@
+"""Works out how a task can reach the position that a state marks, and changes nothing.
+
+1. If its finished steps, with some of those that follow, add up to the mark, then those are
+   finished too. That needs nothing of the sampler.
+2. Otherwise, if its sampler has an `FeedAssignment`, it starts again, and its pool passes over the rows that
+   the mark covers. That is refused if they cannot be the rows that the mark counts.
+3. If rows are missing for that, an ordered feed may put them again.
+"""
+
+from typing import Literal, NamedTuple
+
+from tqasync import _wire as wire
+from tqasync._controller.feeds.seek import FeedSeeker
+from tqasync._controller.scheduling.scheduler import TaskScheduler
+from tqasync._controller.state.feed_offsets import OTHER_FEED, is_of_other_feed
+from tqasync._controller.state.ledger import Ledger
+from tqasync._controller.state.progress import covered
+from tqasync._controller.state.task import SETTLED, Task
+from tqasync.errors import ConfigError
+from tqasync.samplers.order import Order
+
+
+class SeekPlan(NamedTuple):
+    dealer: TaskScheduler
+    mark: wire.Watermark
+    way: Literal["finish", "start again", "feed again"]
+    steps: tuple[int, ...] = ()  # to finish
+
+
+class SeekPlanner(NamedTuple):
+    ledger: Ledger
+    refeeding: FeedSeeker
+    plan: wire.TaskConfig
+    order: Order | None
+    lane: str
+
+    alone: bool
+    """Whether the state stands for all of a task's consumers."""
+
+    def move(self, dealer: TaskScheduler, mark: wire.Watermark) -> SeekPlan:
+        partition, task = dealer.partition, dealer.task
+        if (steps := _steps_up_to(task, self.lane, mark)) is not None:
+            return SeekPlan(dealer, mark, "finish", steps)
+        if not self.alone:
+            why = "only ranks in lockstep can be moved, such as a lone rank=Rank(0, 1)"
+        elif self.order is None:
+            why = (
+                f"sampler {self.plan.sampler!r} cannot repeat its steps as 'fifo' and 'shuffle' do"
+            )
+        elif is_of_other_feed(self.ledger, partition, mark):
+            why = OTHER_FEED
+        elif _gone(task) > mark.base and self.refeeding.is_possible(partition, task):
+            return SeekPlan(dealer, mark, "feed again")
+        elif not (why := self._miscount(dealer, mark, self.order)):
+            return SeekPlan(dealer, mark, "start again")
+        raise ConfigError(
+            f"task {task.key[1]!r} in {partition} cannot go from "
+            f"{show(task.progress[self.lane].finished, task.key)} to the state's position, "
+            f"{show(mark, task.key)}: {why}; restore a checkpoint of the queue first, "
+            "one that was taken together with the state"
+        )
+
+    def _miscount(self, dealer: TaskScheduler, mark: wire.Watermark, order: Order) -> str:
+        """Why the rows that a mark covers here are not those that it counts, if they are not."""
+        partition, table, gone = dealer.partition, dealer.task.table, _gone(dealer.task)
+        slots = table.live()
+        slots = slots[covered(table, slots, order, mark)]
+        fields = partition.resolve(self.plan.fields)
+        ready = int(table.having(slots, fields).sum()) if fields else 0
+        if gone + ready > mark.rows:
+            if gone:
+                return "rows that come after it have been freed or cleared"
+            return "its rows were taken in an order that depended on timing"
+        if gone + len(slots) < mark.rows and (partition.sealed or table.placed >= mark.reach):
+            return f"it counts {mark.rows} rows, of which only {gone + len(slots)} are known here"
+        return ""
+
+
+def _steps_up_to(task: Task, lane: str, mark: wire.Watermark) -> tuple[int, ...] | None:
+    """The unfinished steps that a mark counts; None if it counts others, or too few."""
+    progress = task.progress[lane]
+    ahead = [(id, tread.mark) for id, tread in progress.trail.items()]
+    ahead += [(it.id, it.mark) for it in task.unstarted.values() if task.count_of(it) == lane]
+    ahead = ahead[: max(mark.steps - progress.finished.steps, 0)]
+    reached = sum((it for _, it in ahead), progress.finished)
+    return tuple(id for id, _ in ahead) if reached.matches(mark) else None
+
+
+def _gone(task: Task) -> int:
+    """How many of the rows that the task has settled have left the partition."""
+    return task.done + task.dropped.total() - task.count(SETTLED)
+
+
+def show(mark: wire.Watermark, key: wire.TaskKey) -> str:
+    return f"step {mark.steps} of epoch {key[2]}"

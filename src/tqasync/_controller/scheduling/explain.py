@@ -1,0 +1,203 @@
+"""Says in plain words what a wait is waiting for."""
+
+from collections.abc import Callable
+from difflib import get_close_matches
+from itertools import product
+
+from tqasync._controller.scheduling.members import Cohort, Member, show_seat
+from tqasync._controller.scheduling.membership import Membership
+from tqasync._controller.state.partition import Partition
+from tqasync._controller.state.table import Slots
+from tqasync._controller.state.task import LEASED, READY, SETTLED, WAITING, Task
+from tqasync._formatting import abbreviate, show_rows
+from tqasync._schema import show_field
+from tqasync._wire import RankId, TaskConfig
+from tqasync.errors import NotFound
+
+_FAR_BEHIND = 4  # steps
+_SLIP = 2  # letters that a slip may add or lose
+
+
+def of_consumer(partition: Partition, roster: Membership, member: Member) -> str:
+    task, limit = roster.task, member.terms.max_unacked
+    only_own = partition.sealed and not task.count(WAITING)
+    no_room = member.queue or not member.may_take(task.plan.batch_size)
+    if limit and (unacked := member.record.unacked) and (no_room or only_own):
+        return (
+            f"{task} in {partition} has {unacked} unacked rows and max_unacked={limit}: "
+            "ack or release some"
+        )
+    supply = partition.supply() if partition.supply and not partition.sealed else None
+    reason = of_task(partition, task, roster, supply)
+    slow = member.session.slow_stage(partition.name)
+    is_news = slow and slow.summary not in reason and slow.reason not in reason
+    return f"{reason}; {slow}" if is_news else reason
+
+
+def of_task(partition: Partition, task: Task, roster: Membership, supply: str | None = None) -> str:
+    """`supply` comes from the caller, since a feed that waits for room names the tasks in turn."""
+    counts = [f"{task.count(READY)} ready"]
+    counts += [f"{len(slots)} lack {what}" for what, slots in lacking(partition, task)]
+    if task.grouped and (filling := partition.groups.filling):
+        keys = abbreviate(sorted(repr(group.key) for group in filling), len(filling), limit=4)
+        counts.append(f"{sum(group.live for group in filling)} in incomplete groups ({keys})")
+    if leased := task.count(LEASED):
+        counts.append(f"{leased} leased and not yet acked")
+    unit = "groups, and of its rows" if task.grouped else "rows"
+    reasons = [f"{task} needs {task.plan.step_size} {unit}: {', '.join(counts)}"]
+    if task.goal:
+        reasons.append(f"{task.done} of the {task.goal.rows} rows of its loaded state have passed")
+    if window := task.plan.sampler == "shuffle" and task.plan.sampler_options.get("window"):
+        reasons.append(f"it shuffles a window of {window} rows once the last of them is ready")
+    elif task.plan.sampler == "shuffle" and task.count(READY) >= task.plan.step_size:
+        reasons.append("it shuffles a feed's rows in windows, each once its last row is ready")
+    if not partition.admits_groups:
+        reasons.append(of_places(partition))
+    if holders := [member for member in roster.members.values() if member.leases]:
+        reasons.append(
+            f"rows are held by {abbreviate(dict.fromkeys(map(str, holders)), len(holders))}"
+        )
+    reasons += filter(None, [*of_absent(roster), of_lag(roster)])
+    if partition.table.rows and (unknown := partition.unknown(task.plan.fields)):
+        hints = (of_misspelling(partition, task, name) for name in unknown)
+        reasons += filter(None, [of_fields(partition), *hints])
+    reasons.append(supply or _of_seal(partition))
+    return "; ".join(reasons)
+
+
+def of_holder(partition: Partition, name: str, roster: Membership | None) -> str | None:
+    """Why a declared task still keeps rows in memory; None if it keeps none."""
+    if roster and roster.task.count(SETTLED) == partition.table.rows:
+        return None
+    if not roster or not roster.members:
+        return of_unread(name)
+    return of_task(partition, roster.task, roster)
+
+
+def of_unread(task: str) -> str:
+    return f"task {task!r} is declared and has no consumer"
+
+
+def of_keeping(partition: Partition) -> str | None:
+    """None unless the partition has rows that no ack will free."""
+    if partition.schema.declared.tasks or not partition.table.rows:
+        return None
+    return (
+        f"{partition} keeps its {partition.table.rows} rows until they are cleared; call "
+        f"declare({partition.name!r}, tasks=[...]) to free them once they are acked"
+    )
+
+
+def of_fields(partition: Partition) -> str:
+    fields = partition.schema.fields
+    return f"its fields so far are {abbreviate(map(show_field, fields), len(fields)) or 'none'}"
+
+
+def of_misspelling(
+    partition: Partition, task: Task, name: str, *, slip: bool = False
+) -> str | None:
+    """With `slip`, a name such as 'ref_log_probs' is not taken for 'log_probs'."""
+    unread = [field for field in partition.schema.fields if field not in task.plan.fields]
+    unread = [field for field in unread if not slip or abs(len(field) - len(name)) <= _SLIP]
+    close = get_close_matches(name, unread, n=1, cutoff=0.8)
+    return f"did you mean {show_field(close[0])}?" if close else None
+
+
+def of_absent(
+    roster: Membership, matters: Callable[[Cohort, RankId], bool] = lambda *_: True
+) -> list[str]:
+    return [reason for lane in roster.lanes.values() for reason in _absent(lane, roster, matters)]
+
+
+def of_lag(roster: Membership, matters: Callable[[Member], bool] = lambda _: True) -> str | None:
+    """Names the rank that is furthest behind those with which it shares its steps, if it is far."""
+    plan = roster.task.plan
+    if not plan.ranked or plan.replicas is None or not roster.members:
+        return None
+    last = max(roster.members.values(), key=lambda member: member.lag)
+    if last.lag < _FAR_BEHIND or not matters(last):
+        return None
+    return f"{show_seat(last.terms.seat, plan)} is {last.lag} steps behind"
+
+
+def lacking(partition: Partition, task: Task) -> list[tuple[str, Slots]]:
+    """For each field and tag that a task needs, the rows that wait for it."""
+    table = partition.table
+    waiting = table.live()
+    waiting = waiting[task.states[waiting] == WAITING]
+    found = []
+    for name in task.plan.fields:
+        fields = partition.resolve([name])
+        slots = waiting[~table.having(waiting, fields)] if fields else waiting
+        found.append((show_field(name), slots))
+    found += [(f"tag {name!r}", waiting[~partition.tagged(waiting, [name])]) for name in task.tags]
+    return [(what, slots) for what, slots in found if len(slots)]
+
+
+def of_places(partition: Partition) -> str:
+    groups = partition.groups
+    running = len(groups.waiting.intersection(groups.running.values()))
+    return (
+        f"{partition} admits no group, since all {partition.places} places are taken at version "
+        f"{partition.version}: {running} running, {len(groups.waiting) - running} waiting for a "
+        f"step, and {len(groups.started)} in started steps, which set_version frees"
+    )
+
+
+def stranded(partition: Partition, task: Task) -> NotFound | None:
+    """The error for rows whose missing fields nobody is left to write, if any are missing."""
+    if not (missing := lacking(partition, task)):
+        return None
+    what, slots = missing[0]
+    ids, keys = partition.table.names(slots)
+    return NotFound(
+        f"{partition} is sealed and no other task is at work, but {len(ids)} rows lack "
+        f"{what}, which {task} reads: {show_rows(ids, keys)}; update them, or have "
+        "the stage that skips rows call clear(meta) on them",
+        ids=ids,
+        keys=keys,
+    )
+
+
+def disagreement(task: Task, plan: TaskConfig, of_shards: bool = False) -> str:
+    differences = [
+        f"{name}={getattr(plan, name)!r} where they have {getattr(task.plan, name)!r}"
+        for name in plan.__struct_fields__
+        if getattr(plan, name) != getattr(task.plan, name)
+    ]
+    if of_shards:
+        return (
+            f"this shard disagrees with the ranks that began partition {task.key[0]!r}: "
+            f"{', '.join(differences)}; give every rank the same arguments"
+        )
+    return (
+        f"this stream disagrees with the consumers attached to {task} in partition "
+        f"{task.key[0]!r}: {', '.join(differences)}; use the same arguments, or another task name"
+    )
+
+
+def _absent(
+    lane: Cohort, roster: Membership, matters: Callable[[Cohort, RankId], bool]
+) -> list[str]:
+    plan = roster.task.plan
+    if lane.seats is None or len(lane.members) == lane.seats or not lane.holders:
+        return []
+    ranks = range(plan.shares) if plan.lockstep else [next(iter(lane.holders))[0]]
+    present = {member.terms.seat for member in lane.members}
+    every = product(ranks, range(plan.replicas or 1))
+    absent = [seat for seat in every if seat not in present and matters(lane, seat)]
+    never = [show_seat(seat, plan) for seat in absent if seat not in lane.holders]
+    left = [show_seat(seat, plan) for seat in absent if seat in lane.holders]
+    return [
+        f"{abbreviate(seats, len(seats))} {'has' if len(seats) == 1 else 'have'} {what}"
+        for seats, what in ((never, "not connected"), (left, "left"))
+        if seats
+    ]
+
+
+def _of_seal(partition: Partition) -> str:
+    if partition.sealed:
+        return f"{partition} is sealed"
+    if producers := partition.schema.declared.producers:
+        return f"{len(partition.sealed_by)} of {producers} producers have sealed {partition}"
+    return f"{partition} is not sealed"

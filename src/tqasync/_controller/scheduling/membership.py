@@ -1,0 +1,300 @@
+"""Who consumes a task, and what becomes of the rows that they leave behind.
+
+1. Rows of a lane that one competitor has to itself are settled one by one. When it goes, for
+   whatever reason, its steps are undone and their rows go to the others.
+2. Any other step is done when every seat has settled its share. A member that leaves in good
+   order keeps its acks, and the others go on.
+3. When such a member is lost, its lane breaks: the others are evicted and partial acks are void.
+   Lockstep steps then wait for the next members as they are; other steps are undone.
+4. A member that leaves with rows in hand may have been stopped by `break` or by an exception. It
+   counts as lost once its process dies or fails, another process comes back to its lane, or
+   anyone comes back to a lockstep lane that all have left before its end.
+"""
+
+from collections import deque
+from collections.abc import Callable, Iterable
+from itertools import dropwhile
+from math import inf
+
+import numpy as np
+
+from tqasync import _wire as wire
+from tqasync._controller.scheduling.members import Cohort, Member, ResumeVotes, show_seat
+from tqasync._controller.sessions import Session
+from tqasync._controller.state import facts
+from tqasync._controller.state.ledger import Ledger
+from tqasync._controller.state.members import MemberRecord
+from tqasync._controller.state.partition import Partition
+from tqasync._controller.state.task import Step, Task
+from tqasync.errors import Error, LeaseLost
+
+
+class Membership:
+    def __init__(self, ledger: Ledger, partition: Partition, task: Task) -> None:
+        self._partition = partition
+        self._ledger = ledger
+        self.task = task
+        self.members: dict[str, Member] = {}
+        self.lanes: dict[str, Cohort] = {}
+        self.loads: dict[str, ResumeVotes] = {}
+        self.stirred: dict[Member, None] = {}
+        """Members whose situation has changed, for the dealer to look at."""
+
+        self.resumed: dict[int, Step] = {}
+        """Steps that a restart found unfinished, and that nobody has begun again."""
+
+    @property
+    def rowwise(self) -> bool:
+        """Whether each member has a lane to itself."""
+        return not self.task.plan.lockstep and self.task.plan.replicas == 1
+
+    def stir(self, member: Member) -> None:
+        self.stirred[member] = None
+        self._ledger.stirred[self.task.key[0]] = None
+
+    # Coming and going
+
+    def join(self, stream: str, session: Session, terms: wire.ConsumerParams) -> wire.Watermark:
+        """Seat a consumer, and sum up the steps that come before its first."""
+        plan = self.task.plan
+        name = Cohort.name_for(stream, plan, terms)
+        if lane := self.lanes.get(name):
+            self._make_way(lane, terms.seat, session)
+        lane = self._lane(name)
+        steps = self.task.steps_in(name)
+        if lane.broken and not all(map(self.is_current, steps)):
+            self.undo(steps)
+            steps = []
+        if lane.broken:
+            self.resumed = {step.id: step for step in steps}
+        lane.broken = False
+        if not steps and all(member.ended for member in lane.members):
+            self.close(lane, False)
+        self._ledger.apply(facts.MemberJoined(self.task.key, stream, session.id, terms, name))
+        self._seat(self.task.attendance.present[stream], session)
+        acked = (step.mark for step in steps if terms.seat in step.acked)
+        return sum(acked, self.task.progress[name if plan.ranked else ""].finished)
+
+    def _lane(self, name: str) -> Cohort:
+        plan = self.task.plan
+        return self.lanes.setdefault(
+            name, Cohort(name, plan.replicas and plan.replicas * plan.shares)
+        )
+
+    def _seat(self, record: MemberRecord, session: Session) -> None:
+        lane, seat = self._lane(record.lane), record.terms.seat
+        member = Member(record, session, lane)
+        if lane.seats:
+            lane.holders[seat] = member
+        if record.stream in self.task.attendance.present:
+            ahead = (step for step in self.task.steps_in(lane.name) if step.id > record.latest)
+            member.queue = deque(step for step in ahead if seat not in step.acked)
+            self.members[record.stream] = member
+            lane.members[member] = None
+            self.stir(member)
+
+    def close(self, lane: Cohort, closed: bool = True) -> None:
+        if lane.closed != closed and self.lanes.get(lane.name) is lane:
+            self._ledger.apply(facts.CohortClosed(self.task.key, lane.name, closed))
+        lane.closed = closed
+
+    def revive(self, session_of: Callable[[MemberRecord], Session]) -> None:
+        """Seat the attendees of a ledger that was loaded."""
+        task, attendance = self.task, self.task.attendance
+        for record in attendance.everyone():
+            self._seat(record, session_of(record))
+        for lane in map(self._lane, {*task.lanes, *self.lanes}):
+            lane.closed = lane.name in attendance.closed
+            latest = max((it.record.latest for it in lane.members), default=inf)
+            started = (step for step in task.steps_in(lane.name) if step.number is not None)
+            self.resumed |= {step.id: step for step in started if step.id > latest}
+
+    def mend(self) -> None:
+        """The steps of a revived lane whose seats nobody has are as those of a broken one."""
+        for lane in list(self.lanes.values()):
+            if lane.seats and not lane.holders:
+                self.void(lane)
+
+    def _make_way(self, lane: Cohort, seat: wire.RankId, session: Session) -> None:
+        holder = lane.holders.get(seat)
+        if holder is None:
+            return
+        if holder.attached:
+            self._break(holder, "was replaced by a newcomer with the same rank")
+        elif holder.session.process != session.process or self._is_deserted(lane):
+            for other in lane.holders.values():
+                if other.session.expiry if other.attached else other.leases:
+                    self._break(other, "stopped in the middle of a step, and the job restarted")
+                    return
+
+    def _is_deserted(self, lane: Cohort) -> bool:
+        """Whether all lockstep ranks have left before their end, and so will all come back."""
+        left = [it for it in lane.holders.values() if not it.attached and not it.ended]
+        return self.task.plan.lockstep and len(left) == lane.seats
+
+    def leave(self, member: Member, lost: str | None = None) -> None:
+        """Detach a member. `lost` says what happened to it, unless it left in good order."""
+        lane = member.lane
+        if member.stopped_by_fault:  # its peers go on to the same step, and raise there
+            lost = None
+        self._detach(member)
+        if lane.seats is None:
+            self.retire_cleared()
+        elif lost or self.rowwise or member.has_spent:
+            self._break(member, lost or "left with a step partly consumed")
+        elif not lane.members and not self.task.plan.lockstep:
+            self.undo([step for step in self.task.steps_in(lane.name) if not step.acked])
+        self.undo_cleared()
+
+    def part_with(self, session: Session, lost: str | None) -> None:
+        """The session is over."""
+        for loads in self.loads.values():
+            loads.sessions |= {seat: None for seat, it in loads.sessions.items() if it is session}
+        for member in [it for it in self.members.values() if it.session is session]:
+            if member.attached:
+                self.leave(member, lost)
+        for lane in list(self.lanes.values()) if lost else ():
+            for holder in lane.holders.values():
+                if holder.session is session and holder.leases:
+                    self._break(holder, str(lost))
+                    break
+
+    def evict(self, members: Iterable[Member], error: Error) -> None:
+        for member in list(members):
+            member.session.send(wire.Evict(member.stream, wire.ErrorInfo.of(error)))
+            if wait := member.stop_asking():
+                wait.fail(error)
+            self._detach(member)
+
+    def reset(self) -> None:
+        """Undo every unfinished step. No member may be attached."""
+        self.undo(list(self.task.steps.values()))
+        for name in self.lanes:
+            self._ledger.apply(facts.AcksReset(self.task.key, name))
+        self.lanes.clear()
+        self.loads.clear()
+
+    def _detach(self, member: Member) -> None:
+        if wait := member.stop_asking():
+            wait.answer(wire.End(wait.request))
+        self._ledger.apply(facts.MemberLeft(self.task.key, member.stream))
+        del self.members[member.stream], member.lane.members[member]
+        member.queue.clear()
+        self.stir(member)
+
+    def _break(self, culprit: Member, why: str) -> None:
+        task, lane = self.task, culprit.lane
+        if lane.members:
+            who = show_seat(culprit.terms.seat, task.plan)
+            error = LeaseLost(
+                f"{who} of {task} in partition {task.key[0]!r} {why}; "
+                "open a new stream on every rank to resume at the first unfinished step"
+            )
+            self.evict(lane.members, culprit.refused or error)
+        for lease in culprit.leases.values():
+            self.bounce(lease.step, lease.pending)
+        self.void(lane)
+
+    def void(self, lane: Cohort) -> None:
+        """Have the next members of an empty lane start at its first unfinished step."""
+        task = self.task
+        self.loads.pop(lane.name, None)
+        self._ledger.apply(facts.AcksReset(task.key, lane.name))
+        lane.holders.clear()
+        lane.closed, lane.broken = False, True
+        steps = task.steps_in(lane.name)
+        if not task.plan.lockstep or not all(step.is_whole for step in steps):
+            self.undo(steps)
+            self.lanes.pop(lane.name, None)
+
+    def is_current(self, step: Step) -> bool:
+        """Whether forming the step now would give the same one."""
+        table = self.task.table
+        slots = table.slots_of(step.ids)
+        return (
+            np.array_equal(table.cells_at(slots, step.fields), step.cells)
+            and (not step.fault or table.values("tags", slots) == step.labels.tags)
+            and not self._is_spoilt(step)
+        )
+
+    def _is_spoilt(self, step: Step) -> bool:
+        if self.task.grouped and any(group and group.broken for group in step.groups or ()):
+            return True
+        return self._is_stale(step)
+
+    def _is_stale(self, step: Step) -> bool:
+        floor = self._partition.oldest_allowed
+        if min(step.labels.versions or [0]) < floor:
+            return True
+        return bool(floor) and bool(self._partition.stale(self.task.table.slots_of(step.ids)).any())
+
+    def undo_spoilt(self) -> bool:
+        """Undo the steps that may no longer start, with those behind them to keep the order."""
+        ahead = (self.resumed | self.task.unstarted).values()
+        steps = list(dropwhile(lambda step: not self._is_spoilt(step), ahead))
+        self.undo(steps)
+        return bool(steps)
+
+    def undo_cleared(self) -> None:
+        """Steps that were prefetched for ranks who have all left must not pin cleared rows."""
+        if self.task.plan.lockstep and not self.members:
+            ahead, table = self.task.unstarted.values(), self.task.table
+            self.undo(list(dropwhile(lambda step: table.search(step.ids)[1].all(), ahead)))
+
+    def undo_draws(self) -> None:
+        """A draw that comes back is refunded to its row, whose last draw may be in a later step."""
+        task = self.task
+        if task.replays and task.news and any(map(len, task.news.returned)):
+            self.undo(list(task.unstarted.values()))
+
+    def readers_of(self, step: Step) -> Iterable[Member]:
+        lane = self.lanes.get(step.lane)
+        return lane.members if lane else ()
+
+    # Giving rows back
+
+    def with_their_groups(self, step: Step, positions: set[int]) -> set[int]:
+        if not self.task.grouped:
+            return positions
+        return step.rows_of(step.groups_at(positions.difference(step.padding)))
+
+    def bounce(self, step: Step, positions: set[int]) -> None:
+        """Count a delivery that came to nothing, and drop the rows whose last it was."""
+        task, limit = self.task, self.task.plan.max_deliveries
+        if limit is None or step.id not in task.steps:
+            return
+        chosen = np.array(sorted(self.with_their_groups(step, positions) - step.spent), np.intp)
+        chosen = step.leasing(chosen[step.open[chosen]])
+        self._ledger.apply(facts.DeliveryFailed(task.key, step.ids[chosen]))
+        slots, found = task.table.search(step.ids[chosen])
+        if failed := chosen[found & (task.bounces[slots] >= limit)].tolist():
+            self._ledger.apply(facts.RowsFinished(task.key, step.id, failed, "failed"))
+
+    def undo(self, steps: list[Step]) -> None:
+        """Take steps that no attached member has begun apart, so that their rows are free again."""
+        key = self.task.key
+        for step in steps:
+            self.resumed.pop(step.id, None)
+            for member in self.readers_of(step):
+                if member.queue.index(step) < member.offered:
+                    member.offered -= 1
+                    member.revoked += 1
+                    member.session.send(wire.Revoke(member.stream, step.id))
+                member.queue.remove(step)
+                self.stir(member)
+            stale = step.number is not None and self._is_stale(step)
+            if step.spent:
+                self._ledger.apply(facts.RowsFinished(key, step.id, sorted(step.spent)))
+            self._ledger.apply(facts.RowsReturned(key, step.id))
+            self._ledger.apply(facts.StepRetired(key, step.id, undone=True, stale=stale))
+
+    def retire_cleared(self, steps: Iterable[Step] | None = None) -> None:
+        """Under `replicas=None`, end the steps whose rows are gone and that nobody is reading."""
+        if self.task.plan.replicas is not None:
+            return
+        for step in list(self.task.steps.values() if steps is None else steps):
+            if len(self.task.table.slots_of(step.ids)):
+                continue
+            readers = self.lanes[step.lane].members
+            if not any(step.id in it.leases or step in it.queue for it in readers):
+                self._ledger.apply(facts.StepRetired(self.task.key, step.id))

@@ -1,0 +1,308 @@
+"""Decides which rows of a task are ready and which it will never get, and tells its sampler."""
+
+from itertools import chain
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tqasync._controller.scheduling.sampler_host import CheckedSampler, TaskFault
+from tqasync._controller.state import facts
+from tqasync._controller.state.feed_offsets import OTHER_FEED, is_of_other_feed
+from tqasync._controller.state.groups import GroupRecord
+from tqasync._controller.state.incremental_work import Chore, slices
+from tqasync._controller.state.ledger import Ledger
+from tqasync._controller.state.partition import Partition
+from tqasync._controller.state.progress import covered
+from tqasync._controller.state.table import Mask, Slots
+from tqasync._controller.state.task import LEASED, READY, SETTLED, WAITING, RowChanges, Task
+from tqasync._controller.state.versions import VersionIndex
+from tqasync._formatting import abbreviate, show_rows
+from tqasync._schema import show_field
+from tqasync._wire import Watermark
+from tqasync.protocols import Ids
+
+
+class ReadinessTracker:
+    """A row is ready when it has the fields and tags that its task needs.
+
+    Where the sampler takes whole groups, a complete group becomes ready all at once.
+    """
+
+    def __init__(
+        self,
+        ledger: Ledger,
+        partition: Partition,
+        task: Task,
+        sampler: CheckedSampler,
+        fields: tuple[str, ...] | None = None,
+    ) -> None:
+        self._ledger = ledger
+        self._partition = partition
+        self._table = partition.table
+        self._task = task
+        self._unseen = 0  # the first id that has not been looked at
+        self._floor = 0
+        self._ages: VersionIndex | None = None  # kept only under `max_staleness`
+        self._grown = False  # since the sampler last shed rows
+        self.clears = 0
+        """How many the sampler is still being told of. Until it has heard all, it chooses none."""
+
+        self.sampler = sampler
+        self.order = sampler.order(task.key[2])
+        self.reach = max((it.finished.reach for it in task.progress.values()), default=0)
+        self.fields = fields
+        task.news = RowChanges()
+        if ledger.journaled:
+            sampler.witness = task.key, ledger.note
+
+    def close(self) -> None:
+        """Forget the sampler. The next one is told of every row again."""
+        self._task.unready()
+        self._task.news = None
+
+    def forget_all(self) -> None:
+        """Every row is about to be cleared. The table will leave its arrays as they are now."""
+        table, task, news = self._table, self._task, self._task.news
+        assert news is not None
+
+        def tell(ids: Ids, alive: Mask, states: NDArray[np.uint8]) -> Chore:
+            self.clears += 1
+            for part in slices(len(ids)):
+                news.cleared.append(ids[part][alive[part] & (states[part] == READY)])
+                self._ledger.stirred[task.key[0]] = None
+                yield
+            self.clears -= 1
+            self._ledger.stirred[task.key[0]] = None
+
+        if task.count(READY):
+            self._ledger.note(facts.SamplerNotified(task.key, "empty", np.empty(0, np.int64)))
+            self._ledger.chores.start(tell(table.ids[: table.end], table.alive, task.states))
+
+    def refresh(self) -> bool:
+        """Take in what has happened. Says whether that may have spoilt a step already formed."""
+        table, task, news = self._table, self._task, self._task.news
+        assert news is not None
+        if task.goal and is_of_other_feed(self._ledger, self._partition, task.goal):
+            raise TaskFault(
+                f"cannot resume from the loaded state: {OTHER_FEED}; "
+                "restore a checkpoint of the queue first"
+            )
+        if self.fields is None:
+            self._resolve()
+        if news.cleared:
+            self.sampler.remove_cleared(_drain(news.cleared))
+        if news.removed:
+            self.sampler.remove(_drain(news.removed))
+        spoilt = self._follow_version()
+        self._grown |= bool(news.returned or news.updated or news.regrouped)
+        if news.retagged:
+            slots = table.slots_of(np.unique(_drain(news.retagged)))
+            self.sampler.retag(slots[task.states[slots] == READY])
+        if news.returned:
+            ids = _drain(news.returned)
+            ids = ids[ids < self._unseen]  # the others are new to this sampler
+            self._consider(_in_order(ids), returned=True)
+            if task.replays:
+                self._refund(ids)
+        if news.updated:
+            ids = np.unique(_drain(news.updated))
+            self._consider(ids[ids < self._unseen])
+            spoilt |= bool(self._floor) and bool(self._partition.stale(table.slots_of(ids)).any())
+        if self._unseen < self._ledger.next_row:
+            slots, self._unseen = table.live(self._unseen), self._ledger.next_row
+            if self._ages is None:
+                self._consider_slots(slots)
+            else:
+                self._consider(table.ids[slots])
+            self._grown |= bool(len(slots))
+        if news.regrouped:
+            groups, news.regrouped = list(news.regrouped), {}
+            spoilt |= self._drop_stale_groups(groups) or any(group.broken for group in groups)
+            if task.grouped:
+                self._consider_groups(groups)
+        if self._grown and not self.clears:
+            self._shed()
+        if task.goal:
+            self._approach(task.goal)
+        return spoilt
+
+    def _shed(self) -> None:
+        self._grown = False
+        if shed := self.sampler.shed(self._task):
+            for reason, ids in shed.dropped.items():
+                self._ledger.apply(facts.RowsDropped(self._task.key, ids, reason))
+
+    def _covered(self, slots: Slots, goal: Watermark) -> Mask:
+        if self.order is None:
+            raise TaskFault("is resuming from a state: use the sampler that it was saved with")
+        return covered(self._table, slots, self.order, goal)
+
+    def _approach(self, goal: Watermark) -> None:
+        """Once all rows that a loaded state covers are passed over, see that they were its own."""
+        table, task = self._table, self._task
+        if task.done <= goal.rows:
+            if table.placed < goal.reach and not self._partition.sealed:
+                return
+            if task.count(WAITING):
+                if task.done < goal.rows:
+                    return
+                slots = table.live()
+                if self._covered(slots[task.states[slots] == WAITING], goal).any():
+                    return
+        if task.done != goal.rows:
+            raise TaskFault(
+                f"cannot resume in {self._partition}: the loaded state counts {goal.rows} rows, "
+                f"but {task.done} come before its position, so it was saved over other rows or "
+                "its order depended on timing; restore a checkpoint of the queue first"
+            )
+        self._ledger.apply(facts.RowsSkipped(task.key, np.empty(0, np.int64), last=True))
+
+    def _follow_version(self) -> bool:
+        """Drop the rows that a later version has made stale. Says whether there is one."""
+        table, floor = self._table, self._partition.oldest_allowed
+        risen, self._floor = floor != self._floor, floor
+        if self._ages is not None:
+            for first, last in list(self._ages.take_below(floor)):
+                self._drop_stale(table.ids[table.live(first, last)])
+        elif self._partition.schema.declared.max_staleness is not None:
+            self._ages = VersionIndex()
+            self._drop_stale(table.ids[table.live(0, self._unseen - 1)])
+        return risen
+
+    def _resolve(self) -> None:
+        self.fields = self._partition.resolve(self._task.plan.fields)
+        if self.fields is not None:
+            self._ledger.note(facts.FieldsResolved(self._task.key, self.fields))
+            self._unseen = 0
+            balance = self._task.plan.balance
+            if balance and (problem := unbalanced(self._partition, balance)):
+                raise TaskFault(problem)
+            if balance and balance not in self.fields:
+                known = abbreviate(map(show_field, self.fields), len(self.fields))
+                raise TaskFault(f"cannot balance by {show_field(balance)}: it reads only {known}")
+
+    def _consider(self, ids: Ids, *, returned: bool = False) -> None:
+        self._drop_stale(ids)
+        self._consider_slots(self._table.slots_of(ids), returned)
+
+    def _consider_slots(self, slots: Slots, returned: bool = False) -> None:
+        states = self._task.states[slots]
+        if np.count_nonzero(states):
+            slots = slots[states == WAITING]
+        if not self._task.grouped:
+            self._admit(slots if self._all_are_whole else slots[self._is_whole(slots)], returned)
+            return
+        groups = self._table.values("group", slots) or [None] * len(slots)
+        if None in groups:
+            loose = self._table.ids[slots[[group is None for group in groups]]].tolist()
+            raise TaskFault(
+                f"samples whole groups, but no group has {show_rows(loose, [None] * len(loose))}: "
+                "put rows with groups= or through tq.group, and clear these",
+                ids=loose,
+            )
+        # A group takes its turn when its last row comes.
+        self._consider_groups(list(dict.fromkeys(reversed(groups)))[::-1], returned)
+
+    def _consider_groups(self, groups: list[GroupRecord], returned: bool = False) -> None:
+        groups = [group for group in groups if group.live and (group.complete or group.broken)]
+        if not groups:
+            return
+        ids, sizes = _rows_of(groups), [len(group.ids) for group in groups]
+        starts = np.cumsum([0, *sizes[:-1]])
+
+        def all_in_group(mask: Mask) -> Mask:
+            return np.repeat(np.logical_and.reduceat(mask, starts), sizes)
+
+        slots, found = self._table.search(ids)
+        states = self._task.states[slots]
+        whole = self._is_whole(slots)
+        hopeless = ~whole & self._table.column("abandoned", bool)[slots]
+        intact = all_in_group(found & (states != SETTLED) & ~hopeless)
+        intact &= np.repeat([not group.broken for group in groups], sizes)
+        self._admit(slots[intact & all_in_group((states == WAITING) & whole)], returned)
+        self._drop(slots[found & ~intact], "incomplete")
+
+    @property
+    def _all_are_whole(self) -> bool:
+        """Whether no row of the partition lacks what the task needs, which takes no look at one."""
+        lacking = self._partition.fill.lacking
+        return not (self.fields is None or self._task.tags or any(map(lacking.get, self.fields)))
+
+    def _is_whole(self, slots: Slots) -> Mask:
+        if self.fields is None:
+            return np.zeros(len(slots), bool)
+        whole = self._table.having(slots, self.fields)
+        return whole & self._partition.tagged(slots, self._task.tags) if self._task.tags else whole
+
+    def _admit(self, slots: Slots, returned: bool) -> None:
+        if (goal := self._task.goal) and (passed := self._covered(slots, goal)).any():
+            ids = self._table.ids[slots]
+            self._ledger.apply(facts.RowsSkipped(self._task.key, ids[passed]))
+            slots = self._table.slots_of(ids[~passed])
+        if len(slots):
+            self._task.mark(slots, READY)
+            if not (returned and self._task.replays):
+                self.sampler.add(slots, returned=returned)
+
+    def _refund(self, draws: Ids) -> None:
+        """A sampler that draws with replacement hears of each draw that came to nothing."""
+        slots = self._table.slots_of(draws)
+        self.sampler.add(slots[self._task.states[slots] == READY], returned=True)
+
+    def _drop_stale(self, ids: Ids) -> None:
+        """Drop those of these rows that are stale, and note when the others will be."""
+        if self._ages is None or not len(ids):
+            return
+        slots = self._table.slots_of(ids)
+        slots = slots[self._task.states[slots] < LEASED]
+        versions = self._partition.oldest_versions(slots)
+        stale = versions < self._floor
+        self._ages.note(self._table.ids[slots[~stale]], versions[~stale])
+        self._drop(slots[stale], "stale")
+
+    def _drop_stale_groups(self, groups: list[GroupRecord]) -> bool:
+        """The same for groups, which one row can make older. Says whether any was stale."""
+        if self._ages is None:
+            return False
+        stale = []
+        for group in groups:
+            if group.oldest is None:
+                continue
+            if group.oldest < self._floor:
+                stale.append(group)
+            else:
+                self._ages.note_span(group.oldest, group.ids[0], group.ids[-1])
+        self._drop_stale(_rows_of(stale))
+        return bool(stale)
+
+    def _drop(self, slots: Slots, reason: str) -> None:
+        states, ids = self._task.states[slots], self._table.ids[slots]
+        if (states < LEASED).any():
+            self.sampler.remove(ids[states == READY])
+            self._ledger.apply(facts.RowsDropped(self._task.key, ids[states < LEASED], reason))
+
+
+def unbalanced(partition: Partition, name: str) -> str | None:
+    """Why `balance` cannot use this field, if it exists and is not ragged."""
+    field = partition.schema.fields.get(name)
+    if partition.resolve([name]) is None or (field and field.kind == "ragged"):
+        return None
+    return (
+        f"cannot balance by {show_field(name)} of {partition}, which holds "
+        f"{field or 'other fields'} and so has no lengths: name a ragged field"
+    )
+
+
+def _drain(parts: list[Ids]) -> Ids:
+    ids = np.concatenate(parts)
+    parts.clear()
+    return ids
+
+
+def _in_order(ids: Ids) -> Ids:
+    """Each id once, where it first stands."""
+    return ids[np.sort(np.unique(ids, return_index=True)[1])]
+
+
+def _rows_of(groups: list[GroupRecord]) -> Ids:
+    return np.fromiter(chain.from_iterable(group.ids for group in groups), np.int64)

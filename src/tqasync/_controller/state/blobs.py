@@ -1,0 +1,168 @@
+"""Counts the references to each blob, and the bytes that blobs hold."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, KeysView
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tqasync._wire import BLOB, Cells, unit_of
+
+_FEW = 4096  # numbers, up to which counting them beats a table as long as the highest
+
+
+class Usage:
+    """Bytes that count against a capacity. A partition's also count in the queue's."""
+
+    __slots__ = ("held", "parent", "reserved")
+
+    def __init__(self, parent: "Usage | None" = None) -> None:
+        self.parent = parent
+        self.held = 0
+        self.reserved = 0
+
+    def hold(self, nbytes: int) -> None:
+        self.held += nbytes
+        if self.parent:
+            self.parent.held += nbytes
+
+    def reserve(self, nbytes: int) -> None:
+        self.reserved += nbytes
+        if self.parent:
+            self.parent.reserved += nbytes
+
+
+class BlobRecord(NamedTuple):
+    name: str
+    counted: int  # the bytes that count against the capacity
+    extent: int  # where the last of those bytes lies
+    usage: Usage
+
+
+class BlobRefCounts:
+    """Numbers the live blobs. A reference is a cell: of a row, of a step or of a reader.
+
+    Numbers are reused and names are not. Number 0 stands for a missing cell.
+
+    Several writes may each bring a part of one blob. It counts for the parts that were committed,
+    until its last reference goes, and is not deleted while its writer may name it again.
+    """
+
+    def __init__(self) -> None:
+        self._entries: list[BlobRecord | None] = [None]
+        self._references = [0]
+        self._vacant: list[int] = []
+        self._numbers: dict[str, int] = {}
+        self.kept_for: dict[str, str] = {}  # a shared blob -> the session that may name it again
+        self.bytes_by_unit: dict[str, int] = {}
+        self.has_units = False
+        """Whether blobs may lie on several hosts."""
+
+        self.places: frozenset[str] | None = None
+        """With the memory backend, the units that are alive, and the spill."""
+
+        self.garbage: list[str] = []
+        """Blobs that nothing refers to any more, for the core to delete from storage."""
+
+    @property
+    def names(self) -> KeysView[str]:
+        return self._numbers.keys()
+
+    def entries(self) -> Iterator[tuple[int, BlobRecord]]:
+        return ((number, entry) for number, entry in enumerate(self._entries) if entry)
+
+    def by_number(self) -> list[BlobRecord | None]:
+        """A copy, which later changes leave as it is."""
+        return self._entries[:]
+
+    def live(self) -> NDArray[np.bool_]:
+        """For each number, whether a blob has it."""
+        live = np.array(self._references, bool)
+        live[0] = False
+        return live
+
+    def counts_elsewhere(self, name: str, usage: Usage) -> bool:
+        entry = self._entries[self._numbers.get(name, 0)]
+        return entry is not None and entry.usage is not usage
+
+    def is_lost(self, name: str) -> bool:
+        return self.places is not None and unit_of(name) not in self.places
+
+    def add(self, name: str, nbytes: int, extent: int, usage: Usage, references: int) -> int:
+        self._count(name, nbytes)
+        if (number := self._numbers.get(name)) and (entry := self._entries[number]):
+            _, counted, before, usage = entry
+            self._entries[number] = BlobRecord(name, counted + nbytes, max(before, extent), usage)
+            self._references[number] += references
+            usage.hold(nbytes)
+            return number
+        if self._vacant:
+            number = self._vacant.pop()
+        else:
+            number = len(self._entries)
+            self._entries.append(None)
+            self._references.append(0)
+        self._entries[number] = BlobRecord(name, nbytes, extent, usage)
+        self._references[number] = references
+        self._numbers[name] = number
+        usage.hold(nbytes)
+        return number
+
+    def pin(self, cells: Cells) -> None:
+        self.retain(cells[..., BLOB])
+
+    def unpin(self, cells: Cells) -> None:
+        self.release(cells[..., BLOB])
+
+    def retain(self, numbers: NDArray[Any]) -> None:
+        for number, count in _tally(numbers).items():
+            self._references[number] += count
+
+    def release(self, numbers: NDArray[Any]) -> None:
+        references = self._references
+        for number, count in _tally(numbers).items():
+            references[number] -= count
+            if not references[number] and (entry := self._entries[number]):
+                name, nbytes, _, usage = entry
+                self._entries[number] = None
+                self._vacant.append(number)
+                del self._numbers[name]
+                if name not in self.kept_for:
+                    self.garbage.append(name)
+                usage.hold(-nbytes)
+                self._count(name, -nbytes)
+
+    def _count(self, name: str, nbytes: int) -> None:
+        unit = unit_of(name)
+        if total := self.bytes_by_unit.pop(unit, 0) + nbytes:
+            self.bytes_by_unit[unit] = total
+
+    def let_go(self, names: Iterable[str]) -> None:
+        """No further write will name these blobs."""
+        for name in names:
+            self.kept_for.pop(name, None)
+            if name not in self._numbers:
+                self.garbage.append(name)
+
+    def part_with(self, session: str) -> None:
+        self.let_go([name for name, writer in self.kept_for.items() if writer == session])
+
+    def in_use(self, name: str) -> bool:
+        return name in self._numbers
+
+    def named_in(self, cells: Cells) -> dict[int, str]:
+        numbers = _tally(cells[..., BLOB])
+        return {number: entry.name for number in numbers if (entry := self._entries[number])}
+
+
+def _tally(numbers: NDArray[Any]) -> dict[int, int]:
+    """How often each number occurs."""
+    data = numbers.tobytes()
+    if data == data[: numbers.itemsize] * numbers.size:  # the cells of a step often share a blob
+        return {numbers.item(0): numbers.size} if data else {}
+    if numbers.size <= _FEW:
+        return Counter(numbers.ravel().tolist())
+    counts = np.bincount(numbers.ravel())
+    found = counts.nonzero()[0]
+    return dict(zip(found.tolist(), counts[found].tolist(), strict=True))

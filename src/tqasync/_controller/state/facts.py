@@ -1,0 +1,343 @@
+"""Every change to the ledger, as a typed fact.
+
+A fact has been checked before it is stated, so applying it cannot fail, and applying the same
+facts to an empty ledger gives the same ledger. Sockets and waiting calls are not facts: clients
+bring them again.
+
+The journal stores each fact as its `tag` followed by its attributes in order, with no names. So
+never change a tag or the order, and add attributes only at the end, with a default.
+"""
+
+from typing import Literal, TypeAlias
+
+from msgspec import Struct
+
+from tqasync._controller.state import feeds
+from tqasync._controller.state.groups import GroupOwner
+from tqasync._controller.state.table import Mask
+from tqasync._schema import Declaration, Field
+from tqasync._wire import (
+    Cells,
+    ConsumerParams,
+    ErrorInfo,
+    Grouping,
+    GroupKey,
+    RankId,
+    StoredBlob,
+    TaskConfig,
+    TaskKey,
+    Watermark,
+)
+from tqasync.protocols import Ids, Request
+
+
+class BaseFact(Struct, frozen=True, array_like=True, gc=False):
+    pass
+
+
+class SessionFact(BaseFact, frozen=True):
+    pass
+
+
+class SessionOpened(SessionFact, tag="Connected", frozen=True):
+    session: str
+    process: str
+
+
+class SessionClosed(SessionFact, tag="Departed", frozen=True):
+    """Unless `tidy`, the client may have left blobs of which the controller has not heard."""
+
+    session: str
+    tidy: bool
+
+
+class BlobShared(SessionFact, tag="Shared", frozen=True):
+    """Further writes of this session may name the blob."""
+
+    session: str
+    blob: str
+
+
+class BlobsDiscarded(SessionFact, tag="Discarded", frozen=True):
+    """No further write will name these blobs."""
+
+    blobs: list[str]
+
+
+class PartitionFact(BaseFact, frozen=True):
+    partition: str
+
+
+class PartitionDeclared(PartitionFact, tag="Declared", frozen=True):
+    """The partition exists, with this whole declaration."""
+
+    declaration: Declaration
+
+
+class RowsWritten(PartitionFact, tag="Written", frozen=True):
+    """Rows were added or changed. With `ids` None all are new; otherwise see `NEW` and `SKIP`."""
+
+    rows: int
+    ids: Ids | None
+    fields: dict[str, Field]
+    blobs: list[StoredBlob]
+    cells: Cells
+    keys: list[str] | None
+    tags: list[bytes | None] | None
+    grouping: Grouping | None = None
+    version: int | None = None
+
+
+SKIP = -1
+NEW = -2
+
+
+class RowsCleared(PartitionFact, tag="Cleared", frozen=True):
+    """These rows are removed; or, with None, all rows and all memory of groups' keys."""
+
+    ids: Ids | None
+
+
+class GroupOpened(PartitionFact, tag="Entered", frozen=True):
+    key: GroupKey
+    entrant: GroupOwner
+
+
+class GroupClosed(PartitionFact, tag="Exited", frozen=True):
+    """An entered group is complete, or else dropped."""
+
+    group: int
+    complete: bool
+
+
+class GroupDropped(PartitionFact, tag="GroupDropped", frozen=True):
+    key: GroupKey
+
+
+class VersionSet(PartitionFact, tag="Versioned", frozen=True):
+    version: int
+
+
+class PartitionSealed(PartitionFact, tag="Sealed", frozen=True):
+    """A producer has finished; if `final`, the partition has."""
+
+    producer: str | None
+    error: str | None
+    final: bool
+
+
+class PartitionUnsealed(PartitionFact, tag="Unsealed", frozen=True):
+    """A feed goes on whose owner had left it, which had failed the partition."""
+
+
+class PartitionDeleted(PartitionFact, tag="Deleted", frozen=True):
+    pass
+
+
+class TaskFact(BaseFact, frozen=True):
+    task: TaskKey
+
+
+class TaskConfigured(TaskFact, tag="Planned", frozen=True):
+    """The task exists, and its steps follow this plan."""
+
+    plan: TaskConfig
+    grouped: bool = False
+    tags: tuple[str, ...] = ()  # that a row needs to be ready
+
+
+class StepFormed(TaskFact, tag="Formed", frozen=True):
+    """A step pins these fields of these rows, as they are now."""
+
+    step: int
+    lane: str
+    fields: tuple[str, ...]
+    ids: Ids
+    padding: list[int]
+    shares: list[list[int]]
+    kept: Mask | None = None  # draws that leave their row in the sampler
+    probabilities: list[float] | None = None
+    totals: dict[str, int | float] = {}
+    fault: ErrorInfo | None = None  # what a member raises instead of beginning the step
+    mark: Watermark = Watermark()
+
+
+class StepStarted(TaskFact, tag="Started", frozen=True):
+    """A step was yielded for the first time, which gives it its number."""
+
+    step: int
+
+
+class StepRepeated(TaskFact, tag="Repeated", frozen=True):
+    """A step that a restart found unfinished is yielded again."""
+
+    step: int
+
+
+class ShareAcked(TaskFact, tag="Acked", frozen=True):
+    """One seat has settled its whole share of a step."""
+
+    step: int
+    seat: RankId
+
+
+class RowsConsumed(TaskFact, tag="Spent", frozen=True):
+    """A put consumed these rows of a step, so they must never be delivered again."""
+
+    step: int
+    positions: list[int]
+
+
+class AcksReset(TaskFact, tag="Voided", frozen=True):
+    """The acks on a lane's unfinished steps no longer count, and nobody has its seats."""
+
+    lane: str
+
+
+class DeliveryFailed(TaskFact, tag="Bounced", frozen=True):
+    """These rows were yielded and have come back."""
+
+    ids: Ids
+
+
+class RowsFinished(TaskFact, tag="Finished", frozen=True):
+    """Rows of a step (None: all still open) are done, or dropped for a reason."""
+
+    step: int
+    positions: list[int] | None = None
+    reason: str | None = None
+
+
+class RowsReturned(TaskFact, tag="Returned", frozen=True):
+    """Rows of a step (None: all still open) are to be selected again."""
+
+    step: int
+    positions: list[int] | None = None
+
+
+class StepRetired(TaskFact, tag="Retired", frozen=True):
+    """A step is over. If it was `undone`, a later step takes its number, unless it was `stale`.
+
+    Trainers count versions by steps, and the version that follows a stale step may be set already.
+    """
+
+    step: int
+    undone: bool = False
+    stale: bool = False
+
+
+class RowsDropped(TaskFact, tag="Dropped", frozen=True):
+    """Rows that are in no step will never be delivered."""
+
+    ids: Ids
+    reason: str
+
+
+class UndoneStepCounted(TaskFact, tag="Recounted", frozen=True):
+    """A loaded state counts a step that was undone, so these rows of it are done after all."""
+
+    lane: str
+    step: int
+    ids: Ids
+
+
+class TaskRepositioned(TaskFact, tag="Moved", frozen=True):
+    """A task with no step under way starts again, to pass over the rows that this mark covers."""
+
+    mark: Watermark
+
+
+class FeedRepositioned(TaskFact, tag="Refed", frozen=True):
+    """A feed goes on in its empty partition at this place. The task has had all rows before it."""
+
+    feed: str
+    place: int
+
+
+class RowsSkipped(TaskFact, tag="Passed", frozen=True):
+    """These rows count as done, since a mark covers them. With the `last`, steps go on."""
+
+    ids: Ids
+    last: bool = False
+
+
+class MemberJoined(TaskFact, tag="Joined", frozen=True):
+    stream: str
+    session: str
+    terms: ConsumerParams
+    lane: str
+
+
+class LeaseGranted(TaskFact, tag="Handed", frozen=True):
+    """A stream has begun its share of a step."""
+
+    stream: str
+    step: int
+
+
+class LeaseEnded(TaskFact, tag="Relinquished", frozen=True):
+    """A stream no longer holds these positions (None: any) of a step."""
+
+    stream: str
+    step: int
+    positions: list[int] | None = None
+
+
+class StreamEnded(TaskFact, tag="Ended", frozen=True):
+    """A stream was told that no more steps will come."""
+
+    stream: str
+
+
+class MemberLeft(TaskFact, tag="Left", frozen=True):
+    stream: str
+
+
+class CohortClosed(TaskFact, tag="Closed", frozen=True):
+    """A lane takes no further step; or takes them again."""
+
+    lane: str
+    closed: bool
+
+
+class SamplerFact(BaseFact, frozen=True):
+    """These leave the ledger as it is. `rehearsal.py` makes a sampler's state of them."""
+
+    task: TaskKey
+
+
+class SamplerReplaced(SamplerFact, tag="Sampling", frozen=True):
+    """The task has let go of any sampler. With `anew`, it has a new one."""
+
+    anew: bool
+
+
+class FieldsResolved(SamplerFact, tag="Resolved", frozen=True):
+    """A row is ready for this sampler once it has these fields."""
+
+    fields: tuple[str, ...]
+
+
+class SamplerNotified(SamplerFact, tag="Told", frozen=True):
+    """With "empty", the sampler loses all the rows that it holds, and `ids` names none."""
+
+    what: Literal["add", "return", "retag", "remove", "empty"]
+    ids: Ids
+
+
+class SamplerSelected(SamplerFact, tag="Asked", frozen=True):
+    """The sampler has selected rows, or, with no request, shed some."""
+
+    request: Request | None
+    digest: int
+
+
+Fact: TypeAlias = (
+    SessionOpened | SessionClosed | BlobShared | BlobsDiscarded
+    | MemberJoined | LeaseGranted | LeaseEnded | StreamEnded | MemberLeft | CohortClosed
+    | SamplerReplaced | FieldsResolved | SamplerNotified | SamplerSelected
+    | PartitionDeclared | RowsWritten | RowsCleared | PartitionSealed | PartitionDeleted | GroupOpened | GroupClosed | GroupDropped | VersionSet
+    | TaskConfigured | StepFormed | StepStarted | StepRepeated | ShareAcked | RowsConsumed | AcksReset | DeliveryFailed
+    | RowsFinished | RowsReturned | StepRetired | RowsDropped | UndoneStepCounted | TaskRepositioned | FeedRepositioned | RowsSkipped
+    | PartitionUnsealed | feeds.AnyFact
+)  # fmt: skip

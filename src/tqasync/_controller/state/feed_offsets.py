@@ -1,0 +1,63 @@
+"""What a mark says of a partition's feed: which rows it gives, and from where to feed again."""
+
+from msgspec import msgpack
+from msgspec.structs import replace
+from xxhash import xxh3_64_intdigest
+
+from tqasync._controller.state.feeds import FeedRecord
+from tqasync._controller.state.ledger import Ledger
+from tqasync._controller.state.partition import Partition
+from tqasync._controller.state.table import Slots
+from tqasync._wire import TaskConfig, Watermark
+from tqasync.samplers.order import Order
+
+_STEPS_PER_WINDOW = 16
+
+OTHER_FEED = "its rows came from a feed with another source or other arguments, or in no set order"
+
+
+def ordered_feed(ledger: Ledger, partition: Partition) -> FeedRecord | None:
+    """The feed that alone decides the order of the partition's rows, if there is one."""
+    feeds = list(ledger.feeding.feeds.get(partition.name, {}).values())
+    alone = len(feeds) == 1 and (partition.schema.declared.producers or 1) == 1
+    return feeds[0] if alone and feeds[0].terms.ordered else None
+
+
+def recipe_of(ledger: Ledger, partition: Partition) -> int:
+    """Equal for feeds that put the same row in every place; 0 where there is no feed."""
+    feeds = ledger.feeding.feeds.get(partition.name)
+    if not feeds:
+        return 0
+    identity: object = next(iter(feeds.values())).first_run
+    if feed := ordered_feed(ledger, partition):  # more epochs only add rows at the end
+        identity = sorted(item for item in feed.terms.order.items() if item[0] != "epochs")
+    return xxh3_64_intdigest(msgpack.encode(identity)) % (2**53 - 1) + 1
+
+
+def is_of_other_feed(ledger: Ledger, partition: Partition, mark: Watermark) -> bool:
+    return bool(mark.recipe) and recipe_of(ledger, partition) not in (0, mark.recipe)
+
+
+def with_landmark(
+    ledger: Ledger, partition: Partition, slots: Slots, order: Order | None, mark: Watermark
+) -> Watermark:
+    """Adds the latest of a step's batches before which every row has had its turn."""
+    if partition.name not in ledger.feeding.feeds:
+        return mark
+    mark, columns = replace(mark, recipe=recipe_of(ledger, partition)), partition.table.columns
+    if order is None or "batch" not in columns:
+        return mark
+    slots = slots[columns["base"][slots] <= order.start(mark.cursor)]
+    batch, base = (int(columns[name][slots].max(initial=0)) for name in ("batch", "base"))
+    return replace(mark, batch=batch, base=base)
+
+
+def window_for(ledger: Ledger, partition: Partition, plan: TaskConfig) -> int | None:
+    """Among all ready rows, a shuffle would depend on how far the feed happens to be ahead."""
+    feed = ordered_feed(ledger, partition)
+    if feed is None or not plan.lockstep:
+        return None
+    rows, epochs = feed.terms.order.get("rows"), feed.terms.order.get("epochs")
+    if rows and epochs and not partition.schema.declared.tasks:  # they will all be here at once
+        return max(rows, plan.step_size)
+    return _STEPS_PER_WINDOW * plan.step_size

@@ -1,0 +1,151 @@
+"""What the ledger remembers of a partition's groups, and of the places that they take."""
+
+from collections import OrderedDict
+from collections.abc import Iterable
+
+from msgspec import Struct, field
+
+from tqasync._controller.state.incremental_work import SLICE, Chore
+from tqasync._wire import GroupKey, LeaseRef
+
+_REMEMBERED = 100_000
+_HOLLOW = 10_000
+
+
+class GroupOwner(Struct, frozen=True, array_like=True, gc=False):
+    """Who has entered a group, by which request, and with which prompt."""
+
+    session: str
+    request: int
+    claim: LeaseRef | None
+
+
+class GroupRecord(Struct, eq=False):
+    """Rows that are delivered together. Snapshots store it."""
+
+    id: int = field(name="id")
+    key: GroupKey = field(name="key")
+    size: int | None = field(name="size")
+    """None for one that a producer has entered, and completes by leaving."""
+
+    ids: list[int] = field(name="ids", default_factory=list)
+    live: int = field(name="live", default=0)
+    oldest: int | None = field(name="oldest", default=None)
+    complete: bool = field(name="complete", default=False)
+    broken: bool = field(name="broken", default=False)
+    """It can never be whole: it was dropped, a row was cleared, or the seal came first."""
+
+    discarded: bool = field(name="discarded", default=False)
+    """Its producer dropped it, which removed its rows."""
+
+    entrant: GroupOwner | None = field(name="entrant", default=None)
+
+
+class GroupRegistry:
+    def __init__(self, last_id: int) -> None:
+        self.running: dict[int, GroupRecord] = {}
+        """Entered, and not yet left."""
+
+        self.sized: dict[GroupKey, GroupRecord] = {}
+        """Of a known size, until the last of their rows has come and gone."""
+
+        self.filling: set[GroupRecord] = set()
+        """Of either kind, and neither complete nor broken."""
+
+        self.dropped: OrderedDict[GroupKey, None] = OrderedDict()
+        """Keys whose late rows are discarded. A forgotten one starts a group that never fills."""
+
+        self.hollow: OrderedDict[GroupKey, None] = OrderedDict()
+        """Incomplete ones of `sized` with no row left. The latest are kept for their late rows."""
+
+        # The places that `groups_per_version` counts:
+        self.waiting: set[GroupRecord] = set()  # in no step that has started
+        self.started: set[GroupRecord] = set()  # in a step that started since the version last rose
+        self.first_id, self.last_id = last_id + 1, last_id
+
+    @property
+    def places_taken(self) -> int:
+        return len(self.waiting) + len(self.started)
+
+    def create(self, key: GroupKey, size: int | None) -> GroupRecord:
+        self.last_id += 1
+        group = GroupRecord(self.last_id, key, size)
+        if size is None:
+            self.running[group.id] = group
+        else:
+            self.sized[key] = group
+        self.filling.add(group)
+        self.waiting.add(group)
+        return group
+
+    def add_row(self, group: GroupRecord, id: int, version: int) -> None:
+        if not group.live and group.size:
+            self.hollow.pop(group.key, None)
+        group.ids.append(id)
+        group.live += 1
+        group.oldest = version if group.oldest is None else min(group.oldest, version)
+        if len(group.ids) == group.size:
+            self.complete(group)
+
+    def complete(self, group: GroupRecord) -> None:
+        group.complete = True
+        self.filling.discard(group)
+        self._forget_if_over(group)
+
+    def spoil(self, group: GroupRecord) -> None:
+        group.broken = True
+        self.filling.discard(group)
+        self.waiting.discard(group)
+
+    def drop_key(self, key: GroupKey) -> GroupRecord | None:
+        self.dropped[key] = None
+        if len(self.dropped) > _REMEMBERED:
+            self.dropped.popitem(last=False)
+        self.hollow.pop(key, None)
+        return self.sized.pop(key, None)
+
+    def forget_all(self) -> Chore:
+        """Keep only the groups that are running. The chore lets go of the others."""
+        chore = _wear_down(self.sized, self.filling, self.waiting)
+        running = set(self.running.values())
+        self.sized, self.filling, self.waiting = {}, self.filling & running, self.waiting & running
+        self.dropped.clear()
+        self.hollow.clear()
+        return chore
+
+    def remove_rows(self, groups: Iterable[GroupRecord]) -> None:
+        """One row of each of these has left the table."""
+        for group in groups:
+            group.live -= 1
+            self._forget_if_over(group)
+
+    def _forget_if_over(self, group: GroupRecord) -> None:
+        if group.complete and not group.live:
+            self.waiting.discard(group)
+            if self.sized.get(group.key) is group:
+                del self.sized[group.key]
+        elif not group.live and self.sized.get(group.key) is group:
+            self.hollow[group.key] = None
+            if len(self.hollow) > _HOLLOW:
+                self.spoil(self.sized.pop(self.hollow.popitem(last=False)[0]))
+
+    def start(self, groups: set[GroupRecord]) -> None:
+        self.waiting -= groups
+        self.started |= groups
+
+    def wait_again(self, groups: set[GroupRecord]) -> None:
+        self.started -= groups
+        self.waiting |= {group for group in groups if group.live and not group.broken}
+
+    def vacate(self, groups: set[GroupRecord]) -> None:
+        self.waiting -= groups
+        self.started -= groups
+
+
+def _wear_down(sized: dict[GroupKey, GroupRecord], *others: set[GroupRecord]) -> Chore:
+    removals = [(len(sized), sized.popitem), *((len(it), it.pop) for it in others)]
+    for count, remove in removals:
+        for done in range(1, count + 1):
+            remove()
+            if not done % SLICE:
+                yield

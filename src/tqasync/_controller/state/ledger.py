@@ -1,0 +1,308 @@
+"""All that must outlive a connection. It changes only through `apply`."""
+
+from typing import assert_never
+
+import numpy as np
+from msgspec.structs import replace
+
+from tqasync._controller.state import facts, feeds
+from tqasync._controller.state.blobs import BlobRefCounts, Usage
+from tqasync._controller.state.incremental_work import IncrementalWork
+from tqasync._controller.state.members import MemberRecord
+from tqasync._controller.state.partition import Partition
+from tqasync._controller.state.task import LEASED, READY, SETTLED, WAITING, Step, Task
+from tqasync._limits import Limits
+from tqasync._schema import Declaration
+from tqasync.protocols import Ids
+
+
+class Ledger:
+    def __init__(self, limits: Limits | None = None) -> None:
+        self.limits = limits or Limits()
+        self.partitions: dict[str, Partition] = {}
+        self.blobs = BlobRefCounts()
+        self.usage = Usage()
+        self.chores = IncrementalWork()
+        self.feeding = feeds.FeedRegistry()
+        self.next_row = 0
+        self.next_step = 0
+        self.revision = 0
+        self.last_group = 0  # of deleted partitions, whose groups must not pass for new ones
+        self.lineage = 0
+        """How often a checkpoint has brought ids that this queue had already given out."""
+
+        self.sessions: dict[str, str] = {}
+        """Each client's process."""
+
+        self.untidy: list[str] = []
+        """Departed clients, whose stray blobs the core is to look for."""
+
+        self.journaled = False
+        self.reloaded = False
+        """A checkpoint has changed the ledger in a way that no fact tells."""
+
+        self.facts: list[facts.Fact] = []
+        """Those applied since the rules last handed them on."""
+
+        self.stirred: dict[str, None] = {}
+        """Partitions whose consumers may be able to go on."""
+
+    def ensure(self, name: str) -> Partition:
+        """The partition of this name, which appears on first use."""
+        if name not in self.partitions:
+            if len(self.partitions) >= self.limits.max_partitions:
+                what = f"partition {name!r} would be one too many"
+                raise self.limits.too_many("max_partitions", what, "delete those no longer used")
+            self.apply(facts.PartitionDeclared(name, Declaration()))
+        return self.partitions[name]
+
+    def note(
+        self,
+        fact: facts.SamplerReplaced
+        | facts.FieldsResolved
+        | facts.SamplerNotified
+        | facts.SamplerSelected,
+    ) -> None:
+        if self.journaled:
+            self.facts.append(fact)
+
+    def apply(self, fact: facts.Fact) -> None:
+        assert not isinstance(fact, facts.SamplerFact)
+        self.facts.append(fact)
+        if isinstance(fact, facts.TaskFact):
+            self.stirred[fact.task[0]] = None
+            self._apply_to_task(self.partitions[fact.task[0]], fact)
+            return
+        if isinstance(fact, facts.SessionFact):
+            self._apply_to_sessions(fact)
+            return
+        if isinstance(fact, feeds.FeedFact):
+            self.feeding.apply(fact)
+            if isinstance(fact, feeds.FeedStarted | feeds.FeedEnded):
+                self.stirred[fact.partition] = None
+            elif isinstance(fact, feeds.FeedBatchCommitted):
+                self._note_batch(fact)
+            return
+        self.stirred[fact.partition] = None
+        if fact.partition not in self.partitions:
+            name, usage = fact.partition, Usage(self.usage)
+            self.partitions[name] = Partition(name, self.blobs, usage, self.last_group)
+        partition = self.partitions[fact.partition]
+        match fact:
+            case facts.RowsWritten():
+                if not fact.fields.keys() <= partition.schema.fields.keys():
+                    partition.table.add_fields(fact.fields)
+                    partition.fill.add_fields(fact.fields, partition.table.rows)
+                    self.revise(partition, fields=partition.schema.fields | fact.fields)
+                self.next_row += partition.write(fact, self.next_row)
+            case facts.RowsCleared():
+                if fact.ids is None:
+                    self.chores.start(partition.empty())
+                else:
+                    partition.clear(fact.ids)
+            case facts.PartitionDeclared():
+                if fact.declaration != partition.schema.declared:
+                    self.revise(partition, declared=fact.declaration)
+                    partition.free_settled(partition.table.live())
+            case facts.PartitionSealed():
+                if fact.producer is not None:
+                    partition.sealed_by.add(fact.producer)
+                partition.sealed |= fact.final
+                partition.error = partition.error or fact.error
+                if fact.final:
+                    partition.spoil(partition.groups.filling)
+            case facts.PartitionUnsealed():
+                partition.sealed, partition.error = False, None
+            case facts.GroupOpened():
+                partition.groups.create(fact.key, None).entrant = fact.entrant
+            case facts.GroupClosed():
+                group = partition.groups.running.pop(fact.group)
+                group.entrant = None
+                if fact.complete:
+                    partition.groups.complete(group)
+                    partition.regroup([group])
+                else:
+                    partition.drop(group)
+            case facts.GroupDropped():
+                if sized := partition.groups.drop_key(fact.key):
+                    partition.drop(sized)
+            case facts.VersionSet():
+                partition.version = fact.version
+                partition.groups.started.clear()
+            case facts.PartitionDeleted():
+                for task in partition.tasks.values():
+                    for step in task.steps.values():
+                        self.blobs.unpin(step.cells)
+                self.chores.start(partition.empty())
+                self.last_group = max(self.last_group, partition.groups.last_id)
+                self.feeding.forget(fact.partition)
+                del self.partitions[fact.partition]
+            case _:
+                assert_never(fact)
+
+    def _note_batch(self, fact: feeds.FeedBatchCommitted) -> None:
+        """Tell rows where their batch starts, while batch numbers and places go together."""
+        table = self.partitions[fact.partition].table
+        feed = self.feeding.feeds[fact.partition][fact.name]
+        if feed.terms.ordered and feed.rows == table.placed:
+            slots = table.live(self.next_row - fact.rows)
+            table.column("batch", np.int64)[slots] = fact.number
+            table.column("base", np.int64)[slots] = table.placed - fact.rows
+
+    def _apply_to_sessions(self, fact: facts.SessionFact) -> None:
+        match fact:
+            case facts.BlobShared():
+                self.blobs.kept_for[fact.blob] = fact.session
+            case facts.BlobsDiscarded():
+                self.blobs.let_go(fact.blobs)
+            case facts.SessionOpened():
+                self.sessions[fact.session] = fact.process
+            case facts.SessionClosed():
+                del self.sessions[fact.session]
+                self.blobs.part_with(fact.session)
+                if not fact.tidy:
+                    self.untidy.append(fact.session)
+
+    def revise(self, partition: Partition, **changes: object) -> None:
+        self.revision += 1
+        partition.schema = replace(partition.schema, revision=self.revision, **changes)
+
+    def _apply_to_task(self, partition: Partition, fact: facts.TaskFact) -> None:
+        table = partition.table
+        if isinstance(fact, facts.TaskConfigured):
+            task = partition.tasks.pop(fact.task, None) or Task(fact.task, fact.plan, table)
+            task.plan, task.grouped, task.tags = fact.plan, fact.grouped, fact.tags
+            task.replays &= bool(task.steps)
+            partition.tasks[fact.task] = task
+            return
+        task = partition.tasks[fact.task]
+        match fact:
+            case facts.StepFormed():
+                self._form(partition, task, fact)
+            case facts.LeaseGranted():
+                task.attendance.present[fact.stream].begin(task.steps[fact.step])
+            case facts.LeaseEnded():
+                task.attendance.present[fact.stream].relinquish(fact.step, fact.positions)
+            case facts.StepStarted():
+                step = task.steps[fact.step]
+                task.start(step, partition.version)
+                if task.grouped:
+                    groups = partition.groups
+                    start = groups.start if partition.places else groups.vacate
+                    start(step.groups_at(range(len(step.ids))))
+            case facts.StepRepeated():
+                task.redelivered += int(task.steps[fact.step].open.sum())
+            case facts.RowsFinished():
+                step = task.steps[fact.step]
+                positions = step.close(fact.positions)
+                task.acked += len(positions) if fact.reason is None else 0
+                self._settle(partition, task, step.ids[step.leasing(positions)], fact.reason)
+            case facts.StepRetired():
+                step = task.steps[fact.step]
+                if step.number is not None and not fact.undone:
+                    task.progress[task.count_of(step)].finish(step.id)
+                task.retire(step, frees_number=fact.undone and not fact.stale)
+                self.blobs.unpin(step.cells)
+            case facts.ShareAcked():
+                task.steps[fact.step].acked.add(fact.seat)
+            case facts.RowsConsumed():
+                task.steps[fact.step].spent.update(fact.positions)
+            case facts.AcksReset():
+                for step in task.steps_in(fact.lane):
+                    step.acked.clear()
+                task.attendance.void(fact.lane)
+            case facts.DeliveryFailed():
+                task.bounces[table.slots_of(fact.ids)] += 1
+            case facts.RowsReturned():
+                self._return(partition, task, task.steps[fact.step], fact.positions)
+            case facts.RowsDropped():
+                self._settle(partition, task, fact.ids, fact.reason)
+            case facts.UndoneStepCounted():
+                self._recount(partition, task, fact)
+            case facts.TaskRepositioned():
+                task.start_again(fact.mark)
+            case facts.FeedRepositioned():
+                feed = self.feeding.feeds[partition.name][fact.feed]
+                table.placed = feed.rows = task.done = fact.place
+                partition.sealed_by.discard(fact.feed)
+            case facts.RowsSkipped():
+                self._settle(partition, task, fact.ids, None)
+                task.goal = None if fact.last else task.goal
+            case facts.MemberJoined():
+                share = fact.terms.seat[0] if task.plan.lockstep else 0
+                process = self.sessions[fact.session]
+                joiner = MemberRecord(
+                    fact.stream, fact.session, process, fact.terms, fact.lane, share
+                )
+                task.attendance.admit(joiner, seated=task.plan.replicas is not None)
+            case facts.StreamEnded():
+                task.attendance.present[fact.stream].ended = True
+            case facts.MemberLeft():
+                del task.attendance.present[fact.stream]
+            case facts.CohortClosed():
+                closed = task.attendance.closed
+                (closed.add if fact.closed else closed.discard)(fact.lane)
+
+    def _recount(self, partition: Partition, task: Task, fact: facts.UndoneStepCounted) -> None:
+        slots = partition.table.slots_of(fact.ids)
+        if task.news:
+            task.news.removed.append(fact.ids[task.states[slots] == READY])
+        if task.grouped:
+            partition.groups.vacate(partition.groups_at(slots))
+        task.recount_step(fact.lane, fact.step)
+        self._settle(partition, task, fact.ids, None)
+
+    def _form(self, partition: Partition, task: Task, fact: facts.StepFormed) -> None:
+        table = partition.table
+        slots = table.slots_of(fact.ids)
+        step = Step(
+            id=fact.step,
+            lane=fact.lane,
+            ids=fact.ids,
+            padding=fact.padding,
+            shares=fact.shares,
+            fields=fact.fields,
+            cells=table.cells_at(slots, fact.fields),
+            labels=replace(partition.labels(slots), probabilities=fact.probabilities),
+            groups=table.values("group", slots),
+            kept=fact.kept,
+            totals=fact.totals,
+            fault=fact.fault,
+            mark=fact.mark,
+        )
+        self.blobs.pin(step.cells)
+        self.next_step = fact.step + 1
+        if fact.padding or fact.kept is not None:
+            slots = slots[step.leasing(step.open.nonzero()[0])]
+        task.mark(slots, LEASED)
+        task.replays |= fact.kept is not None
+        task.add(step)
+
+    def _return(self, partition: Partition, task: Task, step: Step, some: list[int] | None) -> None:
+        positions = step.close(some)
+        if step.number is not None:
+            task.redelivered += len(positions)
+        ids = step.ids[step.leasing(positions)]
+        task.mark(partition.table.slots_of(ids), WAITING)
+        if some is None and step.number is not None:
+            task.progress[task.count_of(step)].undo(step.id, ids)
+        if task.news:
+            task.news.returned.append(step.ids[positions])
+        if step.groups:
+            groups = [step.groups[position] for position in step.leasing(positions)]
+            task.spared -= sum(group.discarded for group in groups if group)
+            if task.grouped:
+                partition.groups.wait_again(step.groups_at(positions))
+
+    def _settle(self, partition: Partition, task: Task, ids: Ids, reason: str | None) -> None:
+        slots = partition.table.slots_of(ids)
+        if reason is None:
+            task.done += len(ids)
+        elif len(ids):
+            task.dropped[reason] += len(ids)
+            if task.grouped:
+                partition.groups.vacate(partition.groups_at(slots))
+            elif reason in ("failed", "tail"):
+                partition.abandon(slots)
+        task.mark(slots, SETTLED)
+        partition.free_settled(slots)

@@ -1,0 +1,345 @@
+"""What the ledger remembers of one partition, and how writes and removals change it."""
+
+from collections.abc import Callable, Iterable
+from functools import reduce
+from itertools import chain
+
+import numpy as np
+from msgspec import msgpack
+from msgspec.structs import replace
+
+from tqasync._controller.state import facts
+from tqasync._controller.state.blobs import BlobRefCounts, Usage
+from tqasync._controller.state.coverage import FieldCoverage
+from tqasync._controller.state.groups import GroupRecord, GroupRegistry
+from tqasync._controller.state.incremental_work import Chore, slices
+from tqasync._controller.state.table import Mask, Slots, Table
+from tqasync._controller.state.task import LEASED, SETTLED, Task
+from tqasync._schema import Schema, leaves
+from tqasync._wire import (
+    BLOB,
+    Cells,
+    FixedGroups,
+    Grouping,
+    Layout,
+    RowMetadata,
+    TaskKey,
+    metadata_bytes,
+)
+from tqasync.protocols import Ids
+
+
+class Partition:
+    def __init__(self, name: str, blobs: BlobRefCounts, usage: Usage, last_group: int) -> None:
+        self.name = name
+        self.blobs = blobs
+        self.usage = usage
+        self.readers = 0  # calls of `get` and `checkpoint` that are under way
+        self.groups = GroupRegistry(last_group)
+        self.start_afresh()
+
+    def start_afresh(self) -> None:
+        self.schema = Schema()
+        self.table = Table()
+        self.fill = FieldCoverage()
+        self.ids_by_key: dict[str, int] = {}
+        self.version = 0
+        self.tasks: dict[TaskKey, Task] = {}
+        self.freed = 0
+        self.discarded = 0  # rows of groups that their producers dropped
+        self.sealed = False
+        self.sealed_by: set[str] = set()
+        self.error: str | None = None
+        self.supply: Callable[[], str] | None = None  # says what its feeds are waiting for
+
+    def __str__(self) -> str:
+        return f"partition {self.name!r}"
+
+    # Questions
+
+    @property
+    def oldest_allowed(self) -> int:
+        """Rows of an earlier version are stale."""
+        limit = self.schema.declared.max_staleness
+        return 0 if limit is None else max(self.version - limit, 0)
+
+    @property
+    def places(self) -> int | None:
+        """How many groups may be under way, if that is bounded."""
+        declared = self.schema.declared
+        per_version = declared.groups_per_version
+        return per_version and per_version * ((declared.max_staleness or 0) + 1)
+
+    @property
+    def admits_groups(self) -> bool:
+        return self.places is None or self.groups.places_taken < self.places
+
+    def passes(self, name: str) -> list[Task]:
+        """The epochs of a task, the one most recently begun last."""
+        return [task for task in self.tasks.values() if task.key[1] == name]
+
+    def resolve(self, wanted: Iterable[str]) -> tuple[str, ...] | None:
+        """The fields that these names select, or None while one of them selects nothing."""
+        selected = [leaves(name, self.schema.fields) for name in wanted]
+        if not all(selected):
+            return None
+        return tuple(dict.fromkeys(name for names in selected for name in names))
+
+    def unknown(self, wanted: Iterable[str]) -> list[str]:
+        """Those of these names that select no field."""
+        return [name for name in wanted if not leaves(name, self.schema.fields)]
+
+    def groups_at(self, slots: Slots) -> set[GroupRecord]:
+        return set(filter(None, self.table.values("group", slots) or ()))
+
+    def tagged(self, slots: Slots, names: Iterable[str]) -> Mask:
+        """Which of these rows have all these tags."""
+        needed = set(names)
+        encoded = self.table.values("tags", slots) or [None] * len(slots)
+        return np.array([tags and needed <= msgpack.decode(tags).keys() for tags in encoded], bool)
+
+    def oldest_versions(self, slots: Slots) -> Ids:
+        """Each row's version, or that of the oldest row of its group."""
+        versions = self.table.column("version", np.int64)[slots]
+        if groups := self.table.values("group", slots):
+            pairs = zip(groups, versions.tolist(), strict=True)
+            return np.array([group.oldest if group else own for group, own in pairs], np.int64)
+        return versions
+
+    def stale(self, slots: Slots) -> Mask:
+        return self.oldest_versions(slots) < self.oldest_allowed
+
+    def labels(self, slots: Slots) -> RowMetadata:
+        table = self.table
+        groups = table.values("group", slots)
+        return RowMetadata(
+            table.ids[slots].tobytes(),
+            table.values("key", slots),
+            table.values("tags", slots),
+            groups and [group and group.key for group in groups],
+            table.values("version", slots),
+        )
+
+    def layout(self, names: Iterable[str], cells: Cells) -> Layout:
+        fields = {name: self.schema.fields[name] for name in names}
+        return Layout(len(cells), fields, cells.tobytes(), self.blobs.named_in(cells))
+
+    # Writing
+
+    def write(self, fact: facts.RowsWritten, first_id: int) -> int:
+        """Apply a write, giving new rows ids from `first_id` on. Returns how many were new."""
+        cells, row = fact.cells, 0
+        for blob in fact.blobs:
+            references = blob.rows * len(fact.fields)
+            extent = blob.offset + blob.nbytes
+            number = self.blobs.add(blob.name, blob.nbytes, extent, self.usage, references)
+            cells[row : row + blob.rows, :, BLOB] = number
+            row += blob.rows
+        if fact.ids is None:
+            self._append(first_id, fact)
+            return fact.rows
+
+        new = (fact.ids == facts.NEW).nonzero()[0].tolist()
+        old = (fact.ids >= 0).nonzero()[0].tolist()
+        if old:
+            self._update(self.table.slots_of(fact.ids[old]), _some_rows(fact, old))
+        if new:
+            self._append(first_id, _some_rows(fact, new))
+        if len(new) + len(old) < fact.rows:
+            self.blobs.unpin(cells[fact.ids == facts.SKIP])
+        return len(new)
+
+    def _append(self, first_id: int, fact: facts.RowsWritten) -> None:
+        table, ids = self.table, range(first_id, first_id + fact.rows)
+        slots = table.append(first_id, fact.rows)
+        self.fill.append(fact.rows, fact.fields)
+        if table.is_all(fact.fields):
+            table.cells[slots] = fact.cells
+        else:
+            table.cells[slots, table.indexes(fact.fields)] = fact.cells
+        if fact.keys:
+            self.ids_by_key.update(zip(fact.keys, ids, strict=True))
+            table.column("key", object)[slots] = fact.keys
+            self.usage.hold(metadata_bytes(fact.keys))
+        if fact.tags:
+            table.column("tags", object)[slots] = fact.tags
+            self.usage.hold(metadata_bytes(fact.tags))
+        if version := self.version if fact.version is None else fact.version:
+            table.column("version", np.int64)[slots] = version
+        if fact.grouping:
+            groups = self._groups_of(fact.grouping, fact.rows)
+            table.column("group", object)[slots] = groups
+            late = []
+            for id, group in zip(ids, groups, strict=True):
+                if group is None:
+                    late.append(id)
+                else:
+                    self.groups.add_row(group, id, version)
+            self.regroup(filter(None, groups))
+            self._discard(late)
+
+    def _groups_of(self, grouping: Grouping, rows: int) -> list[GroupRecord | None]:
+        """Each row's group; None where it was dropped, and the row comes late."""
+        groups = self.groups
+        if isinstance(grouping, int):
+            return [groups.running[grouping]] * rows
+        return [
+            None
+            if key in groups.dropped
+            else groups.sized.get(key) or groups.create(key, grouping.size)
+            for key in grouping.keys
+        ]
+
+    def _update(self, slots: Slots, fact: facts.RowsWritten) -> None:
+        table = self.table
+        place = slots[:, None], np.array(table.indexes(fact.fields), np.intp)
+        old = table.cells[place]
+        self.fill.overwrite(fact.fields, old)
+        self.blobs.unpin(old)
+        table.cells[place] = fact.cells
+        if fact.tags:
+            column = table.column("tags", object)
+            before = column[slots].tolist()
+            column[slots] = after = list(map(merge_tags, before, fact.tags))
+            self.usage.hold(metadata_bytes(after) - metadata_bytes(before))
+        if fact.version is not None:
+            versions = table.column("version", np.int64)
+            versions[slots] = fact.version
+            for group in (groups := self.groups_at(slots)):
+                group.oldest = int(versions[table.slots_of(np.array(group.ids))].min())
+            self.regroup(groups)
+        ids = table.ids[slots]
+        for task in self.tasks.values():
+            if task.news:
+                task.news.updated.append(ids)
+                if fact.tags:
+                    task.news.retagged.append(ids)
+
+    # Groups
+
+    def regroup(self, groups: Iterable[GroupRecord]) -> None:
+        """Have every task look at these groups again."""
+        changed = dict.fromkeys(groups)
+        for task in self.tasks.values():
+            if task.news:
+                task.news.regrouped.update(changed)
+
+    def spoil(self, groups: Iterable[GroupRecord]) -> None:
+        """Tasks that sample whole groups will drop these. Others still see their rows."""
+        spoilt = sorted(groups, key=lambda group: group.id)
+        for group in spoilt:
+            self.groups.spoil(group)
+        self.regroup(spoilt)
+
+    def abandon(self, slots: Slots) -> None:
+        """A task has given up on these rows, so their groups must not wait for what they lack."""
+        if groups := self.groups_at(slots):
+            self.table.column("abandoned", bool)[slots] = True
+            self.regroup(sorted(groups, key=lambda group: group.id))
+
+    def drop(self, group: GroupRecord) -> None:
+        """Remove a group's rows for every task, since its producer will make them again."""
+        group.discarded = True
+        self.spoil([group])
+        self._discard(group.ids)
+
+    def _discard(self, ids: list[int]) -> None:
+        """The rows count as dropped for each task that has not had them."""
+        if ids:
+            slots = self.table.slots_of(np.array(ids, np.int64))
+            self.discarded += len(slots)
+            for task in self.tasks.values():
+                task.spared += int((task.states[slots] >= LEASED).sum())
+            self.remove(slots)
+
+    # Removing
+
+    def remove(self, slots: Slots) -> None:
+        table = self.table
+        for task in self.tasks.values():
+            task.forget(slots)
+        cells = table.cells.take(slots, axis=0)
+        self.fill.remove(cells)
+        self.blobs.unpin(cells)
+        self._drop_labels(table, slots, self.ids_by_key)
+        if groups := table.values("group", slots):
+            self.groups.remove_rows(filter(None, groups))
+            self.regroup(group for group in groups if group and group.live)
+            table.columns["group"][slots] = None
+        table.remove(slots)
+
+    def _drop_labels(self, table: Table, slots: Slots, ids_by_key: dict[str, int]) -> None:
+        for key in table.values("key", slots) or ():
+            ids_by_key.pop(key, None)
+        for name in ("key", "tags"):
+            if values := table.values(name, slots):
+                self.usage.hold(-metadata_bytes(values))
+                table.columns[name][slots] = None
+
+    def clear(self, ids: Ids) -> None:
+        slots = self.table.slots_of(ids)
+        self.spoil(self.groups_at(slots))
+        self.remove(slots)
+
+    def empty(self) -> Chore:
+        """Remove every row, without looking at any. Until the chore ends, they take up room."""
+        groups = self._groups_in_use()
+        self.spoil(it for it in groups if it.live or self.groups.sized.get(it.key) is it)
+        for group in groups:
+            group.live = 0
+        for task in self.tasks.values():
+            task.forget_all()
+        self.fill.remove_all()
+        ids_by_key, self.ids_by_key = self.ids_by_key, {}
+        return chain(self.groups.forget_all(), self._let_go(self.table.hand_over(), ids_by_key))
+
+    def _groups_in_use(self) -> set[GroupRecord]:
+        """Those that anything but their own rows can still lead to."""
+        groups = {*self.groups.running.values(), *self.groups.started}
+        for task in self.tasks.values():
+            groups.update(task.news.regrouped if task.news else ())
+            for step in task.steps.values():
+                groups.update(filter(None, step.groups or ()))
+        return groups
+
+    def _let_go(self, old: Table, ids_by_key: dict[str, int]) -> Chore:
+        for part in slices(old.end):
+            slots = old.alive[part].nonzero()[0] + part.start
+            self.blobs.unpin(old.cells.take(slots, axis=0))
+            self._drop_labels(old, slots, ids_by_key)
+            if "group" in old.columns:
+                old.columns["group"][part] = None
+            yield
+
+    def free_settled(self, slots: Slots) -> None:
+        """Remove those of these rows that every declared task has settled, in some epoch."""
+        if not self.schema.declared.tasks:
+            return
+        for name in self.schema.declared.tasks:
+            settled = [task.states[slots] == SETTLED for task in self.passes(name)]
+            if not settled:
+                return
+            slots = slots[reduce(np.logical_or, settled)]
+        if len(slots):
+            self.freed += len(slots)
+            self.remove(slots)
+
+
+def _some_rows(fact: facts.RowsWritten, rows: list[int]) -> facts.RowsWritten:
+    grouping = fact.grouping
+    if isinstance(grouping, FixedGroups):
+        grouping = FixedGroups([grouping.keys[row] for row in rows], grouping.size)
+    return replace(
+        fact,
+        rows=len(rows),
+        cells=fact.cells[rows],
+        keys=fact.keys and [fact.keys[row] for row in rows],
+        tags=fact.tags and [fact.tags[row] for row in rows],
+        grouping=grouping,
+    )
+
+
+def merge_tags(old: bytes | None, new: bytes | None) -> bytes | None:
+    if old is None or new is None:
+        return old or new
+    return msgpack.encode(msgpack.decode(old) | msgpack.decode(new))

@@ -1,0 +1,239 @@
+"""The rules for `put` and `update`: check, find room, then state one fact."""
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from tqasync import _wire as wire
+from tqasync._controller.feeds.sequencer import Batch, BatchSequencer
+from tqasync._controller.scheduling.registry import Schedulers
+from tqasync._controller.sessions import Session
+from tqasync._controller.state import facts
+from tqasync._controller.state.blobs import Usage
+from tqasync._controller.state.ledger import Ledger
+from tqasync._controller.state.partition import Partition, merge_tags
+from tqasync._controller.validation.values import oversized_tags
+from tqasync._controller.writes.capacity import CapacityLimiter, PendingWrite
+from tqasync._limits import Limits
+from tqasync.errors import ConfigError, Error, NotFound, SchemaError, Sealed
+from tqasync.protocols import Ids
+
+
+@dataclass(frozen=True, slots=True)
+class _Reservation:
+    """Room that is held for a write. Calling it gives the room up."""
+
+    usage: Usage
+    nbytes: int
+
+    def __call__(self) -> None:
+        self.usage.reserve(-self.nbytes)
+
+
+class WriteHandler:
+    def __init__(
+        self,
+        ledger: Ledger,
+        consumers: Schedulers,
+        admission: CapacityLimiter,
+        turnstile: BatchSequencer,
+    ) -> None:
+        self._ledger = ledger
+        self._consumers = consumers
+        self._admission = admission
+        self._turnstile = turnstile
+
+    def request(self, session: Session, request: wire.Reserve | wire.Write) -> None:
+        intent, reserved = request.intent, False
+        try:
+            if isinstance(request, wire.Write):
+                for blob in request.blobs:
+                    if blob.shared and blob.name not in self._ledger.blobs.kept_for:
+                        self._ledger.apply(facts.BlobShared(session.id, blob.name))
+            if intent.turn:
+                again, drop = (
+                    partial(self.request, session, request),
+                    partial(self._discard, request),
+                )
+                if self._turnstile.holds_back(Batch(session, request, intent.turn, again, drop)):
+                    return
+            if isinstance(request, wire.Write) and request.reservation is not None:
+                room = session.holds.get(request.reservation)
+                if isinstance(room, _Reservation):
+                    reserved = room.nbytes >= intent.nbytes
+                    session.let_go(request.reservation)
+            if intent.ids is not None and intent.partition not in self._ledger.partitions:
+                self._discard(request)  # updating cleared rows does nothing
+                session.send(wire.Written(request.id, 0))
+                return
+            if isinstance(intent.grouping, int):
+                _check_not_deleted(self._ledger, intent.partition, intent.grouping)
+            partition = self._ledger.ensure(intent.partition)
+            overtaking = not reserved and self._admission.must_queue(intent)
+            if not self._attempt(session, request, partition, reserved, overtaking):
+                attempt: Callable[[], bool] = partial(self._attempt, session, request, partition)
+                applicant = PendingWrite(
+                    partition, intent, attempt, partial(self._discard, request)
+                )
+                self._admission.queue(session, request.id, request.timeout, applicant)
+        except Error:
+            self._discard(request)
+            raise
+
+    def _attempt(
+        self,
+        session: Session,
+        request: wire.Reserve | wire.Write,
+        partition: Partition,
+        reserved: bool = False,
+        overtaking: bool = False,
+    ) -> bool:
+        intent, schema = request.intent, partition.schema
+        if intent.turn and self._turnstile.is_repeat(partition.name, intent.turn):
+            self._discard(request)
+            session.send(wire.Written(request.id, 0))
+            return True
+        if self._must_be_stored_again(request, partition) or (
+            intent.revision != schema.revision
+            and not intent.fields.items() <= schema.fields.items()
+        ):
+            self._discard(request)
+            session.send(wire.Described(request.id, schema))
+            return True
+        if intent.consumes:
+            self._consumers.check(intent.consumes)
+        ids = _targets(partition, intent)
+        adds_rows = intent.rows > 0 if ids is None else bool((ids == facts.NEW).any())
+        if intent.ids is not None and not np.any(ids != facts.SKIP):
+            self._discard(request)  # its rows are gone, so it needs no room and fixes no field
+            session.send(wire.Written(request.id, 0))
+            return True
+        if adds_rows and partition.sealed:
+            raise Sealed(f"{partition} is sealed and takes no new rows; put them in another one")
+        if intent.grouping is not None:
+            _check_groups(partition, intent, ids)
+        if not reserved and intent.nbytes:
+            urgent = intent.turn and self._turnstile.is_urgent(
+                partition, intent.turn, intent.nbytes
+            )
+            may_wait = adds_rows and not isinstance(intent.grouping, int) and not urgent
+            if not self._admission.has_room(partition, intent, adds_rows=may_wait):
+                return False
+            if overtaking and may_wait:
+                return False
+
+        if isinstance(request, wire.Write):
+            session.send(self._commit(request, partition, ids))
+        else:
+            partition.usage.reserve(intent.nbytes)
+            session.holds[request.id] = _Reservation(partition.usage, intent.nbytes)
+            session.send(wire.Reserved(request.id, self._admission.capacity_of(partition)))
+        return True
+
+    def _commit(self, write: wire.Write, partition: Partition, ids: Ids | None) -> wire.Written:
+        intent, first = write.intent, self._ledger.next_row
+        if write.tags:
+            self._consumers.check_tags(partition.name, write.tags)
+            if ids is not None:
+                _check_merged_tags(self._ledger.limits, partition, ids, write.tags)
+        if intent.rows:
+            cells = wire.unpack_cells(write.cells, intent.rows, len(intent.fields))
+            self._ledger.apply(
+                facts.RowsWritten(
+                    partition.name, intent.rows, ids, intent.fields, write.blobs, cells,
+                    intent.keys, write.tags, intent.grouping, intent.version,
+                )
+            )  # fmt: skip
+        if intent.turn:
+            self._turnstile.passed(partition, intent.turn, self._ledger.next_row - first)
+        labels = None
+        if ids is not None and intent.keys:
+            given = np.where(ids == facts.NEW, first + (ids == facts.NEW).cumsum() - 1, ids)
+            labels = partition.labels(partition.table.slots_of(given))
+        if intent.consumes:
+            self._consumers.spend(intent.consumes)
+        schema = partition.schema if partition.schema.revision != intent.revision else None
+        version = partition.version if intent.version is None else intent.version
+        return wire.Written(write.id, first, labels, schema, version)
+
+    def _must_be_stored_again(
+        self, request: wire.Reserve | wire.Write, partition: Partition
+    ) -> bool:
+        """Whether a blob is on a dead unit, or shared with another partition: a deleted one."""
+        blobs = self._ledger.blobs
+        for blob in request.blobs if isinstance(request, wire.Write) else ():
+            if blobs.is_lost(blob.name) or blobs.counts_elsewhere(blob.name, partition.usage):
+                return True
+        return False
+
+    def _discard(self, request: wire.Reserve | wire.Write) -> None:
+        if isinstance(request, wire.Write):
+            self._ledger.apply(
+                facts.BlobsDiscarded([it.name for it in request.blobs if not it.shared])
+            )
+
+
+def _targets(partition: Partition, intent: wire.WriteHeader) -> Ids | None:
+    """The id of the row that each row of a write changes, NEW or SKIP; None if all are new."""
+    if intent.ids is not None:
+        ids = wire.unpack_ids(intent.ids)
+        return np.where(partition.table.search(ids)[1], ids, facts.SKIP)
+    known = partition.ids_by_key
+    if intent.keys is None or known.keys().isdisjoint(intent.keys):
+        return None
+    return np.array([known.get(key, facts.NEW) for key in intent.keys], np.int64)
+
+
+def _check_not_deleted(ledger: Ledger, name: str, group: int) -> None:
+    partition = ledger.partitions.get(name)
+    if partition is None or group < partition.groups.first_id:
+        raise NotFound(f"partition {name!r} was deleted, and this group with it")
+
+
+def _check_groups(partition: Partition, intent: wire.WriteHeader, ids: Ids | None) -> None:
+    groups, grouping = partition.groups, intent.grouping
+    if isinstance(grouping, wire.FixedGroups):
+        keys, targets = grouping.keys, [groups.sized.get(key) for key in grouping.keys]
+    elif grouping in groups.running:
+        keys, targets = [], [groups.running[grouping]] * intent.rows
+    else:
+        raise ConfigError(f"this group of {partition} is over: put rows inside its `with` block")
+    if ids is not None:
+        old = (ids >= 0).nonzero()[0].tolist()
+        held = partition.table.values("group", partition.table.slots_of(ids[old]))
+        for row, group in zip(old, held or [None] * len(old), strict=True):
+            if group is None or group is not targets[row]:
+                raise SchemaError(
+                    f"key {(intent.keys or ())[row]!r} of {partition} names a row outside this "
+                    "group, and rows cannot change groups: use a new key, or clear the row"
+                )
+        keys = [key for key, id in zip(keys, ids, strict=False) if id == facts.NEW]
+    for key, count in Counter(keys).items():
+        assert isinstance(grouping, wire.FixedGroups)
+        group = groups.sized.get(key)
+        if group and group.size != grouping.size:
+            raise SchemaError(
+                f"group {key!r} of {partition} has group_size={group.size}, not "
+                f"{grouping.size}: give every put of a group the same size"
+            )
+        if (total := count + (len(group.ids) if group else 0)) > grouping.size:
+            raise SchemaError(
+                f"group {key!r} of {partition} would have {total} rows, but its group_size is "
+                f"{grouping.size}: give each group a key of its own"
+            )
+
+
+def _check_merged_tags(
+    limits: Limits, partition: Partition, ids: Ids, tags: list[bytes | None]
+) -> None:
+    """Updates that are each within the limit must not add up to more."""
+    rows = (ids >= 0).nonzero()[0]
+    before = partition.table.values("tags", partition.table.slots_of(ids[rows])) or ()
+    for row, old in zip(rows.tolist(), before, strict=False):
+        if wire.metadata_bytes([old, tags[row]]) > limits.max_tag_size:
+            size = wire.metadata_bytes([merge_tags(old, tags[row])])
+            if size > limits.max_tag_size:
+                raise oversized_tags(limits, row, size)

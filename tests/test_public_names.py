@@ -143,7 +143,7 @@ for name in ("controller", "server", "cli", "samplers", "backends.memory"):
     package = importlib.import_module(f"tqasync.{name}")
     for module in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):
         importlib.import_module(module.name)
-print(*sorted({"torch", "tensordict", "tqasync.server.service"} & set(sys.modules)))
+print(*sorted({"torch", "tensordict", "tqasync._server.service"} & set(sys.modules)))
 """
     output = subprocess.check_output([sys.executable, "-c", program], text=True, timeout=60)
-    assert output.split() == ["tqasync.server.service"]
+    assert output.split() == ["tqasync._server.service"]

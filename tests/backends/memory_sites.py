@@ -4,10 +4,10 @@ from contextlib import AsyncExitStack
 from dataclasses import replace
 from pathlib import Path
 
+from tqasync._server.service import run_service
+from tqasync._server.unit_process import run_unit
 from tqasync._settings import Settings
 from tqasync.backends.memory import open_memory
-from tqasync.server.attachment import run_unit
-from tqasync.server.service import run_service
 
 
 async def open_hosted(site):

@@ -10,10 +10,10 @@ import tqasync.sync
 from tests.backends.rows import drain, everything, rows
 from tests.client.forked import child
 from tqasync._net.address import Address
+from tqasync._server.unit_process import run_unit
 from tqasync._settings import Settings
 from tqasync._wire import unit_of
 from tqasync.client.storage import Access
-from tqasync.server.attachment import run_unit
 
 
 @pytest.fixture

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 import tqasync
 from tqasync import DataLost, Full
+from tqasync._server.unit_server import UnitServer
 from tqasync.backends.memory import open_memory
 from tqasync.backends.memory.allocator import Allocator
 from tqasync.backends.memory.arena import SLAB, Place
@@ -17,7 +18,6 @@ from tqasync.backends.memory.copying import Copier
 from tqasync.backends.memory.remote import RemoteLink
 from tqasync.backends.memory.unit import Unit
 from tqasync.protocols import Read, Site
-from tqasync.server.unit import UnitServer
 
 MB = 1 << 20
 TAKES = st.tuples(st.integers(1, 300), st.integers(0, 300))

@@ -22,8 +22,8 @@ from xxhash import xxh32_intdigest
 import tqasync
 from tests.chaos.history import Diary
 from tqasync import StreamingDataLoader, StreamingDataset
+from tqasync._server.service import run_service
 from tqasync._settings import Settings
-from tqasync.server.service import run_service
 
 RANKS = 2
 SURVIVABLE = (tqasync.Disconnected, tqasync.LeaseLost)

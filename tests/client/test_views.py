@@ -10,10 +10,10 @@ import tqasync
 from tests.client.forked import child, say_and_hang
 from tests.client.streaming import reader
 from tqasync._net.address import Address
+from tqasync._server.unit_process import run_unit
 from tqasync._settings import Settings
 from tqasync.backends.memory import pages, viewer
 from tqasync.backends.memory.views import warming
-from tqasync.server.attachment import run_unit
 
 WIDTH = 1 << 17  # a row of float32 takes 512 KiB
 

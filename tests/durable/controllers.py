@@ -8,8 +8,8 @@ from contextlib import ExitStack, contextmanager
 
 import tqasync
 from tests.client.forked import child
+from tqasync._server.service import run_service
 from tqasync._settings import Settings
-from tqasync.server.service import run_service
 
 
 def _serve(pipe, settings):

@@ -10,7 +10,7 @@ import tqasync
 from tests.status.staged import AWKWARD
 from tqasync._controller.monitoring.history import PartitionHistory
 from tqasync._net.address import Address
-from tqasync.server import metrics
+from tqasync._server import metrics
 
 
 async def fetch(tq, path, *, token=True):

@@ -8,9 +8,9 @@ import tqasync
 from tests.backends.rows import everything, rows
 from tests.proxy import proxy_to
 from tqasync._net.address import Address
+from tqasync._server.unit_process import run_unit
+from tqasync._server.unit_registry import UnitRegistry
 from tqasync._settings import Settings
-from tqasync.server.attachment import run_unit
-from tqasync.server.registry import Registry
 
 MB = 1 << 20
 
@@ -52,13 +52,13 @@ async def test_a_put_whose_answer_is_lost_is_sent_again_and_stored_once():
 
 
 async def test_a_unit_and_its_rows_survive_a_reset(monkeypatch):
-    loop, sockets, keep = asyncio.get_running_loop(), asyncio.Queue(), Registry._keep
+    loop, sockets, keep = asyncio.get_running_loop(), asyncio.Queue(), UnitRegistry._keep
 
     async def tell_and_keep(self, unit, socket):
         loop.call_soon_threadsafe(sockets.put_nowait, socket)
         await keep(self, unit, socket)
 
-    monkeypatch.setattr(Registry, "_keep", tell_and_keep)
+    monkeypatch.setattr(UnitRegistry, "_keep", tell_and_keep)
     async with (
         tqasync.open(capacity="1MB") as tq,
         proxy_to(tq.address) as proxy,

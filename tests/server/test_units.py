@@ -13,8 +13,8 @@ import pytest
 import tqasync
 from tests.backends.rows import drain, everything, numbers_in, rows, stream
 from tqasync._net.address import Address
+from tqasync._server.unit_process import run_unit
 from tqasync._settings import Settings
-from tqasync.server.attachment import run_unit
 
 MB = 1 << 20
 

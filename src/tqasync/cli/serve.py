@@ -12,6 +12,7 @@ from typing import Annotated
 
 from typer import Option
 
+from tqasync._server.service import run_service
 from tqasync._settings import Settings
 from tqasync._sizes import show_size
 from tqasync.cli.options import (
@@ -24,7 +25,6 @@ from tqasync.cli.options import (
 from tqasync.cli.signals import Signals, run_server
 from tqasync.client.checkpoints import restore_at_start
 from tqasync.errors import ConfigError, Disconnected
-from tqasync.server.service import run_service
 
 
 def serve(

@@ -7,6 +7,7 @@ from typing import Annotated
 from typer import Option
 
 from tqasync._net.address import Address
+from tqasync._server.unit_process import run_unit
 from tqasync._settings import Settings
 from tqasync._sizes import show_size
 from tqasync.cli.options import (
@@ -19,7 +20,6 @@ from tqasync.cli.options import (
 )
 from tqasync.cli.signals import Signals, run_server
 from tqasync.errors import Disconnected
-from tqasync.server.attachment import run_unit
 
 
 def unit(

@@ -7,6 +7,7 @@ from types import TracebackType
 from typing import Any
 
 from tqasync._async.tasks import shielded
+from tqasync._server.embedded import EmbeddedController
 from tqasync._settings import Settings
 from tqasync.client.checkpoints import restore_at_start
 from tqasync.client.client import Client
@@ -14,7 +15,6 @@ from tqasync.client.queue import Queue
 from tqasync.client.reading.options import Options
 from tqasync.client.reading.stream import Stream
 from tqasync.protocols import SamplerFactory
-from tqasync.server.embedded import Embedded
 
 
 class Opening:
@@ -60,7 +60,7 @@ def open(
     )
 
     async def start() -> Queue:
-        controller = Embedded()
+        controller = EmbeddedController()
         try:
             service = await controller.start(loaded, dict(samplers or {}))
             await restore_at_start(service.own_address, loaded)

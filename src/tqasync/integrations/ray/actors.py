@@ -12,11 +12,11 @@ from ray.exceptions import RayError
 
 from tqasync._async.tasks import LoopThread
 from tqasync._net.address import Address
+from tqasync._server.service import run_service
+from tqasync._server.unit_process import run_unit
 from tqasync._settings import Settings
 from tqasync.errors import Disconnected
 from tqasync.protocols import SamplerFactory
-from tqasync.server.attachment import run_unit
-from tqasync.server.service import run_service
 
 logger = logging.getLogger(__name__)
 

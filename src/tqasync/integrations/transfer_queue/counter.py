@@ -16,11 +16,11 @@ import tqasync
 from tqasync._async.tasks import shielded
 from tqasync._net import http
 from tqasync._net.address import Address
+from tqasync._server.listener import bind, serving
 from tqasync._settings import Settings
 from tqasync.integrations.transfer_queue.desk import Desk
 from tqasync.integrations.transfer_queue.samplers import BaseSampler
 from tqasync.integrations.transfer_queue.store import Store
-from tqasync.server.listener import bind, serving
 
 logger = logging.getLogger(__name__)
 

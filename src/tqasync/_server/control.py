@@ -14,7 +14,7 @@ from tqasync._limits import Limits
 from tqasync._net.channel import largest_frame
 from tqasync.errors import ConfigError, Disconnected, Error
 
-logger = logging.getLogger(__name__)
+logger = logging.getLogger("tqasync.server.control")
 
 # A session's id starts the names of its blobs, which backends make paths and key patterns of.
 _SESSION = re.compile("[A-Za-z0-9]{1,63}")

@@ -9,14 +9,14 @@ from anyio import to_thread
 from msgspec import json
 
 from tqasync._controller.driver import ControllerDriver
+from tqasync._server.unit_registry import UnitRegistry
 from tqasync._settings import Settings
 from tqasync.backends.memory.spill import SPILL
 from tqasync.errors import Disconnected
-from tqasync.server.registry import Registry
 from tqasync.status import UnitStatus
 
 if TYPE_CHECKING:
-    from tqasync.server.metrics import Exposition
+    from tqasync._server.metrics import StatusCollector
 
 HISTORIES = 12
 """For how many partitions `/status?history` tells of the last minutes."""
@@ -33,10 +33,10 @@ _TYPES = {
 _POLICY = "default-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'"
 
 
-class Monitoring:
+class MonitoringRoutes:
     def __init__(self, core: ControllerDriver, *, public_metrics: bool) -> None:
         self._core = core
-        self._exposition: Exposition | None = None
+        self._exposition: StatusCollector | None = None
         self._scraping = asyncio.Lock()
         self._files = {f"/page/{it.name}": it for it in _PAGE.iterdir() if it.suffix in _TYPES}
         self._files["/"] = self._files.pop("/page/index.html")
@@ -58,9 +58,9 @@ class Monitoring:
         )
 
     async def _metrics(self, request: web.Request) -> web.Response:
-        from tqasync.server import metrics  # a controller that nobody scrapes starts without it
+        from tqasync._server import metrics
 
-        self._exposition = self._exposition or metrics.Exposition()
+        self._exposition = self._exposition or metrics.StatusCollector()
         headers = _FRESH | {"Content-Type": metrics.CONTENT_TYPE}
         async with self._scraping:  # counters must not go back
             return web.Response(
@@ -78,7 +78,7 @@ class Monitoring:
         return web.Response(text="ok\n", headers=_FRESH)
 
 
-def list_units(registry: Registry, settings: Settings) -> dict[str, UnitStatus]:
+def list_units(registry: UnitRegistry, settings: Settings) -> dict[str, UnitStatus]:
     """The places where a queue on memory:// holds bytes. The ledger knows how many."""
     units = {unit.id: UnitStatus(unit.host, 0, unit.capacity) for unit in registry.units}
     if settings.spill:

@@ -15,11 +15,11 @@ from aiohttp.typedefs import Handler
 from tqasync._net import http
 from tqasync._net.address import Address
 from tqasync._net.sockets import register_socket
+from tqasync._server.tls import Certificate
 from tqasync._settings import Settings
 from tqasync.errors import ConfigError, Error, Unauthorized
-from tqasync.server.tls import Certificate
 
-logger = logging.getLogger(__name__)
+logger = logging.getLogger("tqasync.server.listener")
 
 _STRANGER_SECONDS = 60.0
 
@@ -49,7 +49,7 @@ def bind(settings: Settings, token: str) -> tuple[socket.socket, Address]:
     return sock, Address(settings.advertise_host or host, port, token, pin is not None, pin)
 
 
-class _Strangers:
+class _AuthDeadlines:
     """Connections that have yet to show the token. They may not keep a descriptor for long."""
 
     def __init__(self) -> None:
@@ -81,7 +81,7 @@ async def serving(
     settings: Settings,
     public: Container[str] = (),
 ) -> AsyncIterator[None]:
-    loop, strangers = asyncio.get_running_loop(), _Strangers()
+    loop, strangers = asyncio.get_running_loop(), _AuthDeadlines()
     certificate = Certificate.load(settings)
     transports: WeakSet[asyncio.Transport] = WeakSet()
 

@@ -14,12 +14,12 @@ from tqasync.backends.memory.protocol import GRANT, GREETING, ORDER, Order, loca
 from tqasync.backends.memory.unit import Unit
 from tqasync.errors import Full
 
-logger = logging.getLogger(__name__)
+logger = logging.getLogger("tqasync.server.lender")
 
 _GREETING_TIMEOUT = 60
 
 
-class Lender:
+class ShmServer:
     """A writer's ranges stay its own until its socket closes, which a pause never causes."""
 
     def __init__(self, unit: Unit, token: str) -> None:

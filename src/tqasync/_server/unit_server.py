@@ -10,13 +10,13 @@ from aiohttp import web
 from msgspec import Meta, msgpack
 
 from tqasync._net.address import Address
+from tqasync._server.shm_server import ShmServer
 from tqasync._settings import Settings
 from tqasync._wire import VERSION, decode, decode_as
 from tqasync.backends.memory.arena import Place, part_of
 from tqasync.backends.memory.protocol import DIGEST_SIZE, UnitInfo, receive, with_digest
 from tqasync.backends.memory.unit import Unit
 from tqasync.errors import ConfigError, DataLost
-from tqasync.server.lender import Lender
 
 _REMEMBERED_UPLOADS = 4096
 _Natural = Annotated[int, Meta(ge=0)]
@@ -27,7 +27,7 @@ _WRITER = msgpack.Decoder(str | None)
 class UnitServer:
     def __init__(self, address: Address, settings: Settings) -> None:
         self._unit = Unit(settings.capacity)
-        self._lender = Lender(self._unit, address.token)
+        self._lender = ShmServer(self._unit, address.token)
         self._uploads: dict[asyncio.Event, str] = {}  # the end of each, and its writer
         self._landed: OrderedDict[str, Place] = OrderedDict()  # by the key of the upload
         if settings.shared_memory:

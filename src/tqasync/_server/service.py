@@ -17,16 +17,16 @@ from tqasync._controller.journal_writer import JournalWriter
 from tqasync._controller.machine import StateMachine
 from tqasync._net import http
 from tqasync._net.address import Address
+from tqasync._server.control import control_route
+from tqasync._server.listener import bind, serving
+from tqasync._server.monitoring import MonitoringRoutes, list_units
+from tqasync._server.state_dir import StateDir
+from tqasync._server.unit_registry import UnitRegistry, no_units
+from tqasync._server.unit_server import UnitServer
 from tqasync._settings import Settings
 from tqasync.backends.memory.spill import SPILL, Spill
 from tqasync.errors import ConfigError
 from tqasync.protocols import SamplerFactory, Site
-from tqasync.server.control import control_route
-from tqasync.server.listener import bind, serving
-from tqasync.server.monitoring import Monitoring, list_units
-from tqasync.server.registry import Registry, no_units
-from tqasync.server.state import State
-from tqasync.server.unit import UnitServer
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ async def run_service(
     settings: Settings, samplers: Mapping[str, SamplerFactory]
 ) -> AsyncIterator[Service]:
     settings.check_sendable()
-    with State(settings) as state:
+    with StateDir(settings) as state:
         state.read()
         async with _run(state.identity.fill_in(settings), samplers, state) as service:
             yield service
@@ -52,7 +52,7 @@ async def run_service(
 
 @asynccontextmanager
 async def _run(
-    settings: Settings, samplers: Mapping[str, SamplerFactory], state: State
+    settings: Settings, samplers: Mapping[str, SamplerFactory], state: StateDir
 ) -> AsyncIterator[Service]:
     identity = state.identity
     token = (settings.token and settings.token.get_secret_value()) or identity.token
@@ -96,7 +96,9 @@ async def _run(
             unit = UnitServer(address, settings)
             sweepers.add(unit.info.id, unit)
             session = await stack.enter_async_context(http.open_session(settings.connect_timeout))
-            registry = Registry(unit.info, core, sweepers, session, token, settings.grace, state)
+            registry = UnitRegistry(
+                unit.info, core, sweepers, session, token, settings.grace, state
+            )
             stack.push_async_callback(registry.aclose)
             registry.recall()
             routes += [*unit.routes(), *registry.routes()]
@@ -110,7 +112,7 @@ async def _run(
             beyond = replace(site, url=settings.spill)
             sweepers.add(SPILL, Spill(await plugins.open_storage(beyond, settings.warn_after)))
 
-        monitoring = Monitoring(core, public_metrics=settings.public_metrics)
+        monitoring = MonitoringRoutes(core, public_metrics=settings.public_metrics)
         routes += monitoring.routes()
         recorder = state.journal and JournalWriter(rules, state.journal, state.contents)
         if identity.run and (identity.storage, identity.spill) != (

@@ -43,7 +43,7 @@ class Identity(Struct, frozen=True):
         )
 
 
-class State:
+class StateDir:
     """Without a `state_dir` it has no journal, and every controller is new."""
 
     def __init__(self, settings: Settings) -> None:

@@ -13,20 +13,20 @@ from tqasync._async.tasks import TaskSet
 from tqasync._controller.driver import ControllerDriver
 from tqasync._controller.gc import BlobCollectors
 from tqasync._net.address import Address
+from tqasync._server.state_dir import StateDir
 from tqasync.backends.memory.protocol import Listing, UnitInfo
 from tqasync.backends.memory.remote import RemoteLink
 from tqasync.backends.memory.spill import SPILL
 from tqasync.errors import ConfigError, Disconnected, Error
-from tqasync.server.state import State
 
-logger = logging.getLogger(__name__)
+logger = logging.getLogger("tqasync.server.registry")
 
 _REACH_SECONDS = 5
 _KNOCK_PAUSE = 0.1
 _LONGEST_FAREWELL = 123  # what a WebSocket's last frame holds
 
 
-class Registry:
+class UnitRegistry:
     def __init__(
         self,
         own: UnitInfo,
@@ -35,7 +35,7 @@ class Registry:
         session: ClientSession,
         token: str,
         grace: float,
-        state: State,
+        state: StateDir,
     ) -> None:
         self._session = session
         self._grace = grace

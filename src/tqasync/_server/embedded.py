@@ -5,12 +5,12 @@ from collections.abc import Mapping
 from contextlib import AsyncExitStack
 
 from tqasync._async.tasks import LoopThread, shielded
+from tqasync._server.service import Service, run_service
 from tqasync._settings import Settings
 from tqasync.protocols import SamplerFactory
-from tqasync.server.service import Service, run_service
 
 
-class Embedded:
+class EmbeddedController:
     def __init__(self) -> None:
         self._thread = LoopThread("tqasync-controller")
         self._stack = AsyncExitStack()

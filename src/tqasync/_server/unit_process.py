@@ -15,15 +15,15 @@ from tqasync._async.retry import exponential_backoff
 from tqasync._async.tasks import TaskSet
 from tqasync._net import http
 from tqasync._net.address import Address
+from tqasync._server.listener import bind, serving
+from tqasync._server.unit_server import UnitServer
 from tqasync._settings import Settings
 from tqasync.backends.memory.protocol import UnitInfo
 from tqasync.errors import ConfigError, Disconnected, Unauthorized
-from tqasync.server.listener import bind, serving
-from tqasync.server.unit import UnitServer
 
 
 @dataclass
-class Farewell:
+class CloseReason:
     """Why the unit leaves, for the controller's log; or else why the controller stopped."""
 
     said: str = "it was closed"
@@ -31,16 +31,16 @@ class Farewell:
 
 
 @dataclass(frozen=True)
-class Attachment:
+class RunningUnit:
     unit: UnitInfo
     ended: asyncio.Task[bool]
     """Done once the controller is gone: True if it said so, False if it died or was cut off."""
 
-    farewell: Farewell
+    farewell: CloseReason
 
 
 @asynccontextmanager
-async def run_unit(controller: Address, settings: Settings) -> AsyncIterator[Attachment]:
+async def run_unit(controller: Address, settings: Settings) -> AsyncIterator[RunningUnit]:
     async with AsyncExitStack() as stack:
         session = await stack.enter_async_context(http.open_session(settings.connect_timeout))
         websocket = await _dial(session, controller, "/attach", settings.connect_timeout)
@@ -49,18 +49,18 @@ async def run_unit(controller: Address, settings: Settings) -> AsyncIterator[Att
         server = UnitServer(address, settings)
         stack.push_async_callback(server.aclose)
         await stack.enter_async_context(serving(sock, address, server.routes(), settings))
-        tasks, tie = TaskSet(), _Tie(session, controller, websocket, server.info)
+        tasks, tie = TaskSet(), _ControllerLink(session, controller, websocket, server.info)
         stack.push_async_callback(tasks.cancel)
         # The controller hears first, so that clients stop coming before the memory goes.
         stack.push_async_callback(tie.aclose)
         await tie.introduce()
-        yield Attachment(
+        yield RunningUnit(
             server.info, tasks.start(tie.hold(settings.redial_for(tie.patience))), tie.farewell
         )
 
 
 @dataclass
-class _Tie:
+class _ControllerLink:
     """A unit's socket to its controller, which is replaced when it is cut."""
 
     session: aiohttp.ClientSession
@@ -69,7 +69,7 @@ class _Tie:
     unit: UnitInfo
     leaving: bool = False
     patience: float | None = None  # as in `wire.Welcome`
-    farewell: Farewell = field(default_factory=Farewell)
+    farewell: CloseReason = field(default_factory=CloseReason)
 
     async def introduce(self) -> None:
         if refusal := await self._greet():

@@ -44,7 +44,7 @@ _OF_TASK: dict[str, tuple[str, Callable[[TaskStatus], float]]] = {
 _ADDITIVE = ("_rows", "_used_bytes", "_puts", "_consumers")
 
 
-class Exposition:
+class StatusCollector:
     """It remembers the shared series of counters, which must not fall when a member goes."""
 
     def __init__(self) -> None:

@@ -8,7 +8,7 @@ import pytest
 import tqasync
 from tests.backends import stores
 from tests.backends.rows import everything, rows
-from tqasync.backends.fsspec.local import LocalStorage
+from tqasync.backends.fsspec._local import LocalStorage
 
 
 @pytest.fixture

@@ -176,7 +176,7 @@ async def test_a_url_that_cannot_hold_a_queue_is_refused(url, reason):
 
 
 async def test_a_missing_extra_is_named(monkeypatch):
-    monkeypatch.delitem(sys.modules, "tqasync.backends.fsspec.s3", raising=False)
+    monkeypatch.delitem(sys.modules, "tqasync.backends.fsspec._s3", raising=False)
     monkeypatch.setitem(sys.modules, "s3fs", None)
     assert "tqasync[s3]" in await refusal(Backend(open_fsspec, "s3://bucket"), ConfigError)
 

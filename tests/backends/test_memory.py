@@ -12,11 +12,11 @@ import tqasync
 from tqasync import DataLost, Full
 from tqasync._server.unit_server import UnitServer
 from tqasync.backends.memory import open_memory
-from tqasync.backends.memory.allocator import Allocator
-from tqasync.backends.memory.arena import SLAB, Place
-from tqasync.backends.memory.copying import Copier
-from tqasync.backends.memory.remote import RemoteLink
-from tqasync.backends.memory.unit import Unit
+from tqasync.backends.memory._allocator import Allocator
+from tqasync.backends.memory._arena import SLAB, BlobAddress
+from tqasync.backends.memory._copier import Copier
+from tqasync.backends.memory._remote_link import RemoteLink
+from tqasync.backends.memory._unit import UnitState
 from tqasync.protocols import Read, Site
 
 MB = 1 << 20
@@ -47,7 +47,7 @@ def test_ranges_never_overlap_and_all_of_them_merge_again(moves, scale):
 
 
 def test_a_freed_range_is_reused_and_its_old_name_is_dead():
-    unit = Unit(1024)
+    unit = UnitState(1024)
     old = unit.allocate(900, "writer")
     with pytest.raises(Full, match="no room"):
         unit.allocate(900, "writer", overdraw=False)
@@ -97,7 +97,7 @@ async def test_a_blob_that_is_reused_during_the_copy_is_an_error(storage, monkey
         monkeypatch.undo()
         await storage.delete([old])
         new = await storage.put([memoryview(b"b" * MB)])
-        assert Place.of(new).offset == Place.of(old).offset
+        assert BlobAddress.of(new).offset == BlobAddress.of(old).offset
         await copy(self, copies, nbytes)
 
     monkeypatch.setattr(Copier, "copy", overtaken)
@@ -109,7 +109,7 @@ async def test_small_blobs_that_pass_through_many_slabs_keep_to_a_few(storage):
     payload, kept, offsets = memoryview(bytes(SLAB // 8)), [], []
     for n in range(80):
         blob = await storage.put([memoryview(bytes([n])), payload])
-        offsets.append(Place.of(blob).offset)
+        offsets.append(BlobAddress.of(blob).offset)
         if n % 20:
             await storage.delete([blob])
         else:

@@ -11,7 +11,7 @@ from tests.backends import stores
 from tests.backends.rows import rows
 from tests.servers.process import free_ports
 from tqasync._settings import Settings
-from tqasync.backends.fsspec.local import LocalStorage
+from tqasync.backends.fsspec._local import LocalStorage
 
 
 @pytest.mark.parametrize("secret", ["hunter2", "hunter2/hunter2", "hunter2@hunter2"])

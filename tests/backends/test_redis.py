@@ -11,8 +11,8 @@ from tests.servers.process import free_ports
 from tests.servers.redis import run_cluster
 from tqasync import ConfigError, DataLost, Disconnected, Full, Unauthorized
 from tqasync.backends.redis import open_redis
-from tqasync.backends.redis.server import Server
-from tqasync.backends.redis.storage import VALUE_BYTES
+from tqasync.backends.redis._client import RedisClient
+from tqasync.backends.redis._storage import VALUE_BYTES
 from tqasync.protocols import Read
 from tqasync.testing import Backend, Sites
 from tqasync.testing.storage import MIB, fetch, holds, noise, put
@@ -70,14 +70,14 @@ async def test_reading_a_ninth_moves_a_ninth(start_redis):
 
 
 async def test_concurrent_small_puts_share_a_pipeline(redis_url, monkeypatch):
-    pipelines, execute = [], Server.execute
+    pipelines, execute = [], RedisClient.execute
 
     def record(server, commands):
         pipelines.append(len(commands))
         return execute(server, commands)
 
     async with queue_on(redis_url) as sites:
-        monkeypatch.setattr(Server, "execute", record)
+        monkeypatch.setattr(RedisClient, "execute", record)
         await asyncio.gather(*(put(sites.owner, bytes(13_000)) for _ in range(64)))
         assert pipelines == [64]
 
@@ -216,7 +216,7 @@ async def test_a_restart_is_sat_out(start_redis, monkeypatch):
         server.command("SAVE")
         server.process.kill()
         monkeypatch.setattr(
-            "tqasync.backends.redis.faults.is_outage", lambda _: failed.set() or True
+            "tqasync.backends.redis._errors.is_outage", lambda _: failed.set() or True
         )
         writing = asyncio.create_task(put(sites.owner, b"during"))
         await failed.wait()

@@ -7,7 +7,7 @@ import torch
 from anyio import to_thread
 
 import tqasync
-from tqasync.backends.memory.storage import MemoryStorage
+from tqasync.backends.memory._storage import MemoryStorage
 
 
 @pytest.fixture

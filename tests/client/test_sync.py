@@ -11,7 +11,7 @@ import pytest
 
 import tqasync
 from tqasync import sync
-from tqasync.backends.memory.storage import MemoryStorage
+from tqasync.backends.memory._storage import MemoryStorage
 
 FORK = multiprocessing.get_context("fork")
 HOW = {"task": "t", "fields": ["x"], "batch_size": 2}

@@ -10,7 +10,7 @@ from tests.backends.rows import everything, rows
 from tests.proxy import proxy_to
 from tqasync import Disconnected, Full
 from tqasync._formats.journal import Journal
-from tqasync.backends.fsspec.local import LocalStorage
+from tqasync.backends.fsspec._local import LocalStorage
 
 
 @pytest.fixture

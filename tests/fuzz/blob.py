@@ -12,7 +12,7 @@ from tests.fuzz import mutation
 from tqasync import _wire as wire
 from tqasync._async.tasks import ThreadPool
 from tqasync._schema import Declaration, Field, Schema
-from tqasync.backends.memory.arena import part_of
+from tqasync.backends.memory._arena import part_of
 from tqasync.client.reading.buffers import Buffers
 from tqasync.client.reading.reader import Reader
 from tqasync.client.storage import Access

@@ -16,7 +16,7 @@ from tests.fuzz.talker import Talker
 from tqasync import _wire as wire
 from tqasync._net import http
 from tqasync._net.address import Address
-from tqasync.backends.memory.protocol import GREETING, ORDER, UnitInfo, local_key
+from tqasync.backends.memory._protocol import GREETING, ORDER, UnitInfo, local_key
 
 SETTINGS = {name: getattr(LIMITS, name) for name in LIMITS.__struct_fields__}
 REFUSALS = set(http.STATUSES.values())

@@ -11,7 +11,7 @@ from msgspec import json
 from tqasync._controller.driver import ControllerDriver
 from tqasync._server.unit_registry import UnitRegistry
 from tqasync._settings import Settings
-from tqasync.backends.memory.spill import SPILL
+from tqasync.backends.memory._spill import SPILL
 from tqasync.errors import Disconnected
 from tqasync.status import UnitStatus
 

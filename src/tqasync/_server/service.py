@@ -24,7 +24,7 @@ from tqasync._server.state_dir import StateDir
 from tqasync._server.unit_registry import UnitRegistry, no_units
 from tqasync._server.unit_server import UnitServer
 from tqasync._settings import Settings
-from tqasync.backends.memory.spill import SPILL, Spill
+from tqasync.backends.memory._spill import SPILL, Spill
 from tqasync.errors import ConfigError
 from tqasync.protocols import SamplerFactory, Site
 

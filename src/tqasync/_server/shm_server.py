@@ -9,9 +9,9 @@ from contextlib import suppress
 
 from tqasync._async.tasks import TaskSet
 from tqasync._net.sockets import register_socket
-from tqasync.backends.memory.arena import Place, footprint
-from tqasync.backends.memory.protocol import GRANT, GREETING, ORDER, Order, local_key
-from tqasync.backends.memory.unit import Unit
+from tqasync.backends.memory._arena import BlobAddress, footprint
+from tqasync.backends.memory._protocol import GRANT, GREETING, ORDER, Op, local_key
+from tqasync.backends.memory._unit import UnitState
 from tqasync.errors import Full
 
 logger = logging.getLogger("tqasync.server.lender")
@@ -22,7 +22,7 @@ _GREETING_TIMEOUT = 60
 class ShmServer:
     """A writer's ranges stay its own until its socket closes, which a pause never causes."""
 
-    def __init__(self, unit: Unit, token: str) -> None:
+    def __init__(self, unit: UnitState, token: str) -> None:
         self._unit = unit
         self._token = token
         self._tasks = TaskSet()
@@ -85,18 +85,18 @@ class ShmServer:
             while len(data := await loop.sock_recv(sock, ORDER.size)) == ORDER.size:
                 order, first, second = ORDER.unpack(data)
                 try:
-                    if order == Order.SLAB:
+                    if order == Op.SLAB:
                         if slab:
                             unit.take_back_slab(slab[0])
                             slab = None
                         grant = slab = unit.lend_slab(first, writer, overdraw=bool(second))
-                    elif order == Order.BLOB:
+                    elif order == Op.BLOB:
                         place = unit.allocate(first, writer, overdraw=bool(second))
                         grant = (place.offset, footprint(first), place.stamp)
-                    elif order == Order.VIEW:
-                        grant = (first, unit.pin(Place(unit.id, first, second)), second)
+                    elif order == Op.VIEW:
+                        grant = (first, unit.pin(BlobAddress(unit.id, first, second)), second)
                     else:
-                        unit.free(Place(unit.id, first, second))
+                        unit.free(BlobAddress(unit.id, first, second))
                         grant = (first, footprint(0), second)
                 except Full:
                     grant = (0, 0, 0)

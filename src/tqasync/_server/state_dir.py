@@ -11,7 +11,7 @@ from tqasync._controller.journal_writer import JournalBase
 from tqasync._formats.encoding import Decoder, encode
 from tqasync._formats.journal import Contents, Journal
 from tqasync._settings import Settings
-from tqasync.backends.memory.protocol import UnitInfo
+from tqasync.backends.memory._protocol import UnitInfo
 
 
 class Identity(Struct, frozen=True):

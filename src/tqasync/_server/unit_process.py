@@ -18,7 +18,7 @@ from tqasync._net.address import Address
 from tqasync._server.listener import bind, serving
 from tqasync._server.unit_server import UnitServer
 from tqasync._settings import Settings
-from tqasync.backends.memory.protocol import UnitInfo
+from tqasync.backends.memory._protocol import UnitInfo
 from tqasync.errors import ConfigError, Disconnected, Unauthorized
 
 

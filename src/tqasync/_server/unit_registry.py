@@ -14,9 +14,9 @@ from tqasync._controller.driver import ControllerDriver
 from tqasync._controller.gc import BlobCollectors
 from tqasync._net.address import Address
 from tqasync._server.state_dir import StateDir
-from tqasync.backends.memory.protocol import Listing, UnitInfo
-from tqasync.backends.memory.remote import RemoteLink
-from tqasync.backends.memory.spill import SPILL
+from tqasync.backends.memory._protocol import Listing, UnitInfo
+from tqasync.backends.memory._remote_link import RemoteLink
+from tqasync.backends.memory._spill import SPILL
 from tqasync.errors import ConfigError, Disconnected, Error
 
 logger = logging.getLogger("tqasync.server.registry")

@@ -13,9 +13,9 @@ from tqasync._net.address import Address
 from tqasync._server.shm_server import ShmServer
 from tqasync._settings import Settings
 from tqasync._wire import VERSION, decode, decode_as
-from tqasync.backends.memory.arena import Place, part_of
-from tqasync.backends.memory.protocol import DIGEST_SIZE, UnitInfo, receive, with_digest
-from tqasync.backends.memory.unit import Unit
+from tqasync.backends.memory._arena import BlobAddress, part_of
+from tqasync.backends.memory._protocol import DIGEST_SIZE, UnitInfo, receive, with_digest
+from tqasync.backends.memory._unit import UnitState
 from tqasync.errors import ConfigError, DataLost
 
 _REMEMBERED_UPLOADS = 4096
@@ -26,10 +26,10 @@ _WRITER = msgpack.Decoder(str | None)
 
 class UnitServer:
     def __init__(self, address: Address, settings: Settings) -> None:
-        self._unit = Unit(settings.capacity)
+        self._unit = UnitState(settings.capacity)
         self._lender = ShmServer(self._unit, address.token)
         self._uploads: dict[asyncio.Event, str] = {}  # the end of each, and its writer
-        self._landed: OrderedDict[str, Place] = OrderedDict()  # by the key of the upload
+        self._landed: OrderedDict[str, BlobAddress] = OrderedDict()  # by the key of the upload
         if settings.shared_memory:
             self._lender.start()
         self.info = UnitInfo(
@@ -87,7 +87,7 @@ class UnitServer:
         self._unit.credit(place, writer)
         return web.Response(text=str(self._once(request.query.get("key"), place)))
 
-    def _once(self, key: str | None, place: Place) -> Place:
+    def _once(self, key: str | None, place: BlobAddress) -> BlobAddress:
         """A writer that missed the answer uploads again, and is given the blob that it has."""
         first = self._landed.setdefault(key, place) if key else place
         if first != place:
@@ -99,7 +99,7 @@ class UnitServer:
     async def _get(self, request: web.Request) -> web.StreamResponse:
         arena = self._unit.arena
         ranges = decode(_RANGES, await request.read())
-        places = {name: Place.of(name) for name in {name for name, _, _ in ranges}}
+        places = {name: BlobAddress.of(name) for name in {name for name, _, _ in ranges}}
         payloads = {name: arena.payload(place) for name, place in places.items()}
         parts = [part_of(payloads[name], name, offset, size) for name, offset, size in ranges]
         response = web.StreamResponse()

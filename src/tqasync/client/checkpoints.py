@@ -20,7 +20,7 @@ from tqasync._formats import checkpoint_file
 from tqasync._net.address import Address
 from tqasync._plugins import open_storage, scheme_of
 from tqasync._settings import Settings, as_url
-from tqasync.backends._common.place import Place
+from tqasync.backends._common.redacted_url import RedactedUrl
 from tqasync.client.connection import Connection
 from tqasync.client.storage import Access, Watch, site_for
 from tqasync.errors import ConfigError, DataLost, Disconnected, Error, Full, NotFound
@@ -48,7 +48,7 @@ class _Folder:
         self._url, self._options = url, options
         self._watch, self._timeout = watch, timeout
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="tqasync-checkpoint")
-        self.place = Place(Site(url=url, queue="", writer="", options=options))
+        self.place = RedactedUrl(Site(url=url, queue="", writer="", options=options))
 
     def find(self) -> tuple[Any, str]:
         import fsspec
@@ -75,7 +75,7 @@ class _Folder:
         await shielded(asyncio.wait([job], timeout=3))
 
     def _named(self, work: Callable[..., T], *arguments: Any) -> T:
-        from tqasync.backends.fsspec.faults import diagnose
+        from tqasync.backends.fsspec._errors import diagnose
 
         try:
             return work(*arguments)

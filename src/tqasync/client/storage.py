@@ -8,7 +8,7 @@ from typing import TypeVar
 from tqasync._async.close_guard import CloseGuard
 from tqasync._plugins import scheme_of
 from tqasync._settings import Settings
-from tqasync.backends.memory.views import View, Wanted
+from tqasync.backends.memory._views import View, Wanted
 from tqasync.client.connection import SLACK, Connection
 from tqasync.errors import Disconnected, Timeout
 from tqasync.protocols import Read, Site, Span, Storage

@@ -10,7 +10,7 @@ from collections.abc import Iterable
 _NAME = re.compile(r"[A-Za-z0-9]+-[0-9]+-([0-9]{1,12})")  # so that its parts can be listed
 
 
-class Namer:
+class BlobNamer:
     """Gives out names that no other writer, and no later call, will."""
 
     def __init__(self, writer: str) -> None:
@@ -22,7 +22,7 @@ class Namer:
 
 
 def size_of(blob: str) -> int | None:
-    """The size of a blob, or None for a string that no `Namer` gave out."""
+    """The size of a blob, or None for a string that no `BlobNamer` gave out."""
     match = _NAME.fullmatch(blob)
     return int(match[1]) if match else None
 

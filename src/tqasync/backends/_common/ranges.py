@@ -30,7 +30,7 @@ def cut(views: Iterable[memoryview], part_size: int) -> list[list[memoryview]]:
 
 
 @dataclass(slots=True)
-class Span:
+class RangeRequest:
     """One request: bytes `start` to `stop` of one part, and the buffers that want them."""
 
     blob: str
@@ -53,14 +53,14 @@ class Span:
             into[:] = source[offset : offset + len(into)]
 
 
-def plan(reads: Sequence[Read], *, part_size: int, max_gap: int, place: str) -> list[Span]:
+def plan(reads: Sequence[Read], *, part_size: int, max_gap: int, place: str) -> list[RangeRequest]:
     """The requests that serve `reads`. Ranges at most `max_gap` bytes apart share one."""
     by_blob: dict[str, list[tuple[int, memoryview]]] = {}
     for blob, offset, into in reads:
         if into.nbytes:
             by_blob.setdefault(blob, []).append((offset, into.cast("B")))
 
-    spans: list[Span] = []
+    spans: list[RangeRequest] = []
     for blob, ranges in by_blob.items():
         size = size_of(blob)
         if size is None or any(at < 0 or at + len(into) > size for at, into in ranges):
@@ -68,7 +68,7 @@ def plan(reads: Sequence[Read], *, part_size: int, max_gap: int, place: str) -> 
         span = None
         for part, start, into in sorted(_within_parts(ranges, part_size), key=itemgetter(0, 1)):
             if span is None or span.part != part or not 0 <= start - span.stop <= max_gap:
-                span = Span(blob, part, start, start, [])
+                span = RangeRequest(blob, part, start, start, [])
                 spans.append(span)
             span.targets.append((start - span.start, into))
             span.stop = start + len(into)

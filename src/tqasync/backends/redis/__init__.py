@@ -1,5 +1,5 @@
 """Blobs in Redis or Redis Cluster."""
 
-from tqasync.backends.redis.storage import open_redis
+from tqasync.backends.redis._storage import open_redis
 
 __all__ = ["open_redis"]

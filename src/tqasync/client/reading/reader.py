@@ -12,7 +12,7 @@ from tensordict import TensorDict
 from tqasync import _wire as wire
 from tqasync._async.tasks import ThreadPool
 from tqasync._formatting import show_rows
-from tqasync.backends.memory.arena import LARGE
+from tqasync.backends.memory._arena import LARGE
 from tqasync.client.reading.buffers import Buffers
 from tqasync.client.storage import Access
 from tqasync.codec.decode import decode, effort, misfits, undecodable_rows

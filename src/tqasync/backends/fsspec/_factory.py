@@ -5,10 +5,10 @@ import os
 
 import fsspec
 
-from tqasync.backends._common.place import Place
-from tqasync.backends.fsspec.local import LocalStorage
-from tqasync.backends.fsspec.objects import Folder, ObjectStorage
-from tqasync.backends.fsspec.threaded import ThreadedFolder
+from tqasync.backends._common.redacted_url import RedactedUrl
+from tqasync.backends.fsspec._local import LocalStorage
+from tqasync.backends.fsspec._objects import ObjectStorage, RemoteFolder
+from tqasync.backends.fsspec._threaded import ThreadedFolder
 from tqasync.errors import ConfigError
 from tqasync.protocols import Site, Storage
 
@@ -49,7 +49,7 @@ def _absolute(path: str) -> str:
     return os.path.abspath(os.path.expanduser(path))
 
 
-def _remote_folder(site: Site, scheme: str) -> Folder:
+def _remote_folder(site: Site, scheme: str) -> RemoteFolder:
     outermost = scheme.partition("::")[0]
     for flaw, schemes in _UNFIT.items():
         if outermost in schemes:
@@ -58,14 +58,14 @@ def _remote_folder(site: Site, scheme: str) -> Folder:
             )
     if scheme in ("s3", "s3a"):
         try:
-            from tqasync.backends.fsspec.s3 import S3Folder
+            from tqasync.backends.fsspec._s3 import S3Folder
         except ImportError as missing:
             raise ConfigError(f"{scheme}:// needs s3fs: pip install 'tqasync[s3]'") from missing
         return S3Folder(site)
     try:
         return ThreadedFolder(site, fsspec.get_filesystem_class(scheme))
     except (ImportError, ValueError) as cause:
-        place = Place(site)
+        place = RedactedUrl(site)
         raise ConfigError(
             f"cannot open {place} ({place.quote(cause)}): install the package that provides "
             f"{scheme}://, or correct the URL"

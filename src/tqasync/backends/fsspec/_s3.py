@@ -13,9 +13,10 @@ from botocore.exceptions import (
 )
 from s3fs import S3FileSystem
 
-from tqasync.backends._common import patience
-from tqasync.backends._common.place import Place
-from tqasync.backends.fsspec import faults, layout
+from tqasync.backends._common import retry_policy
+from tqasync.backends._common.redacted_url import RedactedUrl
+from tqasync.backends.fsspec import _errors as errors
+from tqasync.backends.fsspec import _layout as layout
 from tqasync.errors import ConfigError, Error, Full, Unauthorized
 from tqasync.protocols import Site
 
@@ -27,8 +28,8 @@ class S3Folder:
     removal_batch = 1000
 
     def __init__(self, site: Site) -> None:
-        self._place = Place(site)
-        self._options = {k: v for k, v in site.options.items() if k != patience.OPTION}
+        self._place = RedactedUrl(site)
+        self._options = {k: v for k, v in site.options.items() if k != retry_policy.OPTION}
         root = site.url.partition("://")[2]
         self._bucket, *segments = layout.folder_of(root, site.queue).split("/")
         # Servers disagree on what an empty segment means, some even from one request to the next.
@@ -43,7 +44,7 @@ class S3Folder:
 
     async def connect(self, *, create: bool) -> None:
         await self.aclose(remove=False)  # this may be a second attempt
-        # `Patience` does the retrying. Under it, the retries of s3fs and botocore would multiply
+        # `RetryPolicy` does the retrying. Under it, the retries of s3fs and botocore would multiply
         # into minutes.
         config = {"retries": {"total_max_attempts": 1}, "max_pool_connections": self.concurrency}
         fixed = {
@@ -111,7 +112,7 @@ class S3Folder:
             )
         if _code(cause) in _NO_ROOM:
             return Full(f"{self._place} is full ({said}): raise its quota, or lower the capacity")
-        return faults.diagnose(self._place, cause)
+        return errors.diagnose(self._place, cause)
 
 
 def _code(error: Exception) -> str | None:

@@ -17,9 +17,9 @@ from typing import TypeVar
 from tqasync._async.concurrency import for_each, wait_shielded
 from tqasync._formats.journal import sync_folder
 from tqasync.backends._common import names, ranges
-from tqasync.backends._common.place import Place
-from tqasync.backends.fsspec import layout
-from tqasync.backends.fsspec.faults import diagnose
+from tqasync.backends._common.redacted_url import RedactedUrl
+from tqasync.backends.fsspec import _layout as layout
+from tqasync.backends.fsspec._errors import diagnose
 from tqasync.errors import Error
 from tqasync.protocols import Read, Site
 
@@ -40,9 +40,9 @@ class LocalStorage:
         self._queue = site.queue
         self._owner = site.owner
         self._fsync = site.fsync
-        self._place = Place(site)
+        self._place = RedactedUrl(site)
         self._folder = Path(layout.folder_of(root, site.queue))
-        self._namer = names.Namer(site.writer)
+        self._namer = names.BlobNamer(site.writer)
         # Its own threads: a slow disk must not use up the loop's, which also resolve host names.
         self._threads = ThreadPoolExecutor(_THREADS, thread_name_prefix="tqasync-file")
 
@@ -125,7 +125,7 @@ class LocalStorage:
             path.unlink(missing_ok=True)
             raise
 
-    def _read(self, spans: Sequence[ranges.Span]) -> None:
+    def _read(self, spans: Sequence[ranges.RangeRequest]) -> None:
         for blob, spans_of_blob in groupby(spans, attrgetter("blob")):
             try:
                 with open(f"{self._folder}/{blob}", "rb", buffering=0) as file:
@@ -149,8 +149,8 @@ class LocalStorage:
         return names.blobs_among(entry for entry in entries if entry.startswith(prefix))
 
 
-def _jobs(spans: Iterable[ranges.Span]) -> Iterator[list[ranges.Span]]:
-    job: list[ranges.Span] = []
+def _jobs(spans: Iterable[ranges.RangeRequest]) -> Iterator[list[ranges.RangeRequest]]:
+    job: list[ranges.RangeRequest] = []
     size = 0
     for span in spans:
         job.append(span)

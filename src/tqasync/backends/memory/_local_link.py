@@ -9,22 +9,22 @@ from typing import Self
 
 from tqasync._async.tasks import TaskSet, ignore_outcome
 from tqasync._net.sockets import readable, register_socket
-from tqasync.backends.memory.arena import (
+from tqasync.backends.memory._arena import (
     END,
     HEADER,
     LARGE,
     Arena,
-    Place,
+    BlobAddress,
     footprint,
     part_of,
     total,
 )
-from tqasync.backends.memory.copying import Copier, Copy
-from tqasync.backends.memory.pages import HUGE_PAGE, make_huge
-from tqasync.backends.memory.protocol import GRANT, GREETING, ORDER, Order, UnitInfo, local_key
-from tqasync.backends.memory.unit import no_room
-from tqasync.backends.memory.viewer import Viewer
-from tqasync.backends.memory.views import View, Wanted
+from tqasync.backends.memory._copier import Copier, Copy
+from tqasync.backends.memory._pages import HUGE_PAGE, make_huge
+from tqasync.backends.memory._protocol import GRANT, GREETING, ORDER, Op, UnitInfo, local_key
+from tqasync.backends.memory._unit import no_room
+from tqasync.backends.memory._view_mapper import ViewMapper
+from tqasync.backends.memory._views import View, Wanted
 from tqasync.errors import Disconnected, Error, Full
 from tqasync.protocols import Read, Span
 
@@ -37,7 +37,7 @@ class LocalLink:
         self._socket = sock
         self._arena = Arena.attach(descriptor)
         self._copier = Copier()
-        self._viewer = Viewer(unit, self._arena, os.dup(descriptor), self._copier)
+        self._viewer = ViewMapper(unit, self._arena, os.dup(descriptor), self._copier)
         self._tasks = TaskSet()
         self._turn = asyncio.Lock()
         self._refills: dict[bool, asyncio.Task[None]] = {}  # by whether it may overdraw
@@ -95,16 +95,16 @@ class LocalLink:
         # In this order the chain is whole at whatever instant the process is killed.
         arena.set_header(self._next, 0, END)
         arena.set_header(offset, stamp, size)
-        return str(Place(self._unit, offset, stamp))
+        return str(BlobAddress(self._unit, offset, stamp))
 
     async def _new_slab(self, size: int, overdraw: bool) -> None:
         async with self._refilling:  # each order hands back the slab that the last one brought
             self._next = self._end = 0
-            self._next, size, self._stamp = await self._order(Order.SLAB, size, overdraw)
+            self._next, size, self._stamp = await self._order(Op.SLAB, size, overdraw)
             self._end = self._next + size
 
     async def _put_alone(self, buffers: Sequence[memoryview], size: int, overdraw: bool) -> str:
-        grant = self._tasks.start(self._order(Order.BLOB, size, overdraw))
+        grant = self._tasks.start(self._order(Op.BLOB, size, overdraw))
         try:
             offset, _, stamp = await asyncio.shield(grant)
             if size >= 2 * HUGE_PAGE:
@@ -117,7 +117,7 @@ class LocalLink:
         except asyncio.CancelledError:
             self._tasks.start(self._free(grant))
             raise
-        return str(Place(self._unit, offset, stamp))
+        return str(BlobAddress(self._unit, offset, stamp))
 
     async def _use_huge_pages(self, start: int, stop: int) -> None:
         """They are faster to fill for the first time, and for every reader and view to map."""
@@ -134,9 +134,9 @@ class LocalLink:
     async def _free(self, grant: asyncio.Task[tuple[int, int, int]]) -> None:
         with suppress(Error):
             offset, _, stamp = await grant
-            await self._order(Order.FREE, offset, stamp)
+            await self._order(Op.FREE, offset, stamp)
 
-    async def _order(self, order: Order, first: int, second: int = 0) -> tuple[int, int, int]:
+    async def _order(self, order: Op, first: int, second: int = 0) -> tuple[int, int, int]:
         """Runs in a task of its own: a cancelled exchange would leave the socket out of step."""
         grant = b""
         async with self._turn:
@@ -152,7 +152,7 @@ class LocalLink:
 
     async def get(self, reads: Sequence[Read]) -> None:
         arena = self._arena
-        places = {name: Place.of(name) for name in {read.blob for read in reads}}
+        places = {name: BlobAddress.of(name) for name in {read.blob for read in reads}}
         payloads = {name: arena.payload(place) for name, place in places.items()}
         copies = [(into, part_of(payloads[blob], blob, at, len(into))) for blob, at, into in reads]
         await self._copier.copy(copies, total(reads))
@@ -164,12 +164,12 @@ class LocalLink:
     async def view(self, wanted: Wanted) -> list[View | None]:
         return await self._viewer.view(wanted, self._ask_to_view)
 
-    async def _ask_to_view(self, places: set[Place]) -> set[Place]:
-        async def ask() -> set[Place]:
+    async def _ask_to_view(self, places: set[BlobAddress]) -> set[BlobAddress]:
+        async def ask() -> set[BlobAddress]:
             granted = set()
             for place in places:
                 with suppress(Full):
-                    await self._order(Order.VIEW, place.offset, place.stamp)
+                    await self._order(Op.VIEW, place.offset, place.stamp)
                     granted.add(place)
             return granted
 

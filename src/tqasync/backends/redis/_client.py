@@ -13,9 +13,9 @@ from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
 from redis.exceptions import RedisError, ResponseError
 
-from tqasync.backends._common import patience
-from tqasync.backends._common.place import Place
-from tqasync.backends.redis.faults import diagnose, is_outage
+from tqasync.backends._common import retry_policy
+from tqasync.backends._common.redacted_url import RedactedUrl
+from tqasync.backends.redis._errors import diagnose, is_outage
 from tqasync.errors import ConfigError
 from tqasync.protocols import Site
 
@@ -26,11 +26,11 @@ _SCAN_COUNT = 2000
 _CLOSE_SECONDS = 1.0
 
 
-class Server:
+class RedisClient:
     def __init__(self, site: Site) -> None:
-        self.place = Place(site)
+        self.place = RedactedUrl(site)
         self._diagnose = partial(diagnose, self.place)
-        self._patience = patience.Patience(site.options, self._diagnose)
+        self._patience = retry_policy.RetryPolicy(site.options, self._diagnose)
         self._scanning = asyncio.Lock()
         try:
             self._client = _make_client(site)
@@ -116,17 +116,17 @@ def _make_client(site: Site) -> Redis | RedisCluster:
     if not re.fullmatch(r"/?[0-9]*/?", parts.path):
         raise ValueError("the URL's path must be a database number")
 
-    options = {name: value for name, value in site.options.items() if name != patience.OPTION}
+    options = {name: value for name, value in site.options.items() if name != retry_policy.OPTION}
     fixed: dict[str, Any] = {
         "decode_responses": False,
         # With a socket timeout, redis-py sends under `wait_for`, which can swallow a cancellation
-        # on Python 3.11. `Patience` keeps the time.
+        # on Python 3.11. `RetryPolicy` keeps the time.
         "socket_timeout": None,
         "socket_connect_timeout": None,
     }
     if taken := sorted(fixed.keys() & {*options, *parse_qs(parts.query)}):
         raise ValueError(
-            f"{taken[0]!r} cannot be set; the storage option {patience.OPTION!r} sets the timeouts"
+            f"{taken[0]!r} cannot be set; the storage option {retry_policy.OPTION!r} sets the timeouts"
         )
     options = {"protocol": 2, **options, **fixed}
     if scheme.endswith("+cluster"):

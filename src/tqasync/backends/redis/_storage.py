@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from tqasync.backends._common import names, ranges
-from tqasync.backends._common.undoing import whole_or_deleted
-from tqasync.backends.redis.pipeliner import Pipeliner
-from tqasync.backends.redis.server import Arguments, Server
+from tqasync.backends._common.rollback import whole_or_deleted
+from tqasync.backends.redis._client import Arguments, RedisClient
+from tqasync.backends.redis._pipeliner import Pipeliner
 from tqasync.errors import ConfigError
 from tqasync.protocols import Read, Site, Storage
 
@@ -24,20 +24,20 @@ _MAX_GAP = 128
 
 async def open_redis(site: Site) -> Storage:
     """Open `redis://`, `rediss://`, `redis+cluster://` or `rediss+cluster://`."""
-    server = Server(site)
+    server = RedisClient(site)
     storage = RedisStorage(site, server)
     try:
         _review(server, await server.describe(), warn=site.owner)
         # Proves the right to write under the prefix, and passes on a full server, which must
         # still be drained.
-        await storage.delete([names.Namer(site.writer).next(0)])
+        await storage.delete([names.BlobNamer(site.writer).next(0)])
     except BaseException:
         await storage.aclose()
         raise
     return storage
 
 
-def _review(server: Server, primaries: Sequence[Mapping[str, Any]], *, warn: bool) -> None:
+def _review(server: RedisClient, primaries: Sequence[Mapping[str, Any]], *, warn: bool) -> None:
     if not server.is_cluster and any(info.get("cluster_enabled") for info in primaries):
         raise ConfigError(f"Redis at {server.place} is a cluster node: use redis+cluster://")
     # The volatile-* policies spare keys without an expiry, and these have none.
@@ -54,11 +54,11 @@ def _review(server: Server, primaries: Sequence[Mapping[str, Any]], *, warn: boo
 class RedisStorage:
     shares_blobs = True  # a command costs far more than a small put has bytes
 
-    def __init__(self, site: Site, server: Server) -> None:
+    def __init__(self, site: Site, server: RedisClient) -> None:
         self._server = server
         self._place = str(server.place)
         self._pipeliner = Pipeliner(server)
-        self._namer = names.Namer(site.writer)
+        self._namer = names.BlobNamer(site.writer)
         # No hash tag: on a cluster the values of one blob spread over the nodes.
         self._prefix = f"tqasync:v{FORMAT}:{site.queue}:"
 
@@ -116,7 +116,7 @@ class _Set:
 @dataclass(slots=True)
 class _GetRange:
     key: str
-    span: ranges.Span
+    span: ranges.RangeRequest
     place: str
 
     @property

@@ -24,7 +24,7 @@ DIGEST_SIZE = 8
 _PIECE = 1 << 20
 
 
-class Order(IntEnum):
+class Op(IntEnum):
     SLAB = 1  # the last one comes back with this
     BLOB = 2
     FREE = 3

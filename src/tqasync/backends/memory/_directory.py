@@ -13,15 +13,15 @@ from tqasync._async.retry import exponential_backoff
 from tqasync._async.tasks import TaskSet
 from tqasync._net import http
 from tqasync._net.address import Address
-from tqasync.backends.memory.local import LocalLink
-from tqasync.backends.memory.protocol import Listing, UnitInfo
-from tqasync.backends.memory.remote import PAUSES, RemoteLink, patiently
-from tqasync.backends.memory.views import View, Wanted
+from tqasync.backends.memory._local_link import LocalLink
+from tqasync.backends.memory._protocol import Listing, UnitInfo
+from tqasync.backends.memory._remote_link import PAUSES, RemoteLink, patiently
+from tqasync.backends.memory._views import View, Wanted
 from tqasync.errors import DataLost, Disconnected
 from tqasync.protocols import Read, Site
 
 
-class Route:
+class UnitClient:
     """The way to the controller's own unit, which lasts as long as the controller."""
 
     def __init__(self, unit: str, remote: RemoteLink, local: LocalLink | None) -> None:
@@ -52,7 +52,7 @@ class Route:
         await self.remote.aclose()
 
 
-class AttachedRoute(Route):
+class AttachedUnitClient(UnitClient):
     """The way to a unit that may go. Its calls then raise `DataLost`, even if its host is mute."""
 
     def __init__(self, unit: str, remote: RemoteLink, local: LocalLink | None) -> None:
@@ -83,7 +83,7 @@ def gone(unit: str) -> DataLost:
     return DataLost(f"storage unit {unit} has stopped, and its memory is gone")
 
 
-class Directory:
+class UnitDirectory:
     """The site's options are `address`, `shared_memory`, `connect_timeout`, `reconnect_timeout`."""
 
     def __init__(self, site: Site) -> None:
@@ -96,7 +96,7 @@ class Directory:
         self._news: aiohttp.ClientWebSocketResponse | None = None
         self._version = -1
         self._turn = random.SystemRandom().randrange(1 << 16)
-        self.routes: dict[str, Route] = {}
+        self.routes: dict[str, UnitClient] = {}
         """By unit. The controller's own comes first."""
 
     async def open(self) -> None:
@@ -110,14 +110,14 @@ class Directory:
             listing = await response.read()
         await self._update(listing)
 
-    async def route_to(self, unit: str) -> Route:
+    async def route_to(self, unit: str) -> UnitClient:
         if unit not in self.routes:
             await patiently(self.refresh)  # word of a row can overtake word of its unit
         if unit not in self.routes:
             raise gone(unit)
         return self.routes[unit]
 
-    async def put(self, route: Route, buffers: Sequence[memoryview], overdraw: bool) -> str:
+    async def put(self, route: UnitClient, buffers: Sequence[memoryview], overdraw: bool) -> str:
         """Raises `DataLost` if the unit turns out to have gone."""
         try:
             return await route.put(buffers, overdraw)
@@ -128,7 +128,7 @@ class Directory:
                 raise
         raise gone(route.unit)
 
-    def for_writing(self) -> list[Route]:
+    def for_writing(self) -> list[UnitClient]:
         """This host's units, then the others in turn, and last a controller on another host."""
         home, *attached = self.routes.values()
         if not attached:
@@ -193,7 +193,7 @@ class Directory:
                     self.routes[info.id] = await self._reach(info, is_own=False)
             self._version = listing.version
 
-    async def _reach(self, info: UnitInfo, *, is_own: bool) -> Route:
+    async def _reach(self, info: UnitInfo, *, is_own: bool) -> UnitClient:
         options, writer, token = self._site.options, self._site.writer, self._address.token
         local = None
         if options["shared_memory"]:
@@ -201,5 +201,7 @@ class Directory:
                 async with asyncio.timeout(None if is_own else options["connect_timeout"]):
                     local = await LocalLink.open(info, token, writer)
         if is_own:
-            return Route(info.id, RemoteLink(self._session, self._address, writer), local)
-        return AttachedRoute(info.id, RemoteLink(self._session, info.address(token), writer), local)
+            return UnitClient(info.id, RemoteLink(self._session, self._address, writer), local)
+        return AttachedUnitClient(
+            info.id, RemoteLink(self._session, info.address(token), writer), local
+        )

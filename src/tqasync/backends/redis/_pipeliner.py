@@ -10,7 +10,7 @@ from collections import deque
 from collections.abc import Iterable
 from typing import Any, Protocol
 
-from tqasync.backends.redis.server import Arguments, Server
+from tqasync.backends.redis._client import Arguments, RedisClient
 from tqasync.errors import Disconnected, Error
 
 # Two lanes let the server work on one pipeline while this process packs or parses another.
@@ -63,7 +63,7 @@ class _Call:
 
 
 class Pipeliner:
-    def __init__(self, server: Server) -> None:
+    def __init__(self, server: RedisClient) -> None:
         self._server = server
         self._calls: deque[_Call] = deque()
         self._lanes: set[asyncio.Task[None]] = set()

@@ -6,14 +6,14 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 
 from tqasync._sizes import show_size
-from tqasync.backends.memory.allocator import Allocator
-from tqasync.backends.memory.arena import END, HEADER, LARGE, SLAB, Arena, Place, footprint
-from tqasync.backends.memory.pages import PAGE
-from tqasync.backends.memory.pins import Pins
+from tqasync.backends.memory._allocator import Allocator
+from tqasync.backends.memory._arena import END, HEADER, LARGE, SLAB, Arena, BlobAddress, footprint
+from tqasync.backends.memory._pages import PAGE
+from tqasync.backends.memory._pins import Pins
 from tqasync.errors import DataLost, Full
 
 
-class Unit:
+class UnitState:
     """It refuses to go beyond its capacity, unless a writer has nowhere else and overdraws."""
 
     def __init__(self, capacity: int) -> None:
@@ -35,7 +35,7 @@ class Unit:
     def room(self) -> int:
         return (self._capacity - self._allocator.used + self._pins.idle) // HEADER * HEADER
 
-    def allocate(self, size: int, writer: str, *, overdraw: bool = True) -> Place:
+    def allocate(self, size: int, writer: str, *, overdraw: bool = True) -> BlobAddress:
         if not overdraw and footprint(size) > self.room:
             raise no_room(footprint(size))
         start, _ = self._take(_extent(size), _extent(size), overdraw=True)
@@ -46,9 +46,9 @@ class Unit:
         self._stamp += 1
         self.arena.set_header(offset, self._stamp, size)
         self._record(offset, writer)
-        return Place(self.id, offset, self._stamp)
+        return BlobAddress(self.id, offset, self._stamp)
 
-    def credit(self, place: Place, writer: str) -> None:
+    def credit(self, place: BlobAddress, writer: str) -> None:
         """Count a blob as this writer's from now on."""
         if self.arena.holds(place):
             self._strike(place.offset)
@@ -91,9 +91,9 @@ class Unit:
     def delete(self, names: Iterable[str]) -> None:
         for name in names:
             with suppress(DataLost):
-                self.free(Place.of(name))
+                self.free(BlobAddress.of(name))
 
-    def free(self, place: Place) -> None:
+    def free(self, place: BlobAddress) -> None:
         # A name that was never given out could match a word of some payload.
         given = place.unit == self.id and self._first_stamp < place.stamp <= self._stamp
         if not given or not self.arena.holds(place):
@@ -108,7 +108,7 @@ class Unit:
             else:
                 self._pins.give(place.offset, start, _extent(size))
 
-    def pin(self, place: Place) -> bool:
+    def pin(self, place: BlobAddress) -> bool:
         """Whether a reader may view this blob. If so, its bytes stay for as long as the view."""
         if place.offset not in self._starts or not self.arena.holds(place):
             return False
@@ -120,7 +120,9 @@ class Unit:
         for start, (size, borrower) in self._slabs.items():
             if writer in (None, borrower):
                 offsets += [offset for offset, stamp, _ in self._chain(start, size) if stamp]
-        return [str(Place(self.id, offset, self.arena.header(offset)[0])) for offset in offsets]
+        return [
+            str(BlobAddress(self.id, offset, self.arena.header(offset)[0])) for offset in offsets
+        ]
 
     def close(self) -> None:
         if self.descriptor is not None:

@@ -9,9 +9,10 @@ from typing import Any, TypeVar
 
 import fsspec
 
-from tqasync.backends._common import patience
-from tqasync.backends._common.place import Place
-from tqasync.backends.fsspec import faults, layout
+from tqasync.backends._common import retry_policy
+from tqasync.backends._common.redacted_url import RedactedUrl
+from tqasync.backends.fsspec import _errors as errors
+from tqasync.backends.fsspec import _layout as layout
 from tqasync.errors import Error
 from tqasync.protocols import Site
 
@@ -25,7 +26,7 @@ class ThreadedFolder:
         # A blocking file system, such as FTP, often has one connection and no lock around it.
         self.concurrency = 16 if kind.async_impl else 1
         self._site = site
-        self._place = Place(site)
+        self._place = RedactedUrl(site)
         self._threads = ThreadPoolExecutor(self.concurrency, thread_name_prefix="tqasync-fsspec")
         self._fs: Any = None
         self._path = ""
@@ -66,10 +67,10 @@ class ThreadedFolder:
             self._fs = None  # fsspec has no close: file systems disconnect when collected
 
     def diagnose(self, cause: Exception) -> Error:
-        return faults.diagnose(self._place, cause)
+        return errors.diagnose(self._place, cause)
 
     def _connect(self) -> None:
-        options = {k: v for k, v in self._site.options.items() if k != patience.OPTION}
+        options = {k: v for k, v in self._site.options.items() if k != retry_policy.OPTION}
         # A cached instance may predate a fork, and a cached listing hides others' writes. The
         # latter is not set as an option, since some file systems pass those on to their client.
         self._fs, root = fsspec.url_to_fs(self._site.url, **options | {"skip_instance_cache": True})

@@ -13,7 +13,7 @@ import os
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple, Self
 
-from tqasync.backends.memory.pages import HUGE_PAGE, map_aligned
+from tqasync.backends.memory._pages import HUGE_PAGE, map_aligned
 from tqasync.errors import DataLost
 from tqasync.protocols import Read, Span
 
@@ -29,7 +29,7 @@ def footprint(size: int) -> int:
     return HEADER + -(-size // HEADER) * HEADER
 
 
-class Place(NamedTuple):
+class BlobAddress(NamedTuple):
     """A blob's name, taken apart."""
 
     unit: str
@@ -83,11 +83,11 @@ class Arena:
         self.words[offset // 8] = stamp
         self.words[offset // 8 + 1] = size
 
-    def holds(self, place: Place) -> bool:
+    def holds(self, place: BlobAddress) -> bool:
         word, aligned = place.offset // 8, not place.offset % HEADER
         return aligned and 0 <= word < len(self.words) - 1 and self.words[word] == place.stamp != 0
 
-    def payload(self, place: Place) -> memoryview:
+    def payload(self, place: BlobAddress) -> memoryview:
         if not self.holds(place):
             raise missing(place)
         start = place.offset + HEADER
@@ -105,7 +105,7 @@ class Arena:
             at = 0
             for blob, offset, size in spans:
                 if blob not in bounds:
-                    place = Place.of(blob)
+                    place = BlobAddress.of(blob)
                     if place.unit != unit or not self.holds(place):
                         return False
                     word = place.offset // 8
@@ -117,7 +117,7 @@ class Arena:
                 target[at : (at := at + size)] = memory[start + offset : start + offset + size]
         return all(words[word] == stamp for word, stamp in stamps)
 
-    def check(self, places: Iterable[Place]) -> None:
+    def check(self, places: Iterable[BlobAddress]) -> None:
         for place in places:
             if not self.holds(place):
                 raise missing(place)

@@ -11,8 +11,8 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple, Self, TypeAlias
 
 from tqasync._wire import unit_of
-from tqasync.backends.memory.arena import HEADER, LARGE, Arena, Place, part_of
-from tqasync.backends.memory.pages import PAGE, map_over, populate
+from tqasync.backends.memory._arena import HEADER, LARGE, Arena, BlobAddress, part_of
+from tqasync.backends.memory._pages import PAGE, map_over, populate
 from tqasync.protocols import Read, Span
 
 Wanted: TypeAlias = Sequence[tuple[Sequence[Span], int]]
@@ -26,23 +26,23 @@ class View(NamedTuple):
     reads: list[Read]
 
 
-class Mosaic(NamedTuple):
+class ViewPlan(NamedTuple):
     """The plan of one view. Spans fit together only if they agree on where pages begin."""
 
     spans: Sequence[Span]
     nbytes: int
     phase: int  # the view's first byte lies this far into a page
-    tiles: dict[int, Place]  # the spans to map, by their index
+    tiles: dict[int, BlobAddress]  # the spans to map, by their index
 
     @classmethod
     def of(cls, unit: str, spans: Sequence[Span], alignment: int) -> Self | None:
         """None unless half of the bytes can be mapped: fresh pages make the rest slow to copy."""
-        tiles: dict[int, dict[int, Place]] = {}
+        tiles: dict[int, dict[int, BlobAddress]] = {}
         weights: Counter[int] = Counter()
         at = 0
         for index, (blob, offset, size) in enumerate(spans):
             if size > LARGE and unit_of(blob) == unit:
-                place = Place.of(blob)
+                place = BlobAddress.of(blob)
                 phase = (place.offset + HEADER + offset - at) % PAGE
                 if not phase % alignment:
                     tiles.setdefault(phase, {})[index] = place

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from redis import exceptions
 
-from tqasync.backends._common.place import Place
+from tqasync.backends._common.redacted_url import RedactedUrl
 from tqasync.errors import ConfigError, DataLost, Disconnected, Error, Full, Unauthorized
 
 _REFUSALS = (
@@ -23,7 +23,7 @@ _OUTAGES = (
 )
 
 
-def diagnose(place: Place, cause: Exception) -> Error:
+def diagnose(place: RedactedUrl, cause: Exception) -> Error:
     said = place.quote(cause)
     chain = list(_chain(cause))
 

@@ -6,11 +6,11 @@ from contextlib import suppress
 from tqasync._async.concurrency import for_each
 from tqasync._async.tasks import shielded
 from tqasync._wire import unit_of
-from tqasync.backends.memory.directory import Directory
-from tqasync.backends.memory.local import LocalLink
-from tqasync.backends.memory.remote import RemoteLink
-from tqasync.backends.memory.spill import SPILL, Spill
-from tqasync.backends.memory.views import View, Wanted
+from tqasync.backends.memory._directory import UnitDirectory
+from tqasync.backends.memory._local_link import LocalLink
+from tqasync.backends.memory._remote_link import RemoteLink
+from tqasync.backends.memory._spill import SPILL, Spill
+from tqasync.backends.memory._views import View, Wanted
 from tqasync.errors import DataLost, Disconnected, Full
 from tqasync.protocols import Read, Site, Span
 
@@ -18,7 +18,7 @@ _CONCURRENT_UNITS = 8
 
 
 class MemoryStorage:
-    def __init__(self, directory: Directory, spill: Spill | None) -> None:
+    def __init__(self, directory: UnitDirectory, spill: Spill | None) -> None:
         self._directory = directory
         self._spill = spill
         self.undoes_puts = spill is None
@@ -124,8 +124,8 @@ class MemoryStorage:
 
 
 async def open_memory(site: Site) -> MemoryStorage:
-    """The options come from the client: those of `Directory`, `spill` and `spill_options`."""
-    directory, spill = Directory(site), None
+    """The options come from the client: those of `UnitDirectory`, `spill` and `spill_options`."""
+    directory, spill = UnitDirectory(site), None
     try:
         await directory.open()
         if url := site.options.get("spill"):

@@ -3,14 +3,14 @@
 import errno
 import socket
 
-from tqasync.backends._common.place import Place
+from tqasync.backends._common.redacted_url import RedactedUrl
 from tqasync.errors import ConfigError, Disconnected, Error, Full, Unauthorized
 
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _BAD_PATH = (errno.EEXIST, errno.EINVAL, errno.ELOOP, errno.ENAMETOOLONG, errno.ENOTDIR)
 
 
-def diagnose(place: Place, cause: Exception) -> Error:
+def diagnose(place: RedactedUrl, cause: Exception) -> Error:
     code = getattr(cause, "errno", None)
     where = f"{place} on host {socket.gethostname()!r}"
     said = place.quote(cause)

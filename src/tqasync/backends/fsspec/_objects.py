@@ -8,10 +8,10 @@ from typing import Protocol, TypeVar
 
 from tqasync._async.concurrency import for_each
 from tqasync.backends._common import names, ranges
-from tqasync.backends._common.patience import Patience
-from tqasync.backends._common.place import Place
-from tqasync.backends._common.undoing import whole_or_deleted
-from tqasync.backends.fsspec import layout
+from tqasync.backends._common.redacted_url import RedactedUrl
+from tqasync.backends._common.retry_policy import RetryPolicy
+from tqasync.backends._common.rollback import whole_or_deleted
+from tqasync.backends.fsspec import _layout as layout
 from tqasync.errors import Disconnected, Error
 from tqasync.protocols import Read, Site
 
@@ -27,7 +27,7 @@ _SLOWEST_REMOVALS_PER_SECOND = 100
 _LISTING_SECONDS = 120
 
 
-class Folder(Protocol):
+class RemoteFolder(Protocol):
     """The queue's folder on a remote file system. Every method is safe to repeat."""
 
     @property
@@ -57,12 +57,12 @@ class Folder(Protocol):
 class ObjectStorage:
     shares_blobs = True
 
-    def __init__(self, site: Site, folder: Folder) -> None:
+    def __init__(self, site: Site, folder: RemoteFolder) -> None:
         self._site = site
-        self._place = str(Place(site))
+        self._place = str(RedactedUrl(site))
         self._folder = folder
-        self._namer = names.Namer(site.writer)
-        self._patience = Patience(site.options, folder.diagnose)
+        self._namer = names.BlobNamer(site.writer)
+        self._patience = RetryPolicy(site.options, folder.diagnose)
         self._slots = asyncio.Semaphore(folder.concurrency)
         self._marked = False
         self._outages = 0
@@ -94,7 +94,7 @@ class ObjectStorage:
         return blob
 
     async def get(self, reads: Sequence[Read]) -> None:
-        async def read(span: ranges.Span) -> None:
+        async def read(span: ranges.RangeRequest) -> None:
             part = names.part_name(span.blob, span.part)
             attempt = partial(self._folder.read, part, span.start, span.stop)
             data = await self._request(attempt, span.size / _SLOWEST_BYTES_PER_SECOND)

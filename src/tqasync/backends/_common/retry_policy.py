@@ -15,7 +15,7 @@ _DEFAULT_SECONDS = 5.0
 _TICKS = 20
 
 
-class Patience:
+class RetryPolicy:
     """Makes idempotent requests of one store.
 
     `diagnose` names a foreign exception, and those that it calls `Disconnected` are retried. The

@@ -7,22 +7,22 @@ from collections.abc import Awaitable, Callable
 from typing import TypeAlias
 from weakref import WeakKeyDictionary
 
-from tqasync.backends.memory.arena import Arena, Place
-from tqasync.backends.memory.copying import Copier
-from tqasync.backends.memory.pins import lock
-from tqasync.backends.memory.views import Mosaic, View, Wanted, warming
+from tqasync.backends.memory._arena import Arena, BlobAddress
+from tqasync.backends.memory._copier import Copier
+from tqasync.backends.memory._pins import lock
+from tqasync.backends.memory._views import View, ViewPlan, Wanted, warming
 from tqasync.errors import Error
 
-logger = logging.getLogger(__name__)
+logger = logging.getLogger("tqasync.backends.memory.viewer")
 
-Ask: TypeAlias = Callable[[set[Place]], Awaitable[set[Place]]]
+Ask: TypeAlias = Callable[[set[BlobAddress]], Awaitable[set[BlobAddress]]]
 """Gives those of these blobs that the unit will keep for as long as they are locked."""
 
 # Each tile takes two of a process's 65,530 mappings, without which even `malloc` fails.
 _MOST_TILES = 4096
 
 
-class Viewer:
+class ViewMapper:
     """Where it cannot make a view it says why, once, and leaves the bytes to be copied."""
 
     def __init__(self, unit: str, arena: Arena, descriptor: int, copier: Copier) -> None:
@@ -35,7 +35,7 @@ class Viewer:
 
     async def view(self, wanted: Wanted, ask: Ask) -> list[View | None]:
         """A view, or None, for each that is wanted."""
-        mosaics = [Mosaic.of(self._unit, spans, alignment) for spans, alignment in wanted]
+        mosaics = [ViewPlan.of(self._unit, spans, alignment) for spans, alignment in wanted]
         tiles = [place for it in mosaics if it for place in it.tiles.values()]
         if tiles and len(tiles) + sum(self._tiles.values()) > _MOST_TILES:
             self._warn(f"this client would have views of over {_MOST_TILES} ranges: keep fewer")
@@ -49,7 +49,7 @@ class Viewer:
         return [None] * len(wanted)
 
     async def _lay(
-        self, mosaics: list[Mosaic | None], places: set[Place], ask: Ask
+        self, mosaics: list[ViewPlan | None], places: set[BlobAddress], ask: Ask
     ) -> list[View | None]:
         # A `dup` would share its locks with every other descriptor of the arena.
         pinning = os.open(f"/proc/self/fd/{self._descriptor}", os.O_RDONLY)

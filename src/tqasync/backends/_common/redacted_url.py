@@ -19,7 +19,7 @@ _PASSWORD = re.compile(
 _SECRET_NAME = re.compile(r"pass|secret|token|key$|sig|credential|connection_string", re.IGNORECASE)
 
 
-class Place:
+class RedactedUrl:
     """Prints as the site's URL, and cleans what other libraries say about it."""
 
     def __init__(self, site: Site) -> None:

@@ -14,9 +14,9 @@ from tqasync._async.tasks import TaskSet
 from tqasync._net import http
 from tqasync._net.address import Address
 from tqasync._wire import decode_as
-from tqasync.backends.memory.arena import footprint
-from tqasync.backends.memory.protocol import UnitInfo, receive, with_digest
-from tqasync.backends.memory.unit import no_room
+from tqasync.backends.memory._arena import footprint
+from tqasync.backends.memory._protocol import UnitInfo, receive, with_digest
+from tqasync.backends.memory._unit import no_room
 from tqasync.errors import DataLost, Disconnected, Error
 from tqasync.protocols import Read
 

@@ -10,7 +10,7 @@ import os
 from collections import OrderedDict
 from struct import Struct
 
-from tqasync.backends.memory.allocator import Allocator
+from tqasync.backends.memory._allocator import Allocator
 
 _FLOCK = Struct("hhqqi4x")  # the kind, whence, a start, a length and a pid
 _PROBES = 16

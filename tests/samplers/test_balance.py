@@ -4,7 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tqasync._wire import TaskConfig
-from tqasync.samplers.packing import pack
+from tqasync.samplers._packing import pack
 
 
 def plan_for(ranks, batch_size, **arguments):

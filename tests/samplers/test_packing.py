@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from tqasync._wire import TaskConfig
-from tqasync.samplers.packing import pack
+from tqasync.samplers._packing import pack
 
 
 @pytest.mark.parametrize("tail", ["keep", "pad"])

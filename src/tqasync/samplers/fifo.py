@@ -3,14 +3,14 @@
 from typing import Any
 
 from tqasync.protocols import Ids, Request, Rows, Selection
-from tqasync.samplers.line import Line
+from tqasync.samplers._id_deque import IdDeque
 
 
 class Fifo:
     """Rows that come back go first, since they have waited longest."""
 
     def __init__(self) -> None:
-        self._line = Line()
+        self._line = IdDeque()
 
     def add(self, rows: Rows) -> None:
         if rows.returned:

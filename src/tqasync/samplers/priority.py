@@ -13,7 +13,7 @@ import numpy as np
 from tqasync import _checks as checks
 from tqasync.errors import ConfigError
 from tqasync.protocols import Ids, Request, Rows, Selection
-from tqasync.samplers.sum_tree import SumTree
+from tqasync.samplers._sum_tree import SumTree
 
 _HEAVIEST = 1e290  # no sum of weights below this overflows
 _LIGHTEST = 1e-305  # a priority above 0 never underflows to a weight of 0

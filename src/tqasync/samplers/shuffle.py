@@ -7,8 +7,8 @@ import numpy as np
 
 from tqasync import _checks as checks
 from tqasync.protocols import Ids, Request, Rows, Selection
-from tqasync.samplers.ladder import Ladder, Run
-from tqasync.samplers.order import Shuffled
+from tqasync.samplers._order import ShuffledOrder
+from tqasync.samplers._sorted_runs import SortedRun, SortedRuns
 
 
 class Shuffle:
@@ -24,15 +24,15 @@ class Shuffle:
     def __init__(self, seed: int = 0, window: int | None = None) -> None:
         self._seed = checks.integer("seed", seed, least=0)
         self._window = checks.integer_or_none("window", window)
-        self._ladder = Ladder()
+        self._ladder = SortedRuns()
         self._arrivals: list[tuple[Ids, Ids, bool]] = []  # keys need the epoch, which comes later
         self._gone: list[Ids] = []
         self._count = 0
         self._reach = 0
         self._last = 0.0  # the highest key that was drawn
 
-    def order(self, epoch: int) -> Shuffled:
-        return Shuffled(self._seed, epoch, self._window)
+    def order(self, epoch: int) -> ShuffledOrder:
+        return ShuffledOrder(self._seed, epoch, self._window)
 
     def add(self, rows: Rows) -> None:
         self._arrivals.append((rows.ids, rows.places, rows.returned))
@@ -70,7 +70,7 @@ class Shuffle:
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._ladder.add(Run(*state["ladder"]))
+        self._ladder.add(SortedRun(*state["ladder"]))
         self._arrivals, self._gone = list(state["arrivals"]), list(state["gone"])
         self._count, self._reach, self._last = state["counts"]
 
@@ -82,9 +82,9 @@ class Shuffle:
                 # Exponential waits have no memory: a newcomer has the chance of any other row.
                 keys = (0 if returned else self._last) - np.log1p(-keys)
             self._reach = max(self._reach, int(places.max(initial=-1)) + 1)
-            runs.append(Run(keys, ids))
+            runs.append(SortedRun(keys, ids))
         if runs:
-            self._ladder.add(Run.of(*runs))
+            self._ladder.add(SortedRun.of(*runs))
         if self._gone:
             self._ladder.strike(np.concatenate(self._gone))
         self._arrivals, self._gone = [], []

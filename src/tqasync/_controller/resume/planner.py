@@ -17,7 +17,7 @@ from tqasync._controller.state.ledger import Ledger
 from tqasync._controller.state.progress import covered
 from tqasync._controller.state.task import SETTLED, Task
 from tqasync.errors import ConfigError
-from tqasync.samplers.order import Order
+from tqasync.samplers._order import Order
 
 
 class SeekPlan(NamedTuple):

@@ -18,8 +18,8 @@ from tqasync._schema import FieldKey, field_name
 from tqasync._wire import SIZE, TaskConfig, TaskKey
 from tqasync.errors import ConfigError, SchemaError
 from tqasync.protocols import Ids, Request, SamplerFactory, Selection
+from tqasync.samplers._order import FifoOrder, Order
 from tqasync.samplers.fifo import Fifo
-from tqasync.samplers.order import InTurn, Order
 from tqasync.samplers.shuffle import Shuffle
 
 logger = logging.getLogger("tqasync.controller.dealing.sampling")
@@ -109,7 +109,7 @@ class CheckedSampler:
         """The order in which it takes rows that are ready in time, if that is known."""
         if type(self.inner) is Shuffle:
             return self.inner.order(epoch)
-        return InTurn() if type(self.inner) is Fifo else None
+        return FifoOrder() if type(self.inner) is Fifo else None
 
     def add(self, slots: Slots, *, returned: bool) -> None:
         if len(slots):

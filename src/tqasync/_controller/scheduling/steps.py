@@ -7,7 +7,7 @@ from tqasync._controller.state.task import Task
 from tqasync._formatting import show_rows
 from tqasync._schema import field_key, show_field
 from tqasync.errors import ConfigError, Error, SchemaError
-from tqasync.samplers.packing import pack
+from tqasync.samplers._packing import pack
 
 
 def form(

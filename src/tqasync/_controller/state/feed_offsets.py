@@ -9,7 +9,7 @@ from tqasync._controller.state.ledger import Ledger
 from tqasync._controller.state.partition import Partition
 from tqasync._controller.state.table import Slots
 from tqasync._wire import TaskConfig, Watermark
-from tqasync.samplers.order import Order
+from tqasync.samplers._order import Order
 
 _STEPS_PER_WINDOW = 16
 

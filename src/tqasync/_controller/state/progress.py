@@ -6,7 +6,7 @@ from msgspec import Struct, field
 from tqasync._controller.state.table import Mask, Slots, Table
 from tqasync._wire import Watermark
 from tqasync.protocols import Ids
-from tqasync.samplers.order import Order
+from tqasync.samplers._order import Order
 
 
 class InFlightStep(Struct):

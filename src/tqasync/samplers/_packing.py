@@ -8,7 +8,7 @@ from itertools import accumulate, chain, cycle, islice, pairwise
 from typing import NamedTuple, TypeAlias
 
 from tqasync._wire import TaskConfig
-from tqasync.samplers.balance import fill, spread
+from tqasync.samplers._balance import fill, spread
 
 Unit: TypeAlias = range
 

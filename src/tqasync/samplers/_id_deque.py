@@ -7,7 +7,7 @@ from tqasync.protocols import Ids
 _SMALLEST = 1024
 
 
-class Line:
+class IdDeque:
     """A double-ended queue from whose middle ids can be struck, all in amortised constant time.
 
     A struck id stays in the buffer until it is passed, or until the struck outnumber the rest.

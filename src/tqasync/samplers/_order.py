@@ -22,7 +22,7 @@ class Order(Protocol):
         """A place before which every row has this key or a lower one."""
 
 
-class InTurn:
+class FifoOrder:
     def keys(self, places: Ids) -> Keys:
         return places.astype(np.float64)
 
@@ -34,7 +34,7 @@ class InTurn:
 
 
 @dataclass(frozen=True, slots=True)
-class Shuffled:
+class ShuffledOrder:
     """Saved states hold these keys, so a change to them needs a new version of that format."""
 
     seed: int

@@ -7,9 +7,9 @@ import torch
 
 import tqasync
 from tests.client.forked import child, say_and_hang
+from tqasync._codec.tensors import bytes_of
 from tqasync.client.reading import reader
 from tqasync.client.reading.buffers import Buffers
-from tqasync.codec.tensors import bytes_of
 
 MB = 1 << 20
 

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from tqasync import _wire as wire
+from tqasync._codec.column_reads import column_reads_of
 from tqasync._schema import Field
-from tqasync.codec.strips import strips_of
 
 
 @pytest.mark.parametrize("run", [2, 300])
@@ -15,6 +15,6 @@ def test_spans_end_where_the_blob_changes_or_has_a_gap(run):
     cells.append((1, 77, 0, 0))
     fields, names = {"x": Field("ragged", "int32", (-1,))}, {1: "a", 2: "b"}
     layout = wire.Layout(len(cells), fields, np.array(cells, np.uint32).tobytes(), names)
-    [strip] = strips_of(layout, 1, len(cells))
+    [strip] = column_reads_of(layout, 1, len(cells))
     assert strip.spans == [("a", 8, 16 * run - 8), ("b", 16 * run, 8 * run), ("b", 0, 8 * run)]
     assert strip.nbytes == 32 * run - 8

@@ -11,14 +11,14 @@ import tqasync
 from tests.fuzz import mutation
 from tqasync import _wire as wire
 from tqasync._async.tasks import ThreadPool
+from tqasync._codec.encode import Encoder
+from tqasync._codec.layout import add_checksums, lay_out
+from tqasync._codec.objects import ObjectCodec
 from tqasync._schema import Declaration, Field, Schema
 from tqasync.backends.memory._arena import part_of
 from tqasync.client.reading.buffers import Buffers
 from tqasync.client.reading.reader import Reader
 from tqasync.client.storage import Access
-from tqasync.codec.encode import Encoder
-from tqasync.codec.layout import add_checksums, lay_out
-from tqasync.codec.objects import ObjectCodec
 
 CODEC = ObjectCodec(allow_pickle=False)
 DTYPES = [name for name, it in vars(torch).items() if isinstance(it, torch.dtype)]

@@ -10,6 +10,8 @@ from msgspec.structs import replace
 from tqasync import _checks as checks
 from tqasync import _wire as wire
 from tqasync._async.tasks import TaskSet, ThreadPool, shielded
+from tqasync._codec.objects import ObjectCodec
+from tqasync._codec.tags import decode_tags
 from tqasync._net.address import Address
 from tqasync._plugins import open_storage
 from tqasync._schema import field_keys
@@ -20,8 +22,6 @@ from tqasync.client.reading.buffers import Buffers
 from tqasync.client.reading.reader import Reader
 from tqasync.client.storage import Access, Watch, site_for
 from tqasync.client.writing.writer import Writer
-from tqasync.codec.objects import ObjectCodec
-from tqasync.codec.tags import decode_tags
 from tqasync.errors import ConfigError, Disconnected, NotFound
 from tqasync.meta import BatchMeta
 from tqasync.protocols import Site, Storage

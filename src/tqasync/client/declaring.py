@@ -4,9 +4,9 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from tqasync import _checks as checks
+from tqasync._codec.tensors import declared_name
 from tqasync._schema import Declaration, FieldKey, field_name
 from tqasync._sizes import parse_size
-from tqasync.codec.tensors import declared_name
 from tqasync.errors import ConfigError
 
 

@@ -9,10 +9,10 @@ from tensordict import TensorDict
 
 from tqasync import _checks as checks
 from tqasync import _wire as wire
+from tqasync._codec.tags import plain
 from tqasync._schema import FieldKey, field_name
 from tqasync.client.client import Client
 from tqasync.client.reading.options import fillers
-from tqasync.codec.tags import plain
 from tqasync.errors import ConfigError, DataLost
 from tqasync.meta import BatchMeta
 

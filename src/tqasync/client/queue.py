@@ -10,6 +10,8 @@ from tensordict import TensorDict
 
 from tqasync import _checks as checks
 from tqasync import _wire as wire
+from tqasync._codec.cost import MANY_ROWS
+from tqasync._codec.inputs import Data
 from tqasync._net.address import Address
 from tqasync._schema import FieldKey
 from tqasync.client.client import Client, is_failure, real_ids
@@ -19,8 +21,6 @@ from tqasync.client.reading.options import Options, built_by
 from tqasync.client.reading.stream import Stream
 from tqasync.client.writing.group import Group
 from tqasync.client.writing.putting import Tags, change_of, group_key, put, row_keys, sized
-from tqasync.codec.effort import MANY_ROWS
-from tqasync.codec.table import Data
 from tqasync.errors import Timeout
 from tqasync.feeds.feed import Feed, FeedOptions
 from tqasync.meta import BatchMeta

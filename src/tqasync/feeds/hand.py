@@ -15,12 +15,12 @@ from typing import Any
 import numpy as np
 import torch
 
+from tqasync._codec.tags import encode_tags
 from tqasync._net.address import Address
 from tqasync._settings import Settings
 from tqasync.client.client import Client
 from tqasync.client.writing.change import Change
 from tqasync.client.writing.putting import change_of
-from tqasync.codec.tags import encode_tags
 from tqasync.errors import SchemaError
 from tqasync.feeds.recipe import Job, Recipe, Transform
 from tqasync.feeds.threads import Home, Threads

@@ -7,8 +7,8 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from tqasync._codec.columns import ObjectColumn, RaggedColumn
 from tqasync._schema import Field
-from tqasync.codec.columns import Objects, Ragged
 from tqasync.sources.base import Chunk
 from tqasync.sources.fields import OBJECTS
 
@@ -66,7 +66,7 @@ def _column(array: Any, field: Field) -> Any:
     array = _stored(array)
     if field == OBJECTS:
         plain = _plain(array.type)
-        return Objects((array if plain == array.type else array.cast(plain)).to_pylist())
+        return ObjectColumn((array if plain == array.type else array.cast(plain)).to_pylist())
     values = _numbers(array, field.dtype)
     if field.kind == "dense":
         return values.reshape(len(array), *field.shape)
@@ -75,7 +75,7 @@ def _column(array: Any, field: Field) -> Any:
     else:
         offsets = _numbers(array.offsets, "int64")
         offsets -= offsets[0]
-    return Ragged(values.reshape(offsets[-1], *field.shape[1:]), offsets)
+    return RaggedColumn(values.reshape(offsets[-1], *field.shape[1:]), offsets)
 
 
 def _numbers(array: Any, dtype: str) -> NDArray[Any]:

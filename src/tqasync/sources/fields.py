@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from tqasync import _checks as checks
+from tqasync._codec.columns import NumberColumn, ObjectColumn
 from tqasync._schema import Field
-from tqasync.codec.columns import Numbers, Objects
 from tqasync.errors import ConfigError, SchemaError
 
 OBJECTS = Field("object")
@@ -85,7 +85,7 @@ def _join_dtypes(*names: str) -> str | None:
     return None if dtype.kind == "f" and not floating else dtype.name
 
 
-class Described(Numbers):
+class Described(NumberColumn):
     """Numbers that remember what is still open about their field, for a blend to join."""
 
     def __init__(self, values: Iterable[Any], field: Field) -> None:
@@ -97,7 +97,7 @@ class Described(Numbers):
 def column_of(values: list[Any], field: Field) -> list[Any]:
     """Python values as a column that `put` stores in this field."""
     if field == OBJECTS:
-        return Objects(values)
+        return ObjectColumn(values)
     return Described(_floats(values) if "float" in field.dtype else values, field)
 
 

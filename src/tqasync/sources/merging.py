@@ -5,8 +5,8 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from tqasync._codec.columns import ObjectColumn, RaggedColumn
 from tqasync._schema import Field
-from tqasync.codec.columns import Objects, Ragged
 from tqasync.sources.base import Chunk, Rows
 from tqasync.sources.fields import OBJECTS, Described, column_of, describe, join_columns
 
@@ -51,17 +51,21 @@ def _merge(columns: list[Any], order: list[int], form: Form) -> Any:
     style, field = form
     if style == "arrays" and field.kind == "dense":
         return np.concatenate(columns, dtype=field.dtype)[order]
-    if style == "arrays" and order == sorted(order) and all(type(it) is Ragged for it in columns):
-        return Ragged.joined(columns, field.dtype)
+    if (
+        style == "arrays"
+        and order == sorted(order)
+        and all(type(it) is RaggedColumn for it in columns)
+    ):
+        return RaggedColumn.joined(columns, field.dtype)
     rows = [row for column in columns for row in (_values(column) if style == "values" else column)]
     rows = [rows[place] for place in order]
     if style == "arrays":
-        return Ragged.of(rows, field.dtype)
+        return RaggedColumn.of(rows, field.dtype)
     return column_of(rows, field) if style == "values" else rows
 
 
 def _values(column: Any) -> Any:
-    if isinstance(column, Objects | Described):
+    if isinstance(column, ObjectColumn | Described):
         return column
     return [row.tolist() if hasattr(row, "tolist") else row for row in column]
 
@@ -69,10 +73,10 @@ def _values(column: Any) -> Any:
 def _form(column: Any) -> Form:
     if isinstance(column, np.ndarray):
         return Form("arrays", Field("dense", column.dtype.name, column.shape[1:]))
-    if isinstance(column, Ragged):
+    if isinstance(column, RaggedColumn):
         values = column.values
         return Form("arrays", Field("ragged", values.dtype.name, (-1, *values.shape[1:])))
-    if isinstance(column, Objects | Described):
+    if isinstance(column, ObjectColumn | Described):
         return Form("values", column.field if isinstance(column, Described) else OBJECTS)
     return Form("untouched", describe(column) or _field_of_array(column[0]))
 

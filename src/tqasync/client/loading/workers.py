@@ -25,6 +25,7 @@ from torch.utils.data._utils import worker as torch_worker
 
 from tqasync import _wire as wire
 from tqasync._async.tasks import LoopThread, ThreadPool
+from tqasync._codec.objects import ObjectCodec
 from tqasync._plugins import open_storage
 from tqasync.client.client import Client
 from tqasync.client.loading import handover
@@ -32,7 +33,6 @@ from tqasync.client.reading.buffers import Buffers
 from tqasync.client.reading.options import Options
 from tqasync.client.reading.reader import Reader
 from tqasync.client.storage import Access
-from tqasync.codec.objects import ObjectCodec
 from tqasync.errors import ConfigError, Disconnected
 from tqasync.protocols import Site
 

@@ -11,10 +11,10 @@ import torch
 
 from tqasync import _checks as checks
 from tqasync import _wire as wire
+from tqasync._codec.numbers import NUMBER
+from tqasync._codec.tags import plain
 from tqasync._schema import FieldKey, field_name, is_within, show_field
 from tqasync.client.reading.device import Placement
-from tqasync.codec.numbers import NUMBER
-from tqasync.codec.tags import plain
 from tqasync.errors import ConfigError
 from tqasync.rank import Rank
 

@@ -11,20 +11,20 @@ from tensordict import TensorDict
 
 from tqasync import _wire as wire
 from tqasync._async.tasks import ThreadPool
+from tqasync._codec.column_reads import ColumnRead, column_reads_of
+from tqasync._codec.decode import decode, effort, misfits, undecodable_rows
+from tqasync._codec.objects import ObjectCodec
+from tqasync._codec.tensors import allocate, torch_dtype
 from tqasync._formatting import show_rows
 from tqasync.backends.memory._arena import LARGE
 from tqasync.client.reading.buffers import Buffers
 from tqasync.client.storage import Access
-from tqasync.codec.decode import decode, effort, misfits, undecodable_rows
-from tqasync.codec.objects import ObjectCodec
-from tqasync.codec.strips import Strip, strips_of
-from tqasync.codec.tensors import allocate, torch_dtype
 from tqasync.errors import DataLost, Error, Full
 from tqasync.protocols import Read
 
 T = TypeVar("T")
 
-_Plan: TypeAlias = list[tuple[range, list[Strip]]]
+_Plan: TypeAlias = list[tuple[range, list[ColumnRead]]]
 """The rows and the strips of each batch."""
 
 _INLINE = 4 << 20
@@ -66,7 +66,7 @@ class Reader:
                 return None
             self._allocate(strips, pinned=False)
             filled = self._storage.get_now([(it.memory, it.spans) for it in strips])
-            if filled and not any(map(Strip.damaged_rows, strips)):
+            if filled and not any(map(ColumnRead.damaged_rows, strips)):
                 return [decode(its, len(rows), self._objects, pad) for rows, its in plan]
         return None
 
@@ -108,7 +108,7 @@ class Reader:
                 ) from error
             raise
 
-    async def _view(self, strips: list[Strip]) -> tuple[list[Read], list[Strip]]:
+    async def _view(self, strips: list[ColumnRead]) -> tuple[list[Read], list[ColumnRead]]:
         """Make views of what strips can be. Gives the reads that complete them, and the rest."""
         tensors = [strip for strip in strips if strip.field.kind != "object"]
         others = [strip for strip in strips if strip.field.kind == "object"]
@@ -122,7 +122,7 @@ class Reader:
                 reads += view.reads
         return reads, others
 
-    def _allocate(self, strips: list[Strip], *, pinned: bool) -> None:
+    def _allocate(self, strips: list[ColumnRead], *, pinned: bool) -> None:
         for strip in strips:
             if pinned and strip.field.kind != "object":
                 # Torch pools this kind itself, and knows when a device has finished with it.
@@ -146,10 +146,10 @@ class Reader:
     def _build(
         self, partition: str, labels: wire.RowMetadata, plan: _Plan, pad: Mapping[str, Any]
     ) -> list[TensorDict]:
-        def rows_where(find: Callable[[Strip], list[int]]) -> list[int]:
+        def rows_where(find: Callable[[ColumnRead], list[int]]) -> list[int]:
             return sorted({rows[row] for rows, its in plan for it in its for row in find(it)})
 
-        if damaged := rows_where(Strip.damaged_rows):
+        if damaged := rows_where(ColumnRead.damaged_rows):
             raise _data_lost(partition, labels, damaged, "the bytes fail their checksum")
         try:
             return [decode(strips, len(rows), self._objects, pad) for rows, strips in plan]
@@ -174,7 +174,7 @@ class Reader:
         rows: list[int] = []
         for first in range(0, len(suspects), _CONCURRENT_PROBES):
             some = suspects[first : first + _CONCURRENT_PROBES]
-            alone = [strips_of(layout, row, row + 1) for row in some]
+            alone = [column_reads_of(layout, row, row + 1) for row in some]
             for strips in alone:
                 self._allocate(strips, pinned=False)
             probes = [self._fails(_reads(strips)) for strips in alone]
@@ -182,7 +182,7 @@ class Reader:
             for row, strips, fails in zip(some, alone, outcomes, strict=True):
                 if isinstance(fails, BaseException):
                     raise fails
-                if fails or any(map(Strip.damaged_rows, strips)):
+                if fails or any(map(ColumnRead.damaged_rows, strips)):
                     rows.append(row)
         return rows or suspects
 
@@ -196,14 +196,14 @@ class Reader:
 
 def _plan(layout: wire.Layout, batches: Sequence[int]) -> _Plan:
     bounds = pairwise(accumulate(batches, initial=0))
-    return [(range(start, stop), strips_of(layout, start, stop)) for start, stop in bounds]
+    return [(range(start, stop), column_reads_of(layout, start, stop)) for start, stop in bounds]
 
 
-def _worth_a_view(strips: list[Strip]) -> bool:
+def _worth_a_view(strips: list[ColumnRead]) -> bool:
     return any(size > LARGE for strip in strips for _, _, size in strip.spans)
 
 
-def _reads(strips: list[Strip]) -> list[Read]:
+def _reads(strips: list[ColumnRead]) -> list[Read]:
     return [read for strip in strips for read in strip.reads()]
 
 

@@ -13,8 +13,8 @@ from typing import TypeAlias
 
 from tqasync import _wire as wire
 from tqasync._async.tasks import TaskSet
+from tqasync._codec.encode import Encoded, EncodedColumn
 from tqasync.client.writing.change import Change
-from tqasync.codec.encode import Column, Encoded
 from tqasync.errors import Disconnected, Error
 
 Send: TypeAlias = Callable[[Change, Encoded], Awaitable[wire.Reply]]
@@ -51,14 +51,14 @@ class _Convoy:
         columns = {name: self._joined(name) for name in model.columns}
         return whole, Encoded(columns, self.nbytes, model.schema)
 
-    def _joined(self, name: str) -> Column:
+    def _joined(self, name: str) -> EncodedColumn:
         """The bytes stay the riders' own: if one is cancelled, `call_roll` stops the commit."""
         parts = [load.columns[name] for load in self.loads]
         buffers = [buffer for part in parts for buffer in part.buffers]
         if len(buffers) != self.rows:
             buffers = [memoryview(b"".join(buffers))]
         sizes = [size for part in parts for size in part.sizes or ()]
-        return Column(parts[0].field, buffers, sizes or None)
+        return EncodedColumn(parts[0].field, buffers, sizes or None)
 
     def call_roll(self) -> None:
         for _, outcome in self.riders:

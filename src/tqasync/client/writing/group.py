@@ -8,9 +8,9 @@ from typing import Self
 
 from tqasync import _wire as wire
 from tqasync._async.tasks import shielded
+from tqasync._codec.inputs import Data
 from tqasync.client.client import Client
 from tqasync.client.writing.putting import Tags, put
-from tqasync.codec.table import Data
 from tqasync.errors import ConfigError, Error
 from tqasync.meta import BatchMeta
 

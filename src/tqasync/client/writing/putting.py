@@ -7,12 +7,12 @@ from typing import Any, TypeAlias
 
 from tqasync import _checks as checks
 from tqasync import _wire as wire
+from tqasync._codec.cost import MANY_ROWS
+from tqasync._codec.inputs import Data, columns_of
+from tqasync._codec.tags import decode_tags, encode_tags
 from tqasync._schema import field_keys
 from tqasync.client.client import Client
 from tqasync.client.writing.change import Change
-from tqasync.codec.effort import MANY_ROWS
-from tqasync.codec.table import Data, columns_of
-from tqasync.codec.tags import decode_tags, encode_tags
 from tqasync.errors import ConfigError, SchemaError
 from tqasync.meta import BatchMeta
 

@@ -6,9 +6,9 @@ from contextlib import suppress
 
 from tqasync import _wire as wire
 from tqasync._async.tasks import TaskSet
+from tqasync._codec.layout import BlobPlan
 from tqasync.client.connection import Connection
 from tqasync.client.storage import Access
-from tqasync.codec.layout import Draft
 
 _CONCURRENT_BLOBS = 4
 
@@ -21,7 +21,7 @@ class Uploads:
         self._storage = storage
         self._tasks = TaskSet()
 
-    async def store(self, drafts: list[Draft]) -> list[wire.StoredBlob]:
+    async def store(self, drafts: list[BlobPlan]) -> list[wire.StoredBlob]:
         todo = deque(enumerate(drafts))
         stored: dict[int, wire.StoredBlob] = {}
 

@@ -8,6 +8,10 @@ from functools import partial
 
 from tqasync import _wire as wire
 from tqasync._async.tasks import ThreadPool
+from tqasync._codec.cost import MANY_ROWS, is_for_a_thread
+from tqasync._codec.encode import Encoded, Encoder
+from tqasync._codec.layout import add_checksums, lay_out
+from tqasync._codec.objects import ObjectCodec
 from tqasync._schema import Schema
 from tqasync.client.connection import SLACK, Connection
 from tqasync.client.reading.reader import off_loop
@@ -16,10 +20,6 @@ from tqasync.client.writing.change import Change
 from tqasync.client.writing.convoy import Convoys
 from tqasync.client.writing.sharing import Sharing
 from tqasync.client.writing.uploads import Uploads
-from tqasync.codec.effort import MANY_ROWS, is_for_a_thread
-from tqasync.codec.encode import Encoded, Encoder
-from tqasync.codec.layout import add_checksums, lay_out
-from tqasync.codec.objects import ObjectCodec
 from tqasync.errors import Disconnected, SchemaError
 from tqasync.meta import BatchMeta
 

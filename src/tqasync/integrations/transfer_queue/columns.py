@@ -19,9 +19,9 @@ import torch
 from numpy.typing import NDArray
 from tensordict import NonTensorData, NonTensorStack, is_non_tensor
 
-from tqasync.codec.columns import Ragged
-from tqasync.codec.jagged import jagged_from
-from tqasync.codec.tensors import bytes_of
+from tqasync._codec.columns import RaggedColumn
+from tqasync._codec.jagged import jagged_from
+from tqasync._codec.tensors import bytes_of
 from tqasync.integrations.transfer_queue import objects
 
 logger = logging.getLogger(__name__)
@@ -110,7 +110,7 @@ class Column:
         )
 
     def native(self, field: str) -> dict[str, Any]:
-        values = Ragged(np.frombuffer(self._data(), np.uint8), np.cumsum([0, *self.sizes]))
+        values = RaggedColumn(np.frombuffer(self._data(), np.uint8), np.cumsum([0, *self.sizes]))
         forms = np.frombuffer(self.forms, np.int64).reshape(-1, _WIDTH)
         return {values_name(field): values, form_name(field): forms}
 

@@ -3,7 +3,7 @@
 import numpy as np
 
 from tqasync import _checks as checks
-from tqasync.codec.columns import Ragged
+from tqasync._codec.columns import RaggedColumn
 from tqasync.errors import ConfigError
 from tqasync.sources.base import Chunk, Indexed, Rows
 from tqasync.sources.cache import Cache, Folder
@@ -69,7 +69,7 @@ class Megatron(Indexed):
         values = np.empty(offsets[-1], self._dtype)
         for part, places, _ in parts:
             self._corpora[part].copy(firsts[places], stops[places], values, offsets[places])
-        tokens = values.reshape(len(rows), -1) if self._length else Ragged(values, offsets)
+        tokens = values.reshape(len(rows), -1) if self._length else RaggedColumn(values, offsets)
         return Chunk({"tokens": tokens}, None, len(rows))
 
     def _count(self) -> Rows:

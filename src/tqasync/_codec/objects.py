@@ -12,8 +12,8 @@ import numpy as np
 import torch
 from msgspec import msgpack
 
-from tqasync.codec.tensors import allocate, bytes_of, name_of, torch_dtype
-from tqasync.codec.text import utf8_of
+from tqasync._codec.tensors import allocate, bytes_of, name_of, torch_dtype
+from tqasync._codec.text import utf8_of
 from tqasync.errors import ConfigError, DataLost, Error, SchemaError
 
 

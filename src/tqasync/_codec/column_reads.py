@@ -10,19 +10,19 @@ from itertools import accumulate, pairwise
 import numpy as np
 import torch
 
+from tqasync._codec.encode import item_bytes
+from tqasync._codec.layout import checksum
 from tqasync._schema import Field
 from tqasync._wire import BLOB, CHECK, OFFSET, SIZE, Layout
-from tqasync.codec.encode import unit_of
-from tqasync.codec.layout import checksum
 from tqasync.protocols import Read, Span
 
 _WORDS = 4  # in a cell
 _MANY_ROWS = 256
 
-_unit_of = lru_cache(1024)(unit_of)
+_unit_of = lru_cache(1024)(item_bytes)
 
 
-class Strip:
+class ColumnRead:
     """One field of one batch: its values end to end in `memory`, once `spans` are read into it."""
 
     __slots__ = (
@@ -76,12 +76,12 @@ class Strip:
         return [row for row, (value, check) in rows if check and checksum(value) != check]
 
 
-def strips_of(layout: Layout, start: int, stop: int) -> list[Strip]:
+def column_reads_of(layout: Layout, start: int, stop: int) -> list[ColumnRead]:
     """Those of the batch that these rows make."""
     step = _WORDS * len(layout.fields)
     words = memoryview(layout.cells).cast("I")[start * step : stop * step]
     return [
-        Strip(name, field, words[_WORDS * index :], step, layout.blobs)
+        ColumnRead(name, field, words[_WORDS * index :], step, layout.blobs)
         for index, (name, field) in enumerate(layout.fields.items())
     ]
 

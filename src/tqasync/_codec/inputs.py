@@ -7,13 +7,13 @@ import numpy as np
 import torch
 from tensordict import TensorDict, TensorDictBase, is_non_tensor, is_tensor_collection
 
+from tqasync._codec.columns import NumberColumn, ObjectColumn, RaggedColumn
 from tqasync._schema import are_flat, field_name, show_field
-from tqasync.codec.columns import Numbers, Objects, Ragged
 from tqasync.errors import ConfigError, SchemaError
 
 Data: TypeAlias = TensorDictBase | Mapping[Any, Any]
 
-_TYPED = (Numbers, Objects, Ragged)
+_TYPED = (NumberColumn, ObjectColumn, RaggedColumn)
 
 
 def columns_of(data: Data | None) -> tuple[dict[str, Any], int | None]:
@@ -66,7 +66,9 @@ def _flatten(data: Any, path: tuple[Any, ...], columns: dict[str, Any]) -> None:
         ):
             columns[name] = column
         elif is_non_tensor(column):
-            columns[name] = Objects(column.tolist()) if column.batch_dims else _refuse(name, column)
+            columns[name] = (
+                ObjectColumn(column.tolist()) if column.batch_dims else _refuse(name, column)
+            )
         elif isinstance(column, Mapping) or is_tensor_collection(column):
             _flatten(column, (*path, key), columns)
         else:
@@ -80,7 +82,7 @@ def _as_column(name: str, column: Any) -> Any:
     if isinstance(column, np.ndarray) and column.ndim:
         if column.dtype.kind in "biufc":
             return column
-        return column.tolist() if column.dtype.kind in "OUST" else Objects(column)
+        return column.tolist() if column.dtype.kind in "OUST" else ObjectColumn(column)
     if isinstance(column, Sequence) and not isinstance(column, str | bytes | bytearray):
         return list(column)
     return _refuse(name, column)

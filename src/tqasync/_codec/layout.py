@@ -8,15 +8,15 @@ import numpy as np
 from msgspec import Struct
 from xxhash import xxh3_64_intdigest
 
+from tqasync._codec.encode import Encoded, EncodedColumn, item_bytes
 from tqasync._wire import CHECK, OFFSET, SIZE, unpack_cells
-from tqasync.codec.encode import Column, Encoded, unit_of
 from tqasync.errors import SchemaError
 
 _LIMIT = 2**32  # offsets and sizes are 32 bits
 _FEW_ROWS = 256
 
 
-class Draft(Struct):
+class BlobPlan(Struct):
     """A blob that is yet to be stored."""
 
     buffers: list[memoryview]
@@ -24,7 +24,7 @@ class Draft(Struct):
     rows: int
 
 
-def lay_out(encoded: Encoded, rows: int, grain: int) -> tuple[list[Draft], bytearray]:
+def lay_out(encoded: Encoded, rows: int, grain: int) -> tuple[list[BlobPlan], bytearray]:
     """Cut the rows into blobs of about `grain` bytes, since a blob is freed only as a whole."""
     columns = list(encoded.columns.values())
     if not columns or not rows:
@@ -40,13 +40,13 @@ def lay_out(encoded: Encoded, rows: int, grain: int) -> tuple[list[Draft], bytea
 
 
 def _lay_out_many(
-    columns: Sequence[Column], rows: int, grain: int
-) -> tuple[list[Draft], bytearray]:
+    columns: Sequence[EncodedColumn], rows: int, grain: int
+) -> tuple[list[BlobPlan], bytearray]:
     sizes = np.ones((rows, len(columns)), np.int64)
     for index, column in enumerate(columns):
         if column.sizes is not None:
             sizes[:, index] = column.sizes
-    nbytes = sizes * [unit_of(column.field) for column in columns]
+    nbytes = sizes * [item_bytes(column.field) for column in columns]
     per_row = nbytes.sum(axis=1)
     blob_of_row = (per_row.cumsum() - per_row) // grain
     bounds = [0, *(np.diff(blob_of_row).nonzero()[0] + 1).tolist(), rows]
@@ -57,7 +57,7 @@ def _lay_out_many(
         in_order = nbytes[start:stop].T.ravel()
         ends = in_order.cumsum()
         offsets[start:stop] = (ends - in_order).reshape(len(columns), -1).T
-        drafts.append(Draft(list(chain(*buffers)), int(ends[-1]), stop - start))
+        drafts.append(BlobPlan(list(chain(*buffers)), int(ends[-1]), stop - start))
     if max(offsets.max(), sizes.max()) >= _LIMIT:
         raise _too_large()
     data = bytearray(16 * sizes.size)
@@ -66,22 +66,22 @@ def _lay_out_many(
     return drafts, data
 
 
-def _lay_out_few(columns: Sequence[Column], rows: int) -> tuple[list[Draft], bytearray]:
+def _lay_out_few(columns: Sequence[EncodedColumn], rows: int) -> tuple[list[BlobPlan], bytearray]:
     """The same for one small blob, where NumPy's calls would dominate."""
     stride = 4 * len(columns)
     cells = array("I", bytes(4 * stride * rows))
     buffers: list[memoryview] = []
     end = 0
     for index, column in enumerate(columns):
-        sizes, unit = column.sizes or [1] * rows, unit_of(column.field)
+        sizes, unit = column.sizes or [1] * rows, item_bytes(column.field)
         *offsets, end = accumulate([size * unit for size in sizes], initial=end)
         cells[4 * index + OFFSET :: stride] = array("I", offsets)
         cells[4 * index + SIZE :: stride] = array("I", sizes)
         buffers += column.buffers
-    return [Draft(buffers, end, rows)], bytearray(cells)
+    return [BlobPlan(buffers, end, rows)], bytearray(cells)
 
 
-def _lay_out_one(columns: Sequence[Column]) -> tuple[list[Draft], bytearray]:
+def _lay_out_one(columns: Sequence[EncodedColumn]) -> tuple[list[BlobPlan], bytearray]:
     """And for a single row, the unit of async rollouts."""
     cells: list[int] = []
     buffers: list[memoryview] = []
@@ -90,7 +90,7 @@ def _lay_out_one(columns: Sequence[Column]) -> tuple[list[Draft], bytearray]:
         cells += (0, end, column.sizes[0] if column.sizes else 1, 0)
         buffers += column.buffers
         end += len(buffers[-1])
-    return [Draft(buffers, end, 1)], bytearray(array("I", cells))
+    return [BlobPlan(buffers, end, 1)], bytearray(array("I", cells))
 
 
 def checksum(value: memoryview) -> int:

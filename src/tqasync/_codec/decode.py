@@ -8,20 +8,20 @@ import numpy as np
 import torch
 from tensordict import NonTensorData, NonTensorStack, TensorDict
 
+from tqasync._codec.column_reads import ColumnRead
+from tqasync._codec.jagged import Lengths
+from tqasync._codec.numbers import as_numbers, fit
+from tqasync._codec.objects import ObjectCodec
+from tqasync._codec.tensors import torch_dtype
 from tqasync._schema import field_key, is_within, show_field
 from tqasync._wire import BLOB, SIZE, Cells, Layout
-from tqasync.codec.jagged import Lengths
-from tqasync.codec.numbers import as_numbers, fit
-from tqasync.codec.objects import ObjectCodec
-from tqasync.codec.strips import Strip
-from tqasync.codec.tensors import torch_dtype
 from tqasync.errors import ConfigError, DataLost
 
 _MOST_ITEMS = 2**44  # in one value: no memory holds them
 
 
 def decode(
-    strips: Sequence[Strip], rows: int, objects: ObjectCodec, pad: Mapping[str, Any]
+    strips: Sequence[ColumnRead], rows: int, objects: ObjectCodec, pad: Mapping[str, Any]
 ) -> TensorDict:
     tree: dict[Any, Any] = {}
     shared: dict[tuple[int, ...], Lengths] = {}
@@ -53,7 +53,7 @@ def decode(
     return TensorDict._new_unsafe(tree, batch_size=torch.Size((rows,)))
 
 
-def effort(strips: Sequence[Strip], pad: Mapping[str, Any]) -> int:
+def effort(strips: Sequence[ColumnRead], pad: Mapping[str, Any]) -> int:
     """The bytes that checking and decoding go through. Most tensors are only wrapped."""
     return sum(
         strip.nbytes
@@ -64,7 +64,7 @@ def effort(strips: Sequence[Strip], pad: Mapping[str, Any]) -> int:
     )
 
 
-def undecodable_rows(strip: Strip, objects: ObjectCodec) -> list[int]:
+def undecodable_rows(strip: ColumnRead, objects: ObjectCodec) -> list[int]:
     """The rows with an object whose bytes are no value. For when `decode` has failed."""
     rows = []
     for row, value in enumerate(strip.values() if strip.field.kind == "object" else ()):
@@ -87,7 +87,7 @@ def misfits(layout: Layout, cells: Cells) -> list[int]:
     return rows
 
 
-def _flat(strip: Strip) -> torch.Tensor:
+def _flat(strip: ColumnRead) -> torch.Tensor:
     if strip.pinned is not None:
         return strip.pinned
     dtype = torch_dtype(strip.field.dtype)
@@ -96,7 +96,7 @@ def _flat(strip: Strip) -> torch.Tensor:
     return torch.frombuffer(strip.memory, dtype=dtype)
 
 
-def _objects(strip: Strip, objects: ObjectCodec) -> NonTensorStack:
+def _objects(strip: ColumnRead, objects: ObjectCodec) -> NonTensorStack:
     # The stack wraps a string faster than we can, but may take other values for its own kind.
     values = map(objects.decode, strip.values())
     return NonTensorStack(*[it if type(it) is str else NonTensorData(data=it) for it in values])
@@ -108,7 +108,7 @@ def _filler(name: str, pad: Mapping[str, Any]) -> Any:
     return pad[max(named, key=len)] if named else None
 
 
-def _rows_end_to_end(strip: Strip) -> torch.Tensor:
+def _rows_end_to_end(strip: ColumnRead) -> torch.Tensor:
     flat, field = _flat(strip), strip.field
     if len(field.shape) == 1:
         return flat
@@ -116,13 +116,13 @@ def _rows_end_to_end(strip: Strip) -> torch.Tensor:
     return values.movedim(0, field.axis) if field.axis else values
 
 
-def _jagged(strip: Strip, shared: dict[tuple[int, ...], Lengths]) -> torch.Tensor:
+def _jagged(strip: ColumnRead, shared: dict[tuple[int, ...], Lengths]) -> torch.Tensor:
     key, axis, values = tuple(strip.sizes), strip.field.axis, _rows_end_to_end(strip)
     lengths = shared.get(key) or shared.setdefault(key, Lengths.of(key))
     return lengths.jagged(values.contiguous() if axis else values, axis + 1)
 
 
-def _padded(strip: Strip, value: Any) -> torch.Tensor:
+def _padded(strip: ColumnRead, value: Any) -> torch.Tensor:
     field, sizes = strip.field, strip.sizes
     shape = [len(sizes), *(max(sizes) if size < 0 else size for size in field.shape)]
     number = as_numbers([value])

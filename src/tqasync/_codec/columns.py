@@ -8,11 +8,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 
-class Objects(list[Any]):
+class ObjectColumn(list[Any]):
     """Values that a new field holds as objects, even where all of them are numbers."""
 
 
-class Numbers(list[Any]):
+class NumberColumn(list[Any]):
     """Python numbers, or lists of them, with the dtype and the row's shape for a new field."""
 
     def __init__(self, values: Iterable[Any], dtype: str, shape: tuple[int, ...]) -> None:
@@ -21,7 +21,7 @@ class Numbers(list[Any]):
         self.shape = shape
 
 
-class Ragged(Sequence[NDArray[Any]]):
+class RaggedColumn(Sequence[NDArray[Any]]):
     """Arrays that lie end to end: row i is `values[offsets[i] : offsets[i + 1]]`.
 
     Making a jagged tensor and taking it apart again costs more than storing a batch does.

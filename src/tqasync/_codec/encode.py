@@ -9,25 +9,25 @@ import numpy as np
 import torch
 from msgspec import Struct
 
+from tqasync._codec.columns import NumberColumn, ObjectColumn, RaggedColumn
+from tqasync._codec.numbers import NUMBER, as_numbers, fit, natural_dtype, widest_dtype
+from tqasync._codec.objects import ObjectCodec
+from tqasync._codec.tensors import Array, bytes_of, name_of, torch_dtype
 from tqasync._schema import Field, Schema, is_within, show_field
-from tqasync.codec.columns import Numbers, Objects, Ragged
-from tqasync.codec.numbers import NUMBER, as_numbers, fit, natural_dtype, widest_dtype
-from tqasync.codec.objects import ObjectCodec
-from tqasync.codec.tensors import Array, bytes_of, name_of, torch_dtype
 from tqasync.errors import SchemaError
 
 _OBJECTS = Field("object")
 _ARRAYS = (torch.Tensor, np.ndarray)
 
 
-def unit_of(field: Field) -> int:
+def item_bytes(field: Field) -> int:
     """The bytes per unit of a cell's size: per dense row, per step along a ragged axis."""
     if field.kind == "object":
         return 1
     return abs(prod(field.shape)) * torch_dtype(field.dtype).itemsize
 
 
-class Column(Struct):
+class EncodedColumn(Struct):
     """A column's bytes: one buffer for all rows, or one for each. `sizes` is None if dense."""
 
     field: Field
@@ -41,19 +41,19 @@ class Column(Struct):
         if self.sizes is not None:
             starts = [0, *accumulate(self.sizes)]
             bounds = [starts[row] for row in bounds]
-        whole, unit = self.buffers[0], unit_of(self.field)
+        whole, unit = self.buffers[0], item_bytes(self.field)
         return [[whole[start * unit : stop * unit]] for start, stop in pairwise(bounds)]
 
 
 class Encoded(Struct):
     """The columns of a write, and the schema that they were held against."""
 
-    columns: dict[str, Column]
+    columns: dict[str, EncodedColumn]
     nbytes: int
     schema: Schema
 
 
-class _Mould(NamedTuple):
+class _FastPathSpec(NamedTuple):
     """What a plain tensor must be like to go into a field as it stands."""
 
     field: Field
@@ -69,7 +69,7 @@ class Encoder:
         self.schema = schema
         self._partition = partition
         self._objects = objects
-        self._moulds: dict[str, _Mould] = {}
+        self._moulds: dict[str, _FastPathSpec] = {}
 
     def encode_at_once(self, columns: dict[str, Any]) -> Encoded | None:
         """`encode`, if every column can go as it stands, which is quick at any size."""
@@ -95,7 +95,7 @@ class Encoder:
                 nbytes += len(buffer)
         return Encoded(encoded, nbytes, self.schema)
 
-    def _work_out(self, name: str, columns: dict[str, Any]) -> Column:
+    def _work_out(self, name: str, columns: dict[str, Any]) -> EncodedColumn:
         schema, values = self.schema, columns[name]
         known = schema.fields.get(name)
         if known is None:
@@ -106,11 +106,13 @@ class Encoder:
         if known and known.kind != "object" and type(values) is torch.Tensor:
             ragged = known.kind == "ragged"
             if not ragged or schema.declared.ragged.get(name) == 0:
-                self._moulds[name] = _Mould(known, values.dtype, ragged, known.shape[ragged:])
+                self._moulds[name] = _FastPathSpec(
+                    known, values.dtype, ragged, known.shape[ragged:]
+                )
         return column
 
 
-def _cast(values: Any, mould: _Mould | None) -> Column | None:
+def _cast(values: Any, mould: _FastPathSpec | None) -> EncodedColumn | None:
     """The usual case: a tensor like the one before, with nothing to decide and nothing to copy."""
     if mould is None or type(values) is not torch.Tensor:
         return None
@@ -127,7 +129,7 @@ def _cast(values: Any, mould: _Mould | None) -> Column | None:
         or shape[1 + ragged :] != tail
     ):
         return None
-    return Column(field, [data], [shape[1]] * shape[0] if ragged else None)
+    return EncodedColumn(field, [data], [shape[1]] * shape[0] if ragged else None)
 
 
 def _check_nesting(name: str, others: list[str]) -> None:
@@ -150,10 +152,10 @@ class _ColumnEncoder:
         self._shape = known.shape if known else None
         self._axis = schema.declared.ragged.get(name)
 
-    def encode(self, values: Any) -> Column:
-        if isinstance(values, Numbers) and self._known is None:
+    def encode(self, values: Any) -> EncodedColumn:
+        if isinstance(values, NumberColumn) and self._known is None:
             self._dtype, self._shape = self._dtype or values.dtype, values.shape
-        if isinstance(values, Ragged):
+        if isinstance(values, RaggedColumn):
             column = self._from_ragged(values)
         elif isinstance(values, list):
             column = self._from_list(values)
@@ -171,9 +173,9 @@ class _ColumnEncoder:
             raise self._disagreement(field)
         return column
 
-    def _from_list(self, values: list[Any]) -> Column:
+    def _from_list(self, values: list[Any]) -> EncodedColumn:
         column = None
-        if self._dtype == "object" or (type(values) is Objects and self._dtype is None):
+        if self._dtype == "object" or (type(values) is ObjectColumn and self._dtype is None):
             pass
         elif isinstance(values[0], _ARRAYS):
             column = self._from_arrays(values) or self._from_plain(values)
@@ -181,10 +183,10 @@ class _ColumnEncoder:
             column = self._from_plain(values)
         if column is None:
             buffers = list(map(self._objects.encode, values))
-            column = Column(_OBJECTS, buffers, list(map(len, buffers)))
+            column = EncodedColumn(_OBJECTS, buffers, list(map(len, buffers)))
         return column
 
-    def _from_plain(self, values: list[Any]) -> Column | None:
+    def _from_plain(self, values: list[Any]) -> EncodedColumn | None:
         """Numbers, or lists of them. An array among them counts as its numbers, in any place."""
         kinds = set(map(type, values))
         if not all(issubclass(kind, (*NUMBER, list, *_ARRAYS)) for kind in kinds):
@@ -223,7 +225,7 @@ class _ColumnEncoder:
         model = next((row.shape for row in fitted if len(row)), self._shape)
         return [row if len(row) or not model else row.reshape(0, *model[1:]) for row in fitted]
 
-    def _from_arrays(self, rows: list[Any]) -> Column | None:
+    def _from_arrays(self, rows: list[Any]) -> EncodedColumn | None:
         first = rows[0]
         for row in rows:
             if not isinstance(row, _ARRAYS) or name_of(row.dtype) == "object":
@@ -232,9 +234,9 @@ class _ColumnEncoder:
                 raise SchemaError(f"mixes {first.dtype} and {row.dtype}: cast its rows to one")
         if any(row.ndim for row in rows):
             return self._from_rows(rows)
-        return Column(Field("dense", name_of(first.dtype)), list(map(bytes_of, rows)), None)
+        return EncodedColumn(Field("dense", name_of(first.dtype)), list(map(bytes_of, rows)), None)
 
-    def _from_rows(self, rows: Sequence[Array]) -> Column:
+    def _from_rows(self, rows: Sequence[Array]) -> EncodedColumn:
         known = self._known
         axis = known.axis if known and known.kind == "ragged" else self._axis or 0
         shapes = [tuple(row.shape) for row in rows]
@@ -243,33 +245,35 @@ class _ColumnEncoder:
             raise self._irregular(shapes, axis)
         buffers = [bytes_of(_to_front(row, axis)) for row in rows]
         field = Field("ragged", name_of(rows[0].dtype), frames.pop())
-        return Column(field, buffers, [shape[axis] for shape in shapes])
+        return EncodedColumn(field, buffers, [shape[axis] for shape in shapes])
 
-    def _from_array(self, array: Array) -> Column:
+    def _from_array(self, array: Array) -> EncodedColumn:
         dtype, shape, axis = name_of(array.dtype), tuple(array.shape[1:]), self._axis
         if dtype == "object":
             raise SchemaError(f"is an array of {array.dtype}, which torch lacks: cast it")
         if axis is None or axis >= len(shape):
-            return Column(Field("dense", dtype, shape), [bytes_of(array)], None)
+            return EncodedColumn(Field("dense", dtype, shape), [bytes_of(array)], None)
         field = Field("ragged", dtype, (*shape[:axis], -1, *shape[axis + 1 :]))
-        return Column(field, [bytes_of(_to_front(array, axis, 1))], [shape[axis]] * len(array))
+        return EncodedColumn(
+            field, [bytes_of(_to_front(array, axis, 1))], [shape[axis]] * len(array)
+        )
 
-    def _from_ragged(self, rows: Ragged) -> Column:
+    def _from_ragged(self, rows: RaggedColumn) -> EncodedColumn:
         if self._axis or (self._shape and self._shape[0] != -1):
             return self._from_rows(list(rows))
         values, offsets = rows.values[rows.offsets[0] : rows.offsets[-1]], rows.offsets
         field = Field("ragged", name_of(values.dtype), (-1, *values.shape[1:]))
-        return Column(field, [bytes_of(values)], np.diff(offsets).tolist())
+        return EncodedColumn(field, [bytes_of(values)], np.diff(offsets).tolist())
 
-    def _from_jagged(self, jagged: Any) -> Column:
+    def _from_jagged(self, jagged: Any) -> EncodedColumn:
         shape = tuple(size if isinstance(size, int) else -1 for size in jagged.shape[1:])
         field = Field("ragged", name_of(jagged.dtype), shape)
         if jagged.lengths() is not None:  # a view with gaps between its rows
             rows = [_to_front(row, field.axis) for row in jagged.detach().unbind()]
-            return Column(field, list(map(bytes_of, rows)), list(map(len, rows)))
+            return EncodedColumn(field, list(map(bytes_of, rows)), list(map(len, rows)))
         offsets = jagged.offsets().cpu().numpy()
         values = _to_front(jagged.values(), field.axis)[offsets[0] : offsets[-1]]
-        return Column(field, [bytes_of(values)], np.diff(offsets).tolist())
+        return EncodedColumn(field, [bytes_of(values)], np.diff(offsets).tolist())
 
     # What to tell the user
 

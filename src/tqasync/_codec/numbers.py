@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from tqasync.codec.tensors import Array, name_of, torch_dtype
+from tqasync._codec.tensors import Array, name_of, torch_dtype
 
 NUMBER = (bool, int, float, complex, np.number, np.bool_)
 

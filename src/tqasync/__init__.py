@@ -36,9 +36,9 @@ if TYPE_CHECKING:
     from tqasync.meta import BatchMeta
     from tqasync.protocols import Sampler, Storage
     from tqasync.rank import Rank
-    from tqasync.sources.blend import Blend
-    from tqasync.sources.shared_path import is_shared_path
-    from tqasync.sources.splits import split
+    from tqasync.sources._blend import Blend
+    from tqasync.sources._shared_path import is_shared_path
+    from tqasync.sources._splits import split
     from tqasync.status import Status
 
 __all__ = [
@@ -84,7 +84,7 @@ __all__ = [
 
 _HOMES = {
     "BatchMeta": "meta",
-    "Blend": "sources.blend",
+    "Blend": "sources._blend",
     "Collocated": "feeds.placements",
     "DataConfig": "feeds.config",
     "DatasetManager": "feeds.manager",
@@ -103,9 +103,9 @@ _HOMES = {
     "StreamingDataLoader": "client.loading.loader",
     "StreamingDataset": "client.loading.loader",
     "connect": "client.entry",
-    "is_shared_path": "sources.shared_path",
+    "is_shared_path": "sources._shared_path",
     "open": "client.entry",
-    "split": "sources.splits",
+    "split": "sources._splits",
     "stream": "client.entry",
 }
 

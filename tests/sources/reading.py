@@ -6,7 +6,7 @@ from contextlib import aclosing
 
 import numpy as np
 
-from tqasync.sources.resolve import as_source
+from tqasync.sources._resolve import as_source
 
 CODES = {"u1": 1, "i1": 2, "i2": 3, "i4": 4, "i8": 5, "f8": 6, "f4": 7, "u2": 8}
 

@@ -20,7 +20,8 @@ from tests.sources.reading import (
     write_megatron,
 )
 from tqasync import Blend
-from tqasync.sources import greedy, megatron
+from tqasync.sources import _blend_rule as blend_rule
+from tqasync.sources import megatron
 
 
 def sources(*sizes):
@@ -180,8 +181,8 @@ def test_a_blend_can_be_blended_split_and_shuffled():
 
 @pytest.mark.parametrize("size", [None, 10_000_000])
 def test_the_first_batch_of_a_huge_blend_needs_only_the_first_draws(monkeypatch, size):
-    drawn, draw = [], greedy.draw
-    monkeypatch.setattr(greedy, "draw", lambda *it: drawn.append(it[2]) or draw(*it))
+    drawn, draw = [], blend_rule.draw
+    monkeypatch.setattr(blend_rule, "draw", lambda *it: drawn.append(it[2]) or draw(*it))
 
     class Endless:
         def __len__(self):

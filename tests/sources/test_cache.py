@@ -16,8 +16,9 @@ import pytest
 
 import tqasync
 from tests.sources.reading import chunks, column, numbered, write_jsonl, write_megatron
-from tqasync.sources import greedy, jsonl, megatron, parquet
-from tqasync.sources.formats.lines import Lines
+from tqasync.sources import _blend_rule as blend_rule
+from tqasync.sources import jsonl, megatron, parquet
+from tqasync.sources._formats.jsonl_index import JsonlIndex
 
 V1 = Path(__file__).with_name("cache_v1")
 
@@ -56,8 +57,8 @@ def test_a_blend_goes_on_from_the_chunks_that_another_has_built(monkeypatch):
     def blend(weights):
         return tqasync.Blend([numbered(5), numbered(7, 10)], weights, 100_000)
 
-    drawn, draw = [], greedy.draw
-    monkeypatch.setattr(greedy, "draw", lambda *it: drawn.append(it[2]) or draw(*it))
+    drawn, draw = [], blend_rule.draw
+    monkeypatch.setattr(blend_rule, "draw", lambda *it: drawn.append(it[2]) or draw(*it))
     row = blend([1, 2])[3000]
     assert blend([1, 2])[3000] == row
     blend([1, 2])[5000], blend([2, 1])[1500]
@@ -81,7 +82,7 @@ def test_a_source_outlives_its_cache_folder(path, index_cache):
 
 def test_a_killed_builder_is_replaced_and_leaves_nothing(path, index_cache):
     def die_building():
-        Lines._record = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
+        JsonlIndex._record = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
         len(jsonl(path))
 
     builder = multiprocessing.get_context("fork").Process(target=die_building)

@@ -9,8 +9,9 @@ import torch
 
 import tqasync
 from tests.sources.reading import column, numbered, plain, stored, write_jsonl
-from tqasync.sources import files, jsonl
-from tqasync.sources.resolve import as_source
+from tqasync.sources import _files as files
+from tqasync.sources import jsonl
+from tqasync.sources._resolve import as_source
 
 ROWS = [
     {"text": "één", "score": 1.0, "logp": [], "n": 0},

@@ -11,7 +11,7 @@ import torch
 
 from tests.sources.reading import column, numbered, passed, plain, stored, write_megatron
 from tqasync.sources import jsonl, megatron, parquet
-from tqasync.sources.resolve import as_source
+from tqasync.sources._resolve import as_source
 
 COLUMNS = {"n": [0, 1, 2], "ids": [[], [1], [2, 3]], "maybe": [1, 2, None], "text": list("abc")}
 
@@ -50,7 +50,7 @@ def test_a_ray_dataset_comes_in_order_or_shuffled(ray_cluster):
     program = """
 import asyncio, numpy as np, ray
 from tests.sources.reading import passed
-from tqasync.sources.resolve import as_source
+from tqasync.sources._resolve import as_source
 
 def images(rows):
     image = rows["id"][:, None, None].astype("f4") * np.ones((2, 3), "f4")

@@ -15,7 +15,7 @@ import tqasync
 from tests.client.forked import child
 from tests.sources.reading import chunks, column, plain, stored
 from tqasync.sources import parquet
-from tqasync.sources.formats import row_groups
+from tqasync.sources._formats import row_groups
 
 
 def write(path, columns, **options):

@@ -12,7 +12,7 @@ import torch
 
 import tqasync
 from tests.sources.reading import column, numbered, passed, plain, stored, write_jsonl
-from tqasync.sources.resolve import as_source
+from tqasync.sources._resolve import as_source
 
 
 class Squares(torch.utils.data.Dataset):

@@ -15,7 +15,7 @@ from tqasync.cli.options import AddressOption
 from tqasync.errors import ConfigError
 
 if TYPE_CHECKING:
-    from tqasync.sources.base import Indexed
+    from tqasync.sources._base import IndexedSource
 
 
 class Format(StrEnum):
@@ -70,9 +70,9 @@ def feed(
 
 def _source(
     files: list[str], format: str | None, fields: list[str] | None, seq_length: int | None
-) -> "Indexed":
+) -> "IndexedSource":
     from tqasync.sources import jsonl, megatron, parquet
-    from tqasync.sources.resolve import known_by_suffix
+    from tqasync.sources._resolve import known_by_suffix
 
     if format is None:
         format, files = known_by_suffix(files)
@@ -85,7 +85,9 @@ def _source(
     return (jsonl if format == Format.JSONL else parquet)(files, fields=fields)
 
 
-async def _fill(address: str | None, partition: str, source: "Indexed", **options: Any) -> int:
+async def _fill(
+    address: str | None, partition: str, source: "IndexedSource", **options: Any
+) -> int:
     """The exit status."""
     from tqasync.cli.feed_bar import FeedBar
 

@@ -24,8 +24,8 @@ from tqasync.client.writing.putting import change_of
 from tqasync.errors import SchemaError
 from tqasync.feeds.recipe import Job, Recipe, Transform
 from tqasync.feeds.threads import Home, Threads
-from tqasync.sources.base import Chunk, Indexed
-from tqasync.sources.copying import copied
+from tqasync.sources._base import Chunk, IndexedSource
+from tqasync.sources._copying import copied
 
 logger = logging.getLogger(__name__)
 
@@ -55,7 +55,7 @@ class Brief:
     """This worker's part of the feed's."""
 
     recipe: Recipe
-    source: Indexed | None
+    source: IndexedSource | None
     address: Address
     settings: Settings
 
@@ -191,7 +191,7 @@ def _keep(data: Any, lent: list[Any]) -> Any:
     return {name: it if id(it) in ours else copied(it) for name, it in data.items()}
 
 
-def _in_order(source: Indexed | None, seed: int | None) -> Indexed:
+def _in_order(source: IndexedSource | None, seed: int | None) -> IndexedSource:
     assert source is not None
     return source if seed is None else source.shuffled(seed)
 

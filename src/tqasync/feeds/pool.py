@@ -17,7 +17,7 @@ from tqasync.feeds.placements import Post
 from tqasync.feeds.recipe import Job, Supply
 from tqasync.feeds.threads import Home
 from tqasync.feeds.worker import Died, Worker
-from tqasync.sources.base import Indexed
+from tqasync.sources._base import IndexedSource
 
 logger = logging.getLogger(__name__)
 
@@ -74,7 +74,7 @@ class Pool:
         self._tasks = TaskSet()
         self._deaths = 0
         self._concurrency = concurrency
-        source = supply.source if isinstance(supply.source, Indexed) else None
+        source = supply.source if isinstance(supply.source, IndexedSource) else None
         shared = concurrency, buffer // len(posts), supply.recipe, source, address, client.settings
         self._seats = [_Seat(Brief(id, it.device, *shared), it) for id, it in enumerate(posts)]
 

@@ -14,8 +14,8 @@ from tqasync import _checks as checks
 from tqasync import _wire as wire
 from tqasync.errors import ConfigError, Timeout
 from tqasync.feeds.threads import Home
-from tqasync.sources.base import Chunk, Indexed, Sequential
-from tqasync.sources.resolve import as_source
+from tqasync.sources._base import Chunk, IndexedSource, SequentialSource
+from tqasync.sources._resolve import as_source
 
 Transform: TypeAlias = Callable[..., Any]
 
@@ -77,7 +77,7 @@ class Supply:
     """A source that has been looked at, with its recipe."""
 
     recipe: Recipe
-    source: Indexed | Sequential
+    source: IndexedSource | SequentialSource
     rows: int | None
     is_async: bool
     """Whether it belongs to the user's event loop."""
@@ -86,16 +86,16 @@ class Supply:
     async def of(cls, given: Any, recipe: Recipe) -> Self:
         """Refuses a bad source before anything starts."""
 
-        def resolve() -> tuple[Indexed | Sequential, int | None]:
+        def resolve() -> tuple[IndexedSource | SequentialSource, int | None]:
             source = as_source(given)
-            return source, source.quick_length() if isinstance(source, Indexed) else None
+            return source, source.quick_length() if isinstance(source, IndexedSource) else None
 
         source, rows = await to_thread.run_sync(resolve, abandon_on_cancel=True)
         return cls(recipe, source, rows, isinstance(given, AsyncIterable))
 
     @property
     def repeatable(self) -> bool:
-        return isinstance(self.source, Indexed) or self.source.repeatable
+        return isinstance(self.source, IndexedSource) or self.source.repeatable
 
     def terms(self, buffer: int, ordered: bool, order: dict[str, int | None]) -> wire.FeedParams:
         """The feed's terms for the controller. The keys of `order` are stored."""
@@ -130,7 +130,7 @@ class Supply:
         self, seed: int | None, skip: int, home: Home
     ) -> AsyncGenerator[range | Chunk, None]:
         source, size = self.source, self.recipe.batch_size
-        if isinstance(source, Indexed):
+        if isinstance(source, IndexedSource):
             start, end = skip * size, self.rows or 0
             while True:
                 if self.rows is None:  # its end is found on the way

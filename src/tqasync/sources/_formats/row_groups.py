@@ -13,14 +13,14 @@ import pyarrow.parquet as pq
 
 from tqasync._schema import Field
 from tqasync.errors import SchemaError
-from tqasync.sources import arrow
-from tqasync.sources.base import Chunk, Order, Rows
-from tqasync.sources.cache import Cache
-from tqasync.sources.fields import OBJECTS, join_columns
-from tqasync.sources.files import File
-from tqasync.sources.grouping import located
-from tqasync.sources.merging import merge
-from tqasync.sources.permutation import Permutation, Windowed, derive
+from tqasync.sources import _arrow as arrow
+from tqasync.sources._base import Chunk, Order, Rows
+from tqasync.sources._cache import IndexCache
+from tqasync.sources._fields import OBJECTS, join_columns
+from tqasync.sources._files import File
+from tqasync.sources._merging import merge
+from tqasync.sources._permutation import Permutation, Windowed, derive
+from tqasync.sources._routing import located
 
 _PIECE_BYTES = 2 << 20
 _PIECE_ROWS = 8192
@@ -46,7 +46,7 @@ class _Cursor(NamedTuple):
 class RowGroups:
     """The row groups of some files, cut into pieces. Only the layout is pickled."""
 
-    def __init__(self, files: list[File], names: list[str] | None, cache: Cache) -> None:
+    def __init__(self, files: list[File], names: list[str] | None, cache: IndexCache) -> None:
         self._files = files
         self._groups: list[_Group] = []
         self._room = _KEPT
@@ -181,7 +181,9 @@ def _groups_of(file: int, footer: Any, fields: dict[str, Field]) -> Iterator[_Gr
             yield _Group(file, number, rows, max(step, 1))
 
 
-def _fields_of(file: File, reader: Any, names: list[str] | None, cache: Cache) -> dict[str, Field]:
+def _fields_of(
+    file: File, reader: Any, names: list[str] | None, cache: IndexCache
+) -> dict[str, Field]:
     schema, footer = reader.schema_arrow, reader.metadata
     for name in names or ():
         if name not in schema.names:

@@ -3,27 +3,27 @@
 from collections.abc import AsyncGenerator, Generator
 from typing import Any
 
-from tqasync.sources import arrow
-from tqasync.sources.base import Chunk, Indexed, Rows, Sequential
-from tqasync.sources.iterables import WINDOW
-from tqasync.sources.sequences import Items
-from tqasync.sources.stepping import stepped
+from tqasync.sources import _arrow as arrow
+from tqasync.sources._base import Chunk, IndexedSource, Rows, SequentialSource
+from tqasync.sources._iterables import WINDOW
+from tqasync.sources._sequences import SequenceSource
+from tqasync.sources._thread_iter import stepped
 
 
-def hugging_face(dataset: Any) -> Indexed:
+def hugging_face(dataset: Any) -> IndexedSource:
     """Rows that have a format, a transform or media to decode are left to the dataset."""
     from datasets.features.features import require_decoding
 
     style = dataset.format
     if style["type"] or style["output_all_columns"]:
-        return Items(dataset)
+        return SequenceSource(dataset)
     names = style["columns"] or dataset.column_names
     if any(require_decoding(dataset.features[name]) for name in names):
-        return Items(dataset)
+        return SequenceSource(dataset)
     return HuggingFace(dataset, names)
 
 
-class HuggingFace(Indexed):
+class HuggingFace(IndexedSource):
     def __init__(self, dataset: Any, names: list[str]) -> None:
         self._dataset = dataset.with_format("arrow", columns=names)
         self._fields = arrow.fields_of(dataset.data.table.select(names))
@@ -38,7 +38,7 @@ class HuggingFace(Indexed):
         return "the Hugging Face dataset"
 
 
-class RayData(Sequential):
+class RayData(SequentialSource):
     repeatable = True
 
     def __init__(self, dataset: Any, seed: int | None = None) -> None:
@@ -48,7 +48,7 @@ class RayData(Sequential):
     def chunks(self, size: int) -> AsyncGenerator[Chunk, None]:
         return stepped(self._chunks(size))
 
-    def shuffled(self, seed: int) -> Sequential:
+    def shuffled(self, seed: int) -> SequentialSource:
         return RayData(self._dataset, seed)
 
     def _chunks(self, size: int) -> Generator[Chunk, None, None]:

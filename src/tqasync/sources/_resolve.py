@@ -6,13 +6,13 @@ from collections.abc import AsyncIterable, Iterable, Mapping
 from typing import Any
 
 from tqasync.errors import ConfigError
-from tqasync.sources.base import Indexed, Sequential
-from tqasync.sources.files import File, Locations, find, matches, name_of, urls_of
-from tqasync.sources.formats.jsonl import jsonl
-from tqasync.sources.formats.megatron import megatron
-from tqasync.sources.formats.parquet import parquet
-from tqasync.sources.iterables import Iterated
-from tqasync.sources.sequences import Items
+from tqasync.sources._base import IndexedSource, SequentialSource
+from tqasync.sources._files import File, Locations, find, matches, name_of, urls_of
+from tqasync.sources._formats.jsonl import jsonl
+from tqasync.sources._formats.megatron import megatron
+from tqasync.sources._formats.parquet import parquet
+from tqasync.sources._iterables import IterableSource
+from tqasync.sources._sequences import SequenceSource
 
 _FORMATS = {
     "jsonl": (".jsonl", ".ndjson", ".json", ".jsonl.gz", ".ndjson.gz", ".json.gz"),
@@ -21,9 +21,9 @@ _FORMATS = {
 }
 
 
-def as_source(source: Any) -> Indexed | Sequential:
+def as_source(source: Any) -> IndexedSource | SequentialSource:
     """It may look at files, and so block."""
-    if isinstance(source, Indexed | Sequential):
+    if isinstance(source, IndexedSource | SequentialSource):
         return source
     if _names_files(source):
         name, urls = known_by_suffix(source)
@@ -31,11 +31,11 @@ def as_source(source: Any) -> Indexed | Sequential:
             return megatron(urls)
         return jsonl(urls) if name == "jsonl" else parquet(urls)
     if _is(source, "datasets", "Dataset") or _is(source, "ray.data", "Dataset"):
-        from tqasync.sources.libraries import RayData, hugging_face
+        from tqasync.sources._datasets import RayData, hugging_face
 
         return hugging_face(source) if _is(source, "datasets", "Dataset") else RayData(source)
     if _is(source, "torch.utils.data", "IterableDataset"):
-        return Iterated(source)
+        return IterableSource(source)
     if isinstance(source, Mapping):
         advice = f"pass one of its values ({', '.join(map(repr, source))}), or `put` its columns"
     elif _is(source, "pandas", "DataFrame") or _is(source, "pyarrow", "Table"):
@@ -43,9 +43,9 @@ def as_source(source: Any) -> Indexed | Sequential:
     elif (
         hasattr(source, "__len__") and hasattr(source, "__getitem__") and type(source) is not bytes
     ):
-        return Items(source)
+        return SequenceSource(source)
     elif isinstance(source, Iterable | AsyncIterable) and type(source) is not bytes:
-        return Iterated(source)
+        return IterableSource(source)
     elif callable(source):
         advice = "call it, and pass what it returns"
     else:
@@ -53,10 +53,10 @@ def as_source(source: Any) -> Indexed | Sequential:
     raise ConfigError(f"a {type(source).__name__} is not a source: {advice}")
 
 
-def as_indexed(source: Any, user: str) -> Indexed:
+def as_indexed(source: Any, user: str) -> IndexedSource:
     """`user` is what needs to read it in any order."""
     found = as_source(source)
-    if not isinstance(found, Indexed):
+    if not isinstance(found, IndexedSource):
         raise ConfigError(
             f"{user} needs rows that it can count and index, but {found!r} gives them only in "
             "turn: pass a list, a map-style dataset or a file"

@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 from xxhash import xxh3_64_hexdigest
 
 from tqasync.errors import ConfigError, DataLost
-from tqasync.sources.cache import Cache
+from tqasync.sources._cache import IndexCache
 
 Location: TypeAlias = str | os.PathLike[str]
 Locations: TypeAlias = Location | Iterable[Location]
@@ -83,7 +83,7 @@ class File:
         times = [status.st_mtime_ns, status.st_ctime_ns]
         return [os.path.realpath(self.url), self.size, *times, xxh3_64_hexdigest(ends)]
 
-    def on_disk(self, cache: Cache) -> Path:
+    def on_disk(self, cache: IndexCache) -> Path:
         """The file itself, or a copy of a remote one."""
         if self.is_local:
             self.check()

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from tqasync.errors import SchemaError
-from tqasync.sources.base import Chunk
+from tqasync.sources._base import Chunk
 
 
 def chunk_of(

@@ -6,15 +6,15 @@ from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 from tqasync.errors import ConfigError
-from tqasync.sources.base import Chunk, Indexed, Order, Rows
-from tqasync.sources.resolve import as_indexed
-from tqasync.sources.shares import normalised
+from tqasync.sources._base import Chunk, IndexedSource, Order, Rows
+from tqasync.sources._resolve import as_indexed
+from tqasync.sources._weights import normalised
 
 
 class Split(NamedTuple):
-    train: Indexed | None
-    valid: Indexed | None
-    test: Indexed | None
+    train: IndexedSource | None
+    valid: IndexedSource | None
+    test: IndexedSource | None
 
 
 def split(source: Any, shares: str | Iterable[float]) -> Split:
@@ -37,8 +37,8 @@ def split(source: Any, shares: str | Iterable[float]) -> Split:
     return Split(*slices)
 
 
-class Slice(Indexed):
-    def __init__(self, source: Indexed, start: int, stop: int) -> None:
+class Slice(IndexedSource):
+    def __init__(self, source: IndexedSource, start: int, stop: int) -> None:
         self._source = source
         self._start = start
         self._stop = stop

@@ -11,16 +11,16 @@ from collections.abc import (
 )
 from typing import Any
 
-from tqasync.sources.base import Chunk, Sequential
-from tqasync.sources.copying import copied
-from tqasync.sources.records import chunk_of
-from tqasync.sources.stepping import stepped
+from tqasync.sources._base import Chunk, SequentialSource
+from tqasync.sources._copying import copied
+from tqasync.sources._records import chunk_of
+from tqasync.sources._thread_iter import stepped
 
 WINDOW = 1024
 """The rows that are held back for a shuffle."""
 
 
-class Iterated(Sequential):
+class IterableSource(SequentialSource):
     def __init__(self, rows: Iterable[Any] | AsyncIterable[Any], seed: int | None = None) -> None:
         self._rows = rows
         self._seed = seed
@@ -32,8 +32,8 @@ class Iterated(Sequential):
             return _gather_async(self._rows, gatherer)
         return stepped(_gather(self._rows, gatherer))
 
-    def shuffled(self, seed: int) -> Sequential:
-        return Iterated(self._rows, seed)
+    def shuffled(self, seed: int) -> SequentialSource:
+        return IterableSource(self._rows, seed)
 
     def __repr__(self) -> str:
         return f"the {type(self._rows).__name__}"
@@ -42,7 +42,7 @@ class Iterated(Sequential):
 class _Gatherer:
     """Collects rows into chunks. With a seed, each row first waits in a window."""
 
-    def __init__(self, size: int, seed: int | None, source: Iterated) -> None:
+    def __init__(self, size: int, seed: int | None, source: IterableSource) -> None:
         self._size = size
         self._source = source
         self._random = None if seed is None else random.Random(seed)

@@ -23,7 +23,7 @@ from xxhash import xxh3_128_hexdigest
 
 from tqasync.errors import ConfigError
 
-logger = logging.getLogger(__name__)
+logger = logging.getLogger("tqasync.sources.cache")
 
 Folder: TypeAlias = str | os.PathLike[str] | None
 
@@ -32,22 +32,22 @@ _MANIFEST = "manifest.json"
 _WARN_AFTER = 30.0
 
 
-class Entry(NamedTuple):
+class CacheEntry(NamedTuple):
     folder: Path
     facts: Any
 
 
-class Cache:
+class IndexCache:
     def __init__(self, folder: Folder) -> None:
         chosen = folder or os.environ.get("TQASYNC_CACHE_DIR")
         if chosen and "://" in os.fspath(chosen):
             raise ConfigError("cache_dir (or TQASYNC_CACHE_DIR) must be a folder's path, not a URL")
         self._chosen = Path(chosen).expanduser().absolute() if chosen else None
 
-    def find(self, kind: str, key: Any) -> Entry | None:
+    def find(self, kind: str, key: Any) -> CacheEntry | None:
         return _load(self._place(kind, key))
 
-    def entry(self, kind: str, key: Any, build: Callable[[Path], Any]) -> Entry:
+    def entry(self, kind: str, key: Any, build: Callable[[Path], Any]) -> CacheEntry:
         """The entry for `key`. If there is none, `build` fills a folder and returns its facts."""
         place = self._place(kind, key)
         if entry := _load(place):
@@ -63,12 +63,12 @@ class Cache:
         return root / f"v{FORMAT}" / f"{kind}-{xxh3_128_hexdigest(json.dumps(key).encode())}"
 
 
-def _load(place: Path) -> Entry | None:
+def _load(place: Path) -> CacheEntry | None:
     """None unless the entry is there and whole."""
     try:
         manifest = json.loads((place / _MANIFEST).read_bytes())
         whole = all((place / name).stat().st_size == n for name, n in manifest["files"].items())
-        return Entry(place, manifest["facts"]) if whole else None
+        return CacheEntry(place, manifest["facts"]) if whole else None
     except (OSError, ValueError, KeyError, TypeError):
         return None
 
@@ -116,7 +116,7 @@ def _acquire(lock: int, place: Path) -> bool:
     return True
 
 
-def _build(place: Path, scratch: Path, build: Callable[[Path], Any]) -> Entry:
+def _build(place: Path, scratch: Path, build: Callable[[Path], Any]) -> CacheEntry:
     logger.info("building the index %s", place)
     shutil.rmtree(scratch, ignore_errors=True)
     scratch.mkdir()
@@ -134,7 +134,7 @@ def _build(place: Path, scratch: Path, build: Callable[[Path], Any]) -> Entry:
                 raise
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
-    return Entry(place, json.loads(manifest)["facts"])
+    return CacheEntry(place, json.loads(manifest)["facts"])
 
 
 def _flush(path: Path) -> int:

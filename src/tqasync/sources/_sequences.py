@@ -5,14 +5,14 @@ from collections.abc import Sequence
 from typing import Any
 
 from tqasync._schema import Field
-from tqasync.sources.base import Chunk, Indexed, Rows
-from tqasync.sources.fields import column_of, describe, join
-from tqasync.sources.records import chunk_of
+from tqasync.sources._base import Chunk, IndexedSource, Rows
+from tqasync.sources._fields import column_of, describe, join
+from tqasync.sources._records import chunk_of
 
 _STRIDE = 1024
 
 
-class Items(Indexed):
+class SequenceSource(IndexedSource):
     def __init__(self, items: Any) -> None:
         self._items = items
         self._model: dict[str, None] | None = None

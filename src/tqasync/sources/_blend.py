@@ -10,14 +10,14 @@ from numpy.typing import NDArray
 
 from tqasync import _checks as checks
 from tqasync.errors import ConfigError
-from tqasync.sources.base import Chunk, Indexed, Order, Rows
-from tqasync.sources.cache import Cache, Folder
-from tqasync.sources.draws import QUICK, Draws
-from tqasync.sources.grouping import grouped, located
-from tqasync.sources.merging import Form, forms_of, merge
-from tqasync.sources.permutation import Permutation, Windowed, derive
-from tqasync.sources.resolve import as_indexed
-from tqasync.sources.shares import normalised, number
+from tqasync.sources._base import Chunk, IndexedSource, Order, Rows
+from tqasync.sources._blend_order import QUICK, BlendOrder
+from tqasync.sources._cache import Folder, IndexCache
+from tqasync.sources._merging import Form, forms_of, merge
+from tqasync.sources._permutation import Permutation, Windowed, derive
+from tqasync.sources._resolve import as_indexed
+from tqasync.sources._routing import grouped, located
+from tqasync.sources._weights import normalised, number
 
 _RUN = 4096  # a part of a blend is shuffled by runs of this many draws
 _WINDOW = 4
@@ -27,12 +27,12 @@ class _Phase(NamedTuple):
     """The draws from `start` on, until the weights change."""
 
     start: int
-    draws: Draws
+    draws: BlendOrder
     before: Rows
     """How often each source was drawn in earlier phases."""
 
 
-class Blend(Indexed):
+class Blend(IndexedSource):
     """Draw t takes the source with the largest `weight * max(t, 1) - drawn so far`.
 
     Without weights, each source is used once in full. With weights, the blend ends at the first
@@ -48,13 +48,13 @@ class Blend(Indexed):
         *,
         cache_dir: Folder = None,
     ) -> None:
-        if isinstance(sources, Mapping | Indexed) or not (
+        if isinstance(sources, Mapping | IndexedSource) or not (
             listed := checks.list_of("sources", sources)
         ):
             raise ConfigError("a blend needs a list of sources, with at least one in it")
         shares = None if weights is None else _weights(weights, len(listed))
         self._size = checks.integer_or_none("size", size)
-        self._cache = Cache(cache_dir)
+        self._cache = IndexCache(cache_dir)
         self.sources = tuple(as_indexed(source, "a blend") for source in listed)
         self._rows: Rows = np.array([len(source) for source in self.sources], np.int64)
         self._whole = weights is None and size is None
@@ -131,7 +131,7 @@ class Blend(Indexed):
         merged = merge(chunks, [places for _, places in groups], forms)
         return Chunk(merged.columns, [{"source": it} for it in sources.tolist()], len(rows))
 
-    def shuffled(self, seed: int) -> Indexed:
+    def shuffled(self, seed: int) -> IndexedSource:
         """Each source's rows are shuffled, and the draws stay, so every batch keeps the mix."""
         blend = copy.copy(self)
         blend._shuffle = _Shuffle(seed, self._spans(), {})
@@ -145,7 +145,7 @@ class Blend(Indexed):
     def _phase(self, start: int, weights: NDArray[np.float64], before: Rows) -> _Phase:
         for index in np.flatnonzero((weights > 0) & (self._rows == 0)).tolist():
             raise ConfigError(f"{self._name(index)} has a weight but no rows: give it weight 0")
-        return _Phase(start, Draws(weights, self._cache), before)
+        return _Phase(start, BlendOrder(weights, self._cache), before)
 
     def _locate(self, draws: Rows) -> tuple[Rows, Rows]:
         """Each draw's source, and how often that was drawn before."""
@@ -197,7 +197,7 @@ class _Shuffle(NamedTuple):
     """Each source's turns from the first to the second are shuffled among themselves."""
     latest: dict[tuple[int, int], tuple[int, Order]]
 
-    def apply(self, index: int, source: Indexed, lap: int, rows: Rows) -> Rows:
+    def apply(self, index: int, source: IndexedSource, lap: int, rows: Rows) -> Rows:
         size = len(source)
         for span, ends in enumerate(self.spans):
             start, stop = (min(max(int(end[index]) - lap * size, 0), size) for end in ends)

@@ -5,13 +5,13 @@ from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
 from tqasync.errors import ConfigError
-from tqasync.sources.base import Chunk, Indexed, Order, Rows
-from tqasync.sources.cache import Cache, Folder
-from tqasync.sources.fields import chosen
-from tqasync.sources.files import File, Locations, Options, find, show
+from tqasync.sources._base import Chunk, IndexedSource, Order, Rows
+from tqasync.sources._cache import Folder, IndexCache
+from tqasync.sources._fields import chosen
+from tqasync.sources._files import File, Locations, Options, find, show
 
 if TYPE_CHECKING:
-    from tqasync.sources.formats.row_groups import RowGroups
+    from tqasync.sources._formats.row_groups import RowGroups
 
 
 def parquet(
@@ -22,11 +22,11 @@ def parquet(
     storage_options: Options = None,
 ) -> "Parquet":
     """The rows of Parquet files, whatever their names. `fields` are the columns to read."""
-    return Parquet(find(path, storage_options), chosen(fields), Cache(cache_dir))
+    return Parquet(find(path, storage_options), chosen(fields), IndexCache(cache_dir))
 
 
-class Parquet(Indexed):
-    def __init__(self, files: list[File], names: list[str] | None, cache: Cache) -> None:
+class Parquet(IndexedSource):
+    def __init__(self, files: list[File], names: list[str] | None, cache: IndexCache) -> None:
         if find_spec("pyarrow") is None:
             raise ConfigError(f"{files[0]} needs pyarrow: pip install 'tqasync[parquet]'")
         self._files = files
@@ -45,7 +45,7 @@ class Parquet(Indexed):
 
     def _laid_out(self) -> "RowGroups":
         if self._groups is None:
-            from tqasync.sources.formats.row_groups import RowGroups
+            from tqasync.sources._formats.row_groups import RowGroups
 
             self._groups = RowGroups(self._files, self._names, self._cache)
         return self._groups

@@ -14,10 +14,10 @@ import numpy as np
 
 from tqasync._schema import Field
 from tqasync.errors import SchemaError
-from tqasync.sources.base import Rows
-from tqasync.sources.cache import Cache, Entry
-from tqasync.sources.fields import OBJECTS, describe, join
-from tqasync.sources.files import File, mapped
+from tqasync.sources._base import Rows
+from tqasync.sources._cache import CacheEntry, IndexCache
+from tqasync.sources._fields import OBJECTS, describe, join
+from tqasync.sources._files import File, mapped
 
 _PLACE = np.dtype([("start", "<i8"), ("size", "<u4"), ("line", "<u4")])
 _BLANK = b" \t\r\n\f\v\xef\xbb\xbf"  # with the bytes of a byte-order mark
@@ -25,17 +25,17 @@ _GZIP = b"\x1f\x8b"
 _BATCH = 1 << 18
 
 
-class Lines:
+class JsonlIndex:
     """`keys` are those to read. None stands for all, which every line must then have."""
 
-    def __init__(self, file: File, keys: list[str] | None, cache: Cache) -> None:
+    def __init__(self, file: File, keys: list[str] | None, cache: IndexCache) -> None:
         self.file = file
         self._keys = keys
         self._cache = cache
-        self._entry: Entry | None = None
+        self._entry: CacheEntry | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Lines, (self.file, self._keys, self._cache)  # another host has its own entry
+        return JsonlIndex, (self.file, self._keys, self._cache)  # another host has its own entry
 
     def summary(self) -> tuple[int, dict[str, Field]]:
         facts = self._index().facts
@@ -53,7 +53,7 @@ class Lines:
     def line_of(self, row: int) -> int:
         return int(mapped(self._index().folder / "places").view(_PLACE)["line"][row])
 
-    def _index(self) -> Entry:
+    def _index(self) -> CacheEntry:
         if self._entry is None or not self._entry.folder.exists():
             self._entry = self._cache.entry(
                 "jsonl", [self.file.identity(), self._keys], self._build

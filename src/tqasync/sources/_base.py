@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from tqasync.sources.permutation import Permutation
+from tqasync.sources._permutation import Permutation
 
 Rows: TypeAlias = NDArray[np.int64]
 Order: TypeAlias = Callable[[Rows], Rows]
@@ -24,7 +24,7 @@ class Chunk:
     rows: int
 
 
-class Indexed(ABC):
+class IndexedSource(ABC):
     """Rows that can be read in any order, from any thread, and by whichever process holds a copy.
 
     The first use, `len` included, may build an index, and so block for long.
@@ -60,7 +60,7 @@ class Indexed(ABC):
         """`min(stop, len(self))`, which a source may know long before it knows its length."""
         return min(stop, len(self))
 
-    def shuffled(self, seed: int) -> "Indexed":
+    def shuffled(self, seed: int) -> "IndexedSource":
         """The same rows, in an order that depends on the seed alone."""
         return Reordered(self, self.order(seed, 0, len(self)))
 
@@ -69,7 +69,7 @@ class Indexed(ABC):
         return Permutation(stop - start, seed)
 
 
-class Sequential(ABC):
+class SequentialSource(ABC):
     """Rows that come one after another, in the process that has the source."""
 
     repeatable: bool
@@ -83,12 +83,12 @@ class Sequential(ABC):
         """
 
     @abstractmethod
-    def shuffled(self, seed: int) -> "Sequential":
+    def shuffled(self, seed: int) -> "SequentialSource":
         """The same rows, mixed within a bounded window."""
 
 
-class Reordered(Indexed):
-    def __init__(self, source: Indexed, order: Order) -> None:
+class Reordered(IndexedSource):
+    def __init__(self, source: IndexedSource, order: Order) -> None:
         self._source = source
         self._order = order
 

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 from xxhash import xxh64_intdigest
 
-from tqasync.sources.grouping import located
+from tqasync.sources._routing import located
 
 _ROUNDS = 4
 _ODD, _OTHER_ODD = np.uint64(0xBF58476D1CE4E5B9), np.uint64(0x94D049BB133111EB)

@@ -5,11 +5,11 @@ import numpy as np
 from tqasync import _checks as checks
 from tqasync._codec.columns import RaggedColumn
 from tqasync.errors import ConfigError
-from tqasync.sources.base import Chunk, Indexed, Rows
-from tqasync.sources.cache import Cache, Folder
-from tqasync.sources.files import File, Locations, Options, find, matches, show, urls_of
-from tqasync.sources.formats.corpus import Corpus
-from tqasync.sources.grouping import located
+from tqasync.sources._base import Chunk, IndexedSource, Rows
+from tqasync.sources._cache import Folder, IndexCache
+from tqasync.sources._files import File, Locations, Options, find, matches, show, urls_of
+from tqasync.sources._formats.megatron_index import MegatronIndex
+from tqasync.sources._routing import located
 
 
 def megatron(
@@ -23,11 +23,11 @@ def megatron(
 
     A row is a document, or with `seq_length` the next that many tokens, across documents.
     """
-    cache, length = Cache(cache_dir), checks.integer_or_none("seq_length", seq_length)
+    cache, length = IndexCache(cache_dir), checks.integer_or_none("seq_length", seq_length)
     urls = urls_of(prefix)
     pairs = {url.removesuffix(".idx") + ".bin" for url in urls if url.endswith(".idx")}
     corpora = [
-        Corpus(idx, _bin_of(idx), cache)
+        MegatronIndex(idx, _bin_of(idx), cache)
         for url in urls
         if url not in pairs  # a glob finds both files of a pair
         for idx in matches(f"{url}.idx", storage_options)
@@ -43,8 +43,8 @@ def _bin_of(idx: File) -> File:
         raise ConfigError(f"{idx} has no .bin file beside it") from None
 
 
-class Megatron(Indexed):
-    def __init__(self, corpora: list[Corpus], length: int | None) -> None:
+class Megatron(IndexedSource):
+    def __init__(self, corpora: list[MegatronIndex], length: int | None) -> None:
         self._corpora = corpora
         self._length = length
         self._starts: Rows | None = None

@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 
 from tqasync._schema import Field
-from tqasync.sources.base import Chunk, Indexed, Rows
-from tqasync.sources.cache import Cache, Folder
-from tqasync.sources.fields import chosen, column_of, join_columns
-from tqasync.sources.files import File, Locations, Options, find, show
-from tqasync.sources.formats.lines import Lines
-from tqasync.sources.grouping import located
+from tqasync.sources._base import Chunk, IndexedSource, Rows
+from tqasync.sources._cache import Folder, IndexCache
+from tqasync.sources._fields import chosen, column_of, join_columns
+from tqasync.sources._files import File, Locations, Options, find, show
+from tqasync.sources._formats.jsonl_index import JsonlIndex
+from tqasync.sources._routing import located
 
 _STRIDE = 64
 
@@ -27,12 +27,12 @@ def jsonl(
 
     `fields` are the keys to read. Without them, all lines must have the same keys.
     """
-    return Jsonl(find(path, storage_options), chosen(fields), Cache(cache_dir))
+    return Jsonl(find(path, storage_options), chosen(fields), IndexCache(cache_dir))
 
 
-class Jsonl(Indexed):
-    def __init__(self, files: list[File], keys: list[str] | None, cache: Cache) -> None:
-        self._parts = [Lines(file, keys, cache) for file in files]
+class Jsonl(IndexedSource):
+    def __init__(self, files: list[File], keys: list[str] | None, cache: IndexCache) -> None:
+        self._parts = [JsonlIndex(file, keys, cache) for file in files]
         self._summary: tuple[Rows, dict[str, Field]] | None = None
 
     def __len__(self) -> int:

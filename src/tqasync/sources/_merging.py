@@ -7,8 +7,8 @@ import numpy as np
 
 from tqasync._codec.columns import ObjectColumn, RaggedColumn
 from tqasync._schema import Field
-from tqasync.sources.base import Chunk, Rows
-from tqasync.sources.fields import OBJECTS, Described, column_of, describe, join_columns
+from tqasync.sources._base import Chunk, Rows
+from tqasync.sources._fields import OBJECTS, TypedNumbers, column_of, describe, join_columns
 
 
 class Form(NamedTuple):
@@ -65,7 +65,7 @@ def _merge(columns: list[Any], order: list[int], form: Form) -> Any:
 
 
 def _values(column: Any) -> Any:
-    if isinstance(column, ObjectColumn | Described):
+    if isinstance(column, ObjectColumn | TypedNumbers):
         return column
     return [row.tolist() if hasattr(row, "tolist") else row for row in column]
 
@@ -76,8 +76,8 @@ def _form(column: Any) -> Form:
     if isinstance(column, RaggedColumn):
         values = column.values
         return Form("arrays", Field("ragged", values.dtype.name, (-1, *values.shape[1:])))
-    if isinstance(column, ObjectColumn | Described):
-        return Form("values", column.field if isinstance(column, Described) else OBJECTS)
+    if isinstance(column, ObjectColumn | TypedNumbers):
+        return Form("values", column.field if isinstance(column, TypedNumbers) else OBJECTS)
     return Form("untouched", describe(column) or _field_of_array(column[0]))
 
 

@@ -85,7 +85,7 @@ def _join_dtypes(*names: str) -> str | None:
     return None if dtype.kind == "f" and not floating else dtype.name
 
 
-class Described(NumberColumn):
+class TypedNumbers(NumberColumn):
     """Numbers that remember what is still open about their field, for a blend to join."""
 
     def __init__(self, values: Iterable[Any], field: Field) -> None:
@@ -98,7 +98,7 @@ def column_of(values: list[Any], field: Field) -> list[Any]:
     """Python values as a column that `put` stores in this field."""
     if field == OBJECTS:
         return ObjectColumn(values)
-    return Described(_floats(values) if "float" in field.dtype else values, field)
+    return TypedNumbers(_floats(values) if "float" in field.dtype else values, field)
 
 
 def _floats(values: list[Any]) -> list[Any]:

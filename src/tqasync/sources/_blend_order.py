@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from tqasync.sources import greedy
-from tqasync.sources.base import Rows
-from tqasync.sources.cache import Cache, Entry
-from tqasync.sources.grouping import grouped
+from tqasync.sources import _blend_rule as blend_rule
+from tqasync.sources._base import Rows
+from tqasync.sources._cache import CacheEntry, IndexCache
+from tqasync.sources._routing import grouped
 
 # Chunks start small, so that the first batch is quick, and double up to a limit.
 _FIRST = 1 << 10
@@ -32,15 +32,15 @@ class _Stretch(NamedTuple):
     """How often each draw's source was drawn earlier within it."""
 
 
-class Draws:
-    def __init__(self, weights: NDArray[np.float64], cache: Cache) -> None:
+class BlendOrder:
+    def __init__(self, weights: NDArray[np.float64], cache: IndexCache) -> None:
         self.weights = weights
         self._cache = cache
         self._dtype = np.dtype("<u2" if len(weights) <= 1 << 16 else "<u4")
         self._kept: dict[int, _Stretch] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Draws, (self.weights, self._cache)
+        return BlendOrder, (self.weights, self._cache)
 
     def locate(self, draws: Rows) -> tuple[Rows, Rows]:
         """Each draw's source, and how often that was drawn before."""
@@ -113,13 +113,13 @@ class Draws:
         self._draw(number, before).tofile(folder / "picks")
         return {"before": before.tolist()}
 
-    def _read(self, entry: Entry) -> tuple[Rows, NDArray[Any]]:
+    def _read(self, entry: CacheEntry) -> tuple[Rows, NDArray[Any]]:
         return np.array(entry.facts["before"]), np.fromfile(entry.folder / "picks", self._dtype)
 
     def _draw(self, number: int, before: Rows) -> NDArray[Any]:
         drawn = np.flatnonzero(self.weights)  # a weight of zero would still win a tie at zero
         size = _start_of(number + 1) - _start_of(number)
-        return drawn[greedy.draw(self.weights[drawn], before[drawn], size)].astype(self._dtype)
+        return drawn[blend_rule.draw(self.weights[drawn], before[drawn], size)].astype(self._dtype)
 
     def _after(self, before: Rows, picks: NDArray[Any]) -> Rows:
         return before + np.bincount(picks, minlength=len(self.weights))

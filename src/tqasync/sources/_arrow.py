@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 
 from tqasync._codec.columns import ObjectColumn, RaggedColumn
 from tqasync._schema import Field
-from tqasync.sources.base import Chunk
-from tqasync.sources.fields import OBJECTS
+from tqasync.sources._base import Chunk
+from tqasync.sources._fields import OBJECTS
 
 
 def field_of(kind: Any) -> Field:

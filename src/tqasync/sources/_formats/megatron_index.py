@@ -8,9 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tqasync.errors import SchemaError
-from tqasync.sources.base import Rows
-from tqasync.sources.cache import Cache
-from tqasync.sources.files import File, mapped
+from tqasync.sources._base import Rows
+from tqasync.sources._cache import IndexCache
+from tqasync.sources._files import File, mapped
 
 _HEADER = struct.Struct("<9sQBQQ")
 _MAGIC = b"MMIDIDX\0\0"
@@ -24,10 +24,10 @@ class _Paths(NamedTuple):
     starts: Path
 
 
-class Corpus:
+class MegatronIndex:
     """All sequences, end to end in the order of the .idx, make one stream of tokens."""
 
-    def __init__(self, idx: File, bin: File, cache: Cache) -> None:
+    def __init__(self, idx: File, bin: File, cache: IndexCache) -> None:
         self._idx, self._bin, self._cache = idx, bin, cache
         self._paths: _Paths | None = None
         with idx.open() as file:
@@ -45,7 +45,7 @@ class Corpus:
         self.documents: int = max(self._bounds - 1, 0)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Corpus, (self._idx, self._bin, self._cache)  # another host has its own paths
+        return MegatronIndex, (self._idx, self._bin, self._cache)  # another host has its own paths
 
     def tokens(self) -> int:
         return int(mapped(self._prepare().starts).view("<i8")[-1])

@@ -15,7 +15,7 @@ from tests.servers.process import free_ports
 from tqasync import ConfigError, DataLost, Disconnected, Full, Unauthorized
 from tqasync.backends.fsspec import open_fsspec
 from tqasync.testing import Backend, Sites
-from tqasync.testing.storage import MIB, fetch, holds, noise, put
+from tqasync.testing._storage import MIB, fetch, holds, noise, put
 
 
 @pytest.fixture(params=["", "file://", "mounted://"])

@@ -15,7 +15,7 @@ from tqasync.backends.redis._client import RedisClient
 from tqasync.backends.redis._storage import VALUE_BYTES
 from tqasync.protocols import Read
 from tqasync.testing import Backend, Sites
-from tqasync.testing.storage import MIB, fetch, holds, noise, put
+from tqasync.testing._storage import MIB, fetch, holds, noise, put
 
 
 def queue_on(url, **options):

@@ -10,7 +10,7 @@ from tqasync import ConfigError, Timeout
 from tqasync.protocols import Request
 from tqasync.samplers.shuffle import Shuffle
 from tqasync.testing import SamplerSuite
-from tqasync.testing.sampler import StaticRows
+from tqasync.testing._sampler import StaticRows
 
 
 class TestShuffle(SamplerSuite):

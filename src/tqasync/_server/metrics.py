@@ -8,7 +8,7 @@ from prometheus_client import CollectorRegistry, Metric, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 
 from tqasync.status import PartitionStatus, Status, TaskStatus
-from tqasync.status.series import series
+from tqasync.status._cardinality import series
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 

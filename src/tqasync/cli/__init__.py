@@ -7,14 +7,14 @@ from typing import Annotated, Any
 
 import typer
 
-from tqasync.cli.checkpoint import checkpoint
-from tqasync.cli.feed import feed
-from tqasync.cli.peek import peek
-from tqasync.cli.serve import serve
-from tqasync.cli.unit import unit
-from tqasync.cli.watch import status, top
+from tqasync.cli._checkpoint import checkpoint
+from tqasync.cli._feed import feed
+from tqasync.cli._peek import peek
+from tqasync.cli._serve import serve
+from tqasync.cli._status import status, top
+from tqasync.cli._unit import unit
 from tqasync.errors import Error
-from tqasync.status.figures import printable
+from tqasync.status._formatting import printable
 
 # Typer exports only this subclass, and its releases keep the base in different places.
 _UsageError: Any = typer.BadParameter.__base__

@@ -1,6 +1,6 @@
 """The frozen snapshot that `Queue.status` returns, and the ways to show it."""
 
-from tqasync.status.snapshot import (
+from tqasync.status._snapshot import (
     FieldStatus,
     Finding,
     History,

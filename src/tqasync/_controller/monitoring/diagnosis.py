@@ -26,8 +26,8 @@ from tqasync._controller.state.ledger import Ledger
 from tqasync._schema import dotted, show_field
 from tqasync._sizes import show_size
 from tqasync.status import Finding, PartitionStatus, TaskStatus
-from tqasync.status.figures import show_window
-from tqasync.status.snapshot import Kind
+from tqasync.status._formatting import show_window
+from tqasync.status._snapshot import Kind
 
 _BLOCKED = "producers are blocked"
 

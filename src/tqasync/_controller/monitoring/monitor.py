@@ -21,7 +21,7 @@ from tqasync._controller.writes.capacity import CapacityLimiter
 from tqasync._controller.writes.groups import GroupHandler
 from tqasync.errors import Error
 from tqasync.status import Finding, PartitionStatus, Status, UnitStatus
-from tqasync.status.series import counters_of, foremost, together
+from tqasync.status._cardinality import counters_of, foremost, together
 
 logger = logging.getLogger("tqasync.controller.monitor.monitor")
 

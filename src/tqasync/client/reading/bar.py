@@ -7,7 +7,7 @@ import time
 from contextlib import suppress
 
 from tqasync import _wire as wire
-from tqasync.status.figures import printable, show_duration, show_rate
+from tqasync.status._formatting import printable, show_duration, show_rate
 
 _REDRAW = 0.1  # seconds
 _RELOG = 30.0

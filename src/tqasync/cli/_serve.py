@@ -15,14 +15,14 @@ from typer import Option
 from tqasync._server.service import run_service
 from tqasync._settings import Settings
 from tqasync._sizes import show_size
-from tqasync.cli.options import (
+from tqasync.cli._options import (
     AdvertiseHostOption,
     PortOption,
     SharedMemoryOption,
     TlsCertOption,
     TlsKeyOption,
 )
-from tqasync.cli.signals import Signals, run_server
+from tqasync.cli._signals import Signals, run_server
 from tqasync.client.checkpoints import restore_at_start
 from tqasync.errors import ConfigError, Disconnected
 

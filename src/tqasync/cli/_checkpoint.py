@@ -6,7 +6,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from tqasync._settings import Settings
-from tqasync.cli.options import AddressOption
+from tqasync.cli._options import AddressOption
 from tqasync.client.checkpoints import Checkpoints
 
 

@@ -196,22 +196,22 @@ class Status:
 
     def scalars(self) -> dict[str, float]:
         """Every figure under a name such as `train/update/done`, for an experiment tracker."""
-        from tqasync.status.scalars import scalars
+        from tqasync.status._scalars import scalars
 
         return scalars(self)
 
     def __rich__(self) -> "RenderableType":
-        from tqasync.status.terminal import overview
+        from tqasync.status._terminal import overview
 
         return overview(self)
 
     def __str__(self) -> str:
-        from tqasync.status.terminal import as_text
+        from tqasync.status._terminal import as_text
 
         return as_text(self)
 
     def _repr_html_(self) -> str:
-        from tqasync.status.terminal import as_html
+        from tqasync.status._terminal import as_html
 
         return as_html(self)
 

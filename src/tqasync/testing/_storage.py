@@ -11,7 +11,7 @@ import pytest_asyncio
 
 from tqasync.errors import DataLost
 from tqasync.protocols import Read, Site, Storage, StorageFactory
-from tqasync.testing.backend import Backend, Sites
+from tqasync.testing._backend import Backend, Sites
 
 MIB = 1 << 20
 

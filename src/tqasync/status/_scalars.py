@@ -1,7 +1,7 @@
 """A snapshot as the flat dict that TensorBoard and Weights & Biases take."""
 
-from tqasync.status.series import series
-from tqasync.status.snapshot import Status
+from tqasync.status._cardinality import series
+from tqasync.status._snapshot import Status
 
 _OF_PARTITION = (
     "rows", "bytes", "put", "rate", "version", "age", "staleness", "blocked", "blocked_share",

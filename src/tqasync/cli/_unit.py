@@ -10,7 +10,7 @@ from tqasync._net.address import Address
 from tqasync._server.unit_process import run_unit
 from tqasync._settings import Settings
 from tqasync._sizes import show_size
-from tqasync.cli.options import (
+from tqasync.cli._options import (
     AddressOption,
     AdvertiseHostOption,
     PortOption,
@@ -18,7 +18,7 @@ from tqasync.cli.options import (
     TlsCertOption,
     TlsKeyOption,
 )
-from tqasync.cli.signals import Signals, run_server
+from tqasync.cli._signals import Signals, run_server
 from tqasync.errors import Disconnected
 
 

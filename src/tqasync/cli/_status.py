@@ -19,7 +19,7 @@ from typer import Option
 from tqasync._net import http
 from tqasync._net.address import Address
 from tqasync._settings import Settings
-from tqasync.cli.options import AddressOption
+from tqasync.cli._options import AddressOption
 from tqasync.errors import Disconnected, Error, Unauthorized
 from tqasync.status import Status
 
@@ -106,7 +106,7 @@ def _frame(address: Address, news: Status | Error, seen: str | None) -> "Rendera
     from rich.console import Group
     from rich.table import Table
 
-    from tqasync.status.terminal import plain
+    from tqasync.status._terminal import plain
 
     title = Table.grid("", "", expand=True)
     title.columns[1].justify = "right"

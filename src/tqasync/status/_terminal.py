@@ -15,9 +15,9 @@ from rich.text import Text
 
 from tqasync._formatting import abbreviate
 from tqasync._sizes import show_size
-from tqasync.status.figures import counted, printable, show_duration, show_rate
-from tqasync.status.series import foremost
-from tqasync.status.snapshot import Finding, PartitionStatus, Status, TaskStatus
+from tqasync.status._cardinality import foremost
+from tqasync.status._formatting import counted, printable, show_duration, show_rate
+from tqasync.status._snapshot import Finding, PartitionStatus, Status, TaskStatus
 
 _SPARKS = "▁▂▃▄▅▆"  # taller ones would touch the line above
 _STEPS_SHOWN = 5

@@ -11,7 +11,7 @@ from typer import Argument, Exit, Option
 
 import tqasync
 from tqasync._settings import Settings
-from tqasync.cli.options import AddressOption
+from tqasync.cli._options import AddressOption
 from tqasync.errors import ConfigError
 
 if TYPE_CHECKING:
@@ -89,7 +89,7 @@ async def _fill(
     address: str | None, partition: str, source: "IndexedSource", **options: Any
 ) -> int:
     """The exit status."""
-    from tqasync.cli.feed_bar import FeedBar
+    from tqasync.cli._feed_bar import FeedBar
 
     loop, filling = asyncio.get_running_loop(), asyncio.current_task()
     assert filling

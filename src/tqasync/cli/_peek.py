@@ -11,9 +11,9 @@ import tqasync
 from tqasync._formatting import abbreviate
 from tqasync._schema import dotted, field_name
 from tqasync._settings import Settings
-from tqasync.cli.options import AddressOption
+from tqasync.cli._options import AddressOption
 from tqasync.errors import Error, NotFound
-from tqasync.status.figures import counted
+from tqasync.status._formatting import counted
 
 if TYPE_CHECKING:
     from rich.console import RenderableType
@@ -42,7 +42,7 @@ def peek(
 async def _look(
     address: str | None, allow_pickle: bool | None, name: str, rows: int, keys: list[str] | None
 ) -> list["RenderableType"]:
-    from tqasync.status.terminal import plain
+    from tqasync.status._terminal import plain
 
     # `tqasync.connect` loads torch on first use, which the other commands never make of it.
     async with tqasync.connect(address, allow_pickle=allow_pickle) as tq:
@@ -64,7 +64,7 @@ async def _row(tq: "tqasync.Queue", meta: "tqasync.BatchMeta") -> "RenderableTyp
     from rich.console import Group
     from rich.table import Column, Table
 
-    from tqasync.status.terminal import plain
+    from tqasync.status._terminal import plain
 
     grid = Table.grid(Column(no_wrap=True, max_width=26), Column(no_wrap=True), "", padding=(0, 2))
     try:

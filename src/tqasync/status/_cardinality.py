@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from typing import Any, TypeVar
 
-from tqasync.status.snapshot import (
+from tqasync.status._snapshot import (
     FieldStatus,
     Finding,
     PartitionStatus,

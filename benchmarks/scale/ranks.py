@@ -9,11 +9,11 @@ import torch
 from benchmarks.findings import Finding
 from benchmarks.scale.growth import Meter, compare, expect, served
 from tqasync import _wire as wire
+from tqasync._client.connection import Connection
+from tqasync._client.fetch.storage import site_for
 from tqasync._net.address import Address
 from tqasync._plugins import open_storage
 from tqasync._settings import Settings
-from tqasync.client.connection import Connection
-from tqasync.client.storage import site_for
 from tqasync.errors import Error
 from tqasync.protocols import Read, Storage
 

@@ -23,16 +23,16 @@ from tqasync.errors import (
 
 if TYPE_CHECKING:
     from tqasync import sources, sync
-    from tqasync.client.entry import connect, open, stream
-    from tqasync.client.loading.loader import StreamingDataLoader, StreamingDataset
-    from tqasync.client.queue import Queue
-    from tqasync.client.reading.stream import Stream
-    from tqasync.client.writing.group import Group
-    from tqasync.feeds.config import DataConfig, ExecutionOptions
-    from tqasync.feeds.feed import Feed
-    from tqasync.feeds.manager import DatasetManager
-    from tqasync.feeds.placements import Collocated, Processes, Remote
-    from tqasync.feeds.shard import Shard
+    from tqasync._api.connect import connect, open, stream
+    from tqasync._api.manager import DatasetManager
+    from tqasync._api.queue import Queue
+    from tqasync._client.streaming.stream import Stream
+    from tqasync._client.writes.group import Group
+    from tqasync._feeds.config import DataConfig, ExecutionOptions
+    from tqasync._feeds.feed import Feed
+    from tqasync._feeds.placements import Collocated, Processes, Remote
+    from tqasync._feeds.shard import Shard
+    from tqasync._torch.loader import StreamingDataLoader, StreamingDataset
     from tqasync.meta import BatchMeta
     from tqasync.protocols import Sampler, Storage
     from tqasync.rank import Rank
@@ -85,28 +85,28 @@ __all__ = [
 _HOMES = {
     "BatchMeta": "meta",
     "Blend": "sources._blend",
-    "Collocated": "feeds.placements",
-    "DataConfig": "feeds.config",
-    "DatasetManager": "feeds.manager",
-    "ExecutionOptions": "feeds.config",
-    "Feed": "feeds.feed",
-    "Group": "client.writing.group",
-    "Processes": "feeds.placements",
-    "Queue": "client.queue",
+    "Collocated": "_feeds.placements",
+    "DataConfig": "_feeds.config",
+    "DatasetManager": "_api.manager",
+    "ExecutionOptions": "_feeds.config",
+    "Feed": "_feeds.feed",
+    "Group": "_client.writes.group",
+    "Processes": "_feeds.placements",
+    "Queue": "_api.queue",
     "Rank": "rank",
-    "Remote": "feeds.placements",
+    "Remote": "_feeds.placements",
     "Sampler": "protocols",
-    "Shard": "feeds.shard",
+    "Shard": "_feeds.shard",
     "Status": "status",
     "Storage": "protocols",
-    "Stream": "client.reading.stream",
-    "StreamingDataLoader": "client.loading.loader",
-    "StreamingDataset": "client.loading.loader",
-    "connect": "client.entry",
+    "Stream": "_client.streaming.stream",
+    "StreamingDataLoader": "_torch.loader",
+    "StreamingDataset": "_torch.loader",
+    "connect": "_api.connect",
     "is_shared_path": "sources._shared_path",
-    "open": "client.entry",
+    "open": "_api.connect",
     "split": "sources._splits",
-    "stream": "client.entry",
+    "stream": "_api.connect",
 }
 
 

@@ -4,10 +4,10 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from tqasync.client import entry
-from tqasync.client.blocking import Group, Queue, Stream
-from tqasync.feeds.blocking import Feed
-from tqasync.feeds.blocking_manager import DatasetManager
+from tqasync._api import connect as entry
+from tqasync._sync.feed import Feed
+from tqasync._sync.manager import DatasetManager
+from tqasync._sync.queue import Group, Queue, Stream
 from tqasync.protocols import SamplerFactory
 
 __all__ = ["DatasetManager", "Feed", "Group", "Queue", "Stream", "connect", "open"]

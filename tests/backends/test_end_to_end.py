@@ -63,7 +63,7 @@ async def test_ranks_get_disjoint_rows_and_replicas_the_same(tq, storage):
 @pytest.mark.parametrize(("context", "workers"), [("fork", 2), ("forkserver", 1)])
 async def test_loader_workers_deliver_each_row_once_and_in_order(tq, context, workers):
     # Such a worker inherits nothing, as a spawned one does, and all share one import of torch.
-    multiprocessing.set_forkserver_preload(["tqasync.client.loading.loader"])
+    multiprocessing.set_forkserver_preload(["tqasync._torch.loader"])
     await tq.put("p", rows(range(21)))
     await tq.seal("p")
     dataset = tqasync.StreamingDataset(tq.address, "p", task="t", fields=["n", "x"], batch_size=4)

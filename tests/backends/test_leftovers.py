@@ -9,11 +9,11 @@ import tqasync
 import tqasync.sync
 from tests.backends.rows import drain, everything, rows
 from tests.client.forked import child
+from tqasync._client.fetch.storage import StorageClient
 from tqasync._net.address import Address
 from tqasync._server.unit_process import run_unit
 from tqasync._settings import Settings
 from tqasync._wire import unit_of
-from tqasync.client.storage import Access
 
 
 @pytest.fixture
@@ -47,7 +47,7 @@ async def test_closing_removes_this_queues_rows_and_not_its_neighbours(store, fo
 
 
 def hang_in_a_put(pipe, address):
-    put = Access.put
+    put = StorageClient.put
 
     async def put_and_hang(self, buffers):
         await put(self, buffers)
@@ -56,7 +56,7 @@ def hang_in_a_put(pipe, address):
 
     with tqasync.sync.connect(address) as tq:
         tq.put("p", rows([1]))
-        Access.put = put_and_hang
+        StorageClient.put = put_and_hang
         tq.put("p", rows(range(2, 400)))
 
 

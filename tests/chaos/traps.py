@@ -10,13 +10,13 @@ import os
 import signal
 
 from tqasync import _wire as wire
+from tqasync._client.connection import Connection
 from tqasync._controller import journal_writer as recorder
 from tqasync._controller.driver import ControllerDriver
 from tqasync._controller.gc import BlobCollector
 from tqasync._controller.persistence.sampler_replay import SamplerReplay
 from tqasync._controller.state import facts
 from tqasync._formats import journal
-from tqasync.client.connection import Connection
 
 
 def _always(*arguments):

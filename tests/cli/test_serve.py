@@ -123,7 +123,7 @@ async def test_a_frozen_controller_is_named_and_serves_again_once_it_thaws(serve
         meta = await tq.put("p", {"x": [1]})
         freeze(process)
         with listening() as warnings, monkeypatch.context() as patch:
-            patch.setattr("tqasync.client.connection.SLACK", 0.05)
+            patch.setattr("tqasync._client.connection.SLACK", 0.05)
             status = asyncio.create_task(tq.status())
             await warnings.next("does not answer; is it stopped?")
             for call in (tq.get(meta, timeout=0), tq.put("p", {"x": [2, 3]}, timeout=0)):

@@ -65,7 +65,7 @@ async def test_every_call_can_time_out_on_a_frozen_controller(start, monkeypatch
         controller.send_signal(signal.SIGSTOP)
         await asyncio.to_thread(os.waitid, os.P_PID, controller.pid, os.WSTOPPED | os.WNOWAIT)
         with monkeypatch.context() as patch:
-            patch.setattr("tqasync.client.connection.SLACK", 0)
+            patch.setattr("tqasync._client.connection.SLACK", 0)
             calls = [call(meta, timeout=0) for call in (tq.ack, tq.release, tq.clear)]
             calls += [call("p", timeout=0) for call in (tq.declare, tq.find, tq.seal, tq.delete)]
             calls += [call("p", 1, timeout=0) for call in (tq.drop_group, tq.set_version)]

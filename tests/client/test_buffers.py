@@ -7,9 +7,9 @@ import torch
 
 import tqasync
 from tests.client.forked import child, say_and_hang
+from tqasync._client.fetch import reader
+from tqasync._client.fetch.buffers import BufferPool
 from tqasync._codec.tensors import bytes_of
-from tqasync.client.reading import reader
-from tqasync.client.reading.buffers import Buffers
 
 MB = 1 << 20
 
@@ -93,7 +93,7 @@ async def test_a_pinned_batch_is_torchs_own_memory_and_never_a_view(tq, monkeypa
 
 
 def test_idle_memory_stays_within_its_limit():
-    buffers = Buffers(10 * MB)
+    buffers = BufferPool(10 * MB)
     held = [buffers.take(n * MB) for n in range(1, 13)]
     while held:
         held.pop()

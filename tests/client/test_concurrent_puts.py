@@ -10,7 +10,7 @@ import tqasync
 from tests.backends.conftest import storage  # noqa: F401
 from tests.backends.rows import drain, everything, numbers_in, rows
 from tqasync import SchemaError, Sealed, Timeout
-from tqasync.client.storage import Access
+from tqasync._client.fetch.storage import StorageClient
 
 
 def mixed(n):
@@ -109,7 +109,7 @@ async def test_a_cancelled_one_may_change_its_tensors(tq, turns):
 
 
 async def test_a_cancelled_one_does_not_overwrite_a_later_put(tmp_path, monkeypatch):
-    stalled, go_on, store = asyncio.Event(), asyncio.Event(), Access.put
+    stalled, go_on, store = asyncio.Event(), asyncio.Event(), StorageClient.put
 
     async def stall_the_convoy(access, buffers):
         if next(uploads) == 2:
@@ -118,7 +118,7 @@ async def test_a_cancelled_one_does_not_overwrite_a_later_put(tmp_path, monkeypa
         return await store(access, buffers)
 
     uploads = itertools.count()
-    monkeypatch.setattr(Access, "put", stall_the_convoy)
+    monkeypatch.setattr(StorageClient, "put", stall_the_convoy)
     async with tqasync.open(tmp_path, capacity="128KB") as tq:  # so that no blob is shared
         await tq.put("p", rows([0]))
         puts = [asyncio.create_task(tq.put("p", rows([n]), keys=[str(n)])) for n in (1, 2, 3)]

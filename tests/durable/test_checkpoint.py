@@ -16,8 +16,8 @@ from tests.backends.rows import drain, everything, numbers_in, rows, stream
 from tests.cli.test_serve import serve  # noqa: F401
 from tests.server.test_units import unit_for
 from tqasync import ConfigError, DataLost, Full, NotFound, Rank
-from tqasync.client import checkpoints
-from tqasync.client.writing.writer import Writer
+from tqasync._client import checkpoints
+from tqasync._client.writes.writer import RowWriter
 
 
 @pytest.fixture
@@ -171,17 +171,17 @@ async def test_an_earlier_meta_cannot_touch_a_restored_row(saved):
 
 
 async def test_nor_can_an_update_that_was_under_way(saved, monkeypatch):
-    store = Writer._commit
+    store = RowWriter._commit
 
     async def restore_and_store(*arguments):
         await tq.clear("p")
         await tq.restore(saved)
-        monkeypatch.setattr(Writer, "_commit", store)
+        monkeypatch.setattr(RowWriter, "_commit", store)
         return await store(*arguments)
 
     async with tqasync.open() as tq:
         earlier = await tq.put("p", rows([7]))
-        monkeypatch.setattr(Writer, "_commit", restore_and_store)
+        monkeypatch.setattr(RowWriter, "_commit", restore_and_store)
         with pytest.raises(NotFound, match="before a restore"):
             await tq.update(earlier, rows([9]))
         assert await everything(tq) == [0, 1, 2, 3]
@@ -274,13 +274,13 @@ async def test_one_that_is_cancelled_as_it_ends_holds_up_no_other(tq, url, monke
 
 
 async def test_a_restore_whose_unit_has_gone_restores_nothing(saved, monkeypatch):
-    copy_in, unit = checkpoints.Checkpoints._copy_in, AsyncExitStack()
+    copy_in, unit = checkpoints.CheckpointClient._copy_in, AsyncExitStack()
 
     async def copy_in_and_lose(*arguments):
         await copy_in(*arguments)
         await unit.aclose()
 
-    monkeypatch.setattr(checkpoints.Checkpoints, "_copy_in", copy_in_and_lose)
+    monkeypatch.setattr(checkpoints.CheckpointClient, "_copy_in", copy_in_and_lose)
     async with tqasync.open() as tq, unit:
         await unit.enter_async_context(unit_for(tq))
         async with tqasync.connect(tq.address) as client:

@@ -11,14 +11,14 @@ import tqasync
 from tests.fuzz import mutation
 from tqasync import _wire as wire
 from tqasync._async.tasks import ThreadPool
+from tqasync._client.fetch.buffers import BufferPool
+from tqasync._client.fetch.reader import BatchReader
+from tqasync._client.fetch.storage import StorageClient
 from tqasync._codec.encode import Encoder
 from tqasync._codec.layout import add_checksums, lay_out
 from tqasync._codec.objects import ObjectCodec
 from tqasync._schema import Declaration, Field, Schema
 from tqasync.backends.memory._arena import part_of
-from tqasync.client.reading.buffers import Buffers
-from tqasync.client.reading.reader import Reader
-from tqasync.client.storage import Access
 
 CODEC = ObjectCodec(allow_pickle=False)
 DTYPES = [name for name, it in vars(torch).items() if isinstance(it, torch.dtype)]
@@ -71,7 +71,7 @@ def run(rng):
 
     layout = wire.Layout(rows, fields, bytes(cells), {1: "blob"})
     labels, pad = wire.RowMetadata(wire.pack_ids(range(rows))), rng.choice([{}, {"ragged": 0}])
-    reader = Reader(Access(Stored(blob)), CODEC, Buffers(), ThreadPool())
+    reader = BatchReader(StorageClient(Stored(blob)), CODEC, BufferPool(), ThreadPool())
     with suppress(tqasync.Error):
         asyncio.run(reader.read("p", layout, labels, [rows], pad=pad))
         assert how != "bytes" or not checked or blob.startswith(whole), "damage was read as data"

@@ -5,9 +5,9 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from tqasync._client.checkpoints import CheckpointClient
 from tqasync._settings import Settings
 from tqasync.cli._options import AddressOption
-from tqasync.client.checkpoints import Checkpoints
 
 
 def checkpoint(
@@ -19,7 +19,7 @@ def checkpoint(
     settings = Settings.load(address=address)
 
     async def save() -> None:
-        async with Checkpoints.connect(settings.controller(), settings) as checkpoints:
+        async with CheckpointClient.connect(settings.controller(), settings) as checkpoints:
             await checkpoints.save(url, timeout=timeout)
 
     asyncio.run(save())

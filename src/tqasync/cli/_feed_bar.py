@@ -7,7 +7,7 @@ from rich import progress
 from rich.console import Console, RenderableType
 
 if TYPE_CHECKING:
-    from tqasync.feeds.feed import Feed
+    from tqasync._feeds.feed import Feed
 
 
 class FeedBar(progress.Progress):

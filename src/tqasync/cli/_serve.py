@@ -12,6 +12,7 @@ from typing import Annotated
 
 from typer import Option
 
+from tqasync._client.checkpoints import restore_at_start
 from tqasync._server.service import run_service
 from tqasync._settings import Settings
 from tqasync._sizes import show_size
@@ -23,7 +24,6 @@ from tqasync.cli._options import (
     TlsKeyOption,
 )
 from tqasync.cli._signals import Signals, run_server
-from tqasync.client.checkpoints import restore_at_start
 from tqasync.errors import ConfigError, Disconnected
 
 

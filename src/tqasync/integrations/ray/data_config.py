@@ -8,10 +8,10 @@ import ray
 import ray.train
 
 from tqasync import sync
+from tqasync._feeds import config
+from tqasync._feeds.config import ExecutionOptions
+from tqasync._feeds.ray_worker import cluster
 from tqasync._settings import Settings
-from tqasync.feeds import config
-from tqasync.feeds.actor import cluster
-from tqasync.feeds.config import ExecutionOptions
 from tqasync.integrations.ray.actors import node_address
 
 

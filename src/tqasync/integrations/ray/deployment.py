@@ -12,18 +12,18 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 import tqasync
 from tqasync import _checks as checks
 from tqasync._async.tasks import LoopThread
+from tqasync._client.checkpoints import restore_at_start
 from tqasync._net.address import Address
 from tqasync._plugins import scheme_of
 from tqasync._settings import Settings
 from tqasync._sizes import parse_size
-from tqasync.client.checkpoints import restore_at_start
 from tqasync.errors import ConfigError, Disconnected, Error, NotFound, Timeout
 from tqasync.integrations.ray.actors import NAMESPACE, Controller, Unit
 from tqasync.protocols import SamplerFactory
 
 if TYPE_CHECKING:
-    from tqasync.client import blocking
-    from tqasync.client.entry import Opening
+    from tqasync._api.connect import QueueContext
+    from tqasync._sync import queue
 
 _NAME = "tqasync"
 _RESERVE = 64 << 20
@@ -136,12 +136,12 @@ def address(name: str = _NAME) -> str:
     return str(_answer(controller, f"the controller of queue {name!r}", _START_SECONDS))
 
 
-def connect(name: str = _NAME, **settings: Any) -> "Opening":
+def connect(name: str = _NAME, **settings: Any) -> "QueueContext":
     """`tqasync.connect` to a launched queue, from any task, actor or driver of its cluster."""
     return tqasync.connect(address(name), **settings)
 
 
-def connect_sync(name: str = _NAME, **settings: Any) -> "blocking.Queue":
+def connect_sync(name: str = _NAME, **settings: Any) -> "queue.Queue":
     """As `connect`, without `await`."""
     return tqasync.sync.connect(address(name), **settings)
 

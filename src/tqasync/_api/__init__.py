@@ -1,0 +1,1 @@
+"""The calls that users start from: `open`, `connect`, `Queue` and `DatasetManager`."""

@@ -1,0 +1,266 @@
+"""Copies a queue to a checkpoint and back. The controller gives its state, and no payload."""
+
+import asyncio
+import os
+from collections.abc import AsyncIterator, Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from functools import partial
+from itertools import accumulate, pairwise
+from typing import Any, NamedTuple, Self, TypeVar
+
+import numpy as np
+
+from tqasync import _checks as checks
+from tqasync import _wire as wire
+from tqasync._async.concurrency import for_each
+from tqasync._async.tasks import ignore_outcome, shielded
+from tqasync._client.connection import Connection
+from tqasync._client.fetch.storage import StorageClient, Watchdog, site_for
+from tqasync._formats import checkpoint_file
+from tqasync._net.address import Address
+from tqasync._plugins import open_storage, scheme_of
+from tqasync._settings import Settings, as_url
+from tqasync.backends._common.redacted_url import RedactedUrl
+from tqasync.errors import ConfigError, DataLost, Disconnected, Error, Full, NotFound
+from tqasync.protocols import Read, Site
+
+T = TypeVar("T")
+
+Location = str | os.PathLike[str]
+
+_FRAME_BYTES = 8 << 20
+_FRAME_BLOBS = 4096
+_CONCURRENT_PUTS = 16
+
+
+class _Frozen(NamedTuple):
+    state: list[bytes]  # in pieces
+    blobs: list[str]
+    sizes: list[int]
+
+
+class _Folder:
+    """A checkpoint's place. One thread does all its work, in order."""
+
+    def __init__(
+        self, url: str, options: Mapping[str, Any], watch: Watchdog, timeout: float | None
+    ):
+        self._url, self._options = url, options
+        self._watch, self._timeout = watch, timeout
+        self._thread = ThreadPoolExecutor(1, thread_name_prefix="tqasync-checkpoint")
+        self.place = RedactedUrl(Site(url=url, queue="", writer="", options=options))
+
+    def find(self) -> tuple[Any, str]:
+        import fsspec
+
+        fresh = {"skip_instance_cache": True, "use_listings_cache": False}
+        fs, path = fsspec.core.url_to_fs(self._url, **{**fresh, **self._options})
+        return fs, path.rstrip("/")
+
+    def start(self, work: Callable[..., T], *arguments: Any) -> asyncio.Future[T]:
+        job = asyncio.wrap_future(self._thread.submit(self._named, work, *arguments))
+        job.add_done_callback(ignore_outcome)
+        return job
+
+    async def result(self, job: asyncio.Future[T]) -> T:
+        return await self._watch.over(job, f"the checkpoint at {self.place}", self._timeout)
+
+    async def run(self, work: Callable[..., T], *arguments: Any) -> T:
+        return await self.result(self.start(work, *arguments))
+
+    async def close(self, last: Callable[[], None]) -> None:
+        """A file system that does not answer holds up the caller no longer than a moment."""
+        job = self.start(last)
+        self._thread.shutdown(wait=False)
+        await shielded(asyncio.wait([job], timeout=3))
+
+    def _named(self, work: Callable[..., T], *arguments: Any) -> T:
+        from tqasync.backends.fsspec._errors import diagnose
+
+        try:
+            return work(*arguments)
+        except Error:
+            raise
+        except Exception as cause:  # noqa: BLE001 - a file system can raise anything
+            raise diagnose(self.place, cause) from None
+
+
+@dataclass
+class CheckpointClient:
+    connection: Connection
+    storage: StorageClient
+    settings: Settings
+    watch: Watchdog
+
+    @classmethod
+    @asynccontextmanager
+    async def connect(cls, address: Address, settings: Settings) -> AsyncIterator[Self]:
+        """For a program that has no `Queue`, and so need not import torch."""
+        connection, watch = Connection(address, settings), Watchdog(settings.warn_after)
+        try:
+            await connection.open()
+            storage = StorageClient(
+                await open_storage(site_for(connection, settings), settings.warn_after)
+            )
+            try:
+                yield cls(connection, storage, settings, watch)
+            finally:
+                await shielded(storage.aclose())
+        finally:
+            watch.close()
+            await shielded(connection.aclose(lost=False))
+
+    async def save(
+        self, url: Location, options: Mapping[str, Any] | None = None, timeout: float | None = None
+    ) -> None:
+        connection, folder = self.connection, self._folder(url, options, timeout)
+        freeze, run, writer = (
+            wire.BeginCheckpoint(connection.new_id(), timeout),
+            connection.run,
+            None,
+        )
+        try:
+            writer = checkpoint_file.CheckpointWriter(*await folder.run(folder.find))
+            await connection.call(freeze, timeout)
+            run = connection.run
+            frozen = await self._read_pages(freeze, timeout)
+            await self._copy_out(frozen, folder, writer, timeout)
+            await folder.run(writer.finish)
+            writer = None
+        except DataLost as error:
+            if connection.run != run:
+                text = "the controller restarted during a checkpoint: try again"
+                raise Disconnected(text) from None
+            raise DataLost(
+                f"cannot write a checkpoint, since storage has lost some rows ({error}): "
+                "clear them, or put them again"
+            ) from None
+        finally:
+            try:
+                await folder.close(writer.abandon if writer else lambda: None)
+            finally:
+                connection.tell(wire.Cancel(freeze.id))
+
+    async def _read_pages(self, freeze: wire.BeginCheckpoint, timeout: float | None) -> _Frozen:
+        connection, frozen = self.connection, _Frozen([], [], [])
+        while True:
+            paged = await connection.call(
+                wire.ReadCheckpoint(connection.new_id(), freeze.id), timeout
+            )
+            assert isinstance(paged, wire.CheckpointRead)
+            if paged.page is None:
+                return frozen
+            frozen.state.append(paged.page.state)
+            frozen.blobs.extend(paged.page.blobs)
+            frozen.sizes.extend(paged.page.sizes)
+
+    async def _copy_out(
+        self,
+        frozen: _Frozen,
+        folder: _Folder,
+        writer: checkpoint_file.CheckpointWriter,
+        timeout: float | None,
+    ) -> None:
+        """Reads each frame while the last is written, and lets the queue free what was read."""
+        run = self.connection.run
+        index = checkpoint_file.CheckpointIndex(frozen.sizes, await folder.run(_cut, frozen.sizes))
+        writing = folder.start(writer.begin, index, *frozen.state)
+        buffers = [np.empty(_FRAME_BYTES, np.uint8).data for _ in range(2)]
+        for turn, (first, stop) in enumerate(pairwise([0, *accumulate(index.frames)])):
+            bounds = [0, *accumulate(frozen.sizes[first:stop])]
+            frame = buffers[turn % 2][: bounds[-1]]
+            if len(frame) < bounds[-1]:
+                frame = np.empty(bounds[-1], np.uint8).data
+            places = zip(frozen.blobs[first:stop], pairwise(bounds), strict=True)
+            reads = [Read(blob, 0, frame[start:end]) for blob, (start, end) in places]
+            await self.watch.over(self.storage.get(reads), "storage to answer a read", timeout)
+            if self.connection.run == run:  # a later controller would take it for the next one's
+                self.connection.tell(wire.ReleaseBlobs(stop))
+            await folder.result(writing)
+            writing = folder.start(writer.add, frame)
+        await folder.result(writing)
+
+    async def restore(
+        self, url: Location, options: Mapping[str, Any] | None = None, timeout: float | None = None
+    ) -> None:
+        connection, folder = self.connection, self._folder(url, options, timeout)
+        reader, stored = None, dict[int, str]()
+        try:
+            reader = checkpoint_file.CheckpointReader(*await folder.run(folder.find))
+            index, state = await folder.run(reader.begin)
+            await connection.call(wire.Restore(connection.new_id(), state, index.sizes), timeout)
+            await self._copy_in(index, folder, reader, stored, timeout)
+            blobs = [stored[number] for number in range(len(stored))]
+            commit = wire.Restore(connection.new_id(), state, index.sizes, blobs)
+            await connection.call(commit, timeout)
+        except (ConfigError, DataLost, Full, NotFound) as error:
+            raise type(error)(f"cannot restore {folder.place}: {error}") from None
+        finally:
+            # The controller keeps those that it has been given.
+            connection.tell(wire.Discard(list(stored.values())))
+            self.storage.account_for(len(stored))
+            await folder.close(reader.close if reader else lambda: None)
+
+    async def _copy_in(
+        self,
+        index: checkpoint_file.CheckpointIndex,
+        folder: _Folder,
+        reader: checkpoint_file.CheckpointReader,
+        stored: dict[int, str],
+        timeout: float | None,
+    ) -> None:
+        starts = [0, *accumulate(index.sizes)]
+
+        async def put(frame: memoryview, base: int, number: int) -> None:
+            blob = [frame[starts[number] - base : starts[number + 1] - base]]
+            stored[number] = self.storage.put_now(blob) or await self.storage.put(blob)
+
+        for first, stop in pairwise([0, *accumulate(index.frames)]):
+            frame = memoryview(await folder.run(reader.next, starts[stop] - starts[first]))
+            puts = for_each(
+                range(first, stop), partial(put, frame, starts[first]), limit=_CONCURRENT_PUTS
+            )
+            await self.watch.over(puts, "storage to take a write", timeout)
+
+    def _folder(
+        self, location: Location, options: Mapping[str, Any] | None, timeout: float | None
+    ) -> _Folder:
+        self.connection.check()
+        try:
+            url = as_url(location)
+        except ValueError as error:
+            raise ConfigError(f"the place of a checkpoint: {error}") from None
+        if not location or not isinstance(url, str):
+            raise ConfigError(f"a checkpoint's place is a folder or a URL, not {location!r:.60}")
+        if options is None:
+            options = self._default_options(scheme_of(url))
+        return _Folder(url, options, self.watch, checks.seconds("timeout", timeout))
+
+    def _default_options(self, scheme: str) -> dict[str, Any]:
+        """The queue's `storage_options`, unless they are for storage of another kind."""
+        welcome = self.connection.welcome
+        theirs = scheme_of(welcome.spill or welcome.storage)
+        if scheme != "file" and theirs in (scheme, "memory", "file"):
+            return welcome.storage_options | self.settings.storage_options
+        return {}
+
+
+async def restore_at_start(address: Address, settings: Settings) -> None:
+    if settings.restore:
+        async with CheckpointClient.connect(address, settings) as checkpoints:
+            await checkpoints.restore(settings.restore)
+
+
+def _cut(sizes: list[int]) -> list[int]:
+    """How many blobs go in each frame."""
+    frames: list[int] = []
+    room = 0
+    for size in sizes:
+        if not frames or size > room or frames[-1] == _FRAME_BLOBS:
+            frames.append(0)
+            room = _FRAME_BYTES
+        frames[-1] += 1
+        room -= size
+    return frames

@@ -1,0 +1,341 @@
+"""A client's session with the controller: requests, their replies, and reconnecting."""
+
+import asyncio
+import copy
+import itertools
+import logging
+import multiprocessing
+import os
+import secrets
+import socket
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any, Protocol
+
+import aiohttp
+import msgspec
+from msgspec import msgpack
+from msgspec.structs import replace
+
+from tqasync import _wire as wire
+from tqasync._async.retry import exponential_backoff
+from tqasync._async.tasks import inherited_error, shielded
+from tqasync._net import http
+from tqasync._net.address import Address
+from tqasync._net.channel import Channel
+from tqasync._settings import Settings
+from tqasync.errors import ConfigError, Disconnected, Error, Unauthorized
+
+logger = logging.getLogger("tqasync.client.connection")
+
+SLACK = 3.0
+"""Seconds past a timeout after which an answer is no longer expected."""
+
+_GREETINGS = msgpack.Decoder(wire.Welcome | wire.Refusal)
+_UNREADABLE = (aiohttp.WSCloseCode.UNSUPPORTED_DATA, aiohttp.WSCloseCode.MESSAGE_TOO_BIG)
+
+
+class Listener(Protocol):
+    """A stream, as far as the connection knows it."""
+
+    def receive(self, message: wire.Offer | wire.Revoke) -> None: ...
+
+    def restarted(self) -> None: ...
+
+    def fail(self, error: Error) -> None: ...
+
+    def abandon(self, *, in_order: bool) -> None: ...
+
+
+class _Call(msgspec.Struct):
+    request: wire.RpcRequest
+    reply: asyncio.Future[wire.Reply]
+    since: float
+    waiter: asyncio.Future[None] | None = None
+
+    def finish(self, reply: wire.Reply) -> None:
+        if not self.reply.done():
+            self.reply.set_result(reply)
+        if self.waiter and not self.waiter.done():
+            self.waiter.set_result(None)
+
+    def again(self, now: float) -> list[wire.Message]:
+        """What tells a new controller of this call, with the time that it has left."""
+        request: Any = self.request
+        if getattr(request, "timeout", None):
+            request = replace(request, timeout=max(request.timeout - (now - self.since), 0.0))
+        return [request, wire.Cancel(request.id)] if self.reply.cancelled() else [request]
+
+
+class _Unreachable(Disconnected):
+    """Trying again may help."""
+
+
+class Connection:
+    welcome: wire.Welcome
+    origin: str
+    """Row ids mean the same wherever this is equal."""
+
+    def __init__(self, address: Address, settings: Settings) -> None:
+        self.address = address
+        self.session = secrets.token_hex(8)
+        self.listeners: dict[str, Listener] = {}
+        self.error: Error | None = None
+        self.loop = asyncio.get_running_loop()
+        self.new_id = itertools.count(1).__next__
+        self.run = 0
+        self._pid = os.getpid()
+        self._closing = False
+        self._settings = settings
+        self._http = http.open_session(settings.connect_timeout)
+        self._channel: Channel[wire.ToClient] = Channel(wire.ToClient)
+        self._pending: dict[int, _Call] = {}
+        self._carrier: asyncio.Task[None] | None = None
+        self._watch: asyncio.TimerHandle | None = None
+
+    async def open(self) -> None:
+        try:
+            first = await self._dial(self._settings.connect_timeout, resume=False)
+        except _Unreachable as error:
+            raise Disconnected(
+                f"no controller answers at {self.address} ({error}): "
+                "check that it is running and that the address is its current one"
+            ) from None
+        self._carrier = asyncio.create_task(self._carry(first))
+
+    async def aclose(self, *, lost: bool, tidy: bool = False) -> None:
+        self._closing = True
+        try:
+            if self._carrier:
+                with suppress(Error):
+                    await self.call(wire.Goodbye(self.new_id(), lost, tidy), timeout=0)
+                self._carrier.cancel()
+                await asyncio.wait([self._carrier])
+        finally:
+            self._fail(Disconnected("this queue is closed"))
+            await self._http.close()
+
+    async def has_restarted(self, since: int) -> bool:
+        """Whether the controller is past this `run`. This waits for one that may come back."""
+        if self.welcome.patience is not None and not self.error:
+            await self.call(wire.Ping(self.new_id()))
+        return self.run != since
+
+    # Sending
+
+    def check(self) -> None:
+        """Raise unless this connection can be used here and now."""
+        if asyncio.get_running_loop() is not self.loop or os.getpid() != self._pid:
+            raise inherited_error()
+        if self.error:
+            raise copy.copy(self.error)
+
+    def request(
+        self, request: wire.RpcRequest, timeout: float | None
+    ) -> asyncio.Future[wire.Reply]:
+        """Send a request. The controller enforces `timeout`; this end only notices silence."""
+        self.check()
+        limits = self.welcome.limits
+        if len(self._pending) >= limits.max_requests and wire.starts_work(request):
+            raise limits.too_many_requests()
+        try:
+            self._channel.send((request,), limits)
+        except Error:
+            raise
+        except (TypeError, ValueError, OverflowError) as error:
+            raise ConfigError(f"an argument cannot be sent to the controller: {error}") from None
+        reply: asyncio.Future[wire.Reply] = self.loop.create_future()
+        self._pending[request.id] = _Call(request, reply, self.loop.time())
+        if timeout is not None:
+            self._expect(request.id, reply, iter([timeout, SLACK, 0.1]))
+        if self._watch is None:
+            self._watch = self.loop.call_later(self._settings.warn_after / 2, self._look, None)
+        return reply
+
+    async def call(self, request: wire.RpcRequest, timeout: float | None = None) -> wire.Reply:
+        return await self.result(request.id, self.request(request, timeout))
+
+    async def result(self, id: int, reply: asyncio.Future[wire.Reply]) -> wire.Reply:
+        try:
+            return unwrap(await reply)
+        except asyncio.CancelledError:
+            self.tell(wire.Cancel(id))
+            raise
+
+    def arrival(self, id: int) -> asyncio.Future[None]:
+        """Wait for a reply that is still to come. Cancelling this leaves the request as it is."""
+        call = self._pending[id]
+        call.waiter = self.loop.create_future()
+        return call.waiter
+
+    def tell(self, message: wire.Message) -> None:
+        if not self.error:
+            self._channel.send_soon(message)
+
+    def tell_from_anywhere(self, message: wire.Message) -> None:
+        if not self.error and os.getpid() == self._pid:
+            self._channel.send_from_anywhere(message)
+
+    # Noticing a controller that is alive and silent
+
+    def _expect(self, id: int, reply: asyncio.Future[wire.Reply], delays: Iterator[float]) -> None:
+        """Waits in stages, so that a blocked event loop is not taken for a silent controller."""
+        if reply.done():
+            return
+        if (delay := next(delays, None)) is not None:
+            timer = self.loop.call_later(delay, self._expect, id, reply, delays)
+            reply.add_done_callback(lambda _: timer.cancel())
+            return
+        self.tell(wire.Cancel(id))
+        error = Disconnected(f"the controller at {self.address} does not answer; is it stopped?")
+        self._pending.pop(id).finish(wire.Failed(id, wire.ErrorInfo.of(error)))
+
+    def _look(self, ping: asyncio.Future[wire.Reply] | None, again: bool = False) -> None:
+        delay = self._settings.warn_after / 2
+        if ping and not ping.done():
+            if again:
+                logger.warning("the controller at %s does not answer; is it stopped?", self.address)
+            self._watch = self.loop.call_later(delay if again else 0.1, self._look, ping, not again)
+        elif self._pending:
+            ping = self.request(wire.Ping(self.new_id()), None)
+            self._watch = self.loop.call_later(delay, self._look, ping)
+        else:
+            self._watch = None
+
+    # Receiving
+
+    def _deliver(self, messages: list[wire.ToClient]) -> None:
+        for message in messages:
+            if isinstance(message, wire.Reply):
+                if call := self._pending.pop(message.id, None):
+                    call.finish(message)
+            elif isinstance(message, wire.Notice):
+                logger.warning("%s", message.text)
+            elif isinstance(message, wire.Restored):
+                self.origin = f"{self.welcome.queue}.{message.lineage}"
+                self.tell(wire.CaughtUp())
+            elif isinstance(message, wire.Closing):
+                reason = f"the controller at {self.address} has stopped: {message.reason}"
+                self._fail(Disconnected(reason))
+            elif listener := self.listeners.get(message.stream):
+                if isinstance(message, wire.Evict):
+                    listener.fail(message.failure.error())
+                else:
+                    listener.receive(message)
+
+    def _fail(self, error: Error) -> None:
+        if self.error:
+            return
+        self.error = error
+        if self._watch:
+            self._watch.cancel()
+        for id, call in self._pending.items():
+            call.finish(wire.Failed(id, wire.ErrorInfo.of(error)))
+        self._pending.clear()
+        for listener in list(self.listeners.values()):
+            listener.fail(error)
+
+    # The socket
+
+    async def _carry(self, websocket: aiohttp.ClientWebSocketResponse) -> None:
+        try:
+            while True:
+                try:
+                    await self._channel.carry(websocket, self._deliver)
+                finally:
+                    await websocket.close()
+                if self.error or self._closing:
+                    return
+                if websocket.close_code in _UNREADABLE:
+                    raise Disconnected("it could not read a message; its log says which part")
+                websocket = await self._redial()
+        except (Error, msgspec.DecodeError) as error:
+            self._fail(Disconnected(f"lost the controller at {self.address}: {error}"))
+        finally:
+            self._fail(Disconnected("this queue is closed"))
+
+    async def _redial(self) -> aiohttp.ClientWebSocketResponse:
+        patience = self._settings.redial_for(self.welcome.patience)
+        deadline, waits = self.loop.time() + patience, enumerate(exponential_backoff())
+        while True:
+            failures, pause = next(waits)
+            try:
+                return await self._dial(max(deadline - self.loop.time(), 1), resume=True)
+            except _Unreachable:
+                if self.loop.time() + pause > deadline:
+                    raise
+            if not failures and self.welcome.patience is not None:
+                text = "lost the controller at %s; waiting up to %g s for it to restart"
+                logger.warning(text, self.address, patience)
+            await asyncio.sleep(pause)
+
+    async def _dial(self, timeout: float, *, resume: bool) -> aiohttp.ClientWebSocketResponse:
+        try:
+            async with asyncio.timeout(timeout):
+                websocket = await self._http.ws_connect(
+                    self.address.url("/control"),
+                    **http.credentials(self.address),
+                    max_msg_size=0,
+                    timeout=aiohttp.ClientWSTimeout(ws_close=0.5),
+                )
+                try:
+                    await self._greet(websocket, resume)
+                except BaseException:
+                    await shielded(websocket.close())
+                    raise
+        except Error:
+            raise
+        except aiohttp.WSServerHandshakeError as error:
+            if error.status == http.STATUSES[Unauthorized]:
+                raise Unauthorized(
+                    f"the controller at {self.address} refused the token: use its whole address, "
+                    "from `tq.address` or the address file of this run"
+                ) from None
+            raise _Unreachable(f"another server answered with HTTP {error.status}") from None
+        except http.CERTIFICATE_ERRORS:
+            raise http.certificate_error(self.address) from None
+        except msgspec.DecodeError:
+            raise _Unreachable("another server or release answered") from None
+        except TimeoutError:
+            raise _Unreachable(f"silent for {timeout:.3g} s") from None
+        except (aiohttp.ClientError, OSError, aiohttp.WSMessageTypeError) as error:
+            number = getattr(error, "errno", None) or 0
+            raise _Unreachable(
+                os.strerror(number) if number > 0 else type(error).__name__
+            ) from None
+        return websocket
+
+    async def _greet(self, websocket: aiohttp.ClientWebSocketResponse, resume: bool) -> None:
+        hello = wire.Hello(wire.VERSION, self.session, _this_process(), resume)
+        await websocket.send_bytes(msgpack.encode(hello))
+        greeting = wire.decode(_GREETINGS, await websocket.receive_bytes())
+        if isinstance(greeting, wire.Refusal):
+            raise greeting.failure.error()
+        if resume and greeting.run != self.run:
+            self._start_over()
+        self.welcome, self.run = greeting, greeting.run
+        self.origin = f"{greeting.queue}.{greeting.lineage}"
+
+    def _start_over(self) -> None:
+        """The controller has restarted. It knows what it did, and not what was waiting."""
+        unconfirmed, now = self._channel.unconfirmed(wire.ToController), self.loop.time()
+        queued = {it.id for it in unconfirmed if isinstance(it, wire.RpcRequest)}
+        waiting = [call for id, call in self._pending.items() if id not in queued]
+        again = [message for call in waiting for message in call.again(now)]
+        # An earlier `CaughtUp` would make it forget its replies to the requests that follow.
+        again += [it for it in unconfirmed if not isinstance(it, wire.CaughtUp)]
+        self._channel.start_over([*again, wire.CaughtUp()], replaced=len(unconfirmed))
+        for listener in self.listeners.values():
+            listener.restarted()
+
+
+def unwrap(reply: wire.Reply) -> wire.Reply:
+    if isinstance(reply, wire.Failed):
+        raise reply.failure.error()
+    return reply
+
+
+def _this_process() -> str:
+    """The key tells apart processes that reuse a pid, as those of a restarted container do."""
+    run = hash(bytes(multiprocessing.current_process().authkey))
+    return f"{os.getpid()} on {socket.gethostname()}/{run:x}"

@@ -1,0 +1,184 @@
+"""The parts of a connected client, which its `Queue` and its streams share."""
+
+import asyncio
+from contextlib import AsyncExitStack, suppress
+from itertools import pairwise
+from typing import Any, Self
+
+from msgspec.structs import replace
+
+from tqasync import _checks as checks
+from tqasync import _wire as wire
+from tqasync._async.tasks import TaskSet, ThreadPool, shielded
+from tqasync._client.checkpoints import CheckpointClient
+from tqasync._client.connection import Connection
+from tqasync._client.fetch.buffers import BufferPool
+from tqasync._client.fetch.reader import BatchReader
+from tqasync._client.fetch.storage import StorageClient, Watchdog, site_for
+from tqasync._client.writes.writer import RowWriter
+from tqasync._codec.objects import ObjectCodec
+from tqasync._codec.tags import decode_tags
+from tqasync._net.address import Address
+from tqasync._plugins import open_storage
+from tqasync._schema import field_keys
+from tqasync._settings import Settings
+from tqasync.errors import ConfigError, Disconnected, NotFound
+from tqasync.meta import BatchMeta
+from tqasync.protocols import Site, Storage
+
+_PART = 1 << 14
+
+
+class ClientContext:
+    def __init__(
+        self, connection: Connection, site: Site, storage: Storage, settings: Settings
+    ) -> None:
+        objects = ObjectCodec(allow_pickle=settings.allow_pickle)
+        self.connection = connection
+        self.site = site
+        self.settings = settings
+        self.tasks = TaskSet()
+        self.threads = ThreadPool()
+        self.watch = Watchdog(settings.warn_after)
+        self._storage = storage
+        self._access = StorageClient(storage)
+        self._buffers = BufferPool(connection.welcome.capacity)
+        self.reader = BatchReader(self._access, objects, self._buffers, self.threads)
+        self.writer = RowWriter(connection, self._access, objects, self.watch, self.threads)
+        self.checkpoints = CheckpointClient(connection, self._access, settings, self.watch)
+        self.also_close = AsyncExitStack()
+        self._closed = asyncio.Event()
+        self._closing: asyncio.Task[None] | None = None
+
+    @classmethod
+    async def connect(cls, address: Address, settings: Settings) -> Self:
+        connection = Connection(address, settings)
+        try:
+            await connection.open()
+            site = site_for(connection, settings)
+            return cls(connection, site, await open_storage(site, settings.warn_after), settings)
+        except BaseException:
+            await shielded(connection.aclose(lost=False, tidy=True))
+            raise
+
+    @property
+    def local_units(self) -> tuple[str, ...]:
+        """The ids of the memory backend's units on this host."""
+        return getattr(self._storage, "local_units", ())
+
+    async def aclose(self, *, lost: bool) -> None:
+        """`lost` says that an exception is the cause, which ranks in lockstep must hear of."""
+        await shielded(self._start_closing(lost))
+
+    def close_with_the_loop(self) -> None:
+        """For a client that no block closes. `asyncio.run` cancels every task as it ends."""
+
+        async def guard() -> None:
+            try:
+                await self._closed.wait()
+            except asyncio.CancelledError:
+                await self._close(lost=False)
+                raise
+
+        self._guard = asyncio.create_task(guard())
+
+    def close_soon(self) -> None:
+        """Start to close, from any thread."""
+        with suppress(RuntimeError):  # the loop is closed
+            self.connection.loop.call_soon_threadsafe(self._start_closing, False)
+
+    def _start_closing(self, lost: bool) -> asyncio.Task[None]:
+        if self._closing is None:
+            self._closing = asyncio.create_task(self._close(lost))
+            self._closing.add_done_callback(self._note_closed)
+        return self._closing
+
+    def _note_closed(self, closing: asyncio.Task[None]) -> None:
+        if not closing.cancelled():
+            self._closed.set()
+
+    async def _close(self, lost: bool) -> None:
+        async with self.also_close:
+            for listener in [] if lost else list(self.connection.listeners.values()):
+                listener.abandon(in_order=True)
+                listener.fail(Disconnected("this queue is closed"))  # which is not the data's end
+            try:
+                await self.writer.tidy_up()
+                # Storage first, so that no blob lands after the controller has looked for strays.
+                await self._access.aclose()
+                await self.writer.drain()
+            finally:
+                await self._hang_up(lost)
+
+    async def _hang_up(self, lost: bool) -> None:
+        try:
+            await self.connection.aclose(lost=lost, tidy=self._access.tidy)
+        finally:
+            await self.tasks.cancel()
+            self.watch.close()
+            self._buffers.close()
+
+    def meta(
+        self, partition: str, labels: wire.RowMetadata, fields: Any, **others: Any
+    ) -> BatchMeta:
+        ids = tuple(wire.unpack_ids(labels.ids).tolist())
+        return BatchMeta(
+            partition=partition,
+            ids=ids,
+            keys=tuple(labels.keys) if labels.keys else (None,) * len(ids),
+            tags=decode_tags(labels.tags, len(ids)),
+            padding=others.pop("padding", None) or (False,) * len(ids),
+            fields=field_keys(fields),
+            groups=tuple(labels.groups) if labels.groups else (None,) * len(ids),
+            versions=tuple(labels.versions) if labels.versions else (0,) * len(ids),
+            probabilities=tuple(labels.probabilities) if labels.probabilities else None,
+            _queue=self.connection.origin,
+            **others,
+        )
+
+    def own(self, meta: BatchMeta) -> BatchMeta:
+        """Refuse a meta of another queue, whose ids would name other rows here."""
+        if not isinstance(meta, BatchMeta):
+            raise ConfigError(f"expected a BatchMeta, not a {type(meta).__name__}")
+        if meta._queue != self.connection.origin:
+            raise NotFound(
+                f"{meta!r} names rows of another queue, or from before a restore; "
+                "find them here by key"
+            )
+        return meta
+
+    def claim(self, meta: BatchMeta) -> wire.LeaseRef:
+        claim = self.own(meta)._claim
+        if claim is None:
+            raise ConfigError(
+                f"{meta!r} did not come from a stream, so there is nothing to ack, release or "
+                "consume; clear(meta) removes rows"
+            )
+        return replace(claim, only_padding=True) if all(meta.padding) else claim
+
+    async def settle(self, meta: BatchMeta, *, release: bool, timeout: float | None = None) -> None:
+        connection, claim = self.connection, self.claim(meta)
+        settle = wire.Settle(connection.new_id(), claim, real_ids(meta), release)
+        await connection.call(settle, checks.seconds("timeout", timeout))
+
+
+def is_failure(error: BaseException | None) -> bool:
+    """Whether leaving a block this way makes its consumers lost."""
+    if isinstance(error, SystemExit):
+        return bool(error.code)
+    return error is not None and not isinstance(error, GeneratorExit)
+
+
+def real_ids(meta: BatchMeta) -> bytes:
+    """The ids to change, with -1 for each row that is padding or comes again later."""
+    ids = meta.ids
+    if not any(meta.padding) and _are_distinct(ids):
+        # In parts, so that a thread that does this lets others run.
+        return b"".join([wire.pack_ids(ids[at : at + _PART]) for at in range(0, len(ids), _PART)])
+    last = {id: row for row, id in enumerate(meta.ids) if not meta.padding[row]}
+    return wire.pack_ids([id if last.get(id) == row else -1 for row, id in enumerate(meta.ids)])
+
+
+def _are_distinct(ids: tuple[int, ...]) -> bool:
+    rising = len(ids) > _PART and all(a < b for a, b in pairwise(ids))
+    return rising or len(set(ids)) == len(ids)

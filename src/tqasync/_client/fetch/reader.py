@@ -1,0 +1,223 @@
+"""Fetches rows from storage into batches, which own their memory or are views of it."""
+
+import asyncio
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from itertools import accumulate, pairwise
+from typing import Any, TypeAlias, TypeVar
+
+import numpy as np
+from tensordict import TensorDict
+
+from tqasync import _wire as wire
+from tqasync._async.tasks import ThreadPool
+from tqasync._client.fetch.buffers import BufferPool
+from tqasync._client.fetch.storage import StorageClient
+from tqasync._codec.column_reads import ColumnRead, column_reads_of
+from tqasync._codec.decode import decode, effort, misfits, undecodable_rows
+from tqasync._codec.objects import ObjectCodec
+from tqasync._codec.tensors import allocate, torch_dtype
+from tqasync._formatting import show_rows
+from tqasync.backends.memory._arena import LARGE
+from tqasync.errors import DataLost, Error, Full
+from tqasync.protocols import Read
+
+T = TypeVar("T")
+
+_Plan: TypeAlias = list[tuple[range, list[ColumnRead]]]
+"""The rows and the strips of each batch."""
+
+_INLINE = 4 << 20
+_INLINE_CELLS = 4096 * 16  # in bytes
+_CONCURRENT_PROBES = 32
+
+
+async def off_loop(threads: ThreadPool, work: Callable[[], T], nbytes: int) -> T:
+    """Do work on a thread if it is large enough to hold up the event loop."""
+    if nbytes < _INLINE:
+        return work()
+    return await threads.run(work)
+
+
+class BatchReader:
+    def __init__(
+        self, storage: StorageClient, objects: ObjectCodec, buffers: BufferPool, threads: ThreadPool
+    ) -> None:
+        self._storage = storage
+        self._objects = objects
+        self._buffers = buffers
+        self._threads = threads
+
+    def read_now(
+        self,
+        layout: wire.Layout,
+        batches: Sequence[int],
+        *,
+        pad: Mapping[str, Any],
+        copy: bool = True,
+    ) -> list[TensorDict] | None:
+        """`read`, if the rows are few and in mapped memory. That needs no task and no waiting."""
+        if len(layout.cells) > _INLINE_CELLS or not self._storage.maps(layout.blobs.values()):
+            return None
+        with suppress(Exception):  # `read` will say what is wrong
+            plan = _plan(layout, batches)
+            strips = [strip for _, its in plan for strip in its]
+            if sum([it.nbytes for it in strips]) >= _INLINE or (not copy and _worth_a_view(strips)):
+                return None
+            self._allocate(strips, pinned=False)
+            filled = self._storage.get_now([(it.memory, it.spans) for it in strips])
+            if filled and not any(map(ColumnRead.damaged_rows, strips)):
+                return [decode(its, len(rows), self._objects, pad) for rows, its in plan]
+        return None
+
+    async def read(
+        self,
+        partition: str,
+        layout: wire.Layout,
+        labels: wire.RowMetadata,
+        batches: Sequence[int],
+        *,
+        pad: Mapping[str, Any],
+        pinned: bool = False,
+        copy: bool = True,
+    ) -> list[TensorDict]:
+        """Read the rows, cut into batches of these sizes."""
+        if not pinned and (at_once := self.read_now(layout, batches, pad=pad, copy=copy)):
+            return at_once
+        try:
+            plan = _plan(layout, batches)
+            strips = [strip for _, its in plan for strip in its]
+            reads, others = ([], strips) if copy or pinned else await self._view(strips)
+            self._allocate(others, pinned=pinned)
+            await self._fill(partition, layout, labels, reads + _reads(others))
+            return await off_loop(
+                self._threads,
+                lambda: self._build(partition, labels, plan, pad),
+                effort(strips, pad),
+            )
+        except Error:
+            raise
+        except Exception as error:
+            # Looking for the cause only now spares every sound read the search.
+            if rows := misfits(layout, _cells(layout)):
+                raise _data_lost(partition, labels, rows, "their sizes make no sense") from error
+            if isinstance(error, MemoryError):
+                raise Full(
+                    f"this process has no memory for {layout.rows} rows of partition "
+                    f"{partition!r} ({error}): read fewer at a time"
+                ) from error
+            raise
+
+    async def _view(self, strips: list[ColumnRead]) -> tuple[list[Read], list[ColumnRead]]:
+        """Make views of what strips can be. Gives the reads that complete them, and the rest."""
+        tensors = [strip for strip in strips if strip.field.kind != "object"]
+        others = [strip for strip in strips if strip.field.kind == "object"]
+        wanted = [(strip.spans, torch_dtype(strip.field.dtype).itemsize) for strip in tensors]
+        reads: list[Read] = []
+        for strip, view in zip(tensors, await self._storage.view(wanted), strict=True):
+            if view is None:
+                others.append(strip)
+            else:
+                strip.memory = view.memory
+                reads += view.reads
+        return reads, others
+
+    def _allocate(self, strips: list[ColumnRead], *, pinned: bool) -> None:
+        for strip in strips:
+            if pinned and strip.field.kind != "object":
+                # Torch pools this kind itself, and knows when a device has finished with it.
+                dtype = torch_dtype(strip.field.dtype)
+                count = strip.nbytes // dtype.itemsize
+                strip.pinned, strip.memory = allocate(count, dtype, pinned=True)
+            else:
+                strip.memory = self._buffers.take(strip.nbytes)
+
+    async def _fill(
+        self, partition: str, layout: wire.Layout, labels: wire.RowMetadata, reads: list[Read]
+    ) -> None:
+        try:
+            await self._storage.get(reads)
+        except DataLost as error:
+            # If every blob can be read after all, the buffers are filled by now.
+            if lost := await self._lost_blobs(reads):
+                rows = await self._lost_rows(layout, lost)
+                raise _data_lost(partition, labels, rows, str(error)) from error
+
+    def _build(
+        self, partition: str, labels: wire.RowMetadata, plan: _Plan, pad: Mapping[str, Any]
+    ) -> list[TensorDict]:
+        def rows_where(find: Callable[[ColumnRead], list[int]]) -> list[int]:
+            return sorted({rows[row] for rows, its in plan for it in its for row in find(it)})
+
+        if damaged := rows_where(ColumnRead.damaged_rows):
+            raise _data_lost(partition, labels, damaged, "the bytes fail their checksum")
+        try:
+            return [decode(strips, len(rows), self._objects, pad) for rows, strips in plan]
+        except DataLost as error:
+            damaged = rows_where(lambda strip: undecodable_rows(strip, self._objects))
+            raise _data_lost(partition, labels, damaged, str(error)) from error
+
+    async def _lost_blobs(self, reads: list[Read]) -> set[str]:
+        by_blob: dict[str, list[Read]] = {}
+        for read in reads:
+            by_blob.setdefault(read.blob, []).append(read)
+        return {blob for blob, its in by_blob.items() if await self._fails(its)}
+
+    async def _lost_rows(self, layout: wire.Layout, lost: set[str]) -> list[int]:
+        """The caller is told to clear these, and a blob may have lost just one of its parts."""
+        numbers = [number for number, name in layout.blobs.items() if name in lost]
+        suspects: list[int] = np.flatnonzero(
+            np.isin(_cells(layout)[..., wire.BLOB], numbers).any(axis=1)
+        ).tolist()
+        if all(map(self._storage.checks, lost)):  # such blobs are lost whole
+            return suspects
+        rows: list[int] = []
+        for first in range(0, len(suspects), _CONCURRENT_PROBES):
+            some = suspects[first : first + _CONCURRENT_PROBES]
+            alone = [column_reads_of(layout, row, row + 1) for row in some]
+            for strips in alone:
+                self._allocate(strips, pinned=False)
+            probes = [self._fails(_reads(strips)) for strips in alone]
+            outcomes = await asyncio.gather(*probes, return_exceptions=True)
+            for row, strips, fails in zip(some, alone, outcomes, strict=True):
+                if isinstance(fails, BaseException):
+                    raise fails
+                if fails or any(map(ColumnRead.damaged_rows, strips)):
+                    rows.append(row)
+        return rows or suspects
+
+    async def _fails(self, reads: Sequence[Read]) -> bool:
+        try:
+            await self._storage.get(reads)
+        except DataLost:
+            return True
+        return False
+
+
+def _plan(layout: wire.Layout, batches: Sequence[int]) -> _Plan:
+    bounds = pairwise(accumulate(batches, initial=0))
+    return [(range(start, stop), column_reads_of(layout, start, stop)) for start, stop in bounds]
+
+
+def _worth_a_view(strips: list[ColumnRead]) -> bool:
+    return any(size > LARGE for strip in strips for _, _, size in strip.spans)
+
+
+def _reads(strips: list[ColumnRead]) -> list[Read]:
+    return [read for strip in strips for read in strip.reads()]
+
+
+def _cells(layout: wire.Layout) -> wire.Cells:
+    return wire.unpack_cells(layout.cells, layout.rows, len(layout.fields))
+
+
+def _data_lost(partition: str, labels: wire.RowMetadata, rows: list[int], cause: str) -> DataLost:
+    all_ids = wire.unpack_ids(labels.ids).tolist()
+    keys_by_id = {all_ids[row]: labels.keys[row] if labels.keys else None for row in rows}
+    ids, keys = list(keys_by_id), list(keys_by_id.values())
+    return DataLost(
+        f"storage has lost {show_rows(ids, keys)} of partition {partition!r} ({cause}): "
+        "clear these rows, or put them again",
+        ids=ids,
+        keys=keys,
+    )

@@ -1,0 +1,325 @@
+"""One stream's side of the conversation: offers in, batches out, acks back.
+
+It holds no reference to its `Stream`, so that dropping the stream is noticed at once.
+"""
+
+import asyncio
+import copy
+import logging
+from collections import deque
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from msgspec.structs import replace
+
+from tqasync import _wire as wire
+from tqasync._client.connection import unwrap
+from tqasync._client.context import ClientContext
+from tqasync._client.fetch.device import DeviceMover
+from tqasync._client.streaming.options import StreamOptions
+from tqasync._client.streaming.position import PositionTracker
+from tqasync._client.streaming.prefetch import Fetch, Prefetcher
+from tqasync._client.streaming.progress_bar import ProgressBar
+from tqasync.errors import ConfigError, Disconnected, Error, Timeout
+from tqasync.meta import BatchMeta
+
+logger = logging.getLogger("tqasync.client.reading.consumer")
+
+
+class _Yielded(NamedTuple):
+    step: int
+    metas: list[BatchMeta]
+    yields: int  # how many batches had been yielded once the step's last was
+
+
+class Consumer:
+    def __init__(
+        self,
+        client: ClientContext,
+        options: StreamOptions,
+        placement: DeviceMover,
+        fetch: Fetch | None,
+        bookmark: PositionTracker,
+    ) -> None:
+        self._client = client
+        self._connection = client.connection
+        self._options = options
+        self._prefetch = Prefetcher(client, options, placement, fetch)
+        self._bookmark = bookmark
+        self._resumed = bookmark.loaded and options.plan.ranked and bool(options.plan.replicas)
+        self._mark: wire.Watermark | None = None  # as of the step that was begun last
+        self._id = f"{self._connection.session}/{self._connection.new_id()}"
+        self._joined: asyncio.Future[wire.Reply] | None = None
+        self._asked: asyncio.Future[wire.Reply] | None = None
+        self._asking = 0  # the id of that request
+        self._batches: deque[tuple[Any, BatchMeta]] = deque()
+        self._metas: list[BatchMeta] = []
+        self._unacked: deque[_Yielded] = deque()
+        self._count = self._steps = 0  # of batches and steps yielded
+        self._error: BaseException | None = None
+        self._left = False
+        self._bar = ProgressBar(options.task) if options.progress else None
+        self.ended = False
+
+    async def join(self) -> None:
+        if self._joined is None:
+            connection, options = self._connection, self._options
+            terms = replace(options.terms, units=self._client.local_units)
+            join = wire.Join(connection.new_id(), self._id, options.key, options.plan, terms)
+            self._joined = connection.request(join, options.timeout)
+            connection.listeners[self._id] = self
+        joined = self._joined
+        reply = unwrap(joined.result() if joined.done() else await asyncio.shield(joined))
+        if self._mark is None:
+            assert isinstance(reply, wire.Joined)
+            self._mark = reply.mark
+            if self._bookmark.start.steps <= reply.mark.steps or not self._skips:
+                await self._start_at(reply.mark)
+
+    @property
+    def has_failed(self) -> bool:
+        return self._error is not None
+
+    @property
+    def _skips(self) -> bool:
+        """Readers under `replicas=None` each start at the first step, and pass on to their own."""
+        return self._bookmark.loaded and self._options.plan.replicas is None
+
+    async def _start_at(self, mark: wire.Watermark) -> None:
+        bookmark = self._bookmark
+        if bookmark.loaded and self._options.plan.ranked and not mark.matches(bookmark.start):
+            await self._give_up(self._displaced())
+        bookmark.start, bookmark.loaded = mark, False
+
+    def _displaced(self) -> ConfigError:
+        return ConfigError(
+            f"task {self._options.task!r} in partition {self._options.partition!r} is not where "
+            f"the loaded state left it, at step {self._bookmark.start.steps}: load the same state "
+            "on every rank, and restore a checkpoint of the queue first, not afterwards"
+        )
+
+    async def prepare(self) -> bool:
+        """Have a batch ready to `take`, or say that none will come. Cancelling loses nothing."""
+        if self._error:
+            raise copy.copy(self._error) if isinstance(self._error, Error) else self._error
+        if self.ended or self._left:
+            return False
+        if self._mark is None:
+            await self.join()
+        due = await self._due(self._options.ack_lag)
+        if self._batches or self._asked:
+            if due:
+                self._connection.tell(wire.Ack(self._options.key, self._id, due))
+            due = ()
+        while not self._batches and await self._begin(due):
+            due = ()
+            if self._skips:
+                await self._skip()
+        if self.ended and self._skips:
+            await self._start_at(wire.Watermark())
+        return bool(self._batches)
+
+    async def _skip(self) -> None:
+        claim, self._batches = self._metas[0]._claim, deque()
+        assert claim is not None
+        assert self._mark is not None
+        self._steps += 1
+        self._connection.tell(wire.Ack(self._options.key, self._id, (claim.step,)))
+        if self._mark.steps >= self._bookmark.start.steps:
+            await self._start_at(self._mark)
+
+    def take(self) -> tuple[Any, BatchMeta] | None:
+        """Only this counts as yielding, so it runs on the consumer's own thread.
+
+        None if the stream has failed or was closed since `prepare`.
+        """
+        try:
+            batch, meta = self._batches.popleft()
+        except IndexError:
+            return None
+        self._count += 1
+        self._steps += meta.micro_step == 0
+        self._bookmark.note(self._mark if meta.last_in_step else None)
+        if meta.last_in_step and not self._options.terms.manual:
+            assert meta._claim is not None
+            self._unacked.append(_Yielded(meta._claim.step, self._metas, self._count))
+        return batch, meta
+
+    async def _due(self, lag: int) -> tuple[int, ...]:
+        """Take the steps to ack, once the writes on their rows are over. Send them at once."""
+        due = [it for it in self._unacked if self._count - it.yields >= lag]
+        if not due:
+            return ()
+        await asyncio.sleep(0)  # lets a write begin whose task the loop body has only just created
+        client = self._client
+        for write in client.writer.writes_on([meta for it in due for meta in it.metas]):
+            what = "a write on the last batch, before acking it"
+            await client.watch.over(write.over.wait(), what, self._options.timeout)
+            if write.error:  # an ack now would lose what the write was to make of these rows
+                await self._give_up(write.error)
+        for _ in due[: len(self._unacked)]:
+            self._unacked.popleft()
+        return tuple(it.step for it in due)
+
+    async def _begin(self, ack: tuple[int, ...]) -> bool:
+        reply = await self._ask(ack)
+        if self._error:
+            raise self._error
+        if self._bar and isinstance(reply, wire.Begin | wire.End) and not self._left:
+            self._bar.follow(reply)
+        if not isinstance(reply, wire.Begin) or self._left:
+            self._asked, self.ended = None, True
+            self._bookmark.ended = not self._left
+            return False
+        offer, fetching = self._prefetch.offers[reply.step], self._prefetch.reading(reply.step)
+        if not fetching.done():
+            what = f"step {reply.number} of task {self._options.task!r} to be read"
+            await self._client.watch.over(asyncio.wait([fetching]), what, self._options.timeout)
+        if reply.step not in self._prefetch.offers:  # though it may have been read
+            return await self._stopped()
+        if fetching.cancelled():  # and not by this stream, which drops the offer first
+            what = f"the read of step {reply.number} of task {self._options.task!r}"
+            await self._give_up(Disconnected(f"{what} was cancelled: open a new stream"))
+        if error := fetching.exception():
+            await self._give_up(error)
+        self._asked = None
+        self._prefetch.drop(reply.step)
+        if self._resumed and not self._steps and reply.mark.steps != self._bookmark.start.steps + 1:
+            await self._give_up(self._displaced())
+        self._mark = reply.mark
+        self._metas = self._describe(offer, reply.number)
+        self._batches.extend(zip(fetching.result(), self._metas, strict=True))
+        return True
+
+    async def _ask(self, ack: tuple[int, ...]) -> wire.Reply:
+        """Wait for consent. The answer that a cancelled call was given serves the next one."""
+        connection, timeout = self._connection, self._options.timeout
+        if asked := self._asked:
+            if not asked.done():
+                await connection.arrival(self._asking)
+            if not isinstance(asked.result(), wire.Failed):
+                return asked.result()
+        request = wire.Next(connection.new_id(), self._options.key, self._id, ack, timeout)
+        self._asked = asked = connection.request(request, timeout)
+        self._asking = request.id
+        self._prefetch.catch_up()
+        try:
+            await connection.arrival(request.id)
+        except asyncio.CancelledError:
+            connection.tell(wire.Cancel(request.id))
+            raise
+        reply = asked.result()
+        if isinstance(reply, wire.Failed):
+            self._asked = None
+            if isinstance(error := reply.failure.error(), Disconnected) and not self._error:
+                # The controller may yet begin a step that this end would never hear of.
+                self._error = error
+                self.abandon()
+            if self._error:  # perhaps an eviction, which crossed the request and names the cause
+                raise self._error
+        return unwrap(reply)
+
+    async def _stopped(self) -> bool:
+        """Another task closed the stream, or the controller did, in the middle of a call."""
+        if self._error:
+            raise self._error
+        return False
+
+    async def _give_up(self, error: BaseException) -> None:
+        # If the lease was taken first, that is the cause, and it arrives before this answer.
+        with suppress(Error):
+            await self.leave(lost=True, blame=True)
+        self._error = self._error or error
+        raise self._error
+
+    def _describe(self, offer: wire.Offer, number: int) -> list[BatchMeta]:
+        options = self._options
+        positions = range(offer.start, offer.start + offer.layout.rows)
+        padding = set(offer.padding)
+        whole = self._client.meta(
+            options.key[0],
+            offer.labels,
+            offer.layout.fields,
+            padding=padding and tuple(position in padding for position in positions),
+            step=number,
+            totals=offer.totals,
+            _claim=wire.LeaseRef(
+                options.key, self._id, options.terms.seat, offer.step, tuple(positions)
+            ),
+        )
+        return whole._cut(offer.micro_batches)
+
+    # Called by the connection
+
+    def receive(self, message: wire.Offer | wire.Revoke) -> None:
+        if isinstance(message, wire.Revoke):
+            self._prefetch.drop(message.step)
+        elif not self._left:
+            self._prefetch.add(message)
+
+    def restarted(self) -> None:
+        """A new controller makes its offers anew. A step that the last one began goes on."""
+        reply = self._asked.result() if self._asked and self._asked.done() else None
+        self._prefetch.clear(but=reply.step if isinstance(reply, wire.Begin) else None)
+
+    def fail(self, error: Error) -> None:
+        if not self.ended:
+            self._error = self._error or error
+        self._forget()
+
+    # Leaving
+
+    async def leave(self, *, lost: bool = False, ack: bool = False, blame: bool = False) -> None:
+        """Detach, and give back whatever is not acked.
+
+        With `blame`, a step that was begun and never yielded counts against `max_deliveries`.
+        """
+        if self._left or self._joined is None:
+            self._left = True
+            return
+        connection = self._connection
+        try:
+            # Short of the end, the batches within `ack_lag` may only have been read ahead.
+            steps = await self._due(0 if self.ended else self._options.ack_lag) if ack else ()
+        except Timeout:
+            await self.leave(lost=True)
+            raise
+        self._left = True
+        if ack and self.ended:
+            self._bookmark.catch_up()
+        try:
+            if not connection.error:
+                key, yielded = self._options.key, None if blame else self._steps
+                leave = wire.Leave(connection.new_id(), key, self._id, steps, lost, yielded)
+                await connection.call(leave, self._options.timeout)
+        finally:
+            self._forget()
+        if steps and self._error:
+            raise self._error  # the last step was not acked, and will be delivered again
+
+    def abandon(self, *, in_order: bool = False) -> None:
+        """Leave without waiting, from any thread: nothing will iterate this stream again.
+
+        `in_order` says that no exception can be the cause, which a dropped stream cannot tell.
+        """
+        if self._left or self._joined is None:
+            return
+        self._left = True
+        connection, key = self._connection, self._options.key
+        lagging = tuple(it.step for it in self._unacked) if self.ended else ()
+        if lagging and not in_order and not connection.error:
+            logger.warning(
+                "task %r gets its last step again: with ack_lag, iterate inside `with`", key[1]
+            )
+        if lagging or not self.ended:  # manual leases of an ended stream stay with their metas
+            ack = lagging if in_order else ()
+            connection.tell_from_anywhere(wire.Leave(0, key, self._id, ack, yielded=self._steps))
+        with suppress(RuntimeError):  # the loop is closed
+            connection.loop.call_soon_threadsafe(self._forget)
+
+    def _forget(self) -> None:
+        self._connection.listeners.pop(self._id, None)
+        self._prefetch.clear()
+        self._batches.clear()
+        if self._bar:
+            self._bar.close()

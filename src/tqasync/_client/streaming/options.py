@@ -1,0 +1,169 @@
+"""The arguments of a stream, stated and checked in one place."""
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass
+from functools import cached_property, wraps
+from typing import Any, Concatenate, Literal, ParamSpec, TypeVar
+
+import msgspec
+import torch
+
+from tqasync import _checks as checks
+from tqasync import _wire as wire
+from tqasync._client.fetch.device import DeviceMover
+from tqasync._codec.numbers import NUMBER
+from tqasync._codec.tags import plain
+from tqasync._schema import FieldKey, field_name, is_within, show_field
+from tqasync.errors import ConfigError
+from tqasync.rank import Rank
+
+P = ParamSpec("P")
+Built = TypeVar("Built")
+Owner = TypeVar("Owner")
+Result = TypeVar("Result")
+
+
+@dataclass(frozen=True)
+class StreamOptions:
+    """See `Queue.stream`."""
+
+    partition: str
+    _: KW_ONLY
+    task: str
+    fields: Sequence[FieldKey]
+    batch_size: int
+    micro_batch_size: int | None = None
+    rank: Rank | None = None
+    epoch: int = 0
+    sampler: str = "fifo"
+    sampler_options: Mapping[str, Any] | None = None
+    tail: Literal["keep", "pad", "drop"] = "keep"
+    ack: Literal["auto", "manual"] = "auto"
+    ack_lag: int = 0
+    prefetch: int = 2
+    max_steps: int | None = None
+    max_wait: float | None = None
+    timeout: float | None = None
+    pad: Mapping[FieldKey, Any] | None = None
+    device: torch.device | str | int | None = None
+    pin_memory: bool = False
+    max_unacked: int | None = None
+    max_deliveries: int | None = None
+    balance: FieldKey | None = None
+    max_tokens: int | None = None
+    totals: Sequence[str] | None = None
+    progress: bool = False
+    copy: bool = True
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "fields", tuple(checks.list_of("fields", self.fields)))
+        object.__setattr__(self, "timeout", checks.seconds("timeout", self.timeout))
+        if self.rank is not None and not isinstance(self.rank, Rank):
+            raise ConfigError(f"rank must be a Rank(dp_rank, dp_size), not {self.rank!r}")
+        # Each of these checks the arguments that it is made from.
+        _ = self.key, self.plan, self.terms, self.fillers, DeviceMover.check(self.device)
+
+    @cached_property
+    def key(self) -> wire.TaskKey:
+        return (
+            checks.name("partition", self.partition),
+            checks.name("task", self.task),
+            checks.integer("epoch", self.epoch, least=0),
+        )
+
+    @cached_property
+    def plan(self) -> wire.TaskConfig:
+        size = checks.integer("batch_size", self.batch_size)
+        micro = checks.integer_or_none("micro_batch_size", self.micro_batch_size)
+        if micro and size % micro:
+            raise ConfigError(
+                f"micro_batch_size={micro} does not divide batch_size={size}: choose one that does"
+            )
+        try:
+            options = msgspec.to_builtins(dict(self.sampler_options or {}), enc_hook=plain)
+            msgspec.convert(options, dict[str, Any])
+        except (TypeError, ValueError) as error:
+            raise ConfigError(f"sampler_options must be a dict of plain values: {error}") from None
+        fields = tuple(sorted(set(map(field_name, self.fields))))
+        balance = None if self.balance is None else field_name(self.balance)
+        if balance and not any(balance == name or is_within(balance, name) for name in fields):
+            raise ConfigError(f"balance={self.balance!r} must be one of `fields`: add it there")
+        if self.max_tokens is not None and (micro or not balance):
+            raise ConfigError(
+                "max_tokens counts the tokens of the field in `balance`, and takes the place of "
+                "micro_batch_size: give the first, and leave out the second"
+            )
+        totals = {checks.name("a tag", tag) for tag in checks.list_of("totals", self.totals or ())}
+        return wire.TaskConfig(
+            fields=fields,
+            batch_size=size,
+            micro_batch_size=None if micro == size else micro,
+            ranked=self.rank is not None,
+            dp_size=self.rank.dp_size if self.rank else None,
+            replicas=self.rank.replicas if self.rank else 1,
+            sampler=checks.name("sampler", self.sampler),
+            sampler_options=options,
+            tail=checks.one_of("tail", self.tail, ("keep", "pad", "drop")),
+            max_deliveries=checks.integer_or_none("max_deliveries", self.max_deliveries),
+            balance=balance,
+            max_tokens=checks.integer_or_none("max_tokens", self.max_tokens),
+            totals=tuple(sorted(totals)),
+        )
+
+    @cached_property
+    def terms(self) -> wire.ConsumerParams:
+        manual = checks.one_of("ack", self.ack, ("auto", "manual")) == "manual"
+        lag = checks.integer("ack_lag", self.ack_lag, least=0)
+        if manual and lag:
+            raise ConfigError('ack_lag delays automatic acks: leave it out with ack="manual"')
+        limit = checks.integer_or_none("max_unacked", self.max_unacked)
+        if limit is not None and limit < (needed := self.batch_size * (1 + lag)):
+            raise ConfigError(f"max_unacked={limit} would never let a step go: make it {needed}+")
+        return wire.ConsumerParams(
+            seat=(self.rank.dp_rank, self.rank.replica) if self.rank else (0, 0),
+            manual=manual,
+            prefetch=checks.integer("prefetch", self.prefetch, least=0),
+            max_steps=checks.integer_or_none("max_steps", self.max_steps, least=0),
+            max_wait=checks.seconds("max_wait", self.max_wait),
+            max_unacked=limit,
+            lags=lag > 0,
+            progress=bool(self.progress),
+        )
+
+    @cached_property
+    def fillers(self) -> dict[str, Any]:
+        return fillers(self.pad, self.plan.fields)
+
+
+def fillers(pad: Mapping[FieldKey, Any] | None, fields: Sequence[str]) -> dict[str, Any]:
+    """`pad`, by flat field name."""
+    if not isinstance(pad, Mapping | None):
+        raise ConfigError(f"pad must map fields to values, such as {{'ids': 0}}, not {pad!r}")
+    by_name = {field_name(key): value for key, value in (pad or {}).items()}
+    for name, value in by_name.items():
+        if not any(name == it or is_within(name, it) or is_within(it, name) for it in fields):
+            raise ConfigError(f"pad names {show_field(name)}, which is not among `fields`")
+        if not isinstance(value, NUMBER):
+            raise ConfigError(f"pad for {show_field(name)} must be a number, not {value!r}")
+    return by_name
+
+
+def built_by(
+    build: Callable[P, Built],
+) -> Callable[[Callable[[Owner, Built], Result]], Callable[Concatenate[Owner, P], Result]]:
+    """Give a method that takes options their arguments instead, for readers and checkers too."""
+
+    def decorate(
+        method: Callable[[Owner, Built], Result],
+    ) -> Callable[Concatenate[Owner, P], Result]:
+        @wraps(method)
+        def spread(self: Owner, /, *args: P.args, **kwargs: P.kwargs) -> Result:
+            return method(self, build(*args, **kwargs))
+
+        own = inspect.signature(method)
+        parameters = [own.parameters["self"], *inspect.signature(build).parameters.values()]
+        vars(spread)["__signature__"] = own.replace(parameters=parameters)
+        return spread
+
+    return decorate

@@ -1,0 +1,223 @@
+"""The async iterator that consumers hold."""
+
+import asyncio
+import weakref
+from collections.abc import Awaitable, Callable, Generator, Mapping
+from contextlib import suppress
+from types import TracebackType
+from typing import Any, Self, TypeAlias
+
+from tensordict import TensorDict
+
+from tqasync import _wire as wire
+from tqasync._client.context import ClientContext, is_failure
+from tqasync._client.fetch.device import DeviceMover
+from tqasync._client.streaming.consumer import Consumer
+from tqasync._client.streaming.options import StreamOptions
+from tqasync._client.streaming.position import PositionTracker
+from tqasync._client.streaming.prefetch import Fetch
+from tqasync._client.streaming.saved_state import StreamState
+from tqasync.errors import ConfigError, Error, LeaseLost
+from tqasync.meta import BatchMeta
+
+Locate: TypeAlias = Callable[[ClientContext, StreamOptions], Awaitable[StreamOptions]]
+"""Completes a stream's options once it is connected: a shard learns its partition only then."""
+
+
+class Stream:
+    """Yields `(batch, meta)` for one task. Get one from `Queue.stream` or `tqasync.stream`.
+
+    With `ack="auto"`, a step is acked when the batch after it is asked for, or when `async with`
+    is left without an exception. After a bare `break` the step is delivered again, unless this
+    same object is iterated further. Cancelling a wait, or a `Timeout`, leaves the stream usable.
+    """
+
+    def __init__(
+        self,
+        source: ClientContext | Callable[[], Awaitable[ClientContext]],
+        options: StreamOptions,
+        fetch: Fetch | None = None,
+        locate: Locate | None = None,
+        bookmark: PositionTracker | None = None,
+    ) -> None:
+        self._source = source
+        self._options = options
+        self._fetch = fetch
+        self._locate = locate
+        self._placement = DeviceMover(options.device, options.pin_memory)
+        self._bookmark = bookmark or PositionTracker(options.ack_lag)
+        self._to_load: StreamState | None = None
+        self._turn = asyncio.Lock()
+        self._client: ClientContext | None = None
+        self._consumer: Consumer | None = None
+        self._closed = self._lost = False
+
+    def __repr__(self) -> str:
+        return f"<Stream of task {self._options.task!r} in partition {self._options.partition!r}>"
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> tuple[TensorDict, BatchMeta]:
+        while await self._prepare():
+            if item := self._take():
+                return item
+        raise StopAsyncIteration
+
+    async def __aenter__(self) -> Self:
+        self._check_open()
+        try:
+            await self._load()
+            async with self._turn:
+                await (await self._attach()).join()
+        except BaseException:
+            await self._close(lost=False, ack=False)
+            raise
+        return self
+
+    async def __aexit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        if kind is None:
+            await self._close(lost=False, ack=True)
+        else:
+            with suppress(Error):  # the exception that is on its way out says more
+                await self._close(lost=is_failure(error), ack=False)
+
+    async def aclose(self) -> None:
+        """Give back every row that is not acked, those of the last batch too."""
+        await self._close(lost=False, ack=bool(self._consumer and self._consumer.ended))
+
+    async def ack(self, meta: BatchMeta) -> None:
+        """As `Queue.ack`, with this stream's `timeout`."""
+        await (await self._connect()).settle(meta, release=False, timeout=self._options.timeout)
+
+    async def release(self, meta: BatchMeta) -> None:
+        """As `Queue.release`, with this stream's `timeout`."""
+        await (await self._connect()).settle(meta, release=True, timeout=self._options.timeout)
+
+    def state_dict(self) -> dict[str, Any]:
+        """The position after every step whose last micro-batch was yielded, as plain values.
+
+        With `ack_lag=n` it leaves out the last n batches, which may only have been read ahead.
+        """
+        options = self._options
+        return (
+            self._to_load or StreamState.of(options, options.epoch, self._bookmark.mark)
+        ).as_dict()
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> Awaitable[None]:
+        """Go on from a saved position. The step in hand is given back.
+
+        Await the result to move the task now. Otherwise it moves when the stream is next used.
+        """
+        self._check_open()
+        state = StreamState.read(state_dict, self)
+        state.check(self._options, self)
+        self._to_load = state
+        return LazyAwaitable(self._load)
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise ConfigError(f"{self!r} is closed: call `stream` again for another")
+
+    async def _load(self) -> None:
+        async with self._turn:
+            while (state := self._to_load) and not self._closed:
+                if self._consumer:
+                    await self._consumer.leave()
+                    self._consumer = None
+                connection, options = (await self._connect()).connection, self._options
+                seat, id = options.terms.seat, connection.new_id()
+                load = wire.Seek(id, options.key, options.plan, seat, state.mark)
+                try:
+                    await connection.call(load, options.timeout)
+                except Error:
+                    self._to_load = None
+                    raise
+                self._bookmark = PositionTracker(options.ack_lag, state.mark, loaded=True)
+                if self._to_load is state:
+                    self._to_load = None
+
+    @property
+    def _owns_client(self) -> bool:
+        return not isinstance(self._source, ClientContext)
+
+    async def _prepare(self) -> bool:
+        if self._to_load:
+            await self._load()
+        async with self._turn:
+            if self._lost:  # which is not the end of the data
+                raise LeaseLost(f"{self!r} was left by an exception: open another to resume")
+            if self._closed:
+                return False
+            ready = await (self._consumer or await self._attach()).prepare()
+        options = self._options
+        if not ready and self._owns_client and options.ack == "auto" and not options.ack_lag:
+            await self.aclose()
+        return ready
+
+    def _take(self) -> tuple[TensorDict, BatchMeta] | None:
+        item = self._consumer.take() if self._consumer else None
+        if item:
+            self._placement.hand_over(item[0])
+        return item
+
+    async def _connect(self) -> ClientContext:
+        if self._client is None:
+            source = self._source
+            self._client = source if isinstance(source, ClientContext) else await source()
+            if self._owns_client:
+                self._client.close_with_the_loop()
+                weakref.finalize(self, self._client.close_soon).atexit = False
+        return self._client
+
+    async def _attach(self) -> Consumer:
+        if self._consumer is None:
+            client = await self._connect()
+            if self._locate:
+                self._options = await self._locate(client, self._options)
+            self._consumer = Consumer(
+                client, self._options, self._placement, self._fetch, self._bookmark
+            )
+            owned = client if self._owns_client else None
+            weakref.finalize(self, _drop, self._consumer, owned).atexit = False
+        return self._consumer
+
+    @property
+    def _has_failed(self) -> bool:
+        """Whether every further call raises, unlike after a `Timeout`."""
+        return self._consumer is not None and self._consumer.has_failed
+
+    def _abandon(self) -> None:
+        if self._consumer:
+            self._consumer.abandon()
+
+    async def _close(self, *, lost: bool, ack: bool) -> None:
+        self._closed, self._lost = True, self._lost or lost
+        try:
+            if self._consumer:
+                await self._consumer.leave(lost=lost, ack=ack)
+        finally:
+            self._abandon()  # if leaving was cancelled before it was sent
+            if self._client and self._owns_client:
+                await self._client.aclose(lost=lost)
+
+
+class LazyAwaitable:
+    """Work that will be done anyway, and so may be left unawaited, as a coroutine may not."""
+
+    def __init__(self, do: Callable[[], Awaitable[None]]) -> None:
+        self._do = do
+
+    def __await__(self) -> Generator[Any, None, None]:
+        return self._do().__await__()
+
+
+def _drop(consumer: Consumer, owned: ClientContext | None) -> None:
+    consumer.abandon()
+    if owned:
+        owned.close_soon()

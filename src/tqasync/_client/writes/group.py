@@ -1,0 +1,114 @@
+"""A group of any size, which lasts as long as its `async with` block."""
+
+import asyncio
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
+from types import TracebackType
+from typing import Self
+
+from tqasync import _wire as wire
+from tqasync._async.tasks import shielded
+from tqasync._client.context import ClientContext
+from tqasync._client.writes.arguments import Tags, put
+from tqasync._codec.inputs import Data
+from tqasync.errors import ConfigError, Error
+from tqasync.meta import BatchMeta
+
+
+class Group:
+    """Get one from `Queue.group`.
+
+    Entering waits for room, and for a place under `groups_per_version`. A clean exit completes the
+    group and acks the prompt that it consumes, in one step. An exception, a cancellation or the
+    producer's death drops it, and gives the prompt back.
+    """
+
+    version: int
+    """The partition's version when the group was admitted: the policy to roll out with."""
+
+    def __init__(
+        self,
+        client: ClientContext,
+        partition: str,
+        key: wire.GroupKey,
+        consumes: BatchMeta | None,
+        timeout: float | None,
+    ) -> None:
+        self.partition = partition
+        self.key = key
+        self._client = client
+        self._consumes = consumes
+        self._timeout = timeout
+        self._admitted: wire.GroupAdmitted | None = None
+        self._held = ExitStack()
+        self._puts: set[asyncio.Event] = set()
+
+    def __repr__(self) -> str:
+        return f"<Group {self.key!r} in partition {self.partition!r}>"
+
+    async def __aenter__(self) -> Self:
+        if self._admitted:
+            raise ConfigError(f"{self!r} is already entered: call tq.group again for another")
+        client, connection, prompt = self._client, self._client.connection, self._consumes
+        claim = None if prompt is None else client.claim(prompt)
+        with ExitStack() as held:
+            if prompt is not None:
+                held.enter_context(client.writer.touching(prompt.partition, prompt.ids))
+            enter = wire.OpenGroup(
+                connection.new_id(), self.partition, self.key, claim, self._timeout
+            )
+            admitted = await connection.call(enter, self._timeout)
+            self._held = held.pop_all()
+        assert isinstance(admitted, wire.GroupAdmitted)
+        self._admitted, self.version = admitted, admitted.version
+        return self
+
+    async def put(
+        self,
+        data: Data | None = None,
+        *,
+        keys: Sequence[str] | None = None,
+        tags: Tags | None = None,
+        version: int | None = None,
+    ) -> BatchMeta:
+        """Add rows, at the group's `version` unless told otherwise. It never waits for room."""
+        if self._admitted is None:
+            raise ConfigError(f"{self!r} takes rows only inside its `with` block")
+        self._puts.add(over := asyncio.Event())
+        try:
+            return await put(
+                self._client,
+                self.partition,
+                data,
+                keys=keys,
+                tags=tags,
+                version=self.version if version is None else version,
+                grouping=self._admitted.group,
+                key=self.key,
+            )
+        finally:
+            self._puts.remove(over)
+            over.set()
+
+    async def __aexit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        complete = False
+        try:
+            while kind is None and self._puts:
+                await next(iter(self._puts)).wait()
+            complete = kind is None
+        finally:
+            await self._exit(complete)
+
+    async def _exit(self, complete: bool) -> None:
+        admitted, self._admitted = self._admitted, None
+        assert admitted is not None
+        connection = self._client.connection
+        with self._held, suppress(*() if complete else (Error,)):
+            await shielded(
+                connection.call(wire.CloseGroup(connection.new_id(), admitted.id, complete))
+            )

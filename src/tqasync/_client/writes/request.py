@@ -1,0 +1,26 @@
+"""A put or an update, before it is encoded."""
+
+from collections.abc import Callable
+from typing import Any
+
+from msgspec import Struct
+
+from tqasync import _wire as wire
+
+
+class WriteRequest(Struct):
+    partition: str
+    columns: dict[str, Any]
+    rows: int
+    tags: list[bytes | None] | None
+    keys: list[str] | None = None
+    ids: bytes | None = None
+    consumes: wire.LeaseRef | None = None
+    timeout: float | None = None
+    grouping: wire.Grouping | None = None
+    version: int | None = None
+    turn: wire.BatchId | None = None
+    nbytes: int = 0  # known once it is encoded
+    origin: wire.TaskKey | None = None
+    waits: bool = True  # for room; if not, it raises `Timeout`
+    last_call: Callable[[], object] | None = None  # may raise, just before the commit is sent

@@ -1,0 +1,113 @@
+"""Which datasets are split across ranks, and how each is prepared."""
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass
+from numbers import Real
+from typing import Any, Literal, NamedTuple
+
+from tqasync import _checks as checks
+from tqasync._feeds.jobs import BatchConfig, Transform
+from tqasync._feeds.placements import Collocated, Placement, ReservedResources, check_workers
+from tqasync.errors import ConfigError
+
+
+@dataclass(frozen=True)
+class ExecutionOptions:
+    """How one dataset is prepared. The arguments mean what they do in `Queue.feed`.
+
+    `batch_size` and `prefetch` are also what a shard's stream has unless it is given others.
+    """
+
+    workers: Placement = Collocated()  # noqa: RUF009 - it is frozen
+    transform: Transform | None = None
+    batch_size: int = 64
+    shuffle: bool = False
+    prefetch: int = 2
+    _: KW_ONLY
+    seed: int = 0
+    timeout: float | None = None
+    max_restarts: int = 3
+
+    def __post_init__(self) -> None:
+        check_workers(self.workers)
+        checks.integer("prefetch", self.prefetch, least=0)
+        BatchConfig.of(self)
+
+
+class DatasetConfig(NamedTuple):
+    """What `DataConfig.configure` decides for one dataset. Change it with `_replace`."""
+
+    source: Any
+    split: bool
+    options: ExecutionOptions
+    nodes: tuple[str, ...] = ()
+    """Where `Remote` workers go, unless they name nodes of their own."""
+
+
+class DataConfig:
+    """Tells a `DatasetManager` which datasets to split, and how to prepare each.
+
+    `execution_options` is one for all datasets, or a dict by name. With `enable_shard_locality`,
+    Ray workers are placed on the nodes of the ranks. That never changes a rank's rows.
+    """
+
+    def __init__(
+        self,
+        datasets_to_split: Literal["all"] | Iterable[str] = "all",
+        execution_options: ExecutionOptions | Mapping[str, ExecutionOptions] | None = None,
+        enable_shard_locality: bool = True,
+    ) -> None:
+        self._to_split: list[str] | None = None
+        if datasets_to_split != "all":
+            names = checks.list_of("datasets_to_split", datasets_to_split)
+            self._to_split = [checks.name("a dataset's name", name) for name in names]
+        given = execution_options
+        self._options = dict(given) if isinstance(given, Mapping) else {}
+        self._common = None if isinstance(given, Mapping) else given
+        for options in (self._common, *self._options.values()):
+            if not isinstance(options, ExecutionOptions | None):
+                raise ConfigError(
+                    "execution_options must be a tqasync.ExecutionOptions, or a dict of them by "
+                    f"dataset, not {options!r}"
+                )
+        self._locality = enable_shard_locality
+        self._training = ReservedResources()
+
+    @staticmethod
+    def default_ingest_options() -> ExecutionOptions:
+        """The options of a dataset that has none. A subclass may give others."""
+        return ExecutionOptions()
+
+    def set_train_total_resources(self, cpus: float, gpus: float) -> None:
+        """Have pools leave these free: they shrink to the other CPUs, and use the other GPUs."""
+        for what, amount in (("cpus", cpus), ("gpus", gpus)):
+            if not isinstance(amount, Real) or not 0 <= float(amount) < float("inf"):
+                raise ConfigError(f"{what} must be a number of at least 0, not {amount!r}")
+        self._training = ReservedResources(cpus, gpus)
+
+    def configure(
+        self,
+        datasets: Mapping[str, Any],
+        world_size: int,
+        worker_node_ids: Sequence[str] | None,
+    ) -> dict[str, DatasetConfig]:
+        """Decide each dataset's `source`, `split`, `options` and `nodes`. Override at will."""
+        nodes = tuple(worker_node_ids or ()) if self._locality else ()
+        return {
+            name: DatasetConfig(
+                source,
+                self._to_split is None or name in self._to_split,
+                self._options.get(name) or self._common or self.default_ingest_options(),
+                nodes,
+            )
+            for name, source in datasets.items()
+        }
+
+    def _check_names(self, datasets: Collection[str]) -> None:
+        """A misspelt name would give every rank the same rows, or leave out a transform."""
+        said = {"datasets_to_split": self._to_split or (), "execution_options": self._options}
+        for what, names in said.items():
+            if unknown := [name for name in names if name not in datasets]:
+                raise ConfigError(
+                    f"{what} names {unknown[0]!r}, but the datasets are {sorted(datasets)}"
+                )

@@ -1,0 +1,165 @@
+"""A source on its way into a partition."""
+
+import secrets
+from collections.abc import Iterable, Mapping
+from dataclasses import KW_ONLY, dataclass
+from types import TracebackType
+from typing import Any, Self
+
+from tqasync import _checks as checks
+from tqasync import _wire as wire
+from tqasync._async.tasks import shielded
+from tqasync._client.context import ClientContext
+from tqasync._feeds.jobs import BatchConfig, Job, ResolvedSource, Transform, used_up
+from tqasync._feeds.placements import (
+    Collocated,
+    Placement,
+    ReservedResources,
+    WorkerSlot,
+    check_workers,
+)
+from tqasync._feeds.pool import WorkerPool
+from tqasync._feeds.runtime import FeedRuntime, posts_of
+from tqasync._feeds.saved_state import FeedState, ask
+from tqasync._net.address import Address
+from tqasync.errors import ConfigError
+
+
+@dataclass(frozen=True)
+class FeedOptions:
+    """See `Queue.feed`."""
+
+    partition: str
+    source: Any
+    _: KW_ONLY
+    tasks: Iterable[str] | None = None
+    batch_size: int = 64
+    transform: Transform | None = None
+    workers: Placement = Collocated()  # noqa: RUF009 - it is frozen
+    epochs: int | None = 1
+    shuffle: bool = False
+    seed: int = 0
+    ordered: bool = True
+    key: str | None = None
+    timeout: float | None = None
+    max_restarts: int = 3
+
+    def __post_init__(self) -> None:
+        tasks = {checks.name("a task", it) for it in checks.list_of("tasks", self.tasks or ())}
+        vars(self).update(
+            partition=checks.name("partition", self.partition),
+            tasks=sorted(tasks),
+            epochs=checks.integer_or_none("epochs", self.epochs),
+            key=None if self.key is None else checks.name("key", self.key),
+        )
+        check_workers(self.workers)
+        BatchConfig.of(self)
+
+
+class Feed:
+    """Fills a partition while its `async with` block lasts. Get one from `Queue.feed`.
+
+    Leaving the block stops the workers. If rows were still to come, consumers get those that are
+    in, and then raise `ProducerFailed`.
+    """
+
+    def __init__(self, client: ClientContext, address: Address, options: FeedOptions) -> None:
+        self._client = client
+        self._address = address
+        self._options = options
+        self._engine: FeedRuntime | None = None
+        self._name: str | None = None
+        self._resumes: str | None = None  # the name in a loaded state
+        self.partition = options.partition
+        self.rows = 0
+        """How many rows of the source this caller's workers have put."""
+
+        self.total: int | None = None
+        """The rows of all epochs, once the block is entered, if the source has a length."""
+
+    def __repr__(self) -> str:
+        return f"<Feed of partition {self.partition!r}>"
+
+    async def __aenter__(self) -> Self:
+        if self._engine:
+            raise ConfigError(f"{self!r} was entered before: call `feed` again for another")
+        options = self._options
+        supply = await ResolvedSource.of(options.source, BatchConfig.of(options))
+        if options.epochs != 1 and not supply.repeatable:
+            raise used_up(supply.source)
+        if supply.rows is not None and options.epochs is not None:
+            self.total = supply.rows * options.epochs
+        posts = await posts_of(options.workers, ReservedResources())
+        self._engine = engine = FeedRuntime(self._client, self._address)
+        await engine.start(lambda: self._open(engine, supply, posts))
+        return self
+
+    async def __aexit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        await self.aclose()
+
+    async def aclose(self) -> None:
+        """Stop the workers. Rows that are in stay in the partition."""
+        if self._engine:
+            await self._engine.aclose()
+
+    async def wait(self, timeout: float | None = None) -> None:
+        """Return once every row is in, or raise `ProducerFailed`. Cancelling leaves the feed be."""
+        if self._name is None:
+            raise ConfigError(f"{self!r} has not started: enter it with `async with`")
+        connection, limit = self._client.connection, checks.seconds("timeout", timeout)
+        request = wire.WaitFeed(connection.new_id(), self.partition, self._name, limit)
+        await connection.call(request, limit)
+
+    def state_dict(self) -> dict[str, Any]:
+        """The steps that each task of the partition has yielded, on all of its ranks.
+
+        It blocks while it asks the controller. Call it between steps.
+        """
+        reply = ask(self._client, lambda id: wire.GetPositions(id, self.partition))
+        assert isinstance(reply, wire.TaskPositions)
+        return FeedState.of(self.partition, self._name or self._resumes, reply.tasks).as_dict()
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Move those tasks there, and go on with the first row that is still needed.
+
+        It blocks too, and may be called before or after the block is entered.
+        """
+        state = FeedState.read(state_dict, self)
+        standings = state.standings(self.partition, self)
+        ask(self._client, lambda id: wire.SeekAll(id, self.partition, standings))
+        self._resumes = state.feed or None
+
+    async def _open(
+        self, engine: FeedRuntime, supply: ResolvedSource, posts: list[WorkerSlot]
+    ) -> None:
+        options, partition = self._options, self.partition
+        order = {"epochs": options.epochs}
+        terms = supply.terms(options.workers.buffer, bool(options.ordered), order)
+        run, tasks = secrets.token_hex(8), tuple(options.tasks or ())
+        key = options.key or self._resumes
+        opened = await engine.ask(wire.OpenFeed, partition, key, run, terms, tasks)
+        assert isinstance(opened, wire.FeedOpened)
+        self._name = opened.name
+        pool: WorkerPool | None = None
+        if opened.position:
+            pool = engine.pool(supply, options.workers, posts)
+            await pool.start()  # while the caller waits, and so holds no lock that a fork inherits
+
+        async def fill(order: wire.FeedAssignment) -> None:
+            """A loaded state may send the feed to another batch, even after its last."""
+            nonlocal pool
+            pool = pool or engine.pool(supply, options.workers, posts)
+            jobs = supply.jobs(partition, 0, options.epochs, order.position, pool.home)
+            await pool.feed(partition, order.position.run, jobs, self._count)
+            finished, pool = pool, None
+            await shielded(finished.aclose())
+
+        engine.tasks.start(engine.follow_orders("", fill))
+
+    def _count(self, job: Job) -> None:
+        self.rows += job.size

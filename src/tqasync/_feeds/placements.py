@@ -1,0 +1,176 @@
+"""Where a feed's workers run: in this process, in child processes, or as Ray actors."""
+
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import KW_ONLY, dataclass
+from functools import partial
+from importlib.util import find_spec
+from math import ceil
+from typing import NamedTuple, TypeAlias
+
+import torch
+
+from tqasync import _checks as checks
+from tqasync._client.context import ClientContext
+from tqasync._feeds.process_worker import ProcessWorker
+from tqasync._feeds.processor import WorkerConfig
+from tqasync._feeds.threads import UserLoop
+from tqasync._feeds.worker import LocalWorker, Worker
+from tqasync._sizes import parse_size
+from tqasync.errors import ConfigError
+
+BUFFER = 64 << 20
+CPU = torch.device("cpu")
+
+Device: TypeAlias = torch.device | str | int
+
+
+class ReservedResources(NamedTuple):
+    """What a placement must respect: the resources of training, and the nodes that it is on."""
+
+    cpus: float = 0
+    gpus: float = 0
+    nodes: tuple[str, ...] = ()
+
+
+class WorkerSlot(NamedTuple):
+    """One worker's place. `hire` fills it, at first and after each death."""
+
+    device: torch.device
+    hire: Callable[[WorkerConfig, ClientContext, UserLoop], Worker]
+
+
+class Placement(ABC):
+    concurrency: int
+
+    @property
+    @abstractmethod
+    def buffer(self) -> int:
+        """How many bytes the feed may be ahead of its consumers."""
+
+    @abstractmethod
+    def posts(self, surroundings: ReservedResources) -> list[WorkerSlot]:
+        """It starts nothing, but may block to ask what there is."""
+
+
+@dataclass(frozen=True)
+class Collocated(Placement):
+    """One worker in this process, which prepares `concurrency` batches at a time.
+
+    A sync transform runs on threads, and an async one on the loop that opened the feed.
+    """
+
+    concurrency: int = 1
+
+    def __post_init__(self) -> None:
+        checks.integer("concurrency", self.concurrency)
+
+    @property
+    def buffer(self) -> int:
+        return BUFFER
+
+    def posts(self, surroundings: ReservedResources) -> list[WorkerSlot]:
+        return [WorkerSlot(CPU, LocalWorker)]
+
+
+@dataclass(frozen=True)
+class _OutOfProcess(Placement):
+    num_workers: int
+    _: KW_ONLY
+    concurrency: int = 4
+    devices: Sequence[Device] | Device | None = None
+    buffer_size: int | str | None = None
+
+    def __post_init__(self) -> None:
+        checks.integer("num_workers", self.num_workers)
+        checks.integer("concurrency", self.concurrency)
+        _ = self.buffer, self._devices
+
+    @property
+    def buffer(self) -> int:
+        size = self.buffer_size
+        return BUFFER * self.num_workers if size is None else parse_size(size)
+
+    @property
+    def _devices(self) -> list[torch.device] | None:
+        given = self.devices
+        if given is None:
+            return None
+        names = [given] if isinstance(given, Device) else checks.list_of("devices", given)
+        try:
+            devices = [torch.device(f"cuda:{it}" if isinstance(it, int) else it) for it in names]
+        except (RuntimeError, TypeError) as error:
+            raise ConfigError(f"devices={given!r} names no torch devices: {error}") from None
+        if not devices:
+            raise ConfigError('devices is empty: give ["cpu"], or None for the visible GPUs')
+        return devices
+
+    def _count(self, cpus: float, surroundings: ReservedResources) -> int:
+        """A pool shrinks to the CPUs that training leaves, but never to nothing."""
+        if not surroundings.cpus:
+            return self.num_workers
+        return max(1, min(self.num_workers, int(cpus - surroundings.cpus)))
+
+    def _device(self, index: int, free_gpus: range) -> torch.device:
+        devices = self._devices or [torch.device("cuda", it) for it in free_gpus] or [CPU]
+        return devices[index % len(devices)]
+
+
+@dataclass(frozen=True)
+class Processes(_OutOfProcess):
+    """Workers in child processes, each preparing `concurrency` batches at a time.
+
+    They take `devices` in turn: by default the visible GPUs, or else the CPU. `buffer_size` is how
+    far the feed may be ahead of its consumers, by default 64 MB for each worker.
+    """
+
+    def posts(self, surroundings: ReservedResources) -> list[WorkerSlot]:
+        cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+        gpus = range(ceil(surroundings.gpus), 0 if self.devices else torch.cuda.device_count())
+        return [
+            WorkerSlot(self._device(index, gpus), lambda brief, client, home: ProcessWorker(brief))
+            for index in range(self._count(cpus or 1, surroundings))
+        ]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Remote(_OutOfProcess):
+    """As `Processes`, with Ray actors: on `nodes` (Ray's ids) in turn, or spread over all."""
+
+    nodes: Sequence[str] | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.nodes is not None and not checks.list_of("nodes", self.nodes):
+            raise ConfigError("nodes is empty: give Ray's ids of some nodes, or None for all")
+
+    def posts(self, surroundings: ReservedResources) -> list[WorkerSlot]:
+        if find_spec("ray") is None:
+            raise ConfigError("Remote workers need Ray: pip install 'tqasync[ray]'")
+        from tqasync._feeds import ray_worker
+
+        cluster = ray_worker.cluster()
+        near = [node for node in cluster if node.id in surroundings.nodes]
+        nodes = (
+            ray_worker.named(cluster, self.nodes)
+            if self.nodes
+            else near or ray_worker.usable(cluster)
+        )
+        training = [node for node in near or cluster if node.gpus]
+        posts = []
+        for index in range(self._count(sum(node.cpus for node in cluster), surroundings)):
+            turn, place = divmod(index, len(nodes))
+            node = nodes[place]
+            taken = ceil(surroundings.gpus / len(training)) if node in training else 0
+            device = self._device(index if self.devices else turn, range(taken, node.gpus))
+            posts.append(WorkerSlot(device, partial(ray_worker.hire, node.id, bool(self.nodes))))
+        return posts
+
+
+def check_workers(workers: object) -> Placement:
+    if not isinstance(workers, Placement):
+        raise ConfigError(
+            f"workers must be Collocated(), Processes(n) or Remote(n), not {workers!r}"
+        )
+    return workers

@@ -1,0 +1,192 @@
+"""A worker in a child process. Only jobs and answers cross its socket: rows go to storage."""
+
+import asyncio
+import gc
+import io
+import itertools
+import multiprocessing
+import os
+import pickle
+import signal
+import socket
+import sys
+from contextlib import suppress
+from typing import Any
+
+import torch
+
+from tqasync._async.tasks import TaskSet, shielded
+from tqasync._feeds.jobs import Job
+from tqasync._feeds.processor import WorkerConfig, WorkFailed
+from tqasync._feeds.worker import WorkerDied, WorkerMain
+from tqasync._net.sockets import register_socket
+
+_PATIENCE = 1.0
+"""Seconds that a worker has to say goodbye before it is killed."""
+
+_FIRST_SIGN = 2.0
+"""Seconds after which a silent fork is taken to have inherited a held lock, and is tried again.
+
+Another thread holds torch's for as long as it draws random numbers, as in a dropout layer.
+"""
+
+
+class ProcessWorker:
+    def __init__(self, brief: WorkerConfig) -> None:
+        self._brief = brief
+        self._ids = itertools.count()
+        self._pending: dict[int, asyncio.Future[int | Exception]] = {}
+        self._process: Any = None
+        self._writer: asyncio.StreamWriter | None = None
+        self._listening: asyncio.Task[None] | None = None
+        self._death: str | None = None
+
+    async def start(self) -> None:
+        # A forked child starts at once, but cannot use CUDA if its parent has.
+        context = multiprocessing.get_context(None if self._brief.device.type == "cpu" else "spawn")
+        limit = _FIRST_SIGN if context.get_start_method() == "fork" else None
+        while True:
+            await self._launch(context)
+            try:
+                await asyncio.wait_for(self.ping(), limit)
+                break
+            except TimeoutError:
+                await shielded(self.aclose())
+                limit = limit and 1.5 * limit
+        await self._call("start")
+
+    async def _launch(self, context: Any) -> None:
+        self._death = None
+        ours, theirs = socket.socketpair()
+        register_socket(ours)
+        name = f"tqasync-feed-{self._brief.id}"
+        process = context.Process(target=_main, args=(theirs, self._brief), name=name, daemon=True)
+        try:
+            with theirs:
+                process.start()
+            self._process = process
+            reader, self._writer = await asyncio.open_unix_connection(sock=ours)
+        except BaseException:
+            ours.close()
+            raise
+        self._listening = asyncio.create_task(self._listen(reader))
+
+    async def do(self, job: Job) -> int:
+        return await self._call("do", job)
+
+    async def ping(self) -> None:
+        await self._call("ping")
+
+    async def aclose(self) -> None:
+        if self._writer and self._listening:
+            with suppress(OSError):
+                self._writer.write_eof()
+            await asyncio.wait([self._listening], timeout=_PATIENCE)
+            self._writer.transport.abort()
+            self._writer = None
+        if self._process:
+            self._process.kill()
+            if self._listening:
+                await asyncio.wait([self._listening])
+            self._process.join()
+            self._process.close()
+            self._process = None
+
+    async def _call(self, method: str, *arguments: Any) -> int:
+        if self._death or not self._writer:
+            raise WorkerDied(self._death)
+        id = next(self._ids)
+        _send(self._writer, (id, method, arguments), to_cpu=self._brief.device.type == "cpu")
+        self._pending[id] = asyncio.get_running_loop().create_future()
+        try:
+            if isinstance(outcome := await self._pending[id], Exception):
+                raise outcome
+            return outcome
+        finally:
+            del self._pending[id]
+
+    async def _listen(self, reader: asyncio.StreamReader) -> None:
+        while message := await _receive(reader):
+            id, outcome = message
+            if (answer := self._pending.get(id)) and not answer.done():
+                answer.set_result(outcome)
+        self._process.join(_PATIENCE)  # on the loop, since an exiting interpreter has no executors
+        self._death = f"worker {self._brief.id} (pid {self._process.pid}) {_fate(self._process)}"
+        for answer in self._pending.values():
+            if not answer.done():
+                answer.set_result(WorkerDied(self._death))
+
+
+def _fate(process: Any) -> str:
+    code = process.exitcode
+    if code is None:
+        return "closed its socket"
+    if code >= 0:
+        return f"died with exit code {code}"
+    hint = ", perhaps for lack of memory" if code == -signal.SIGKILL else ""
+    return f"was killed by signal {-code} ({signal.strsignal(-code)}){hint}"
+
+
+class _Pickler(pickle.Pickler):
+    to_cpu = False
+    """Whether to send CUDA tensors as CPU tensors: a forked worker cannot use CUDA."""
+
+    def reducer_override(self, value: Any) -> Any:
+        """A row that is a view of a large tensor would bring all of it along."""
+        if self.to_cpu and isinstance(value, torch.Tensor) and value.is_cuda:
+            return value.detach().cpu().__reduce_ex__(pickle.HIGHEST_PROTOCOL)
+        plain = type(value) is torch.Tensor and value.layout == torch.strided
+        if plain and not value.is_nested and value.untyped_storage().nbytes() > 2 * value.nbytes:
+            return value.detach().clone().__reduce_ex__(pickle.HIGHEST_PROTOCOL)
+        return NotImplemented
+
+
+def _send(writer: asyncio.StreamWriter, message: Any, *, to_cpu: bool = False) -> None:
+    frame = io.BytesIO()
+    pickler = _Pickler(frame, pickle.HIGHEST_PROTOCOL)
+    pickler.to_cpu = to_cpu
+    pickler.dump(message)
+    if not writer.is_closing():
+        writer.write(frame.tell().to_bytes(8) + frame.getbuffer())
+
+
+async def _receive(reader: asyncio.StreamReader) -> Any:
+    """None at the end."""
+    try:
+        size = int.from_bytes(await reader.readexactly(8))
+        frame = await reader.readexactly(size)
+    except (asyncio.IncompleteReadError, OSError):
+        return None
+    return pickle.loads(frame)
+
+
+def _main(sock: socket.socket, brief: WorkerConfig) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the owner to handle
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    signal.set_wakeup_fd(-1)
+    gc.freeze()  # what a fork inherits must be neither finalized nor copied
+    register_socket(sock)
+    asyncio.new_event_loop().run_until_complete(_serve(sock, brief))
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(Exception):
+            stream.flush()
+    os._exit(0)  # a transform may be in a call that never returns
+
+
+async def _serve(sock: socket.socket, brief: WorkerConfig) -> None:
+    """The socket closes when the owner asks the worker to stop, and when it dies."""
+    reader, writer = await asyncio.open_unix_connection(sock=sock)
+    resident, tasks = WorkerMain(brief), TaskSet()
+
+    async def answer(id: int, method: str, arguments: tuple[Any, ...]) -> None:
+        try:
+            _send(writer, (id, await getattr(resident, method)(*arguments) or 0))
+        except WorkFailed as failure:
+            _send(writer, (id, failure))
+
+    while message := await _receive(reader):
+        tasks.start(answer(*message))
+    with suppress(TimeoutError):
+        async with asyncio.timeout(_PATIENCE):
+            await tasks.cancel()
+            await resident.aclose()

@@ -1,0 +1,144 @@
+"""A worker that is a Ray actor. Only jobs and answers go through Ray: rows go to storage."""
+
+import asyncio
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import ray
+from ray.exceptions import RayActorError, RayError, RayTaskError
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from tqasync._async.tasks import TaskSet
+from tqasync._client.context import ClientContext
+from tqasync._feeds.jobs import Job
+from tqasync._feeds.processor import WorkerConfig, WorkFailed
+from tqasync._feeds.threads import UserLoop
+from tqasync._feeds.worker import Worker, WorkerDied, WorkerMain
+from tqasync._formatting import abbreviate
+from tqasync.errors import ConfigError
+
+_PATIENCE = 1.0
+"""Seconds that a worker has to say goodbye before it is killed."""
+
+_DYING = 10.0
+"""Seconds that Ray has to confirm a death."""
+
+
+class Node(NamedTuple):
+    id: str
+    cpus: float
+    gpus: int
+
+
+def cluster() -> list[Node]:
+    if not ray.is_initialized():
+        raise ConfigError("Remote workers need a Ray cluster: call ray.init() first")
+    nodes = ray.nodes()  # type: ignore[no-untyped-call]
+    alive = [(it["NodeID"], it["Resources"]) for it in nodes if it["Alive"]]
+    return sorted(Node(id, has.get("CPU", 0), int(has.get("GPU", 0))) for id, has in alive)
+
+
+def usable(nodes: list[Node]) -> list[Node]:
+    """A head node with no CPUs is meant to run no work."""
+    return [node for node in nodes if node.cpus] or nodes
+
+
+def named(nodes: list[Node], ids: Sequence[str]) -> list[Node]:
+    by_id = {node.id: node for node in nodes}
+    if unknown := [id for id in ids if id not in by_id]:
+        raise ConfigError(
+            f"nodes names {unknown[0]!r}, which is no live node of this Ray cluster; "
+            f"its nodes are {abbreviate(by_id, len(by_id))}"
+        )
+    return [by_id[id] for id in ids]
+
+
+def hire(
+    node: str, pinned: bool, brief: WorkerConfig, client: ClientContext, home: UserLoop
+) -> Worker:
+    return RayWorker(brief, node, pinned)
+
+
+class RayWorker:
+    """It claims no CPU or GPU of Ray's, so that a pool can never keep training from starting."""
+
+    def __init__(self, brief: WorkerConfig, node: str, pinned: bool) -> None:
+        self._brief = brief
+        self._node = node
+        self._pinned = pinned
+        self._actor: Any = None
+        self._started = False
+
+    async def start(self) -> None:
+        # Ray may ignore a soft wish, so only a node that has died is given up.
+        soft = not self._pinned and all(node.id != self._node for node in cluster())
+        strategy = NodeAffinitySchedulingStrategy(self._node, soft=soft)
+        options: dict[str, Any] = {"num_cpus": 0, "scheduling_strategy": strategy}
+        if self._brief.device.type == "cuda":  # Ray hides the GPUs that an actor has not claimed
+            shown = {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}
+            options["runtime_env"] = {"env_vars": shown}
+        self._actor = ray.remote(FeedWorker).options(max_concurrency=1 << 16, **options).remote()
+        await self._call(self._actor.start.remote(self._brief))
+        self._started = True
+
+    async def do(self, job: Job) -> int:
+        return await self._call(self._actor.do.remote(job))
+
+    async def ping(self) -> None:
+        await self._call(self._actor.ping.remote())
+
+    async def aclose(self) -> None:
+        actor, self._actor = self._actor, None
+        if actor is None or not ray.is_initialized():
+            return
+        with suppress(RayError, TimeoutError):
+            async with asyncio.timeout(_PATIENCE if self._started else 0):
+                await actor.stop.remote()
+        death = actor.linger.remote()
+        ray.kill(actor)
+        with suppress(RayError, TimeoutError):
+            async with asyncio.timeout(_DYING):
+                await death
+
+    async def _call(self, answer: Any) -> int:
+        try:
+            outcome: int | str = await answer
+        except RayTaskError as error:
+            raise WorkFailed(f"worker {self._brief.id} failed: {error}") from None
+        except RayActorError as error:
+            raise WorkerDied(f"worker {self._brief.id}, a Ray actor, died: {error}") from None
+        if isinstance(outcome, str):
+            raise WorkFailed(outcome)
+        return outcome
+
+
+class FeedWorker:
+    """The actor. A failure is returned as text, since Ray wraps what is raised."""
+
+    def __init__(self) -> None:
+        self._tasks = TaskSet()
+
+    async def start(self, brief: WorkerConfig) -> int | str:
+        self._resident = WorkerMain(brief)
+        return await self._attempt(self._resident.start())
+
+    async def do(self, job: Job) -> int | str:
+        return await self._attempt(self._resident.do(job))
+
+    async def ping(self) -> None:
+        pass
+
+    async def stop(self) -> None:
+        await self._tasks.cancel()
+        await self._resident.aclose()
+
+    async def linger(self) -> None:
+        """Ends only with the actor, which lets its owner wait for that."""
+        await asyncio.Event().wait()
+
+    async def _attempt(self, work: Any) -> int | str:
+        task = self._tasks.start(work)
+        await asyncio.wait([task])
+        error = "the worker was stopped" if task.cancelled() else task.exception()
+        return str(error) if error else task.result() or 0

@@ -1,0 +1,135 @@
+"""One rank's part of a managed dataset."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
+
+from tqasync import _checks as checks
+from tqasync import _wire as wire
+from tqasync._api.connect import connector
+from tqasync._client.context import ClientContext
+from tqasync._client.streaming.options import StreamOptions
+from tqasync._client.streaming.position import PositionTracker
+from tqasync._client.streaming.saved_state import StreamState
+from tqasync._client.streaming.stream import Stream
+from tqasync._schema import field_key
+from tqasync._torch.epochs import Epochs, Start
+from tqasync._torch.loader import StreamingDataset
+from tqasync.rank import Rank
+
+
+class ShardId(NamedTuple):
+    """How the controller knows a shard."""
+
+    shelf: str
+    manager: str
+    dataset: str
+    rank: Rank
+    split: bool
+
+
+class Shard(StreamingDataset):
+    """Each iteration is its rank's next pass. Get one from `DatasetManager.get_dataset_shard`.
+
+    It works with `async for`, `for` and `StreamingDataLoader`, and in any process to which it is
+    pickled, for as long as its manager is open.
+    """
+
+    def __init__(self, origin: ShardId, address: str, arguments: dict[str, Any]) -> None:
+        self._origin = origin
+        self._epoch: int | None = arguments.get("epoch")
+        self._all_fields = arguments.get("fields") is None
+        if self._all_fields:  # until a pass tells them, those that other arguments name must do
+            pad, balance = arguments.get("pad"), arguments.get("balance")
+            named = [*(pad if isinstance(pad, dict) else ()), *([balance] if balance else ())]
+            arguments = arguments | {"fields": named}
+        rank = origin.rank if origin.split else replace(origin.rank, dp_rank=0, dp_size=1)
+        super().__init__(address, origin.dataset, rank=rank, **arguments)
+        self._passes = _Passes(self)
+
+    def __repr__(self) -> str:
+        return (
+            f"<Shard of dataset {self._origin.dataset!r} for dp_rank {self._origin.rank.dp_rank}>"
+        )
+
+    def __aiter__(self) -> Stream:
+        settings, start = dict(self._settings), self._passes.begin()
+        dial = connector(settings.pop("address"), settings)
+        return Stream(dial, self._options, None, start.locate, start.bookmark)
+
+    def set_epoch(self, epoch: int) -> None:
+        """Shuffle the passes from now on as this epoch, and not as their own number."""
+        self._epoch = checks.integer("epoch", epoch, least=0)
+
+    def state_dict(self) -> dict[str, Any]:
+        """As `Stream.state_dict`, for the latest pass. After its end, the start of the next."""
+        return self._passes.state_dict()
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Make the next pass the rest of the saved one. Later passes count on from there."""
+        self._passes.load(self._passes.read(state_dict))
+
+    def _epochs(self) -> Epochs:
+        return self._passes
+
+    async def _begin_pass(
+        self, client: ClientContext, options: StreamOptions, resumed: int | None
+    ) -> StreamOptions:
+        """Begin the pass, which this rank is in until the client closes."""
+        connection, (shelf, manager, dataset, rank, _) = client.connection, self._origin
+        assert rank.dp_size is not None
+        assert rank.replicas is not None
+        request = wire.BeginPass(
+            connection.new_id(), shelf, manager, dataset, options.task,
+            (rank.dp_rank, rank.replica), rank.dp_size, rank.replicas,
+            self._epoch if resumed is None else resumed, options.timeout, resumed is not None,
+        )  # fmt: skip
+        begun = await connection.call(request, options.timeout)
+        assert isinstance(begun, wire.PassBegun)
+        known = self._all_fields and begun.fields
+        fields = list(map(field_key, begun.fields)) if known else options.fields
+        return replace(options, partition=begun.partition, fields=fields, epoch=begun.epoch)
+
+
+class _Passes(Epochs):
+    """A shard's epochs. A loaded state waits here until a pass begins, which it then moves."""
+
+    def __init__(self, shard: Shard) -> None:
+        super().__init__(shard)
+        self._shard = shard
+        self._set: int | None = None  # what `set_epoch` had been given when the bookmark was made
+
+    def load(self, state: StreamState) -> None:
+        if self._shard._epoch is not None:
+            self._shard.set_epoch(state.epoch)
+        self._set = self._shard._epoch
+        super().load(state)
+
+    def begin(self) -> Start:
+        bookmark = PositionTracker(self._shard._options.ack_lag)
+        return Start(bookmark, partial(self._locate, bookmark))
+
+    async def _locate(
+        self, bookmark: PositionTracker, client: ClientContext, options: StreamOptions
+    ) -> StreamOptions:
+        epoch, mark = self._position()
+        resumes = self._bookmark.loaded and epoch == self._epoch
+        options = await self._shard._begin_pass(client, options, epoch if resumes else None)
+        if resumes:
+            connection = client.connection
+            load = wire.Seek(
+                connection.new_id(), options.key, options.plan, options.terms.seat, mark
+            )
+            await connection.call(load, options.timeout)
+            bookmark.start, bookmark.loaded = mark, True
+        self._epoch, self._bookmark, self._set = options.epoch, bookmark, self._shard._epoch
+        return options
+
+    def _position(self) -> tuple[int, wire.Watermark]:
+        chosen = self._shard._epoch
+        if chosen is not None and chosen not in (self._set, self._epoch):
+            return chosen, wire.Watermark()
+        if self._bookmark.ended:
+            return self._epoch + 1, wire.Watermark()
+        return self._epoch, self._bookmark.mark

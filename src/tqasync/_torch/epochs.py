@@ -1,0 +1,105 @@
+"""A loader's position across its iterations."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from tqasync._api.connect import connect
+from tqasync._client.streaming.position import PositionTracker
+from tqasync._client.streaming.saved_state import StreamState
+from tqasync._client.streaming.stream import Locate
+from tqasync._sync import queue as blocking
+from tqasync._wire import Watermark
+
+if TYPE_CHECKING:
+    from tqasync._torch.loader import StreamingDataset
+
+
+class Start(NamedTuple):
+    """What an iteration is given."""
+
+    bookmark: PositionTracker | None = None
+    locate: Locate | None = None
+    queue: blocking.Queue | None = None
+
+
+class Epochs(ABC):
+    def __init__(self, dataset: "StreamingDataset") -> None:
+        self._dataset = dataset
+        self._epoch = 0
+        self._bookmark = PositionTracker(0)
+
+    def set_epoch(self, epoch: int) -> None:
+        """As the loader's, for a trainer that counts the epochs."""
+        self._dataset.set_epoch(epoch)
+
+    def state_dict(self) -> dict[str, Any]:
+        return StreamState.of(self._dataset._options, *self._position()).as_dict()
+
+    def read(self, state_dict: Mapping[str, Any]) -> StreamState:
+        state = StreamState.read(state_dict, self._dataset)
+        state.check(replace(self._dataset._options, epoch=state.epoch), self._dataset)
+        return state
+
+    def load(self, state: StreamState) -> None:
+        self._epoch = state.epoch
+        self._bookmark = PositionTracker(self._dataset._options.ack_lag, state.mark, loaded=True)
+
+    def close(self) -> None:  # noqa: B027 - most hold nothing
+        """Let go of what a load has left for the next iteration."""
+
+    @abstractmethod
+    def begin(self) -> Start | None:
+        """None if a loaded state has left this epoch behind."""
+
+    @abstractmethod
+    def _position(self) -> tuple[int, Watermark]: ...
+
+
+class TaskEpochs(Epochs):
+    """Those of one task. An iteration goes on with the epoch that is set."""
+
+    def __init__(self, dataset: "StreamingDataset") -> None:
+        super().__init__(dataset)
+        self._driven = False
+        self._queue: blocking.Queue | None = None  # which shows other ranks that this one is there
+
+    def set_epoch(self, epoch: int) -> None:
+        # Lightning, resuming after an epoch's last batch, takes its first iteration for the next
+        # epoch. So from now on the end of an epoch is saved as the start of the next.
+        self._driven = True
+        super().set_epoch(epoch)
+
+    def load(self, state: StreamState) -> None:
+        dataset = self._dataset
+        self._queue = self._queue or blocking.Queue(connect(**dataset._settings).start)
+        options = replace(dataset._options, epoch=state.epoch)
+        blocking.Stream(self._queue, options).load_state_dict(state.as_dict())
+        dataset.set_epoch(state.epoch)
+        super().load(state)
+
+    def close(self) -> None:
+        if self._queue:
+            self._queue.close()
+            self._queue = None
+
+    def begin(self) -> Start | None:
+        epoch, lag = self._dataset._options.epoch, self._dataset._options.ack_lag
+        if self._is_past(epoch):
+            return None
+        last = self._bookmark if epoch == self._epoch else PositionTracker(lag)
+        self._epoch, self._bookmark = epoch, PositionTracker(lag, last.mark, loaded=last.loaded)
+        queue, self._queue = self._queue, None
+        return Start(self._bookmark, queue=queue)
+
+    def _position(self) -> tuple[int, Watermark]:
+        epoch = self._dataset._options.epoch
+        if epoch != self._epoch and not self._is_past(epoch):
+            return epoch, Watermark()
+        if self._driven and self._bookmark.ended:
+            return self._epoch + 1, Watermark()
+        return self._epoch, self._bookmark.mark
+
+    def _is_past(self, epoch: int) -> bool:
+        return self._bookmark.loaded and epoch < self._epoch

@@ -1,0 +1,78 @@
+"""Passes an object to another process, with the shared memory of its tensors, over one pipe.
+
+Left to itself, multiprocessing serves each descriptor from a socket in a temporary folder. A
+process that is killed leaves that folder behind, and what it had sent can no longer be read.
+"""
+
+import io
+import os
+import pickle
+from multiprocessing import context, reduction
+from multiprocessing.connection import Connection
+from typing import Any
+
+
+class _Descriptor:
+    """It is pickled with its place among those sent, and unpickled with its number here."""
+
+    def __init__(self, number: int) -> None:
+        self._number = number
+
+    def __reduce__(self) -> tuple[type, tuple[int]]:
+        return _Descriptor, (self._number,)
+
+    def detach(self) -> int:
+        return os.dup(self._number)
+
+
+class _FdCollector:
+    """Poses as a process that is being spawned, which multiprocessing asks to pass descriptors."""
+
+    DupFd = _Descriptor
+
+    def __init__(self) -> None:
+        self.descriptors: list[int] = []
+
+    def duplicate_for_child(self, descriptor: int) -> int:
+        self.descriptors.append(os.dup(descriptor))
+        return len(self.descriptors) - 1
+
+
+class _Unpickler(pickle.Unpickler):
+    def __init__(self, data: bytes, descriptors: list[int]) -> None:
+        super().__init__(io.BytesIO(data))
+        self._descriptors = descriptors
+
+    def find_class(self, module: str, name: str) -> Any:
+        found = super().find_class(module, name)
+        descriptors = self._descriptors
+        return (lambda place: _Descriptor(descriptors[place])) if found is _Descriptor else found
+
+
+def send(pipe: Connection, value: object) -> None:
+    """Nothing is sent of a value that cannot be pickled."""
+    enclosures: Any = _FdCollector()
+    context.set_spawning_popen(enclosures)
+    try:
+        data = reduction.ForkingPickler.dumps(value)
+        pipe.send(len(enclosures.descriptors))
+        for descriptor in enclosures.descriptors:
+            reduction.send_handle(pipe, descriptor, os.getppid())
+        pipe.send_bytes(data)
+    finally:
+        context.set_spawning_popen(None)
+        _close(enclosures.descriptors)
+
+
+def receive(pipe: Connection) -> Any:
+    descriptors: list[int] = []
+    try:
+        descriptors.extend(reduction.recv_handle(pipe) for _ in range(pipe.recv()))
+        return _Unpickler(pipe.recv_bytes(), descriptors).load()
+    finally:
+        _close(descriptors)
+
+
+def _close(descriptors: list[int]) -> None:
+    for descriptor in descriptors:
+        os.close(descriptor)

@@ -1,0 +1,289 @@
+"""The PyTorch adapter: a dataset that describes a stream, and a loader that runs it."""
+
+import multiprocessing
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack
+from dataclasses import replace
+from types import TracebackType
+from typing import Any, Self
+
+import torch
+from torch.utils.data import IterableDataset, get_worker_info
+
+from tqasync import _checks as checks
+from tqasync._api.connect import connect, split_arguments
+from tqasync._client.fetch.device import DeviceMover
+from tqasync._client.streaming.options import StreamOptions
+from tqasync._sync import queue as blocking
+from tqasync._torch.epochs import Epochs, Start, TaskEpochs
+from tqasync._torch.workers import LoaderWorkers, Setup, apply
+from tqasync.errors import ConfigError, LeaseLost
+from tqasync.meta import BatchMeta
+
+Transform = Callable[[Any], Any]
+
+
+class StreamingDataset(IterableDataset[tuple[Any, BatchMeta]]):
+    """A stream that is not yet open, so it can be pickled and sent to another process.
+
+    It takes the arguments of `Queue.stream` and of `connect`. Each iteration connects, and yields
+    `(transform(batch), meta)`.
+    """
+
+    def __init__(
+        self,
+        address: str | None,
+        partition: str,
+        *,
+        transform: Transform | None = None,
+        **arguments: Any,
+    ) -> None:
+        self._settings, self._options = split_arguments((address, partition), arguments)
+        self._transform = transform
+        connect(**self._settings)  # checks the address and the settings; nothing is dialled
+
+    def __repr__(self) -> str:
+        options = self._options
+        return f"<StreamingDataset of task {options.task!r} in partition {options.partition!r}>"
+
+    def __iter__(self) -> Iterator[tuple[Any, BatchMeta]]:
+        if get_worker_info() is not None:
+            raise ConfigError(
+                "a DataLoader's workers would ack batches that they have only prefetched: "
+                "use tqasync.StreamingDataLoader(dataset, num_workers=...) instead"
+            )
+        return _LoaderIterator(
+            self, self._options, self._transform, None, self._epochs().begin() or Start()
+        )
+
+    def set_epoch(self, epoch: int) -> None:
+        """Make the next iteration this pass over the rows."""
+        self._options = replace(self._options, epoch=epoch)
+
+    def _epochs(self) -> Epochs:
+        return TaskEpochs(self)
+
+
+class StreamingDataLoader:
+    """Iterates a `StreamingDataset`, fetching and transforming in `num_workers` processes.
+
+    Only this process leases and acks, so batches and their order do not depend on the workers.
+    Leaving `with loader` without an exception acks the last step. It is not a torch `DataLoader`,
+    which wrappers such as Accelerate would shard a second time.
+    """
+
+    def __init__(
+        self,
+        dataset: StreamingDataset,
+        *,
+        num_workers: int = 0,
+        prefetch_factor: int | None = 2,
+        transform: Transform | None = None,
+        pin_memory: bool = False,
+        device: torch.device | str | int | None = None,
+        persistent_workers: bool = False,
+        multiprocessing_context: Any = None,
+        worker_init_fn: Callable[[int], None] | None = None,
+        progress: bool = False,
+    ) -> None:
+        if not isinstance(dataset, StreamingDataset):
+            raise ConfigError(f"expected a StreamingDataset, not a {type(dataset).__name__}")
+        if transform and dataset._transform:
+            raise ConfigError("give `transform` to the dataset or to the loader, not to both")
+        self.dataset = dataset
+        self.num_workers = checks.integer("num_workers", num_workers, least=0)
+        self._prefetch = self.num_workers * (
+            checks.integer_or_none("prefetch_factor", prefetch_factor) or 2
+        )
+        self._setup = Setup(
+            self.num_workers, dataset, transform or dataset._transform, worker_init_fn
+        )
+        self._progress = progress
+        self._pin_memory, self._device = pin_memory, DeviceMover.check(device)
+        self._tenure = _KeepAlive() if persistent_workers else None
+        self._context = multiprocessing_context
+        if isinstance(self._context, str | None):
+            methods = (None, *multiprocessing.get_all_start_methods())
+            method = checks.one_of("multiprocessing_context", self._context, methods)
+            self._context = multiprocessing.get_context(method)
+        self._workers: LoaderWorkers | None = None
+        self._entered = False
+        self.sampler = dataset._epochs()
+        """Where Lightning looks for `set_epoch`."""
+
+        # After a bare `break` nothing may keep the pass alive, or its rows would stay leased.
+        self._current: Callable[[], _LoaderIterator | None] = lambda: None
+
+    def set_epoch(self, epoch: int) -> None:
+        """Make the next iteration this pass over the rows."""
+        self.dataset.set_epoch(epoch)
+
+    def state_dict(self) -> dict[str, Any]:
+        """As `Stream.state_dict`, with the epoch."""
+        return self.sampler.state_dict()
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Move the task to a saved position, where the next iteration goes on. It sets the epoch.
+
+        An iteration that is under way ends, and gives back its step.
+        """
+        state = self.sampler.read(state_dict)
+        if earlier := self._current():
+            earlier.close()
+        self.sampler.load(state)
+
+    def __iter__(self) -> Iterator[tuple[Any, BatchMeta]]:
+        if earlier := self._current():
+            earlier.close()
+        options = self.dataset._options
+        start = self.sampler.begin()
+        if start is None:
+            return iter(())
+        options = replace(
+            options,
+            prefetch=max(options.prefetch, self._prefetch),
+            pin_memory=options.pin_memory or self._pin_memory,
+            progress=options.progress or self._progress,
+            device=options.device if self._device is None else self._device,
+        )
+        workers = self._hire()
+        transform = None if workers else self._setup.transform
+        current = _LoaderIterator(self.dataset, options, transform, workers, start, self._tenure)
+        self._current = (lambda: current) if self._entered else weakref.ref(current)
+        if options.ack == "manual":
+            current.at_end = self._keep
+        return current
+
+    def _keep(self, ended: "_LoaderIterator") -> None:
+        """Manual acks may follow the loop."""
+        ended.at_end = None
+        self._current = lambda: ended
+
+    def _hire(self) -> LoaderWorkers | None:
+        if not self.num_workers:
+            return None
+        if self._workers and self._workers.alive:
+            return self._workers
+        if self._workers:
+            self._workers.close()
+        workers = LoaderWorkers(self._setup, self._context)
+        if self._tenure:
+            self._workers = workers
+            weakref.finalize(self._tenure, workers.close)
+        return workers
+
+    def ack(self, meta: BatchMeta) -> None:
+        """As `Queue.ack`, for a dataset with `ack="manual"`."""
+        self._stream().ack(meta)
+
+    def release(self, meta: BatchMeta) -> None:
+        """As `Queue.release`."""
+        self._stream().release(meta)
+
+    def _stream(self) -> blocking.Stream:
+        current = self._current()
+        if current is None:
+            raise LeaseLost("the loader's loop was left, which gave its rows back")
+        return current.stream
+
+    def __enter__(self) -> Self:
+        self._entered = True
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        self._entered = False
+        try:
+            if current := self._current():
+                current.stream.__exit__(kind, error, traceback)
+        finally:
+            self.close()
+
+    def close(self) -> None:
+        """Give back every row that is not acked, and stop the workers."""
+        if current := self._current():
+            current.close()
+        if self._workers:
+            self._workers.close()
+        self.sampler.close()
+
+
+class _KeepAlive:
+    """Persistent workers stay while their loader, or a pass that outlives it, refers to this."""
+
+
+class _LoaderIterator:
+    """One iteration, on a connection of its own. Dropping it closes all that it opened."""
+
+    def __init__(
+        self,
+        dataset: StreamingDataset,
+        options: StreamOptions,
+        transform: Transform | None,
+        workers: LoaderWorkers | None,
+        start: Start,
+        tenure: _KeepAlive | None = None,
+    ) -> None:
+        self._tenure = tenure
+        self._transform = transform
+        self._placement: DeviceMover | None = None
+        self._settles_late = options.ack == "manual" or options.ack_lag > 0
+        self.at_end: Callable[[_LoaderIterator], None] | None = None
+        if transform:  # it runs on the caller's thread, and the move has to follow it
+            self._placement = DeviceMover(options.device, options.pin_memory)
+            options = replace(options, device=None, pin_memory=False)
+        self._opened = opened = ExitStack()
+        self._finalizer = weakref.finalize(self, opened.close)
+        self._own_workers = opened.enter_context(ExitStack())
+        if workers and not tenure:
+            self._own_workers.callback(workers.close)
+        queue = start.queue or blocking.Queue(connect(**dataset._settings).start)
+        opened.callback(queue._finalizer)
+        fetch = workers.fetch if workers else None
+        self.stream = blocking.Stream(queue, options, fetch, start.locate, start.bookmark)
+        opened.callback(self.stream._async._abandon)  # before the queue's closing could ack for it
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> tuple[Any, BatchMeta]:
+        if not self._finalizer.alive:
+            raise StopIteration
+        try:
+            batch, meta = next(self.stream)
+        except StopIteration:
+            if not self._settles_late:
+                self.close()
+            elif self.at_end:
+                self.at_end(self)
+            raise
+        except BaseException:
+            if self.stream._async._has_failed:  # the traceback may keep this object for long
+                self._own_workers.close()
+            raise
+        return self._transformed(batch), meta
+
+    def _transformed(self, batch: Any) -> Any:
+        if self._transform is None or self._placement is None:
+            return batch
+        try:
+            batch = apply(self._transform, batch)
+        except BaseException as error:
+            self.stream.__exit__(type(error), error, None)  # so that the step is never acked
+            raise
+        if self._placement.moves:
+            batch = self._placement.place(batch)
+            self._placement.hand_over(batch)
+        return batch
+
+    def close(self) -> None:
+        try:
+            if self._finalizer.alive:
+                self.stream.close()
+        finally:
+            self._finalizer()

@@ -1,0 +1,208 @@
+"""A loader's worker processes. They fetch and transform; they neither lease nor ack."""
+
+import asyncio
+import gc
+import multiprocessing
+import os
+import pickle
+import random
+import secrets
+import signal
+import threading
+import traceback
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import cycle
+from multiprocessing.connection import Connection
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch.utils.data._utils import worker as torch_worker
+
+from tqasync import _wire as wire
+from tqasync._async.tasks import LoopThread, ThreadPool
+from tqasync._client.context import ClientContext
+from tqasync._client.fetch.buffers import BufferPool
+from tqasync._client.fetch.reader import BatchReader
+from tqasync._client.fetch.storage import StorageClient
+from tqasync._client.streaming.options import StreamOptions
+from tqasync._codec.objects import ObjectCodec
+from tqasync._plugins import open_storage
+from tqasync._torch import ipc
+from tqasync.errors import ConfigError, Disconnected
+from tqasync.protocols import Site
+
+
+@dataclass(frozen=True)
+class Setup:
+    """What each worker starts with."""
+
+    count: int
+    dataset: Any
+    transform: Callable[[Any], Any] | None
+    init: Callable[[int], None] | None
+
+
+class _Job(NamedTuple):
+    site: Site
+    allow_pickle: bool
+    partition: str
+    offer: wire.Offer
+    pad: dict[str, Any]
+    copy: bool
+
+
+class LoaderWorkers:
+    """Steps go to the workers in turn, so that a seeded transform gives the same results."""
+
+    def __init__(self, setup: Setup, context: Any) -> None:
+        self._pid = os.getpid()
+        self._workers: list[_Worker] = []
+        seed = int(torch.empty((), dtype=torch.int64, device="cpu").random_().item())
+        try:
+            for index in range(setup.count):
+                self._workers.append(_Worker(context, setup, index, seed + index))
+            for worker in self._workers:
+                worker.receive()
+        except BaseException:
+            self.close()
+            raise
+        self._turns = cycle(self._workers)
+
+    @property
+    def alive(self) -> bool:
+        return bool(self._workers) and all(it.process.is_alive() for it in self._workers)
+
+    async def fetch(
+        self, client: ClientContext, options: StreamOptions, offer: wire.Offer
+    ) -> list[Any]:
+        worker = next(self._turns)
+        allow_pickle = client.settings.allow_pickle
+        job = _Job(client.site, allow_pickle, options.key[0], offer, options.fillers, options.copy)
+        return await asyncio.get_running_loop().run_in_executor(worker.thread, worker.do, job)
+
+    def close(self) -> None:
+        if os.getpid() == self._pid:
+            workers, self._workers = self._workers, []
+            for worker in workers:
+                worker.process.kill()  # it holds nothing that needs putting away
+            for worker in workers:
+                worker.close()
+
+
+class _Worker:
+    def __init__(self, context: Any, setup: Setup, index: int, seed: int) -> None:
+        self._index = index
+        self._pipe, theirs = context.Pipe()
+        self.thread = ThreadPoolExecutor(1, f"tqasync-worker-{index}")
+        self.process = context.Process(target=_work, args=(theirs, setup, index, seed), daemon=True)
+        with theirs:
+            try:
+                self.process.start()
+            except (pickle.PicklingError, AttributeError, TypeError) as error:
+                self._pipe.close()
+                raise ConfigError(
+                    f"a spawned loader worker needs a transform that can be pickled ({error}): "
+                    "define it at the top level of a module"
+                ) from error
+
+    def do(self, job: _Job) -> list[Any]:
+        with suppress(OSError):  # receiving will say what became of the worker
+            self._pipe.send(job)
+        return self.receive()
+
+    def receive(self) -> list[Any]:
+        try:
+            result: list[Any] | BaseException = ipc.receive(self._pipe)
+        except (EOFError, OSError) as error:
+            self.process.join(1)
+            raise Disconnected(
+                f"loader worker {self._index} (pid {self.process.pid}) stopped answering, with "
+                f"exit code {self.process.exitcode}; iterate again to resume with new workers"
+            ) from error
+        if isinstance(result, BaseException):
+            raise result
+        return result
+
+    def close(self) -> None:
+        self.process.join()
+        self.thread.shutdown(wait=False, cancel_futures=True)  # the pipe closes with this object
+
+
+def apply(transform: Callable[[Any], Any], batch: Any) -> Any:
+    try:
+        return transform(batch)
+    except StopIteration as error:  # it would pass for the end of the data
+        raise RuntimeError(f"the transform raised {error!r}") from error
+
+
+def _work(pipe: Connection, setup: Setup, index: int, seed: int) -> None:
+    gc.freeze()  # freeing a CUDA tensor that a fork inherits would abort the process
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the main process to handle
+    threading.Thread(target=_die_with_parent, daemon=True).start()
+    torch.set_num_threads(1)
+    torch.manual_seed(seed)
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    # Transforms written for a DataLoader expect `get_worker_info` to answer.
+    info = torch_worker.WorkerInfo(
+        id=index, num_workers=setup.count, seed=seed, dataset=setup.dataset
+    )
+    torch_worker._worker_info = info
+    readers: dict[str, BatchReader] = {}
+    buffers = BufferPool()
+
+    async def read(job: _Job) -> list[Any]:
+        if job.site.queue not in readers:
+            storage = await open_storage(replace(job.site, writer=secrets.token_hex(8)))
+            objects = ObjectCodec(allow_pickle=job.allow_pickle)
+            readers[job.site.queue] = BatchReader(
+                StorageClient(storage), objects, buffers, ThreadPool()
+            )
+        offer = job.offer
+        return await readers[job.site.queue].read(
+            job.partition,
+            offer.layout,
+            offer.labels,
+            offer.micro_batches,
+            pad=job.pad,
+            copy=job.copy,
+        )
+
+    def start() -> list[Any]:
+        if setup.init:
+            setup.init(index)
+        return []
+
+    def serve(job: _Job) -> list[Any]:
+        batches = thread.call(read(job))
+        return [apply(setup.transform, it) for it in batches] if setup.transform else batches
+
+    thread = LoopThread("tqasync-reader")
+    _answer(pipe, index, start)
+    with suppress(EOFError, OSError):
+        while True:
+            _answer(pipe, index, partial(serve, pipe.recv()))
+
+
+def _answer(pipe: Connection, index: int, work: Callable[[], list[Any]]) -> None:
+    try:
+        ipc.send(pipe, work())
+    except Exception as error:  # noqa: BLE001 - it is raised again in the main process
+        where = f"raised in loader worker {index}:\n{traceback.format_exc()}"
+        try:
+            portable = pickle.loads(pickle.dumps(error))
+        except Exception:  # noqa: BLE001 - not every exception can be pickled
+            portable = RuntimeError(repr(error))
+        portable.add_note(where)
+        ipc.send(pipe, portable)
+
+
+def _die_with_parent() -> None:
+    if parent := multiprocessing.parent_process():
+        parent.join()
+        os._exit(1)

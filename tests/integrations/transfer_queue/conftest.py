@@ -9,8 +9,8 @@ import tqasync
 from tqasync._async.tasks import LoopThread
 from tqasync._settings import Settings
 from tqasync.integrations import transfer_queue
-from tqasync.integrations.transfer_queue import interface
-from tqasync.integrations.transfer_queue.counter import open_counter
+from tqasync.integrations.transfer_queue import _interface as interface
+from tqasync.integrations.transfer_queue._index_client import serve_index
 
 
 @pytest.fixture
@@ -20,7 +20,7 @@ def start(monkeypatch):
 
         def start(sampler=None, *, polling=True, row_limit=None, reservation=1):
             queue = stack.enter_context(tqasync.sync.open(capacity="256MB"))
-            counter = open_counter(
+            counter = serve_index(
                 queue.address,
                 Settings.load(),
                 sampler or transfer_queue.SequentialSampler(),

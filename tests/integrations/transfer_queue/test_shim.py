@@ -9,7 +9,7 @@ import pytest
 from omegaconf import OmegaConf
 
 from tqasync.integrations import transfer_queue as layer
-from tqasync.integrations.transfer_queue.config import default_config
+from tqasync.integrations.transfer_queue._config import default_config
 
 SHIM = Path(__file__).parents[3] / "shim"
 

@@ -2,10 +2,10 @@
 
 from typing import TYPE_CHECKING, Any
 
-from tqasync.integrations.ray.deployment import Deployment, address, connect, connect_sync, launch
+from tqasync.integrations.ray._deployment import Deployment, address, connect, connect_sync, launch
 
 if TYPE_CHECKING:
-    from tqasync.integrations.ray.data_config import DataConfig
+    from tqasync.integrations.ray._data_config import DataConfig
 
 __all__ = ["DataConfig", "Deployment", "address", "connect", "connect_sync", "launch"]
 
@@ -13,7 +13,7 @@ __all__ = ["DataConfig", "Deployment", "address", "connect", "connect_sync", "la
 def __getattr__(name: str) -> Any:
     # It needs Ray Train and torch, which the controller's and the units' actors do without.
     if name == "DataConfig":
-        from tqasync.integrations.ray.data_config import DataConfig
+        from tqasync.integrations.ray._data_config import DataConfig
 
         return DataConfig
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

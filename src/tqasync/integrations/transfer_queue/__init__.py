@@ -3,9 +3,7 @@
 Like the original, it unpickles what its clients send. See docs/transfer_queue.md.
 """
 
-from tqasync.integrations.transfer_queue.client import TransferQueueClient
-from tqasync.integrations.transfer_queue.dataset import StreamingDataset
-from tqasync.integrations.transfer_queue.interface import (
+from tqasync.integrations.transfer_queue._interface import (
     async_kv_batch_get,
     async_kv_batch_get_by_meta,
     async_kv_batch_put,
@@ -25,6 +23,8 @@ from tqasync.integrations.transfer_queue.interface import (
     load_checkpoint,
     save_checkpoint,
 )
+from tqasync.integrations.transfer_queue.client import TransferQueueClient
+from tqasync.integrations.transfer_queue.dataset import StreamingDataset
 from tqasync.integrations.transfer_queue.keyed_meta import KVBatchMeta
 from tqasync.integrations.transfer_queue.loader import StreamingDataLoader
 from tqasync.integrations.transfer_queue.metadata import BatchMeta

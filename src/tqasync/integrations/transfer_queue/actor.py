@@ -9,10 +9,10 @@ from omegaconf import DictConfig
 from tqasync._async.tasks import LoopThread
 from tqasync._net.address import Address
 from tqasync._settings import Settings
-from tqasync.integrations.ray import deployment
+from tqasync.integrations.ray import _deployment as deployment
 from tqasync.integrations.ray.actors import node_address
-from tqasync.integrations.transfer_queue import config as configs
-from tqasync.integrations.transfer_queue.counter import open_counter
+from tqasync.integrations.transfer_queue import _config as configs
+from tqasync.integrations.transfer_queue._index_client import serve_index
 
 NAME = "TransferQueueController"
 NAMESPACE = "transfer_queue"
@@ -48,7 +48,7 @@ class TransferQueueController:
             port=0,
             **{name: arguments.get(name) for name in ("tls_cert", "tls_key")},
         )
-        counter = open_counter(
+        counter = serve_index(
             address,
             settings,
             configs.sampler_of(config),

@@ -7,14 +7,14 @@ from typing import Any, Concatenate, ParamSpec, TypeAlias, TypeVar
 import torch
 from tensordict import TensorDict
 
-from tqasync.integrations.transfer_queue import indexed
-from tqasync.integrations.transfer_queue.config import check_backend
-from tqasync.integrations.transfer_queue.counter import ControllerInfo
-from tqasync.integrations.transfer_queue.desk import Desk
-from tqasync.integrations.transfer_queue.keyed import key_list
-from tqasync.integrations.transfer_queue.link import Job, Link, twins
+from tqasync.integrations.transfer_queue import _indexed as indexed
+from tqasync.integrations.transfer_queue._config import check_backend
+from tqasync.integrations.transfer_queue._connection import Job, ShimConnection, twins
+from tqasync.integrations.transfer_queue._index_client import ControllerInfo
+from tqasync.integrations.transfer_queue._index_service import IndexService
+from tqasync.integrations.transfer_queue._keyed import key_list
+from tqasync.integrations.transfer_queue._packing import Parser, pack
 from tqasync.integrations.transfer_queue.metadata import BatchMeta
-from tqasync.integrations.transfer_queue.packing import Parser, pack
 from tqasync.integrations.transfer_queue.store import native_key, user_key
 
 P = ParamSpec("P")
@@ -49,12 +49,12 @@ class TransferQueueClient:
                 f"controller's get_config returns, not {controller_info!r}"
             )
         self.client_id = client_id
-        self._connected = Link(controller_info)
+        self._connected = ShimConnection(controller_info)
 
     @property
-    def _link(self) -> Link:
+    def _link(self) -> ShimConnection:
         if self._connected.inherited:  # by a forked child, which needs its own
-            self._connected = Link(self._connected.info)
+            self._connected = ShimConnection(self._connected.info)
         return self._connected
 
     def initialize_storage_manager(self, manager_type: str, config: Any) -> None:
@@ -101,7 +101,7 @@ class TransferQueueClient:
         """`mode` "fetch" consumes a batch, "force_fetch" names every row, "insert" makes some."""
         link, fields = self._link, list(data_fields or ())
         if mode == "force_fetch":
-            everything = await link.ask(Desk.everything, partition_id)
+            everything = await link.ask(IndexService.everything, partition_id)
             return await indexed.describe(link, everything, fields)
         if mode not in ("fetch", "insert"):
             raise RuntimeError(f"mode must be 'fetch', 'force_fetch' or 'insert', not {mode!r}")
@@ -129,18 +129,18 @@ class TransferQueueClient:
 
     @_on_link
     async def _clear_partition(self, partition_id: str) -> None:
-        await self._link.ask(Desk.delete, partition_id)
+        await self._link.ask(IndexService.delete, partition_id)
 
     @_on_link
     async def _get_consumption_status(self, task_name: str, partition_id: str) -> Marks:
         """The partition's indexes, and a 1 for each that the task has consumed."""
-        found = await self._link.ask(Desk.consumption, partition_id, task_name)
+        found = await self._link.ask(IndexService.consumption, partition_id, task_name)
         return _marks(*found) if found else (None, None)
 
     @_on_link
     async def _get_production_status(self, data_fields: list[str], partition_id: str) -> Marks:
         """The partition's indexes, and for each a row with a 1 for every field that it has."""
-        found = await self._link.ask(Desk.production, partition_id, list(data_fields or ()))
+        found = await self._link.ask(IndexService.production, partition_id, list(data_fields or ()))
         if not found:
             return None, None
         indexes, by_field = _marks(*found)
@@ -148,16 +148,16 @@ class TransferQueueClient:
 
     @_on_link
     async def _check_consumption_status(self, task_name: str, partition_id: str) -> bool:
-        return await self._link.ask(Desk.exhausted, partition_id, task_name, None)
+        return await self._link.ask(IndexService.exhausted, partition_id, task_name, None)
 
     @_on_link
     async def _check_production_status(self, data_fields: list[str], partition_id: str) -> bool:
-        found = await self._link.ask(Desk.production, partition_id, list(data_fields or ()))
+        found = await self._link.ask(IndexService.production, partition_id, list(data_fields or ()))
         return found is not None and all(map(all, found[1]))
 
     @_on_link
     async def _reset_consumption(self, partition_id: str, task_name: str | None = None) -> bool:
-        await self._link.ask(Desk.reset, partition_id, task_name)
+        await self._link.ask(IndexService.reset, partition_id, task_name)
         return True
 
     @_on_link
@@ -170,7 +170,7 @@ class TransferQueueClient:
     ) -> BatchMeta:
         """These keys' rows, with the fields that all have. Missing ones are made, or left out."""
         names = list(map(native_key, key_list(keys)))
-        selection = await self._link.ask(Desk.retrieve, partition_id, names, create)
+        selection = await self._link.ask(IndexService.retrieve, partition_id, names, create)
         return await indexed.describe(self._link, selection, None)
 
     @_on_link
@@ -183,7 +183,7 @@ class TransferQueueClient:
             raise TypeError(f"global_indexes must be an int or a list of them, not {indexes!r}")
         if not indexes:
             raise ValueError("global_indexes is empty")
-        _, positions, rows = await self._link.ask(Desk.locate, partition_id, indexes)
+        _, positions, rows = await self._link.ask(IndexService.locate, partition_id, indexes)
         if not rows and partition_id not in await self._link.store.partitions():
             raise RuntimeError(f"there is no partition {partition_id!r}")
         keys = dict(zip(positions, map(user_key, rows.keys), strict=True))

@@ -13,12 +13,12 @@ from torch.utils.data import IterableDataset, get_worker_info
 
 from tqasync._async.retry import exponential_backoff
 from tqasync._settings import Settings
+from tqasync.integrations.transfer_queue._connection import Job
+from tqasync.integrations.transfer_queue._index_service import IndexService
+from tqasync.integrations.transfer_queue._indexed import FIRST_PAUSE
+from tqasync.integrations.transfer_queue._read_ahead import Batch, ReadAhead, Workers
 from tqasync.integrations.transfer_queue.client import TransferQueueClient
-from tqasync.integrations.transfer_queue.desk import Desk
-from tqasync.integrations.transfer_queue.indexed import FIRST_PAUSE
-from tqasync.integrations.transfer_queue.link import Job
 from tqasync.integrations.transfer_queue.metadata import BatchMeta
-from tqasync.integrations.transfer_queue.read_ahead import Batch, ReadAhead, Workers
 
 logger = logging.getLogger(__name__)
 
@@ -193,4 +193,6 @@ class StreamingDataset(IterableDataset[Any]):
     def _is_exhausted(self, index: int) -> bool:
         assert self._tq_client is not None
         link, config = self._tq_client._link, self.sampling_config | {"batch_index": index}
-        return Job(link, link.ask(Desk.exhausted, self.partition_id, self.task_name, config)).wait()
+        return Job(
+            link, link.ask(IndexService.exhausted, self.partition_id, self.task_name, config)
+        ).wait()

@@ -7,8 +7,8 @@ import torch
 from torch.utils.data import DataLoader
 from torch.utils.data._utils.pin_memory import pin_memory as pinned
 
+from tqasync.integrations.transfer_queue._read_ahead import Batch, Workers
 from tqasync.integrations.transfer_queue.dataset import StreamingDataset
-from tqasync.integrations.transfer_queue.read_ahead import Batch, Workers
 
 
 class StreamingDataLoader(DataLoader[Any]):

@@ -7,8 +7,9 @@ from typing import Any
 from tensordict import TensorDict
 
 import tqasync
-from tqasync.integrations.transfer_queue import columns, objects
-from tqasync.integrations.transfer_queue.columns import Column, form_name, values_name
+from tqasync.integrations.transfer_queue import _columns as columns
+from tqasync.integrations.transfer_queue import _objects as objects
+from tqasync.integrations.transfer_queue._columns import Column, form_name, values_name
 
 # Every row has a key in the queue. One that starts so is not its user's key as it stands: either
 # the row has none, or the queue would not take it.

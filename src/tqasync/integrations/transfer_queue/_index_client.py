@@ -18,11 +18,11 @@ from tqasync._net import http
 from tqasync._net.address import Address
 from tqasync._server.listener import bind, serving
 from tqasync._settings import Settings
-from tqasync.integrations.transfer_queue.desk import Desk
+from tqasync.integrations.transfer_queue._index_service import IndexService
 from tqasync.integrations.transfer_queue.samplers import BaseSampler
 from tqasync.integrations.transfer_queue.store import Store
 
-logger = logging.getLogger(__name__)
+logger = logging.getLogger("tqasync.integrations.transfer_queue.counter")
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -47,7 +47,7 @@ Representer.add_multi_representer(ControllerInfo, lambda to, info: to.represent_
 
 
 @asynccontextmanager
-async def open_counter(
+async def serve_index(
     queue_address: str,
     settings: Settings,
     sampler: BaseSampler,
@@ -74,14 +74,14 @@ async def open_counter(
         return await shielded(answer(request))
 
     async with tqasync.connect(queue_address) as queue:
-        desk = Desk(Store(queue, row_limit), sampler, polling, reservation)
+        desk = IndexService(Store(queue, row_limit), sampler, polling, reservation)
         sock, address = bind(settings, Address.parse(queue_address).token)
         with sock:
             async with serving(sock, address, [web.post(_PATH, unbroken)], settings):
                 yield ControllerInfo(queue_address, address.reveal(), row_limit, reservation)
 
 
-class Counter:
+class IndexClient:
     """A client's way to the desk."""
 
     def __init__(self, info: ControllerInfo) -> None:
@@ -90,7 +90,7 @@ class Counter:
 
     async def ask(
         self,
-        method: Callable[Concatenate[Desk, P], Coroutine[Any, Any, R]],
+        method: Callable[Concatenate[IndexService, P], Coroutine[Any, Any, R]],
         *arguments: P.args,
         **keywords: P.kwargs,
     ) -> R:

@@ -9,7 +9,7 @@ import tqasync
 
 
 @dataclass
-class Saved:
+class SavedIndexTable:
     """A roster by key, since a restored queue may give its rows other ids.
 
     Checkpoints pickle it: its module, its name and its attributes' names are stored.
@@ -20,7 +20,7 @@ class Saved:
     consumed: dict[str, set[int]]
 
 
-class Roster:
+class IndexTable:
     """Keyed calls pass the actor by, so it learns of their rows only by looking at the queue.
 
     An index stands for a row's id, not for its key: a key that is cleared and put again is a new
@@ -60,11 +60,11 @@ class Roster:
         """With those that are reserved for rows yet to come."""
         return sorted([*self.rows, *self.reserved])
 
-    def save(self) -> Saved:
+    def save(self) -> SavedIndexTable:
         indexes = {key: index for index, (_, key) in self.rows.items()}
-        return Saved(indexes, list(self.reserved), dict(self.consumed))
+        return SavedIndexTable(indexes, list(self.reserved), dict(self.consumed))
 
-    def load(self, saved: Saved, everything: tqasync.BatchMeta) -> Self:
+    def load(self, saved: SavedIndexTable, everything: tqasync.BatchMeta) -> Self:
         if saved.indexes or saved.reserved:
             self._reservation = 0
         self.reserved = deque(saved.reserved)

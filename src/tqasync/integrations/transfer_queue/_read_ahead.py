@@ -10,7 +10,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import count
 from typing import Any, NamedTuple, TypeAlias
 
-from tqasync.integrations.transfer_queue.indexed import TooFewRows
+from tqasync.integrations.transfer_queue._indexed import TooFewRows
 
 Batch: TypeAlias = tuple[Any, Any]
 

@@ -9,9 +9,9 @@ from typing import Any, Generic, ParamSpec, TypeVar
 
 import tqasync
 from tqasync._async.tasks import LoopThread
-from tqasync.integrations.transfer_queue.counter import ControllerInfo, Counter
-from tqasync.integrations.transfer_queue.joining import Joiner
-from tqasync.integrations.transfer_queue.relay import Relay
+from tqasync.integrations.transfer_queue._index_client import ControllerInfo, IndexClient
+from tqasync.integrations.transfer_queue._loop_bridge import LoopBridge
+from tqasync.integrations.transfer_queue._put_batcher import KeyedPutBatcher
 from tqasync.integrations.transfer_queue.store import Store
 
 P = ParamSpec("P")
@@ -22,7 +22,7 @@ R = TypeVar("R")
 class Job(Generic[R]):
     """What is left of a call once its caller's part is done. A failed queue is a `RuntimeError`."""
 
-    link: "Link"
+    link: "ShimConnection"
     work: Coroutine[Any, Any, R]
 
     def wait(self) -> R:
@@ -38,11 +38,11 @@ class Job(Generic[R]):
             raise RuntimeError(str(error)) from error
 
 
-class Link:
+class ShimConnection:
     def __init__(self, info: ControllerInfo) -> None:
         self.info = info
         self.thread = LoopThread("transfer-queue-client")
-        self.relay = Relay(self.thread)
+        self.relay = LoopBridge(self.thread)
         stack = AsyncExitStack()
         self._finalizer = weakref.finalize(self, _shut_down, self.thread, stack)
         try:
@@ -61,8 +61,8 @@ class Link:
     async def _open(self, stack: AsyncExitStack) -> None:
         queue = await stack.enter_async_context(tqasync.connect(self.info.queue))
         self.store = Store(queue, self.info.row_limit)
-        self.joiner = Joiner(self.store)
-        counter = Counter(self.info)
+        self.joiner = KeyedPutBatcher(self.store)
+        counter = IndexClient(self.info)
         stack.push_async_callback(counter.aclose)
         self.ask = counter.ask
 

@@ -17,7 +17,7 @@ from tqasync.errors import Disconnected
 R = TypeVar("R")
 
 
-class Relay:
+class LoopBridge:
     def __init__(self, thread: LoopThread) -> None:
         self._thread = thread
         self._filling: dict[asyncio.AbstractEventLoop, _Batch] = {}

@@ -17,8 +17,8 @@ from fsspec.implementations.local import LocalFileSystem
 
 from tqasync._formats import checkpoint_file
 from tqasync.errors import Error
-from tqasync.integrations.transfer_queue.desk import Desk, State
-from tqasync.integrations.transfer_queue.link import Job, Link
+from tqasync.integrations.transfer_queue._connection import Job, ShimConnection
+from tqasync.integrations.transfer_queue._index_service import IndexCheckpoint, IndexService
 
 T = TypeVar("T")
 
@@ -28,7 +28,7 @@ _STATE = "controller_state.pkl"
 _QUEUE = "queue"
 
 
-def save(link: Link, folder: Path, metadata: dict[str, Any]) -> None:
+def save(link: ShimConnection, folder: Path, metadata: dict[str, Any]) -> None:
     summary = {"storage_saved": True, "user_metadata": metadata, "tqasync_format": _VERSION}
     text = json.dumps(summary, indent=2)
     new, old = _beside(folder, "tmp"), _beside(folder, "old")
@@ -36,7 +36,7 @@ def save(link: Link, folder: Path, metadata: dict[str, Any]) -> None:
     shutil.rmtree(new, ignore_errors=True)
     new.mkdir(parents=True)
     try:
-        state = Job(link, link.ask(Desk.save, str(new / _QUEUE))).wait()
+        state = Job(link, link.ask(IndexService.save, str(new / _QUEUE))).wait()
         if not (new / _QUEUE).exists():
             raise RuntimeError(
                 f"the controller wrote its rows to a {folder.parent} that is not this node's: "
@@ -54,16 +54,16 @@ def save(link: Link, folder: Path, metadata: dict[str, Any]) -> None:
     shutil.rmtree(old, ignore_errors=True)
 
 
-def load(link: Link, folder: Path) -> None:
+def load(link: ShimConnection, folder: Path) -> None:
     _recover(folder)
     summary = _read(folder / _METADATA, lambda data: dict(json.loads(data)))
     if (version := summary.get("tqasync_format")) != _VERSION:
         writer = "TransferQueue itself" if version is None else "another release of tqasync"
         raise RuntimeError(f"the checkpoint {folder} was written by {writer}: load it with that")
-    state: State = _read(folder / _STATE, pickle.loads)
+    state: IndexCheckpoint = _read(folder / _STATE, pickle.loads)
     if Job(link, link.store.partitions()).wait():
         _verify(folder / _QUEUE)
-    Job(link, link.ask(Desk.load, str(folder / _QUEUE), state)).wait()
+    Job(link, link.ask(IndexService.load, str(folder / _QUEUE), state)).wait()
 
 
 def _read(path: Path, parse: Callable[[bytes], T]) -> T:

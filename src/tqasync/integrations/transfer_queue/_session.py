@@ -9,9 +9,9 @@ import ray
 from omegaconf import DictConfig
 from ray.exceptions import RayError, RayTaskError
 
-from tqasync.integrations.ray.deployment import remove
+from tqasync.integrations.ray._deployment import remove
+from tqasync.integrations.transfer_queue import _config as configs
 from tqasync.integrations.transfer_queue import actor
-from tqasync.integrations.transfer_queue import config as configs
 from tqasync.integrations.transfer_queue.client import TransferQueueClient
 
 _STOP_SECONDS = 30.0

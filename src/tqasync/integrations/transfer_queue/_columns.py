@@ -22,9 +22,9 @@ from tensordict import NonTensorData, NonTensorStack, is_non_tensor
 from tqasync._codec.columns import RaggedColumn
 from tqasync._codec.jagged import jagged_from
 from tqasync._codec.tensors import bytes_of
-from tqasync.integrations.transfer_queue import objects
+from tqasync.integrations.transfer_queue import _objects as objects
 
-logger = logging.getLogger(__name__)
+logger = logging.getLogger("tqasync.integrations.transfer_queue.columns")
 
 Forms: TypeAlias = NDArray[np.int64]
 

@@ -6,12 +6,13 @@ from typing import Any
 
 from tensordict import TensorDict, TensorDictBase
 
-from tqasync.integrations.transfer_queue import checkpoints, keyed
+from tqasync.integrations.transfer_queue import _checkpoints as checkpoints
+from tqasync.integrations.transfer_queue import _keyed as keyed
+from tqasync.integrations.transfer_queue._connection import Job, ShimConnection, twins
+from tqasync.integrations.transfer_queue._packing import Parser, pack, pack_row
+from tqasync.integrations.transfer_queue._session import Session
 from tqasync.integrations.transfer_queue.client import TransferQueueClient
 from tqasync.integrations.transfer_queue.keyed_meta import KVBatchMeta, check_unique
-from tqasync.integrations.transfer_queue.link import Job, Link, twins
-from tqasync.integrations.transfer_queue.packing import Parser, pack, pack_row
-from tqasync.integrations.transfer_queue.session import Session
 
 # These functions take no client, so here the layer has to keep one for the process.
 _session = Session()
@@ -135,11 +136,11 @@ kv_list, async_kv_list = twins(_kv_list)
 kv_clear, async_kv_clear = twins(_kv_clear)
 
 
-def _link() -> Link:
+def _link() -> ShimConnection:
     return _session.attached_client()._link
 
 
-def _initialized_link() -> Link:
+def _initialized_link() -> ShimConnection:
     try:
         return get_client()._link
     except AssertionError as error:

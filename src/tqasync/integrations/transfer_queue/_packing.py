@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 import torch
 from tensordict import NonTensorData
 
-from tqasync.integrations.transfer_queue.columns import Column, rows_of
+from tqasync.integrations.transfer_queue._columns import Column, rows_of
 
 Parser: TypeAlias = Callable[[Any], Any]
 

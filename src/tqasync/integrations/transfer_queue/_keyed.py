@@ -6,14 +6,14 @@ from typing import Any
 from tensordict import TensorDict
 
 from tqasync._formatting import abbreviate
-from tqasync.integrations.transfer_queue import objects
-from tqasync.integrations.transfer_queue.columns import Column, fields_among
-from tqasync.integrations.transfer_queue.desk import Desk
+from tqasync.integrations.transfer_queue import _objects as objects
+from tqasync.integrations.transfer_queue._columns import Column, fields_among
+from tqasync.integrations.transfer_queue._connection import ShimConnection
+from tqasync.integrations.transfer_queue._index_service import IndexService
 from tqasync.integrations.transfer_queue.keyed_meta import KVBatchMeta
-from tqasync.integrations.transfer_queue.link import Link
 from tqasync.integrations.transfer_queue.store import Write, native_key
 
-logger = logging.getLogger(__name__)
+logger = logging.getLogger("tqasync.integrations.transfer_queue.keyed")
 
 
 def key_list(keys: list[str] | str) -> list[str]:
@@ -26,7 +26,7 @@ def key_list(keys: list[str] | str) -> list[str]:
 
 
 async def put(
-    link: Link,
+    link: ShimConnection,
     keys: list[str],
     partition: str,
     columns: dict[str, Column],
@@ -40,7 +40,9 @@ async def put(
     return KVBatchMeta(keys, written.tags, partition, written.fields)
 
 
-async def get(link: Link, keys: list[str], partition: str, wanted: list[str] | None) -> TensorDict:
+async def get(
+    link: ShimConnection, keys: list[str], partition: str, wanted: list[str] | None
+) -> TensorDict:
     rows = await link.store.find(partition, list(map(native_key, keys)))
     if len(rows) < len(keys):
         found = set(rows.keys)
@@ -56,8 +58,8 @@ async def get(link: Link, keys: list[str], partition: str, wanted: list[str] | N
     return await link.store.read(rows, chosen)
 
 
-async def clear(link: Link, keys: list[str], partition: str) -> None:
+async def clear(link: ShimConnection, keys: list[str], partition: str) -> None:
     if link.info.reservation > 1:  # the actor must see these rows, to count them against it
-        await link.ask(Desk.notice, partition)
+        await link.ask(IndexService.notice, partition)
     if rows := await link.store.find(partition, list(map(native_key, keys))):
         await link.store.queue.clear(rows)

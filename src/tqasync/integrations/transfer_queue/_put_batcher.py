@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 import tqasync
 from tqasync._async.tasks import TaskSet
-from tqasync.integrations.transfer_queue import objects
-from tqasync.integrations.transfer_queue.columns import Column, fields_among
+from tqasync.integrations.transfer_queue import _objects as objects
+from tqasync.integrations.transfer_queue._columns import Column, fields_among
 from tqasync.integrations.transfer_queue.store import Store, Write, Written
 
 _SMALL = 256 << 10
@@ -25,7 +25,7 @@ class _Call(NamedTuple):
     reply: asyncio.Future[Written]
 
 
-class Joiner:
+class KeyedPutBatcher:
     """Nothing waits for company: a put joins those that came while the last round was under way."""
 
     def __init__(self, store: Store) -> None:

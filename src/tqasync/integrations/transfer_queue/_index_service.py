@@ -8,14 +8,14 @@ from itertools import count
 from typing import Any, NamedTuple
 
 import tqasync
-from tqasync.integrations.transfer_queue import objects
-from tqasync.integrations.transfer_queue.columns import form_name
-from tqasync.integrations.transfer_queue.roster import Roster, Saved
+from tqasync.integrations.transfer_queue import _objects as objects
+from tqasync.integrations.transfer_queue._columns import form_name
+from tqasync.integrations.transfer_queue._index_table import IndexTable, SavedIndexTable
 from tqasync.integrations.transfer_queue.samplers import BaseSampler
 from tqasync.integrations.transfer_queue.store import Store, anonymous_key
 
 
-class Selection(NamedTuple):
+class IndexedRows(NamedTuple):
     """Some indexes, and the rows of those that have one. The others are reserved, or cleared."""
 
     indexes: list[int]
@@ -33,21 +33,21 @@ class Shortage(NamedTuple):
 
 
 @dataclass
-class State:
+class IndexCheckpoint:
     """What a checkpoint keeps beside the queue's own.
 
     Checkpoints pickle it: its module, its name and its attributes' names are stored.
     """
 
     next_index: int
-    rosters: dict[str, Saved]
+    rosters: dict[str, SavedIndexTable]
     sampler: Any
 
 
 class PartitionView:
     """What a sampler is given as `partition`: the tags of the rows that have the wanted fields."""
 
-    def __init__(self, rows: tqasync.BatchMeta, roster: Roster) -> None:
+    def __init__(self, rows: tqasync.BatchMeta, roster: IndexTable) -> None:
         self.partition_id = rows.partition
         self._rows = rows
         self._roster = roster
@@ -61,7 +61,7 @@ class PartitionView:
         return {it: self.custom_meta[it] for it in global_indices if it in self.custom_meta}
 
 
-class Desk:
+class IndexService:
     """Its calls must be made one at a time. An index is never reused."""
 
     def __init__(self, store: Store, sampler: BaseSampler, polling: bool, reservation: int) -> None:
@@ -70,7 +70,7 @@ class Desk:
         self._sampler = sampler
         self._polling = polling
         self._reservation = reservation
-        self._rosters: dict[str, Roster] = {}
+        self._rosters: dict[str, IndexTable] = {}
         self._next_index = 0
         self._next_id: int | None = None
         run = secrets.token_hex(4)
@@ -78,7 +78,7 @@ class Desk:
 
     # Rows
 
-    async def insert(self, partition: str, size: int) -> Selection:
+    async def insert(self, partition: str, size: int) -> IndexedRows:
         """New rows, with no key and no field."""
         if size < 1:
             raise ValueError(f"batch_size must be at least 1, not {size}")
@@ -93,14 +93,14 @@ class Desk:
             roster.add(rows)
         return await self._numbered(rows)
 
-    async def retrieve(self, partition: str, keys: list[str], create: bool) -> Selection:
+    async def retrieve(self, partition: str, keys: list[str], create: bool) -> IndexedRows:
         if create:
             await self._queue.put(partition, keys=list(dict.fromkeys(keys)))
         return await self._numbered(await self._store.find(partition, keys))
 
-    async def locate(self, partition: str, indexes: list[int], claim: bool = False) -> Selection:
+    async def locate(self, partition: str, indexes: list[int], claim: bool = False) -> IndexedRows:
         """With `claim`, reserved indexes get their rows."""
-        roster = self._rosters.get(partition) or Roster(self._allocate, 0)
+        roster = self._rosters.get(partition) or IndexTable(self._allocate, 0)
         if claim and (claimed := set(indexes).intersection(roster.reserved)):
             keys = {next(self._anonymous_keys): index for index in sorted(claimed)}
             roster.add(await self._queue.put(partition, keys=list(keys)), keys)
@@ -113,9 +113,9 @@ class Desk:
         if len(named) < len(rows):  # a key was cleared and put again
             kept = {id for _, id, _ in named}
             rows = rows[[id in kept for id in rows.ids]]
-        return Selection(indexes, [at for at, _, _ in named], rows)
+        return IndexedRows(indexes, [at for at, _, _ in named], rows)
 
-    async def everything(self, partition: str) -> Selection:
+    async def everything(self, partition: str) -> IndexedRows:
         if (roster := await self._current(partition)) is None:
             raise ValueError(f"there is no partition {partition!r}")
         return await self.locate(partition, roster.indexes())
@@ -138,7 +138,7 @@ class Desk:
 
     async def fetch(
         self, partition: str, fields: list[str], size: int, task: str, config: dict[str, Any]
-    ) -> Selection | Shortage:
+    ) -> IndexedRows | Shortage:
         rows = await self._queue.find(partition, fields=list(map(form_name, fields)))
         roster = await self._knowing(rows)
         known = map(roster.index_of.get, rows.ids)
@@ -190,21 +190,21 @@ class Desk:
 
     # Checkpoints
 
-    async def save(self, url: str) -> State:
+    async def save(self, url: str) -> IndexCheckpoint:
         for partition in await self._store.partitions():
             await self._current(partition)
         await self._queue.checkpoint(url)
         rosters = {partition: roster.save() for partition, roster in self._rosters.items()}
-        return State(self._next_index, rosters, self._sampler.save_checkpoint())
+        return IndexCheckpoint(self._next_index, rosters, self._sampler.save_checkpoint())
 
-    async def load(self, url: str, state: State) -> None:
+    async def load(self, url: str, state: IndexCheckpoint) -> None:
         """Replace everything."""
         for partition in await self._store.partitions():
             await self.delete(partition)
         await self._queue.restore(url)
         self._next_index, self._next_id = state.next_index, None
         self._rosters = {
-            partition: Roster(self._allocate, self._reservation).load(
+            partition: IndexTable(self._allocate, self._reservation).load(
                 saved, await self._queue.find(partition)
             )
             for partition, saved in state.rosters.items()
@@ -217,27 +217,27 @@ class Desk:
         self._next_index += size
         return range(self._next_index - size, self._next_index)
 
-    def _roster(self, partition: str) -> Roster:
+    def _roster(self, partition: str) -> IndexTable:
         if partition not in self._rosters:
-            self._rosters[partition] = Roster(self._allocate, self._reservation)
+            self._rosters[partition] = IndexTable(self._allocate, self._reservation)
         return self._rosters[partition]
 
-    async def _current(self, partition: str) -> Roster | None:
+    async def _current(self, partition: str) -> IndexTable | None:
         rows = await self._queue.find(partition)
         if not rows and partition not in await self._store.partitions():
             return None
         self._roster(partition).match(rows)
         return self._rosters[partition]
 
-    async def _knowing(self, rows: tqasync.BatchMeta) -> Roster:
+    async def _knowing(self, rows: tqasync.BatchMeta) -> IndexTable:
         """The roster, with these rows in it unless they have just been cleared."""
         roster = self._rosters.get(rows.partition)
         if rows and not (roster and roster.index_of.keys() >= set(rows.ids)):
             roster = await self._current(rows.partition)  # all, to keep the order of their puts
-        return roster or Roster(self._allocate, 0)
+        return roster or IndexTable(self._allocate, 0)
 
-    async def _numbered(self, rows: tqasync.BatchMeta) -> Selection:
+    async def _numbered(self, rows: tqasync.BatchMeta) -> IndexedRows:
         known = (await self._knowing(rows)).index_of
         if not known.keys() >= set(rows.ids):
             rows = rows[[id in known for id in rows.ids]]
-        return Selection([known[id] for id in rows.ids], list(range(len(rows))), rows)
+        return IndexedRows([known[id] for id in rows.ids], list(range(len(rows))), rows)

@@ -13,14 +13,15 @@ from tensordict import TensorDict
 import tqasync
 from tqasync._async.retry import exponential_backoff
 from tqasync._formatting import abbreviate
-from tqasync.integrations.transfer_queue import columns, objects
-from tqasync.integrations.transfer_queue.columns import Column
-from tqasync.integrations.transfer_queue.desk import Desk, Selection
-from tqasync.integrations.transfer_queue.link import Link
+from tqasync.integrations.transfer_queue import _columns as columns
+from tqasync.integrations.transfer_queue import _objects as objects
+from tqasync.integrations.transfer_queue._columns import Column
+from tqasync.integrations.transfer_queue._connection import ShimConnection
+from tqasync.integrations.transfer_queue._index_service import IndexedRows, IndexService
 from tqasync.integrations.transfer_queue.metadata import BatchMeta, Schema, rows_by_partition
 from tqasync.integrations.transfer_queue.store import StorageKeyNotFoundError, native_keys
 
-logger = logging.getLogger(__name__)
+logger = logging.getLogger("tqasync.integrations.transfer_queue.indexed")
 
 FIRST_PAUSE = 0.005
 _LONGEST_PAUSE = 0.25
@@ -30,8 +31,10 @@ class TooFewRows(RuntimeError):
     """Without `polling_mode`, a fetch has waited as long as it may."""
 
 
-async def insert(link: Link, partition: str, fields: Sequence[str], size: int) -> BatchMeta:
-    indexes = (await link.ask(Desk.insert, partition, size)).indexes if size else []
+async def insert(
+    link: ShimConnection, partition: str, fields: Sequence[str], size: int
+) -> BatchMeta:
+    indexes = (await link.ask(IndexService.insert, partition, size)).indexes if size else []
     return BatchMeta(indexes, [partition] * len(indexes), {it: _unknown() for it in fields})
 
 
@@ -41,7 +44,12 @@ def _unknown() -> dict[str, Any]:
 
 
 async def fetch(
-    link: Link, partition: str, fields: list[str], size: int, task: str, config: dict[str, Any]
+    link: ShimConnection,
+    partition: str,
+    fields: list[str],
+    size: int,
+    task: str,
+    config: dict[str, Any],
 ) -> BatchMeta:
     # TransferQueue gives up at its first check that comes after its timeout.
     patience = max(
@@ -51,8 +59,8 @@ async def fetch(
     clock, waits = asyncio.get_running_loop().time, exponential_backoff(FIRST_PAUSE, _LONGEST_PAUSE)
     deadline = clock() + patience
     while True:
-        answer = await link.ask(Desk.fetch, partition, fields, size, task, config)
-        if isinstance(answer, Selection):
+        answer = await link.ask(IndexService.fetch, partition, fields, size, task, config)
+        if isinstance(answer, IndexedRows):
             meta = await describe(link, answer, fields)
             meta.production_status[:] = 1
             for field in fields:  # with no field, a batch that was cleared would read as empty
@@ -70,7 +78,9 @@ async def fetch(
         await asyncio.sleep(next(waits))
 
 
-async def describe(link: Link, selection: Selection, fields: Sequence[str] | None) -> BatchMeta:
+async def describe(
+    link: ShimConnection, selection: IndexedRows, fields: Sequence[str] | None
+) -> BatchMeta:
     """A row is ready if it has each of `fields` that any has; by default, those that all have."""
     indexes, positions, rows = selection
     fields = columns.fields_among(rows.fields) if fields is None else fields
@@ -89,7 +99,7 @@ async def describe(link: Link, selection: Selection, fields: Sequence[str] | Non
 
 
 async def _forms(
-    link: Link, selection: Selection, fields: Sequence[str]
+    link: ShimConnection, selection: IndexedRows, fields: Sequence[str]
 ) -> AsyncIterator[tuple[str, list[int], columns.Forms]]:
     """Each field that some rows have, their positions, and its forms there."""
     _, positions, rows = selection
@@ -112,19 +122,21 @@ async def _forms(
                 break
 
 
-async def add(link: Link, partition: str, data: dict[str, Column], size: int) -> BatchMeta:
-    indexes, _, rows = await link.ask(Desk.insert, partition, size)
+async def add(
+    link: ShimConnection, partition: str, data: dict[str, Column], size: int
+) -> BatchMeta:
+    indexes, _, rows = await link.ask(IndexService.insert, partition, size)
     try:
         await link.store.update(rows, data, [{}] * len(rows))
     except BaseException:
         # Rows that never get their fields would keep the partition from ever being consumed.
         with suppress(RuntimeError):
-            await link.ask(Desk.clear, partition, indexes)
+            await link.ask(IndexService.clear, partition, indexes)
         raise
     return BatchMeta(indexes, [partition] * size)
 
 
-async def update(link: Link, meta: BatchMeta, data: dict[str, Column]) -> None:
+async def update(link: ShimConnection, meta: BatchMeta, data: dict[str, Column]) -> None:
     """Add these fields, and store the meta's tags."""
     async for places, rows, gone in _locate(link, meta, claim=True):
         if gone:
@@ -135,7 +147,7 @@ async def update(link: Link, meta: BatchMeta, data: dict[str, Column]) -> None:
             await link.store.update(rows, part, [meta.custom_meta[row] for row in places])
 
 
-async def read(link: Link, meta: BatchMeta) -> TensorDict:
+async def read(link: ShimConnection, meta: BatchMeta) -> TensorDict:
     fields = meta.field_names
     if not meta or not fields:
         return TensorDict({}, batch_size=[0])
@@ -153,18 +165,20 @@ async def read(link: Link, meta: BatchMeta) -> TensorDict:
     return TensorDict(batch, batch_size=[meta.size])
 
 
-async def clear(link: Link, meta: BatchMeta) -> None:
+async def clear(link: ShimConnection, meta: BatchMeta) -> None:
     for partition, places in rows_by_partition(meta).items():
-        await link.ask(Desk.clear, partition, [int(meta.global_indexes[row]) for row in places])
+        await link.ask(
+            IndexService.clear, partition, [int(meta.global_indexes[row]) for row in places]
+        )
 
 
 async def _locate(
-    link: Link, meta: BatchMeta, *, claim: bool
+    link: ShimConnection, meta: BatchMeta, *, claim: bool
 ) -> AsyncIterator[tuple[list[int], tqasync.BatchMeta, str | None]]:
     """For each partition: where in the meta its rows are, those rows, and word of any missing."""
     for partition, places in rows_by_partition(meta).items():
         indexes = [int(meta.global_indexes[row]) for row in places]
-        _, found, rows = await link.ask(Desk.locate, partition, indexes, claim)
+        _, found, rows = await link.ask(IndexService.locate, partition, indexes, claim)
         gone = sorted(set(indexes) - {indexes[position] for position in found})
         word = f"partition {partition!r} has no rows at the indexes {abbreviate(map(str, gone), len(gone))}"
         yield [places[position] for position in found], rows, word if gone else None

@@ -63,8 +63,8 @@ class Backlog:
         size = STEP_ROWS // GROUP_SIZE if sampler == "group" else STEP_ROWS
         # Replay keeps what it draws, so only eviction holds its backlog level.
         options = {"max_size": waiting} if sampler == "priority" else {}
-        plan = wire.TaskConfig(tuple(FIELDS), size, sampler=sampler, sampler_options=options)
-        self._call(wire.Join, STREAM, TASK, plan, wire.ConsumerParams())
+        config = wire.TaskConfig(tuple(FIELDS), size, sampler=sampler, sampler_options=options)
+        self._call(wire.Join, STREAM, TASK, config, wire.ConsumerParams())
 
     @property
     def ready(self) -> int:
@@ -94,10 +94,10 @@ class Backlog:
         cells = np.zeros((rows, 4), np.uint32)
         cells[:, wire.OFFSET], cells[:, wire.SIZE] = 8 * np.arange(rows), 1
         revision = self._call(wire.Describe, PARTITION).schema.revision
-        intent = wire.WriteHeader(
+        header = wire.WriteHeader(
             PARTITION, rows, 8 * rows, revision, FIELDS, grouping=grouping, version=version
         )
-        return intent, [wire.StoredBlob(f"blob-{first}", 8 * rows, rows)], bytearray(cells), tags
+        return header, [wire.StoredBlob(f"blob-{first}", 8 * rows, rows)], bytearray(cells), tags
 
     def _call(self, kind: type[wire.RpcRequest], *arguments: Any) -> Any:
         self._rules.handle(SESSION, kind(next(self._ids), *arguments))

@@ -139,7 +139,7 @@ def test_the_controller_the_server_and_the_command_never_import_torch():
     program = """
 import importlib, pkgutil, sys, tqasync
 tqasync.Rank, tqasync.BatchMeta, tqasync.Status, tqasync.Storage, tqasync.Sampler
-for name in ("controller", "server", "cli", "samplers", "backends.memory"):
+for name in ("_controller", "_server", "cli", "samplers", "backends.memory"):
     package = importlib.import_module(f"tqasync.{name}")
     for module in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):
         importlib.import_module(module.name)

@@ -30,19 +30,19 @@ async def measure(size: float, runs: int) -> list[Finding]:
 class Rank:
     """Says to the controller what a stream says, and reads its rows, but builds no tensor."""
 
-    def __init__(self, address: Address, settings: Settings, seat: int) -> None:
+    def __init__(self, address: Address, settings: Settings, rank_id: int) -> None:
         self.connection = Connection(address, settings)
-        self._seat = seat
+        self._rank_id = rank_id
         self._offers: dict[int, wire.Offer] = {}
-        self._stream = f"rank {seat}"
+        self._stream = f"rank {rank_id}"
 
     async def join(self, ranks: int) -> None:
         connection = self.connection
-        plan = wire.TaskConfig(("number",), BATCH, ranked=True, dp_size=ranks)
-        terms = wire.ConsumerParams(seat=(self._seat, 0))
+        config = wire.TaskConfig(("number",), BATCH, ranked=True, dp_size=ranks)
+        params = wire.ConsumerParams(rank_id=(self._rank_id, 0))
         await connection.open()
         connection.listeners[self._stream] = self
-        await connection.call(wire.Join(connection.new_id(), self._stream, TASK, plan, terms))
+        await connection.call(wire.Join(connection.new_id(), self._stream, TASK, config, params))
 
     async def train(self, storage: Storage) -> list[list[int]]:
         """The rows of each step, without any padding."""

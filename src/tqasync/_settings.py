@@ -123,17 +123,17 @@ class Settings(BaseSettings):
         return self.spill_capacity or _NO_LIMIT
 
     @property
-    def patience(self) -> float | None:
+    def restart_timeout(self) -> float | None:
         """How long clients wait for this controller to restart, and it then waits for them."""
         if self.state_dir is None:
             return None
         given = "reconnect_timeout" in self.model_fields_set
         return self.reconnect_timeout if given else _RESTART_SECONDS
 
-    def redial_for(self, patience: float | None) -> float:
+    def redial_for(self, restart_timeout: float | None) -> float:
         """How long a client or unit looks for a controller that has told it this `patience`."""
         given = "reconnect_timeout" in self.model_fields_set
-        return self.reconnect_timeout if given or patience is None else patience
+        return self.reconnect_timeout if given or restart_timeout is None else restart_timeout
 
     def check_sendable(self) -> None:
         """A controller sends its `storage_options` to every client."""

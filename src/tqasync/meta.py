@@ -44,7 +44,7 @@ class BatchMeta(Struct, frozen=True):
     last_in_step: bool = True
 
     _queue: str = ""
-    _claim: LeaseRef | None = None
+    _lease_ref: LeaseRef | None = None
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -55,9 +55,11 @@ class BatchMeta(Struct, frozen=True):
         def pick(values: tuple[Any, ...]) -> tuple[Any, ...]:
             return tuple([values[row] for row in rows])
 
-        claim = self._claim and replace(self._claim, positions=pick(self._claim.positions))
+        lease_ref = self._lease_ref and replace(
+            self._lease_ref, positions=pick(self._lease_ref.positions)
+        )
         columns = {name: pick(values) for name in _PER_ROW if (values := getattr(self, name))}
-        return replace(self, _claim=claim, **columns)
+        return replace(self, _lease_ref=lease_ref, **columns)
 
     def _cut(self, sizes: list[int]) -> list[Self]:
         """A step's share as its micro-batches."""

@@ -38,7 +38,7 @@ def forget_the_answers_to_writes():
     def repeat_the_rest(self, session, message):
         forgotten = (
             isinstance(message, wire.Write)
-            and message.intent.partition == "prompts"
+            and message.header.partition == "prompts"
             and all(blob.shared for blob in message.blobs)
         )
         return not forgotten and repeat_answer(self, session, message)

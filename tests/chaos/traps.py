@@ -11,7 +11,7 @@ import signal
 
 from tqasync import _wire as wire
 from tqasync._client.connection import Connection
-from tqasync._controller import journal_writer as recorder
+from tqasync._controller import journal_writer
 from tqasync._controller.driver import ControllerDriver
 from tqasync._controller.gc import BlobCollector
 from tqasync._controller.persistence.sampler_replay import SamplerReplay
@@ -24,7 +24,7 @@ def _always(*arguments):
 
 
 def _states(kind, that=_always):
-    def test(recorder, turns, unfinished):
+    def test(journal_writer, turns, unfinished):
         return any(isinstance(it, kind) and that(it) for turn in turns for it in turn.facts)
 
     return test
@@ -38,7 +38,7 @@ def _is_a_write(connection, request, timeout):
     return isinstance(request, wire.Write)
 
 
-_COMMIT = recorder.JournalWriter, "commit"
+_COMMIT = journal_writer.JournalWriter, "commit"
 _OF = {
     "a put": _states(facts.RowsWritten, lambda it: it.partition == "prompts" and not it.keys),
     "a step": _states(facts.LeaseGranted),

@@ -46,7 +46,7 @@ async def test_a_prefetched_step_is_recalled_for_an_idle_competitor(tq):
 async def test_ranks_get_disjoint_rows_and_replicas_the_same(tq):
     await fill(tq, 8)
     seats = [Rank(rank, 2, replica, 2) for rank in range(2) for replica in range(2)]
-    got = await asyncio.gather(*(rest(reader(tq, rank=seat)) for seat in seats))
+    got = await asyncio.gather(*(rest(reader(tq, rank=rank_id)) for rank_id in seats))
     assert got == [[[0, 1], [4, 5]]] * 2 + [[[2, 3], [6, 7]]] * 2
     assert (await tq.status()).bytes == 0
 

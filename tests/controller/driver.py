@@ -174,10 +174,10 @@ class Client:
         cells[:, wire.OFFSET], cells[:, wire.SIZE] = CELL * np.arange(len(values)), 1
         revision = self.call(wire.Describe, partition).schema.revision
         targets = None if ids is None else wire.pack_ids(ids)
-        intent = wire.WriteHeader(
+        header = wire.WriteHeader(
             partition, len(rows), blob.nbytes, revision, fields, targets, consumes=consumes
         )
-        return intent, [blob], bytearray(cells)
+        return header, [blob], bytearray(cells)
 
     def put(self, partition, rows, *, consumes=None):
         first = self.call(wire.Write, *self.store(partition, rows, consumes=consumes)).first
@@ -189,10 +189,10 @@ class Client:
     def status(self):
         return self.call(wire.GetStatus).status
 
-    def join(self, task, plan, **terms):
-        stream = Stream(self, task, plan, wire.ConsumerParams(**terms))
+    def join(self, task, config, **params):
+        stream = Stream(self, task, config, wire.ConsumerParams(**params))
         self.streams[stream.id] = stream
-        self.call(wire.Join, stream.id, task, plan, stream.terms)
+        self.call(wire.Join, stream.id, task, config, stream.params)
         return stream
 
     def cut(self):
@@ -219,18 +219,18 @@ class Lease:
     pending: set[int]
 
     def siblings(self, positions):
-        groups = dict(enumerate(self.offer.labels.groups, self.offer.start))
+        groups = dict(enumerate(self.offer.row_metadata.groups, self.offer.start))
         named = {groups[position] for position in positions if position in self.ids}
         return [position for position, group in groups.items() if group in named]
 
 
 class Stream:
-    def __init__(self, client, task, plan, terms):
+    def __init__(self, client, task, config, params):
         self.client = client
         self.id = f"stream {client.driver.new_id()}"
         self.task = task
-        self.plan = plan
-        self.terms = terms
+        self.config = config
+        self.params = params
         self.offers = {}
         self.leases = {}
         self.begun = []
@@ -251,16 +251,16 @@ class Stream:
     def cancel(self):
         self.client.tell(wire.Cancel(self.asking))
 
-    def claim(self, lease, positions):
+    def lease_ref(self, lease, positions):
         return wire.LeaseRef(
-            self.task, self.id, self.terms.seat, lease.offer.step, tuple(positions)
+            self.task, self.id, self.params.rank_id, lease.offer.step, tuple(positions)
         )
 
     def settle(self, lease, positions, *, release=False):
         ids = wire.pack_ids([lease.ids.get(position, -1) for position in positions])
-        whole_groups = release and self.plan.sampler == "group"
+        whole_groups = release and self.config.sampler == "group"
         self.give_up(lease, [*positions, *(lease.siblings(positions) if whole_groups else ())])
-        self.client.call(wire.Settle, self.claim(lease, positions), ids, release)
+        self.client.call(wire.Settle, self.lease_ref(lease, positions), ids, release)
 
     def give_up(self, lease, positions):
         lease.pending -= set(positions)
@@ -295,7 +295,7 @@ class Stream:
             self.ended = True
         else:
             offer = self.offers.pop(reply.step)
-            rows = dict(enumerate(wire.unpack_ids(offer.labels.ids).tolist(), offer.start))
+            rows = dict(enumerate(wire.unpack_ids(offer.row_metadata.ids).tolist(), offer.start))
             real = {place: row for place, row in rows.items() if place not in offer.padding}
             self.leases[offer.step] = Lease(offer, reply.number, real, set(rows))
             self.begun.append(self.leases[offer.step])
@@ -310,7 +310,7 @@ def snapshot(ledger):
 
     def of_task(task, live):
         steps = {
-            id: (it.lane, it.number, it.ids.tolist(), named(it.cells), it.open.tolist(),
+            id: (it.cohort, it.number, it.ids.tolist(), named(it.cells), it.open.tolist(),
                  it.padding, it.shares, it.acked, it.spent)
             for id, it in task.steps.items()
         }  # fmt: skip
@@ -320,7 +320,7 @@ def snapshot(ledger):
             for stream, it in task.attendance.present.items()
         }
         bounces = task.bounces[live].tolist()
-        return task.plan, task.done, task.dropped, states, bounces, steps, present
+        return task.config, task.done, task.dropped, states, bounces, steps, present
 
     def of_partition(it):
         table, live = it.table, it.table.live()

@@ -13,9 +13,9 @@ def places(offer):
 
 
 class TaskModel:
-    def __init__(self, key, plan):
+    def __init__(self, key, config):
         self.key = key
-        self.plan = plan
+        self.config = config
         self.streams = []
         self.deliveries = Counter()  # by row and replica
         self.excuses = Counter()  # by row: failures and releases while it was out
@@ -30,46 +30,46 @@ class TaskModel:
 
     @property
     def seats(self):
-        ranks = self.plan.dp_size or 2
-        return [(rank, it) for rank in range(ranks) for it in range(self.plan.replicas)]
+        ranks = self.config.dp_size or 2
+        return [(rank, it) for rank in range(ranks) for it in range(self.config.replicas)]
 
     @property
     def rowwise(self):
-        return not self.plan.lockstep and self.plan.replicas == 1
+        return not self.config.lockstep and self.config.replicas == 1
 
     def began(self, stream, lease):
-        seat, step = stream.terms.seat, lease.offer.step
+        rank_id, step = stream.params.rank_id, lease.offer.step
         for row in lease.ids.values():
             assert row not in self.done or row in self.released[step], f"{row} was done"
-            self.deliveries[row, seat[1]] += 1
-            self.owners[row].add(seat[0] if self.plan.ranked else stream.id)
+            self.deliveries[row, rank_id[1]] += 1
+            self.owners[row].add(rank_id[0] if self.config.ranked else stream.id)
             allowed = 1 + self.excuses[row]
-            assert self.deliveries[row, seat[1]] <= allowed, f"{row} came twice"
+            assert self.deliveries[row, rank_id[1]] <= allowed, f"{row} came twice"
             assert len(self.owners[row]) <= allowed, f"{row} went to two consumers"
-        for other_seat, other in self.steps[step].items():
+        for other_rank_id, other in self.steps[step].items():
             assert lease.number == other.number
             assert len(lease.offer.micro_batches) == len(other.offer.micro_batches)
-            if seat[0] == other_seat[0]:
+            if rank_id[0] == other_rank_id[0]:
                 assert (lease.ids, places(lease.offer)) == (other.ids, places(other.offer))
             else:
                 assert set(lease.ids.values()).isdisjoint(other.ids.values())
         assert all(lease.offer.micro_batches)
-        self.steps[step][seat] = lease
+        self.steps[step][rank_id] = lease
 
     def settles(self, stream, lease, positions, *, release):
-        step, seat = lease.offer.step, stream.terms.seat
+        step, rank_id = lease.offer.step, stream.params.rank_id
         rows = {lease.ids[position] for position in positions if position in lease.ids}
         if release:
             self.excuses.update(rows)
             self.released[step] |= rows
         else:
             for row in rows:
-                self.acks[row].add(seat[1])
+                self.acks[row].add(rank_id[1])
             if self.rowwise:
                 self.done |= rows
         if lease.pending <= set(positions):
-            self.settled[step].add(seat)
-            if len(self.settled[step]) == self.plan.shares * self.plan.replicas:
+            self.settled[step].add(rank_id)
+            if len(self.settled[step]) == self.config.shares * self.config.replicas:
                 shares = self.steps[step].values()
                 self.done |= {row for it in shares for row in it.ids.values()} - self.released[step]
 
@@ -81,17 +81,17 @@ class TaskModel:
     def check_rows(self, status, rows, cleared):
         """At the end, each row was acked by every replica, or consumed, cleared or counted."""
         assert (status.ready, status.leased) == (0, 0)
-        acked = {row for row, by in self.acks.items() if len(by) == self.plan.replicas}
+        acked = {row for row, by in self.acks.items() if len(by) == self.config.replicas}
         missing = rows - cleared - acked - self.consumed
         assert len(missing) <= status.dropped.total(), f"rows {missing} were lost"
         assert len(rows - cleared) <= status.done + status.dropped.total() <= len(rows)
-        assert self.plan.tail == "drop" or not status.dropped["tail"]
-        assert self.plan.max_deliveries or not status.dropped["failed"]
+        assert self.config.tail == "drop" or not status.dropped["tail"]
+        assert self.config.max_deliveries or not status.dropped["failed"]
 
     def check_steps(self, finished):
         """Every seat has had every finished step, and no two of them share a number."""
-        plan, shares = self.plan, [self.steps[step] for step in finished]
-        assert all(len(by_seat) == plan.shares * plan.replicas for by_seat in shares)
-        if plan.lockstep or not plan.ranked:
-            numbers = [next(iter(by_seat.values())).number for by_seat in shares]
+        config, shares = self.config, [self.steps[step] for step in finished]
+        assert all(len(by_rank_id) == config.shares * config.replicas for by_rank_id in shares)
+        if config.lockstep or not config.ranked:
+            numbers = [next(iter(by_rank_id.values())).number for by_rank_id in shares]
             assert len(set(numbers)) == len(numbers)

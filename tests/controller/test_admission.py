@@ -158,9 +158,9 @@ async def test_the_waiting_put_of_a_client_that_left_is_never_written(rig):
 
 async def test_keys_and_tags_count_against_the_capacity(rig):
     await rig.put("p", CAPACITY - 1)
-    for labels in ({"keys": ["k" * (rig.row + 1)]}, {"tags": [{"t": "t" * rig.row}]}):
+    for row_metadata in ({"keys": ["k" * (rig.row + 1)]}, {"tags": [{"t": "t" * rig.row}]}):
         with pytest.raises(Timeout):
-            await rig.tq.put("p", timeout=0, **labels)
+            await rig.tq.put("p", timeout=0, **row_metadata)
 
 
 async def test_a_partition_at_its_own_capacity_holds_up_no_other(rig):
@@ -383,7 +383,7 @@ async def test_a_cycle_of_stages_keeps_turning_in_a_full_queue(rig, ring):
     await rig.put("a", CAPACITY)
     finished = []
 
-    async def turn(source, target):
+    async def batch_id(source, target):
         async for batch, meta in rig.stream(source, "turn", 2):
             if numbers(batch)[0] < hops:
                 await tq.put(target, {"x": batch["x"] + 1}, consumes=meta)
@@ -393,6 +393,6 @@ async def test_a_cycle_of_stages_keeps_turning_in_a_full_queue(rig, ring):
                 for partition in ring:
                     await tq.seal(partition)
 
-    await asyncio.gather(*map(turn, ring, ring[1:] + ring[0]))
+    await asyncio.gather(*map(batch_id, ring, ring[1:] + ring[0]))
     assert finished == [hops] * CAPACITY
     assert await rig.held() == 0

@@ -44,7 +44,7 @@ async def test_steps_prefetched_for_ranks_that_have_left_do_not_outlast_a_clear(
 def versioned_trainer(**declaration):
     client = messages.new_driver().connect()
     client.declare("train", tasks=("update",), **declaration)
-    client.join(("train", "update", 0), messages.plan_for(1, batch_size=1, sampler="group"))
+    client.join(("train", "update", 0), messages.config_for(1, batch_size=1, sampler="group"))
     return client
 
 
@@ -78,10 +78,10 @@ def test_incomplete_groups_with_no_row_left_do_not_pile_up(monkeypatch):
 
 
 def test_the_owners_of_deleted_feeds_do_not_pile_up():
-    driver, terms = messages.new_driver(), wire.FeedParams(True, 1000, {})
-    driver.connect().call(wire.OpenFeed, "kept", None, "first", terms)
+    driver, params = messages.new_driver(), wire.FeedParams(True, 1000, {})
+    driver.connect().call(wire.OpenFeed, "kept", None, "first", params)
     for run in range(5):
         client = driver.connect()
-        client.call(wire.OpenFeed, "deleted", None, str(run), terms)
+        client.call(wire.OpenFeed, "deleted", None, str(run), params)
         client.call(wire.Delete, "deleted")
     assert len(driver.rules._desk.feeds._opened_here) == 2  # the first owner, and the latest

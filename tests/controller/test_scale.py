@@ -27,9 +27,9 @@ def waiting(client, kind, *arguments):
 
 
 def turns_until(driver, condition):
-    for turn in range(1000):
+    for batch_id in range(1000):
         if condition():
-            return turn
+            return batch_id
         driver.wait(A_TURN)
     raise AssertionError("it never happened")
 
@@ -46,12 +46,12 @@ def test_many_rows_go_at_once_and_their_room_comes_back_over_many_turns(removal)
 
     assert not client.call(removal, "p").reclaimed
     reclaimed = waiting(client, wire.Reclaim)
-    assert client.call(wire.Find, "p").labels.ids == b""
+    assert client.call(wire.Find, "p").row_metadata.ids == b""
     new = client.put("p", numbered(2))
     assert not reclaimed
 
     assert turns_until(driver, lambda: reclaimed) > 4
-    assert wire.unpack_ids(client.call(wire.Find, "p").labels.ids).tolist() == new
+    assert wire.unpack_ids(client.call(wire.Find, "p").row_metadata.ids).tolist() == new
     assert client.status().bytes == 2 * CELL
     assert list(driver.storage.values()) == [[0, 1]]
 

@@ -32,7 +32,7 @@ MODES = {
 
 picks = st.integers(0, 23)
 masks = st.sampled_from([0b1111, 0b1111, 0b0001, 0b0110, 0b1101])
-terms = st.fixed_dictionaries(
+params = st.fixed_dictionaries(
     {
         "prefetch": st.integers(0, 2),
         "max_wait": st.sampled_from([None, None, 0.5]),
@@ -76,11 +76,11 @@ class Machine(RuleBasedStateMachine):
         self.new_value = itertools.count().__next__
         self.observed = {}
 
-    @initialize(arguments=arguments, terms=terms, rows=st.integers(1, 12), whole=st.booleans())
-    def start(self, arguments, terms, rows, whole):
+    @initialize(arguments=arguments, params=params, rows=st.integers(1, 12), whole=st.booleans())
+    def start(self, arguments, params, rows, whole):
         self.task = TaskModel(("in", "task", 0), wire.TaskConfig(**arguments, **self.mode))
         self.put(rows, whole)
-        self.fill_seats(terms)
+        self.fill_seats(params)
         if whole:  # start in mid-step, with one share acked, where failures matter most
             self.all_next(ack=False)
             for stream, lease in self.leases()[:1]:
@@ -140,23 +140,23 @@ class Machine(RuleBasedStateMachine):
 
     # Consumers come and go
 
-    @rule(pick=picks, terms=terms, same_process=st.booleans())
-    def join(self, pick, terms, same_process):
+    @rule(pick=picks, params=params, same_process=st.booleans())
+    def join(self, pick, params, same_process):
         task = self.task
-        seat = choose(task.seats, pick) if task.plan.ranked else (0, 0)
-        taken = any(it.attached and it.terms.seat == seat for it in task.streams)
-        if task.shaky or self.cut or (task.plan.ranked and taken):
+        rank_id = choose(task.seats, pick) if task.config.ranked else (0, 0)
+        taken = any(it.attached and it.params.rank_id == rank_id for it in task.streams)
+        if task.shaky or self.cut or (task.config.ranked and taken):
             task.fails()
-        client = self.driver.connect(f"process {seat}" if same_process else None)
-        task.streams.append(client.join(task.key, task.plan, seat=seat, **terms))
+        client = self.driver.connect(f"process {rank_id}" if same_process else None)
+        task.streams.append(client.join(task.key, task.config, rank_id=rank_id, **params))
 
-    @rule(terms=terms)
-    def fill_seats(self, terms):
-        for pick, seat in enumerate(self.task.seats):
-            if not any(it.terms.seat == seat and not it.ended for it in self.streams()):
-                for ended in [it for it in self.streams() if it.terms.seat == seat]:
+    @rule(params=params)
+    def fill_seats(self, params):
+        for pick, rank_id in enumerate(self.task.seats):
+            if not any(it.params.rank_id == rank_id and not it.ended for it in self.streams()):
+                for ended in [it for it in self.streams() if it.params.rank_id == rank_id]:
                     self.depart(ended, "leave")
-                self.join(pick, terms, same_process=False)
+                self.join(pick, params, same_process=False)
 
     @precondition(streams)
     @rule(pick=picks, how=st.sampled_from(["leave", "raise", "close", "die", "cut"]))
@@ -176,7 +176,7 @@ class Machine(RuleBasedStateMachine):
             stream.client.cut()
             if how == "die":
                 self.wait(GRACE)
-        if how in ("raise", "die") and self.task.plan.lockstep and not stream.ended:
+        if how in ("raise", "die") and self.task.config.lockstep and not stream.ended:
             assert all(it.ended for it in self.streams())
             for step in self.task.steps.keys() - self.finished_steps():
                 del self.task.steps[step]  # so every seat must have it again
@@ -229,12 +229,12 @@ class Machine(RuleBasedStateMachine):
     def consume(self, pick, mask):
         stream, lease = choose(self.leases(), pick)
         positions = [it for it in subset(sorted(lease.pending), mask) if it in lease.ids]
-        if stream.terms.seat[1] or not positions:
+        if stream.params.rank_id[1] or not positions:
             return
         rows = {lease.ids[position] for position in positions}
         offered = stream.leases.pop(lease.offer.step)  # its blobs may go with this very put
         try:
-            stream.client.put("out", [{"x": 0}], consumes=stream.claim(lease, positions))
+            stream.client.put("out", [{"x": 0}], consumes=stream.lease_ref(lease, positions))
         except LeaseLost:
             assert rows & self.task.released[lease.offer.step], "refused with no cause"
             return
@@ -261,7 +261,7 @@ class Machine(RuleBasedStateMachine):
 
     def is_complete(self):
         live = [row for id, row in self.rows.items() if id not in self.cleared]
-        return self.sealed and all(row.keys() >= set(self.task.plan.fields) for row in live)
+        return self.sealed and all(row.keys() >= set(self.task.config.fields) for row in live)
 
     def finished_steps(self):
         retired = [it for it in self.driver.facts if isinstance(it, facts.StepRetired)]
@@ -271,7 +271,7 @@ class Machine(RuleBasedStateMachine):
         read = self.driver.read(lease.offer.layout)
         for position, row in lease.ids.items():
             values = read[position - lease.offer.start]
-            assert tuple(values) == self.task.plan.fields
+            assert tuple(values) == self.task.config.fields
             assert all(value in self.rows[row][name] for name, value in values.items())
 
     @invariant()
@@ -280,7 +280,7 @@ class Machine(RuleBasedStateMachine):
 
     @invariant()
     def rows_that_are_owed_keep_their_latest_values(self):
-        if self.task.plan.tail != "drop" and self.task.plan.max_deliveries is None:
+        if self.task.config.tail != "drop" and self.task.config.max_deliveries is None:
             owed = sorted(self.rows.keys() - self.cleared - self.task.acks.keys())
             located = self.producer.call(wire.Locate, "in", wire.pack_ids(owed), ("x",))
             assert self.driver.read(located.layout) == [

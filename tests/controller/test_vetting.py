@@ -56,9 +56,9 @@ def refused(client, kind, *arguments, **more):
     ],
     ids=str,
 )
-def test_a_write_whose_intent_makes_no_sense_is_refused_and_its_blob_deleted(client, change):
-    intent, blobs, cells = client.store("p", [{"x": 3}, {"x": 4}])
-    refused(client, wire.Write, replace(intent, **change), blobs, cells)
+def test_a_write_whose_header_makes_no_sense_is_refused_and_its_blob_deleted(client, change):
+    header, blobs, cells = client.store("p", [{"x": 3}, {"x": 4}])
+    refused(client, wire.Write, replace(header, **change), blobs, cells)
     assert list(client.driver.storage.values()) == [[1, 2]]
 
 
@@ -77,14 +77,14 @@ def test_a_write_whose_intent_makes_no_sense_is_refused_and_its_blob_deleted(cli
     ids=lambda change: f"{change!r:.30}",
 )
 def test_a_write_whose_parts_make_no_sense_is_refused(client, change):
-    intent, blobs, cells = client.store("p", [{"x": 3}])
-    refused(client, wire.Write, intent, blobs, **{"cells": cells} | change)
+    header, blobs, cells = client.store("p", [{"x": 3}])
+    refused(client, wire.Write, header, blobs, **{"cells": cells} | change)
 
 
 def test_a_write_that_names_the_blob_of_other_rows_does_not_have_it_deleted(driver, client):
     [theirs], other = driver.storage, driver.connect()
-    intent, _, cells = other.store("q", [{"x": 3}])
-    refused(other, wire.Write, intent, [wire.StoredBlob(theirs, 8, 1)], cells)
+    header, _, cells = other.store("q", [{"x": 3}])
+    refused(other, wire.Write, header, [wire.StoredBlob(theirs, 8, 1)], cells)
     assert driver.storage[theirs] == [1, 2]
 
 
@@ -126,12 +126,14 @@ def test_no_client_moves_or_takes_the_stream_of_another(driver, client):
     assert client.status().partitions["p"].tasks["t"].done == 0
 
 
-@pytest.mark.parametrize("claim", [{"step": 99}, {"positions": (5,), "only_padding": True}])
-def test_rows_that_were_never_leased_cannot_be_consumed(client, claim):
+@pytest.mark.parametrize("lease_ref", [{"step": 99}, {"positions": (5,), "only_padding": True}])
+def test_rows_that_were_never_leased_cannot_be_consumed(client, lease_ref):
     stream = client.join(TASK, replace(PLAN, ranked=True, dp_size=1))
     stream.ask()
     with pytest.raises(LeaseLost):
-        client.put("q", [{"x": 3}], consumes=replace(stream.claim(stream.begun[0], [0]), **claim))
+        client.put(
+            "q", [{"x": 3}], consumes=replace(stream.lease_ref(stream.begun[0], [0]), **lease_ref)
+        )
 
 
 def test_a_reservation_that_was_never_made_gives_no_room():

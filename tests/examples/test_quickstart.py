@@ -138,4 +138,4 @@ def test_the_verdict_follows_what_the_ranks_recorded(load, received, broken):
         for rank, steps in zip(quickstart["RANKS"], received, strict=True)
     }
     checks = quickstart["verify"](["a", "b", "c"], records)
-    assert {claim for claim, holds in checks.items() if not holds} == broken
+    assert {lease_ref for lease_ref, holds in checks.items() if not holds} == broken

@@ -31,7 +31,9 @@ def run(rng):
         for _ in range(200):
             frame = msgpack.encode((0, 0, rng.choices(answers, k=2)))
             with suppress(DecodeError):  # which a connection raises as `Disconnected`
-                await Channel(wire.ToClient).carry(Socket([mutation.of_encoded(rng, frame)]), _hear)
+                await Channel(wire.ToClient).exchange(
+                    Socket([mutation.of_encoded(rng, frame)]), _hear
+                )
 
     asyncio.run(listen())
 

@@ -70,10 +70,13 @@ def run(rng):
         fields[rng.choice(list(fields))] = _some_type(rng, fields)
 
     layout = wire.Layout(rows, fields, bytes(cells), {1: "blob"})
-    labels, pad = wire.RowMetadata(wire.pack_ids(range(rows))), rng.choice([{}, {"ragged": 0}])
+    row_metadata, pad = (
+        wire.RowMetadata(wire.pack_ids(range(rows))),
+        rng.choice([{}, {"ragged": 0}]),
+    )
     reader = BatchReader(StorageClient(Stored(blob)), CODEC, BufferPool(), ThreadPool())
     with suppress(tqasync.Error):
-        asyncio.run(reader.read("p", layout, labels, [rows], pad=pad))
+        asyncio.run(reader.read("p", layout, row_metadata, [rows], pad=pad))
         assert how != "bytes" or not checked or blob.startswith(whole), "damage was read as data"
 
 

@@ -19,7 +19,7 @@ class Feeder:
     def partition(self):
         return self._runs[-1][0] if self._runs else None
 
-    def turn(self):
+    def batch_id(self):
         if not self._runs:
             return None
         partition, name, number = run = self._rng.choice(self._runs[-2:])
@@ -28,19 +28,19 @@ class Feeder:
 
     def say(self, id):
         rng, partition = self._rng, self._rng.choice(self._partitions)
-        terms = wire.FeedParams(rng.random() < 0.7, rng.choice([100, 10_000]), {"seed": 0})
+        params = wire.FeedParams(rng.random() < 0.7, rng.choice([100, 10_000]), {"seed": 0})
         fed, run, _ = rng.choice(self._runs[-3:] or [[partition, "none", 0]])
         ranks, key = rng.choice([1, 2, 2]), rng.choice([None, "k0"])
-        seat, epoch = (rng.randrange(ranks), 0), rng.choice([None, 0])
+        rank_id, epoch = (rng.randrange(ranks), 0), rng.choice([None, 0])
         return rng.choice(
             [
-                wire.OpenFeed(id, partition, key, f"run{id}", terms, rng.choice([(), ("t", "u")])),
+                wire.OpenFeed(id, partition, key, f"run{id}", params, rng.choice([(), ("t", "u")])),
                 wire.EndFeed(id, fed, run, rng.choice([None, "why"])),
                 wire.WaitFeed(id, fed, key or "#0", rng.choice([None, 1.0])),
                 wire.OpenCatalog(
-                    id, "k0", f"caller{id}", {"d": wire.DatasetSpec(id % 3 > 0, terms)}
+                    id, "k0", f"caller{id}", {"d": wire.DatasetSpec(id % 3 > 0, params)}
                 ),
                 wire.WatchAssignments(id, "a", frozenset()),
-                wire.BeginPass(id, "a", "a", "d", "t", seat, ranks, 1, epoch, 1.0),
+                wire.BeginPass(id, "a", "a", "d", "t", rank_id, ranks, 1, epoch, 1.0),
             ]
         )

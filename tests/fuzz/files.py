@@ -51,8 +51,8 @@ def _checkpoint():
         async with tqasync.open(capacity="1MB") as tq:
             for n in range(1, 6):
                 data = {"x": [n, n], "y": [torch.ones(n)] * 2, "z": [{"k": (n, "é")}, "text"]}
-                labels = {"keys": [f"a{n}", f"b{n}"], "tags": [{"n": n}] * 2}
-                await tq.put("p", data, **labels, groups=[n, n], group_size=2)
+                row_metadata = {"keys": [f"a{n}", f"b{n}"], "tags": [{"n": n}] * 2}
+                await tq.put("p", data, **row_metadata, groups=[n, n], group_size=2)
             streams = [_stream(tq, sampler) for sampler in STREAMS]
             for stream in streams * 2:
                 await anext(stream)

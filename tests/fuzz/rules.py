@@ -107,8 +107,8 @@ def _mutated(rng, data, words):
 
 
 def _bystander_begins(bench):
-    intent = wire.WriteHeader(BYSTANDER, 2, 16, 0, {"x": TYPES["x"]})
-    bench.tell(BYSTANDER, wire.Write(1, intent, [wire.StoredBlob(ITS_BLOB, 16, 2)], bytearray(32)))
+    header = wire.WriteHeader(BYSTANDER, 2, 16, 0, {"x": TYPES["x"]})
+    bench.tell(BYSTANDER, wire.Write(1, header, [wire.StoredBlob(ITS_BLOB, 16, 2)], bytearray(32)))
     bench.tell(
         BYSTANDER, wire.Join(2, "s", TASK, wire.TaskConfig(("x",), 1), wire.ConsumerParams())
     )

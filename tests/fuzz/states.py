@@ -82,10 +82,11 @@ def _consume(bench):
     """Every task takes and acks some steps, on up to two seats."""
     ledger, ids = bench.rules.ledger, itertools.count(2**40)
     for task in [task for it in ledger.partitions.values() for task in it.tasks.values()]:
-        seats = {"one": (0, 0), "two": (1, 0) if task.plan.shares > 1 else (0, 1)}
-        for stream, seat in seats.items():
+        seats = {"one": (0, 0), "two": (1, 0) if task.config.shares > 1 else (0, 1)}
+        for stream, rank_id in seats.items():
             bench.tell(
-                "b", wire.Join(next(ids), stream, task.key, task.plan, wire.ConsumerParams(seat))
+                "b",
+                wire.Join(next(ids), stream, task.key, task.config, wire.ConsumerParams(rank_id)),
             )
         for stream in [*seats] * 3:
             bench.tell("b", wire.Next(next(ids), task.key, stream, tuple(task.steps), 0.0))

@@ -53,9 +53,9 @@ class Talker:
             if isinstance(message, wire.Reserved):
                 self._reserved.append(request)
             if isinstance(message, wire.Written):
-                self._rows += range(message.first, message.first + request.intent.rows)
+                self._rows += range(message.first, message.first + request.header.rows)
             if schema := getattr(message, "schema", None):
-                self._revisions[request.intent.partition] = schema.revision
+                self._revisions[request.header.partition] = schema.revision
 
     def say(self):
         self._id = self._new_id()
@@ -75,7 +75,7 @@ class Talker:
         pool = [*dict.fromkeys(self._rows[-12:]), *[-1] * count]
         return wire.pack_ids(self.rng.sample(pool, count))
 
-    def _claim(self):
+    def _lease_ref(self):
         offer = self._recent(self._offers)
         join = next((it for it in self._joins if offer and it.stream == offer.stream), None)
         if join is None:
@@ -84,10 +84,10 @@ class Talker:
         positions = tuple(self.rng.sample(share, self.rng.choice([1, len(share)])))
         padding = set(positions) <= set(offer.padding)
         return wire.LeaseRef(
-            join.task, join.stream, join.terms.seat, offer.step, positions, padding
+            join.task, join.stream, join.params.rank_id, offer.step, positions, padding
         )
 
-    def _intent(self):
+    def _header(self):
         rng, maybe = self.rng, self._maybe
         partition, rows = rng.choice(PARTITIONS), rng.randint(1, 4)
         fields = {name: TYPES[name] for name in rng.sample(list(TYPES), rng.choice([0, 1, 3, 3]))}
@@ -97,32 +97,33 @@ class Talker:
             grouping = maybe(wire.FixedGroups([self._id // 4 + n // 2 for n in range(rows)], 2))
             if entered := maybe(self._recent(self._groups)):
                 partition, grouping = entered[0].partition, entered[1]
-        partition, turn = maybe(self._feeder.turn()) or (partition, None)
+        partition, batch_id = maybe(self._feeder.batch_id()) or (partition, None)
         return wire.WriteHeader(
             partition, rows, 8 * rows * len(fields) + 64, self._revisions.get(partition, 0), fields,
-            ids, keys, maybe(self._claim(), 0.15), grouping, maybe(rng.randrange(3), 0.1), turn,
+            ids, keys, maybe(self._lease_ref(), 0.15), grouping, maybe(rng.randrange(3), 0.1),
+            batch_id,
         )  # fmt: skip
 
     def _write(self):
         rng, maybe = self.rng, self._maybe
         if rng.random() < 0.1:
-            return wire.Reserve(self._id, self._intent(), maybe(1.0))
+            return wire.Reserve(self._id, self._header(), maybe(1.0))
         reserve = maybe(self._recent(self._reserved), 0.2)
-        intent = reserve.intent if reserve else self._intent()
-        count = intent.rows * len(intent.fields)
+        header = reserve.header if reserve else self._header()
+        count = header.rows * len(header.fields)
         cells = np.zeros((count, 4), np.uint32)
         cells[:, wire.OFFSET], cells[:, wire.SIZE] = 8 * np.arange(count), 1
         shared = rng.random() < 0.2
         name = f"shared-{self._id // 8}" if shared else f"own-{self._id}"
         self.words.append(name)
-        blobs = [wire.StoredBlob(name, 8 * count, intent.rows, shared)] if count else []
-        tags = [msgpack.encode({"n": rng.randint(1, 3)}) for _ in range(intent.rows)]
+        blobs = [wire.StoredBlob(name, 8 * count, header.rows, shared)] if count else []
+        tags = [msgpack.encode({"n": rng.randint(1, 3)}) for _ in range(header.rows)]
         return wire.Write(
-            self._id, intent, blobs, bytearray(cells), maybe(tags, 0.8), reserve and reserve.id,
+            self._id, header, blobs, bytearray(cells), maybe(tags, 0.8), reserve and reserve.id,
             maybe(1.0),
         )  # fmt: skip
 
-    def _plan(self):
+    def _config(self):
         rng, maybe = self.rng, self._maybe
         sampler, ranked = rng.choice(["fifo", *SAMPLERS]), rng.random() < 0.5
         balance, micro = maybe("y", 0.2), maybe(1)
@@ -138,30 +139,33 @@ class Talker:
         rng, maybe = self.rng, self._maybe
         partition = maybe(self._feeder.partition()) or rng.choice(PARTITIONS)
         task = (partition, rng.choice("ttu"), rng.choice([0, 0, 0, 1]))
-        plan = self._plans[task] = maybe(self._plans.get(task), 0.9) or self._plan()
-        seat = (rng.randrange(plan.dp_size or 1 + plan.ranked), rng.randrange(plan.replicas or 1))
-        manual, prefetch = rng.random() < 0.5, rng.randrange(3)
-        terms = wire.ConsumerParams(
-            seat, manual, prefetch, maybe(3, 0.1), maybe(0.5), maybe(6, 0.1)
+        config = self._plans[task] = maybe(self._plans.get(task), 0.9) or self._config()
+        rank_id = (
+            rng.randrange(config.dp_size or 1 + config.ranked),
+            rng.randrange(config.replicas or 1),
         )
-        terms = replace(terms, progress=rng.random() < 0.3)
-        self._joins.append(wire.Join(self._id, f"s{self._id}", task, plan, terms))
+        manual, prefetch = rng.random() < 0.5, rng.randrange(3)
+        params = wire.ConsumerParams(
+            rank_id, manual, prefetch, maybe(3, 0.1), maybe(0.5), maybe(6, 0.1)
+        )
+        params = replace(params, progress=rng.random() < 0.3)
+        self._joins.append(wire.Join(self._id, f"s{self._id}", task, config, params))
         self.words.append(f"s{self._id}")
         return self._joins[-1]
 
     def _load(self):
         join = self._recent(self._joins) or self._join()
-        task, plan, mark = join.task, join.plan, self._recent(self._marks)
+        task, config, mark = join.task, join.config, self._recent(self._marks)
         return self.rng.choice(
             [
-                wire.Seek(self._id, task, plan, join.terms.seat, mark),
-                wire.SeekAll(self._id, task[0], [wire.TaskPosition(task, plan, mark)]),
+                wire.Seek(self._id, task, config, join.params.rank_id, mark),
+                wire.SeekAll(self._id, task[0], [wire.TaskPosition(task, config, mark)]),
                 wire.GetPositions(self._id, task[0]),
             ]
         )
 
     def _move(self):
-        rng, join, claim = self.rng, self._recent(self._joins), self._claim()
+        rng, join, lease_ref = self.rng, self._recent(self._joins), self._lease_ref()
         if join is None:
             return self._join()
         steps = tuple(it.step for it in self._offers[-6:] if rng.random() < 0.4)
@@ -171,8 +175,8 @@ class Talker:
             case 1:
                 lost, yielded = rng.random() < 0.5, self._maybe(0)
                 return wire.Leave(self._id, join.task, join.stream, steps, lost, yielded)
-            case 2 | 3 | 4 if claim:
-                return wire.Settle(self._id, claim, self._ids(2), rng.random() < 0.5)
+            case 2 | 3 | 4 if lease_ref:
+                return wire.Settle(self._id, lease_ref, self._ids(2), rng.random() < 0.5)
         return wire.Next(self._id, join.task, join.stream, steps, self._maybe(1.0))
 
     def _other(self):
@@ -191,7 +195,7 @@ class Talker:
                 wire.Locate(id, partition, wire.pack_ids(self._rows[-2:]), maybe(("x",))),
                 wire.Clear(id, partition, maybe(self._ids(2), 0.8)),
                 wire.OpenGroup(
-                    id, partition, rng.choice([id, "g"]), maybe(self._claim()), maybe(1.0)
+                    id, partition, rng.choice([id, "g"]), maybe(self._lease_ref()), maybe(1.0)
                 ),
                 wire.CloseGroup(id, entered[0].id if entered else 0, rng.random() < 0.7),
                 wire.DropGroup(id, partition, id // 4),

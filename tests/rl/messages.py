@@ -16,7 +16,7 @@ def new_driver():
     return Driver(samplers={"group": WholeGroups, "priority": Priority})
 
 
-def plan_for(ranks, **arguments):
+def config_for(ranks, **arguments):
     return wire.TaskConfig(fields=("ids",), ranked=True, dp_size=ranks, **arguments)
 
 
@@ -28,22 +28,22 @@ def put(client, lengths, *, tags=None, grouping=None, version=None):
     cells = np.zeros((rows, 4), np.uint32)
     cells[:, wire.OFFSET], cells[:, wire.SIZE] = CELL * np.arange(rows), lengths
     revision = driver.rules.ledger.partitions["train"].schema.revision
-    intent = wire.WriteHeader(
+    header = wire.WriteHeader(
         "train", rows, blob.nbytes, revision, FIELDS, grouping=grouping, version=version
     )
     encoded = tags and list(map(msgpack.encode, tags))
-    first = client.call(wire.Write, intent, [blob], bytearray(cells), encoded).first
+    first = client.call(wire.Write, header, [blob], bytearray(cells), encoded).first
     return list(range(first, first + rows))
 
 
 def retag(client, ids, tags):
-    intent = wire.WriteHeader("train", len(ids), 1, 0, {}, wire.pack_ids(ids))
-    client.call(wire.Write, intent, [], bytearray(), list(map(msgpack.encode, tags)))
+    header = wire.WriteHeader("train", len(ids), 1, 0, {}, wire.pack_ids(ids))
+    client.call(wire.Write, header, [], bytearray(), list(map(msgpack.encode, tags)))
 
 
 def micro_batches(lease):
     """The row ids of each micro-batch of a share, padding included."""
-    ids = iter(wire.unpack_ids(lease.offer.labels.ids).tolist())
+    ids = iter(wire.unpack_ids(lease.offer.row_metadata.ids).tolist())
     return [[next(ids) for _ in range(size)] for size in lease.offer.micro_batches]
 
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from tests.controller.driver import GRACE
-from tests.rl.messages import ack, micro_batches, new_driver, plan_for, put, retag
+from tests.rl.messages import ack, config_for, micro_batches, new_driver, put, retag
 from tqasync import _wire as wire
 
 LONGEST = 12
@@ -54,7 +54,7 @@ class Pipeline:
     def __init__(self, setup):
         self.setup, self.chance, self.driver = setup, random.Random(setup.seed), new_driver()
         self.admin = self.driver.connect()
-        self.plan = plan_for(
+        self.plan = config_for(
             setup.ranks,
             batch_size=setup.batch_size,
             sampler="group",
@@ -186,7 +186,7 @@ class Pipeline:
 
     def _join(self, rank):
         self.ranks[rank] = self.driver.connect().join(
-            ("train", "update", 0), self.plan, seat=(rank, 0), prefetch=self.setup.prefetch
+            ("train", "update", 0), self.plan, rank_id=(rank, 0), prefetch=self.setup.prefetch
         )
 
     def _publish(self, client, version):

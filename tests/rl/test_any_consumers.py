@@ -37,10 +37,11 @@ class Run:
             stream.leave(lost=True)
         self.streams = [
             self.client.join(
-                ("train", "update", 0), self.plan, seat=seat, prefetch=self.chance.randint(0, 2),
+                ("train", "update", 0), self.plan, rank_id=rank_id,
+                prefetch=self.chance.randint(0, 2),
                 manual=True, max_unacked=self.chance.choice([None, 4]),
             )
-            for seat in self.seats
+            for rank_id in self.seats
         ]  # fmt: skip
 
     def put(self):

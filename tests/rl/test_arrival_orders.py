@@ -3,7 +3,7 @@
 import random
 from collections import Counter
 
-from tests.rl.messages import ack, new_driver, plan_for, put
+from tests.rl.messages import ack, config_for, new_driver, put
 from tqasync import _wire as wire
 
 
@@ -31,8 +31,8 @@ def check_one_order(seed):
     client = new_driver().connect()
     client.declare("train", tasks=("update",))
     ranks = chance.randint(1, 2)
-    plan = plan_for(ranks, batch_size=chance.randint(1, 2), sampler="group")
-    streams = [client.join(("train", "update", 0), plan, seat=(it, 0)) for it in range(ranks)]
+    plan = config_for(ranks, batch_size=chance.randint(1, 2), sampler="group")
+    streams = [client.join(("train", "update", 0), plan, rank_id=(it, 0)) for it in range(ranks)]
 
     def train():
         for stream in streams:
@@ -55,7 +55,7 @@ def check_one_order(seed):
     for lease in (lease for stream in streams for lease in stream.begun):
         share = {}
         for position, row in lease.ids.items():
-            key = lease.offer.labels.groups[position - lease.offer.start]
+            key = lease.offer.row_metadata.groups[position - lease.offer.start]
             share.setdefault(key, []).append(row)
         assert len(share) <= plan.batch_size
         delivered += share.items()

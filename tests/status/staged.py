@@ -37,12 +37,12 @@ class Pipeline:
         def act():
             for number in count():
                 yield from _write(
-                    client, "train", [{"ids": 0}] * ROWS, turn=wire.BatchId("r", number)
+                    client, "train", [{"ids": 0}] * ROWS, batch_id=wire.BatchId("r", number)
                 )
 
         client = self.driver.connect()
-        terms = wire.FeedParams(ordered=True, buffer=buffer * ROWS * CELL, order={})
-        client.call(wire.OpenFeed, "train", None, "r", terms)
+        params = wire.FeedParams(ordered=True, buffer=buffer * ROWS * CELL, order={})
+        client.call(wire.OpenFeed, "train", None, "r", params)
         self._actors.append(act())
 
     def rollout(self, seconds):
@@ -67,8 +67,8 @@ class Pipeline:
                 client.call(wire.SetVersion, "train", version)
 
         client = self.driver.connect()
-        plan = wire.TaskConfig(("ids",), 1, ranked=True, dp_size=1, sampler="group")
-        stream = client.join(("train", "update", 0), plan, prefetch=0)
+        config = wire.TaskConfig(("ids",), 1, ranked=True, dp_size=1, sampler="group")
+        stream = client.join(("train", "update", 0), config, prefetch=0)
         self._actors.append(act())
 
     def consumer(self, task, fields, seconds, *, writes=None, feeds=None, rank=None, of="train"):
@@ -78,8 +78,8 @@ class Pipeline:
             while True:
                 lease = yield from _work(stream, seconds)
                 if feeds:
-                    claim = stream.claim(lease, lease.pending)
-                    yield from _write(client, feeds, [{"ids": 0}] * ROWS, consumes=claim)
+                    lease_ref = stream.lease_ref(lease, lease.pending)
+                    yield from _write(client, feeds, [{"ids": 0}] * ROWS, consumes=lease_ref)
                     stream.give_up(lease, set(lease.pending))
                     continue
                 if writes:
@@ -87,10 +87,10 @@ class Pipeline:
                     yield from _write(client, of, rows, ids=ids, origin=stream.task)
                 stream.settle(lease, sorted(lease.pending))
 
-        seat, size = rank or (0, None)
-        client = self.driver.connect(f"7 on host{seat}")
-        plan = wire.TaskConfig(tuple(fields), ROWS, ranked=bool(rank), dp_size=size)
-        stream = client.join((of, task, 0), plan, seat=(seat, 0), prefetch=0)
+        rank_id, size = rank or (0, None)
+        client = self.driver.connect(f"7 on host{rank_id}")
+        config = wire.TaskConfig(tuple(fields), ROWS, ranked=bool(rank), dp_size=size)
+        stream = client.join((of, task, 0), config, rank_id=(rank_id, 0), prefetch=0)
         self._actors.append(act())
         return stream
 
@@ -127,5 +127,5 @@ def _ask(client, request):
 
 
 def _write(client, partition, rows, *, ids=None, **how):
-    intent, *stored = client.store(partition, rows, ids=ids)
-    yield from _ask(client, wire.Write(client.driver.new_id(), replace(intent, **how), *stored))
+    header, *stored = client.store(partition, rows, ids=ids)
+    yield from _ask(client, wire.Write(client.driver.new_id(), replace(header, **how), *stored))

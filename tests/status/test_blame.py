@@ -14,13 +14,13 @@ def blamed(pipeline, seconds):
 
 
 def lockstep(pipeline, rank):
-    plan = wire.TaskConfig(("ids",), ROWS, ranked=True, dp_size=2)
-    return pipeline.driver.connect().join(("train", "update", 0), plan, seat=(rank, 0))
+    config = wire.TaskConfig(("ids",), ROWS, ranked=True, dp_size=2)
+    return pipeline.driver.connect().join(("train", "update", 0), config, rank_id=(rank, 0))
 
 
 def timeout_of(pipeline, task, fields):
-    plan = wire.TaskConfig(tuple(fields), ROWS)
-    stream = pipeline.driver.connect().join(("train", task, 0), plan, prefetch=0)
+    config = wire.TaskConfig(tuple(fields), ROWS)
+    stream = pipeline.driver.connect().join(("train", task, 0), config, prefetch=0)
     stream.ask(timeout=0)
     return str(*stream.refusals)
 

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.controller.driver import CELL
-from tests.rl.messages import ack, new_driver, plan_for, put
+from tests.rl.messages import ack, config_for, new_driver, put
 from tests.status.staged import ROWS, Pipeline
 from tqasync import _wire as wire
 
@@ -155,7 +155,7 @@ def test_groups_that_wait_for_their_place_are_told_of_set_version_once_nobody_wo
 
     put(client, [1], grouping=admitted.group)
     client.call(wire.CloseGroup, admitted.id, complete=True)
-    trainer = client.join(("train", "update", 0), plan_for(1, batch_size=1, sampler="group"))
+    trainer = client.join(("train", "update", 0), config_for(1, batch_size=1, sampler="group"))
     trainer.ask()
     ack(trainer, trainer.begun[0])
     [finding] = client.status().diagnosis
@@ -166,8 +166,8 @@ def test_groups_that_wait_for_their_place_are_told_of_set_version_once_nobody_wo
 def test_a_wait_that_times_out_gives_the_same_diagnosis():
     pipeline = three_stages(1, 50, 1)
     [finding] = pipeline.run(60).diagnosis
-    plan = wire.TaskConfig(("ids", "reward"), ROWS)
-    stream = pipeline.driver.connect().join(("train", "update", 0), plan, prefetch=0)
+    config = wire.TaskConfig(("ids", "reward"), ROWS)
+    stream = pipeline.driver.connect().join(("train", "update", 0), config, prefetch=0)
     stream.ask(timeout=0)
     [error] = stream.refusals
     assert finding.task == "score"

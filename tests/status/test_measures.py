@@ -74,14 +74,14 @@ def test_staleness_is_told_of_the_oldest_row_and_of_the_latest_step():
 
 def test_a_step_that_a_lost_rank_left_counts_as_redelivered_once_it_is():
     driver = Driver()
-    client, plan = driver.connect(), wire.TaskConfig(("x",), ROWS, ranked=True, dp_size=2)
+    client, config = driver.connect(), wire.TaskConfig(("x",), ROWS, ranked=True, dp_size=2)
     client.put("p", [{"x": 0}] * 2 * ROWS)
 
     def redelivered():
         return client.status().partitions["p"].tasks["t"].redelivered
 
     for crashes in range(3):
-        ranks = [client.join(("p", "t", 0), plan, seat=(rank, 0)) for rank in range(2)]
+        ranks = [client.join(("p", "t", 0), config, rank_id=(rank, 0)) for rank in range(2)]
         for rank in ranks:
             rank.ask()
         assert redelivered() == crashes * 2 * ROWS

@@ -40,15 +40,15 @@ async def get(
     connection = client.connection
     if not client.own(meta):
         return TensorDict({}, batch_size=[0])
-    labels = wire.RowMetadata(wire.pack_ids(meta.ids), list(meta.keys))
+    row_metadata = wire.RowMetadata(wire.pack_ids(meta.ids), list(meta.keys))
     while True:
-        locate = wire.Locate(connection.new_id(), meta.partition, labels.ids, names)
+        locate = wire.Locate(connection.new_id(), meta.partition, row_metadata.ids, names)
         located, run = await connection.call(locate, timeout), connection.run
         try:
             assert isinstance(located, wire.Located)
             padding = fillers(pad, list(located.layout.fields))
             read = client.reader.read(
-                meta.partition, located.layout, labels, [len(meta)], pad=padding
+                meta.partition, located.layout, row_metadata, [len(meta)], pad=padding
             )
             return (await client.watch.over(read, "storage to answer a read", timeout))[0]
         except DataLost:

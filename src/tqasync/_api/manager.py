@@ -27,7 +27,7 @@ class _Dataset(NamedTuple):
     def on_the_wire(self) -> wire.DatasetSpec:
         split, buffer = bool(self.ingest.split), self.ingest.options.workers.buffer
         return wire.DatasetSpec(
-            split, self.supply.terms(buffer, ordered=True, order={"split": split})
+            split, self.supply.params(buffer, ordered=True, order={"split": split})
         )
 
 
@@ -67,7 +67,7 @@ class DatasetManager:
         self._datasets: dict[str, _Dataset] = {}
         self._used: set[str] = set()
         self._engine: FeedRuntime | None = None
-        self._shelf: str | None = None
+        self._catalog: str | None = None
 
     def __repr__(self) -> str:
         return f"<DatasetManager of {list(self._given)} for {self._world_size} ranks>"
@@ -82,7 +82,7 @@ class DatasetManager:
             raise ConfigError("configure must return what super().configure does, changed or not")
         self._datasets = {name: await self._look_at(it) for name, it in ingests.items()}
         self._engine = engine = FeedRuntime(self._queue._client, self._queue._address)
-        self._shelf = await engine.start(lambda: self._open(engine))
+        self._catalog = await engine.start(lambda: self._open(engine))
         return self
 
     async def __aexit__(
@@ -95,7 +95,7 @@ class DatasetManager:
 
     async def aclose(self) -> None:
         """Stop every worker. The passes are deleted once no rank has this manager open."""
-        self._shelf = None
+        self._catalog = None
         if self._engine:
             await self._engine.aclose()
 
@@ -107,14 +107,14 @@ class DatasetManager:
         It takes the arguments of `Queue.stream`, and needs none: `fields` are all by default, and
         `batch_size` and `prefetch` are those of the dataset's `ExecutionOptions`.
         """
-        if self._engine is None or self._shelf is None:
+        if self._engine is None or self._catalog is None:
             raise ConfigError(f"{self!r} is not open: use it inside `async with`")
         if name not in self._datasets:
             raise NotFound(f"there is no dataset {name!r}; the manager has {list(self._datasets)}")
         for refused in stream_arguments.keys() & {"partition", "transform"}:
             raise ConfigError(f"a shard takes no {refused!r}: see ExecutionOptions")
         ingest, manager = self._datasets[name].ingest, self._engine.client.connection.session
-        origin = ShardId(self._shelf, manager, name, self._rank(rank), ingest.split)
+        origin = ShardId(self._catalog, manager, name, self._rank(rank), ingest.split)
         options = ingest.options
         defaults = {"task": name, "batch_size": options.batch_size, "prefetch": options.prefetch}
         settings = self._queue._client.settings.model_dump(exclude_unset=True, exclude={"address"})
@@ -148,10 +148,10 @@ class DatasetManager:
         caller = self._queue._client.connection.session
         opened = await engine.ask(wire.OpenCatalog, self._key, caller, datasets)
         assert isinstance(opened, wire.CatalogOpened)
-        engine.tasks.start(self._follow_orders(engine, opened.shelf))
-        return opened.shelf
+        engine.tasks.start(self._follow_orders(engine, opened.catalog))
+        return opened.catalog
 
-    async def _follow_orders(self, engine: FeedRuntime, shelf: str) -> None:
+    async def _follow_orders(self, engine: FeedRuntime, catalog: str) -> None:
         pools = {
             name: engine.pool(it.supply, it.ingest.options.workers, it.posts)
             for name, it in self._datasets.items()
@@ -161,7 +161,7 @@ class DatasetManager:
             pool = pools[order.dataset]
             await pool.feed(order.partition, order.position.run, self._jobs(pool, order))
 
-        await engine.follow_orders(shelf, run)
+        await engine.follow_orders(catalog, run)
 
     async def _jobs(
         self, pool: WorkerPool, order: wire.FeedAssignment

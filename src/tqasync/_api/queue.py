@@ -179,7 +179,10 @@ class Queue:
         """
         writer = self._client.writer
         change = change_of(self._client.own(meta).partition, data, tags, None, timeout, len(meta))
-        change.ids, change.origin = real_ids(meta), meta._claim.task if meta._claim else None
+        change.ids, change.origin = (
+            real_ids(meta),
+            meta._lease_ref.task if meta._lease_ref else None,
+        )
         change.last_call = lambda: self._client.own(meta)  # a restore may come during the upload
         with writer.touching(meta.partition, meta.ids):
             await writer.write(change)
@@ -237,7 +240,7 @@ class Queue:
             bool(lost),
             checks.integer_or_none("limit", limit),
         )
-        return self._client.meta(partition, found.labels, found.fields)
+        return self._client.meta(partition, found.row_metadata, found.fields)
 
     async def get(
         self,

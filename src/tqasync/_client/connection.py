@@ -117,7 +117,7 @@ class Connection:
 
     async def has_restarted(self, since: int) -> bool:
         """Whether the controller is past this `run`. This waits for one that may come back."""
-        if self.welcome.patience is not None and not self.error:
+        if self.welcome.restart_timeout is not None and not self.error:
             await self.call(wire.Ping(self.new_id()))
         return self.run != since
 
@@ -241,7 +241,7 @@ class Connection:
         try:
             while True:
                 try:
-                    await self._channel.carry(websocket, self._deliver)
+                    await self._channel.exchange(websocket, self._deliver)
                 finally:
                     await websocket.close()
                 if self.error or self._closing:
@@ -255,8 +255,8 @@ class Connection:
             self._fail(Disconnected("this queue is closed"))
 
     async def _redial(self) -> aiohttp.ClientWebSocketResponse:
-        patience = self._settings.redial_for(self.welcome.patience)
-        deadline, waits = self.loop.time() + patience, enumerate(exponential_backoff())
+        restart_timeout = self._settings.redial_for(self.welcome.restart_timeout)
+        deadline, waits = self.loop.time() + restart_timeout, enumerate(exponential_backoff())
         while True:
             failures, pause = next(waits)
             try:
@@ -264,9 +264,9 @@ class Connection:
             except _Unreachable:
                 if self.loop.time() + pause > deadline:
                     raise
-            if not failures and self.welcome.patience is not None:
+            if not failures and self.welcome.restart_timeout is not None:
                 text = "lost the controller at %s; waiting up to %g s for it to restart"
-                logger.warning(text, self.address, patience)
+                logger.warning(text, self.address, restart_timeout)
             await asyncio.sleep(pause)
 
     async def _dial(self, timeout: float, *, resume: bool) -> aiohttp.ClientWebSocketResponse:

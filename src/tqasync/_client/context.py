@@ -119,19 +119,19 @@ class ClientContext:
             self._buffers.close()
 
     def meta(
-        self, partition: str, labels: wire.RowMetadata, fields: Any, **others: Any
+        self, partition: str, row_metadata: wire.RowMetadata, fields: Any, **others: Any
     ) -> BatchMeta:
-        ids = tuple(wire.unpack_ids(labels.ids).tolist())
+        ids = tuple(wire.unpack_ids(row_metadata.ids).tolist())
         return BatchMeta(
             partition=partition,
             ids=ids,
-            keys=tuple(labels.keys) if labels.keys else (None,) * len(ids),
-            tags=decode_tags(labels.tags, len(ids)),
+            keys=tuple(row_metadata.keys) if row_metadata.keys else (None,) * len(ids),
+            tags=decode_tags(row_metadata.tags, len(ids)),
             padding=others.pop("padding", None) or (False,) * len(ids),
             fields=field_keys(fields),
-            groups=tuple(labels.groups) if labels.groups else (None,) * len(ids),
-            versions=tuple(labels.versions) if labels.versions else (0,) * len(ids),
-            probabilities=tuple(labels.probabilities) if labels.probabilities else None,
+            groups=tuple(row_metadata.groups) if row_metadata.groups else (None,) * len(ids),
+            versions=tuple(row_metadata.versions) if row_metadata.versions else (0,) * len(ids),
+            probabilities=tuple(row_metadata.probabilities) if row_metadata.probabilities else None,
             _queue=self.connection.origin,
             **others,
         )
@@ -147,18 +147,18 @@ class ClientContext:
             )
         return meta
 
-    def claim(self, meta: BatchMeta) -> wire.LeaseRef:
-        claim = self.own(meta)._claim
-        if claim is None:
+    def lease_ref(self, meta: BatchMeta) -> wire.LeaseRef:
+        lease_ref = self.own(meta)._lease_ref
+        if lease_ref is None:
             raise ConfigError(
                 f"{meta!r} did not come from a stream, so there is nothing to ack, release or "
                 "consume; clear(meta) removes rows"
             )
-        return replace(claim, only_padding=True) if all(meta.padding) else claim
+        return replace(lease_ref, only_padding=True) if all(meta.padding) else lease_ref
 
     async def settle(self, meta: BatchMeta, *, release: bool, timeout: float | None = None) -> None:
-        connection, claim = self.connection, self.claim(meta)
-        settle = wire.Settle(connection.new_id(), claim, real_ids(meta), release)
+        connection, lease_ref = self.connection, self.lease_ref(meta)
+        settle = wire.Settle(connection.new_id(), lease_ref, real_ids(meta), release)
         await connection.call(settle, checks.seconds("timeout", timeout))
 
 

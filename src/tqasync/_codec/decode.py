@@ -21,11 +21,11 @@ _MOST_ITEMS = 2**44  # in one value: no memory holds them
 
 
 def decode(
-    strips: Sequence[ColumnRead], rows: int, objects: ObjectCodec, pad: Mapping[str, Any]
+    column_reads: Sequence[ColumnRead], rows: int, objects: ObjectCodec, pad: Mapping[str, Any]
 ) -> TensorDict:
     tree: dict[Any, Any] = {}
     shared: dict[tuple[int, ...], Lengths] = {}
-    for strip in strips:
+    for strip in column_reads:
         name, field = strip.name, strip.field
         try:
             if field.kind == "dense":
@@ -53,11 +53,11 @@ def decode(
     return TensorDict._new_unsafe(tree, batch_size=torch.Size((rows,)))
 
 
-def effort(strips: Sequence[ColumnRead], pad: Mapping[str, Any]) -> int:
+def effort(column_reads: Sequence[ColumnRead], pad: Mapping[str, Any]) -> int:
     """The bytes that checking and decoding go through. Most tensors are only wrapped."""
     return sum(
         strip.nbytes
-        for strip in strips
+        for strip in column_reads
         if strip.field.kind == "object"
         or (strip.field.kind == "ragged" and (pad or strip.field.axis))
         or strip.is_checked

@@ -47,19 +47,19 @@ class Dispatcher:
         self._dismiss = dismiss
         self.consumers = Schedulers(ledger, find_sampler)
         self.admission = CapacityLimiter(ledger, self.consumers, capacity)
-        turnstile = BatchSequencer(ledger, self.consumers, self.admission)
-        self._writes = WriteHandler(ledger, self.consumers, self.admission, turnstile)
+        sequencer = BatchSequencer(ledger, self.consumers, self.admission)
+        self._writes = WriteHandler(ledger, self.consumers, self.admission, sequencer)
         self._rollouts = GroupHandler(ledger, self.consumers, self.admission)
         self._janitor = IncrementalRunner(ledger.chores, clock)
         self._checkpoints = CheckpointHandler(ledger, self.consumers, self.admission)
         self.monitor = Monitor(
-            ledger, clock, self.consumers, self.admission, self._rollouts, turnstile
+            ledger, clock, self.consumers, self.admission, self._rollouts, sequencer
         )
         self._inquirers = StatusHandler(self.monitor, clock, ledger.limits)
-        refeeding = FeedSeeker(ledger, sessions, lambda: self._passes.review_orders())
-        self._resuming = ResumeHandler(ledger, self.consumers, refeeding)
+        feed_seeker = FeedSeeker(ledger, sessions, lambda: self._passes.review_orders())
+        self._resuming = ResumeHandler(ledger, self.consumers, feed_seeker)
         self.feeds = FeedHandler(
-            ledger, sessions, self.consumers, self.admission, turnstile, refeeding
+            ledger, sessions, self.consumers, self.admission, sequencer, feed_seeker
         )
         self._passes = PassCoordinator(ledger, sessions, self.consumers, self.feeds)
 
@@ -69,12 +69,15 @@ class Dispatcher:
         later: Iterable[facts.Fact],
         new_session: Callable[[str, str], Session],
     ) -> None:
-        ledger, rehearsal = self._ledger, SamplerReplay(self._ledger, self.consumers.sampler_for)
+        ledger, sampler_replay = (
+            self._ledger,
+            SamplerReplay(self._ledger, self.consumers.sampler_for),
+        )
         restore.load(ledger, saved)
-        rehearsal.begin(saved)
+        sampler_replay.begin(saved)
         for fact in later:
             if isinstance(fact, facts.SamplerFact):
-                rehearsal.repeat(fact)
+                sampler_replay.repeat(fact)
             else:
                 ledger.apply(fact)
         ledger.facts.clear()
@@ -85,7 +88,7 @@ class Dispatcher:
             return self._sessions.get(it.session) or new_session(it.session, it.process)
 
         recovery.rebuild_schedulers(
-            ledger, self.consumers, rehearsal, ledger.partitions.values(), session_of
+            ledger, self.consumers, sampler_replay, ledger.partitions.values(), session_of
         )
         for partition in ledger.partitions.values():
             for group in partition.groups.running.values():
@@ -102,21 +105,21 @@ class Dispatcher:
         self._passes.part_with(session)
 
     def advance(self) -> None:
-        stirred = self._ledger.stirred
+        dirty = self._ledger.dirty
         while True:
-            while stirred:
-                name = next(iter(stirred))
+            while dirty:
+                name = next(iter(dirty))
                 if partition := self._ledger.partitions.get(name):
                     self.consumers.advance(partition)
                     self.feeds.notice(partition)
                 self.admission.notice(name)
                 self.monitor.observe(name)
-                del stirred[name]
+                del dirty[name]
             self.admission.advance()
             self._rollouts.advance()
             self.feeds.advance()
             self._passes.advance()
-            if not stirred:
+            if not dirty:
                 self.monitor.observe_producers()
                 self._janitor.advance()
                 self._inquirers.advance()
@@ -129,7 +132,7 @@ class Dispatcher:
         match message:
             case wire.Write() | wire.Reserve():
                 self._writes.request(session, message)
-                self.monitor.trace_write(message.intent)
+                self.monitor.trace_write(message.header)
                 return None
             case wire.Next():
                 consumers.next(session, message)
@@ -189,7 +192,7 @@ class Dispatcher:
             case wire.OpenFeed():
                 return self.feeds.open(session, message)
             case wire.OpenCatalog():
-                return self._passes.open_shelf(session, message)
+                return self._passes.open_catalog(session, message)
             case wire.EndFeed():
                 self.feeds.end(message)
             case wire.Settle():
@@ -264,14 +267,14 @@ class Dispatcher:
     def _clear(self, request: wire.Clear) -> None:
         if partition := self._ledger.partitions.get(request.partition):
             ids = None if request.ids is None else wire.unpack_ids(request.ids)
-            dealers = self.consumers.dealers(partition.name)
-            for dealer in dealers:
-                if ids is None and dealer.pool:
-                    dealer.pool.forget_all()
+            schedulers = self.consumers.schedulers(partition.name)
+            for scheduler in schedulers:
+                if ids is None and scheduler.pool:
+                    scheduler.pool.forget_all()
             self._ledger.apply(facts.RowsCleared(partition.name, ids))
-            for dealer in dealers:
-                dealer.roster.retire_cleared()
-                dealer.roster.undo_cleared()
+            for scheduler in schedulers:
+                scheduler.membership.retire_cleared()
+                scheduler.membership.undo_cleared()
 
     def _delete(self, name: str) -> None:
         if name in self._ledger.partitions:

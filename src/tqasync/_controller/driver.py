@@ -24,14 +24,14 @@ logger = logging.getLogger("tqasync.controller.core")
 
 
 class ControllerDriver:
-    def __init__(self, rules: StateMachine, sweeper: BlobCollectors) -> None:
+    def __init__(self, rules: StateMachine, collector: BlobCollectors) -> None:
         self._rules = rules
-        self._sweeper = sweeper
+        self._collector = collector
         self._loop = asyncio.get_running_loop()
         self._channels: dict[str, Channel[wire.ToController]] = {}
         self._carriers: dict[str, asyncio.Task[None]] = {}
         self._tasks = TaskSet()
-        self._recorder: JournalWriter | None = None
+        self._journal_writer: JournalWriter | None = None
         self._held: list[Effects] = []  # turns that wait for the journal
         self._senders: set[str] = set()  # of the messages that caused them
         self._failed = False
@@ -50,7 +50,7 @@ class ControllerDriver:
 
     def tidy_after(self, session: str) -> None:
         """A client has come back too late, and may have stored blobs while it was away."""
-        self._sweeper.collect(session)
+        self._collector.collect(session)
 
     def needs(self, blob: str) -> bool:
         """A blob that the rules have freed is needed until the journal has heard of that."""
@@ -74,14 +74,14 @@ class ControllerDriver:
             raise Disconnected(f"the controller has stopped: {self.stopped.result()}")
         return self._rules.monitor.status(histories, readings)
 
-    def record_with(self, recorder: JournalWriter, patience: float) -> None:
+    def record_with(self, journal_writer: JournalWriter, restart_timeout: float) -> None:
         """From now on a turn takes effect once it is journaled. Earlier clients may come back."""
-        self._recorder = recorder
-        recorder.wake = partial(self._loop.call_soon_threadsafe, self._run)
+        self._journal_writer = journal_writer
+        journal_writer.wake = partial(self._loop.call_soon_threadsafe, self._run)
         self._rules.tick(self._loop.time())
         for session, process in self._rules.ledger.sessions.items():
             self._channels[session] = Channel(wire.ToController, confirm_after_commit=True)
-            self._rules.disconnect(session, None if _seems_dead(process) else patience)
+            self._rules.disconnect(session, None if _seems_dead(process) else restart_timeout)
         self._run()
 
     def fail(self, reason: str) -> None:
@@ -96,7 +96,7 @@ class ControllerDriver:
         session = hello.session
         if session not in self._channels:
             self._channels[session] = Channel(
-                wire.ToController, confirm_after_commit=bool(self._recorder)
+                wire.ToController, confirm_after_commit=bool(self._journal_writer)
             )
         if earlier := self._carriers.get(session):
             earlier.cancel()
@@ -105,12 +105,12 @@ class ControllerDriver:
         self._commit()  # a client that was welcomed is known to the next controller too
         channel = self._channels[session]
 
-        async def carry() -> None:
+        async def exchange() -> None:
             greeting = replace(welcome, lineage=self._rules.ledger.lineage)
             await socket.send_bytes(msgpack.encode(greeting))
-            await channel.carry(socket, lambda batch: self._run(session, batch))
+            await channel.exchange(socket, lambda batch: self._run(session, batch))
 
-        carrier = self._carriers[session] = self._tasks.start(carry())
+        carrier = self._carriers[session] = self._tasks.start(exchange())
         try:
             await asyncio.wait([carrier])
             if not carrier.cancelled():
@@ -133,12 +133,12 @@ class ControllerDriver:
             for message in messages:
                 rules.handle(session, message)
             outcome = rules.settle()
-            if self._recorder is None:
+            if self._journal_writer is None:
                 self._release(outcome)
         except Exception as error:  # noqa: BLE001
             self._give_up(error)
             return
-        if self._recorder:
+        if self._journal_writer:
             if not self._held:  # all who are heard in this turn of the loop share a commit
                 self._loop.call_soon(self._commit)
             self._held.append(outcome)
@@ -146,10 +146,10 @@ class ControllerDriver:
         self._set_alarm()
 
     def _commit(self) -> None:
-        if not (self._recorder and self._held):
+        if not (self._journal_writer and self._held):
             return
         try:
-            self._recorder.commit(self._held, self._unfinished)
+            self._journal_writer.commit(self._held, self._unfinished)
             for session in filter(self._channels.__contains__, self._senders):
                 self._channels[session].confirm_committed()
             for outcome in self._held:
@@ -175,11 +175,11 @@ class ControllerDriver:
             if channel := self._channels.get(receiver):
                 channel.send(messages)
         if outcome.garbage:
-            self._sweeper.delete(outcome.garbage)
+            self._collector.delete(outcome.garbage)
         for departed in outcome.departed:
             self._channels.pop(departed).finish()
         for writer in outcome.untidy:
-            self._sweeper.collect(writer)
+            self._collector.collect(writer)
 
     def _unfinished(self) -> PendingEffects:
         said = [
@@ -187,7 +187,7 @@ class ControllerDriver:
             for session, channel in self._channels.items()
             for message in (*self._rules.recalled(session), *channel.unconfirmed(wire.ToClient))
         ]
-        garbage, untidy = self._sweeper.backlog()
+        garbage, untidy = self._collector.backlog()
         for outcome in self._held:
             said += outcome.messages
             garbage += outcome.garbage
@@ -220,20 +220,22 @@ class ControllerDriver:
             await asyncio.wait(self._carriers.values(), timeout=1)
         await self._tasks.cancel()
         self._commit()
-        if self._recorder and not self._failed:
-            self._leave_in_order(self._recorder)
+        if self._journal_writer and not self._failed:
+            self._leave_in_order(self._journal_writer)
 
-    def _leave_in_order(self, recorder: JournalWriter) -> None:
+    def _leave_in_order(self, journal_writer: JournalWriter) -> None:
         """Every client has been told, so the next controller waits for none."""
         self._rules.dismiss_everyone()
         outcome = self._rules.settle()
-        garbage, untidy = self._sweeper.backlog()
+        garbage, untidy = self._collector.backlog()
         try:
-            recorder.compact(PendingEffects([], garbage + outcome.garbage, untidy + outcome.untidy))
+            journal_writer.compact(
+                PendingEffects([], garbage + outcome.garbage, untidy + outcome.untidy)
+            )
         except Error as error:
             logger.warning("the journal could not be compacted: %s", error)
         else:
-            self._sweeper.leaves = "used"
+            self._collector.leaves = "used"
 
 
 def _seems_dead(process: str) -> bool:

@@ -118,29 +118,29 @@ class BlobCollectors:
 
     def backlog(self) -> tuple[list[str], list[str]]:
         """The blobs that are yet to be deleted, and the writers yet to be tidied up after."""
-        sweepers = self._by_unit.values()
-        untidy = {writer for it in sweepers for writer in it.untidy}
-        return [blob for it in sweepers for blob in it.due], list(untidy)
+        collectors = self._by_unit.values()
+        untidy = {writer for it in collectors for writer in it.untidy}
+        return [blob for it in collectors for blob in it.due], list(untidy)
 
     def add(self, unit: str, storage: BlobDeleter) -> None:
         self._by_unit[unit] = BlobCollector(storage, self._in_use, self._patience)
 
     async def forget(self, unit: str) -> None:
         """The unit is gone, and its blobs with it."""
-        if sweeper := self._by_unit.pop(unit, None):
-            await sweeper.stop()
+        if collector := self._by_unit.pop(unit, None):
+            await collector.stop()
 
     def delete(self, blobs: Iterable[str]) -> None:
-        if sweeper := self._by_unit.get(self.EVERYTHING):
-            sweeper.delete(blobs)
+        if collector := self._by_unit.get(self.EVERYTHING):
+            collector.delete(blobs)
             return
         for unit, its in groupby(blobs, unit_of):
-            if sweeper := self._by_unit.get(unit):
-                sweeper.delete(its)
+            if collector := self._by_unit.get(unit):
+                collector.delete(its)
 
     def collect(self, writer: str) -> None:
-        for sweeper in self._by_unit.values():
-            sweeper.collect(writer)
+        for collector in self._by_unit.values():
+            collector.collect(writer)
 
     async def aclose(self) -> None:
         async with AsyncExitStack() as stack:

@@ -18,7 +18,8 @@ def find(partition: Partition | None, request: wire.Find) -> wire.Found:
     if missing := [key for key in request.keys or () if key not in known]:
         raise NotFound(
             f"partition {request.partition!r} has no row with key "
-            f"{abbreviate(map(repr, missing), len(missing))}: it was never put, or was freed or cleared",
+            f"{abbreviate(map(repr, missing), len(missing))}: it was never put, "
+            "or was freed or cleared",
             keys=missing,
         )
     if partition is None:
@@ -43,7 +44,7 @@ def find(partition: Partition | None, request: wire.Find) -> wire.Found:
         fields, slots = request.fields, slots[:0]
     else:
         fields, slots = resolved, slots[table.having(slots, resolved)]
-    return wire.Found(request.id, partition.labels(slots[: request.limit]), fields)
+    return wire.Found(request.id, partition.row_metadata(slots[: request.limit]), fields)
 
 
 def locate(partition: Partition, request: wire.Locate) -> tuple[tuple[str, ...], wire.Cells]:

@@ -139,10 +139,10 @@ class Feed:
     ) -> None:
         options, partition = self._options, self.partition
         order = {"epochs": options.epochs}
-        terms = supply.terms(options.workers.buffer, bool(options.ordered), order)
+        params = supply.params(options.workers.buffer, bool(options.ordered), order)
         run, tasks = secrets.token_hex(8), tuple(options.tasks or ())
         key = options.key or self._resumes
-        opened = await engine.ask(wire.OpenFeed, partition, key, run, terms, tasks)
+        opened = await engine.ask(wire.OpenFeed, partition, key, run, params, tasks)
         assert isinstance(opened, wire.FeedOpened)
         self._name = opened.name
         pool: WorkerPool | None = None

@@ -26,7 +26,7 @@ class Job(NamedTuple):
     """One batch: a range of the source in the order of `seed`, or else rows that are read."""
 
     partition: str
-    turn: wire.BatchId
+    batch_id: wire.BatchId
     rows: range | Chunk
     seed: int | None = None
 
@@ -35,7 +35,7 @@ class Job(NamedTuple):
         return self.rows.rows if isinstance(self.rows, Chunk) else len(self.rows)
 
     def __str__(self) -> str:
-        return f"batch {self.turn.number} of partition {self.partition!r}"
+        return f"batch {self.batch_id.number} of partition {self.partition!r}"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -97,7 +97,7 @@ class ResolvedSource:
     def repeatable(self) -> bool:
         return isinstance(self.source, IndexedSource) or self.source.repeatable
 
-    def terms(self, buffer: int, ordered: bool, order: dict[str, int | None]) -> wire.FeedParams:
+    def params(self, buffer: int, ordered: bool, order: dict[str, int | None]) -> wire.FeedParams:
         """The feed's terms for the controller. The keys of `order` are stored."""
         recipe = self.recipe
         order |= {"rows": self.rows, "batch_size": recipe.batch_size, "shuffle": recipe.shuffle}

@@ -92,7 +92,7 @@ class BatchProcessor:
         """Returns how many such batches are small and quick enough to be handed out at once."""
         try:
             change = await self._prepare_in_time(job)
-            change.turn = job.turn
+            change.batch_id = job.batch_id
             await self._client.writer.write(change)
         except Exception as error:
             raise WorkFailed.of(f"{job}, in worker {self._brief.id},", error) from error

@@ -67,13 +67,13 @@ class FeedRuntime:
         return await connection.call(kind(connection.new_id(), *arguments))
 
     async def follow_orders(
-        self, shelf: str, run: Callable[[wire.FeedAssignment], Coroutine[Any, Any, None]]
+        self, catalog: str, run: Callable[[wire.FeedAssignment], Coroutine[Any, Any, None]]
     ) -> None:
         """On the engine's thread: keep a task going for each run that the controller wants."""
         running: dict[str, asyncio.Task[None]] = {}
         with suppress(Error):  # the controller is gone, which every rank finds for itself
             while True:
-                reply = await self.ask(wire.WatchAssignments, shelf, frozenset(running))
+                reply = await self.ask(wire.WatchAssignments, catalog, frozenset(running))
                 assert isinstance(reply, wire.Assignments)
                 orders = {order.position.run: order for order in reply.orders}
                 for name in running.keys() - orders.keys():

@@ -25,7 +25,7 @@ class FeedState(SavedState, frozen=True, kw_only=True):
             {
                 "task": it.task[1],
                 "epoch": it.task[2],
-                "plan": _to_keys(it.plan),
+                "plan": _to_keys(it.config),
                 "mark": _to_keys(it.mark),
             }
             for it in standings

@@ -22,7 +22,7 @@ from tqasync.rank import Rank
 class ShardId(NamedTuple):
     """How the controller knows a shard."""
 
-    shelf: str
+    catalog: str
     manager: str
     dataset: str
     rank: Rank
@@ -56,7 +56,7 @@ class Shard(StreamingDataset):
     def __aiter__(self) -> Stream:
         settings, start = dict(self._settings), self._passes.begin()
         dial = connector(settings.pop("address"), settings)
-        return Stream(dial, self._options, None, start.locate, start.bookmark)
+        return Stream(dial, self._options, None, start.locate, start.tracker)
 
     def set_epoch(self, epoch: int) -> None:
         """Shuffle the passes from now on as this epoch, and not as their own number."""
@@ -77,11 +77,11 @@ class Shard(StreamingDataset):
         self, client: ClientContext, options: StreamOptions, resumed: int | None
     ) -> StreamOptions:
         """Begin the pass, which this rank is in until the client closes."""
-        connection, (shelf, manager, dataset, rank, _) = client.connection, self._origin
+        connection, (catalog, manager, dataset, rank, _) = client.connection, self._origin
         assert rank.dp_size is not None
         assert rank.replicas is not None
         request = wire.BeginPass(
-            connection.new_id(), shelf, manager, dataset, options.task,
+            connection.new_id(), catalog, manager, dataset, options.task,
             (rank.dp_rank, rank.replica), rank.dp_size, rank.replicas,
             self._epoch if resumed is None else resumed, options.timeout, resumed is not None,
         )  # fmt: skip
@@ -107,29 +107,33 @@ class _Passes(Epochs):
         super().load(state)
 
     def begin(self) -> Start:
-        bookmark = PositionTracker(self._shard._options.ack_lag)
-        return Start(bookmark, partial(self._locate, bookmark))
+        tracker = PositionTracker(self._shard._options.ack_lag)
+        return Start(tracker, partial(self._locate, tracker))
 
     async def _locate(
-        self, bookmark: PositionTracker, client: ClientContext, options: StreamOptions
+        self, tracker: PositionTracker, client: ClientContext, options: StreamOptions
     ) -> StreamOptions:
         epoch, mark = self._position()
-        resumes = self._bookmark.loaded and epoch == self._epoch
+        resumes = self._tracker.loaded and epoch == self._epoch
         options = await self._shard._begin_pass(client, options, epoch if resumes else None)
         if resumes:
             connection = client.connection
             load = wire.Seek(
-                connection.new_id(), options.key, options.plan, options.terms.seat, mark
+                connection.new_id(), options.key, options.config, options.params.rank_id, mark
             )
             await connection.call(load, options.timeout)
-            bookmark.start, bookmark.loaded = mark, True
-        self._epoch, self._bookmark, self._set = options.epoch, bookmark, self._shard._epoch
+            tracker.start, tracker.loaded = mark, True
+        self._epoch, self._tracker, self._set = (
+            options.epoch,
+            tracker,
+            self._shard._epoch,
+        )
         return options
 
     def _position(self) -> tuple[int, wire.Watermark]:
         chosen = self._shard._epoch
         if chosen is not None and chosen not in (self._set, self._epoch):
             return chosen, wire.Watermark()
-        if self._bookmark.ended:
+        if self._tracker.ended:
             return self._epoch + 1, wire.Watermark()
-        return self._epoch, self._bookmark.mark
+        return self._epoch, self._tracker.mark

@@ -48,7 +48,7 @@ def encode(value: object) -> bytes:
 
 
 def encode_in_pieces(value: object) -> Iterator[bytes]:
-    """All but the `Deferred`s in it are encoded at once, so the rest may change when this returns."""
+    """Encode all but the `Deferred`s at once, so that the rest may change when this returns."""
     gap, laters = msgpack.Ext(0, secrets.token_bytes(16)), list[Deferred]()
 
     def pack(it: object) -> object:

@@ -111,7 +111,7 @@ class Channel(Generic[Incoming]):
         self._finishing = True
         self._write_soon()
 
-    async def carry(self, socket: Socket, deliver: Callable[[list[Incoming]], None]) -> None:
+    async def exchange(self, socket: Socket, deliver: Callable[[list[Incoming]], None]) -> None:
         """Exchange messages until the socket closes."""
         line = self._line = _Line(socket, self._confirmed)
         try:

@@ -66,12 +66,12 @@ async def _run(
     async with AsyncExitStack() as stack:
         sock, address = bind(settings, token)
         stack.enter_context(sock)
-        sweepers = BlobCollectors(
-            lambda blob: core.needs(blob), settings.redial_for(settings.patience)
+        collectors = BlobCollectors(
+            lambda blob: core.needs(blob), settings.redial_for(settings.restart_timeout)
         )
-        sweepers.leaves = "all" if state.journal else "none"
-        stack.push_async_callback(sweepers.aclose)
-        core: ControllerDriver = ControllerDriver(rules, sweepers)
+        collectors.leaves = "all" if state.journal else "none"
+        stack.push_async_callback(collectors.aclose)
+        core: ControllerDriver = ControllerDriver(rules, collectors)
         site = Site(
             url=settings.storage,
             queue=identity.queue,
@@ -88,48 +88,48 @@ async def _run(
             settings.spill,
             limits=settings.limits,
             run=identity.run,
-            patience=settings.patience,
+            restart_timeout=settings.restart_timeout,
             fsync=settings.fsync,
         )
         routes, registry = [control_route(core, welcome)], None
         if plugins.scheme_of(settings.storage) == "memory":
             unit = UnitServer(address, settings)
-            sweepers.add(unit.info.id, unit)
+            collectors.add(unit.info.id, unit)
             session = await stack.enter_async_context(http.open_session(settings.connect_timeout))
             registry = UnitRegistry(
-                unit.info, core, sweepers, session, token, settings.grace, state
+                unit.info, core, collectors, session, token, settings.grace, state
             )
             stack.push_async_callback(registry.aclose)
             registry.recall()
             routes += [*unit.routes(), *registry.routes()]
             rules.monitor.units = partial(list_units, registry, settings)
         else:
-            sweepers.add(
+            collectors.add(
                 BlobCollectors.EVERYTHING, await plugins.open_storage(site, settings.warn_after)
             )
             routes.append(web.get("/attach", no_units))
         if settings.spill:
             beyond = replace(site, url=settings.spill)
-            sweepers.add(SPILL, Spill(await plugins.open_storage(beyond, settings.warn_after)))
+            collectors.add(SPILL, Spill(await plugins.open_storage(beyond, settings.warn_after)))
 
         monitoring = MonitoringRoutes(core, public_metrics=settings.public_metrics)
         routes += monitoring.routes()
-        recorder = state.journal and JournalWriter(rules, state.journal, state.contents)
+        journal_writer = state.journal and JournalWriter(rules, state.journal, state.contents)
         if identity.run and (identity.storage, identity.spill) != (
             settings.storage,
             settings.spill,
         ):
-            await _check_move(settings, rules, sweepers)
+            await _check_move(settings, rules, collectors)
         if settings.restore and rules.ledger.next_row:
             raise ConfigError(
                 f"state_dir {settings.state_dir} has a queue of its own, which `restore` would "
                 "take back in time: leave out `restore` to go on, or give an empty state_dir"
             )
         state.begin(settings, token, address.port)
-        if recorder and settings.patience is not None:
-            core.record_with(recorder, settings.patience)
+        if journal_writer and settings.restart_timeout is not None:
+            core.record_with(journal_writer, settings.restart_timeout)
         if registry:
-            registry.expect(settings.patience)
+            registry.expect(settings.restart_timeout)
         await stack.enter_async_context(serving(sock, address, routes, settings, monitoring.public))
         if registry:
             stack.push_async_callback(registry.aclose)
@@ -138,9 +138,9 @@ async def _run(
         yield Service(address, replace(address, host=host), core.stopped)
 
 
-async def _check_move(settings: Settings, rules: StateMachine, sweepers: BlobCollectors) -> None:
+async def _check_move(settings: Settings, rules: StateMachine, collectors: BlobCollectors) -> None:
     """Storage may have moved since the last run, but a slip must not cost every row."""
-    if (blobs := rules.ledger.blobs.names) and blobs.isdisjoint(await sweepers.stored()):
+    if (blobs := rules.ledger.blobs.names) and blobs.isdisjoint(await collectors.stored()):
         raise ConfigError(
             f"this storage does not hold the rows of state_dir {settings.state_dir}: leave out "
             "`storage` and `spill` to use those of the last run, or choose another state_dir"

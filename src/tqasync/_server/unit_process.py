@@ -36,7 +36,7 @@ class RunningUnit:
     ended: asyncio.Task[bool]
     """Done once the controller is gone: True if it said so, False if it died or was cut off."""
 
-    farewell: CloseReason
+    close_reason: CloseReason
 
 
 @asynccontextmanager
@@ -55,7 +55,9 @@ async def run_unit(controller: Address, settings: Settings) -> AsyncIterator[Run
         stack.push_async_callback(tie.aclose)
         await tie.introduce()
         yield RunningUnit(
-            server.info, tasks.start(tie.hold(settings.redial_for(tie.patience))), tie.farewell
+            server.info,
+            tasks.start(tie.hold(settings.redial_for(tie.restart_timeout))),
+            tie.close_reason,
         )
 
 
@@ -68,24 +70,24 @@ class _ControllerLink:
     websocket: aiohttp.ClientWebSocketResponse
     unit: UnitInfo
     leaving: bool = False
-    patience: float | None = None  # as in `wire.Welcome`
-    farewell: CloseReason = field(default_factory=CloseReason)
+    restart_timeout: float | None = None  # as in `wire.Welcome`
+    close_reason: CloseReason = field(default_factory=CloseReason)
 
     async def introduce(self) -> None:
         if refusal := await self._greet():
             raise refusal.error()
 
-    async def hold(self, patience: float) -> bool:
+    async def hold(self, restart_timeout: float) -> bool:
         """Until the controller is gone; True if it said so."""
         while (last := await self.websocket.receive()).type is not aiohttp.WSMsgType.CLOSE:
-            if self.leaving or not await self._resume(patience):
+            if self.leaving or not await self._resume(restart_timeout):
                 return False
-        self.farewell.heard = last.extra or "it gave no reason"
+        self.close_reason.heard = last.extra or "it gave no reason"
         return True
 
     async def aclose(self) -> None:
         self.leaving = True
-        await self.websocket.close(message=self.farewell.said.encode())
+        await self.websocket.close(message=self.close_reason.said.encode())
 
     async def _greet(self) -> wire.ErrorInfo | None:
         with suppress(ConnectionError):  # the answer will say so
@@ -96,17 +98,19 @@ class _ControllerLink:
         verdict = msgpack.decode(answer.data, type=wire.ErrorInfo | float | None)
         if isinstance(verdict, wire.ErrorInfo):
             return verdict
-        self.patience = verdict
+        self.restart_timeout = verdict
         return None
 
-    async def _resume(self, patience: float) -> bool:
+    async def _resume(self, restart_timeout: float) -> bool:
         with suppress(TimeoutError, Unauthorized, ConfigError):
-            async with asyncio.timeout(patience):
+            async with asyncio.timeout(restart_timeout):
                 for pause in exponential_backoff():
                     await self.websocket.close()
                     with suppress(Disconnected):
                         path = "/attach?resume=1"
-                        self.websocket = await _dial(self.session, self.controller, path, patience)
+                        self.websocket = await _dial(
+                            self.session, self.controller, path, restart_timeout
+                        )
                         return await self._greet() is None
                     await asyncio.sleep(pause)
         return False

@@ -31,7 +31,7 @@ class UnitRegistry:
         self,
         own: UnitInfo,
         core: ControllerDriver,
-        sweepers: BlobCollectors,
+        collectors: BlobCollectors,
         session: ClientSession,
         token: str,
         grace: float,
@@ -41,7 +41,7 @@ class UnitRegistry:
         self._grace = grace
         self._attached: dict[str, web.WebSocketResponse | None] = {}  # each unit's latest socket
         self._core = core
-        self._sweepers = sweepers
+        self._collectors = collectors
         self._token = token
         self._state = state
         self._patience: float | None = None
@@ -56,13 +56,13 @@ class UnitRegistry:
     def recall(self) -> None:
         """List the last run's units."""
         for unit in self._state.identity.units:
-            self._sweepers.add(unit.id, RemoteLink(self._session, unit.address(self._token), ""))
+            self._collectors.add(unit.id, RemoteLink(self._session, unit.address(self._token), ""))
             self._attached[unit.id] = None
         self._publish([*self._listing.units, *self._state.identity.units])
 
-    def expect(self, patience: float | None) -> None:
+    def expect(self, restart_timeout: float | None) -> None:
         """They keep their rows if they are back within so many seconds. This may write state."""
-        self._patience = patience
+        self._patience = restart_timeout
         for unit in self._state.identity.units:
             self._sockets.start(self._await_return(unit))
 
@@ -122,7 +122,7 @@ class UnitRegistry:
         refusal: Error | None = None
         if "resume" not in request.query:
             if not (refusal := await self._objection(unit, link, address)):
-                self._sweepers.add(unit.id, link)
+                self._collectors.add(unit.id, link)
                 self._publish([*self._listing.units, unit])
         elif unit.id not in self._attached or self._core.stopped.done():
             refusal = Disconnected("the unit was cut off for longer than the controller's `grace`")
@@ -173,7 +173,7 @@ class UnitRegistry:
                 "storage unit %s at %s has left, as %s; any rows that it held are lost",
                 *(unit.id, unit.address("").endpoint, reason),
             )
-        await self._sweepers.forget(unit.id)
+        await self._collectors.forget(unit.id)
 
     async def _until_closed(self, socket: web.WebSocketResponse) -> str | None:
         """The other end says nothing more, so whatever comes is the end: its reason, or a cut."""

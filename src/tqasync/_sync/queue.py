@@ -178,11 +178,11 @@ class Stream:
         options: StreamOptions,
         fetch: Fetch | None = None,
         locate: stream.Locate | None = None,
-        bookmark: PositionTracker | None = None,
+        tracker: PositionTracker | None = None,
     ) -> None:
         self._owner = owner
         self._thread = owner._thread
-        self._async = stream.Stream(owner._async._client, options, fetch, locate, bookmark)
+        self._async = stream.Stream(owner._async._client, options, fetch, locate, tracker)
         # The loop's thread may hold on to the async stream for a moment longer than this one lives.
         weakref.finalize(self, self._async._abandon).atexit = False
 

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 class Start(NamedTuple):
     """What an iteration is given."""
 
-    bookmark: PositionTracker | None = None
+    tracker: PositionTracker | None = None
     locate: Locate | None = None
     queue: blocking.Queue | None = None
 
@@ -28,7 +28,7 @@ class Epochs(ABC):
     def __init__(self, dataset: "StreamingDataset") -> None:
         self._dataset = dataset
         self._epoch = 0
-        self._bookmark = PositionTracker(0)
+        self._tracker = PositionTracker(0)
 
     def set_epoch(self, epoch: int) -> None:
         """As the loader's, for a trainer that counts the epochs."""
@@ -44,7 +44,7 @@ class Epochs(ABC):
 
     def load(self, state: StreamState) -> None:
         self._epoch = state.epoch
-        self._bookmark = PositionTracker(self._dataset._options.ack_lag, state.mark, loaded=True)
+        self._tracker = PositionTracker(self._dataset._options.ack_lag, state.mark, loaded=True)
 
     def close(self) -> None:  # noqa: B027 - most hold nothing
         """Let go of what a load has left for the next iteration."""
@@ -88,18 +88,21 @@ class TaskEpochs(Epochs):
         epoch, lag = self._dataset._options.epoch, self._dataset._options.ack_lag
         if self._is_past(epoch):
             return None
-        last = self._bookmark if epoch == self._epoch else PositionTracker(lag)
-        self._epoch, self._bookmark = epoch, PositionTracker(lag, last.mark, loaded=last.loaded)
+        last = self._tracker if epoch == self._epoch else PositionTracker(lag)
+        self._epoch, self._tracker = (
+            epoch,
+            PositionTracker(lag, last.mark, loaded=last.loaded),
+        )
         queue, self._queue = self._queue, None
-        return Start(self._bookmark, queue=queue)
+        return Start(self._tracker, queue=queue)
 
     def _position(self) -> tuple[int, Watermark]:
         epoch = self._dataset._options.epoch
         if epoch != self._epoch and not self._is_past(epoch):
             return epoch, Watermark()
-        if self._driven and self._bookmark.ended:
+        if self._driven and self._tracker.ended:
             return self._epoch + 1, Watermark()
-        return self._epoch, self._bookmark.mark
+        return self._epoch, self._tracker.mark
 
     def _is_past(self, epoch: int) -> bool:
-        return self._bookmark.loaded and epoch < self._epoch
+        return self._tracker.loaded and epoch < self._epoch

@@ -245,7 +245,7 @@ class _LoaderIterator:
         queue = start.queue or blocking.Queue(connect(**dataset._settings).start)
         opened.callback(queue._finalizer)
         fetch = workers.fetch if workers else None
-        self.stream = blocking.Stream(queue, options, fetch, start.locate, start.bookmark)
+        self.stream = blocking.Stream(queue, options, fetch, start.locate, start.tracker)
         opened.callback(self.stream._async._abandon)  # before the queue's closing could ack for it
 
     def __iter__(self) -> Self:

@@ -167,7 +167,7 @@ def _work(pipe: Connection, setup: Setup, index: int, seed: int) -> None:
         return await readers[job.site.queue].read(
             job.partition,
             offer.layout,
-            offer.labels,
+            offer.row_metadata,
             offer.micro_batches,
             pad=job.pad,
             copy=job.copy,

@@ -51,8 +51,8 @@ LOOKUPS = (Describe, Find, Locate, GetStatus)
 def starts_work(request: RpcRequest) -> bool:
     """Whether `max_requests` refuses it. What finishes work, or gives it up, always gets in."""
     if isinstance(request, Write | Reserve):
-        intent = request.intent
+        header = request.header
         reserved = isinstance(request, Write) and request.reservation is not None
-        under_way = intent.ids is not None or intent.turn or isinstance(intent.grouping, int)
+        under_way = header.ids is not None or header.batch_id or isinstance(header.grouping, int)
         return not (reserved or under_way)
     return isinstance(request, OpenGroup | WaitVersion | WaitFeed | BeginCheckpoint | Locate)

@@ -6,7 +6,7 @@ from tqasync._wire.parts import Message, Reply, RpcRequest, WireStruct
 
 
 class BeginCheckpoint(RpcRequest, tag="Freeze", frozen=True):
-    """Keep the state of the queue as it is now, and its blobs until a `ReleaseBlobs` or a `Cancel`."""
+    """Keep the queue's present state, and its blobs until a `ReleaseBlobs` or a `Cancel`."""
 
     timeout: float | None = None
 
@@ -16,7 +16,7 @@ class CheckpointBegun(Reply, tag="Frozen", frozen=True):
 
 
 class ReadCheckpoint(RpcRequest, tag="TurnPage", frozen=True):
-    """Get a little more of what a `BeginCheckpoint` has kept, so that no answer takes long to make."""
+    """Get the next page of a checkpoint. Pages are small, so that none takes long to make."""
 
     freeze: int
 

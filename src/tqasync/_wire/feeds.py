@@ -29,12 +29,12 @@ class OpenFeed(RpcRequest, tag="OpenFeed", frozen=True):
     partition: str
     key: str | None
     run: str
-    terms: FeedParams
+    params: FeedParams
     tasks: tuple[str, ...] = ()
 
 
 class FeedOpened(Reply, tag="FeedOpened", frozen=True):
-    """Without a `position`, the caller has nothing to put for now. `WatchAssignments` tells the rest."""
+    """Without a `position`, the caller has nothing to put until it gets an assignment."""
 
     name: str
     position: FeedOffset | None
@@ -56,7 +56,7 @@ class WaitFeed(RpcRequest, tag="WaitFeed", frozen=True):
 
 class DatasetSpec(WireStruct, frozen=True):
     split: bool
-    terms: FeedParams
+    params: FeedParams
 
 
 class OpenCatalog(RpcRequest, tag="OpenShelf", frozen=True):
@@ -68,7 +68,7 @@ class OpenCatalog(RpcRequest, tag="OpenShelf", frozen=True):
 
 
 class CatalogOpened(Reply, tag="ShelfOpened", frozen=True):
-    shelf: str
+    catalog: str
 
 
 class FeedAssignment(WireStruct, frozen=True):
@@ -83,7 +83,7 @@ class FeedAssignment(WireStruct, frozen=True):
 class WatchAssignments(RpcRequest, tag="WatchOrders", frozen=True):
     """Wait until the runs that this session should be feeding are no longer these."""
 
-    shelf: str
+    catalog: str
     runs: frozenset[str]
 
 
@@ -94,11 +94,11 @@ class Assignments(Reply, tag="Orders", frozen=True):
 class BeginPass(RpcRequest, tag="BeginPass", frozen=True):
     """Seat this session in a rank's next pass, until it ends. Answered once fields are known."""
 
-    shelf: str
+    catalog: str
     manager: str
     dataset: str
     task: str
-    seat: RankId
+    rank_id: RankId
     dp_size: int
     replicas: int
     epoch: int | None = None  # None: the number of the pass

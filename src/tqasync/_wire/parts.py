@@ -42,9 +42,9 @@ def unpack_cells(data: bytes | bytearray, rows: int, fields: int) -> Cells:
     return np.frombuffer(data, np.uint32).reshape(rows, fields, 4)
 
 
-def metadata_bytes(labels: Iterable[str | bytes | None]) -> int:
+def metadata_bytes(row_metadata: Iterable[str | bytes | None]) -> int:
     """What keys or tags count against the capacity."""
-    return sum(map(len, filter(None, labels)))
+    return sum(map(len, filter(None, row_metadata)))
 
 
 def unit_of(blob: str) -> str:
@@ -99,7 +99,7 @@ class LeaseRef(WireStruct, frozen=True):
 
     task: TaskKey
     stream: str
-    seat: RankId
+    rank_id: RankId
     step: int
     positions: tuple[int, ...]
     only_padding: bool = False

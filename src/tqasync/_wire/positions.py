@@ -20,7 +20,7 @@ class Watermark(WireStruct, frozen=True):
     """Tells these rows from others."""
 
     cursor: float = field(name="cursor", default=-1.0)
-    """Where the sampler has an `FeedAssignment`: the highest key of these rows."""
+    """Where the sampler has an `Order`: the highest key of these rows."""
 
     reach: int = field(name="reach", default=0)
     """And the place before which they were chosen."""

@@ -36,7 +36,7 @@ class WriteHeader(WireStruct, frozen=True):
     consumes: LeaseRef | None = None
     grouping: Grouping | None = None
     version: int | None = None  # None: the partition's
-    turn: BatchId | None = None
+    batch_id: BatchId | None = None
     origin: TaskKey | None = None  # the task that streamed the rows of an update
 
 
@@ -70,7 +70,7 @@ class Described(Reply, tag="Described", frozen=True):
 class Reserve(RpcRequest, tag="Reserve", frozen=True):
     """Wait for room, and hold it until a `Write` uses it or a `Cancel` gives it up."""
 
-    intent: WriteHeader
+    header: WriteHeader
     timeout: float | None = None
 
 
@@ -83,7 +83,7 @@ class Reserved(Reply, tag="Reserved", frozen=True):
 class Write(RpcRequest, tag="Write", frozen=True):
     """Commit stored blobs. From here on they are the controller's, even if it refuses them."""
 
-    intent: WriteHeader
+    header: WriteHeader
     blobs: list[StoredBlob]
     cells: bytearray
     tags: list[bytes | None] | None = None
@@ -95,7 +95,7 @@ class Written(Reply, tag="Written", frozen=True):
     """`first` is the first id where all rows are new; otherwise `labels` names the rows."""
 
     first: int
-    labels: RowMetadata | None = None
+    row_metadata: RowMetadata | None = None
     schema: Schema | None = None
     version: int = 0
 
@@ -118,7 +118,7 @@ class Find(RpcRequest, tag="Find", frozen=True):
 class Found(Reply, tag="Found", frozen=True):
     repeatable: ClassVar[bool] = True
 
-    labels: RowMetadata
+    row_metadata: RowMetadata
     fields: tuple[str, ...]
 
 

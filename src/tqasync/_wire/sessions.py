@@ -33,7 +33,7 @@ class Welcome(WireStruct, tag="Welcome", frozen=True):
     limits: Limits = Limits()
     run: int = 0  # how often the controller has been restarted
     lineage: int = 0  # as in `Restored`
-    patience: float | None = None  # how long a restart may take; None if there will be none
+    restart_timeout: float | None = None  # how long a restart may take; None if there will be none
     fsync: bool = False
 
 

@@ -56,7 +56,7 @@ class TaskConfig(WireStruct, frozen=True):
 class ConsumerParams(WireStruct, frozen=True):
     """The stream arguments that each consumer chooses for itself."""
 
-    seat: RankId = (0, 0)
+    rank_id: RankId = (0, 0)
     manual: bool = False
     prefetch: int = 2
     max_steps: int | None = None
@@ -77,8 +77,8 @@ class TaskProgress(WireStruct, frozen=True):
 class Join(RpcRequest, tag="Join", frozen=True):
     stream: str
     task: TaskKey
-    plan: TaskConfig
-    terms: ConsumerParams
+    config: TaskConfig
+    params: ConsumerParams
 
 
 class Joined(Reply, tag="Joined", frozen=True):
@@ -90,14 +90,14 @@ class Seek(RpcRequest, tag="Load", frozen=True):
     """Take the task to a saved position, unless it is there."""
 
     task: TaskKey
-    plan: TaskConfig
-    seat: RankId
+    config: TaskConfig
+    rank_id: RankId
     mark: Watermark
 
 
 class TaskPosition(WireStruct, frozen=True):
     task: TaskKey
-    plan: TaskConfig
+    config: TaskConfig
     mark: Watermark
 
 
@@ -124,7 +124,7 @@ class Offer(Message, tag="Offer", frozen=True):
     stream: str
     step: int
     start: int
-    labels: RowMetadata
+    row_metadata: RowMetadata
     layout: Layout
     padding: list[int]
     micro_batches: list[int]
@@ -171,7 +171,7 @@ class Ack(Message, tag="Ack", frozen=True):
 class Settle(RpcRequest, tag="Settle", frozen=True):
     """Ack or release rows."""
 
-    claim: LeaseRef
+    lease_ref: LeaseRef
     ids: bytes
     release: bool = False
 

@@ -56,12 +56,14 @@ def unit(
 
 async def _lend(controller: Address, settings: Settings, signals: Signals) -> None:
     async with run_unit(controller, settings) as attachment:
-        info, ended, farewell = attachment.unit, attachment.ended, attachment.farewell
+        info, ended, close_reason = attachment.unit, attachment.ended, attachment.close_reason
         endpoint, size = info.address("").endpoint, show_size(info.capacity)
         print(f"unit {info.id} at {endpoint} adds {size} to {controller}", file=sys.stderr)
         if reason := await signals.wait(unless=ended):
-            farewell.said = reason
+            close_reason.said = reason
         elif ended.result():
-            print(f"the controller at {controller} has stopped: {farewell.heard}", file=sys.stderr)
+            print(
+                f"the controller at {controller} has stopped: {close_reason.heard}", file=sys.stderr
+            )
         else:
             raise Disconnected(f"lost the controller at {controller}, so this unit has stopped")

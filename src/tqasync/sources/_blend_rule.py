@@ -17,10 +17,10 @@ def draw(weights: NDArray[np.float64], counts: NDArray[Any], draws: int) -> NDAr
     forgets: from nearly right counts it soon reaches the right ones. So lanes of draws run side by
     side from guesses, and a lane counts only if it started from exactly where the last one ended.
     """
-    lanes, rest = divmod(draws, _LANE)
-    if lanes < _FEWEST_LANES or rest:
+    cohorts, rest = divmod(draws, _LANE)
+    if cohorts < _FEWEST_LANES or rest:
         return _in_turn(weights, counts.astype(np.float64), draws)
-    starts = _guess(weights, counts.sum() + _LANE * np.arange(lanes))
+    starts = _guess(weights, counts.sum() + _LANE * np.arange(cohorts))
     starts[0] = counts
     picks, ends = _side_by_side(weights, starts)
     for _ in range(_PASSES - 1):
@@ -29,10 +29,10 @@ def draw(weights: NDArray[np.float64], counts: NDArray[Any], draws: int) -> NDAr
             break
         starts[wrong] = ends[wrong - 1]
         picks[wrong], ends[wrong] = _side_by_side(weights, starts[wrong])
-    for lane in range(1, lanes):
-        if (starts[lane] != ends[lane - 1]).any():
-            ends[lane] = ends[lane - 1]
-            picks[lane] = _in_turn(weights, ends[lane], _LANE)
+    for cohort in range(1, cohorts):
+        if (starts[cohort] != ends[cohort - 1]).any():
+            ends[cohort] = ends[cohort - 1]
+            picks[cohort] = _in_turn(weights, ends[cohort], _LANE)
     return picks.reshape(-1)
 
 

@@ -61,12 +61,14 @@ class BatchReader:
             return None
         with suppress(Exception):  # `read` will say what is wrong
             plan = _plan(layout, batches)
-            strips = [strip for _, its in plan for strip in its]
-            if sum([it.nbytes for it in strips]) >= _INLINE or (not copy and _worth_a_view(strips)):
+            column_reads = [strip for _, its in plan for strip in its]
+            if sum([it.nbytes for it in column_reads]) >= _INLINE or (
+                not copy and _worth_a_view(column_reads)
+            ):
                 return None
-            self._allocate(strips, pinned=False)
-            filled = self._storage.get_now([(it.memory, it.spans) for it in strips])
-            if filled and not any(map(ColumnRead.damaged_rows, strips)):
+            self._allocate(column_reads, pinned=False)
+            filled = self._storage.get_now([(it.memory, it.spans) for it in column_reads])
+            if filled and not any(map(ColumnRead.damaged_rows, column_reads)):
                 return [decode(its, len(rows), self._objects, pad) for rows, its in plan]
         return None
 
@@ -74,7 +76,7 @@ class BatchReader:
         self,
         partition: str,
         layout: wire.Layout,
-        labels: wire.RowMetadata,
+        row_metadata: wire.RowMetadata,
         batches: Sequence[int],
         *,
         pad: Mapping[str, Any],
@@ -86,21 +88,23 @@ class BatchReader:
             return at_once
         try:
             plan = _plan(layout, batches)
-            strips = [strip for _, its in plan for strip in its]
-            reads, others = ([], strips) if copy or pinned else await self._view(strips)
+            column_reads = [strip for _, its in plan for strip in its]
+            reads, others = ([], column_reads) if copy or pinned else await self._view(column_reads)
             self._allocate(others, pinned=pinned)
-            await self._fill(partition, layout, labels, reads + _reads(others))
+            await self._fill(partition, layout, row_metadata, reads + _reads(others))
             return await off_loop(
                 self._threads,
-                lambda: self._build(partition, labels, plan, pad),
-                effort(strips, pad),
+                lambda: self._build(partition, row_metadata, plan, pad),
+                effort(column_reads, pad),
             )
         except Error:
             raise
         except Exception as error:
             # Looking for the cause only now spares every sound read the search.
             if rows := misfits(layout, _cells(layout)):
-                raise _data_lost(partition, labels, rows, "their sizes make no sense") from error
+                raise _data_lost(
+                    partition, row_metadata, rows, "their sizes make no sense"
+                ) from error
             if isinstance(error, MemoryError):
                 raise Full(
                     f"this process has no memory for {layout.rows} rows of partition "
@@ -108,10 +112,10 @@ class BatchReader:
                 ) from error
             raise
 
-    async def _view(self, strips: list[ColumnRead]) -> tuple[list[Read], list[ColumnRead]]:
+    async def _view(self, column_reads: list[ColumnRead]) -> tuple[list[Read], list[ColumnRead]]:
         """Make views of what strips can be. Gives the reads that complete them, and the rest."""
-        tensors = [strip for strip in strips if strip.field.kind != "object"]
-        others = [strip for strip in strips if strip.field.kind == "object"]
+        tensors = [strip for strip in column_reads if strip.field.kind != "object"]
+        others = [strip for strip in column_reads if strip.field.kind == "object"]
         wanted = [(strip.spans, torch_dtype(strip.field.dtype).itemsize) for strip in tensors]
         reads: list[Read] = []
         for strip, view in zip(tensors, await self._storage.view(wanted), strict=True):
@@ -122,8 +126,8 @@ class BatchReader:
                 reads += view.reads
         return reads, others
 
-    def _allocate(self, strips: list[ColumnRead], *, pinned: bool) -> None:
-        for strip in strips:
+    def _allocate(self, column_reads: list[ColumnRead], *, pinned: bool) -> None:
+        for strip in column_reads:
             if pinned and strip.field.kind != "object":
                 # Torch pools this kind itself, and knows when a device has finished with it.
                 dtype = torch_dtype(strip.field.dtype)
@@ -133,7 +137,7 @@ class BatchReader:
                 strip.memory = self._buffers.take(strip.nbytes)
 
     async def _fill(
-        self, partition: str, layout: wire.Layout, labels: wire.RowMetadata, reads: list[Read]
+        self, partition: str, layout: wire.Layout, row_metadata: wire.RowMetadata, reads: list[Read]
     ) -> None:
         try:
             await self._storage.get(reads)
@@ -141,21 +145,23 @@ class BatchReader:
             # If every blob can be read after all, the buffers are filled by now.
             if lost := await self._lost_blobs(reads):
                 rows = await self._lost_rows(layout, lost)
-                raise _data_lost(partition, labels, rows, str(error)) from error
+                raise _data_lost(partition, row_metadata, rows, str(error)) from error
 
     def _build(
-        self, partition: str, labels: wire.RowMetadata, plan: _Plan, pad: Mapping[str, Any]
+        self, partition: str, row_metadata: wire.RowMetadata, plan: _Plan, pad: Mapping[str, Any]
     ) -> list[TensorDict]:
         def rows_where(find: Callable[[ColumnRead], list[int]]) -> list[int]:
             return sorted({rows[row] for rows, its in plan for it in its for row in find(it)})
 
         if damaged := rows_where(ColumnRead.damaged_rows):
-            raise _data_lost(partition, labels, damaged, "the bytes fail their checksum")
+            raise _data_lost(partition, row_metadata, damaged, "the bytes fail their checksum")
         try:
-            return [decode(strips, len(rows), self._objects, pad) for rows, strips in plan]
+            return [
+                decode(column_reads, len(rows), self._objects, pad) for rows, column_reads in plan
+            ]
         except DataLost as error:
             damaged = rows_where(lambda strip: undecodable_rows(strip, self._objects))
-            raise _data_lost(partition, labels, damaged, str(error)) from error
+            raise _data_lost(partition, row_metadata, damaged, str(error)) from error
 
     async def _lost_blobs(self, reads: list[Read]) -> set[str]:
         by_blob: dict[str, list[Read]] = {}
@@ -175,14 +181,14 @@ class BatchReader:
         for first in range(0, len(suspects), _CONCURRENT_PROBES):
             some = suspects[first : first + _CONCURRENT_PROBES]
             alone = [column_reads_of(layout, row, row + 1) for row in some]
-            for strips in alone:
-                self._allocate(strips, pinned=False)
-            probes = [self._fails(_reads(strips)) for strips in alone]
+            for column_reads in alone:
+                self._allocate(column_reads, pinned=False)
+            probes = [self._fails(_reads(column_reads)) for column_reads in alone]
             outcomes = await asyncio.gather(*probes, return_exceptions=True)
-            for row, strips, fails in zip(some, alone, outcomes, strict=True):
+            for row, column_reads, fails in zip(some, alone, outcomes, strict=True):
                 if isinstance(fails, BaseException):
                     raise fails
-                if fails or any(map(ColumnRead.damaged_rows, strips)):
+                if fails or any(map(ColumnRead.damaged_rows, column_reads)):
                     rows.append(row)
         return rows or suspects
 
@@ -199,21 +205,25 @@ def _plan(layout: wire.Layout, batches: Sequence[int]) -> _Plan:
     return [(range(start, stop), column_reads_of(layout, start, stop)) for start, stop in bounds]
 
 
-def _worth_a_view(strips: list[ColumnRead]) -> bool:
-    return any(size > LARGE for strip in strips for _, _, size in strip.spans)
+def _worth_a_view(column_reads: list[ColumnRead]) -> bool:
+    return any(size > LARGE for strip in column_reads for _, _, size in strip.spans)
 
 
-def _reads(strips: list[ColumnRead]) -> list[Read]:
-    return [read for strip in strips for read in strip.reads()]
+def _reads(column_reads: list[ColumnRead]) -> list[Read]:
+    return [read for strip in column_reads for read in strip.reads()]
 
 
 def _cells(layout: wire.Layout) -> wire.Cells:
     return wire.unpack_cells(layout.cells, layout.rows, len(layout.fields))
 
 
-def _data_lost(partition: str, labels: wire.RowMetadata, rows: list[int], cause: str) -> DataLost:
-    all_ids = wire.unpack_ids(labels.ids).tolist()
-    keys_by_id = {all_ids[row]: labels.keys[row] if labels.keys else None for row in rows}
+def _data_lost(
+    partition: str, row_metadata: wire.RowMetadata, rows: list[int], cause: str
+) -> DataLost:
+    all_ids = wire.unpack_ids(row_metadata.ids).tolist()
+    keys_by_id = {
+        all_ids[row]: row_metadata.keys[row] if row_metadata.keys else None for row in rows
+    }
     ids, keys = list(keys_by_id), list(keys_by_id.values())
     return DataLost(
         f"storage has lost {show_rows(ids, keys)} of partition {partition!r} ({cause}): "

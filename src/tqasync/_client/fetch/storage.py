@@ -27,7 +27,7 @@ def site_for(connection: Connection, settings: Settings) -> Site:
             "address": connection.address.reveal(),
             "shared_memory": settings.shared_memory,
             "connect_timeout": settings.connect_timeout,
-            "reconnect_timeout": settings.redial_for(welcome.patience),
+            "reconnect_timeout": settings.redial_for(welcome.restart_timeout),
             "spill": welcome.spill,
             "spill_options": options,
         }

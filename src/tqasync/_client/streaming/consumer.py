@@ -39,14 +39,14 @@ class Consumer:
         options: StreamOptions,
         placement: DeviceMover,
         fetch: Fetch | None,
-        bookmark: PositionTracker,
+        tracker: PositionTracker,
     ) -> None:
         self._client = client
         self._connection = client.connection
         self._options = options
         self._prefetch = Prefetcher(client, options, placement, fetch)
-        self._bookmark = bookmark
-        self._resumed = bookmark.loaded and options.plan.ranked and bool(options.plan.replicas)
+        self._tracker = tracker
+        self._resumed = tracker.loaded and options.config.ranked and bool(options.config.replicas)
         self._mark: wire.Watermark | None = None  # as of the step that was begun last
         self._id = f"{self._connection.session}/{self._connection.new_id()}"
         self._joined: asyncio.Future[wire.Reply] | None = None
@@ -64,8 +64,8 @@ class Consumer:
     async def join(self) -> None:
         if self._joined is None:
             connection, options = self._connection, self._options
-            terms = replace(options.terms, units=self._client.local_units)
-            join = wire.Join(connection.new_id(), self._id, options.key, options.plan, terms)
+            params = replace(options.params, units=self._client.local_units)
+            join = wire.Join(connection.new_id(), self._id, options.key, options.config, params)
             self._joined = connection.request(join, options.timeout)
             connection.listeners[self._id] = self
         joined = self._joined
@@ -73,7 +73,7 @@ class Consumer:
         if self._mark is None:
             assert isinstance(reply, wire.Joined)
             self._mark = reply.mark
-            if self._bookmark.start.steps <= reply.mark.steps or not self._skips:
+            if self._tracker.start.steps <= reply.mark.steps or not self._skips:
                 await self._start_at(reply.mark)
 
     @property
@@ -83,18 +83,18 @@ class Consumer:
     @property
     def _skips(self) -> bool:
         """Readers under `replicas=None` each start at the first step, and pass on to their own."""
-        return self._bookmark.loaded and self._options.plan.replicas is None
+        return self._tracker.loaded and self._options.config.replicas is None
 
     async def _start_at(self, mark: wire.Watermark) -> None:
-        bookmark = self._bookmark
-        if bookmark.loaded and self._options.plan.ranked and not mark.matches(bookmark.start):
+        tracker = self._tracker
+        if tracker.loaded and self._options.config.ranked and not mark.matches(tracker.start):
             await self._give_up(self._displaced())
-        bookmark.start, bookmark.loaded = mark, False
+        tracker.start, tracker.loaded = mark, False
 
     def _displaced(self) -> ConfigError:
         return ConfigError(
             f"task {self._options.task!r} in partition {self._options.partition!r} is not where "
-            f"the loaded state left it, at step {self._bookmark.start.steps}: load the same state "
+            f"the loaded state left it, at step {self._tracker.start.steps}: load the same state "
             "on every rank, and restore a checkpoint of the queue first, not afterwards"
         )
 
@@ -120,12 +120,12 @@ class Consumer:
         return bool(self._batches)
 
     async def _skip(self) -> None:
-        claim, self._batches = self._metas[0]._claim, deque()
-        assert claim is not None
+        lease_ref, self._batches = self._metas[0]._lease_ref, deque()
+        assert lease_ref is not None
         assert self._mark is not None
         self._steps += 1
-        self._connection.tell(wire.Ack(self._options.key, self._id, (claim.step,)))
-        if self._mark.steps >= self._bookmark.start.steps:
+        self._connection.tell(wire.Ack(self._options.key, self._id, (lease_ref.step,)))
+        if self._mark.steps >= self._tracker.start.steps:
             await self._start_at(self._mark)
 
     def take(self) -> tuple[Any, BatchMeta] | None:
@@ -139,10 +139,10 @@ class Consumer:
             return None
         self._count += 1
         self._steps += meta.micro_step == 0
-        self._bookmark.note(self._mark if meta.last_in_step else None)
-        if meta.last_in_step and not self._options.terms.manual:
-            assert meta._claim is not None
-            self._unacked.append(_Yielded(meta._claim.step, self._metas, self._count))
+        self._tracker.note(self._mark if meta.last_in_step else None)
+        if meta.last_in_step and not self._options.params.manual:
+            assert meta._lease_ref is not None
+            self._unacked.append(_Yielded(meta._lease_ref.step, self._metas, self._count))
         return batch, meta
 
     async def _due(self, lag: int) -> tuple[int, ...]:
@@ -169,7 +169,7 @@ class Consumer:
             self._bar.follow(reply)
         if not isinstance(reply, wire.Begin) or self._left:
             self._asked, self.ended = None, True
-            self._bookmark.ended = not self._left
+            self._tracker.ended = not self._left
             return False
         offer, fetching = self._prefetch.offers[reply.step], self._prefetch.reading(reply.step)
         if not fetching.done():
@@ -184,7 +184,7 @@ class Consumer:
             await self._give_up(error)
         self._asked = None
         self._prefetch.drop(reply.step)
-        if self._resumed and not self._steps and reply.mark.steps != self._bookmark.start.steps + 1:
+        if self._resumed and not self._steps and reply.mark.steps != self._tracker.start.steps + 1:
             await self._give_up(self._displaced())
         self._mark = reply.mark
         self._metas = self._describe(offer, reply.number)
@@ -238,13 +238,13 @@ class Consumer:
         padding = set(offer.padding)
         whole = self._client.meta(
             options.key[0],
-            offer.labels,
+            offer.row_metadata,
             offer.layout.fields,
             padding=padding and tuple(position in padding for position in positions),
             step=number,
             totals=offer.totals,
-            _claim=wire.LeaseRef(
-                options.key, self._id, options.terms.seat, offer.step, tuple(positions)
+            _lease_ref=wire.LeaseRef(
+                options.key, self._id, options.params.rank_id, offer.step, tuple(positions)
             ),
         )
         return whole._cut(offer.micro_batches)
@@ -286,7 +286,7 @@ class Consumer:
             raise
         self._left = True
         if ack and self.ended:
-            self._bookmark.catch_up()
+            self._tracker.catch_up()
         try:
             if not connection.error:
                 key, yielded = self._options.key, None if blame else self._steps

@@ -62,7 +62,7 @@ class StreamOptions:
         if self.rank is not None and not isinstance(self.rank, Rank):
             raise ConfigError(f"rank must be a Rank(dp_rank, dp_size), not {self.rank!r}")
         # Each of these checks the arguments that it is made from.
-        _ = self.key, self.plan, self.terms, self.fillers, DeviceMover.check(self.device)
+        _ = self.key, self.config, self.params, self.fillers, DeviceMover.check(self.device)
 
     @cached_property
     def key(self) -> wire.TaskKey:
@@ -73,7 +73,7 @@ class StreamOptions:
         )
 
     @cached_property
-    def plan(self) -> wire.TaskConfig:
+    def config(self) -> wire.TaskConfig:
         size = checks.integer("batch_size", self.batch_size)
         micro = checks.integer_or_none("micro_batch_size", self.micro_batch_size)
         if micro and size % micro:
@@ -112,7 +112,7 @@ class StreamOptions:
         )
 
     @cached_property
-    def terms(self) -> wire.ConsumerParams:
+    def params(self) -> wire.ConsumerParams:
         manual = checks.one_of("ack", self.ack, ("auto", "manual")) == "manual"
         lag = checks.integer("ack_lag", self.ack_lag, least=0)
         if manual and lag:
@@ -121,7 +121,7 @@ class StreamOptions:
         if limit is not None and limit < (needed := self.batch_size * (1 + lag)):
             raise ConfigError(f"max_unacked={limit} would never let a step go: make it {needed}+")
         return wire.ConsumerParams(
-            seat=(self.rank.dp_rank, self.rank.replica) if self.rank else (0, 0),
+            rank_id=(self.rank.dp_rank, self.rank.replica) if self.rank else (0, 0),
             manual=manual,
             prefetch=checks.integer("prefetch", self.prefetch, least=0),
             max_steps=checks.integer_or_none("max_steps", self.max_steps, least=0),
@@ -133,7 +133,7 @@ class StreamOptions:
 
     @cached_property
     def fillers(self) -> dict[str, Any]:
-        return fillers(self.pad, self.plan.fields)
+        return fillers(self.pad, self.config.fields)
 
 
 def fillers(pad: Mapping[FieldKey, Any] | None, fields: Sequence[str]) -> dict[str, Any]:

@@ -85,7 +85,7 @@ class Prefetcher:
             batches = await self._client.reader.read(
                 options.key[0],
                 offer.layout,
-                offer.labels,
+                offer.row_metadata,
                 offer.micro_batches,
                 pad=options.fillers,
                 pinned=placement.pinned,

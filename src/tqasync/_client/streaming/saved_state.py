@@ -62,12 +62,12 @@ class StreamState(SavedState, frozen=True, kw_only=True):
 
     @classmethod
     def of(cls, options: StreamOptions, epoch: int, mark: wire.Watermark) -> Self:
-        plan, (partition, task, _) = options.plan, options.key
+        config, (partition, task, _) = options.config, options.key
         return cls(
             partition=partition,
             task=task,
-            step_size=plan.step_size,
-            sampler=f"{plan.sampler} {json.dumps(plan.sampler_options, sort_keys=True)}",
+            step_size=config.step_size,
+            sampler=f"{config.sampler} {json.dumps(config.sampler_options, sort_keys=True)}",
             epoch=epoch,
             step=mark.steps,
             rows=mark.rows,

@@ -38,14 +38,14 @@ class Stream:
         options: StreamOptions,
         fetch: Fetch | None = None,
         locate: Locate | None = None,
-        bookmark: PositionTracker | None = None,
+        tracker: PositionTracker | None = None,
     ) -> None:
         self._source = source
         self._options = options
         self._fetch = fetch
         self._locate = locate
         self._placement = DeviceMover(options.device, options.pin_memory)
-        self._bookmark = bookmark or PositionTracker(options.ack_lag)
+        self._tracker = tracker or PositionTracker(options.ack_lag)
         self._to_load: StreamState | None = None
         self._turn = asyncio.Lock()
         self._client: ClientContext | None = None
@@ -106,7 +106,7 @@ class Stream:
         """
         options = self._options
         return (
-            self._to_load or StreamState.of(options, options.epoch, self._bookmark.mark)
+            self._to_load or StreamState.of(options, options.epoch, self._tracker.mark)
         ).as_dict()
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> Awaitable[None]:
@@ -131,14 +131,14 @@ class Stream:
                     await self._consumer.leave()
                     self._consumer = None
                 connection, options = (await self._connect()).connection, self._options
-                seat, id = options.terms.seat, connection.new_id()
-                load = wire.Seek(id, options.key, options.plan, seat, state.mark)
+                rank_id, id = options.params.rank_id, connection.new_id()
+                load = wire.Seek(id, options.key, options.config, rank_id, state.mark)
                 try:
                     await connection.call(load, options.timeout)
                 except Error:
                     self._to_load = None
                     raise
-                self._bookmark = PositionTracker(options.ack_lag, state.mark, loaded=True)
+                self._tracker = PositionTracker(options.ack_lag, state.mark, loaded=True)
                 if self._to_load is state:
                     self._to_load = None
 
@@ -181,7 +181,7 @@ class Stream:
             if self._locate:
                 self._options = await self._locate(client, self._options)
             self._consumer = Consumer(
-                client, self._options, self._placement, self._fetch, self._bookmark
+                client, self._options, self._placement, self._fetch, self._tracker
             )
             owned = client if self._owns_client else None
             weakref.finalize(self, _drop, self._consumer, owned).atexit = False

@@ -57,8 +57,8 @@ def _meta_of(
     groups: tuple[wire.GroupKey | None, ...],
 ) -> BatchMeta:
     partition, rows = change.partition, change.rows
-    if written.labels:
-        return client.meta(partition, written.labels, change.columns)
+    if written.row_metadata:
+        return client.meta(partition, written.row_metadata, change.columns)
     return BatchMeta(
         partition,
         tuple(range(written.first, written.first + rows)),
@@ -77,7 +77,7 @@ async def _write_on_rows(
 ) -> wire.Written:
     """A put that may touch rows which a stream has yielded holds back their automatic ack."""
     writer = client.writer
-    change.consumes = None if consumes is None else client.claim(consumes)
+    change.consumes = None if consumes is None else client.lease_ref(consumes)
     with (
         writer.touching(change.partition, change.keys) if change.keys else nullcontext(),
         writer.touching(consumes.partition, consumes.ids) if consumes else nullcontext(),

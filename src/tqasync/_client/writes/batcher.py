@@ -66,7 +66,7 @@ class _PutBatch:
                 raise _Deserted
 
     def arrive(self, reply: wire.Reply | None) -> None:
-        labelled = isinstance(reply, wire.Written) and reply.labels
+        labelled = isinstance(reply, wire.Written) and reply.row_metadata
         # Late rows of a dropped group have no labels.
         kept = set(labelled.keys or ()) if labelled else None
         start = 0
@@ -75,8 +75,10 @@ class _PutBatch:
             stop = start + rows
             part: wire.Written | bool = len(self.riders) > 1
             if isinstance(reply, wire.Written):
-                labels = reply.labels and reply.labels.between(start, stop)
-                part = wire.Written(0, reply.first + start, labels, reply.schema, reply.version)
+                row_metadata = reply.row_metadata and reply.row_metadata.between(start, stop)
+                part = wire.Written(
+                    0, reply.first + start, row_metadata, reply.schema, reply.version
+                )
             if not outcome.done():
                 outcome.set_result(part)
             start = stop
@@ -98,15 +100,15 @@ class PutBatcher:
         if (
             not 0 < 2 * rows <= _MOST_ROWS
             or 2 * nbytes > self._limit
-            or (change.ids, change.consumes, change.turn) != (None, None, None)
+            or (change.ids, change.consumes, change.batch_id) != (None, None, None)
             or isinstance(grouping, int)
             or self._refused.get(change.partition)
             or not encoded.schema.revision  # the partition is unknown, and may refuse them all
         ):
             return None
         size, schema = grouping.size if grouping else 0, encoded.schema
-        terms = (change.partition, schema.revision, change.version, change.timeout, size, not keys)
-        kind: tuple[Hashable, ...] = (*terms, *encoded.columns)
+        params = (change.partition, schema.revision, change.version, change.timeout, size, not keys)
+        kind: tuple[Hashable, ...] = (*params, *encoded.columns)
         if not encoded.columns.keys() <= schema.fields.keys():  # new fields must agree in type
             kind += tuple([column.field for column in encoded.columns.values()])
         convoy = self._forming.get(kind)

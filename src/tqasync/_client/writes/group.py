@@ -50,12 +50,12 @@ class Group:
         if self._admitted:
             raise ConfigError(f"{self!r} is already entered: call tq.group again for another")
         client, connection, prompt = self._client, self._client.connection, self._consumes
-        claim = None if prompt is None else client.claim(prompt)
+        lease_ref = None if prompt is None else client.lease_ref(prompt)
         with ExitStack() as held:
             if prompt is not None:
                 held.enter_context(client.writer.touching(prompt.partition, prompt.ids))
             enter = wire.OpenGroup(
-                connection.new_id(), self.partition, self.key, claim, self._timeout
+                connection.new_id(), self.partition, self.key, lease_ref, self._timeout
             )
             admitted = await connection.call(enter, self._timeout)
             self._held = held.pop_all()

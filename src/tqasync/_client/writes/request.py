@@ -19,7 +19,7 @@ class WriteRequest(Struct):
     timeout: float | None = None
     grouping: wire.Grouping | None = None
     version: int | None = None
-    turn: wire.BatchId | None = None
+    batch_id: wire.BatchId | None = None
     nbytes: int = 0  # known once it is encoded
     origin: wire.TaskKey | None = None
     waits: bool = True  # for room; if not, it raises `Timeout`

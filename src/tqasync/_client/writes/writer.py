@@ -63,7 +63,7 @@ class RowWriter:
         self._threads = threads
         self._uploads = Uploads(connection, storage)
         self._sharing = BlobPacker(storage.put, self._uploads.let_go)
-        self._convoys = PutBatcher(self._send, _SMALL)
+        self._batcher = PutBatcher(self._send, _SMALL)
         self._encoders: dict[str, Encoder] = {}
         self._writes = 0  # that are being stored or committed
         self._unreserved = 0
@@ -106,7 +106,7 @@ class RowWriter:
 
     async def drain(self) -> None:
         """Wait for the end of the uploads that outlive their writes."""
-        await self._convoys.drain()
+        await self._batcher.drain()
         await self._sharing.drain()
         await self._uploads.drain()
 
@@ -131,10 +131,10 @@ class RowWriter:
             else:
                 self._writes += 1
                 try:
-                    if self._writes == 1 or not (seat := self._convoys.board(change, encoded)):
+                    if self._writes == 1 or not (rank_id := self._batcher.board(change, encoded)):
                         reply = await self._send(change, encoded)
-                    elif isinstance(outcome := await seat, bool):
-                        reply = await self._convoys.go_alone(change, encoded, refused=outcome)
+                    elif isinstance(outcome := await rank_id, bool):
+                        reply = await self._batcher.go_alone(change, encoded, refused=outcome)
                     else:
                         reply = outcome
                 except _StorageGone as gone:
@@ -163,7 +163,7 @@ class RowWriter:
             change.nbytes += wire.metadata_bytes(change.keys or ()) + wire.metadata_bytes(
                 change.tags or ()
             )
-        intent = wire.WriteHeader(
+        header = wire.WriteHeader(
             change.partition,
             change.rows,
             change.nbytes,
@@ -174,7 +174,7 @@ class RowWriter:
             change.consumes,
             change.grouping,
             change.version,
-            change.turn,
+            change.batch_id,
             change.origin,
         )
         if nbytes <= _SMALL and self._unreserved + nbytes <= _UNRESERVED:
@@ -182,16 +182,16 @@ class RowWriter:
             try:
                 shared = connection.welcome.capacity
                 capacity = min(schema.declared.capacity or shared, shared)
-                return await self._commit(change, encoded, intent, capacity, None)
+                return await self._commit(change, encoded, header, capacity, None)
             finally:
                 self._unreserved -= nbytes
 
-        reserve = wire.Reserve(connection.new_id(), intent, change.timeout if change.waits else 0.0)
+        reserve = wire.Reserve(connection.new_id(), header, change.timeout if change.waits else 0.0)
         reply = await connection.call(reserve, change.timeout)
         if not isinstance(reply, wire.Reserved):
             return reply
         try:
-            return await self._commit(change, encoded, intent, reply.capacity, reserve.id)
+            return await self._commit(change, encoded, header, reply.capacity, reserve.id)
         except BaseException:
             connection.tell(wire.Cancel(reserve.id))
             raise
@@ -200,7 +200,7 @@ class RowWriter:
         self,
         change: WriteRequest,
         encoded: Encoded,
-        intent: wire.WriteHeader,
+        header: wire.WriteHeader,
         capacity: int,
         reservation: int | None,
     ) -> wire.Reply:
@@ -220,7 +220,7 @@ class RowWriter:
                 change.last_call()
             wait = change.timeout if change.waits else 0.0
             write = wire.Write(
-                connection.new_id(), intent, blobs, cells, change.tags, reservation, wait
+                connection.new_id(), header, blobs, cells, change.tags, reservation, wait
             )
             return write.id, connection.request(write, change.timeout)
 
@@ -231,7 +231,7 @@ class RowWriter:
             bundle, offset = self._sharing.join(change.partition, b"".join(only.buffers), limit)
             try:
                 name = await self._watch.over(bundle.stored(), _WAIT, change.timeout)
-                wire.unpack_cells(cells, rows, len(intent.fields))[..., wire.OFFSET] += offset
+                wire.unpack_cells(cells, rows, len(header.fields))[..., wire.OFFSET] += offset
                 sent = send([wire.StoredBlob(name, only.nbytes, rows, shared=True, offset=offset)])
                 bundle.sent = True
                 return await connection.result(*sent)
@@ -249,7 +249,7 @@ class RowWriter:
         try:
             if not checked:
                 checksums = partial(add_checksums, encoded, rows, cells)
-                await off_loop(self._threads, checksums, intent.nbytes)
+                await off_loop(self._threads, checksums, header.nbytes)
             sent = send(blobs)
         except BaseException:
             self._uploads.let_go([blob.name for blob in blobs], sent=False)

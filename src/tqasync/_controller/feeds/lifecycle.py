@@ -32,15 +32,15 @@ class FeedHandler:
         sessions: Mapping[str, Session],
         consumers: Schedulers,
         admission: CapacityLimiter,
-        turnstile: BatchSequencer,
-        refeeding: FeedSeeker,
+        sequencer: BatchSequencer,
+        feed_seeker: FeedSeeker,
     ) -> None:
         self._ledger = ledger
         self._sessions = sessions
         self._consumers = consumers
         self._admission = admission
-        self._turnstile = turnstile
-        self._refeeding = refeeding
+        self._sequencer = sequencer
+        self._feed_seeker = feed_seeker
         self._changed: dict[str, None] = {}
         self._waits: dict[tuple[Session, int], tuple[ParkedRequest, Partition, str]] = {}
         self._opened_here: set[str] = set()  # owners of feeds without a key
@@ -53,7 +53,7 @@ class FeedHandler:
         name = request.key or self._spare_name(partition)
         earlier = self._of(partition).get(name)
         if earlier:
-            check_order(f"the feed of {partition}", earlier.terms, request.terms)
+            check_order(f"the feed of {partition}", earlier.params, request.params)
         self._check_open(partition, earlier)
         if request.tasks:
             self._ledger.apply(partitions.declare(partition, Declaration(tasks=request.tasks)))
@@ -67,11 +67,11 @@ class FeedHandler:
             self._ledger.apply(facts.PartitionUnsealed(partition.name))
         at = earlier.position if earlier else wire.FeedOffset(request.run)
         position = wire.FeedOffset(request.run, at.next, at.ahead)
-        self.start(partition, name, session.id, session.process, request.terms, position)
+        self.start(partition, name, session.id, session.process, request.params, position)
         if request.key is None:
             self._opened_here = (self._opened_here & self._owners()) | {session.id}
         self._consumers.expect_feed(partition)
-        self._refeeding.skip_ahead(partition, unread=True)
+        self._feed_seeker.skip_ahead(partition, unread=True)
         return wire.FeedOpened(request.id, name, self._of(partition)[name].position)
 
     def start(
@@ -80,10 +80,10 @@ class FeedHandler:
         name: str,
         owner: str,
         process: str,
-        terms: wire.FeedParams,
+        params: wire.FeedParams,
         position: wire.FeedOffset,
     ) -> None:
-        fact = feeding.FeedStarted(partition.name, name, owner, process, terms, position)
+        fact = feeding.FeedStarted(partition.name, name, owner, process, params, position)
         self._ledger.apply(fact)
 
     def end(self, request: wire.EndFeed) -> None:
@@ -132,7 +132,7 @@ class FeedHandler:
                     self._leave(self._ledger.partitions[name], progress, lost or "left it")
 
     def advance(self) -> None:
-        self._turnstile.advance()
+        self._sequencer.advance()
         while self._changed:
             name, _ = self._changed.popitem()
             if partition := self._ledger.partitions.get(name):
@@ -200,7 +200,7 @@ class FeedHandler:
     def _has_run_dry(self, partition: Partition) -> bool:
         if partition.name in self._ledger.feeding.passes and not partition.schema.fields:
             return True  # its ranks are waiting to learn them
-        return any(dealer.idle for dealer in self._consumers.dealers(partition.name))
+        return any(scheduler.idle for scheduler in self._consumers.schedulers(partition.name))
 
     def _leave(self, partition: Partition, progress: FeedRecord, how: str) -> None:
         reason = (
@@ -226,15 +226,17 @@ class FeedHandler:
         if not progress.owner:
             return f"the feed of {partition} has no owner, and goes on once `feed` is called again"
         feed = f"the feed of {partition}, in process {wire.show_process(progress.process)},"
-        nbytes = self._turnstile.waiting_for_room(partition, progress)
+        nbytes = self._sequencer.waiting_for_room(partition, progress)
         if nbytes is None:
             return f"{feed} waits for its source or its transform to give batch {progress.next}"
-        buffer = self._turnstile.buffer_of(partition, progress)
+        buffer = self._sequencer.buffer_of(partition, progress)
         if not self._admission.fits(partition, nbytes):
             return f"{feed} has {self._admission.explain(partition, nbytes)}"
         reasons = [f"{feed} has filled its buffer of {show_size(buffer)}"]
-        for name, dealer in self._consumers.declared(partition):
-            if reason := diagnosis.of_holder(partition, name, dealer.roster if dealer else None):
+        for name, scheduler in self._consumers.declared(partition):
+            if reason := diagnosis.of_holder(
+                partition, name, scheduler.membership if scheduler else None
+            ):
                 reasons.append(reason)
         return "; ".join(reasons)
 

@@ -41,12 +41,12 @@ class PassCoordinator:
 
     # Managers
 
-    def open_shelf(self, session: Session, request: wire.OpenCatalog) -> wire.CatalogOpened:
-        shelves = self._ledger.feeding.shelves
-        id = next((id for id, it in shelves.items() if self._admits(it, request)), session.id)
-        for name, own in request.datasets.items() if id in shelves else ():
-            theirs = shelves[id].datasets.get(name, own)
-            check_order(f"dataset {name!r} of another manager", theirs.terms, own.terms)
+    def open_catalog(self, session: Session, request: wire.OpenCatalog) -> wire.CatalogOpened:
+        catalogs = self._ledger.feeding.catalogs
+        id = next((id for id, it in catalogs.items() if self._admits(it, request)), session.id)
+        for name, own in request.datasets.items() if id in catalogs else ():
+            theirs = catalogs[id].datasets.get(name, own)
+            check_order(f"dataset {name!r} of another manager", theirs.params, own.params)
         self._ledger.apply(
             feeding.ManagerJoined(
                 id, request.key, request.datasets, session.id, session.process, request.caller
@@ -54,13 +54,13 @@ class PassCoordinator:
         )
         return wire.CatalogOpened(request.id, id)
 
-    def _admits(self, shelf: Catalog, request: wire.OpenCatalog) -> bool:
+    def _admits(self, catalog: Catalog, request: wire.OpenCatalog) -> bool:
         """A queue's second manager is not a peer of its first, nor a restarted job of the dead."""
         return (
-            shelf.key == request.key
-            and shelf.datasets.keys() == request.datasets.keys()
-            and request.caller not in shelf.callers
-            and any(map(self._is_connected, shelf.managers))
+            catalog.key == request.key
+            and catalog.datasets.keys() == request.datasets.keys()
+            and request.caller not in catalog.callers
+            and any(map(self._is_connected, catalog.managers))
         )
 
     def _is_connected(self, id: str) -> bool:
@@ -94,62 +94,64 @@ class PassCoordinator:
 
     def begin(self, session: Session, request: wire.BeginPass) -> None:
         state, dataset = self._ledger.feeding, request.dataset
-        shelf = state.shelves.get(request.shelf)
-        if shelf is None:
+        catalog = state.catalogs.get(request.catalog)
+        if catalog is None:
             raise _closed(dataset)
-        if dataset not in shelf.datasets or session in self._beginning:
+        if dataset not in catalog.datasets or session in self._beginning:
             raise malformed("it begins a pass over no dataset, or two at once")
         seated = (name for name, it in state.passes.items() if session.id in it.seated.values())
-        name = next(seated, None) or self._enter(session, shelf, request)  # it may ask again
+        name = next(seated, None) or self._enter(session, catalog, request)  # it may ask again
         explain = partial(self._feeds.explain, self._ledger.partitions[name])
         wait = ParkedRequest(
             session, request.id, request.timeout, explain, partial(self._forget, session)
         )
         self._beginning[session] = wait, name
 
-    def _enter(self, session: Session, shelf: Catalog, request: wire.BeginPass) -> str:
-        state, dataset, rank = self._ledger.feeding, request.dataset, request.seat
-        split, number = shelf.datasets[dataset].split, shelf.next.get(dataset, {}).get(rank, 0)
-        name, seat = _name(request, split, number), rank if split else (0, rank[1])
+    def _enter(self, session: Session, catalog: Catalog, request: wire.BeginPass) -> str:
+        state, dataset, rank = self._ledger.feeding, request.dataset, request.rank_id
+        split, number = catalog.datasets[dataset].split, catalog.next.get(dataset, {}).get(rank, 0)
+        name, rank_id = _name(request, split, number), rank if split else (0, rank[1])
         if name not in state.passes:
-            self._open(name, shelf, request, number)
+            self._open(name, catalog, request, number)
         _check_agreement(state.passes[name], request, split)
         previous = _name(request, split, number - 1)
-        if previous in state.passes and seat in state.passes[previous].seated:
-            self._leave(previous, seat)
+        if previous in state.passes and rank_id in state.passes[previous].seated:
+            self._leave(previous, rank_id)
         shift = state.passes[name].epoch - number if request.resumes else None
-        self._ledger.apply(feeding.PassEntered(name, number, rank, seat, session.id, shift))
+        self._ledger.apply(feeding.PassEntered(name, number, rank, rank_id, session.id, shift))
         return name
 
-    def _open(self, name: str, shelf: Catalog, request: wire.BeginPass, number: int) -> None:
-        dataset = shelf.datasets[request.dataset]
+    def _open(self, name: str, catalog: Catalog, request: wire.BeginPass, number: int) -> None:
+        dataset = catalog.datasets[request.dataset]
         # The last feeder's workers are warm, but an unsplit pass must not depend on another rank.
-        choices = [shelf.feeders.get(request.dataset) if dataset.split else None, request.manager]
-        feeder = next((it for it in choices if it and it in shelf.managers), None)
+        choices = [catalog.feeders.get(request.dataset) if dataset.split else None, request.manager]
+        feeder = next((it for it in choices if it and it in catalog.managers), None)
         if feeder is None:
             raise _closed(request.dataset)
-        shift = shelf.shifts.get(request.dataset, {}).get(request.seat, 0)
+        shift = catalog.shifts.get(request.dataset, {}).get(request.rank_id, 0)
         epoch = number + shift if request.epoch is None else request.epoch
         shares = request.dp_size if dataset.split else 1
         partition = self._ledger.ensure(name)
         self._ledger.apply(facts.PartitionDeclared(name, Declaration(tasks=(request.task,))))
         self._ledger.apply(
             feeding.PassOpened(
-                name, request.shelf, request.dataset, epoch, request.task, shares,
+                name, request.catalog, request.dataset, epoch, request.task, shares,
                 request.replicas, feeder,
             )
         )  # fmt: skip
         position = wire.FeedOffset(f"{name}/{partition.schema.revision}")
-        self._feeds.start(partition, "", feeder, shelf.managers[feeder], dataset.terms, position)
+        self._feeds.start(partition, "", feeder, catalog.managers[feeder], dataset.params, position)
         self._news = True
 
-    def _leave(self, name: str, seat: wire.RankId) -> None:
-        self._ledger.apply(feeding.PassLeft(name, seat))
+    def _leave(self, name: str, rank_id: wire.RankId) -> None:
+        self._ledger.apply(feeding.PassLeft(name, rank_id))
         it = self._ledger.feeding.passes[name]
         error = LeaseLost(f"this rank has begun another pass over dataset {it.dataset!r}")
-        for dealer in self._consumers.dealers(name):
-            members = dealer.roster.members.values()
-            dealer.roster.evict([each for each in members if each.terms.seat == seat], error)
+        for scheduler in self._consumers.schedulers(name):
+            members = scheduler.membership.members.values()
+            scheduler.membership.evict(
+                [each for each in members if each.params.rank_id == rank_id], error
+            )
         if len(it.left) == it.seats:
             self._delete(name, NotFound(f"partition {name!r} was deleted"))
 
@@ -167,13 +169,15 @@ class PassCoordinator:
     def part_with(self, session: Session) -> None:
         state = self._ledger.feeding
         for name, it in list(state.passes.items()):
-            for seat in [seat for seat, holder in it.seated.items() if holder == session.id]:
-                self._leave(name, seat)
-        for id, shelf in list(state.shelves.items()):
-            if session.id in shelf.managers:
+            for rank_id in [
+                rank_id for rank_id, holder in it.seated.items() if holder == session.id
+            ]:
+                self._leave(name, rank_id)
+        for id, catalog in list(state.catalogs.items()):
+            if session.id in catalog.managers:
                 self._ledger.apply(feeding.ManagerLeft(id, session.id))
         for name, it in list(state.passes.items()):
-            if it.shelf not in state.shelves:
+            if it.catalog not in state.catalogs:
                 self._delete(name, _closed(it.dataset))
 
     def advance(self) -> None:
@@ -213,8 +217,8 @@ class PassCoordinator:
 
 
 def _name(request: wire.BeginPass, split: bool, number: int) -> str:
-    rank = "" if split else f"/rank-{request.seat[0]}"
-    return f"{request.dataset}/{request.shelf[:8]}{rank}/pass-{number}"
+    rank = "" if split else f"/rank-{request.rank_id[0]}"
+    return f"{request.dataset}/{request.catalog[:8]}{rank}/pass-{number}"
 
 
 def _check_agreement(it: DatasetPass, request: wire.BeginPass, split: bool) -> None:

@@ -29,7 +29,7 @@ class FeedSeeker:
             feed is not None
             and feed.state != "failed"
             and feed.rows == partition.table.placed  # nobody else has put any
-            and (feed.terms.repeatable or unread or not self._is_connected(feed.owner))
+            and (feed.params.repeatable or unread or not self._is_connected(feed.owner))
             and partition.schema.declared.tasks == (task.key[1],)
             and len(partition.tasks) == 1
         )
@@ -44,7 +44,7 @@ class FeedSeeker:
         owner = feed.owner if self._is_connected(feed.owner) else ""
         position = wire.FeedOffset(f"{feed.first_run}+{feed.runs}", mark.batch)
         ledger.apply(
-            feeds.FeedStarted(partition.name, feed.name, owner, feed.process, feed.terms, position)
+            feeds.FeedStarted(partition.name, feed.name, owner, feed.process, feed.params, position)
         )
         ledger.apply(facts.FeedRepositioned(task.key, feed.name, mark.base))
         self._give_orders()

@@ -27,7 +27,7 @@ from tqasync.errors import Disconnected, Error, NotFound
 class Batch:
     session: Session
     request: wire.Reserve | wire.Write
-    turn: wire.BatchId
+    batch_id: wire.BatchId
     retry: Callable[[], None]
     give_up: Callable[[], None]
 
@@ -52,39 +52,42 @@ class BatchSequencer:
 
     def holds_back(self, batch: Batch) -> bool:
         """Whether the batch must wait. If so, it is retried when it may go on."""
-        key = batch.request.intent.partition, batch.turn.run
+        key = batch.request.header.partition, batch.batch_id.run
         self._progress(*key)
         gate = self._gates.get(key) or self._gates.setdefault(key, _Gate())
         if self._may_go(gate, batch):
-            gate.asked[batch.turn.number] = batch
+            gate.asked[batch.batch_id.number] = batch
             return False
         gate.waiting[batch] = None
         batch.session.holds[batch.request.id] = partial(self._withdraw, gate, batch)
         return True
 
-    def is_repeat(self, partition: str, turn: wire.BatchId) -> bool:
-        return self._progress(partition, turn.run).has(turn.number)
+    def is_repeat(self, partition: str, batch_id: wire.BatchId) -> bool:
+        return self._progress(partition, batch_id.run).has(batch_id.number)
 
-    def is_urgent(self, partition: Partition, turn: wire.BatchId, nbytes: int) -> bool:
+    def is_urgent(self, partition: Partition, batch_id: wire.BatchId, nbytes: int) -> bool:
         """Whether the batch may exceed the capacity, as work under way does."""
-        progress, gate = self._progress(partition.name, turn.run), self._gate(partition, turn.run)
-        if progress.terms.ordered and turn.number == progress.next:
-            if any(number > turn.number and gate.has_room_for(number) for number in gate.asked):
+        progress, gate = (
+            self._progress(partition.name, batch_id.run),
+            self._gate(partition, batch_id.run),
+        )
+        if progress.params.ordered and batch_id.number == progress.next:
+            if any(number > batch_id.number and gate.has_room_for(number) for number in gate.asked):
                 return True  # it lost its own room with its worker
             if partition.name in self._ledger.feeding.passes:  # which has a capacity of its own
                 return self._fits(partition, progress, nbytes) and self._is_wanted(partition)
         return False
 
-    def passed(self, partition: Partition, turn: wire.BatchId, rows: int) -> None:
-        name = self._progress(partition.name, turn.run).name
-        self._ledger.apply(feeds.FeedBatchCommitted(partition.name, name, turn.number, rows))
-        self._gate(partition, turn.run).asked.pop(turn.number, None)
+    def passed(self, partition: Partition, batch_id: wire.BatchId, rows: int) -> None:
+        name = self._progress(partition.name, batch_id.run).name
+        self._ledger.apply(feeds.FeedBatchCommitted(partition.name, name, batch_id.number, rows))
+        self._gate(partition, batch_id.run).asked.pop(batch_id.number, None)
 
     def advance(self) -> None:
         for key, gate in list(self._gates.items()):
             progress = self._ledger.feeding.find(*key)
             over = progress is None or progress.state != "running"
-            for batch in sorted(gate.waiting, key=lambda it: it.turn.number):
+            for batch in sorted(gate.waiting, key=lambda it: it.batch_id.number):
                 if over or self._may_go(gate, batch):
                     del gate.waiting[batch], batch.session.holds[batch.request.id]
                     try:
@@ -99,24 +102,24 @@ class BatchSequencer:
         found = []
         for (name, run), gate in self._gates.items():
             if gate.waiting and (feed := self._ledger.feeding.find(name, run)):
-                numbers = (batch.turn.number for batch in gate.waiting)
-                if not feed.terms.ordered or feed.next in numbers:
+                numbers = (batch.batch_id.number for batch in gate.waiting)
+                if not feed.params.ordered or feed.next in numbers:
                     found.append((name, 1))
         return found
 
     def waiting_for_room(self, partition: Partition, progress: FeedRecord) -> int | None:
         """The bytes of a batch that is ready and has its turn, if there is one."""
         gate = self._gate(partition, progress.run)
-        queued = [it for it in gate.asked.values() if self._admission.must_queue(it.request.intent)]
+        queued = [it for it in gate.asked.values() if self._admission.must_queue(it.request.header)]
         for batch in (*gate.waiting, *queued):
-            if batch.turn.number == progress.next or not progress.terms.ordered:
-                return batch.request.intent.nbytes
+            if batch.batch_id.number == progress.next or not progress.params.ordered:
+                return batch.request.header.nbytes
         return None
 
     def buffer_of(self, partition: Partition, progress: FeedRecord) -> int:
         """Reading ahead leaves most of a small queue to the other partitions."""
         own = partition.schema.declared.capacity
-        return min(progress.terms.buffer, own or self._admission.capacity // 4)
+        return min(progress.params.buffer, own or self._admission.capacity // 4)
 
     def _gate(self, partition: Partition, run: str) -> _Gate:
         return self._gates.get((partition.name, run)) or _Gate()
@@ -133,24 +136,24 @@ class BatchSequencer:
         batch.session.refuse(batch.request.id, Disconnected("the batch was withdrawn"))
 
     def _may_go(self, gate: _Gate, batch: Batch) -> bool:
-        request, intent, number = batch.request, batch.request.intent, batch.turn.number
-        progress = self._progress(intent.partition, batch.turn.run)
-        partition = self._ledger.partitions[intent.partition]
+        request, header, number = batch.request, batch.request.header, batch.batch_id.number
+        progress = self._progress(header.partition, batch.batch_id.run)
+        partition = self._ledger.partitions[header.partition]
         if progress.has(number) or partition.sealed:
             return True  # to be answered
-        ordered, usage = progress.terms.ordered, partition.usage
+        ordered, usage = progress.params.ordered, partition.usage
         if ordered and number != progress.next:
             return (
                 isinstance(request, wire.Reserve)
                 and all(map(gate.has_room_for, range(progress.next, number)))
-                and self._fits(partition, progress, usage.reserved + intent.nbytes)
-                and self._admission.fits(partition, intent.nbytes)
-                and not self._admission.must_queue(intent)
+                and self._fits(partition, progress, usage.reserved + header.nbytes)
+                and self._admission.fits(partition, header.nbytes)
+                and not self._admission.must_queue(header)
             )
-        if not intent.nbytes or (isinstance(request, wire.Write) and request.reservation):
+        if not header.nbytes or (isinstance(request, wire.Write) and request.reservation):
             return True
         reserved = 0 if ordered else usage.reserved
-        if self._fits(partition, progress, reserved + intent.nbytes):
+        if self._fits(partition, progress, reserved + header.nbytes):
             return True
         return not reserved and (not usage.held or self._is_wanted(partition))
 
@@ -162,7 +165,7 @@ class BatchSequencer:
 
     def _is_wanted(self, partition: Partition) -> bool:
         """Whether consumers wait, and none that is there can make room."""
-        if partition.name in self._ledger.stirred:  # they have yet to hear of the last change
+        if partition.name in self._ledger.dirty:  # they have yet to hear of the last change
             return False
         it = self._ledger.feeding.passes.get(partition.name)
         if it is None:
@@ -170,6 +173,6 @@ class BatchSequencer:
         # Ranks may come in any order, so a pass keeps the share of one that has not come yet.
         early = len(it.seated) + len(it.left) < it.seats
         return any(
-            dealer.idle and (early or len(dealer.idle) == len(it.seated))
-            for dealer in self._consumers.dealers(partition.name)
+            scheduler.idle and (early or len(scheduler.idle) == len(it.seated))
+            for scheduler in self._consumers.schedulers(partition.name)
         )

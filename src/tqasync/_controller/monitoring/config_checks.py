@@ -35,23 +35,23 @@ class ConfigChecks:
         if partition.error is not None:
             gist = partition.error.partition("\n\n")[0]  # a traceback may follow
             yield Finding("failed", f"a producer of {partition} failed", gist, name)
-        for dealer in watch.dealers:
+        for scheduler in watch.schedulers:
             check = self._misnamed_field if partition.fill.put else self._misnamed_partition
-            if dealer.idle and (misnamed := check(dealer)):
+            if scheduler.idle and (misnamed := check(scheduler)):
                 yield misnamed
-            if dealer.roster.members and dealer.task.plan.ranked:
-                yield from self._ranks(dealer, watch.attached[dealer.task.key[1]][1])
+            if scheduler.membership.members and scheduler.task.config.ranked:
+                yield from self._ranks(scheduler, watch.attached[scheduler.task.key[1]][1])
 
-    def _ranks(self, dealer: TaskScheduler, unchanged_since: float) -> Iterator[Finding]:
+    def _ranks(self, scheduler: TaskScheduler, unchanged_since: float) -> Iterator[Finding]:
         """The ranks of a healthy job come, step and leave a little apart."""
-        task, roster = dealer.task, dealer.roster
+        task, membership = scheduler.task, scheduler.membership
         name, reader, _ = task.key
         shard = self._ledger.feeding.passes.get(name)
 
-        def is_missed(lane: Cohort, seat: RankId) -> bool:
-            steps = task.lanes.get(lane.name, {}).values()
-            owes = any(step.number is not None and seat not in step.acked for step in steps)
-            return owes and not (shard and seat in shard.left)
+        def is_missed(cohort: Cohort, rank_id: RankId) -> bool:
+            steps = task.cohorts.get(cohort.name, {}).values()
+            owes = any(step.number is not None and rank_id not in step.acked for step in steps)
+            return owes and not (shard and rank_id in shard.left)
 
         def seconds_behind(member: Member) -> float:
             pace = member.pace
@@ -60,13 +60,13 @@ class ConfigChecks:
 
         why = f"{task} keeps a step's rows until every rank has acked them"
         settled = self._now - unchanged_since >= EVIDENCE
-        if settled and (absent := explain.of_absent(roster, is_missed)):
+        if settled and (absent := explain.of_absent(membership, is_missed)):
             yield Finding("absent_rank", "; ".join(absent), why, name, reader)
-        if behind := explain.of_lag(roster, lambda it: seconds_behind(it) >= EVIDENCE):
+        if behind := explain.of_lag(membership, lambda it: seconds_behind(it) >= EVIDENCE):
             yield Finding("slow_rank", behind, why, name, reader)
 
-    def _misnamed_partition(self, dealer: TaskScheduler) -> Finding | None:
-        partition, name = dealer.partition, dealer.partition.name
+    def _misnamed_partition(self, scheduler: TaskScheduler) -> Finding | None:
+        partition, name = scheduler.partition, scheduler.partition.name
         expected = partition.groups.running or name in self._ledger.feeding.feeds
         if expected or partition.schema.declared != Declaration():
             return None
@@ -74,11 +74,11 @@ class ConfigChecks:
         others = [it for it in self._unread if _stem(it) != _stem(name)]
         if not (close := get_close_matches(name, others, n=1, cutoff=0.75)):
             return None
-        summary = f"{dealer.task} reads {partition}, which has never had a row"
+        summary = f"{scheduler.task} reads {partition}, which has never had a row"
         return Finding("unknown_partition", summary, f"did you mean {close[0]!r}?", name)
 
-    def _misnamed_field(self, dealer: TaskScheduler) -> Finding | None:
-        partition, task = dealer.partition, dealer.task
+    def _misnamed_field(self, scheduler: TaskScheduler) -> Finding | None:
+        partition, task = scheduler.partition, scheduler.task
         name, reader, _ = task.key
         status = self._partitions[name]
         # A stage that is still to finish its first step may yet bring the field.
@@ -88,7 +88,7 @@ class ConfigChecks:
         overdue = starves(status.tasks[reader]) and all(
             it.consumers and not status.fields.keys() >= set(it.fields) for it in others
         )
-        for field in partition.unknown(task.plan.fields):
+        for field in partition.unknown(task.config.fields):
             hint = explain.of_misspelling(partition, task, field, slip=not overdue)
             if hint or overdue:
                 summary = f"{task} reads {show_field(field)}, which no row has had"

@@ -20,7 +20,7 @@ from tqasync._controller.monitoring.waits import (
     starves,
 )
 from tqasync._controller.scheduling import explain
-from tqasync._controller.scheduling.members import Member, show_seat
+from tqasync._controller.scheduling.members import Member, show_rank_id
 from tqasync._controller.scheduling.scheduler import TaskScheduler
 from tqasync._controller.state.ledger import Ledger
 from tqasync._schema import dotted, show_field
@@ -98,8 +98,8 @@ class BottleneckFinder:
         harmless = buffered and not any(map(starves, self._ends(name).values()))
         if known[holder] or status.sealed or harmless:
             return []
-        dealers = self._watches[holder].dealers
-        if stragglers := list(filter(None, (_straggler(it, self._now) for it in dealers))):
+        schedulers = self._watches[holder].schedulers
+        if stragglers := list(filter(None, (_straggler(it, self._now) for it in schedulers))):
             return stragglers
         if upstream := self._starvation(holder, fields_only=True):
             return [upstream]
@@ -227,16 +227,16 @@ class BottleneckFinder:
         return _slow_task(name, task, reason)
 
 
-def _straggler(dealer: TaskScheduler, now: float) -> Finding | None:
+def _straggler(scheduler: TaskScheduler, now: float) -> Finding | None:
     """While producers are blocked, a slow rank cannot fall behind: its peers run out of rows."""
-    task, members = dealer.task, dealer.roster.members.values()
-    if not task.plan.lockstep or len(members) < 2:
+    task, members = scheduler.task, scheduler.membership.members.values()
+    if not task.config.lockstep or len(members) < 2:
         return None
-    *peers, (works, waits, seat) = sorted((*_pace(it, now), it.terms.seat) for it in members)
+    *peers, (works, waits, rank_id) = sorted((*_pace(it, now), it.params.rank_id) for it in members)
     others_work, others_wait, _ = peers[len(peers) // 2]
     if waits >= NOTABLE * works or min(others_wait, works / 2) < others_work:
         return None
-    summary = f"{show_seat(seat, task.plan)} of {task} is the slow rank"
+    summary = f"{show_rank_id(rank_id, task.config)} of {task} is the slow rank"
     reason = f"it works {works:.3g} s on a step, and the others {others_work:.3g} s"
     return Finding("slow_rank", summary, reason, task.key[0], task.key[1])
 

@@ -45,35 +45,35 @@ class PartitionHistory:
         self.blocked = WaitTimes()
         self.writers: dict[str, str] = {}
         self.sources: dict[tuple[str, str], None] = {}
-        self.stirred_at = now
+        self.dirty_at = now
         """When the first of the changes came that no sample holds yet."""
 
-        self.dealers: list[TaskScheduler] = []
+        self.schedulers: list[TaskScheduler] = []
         self._samples = deque([self.read(now)])
         self._births: list[tuple[int, float]] = []  # rows up to this id were put at that time
 
-    def observe(self, dealers: list[TaskScheduler], now: float) -> None:
+    def observe(self, schedulers: list[TaskScheduler], now: float) -> None:
         """Note who waits from now on."""
-        self.dealers = dealers
+        self.schedulers = schedulers
         idle = {}
         consumers: dict[str, int] = {}
-        for dealer in dealers:
-            name = dealer.task.key[1]
+        for scheduler in schedulers:
+            name = scheduler.task.key[1]
             if name not in self.waits:
                 self.waits[name], self.joined[name], self.attached[name] = (
                     WaitTimes(),
                     now,
                     (0, now),
                 )
-            consumers[name] = consumers.get(name, 0) + len(dealer.roster.members)
-            if dealer.idle:
-                idle[name] = dealer
+            consumers[name] = consumers.get(name, 0) + len(scheduler.membership.members)
+            if scheduler.idle:
+                idle[name] = scheduler
         for name, count in consumers.items():
             waits = self.waits[name]
             if count != self.attached[name][0]:
                 self.attached[name] = count, now
             if starved := idle.get(name):
-                share = len(starved.idle) / len(starved.roster.members)
+                share = len(starved.idle) / len(starved.membership.members)
                 self.waits[name] = waits.then(now, share, awaited(starved))
             elif waits.share:
                 self.waits[name] = waits.then(now)
@@ -83,7 +83,7 @@ class PartitionHistory:
         done: dict[str, int] = {}
         for (_, name, _), task in partition.tasks.items():
             done[name] = done.get(name, 0) + task.acked
-        staleness = {it.task.key[1]: _staleness(*it.latest) for it in self.dealers if it.latest}
+        staleness = {it.task.key[1]: _staleness(*it.latest) for it in self.schedulers if it.latest}
         return CounterSample(
             now, fill.put, partition.usage.held, fill.written(), done, staleness,
             dict(self.waits), self.blocked,
@@ -97,13 +97,13 @@ class PartitionHistory:
             samples.popleft()
         newest = int(table.ids[table.end - 1]) if table.rows else -1
         if newest > (births[-1][0] if births else -1):
-            births.append((newest, self.stirred_at))
+            births.append((newest, self.dirty_at))
         if len(births) > _BIRTHS:
             self._thin_births()
 
     def _thin_births(self) -> None:
         """Forget the rows that have left, or else the entries that say the least about an age."""
-        births, now = self._births, self.stirred_at
+        births, now = self._births, self.dirty_at
         del births[: bisect_right(births, self._oldest_id() - 1, key=itemgetter(0))]
         if len(births) > _BIRTHS // 2:
             kept = births[:1]
@@ -123,7 +123,7 @@ class PartitionHistory:
         if not self.partition.table.rows:
             return 0.0
         entry = bisect_right(self._births, self._oldest_id() - 1, key=itemgetter(0))
-        return now - (self._births[entry][1] if entry < len(self._births) else self.stirred_at)
+        return now - (self._births[entry][1] if entry < len(self._births) else self.dirty_at)
 
     def window(self, now: float) -> tuple[float, CounterSample]:
         """When the window starts, and how things stood then."""

@@ -61,16 +61,16 @@ class Monitor:
         consumers: Schedulers,
         admission: CapacityLimiter,
         rollouts: GroupHandler,
-        turnstile: BatchSequencer,
+        sequencer: BatchSequencer,
     ) -> None:
         self._ledger = ledger
         self._clock = clock
         self._consumers = consumers
         self._admission = admission
         self._rollouts = rollouts
-        self._turnstile = turnstile
+        self._sequencer = sequencer
         self._watches: dict[str, PartitionHistory] = {}
-        self._stirred: dict[PartitionHistory, None] = {}  # those that have changed in this second
+        self._dirty: dict[PartitionHistory, None] = {}  # those that have changed in this second
         self._second_ends = math.inf
         self._blocked: dict[str, int] = {}  # waiting groups and feeds, by partition
         self._past_passes: dict[str, PartitionStatus] = {}
@@ -88,16 +88,16 @@ class Monitor:
     def tick(self, now: float) -> None:
         """Call this before anything happens at `now`."""
         if now >= self._second_ends:
-            stirred, second = self._stirred, self._second_ends
-            self._stirred, self._second_ends = {}, math.inf
-            for watch in stirred:
+            dirty, second = self._dirty, self._second_ends
+            self._dirty, self._second_ends = {}, math.inf
+            for watch in dirty:
                 watch.record(second)
 
     @_harmless
     def observe(self, name: str) -> None:
         """A partition has changed, and its consumers have gone as far as they can."""
         if partition := self._ledger.partitions.get(name):
-            self._stir(partition).observe(self._consumers.dealers(name), self._clock.now)
+            self._stir(partition).observe(self._consumers.schedulers(name), self._clock.now)
         elif (watch := self._watches.pop(name, None)) and watch.dataset:
             left, past = counters_of(self._report(watch)), self._past()
             earlier = past.get(watch.dataset)
@@ -106,7 +106,7 @@ class Monitor:
     @_harmless
     def observe_producers(self) -> None:
         """The puts, groups and feeds that still wait are blocked."""
-        lines, turned = self._rollouts.blocked() + self._turnstile.blocked(), self._admission.turned
+        lines, turned = self._rollouts.blocked() + self._sequencer.blocked(), self._admission.turned
         if not (lines or turned or self._blocked):
             return
         self._admission.turned = set()
@@ -129,16 +129,16 @@ class Monitor:
             watch.sources = {it: None for it in (*watch.sources, source[:2]) if it[0] in partitions}
 
     @_harmless
-    def trace_write(self, intent: wire.WriteHeader) -> None:
-        source = intent.consumes.task if intent.consumes else intent.origin
-        if source is None or (partition := self._ledger.partitions.get(intent.partition)) is None:
+    def trace_write(self, header: wire.WriteHeader) -> None:
+        source = header.consumes.task if header.consumes else header.origin
+        if source is None or (partition := self._ledger.partitions.get(header.partition)) is None:
             return
         if source[0] != partition.name:
             self.trace_rows(partition.name, source)
         elif task := partition.tasks.get(source):
             writers = self._stir(partition).writers
-            for name in intent.fields:
-                if name not in task.plan.fields:
+            for name in header.fields:
+                if name not in task.config.fields:
                     writers[name] = source[1]
 
     def _stir(self, partition: Partition) -> PartitionHistory:
@@ -147,9 +147,9 @@ class Monitor:
             shard = self._ledger.feeding.passes.get(partition.name)
             watch = PartitionHistory(partition, shard.dataset if shard else None, self._clock.now)
             self._watches[partition.name] = watch
-        if watch not in self._stirred:
-            self._stirred[watch] = None
-            watch.stirred_at = self._clock.now
+        if watch not in self._dirty:
+            self._dirty[watch] = None
+            watch.dirty_at = self._clock.now
             self._second_ends = math.floor(self._clock.now) + 1
         return watch
 
@@ -226,8 +226,8 @@ class Monitor:
 
     def _past(self) -> dict[str, PartitionStatus]:
         """The deleted passes of each dataset, for as long as some manager has it."""
-        shelves = self._ledger.feeding.shelves.values()
+        catalogs = self._ledger.feeding.catalogs.values()
         for name in list(self._past_passes):
-            if not any(name in shelf.datasets for shelf in shelves):
+            if not any(name in catalog.datasets for catalog in catalogs):
                 del self._past_passes[name]
         return self._past_passes

@@ -70,7 +70,9 @@ class StatusBuilder:
             rows = partition.table.rows
             return TaskStatus(dropped=dropped, pending=rows, total=Totals(dropped=dropped))
         task = max(passes, key=lambda it: it.key[2])
-        dealers = [dealer for dealer in self._watch.dealers if dealer.task.key[1] == name]
+        schedulers = [
+            scheduler for scheduler in self._watch.schedulers if scheduler.task.key[1] == name
+        ]
         start = max(self._start, self._watch.joined.get(name, now))
         waits, done = self._watch.waits.get(name, WaitTimes()), self._current.done[name]
         ever_dropped = sum((it.dropped_earlier for it in passes), self._dropped(passes))
@@ -85,10 +87,10 @@ class StatusBuilder:
             epoch=task.key[2],
             total=Totals(done, sum(it.redelivered for it in passes), ever_dropped),
             fields=tuple(
-                dotted(leaf) for it in task.plan.fields for leaf in leaves(it, known) or [it]
+                dotted(leaf) for it in task.config.fields for leaf in leaves(it, known) or [it]
             ),
-            consumers=sum(len(dealer.roster.members) for dealer in dealers),
-            ranks=tuple(rank for dealer in dealers for rank in _ranks(dealer)),
+            consumers=sum(len(scheduler.membership.members) for scheduler in schedulers),
+            ranks=tuple(rank for scheduler in schedulers for rank in _ranks(scheduler)),
             rate=self._rate(done - self._before.done.get(name, 0), start),
             waited=sum(waits.until(now).values(), 0.0),
             waited_for=waits.shares(self._before.waits.get(name, WaitTimes()), start, now),
@@ -101,12 +103,14 @@ class StatusBuilder:
         return sum((task.dropped for task in passes), +Counter(incomplete=discarded))
 
 
-def _ranks(dealer: TaskScheduler) -> Iterator[RankStatus]:
-    plan = dealer.task.plan
-    members = dealer.roster.members.values() if plan.ranked else ()
+def _ranks(scheduler: TaskScheduler) -> Iterator[RankStatus]:
+    config = scheduler.task.config
+    members = scheduler.membership.members.values() if config.ranked else ()
     lead = max((-1 if it.step is None else it.step for it in members), default=0)
-    for member in sorted(members, key=lambda it: it.terms.seat):
+    for member in sorted(members, key=lambda it: it.params.rank_id):
         step = member.step
-        lag = member.lag if plan.lockstep else lead - (-1 if step is None else step)
-        waiting = member in dealer.idle
-        yield RankStatus(*member.terms.seat, member.host, step, lag, waiting, member.pace.working)
+        lag = member.lag if config.lockstep else lead - (-1 if step is None else step)
+        waiting = member in scheduler.idle
+        yield RankStatus(
+            *member.params.rank_id, member.host, step, lag, waiting, member.pace.working
+        )

@@ -52,29 +52,29 @@ def starves(task: TaskStatus) -> bool:
     return task.consumers > 0 and is_long(task.waited_share, task.window)
 
 
-def awaited(dealer: TaskScheduler) -> str:
+def awaited(scheduler: TaskScheduler) -> str:
     """What a task's idle consumers are waiting for.
 
     A field is to blame only if there would be a step once the rows had it.
     """
-    task, partition = dealer.task, dealer.partition
+    task, partition = scheduler.task, scheduler.partition
     if partition.sealed:
         if not task.count(WAITING):
             return OTHER_CONSUMERS
-    elif _supply(dealer) < task.plan.step_size:
+    elif _supply(scheduler) < task.config.step_size:
         return NEW_ROWS
-    fields, lacking = dealer.pool and dealer.pool.fields, partition.fill.lacking
+    fields, lacking = scheduler.pool and scheduler.pool.fields, partition.fill.lacking
     if fields is None:
-        unknown = partition.unknown(task.plan.fields)
+        unknown = partition.unknown(task.config.fields)
         return show_field(unknown[0]) if unknown else NEW_ROWS
     if fields and lacking[scarcest := max(fields, key=lacking.__getitem__)]:
         return show_field(scarcest)
     return f"tag {task.tags[0]!r}" if task.tags else NEW_ROWS
 
 
-def _supply(dealer: TaskScheduler) -> int:
+def _supply(scheduler: TaskScheduler) -> int:
     """The rows, or the complete groups, that the task has yet to take, ready or not."""
-    task, groups = dealer.task, dealer.partition.groups
+    task, groups = scheduler.task, scheduler.partition.groups
     if task.grouped:
         return len(groups.waiting) - len(groups.filling)
     return task.table.rows - task.count(LEASED) - task.count(SETTLED)

@@ -111,10 +111,10 @@ class CheckpointHandler:
         ledger, consumers = self._ledger, self._consumers
         names = [it.name for it in saved.partitions]
         rejoin = [
-            self._set_aside(dealer.task.key, dealer.task.plan, member)
+            self._set_aside(scheduler.task.key, scheduler.task.config, member)
             for name in names
-            for dealer in consumers.dealers(name)
-            for member in dealer.roster.members.values()
+            for scheduler in consumers.schedulers(name)
+            for member in scheduler.membership.members.values()
         ]
         for name in names:
             consumers.forget(name)
@@ -122,11 +122,11 @@ class CheckpointHandler:
         restore.load(ledger, saved)
         ledger.reloaded = True
         partitions = [ledger.partitions[name] for name in names]
-        rehearsal = SamplerReplay(ledger, consumers.sampler_for)
-        rehearsal.begin(saved)
+        sampler_replay = SamplerReplay(ledger, consumers.sampler_for)
+        sampler_replay.begin(saved)
         for partition in partitions:
             ledger.revise(partition)  # so that no client takes it for a schema that it has seen
-        recovery.rebuild_schedulers(ledger, consumers, rehearsal, partitions, _nobody)
+        recovery.rebuild_schedulers(ledger, consumers, sampler_replay, partitions, _nobody)
         for partition in partitions:
             for group in list(partition.groups.running):
                 ledger.apply(facts.GroupClosed(partition.name, group, complete=False))
@@ -134,14 +134,14 @@ class CheckpointHandler:
             join()
 
     def _set_aside(
-        self, task: wire.TaskKey, plan: wire.TaskConfig, member: Member
+        self, task: wire.TaskKey, config: wire.TaskConfig, member: Member
     ) -> partial[None]:
         """A stream that waits on the empty queue goes on waiting, for the restored rows."""
         ask = None
         if wait := member.stop_asking():
             wait.end()
             ask = wire.Next(wait.request, task, member.stream, timeout=wait.remaining)
-        join = wire.Join(0, member.stream, task, plan, member.terms)
+        join = wire.Join(0, member.stream, task, config, member.params)
         return partial(self._rejoin, member.session, join, ask)
 
     def _rejoin(self, session: Session, join: wire.Join, ask: wire.Next | None) -> None:

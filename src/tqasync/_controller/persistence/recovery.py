@@ -16,34 +16,36 @@ from tqasync.errors import ConfigError
 def rebuild_schedulers(
     ledger: Ledger,
     consumers: Schedulers,
-    rehearsal: SamplerReplay,
+    sampler_replay: SamplerReplay,
     partitions: Iterable[Partition],
     session_of: Callable[[MemberRecord], Session],
 ) -> None:
     for partition in partitions:
         for task in list(partition.tasks.values()):
-            dealer = consumers.appoint(partition, task)
-            dealer.roster.revive(session_of)
+            scheduler = consumers.appoint(partition, task)
+            scheduler.membership.revive(session_of)
             try:
-                _equip(ledger, consumers, rehearsal, dealer)
+                _equip(ledger, consumers, sampler_replay, scheduler)
             except ConfigError as error:
-                dealer.fail(error)
-            dealer.roster.mend()
-        ledger.stirred[partition.name] = None
+                scheduler.fail(error)
+            scheduler.membership.mend()
+        ledger.dirty[partition.name] = None
 
 
 def _equip(
-    ledger: Ledger, consumers: Schedulers, rehearsal: SamplerReplay, dealer: TaskScheduler
+    ledger: Ledger, consumers: Schedulers, sampler_replay: SamplerReplay, scheduler: TaskScheduler
 ) -> None:
-    partition, task = dealer.partition, dealer.task
-    if sampler := rehearsal.samplers.get(task):
-        dealer.pool = ReadinessTracker(ledger, partition, task, sampler, rehearsal.fields[task])
+    partition, task = scheduler.partition, scheduler.task
+    if sampler := sampler_replay.samplers.get(task):
+        scheduler.pool = ReadinessTracker(
+            ledger, partition, task, sampler, sampler_replay.fields[task]
+        )
     else:
         task.unready()
-        if task not in rehearsal.samplers:
+        if task not in sampler_replay.samplers:
             return
-        dealer.use(consumers.sampler_for(partition, task.plan))
+        scheduler.use(consumers.sampler_for(partition, task.config))
     # The sampler must have seen the waiting rows, to tell them from those that now come back.
-    assert dealer.pool is not None
-    if dealer.pool.refresh():
-        dealer.roster.undo_spoilt()
+    assert scheduler.pool is not None
+    if scheduler.pool.refresh():
+        scheduler.membership.undo_spoilt()

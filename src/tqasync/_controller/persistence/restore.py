@@ -116,12 +116,12 @@ def _members(ids: list[int], groups: Mapping[int, GroupRecord]) -> list[GroupRec
 def _task(
     partition: Partition, saved: snapshot.SavedTask, groups: Mapping[int, GroupRecord]
 ) -> Task:
-    task = Task(saved.key, saved.plan, partition.table)
+    task = Task(saved.key, saved.config, partition.table)
     task.grouped, task.tags, task.replays = saved.grouped, saved.tags, saved.replays
     task.spared, task.done = saved.spared, saved.done
     task.acked, task.redelivered = saved.acked, saved.redelivered
     task.dropped, task.dropped_earlier = Counter(saved.dropped), Counter(saved.dropped_earlier)
-    task.numbers |= {lane: StepCounter(*numbers) for lane, numbers in saved.numbers.items()}
+    task.numbers |= {cohort: StepCounter(*numbers) for cohort, numbers in saved.numbers.items()}
     task.progress |= saved.progress
     task.goal = saved.goal
     _fill(partition, saved.columns, task)
@@ -130,7 +130,7 @@ def _task(
         task.add(_step(step, groups))
     for record in saved.attendees:
         attendee = _attendee(record, task)
-        task.attendance.admit(attendee, seated=task.plan.replicas is not None)
+        task.attendance.admit(attendee, seated=task.config.replicas is not None)
         if not record.present:
             del task.attendance.present[attendee.stream]
     task.attendance.closed = saved.closed
@@ -140,13 +140,13 @@ def _task(
 def _step(saved: snapshot.SavedStep, groups: Mapping[int, GroupRecord]) -> Step:
     step = Step(
         id=saved.id,
-        lane=saved.lane,
+        cohort=saved.cohort,
         ids=saved.ids,
         padding=saved.padding,
         shares=saved.shares,
         fields=saved.fields,
         cells=saved.cells,
-        labels=saved.labels,
+        row_metadata=saved.row_metadata,
         groups=None if saved.groups is None else _members(saved.groups, groups),
         kept=saved.kept,
         totals=saved.totals,
@@ -167,8 +167,8 @@ def _attendee(saved: snapshot.SavedAttendee, task: Task) -> MemberRecord:
         stream=saved.stream,
         session=saved.session,
         process=saved.process,
-        terms=saved.terms,
-        lane=saved.lane,
+        params=saved.params,
+        cohort=saved.cohort,
         share=saved.share,
         begun=saved.begun,
         latest=saved.latest,

@@ -62,7 +62,7 @@ class SamplerReplay:
 
     def _renew(self, task: Task, state: bytes | None = None) -> None:
         try:
-            sampler = self._make(self._ledger.partitions[task.key[0]], task.plan)
+            sampler = self._make(self._ledger.partitions[task.key[0]], task.config)
             if state is not None:
                 sampler.load(state)
         except ConfigError:

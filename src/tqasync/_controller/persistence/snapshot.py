@@ -35,13 +35,13 @@ class Saved(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
 class SavedStep(Saved, frozen=True):
     id: int = field(name="id")
-    lane: str = field(name="lane")
+    cohort: str = field(name="lane")
     ids: Ids = field(name="ids")
     padding: list[int] = field(name="padding")
     shares: list[list[int]] = field(name="shares")
     fields: tuple[str, ...] = field(name="fields")
     cells: Cells = field(name="cells")
-    labels: RowMetadata = field(name="labels")
+    row_metadata: RowMetadata = field(name="labels")
     groups: list[int] | None = field(name="groups")  # 0 where a row is in none
     kept: Mask | None = field(name="kept")
     totals: dict[str, int | float] = field(name="totals")
@@ -59,8 +59,8 @@ class SavedAttendee(Saved, frozen=True):
     stream: str = field(name="stream")
     session: str = field(name="session")
     process: str = field(name="process")
-    terms: ConsumerParams = field(name="terms")
-    lane: str = field(name="lane")
+    params: ConsumerParams = field(name="terms")
+    cohort: str = field(name="lane")
     share: int = field(name="share")
     begun: int = field(name="begun")
     latest: int = field(name="latest")
@@ -77,7 +77,7 @@ class SavedSampler(Saved, frozen=True):
 
 class SavedTask(Saved, frozen=True):
     key: TaskKey = field(name="key")
-    plan: TaskConfig = field(name="plan")
+    config: TaskConfig = field(name="plan")
     grouped: bool = field(name="grouped")
     tags: tuple[str, ...] = field(name="tags")
     replays: bool = field(name="replays")

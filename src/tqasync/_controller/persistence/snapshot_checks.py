@@ -104,7 +104,7 @@ def _group(it: GroupRecord, next_row: int) -> None:
 
 def _task(it: SavedTask, partition: SavedPartition, saved: Snapshot) -> None:
     _require("the tasks", it.key[0] == partition.name and 0 <= it.key[2] < 2**63)
-    streams.sensible(it.plan)
+    streams.sensible(it.config)
     _counts(it.done, it.redelivered, abs(it.spared), *it.dropped.values())
     _counts(it.acked, *it.dropped_earlier.values())
     for following, undone in it.numbers.values():
@@ -114,7 +114,7 @@ def _task(it: SavedTask, partition: SavedPartition, saved: Snapshot) -> None:
     _require("the rows' states", _within(states, SETTLED + 1))
     if it.sampler and it.sampler.fields is not None:
         _fields(it.sampler.fields, partition)
-        _require("the samplers", it.plan.balance in (None, *it.sampler.fields))
+        _require("the samplers", it.config.balance in (None, *it.sampler.fields))
 
     _progress(it, saved)
     order = [step.id for step in it.steps]
@@ -131,35 +131,48 @@ def _task(it: SavedTask, partition: SavedPartition, saved: Snapshot) -> None:
 def _progress(task: SavedTask, saved: Snapshot) -> None:
     """The steps that have begun and are not undone are exactly those that stand in a trail."""
     marks, standing = [task.goal or Watermark()], set()
-    for lane, progress in task.progress.items():
+    for cohort, progress in task.progress.items():
         marks += [progress.finished, progress.begun]
         for id, tread in progress.trail.items():
             marks.append(tread.mark)
             if tread.returned is None:
-                standing.add((lane, id))
+                standing.add((cohort, id))
             else:
                 _ids("steps", tread.returned, saved.next_row)
                 _require("the progress", id < saved.next_step)
     for mark in (*marks, *(mark for it in task.steps for mark in (it.mark, it.position))):
         streams.mark(mark)
-    ranked = task.plan.ranked
-    begun = {(it.lane if ranked else "", it.id) for it in task.steps if it.number is not None}
+    ranked = task.config.ranked
+    begun = {(it.cohort if ranked else "", it.id) for it in task.steps if it.number is not None}
     _require("the progress", standing == begun)
 
 
 def _step(it: SavedStep, task: SavedTask, partition: SavedPartition, saved: Snapshot) -> None:
     _ids("steps", it.ids, saved.next_row)
-    count, labels, sizes = len(it.ids), it.labels, [size for one in it.shares for size in one]
-    _require("the steps", 0 <= it.id < saved.next_step and (not task.plan.lockstep or not it.lane))
+    count, row_metadata, sizes = (
+        len(it.ids),
+        it.row_metadata,
+        [size for one in it.shares for size in one],
+    )
+    _require(
+        "the steps", 0 <= it.id < saved.next_step and (not task.config.lockstep or not it.cohort)
+    )
     _counts(it.number or 0)
     _fields(it.fields, partition)
     _require("the steps' cells", it.cells.shape == (count, len(it.fields), 4))
-    _require("the shares", len(it.shares) == task.plan.shares and all(it.shares))
+    _require("the shares", len(it.shares) == task.config.shares and all(it.shares))
     _require("the shares", sum(sizes) == count and min(sizes) > 0)
-    _require("the steps' rows", labels.ids == it.ids.tobytes())
-    _each("steps' rows", count, labels.keys, labels.tags, labels.groups, labels.versions)
-    _each("steps' rows", count, labels.probabilities, it.groups)
-    _tags(labels.tags)
+    _require("the steps' rows", row_metadata.ids == it.ids.tobytes())
+    _each(
+        "steps' rows",
+        count,
+        row_metadata.keys,
+        row_metadata.tags,
+        row_metadata.groups,
+        row_metadata.versions,
+    )
+    _each("steps' rows", count, row_metadata.probabilities, it.groups)
+    _tags(row_metadata.tags)
     for mask in (it.open, it.open if it.kept is None else it.kept):
         _require("the steps' rows", mask.shape == (count,))
     _require("the steps' rows", all(0 <= at < count for at in (*it.padding, *it.spent)))

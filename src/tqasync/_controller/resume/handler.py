@@ -11,7 +11,7 @@ from operator import attrgetter
 from tqasync import _wire as wire
 from tqasync._controller.feeds.seek import FeedSeeker
 from tqasync._controller.resume.planner import SeekPlan, SeekPlanner, show
-from tqasync._controller.scheduling.members import Cohort, ResumeVotes, show_seat
+from tqasync._controller.scheduling.members import Cohort, ResumeVotes, show_rank_id
 from tqasync._controller.scheduling.registry import Schedulers
 from tqasync._controller.scheduling.scheduler import TaskScheduler
 from tqasync._controller.sessions import Session
@@ -22,168 +22,181 @@ from tqasync.errors import ConfigError, LeaseLost
 
 
 class ResumeHandler:
-    def __init__(self, ledger: Ledger, consumers: Schedulers, refeeding: FeedSeeker) -> None:
+    def __init__(self, ledger: Ledger, consumers: Schedulers, feed_seeker: FeedSeeker) -> None:
         self._ledger = ledger
         self._consumers = consumers
-        self._refeeding = refeeding
+        self._feed_seeker = feed_seeker
 
     def load(self, session: Session, request: wire.Seek) -> None:
         self._load(
-            session, wire.TaskPosition(request.task, request.plan, request.mark), request.seat
+            session, wire.TaskPosition(request.task, request.config, request.mark), request.rank_id
         )
 
     def load_all(self, session: Session, request: wire.SeekAll) -> None:
         """A feed's state says where tasks stand, and leaves it to their consumers to say how."""
         partition = self._ledger.ensure(request.partition)
         wanted = {
-            task.key[1]: wire.TaskPosition(task.key, task.plan, wire.Watermark())
+            task.key[1]: wire.TaskPosition(task.key, task.config, wire.Watermark())
             for task in sorted(partition.tasks.values(), key=lambda it: -it.key[2])
         }
         wanted |= {it.task[1]: it for it in request.tasks}
         for it in wanted.values():
             task = partition.tasks.get(it.task)
-            plan = task.plan if task and _steps_alike(task.plan, it.plan) else it.plan
-            self._load(session, wire.TaskPosition(it.task, plan, it.mark), None)
+            config = task.config if task and _steps_alike(task.config, it.config) else it.config
+            self._load(session, wire.TaskPosition(it.task, config, it.mark), None)
 
-    def _load(self, session: Session, wanted: wire.TaskPosition, seat: wire.RankId | None) -> None:
+    def _load(
+        self, session: Session, wanted: wire.TaskPosition, rank_id: wire.RankId | None
+    ) -> None:
         """With no seat, the state is a feed's, which speaks for every consumer."""
-        key, plan, mark, consumers = wanted.task, wanted.plan, wanted.mark, self._consumers
-        lane = "" if seat is None else Cohort.name_for("", plan, wire.ConsumerParams(seat))
+        key, config, mark, consumers = wanted.task, wanted.config, wanted.mark, self._consumers
+        cohort = (
+            "" if rank_id is None else Cohort.name_for("", config, wire.ConsumerParams(rank_id))
+        )
         partition = self._ledger.ensure(key[0])
-        order = consumers.sampler_for(partition, plan).order(key[2])
+        order = consumers.sampler_for(partition, config).order(key[2])
         if key not in partition.tasks:
-            consumers.prepare(session, key, plan)
-        dealers = consumers.dealers(partition.name)
-        passes = {it.task.key[2]: it for it in dealers if it.task.key[1] == key[1]}
+            consumers.prepare(session, key, config)
+        schedulers = consumers.schedulers(partition.name)
+        passes = {it.task.key[2]: it for it in schedulers if it.task.key[1] == key[1]}
         own = passes[key[2]]
-        consumers.check_plan(own, plan)
-        if plan.replicas is None:  # every reader starts at the first step, and skips for itself
+        consumers.check_config(own, config)
+        if config.replicas is None:  # every reader starts at the first step, and skips for itself
             return
-        if not plan.ranked and _competitors_have_begun(own, mark):
+        if not config.ranked and _competitors_have_begun(own, mark):
             return
-        if seat:
-            for dealer in passes.values():
-                _check_agreement(dealer, lane, wanted, seat)
+        if rank_id:
+            for scheduler in passes.values():
+                _check_agreement(scheduler, cohort, wanted, rank_id)
 
-        alone = plan.lockstep or seat is None
-        planner = SeekPlanner(self._ledger, self._refeeding, plan, order, lane, alone)
+        alone = config.lockstep or rank_id is None
+        planner = SeekPlanner(self._ledger, self._feed_seeker, config, order, cohort, alone)
         moves = [
             planner.move(it, wire.Watermark()) for epoch, it in passes.items() if epoch > key[2]
         ]
         moves.append(planner.move(own, mark))
-        first = lane not in own.roster.loads
+        first = cohort not in own.membership.loads
         for move in moves:
-            if move.way != "finish" or move.steps or _is_in_use(move.dealer, lane, seat, first):
-                self._make(move, lane, session, plan, seat)
-        self._refeeding.skip_ahead(partition)
+            if (
+                move.way != "finish"
+                or move.steps
+                or _is_in_use(move.scheduler, cohort, rank_id, first)
+            ):
+                self._make(move, cohort, session, config, rank_id)
+        self._feed_seeker.skip_ahead(partition)
         if partition.error is None:  # or else a feed is yet to be opened again, or has failed
-            consumers.prepare(session, key, plan)
-        for dealer in passes.values():
-            if dealer is not own:
-                dealer.roster.loads.pop(lane, None)
-        loads = own.roster.loads.get(lane)
+            consumers.prepare(session, key, config)
+        for scheduler in passes.values():
+            if scheduler is not own:
+                scheduler.membership.loads.pop(cohort, None)
+        loads = own.membership.loads.get(cohort)
         if loads is None or not loads.mark.matches(mark):
-            loads = own.roster.loads[lane] = ResumeVotes(mark)
-        if seat:
-            loads.sessions[seat] = session
+            loads = own.membership.loads[cohort] = ResumeVotes(mark)
+        if rank_id:
+            loads.sessions[rank_id] = session
 
     def _make(
         self,
         move: SeekPlan,
-        lane: str,
+        cohort: str,
         session: Session,
-        plan: wire.TaskConfig,
-        seat: wire.RankId | None,
+        config: wire.TaskConfig,
+        rank_id: wire.RankId | None,
     ) -> None:
-        dealer = move.dealer
-        roster, task = dealer.roster, dealer.task
-        apart = seat and task.plan.ranked and plan.ranked and move.way == "finish"
-        lanes = [it for it in roster.lanes.values() if it.name == lane or not apart]
+        scheduler = move.scheduler
+        membership, task = scheduler.membership, scheduler.task
+        apart = rank_id and task.config.ranked and config.ranked and move.way == "finish"
+        cohorts = [it for it in membership.cohorts.values() if it.name == cohort or not apart]
         error = LeaseLost(
-            f"{show_seat(seat, plan) if seat else 'the feed'} of {task} in {dealer.partition} has "
-            "loaded a state: load it on every rank, or open a new stream to go on from there"
+            f"{show_rank_id(rank_id, config) if rank_id else 'the feed'} of {task} in "
+            f"{scheduler.partition} has loaded a state: load it on every rank, "
+            "or open a new stream to go on from there"
         )
-        roster.evict([member for it in lanes for member in it.members], error)
+        membership.evict([member for it in cohorts for member in it.members], error)
         for step in move.steps:
-            self._finish(dealer, lane, step, session)
-        for it in lanes:
-            roster.void(it)
-        roster.loads.pop(lane, None)
+            self._finish(scheduler, cohort, step, session)
+        for it in cohorts:
+            membership.void(it)
+        membership.loads.pop(cohort, None)
         if move.way != "finish":
-            roster.reset()
-            dealer.use(None)
+            membership.reset()
+            scheduler.use(None)
             self._ledger.apply(facts.TaskRepositioned(task.key, move.mark))
         if move.way == "feed again":
-            self._refeeding.seek(dealer.partition, task, move.mark)
+            self._feed_seeker.seek(scheduler.partition, task, move.mark)
 
-    def _finish(self, dealer: TaskScheduler, lane: str, id: int, session: Session) -> None:
-        task, apply = dealer.task, self._ledger.apply
+    def _finish(self, scheduler: TaskScheduler, cohort: str, id: int, session: Session) -> None:
+        task, apply = scheduler.task, self._ledger.apply
         if step := task.steps.get(id):
-            dealer.roster.resumed.pop(id, None)
+            scheduler.membership.resumed.pop(id, None)
             if step.number is None:
                 apply(facts.StepStarted(task.key, id))
             apply(facts.RowsFinished(task.key, id))
             apply(facts.StepRetired(task.key, id))
             return
-        dealer.roster.undo(list(task.unstarted.values()))  # they may hold the rows that came back
-        returned = task.progress[lane].trail[id].returned
+        scheduler.membership.undo(
+            list(task.unstarted.values())
+        )  # they may hold the rows that came back
+        returned = task.progress[cohort].trail[id].returned
         assert returned is not None
         slots = task.table.slots_of(returned)
         ids = task.table.ids[slots[task.states[slots] < LEASED]]
-        apply(facts.UndoneStepCounted(task.key, lane, id, ids))
+        apply(facts.UndoneStepCounted(task.key, cohort, id, ids))
         if again := len(returned) - len(ids):
             text = f"{again} rows that this state of {task} counts were cleared, or yielded again"
             session.send(wire.Notice(f"{text}, before it was loaded"))
 
 
 def _steps_alike(one: wire.TaskConfig, other: wire.TaskConfig) -> bool:
-    terms = attrgetter("step_size", "sampler", "sampler_options")
-    return bool(terms(one) == terms(other))
+    params = attrgetter("step_size", "sampler", "sampler_options")
+    return bool(params(one) == params(other))
 
 
-def _competitors_have_begun(dealer: TaskScheduler, mark: wire.Watermark) -> bool:
+def _competitors_have_begun(scheduler: TaskScheduler, mark: wire.Watermark) -> bool:
     """Whether others are at work since this very state. They are never evicted for another."""
-    roster, task = dealer.roster, dealer.task
-    if all(member.session.expiry for member in roster.members.values()):
+    membership, task = scheduler.membership, scheduler.task
+    if all(member.session.expiry for member in membership.members.values()):
         return False
-    loads = roster.loads.get("")
+    loads = membership.loads.get("")
     if mark.matches(loads.mark if loads else task.progress[""].finished):
         return True
     raise ConfigError(
-        f"{task} in {dealer.partition} has other consumers, which did not load this state: load "
+        f"{task} in {scheduler.partition} has other consumers, which did not load this state: load "
         "the same one in each, before any iterates, or restore a checkpoint of the queue first"
     )
 
 
 def _check_agreement(
-    dealer: TaskScheduler, lane: str, wanted: wire.TaskPosition, own: wire.RankId
+    scheduler: TaskScheduler, cohort: str, wanted: wire.TaskPosition, own: wire.RankId
 ) -> None:
     """Refuse a state other than the one from which this rank's peers are starting."""
-    task, roster = dealer.task, dealer.roster
-    loads = roster.loads.get(lane)
-    holders = roster.lanes[lane].holders if lane in roster.lanes else {}
-    if loads is None or task.plan != wanted.plan or own in holders:
+    task, membership = scheduler.task, scheduler.membership
+    loads = membership.loads.get(cohort)
+    holders = membership.cohorts[cohort].holders if cohort in membership.cohorts else {}
+    if loads is None or task.config != wanted.config or own in holders:
         return
     if task.key == wanted.task and loads.mark.matches(wanted.mark):
         return
-    for seat, session in loads.sessions.items():
-        holder = holders.get(seat)
+    for rank_id, session in loads.sessions.items():
+        holder = holders.get(rank_id)
         peer = holder.session if holder and (holder.attached or holder.ended) else session
-        if seat != own and peer and not peer.expiry:
+        if rank_id != own and peer and not peer.expiry:
             raise ConfigError(
-                f"{show_seat(own, task.plan)} of task {task.key[1]!r} in "
-                f"{dealer.partition} loads {show(wanted.mark, wanted.task)}, but "
-                f"{show_seat(seat, task.plan)} has loaded another state, "
+                f"{show_rank_id(own, task.config)} of task {task.key[1]!r} in "
+                f"{scheduler.partition} loads {show(wanted.mark, wanted.task)}, but "
+                f"{show_rank_id(rank_id, task.config)} has loaded another state, "
                 f"{show(loads.mark, task.key)}: load the same one on every rank"
             )
 
 
-def _is_in_use(dealer: TaskScheduler, name: str, seat: wire.RankId | None, first: bool) -> bool:
+def _is_in_use(
+    scheduler: TaskScheduler, name: str, rank_id: wire.RankId | None, first: bool
+) -> bool:
     """Whether the lane has traces of an earlier run, which would make this seat skip steps."""
-    roster, task = dealer.roster, dealer.task
-    if not task.plan.ranked:
-        return bool(roster.members)
-    holders = roster.lanes[name].holders if name in roster.lanes else {}
-    if seat in holders or any(seat in step.acked for step in task.steps_in(name)):
+    membership, task = scheduler.membership, scheduler.task
+    if not task.config.ranked:
+        return bool(membership.members)
+    holders = membership.cohorts[name].holders if name in membership.cohorts else {}
+    if rank_id in holders or any(rank_id in step.acked for step in task.steps_in(name)):
         return True
     return first and any(it.session.expiry or not it.attached for it in holders.values())

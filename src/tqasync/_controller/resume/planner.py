@@ -2,7 +2,7 @@
 
 1. If its finished steps, with some of those that follow, add up to the mark, then those are
    finished too. That needs nothing of the sampler.
-2. Otherwise, if its sampler has an `FeedAssignment`, it starts again, and its pool passes over the rows that
+2. Otherwise, if its sampler has an `Order`, it starts again, and its pool passes over the rows that
    the mark covers. That is refused if they cannot be the rows that the mark counts.
 3. If rows are missing for that, an ordered feed may put them again.
 """
@@ -21,7 +21,7 @@ from tqasync.samplers._order import Order
 
 
 class SeekPlan(NamedTuple):
-    dealer: TaskScheduler
+    scheduler: TaskScheduler
     mark: wire.Watermark
     way: Literal["finish", "start again", "feed again"]
     steps: tuple[int, ...] = ()  # to finish
@@ -29,43 +29,42 @@ class SeekPlan(NamedTuple):
 
 class SeekPlanner(NamedTuple):
     ledger: Ledger
-    refeeding: FeedSeeker
-    plan: wire.TaskConfig
+    feed_seeker: FeedSeeker
+    config: wire.TaskConfig
     order: Order | None
-    lane: str
+    cohort: str
 
     alone: bool
     """Whether the state stands for all of a task's consumers."""
 
-    def move(self, dealer: TaskScheduler, mark: wire.Watermark) -> SeekPlan:
-        partition, task = dealer.partition, dealer.task
-        if (steps := _steps_up_to(task, self.lane, mark)) is not None:
-            return SeekPlan(dealer, mark, "finish", steps)
+    def move(self, scheduler: TaskScheduler, mark: wire.Watermark) -> SeekPlan:
+        partition, task = scheduler.partition, scheduler.task
+        if (steps := _steps_up_to(task, self.cohort, mark)) is not None:
+            return SeekPlan(scheduler, mark, "finish", steps)
         if not self.alone:
             why = "only ranks in lockstep can be moved, such as a lone rank=Rank(0, 1)"
         elif self.order is None:
-            why = (
-                f"sampler {self.plan.sampler!r} cannot repeat its steps as 'fifo' and 'shuffle' do"
-            )
+            name = self.config.sampler
+            why = f"sampler {name!r} cannot repeat its steps as 'fifo' and 'shuffle' do"
         elif is_of_other_feed(self.ledger, partition, mark):
             why = OTHER_FEED
-        elif _gone(task) > mark.base and self.refeeding.is_possible(partition, task):
-            return SeekPlan(dealer, mark, "feed again")
-        elif not (why := self._miscount(dealer, mark, self.order)):
-            return SeekPlan(dealer, mark, "start again")
+        elif _gone(task) > mark.base and self.feed_seeker.is_possible(partition, task):
+            return SeekPlan(scheduler, mark, "feed again")
+        elif not (why := self._miscount(scheduler, mark, self.order)):
+            return SeekPlan(scheduler, mark, "start again")
         raise ConfigError(
             f"task {task.key[1]!r} in {partition} cannot go from "
-            f"{show(task.progress[self.lane].finished, task.key)} to the state's position, "
+            f"{show(task.progress[self.cohort].finished, task.key)} to the state's position, "
             f"{show(mark, task.key)}: {why}; restore a checkpoint of the queue first, "
             "one that was taken together with the state"
         )
 
-    def _miscount(self, dealer: TaskScheduler, mark: wire.Watermark, order: Order) -> str:
+    def _miscount(self, scheduler: TaskScheduler, mark: wire.Watermark, order: Order) -> str:
         """Why the rows that a mark covers here are not those that it counts, if they are not."""
-        partition, table, gone = dealer.partition, dealer.task.table, _gone(dealer.task)
+        partition, table, gone = scheduler.partition, scheduler.task.table, _gone(scheduler.task)
         slots = table.live()
         slots = slots[covered(table, slots, order, mark)]
-        fields = partition.resolve(self.plan.fields)
+        fields = partition.resolve(self.config.fields)
         ready = int(table.having(slots, fields).sum()) if fields else 0
         if gone + ready > mark.rows:
             if gone:
@@ -76,11 +75,11 @@ class SeekPlanner(NamedTuple):
         return ""
 
 
-def _steps_up_to(task: Task, lane: str, mark: wire.Watermark) -> tuple[int, ...] | None:
+def _steps_up_to(task: Task, cohort: str, mark: wire.Watermark) -> tuple[int, ...] | None:
     """The unfinished steps that a mark counts; None if it counts others, or too few."""
-    progress = task.progress[lane]
+    progress = task.progress[cohort]
     ahead = [(id, tread.mark) for id, tread in progress.trail.items()]
-    ahead += [(it.id, it.mark) for it in task.unstarted.values() if task.count_of(it) == lane]
+    ahead += [(it.id, it.mark) for it in task.unstarted.values() if task.count_of(it) == cohort]
     ahead = ahead[: max(mark.steps - progress.finished.steps, 0)]
     reached = sum((it for _, it in ahead), progress.finished)
     return tuple(id for id, _ in ahead) if reached.matches(mark) else None

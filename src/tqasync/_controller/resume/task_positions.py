@@ -12,23 +12,23 @@ def of(partition: Partition | None) -> list[wire.TaskPosition]:
     """For each task, its latest epoch in which a step was yielded."""
     latest: dict[str, wire.TaskPosition] = {}
     for task in sorted(partition.tasks.values() if partition else (), key=lambda it: it.key):
-        mark = sum((_yielded(task, lane) for lane in task.progress), wire.Watermark())
+        mark = sum((_yielded(task, cohort) for cohort in task.progress), wire.Watermark())
         if mark.steps:
-            latest[task.key[1]] = wire.TaskPosition(task.key, task.plan, mark)
+            latest[task.key[1]] = wire.TaskPosition(task.key, task.config, mark)
     return list(latest.values())
 
 
-def _yielded(task: Task, lane: str) -> wire.Watermark:
+def _yielded(task: Task, cohort: str) -> wire.Watermark:
     """Sums up the steps of which every seat has been given its share."""
-    progress = task.progress[lane]
+    progress = task.progress[cohort]
 
     def counts(id: int) -> bool:
         step = task.steps.get(id)
         if step is None:  # a consumer that has left with a step has undone it
             return True
-        holders = task.attendance.holders.get(step.lane, {})
-        had = {seat for seat, it in holders.items() if _has_passed_on(it, step)}
-        return len(had | step.acked) == (task.plan.replicas or 0) * task.plan.shares
+        holders = task.attendance.holders.get(step.cohort, {})
+        had = {rank_id for rank_id, it in holders.items() if _has_passed_on(it, step)}
+        return len(had | step.acked) == (task.config.replicas or 0) * task.config.shares
 
     ids = takewhile(counts, progress.trail)
     return sum((progress.trail[id].mark for id in ids), progress.finished)
@@ -36,6 +36,6 @@ def _yielded(task: Task, lane: str) -> wire.Watermark:
 
 def _has_passed_on(attendee: MemberRecord, step: Step) -> bool:
     """Under `ack_lag`, the step in hand may only have been read ahead."""
-    if attendee.terms.lags and not attendee.ended:
+    if attendee.params.lags and not attendee.ended:
         return step.id < attendee.latest
     return step.id <= attendee.latest

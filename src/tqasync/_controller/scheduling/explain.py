@@ -4,7 +4,7 @@ from collections.abc import Callable
 from difflib import get_close_matches
 from itertools import product
 
-from tqasync._controller.scheduling.members import Cohort, Member, show_seat
+from tqasync._controller.scheduling.members import Cohort, Member, show_rank_id
 from tqasync._controller.scheduling.membership import Membership
 from tqasync._controller.state.partition import Partition
 from tqasync._controller.state.table import Slots
@@ -18,23 +18,25 @@ _FAR_BEHIND = 4  # steps
 _SLIP = 2  # letters that a slip may add or lose
 
 
-def of_consumer(partition: Partition, roster: Membership, member: Member) -> str:
-    task, limit = roster.task, member.terms.max_unacked
+def of_consumer(partition: Partition, membership: Membership, member: Member) -> str:
+    task, limit = membership.task, member.params.max_unacked
     only_own = partition.sealed and not task.count(WAITING)
-    no_room = member.queue or not member.may_take(task.plan.batch_size)
+    no_room = member.queue or not member.may_take(task.config.batch_size)
     if limit and (unacked := member.record.unacked) and (no_room or only_own):
         return (
             f"{task} in {partition} has {unacked} unacked rows and max_unacked={limit}: "
             "ack or release some"
         )
     supply = partition.supply() if partition.supply and not partition.sealed else None
-    reason = of_task(partition, task, roster, supply)
+    reason = of_task(partition, task, membership, supply)
     slow = member.session.slow_stage(partition.name)
     is_news = slow and slow.summary not in reason and slow.reason not in reason
     return f"{reason}; {slow}" if is_news else reason
 
 
-def of_task(partition: Partition, task: Task, roster: Membership, supply: str | None = None) -> str:
+def of_task(
+    partition: Partition, task: Task, membership: Membership, supply: str | None = None
+) -> str:
     """`supply` comes from the caller, since a feed that waits for room names the tasks in turn."""
     counts = [f"{task.count(READY)} ready"]
     counts += [f"{len(slots)} lack {what}" for what, slots in lacking(partition, task)]
@@ -44,34 +46,34 @@ def of_task(partition: Partition, task: Task, roster: Membership, supply: str | 
     if leased := task.count(LEASED):
         counts.append(f"{leased} leased and not yet acked")
     unit = "groups, and of its rows" if task.grouped else "rows"
-    reasons = [f"{task} needs {task.plan.step_size} {unit}: {', '.join(counts)}"]
+    reasons = [f"{task} needs {task.config.step_size} {unit}: {', '.join(counts)}"]
     if task.goal:
         reasons.append(f"{task.done} of the {task.goal.rows} rows of its loaded state have passed")
-    if window := task.plan.sampler == "shuffle" and task.plan.sampler_options.get("window"):
+    if window := task.config.sampler == "shuffle" and task.config.sampler_options.get("window"):
         reasons.append(f"it shuffles a window of {window} rows once the last of them is ready")
-    elif task.plan.sampler == "shuffle" and task.count(READY) >= task.plan.step_size:
+    elif task.config.sampler == "shuffle" and task.count(READY) >= task.config.step_size:
         reasons.append("it shuffles a feed's rows in windows, each once its last row is ready")
     if not partition.admits_groups:
         reasons.append(of_places(partition))
-    if holders := [member for member in roster.members.values() if member.leases]:
+    if holders := [member for member in membership.members.values() if member.leases]:
         reasons.append(
             f"rows are held by {abbreviate(dict.fromkeys(map(str, holders)), len(holders))}"
         )
-    reasons += filter(None, [*of_absent(roster), of_lag(roster)])
-    if partition.table.rows and (unknown := partition.unknown(task.plan.fields)):
+    reasons += filter(None, [*of_absent(membership), of_lag(membership)])
+    if partition.table.rows and (unknown := partition.unknown(task.config.fields)):
         hints = (of_misspelling(partition, task, name) for name in unknown)
         reasons += filter(None, [of_fields(partition), *hints])
     reasons.append(supply or _of_seal(partition))
     return "; ".join(reasons)
 
 
-def of_holder(partition: Partition, name: str, roster: Membership | None) -> str | None:
+def of_holder(partition: Partition, name: str, membership: Membership | None) -> str | None:
     """Why a declared task still keeps rows in memory; None if it keeps none."""
-    if roster and roster.task.count(SETTLED) == partition.table.rows:
+    if membership and membership.task.count(SETTLED) == partition.table.rows:
         return None
-    if not roster or not roster.members:
+    if not membership or not membership.members:
         return of_unread(name)
-    return of_task(partition, roster.task, roster)
+    return of_task(partition, membership.task, membership)
 
 
 def of_unread(task: str) -> str:
@@ -97,27 +99,33 @@ def of_misspelling(
     partition: Partition, task: Task, name: str, *, slip: bool = False
 ) -> str | None:
     """With `slip`, a name such as 'ref_log_probs' is not taken for 'log_probs'."""
-    unread = [field for field in partition.schema.fields if field not in task.plan.fields]
+    unread = [field for field in partition.schema.fields if field not in task.config.fields]
     unread = [field for field in unread if not slip or abs(len(field) - len(name)) <= _SLIP]
     close = get_close_matches(name, unread, n=1, cutoff=0.8)
     return f"did you mean {show_field(close[0])}?" if close else None
 
 
 def of_absent(
-    roster: Membership, matters: Callable[[Cohort, RankId], bool] = lambda *_: True
+    membership: Membership, matters: Callable[[Cohort, RankId], bool] = lambda *_: True
 ) -> list[str]:
-    return [reason for lane in roster.lanes.values() for reason in _absent(lane, roster, matters)]
+    return [
+        reason
+        for cohort in membership.cohorts.values()
+        for reason in _absent(cohort, membership, matters)
+    ]
 
 
-def of_lag(roster: Membership, matters: Callable[[Member], bool] = lambda _: True) -> str | None:
+def of_lag(
+    membership: Membership, matters: Callable[[Member], bool] = lambda _: True
+) -> str | None:
     """Names the rank that is furthest behind those with which it shares its steps, if it is far."""
-    plan = roster.task.plan
-    if not plan.ranked or plan.replicas is None or not roster.members:
+    config = membership.task.config
+    if not config.ranked or config.replicas is None or not membership.members:
         return None
-    last = max(roster.members.values(), key=lambda member: member.lag)
+    last = max(membership.members.values(), key=lambda member: member.lag)
     if last.lag < _FAR_BEHIND or not matters(last):
         return None
-    return f"{show_seat(last.terms.seat, plan)} is {last.lag} steps behind"
+    return f"{show_rank_id(last.params.rank_id, config)} is {last.lag} steps behind"
 
 
 def lacking(partition: Partition, task: Task) -> list[tuple[str, Slots]]:
@@ -126,7 +134,7 @@ def lacking(partition: Partition, task: Task) -> list[tuple[str, Slots]]:
     waiting = table.live()
     waiting = waiting[task.states[waiting] == WAITING]
     found = []
-    for name in task.plan.fields:
+    for name in task.config.fields:
         fields = partition.resolve([name])
         slots = waiting[~table.having(waiting, fields)] if fields else waiting
         found.append((show_field(name), slots))
@@ -159,11 +167,11 @@ def stranded(partition: Partition, task: Task) -> NotFound | None:
     )
 
 
-def disagreement(task: Task, plan: TaskConfig, of_shards: bool = False) -> str:
+def disagreement(task: Task, config: TaskConfig, of_shards: bool = False) -> str:
     differences = [
-        f"{name}={getattr(plan, name)!r} where they have {getattr(task.plan, name)!r}"
-        for name in plan.__struct_fields__
-        if getattr(plan, name) != getattr(task.plan, name)
+        f"{name}={getattr(config, name)!r} where they have {getattr(task.config, name)!r}"
+        for name in config.__struct_fields__
+        if getattr(config, name) != getattr(task.config, name)
     ]
     if of_shards:
         return (
@@ -177,17 +185,17 @@ def disagreement(task: Task, plan: TaskConfig, of_shards: bool = False) -> str:
 
 
 def _absent(
-    lane: Cohort, roster: Membership, matters: Callable[[Cohort, RankId], bool]
+    cohort: Cohort, membership: Membership, matters: Callable[[Cohort, RankId], bool]
 ) -> list[str]:
-    plan = roster.task.plan
-    if lane.seats is None or len(lane.members) == lane.seats or not lane.holders:
+    config = membership.task.config
+    if cohort.seats is None or len(cohort.members) == cohort.seats or not cohort.holders:
         return []
-    ranks = range(plan.shares) if plan.lockstep else [next(iter(lane.holders))[0]]
-    present = {member.terms.seat for member in lane.members}
-    every = product(ranks, range(plan.replicas or 1))
-    absent = [seat for seat in every if seat not in present and matters(lane, seat)]
-    never = [show_seat(seat, plan) for seat in absent if seat not in lane.holders]
-    left = [show_seat(seat, plan) for seat in absent if seat in lane.holders]
+    ranks = range(config.shares) if config.lockstep else [next(iter(cohort.holders))[0]]
+    present = {member.params.rank_id for member in cohort.members}
+    every = product(ranks, range(config.replicas or 1))
+    absent = [rank_id for rank_id in every if rank_id not in present and matters(cohort, rank_id)]
+    never = [show_rank_id(rank_id, config) for rank_id in absent if rank_id not in cohort.holders]
+    left = [show_rank_id(rank_id, config) for rank_id in absent if rank_id in cohort.holders]
     return [
         f"{abbreviate(seats, len(seats))} {'has' if len(seats) == 1 else 'have'} {what}"
         for seats, what in ((never, "not connected"), (left, "left"))

@@ -21,20 +21,22 @@ from tqasync.protocols import Ids, Request, Rows, SamplerFactory, Selection
 from tqasync.samplers.fifo import Fifo
 
 
-def nearest(partition: Partition, plan: TaskConfig, ids: Ids, wanting: Iterable[Member]) -> Cohort:
+def nearest(
+    partition: Partition, config: TaskConfig, ids: Ids, wanting: Iterable[Member]
+) -> Cohort:
     """The lane to which these rows are closest; among equals, the first."""
-    held: Counter[str] = sum(_holdings(partition, plan, ids), Counter())
-    return max(wanting, key=lambda it: sum(held[unit] for unit in it.terms.units)).lane
+    held: Counter[str] = sum(_holdings(partition, config, ids), Counter())
+    return max(wanting, key=lambda it: sum(held[unit] for unit in it.params.units)).cohort
 
 
-def adapted(factory: SamplerFactory, partition: Partition, plan: TaskConfig) -> SamplerFactory:
-    applies = factory is Fifo and partition.blobs.has_units and not plan.lockstep
-    return partial(FifoByHost, partition, plan) if applies else factory
+def adapted(factory: SamplerFactory, partition: Partition, config: TaskConfig) -> SamplerFactory:
+    applies = factory is Fifo and partition.blobs.has_units and not config.lockstep
+    return partial(FifoByHost, partition, config) if applies else factory
 
 
-def _holdings(partition: Partition, plan: TaskConfig, ids: Ids) -> Iterator[Counter[str]]:
+def _holdings(partition: Partition, config: TaskConfig, ids: Ids) -> Iterator[Counter[str]]:
     """For each row, how many of the items that the task reads lie in each unit."""
-    fields = partition.resolve(plan.fields) or ()
+    fields = partition.resolve(config.fields) or ()
     cells = partition.table.cells_at(partition.table.slots_of(ids), fields)
     units = {number: unit_of(name) for number, name in partition.blobs.named_in(cells).items()}
     widths = [abs(prod(partition.schema.fields[name].shape)) for name in fields]
@@ -49,8 +51,8 @@ def _holdings(partition: Partition, plan: TaskConfig, ids: Ids) -> Iterator[Coun
 class FifoByHost:
     """`sampler="fifo"` with a line for each unit. Rows of a host with no consumer wait for none."""
 
-    def __init__(self, partition: Partition, plan: TaskConfig) -> None:
-        self._holdings = partial(_holdings, partition, plan)
+    def __init__(self, partition: Partition, config: TaskConfig) -> None:
+        self._holdings = partial(_holdings, partition, config)
         self._lines: dict[str, OrderedDict[int, int]] = {}  # unit -> id -> place in the order
         self._unit_of: dict[int, str] = {}
         self._first = self._last = 0
@@ -58,8 +60,8 @@ class FifoByHost:
 
     def serve(self, member: Member, members: Iterable[Member]) -> None:
         """The next step is for this member."""
-        others = {unit for it in members if not it.ended for unit in it.terms.units}
-        self._spoken_for = others.difference(member.terms.units)
+        others = {unit for it in members if not it.ended for unit in it.params.units}
+        self._spoken_for = others.difference(member.params.units)
 
     def add(self, rows: Rows) -> None:
         pairs = list(zip(rows.ids.tolist(), self._holdings(rows.ids), strict=True))

@@ -38,10 +38,10 @@ class Cohort:
     """A member was lost, and nobody has joined since."""
 
     @staticmethod
-    def name_for(stream: str, plan: TaskConfig, terms: ConsumerParams) -> str:
-        if plan.lockstep:
+    def name_for(stream: str, config: TaskConfig, params: ConsumerParams) -> str:
+        if config.lockstep:
             return ""
-        return f"dp_rank {terms.seat[0]}" if plan.ranked else stream
+        return f"dp_rank {params.rank_id[0]}" if config.ranked else stream
 
 
 @dataclass(slots=True)
@@ -58,7 +58,7 @@ class Member:
 
     record: MemberRecord
     session: Session
-    lane: Cohort
+    cohort: Cohort
 
     queue: deque[Step] = field(default_factory=deque)
     """The lane's steps that this member has yet to begin. It has been sent the first `offered`."""
@@ -80,8 +80,8 @@ class Member:
         return self.record.stream
 
     @property
-    def terms(self) -> ConsumerParams:
-        return self.record.terms
+    def params(self) -> ConsumerParams:
+        return self.record.params
 
     @property
     def leases(self) -> dict[int, Lease]:
@@ -106,14 +106,14 @@ class Member:
 
     @property
     def attached(self) -> bool:
-        return self in self.lane.members
+        return self in self.cohort.members
 
     @property
     def credit(self) -> int:
         """How many steps it may have on offer. Offers must not pile up for one that has stopped."""
-        ahead = self.terms.prefetch if self.revoked < _MOST_REVOKED else 0
+        ahead = self.params.prefetch if self.revoked < _MOST_REVOKED else 0
         credit = 0 if self.ended else ahead + (self.asking is not None)
-        limit = self.terms.max_steps
+        limit = self.params.max_steps
         return credit if limit is None else min(credit, limit - self.begun)
 
     @property
@@ -128,7 +128,7 @@ class Member:
         return bool(self.refused and not self.leases and self.queue and self.queue[0].fault)
 
     def may_take(self, rows: int) -> bool:
-        limit, unacked = self.terms.max_unacked, self.record.unacked
+        limit, unacked = self.params.max_unacked, self.record.unacked
         return limit is None or not unacked or unacked + rows <= limit
 
     def positions(self, step: Step) -> range:
@@ -140,6 +140,6 @@ class Member:
         return wait
 
 
-def show_seat(seat: RankId, plan: TaskConfig) -> str:
-    dp_rank, replica = seat
-    return f"dp_rank {dp_rank}" + ("" if plan.replicas == 1 else f" replica {replica}")
+def show_rank_id(rank_id: RankId, config: TaskConfig) -> str:
+    dp_rank, replica = rank_id
+    return f"dp_rank {dp_rank}" + ("" if config.replicas == 1 else f" replica {replica}")

@@ -19,7 +19,7 @@ from math import inf
 import numpy as np
 
 from tqasync import _wire as wire
-from tqasync._controller.scheduling.members import Cohort, Member, ResumeVotes, show_seat
+from tqasync._controller.scheduling.members import Cohort, Member, ResumeVotes, show_rank_id
 from tqasync._controller.sessions import Session
 from tqasync._controller.state import facts
 from tqasync._controller.state.ledger import Ledger
@@ -35,9 +35,9 @@ class Membership:
         self._ledger = ledger
         self.task = task
         self.members: dict[str, Member] = {}
-        self.lanes: dict[str, Cohort] = {}
+        self.cohorts: dict[str, Cohort] = {}
         self.loads: dict[str, ResumeVotes] = {}
-        self.stirred: dict[Member, None] = {}
+        self.dirty: dict[Member, None] = {}
         """Members whose situation has changed, for the dealer to look at."""
 
         self.resumed: dict[int, Step] = {}
@@ -46,115 +46,117 @@ class Membership:
     @property
     def rowwise(self) -> bool:
         """Whether each member has a lane to itself."""
-        return not self.task.plan.lockstep and self.task.plan.replicas == 1
+        return not self.task.config.lockstep and self.task.config.replicas == 1
 
     def stir(self, member: Member) -> None:
-        self.stirred[member] = None
-        self._ledger.stirred[self.task.key[0]] = None
+        self.dirty[member] = None
+        self._ledger.dirty[self.task.key[0]] = None
 
     # Coming and going
 
-    def join(self, stream: str, session: Session, terms: wire.ConsumerParams) -> wire.Watermark:
+    def join(self, stream: str, session: Session, params: wire.ConsumerParams) -> wire.Watermark:
         """Seat a consumer, and sum up the steps that come before its first."""
-        plan = self.task.plan
-        name = Cohort.name_for(stream, plan, terms)
-        if lane := self.lanes.get(name):
-            self._make_way(lane, terms.seat, session)
-        lane = self._lane(name)
+        config = self.task.config
+        name = Cohort.name_for(stream, config, params)
+        if cohort := self.cohorts.get(name):
+            self._make_way(cohort, params.rank_id, session)
+        cohort = self._cohort(name)
         steps = self.task.steps_in(name)
-        if lane.broken and not all(map(self.is_current, steps)):
+        if cohort.broken and not all(map(self.is_current, steps)):
             self.undo(steps)
             steps = []
-        if lane.broken:
+        if cohort.broken:
             self.resumed = {step.id: step for step in steps}
-        lane.broken = False
-        if not steps and all(member.ended for member in lane.members):
-            self.close(lane, False)
-        self._ledger.apply(facts.MemberJoined(self.task.key, stream, session.id, terms, name))
-        self._seat(self.task.attendance.present[stream], session)
-        acked = (step.mark for step in steps if terms.seat in step.acked)
-        return sum(acked, self.task.progress[name if plan.ranked else ""].finished)
+        cohort.broken = False
+        if not steps and all(member.ended for member in cohort.members):
+            self.close(cohort, False)
+        self._ledger.apply(facts.MemberJoined(self.task.key, stream, session.id, params, name))
+        self._rank_id(self.task.attendance.present[stream], session)
+        acked = (step.mark for step in steps if params.rank_id in step.acked)
+        return sum(acked, self.task.progress[name if config.ranked else ""].finished)
 
-    def _lane(self, name: str) -> Cohort:
-        plan = self.task.plan
-        return self.lanes.setdefault(
-            name, Cohort(name, plan.replicas and plan.replicas * plan.shares)
+    def _cohort(self, name: str) -> Cohort:
+        config = self.task.config
+        return self.cohorts.setdefault(
+            name, Cohort(name, config.replicas and config.replicas * config.shares)
         )
 
-    def _seat(self, record: MemberRecord, session: Session) -> None:
-        lane, seat = self._lane(record.lane), record.terms.seat
-        member = Member(record, session, lane)
-        if lane.seats:
-            lane.holders[seat] = member
+    def _rank_id(self, record: MemberRecord, session: Session) -> None:
+        cohort, rank_id = self._cohort(record.cohort), record.params.rank_id
+        member = Member(record, session, cohort)
+        if cohort.seats:
+            cohort.holders[rank_id] = member
         if record.stream in self.task.attendance.present:
-            ahead = (step for step in self.task.steps_in(lane.name) if step.id > record.latest)
-            member.queue = deque(step for step in ahead if seat not in step.acked)
+            ahead = (step for step in self.task.steps_in(cohort.name) if step.id > record.latest)
+            member.queue = deque(step for step in ahead if rank_id not in step.acked)
             self.members[record.stream] = member
-            lane.members[member] = None
+            cohort.members[member] = None
             self.stir(member)
 
-    def close(self, lane: Cohort, closed: bool = True) -> None:
-        if lane.closed != closed and self.lanes.get(lane.name) is lane:
-            self._ledger.apply(facts.CohortClosed(self.task.key, lane.name, closed))
-        lane.closed = closed
+    def close(self, cohort: Cohort, closed: bool = True) -> None:
+        if cohort.closed != closed and self.cohorts.get(cohort.name) is cohort:
+            self._ledger.apply(facts.CohortClosed(self.task.key, cohort.name, closed))
+        cohort.closed = closed
 
     def revive(self, session_of: Callable[[MemberRecord], Session]) -> None:
         """Seat the attendees of a ledger that was loaded."""
         task, attendance = self.task, self.task.attendance
         for record in attendance.everyone():
-            self._seat(record, session_of(record))
-        for lane in map(self._lane, {*task.lanes, *self.lanes}):
-            lane.closed = lane.name in attendance.closed
-            latest = max((it.record.latest for it in lane.members), default=inf)
-            started = (step for step in task.steps_in(lane.name) if step.number is not None)
+            self._rank_id(record, session_of(record))
+        for cohort in map(self._cohort, {*task.cohorts, *self.cohorts}):
+            cohort.closed = cohort.name in attendance.closed
+            latest = max((it.record.latest for it in cohort.members), default=inf)
+            started = (step for step in task.steps_in(cohort.name) if step.number is not None)
             self.resumed |= {step.id: step for step in started if step.id > latest}
 
     def mend(self) -> None:
         """The steps of a revived lane whose seats nobody has are as those of a broken one."""
-        for lane in list(self.lanes.values()):
-            if lane.seats and not lane.holders:
-                self.void(lane)
+        for cohort in list(self.cohorts.values()):
+            if cohort.seats and not cohort.holders:
+                self.void(cohort)
 
-    def _make_way(self, lane: Cohort, seat: wire.RankId, session: Session) -> None:
-        holder = lane.holders.get(seat)
+    def _make_way(self, cohort: Cohort, rank_id: wire.RankId, session: Session) -> None:
+        holder = cohort.holders.get(rank_id)
         if holder is None:
             return
         if holder.attached:
             self._break(holder, "was replaced by a newcomer with the same rank")
-        elif holder.session.process != session.process or self._is_deserted(lane):
-            for other in lane.holders.values():
+        elif holder.session.process != session.process or self._is_deserted(cohort):
+            for other in cohort.holders.values():
                 if other.session.expiry if other.attached else other.leases:
                     self._break(other, "stopped in the middle of a step, and the job restarted")
                     return
 
-    def _is_deserted(self, lane: Cohort) -> bool:
+    def _is_deserted(self, cohort: Cohort) -> bool:
         """Whether all lockstep ranks have left before their end, and so will all come back."""
-        left = [it for it in lane.holders.values() if not it.attached and not it.ended]
-        return self.task.plan.lockstep and len(left) == lane.seats
+        left = [it for it in cohort.holders.values() if not it.attached and not it.ended]
+        return self.task.config.lockstep and len(left) == cohort.seats
 
     def leave(self, member: Member, lost: str | None = None) -> None:
         """Detach a member. `lost` says what happened to it, unless it left in good order."""
-        lane = member.lane
+        cohort = member.cohort
         if member.stopped_by_fault:  # its peers go on to the same step, and raise there
             lost = None
         self._detach(member)
-        if lane.seats is None:
+        if cohort.seats is None:
             self.retire_cleared()
         elif lost or self.rowwise or member.has_spent:
             self._break(member, lost or "left with a step partly consumed")
-        elif not lane.members and not self.task.plan.lockstep:
-            self.undo([step for step in self.task.steps_in(lane.name) if not step.acked])
+        elif not cohort.members and not self.task.config.lockstep:
+            self.undo([step for step in self.task.steps_in(cohort.name) if not step.acked])
         self.undo_cleared()
 
     def part_with(self, session: Session, lost: str | None) -> None:
         """The session is over."""
         for loads in self.loads.values():
-            loads.sessions |= {seat: None for seat, it in loads.sessions.items() if it is session}
+            loads.sessions |= {
+                rank_id: None for rank_id, it in loads.sessions.items() if it is session
+            }
         for member in [it for it in self.members.values() if it.session is session]:
             if member.attached:
                 self.leave(member, lost)
-        for lane in list(self.lanes.values()) if lost else ():
-            for holder in lane.holders.values():
+        for cohort in list(self.cohorts.values()) if lost else ():
+            for holder in cohort.holders.values():
                 if holder.session is session and holder.leases:
                     self._break(holder, str(lost))
                     break
@@ -169,43 +171,43 @@ class Membership:
     def reset(self) -> None:
         """Undo every unfinished step. No member may be attached."""
         self.undo(list(self.task.steps.values()))
-        for name in self.lanes:
+        for name in self.cohorts:
             self._ledger.apply(facts.AcksReset(self.task.key, name))
-        self.lanes.clear()
+        self.cohorts.clear()
         self.loads.clear()
 
     def _detach(self, member: Member) -> None:
         if wait := member.stop_asking():
             wait.answer(wire.End(wait.request))
         self._ledger.apply(facts.MemberLeft(self.task.key, member.stream))
-        del self.members[member.stream], member.lane.members[member]
+        del self.members[member.stream], member.cohort.members[member]
         member.queue.clear()
         self.stir(member)
 
     def _break(self, culprit: Member, why: str) -> None:
-        task, lane = self.task, culprit.lane
-        if lane.members:
-            who = show_seat(culprit.terms.seat, task.plan)
+        task, cohort = self.task, culprit.cohort
+        if cohort.members:
+            who = show_rank_id(culprit.params.rank_id, task.config)
             error = LeaseLost(
                 f"{who} of {task} in partition {task.key[0]!r} {why}; "
                 "open a new stream on every rank to resume at the first unfinished step"
             )
-            self.evict(lane.members, culprit.refused or error)
+            self.evict(cohort.members, culprit.refused or error)
         for lease in culprit.leases.values():
             self.bounce(lease.step, lease.pending)
-        self.void(lane)
+        self.void(cohort)
 
-    def void(self, lane: Cohort) -> None:
+    def void(self, cohort: Cohort) -> None:
         """Have the next members of an empty lane start at its first unfinished step."""
         task = self.task
-        self.loads.pop(lane.name, None)
-        self._ledger.apply(facts.AcksReset(task.key, lane.name))
-        lane.holders.clear()
-        lane.closed, lane.broken = False, True
-        steps = task.steps_in(lane.name)
-        if not task.plan.lockstep or not all(step.is_whole for step in steps):
+        self.loads.pop(cohort.name, None)
+        self._ledger.apply(facts.AcksReset(task.key, cohort.name))
+        cohort.holders.clear()
+        cohort.closed, cohort.broken = False, True
+        steps = task.steps_in(cohort.name)
+        if not task.config.lockstep or not all(step.is_whole for step in steps):
             self.undo(steps)
-            self.lanes.pop(lane.name, None)
+            self.cohorts.pop(cohort.name, None)
 
     def is_current(self, step: Step) -> bool:
         """Whether forming the step now would give the same one."""
@@ -213,7 +215,7 @@ class Membership:
         slots = table.slots_of(step.ids)
         return (
             np.array_equal(table.cells_at(slots, step.fields), step.cells)
-            and (not step.fault or table.values("tags", slots) == step.labels.tags)
+            and (not step.fault or table.values("tags", slots) == step.row_metadata.tags)
             and not self._is_spoilt(step)
         )
 
@@ -224,7 +226,7 @@ class Membership:
 
     def _is_stale(self, step: Step) -> bool:
         floor = self._partition.oldest_allowed
-        if min(step.labels.versions or [0]) < floor:
+        if min(step.row_metadata.versions or [0]) < floor:
             return True
         return bool(floor) and bool(self._partition.stale(self.task.table.slots_of(step.ids)).any())
 
@@ -237,7 +239,7 @@ class Membership:
 
     def undo_cleared(self) -> None:
         """Steps that were prefetched for ranks who have all left must not pin cleared rows."""
-        if self.task.plan.lockstep and not self.members:
+        if self.task.config.lockstep and not self.members:
             ahead, table = self.task.unstarted.values(), self.task.table
             self.undo(list(dropwhile(lambda step: table.search(step.ids)[1].all(), ahead)))
 
@@ -248,8 +250,8 @@ class Membership:
             self.undo(list(task.unstarted.values()))
 
     def readers_of(self, step: Step) -> Iterable[Member]:
-        lane = self.lanes.get(step.lane)
-        return lane.members if lane else ()
+        cohort = self.cohorts.get(step.cohort)
+        return cohort.members if cohort else ()
 
     # Giving rows back
 
@@ -260,7 +262,7 @@ class Membership:
 
     def bounce(self, step: Step, positions: set[int]) -> None:
         """Count a delivery that came to nothing, and drop the rows whose last it was."""
-        task, limit = self.task, self.task.plan.max_deliveries
+        task, limit = self.task, self.task.config.max_deliveries
         if limit is None or step.id not in task.steps:
             return
         chosen = np.array(sorted(self.with_their_groups(step, positions) - step.spent), np.intp)
@@ -290,11 +292,11 @@ class Membership:
 
     def retire_cleared(self, steps: Iterable[Step] | None = None) -> None:
         """Under `replicas=None`, end the steps whose rows are gone and that nobody is reading."""
-        if self.task.plan.replicas is not None:
+        if self.task.config.replicas is not None:
             return
         for step in list(self.task.steps.values() if steps is None else steps):
             if len(self.task.table.slots_of(step.ids)):
                 continue
-            readers = self.lanes[step.lane].members
+            readers = self.cohorts[step.cohort].members
             if not any(step.id in it.leases or step in it.queue for it in readers):
                 self._ledger.apply(facts.StepRetired(self.task.key, step.id))

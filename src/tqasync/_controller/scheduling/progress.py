@@ -8,7 +8,7 @@ from tqasync._controller.state.task import LEASED, READY, WAITING, Task
 
 def of(partition: Partition, task: Task, member: Member) -> wire.TaskProgress | None:
     """None unless it has asked. Rows that are only prefetched, or that it lags, are still ahead."""
-    if not member.terms.progress:
+    if not member.params.progress:
         return None
     ahead = {*task.unstarted.values(), *member.queue}
     settled = task.done + task.dropped.total()

@@ -69,10 +69,10 @@ class ReadinessTracker:
             self.clears += 1
             for part in slices(len(ids)):
                 news.cleared.append(ids[part][alive[part] & (states[part] == READY)])
-                self._ledger.stirred[task.key[0]] = None
+                self._ledger.dirty[task.key[0]] = None
                 yield
             self.clears -= 1
-            self._ledger.stirred[task.key[0]] = None
+            self._ledger.dirty[task.key[0]] = None
 
         if task.count(READY):
             self._ledger.note(facts.SamplerNotified(task.key, "empty", np.empty(0, np.int64)))
@@ -170,11 +170,11 @@ class ReadinessTracker:
         return risen
 
     def _resolve(self) -> None:
-        self.fields = self._partition.resolve(self._task.plan.fields)
+        self.fields = self._partition.resolve(self._task.config.fields)
         if self.fields is not None:
             self._ledger.note(facts.FieldsResolved(self._task.key, self.fields))
             self._unseen = 0
-            balance = self._task.plan.balance
+            balance = self._task.config.balance
             if balance and (problem := unbalanced(self._partition, balance)):
                 raise TaskFault(problem)
             if balance and balance not in self.fields:

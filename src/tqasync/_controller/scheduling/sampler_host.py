@@ -82,8 +82,8 @@ class Choice(NamedTuple):
 
 
 class CheckedSampler:
-    def __init__(self, factory: SamplerFactory, plan: TaskConfig, table: Table) -> None:
-        self._name = plan.sampler
+    def __init__(self, factory: SamplerFactory, config: TaskConfig, table: Table) -> None:
+        self._name = config.sampler
         self._table = table
         self.witness: (
             tuple[TaskKey, Callable[[facts.SamplerNotified | facts.SamplerSelected], None]] | None
@@ -91,18 +91,19 @@ class CheckedSampler:
         """Hears of every call that changes the sampler."""
 
         try:
-            self.inner = sampler = factory(**plan.sampler_options)
+            self.inner = sampler = factory(**config.sampler_options)
             self.whole_groups = bool(getattr(sampler, "whole_groups", False))
             self.needs_tags = tuple(map(str, getattr(sampler, "needs_tags", ())))
         except (Exception, SystemExit) as error:
             raise ConfigError(
-                f"sampler {plan.sampler!r} refused sampler_options={plan.sampler_options}: {error}"
+                f"sampler {config.sampler!r} refused "
+                f"sampler_options={config.sampler_options}: {error}"
             ) from error
         if missing := [
             it for it in ("add", "retag", "remove", "select") if not hasattr(sampler, it)
         ]:
             raise ConfigError(
-                f"sampler {plan.sampler!r} lacks {', '.join(missing)}: see `tqasync.Sampler`"
+                f"sampler {config.sampler!r} lacks {', '.join(missing)}: see `tqasync.Sampler`"
             )
 
     def order(self, epoch: int) -> Order | None:

@@ -33,8 +33,8 @@ class TaskScheduler:
         self._ledger = ledger
         self.partition = partition
         self.task = task
-        self.roster = Membership(ledger, partition, task)
-        self.settling = AckHandler(ledger, self.roster)
+        self.membership = Membership(ledger, partition, task)
+        self.settling = AckHandler(ledger, self.membership)
         self.pool: ReadinessTracker | None = None
         self.latest: tuple[int, list[int] | None] | None = None
         """The partition's version when the last step started, and those of that step's rows."""
@@ -58,33 +58,33 @@ class TaskScheduler:
     def ask(self, member: Member, request: int, timeout: float | None) -> None:
         def withdraw() -> None:
             member.stop_asking()
-            self.roster.stir(member)
+            self.membership.stir(member)
 
-        if member.terms.manual and member.leases:
+        if member.params.manual and member.leases:
             # Padding needs no ack from a consumer that acks row by row.
             step = next(reversed(member.leases.values())).step
             if step.padding:
                 self.settling.ack(member, step.id, step.padding)
-        explain = partial(diagnosis.of_consumer, self.partition, self.roster, member)
+        explain = partial(diagnosis.of_consumer, self.partition, self.membership, member)
         member.revoked = 0
         member.asking = ParkedRequest(member.session, request, timeout, explain, withdraw)
-        if member.terms.max_wait is not None:
+        if member.params.max_wait is not None:
             clock = member.session.clock
-            when = clock.now + member.terms.max_wait
-            member.patience = clock.at(when, partial(self.roster.stir, member))
-        self.roster.stir(member)
+            when = clock.now + member.params.max_wait
+            member.patience = clock.at(when, partial(self.membership.stir, member))
+        self.membership.stir(member)
 
     def fail(self, error: Error) -> None:
         """Evict every member, and give their rows back."""
-        self.roster.evict(self.roster.members.values(), error)
-        self.roster.reset()
+        self.membership.evict(self.membership.members.values(), error)
+        self.membership.reset()
         self.use(None)
         self._deal()
 
     def make_room(self) -> bool:
         """The queue is full. Form a step if the sampler was only holding out for more rows."""
         task, before = self.task, self._ledger.next_step
-        if not self.is_starved or task.count(READY) < task.plan.step_size:
+        if not self.is_starved or task.count(READY) < task.config.step_size:
             return False
         self._crowded = True
         self.advance()
@@ -94,10 +94,10 @@ class TaskScheduler:
         if not self._warned:
             self._warned = True
             text = (
-                f"sampler {task.plan.sampler!r} of {task} wants more rows than {self.partition} "
+                f"sampler {task.config.sampler!r} of {task} wants more rows than {self.partition} "
                 "has room for, so its order depends on timing: lower `window`, or raise `capacity`"
             )
-            for session in {member.session for member in self.roster.members.values()}:
+            for session in {member.session for member in self.membership.members.values()}:
                 session.send(wire.Notice(text))
         return True
 
@@ -109,14 +109,14 @@ class TaskScheduler:
             self.fail(ConfigError(f"{self.task} {fault}", ids=fault.ids))
 
     def _deal(self) -> None:
-        stirred = self.roster.stirred
+        dirty = self.membership.dirty
         while True:
-            self.roster.undo_draws()
-            if self.pool and self.pool.refresh() and self.roster.undo_spoilt():
+            self.membership.undo_draws()
+            if self.pool and self.pool.refresh() and self.membership.undo_spoilt():
                 continue
-            if stirred:
-                members = list(stirred)
-                stirred.clear()
+            if dirty:
+                members = list(dirty)
+                dirty.clear()
                 for member in members:
                     self._serve(member)
             elif not (self._form() or self._recall() or self._conclude()):
@@ -130,18 +130,18 @@ class TaskScheduler:
         if not member.attached:
             return
         self._offer(member)
-        queue, terms = member.queue, member.terms
+        queue, params = member.queue, member.params
         if member.asking and member.credit and queue and queue[0].fault:
             self._refuse(member, queue[0], queue[0].fault)
         elif member.asking and member.offered:
             if member.may_take(len(member.positions(queue[0]))):
                 self._begin(member)
-        elif member.asking and (member.lane.closed or member.begun == terms.max_steps):
+        elif member.asking and (member.cohort.closed or member.begun == params.max_steps):
             self._end(member)
-        if member.lane.closed or len(queue) >= member.credit:
+        if member.cohort.closed or len(queue) >= member.credit:
             return
         self._hungry[member] = None
-        if member.asking and not queue and member.may_take(self.task.plan.batch_size):
+        if member.asking and not queue and member.may_take(self.task.config.batch_size):
             self.idle[member] = None
             if member.patience and not member.patience.action:
                 self._overdue[member] = None
@@ -162,7 +162,7 @@ class TaskScheduler:
             stream=member.stream,
             step=step.id,
             start=positions.start,
-            labels=step.labels.between(rows.start, rows.stop),
+            row_metadata=step.row_metadata.between(rows.start, rows.stop),
             layout=self.partition.layout(step.fields, step.cells[rows]),
             padding=step.padding[first:stop],
             micro_batches=step.shares[member.record.share],
@@ -172,10 +172,10 @@ class TaskScheduler:
 
     def _begin(self, member: Member) -> None:
         step = member.queue.popleft()
-        resumed = self.roster.resumed.pop(step.id, None)
+        resumed = self.membership.resumed.pop(step.id, None)
         if step.number is None:
             self._ledger.apply(facts.StepStarted(self.task.key, step.id))
-            self.latest = step.version, step.labels.versions
+            self.latest = step.version, step.row_metadata.versions
         elif resumed:
             self._ledger.apply(facts.StepRepeated(self.task.key, step.id))
         member.step = step.number
@@ -190,21 +190,21 @@ class TaskScheduler:
         wait.answer(wire.Begin(wait.request, step.id, step.number, step.position, progress))
 
     def _refuse(self, member: Member, step: Step, fault: wire.ErrorInfo) -> None:
-        if not self.roster.is_current(step):  # the rows have been mended or cleared
-            self.roster.undo([it for it in member.queue if it.number is None])
+        if not self.membership.is_current(step):  # the rows have been mended or cleared
+            self.membership.undo([it for it in member.queue if it.number is None])
         elif wait := member.stop_asking():
             member.refused = fault.error()
             wait.fail(member.refused)
 
     def _end(self, member: Member) -> bool:
-        if member.leases and member.terms.manual and member.terms.max_unacked:
+        if member.leases and member.params.manual and member.params.max_unacked:
             return False
         if wait := member.stop_asking():
             wait.answer(wire.End(wait.request, headway.of(self.partition, self.task, member)))
         self._ledger.apply(facts.StreamEnded(self.task.key, member.stream))
-        self.roster.stir(member)
+        self.membership.stir(member)
         if not member.leases:
-            self.roster.leave(member)
+            self.membership.leave(member)
         return True
 
     # The whole task. Each of these says whether it changed anything.
@@ -215,12 +215,12 @@ class TaskScheduler:
             return False
         if self.task.goal or self.pool.clears:
             return False
-        task, plan = self.task, self.task.plan
+        task, config = self.task, self.task.config
         # A tail is dropped only for a member that asks: until then rows may still join it.
-        last = self._complete and (plan.tail != "drop" or member in self.idle)
+        last = self._complete and (config.tail != "drop" or member in self.idle)
         flush = member in self._overdue or (member in self.idle and self._holds_up_groups)
         request = Request(
-            size=plan.step_size,
+            size=config.step_size,
             sealed=last,
             flush=flush,
             epoch=task.key[2],
@@ -228,7 +228,7 @@ class TaskScheduler:
             reach=self.pool.reach,
         )
         if isinstance(by_host := self.pool.sampler.inner, locality.FifoByHost):
-            by_host.serve(member, self.roster.members.values())
+            by_host.serve(member, self.membership.members.values())
         choice = self.pool.sampler.select(task, request)
         if choice is None:
             if last and (left := task.count(READY)):
@@ -236,33 +236,35 @@ class TaskScheduler:
             return False
         for reason, rows in choice.dropped.items():
             self._ledger.apply(facts.RowsDropped(task.key, rows, reason))
-        if last and plan.tail == "drop" and choice.units < plan.step_size:
+        if last and config.tail == "drop" and choice.units < config.step_size:
             leaving = choice.ids if choice.kept is None else choice.ids[~choice.kept]
             self._ledger.apply(facts.RowsDropped(task.key, leaving, "tail"))
         elif choice.units:
-            step, lane = self._ledger.next_step, member.lane
-            if self.partition.blobs.has_units and not plan.lockstep:
+            step, cohort = self._ledger.next_step, member.cohort
+            if self.partition.blobs.has_units and not config.lockstep:
                 wanting = self._overdue or self.idle or self._hungry
-                lane = locality.nearest(self.partition, plan, choice.ids, wanting)
+                cohort = locality.nearest(self.partition, config, choice.ids, wanting)
             slots, order = task.table.slots_of(choice.ids), self.pool.order
             mark = mark_of(task.table, slots, order)
             mark = with_landmark(self._ledger, self.partition, slots, order, mark)
-            self._ledger.apply(form(task, step, lane.name, self.pool.fields, choice, mark))
-            self._hand_out(task.steps[step], lane)
+            self._ledger.apply(form(task, step, cohort.name, self.pool.fields, choice, mark))
+            self._hand_out(task.steps[step], cohort)
         return True
 
-    def _hand_out(self, step: Step, lane: Cohort) -> None:
-        for member in lane.members:
+    def _hand_out(self, step: Step, cohort: Cohort) -> None:
+        for member in cohort.members:
             member.queue.append(step)
-            self.roster.stirred[member] = None
+            self.membership.dirty[member] = None
 
     def _recall(self) -> bool:
         """Take a step that another lane has only prefetched, for a member with nothing to do."""
         for step in self.task.unstarted.values() if self.idle else ():
             # How many rows make a step of groups is not known ahead, so an idle member may find
             # it too large for its `max_unacked` as well, and the two would pass it back and forth.
-            if not (self.task.grouped and any(it.asking for it in self.roster.readers_of(step))):
-                self.roster.undo([step])
+            if not (
+                self.task.grouped and any(it.asking for it in self.membership.readers_of(step))
+            ):
+                self.membership.undo([step])
                 return True
         return False
 
@@ -273,21 +275,21 @@ class TaskScheduler:
             return False
         ended = False
         for member in list(self.idle):
-            lane = member.lane
-            elsewhere = len(task.steps) - len(task.lanes.get(lane.name, ()))
-            may_return = elsewhere and lane.seats is not None
+            cohort = member.cohort
+            elsewhere = len(task.steps) - len(task.cohorts.get(cohort.name, ()))
+            may_return = elsewhere and cohort.seats is not None
             if (member.leases or not may_return) and self._end(member):
                 ended = True
-                if not lane.closed:
-                    self.roster.close(lane)
-                    self.roster.stirred.update(lane.members)
+                if not cohort.closed:
+                    self.membership.close(cohort)
+                    self.membership.dirty.update(cohort.members)
         return ended
 
     @property
     def _holds_up_groups(self) -> bool:
         """Whether no more rows can come until this task has passed on the few that it has."""
         partition = self.partition
-        if self.task.plan.ranked or self.task.grouped:
+        if self.task.config.ranked or self.task.grouped:
             return False
         return not partition.admits_groups and not partition.groups.running
 
@@ -301,21 +303,26 @@ class TaskScheduler:
     @property
     def can_step(self) -> bool:
         """Whether some consumer could begin a step without any further row."""
-        if any(member.queue for member in self.roster.members.values()) or self._awaits_a_seat:
+        if (
+            any(member.queue for member in self.membership.members.values())
+            or self._awaits_a_rank_id
+        ):
             return True
-        return not self._hungry and self.task.count(READY) >= self.task.plan.step_size
+        return not self._hungry and self.task.count(READY) >= self.task.config.step_size
 
     @property
     def is_starved(self) -> bool:
         """Whether all consumers wait, and nothing but a new row or field would let one go on."""
-        members = [member for member in self.roster.members.values() if not member.ended]
-        if not members or len(self.idle) < len(members) or self._awaits_a_seat:
+        members = [member for member in self.membership.members.values() if not member.ended]
+        if not members or len(self.idle) < len(members) or self._awaits_a_rank_id:
             return False
-        if any(it.terms.manual and it.leases for it in self.roster.members.values()):
+        if any(it.params.manual and it.leases for it in self.membership.members.values()):
             return False
-        return not (self.task.count(READY) and any(it.terms.max_wait is not None for it in members))
+        return not (
+            self.task.count(READY) and any(it.params.max_wait is not None for it in members)
+        )
 
     @property
-    def _awaits_a_seat(self) -> bool:
-        lanes = (self.roster.lanes[name] for name in self.task.lanes)
-        return any(len(lane.members) < (lane.seats or 0) for lane in lanes)
+    def _awaits_a_rank_id(self) -> bool:
+        cohorts = (self.membership.cohorts[name] for name in self.task.cohorts)
+        return any(len(cohort.members) < (cohort.seats or 0) for cohort in cohorts)

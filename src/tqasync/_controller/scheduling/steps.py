@@ -11,22 +11,27 @@ from tqasync.samplers._packing import pack
 
 
 def form(
-    task: Task, step: int, lane: str, fields: tuple[str, ...], choice: Choice, mark: wire.Watermark
+    task: Task,
+    step: int,
+    cohort: str,
+    fields: tuple[str, ...],
+    choice: Choice,
+    mark: wire.Watermark,
 ) -> facts.StepFormed:
     """A step whose rows do not suit the plan is formed too, so that every rank raises at it."""
-    plan, lengths, totals, fault = task.plan, None, {}, None
-    if plan.balance or plan.totals:
+    config, lengths, totals, fault = task.config, None, {}, None
+    if config.balance or config.totals:
         rows = TableRows(task.table, task.table.slots_of(choice.ids))
         try:
             totals = _totals(task, rows)
-            lengths = _lengths(task, rows) if plan.balance else None
+            lengths = _lengths(task, rows) if config.balance else None
         except Error as error:
             fault = wire.ErrorInfo.of(error)
-    order, padding, shares = pack(len(choice.ids), plan, choice.sizes, lengths)
+    order, padding, shares = pack(len(choice.ids), config, choice.sizes, lengths)
     return facts.StepFormed(
         task=task.key,
         step=step,
-        lane=lane,
+        cohort=cohort,
         fields=fields,
         ids=choice.ids[order],
         padding=padding,
@@ -42,7 +47,7 @@ def form(
 
 
 def _lengths(task: Task, rows: TableRows) -> list[int]:
-    name, limit = task.plan.balance or "", task.plan.max_tokens
+    name, limit = task.config.balance or "", task.config.max_tokens
     lengths = rows.lengths(field_key(name))
     if limit is not None and lengths.max() > limit:
         slots = rows.slots[lengths > limit]
@@ -58,7 +63,7 @@ def _lengths(task: Task, rows: TableRows) -> list[int]:
 
 
 def _totals(task: Task, rows: TableRows) -> dict[str, int | float]:
-    totals: dict[str, int | float] = dict.fromkeys(task.plan.totals, 0)
+    totals: dict[str, int | float] = dict.fromkeys(task.config.totals, 0)
     for id, tags in zip(rows.ids.tolist(), rows.tags if totals else (), strict=False):
         for name in totals:
             if not (isinstance(tags[name], int | float) and abs(totals[name] + tags[name]) < 2**63):

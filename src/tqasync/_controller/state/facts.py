@@ -141,7 +141,7 @@ class TaskFact(BaseFact, frozen=True):
 class TaskConfigured(TaskFact, tag="Planned", frozen=True):
     """The task exists, and its steps follow this plan."""
 
-    plan: TaskConfig
+    config: TaskConfig
     grouped: bool = False
     tags: tuple[str, ...] = ()  # that a row needs to be ready
 
@@ -150,7 +150,7 @@ class StepFormed(TaskFact, tag="Formed", frozen=True):
     """A step pins these fields of these rows, as they are now."""
 
     step: int
-    lane: str
+    cohort: str
     fields: tuple[str, ...]
     ids: Ids
     padding: list[int]
@@ -178,7 +178,7 @@ class ShareAcked(TaskFact, tag="Acked", frozen=True):
     """One seat has settled its whole share of a step."""
 
     step: int
-    seat: RankId
+    rank_id: RankId
 
 
 class RowsConsumed(TaskFact, tag="Spent", frozen=True):
@@ -191,7 +191,7 @@ class RowsConsumed(TaskFact, tag="Spent", frozen=True):
 class AcksReset(TaskFact, tag="Voided", frozen=True):
     """The acks on a lane's unfinished steps no longer count, and nobody has its seats."""
 
-    lane: str
+    cohort: str
 
 
 class DeliveryFailed(TaskFact, tag="Bounced", frozen=True):
@@ -236,7 +236,7 @@ class RowsDropped(TaskFact, tag="Dropped", frozen=True):
 class UndoneStepCounted(TaskFact, tag="Recounted", frozen=True):
     """A loaded state counts a step that was undone, so these rows of it are done after all."""
 
-    lane: str
+    cohort: str
     step: int
     ids: Ids
 
@@ -264,8 +264,8 @@ class RowsSkipped(TaskFact, tag="Passed", frozen=True):
 class MemberJoined(TaskFact, tag="Joined", frozen=True):
     stream: str
     session: str
-    terms: ConsumerParams
-    lane: str
+    params: ConsumerParams
+    cohort: str
 
 
 class LeaseGranted(TaskFact, tag="Handed", frozen=True):
@@ -296,7 +296,7 @@ class MemberLeft(TaskFact, tag="Left", frozen=True):
 class CohortClosed(TaskFact, tag="Closed", frozen=True):
     """A lane takes no further step; or takes them again."""
 
-    lane: str
+    cohort: str
     closed: bool
 
 
@@ -336,8 +336,11 @@ Fact: TypeAlias = (
     SessionOpened | SessionClosed | BlobShared | BlobsDiscarded
     | MemberJoined | LeaseGranted | LeaseEnded | StreamEnded | MemberLeft | CohortClosed
     | SamplerReplaced | FieldsResolved | SamplerNotified | SamplerSelected
-    | PartitionDeclared | RowsWritten | RowsCleared | PartitionSealed | PartitionDeleted | GroupOpened | GroupClosed | GroupDropped | VersionSet
-    | TaskConfigured | StepFormed | StepStarted | StepRepeated | ShareAcked | RowsConsumed | AcksReset | DeliveryFailed
-    | RowsFinished | RowsReturned | StepRetired | RowsDropped | UndoneStepCounted | TaskRepositioned | FeedRepositioned | RowsSkipped
+    | PartitionDeclared | RowsWritten | RowsCleared | PartitionSealed | PartitionDeleted
+    | GroupOpened | GroupClosed | GroupDropped | VersionSet
+    | TaskConfigured | StepFormed | StepStarted | StepRepeated | ShareAcked
+    | RowsConsumed | AcksReset | DeliveryFailed
+    | RowsFinished | RowsReturned | StepRetired | RowsDropped | UndoneStepCounted
+    | TaskRepositioned | FeedRepositioned | RowsSkipped
     | PartitionUnsealed | feeds.AnyFact
 )  # fmt: skip

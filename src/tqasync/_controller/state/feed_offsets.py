@@ -20,7 +20,7 @@ def ordered_feed(ledger: Ledger, partition: Partition) -> FeedRecord | None:
     """The feed that alone decides the order of the partition's rows, if there is one."""
     feeds = list(ledger.feeding.feeds.get(partition.name, {}).values())
     alone = len(feeds) == 1 and (partition.schema.declared.producers or 1) == 1
-    return feeds[0] if alone and feeds[0].terms.ordered else None
+    return feeds[0] if alone and feeds[0].params.ordered else None
 
 
 def recipe_of(ledger: Ledger, partition: Partition) -> int:
@@ -30,7 +30,7 @@ def recipe_of(ledger: Ledger, partition: Partition) -> int:
         return 0
     identity: object = next(iter(feeds.values())).first_run
     if feed := ordered_feed(ledger, partition):  # more epochs only add rows at the end
-        identity = sorted(item for item in feed.terms.order.items() if item[0] != "epochs")
+        identity = sorted(item for item in feed.params.order.items() if item[0] != "epochs")
     return xxh3_64_intdigest(msgpack.encode(identity)) % (2**53 - 1) + 1
 
 
@@ -52,12 +52,12 @@ def with_landmark(
     return replace(mark, batch=batch, base=base)
 
 
-def window_for(ledger: Ledger, partition: Partition, plan: TaskConfig) -> int | None:
+def window_for(ledger: Ledger, partition: Partition, config: TaskConfig) -> int | None:
     """Among all ready rows, a shuffle would depend on how far the feed happens to be ahead."""
     feed = ordered_feed(ledger, partition)
-    if feed is None or not plan.lockstep:
+    if feed is None or not config.lockstep:
         return None
-    rows, epochs = feed.terms.order.get("rows"), feed.terms.order.get("epochs")
+    rows, epochs = feed.params.order.get("rows"), feed.params.order.get("epochs")
     if rows and epochs and not partition.schema.declared.tasks:  # they will all be here at once
-        return max(rows, plan.step_size)
-    return _STEPS_PER_WINDOW * plan.step_size
+        return max(rows, config.step_size)
+    return _STEPS_PER_WINDOW * config.step_size

@@ -20,7 +20,7 @@ class FeedRecord(Struct):
 
     owner: str = field(name="owner")
     process: str = field(name="process")
-    terms: FeedParams = field(name="terms")
+    params: FeedParams = field(name="terms")
     next: int = field(name="next", default=0)
     ahead: set[int] = field(name="ahead", default_factory=set)
     state: FeedPhase = field(name="state", default="running")
@@ -40,7 +40,7 @@ class FeedRecord(Struct):
 class DatasetPass(Struct):
     """One way through a dataset, in a partition of its own. Its seats are those of its task."""
 
-    shelf: str = field(name="shelf")
+    catalog: str = field(name="shelf")
     dataset: str = field(name="dataset")
     epoch: int = field(name="epoch")
     task: str = field(name="task")
@@ -84,7 +84,7 @@ class FeedStarted(FeedFact, tag="FeedOpened", frozen=True):
     name: str
     owner: str
     process: str
-    terms: FeedParams
+    params: FeedParams
     position: FeedOffset
 
 
@@ -114,7 +114,7 @@ class FeedAdopted(FeedFact, tag="FeedAdopted", frozen=True):
 
 
 class ManagerJoined(FeedFact, tag="ManagerCame", frozen=True):
-    shelf: str
+    catalog: str
     key: str
     datasets: dict[str, DatasetSpec]
     manager: str
@@ -125,13 +125,13 @@ class ManagerJoined(FeedFact, tag="ManagerCame", frozen=True):
 class ManagerLeft(FeedFact, tag="ManagerWent", frozen=True):
     """A shelf goes with its last manager."""
 
-    shelf: str
+    catalog: str
     manager: str
 
 
 class PassOpened(FeedFact, tag="PassOpened", frozen=True):
     partition: str
-    shelf: str
+    catalog: str
     dataset: str
     epoch: int
     task: str
@@ -146,14 +146,14 @@ class PassEntered(FeedFact, tag="PassEntered", frozen=True):
     partition: str
     number: int
     rank: RankId
-    seat: RankId
+    rank_id: RankId
     session: str
     shift: int | None = None
 
 
 class PassLeft(FeedFact, tag="PassLeft", frozen=True):
     partition: str
-    seat: RankId
+    rank_id: RankId
 
 
 AnyFact: TypeAlias = (
@@ -167,7 +167,7 @@ class FeedRegistry(Struct):
 
     feeds: dict[str, dict[str, FeedRecord]] = field(name="feeds", default_factory=dict)
     passes: dict[str, DatasetPass] = field(name="passes", default_factory=dict)
-    shelves: dict[str, Catalog] = field(name="shelves", default_factory=dict)
+    catalogs: dict[str, Catalog] = field(name="shelves", default_factory=dict)
 
     def find(self, partition: str, run: str) -> FeedRecord | None:
         for progress in self.feeds.get(partition, {}).values():
@@ -195,7 +195,7 @@ class FeedRegistry(Struct):
             if name in saved.feeds:
                 self.feeds[name] = saved.feeds[name]
         self.passes |= saved.passes
-        self.shelves |= saved.shelves
+        self.catalogs |= saved.catalogs
 
     def apply(self, fact: AnyFact) -> None:
         match fact:
@@ -215,35 +215,39 @@ class FeedRegistry(Struct):
                 progress = self.feeds[fact.partition][fact.name]
                 progress.owner, progress.process = fact.owner, fact.process
             case ManagerJoined():
-                shelf = self.shelves.setdefault(fact.shelf, Catalog(fact.key, fact.datasets))
-                shelf.managers[fact.manager] = fact.process
-                shelf.callers.add(fact.caller)
+                catalog = self.catalogs.setdefault(fact.catalog, Catalog(fact.key, fact.datasets))
+                catalog.managers[fact.manager] = fact.process
+                catalog.callers.add(fact.caller)
             case ManagerLeft():
-                del self.shelves[fact.shelf].managers[fact.manager]
-                if not self.shelves[fact.shelf].managers:
-                    del self.shelves[fact.shelf]
+                del self.catalogs[fact.catalog].managers[fact.manager]
+                if not self.catalogs[fact.catalog].managers:
+                    del self.catalogs[fact.catalog]
             case PassOpened():
-                self.shelves[fact.shelf].feeders[fact.dataset] = fact.feeder
+                self.catalogs[fact.catalog].feeders[fact.dataset] = fact.feeder
                 self.passes[fact.partition] = DatasetPass(
-                    fact.shelf, fact.dataset, fact.epoch, fact.task, fact.shares, fact.replicas
+                    fact.catalog, fact.dataset, fact.epoch, fact.task, fact.shares, fact.replicas
                 )
             case PassEntered():
                 it = self.passes[fact.partition]
-                it.seated[fact.seat] = fact.session
-                self.shelves[it.shelf].next.setdefault(it.dataset, {})[fact.rank] = fact.number + 1
+                it.seated[fact.rank_id] = fact.session
+                self.catalogs[it.catalog].next.setdefault(it.dataset, {})[fact.rank] = (
+                    fact.number + 1
+                )
                 if fact.shift is not None:
-                    self.shelves[it.shelf].shifts.setdefault(it.dataset, {})[fact.rank] = fact.shift
+                    self.catalogs[it.catalog].shifts.setdefault(it.dataset, {})[fact.rank] = (
+                        fact.shift
+                    )
             case PassLeft():
                 it = self.passes[fact.partition]
-                it.seated.pop(fact.seat, None)
-                it.left.add(fact.seat)
+                it.seated.pop(fact.rank_id, None)
+                it.left.add(fact.rank_id)
             case _:
                 assert_never(fact)
 
     def _open(self, fact: FeedStarted) -> None:
         at, feeds = fact.position, self.feeds.setdefault(fact.partition, {})
         new = FeedRecord(
-            fact.name, at.run, fact.owner, fact.process, fact.terms, at.next, set(at.ahead)
+            fact.name, at.run, fact.owner, fact.process, fact.params, at.next, set(at.ahead)
         )
         new.first_run = at.run
         if old := feeds.get(fact.name):

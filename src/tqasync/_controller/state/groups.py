@@ -17,7 +17,7 @@ class GroupOwner(Struct, frozen=True, array_like=True, gc=False):
 
     session: str
     request: int
-    claim: LeaseRef | None
+    lease_ref: LeaseRef | None
 
 
 class GroupRecord(Struct, eq=False):

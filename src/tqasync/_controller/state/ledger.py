@@ -44,7 +44,7 @@ class Ledger:
         self.facts: list[facts.Fact] = []
         """Those applied since the rules last handed them on."""
 
-        self.stirred: dict[str, None] = {}
+        self.dirty: dict[str, None] = {}
         """Partitions whose consumers may be able to go on."""
 
     def ensure(self, name: str) -> Partition:
@@ -70,7 +70,7 @@ class Ledger:
         assert not isinstance(fact, facts.SamplerFact)
         self.facts.append(fact)
         if isinstance(fact, facts.TaskFact):
-            self.stirred[fact.task[0]] = None
+            self.dirty[fact.task[0]] = None
             self._apply_to_task(self.partitions[fact.task[0]], fact)
             return
         if isinstance(fact, facts.SessionFact):
@@ -79,11 +79,11 @@ class Ledger:
         if isinstance(fact, feeds.FeedFact):
             self.feeding.apply(fact)
             if isinstance(fact, feeds.FeedStarted | feeds.FeedEnded):
-                self.stirred[fact.partition] = None
+                self.dirty[fact.partition] = None
             elif isinstance(fact, feeds.FeedBatchCommitted):
                 self._note_batch(fact)
             return
-        self.stirred[fact.partition] = None
+        self.dirty[fact.partition] = None
         if fact.partition not in self.partitions:
             name, usage = fact.partition, Usage(self.usage)
             self.partitions[name] = Partition(name, self.blobs, usage, self.last_group)
@@ -144,7 +144,7 @@ class Ledger:
         """Tell rows where their batch starts, while batch numbers and places go together."""
         table = self.partitions[fact.partition].table
         feed = self.feeding.feeds[fact.partition][fact.name]
-        if feed.terms.ordered and feed.rows == table.placed:
+        if feed.params.ordered and feed.rows == table.placed:
             slots = table.live(self.next_row - fact.rows)
             table.column("batch", np.int64)[slots] = fact.number
             table.column("base", np.int64)[slots] = table.placed - fact.rows
@@ -170,8 +170,8 @@ class Ledger:
     def _apply_to_task(self, partition: Partition, fact: facts.TaskFact) -> None:
         table = partition.table
         if isinstance(fact, facts.TaskConfigured):
-            task = partition.tasks.pop(fact.task, None) or Task(fact.task, fact.plan, table)
-            task.plan, task.grouped, task.tags = fact.plan, fact.grouped, fact.tags
+            task = partition.tasks.pop(fact.task, None) or Task(fact.task, fact.config, table)
+            task.config, task.grouped, task.tags = fact.config, fact.grouped, fact.tags
             task.replays &= bool(task.steps)
             partition.tasks[fact.task] = task
             return
@@ -204,13 +204,13 @@ class Ledger:
                 task.retire(step, frees_number=fact.undone and not fact.stale)
                 self.blobs.unpin(step.cells)
             case facts.ShareAcked():
-                task.steps[fact.step].acked.add(fact.seat)
+                task.steps[fact.step].acked.add(fact.rank_id)
             case facts.RowsConsumed():
                 task.steps[fact.step].spent.update(fact.positions)
             case facts.AcksReset():
-                for step in task.steps_in(fact.lane):
+                for step in task.steps_in(fact.cohort):
                     step.acked.clear()
-                task.attendance.void(fact.lane)
+                task.attendance.void(fact.cohort)
             case facts.DeliveryFailed():
                 task.bounces[table.slots_of(fact.ids)] += 1
             case facts.RowsReturned():
@@ -229,19 +229,19 @@ class Ledger:
                 self._settle(partition, task, fact.ids, None)
                 task.goal = None if fact.last else task.goal
             case facts.MemberJoined():
-                share = fact.terms.seat[0] if task.plan.lockstep else 0
+                share = fact.params.rank_id[0] if task.config.lockstep else 0
                 process = self.sessions[fact.session]
                 joiner = MemberRecord(
-                    fact.stream, fact.session, process, fact.terms, fact.lane, share
+                    fact.stream, fact.session, process, fact.params, fact.cohort, share
                 )
-                task.attendance.admit(joiner, seated=task.plan.replicas is not None)
+                task.attendance.admit(joiner, seated=task.config.replicas is not None)
             case facts.StreamEnded():
                 task.attendance.present[fact.stream].ended = True
             case facts.MemberLeft():
                 del task.attendance.present[fact.stream]
             case facts.CohortClosed():
                 closed = task.attendance.closed
-                (closed.add if fact.closed else closed.discard)(fact.lane)
+                (closed.add if fact.closed else closed.discard)(fact.cohort)
 
     def _recount(self, partition: Partition, task: Task, fact: facts.UndoneStepCounted) -> None:
         slots = partition.table.slots_of(fact.ids)
@@ -249,7 +249,7 @@ class Ledger:
             task.news.removed.append(fact.ids[task.states[slots] == READY])
         if task.grouped:
             partition.groups.vacate(partition.groups_at(slots))
-        task.recount_step(fact.lane, fact.step)
+        task.recount_step(fact.cohort, fact.step)
         self._settle(partition, task, fact.ids, None)
 
     def _form(self, partition: Partition, task: Task, fact: facts.StepFormed) -> None:
@@ -257,13 +257,13 @@ class Ledger:
         slots = table.slots_of(fact.ids)
         step = Step(
             id=fact.step,
-            lane=fact.lane,
+            cohort=fact.cohort,
             ids=fact.ids,
             padding=fact.padding,
             shares=fact.shares,
             fields=fact.fields,
             cells=table.cells_at(slots, fact.fields),
-            labels=replace(partition.labels(slots), probabilities=fact.probabilities),
+            row_metadata=replace(partition.row_metadata(slots), probabilities=fact.probabilities),
             groups=table.values("group", slots),
             kept=fact.kept,
             totals=fact.totals,

@@ -27,8 +27,8 @@ class MemberRecord:
     stream: str
     session: str
     process: str
-    terms: ConsumerParams
-    lane: str
+    params: ConsumerParams
+    cohort: str
     share: int
     begun: int = 0
     latest: int = -1  # the id of the step that it began last
@@ -66,14 +66,14 @@ class MemberRecords:
         """Lanes of which a member was told of the end."""
 
     def everyone(self) -> list[MemberRecord]:
-        holders = (it for lane in self.holders.values() for it in lane.values())
+        holders = (it for cohort in self.holders.values() for it in cohort.values())
         return list(dict.fromkeys([*self.present.values(), *holders]))
 
     def admit(self, attendee: MemberRecord, *, seated: bool) -> None:
         self.present[attendee.stream] = attendee
         if seated:
-            self.holders.setdefault(attendee.lane, {})[attendee.terms.seat] = attendee
+            self.holders.setdefault(attendee.cohort, {})[attendee.params.rank_id] = attendee
 
-    def void(self, lane: str) -> None:
-        self.holders.pop(lane, None)
-        self.closed.discard(lane)
+    def void(self, cohort: str) -> None:
+        self.holders.pop(cohort, None)
+        self.closed.discard(cohort)

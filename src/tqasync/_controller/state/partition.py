@@ -109,7 +109,7 @@ class Partition:
     def stale(self, slots: Slots) -> Mask:
         return self.oldest_versions(slots) < self.oldest_allowed
 
-    def labels(self, slots: Slots) -> RowMetadata:
+    def row_metadata(self, slots: Slots) -> RowMetadata:
         table = self.table
         groups = table.values("group", slots)
         return RowMetadata(

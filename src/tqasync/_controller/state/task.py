@@ -30,13 +30,13 @@ class Step:
     """Rows as they were when the step was formed. A position is an index into `ids`."""
 
     id: int
-    lane: str
+    cohort: str
     ids: Ids
     padding: list[int]
     shares: list[list[int]]
     fields: tuple[str, ...]
     cells: Cells
-    labels: RowMetadata
+    row_metadata: RowMetadata
     groups: list[GroupRecord | None] | None
     kept: Mask | None
     totals: dict[str, int | float]
@@ -118,9 +118,9 @@ class RowChanges:
 
 
 class Task:
-    def __init__(self, key: TaskKey, plan: TaskConfig, table: Table) -> None:
+    def __init__(self, key: TaskKey, config: TaskConfig, table: Table) -> None:
         self.key = key
-        self.plan = plan
+        self.config = config
         self.table = table
         self.grouped = False
         self.tags: tuple[str, ...] = ()
@@ -128,7 +128,7 @@ class Task:
         self.spared = 0  # of the partition's discarded rows, those that this task had first
         self.steps: dict[int, Step] = {}
         self.unstarted: dict[int, Step] = {}
-        self.lanes: dict[str, dict[int, Step]] = {}
+        self.cohorts: dict[str, dict[int, Step]] = {}
         self.attendance = MemberRecords()
         self.done = 0
         self.acked = 0  # as `done`, with every draw of a row, and unmoved by a loaded state
@@ -192,14 +192,14 @@ class Task:
         """All rows have left the table. `Pool.forget_all` tells the sampler."""
         self._counts = [0] * len(self._counts)
 
-    def steps_in(self, lane: str) -> list[Step]:
-        return list(self.lanes.get(lane, {}).values())
+    def steps_in(self, cohort: str) -> list[Step]:
+        return list(self.cohorts.get(cohort, {}).values())
 
     def add(self, step: Step) -> None:
         self.steps[step.id] = step
         if step.number is None:
             self.unstarted[step.id] = step
-        self.lanes.setdefault(step.lane, {})[step.id] = step
+        self.cohorts.setdefault(step.cohort, {})[step.id] = step
 
     def start(self, step: Step, version: int) -> None:
         del self.unstarted[step.id]
@@ -207,17 +207,17 @@ class Task:
         step.position = self.progress[self.count_of(step)].begin(step.id, step.mark)
 
     def retire(self, step: Step, *, frees_number: bool) -> None:
-        del self.steps[step.id], self.lanes[step.lane][step.id]
-        if not self.lanes[step.lane]:
-            del self.lanes[step.lane]
+        del self.steps[step.id], self.cohorts[step.cohort][step.id]
+        if not self.cohorts[step.cohort]:
+            del self.cohorts[step.cohort]
         if step.number is None:
             del self.unstarted[step.id]
         elif frees_number:
             self._numbers_of(step).give_back(step.number)
 
-    def recount_step(self, lane: str, step: int) -> None:
-        self.progress[lane].finish(step)
-        self.numbers[lane].take()
+    def recount_step(self, cohort: str, step: int) -> None:
+        self.progress[cohort].finish(step)
+        self.numbers[cohort].take()
 
     def start_again(self, goal: Watermark) -> None:
         self.done += self.dropped.total() - self.count(SETTLED)  # leaves the rows that are gone
@@ -231,7 +231,7 @@ class Task:
 
     def count_of(self, step: Step) -> str:
         """Competitors count together, so that a replacement goes on where the dead one stopped."""
-        return step.lane if self.plan.ranked else ""
+        return step.cohort if self.config.ranked else ""
 
     def _numbers_of(self, step: Step) -> StepCounter:
         return self.numbers[self.count_of(step)]

@@ -16,7 +16,7 @@ _LONGEST_BLOB_NAME = 4096
 _LARGEST_BLOB = 2**48
 
 
-def intent(limits: Limits, it: wire.WriteHeader, partition: Partition | None) -> None:
+def header(limits: Limits, it: wire.WriteHeader, partition: Partition | None) -> None:
     rows, grouping = it.rows, it.grouping
     values.name(limits, "partition", it.partition)
     if rows > limits.max_rows:
@@ -24,8 +24,8 @@ def intent(limits: Limits, it: wire.WriteHeader, partition: Partition | None) ->
     if rows < 0 or it.nbytes < 0:
         raise malformed(f"a write has {rows} rows and {it.nbytes} bytes")
     values.number("a version", it.version)
-    if it.turn:
-        values.number("a batch's number", it.turn.number)
+    if it.batch_id:
+        values.number("a batch's number", it.batch_id.number)
     schema = partition.schema if partition else _NO_SCHEMA
     if not it.fields.items() <= schema.fields.items():
         _new_fields(limits, it, schema)
@@ -45,7 +45,7 @@ def intent(limits: Limits, it: wire.WriteHeader, partition: Partition | None) ->
 
 
 def write(limits: Limits, it: wire.Write, known: BlobRefCounts) -> None:
-    rows, fields = it.intent.rows, len(it.intent.fields)
+    rows, fields = it.header.rows, len(it.header.fields)
     if len(it.cells) != 16 * rows * fields:
         raise malformed(f"{len(it.cells)} bytes of cells describe {rows} rows of {fields} fields")
     stored = nbytes = 0
@@ -57,7 +57,7 @@ def write(limits: Limits, it: wire.Write, known: BlobRefCounts) -> None:
             raise malformed(f"blob {blob.name[:40]!r} belongs to an earlier write")
         stored += blob.rows
         nbytes += blob.nbytes
-    if stored != (rows if fields else 0) or nbytes > it.intent.nbytes:
+    if stored != (rows if fields else 0) or nbytes > it.header.nbytes:
         raise malformed("the blobs of a write do not add up to its rows and bytes")
     if it.tags is not None:
         if len(it.tags) != rows:

@@ -54,7 +54,7 @@ class RequestValidator:
         limits, partitions = self._limits, self._ledger.partitions
         values.seconds("timeout", getattr(message, "timeout", None))
         if isinstance(message, wire.Write | wire.Reserve):
-            rows.intent(limits, message.intent, partitions.get(message.intent.partition))
+            rows.header(limits, message.header, partitions.get(message.header.partition))
             if isinstance(message, wire.Write):
                 rows.write(limits, message, self._ledger.blobs)
             return
@@ -88,7 +88,7 @@ class RequestValidator:
             case wire.OpenFeed():
                 feeds.open_feed(limits, message)
             case wire.OpenCatalog():
-                feeds.open_shelf(limits, message)
+                feeds.open_catalog(limits, message)
             case wire.BeginPass():
                 feeds.begin_pass(limits, message)
             case wire.SeekAll():
@@ -113,6 +113,6 @@ class RequestValidator:
 
 
 def _check_names_no_ids(message: wire.ToController) -> None:
-    part = message.intent if isinstance(message, wire.Write | wire.Reserve) else message
+    part = message.header if isinstance(message, wire.Write | wire.Reserve) else message
     if isinstance(part, wire.WriteHeader | wire.Locate | wire.Clear) and part.ids is not None:
         raise NotFound("these rows are from before a checkpoint was restored; find them again")

@@ -35,7 +35,7 @@ LineKey: TypeAlias = tuple[str, wire.TaskKey | None]
 @dataclass(slots=True, eq=False)
 class PendingWrite:
     partition: Partition
-    intent: wire.WriteHeader
+    header: wire.WriteHeader
     attempt: Callable[[], bool]
     """Answers the request, or returns False while it must wait. It may raise an `Error`."""
 
@@ -66,12 +66,12 @@ class CapacityLimiter:
     def capacity_of(self, partition: Partition) -> int:
         return min(self.capacity, partition.schema.declared.capacity or self.capacity)
 
-    def has_room(self, partition: Partition, intent: wire.WriteHeader, *, adds_rows: bool) -> bool:
+    def has_room(self, partition: Partition, header: wire.WriteHeader, *, adds_rows: bool) -> bool:
         """Whether the write may go now; False if it must wait. Raises `Full` if it never may."""
-        nbytes, claim = intent.nbytes, intent.consumes
+        nbytes, lease_ref = header.nbytes, header.consumes
         if self._short_of(partition, nbytes, times=1) is None:
             return True
-        under_way = claim is not None or not adds_rows
+        under_way = lease_ref is not None or not adds_rows
         capacity = self.capacity_of(partition)
         if nbytes > capacity * (2 if under_way else 1):
             raise Full(
@@ -80,15 +80,15 @@ class CapacityLimiter:
             )
         if not under_way:
             if _keeps_rows(partition):  # its consumers may clear them, once they have had them
-                for dealer in self._consumers.dealers(partition.name):
-                    dealer.make_room()
+                for scheduler in self._consumers.schedulers(partition.name):
+                    scheduler.make_room()
             if self._is_stuck(partition, nbytes) and not self._make_room(partition, nbytes):
                 raise Full(
                     f"{self.explain(partition, nbytes)}. No task can form a step, so no room "
                     "will come: raise `capacity`, lower `batch_size`, or set `max_wait`"
                 )
             return False
-        if adds_rows and claim and self._drains(partition, {claim.task}):
+        if adds_rows and lease_ref and self._drains(partition, {lease_ref.task}):
             return False
         if self._short_of(partition, nbytes, times=2) is not None:
             raise Full(
@@ -102,25 +102,25 @@ class CapacityLimiter:
 
     def is_starved(self, partition: Partition) -> bool:
         """Whether every task that could free rows of this partition needs more rows first."""
-        return all(dealer and dealer.is_starved for dealer in self._owing(partition))
+        return all(scheduler and scheduler.is_starved for scheduler in self._owing(partition))
 
     # Waiting
 
-    def must_queue(self, intent: wire.WriteHeader) -> bool:
+    def must_queue(self, header: wire.WriteHeader) -> bool:
         """Whether earlier puts are waiting, which this one may not overtake."""
-        return bool(self._lines) and _line_of(intent) in self._lines
+        return bool(self._lines) and _line_of(header) in self._lines
 
     def queue(
         self, session: Session, id: int, timeout: float | None, applicant: PendingWrite
     ) -> None:
-        partition, key = applicant.partition, _line_of(applicant.intent)
+        partition, key = applicant.partition, _line_of(applicant.header)
 
         def withdraw() -> None:
             self._dismiss(key, applicant)
             applicant.give_up()
 
-        explain = partial(self.explain, partition, applicant.intent.nbytes)
-        if key not in self._lines and self._is_kept_out(partition, applicant.intent.nbytes):
+        explain = partial(self.explain, partition, applicant.header.nbytes)
+        if key not in self._lines and self._is_kept_out(partition, applicant.header.nbytes):
             session.send(wire.Notice(f"a put is waiting: {explain()}"))
         if key not in self._lines:
             self._lines[key], self._awake[key] = OrderedDict(), None
@@ -153,15 +153,15 @@ class CapacityLimiter:
     def _serve(self, key: LineKey) -> None:
         while line := self._lines.get(key):
             applicant, wait = next(iter(line.items()))
-            partition, intent = applicant.partition, applicant.intent
+            partition, header = applicant.partition, applicant.header
             try:
                 if self._ledger.partitions.get(key[0]) is not partition:
                     raise NotFound(f"{partition} was deleted while this put waited")
                 if not applicant.attempt():
-                    short_of = self._short_of(partition, intent.nbytes, times=1)
-                    if short_of is self._ledger.usage and not (intent.consumes or intent.turn):
+                    short_of = self._short_of(partition, header.nbytes, times=1)
+                    if short_of is self._ledger.usage and not (header.consumes or header.batch_id):
                         del self._awake[key]
-                        self._asleep.add(key, intent.nbytes)
+                        self._asleep.add(key, header.nbytes)
                     return
                 wait.end()
             except Error as error:
@@ -197,7 +197,7 @@ class CapacityLimiter:
         """Whether rows that no ack will free are enough to keep these bytes waiting."""
         ledger = self._ledger
         own = self._short_of(partition, nbytes, times=1) is partition.usage
-        names = [partition.name] if own else self._undeclared.union(ledger.stirred)
+        names = [partition.name] if own else self._undeclared.union(ledger.dirty)
         holders = filter(None, map(ledger.partitions.get, names))
         kept = sum(it.usage.held for it in holders if _keeps_rows(it))
         return kept + nbytes > (self.capacity_of(partition) if own else self.capacity)
@@ -210,9 +210,9 @@ class CapacityLimiter:
 
     def _owing(self, partition: Partition) -> Iterator[TaskScheduler | None]:
         """The declared tasks that have rows left to settle."""
-        for _, dealer in self._consumers.declared(partition):
-            if partition.table.rows > (dealer.task.count(SETTLED) if dealer else 0):
-                yield dealer
+        for _, scheduler in self._consumers.declared(partition):
+            if partition.table.rows > (scheduler.task.count(SETTLED) if scheduler else 0):
+                yield scheduler
 
     def _is_stuck(self, partition: Partition, nbytes: int) -> bool:
         budget = self._short_of(partition, nbytes, times=1)
@@ -224,7 +224,7 @@ class CapacityLimiter:
         """Whether tasks have yet to free rows of this budget, and none of them can go on."""
         ledger, owed = self._ledger, False
         # The consumers of a stirred partition have yet to see its latest rows.
-        if budget.reserved or ledger.chores or ledger.stirred:
+        if budget.reserved or ledger.chores or ledger.dirty:
             return False
         if holders is None:
             last = filter(None, [ledger.partitions.get(self._holder)])
@@ -237,16 +237,18 @@ class CapacityLimiter:
         return owed
 
     def _make_room(self, partition: Partition, nbytes: int) -> bool:
-        dealers = [dealer for it in self._sharing(partition, nbytes) for dealer in self._owing(it)]
-        return any(dealer and dealer.make_room() for dealer in dealers)
+        schedulers = [
+            scheduler for it in self._sharing(partition, nbytes) for scheduler in self._owing(it)
+        ]
+        return any(scheduler and scheduler.make_room() for scheduler in schedulers)
 
     def _drains(self, partition: Partition, blocked: set[wire.TaskKey]) -> bool:
         """Whether a task of this partition can go on, given that those `blocked` cannot."""
-        for dealer in self._owing(partition):
-            if dealer is None:
+        for scheduler in self._owing(partition):
+            if scheduler is None:
                 return True
-            key = dealer.task.key
-            if key not in blocked and dealer.can_step:
+            key = scheduler.task.key
+            if key not in blocked and scheduler.can_step:
                 partitions = self._ledger.partitions
                 ahead = [partitions.get(name) for name, source in self._lines if source == key]
                 if all(it is None or self._drains(it, blocked | {key}) for it in ahead):
@@ -274,14 +276,16 @@ class CapacityLimiter:
                     for task in holder.tasks.values()
                     if task.steps
                 ]
-            for name, dealer in self._consumers.declared(holder):
-                if reason := diagnosis.of_holder(holder, name, dealer.roster if dealer else None):
+            for name, scheduler in self._consumers.declared(holder):
+                if reason := diagnosis.of_holder(
+                    holder, name, scheduler.membership if scheduler else None
+                ):
                     reasons.append(reason)
         return "; ".join(reasons)
 
 
-def _line_of(intent: wire.WriteHeader) -> LineKey:
-    return intent.partition, intent.consumes.task if intent.consumes else None
+def _line_of(header: wire.WriteHeader) -> LineKey:
+    return header.partition, header.consumes.task if header.consumes else None
 
 
 def _keeps_rows(partition: Partition) -> bool:

@@ -32,18 +32,18 @@ class GroupHandler:
     # Groups
 
     def enter(self, session: Session, request: wire.OpenGroup) -> None:
-        partition, claim = self._ledger.ensure(request.partition), request.consumes
-        intent = wire.WriteHeader(partition.name, 1, 1, 0, {}, consumes=claim)
+        partition, lease_ref = self._ledger.ensure(request.partition), request.consumes
+        header = wire.WriteHeader(partition.name, 1, 1, 0, {}, consumes=lease_ref)
 
         def attempt() -> wire.Reply | None:
             self._check_open(partition)
-            if claim:
-                self._consumers.check(claim)
+            if lease_ref:
+                self._consumers.check(lease_ref)
             if not partition.admits_groups:
                 return None
-            if not self._admission.has_room(partition, intent, adds_rows=True):
+            if not self._admission.has_room(partition, header, adds_rows=True):
                 return None
-            entrant = GroupOwner(session.id, request.id, claim)
+            entrant = GroupOwner(session.id, request.id, lease_ref)
             self._ledger.apply(facts.GroupOpened(partition.name, request.key, entrant))
             group = next(reversed(partition.groups.running))
             self.hold(session, partition, group, entrant)
@@ -54,28 +54,28 @@ class GroupHandler:
                 return self._admission.explain(partition, 1)
             return diagnosis.of_places(partition)
 
-        if claim:
-            self._consumers.check(claim)
-        line = (partition, "enter", claim.task if claim else None)
-        give_back = partial(self._consumers.release, claim) if claim else None
+        if lease_ref:
+            self._consumers.check(lease_ref)
+        line = (partition, "enter", lease_ref.task if lease_ref else None)
+        give_back = partial(self._consumers.release, lease_ref) if lease_ref else None
         self._wait(session, request.id, request.timeout, line, attempt, explain, give_back)
 
     def hold(self, session: Session, partition: Partition, group: int, entrant: GroupOwner) -> None:
-        self._entered[session.id, entrant.request] = partition, group, entrant.claim
+        self._entered[session.id, entrant.request] = partition, group, entrant.lease_ref
         session.holds[entrant.request] = partial(self._withdraw, session, entrant.request)
 
     def exit(self, session: Session, request: wire.CloseGroup) -> None:
         """Complete a group and ack its prompt in one step; or drop it and give the prompt back."""
         if (session.id, request.entry) not in self._entered:
             raise ConfigError("this group has already been left")
-        partition, group, claim = self._entered[session.id, request.entry]
+        partition, group, lease_ref = self._entered[session.id, request.entry]
         completed = False
         try:
             if request.complete:
                 self._check_open(partition)
-                if claim:
-                    self._consumers.check(claim)
-                    self._consumers.spend(claim)
+                if lease_ref:
+                    self._consumers.check(lease_ref)
+                    self._consumers.spend(lease_ref)
                 del self._entered[session.id, request.entry], session.holds[request.entry]
                 self._ledger.apply(facts.GroupClosed(partition.name, group, complete=True))
                 completed = True
@@ -85,11 +85,11 @@ class GroupHandler:
 
     def _withdraw(self, session: Session, entry: int) -> None:
         """Drop a group. Its prompt goes back, even one leased through another connection."""
-        partition, group, claim = self._entered.pop((session.id, entry))
+        partition, group, lease_ref = self._entered.pop((session.id, entry))
         if self._ledger.partitions.get(partition.name) is partition:
             self._ledger.apply(facts.GroupClosed(partition.name, group, complete=False))
-        if claim:
-            self._consumers.release(claim)
+        if lease_ref:
+            self._consumers.release(lease_ref)
 
     # Versions
 
@@ -110,11 +110,11 @@ class GroupHandler:
         """
         return any(
             step.number is not None and step.version <= request.version
-            for dealer in self._consumers.dealers(request.partition)
-            for member in dealer.roster.members.values()
+            for scheduler in self._consumers.schedulers(request.partition)
+            for member in scheduler.membership.members.values()
             if member.session.process == session.process
             if member.queue and member.queue[0].number is not None
-            for step in dealer.task.steps.values()
+            for step in scheduler.task.steps.values()
         )
 
     def wait_version(self, session: Session, request: wire.WaitVersion) -> None:

@@ -39,44 +39,46 @@ class WriteHandler:
         ledger: Ledger,
         consumers: Schedulers,
         admission: CapacityLimiter,
-        turnstile: BatchSequencer,
+        sequencer: BatchSequencer,
     ) -> None:
         self._ledger = ledger
         self._consumers = consumers
         self._admission = admission
-        self._turnstile = turnstile
+        self._sequencer = sequencer
 
     def request(self, session: Session, request: wire.Reserve | wire.Write) -> None:
-        intent, reserved = request.intent, False
+        header, reserved = request.header, False
         try:
             if isinstance(request, wire.Write):
                 for blob in request.blobs:
                     if blob.shared and blob.name not in self._ledger.blobs.kept_for:
                         self._ledger.apply(facts.BlobShared(session.id, blob.name))
-            if intent.turn:
+            if header.batch_id:
                 again, drop = (
                     partial(self.request, session, request),
                     partial(self._discard, request),
                 )
-                if self._turnstile.holds_back(Batch(session, request, intent.turn, again, drop)):
+                if self._sequencer.holds_back(
+                    Batch(session, request, header.batch_id, again, drop)
+                ):
                     return
             if isinstance(request, wire.Write) and request.reservation is not None:
                 room = session.holds.get(request.reservation)
                 if isinstance(room, _Reservation):
-                    reserved = room.nbytes >= intent.nbytes
+                    reserved = room.nbytes >= header.nbytes
                     session.let_go(request.reservation)
-            if intent.ids is not None and intent.partition not in self._ledger.partitions:
+            if header.ids is not None and header.partition not in self._ledger.partitions:
                 self._discard(request)  # updating cleared rows does nothing
                 session.send(wire.Written(request.id, 0))
                 return
-            if isinstance(intent.grouping, int):
-                _check_not_deleted(self._ledger, intent.partition, intent.grouping)
-            partition = self._ledger.ensure(intent.partition)
-            overtaking = not reserved and self._admission.must_queue(intent)
+            if isinstance(header.grouping, int):
+                _check_not_deleted(self._ledger, header.partition, header.grouping)
+            partition = self._ledger.ensure(header.partition)
+            overtaking = not reserved and self._admission.must_queue(header)
             if not self._attempt(session, request, partition, reserved, overtaking):
                 attempt: Callable[[], bool] = partial(self._attempt, session, request, partition)
                 applicant = PendingWrite(
-                    partition, intent, attempt, partial(self._discard, request)
+                    partition, header, attempt, partial(self._discard, request)
                 )
                 self._admission.queue(session, request.id, request.timeout, applicant)
         except Error:
@@ -91,36 +93,36 @@ class WriteHandler:
         reserved: bool = False,
         overtaking: bool = False,
     ) -> bool:
-        intent, schema = request.intent, partition.schema
-        if intent.turn and self._turnstile.is_repeat(partition.name, intent.turn):
+        header, schema = request.header, partition.schema
+        if header.batch_id and self._sequencer.is_repeat(partition.name, header.batch_id):
             self._discard(request)
             session.send(wire.Written(request.id, 0))
             return True
         if self._must_be_stored_again(request, partition) or (
-            intent.revision != schema.revision
-            and not intent.fields.items() <= schema.fields.items()
+            header.revision != schema.revision
+            and not header.fields.items() <= schema.fields.items()
         ):
             self._discard(request)
             session.send(wire.Described(request.id, schema))
             return True
-        if intent.consumes:
-            self._consumers.check(intent.consumes)
-        ids = _targets(partition, intent)
-        adds_rows = intent.rows > 0 if ids is None else bool((ids == facts.NEW).any())
-        if intent.ids is not None and not np.any(ids != facts.SKIP):
+        if header.consumes:
+            self._consumers.check(header.consumes)
+        ids = _targets(partition, header)
+        adds_rows = header.rows > 0 if ids is None else bool((ids == facts.NEW).any())
+        if header.ids is not None and not np.any(ids != facts.SKIP):
             self._discard(request)  # its rows are gone, so it needs no room and fixes no field
             session.send(wire.Written(request.id, 0))
             return True
         if adds_rows and partition.sealed:
             raise Sealed(f"{partition} is sealed and takes no new rows; put them in another one")
-        if intent.grouping is not None:
-            _check_groups(partition, intent, ids)
-        if not reserved and intent.nbytes:
-            urgent = intent.turn and self._turnstile.is_urgent(
-                partition, intent.turn, intent.nbytes
+        if header.grouping is not None:
+            _check_groups(partition, header, ids)
+        if not reserved and header.nbytes:
+            urgent = header.batch_id and self._sequencer.is_urgent(
+                partition, header.batch_id, header.nbytes
             )
-            may_wait = adds_rows and not isinstance(intent.grouping, int) and not urgent
-            if not self._admission.has_room(partition, intent, adds_rows=may_wait):
+            may_wait = adds_rows and not isinstance(header.grouping, int) and not urgent
+            if not self._admission.has_room(partition, header, adds_rows=may_wait):
                 return False
             if overtaking and may_wait:
                 return False
@@ -128,36 +130,36 @@ class WriteHandler:
         if isinstance(request, wire.Write):
             session.send(self._commit(request, partition, ids))
         else:
-            partition.usage.reserve(intent.nbytes)
-            session.holds[request.id] = _Reservation(partition.usage, intent.nbytes)
+            partition.usage.reserve(header.nbytes)
+            session.holds[request.id] = _Reservation(partition.usage, header.nbytes)
             session.send(wire.Reserved(request.id, self._admission.capacity_of(partition)))
         return True
 
     def _commit(self, write: wire.Write, partition: Partition, ids: Ids | None) -> wire.Written:
-        intent, first = write.intent, self._ledger.next_row
+        header, first = write.header, self._ledger.next_row
         if write.tags:
             self._consumers.check_tags(partition.name, write.tags)
             if ids is not None:
                 _check_merged_tags(self._ledger.limits, partition, ids, write.tags)
-        if intent.rows:
-            cells = wire.unpack_cells(write.cells, intent.rows, len(intent.fields))
+        if header.rows:
+            cells = wire.unpack_cells(write.cells, header.rows, len(header.fields))
             self._ledger.apply(
                 facts.RowsWritten(
-                    partition.name, intent.rows, ids, intent.fields, write.blobs, cells,
-                    intent.keys, write.tags, intent.grouping, intent.version,
+                    partition.name, header.rows, ids, header.fields, write.blobs, cells,
+                    header.keys, write.tags, header.grouping, header.version,
                 )
             )  # fmt: skip
-        if intent.turn:
-            self._turnstile.passed(partition, intent.turn, self._ledger.next_row - first)
-        labels = None
-        if ids is not None and intent.keys:
+        if header.batch_id:
+            self._sequencer.passed(partition, header.batch_id, self._ledger.next_row - first)
+        row_metadata = None
+        if ids is not None and header.keys:
             given = np.where(ids == facts.NEW, first + (ids == facts.NEW).cumsum() - 1, ids)
-            labels = partition.labels(partition.table.slots_of(given))
-        if intent.consumes:
-            self._consumers.spend(intent.consumes)
-        schema = partition.schema if partition.schema.revision != intent.revision else None
-        version = partition.version if intent.version is None else intent.version
-        return wire.Written(write.id, first, labels, schema, version)
+            row_metadata = partition.row_metadata(partition.table.slots_of(given))
+        if header.consumes:
+            self._consumers.spend(header.consumes)
+        schema = partition.schema if partition.schema.revision != header.revision else None
+        version = partition.version if header.version is None else header.version
+        return wire.Written(write.id, first, row_metadata, schema, version)
 
     def _must_be_stored_again(
         self, request: wire.Reserve | wire.Write, partition: Partition
@@ -176,15 +178,15 @@ class WriteHandler:
             )
 
 
-def _targets(partition: Partition, intent: wire.WriteHeader) -> Ids | None:
+def _targets(partition: Partition, header: wire.WriteHeader) -> Ids | None:
     """The id of the row that each row of a write changes, NEW or SKIP; None if all are new."""
-    if intent.ids is not None:
-        ids = wire.unpack_ids(intent.ids)
+    if header.ids is not None:
+        ids = wire.unpack_ids(header.ids)
         return np.where(partition.table.search(ids)[1], ids, facts.SKIP)
     known = partition.ids_by_key
-    if intent.keys is None or known.keys().isdisjoint(intent.keys):
+    if header.keys is None or known.keys().isdisjoint(header.keys):
         return None
-    return np.array([known.get(key, facts.NEW) for key in intent.keys], np.int64)
+    return np.array([known.get(key, facts.NEW) for key in header.keys], np.int64)
 
 
 def _check_not_deleted(ledger: Ledger, name: str, group: int) -> None:
@@ -193,12 +195,12 @@ def _check_not_deleted(ledger: Ledger, name: str, group: int) -> None:
         raise NotFound(f"partition {name!r} was deleted, and this group with it")
 
 
-def _check_groups(partition: Partition, intent: wire.WriteHeader, ids: Ids | None) -> None:
-    groups, grouping = partition.groups, intent.grouping
+def _check_groups(partition: Partition, header: wire.WriteHeader, ids: Ids | None) -> None:
+    groups, grouping = partition.groups, header.grouping
     if isinstance(grouping, wire.FixedGroups):
         keys, targets = grouping.keys, [groups.sized.get(key) for key in grouping.keys]
     elif grouping in groups.running:
-        keys, targets = [], [groups.running[grouping]] * intent.rows
+        keys, targets = [], [groups.running[grouping]] * header.rows
     else:
         raise ConfigError(f"this group of {partition} is over: put rows inside its `with` block")
     if ids is not None:
@@ -207,7 +209,7 @@ def _check_groups(partition: Partition, intent: wire.WriteHeader, ids: Ids | Non
         for row, group in zip(old, held or [None] * len(old), strict=True):
             if group is None or group is not targets[row]:
                 raise SchemaError(
-                    f"key {(intent.keys or ())[row]!r} of {partition} names a row outside this "
+                    f"key {(header.keys or ())[row]!r} of {partition} names a row outside this "
                     "group, and rows cannot change groups: use a new key, or clear the row"
                 )
         keys = [key for key, id in zip(keys, ids, strict=False) if id == facts.NEW]

@@ -38,7 +38,7 @@ def declare(partition: Partition, new: Declaration) -> facts.PartitionDeclared:
         raise ConfigError("groups_per_version needs max_staleness: declare both, 0 for on-policy")
     for task in partition.tasks.values():
         if task.grouped:
-            check_group_task(partition, merged, task.key[1], task.plan)
+            check_group_task(partition, merged, task.key[1], task.config)
     if merged.tasks and (others := {name for _, name, _ in partition.tasks} - set(merged.tasks)):
         raise ConfigError(f"{partition} is already read by {sorted(others)}: add them to `tasks`")
     for name in new.ragged.keys() | new.dtypes.keys():
@@ -47,14 +47,14 @@ def declare(partition: Partition, new: Declaration) -> facts.PartitionDeclared:
 
 
 def check_group_task(
-    partition: Partition, declared: Declaration, name: str, plan: wire.TaskConfig
+    partition: Partition, declared: Declaration, name: str, config: wire.TaskConfig
 ) -> None:
     """Under `groups_per_version`, one task takes whole groups, and a version's fill its step."""
     if (limit := declared.groups_per_version) is None:
         return
-    if plan.step_size > limit:
+    if config.step_size > limit:
         raise ConfigError(
-            f"a step of task {name!r} needs {plan.step_size} groups, but {partition} has "
+            f"a step of task {name!r} needs {config.step_size} groups, but {partition} has "
             f"groups_per_version={limit}: raise that, or lower batch_size"
         )
     if others := {key[1] for key, task in partition.tasks.items() if task.grouped} - {name}:

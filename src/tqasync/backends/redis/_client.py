@@ -126,7 +126,8 @@ def _make_client(site: Site) -> Redis | RedisCluster:
     }
     if taken := sorted(fixed.keys() & {*options, *parse_qs(parts.query)}):
         raise ValueError(
-            f"{taken[0]!r} cannot be set; the storage option {retry_policy.OPTION!r} sets the timeouts"
+            f"{taken[0]!r} cannot be set; "
+            f"the storage option {retry_policy.OPTION!r} sets the timeouts"
         )
     options = {"protocol": 2, **options, **fixed}
     if scheme.endswith("+cluster"):

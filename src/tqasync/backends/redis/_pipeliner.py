@@ -66,7 +66,7 @@ class Pipeliner:
     def __init__(self, server: RedisClient) -> None:
         self._server = server
         self._calls: deque[_Call] = deque()
-        self._lanes: set[asyncio.Task[None]] = set()
+        self._cohorts: set[asyncio.Task[None]] = set()
 
     async def run(self, commands: Iterable[Command]) -> None:
         """Run the commands in any order. If cancelled, those already sent still take effect."""
@@ -74,7 +74,7 @@ class Pipeliner:
         if not call.unsent:
             return
         self._calls.append(call)
-        self._add_lane()
+        self._add_cohort()
         await call.ended
         if call.error:
             raise call.error
@@ -82,22 +82,22 @@ class Pipeliner:
     async def aclose(self) -> None:
         """Wait for what is in flight, so that a cancelled put cannot land after its writer left."""
         self._fail_waiting(Disconnected(f"the connection to {self._server.place} was closed"))
-        if self._lanes:
-            await asyncio.wait(self._lanes)
+        if self._cohorts:
+            await asyncio.wait(self._cohorts)
 
-    def _add_lane(self) -> None:
-        if len(self._lanes) < _LANES:
-            self._lanes.add(asyncio.create_task(self._lane(), name="tqasync-redis"))
+    def _add_cohort(self) -> None:
+        if len(self._cohorts) < _LANES:
+            self._cohorts.add(asyncio.create_task(self._cohort(), name="tqasync-redis"))
 
-    async def _lane(self) -> None:
+    async def _cohort(self) -> None:
         try:
             while pipeline := self._take():
                 if self._calls:
-                    self._add_lane()
+                    self._add_cohort()
                 await self._send(pipeline)
         finally:
             # A done callback would come too late: `run` must not count on a lane that is leaving.
-            self._lanes -= {asyncio.current_task()}
+            self._cohorts -= {asyncio.current_task()}
 
     def _take(self) -> list[tuple[_Call, Command]]:
         """Calls take turns, so that a small one never waits for the whole of a large one."""

@@ -180,5 +180,6 @@ async def _locate(
         indexes = [int(meta.global_indexes[row]) for row in places]
         _, found, rows = await link.ask(IndexService.locate, partition, indexes, claim)
         gone = sorted(set(indexes) - {indexes[position] for position in found})
-        word = f"partition {partition!r} has no rows at the indexes {abbreviate(map(str, gone), len(gone))}"
+        shown = abbreviate(map(str, gone), len(gone))
+        word = f"partition {partition!r} has no rows at the indexes {shown}"
         yield [places[position] for position in found], rows, word if gone else None

@@ -3,9 +3,11 @@
 Names load on first use, so that a controller never pays for importing torch.
 """
 
+import sys
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from tqasync._pickle_aliases import AliasFinder
 from tqasync.errors import (
     ConfigError,
     DataLost,
@@ -108,6 +110,8 @@ _HOMES = {
     "split": "sources._splits",
     "stream": "_api.connect",
 }
+
+sys.meta_path.append(AliasFinder())
 
 
 def __getattr__(name: str) -> Any:

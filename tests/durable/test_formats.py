@@ -59,7 +59,7 @@ async def check(tq):
     assert len([meta async for _, meta in replay]) == 3
 
 
-@pytest.mark.parametrize("release", sorted(FIXTURES.iterdir()), ids=lambda it: it.name)
+@pytest.mark.parametrize("release", sorted(FIXTURES.glob("format-*")), ids=lambda path: path.name)
 class TestEachFormat:
     async def test_a_checkpoint(self, release):
         async with tqasync.open(restore=release / "checkpoint") as tq:

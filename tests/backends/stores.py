@@ -25,7 +25,7 @@ class Files(Store):
         self.settings = {"storage": folder}
 
     def names(self):
-        folders = [self._folder, *filter(lambda it: it.is_dir(), self._folder.iterdir())]
+        folders = [self._folder, *filter(lambda path: path.is_dir(), self._folder.iterdir())]
         paths = (path for folder in folders for path in folder.iterdir())
         return {str(path.relative_to(self._folder)) for path in paths}
 
@@ -51,16 +51,18 @@ class Redis(Store):
         self.settings = {"storage": url}
 
     def names(self):
-        return self._call(lambda it: {key.decode() for key in it.scan_iter()}) - self._earlier
+        return (
+            self._call(lambda client: {key.decode() for key in client.scan_iter()}) - self._earlier
+        )
 
     def read(self, name):
-        return self._call(lambda it: it.get(name))
+        return self._call(lambda client: client.get(name))
 
     def write(self, name, data):
-        self._call(lambda it: it.set(name, data))
+        self._call(lambda client: client.set(name, data))
 
     def remove(self, name):
-        self._call(lambda it: it.delete(name))
+        self._call(lambda client: client.delete(name))
 
     def _call(self, work):
         with self._kind.from_url(self._url) as client:

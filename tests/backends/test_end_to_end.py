@@ -106,7 +106,9 @@ async def test_closing_a_client_under_its_puts_ends_each_of_them(tq):
     puts = [client.put("p", rows([n], 100_000)) for n in range(8)]
     puts += [client.put("small", rows([n])) for n in range(8)]
     *outcomes, _ = await asyncio.gather(*puts, client.aclose(), return_exceptions=True)
-    assert all(isinstance(it, tqasync.BatchMeta | tqasync.Disconnected) for it in outcomes)
+    assert all(
+        isinstance(outcome, tqasync.BatchMeta | tqasync.Disconnected) for outcome in outcomes
+    )
 
 
 async def cancel_after(turns, task):

@@ -19,27 +19,27 @@ def files(tmp_path):
 @pytest.fixture
 def held_puts(monkeypatch):
     """Once `stored` is set a put has its blob, whose name it gives after `go_on`."""
-    stored, go_on, put = asyncio.Event(), asyncio.Event(), LocalStorage.put
+    stored, resume, put = asyncio.Event(), asyncio.Event(), LocalStorage.put
 
     async def put_and_wait(self, buffers):
         name = await put(self, buffers)
         stored.set()
-        await go_on.wait()
+        await resume.wait()
         return name
 
     monkeypatch.setattr(LocalStorage, "put", put_and_wait)
-    return stored, go_on
+    return stored, resume
 
 
 @pytest.mark.parametrize("count", [1, 400, 4000])
 async def test_a_cancelled_put_leaves_nothing_while_its_client_stays(files, held_puts, count):
-    stored, go_on = held_puts
+    stored, resume = held_puts
     async with tqasync.open(capacity="64MB", **files.settings) as tq:
         putting = asyncio.create_task(tq.put("p", rows(range(count))))
         await stored.wait()
         putting.cancel()
         await asyncio.wait([putting])
-        go_on.set()
+        resume.set()
         await files.holds_only([])
 
 

@@ -12,11 +12,10 @@ import tqasync
 from tqasync import DataLost, Full
 from tqasync._server.unit_server import UnitServer
 from tqasync.backends.memory import open_memory
-from tqasync.backends.memory._allocator import Allocator
 from tqasync.backends.memory._arena import SLAB, BlobAddress
 from tqasync.backends.memory._copier import Copier
 from tqasync.backends.memory._remote_link import RemoteLink
-from tqasync.backends.memory._unit import UnitState
+from tqasync.backends.memory._unit import Allocator, UnitState
 from tqasync.protocols import Read, Site
 
 MB = 1 << 20
@@ -31,26 +30,26 @@ def test_ranges_never_overlap_and_all_of_them_merge_again(moves, scale):
     for move in moves:
         if isinstance(move, int):
             if held:
-                allocator.give(*held.pop(move % len(held)))
+                allocator.free(*held.pop(move % len(held)))
             continue
         least, wanted = move[0] * scale, sum(move) * scale
-        if taken := allocator.take(least, wanted):
+        if taken := allocator.allocate(least, wanted):
             assert least <= taken[1] <= wanted
             held.append(taken)
-        edges = [0, *(it for start, n in sorted(held) for it in (start, start + n)), size]
+        edges = [0, *(edge for start, n in sorted(held) for edge in (start, start + n)), size]
         gaps = [end - start for start, end in zip(edges[::2], edges[1::2], strict=True)]
         assert min(gaps) >= 0
         assert taken or max(gaps) < 2 * least
     for taken in held:
-        allocator.give(*taken)
-    assert allocator.take(size, size) == (0, size)
+        allocator.free(*taken)
+    assert allocator.allocate(size, size) == (0, size)
 
 
 def test_a_freed_range_is_reused_and_its_old_name_is_dead():
     unit = UnitState(1024)
     old = unit.allocate(900, "writer")
     with pytest.raises(Full, match="no room"):
-        unit.allocate(900, "writer", overdraw=False)
+        unit.allocate(900, "writer", overcommit=False)
     unit.free(old)
     new = unit.allocate(900, "writer")
     unit.delete([str(old), "not a name"])
@@ -97,7 +96,7 @@ async def test_a_blob_that_is_reused_during_the_copy_is_an_error(storage, monkey
         monkeypatch.undo()
         await storage.delete([old])
         new = await storage.put([memoryview(b"b" * MB)])
-        assert BlobAddress.of(new).offset == BlobAddress.of(old).offset
+        assert BlobAddress.parse(new).offset == BlobAddress.parse(old).offset
         await copy(self, copies, nbytes)
 
     monkeypatch.setattr(Copier, "copy", overtaken)
@@ -109,7 +108,7 @@ async def test_small_blobs_that_pass_through_many_slabs_keep_to_a_few(storage):
     payload, kept, offsets = memoryview(bytes(SLAB // 8)), [], []
     for n in range(80):
         blob = await storage.put([memoryview(bytes([n])), payload])
-        offsets.append(BlobAddress.of(blob).offset)
+        offsets.append(BlobAddress.parse(blob).offset)
         if n % 20:
             await storage.delete([blob])
         else:

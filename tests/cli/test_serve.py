@@ -47,7 +47,10 @@ def serve():
 def what_would_outlive(process):
     """Its children, and the shared memory that it maps by name."""
     process = psutil.Process(process.pid)
-    return [*process.children(), *(it for it in process.memory_maps() if "/dev/shm/" in it.path)]
+    return [
+        *process.children(),
+        *(area for area in process.memory_maps() if "/dev/shm/" in area.path),
+    ]
 
 
 def freeze(process):
@@ -74,7 +77,7 @@ async def test_it_publishes_its_address_and_stops_cleanly_on_a_signal(serve, tmp
     assert list(path.parent.iterdir()) == [path]
     address = Address.parse(path.read_text())
     assert process.banner.startswith(f"serving tq://***@127.0.0.1:{address.port} ")
-    assert not [it for it in psutil.Process(process.pid).memory_maps() if "torch" in it.path]
+    assert not [area for area in psutil.Process(process.pid).memory_maps() if "torch" in area.path]
 
     async with tqasync.connect(path.read_text()) as tq:
         calls = await waiting_calls(tq)

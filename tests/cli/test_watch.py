@@ -153,7 +153,9 @@ async def test_top_says_that_the_controller_is_gone_and_goes_on_when_it_returns(
         async with controller.open() as tq:
             await tq.put("second", {"x": [1]})
             await shows("second")
-        assert not [it for it in psutil.Process(process.pid).memory_maps() if "torch" in it.path]
+        assert not [
+            area for area in psutil.Process(process.pid).memory_maps() if "torch" in area.path
+        ]
         os.write(keyboard, b"q")
         await shows("\x1b[?1049l")  # the screen is given back
         assert await process.wait() == 0

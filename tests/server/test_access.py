@@ -24,7 +24,7 @@ def with_changes(address, **changes):
 async def test_a_controller_listens_on_loopback_with_a_token_of_its_own(tq):
     address = Address.parse(tq.address)
     sockets = psutil.Process().net_connections()
-    assert {it.laddr.ip for it in sockets if it.laddr.port == address.port} == {"127.0.0.1"}
+    assert {sock.laddr.ip for sock in sockets if sock.laddr.port == address.port} == {"127.0.0.1"}
     async with tqasync.open(capacity="1MB", token="") as other:
         tokens = {address.token, Address.parse(other.address).token}
     assert [len(token) >= 32 for token in tokens] == [True, True]
@@ -39,7 +39,7 @@ async def test_a_wrong_token_is_refused_and_the_queue_goes_on(tq, token):
 
 async def test_every_route_needs_the_token(tq):
     address = Address.parse(tq.address)
-    paths = ["/control", "/unit", *(f"/blobs/{it}" for it in ("put", "get", "delete", "list"))]
+    paths = ["/control", "/unit", *(f"/blobs/{verb}" for verb in ("put", "get", "delete", "list"))]
     async with aiohttp.ClientSession() as session:
         for path in paths:
             method = "GET" if path == "/control" else "POST"
@@ -75,7 +75,7 @@ async def test_the_token_is_in_no_repr_log_or_error(caplog, shared_memory):
             things = [tq, twin, meta, await tq.status(), tqasync.connect(address)]
             things += [tqasync.stream(address, "p", **how), twin.stream("p", **how)]
             things += [tqasync.StreamingDataset(address, "p", **how)]
-            shown += [f"{it} {it!r} {getattr(it, '__dict__', '')}" for it in things[:4]]
+            shown += [f"{thing} {thing!r} {getattr(thing, '__dict__', '')}" for thing in things[:4]]
             shown += map(repr, things)
         await show_error(lambda: tqasync.connect(with_changes(address, token=TOKEN + "x")))
         await show_error(lambda: tqasync.connect(address.replace("tq:", "http:")))

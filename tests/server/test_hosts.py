@@ -64,7 +64,7 @@ class Host:
         """Bytes in and out so far, on all the wires to other hosts."""
         lines = Path(f"/proc/{self.pid}/net/dev").read_text().splitlines()
         counters = [line.partition(":")[2].split() for line in lines if line.strip()[:2] == "to"]
-        return sum(int(it[0]) + int(it[8]) for it in counters)
+        return sum(int(columns[0]) + int(columns[8]) for columns in counters)
 
 
 def ask(resident, *order):

@@ -147,7 +147,7 @@ async def test_large_answers_stop_until_a_client_has_read_the_last():
         await tq.put("p", tags=[{"t": "x" * 10_000}])
         await raw.send(*(wire.Find(id, "p") for id in range(10)))
         replies = [await raw.receive() for _ in range(10)]
-        assert [type(it) for it in replies] == [wire.Found] * 3 + [wire.Failed] * 7
+        assert [type(reply) for reply in replies] == [wire.Found] * 3 + [wire.Failed] * 7
         assert "max_backlog=25600" in replies[-1].failure.message
         assert isinstance(await raw.call(wire.Find(10, "p")), wire.Found)
 
@@ -179,5 +179,5 @@ async def test_a_client_whose_socket_is_full_holds_up_neither_others_nor_the_end
 def test_the_table_states_every_limit_with_its_default():
     page = (Path(__file__).parents[2] / "docs" / "limits.md").read_text()
     rows = re.findall(r"^\| `(max_\w+)` \| ([^|]+) \|", page, re.MULTILINE)
-    assert Limits(**{name: parse_size(it.replace(",", "")) for name, it in rows}) == Limits()
+    assert Limits(**{name: parse_size(text.replace(",", "")) for name, text in rows}) == Limits()
     assert [name for name, _ in rows] == list(Limits.__struct_fields__)

@@ -25,8 +25,10 @@ async def fetch(tq, path, *, token=True):
 async def scrape(tq):
     """Each sample by its name, without the prefix, and by its labels' values."""
     _, text = await fetch(tq, "/metrics")
-    samples = [it for family in text_string_to_metric_families(text) for it in family.samples]
-    found = {(it.name.removeprefix("tqasync_"), *it.labels.values()): it.value for it in samples}
+    samples = [
+        sample for family in text_string_to_metric_families(text) for sample in family.samples
+    ]
+    found = {(s.name.removeprefix("tqasync_"), *s.labels.values()): s.value for s in samples}
     assert len(found) == len(samples)
     return found
 

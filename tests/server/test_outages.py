@@ -52,13 +52,17 @@ async def test_a_put_whose_answer_is_lost_is_sent_again_and_stored_once():
 
 
 async def test_a_unit_and_its_rows_survive_a_reset(monkeypatch):
-    loop, sockets, keep = asyncio.get_running_loop(), asyncio.Queue(), UnitRegistry._keep
+    loop, sockets, serve_unit = (
+        asyncio.get_running_loop(),
+        asyncio.Queue(),
+        UnitRegistry._serve_unit,
+    )
 
-    async def tell_and_keep(self, unit, socket):
+    async def report_and_serve(self, unit, socket):
         loop.call_soon_threadsafe(sockets.put_nowait, socket)
-        await keep(self, unit, socket)
+        await serve_unit(self, unit, socket)
 
-    monkeypatch.setattr(UnitRegistry, "_keep", tell_and_keep)
+    monkeypatch.setattr(UnitRegistry, "_serve_unit", report_and_serve)
     async with (
         tqasync.open(capacity="1MB") as tq,
         proxy_to(tq.address) as proxy,

@@ -122,7 +122,7 @@ def test_listening_beyond_loopback_in_the_clear_warns(host, tls, warns, certify,
 async def test_a_connection_that_shows_no_token_is_closed_and_others_stay(monkeypatch):
     async with tqasync.open(capacity="1MB") as tq:
         address = Address.parse(tq.address)
-        monkeypatch.setattr("tqasync._server.listener._STRANGER_SECONDS", 0.01)
+        monkeypatch.setattr("tqasync._server.listener._AUTH_TIMEOUT", 0.01)
         with socket.create_connection((address.host, address.port)) as stranger:
             assert stranger.recv(1) == b""
         assert len(await tq.put("p", {"x": [1]})) == 1

@@ -75,7 +75,7 @@ async def test_rows_go_to_a_unit_first_and_to_the_controller_when_it_is_full(tq,
         assert numbers_in(await client.get(metas[-1])) == [14]
 
 
-async def test_work_under_way_may_overdraw_when_every_unit_is_full(tq):
+async def test_work_under_way_may_overcommit_when_every_unit_is_full(tq):
     async with unit_for(tq, "1MB"):
         meta = await tq.put("p", rows(range(48), 10_000))
         await tq.update(meta, {"y": rows(range(48), 10_000)["x"]})
@@ -110,7 +110,7 @@ async def test_a_step_goes_to_the_waiting_consumer_that_has_it_on_its_own_host()
         [first], [second] = await asyncio.wait(consumers, return_when=asyncio.FIRST_COMPLETED)
         assert first is consumers[1]
         await near.put("p", rows(range(2, 4)))
-        assert [numbers_in((await it)[0]) for it in (first, second)] == [[0, 1], [2, 3]]
+        assert [numbers_in((await step)[0]) for step in (first, second)] == [[0, 1], [2, 3]]
 
 
 async def test_a_killed_unit_is_data_lost_and_the_queue_goes_on(tq):

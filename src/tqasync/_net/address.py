@@ -1,6 +1,6 @@
-"""The string with which a process finds a controller: `tq://TOKEN@host:port`.
+"""Parses and formats a controller's address: `tq://TOKEN@host:port`.
 
-With TLS it is `tqs://TOKEN@host:port/FINGERPRINT`, and so all that a client needs to trust it.
+With TLS it is `tqs://TOKEN@host:port/FINGERPRINT`, which is all that a client needs to trust it.
 """
 
 import hmac
@@ -17,7 +17,7 @@ FINGERPRINT = re.compile("[0-9a-f]{64}")
 
 @dataclass(frozen=True, repr=False)
 class Address:
-    """Its `str` and `repr` mask the token; only `reveal` shows it."""
+    """Where a server listens, and its token. `str` and `repr` mask the token; `reveal` shows it."""
 
     host: str
     port: int
@@ -31,8 +31,8 @@ class Address:
         with suppress(ValueError):
             parts = urlsplit(text.strip())
             tls, pin = parts.scheme == "tqs", parts.path.strip("/")
-            known = tls if FINGERPRINT.fullmatch(pin) else not pin and (tls or parts.scheme == "tq")
-            if known and parts.hostname and parts.port:
+            valid = tls if FINGERPRINT.fullmatch(pin) else not pin and (tls or parts.scheme == "tq")
+            if valid and parts.hostname and parts.port:
                 token = unquote(parts.username or "")
                 return cls(parts.hostname, parts.port, token, tls, pin or None)
         raise ConfigError(
@@ -49,7 +49,7 @@ class Address:
     def headers(self) -> dict[str, str]:
         return {"Authorization": f"Bearer {quote(self.token, safe='')}"}
 
-    def admits(self, authorization: str) -> bool:
+    def authorizes(self, authorization: str) -> bool:
         """Whether an Authorization header holds the token. It takes constant time."""
         expected = self.headers["Authorization"].encode()
         return hmac.compare_digest(authorization.encode(errors="replace"), expected)
@@ -62,11 +62,11 @@ class Address:
         return self.url(f"/#token={quote(self.token, safe='')}")
 
     def reveal(self) -> str:
-        address = self._with(quote(self.token, safe=""))
+        address = self._format(quote(self.token, safe=""))
         return f"{address}/{self.fingerprint}" if self.fingerprint else address
 
     def __repr__(self) -> str:
-        return self._with("***")
+        return self._format("***")
 
-    def _with(self, token: str) -> str:
+    def _format(self, token: str) -> str:
         return f"{'tqs' if self.tls else 'tq'}://{token}@{self.endpoint}"

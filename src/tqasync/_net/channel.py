@@ -4,8 +4,8 @@ Both ends number what they send, and keep it until the other has confirmed it. A
 `[number of its first message, count of messages received, messages]`. A new socket starts again
 at the oldest unconfirmed message, and the receiver skips what it has seen.
 
-What is sent in answer to a frame is written at once. Whatever else is sent in one turn of the event
-loop shares a frame, up to a size.
+What is sent in answer to a frame is written at once. Whatever else is sent in one iteration of the
+event loop shares a frame, up to a size.
 """
 
 import asyncio
@@ -25,15 +25,15 @@ Incoming = TypeVar("Incoming", bound=Message)
 Socket: TypeAlias = ClientWebSocketResponse | web.WebSocketResponse
 
 _FRAME = 1 << 20  # small messages share a frame up to this, so that no frame takes long to handle
-_OVERHEAD = 80  # of keeping a message
+_OVERHEAD = 80  # bytes that keeping a message takes
 
 
-def largest_frame(limits: Limits) -> int:
+def max_frame_size(limits: Limits) -> int:
     return limits.max_message_size + _FRAME + 64
 
 
 @dataclass(slots=True)
-class _Line:
+class _SocketState:
     """A socket, and how many messages have been written to it or to those before it."""
 
     socket: Socket
@@ -42,14 +42,16 @@ class _Line:
 
 
 class Channel(Generic[Incoming]):
+    """One end of the message stream. `exchange` attaches it to each successive socket."""
+
     def __init__(self, incoming: Any, *, confirm_after_commit: bool = False) -> None:
-        """A `cautious` end confirms only the messages for which it has called `vouch`."""
+        """With `confirm_after_commit`, messages are confirmed only by `confirm_committed`."""
         self._confirm_after_commit = confirm_after_commit
         self._committed = 0
         self._decoder = msgpack.Decoder(tuple[int, int, list[incoming]])
         self._loop = asyncio.get_running_loop()
-        self._line: _Line | None = None
-        self._heard = self._due = False
+        self._state: _SocketState | None = None
+        self._replying = self._write_scheduled = False
         self._outbox: list[Raw] = []
         self._confirmed = 0
         self._received = 0
@@ -58,52 +60,60 @@ class Channel(Generic[Incoming]):
         """The memory taken by messages that the other end has not confirmed."""
 
     def send(self, messages: Iterable[Message], limits: Limits | None = None) -> None:
-        """This may write to the socket, so only the running loop may call it."""
+        """Queue messages, and write them at once if they answer a frame.
+
+        This may write to the socket, so only the running loop may call it.
+        """
         for message in messages:
             data = msgpack.encode(message)
             if limits and len(data) > limits.max_message_size:
                 what = f"a message takes {len(data)} bytes"
                 raise limits.too_large("max_message_size", what, "name fewer rows at a time")
-            self._keep(data)
-        if self._heard and not self._due:
+            self._enqueue(data)
+        if self._replying and not self._write_scheduled:
             self._write()
         else:
             self._write_soon()
 
     def send_soon(self, message: Message) -> None:
-        """For a message that nobody waits for, and that may as well share a frame."""
-        self._keep(msgpack.encode(message))
+        """Queue a message that nobody waits for, so that it can share a frame."""
+        self._enqueue(msgpack.encode(message))
         self._write_soon()
 
     def send_from_anywhere(self, message: Message) -> None:
-        """`send_soon`, for other threads and finalizers. The message takes its place at once."""
-        self._keep(msgpack.encode(message))
+        """`send_soon`, for other threads and finalizers. The message's order is fixed at once."""
+        self._enqueue(msgpack.encode(message))
         with suppress(RuntimeError):  # the loop is closed, and the socket with it
             self._loop.call_soon_threadsafe(self._write_soon)
 
-    def _keep(self, data: bytes) -> None:
+    def _enqueue(self, data: bytes) -> None:
         self._outbox.append(Raw(data))
         self.backlog += len(data) + _OVERHEAD
 
     def _confirm(self, count: int) -> None:
-        for data in self._outbox[: (news := count - self._confirmed)]:
+        """Drop the kept messages up to the first `count`, which the other end has received."""
+        for data in self._outbox[: (newly_confirmed := count - self._confirmed)]:
             self.backlog -= len(data) + _OVERHEAD
-        del self._outbox[:news]
+        del self._outbox[:newly_confirmed]
         self._confirmed = count
 
     def confirm_committed(self) -> None:
-        """What all messages so far have caused would outlast this process."""
+        """Allow all messages so far to be confirmed, since their effects are now durable."""
         self._committed = self._received
 
     def unconfirmed(self, outgoing: Any) -> list[Message]:
+        """The sent messages that the other end has not confirmed, decoded as `outgoing`."""
         return list(map(msgpack.Decoder(outgoing).decode, self._outbox[:]))
 
     def start_over(self, messages: list[Message], replaced: int) -> None:
-        """The other end is a new process. It gets these in place of so many unconfirmed ones."""
+        """Restart the numbering for a new peer process.
+
+        `messages` take the place of the oldest `replaced` unconfirmed ones.
+        """
         self._confirm(self._confirmed + replaced)
-        again = [Raw(msgpack.encode(message)) for message in messages]
-        self._outbox[:0] = again
-        self.backlog += sum(map(len, again)) + _OVERHEAD * len(again)
+        encoded = [Raw(msgpack.encode(message)) for message in messages]
+        self._outbox[:0] = encoded
+        self.backlog += sum(map(len, encoded)) + _OVERHEAD * len(encoded)
         self._confirmed = self._received = 0
 
     def finish(self) -> None:
@@ -113,66 +123,66 @@ class Channel(Generic[Incoming]):
 
     async def exchange(self, socket: Socket, deliver: Callable[[list[Incoming]], None]) -> None:
         """Exchange messages until the socket closes."""
-        line = self._line = _Line(socket, self._confirmed)
+        state = self._state = _SocketState(socket, self._confirmed)
         try:
             self._write()
             while (frame := await socket.receive()).type is WSMsgType.BINARY:
                 first, confirmed, messages = decode(self._decoder, frame.data)
-                news = confirmed - self._confirmed
-                if not (0 <= first <= self._received and 0 <= news <= len(self._outbox)):
+                newly_confirmed = confirmed - self._confirmed
+                if not (0 <= first <= self._received and 0 <= newly_confirmed <= len(self._outbox)):
                     raise DecodeError("a frame skips messages, or confirms some never sent")
                 self._confirm(confirmed)
                 del messages[: self._received - first]
                 self._received += len(messages)
-                self._heard = True
+                self._replying = True
                 deliver(messages)
                 del frame, messages  # a large one must not stay while the socket is quiet
-            if self._finishing and line.writer:
-                await asyncio.wait([line.writer])
+            if self._finishing and state.writer:
+                await asyncio.wait([state.writer])
         finally:
-            if self._line is line:
-                self._line = None
-            if line.writer:
-                line.writer.cancel()
-                await asyncio.wait([line.writer])
+            if self._state is state:
+                self._state = None
+            if state.writer:
+                state.writer.cancel()
+                await asyncio.wait([state.writer])
 
     def _write_soon(self) -> None:
-        if self._line and not self._due:
-            self._due = True
+        if self._state and not self._write_scheduled:
+            self._write_scheduled = True
             with suppress(RuntimeError):  # the loop is closed, and the socket with it
-                self._loop.call_soon(self._write_what_is_due)
+                self._loop.call_soon(self._write_scheduled_frames)
 
-    def _write_what_is_due(self) -> None:
-        self._due = False
+    def _write_scheduled_frames(self) -> None:
+        self._write_scheduled = False
         self._write()
 
     def _write(self) -> None:
         # One writer at a time: aiohttp fails all concurrent senders when one is cancelled.
-        line = self._line
-        if line and (line.writer is None or line.writer.done()):
-            self._heard = False
+        state = self._state
+        if state and (state.writer is None or state.writer.done()):
+            self._replying = False
             if self._finishing:
-                line.writer = asyncio.create_task(self._write_and_close(line))
+                state.writer = asyncio.create_task(self._write_and_close(state))
             else:
-                line.writer = eager_task(self._write_frames(line))
+                state.writer = eager_task(self._write_frames(state))
 
-    async def _write_frames(self, line: _Line) -> None:
+    async def _write_frames(self, state: _SocketState) -> None:
         try:
-            while messages := self._frame_from(first := max(line.sent, self._confirmed)):
-                line.sent = first + len(messages)
+            while messages := self._frame_from(first := max(state.sent, self._confirmed)):
+                state.sent = first + len(messages)
                 received = self._committed if self._confirm_after_commit else self._received
-                await line.socket.send_bytes(msgpack.encode((first, received, messages)))
+                await state.socket.send_bytes(msgpack.encode((first, received, messages)))
         except ConnectionError:
-            pass  # `carry` notices too
+            pass  # `exchange` notices too
         if self._finishing:
             self._write_soon()
 
-    async def _write_and_close(self, line: _Line) -> None:
-        await self._write_frames(line)
-        if self._line is line:
-            self._line = None
+    async def _write_and_close(self, state: _SocketState) -> None:
+        await self._write_frames(state)
+        if self._state is state:
+            self._state = None
         with suppress(ConnectionError):
-            await line.socket.close()
+            await state.socket.close()
 
     def _frame_from(self, first: int) -> list[Raw]:
         start = stop = first - self._confirmed

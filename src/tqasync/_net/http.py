@@ -1,4 +1,4 @@
-"""How tqasync's processes call one another over HTTP."""
+"""The HTTP client that tqasync's processes share: credentials, sessions and error codes."""
 
 import socket
 from collections.abc import AsyncIterator, Iterator
@@ -40,7 +40,7 @@ def credentials(address: Address) -> Credentials:
 
 @lru_cache(maxsize=4096)
 def _pin(fingerprint: str) -> aiohttp.Fingerprint:
-    """aiohttp reuses a connection only for the very same object."""
+    """One `Fingerprint` per certificate: aiohttp reuses a connection only for the same object."""
     return aiohttp.Fingerprint(bytes.fromhex(fingerprint))
 
 
@@ -71,7 +71,7 @@ async def post(
     session: aiohttp.ClientSession, address: Address, path: str, body: Any = None
 ) -> AsyncIterator[aiohttp.ClientResponse]:
     """Make a request, and turn its failures into tqasync's. aiohttp never resends a POST."""
-    with failures_named(address):
+    with translate_errors(address):
         async with session.post(address.url(path), data=body, **credentials(address)) as response:
             if not response.ok:
                 kinds = {status: kind for kind, status in STATUSES.items()}
@@ -80,7 +80,8 @@ async def post(
 
 
 @contextmanager
-def failures_named(address: Address) -> Iterator[None]:
+def translate_errors(address: Address) -> Iterator[None]:
+    """Raise a failure to reach a unit as `Disconnected`, or a bad certificate as `Unauthorized`."""
     try:
         yield
     except errors.Error:

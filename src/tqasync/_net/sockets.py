@@ -1,7 +1,7 @@
-"""Sockets whose life is that of their process.
+"""Ties sockets to the life of their process: TCP keepalive, and closing them after a fork.
 
-A peer is alive while its socket is. So a silent host is probed, and a forked child lets go of its
-copies, which would otherwise keep a killed parent's sockets open.
+A peer counts as alive while its socket is open. So a silent host is probed, and a forked child
+closes its copies, which would otherwise keep a killed parent's sockets open.
 """
 
 import asyncio
@@ -13,12 +13,12 @@ from weakref import WeakSet
 _KEEPALIVE = {"TCP_KEEPIDLE": 10, "TCP_KEEPINTVL": 5, "TCP_KEEPCNT": 4}
 
 # Forking is a property of the process, so this is the package's one piece of global state.
-_guarded: WeakSet[socket.socket | asyncio.BaseTransport] = WeakSet()
+_registered: WeakSet[socket.socket | asyncio.BaseTransport] = WeakSet()
 
 
 def register_socket(endpoint: socket.socket | asyncio.BaseTransport) -> None:
     """Keep this socket out of forked children, and notice if the host at its other end dies."""
-    _guarded.add(endpoint)
+    _registered.add(endpoint)
     sock = _socket_of(endpoint)
     if sock is not None and sock.family != socket.AF_UNIX:
         with suppress(OSError):  # already closed
@@ -48,14 +48,14 @@ def _socket_of(endpoint: socket.socket | asyncio.BaseTransport) -> socket.socket
     return sock
 
 
-def _let_go() -> None:
+def _close_inherited() -> None:
     # The numbers stay taken, so that the inherited objects cannot close a later file.
     null = os.open(os.devnull, os.O_RDWR)
-    for sock in map(_socket_of, list(_guarded)):
+    for sock in map(_socket_of, list(_registered)):
         if sock is not None and sock.fileno() >= 0:
             os.dup2(null, sock.fileno(), inheritable=False)
     os.close(null)
-    _guarded.clear()
+    _registered.clear()
 
 
-os.register_at_fork(after_in_child=_let_go)
+os.register_at_fork(after_in_child=_close_inherited)

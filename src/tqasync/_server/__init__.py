@@ -1,1 +1,1 @@
-"""The controller's process: its control socket and its storage unit. It never imports torch."""
+"""The servers of a controller and of a storage unit. They never import torch."""

@@ -11,6 +11,8 @@ from tqasync.protocols import SamplerFactory
 
 
 class EmbeddedController:
+    """A controller on its own thread, so that a blocked caller holds up no other process."""
+
     def __init__(self) -> None:
         self._thread = LoopThread("tqasync-controller")
         self._stack = AsyncExitStack()

@@ -1,11 +1,16 @@
-"""An HTTP server on which every route needs the token, unless it is named as public."""
+"""The HTTP server of a controller or a unit: binding, TLS, and the check of the token."""
 
 import asyncio
+import hashlib
 import ipaddress
 import logging
+import re
 import socket
+import ssl
 from collections.abc import AsyncIterator, Container, Iterable
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from dataclasses import dataclass
+from typing import Self
 from weakref import WeakSet
 
 import msgspec
@@ -15,13 +20,42 @@ from aiohttp.typedefs import Handler
 from tqasync._net import http
 from tqasync._net.address import Address
 from tqasync._net.sockets import register_socket
-from tqasync._server.tls import Certificate
 from tqasync._settings import Settings
 from tqasync.errors import ConfigError, Error, Unauthorized
 
 logger = logging.getLogger("tqasync.server.listener")
 
-_STRANGER_SECONDS = 60.0
+_AUTH_TIMEOUT = 60.0
+
+_PEM = re.compile(r"-----BEGIN CERTIFICATE-----.*?-----END CERTIFICATE-----", re.DOTALL)
+
+
+@dataclass(frozen=True)
+class Certificate:
+    """The TLS certificate with which a controller or a unit serves."""
+
+    context: ssl.SSLContext
+    fingerprint: str
+    """Its SHA-256, by which an address names it."""
+
+    @classmethod
+    def load(cls, settings: Settings) -> Self | None:
+        """The certificate that the settings name, or None if they name none."""
+        cert, key = settings.tls_cert, settings.tls_key
+        if cert is None:
+            if key is not None:
+                raise ConfigError("tls_key needs its certificate: set tls_cert too")
+            return None
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        try:
+            context.load_cert_chain(cert, key, password="")  # or OpenSSL would ask the terminal
+            leaf, *_ = _PEM.findall(cert.read_text(errors="replace"))
+            return cls(context, hashlib.sha256(ssl.PEM_cert_to_DER_cert(leaf)).hexdigest())
+        except (OSError, ValueError) as error:
+            raise ConfigError(
+                f"cannot use tls_cert={cert} with tls_key={key} ({error}): give a certificate "
+                "and its key as PEM files, the key without a password"
+            ) from None
 
 
 def bind(settings: Settings, token: str) -> tuple[socket.socket, Address]:
@@ -45,30 +79,32 @@ def bind(settings: Settings, token: str) -> tuple[socket.socket, Address]:
     with suppress(ValueError):
         if ipaddress.ip_address(host).is_unspecified:
             host = socket.gethostname()
-    pin = certificate.fingerprint if certificate else None
-    return sock, Address(settings.advertise_host or host, port, token, pin is not None, pin)
+    fingerprint = certificate.fingerprint if certificate else None
+    return sock, Address(
+        settings.advertise_host or host, port, token, fingerprint is not None, fingerprint
+    )
 
 
 class _AuthDeadlines:
-    """Connections that have yet to show the token. They may not keep a descriptor for long."""
+    """Closes connections that do not show the token in time, so that they free a descriptor."""
 
     def __init__(self) -> None:
         self._timers: dict[web.RequestHandler, asyncio.TimerHandle] = {}
 
     def add(self, connection: web.RequestHandler) -> web.RequestHandler:
         loop = asyncio.get_running_loop()
-        self._timers[connection] = loop.call_later(_STRANGER_SECONDS, self._expel, connection)
+        self._timers[connection] = loop.call_later(_AUTH_TIMEOUT, self._expire, connection)
         return connection
 
-    def admit(self, connection: web.RequestHandler) -> None:
+    def cancel(self, connection: web.RequestHandler) -> None:
         if timer := self._timers.pop(connection, None):
             timer.cancel()
 
-    def forget(self) -> None:
+    def cancel_all(self) -> None:
         while self._timers:
             self._timers.popitem()[1].cancel()
 
-    def _expel(self, connection: web.RequestHandler) -> None:
+    def _expire(self, connection: web.RequestHandler) -> None:
         del self._timers[connection]
         connection.force_close()
 
@@ -81,18 +117,19 @@ async def serving(
     settings: Settings,
     public: Container[str] = (),
 ) -> AsyncIterator[None]:
-    loop, strangers = asyncio.get_running_loop(), _AuthDeadlines()
+    """Serve the routes on `sock` for the block's duration. All but `public` need the token."""
+    loop, deadlines = asyncio.get_running_loop(), _AuthDeadlines()
     certificate = Certificate.load(settings)
     transports: WeakSet[asyncio.Transport] = WeakSet()
 
     @web.middleware
-    async def gate(request: web.Request, handler: Handler) -> web.StreamResponse:
+    async def authenticate(request: web.Request, handler: Handler) -> web.StreamResponse:
         if request.transport:
             register_socket(request.transport)
             transports.add(request.transport)
         try:
-            if address.admits(request.headers.get("Authorization", "")):
-                strangers.admit(request.protocol)
+            if address.authorizes(request.headers.get("Authorization", "")):
+                deadlines.cancel(request.protocol)
             elif request.path not in public:
                 raise Unauthorized("the token was refused: use the controller's whole address")
             return await handler(request)
@@ -104,20 +141,20 @@ async def serving(
         except (msgspec.DecodeError, ConnectionError) as error:
             return web.Response(status=400, text=f"the request is incomplete: {error}")
 
-    app = web.Application(middlewares=[gate], client_max_size=settings.max_message_size)
+    app = web.Application(middlewares=[authenticate], client_max_size=settings.max_message_size)
     app.add_routes(routes)
     runner = web.AppRunner(
         app, access_log=None, shutdown_timeout=0.5, read_bufsize=http.BUFFER_SIZE
     )
     await runner.setup()
-    connect = runner.server
-    assert connect is not None
+    make_handler = runner.server
+    assert make_handler is not None
     async with AsyncExitStack() as stack:
         stack.push_async_callback(_abort, transports)
         stack.push_async_callback(runner.cleanup)
-        stack.callback(strangers.forget)
+        stack.callback(deadlines.cancel_all)
         server = await loop.create_server(
-            lambda: strangers.add(connect()),
+            lambda: deadlines.add(make_handler()),
             sock=sock,
             backlog=socket.SOMAXCONN,
             ssl=certificate.context if certificate else None,
@@ -132,7 +169,7 @@ async def serving(
 
 
 async def _abort(transports: Iterable[asyncio.Transport]) -> None:
-    """A transport stays open until its peer has read everything, which a stopped one never does."""
+    """Abort the transports. A plain close waits for the peer to read, which a stopped one won't."""
     for transport in list(transports):
         with suppress(AttributeError):  # from one that has closed
             transport.abort()

@@ -1,4 +1,4 @@
-"""The routes that show how the queue stands. None of them changes anything."""
+"""The read-only HTTP routes: status, metrics, health, and the live page."""
 
 import asyncio
 from pathlib import Path
@@ -11,17 +11,17 @@ from msgspec import json
 from tqasync._controller.driver import ControllerDriver
 from tqasync._server.unit_registry import UnitRegistry
 from tqasync._settings import Settings
-from tqasync.backends.memory._spill import SPILL
+from tqasync.backends.memory._storage import SPILL
 from tqasync.errors import Disconnected
 from tqasync.status import UnitStatus
 
 if TYPE_CHECKING:
     from tqasync._server.metrics import StatusCollector
 
-HISTORIES = 12
-"""For how many partitions `/status?history` tells of the last minutes."""
+MAX_HISTORIES = 12
+"""For how many partitions `/status?history` includes the last minutes."""
 
-_FRESH = {"Cache-Control": "no-store", "X-Content-Type-Options": "nosniff"}
+_NO_CACHE = {"Cache-Control": "no-store", "X-Content-Type-Options": "nosniff"}
 _PAGE = Path(__file__).with_name("page")
 _TYPES = {
     ".html": "text/html",
@@ -30,15 +30,17 @@ _TYPES = {
     ".svg": "image/svg+xml",
 }
 # The browser itself then refuses any outside request, and any script that is not the page's own.
-_POLICY = "default-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'"
+_CSP = "default-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'"
 
 
 class MonitoringRoutes:
-    def __init__(self, core: ControllerDriver, *, public_metrics: bool) -> None:
-        self._core = core
-        self._exposition: StatusCollector | None = None
-        self._scraping = asyncio.Lock()
-        self._files = {f"/page/{it.name}": it for it in _PAGE.iterdir() if it.suffix in _TYPES}
+    """Serves `/status`, `/metrics`, `/healthz` and the files of the live page."""
+
+    def __init__(self, driver: ControllerDriver, *, public_metrics: bool) -> None:
+        self._driver = driver
+        self._collector: StatusCollector | None = None
+        self._scrape_lock = asyncio.Lock()
+        self._files = {f"/page/{f.name}": f for f in _PAGE.iterdir() if f.suffix in _TYPES}
         self._files["/"] = self._files.pop("/page/index.html")
         self.public = {"/healthz", *self._files, *(["/metrics"] if public_metrics else [])}
         """The paths that need no token. The page's files hold nothing of the queue."""
@@ -52,34 +54,34 @@ class MonitoringRoutes:
         ]
 
     async def _status(self, request: web.Request) -> web.Response:
-        status = await self._core.status(HISTORIES if "history" in request.query else 0)
+        status = await self._driver.status(MAX_HISTORIES if "history" in request.query else 0)
         return web.Response(
-            body=json.encode(status), content_type="application/json", headers=_FRESH
+            body=json.encode(status), content_type="application/json", headers=_NO_CACHE
         )
 
     async def _metrics(self, request: web.Request) -> web.Response:
         from tqasync._server import metrics
 
-        self._exposition = self._exposition or metrics.StatusCollector()
-        headers = _FRESH | {"Content-Type": metrics.CONTENT_TYPE}
-        async with self._scraping:  # counters must not go back
+        self._collector = self._collector or metrics.StatusCollector()
+        headers = _NO_CACHE | {"Content-Type": metrics.CONTENT_TYPE}
+        async with self._scrape_lock:  # counters must not go back
             return web.Response(
-                body=self._exposition.of(await self._core.status()), headers=headers
+                body=self._collector.render(await self._driver.status()), headers=headers
             )
 
     async def _file(self, request: web.Request) -> web.Response:
-        file, headers = self._files[request.path], _FRESH | {"Content-Security-Policy": _POLICY}
+        file, headers = self._files[request.path], _NO_CACHE | {"Content-Security-Policy": _CSP}
         text = await to_thread.run_sync(file.read_text, "utf-8")
         return web.Response(text=text, content_type=_TYPES[file.suffix], headers=headers)
 
     async def _health(self, request: web.Request) -> web.Response:
-        if self._core.stopped.done():
+        if self._driver.stopped.done():
             raise Disconnected("the controller has stopped")
-        return web.Response(text="ok\n", headers=_FRESH)
+        return web.Response(text="ok\n", headers=_NO_CACHE)
 
 
 def list_units(registry: UnitRegistry, settings: Settings) -> dict[str, UnitStatus]:
-    """The places where a queue on memory:// holds bytes. The ledger knows how many."""
+    """The units of a queue on memory://, and its spill. Their bytes come from the ledger."""
     units = {unit.id: UnitStatus(unit.host, 0, unit.capacity) for unit in registry.units}
     if settings.spill:
         units[SPILL] = UnitStatus("", 0, settings.spill_capacity)

@@ -1,4 +1,4 @@
-"""Assembles a running controller: storage, rules, core and server."""
+"""Assembles and runs a controller: storage, state machine, driver and HTTP server."""
 
 import asyncio
 import secrets
@@ -21,28 +21,31 @@ from tqasync._server.control import control_route
 from tqasync._server.listener import bind, serving
 from tqasync._server.monitoring import MonitoringRoutes, list_units
 from tqasync._server.state_dir import StateDir
-from tqasync._server.unit_registry import UnitRegistry, no_units
+from tqasync._server.unit_registry import UnitRegistry, refuse_units
 from tqasync._server.unit_server import UnitServer
 from tqasync._settings import Settings
-from tqasync.backends.memory._spill import SPILL, Spill
+from tqasync.backends.memory._storage import SPILL, Spill
 from tqasync.errors import ConfigError
 from tqasync.protocols import SamplerFactory, Site
 
 
 @dataclass(frozen=True)
 class Service:
+    """A running controller."""
+
     address: Address
     own_address: Address
     """The address for this process, which may not be able to resolve the advertised one."""
 
     stopped: asyncio.Future[str]
-    """Whoever wants the service to stop gives this the reason, which clients are told."""
+    """To stop the service, set this to the reason. Clients are told it."""
 
 
 @asynccontextmanager
 async def run_service(
     settings: Settings, samplers: Mapping[str, SamplerFactory]
 ) -> AsyncIterator[Service]:
+    """Run a controller for the block's duration, resuming from `state_dir` if there is one."""
     settings.check_sendable()
     with StateDir(settings) as state:
         state.read()
@@ -56,7 +59,7 @@ async def _run(
 ) -> AsyncIterator[Service]:
     identity = state.identity
     token = (settings.token and settings.token.get_secret_value()) or identity.token
-    rules = StateMachine(
+    machine = StateMachine(
         capacity=settings.capacity + settings.spill_room,
         find_sampler=lambda name: plugins.find_sampler(name, samplers),
         grace=settings.grace,
@@ -67,11 +70,11 @@ async def _run(
         sock, address = bind(settings, token)
         stack.enter_context(sock)
         collectors = BlobCollectors(
-            lambda blob: core.needs(blob), settings.redial_for(settings.restart_timeout)
+            lambda blob: driver.needs(blob), settings.redial_for(settings.restart_timeout)
         )
         collectors.leaves = "all" if state.journal else "none"
         stack.push_async_callback(collectors.aclose)
-        core: ControllerDriver = ControllerDriver(rules, collectors)
+        driver: ControllerDriver = ControllerDriver(machine, collectors)
         site = Site(
             url=settings.storage,
             queue=identity.queue,
@@ -91,56 +94,58 @@ async def _run(
             restart_timeout=settings.restart_timeout,
             fsync=settings.fsync,
         )
-        routes, registry = [control_route(core, welcome)], None
+        routes, registry = [control_route(driver, welcome)], None
         if plugins.scheme_of(settings.storage) == "memory":
             unit = UnitServer(address, settings)
             collectors.add(unit.info.id, unit)
             session = await stack.enter_async_context(http.open_session(settings.connect_timeout))
             registry = UnitRegistry(
-                unit.info, core, collectors, session, token, settings.grace, state
+                unit.info, driver, collectors, session, token, settings.grace, state
             )
             stack.push_async_callback(registry.aclose)
-            registry.recall()
+            registry.restore_units()
             routes += [*unit.routes(), *registry.routes()]
-            rules.monitor.units = partial(list_units, registry, settings)
+            machine.monitor.units = partial(list_units, registry, settings)
         else:
             collectors.add(
                 BlobCollectors.EVERYTHING, await plugins.open_storage(site, settings.warn_after)
             )
-            routes.append(web.get("/attach", no_units))
+            routes.append(web.get("/attach", refuse_units))
         if settings.spill:
-            beyond = replace(site, url=settings.spill)
-            collectors.add(SPILL, Spill(await plugins.open_storage(beyond, settings.warn_after)))
+            spill = replace(site, url=settings.spill)
+            collectors.add(SPILL, Spill(await plugins.open_storage(spill, settings.warn_after)))
 
-        monitoring = MonitoringRoutes(core, public_metrics=settings.public_metrics)
+        monitoring = MonitoringRoutes(driver, public_metrics=settings.public_metrics)
         routes += monitoring.routes()
-        journal_writer = state.journal and JournalWriter(rules, state.journal, state.contents)
+        journal_writer = state.journal and JournalWriter(machine, state.journal, state.contents)
         if identity.run and (identity.storage, identity.spill) != (
             settings.storage,
             settings.spill,
         ):
-            await _check_move(settings, rules, collectors)
-        if settings.restore and rules.ledger.next_row:
+            await _check_storage(settings, machine, collectors)
+        if settings.restore and machine.ledger.next_row:
             raise ConfigError(
                 f"state_dir {settings.state_dir} has a queue of its own, which `restore` would "
                 "take back in time: leave out `restore` to go on, or give an empty state_dir"
             )
         state.begin(settings, token, address.port)
         if journal_writer and settings.restart_timeout is not None:
-            core.record_with(journal_writer, settings.restart_timeout)
+            driver.record_with(journal_writer, settings.restart_timeout)
         if registry:
-            registry.expect(settings.restart_timeout)
+            registry.start_return_timers(settings.restart_timeout)
         await stack.enter_async_context(serving(sock, address, routes, settings, monitoring.public))
         if registry:
             stack.push_async_callback(registry.aclose)
-        stack.push_async_callback(core.aclose)
+        stack.push_async_callback(driver.aclose)
         host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(settings.host, settings.host)
-        yield Service(address, replace(address, host=host), core.stopped)
+        yield Service(address, replace(address, host=host), driver.stopped)
 
 
-async def _check_move(settings: Settings, rules: StateMachine, collectors: BlobCollectors) -> None:
-    """Storage may have moved since the last run, but a slip must not cost every row."""
-    if (blobs := rules.ledger.blobs.names) and blobs.isdisjoint(await collectors.stored()):
+async def _check_storage(
+    settings: Settings, machine: StateMachine, collectors: BlobCollectors
+) -> None:
+    """Refuse a changed storage URL that holds none of the blobs: a typo must not lose every row."""
+    if (blobs := machine.ledger.blobs.names) and blobs.isdisjoint(await collectors.stored()):
         raise ConfigError(
             f"this storage does not hold the rows of state_dir {settings.state_dir}: leave out "
             "`storage` and `spill` to use those of the last run, or choose another state_dir"

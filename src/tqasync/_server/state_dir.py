@@ -1,4 +1,4 @@
-"""What makes a restarted controller the same one: its token, its address and its storage."""
+"""Stores a controller's identity in `state_dir`, so that a restart keeps its address."""
 
 import secrets
 from typing import Self
@@ -15,7 +15,7 @@ from tqasync.backends.memory._protocol import UnitInfo
 
 
 class Identity(Struct, frozen=True):
-    """The journal stores it."""
+    """What a controller keeps across restarts, in the journal: its token, address and storage."""
 
     queue: str = field(name="queue", default_factory=lambda: secrets.token_hex(8))
     token: str = field(name="token", default_factory=lambda: secrets.token_urlsafe(24))
@@ -29,7 +29,7 @@ class Identity(Struct, frozen=True):
 
     def fill_in(self, settings: Settings) -> Settings:
         """The settings, with those of the last run for any that are not given."""
-        known = {
+        last_run = {
             "host": self.host,
             "port": self.port,
             "advertise_host": self.advertise_host,
@@ -39,12 +39,12 @@ class Identity(Struct, frozen=True):
         }
         given = settings.model_fields_set
         return settings.model_copy(
-            update={name: it for name, it in known.items() if it is not None and name not in given}
+            update={k: v for k, v in last_run.items() if v is not None and k not in given}
         )
 
 
 class StateDir:
-    """Without a `state_dir` it has no journal, and every controller is new."""
+    """A controller's journal and identity. Without a `state_dir` there is no journal."""
 
     def __init__(self, settings: Settings) -> None:
         self.journal = settings.state_dir and Journal(settings.state_dir, fsync=settings.fsync)
@@ -59,6 +59,7 @@ class StateDir:
             self.journal.close()
 
     def read(self) -> None:
+        """Load the last run's identity and the journal's contents, if there are any."""
         if self.journal and (contents := self.journal.read()):
             try:
                 last = Decoder[Identity](Identity).decode(contents.identity)
@@ -67,7 +68,7 @@ class StateDir:
             self.contents, self.identity = contents, replace(last, run=last.run + 1)
 
     def begin(self, settings: Settings, token: str, port: int) -> None:
-        """The first write, once it is certain that this controller will run."""
+        """Write this run's identity. Call it only once the controller is certain to run."""
         self.identity = replace(
             self.identity, token=token, host=settings.host, port=port,
             advertise_host=settings.advertise_host, storage=settings.storage, spill=settings.spill,
@@ -78,7 +79,7 @@ class StateDir:
             self.journal.create(encode(self.identity), encode(JournalBase()))
         self.contents = None
 
-    def remember(self, units: list[UnitInfo]) -> None:
+    def save_units(self, units: list[UnitInfo]) -> None:
         self.identity = replace(self.identity, units=units)
         if self.journal:
             self.journal.set_identity(encode(self.identity))

@@ -1,4 +1,4 @@
-"""A storage unit in a process of its own, which adds its host's memory to a running queue."""
+"""Runs a storage unit outside the controller, and keeps it attached to the queue."""
 
 import asyncio
 import ipaddress
@@ -24,10 +24,10 @@ from tqasync.errors import ConfigError, Disconnected, Unauthorized
 
 @dataclass
 class CloseReason:
-    """Why the unit leaves, for the controller's log; or else why the controller stopped."""
+    """The reason that the unit sends when it leaves, or receives when the controller stops."""
 
-    said: str = "it was closed"
-    heard: str = ""
+    sent: str = "it was closed"
+    received: str = ""
 
 
 @dataclass(frozen=True)
@@ -41,28 +41,30 @@ class RunningUnit:
 
 @asynccontextmanager
 async def run_unit(controller: Address, settings: Settings) -> AsyncIterator[RunningUnit]:
+    """Serve a unit, attached to this controller, for the block's duration."""
     async with AsyncExitStack() as stack:
         session = await stack.enter_async_context(http.open_session(settings.connect_timeout))
-        websocket = await _dial(session, controller, "/attach", settings.connect_timeout)
-        sock, address = bind(_facing(websocket, settings), controller.token)
+        websocket = await _connect(session, controller, "/attach", settings.connect_timeout)
+        sock, address = bind(_with_default_host(websocket, settings), controller.token)
         stack.enter_context(sock)
         server = UnitServer(address, settings)
         stack.push_async_callback(server.aclose)
         await stack.enter_async_context(serving(sock, address, server.routes(), settings))
-        tasks, tie = TaskSet(), _ControllerLink(session, controller, websocket, server.info)
+        tasks = TaskSet()
+        connection = _ControllerConnection(session, controller, websocket, server.info)
         stack.push_async_callback(tasks.cancel)
-        # The controller hears first, so that clients stop coming before the memory goes.
-        stack.push_async_callback(tie.aclose)
-        await tie.introduce()
+        # The controller is told first, so that clients stop coming before the memory goes.
+        stack.push_async_callback(connection.aclose)
+        await connection.attach()
         yield RunningUnit(
             server.info,
-            tasks.start(tie.hold(settings.redial_for(tie.restart_timeout))),
-            tie.close_reason,
+            tasks.start(connection.stay_attached(settings.redial_for(connection.restart_timeout))),
+            connection.close_reason,
         )
 
 
 @dataclass
-class _ControllerLink:
+class _ControllerConnection:
     """A unit's socket to its controller, which is replaced when it is cut."""
 
     session: aiohttp.ClientSession
@@ -73,50 +75,51 @@ class _ControllerLink:
     restart_timeout: float | None = None  # as in `wire.Welcome`
     close_reason: CloseReason = field(default_factory=CloseReason)
 
-    async def introduce(self) -> None:
-        if refusal := await self._greet():
+    async def attach(self) -> None:
+        if refusal := await self._handshake():
             raise refusal.error()
 
-    async def hold(self, restart_timeout: float) -> bool:
-        """Until the controller is gone; True if it said so."""
+    async def stay_attached(self, restart_timeout: float) -> bool:
+        """Reconnect after each cut until the controller is gone. True if it said that it stops."""
         while (last := await self.websocket.receive()).type is not aiohttp.WSMsgType.CLOSE:
-            if self.leaving or not await self._resume(restart_timeout):
+            if self.leaving or not await self._reconnect(restart_timeout):
                 return False
-        self.close_reason.heard = last.extra or "it gave no reason"
+        self.close_reason.received = last.extra or "it gave no reason"
         return True
 
     async def aclose(self) -> None:
         self.leaving = True
-        await self.websocket.close(message=self.close_reason.said.encode())
+        await self.websocket.close(message=self.close_reason.sent.encode())
 
-    async def _greet(self) -> wire.ErrorInfo | None:
+    async def _handshake(self) -> wire.ErrorInfo | None:
+        """Send the unit's info, and return the controller's refusal, if any."""
         with suppress(ConnectionError):  # the answer will say so
             await self.websocket.send_bytes(msgpack.encode(self.unit))
         answer = await self.websocket.receive()
         if answer.type is not aiohttp.WSMsgType.BINARY:
             raise Disconnected(f"the controller at {self.controller} has stopped")
-        verdict = msgpack.decode(answer.data, type=wire.ErrorInfo | float | None)
-        if isinstance(verdict, wire.ErrorInfo):
-            return verdict
-        self.restart_timeout = verdict
+        reply = msgpack.decode(answer.data, type=wire.ErrorInfo | float | None)
+        if isinstance(reply, wire.ErrorInfo):
+            return reply
+        self.restart_timeout = reply
         return None
 
-    async def _resume(self, restart_timeout: float) -> bool:
+    async def _reconnect(self, restart_timeout: float) -> bool:
         with suppress(TimeoutError, Unauthorized, ConfigError):
             async with asyncio.timeout(restart_timeout):
-                for pause in exponential_backoff():
+                for delay in exponential_backoff():
                     await self.websocket.close()
                     with suppress(Disconnected):
                         path = "/attach?resume=1"
-                        self.websocket = await _dial(
+                        self.websocket = await _connect(
                             self.session, self.controller, path, restart_timeout
                         )
-                        return await self._greet() is None
-                    await asyncio.sleep(pause)
+                        return await self._handshake() is None
+                    await asyncio.sleep(delay)
         return False
 
 
-async def _dial(
+async def _connect(
     session: aiohttp.ClientSession, controller: Address, path: str, timeout: float
 ) -> aiohttp.ClientWebSocketResponse:
     try:
@@ -142,8 +145,8 @@ async def _dial(
     )
 
 
-def _facing(websocket: aiohttp.ClientWebSocketResponse, settings: Settings) -> Settings:
-    """Unless told otherwise, a unit is where the controller sees it."""
+def _with_default_host(websocket: aiohttp.ClientWebSocketResponse, settings: Settings) -> Settings:
+    """Default the unit's host to the local address of its connection to the controller."""
     name: tuple[str, ...] = websocket.get_extra_info("sockname") or (socket.gethostname(),)
     if "host" not in settings.model_fields_set:
         return settings.model_copy(update={"host": name[0]})

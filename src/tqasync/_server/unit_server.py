@@ -1,6 +1,10 @@
-"""A storage unit as a server: shared memory for its host, and HTTP for everyone else."""
+"""A storage unit's servers: shared memory for its own host, and HTTP for every other."""
 
 import asyncio
+import hmac
+import logging
+import secrets
+import socket
 from collections import OrderedDict
 from collections.abc import Sequence
 from contextlib import suppress
@@ -9,14 +13,29 @@ from typing import Annotated
 from aiohttp import web
 from msgspec import Meta, msgpack
 
+from tqasync._async.tasks import TaskSet
 from tqasync._net.address import Address
-from tqasync._server.shm_server import ShmServer
+from tqasync._net.sockets import register_socket
 from tqasync._settings import Settings
 from tqasync._wire import VERSION, decode, decode_as
-from tqasync.backends.memory._arena import BlobAddress, part_of
-from tqasync.backends.memory._protocol import DIGEST_SIZE, UnitInfo, receive, with_digest
+from tqasync.backends.memory._arena import BlobAddress, footprint, part_of
+from tqasync.backends.memory._protocol import (
+    DIGEST_SIZE,
+    GREETING,
+    ORDER,
+    REPLY,
+    Op,
+    UnitInfo,
+    local_key,
+    receive,
+    with_digest,
+)
 from tqasync.backends.memory._unit import UnitState
-from tqasync.errors import ConfigError, DataLost
+from tqasync.errors import ConfigError, DataLost, Full
+
+logger = logging.getLogger("tqasync.server.lender")
+
+_GREETING_TIMEOUT = 60
 
 _REMEMBERED_UPLOADS = 4096
 _Natural = Annotated[int, Meta(ge=0)]
@@ -24,16 +43,111 @@ _RANGES = msgpack.Decoder(list[tuple[str, _Natural, _Natural]])
 _WRITER = msgpack.Decoder(str | None)
 
 
+class ShmServer:
+    """Shares a unit's arena with the clients on its host, and allocates for them.
+
+    They connect to a Unix socket. A writer's ranges stay its own until its socket closes, which a
+    pause never causes.
+    """
+
+    def __init__(self, unit: UnitState, token: str) -> None:
+        self._unit = unit
+        self._token = token
+        self._tasks = TaskSet()
+        self._listener: socket.socket | None = None
+        self._writers: dict[str, asyncio.Event] = {}
+        self.name: str | None = None
+
+    def start(self) -> None:
+        """Listen, if this system can. An abstract name leaves no file behind."""
+        if self._unit.descriptor is None:
+            return
+        name, listener = f"\0tqasync-{secrets.token_hex(16)}", socket.socket(socket.AF_UNIX)
+        try:
+            listener.bind(name)
+        except OSError:
+            listener.close()
+            return
+        register_socket(listener)
+        listener.listen(socket.SOMAXCONN)
+        listener.setblocking(False)
+        self.name, self._listener = name, listener
+        asyncio.get_running_loop().add_reader(listener, self._accept, listener)
+
+    async def wait_for_disconnect(self, writer: str) -> None:
+        if closed := self._writers.get(writer):
+            await closed.wait()
+
+    async def aclose(self) -> None:
+        if self._listener:
+            asyncio.get_running_loop().remove_reader(self._listener)
+            self._listener.close()
+        await self._tasks.cancel()
+
+    def _accept(self, listener: socket.socket) -> None:
+        try:
+            sock, _ = listener.accept()
+        except OSError as error:
+            logger.warning("a client could not be given shared memory: %s", error)
+            return
+        register_socket(sock)
+        sock.setblocking(False)
+        self._tasks.start(self._serve(sock)).add_done_callback(lambda _: sock.close())
+
+    async def _serve(self, sock: socket.socket) -> None:
+        assert self.name is not None
+        assert self._unit.descriptor is not None
+        with suppress(OSError):
+            async with asyncio.timeout(_GREETING_TIMEOUT):
+                greeting = await asyncio.get_running_loop().sock_recv(sock, GREETING.size)
+            key, writer = GREETING.unpack(greeting.ljust(GREETING.size))
+            if hmac.compare_digest(key, local_key(self._token, self.name)):
+                socket.send_fds(sock, [b"."], [self._unit.descriptor])
+                await self._handle_requests(sock, writer.decode(errors="replace"))
+
+    async def _handle_requests(self, sock: socket.socket, writer: str) -> None:
+        loop, unit = asyncio.get_running_loop(), self._unit
+        closed = self._writers[writer] = asyncio.Event()
+        slab = None
+        try:
+            while len(data := await loop.sock_recv(sock, ORDER.size)) == ORDER.size:
+                op, first, second = ORDER.unpack(data)
+                try:
+                    if op == Op.SLAB:
+                        if slab:
+                            unit.release_slab(slab[0])
+                            slab = None
+                        reply = slab = unit.allocate_slab(first, writer, overcommit=bool(second))
+                    elif op == Op.BLOB:
+                        address = unit.allocate(first, writer, overcommit=bool(second))
+                        reply = (address.offset, footprint(first), address.stamp)
+                    elif op == Op.VIEW:
+                        reply = (first, unit.pin(BlobAddress(unit.id, first, second)), second)
+                    else:
+                        unit.free(BlobAddress(unit.id, first, second))
+                        reply = (first, footprint(0), second)
+                except Full:
+                    reply = (0, 0, 0)
+                sock.sendall(REPLY.pack(*reply))
+        finally:
+            if slab:
+                unit.release_slab(slab[0])
+            self._writers.pop(writer, None)
+            closed.set()
+
+
 class UnitServer:
+    """Serves one unit's blobs over HTTP, and through a `ShmServer` if the system allows."""
+
     def __init__(self, address: Address, settings: Settings) -> None:
         self._unit = UnitState(settings.capacity)
-        self._lender = ShmServer(self._unit, address.token)
+        self._shm = ShmServer(self._unit, address.token)
         self._uploads: dict[asyncio.Event, str] = {}  # the end of each, and its writer
-        self._landed: OrderedDict[str, BlobAddress] = OrderedDict()  # by the key of the upload
+        self._completed: OrderedDict[str, BlobAddress] = OrderedDict()  # by the key of the upload
         if settings.shared_memory:
-            self._lender.start()
+            self._shm.start()
         self.info = UnitInfo(
-            self._unit.id, self._lender.name, address.host, address.port, settings.capacity,
+            self._unit.id, self._shm.name, address.host, address.port, settings.capacity,
             VERSION, address.fingerprint,
         )  # fmt: skip
 
@@ -51,14 +165,15 @@ class UnitServer:
         self._unit.delete(blobs)
 
     async def list(self, writer: str | None = None) -> Sequence[str]:
+        """The names of the blobs. For one writer, first wait until it can store no more."""
         if writer is not None:
-            await self._lender.wait_until_gone(writer)
-            for over in [over for over, whose in self._uploads.items() if whose == writer]:
-                await over.wait()
+            await self._shm.wait_for_disconnect(writer)
+            for done in [done for done, owner in self._uploads.items() if owner == writer]:
+                await done.wait()
         return self._unit.names(writer)
 
     async def aclose(self) -> None:
-        await self._lender.aclose()
+        await self._shm.aclose()
         self._unit.close()
 
     async def _describe(self, request: web.Request) -> web.Response:
@@ -71,36 +186,36 @@ class UnitServer:
         size, writer = request.query.get("size", ""), request.query.get("writer")
         if not size.isdecimal() or len(size) > 18 or not writer:
             raise ConfigError("a put needs a size and a writer")
-        overdraw, over = request.query.get("overdraw") != "0", asyncio.Event()
+        overcommit, done = request.query.get("overdraw") != "0", asyncio.Event()
         # Until it is whole the blob is nobody's, so that no sweep frees it under the upload.
-        place = self._unit.allocate(int(size), writer="", overdraw=overdraw)
-        self._uploads[over] = writer
+        address = self._unit.allocate(int(size), writer="", overcommit=overcommit)
+        self._uploads[done] = writer
         try:
-            if not await receive(request.content, [self._unit.arena.payload(place)]):
+            if not await receive(request.content, [self._unit.arena.payload(address)]):
                 raise DataLost("bytes were damaged on their way to the storage unit; put again")
         except BaseException:
-            self._unit.free(place)
+            self._unit.free(address)
             raise
         finally:
-            del self._uploads[over]
-            over.set()
-        self._unit.credit(place, writer)
-        return web.Response(text=str(self._once(request.query.get("key"), place)))
+            del self._uploads[done]
+            done.set()
+        self._unit.set_writer(address, writer)
+        return web.Response(text=str(self._deduplicate(request.query.get("key"), address)))
 
-    def _once(self, key: str | None, place: BlobAddress) -> BlobAddress:
-        """A writer that missed the answer uploads again, and is given the blob that it has."""
-        first = self._landed.setdefault(key, place) if key else place
-        if first != place:
-            self._unit.free(place)
-        if len(self._landed) > _REMEMBERED_UPLOADS:
-            self._landed.popitem(last=False)
+    def _deduplicate(self, key: str | None, address: BlobAddress) -> BlobAddress:
+        """Keep the first blob uploaded under a key, since a writer that got no answer retries."""
+        first = self._completed.setdefault(key, address) if key else address
+        if first != address:
+            self._unit.free(address)
+        if len(self._completed) > _REMEMBERED_UPLOADS:
+            self._completed.popitem(last=False)
         return first
 
     async def _get(self, request: web.Request) -> web.StreamResponse:
         arena = self._unit.arena
         ranges = decode(_RANGES, await request.read())
-        places = {name: BlobAddress.of(name) for name in {name for name, _, _ in ranges}}
-        payloads = {name: arena.payload(place) for name, place in places.items()}
+        addresses = {name: BlobAddress.parse(name) for name in {name for name, _, _ in ranges}}
+        payloads = {name: arena.payload(address) for name, address in addresses.items()}
         parts = [part_of(payloads[name], name, offset, size) for name, offset, size in ranges]
         response = web.StreamResponse()
         response.content_length = left = sum(map(len, parts)) + DIGEST_SIZE
@@ -108,8 +223,8 @@ class UnitServer:
             await response.prepare(request)
             async for piece in with_digest(parts):
                 left -= len(piece)
-                # A blob that was freed meanwhile may have changed: spoil the digest.
-                intact = left or all(map(arena.holds, places.values()))
+                # A blob that was freed meanwhile may have changed: corrupt the digest.
+                intact = left or all(map(arena.holds, addresses.values()))
                 await response.write(piece if intact else bytes(byte ^ 1 for byte in piece))
         return response
 

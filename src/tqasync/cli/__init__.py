@@ -10,9 +10,8 @@ import typer
 from tqasync.cli._checkpoint import checkpoint
 from tqasync.cli._feed import feed
 from tqasync.cli._peek import peek
-from tqasync.cli._serve import serve
+from tqasync.cli._serve import serve, unit
 from tqasync.cli._status import status, top
-from tqasync.cli._unit import unit
 from tqasync.errors import Error
 from tqasync.status._formatting import printable
 
@@ -37,8 +36,8 @@ def _root(
     """
 
 
-def _line(message: str) -> str:
-    """An error may repeat an argument, and that may be an address which lacks its flag."""
+def _redact(message: str) -> str:
+    """Mask tokens in an error, which may repeat an address that was given without its flag."""
     return printable(re.sub(r"\b(tqs?://)(?!TOKEN@)[^\s@]+@", r"\1***@", message))
 
 
@@ -52,7 +51,7 @@ def main() -> None:
         sys.exit(app(sys.argv[1:] or ["--help"], prog_name="tqasync", standalone_mode=False))
     except _UsageError as error:
         path = error.ctx.command_path if error.ctx else "tqasync"
-        print(f"tqasync: {_line(error.format_message())} See {path} --help.", file=sys.stderr)
+        print(f"tqasync: {_redact(error.format_message())} See {path} --help.", file=sys.stderr)
         sys.exit(2)
     except Error as error:
-        sys.exit(f"tqasync: {_line(str(error))}")
+        sys.exit(f"tqasync: {_redact(str(error))}")

@@ -1,4 +1,4 @@
-"""`tqasync checkpoint`: a copy of a running queue."""
+"""`tqasync checkpoint`: saves a copy of a running queue."""
 
 import asyncio
 from typing import Annotated

@@ -1,4 +1,4 @@
-"""`tqasync feed`: files into a partition of a running queue."""
+"""`tqasync feed`: fills a partition of a running queue from files."""
 
 import asyncio
 import logging
@@ -59,7 +59,7 @@ def feed(
     Settings.load(address=address).controller()  # before an index takes its time
     logging.basicConfig(format="%(asctime)s %(levelname)s %(name)s: %(message)s")
     with Console(stderr=True).status("indexing"):
-        source = _source(files, format, field, seq_length)
+        source = _open_source(files, format, field, seq_length)
         if not len(source):
             raise ConfigError(f"{source!r} has no rows")
     options = {"tasks": task, "batch_size": batch_size, "epochs": epochs}
@@ -68,7 +68,7 @@ def feed(
     raise Exit(asyncio.run(_fill(address, partition, source, workers=placement, **options)))
 
 
-def _source(
+def _open_source(
     files: list[str], format: str | None, fields: list[str] | None, seq_length: int | None
 ) -> "IndexedSource":
     from tqasync.sources import jsonl, megatron, parquet
@@ -88,15 +88,15 @@ def _source(
 async def _fill(
     address: str | None, partition: str, source: "IndexedSource", **options: Any
 ) -> int:
-    """The exit status."""
+    """Run the feed until it ends or a signal stops it, and return the exit status."""
     from tqasync.cli._feed_bar import FeedBar
 
     loop, filling = asyncio.get_running_loop(), asyncio.current_task()
     assert filling
-    stops: list[int] = []
+    received: list[int] = []
 
     def stop(number: int) -> None:
-        stops.append(number)
+        received.append(number)
         filling.cancel()
 
     for number in (signal.SIGINT, signal.SIGTERM):
@@ -107,6 +107,6 @@ async def _fill(
                 await feeding.wait()
     except asyncio.CancelledError:
         print(f"tqasync: stopped before partition {partition!r} was full", file=sys.stderr)
-        return 128 + stops[0]
+        return 128 + received[0]
     print(f"fed {feeding.total:,} rows to partition {partition!r}, and sealed it")
     return 0

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 
 
 class FeedBar(progress.Progress):
-    """Reads the feed's count whenever it is drawn."""
+    """A progress bar that reads the feed's row count whenever it is drawn."""
 
     def __init__(self, feeding: "Feed") -> None:
         self._feeding = feeding

@@ -1,4 +1,4 @@
-"""The options that several commands take. One that is left out falls to its variable."""
+"""The options that several commands take. Each defaults to its `TQASYNC_*` variable."""
 
 from pathlib import Path
 from typing import Annotated

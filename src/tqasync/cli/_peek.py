@@ -1,4 +1,4 @@
-"""`tqasync peek`: a few rows, as a consumer would get them."""
+"""`tqasync peek`: shows a few rows, as a consumer would get them."""
 
 import asyncio
 import reprlib
@@ -18,7 +18,7 @@ from tqasync.status._formatting import counted
 if TYPE_CHECKING:
     from rich.console import RenderableType
 
-_VALUES = 6
+_MAX_VALUES = 6
 _ATTEMPTS = 5
 
 
@@ -35,16 +35,16 @@ def peek(
     from rich.console import Console
 
     Settings.load(address=address).controller()  # a mistake need not wait for torch to load
-    shown = asyncio.run(_look(address, allow_pickle, partition, rows, key))
+    shown = asyncio.run(_render_rows(address, allow_pickle, partition, rows, key))
     Console(width=None if sys.stdout.isatty() else 120).print(*shown, sep="\n")
 
 
-async def _look(
+async def _render_rows(
     address: str | None, allow_pickle: bool | None, name: str, rows: int, keys: list[str] | None
 ) -> list["RenderableType"]:
     from tqasync.status._terminal import plain
 
-    # `tqasync.connect` loads torch on first use, which the other commands never make of it.
+    # `tqasync.connect` loads torch on first use, so importing this module does not.
     async with tqasync.connect(address, allow_pickle=allow_pickle) as tq:
         partitions = (await tq.status()).partitions
         if name not in partitions:
@@ -52,7 +52,7 @@ async def _look(
             raise NotFound(f"there is no partition {name!r}; the queue has {known}")
         for _ in range(_ATTEMPTS):  # consumers may free the oldest rows before they are read
             meta = await tq.find(name, keys=keys, limit=None if keys else rows)
-            read = await asyncio.gather(*(_row(tq, meta[row]) for row in range(len(meta))))
+            read = await asyncio.gather(*(_render_row(tq, meta[row]) for row in range(len(meta))))
             if all(read):
                 break
     shown = list(filter(None, read))
@@ -60,7 +60,8 @@ async def _look(
     return [plain(name, "bold") + plain(f"  {len(shown)} of {held}", "not bold dim"), *shown]
 
 
-async def _row(tq: "tqasync.Queue", meta: "tqasync.BatchMeta") -> "RenderableType | None":
+async def _render_row(tq: "tqasync.Queue", meta: "tqasync.BatchMeta") -> "RenderableType | None":
+    """One row's fields and tags, or None if the row has been freed."""
     from rich.console import Group
     from rich.table import Column, Table
 
@@ -77,10 +78,14 @@ async def _row(tq: "tqasync.Queue", meta: "tqasync.BatchMeta") -> "RenderableTyp
     except Error as error:
         grid.add_row(plain("  fields"), plain("unread", "dim"), plain(error, "yellow"))
     for tag, value in meta.tags[0].items():
-        grid.add_row(plain(f"  {tag}"), plain("tag", "dim"), plain(_short(value)))
+        grid.add_row(plain(f"  {tag}"), plain("tag", "dim"), plain(_short_repr(value)))
     labels = {"key": meta.keys[0], "group": meta.groups[0], "version": meta.versions[0] or None}
-    facts = " · ".join(f"{label} {it!r}" for label, it in labels.items() if it is not None)
-    return Group("", plain(f"id {meta.ids[0]}", "blue") + plain(f"  {facts}", "default dim"), grid)
+    details = " · ".join(
+        f"{label} {value!r}" for label, value in labels.items() if value is not None
+    )
+    return Group(
+        "", plain(f"id {meta.ids[0]}", "blue") + plain(f"  {details}", "default dim"), grid
+    )
 
 
 def _is_field(kind: type) -> bool:
@@ -90,16 +95,19 @@ def _is_field(kind: type) -> bool:
 def _describe(value: Any) -> tuple[str, str]:
     """A value's type and shape, and how it starts."""
     if not hasattr(value, "untyped_storage"):  # no tensor
-        return type(value).__name__, _short(value)
+        return type(value).__name__, _short_repr(value)
     kind = str(value.dtype).removeprefix("torch.")
-    first = value.flatten()[:_VALUES].tolist()
-    numbers = ", ".join(f"{it:.4g}" if isinstance(it, float | complex) else str(it) for it in first)
+    first = value.flatten()[:_MAX_VALUES].tolist()
+    numbers = ", ".join(f"{n:.4g}" if isinstance(n, float | complex) else str(n) for n in first)
     if not value.ndim:
         return kind, numbers
-    return f"{kind} {list(value.shape)}", f"[{numbers}{', …' if value.numel() > _VALUES else ''}]"
+    return (
+        f"{kind} {list(value.shape)}",
+        f"[{numbers}{', …' if value.numel() > _MAX_VALUES else ''}]",
+    )
 
 
-def _short(value: object) -> str:
+def _short_repr(value: object) -> str:
     short = reprlib.Repr()
     short.maxstring = short.maxother = 160
     return short.repr(value)

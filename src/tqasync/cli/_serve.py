@@ -1,30 +1,86 @@
-"""`tqasync serve`: the controller as a process."""
+"""`tqasync serve` and `tqasync unit`: run a controller or a storage unit until a signal."""
 
+import asyncio
 import gc
+import logging
 import os
+import resource
+import signal
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from functools import partial
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Option
 
 from tqasync._client.checkpoints import restore_at_start
+from tqasync._net.address import Address
 from tqasync._server.service import run_service
+from tqasync._server.unit_process import run_unit
 from tqasync._settings import Settings
 from tqasync._sizes import show_size
 from tqasync.cli._options import (
+    AddressOption,
     AdvertiseHostOption,
     PortOption,
     SharedMemoryOption,
     TlsCertOption,
     TlsKeyOption,
 )
-from tqasync.cli._signals import Signals, run_server
 from tqasync.errors import ConfigError, Disconnected
+
+_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+_DUPLICATE_SECONDS = 1.0  # some supervisors send one signal twice: to the process, and to its group
+
+
+class Signals:
+    """Turns the first SIGINT or SIGTERM into a clean stop. A later one ends the process at once.
+
+    Until the program calls `wait` it is starting, and a signal cancels that.
+    """
+
+    def __init__(self) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._starting = asyncio.current_task()
+        self._received: asyncio.Future[str] = self._loop.create_future()
+        for number in _SIGNALS:
+            self._loop.add_signal_handler(number, self._receive, number)
+
+    async def wait(self, unless: asyncio.Future[Any]) -> str | None:
+        """The reason to stop, which peers are to be told; None if `unless` is done first."""
+        self._starting = None
+        await asyncio.wait([self._received, unless], return_when=asyncio.FIRST_COMPLETED)
+        return None if unless.done() else self._received.result()
+
+    def _receive(self, number: signal.Signals) -> None:
+        if not self._received.done():
+            self._received.set_result(f"it received {number.name}")
+            self._loop.call_later(_DUPLICATE_SECONDS, self._restore_defaults)
+            if self._starting:
+                self._starting.cancel()
+
+    def _restore_defaults(self) -> None:
+        for number in _SIGNALS:
+            self._loop.remove_signal_handler(number)
+            signal.signal(number, signal.SIG_DFL)
+
+
+def run_server(main: Callable[[Signals], Awaitable[None]]) -> None:
+    """Run `main` with logging, signal handling, and the highest limit on open files."""
+
+    async def run() -> None:
+        with suppress(asyncio.CancelledError):
+            await main(Signals())
+
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(name)s: %(message)s")
+    # A client takes up to three descriptors, and the usual soft limit is 1024.
+    _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
+    asyncio.run(run())
 
 
 def serve(
@@ -92,15 +148,17 @@ def serve(
         tls_cert=tls_cert,
         tls_key=tls_key,
     )
-    run_server(partial(_serve, settings, address_file))
+    run_server(partial(_serve_controller, settings, address_file))
 
 
-async def _serve(settings: Settings, address_file: Path | None, signals: Signals) -> None:
+async def _serve_controller(
+    settings: Settings, address_file: Path | None, signals: Signals
+) -> None:
     async with run_service(settings, {}) as service:
         await restore_at_start(service.own_address, settings)
         gc.freeze()  # or each full collection would go over every module, and hold up all clients
         address = service.address
-        with _published(address_file, address.reveal()) if address_file else nullcontext():
+        with _address_file(address_file, address.reveal()) if address_file else nullcontext():
             capacity = show_size(settings.capacity)
             print(f"serving {address} with a capacity of {capacity}", file=sys.stderr)
             if sys.stderr.isatty():  # the link holds the token, which a log must not
@@ -113,8 +171,8 @@ async def _serve(settings: Settings, address_file: Path | None, signals: Signals
 
 
 @contextmanager
-def _published(path: Path, address: str) -> Iterator[None]:
-    """The file appears whole, and goes when the address stops being of use."""
+def _address_file(path: Path, address: str) -> Iterator[None]:
+    """Write the address file atomically, and remove it on exit unless it has been replaced."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=path.parent) as folder:
@@ -130,3 +188,51 @@ def _published(path: Path, address: str) -> Iterator[None]:
         with suppress(OSError):
             if path.read_text().strip() == address:
                 path.unlink()
+
+
+def unit(
+    address: AddressOption = None,
+    capacity: Annotated[
+        str | None,
+        Option(metavar="SIZE", help="Memory to add.", show_default="a quarter of memory"),
+    ] = None,
+    host: Annotated[
+        str | None, Option(help="Listen here.", show_default="facing the controller")
+    ] = None,
+    port: PortOption = None,
+    advertise_host: AdvertiseHostOption = None,
+    shared_memory: SharedMemoryOption = None,
+    tls_cert: TlsCertOption = None,
+    tls_key: TlsKeyOption = None,
+) -> None:
+    """Add this host's memory to a queue, until its controller stops, SIGTERM or Ctrl-C.
+
+    The rows that a unit holds go with it. Every option is also a TQASYNC_* variable.
+    """
+    settings = Settings.load(
+        address=address,
+        capacity=capacity,
+        host=host,
+        port=port,
+        advertise_host=advertise_host,
+        shared_memory=shared_memory,
+        tls_cert=tls_cert,
+        tls_key=tls_key,
+    )
+    run_server(partial(_serve_unit, settings.controller(), settings))
+
+
+async def _serve_unit(controller: Address, settings: Settings, signals: Signals) -> None:
+    async with run_unit(controller, settings) as running:
+        info, ended, close_reason = running.unit, running.ended, running.close_reason
+        endpoint, size = info.address("").endpoint, show_size(info.capacity)
+        print(f"unit {info.id} at {endpoint} adds {size} to {controller}", file=sys.stderr)
+        if reason := await signals.wait(unless=ended):
+            close_reason.sent = reason
+        elif ended.result():
+            print(
+                f"the controller at {controller} has stopped: {close_reason.received}",
+                file=sys.stderr,
+            )
+        else:
+            raise Disconnected(f"lost the controller at {controller}, so this unit has stopped")

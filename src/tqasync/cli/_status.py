@@ -1,4 +1,4 @@
-"""`tqasync status` and `tqasync top`: how a running queue stands."""
+"""`tqasync status` and `tqasync top`: show the status of a running queue."""
 
 import asyncio
 import json
@@ -26,7 +26,7 @@ from tqasync.status import Status
 if TYPE_CHECKING:
     from rich.console import RenderableType
 
-_ROOM_FOR_HISTORY = 96  # columns
+_HISTORY_MIN_WIDTH = 96  # columns
 
 
 def status(
@@ -36,11 +36,11 @@ def status(
     """Show what a queue holds, and what holds it up."""
     settings = Settings.load(address=address)
 
-    async def ask() -> Status:
+    async def fetch() -> Status:
         async with http.open_session(settings.connect_timeout) as session:
             return await _fetch(session, settings, "/status")
 
-    snapshot = asyncio.run(ask())
+    snapshot = asyncio.run(fetch())
     if as_json:
         print(json.dumps(msgspec.to_builtins(snapshot), indent=2))
     elif sys.stdout.isatty():
@@ -81,28 +81,30 @@ async def _fetch(session: aiohttp.ClientSession, settings: Settings, path: str) 
 
 
 async def _watch(settings: Settings, interval: float) -> None:
-    address, me = settings.controller(), asyncio.current_task()
-    assert me is not None
+    address, task = settings.controller(), asyncio.current_task()
+    assert task is not None
     for number in (signal.SIGINT, signal.SIGTERM):
-        asyncio.get_running_loop().add_signal_handler(number, me.cancel)
-    with suppress(asyncio.CancelledError), _screen(on_quit=me.cancel) as show:
+        asyncio.get_running_loop().add_signal_handler(number, task.cancel)
+    with suppress(asyncio.CancelledError), _screen(on_quit=task.cancel) as show:
         async with http.open_session(settings.connect_timeout) as session:
-            seen: str | None = None
+            last_seen: str | None = None
             while True:
                 try:
-                    wide = shutil.get_terminal_size().columns >= _ROOM_FOR_HISTORY
+                    wide = shutil.get_terminal_size().columns >= _HISTORY_MIN_WIDTH
                     path = "/status?history" if wide else "/status"
-                    news: Status | Error = await _fetch(session, settings, path)
-                    seen = time.strftime("%X")
+                    result: Status | Error = await _fetch(session, settings, path)
+                    last_seen = time.strftime("%X")
                 except Error as error:
-                    if seen is None and isinstance(error, Unauthorized):
+                    if last_seen is None and isinstance(error, Unauthorized):
                         raise
-                    news = error
-                show(_frame(address, news, seen))
+                    result = error
+                show(_render_frame(address, result, last_seen))
                 await asyncio.sleep(interval)
 
 
-def _frame(address: Address, news: Status | Error, seen: str | None) -> "RenderableType":
+def _render_frame(
+    address: Address, result: Status | Error, last_seen: str | None
+) -> "RenderableType":
     from rich.console import Group
     from rich.table import Table
 
@@ -114,20 +116,24 @@ def _frame(address: Address, news: Status | Error, seen: str | None) -> "Rendera
         plain("tqasync", "bold") + plain(f"  {address.endpoint}", "not bold dim"),
         plain(f"{time.strftime('%X')} · q quits", "dim"),
     )
-    if isinstance(news, Status):
-        return Group(title, "", news)
+    if isinstance(result, Status):
+        return Group(title, "", result)
     notice = Table.grid(padding=(0, 1))
-    summary = f"lost the controller, last seen at {seen}" if seen else "waiting for the controller"
-    if not isinstance(news, Disconnected | Unauthorized):
+    summary = (
+        f"lost the controller, last seen at {last_seen}"
+        if last_seen
+        else "waiting for the controller"
+    )
+    if not isinstance(result, Disconnected | Unauthorized):
         summary = "the controller has no snapshot to give"
     notice.add_row(plain("▲", "red"), plain(summary, "bold"))
-    notice.add_row("", plain(news))
+    notice.add_row("", plain(result))
     return Group(title, "", notice)
 
 
 @contextmanager
 def _screen(on_quit: Callable[[], object]) -> Iterator[Callable[["RenderableType"], None]]:
-    """Gives the means to show a frame: in place on a terminal, and else after the one before."""
+    """Yield a function that shows a frame: in place on a terminal, and else below the last one."""
     from rich.console import Console
     from rich.live import Live
 
@@ -144,6 +150,7 @@ def _screen(on_quit: Callable[[], object]) -> Iterator[Callable[["RenderableType
 
 @contextmanager
 def _keyboard(on_quit: Callable[[], object]) -> Iterator[None]:
+    """Call `on_quit` when the user presses q, or the input closes."""
     import termios
     import tty
 

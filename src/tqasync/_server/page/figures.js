@@ -17,7 +17,7 @@ export function size(bytes) {
 }
 
 export function duration(seconds) {
-  const [unit, length] = [["d", 86400], ["h", 3600], ["min", 60]].find(([, it]) => seconds >= 2 * it) ?? ["s", 1];
+  const [unit, length] = [["d", 86400], ["h", 3600], ["min", 60]].find(([, span]) => seconds >= 2 * span) ?? ["s", 1];
   return `${Math.round(seconds / length)} ${unit}`;
 }
 

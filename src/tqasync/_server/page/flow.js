@@ -33,11 +33,11 @@ function graph(partition, findings, blocked) {
   const add = (view, inputs = []) => (nodes.push({ id: nodes.length, view, inputs, last: false }), nodes.at(-1));
   const blame = (test) => findings.find(test);
 
-  const source = add(producers(partition, blame((it) => !it.task && it.kind !== "slow_field")));
+  const source = add(producers(partition, blame((finding) => !finding.task && finding.kind !== "slow_field")));
   const tasks = new Map(
     Object.entries(partition.tasks).map(([name, task]) => [
       name,
-      add(stage(name, task, colour(partition, name), blocked(name), blame((it) => it.task === name))),
+      add(stage(name, task, colour(partition, name), blocked(name), blame((finding) => finding.task === name))),
     ]),
   );
   const holders = new Map();
@@ -47,7 +47,7 @@ function graph(partition, findings, blocked) {
     byWriter.set(writer, [...(byWriter.get(writer) ?? []), entry]);
   }
   for (const [writer, fields] of byWriter) {
-    const slow = blame((it) => fields.some(([name]) => name === it.field));
+    const slow = blame((finding) => fields.some(([name]) => name === finding.field));
     const node = add(held(fields, partition.rows, slow), [tasks.get(writer) ?? source]);
     for (const [name] of fields) holders.set(name, node);
   }

@@ -21,7 +21,7 @@ export function plots(partition, ago) {
     ".plots",
     plot("Throughput", "rows/s", flows.map(smoothed), ago, { show: rate }),
     plot("Memory", `of ${size(capacity)}`, [memory], ago, { show: size, tick: size, least: full ? capacity : 0, base: 2 }),
-    plot("Staleness", "versions behind", ofTasks(history.staleness), ago, { show: (it) => it.toFixed(1), least: 2 }),
+    plot("Staleness", "versions behind", ofTasks(history.staleness), ago, { show: (value) => value.toFixed(1), least: 2 }),
     ranks(partition),
   );
 }
@@ -39,9 +39,9 @@ function ceiling(value, base) {
 }
 
 function plot(title, unit, series, ago, { show, tick = brief, least = 0, base = 10 }) {
-  const highest = Math.max(...series.flatMap((it) => it.values), 0);
+  const highest = Math.max(...series.flatMap((curve) => curve.values), 0);
   const top = least >= highest ? least || 2 : ceiling(highest, base);
-  const shapes = series.filter((it) => it.values.length > 1).map(({ hue, values, area }) => {
+  const shapes = series.filter((curve) => curve.values.length > 1).map(({ hue, values, area }) => {
     const first = SECONDS - values.length + 1;
     const line = values.map((value, index) => `${first + index},${(100 * (1 - value / top)).toFixed(1)}`).join(" ");
     return [
@@ -56,11 +56,11 @@ function plot(title, unit, series, ago, { show, tick = brief, least = 0, base = 
   const ticks = [top, top / 2].map(tick);
   return h(
     "figure",
-    { style: `--gutter: ${7 * Math.max(...ticks.map((it) => it.length)) + 6}px` },
+    { style: `--gutter: ${7 * Math.max(...ticks.map((tick) => tick.length)) + 6}px` },
     h("figcaption", h("b", title), " ", unit),
     h(
       ".chart",
-      h(".scale", ticks.map((it) => h("p", h("span", it)))),
+      h(".scale", ticks.map((tick) => h("p", h("span", tick)))),
       svg(
         "svg",
         { viewBox: `1 0 ${SECONDS - 1} 100`, preserveAspectRatio: "none", role: "img", "aria-label": title },
@@ -75,7 +75,7 @@ function plot(title, unit, series, ago, { show, tick = brief, least = 0, base = 
 
 function ranks(partition) {
   const ranked = Object.entries(partition.tasks).filter(([, task]) => task.ranks.length);
-  const all = ranked.flatMap(([task, it]) => it.ranks.map((rank) => ({ ...rank, task })));
+  const all = ranked.flatMap(([task, stats]) => stats.ranks.map((rank) => ({ ...rank, task })));
   const worst = new Set([...all].sort((a, b) => b.lag - a.lag || b.pace - a.pace).slice(0, RANKS_SHOWN));
   const longest = Math.max(...[...worst].map((rank) => rank.lag), 4);
   const replicated = all.some((rank) => rank.replica);

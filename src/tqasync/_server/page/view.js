@@ -41,7 +41,7 @@ function verdict(link, status, seen) {
   const [first, ...others] = status.diagnosis;
   if (first) {
     const hidden = others.splice(FINDINGS_SHOWN).length;
-    const line = (it) => h(`li.${severity(it)}`, h("i.dot"), h("span", h("b", sentence(it.summary)), prose(`: ${it.reason}`)));
+    const line = (finding) => h(`li.${severity(finding)}`, h("i.dot"), h("span", h("b", sentence(finding.summary)), prose(`: ${finding.reason}`)));
     const list = others.length && h("ul", others.map(line), hidden && h("li", `and ${count(hidden)} more`));
     return banner(severity(first), first.summary, first.reason, list);
   }
@@ -59,7 +59,7 @@ function body(link, status, ago) {
   const units = Object.entries(status.units);
   return h(
     link === "live" ? ".panels" : ".panels.stale",
-    shown.map(([name, it]) => panel(name, it, status, ago)),
+    shown.map(([name, partition]) => panel(name, partition, status, ago)),
     all.length > shown.length && h("p.note", `These are the busiest of ${counted(all.length, "partition")}.`),
     units.length > 1 && h("section.panel", h(".title", h("h2", "Storage units")), h("ul.units", units.map(unit))),
   );
@@ -68,8 +68,8 @@ function body(link, status, ago) {
 function panel(name, partition, status, ago) {
   const findings = status.diagnosis.filter((finding) => finding.partition === name);
   const blocked = (task) => {
-    const fed = Object.values(status.partitions).filter((it) => it.sources.some(([from, by]) => from === name && by === task));
-    return Math.max(0, ...fed.map((it) => it.blocked_share));
+    const fed = Object.values(status.partitions).filter((target) => target.sources.some(([from, by]) => from === name && by === task));
+    return Math.max(0, ...fed.map((target) => target.blocked_share));
   };
   const facts = [
     [count(partition.rows), partition.rows === 1 ? " row" : " rows"],

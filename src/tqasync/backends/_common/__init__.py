@@ -1,1 +1,1 @@
-"""What the backends that leave this process have in common. Not a public interface."""
+"""Code that the Redis and fsspec backends share. Not a public interface."""

@@ -1,4 +1,4 @@
-"""A site as messages may show it: without passwords."""
+"""Removes passwords and keys from storage URLs, and from other libraries' error text."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -20,7 +20,7 @@ _SECRET_NAME = re.compile(r"pass|secret|token|key$|sig|credential|connection_str
 
 
 class RedactedUrl:
-    """Prints as the site's URL, and cleans what other libraries say about it."""
+    """A site's URL for use in messages. It prints without its password and query."""
 
     def __init__(self, site: Site) -> None:
         self._shown = _PASSWORD.sub(r"\1***@", site.url).partition("?")[0]
@@ -31,7 +31,7 @@ class RedactedUrl:
         return self._shown
 
     def quote(self, cause: BaseException) -> str:
-        """The text of a foreign exception, which may repeat anything that it was given."""
+        """The text of another library's exception, with each of the site's secrets masked."""
         text = str(cause) or type(cause).__name__
         for secret in self._secrets:
             text = text.replace(secret, "***")

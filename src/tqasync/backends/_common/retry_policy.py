@@ -1,4 +1,4 @@
-"""Sits out a short outage, and turns any other failure into a named error."""
+"""Retries storage requests through a short outage, and translates every other failure."""
 
 import asyncio
 import math
@@ -16,9 +16,9 @@ _TICKS = 20
 
 
 class RetryPolicy:
-    """Makes idempotent requests of one store.
+    """Runs idempotent requests to one store, with a timeout and retries.
 
-    `diagnose` names a foreign exception, and those that it calls `Disconnected` are retried. The
+    `diagnose` turns a library's exception into an `Error`, and a `Disconnected` is retried. The
     error is raised with no cause and no context, because either could show a password.
     """
 
@@ -34,22 +34,22 @@ class RetryPolicy:
     async def request(self, attempt: Callable[[], Awaitable[T]], *, extra: float = 0.0) -> T:
         """Call `attempt` until it succeeds, giving each call `extra` seconds more to answer."""
         clock = asyncio.get_running_loop().time
-        give_up_at, waits = math.inf, exponential_backoff()
+        deadline, delays = math.inf, exponential_backoff()
         while True:
             try:
-                return await _within(self._seconds + extra, attempt)
+                return await _with_timeout(self._seconds + extra, attempt)
             except Error:
                 raise
             except Exception as cause:  # noqa: BLE001 - client libraries share no base class
                 error = self._diagnose(cause)
-            if not isinstance(error, Disconnected) or clock() >= give_up_at:
+            if not isinstance(error, Disconnected) or clock() >= deadline:
                 raise error
-            give_up_at = min(give_up_at, clock() + self._seconds)
-            await asyncio.sleep(next(waits))
+            deadline = min(deadline, clock() + self._seconds)
+            await asyncio.sleep(next(delays))
 
 
-async def _within(seconds: float, attempt: Callable[[], Awaitable[T]]) -> T:
-    """A timeout that hardly advances while the loop is blocked.
+async def _with_timeout(seconds: float, attempt: Callable[[], Awaitable[T]]) -> T:
+    """Await `attempt` under a timeout that hardly advances while the event loop is blocked.
 
     A training step can hold the loop for minutes with a prefetch in flight. That is no fault of
     the store, and it costs one tick.

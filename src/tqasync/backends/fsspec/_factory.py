@@ -7,12 +7,11 @@ import fsspec
 
 from tqasync.backends._common.redacted_url import RedactedUrl
 from tqasync.backends.fsspec._local import LocalStorage
-from tqasync.backends.fsspec._objects import ObjectStorage, RemoteFolder
-from tqasync.backends.fsspec._threaded import ThreadedFolder
+from tqasync.backends.fsspec._objects import ObjectStorage, RemoteFolder, ThreadedFolder
 from tqasync.errors import ConfigError
 from tqasync.protocols import Site, Storage
 
-_UNFIT = {
+_UNSUPPORTED = {
     "exists in one process only": ("memory", "pyscript"),
     "is read-only": (
         *("data", "dvc", "gist", "git", "github", "http", "https"),
@@ -31,7 +30,7 @@ async def open_fsspec(site: Site) -> Storage:
     scheme, separator, path = site.url.partition("://")
     storage: LocalStorage | ObjectStorage
     if not separator or scheme in ("file", "local"):
-        storage = LocalStorage(site, _absolute(path if separator else site.url))
+        storage = LocalStorage(site, _absolute_path(path if separator else site.url))
     else:
         # Importing a file system's package can take a second.
         storage = ObjectStorage(site, await asyncio.to_thread(_remote_folder, site, scheme))
@@ -43,7 +42,7 @@ async def open_fsspec(site: Site) -> Storage:
     return storage
 
 
-def _absolute(path: str) -> str:
+def _absolute_path(path: str) -> str:
     if not path:
         raise ConfigError("the storage URL names no folder: write file:///path/to/folder")
     return os.path.abspath(os.path.expanduser(path))
@@ -51,10 +50,10 @@ def _absolute(path: str) -> str:
 
 def _remote_folder(site: Site, scheme: str) -> RemoteFolder:
     outermost = scheme.partition("::")[0]
-    for flaw, schemes in _UNFIT.items():
+    for reason, schemes in _UNSUPPORTED.items():
         if outermost in schemes:
             raise ConfigError(
-                f"{outermost}:// {flaw}, so it cannot hold a queue: use file://, s3:// or redis://"
+                f"{outermost}:// {reason}, so it cannot hold a queue: use file://, s3:// or redis://"
             )
     if scheme in ("s3", "s3a"):
         try:
@@ -65,8 +64,8 @@ def _remote_folder(site: Site, scheme: str) -> RemoteFolder:
     try:
         return ThreadedFolder(site, fsspec.get_filesystem_class(scheme))
     except (ImportError, ValueError) as cause:
-        place = RedactedUrl(site)
+        url = RedactedUrl(site)
         raise ConfigError(
-            f"cannot open {place} ({place.quote(cause)}): install the package that provides "
+            f"cannot open {url} ({url.quote(cause)}): install the package that provides "
             f"{scheme}://, or correct the URL"
         ) from None

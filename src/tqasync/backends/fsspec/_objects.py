@@ -1,17 +1,19 @@
-"""The `Storage` for remote file systems: a blob is a run of objects in the queue's folder."""
+"""The `Storage` for remote file systems: a blob is a series of objects in the queue's folder."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
-from typing import Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
+
+import fsspec
 
 from tqasync._async.concurrency import for_each
-from tqasync.backends._common import names, ranges
+from tqasync.backends._common import blob_parts, retry_policy
 from tqasync.backends._common.redacted_url import RedactedUrl
 from tqasync.backends._common.retry_policy import RetryPolicy
-from tqasync.backends._common.rollback import whole_or_deleted
-from tqasync.backends.fsspec import _layout as layout
+from tqasync.backends.fsspec._errors import MARKER, diagnose, folder_not_visible, folder_of
 from tqasync.errors import Disconnected, Error
 from tqasync.protocols import Read, Site
 
@@ -55,56 +57,61 @@ class RemoteFolder(Protocol):
 
 
 class ObjectStorage:
+    """Stores each blob as objects of up to `PART_BYTES` in a `RemoteFolder`."""
+
     shares_blobs = True
 
     def __init__(self, site: Site, folder: RemoteFolder) -> None:
         self._site = site
-        self._place = str(RedactedUrl(site))
+        self._url = str(RedactedUrl(site))
         self._folder = folder
-        self._namer = names.BlobNamer(site.writer)
-        self._patience = RetryPolicy(site.options, folder.diagnose)
-        self._slots = asyncio.Semaphore(folder.concurrency)
-        self._marked = False
+        self._namer = blob_parts.BlobNamer(site.writer)
+        self._retry = RetryPolicy(site.options, folder.diagnose)
+        self._semaphore = asyncio.Semaphore(folder.concurrency)
+        self._wrote_marker = False
         self._outages = 0
         self._last_outage = ""
 
     def __repr__(self) -> str:
-        return f"<ObjectStorage {layout.folder_of(self._place, self._site.queue)}>"
+        return f"<ObjectStorage {folder_of(self._url, self._site.queue)}>"
 
     async def start(self) -> None:
-        stamp = self._site.queue.encode()
+        """Connect. The owner writes the folder's marker, and every other process checks it."""
+        marker = self._site.queue.encode()
         await self._request(partial(self._folder.connect, create=self._site.owner))
         if self._site.owner:
-            await self._request(partial(self._folder.write, layout.MARKER, [memoryview(stamp)]))
-            self._marked = True
-        elif await self._request(partial(self._folder.read, layout.MARKER, 0, len(stamp))) != stamp:
-            raise layout.unseen(self._place, self._site.queue)
+            await self._request(partial(self._folder.write, MARKER, [memoryview(marker)]))
+            self._wrote_marker = True
+        elif await self._request(partial(self._folder.read, MARKER, 0, len(marker))) != marker:
+            raise folder_not_visible(self._url, self._site.queue)
 
     async def put(self, buffers: Sequence[memoryview]) -> str:
-        views = ranges.flatten(buffers)
+        views = blob_parts.flatten(buffers)
         blob = self._namer.next(sum(map(len, views)))
-        parts = ranges.cut(views, PART_BYTES)
+        parts = blob_parts.split_into_parts(views, PART_BYTES)
 
         async def write(index: int) -> None:
-            attempt = partial(self._folder.write, names.part_name(blob, index), parts[index])
+            attempt = partial(self._folder.write, blob_parts.part_name(blob, index), parts[index])
             await self._request(attempt, sum(map(len, parts[index])) / _SLOWEST_BYTES_PER_SECOND)
 
         writing = for_each(range(len(parts)), write, limit=self._folder.concurrency)
-        await whole_or_deleted(blob, writing, self.delete)
+        await blob_parts.delete_on_failure(blob, writing, self.delete)
         return blob
 
     async def get(self, reads: Sequence[Read]) -> None:
-        async def read(span: ranges.RangeRequest) -> None:
-            part = names.part_name(span.blob, span.part)
-            attempt = partial(self._folder.read, part, span.start, span.stop)
-            data = await self._request(attempt, span.size / _SLOWEST_BYTES_PER_SECOND)
-            span.fill(data, self._place)
+        async def read(request: blob_parts.RangeRequest) -> None:
+            part = blob_parts.part_name(request.blob, request.part)
+            attempt = partial(self._folder.read, part, request.start, request.stop)
+            data = await self._request(attempt, request.size / _SLOWEST_BYTES_PER_SECOND)
+            request.fill(data, self._url)
 
-        spans = ranges.plan(reads, part_size=PART_BYTES, max_gap=_MAX_GAP, place=self._place)
-        await for_each(spans, read, limit=self._folder.concurrency)
+        requests = blob_parts.plan_reads(
+            reads, part_size=PART_BYTES, max_gap=_MAX_GAP, url=self._url
+        )
+        await for_each(requests, read, limit=self._folder.concurrency)
 
     async def delete(self, blobs: Sequence[str]) -> None:
-        parts, step = names.parts_of(blobs, PART_BYTES), self._folder.removal_batch
+        parts, step = blob_parts.part_names(blobs, PART_BYTES), self._folder.removal_batch
 
         async def remove(first: int) -> None:
             batch = parts[first : first + step]
@@ -115,30 +122,96 @@ class ObjectStorage:
 
     async def list(self, writer: str | None = None) -> Sequence[str]:
         # A listing may take minutes, so a small request first shows that the store answers at all.
-        await self._request(partial(self._folder.read, layout.MARKER, 0, 1))
-        attempt = partial(self._folder.list, names.writer_prefix(writer))
-        return names.blobs_among(await self._request(attempt, _LISTING_SECONDS))
+        await self._request(partial(self._folder.read, MARKER, 0, 1))
+        attempt = partial(self._folder.list, blob_parts.writer_prefix(writer))
+        return blob_parts.listed_blobs(await self._request(attempt, _LISTING_SECONDS))
 
     async def aclose(self) -> None:
-        marked, self._marked = self._marked, False
+        wrote_marker, self._wrote_marker = self._wrote_marker, False
         emptied = False
         try:
             with suppress(Error):
-                if marked and not await self.list():
-                    await self._request(partial(self._folder.remove, [layout.MARKER]))
+                if wrote_marker and not await self.list():
+                    await self._request(partial(self._folder.remove, [MARKER]))
                     emptied = True
         finally:
             await self._folder.aclose(remove=emptied)
 
     async def _request(self, attempt: Callable[[], Awaitable[T]], extra: float = 0.0) -> T:
+        """Run `attempt` under the concurrency limit and the retry policy."""
         outages = self._outages
-        # The clock starts once a slot is free: waiting in line is not the store's silence.
-        async with self._slots:
-            if self._outages != outages:  # this request has sat through that outage too
+        # The timeout starts inside the semaphore: time spent queued here is not the store's fault.
+        async with self._semaphore:
+            if self._outages != outages:  # this request was queued during an outage
                 raise Disconnected(self._last_outage)
             try:
-                return await self._patience.request(attempt, extra=extra)
+                return await self._retry.request(attempt, extra=extra)
             except Disconnected as error:
                 self._outages += 1
                 self._last_outage = str(error)
                 raise
+
+
+class ThreadedFolder:
+    """A `RemoteFolder` on any fsspec file system, whose blocking methods it calls on threads."""
+
+    removal_batch = 1
+
+    def __init__(self, site: Site, fs_class: type[fsspec.AbstractFileSystem]) -> None:
+        # A blocking file system, such as FTP, often has one connection and no lock around it.
+        self.concurrency = 16 if fs_class.async_impl else 1
+        self._site = site
+        self._url = RedactedUrl(site)
+        self._threads = ThreadPoolExecutor(self.concurrency, thread_name_prefix="tqasync-fsspec")
+        self._fs: Any = None
+        self._path = ""
+
+    async def connect(self, *, create: bool) -> None:
+        await self._in_thread(self._connect)
+        if create:
+            await self._in_thread(partial(self._fs.makedirs, self._path, exist_ok=True))
+
+    async def write(self, name: str, views: Sequence[memoryview]) -> None:
+        await self._in_thread(lambda: self._fs.pipe_file(f"{self._path}/{name}", b"".join(views)))
+
+    async def read(self, name: str, start: int, stop: int) -> bytes:
+        with suppress(FileNotFoundError):
+            read = partial(self._fs.cat_file, f"{self._path}/{name}", start=start, end=stop)
+            return bytes(await self._in_thread(read))
+        return b""
+
+    async def remove(self, files: Sequence[str]) -> None:
+        for name in files:
+            with suppress(FileNotFoundError):
+                await self._in_thread(partial(self._fs.rm_file, f"{self._path}/{name}"))
+
+    async def list(self, prefix: str) -> Sequence[str]:
+        with suppress(FileNotFoundError):
+            paths = await self._in_thread(partial(self._fs.ls, self._path, detail=False))
+            return [name for path in paths if (name := path.rpartition("/")[2]).startswith(prefix)]
+        return []
+
+    async def aclose(self, *, remove: bool) -> None:
+        try:
+            if remove:
+                # An object store has no folder to remove, and each says so in its own way.
+                with suppress(Exception):
+                    await self._in_thread(partial(self._fs.rmdir, self._path))
+        finally:
+            self._threads.shutdown(wait=False, cancel_futures=True)
+            self._fs = None  # fsspec has no close: file systems disconnect when collected
+
+    def diagnose(self, cause: Exception) -> Error:
+        return diagnose(self._url, cause)
+
+    def _connect(self) -> None:
+        options = {k: v for k, v in self._site.options.items() if k != retry_policy.OPTION}
+        # A cached instance may predate a fork, and a cached listing hides others' writes. The
+        # latter is not set as an option, since some file systems pass those on to their client.
+        self._fs, root = fsspec.url_to_fs(self._site.url, **options | {"skip_instance_cache": True})
+        self._fs.dircache.use_listings_cache = False
+        self._path = folder_of(root, self._site.queue)
+
+    async def _in_thread(self, work: Callable[[], T]) -> T:
+        """Run `work` on a thread. It may outlast a cancellation: it writes no caller's buffer."""
+        return await asyncio.wrap_future(self._threads.submit(work))

@@ -1,4 +1,4 @@
-"""A `Folder` in S3, through s3fs on the caller's own event loop."""
+"""The `RemoteFolder` for S3."""
 
 import errno
 from collections.abc import Sequence
@@ -15,29 +15,30 @@ from s3fs import S3FileSystem
 
 from tqasync.backends._common import retry_policy
 from tqasync.backends._common.redacted_url import RedactedUrl
-from tqasync.backends.fsspec import _errors as errors
-from tqasync.backends.fsspec import _layout as layout
+from tqasync.backends.fsspec._errors import diagnose, folder_of
 from tqasync.errors import ConfigError, Error, Full, Unauthorized
 from tqasync.protocols import Site
 
-_NO_ROOM = ("InsufficientStorage", "QuotaExceeded", "XMinioStorageFull")
+_NO_SPACE = ("InsufficientStorage", "QuotaExceeded", "XMinioStorageFull")
 
 
 class S3Folder:
+    """The queue's key prefix in a bucket, reached through s3fs on the caller's event loop."""
+
     concurrency = 16
     removal_batch = 1000
 
     def __init__(self, site: Site) -> None:
-        self._place = RedactedUrl(site)
+        self._url = RedactedUrl(site)
         self._options = {k: v for k, v in site.options.items() if k != retry_policy.OPTION}
         root = site.url.partition("://")[2]
-        self._bucket, *segments = layout.folder_of(root, site.queue).split("/")
+        self._bucket, *segments = folder_of(root, site.queue).split("/")
         # Servers disagree on what an empty segment means, some even from one request to the next.
         self._key = "/".join(filter(None, segments))
         self._path = f"{self._bucket}/{self._key}"
         if not self._bucket or ":" in self._bucket or "?" in root:
             raise ConfigError(
-                f"{self._place} must have the form s3://bucket/path: credentials and the endpoint "
+                f"{self._url} must have the form s3://bucket/path: credentials and the endpoint "
                 "go in storage_options"
             )
         self._fs: Any = None
@@ -68,7 +69,7 @@ class S3Folder:
         try:
             data: bytes = await self._fs._cat_file(f"{self._path}/{name}", start=start, end=stop)
         except OSError as error:
-            if _code(error) in ("NoSuchKey", "NoSuchBucket", "InvalidRange"):
+            if _s3_error_code(error) in ("NoSuchKey", "NoSuchBucket", "InvalidRange"):
                 return b""
             raise
         return data
@@ -97,25 +98,25 @@ class S3Folder:
             await session.__aexit__(None, None, None)
 
     def diagnose(self, cause: Exception) -> Error:
-        said = self._place.quote(cause)
+        detail = self._url.quote(cause)
         if isinstance(cause, NoCredentialsError | PartialCredentialsError):
             return Unauthorized(
-                f"no credentials for {self._place} ({said}): set 'key' and 'secret' in "
+                f"no credentials for {self._url} ({detail}): set 'key' and 'secret' in "
                 "storage_options, or AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY"
             )
         if isinstance(cause, ParamValidationError):
-            return ConfigError(f"cannot use {self._place} ({said}): check the bucket's name")
+            return ConfigError(f"cannot use {self._url} ({detail}): check the bucket's name")
         if isinstance(cause, HTTPClientError) and isinstance(cause.kwargs.get("error"), ValueError):
             return ConfigError(
-                f"cannot make a request to {self._place} ({said}): check 'endpoint_url', 'key' and "
+                f"cannot make a request to {self._url} ({detail}): check 'endpoint_url', 'key' and "
                 "'token' in storage_options"
             )
-        if _code(cause) in _NO_ROOM:
-            return Full(f"{self._place} is full ({said}): raise its quota, or lower the capacity")
-        return errors.diagnose(self._place, cause)
+        if _s3_error_code(cause) in _NO_SPACE:
+            return Full(f"{self._url} is full ({detail}): raise its quota, or lower the capacity")
+        return diagnose(self._url, cause)
 
 
-def _code(error: Exception) -> str | None:
+def _s3_error_code(error: Exception) -> str | None:
     """S3's own name for an error. s3fs keeps it on the cause of the OSError that it raises."""
     response = getattr(error.__cause__, "response", None) or {}
     code: str | None = response.get("Error", {}).get("Code")

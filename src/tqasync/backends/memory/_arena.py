@@ -4,8 +4,8 @@ A blob is a header of two 64-bit words, its stamp and its size, followed by its 
 never used twice, and is zeroed before the blob's range is reused. A reader that finds the stamp in
 place *after* copying has therefore copied that blob and no other.
 
-A slab is a range in which one client lays small blobs end to end without asking. Their headers
-form a chain, which a size of `END` closes.
+A slab is a range in which one client writes small blobs end to end, with no request. Their
+headers form a chain, which a size of `END` closes.
 """
 
 import mmap
@@ -30,30 +30,33 @@ def footprint(size: int) -> int:
 
 
 class BlobAddress(NamedTuple):
-    """A blob's name, taken apart."""
+    """A parsed blob name: the unit, the header's offset in its arena, and the stamp."""
 
     unit: str
     offset: int
     stamp: int
 
     @classmethod
-    def of(cls, name: str) -> Self:
+    def parse(cls, name: str) -> Self:
         try:
             unit, offset, stamp = name.split("-")
             return cls(unit, int(offset, 16), int(stamp, 16))
         except ValueError:
-            raise missing(name) from None
+            raise blob_missing(name) from None
 
     def __str__(self) -> str:
         return f"{self.unit}-{self.offset:x}-{self.stamp:x}"
 
 
-def missing(name: object) -> DataLost:
+def blob_missing(name: object) -> DataLost:
     return DataLost(f"blob {name} is no longer in memory")
 
 
 class Arena:
-    """The mapping is never closed by hand: it goes with its last view, so no view can dangle."""
+    """A unit's memory, as mapped into this process.
+
+    The mapping is never closed by hand: it goes with its last memoryview, so none can dangle.
+    """
 
     def __init__(self, mapping: memoryview) -> None:
         self.bytes = mapping
@@ -77,21 +80,25 @@ class Arena:
         return cls.attach(descriptor), descriptor
 
     def header(self, offset: int) -> tuple[int, int]:
+        """The stamp and size of the blob at this offset."""
         return self.words[offset // 8], self.words[offset // 8 + 1]
 
     def set_header(self, offset: int, stamp: int, size: int) -> None:
         self.words[offset // 8] = stamp
         self.words[offset // 8 + 1] = size
 
-    def holds(self, place: BlobAddress) -> bool:
-        word, aligned = place.offset // 8, not place.offset % HEADER
-        return aligned and 0 <= word < len(self.words) - 1 and self.words[word] == place.stamp != 0
+    def holds(self, address: BlobAddress) -> bool:
+        """Whether the blob's stamp is still in its header."""
+        word, aligned = address.offset // 8, not address.offset % HEADER
+        return (
+            aligned and 0 <= word < len(self.words) - 1 and self.words[word] == address.stamp != 0
+        )
 
-    def payload(self, place: BlobAddress) -> memoryview:
-        if not self.holds(place):
-            raise missing(place)
-        start = place.offset + HEADER
-        return self.bytes[start : start + self.header(place.offset)[1]]
+    def payload(self, address: BlobAddress) -> memoryview:
+        if not self.holds(address):
+            raise blob_missing(address)
+        start = address.offset + HEADER
+        return self.bytes[start : start + self.header(address.offset)[1]]
 
     def gather(self, unit: str, targets: Iterable[tuple[memoryview, Sequence[Span]]]) -> bool:
         """Fill each target with its spans, end to end, and say whether all were there.
@@ -105,30 +112,32 @@ class Arena:
             at = 0
             for blob, offset, size in spans:
                 if blob not in bounds:
-                    place = BlobAddress.of(blob)
-                    if place.unit != unit or not self.holds(place):
+                    address = BlobAddress.parse(blob)
+                    if address.unit != unit or not self.holds(address):
                         return False
-                    word = place.offset // 8
-                    stamps.append((word, place.stamp))
-                    bounds[blob] = place.offset + HEADER, words[word + 1]
+                    word = address.offset // 8
+                    stamps.append((word, address.stamp))
+                    bounds[blob] = address.offset + HEADER, words[word + 1]
                 start, length = bounds[blob]
                 if offset + size > length:
                     return False
                 target[at : (at := at + size)] = memory[start + offset : start + offset + size]
         return all(words[word] == stamp for word, stamp in stamps)
 
-    def check(self, places: Iterable[BlobAddress]) -> None:
-        for place in places:
-            if not self.holds(place):
-                raise missing(place)
+    def check(self, addresses: Iterable[BlobAddress]) -> None:
+        """Raise `DataLost` unless all these blobs are still there."""
+        for address in addresses:
+            if not self.holds(address):
+                raise blob_missing(address)
 
 
 def part_of(payload: memoryview, blob: str, offset: int, size: int) -> memoryview:
+    """A range of a blob's payload. Raises `DataLost` if the blob is too short."""
     part = payload[offset : offset + size]
     if len(part) != size:
         raise DataLost(f"blob {blob} ends before byte {offset + size}")
     return part
 
 
-def total(reads: Iterable[Read]) -> int:
+def total_bytes(reads: Iterable[Read]) -> int:
     return sum([len(read.into) for read in reads])

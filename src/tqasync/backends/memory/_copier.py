@@ -1,4 +1,4 @@
-"""Large copies, on threads and outside the GIL, so that the event loop goes on."""
+"""Copies large buffers on threads and outside the GIL, so that the event loop is not blocked."""
 
 import asyncio
 import os
@@ -13,9 +13,9 @@ from tqasync._async.tasks import shielded
 Copy: TypeAlias = tuple[memoryview, memoryview]
 """A target and a source of the same length."""
 
-INLINE = 1 << 20  # below this, handing a copy to a thread costs more than making it
-_SHARE = 8 << 20
-_UNLOCKED = 64 << 10
+_INLINE_BYTES = 1 << 20  # below this, handing a copy to a thread costs more than making it
+_JOB_BYTES = 8 << 20
+_RELEASE_GIL_BYTES = 64 << 10
 
 
 class Copier:
@@ -23,44 +23,44 @@ class Copier:
         self._threads = ThreadPoolExecutor(min(4, os.cpu_count() or 1), "tqasync-copy")
 
     async def copy(self, copies: list[Copy], nbytes: int) -> None:
-        """No byte is written after this has returned or raised."""
-        if nbytes < INLINE:
+        """Make the copies, `nbytes` in all. No byte is written after this returns or raises."""
+        if nbytes < _INLINE_BYTES:
             for target, source in copies:
                 target[:] = source
             return
         loop = asyncio.get_running_loop()
-        shares = [loop.run_in_executor(self._threads, _copy, share) for share in _shares(copies)]
-        await shielded(asyncio.gather(*shares))
+        jobs = [loop.run_in_executor(self._threads, _copy, job) for job in _group_into_jobs(copies)]
+        await shielded(asyncio.gather(*jobs))
 
     def start(self, work: Callable[[], None]) -> Future[None]:
-        """Give the threads other work on memory."""
+        """Run other work on memory, such as prefaulting, on the same threads."""
         return self._threads.submit(work)
 
     def close(self) -> None:
         self._threads.shutdown()
 
 
-def _shares(copies: list[Copy]) -> list[list[Copy]]:
-    shares: list[list[Copy]] = [[]]
+def _group_into_jobs(copies: list[Copy]) -> list[list[Copy]]:
+    jobs: list[list[Copy]] = [[]]
     size = 0
     for copy in copies:
-        for piece in [copy] if len(copy[1]) <= _SHARE else _pieces(*copy):
-            if size >= _SHARE:
-                shares.append([])
+        for piece in [copy] if len(copy[1]) <= _JOB_BYTES else _pieces(*copy):
+            if size >= _JOB_BYTES:
+                jobs.append([])
                 size = 0
-            shares[-1].append(piece)
+            jobs[-1].append(piece)
             size += len(piece[1])
-    return shares
+    return jobs
 
 
 def _pieces(target: memoryview, source: memoryview) -> list[Copy]:
-    starts = range(0, len(source), _SHARE)
-    return [(target[at : at + _SHARE], source[at : at + _SHARE]) for at in starts]
+    starts = range(0, len(source), _JOB_BYTES)
+    return [(target[at : at + _JOB_BYTES], source[at : at + _JOB_BYTES]) for at in starts]
 
 
 def _copy(copies: list[Copy]) -> None:
     for target, source in copies:
-        if len(source) < _UNLOCKED:
+        if len(source) < _RELEASE_GIL_BYTES:
             target[:] = source
         else:
             np.copyto(np.frombuffer(target, np.uint8), np.frombuffer(source, np.uint8))

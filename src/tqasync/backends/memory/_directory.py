@@ -1,4 +1,4 @@
-"""A client's view of a queue's units, which the controller keeps current over a WebSocket."""
+"""A client's list of the storage units, and its connection to each."""
 
 import asyncio
 import random
@@ -15,14 +15,17 @@ from tqasync._net import http
 from tqasync._net.address import Address
 from tqasync.backends.memory._local_link import LocalLink
 from tqasync.backends.memory._protocol import Listing, UnitInfo
-from tqasync.backends.memory._remote_link import PAUSES, RemoteLink, patiently
+from tqasync.backends.memory._remote_link import PAUSES, RemoteLink, with_retries
 from tqasync.backends.memory._views import View, Wanted
 from tqasync.errors import DataLost, Disconnected
 from tqasync.protocols import Read, Site
 
 
 class UnitClient:
-    """The way to the controller's own unit, which lasts as long as the controller."""
+    """The connection to the controller's own unit, which lasts as long as the controller.
+
+    It uses shared memory if the unit is on this host, and HTTP otherwise.
+    """
 
     def __init__(self, unit: str, remote: RemoteLink, local: LocalLink | None) -> None:
         self.unit = unit
@@ -34,8 +37,8 @@ class UnitClient:
     def local(self) -> LocalLink | None:
         return self._link if isinstance(self._link, LocalLink) else None
 
-    async def put(self, buffers: Sequence[memoryview], overdraw: bool) -> str:
-        return await self._link.put(buffers, overdraw)
+    async def put(self, buffers: Sequence[memoryview], overcommit: bool) -> str:
+        return await self._link.put(buffers, overcommit)
 
     def put_now(self, buffers: Sequence[memoryview]) -> str | None:
         return self.local.put_now(buffers) if self.local else None
@@ -53,38 +56,44 @@ class UnitClient:
 
 
 class AttachedUnitClient(UnitClient):
-    """The way to a unit that may go. Its calls then raise `DataLost`, even if its host is mute."""
+    """The connection to a unit that may leave the queue.
+
+    Calls then raise `DataLost`, even if the unit's host does not answer.
+    """
 
     def __init__(self, unit: str, remote: RemoteLink, local: LocalLink | None) -> None:
         super().__init__(unit, remote, local)
-        self._gate = CloseGuard()
+        self._guard = CloseGuard()
 
-    async def put(self, buffers: Sequence[memoryview], overdraw: bool) -> str:
+    async def put(self, buffers: Sequence[memoryview], overcommit: bool) -> str:
         try:
-            return await self._gate.run(self._link.put, buffers, overdraw)
+            return await self._guard.run(self._link.put, buffers, overcommit)
         except Disconnected:
-            if self.is_local:  # its process has ended, of which the controller's word is due
-                await self._gate.run(asyncio.sleep, sum(PAUSES))
+            if self.is_local:  # its process has ended, and the controller will soon say so
+                await self._guard.run(asyncio.sleep, sum(PAUSES))
             raise
 
     async def get(self, reads: Sequence[Read]) -> None:
-        await self._gate.run(self._link.get, reads)
+        await self._guard.run(self._link.get, reads)
 
     async def view(self, wanted: Wanted) -> list[View | None]:
-        return await self._gate.run(super().view, wanted)
+        return await self._guard.run(super().view, wanted)
 
     async def aclose(self) -> None:
-        self._gate.close(gone(self.unit))
-        await self._gate.wait_until_empty()
+        self._guard.close(unit_gone(self.unit))
+        await self._guard.wait_until_empty()
         await super().aclose()
 
 
-def gone(unit: str) -> DataLost:
+def unit_gone(unit: str) -> DataLost:
     return DataLost(f"storage unit {unit} has stopped, and its memory is gone")
 
 
 class UnitDirectory:
-    """The site's options are `address`, `shared_memory`, `connect_timeout`, `reconnect_timeout`."""
+    """Keeps a `UnitClient` for each unit that the controller lists over a WebSocket.
+
+    The site's options are `address`, `shared_memory`, `connect_timeout`, `reconnect_timeout`.
+    """
 
     def __init__(self, site: Site) -> None:
         self._site = site
@@ -93,107 +102,110 @@ class UnitDirectory:
         self._tasks = TaskSet()
         self._closing = TaskSet()
         self._updating = asyncio.Lock()
-        self._news: aiohttp.ClientWebSocketResponse | None = None
+        self._socket: aiohttp.ClientWebSocketResponse | None = None
         self._version = -1
-        self._turn = random.SystemRandom().randrange(1 << 16)
-        self.routes: dict[str, UnitClient] = {}
+        self._rotation = random.SystemRandom().randrange(1 << 16)
+        self.clients: dict[str, UnitClient] = {}
         """By unit. The controller's own comes first."""
 
     async def open(self) -> None:
-        news = await self._dial()
-        if not await self._hear(news):
+        socket = await self._connect()
+        if not await self._receive_listing(socket):
             await self.refresh()
-        self._tasks.start(self._follow(news))
+        self._tasks.start(self._follow_listings(socket))
 
     async def refresh(self) -> None:
+        """Fetch the current listing, without waiting for the controller to push it."""
         async with http.post(self._session, self._address, "/units") as response:
             listing = await response.read()
         await self._update(listing)
 
-    async def route_to(self, unit: str) -> UnitClient:
-        if unit not in self.routes:
-            await patiently(self.refresh)  # word of a row can overtake word of its unit
-        if unit not in self.routes:
-            raise gone(unit)
-        return self.routes[unit]
+    async def client_for(self, unit: str) -> UnitClient:
+        if unit not in self.clients:
+            await with_retries(self.refresh)  # a row can arrive before its unit's listing
+        if unit not in self.clients:
+            raise unit_gone(unit)
+        return self.clients[unit]
 
-    async def put(self, route: UnitClient, buffers: Sequence[memoryview], overdraw: bool) -> str:
-        """Raises `DataLost` if the unit turns out to have gone."""
+    async def put(self, client: UnitClient, buffers: Sequence[memoryview], overcommit: bool) -> str:
+        """Store a blob in one unit. Raises `DataLost` if the unit turns out to have left."""
         try:
-            return await route.put(buffers, overdraw)
+            return await client.put(buffers, overcommit)
         except Disconnected:
             with suppress(Disconnected):
                 await self.refresh()
-            if route.unit in self.routes:
+            if client.unit in self.clients:
                 raise
-        raise gone(route.unit)
+        raise unit_gone(client.unit)
 
-    def for_writing(self) -> list[UnitClient]:
-        """This host's units, then the others in turn, and last a controller on another host."""
-        home, *attached = self.routes.values()
+    def write_order(self) -> list[UnitClient]:
+        """This host's units, then the others round-robin, and last a controller on another host."""
+        own, *attached = self.clients.values()
         if not attached:
-            return [home]
-        self._turn = (self._turn + 1) % len(attached)
-        attached = attached[self._turn :] + attached[: self._turn]
-        return sorted([*attached, home], key=lambda route: not route.is_local)
+            return [own]
+        self._rotation = (self._rotation + 1) % len(attached)
+        attached = attached[self._rotation :] + attached[: self._rotation]
+        return sorted([*attached, own], key=lambda client: not client.is_local)
 
     async def aclose(self) -> None:
         await self._tasks.cancel()
         await self._closing.drain()
-        for route in list(self.routes.values()):
-            await route.aclose()
-        if self._news:
-            await self._news.close()
+        for client in list(self.clients.values()):
+            await client.aclose()
+        if self._socket:
+            await self._socket.close()
         await self._session.close()
 
-    async def _dial(self) -> aiohttp.ClientWebSocketResponse:
-        with http.failures_named(self._address):
-            self._news = await self._session.ws_connect(
+    async def _connect(self) -> aiohttp.ClientWebSocketResponse:
+        with http.translate_errors(self._address):
+            self._socket = await self._session.ws_connect(
                 self._address.url("/units"),
                 **http.credentials(self._address),
                 timeout=aiohttp.ClientWSTimeout(ws_close=0),
             )
-        return self._news
+        return self._socket
 
-    async def _follow(self, news: aiohttp.ClientWebSocketResponse) -> None:
+    async def _follow_listings(self, socket: aiohttp.ClientWebSocketResponse) -> None:
         # Once this has given up, `refresh` still finds the units that are needed.
         with suppress(TimeoutError):
             while True:
-                while await self._hear(news):
+                while await self._receive_listing(socket):
                     pass
-                await news.close()
-                news = await self._redial()
+                await socket.close()
+                socket = await self._reconnect()
 
-    async def _redial(self) -> aiohttp.ClientWebSocketResponse:
-        waits = exponential_backoff(PAUSES[0])
+    async def _reconnect(self) -> aiohttp.ClientWebSocketResponse:
+        delays = exponential_backoff(PAUSES[0])
         async with asyncio.timeout(self._site.options.get("reconnect_timeout", 0) + sum(PAUSES)):
             while True:
-                await asyncio.sleep(next(waits))
+                await asyncio.sleep(next(delays))
                 with suppress(Disconnected):
-                    return await self._dial()
+                    return await self._connect()
 
-    async def _hear(self, news: aiohttp.ClientWebSocketResponse) -> bool:
-        if (frame := await news.receive()).type is not aiohttp.WSMsgType.BINARY:
+    async def _receive_listing(self, socket: aiohttp.ClientWebSocketResponse) -> bool:
+        """Apply the next listing that the controller pushes. False if the socket has closed."""
+        if (frame := await socket.receive()).type is not aiohttp.WSMsgType.BINARY:
             return False
         await self._update(frame.data)
         return True
 
     async def _update(self, data: bytes) -> None:
+        """Open and close clients to match a listing, unless a newer one was applied."""
         listing = msgpack.decode(data, type=Listing)
         async with self._updating:
             if listing.version <= self._version:
                 return
             own, *attached = listing.units
-            if own.id not in self.routes:  # at first, and after a restart of the controller
-                self.routes = {own.id: await self._reach(own, is_own=True), **self.routes}
-            for unit in self.routes.keys() - {info.id for info in listing.units}:
-                self._closing.start(self.routes.pop(unit).aclose())
+            if own.id not in self.clients:  # at first, and after a restart of the controller
+                self.clients = {own.id: await self._open_client(own, is_own=True), **self.clients}
+            for unit in self.clients.keys() - {info.id for info in listing.units}:
+                self._closing.start(self.clients.pop(unit).aclose())
             for info in attached:
-                if info.id not in self.routes:
-                    self.routes[info.id] = await self._reach(info, is_own=False)
+                if info.id not in self.clients:
+                    self.clients[info.id] = await self._open_client(info, is_own=False)
             self._version = listing.version
 
-    async def _reach(self, info: UnitInfo, *, is_own: bool) -> UnitClient:
+    async def _open_client(self, info: UnitInfo, *, is_own: bool) -> UnitClient:
         options, writer, token = self._site.options, self._site.writer, self._address.token
         local = None
         if options["shared_memory"]:

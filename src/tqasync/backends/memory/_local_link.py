@@ -1,4 +1,4 @@
-"""A unit as seen from its own host: one copy in, one copy out."""
+"""Reads and writes a unit on this host through shared memory: one copy in, one copy out."""
 
 import asyncio
 import os
@@ -17,12 +17,12 @@ from tqasync.backends.memory._arena import (
     BlobAddress,
     footprint,
     part_of,
-    total,
+    total_bytes,
 )
 from tqasync.backends.memory._copier import Copier, Copy
 from tqasync.backends.memory._pages import HUGE_PAGE, make_huge
-from tqasync.backends.memory._protocol import GRANT, GREETING, ORDER, Op, UnitInfo, local_key
-from tqasync.backends.memory._unit import no_room
+from tqasync.backends.memory._protocol import GREETING, ORDER, REPLY, Op, UnitInfo, local_key
+from tqasync.backends.memory._unit import unit_full
 from tqasync.backends.memory._view_mapper import ViewMapper
 from tqasync.backends.memory._views import View, Wanted
 from tqasync.errors import Disconnected, Error, Full
@@ -30,24 +30,27 @@ from tqasync.protocols import Read, Span
 
 
 class LocalLink:
-    """While its socket is open, the unit lends nobody else the ranges that it lent this writer."""
+    """A client of a unit on this host, which maps the arena and allocates over a Unix socket.
+
+    While the socket is open, the unit gives nobody else the ranges that it gave this writer.
+    """
 
     def __init__(self, unit: str, sock: socket.socket, descriptor: int) -> None:
         self._unit = unit
         self._socket = sock
         self._arena = Arena.attach(descriptor)
         self._copier = Copier()
-        self._viewer = ViewMapper(unit, self._arena, os.dup(descriptor), self._copier)
+        self._mapper = ViewMapper(unit, self._arena, os.dup(descriptor), self._copier)
         self._tasks = TaskSet()
-        self._turn = asyncio.Lock()
-        self._refills: dict[bool, asyncio.Task[None]] = {}  # by whether it may overdraw
-        self._refilling = asyncio.Lock()
-        self._huge: set[int] = set()  # the frames that this writer has seen to
+        self._socket_lock = asyncio.Lock()
+        self._refills: dict[bool, asyncio.Task[None]] = {}  # by whether it may overcommit
+        self._refill_lock = asyncio.Lock()
+        self._huge_frames: set[int] = set()  # the frames that this writer has collapsed
         self._next = self._end = self._stamp = 0  # the unused part of the slab
 
     @classmethod
     async def open(cls, unit: UnitInfo, token: str, writer: str) -> Self | None:
-        """None if the unit is on another host, or its memory cannot be mapped."""
+        """Connect and map the arena. None if the unit is on another host, or cannot be mapped."""
         if unit.socket is None:
             return None
         loop, sock = asyncio.get_running_loop(), socket.socket(socket.AF_UNIX)
@@ -69,24 +72,27 @@ class LocalLink:
                 sock.close()
         return link
 
-    async def put(self, buffers: Sequence[memoryview], overdraw: bool) -> str:
+    async def put(self, buffers: Sequence[memoryview], overcommit: bool) -> str:
         size = sum(map(len, buffers))
         if size > LARGE:
-            return await self._put_alone(buffers, size, overdraw)
+            return await self._put_large(buffers, size, overcommit)
         while self._next + footprint(size) + HEADER > self._end:
-            refill = self._refills.get(overdraw)
+            refill = self._refills.get(overcommit)
             if refill is None or refill.done():
-                refill = self._refills[overdraw] = self._tasks.start(self._new_slab(size, overdraw))
+                refill = self._refills[overcommit] = self._tasks.start(
+                    self._new_slab(size, overcommit)
+                )
                 refill.add_done_callback(ignore_outcome)
             await asyncio.shield(refill)
-        return self._lay(buffers, size)
+        return self._append_to_slab(buffers, size)
 
     def put_now(self, buffers: Sequence[memoryview]) -> str | None:
+        """Store a small blob in the current slab. None if that would need a request."""
         size = sum(map(len, buffers))
         fits = size <= LARGE and self._next + footprint(size) + HEADER <= self._end
-        return self._lay(buffers, size) if fits else None
+        return self._append_to_slab(buffers, size) if fits else None
 
-    def _lay(self, buffers: Sequence[memoryview], size: int) -> str:
+    def _append_to_slab(self, buffers: Sequence[memoryview], size: int) -> str:
         arena, offset, stamp = self._arena, self._next, self._stamp
         self._next, self._stamp = offset + footprint(size), stamp + 1
         at = offset + HEADER
@@ -97,16 +103,16 @@ class LocalLink:
         arena.set_header(offset, stamp, size)
         return str(BlobAddress(self._unit, offset, stamp))
 
-    async def _new_slab(self, size: int, overdraw: bool) -> None:
-        async with self._refilling:  # each order hands back the slab that the last one brought
+    async def _new_slab(self, size: int, overcommit: bool) -> None:
+        async with self._refill_lock:  # each request releases the slab that the last one got
             self._next = self._end = 0
-            self._next, size, self._stamp = await self._order(Op.SLAB, size, overdraw)
+            self._next, size, self._stamp = await self._request(Op.SLAB, size, overcommit)
             self._end = self._next + size
 
-    async def _put_alone(self, buffers: Sequence[memoryview], size: int, overdraw: bool) -> str:
-        grant = self._tasks.start(self._order(Op.BLOB, size, overdraw))
+    async def _put_large(self, buffers: Sequence[memoryview], size: int, overcommit: bool) -> str:
+        reply = self._tasks.start(self._request(Op.BLOB, size, overcommit))
         try:
-            offset, _, stamp = await asyncio.shield(grant)
+            offset, _, stamp = await asyncio.shield(reply)
             if size >= 2 * HUGE_PAGE:
                 await self._use_huge_pages(offset, offset + size)
             copies: list[Copy] = []
@@ -115,71 +121,77 @@ class LocalLink:
                 copies.append((self._arena.bytes[at : (at := at + len(buffer))], buffer))
             await self._copier.copy(copies, size)
         except asyncio.CancelledError:
-            self._tasks.start(self._free(grant))
+            self._tasks.start(self._free(reply))
             raise
         return str(BlobAddress(self._unit, offset, stamp))
 
     async def _use_huge_pages(self, start: int, stop: int) -> None:
-        """They are faster to fill for the first time, and for every reader and view to map."""
-        frames = set(range(start // HUGE_PAGE, stop // HUGE_PAGE)) - self._huge
-        self._huge |= frames
+        """Back a range with huge pages, which are faster to fill at first, and to map."""
+        frames = set(range(start // HUGE_PAGE, stop // HUGE_PAGE)) - self._huge_frames
+        self._huge_frames |= frames
 
-        def join() -> None:
+        def collapse() -> None:
             for frame in frames:
                 make_huge(self._arena.bytes[frame * HUGE_PAGE : (frame + 1) * HUGE_PAGE])
 
         if frames:
-            await asyncio.wrap_future(self._copier.start(join))
+            await asyncio.wrap_future(self._copier.start(collapse))
 
-    async def _free(self, grant: asyncio.Task[tuple[int, int, int]]) -> None:
+    async def _free(self, reply: asyncio.Task[tuple[int, int, int]]) -> None:
+        """Free the blob of a cancelled put, once its allocation has been answered."""
         with suppress(Error):
-            offset, _, stamp = await grant
-            await self._order(Op.FREE, offset, stamp)
+            offset, _, stamp = await reply
+            await self._request(Op.FREE, offset, stamp)
 
-    async def _order(self, order: Op, first: int, second: int = 0) -> tuple[int, int, int]:
-        """Runs in a task of its own: a cancelled exchange would leave the socket out of step."""
-        grant = b""
-        async with self._turn:
+    async def _request(self, op: Op, first: int, second: int = 0) -> tuple[int, int, int]:
+        """Send one request to the unit, and return the offset, size and stamp of its reply.
+
+        Run it in a task of its own: a cancelled exchange would leave the socket out of step.
+        """
+        reply = b""
+        async with self._socket_lock:
             with suppress(OSError):
-                self._socket.sendall(ORDER.pack(order, first, second))
-                grant = await asyncio.get_running_loop().sock_recv(self._socket, GRANT.size)
-        if len(grant) != GRANT.size:
+                self._socket.sendall(ORDER.pack(op, first, second))
+                reply = await asyncio.get_running_loop().sock_recv(self._socket, REPLY.size)
+        if len(reply) != REPLY.size:
             raise Disconnected("the storage unit on this host has stopped")
-        offset, size, stamp = GRANT.unpack(grant)
+        offset, size, stamp = REPLY.unpack(reply)
         if not size:
-            raise no_room(first)
+            raise unit_full(first)
         return offset, size, stamp
 
     async def get(self, reads: Sequence[Read]) -> None:
         arena = self._arena
-        places = {name: BlobAddress.of(name) for name in {read.blob for read in reads}}
-        payloads = {name: arena.payload(place) for name, place in places.items()}
+        addresses = {name: BlobAddress.parse(name) for name in {read.blob for read in reads}}
+        payloads = {name: arena.payload(address) for name, address in addresses.items()}
         copies = [(into, part_of(payloads[blob], blob, at, len(into))) for blob, at, into in reads]
-        await self._copier.copy(copies, total(reads))
-        arena.check(places.values())
+        await self._copier.copy(copies, total_bytes(reads))
+        arena.check(addresses.values())
 
     def get_now(self, targets: Sequence[tuple[memoryview, Sequence[Span]]]) -> bool:
         return self._arena.gather(self._unit, targets)
 
     async def view(self, wanted: Wanted) -> list[View | None]:
-        return await self._viewer.view(wanted, self._ask_to_view)
+        return await self._mapper.view(wanted, self._request_pins)
 
-    async def _ask_to_view(self, places: set[BlobAddress]) -> set[BlobAddress]:
-        async def ask() -> set[BlobAddress]:
+    async def _request_pins(self, addresses: set[BlobAddress]) -> set[BlobAddress]:
+        """Ask the unit to pin these blobs, and return those that it did."""
+
+        async def request_all() -> set[BlobAddress]:
             granted = set()
-            for place in places:
+            for address in addresses:
                 with suppress(Full):
-                    await self._order(Op.VIEW, place.offset, place.stamp)
-                    granted.add(place)
+                    await self._request(Op.VIEW, address.offset, address.stamp)
+                    granted.add(address)
             return granted
 
-        asking = self._tasks.start(ask())
-        asking.add_done_callback(ignore_outcome)
-        return await asyncio.shield(asking)
+        task = self._tasks.start(request_all())
+        task.add_done_callback(ignore_outcome)
+        return await asyncio.shield(task)
 
     async def aclose(self) -> None:
         await self._tasks.cancel()
         self._next = self._end = 0
         self._copier.close()  # the unit may reuse our ranges from the moment the socket closes
         self._socket.close()
-        self._viewer.close()
+        self._mapper.close()

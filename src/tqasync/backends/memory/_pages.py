@@ -1,4 +1,4 @@
-"""The calls on Linux's memory that `mmap` lacks: it cannot choose an address, or free the GIL."""
+"""Linux memory calls through ctypes: `mmap` cannot choose an address, or release the GIL."""
 
 import ctypes
 import mmap
@@ -20,14 +20,14 @@ _libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 
 
 def map_over(pages: memoryview, descriptor: int, offset: int, sharing: int) -> None:
-    """Put a file in the place of these pages of an `mmap`, which unmaps it along with the rest."""
+    """Map a file over these pages of an `mmap`, which later unmaps it along with the rest."""
     address, access = _address_of(pages), mmap.PROT_READ | mmap.PROT_WRITE
     if _libc.mmap(address, len(pages), access, sharing | _MAP_FIXED, descriptor, offset) != address:
         raise OSError(code := ctypes.get_errno(), os.strerror(code))
 
 
 def map_aligned(descriptor: int) -> memoryview:
-    """All but the last `HUGE_PAGE` bytes of a file, shared, where huge pages map whole."""
+    """Map all but the last `HUGE_PAGE` bytes of a file, shared, at a huge-page boundary."""
     region = memoryview(mmap.mmap(descriptor, 0))
     aligned = region[-_address_of(region) % HUGE_PAGE :][: len(region) - HUGE_PAGE]
     map_over(aligned, descriptor, 0, mmap.MAP_SHARED)
@@ -35,12 +35,15 @@ def map_aligned(descriptor: int) -> memoryview:
 
 
 def populate(pages: memoryview) -> None:
-    """Spare a reader its page faults. An old kernel refuses, which only costs time."""
+    """Prefault pages for reading. An old kernel refuses, which only costs time."""
     _libc.madvise(_address_of(pages), len(pages), _POPULATE_READ)
 
 
 def make_huge(frame: memoryview) -> None:
-    """Join the pages of one aligned frame of shared memory, if the kernel will. No byte changes."""
+    """Collapse one aligned frame of shared memory into a huge page, if the kernel will.
+
+    No byte changes.
+    """
     frame[0]  # the kernel joins only a frame that has a page
     _libc.madvise(_address_of(frame), len(frame), _COLLAPSE)
 

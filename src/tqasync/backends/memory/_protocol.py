@@ -1,7 +1,7 @@
-"""What a unit and its clients say to each other.
+"""The messages between a storage unit and its clients.
 
 On its host, over a Unix socket: the client sends a `GREETING` and gets the arena's descriptor.
-Then each `ORDER` gets a `GRANT`. From elsewhere, over HTTP: a body is the bytes and then
+Then each `REQUEST` gets a `REPLY`. From elsewhere, over HTTP: a body is the bytes and then
 their 64-bit XXH3.
 """
 
@@ -18,20 +18,22 @@ from xxhash import xxh3_64
 from tqasync._net.address import FINGERPRINT, Address
 
 GREETING = Struct("32s64p")  # the key, the writer
-ORDER = Struct("<QQQ")  # an Order; a size and whether to overdraw, or an offset and a stamp
-GRANT = Struct("<QQQ")  # an offset, a size (0: no room), a stamp
+ORDER = Struct("<QQQ")  # an Op; a size and whether to overcommit, or an offset and a stamp
+REPLY = Struct("<QQQ")  # an offset, a size (0: no room), a stamp
 DIGEST_SIZE = 8
 _PIECE = 1 << 20
 
 
 class Op(IntEnum):
-    SLAB = 1  # the last one comes back with this
+    SLAB = 1  # also releases the client's previous slab
     BLOB = 2
     FREE = 3
     VIEW = 4  # of a blob that the client has locked
 
 
 class UnitInfo(msgspec.Struct, frozen=True):
+    """A unit's identity, capacity and addresses."""
+
     id: str = msgspec.field(name="id")
     socket: str | None = msgspec.field(name="socket")
     """A name in Linux's abstract namespace, which only the unit's own host can reach."""
@@ -43,7 +45,7 @@ class UnitInfo(msgspec.Struct, frozen=True):
     fingerprint: Annotated[str, msgspec.Meta(pattern=rf"^{FINGERPRINT.pattern}\Z")] | None = (
         msgspec.field(name="fingerprint", default=None)
     )
-    """That of its certificate, if it serves with TLS."""
+    """The SHA-256 of its certificate, if it serves with TLS."""
 
     def address(self, token: str) -> Address:
         return Address(self.host, self.port, token, self.fingerprint is not None, self.fingerprint)
@@ -57,11 +59,15 @@ class Listing(msgspec.Struct, frozen=True):
 
 
 def local_key(token: str, socket: str) -> bytes:
-    """Stands in for the token, since on another host a stranger could listen on that name."""
+    """The key for a unit's Unix socket, derived from the token.
+
+    The token itself is not sent, since on another host any process could listen on that name.
+    """
     return hmac.digest(token.encode(), socket.encode(), "sha256")
 
 
 async def with_digest(buffers: Iterable[memoryview]) -> AsyncIterator[memoryview | bytes]:
+    """Stream the buffers as an HTTP body, followed by their digest."""
     digest = xxh3_64()
     for piece in _pieces(buffers):
         digest.update(piece)

@@ -1,4 +1,4 @@
-"""A unit as seen from anywhere: bytes streamed over HTTP, with a checksum."""
+"""Reads and writes a unit on any host over HTTP, with a checksum."""
 
 import asyncio
 import secrets
@@ -16,36 +16,39 @@ from tqasync._net.address import Address
 from tqasync._wire import decode_as
 from tqasync.backends.memory._arena import footprint
 from tqasync.backends.memory._protocol import UnitInfo, receive, with_digest
-from tqasync.backends.memory._unit import no_room
+from tqasync.backends.memory._unit import unit_full
 from tqasync.errors import DataLost, Disconnected, Error
 from tqasync.protocols import Read
 
 T = TypeVar("T")
 
-# A dead unit is reported gone within these pauses, and a short outage is over.
+# A dead unit is reported gone within these delays, and a short outage is over.
 PAUSES = (0.05, 0.25, 0.5, 1.0, 1.5)
-_ONE_WRITE = 256 << 10
+_SMALL_UPLOAD = 256 << 10
 
 
-async def patiently(attempt: Callable[[], Awaitable[T]]) -> T:
-    for pause in PAUSES:
+async def with_retries(attempt: Callable[[], Awaitable[T]]) -> T:
+    """Call `attempt`, and again after each of `RETRY_DELAYS` while it raises `Disconnected`."""
+    for delay in PAUSES:
         with suppress(Disconnected):
             return await attempt()
-        await asyncio.sleep(pause)
+        await asyncio.sleep(delay)
     return await attempt()
 
 
 class RemoteLink:
+    """A client of one unit's HTTP routes. Puts and gets are retried through a short outage."""
+
     def __init__(self, session: ClientSession, address: Address, writer: str) -> None:
         self._session = session
         self._address = address
         self._writer = writer
         self._tasks = TaskSet()
 
-    async def put(self, buffers: Sequence[memoryview], overdraw: bool) -> str:
+    async def put(self, buffers: Sequence[memoryview], overcommit: bool) -> str:
         # Only the answer tells a blob's name, so a cancelled upload goes on until it can be undone.
-        attempt = partial(self._upload, buffers, overdraw, secrets.token_hex(8))
-        upload = self._tasks.start(patiently(attempt))
+        attempt = partial(self._upload, buffers, overcommit, secrets.token_hex(8))
+        upload = self._tasks.start(with_retries(attempt))
         try:
             await asyncio.wait([upload])
         except asyncio.CancelledError:
@@ -59,21 +62,21 @@ class RemoteLink:
         with suppress(Error):
             await self.delete([await upload])
 
-    async def _upload(self, buffers: Sequence[memoryview], overdraw: bool, key: str) -> str:
-        """However often it is sent under one key, the unit keeps one blob."""
+    async def _upload(self, buffers: Sequence[memoryview], overcommit: bool, key: str) -> str:
+        """Upload one blob. Idempotent: for each key the unit keeps one blob."""
         size = sum(map(len, buffers))
         # Asking first spares a full unit the upload.
-        if size > _ONE_WRITE and not overdraw and footprint(size) > await self._room():
-            raise no_room(size)
+        if size > _SMALL_UPLOAD and not overcommit and footprint(size) > await self._room():
+            raise unit_full(size)
         body: Any = with_digest(buffers)
-        if size <= _ONE_WRITE:
+        if size <= _SMALL_UPLOAD:
             body = b"".join([piece async for piece in body])
-        path = f"/blobs/put?writer={self._writer}&size={size}&overdraw={overdraw:d}&key={key}"
+        path = f"/blobs/put?writer={self._writer}&size={size}&overdraw={overcommit:d}&key={key}"
         async with http.post(self._session, self._address, path, body) as response:
             return await response.text()
 
     async def get(self, reads: Sequence[Read]) -> None:
-        await patiently(partial(self._download, reads))
+        await with_retries(partial(self._download, reads))
 
     async def _download(self, reads: Sequence[Read]) -> None:
         ranges = msgpack.encode([(blob, offset, len(into)) for blob, offset, into in reads])
@@ -85,23 +88,23 @@ class RemoteLink:
                 )
 
     async def delete(self, blobs: Sequence[str]) -> None:
-        await self._ask("/blobs/delete", list(blobs))
+        await self._post("/blobs/delete", list(blobs))
 
     async def list(self, writer: str | None = None) -> Sequence[str]:
-        return self._answer(list[str], await self._ask("/blobs/list", writer))
+        return self._decode(list[str], await self._post("/blobs/list", writer))
 
     async def describe(self) -> UnitInfo:
-        return self._answer(UnitInfo, await self._ask("/unit"))
+        return self._decode(UnitInfo, await self._post("/unit"))
 
     async def _room(self) -> int:
-        return self._answer(int, await self._ask("/unit/room"))
+        return self._decode(int, await self._post("/unit/room"))
 
-    async def _ask(self, path: str, argument: object = None) -> bytes:
+    async def _post(self, path: str, argument: object = None) -> bytes:
         async with http.post(self._session, self._address, path, msgpack.encode(argument)) as reply:
             return await reply.read()
 
-    def _answer(self, kind: type[T], data: bytes) -> T:
-        with http.failures_named(self._address):
+    def _decode(self, kind: type[T], data: bytes) -> T:
+        with http.translate_errors(self._address):
             return decode_as(kind, data)
 
     async def aclose(self) -> None:

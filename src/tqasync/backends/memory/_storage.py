@@ -1,23 +1,58 @@
-"""The `Storage` that clients of the memory backend hold: all the units, and then the spill."""
+"""The `Storage` for `memory://`: routes each blob to a storage unit, or to the spill."""
 
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from dataclasses import replace
+from typing import Any, Self
 
 from tqasync._async.concurrency import for_each
 from tqasync._async.tasks import shielded
+from tqasync._plugins import open_storage
 from tqasync._wire import unit_of
 from tqasync.backends.memory._directory import UnitDirectory
 from tqasync.backends.memory._local_link import LocalLink
 from tqasync.backends.memory._remote_link import RemoteLink
-from tqasync.backends.memory._spill import SPILL, Spill
 from tqasync.backends.memory._views import View, Wanted
 from tqasync.errors import DataLost, Disconnected, Full
-from tqasync.protocols import Read, Site, Span
+from tqasync.protocols import Read, Site, Span, Storage
+
+SPILL = "spill"
+"""The unit id in the name of a spilled blob."""
+
+_PREFIX = f"{SPILL}-"
 
 _CONCURRENT_UNITS = 8
 
 
+class Spill:
+    """Another backend that acts as one more unit, for blobs that do not fit in memory."""
+
+    def __init__(self, storage: Storage) -> None:
+        self._storage = storage
+
+    @classmethod
+    async def open(cls, site: Site, url: str, options: dict[str, Any]) -> Self:
+        return cls(await open_storage(replace(site, url=url, options=options)))
+
+    async def put(self, buffers: Sequence[memoryview]) -> str:
+        return _PREFIX + await self._storage.put(buffers)
+
+    async def get(self, reads: Sequence[Read]) -> None:
+        await self._storage.get([Read(blob[len(_PREFIX) :], at, into) for blob, at, into in reads])
+
+    async def delete(self, blobs: Sequence[str]) -> None:
+        await self._storage.delete([blob[len(_PREFIX) :] for blob in blobs])
+
+    async def list(self, writer: str | None = None) -> Sequence[str]:
+        return [_PREFIX + blob for blob in await self._storage.list(writer)]
+
+    async def aclose(self) -> None:
+        await self._storage.aclose()
+
+
 class MemoryStorage:
+    """Spreads blobs over a queue's units, this host's first, and then over the spill."""
+
     def __init__(self, directory: UnitDirectory, spill: Spill | None) -> None:
         self._directory = directory
         self._spill = spill
@@ -30,39 +65,39 @@ class MemoryStorage:
 
     @property
     def local_units(self) -> tuple[str, ...]:
-        return tuple(unit for unit, route in self._directory.routes.items() if route.is_local)
+        return tuple(unit for unit, client in self._directory.clients.items() if client.is_local)
 
     async def refresh(self) -> None:
-        """Learn now which units there are."""
+        """Fetch the current list of units."""
         await self._directory.refresh()
 
     async def put(self, buffers: Sequence[memoryview]) -> str:
-        if self._spill or len(self._directory.routes) > 1:
+        if self._spill or len(self._directory.clients) > 1:
             with suppress(Full):
-                return await self._put_in_memory(buffers, overdraw=False)
+                return await self._put_in_memory(buffers, overcommit=False)
         if self._spill:
             return await self._spill.put(buffers)
-        # The controller has the last word on room, and lets work under way exceed the capacity.
-        return await self._put_in_memory(buffers, overdraw=True)
+        # The controller enforces the capacity, and lets work under way exceed it.
+        return await self._put_in_memory(buffers, overcommit=True)
 
     def put_now(self, buffers: Sequence[memoryview]) -> str | None:
-        """`put`, if a slab that this client already holds has room. That needs no waiting."""
-        for route in self._directory.routes.values():
-            if name := route.put_now(buffers):
+        """`put` without waiting, if a slab that this client already holds has room."""
+        for client in self._directory.clients.values():
+            if name := client.put_now(buffers):
                 return name
         return None
 
-    async def _put_in_memory(self, buffers: Sequence[memoryview], *, overdraw: bool) -> str:
-        *others, last = self._directory.for_writing()
-        for route in others:
+    async def _put_in_memory(self, buffers: Sequence[memoryview], *, overcommit: bool) -> str:
+        *others, last = self._directory.write_order()
+        for client in others:
             with suppress(Full, DataLost):
-                return await self._directory.put(route, buffers, overdraw)
+                return await self._directory.put(client, buffers, overcommit)
         try:
-            return await self._directory.put(last, buffers, overdraw)
+            return await self._directory.put(last, buffers, overcommit)
         except DataLost:
-            if last.unit in self._directory.routes:
+            if last.unit in self._directory.clients:
                 raise
-        return await self._put_in_memory(buffers, overdraw=overdraw)
+        return await self._put_in_memory(buffers, overcommit=overcommit)
 
     async def get(self, reads: Sequence[Read]) -> None:
         units = {blob: unit_of(blob) for blob in {read.blob for read in reads}}
@@ -72,42 +107,42 @@ class MemoryStorage:
 
         async def get_from(unit: str) -> None:
             spill = self._spill if unit == SPILL else None
-            await (spill or await self._directory.route_to(unit)).get(by_unit[unit])
+            await (spill or await self._directory.client_for(unit)).get(by_unit[unit])
 
         await for_each(by_unit, get_from, limit=_CONCURRENT_UNITS)
 
     def maps(self, blobs: Iterable[str]) -> bool:
-        """Whether `get_now` is worth a try, going by the first of these."""
-        return self._mapping(blobs) is not None
+        """Whether the first blob is in a mapped unit, so that `get_now` is worth a try."""
+        return self._local_link(blobs) is not None
 
     def get_now(self, targets: Sequence[tuple[memoryview, Sequence[Span]]]) -> bool:
         """Fill each target with its spans, end to end, if one mapped unit holds them all."""
-        link = self._mapping(spans[0][0] for _, spans in targets if spans)
+        link = self._local_link(spans[0][0] for _, spans in targets if spans)
         return link is not None and link.get_now(targets)
 
     async def view(self, wanted: Wanted) -> list[View | None]:
         """Each view that is wanted, or None where its spans must be copied by `get`."""
         views: list[View | None] = [None] * len(wanted)
-        for route in [it for it in self._directory.routes.values() if it.is_local]:
-            left = [((), 1) if view else it for it, view in zip(wanted, views, strict=True)]
+        for local in [client for client in self._directory.clients.values() if client.is_local]:
+            left = [((), 1) if view else spec for spec, view in zip(wanted, views, strict=True)]
             with suppress(DataLost, Disconnected):  # `get` will find out what is lost
-                views = [old or new for old, new in zip(views, await route.view(left), strict=True)]
+                views = [old or new for old, new in zip(views, await local.view(left), strict=True)]
         return views
 
-    def _mapping(self, blobs: Iterable[str]) -> LocalLink | None:
-        route = self._directory.routes.get(unit_of(next(iter(blobs), "")))
-        return route.local if route else None
+    def _local_link(self, blobs: Iterable[str]) -> LocalLink | None:
+        client = self._directory.clients.get(unit_of(next(iter(blobs), "")))
+        return client.local if client else None
 
     async def delete(self, blobs: Sequence[str]) -> None:
         # The spill comes first, since it outlasts the controller.
         if self._spill:
             await self._spill.delete([blob for blob in blobs if unit_of(blob) == SPILL])
-        for unit, link in (await self._links()).items():
-            if its := [blob for blob in blobs if unit_of(blob) == unit]:
-                await link.delete(its)
+        for unit, link in (await self._remote_links()).items():
+            if held := [blob for blob in blobs if unit_of(blob) == unit]:
+                await link.delete(held)
 
     async def list(self, writer: str | None = None) -> Sequence[str]:
-        links = await self._links()
+        links = await self._remote_links()
         blobs = [blob for link in links.values() for blob in await link.list(writer)]
         return [*blobs, *await self._spill.list(writer)] if self._spill else blobs
 
@@ -118,13 +153,13 @@ class MemoryStorage:
             if self._spill:
                 await self._spill.aclose()
 
-    async def _links(self) -> dict[str, RemoteLink]:
+    async def _remote_links(self) -> dict[str, RemoteLink]:
         await self._directory.refresh()
-        return {unit: route.remote for unit, route in self._directory.routes.items()}
+        return {unit: client.remote for unit, client in self._directory.clients.items()}
 
 
 async def open_memory(site: Site) -> MemoryStorage:
-    """The options come from the client: those of `UnitDirectory`, `spill` and `spill_options`."""
+    """Open `memory://`, with the options of `UnitDirectory`, `spill` and `spill_options`."""
     directory, spill = UnitDirectory(site), None
     try:
         await directory.open()

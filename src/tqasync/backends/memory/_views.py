@@ -27,42 +27,45 @@ class View(NamedTuple):
 
 
 class ViewPlan(NamedTuple):
-    """The plan of one view. Spans fit together only if they agree on where pages begin."""
+    """Which spans of one view to map. They must all agree on where pages begin."""
 
     spans: Sequence[Span]
     nbytes: int
     phase: int  # the view's first byte lies this far into a page
-    tiles: dict[int, BlobAddress]  # the spans to map, by their index
+    mapped: dict[int, BlobAddress]  # the spans to map, by their index
 
     @classmethod
-    def of(cls, unit: str, spans: Sequence[Span], alignment: int) -> Self | None:
-        """None unless half of the bytes can be mapped: fresh pages make the rest slow to copy."""
-        tiles: dict[int, dict[int, BlobAddress]] = {}
+    def build(cls, unit: str, spans: Sequence[Span], alignment: int) -> Self | None:
+        """Plan a view. None unless half of its bytes can be mapped.
+
+        Fresh pages make the rest slow to copy.
+        """
+        mapped: dict[int, dict[int, BlobAddress]] = {}
         weights: Counter[int] = Counter()
         at = 0
         for index, (blob, offset, size) in enumerate(spans):
             if size > LARGE and unit_of(blob) == unit:
-                place = BlobAddress.of(blob)
-                phase = (place.offset + HEADER + offset - at) % PAGE
+                address = BlobAddress.parse(blob)
+                phase = (address.offset + HEADER + offset - at) % PAGE
                 if not phase % alignment:
-                    tiles.setdefault(phase, {})[index] = place
+                    mapped.setdefault(phase, {})[index] = address
                     weights[phase] += size
             at += size
         for phase, weight in weights.most_common(1):
             if 2 * weight >= at:
-                return cls(spans, at, phase, tiles[phase])
+                return cls(spans, at, phase, mapped[phase])
         return None
 
-    def lay(self, arena: Arena, descriptor: int) -> tuple[View, mmap.mmap]:
-        """The view, and the region that holds it. Its tiles go when that is collected."""
+    def map(self, arena: Arena, descriptor: int) -> tuple[View, mmap.mmap]:
+        """Make the view, and the region that holds it. Collecting the region unmaps the spans."""
         region = mmap.mmap(-1, self.phase + self.nbytes, mmap.MAP_PRIVATE)
         memory, reads, at = memoryview(region), [], self.phase
         for index, (blob, offset, size) in enumerate(self.spans):
             head = tail = size
-            if place := self.tiles.get(index):
-                part_of(arena.payload(place), blob, offset, size)
+            if address := self.mapped.get(index):
+                part_of(arena.payload(address), blob, offset, size)
                 head, tail = -at % PAGE, size - (at + size) % PAGE
-                source = place.offset + HEADER + offset + head
+                source = address.offset + HEADER + offset + head
                 map_over(memory[at + head : at + tail], descriptor, source, mmap.MAP_PRIVATE)
             for start, stop in (0, head), (tail, size):
                 if start < stop:
@@ -72,12 +75,12 @@ class ViewPlan(NamedTuple):
 
 
 def warming(regions: Sequence[mmap.mmap]) -> Callable[[], None]:
-    """Work for a spare thread, which keeps ahead of the consumer's page faults."""
+    """A job for a spare thread, which prefaults the regions ahead of the consumer."""
     references = list(map(weakref.ref, regions))
 
-    def warm() -> None:
+    def prefault() -> None:
         for reference in references:
             if (region := reference()) is not None:
                 populate(memoryview(region))
 
-    return warm
+    return prefault

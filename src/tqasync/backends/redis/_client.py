@@ -1,4 +1,4 @@
-"""One Redis server or a cluster of them, behind one interface that raises only named errors."""
+"""The connection to Redis or Redis Cluster: pipelines, scans, and parsing of the URL."""
 
 import asyncio
 import re
@@ -27,18 +27,20 @@ _CLOSE_SECONDS = 1.0
 
 
 class RedisClient:
+    """One interface to a Redis server or cluster. It retries, and raises only `Error`s."""
+
     def __init__(self, site: Site) -> None:
-        self.place = RedactedUrl(site)
-        self._diagnose = partial(diagnose, self.place)
-        self._patience = retry_policy.RetryPolicy(site.options, self._diagnose)
+        self.url = RedactedUrl(site)
+        self._diagnose = partial(diagnose, self.url)
+        self._retry = retry_policy.RetryPolicy(site.options, self._diagnose)
         self._scanning = asyncio.Lock()
         try:
             self._client = _make_client(site)
         except Exception as cause:  # noqa: BLE001 - a bad option can raise anything
-            said = self.place.quote(cause)
+            detail = self.url.quote(cause)
         else:
             return
-        raise ConfigError(f"cannot use Redis at {self.place}: {said}")
+        raise ConfigError(f"cannot use Redis at {self.url}: {detail}")
 
     @property
     def is_cluster(self) -> bool:
@@ -56,30 +58,30 @@ class RedisClient:
                 raise outage
             return replies
 
-        replies = await self._patience.request(attempt)
+        replies = await self._retry.request(attempt)
         return [self._diagnose(r) if isinstance(r, Exception) else r for r in replies]
 
-    async def describe(self) -> list[dict[str, Any]]:
+    async def server_info(self) -> list[dict[str, Any]]:
         """The INFO of each primary; empty for one whose ACL or proxy withholds it."""
 
-        async def info(route: dict[str, Any]) -> dict[str, Any]:
+        async def info(target: dict[str, Any]) -> dict[str, Any]:
             try:
-                return dict(await self._client.info(**route))
+                return dict(await self._client.info(**target))
             except ResponseError:
                 return {}
 
-        return [await self._patience.request(partial(info, to)) for to in await self._primaries()]
+        return [await self._retry.request(partial(info, node)) for node in await self._primaries()]
 
     async def scan(self, prefix: str) -> list[str]:
         """The keys that start with `prefix`, which holds no glob character. Some may repeat."""
         keys: list[str] = []
         # Many writers can depart at once, and the connection pool raises where it could wait.
         async with self._scanning:
-            for route in await self._primaries():
+            for target in await self._primaries():
                 cursor = None
                 while cursor != 0:
-                    step = partial(self._scan_step, prefix, cursor or 0, route)
-                    cursor, found = await self._patience.request(step)
+                    step = partial(self._scan_step, prefix, cursor or 0, target)
+                    cursor, found = await self._retry.request(step)
                     keys += (key.decode(errors="replace") for key in found)
         return keys
 
@@ -93,15 +95,15 @@ class RedisClient:
         """For each primary, the keyword arguments that send a command to it."""
         if not isinstance(self._client, RedisCluster):
             return [{}]
-        await self._patience.request(self._client.initialize)
+        await self._retry.request(self._client.initialize)
         return [{"target_nodes": node} for node in self._client.get_primaries()]
 
     async def _scan_step(
-        self, prefix: str, cursor: int, route: dict[str, Any]
+        self, prefix: str, cursor: int, target: dict[str, Any]
     ) -> tuple[int, list[bytes]]:
-        reply: Any = await self._client.scan(cursor, f"{prefix}*", _SCAN_COUNT, **route)
+        reply: Any = await self._client.scan(cursor, f"{prefix}*", _SCAN_COUNT, **target)
         cursors, keys = reply
-        return (cursors[route["target_nodes"].name] if route else cursors), keys
+        return (cursors[target["target_nodes"].name] if target else cursors), keys
 
 
 def _make_client(site: Site) -> Redis | RedisCluster:
@@ -120,13 +122,13 @@ def _make_client(site: Site) -> Redis | RedisCluster:
     fixed: dict[str, Any] = {
         "decode_responses": False,
         # With a socket timeout, redis-py sends under `wait_for`, which can swallow a cancellation
-        # on Python 3.11. `RetryPolicy` keeps the time.
+        # on Python 3.11. `RetryPolicy` applies the timeout.
         "socket_timeout": None,
         "socket_connect_timeout": None,
     }
-    if taken := sorted(fixed.keys() & {*options, *parse_qs(parts.query)}):
+    if reserved := sorted(fixed.keys() & {*options, *parse_qs(parts.query)}):
         raise ValueError(
-            f"{taken[0]!r} cannot be set; "
+            f"{reserved[0]!r} cannot be set; "
             f"the storage option {retry_policy.OPTION!r} sets the timeouts"
         )
     options = {"protocol": 2, **options, **fixed}

@@ -1,4 +1,4 @@
-"""What redis-py's exceptions mean to a user."""
+"""Translates redis-py's exceptions into errors that say what to check."""
 
 import ssl
 from collections.abc import Iterator
@@ -8,7 +8,7 @@ from redis import exceptions
 from tqasync.backends._common.redacted_url import RedactedUrl
 from tqasync.errors import ConfigError, DataLost, Disconnected, Error, Full, Unauthorized
 
-_REFUSALS = (
+_AUTH_ERRORS = (
     exceptions.AuthenticationError,
     exceptions.AuthenticationWrongNumberOfArgsError,
     exceptions.NoPermissionError,
@@ -23,49 +23,49 @@ _OUTAGES = (
 )
 
 
-def diagnose(place: RedactedUrl, cause: Exception) -> Error:
-    said = place.quote(cause)
-    chain = list(_chain(cause))
+def diagnose(url: RedactedUrl, cause: Exception) -> Error:
+    detail = url.quote(cause)
+    chain = list(_cause_chain(cause))
 
     def involves(*kinds: type[BaseException]) -> bool:
-        return any(isinstance(link, kinds) for link in chain)
+        return any(isinstance(error, kinds) for error in chain)
 
-    if involves(*_REFUSALS):
+    if involves(*_AUTH_ERRORS):
         return Unauthorized(
-            f"Redis at {place} refused access ({said}): check the user, the password and the ACL"
+            f"Redis at {url} refused access ({detail}): check the user, the password and the ACL"
         )
     if involves(exceptions.OutOfMemoryError):
-        return Full(f"Redis at {place} is full: raise its maxmemory, or lower the queue's capacity")
+        return Full(f"Redis at {url} is full: raise its maxmemory, or lower the queue's capacity")
     if involves(exceptions.ReadOnlyError):
-        return ConfigError(f"Redis at {place} is a read-only replica: name its primary")
+        return ConfigError(f"Redis at {url} is a read-only replica: name its primary")
     if involves(ssl.SSLCertVerificationError, FileNotFoundError):
         return ConfigError(
-            f"TLS to Redis at {place} failed ({said}): check the host name, and the storage "
+            f"TLS to Redis at {url} failed ({detail}): check the host name, and the storage "
             "option 'ssl_ca_certs'"
         )
     if "cluster mode is not enabled" in str(cause).lower():
-        return ConfigError(f"Redis at {place} is not a cluster: use redis://")
+        return ConfigError(f"Redis at {url} is not a cluster: use redis://")
     if isinstance(cause, exceptions.ResponseError) and "WRONGTYPE" in str(cause):
-        return DataLost(f"another program has replaced one of the queue's keys in Redis at {place}")
+        return DataLost(f"another program has replaced one of the queue's keys in Redis at {url}")
     if is_outage(cause):
         return Disconnected(
-            f"Redis at {place} does not answer ({said}): check that it runs, that this host can "
+            f"Redis at {url} does not answer ({detail}): check that it runs, that this host can "
             "reach it, and whether it needs rediss://"
         )
     if isinstance(cause, exceptions.ResponseError):
-        return ConfigError(f"Redis at {place} refused a command ({said}): check its configuration")
-    return ConfigError(f"cannot use Redis at {place} ({said}): check the URL and storage_options")
+        return ConfigError(f"Redis at {url} refused a command ({detail}): check its configuration")
+    return ConfigError(f"cannot use Redis at {url} ({detail}): check the URL and storage_options")
 
 
 def is_outage(reply: object) -> bool:
-    """Whether this is an error that may pass. A server busy with a script says BUSY."""
+    """Whether this is a transient error. A server that is running a script answers BUSY."""
     return isinstance(reply, _OUTAGES) or (
         isinstance(reply, exceptions.ResponseError) and str(reply).startswith("BUSY")
     )
 
 
-def _chain(link: BaseException | None) -> Iterator[BaseException]:
-    """The cluster client wraps the error that matters, and so does a failed connect."""
-    while link is not None:
-        yield link
-        link = link.__cause__
+def _cause_chain(error: BaseException | None) -> Iterator[BaseException]:
+    """An error and its causes. The cluster client and a failed connect both wrap the real one."""
+    while error is not None:
+        yield error
+        error = error.__cause__

@@ -1,6 +1,6 @@
 """Packs the commands of overlapping calls into a few pipelines of bounded size.
 
-Pipelines run in tasks of their own, the lanes, and callers only wait on a future. Cancelling a
+Pipelines run in tasks of their own, the senders, and callers only wait on a future. Cancelling a
 caller therefore takes effect at once, and cannot break a connection that others share.
 """
 
@@ -13,8 +13,8 @@ from typing import Any, Protocol
 from tqasync.backends.redis._client import Arguments, RedisClient
 from tqasync.errors import Disconnected, Error
 
-# Two lanes let the server work on one pipeline while this process packs or parses another.
-_LANES = 2
+# Two senders let the server work on one pipeline while this process packs or parses another.
+_SENDERS = 2
 _PIPELINE_BYTES = 2 << 20
 _PIPELINE_COMMANDS = 512
 
@@ -41,32 +41,34 @@ class _Call:
         self.error: Exception | None = None
         self.ended: asyncio.Future[None] = asyncio.get_running_loop().create_future()
 
-    def answer(self, command: Command, reply: Any) -> None:
+    def handle_reply(self, command: Command, reply: Any) -> None:
         self.in_flight -= 1
         if isinstance(reply, Error):
             self.fail(copy.copy(reply))  # a traceback belongs to one caller
         elif not (self.error or self.ended.done()):
             try:
                 command.accept(reply)
-            except Exception as error:  # noqa: BLE001 - raised in the caller, not in the lane
+            except Exception as error:  # noqa: BLE001 - raised in the caller, not in the sender
                 self.fail(error)
-        self._end_if_settled()
+        self._end_if_complete()
 
     def fail(self, error: Exception) -> None:
         self.error = self.error or error
         self.unsent.clear()
-        self._end_if_settled()
+        self._end_if_complete()
 
-    def _end_if_settled(self) -> None:
+    def _end_if_complete(self) -> None:
         if not (self.unsent or self.in_flight or self.ended.done()):
             self.ended.set_result(None)
 
 
 class Pipeliner:
-    def __init__(self, server: RedisClient) -> None:
-        self._server = server
+    """Sends the commands of concurrent calls to Redis in shared pipelines."""
+
+    def __init__(self, client: RedisClient) -> None:
+        self._client = client
         self._calls: deque[_Call] = deque()
-        self._cohorts: set[asyncio.Task[None]] = set()
+        self._senders: set[asyncio.Task[None]] = set()
 
     async def run(self, commands: Iterable[Command]) -> None:
         """Run the commands in any order. If cancelled, those already sent still take effect."""
@@ -74,33 +76,33 @@ class Pipeliner:
         if not call.unsent:
             return
         self._calls.append(call)
-        self._add_cohort()
+        self._start_sender()
         await call.ended
         if call.error:
             raise call.error
 
     async def aclose(self) -> None:
-        """Wait for what is in flight, so that a cancelled put cannot land after its writer left."""
-        self._fail_waiting(Disconnected(f"the connection to {self._server.place} was closed"))
-        if self._cohorts:
-            await asyncio.wait(self._cohorts)
+        """Wait for what is in flight, so that a cancelled put cannot outlast its writer."""
+        self._fail_waiting(Disconnected(f"the connection to {self._client.url} was closed"))
+        if self._senders:
+            await asyncio.wait(self._senders)
 
-    def _add_cohort(self) -> None:
-        if len(self._cohorts) < _LANES:
-            self._cohorts.add(asyncio.create_task(self._cohort(), name="tqasync-redis"))
+    def _start_sender(self) -> None:
+        if len(self._senders) < _SENDERS:
+            self._senders.add(asyncio.create_task(self._run_sender(), name="tqasync-redis"))
 
-    async def _cohort(self) -> None:
+    async def _run_sender(self) -> None:
         try:
-            while pipeline := self._take():
+            while pipeline := self._next_pipeline():
                 if self._calls:
-                    self._add_cohort()
+                    self._start_sender()
                 await self._send(pipeline)
         finally:
-            # A done callback would come too late: `run` must not count on a lane that is leaving.
-            self._cohorts -= {asyncio.current_task()}
+            # A done callback would come too late: `run` must not count on a sender that is exiting.
+            self._senders -= {asyncio.current_task()}
 
-    def _take(self) -> list[tuple[_Call, Command]]:
-        """Calls take turns, so that a small one never waits for the whole of a large one."""
+    def _next_pipeline(self) -> list[tuple[_Call, Command]]:
+        """Take commands round-robin, so that a small call never waits for all of a large one."""
         pipeline: list[tuple[_Call, Command]] = []
         size = 0
         while self._calls and size < _PIPELINE_BYTES and len(pipeline) < _PIPELINE_COMMANDS:
@@ -116,13 +118,13 @@ class Pipeliner:
 
     async def _send(self, pipeline: list[tuple[_Call, Command]]) -> None:
         try:
-            replies = await self._server.execute([command.arguments() for _, command in pipeline])
+            replies = await self._client.execute([command.arguments() for _, command in pipeline])
         except Error as error:
             replies = [error] * len(pipeline)
-            # The calls behind these have sat through the same outage.
+            # The queued calls have waited through the same outage.
             self._fail_waiting(error)
         for (call, command), reply in zip(pipeline, replies, strict=True):
-            call.answer(command, reply)
+            call.handle_reply(command, reply)
 
     def _fail_waiting(self, error: Error) -> None:
         while self._calls:

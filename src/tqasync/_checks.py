@@ -1,4 +1,4 @@
-"""Checks of plain arguments, so that a wrong one is refused in the caller and by name."""
+"""Validates plain arguments, so that a wrong one is refused in the caller and by name."""
 
 import math
 import operator

@@ -1,4 +1,4 @@
-"""Pieces of messages that name many things briefly."""
+"""Abbreviates long lists of names and rows for error messages."""
 
 from collections.abc import Iterable, Sequence
 from itertools import islice

@@ -1,4 +1,4 @@
-"""How much a controller takes from a client. docs/limits.md has the table."""
+"""The limits that a controller puts on its clients. docs/limits.md has the table."""
 
 from msgspec import Struct
 
@@ -6,7 +6,7 @@ from tqasync.errors import ConfigError, Full
 
 
 class Limits(Struct, frozen=True, gc=False):
-    """Each is a setting of the controller, which tells its clients when they connect."""
+    """A controller's limits, which it sends to each client, and the errors for exceeding them."""
 
     max_message_size: int = 256 << 20
     max_rows: int = 1 << 22
@@ -21,13 +21,13 @@ class Limits(Struct, frozen=True, gc=False):
     max_requests: int = 1 << 18
     max_backlog: int = 64 << 20
 
-    def too_large(self, limit: str, what: str, way_out: str) -> ConfigError:
-        """For a request that is beyond a limit all by itself."""
-        return ConfigError(self._refusal(limit, what, way_out))
+    def too_large(self, limit: str, what: str, remedy: str) -> ConfigError:
+        """The error for a request that exceeds a limit by itself."""
+        return ConfigError(self._refusal(limit, what, remedy))
 
-    def too_many(self, limit: str, what: str, way_out: str) -> Full:
-        """For one that is beyond a limit because of those before it."""
-        return Full(self._refusal(limit, what, way_out))
+    def too_many(self, limit: str, what: str, remedy: str) -> Full:
+        """The error for a request that exceeds a limit because of those before it."""
+        return Full(self._refusal(limit, what, remedy))
 
     def too_many_requests(self) -> Full:
         return self.too_many(
@@ -38,8 +38,8 @@ class Limits(Struct, frozen=True, gc=False):
         what = f"this client has yet to read {nbytes} bytes of answers"
         return self.too_many("max_backlog", what, "make fewer calls at once")
 
-    def _refusal(self, limit: str, what: str, way_out: str) -> str:
+    def _refusal(self, limit: str, what: str, remedy: str) -> str:
         return (
             f"{what}, and the controller has {limit}={getattr(self, limit)}: "
-            f"{way_out}, or raise that setting"
+            f"{remedy}, or raise that setting"
         )

@@ -21,6 +21,7 @@ def scheme_of(url: str) -> str:
 
 
 async def open_storage(site: Site, warn_after: float | None = None) -> Storage:
+    """Open the backend for a site's URL, and log a warning if that takes over `warn_after`."""
     scheme = scheme_of(site.url)
     if scheme not in _registered(BACKENDS, scheme).names and _fsspec_knows(scheme):
         scheme = "file"
@@ -48,7 +49,7 @@ def _fsspec_knows(scheme: str) -> bool:
 
 
 def _registered(group: str, name: str) -> EntryPoints:
-    """Those among which to look for `name`.
+    """The entry points among which to look for `name`.
 
     The built-in ones come first: reading every package's takes over ten milliseconds, which each
     connection, and so each pass of a shard, would spend before its first batch.

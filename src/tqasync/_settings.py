@@ -131,12 +131,12 @@ class Settings(BaseSettings):
         return self.reconnect_timeout if given else _RESTART_SECONDS
 
     def redial_for(self, restart_timeout: float | None) -> float:
-        """How long a client or unit looks for a controller that has told it this `patience`."""
+        """How long a client or unit tries to reconnect to a controller with this timeout."""
         given = "reconnect_timeout" in self.model_fields_set
         return self.reconnect_timeout if given or restart_timeout is None else restart_timeout
 
     def check_sendable(self) -> None:
-        """A controller sends its `storage_options` to every client."""
+        """Refuse `storage_options` that the controller could not send to its clients."""
         for name, value in self.storage_options.items():
             try:
                 msgpack.encode(value)

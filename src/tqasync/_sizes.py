@@ -1,4 +1,4 @@
-"""Sizes in bytes: reading them, showing them, and finding how many this process may use."""
+"""Parses and formats sizes in bytes, and finds how much memory this process may use."""
 
 import os
 import re
@@ -7,15 +7,15 @@ from pathlib import Path
 
 from tqasync.errors import ConfigError
 
-_UNITS = "kmgtp"
-_SIZE = re.compile(rf"(\d+\.?\d*|\.\d+)\s*(?:([{_UNITS}])(?:i?b)?|b)?", re.IGNORECASE)
+_PREFIXES = "kmgtp"
+_SIZE = re.compile(rf"(\d+\.?\d*|\.\d+)\s*(?:([{_PREFIXES}])(?:i?b)?|b)?", re.IGNORECASE)
 
 
 def parse_size(value: int | float | str) -> int:
     """Read `4096`, `"64MB"`, `"1.5g"` or `"2GiB"`. Every unit is a power of 1024."""
     size = 0
     if match := _SIZE.fullmatch(str(value).strip()):
-        power = _UNITS.index(match[2].lower()) + 1 if match[2] else 0
+        power = _PREFIXES.index(match[2].lower()) + 1 if match[2] else 0
         size = int(float(match[1]) * 1024**power)
     if not 0 < size < 2**60:
         raise ConfigError(f"{value!r} is not a size: give bytes, or a string such as '64MB'")

@@ -1,4 +1,4 @@
-"""Lets a resource be closed under the calls that are using it."""
+"""Closes a resource safely while calls are still using it."""
 
 import asyncio
 import copy
@@ -12,26 +12,26 @@ Ts = TypeVarTuple("Ts")
 
 
 class CloseGuard:
-    """Calls pass until it closes. Those under way are then cancelled, and raise a named error."""
+    """Runs calls until it is closed. Those under way are then cancelled, and raise its error."""
 
     def __init__(self) -> None:
         self.error: Error | None = None
-        self._inside: set[asyncio.Timeout] = set()
+        self._active: set[asyncio.Timeout] = set()
         self._empty = asyncio.Event()
 
     async def run(self, call: Callable[[*Ts], Awaitable[T]], *arguments: *Ts) -> T:
         if self.error is None:
-            limit = asyncio.timeout(None)
+            scope = asyncio.timeout(None)
             try:
-                async with limit:
-                    self._inside.add(limit)
+                async with scope:
+                    self._active.add(scope)
                     return await call(*arguments)
             except TimeoutError:
-                if not limit.expired():
+                if not scope.expired():
                     raise
             finally:
-                self._inside.discard(limit)
-                if self.error and not self._inside:
+                self._active.discard(scope)
+                if self.error and not self._active:
                     self._empty.set()
         assert self.error is not None
         raise copy.copy(self.error)
@@ -39,10 +39,10 @@ class CloseGuard:
     def close(self, error: Error) -> None:
         if self.error is None:
             self.error = error
-            for limit in self._inside:
-                limit.reschedule(asyncio.get_running_loop().time())
+            for scope in self._active:
+                scope.reschedule(asyncio.get_running_loop().time())
 
     async def wait_until_empty(self) -> None:
-        """After `close`: from the moment this returns, no call touches the resource."""
-        if self._inside:
+        """After `close`, wait until no call can touch the resource any more."""
+        if self._active:
             await self._empty.wait()

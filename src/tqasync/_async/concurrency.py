@@ -1,4 +1,4 @@
-"""Concurrent work that is over when its call is, so that no buffer is touched afterwards."""
+"""Runs work concurrently, and ends all of it before returning, so no buffer is touched later."""
 
 import asyncio
 from collections import deque

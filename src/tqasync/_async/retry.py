@@ -1,11 +1,11 @@
-"""How long to wait before trying again, where nothing announces that it is time."""
+"""Backoff delays for retries."""
 
 from collections.abc import Iterator
 
 
 def exponential_backoff(first: float = 0.02, longest: float = 0.5) -> Iterator[float]:
-    """Seconds that double, up to `longest`, without end."""
-    pause = first
+    """Endless delays in seconds, which double from `first` up to `longest`."""
+    delay = first
     while True:
-        yield pause
-        pause = min(2 * pause, longest)
+        yield delay
+        delay = min(2 * delay, longest)

@@ -1,4 +1,4 @@
-"""Work that outlives the call that started it: tasks, and event loops on their own thread."""
+"""Background work: sets of tasks, worker threads, shielded cleanups, and event loop threads."""
 
 import asyncio
 import os
@@ -32,6 +32,7 @@ class TaskSet:
         return task
 
     async def drain(self) -> None:
+        """Wait until every task is done, including those started in the meantime."""
         while self._running:
             await asyncio.wait(self._running)
 
@@ -42,9 +43,9 @@ class TaskSet:
 
 
 class ThreadPool:
-    """For work that would hold up the event loop, and that may go on once its caller has left.
+    """Runs blocking work on threads, where it may go on after its caller is cancelled.
 
-    Those of anyio's own allowance may all be the application's, for as long as it likes.
+    It has its own limiter, since the application may hold all of anyio's default one indefinitely.
     """
 
     def __init__(self) -> None:
@@ -77,10 +78,10 @@ def eager_task(work: Coroutine[Any, Any, None]) -> asyncio.Task[None] | None:
                 else:
                     awaited = work.send(None)
 
-    async def go_on() -> None:
+    async def resume() -> None:
         await relay(awaited)
 
-    return asyncio.create_task(go_on())
+    return asyncio.create_task(resume())
 
 
 async def shielded(cleanup: Coroutine[Any, Any, T] | asyncio.Future[T]) -> T:
@@ -90,14 +91,14 @@ async def shielded(cleanup: Coroutine[Any, Any, T] | asyncio.Future[T]) -> T:
         try:
             await asyncio.shield(task)
         except asyncio.CancelledError:
-            task.add_done_callback(_overlook_errors)
+            task.add_done_callback(_suppress_errors)
             await asyncio.wait([task])
             raise
     return task.result()
 
 
-def _overlook_errors(cleanup: asyncio.Future[Any]) -> None:
-    """A cancelled caller has no use for a named error. Any other is a bug, which the loop logs."""
+def _suppress_errors(cleanup: asyncio.Future[Any]) -> None:
+    """Discard the `Error` of a cancelled caller's cleanup. Any other is a bug: the loop logs it."""
     with suppress(Error, asyncio.CancelledError):
         cleanup.result()
 

@@ -1,4 +1,4 @@
-"""A checkpoint: one file, which takes its name only once it is whole. Every call here blocks."""
+"""Writes and reads a checkpoint's file. Every call here blocks."""
 
 import os
 import secrets
@@ -36,14 +36,17 @@ def _is_local(fs: Any) -> bool:
 
 
 class CheckpointWriter:
+    """Writes checksummed frames to a temporary file, which `finish` renames once it is whole."""
+
     def __init__(self, fs: Any, folder: str) -> None:
         self._fs = fs
         self._folder = folder
-        self._draft = f"{folder}/{NAME}.{secrets.token_hex(4)}{_PARTIAL}"
+        self._partial_path = f"{folder}/{NAME}.{secrets.token_hex(4)}{_PARTIAL}"
         self._file: IO[bytes] | None = None
         self._frames = 0
 
     def begin(self, index: CheckpointIndex, *state: bytes) -> None:
+        """Remove partial files, open a new one, and write the header, the index and the state."""
         if _is_local(self._fs):
             os.makedirs(self._folder, exist_ok=True)
         elif not self._fs.async_impl:  # an object store has no folders, and would make a bucket
@@ -53,7 +56,7 @@ class CheckpointWriter:
                 name = path.rpartition("/")[2]
                 if name.startswith(f"{NAME}.") and name.endswith(_PARTIAL):  # of a killed writer
                     self._fs.rm_file(path)
-        self._file = file = self._fs.open(self._draft, "wb")
+        self._file = file = self._fs.open(self._partial_path, "wb")
         file.write(_HEADER.pack(_MAGIC, FORMAT))
         self.add(encode(index))
         self.add(*state)
@@ -76,23 +79,23 @@ class CheckpointWriter:
             self._file.flush()
             os.fsync(self._file.fileno())
             self._file.close()
-            os.replace(self._draft, target)
+            os.replace(self._partial_path, target)
             sync_folder(self._folder)
         else:
             self._file.close()
-            self._fs.mv(self._draft, target)
+            self._fs.mv(self._partial_path, target)
 
     def abandon(self) -> None:
-        """The failure that is the cause has been reported, and this may well meet it again."""
+        """Remove the partial file. Errors are ignored, since the first one has been reported."""
         if self._file is not None:
             with suppress(Exception):
                 self._file.close()
             with suppress(Exception):
-                self._fs.rm_file(self._draft)
+                self._fs.rm_file(self._partial_path)
 
 
 class CheckpointReader:
-    """Its errors end a sentence that names the checkpoint."""
+    """Reads and verifies the frames. Its errors end a sentence that names the checkpoint."""
 
     def __init__(self, fs: Any, folder: str) -> None:
         self._fs = fs
@@ -101,6 +104,7 @@ class CheckpointReader:
         self._frames = self._left = 0
 
     def begin(self) -> tuple[CheckpointIndex, bytes]:
+        """Open the file, check its header and length, and return the index and the state."""
         try:
             self._file = file = self._fs.open(self._path, "rb")
         except FileNotFoundError:
@@ -114,9 +118,9 @@ class CheckpointReader:
             raise ConfigError(
                 f"it has format {version}, and this release reads up to {FORMAT}: upgrade tqasync"
             )
-        listed, state = self.next(), self.next()
+        encoded_index, state = self.next(), self.next()
         try:
-            index = Decoder[CheckpointIndex](CheckpointIndex).decode(listed)
+            index = Decoder[CheckpointIndex](CheckpointIndex).decode(encoded_index)
         except (ValueError, TypeError) as error:
             raise DataLost(f"{NAME} is damaged: {error}") from None
         expected = sum(index.sizes) + _FRAME.size * len(index.frames)
@@ -125,6 +129,7 @@ class CheckpointReader:
         return index, state
 
     def next(self, expected: int | None = None) -> bytes:
+        """Read one frame, and check its checksum and any `expected` length."""
         length, checksum = _FRAME.unpack(self._read(_FRAME.size))
         frame = self._read(length)
         if expected not in (None, length) or xxh3_64_intdigest(frame, self._frames) != checksum:

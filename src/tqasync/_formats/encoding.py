@@ -20,7 +20,7 @@ _LENGTH = struct.Struct(">I")
 
 
 class Deferred:
-    """Stands for a large value, which is encoded only as its pieces are asked for, and once."""
+    """A large value that is encoded lazily, piece by piece, and only once."""
 
     def __init__(self, pieces: Iterable[bytes]) -> None:
         self.pieces = pieces
@@ -49,21 +49,21 @@ def encode(value: object) -> bytes:
 
 def encode_in_pieces(value: object) -> Iterator[bytes]:
     """Encode all but the `Deferred`s at once, so that the rest may change when this returns."""
-    gap, laters = msgpack.Ext(0, secrets.token_bytes(16)), list[Deferred]()
+    marker, deferred = msgpack.Ext(0, secrets.token_bytes(16)), list[Deferred]()
 
-    def pack(it: object) -> object:
-        if not isinstance(it, Deferred):
-            return _pack(it)
-        laters.append(it)
-        return gap
+    def pack(item: object) -> object:
+        if not isinstance(item, Deferred):
+            return _pack(item)
+        deferred.append(item)
+        return marker
 
-    first, *others = msgpack.encode(value, enc_hook=pack).split(msgpack.encode(gap))
-    rest = (chain(it.pieces, [after]) for it, after in zip(laters, others, strict=True))
+    first, *others = msgpack.encode(value, enc_hook=pack).split(msgpack.encode(marker))
+    rest = (chain(item.pieces, [after]) for item, after in zip(deferred, others, strict=True))
     return chain([first], chain.from_iterable(rest))
 
 
 class Decoder(Generic[T]):
-    """Raises ValueError or TypeError, where the bytes are not a value of its type."""
+    """Decodes values of one type. Raises ValueError or TypeError for any other bytes."""
 
     def __init__(self, kind: Any) -> None:
         self._decoder = msgpack.Decoder(kind, ext_hook=_unpack, dec_hook=_expect_array)

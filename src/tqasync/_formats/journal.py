@@ -1,6 +1,6 @@
-"""A state folder: one SQLite file of an identity, a base, and the entries written since that base.
+"""The journal's SQLite file: an identity, a base, and the entries written since that base.
 
-It knows nothing of what they say. Opening only reads, so a file that is refused stays as it was.
+All three are opaque bytes here. Opening only reads, so a file that is refused stays as it was.
 """
 
 import os
@@ -42,7 +42,7 @@ class Contents(NamedTuple):
 
 
 class _Draft(NamedTuple):
-    """A file that a thread is giving a base, and the entries that have come since."""
+    """A rebase under way: a thread writes the new file, while later entries collect here."""
 
     written: Future[int]
     abandoned: threading.Event
@@ -50,6 +50,8 @@ class _Draft(NamedTuple):
 
 
 class Journal:
+    """Reads, appends to and compacts the journal of a state folder, which it keeps locked."""
+
     def __init__(self, folder: Path, *, fsync: bool) -> None:
         self.path = folder / "journal.sqlite"
         self._draft_path = self.path.with_suffix(".new")
@@ -58,28 +60,29 @@ class Journal:
         self._fsync = fsync
         self._db: sqlite3.Connection | None = None
         self._last = 0
-        with self._failures_named():
+        with self._translate_errors():
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             self._lock = _lock(folder)
 
-    def damaged(self, how: object) -> DataLost:
+    def damaged(self, reason: object) -> DataLost:
+        """The error to raise for a journal that cannot be read."""
         return DataLost(
-            f"the journal {self.path} is damaged ({how!s:.200}), and was left as it is: "
+            f"the journal {self.path} is damaged ({reason!s:.200}), and was left as it is: "
             "restore a checkpoint with an empty state_dir"
         )
 
     def read(self) -> Contents | None:
-        """None for a new folder."""
-        with self._failures_named():
+        """Read and verify every record. None for a new folder."""
+        with self._translate_errors():
             if not self.path.exists():
                 return None
             self._check_header()
             with closing(sqlite3.connect(f"{self.path.as_uri()}?mode=ro", uri=True)) as db:
                 records = db.execute("SELECT * FROM records ORDER BY number").fetchall()
         kinds: list[list[bytes]] = [[], [], []]
-        for place, (number, kind, data, digest) in enumerate(records):
-            if number != place or kind not in range(3) or digest != _digest(number, data):
-                raise self.damaged(f"record {place} is missing or fails its checksum")
+        for expected, (number, kind, data, digest) in enumerate(records):
+            if number != expected or kind not in range(3) or digest != _digest(number, data):
+                raise self.damaged(f"record {expected} is missing or fails its checksum")
             kinds[kind].append(data)
         if not kinds[_IDENTITY] or not kinds[_BASE]:
             raise self.damaged("its first records are missing")
@@ -87,8 +90,8 @@ class Journal:
         return Contents(kinds[_IDENTITY][0], b"".join(kinds[_BASE]), kinds[_ENTRY])
 
     def create(self, identity: bytes, base: bytes) -> None:
-        """The file appears whole, so any that exists is either sound or damaged."""
-        with self._failures_named():
+        """Write a new journal atomically, so that a file that exists is either sound or damaged."""
+        with self._translate_errors():
             _remove(self.path)
             self._write_draft(identity, [base])
             self._draft_path.replace(self.path)
@@ -96,12 +99,12 @@ class Journal:
         self._last = 1
 
     def set_identity(self, identity: bytes) -> None:
-        with self._failures_named():
+        with self._translate_errors():
             self._abandon_draft()  # or one that a killed controller has left
             _insert(self._writer(), 0, _IDENTITY, identity)
 
     def append(self, entry: bytes) -> None:
-        with self._failures_named():
+        with self._translate_errors():
             _insert(self._writer(), self._last + 1, _ENTRY, entry)
         self._last += 1
         if self._draft:
@@ -111,7 +114,7 @@ class Journal:
         """Replace the base and all entries, or, failing that, change nothing."""
         self._abandon_draft()
         starts = range(0, len(base), _PART)
-        with self._failures_named(), self._writer() as db:
+        with self._translate_errors(), self._writer() as db:
             db.execute("BEGIN")
             db.execute("DELETE FROM records WHERE number > 0")
             for number, start in enumerate(starts, 1):
@@ -124,27 +127,27 @@ class Journal:
 
     def begin_rebase(self, pieces: Iterable[bytes]) -> Future[int]:
         """`rebase` for a large base: a thread writes it to another file, while entries go on."""
-        with self._failures_named():
+        with self._translate_errors():
             [(identity,)] = self._writer().execute("SELECT data FROM records WHERE number = 0")
         abandoned = threading.Event()
-        parts = _joined(takewhile(lambda _: not abandoned.is_set(), pieces))
+        parts = _rechunk(takewhile(lambda _: not abandoned.is_set(), pieces))
         written = self._thread.submit(self._write_draft, identity, parts)
         self._draft = _Draft(written, abandoned, [])
         return written
 
     def end_rebase(self) -> tuple[int, int] | None:
-        """If the base is written, go on in its file, and give the bytes of base and entries."""
+        """If the new base is written, switch to its file. Returns the bytes of base and entries."""
         if not (self._draft and self._draft.written.done()):
             return None
         written, _, entries = self._draft
         try:
-            with self._failures_named():
+            with self._translate_errors():
                 sizes = written.result(), sum(map(len, entries))
                 with closing(sqlite3.connect(self._draft_path)) as db, db:
                     [(last,)] = db.execute("SELECT max(number) FROM records")
                     for number, entry in enumerate(entries, last + 1):
                         _insert(db, number, _ENTRY, entry)
-                self._move_to_draft(last + len(entries))
+                self._switch_to_draft(last + len(entries))
         finally:
             self._abandon_draft()
         return sizes
@@ -169,7 +172,7 @@ class Journal:
                 size += len(part)
         return size
 
-    def _move_to_draft(self, last: int) -> None:
+    def _switch_to_draft(self, last: int) -> None:
         self._writer().close()
         self._db = None
         if Path(f"{self.path}-wal").exists():  # SQLite would apply it to the new file
@@ -213,7 +216,7 @@ class Journal:
             )
 
     @contextmanager
-    def _failures_named(self) -> Iterator[None]:
+    def _translate_errors(self) -> Iterator[None]:
         try:
             yield
         except Error:
@@ -222,7 +225,7 @@ class Journal:
             code = getattr(error, "sqlite_errorcode", 0) & 0xFF
             if code == sqlite3.SQLITE_FULL:
                 raise Full(f"the disk under {self.path} is full: free some space") from None
-            if isinstance(error, OSError) or code in _NOT_THE_FILES_FAULT:
+            if isinstance(error, OSError) or code in _ENVIRONMENT_ERRORS:
                 raise ConfigError(
                     f"cannot use {self.path} ({error}): check that its disk has room and works, "
                     "and that this user may write there"
@@ -230,13 +233,16 @@ class Journal:
             raise self.damaged(error) from None
 
 
-_NOT_THE_FILES_FAULT = (
+_ENVIRONMENT_ERRORS = (
     sqlite3.SQLITE_IOERR, sqlite3.SQLITE_CANTOPEN, sqlite3.SQLITE_READONLY, sqlite3.SQLITE_BUSY,
 )  # fmt: skip
 
 
 def _lock(folder: Path) -> sqlite3.Connection:
-    """SQLite's lock ends with its process, passes to no forked child, and binds this one too."""
+    """Lock the folder against other controllers, including any in this process.
+
+    SQLite's lock ends with its process, and passes to no forked child.
+    """
     lock = sqlite3.connect(folder / "lock", timeout=0, isolation_level=None)
     try:
         lock.executescript("PRAGMA journal_mode = OFF; BEGIN EXCLUSIVE")
@@ -255,8 +261,8 @@ def _remove(database: Path) -> None:
         Path(f"{database}{suffix}").unlink(missing_ok=True)
 
 
-def _joined(pieces: Iterable[bytes]) -> Iterator[bytes]:
-    """Parts that are worth a record each, and whose copying holds up no other thread."""
+def _rechunk(pieces: Iterable[bytes]) -> Iterator[bytes]:
+    """Regroup pieces into parts large enough for a record, and too small to stall other threads."""
     part = bytearray()
     for piece in pieces:
         for start in range(0, len(piece), _DRAFT_PART):

@@ -1,1 +1,1 @@
-"""Measurements of tqasync: `run` for its speed beside its peers, `footprint` for its cost."""
+"""The benchmarks of docs/benchmarks.md. `run` compares tqasync's speed with that of its peers."""

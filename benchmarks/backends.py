@@ -1,6 +1,6 @@
 """Measure the Redis and file backends on `dense`, beside their stores used bare.
 
-The two take turns, run by run, after a warm-up. `python -m benchmarks.run` compares the backends
+The runs are interleaved, after a warm-up. `python -m benchmarks.run` compares the backends
 with TransferQueue.
 """
 
@@ -15,12 +15,12 @@ from tempfile import TemporaryDirectory
 
 import psutil
 
-from benchmarks.contenders.bare import bare_redis, plain_files
-from benchmarks.contenders.protocols import Connect
-from benchmarks.contenders.tqasync import Tqasync
 from benchmarks.findings import Finding, report, rounded
 from benchmarks.pair import Pair, Side, start_pair
 from benchmarks.redis_server import redis_server
+from benchmarks.systems.bare import bare_redis, plain_files
+from benchmarks.systems.protocols import Connect
+from benchmarks.systems.tqasync import Tqasync
 from benchmarks.workloads.bulk import ROWS, WIDTH, Bulk
 
 DENSE = Bulk(dense=9)
@@ -33,14 +33,14 @@ def _pairs(storage: str, bare: Connect) -> Iterator[tuple[Pair, Pair]]:
     with (
         Tqasync(storage).serve() as connect,
         start_pair("tqasync", connect) as ours,
-        start_pair("the reference", bare) as theirs,
+        start_pair("the reference", bare) as reference,
     ):
-        yield ours, theirs
+        yield ours, reference
 
 
 def on_redis(runs: int) -> Iterator[Finding]:
     with redis_server() as server, _pairs(server.url, partial(bare_redis, server.url)) as pairs:
-        yield _speed("Redis, against bare redis-py", pairs, runs, floor=60)
+        yield _speed("Redis, against bare redis-py", pairs, runs, target=60)
         sent = lambda: server.command("INFO", "stats")["total_net_output_bytes"]  # noqa: E731
         yield _one_field("Redis", pairs[0], sent)
 
@@ -50,16 +50,16 @@ def on_files(runs: int, parent: Path | None) -> Iterator[Finding]:
         TemporaryDirectory(dir=parent) as folder,
         _pairs(folder, partial(plain_files, Path(folder))) as pairs,
     ):
-        yield _speed("files, against a plain write and read", pairs, runs, floor=50)
+        yield _speed("files, against a plain write and read", pairs, runs, target=50)
         consumer = psutil.Process(pairs[0].consumer.pid)
         yield _one_field("files", pairs[0], lambda: consumer.io_counters().read_chars)
 
 
-def _speed(what: str, pairs: tuple[Pair, Pair], runs: int, *, floor: float) -> Finding:
-    _, *turns = zip(*(DENSE.measure(pair, 1 + runs) for pair in pairs), strict=True)
-    ours, theirs = map(median, zip(*turns, strict=True))
-    detail = f"{rounded(ours)} ms against {rounded(theirs)} ms"
-    return Finding(f"speed of {what}", 100 * theirs / ours, "%", detail, at_least=floor)
+def _speed(what: str, pairs: tuple[Pair, Pair], runs: int, *, target: float) -> Finding:
+    _, *rounds = zip(*(DENSE.measure(pair, 1 + runs) for pair in pairs), strict=True)
+    ours, reference = map(median, zip(*rounds, strict=True))
+    detail = f"{rounded(ours)} ms against {rounded(reference)} ms"
+    return Finding(f"speed of {what}", 100 * reference / ours, "%", detail, at_least=target)
 
 
 def _one_field(store: str, pair: Pair, bytes_moved: Callable[[], int]) -> Finding:

@@ -1,4 +1,4 @@
-"""Comparisons as one SVG: a bar for each ratio, on a logarithmic axis, with its target."""
+"""Draws comparisons as one SVG: a bar for each ratio, on a logarithmic axis, with its target."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -21,7 +21,7 @@ INK, FASTER, SLOWER, TIED = "#737d8c", "#2f81f7", "#db6d28", "#8b949e"
 
 @dataclass(frozen=True)
 class _Axis:
-    """Its ends are logarithms."""
+    """Maps ratios to x coordinates. `low` and `high` are the logarithms of the axis's ends."""
 
     low: float
     high: float
@@ -36,7 +36,11 @@ class _Axis:
 
 
 def chart(comparisons: Sequence[Comparison], caption: str) -> str:
-    ratios = [1, *(it.finding.figure for it in comparisons), *(it.floor or 1 for it in comparisons)]
+    ratios = [
+        1,
+        *(row.finding.figure for row in comparisons),
+        *(row.target or 1 for row in comparisons),
+    ]
     axis = _Axis(math.log10(min(ratios)) - 0.3, math.log10(max(ratios)))
     title = "How many times as fast tqasync is"
     parts, y = [_text(0, 20, title, size=17, bold=True), *_legend(44)], TOP
@@ -45,10 +49,10 @@ def chart(comparisons: Sequence[Comparison], caption: str) -> str:
         heading = f"Beside {peer}" + ours.replace("tqasync ", ", with ").removeprefix("tqasync")
         parts.append(_text(0, y, heading, bold=True))
         parts += _grid(axis, y + 7, y + 7 + ROW * len(rows))
-        for it in rows:
-            parts += _row(it, axis, y := y + ROW)
+        for row in rows:
+            parts += _row(row, axis, y := y + ROW)
         y += ROW + GAP
-    parts += (_text(axis.x(it), y - GAP, times(it), anchor="middle") for it in axis.marks)
+    parts += (_text(axis.x(mark), y - GAP, times(mark), anchor="middle") for mark in axis.marks)
     parts.append(_text(0, y + GAP, caption, size=12))
     size = f'width="{WIDTH}" height="{y + 2 * GAP}" viewBox="0 0 {WIDTH} {y + 2 * GAP}"'
     font = f'font-family="Helvetica, Arial, sans-serif" fill="{INK}"'
@@ -57,7 +61,7 @@ def chart(comparisons: Sequence[Comparison], caption: str) -> str:
 
 
 def _sides(comparison: Comparison) -> tuple[str, str]:
-    return comparison.ours.contender, comparison.peer.contender
+    return comparison.ours.system, comparison.peer.system
 
 
 def _legend(y: int) -> Iterator[str]:
@@ -77,17 +81,17 @@ def _grid(axis: _Axis, top: int, bottom: int) -> Iterator[str]:
         yield f'<path d="M{axis.x(mark)} {top}V{bottom}" stroke="{INK}" opacity="{opacity}"/>'
 
 
-def _row(it: Comparison, axis: _Axis, y: int) -> Iterator[str]:
-    ratio = it.finding.figure
+def _row(row: Comparison, axis: _Axis, y: int) -> Iterator[str]:
+    ratio = row.finding.figure
     colour = FASTER if ratio > TIE else SLOWER if ratio < 1 / TIE else TIED
-    yield _text(14, y, it.ours.workload)
+    yield _text(14, y, row.ours.workload)
     yield _bar(*sorted((axis.x(1), axis.x(ratio))), y, colour)
-    if it.floor:
-        yield _target(axis.x(it.floor), y)
-    label = times(ratio) + (f", short of {times(it.floor)}" if it.finding.missed else "")
-    yield _text(axis.x(max(1, ratio, it.floor or 1)) + 10, y, label, bold=True)
-    yield _text(WIDTH - 130, y, str(it.ours), anchor="end")
-    yield _text(WIDTH - 10, y, str(it.peer), anchor="end")
+    if row.target:
+        yield _target(axis.x(row.target), y)
+    label = times(ratio) + (f", short of {times(row.target)}" if row.finding.missed else "")
+    yield _text(axis.x(max(1, ratio, row.target or 1)) + 10, y, label, bold=True)
+    yield _text(WIDTH - 130, y, str(row.ours), anchor="end")
+    yield _text(WIDTH - 10, y, str(row.peer), anchor="end")
 
 
 def _bar(left: float, right: float, y: int, colour: str) -> str:

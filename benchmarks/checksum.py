@@ -1,4 +1,4 @@
-"""Proof that a consumer holds exactly the rows that were put.
+"""Checks that a consumer holds exactly the rows that were put.
 
 A row's digest is an XXH3 chained through its cells, so it does not depend on which batch the row
 arrives in, or on whether a field comes back dense or jagged. XXH3 runs at the speed of memory.
@@ -22,15 +22,15 @@ def digests(batch: TensorDict, fields: Sequence[str]) -> list[int]:
     chained = [0] * len(batch)
     for field in fields:
         cells = _cells(batch.get(field))
-        chained = [xxh3_64_intdigest(*link) for link in zip(cells, chained, strict=True)]
+        chained = [xxh3_64_intdigest(*pair) for pair in zip(cells, chained, strict=True)]
     return chained
 
 
 def with_text(chained: list[int], batch: TensorDict, fields: Sequence[str]) -> list[int]:
-    """Those digests, carried on through these string fields."""
+    """Extend the digests `chained` with these string fields."""
     for field in fields:
         cells = map(str.encode, batch.get(field).tolist())
-        chained = [xxh3_64_intdigest(*link) for link in zip(cells, chained, strict=True)]
+        chained = [xxh3_64_intdigest(*pair) for pair in zip(cells, chained, strict=True)]
     return chained
 
 

@@ -1,4 +1,4 @@
-"""`tqasync serve`, started as a user starts it."""
+"""Starts and stops `tqasync serve` as a user does."""
 
 import subprocess
 import sysconfig

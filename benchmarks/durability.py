@@ -1,6 +1,6 @@
 """Measure what the journal costs, how soon a controller restarts, and a checkpoint's speed.
 
-In each comparison the two sides take turns, run by run, after a warm-up.
+In each comparison the two sides' runs are interleaved, after a warm-up.
 """
 
 import argparse
@@ -18,19 +18,20 @@ from time import perf_counter
 import numpy as np
 
 import tqasync
-from benchmarks.contenders.tqasync import connect
 from benchmarks.controller import serve
 from benchmarks.findings import Finding, report, rounded
 from benchmarks.pair import start_pair
+from benchmarks.systems.tqasync import connect
 from benchmarks.workloads import WORKLOADS
 from benchmarks.workloads.bulk import ROWS, WIDTH
 
 MILLION = 1_000_000
 
 
-def in_turns(runs: int, *sides: Callable[[], float]) -> list[float]:
-    _, *turns = ([side() for side in sides] for _ in range(1 + runs))
-    return list(map(median, zip(*turns, strict=True)))
+def interleaved_medians(runs: int, *sides: Callable[[], float]) -> list[float]:
+    """Call the sides in rotation, and return each one's median. The first round warms up."""
+    _, *rounds = ([side() for side in sides] for _ in range(1 + runs))
+    return list(map(median, zip(*rounds, strict=True)))
 
 
 def journal(folder: Path, runs: int) -> Iterator[Finding]:
@@ -39,17 +40,19 @@ def journal(folder: Path, runs: int) -> Iterator[Finding]:
             serve("--storage", storage, "--state-dir", str(folder / backend)) as journaled,
             serve("--storage", storage) as plain,
             start_pair("with a journal", partial(connect, journaled.address)) as ours,
-            start_pair("without one", partial(connect, plain.address)) as theirs,
+            start_pair("without one", partial(connect, plain.address)) as reference,
         ):
-            rates = (WORKLOADS["rollout64"].measure(pair, 1 + runs) for pair in (ours, theirs))
-            kept, whole = in_turns(runs, *(it.__next__ for it in rates))
-        detail = f"{rounded(kept)} rows/s against {rounded(whole)}"
+            rates = (WORKLOADS["rollout64"].measure(pair, 1 + runs) for pair in (ours, reference))
+            journaled_rate, plain_rate = interleaved_medians(
+                runs, *(series.__next__ for series in rates)
+            )
+        detail = f"{rounded(journaled_rate)} rows/s against {rounded(plain_rate)}"
         what = f"rollout64 with a journal, on {backend}"
-        yield Finding(what, 100 * kept / whole, "%", detail, at_least=70)
+        yield Finding(what, 100 * journaled_rate / plain_rate, "%", detail, at_least=70)
 
 
 def restart(folder: Path, runs: int) -> Finding:
-    """The rows have one field, and a task that has been told of them all."""
+    """Time a restart with a million rows of one field and one task, against an empty start."""
     full = ["--state-dir", str(folder / "full"), "--storage", str(folder / "rows")]
     with serve(*full) as controller, tqasync.sync.connect(controller.address) as tq:
         for _ in range(MILLION // 1000):
@@ -60,18 +63,18 @@ def restart(folder: Path, runs: int) -> Finding:
     def start(flags: list[str], rows: int) -> float:
         with serve(*flags) as controller:
             with tqasync.sync.connect(controller.address) as tq:
-                assert sum(it.rows for it in tq.status().partitions.values()) == rows
+                assert sum(partition.rows for partition in tq.status().partitions.values()) == rows
             os.kill(controller.pid, signal.SIGKILL)
             return controller.seconds_to_ready
 
     empty = ["--state-dir", str(folder / "empty"), "--storage", str(folder / "none")]
-    slow, quick = in_turns(runs, partial(start, full, MILLION), partial(start, empty, 0))
+    slow, quick = interleaved_medians(runs, partial(start, full, MILLION), partial(start, empty, 0))
     what, detail = "time to restart with 1,000,000 rows", f"{slow:.2f} s against {quick:.2f} s"
     return Finding(what, 100 * slow / quick, "%", detail, at_most=200)
 
 
 def checkpoint(folder: Path, runs: int) -> Finding:
-    """The queue holds the rows of `dense` in memory, and the copy's source is in the page cache."""
+    """Time a checkpoint of `dense` in memory, against a synced copy of a file in the page cache."""
     source, copy = folder / "source" / "queue.tqasync", folder / "copy"
 
     def save() -> float:
@@ -90,12 +93,12 @@ def checkpoint(folder: Path, runs: int) -> Finding:
 
     with serve() as controller, tqasync.sync.connect(controller.address) as tq:
         random = np.random.default_rng(0).random
-        tq.put("p", {f"dense_{it}": random((ROWS, WIDTH), np.float32) for it in range(9)})
+        tq.put("p", {f"dense_{index}": random((ROWS, WIDTH), np.float32) for index in range(9)})
         tq.checkpoint(source.parent)
-        ours, theirs = in_turns(runs, save, copy_file)
+        ours, reference = interleaved_medians(runs, save, copy_file)
     what = "speed of a checkpoint, against a file copy"
-    detail = f"{rounded(1000 * ours)} ms against {rounded(1000 * theirs)} ms"
-    return Finding(what, 100 * theirs / ours, "%", detail, at_least=60)
+    detail = f"{rounded(1000 * ours)} ms against {rounded(1000 * reference)} ms"
+    return Finding(what, 100 * reference / ours, "%", detail, at_least=60)
 
 
 def main() -> int:

@@ -1,4 +1,4 @@
-"""A measured figure, and whether it meets its target."""
+"""Holds a measured figure with its target, and prints such findings as a table."""
 
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
@@ -10,7 +10,7 @@ from rich.table import Column, Table
 
 @dataclass(frozen=True)
 class Finding:
-    """The bounds are in the figure's unit. Without any, it is only shown."""
+    """A measured figure. The bounds are in its unit; without any, the figure is only shown."""
 
     what: str
     figure: float
@@ -34,7 +34,9 @@ class Finding:
     @property
     def target(self) -> str:
         bounds = (("≥", self.at_least), ("≤", self.at_most))
-        return ", ".join(f"{sign} {self._with_unit(it)}" for sign, it in bounds if it is not None)
+        return ", ".join(
+            f"{sign} {self._with_unit(bound)}" for sign, bound in bounds if bound is not None
+        )
 
     @property
     def verdict(self) -> str:
@@ -48,10 +50,12 @@ def report(findings: Sequence[Finding], *, check: bool) -> int:
     """Print the findings, and give the exit status: with `check`, 1 if a target is missed."""
     numbers = (Column(title, justify="right") for title in ("measured", "target"))
     table = Table("", *numbers, "", "", box=box.MARKDOWN)
-    for it in findings:
-        table.add_row(it.what, it.measured, it.target, it.verdict, it.detail)
+    for finding in findings:
+        table.add_row(
+            finding.what, finding.measured, finding.target, finding.verdict, finding.detail
+        )
     Console(width=160, markup=False).print(table)
-    return int(check and any(it.missed for it in findings))
+    return int(check and any(finding.missed for finding in findings))
 
 
 def rounded(figure: float) -> str:

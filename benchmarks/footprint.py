@@ -15,17 +15,17 @@ import torch
 from tensordict import TensorDict
 
 from benchmarks.checksum import digests, verify
-from benchmarks.contenders.tqasync import connect
 from benchmarks.controller import Controller, serve
 from benchmarks.findings import Finding, report
 from benchmarks.pair import Pair, Side, start_pair
+from benchmarks.systems.tqasync import connect
 from benchmarks.worker import gather
 from benchmarks.workloads import backlog
 
 MB = 1_000_000
 
 STARTS = 5
-SETTLE_S = 1
+WARM_UP_S = 1
 IDLE_S = 5
 
 BATCHES = 2000
@@ -34,7 +34,7 @@ FIELDS = ("values",)
 
 
 def start_up() -> Iterator[Finding]:
-    """Launching the controller, interpreter included, against the import statement alone."""
+    """Time the controller's launch, interpreter included, against `import tensordict` alone."""
     ready, imported = [], []
     for _ in range(STARTS):
         with serve() as controller:
@@ -46,7 +46,7 @@ def start_up() -> Iterator[Finding]:
 
 def idle() -> Iterator[Finding]:
     with serve() as controller:
-        time.sleep(SETTLE_S)
+        time.sleep(WARM_UP_S)
         before = _cpu_seconds(controller.pid)
         time.sleep(IDLE_S)
         cpu_percent = (_cpu_seconds(controller.pid) - before) / IDLE_S * 100
@@ -79,7 +79,7 @@ def steady_stream() -> Iterator[Finding]:
 
 
 def waiting_rows() -> Iterator[Finding]:
-    """All that the controller grows by, with a consumer attached so that its sampler counts."""
+    """The controller's memory for a waiting row. A consumer is attached, so its sampler counts."""
     with _deployment() as (controller, pair), pair.partition("waiting") as name:
         empty = _resident(controller.pid)
         pair.producer.call(backlog.fill, name, backlog.WAITING)

@@ -1,4 +1,4 @@
-"""What the machine allows: the cheapest thing that any contender must do at least once.
+"""Measures the bare transport: the copy or round trip that any system must make at least once.
 
 Run as a program, this is the far end of the round trips.
 """
@@ -41,10 +41,10 @@ class WarmCopy:
 class RoundTrip:
     """A small message to another process and back, on an aiohttp WebSocket.
 
-    The time is the median of `turns`, for each of the messages that a turn sends `together`.
+    The time is the median of the `rounds`, divided by the messages that each sends `together`.
     """
 
-    turns: int = 500
+    rounds: int = 500
     together: int = 1
     pause_s: float = 0
 
@@ -59,11 +59,11 @@ class RoundTrip:
         async with aiohttp.ClientSession() as session, session.ws_connect(url) as ws:
             for _ in range(WARM_UP_TRIPS):
                 await _trips(ws, 1)
-            turns = []
-            for _ in range(self.turns):
+            rounds = []
+            for _ in range(self.rounds):
                 await asyncio.sleep(self.pause_s)
-                turns.append(await _trips(ws, self.together))
-        return median(turns) / self.together
+                rounds.append(await _trips(ws, self.together))
+        return median(rounds) / self.together
 
 
 Limit = WarmCopy | RoundTrip

@@ -24,7 +24,7 @@ RANKS = 16
 
 
 async def fill(tq: tqasync.Queue, stack: AsyncExitStack, partition: str, rows: int) -> None:
-    """Rows that are ready for a scorer, and that a trainer's ranks are waiting for."""
+    """Put rows that are ready for a scorer, and that a trainer's ranks are waiting for."""
     await tq.declare(partition, tasks=["score", "update"])
     for start in range(0, rows, ROWS_PER_PUT):
         await tq.put(partition, {"ids": torch.arange(start, min(start + ROWS_PER_PUT, rows))})
@@ -32,13 +32,13 @@ async def fill(tq: tqasync.Queue, stack: AsyncExitStack, partition: str, rows: i
     _, meta = await anext(await stack.enter_async_context(scorer))
     await tq.update(meta, {"reward": [1.0]})
     for rank in range(RANKS):
-        how = {"fields": ["ids", "reward"], "batch_size": 4, "rank": tqasync.Rank(rank, RANKS)}
-        waiting = asyncio.create_task(anext(tq.stream(partition, task="update", **how)))
+        options = {"fields": ["ids", "reward"], "batch_size": 4, "rank": tqasync.Rank(rank, RANKS)}
+        waiting = asyncio.create_task(anext(tq.stream(partition, task="update", **options)))
         stack.callback(waiting.cancel)
 
 
 async def status_against_backlog(controllers: tuple[Controller, ...], many: int) -> Finding:
-    """The two queues take turns, so that the machine's moods meet both alike."""
+    """Time `status()` with many rows and with few, interleaved so that load affects both alike."""
     async with AsyncExitStack() as stack:
         times: dict[tqasync.Queue, list[float]] = {}
         for controller, rows in zip(controllers, (FEW, many), strict=True):
@@ -56,7 +56,8 @@ async def status_against_backlog(controllers: tuple[Controller, ...], many: int)
     return Finding(what, large / small, "x", detail, at_most=1.5)
 
 
-async def being_watched(controller: Controller, rows: int, warm_up: int, seconds: int) -> Finding:
+async def cost_of_polling(controller: Controller, rows: int, warm_up: int, seconds: int) -> Finding:
+    """The controller's CPU while the page and a scraper each poll it once a second."""
     address, process = Address.parse(controller.address), psutil.Process(controller.pid)
     async with AsyncExitStack() as stack:
         tq = await stack.enter_async_context(tqasync.connect(controller.address))
@@ -65,17 +66,19 @@ async def being_watched(controller: Controller, rows: int, warm_up: int, seconds
         for partition in partitions:
             await fill(tq, stack, partition, rows // PARTITIONS)
 
-        async def watch() -> None:
+        async def poll() -> None:
             for path in ("/status?history", "/metrics"):
                 async with browser.get(address.url(path), raise_for_status=True) as response:
                     await response.read()
 
-        await watch()
+        await poll()
         for _ in range(warm_up):  # gives the page a whole history to ask for
-            await asyncio.gather(*(tq.put(it, {"ids": [0]}) for it in partitions), asyncio.sleep(1))
+            await asyncio.gather(
+                *(tq.put(name, {"ids": [0]}) for name in partitions), asyncio.sleep(1)
+            )
         started, before = time.perf_counter(), sum(process.cpu_times()[:2])
         for _ in range(seconds):
-            await asyncio.gather(watch(), asyncio.sleep(1))
+            await asyncio.gather(poll(), asyncio.sleep(1))
         share = (sum(process.cpu_times()[:2]) - before) / (time.perf_counter() - started)
     detail = f"{PARTITIONS} partitions, {PARTITIONS * RANKS} ranks, {rows:,} rows"
     what = "the page and a scrape, every second"
@@ -94,8 +97,8 @@ def main() -> int:
     with serve(*quiet) as small, serve(*quiet) as large:
         findings = [asyncio.run(status_against_backlog((small, large), options.rows))]
     with serve(*quiet) as controller:
-        watched = being_watched(controller, options.rows, options.warm_up, options.seconds)
-        findings.append(asyncio.run(watched))
+        polling = cost_of_polling(controller, options.rows, options.warm_up, options.seconds)
+        findings.append(asyncio.run(polling))
     return report(findings, check=options.check)
 
 

@@ -24,7 +24,7 @@ def offline_environment(home: Path) -> dict[str, str]:
 
 
 def keep_ray_offline(home: Path) -> None:
-    """Configure this process and its children."""
+    """Apply `offline_environment` to this process and its children."""
     if "ray" in sys.modules:
         raise RuntimeError("Ray reads these settings on import: call keep_ray_offline() first")
     os.environ.update(offline_environment(home))

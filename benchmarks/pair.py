@@ -1,4 +1,4 @@
-"""A producer process and a consumer process, both connected to one contender."""
+"""A producer process and a consumer process, both connected to one system."""
 
 import asyncio
 from collections.abc import AsyncIterator, Iterator, Sequence
@@ -7,18 +7,18 @@ from dataclasses import dataclass
 from functools import partial
 from multiprocessing.synchronize import Barrier
 
-from benchmarks.contenders.protocols import Client, Connect
+from benchmarks.systems.protocols import Client, Connect
 from benchmarks.worker import SPAWN, Worker
 
 
 @dataclass(frozen=True)
 class Side:
-    """What a job is handed, in either process."""
+    """The first argument of a job in the producer or the consumer: its client and their barrier."""
 
     client: Client
     barrier: Barrier
 
-    async def meet(self) -> None:
+    async def wait_for_peer(self) -> None:
         """Wait until the other process has come this far too."""
         await asyncio.to_thread(self.barrier.wait)
 

@@ -1,4 +1,4 @@
-"""Print the Markdown tables for a file from `benchmarks.run --json`, and draw its chart."""
+"""Print the table of docs/benchmarks.md from `benchmarks.run --json`, and draw its chart."""
 
 import argparse
 from pathlib import Path
@@ -7,7 +7,7 @@ from benchmarks import tables
 from benchmarks.chart import chart
 from benchmarks.results import compare, load
 
-# Other storage and transports are only in the tables.
+# Other storage and transports are only in the table.
 CHARTED = ("tqasync", "tqasync copy=False")
 
 
@@ -25,13 +25,13 @@ def main() -> None:
         parser.error(f"cannot read {options.json} as the output of benchmarks.run: {error!r}")
 
     if options.chart:
-        comparisons = [it for it in compare(results) if it.ours.contender in CHARTED]
+        comparisons = [pair for pair in compare(results) if pair.ours.system in CHARTED]
         if not comparisons:
             parser.error(f"--chart: in {options.json}, tqasync ran beside no peer")
         options.chart.write_text(chart(comparisons, caption), "utf-8")
     software = ", ".join(f"{name} {version}" for name, version in versions.items())
     print(f"{caption}\nVersions: {software}.\n")
-    print(tables.ratios(results), tables.figures(results), sep="\n", end="")
+    print(tables.published(results), end="")
 
 
 if __name__ == "__main__":

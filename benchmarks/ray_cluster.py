@@ -1,4 +1,4 @@
-"""One local Ray cluster for all who need one, since even an idle one takes processor time.
+"""Starts one local Ray cluster for all systems, since even an idle one takes processor time.
 
 Ray is imported late, because it reads its settings on import.
 """
@@ -20,7 +20,9 @@ from benchmarks.worker import Worker
 
 
 @dataclass(frozen=True)
-class Directions:
+class ClusterAddress:
+    """What a process needs to join the cluster."""
+
     home: Path
     address: str
 
@@ -34,20 +36,20 @@ class Directions:
 
 
 @contextmanager
-def ray_cluster() -> Iterator[Worker[Directions]]:
-    """Its host, which owns Ray and any actors, so that no producer or consumer has to."""
+def ray_cluster() -> Iterator[Worker[ClusterAddress]]:
+    """Yield the worker that owns Ray and any actors, so that no producer or consumer has to."""
     with TemporaryDirectory() as home, Worker("Ray's host", partial(_host, Path(home))) as host:
         yield host
 
 
 @asynccontextmanager
-async def _host(home: Path) -> AsyncIterator[Directions]:
+async def _host(home: Path) -> AsyncIterator[ClusterAddress]:
     _configure(home)
     import ray
 
     options = {"num_cpus": 8, "include_dashboard": False, "namespace": "bench"}
-    with ray.init("local", logging_level=ERROR, **options) as cluster:
-        yield Directions(home, cluster.address_info["address"])
+    with ray.init("local", logging_level=ERROR, **options) as started:
+        yield ClusterAddress(home, started.address_info["address"])
 
 
 def _configure(home: Path) -> None:

@@ -1,4 +1,4 @@
-"""A redis-server of the benchmark's own, found or installed as the tests' is."""
+"""Starts a redis-server for a benchmark, with the tests' launcher."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

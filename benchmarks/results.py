@@ -1,27 +1,28 @@
-"""The figures of a run, the comparisons that are drawn from them, and their file."""
+"""Holds a run's results, compares them in pairs, and saves and loads them as JSON."""
 
 import json
 import os
 import platform
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from importlib.metadata import distributions
 from pathlib import Path
 from statistics import median
 from typing import Any
 
+import msgspec
 import psutil
 
-from benchmarks.contenders import ray_store
-from benchmarks.contenders.torch_queue import TorchQueue
-from benchmarks.contenders.transfer_queue import TransferQueue
 from benchmarks.findings import Finding, rounded
+from benchmarks.systems import ray_store
+from benchmarks.systems.torch_queue import TorchQueue
+from benchmarks.systems.transfer_queue import TransferQueue
 from benchmarks.workloads.protocols import Unit
 
 BASELINE = TransferQueue.name
 
-# Who is compared with whom, and how many times as fast the first must be, by workload.
-FLOORS: dict[tuple[str, str], dict[str, float]] = {
+# The pairs of systems that are compared, and how many times as fast the first must be, by workload.
+TARGETS: dict[tuple[str, str], dict[str, float]] = {
     ("tqasync", BASELINE): {
         "dense": 10,
         "mixed": 5,
@@ -41,12 +42,11 @@ FLOORS: dict[tuple[str, str], dict[str, float]] = {
 PACKAGES = {"tqasync", "transferqueue", "ray", "torch", "tensordict", "uvloop"}
 
 
-@dataclass(frozen=True)
-class Result:
-    """One contender on one workload, or the machine's limit for that workload."""
+class Result(msgspec.Struct, frozen=True):
+    """One system on one workload, or the machine's limit for that workload."""
 
     workload: str
-    contender: str
+    system: str = msgspec.field(name="contender")
     unit: Unit
     runs: list[float]
     is_limit: bool = False
@@ -61,39 +61,41 @@ class Result:
 
 @dataclass(frozen=True)
 class Comparison:
+    """Two systems on one workload. `target` is the least speedup that `--check` accepts."""
+
     ours: Result
     peer: Result
-    floor: float | None
+    target: float | None
 
     @property
     def finding(self) -> Finding:
-        """Its figure is how many times as fast ours is."""
+        """How many times as fast `ours` is as `peer`."""
         ratio = self.ours.unit.speedup(self.ours.median, self.peer.median)
-        return Finding(self.ours.workload, ratio, "x", at_least=self.floor)
+        return Finding(self.ours.workload, ratio, "x", at_least=self.target)
 
 
 def compare(results: Sequence[Result]) -> list[Comparison]:
-    """Those of `FLOORS` that ran, and tqasync on any other storage beside the baseline."""
-    pairs = dict(FLOORS)
-    for it in results:
-        if it.contender.startswith("tqasync on "):
-            pairs.setdefault((it.contender, BASELINE), {})
-    found = {(it.contender, it.workload): it for it in results}
+    """Pair up the results as `TARGETS` lists them, and any other storage with the baseline."""
+    pairs = dict(TARGETS)
+    for result in results:
+        if result.system.startswith("tqasync on "):
+            pairs.setdefault((result.system, BASELINE), {})
+    found = {(result.system, result.workload): result for result in results}
     return [
-        Comparison(it, found[peer, it.workload], floors.get(it.workload))
-        for (contender, peer), floors in pairs.items()
-        for it in results
-        if it.contender == contender and (peer, it.workload) in found
+        Comparison(result, found[peer, result.workload], targets.get(result.workload))
+        for (system, peer), targets in pairs.items()
+        for result in results
+        if result.system == system and (peer, result.workload) in found
     ]
 
 
 def missed(results: Sequence[Result]) -> bool:
-    return any(it.finding.missed for it in compare(results))
+    return any(comparison.finding.missed for comparison in compare(results))
 
 
 def save(results: Sequence[Result], path: Path) -> None:
-    """Every run's figure, with what a reader needs to know of where it was measured."""
-    installed = {it.name.lower(): it.version for it in distributions()}
+    """Write every run's figure, with the machine and the versions that were measured."""
+    installed = {package.name.lower(): package.version for package in distributions()}
     report = {
         "machine": {
             "platform": platform.platform(),
@@ -103,7 +105,7 @@ def save(results: Sequence[Result], path: Path) -> None:
         },
         "versions": {"python": platform.python_version()}
         | {name: installed[name] for name in sorted(PACKAGES & installed.keys())},
-        "results": [asdict(result) for result in results],
+        "results": msgspec.to_builtins(results),
     }
     path.write_text(json.dumps(report, indent=2) + "\n")
 
@@ -111,7 +113,7 @@ def save(results: Sequence[Result], path: Path) -> None:
 def load(path: Path) -> tuple[list[Result], dict[str, Any]]:
     """The results, and the rest of what `save` wrote."""
     report = json.loads(path.read_text())
-    return [Result(**it | {"unit": Unit(it["unit"])}) for it in report.pop("results")], report
+    return msgspec.convert(report.pop("results"), list[Result]), report
 
 
 def _processor() -> str:

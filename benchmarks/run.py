@@ -1,7 +1,7 @@
 """Measure tqasync beside its peers and the machine's limits, and print the ratios.
 
-Each contender has its own producer, controller and consumer processes, which stay up throughout.
-The contenders take turns, run by run, so that the state of the machine affects them alike. The
+Each system has its own producer, controller and consumer processes, which stay up throughout.
+The systems' runs are interleaved, so that the state of the machine affects them alike. The
 first run of each workload is a warm-up, and a figure is the median of the others.
 """
 
@@ -11,28 +11,28 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from benchmarks import tables
-from benchmarks.contenders import CONTENDERS, Venue
 from benchmarks.findings import rounded
 from benchmarks.pair import Pair, start_pair
 from benchmarks.results import Result, missed, save
+from benchmarks.systems import SYSTEMS, Resources
 from benchmarks.workloads import WORKLOADS
 
 
 def main() -> int:
     options = _parse_options()
-    fields: dict[str, dict[str, Pair]] = {workload: {} for workload in options.workloads}
+    pairs: dict[str, dict[str, Pair]] = {workload: {} for workload in options.workloads}
     with ExitStack() as stack:
-        venue = Venue(stack, options.storage)
-        for choice, entry in CONTENDERS.items():
-            entered = [it for it in fields if entry.runs(it, named=bool(options.contenders))]
-            if entered and choice in (options.contenders or CONTENDERS):
-                contender = entry.build(venue)
-                print(f"starting {contender.name}", file=sys.stderr)
-                connect = stack.enter_context(contender.serve())
-                pair = stack.enter_context(start_pair(contender.name, connect))
-                for workload in entered:
-                    fields[workload][contender.name] = pair
-        results = [it for name in fields for it in _measure(name, fields[name], options.runs)]
+        resources, named = Resources(stack, options.storage), bool(options.systems)
+        for choice, spec in SYSTEMS.items():
+            workloads = [name for name in pairs if spec.takes_part(name, named=named)]
+            if workloads and choice in (options.systems or SYSTEMS):
+                system = spec.build(resources)
+                print(f"starting {system.name}", file=sys.stderr)
+                connect = stack.enter_context(system.serve())
+                pair = stack.enter_context(start_pair(system.name, connect))
+                for workload in workloads:
+                    pairs[workload][system.name] = pair
+        results = [result for name in pairs for result in _measure(name, pairs[name], options.runs)]
         if options.json:
             save(results, options.json)
 
@@ -43,14 +43,14 @@ def main() -> int:
 def _measure(name: str, pairs: dict[str, Pair], runs: int) -> list[Result]:
     workload = WORKLOADS[name]
     unit, limit = workload.unit, workload.limit
-    series = {contender: workload.measure(pair, 1 + runs) for contender, pair in pairs.items()}
+    series = {system: workload.measure(pair, 1 + runs) for system, pair in pairs.items()}
     series[limit.name] = map(unit.of, limit.seconds(1 + runs))
-    results = [Result(name, it, unit, [], is_limit=it == limit.name) for it in series]
+    results = [Result(name, label, unit, [], is_limit=label == limit.name) for label in series]
     # Strict, so that every series is run to its end and cleans up.
-    for run, turn in enumerate(zip(*series.values(), strict=True)):
-        for result, figure in zip(results, turn, strict=True):
+    for run, figures in enumerate(zip(*series.values(), strict=True)):
+        for result, figure in zip(results, figures, strict=True):
             label = f"{run}/{runs}" if run else "warm-up"
-            print(f"{name} {label}: {result.contender} {rounded(figure)} {unit}", file=sys.stderr)
+            print(f"{name} {label}: {result.system} {rounded(figure)} {unit}", file=sys.stderr)
             if run:
                 result.runs.append(figure)
     return results
@@ -68,10 +68,11 @@ def _parse_options() -> argparse.Namespace:
     )
     parser.add_argument(
         "--contenders",
+        dest="systems",
         nargs="+",
-        choices=CONTENDERS,
+        choices=SYSTEMS,
         metavar="NAME",
-        help=f"any of {', '.join(CONTENDERS)}, each on every workload that it can run "
+        help=f"any of {', '.join(SYSTEMS)}, each on every workload that it can run "
         "(default: all, but tqasync's variants only on a few)",
     )
     parser.add_argument(
@@ -84,7 +85,7 @@ def _parse_options() -> argparse.Namespace:
         help="where tqasync keeps its bytes (default: memory://)",
     )
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write every figure here")
-    parser.add_argument("--check", action="store_true", help="exit with 1 if a floor is missed")
+    parser.add_argument("--check", action="store_true", help="exit with 1 if a target is missed")
     options = parser.parse_args()
     if options.runs < 1:
         parser.error("--runs must be at least 1")

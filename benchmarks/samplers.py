@@ -1,7 +1,7 @@
 """Measure each sampler's cost for a step, with few rows waiting and with many.
 
-The controller's rules run in this process without sockets, so all the CPU time is theirs. A step
-costs what they do to take in its rows, form it, offer it and free it after the ack. With versions,
+The controller's state machine runs in this process without sockets, so it uses all the CPU time. A
+step's cost covers accepting its rows, then forming, offering and freeing the step. With versions,
 each step also raises the version, which makes as many rows stale as the step takes.
 """
 
@@ -30,7 +30,7 @@ LIMIT = 2
 
 STEP_ROWS, GROUP_SIZE = 64, 8
 FILL_ROWS = 10_000
-TURNS, STEPS_PER_TURN = 12, 50
+ROUNDS, STEPS_PER_ROUND = 12, 50
 STALENESS = 10_000  # more than the steps taken, so that the backlog stays fresh
 
 SESSION, STREAM, PARTITION = "session", "stream", "rows"
@@ -39,12 +39,12 @@ FIELDS = {"x": Field("dense", "int64")}
 
 
 class Backlog:
-    """A controller with one consumer, and so many rows waiting for it."""
+    """A controller with one consumer, and a given number of waiting rows."""
 
     def __init__(self, sampler: str, waiting: int, *, versioned: bool) -> None:
         self._sampler = sampler
         self._version = STALENESS if versioned else 0
-        self._rules = StateMachine(
+        self._machine = StateMachine(
             capacity=1 << 40,
             find_sampler=lambda name: plugins.find_sampler(name, {}),
             grace=3,
@@ -54,7 +54,7 @@ class Backlog:
         self._rows = 0
         self._unacked: tuple[int, ...] = ()
         self._rng = np.random.default_rng(0)
-        self._rules.connect(SESSION, "process")
+        self._machine.connect(SESSION, "process")
         declaration = Declaration(tasks=(TASK[1],), max_staleness=STALENESS if versioned else None)
         self._call(wire.Declare, PARTITION, declaration)
         self._call(wire.SetVersion, PARTITION, self._version)
@@ -72,11 +72,11 @@ class Backlog:
 
     def step(self) -> float:
         """Put a step's worth of rows, and take a step. Returns the seconds of CPU."""
-        ageing = self._write(STEP_ROWS, self._version - STALENESS) if self._version else None
+        aging = self._write(STEP_ROWS, self._version - STALENESS) if self._version else None
         write = self._write(STEP_ROWS)
         started = time.thread_time()
-        if ageing:
-            self._call(wire.Write, *ageing)
+        if aging:
+            self._call(wire.Write, *aging)
             self._version += 1
             self._call(wire.SetVersion, PARTITION, self._version)
         self._call(wire.Write, *write)
@@ -90,7 +90,10 @@ class Backlog:
             keys = [row // GROUP_SIZE for row in range(first, self._rows)]
             grouping = wire.FixedGroups(keys, GROUP_SIZE)
         if self._sampler == "priority":
-            tags = [msgpack.encode({"priority": it}) for it in self._rng.random(rows).tolist()]
+            tags = [
+                msgpack.encode({"priority": priority})
+                for priority in self._rng.random(rows).tolist()
+            ]
         cells = np.zeros((rows, 4), np.uint32)
         cells[:, wire.OFFSET], cells[:, wire.SIZE] = 8 * np.arange(rows), 1
         revision = self._call(wire.Describe, PARTITION).schema.revision
@@ -100,8 +103,10 @@ class Backlog:
         return header, [wire.StoredBlob(f"blob-{first}", 8 * rows, rows)], bytearray(cells), tags
 
     def _call(self, kind: type[wire.RpcRequest], *arguments: Any) -> Any:
-        self._rules.handle(SESSION, kind(next(self._ids), *arguments))
-        [reply] = [it for _, it in self._rules.settle().messages if isinstance(it, wire.Reply)]
+        self._machine.handle(SESSION, kind(next(self._ids), *arguments))
+        [reply] = [
+            sent for _, sent in self._machine.settle().messages if isinstance(sent, wire.Reply)
+        ]
         if isinstance(reply, wire.Failed):
             raise reply.failure.error()
         return reply
@@ -112,17 +117,17 @@ def seconds_per_step(
 ) -> list[float]:
     """The mean for each size of backlog, so that work which is put off for many steps counts too.
 
-    The backlogs take turns, and so share the machine's slow spells. The first turn warms up.
+    The backlogs are interleaved, so that load affects all alike. The first round warms up.
     """
     backlogs = [Backlog(sampler, waiting, versioned=versioned) for waiting in sizes]
-    turns = [
-        [fmean(backlog.step() for _ in range(STEPS_PER_TURN)) for backlog in backlogs]
-        for _ in range(1 + TURNS)
+    rounds = [
+        [fmean(backlog.step() for _ in range(STEPS_PER_ROUND)) for backlog in backlogs]
+        for _ in range(1 + ROUNDS)
     ]
     for backlog, waiting in zip(backlogs, sizes, strict=True):
         if abs(backlog.ready - waiting) > 4 * STEP_ROWS:
             raise AssertionError(f"{sampler}: {backlog.ready:,} rows wait, and not {waiting:,}")
-    return [fmean(seconds) for seconds in zip(*turns[1:], strict=True)]
+    return [fmean(seconds) for seconds in zip(*rounds[1:], strict=True)]
 
 
 def main() -> int:

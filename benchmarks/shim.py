@@ -1,7 +1,7 @@
 """Measure the keyed calls through the shim beside TransferQueue itself, and print the ratios.
 
-Each contender has its own Ray cluster, a producer and a consumer process, and the default config.
-They take turns, and a figure is the median of the runs after a warm-up.
+Each system has its own Ray cluster, a producer and a consumer process, and the default config.
+The runs are interleaved, and a figure is the median of those after a warm-up.
 """
 
 import argparse
@@ -51,17 +51,17 @@ class Pair:
 
 
 @asynccontextmanager
-async def _side(contender: str, home: Path, cluster: str | None) -> AsyncIterator[Side]:
+async def _side(system: str, home: Path, cluster: str | None) -> AsyncIterator[Side]:
     keep_ray_offline(home)
     # The original lowers its default of 8 to this by itself, but pays for a warning on every call.
     os.environ["TQ_NUM_THREADS"] = str(min(8, psutil.cpu_count(logical=False) or 1))
-    if contender != BASELINE:
+    if system != BASELINE:
         sys.path.insert(0, str(SHIM))
         warnings.filterwarnings("ignore", "TransferQueue .* is installed beside")
     import ray
     import transfer_queue as tq  # type: ignore[import-untyped]
 
-    if tq.init.__module__.startswith("tqasync") == (contender == BASELINE):
+    if tq.init.__module__.startswith("tqasync") == (system == BASELINE):
         raise RuntimeError("install transferqueue==0.1.11, and not the shim, to compare them")
     local = {} if cluster else {"num_cpus": 8, "include_dashboard": False}
     with ray.init(cluster or "local", logging_level=ERROR, log_to_driver=False, **local) as joined:
@@ -88,7 +88,7 @@ async def _take(side: Side, count: int, fields: list[str]) -> tuple[float, list[
 
 async def _put_dense(side: Side, rows: int, seed: int) -> tuple[float, list[int]]:
     generator = torch.Generator().manual_seed(seed)
-    columns = {it: torch.rand(rows, bulk.WIDTH, generator=generator) for it in DENSE_FIELDS}
+    columns = {field: torch.rand(rows, bulk.WIDTH, generator=generator) for field in DENSE_FIELDS}
     batch, keys = TensorDict(columns, [rows]), _keys(rows)
     started = perf_counter()
     side.tq.kv_batch_put(keys, "train", batch)
@@ -154,12 +154,12 @@ WORKLOADS: dict[str, Callable[[Pair, int, float], float]] = {
 }
 
 
-def _start(stack: ExitStack, contender: str) -> Pair:
-    print(f"starting {contender}", file=sys.stderr)
-    side = partial(_side, contender, Path(stack.enter_context(TemporaryDirectory())))
-    producer = stack.enter_context(Worker(f"{contender} producer", partial(side, None)))
+def _start(stack: ExitStack, system: str) -> Pair:
+    print(f"starting {system}", file=sys.stderr)
+    side = partial(_side, system, Path(stack.enter_context(TemporaryDirectory())))
+    producer = stack.enter_context(Worker(f"{system} producer", partial(side, None)))
     joining = partial(side, producer.call(_cluster))
-    return Pair(producer, stack.enter_context(Worker(f"{contender} consumer", joining)))
+    return Pair(producer, stack.enter_context(Worker(f"{system} consumer", joining)))
 
 
 def main() -> int:
@@ -167,19 +167,21 @@ def main() -> int:
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--runs", type=int, default=9, help="after the warm-up (default: 9)")
     parser.add_argument("--scale", type=float, default=1, help="of the dense and listed rows")
-    parser.add_argument("--check", action="store_true", help="exit with 1 if a floor is missed")
+    parser.add_argument("--check", action="store_true", help="exit with 1 if a target is missed")
     options = parser.parse_args()
     results = []
     with ExitStack() as stack:
-        pairs = {contender: _start(stack, contender) for contender in (BASELINE, "shim")}
+        pairs = {system: _start(stack, system) for system in (BASELINE, "shim")}
         for name in filter(options.workloads.__contains__, WORKLOADS):
-            figures: dict[str, list[float]] = {contender: [] for contender in pairs}
+            figures: dict[str, list[float]] = {system: [] for system in pairs}
             for run in range(1 + options.runs):
-                for contender, pair in pairs.items():
+                for system, pair in pairs.items():
                     figure = 1000 * WORKLOADS[name](pair, run, options.scale)
-                    print(f"{name} {run}: {contender} {rounded(figure)} ms", file=sys.stderr)
-                    figures[contender] += [figure] if run else []
-            results += (Result(name, who, Unit.MILLISECONDS, it) for who, it in figures.items())
+                    print(f"{name} {run}: {system} {rounded(figure)} ms", file=sys.stderr)
+                    figures[system] += [figure] if run else []
+            results += (
+                Result(name, system, Unit.MILLISECONDS, runs) for system, runs in figures.items()
+            )
     print(tables.figures(results), tables.ratios(results), sep="\n", end="")
     return int(options.check and missed(results))
 

@@ -57,13 +57,13 @@ def durations(seed: int) -> Iterator[list[float]]:
 
 
 def simulate(staleness: int, steps: int, groups: Iterator[list[float]]) -> Run:
-    """The rules of admission and staleness, with no time passing between cause and effect."""
-    places = (staleness + 1) * GROUPS
+    """Simulate admission and staleness with a queue that takes no time."""
+    slots = (staleness + 1) * GROUPS
     admitted: list[tuple[float, int]] = []  # when a group is complete, and its version
     now = 0.0
     for version in range(steps):
         fresh = [group for group in admitted if group[1] >= version - staleness]
-        admitted = fresh + [(now + max(next(groups)), version) for _ in range(places - len(fresh))]
+        admitted = fresh + [(now + max(next(groups)), version) for _ in range(slots - len(fresh))]
         admitted.sort()
         step, admitted = admitted[:GROUPS], admitted[GROUPS:]
         now = max(now, step[-1][0]) + TRAIN_S
@@ -71,9 +71,9 @@ def simulate(staleness: int, steps: int, groups: Iterator[list[float]]) -> Run:
 
 
 def measure(address: str, staleness: int, steps: int, groups: Iterator[list[float]]) -> Run:
-    """The rollouts have a process of their own, so the trainer never waits behind their puts."""
+    """Time a real run. Rollouts have their own process, so the trainer never waits behind a put."""
     partition = f"staleness-{staleness}"
-    # Twice the places, since a stale group runs on after it has given its place back.
+    # Twice the admission slots, since a stale group runs on after it has given its slot back.
     workers = 2 * (staleness + 1) * GROUPS
     producer = multiprocessing.get_context("fork").Process(
         target=lambda: asyncio.run(produce(address, partition, workers, groups))
@@ -134,7 +134,7 @@ async def train(address: str, partition: str, staleness: int, steps: int) -> Run
 
 
 async def warm_up(address: str) -> None:
-    """Torch loads its jagged tensors on their first use, which is no cost of a step."""
+    """Make torch load its jagged tensors, so that no step pays for their first use."""
     async with tqasync.connect(address) as tq:
         await tq.get(await tq.put("warm-up", {"ids": [torch.arange(TOKENS)]}))
 
@@ -155,8 +155,8 @@ def main() -> int:
     with serve() as controller:
         asyncio.run(warm_up(controller.address))
         gc.freeze()  # a collection of all that torch has imported pauses a client for a whole step
-        for staleness, usual in STEPS.items():
-            steps = options.steps or usual
+        for staleness, default in STEPS.items():
+            steps = options.steps or default
             ideal = simulate(staleness, steps, durations(options.seed))
             real = measure(controller.address, staleness, steps, durations(options.seed))
             gap = 1 - real.rate / ideal.rate

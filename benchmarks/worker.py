@@ -1,4 +1,4 @@
-"""A process that holds one resource open and runs coroutines on it for its parent."""
+"""Runs coroutines in a child process that holds one resource open."""
 
 import asyncio
 import multiprocessing
@@ -106,7 +106,7 @@ async def _run_jobs(
     async with resource() as held:
         while True:
             try:
-                # The loop keeps turning between jobs, as it does in a real program.
+                # The loop keeps running between jobs, as it does in a real program.
                 job, args, kwargs = await asyncio.to_thread(pipe.recv)
             except EOFError:
                 return

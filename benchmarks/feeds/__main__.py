@@ -1,4 +1,4 @@
-"""`python -m benchmarks.feeds`"""
+"""The command line of `python -m benchmarks.feeds`."""
 
 import argparse
 import os
@@ -7,7 +7,7 @@ import tempfile
 from pathlib import Path
 
 from benchmarks import feeds
-from benchmarks.feeds import samples, scale, shards
+from benchmarks.feeds import samples, shards, source_size
 from benchmarks.findings import report
 
 PARTS = ("shards", "samples", "blends", "memory")
@@ -29,8 +29,8 @@ def main() -> int:
         parts = {
             "shards": shards.measure(folder, rows, runs, with_ray=not options.no_ray),
             "samples": samples.measure(options.samples, runs),
-            "blends": scale.first_batches(folder, runs),
-            "memory": scale.peaks(folder, rows),
+            "blends": source_size.first_batches(folder, runs),
+            "memory": source_size.peaks(folder, rows),
         }
         findings = [finding for part in options.only for finding in parts[part]]
     return report(findings, check=options.check)

@@ -12,7 +12,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset
 
 import tqasync
-from benchmarks.feeds.measuring import Pass, Tally, interleaved, of_runs, timed
+from benchmarks.feeds.timing import Consumed, Tally, interleaved, of_runs, timed
 from benchmarks.findings import Finding
 from benchmarks.worker import Worker
 
@@ -31,7 +31,7 @@ class Samples(Dataset[dict[str, torch.Tensor]]):
 
 
 @asynccontextmanager
-async def _own_loader(rows: int) -> AsyncIterator[Any]:
+async def _open_loader(rows: int) -> AsyncIterator[Any]:
     yield DataLoader(
         Samples(rows),
         BATCH_SIZE,
@@ -41,7 +41,7 @@ async def _own_loader(rows: int) -> AsyncIterator[Any]:
     )
 
 
-async def _consume_loader(loader: Any) -> list[Pass]:
+async def _consume_loader(loader: Any) -> list[Consumed]:
     tally = Tally()
     for batch in loader:
         tally.add(len(batch["x"]), batch["x"].numpy().sum())
@@ -49,7 +49,7 @@ async def _consume_loader(loader: Any) -> list[Pass]:
 
 
 @asynccontextmanager
-async def _own_shard(rows: int) -> AsyncIterator[Any]:
+async def _open_shard(rows: int) -> AsyncIterator[Any]:
     workers = tqasync.Processes(WORKERS, devices="cpu")
     options = tqasync.ExecutionOptions(workers, batch_size=BATCH_SIZE)
     config = tqasync.DataConfig(execution_options=options)
@@ -60,7 +60,7 @@ async def _own_shard(rows: int) -> AsyncIterator[Any]:
         yield await manager.get_dataset_shard("train", 0)
 
 
-async def _consume_shard(shard: Any) -> list[Pass]:
+async def _consume_shard(shard: Any) -> list[Consumed]:
     tally = Tally()
     async for batch, meta in shard:
         tally.add(len(meta), batch["x"].values().numpy().sum())
@@ -70,16 +70,18 @@ async def _consume_shard(shard: Any) -> list[Pass]:
 def measure(rows: int, runs: int) -> Iterator[Finding]:
     checksum = WORDS * sum(range(rows))
     with (
-        Worker("DataLoader", partial(_own_loader, rows)) as loader,
-        Worker("tqasync", partial(_own_shard, rows)) as shard,
+        Worker("DataLoader", partial(_open_loader, rows)) as loader,
+        Worker("tqasync", partial(_open_shard, rows)) as shard,
     ):
         passes = {
             "DataLoader": partial(loader.call, _consume_loader),
             "tqasync": partial(shard.call, _consume_shard),
         }
-        contenders = {name: partial(timed, it, rows, checksum) for name, it in passes.items()}
-        timings = interleaved(contenders, runs)
-    rates = {name: [it.rate for it in found] for name, found in timings.items()}
+        systems = {
+            name: partial(timed, consume, rows, checksum) for name, consume in passes.items()
+        }
+        timings = interleaved(systems, runs)
+    rates = {name: [timing.rate for timing in found] for name, found in timings.items()}
     what = "samples of 1 MB"
     yield (baseline := of_runs(f"{what}: DataLoader", "rows/s", rates["DataLoader"]))
     yield of_runs(f"{what}: tqasync", "rows/s", rates["tqasync"], baseline, at_least=1.25)

@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 
 from benchmarks.controller import serve
-from benchmarks.feeds.measuring import Pass, Tally, interleaved, of_runs, timed
+from benchmarks.feeds.timing import Consumed, Tally, interleaved, of_runs, timed
 from benchmarks.findings import Finding
 from benchmarks.offline_ray import keep_ray_offline
 from benchmarks.worker import Worker, gather
@@ -30,7 +30,7 @@ RAY_SETTINGS = {"Ray Data": None, "Ray Data, one footer actor": "1"}
 
 
 def write_file(path: Path, rows: int) -> int:
-    """Returns the sum of its tokens."""
+    """Write a Parquet file of random tokens, and return their sum."""
     import pyarrow as pa
     import pyarrow.parquet as pq
 
@@ -49,7 +49,7 @@ def identity(batch: Any) -> Any:
     return batch
 
 
-def _count_arrow(batches: Any) -> Pass:
+def _count_arrow(batches: Any) -> Consumed:
     import pyarrow.compute as pc
 
     tally = Tally()
@@ -58,14 +58,14 @@ def _count_arrow(batches: Any) -> Pass:
     return tally.end()
 
 
-async def _read_alone(_: None, path: Path) -> list[Pass]:
+async def _read_alone(_: None, path: Path) -> list[Consumed]:
     import pyarrow.parquet as pq
 
     return [_count_arrow(pq.ParquetFile(path).iter_batches(READ_ROWS, use_threads=False))]
 
 
 @asynccontextmanager
-async def _own_shards(address: str, path: Path) -> AsyncIterator[Any]:
+async def _open_manager(address: str, path: Path) -> AsyncIterator[Any]:
     import tqasync
 
     options = tqasync.ExecutionOptions(transform=identity, batch_size=READ_ROWS)
@@ -81,7 +81,7 @@ async def _shard(manager: Any, rank: int) -> Any:
     return await manager.get_dataset_shard("train", rank, batch_size=BATCH_SIZE)
 
 
-async def _consume_shard(shard: Any) -> Pass:
+async def _consume_shard(shard: Any) -> Consumed:
     tally = Tally()
     async for batch, meta in shard:
         tally.add(len(meta), batch["tokens"].values().numpy().sum())
@@ -89,13 +89,13 @@ async def _consume_shard(shard: Any) -> Pass:
 
 
 class _RayConsumer:
-    def consume(self, split: Any) -> Pass:
+    def consume(self, split: Any) -> Consumed:
         # Arrow is what Ray holds, and so the format that costs it least.
         return _count_arrow(split.iter_batches(batch_size=BATCH_SIZE, batch_format="pyarrow"))
 
 
 @asynccontextmanager
-async def _own_ray(home: Path, path: Path, footer_actors: str | None) -> AsyncIterator[Any]:
+async def _open_ray(home: Path, path: Path, footer_actors: str | None) -> AsyncIterator[Any]:
     keep_ray_offline(home)
     if footer_actors:
         os.environ["RAY_DATA_PARQUET_FOOTER_NUM_ACTORS"] = footer_actors
@@ -110,7 +110,7 @@ async def _own_ray(home: Path, path: Path, footer_actors: str | None) -> AsyncIt
         yield list(zip(actors, splits, strict=True))
 
 
-async def _consume_splits(consumers: list[Any]) -> list[Pass]:
+async def _consume_splits(consumers: list[Any]) -> list[Consumed]:
     return await asyncio.gather(*(actor.consume.remote(split) for actor, split in consumers))
 
 
@@ -127,7 +127,7 @@ def measure(folder: Path, rows: int, runs: int, *, with_ray: bool = True) -> Ite
             worker.call(_ready)  # one at a time, since Ray gives up on a slow start
             return worker
 
-        owner = start("owner", _own_shards, stack.enter_context(serve()).address, path)
+        owner = start("owner", _open_manager, stack.enter_context(serve()).address, path)
         ranks = [start(f"rank {n}", nullcontext, owner.call(_shard, n)) for n in range(CONSUMERS)]
         passes = {
             "tqasync": lambda: gather(*(rank.start(_consume_shard) for rank in ranks)),
@@ -135,13 +135,15 @@ def measure(folder: Path, rows: int, runs: int, *, with_ray: bool = True) -> Ite
         }
         for number, (name, actors) in enumerate(RAY_SETTINGS.items() if with_ray else ()):
             (home := folder / f"ray{number}").mkdir()
-            driver = start(name, _own_ray, home, path, actors)
+            driver = start(name, _open_ray, home, path, actors)
             passes[name] = partial(driver.call, _consume_splits)
-        contenders = {name: partial(timed, it, rows, checksum) for name, it in passes.items()}
-        timings = interleaved(contenders, runs)
+        systems = {
+            name: partial(timed, consume, rows, checksum) for name, consume in passes.items()
+        }
+        timings = interleaved(systems, runs)
 
-    rates = {name: [it.rate for it in found] for name, found in timings.items()}
-    waits = {name: [it.first_ms for it in found] for name, found in timings.items()}
+    rates = {name: [timing.rate for timing in found] for name, found in timings.items()}
+    waits = {name: [timing.first_ms for timing in found] for name, found in timings.items()}
     yield from _beside_ray("two shards of Parquet", "rows/s", rates, max, at_least=2)
     yield from _beside_ray("their first batches", "ms", waits, min, at_most=0.1)
 
@@ -153,5 +155,5 @@ def _beside_ray(
         return of_runs(f"{what}: {name}", unit, figures[name], baseline, **target)
 
     peers = [found(name) for name in RAY_SETTINGS if name in figures]
-    baseline = best(peers, key=lambda it: it.figure, default=None)
+    baseline = best(peers, key=lambda peer: peer.figure, default=None)
     yield from (*peers, found("tqasync", baseline, **target), found("pyarrow alone", baseline))

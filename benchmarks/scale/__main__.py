@@ -1,4 +1,4 @@
-"""`python -m benchmarks.scale`"""
+"""The command line of `python -m benchmarks.scale`."""
 
 import argparse
 import asyncio
@@ -32,8 +32,8 @@ def main() -> int:
     parser.add_argument("--check", action="store_true", help="exit with 1 if a target is missed")
     options = parser.parse_args()
 
-    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))  # a socket for each rank
+    _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))  # a socket for each rank
     findings = []
     for name in options.only:
         findings += asyncio.run(CASES[name](options.size, options.runs))

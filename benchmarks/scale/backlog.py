@@ -21,19 +21,21 @@ async def _run(meter: Meter, rows: int, _rounds: int) -> None:
     async with served() as (controller, queue):
         empty = private_bytes(controller)
         await queue.declare("rows", tasks=["train"])
-        with meter.over(controller, "a row is put", rows):
+        with meter.measure(controller, "a row is put", rows):
             for part in numbers.split(ROWS_PER_PUT):
                 await queue.put("rows", {"number": part})
         await queue.seal("rows")
 
-        with meter.over(controller, "a task first sees a row", rows):
-            had = await _read(queue, SMALL_BATCH, 1)
+        with meter.measure(controller, "a task first sees a row", rows):
+            received = await _read(queue, SMALL_BATCH, 1)
         meter.note("a row, controller's memory", (private_bytes(controller) - empty) / rows, "B")
-        with meter.over(controller, f"a step of {SMALL_BATCH}", steps):
-            had += await _read(queue, SMALL_BATCH, steps)
-        with meter.over(controller, "a row is read and freed", rows - SMALL_BATCH * len(had)):
-            had += await _read(queue, LARGE_BATCH, None)
-        expect("that the rows came in order", torch.equal(torch.cat(had), numbers), True)
+        with meter.measure(controller, f"a step of {SMALL_BATCH}", steps):
+            received += await _read(queue, SMALL_BATCH, steps)
+        with meter.measure(
+            controller, "a row is read and freed", rows - SMALL_BATCH * len(received)
+        ):
+            received += await _read(queue, LARGE_BATCH, None)
+        expect("that the rows came in order", torch.equal(torch.cat(received), numbers), True)
 
 
 async def _read(queue: tqasync.Queue, size: int, steps: int | None) -> list[torch.Tensor]:

@@ -8,8 +8,8 @@ import torch
 
 import tqasync
 from benchmarks.findings import Finding
-from benchmarks.scale.bystanders import PARTITION, Delays, beside, fill, judge
 from benchmarks.scale.growth import expect, served
+from benchmarks.scale.interference import PARTITION, Delays, fill, measure_delays, summarize
 
 ROWS = 1_000_000
 MEGABYTES = 512
@@ -24,7 +24,7 @@ async def measure(size: float, runs: int) -> list[Finding]:
     }
     findings = []
     for what, load in contents.items():
-        findings += await judge(f"a checkpoint of {what}", runs, partial(_run, load))
+        findings += await summarize(f"a checkpoint of {what}", runs, partial(_run, load))
     return findings
 
 
@@ -37,7 +37,7 @@ async def _run(load: Callable[[tqasync.Queue], Awaitable[None]]) -> Delays:
         async with served("--capacity", "2GB") as (_, queue):
             await load(queue)
             before = await _sample(queue)
-            delays = await beside(queue, partial(queue.checkpoint, folder))
+            delays = await measure_delays(queue, partial(queue.checkpoint, folder))
             await queue.delete(PARTITION)
             await queue.restore(folder)
             expect("what was restored", await _sample(queue), before)

@@ -1,4 +1,4 @@
-"""Runs a case at a tenth of its size and whole, and compares what a unit of its work costs."""
+"""Runs a case at a tenth of its size and at full size, and compares the cost of each operation."""
 
 import gc
 import time
@@ -13,7 +13,7 @@ import tqasync
 from benchmarks.controller import Controller, serve
 from benchmarks.findings import Finding, rounded
 
-MOST_GROWTH = 1.5
+MAX_GROWTH = 1.5
 SMALL_ROUNDS = 3
 
 CONTROLLER = "controller's CPU"
@@ -32,14 +32,17 @@ class Meter:
         self.costs[what, unit].append(cost)
 
     @contextmanager
-    def over(self, controller: Controller, what: str, units: float) -> Iterator[None]:
-        """The time is that of the simulated clients too, which all share one process."""
+    def measure(self, controller: Controller, what: str, count: float) -> Iterator[None]:
+        """Record the block's CPU and elapsed time, for each of its `count` operations.
+
+        The elapsed time includes the simulated clients', which all share one process.
+        """
         cpu, wall = _cpu_seconds(controller.pid), time.perf_counter()
         with _collections() as pauses:
             yield
         self.collecting[f"{what}, {WALL}"].append(sum(pauses) / (time.perf_counter() - wall))
-        self.note(f"{what}, {CONTROLLER}", 1e6 * (_cpu_seconds(controller.pid) - cpu) / units, "µs")
-        self.note(f"{what}, {WALL}", 1e6 * (time.perf_counter() - wall) / units, "µs")
+        self.note(f"{what}, {CONTROLLER}", 1e6 * (_cpu_seconds(controller.pid) - cpu) / count, "µs")
+        self.note(f"{what}, {WALL}", 1e6 * (time.perf_counter() - wall) / count, "µs")
 
 
 Case = Callable[[Meter, int, int], Awaitable[None]]
@@ -47,7 +50,7 @@ Case = Callable[[Meter, int, int], Awaitable[None]]
 
 
 async def compare(case: Case, size: float, noun: str, runs: int) -> list[Finding]:
-    """The sizes take turns, and so share the machine's slow spells."""
+    """Run the case at both sizes, interleaved so that load affects both alike."""
     full = max(round(size), 10)
     tenth, small, large = round(full / 10), Meter(), Meter()
     # One collection over torch's modules outlasts some phases, and would land in any one of them.
@@ -63,7 +66,7 @@ async def compare(case: Case, size: float, noun: str, runs: int) -> list[Finding
         if shares := large.collecting.get(what):
             detail += f"; clients' GC {median(shares):.0%} and {median(small.collecting[what]):.0%}"
         label = f"{full:,} {noun}: {what}"
-        findings.append(Finding(label, after / before, "x", detail, at_most=MOST_GROWTH))
+        findings.append(Finding(label, after / before, "x", detail, at_most=MAX_GROWTH))
     return findings
 
 
@@ -75,7 +78,7 @@ async def served(*flags: str) -> AsyncIterator[tuple[Controller, tqasync.Queue]]
 
 
 def private_bytes(controller: Controller) -> int:
-    """Without the arena, which holds the payloads."""
+    """The controller's resident memory without the arena, which holds the payloads."""
     memory = psutil.Process(controller.pid).memory_info()
     return memory.rss - memory.shared
 
@@ -87,7 +90,7 @@ def expect(what: str, found: object, wanted: object) -> None:
 
 @contextmanager
 def _collections() -> Iterator[list[float]]:
-    """Gives the times at which each ended, less those at which it began."""
+    """Yield a list whose sum is the time spent in garbage collection during the block."""
     times: list[float] = []
 
     def note(phase: str, _: object) -> None:
@@ -101,5 +104,5 @@ def _collections() -> Iterator[list[float]]:
 
 
 def _cpu_seconds(pid: int) -> float:
-    """From Linux's clock of that process, since `/proc` counts in ticks of 10 ms."""
+    """Read the process's CPU clock on Linux, since `/proc` counts in ticks of 10 ms."""
     return time.clock_gettime(~pid << 3 | 2)

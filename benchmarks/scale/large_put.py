@@ -6,8 +6,8 @@ from typing import Any
 import torch
 
 from benchmarks.findings import Finding
-from benchmarks.scale.bystanders import PARTITION, Delays, beside, judge
 from benchmarks.scale.growth import expect, served
+from benchmarks.scale.interference import PARTITION, Delays, measure_delays, summarize
 
 ROWS = 4096
 ROW_BYTES = 128 << 10
@@ -24,7 +24,7 @@ async def measure(size: float, runs: int) -> list[Finding]:
     }
     findings = []
     for what, column in columns.items():
-        findings += await judge(
+        findings += await summarize(
             f"a put of {dense.nbytes >> 20} MB, {what}", runs, partial(_run, column())
         )
     return findings
@@ -32,7 +32,7 @@ async def measure(size: float, runs: int) -> list[Finding]:
 
 async def _run(column: Any) -> Delays:
     async with served("--capacity", "2GB") as (_, queue):
-        delays = await beside(queue, partial(queue.put, PARTITION, {"large": column}))
+        delays = await measure_delays(queue, partial(queue.put, PARTITION, {"large": column}))
         meta = await queue.find(PARTITION, fields=["large"])
         expect("the rows", len(meta), len(column))
         last, wanted = (await queue.get(meta[-1]))["large"][0], column[-1]

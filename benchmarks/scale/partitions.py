@@ -25,12 +25,12 @@ async def _run(meter: Meter, count: int, rounds: int) -> None:
         async with served("--capacity", str(room * PUT_BYTES)) as (controller, queue):
             for _ in range(rounds):
                 await asyncio.gather(*(queue.declare(name, tasks=["train"]) for name in names))
-                with meter.over(controller, f"a put and its step{state}", count * PUTS):
+                with meter.measure(controller, f"a put and its step{state}", count * PUTS):
                     await _flow(queue, names)
-                with meter.over(controller, "a partition's status", count * REPORTS):
+                with meter.measure(controller, "a partition's status", count * REPORTS):
                     for _ in range(REPORTS):
                         status = await queue.status()
-                done = {name: it.tasks["train"].done for name, it in status.partitions.items()}
+                done = {name: part.tasks["train"].done for name, part in status.partitions.items()}
                 expect("the rows that are done", done, dict.fromkeys(names, PUTS * BATCH))
                 await asyncio.gather(*map(queue.delete, names))
 
@@ -46,4 +46,6 @@ async def _flow(queue: tqasync.Queue, names: list[str]) -> None:
             sums = [int(batch["values"].sum()) async for batch, _ in stream]
         expect(name, sums, [(number * PUTS + put) * BATCH * WIDTH for put in range(PUTS)])
 
-    await asyncio.gather(*(work(*it) for it in enumerate(names) for work in (consume, produce)))
+    await asyncio.gather(
+        *(work(*entry) for entry in enumerate(names) for work in (consume, produce))
+    )

@@ -28,18 +28,18 @@ async def measure(size: float, runs: int) -> list[Finding]:
 
 
 class Rank:
-    """Says to the controller what a stream says, and reads its rows, but builds no tensor."""
+    """A simulated rank: it sends what a stream sends and reads its rows, but builds no tensor."""
 
-    def __init__(self, address: Address, settings: Settings, rank_id: int) -> None:
+    def __init__(self, address: Address, settings: Settings, dp_rank: int) -> None:
         self.connection = Connection(address, settings)
-        self._rank_id = rank_id
+        self._dp_rank = dp_rank
         self._offers: dict[int, wire.Offer] = {}
-        self._stream = f"rank {rank_id}"
+        self._stream = f"rank {dp_rank}"
 
     async def join(self, ranks: int) -> None:
         connection = self.connection
         config = wire.TaskConfig(("number",), BATCH, ranked=True, dp_size=ranks)
-        params = wire.ConsumerParams(rank_id=(self._rank_id, 0))
+        params = wire.ConsumerParams(rank_id=(self._dp_rank, 0))
         await connection.open()
         connection.listeners[self._stream] = self
         await connection.call(wire.Join(connection.new_id(), self._stream, TASK, config, params))
@@ -65,10 +65,10 @@ class Rank:
         raise AssertionError("the controller has restarted")
 
     def fail(self, error: Error) -> None:
-        """Its next call raises this too."""
+        """Do nothing: the rank's next call raises the same error."""
 
     def abandon(self, *, in_order: bool) -> None:
-        """It holds nothing but offers."""
+        """Do nothing: the rank holds only offers."""
 
 
 def _reads(layout: wire.Layout, into: np.ndarray) -> Iterator[Read]:
@@ -85,18 +85,20 @@ async def _run(meter: Meter, count: int, rounds: int) -> None:
         await queue.declare("rows", tasks=["train"])
         await queue.put("rows", {"number": torch.arange(rows)})
         await queue.seal("rows")
-        ranks = [Rank(Address.parse(controller.address), settings, it) for it in range(count)]
+        ranks = [
+            Rank(Address.parse(controller.address), settings, number) for number in range(count)
+        ]
         try:
-            with meter.over(controller, "a rank joins", count):
+            with meter.measure(controller, "a rank joins", count):
                 await asyncio.gather(*(rank.join(count) for rank in ranks))
             storage = await open_storage(site_for(ranks[0].connection, settings), 30)
-            with meter.over(controller, "a rank's step", count * (steps + 1)):
-                had = await asyncio.gather(*(rank.train(storage) for rank in ranks))
+            with meter.measure(controller, "a rank's step", count * (steps + 1)):
+                received = await asyncio.gather(*(rank.train(storage) for rank in ranks))
             await storage.aclose()
         finally:
-            with meter.over(controller, "a rank leaves", count):
+            with meter.measure(controller, "a rank leaves", count):
                 await asyncio.gather(*(rank.connection.aclose(lost=False) for rank in ranks))
-        expect("the steps of each rank", set(map(len, had)), {steps + 1})
-        in_order = [row for step in zip(*had, strict=True) for share in step for row in share]
+        expect("the steps of each rank", set(map(len, received)), {steps + 1})
+        in_order = [row for step in zip(*received, strict=True) for share in step for row in share]
         expect("the rows of the steps", in_order, list(range(rows)))
         expect("the rows left", (await queue.status()).partitions["rows"].rows, 0)

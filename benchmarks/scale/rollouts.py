@@ -25,17 +25,17 @@ async def _run(meter: Meter, tasks: int, rounds: int) -> None:
         await queue.declare("samples", tasks=["train"])
         await queue.put("prompts", {"number": torch.arange(total)})
         await queue.seal("prompts")
-        with meter.over(controller, "a rollout", total):
+        with meter.measure(controller, "a rollout", total):
             _, trained = await asyncio.gather(_roll_out(queue, tasks), _train(queue))
         expect("the prompts that were trained on", sorted(trained), list(range(total)))
 
 
 async def _roll_out(queue: tqasync.Queue, tasks: int) -> None:
-    everyone = asyncio.Barrier(tasks)
+    barrier = asyncio.Barrier(tasks)
 
     async def rollout(prompt: tqasync.BatchMeta, number: int) -> None:
         async with queue.group("samples", number, consumes=prompt) as group:
-            await everyone.wait()
+            await barrier.wait()
             await group.put({"tokens": torch.full((1, TOKENS), number)})
 
     prompts = queue.stream(
@@ -59,6 +59,6 @@ async def _train(queue: tqasync.Queue) -> list[int]:
         "samples", task="train", fields=["tokens"], batch_size=GROUPS_PER_STEP, sampler="group"
     ) as samples:
         async for batch, meta in samples:
-            expect("the tokens", batch["tokens"].tolist(), [[it] * TOKENS for it in meta.groups])
+            expect("the tokens", batch["tokens"].tolist(), [[key] * TOKENS for key in meta.groups])
             numbers += meta.groups
     return numbers

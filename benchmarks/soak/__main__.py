@@ -1,4 +1,4 @@
-"""`python -m benchmarks.soak`"""
+"""The command line of `python -m benchmarks.soak`: starts the load's processes, and reports."""
 
 import argparse
 import os
@@ -17,14 +17,14 @@ import tqasync
 from benchmarks import soak
 from benchmarks.controller import serve
 from benchmarks.findings import Finding, report
-from benchmarks.soak import crew, pipeline
-from benchmarks.soak.growth import Monitor
-from benchmarks.soak.pacing import PATIENCE_S, Tally
+from benchmarks.soak import pipeline, processes
+from benchmarks.soak.leaks import Monitor
+from benchmarks.soak.pacing import TIMEOUT_S, Tally
 from benchmarks.worker import Worker, gather
 
 CAPACITY = "64MB"
 RANKS = [f"rank {rank}" for rank in range(pipeline.RANKS)]
-PARTS = ("producer", "stage", "loader", "visitor", *RANKS)
+PARTS = ("producer", "stage", "loader", "short-lived", *RANKS)
 
 
 def measure(seconds: float) -> list[Finding]:
@@ -37,7 +37,7 @@ def measure(seconds: float) -> list[Finding]:
             "controller": controller.pid,
             "unit": last.enter_context(_unit(controller.address)),
         }
-        connect = partial(crew.connect, controller.address)
+        connect = partial(processes.connect, controller.address)
         workers = {name: stack.enter_context(Worker(name, connect)) for name in PARTS}
         gather(*(worker.start(pipeline.declare) for worker in workers.values()))
         pids |= {name: worker.pid for name, worker in workers.items()}
@@ -47,23 +47,23 @@ def measure(seconds: float) -> list[Finding]:
         monitor, stop = Monitor(pids, started, until := started + seconds), Event()
         sampling = stack.enter_context(ThreadPoolExecutor(1)).submit(monitor.run, stop)
         stack.callback(stop.set)
-        (rollouts, large), (scored, viewed), loaded, visits, *trained = gather(
-            workers["producer"].start(crew.produce, until, prompts),
-            workers["stage"].start(crew.stage),
+        (rollouts, large), (scored, viewed), loaded, clients, *trained = gather(
+            workers["producer"].start(processes.produce, until, prompts),
+            workers["stage"].start(processes.stage),
             workers["loader"].start(pipeline.load),
-            workers["visitor"].start(crew.come_and_go, until, folder / "checkpoint"),
+            workers["short-lived"].start(processes.churn, until, folder / "checkpoint"),
             *(workers[name].start(pipeline.train, rank) for rank, name in enumerate(RANKS)),
-            timeout=seconds + 5 * PATIENCE_S,
+            timeout=seconds + 5 * TIMEOUT_S,
         )
         sampling.result()
-        status = workers["visitor"].call(tqasync.Queue.status)
+        status = workers["short-lived"].call(tqasync.Queue.status)
     return [
         *monitor.findings(),
         _arrivals("the updating stage", rollouts, scored),
         _arrivals("the ranks", rollouts, sum(trained, Tally())),
         _arrivals("the reader of views", large, viewed),
         _arrivals("the loader", prompts.tally(), loaded),
-        Finding("clients and partitions that came and went", visits, "", at_least=1),
+        Finding("clients and partitions that came and went", clients, "", at_least=1),
         Finding("bytes that the queue holds at the end", status.bytes, "", at_most=0),
     ]
 
@@ -79,7 +79,7 @@ def _unit(address: str) -> Iterator[int]:
 
 
 def _arrivals(reader: str, sent: Tally, received: Tally) -> Finding:
-    """Checksums that differ show that a row is wrong, but not how many are."""
+    """Compare what was sent and received. Checksums that differ count as one wrong row."""
     wrong = abs(sent.rows - received.rows) or int(sent != received)
     detail = f"{received.rows:,} of {sent.rows:,} arrived"
     return Finding(f"{reader}: rows lost, repeated or changed", wrong, "", detail, at_most=0)

@@ -1,4 +1,4 @@
-"""What the parts of the load share: when to act, and a record of rows that does not grow."""
+"""Paces the soak's load, and tallies its rows in constant memory."""
 
 import asyncio
 import time
@@ -10,7 +10,7 @@ from tensordict import TensorDict
 from benchmarks.checksum import digests
 
 # For any one wait. It is long, so that a hang fails the run and a busy machine does not.
-PATIENCE_S = 120
+TIMEOUT_S = 120
 
 
 async def ticks(until: float, period_s: float) -> AsyncIterator[int]:
@@ -24,7 +24,7 @@ async def ticks(until: float, period_s: float) -> AsyncIterator[int]:
 
 @dataclass
 class Tally:
-    """Two are equal if they have had the same rows equally often, in whatever order."""
+    """A count and a checksum of rows. The same rows in any order give an equal tally."""
 
     rows: int = 0
     checksum: int = 0

@@ -1,4 +1,4 @@
-"""The parts of the load that last: three partitions, each with its writers and its readers."""
+"""The long-lived parts of the soak's load: three partitions, with their writers and readers."""
 
 import asyncio
 import time
@@ -10,7 +10,7 @@ import torch
 from tensordict import TensorDict
 
 import tqasync
-from benchmarks.soak.pacing import PATIENCE_S, Tally, ticks
+from benchmarks.soak.pacing import TIMEOUT_S, Tally, ticks
 
 ROLLOUT_FIELDS = ("serial", "ids")
 GROUPS_AT_ONCE, GROUP_SIZE, ROLLOUT_PERIOD_S = 6, 4, 0.25
@@ -39,11 +39,11 @@ async def roll_out(tq: tqasync.Queue, until: float) -> Tally:
         return {"data": data, "keys": [f"row-{serial}"], "tags": [{"serial": serial}]}
 
     async def sized(key: str) -> None:
-        how = {"groups": [key], "group_size": GROUP_SIZE, "timeout": PATIENCE_S}
-        await asyncio.gather(*(tq.put("rollouts", **row(), **how) for _ in range(GROUP_SIZE)))
+        options = {"groups": [key], "group_size": GROUP_SIZE, "timeout": TIMEOUT_S}
+        await asyncio.gather(*(tq.put("rollouts", **row(), **options) for _ in range(GROUP_SIZE)))
 
     async def entered(key: str) -> None:
-        async with tq.group("rollouts", key, timeout=PATIENCE_S) as group:
+        async with tq.group("rollouts", key, timeout=TIMEOUT_S) as group:
             await asyncio.gather(*(group.put(**row()) for _ in range(GROUP_SIZE)))
 
     async for tick in ticks(until, ROLLOUT_PERIOD_S):
@@ -55,8 +55,8 @@ async def roll_out(tq: tqasync.Queue, until: float) -> Tally:
 
 async def score(tq: tqasync.Queue) -> Tally:
     received = Tally()
-    how = {"fields": ROLLOUT_FIELDS, "batch_size": 24, "timeout": PATIENCE_S}
-    async with tq.stream("rollouts", task="score", **how) as stream:
+    options = {"fields": ROLLOUT_FIELDS, "batch_size": 24, "timeout": TIMEOUT_S}
+    async with tq.stream("rollouts", task="score", **options) as stream:
         async for batch, meta in stream:
             received.add(batch, ROLLOUT_FIELDS, meta.padding)
             await tq.update(meta, {"reward": -batch["serial"]}, tags=[{"scored": True}] * len(meta))
@@ -65,15 +65,15 @@ async def score(tq: tqasync.Queue) -> Tally:
 
 async def train(tq: tqasync.Queue, rank: int) -> Tally:
     received = Tally()
-    how = {"fields": [*ROLLOUT_FIELDS, "reward"], "batch_size": 4, "timeout": PATIENCE_S}
+    options = {"fields": [*ROLLOUT_FIELDS, "reward"], "batch_size": 4, "timeout": TIMEOUT_S}
     lockstep = {"sampler": "group", "rank": tqasync.Rank(rank, RANKS)}
-    async with tq.stream("rollouts", task="train", **how, **lockstep) as stream:
+    async with tq.stream("rollouts", task="train", **options, **lockstep) as stream:
         async for batch, meta in stream:
             received.add(batch, ROLLOUT_FIELDS, meta.padding)
             serials = batch["serial"].tolist()
             assert (-batch["reward"]).tolist() == serials
-            assert list(meta.keys) == [f"row-{it}" for it in serials]
-            assert list(meta.tags) == [{"serial": it, "scored": True} for it in serials]
+            assert list(meta.keys) == [f"row-{serial}" for serial in serials]
+            assert list(meta.tags) == [{"serial": serial, "scored": True} for serial in serials]
             assert any(meta.padding) or set(Counter(meta.groups).values()) == {GROUP_SIZE}
     return received
 
@@ -83,16 +83,16 @@ async def put_large(tq: tqasync.Queue, until: float) -> Tally:
     async for _ in ticks(until, LARGE_PERIOD_S):
         rows = TensorDict({"values": torch.rand(LARGE_SHAPE)}, LARGE_SHAPE[:1])
         sent.add(rows, ["values"])
-        await tq.put("large", rows, timeout=PATIENCE_S)
+        await tq.put("large", rows, timeout=TIMEOUT_S)
     await tq.seal("large")
     return sent
 
 
 async def view(tq: tqasync.Queue) -> Tally:
-    """A batch is counted only after later ones have come, so it must outlast its ack."""
+    """Read with `copy=False`. A batch is counted after later ones, so it must outlast its ack."""
     received, kept = Tally(), deque[TensorDict]()
-    how = {"fields": ["values"], "batch_size": LARGE_SHAPE[0], "timeout": PATIENCE_S}
-    async with tq.stream("large", task="view", copy=False, **how) as stream:
+    options = {"fields": ["values"], "batch_size": LARGE_SHAPE[0], "timeout": TIMEOUT_S}
+    async with tq.stream("large", task="view", copy=False, **options) as stream:
         async for batch, _ in stream:
             kept.append(batch)
             if len(kept) > VIEWS_KEPT:
@@ -103,7 +103,7 @@ async def view(tq: tqasync.Queue) -> Tally:
 
 
 class Prompts:
-    """As many as `load` takes in that time."""
+    """A dataset of as many prompts as `load` takes in `seconds`."""
 
     def __init__(self, seconds: float) -> None:
         self._rows = PROMPT_BATCH * round(seconds / PROMPT_PERIOD_S)
@@ -128,10 +128,10 @@ async def feed(tq: tqasync.Queue, prompts: Prompts, until: float) -> None:
 
 
 async def load(tq: tqasync.Queue) -> Tally:
-    """It blocks its event loop, as a trainer does."""
+    """Read the prompts through a loader, blocking the event loop as a trainer does."""
     received, started = Tally(), time.monotonic()
-    how = {"fields": ["ids"], "batch_size": PROMPT_BATCH, "timeout": PATIENCE_S}
-    dataset = tqasync.StreamingDataset(tq.address, "prompts", task="load", **how)
+    options = {"fields": ["ids"], "batch_size": PROMPT_BATCH, "timeout": TIMEOUT_S}
+    dataset = tqasync.StreamingDataset(tq.address, "prompts", task="load", **options)
     with tqasync.StreamingDataLoader(
         dataset, num_workers=2, multiprocessing_context="fork"
     ) as loader:

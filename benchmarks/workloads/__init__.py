@@ -1,4 +1,4 @@
-"""The work that contenders are given, one kind in each file."""
+"""The work that systems are given, one kind in each file."""
 
 from benchmarks.workloads.backlog import Backlog
 from benchmarks.workloads.bulk import Bulk

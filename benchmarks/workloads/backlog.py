@@ -35,7 +35,7 @@ class Backlog:
             waiting = set(digests(_rows(0, total), FIELDS))
             for _ in range(runs):
                 seconds, received = pair.consumer.call(_take, partition)
-                # Any waiting rows will do, once each: the order is the contender's choice.
+                # Any waiting rows will do, once each: the order is the system's choice.
                 verify(waiting.intersection(received), received)
                 waiting.difference_update(received)
                 yield seconds * 1000

@@ -1,4 +1,4 @@
-"""What a workload must offer in order to be run."""
+"""The protocol that a workload implements, and the units of its figures."""
 
 from collections.abc import Iterator
 from enum import StrEnum
@@ -31,6 +31,6 @@ class Workload(Protocol):
     def measure(self, pair: Pair, runs: int) -> Iterator[float]:
         """Do one run each time that a figure is asked for, and clean up after the last.
 
-        Run n puts the same rows for every contender, and other rows than any earlier run, so that
+        Run n puts the same rows for every system, and other rows than any earlier run, so that
         bytes left in reused memory cannot pass the checksum. Making rows is never timed.
         """

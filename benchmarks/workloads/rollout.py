@@ -26,7 +26,7 @@ class Rollout:
 
     @property
     def limit(self) -> RoundTrip:
-        return RoundTrip(turns=ROWS // 4 // self.tasks, together=self.tasks)
+        return RoundTrip(rounds=ROWS // 4 // self.tasks, together=self.tasks)
 
     def measure(self, pair: Pair, runs: int) -> Iterator[float]:
         for seed in range(runs):
@@ -48,20 +48,20 @@ async def _produce(side: Side, partition: str, seed: int, tasks: int) -> tuple[f
         for row in unsent:
             await side.client.put(partition, row)
 
-    await side.meet()
+    await side.wait_for_peer()
     started = perf_counter()
     await asyncio.gather(*(put_one_after_another() for _ in range(tasks)))
     # Returning frees the rows, which would compete with the consumer's last batch.
-    await side.meet()
+    await side.wait_for_peer()
     return started, list(rows)
 
 
 async def _drain(side: Side, partition: str) -> tuple[float, list[int]]:
     received: list[int] = []
     async with side.client.read(partition, FIELDS, BATCH_SIZE, eager=False) as batches:
-        await side.meet()
+        await side.wait_for_peer()
         while len(received) < ROWS:
             received += digests(await anext(batches), FIELDS)
     finished = perf_counter()
-    await side.meet()
+    await side.wait_for_peer()
     return finished, received

@@ -20,7 +20,7 @@ class Wake:
     """The median time from the start of a put until the consumer holds its row."""
 
     unit = Unit.MILLISECONDS
-    limit = RoundTrip(turns=9, pause_s=INTERVAL_S)
+    limit = RoundTrip(rounds=9, pause_s=INTERVAL_S)
 
     def measure(self, pair: Pair, runs: int) -> Iterator[float]:
         for seed in range(runs):
@@ -37,7 +37,7 @@ class Wake:
 async def _produce(side: Side, partition: str, seed: int) -> dict[int, float]:
     rows = samples(ROWS, seed)
     put_at = {}
-    await side.meet()
+    await side.wait_for_peer()
     previous = perf_counter()
     for digest, row in rows.items():
         await asyncio.sleep(previous + INTERVAL_S - perf_counter())
@@ -49,7 +49,7 @@ async def _produce(side: Side, partition: str, seed: int) -> dict[int, float]:
 async def _wait(side: Side, partition: str) -> dict[int, float]:
     held_at = {}
     async with side.client.read(partition, FIELDS, 1) as batches:
-        await side.meet()
+        await side.wait_for_peer()
         for _ in range(ROWS):
             batch = await anext(batches)
             now = perf_counter()

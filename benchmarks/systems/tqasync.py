@@ -12,9 +12,9 @@ from urllib.parse import urlsplit
 from tensordict import TensorDict
 
 import tqasync
-from benchmarks.contenders.protocols import Client, Connect
 from benchmarks.controller import serve
 from benchmarks.redis_server import redis_server
+from benchmarks.systems.protocols import Client, Connect
 
 TASK = "train"
 
@@ -43,7 +43,7 @@ class Tqasync:
 
 
 class TqasyncOnRedis:
-    """With a server of its own."""
+    """tqasync with its blobs in a redis-server that it starts."""
 
     name = "tqasync on redis"
 

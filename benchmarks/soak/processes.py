@@ -1,4 +1,4 @@
-"""Which parts of the load share a process."""
+"""The entry points of the soak's processes, each of which runs several parts of the load."""
 
 import asyncio
 from collections.abc import AsyncIterator
@@ -8,14 +8,14 @@ from pathlib import Path
 import torch
 
 import tqasync
-from benchmarks.soak import pipeline, visits
-from benchmarks.soak.pacing import PATIENCE_S, Tally
+from benchmarks.soak import pipeline, short_lived
+from benchmarks.soak.pacing import TIMEOUT_S, Tally
 
 
 @asynccontextmanager
 async def connect(address: str) -> AsyncIterator[tqasync.Queue]:
     torch.set_num_threads(1)  # its idle threads spin
-    async with tqasync.connect(address, connect_timeout=PATIENCE_S) as tq:
+    async with tqasync.connect(address, connect_timeout=TIMEOUT_S) as tq:
         yield tq
 
 
@@ -32,8 +32,10 @@ async def stage(tq: tqasync.Queue) -> tuple[Tally, Tally]:
     return await asyncio.gather(pipeline.score(tq), pipeline.view(tq))
 
 
-async def come_and_go(tq: tqasync.Queue, until: float, checkpoint: Path) -> int:
+async def churn(tq: tqasync.Queue, until: float, checkpoint: Path) -> int:
     count, *_ = await asyncio.gather(
-        visits.visit(tq.address, until), visits.watch(tq, until), visits.save(tq, until, checkpoint)
+        short_lived.run_clients(tq.address, until),
+        short_lived.poll_status(tq, until),
+        short_lived.save_checkpoints(tq, until, checkpoint),
     )
     return count

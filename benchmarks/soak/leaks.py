@@ -1,4 +1,4 @@
-"""Samples what each process holds, and judges whether it grows."""
+"""Samples each process's memory, mappings, descriptors and threads, and reports their growth."""
 
 import os
 import time
@@ -33,6 +33,8 @@ ALLOWED = Usage(memory=4, shared_memory=32, mappings=32, descriptors=3, threads=
 
 
 class Monitor:
+    """Collects `Usage` samples of the named processes between `started` and `until`."""
+
     def __init__(self, pids: Mapping[str, int], started: float, until: float) -> None:
         self._pids, self._started, self._seconds = pids, started, until - started
         self._series: dict[str, list[tuple[float, Usage]]] = defaultdict(list)
@@ -53,7 +55,7 @@ class Monitor:
                         self._sample(f"{name}'s child {child.pid}", child, progress)
 
     def findings(self) -> Iterator[Finding]:
-        """The last quarter of the run against the second, since the first fills caches."""
+        """Compare the last quarter of the run with the second, since the first fills caches."""
         for name, series in self._series.items():
             early = [usage for at, usage in series if 0.25 <= at < 0.5]
             late = [usage for at, usage in series if at >= 0.75]
@@ -61,14 +63,16 @@ class Monitor:
             if fewest < 3:
                 yield Finding(f"{name}: samples in a quarter of the run", fewest, "", at_least=3)
                 continue
-            # Work in hand raises the peaks for a moment. Only a leak also raises the troughs.
-            before, after = (np.quantile(it, 0.25, axis=0, method="lower") for it in (early, late))
-            for field, unit, old, new, most in zip(
+            # Work in progress raises the peaks for a moment. Only a leak also raises the troughs.
+            before, after = (
+                np.quantile(span, 0.25, axis=0, method="lower") for span in (early, late)
+            )
+            for field, unit, old, new, allowed in zip(
                 Usage._fields, UNITS, before, after, ALLOWED, strict=True
             ):
                 what = f"{name}: growth of {field.replace('_', ' ')}"
                 detail = f"from {old:,.{bool(unit):d}f} to {new:,.{bool(unit):d}f}"
-                yield Finding(what, round(new - old, 2), unit, detail, at_most=most)
+                yield Finding(what, round(new - old, 2), unit, detail, at_most=allowed)
         spent = sum(last - first for first, last in self._cpu.values())
         yield Finding("the whole load", 100 * spent / self._seconds, "% of a core")
 
@@ -89,7 +93,7 @@ def _usage(pid: int) -> Usage:
         memory=megabytes("RssAnon", "VmSwap"),
         shared_memory=megabytes("RssShmem"),
         # NumPy's requests for huge pages cut the one heap into many pieces, which hold nothing new.
-        mappings=sum(b"[heap]" not in it for it in (folder / "maps").read_bytes().splitlines()),
+        mappings=sum(b"[heap]" not in line for line in (folder / "maps").read_bytes().splitlines()),
         descriptors=len(os.listdir(folder / "fd")),
         threads=int(status["Threads"]),
     )

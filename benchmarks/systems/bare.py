@@ -10,7 +10,7 @@ import torch
 from redis.asyncio import Redis
 from tensordict import TensorDict
 
-from benchmarks.contenders.protocols import Client
+from benchmarks.systems.protocols import Client
 from benchmarks.workloads.bulk import WIDTH
 
 VALUE_BYTES = 1 << 20

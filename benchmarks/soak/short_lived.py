@@ -1,4 +1,4 @@
-"""The parts of the load that come and go: clients, partitions, feeds, polls and checkpoints."""
+"""The short-lived parts of the soak's load: clients, partitions, feeds, polls and checkpoints."""
 
 import asyncio
 from contextlib import suppress
@@ -8,24 +8,24 @@ import aiohttp
 import torch
 
 import tqasync
-from benchmarks.soak.pacing import PATIENCE_S, ticks
+from benchmarks.soak.pacing import TIMEOUT_S, ticks
 from tqasync._net.address import Address
 
-VISIT_PERIOD_S, POLL_PERIOD_S, CHECKPOINT_PERIOD_S = 1, 1, 10
+CLIENT_PERIOD_S, POLL_PERIOD_S, CHECKPOINT_PERIOD_S = 1, 1, 10
 ROWS = 32
 
 
-async def visit(address: str, until: float) -> int:
-    """Each visit has a connection and a partition of its own. Returns their number."""
-    kinds, visits = (_by_key, _second_thoughts, _small_feed, _blocking), 0
-    async for tick in ticks(until, VISIT_PERIOD_S):
-        options = {"shared_memory": tick % 3 > 0, "connect_timeout": PATIENCE_S}
+async def run_clients(address: str, until: float) -> int:
+    """Run one client after another, each with a partition of its own. Return their number."""
+    kinds, clients = (_by_key, _timeout_and_release, _small_feed, _blocking), 0
+    async for tick in ticks(until, CLIENT_PERIOD_S):
+        options = {"shared_memory": tick % 3 > 0, "connect_timeout": TIMEOUT_S}
         async with tqasync.connect(address, **options) as tq:
-            received = await kinds[tick % len(kinds)](tq, partition := f"visit-{tick}")
+            received = await kinds[tick % len(kinds)](tq, partition := f"client-{tick}")
             assert sorted(received) == list(range(ROWS)), f"{partition} gave {received}"
             await tq.delete(partition)
-        visits += 1
-    return visits
+        clients += 1
+    return clients
 
 
 async def _by_key(tq: tqasync.Queue, partition: str) -> list[int]:
@@ -37,26 +37,26 @@ async def _by_key(tq: tqasync.Queue, partition: str) -> list[int]:
     return batch["n"].tolist()
 
 
-async def _second_thoughts(tq: tqasync.Queue, partition: str) -> list[int]:
+async def _timeout_and_release(tq: tqasync.Queue, partition: str) -> list[int]:
     """A wait that times out, and a batch that is given back."""
-    how = {"task": partition, "fields": ["n"], "batch_size": ROWS // 2}
+    options = {"task": partition, "fields": ["n"], "batch_size": ROWS // 2}
     with suppress(tqasync.Timeout, TimeoutError):
         async with asyncio.timeout(0.05):
-            await anext(tq.stream(partition, **how))
+            await anext(tq.stream(partition, **options))
     await tq.put(partition, {"n": torch.arange(ROWS)})
     await tq.seal(partition)
-    await anext(tq.stream(partition, **how, timeout=PATIENCE_S))
-    return await _drain(tq.stream(partition, **how, timeout=PATIENCE_S))
+    await anext(tq.stream(partition, **options, timeout=TIMEOUT_S))
+    return await _drain(tq.stream(partition, **options, timeout=TIMEOUT_S))
 
 
 async def _small_feed(tq: tqasync.Queue, partition: str) -> list[int]:
-    how = {"task": "read", "fields": ["n"], "batch_size": ROWS // 2, "timeout": PATIENCE_S}
+    options = {"task": "read", "fields": ["n"], "batch_size": ROWS // 2, "timeout": TIMEOUT_S}
     async with tq.feed(partition, [{"n": n} for n in range(ROWS)], tasks=["read"]):
-        return await _drain(tq.stream(partition, **how))
+        return await _drain(tq.stream(partition, **options))
 
 
 async def _blocking(tq: tqasync.Queue, partition: str) -> list[int]:
-    with tqasync.sync.connect(tq.address, connect_timeout=PATIENCE_S) as blocking:
+    with tqasync.sync.connect(tq.address, connect_timeout=TIMEOUT_S) as blocking:
         return blocking.get(blocking.put(partition, {"n": torch.arange(ROWS)}))["n"].tolist()
 
 
@@ -65,7 +65,7 @@ async def _drain(stream: tqasync.Stream) -> list[int]:
         return [n async for batch, _ in stream for n in batch["n"].tolist()]
 
 
-async def watch(tq: tqasync.Queue, until: float) -> None:
+async def poll_status(tq: tqasync.Queue, until: float) -> None:
     address = Address.parse(tq.address)
     async with aiohttp.ClientSession(headers=address.headers, raise_for_status=True) as browser:
         async for tick in ticks(until, POLL_PERIOD_S):
@@ -74,6 +74,6 @@ async def watch(tq: tqasync.Queue, until: float) -> None:
                 await reply.read()
 
 
-async def save(tq: tqasync.Queue, until: float, folder: Path) -> None:
+async def save_checkpoints(tq: tqasync.Queue, until: float, folder: Path) -> None:
     async for _ in ticks(until, CHECKPOINT_PERIOD_S):
         await tq.checkpoint(folder)

@@ -1,4 +1,4 @@
-"""What a source's size costs: a blend's wait for its first batch, and a file's peak memory."""
+"""Measures what a source's size costs: a blend's time to its first batch, a file's peak memory."""
 
 import json
 import struct
@@ -12,17 +12,17 @@ from uuid import uuid4
 import numpy as np
 
 import tqasync
-from benchmarks.feeds.measuring import interleaved, of_runs
 from benchmarks.feeds.shards import TOKENS, write_file
+from benchmarks.feeds.timing import interleaved, of_runs
 from benchmarks.findings import Finding
 from benchmarks.worker import Worker
 
 SOURCES, FEW_DRAWS, MANY_DRAWS = 100, 1000, 10_000_000
-SAME = 1.25
+MAX_RATIO = 1.25
 CAPACITY = "8MB"
 
 
-class Counted:
+class Numbers:
     def __init__(self, rows: int) -> None:
         self._rows = rows
 
@@ -34,9 +34,9 @@ class Counted:
 
 
 def _first_batch_ms(tq: tqasync.sync.Queue, folder: Path, draws: int, sized: bool) -> float:
-    """From nothing, with an empty cache. Without a size, the sources' lengths end the blend."""
+    """Time a new blend with an empty cache. Without a size, the sources' lengths end the blend."""
     partition, weights = uuid4().hex, np.arange(SOURCES) + 50
-    sources = [Counted(round(share * draws)) for share in weights / weights.sum()]
+    sources = [Numbers(round(share * draws)) for share in weights / weights.sum()]
     started = time.monotonic()
     size = draws if sized else None
     blend = tqasync.Blend(sources, weights, size, cache_dir=folder / partition)
@@ -58,11 +58,16 @@ def first_batches(folder: Path, runs: int) -> Iterator[Finding]:
         f"{many}, no size": (MANY_DRAWS, False),
     }
     with tqasync.sync.open(capacity=CAPACITY) as tq:
-        contenders = {name: partial(_first_batch_ms, tq, folder, *it) for name, it in cases.items()}
-        few, *others = interleaved(contenders, runs).items()
+        systems = {
+            name: partial(_first_batch_ms, tq, folder, *case) for name, case in cases.items()
+        }
+        few, *others = interleaved(systems, runs).items()
     what = f"first batch of a blend of {SOURCES}"
     yield (baseline := of_runs(f"{what}: {few[0]}", "ms", few[1]))
-    yield from (of_runs(f"{what}: {name}", "ms", it, baseline, at_most=SAME) for name, it in others)
+    yield from (
+        of_runs(f"{what}: {name}", "ms", times_ms, baseline, at_most=MAX_RATIO)
+        for name, times_ms in others
+    )
 
 
 def _write_jsonl(path: Path, rows: int) -> None:
@@ -87,7 +92,7 @@ WRITERS: dict[str, Callable[[Path, int], object]] = {
 
 
 async def _peak_mb(_: None, path: Path, rows: int) -> float:
-    """Of a process that indexes, feeds and consumes the file, mapped pages included."""
+    """Index, feed and consume the file, and return the peak memory, mapped pages included."""
     async with (
         tqasync.open(capacity=CAPACITY) as tq,
         tq.feed("p", path, tasks=["train"]),

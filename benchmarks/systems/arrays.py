@@ -1,4 +1,4 @@
-"""Rows as NumPy arrays and strings, which peers that know nothing of rows move fastest."""
+"""Converts rows to and from NumPy arrays and strings, which the peers move fastest."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -37,7 +37,7 @@ def unpack(
             return torch.nested.nested_tensor_from_jagged(*map(adopt, first))
         return adopt(first)
 
-    columns = {field: unpacked(*(it[field] for it in messages)) for field in messages[0]}
+    columns = {field: unpacked(*(message[field] for message in messages)) for field in messages[0]}
     return TensorDict(columns, [rows])
 
 

@@ -1,6 +1,6 @@
 """`torch.multiprocessing.Queue`, straight from the producer to the consumer.
 
-A large tensor is copied once, into fresh shared memory that the producer then lets go of. The
+A large tensor is copied once, into fresh shared memory that the producer then releases. The
 consumer so owns a writable batch without a second copy. Small ones go through the pipe as arrays,
 which is several times as fast as passing a descriptor for each.
 
@@ -18,8 +18,8 @@ import torch
 import torch.multiprocessing
 from tensordict import TensorDict
 
-from benchmarks.contenders.arrays import pack, unpack
-from benchmarks.contenders.protocols import Client, Connect
+from benchmarks.systems.arrays import pack, unpack
+from benchmarks.systems.protocols import Client, Connect
 
 LARGE_BYTES = 100_000
 
@@ -60,7 +60,7 @@ class _Client:
 
     async def _batches(self, batch_size: int) -> AsyncGenerator[TensorDict, None]:
         while True:
-            # Blocking the event loop spares the peer a hand-over between threads.
+            # Blocking the event loop spares the peer a switch between threads.
             rows, first = self.queue.get()
             others = [self.queue.get()[1] for _ in range(rows, batch_size, rows)]
             yield unpack([first, *others], batch_size)

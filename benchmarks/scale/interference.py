@@ -1,6 +1,6 @@
-"""Measures how long others wait while one long operation runs.
+"""Measures how long small puts and a timer are delayed while one long operation runs.
 
-They share its event loop, its connection and its partition, so all that it holds up is theirs too.
+They share the operation's event loop, connection and partition, so they meet every stall in those.
 """
 
 import asyncio
@@ -14,7 +14,7 @@ import torch
 import tqasync
 from benchmarks.findings import Finding, rounded
 
-MOST_SHARE = 25
+MAX_DELAY_PERCENT = 25
 """Of the operation's time, in percent."""
 
 PARTITION = "rows"
@@ -27,8 +27,10 @@ class Delays(NamedTuple):
     tick: float
 
 
-async def beside(queue: tqasync.Queue, operation: Callable[[], Awaitable[object]]) -> Delays:
-    """The operation's time, the longest small put, and the ticker's longest slip."""
+async def measure_delays(
+    queue: tqasync.Queue, operation: Callable[[], Awaitable[object]]
+) -> Delays:
+    """Run the operation, and return its time, the longest small put and the longest timer delay."""
     row, running = {"small": torch.zeros(1, 16)}, True
 
     async def put() -> float:
@@ -49,7 +51,7 @@ async def beside(queue: tqasync.Queue, operation: Callable[[], Awaitable[object]
         return longest
 
     await queue.put(PARTITION, row)  # the first brings a new field, and takes a slab
-    bystanders = asyncio.gather(put(), tick())
+    probes = asyncio.gather(put(), tick())
     await asyncio.sleep(0)
     started = time.perf_counter()
     try:
@@ -57,26 +59,29 @@ async def beside(queue: tqasync.Queue, operation: Callable[[], Awaitable[object]
         took = time.perf_counter() - started
     finally:
         running = False
-    return Delays(took, *await bystanders)
+    return Delays(took, *await probes)
 
 
-async def judge(what: str, runs: int, run: Callable[[], Awaitable[Delays]]) -> list[Finding]:
-    every = [await run() for _ in range(runs)]
-    took = median(it.operation for it in every)
+async def summarize(what: str, runs: int, run: Callable[[], Awaitable[Delays]]) -> list[Finding]:
+    """Repeat `run`, and report the median delays as percentages of the operation's time."""
+    samples = [await run() for _ in range(runs)]
+    took = median(sample.operation for sample in samples)
 
     def finding(who: str, delays: list[float]) -> Finding:
-        share = median(100 * delay / it.operation for delay, it in zip(delays, every, strict=True))
+        share = median(
+            100 * delay / sample.operation for delay, sample in zip(delays, samples, strict=True)
+        )
         detail = f"{rounded(1000 * median(delays))} ms of {rounded(1000 * took)} ms"
-        return Finding(f"{what}: {who}", share, "%", detail, at_most=MOST_SHARE)
+        return Finding(f"{what}: {who}", share, "%", detail, at_most=MAX_DELAY_PERCENT)
 
     return [
-        finding("longest small put", [it.put for it in every]),
-        finding("longest slip of a ticker", [it.tick for it in every]),
+        finding("longest small put", [sample.put for sample in samples]),
+        finding("longest slip of a ticker", [sample.tick for sample in samples]),
     ]
 
 
 async def fill(queue: tqasync.Queue, rows: int, *, keyed: bool) -> None:
-    """Rows that a task's sampler holds. `keyed` ones have a key and a tag each."""
+    """Put rows, and have a task's sampler hold them. `keyed` rows have a key and a tag each."""
     for part in torch.arange(rows).split(10_000):
         numbers = part.tolist()
         keys = [f"row {number}" for number in numbers] if keyed else None

@@ -1,4 +1,4 @@
-"""What a system must offer in order to be measured."""
+"""The protocols that a system implements in order to be measured."""
 
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import AbstractAsyncContextManager, AbstractContextManager
@@ -29,16 +29,16 @@ class Client(Protocol):
         """Free the partition and all that it holds."""
 
 
-# It is called in another process, so it must be picklable.
+# Opens a client. It is called in another process, so it must be picklable.
 Connect = Callable[[], AbstractAsyncContextManager[Client]]
 
 
-class Contender(Protocol):
+class System(Protocol):
     """A system, with its settings."""
 
     @property
     def name(self) -> str:
-        """Its label in tables and files."""
+        """The system's label in tables and files."""
 
     def serve(self) -> AbstractContextManager[Connect]:
-        """Run whatever lies between a producer and a consumer, and give the way to reach it."""
+        """Start the system's servers, if any, and yield a function that connects to them."""

@@ -1,4 +1,4 @@
-"""Runs contenders in turn, and states what was found."""
+"""Times passes over a dataset in interleaved runs, and turns the runs into findings."""
 
 import time
 from collections.abc import Callable, Mapping
@@ -10,7 +10,7 @@ from benchmarks.findings import Finding, rounded
 T = TypeVar("T")
 
 
-class Pass(NamedTuple):
+class Consumed(NamedTuple):
     """What one consumer saw. The times are `time.monotonic`, which a host's processes share."""
 
     first: float
@@ -20,6 +20,8 @@ class Pass(NamedTuple):
 
 
 class Tally:
+    """Counts and sums the rows that one consumer gets."""
+
     def __init__(self) -> None:
         self._first: float | None = None
         self._rows = self._checksum = 0
@@ -29,9 +31,9 @@ class Tally:
         self._rows += rows
         self._checksum += int(checksum)
 
-    def end(self) -> Pass:
+    def end(self) -> Consumed:
         now = time.monotonic()
-        return Pass(self._first or now, now, self._rows, self._checksum)
+        return Consumed(self._first or now, now, self._rows, self._checksum)
 
 
 class Timing(NamedTuple):
@@ -39,8 +41,8 @@ class Timing(NamedTuple):
     first_ms: float
 
 
-def timed(consume: Callable[[], list[Pass]], rows: int, checksum: int) -> Timing:
-    """The first batch counts when every consumer has one."""
+def timed(consume: Callable[[], list[Consumed]], rows: int, checksum: int) -> Timing:
+    """Time one pass, and check its rows. The first batch counts when every consumer has one."""
     started = time.monotonic()
     firsts, lasts, counts, checksums = zip(*consume(), strict=True)
     if (sum(counts), sum(checksums)) != (rows, checksum):
@@ -48,16 +50,16 @@ def timed(consume: Callable[[], list[Pass]], rows: int, checksum: int) -> Timing
     return Timing(rows / (max(lasts) - started), 1000 * (max(firsts) - started))
 
 
-def interleaved(contenders: Mapping[str, Callable[[], T]], runs: int) -> dict[str, list[T]]:
-    """The contenders take turns, and so share the machine's slow spells. One turn warms up."""
-    turns = [{name: run() for name, run in contenders.items()} for _ in range(1 + runs)]
-    return {name: [turn[name] for turn in turns[1:]] for name in contenders}
+def interleaved(systems: Mapping[str, Callable[[], T]], runs: int) -> dict[str, list[T]]:
+    """Run the systems in rotation, so that load affects all alike. The first round warms up."""
+    rounds = [{name: run() for name, run in systems.items()} for _ in range(1 + runs)]
+    return {name: [figures[name] for figures in rounds[1:]] for name in systems}
 
 
 def of_runs(
     what: str, unit: str, runs: list[float], baseline: Finding | None = None, **target: float
 ) -> Finding:
-    """Their median, as a multiple of the baseline's where there is one. The target is for that."""
+    """The runs' median, as a multiple of any baseline's. The target applies to that multiple."""
     spread = f" ({rounded(min(runs))} to {rounded(max(runs))})" if runs[1:] else ""
     if baseline is None:
         return Finding(what, median(runs), unit, spread.strip())

@@ -3,7 +3,7 @@
 Those are the low-level asynchronous ones: the keyed and the blocking calls are layers over them.
 Reading only marks rows as consumed. Freeing them is left until the clock has stopped.
 
-It is imported late, because it reads its settings on import, as Ray does.
+The package is imported late, because it reads its settings on import, as Ray does.
 """
 
 from __future__ import annotations
@@ -17,8 +17,8 @@ from typing import TYPE_CHECKING
 
 from tensordict import TensorDict
 
-from benchmarks.contenders.protocols import Client, Connect
-from benchmarks.ray_cluster import Directions
+from benchmarks.ray_cluster import ClusterAddress
+from benchmarks.systems.protocols import Client, Connect
 from benchmarks.worker import Worker
 
 if TYPE_CHECKING:
@@ -33,7 +33,7 @@ POLL_PAUSE_S = 0.05
 
 @dataclass(frozen=True)
 class TransferQueue:
-    host: Worker[Directions]
+    host: Worker[ClusterAddress]
 
     name = "TransferQueue"
 
@@ -42,17 +42,17 @@ class TransferQueue:
         yield partial(_connect, self.host.call(_start_actors))
 
 
-async def _start_actors(directions: Directions) -> Directions:
+async def _start_actors(cluster: ClusterAddress) -> ClusterAddress:
     import transfer_queue
     from omegaconf import OmegaConf
 
     transfer_queue.init(OmegaConf.create({"controller": {"polling_mode": True}}))
-    return directions
+    return cluster
 
 
 @asynccontextmanager
-async def _connect(directions: Directions) -> AsyncIterator[Client]:
-    with directions.join():
+async def _connect(cluster: ClusterAddress) -> AsyncIterator[Client]:
+    with cluster.join():
         import transfer_queue
 
         transfer_queue.init()

@@ -14,9 +14,9 @@ import numpy as np
 import torch
 from tensordict import TensorDict
 
-from benchmarks.contenders.arrays import pack, unpack
-from benchmarks.contenders.protocols import Client, Connect
-from benchmarks.ray_cluster import Directions, Mailbox
+from benchmarks.ray_cluster import ClusterAddress, Mailbox
+from benchmarks.systems.arrays import pack, unpack
+from benchmarks.systems.protocols import Client, Connect
 from benchmarks.worker import Worker
 
 OWNED, READ_ONLY = "Ray object store", "Ray read-only get"
@@ -24,7 +24,7 @@ OWNED, READ_ONLY = "Ray object store", "Ray read-only get"
 
 @dataclass(frozen=True)
 class RayStore:
-    host: Worker[Directions]
+    host: Worker[ClusterAddress]
     owned: bool
 
     @property
@@ -36,18 +36,18 @@ class RayStore:
         yield partial(_connect, self.host.call(_start_mailbox), self.owned)
 
 
-async def _start_mailbox(directions: Directions) -> Directions:
+async def _start_mailbox(cluster: ClusterAddress) -> ClusterAddress:
     import ray
 
     options = {"name": "mailbox", "get_if_exists": True, "lifetime": "detached", "num_cpus": 0}
     ray.remote(Mailbox).options(**options).remote()
-    return directions
+    return cluster
 
 
 @asynccontextmanager
-async def _connect(directions: Directions, owned: bool) -> AsyncIterator[Client]:
+async def _connect(cluster: ClusterAddress, owned: bool) -> AsyncIterator[Client]:
     warnings.filterwarnings("ignore", "The given NumPy array is not writable")
-    with directions.join():
+    with cluster.join():
         import ray
 
         yield _Client(ray, ray.get_actor("mailbox"), owned)

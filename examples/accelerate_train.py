@@ -39,7 +39,7 @@ def train(accelerator: Accelerator, address: str, options: argparse.Namespace) -
     # The loader shards itself, and nothing reads ahead of this loop: no `prepare`, no `ack_lag`.
     with tqasync.StreamingDataLoader(dataset, device=accelerator.device) as loader:
         accelerator.register_for_checkpointing(loader)
-        step = max((int(it.name) for it in options.folder.glob("[0-9]*")), default=0)
+        step = max((int(path.name) for path in options.folder.glob("[0-9]*")), default=0)
         if step:
             accelerator.load_state(options.folder / str(step))
         for epoch in range(loader.state_dict()["epoch"], EPOCHS):
@@ -59,7 +59,7 @@ def train(accelerator: Accelerator, address: str, options: argparse.Namespace) -
 
 
 def save(accelerator: Accelerator, folder: Path) -> None:
-    """The folder gets its name only once it is whole."""
+    """Save the state under another name, and rename the folder once it is complete."""
     accelerator.save_state(partial := folder.with_name("partial"))
     accelerator.wait_for_everyone()
     if accelerator.is_main_process:

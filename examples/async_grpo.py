@@ -25,18 +25,20 @@ import torch
 import torch.distributed as dist
 from policies import Counter, LanguageModel, Policy, counting_problems, word_problems
 from prompts import PromptsError
-from quickstart import end_together, prepare_processes, succeeds, until_sigterm
+from quickstart import kill_together, prepare_processes, until_sigterm, wait_for_success
 from torch import nn
 
 import tqasync
 
 RANKS = 2
 CLIP = 0.2
-SUPPLY = 8  # prompts for each group that is trained on, as others are dropped
+PROMPTS_PER_GROUP = 8  # for each group that is trained on, since others are dropped
 
 
 @dataclass(frozen=True)
-class Recipe:
+class Config:
+    """The run's hyperparameters. The defaults suit the tiny policy."""
+
     model: str | None = None
     seed: int = 0
     steps: int = 30
@@ -58,21 +60,21 @@ class Recipe:
 
 
 # A weak model may score the same on every try, and then the filter would let no step fill.
-FOR_A_MODEL = Recipe(new_tokens=256, max_tokens=1024, learning_rate=1e-6, drop_uniform=False)
+FOR_A_MODEL = Config(new_tokens=256, max_tokens=1024, learning_rate=1e-6, drop_uniform=False)
 
 
 class Actor:
     """Stands for an inference server. It serves one request at a time, off the event loop."""
 
-    def __init__(self, tq: "tqasync.Queue", recipe: Recipe) -> None:
-        self.policy = recipe.policy()
-        self._tq, self._recipe = tq, recipe
+    def __init__(self, tq: "tqasync.Queue", config: Config) -> None:
+        self.policy = config.policy()
+        self._tq, self._config = tq, config
         self._version = 0
-        self._turn = asyncio.Lock()
+        self._lock = asyncio.Lock()
 
     async def generate(self, question: str, version: int) -> tuple[dict[str, list], int]:
-        """A group's columns, from weights of at least this version; and the version used."""
-        async with self._turn:
+        """Sample a group from weights of at least `version`. Return its columns and version."""
+        async with self._lock:
             if self._version < version:
                 latest = await self._tq.get(await self._tq.find("weights", keys=["latest"]))
                 nn.utils.vector_to_parameters(latest["values"][0], self.policy.parameters())
@@ -82,7 +84,7 @@ class Actor:
     @torch.no_grad()
     def _sample(self, question: str) -> dict[str, list]:
         prompt = self.policy.encode(question)
-        completions = self.policy.sample(prompt, self._recipe.group_size, self._recipe.new_tokens)
+        completions = self.policy.sample(prompt, self._config.group_size, self._config.new_tokens)
         ids = [torch.cat([prompt, completion]) for completion in completions]
         logp = self.policy(nn.utils.rnn.pad_sequence(ids, batch_first=True))
         return {
@@ -103,14 +105,14 @@ async def roll_out(
             await group.put(columns | {"answer": [answer] * len(tags)}, tags=tags, version=version)
 
 
-async def roll_out_all(tq: "tqasync.Queue", actor: Actor, recipe: Recipe) -> None:
+async def roll_out_all(tq: "tqasync.Queue", actor: Actor, config: Config) -> None:
     prompts = tq.stream(
         "prompts",
         task="rollout",
         fields=["question", "answer"],
         batch_size=1,
         ack="manual",
-        max_unacked=(recipe.max_staleness + 1) * recipe.groups_per_step,
+        max_unacked=(config.max_staleness + 1) * config.groups_per_step,
         max_deliveries=3,
     )
     try:
@@ -124,7 +126,7 @@ async def roll_out_all(tq: "tqasync.Queue", actor: Actor, recipe: Recipe) -> Non
 
 
 async def score(tq: "tqasync.Queue", policy: Policy, batch_size: int) -> list[float]:
-    """Returns the reward of every rollout, trained on or not."""
+    """Tag each rollout with its reward, and return all rewards, trained on or not."""
     rewards = []
     async for batch, meta in tq.stream(
         "rollouts", task="score", fields=["completion", "answer"], batch_size=batch_size
@@ -135,10 +137,10 @@ async def score(tq: "tqasync.Queue", policy: Policy, batch_size: int) -> list[fl
     return rewards
 
 
-def train(address: str, rank: int, recipe: Recipe, rendezvous: str) -> None:
+def train(address: str, rank: int, config: Config, rendezvous: str) -> None:
     dist.init_process_group("gloo", rendezvous, timedelta(minutes=10), RANKS, rank)
-    model = nn.parallel.DistributedDataParallel(recipe.policy())
-    optimizer = torch.optim.Adam(model.parameters(), lr=recipe.learning_rate)
+    model = nn.parallel.DistributedDataParallel(config.policy())
+    optimizer = torch.optim.Adam(model.parameters(), lr=config.learning_rate)
     with (
         tqasync.sync.connect(address) as tq,
         tq.stream(
@@ -148,13 +150,13 @@ def train(address: str, rank: int, recipe: Recipe, rendezvous: str) -> None:
             pad={"ids": 0, "logp": 0, "mask": False},
             rank=tqasync.Rank(rank, RANKS),
             sampler="group",
-            sampler_options={"drop_uniform": "reward"} if recipe.drop_uniform else None,
-            batch_size=recipe.batch_size,
+            sampler_options={"drop_uniform": "reward"} if config.drop_uniform else None,
+            batch_size=config.batch_size,
             balance="ids",
-            max_tokens=recipe.max_tokens,
+            max_tokens=config.max_tokens,
             totals=["loss_tokens", "reward"],
             tail="drop",
-            max_steps=recipe.steps,
+            max_steps=config.steps,
         ) as stream,
     ):
         share = []
@@ -172,7 +174,7 @@ def train(address: str, rank: int, recipe: Recipe, rendezvous: str) -> None:
             if rank == 0:
                 values = nn.utils.parameters_to_vector(model.parameters())
                 tq.put("weights", {"values": values[None], "version": [version]}, keys=["latest"])
-                reward = meta.totals["reward"] / (recipe.groups_per_step * recipe.group_size)
+                reward = meta.totals["reward"] / (config.groups_per_step * config.group_size)
                 print(f"step {version}: reward {reward:.2f}, gradient norm {norm:.3f}", flush=True)
             dist.barrier()  # no rank announces a version before its weights can be read
             tq.set_version("rollouts", version)
@@ -180,7 +182,10 @@ def train(address: str, rank: int, recipe: Recipe, rendezvous: str) -> None:
 
 
 def backward(model: nn.parallel.DistributedDataParallel, share: list[tuple]) -> None:
-    """Micro-batches may cut a group but a share never does, so advantages need no collective."""
+    """Accumulate the gradient of one rank's share of a step.
+
+    Micro-batches may cut a group but a share never does, so advantages need no collective.
+    """
     rewards = defaultdict(list)
     for _, meta in share:
         for key, tags, repeat in zip(meta.groups, meta.tags, meta.padding, strict=True):
@@ -200,82 +205,86 @@ def backward(model: nn.parallel.DistributedDataParallel, share: list[tuple]) -> 
             (-gain[counted].sum() * RANKS / meta.totals["loss_tokens"]).backward()
 
 
-async def run(recipe: Recipe, problems: list[tuple[str, str]], folder: Path) -> None:
+async def run(config: Config, problems: list[tuple[str, str]], folder: Path) -> None:
     context = prepare_processes()
     async with tqasync.open() as tq:
-        supply = islice(cycle(problems), SUPPLY * recipe.steps * recipe.groups_per_step)
-        questions, answers = map(list, zip(*supply, strict=True))
+        repeated = islice(
+            cycle(problems), PROMPTS_PER_GROUP * config.steps * config.groups_per_step
+        )
+        questions, answers = map(list, zip(*repeated, strict=True))
         await tq.declare("prompts", tasks=["rollout"])
         await tq.put("prompts", {"question": questions, "answer": answers})
         await tq.seal("prompts")
         await tq.declare(
             "rollouts",
             tasks=["score", "update"],
-            max_staleness=recipe.max_staleness,
-            groups_per_version=recipe.groups_per_step,
+            max_staleness=config.max_staleness,
+            groups_per_version=config.groups_per_step,
         )
-        actor = Actor(tq, recipe)
+        actor = Actor(tq, config)
 
         with ExitStack() as stack:
             trainers = []
-            stack.callback(end_together, trainers)
+            stack.callback(kill_together, trainers)
             for rank in range(RANKS):
-                args = tq.address, rank, recipe, (folder / "rendezvous").as_uri()
+                args = tq.address, rank, config, (folder / "rendezvous").as_uri()
                 trainers.append(context.Process(name=f"rank {rank}", target=train, args=args))
                 trainers[-1].start()
 
             async with asyncio.TaskGroup() as stages:
-                stages.create_task(roll_out_all(tq, actor, recipe))
-                rows_per_share = recipe.batch_size * recipe.group_size
+                stages.create_task(roll_out_all(tq, actor, config))
+                rows_per_share = config.batch_size * config.group_size
                 rewards = stages.create_task(score(tq, actor.policy, rows_per_share))
-                await asyncio.wait([stages.create_task(succeeds(child)) for child in trainers])
+                await asyncio.wait(
+                    [stages.create_task(wait_for_success(child)) for child in trainers]
+                )
                 await tq.seal("rollouts")  # which stops the other stages
 
-        report(recipe, await tq.status(), rewards.result())
+        report(config, await tq.status(), rewards.result())
 
 
-def report(recipe: Recipe, status: "tqasync.Status", rewards: list[float]) -> None:
+def report(config: Config, status: "tqasync.Status", rewards: list[float]) -> None:
     rollouts, prompts = status.partitions["rollouts"], status.partitions["prompts"].tasks["rollout"]
-    update, window = rollouts.tasks["update"], recipe.groups_per_step * recipe.group_size
-    if rollouts.version < recipe.steps:
+    update, window = rollouts.tasks["update"], config.groups_per_step * config.group_size
+    if rollouts.version < config.steps:
         print(f"the prompts ran out: {prompts.done} rolled out, {prompts.dropped['failed']} failed")
     print(f"{rollouts.version} steps on {update.done:,} rollouts; dropped: {dict(update.dropped)}")
     if rewards:
         print(f"mean reward: from {fmean(rewards[:window]):.2f} to {fmean(rewards[-window:]):.2f}")
 
 
-def parse_arguments() -> tuple[Recipe, Path | None]:
+def parse_arguments() -> tuple[Config, Path | None]:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--model", metavar="NAME", help="a Hugging Face model, or its folder")
     parser.add_argument("--prompts", type=Path, metavar="FILE", help="JSONL: question, answer")
-    least = {"seed": 0, "steps": 1, "max_staleness": 0, "batch_size": 1, "group_size": 2}
-    least |= {"new_tokens": 1, "max_tokens": 1}
-    flags = {name: "--" + name.replace("_", "-") for name in least}
+    minimums = {"seed": 0, "steps": 1, "max_staleness": 0, "batch_size": 1, "group_size": 2}
+    minimums |= {"new_tokens": 1, "max_tokens": 1}
+    flags = {name: "--" + name.replace("_", "-") for name in minimums}
     for name, flag in flags.items():
-        tiny, large = getattr(Recipe, name), getattr(FOR_A_MODEL, name)
+        tiny, large = getattr(Config, name), getattr(FOR_A_MODEL, name)
         default = f"default: {tiny}" + (f", or {large} with --model" if large != tiny else "")
         parser.add_argument(flag, type=int, metavar="N", help=default)
     given = {name: value for name, value in vars(parser.parse_args()).items() if value is not None}
 
     for name, flag in flags.items():
-        if given.get(name, least[name]) < least[name]:
-            parser.error(f"{flag} must be at least {least[name]}")
+        if given.get(name, minimums[name]) < minimums[name]:
+            parser.error(f"{flag} must be at least {minimums[name]}")
     if ("model" in given) != ("prompts" in given):
         parser.error("--model and --prompts go together")
     if "model" in given and not find_spec("transformers"):
         parser.error("--model needs transformers: pip install '.[examples]'")
     prompts = given.pop("prompts", None)
-    return replace(FOR_A_MODEL if prompts else Recipe(), **given), prompts
+    return replace(FOR_A_MODEL if prompts else Config(), **given), prompts
 
 
 def main() -> None:
-    recipe, prompts = parse_arguments()
-    rng, failure = random.Random(recipe.seed), None
+    config, prompts = parse_arguments()
+    rng, failure = random.Random(config.seed), None
     try:
         problems = word_problems(prompts) if prompts else counting_problems(rng)
         rng.shuffle(problems)
         with tempfile.TemporaryDirectory() as folder:
-            asyncio.run(until_sigterm(run(recipe, problems, Path(folder))))
+            asyncio.run(until_sigterm(run(config, problems, Path(folder))))
     except* (PromptsError, OSError, tqasync.Error) as errors:
         failure = "\n".join(f"async_grpo: {error}" for error in errors.exceptions)
     except* KeyboardInterrupt:

@@ -40,7 +40,7 @@ async def roll_out_all(tq: tqasync.Queue) -> None:
         fields=["ids"],
         batch_size=1,
         ack="manual",
-        max_unacked=16,  # so many rollouts run at once
+        max_unacked=16,  # how many rollouts run at once
         max_deliveries=3,  # then the prompt is dropped, and counted
     )
     async with prompts, asyncio.TaskGroup() as rollouts:

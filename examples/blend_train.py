@@ -38,7 +38,9 @@ def write_samples(folder: Path) -> list[str]:
 
     prose, code = folder / "prose.jsonl", folder / "code.jsonl.gz"
     prose.write_bytes(lines(list(topics.values())))
-    code.write_bytes(gzip.compress(lines([inspect.getsource(it) for it in (argparse, gzip)])))
+    code.write_bytes(
+        gzip.compress(lines([inspect.getsource(module) for module in (argparse, gzip)]))
+    )
     return ["70", str(prose), "30", str(code)]
 
 

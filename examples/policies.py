@@ -29,12 +29,12 @@ class Policy(nn.Module, ABC):
 
     @abstractmethod
     def sample(self, prompt: torch.Tensor, count: int, new_tokens: int) -> list[torch.Tensor]:
-        """So many completions, without the prompt."""
+        """Sample `count` completions, and return them without the prompt."""
 
     @staticmethod
     @abstractmethod
     def reward(completion: str, answer: str) -> float:
-        """From 0 to 1."""
+        """Score a completion, from 0 to 1."""
 
 
 class Counter(Policy):
@@ -123,4 +123,6 @@ def word_problems(path: Path) -> list[tuple[str, str]]:
 
 
 def _numbers_in(text: str) -> list[float]:
-    return [float(it.replace(",", "")) for it in re.findall(r"\d+(?:,\d{3})*(?:\.\d+)?", text)]
+    return [
+        float(number.replace(",", "")) for number in re.findall(r"\d+(?:,\d{3})*(?:\.\d+)?", text)
+    ]

@@ -7,7 +7,7 @@ import tqasync
 
 
 class PromptsError(ValueError):
-    """Its message names the file, the line and what is wrong with it."""
+    """A prompts file is unusable. The message names the file, the line and the fault."""
 
 
 def read_prompts(path: Path, key: str = "question") -> list[str]:
@@ -18,10 +18,10 @@ def read_prompts(path: Path, key: str = "question") -> list[str]:
             prompts = [row[key] for row in source]
         except (tqasync.Error, OSError) as error:
             raise PromptsError(str(error)) from None
-        for t, text in enumerate(prompts):
+        for index, text in enumerate(prompts):
             if not isinstance(text, str):
                 raise PromptsError(
-                    f"{source.where(t)}: {key!r} holds {text!r:.40}, which is not text"
+                    f"{source.where(index)}: {key!r} holds {text!r:.40}, which is not text"
                 )
     if not prompts:
         raise PromptsError(f"{path}: there are no prompts in it")

@@ -100,12 +100,12 @@ def train(address: str, rank: tqasync.Rank, steps: int, folder: Path) -> None:
                 if rank == RANKS[0] and (meta.step % 10 == 0 or meta.step + 1 == steps):
                     print(f"step {meta.step + 1}/{steps}: loss {losses.mean():.2f}", flush=True)
 
-    record_of(rank, folder).write_text(json.dumps(received))
+    record_path(rank, folder).write_text(json.dumps(received))
     dist.barrier()
     dist.destroy_process_group()
 
 
-def record_of(rank: tqasync.Rank, folder: Path) -> Path:
+def record_path(rank: tqasync.Rank, folder: Path) -> Path:
     return folder / f"{rank.dp_rank}-{rank.replica}.json"
 
 
@@ -118,7 +118,7 @@ def rows_in(record: list[dict]) -> list[list[int]]:
 
 
 def verify(prompts: list[str], records: dict[tqasync.Rank, list[dict]]) -> dict[str, bool]:
-    """Hold what the trainers received against what the producers were given."""
+    """Compare what the trainers received with what the producers were given."""
     firsts = {rank.dp_rank: record for rank, record in records.items() if rank.replica == 0}
     trained = sorted(row for record in firsts.values() for row in rows_in(record))
     expected = [[number, fingerprint(tokenize(text))] for number, text in enumerate(prompts)]
@@ -138,7 +138,7 @@ async def run(prompts: list[str], storage: str | None, folder: Path) -> None:
         await tq.declare("train", tasks=["score", "update"], producers=PRODUCERS)
         with ExitStack() as stack:
             children = []
-            stack.callback(end_together, children)
+            stack.callback(kill_together, children)
 
             def start(name: str, target, *args) -> None:
                 child = context.Process(name=name, target=target, args=(tq.address, *args))
@@ -156,7 +156,7 @@ async def run(prompts: list[str], storage: str | None, folder: Path) -> None:
             async with asyncio.TaskGroup() as group:
                 group.create_task(score(tq))
                 for child in children:
-                    group.create_task(succeeds(child))
+                    group.create_task(wait_for_success(child))
 
 
 def prepare_processes() -> multiprocessing.context.BaseContext:
@@ -173,7 +173,7 @@ def prepare_processes() -> multiprocessing.context.BaseContext:
     return context
 
 
-async def succeeds(child: multiprocessing.Process) -> None:
+async def wait_for_success(child: multiprocessing.Process) -> None:
     loop, ended = asyncio.get_running_loop(), asyncio.Event()
     loop.add_reader(child.sentinel, ended.set)
     try:
@@ -185,8 +185,8 @@ async def succeeds(child: multiprocessing.Process) -> None:
         raise ChildProcessError(f"{child.name} stopped with exit code {child.exitcode}")
 
 
-def end_together(children: list[multiprocessing.Process]) -> None:
-    """Pause them all first: a rank that outlived its peers would report their loss."""
+def kill_together(children: list[multiprocessing.Process]) -> None:
+    """Kill the children, pausing all first: a rank that outlived its peers would report them."""
     running = [child for child in children if child.is_alive()]
     for child in running:
         with suppress(ProcessLookupError):
@@ -197,7 +197,7 @@ def end_together(children: list[multiprocessing.Process]) -> None:
 
 
 async def until_sigterm(work: Awaitable[None]) -> None:
-    """SIGTERM cancels the work, as Ctrl-C does, so that it stops its children."""
+    """Run the work. SIGTERM cancels it, as Ctrl-C does, so that it stops its children."""
     asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, asyncio.current_task().cancel)
     await work
 
@@ -225,7 +225,9 @@ def main() -> None:
         print(f"{len(prompts):,} prompts, {PRODUCERS} producers, {len(RANKS)} trainers", flush=True)
         with tempfile.TemporaryDirectory() as name:
             asyncio.run(until_sigterm(run(prompts, args.storage, Path(name))))
-            records = {rank: json.loads(record_of(rank, Path(name)).read_text()) for rank in RANKS}
+            records = {
+                rank: json.loads(record_path(rank, Path(name)).read_text()) for rank in RANKS
+            }
     except* (PromptsError, ChildProcessError, tqasync.Error) as errors:
         failure = "\n".join(f"quickstart: {error}" for error in errors.exceptions)
     except* KeyboardInterrupt:
@@ -239,8 +241,8 @@ def main() -> None:
         steps = len({micro_batch["step"] for micro_batch in record})
         print(f"{name_of(rank)}: {len(rows_in(record)):,} rows in {steps} steps")
     checks = verify(prompts, records)
-    for claim, holds in checks.items():
-        print(f"{claim}: {'yes' if holds else 'NO'}")
+    for check, holds in checks.items():
+        print(f"{check}: {'yes' if holds else 'NO'}")
     total = sum(len(rows_in(record)) for rank, record in records.items() if rank.replica == 0)
     print(f"trained on {total:,} of {len(prompts):,} prompts")
     sys.exit(0 if all(checks.values()) else 1)

@@ -31,7 +31,10 @@ def produce(tq: tqasync.sync.Queue) -> None:
 
 
 def save(tq: tqasync.sync.Queue, state: dict, folder: Path) -> None:
-    """Every rank calls this between two steps. The folder gets its name only once it is whole."""
+    """Save the model and the queue, and rename the folder once it is complete.
+
+    Every rank calls this between two steps.
+    """
     partial = folder.with_name("partial")
     dcp.save(state, checkpoint_id=partial / "model")  # which waits for every rank
     if dist.get_rank() == 0:
@@ -79,7 +82,7 @@ def train(tq: tqasync.sync.Queue, saved: Path | None, options: argparse.Namespac
 
 
 def crash() -> None:
-    """All ranks die at the same step. Rank 0 waits for them, since the queue dies with it."""
+    """Kill this rank once all have reached this step, since the queue dies with rank 0."""
     try:
         dist.barrier()
     finally:
@@ -87,11 +90,11 @@ def crash() -> None:
 
 
 def report(step: int, keys: list[str]) -> None:
-    everyone: list[list[str]] = [[]] * dist.get_world_size()
-    dist.all_gather_object(everyone, keys)
+    shares: list[list[str]] = [[]] * dist.get_world_size()
+    dist.all_gather_object(shares, keys)
     keys.clear()
     if dist.get_rank() == 0:
-        print(f"step {step}: rows", *(key for share in everyone for key in share), flush=True)
+        print(f"step {step}: rows", *(key for share in shares for key in share), flush=True)
 
 
 def main() -> None:
@@ -102,7 +105,7 @@ def main() -> None:
     options = parser.parse_args()
 
     dist.init_process_group("gloo")
-    saved = max(options.folder.glob("[0-9]*"), key=lambda it: int(it.name), default=None)
+    saved = max(options.folder.glob("[0-9]*"), key=lambda path: int(path.name), default=None)
     with ExitStack() as stack:
         address = [None]
         if dist.get_rank() == 0:

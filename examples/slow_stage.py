@@ -35,12 +35,12 @@ async def annotate(tq: tqasync.Queue, task: str, field: str, seconds: float) -> 
         await tq.update(meta, {field: torch.rand(len(meta))})
 
 
-async def train(tq: tqasync.Queue, rank: int) -> None:
+async def train(tq: tqasync.Queue, index: int) -> None:
     fields = ["ids", "logprob", "reward", "ref_logprob"]
-    where = tqasync.Rank(rank, RANKS)
-    async for _, meta in tq.stream("train", task="update", fields=fields, batch_size=8, rank=where):
-        await work(0.2 if rank == RANKS - 1 else 0.08)
-        if rank == 0:
+    rank = tqasync.Rank(index, RANKS)
+    async for _, meta in tq.stream("train", task="update", fields=fields, batch_size=8, rank=rank):
+        await work(0.2 if index == RANKS - 1 else 0.08)
+        if index == 0:
             await tq.set_version("train", meta.step // 32)
 
 

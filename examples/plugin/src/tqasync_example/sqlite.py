@@ -36,6 +36,8 @@ def _connect(path: str, owner: bool) -> sqlite3.Connection:
 
 
 class SqliteStorage:
+    """Stores one queue's blobs in an SQLite database, through a single worker thread."""
+
     def __init__(self, site: Site, database: sqlite3.Connection) -> None:
         self._queue = site.queue
         self._writer = site.writer

@@ -1,4 +1,4 @@
-"""Waiting for one of tqasync's warnings."""
+"""Lets a test wait for one of tqasync's warnings."""
 
 import asyncio
 import logging

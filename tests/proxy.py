@@ -8,7 +8,11 @@ from tqasync._net.address import Address
 
 
 class Proxy:
-    """`losing` is "requests", "replies" or None; `lost` is set once such bytes went missing."""
+    """Forwards connections to a target, with the faults that a test sets.
+
+    `losing` is "requests", "replies" or None, and `lost` is set once such bytes have been dropped.
+    While `refusing`, new connections are reset.
+    """
 
     def __init__(self, target):
         self._target = target

@@ -1,4 +1,4 @@
-"""What users may rely on: changing anything here breaks their code."""
+"""Pins the public names and signatures: changing anything here breaks users' code."""
 
 import inspect
 import pickle
@@ -92,8 +92,8 @@ SIGNATURES = {
 }
 
 
-def public(thing):
-    return {name for name in dir(thing) if not name.startswith("_")}
+def public(owner):
+    return {name for name in dir(owner) if not name.startswith("_")}
 
 
 def test_the_package_exports_exactly_these_names():
@@ -122,7 +122,7 @@ def test_a_queue_and_a_meta_have_exactly_these_members():
 @pytest.mark.parametrize("name", SIGNATURES)
 def test_signatures_are_pinned(name):
     parameters = inspect.signature(attrgetter(name)(tqasync)).parameters.values()
-    bare = [it.replace(annotation=it.empty) for it in parameters if it.name != "self"]
+    bare = [param.replace(annotation=param.empty) for param in parameters if param.name != "self"]
     assert str(inspect.Signature(bare)) == SIGNATURES[name]
 
 

@@ -14,7 +14,7 @@ from pathlib import Path
 from tests.chaos.checker import check
 from tests.chaos.run import BACKENDS, run
 
-_MOST_SHOWN = 20
+_MAX_SHOWN = 20
 
 
 def show_counts(title, counts):
@@ -29,7 +29,7 @@ def show(history):
     for name, title in [("put", "prompts"), ("roll", "samples")]:
         rows = sum(len(call.given["rows"]) for call in history.named(name) if call.succeeded)
         print(f"{rows:7} {title} were acknowledged")
-    trained = Counter(n for it in history.named("samples") for n, _ in it.got.get("rows", ()))
+    trained = Counter(n for call in history.named("samples") for n, _ in call.got.get("rows", ()))
     print(f"{len(trained):7} samples reached a rank, in {trained.total()} deliveries")
 
 
@@ -50,11 +50,11 @@ def main():
     for backend in options.backends:
         folder, start = Path(tempfile.mkdtemp(prefix="tqasync-chaos-")), time.monotonic()
         print(f"{backend}: {faults} faults from seed {options.seed}, in {folder}", flush=True)
-        how = {"patience": options.patience, "progress": partial(show_progress, faults)}
-        history = asyncio.run(run(folder, backend, options.seed, faults, **how))
+        settings = {"hang_timeout": options.patience, "progress": partial(show_progress, faults)}
+        history = asyncio.run(run(folder, backend, options.seed, faults, **settings))
         show(history)
         violations = check(history)
-        print(*violations[:_MOST_SHOWN], sep="\n", end="\n" * bool(violations))
+        print(*violations[:_MAX_SHOWN], sep="\n", end="\n" * bool(violations))
         print(
             f"{backend}: {len(violations)} violations, {time.monotonic() - start:.0f} s", flush=True
         )

@@ -1,4 +1,4 @@
-"""Judges a run by its history alone. It imports nothing of the product."""
+"""Finds violations in a run's history. It imports nothing of the product."""
 
 from collections import defaultdict
 from itertools import combinations, pairwise
@@ -17,10 +17,10 @@ class Violation(NamedTuple):
 
 
 def check(history):
-    checks = [_failures, _wrong_bytes, _duplicates, _repeats, _ranks, _ghosts]
+    checks = [_failures, _wrong_bytes, _duplicates, _repeats, _ranks, _phantom_writes]
     if history.noted("finished"):  # until then, any row may be on its way
         checks += [_losses, _leftovers]
-    return [violation for it in checks for violation in it(history)]
+    return [violation for find in checks for violation in find(history)]
 
 
 def _failures(history):
@@ -38,9 +38,11 @@ def _failures(history):
 
 
 def _wrong_bytes(history):
-    written = {n: digest for it in history.named("put", "roll") for n, digest in it.given["rows"]}
+    written = {
+        n: digest for call in history.named("put", "roll") for n, digest in call.given["rows"]
+    }
     updates = history.named("update")
-    scored = {(n, it.given["reward"]) for it in updates for n in it.given["numbers"]}
+    scored = {(n, call.given["reward"]) for call in updates for n in call.given["numbers"]}
     for call in _deliveries(history, *_READS):
         for (n, digest), reward in zip(call.got["rows"], call.got["rewards"], strict=True):
             if written.get(n) != digest:
@@ -56,12 +58,12 @@ def _duplicates(history):
         for n, id in zip(_numbers(call), call.got.get("ids", ()), strict=False):
             ids[n].add(id)
             numbers[id].add(n)
-    for n, its in ids.items():
-        if len(its) > 1:
-            yield Violation("duplicate", f"row {n} was added twice, with the ids {sorted(its)}")
-    for id, its in numbers.items():
-        if len(its) > 1:
-            yield Violation("reused id", f"id {id} was given to the rows {sorted(its)}")
+    for n, found in ids.items():
+        if len(found) > 1:
+            yield Violation("duplicate", f"row {n} was added twice, with the ids {sorted(found)}")
+    for id, found in numbers.items():
+        if len(found) > 1:
+            yield Violation("reused id", f"id {id} was given to the rows {sorted(found)}")
     trained, rollouts = _seen(history, "samples"), defaultdict(list)
     for call in history.named("roll"):
         if call.succeeded or not trained.isdisjoint(_numbers(call)):
@@ -75,21 +77,21 @@ def _repeats(history):
     """No call that begins after a row is known to be acked may deliver it."""
     acked = {}
 
-    def settle(name, numbers, when):
+    def mark_acked(name, numbers, when):
         for n in numbers:
             acked[name, n] = min(when, acked.get((name, n), when))
 
     for call in history.named("roll"):
         if call.succeeded:
-            settle("prompts", [call.given["prompt"]], call.ended)
+            mark_acked("prompts", [call.given["prompt"]], call.ended)
     for stream in _streams(history, "unscored"):
         for call, when in _acks(stream).values():
-            settle("unscored", _numbers(call), when)
+            mark_acked("unscored", _numbers(call), when)
     for pair in _peers(history):
         ours, theirs = map(_acks, pair)
         for step in ours.keys() & theirs.keys():
             (one, first), (other, second) = ours[step], theirs[step]
-            settle("samples", _numbers(one) + _numbers(other), max(first, second))
+            mark_acked("samples", _numbers(one) + _numbers(other), max(first, second))
     for call in _deliveries(history, *_READS):
         if again := [
             n for n in _numbers(call) if acked.get((call.name, n), call.began) < call.began
@@ -100,7 +102,7 @@ def _repeats(history):
 def _ranks(history):
     """Ranks go through the same steps, and share no row. A group stays in one batch."""
     for stream in _streams(history, "samples"):
-        for earlier, later in pairwise(it for it in stream if it.got):
+        for earlier, later in pairwise(call for call in stream if call.got):
             if later.got["step"] != earlier.got["step"] + 1:
                 yield Violation(
                     "ranks", f"{later} did not give the step after {earlier.got['step']}"
@@ -109,15 +111,15 @@ def _ranks(history):
         ours, theirs = ({n for call in stream for n in _numbers(call)} for stream in pair)
         if shared := ours & theirs:
             yield Violation("ranks", f"two ranks were given the rows {sorted(shared)}")
-    groups = {n: set(_numbers(it)) for it in history.named("roll") for n in _numbers(it)}
+    groups = {n: set(_numbers(call)) for call in history.named("roll") for n in _numbers(call)}
     for call in _deliveries(history, "samples"):
         numbers = set(_numbers(call))
         if torn := [n for n in numbers if not groups.get(n, set()) <= numbers]:
             yield Violation("torn", f"{call} gave the rows {torn} without their whole group")
 
 
-def _ghosts(history):
-    """`Timeout` means that nothing was written."""
+def _phantom_writes(history):
+    """A put that raised `Timeout` must have written nothing."""
     seen = _seen(history, "prompts")
     for call in history.named("put"):
         if call.error == "Timeout" and not seen.isdisjoint(_numbers(call)):

@@ -1,4 +1,4 @@
-"""The things that go wrong. Each mends what it has broken before it returns."""
+"""The faults that a run injects. Each repairs what it has broken before it returns."""
 
 import asyncio
 import signal
@@ -11,117 +11,121 @@ STAGES = ("producer", "roller", "scorer", "trainer")
 
 
 class Faults:
-    def __init__(self, crew, redis, redis_proxy):
-        self._crew = crew
+    """Kills, pauses and disconnects the supervisor's children, and Redis if there is one."""
+
+    def __init__(self, supervisor, redis, redis_proxy):
+        self._supervisor = supervisor
         self._redis, self._redis_proxy = redis, redis_proxy
-        self._redis_is_busy = asyncio.Lock()
+        self._redis_lock = asyncio.Lock()
 
-    def menu(self):
+    def choices(self):
         """By name, each fault's weight, and a function of a `Random` that brings it about."""
-        menu = {}
+        choices = {}
 
-        def offer(name, weight, fault, roles, *arguments):
-            menu[name] = weight, partial(self._befall, roles, fault, arguments)
+        def add(name, weight, fault, roles, *arguments):
+            choices[name] = weight, partial(self._inject_into_one, roles, fault, arguments)
 
         for role in (*STAGES, "controller"):
-            offer(f"kill a {role}", 6, self._kill, [role])
-            offer(f"pause a {role}", 2, self._pause, [role])
-        offer("kill a loader worker", 6, self._kill_worker, ["trainer"])
-        offer("pause a loader worker", 2, self._pause_worker, ["trainer"])
-        for place in traps.WRITING:
-            offer(f"kill a writer {place}", 6, self._trap, STAGES[:3], place)
-        for place in traps.RUNNING:
-            offer(f"kill a controller {place}", 2, self._trap, ["controller"], place)
-        for place in traps.STARTING:
-            offer(f"kill a controller, and the next {place}", 2, self._twice, ["controller"], place)
-        offer("pause a controller, and then kill it", 3, self._pause_and_kill, ["controller"])
-        offer("cut a connection", 4, self._cut, STAGES, None)
+            add(f"kill a {role}", 6, self._kill, [role])
+            add(f"pause a {role}", 2, self._pause, [role])
+        add("kill a loader worker", 6, self._kill_worker, ["trainer"])
+        add("pause a loader worker", 2, self._pause_worker, ["trainer"])
+        for trap in traps.WRITING:
+            add(f"kill a writer {trap}", 6, self._trap, STAGES[:3], trap)
+        for trap in traps.RUNNING:
+            add(f"kill a controller {trap}", 2, self._trap, ["controller"], trap)
+        for trap in traps.STARTING:
+            add(
+                f"kill a controller, and the next {trap}", 2, self._kill_twice, ["controller"], trap
+            )
+        add("pause a controller, and then kill it", 3, self._pause_and_kill, ["controller"])
+        add("cut a connection", 4, self._cut, STAGES, None)
         for losing in ("requests", "replies"):
-            offer(f"lose {losing}, and then cut", 5, self._cut, STAGES, losing)
-        offer("cut a client off", 5, self._cut_off, STAGES)
+            add(f"lose {losing}, and then cut", 5, self._cut, STAGES, losing)
+        add("cut a client off", 5, self._cut_off, STAGES)
         if self._redis:
-            menu["restart Redis"] = 10, self._restart_redis
-            menu["pause Redis"] = 3, self._pause_redis
-            menu["cut the connections to Redis"] = 4, self._cut_redis
-        return menu
+            choices["restart Redis"] = 10, self._restart_redis
+            choices["pause Redis"] = 3, self._pause_redis
+            choices["cut the connections to Redis"] = 4, self._cut_redis
+        return choices
 
-    async def _befall(self, roles, fault, arguments, random):
-        member = random.choice(self._crew.playing(*roles))
-        async with member.busy:
-            await fault(member, random, *arguments)
+    async def _inject_into_one(self, roles, fault, arguments, random):
+        child = random.choice(self._supervisor.with_role(*roles))
+        async with child.lock:
+            await fault(child, random, *arguments)
 
-    async def _kill(self, member, random):
-        await self._crew.kill(member)
-        await self._replace(member, random)
+    async def _kill(self, child, random):
+        await self._supervisor.kill(child)
+        await self._replace(child, random)
 
-    async def _trap(self, member, random, place):
-        self._crew.set_trap(member, place)
-        await self._crew.gone(member)
-        await self._replace(member, random)
+    async def _trap(self, child, random, trap):
+        self._supervisor.set_trap(child, trap)
+        await self._supervisor.wait_exited(child)
+        await self._replace(child, random)
 
-    async def _twice(self, member, random, place):
-        await self._crew.kill(member)
-        self._crew.start(member, place)
-        await self._crew.gone(member)
-        await self._replace(member, random)
+    async def _kill_twice(self, child, random, trap):
+        await self._supervisor.kill(child)
+        self._supervisor.start(child, trap)
+        await self._supervisor.wait_exited(child)
+        await self._replace(child, random)
 
-    async def _replace(self, member, random):
-        await asyncio.sleep(random.choice([0, 0, _a_while(random)]))
-        self._crew.start(member)
+    async def _replace(self, child, random):
+        await asyncio.sleep(random.choice([0, 0, _long_delay(random)]))
+        self._supervisor.start(child)
 
-    async def _pause(self, member, random):
-        self._crew.signal(member, signal.SIGSTOP)
-        await asyncio.sleep(_a_while(random))
-        self._crew.signal(member, signal.SIGCONT)
+    async def _pause(self, child, random):
+        self._supervisor.signal(child, signal.SIGSTOP)
+        await asyncio.sleep(_long_delay(random))
+        self._supervisor.signal(child, signal.SIGCONT)
 
-    async def _pause_and_kill(self, member, random):
-        self._crew.signal(member, signal.SIGSTOP)
-        await asyncio.sleep(_a_moment(random))
-        await self._kill(member, random)
+    async def _pause_and_kill(self, child, random):
+        self._supervisor.signal(child, signal.SIGSTOP)
+        await asyncio.sleep(_short_delay(random))
+        await self._kill(child, random)
 
-    async def _kill_worker(self, member, random):
-        await self._crew.signal_worker(member, random.choice, signal.SIGKILL)
+    async def _kill_worker(self, child, random):
+        await self._supervisor.signal_worker(child, random.choice, signal.SIGKILL)
 
-    async def _pause_worker(self, member, random):
-        again = await self._crew.signal_worker(member, random.choice, signal.SIGSTOP)
+    async def _pause_worker(self, child, random):
+        send_signal = await self._supervisor.signal_worker(child, random.choice, signal.SIGSTOP)
         try:
-            await asyncio.sleep(_a_while(random))
+            await asyncio.sleep(_long_delay(random))
         finally:
-            again(signal.SIGCONT)
+            send_signal(signal.SIGCONT)
 
-    async def _cut(self, member, random, losing):
-        member.proxy.losing = losing
-        await asyncio.sleep(_a_while(random) if losing else 0)
-        member.proxy.cut()
+    async def _cut(self, child, random, losing):
+        child.proxy.losing = losing
+        await asyncio.sleep(_long_delay(random) if losing else 0)
+        child.proxy.cut()
 
-    async def _cut_off(self, member, random):
-        member.proxy.refusing = True
-        member.proxy.cut()
-        await asyncio.sleep(_a_while(random))
-        member.proxy.refusing = False
+    async def _cut_off(self, child, random):
+        child.proxy.refusing = True
+        child.proxy.cut()
+        await asyncio.sleep(_long_delay(random))
+        child.proxy.refusing = False
 
     async def _restart_redis(self, random):
-        async with self._redis_is_busy:
+        async with self._redis_lock:
             self._redis.process.kill()
-            await asyncio.sleep(_a_while(random))
+            await asyncio.sleep(_long_delay(random))
             self._redis.start()
 
     async def _pause_redis(self, random):
-        async with self._redis_is_busy:
+        async with self._redis_lock:
             with self._redis.process.frozen():
-                await asyncio.sleep(_a_while(random))
+                await asyncio.sleep(_long_delay(random))
 
     async def _cut_redis(self, random):
-        async with self._redis_is_busy:
+        async with self._redis_lock:
             self._redis_proxy.losing = random.choice(["requests", "replies"])
-            await asyncio.sleep(_a_moment(random))
+            await asyncio.sleep(_short_delay(random))
             self._redis_proxy.cut()
 
 
-def _a_moment(random):
+def _short_delay(random):
     return random.uniform(0, 0.05)
 
 
-def _a_while(random):
-    """As often beyond the grace as within it."""
+def _long_delay(random):
+    """A delay that is as often beyond the grace as within it."""
     return random.uniform(0, 2 * GRACE)

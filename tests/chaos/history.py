@@ -1,6 +1,6 @@
-"""What the processes of a run write down.
+"""Records the calls of a run's processes, and collects the records into a history.
 
-All write to one pipe, a call before it begins and again once it has ended. A record's place in the
+All write to one pipe, a call before it begins and again once it has ended. A record's index in the
 pipe is thus a clock that they share, and `kill -9` loses nothing that was written.
 """
 
@@ -16,8 +16,8 @@ from dataclasses import dataclass, field
 _LONGEST_TEXT = 1500
 
 
-class Diary:
-    """One process's end of the pipe."""
+class Recorder:
+    """Writes one process's records to the pipe."""
 
     def __init__(self, pipe, who, serial):
         self.who = who
@@ -32,7 +32,7 @@ class Diary:
 
     @contextmanager
     def call(self, name, **given):
-        """Gives a dict for the call's results."""
+        """Record a call's start and end. Yields a dict for the call's results."""
         number, got = self.unique(), {}
         self.note("begin", number=number, name=name, given=given)
         try:
@@ -47,14 +47,16 @@ class Diary:
         self.note("crash", text=traceback.format_exc()[-_LONGEST_TEXT:])
 
 
-class Log(logging.Handler):
-    def __init__(self, diary):
+class LogHandler(logging.Handler):
+    """Records tqasync's warnings, and its errors as crashes."""
+
+    def __init__(self, recorder):
         super().__init__(logging.WARNING)
-        self._diary = diary
+        self._recorder = recorder
 
     def emit(self, record):
         what = "crash" if record.levelno >= logging.ERROR else "warning"
-        self._diary.note(what, text=self.format(record)[-_LONGEST_TEXT:])
+        self._recorder.note(what, text=self.format(record)[-_LONGEST_TEXT:])
 
 
 @dataclass
@@ -76,11 +78,13 @@ class Call:
 
 
 class History:
+    """The calls and notes of a run, in the order of their records."""
+
     def __init__(self, records=()):
         self.length = 0
         self.calls = []
         self.notes = []
-        self.under_way = {}
+        self.in_flight = {}
         """The calls that have not ended, of processes that were not killed."""
 
         self.latest = {}
@@ -96,14 +100,16 @@ class History:
             case "begin":
                 call = Call(who, record["name"], record["given"], self.length)
                 self.calls.append(call)
-                self.under_way[record["number"]] = call
+                self.in_flight[record["number"]] = call
             case "end":
-                call = self.under_way.pop(record["number"])
+                call = self.in_flight.pop(record["number"])
                 call.ended, call.error, call.got = self.length, record["error"], record["got"]
                 if call.succeeded:
                     self.latest[who, call.name] = call
             case "killed":
-                self.under_way = {key: it for key, it in self.under_way.items() if it.who != who}
+                self.in_flight = {
+                    key: call for key, call in self.in_flight.items() if call.who != who
+                }
             case _:
                 self.notes.append(record)
 

@@ -1,7 +1,7 @@
-"""One run: start the pipeline, send bursts of faults, drain it, and look at what is left.
+"""Runs one chaos test: starts the pipeline, injects faults, drains it, and looks for leftovers.
 
 A later fault could cure a hang, so after each burst every call that it caught must end, and every
-stage must work again. The seed decides the faults and the data; the scheduler decides the rest.
+stage must work again. The seed decides the faults and the data; timing decides the rest.
 """
 
 import asyncio
@@ -12,15 +12,15 @@ from random import Random
 
 import tqasync
 from tests.chaos import pipeline
-from tests.chaos.crew import Crew, Member
 from tests.chaos.faults import GRACE, STAGES, Faults
+from tests.chaos.supervisor import Child, Supervisor
 from tests.proxy import proxy_to
 from tests.servers.redis import RedisServer
 from tqasync._controller import journal_writer
 from tqasync._net.address import Address
 
 BACKENDS = ("files", "redis")
-_WORK = {  # how many play each role, what they run, and the call that shows them at work
+_ROLES = {  # for each: how many processes, what they run, and the call that shows progress
     "producer": (2, pipeline.produce, "put"),
     "roller": (2, pipeline.roll, "roll"),
     "scorer": (2, pipeline.score, "update"),
@@ -32,11 +32,21 @@ _EMPTY_STATE = {"lock": 0, "journal.sqlite": 64 << 10}  # the files that stay, a
 
 
 async def run(
-    folder, backend, seed, faults, *, patience=60, sweeping=None, only=None, bug=None, progress=None
+    folder,
+    backend,
+    seed,
+    faults,
+    *,
+    hang_timeout=60,
+    gc_timeout=None,
+    only=None,
+    bug=None,
+    progress=None,
 ):
-    """Returns the `History`. A wait of `patience` seconds is a hang, and blobs get `sweeping`.
+    """Run the pipeline under `faults` faults, and return the `History`.
 
-    `only` names the faults to choose from, and `bug` is called in each controller as it starts.
+    A wait of `hang_timeout` seconds is a hang, and orphan blobs must go within `gc_timeout`. `only`
+    names the faults to choose from, and `bug` is called in each controller as it starts.
     """
 
     def prepare(role):
@@ -46,18 +56,22 @@ async def run(
 
     (folder / "tmp").mkdir(parents=True)
     async with AsyncExitStack() as stack:
-        it = _Run(folder, Random(seed), patience, sweeping or patience, stack)
-        await it.set_up(backend, seed, prepare)
-        await it.unless_it_crashes(it.play(faults, only, progress or (lambda count: None)))
-    return it.crew.history
+        chaos = _Run(folder, Random(seed), hang_timeout, gc_timeout or hang_timeout, stack)
+        await chaos.set_up(backend, seed, prepare)
+        await chaos.run_until_crash(
+            chaos.inject_faults(faults, only, progress or (lambda count: None))
+        )
+    return chaos.supervisor.history
 
 
 class _Run:
-    def __init__(self, folder, random, patience, sweeping, stack):
+    """The processes, proxies and phases of one run."""
+
+    def __init__(self, folder, random, hang_timeout, gc_timeout, stack):
         self._folder = folder
         self._random = random
-        self._patience = patience
-        self._sweeping = sweeping
+        self._hang_timeout = hang_timeout
+        self._gc_timeout = gc_timeout
         self._stack = stack
         self._redis = self._redis_proxy = None
 
@@ -66,23 +80,23 @@ class _Run:
         await pipeline.warm_up(storage)
         port = self._reserve(0)
         self._address = f"tq://{_TOKEN}@127.0.0.1:{port}"
-        common = {"warn_after": self._patience / 3}
-        self._client = common | {"reconnect_timeout": self._patience}
+        common = {"warn_after": self._hang_timeout / 3}
+        self._client = common | {"reconnect_timeout": self._hang_timeout}
         settings = common | {
             "state_dir": self._folder / "state", "storage": storage, "port": port, "token": _TOKEN,
-            "storage_options": {"patience": self._patience} if self._redis else {},
+            "storage_options": {"patience": self._hang_timeout} if self._redis else {},
             "capacity": "16MB", "grace": GRACE, "reconnect_timeout": 1,
         }  # fmt: skip
-        members = [Member("controller", 0, pipeline.control, settings)]
-        for role, (count, work, _) in _WORK.items():
+        children = [Child("controller", 0, pipeline.serve_controller, settings)]
+        for role, (count, work, _) in _ROLES.items():
             for index in range(count):
                 proxy = await self._stack.enter_async_context(proxy_to(self._address))
                 settings = self._client | {"address": proxy.address}
-                members.append(Member(role, index, work, settings, proxy))
-        self.crew = Crew(self._folder, seed, prepare)
-        self.crew.members = members
-        self._controller = members[0]
-        self._stack.push_async_callback(self.crew.dismiss, self._patience)
+                children.append(Child(role, index, work, settings, proxy))
+        self.supervisor = Supervisor(self._folder, seed, prepare)
+        self.supervisor.children = children
+        self._controller = children[0]
+        self._stack.push_async_callback(self.supervisor.stop_all, self._hang_timeout)
 
     async def _start_redis(self):
         self._redis = RedisServer(self._folder, *_REDIS_FLAGS.split())
@@ -93,14 +107,14 @@ class _Run:
         return f"redis://127.0.0.1:{Address.parse(self._redis_proxy.address).port}"
 
     def _reserve(self, port):
-        """Keep the system from giving a server's port to a stranger while the server is down."""
+        """Keep a server's port from being given to another process while the server is down."""
         holder = self._stack.enter_context(socket.socket())
         holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         holder.bind(("127.0.0.1", port))
         return holder.getsockname()[1]
 
-    async def unless_it_crashes(self, work):
-        tasks = [asyncio.create_task(it) for it in (work, self.crew.crashed.wait())]
+    async def run_until_crash(self, work):
+        tasks = [asyncio.create_task(job) for job in (work, self.supervisor.crashed.wait())]
         try:
             await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
         finally:
@@ -111,107 +125,122 @@ class _Run:
             with suppress(_Hang):
                 tasks[0].result()
 
-    async def play(self, count, only, progress):
-        crew, random = self.crew, self._random
-        menu = Faults(crew, self._redis, self._redis_proxy).menu()
-        weights = {name: menu[name][0] for name in only or menu}
+    async def inject_faults(self, count, only, progress):
+        supervisor, random = self.supervisor, self._random
+        choices = Faults(supervisor, self._redis, self._redis_proxy).choices()
+        weights = {name: choices[name][0] for name in only or choices}
         names = random.choices(list(weights), list(weights.values()), k=count)
 
-        crew.start(self._controller)
-        await self._ask(pipeline.declare)
-        for member in crew.playing(*STAGES):
-            crew.start(member)
-        await self._within("the pipeline to start", self._recovery())
+        supervisor.start(self._controller)
+        await self._call_controller(pipeline.declare)
+        for child in supervisor.with_role(*STAGES):
+            supervisor.start(child)
+        await self._wait_for("the pipeline to start", self._recovered())
         while names:
             size = random.randint(1, 10)
             burst, names = names[:size], names[size:]
-            work = [self._strike(it, menu[it][1], Random(random.random())) for it in burst]
-            await self._within(f"the faults {burst} to land", asyncio.gather(*work))
-            await self._within(f"the pipeline to recover from {burst}", self._recovery())
+            work = [self._inject(name, choices[name][1], Random(random.random())) for name in burst]
+            await self._wait_for(f"the faults {burst} to land", asyncio.gather(*work))
+            await self._wait_for(f"the pipeline to recover from {burst}", self._recovered())
             progress(count - len(names))
         await self._drain()
         await self._inspect()
 
-    async def _strike(self, name, fault, random):
+    async def _inject(self, name, fault, random):
         await asyncio.sleep(random.uniform(0, GRACE))
-        self.crew.note("fault", name=name)
+        self.supervisor.note("fault", name=name)
         await fault(random)
 
-    async def _recovery(self):
-        history = self.crew.history
+    async def _recovered(self):
+        """Wait until every call that is now in flight has ended, and every stage has worked."""
+        history = self.supervisor.history
         now = history.length
 
-        def works(member):
-            call = history.latest.get((member.who, _WORK[member.role][2]))
+        def has_worked(child):
+            call = history.latest.get((child.who, _ROLES[child.role][2]))
             return call and call.ended > now
 
-        await self.crew.until(
+        await self.supervisor.wait_until(
             lambda: (
-                all(call.began > now for call in history.under_way.values())
-                and all(map(works, self.crew.playing(*STAGES)))
+                all(call.began > now for call in history.in_flight.values())
+                and all(map(has_worked, self.supervisor.with_role(*STAGES)))
             )
         )
 
     async def _drain(self):
         """End stage after stage. Each seal is followed by the controller's death."""
-        crew = self.crew
-        crew.closing.value = True
-        await self._within("the producers to stop", crew.gone(*crew.playing("producer")))
+        supervisor = self.supervisor
+        supervisor.closing.value = True
+        await self._wait_for(
+            "the producers to stop", supervisor.wait_exited(*supervisor.with_role("producer"))
+        )
         for partition, roles in [("prompts", ["roller"]), ("train", ["scorer", "trainer"])]:
-            await self._ask(lambda tq, partition=partition: tq.seal(partition))
-            await crew.kill(self._controller)
-            crew.start(self._controller)
-            await self._within(f"the end of {partition!r}", crew.gone(*crew.playing(*roles)))
+            await self._call_controller(lambda tq, partition=partition: tq.seal(partition))
+            await supervisor.kill(self._controller)
+            supervisor.start(self._controller)
+            await self._wait_for(
+                f"the end of {partition!r}", supervisor.wait_exited(*supervisor.with_role(*roles))
+            )
         # A rank that is lost after the other has ended voids its acks, and the job starts again.
-        for member in crew.playing("trainer"):
-            crew.start(member)
-        await self._within("the ranks to end again", crew.gone(*crew.playing("trainer")))
+        for child in supervisor.with_role("trainer"):
+            supervisor.start(child)
+        await self._wait_for(
+            "the ranks to end again", supervisor.wait_exited(*supervisor.with_role("trainer"))
+        )
 
     async def _inspect(self):
-        crew = self.crew
-        status = await self._ask(lambda tq: tq.status())
-        for name, it in status.partitions.items():
-            done = {task: its.done for task, its in it.tasks.items()}
-            crew.note("status", partition=name, rows=it.rows, bytes=it.bytes, done=done)
+        supervisor = self.supervisor
+        status = await self._call_controller(lambda tq: tq.status())
+        for name, partition in status.partitions.items():
+            done = {task: counts.done for task, counts in partition.tasks.items()}
+            supervisor.note(
+                "status", partition=name, rows=partition.rows, bytes=partition.bytes, done=done
+            )
         # Before the controller closes, since it then deletes whatever it has lost track of.
         with suppress(TimeoutError):
-            async with asyncio.timeout(self._sweeping):
-                while self._blobs():  # noqa: ASYNC110 - nothing announces a sweep
+            async with asyncio.timeout(self._gc_timeout):
+                while self._blobs():  # noqa: ASYNC110 - nothing announces a collection
                     await asyncio.sleep(0.02)
         self._report("blobs", self._blobs())
-        crew.signal(self._controller, signal.SIGTERM)
-        await self._within("the controller to stop", crew.gone(self._controller))
-        sizes = {it.name: it.stat().st_size for it in (self._folder / "state").iterdir()}
-        self._report("state", [it for it in sizes.items() if it[1] > _EMPTY_STATE.get(it[0], -1)])
-        self._report("temporary files", [it.name for it in (self._folder / "tmp").iterdir()])
-        crew.note("finished")
+        supervisor.signal(self._controller, signal.SIGTERM)
+        await self._wait_for("the controller to stop", supervisor.wait_exited(self._controller))
+        sizes = {path.name: path.stat().st_size for path in (self._folder / "state").iterdir()}
+        self._report(
+            "state", [entry for entry in sizes.items() if entry[1] > _EMPTY_STATE.get(entry[0], -1)]
+        )
+        self._report("temporary files", [path.name for path in (self._folder / "tmp").iterdir()])
+        supervisor.note("finished")
 
     def _blobs(self):
         if self._redis:
             return [key.decode() for key in self._redis.command("KEYS", "*")]
-        return [it.name for it in self._folder.glob("blobs/*/*") if it.name != "owner"]
+        return [path.name for path in self._folder.glob("blobs/*/*") if path.name != "owner"]
 
     def _report(self, kind, things):
         if things:
-            self.crew.note("left", kind=kind, things=things)
+            self.supervisor.note("left", kind=kind, things=things)
 
-    async def _ask(self, call):
-        crew = self.crew
+    async def _call_controller(self, call):
+        supervisor = self.supervisor
 
-        async def ask():
-            await crew.until(lambda: (self._controller.who, "serve") in crew.history.latest)
+        async def connect_and_call():
+            await supervisor.wait_until(
+                lambda: (self._controller.who, "serve") in supervisor.history.latest
+            )
             async with tqasync.connect(self._address, **self._client) as tq:
                 return await call(tq)
 
-        return await self._within("the controller to answer", ask())
+        return await self._wait_for("the controller to answer", connect_and_call())
 
-    async def _within(self, what, work):
+    async def _wait_for(self, what, work):
         try:
-            async with asyncio.timeout(self._patience):
+            async with asyncio.timeout(self._hang_timeout):
                 return await work
         except TimeoutError:
-            calls = list(map(str, self.crew.history.under_way.values()))
-            self.crew.note("hang", text=f"waited {self._patience} s for {what}", calls=calls)
+            calls = list(map(str, self.supervisor.history.in_flight.values()))
+            self.supervisor.note(
+                "hang", text=f"waited {self._hang_timeout} s for {what}", calls=calls
+            )
             raise _Hang from None
 
 

@@ -31,14 +31,14 @@ async def test_faults_lose_repeat_and_leave_nothing(tmp_path, backend, faults):
     ],
 )
 async def test_the_checker_catches_a_planted_bug(tmp_path, bug, fault, kind):
-    history = await run(tmp_path, "files", seed=1, faults=4, only=[fault], bug=bug, sweeping=0.1)
+    history = await run(tmp_path, "files", seed=1, faults=4, only=[fault], bug=bug, gc_timeout=0.1)
     assert kind in {violation.kind for violation in check(history)}
 
 
 @pytest.mark.server
-async def test_it_sees_blobs_that_are_never_collected(tmp_path):
+async def test_the_checker_sees_blobs_that_are_never_collected(tmp_path):
     only = ["kill a writer between storing and committing"]
     bug = bugs.ignore_the_blobs_of_the_dead
-    history = await run(tmp_path, "redis", seed=1, faults=2, only=only, bug=bug, sweeping=0.1)
+    history = await run(tmp_path, "redis", seed=1, faults=2, only=only, bug=bug, gc_timeout=0.1)
     [violation] = check(history)
     assert str(violation).startswith("left behind: blobs: ['tqasync:v1:")

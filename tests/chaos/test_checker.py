@@ -20,7 +20,7 @@ def batch(numbers, step=0, **changes):
 
 
 class Script:
-    """Two prompts go all the way. A test changes a step of that, or adds some."""
+    """A sound history of two prompts, in which a test changes or adds records."""
 
     def __init__(self):
         self.steps = {}
@@ -114,7 +114,7 @@ def test_a_step_may_come_again_if_one_rank_never_acked_it(script):
         ("status", {"partition": "prompts", "rows": 0, "bytes": 0, "done": {"roll": 3}}, "count"),
     ],
 )
-def test_what_the_run_noticed_counts_too(script, what, details, kind):
+def test_a_note_of_a_crash_a_hang_or_leftovers_is_a_violation(script, what, details, kind):
     script.note(what, **details)
     assert script.kinds() == {kind}
 

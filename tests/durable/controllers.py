@@ -1,4 +1,4 @@
-"""A controller in a process that a test kills and starts again."""
+"""Runs a controller in a process that a test kills and starts again."""
 
 import asyncio
 import os
@@ -30,6 +30,8 @@ def _serve(pipe, settings):
 
 
 class Restartable:
+    """A running controller, which keeps its settings from one start to the next."""
+
     def __init__(self, stack, settings):
         self._stack = stack
         self.settings = settings

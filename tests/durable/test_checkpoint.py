@@ -1,4 +1,4 @@
-"""`checkpoint` and `restore`."""
+"""`checkpoint` saves a queue's rows and progress, and `restore` brings them back."""
 
 import asyncio
 import itertools
@@ -47,13 +47,13 @@ async def test_a_checkpoint_goes_to_any_backend_and_back(tq, storage, url):
         meta = await back.find("p", keys=["a", "b"])
         assert (meta.tags, meta.groups, meta.versions) == (({"k": [1]}, {}), (7, 7), (2, 2))
         batch = await back.get(meta)
-        assert [it.tolist() for it in batch["ids"].unbind()] == [[0, 1, 2], []]
+        assert [row.tolist() for row in batch["ids"].unbind()] == [[0, 1, 2], []]
         assert list(batch["text"]) == ["a", None]
         assert (await back.status()).partitions["p"].version == 2
 
 
 @pytest.mark.server
-async def test_a_checkpoint_in_an_object_store(tq, s3_server):
+async def test_a_checkpoint_goes_to_an_object_store_and_back(tq, s3_server):
     settings = stores.Bucket(s3_server).settings
     url, options = settings["storage"], settings["storage_options"]
     with pytest.raises(NotFound, match="no checkpoint was completed"):
@@ -89,10 +89,12 @@ async def test_ranks_resume_at_the_first_unfinished_step(tq, url):
             await anext(batches)
         await tq.checkpoint(url)
     async with tqasync.open(restore=url) as restored:
-        both = await asyncio.gather(*(drain(restored, 2, rank=Rank(it, 2)) for it in (0, 1)))
+        both = await asyncio.gather(*(drain(restored, 2, rank=Rank(rank, 2)) for rank in (0, 1)))
         assert both == [[4, 5, 8, 9], [6, 7, 10, 11]]
     async with tqasync.open(restore=url) as restored:
-        steps = [(it.step, numbers_in(b)) async for b, it in stream(restored, 4, rank=Rank(0, 1))]
+        steps = [
+            (meta.step, numbers_in(b)) async for b, meta in stream(restored, 4, rank=Rank(0, 1))
+        ]
         assert steps == [(1, [4, 5, 6, 7]), (2, [8, 9, 10, 11])]
 
 
@@ -101,12 +103,12 @@ async def test_ranks_resume_at_the_first_unfinished_step(tq, url):
     [("fifo", {}), ("shuffle", {}), ("group", {}), ("priority", {"max_times_sampled": 3})],
 )
 async def test_a_sampler_goes_on_as_it_would_have(tq, url, sampler, options):
-    how = {"sampler": sampler, "sampler_options": options, "rank": Rank(0, 1)}
+    sampling = {"sampler": sampler, "sampler_options": options, "rank": Rank(0, 1)}
     meta = await tq.put(
         "p", None, tags=[{"priority": 1 + n % 3} for n in range(40)],
         groups=[n // 2 for n in range(40)], group_size=2,
     )  # fmt: skip
-    async with stream(tq, 2, **how) as batches:
+    async with stream(tq, 2, **sampling) as batches:
         waiting = asyncio.create_task(anext(batches))
         for start in (30, 10, 20, 0):  # so that rows become ready in another order than their ids'
             await tq.update(meta[start : start + 10], rows(range(start, start + 10)))
@@ -117,10 +119,10 @@ async def test_a_sampler_goes_on_as_it_would_have(tq, url, sampler, options):
         rest = [n async for batch, _ in batches for n in numbers_in(batch)]
     assert set(Counter(first + unacked + rest).values()) == {options.get("max_times_sampled", 1)}
     async with tqasync.open(restore=url) as restored:
-        assert await drain(restored, 2, **how) == unacked + rest
+        assert await drain(restored, 2, **sampling) == unacked + rest
 
 
-async def test_a_copy_taken_under_traffic_has_each_row_in_one_place(url):
+async def test_a_checkpoint_under_traffic_has_each_row_in_one_partition(url):
     async def produce(tq):
         for n in itertools.count():
             await tq.put("p", rows([n], 4000))
@@ -133,16 +135,16 @@ async def test_a_copy_taken_under_traffic_has_each_row_in_one_place(url):
     moved = asyncio.Event()
     async with tqasync.open() as tq:
         await tq.declare("p", tasks=["t"], capacity="200KB")
-        traffic = [asyncio.create_task(it(tq)) for it in (produce, forward)]
-        for turn in range(5):
+        traffic = [asyncio.create_task(work(tq)) for work in (produce, forward)]
+        for attempt in range(5):
             moved.clear()
             await moved.wait()
-            await asyncio.gather(*(tq.checkpoint(url / str(turn)) for _ in range(2)))
+            await asyncio.gather(*(tq.checkpoint(url / str(attempt)) for _ in range(2)))
         for task in traffic:
             task.cancel()
         await asyncio.wait(traffic)
-    for turn in range(5):
-        async with tqasync.open(restore=url / str(turn)) as restored:
+    for attempt in range(5):
+        async with tqasync.open(restore=url / str(attempt)) as restored:
             await restored.seal("p")
             done = numbers_in(await restored.get(await restored.find("out")))
             numbers = done + await drain(restored, 2)
@@ -170,7 +172,7 @@ async def test_an_earlier_meta_cannot_touch_a_restored_row(saved):
         assert await everything(tq) == [0, 1, 2, 3]
 
 
-async def test_nor_can_an_update_that_was_under_way(saved, monkeypatch):
+async def test_an_update_in_flight_cannot_touch_a_restored_row(saved, monkeypatch):
     store = RowWriter._commit
 
     async def restore_and_store(*arguments):
@@ -194,7 +196,7 @@ async def test_a_restore_is_journaled(saved, controller):
         assert await drain(tq) == [0, 1, 2, 3]
 
 
-async def test_a_queue_with_rows_or_without_room_refuses(tq, saved):
+async def test_a_queue_with_rows_or_without_room_refuses_a_restore(tq, saved):
     with pytest.raises(ConfigError, match=r"only an empty queue.*partition 'p' has 4 rows"):
         await tq.restore(saved)
     with pytest.raises(Full, match=r"cannot restore .* raise `capacity`"):
@@ -202,7 +204,7 @@ async def test_a_queue_with_rows_or_without_room_refuses(tq, saved):
 
 
 @pytest.mark.parametrize(
-    ("spoil", "error", "message"),
+    ("corrupt", "error", "message"),
     [
         (lambda data: data[:20] + b"\2" + data[21:], ConfigError, "format 2.*upgrade"),
         (lambda data: data[:-1], DataLost, "not as long as its index says"),
@@ -211,14 +213,14 @@ async def test_a_queue_with_rows_or_without_room_refuses(tq, saved):
         (lambda data: b"PK" + data, DataLost, "does not begin as a checkpoint does"),
     ],
 )
-async def test_a_bad_file_is_refused_by_name_and_changes_nothing(saved, spoil, error, message):
+async def test_a_bad_file_is_refused_by_name_and_changes_nothing(saved, corrupt, error, message):
     file = saved / "queue.tqasync"
-    file.write_bytes(spoilt := spoil(file.read_bytes()))
+    file.write_bytes(corrupted := corrupt(file.read_bytes()))
     async with tqasync.open() as tq:
         with pytest.raises(error, match=f"cannot restore file://{saved}: .*{message}"):
             await tq.restore(saved)
         assert not (await tq.status()).partitions
-    assert file.read_bytes() == spoilt
+    assert file.read_bytes() == corrupted
 
 
 async def test_lost_rows_fail_a_checkpoint_and_leave_the_last_one(tq, saved):
@@ -226,7 +228,7 @@ async def test_lost_rows_fail_a_checkpoint_and_leave_the_last_one(tq, saved):
         await client.put("q", rows([9]))
     with pytest.raises(DataLost, match="storage has lost some rows"):
         await tq.checkpoint(saved)
-    assert [it.name for it in saved.iterdir()] == ["queue.tqasync"]
+    assert [path.name for path in saved.iterdir()] == ["queue.tqasync"]
     async with tqasync.open(restore=saved) as restored:
         assert list((await restored.status()).partitions) == ["p"]
     await tq.clear(await tq.find("q", lost=True))
@@ -240,7 +242,7 @@ async def test_a_full_disk_fails_a_checkpoint_and_leaves_the_last_one(tq, small_
     await tq.put("large", rows(range(4), 250_000))
     with pytest.raises(Full, match="is full"):
         await tq.checkpoint(small_disk)
-    assert [it.name for it in small_disk.iterdir()] == ["queue.tqasync"]
+    assert [path.name for path in small_disk.iterdir()] == ["queue.tqasync"]
     assert numbers_in(await tq.get(await tq.find("large"))) == [0, 1, 2, 3]
     async with tqasync.open(restore=small_disk) as restored:
         assert await everything(restored) == [0, 1, 2, 3]
@@ -248,20 +250,20 @@ async def test_a_full_disk_fails_a_checkpoint_and_leaves_the_last_one(tq, small_
 
 async def test_a_cancelled_checkpoint_is_whole_or_absent_and_holds_nothing(tq, url):
     await tq.put("p", rows(range(4)))
-    for turns in itertools.count(step=3):
-        saving = asyncio.create_task(tq.checkpoint(url / str(turns)))
-        for _ in range(turns):
+    for calls in itertools.count(step=3):
+        saving = asyncio.create_task(tq.checkpoint(url / str(calls)))
+        for _ in range(calls):
             await tq.status()
         saving.cancel()
         await asyncio.wait([saving])
-        assert {it.name for it in url.glob(f"{turns}/*")} <= {"queue.tqasync"}
+        assert {path.name for path in url.glob(f"{calls}/*")} <= {"queue.tqasync"}
         if not saving.cancelled():
             break
     await tq.clear("p")
     assert (await tq.status()).bytes == 0
 
 
-async def test_one_that_is_cancelled_as_it_ends_holds_up_no_other(tq, url, monkeypatch):
+async def test_a_checkpoint_that_is_cancelled_as_it_ends_holds_up_no_other(tq, url, monkeypatch):
     saving, close = asyncio.create_task(tq.checkpoint(url)), checkpoints._Folder.close
 
     async def cancel_and_close(*arguments):
@@ -290,13 +292,13 @@ async def test_a_restore_whose_unit_has_gone_restores_nothing(saved, monkeypatch
         assert await everything(tq) == [0, 1, 2, 3]
 
 
-@pytest.mark.parametrize("place", ["", 7, "nonsense://x", "host:6379"])
-async def test_a_bad_place_is_named(tq, place):
+@pytest.mark.parametrize("location", ["", 7, "nonsense://x", "host:6379"])
+async def test_a_bad_location_is_refused(tq, location):
     with pytest.raises(ConfigError):
-        await tq.checkpoint(place)
+        await tq.checkpoint(location)
 
 
-def test_the_commands(serve, url, tmp_path):  # noqa: F811
+def test_the_command_line_saves_and_restores_a_checkpoint(serve, url, tmp_path):  # noqa: F811
     with tqasync.sync.open() as tq:
         tq.put("p", rows(range(4)))
         command = [sys.executable, "-m", "tqasync", "checkpoint", url, "--address", tq.address]

@@ -11,34 +11,34 @@ import tqasync
 from tqasync._formats.journal import Journal
 
 
-class Slow:
+class SlowBase:
     """A base whose last piece comes when the test says so."""
 
     def __init__(self):
-        self.go_on = threading.Event()
+        self.resume = threading.Event()
 
     def __iter__(self):
         yield b"new " * 500_000
-        self.go_on.wait()
+        self.resume.wait()
         yield b"base"
 
 
 @pytest.fixture
 def journal(tmp_path):
-    with closing(Journal(tmp_path, fsync=False)) as it:
-        it.create(b"identity", b"old base")
-        it.append(b"before")
-        yield it
+    with closing(Journal(tmp_path, fsync=False)) as opened:
+        opened.create(b"identity", b"old base")
+        opened.append(b"before")
+        yield opened
 
 
 def finish(journal, base, written):
-    base.go_on.set()
+    base.resume.set()
     written.exception()
     return journal.end_rebase()
 
 
 def test_entries_go_on_while_a_base_is_written_and_then_follow_it(journal):
-    written = journal.begin_rebase(base := Slow())
+    written = journal.begin_rebase(base := SlowBase())
     journal.append(b"during")
     assert journal.end_rebase() is None
     assert journal.read() == (b"identity", b"old base", [b"before", b"during"])
@@ -49,8 +49,8 @@ def test_entries_go_on_while_a_base_is_written_and_then_follow_it(journal):
 
 
 def test_a_base_that_is_overtaken_by_another_is_given_up(journal):
-    journal.begin_rebase(base := Slow())
-    base.go_on.set()
+    journal.begin_rebase(base := SlowBase())
+    base.resume.set()
     journal.rebase(b"latest")
     assert journal.end_rebase() is None
     assert journal.read() == (b"identity", b"latest", [])
@@ -58,7 +58,7 @@ def test_a_base_that_is_overtaken_by_another_is_given_up(journal):
 
 
 def test_a_journal_that_another_program_reads_is_not_replaced(journal):
-    written = journal.begin_rebase(base := Slow())
+    written = journal.begin_rebase(base := SlowBase())
     with closing(sqlite3.connect(journal.path)) as other:
         other.execute("SELECT count(*) FROM records").fetchall()
         with pytest.raises(tqasync.ConfigError, match="another program has"):

@@ -40,13 +40,13 @@ async def test_rows_tags_versions_and_seals_outlast_a_kill(controller):
         assert (await tq.put("q", rows([9]))).ids == (4,)
 
 
-async def test_waiting_calls_go_on(controller):
+async def test_waiting_calls_complete_after_a_restart(controller):
     async with tqasync.connect(controller.address) as tq:
         await tq.declare("full", capacity=2000)
         blocker = await tq.put("full", rows([0]))
         calls = [
-            asyncio.create_task(it)
-            for it in (drain(tq), tq.put("full", rows([1])), tq.wait_version("v", 1))
+            asyncio.create_task(call)
+            for call in (drain(tq), tq.put("full", rows([1])), tq.wait_version("v", 1))
         ]
         with listening() as warnings:
             await warnings.next("a put is waiting")
@@ -158,18 +158,18 @@ async def test_an_ack_that_the_last_controller_never_read_is_sent_again(controll
     [("fifo", {}), ("shuffle", {"seed": 3}), ("priority", {"max_times_sampled": 3})],
 )
 async def test_ranks_get_the_steps_of_an_unbroken_run(controller, sampler, options):
-    async def run(tq, task, disturb):
+    async def run(tq, task, interrupt):
         steps = []
         async with AsyncExitStack() as stack:
-            how = {"fields": ["n", "x"], "sampler": sampler, "sampler_options": options}
+            arguments = {"fields": ["n", "x"], "sampler": sampler, "sampler_options": options}
             ranks = [
-                tq.stream("p", task=task, batch_size=3, rank=Rank(rank, 2), **how)
+                tq.stream("p", task=task, batch_size=3, rank=Rank(rank, 2), **arguments)
                 for rank in (0, 1)
             ]
-            first, second = [await stack.enter_async_context(it) for it in ranks]
+            first, second = [await stack.enter_async_context(rank) for rank in ranks]
             async for batch, meta in first:
                 if meta.step in (1, 3):
-                    disturb()
+                    interrupt()
                 steps.append(numbers_in(batch) + (await take(second))[0])
             assert await anext(second, None) is None
         return steps
@@ -183,11 +183,13 @@ async def test_ranks_get_the_steps_of_an_unbroken_run(controller, sampler, optio
         assert counts == dict.fromkeys(range(36), options.get("max_times_sampled", 1))
 
 
-async def test_an_entered_group_can_be_completed(controller):
+async def test_an_open_group_can_be_completed_after_a_restart(controller):
     async with tqasync.connect(controller.address) as tq:
         await tq.put("prompts", rows([0]))
-        async with tq.stream("prompts", task="r", fields=["n"], batch_size=1, ack="manual") as it:
-            _, prompt = await anext(it)
+        async with tq.stream(
+            "prompts", task="r", fields=["n"], batch_size=1, ack="manual"
+        ) as prompts:
+            _, prompt = await anext(prompts)
             async with tq.group("p", "g", consumes=prompt) as group:
                 await group.put(rows([1]))
                 controller.restart()
@@ -224,21 +226,21 @@ async def test_a_client_gives_up_after_its_reconnect_timeout(controller):
 async def test_rows_in_the_controllers_own_memory_are_reported_lost(tmp_path, shared_memory):
     with restartable(tmp_path, storage="memory://") as controller:
         async with tqasync.connect(controller.address, shared_memory=shared_memory) as tq:
-            doomed = await tq.put("p", rows([0, 1]), keys=["a", "b"])
+            in_memory = await tq.put("p", rows([0, 1]), keys=["a", "b"])
             controller.restart()
             await tq.put("p", rows([2]), keys=["c"])
             await tq.seal("p")
             with pytest.raises(DataLost) as raised:
                 await drain(tq)
-            assert (raised.value.ids, raised.value.keys) == (doomed.ids, ("a", "b"))
+            assert (raised.value.ids, raised.value.keys) == (in_memory.ids, ("a", "b"))
             lost = await tq.find("p", lost=True)
-            assert lost.ids == doomed.ids
+            assert lost.ids == in_memory.ids
             await tq.put("p", rows([0]), keys=["a"])
             await tq.clear(lost[1:])
             assert sorted(await drain(tq)) == [0, 2]
 
 
-async def test_a_unit_keeps_its_rows(tmp_path):
+async def test_a_unit_keeps_its_rows_through_a_restart(tmp_path):
     with restartable(tmp_path, storage="memory://", capacity="1MB") as controller:
         async with unit_process(controller.address), tqasync.connect(controller.address) as tq:
             await tq.put("p", rows(range(3)))
@@ -255,14 +257,14 @@ async def test_a_full_disk_stops_the_controller_and_loses_nothing(tmp_path):
 
 
 @pytest.mark.server
-async def test_so_does_one_that_is_really_full(tmp_path, small_disk):
+async def test_a_full_file_system_stops_the_controller_and_loses_nothing(tmp_path, small_disk):
     with restartable(tmp_path, state_dir=small_disk) as controller:
         ballast = small_disk / "ballast"
         fill = lambda: ballast.write_bytes(bytes(1_800_000))  # noqa: E731
         await fill_the_journal(controller, fill, "is full", ballast.unlink)
 
 
-async def fill_the_journal(controller, cramp, reason, relieve=lambda: None):
+async def fill_the_journal(controller, exhaust_disk, reason, free_disk=lambda: None):
     acknowledged = []
 
     async def put_for_ever(tq):
@@ -271,11 +273,11 @@ async def fill_the_journal(controller, cramp, reason, relieve=lambda: None):
             acknowledged.append(len(acknowledged))
 
     async with tqasync.connect(controller.address) as tq:
-        cramp()
+        exhaust_disk()
         with pytest.raises(Disconnected, match=f"could not write its journal.*{reason}"):
             await put_for_ever(tq)
     controller.kill()
-    relieve()
+    free_disk()
     controller.start()
     async with tqasync.connect(controller.address) as tq:
         assert await everything(tq) == acknowledged

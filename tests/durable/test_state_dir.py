@@ -1,4 +1,4 @@
-"""What a state folder keeps between two queues that open it in turn."""
+"""What a state folder keeps between two queues that open it one after the other."""
 
 import shutil
 import stat
@@ -11,12 +11,12 @@ from tqasync import ConfigError, DataLost
 
 
 @pytest.fixture
-def place(tmp_path):
+def settings(tmp_path):
     return {"state_dir": tmp_path / "state", "storage": tmp_path / "blobs"}
 
 
 def contents(folder):
-    return {it.name: it.read_bytes() for it in folder.glob("*.sqlite")}
+    return {path.name: path.read_bytes() for path in folder.glob("*.sqlite")}
 
 
 async def test_a_queue_goes_on_where_it_was_closed(storage, tmp_path):
@@ -36,65 +36,67 @@ async def test_a_queue_goes_on_where_it_was_closed(storage, tmp_path):
     assert list(tmp_path.glob("**/tqasync-*")) == []
 
 
-async def test_only_its_owner_can_read_the_token(place):
-    async with tqasync.open(**place) as tq:
+async def test_only_its_owner_can_read_the_token(settings):
+    async with tqasync.open(**settings) as tq:
         await tq.put("p", rows([0]))
-        modes = {stat.S_IMODE(it.stat().st_mode) for it in place["state_dir"].glob("journal*")}
+        modes = {
+            stat.S_IMODE(path.stat().st_mode) for path in settings["state_dir"].glob("journal*")
+        }
     assert modes == {0o600}
 
 
-async def test_one_process_cannot_open_a_folder_twice(place):
-    async with tqasync.open(**place):
+async def test_one_process_cannot_open_a_folder_twice(settings):
+    async with tqasync.open(**settings):
         with pytest.raises(ConfigError, match="another controller is using state_dir"):
-            await tqasync.open(**place)
+            await tqasync.open(**settings)
 
 
-async def test_the_journal_follows_the_live_rows(place):
+async def test_the_size_of_the_journal_follows_the_live_rows(settings):
     def size():
-        return sum(it.stat().st_size for it in place["state_dir"].iterdir())
+        return sum(path.stat().st_size for path in settings["state_dir"].iterdir())
 
     tags = [{"text": "x" * 1000}] * 1000
-    async with tqasync.open(**place) as tq:
+    async with tqasync.open(**settings) as tq:
         for _ in range(40):
             await tq.clear(await tq.put("p", None, tags=tags))
         assert size() < 16 << 20
         for _ in range(6):
             await tq.put("p", None, tags=tags)
     assert 6_000_000 < size() < 7_000_000
-    async with tqasync.open(**place) as tq:
+    async with tqasync.open(**settings) as tq:
         await tq.clear("p")
     assert size() < 50_000
 
 
-async def test_storage_may_move_but_not_be_swapped(place, tmp_path):
-    async with tqasync.open(**place) as tq:
+async def test_storage_may_move_but_not_be_swapped(settings, tmp_path):
+    async with tqasync.open(**settings) as tq:
         await tq.put("p", rows([0]))
     for other in ("memory://", tmp_path / "elsewhere"):
         with pytest.raises(ConfigError, match="does not hold the rows of state_dir"):
-            await tqasync.open(**place | {"storage": other})
-    shutil.move(place["storage"], tmp_path / "moved")
-    async with tqasync.open(**place | {"storage": tmp_path / "moved"}) as tq:
+            await tqasync.open(**settings | {"storage": other})
+    shutil.move(settings["storage"], tmp_path / "moved")
+    async with tqasync.open(**settings | {"storage": tmp_path / "moved"}) as tq:
         assert await everything(tq) == [0]
 
 
-async def test_a_new_journal_leaves_the_copy_of_an_old_one_alone(place):
-    place["state_dir"].mkdir()
-    (copy := place["state_dir"] / "journal.sqlite.bak").write_text("kept")
-    async with tqasync.open(**place):
+async def test_a_new_journal_leaves_the_copy_of_an_old_one_alone(settings):
+    settings["state_dir"].mkdir()
+    (copy := settings["state_dir"] / "journal.sqlite.bak").write_text("kept")
+    async with tqasync.open(**settings):
         assert copy.read_text() == "kept"
 
 
-async def test_a_restart_with_the_first_start_s_restore_repeats_no_rows(place, tq, tmp_path):
+async def test_a_restart_with_the_first_start_s_restore_repeats_no_rows(settings, tq, tmp_path):
     await tq.declare("p", tasks=["t"])
     await tq.put("p", rows([0]))
     await tq.seal("p")
     await tq.checkpoint(url := tmp_path / "checkpoint")
-    async with tqasync.open(**place, restore=url) as first:
+    async with tqasync.open(**settings, restore=url) as first:
         assert await drain(first) == [0]
-    before = contents(place["state_dir"])
+    before = contents(settings["state_dir"])
     with pytest.raises(ConfigError, match="leave out `restore` to go on"):
-        await tqasync.open(**place, restore=url)
-    assert contents(place["state_dir"]) == before
+        await tqasync.open(**settings, restore=url)
+    assert contents(settings["state_dir"]) == before
 
 
 def newer(data):
@@ -106,7 +108,7 @@ def flipped(data):
 
 
 @pytest.mark.parametrize(
-    ("spoil", "error", "message"),
+    ("corrupt", "error", "message"),
     [
         (newer, ConfigError, "has format 2, and this release reads up to 1"),
         (flipped, DataLost, "fails its checksum"),
@@ -114,19 +116,19 @@ def flipped(data):
         (lambda data: b"", DataLost, "does not begin as a journal does"),
     ],
 )
-async def test_a_bad_journal_is_refused_by_name_and_left_alone(place, spoil, error, message):
-    async with tqasync.open(**place) as tq:
+async def test_a_bad_journal_is_refused_by_name_and_left_alone(settings, corrupt, error, message):
+    async with tqasync.open(**settings) as tq:
         await tq.put("p", rows([0]), keys=["needle"])
-    journal = place["state_dir"] / "journal.sqlite"
-    sound = journal.read_bytes()
-    journal.write_bytes(spoil(sound))
-    before = contents(place["state_dir"])
+    journal = settings["state_dir"] / "journal.sqlite"
+    intact = journal.read_bytes()
+    journal.write_bytes(corrupt(intact))
+    before = contents(settings["state_dir"])
     with pytest.raises(error, match=message) as raised:
-        await tqasync.open(**place)
+        await tqasync.open(**settings)
     assert str(journal) in str(raised.value)
-    assert contents(place["state_dir"]) == before
-    journal.write_bytes(sound)
-    async with tqasync.open(**place) as tq:
+    assert contents(settings["state_dir"]) == before
+    journal.write_bytes(intact)
+    async with tqasync.open(**settings) as tq:
         assert await everything(tq) == [0]
 
 

@@ -17,7 +17,7 @@ ALL_HOLD = [
 ]
 
 
-def test_it_trains_on_its_built_in_prompts(output_of, examples):
+def test_the_quickstart_trains_on_its_built_in_prompts(output_of, examples):
     lines = output_of(examples / "quickstart.py")
     assert lines[-9:] == [
         "rank 0 replica 0: 251 rows in 32 steps",
@@ -43,7 +43,7 @@ def test_a_copy_trains_on_a_file_of_prompts_through_a_folder(output_of, examples
     assert list((tmp_path / "blobs").iterdir()) == []
 
 
-IN_TURN = """
+ON_EACH_STORE = """
 import json, os, sys, quickstart
 
 for url, options in json.loads(sys.argv.pop()):
@@ -57,13 +57,13 @@ for url, options in json.loads(sys.argv.pop()):
 
 
 @pytest.mark.timeout(360)
-def test_it_trains_through_each_server(
+def test_the_quickstart_trains_through_each_server(
     output_of, examples, redis_url, redis_cluster_url, s3_url, s3_options, monkeypatch
 ):
     """The runs share one interpreter, since its imports take longer than they do."""
     monkeypatch.setenv("PYTHONPATH", str(examples), prepend=os.pathsep)
     stores = [(redis_url, {}), (redis_cluster_url, {}), (s3_url, s3_options)]
-    lines = output_of("-c", IN_TURN, json.dumps(stores))
+    lines = output_of("-c", ON_EACH_STORE, json.dumps(stores))
     verdicts = [line for line in lines if not re.match(r"(step |rank )?\d", line)]
     assert verdicts == [*ALL_HOLD, "trained on 501 of 501 prompts", "exit 0"] * 3
 
@@ -78,7 +78,7 @@ def training(python, examples, tmp_path):
 
 
 def test_a_killed_child_fails_the_run_and_leaves_no_process(training):
-    (server,) = [it for it in psutil.Process(training.pid).children() if it.children()]
+    (server,) = [child for child in psutil.Process(training.pid).children() if child.children()]
     max(server.children(), key=lambda child: (child.create_time(), child.pid)).kill()
 
     output, errors = training.communicate()
@@ -138,4 +138,4 @@ def test_the_verdict_follows_what_the_ranks_recorded(load, received, broken):
         for rank, steps in zip(quickstart["RANKS"], received, strict=True)
     }
     checks = quickstart["verify"](["a", "b", "c"], records)
-    assert {lease_ref for lease_ref, holds in checks.items() if not holds} == broken
+    assert {check for check, holds in checks.items() if not holds} == broken

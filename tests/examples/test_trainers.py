@@ -15,18 +15,18 @@ AT_EPOCH_END = "--kill-at 11"
 
 
 @pytest.mark.parametrize(
-    ("example", "crashes", "two"),
+    ("example", "crashes", "two_ranks"),
     [
         ("lightning_train.py", [*SAVED_AT.values(), AT_EPOCH_END], "--devices 2"),
         ("accelerate_train.py", [*SAVED_AT.values()][::2], ""),
     ],
     ids=["lightning", "accelerate"],
 )
-def test_a_killed_run_resumes_to_the_same_weights(rerun, example, crashes, two):
+def test_a_killed_run_resumes_to_the_same_weights(rerun, example, crashes, two_ranks):
     runs = ["1 unbroken"]
     for folder, crash in enumerate(crashes):
         # Had it started afresh, it would meet step 0 and be killed.
-        resume = f"1 {folder} --kill-at 0" if folder else f"2 {folder} --kill-at 0 {two}"
+        resume = f"1 {folder} --kill-at 0" if folder else f"2 {folder} --kill-at 0 {two_ranks}"
         runs += [f"1 {folder} {crash}", resume]
     lines = rerun(example, *runs)
     fitted, *others = [line for line in lines if line.startswith(("fitted", "exit"))]

@@ -1,4 +1,4 @@
-"""Runs of ranks in lockstep over partition "p", which stop and save."""
+"""Helpers that run ranks in lockstep over partition "p", and stop, save and resume them."""
 
 from contextlib import AsyncExitStack
 
@@ -27,11 +27,11 @@ async def steps(streams, count):
 
 async def finish(streams):
     """The rows of each remaining step. The ranks run one after the other, and skip padding."""
-    shares = [[real(item) async for item in stream] for stream in streams]
+    shares = [[real_rows(item) async for item in stream] for stream in streams]
     return [flat(step) for step in zip(*shares, strict=True)]
 
 
-def real(item):
+def real_rows(item):
     batch, meta = item
     return [x for x, padding in zip(batch["x"].tolist(), meta.padding, strict=True) if not padding]
 
@@ -40,15 +40,15 @@ async def unbroken(tq, **options):
     """The steps of a run that never stops. It leaves no partition behind."""
     await fill(tq, ROWS)
     (stream,) = job(tq, 1, **options)
-    every = await rest(stream)
+    all_steps = await rest(stream)
     await tq.delete("p")
-    return every
+    return all_steps
 
 
 async def saved(tq, at, then=0, **options):
-    """The state of a run after so many steps. The run takes `then` more, and stops in order."""
+    """Run `at` steps and return the state there. The run takes `then` more, and stops in order."""
     async with AsyncExitStack() as stack:
-        streams = [await stack.enter_async_context(it) for it in job(tq, **options)]
+        streams = [await stack.enter_async_context(stream) for stream in job(tq, **options)]
         await steps(streams, at)
         first, *others = (stream.state_dict() for stream in streams)
         assert all(state == first for state in others)

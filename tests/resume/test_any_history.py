@@ -7,40 +7,40 @@ import pytest
 
 import tqasync
 from tests.client.streaming import fill
-from tests.resume.runs import ROWS, SAMPLERS, job, real, unbroken
+from tests.resume.runs import ROWS, SAMPLERS, job, real_rows, unbroken
 
 
 @pytest.mark.parametrize("seed", range(3))
 async def test_every_load_goes_on_as_the_unbroken_run(tq, seed):
-    chance, order = random.Random(seed), list(SAMPLERS.values())[seed % len(SAMPLERS)]
-    every = await unbroken(tq, **order)
+    rng, order = random.Random(seed), list(SAMPLERS.values())[seed % len(SAMPLERS)]
+    all_steps = await unbroken(tq, **order)
     await fill(tq, ROWS, declare=False)
     states = [job(tq, **order)[0].state_dict()]
     for _ in range(8):
-        state, size = chance.choice(states), chance.choice([1, 2, 4])
-        options = {"ack": chance.choice(["auto", "manual"]), "prefetch": chance.randrange(4)}
+        state, size = rng.choice(states), rng.choice([1, 2, 4])
+        options = {"ack": rng.choice(["auto", "manual"]), "prefetch": rng.randrange(4)}
         own = await tqasync.connect(tq.address)
         streams, taken = job(own, size, **order, **options), {}
-        for rank in chance.sample(range(size), chance.randint(1, size)):  # some never come
+        for rank in rng.sample(range(size), rng.randint(1, size)):  # some never come
             await streams[rank].load_state_dict(state)
-            for step in range(state["step"], min(state["step"] + chance.randrange(5), len(every))):
+            for step in range(state["step"], min(state["step"] + rng.randrange(5), len(all_steps))):
                 item = await anext(streams[rank])
-                taken[step, rank] = item[1].step, real(item)
+                taken[step, rank] = item[1].step, real_rows(item)
                 states.append(streams[rank].state_dict())
         for (step, rank), (number, rows) in taken.items():
-            share = 4 // size if len(every[step]) == 4 else -(-len(every[step]) // size)
-            assert (number, rows) == (step, every[step][rank * share :][:share])
-        await stop(streams, chance)
+            share = 4 // size if len(all_steps[step]) == 4 else -(-len(all_steps[step]) // size)
+            assert (number, rows) == (step, all_steps[step][rank * share :][:share])
+        await stop(streams, rng)
         await own.aclose()
-        if chance.random() < 0.3:
+        if rng.random() < 0.3:
             await tq.delete("p")
             await fill(tq, ROWS, declare=False)
     assert len({state["digest"] for state in states}) == len({state["step"] for state in states})
 
 
-async def stop(streams, chance):
+async def stop(streams, rng):
     """Ranks leave in order, or by an exception that evicts the others."""
     for stream in streams:
-        error = chance.choice([None, RuntimeError()])
+        error = rng.choice([None, RuntimeError()])
         with suppress(tqasync.LeaseLost):
             await stream.__aexit__(error and type(error), error, None)

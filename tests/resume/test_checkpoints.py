@@ -1,4 +1,4 @@
-"""A state together with a checkpoint of the queue, or with its journal."""
+"""A saved state resumes together with a checkpoint of the queue, or with its journal."""
 
 from contextlib import AsyncExitStack
 
@@ -22,15 +22,15 @@ async def run(tq, folder, options, checkpoint_at, *, tasks=("t",)):
     await tq.put("p", numbered(ROWS), tags=tags, groups=list(range(ROWS)), group_size=1)
     await tq.seal("p")
     async with AsyncExitStack() as stack:
-        streams = [await stack.enter_async_context(it) for it in job(tq, **options)]
-        every = []
-        while len(every) < 9:
-            every += await steps(streams, 1)
-            if len(every) == 4:
+        streams = [await stack.enter_async_context(stream) for stream in job(tq, **options)]
+        all_steps = []
+        while len(all_steps) < 9:
+            all_steps += await steps(streams, 1)
+            if len(all_steps) == 4:
                 state = streams[0].state_dict()
-            if len(every) == checkpoint_at:
+            if len(all_steps) == checkpoint_at:
                 await tq.checkpoint(folder)
-    return state, every[4:]
+    return state, all_steps[4:]
 
 
 @pytest.mark.parametrize("options", ANY_SAMPLER.values(), ids=ANY_SAMPLER)
@@ -62,7 +62,7 @@ async def test_a_later_checkpoint_serves_only_if_its_rows_were_kept(tq, tmp_path
         assert await steps(await resumed(restored, state), 5) == expected
 
 
-async def test_a_stream_without_a_rank_does_not_repeat_the_step_in_hand(tq, tmp_path):
+async def test_a_stream_without_a_rank_does_not_repeat_the_current_step(tq, tmp_path):
     await fill(tq, 8)
     async with reader(tq) as stream:
         await take(stream), await take(stream)
@@ -86,7 +86,7 @@ async def test_a_restore_that_comes_after_the_load_is_noticed(tq, tmp_path, join
             await anext(stream)
 
 
-async def test_a_move_outlives_its_controller(tmp_path):
+async def test_a_seek_outlives_its_controller(tmp_path):
     settings = {"storage": tmp_path / "rows", "state_dir": tmp_path / "state"}
     async with tqasync.open(**settings) as tq:
         await fill(tq, 16, declare=False)

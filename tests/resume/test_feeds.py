@@ -25,18 +25,18 @@ def feed(tq, source=ROWS, **options):
 
 async def unbroken(tq, order, **options):
     async with feed(tq, **options):
-        every = await finish(job(tq, 1, **order))
+        all_steps = await finish(job(tq, 1, **order))
     await tq.delete("p")
-    return every
+    return all_steps
 
 
 @pytest.mark.parametrize(("order", "then"), [*zip(SAMPLERS.values(), [7, 2, 7], strict=True)])
 async def test_a_running_feed_goes_back_for_freed_rows(tq, order, then):
-    every = await unbroken(tq, order)
-    at = len(every) - 7
+    all_steps = await unbroken(tq, order)
+    at = len(all_steps) - 7
     async with feed(tq):
         state = await saved(tq, at, then, **order)
-        assert await finish(await resumed(tq, state, 4, **order)) == every[at:]
+        assert await finish(await resumed(tq, state, 4, **order)) == all_steps[at:]
     assert (await tq.status()).partitions["p"].rows == 0
 
 
@@ -59,12 +59,12 @@ async def test_a_feed_on_a_new_queue_skips_what_the_state_counts(tq, order, sour
 
 async def test_a_state_can_be_loaded_after_the_new_feed_has_started(tq):
     order = SAMPLERS["shuffle"]
-    every = await unbroken(tq, order, epochs=2)
+    all_steps = await unbroken(tq, order, epochs=2)
     async with feed(tq):
         state = await saved(tq, 5, **order)
     await tq.delete("p")
     async with feed(tq, epochs=2):
-        assert await finish(await resumed(tq, state, **order)) == every[5:]
+        assert await finish(await resumed(tq, state, **order)) == all_steps[5:]
 
 
 async def test_kept_rows_are_shuffled_as_a_whole_whoever_comes_first(tq):
@@ -98,7 +98,7 @@ async def test_a_feed_that_gives_other_rows_is_refused(tq, options, early):
             await anext(stream)
 
 
-async def test_so_is_one_whose_steps_lie_in_the_same_places(tq):
+async def test_a_feed_that_gives_other_rows_in_the_same_places_is_refused(tq):
     async with feed(tq):
         state = await saved(tq, 1)
     await tq.delete("p")
@@ -108,9 +108,9 @@ async def test_so_is_one_whose_steps_lie_in_the_same_places(tq):
             await stream.load_state_dict(state)
 
 
-@pytest.mark.parametrize("why", ["an iterator", "two tasks"])
-async def test_freed_rows_that_cannot_be_fed_again_are_refused(tq, why):
-    source, tasks = (iter(ROWS), ["t"]) if why == "an iterator" else (ROWS, ["t", "u"])
+@pytest.mark.parametrize("reason", ["an iterator", "two tasks"])
+async def test_freed_rows_that_cannot_be_fed_again_are_refused(tq, reason):
+    source, tasks = (iter(ROWS), ["t"]) if reason == "an iterator" else (ROWS, ["t", "u"])
     async with feed(tq, source, tasks=tasks, shuffle=False):
         state = await saved(tq, 2, 2)
         if "u" in tasks:
@@ -123,7 +123,7 @@ async def test_freed_rows_that_cannot_be_fed_again_are_refused(tq, why):
     ("rank", "fresh"), [(None, True), (None, False), (Rank(0, None), True), (Rank(0, 1), False)]
 )
 async def test_a_feeds_state_counts_what_was_yielded_and_moves_its_task(tq, rank, fresh):
-    every = await unbroken(tq, {})
+    all_steps = await unbroken(tq, {})
     async with feed(tq) as first, reader(tq, 4, rank=rank, prefetch=6) as stream:
         await steps([stream], 5)
         state = first.state_dict()
@@ -135,11 +135,11 @@ async def test_a_feeds_state_counts_what_was_yielded_and_moves_its_task(tq, rank
     second.load_state_dict(state)
     assert second.state_dict() == state
     async with second:
-        assert await rest(reader(tq, 4, rank=rank)) == every[5:]
+        assert await rest(reader(tq, 4, rank=rank)) == all_steps[5:]
 
 
 async def test_a_feeds_state_waits_for_the_slowest_rank_and_agrees_with_a_streams(tq):
-    every = await unbroken(tq, {})
+    all_steps = await unbroken(tq, {})
     async with feed(tq) as running:
         streams = job(tq, ack_lag=1)
         await steps(streams, 4)
@@ -148,17 +148,17 @@ async def test_a_feeds_state_waits_for_the_slowest_rank_and_agrees_with_a_stream
     async with tqasync.open() as fresh, feed(fresh) as running:
         streams = await resumed(fresh, states[1], 4)
         running.load_state_dict(states[0])
-        assert await finish(streams) == every[3:]
+        assert await finish(streams) == all_steps[3:]
 
 
 @pytest.mark.parametrize("tasks", ["", "[1]", '[{"task": "t"}]', "{}x"])
 async def test_a_damaged_state_of_a_feed_is_refused(tq, tasks):
-    it = feed(tq)
+    unstarted = feed(tq)
     with pytest.raises(ConfigError, match="was given a state that is damaged"):
-        it.load_state_dict(it.state_dict() | {"tasks": tasks})
+        unstarted.load_state_dict(unstarted.state_dict() | {"tasks": tasks})
 
 
-def manage(tq, ranks):
+def open_manager(tq, ranks):
     config = DataConfig("all", ExecutionOptions(batch_size=6, shuffle=True))
     return DatasetManager(tq, {"d": ROWS[:30]}, config, ranks)
 
@@ -166,7 +166,8 @@ def manage(tq, ranks):
 async def shards(manager, ranks, **order):
     size = 4 // ranks
     return [
-        await manager.get_dataset_shard("d", it, batch_size=size, **order) for it in range(ranks)
+        await manager.get_dataset_shard("d", rank, batch_size=size, **order)
+        for rank in range(ranks)
     ]
 
 
@@ -174,16 +175,16 @@ async def shards(manager, ranks, **order):
     ("at", "order"), [(0, {}), (5, SAMPLERS["shuffle"]), (8, {}), ("the end", {})]
 )
 async def test_shards_resume_their_pass_on_other_ranks_and_count_on(tq, at, order):
-    async with manage(tq, 2) as manager, AsyncExitStack() as stack:
+    async with open_manager(tq, 2) as manager, AsyncExitStack() as stack:
         both = await shards(manager, 2, **order)
         await finish(both)
-        streams = [await stack.enter_async_context(aiter(it)) for it in both]
+        streams = [await stack.enter_async_context(aiter(shard)) for shard in both]
         await (finish(streams) if at == "the end" else steps(streams, at))
         state = both[0].state_dict()
         assert both[1].state_dict() == state
         expected = [] if at == "the end" else [await finish(streams)]
         expected += [await finish(both)]
-    async with manage(tq, 4) as manager:
+    async with open_manager(tq, 4) as manager:
         for shard in (four := await shards(manager, 4, **order)):
             shard.load_state_dict(state)
             assert shard.state_dict() == state
@@ -193,7 +194,7 @@ async def test_shards_resume_their_pass_on_other_ranks_and_count_on(tq, at, orde
 
 
 async def test_a_shard_with_a_differing_state_is_refused(tq):
-    async with manage(tq, 2) as manager:
+    async with open_manager(tq, 2) as manager:
         both = await shards(manager, 2)
         streams = list(map(aiter, both))
         states = [both[0].state_dict() for _ in range(2) if await steps(streams, 1)]
@@ -217,5 +218,5 @@ def test_a_loader_keeps_the_position_of_its_shard():
                 iter(loader)  # as Lightning does, to see that it can
                 return [(batch["x"].tolist(), loader.state_dict()) for batch, _ in loader]
 
-    every = batches()
-    assert batches(every[0][1]) == every[1:]
+    all_steps = batches()
+    assert batches(all_steps[0][1]) == all_steps[1:]

@@ -1,4 +1,4 @@
-"""Loaders and blocking streams, across epochs."""
+"""Loaders and blocking streams resume from a saved state, across epochs."""
 
 from contextlib import ExitStack
 
@@ -48,43 +48,43 @@ def train(loader, first=0):
 @pytest.mark.parametrize("fresh", [False, True], ids=["same queue", "fresh queue"])
 def test_a_save_at_any_point_of_an_epoch_has_the_same_continuation(queue, fresh):
     tq = queue()
-    every, saves = train(loader(tq))
-    assert sorted(flat(every)) == sorted([*range(10)] * EPOCHS)
+    all_steps, saves = train(loader(tq))
+    assert sorted(flat(all_steps)) == sorted([*range(10)] * EPOCHS)
     for done, epoch, state in saves[3:10]:
         again = loader(queue() if fresh else tq)
         again.load_state_dict(state)
         assert again.state_dict() == state
-        assert train(again, epoch)[0] == every[done:]
+        assert train(again, epoch)[0] == all_steps[done:]
 
 
 def test_a_load_sets_the_epoch_and_earlier_epochs_are_empty(queue):
-    every, saves = train(loader(queue()))
+    all_steps, saves = train(loader(queue()))
     done, _, state = saves[6]
     first, second = loader(queue()), loader(queue())
     first.load_state_dict(state)
-    assert list(map(xs, first)) == every[done:6]
+    assert list(map(xs, first)) == all_steps[done:6]
     second.load_state_dict(state)
-    assert train(second, 0)[0] == every[done:]
+    assert train(second, 0)[0] == all_steps[done:]
 
 
 def test_a_loader_resumes_with_other_ranks_and_workers(queue):
     tq = queue()
-    every, saves = train(loader(tq))
+    all_steps, saves = train(loader(tq))
     loaders = [loader(tq, rank, 2, num_workers=rank) for rank in range(2)]
     shares = []
-    for it in loaders:
-        it.load_state_dict(saves[1][2])
-        shares.append(list(map(xs, it)))
-    assert [flat(step) for step in zip(*shares, strict=True)] == every[1:3]
+    for rank_loader in loaders:
+        rank_loader.load_state_dict(saves[1][2])
+        shares.append(list(map(xs, rank_loader)))
+    assert [flat(step) for step in zip(*shares, strict=True)] == all_steps[1:3]
 
 
 def test_a_loader_remembers_its_position_after_a_break(queue):
-    it = loader(queue())
-    for _, meta in it:
+    stopped = loader(queue())
+    for _, meta in stopped:
         if meta.step == 1:
             break
-    it.load_state_dict(it.state_dict())
-    assert [meta.step for _, meta in it] == [2]
+    stopped.load_state_dict(stopped.state_dict())
+    assert [meta.step for _, meta in stopped] == [2]
 
 
 def test_a_differing_load_raises_at_once(queue):
@@ -98,20 +98,20 @@ def test_a_differing_load_raises_at_once(queue):
 
 def test_a_blocking_stream_loads_a_loaders_state(queue):
     tq = queue()
-    every, saves = train(loader(tq))
+    all_steps, saves = train(loader(tq))
     with tq.stream("p", **READ, batch_size=4, rank=Rank(0, 1), sampler="shuffle") as stream:
         stream.load_state_dict(saves[1][2])
-        assert xs(next(stream)) == every[1]
+        assert xs(next(stream)) == all_steps[1]
         assert stream.state_dict() == saves[2][2]
 
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 def test_a_distributed_checkpoint_keeps_a_loader(queue, tmp_path):
-    every, _ = train(loader(queue()))
+    all_steps, _ = train(loader(queue()))
     with loader(queue()) as first:
         first.set_epoch(1)
         next(iter(first))
         dcp.save({"loader": first}, checkpoint_id=tmp_path)
     second = loader(queue())
     dcp.load({"loader": second}, checkpoint_id=tmp_path)
-    assert list(map(xs, second)) == every[4:6]
+    assert list(map(xs, second)) == all_steps[4:6]

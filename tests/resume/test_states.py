@@ -1,4 +1,4 @@
-"""What a state counts, and who can keep it."""
+"""Which steps a saved state counts, how it can be stored, and which states are refused."""
 
 import json
 from pathlib import Path
@@ -75,12 +75,12 @@ async def test_a_load_that_is_not_awaited_takes_effect_with_the_next_batch(tq):
 
 
 async def test_torch_keeps_a_state_as_weights_only(tq, tmp_path):
-    every = await unbroken(tq, **SAMPLERS["shuffle"])
+    all_steps = await unbroken(tq, **SAMPLERS["shuffle"])
     await fill(tq, ROWS, declare=False)
     torch.save({"data": await saved(tq, 3, 2, **SAMPLERS["shuffle"])}, tmp_path / "state.pt")
     state = torch.load(tmp_path / "state.pt", weights_only=True)["data"]
     assert {type(value) for value in state.values()} == {int, float, str}
-    assert await finish(await resumed(tq, state, **SAMPLERS["shuffle"])) == every[3:]
+    assert await finish(await resumed(tq, state, **SAMPLERS["shuffle"])) == all_steps[3:]
 
 
 @pytest.mark.parametrize("name", SAMPLERS)
@@ -116,6 +116,6 @@ async def test_a_newer_damaged_or_foreign_state_is_refused_by_name(tq, change, m
 
 
 @pytest.mark.parametrize("state", [None, [], {}, {"version": 1}])
-async def test_what_is_no_state_is_refused(tq, state):
+async def test_a_value_that_is_not_a_state_is_refused(tq, state):
     with pytest.raises(ConfigError, match=r"Stream of task 't'.* state"):
         job(tq)[0].load_state_dict(state)

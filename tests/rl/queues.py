@@ -1,4 +1,4 @@
-"""Short forms for tests whose partition is "train", with one field "x"."""
+"""Helpers for tests whose partition is "train", with one field "x"."""
 
 import asyncio
 

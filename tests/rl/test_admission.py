@@ -6,7 +6,7 @@ from tests.rl.queues import books, groups, put_group, rewards, roll_out, stream,
 from tqasync import ConfigError, Rank, Timeout
 
 
-async def test_running_waiting_and_started_groups_all_take_a_place(tq, waiting):
+async def test_running_waiting_and_started_groups_all_take_an_admission_slot(tq, waiting):
     await tq.declare("train", max_staleness=2, groups_per_version=1)
     await roll_out(tq, "started", [0])
     await roll_out(tq, "waiting", [1])
@@ -20,7 +20,7 @@ async def test_running_waiting_and_started_groups_all_take_a_place(tq, waiting):
         await waiting(roll_out(tq, "fifth", [3]))
 
 
-async def test_neither_an_ack_nor_a_repeated_version_frees_a_place(tq, waiting):
+async def test_neither_an_ack_nor_a_repeated_version_frees_an_admission_slot(tq, waiting):
     await tq.declare("train", tasks=["update"], max_staleness=0, groups_per_version=1)
     await roll_out(tq, "a", [0])
     async with groups(tq) as trainer:
@@ -31,10 +31,10 @@ async def test_neither_an_ack_nor_a_repeated_version_frees_a_place(tq, waiting):
     await second
 
 
-@pytest.mark.parametrize("how", ["exception", "drop_group", "clear", "stale", "uniform", "empty"])
-async def test_a_dropped_group_gives_its_place_back(tq, waiting, how):
+@pytest.mark.parametrize("cause", ["exception", "drop_group", "clear", "stale", "uniform", "empty"])
+async def test_a_dropped_group_gives_its_admission_slot_back(tq, waiting, cause):
     await tq.declare("train", max_staleness=0, groups_per_version=1)
-    if how in ("exception", "empty"):
+    if cause in ("exception", "empty"):
         group = await tq.group("train", "a").__aenter__()
     else:
         meta = await put_group(tq, "a", [0, 1])
@@ -47,12 +47,12 @@ async def test_a_dropped_group_gives_its_place_back(tq, waiting, how):
         "clear": lambda: tq.clear(meta[0]),
         "stale": lambda: tq.set_version("train", 1),
         "uniform": lambda: tq.update(meta, tags=rewards(1, 1)),
-    }[how]()
+    }[cause]()
     await second
     assert await step == [2, 3]
 
 
-async def test_a_cancelled_entry_takes_no_place(tq, waiting):
+async def test_a_cancelled_entry_takes_no_admission_slot(tq, waiting):
     await tq.declare("train", max_staleness=0, groups_per_version=1)
     async with tq.group("train", "a"):
         cancelled = await waiting(roll_out(tq, "b", [0]))

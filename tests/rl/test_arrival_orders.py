@@ -7,32 +7,34 @@ from tests.rl.messages import ack, config_for, new_driver, put
 from tqasync import _wire as wire
 
 
-def rollout(client, key, chance, rows, fates):
+def rollout(client, key, rng, rows, outcomes):
     """One prompt's rollouts. It yields wherever another's rows may come in between."""
-    size, fate = chance.randint(1, 4), chance.choice(["whole"] * 4 + ["failed", "abandoned"])
-    entered = chance.random() < 0.5
+    size, outcome = rng.randint(1, 4), rng.choice(["whole"] * 4 + ["failed", "abandoned"])
+    entered = rng.random() < 0.5
     admitted = client.call(wire.OpenGroup, "train", key) if entered else None
     grouping = admitted.group if entered else wire.FixedGroups([key], size)
-    fates[key], rows[key], failure = fate, [], chance.randrange(size)
+    outcomes[key], rows[key], failure = outcome, [], rng.randrange(size)
     for row in range(size):
         yield
-        if row != failure or fate == "whole":
+        if row != failure or outcome == "whole":
             rows[key] += put(client, [1], grouping=grouping)
         elif entered:
             break
-        elif fate == "failed":
+        elif outcome == "failed":
             client.call(wire.DropGroup, "train", key)
-    if entered and fate != "abandoned":
-        client.call(wire.CloseGroup, admitted.id, fate == "whole")
+    if entered and outcome != "abandoned":
+        client.call(wire.CloseGroup, admitted.id, outcome == "whole")
 
 
 def check_one_order(seed):
-    chance, rows, fates = random.Random(seed), {}, {}
+    rng, rows, outcomes = random.Random(seed), {}, {}
     client = new_driver().connect()
     client.declare("train", tasks=("update",))
-    ranks = chance.randint(1, 2)
-    plan = config_for(ranks, batch_size=chance.randint(1, 2), sampler="group")
-    streams = [client.join(("train", "update", 0), plan, rank_id=(it, 0)) for it in range(ranks)]
+    ranks = rng.randint(1, 2)
+    config = config_for(ranks, batch_size=rng.randint(1, 2), sampler="group")
+    streams = [
+        client.join(("train", "update", 0), config, rank_id=(rank, 0)) for rank in range(ranks)
+    ]
 
     def train():
         for stream in streams:
@@ -41,13 +43,13 @@ def check_one_order(seed):
                     ack(stream, lease)
                 stream.ask()
 
-    running = [rollout(client, key, chance, rows, fates) for key in range(5)]
+    running = [rollout(client, key, rng, rows, outcomes) for key in range(5)]
     while running:
-        if next(turn := chance.choice(running), "over") == "over":
-            running.remove(turn)
+        if next(current := rng.choice(running), "over") == "over":
+            running.remove(current)
         train()
-    whole = {key: ids for key, ids in rows.items() if fates[key] == "whole"}
-    assert {len(stream.begun) for stream in streams} == {len(whole) // plan.step_size}
+    whole = {key: ids for key, ids in rows.items() if outcomes[key] == "whole"}
+    assert {len(stream.begun) for stream in streams} == {len(whole) // config.step_size}
     client.call(wire.Seal, "train")
     train()
 
@@ -57,7 +59,7 @@ def check_one_order(seed):
         for position, row in lease.ids.items():
             key = lease.offer.row_metadata.groups[position - lease.offer.start]
             share.setdefault(key, []).append(row)
-        assert len(share) <= plan.batch_size
+        assert len(share) <= config.batch_size
         delivered += share.items()
     assert sorted(delivered) == sorted(whole.items())
     assert all(stream.ended for stream in streams)

@@ -26,11 +26,11 @@ def setups(faults, **fixed):
         "publisher": st.sampled_from(["ranks", "other"]),
         "faults": faults,
     }
-    return st.builds(Setup, **choices | {name: st.just(it) for name, it in fixed.items()})
+    return st.builds(Setup, **choices | {name: st.just(value) for name, value in fixed.items()})
 
 
 def run(setup):
-    """The pipeline checks each step as it goes. This checks the books at the end."""
+    """Run the pipeline, which checks each step as it goes, and check the counts at the end."""
     pipeline = Pipeline(setup)
     partition = pipeline.run()
     rows = len(pipeline.lengths)
@@ -69,7 +69,7 @@ def test_the_same_holds_when_every_stage_fails(setup):
 def test_no_staleness_is_strictly_on_policy_and_wastes_no_rollout(setup):
     pipeline, task = run(setup)
     rewards = pipeline.rewards
-    useful = [it for it in pipeline.complete if len({rewards[row] for row in it.rows}) > 1]
+    useful = [group for group in pipeline.complete if len({rewards[row] for row in group.rows}) > 1]
     assert pipeline.ages <= {0}
     assert task.dropped["stale"] == 0
     assert pipeline.trained.keys() == {row for group in useful for row in group.rows}

@@ -63,15 +63,15 @@ async def test_dropped_rows_count_only_for_tasks_that_had_not_had_them(tq):
     assert await books(tq, "update") == (0, {"incomplete": 3})
 
 
-@pytest.mark.parametrize("how", ["drop_group", "clear"])
-async def test_a_prefetched_group_that_is_dropped_is_not_delivered(tq, how):
+@pytest.mark.parametrize("cause", ["drop_group", "clear"])
+async def test_a_prefetched_group_that_is_dropped_is_not_delivered(tq, cause):
     metas = [await put_group(tq, key, [key, key]) for key in range(3)]
     async with groups(tq) as trainer:
         assert await take(trainer) == [0, 0]
-        await (tq.clear(metas[1][0]) if how == "clear" else tq.drop_group("train", 1))
+        await (tq.clear(metas[1][0]) if cause == "clear" else tq.drop_group("train", 1))
         await tq.seal("train")
         assert await drain(trainer) == [[2, 2]]
-    assert await books(tq) == (4, {"incomplete": 1 if how == "clear" else 2})
+    assert await books(tq) == (4, {"incomplete": 1 if cause == "clear" else 2})
 
 
 async def test_a_clear_or_a_seal_drops_a_group_only_for_tasks_that_sample_groups(tq):

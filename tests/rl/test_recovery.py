@@ -55,7 +55,7 @@ async def test_releasing_one_row_settles_its_whole_group(tq):
 
 
 @pytest.mark.parametrize("trainer_first", [True, False])
-async def test_a_group_whose_scoring_has_failed_gives_its_place_back(tq, trainer_first):
+async def test_a_group_whose_scoring_has_failed_gives_its_admission_slot_back(tq, trainer_first):
     await tq.declare("train", tasks=["score", "update"], max_staleness=0, groups_per_version=1)
     await roll_out(tq, "a", [0, 1])
     trainer = groups(tq, fields=["x", "reward"])
@@ -69,24 +69,24 @@ async def test_a_group_whose_scoring_has_failed_gives_its_place_back(tq, trainer
     assert await books(tq) == (0, {"incomplete": 2})
 
 
-@pytest.mark.parametrize("how", ["dies", "is cancelled", "times out"])
-async def test_a_producer_that_stops_waiting_to_enter_keeps_its_prompt_only_on_a_timeout(tq, how):
+@pytest.mark.parametrize("cause", ["dies", "is cancelled", "times out"])
+async def test_a_producer_that_stops_waiting_to_enter_keeps_its_prompt_only_on_a_timeout(tq, cause):
     await tq.declare("train", max_staleness=0, groups_per_version=1)
     await roll_out(tq, "first", [0])
     await tq.put("prompts", {"x": [0]})
     prompts = tq.stream("prompts", task="roll", fields=["x"], batch_size=1, ack="manual")
     _, prompt = await anext(prompts)
     async with tqasync.connect(tq.address) as producer:
-        timeout = 0 if how == "times out" else None
+        timeout = 0 if cause == "times out" else None
         call = asyncio.create_task(roll_out(producer, "a", [1], consumes=prompt, timeout=timeout))
         for _ in range(2):
             await producer.status()
-        if how == "is cancelled":
+        if cause == "is cancelled":
             call.cancel()
-        elif how == "dies":
+        elif cause == "dies":
             await producer.__aexit__(KeyError, KeyError(), None)
         await asyncio.gather(call, return_exceptions=True)
-    if how == "times out":
+    if cause == "times out":
         assert isinstance(call.exception(), Timeout)
         await tq.put("out", {"y": [0]}, consumes=prompt)
     else:
@@ -97,9 +97,9 @@ async def test_ranks_that_come_back_after_the_version_has_risen_get_no_stale_row
     await tq.declare("train", max_staleness=0)
     await tq.put("train", {"x": [0, 1]})
     ranks = [stream(tq, rank=Rank(rank, 2)) for rank in range(2)]
-    assert [await take(it) for it in ranks] == [[0], [1]]
-    for it in ranks:
-        await it.aclose()
+    assert [await take(rank) for rank in ranks] == [[0], [1]]
+    for rank in ranks:
+        await rank.aclose()
     await tq.set_version("train", 5)
     await tq.put("train", {"x": [2, 3]})
     assert await take(stream(tq, rank=Rank(0, 2))) == [2]

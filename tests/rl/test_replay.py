@@ -99,13 +99,13 @@ async def test_a_priority_of_zero_is_drawn_last_and_only_after_the_seal(tq, wait
 
 
 @pytest.mark.parametrize("rank", [None, Rank(0, 1)])
-@pytest.mark.parametrize("how", ["close", "release"])
-async def test_draws_that_were_never_acked_are_refunded(tq, rank, how):
+@pytest.mark.parametrize("cause", ["close", "release"])
+async def test_draws_that_were_never_acked_are_refunded(tq, rank, cause):
     await tq.put("train", {"x": [0, 1, 2]}, tags=priorities(1, 2, 3))
     await tq.seal("train")
     trainer = replay(tq, 4, prefetch=3, rank=rank, max_times_sampled=4)
     _, meta = await anext(trainer)
-    if how == "release":
+    if cause == "release":
         await tq.release(meta)
     else:
         await trainer.aclose()
@@ -128,23 +128,25 @@ async def test_stale_rows_leave_the_buffer(tq):
 async def test_ranks_share_draws_within_a_token_budget(tq):
     lengths = [9, 2, 5, 7, 1]
     tags = [{"priority": length, "tokens": length} for length in lengths]
-    put = await tq.put("train", {"x": [torch.ones(it) for it in lengths]}, tags=tags)
+    put = await tq.put("train", {"x": [torch.ones(length) for length in lengths]}, tags=tags)
     await tq.seal("train")
     ranks = await on_ranks(
         tq, 3, 4, sampler="priority", sampler_options={"max_times_sampled": 10},
         balance="x", max_tokens=12, totals=["tokens"],
     )  # fmt: skip
-    assert len({tuple((it.step, it.micro_step) for _, it in rank) for rank in ranks}) == 1
-    draws, totals, told = Counter(), Counter(), {}
+    assert len({tuple((meta.step, meta.micro_step) for _, meta in rank) for rank in ranks}) == 1
+    draws, totals, reported = Counter(), Counter(), {}
     for batch, meta in (item for rank in ranks for item in rank):
         assert batch["x"].values().numel() <= 12
         real = meta[[not padding for padding in meta.padding]]
         draws.update(real.ids)
         totals[meta.step] += sum(tags["tokens"] for tags in real.tags)
-        told[meta.step] = meta.totals["tokens"]
+        reported[meta.step] = meta.totals["tokens"]
         if meta.step == 0:
-            assert meta.probabilities == pytest.approx([it["priority"] / 24 for it in meta.tags])
-    assert (draws, totals) == (dict.fromkeys(put.ids, 10), told)
+            assert meta.probabilities == pytest.approx(
+                [tags["priority"] / 24 for tags in meta.tags]
+            )
+    assert (draws, totals) == (dict.fromkeys(put.ids, 10), reported)
     assert await books(tq) == (5, {})
 
 
@@ -162,7 +164,7 @@ async def test_a_bad_priority_is_refused_to_its_writer_and_changes_nothing(tq, p
 
 
 @pytest.mark.parametrize("priority", BAD[:2])
-async def test_a_bad_priority_that_came_first_fails_the_stream_until_it_is_mended(tq, priority):
+async def test_a_bad_priority_that_came_first_fails_the_stream_until_it_is_corrected(tq, priority):
     meta = await tq.put("train", {"x": [0]}, tags=priorities(priority))
     with pytest.raises(ConfigError, match=f"row id {meta.ids[0]}: tag 'priority' must be"):
         await take(replay(tq, 2))

@@ -33,7 +33,9 @@ async def test_the_busiest_of_eight_ranks_is_within_one_percent_of_the_mean(tq):
 
 async def test_a_share_holds_whole_groups_and_micro_batches_may_cut_them(tq):
     for key, lengths in {"long": [6, 6, 4, 4], "short": [3]}.items():
-        await put_group(tq, key, rows(lengths), tags=[{"loss_tokens": it - 1} for it in lengths])
+        await put_group(
+            tq, key, rows(lengths), tags=[{"loss_tokens": length - 1} for length in lengths]
+        )
     await tq.seal("train")
     long, short = await on_ranks(
         tq, 2, 1, sampler="group", balance="x", max_tokens=10, totals=["loss_tokens"]
@@ -41,7 +43,7 @@ async def test_a_share_holds_whole_groups_and_micro_batches_may_cut_them(tq):
     assert [(tokens(batch), meta.groups) for batch, meta in long] == [(10, ("long",) * 2)] * 2
     assert [(tokens(batch), meta.padding) for batch, meta in short] == [(3, (False,)), (3, (True,))]
     for rank in (long, short):
-        assert [(it.micro_step, it.last_in_step) for _, it in rank] == [(0, False), (1, True)]
+        assert [(meta.micro_step, meta.last_in_step) for _, meta in rank] == [(0, False), (1, True)]
         assert [meta.totals for _, meta in rank] == [{"loss_tokens": 18}] * 2
     assert await books(tq) == (5, {})
 
@@ -52,11 +54,11 @@ async def test_totals_leave_padding_out_and_wait_for_their_tag(tq, waiting):
     training = await waiting(on_ranks(tq, 2, 2, tail="pad", totals=["weight"]))
     await tq.update(meta[2], tags=[{"weight": 4}])
     metas = [meta for [(_, meta)] in await training]
-    assert [(sum(it.padding), it.totals["weight"]) for it in metas] == [(0, 6.5), (1, 6.5)]
+    assert [(sum(meta.padding), meta.totals["weight"]) for meta in metas] == [(0, 6.5), (1, 6.5)]
 
 
 @pytest.mark.parametrize("value", ["many", None, float("nan"), float("inf")])
-async def test_a_total_of_what_is_no_finite_number_raises_until_it_is_mended(tq, value):
+async def test_a_total_of_what_is_no_finite_number_raises_until_it_is_corrected(tq, value):
     meta = await tq.put("train", {"x": [0, 1]}, tags=[{"n": 1}, {"n": value}])
     trainer = stream(tq, 2, totals=["n"])
     with pytest.raises(SchemaError, match=f"row id {meta.ids[1]} has"):

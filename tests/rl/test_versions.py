@@ -35,7 +35,7 @@ async def test_the_end_of_a_partition_wakes_all_who_wait(tq, waiting, call, erro
     await put_group(tq, "a", [0])
     calls = [tq.wait_version("train", version) for version in (1, 1, 2)]
     calls += [tq.group("train", key).__aenter__() for key in "bc"]
-    waits = [await waiting(it) for it in calls]
+    waits = [await waiting(pending) for pending in calls]
     await getattr(tq, call)("train")
     for wait in waits:
         with pytest.raises(error):

@@ -1,4 +1,4 @@
-"""Blobs that a writer stores after its session has ended go, and those still needed stay."""
+"""Blobs that a writer stores after its session has ended are deleted, and needed ones stay."""
 
 import asyncio
 
@@ -19,34 +19,34 @@ def files(tmp_path):
 
 
 @pytest.fixture
-def looked(monkeypatch):
+def watch_listing(monkeypatch):
     """Makes an event, which is set once the controller has listed a departed writer's blobs."""
 
     def watch():
         loop, event, original = asyncio.get_running_loop(), asyncio.Event(), LocalStorage.list
 
-        async def list_and_tell(self, writer=None):
+        async def list_and_signal(self, writer=None):
             found = await original(self, writer)
             if writer:
                 loop.call_soon_threadsafe(event.set)
             return found
 
-        monkeypatch.setattr(LocalStorage, "list", list_and_tell)
+        monkeypatch.setattr(LocalStorage, "list", list_and_signal)
         return event
 
     return watch
 
 
-async def store_while_cut_off(client, proxy, looked):
+async def store_while_cut_off(client, proxy, watch_listing):
     """Returns a put whose blob was stored after the controller had given up on its client."""
-    given_up, stored, put = looked(), asyncio.Event(), client._client._storage.put
+    given_up, stored, put = watch_listing(), asyncio.Event(), client._client._storage.put
 
-    async def put_and_tell(buffers):
+    async def put_and_signal(buffers):
         name = await put(buffers)
         stored.set()
         return name
 
-    client._client._storage.put = put_and_tell
+    client._client._storage.put = put_and_signal
     proxy.refusing = True
     proxy.cut()
     await given_up.wait()
@@ -55,13 +55,13 @@ async def store_while_cut_off(client, proxy, looked):
     return putting
 
 
-async def test_a_client_that_comes_back_too_late_is_tidied_up_after(files, looked):
+async def test_the_blobs_of_a_client_that_reconnects_too_late_are_deleted(files, watch_listing):
     async with (
         tqasync.open(**files.settings, grace=0.01, reconnect_timeout=600) as tq,
         proxy_to(tq.address) as proxy,
         tqasync.connect(proxy.address, reconnect_timeout=600) as client,
     ):
-        putting = await store_while_cut_off(client, proxy, looked)
+        putting = await store_while_cut_off(client, proxy, watch_listing)
         assert files.blobs()
         proxy.refusing = False
         with pytest.raises(Disconnected, match="longer than the controller's `grace`"):
@@ -69,33 +69,35 @@ async def test_a_client_that_comes_back_too_late_is_tidied_up_after(files, looke
         await files.holds_only([])
 
 
-async def test_so_is_one_that_never_does(files, looked, monkeypatch):
-    patience_ends, sleep = asyncio.Event(), asyncio.sleep
+async def test_the_blobs_of_a_client_that_never_reconnects_are_deleted(
+    files, watch_listing, monkeypatch
+):
+    timeout_ends, sleep = asyncio.Event(), asyncio.sleep
     loop = asyncio.get_running_loop()
 
-    async def sleep_until_told(seconds):
+    async def sleep_until_signalled(seconds):
         if seconds != 600:
             return await sleep(seconds)
         return await asyncio.wrap_future(
-            asyncio.run_coroutine_threadsafe(patience_ends.wait(), loop)
+            asyncio.run_coroutine_threadsafe(timeout_ends.wait(), loop)
         )
 
-    monkeypatch.setattr(asyncio, "sleep", sleep_until_told)
+    monkeypatch.setattr(asyncio, "sleep", sleep_until_signalled)
     async with (
         tqasync.open(**files.settings, grace=0.01, reconnect_timeout=600) as tq,
         proxy_to(tq.address) as proxy,
         tqasync.connect(proxy.address, reconnect_timeout=600) as client,
     ):
-        putting = await store_while_cut_off(client, proxy, looked)
+        putting = await store_while_cut_off(client, proxy, watch_listing)
         assert files.blobs()
-        patience_ends.set()
+        timeout_ends.set()
         await files.holds_only([])
         proxy.refusing = False
         with pytest.raises(Disconnected):
             await putting
 
 
-async def test_a_blob_is_not_swept_for_a_clear_that_the_journal_refused(tmp_path, monkeypatch):
+async def test_a_blob_is_not_deleted_for_a_clear_that_the_journal_refused(tmp_path, monkeypatch):
     listing, append, original = asyncio.Event(), Journal.append, LocalStorage.list
     loop, refused = asyncio.get_running_loop(), asyncio.Event()  # the controller's loop waits
 

@@ -1,4 +1,4 @@
-"""The sync twin and the loader."""
+"""Groups, versions and token budgets work through the blocking queue and the loader."""
 
 from concurrent.futures import ThreadPoolExecutor
 

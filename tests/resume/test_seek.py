@@ -23,17 +23,17 @@ from tqasync import ConfigError, Rank, Timeout
 @each_order
 @pytest.mark.parametrize(("at", "then", "dp_size"), [(0, 3, 1), (3, 1, 2), (3, 8, 4), (11, 0, 1)])
 async def test_a_queue_that_is_ahead_is_rewound(tq, order, at, then, dp_size):
-    every = await unbroken(tq, **order)
+    all_steps = await unbroken(tq, **order)
     await fill(tq, ROWS, declare=False)
     state = await saved(tq, at, then, **order)
-    assert await finish(await resumed(tq, state, dp_size, **order)) == every[at:]
+    assert await finish(await resumed(tq, state, dp_size, **order)) == all_steps[at:]
     assert (await counts(tq)).done == ROWS
 
 
 @each_order
 @pytest.mark.parametrize("behind", [0, 5])
 async def test_a_queue_that_is_behind_is_advanced_and_frees_what_it_passes(tq, order, behind):
-    every = await unbroken(tq, **order)
+    all_steps = await unbroken(tq, **order)
     await fill(tq, ROWS)
     state = await saved(tq, 6, **order)
     await tq.delete("p")
@@ -42,12 +42,12 @@ async def test_a_queue_that_is_behind_is_advanced_and_frees_what_it_passes(tq, o
     streams = await resumed(tq, state, **order)
     assert (await tq.status()).partitions["p"].rows == ROWS - 24
     assert (await anext(job(tq, **order)[0]))[1].step == 6
-    assert await finish(await resumed(tq, streams[0].state_dict(), **order)) == every[6:]
+    assert await finish(await resumed(tq, streams[0].state_dict(), **order)) == all_steps[6:]
 
 
 @each_order
 async def test_a_state_can_be_loaded_before_the_rows_are_put_again(tq, order):
-    every = await unbroken(tq, **order)
+    all_steps = await unbroken(tq, **order)
     await fill(tq, ROWS)
     state = await saved(tq, 4, **order)
     async with tqasync.open() as fresh:
@@ -56,7 +56,7 @@ async def test_a_state_can_be_loaded_before_the_rows_are_put_again(tq, order):
             await fresh.put("other", numbered(5))
             await fresh.put("p", numbered(7, start))
         await fresh.seal("p")
-        assert await reading == every[4:]
+        assert await reading == all_steps[4:]
 
 
 async def test_a_wait_for_the_rows_of_a_state_says_so(tq):
@@ -149,14 +149,14 @@ async def test_a_partition_with_too_few_rows_is_refused(tq):
 
 
 @pytest.mark.parametrize(
-    ("options", "why"),
+    ("options", "reason"),
     [
         ({}, "only ranks in lockstep"),
         ({"rank": Rank(0, None)}, "only ranks in lockstep"),
         ({"rank": Rank(0, 1), "sampler": "priority"}, "sampler 'priority' cannot repeat"),
     ],
 )
-async def test_other_tasks_go_on_where_the_positions_agree_and_are_never_moved(tq, options, why):
+async def test_other_tasks_go_on_where_the_positions_agree_and_are_never_moved(tq, options, reason):
     await tq.put("p", numbered(12), tags=[{"priority": 1.0}] * 12)
     first = reader(tq, **options)
     await take(first)
@@ -166,7 +166,7 @@ async def test_other_tasks_go_on_where_the_positions_agree_and_are_never_moved(t
     await first.aclose()  # which gives back the step that the state counts
 
     second = reader(tq, **options)
-    with pytest.raises(ConfigError, match=f"{why}.*restore a checkpoint of the queue first"):
+    with pytest.raises(ConfigError, match=f"{reason}.*restore a checkpoint of the queue first"):
         await second.load_state_dict(old)
     await second.load_state_dict(state)
     batch, meta = await anext(second)
@@ -191,17 +191,17 @@ async def test_groups_go_on_after_a_step_that_was_not_acked(tq, dp_size):
 
 async def test_each_rank_at_its_own_pace_has_a_state_of_its_own(tq):
     def pair():
-        return [reader(tq, rank=Rank(it, None), prefetch=0) for it in range(2)]
+        return [reader(tq, rank=Rank(rank, None), prefetch=0) for rank in range(2)]
 
     await fill(tq, 12)
     old = pair()
-    assert [await take(old[it]) for it in (0, 1, 0)] == [[0, 1], [2, 3], [4, 5]]
+    assert [await take(old[rank]) for rank in (0, 1, 0)] == [[0, 1], [2, 3], [4, 5]]
     new = pair()
     for before in old:
         await before.aclose()
     for before, after in zip(old, new, strict=True):
         await after.load_state_dict(before.state_dict())
-    assert [(await anext(it))[1].step for it in new] == [2, 1]
+    assert [(await anext(stream))[1].step for stream in new] == [2, 1]
     assert await take(new[0]) == [10, 11]
 
 

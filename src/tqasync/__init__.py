@@ -84,7 +84,7 @@ __all__ = [
     "sync",
 ]
 
-_HOMES = {
+_LAZY_EXPORTS = {
     "BatchMeta": "meta",
     "Blend": "sources._blend",
     "Collocated": "_feeds.placements",
@@ -115,8 +115,8 @@ sys.meta_path.append(AliasFinder())
 
 
 def __getattr__(name: str) -> Any:
-    if name in _HOMES:
-        return getattr(import_module(f"tqasync.{_HOMES[name]}"), name)
+    if name in _LAZY_EXPORTS:
+        return getattr(import_module(f"tqasync.{_LAZY_EXPORTS[name]}"), name)
     if name in __all__:
         return import_module(f"tqasync.{name}")
     raise AttributeError(f"module 'tqasync' has no attribute {name!r}")

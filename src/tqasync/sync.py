@@ -1,10 +1,13 @@
-"""The same `Queue` without `await`: safe from any thread, and inside a running loop."""
+"""The blocking API: the same `Queue` without `await`.
+
+It is safe from any thread, and inside a running loop.
+"""
 
 import os
 from collections.abc import Mapping
 from typing import Any
 
-from tqasync._api import connect as entry
+from tqasync._api import connect as api
 from tqasync._sync.feed import Feed
 from tqasync._sync.manager import DatasetManager
 from tqasync._sync.queue import Group, Queue, Stream
@@ -24,9 +27,9 @@ def open(
 ) -> Queue:
     """As `tqasync.open`. Use the queue in a `with` block, or call its `close`."""
     settings |= {"capacity": capacity, "state_dir": state_dir, "restore": restore}
-    return Queue(entry.open(storage, samplers=samplers, **settings).start)
+    return Queue(api.open(storage, samplers=samplers, **settings).start)
 
 
 def connect(address: str | None = None, **settings: Any) -> Queue:
     """As `tqasync.connect`. Use the queue in a `with` block, or call its `close`."""
-    return Queue(entry.connect(address, **settings).start)
+    return Queue(api.connect(address, **settings).start)

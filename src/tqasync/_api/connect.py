@@ -1,4 +1,4 @@
-"""The ways in: `open`, `connect` and `stream`."""
+"""The entry points `open`, `connect` and `stream`."""
 
 import os
 from collections.abc import Callable, Coroutine, Generator, Mapping
@@ -18,7 +18,7 @@ from tqasync.protocols import SamplerFactory
 
 
 class QueueContext:
-    """Gives a `Queue`, by `async with` or by `await`. In the second case, call `aclose`."""
+    """Opens a `Queue`, by `async with` or by `await`. After `await`, call `aclose`."""
 
     def __init__(self, start: Callable[[], Coroutine[Any, Any, Queue]]) -> None:
         self.start = start
@@ -51,7 +51,7 @@ def open(
     """Start a controller in this process, on a thread of its own, and connect to it.
 
     `storage` is a URL, "memory://" by default. Puts wait beyond `capacity`, by default a quarter
-    of available memory. With `state_dir`, a later `open` of that folder goes on where this queue
+    of available memory. With `state_dir`, a later `open` of that folder resumes where this queue
     stopped. `restore` is a checkpoint to begin from. `samplers` maps further names to factories.
     For the other `settings`, see docs/interface.md.
     """
@@ -68,7 +68,7 @@ def open(
         except BaseException:
             await shielded(controller.aclose())
             raise
-        client.also_close.push_async_callback(controller.aclose)
+        client.exit_stack.push_async_callback(controller.aclose)
         return Queue(client, service.address)
 
     return QueueContext(start)
@@ -96,16 +96,18 @@ def stream(*where: str | None, **arguments: Any) -> Stream:
 
 
 def split_arguments(
-    where: tuple[Any, ...], arguments: dict[str, Any]
+    positional: tuple[Any, ...], arguments: dict[str, Any]
 ) -> tuple[dict[str, Any], StreamOptions]:
+    """Separate the settings of a connection from the options of a stream."""
     settings = {name: arguments.pop(name) for name in Settings.model_fields if name in arguments}
-    if len(where) + ("partition" in arguments) == 2:
-        settings["address"], where = where[0], where[1:]
-    return settings, StreamOptions(*where, **arguments)
+    if len(positional) + ("partition" in arguments) == 2:
+        settings["address"], positional = positional[0], positional[1:]
+    return settings, StreamOptions(*positional, **arguments)
 
 
 def connector(
     address: str | None, arguments: Mapping[str, Any]
 ) -> Callable[[], Coroutine[Any, Any, ClientContext]]:
+    """Check the settings now, and return a function that connects with them."""
     settings = Settings.load(address=address, **arguments)
     return partial(ClientContext.connect, settings.controller(), settings)

@@ -19,6 +19,7 @@ def declaration_of(
     max_staleness: int | None,
     groups_per_version: int | None,
 ) -> Declaration:
+    """Check the arguments of `Queue.declare`, and return them as the controller stores them."""
     if not isinstance(ragged, Mapping):
         ragged = dict.fromkeys(checks.list_of("ragged", ragged or ()), 0)
     if not isinstance(dtypes, Mapping | None):
@@ -30,7 +31,7 @@ def declaration_of(
             field_name(key): checks.integer("a ragged axis", axis, least=0)
             for key, axis in ragged.items()
         },
-        dtypes={field_name(key): declared_name(it) for key, it in (dtypes or {}).items()},
+        dtypes={field_name(key): declared_name(dtype) for key, dtype in (dtypes or {}).items()},
         producers=checks.integer_or_none("producers", producers),
         capacity=None if capacity is None else parse_size(capacity),
         max_staleness=checks.integer_or_none("max_staleness", max_staleness, least=0),

@@ -22,7 +22,7 @@ def field_names(fields: Sequence[FieldKey] | None) -> tuple[str, ...] | None:
 
 
 def wanted_tags(where: Mapping[str, Any] | None) -> dict[str, Any]:
-    """Its values as a put would have stored them."""
+    """Return `where`, with its values as a put would have stored them."""
     try:
         stored = msgpack.decode(msgpack.encode(where or {}, enc_hook=plain))
         return msgspec.convert(stored, dict[str, Any])
@@ -38,7 +38,7 @@ async def get(
     timeout: float | None,
 ) -> TensorDict:
     connection = client.connection
-    if not client.own(meta):
+    if not client.check_meta(meta):
         return TensorDict({}, batch_size=[0])
     row_metadata = wire.RowMetadata(wire.pack_ids(meta.ids), list(meta.keys))
     while True:
@@ -46,13 +46,13 @@ async def get(
         located, run = await connection.call(locate, timeout), connection.run
         try:
             assert isinstance(located, wire.Located)
-            padding = fillers(pad, list(located.layout.fields))
+            pad_values = fillers(pad, list(located.layout.fields))
             read = client.reader.read(
-                meta.partition, located.layout, row_metadata, [len(meta)], pad=padding
+                meta.partition, located.layout, row_metadata, [len(meta)], pad=pad_values
             )
-            return (await client.watch.over(read, "storage to answer a read", timeout))[0]
+            return (await client.watchdog.watch(read, "storage to answer a read", timeout))[0]
         except DataLost:
             if not await connection.has_restarted(run):  # a new one keeps no blob for a reader
                 raise
         finally:
-            connection.tell(wire.Cancel(locate.id))
+            connection.notify(wire.Cancel(locate.id))

@@ -1,4 +1,4 @@
-"""Named datasets, each fed anew for every pass that a rank begins."""
+"""`DatasetManager`: feeds named datasets anew for every pass, and gives ranks their shards."""
 
 from collections.abc import AsyncGenerator, Mapping, Sequence
 from contextlib import aclosing
@@ -9,25 +9,27 @@ from tqasync import _checks as checks
 from tqasync import _wire as wire
 from tqasync._api.queue import Queue
 from tqasync._feeds.config import DataConfig, DatasetConfig
-from tqasync._feeds.jobs import BatchConfig, Job, ResolvedSource, used_up
+from tqasync._feeds.jobs import BatchConfig, Job, ResolvedSource, exhausted_error
 from tqasync._feeds.placements import WorkerSlot
 from tqasync._feeds.pool import WorkerPool
-from tqasync._feeds.runtime import FeedRuntime, posts_of
+from tqasync._feeds.runtime import FeedRuntime, worker_slots_of
 from tqasync._feeds.shard import Shard, ShardId
 from tqasync.errors import ConfigError, NotFound
 from tqasync.rank import Rank
 
 
 class _Dataset(NamedTuple):
-    ingest: DatasetConfig
-    supply: ResolvedSource
-    posts: list[WorkerSlot]
+    """A dataset whose source is resolved, and whose workers are placed."""
+
+    config: DatasetConfig
+    resolved: ResolvedSource
+    slots: list[WorkerSlot]
 
     @property
-    def on_the_wire(self) -> wire.DatasetSpec:
-        split, buffer = bool(self.ingest.split), self.ingest.options.workers.buffer
+    def spec(self) -> wire.DatasetSpec:
+        split, buffer = bool(self.config.split), self.config.options.workers.buffer
         return wire.DatasetSpec(
-            split, self.supply.params(buffer, ordered=True, order={"split": split})
+            split, self.resolved.params(buffer, ordered=True, order={"split": split})
         )
 
 
@@ -58,31 +60,33 @@ class DatasetManager:
         if not isinstance(config, DataConfig | None):
             raise ConfigError(f"config must be a tqasync.DataConfig, not {config!r}")
         self._queue = tq
-        self._given = {checks.name("a dataset's name", name): it for name, it in datasets.items()}
+        self._sources = {
+            checks.name("a dataset's name", name): data for name, data in datasets.items()
+        }
         self._config = config or DataConfig()
-        self._config._check_names(self._given)
+        self._config._check_names(self._sources)
         self._world_size = checks.integer("world_size", world_size)
         self._nodes = worker_node_ids and checks.list_of("worker_node_ids", worker_node_ids)
         self._key = f"{'' if key is None else checks.name('key', key)}/{self._world_size}"
         self._datasets: dict[str, _Dataset] = {}
-        self._used: set[str] = set()
-        self._engine: FeedRuntime | None = None
+        self._used: set[str] = set()  # datasets of which a pass has been fed
+        self._runtime: FeedRuntime | None = None
         self._catalog: str | None = None
 
     def __repr__(self) -> str:
-        return f"<DatasetManager of {list(self._given)} for {self._world_size} ranks>"
+        return f"<DatasetManager of {list(self._sources)} for {self._world_size} ranks>"
 
     async def __aenter__(self) -> Self:
-        if self._engine:
+        if self._runtime:
             raise ConfigError(f"{self!r} was entered before: build another")
-        ingests = self._config.configure(self._given, self._world_size, self._nodes)
-        if not isinstance(ingests, Mapping) or not all(
-            isinstance(it, DatasetConfig) for it in ingests.values()
+        configs = self._config.configure(self._sources, self._world_size, self._nodes)
+        if not isinstance(configs, Mapping) or not all(
+            isinstance(config, DatasetConfig) for config in configs.values()
         ):
             raise ConfigError("configure must return what super().configure does, changed or not")
-        self._datasets = {name: await self._look_at(it) for name, it in ingests.items()}
-        self._engine = engine = FeedRuntime(self._queue._client, self._queue._address)
-        self._catalog = await engine.start(lambda: self._open(engine))
+        self._datasets = {name: await self._resolve(config) for name, config in configs.items()}
+        self._runtime = runtime = FeedRuntime(self._queue._client, self._queue._address)
+        self._catalog = await runtime.start(lambda: self._open(runtime))
         return self
 
     async def __aexit__(
@@ -96,8 +100,8 @@ class DatasetManager:
     async def aclose(self) -> None:
         """Stop every worker. The passes are deleted once no rank has this manager open."""
         self._catalog = None
-        if self._engine:
-            await self._engine.aclose()
+        if self._runtime:
+            await self._runtime.aclose()
 
     async def get_dataset_shard(
         self, name: str, rank: int | Rank, **stream_arguments: Any
@@ -107,20 +111,20 @@ class DatasetManager:
         It takes the arguments of `Queue.stream`, and needs none: `fields` are all by default, and
         `batch_size` and `prefetch` are those of the dataset's `ExecutionOptions`.
         """
-        if self._engine is None or self._catalog is None:
+        if self._runtime is None or self._catalog is None:
             raise ConfigError(f"{self!r} is not open: use it inside `async with`")
         if name not in self._datasets:
             raise NotFound(f"there is no dataset {name!r}; the manager has {list(self._datasets)}")
         for refused in stream_arguments.keys() & {"partition", "transform"}:
             raise ConfigError(f"a shard takes no {refused!r}: see ExecutionOptions")
-        ingest, manager = self._datasets[name].ingest, self._engine.client.connection.session
-        origin = ShardId(self._catalog, manager, name, self._rank(rank), ingest.split)
-        options = ingest.options
+        config, manager = self._datasets[name].config, self._runtime.client.connection.session
+        shard_id = ShardId(self._catalog, manager, name, self._checked_rank(rank), config.split)
+        options = config.options
         defaults = {"task": name, "batch_size": options.batch_size, "prefetch": options.prefetch}
         settings = self._queue._client.settings.model_dump(exclude_unset=True, exclude={"address"})
-        return Shard(origin, self._queue.address, settings | defaults | stream_arguments)
+        return Shard(shard_id, self._queue.address, settings | defaults | stream_arguments)
 
-    def _rank(self, rank: int | Rank) -> Rank:
+    def _checked_rank(self, rank: int | Rank) -> Rank:
         size = self._world_size
         if not isinstance(rank, Rank):
             if checks.integer("rank", rank, least=0) >= size:
@@ -136,41 +140,45 @@ class DatasetManager:
             )
         return rank
 
-    async def _look_at(self, ingest: DatasetConfig) -> _Dataset:
-        supply = await ResolvedSource.of(ingest.source, BatchConfig.of(ingest.options))
-        surroundings = self._config._training._replace(nodes=ingest.nodes)
-        return _Dataset(ingest, supply, await posts_of(ingest.options.workers, surroundings))
+    async def _resolve(self, config: DatasetConfig) -> _Dataset:
+        resolved = await ResolvedSource.of(config.source, BatchConfig.of(config.options))
+        reserved = self._config._training._replace(nodes=config.nodes)
+        return _Dataset(config, resolved, await worker_slots_of(config.options.workers, reserved))
 
-    # On the engine's thread
+    # On the runtime's thread
 
-    async def _open(self, engine: FeedRuntime) -> str:
-        datasets = {name: it.on_the_wire for name, it in self._datasets.items()}
+    async def _open(self, runtime: FeedRuntime) -> str:
+        datasets = {name: dataset.spec for name, dataset in self._datasets.items()}
         caller = self._queue._client.connection.session
-        opened = await engine.ask(wire.OpenCatalog, self._key, caller, datasets)
+        opened = await runtime.request(wire.OpenCatalog, self._key, caller, datasets)
         assert isinstance(opened, wire.CatalogOpened)
-        engine.tasks.start(self._follow_orders(engine, opened.catalog))
+        runtime.tasks.start(self._follow_assignments(runtime, opened.catalog))
         return opened.catalog
 
-    async def _follow_orders(self, engine: FeedRuntime, catalog: str) -> None:
+    async def _follow_assignments(self, runtime: FeedRuntime, catalog: str) -> None:
         pools = {
-            name: engine.pool(it.supply, it.ingest.options.workers, it.posts)
-            for name, it in self._datasets.items()
+            name: runtime.new_pool(dataset.resolved, dataset.config.options.workers, dataset.slots)
+            for name, dataset in self._datasets.items()
         }
 
-        async def run(order: wire.FeedAssignment) -> None:
-            pool = pools[order.dataset]
-            await pool.feed(order.partition, order.position.run, self._jobs(pool, order))
+        async def run(assignment: wire.FeedAssignment) -> None:
+            pool = pools[assignment.dataset]
+            await pool.feed(
+                assignment.partition, assignment.position.run, self._jobs(pool, assignment)
+            )
 
-        await engine.follow_orders(catalog, run)
+        await runtime.follow_assignments(catalog, run)
 
     async def _jobs(
-        self, pool: WorkerPool, order: wire.FeedAssignment
+        self, pool: WorkerPool, assignment: wire.FeedAssignment
     ) -> AsyncGenerator[Job, None]:
-        supply = pool.supply
-        if order.dataset in self._used and not supply.repeatable:
-            raise used_up(supply.source)
-        self._used.add(order.dataset)
-        jobs = supply.jobs(order.partition, order.epoch, 1, order.position, pool.home)
+        resolved = pool.resolved
+        if assignment.dataset in self._used and not resolved.repeatable:
+            raise exhausted_error(resolved.source)
+        self._used.add(assignment.dataset)
+        jobs = resolved.jobs(
+            assignment.partition, assignment.epoch, 1, assignment.position, pool.user_loop
+        )
         async with aclosing(jobs):
             async for job in jobs:
                 yield job

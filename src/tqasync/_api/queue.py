@@ -1,4 +1,4 @@
-"""The `Queue`: every call that a client can make."""
+"""`Queue`: every call that a client can make."""
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
@@ -12,10 +12,17 @@ from tqasync import _checks as checks
 from tqasync import _wire as wire
 from tqasync._api.declare import declaration_of
 from tqasync._api.lookups import field_names, get, wanted_tags
-from tqasync._client.context import ClientContext, is_failure, real_ids
-from tqasync._client.streaming.options import StreamOptions, built_by
+from tqasync._client.context import ClientContext, ids_to_change, is_failure
+from tqasync._client.streaming.options import StreamOptions, takes_arguments_of
 from tqasync._client.streaming.stream import Stream
-from tqasync._client.writes.arguments import Tags, change_of, group_key, put, row_keys, sized
+from tqasync._client.writes.arguments import (
+    Tags,
+    build_request,
+    checked_keys,
+    fixed_groups,
+    group_key,
+    put,
+)
 from tqasync._client.writes.group import Group
 from tqasync._codec.cost import MANY_ROWS
 from tqasync._codec.inputs import Data
@@ -95,7 +102,7 @@ class Queue:
         declaration = declaration_of(
             tasks, ragged, dtypes, producers, capacity, max_staleness, groups_per_version
         )
-        name = _partition(partition)
+        name = _partition_name(partition)
         reply = await self._call(timeout, wire.Described, wire.Declare, name, declaration)
         self._client.writer.learn(name, reply.schema)
 
@@ -120,9 +127,9 @@ class Queue:
         `groups` names each row's group, which is complete at `group_size` rows. `version` is that
         of the policy that made the rows, by default the partition's current one.
         """
-        grouping = sized(groups, group_size)
+        grouping = fixed_groups(groups, group_size)
         return await put(
-            self._client, _partition(partition), data, keys=keys, tags=tags, consumes=consumes,
+            self._client, _partition_name(partition), data, keys=keys, tags=tags, consumes=consumes,
             timeout=timeout, version=version, grouping=grouping,
         )  # fmt: skip
 
@@ -139,20 +146,22 @@ class Queue:
         Each entry is a new group, which `key` only labels. `timeout` bounds the wait to enter.
         """
         limit = checks.seconds("timeout", timeout)
-        return Group(self._client, _partition(partition), group_key(key), consumes, limit)
+        return Group(self._client, _partition_name(partition), group_key(key), consumes, limit)
 
     async def drop_group(
         self, partition: str, key: str | int, *, timeout: float | None = None
     ) -> None:
         """Give up a group of a known size. Its rows are removed, and so are any that follow."""
-        await self._call(timeout, wire.Done, wire.DropGroup, _partition(partition), group_key(key))
+        await self._call(
+            timeout, wire.Done, wire.DropGroup, _partition_name(partition), group_key(key)
+        )
 
     async def set_version(
         self, partition: str, version: int, *, timeout: float | None = None
     ) -> None:
         """Say that the policy has reached this version. Repeating that is harmless."""
         number = checks.integer("version", version, least=0)
-        await self._call(timeout, wire.Done, wire.SetVersion, _partition(partition), number)
+        await self._call(timeout, wire.Done, wire.SetVersion, _partition_name(partition), number)
 
     async def wait_version(
         self, partition: str, version: int, *, timeout: float | None = None
@@ -160,7 +169,7 @@ class Queue:
         """Return the current version, once it is at least this. A seal raises `Sealed`."""
         connection, limit = self._client.connection, checks.seconds("timeout", timeout)
         number = checks.integer("version", version, least=0)
-        request = wire.WaitVersion(connection.new_id(), _partition(partition), number, limit)
+        request = wire.WaitVersion(connection.new_id(), _partition_name(partition), number, limit)
         reply = await connection.call(request, limit)
         assert isinstance(reply, wire.Version)
         return reply.version
@@ -178,16 +187,17 @@ class Queue:
         It never waits for room. Padding, and rows that have been cleared, are passed over.
         """
         writer = self._client.writer
-        change = change_of(self._client.own(meta).partition, data, tags, None, timeout, len(meta))
-        change.ids, change.origin = (
-            real_ids(meta),
-            meta._lease_ref.task if meta._lease_ref else None,
+        write = build_request(
+            self._client.check_meta(meta).partition, data, tags, None, timeout, len(meta)
         )
-        change.last_call = lambda: self._client.own(meta)  # a restore may come during the upload
-        with writer.touching(meta.partition, meta.ids):
-            await writer.write(change)
+        write.ids = ids_to_change(meta)
+        write.origin = meta._lease_ref.task if meta._lease_ref else None
+        # A restore may come during the upload.
+        write.before_commit = lambda: self._client.check_meta(meta)
+        with writer.deferring_acks(meta.partition, meta.ids):
+            await writer.write(write)
 
-    @built_by(StreamOptions)
+    @takes_arguments_of(StreamOptions)
     def stream(self, options: StreamOptions) -> Stream:
         """Receive each row of a partition once for this `task`, as soon as it has `fields`.
 
@@ -196,7 +206,7 @@ class Queue:
         """
         return Stream(self._client, options)
 
-    @built_by(FeedOptions)
+    @takes_arguments_of(FeedOptions)
     def feed(self, options: FeedOptions) -> Feed:
         """Fill a partition from a source, and seal it: `async with tq.feed(...) as feed`.
 
@@ -233,14 +243,14 @@ class Queue:
             timeout,
             wire.Found,
             wire.Find,
-            _partition(partition),
-            row_keys(keys),
+            _partition_name(partition),
+            checked_keys(keys),
             wanted_tags(where),
             field_names(fields),
             bool(lost),
             checks.integer_or_none("limit", limit),
         )
-        return self._client.meta(partition, found.row_metadata, found.fields)
+        return self._client.build_meta(partition, found.row_metadata, found.fields)
 
     async def get(
         self,
@@ -270,23 +280,27 @@ class Queue:
         """
         if isinstance(error, BaseException):
             error = f"{type(error).__name__}: {error}"
-        name, reason = (None if it is None else str(it) for it in (producer, error))
+        name, reason = (None if value is None else str(value) for value in (producer, error))
         await self._call(
-            timeout, wire.Done, wire.Seal, _partition(partition), name, reason, bool(force)
+            timeout, wire.Done, wire.Seal, _partition_name(partition), name, reason, bool(force)
         )
 
     async def clear(self, target: str | BatchMeta, /, *, timeout: float | None = None) -> None:
         """Remove these rows, or all of a partition's. Steps already formed still deliver them."""
         if isinstance(target, BatchMeta):
             many = len(target) >= MANY_ROWS
-            ids = await self._client.threads.run(real_ids, target) if many else real_ids(target)
-            await self._remove(timeout, wire.Clear, self._client.own(target).partition, ids)
+            ids = (
+                await self._client.threads.run(ids_to_change, target)
+                if many
+                else ids_to_change(target)
+            )
+            await self._remove(timeout, wire.Clear, self._client.check_meta(target).partition, ids)
         else:
-            await self._remove(timeout, wire.Clear, _partition(target))
+            await self._remove(timeout, wire.Clear, _partition_name(target))
 
     async def delete(self, partition: str, *, timeout: float | None = None) -> None:
         """Remove a partition with its schema, seal and tasks. Its streams raise `NotFound`."""
-        await self._remove(timeout, wire.Delete, _partition(partition))
+        await self._remove(timeout, wire.Delete, _partition_name(partition))
         self._client.writer.forget(partition)
 
     async def status(self, *, timeout: float | None = None) -> Status:
@@ -322,14 +336,16 @@ class Queue:
     async def _remove(
         self, timeout: float | None, kind: type[wire.RpcRequest], *arguments: Any
     ) -> None:
+        """Send a clear or a delete, and wait up to `timeout` for the bytes to be freed."""
         if not (await self._call(timeout, wire.Removed, kind, *arguments)).reclaimed:
-            with suppress(Timeout):  # which would say that nothing was removed
+            with suppress(Timeout):  # raising it would suggest that nothing was removed
                 limit = checks.seconds("timeout", timeout)
                 await self._call(limit, wire.Done, wire.Reclaim, limit)
 
     async def _call(
         self, timeout: float | None, expected: type[R], kind: type[wire.RpcRequest], *arguments: Any
     ) -> R:
+        """Send a request of this `kind`, and return its reply, which is an `expected`."""
         connection = self._client.connection
         limit = checks.seconds("timeout", timeout)
         reply = await connection.call(kind(connection.new_id(), *arguments), limit)
@@ -337,5 +353,5 @@ class Queue:
         return reply
 
 
-def _partition(name: str) -> str:
+def _partition_name(name: str) -> str:
     return checks.name("partition", name)

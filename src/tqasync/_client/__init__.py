@@ -1,1 +1,1 @@
-"""What runs in users' processes: the `Queue`, its streams and the PyTorch adapter."""
+"""The client's machinery: its connection, and how it writes, fetches and streams rows."""

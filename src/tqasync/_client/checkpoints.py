@@ -1,4 +1,7 @@
-"""Copies a queue to a checkpoint and back. The controller gives its state, and no payload."""
+"""Copies a queue to a checkpoint and back.
+
+The controller supplies only its state. The payload moves between storage and this client.
+"""
 
 import asyncio
 import os
@@ -35,24 +38,26 @@ _FRAME_BLOBS = 4096
 _CONCURRENT_PUTS = 16
 
 
-class _Frozen(NamedTuple):
+class _Contents(NamedTuple):
+    """What a checkpoint is to hold: the controller's state, and the blobs that it names."""
+
     state: list[bytes]  # in pieces
     blobs: list[str]
     sizes: list[int]
 
 
 class _Folder:
-    """A checkpoint's place. One thread does all its work, in order."""
+    """A checkpoint's folder or URL. One thread does all of its I/O, in order."""
 
     def __init__(
-        self, url: str, options: Mapping[str, Any], watch: Watchdog, timeout: float | None
+        self, url: str, options: Mapping[str, Any], watchdog: Watchdog, timeout: float | None
     ):
         self._url, self._options = url, options
-        self._watch, self._timeout = watch, timeout
+        self._watchdog, self._timeout = watchdog, timeout
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="tqasync-checkpoint")
-        self.place = RedactedUrl(Site(url=url, queue="", writer="", options=options))
+        self.safe_url = RedactedUrl(Site(url=url, queue="", writer="", options=options))
 
-    def find(self) -> tuple[Any, str]:
+    def open_filesystem(self) -> tuple[Any, str]:
         import fsspec
 
         fresh = {"skip_instance_cache": True, "use_listings_cache": False}
@@ -60,23 +65,24 @@ class _Folder:
         return fs, path.rstrip("/")
 
     def start(self, work: Callable[..., T], *arguments: Any) -> asyncio.Future[T]:
-        job = asyncio.wrap_future(self._thread.submit(self._named, work, *arguments))
+        job = asyncio.wrap_future(self._thread.submit(self._diagnosed, work, *arguments))
         job.add_done_callback(ignore_outcome)
         return job
 
     async def result(self, job: asyncio.Future[T]) -> T:
-        return await self._watch.over(job, f"the checkpoint at {self.place}", self._timeout)
+        return await self._watchdog.watch(job, f"the checkpoint at {self.safe_url}", self._timeout)
 
     async def run(self, work: Callable[..., T], *arguments: Any) -> T:
         return await self.result(self.start(work, *arguments))
 
     async def close(self, last: Callable[[], None]) -> None:
-        """A file system that does not answer holds up the caller no longer than a moment."""
+        """Run `last` and stop the thread. A silent file system holds up the caller only briefly."""
         job = self.start(last)
         self._thread.shutdown(wait=False)
         await shielded(asyncio.wait([job], timeout=3))
 
-    def _named(self, work: Callable[..., T], *arguments: Any) -> T:
+    def _diagnosed(self, work: Callable[..., T], *arguments: Any) -> T:
+        """Run `work`, and turn a file system's error into one that names the checkpoint."""
         from tqasync.backends.fsspec._errors import diagnose
 
         try:
@@ -84,49 +90,48 @@ class _Folder:
         except Error:
             raise
         except Exception as cause:  # noqa: BLE001 - a file system can raise anything
-            raise diagnose(self.place, cause) from None
+            raise diagnose(self.safe_url, cause) from None
 
 
 @dataclass
 class CheckpointClient:
+    """Saves and restores checkpoints, through a client's connection and storage."""
+
     connection: Connection
     storage: StorageClient
     settings: Settings
-    watch: Watchdog
+    watchdog: Watchdog
 
     @classmethod
     @asynccontextmanager
     async def connect(cls, address: Address, settings: Settings) -> AsyncIterator[Self]:
-        """For a program that has no `Queue`, and so need not import torch."""
-        connection, watch = Connection(address, settings), Watchdog(settings.warn_after)
+        """Connect for a program that has no `Queue`, and so need not import torch."""
+        connection, watchdog = Connection(address, settings), Watchdog(settings.warn_after)
         try:
             await connection.open()
             storage = StorageClient(
                 await open_storage(site_for(connection, settings), settings.warn_after)
             )
             try:
-                yield cls(connection, storage, settings, watch)
+                yield cls(connection, storage, settings, watchdog)
             finally:
                 await shielded(storage.aclose())
         finally:
-            watch.close()
+            watchdog.close()
             await shielded(connection.aclose(lost=False))
 
     async def save(
         self, url: Location, options: Mapping[str, Any] | None = None, timeout: float | None = None
     ) -> None:
         connection, folder = self.connection, self._folder(url, options, timeout)
-        freeze, run, writer = (
-            wire.BeginCheckpoint(connection.new_id(), timeout),
-            connection.run,
-            None,
-        )
+        begin = wire.BeginCheckpoint(connection.new_id(), timeout)
+        run, writer = connection.run, None
         try:
-            writer = checkpoint_file.CheckpointWriter(*await folder.run(folder.find))
-            await connection.call(freeze, timeout)
+            writer = checkpoint_file.CheckpointWriter(*await folder.run(folder.open_filesystem))
+            await connection.call(begin, timeout)
             run = connection.run
-            frozen = await self._read_pages(freeze, timeout)
-            await self._copy_out(frozen, folder, writer, timeout)
+            contents = await self._read_pages(begin, timeout)
+            await self._copy_out(contents, folder, writer, timeout)
             await folder.run(writer.finish)
             writer = None
         except DataLost as error:
@@ -141,43 +146,48 @@ class CheckpointClient:
             try:
                 await folder.close(writer.abandon if writer else lambda: None)
             finally:
-                connection.tell(wire.Cancel(freeze.id))
+                connection.notify(wire.Cancel(begin.id))
 
-    async def _read_pages(self, freeze: wire.BeginCheckpoint, timeout: float | None) -> _Frozen:
-        connection, frozen = self.connection, _Frozen([], [], [])
+    async def _read_pages(self, begin: wire.BeginCheckpoint, timeout: float | None) -> _Contents:
+        connection, contents = self.connection, _Contents([], [], [])
         while True:
-            paged = await connection.call(
-                wire.ReadCheckpoint(connection.new_id(), freeze.id), timeout
+            reply = await connection.call(
+                wire.ReadCheckpoint(connection.new_id(), begin.id), timeout
             )
-            assert isinstance(paged, wire.CheckpointRead)
-            if paged.page is None:
-                return frozen
-            frozen.state.append(paged.page.state)
-            frozen.blobs.extend(paged.page.blobs)
-            frozen.sizes.extend(paged.page.sizes)
+            assert isinstance(reply, wire.CheckpointRead)
+            if reply.page is None:
+                return contents
+            contents.state.append(reply.page.state)
+            contents.blobs.extend(reply.page.blobs)
+            contents.sizes.extend(reply.page.sizes)
 
     async def _copy_out(
         self,
-        frozen: _Frozen,
+        contents: _Contents,
         folder: _Folder,
         writer: checkpoint_file.CheckpointWriter,
         timeout: float | None,
     ) -> None:
-        """Reads each frame while the last is written, and lets the queue free what was read."""
+        """Copy the blobs from storage to the checkpoint, a frame at a time.
+
+        Each frame is read while the last is written, and the queue may free what has been read.
+        """
         run = self.connection.run
-        index = checkpoint_file.CheckpointIndex(frozen.sizes, await folder.run(_cut, frozen.sizes))
-        writing = folder.start(writer.begin, index, *frozen.state)
+        index = checkpoint_file.CheckpointIndex(
+            contents.sizes, await folder.run(_blobs_per_frame, contents.sizes)
+        )
+        writing = folder.start(writer.begin, index, *contents.state)
         buffers = [np.empty(_FRAME_BYTES, np.uint8).data for _ in range(2)]
-        for turn, (first, stop) in enumerate(pairwise([0, *accumulate(index.frames)])):
-            bounds = [0, *accumulate(frozen.sizes[first:stop])]
-            frame = buffers[turn % 2][: bounds[-1]]
+        for number, (first, stop) in enumerate(pairwise([0, *accumulate(index.frames)])):
+            bounds = [0, *accumulate(contents.sizes[first:stop])]
+            frame = buffers[number % 2][: bounds[-1]]
             if len(frame) < bounds[-1]:
                 frame = np.empty(bounds[-1], np.uint8).data
-            places = zip(frozen.blobs[first:stop], pairwise(bounds), strict=True)
-            reads = [Read(blob, 0, frame[start:end]) for blob, (start, end) in places]
-            await self.watch.over(self.storage.get(reads), "storage to answer a read", timeout)
-            if self.connection.run == run:  # a later controller would take it for the next one's
-                self.connection.tell(wire.ReleaseBlobs(stop))
+            extents = zip(contents.blobs[first:stop], pairwise(bounds), strict=True)
+            reads = [Read(blob, 0, frame[start:end]) for blob, (start, end) in extents]
+            await self.watchdog.watch(self.storage.get(reads), "storage to answer a read", timeout)
+            if self.connection.run == run:  # a restarted controller would apply it to its own
+                self.connection.notify(wire.ReleaseBlobs(stop))
             await folder.result(writing)
             writing = folder.start(writer.add, frame)
         await folder.result(writing)
@@ -188,7 +198,7 @@ class CheckpointClient:
         connection, folder = self.connection, self._folder(url, options, timeout)
         reader, stored = None, dict[int, str]()
         try:
-            reader = checkpoint_file.CheckpointReader(*await folder.run(folder.find))
+            reader = checkpoint_file.CheckpointReader(*await folder.run(folder.open_filesystem))
             index, state = await folder.run(reader.begin)
             await connection.call(wire.Restore(connection.new_id(), state, index.sizes), timeout)
             await self._copy_in(index, folder, reader, stored, timeout)
@@ -196,11 +206,11 @@ class CheckpointClient:
             commit = wire.Restore(connection.new_id(), state, index.sizes, blobs)
             await connection.call(commit, timeout)
         except (ConfigError, DataLost, Full, NotFound) as error:
-            raise type(error)(f"cannot restore {folder.place}: {error}") from None
+            raise type(error)(f"cannot restore {folder.safe_url}: {error}") from None
         finally:
-            # The controller keeps those that it has been given.
-            connection.tell(wire.Discard(list(stored.values())))
-            self.storage.account_for(len(stored))
+            # The controller keeps the blobs that a committed restore has named.
+            connection.notify(wire.Discard(list(stored.values())))
+            self.storage.mark_reported(len(stored))
             await folder.close(reader.close if reader else lambda: None)
 
     async def _copy_in(
@@ -211,6 +221,7 @@ class CheckpointClient:
         stored: dict[int, str],
         timeout: float | None,
     ) -> None:
+        """Copy the blobs from the checkpoint to storage, and note their new names in `stored`."""
         starts = [0, *accumulate(index.sizes)]
 
         async def put(frame: memoryview, base: int, number: int) -> None:
@@ -222,7 +233,7 @@ class CheckpointClient:
             puts = for_each(
                 range(first, stop), partial(put, frame, starts[first]), limit=_CONCURRENT_PUTS
             )
-            await self.watch.over(puts, "storage to take a write", timeout)
+            await self.watchdog.watch(puts, "storage to take a write", timeout)
 
     def _folder(
         self, location: Location, options: Mapping[str, Any] | None, timeout: float | None
@@ -236,25 +247,26 @@ class CheckpointClient:
             raise ConfigError(f"a checkpoint's place is a folder or a URL, not {location!r:.60}")
         if options is None:
             options = self._default_options(scheme_of(url))
-        return _Folder(url, options, self.watch, checks.seconds("timeout", timeout))
+        return _Folder(url, options, self.watchdog, checks.seconds("timeout", timeout))
 
     def _default_options(self, scheme: str) -> dict[str, Any]:
         """The queue's `storage_options`, unless they are for storage of another kind."""
         welcome = self.connection.welcome
-        theirs = scheme_of(welcome.spill or welcome.storage)
-        if scheme != "file" and theirs in (scheme, "memory", "file"):
+        storage_scheme = scheme_of(welcome.spill or welcome.storage)
+        if scheme != "file" and storage_scheme in (scheme, "memory", "file"):
             return welcome.storage_options | self.settings.storage_options
         return {}
 
 
 async def restore_at_start(address: Address, settings: Settings) -> None:
+    """Load the checkpoint that the `restore` setting names, if any."""
     if settings.restore:
         async with CheckpointClient.connect(address, settings) as checkpoints:
             await checkpoints.restore(settings.restore)
 
 
-def _cut(sizes: list[int]) -> list[int]:
-    """How many blobs go in each frame."""
+def _blobs_per_frame(sizes: list[int]) -> list[int]:
+    """Divide blobs of these sizes into frames, and return each frame's count."""
     frames: list[int] = []
     room = 0
     for size in sizes:

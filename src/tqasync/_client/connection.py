@@ -1,4 +1,4 @@
-"""A client's session with the controller: requests, their replies, and reconnecting."""
+"""A client's session with the controller: sends requests, matches replies, and reconnects."""
 
 import asyncio
 import copy
@@ -31,12 +31,12 @@ logger = logging.getLogger("tqasync.client.connection")
 SLACK = 3.0
 """Seconds past a timeout after which an answer is no longer expected."""
 
-_GREETINGS = msgpack.Decoder(wire.Welcome | wire.Refusal)
+_HANDSHAKE_REPLIES = msgpack.Decoder(wire.Welcome | wire.Refusal)
 _UNREADABLE = (aiohttp.WSCloseCode.UNSUPPORTED_DATA, aiohttp.WSCloseCode.MESSAGE_TOO_BIG)
 
 
 class Listener(Protocol):
-    """A stream, as far as the connection knows it."""
+    """What the connection needs of a stream, to pass it messages and failures."""
 
     def receive(self, message: wire.Offer | wire.Revoke) -> None: ...
 
@@ -48,9 +48,11 @@ class Listener(Protocol):
 
 
 class _Call(msgspec.Struct):
+    """A request that awaits its reply."""
+
     request: wire.RpcRequest
     reply: asyncio.Future[wire.Reply]
-    since: float
+    sent_at: float
     waiter: asyncio.Future[None] | None = None
 
     def finish(self, reply: wire.Reply) -> None:
@@ -59,22 +61,28 @@ class _Call(msgspec.Struct):
         if self.waiter and not self.waiter.done():
             self.waiter.set_result(None)
 
-    def again(self, now: float) -> list[wire.Message]:
-        """What tells a new controller of this call, with the time that it has left."""
+    def resend_messages(self, now: float) -> list[wire.Message]:
+        """The messages that repeat this call to a restarted controller, with the time left."""
         request: Any = self.request
         if getattr(request, "timeout", None):
-            request = replace(request, timeout=max(request.timeout - (now - self.since), 0.0))
+            request = replace(request, timeout=max(request.timeout - (now - self.sent_at), 0.0))
         return [request, wire.Cancel(request.id)] if self.reply.cancelled() else [request]
 
 
 class _Unreachable(Disconnected):
-    """Trying again may help."""
+    """A dial failed in a way that a retry may cure."""
 
 
 class Connection:
+    """One session with the controller, over a WebSocket that is redialled when it drops.
+
+    Requests that are unanswered when the controller restarts are sent again. Once `error` is set,
+    the connection has failed for good.
+    """
+
     welcome: wire.Welcome
     origin: str
-    """Row ids mean the same wherever this is equal."""
+    """The queue and its lineage. Row ids mean the same wherever this is equal."""
 
     def __init__(self, address: Address, settings: Settings) -> None:
         self.address = address
@@ -90,8 +98,8 @@ class Connection:
         self._http = http.open_session(settings.connect_timeout)
         self._channel: Channel[wire.ToClient] = Channel(wire.ToClient)
         self._pending: dict[int, _Call] = {}
-        self._carrier: asyncio.Task[None] | None = None
-        self._watch: asyncio.TimerHandle | None = None
+        self._socket_task: asyncio.Task[None] | None = None
+        self._ping_timer: asyncio.TimerHandle | None = None
 
     async def open(self) -> None:
         try:
@@ -101,22 +109,27 @@ class Connection:
                 f"no controller answers at {self.address} ({error}): "
                 "check that it is running and that the address is its current one"
             ) from None
-        self._carrier = asyncio.create_task(self._carry(first))
+        self._socket_task = asyncio.create_task(self._run_socket(first))
 
-    async def aclose(self, *, lost: bool, tidy: bool = False) -> None:
+    async def aclose(self, *, lost: bool, no_orphans: bool = False) -> None:
+        """End the session.
+
+        `lost` says that a failure is the cause. `no_orphans` says that the controller need not look
+        for blobs that this client stored and never committed.
+        """
         self._closing = True
         try:
-            if self._carrier:
+            if self._socket_task:
                 with suppress(Error):
-                    await self.call(wire.Goodbye(self.new_id(), lost, tidy), timeout=0)
-                self._carrier.cancel()
-                await asyncio.wait([self._carrier])
+                    await self.call(wire.Goodbye(self.new_id(), lost, no_orphans), timeout=0)
+                self._socket_task.cancel()
+                await asyncio.wait([self._socket_task])
         finally:
             self._fail(Disconnected("this queue is closed"))
             await self._http.close()
 
     async def has_restarted(self, since: int) -> bool:
-        """Whether the controller is past this `run`. This waits for one that may come back."""
+        """Whether the controller has restarted since that `run`. Waits for one that may return."""
         if self.welcome.restart_timeout is not None and not self.error:
             await self.call(wire.Ping(self.new_id()))
         return self.run != since
@@ -147,60 +160,75 @@ class Connection:
         reply: asyncio.Future[wire.Reply] = self.loop.create_future()
         self._pending[request.id] = _Call(request, reply, self.loop.time())
         if timeout is not None:
-            self._expect(request.id, reply, iter([timeout, SLACK, 0.1]))
-        if self._watch is None:
-            self._watch = self.loop.call_later(self._settings.warn_after / 2, self._look, None)
+            self._expect_reply(request.id, reply, iter([timeout, SLACK, 0.1]))
+        if self._ping_timer is None:
+            self._ping_timer = self.loop.call_later(
+                self._settings.warn_after / 2, self._check_liveness, None
+            )
         return reply
 
     async def call(self, request: wire.RpcRequest, timeout: float | None = None) -> wire.Reply:
+        """Send a request, and return its reply or raise its error."""
         return await self.result(request.id, self.request(request, timeout))
 
     async def result(self, id: int, reply: asyncio.Future[wire.Reply]) -> wire.Reply:
+        """Await the reply to a request. Cancelling this cancels the request too."""
         try:
             return unwrap(await reply)
         except asyncio.CancelledError:
-            self.tell(wire.Cancel(id))
+            self.notify(wire.Cancel(id))
             raise
 
-    def arrival(self, id: int) -> asyncio.Future[None]:
+    def reply_arrival(self, id: int) -> asyncio.Future[None]:
         """Wait for a reply that is still to come. Cancelling this leaves the request as it is."""
         call = self._pending[id]
         call.waiter = self.loop.create_future()
         return call.waiter
 
-    def tell(self, message: wire.Message) -> None:
+    def notify(self, message: wire.Message) -> None:
+        """Send a message that has no reply, unless the connection has failed."""
         if not self.error:
             self._channel.send_soon(message)
 
-    def tell_from_anywhere(self, message: wire.Message) -> None:
+    def notify_threadsafe(self, message: wire.Message) -> None:
         if not self.error and os.getpid() == self._pid:
             self._channel.send_from_anywhere(message)
 
     # Noticing a controller that is alive and silent
 
-    def _expect(self, id: int, reply: asyncio.Future[wire.Reply], delays: Iterator[float]) -> None:
-        """Waits in stages, so that a blocked event loop is not taken for a silent controller."""
+    def _expect_reply(
+        self, id: int, reply: asyncio.Future[wire.Reply], delays: Iterator[float]
+    ) -> None:
+        """Fail a request that is still unanswered after all of `delays`.
+
+        It waits in stages, so that a blocked event loop is not taken for a silent controller.
+        """
         if reply.done():
             return
         if (delay := next(delays, None)) is not None:
-            timer = self.loop.call_later(delay, self._expect, id, reply, delays)
+            timer = self.loop.call_later(delay, self._expect_reply, id, reply, delays)
             reply.add_done_callback(lambda _: timer.cancel())
             return
-        self.tell(wire.Cancel(id))
+        self.notify(wire.Cancel(id))
         error = Disconnected(f"the controller at {self.address} does not answer; is it stopped?")
         self._pending.pop(id).finish(wire.Failed(id, wire.ErrorInfo.of(error)))
 
-    def _look(self, ping: asyncio.Future[wire.Reply] | None, again: bool = False) -> None:
+    def _check_liveness(
+        self, ping: asyncio.Future[wire.Reply] | None, rechecked: bool = False
+    ) -> None:
+        """Ping the controller while requests are pending, and warn if a ping goes unanswered."""
         delay = self._settings.warn_after / 2
         if ping and not ping.done():
-            if again:
+            if rechecked:
                 logger.warning("the controller at %s does not answer; is it stopped?", self.address)
-            self._watch = self.loop.call_later(delay if again else 0.1, self._look, ping, not again)
+            self._ping_timer = self.loop.call_later(
+                delay if rechecked else 0.1, self._check_liveness, ping, not rechecked
+            )
         elif self._pending:
             ping = self.request(wire.Ping(self.new_id()), None)
-            self._watch = self.loop.call_later(delay, self._look, ping)
+            self._ping_timer = self.loop.call_later(delay, self._check_liveness, ping)
         else:
-            self._watch = None
+            self._ping_timer = None
 
     # Receiving
 
@@ -213,7 +241,7 @@ class Connection:
                 logger.warning("%s", message.text)
             elif isinstance(message, wire.Restored):
                 self.origin = f"{self.welcome.queue}.{message.lineage}"
-                self.tell(wire.CaughtUp())
+                self.notify(wire.CaughtUp())
             elif isinstance(message, wire.Closing):
                 reason = f"the controller at {self.address} has stopped: {message.reason}"
                 self._fail(Disconnected(reason))
@@ -227,8 +255,8 @@ class Connection:
         if self.error:
             return
         self.error = error
-        if self._watch:
-            self._watch.cancel()
+        if self._ping_timer:
+            self._ping_timer.cancel()
         for id, call in self._pending.items():
             call.finish(wire.Failed(id, wire.ErrorInfo.of(error)))
         self._pending.clear()
@@ -237,7 +265,8 @@ class Connection:
 
     # The socket
 
-    async def _carry(self, websocket: aiohttp.ClientWebSocketResponse) -> None:
+    async def _run_socket(self, websocket: aiohttp.ClientWebSocketResponse) -> None:
+        """Exchange messages until the session ends, and redial whenever the socket drops."""
         try:
             while True:
                 try:
@@ -255,6 +284,7 @@ class Connection:
             self._fail(Disconnected("this queue is closed"))
 
     async def _redial(self) -> aiohttp.ClientWebSocketResponse:
+        """Retry the dial with backoff, until the restart timeout."""
         restart_timeout = self._settings.redial_for(self.welcome.restart_timeout)
         deadline, waits = self.loop.time() + restart_timeout, enumerate(exponential_backoff())
         while True:
@@ -279,7 +309,7 @@ class Connection:
                     timeout=aiohttp.ClientWSTimeout(ws_close=0.5),
                 )
                 try:
-                    await self._greet(websocket, resume)
+                    await self._handshake(websocket, resume)
                 except BaseException:
                     await shielded(websocket.close())
                     raise
@@ -305,37 +335,44 @@ class Connection:
             ) from None
         return websocket
 
-    async def _greet(self, websocket: aiohttp.ClientWebSocketResponse, resume: bool) -> None:
+    async def _handshake(self, websocket: aiohttp.ClientWebSocketResponse, resume: bool) -> None:
         hello = wire.Hello(wire.VERSION, self.session, _this_process(), resume)
         await websocket.send_bytes(msgpack.encode(hello))
-        greeting = wire.decode(_GREETINGS, await websocket.receive_bytes())
-        if isinstance(greeting, wire.Refusal):
-            raise greeting.failure.error()
-        if resume and greeting.run != self.run:
+        reply = wire.decode(_HANDSHAKE_REPLIES, await websocket.receive_bytes())
+        if isinstance(reply, wire.Refusal):
+            raise reply.failure.error()
+        if resume and reply.run != self.run:
             self._start_over()
-        self.welcome, self.run = greeting, greeting.run
-        self.origin = f"{greeting.queue}.{greeting.lineage}"
+        self.welcome, self.run = reply, reply.run
+        self.origin = f"{reply.queue}.{reply.lineage}"
 
     def _start_over(self) -> None:
-        """The controller has restarted. It knows what it did, and not what was waiting."""
+        """Send a restarted controller every request that has no reply yet.
+
+        The controller remembers the requests that it carried out, but not those that were parked.
+        """
         unconfirmed, now = self._channel.unconfirmed(wire.ToController), self.loop.time()
-        queued = {it.id for it in unconfirmed if isinstance(it, wire.RpcRequest)}
+        queued = {message.id for message in unconfirmed if isinstance(message, wire.RpcRequest)}
         waiting = [call for id, call in self._pending.items() if id not in queued]
-        again = [message for call in waiting for message in call.again(now)]
-        # An earlier `CaughtUp` would make it forget its replies to the requests that follow.
-        again += [it for it in unconfirmed if not isinstance(it, wire.CaughtUp)]
-        self._channel.start_over([*again, wire.CaughtUp()], replaced=len(unconfirmed))
+        resend = [message for call in waiting for message in call.resend_messages(now)]
+        # An earlier `CaughtUp` would make the controller forget its replies to later requests.
+        resend += [message for message in unconfirmed if not isinstance(message, wire.CaughtUp)]
+        self._channel.start_over([*resend, wire.CaughtUp()], replaced=len(unconfirmed))
         for listener in self.listeners.values():
             listener.restarted()
 
 
 def unwrap(reply: wire.Reply) -> wire.Reply:
+    """Return the reply, or raise the error that it carries."""
     if isinstance(reply, wire.Failed):
         raise reply.failure.error()
     return reply
 
 
 def _this_process() -> str:
-    """The key tells apart processes that reuse a pid, as those of a restarted container do."""
+    """Name this process for the controller.
+
+    The key tells apart processes that reuse a pid, as those of a restarted container do.
+    """
     run = hash(bytes(multiprocessing.current_process().authkey))
     return f"{os.getpid()} on {socket.gethostname()}/{run:x}"

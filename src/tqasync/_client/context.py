@@ -1,4 +1,4 @@
-"""The parts of a connected client, which its `Queue` and its streams share."""
+"""`ClientContext`: the connection, storage and threads that a `Queue` and its streams share."""
 
 import asyncio
 from contextlib import AsyncExitStack, suppress
@@ -26,10 +26,12 @@ from tqasync.errors import ConfigError, Disconnected, NotFound
 from tqasync.meta import BatchMeta
 from tqasync.protocols import Site, Storage
 
-_PART = 1 << 14
+_IDS_PER_CHUNK = 1 << 14
 
 
 class ClientContext:
+    """Owns a connected client's resources, and closes them in the right order."""
+
     def __init__(
         self, connection: Connection, site: Site, storage: Storage, settings: Settings
     ) -> None:
@@ -39,14 +41,18 @@ class ClientContext:
         self.settings = settings
         self.tasks = TaskSet()
         self.threads = ThreadPool()
-        self.watch = Watchdog(settings.warn_after)
+        self.watchdog = Watchdog(settings.warn_after)
         self._storage = storage
-        self._access = StorageClient(storage)
+        self._storage_client = StorageClient(storage)
         self._buffers = BufferPool(connection.welcome.capacity)
-        self.reader = BatchReader(self._access, objects, self._buffers, self.threads)
-        self.writer = RowWriter(connection, self._access, objects, self.watch, self.threads)
-        self.checkpoints = CheckpointClient(connection, self._access, settings, self.watch)
-        self.also_close = AsyncExitStack()
+        self.reader = BatchReader(self._storage_client, objects, self._buffers, self.threads)
+        self.writer = RowWriter(
+            connection, self._storage_client, objects, self.watchdog, self.threads
+        )
+        self.checkpoints = CheckpointClient(
+            connection, self._storage_client, settings, self.watchdog
+        )
+        self.exit_stack = AsyncExitStack()
         self._closed = asyncio.Event()
         self._closing: asyncio.Task[None] | None = None
 
@@ -58,7 +64,7 @@ class ClientContext:
             site = site_for(connection, settings)
             return cls(connection, site, await open_storage(site, settings.warn_after), settings)
         except BaseException:
-            await shielded(connection.aclose(lost=False, tidy=True))
+            await shielded(connection.aclose(lost=False, no_orphans=True))
             raise
 
     @property
@@ -67,20 +73,23 @@ class ClientContext:
         return getattr(self._storage, "local_units", ())
 
     async def aclose(self, *, lost: bool) -> None:
-        """`lost` says that an exception is the cause, which ranks in lockstep must hear of."""
+        """Close everything. `lost` says that an exception is the cause, as a cohort must hear."""
         await shielded(self._start_closing(lost))
 
     def close_with_the_loop(self) -> None:
-        """For a client that no block closes. `asyncio.run` cancels every task as it ends."""
+        """Close when the event loop ends, for a client that no `with` block closes.
 
-        async def guard() -> None:
+        This relies on `asyncio.run`, which cancels every task as it ends.
+        """
+
+        async def close_on_cancel() -> None:
             try:
                 await self._closed.wait()
             except asyncio.CancelledError:
                 await self._close(lost=False)
                 raise
 
-        self._guard = asyncio.create_task(guard())
+        self._loop_end_task = asyncio.create_task(close_on_cancel())
 
     def close_soon(self) -> None:
         """Start to close, from any thread."""
@@ -98,29 +107,30 @@ class ClientContext:
             self._closed.set()
 
     async def _close(self, lost: bool) -> None:
-        async with self.also_close:
+        async with self.exit_stack:
             for listener in [] if lost else list(self.connection.listeners.values()):
                 listener.abandon(in_order=True)
                 listener.fail(Disconnected("this queue is closed"))  # which is not the data's end
             try:
-                await self.writer.tidy_up()
-                # Storage first, so that no blob lands after the controller has looked for strays.
-                await self._access.aclose()
+                await self.writer.delete_orphans()
+                # Storage first, so that no blob lands after the controller has looked for orphans.
+                await self._storage_client.aclose()
                 await self.writer.drain()
             finally:
-                await self._hang_up(lost)
+                await self._disconnect(lost)
 
-    async def _hang_up(self, lost: bool) -> None:
+    async def _disconnect(self, lost: bool) -> None:
         try:
-            await self.connection.aclose(lost=lost, tidy=self._access.tidy)
+            await self.connection.aclose(lost=lost, no_orphans=self._storage_client.has_no_orphans)
         finally:
             await self.tasks.cancel()
-            self.watch.close()
+            self.watchdog.close()
             self._buffers.close()
 
-    def meta(
+    def build_meta(
         self, partition: str, row_metadata: wire.RowMetadata, fields: Any, **others: Any
     ) -> BatchMeta:
+        """Describe the rows of a reply as a `BatchMeta`."""
         ids = tuple(wire.unpack_ids(row_metadata.ids).tolist())
         return BatchMeta(
             partition=partition,
@@ -136,8 +146,8 @@ class ClientContext:
             **others,
         )
 
-    def own(self, meta: BatchMeta) -> BatchMeta:
-        """Refuse a meta of another queue, whose ids would name other rows here."""
+    def check_meta(self, meta: BatchMeta) -> BatchMeta:
+        """Return `meta`, unless it is of another queue, whose ids would name other rows here."""
         if not isinstance(meta, BatchMeta):
             raise ConfigError(f"expected a BatchMeta, not a {type(meta).__name__}")
         if meta._queue != self.connection.origin:
@@ -148,7 +158,8 @@ class ClientContext:
         return meta
 
     def lease_ref(self, meta: BatchMeta) -> wire.LeaseRef:
-        lease_ref = self.own(meta)._lease_ref
+        """The lease under which a stream yielded these rows."""
+        lease_ref = self.check_meta(meta)._lease_ref
         if lease_ref is None:
             raise ConfigError(
                 f"{meta!r} did not come from a stream, so there is nothing to ack, release or "
@@ -157,28 +168,34 @@ class ClientContext:
         return replace(lease_ref, only_padding=True) if all(meta.padding) else lease_ref
 
     async def settle(self, meta: BatchMeta, *, release: bool, timeout: float | None = None) -> None:
+        """Ack or release streamed rows."""
         connection, lease_ref = self.connection, self.lease_ref(meta)
-        settle = wire.Settle(connection.new_id(), lease_ref, real_ids(meta), release)
+        settle = wire.Settle(connection.new_id(), lease_ref, ids_to_change(meta), release)
         await connection.call(settle, checks.seconds("timeout", timeout))
 
 
 def is_failure(error: BaseException | None) -> bool:
-    """Whether leaving a block this way makes its consumers lost."""
+    """Whether a block that is left with this error makes its consumers count as lost."""
     if isinstance(error, SystemExit):
         return bool(error.code)
     return error is not None and not isinstance(error, GeneratorExit)
 
 
-def real_ids(meta: BatchMeta) -> bytes:
-    """The ids to change, with -1 for each row that is padding or comes again later."""
+def ids_to_change(meta: BatchMeta) -> bytes:
+    """Pack a meta's ids, with -1 for each row that is padding or comes again later."""
     ids = meta.ids
     if not any(meta.padding) and _are_distinct(ids):
-        # In parts, so that a thread that does this lets others run.
-        return b"".join([wire.pack_ids(ids[at : at + _PART]) for at in range(0, len(ids), _PART)])
+        # In chunks, so that a thread that does this lets others run.
+        return b"".join(
+            [
+                wire.pack_ids(ids[at : at + _IDS_PER_CHUNK])
+                for at in range(0, len(ids), _IDS_PER_CHUNK)
+            ]
+        )
     last = {id: row for row, id in enumerate(meta.ids) if not meta.padding[row]}
     return wire.pack_ids([id if last.get(id) == row else -1 for row, id in enumerate(meta.ids)])
 
 
 def _are_distinct(ids: tuple[int, ...]) -> bool:
-    rising = len(ids) > _PART and all(a < b for a, b in pairwise(ids))
+    rising = len(ids) > _IDS_PER_CHUNK and all(a < b for a, b in pairwise(ids))
     return rising or len(set(ids)) == len(ids)

@@ -1,1 +1,1 @@
-"""Datasets into partitions: feeds, their workers, and the shards of ranks."""
+"""Feeds datasets into partitions: feeds, their workers, and the shards of ranks."""

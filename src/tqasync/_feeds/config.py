@@ -1,4 +1,4 @@
-"""Which datasets are split across ranks, and how each is prepared."""
+"""`DataConfig` and `ExecutionOptions`: which datasets are split, and how each is prepared."""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
@@ -104,9 +104,12 @@ class DataConfig:
         }
 
     def _check_names(self, datasets: Collection[str]) -> None:
-        """A misspelt name would give every rank the same rows, or leave out a transform."""
-        said = {"datasets_to_split": self._to_split or (), "execution_options": self._options}
-        for what, names in said.items():
+        """Refuse options that name a dataset which is not there.
+
+        A misspelt name would give every rank the same rows, or leave out a transform.
+        """
+        named = {"datasets_to_split": self._to_split or (), "execution_options": self._options}
+        for what, names in named.items():
             if unknown := [name for name in names if name not in datasets]:
                 raise ConfigError(
                     f"{what} names {unknown[0]!r}, but the datasets are {sorted(datasets)}"

@@ -10,7 +10,7 @@ from tqasync import _checks as checks
 from tqasync import _wire as wire
 from tqasync._async.tasks import shielded
 from tqasync._client.context import ClientContext
-from tqasync._feeds.jobs import BatchConfig, Job, ResolvedSource, Transform, used_up
+from tqasync._feeds.jobs import BatchConfig, Job, ResolvedSource, Transform, exhausted_error
 from tqasync._feeds.placements import (
     Collocated,
     Placement,
@@ -19,15 +19,15 @@ from tqasync._feeds.placements import (
     check_workers,
 )
 from tqasync._feeds.pool import WorkerPool
-from tqasync._feeds.runtime import FeedRuntime, posts_of
-from tqasync._feeds.saved_state import FeedState, ask
+from tqasync._feeds.runtime import FeedRuntime, worker_slots_of
+from tqasync._feeds.saved_state import FeedState, _blocking_request
 from tqasync._net.address import Address
 from tqasync.errors import ConfigError
 
 
 @dataclass(frozen=True)
 class FeedOptions:
-    """See `Queue.feed`."""
+    """The checked arguments of `Queue.feed`."""
 
     partition: str
     source: Any
@@ -45,7 +45,7 @@ class FeedOptions:
     max_restarts: int = 3
 
     def __post_init__(self) -> None:
-        tasks = {checks.name("a task", it) for it in checks.list_of("tasks", self.tasks or ())}
+        tasks = {checks.name("a task", task) for task in checks.list_of("tasks", self.tasks or ())}
         vars(self).update(
             partition=checks.name("partition", self.partition),
             tasks=sorted(tasks),
@@ -67,9 +67,9 @@ class Feed:
         self._client = client
         self._address = address
         self._options = options
-        self._engine: FeedRuntime | None = None
+        self._runtime: FeedRuntime | None = None
         self._name: str | None = None
-        self._resumes: str | None = None  # the name in a loaded state
+        self._loaded_name: str | None = None
         self.partition = options.partition
         self.rows = 0
         """How many rows of the source this caller's workers have put."""
@@ -81,17 +81,17 @@ class Feed:
         return f"<Feed of partition {self.partition!r}>"
 
     async def __aenter__(self) -> Self:
-        if self._engine:
+        if self._runtime:
             raise ConfigError(f"{self!r} was entered before: call `feed` again for another")
         options = self._options
-        supply = await ResolvedSource.of(options.source, BatchConfig.of(options))
-        if options.epochs != 1 and not supply.repeatable:
-            raise used_up(supply.source)
-        if supply.rows is not None and options.epochs is not None:
-            self.total = supply.rows * options.epochs
-        posts = await posts_of(options.workers, ReservedResources())
-        self._engine = engine = FeedRuntime(self._client, self._address)
-        await engine.start(lambda: self._open(engine, supply, posts))
+        resolved = await ResolvedSource.of(options.source, BatchConfig.of(options))
+        if options.epochs != 1 and not resolved.repeatable:
+            raise exhausted_error(resolved.source)
+        if resolved.rows is not None and options.epochs is not None:
+            self.total = resolved.rows * options.epochs
+        slots = await worker_slots_of(options.workers, ReservedResources())
+        self._runtime = runtime = FeedRuntime(self._client, self._address)
+        await runtime.start(lambda: self._open(runtime, resolved, slots))
         return self
 
     async def __aexit__(
@@ -104,8 +104,8 @@ class Feed:
 
     async def aclose(self) -> None:
         """Stop the workers. Rows that are in stay in the partition."""
-        if self._engine:
-            await self._engine.aclose()
+        if self._runtime:
+            await self._runtime.aclose()
 
     async def wait(self, timeout: float | None = None) -> None:
         """Return once every row is in, or raise `ProducerFailed`. Cancelling leaves the feed be."""
@@ -120,46 +120,47 @@ class Feed:
 
         It blocks while it asks the controller. Call it between steps.
         """
-        reply = ask(self._client, lambda id: wire.GetPositions(id, self.partition))
+        reply = _blocking_request(self._client, lambda id: wire.GetPositions(id, self.partition))
         assert isinstance(reply, wire.TaskPositions)
-        return FeedState.of(self.partition, self._name or self._resumes, reply.tasks).as_dict()
+        return FeedState.of(self.partition, self._name or self._loaded_name, reply.tasks).as_dict()
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Move those tasks there, and go on with the first row that is still needed.
+        """Move those tasks there, and resume with the first row that is still needed.
 
         It blocks too, and may be called before or after the block is entered.
         """
         state = FeedState.read(state_dict, self)
-        standings = state.standings(self.partition, self)
-        ask(self._client, lambda id: wire.SeekAll(id, self.partition, standings))
-        self._resumes = state.feed or None
+        positions = state.positions(self.partition, self)
+        _blocking_request(self._client, lambda id: wire.SeekAll(id, self.partition, positions))
+        self._loaded_name = state.feed or None
 
     async def _open(
-        self, engine: FeedRuntime, supply: ResolvedSource, posts: list[WorkerSlot]
+        self, runtime: FeedRuntime, resolved: ResolvedSource, slots: list[WorkerSlot]
     ) -> None:
+        """On the runtime's thread: open the feed, and start to follow its assignments."""
         options, partition = self._options, self.partition
         order = {"epochs": options.epochs}
-        params = supply.params(options.workers.buffer, bool(options.ordered), order)
+        params = resolved.params(options.workers.buffer, bool(options.ordered), order)
         run, tasks = secrets.token_hex(8), tuple(options.tasks or ())
-        key = options.key or self._resumes
-        opened = await engine.ask(wire.OpenFeed, partition, key, run, params, tasks)
+        key = options.key or self._loaded_name
+        opened = await runtime.request(wire.OpenFeed, partition, key, run, params, tasks)
         assert isinstance(opened, wire.FeedOpened)
         self._name = opened.name
         pool: WorkerPool | None = None
         if opened.position:
-            pool = engine.pool(supply, options.workers, posts)
+            pool = runtime.new_pool(resolved, options.workers, slots)
             await pool.start()  # while the caller waits, and so holds no lock that a fork inherits
 
-        async def fill(order: wire.FeedAssignment) -> None:
-            """A loaded state may send the feed to another batch, even after its last."""
+        async def fill(assignment: wire.FeedAssignment) -> None:
+            """Feed one assignment. A loaded state may bring another, even after the last batch."""
             nonlocal pool
-            pool = pool or engine.pool(supply, options.workers, posts)
-            jobs = supply.jobs(partition, 0, options.epochs, order.position, pool.home)
-            await pool.feed(partition, order.position.run, jobs, self._count)
+            pool = pool or runtime.new_pool(resolved, options.workers, slots)
+            jobs = resolved.jobs(partition, 0, options.epochs, assignment.position, pool.user_loop)
+            await pool.feed(partition, assignment.position.run, jobs, self._count_rows)
             finished, pool = pool, None
             await shielded(finished.aclose())
 
-        engine.tasks.start(engine.follow_orders("", fill))
+        runtime.tasks.start(runtime.follow_assignments("", fill))
 
-    def _count(self, job: Job) -> None:
+    def _count_rows(self, job: Job) -> None:
         self.rows += job.size

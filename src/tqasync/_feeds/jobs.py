@@ -1,4 +1,4 @@
-"""What a feed makes of its source, and the jobs into which that is cut."""
+"""Resolves a feed's source, and cuts it into jobs of one batch each."""
 
 import asyncio
 from collections.abc import AsyncGenerator, AsyncIterable, Callable
@@ -40,7 +40,10 @@ class Job(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class BatchConfig:
-    """A batch's rows depend on the source, `batch_size`, `shuffle`, `seed` and its number alone."""
+    """How a feed cuts, transforms and times its batches.
+
+    A batch's rows depend on the source, `batch_size`, `shuffle`, `seed` and its number alone.
+    """
 
     batch_size: int
     transform: Transform | None
@@ -63,8 +66,8 @@ class BatchConfig:
 
     @classmethod
     def of(cls, options: object) -> Self:
-        """Takes each attribute from its namesake."""
-        return cls(**{it.name: getattr(options, it.name) for it in fields(cls)})
+        """Build one from the attributes of `options` that have the same names."""
+        return cls(**{field.name: getattr(options, field.name) for field in fields(cls)})
 
     def seed_of(self, epoch: int) -> int | None:
         if not self.shuffle:
@@ -74,34 +77,34 @@ class BatchConfig:
 
 @dataclass(frozen=True)
 class ResolvedSource:
-    """A source that has been looked at, with its recipe."""
+    """A user's source in one of the two standard forms, with its length and its batching."""
 
-    recipe: BatchConfig
+    batching: BatchConfig
     source: IndexedSource | SequentialSource
     rows: int | None
     is_async: bool
-    """Whether it belongs to the user's event loop."""
+    """Whether the source belongs to the user's event loop."""
 
     @classmethod
-    async def of(cls, given: Any, recipe: BatchConfig) -> Self:
-        """Refuses a bad source before anything starts."""
+    async def of(cls, given: Any, batching: BatchConfig) -> Self:
+        """Resolve a source on a thread, so that a bad one is refused before anything starts."""
 
         def resolve() -> tuple[IndexedSource | SequentialSource, int | None]:
             source = as_source(given)
             return source, source.quick_length() if isinstance(source, IndexedSource) else None
 
         source, rows = await to_thread.run_sync(resolve, abandon_on_cancel=True)
-        return cls(recipe, source, rows, isinstance(given, AsyncIterable))
+        return cls(batching, source, rows, isinstance(given, AsyncIterable))
 
     @property
     def repeatable(self) -> bool:
         return isinstance(self.source, IndexedSource) or self.source.repeatable
 
     def params(self, buffer: int, ordered: bool, order: dict[str, int | None]) -> wire.FeedParams:
-        """The feed's terms for the controller. The keys of `order` are stored."""
-        recipe = self.recipe
-        order |= {"rows": self.rows, "batch_size": recipe.batch_size, "shuffle": recipe.shuffle}
-        return wire.FeedParams(ordered, buffer, order | {"seed": recipe.seed}, self.repeatable)
+        """Describe the feed for the controller. The keys of `order` are stored."""
+        batching = self.batching
+        order |= {"rows": self.rows, "batch_size": batching.batch_size, "shuffle": batching.shuffle}
+        return wire.FeedParams(ordered, buffer, order | {"seed": batching.seed}, self.repeatable)
 
     async def jobs(
         self,
@@ -109,27 +112,28 @@ class ResolvedSource:
         first_epoch: int,
         epochs: int | None,
         position: wire.FeedOffset,
-        home: UserLoop,
+        user_loop: UserLoop,
     ) -> AsyncGenerator[Job, None]:
         """The batches that are still to be put. No batch spans two epochs."""
         number, ahead = 0, set(position.ahead)
         for epoch in islice(count(first_epoch), epochs):
-            seed, first = self.recipe.seed_of(epoch), number
+            seed, first = self.batching.seed_of(epoch), number
             if self.rows is not None:  # so that a late start costs nothing
-                batches = -(-self.rows // self.recipe.batch_size)
+                batches = -(-self.rows // self.batching.batch_size)
                 number += min(max(position.next - number, 0), batches)
-            async with aclosing(self._pieces(seed, number - first, home)) as pieces:
-                async for rows in pieces:
+            async with aclosing(self._batches(seed, number - first, user_loop)) as epoch_batches:
+                async for rows in epoch_batches:
                     if number >= position.next and number not in ahead:
                         yield Job(partition, wire.BatchId(position.run, number), rows, seed)
                     number += 1
             if number == first:  # an empty source, however many epochs are left
                 return
 
-    async def _pieces(
-        self, seed: int | None, skip: int, home: UserLoop
+    async def _batches(
+        self, seed: int | None, skip: int, user_loop: UserLoop
     ) -> AsyncGenerator[range | Chunk, None]:
-        source, size = self.source, self.recipe.batch_size
+        """Yield one epoch's batches: ranges of an indexed source, or the chunks of another."""
+        source, size = self.source, self.batching.batch_size
         if isinstance(source, IndexedSource):
             start, end = skip * size, self.rows or 0
             while True:
@@ -141,12 +145,13 @@ class ResolvedSource:
                     yield range(first, min(first + size, end))
                 start = end
         chunks = (source if seed is None else source.shuffled(seed)).chunks(size)
-        async with aclosing(home.iterate(chunks) if self.is_async else chunks) as chunks:
-            while chunk := await self._next_in_time(chunks):
+        async with aclosing(user_loop.iterate(chunks) if self.is_async else chunks) as chunks:
+            while chunk := await self._next_chunk(chunks):
                 yield chunk
 
-    async def _next_in_time(self, chunks: AsyncGenerator[Chunk, None]) -> Chunk | None:
-        timeout = self.recipe.timeout
+    async def _next_chunk(self, chunks: AsyncGenerator[Chunk, None]) -> Chunk | None:
+        """Return the next chunk within the feed's `timeout`, or None at the end."""
+        timeout = self.batching.timeout
         try:
             async with asyncio.timeout(timeout) as limit:
                 return await anext(chunks, None)
@@ -156,7 +161,7 @@ class ResolvedSource:
         raise Timeout(f"{self.source!r} did not give a batch within timeout={timeout:g} s")
 
 
-def used_up(source: object) -> ConfigError:
+def exhausted_error(source: object) -> ConfigError:
     return ConfigError(
         f"{source!r} is an iterator, which gives its rows only once: for several epochs or passes, "
         "give a list, or an object whose __iter__ starts again"

@@ -35,13 +35,15 @@ class ReservedResources(NamedTuple):
 
 
 class WorkerSlot(NamedTuple):
-    """One worker's place. `hire` fills it, at first and after each death."""
+    """One worker's device, and how to create the worker: at first, and after each death."""
 
     device: torch.device
-    hire: Callable[[WorkerConfig, ClientContext, UserLoop], Worker]
+    create_worker: Callable[[WorkerConfig, ClientContext, UserLoop], Worker]
 
 
 class Placement(ABC):
+    """Decides how many workers a feed has, and where each runs."""
+
     concurrency: int
 
     @property
@@ -50,8 +52,8 @@ class Placement(ABC):
         """How many bytes the feed may be ahead of its consumers."""
 
     @abstractmethod
-    def posts(self, surroundings: ReservedResources) -> list[WorkerSlot]:
-        """It starts nothing, but may block to ask what there is."""
+    def worker_slots(self, reserved: ReservedResources) -> list[WorkerSlot]:
+        """One slot for each worker. This starts nothing, but may block to look up resources."""
 
 
 @dataclass(frozen=True)
@@ -70,12 +72,14 @@ class Collocated(Placement):
     def buffer(self) -> int:
         return BUFFER
 
-    def posts(self, surroundings: ReservedResources) -> list[WorkerSlot]:
+    def worker_slots(self, reserved: ReservedResources) -> list[WorkerSlot]:
         return [WorkerSlot(CPU, LocalWorker)]
 
 
 @dataclass(frozen=True)
 class _OutOfProcess(Placement):
+    """The arguments that `Processes` and `Remote` share."""
+
     num_workers: int
     _: KW_ONLY
     concurrency: int = 4
@@ -99,21 +103,23 @@ class _OutOfProcess(Placement):
             return None
         names = [given] if isinstance(given, Device) else checks.list_of("devices", given)
         try:
-            devices = [torch.device(f"cuda:{it}" if isinstance(it, int) else it) for it in names]
+            devices = [
+                torch.device(f"cuda:{name}" if isinstance(name, int) else name) for name in names
+            ]
         except (RuntimeError, TypeError) as error:
             raise ConfigError(f"devices={given!r} names no torch devices: {error}") from None
         if not devices:
             raise ConfigError('devices is empty: give ["cpu"], or None for the visible GPUs')
         return devices
 
-    def _count(self, cpus: float, surroundings: ReservedResources) -> int:
-        """A pool shrinks to the CPUs that training leaves, but never to nothing."""
-        if not surroundings.cpus:
+    def _worker_count(self, cpus: float, reserved: ReservedResources) -> int:
+        """`num_workers`, cut down to the CPUs that training leaves, but at least one."""
+        if not reserved.cpus:
             return self.num_workers
-        return max(1, min(self.num_workers, int(cpus - surroundings.cpus)))
+        return max(1, min(self.num_workers, int(cpus - reserved.cpus)))
 
     def _device(self, index: int, free_gpus: range) -> torch.device:
-        devices = self._devices or [torch.device("cuda", it) for it in free_gpus] or [CPU]
+        devices = self._devices or [torch.device("cuda", gpu) for gpu in free_gpus] or [CPU]
         return devices[index % len(devices)]
 
 
@@ -125,12 +131,14 @@ class Processes(_OutOfProcess):
     far the feed may be ahead of its consumers, by default 64 MB for each worker.
     """
 
-    def posts(self, surroundings: ReservedResources) -> list[WorkerSlot]:
+    def worker_slots(self, reserved: ReservedResources) -> list[WorkerSlot]:
         cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-        gpus = range(ceil(surroundings.gpus), 0 if self.devices else torch.cuda.device_count())
+        gpus = range(ceil(reserved.gpus), 0 if self.devices else torch.cuda.device_count())
         return [
-            WorkerSlot(self._device(index, gpus), lambda brief, client, home: ProcessWorker(brief))
-            for index in range(self._count(cpus or 1, surroundings))
+            WorkerSlot(
+                self._device(index, gpus), lambda config, client, user_loop: ProcessWorker(config)
+            )
+            for index in range(self._worker_count(cpus or 1, reserved))
         ]
 
 
@@ -145,27 +153,29 @@ class Remote(_OutOfProcess):
         if self.nodes is not None and not checks.list_of("nodes", self.nodes):
             raise ConfigError("nodes is empty: give Ray's ids of some nodes, or None for all")
 
-    def posts(self, surroundings: ReservedResources) -> list[WorkerSlot]:
+    def worker_slots(self, reserved: ReservedResources) -> list[WorkerSlot]:
         if find_spec("ray") is None:
             raise ConfigError("Remote workers need Ray: pip install 'tqasync[ray]'")
         from tqasync._feeds import ray_worker
 
         cluster = ray_worker.cluster()
-        near = [node for node in cluster if node.id in surroundings.nodes]
+        near = [node for node in cluster if node.id in reserved.nodes]
         nodes = (
-            ray_worker.named(cluster, self.nodes)
+            ray_worker.named_nodes(cluster, self.nodes)
             if self.nodes
-            else near or ray_worker.usable(cluster)
+            else near or ray_worker.usable_nodes(cluster)
         )
         training = [node for node in near or cluster if node.gpus]
-        posts = []
-        for index in range(self._count(sum(node.cpus for node in cluster), surroundings)):
-            turn, place = divmod(index, len(nodes))
-            node = nodes[place]
-            taken = ceil(surroundings.gpus / len(training)) if node in training else 0
-            device = self._device(index if self.devices else turn, range(taken, node.gpus))
-            posts.append(WorkerSlot(device, partial(ray_worker.hire, node.id, bool(self.nodes))))
-        return posts
+        slots = []
+        for index in range(self._worker_count(sum(node.cpus for node in cluster), reserved)):
+            lap, nth = divmod(index, len(nodes))
+            node = nodes[nth]
+            taken = ceil(reserved.gpus / len(training)) if node in training else 0
+            device = self._device(index if self.devices else lap, range(taken, node.gpus))
+            slots.append(
+                WorkerSlot(device, partial(ray_worker.create_worker, node.id, bool(self.nodes)))
+            )
+        return slots
 
 
 def check_workers(workers: object) -> Placement:

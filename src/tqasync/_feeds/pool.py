@@ -1,4 +1,4 @@
-"""Hands jobs to workers, and replaces those that die. It may feed several partitions at once."""
+"""Hands a feed's jobs to workers, and replaces workers that die."""
 
 import asyncio
 import logging
@@ -12,7 +12,7 @@ from tqasync._client.connection import SLACK
 from tqasync._client.context import ClientContext
 from tqasync._feeds.jobs import Job, ResolvedSource
 from tqasync._feeds.placements import WorkerSlot
-from tqasync._feeds.processor import WorkerConfig, WorkFailed, overdue
+from tqasync._feeds.processor import WorkerConfig, WorkFailed, timeout_error
 from tqasync._feeds.threads import UserLoop
 from tqasync._feeds.worker import Worker, WorkerDied
 from tqasync._net.address import Address
@@ -28,62 +28,76 @@ class _Window:
     def __init__(self, workers: int, concurrency: int) -> None:
         self._workers = workers
         # One more job for each worker than it prepares, so that it works while a put waits.
-        self._least = self._size = workers * (concurrency + 1)
-        self._inside = 0
-        self._open = asyncio.Event()
+        self._min_size = self._size = workers * (concurrency + 1)
+        self._in_flight = 0
+        self._has_room = asyncio.Event()
 
-    async def enter(self) -> None:
-        while self._inside >= self._size:
-            self._open.clear()
-            await self._open.wait()
-        self._inside += 1
+    async def acquire(self) -> None:
+        while self._in_flight >= self._size:
+            self._has_room.clear()
+            await self._has_room.wait()
+        self._in_flight += 1
 
-    def leave(self, burst: int) -> None:
-        self._inside -= 1
-        self._size = self._least + burst * self._workers
-        if self._inside < (self._least + self._size) // 2:
-            self._open.set()
+    def release(self, burst: int) -> None:
+        """End a job, and resize the window to the `burst` that its worker reports."""
+        self._in_flight -= 1
+        self._size = self._min_size + burst * self._workers
+        if self._in_flight < (self._min_size + self._size) // 2:
+            self._has_room.set()
 
 
 @dataclass(eq=False)
-class _Seat:
-    brief: WorkerConfig
-    post: WorkerSlot
+class _PoolEntry:
+    """A worker slot, with its current worker and the number of jobs that it has."""
+
+    config: WorkerConfig
+    slot: WorkerSlot
     worker: Worker | None = None
     ready: asyncio.Task[Worker] | None = None
     jobs: int = 0
 
 
 class WorkerPool:
-    """A worker starts with its first job at the latest, and stays until `aclose`."""
+    """The workers of one source. They may feed several partitions at once.
+
+    A worker starts with its first job at the latest, and stays until `aclose`.
+    """
 
     def __init__(
         self,
-        supply: ResolvedSource,
-        posts: list[WorkerSlot],
+        resolved: ResolvedSource,
+        slots: list[WorkerSlot],
         concurrency: int,
         buffer: int,
         client: ClientContext,
         address: Address,
-        home: UserLoop,
+        user_loop: UserLoop,
     ) -> None:
-        """Workers reach the controller at `address`; `home` is the user's loop."""
-        self.supply = supply
+        """Workers reach the controller at `address`."""
+        self.resolved = resolved
         self._client = client
-        self.home = home
+        self.user_loop = user_loop
         self._tasks = TaskSet()
         self._deaths = 0
         self._concurrency = concurrency
-        source = supply.source if isinstance(supply.source, IndexedSource) else None
-        shared = concurrency, buffer // len(posts), supply.recipe, source, address, client.settings
-        self._seats = [
-            _Seat(WorkerConfig(id, it.device, *shared), it) for id, it in enumerate(posts)
+        source = resolved.source if isinstance(resolved.source, IndexedSource) else None
+        shared = (
+            concurrency,
+            buffer // len(slots),
+            resolved.batching,
+            source,
+            address,
+            client.settings,
+        )
+        self._entries = [
+            _PoolEntry(WorkerConfig(id, slot.device, *shared), slot)
+            for id, slot in enumerate(slots)
         ]
 
     async def start(self) -> None:
         """Launch every worker, without waiting for any to be ready."""
-        for seat in self._seats:
-            self._hire(seat)
+        for entry in self._entries:
+            self._launch(entry)
         await asyncio.sleep(0)
 
     async def feed(
@@ -96,7 +110,7 @@ class WorkerPool:
         """Put every batch, and tell the controller how that ended. Cancelling tells it nothing."""
         reason = None
         try:
-            await self._do_all(jobs, done)
+            await self._process_all(jobs, done)
         except* Exception as errors:  # noqa: BLE001 - consumers raise it
             reason = str(
                 WorkFailed.of(f"the source of partition {partition!r}", errors.exceptions[0])
@@ -107,72 +121,80 @@ class WorkerPool:
 
     async def aclose(self) -> None:
         await self._tasks.cancel()
-        seats, self._seats = self._seats, []
-        await asyncio.gather(*[seat.worker.aclose() for seat in seats if seat.worker])
+        entries, self._entries = self._entries, []
+        await asyncio.gather(*[entry.worker.aclose() for entry in entries if entry.worker])
 
-    async def _do_all(self, jobs: AsyncGenerator[Job, None], done: Callable[[Job], None]) -> None:
-        window = _Window(len(self._seats), self._concurrency)
+    async def _process_all(
+        self, jobs: AsyncGenerator[Job, None], done: Callable[[Job], None]
+    ) -> None:
+        window = _Window(len(self._entries), self._concurrency)
 
-        async def see_through(job: Job) -> None:
-            window.leave(await self._do(job))
+        async def run_job(job: Job) -> None:
+            window.release(await self._process(job))
             done(job)
 
         async with asyncio.TaskGroup() as running, aclosing(jobs):
-            await window.enter()
+            await window.acquire()
             async for job in jobs:
-                running.create_task(see_through(job))
-                await window.enter()
+                running.create_task(run_job(job))
+                await window.acquire()
 
-    async def _do(self, job: Job) -> int:
-        seat = min(self._seats, key=lambda it: it.jobs)
-        seat.jobs += 1
+    async def _process(self, job: Job) -> int:
+        """Run a job on the least busy worker, and again on a replacement if that one dies."""
+        entry = min(self._entries, key=lambda entry: entry.jobs)
+        entry.jobs += 1
         try:
             while True:
-                ready = seat.ready or self._hire(seat)
+                ready = entry.ready or self._launch(entry)
                 try:
                     worker = ready.result() if ready.done() else await asyncio.shield(ready)
-                    return await self._watch(seat, worker, job)
+                    return await self._process_with_pings(entry, worker, job)
                 except WorkerDied as death:
-                    if seat.ready is ready:
-                        self._replace(seat, job, death)
+                    if entry.ready is ready:
+                        self._replace(entry, job, death)
         except Exception as error:
-            raise WorkFailed.of(f"handing {job} to worker {seat.brief.id}", error) from error
+            raise WorkFailed.of(f"handing {job} to worker {entry.config.id}", error) from error
         finally:
-            seat.jobs -= 1
+            entry.jobs -= 1
 
-    async def _watch(self, seat: _Seat, worker: Worker, job: Job) -> int:
-        """A worker times its own calls. This catches one that is too stuck to do so."""
-        timeout = self.supply.recipe.timeout
+    async def _process_with_pings(self, entry: _PoolEntry, worker: Worker, job: Job) -> int:
+        """Run a job, and ping its worker if it is slow.
+
+        A worker times its own calls. This catches one that is too stuck to do so.
+        """
+        timeout = self.resolved.batching.timeout
         if timeout is None:
-            return await worker.do(job)
-        doing = asyncio.create_task(worker.do(job))
-        doing.add_done_callback(ignore_outcome)
+            return await worker.process(job)
+        processing = asyncio.create_task(worker.process(job))
+        processing.add_done_callback(ignore_outcome)
         try:
-            while not (await asyncio.wait([doing], timeout=timeout + SLACK))[0]:
+            while not (await asyncio.wait([processing], timeout=timeout + SLACK))[0]:
                 try:
                     await asyncio.wait_for(worker.ping(), timeout + SLACK)
                 except TimeoutError:
-                    raise overdue(job, seat.brief.id, timeout) from None
-            return doing.result()
+                    raise timeout_error(job, entry.config.id, timeout) from None
+            return processing.result()
         finally:
-            doing.cancel()
+            processing.cancel()
 
-    def _replace(self, seat: _Seat, job: Job, death: WorkerDied) -> None:
-        limit = self.supply.recipe.max_restarts
+    def _replace(self, entry: _PoolEntry, job: Job, death: WorkerDied) -> None:
+        limit = self.resolved.batching.max_restarts
         if self._deaths == limit:
             raise WorkFailed(f"{death} while it had {job}, and max_restarts={limit} is used up")
         self._deaths += 1
         logger.warning("%s; another takes over (restart %d of %d)", death, self._deaths, limit)
-        self._hire(seat)
+        self._launch(entry)
 
-    def _hire(self, seat: _Seat) -> asyncio.Task[Worker]:
-        seat.ready = self._tasks.start(self._start(seat))
-        seat.ready.add_done_callback(ignore_outcome)
-        return seat.ready
+    def _launch(self, entry: _PoolEntry) -> asyncio.Task[Worker]:
+        entry.ready = self._tasks.start(self._start(entry))
+        entry.ready.add_done_callback(ignore_outcome)
+        return entry.ready
 
-    async def _start(self, seat: _Seat) -> Worker:
-        if seat.worker:
-            await shielded(seat.worker.aclose())
-        seat.worker = worker = seat.post.hire(seat.brief, self._client, self.home)
-        await self._client.watch.over(worker.start(), f"feed worker {seat.brief.id} to start", None)
+    async def _start(self, entry: _PoolEntry) -> Worker:
+        if entry.worker:
+            await shielded(entry.worker.aclose())
+        entry.worker = worker = entry.slot.create_worker(entry.config, self._client, self.user_loop)
+        await self._client.watchdog.watch(
+            worker.start(), f"feed worker {entry.config.id} to start", None
+        )
         return worker

@@ -1,4 +1,7 @@
-"""A worker in a child process. Only jobs and answers cross its socket: rows go to storage."""
+"""Runs a feed worker in a child process.
+
+Only jobs and answers cross its socket: rows go to storage.
+"""
 
 import asyncio
 import gc
@@ -21,30 +24,34 @@ from tqasync._feeds.processor import WorkerConfig, WorkFailed
 from tqasync._feeds.worker import WorkerDied, WorkerMain
 from tqasync._net.sockets import register_socket
 
-_PATIENCE = 1.0
-"""Seconds that a worker has to say goodbye before it is killed."""
+_GRACE = 1.0
+"""Seconds that a worker has to disconnect before it is killed."""
 
-_FIRST_SIGN = 2.0
+_FIRST_PING_TIMEOUT = 2.0
 """Seconds after which a silent fork is taken to have inherited a held lock, and is tried again.
 
-Another thread holds torch's for as long as it draws random numbers, as in a dropout layer.
+Another thread holds torch's lock for as long as it draws random numbers, as in a dropout layer.
 """
 
 
 class ProcessWorker:
-    def __init__(self, brief: WorkerConfig) -> None:
-        self._brief = brief
+    """The pool's handle on a child process, which serves its calls over a socket pair."""
+
+    def __init__(self, config: WorkerConfig) -> None:
+        self._config = config
         self._ids = itertools.count()
         self._pending: dict[int, asyncio.Future[int | Exception]] = {}
         self._process: Any = None
         self._writer: asyncio.StreamWriter | None = None
         self._listening: asyncio.Task[None] | None = None
-        self._death: str | None = None
+        self._exit_reason: str | None = None
 
     async def start(self) -> None:
         # A forked child starts at once, but cannot use CUDA if its parent has.
-        context = multiprocessing.get_context(None if self._brief.device.type == "cpu" else "spawn")
-        limit = _FIRST_SIGN if context.get_start_method() == "fork" else None
+        context = multiprocessing.get_context(
+            None if self._config.device.type == "cpu" else "spawn"
+        )
+        limit = _FIRST_PING_TIMEOUT if context.get_start_method() == "fork" else None
         while True:
             await self._launch(context)
             try:
@@ -56,11 +63,11 @@ class ProcessWorker:
         await self._call("start")
 
     async def _launch(self, context: Any) -> None:
-        self._death = None
+        self._exit_reason = None
         ours, theirs = socket.socketpair()
         register_socket(ours)
-        name = f"tqasync-feed-{self._brief.id}"
-        process = context.Process(target=_main, args=(theirs, self._brief), name=name, daemon=True)
+        name = f"tqasync-feed-{self._config.id}"
+        process = context.Process(target=_main, args=(theirs, self._config), name=name, daemon=True)
         try:
             with theirs:
                 process.start()
@@ -71,8 +78,8 @@ class ProcessWorker:
             raise
         self._listening = asyncio.create_task(self._listen(reader))
 
-    async def do(self, job: Job) -> int:
-        return await self._call("do", job)
+    async def process(self, job: Job) -> int:
+        return await self._call("process", job)
 
     async def ping(self) -> None:
         await self._call("ping")
@@ -81,7 +88,7 @@ class ProcessWorker:
         if self._writer and self._listening:
             with suppress(OSError):
                 self._writer.write_eof()
-            await asyncio.wait([self._listening], timeout=_PATIENCE)
+            await asyncio.wait([self._listening], timeout=_GRACE)
             self._writer.transport.abort()
             self._writer = None
         if self._process:
@@ -93,10 +100,10 @@ class ProcessWorker:
             self._process = None
 
     async def _call(self, method: str, *arguments: Any) -> int:
-        if self._death or not self._writer:
-            raise WorkerDied(self._death)
+        if self._exit_reason or not self._writer:
+            raise WorkerDied(self._exit_reason)
         id = next(self._ids)
-        _send(self._writer, (id, method, arguments), to_cpu=self._brief.device.type == "cpu")
+        _send(self._writer, (id, method, arguments), to_cpu=self._config.device.type == "cpu")
         self._pending[id] = asyncio.get_running_loop().create_future()
         try:
             if isinstance(outcome := await self._pending[id], Exception):
@@ -110,14 +117,16 @@ class ProcessWorker:
             id, outcome = message
             if (answer := self._pending.get(id)) and not answer.done():
                 answer.set_result(outcome)
-        self._process.join(_PATIENCE)  # on the loop, since an exiting interpreter has no executors
-        self._death = f"worker {self._brief.id} (pid {self._process.pid}) {_fate(self._process)}"
+        self._process.join(_GRACE)  # on the loop, since an exiting interpreter has no executors
+        self._exit_reason = (
+            f"worker {self._config.id} (pid {self._process.pid}) {_describe_exit(self._process)}"
+        )
         for answer in self._pending.values():
             if not answer.done():
-                answer.set_result(WorkerDied(self._death))
+                answer.set_result(WorkerDied(self._exit_reason))
 
 
-def _fate(process: Any) -> str:
+def _describe_exit(process: Any) -> str:
     code = process.exitcode
     if code is None:
         return "closed its socket"
@@ -132,7 +141,7 @@ class _Pickler(pickle.Pickler):
     """Whether to send CUDA tensors as CPU tensors: a forked worker cannot use CUDA."""
 
     def reducer_override(self, value: Any) -> Any:
-        """A row that is a view of a large tensor would bring all of it along."""
+        """Copy a row that is a view of a large tensor, which would bring all of it along."""
         if self.to_cpu and isinstance(value, torch.Tensor) and value.is_cuda:
             return value.detach().cpu().__reduce_ex__(pickle.HIGHEST_PROTOCOL)
         plain = type(value) is torch.Tensor and value.layout == torch.strided
@@ -151,7 +160,7 @@ def _send(writer: asyncio.StreamWriter, message: Any, *, to_cpu: bool = False) -
 
 
 async def _receive(reader: asyncio.StreamReader) -> Any:
-    """None at the end."""
+    """Return the next message, or None once the socket has closed."""
     try:
         size = int.from_bytes(await reader.readexactly(8))
         frame = await reader.readexactly(size)
@@ -160,33 +169,33 @@ async def _receive(reader: asyncio.StreamReader) -> Any:
     return pickle.loads(frame)
 
 
-def _main(sock: socket.socket, brief: WorkerConfig) -> None:
+def _main(sock: socket.socket, config: WorkerConfig) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the owner to handle
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     signal.set_wakeup_fd(-1)
     gc.freeze()  # what a fork inherits must be neither finalized nor copied
     register_socket(sock)
-    asyncio.new_event_loop().run_until_complete(_serve(sock, brief))
+    asyncio.new_event_loop().run_until_complete(_serve(sock, config))
     for stream in (sys.stdout, sys.stderr):
         with suppress(Exception):
             stream.flush()
     os._exit(0)  # a transform may be in a call that never returns
 
 
-async def _serve(sock: socket.socket, brief: WorkerConfig) -> None:
-    """The socket closes when the owner asks the worker to stop, and when it dies."""
+async def _serve(sock: socket.socket, config: WorkerConfig) -> None:
+    """Answer calls until the socket closes: when the owner stops the worker, or dies."""
     reader, writer = await asyncio.open_unix_connection(sock=sock)
-    resident, tasks = WorkerMain(brief), TaskSet()
+    main, tasks = WorkerMain(config), TaskSet()
 
     async def answer(id: int, method: str, arguments: tuple[Any, ...]) -> None:
         try:
-            _send(writer, (id, await getattr(resident, method)(*arguments) or 0))
+            _send(writer, (id, await getattr(main, method)(*arguments) or 0))
         except WorkFailed as failure:
             _send(writer, (id, failure))
 
     while message := await _receive(reader):
         tasks.start(answer(*message))
     with suppress(TimeoutError):
-        async with asyncio.timeout(_PATIENCE):
+        async with asyncio.timeout(_GRACE):
             await tasks.cancel()
-            await resident.aclose()
+            await main.aclose()

@@ -16,7 +16,7 @@ import numpy as np
 import torch
 
 from tqasync._client.context import ClientContext
-from tqasync._client.writes.arguments import change_of
+from tqasync._client.writes.arguments import build_request
 from tqasync._client.writes.request import WriteRequest
 from tqasync._codec.tags import encode_tags
 from tqasync._feeds.jobs import BatchConfig, Job, Transform
@@ -52,112 +52,122 @@ class WorkerConfig:
     device: torch.device
     concurrency: int
     buffer: int
-    """This worker's part of the feed's."""
+    """This worker's part of the feed's buffer, in bytes."""
 
-    recipe: BatchConfig
+    batching: BatchConfig
     source: IndexedSource | None
     address: Address
     settings: Settings
 
 
 class BatchProcessor:
-    """Up to `concurrency` batches are prepared at once. Any number may wait to be put."""
+    """Reads a job's batch, transforms it, and puts it, wherever the worker runs.
 
-    def __init__(self, brief: WorkerConfig, client: ClientContext, home: UserLoop) -> None:
-        """`home` is the loop on which an async transform runs."""
-        self._brief = brief
+    Up to `concurrency` batches are prepared at once. Any number may wait to be put.
+    """
+
+    def __init__(self, config: WorkerConfig, client: ClientContext, user_loop: UserLoop) -> None:
+        """An async transform runs on `user_loop`."""
+        self._config = config
         self._client = client
-        self._home = home
-        self._slots = asyncio.Semaphore(brief.concurrency)
-        self._threads = DaemonThreads(brief.concurrency, f"tqasync-feed-{brief.id}")
-        self._reading = threading.Lock()  # a user's dataset may share a file's position
-        self._in_order = lru_cache(4)(partial(_in_order, brief.source))
-        self._transform: Transform | None = brief.recipe.transform
+        self._user_loop = user_loop
+        self._semaphore = asyncio.Semaphore(config.concurrency)
+        self._threads = DaemonThreads(config.concurrency, f"tqasync-feed-{config.id}")
+        self._read_lock = threading.Lock()  # a user's dataset may share a file's position
+        self._ordered_source = lru_cache(4)(partial(_ordered_source, config.source))
+        self._transform: Transform | None = config.batching.transform
         self._is_async = self._warned = False
-        self._took = 0.0  # seconds, for the last batch to be read and transformed
+        self._prepare_seconds = 0.0  # to read and transform the last batch
 
     async def start(self) -> None:
-        brief = self._brief
-        if (kind := self._transform) and inspect.isclass(brief.recipe.transform):
-            build = partial(kind, brief.id, brief.device)
+        """Build the transform, if it was given as a class."""
+        config = self._config
+        if (kind := self._transform) and inspect.isclass(config.batching.transform):
+            build = partial(kind, config.id, config.device)
             try:
                 self._transform = await self._threads.run(build)
             except Exception as error:
                 raise WorkFailed.of(
-                    f"building the transform of worker {brief.id}", error
+                    f"building the transform of worker {config.id}", error
                 ) from error
         self._is_async = self._transform is not None and _is_async(self._transform)
 
-    async def do(self, job: Job) -> int:
-        """Returns how many such batches are small and quick enough to be handed out at once."""
+    async def process(self, job: Job) -> int:
+        """Prepare and put a batch, and return the burst size.
+
+        That is how many such batches are small and quick enough to be handed out at once.
+        """
         try:
-            change = await self._prepare_in_time(job)
-            change.batch_id = job.batch_id
-            await self._client.writer.write(change)
+            request = await self._prepare_with_timeout(job)
+            request.batch_id = job.batch_id
+            await self._client.writer.write(request)
         except Exception as error:
-            raise WorkFailed.of(f"{job}, in worker {self._brief.id},", error) from error
-        by_size = min(self._brief.buffer // 8, _BURST_BYTES) // (change.nbytes or 1)
-        return int(min(_BURST, by_size, _BURST_SECONDS / (self._took or 1e-9)))
+            raise WorkFailed.of(f"{job}, in worker {self._config.id},", error) from error
+        by_size = min(self._config.buffer // 8, _BURST_BYTES) // (request.nbytes or 1)
+        return int(min(_BURST, by_size, _BURST_SECONDS / (self._prepare_seconds or 1e-9)))
 
     async def aclose(self) -> None:
         await self._threads.aclose()
 
-    async def _prepare_in_time(self, job: Job) -> WriteRequest:
-        timeout = self._brief.recipe.timeout
+    async def _prepare_with_timeout(self, job: Job) -> WriteRequest:
+        timeout = self._config.batching.timeout
         if timeout is None and not self._is_async:  # the number of threads is bound enough
-            return await self._prepare(job, self._slots)
+            return await self._prepare(job, self._semaphore)
         try:
-            async with self._slots, asyncio.timeout(timeout) as limit:
+            async with self._semaphore, asyncio.timeout(timeout) as limit:
                 return await self._prepare(job, nullcontext())
         except TimeoutError:
             if not limit.expired():
                 raise
-        raise overdue(job, self._brief.id, timeout)
+        raise timeout_error(job, self._config.id, timeout)
 
-    async def _prepare(self, job: Job, slot: AbstractAsyncContextManager[Any]) -> WriteRequest:
+    async def _prepare(self, job: Job, limiter: AbstractAsyncContextManager[Any]) -> WriteRequest:
         if self._transform is None and isinstance(job.rows, Chunk):
-            return self._change(job, job.rows, job.rows.columns)
+            return self._build_request(job, job.rows, job.rows.columns)
         if self._transform and self._is_async:
-            self._took = inf
+            self._prepare_seconds = inf
             chunk = await self._threads.run(partial(self._read, job))
-            given = _lend(chunk)
-            data = _keep(await self._home.run(partial(self._transform, chunk.columns)), given)
+            inputs = _copy_inputs(chunk)
+            data = _copy_outputs(
+                await self._user_loop.run(partial(self._transform, chunk.columns)), inputs
+            )
         else:
             chunk, data = await self._threads.run(partial(self._read_and_transform, job))
-            if inspect.isawaitable(promised := data):  # as from a lambda around an async function
-                async with slot:
-                    data = copied(await self._home.run(lambda: promised))
-        return self._change(job, chunk, data)
+            if inspect.isawaitable(awaitable := data):  # as from a lambda around an async function
+                async with limiter:
+                    data = copied(await self._user_loop.run(lambda: awaitable))
+        return self._build_request(job, chunk, data)
 
     def _read(self, job: Job) -> Chunk:
         if isinstance(job.rows, Chunk):
             return job.rows
-        with self._reading:
-            return self._in_order(job.seed).read(np.arange(job.rows.start, job.rows.stop))
+        with self._read_lock:
+            return self._ordered_source(job.seed).read(np.arange(job.rows.start, job.rows.stop))
 
     def _read_and_transform(self, job: Job) -> tuple[Chunk, Any]:
         began, chunk = time.perf_counter(), self._read(job)
         data = chunk.columns
         if self._transform:
-            given = _lend(chunk)
-            data = _keep(self._transform(data), given)
-        self._took = inf if inspect.isawaitable(data) else time.perf_counter() - began
+            inputs = _copy_inputs(chunk)
+            data = _copy_outputs(self._transform(data), inputs)
+        self._prepare_seconds = inf if inspect.isawaitable(data) else time.perf_counter() - began
         return chunk, data
 
-    def _change(self, job: Job, chunk: Chunk, data: Any) -> WriteRequest:
+    def _build_request(self, job: Job, chunk: Chunk, data: Any) -> WriteRequest:
         if data is None:  # a forgotten `return` would drop every row in silence
             raise SchemaError("the transform returned None: return its columns, or {} for no rows")
         if isinstance(data, dict) and not data:
             return WriteRequest(job.partition, {}, 0, None)
-        change = change_of(job.partition, data, None, None, None)
-        if chunk.tags and change.rows:
-            change.tags = self._tags(chunk.tags, change.rows)
-        return change
+        request = build_request(job.partition, data, None, None, None)
+        if chunk.tags and request.rows:
+            request.tags = self._tags(chunk.tags, request.rows)
+        return request
 
     def _tags(self, tags: list[dict[str, Any]], rows: int) -> list[bytes | None] | None:
+        """Encode the source's tags for the transformed rows, or warn that they do not fit."""
         if rows == len(tags):
             return encode_tags(tags)
-        if all(it == tags[0] for it in tags):
+        if all(row == tags[0] for row in tags):
             return encode_tags(tags[:1] * rows)
         if not self._warned:
             self._warned = True
@@ -170,30 +180,30 @@ class BatchProcessor:
         return None
 
 
-def overdue(job: Job, worker: int, timeout: float | None) -> WorkFailed:
+def timeout_error(job: Job, worker: int, timeout: float | None) -> WorkFailed:
     return WorkFailed(
         f"{job} timed out: worker {worker} did not read and transform it within "
         f"timeout={timeout:g} s"
     )
 
 
-def _lend(chunk: Chunk) -> list[Any]:
-    """Make the columns the transform's to change. Lists may hold the source's own values."""
+def _copy_inputs(chunk: Chunk) -> list[Any]:
+    """Copy list columns, which may hold the source's own values, for a transform to change."""
     for name, column in chunk.columns.items():
         if isinstance(column, list):
             chunk.columns[name] = copied(column)
     return list(chunk.columns.values())
 
 
-def _keep(data: Any, lent: list[Any]) -> Any:
-    """The transform's next call may refill what it returned, while that still waits to be put."""
+def _copy_outputs(data: Any, inputs: list[Any]) -> Any:
+    """Copy what a transform made: its next call may refill that, while it waits to be put."""
     if type(data) is not dict:
         return copied(data)
-    ours = set(map(id, lent))
-    return {name: it if id(it) in ours else copied(it) for name, it in data.items()}
+    ours = set(map(id, inputs))
+    return {name: column if id(column) in ours else copied(column) for name, column in data.items()}
 
 
-def _in_order(source: IndexedSource | None, seed: int | None) -> IndexedSource:
+def _ordered_source(source: IndexedSource | None, seed: int | None) -> IndexedSource:
     assert source is not None
     return source if seed is None else source.shuffled(seed)
 

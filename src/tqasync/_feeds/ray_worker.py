@@ -1,4 +1,4 @@
-"""A worker that is a Ray actor. Only jobs and answers go through Ray: rows go to storage."""
+"""Runs a feed worker as a Ray actor. Only jobs and answers go through Ray, and no rows."""
 
 import asyncio
 from collections.abc import Sequence
@@ -18,10 +18,10 @@ from tqasync._feeds.worker import Worker, WorkerDied, WorkerMain
 from tqasync._formatting import abbreviate
 from tqasync.errors import ConfigError
 
-_PATIENCE = 1.0
-"""Seconds that a worker has to say goodbye before it is killed."""
+_GRACE = 1.0
+"""Seconds that a worker has to disconnect before it is killed."""
 
-_DYING = 10.0
+_KILL_TIMEOUT = 10.0
 """Seconds that Ray has to confirm a death."""
 
 
@@ -32,19 +32,22 @@ class Node(NamedTuple):
 
 
 def cluster() -> list[Node]:
+    """The live nodes of the Ray cluster."""
     if not ray.is_initialized():
         raise ConfigError("Remote workers need a Ray cluster: call ray.init() first")
     nodes = ray.nodes()  # type: ignore[no-untyped-call]
-    alive = [(it["NodeID"], it["Resources"]) for it in nodes if it["Alive"]]
-    return sorted(Node(id, has.get("CPU", 0), int(has.get("GPU", 0))) for id, has in alive)
+    alive = [(node["NodeID"], node["Resources"]) for node in nodes if node["Alive"]]
+    return sorted(
+        Node(id, resources.get("CPU", 0), int(resources.get("GPU", 0))) for id, resources in alive
+    )
 
 
-def usable(nodes: list[Node]) -> list[Node]:
-    """A head node with no CPUs is meant to run no work."""
+def usable_nodes(nodes: list[Node]) -> list[Node]:
+    """The nodes that have CPUs, if any do. A head node with none is meant to run no work."""
     return [node for node in nodes if node.cpus] or nodes
 
 
-def named(nodes: list[Node], ids: Sequence[str]) -> list[Node]:
+def named_nodes(nodes: list[Node], ids: Sequence[str]) -> list[Node]:
     by_id = {node.id: node for node in nodes}
     if unknown := [id for id in ids if id not in by_id]:
         raise ConfigError(
@@ -54,17 +57,20 @@ def named(nodes: list[Node], ids: Sequence[str]) -> list[Node]:
     return [by_id[id] for id in ids]
 
 
-def hire(
-    node: str, pinned: bool, brief: WorkerConfig, client: ClientContext, home: UserLoop
+def create_worker(
+    node: str, pinned: bool, config: WorkerConfig, client: ClientContext, user_loop: UserLoop
 ) -> Worker:
-    return RayWorker(brief, node, pinned)
+    return RayWorker(config, node, pinned)
 
 
 class RayWorker:
-    """It claims no CPU or GPU of Ray's, so that a pool can never keep training from starting."""
+    """The pool's handle on a Ray actor.
 
-    def __init__(self, brief: WorkerConfig, node: str, pinned: bool) -> None:
-        self._brief = brief
+    The actor reserves no CPU or GPU of Ray's, so that a pool never keeps training from starting.
+    """
+
+    def __init__(self, config: WorkerConfig, node: str, pinned: bool) -> None:
+        self._config = config
         self._node = node
         self._pinned = pinned
         self._actor: Any = None
@@ -75,15 +81,15 @@ class RayWorker:
         soft = not self._pinned and all(node.id != self._node for node in cluster())
         strategy = NodeAffinitySchedulingStrategy(self._node, soft=soft)
         options: dict[str, Any] = {"num_cpus": 0, "scheduling_strategy": strategy}
-        if self._brief.device.type == "cuda":  # Ray hides the GPUs that an actor has not claimed
+        if self._config.device.type == "cuda":  # Ray hides the GPUs that an actor has not claimed
             shown = {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}
             options["runtime_env"] = {"env_vars": shown}
         self._actor = ray.remote(FeedWorker).options(max_concurrency=1 << 16, **options).remote()
-        await self._call(self._actor.start.remote(self._brief))
+        await self._call(self._actor.start.remote(self._config))
         self._started = True
 
-    async def do(self, job: Job) -> int:
-        return await self._call(self._actor.do.remote(job))
+    async def process(self, job: Job) -> int:
+        return await self._call(self._actor.process.remote(job))
 
     async def ping(self) -> None:
         await self._call(self._actor.ping.remote())
@@ -93,21 +99,21 @@ class RayWorker:
         if actor is None or not ray.is_initialized():
             return
         with suppress(RayError, TimeoutError):
-            async with asyncio.timeout(_PATIENCE if self._started else 0):
+            async with asyncio.timeout(_GRACE if self._started else 0):
                 await actor.stop.remote()
-        death = actor.linger.remote()
+        death = actor.wait_forever.remote()
         ray.kill(actor)
         with suppress(RayError, TimeoutError):
-            async with asyncio.timeout(_DYING):
+            async with asyncio.timeout(_KILL_TIMEOUT):
                 await death
 
     async def _call(self, answer: Any) -> int:
         try:
             outcome: int | str = await answer
         except RayTaskError as error:
-            raise WorkFailed(f"worker {self._brief.id} failed: {error}") from None
+            raise WorkFailed(f"worker {self._config.id} failed: {error}") from None
         except RayActorError as error:
-            raise WorkerDied(f"worker {self._brief.id}, a Ray actor, died: {error}") from None
+            raise WorkerDied(f"worker {self._config.id}, a Ray actor, died: {error}") from None
         if isinstance(outcome, str):
             raise WorkFailed(outcome)
         return outcome
@@ -119,22 +125,22 @@ class FeedWorker:
     def __init__(self) -> None:
         self._tasks = TaskSet()
 
-    async def start(self, brief: WorkerConfig) -> int | str:
-        self._resident = WorkerMain(brief)
-        return await self._attempt(self._resident.start())
+    async def start(self, config: WorkerConfig) -> int | str:
+        self._main = WorkerMain(config)
+        return await self._attempt(self._main.start())
 
-    async def do(self, job: Job) -> int | str:
-        return await self._attempt(self._resident.do(job))
+    async def process(self, job: Job) -> int | str:
+        return await self._attempt(self._main.process(job))
 
     async def ping(self) -> None:
         pass
 
     async def stop(self) -> None:
         await self._tasks.cancel()
-        await self._resident.aclose()
+        await self._main.aclose()
 
-    async def linger(self) -> None:
-        """Ends only with the actor, which lets its owner wait for that."""
+    async def wait_forever(self) -> None:
+        """End only with the actor, which lets its owner wait for the actor's death."""
         await asyncio.Event().wait()
 
     async def _attempt(self, work: Any) -> int | str:

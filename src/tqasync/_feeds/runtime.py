@@ -1,6 +1,6 @@
-"""The thread and the connection on which feeding goes on.
+"""Runs a feed or a manager on a thread and a connection of its own.
 
-Its owner may block its own loop: in a training step, a collective or a `StreamingDataLoader`. Were
+The owner may block its own loop: in a training step, a collective or a `StreamingDataLoader`. Were
 feeding to stop then, a rank that waits for a batch could hold up the very rank that feeds it.
 """
 
@@ -25,26 +25,29 @@ T = TypeVar("T")
 
 
 class FeedRuntime:
-    """The controller takes the end of its session for the owner's leaving."""
+    """The thread, connection and worker pools behind one `Feed` or `DatasetManager`.
+
+    The controller takes the end of this session to mean that the owner has left.
+    """
 
     client: ClientContext
 
     def __init__(self, owner: ClientContext, address: Address) -> None:
-        """It closes with `owner` at the latest. `address` is the one that other hosts can reach."""
+        """The runtime closes with `owner` at the latest. Other hosts can reach `address`."""
         owner.connection.check()
         self._owner = owner
         self._address = address
-        self._home = UserLoop()
+        self._user_loop = UserLoop()
         self._thread = LoopThread("tqasync-feed")
         self._pools: list[WorkerPool] = []
         self._closing: asyncio.Task[None] | None = None
         self._connected = False
         self.tasks = TaskSet()
-        self._with_owner = owner.also_close.push_async_exit(AsyncExitStack())
-        self._with_owner.push_async_callback(self.aclose)
+        self._owner_exit = owner.exit_stack.push_async_exit(AsyncExitStack())
+        self._owner_exit.push_async_callback(self.aclose)
 
     async def start(self, opening: Callable[[], Coroutine[Any, Any, T]]) -> T:
-        """Connect, and run `opening` on the engine's thread. If either fails, the engine closes."""
+        """Connect, and run `opening` on the runtime's thread. If either fails, close."""
         try:
             await self.call(self._connect())
             return await self.call(opening())
@@ -53,7 +56,7 @@ class FeedRuntime:
             raise
 
     async def call(self, work: Coroutine[Any, Any, T]) -> T:
-        """Run `work` on the engine's thread."""
+        """Run `work` on the runtime's thread."""
         try:
             future = self._thread.submit(self._track(work))
         except BaseException:
@@ -61,37 +64,37 @@ class FeedRuntime:
             raise
         return await asyncio.wrap_future(future)
 
-    async def ask(self, kind: type[wire.RpcRequest], *arguments: Any) -> wire.Reply:
-        """On the engine's thread."""
+    async def request(self, kind: type[wire.RpcRequest], *arguments: Any) -> wire.Reply:
+        """On the runtime's thread: send a request of this `kind`, and return its reply."""
         connection = self.client.connection
         return await connection.call(kind(connection.new_id(), *arguments))
 
-    async def follow_orders(
+    async def follow_assignments(
         self, catalog: str, run: Callable[[wire.FeedAssignment], Coroutine[Any, Any, None]]
     ) -> None:
-        """On the engine's thread: keep a task going for each run that the controller wants."""
+        """On the runtime's thread: keep a task running for each assignment of this session."""
         running: dict[str, asyncio.Task[None]] = {}
         with suppress(Error):  # the controller is gone, which every rank finds for itself
             while True:
-                reply = await self.ask(wire.WatchAssignments, catalog, frozenset(running))
+                reply = await self.request(wire.WatchAssignments, catalog, frozenset(running))
                 assert isinstance(reply, wire.Assignments)
-                orders = {order.position.run: order for order in reply.orders}
-                for name in running.keys() - orders.keys():
+                wanted = {assignment.position.run: assignment for assignment in reply.orders}
+                for name in running.keys() - wanted.keys():
                     running.pop(name).cancel()
-                for name in orders.keys() - running.keys():
-                    running[name] = self.tasks.start(run(orders[name]))
+                for name in wanted.keys() - running.keys():
+                    running[name] = self.tasks.start(run(wanted[name]))
 
-    def pool(
-        self, supply: ResolvedSource, workers: Placement, posts: list[WorkerSlot]
+    def new_pool(
+        self, resolved: ResolvedSource, workers: Placement, slots: list[WorkerSlot]
     ) -> WorkerPool:
         pool = WorkerPool(
-            supply,
-            posts,
+            resolved,
+            slots,
             workers.concurrency,
             workers.buffer,
             self.client,
             self._address,
-            self._home,
+            self._user_loop,
         )
         self._pools.append(pool)
         return pool
@@ -110,14 +113,14 @@ class FeedRuntime:
         self._connected = True
 
     async def _close(self) -> None:
-        self._with_owner.pop_all()
+        self._owner_exit.pop_all()
         try:
-            await asyncio.wrap_future(self._thread.submit(self._wind_up()))
-            await self._home.drain()
+            await asyncio.wrap_future(self._thread.submit(self._stop_feeding()))
+            await self._user_loop.drain()
         finally:
             self._thread.stop()
 
-    async def _wind_up(self) -> None:
+    async def _stop_feeding(self) -> None:
         await self.tasks.cancel()
         try:
             await asyncio.gather(*[pool.aclose() for pool in self._pools])
@@ -126,5 +129,5 @@ class FeedRuntime:
                 await self.client.aclose(lost=False)
 
 
-async def posts_of(workers: Placement, surroundings: ReservedResources) -> list[WorkerSlot]:
-    return await to_thread.run_sync(workers.posts, surroundings, abandon_on_cancel=True)
+async def worker_slots_of(workers: Placement, reserved: ReservedResources) -> list[WorkerSlot]:
+    return await to_thread.run_sync(workers.worker_slots, reserved, abandon_on_cancel=True)

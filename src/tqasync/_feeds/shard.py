@@ -1,4 +1,4 @@
-"""One rank's part of a managed dataset."""
+"""`Shard`: one rank's part of a managed dataset, and the passes that the rank makes over it."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -14,7 +14,7 @@ from tqasync._client.streaming.position import PositionTracker
 from tqasync._client.streaming.saved_state import StreamState
 from tqasync._client.streaming.stream import Stream
 from tqasync._schema import field_key
-from tqasync._torch.epochs import Epochs, Start
+from tqasync._torch.epochs import Epochs, IterationStart
 from tqasync._torch.loader import StreamingDataset
 from tqasync.rank import Rank
 
@@ -98,7 +98,7 @@ class _Passes(Epochs):
     def __init__(self, shard: Shard) -> None:
         super().__init__(shard)
         self._shard = shard
-        self._set: int | None = None  # what `set_epoch` had been given when the bookmark was made
+        self._set: int | None = None  # what `set_epoch` had been given when the tracker was made
 
     def load(self, state: StreamState) -> None:
         if self._shard._epoch is not None:
@@ -106,28 +106,25 @@ class _Passes(Epochs):
         self._set = self._shard._epoch
         super().load(state)
 
-    def begin(self) -> Start:
+    def begin(self) -> IterationStart:
         tracker = PositionTracker(self._shard._options.ack_lag)
-        return Start(tracker, partial(self._locate, tracker))
+        return IterationStart(tracker, partial(self._locate, tracker))
 
     async def _locate(
         self, tracker: PositionTracker, client: ClientContext, options: StreamOptions
     ) -> StreamOptions:
+        """Begin the next pass, and seek to the loaded position if there is one."""
         epoch, mark = self._position()
         resumes = self._tracker.loaded and epoch == self._epoch
         options = await self._shard._begin_pass(client, options, epoch if resumes else None)
         if resumes:
             connection = client.connection
-            load = wire.Seek(
+            seek = wire.Seek(
                 connection.new_id(), options.key, options.config, options.params.rank_id, mark
             )
-            await connection.call(load, options.timeout)
+            await connection.call(seek, options.timeout)
             tracker.start, tracker.loaded = mark, True
-        self._epoch, self._tracker, self._set = (
-            options.epoch,
-            tracker,
-            self._shard._epoch,
-        )
+        self._epoch, self._tracker, self._set = options.epoch, tracker, self._shard._epoch
         return options
 
     def _position(self) -> tuple[int, wire.Watermark]:

@@ -1,4 +1,4 @@
-"""Where users' code runs: blocking calls on daemon threads, and coroutines on the user's loop."""
+"""Runs users' code: blocking calls on daemon threads, and coroutines on the user's loop."""
 
 import asyncio
 import threading
@@ -11,12 +11,12 @@ from typing import Any, TypeVar
 
 T = TypeVar("T")
 
-_PATIENCE = 1.0
+_GRACE = 1.0
 """Seconds that closing waits for a call that is under way, which nothing can interrupt."""
 
 
 class DaemonThreads:
-    """Unlike an executor's, these threads let a process exit in a call that never returns."""
+    """A thread pool that, unlike an executor, lets a process exit in a call that never returns."""
 
     def __init__(self, count: int, name: str) -> None:
         self._loop = asyncio.get_running_loop()
@@ -38,7 +38,7 @@ class DaemonThreads:
     async def aclose(self) -> None:
         for _ in self._threads:
             self._calls.put(None)
-        deadline = time.monotonic() + _PATIENCE
+        deadline = time.monotonic() + _GRACE
         for thread in self._threads:  # on the loop, since an exiting interpreter has no executors
             thread.join(deadline - time.monotonic())
 
@@ -52,7 +52,7 @@ class DaemonThreads:
         try:
             self._outcomes.append((future, call(), None))
         except BaseException as error:  # noqa: BLE001 - raised where the call is awaited
-            self._outcomes.append((future, None, as_failure(error)))
+            self._outcomes.append((future, None, as_exception(error)))
         # Waking the loop costs more than a small batch does, so calls in quick succession share it.
         if not self._waking:
             self._waking = True
@@ -71,8 +71,8 @@ class DaemonThreads:
                 future.set_exception(error)
 
 
-def as_failure(error: BaseException) -> Exception:
-    """An error that a future can carry, and that passes neither for an end nor for an exit."""
+def as_exception(error: BaseException) -> Exception:
+    """Return an error that a future can carry, and that passes for no end and no exit."""
     if isinstance(error, Exception) and not isinstance(error, StopIteration | StopAsyncIteration):
         return error
     failure = RuntimeError(f"the call raised {error!r}")
@@ -88,6 +88,7 @@ class UserLoop:
         self._tasks: set[asyncio.Task[Any]] = set()
 
     async def run(self, call: Callable[[], Awaitable[T]]) -> T:
+        """Await `call()` on the user's loop. Cancelling this cancels the call."""
         wanted = True
 
         async def guarded() -> T:
@@ -97,7 +98,7 @@ class UserLoop:
             try:
                 return await call()
             except BaseException as error:
-                failure = as_failure(error)
+                failure = as_exception(error)
                 if failure is error or not wanted or isinstance(error, GeneratorExit):
                     raise
                 raise failure from error
@@ -114,7 +115,10 @@ class UserLoop:
             raise
 
     async def iterate(self, values: AsyncGenerator[T, None]) -> AsyncGenerator[T, None]:
-        """In one task, since a generator may hold a task group or a cancel scope."""
+        """Iterate an async generator on the user's loop.
+
+        One task does it all, since a generator may hold a task group or a cancel scope.
+        """
         here, wanted = asyncio.get_running_loop(), asyncio.Semaphore(0)
         arrived: asyncio.Queue[tuple[T] | None] = asyncio.Queue()
 
@@ -136,6 +140,6 @@ class UserLoop:
             await asyncio.gather(pumping, return_exceptions=True)
 
     async def drain(self) -> None:
-        """On this loop: let the calls that were cancelled clean up after themselves."""
+        """On the user's loop: let the calls that were cancelled clean up after themselves."""
         if self._tasks:
-            await asyncio.wait(self._tasks, timeout=_PATIENCE)
+            await asyncio.wait(self._tasks, timeout=_GRACE)

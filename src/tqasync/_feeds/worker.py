@@ -17,12 +17,15 @@ class WorkerDied(Exception):
 
 
 class Worker(Protocol):
-    """Every call may raise `WorkerDied`, or a `WorkFailed` of the work itself."""
+    """A worker as its pool sees it.
+
+    Every call may raise `WorkerDied`, or a `WorkFailed` of the work itself.
+    """
 
     async def start(self) -> None: ...
 
-    async def do(self, job: Job) -> int:
-        """Returns once the batch is committed, as `BatchProcessor.do` does."""
+    async def process(self, job: Job) -> int:
+        """Returns once the batch is committed, as `BatchProcessor.process` does."""
 
     async def ping(self) -> None:
         """Returns if the worker's event loop is running."""
@@ -32,43 +35,49 @@ class Worker(Protocol):
 
 
 class LocalWorker:
-    def __init__(self, brief: WorkerConfig, client: ClientContext, home: UserLoop) -> None:
-        self._hand = BatchProcessor(brief, client, home)
-        self.start, self.do, self.aclose = self._hand.start, self._hand.do, self._hand.aclose
+    """A worker in the pool's own process."""
+
+    def __init__(self, config: WorkerConfig, client: ClientContext, user_loop: UserLoop) -> None:
+        self._processor = BatchProcessor(config, client, user_loop)
+        self.start, self.process, self.aclose = (
+            self._processor.start,
+            self._processor.process,
+            self._processor.aclose,
+        )
 
     async def ping(self) -> None:
         pass
 
 
 class WorkerMain:
-    """The inside of a worker that has a process to itself."""
+    """What runs inside a child process or an actor: a `BatchProcessor` with its own client."""
 
-    def __init__(self, brief: WorkerConfig) -> None:
-        self._brief = brief
+    def __init__(self, config: WorkerConfig) -> None:
+        self._config = config
         self._client: ClientContext | None = None
         torch.set_num_threads(1)
         # Forked workers would otherwise all draw the same numbers.
-        seed = int(np.random.SeedSequence([brief.recipe.seed, brief.id]).generate_state(1)[0])
+        seed = int(np.random.SeedSequence([config.batching.seed, config.id]).generate_state(1)[0])
         torch.default_generator.manual_seed(seed)
         random.seed(seed)
         np.random.seed(seed)
 
     async def start(self) -> None:
-        brief = self._brief
+        config = self._config
         try:
-            self._client = await ClientContext.connect(brief.address, brief.settings)
+            self._client = await ClientContext.connect(config.address, config.settings)
         except Exception as error:
-            raise WorkFailed.of(f"connecting worker {brief.id} to the queue", error) from error
-        self._hand = BatchProcessor(brief, self._client, UserLoop())
-        await self._hand.start()
+            raise WorkFailed.of(f"connecting worker {config.id} to the queue", error) from error
+        self._processor = BatchProcessor(config, self._client, UserLoop())
+        await self._processor.start()
 
-    async def do(self, job: Job) -> int:
-        return await self._hand.do(job)
+    async def process(self, job: Job) -> int:
+        return await self._processor.process(job)
 
     async def ping(self) -> None:
         pass
 
     async def aclose(self) -> None:
-        """Says goodbye, so that the controller frees the worker's room at once."""
+        """Disconnect, so that the controller frees the worker's room at once."""
         if self._client:
             await self._client.aclose(lost=False)

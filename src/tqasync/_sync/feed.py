@@ -13,7 +13,9 @@ if TYPE_CHECKING:
 T = TypeVar("T", bound="feed.Feed | manager.DatasetManager")
 
 
-class Feeding(Generic[T]):
+class FeedingTwin(Generic[T]):
+    """Enters and closes the async `Feed` or `DatasetManager` behind a blocking one."""
+
     def __init__(self, owner: "Queue", twin: T) -> None:
         self._owner = owner
         self._thread = owner._thread
@@ -40,7 +42,7 @@ class Feeding(Generic[T]):
             self._thread.call(self._async.aclose())
 
 
-class Feed(Feeding[feed.Feed]):
+class Feed(FeedingTwin[feed.Feed]):
     """`tqasync.Feed` without `await`. Async sources and transforms run on the queue's thread."""
 
     def __init__(self, owner: "Queue", twin: feed.Feed) -> None:

@@ -6,13 +6,13 @@ from typing import Any
 from tqasync._api import manager
 from tqasync._feeds.config import DataConfig
 from tqasync._feeds.shard import Shard
-from tqasync._sync.feed import Feeding
+from tqasync._sync.feed import FeedingTwin
 from tqasync._sync.queue import Queue
 from tqasync.errors import ConfigError
 from tqasync.rank import Rank
 
 
-class DatasetManager(Feeding[manager.DatasetManager]):
+class DatasetManager(FeedingTwin[manager.DatasetManager]):
     """`tqasync.DatasetManager` for a queue of `tqasync.sync`, and for `with`."""
 
     def __init__(

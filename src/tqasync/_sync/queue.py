@@ -14,7 +14,7 @@ from tqasync._api import queue
 from tqasync._async.tasks import LoopThread
 from tqasync._client.context import ClientContext, is_failure
 from tqasync._client.streaming import stream
-from tqasync._client.streaming.options import StreamOptions, built_by
+from tqasync._client.streaming.options import StreamOptions, takes_arguments_of
 from tqasync._client.streaming.position import PositionTracker
 from tqasync._client.streaming.prefetch import Fetch
 from tqasync._client.writes import group as groups
@@ -29,6 +29,8 @@ R = TypeVar("R")
 
 
 class _Twin(Protocol):
+    """A blocking object: its async counterpart, and the thread on which that runs."""
+
     _thread: LoopThread
 
     @property
@@ -38,6 +40,8 @@ class _Twin(Protocol):
 def _blocking(
     method: Callable[Concatenate[Any, P], Coroutine[Any, Any, R]],
 ) -> Callable[Concatenate[_Twin, P], R]:
+    """Wrap an async method, so that it runs on the twin's thread while the caller blocks."""
+
     @wraps(method)
     def call(self: _Twin, /, *args: P.args, **kwargs: P.kwargs) -> R:
         return self._thread.call(method(self._async, *args, **kwargs))
@@ -99,12 +103,12 @@ class Queue:
         """Give back what open streams hold, and disconnect. An embedded controller stops."""
         self.__exit__(None, None, None)
 
-    @built_by(StreamOptions)
+    @takes_arguments_of(StreamOptions)
     def stream(self, options: StreamOptions) -> "Stream":
         """As `tqasync.Queue.stream`, for `for` and `with`."""
         return Stream(self, options)
 
-    @built_by(FeedOptions)
+    @takes_arguments_of(FeedOptions)
     def feed(self, options: FeedOptions) -> Feed:
         """As `tqasync.Queue.feed`, for `with`."""
         return Feed(self, AsyncFeed(self._async._client, self._async._address, options))
@@ -222,7 +226,7 @@ class Stream:
         return self._async.state_dict()
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Move the task to a saved position, and go on there. The step in hand is given back."""
+        """Move the task to a saved position, and resume there. The current step is given back."""
         self._async.load_state_dict(state_dict)
         self._thread.call(self._async._load())
 

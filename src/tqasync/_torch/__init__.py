@@ -1,1 +1,1 @@
-"""The PyTorch adapter."""
+"""The PyTorch adapter: a dataset, a loader, and the loader's worker processes."""

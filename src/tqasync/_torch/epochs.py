@@ -16,8 +16,8 @@ if TYPE_CHECKING:
     from tqasync._torch.loader import StreamingDataset
 
 
-class Start(NamedTuple):
-    """What an iteration is given."""
+class IterationStart(NamedTuple):
+    """What an iteration starts with."""
 
     tracker: PositionTracker | None = None
     locate: Locate | None = None
@@ -25,6 +25,8 @@ class Start(NamedTuple):
 
 
 class Epochs(ABC):
+    """Keeps a loader's epoch and saved position from one iteration to the next."""
+
     def __init__(self, dataset: "StreamingDataset") -> None:
         self._dataset = dataset
         self._epoch = 0
@@ -38,6 +40,7 @@ class Epochs(ABC):
         return StreamState.of(self._dataset._options, *self._position()).as_dict()
 
     def read(self, state_dict: Mapping[str, Any]) -> StreamState:
+        """Parse a saved state, and check that it fits the dataset."""
         state = StreamState.read(state_dict, self._dataset)
         state.check(replace(self._dataset._options, epoch=state.epoch), self._dataset)
         return state
@@ -47,28 +50,28 @@ class Epochs(ABC):
         self._tracker = PositionTracker(self._dataset._options.ack_lag, state.mark, loaded=True)
 
     def close(self) -> None:  # noqa: B027 - most hold nothing
-        """Let go of what a load has left for the next iteration."""
+        """Close what `load` has left open for the next iteration."""
 
     @abstractmethod
-    def begin(self) -> Start | None:
-        """None if a loaded state has left this epoch behind."""
+    def begin(self) -> IterationStart | None:
+        """Begin an iteration. None if a loaded state is already past this epoch."""
 
     @abstractmethod
     def _position(self) -> tuple[int, Watermark]: ...
 
 
 class TaskEpochs(Epochs):
-    """Those of one task. An iteration goes on with the epoch that is set."""
+    """The epochs of one task. An iteration continues the epoch that is set."""
 
     def __init__(self, dataset: "StreamingDataset") -> None:
         super().__init__(dataset)
-        self._driven = False
-        self._queue: blocking.Queue | None = None  # which shows other ranks that this one is there
+        self._set_by_trainer = False
+        self._queue: blocking.Queue | None = None  # shows other ranks that this one is there
 
     def set_epoch(self, epoch: int) -> None:
         # Lightning, resuming after an epoch's last batch, takes its first iteration for the next
         # epoch. So from now on the end of an epoch is saved as the start of the next.
-        self._driven = True
+        self._set_by_trainer = True
         super().set_epoch(epoch)
 
     def load(self, state: StreamState) -> None:
@@ -84,23 +87,21 @@ class TaskEpochs(Epochs):
             self._queue.close()
             self._queue = None
 
-    def begin(self) -> Start | None:
+    def begin(self) -> IterationStart | None:
         epoch, lag = self._dataset._options.epoch, self._dataset._options.ack_lag
         if self._is_past(epoch):
             return None
         last = self._tracker if epoch == self._epoch else PositionTracker(lag)
-        self._epoch, self._tracker = (
-            epoch,
-            PositionTracker(lag, last.mark, loaded=last.loaded),
-        )
+        self._epoch = epoch
+        self._tracker = PositionTracker(lag, last.mark, loaded=last.loaded)
         queue, self._queue = self._queue, None
-        return Start(self._tracker, queue=queue)
+        return IterationStart(self._tracker, queue=queue)
 
     def _position(self) -> tuple[int, Watermark]:
         epoch = self._dataset._options.epoch
         if epoch != self._epoch and not self._is_past(epoch):
             return epoch, Watermark()
-        if self._driven and self._tracker.ended:
+        if self._set_by_trainer and self._tracker.ended:
             return self._epoch + 1, Watermark()
         return self._epoch, self._tracker.mark
 

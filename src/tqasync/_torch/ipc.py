@@ -13,7 +13,7 @@ from typing import Any
 
 
 class _Descriptor:
-    """It is pickled with its place among those sent, and unpickled with its number here."""
+    """A file descriptor, pickled as its index among those sent, and unpickled as its number."""
 
     def __init__(self, number: int) -> None:
         self._number = number
@@ -26,7 +26,10 @@ class _Descriptor:
 
 
 class _FdCollector:
-    """Poses as a process that is being spawned, which multiprocessing asks to pass descriptors."""
+    """Collects the descriptors that pickling meets.
+
+    It poses as a process that is being spawned, which multiprocessing asks to pass descriptors.
+    """
 
     DupFd = _Descriptor
 
@@ -46,22 +49,22 @@ class _Unpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         found = super().find_class(module, name)
         descriptors = self._descriptors
-        return (lambda place: _Descriptor(descriptors[place])) if found is _Descriptor else found
+        return (lambda index: _Descriptor(descriptors[index])) if found is _Descriptor else found
 
 
 def send(pipe: Connection, value: object) -> None:
-    """Nothing is sent of a value that cannot be pickled."""
-    enclosures: Any = _FdCollector()
-    context.set_spawning_popen(enclosures)
+    """Send a value and its descriptors. Nothing is sent of a value that cannot be pickled."""
+    collector: Any = _FdCollector()
+    context.set_spawning_popen(collector)
     try:
         data = reduction.ForkingPickler.dumps(value)
-        pipe.send(len(enclosures.descriptors))
-        for descriptor in enclosures.descriptors:
+        pipe.send(len(collector.descriptors))
+        for descriptor in collector.descriptors:
             reduction.send_handle(pipe, descriptor, os.getppid())
         pipe.send_bytes(data)
     finally:
         context.set_spawning_popen(None)
-        _close(enclosures.descriptors)
+        _close(collector.descriptors)
 
 
 def receive(pipe: Connection) -> Any:

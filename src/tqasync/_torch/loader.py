@@ -1,4 +1,4 @@
-"""The PyTorch adapter: a dataset that describes a stream, and a loader that runs it."""
+"""`StreamingDataset`, which describes a stream, and `StreamingDataLoader`, which runs it."""
 
 import multiprocessing
 import weakref
@@ -16,8 +16,8 @@ from tqasync._api.connect import connect, split_arguments
 from tqasync._client.fetch.device import DeviceMover
 from tqasync._client.streaming.options import StreamOptions
 from tqasync._sync import queue as blocking
-from tqasync._torch.epochs import Epochs, Start, TaskEpochs
-from tqasync._torch.workers import LoaderWorkers, Setup, apply
+from tqasync._torch.epochs import Epochs, IterationStart, TaskEpochs
+from tqasync._torch.workers import LoaderWorkers, WorkerSetup, apply_transform
 from tqasync.errors import ConfigError, LeaseLost
 from tqasync.meta import BatchMeta
 
@@ -54,11 +54,11 @@ class StreamingDataset(IterableDataset[tuple[Any, BatchMeta]]):
                 "use tqasync.StreamingDataLoader(dataset, num_workers=...) instead"
             )
         return _LoaderIterator(
-            self, self._options, self._transform, None, self._epochs().begin() or Start()
+            self, self._options, self._transform, None, self._epochs().begin() or IterationStart()
         )
 
     def set_epoch(self, epoch: int) -> None:
-        """Make the next iteration this pass over the rows."""
+        """Make the next iteration this epoch over the rows."""
         self._options = replace(self._options, epoch=epoch)
 
     def _epochs(self) -> Epochs:
@@ -96,12 +96,12 @@ class StreamingDataLoader:
         self._prefetch = self.num_workers * (
             checks.integer_or_none("prefetch_factor", prefetch_factor) or 2
         )
-        self._setup = Setup(
+        self._setup = WorkerSetup(
             self.num_workers, dataset, transform or dataset._transform, worker_init_fn
         )
         self._progress = progress
         self._pin_memory, self._device = pin_memory, DeviceMover.check(device)
-        self._tenure = _KeepAlive() if persistent_workers else None
+        self._keep_alive = _KeepAlive() if persistent_workers else None
         self._context = multiprocessing_context
         if isinstance(self._context, str | None):
             methods = (None, *multiprocessing.get_all_start_methods())
@@ -112,11 +112,11 @@ class StreamingDataLoader:
         self.sampler = dataset._epochs()
         """Where Lightning looks for `set_epoch`."""
 
-        # After a bare `break` nothing may keep the pass alive, or its rows would stay leased.
+        # After a bare `break` nothing may keep the iterator alive, or its rows would stay leased.
         self._current: Callable[[], _LoaderIterator | None] = lambda: None
 
     def set_epoch(self, epoch: int) -> None:
-        """Make the next iteration this pass over the rows."""
+        """Make the next iteration this epoch over the rows."""
         self.dataset.set_epoch(epoch)
 
     def state_dict(self) -> dict[str, Any]:
@@ -124,7 +124,7 @@ class StreamingDataLoader:
         return self.sampler.state_dict()
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Move the task to a saved position, where the next iteration goes on. It sets the epoch.
+        """Move the task to a saved position, where the next iteration resumes. It sets the epoch.
 
         An iteration that is under way ends, and gives back its step.
         """
@@ -147,20 +147,23 @@ class StreamingDataLoader:
             progress=options.progress or self._progress,
             device=options.device if self._device is None else self._device,
         )
-        workers = self._hire()
+        workers = self._start_workers()
         transform = None if workers else self._setup.transform
-        current = _LoaderIterator(self.dataset, options, transform, workers, start, self._tenure)
+        current = _LoaderIterator(
+            self.dataset, options, transform, workers, start, self._keep_alive
+        )
         self._current = (lambda: current) if self._entered else weakref.ref(current)
         if options.ack == "manual":
-            current.at_end = self._keep
+            current.at_end = self._retain
         return current
 
-    def _keep(self, ended: "_LoaderIterator") -> None:
-        """Manual acks may follow the loop."""
+    def _retain(self, ended: "_LoaderIterator") -> None:
+        """Keep an ended iteration alive, since manual acks may follow the loop."""
         ended.at_end = None
         self._current = lambda: ended
 
-    def _hire(self) -> LoaderWorkers | None:
+    def _start_workers(self) -> LoaderWorkers | None:
+        """Return the workers for an iteration: the persistent ones if they live, or new ones."""
         if not self.num_workers:
             return None
         if self._workers and self._workers.alive:
@@ -168,9 +171,9 @@ class StreamingDataLoader:
         if self._workers:
             self._workers.close()
         workers = LoaderWorkers(self._setup, self._context)
-        if self._tenure:
+        if self._keep_alive:
             self._workers = workers
-            weakref.finalize(self._tenure, workers.close)
+            weakref.finalize(self._keep_alive, workers.close)
         return workers
 
     def ack(self, meta: BatchMeta) -> None:
@@ -214,7 +217,7 @@ class StreamingDataLoader:
 
 
 class _KeepAlive:
-    """Persistent workers stay while their loader, or a pass that outlives it, refers to this."""
+    """Keeps persistent workers running while their loader, or an iterator, refers to it."""
 
 
 class _LoaderIterator:
@@ -226,21 +229,21 @@ class _LoaderIterator:
         options: StreamOptions,
         transform: Transform | None,
         workers: LoaderWorkers | None,
-        start: Start,
-        tenure: _KeepAlive | None = None,
+        start: IterationStart,
+        keep_alive: _KeepAlive | None = None,
     ) -> None:
-        self._tenure = tenure
+        self._keep_alive = keep_alive
         self._transform = transform
-        self._placement: DeviceMover | None = None
+        self._mover: DeviceMover | None = None
         self._settles_late = options.ack == "manual" or options.ack_lag > 0
         self.at_end: Callable[[_LoaderIterator], None] | None = None
         if transform:  # it runs on the caller's thread, and the move has to follow it
-            self._placement = DeviceMover(options.device, options.pin_memory)
+            self._mover = DeviceMover(options.device, options.pin_memory)
             options = replace(options, device=None, pin_memory=False)
         self._opened = opened = ExitStack()
         self._finalizer = weakref.finalize(self, opened.close)
         self._own_workers = opened.enter_context(ExitStack())
-        if workers and not tenure:
+        if workers and not keep_alive:
             self._own_workers.callback(workers.close)
         queue = start.queue or blocking.Queue(connect(**dataset._settings).start)
         opened.callback(queue._finalizer)
@@ -269,16 +272,16 @@ class _LoaderIterator:
         return self._transformed(batch), meta
 
     def _transformed(self, batch: Any) -> Any:
-        if self._transform is None or self._placement is None:
+        if self._transform is None or self._mover is None:
             return batch
         try:
-            batch = apply(self._transform, batch)
+            batch = apply_transform(self._transform, batch)
         except BaseException as error:
             self.stream.__exit__(type(error), error, None)  # so that the step is never acked
             raise
-        if self._placement.moves:
-            batch = self._placement.place(batch)
-            self._placement.hand_over(batch)
+        if self._mover.moves:
+            batch = self._mover.move(batch)
+            self._mover.record_stream(batch)
         return batch
 
     def close(self) -> None:

@@ -38,7 +38,7 @@ from tqasync.protocols import Site
 
 
 @dataclass(frozen=True)
-class Setup:
+class WorkerSetup:
     """What each worker starts with."""
 
     count: int
@@ -47,7 +47,9 @@ class Setup:
     init: Callable[[int], None] | None
 
 
-class _Job(NamedTuple):
+class _FetchJob(NamedTuple):
+    """One step for a worker to read, with all that it needs to reach storage."""
+
     site: Site
     allow_pickle: bool
     partition: str
@@ -57,9 +59,12 @@ class _Job(NamedTuple):
 
 
 class LoaderWorkers:
-    """Steps go to the workers in turn, so that a seeded transform gives the same results."""
+    """A loader's pool of worker processes.
 
-    def __init__(self, setup: Setup, context: Any) -> None:
+    Steps go to the workers round-robin, so that a seeded transform gives the same results.
+    """
+
+    def __init__(self, setup: WorkerSetup, context: Any) -> None:
         self._pid = os.getpid()
         self._workers: list[_Worker] = []
         seed = int(torch.empty((), dtype=torch.int64, device="cpu").random_().item())
@@ -71,36 +76,42 @@ class LoaderWorkers:
         except BaseException:
             self.close()
             raise
-        self._turns = cycle(self._workers)
+        self._round_robin = cycle(self._workers)
 
     @property
     def alive(self) -> bool:
-        return bool(self._workers) and all(it.process.is_alive() for it in self._workers)
+        return bool(self._workers) and all(worker.process.is_alive() for worker in self._workers)
 
     async def fetch(
         self, client: ClientContext, options: StreamOptions, offer: wire.Offer
     ) -> list[Any]:
-        worker = next(self._turns)
+        worker = next(self._round_robin)
         allow_pickle = client.settings.allow_pickle
-        job = _Job(client.site, allow_pickle, options.key[0], offer, options.fillers, options.copy)
-        return await asyncio.get_running_loop().run_in_executor(worker.thread, worker.do, job)
+        job = _FetchJob(
+            client.site, allow_pickle, options.key[0], offer, options.fillers, options.copy
+        )
+        return await asyncio.get_running_loop().run_in_executor(worker.thread, worker.run, job)
 
     def close(self) -> None:
         if os.getpid() == self._pid:
             workers, self._workers = self._workers, []
             for worker in workers:
-                worker.process.kill()  # it holds nothing that needs putting away
+                worker.process.kill()  # it holds nothing that needs closing
             for worker in workers:
                 worker.close()
 
 
 class _Worker:
-    def __init__(self, context: Any, setup: Setup, index: int, seed: int) -> None:
+    """One worker process, and the thread that waits for its answers."""
+
+    def __init__(self, context: Any, setup: WorkerSetup, index: int, seed: int) -> None:
         self._index = index
-        self._pipe, theirs = context.Pipe()
+        self._pipe, child_pipe = context.Pipe()
         self.thread = ThreadPoolExecutor(1, f"tqasync-worker-{index}")
-        self.process = context.Process(target=_work, args=(theirs, setup, index, seed), daemon=True)
-        with theirs:
+        self.process = context.Process(
+            target=_worker_main, args=(child_pipe, setup, index, seed), daemon=True
+        )
+        with child_pipe:
             try:
                 self.process.start()
             except (pickle.PicklingError, AttributeError, TypeError) as error:
@@ -110,7 +121,7 @@ class _Worker:
                     "define it at the top level of a module"
                 ) from error
 
-    def do(self, job: _Job) -> list[Any]:
+    def run(self, job: _FetchJob) -> list[Any]:
         with suppress(OSError):  # receiving will say what became of the worker
             self._pipe.send(job)
         return self.receive()
@@ -133,14 +144,15 @@ class _Worker:
         self.thread.shutdown(wait=False, cancel_futures=True)  # the pipe closes with this object
 
 
-def apply(transform: Callable[[Any], Any], batch: Any) -> Any:
+def apply_transform(transform: Callable[[Any], Any], batch: Any) -> Any:
     try:
         return transform(batch)
     except StopIteration as error:  # it would pass for the end of the data
         raise RuntimeError(f"the transform raised {error!r}") from error
 
 
-def _work(pipe: Connection, setup: Setup, index: int, seed: int) -> None:
+def _worker_main(pipe: Connection, setup: WorkerSetup, index: int, seed: int) -> None:
+    """Set up a worker process as a `DataLoader` would, and serve jobs until the pipe closes."""
     gc.freeze()  # freeing a CUDA tensor that a fork inherits would abort the process
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the main process to handle
     threading.Thread(target=_die_with_parent, daemon=True).start()
@@ -156,7 +168,7 @@ def _work(pipe: Connection, setup: Setup, index: int, seed: int) -> None:
     readers: dict[str, BatchReader] = {}
     buffers = BufferPool()
 
-    async def read(job: _Job) -> list[Any]:
+    async def read(job: _FetchJob) -> list[Any]:
         if job.site.queue not in readers:
             storage = await open_storage(replace(job.site, writer=secrets.token_hex(8)))
             objects = ObjectCodec(allow_pickle=job.allow_pickle)
@@ -178,18 +190,23 @@ def _work(pipe: Connection, setup: Setup, index: int, seed: int) -> None:
             setup.init(index)
         return []
 
-    def serve(job: _Job) -> list[Any]:
+    def serve(job: _FetchJob) -> list[Any]:
         batches = thread.call(read(job))
-        return [apply(setup.transform, it) for it in batches] if setup.transform else batches
+        return (
+            [apply_transform(setup.transform, batch) for batch in batches]
+            if setup.transform
+            else batches
+        )
 
     thread = LoopThread("tqasync-reader")
-    _answer(pipe, index, start)
+    _send_result(pipe, index, start)
     with suppress(EOFError, OSError):
         while True:
-            _answer(pipe, index, partial(serve, pipe.recv()))
+            _send_result(pipe, index, partial(serve, pipe.recv()))
 
 
-def _answer(pipe: Connection, index: int, work: Callable[[], list[Any]]) -> None:
+def _send_result(pipe: Connection, index: int, work: Callable[[], list[Any]]) -> None:
+    """Send the main process what `work` returns or raises."""
     try:
         ipc.send(pipe, work())
     except Exception as error:  # noqa: BLE001 - it is raised again in the main process

@@ -1,4 +1,4 @@
-"""Memory for batches, which comes back when nothing refers to it any more.
+"""Pools the memory of batches, and reuses a block once nothing refers to it.
 
 Touching a fresh page costs more than copying into it, and the C library gives large blocks back to
 the kernel as soon as they are freed.
@@ -10,9 +10,9 @@ from contextlib import suppress
 
 import numpy as np
 
-_WORTH_KEEPING = 128 << 10
-_MOST_BYTES = 1 << 30
-_MOST_BLOCKS = 256
+_MIN_POOLED_BYTES = 128 << 10
+_MAX_IDLE_BYTES = 1 << 30
+_MAX_IDLE_BLOCKS = 256
 
 
 class BufferPool:
@@ -22,18 +22,18 @@ class BufferPool:
     instant. So there is no lock: whoever pops a block from the dict has it.
     """
 
-    def __init__(self, limit: int = _MOST_BYTES) -> None:
-        self._limit = min(limit, _MOST_BYTES)
+    def __init__(self, limit: int = _MAX_IDLE_BYTES) -> None:
+        self._limit = min(limit, _MAX_IDLE_BYTES)
         self._idle: dict[mmap.mmap, int] = {}
 
     def take(self, nbytes: int) -> memoryview:
-        """Bytes of any content, which are the caller's until their last view has gone."""
-        if nbytes < _WORTH_KEEPING:
+        """Return uninitialized bytes, which are the caller's until their last view has gone."""
+        if nbytes < _MIN_POOLED_BYTES:
             return memoryview(bytearray(nbytes))
-        block = self._reuse(nbytes) or _fresh(nbytes)
-        loan = np.frombuffer(block, np.uint8, nbytes)
-        weakref.finalize(loan, self._keep, block).atexit = False
-        return loan.data
+        block = self._reuse(nbytes) or _map_block(nbytes)
+        array = np.frombuffer(block, np.uint8, nbytes)
+        weakref.finalize(array, self._recycle, block).atexit = False
+        return array.data
 
     def close(self) -> None:
         """Free the idle blocks now, and each of the others when its batch goes."""
@@ -46,19 +46,19 @@ class BufferPool:
                 return block
         return None
 
-    def _keep(self, block: mmap.mmap) -> None:
+    def _recycle(self, block: mmap.mmap) -> None:
         if len(block) <= self._limit:
             self._idle[block] = len(block)
         idle = self._idle.copy()
         excess = sum(idle.values()) - self._limit
         for oldest, size in idle.items():
-            if excess <= 0 and len(self._idle) <= _MOST_BLOCKS:
+            if excess <= 0 and len(self._idle) <= _MAX_IDLE_BLOCKS:
                 break
             self._idle.pop(oldest, None)
             excess -= size
 
 
-def _fresh(nbytes: int) -> mmap.mmap:
+def _map_block(nbytes: int) -> mmap.mmap:
     try:
         # The next batch may be a little longer. A forked child gets a copy of a private block.
         block = mmap.mmap(-1, nbytes + nbytes // 8, mmap.MAP_PRIVATE)

@@ -14,7 +14,10 @@ logger = logging.getLogger("tqasync.client.reading.device")
 
 
 class DeviceMover:
-    """Made on the consumer's thread, whose current GPU is the one that "cuda" means."""
+    """Copies batches to pinned memory or to a device.
+
+    Build it on the consumer's thread, whose current GPU is the one that "cuda" means.
+    """
 
     def __init__(self, device: torch.device | str | int | None, pin_memory: bool) -> None:
         target = self.check(device)
@@ -32,6 +35,7 @@ class DeviceMover:
 
     @staticmethod
     def check(device: torch.device | str | int | None) -> torch.device | None:
+        """Parse a `device` argument, and refuse a device that this process does not have."""
         if device is None:
             return None
         try:
@@ -48,16 +52,19 @@ class DeviceMover:
     def moves(self) -> bool:
         return self.pinned or self.device is not None
 
-    def place(self, batch: Any) -> Any:
-        """Copy on a side stream, and wait for only that stream. Call this on a spare thread."""
-        if self._stream is None:
-            return _map_tensors(batch, self._move, self.device)
-        with torch.cuda.device(self.device), torch.cuda.stream(self._stream):
-            placed = _map_tensors(batch, self._move, self.device)
-        self._stream.synchronize()
-        return placed
+    def move(self, batch: Any) -> Any:
+        """Return the batch, pinned or on the device. Call this on a spare thread.
 
-    def hand_over(self, batch: Any) -> None:
+        It copies on a side stream, and waits for only that stream.
+        """
+        if self._stream is None:
+            return _map_tensors(batch, self._move_tensor, self.device)
+        with torch.cuda.device(self.device), torch.cuda.stream(self._stream):
+            moved = _map_tensors(batch, self._move_tensor, self.device)
+        self._stream.synchronize()
+        return moved
+
+    def record_stream(self, batch: Any) -> None:
         """Tell the allocator that the calling thread's stream now uses the batch's memory."""
         if self._stream is not None:
             current = torch.cuda.current_stream(self.device)
@@ -68,7 +75,7 @@ class DeviceMover:
 
             _map_tensors(batch, record, self.device)
 
-    def _move(self, tensor: torch.Tensor) -> torch.Tensor:
+    def _move_tensor(self, tensor: torch.Tensor) -> torch.Tensor:
         if self.pinned and tensor.is_cpu:
             if tensor.layout == torch.strided and not tensor.is_nested and 0 in tensor.stride():
                 tensor = tensor.contiguous()  # torch cannot pin an expanded tensor
@@ -79,9 +86,12 @@ class DeviceMover:
 
 
 def _map_tensors(
-    batch: Any, change: Callable[[torch.Tensor], torch.Tensor], device: torch.device | None
+    batch: Any, convert: Callable[[torch.Tensor], torch.Tensor], device: torch.device | None
 ) -> Any:
-    """Rebuild a batch of any shape. Jagged tensors that shared their offsets still do."""
+    """Rebuild a batch of any shape, with `convert` applied to each tensor.
+
+    Jagged tensors that shared their offsets still do.
+    """
     # New offsets, by the `id` of the tensor that defines the axis. Holding it reserves that `id`.
     moved: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
 
@@ -90,20 +100,20 @@ def _map_tensors(
         if tensor.device == device or (device is None and not tensor.is_cpu):
             # Already in place. Packing it here could run ahead of the kernels that compute it.
             for part in (tensor.values(), tensor.offsets(), *[tensor.lengths()] * has_gaps):
-                change(part)
+                convert(part)
             return tensor  # type: ignore[no-any-return]
         axis = tensor.lengths() if has_gaps else tensor.offsets()
         packed = tensor.contiguous()
         if id(axis) not in moved:
-            moved[id(axis)] = axis, change(packed.offsets())
-        values, (_, offsets) = change(packed.values()), moved[id(axis)]
+            moved[id(axis)] = axis, convert(packed.offsets())
+        values, (_, offsets) = convert(packed.values()), moved[id(axis)]
         lengths = packed.offsets().diff()
         dim = [isinstance(size, int) for size in tensor.shape].index(False)
         return jagged_from(values, offsets, dim, int(lengths.min()), int(lengths.max()))
 
     def visit(value: Any) -> Any:
         if isinstance(value, torch.Tensor):
-            return jagged(value) if value.layout == torch.jagged else change(value)
+            return jagged(value) if value.layout == torch.jagged else convert(value)
         if is_non_tensor(value):
             return value
         if isinstance(value, TensorDictBase):

@@ -25,21 +25,23 @@ from tqasync.protocols import Read
 T = TypeVar("T")
 
 _Plan: TypeAlias = list[tuple[range, list[ColumnRead]]]
-"""The rows and the strips of each batch."""
+"""The rows and the column reads of each batch."""
 
-_INLINE = 4 << 20
-_INLINE_CELLS = 4096 * 16  # in bytes
+_INLINE_BYTES = 4 << 20
+_INLINE_CELL_BYTES = 4096 * 16
 _CONCURRENT_PROBES = 32
 
 
-async def off_loop(threads: ThreadPool, work: Callable[[], T], nbytes: int) -> T:
+async def offload_if_large(threads: ThreadPool, work: Callable[[], T], nbytes: int) -> T:
     """Do work on a thread if it is large enough to hold up the event loop."""
-    if nbytes < _INLINE:
+    if nbytes < _INLINE_BYTES:
         return work()
     return await threads.run(work)
 
 
 class BatchReader:
+    """Reads the cells of a layout from storage, checks them, and decodes them into batches."""
+
     def __init__(
         self, storage: StorageClient, objects: ObjectCodec, buffers: BufferPool, threads: ThreadPool
     ) -> None:
@@ -56,20 +58,22 @@ class BatchReader:
         pad: Mapping[str, Any],
         copy: bool = True,
     ) -> list[TensorDict] | None:
-        """`read`, if the rows are few and in mapped memory. That needs no task and no waiting."""
-        if len(layout.cells) > _INLINE_CELLS or not self._storage.maps(layout.blobs.values()):
+        """Read without a task or a wait, if the rows are few and in mapped memory. Else None."""
+        if len(layout.cells) > _INLINE_CELL_BYTES or not self._storage.maps(layout.blobs.values()):
             return None
         with suppress(Exception):  # `read` will say what is wrong
             plan = _plan(layout, batches)
-            column_reads = [strip for _, its in plan for strip in its]
-            if sum([it.nbytes for it in column_reads]) >= _INLINE or (
-                not copy and _worth_a_view(column_reads)
+            column_reads = [column for _, columns in plan for column in columns]
+            if sum([column.nbytes for column in column_reads]) >= _INLINE_BYTES or (
+                not copy and _is_worth_a_view(column_reads)
             ):
                 return None
             self._allocate(column_reads, pinned=False)
-            filled = self._storage.get_now([(it.memory, it.spans) for it in column_reads])
+            filled = self._storage.get_now(
+                [(column.memory, column.spans) for column in column_reads]
+            )
             if filled and not any(map(ColumnRead.damaged_rows, column_reads)):
-                return [decode(its, len(rows), self._objects, pad) for rows, its in plan]
+                return [decode(columns, len(rows), self._objects, pad) for rows, columns in plan]
         return None
 
     async def read(
@@ -88,11 +92,11 @@ class BatchReader:
             return at_once
         try:
             plan = _plan(layout, batches)
-            column_reads = [strip for _, its in plan for strip in its]
+            column_reads = [column for _, columns in plan for column in columns]
             reads, others = ([], column_reads) if copy or pinned else await self._view(column_reads)
             self._allocate(others, pinned=pinned)
-            await self._fill(partition, layout, row_metadata, reads + _reads(others))
-            return await off_loop(
+            await self._fill(partition, layout, row_metadata, reads + _storage_reads(others))
+            return await offload_if_large(
                 self._threads,
                 lambda: self._build(partition, row_metadata, plan, pad),
                 effort(column_reads, pad),
@@ -113,32 +117,36 @@ class BatchReader:
             raise
 
     async def _view(self, column_reads: list[ColumnRead]) -> tuple[list[Read], list[ColumnRead]]:
-        """Make views of what strips can be. Gives the reads that complete them, and the rest."""
-        tensors = [strip for strip in column_reads if strip.field.kind != "object"]
-        others = [strip for strip in column_reads if strip.field.kind == "object"]
-        wanted = [(strip.spans, torch_dtype(strip.field.dtype).itemsize) for strip in tensors]
+        """Map the columns that storage can make views of.
+
+        Returns the reads that complete those views, and the other columns.
+        """
+        tensors = [column for column in column_reads if column.field.kind != "object"]
+        others = [column for column in column_reads if column.field.kind == "object"]
+        wanted = [(column.spans, torch_dtype(column.field.dtype).itemsize) for column in tensors]
         reads: list[Read] = []
-        for strip, view in zip(tensors, await self._storage.view(wanted), strict=True):
+        for column, view in zip(tensors, await self._storage.view(wanted), strict=True):
             if view is None:
-                others.append(strip)
+                others.append(column)
             else:
-                strip.memory = view.memory
+                column.memory = view.memory
                 reads += view.reads
         return reads, others
 
     def _allocate(self, column_reads: list[ColumnRead], *, pinned: bool) -> None:
-        for strip in column_reads:
-            if pinned and strip.field.kind != "object":
+        for column in column_reads:
+            if pinned and column.field.kind != "object":
                 # Torch pools this kind itself, and knows when a device has finished with it.
-                dtype = torch_dtype(strip.field.dtype)
-                count = strip.nbytes // dtype.itemsize
-                strip.pinned, strip.memory = allocate(count, dtype, pinned=True)
+                dtype = torch_dtype(column.field.dtype)
+                count = column.nbytes // dtype.itemsize
+                column.pinned, column.memory = allocate(count, dtype, pinned=True)
             else:
-                strip.memory = self._buffers.take(strip.nbytes)
+                column.memory = self._buffers.take(column.nbytes)
 
     async def _fill(
         self, partition: str, layout: wire.Layout, row_metadata: wire.RowMetadata, reads: list[Read]
     ) -> None:
+        """Carry out the reads. If blobs are lost, raise a `DataLost` that names their rows."""
         try:
             await self._storage.get(reads)
         except DataLost as error:
@@ -150,8 +158,12 @@ class BatchReader:
     def _build(
         self, partition: str, row_metadata: wire.RowMetadata, plan: _Plan, pad: Mapping[str, Any]
     ) -> list[TensorDict]:
+        """Verify the checksums, and decode the batches."""
+
         def rows_where(find: Callable[[ColumnRead], list[int]]) -> list[int]:
-            return sorted({rows[row] for rows, its in plan for it in its for row in find(it)})
+            return sorted(
+                {rows[row] for rows, columns in plan for column in columns for row in find(column)}
+            )
 
         if damaged := rows_where(ColumnRead.damaged_rows):
             raise _data_lost(partition, row_metadata, damaged, "the bytes fail their checksum")
@@ -160,17 +172,20 @@ class BatchReader:
                 decode(column_reads, len(rows), self._objects, pad) for rows, column_reads in plan
             ]
         except DataLost as error:
-            damaged = rows_where(lambda strip: undecodable_rows(strip, self._objects))
+            damaged = rows_where(lambda column: undecodable_rows(column, self._objects))
             raise _data_lost(partition, row_metadata, damaged, str(error)) from error
 
     async def _lost_blobs(self, reads: list[Read]) -> set[str]:
         by_blob: dict[str, list[Read]] = {}
         for read in reads:
             by_blob.setdefault(read.blob, []).append(read)
-        return {blob for blob, its in by_blob.items() if await self._fails(its)}
+        return {blob for blob, parts in by_blob.items() if await self._is_lost(parts)}
 
     async def _lost_rows(self, layout: wire.Layout, lost: set[str]) -> list[int]:
-        """The caller is told to clear these, and a blob may have lost just one of its parts."""
+        """Find exactly which rows of the `lost` blobs cannot be read.
+
+        The caller is told to clear these rows, and a blob may have lost just one of its parts.
+        """
         numbers = [number for number, name in layout.blobs.items() if name in lost]
         suspects: list[int] = np.flatnonzero(
             np.isin(_cells(layout)[..., wire.BLOB], numbers).any(axis=1)
@@ -179,20 +194,20 @@ class BatchReader:
             return suspects
         rows: list[int] = []
         for first in range(0, len(suspects), _CONCURRENT_PROBES):
-            some = suspects[first : first + _CONCURRENT_PROBES]
-            alone = [column_reads_of(layout, row, row + 1) for row in some]
-            for column_reads in alone:
+            chunk = suspects[first : first + _CONCURRENT_PROBES]
+            by_row = [column_reads_of(layout, row, row + 1) for row in chunk]
+            for column_reads in by_row:
                 self._allocate(column_reads, pinned=False)
-            probes = [self._fails(_reads(column_reads)) for column_reads in alone]
+            probes = [self._is_lost(_storage_reads(column_reads)) for column_reads in by_row]
             outcomes = await asyncio.gather(*probes, return_exceptions=True)
-            for row, column_reads, fails in zip(some, alone, outcomes, strict=True):
-                if isinstance(fails, BaseException):
-                    raise fails
-                if fails or any(map(ColumnRead.damaged_rows, column_reads)):
+            for row, column_reads, is_lost in zip(chunk, by_row, outcomes, strict=True):
+                if isinstance(is_lost, BaseException):
+                    raise is_lost
+                if is_lost or any(map(ColumnRead.damaged_rows, column_reads)):
                     rows.append(row)
         return rows or suspects
 
-    async def _fails(self, reads: Sequence[Read]) -> bool:
+    async def _is_lost(self, reads: Sequence[Read]) -> bool:
         try:
             await self._storage.get(reads)
         except DataLost:
@@ -205,12 +220,12 @@ def _plan(layout: wire.Layout, batches: Sequence[int]) -> _Plan:
     return [(range(start, stop), column_reads_of(layout, start, stop)) for start, stop in bounds]
 
 
-def _worth_a_view(column_reads: list[ColumnRead]) -> bool:
-    return any(size > LARGE for strip in column_reads for _, _, size in strip.spans)
+def _is_worth_a_view(column_reads: list[ColumnRead]) -> bool:
+    return any(size > LARGE for column in column_reads for _, _, size in column.spans)
 
 
-def _reads(column_reads: list[ColumnRead]) -> list[Read]:
-    return [read for strip in column_reads for read in strip.reads()]
+def _storage_reads(column_reads: list[ColumnRead]) -> list[Read]:
+    return [read for column in column_reads for read in column.reads()]
 
 
 def _cells(layout: wire.Layout) -> wire.Cells:

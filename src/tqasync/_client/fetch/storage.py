@@ -1,4 +1,4 @@
-"""A client's way to storage, and waits on it that explain themselves."""
+"""Wraps a `Storage` for a client, and times out or warns of calls that are slow."""
 
 import asyncio
 import logging
@@ -41,12 +41,15 @@ def site_for(connection: Connection, settings: Settings) -> Site:
 
 
 class StorageClient:
-    """A client's use of storage. It can end under calls, and knows if it has left a blob behind."""
+    """A client's calls to storage. Closing cancels the calls that are under way.
+
+    It counts the blobs that the controller has not been told of, since those may become orphans.
+    """
 
     def __init__(self, storage: Storage) -> None:
         self._storage = storage
-        self._gate = CloseGuard()
-        self._unaccounted = 0
+        self._close_guard = CloseGuard()
+        self._unreported = 0
         self.shares_blobs: bool = getattr(storage, "shares_blobs", False)
         self.undoes_puts: bool = getattr(storage, "undoes_puts", False)
         self.refresh: Callable[[], Awaitable[None]] | None = getattr(storage, "refresh", None)
@@ -57,45 +60,48 @@ class StorageClient:
         self._view = getattr(storage, "view", None)
 
     @property
-    def tidy(self) -> bool:
-        """Whether every put has given a name, and the controller has been sent each of them."""
-        return not self._unaccounted
+    def has_no_orphans(self) -> bool:
+        """Whether every put has returned a name, and the controller has been sent each name."""
+        return not self._unreported
 
-    def account_for(self, blobs: int) -> None:
-        self._unaccounted -= blobs
+    def mark_reported(self, blobs: int) -> None:
+        """Note that the controller has been sent the names of this many blobs."""
+        self._unreported -= blobs
 
     def put_now(self, buffers: Sequence[memoryview]) -> str | None:
         """Store a blob if that takes no waiting, which spares it every guard of a wait."""
-        name: str | None = None if self._gate.error else self._put_now(buffers)
-        self._unaccounted += name is not None
+        name: str | None = None if self._close_guard.error else self._put_now(buffers)
+        self._unreported += name is not None
         return name
 
     async def put(self, buffers: Sequence[memoryview]) -> str:
-        self._unaccounted += 1
-        return await self._gate.run(self._storage.put, buffers)
+        self._unreported += 1
+        return await self._close_guard.run(self._storage.put, buffers)
 
     async def get(self, reads: Sequence[Read]) -> None:
-        await self._gate.run(self._storage.get, reads)
+        await self._close_guard.run(self._storage.get, reads)
 
     def get_now(self, targets: Sequence[tuple[memoryview, Sequence[Span]]]) -> bool:
         """Fill each target with its spans if that takes no waiting, and say whether it did."""
-        return not self._gate.error and self._get_now(targets)
+        return not self._close_guard.error and self._get_now(targets)
 
     async def view(self, wanted: Wanted) -> Sequence[View | None]:
-        """Each view that is wanted, if the storage can make it."""
-        return await self._gate.run(self._view, wanted) if self._view else [None] * len(wanted)
+        """Return each wanted view, or None where the storage cannot make it."""
+        return (
+            await self._close_guard.run(self._view, wanted) if self._view else [None] * len(wanted)
+        )
 
     async def delete(self, blobs: Sequence[str]) -> None:
-        await self._gate.run(self._storage.delete, blobs)
+        await self._close_guard.run(self._storage.delete, blobs)
 
     async def aclose(self) -> None:
-        self._gate.close(Disconnected("this queue is closed"))
-        await self._gate.wait_until_empty()
+        self._close_guard.close(Disconnected("this queue is closed"))
+        await self._close_guard.wait_until_empty()
         await self._storage.aclose()
 
 
 class Watchdog:
-    """Bounds and explains the waits that the controller cannot see, all with a single timer."""
+    """Times out, and warns of, the waits that the controller cannot see. One timer serves all."""
 
     def __init__(self, warn_after: float) -> None:
         self._warn_after = warn_after
@@ -103,11 +109,11 @@ class Watchdog:
         self._waits: dict[object, tuple[float, str]] = {}
         self._timer: asyncio.TimerHandle | None = None
 
-    async def over(self, work: Awaitable[T], what: str, timeout: float | None) -> T:
+    async def watch(self, work: Awaitable[T], what: str, timeout: float | None) -> T:
         """Await `work`. It gets some slack past `timeout`, which is meant for waits, not work."""
         self._waits[work] = (self._loop.time(), what)
         if self._timer is None:
-            self._timer = self._loop.call_later(self._warn_after, self._ring)
+            self._timer = self._loop.call_later(self._warn_after, self._warn)
         try:
             if timeout is None:
                 return await work
@@ -125,7 +131,7 @@ class Watchdog:
         if self._timer:
             self._timer.cancel()
 
-    def _ring(self) -> None:
+    def _warn(self) -> None:
         self._timer = None
         if self._waits:
             since, what = next(iter(self._waits.values()))
@@ -133,4 +139,4 @@ class Watchdog:
             if waited >= self._warn_after:
                 logger.warning("waiting for %.3g s for %s", waited, what)
             delay = self._warn_after - waited if waited < self._warn_after else waited
-            self._timer = self._loop.call_later(delay, self._ring)
+            self._timer = self._loop.call_later(delay, self._warn)

@@ -1,1 +1,1 @@
-"""The way of a batch: offers, fetches, yields and acks."""
+"""The read path of a stream: takes offers, prefetches steps, yields batches and acks them."""

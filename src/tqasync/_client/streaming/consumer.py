@@ -1,4 +1,4 @@
-"""One stream's side of the conversation: offers in, batches out, acks back.
+"""Runs one stream's protocol with the controller: takes offers, begins steps, sends acks.
 
 It holds no reference to its `Stream`, so that dropping the stream is noticed at once.
 """
@@ -26,42 +26,47 @@ from tqasync.meta import BatchMeta
 logger = logging.getLogger("tqasync.client.reading.consumer")
 
 
-class _Yielded(NamedTuple):
+class _YieldedStep(NamedTuple):
+    """A step that has been yielded whole, and is not acked yet."""
+
     step: int
     metas: list[BatchMeta]
     yields: int  # how many batches had been yielded once the step's last was
 
 
 class Consumer:
+    """The client's side of one member of a task, from joining to leaving."""
+
     def __init__(
         self,
         client: ClientContext,
         options: StreamOptions,
-        placement: DeviceMover,
+        mover: DeviceMover,
         fetch: Fetch | None,
         tracker: PositionTracker,
     ) -> None:
         self._client = client
         self._connection = client.connection
         self._options = options
-        self._prefetch = Prefetcher(client, options, placement, fetch)
+        self._prefetcher = Prefetcher(client, options, mover, fetch)
         self._tracker = tracker
         self._resumed = tracker.loaded and options.config.ranked and bool(options.config.replicas)
         self._mark: wire.Watermark | None = None  # as of the step that was begun last
         self._id = f"{self._connection.session}/{self._connection.new_id()}"
         self._joined: asyncio.Future[wire.Reply] | None = None
-        self._asked: asyncio.Future[wire.Reply] | None = None
-        self._asking = 0  # the id of that request
+        self._next_reply: asyncio.Future[wire.Reply] | None = None
+        self._next_id = 0  # the id of that request
         self._batches: deque[tuple[Any, BatchMeta]] = deque()
         self._metas: list[BatchMeta] = []
-        self._unacked: deque[_Yielded] = deque()
-        self._count = self._steps = 0  # of batches and steps yielded
+        self._unacked: deque[_YieldedStep] = deque()
+        self._yields = self._steps = 0  # of batches and steps yielded
         self._error: BaseException | None = None
         self._left = False
         self._bar = ProgressBar(options.task) if options.progress else None
         self.ended = False
 
     async def join(self) -> None:
+        """Join the task, and learn its position. Calling this again is harmless."""
         if self._joined is None:
             connection, options = self._connection, self._options
             params = replace(options.params, units=self._client.local_units)
@@ -82,16 +87,20 @@ class Consumer:
 
     @property
     def _skips(self) -> bool:
-        """Readers under `replicas=None` each start at the first step, and pass on to their own."""
+        """Whether steps must be skipped to reach a loaded position.
+
+        Readers under `replicas=None` each start at the first step.
+        """
         return self._tracker.loaded and self._options.config.replicas is None
 
     async def _start_at(self, mark: wire.Watermark) -> None:
+        """Take `mark` as the start. A rank raises if that is not the position that it loaded."""
         tracker = self._tracker
         if tracker.loaded and self._options.config.ranked and not mark.matches(tracker.start):
-            await self._give_up(self._displaced())
+            await self._leave_and_raise(self._moved_error())
         tracker.start, tracker.loaded = mark, False
 
-    def _displaced(self) -> ConfigError:
+    def _moved_error(self) -> ConfigError:
         return ConfigError(
             f"task {self._options.task!r} in partition {self._options.partition!r} is not where "
             f"the loaded state left it, at step {self._tracker.start.steps}: load the same state "
@@ -106,111 +115,117 @@ class Consumer:
             return False
         if self._mark is None:
             await self.join()
-        due = await self._due(self._options.ack_lag)
-        if self._batches or self._asked:
+        due = await self._take_due_acks(self._options.ack_lag)
+        if self._batches or self._next_reply:
             if due:
-                self._connection.tell(wire.Ack(self._options.key, self._id, due))
+                self._connection.notify(wire.Ack(self._options.key, self._id, due))
             due = ()
-        while not self._batches and await self._begin(due):
+        while not self._batches and await self._begin_step(due):
             due = ()
             if self._skips:
-                await self._skip()
+                await self._skip_step()
         if self.ended and self._skips:
             await self._start_at(wire.Watermark())
         return bool(self._batches)
 
-    async def _skip(self) -> None:
+    async def _skip_step(self) -> None:
         lease_ref, self._batches = self._metas[0]._lease_ref, deque()
         assert lease_ref is not None
         assert self._mark is not None
         self._steps += 1
-        self._connection.tell(wire.Ack(self._options.key, self._id, (lease_ref.step,)))
+        self._connection.notify(wire.Ack(self._options.key, self._id, (lease_ref.step,)))
         if self._mark.steps >= self._tracker.start.steps:
             await self._start_at(self._mark)
 
     def take(self) -> tuple[Any, BatchMeta] | None:
-        """Only this counts as yielding, so it runs on the consumer's own thread.
+        """Return the prepared batch, or None if the stream has failed or closed since `prepare`.
 
-        None if the stream has failed or was closed since `prepare`.
+        Only this counts as yielding, so it runs on the consumer's own thread.
         """
         try:
             batch, meta = self._batches.popleft()
         except IndexError:
             return None
-        self._count += 1
+        self._yields += 1
         self._steps += meta.micro_step == 0
-        self._tracker.note(self._mark if meta.last_in_step else None)
+        self._tracker.record_yield(self._mark if meta.last_in_step else None)
         if meta.last_in_step and not self._options.params.manual:
             assert meta._lease_ref is not None
-            self._unacked.append(_Yielded(meta._lease_ref.step, self._metas, self._count))
+            self._unacked.append(_YieldedStep(meta._lease_ref.step, self._metas, self._yields))
         return batch, meta
 
-    async def _due(self, lag: int) -> tuple[int, ...]:
-        """Take the steps to ack, once the writes on their rows are over. Send them at once."""
-        due = [it for it in self._unacked if self._count - it.yields >= lag]
+    async def _take_due_acks(self, lag: int) -> tuple[int, ...]:
+        """Return the steps that are due an ack, once the writes on their rows are over.
+
+        The caller must send the ack at once.
+        """
+        due = [yielded for yielded in self._unacked if self._yields - yielded.yields >= lag]
         if not due:
             return ()
         await asyncio.sleep(0)  # lets a write begin whose task the loop body has only just created
         client = self._client
-        for write in client.writer.writes_on([meta for it in due for meta in it.metas]):
+        for write in client.writer.active_writes_on(
+            [meta for yielded in due for meta in yielded.metas]
+        ):
             what = "a write on the last batch, before acking it"
-            await client.watch.over(write.over.wait(), what, self._options.timeout)
+            await client.watchdog.watch(write.finished.wait(), what, self._options.timeout)
             if write.error:  # an ack now would lose what the write was to make of these rows
-                await self._give_up(write.error)
+                await self._leave_and_raise(write.error)
         for _ in due[: len(self._unacked)]:
             self._unacked.popleft()
-        return tuple(it.step for it in due)
+        return tuple(yielded.step for yielded in due)
 
-    async def _begin(self, ack: tuple[int, ...]) -> bool:
-        reply = await self._ask(ack)
+    async def _begin_step(self, ack: tuple[int, ...]) -> bool:
+        """Begin the next step, and queue its batches once they are read. False at the end."""
+        reply = await self._request_next(ack)
         if self._error:
             raise self._error
         if self._bar and isinstance(reply, wire.Begin | wire.End) and not self._left:
             self._bar.follow(reply)
         if not isinstance(reply, wire.Begin) or self._left:
-            self._asked, self.ended = None, True
+            self._next_reply, self.ended = None, True
             self._tracker.ended = not self._left
             return False
-        offer, fetching = self._prefetch.offers[reply.step], self._prefetch.reading(reply.step)
+        offer, fetching = self._prefetcher.offers[reply.step], self._prefetcher.read(reply.step)
         if not fetching.done():
             what = f"step {reply.number} of task {self._options.task!r} to be read"
-            await self._client.watch.over(asyncio.wait([fetching]), what, self._options.timeout)
-        if reply.step not in self._prefetch.offers:  # though it may have been read
-            return await self._stopped()
+            await self._client.watchdog.watch(asyncio.wait([fetching]), what, self._options.timeout)
+        if reply.step not in self._prefetcher.offers:  # though it may have been read
+            return await self._raise_if_failed()
         if fetching.cancelled():  # and not by this stream, which drops the offer first
             what = f"the read of step {reply.number} of task {self._options.task!r}"
-            await self._give_up(Disconnected(f"{what} was cancelled: open a new stream"))
+            await self._leave_and_raise(Disconnected(f"{what} was cancelled: open a new stream"))
         if error := fetching.exception():
-            await self._give_up(error)
-        self._asked = None
-        self._prefetch.drop(reply.step)
+            await self._leave_and_raise(error)
+        self._next_reply = None
+        self._prefetcher.drop(reply.step)
         if self._resumed and not self._steps and reply.mark.steps != self._tracker.start.steps + 1:
-            await self._give_up(self._displaced())
+            await self._leave_and_raise(self._moved_error())
         self._mark = reply.mark
-        self._metas = self._describe(offer, reply.number)
+        self._metas = self._build_metas(offer, reply.number)
         self._batches.extend(zip(fetching.result(), self._metas, strict=True))
         return True
 
-    async def _ask(self, ack: tuple[int, ...]) -> wire.Reply:
-        """Wait for consent. The answer that a cancelled call was given serves the next one."""
+    async def _request_next(self, ack: tuple[int, ...]) -> wire.Reply:
+        """Ask the controller for the next step. A cancelled call's reply serves the next call."""
         connection, timeout = self._connection, self._options.timeout
-        if asked := self._asked:
-            if not asked.done():
-                await connection.arrival(self._asking)
-            if not isinstance(asked.result(), wire.Failed):
-                return asked.result()
+        if pending := self._next_reply:
+            if not pending.done():
+                await connection.reply_arrival(self._next_id)
+            if not isinstance(pending.result(), wire.Failed):
+                return pending.result()
         request = wire.Next(connection.new_id(), self._options.key, self._id, ack, timeout)
-        self._asked = asked = connection.request(request, timeout)
-        self._asking = request.id
-        self._prefetch.catch_up()
+        self._next_reply = pending = connection.request(request, timeout)
+        self._next_id = request.id
+        self._prefetcher.start_deferred()
         try:
-            await connection.arrival(request.id)
+            await connection.reply_arrival(request.id)
         except asyncio.CancelledError:
-            connection.tell(wire.Cancel(request.id))
+            connection.notify(wire.Cancel(request.id))
             raise
-        reply = asked.result()
+        reply = pending.result()
         if isinstance(reply, wire.Failed):
-            self._asked = None
+            self._next_reply = None
             if isinstance(error := reply.failure.error(), Disconnected) and not self._error:
                 # The controller may yet begin a step that this end would never hear of.
                 self._error = error
@@ -219,24 +234,25 @@ class Consumer:
                 raise self._error
         return unwrap(reply)
 
-    async def _stopped(self) -> bool:
-        """Another task closed the stream, or the controller did, in the middle of a call."""
+    async def _raise_if_failed(self) -> bool:
+        """Raise if the controller closed the stream in mid-call; False if another task did."""
         if self._error:
             raise self._error
         return False
 
-    async def _give_up(self, error: BaseException) -> None:
+    async def _leave_and_raise(self, error: BaseException) -> None:
         # If the lease was taken first, that is the cause, and it arrives before this answer.
         with suppress(Error):
             await self.leave(lost=True, blame=True)
         self._error = self._error or error
         raise self._error
 
-    def _describe(self, offer: wire.Offer, number: int) -> list[BatchMeta]:
+    def _build_metas(self, offer: wire.Offer, number: int) -> list[BatchMeta]:
+        """One meta for each micro-batch of an offer."""
         options = self._options
         positions = range(offer.start, offer.start + offer.layout.rows)
         padding = set(offer.padding)
-        whole = self._client.meta(
+        meta = self._client.build_meta(
             options.key[0],
             offer.row_metadata,
             offer.layout.fields,
@@ -247,25 +263,25 @@ class Consumer:
                 options.key, self._id, options.params.rank_id, offer.step, tuple(positions)
             ),
         )
-        return whole._cut(offer.micro_batches)
+        return meta._cut(offer.micro_batches)
 
     # Called by the connection
 
     def receive(self, message: wire.Offer | wire.Revoke) -> None:
         if isinstance(message, wire.Revoke):
-            self._prefetch.drop(message.step)
+            self._prefetcher.drop(message.step)
         elif not self._left:
-            self._prefetch.add(message)
+            self._prefetcher.add(message)
 
     def restarted(self) -> None:
-        """A new controller makes its offers anew. A step that the last one began goes on."""
-        reply = self._asked.result() if self._asked and self._asked.done() else None
-        self._prefetch.clear(but=reply.step if isinstance(reply, wire.Begin) else None)
+        """Drop the offers, which a restarted controller makes anew. A begun step is kept."""
+        reply = self._next_reply.result() if self._next_reply and self._next_reply.done() else None
+        self._prefetcher.clear(keep=reply.step if isinstance(reply, wire.Begin) else None)
 
     def fail(self, error: Error) -> None:
         if not self.ended:
             self._error = self._error or error
-        self._forget()
+        self._detach()
 
     # Leaving
 
@@ -280,20 +296,22 @@ class Consumer:
         connection = self._connection
         try:
             # Short of the end, the batches within `ack_lag` may only have been read ahead.
-            steps = await self._due(0 if self.ended else self._options.ack_lag) if ack else ()
+            steps = (
+                await self._take_due_acks(0 if self.ended else self._options.ack_lag) if ack else ()
+            )
         except Timeout:
             await self.leave(lost=True)
             raise
         self._left = True
         if ack and self.ended:
-            self._tracker.catch_up()
+            self._tracker.clear_lag()
         try:
             if not connection.error:
                 key, yielded = self._options.key, None if blame else self._steps
                 leave = wire.Leave(connection.new_id(), key, self._id, steps, lost, yielded)
                 await connection.call(leave, self._options.timeout)
         finally:
-            self._forget()
+            self._detach()
         if steps and self._error:
             raise self._error  # the last step was not acked, and will be delivered again
 
@@ -306,20 +324,20 @@ class Consumer:
             return
         self._left = True
         connection, key = self._connection, self._options.key
-        lagging = tuple(it.step for it in self._unacked) if self.ended else ()
+        lagging = tuple(yielded.step for yielded in self._unacked) if self.ended else ()
         if lagging and not in_order and not connection.error:
             logger.warning(
                 "task %r gets its last step again: with ack_lag, iterate inside `with`", key[1]
             )
         if lagging or not self.ended:  # manual leases of an ended stream stay with their metas
             ack = lagging if in_order else ()
-            connection.tell_from_anywhere(wire.Leave(0, key, self._id, ack, yielded=self._steps))
+            connection.notify_threadsafe(wire.Leave(0, key, self._id, ack, yielded=self._steps))
         with suppress(RuntimeError):  # the loop is closed
-            connection.loop.call_soon_threadsafe(self._forget)
+            connection.loop.call_soon_threadsafe(self._detach)
 
-    def _forget(self) -> None:
+    def _detach(self) -> None:
         self._connection.listeners.pop(self._id, None)
-        self._prefetch.clear()
+        self._prefetcher.clear()
         self._batches.clear()
         if self._bar:
             self._bar.close()

@@ -26,7 +26,7 @@ Result = TypeVar("Result")
 
 @dataclass(frozen=True)
 class StreamOptions:
-    """See `Queue.stream`."""
+    """The arguments of `Queue.stream`, and the forms in which the controller is sent them."""
 
     partition: str
     _: KW_ONLY
@@ -74,6 +74,7 @@ class StreamOptions:
 
     @cached_property
     def config(self) -> wire.TaskConfig:
+        """The arguments on which all consumers of the task must agree."""
         size = checks.integer("batch_size", self.batch_size)
         micro = checks.integer_or_none("micro_batch_size", self.micro_batch_size)
         if micro and size % micro:
@@ -113,6 +114,7 @@ class StreamOptions:
 
     @cached_property
     def params(self) -> wire.ConsumerParams:
+        """The arguments that are this consumer's own."""
         manual = checks.one_of("ack", self.ack, ("auto", "manual")) == "manual"
         lag = checks.integer("ack_lag", self.ack_lag, least=0)
         if manual and lag:
@@ -137,22 +139,27 @@ class StreamOptions:
 
 
 def fillers(pad: Mapping[FieldKey, Any] | None, fields: Sequence[str]) -> dict[str, Any]:
-    """`pad`, by flat field name."""
+    """Check `pad`, and return its values by flat field name."""
     if not isinstance(pad, Mapping | None):
         raise ConfigError(f"pad must map fields to values, such as {{'ids': 0}}, not {pad!r}")
     by_name = {field_name(key): value for key, value in (pad or {}).items()}
     for name, value in by_name.items():
-        if not any(name == it or is_within(name, it) or is_within(it, name) for it in fields):
+        if not any(
+            name == field or is_within(name, field) or is_within(field, name) for field in fields
+        ):
             raise ConfigError(f"pad names {show_field(name)}, which is not among `fields`")
         if not isinstance(value, NUMBER):
             raise ConfigError(f"pad for {show_field(name)} must be a number, not {value!r}")
     return by_name
 
 
-def built_by(
+def takes_arguments_of(
     build: Callable[P, Built],
 ) -> Callable[[Callable[[Owner, Built], Result]], Callable[Concatenate[Owner, P], Result]]:
-    """Give a method that takes options their arguments instead, for readers and checkers too."""
+    """Make a method that takes an options object take the arguments of `build` instead.
+
+    `inspect.signature` and type checkers see those arguments too.
+    """
 
     def decorate(
         method: Callable[[Owner, Built], Result],

@@ -6,15 +6,16 @@ from tqasync._wire import Watermark
 
 
 class PositionTracker:
-    """Counts a step once its last micro-batch has been yielded, and `lag` batches more.
+    """Tracks the position that a stream's `state_dict` would save now.
 
-    A wrapper that reads ahead has not passed those on. Meeting the end stands for one of them.
+    A step counts once its last micro-batch has been yielded, and `lag` batches more: a wrapper that
+    reads ahead has not passed those on. Reaching the end stands for one of them.
     """
 
     def __init__(self, lag: int, start: Watermark | None = None, *, loaded: bool = False) -> None:
         self.start = start or Watermark()
         self.loaded = loaded
-        """Whether `start` comes from a state, and no stream has gone on from it yet."""
+        """Whether `start` comes from a state, and no stream has resumed from it yet."""
 
         self.ended = False
         self._lag = lag
@@ -24,14 +25,15 @@ class PositionTracker:
     @property
     def mark(self) -> Watermark:
         counted = self._yields + self.ended - self._lag
-        return next((it for at, it in reversed(self._steps.copy()) if at <= counted), self.start)
+        marks = (mark for yields, mark in reversed(self._steps.copy()) if yields <= counted)
+        return next(marks, self.start)
 
-    def note(self, mark: Watermark | None) -> None:
-        """A batch was yielded; with a mark, the last of its step."""
+    def record_yield(self, mark: Watermark | None) -> None:
+        """Count a yielded batch. The last batch of a step comes with the step's `mark`."""
         self._yields += 1
         if mark:
             self._steps.append((self._yields, mark))
 
-    def catch_up(self) -> None:
-        """Nothing that was yielded is still waiting to be used."""
+    def clear_lag(self) -> None:
+        """Count every yielded batch, since none is still waiting to be used."""
         self._lag = 0

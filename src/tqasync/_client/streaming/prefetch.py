@@ -1,4 +1,4 @@
-"""The steps that a consumer has on offer, and the reading of their rows."""
+"""Reads the steps that a consumer is offered, ahead of their use."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -11,43 +11,44 @@ from tqasync._client.fetch.device import DeviceMover
 from tqasync._client.streaming.options import StreamOptions
 
 Fetch: TypeAlias = Callable[[ClientContext, StreamOptions, wire.Offer], Awaitable[list[Any]]]
-"""Gives an offer's micro-batches from somewhere else: a loader's workers."""
+"""Reads an offer's micro-batches in another way: through a loader's workers."""
 
 
 class Prefetcher:
-    """A read that needs a task starts when its offer comes, and so runs beside the loop's body.
+    """Holds a consumer's offers, and the read of each.
 
-    One that is done on the spot would only hold up the step in hand. It is put off until
-    `catch_up`, when the consumer is waiting for the controller anyway.
+    A read that needs a task starts when its offer comes, and so runs beside the loop's body. An
+    inline read would only hold up the current step. It is put off until `start_deferred`, when the
+    consumer is waiting for the controller anyway.
     """
 
     def __init__(
         self,
         client: ClientContext,
         options: StreamOptions,
-        placement: DeviceMover,
-        elsewhere: Fetch | None,
+        mover: DeviceMover,
+        fetch: Fetch | None,
     ) -> None:
         self._client = client
         self._options = options
-        self._placement = placement
-        self._elsewhere = elsewhere
+        self._mover = mover
+        self._fetch = fetch
         self._reads: dict[int, asyncio.Future[list[Any]]] = {}
-        self._on_the_spot = False  # whether the last read was
+        self._reads_inline = False  # whether the last read needed no task
         self.offers: dict[int, wire.Offer] = {}
 
     def add(self, offer: wire.Offer) -> None:
         self._reads.pop(offer.step, None)  # a restarted controller may offer a step again
         self.offers[offer.step] = offer
-        if not self._on_the_spot:
-            self.reading(offer.step)
+        if not self._reads_inline:
+            self.read(offer.step)
 
-    def catch_up(self) -> None:
+    def start_deferred(self) -> None:
         for step in self.offers:
-            self.reading(step)
+            self.read(step)
 
-    def reading(self, step: int) -> asyncio.Future[list[Any]]:
-        """The micro-batches of a step that is on offer."""
+    def read(self, step: int) -> asyncio.Future[list[Any]]:
+        """Return the future micro-batches of an offered step, and start their read if need be."""
         if step not in self._reads:
             self._reads[step] = self._start(self.offers[step])
         return self._reads[step]
@@ -57,17 +58,17 @@ class Prefetcher:
         if reading := self._reads.pop(step, None):
             reading.cancel()
 
-    def clear(self, *, but: int | None = None) -> None:
-        for step in self.offers.keys() - {but}:
+    def clear(self, *, keep: int | None = None) -> None:
+        for step in self.offers.keys() - {keep}:
             self.drop(step)
 
     def _start(self, offer: wire.Offer) -> asyncio.Future[list[Any]]:
         client, options, batches = self._client, self._options, None
-        if not (self._elsewhere or self._placement.moves):
+        if not (self._fetch or self._mover.moves):
             batches = client.reader.read_now(
                 offer.layout, offer.micro_batches, pad=options.fillers, copy=options.copy
             )
-        self._on_the_spot = bool(batches)
+        self._reads_inline = bool(batches)
         reading: asyncio.Future[list[Any]]
         if batches:
             reading = client.connection.loop.create_future()
@@ -78,9 +79,9 @@ class Prefetcher:
         return reading
 
     async def _read(self, offer: wire.Offer) -> list[Any]:
-        options, placement = self._options, self._placement
-        if self._elsewhere:
-            batches = await self._elsewhere(self._client, options, offer)
+        options, mover = self._options, self._mover
+        if self._fetch:
+            batches = await self._fetch(self._client, options, offer)
         else:
             batches = await self._client.reader.read(
                 options.key[0],
@@ -88,9 +89,9 @@ class Prefetcher:
                 offer.row_metadata,
                 offer.micro_batches,
                 pad=options.fillers,
-                pinned=placement.pinned,
+                pinned=mover.pinned,
                 copy=options.copy,
             )
-        if placement.moves:
-            batches = await self._client.threads.run(placement.place, batches)
+        if mover.moves:
+            batches = await self._client.threads.run(mover.move, batches)
         return batches

@@ -1,4 +1,4 @@
-"""The progress bar of a stream. It is drawn as steps begin, so it needs no thread."""
+"""Draws a stream's progress bar as steps begin, and so needs no thread."""
 
 import math
 import os
@@ -15,7 +15,7 @@ _BAR = 24
 
 
 class ProgressBar:
-    """It counts the rows of the whole task, so it is right on any rank and after a restart."""
+    """A bar on stderr. It counts the whole task's rows, so is right on any rank or restart."""
 
     def __init__(self, task: str) -> None:
         self._label = printable(task)

@@ -17,12 +17,16 @@ Count: TypeAlias = Annotated[int, Meta(ge=0, lt=2**53)]
 
 
 class SavedState(Struct, frozen=True, kw_only=True):
-    """Flat, with the same keys always, since torch.distributed.checkpoint loads in place."""
+    """The base of what a `state_dict` returns. docs/resume.md describes the format.
+
+    It is flat, with the same keys always, since torch.distributed.checkpoint loads in place.
+    """
 
     version: int = field(name="version", default=VERSION)
 
     @classmethod
     def read(cls, state: object, owner: object) -> Self:
+        """Parse a state that a user gives. Errors name `owner`."""
         if not isinstance(state, Mapping):
             raise ConfigError(f"{owner!r} expected a state_dict(), not a {type(state).__name__}")
         if isinstance(version := state.get("version"), int) and version > VERSION:
@@ -44,7 +48,7 @@ class SavedState(Struct, frozen=True, kw_only=True):
 
 
 class StreamState(SavedState, frozen=True, kw_only=True):
-    """Names no rank, so that all ranks in lockstep save the same."""
+    """A stream's saved position. It names no rank, so that all of a cohort save the same."""
 
     partition: str = field(name="partition")
     task: str = field(name="task")

@@ -1,4 +1,4 @@
-"""The async iterator that consumers hold."""
+"""`Stream`: the async iterator of batches that users hold."""
 
 import asyncio
 import weakref
@@ -44,10 +44,10 @@ class Stream:
         self._options = options
         self._fetch = fetch
         self._locate = locate
-        self._placement = DeviceMover(options.device, options.pin_memory)
+        self._mover = DeviceMover(options.device, options.pin_memory)
         self._tracker = tracker or PositionTracker(options.ack_lag)
         self._to_load: StreamState | None = None
-        self._turn = asyncio.Lock()
+        self._lock = asyncio.Lock()
         self._client: ClientContext | None = None
         self._consumer: Consumer | None = None
         self._closed = self._lost = False
@@ -68,7 +68,7 @@ class Stream:
         self._check_open()
         try:
             await self._load()
-            async with self._turn:
+            async with self._lock:
                 await (await self._attach()).join()
         except BaseException:
             await self._close(lost=False, ack=False)
@@ -110,7 +110,7 @@ class Stream:
         ).as_dict()
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> Awaitable[None]:
-        """Go on from a saved position. The step in hand is given back.
+        """Resume from a saved position. The current step is given back.
 
         Await the result to move the task now. Otherwise it moves when the stream is next used.
         """
@@ -125,16 +125,17 @@ class Stream:
             raise ConfigError(f"{self!r} is closed: call `stream` again for another")
 
     async def _load(self) -> None:
-        async with self._turn:
+        """Move the task to the state that `load_state_dict` was given, if one is waiting."""
+        async with self._lock:
             while (state := self._to_load) and not self._closed:
                 if self._consumer:
                     await self._consumer.leave()
                     self._consumer = None
                 connection, options = (await self._connect()).connection, self._options
                 rank_id, id = options.params.rank_id, connection.new_id()
-                load = wire.Seek(id, options.key, options.config, rank_id, state.mark)
+                seek = wire.Seek(id, options.key, options.config, rank_id, state.mark)
                 try:
-                    await connection.call(load, options.timeout)
+                    await connection.call(seek, options.timeout)
                 except Error:
                     self._to_load = None
                     raise
@@ -147,9 +148,10 @@ class Stream:
         return not isinstance(self._source, ClientContext)
 
     async def _prepare(self) -> bool:
+        """Wait until `_take` has a batch. False at the end."""
         if self._to_load:
             await self._load()
-        async with self._turn:
+        async with self._lock:
             if self._lost:  # which is not the end of the data
                 raise LeaseLost(f"{self!r} was left by an exception: open another to resume")
             if self._closed:
@@ -163,7 +165,7 @@ class Stream:
     def _take(self) -> tuple[TensorDict, BatchMeta] | None:
         item = self._consumer.take() if self._consumer else None
         if item:
-            self._placement.hand_over(item[0])
+            self._mover.record_stream(item[0])
         return item
 
     async def _connect(self) -> ClientContext:
@@ -176,15 +178,16 @@ class Stream:
         return self._client
 
     async def _attach(self) -> Consumer:
+        """Return the consumer, which is created on first use."""
         if self._consumer is None:
             client = await self._connect()
             if self._locate:
                 self._options = await self._locate(client, self._options)
             self._consumer = Consumer(
-                client, self._options, self._placement, self._fetch, self._tracker
+                client, self._options, self._mover, self._fetch, self._tracker
             )
             owned = client if self._owns_client else None
-            weakref.finalize(self, _drop, self._consumer, owned).atexit = False
+            weakref.finalize(self, _on_collected, self._consumer, owned).atexit = False
         return self._consumer
 
     @property
@@ -208,16 +211,17 @@ class Stream:
 
 
 class LazyAwaitable:
-    """Work that will be done anyway, and so may be left unawaited, as a coroutine may not."""
+    """An awaitable that, unlike a coroutine, may be left unawaited: its work is done anyway."""
 
-    def __init__(self, do: Callable[[], Awaitable[None]]) -> None:
-        self._do = do
+    def __init__(self, work: Callable[[], Awaitable[None]]) -> None:
+        self._work = work
 
     def __await__(self) -> Generator[Any, None, None]:
-        return self._do().__await__()
+        return self._work().__await__()
 
 
-def _drop(consumer: Consumer, owned: ClientContext | None) -> None:
+def _on_collected(consumer: Consumer, owned: ClientContext | None) -> None:
+    """Give back the rows of a stream that was garbage-collected, and close its own client."""
     consumer.abandon()
     if owned:
         owned.close_soon()

@@ -1,1 +1,1 @@
-"""The way of a put: checks, encoding, storage, and the commit."""
+"""The write path: checks a write's arguments, stores its bytes, and commits it."""

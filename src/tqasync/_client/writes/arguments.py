@@ -32,60 +32,63 @@ async def put(
     timeout: float | None = None,
     key: wire.GroupKey | None = None,
 ) -> BatchMeta:
-    """`key` is that of an entered group."""
-    change = change_of(partition, data, tags, None if keys is None else _unique(keys), timeout)
-    rows = change.rows
+    """Write rows, and return their meta. `key` is that of an entered `Group`."""
+    request = build_request(
+        partition, data, tags, None if keys is None else _unique_keys(keys), timeout
+    )
+    rows = request.rows
     groups = tuple(grouping.keys) if type(grouping) is wire.FixedGroups else (key,) * rows
     if len(groups) != rows:
         raise SchemaError(f"groups needs a key for each of {rows} rows, but has {len(groups)}")
-    change.grouping = grouping
+    request.grouping = grouping
     if version is not None:
-        change.version = checks.integer("version", version, least=0)
-    if change.keys or consumes is not None:
-        written = await _write_on_rows(client, change, consumes)
+        request.version = checks.integer("version", version, least=0)
+    if request.keys or consumes is not None:
+        written = await _write_deferring_acks(client, request, consumes)
     else:
-        written = await client.writer.write(change)
+        written = await client.writer.write(request)
     if rows < MANY_ROWS:
-        return _meta_of(client, change, written, groups)
-    return await client.threads.run(_meta_of, client, change, written, groups)
+        return _meta_of(client, request, written, groups)
+    return await client.threads.run(_meta_of, client, request, written, groups)
 
 
 def _meta_of(
     client: ClientContext,
-    change: WriteRequest,
+    request: WriteRequest,
     written: wire.Written,
     groups: tuple[wire.GroupKey | None, ...],
 ) -> BatchMeta:
-    partition, rows = change.partition, change.rows
+    partition, rows = request.partition, request.rows
     if written.row_metadata:
-        return client.meta(partition, written.row_metadata, change.columns)
+        return client.build_meta(partition, written.row_metadata, request.columns)
     return BatchMeta(
         partition,
         tuple(range(written.first, written.first + rows)),
-        tuple(change.keys) if change.keys else (None,) * rows,
-        decode_tags(change.tags, rows),
+        tuple(request.keys) if request.keys else (None,) * rows,
+        decode_tags(request.tags, rows),
         (False,) * rows,
-        field_keys(change.columns),
+        field_keys(request.columns),
         groups,
         (written.version,) * rows,
         _queue=client.connection.origin,
     )
 
 
-async def _write_on_rows(
-    client: ClientContext, change: WriteRequest, consumes: BatchMeta | None
+async def _write_deferring_acks(
+    client: ClientContext, request: WriteRequest, consumes: BatchMeta | None
 ) -> wire.Written:
-    """A put that may touch rows which a stream has yielded holds back their automatic ack."""
+    """Write, and hold back the automatic ack of streamed rows that the put may touch."""
     writer = client.writer
-    change.consumes = None if consumes is None else client.lease_ref(consumes)
+    request.consumes = None if consumes is None else client.lease_ref(consumes)
     with (
-        writer.touching(change.partition, change.keys) if change.keys else nullcontext(),
-        writer.touching(consumes.partition, consumes.ids) if consumes else nullcontext(),
+        writer.deferring_acks(request.partition, request.keys) if request.keys else nullcontext(),
+        writer.deferring_acks(consumes.partition, consumes.ids) if consumes else nullcontext(),
     ):
-        return await writer.write(change)
+        return await writer.write(request)
 
 
-def sized(groups: Sequence[str | int] | None, size: int | None) -> wire.FixedGroups | None:
+def fixed_groups(groups: Sequence[str | int] | None, size: int | None) -> wire.FixedGroups | None:
+    """Check the `groups` and `group_size` of a put."""
     if groups is None and size is None:
         return None
     if groups is None or size is None:
@@ -101,14 +104,14 @@ def group_key(key: Any) -> wire.GroupKey:
     return checks.name(what, key)
 
 
-def row_keys(keys: Sequence[str] | None) -> list[str] | None:
+def checked_keys(keys: Sequence[str] | None) -> list[str] | None:
     if keys is None:
         return None
     return [checks.name("a key", key) for key in checks.list_of("keys", keys)]
 
 
-def _unique(keys: Sequence[str]) -> list[str] | None:
-    names = row_keys(keys)
+def _unique_keys(keys: Sequence[str]) -> list[str] | None:
+    names = checked_keys(keys)
     if names and len(set(names)) < len(names):
         key, count = Counter(names).most_common(1)[0]
         raise SchemaError(
@@ -117,7 +120,7 @@ def _unique(keys: Sequence[str]) -> list[str] | None:
     return names
 
 
-def change_of(
+def build_request(
     partition: str,
     data: Data | None,
     tags: Tags | None,
@@ -125,7 +128,7 @@ def change_of(
     timeout: float | None,
     rows: int | None = None,
 ) -> WriteRequest:
-    """Check that data, tags and keys, and the rows being updated, agree in their number."""
+    """Build a write, and check that data, tags, keys and updated `rows` agree in number."""
     if tags is not None and (isinstance(tags, Mapping | str) or not isinstance(tags, Iterable)):
         raise SchemaError("tags must be a list with one dict per row")
     columns, length = columns_of(data)
@@ -141,9 +144,9 @@ def change_of(
     }
     agreed = set(counts.values()) - {None}
     if len(agreed) != 1:
-        told = ", ".join(f"{what} has {n}" for what, n in counts.items() if n is not None)
+        listed = ", ".join(f"{what} has {n}" for what, n in counts.items() if n is not None)
         raise SchemaError(
-            f"a write to partition {partition!r} needs one entry per row everywhere, but {told}"
+            f"a write to partition {partition!r} needs one entry per row everywhere, but {listed}"
             if agreed
             else f"a put to partition {partition!r} needs data, keys or tags"
         )

@@ -1,8 +1,8 @@
-"""Joins small puts that start in one turn of the event loop into one write.
+"""Batches small puts that start in one iteration of the event loop into one write.
 
 A write costs far more than a row does, in the producer, the controller and the consumer alike. A
-convoy never waits for room. If it is refused, for that or any reason, each put goes on alone, so
-none meets another's fault. A put with no other under way is never held back.
+batch never waits for room. If it is refused, for that or any reason, each put is sent alone, so
+that none fails for another's fault. A put with no other under way is never held back.
 """
 
 import asyncio
@@ -18,62 +18,74 @@ from tqasync._codec.encode import Encoded, EncodedColumn
 from tqasync.errors import Disconnected, Error
 
 Send: TypeAlias = Callable[[WriteRequest, Encoded], Awaitable[wire.Reply]]
-Seat: TypeAlias = asyncio.Future[wire.Written | bool]
-"""Gives a put's part of the reply. If it must go on alone, it gives whether it had company."""
+PutOutcome: TypeAlias = asyncio.Future[wire.Written | bool]
+"""One put's rows of the batch's reply, or a bool if the put must be sent alone.
 
-_MOST_ROWS = 256
+The bool is True if the batch held other puts, and so was refused or called off.
+"""
+
+_MAX_ROWS = 256
 
 
-class _Deserted(Exception):
-    """A put was cancelled. Its rows must not land behind what its caller does next."""
+class _PutCancelled(Exception):
+    """A put of the batch was cancelled. Its rows must not land after its caller's next write."""
 
 
 class _PutBatch:
+    """Puts that will be sent as one write."""
+
     def __init__(self) -> None:
         self.nbytes = self.rows = 0
-        self.riders: list[tuple[WriteRequest, Seat]] = []
-        self.loads: list[Encoded] = []
+        self.puts: list[tuple[WriteRequest, PutOutcome]] = []
+        self.payloads: list[Encoded] = []
         self.keys: dict[str, None] = {}
 
-    def as_one(self) -> tuple[WriteRequest, Encoded]:
-        changes = [change for change, _ in self.riders]
-        first, model = changes[0], self.loads[0]
-        whole = WriteRequest(
+    def merge(self) -> tuple[WriteRequest, Encoded]:
+        """Return the one write that stands for all the puts."""
+        puts = [request for request, _ in self.puts]
+        first, template = puts[0], self.payloads[0]
+        merged = WriteRequest(
             first.partition, {}, self.rows, None, list(self.keys) or None,
-            timeout=first.timeout, version=first.version, waits=False, last_call=self.call_roll,
+            timeout=first.timeout, version=first.version, waits=False,
+            before_commit=self.raise_if_cancelled,
         )  # fmt: skip
-        if any(it.tags for it in changes):
-            whole.tags = [tags for it in changes for tags in it.tags or [None] * it.rows]
+        if any(put.tags for put in puts):
+            merged.tags = [tags for put in puts for tags in put.tags or [None] * put.rows]
         if isinstance(first.grouping, wire.FixedGroups):
-            groupings = [it.grouping for it in changes if isinstance(it.grouping, wire.FixedGroups)]
+            groupings = [put.grouping for put in puts if isinstance(put.grouping, wire.FixedGroups)]
             keys = [key for grouping in groupings for key in grouping.keys]
-            whole.grouping = wire.FixedGroups(keys, first.grouping.size)
-        columns = {name: self._joined(name) for name in model.columns}
-        return whole, Encoded(columns, self.nbytes, model.schema)
+            merged.grouping = wire.FixedGroups(keys, first.grouping.size)
+        columns = {name: self._merge_column(name) for name in template.columns}
+        return merged, Encoded(columns, self.nbytes, template.schema)
 
-    def _joined(self, name: str) -> EncodedColumn:
-        """The bytes stay the riders' own: if one is cancelled, `call_roll` stops the commit."""
-        parts = [load.columns[name] for load in self.loads]
+    def _merge_column(self, name: str) -> EncodedColumn:
+        """Join one column of all the puts.
+
+        The bytes stay the callers' own: if a put is cancelled, `raise_if_cancelled` stops the
+        commit.
+        """
+        parts = [payload.columns[name] for payload in self.payloads]
         buffers = [buffer for part in parts for buffer in part.buffers]
         if len(buffers) != self.rows:
             buffers = [memoryview(b"".join(buffers))]
         sizes = [size for part in parts for size in part.sizes or ()]
         return EncodedColumn(parts[0].field, buffers, sizes or None)
 
-    def call_roll(self) -> None:
-        for _, outcome in self.riders:
+    def raise_if_cancelled(self) -> None:
+        for _, outcome in self.puts:
             if outcome.done():
-                raise _Deserted
+                raise _PutCancelled
 
-    def arrive(self, reply: wire.Reply | None) -> None:
-        labelled = isinstance(reply, wire.Written) and reply.row_metadata
-        # Late rows of a dropped group have no labels.
-        kept = set(labelled.keys or ()) if labelled else None
+    def distribute(self, reply: wire.Reply | None) -> None:
+        """Give each put its rows of the reply, or else tell it to be sent alone."""
+        metadata = isinstance(reply, wire.Written) and reply.row_metadata
+        # Late rows of a dropped group have no metadata.
+        kept = set(metadata.keys or ()) if metadata else None
         start = 0
-        for change, outcome in self.riders:
-            rows = change.rows if kept is None else len(kept.intersection(change.keys or ()))
+        for request, outcome in self.puts:
+            rows = request.rows if kept is None else len(kept.intersection(request.keys or ()))
             stop = start + rows
-            part: wire.Written | bool = len(self.riders) > 1
+            part: wire.Written | bool = len(self.puts) > 1
             if isinstance(reply, wire.Written):
                 row_metadata = reply.row_metadata and reply.row_metadata.between(start, stop)
                 part = wire.Written(
@@ -85,79 +97,95 @@ class _PutBatch:
 
 
 class PutBatcher:
+    """Collects compatible puts, and sends each batch in the event loop's next iteration."""
+
     def __init__(self, send: Send, limit: int) -> None:
-        """`limit` is the most bytes that a convoy takes."""
+        """`limit` is the most bytes that a batch takes."""
         self._send = send
         self._limit = limit
         self._loop = asyncio.get_running_loop()
         self._forming: dict[Hashable, _PutBatch] = {}
         self._tasks = TaskSet()
-        self._refused: Counter[str] = Counter()  # by partition: puts that now go alone
+        self._refused: Counter[str] = Counter()  # by partition: puts that are being sent alone
 
-    def board(self, change: WriteRequest, encoded: Encoded) -> Seat | None:
-        """Only a put that brings a few rows means the same as a part of a larger one."""
-        rows, nbytes, keys, grouping = change.rows, encoded.nbytes, change.keys, change.grouping
+    def add(self, request: WriteRequest, encoded: Encoded) -> PutOutcome | None:
+        """Add a put to a batch, or return None if it cannot be batched.
+
+        Only a put that brings a few rows means the same as a part of a larger one.
+        """
+        rows, nbytes, keys, grouping = request.rows, encoded.nbytes, request.keys, request.grouping
         if (
-            not 0 < 2 * rows <= _MOST_ROWS
+            not 0 < 2 * rows <= _MAX_ROWS
             or 2 * nbytes > self._limit
-            or (change.ids, change.consumes, change.batch_id) != (None, None, None)
+            or (request.ids, request.consumes, request.batch_id) != (None, None, None)
             or isinstance(grouping, int)
-            or self._refused.get(change.partition)
+            or self._refused.get(request.partition)
             or not encoded.schema.revision  # the partition is unknown, and may refuse them all
         ):
             return None
         size, schema = grouping.size if grouping else 0, encoded.schema
-        params = (change.partition, schema.revision, change.version, change.timeout, size, not keys)
+        params = (
+            request.partition,
+            schema.revision,
+            request.version,
+            request.timeout,
+            size,
+            not keys,
+        )
         kind: tuple[Hashable, ...] = (*params, *encoded.columns)
         if not encoded.columns.keys() <= schema.fields.keys():  # new fields must agree in type
             kind += tuple([column.field for column in encoded.columns.values()])
-        convoy = self._forming.get(kind)
+        batch = self._forming.get(kind)
         if (
-            convoy is None
-            or convoy.nbytes + nbytes > self._limit
-            or convoy.rows + rows > _MOST_ROWS
-            or (keys and not convoy.keys.keys().isdisjoint(keys))
+            batch is None
+            or batch.nbytes + nbytes > self._limit
+            or batch.rows + rows > _MAX_ROWS
+            or (keys and not batch.keys.keys().isdisjoint(keys))
         ):
-            convoy = self._forming[kind] = _PutBatch()
-            self._tasks.start(self._depart(kind, convoy))
+            batch = self._forming[kind] = _PutBatch()
+            self._tasks.start(self._flush(kind, batch))
         if keys:
-            convoy.keys.update(dict.fromkeys(keys))
-        convoy.rows += rows
-        convoy.nbytes += nbytes
-        convoy.loads.append(encoded)
-        convoy.riders.append((change, seat := self._loop.create_future()))
-        return seat
+            batch.keys.update(dict.fromkeys(keys))
+        batch.rows += rows
+        batch.nbytes += nbytes
+        batch.payloads.append(encoded)
+        batch.puts.append((request, outcome := self._loop.create_future()))
+        return outcome
 
-    async def go_alone(
-        self, change: WriteRequest, encoded: Encoded, *, refused: bool
+    async def send_alone(
+        self, request: WriteRequest, encoded: Encoded, *, refused: bool
     ) -> wire.Reply:
-        """While refused puts wait for room, another convoy would only be refused too."""
-        self._refused[change.partition] += refused
+        """Send a put that its batch did not commit.
+
+        While `refused` puts wait for room, their partition gets no batches, which would only be
+        refused too.
+        """
+        self._refused[request.partition] += refused
         try:
-            return await self._send(change, encoded)
+            return await self._send(request, encoded)
         finally:
-            self._refused[change.partition] -= refused
-            if not self._refused[change.partition]:
-                del self._refused[change.partition]
+            self._refused[request.partition] -= refused
+            if not self._refused[request.partition]:
+                del self._refused[request.partition]
 
     async def drain(self) -> None:
         await self._tasks.drain()
 
-    async def _depart(self, kind: Hashable, convoy: _PutBatch) -> None:
-        if self._forming.get(kind) is convoy:
+    async def _flush(self, kind: Hashable, batch: _PutBatch) -> None:
+        if self._forming.get(kind) is batch:
             del self._forming[kind]
         reply = None
         try:
-            if len(convoy.riders) > 1:
-                convoy.call_roll()
-                reply = await self._send(*convoy.as_one())
-        except _Deserted:
-            pass  # the others go on alone
+            if len(batch.puts) > 1:
+                batch.raise_if_cancelled()
+                reply = await self._send(*batch.merge())
+        except _PutCancelled:
+            pass  # the others are sent alone
         except Exception as error:  # noqa: BLE001 - its puts raise it, or meet it again alone
             if isinstance(error, Disconnected) or not isinstance(error, Error):
                 # It may have been committed, so it must not be sent again.
-                for _, outcome in convoy.riders:
+                for _, outcome in batch.puts:
                     if not outcome.done():
                         outcome.set_exception(copy.copy(error))
         finally:
-            convoy.arrive(reply)
+            batch.distribute(reply)

@@ -23,13 +23,14 @@ class SharedBlob:
     partition: str
     parts: list[memoryview] = field(default_factory=list)
     nbytes: int = 0
-    members: int = 0
+    writes: int = 0
     sent: bool = False
     outcome: str | Exception | None = None
-    over: asyncio.Event = field(default_factory=asyncio.Event)
+    finished: asyncio.Event = field(default_factory=asyncio.Event)
 
     async def stored(self) -> str:
-        await self.over.wait()
+        """Wait for the upload, and return the blob's name."""
+        await self.finished.wait()
         if isinstance(self.outcome, Exception):
             raise copy.copy(self.outcome) if isinstance(self.outcome, Error) else self.outcome
         assert self.outcome is not None
@@ -37,56 +38,64 @@ class SharedBlob:
 
 
 class BlobPacker:
-    """A bundle takes members until its upload starts, so a lone write waits for nobody."""
+    """Packs concurrent small writes into one blob, for storage on which a blob is costly.
+
+    A blob takes writes until its upload starts, so a lone write waits for nobody. Only the bytes
+    are stored together. Each write is then committed, refused or withdrawn by itself, and the
+    controller keeps the blob at least until the last write has left it.
+    """
 
     def __init__(
         self,
         put: Callable[[Sequence[memoryview]], Awaitable[str]],
-        let_go: Callable[[list[str], bool], None],
+        discard: Callable[[list[str], bool], None],
     ) -> None:
         self._put = put
-        self._let_go = let_go
+        self._discard = discard
         self._filling: dict[str, SharedBlob] = {}
-        self._due: deque[SharedBlob] = deque()
+        self._queued: deque[SharedBlob] = deque()
         self._uploaders = 0
         self._tasks = TaskSet()
 
     def join(self, partition: str, data: bytes, limit: int) -> tuple[SharedBlob, int]:
-        """A bundle of at most `limit` bytes, and where `data` lies in it. `leave` must follow."""
-        bundle = self._filling.get(partition)
-        if bundle is None or bundle.nbytes + len(data) > limit:
-            bundle = self._filling[partition] = SharedBlob(partition)
-            self._due.append(bundle)
+        """Add `data` to a blob of at most `limit` bytes, and return the blob and the offset.
+
+        `leave` must follow.
+        """
+        blob = self._filling.get(partition)
+        if blob is None or blob.nbytes + len(data) > limit:
+            blob = self._filling[partition] = SharedBlob(partition)
+            self._queued.append(blob)
             if self._uploaders < _CONCURRENT_BLOBS:
                 self._uploaders += 1
                 self._tasks.start(self._upload())
-        bundle.parts.append(memoryview(data))
-        bundle.nbytes += len(data)
-        bundle.members += 1
-        return bundle, bundle.nbytes - len(data)
+        blob.parts.append(memoryview(data))
+        blob.nbytes += len(data)
+        blob.writes += 1
+        return blob, blob.nbytes - len(data)
 
-    def leave(self, bundle: SharedBlob) -> None:
-        bundle.members -= 1
-        self._let_go_if_unused(bundle)
+    def leave(self, blob: SharedBlob) -> None:
+        blob.writes -= 1
+        self._discard_if_unused(blob)
 
     async def drain(self) -> None:
         await self._tasks.drain()
 
     async def _upload(self) -> None:
-        while self._due:
-            bundle = self._due.popleft()
-            if self._filling.get(bundle.partition) is bundle:
-                del self._filling[bundle.partition]
-            if bundle.members:
+        while self._queued:
+            blob = self._queued.popleft()
+            if self._filling.get(blob.partition) is blob:
+                del self._filling[blob.partition]
+            if blob.writes:
                 try:
-                    bundle.outcome = await self._put(bundle.parts)
-                except Exception as error:  # noqa: BLE001 - each member raises it
-                    bundle.outcome = error
-                bundle.parts = []
-                bundle.over.set()
-                self._let_go_if_unused(bundle)
+                    blob.outcome = await self._put(blob.parts)
+                except Exception as error:  # noqa: BLE001 - each write raises it
+                    blob.outcome = error
+                blob.parts = []
+                blob.finished.set()
+                self._discard_if_unused(blob)
         self._uploaders -= 1
 
-    def _let_go_if_unused(self, bundle: SharedBlob) -> None:
-        if not bundle.members and isinstance(bundle.outcome, str):
-            self._let_go([bundle.outcome], bundle.sent)
+    def _discard_if_unused(self, blob: SharedBlob) -> None:
+        if not blob.writes and isinstance(blob.outcome, str):
+            self._discard([blob.outcome], blob.sent)

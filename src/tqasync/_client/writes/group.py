@@ -16,10 +16,10 @@ from tqasync.meta import BatchMeta
 
 
 class Group:
-    """Get one from `Queue.group`.
+    """The rollouts of one prompt, put inside an `async with` block. Get one from `Queue.group`.
 
-    Entering waits for room, and for a place under `groups_per_version`. A clean exit completes the
-    group and acks the prompt that it consumes, in one step. An exception, a cancellation or the
+    Entering waits for room, and for admission under `groups_per_version`. A clean exit completes
+    the group and acks the prompt that it consumes, in one step. An exception, a cancellation or the
     producer's death drops it, and gives the prompt back.
     """
 
@@ -40,7 +40,7 @@ class Group:
         self._consumes = consumes
         self._timeout = timeout
         self._admitted: wire.GroupAdmitted | None = None
-        self._held = ExitStack()
+        self._deferred_acks = ExitStack()
         self._puts: set[asyncio.Event] = set()
 
     def __repr__(self) -> str:
@@ -51,14 +51,14 @@ class Group:
             raise ConfigError(f"{self!r} is already entered: call tq.group again for another")
         client, connection, prompt = self._client, self._client.connection, self._consumes
         lease_ref = None if prompt is None else client.lease_ref(prompt)
-        with ExitStack() as held:
+        with ExitStack() as stack:
             if prompt is not None:
-                held.enter_context(client.writer.touching(prompt.partition, prompt.ids))
-            enter = wire.OpenGroup(
+                stack.enter_context(client.writer.deferring_acks(prompt.partition, prompt.ids))
+            request = wire.OpenGroup(
                 connection.new_id(), self.partition, self.key, lease_ref, self._timeout
             )
-            admitted = await connection.call(enter, self._timeout)
-            self._held = held.pop_all()
+            admitted = await connection.call(request, self._timeout)
+            self._deferred_acks = stack.pop_all()
         assert isinstance(admitted, wire.GroupAdmitted)
         self._admitted, self.version = admitted, admitted.version
         return self
@@ -74,7 +74,7 @@ class Group:
         """Add rows, at the group's `version` unless told otherwise. It never waits for room."""
         if self._admitted is None:
             raise ConfigError(f"{self!r} takes rows only inside its `with` block")
-        self._puts.add(over := asyncio.Event())
+        self._puts.add(finished := asyncio.Event())
         try:
             return await put(
                 self._client,
@@ -87,8 +87,8 @@ class Group:
                 key=self.key,
             )
         finally:
-            self._puts.remove(over)
-            over.set()
+            self._puts.remove(finished)
+            finished.set()
 
     async def __aexit__(
         self,
@@ -108,7 +108,7 @@ class Group:
         admitted, self._admitted = self._admitted, None
         assert admitted is not None
         connection = self._client.connection
-        with self._held, suppress(*() if complete else (Error,)):
+        with self._deferred_acks, suppress(*() if complete else (Error,)):
             await shielded(
                 connection.call(wire.CloseGroup(connection.new_id(), admitted.id, complete))
             )

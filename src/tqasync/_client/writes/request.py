@@ -9,6 +9,8 @@ from tqasync import _wire as wire
 
 
 class WriteRequest(Struct):
+    """A put or an update, before it is encoded."""
+
     partition: str
     columns: dict[str, Any]
     rows: int
@@ -21,6 +23,6 @@ class WriteRequest(Struct):
     version: int | None = None
     batch_id: wire.BatchId | None = None
     nbytes: int = 0  # known once it is encoded
-    origin: wire.TaskKey | None = None
+    origin: wire.TaskKey | None = None  # the task whose stream yielded the updated rows
     waits: bool = True  # for room; if not, it raises `Timeout`
-    last_call: Callable[[], object] | None = None  # may raise, just before the commit is sent
+    before_commit: Callable[[], object] | None = None  # may raise, just before the commit is sent

@@ -14,32 +14,36 @@ _CONCURRENT_BLOBS = 4
 
 
 class Uploads:
-    """Only its end tells a blob's name, so an upload outlives a failed or cancelled write."""
+    """Stores the blobs of writes, and discards those of a write that fails.
+
+    A blob's name is known only when its upload ends, so an upload outlives a failed or cancelled
+    write.
+    """
 
     def __init__(self, connection: Connection, storage: StorageClient) -> None:
         self._connection = connection
         self._storage = storage
         self._tasks = TaskSet()
 
-    async def store(self, drafts: list[BlobPlan]) -> list[wire.StoredBlob]:
-        todo = deque(enumerate(drafts))
+    async def store(self, plans: list[BlobPlan]) -> list[wire.StoredBlob]:
+        todo = deque(enumerate(plans))
         stored: dict[int, wire.StoredBlob] = {}
 
         async def work() -> None:
             while todo:
                 self._connection.check()
-                index, draft = todo.popleft()
-                name = await self._storage.put(draft.buffers)
-                stored[index] = wire.StoredBlob(name, draft.nbytes, draft.rows)
+                index, plan = todo.popleft()
+                name = await self._storage.put(plan.buffers)
+                stored[index] = wire.StoredBlob(name, plan.nbytes, plan.rows)
 
         async def undo(workers: list[asyncio.Task[None]]) -> None:
             await asyncio.gather(*workers, return_exceptions=True)
-            self.let_go([blob.name for blob in stored.values()], sent=False)
+            self.discard([blob.name for blob in stored.values()], sent=False)
 
-        if not drafts or (len(drafts) == 1 and self._storage.undoes_puts):
+        if not plans or (len(plans) == 1 and self._storage.undoes_puts):
             await work()
             return list(stored.values())
-        workers = [self._tasks.start(work()) for _ in drafts[:_CONCURRENT_BLOBS]]
+        workers = [self._tasks.start(work()) for _ in plans[:_CONCURRENT_BLOBS]]
         try:
             done, _ = await asyncio.wait(workers, return_when=asyncio.FIRST_EXCEPTION)
             for worker in done:
@@ -48,13 +52,16 @@ class Uploads:
             todo.clear()
             self._tasks.start(undo(workers))
             raise
-        return [stored[index] for index in range(len(drafts))]
+        return [stored[index] for index in range(len(plans))]
 
-    def let_go(self, blobs: list[str], sent: bool) -> None:
-        """No further write will name these. One that was `sent` may have committed them."""
+    def discard(self, blobs: list[str], sent: bool) -> None:
+        """Give up blobs that no further write will name.
+
+        If a write was `sent`, it may have committed them, and only the controller may delete them.
+        """
         if not self._connection.error:
-            self._connection.tell(wire.Discard(blobs))
-            self._storage.account_for(len(blobs))
+            self._connection.notify(wire.Discard(blobs))
+            self._storage.mark_reported(len(blobs))
         elif blobs and not sent:
             self._tasks.start(self._delete(blobs))
 

@@ -29,7 +29,7 @@ if TYPE_CHECKING:
     from tqasync._api.manager import DatasetManager
     from tqasync._api.queue import Queue
     from tqasync._client.streaming.stream import Stream
-    from tqasync._client.writes.group import Group
+    from tqasync._client.writes.put import Group
     from tqasync._feeds.config import DataConfig, ExecutionOptions
     from tqasync._feeds.feed import Feed
     from tqasync._feeds.placements import Collocated, Processes, Remote
@@ -92,7 +92,7 @@ _LAZY_EXPORTS = {
     "DatasetManager": "_api.manager",
     "ExecutionOptions": "_feeds.config",
     "Feed": "_feeds.feed",
-    "Group": "_client.writes.group",
+    "Group": "_client.writes.put",
     "Processes": "_feeds.placements",
     "Queue": "_api.queue",
     "Rank": "rank",

@@ -60,9 +60,7 @@ class DatasetManager:
         if not isinstance(config, DataConfig | None):
             raise ConfigError(f"config must be a tqasync.DataConfig, not {config!r}")
         self._queue = tq
-        self._sources = {
-            checks.name("a dataset's name", name): data for name, data in datasets.items()
-        }
+        self._sources = {checks.name("a dataset's name", name): datasets[name] for name in datasets}
         self._config = config or DataConfig()
         self._config._check_names(self._sources)
         self._world_size = checks.integer("world_size", world_size)
@@ -162,23 +160,19 @@ class DatasetManager:
         }
 
         async def run(assignment: wire.FeedAssignment) -> None:
-            pool = pools[assignment.dataset]
-            await pool.feed(
-                assignment.partition, assignment.position.run, self._jobs(pool, assignment)
-            )
+            pool, position = pools[assignment.dataset], assignment.position
+            await pool.feed(assignment.partition, position.run, self._jobs(pool, assignment))
 
         await runtime.follow_assignments(catalog, run)
 
     async def _jobs(
         self, pool: WorkerPool, assignment: wire.FeedAssignment
     ) -> AsyncGenerator[Job, None]:
-        resolved = pool.resolved
+        resolved, position = pool.resolved, assignment.position
         if assignment.dataset in self._used and not resolved.repeatable:
             raise exhausted_error(resolved.source)
         self._used.add(assignment.dataset)
-        jobs = resolved.jobs(
-            assignment.partition, assignment.epoch, 1, assignment.position, pool.user_loop
-        )
+        jobs = resolved.jobs(assignment.partition, assignment.epoch, 1, position, pool.user_loop)
         async with aclosing(jobs):
             async for job in jobs:
                 yield job

@@ -10,10 +10,9 @@ from tensordict import TensorDict
 
 from tqasync import _checks as checks
 from tqasync import _wire as wire
-from tqasync._api.declare import declaration_of
-from tqasync._api.lookups import field_names, get, wanted_tags
-from tqasync._client.context import ClientContext, ids_to_change, is_failure
-from tqasync._client.streaming.options import StreamOptions, takes_arguments_of
+from tqasync._api.arguments import declaration_of, field_names, wanted_tags
+from tqasync._client.context import ClientContext, is_failure, target_ids
+from tqasync._client.streaming.options import StreamOptions, fillers, takes_arguments_of
 from tqasync._client.streaming.stream import Stream
 from tqasync._client.writes.arguments import (
     Tags,
@@ -21,15 +20,14 @@ from tqasync._client.writes.arguments import (
     checked_keys,
     fixed_groups,
     group_key,
-    put,
 )
-from tqasync._client.writes.group import Group
+from tqasync._client.writes.put import Group, put
 from tqasync._codec.cost import MANY_ROWS
 from tqasync._codec.inputs import Data
 from tqasync._feeds.feed import Feed, FeedOptions
 from tqasync._net.address import Address
 from tqasync._schema import FieldKey
-from tqasync.errors import Timeout
+from tqasync.errors import DataLost, Timeout
 from tqasync.meta import BatchMeta
 from tqasync.status import Status
 
@@ -102,7 +100,7 @@ class Queue:
         declaration = declaration_of(
             tasks, ragged, dtypes, producers, capacity, max_staleness, groups_per_version
         )
-        name = _partition_name(partition)
+        name = _partition(partition)
         reply = await self._call(timeout, wire.Described, wire.Declare, name, declaration)
         self._client.writer.learn(name, reply.schema)
 
@@ -129,7 +127,7 @@ class Queue:
         """
         grouping = fixed_groups(groups, group_size)
         return await put(
-            self._client, _partition_name(partition), data, keys=keys, tags=tags, consumes=consumes,
+            self._client, _partition(partition), data, keys=keys, tags=tags, consumes=consumes,
             timeout=timeout, version=version, grouping=grouping,
         )  # fmt: skip
 
@@ -146,22 +144,20 @@ class Queue:
         Each entry is a new group, which `key` only labels. `timeout` bounds the wait to enter.
         """
         limit = checks.seconds("timeout", timeout)
-        return Group(self._client, _partition_name(partition), group_key(key), consumes, limit)
+        return Group(self._client, _partition(partition), group_key(key), consumes, limit)
 
     async def drop_group(
         self, partition: str, key: str | int, *, timeout: float | None = None
     ) -> None:
         """Give up a group of a known size. Its rows are removed, and so are any that follow."""
-        await self._call(
-            timeout, wire.Done, wire.DropGroup, _partition_name(partition), group_key(key)
-        )
+        await self._call(timeout, wire.Done, wire.DropGroup, _partition(partition), group_key(key))
 
     async def set_version(
         self, partition: str, version: int, *, timeout: float | None = None
     ) -> None:
         """Say that the policy has reached this version. Repeating that is harmless."""
         number = checks.integer("version", version, least=0)
-        await self._call(timeout, wire.Done, wire.SetVersion, _partition_name(partition), number)
+        await self._call(timeout, wire.Done, wire.SetVersion, _partition(partition), number)
 
     async def wait_version(
         self, partition: str, version: int, *, timeout: float | None = None
@@ -169,7 +165,7 @@ class Queue:
         """Return the current version, once it is at least this. A seal raises `Sealed`."""
         connection, limit = self._client.connection, checks.seconds("timeout", timeout)
         number = checks.integer("version", version, least=0)
-        request = wire.WaitVersion(connection.new_id(), _partition_name(partition), number, limit)
+        request = wire.WaitVersion(connection.new_id(), _partition(partition), number, limit)
         reply = await connection.call(request, limit)
         assert isinstance(reply, wire.Version)
         return reply.version
@@ -190,7 +186,7 @@ class Queue:
         write = build_request(
             self._client.check_meta(meta).partition, data, tags, None, timeout, len(meta)
         )
-        write.ids = ids_to_change(meta)
+        write.ids = target_ids(meta)
         write.origin = meta._lease_ref.task if meta._lease_ref else None
         # A restore may come during the upload.
         write.before_commit = lambda: self._client.check_meta(meta)
@@ -243,7 +239,7 @@ class Queue:
             timeout,
             wire.Found,
             wire.Find,
-            _partition_name(partition),
+            _partition(partition),
             checked_keys(keys),
             wanted_tags(where),
             field_names(fields),
@@ -261,8 +257,26 @@ class Queue:
         timeout: float | None = None,
     ) -> TensorDict:
         """Read these rows as they are now: `fields`, or else every field that all of them have."""
-        limit = checks.seconds("timeout", timeout)
-        return await get(self._client, meta, field_names(fields), pad, limit)
+        timeout, names = checks.seconds("timeout", timeout), field_names(fields)
+        client, connection = self._client, self._client.connection
+        if not client.check_meta(meta):
+            return TensorDict({}, batch_size=[0])
+        row_metadata = wire.RowMetadata(wire.pack_ids(meta.ids), list(meta.keys))
+        while True:
+            locate = wire.Locate(connection.new_id(), meta.partition, row_metadata.ids, names)
+            located, run = await connection.call(locate, timeout), connection.run
+            try:
+                assert isinstance(located, wire.Located)
+                pad_values = fillers(pad, list(located.layout.fields))
+                read = client.reader.read(
+                    meta.partition, located.layout, row_metadata, [len(meta)], pad=pad_values
+                )
+                return (await client.watchdog.watch(read, "storage to answer a read", timeout))[0]
+            except DataLost:
+                if not await connection.has_restarted(run):  # a restart drops the reader's blobs
+                    raise
+            finally:
+                connection.notify(wire.Cancel(locate.id))
 
     async def seal(
         self,
@@ -282,25 +296,21 @@ class Queue:
             error = f"{type(error).__name__}: {error}"
         name, reason = (None if value is None else str(value) for value in (producer, error))
         await self._call(
-            timeout, wire.Done, wire.Seal, _partition_name(partition), name, reason, bool(force)
+            timeout, wire.Done, wire.Seal, _partition(partition), name, reason, bool(force)
         )
 
     async def clear(self, target: str | BatchMeta, /, *, timeout: float | None = None) -> None:
         """Remove these rows, or all of a partition's. Steps already formed still deliver them."""
         if isinstance(target, BatchMeta):
             many = len(target) >= MANY_ROWS
-            ids = (
-                await self._client.threads.run(ids_to_change, target)
-                if many
-                else ids_to_change(target)
-            )
+            ids = await self._client.threads.run(target_ids, target) if many else target_ids(target)
             await self._remove(timeout, wire.Clear, self._client.check_meta(target).partition, ids)
         else:
-            await self._remove(timeout, wire.Clear, _partition_name(target))
+            await self._remove(timeout, wire.Clear, _partition(target))
 
     async def delete(self, partition: str, *, timeout: float | None = None) -> None:
         """Remove a partition with its schema, seal and tasks. Its streams raise `NotFound`."""
-        await self._remove(timeout, wire.Delete, _partition_name(partition))
+        await self._remove(timeout, wire.Delete, _partition(partition))
         self._client.writer.forget(partition)
 
     async def status(self, *, timeout: float | None = None) -> Status:
@@ -353,5 +363,5 @@ class Queue:
         return reply
 
 
-def _partition_name(name: str) -> str:
+def _partition(name: str) -> str:
     return checks.name("partition", name)

@@ -173,9 +173,8 @@ class CheckpointClient:
         Each frame is read while the last is written, and the queue may free what has been read.
         """
         run = self.connection.run
-        index = checkpoint_file.CheckpointIndex(
-            contents.sizes, await folder.run(_blobs_per_frame, contents.sizes)
-        )
+        frames = await folder.run(_frame_counts, contents.sizes)
+        index = checkpoint_file.CheckpointIndex(contents.sizes, frames)
         writing = folder.start(writer.begin, index, *contents.state)
         buffers = [np.empty(_FRAME_BYTES, np.uint8).data for _ in range(2)]
         for number, (first, stop) in enumerate(pairwise([0, *accumulate(index.frames)])):
@@ -265,7 +264,7 @@ async def restore_at_start(address: Address, settings: Settings) -> None:
             await checkpoints.restore(settings.restore)
 
 
-def _blobs_per_frame(sizes: list[int]) -> list[int]:
+def _frame_counts(sizes: list[int]) -> list[int]:
     """Divide blobs of these sizes into frames, and return each frame's count."""
     frames: list[int] = []
     room = 0

@@ -99,7 +99,7 @@ class Connection:
         self._channel: Channel[wire.ToClient] = Channel(wire.ToClient)
         self._pending: dict[int, _Call] = {}
         self._socket_task: asyncio.Task[None] | None = None
-        self._ping_timer: asyncio.TimerHandle | None = None
+        self._timer: asyncio.TimerHandle | None = None  # for the next `_probe`
 
     async def open(self) -> None:
         try:
@@ -161,10 +161,8 @@ class Connection:
         self._pending[request.id] = _Call(request, reply, self.loop.time())
         if timeout is not None:
             self._expect_reply(request.id, reply, iter([timeout, SLACK, 0.1]))
-        if self._ping_timer is None:
-            self._ping_timer = self.loop.call_later(
-                self._settings.warn_after / 2, self._check_liveness, None
-            )
+        if self._timer is None:
+            self._timer = self.loop.call_later(self._settings.warn_after / 2, self._probe, None)
         return reply
 
     async def call(self, request: wire.RpcRequest, timeout: float | None = None) -> wire.Reply:
@@ -213,22 +211,19 @@ class Connection:
         error = Disconnected(f"the controller at {self.address} does not answer; is it stopped?")
         self._pending.pop(id).finish(wire.Failed(id, wire.ErrorInfo.of(error)))
 
-    def _check_liveness(
-        self, ping: asyncio.Future[wire.Reply] | None, rechecked: bool = False
-    ) -> None:
+    def _probe(self, ping: asyncio.Future[wire.Reply] | None, rechecked: bool = False) -> None:
         """Ping the controller while requests are pending, and warn if a ping goes unanswered."""
         delay = self._settings.warn_after / 2
         if ping and not ping.done():
             if rechecked:
                 logger.warning("the controller at %s does not answer; is it stopped?", self.address)
-            self._ping_timer = self.loop.call_later(
-                delay if rechecked else 0.1, self._check_liveness, ping, not rechecked
-            )
+            delay = delay if rechecked else 0.1
+            self._timer = self.loop.call_later(delay, self._probe, ping, not rechecked)
         elif self._pending:
             ping = self.request(wire.Ping(self.new_id()), None)
-            self._ping_timer = self.loop.call_later(delay, self._check_liveness, ping)
+            self._timer = self.loop.call_later(delay, self._probe, ping)
         else:
-            self._ping_timer = None
+            self._timer = None
 
     # Receiving
 
@@ -255,8 +250,8 @@ class Connection:
         if self.error:
             return
         self.error = error
-        if self._ping_timer:
-            self._ping_timer.cancel()
+        if self._timer:
+            self._timer.cancel()
         for id, call in self._pending.items():
             call.finish(wire.Failed(id, wire.ErrorInfo.of(error)))
         self._pending.clear()

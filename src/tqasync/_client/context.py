@@ -26,7 +26,7 @@ from tqasync.errors import ConfigError, Disconnected, NotFound
 from tqasync.meta import BatchMeta
 from tqasync.protocols import Site, Storage
 
-_IDS_PER_CHUNK = 1 << 14
+_CHUNK = 1 << 14  # ids
 
 
 class ClientContext:
@@ -43,15 +43,11 @@ class ClientContext:
         self.threads = ThreadPool()
         self.watchdog = Watchdog(settings.warn_after)
         self._storage = storage
-        self._storage_client = StorageClient(storage)
+        self._storage_client = guarded = StorageClient(storage)
         self._buffers = BufferPool(connection.welcome.capacity)
-        self.reader = BatchReader(self._storage_client, objects, self._buffers, self.threads)
-        self.writer = RowWriter(
-            connection, self._storage_client, objects, self.watchdog, self.threads
-        )
-        self.checkpoints = CheckpointClient(
-            connection, self._storage_client, settings, self.watchdog
-        )
+        self.reader = BatchReader(guarded, objects, self._buffers, self.threads)
+        self.writer = RowWriter(connection, guarded, objects, self.watchdog, self.threads)
+        self.checkpoints = CheckpointClient(connection, guarded, settings, self.watchdog)
         self.exit_stack = AsyncExitStack()
         self._closed = asyncio.Event()
         self._closing: asyncio.Task[None] | None = None
@@ -170,7 +166,7 @@ class ClientContext:
     async def settle(self, meta: BatchMeta, *, release: bool, timeout: float | None = None) -> None:
         """Ack or release streamed rows."""
         connection, lease_ref = self.connection, self.lease_ref(meta)
-        settle = wire.Settle(connection.new_id(), lease_ref, ids_to_change(meta), release)
+        settle = wire.Settle(connection.new_id(), lease_ref, target_ids(meta), release)
         await connection.call(settle, checks.seconds("timeout", timeout))
 
 
@@ -181,21 +177,16 @@ def is_failure(error: BaseException | None) -> bool:
     return error is not None and not isinstance(error, GeneratorExit)
 
 
-def ids_to_change(meta: BatchMeta) -> bytes:
+def target_ids(meta: BatchMeta) -> bytes:
     """Pack a meta's ids, with -1 for each row that is padding or comes again later."""
     ids = meta.ids
     if not any(meta.padding) and _are_distinct(ids):
         # In chunks, so that a thread that does this lets others run.
-        return b"".join(
-            [
-                wire.pack_ids(ids[at : at + _IDS_PER_CHUNK])
-                for at in range(0, len(ids), _IDS_PER_CHUNK)
-            ]
-        )
+        return b"".join([wire.pack_ids(ids[at : at + _CHUNK]) for at in range(0, len(ids), _CHUNK)])
     last = {id: row for row, id in enumerate(meta.ids) if not meta.padding[row]}
     return wire.pack_ids([id if last.get(id) == row else -1 for row, id in enumerate(meta.ids)])
 
 
 def _are_distinct(ids: tuple[int, ...]) -> bool:
-    rising = len(ids) > _IDS_PER_CHUNK and all(a < b for a, b in pairwise(ids))
+    rising = len(ids) > _CHUNK and all(a < b for a, b in pairwise(ids))
     return rising or len(set(ids)) == len(ids)

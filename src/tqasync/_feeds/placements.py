@@ -14,9 +14,8 @@ import torch
 from tqasync import _checks as checks
 from tqasync._client.context import ClientContext
 from tqasync._feeds.process_worker import ProcessWorker
-from tqasync._feeds.processor import WorkerConfig
 from tqasync._feeds.threads import UserLoop
-from tqasync._feeds.worker import LocalWorker, Worker
+from tqasync._feeds.worker import LocalWorker, Worker, WorkerConfig
 from tqasync._sizes import parse_size
 from tqasync.errors import ConfigError
 
@@ -38,7 +37,7 @@ class WorkerSlot(NamedTuple):
     """One worker's device, and how to create the worker: at first, and after each death."""
 
     device: torch.device
-    create_worker: Callable[[WorkerConfig, ClientContext, UserLoop], Worker]
+    create: Callable[[WorkerConfig, ClientContext, UserLoop], Worker]
 
 
 class Placement(ABC):
@@ -101,11 +100,9 @@ class _OutOfProcess(Placement):
         given = self.devices
         if given is None:
             return None
-        names = [given] if isinstance(given, Device) else checks.list_of("devices", given)
+        ids = [given] if isinstance(given, Device) else checks.list_of("devices", given)
         try:
-            devices = [
-                torch.device(f"cuda:{name}" if isinstance(name, int) else name) for name in names
-            ]
+            devices = [torch.device(f"cuda:{id}" if isinstance(id, int) else id) for id in ids]
         except (RuntimeError, TypeError) as error:
             raise ConfigError(f"devices={given!r} names no torch devices: {error}") from None
         if not devices:
@@ -135,9 +132,7 @@ class Processes(_OutOfProcess):
         cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
         gpus = range(ceil(reserved.gpus), 0 if self.devices else torch.cuda.device_count())
         return [
-            WorkerSlot(
-                self._device(index, gpus), lambda config, client, user_loop: ProcessWorker(config)
-            )
+            WorkerSlot(self._device(index, gpus), lambda config, *_: ProcessWorker(config))
             for index in range(self._worker_count(cpus or 1, reserved))
         ]
 
@@ -172,9 +167,7 @@ class Remote(_OutOfProcess):
             node = nodes[nth]
             taken = ceil(reserved.gpus / len(training)) if node in training else 0
             device = self._device(index if self.devices else lap, range(taken, node.gpus))
-            slots.append(
-                WorkerSlot(device, partial(ray_worker.create_worker, node.id, bool(self.nodes)))
-            )
+            slots.append(WorkerSlot(device, partial(ray_worker.create, node.id, bool(self.nodes))))
         return slots
 
 

@@ -12,9 +12,8 @@ from tqasync._client.connection import SLACK
 from tqasync._client.context import ClientContext
 from tqasync._feeds.jobs import Job, ResolvedSource
 from tqasync._feeds.placements import WorkerSlot
-from tqasync._feeds.processor import WorkerConfig, WorkFailed, timeout_error
 from tqasync._feeds.threads import UserLoop
-from tqasync._feeds.worker import Worker, WorkerDied
+from tqasync._feeds.worker import Worker, WorkerConfig, WorkerDied, WorkFailed, timeout_error
 from tqasync._net.address import Address
 from tqasync.errors import Error
 from tqasync.sources._base import IndexedSource
@@ -81,14 +80,8 @@ class WorkerPool:
         self._deaths = 0
         self._concurrency = concurrency
         source = resolved.source if isinstance(resolved.source, IndexedSource) else None
-        shared = (
-            concurrency,
-            buffer // len(slots),
-            resolved.batching,
-            source,
-            address,
-            client.settings,
-        )
+        per_worker = buffer // len(slots)
+        shared = concurrency, per_worker, resolved.batching, source, address, client.settings
         self._entries = [
             _PoolEntry(WorkerConfig(id, slot.device, *shared), slot)
             for id, slot in enumerate(slots)
@@ -110,7 +103,7 @@ class WorkerPool:
         """Put every batch, and tell the controller how that ended. Cancelling tells it nothing."""
         reason = None
         try:
-            await self._process_all(jobs, done)
+            await self._run_all(jobs, done)
         except* Exception as errors:  # noqa: BLE001 - consumers raise it
             reason = str(
                 WorkFailed.of(f"the source of partition {partition!r}", errors.exceptions[0])
@@ -124,13 +117,11 @@ class WorkerPool:
         entries, self._entries = self._entries, []
         await asyncio.gather(*[entry.worker.aclose() for entry in entries if entry.worker])
 
-    async def _process_all(
-        self, jobs: AsyncGenerator[Job, None], done: Callable[[Job], None]
-    ) -> None:
+    async def _run_all(self, jobs: AsyncGenerator[Job, None], done: Callable[[Job], None]) -> None:
         window = _Window(len(self._entries), self._concurrency)
 
         async def run_job(job: Job) -> None:
-            window.release(await self._process(job))
+            window.release(await self._run(job))
             done(job)
 
         async with asyncio.TaskGroup() as running, aclosing(jobs):
@@ -139,7 +130,7 @@ class WorkerPool:
                 running.create_task(run_job(job))
                 await window.acquire()
 
-    async def _process(self, job: Job) -> int:
+    async def _run(self, job: Job) -> int:
         """Run a job on the least busy worker, and again on a replacement if that one dies."""
         entry = min(self._entries, key=lambda entry: entry.jobs)
         entry.jobs += 1
@@ -148,7 +139,7 @@ class WorkerPool:
                 ready = entry.ready or self._launch(entry)
                 try:
                     worker = ready.result() if ready.done() else await asyncio.shield(ready)
-                    return await self._process_with_pings(entry, worker, job)
+                    return await self._run_with_pings(entry, worker, job)
                 except WorkerDied as death:
                     if entry.ready is ready:
                         self._replace(entry, job, death)
@@ -157,7 +148,7 @@ class WorkerPool:
         finally:
             entry.jobs -= 1
 
-    async def _process_with_pings(self, entry: _PoolEntry, worker: Worker, job: Job) -> int:
+    async def _run_with_pings(self, entry: _PoolEntry, worker: Worker, job: Job) -> int:
         """Run a job, and ping its worker if it is slow.
 
         A worker times its own calls. This catches one that is too stuck to do so.
@@ -193,7 +184,7 @@ class WorkerPool:
     async def _start(self, entry: _PoolEntry) -> Worker:
         if entry.worker:
             await shielded(entry.worker.aclose())
-        entry.worker = worker = entry.slot.create_worker(entry.config, self._client, self.user_loop)
+        entry.worker = worker = entry.slot.create(entry.config, self._client, self.user_loop)
         await self._client.watchdog.watch(
             worker.start(), f"feed worker {entry.config.id} to start", None
         )

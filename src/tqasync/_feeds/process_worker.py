@@ -20,8 +20,7 @@ import torch
 
 from tqasync._async.tasks import TaskSet, shielded
 from tqasync._feeds.jobs import Job
-from tqasync._feeds.processor import WorkerConfig, WorkFailed
-from tqasync._feeds.worker import WorkerDied, WorkerMain
+from tqasync._feeds.worker import WorkerConfig, WorkerDied, WorkerMain, WorkFailed
 from tqasync._net.sockets import register_socket
 
 _GRACE = 1.0
@@ -118,15 +117,14 @@ class ProcessWorker:
             if (answer := self._pending.get(id)) and not answer.done():
                 answer.set_result(outcome)
         self._process.join(_GRACE)  # on the loop, since an exiting interpreter has no executors
-        self._exit_reason = (
-            f"worker {self._config.id} (pid {self._process.pid}) {_describe_exit(self._process)}"
-        )
+        cause = _exit_cause(self._process)
+        self._exit_reason = f"worker {self._config.id} (pid {self._process.pid}) {cause}"
         for answer in self._pending.values():
             if not answer.done():
                 answer.set_result(WorkerDied(self._exit_reason))
 
 
-def _describe_exit(process: Any) -> str:
+def _exit_cause(process: Any) -> str:
     code = process.exitcode
     if code is None:
         return "closed its socket"
@@ -143,7 +141,7 @@ class _Pickler(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         """Copy a row that is a view of a large tensor, which would bring all of it along."""
         if self.to_cpu and isinstance(value, torch.Tensor) and value.is_cuda:
-            return value.detach().cpu().__reduce_ex__(pickle.HIGHEST_PROTOCOL)
+            return value.detach().cpu().__reduce_ex__(pickle.HIGHEST_PROTOCOL)  # type: ignore[no-untyped-call]
         plain = type(value) is torch.Tensor and value.layout == torch.strided
         if plain and not value.is_nested and value.untyped_storage().nbytes() > 2 * value.nbytes:
             return value.detach().clone().__reduce_ex__(pickle.HIGHEST_PROTOCOL)

@@ -12,9 +12,8 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from tqasync._async.tasks import TaskSet
 from tqasync._client.context import ClientContext
 from tqasync._feeds.jobs import Job
-from tqasync._feeds.processor import WorkerConfig, WorkFailed
 from tqasync._feeds.threads import UserLoop
-from tqasync._feeds.worker import Worker, WorkerDied, WorkerMain
+from tqasync._feeds.worker import Worker, WorkerConfig, WorkerDied, WorkerMain, WorkFailed
 from tqasync._formatting import abbreviate
 from tqasync.errors import ConfigError
 
@@ -37,9 +36,7 @@ def cluster() -> list[Node]:
         raise ConfigError("Remote workers need a Ray cluster: call ray.init() first")
     nodes = ray.nodes()  # type: ignore[no-untyped-call]
     alive = [(node["NodeID"], node["Resources"]) for node in nodes if node["Alive"]]
-    return sorted(
-        Node(id, resources.get("CPU", 0), int(resources.get("GPU", 0))) for id, resources in alive
-    )
+    return sorted(Node(id, totals.get("CPU", 0), int(totals.get("GPU", 0))) for id, totals in alive)
 
 
 def usable_nodes(nodes: list[Node]) -> list[Node]:
@@ -57,7 +54,7 @@ def named_nodes(nodes: list[Node], ids: Sequence[str]) -> list[Node]:
     return [by_id[id] for id in ids]
 
 
-def create_worker(
+def create(
     node: str, pinned: bool, config: WorkerConfig, client: ClientContext, user_loop: UserLoop
 ) -> Worker:
     return RayWorker(config, node, pinned)

@@ -10,12 +10,10 @@ from tqasync import _wire as wire
 from tqasync._api.connect import connector
 from tqasync._client.context import ClientContext
 from tqasync._client.streaming.options import StreamOptions
-from tqasync._client.streaming.position import PositionTracker
-from tqasync._client.streaming.saved_state import StreamState
+from tqasync._client.streaming.position import PositionTracker, StreamState
 from tqasync._client.streaming.stream import Stream
 from tqasync._schema import field_key
-from tqasync._torch.epochs import Epochs, IterationStart
-from tqasync._torch.loader import StreamingDataset
+from tqasync._torch.loader import Epochs, IterationStart, StreamingDataset
 from tqasync.rank import Rank
 
 

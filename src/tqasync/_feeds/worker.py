@@ -1,19 +1,67 @@
-"""A worker as its pool sees it, and the one that runs in the pool's own process."""
+"""What a feed worker does, wherever it runs: reads a batch, transforms it, and puts it."""
 
+import asyncio
+import inspect
+import logging
 import random
-from typing import Protocol
+import threading
+import time
+import traceback
+from contextlib import AbstractAsyncContextManager, nullcontext
+from dataclasses import dataclass
+from functools import lru_cache, partial
+from math import inf
+from typing import Any, Protocol
 
 import numpy as np
 import torch
 
 from tqasync._client.context import ClientContext
-from tqasync._feeds.jobs import Job
-from tqasync._feeds.processor import BatchProcessor, WorkerConfig, WorkFailed
-from tqasync._feeds.threads import UserLoop
+from tqasync._client.writes.arguments import WriteRequest, build_request
+from tqasync._codec.tags import encode_tags
+from tqasync._feeds.jobs import BatchConfig, Job, Transform
+from tqasync._feeds.threads import DaemonThreads, UserLoop
+from tqasync._net.address import Address
+from tqasync._settings import Settings
+from tqasync.errors import SchemaError
+from tqasync.sources._base import Chunk, IndexedSource
+from tqasync.sources._copying import copied
+
+logger = logging.getLogger("tqasync.feeds.hand")
+
+_BURST, _BURST_BYTES, _BURST_SECONDS = 32, 4 << 20, 0.02
+
+
+class WorkFailed(Exception):
+    """A worker's work failed. The text, with its traceback, is what consumers are told."""
+
+    @classmethod
+    def of(cls, what: str, error: BaseException) -> "WorkFailed":
+        if isinstance(error, WorkFailed):
+            return error
+        trace = "".join(traceback.format_exception(error)).rstrip()
+        text = f"{what} failed with {type(error).__name__}: {error}\n\n{trace}"
+        return cls(text.encode(errors="backslashreplace").decode())
 
 
 class WorkerDied(Exception):
     """The worker is gone, and its jobs may or may not be done."""
+
+
+@dataclass(frozen=True)
+class WorkerConfig:
+    """What a worker starts with."""
+
+    id: int
+    device: torch.device
+    concurrency: int
+    buffer: int
+    """This worker's part of the feed's buffer, in bytes."""
+
+    batching: BatchConfig
+    source: IndexedSource | None
+    address: Address
+    settings: Settings
 
 
 class Worker(Protocol):
@@ -32,6 +80,125 @@ class Worker(Protocol):
 
     async def aclose(self) -> None:
         """Once this returns, nothing of the worker is left."""
+
+
+class BatchProcessor:
+    """Reads a job's batch, transforms it, and puts it, wherever the worker runs.
+
+    Up to `concurrency` batches are prepared at once. Any number may wait to be put.
+    """
+
+    def __init__(self, config: WorkerConfig, client: ClientContext, user_loop: UserLoop) -> None:
+        """An async transform runs on `user_loop`."""
+        self._config = config
+        self._client = client
+        self._user_loop = user_loop
+        self._semaphore = asyncio.Semaphore(config.concurrency)
+        self._threads = DaemonThreads(config.concurrency, f"tqasync-feed-{config.id}")
+        self._read_lock = threading.Lock()  # a user's dataset may share a file's position
+        self._ordered_source = lru_cache(4)(partial(_ordered_source, config.source))
+        self._transform: Transform | None = config.batching.transform
+        self._is_async = self._warned = False
+        self._prepare_seconds = 0.0  # to read and transform the last batch
+
+    async def start(self) -> None:
+        """Build the transform, if it was given as a class."""
+        config = self._config
+        if (kind := self._transform) and inspect.isclass(config.batching.transform):
+            build = partial(kind, config.id, config.device)
+            try:
+                self._transform = await self._threads.run(build)
+            except Exception as error:
+                raise WorkFailed.of(
+                    f"building the transform of worker {config.id}", error
+                ) from error
+        self._is_async = self._transform is not None and _is_async(self._transform)
+
+    async def process(self, job: Job) -> int:
+        """Prepare and put a batch, and return the burst size.
+
+        That is how many such batches are small and quick enough to be handed out at once.
+        """
+        try:
+            request = await self._prepare_with_timeout(job)
+            request.batch_id = job.batch_id
+            await self._client.writer.write(request)
+        except Exception as error:
+            raise WorkFailed.of(f"{job}, in worker {self._config.id},", error) from error
+        by_size = min(self._config.buffer // 8, _BURST_BYTES) // (request.nbytes or 1)
+        return int(min(_BURST, by_size, _BURST_SECONDS / (self._prepare_seconds or 1e-9)))
+
+    async def aclose(self) -> None:
+        await self._threads.aclose()
+
+    async def _prepare_with_timeout(self, job: Job) -> WriteRequest:
+        timeout = self._config.batching.timeout
+        if timeout is None and not self._is_async:  # the number of threads is bound enough
+            return await self._prepare(job, self._semaphore)
+        try:
+            async with self._semaphore, asyncio.timeout(timeout) as limit:
+                return await self._prepare(job, nullcontext())
+        except TimeoutError:
+            if not limit.expired():
+                raise
+        raise timeout_error(job, self._config.id, timeout)
+
+    async def _prepare(self, job: Job, limiter: AbstractAsyncContextManager[Any]) -> WriteRequest:
+        if self._transform is None and isinstance(job.rows, Chunk):
+            return self._build_request(job, job.rows, job.rows.columns)
+        if self._transform and self._is_async:
+            self._prepare_seconds = inf
+            chunk = await self._threads.run(partial(self._read, job))
+            inputs = _copy_inputs(chunk)
+            outputs = await self._user_loop.run(partial(self._transform, chunk.columns))
+            data = _copy_outputs(outputs, inputs)
+        else:
+            chunk, data = await self._threads.run(partial(self._read_and_transform, job))
+            if inspect.isawaitable(awaitable := data):  # as from a lambda around an async function
+                async with limiter:
+                    data = copied(await self._user_loop.run(lambda: awaitable))
+        return self._build_request(job, chunk, data)
+
+    def _read(self, job: Job) -> Chunk:
+        if isinstance(job.rows, Chunk):
+            return job.rows
+        with self._read_lock:
+            return self._ordered_source(job.seed).read(np.arange(job.rows.start, job.rows.stop))
+
+    def _read_and_transform(self, job: Job) -> tuple[Chunk, Any]:
+        began, chunk = time.perf_counter(), self._read(job)
+        data = chunk.columns
+        if self._transform:
+            inputs = _copy_inputs(chunk)
+            data = _copy_outputs(self._transform(data), inputs)
+        self._prepare_seconds = inf if inspect.isawaitable(data) else time.perf_counter() - began
+        return chunk, data
+
+    def _build_request(self, job: Job, chunk: Chunk, data: Any) -> WriteRequest:
+        if data is None:  # a forgotten `return` would drop every row in silence
+            raise SchemaError("the transform returned None: return its columns, or {} for no rows")
+        if isinstance(data, dict) and not data:
+            return WriteRequest(job.partition, {}, 0, None)
+        request = build_request(job.partition, data, None, None, None)
+        if chunk.tags and request.rows:
+            request.tags = self._tags(chunk.tags, request.rows)
+        return request
+
+    def _tags(self, tags: list[dict[str, Any]], rows: int) -> list[bytes | None] | None:
+        """Encode the source's tags for the transformed rows, or warn that they do not fit."""
+        if rows == len(tags):
+            return encode_tags(tags)
+        if all(row == tags[0] for row in tags):
+            return encode_tags(tags[:1] * rows)
+        if not self._warned:
+            self._warned = True
+            logger.warning(
+                "a transform made %d rows of %d, so such batches lose their source's tags: "
+                "keep the number of rows, or put what the tags say in a column",
+                rows,
+                len(tags),
+            )
+        return None
 
 
 class LocalWorker:
@@ -81,3 +248,35 @@ class WorkerMain:
         """Disconnect, so that the controller frees the worker's room at once."""
         if self._client:
             await self._client.aclose(lost=False)
+
+
+def timeout_error(job: Job, worker: int, timeout: float | None) -> WorkFailed:
+    return WorkFailed(
+        f"{job} timed out: worker {worker} did not read and transform it within "
+        f"timeout={timeout:g} s"
+    )
+
+
+def _copy_inputs(chunk: Chunk) -> list[Any]:
+    """Copy list columns, which may hold the source's own values, for a transform to change."""
+    for name, column in chunk.columns.items():
+        if isinstance(column, list):
+            chunk.columns[name] = copied(column)
+    return list(chunk.columns.values())
+
+
+def _copy_outputs(data: Any, inputs: list[Any]) -> Any:
+    """Copy what a transform made: its next call may refill that, while it waits to be put."""
+    if type(data) is not dict:
+        return copied(data)
+    ours = set(map(id, inputs))
+    return {name: column if id(column) in ours else copied(column) for name, column in data.items()}
+
+
+def _ordered_source(source: IndexedSource | None, seed: int | None) -> IndexedSource:
+    assert source is not None
+    return source if seed is None else source.shuffled(seed)
+
+
+def _is_async(transform: Transform) -> bool:
+    return any(map(inspect.iscoroutinefunction, (transform, type(transform).__call__)))

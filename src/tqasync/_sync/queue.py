@@ -1,4 +1,4 @@
-"""`Queue` and `Stream` without `await`: the async ones, run on a thread of their own."""
+"""The blocking twins of `Queue`, `Group`, `Stream` and `Feed`, each run on its queue's thread."""
 
 import sys
 import threading
@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Callable, Coroutine, Mapping
 from functools import wraps
 from types import TracebackType
-from typing import Any, Concatenate, ParamSpec, Protocol, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, Protocol, Self, TypeVar
 
 from tensordict import TensorDict
 
@@ -17,15 +17,19 @@ from tqasync._client.streaming import stream
 from tqasync._client.streaming.options import StreamOptions, takes_arguments_of
 from tqasync._client.streaming.position import PositionTracker
 from tqasync._client.streaming.prefetch import Fetch
-from tqasync._client.writes import group as groups
+from tqasync._client.writes.put import Group as AsyncGroup
 from tqasync._codec.cost import wait_for_current_stream
 from tqasync._feeds.feed import Feed as AsyncFeed
 from tqasync._feeds.feed import FeedOptions
-from tqasync._sync.feed import Feed
 from tqasync.meta import BatchMeta
+
+if TYPE_CHECKING:
+    from tqasync._api.manager import DatasetManager
+
 
 P = ParamSpec("P")
 R = TypeVar("R")
+T = TypeVar("T", bound="AsyncFeed | DatasetManager")
 
 
 class _Twin(Protocol):
@@ -109,7 +113,7 @@ class Queue:
         return Stream(self, options)
 
     @takes_arguments_of(FeedOptions)
-    def feed(self, options: FeedOptions) -> Feed:
+    def feed(self, options: FeedOptions) -> "Feed":
         """As `tqasync.Queue.feed`, for `with`."""
         return Feed(self, AsyncFeed(self._async._client, self._async._address, options))
 
@@ -145,7 +149,7 @@ class Queue:
 class Group:
     """`tqasync.Group` without `await`."""
 
-    def __init__(self, owner: Queue, twin: groups.Group) -> None:
+    def __init__(self, owner: Queue, twin: AsyncGroup) -> None:
         self._owner = owner
         self._thread = owner._thread
         self._async = twin
@@ -170,7 +174,7 @@ class Group:
     ) -> None:
         self._thread.call(self._async.__aexit__(kind, error, traceback))
 
-    put = _blocking_write(groups.Group.put)
+    put = _blocking_write(AsyncGroup.put)
 
 
 class Stream:
@@ -232,6 +236,63 @@ class Stream:
 
     ack = _blocking(stream.Stream.ack)
     release = _blocking(stream.Stream.release)
+
+
+class FeedingTwin(Generic[T]):
+    """Enters and closes the async `Feed` or `DatasetManager` behind a blocking one."""
+
+    def __init__(self, owner: Queue, twin: T) -> None:
+        self._owner = owner
+        self._thread = owner._thread
+        self._async = twin
+
+    def __repr__(self) -> str:
+        return repr(self._async)
+
+    def __enter__(self) -> Self:
+        self._thread.call(self._async.__aenter__())
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Stop the workers, as `aclose` does."""
+        if self._owner._finalizer.alive:
+            self._thread.call(self._async.aclose())
+
+
+class Feed(FeedingTwin[AsyncFeed]):
+    """`tqasync.Feed` without `await`. Async sources and transforms run on the queue's thread."""
+
+    def __init__(self, owner: Queue, twin: AsyncFeed) -> None:
+        super().__init__(owner, twin)
+        self.partition = twin.partition
+
+    @property
+    def rows(self) -> int:
+        return self._async.rows
+
+    @property
+    def total(self) -> int | None:
+        return self._async.total
+
+    def state_dict(self) -> dict[str, Any]:
+        """As `tqasync.Feed.state_dict`."""
+        return self._async.state_dict()
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """As `tqasync.Feed.load_state_dict`."""
+        self._async.load_state_dict(state_dict)
+
+    def wait(self, timeout: float | None = None) -> None:
+        """As `tqasync.Feed.wait`."""
+        self._thread.call(self._async.wait(timeout))
 
 
 def _shut_down(thread: LoopThread, client: ClientContext, *, lost: bool | None = None) -> None:

@@ -2,11 +2,12 @@
 
 import multiprocessing
 import weakref
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import replace
 from types import TracebackType
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch.utils.data import IterableDataset, get_worker_info
@@ -15,9 +16,11 @@ from tqasync import _checks as checks
 from tqasync._api.connect import connect, split_arguments
 from tqasync._client.fetch.device import DeviceMover
 from tqasync._client.streaming.options import StreamOptions
+from tqasync._client.streaming.position import PositionTracker, StreamState
+from tqasync._client.streaming.stream import Locate
 from tqasync._sync import queue as blocking
-from tqasync._torch.epochs import Epochs, IterationStart, TaskEpochs
-from tqasync._torch.workers import LoaderWorkers, WorkerSetup, apply_transform
+from tqasync._torch.workers import LoaderWorkers, WorkerSetup, run_transform
+from tqasync._wire import Watermark
 from tqasync.errors import ConfigError, LeaseLost
 from tqasync.meta import BatchMeta
 
@@ -61,7 +64,7 @@ class StreamingDataset(IterableDataset[tuple[Any, BatchMeta]]):
         """Make the next iteration this epoch over the rows."""
         self._options = replace(self._options, epoch=epoch)
 
-    def _epochs(self) -> Epochs:
+    def _epochs(self) -> "Epochs":
         return TaskEpochs(self)
 
 
@@ -101,7 +104,7 @@ class StreamingDataLoader:
         )
         self._progress = progress
         self._pin_memory, self._device = pin_memory, DeviceMover.check(device)
-        self._keep_alive = _KeepAlive() if persistent_workers else None
+        self._keepalive = _KeepAlive() if persistent_workers else None
         self._context = multiprocessing_context
         if isinstance(self._context, str | None):
             methods = (None, *multiprocessing.get_all_start_methods())
@@ -149,9 +152,7 @@ class StreamingDataLoader:
         )
         workers = self._start_workers()
         transform = None if workers else self._setup.transform
-        current = _LoaderIterator(
-            self.dataset, options, transform, workers, start, self._keep_alive
-        )
+        current = _LoaderIterator(self.dataset, options, transform, workers, start, self._keepalive)
         self._current = (lambda: current) if self._entered else weakref.ref(current)
         if options.ack == "manual":
             current.at_end = self._retain
@@ -171,9 +172,9 @@ class StreamingDataLoader:
         if self._workers:
             self._workers.close()
         workers = LoaderWorkers(self._setup, self._context)
-        if self._keep_alive:
+        if self._keepalive:
             self._workers = workers
-            weakref.finalize(self._keep_alive, workers.close)
+            weakref.finalize(self._keepalive, workers.close)
         return workers
 
     def ack(self, meta: BatchMeta) -> None:
@@ -229,10 +230,10 @@ class _LoaderIterator:
         options: StreamOptions,
         transform: Transform | None,
         workers: LoaderWorkers | None,
-        start: IterationStart,
-        keep_alive: _KeepAlive | None = None,
+        start: "IterationStart",
+        keepalive: _KeepAlive | None = None,
     ) -> None:
-        self._keep_alive = keep_alive
+        self._keepalive = keepalive
         self._transform = transform
         self._mover: DeviceMover | None = None
         self._settles_late = options.ack == "manual" or options.ack_lag > 0
@@ -243,7 +244,7 @@ class _LoaderIterator:
         self._opened = opened = ExitStack()
         self._finalizer = weakref.finalize(self, opened.close)
         self._own_workers = opened.enter_context(ExitStack())
-        if workers and not keep_alive:
+        if workers and not keepalive:
             self._own_workers.callback(workers.close)
         queue = start.queue or blocking.Queue(connect(**dataset._settings).start)
         opened.callback(queue._finalizer)
@@ -275,7 +276,7 @@ class _LoaderIterator:
         if self._transform is None or self._mover is None:
             return batch
         try:
-            batch = apply_transform(self._transform, batch)
+            batch = run_transform(self._transform, batch)
         except BaseException as error:
             self.stream.__exit__(type(error), error, None)  # so that the step is never acked
             raise
@@ -290,3 +291,96 @@ class _LoaderIterator:
                 self.stream.close()
         finally:
             self._finalizer()
+
+
+class IterationStart(NamedTuple):
+    """What an iteration starts with."""
+
+    tracker: PositionTracker | None = None
+    locate: Locate | None = None
+    queue: blocking.Queue | None = None
+
+
+class Epochs(ABC):
+    """Keeps a loader's epoch and saved position from one iteration to the next."""
+
+    def __init__(self, dataset: StreamingDataset) -> None:
+        self._dataset = dataset
+        self._epoch = 0
+        self._tracker = PositionTracker(0)
+
+    def set_epoch(self, epoch: int) -> None:
+        """As the loader's, for a trainer that counts the epochs."""
+        self._dataset.set_epoch(epoch)
+
+    def state_dict(self) -> dict[str, Any]:
+        return StreamState.of(self._dataset._options, *self._position()).as_dict()
+
+    def read(self, state_dict: Mapping[str, Any]) -> StreamState:
+        """Parse a saved state, and check that it fits the dataset."""
+        state = StreamState.read(state_dict, self._dataset)
+        state.check(replace(self._dataset._options, epoch=state.epoch), self._dataset)
+        return state
+
+    def load(self, state: StreamState) -> None:
+        self._epoch = state.epoch
+        self._tracker = PositionTracker(self._dataset._options.ack_lag, state.mark, loaded=True)
+
+    def close(self) -> None:  # noqa: B027 - most hold nothing
+        """Close what `load` has left open for the next iteration."""
+
+    @abstractmethod
+    def begin(self) -> IterationStart | None:
+        """Begin an iteration. None if a loaded state is already past this epoch."""
+
+    @abstractmethod
+    def _position(self) -> tuple[int, Watermark]: ...
+
+
+class TaskEpochs(Epochs):
+    """The epochs of one task. An iteration continues the epoch that is set."""
+
+    def __init__(self, dataset: StreamingDataset) -> None:
+        super().__init__(dataset)
+        self._set_by_trainer = False
+        self._queue: blocking.Queue | None = None  # shows other ranks that this one is there
+
+    def set_epoch(self, epoch: int) -> None:
+        # Lightning, resuming after an epoch's last batch, takes its first iteration for the next
+        # epoch. So from now on the end of an epoch is saved as the start of the next.
+        self._set_by_trainer = True
+        super().set_epoch(epoch)
+
+    def load(self, state: StreamState) -> None:
+        dataset = self._dataset
+        self._queue = self._queue or blocking.Queue(connect(**dataset._settings).start)
+        options = replace(dataset._options, epoch=state.epoch)
+        blocking.Stream(self._queue, options).load_state_dict(state.as_dict())
+        dataset.set_epoch(state.epoch)
+        super().load(state)
+
+    def close(self) -> None:
+        if self._queue:
+            self._queue.close()
+            self._queue = None
+
+    def begin(self) -> IterationStart | None:
+        epoch, lag = self._dataset._options.epoch, self._dataset._options.ack_lag
+        if self._is_past(epoch):
+            return None
+        last = self._tracker if epoch == self._epoch else PositionTracker(lag)
+        self._epoch = epoch
+        self._tracker = PositionTracker(lag, last.mark, loaded=last.loaded)
+        queue, self._queue = self._queue, None
+        return IterationStart(self._tracker, queue=queue)
+
+    def _position(self) -> tuple[int, Watermark]:
+        epoch = self._dataset._options.epoch
+        if epoch != self._epoch and not self._is_past(epoch):
+            return epoch, Watermark()
+        if self._set_by_trainer and self._tracker.ended:
+            return self._epoch + 1, Watermark()
+        return self._epoch, self._tracker.mark
+
+    def _is_past(self, epoch: int) -> bool:
+        return self._tracker.loaded and epoch < self._epoch

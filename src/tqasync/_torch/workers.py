@@ -47,7 +47,7 @@ class WorkerSetup:
     init: Callable[[int], None] | None
 
 
-class _FetchJob(NamedTuple):
+class _ReadJob(NamedTuple):
     """One step for a worker to read, with all that it needs to reach storage."""
 
     site: Site
@@ -87,7 +87,7 @@ class LoaderWorkers:
     ) -> list[Any]:
         worker = next(self._round_robin)
         allow_pickle = client.settings.allow_pickle
-        job = _FetchJob(
+        job = _ReadJob(
             client.site, allow_pickle, options.key[0], offer, options.fillers, options.copy
         )
         return await asyncio.get_running_loop().run_in_executor(worker.thread, worker.run, job)
@@ -106,12 +106,10 @@ class _Worker:
 
     def __init__(self, context: Any, setup: WorkerSetup, index: int, seed: int) -> None:
         self._index = index
-        self._pipe, child_pipe = context.Pipe()
+        self._pipe, theirs = context.Pipe()
         self.thread = ThreadPoolExecutor(1, f"tqasync-worker-{index}")
-        self.process = context.Process(
-            target=_worker_main, args=(child_pipe, setup, index, seed), daemon=True
-        )
-        with child_pipe:
+        self.process = context.Process(target=_main, args=(theirs, setup, index, seed), daemon=True)
+        with theirs:
             try:
                 self.process.start()
             except (pickle.PicklingError, AttributeError, TypeError) as error:
@@ -121,7 +119,7 @@ class _Worker:
                     "define it at the top level of a module"
                 ) from error
 
-    def run(self, job: _FetchJob) -> list[Any]:
+    def run(self, job: _ReadJob) -> list[Any]:
         with suppress(OSError):  # receiving will say what became of the worker
             self._pipe.send(job)
         return self.receive()
@@ -144,14 +142,14 @@ class _Worker:
         self.thread.shutdown(wait=False, cancel_futures=True)  # the pipe closes with this object
 
 
-def apply_transform(transform: Callable[[Any], Any], batch: Any) -> Any:
+def run_transform(transform: Callable[[Any], Any], batch: Any) -> Any:
     try:
         return transform(batch)
     except StopIteration as error:  # it would pass for the end of the data
         raise RuntimeError(f"the transform raised {error!r}") from error
 
 
-def _worker_main(pipe: Connection, setup: WorkerSetup, index: int, seed: int) -> None:
+def _main(pipe: Connection, setup: WorkerSetup, index: int, seed: int) -> None:
     """Set up a worker process as a `DataLoader` would, and serve jobs until the pipe closes."""
     gc.freeze()  # freeing a CUDA tensor that a fork inherits would abort the process
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the main process to handle
@@ -168,7 +166,7 @@ def _worker_main(pipe: Connection, setup: WorkerSetup, index: int, seed: int) ->
     readers: dict[str, BatchReader] = {}
     buffers = BufferPool()
 
-    async def read(job: _FetchJob) -> list[Any]:
+    async def read(job: _ReadJob) -> list[Any]:
         if job.site.queue not in readers:
             storage = await open_storage(replace(job.site, writer=secrets.token_hex(8)))
             objects = ObjectCodec(allow_pickle=job.allow_pickle)
@@ -190,13 +188,10 @@ def _worker_main(pipe: Connection, setup: WorkerSetup, index: int, seed: int) ->
             setup.init(index)
         return []
 
-    def serve(job: _FetchJob) -> list[Any]:
+    def serve(job: _ReadJob) -> list[Any]:
         batches = thread.call(read(job))
-        return (
-            [apply_transform(setup.transform, batch) for batch in batches]
-            if setup.transform
-            else batches
-        )
+        transform = setup.transform
+        return [run_transform(transform, batch) for batch in batches] if transform else batches
 
     thread = LoopThread("tqasync-reader")
     _send_result(pipe, index, start)

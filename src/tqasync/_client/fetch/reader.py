@@ -69,9 +69,7 @@ class BatchReader:
             ):
                 return None
             self._allocate(column_reads, pinned=False)
-            filled = self._storage.get_now(
-                [(column.memory, column.spans) for column in column_reads]
-            )
+            filled = self._storage.get_now([(read.memory, read.spans) for read in column_reads])
             if filled and not any(map(ColumnRead.damaged_rows, column_reads)):
                 return [decode(columns, len(rows), self._objects, pad) for rows, columns in plan]
         return None
@@ -161,9 +159,7 @@ class BatchReader:
         """Verify the checksums, and decode the batches."""
 
         def rows_where(find: Callable[[ColumnRead], list[int]]) -> list[int]:
-            return sorted(
-                {rows[row] for rows, columns in plan for column in columns for row in find(column)}
-            )
+            return sorted({rows[at] for rows, reads in plan for read in reads for at in find(read)})
 
         if damaged := rows_where(ColumnRead.damaged_rows):
             raise _data_lost(partition, row_metadata, damaged, "the bytes fail their checksum")

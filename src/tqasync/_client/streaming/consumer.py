@@ -115,7 +115,7 @@ class Consumer:
             return False
         if self._mark is None:
             await self.join()
-        due = await self._take_due_acks(self._options.ack_lag)
+        due = await self._pop_due(self._options.ack_lag)
         if self._batches or self._next_reply:
             if due:
                 self._connection.notify(wire.Ack(self._options.key, self._id, due))
@@ -154,7 +154,7 @@ class Consumer:
             self._unacked.append(_YieldedStep(meta._lease_ref.step, self._metas, self._yields))
         return batch, meta
 
-    async def _take_due_acks(self, lag: int) -> tuple[int, ...]:
+    async def _pop_due(self, lag: int) -> tuple[int, ...]:
         """Return the steps that are due an ack, once the writes on their rows are over.
 
         The caller must send the ack at once.
@@ -164,9 +164,7 @@ class Consumer:
             return ()
         await asyncio.sleep(0)  # lets a write begin whose task the loop body has only just created
         client = self._client
-        for write in client.writer.active_writes_on(
-            [meta for yielded in due for meta in yielded.metas]
-        ):
+        for write in client.writer.active_writes_on([meta for step in due for meta in step.metas]):
             what = "a write on the last batch, before acking it"
             await client.watchdog.watch(write.finished.wait(), what, self._options.timeout)
             if write.error:  # an ack now would lose what the write was to make of these rows
@@ -296,9 +294,7 @@ class Consumer:
         connection = self._connection
         try:
             # Short of the end, the batches within `ack_lag` may only have been read ahead.
-            steps = (
-                await self._take_due_acks(0 if self.ended else self._options.ack_lag) if ack else ()
-            )
+            steps = await self._pop_due(0 if self.ended else self._options.ack_lag) if ack else ()
         except Timeout:
             await self.leave(lost=True)
             raise

@@ -144,9 +144,7 @@ def fillers(pad: Mapping[FieldKey, Any] | None, fields: Sequence[str]) -> dict[s
         raise ConfigError(f"pad must map fields to values, such as {{'ids': 0}}, not {pad!r}")
     by_name = {field_name(key): value for key, value in (pad or {}).items()}
     for name, value in by_name.items():
-        if not any(
-            name == field or is_within(name, field) or is_within(field, name) for field in fields
-        ):
+        if not any(name == key or is_within(name, key) or is_within(key, name) for key in fields):
             raise ConfigError(f"pad names {show_field(name)}, which is not among `fields`")
         if not isinstance(value, NUMBER):
             raise ConfigError(f"pad for {show_field(name)} must be a number, not {value!r}")

@@ -1,8 +1,108 @@
-"""Follows a stream, and knows which steps a state that is saved now would count."""
+"""Tracks a stream's position, and saves it as the `state_dict` of docs/resume.md."""
 
+import json
 from collections import deque
+from collections.abc import Mapping
+from typing import Annotated, Any, Final, Self, TypeAlias
 
-from tqasync._wire import Watermark
+import msgspec
+from msgspec import Meta, Struct, field
+
+from tqasync import _wire as wire
+from tqasync._client.streaming.options import StreamOptions
+from tqasync.errors import ConfigError
+
+VERSION: Final = 1
+
+Count: TypeAlias = Annotated[int, Meta(ge=0, lt=2**53)]
+
+
+class SavedState(Struct, frozen=True, kw_only=True):
+    """The base of what a `state_dict` returns.
+
+    It is flat, with the same keys always, since torch.distributed.checkpoint loads in place.
+    """
+
+    version: int = field(name="version", default=VERSION)
+
+    @classmethod
+    def read(cls, state: object, owner: object) -> Self:
+        """Parse a state that a user gives. Errors name `owner`."""
+        if not isinstance(state, Mapping):
+            raise ConfigError(f"{owner!r} expected a state_dict(), not a {type(state).__name__}")
+        if isinstance(version := state.get("version"), int) and version > VERSION:
+            raise ConfigError(
+                f"{owner!r} was given a state of version {version}, but this release of tqasync "
+                f"reads up to version {VERSION}: upgrade it"
+            )
+        try:
+            if version != VERSION:
+                raise ValueError(f"its `version` is {version!r}")
+            return msgspec.convert(dict(state), cls)
+        except (ValueError, msgspec.ValidationError) as error:
+            raise ConfigError(
+                f"{owner!r} was given a state that is damaged, or not of its kind: {error}"
+            ) from None
+
+    def as_dict(self) -> dict[str, Any]:
+        return dict(msgspec.to_builtins(self))
+
+
+class StreamState(SavedState, frozen=True, kw_only=True):
+    """A stream's saved position. It names no rank, so that all of a cohort save the same."""
+
+    partition: str = field(name="partition")
+    task: str = field(name="task")
+    step_size: Count = field(name="step_size")
+    sampler: str = field(name="sampler")
+    epoch: Count = field(name="epoch")
+    step: Count = field(name="step")
+    rows: Count = field(name="rows")
+    digest: Count = field(name="digest")
+    cursor: Annotated[float, Meta(ge=-1, le=2**53)] = field(name="cursor")
+    reach: Count = field(name="reach")
+    recipe: Count = field(name="recipe")
+    batch: Count = field(name="batch")
+    base: Count = field(name="base")
+
+    @classmethod
+    def of(cls, options: StreamOptions, epoch: int, mark: wire.Watermark) -> Self:
+        config, (partition, task, _) = options.config, options.key
+        return cls(
+            partition=partition,
+            task=task,
+            step_size=config.step_size,
+            sampler=f"{config.sampler} {json.dumps(config.sampler_options, sort_keys=True)}",
+            epoch=epoch,
+            step=mark.steps,
+            rows=mark.rows,
+            digest=mark.digest,
+            cursor=mark.cursor,
+            reach=mark.reach,
+            recipe=mark.recipe,
+            batch=mark.batch,
+            base=mark.base,
+        )
+
+    @property
+    def mark(self) -> wire.Watermark:
+        feed = self.recipe, self.batch, self.base
+        return wire.Watermark(self.step, self.rows, self.digest, self.cursor, self.reach, *feed)
+
+    def check(self, options: StreamOptions, owner: object) -> None:
+        """Raise unless a step means the same to a stream with these options."""
+        own = self.of(options, options.epoch, self.mark).as_dict()
+        labels = {"step_size": "batch_size x dp_size"}
+        differences = [
+            f"{labels.get(key, key)} {saved!r}, not {own[key]!r}"
+            for key, saved in self.as_dict().items()
+            if saved != own[key]
+        ]
+        if differences:
+            raise ConfigError(
+                f"{owner!r} cannot load a state that was saved with {', and '.join(differences)}: "
+                "use the same, or restore a checkpoint of the queue and load no state"
+            )
 
 
 class PositionTracker:
@@ -12,23 +112,25 @@ class PositionTracker:
     reads ahead has not passed those on. Reaching the end stands for one of them.
     """
 
-    def __init__(self, lag: int, start: Watermark | None = None, *, loaded: bool = False) -> None:
-        self.start = start or Watermark()
+    def __init__(
+        self, lag: int, start: wire.Watermark | None = None, *, loaded: bool = False
+    ) -> None:
+        self.start = start or wire.Watermark()
         self.loaded = loaded
         """Whether `start` comes from a state, and no stream has resumed from it yet."""
 
         self.ended = False
         self._lag = lag
         self._yields = 0
-        self._steps: deque[tuple[int, Watermark]] = deque(maxlen=lag + 1)
+        self._steps: deque[tuple[int, wire.Watermark]] = deque(maxlen=lag + 1)
 
     @property
-    def mark(self) -> Watermark:
+    def mark(self) -> wire.Watermark:
         counted = self._yields + self.ended - self._lag
         marks = (mark for yields, mark in reversed(self._steps.copy()) if yields <= counted)
         return next(marks, self.start)
 
-    def record_yield(self, mark: Watermark | None) -> None:
+    def record_yield(self, mark: wire.Watermark | None) -> None:
         """Count a yielded batch. The last batch of a step comes with the step's `mark`."""
         self._yields += 1
         if mark:

@@ -14,9 +14,8 @@ from tqasync._client.context import ClientContext, is_failure
 from tqasync._client.fetch.device import DeviceMover
 from tqasync._client.streaming.consumer import Consumer
 from tqasync._client.streaming.options import StreamOptions
-from tqasync._client.streaming.position import PositionTracker
+from tqasync._client.streaming.position import PositionTracker, StreamState
 from tqasync._client.streaming.prefetch import Fetch
-from tqasync._client.streaming.saved_state import StreamState
 from tqasync.errors import ConfigError, Error, LeaseLost
 from tqasync.meta import BatchMeta
 

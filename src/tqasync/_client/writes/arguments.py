@@ -1,90 +1,38 @@
-"""Checks the arguments of a put or an update, and describes the rows that a put has made."""
+"""Checks the arguments of a put or an update, and gathers them in a `WriteRequest`."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
+
+from msgspec import Struct
 
 from tqasync import _checks as checks
 from tqasync import _wire as wire
-from tqasync._client.context import ClientContext
-from tqasync._client.writes.request import WriteRequest
-from tqasync._codec.cost import MANY_ROWS
 from tqasync._codec.inputs import Data, columns_of
-from tqasync._codec.tags import decode_tags, encode_tags
-from tqasync._schema import field_keys
+from tqasync._codec.tags import encode_tags
 from tqasync.errors import ConfigError, SchemaError
-from tqasync.meta import BatchMeta
 
 Tags: TypeAlias = Sequence[Mapping[str, Any] | None]
 
 
-async def put(
-    client: ClientContext,
-    partition: str,
-    data: Data | None,
-    *,
-    keys: Sequence[str] | None,
-    tags: Tags | None,
-    version: int | None,
-    grouping: wire.Grouping | None,
-    consumes: BatchMeta | None = None,
-    timeout: float | None = None,
-    key: wire.GroupKey | None = None,
-) -> BatchMeta:
-    """Write rows, and return their meta. `key` is that of an entered `Group`."""
-    request = build_request(
-        partition, data, tags, None if keys is None else _unique_keys(keys), timeout
-    )
-    rows = request.rows
-    groups = tuple(grouping.keys) if type(grouping) is wire.FixedGroups else (key,) * rows
-    if len(groups) != rows:
-        raise SchemaError(f"groups needs a key for each of {rows} rows, but has {len(groups)}")
-    request.grouping = grouping
-    if version is not None:
-        request.version = checks.integer("version", version, least=0)
-    if request.keys or consumes is not None:
-        written = await _write_deferring_acks(client, request, consumes)
-    else:
-        written = await client.writer.write(request)
-    if rows < MANY_ROWS:
-        return _meta_of(client, request, written, groups)
-    return await client.threads.run(_meta_of, client, request, written, groups)
+class WriteRequest(Struct):
+    """A put or an update, before it is encoded."""
 
-
-def _meta_of(
-    client: ClientContext,
-    request: WriteRequest,
-    written: wire.Written,
-    groups: tuple[wire.GroupKey | None, ...],
-) -> BatchMeta:
-    partition, rows = request.partition, request.rows
-    if written.row_metadata:
-        return client.build_meta(partition, written.row_metadata, request.columns)
-    return BatchMeta(
-        partition,
-        tuple(range(written.first, written.first + rows)),
-        tuple(request.keys) if request.keys else (None,) * rows,
-        decode_tags(request.tags, rows),
-        (False,) * rows,
-        field_keys(request.columns),
-        groups,
-        (written.version,) * rows,
-        _queue=client.connection.origin,
-    )
-
-
-async def _write_deferring_acks(
-    client: ClientContext, request: WriteRequest, consumes: BatchMeta | None
-) -> wire.Written:
-    """Write, and hold back the automatic ack of streamed rows that the put may touch."""
-    writer = client.writer
-    request.consumes = None if consumes is None else client.lease_ref(consumes)
-    with (
-        writer.deferring_acks(request.partition, request.keys) if request.keys else nullcontext(),
-        writer.deferring_acks(consumes.partition, consumes.ids) if consumes else nullcontext(),
-    ):
-        return await writer.write(request)
+    partition: str
+    columns: dict[str, Any]
+    rows: int
+    tags: list[bytes | None] | None
+    keys: list[str] | None = None
+    ids: bytes | None = None
+    consumes: wire.LeaseRef | None = None
+    timeout: float | None = None
+    grouping: wire.Grouping | None = None
+    version: int | None = None
+    batch_id: wire.BatchId | None = None
+    nbytes: int = 0  # known once it is encoded
+    origin: wire.TaskKey | None = None  # the task whose stream yielded the updated rows
+    waits: bool = True  # for room; if not, it raises `Timeout`
+    before_commit: Callable[[], object] | None = None  # may raise, just before the commit is sent
 
 
 def fixed_groups(groups: Sequence[str | int] | None, size: int | None) -> wire.FixedGroups | None:
@@ -110,7 +58,7 @@ def checked_keys(keys: Sequence[str] | None) -> list[str] | None:
     return [checks.name("a key", key) for key in checks.list_of("keys", keys)]
 
 
-def _unique_keys(keys: Sequence[str]) -> list[str] | None:
+def unique_keys(keys: Sequence[str]) -> list[str] | None:
     names = checked_keys(keys)
     if names and len(set(names)) < len(names):
         key, count = Counter(names).most_common(1)[0]

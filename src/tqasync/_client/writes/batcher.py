@@ -13,7 +13,7 @@ from typing import TypeAlias
 
 from tqasync import _wire as wire
 from tqasync._async.tasks import TaskSet
-from tqasync._client.writes.request import WriteRequest
+from tqasync._client.writes.arguments import WriteRequest
 from tqasync._codec.encode import Encoded, EncodedColumn
 from tqasync.errors import Disconnected, Error
 
@@ -42,7 +42,7 @@ class _PutBatch:
 
     def merge(self) -> tuple[WriteRequest, Encoded]:
         """Return the one write that stands for all the puts."""
-        puts = [request for request, _ in self.puts]
+        puts = [put for put, _ in self.puts]
         first, template = puts[0], self.payloads[0]
         merged = WriteRequest(
             first.partition, {}, self.rows, None, list(self.keys) or None,
@@ -82,8 +82,8 @@ class _PutBatch:
         # Late rows of a dropped group have no metadata.
         kept = set(metadata.keys or ()) if metadata else None
         start = 0
-        for request, outcome in self.puts:
-            rows = request.rows if kept is None else len(kept.intersection(request.keys or ()))
+        for put, outcome in self.puts:
+            rows = put.rows if kept is None else len(kept.intersection(put.keys or ()))
             stop = start + rows
             part: wire.Written | bool = len(self.puts) > 1
             if isinstance(reply, wire.Written):
@@ -108,30 +108,23 @@ class PutBatcher:
         self._tasks = TaskSet()
         self._refused: Counter[str] = Counter()  # by partition: puts that are being sent alone
 
-    def add(self, request: WriteRequest, encoded: Encoded) -> PutOutcome | None:
+    def add(self, put: WriteRequest, encoded: Encoded) -> PutOutcome | None:
         """Add a put to a batch, or return None if it cannot be batched.
 
         Only a put that brings a few rows means the same as a part of a larger one.
         """
-        rows, nbytes, keys, grouping = request.rows, encoded.nbytes, request.keys, request.grouping
+        rows, nbytes, keys, grouping = put.rows, encoded.nbytes, put.keys, put.grouping
         if (
             not 0 < 2 * rows <= _MAX_ROWS
             or 2 * nbytes > self._limit
-            or (request.ids, request.consumes, request.batch_id) != (None, None, None)
+            or (put.ids, put.consumes, put.batch_id) != (None, None, None)
             or isinstance(grouping, int)
-            or self._refused.get(request.partition)
+            or self._refused.get(put.partition)
             or not encoded.schema.revision  # the partition is unknown, and may refuse them all
         ):
             return None
         size, schema = grouping.size if grouping else 0, encoded.schema
-        params = (
-            request.partition,
-            schema.revision,
-            request.version,
-            request.timeout,
-            size,
-            not keys,
-        )
+        params = (put.partition, schema.revision, put.version, put.timeout, size, not keys)
         kind: tuple[Hashable, ...] = (*params, *encoded.columns)
         if not encoded.columns.keys() <= schema.fields.keys():  # new fields must agree in type
             kind += tuple([column.field for column in encoded.columns.values()])
@@ -149,24 +142,22 @@ class PutBatcher:
         batch.rows += rows
         batch.nbytes += nbytes
         batch.payloads.append(encoded)
-        batch.puts.append((request, outcome := self._loop.create_future()))
+        batch.puts.append((put, outcome := self._loop.create_future()))
         return outcome
 
-    async def send_alone(
-        self, request: WriteRequest, encoded: Encoded, *, refused: bool
-    ) -> wire.Reply:
+    async def send_alone(self, put: WriteRequest, encoded: Encoded, *, refused: bool) -> wire.Reply:
         """Send a put that its batch did not commit.
 
         While `refused` puts wait for room, their partition gets no batches, which would only be
         refused too.
         """
-        self._refused[request.partition] += refused
+        self._refused[put.partition] += refused
         try:
-            return await self._send(request, encoded)
+            return await self._send(put, encoded)
         finally:
-            self._refused[request.partition] -= refused
-            if not self._refused[request.partition]:
-                del self._refused[request.partition]
+            self._refused[put.partition] -= refused
+            if not self._refused[put.partition]:
+                del self._refused[put.partition]
 
     async def drain(self) -> None:
         await self._tasks.drain()

@@ -11,9 +11,9 @@ from tqasync._async.tasks import ThreadPool
 from tqasync._client.connection import SLACK, Connection
 from tqasync._client.fetch.reader import offload_if_large
 from tqasync._client.fetch.storage import StorageClient, Watchdog
+from tqasync._client.writes.arguments import WriteRequest
 from tqasync._client.writes.batcher import PutBatcher
 from tqasync._client.writes.blob_packer import BlobPacker
-from tqasync._client.writes.request import WriteRequest
 from tqasync._client.writes.uploads import Uploads
 from tqasync._codec.cost import MANY_ROWS, is_for_a_thread
 from tqasync._codec.encode import Encoded, Encoder
@@ -29,7 +29,7 @@ _LARGEST_BLOB = 32 << 20
 _LARGEST_SHARED_BLOB = 4 << 20
 _SMALLEST_BLOB = 1 << 10
 _OUTCOMES = (wire.Written, wire.Described)
-_WAITING_FOR = "storage to take a write"
+_WAIT = "storage to take a write"
 
 
 @dataclass(eq=False)
@@ -195,9 +195,8 @@ class RowWriter:
             finally:
                 self._unreserved -= nbytes
 
-        reserve = wire.Reserve(
-            connection.new_id(), header, request.timeout if request.waits else 0.0
-        )
+        wait = request.timeout if request.waits else 0.0
+        reserve = wire.Reserve(connection.new_id(), header, wait)
         reply = await connection.call(reserve, request.timeout)
         if not isinstance(reply, wire.Reserved):
             return reply
@@ -225,7 +224,7 @@ class RowWriter:
             plans, cells = lay_out(encoded, rows, blob_bytes)
         else:
             plans, cells = await self._threads.run(lay_out, encoded, rows, blob_bytes)
-        single = plans[0] if len(plans) == 1 else None
+        only = plans[0] if len(plans) == 1 else None
 
         def send(blobs: list[wire.StoredBlob]) -> tuple[int, asyncio.Future[wire.Reply]]:
             if request.before_commit:
@@ -236,31 +235,26 @@ class RowWriter:
             )
             return write.id, connection.request(write, request.timeout)
 
-        if storage.shares_blobs and single and single.nbytes <= _SMALL:
+        if storage.shares_blobs and only and only.nbytes <= _SMALL:
             add_checksums(encoded, rows, cells)
             limit = min(blob_bytes, _LARGEST_SHARED_BLOB)
             # A copy, since the upload goes on if this write is cancelled.
-            packed, offset = self._packer.join(request.partition, b"".join(single.buffers), limit)
+            packed, offset = self._packer.join(request.partition, b"".join(only.buffers), limit)
             try:
-                name = await self._watchdog.watch(packed.stored(), _WAITING_FOR, request.timeout)
+                name = await self._watchdog.watch(packed.stored(), _WAIT, request.timeout)
                 wire.unpack_cells(cells, rows, len(header.fields))[..., wire.OFFSET] += offset
-                sent = send(
-                    [wire.StoredBlob(name, single.nbytes, rows, shared=True, offset=offset)]
-                )
+                sent = send([wire.StoredBlob(name, only.nbytes, rows, shared=True, offset=offset)])
                 packed.sent = True
                 return await connection.result(*sent)
             finally:
                 self._packer.leave(packed)
 
-        if single and (at_once := storage.put_now(single.buffers)):
-            blobs, checked = (
-                [wire.StoredBlob(at_once, single.nbytes, rows)],
-                storage.checks(at_once),
-            )
+        if only and (at_once := storage.put_now(only.buffers)):
+            blobs, checked = [wire.StoredBlob(at_once, only.nbytes, rows)], storage.checks(at_once)
         else:
             try:
                 blobs = await self._watchdog.watch(
-                    self._uploads.store(plans), _WAITING_FOR, request.timeout
+                    self._uploads.store(plans), _WAIT, request.timeout
                 )
             except Disconnected as error:
                 raise _StorageGone(error) from None

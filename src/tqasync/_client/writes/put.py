@@ -1,18 +1,90 @@
-"""A group of any size, which lasts as long as its `async with` block."""
+"""Puts rows, on their own or inside a `Group`, and returns their meta."""
 
 import asyncio
 from collections.abc import Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, nullcontext, suppress
 from types import TracebackType
 from typing import Self
 
+from tqasync import _checks as checks
 from tqasync import _wire as wire
 from tqasync._async.tasks import shielded
 from tqasync._client.context import ClientContext
-from tqasync._client.writes.arguments import Tags, put
+from tqasync._client.writes.arguments import Tags, WriteRequest, build_request, unique_keys
+from tqasync._codec.cost import MANY_ROWS
 from tqasync._codec.inputs import Data
-from tqasync.errors import ConfigError, Error
+from tqasync._codec.tags import decode_tags
+from tqasync._schema import field_keys
+from tqasync.errors import ConfigError, Error, SchemaError
 from tqasync.meta import BatchMeta
+
+
+async def put(
+    client: ClientContext,
+    partition: str,
+    data: Data | None,
+    *,
+    keys: Sequence[str] | None,
+    tags: Tags | None,
+    version: int | None,
+    grouping: wire.Grouping | None,
+    consumes: BatchMeta | None = None,
+    timeout: float | None = None,
+    key: wire.GroupKey | None = None,
+) -> BatchMeta:
+    """Write rows, and return their meta. `key` is that of an entered `Group`."""
+    request = build_request(
+        partition, data, tags, None if keys is None else unique_keys(keys), timeout
+    )
+    rows = request.rows
+    groups = tuple(grouping.keys) if type(grouping) is wire.FixedGroups else (key,) * rows
+    if len(groups) != rows:
+        raise SchemaError(f"groups needs a key for each of {rows} rows, but has {len(groups)}")
+    request.grouping = grouping
+    if version is not None:
+        request.version = checks.integer("version", version, least=0)
+    if request.keys or consumes is not None:
+        written = await _write_deferring_acks(client, request, consumes)
+    else:
+        written = await client.writer.write(request)
+    if rows < MANY_ROWS:
+        return _meta_of(client, request, written, groups)
+    return await client.threads.run(_meta_of, client, request, written, groups)
+
+
+def _meta_of(
+    client: ClientContext,
+    request: WriteRequest,
+    written: wire.Written,
+    groups: tuple[wire.GroupKey | None, ...],
+) -> BatchMeta:
+    partition, rows = request.partition, request.rows
+    if written.row_metadata:
+        return client.build_meta(partition, written.row_metadata, request.columns)
+    return BatchMeta(
+        partition,
+        tuple(range(written.first, written.first + rows)),
+        tuple(request.keys) if request.keys else (None,) * rows,
+        decode_tags(request.tags, rows),
+        (False,) * rows,
+        field_keys(request.columns),
+        groups,
+        (written.version,) * rows,
+        _queue=client.connection.origin,
+    )
+
+
+async def _write_deferring_acks(
+    client: ClientContext, request: WriteRequest, consumes: BatchMeta | None
+) -> wire.Written:
+    """Write, and hold back the automatic ack of streamed rows that the put may touch."""
+    writer = client.writer
+    request.consumes = None if consumes is None else client.lease_ref(consumes)
+    with (
+        writer.deferring_acks(request.partition, request.keys) if request.keys else nullcontext(),
+        writer.deferring_acks(consumes.partition, consumes.ids) if consumes else nullcontext(),
+    ):
+        return await writer.write(request)
 
 
 class Group:

@@ -1,9 +1,13 @@
-"""Checks the arguments of `Queue.declare`."""
+"""Checks the arguments of `Queue.declare`, `Queue.find` and `Queue.get`."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+import msgspec
+from msgspec import msgpack
+
 from tqasync import _checks as checks
+from tqasync._codec.tags import plain
 from tqasync._codec.tensors import declared_name
 from tqasync._schema import Declaration, FieldKey, field_name
 from tqasync._sizes import parse_size
@@ -37,3 +41,16 @@ def declaration_of(
         max_staleness=checks.integer_or_none("max_staleness", max_staleness, least=0),
         groups_per_version=checks.integer_or_none("groups_per_version", groups_per_version),
     )
+
+
+def field_names(fields: Sequence[FieldKey] | None) -> tuple[str, ...] | None:
+    return None if fields is None else tuple(map(field_name, checks.list_of("fields", fields)))
+
+
+def wanted_tags(where: Mapping[str, Any] | None) -> dict[str, Any]:
+    """Return `where`, with its values as a put would have stored them."""
+    try:
+        stored = msgpack.decode(msgpack.encode(where or {}, enc_hook=plain))
+        return msgspec.convert(stored, dict[str, Any])
+    except (TypeError, ValueError) as error:
+        raise ConfigError(f"where must map tag names to plain values: {error}") from None

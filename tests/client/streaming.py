@@ -27,7 +27,9 @@ def reader(tq, batch_size=2, **options):
 
 
 def ranks(tq, dp_size, batch_size=2, **options):
-    return [reader(tq, batch_size, rank=Rank(it, dp_size), **options) for it in range(dp_size)]
+    return [
+        reader(tq, batch_size, rank=Rank(dp_rank, dp_size), **options) for dp_rank in range(dp_size)
+    ]
 
 
 def xs(item):

@@ -16,7 +16,7 @@ def tq():
         yield queue
 
 
-def test_leaving_with_acks_and_an_exception_does_not(tq):
+def test_leaving_a_with_block_acks_unless_an_exception_is_raised(tq):
     def train(divisor):
         with reader(tq) as stream:
             return xs(next(stream))[0] // divisor
@@ -50,7 +50,7 @@ def test_threads_compete_on_one_queue(tq):
         assert sorted(flat(shares)) == list(range(6))
 
 
-async def test_it_works_inside_a_running_loop(tq):
+async def test_a_blocking_stream_works_inside_a_running_loop(tq):
     assert list(map(xs, reader(tq, 6))) == [[0, 1, 2, 3, 4, 5]]
 
 

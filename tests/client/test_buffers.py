@@ -87,7 +87,7 @@ async def test_a_pinned_batch_is_torchs_own_memory_and_never_a_view(tq, monkeypa
     await tq.put("p", {"x": torch.ones(4, MB // 8), "text": list("abcd")})
     options = {"fields": ["x", "text"], "batch_size": 4, "pin_memory": True, "copy": False}
     batch, _ = await anext(tq.stream("p", task="t", **options))
-    assert [it.data_ptr() for it in pinned] == [batch["x"].data_ptr()]
+    assert [tensor.data_ptr() for tensor in pinned] == [batch["x"].data_ptr()]
     assert (batch["x"] == 1).all()
     assert list(batch["text"]) == list("abcd")
 

@@ -153,7 +153,7 @@ async def test_a_cancelled_stage_acks_its_input_exactly_when_it_writes(tq, width
 
 async def test_a_cancelled_open_or_close_leaves_no_thread_or_task():
     def running():
-        threads = {it for it in threading.enumerate() if it.name.startswith("tqasync")}
+        threads = {thread for thread in threading.enumerate() if thread.name.startswith("tqasync")}
         return threads | asyncio.all_tasks()
 
     async def visit():

@@ -9,7 +9,7 @@ import tqasync
 from tests.proxy import proxy_to
 
 
-async def test_a_cancelled_exit_from_a_group_logs_no_stray_error(tq, caplog):
+async def test_a_cancelled_exit_from_a_group_logs_no_error(tq, caplog):
     async with proxy_to(tq.address) as proxy, tqasync.connect(proxy.address) as client:
 
         async def roll_out():

@@ -17,15 +17,15 @@ ONE_BY_ONE = {"task": "t", "fields": ["x"], "batch_size": 1}
 
 
 @pytest.fixture
-async def patient():
+async def host():
     """A queue that gives its clients all the time they need to reconnect."""
     async with tqasync.open(capacity="64MB", grace=600) as queue:
         yield queue
 
 
 @pytest.fixture
-async def proxy(patient):
-    async with proxy_to(patient.address) as proxy:
+async def proxy(host):
+    async with proxy_to(host.address) as proxy:
         yield proxy
 
 
@@ -45,38 +45,38 @@ async def interrupted(proxy, losing, call):
 
 @pytest.mark.parametrize("width", [1, 100_000], ids=["small", "reserved"])
 @pytest.mark.parametrize("losing", ["requests", "replies"])
-async def test_a_put_across_a_cut_is_applied_once(patient, proxy, client, losing, width):
+async def test_a_put_across_a_cut_is_applied_once(host, proxy, client, losing, width):
     for n in range(3):
         meta = await interrupted(proxy, losing, client.put("p", {"x": torch.full((1, width), n)}))
         assert (await client.get(meta))["x"].eq(n).all()
-    assert (await patient.get(await patient.find("p")))["x"][:, 0].tolist() == [0, 1, 2]
-    assert (await patient.status()).bytes == 3 * 8 * width
+    assert (await host.get(await host.find("p")))["x"][:, 0].tolist() == [0, 1, 2]
+    assert (await host.status()).bytes == 3 * 8 * width
 
 
-async def test_a_clear_whose_reply_is_lost_spares_the_rows_put_since(patient, proxy, client):
-    await patient.put("p", {"x": [1]})
+async def test_a_clear_whose_reply_is_lost_spares_the_rows_put_since(host, proxy, client):
+    await host.put("p", {"x": [1]})
     proxy.losing = "replies"
     clear = asyncio.create_task(client.clear("p"))
     await proxy.lost.wait()
-    later = await patient.put("p", {"x": [2]})
+    later = await host.put("p", {"x": [2]})
     proxy.cut()
     await clear
     assert await client.find("p") == later
 
 
 @pytest.mark.parametrize("losing", ["requests", "replies"])
-async def test_a_stage_keeps_its_leases_across_cuts(patient, proxy, client, losing):
-    await patient.declare("in", tasks=["t"])
-    await patient.put("in", {"x": range(4)})
-    await patient.seal("in")
+async def test_a_stage_keeps_its_leases_across_cuts(host, proxy, client, losing):
+    await host.declare("in", tasks=["t"])
+    await host.put("in", {"x": range(4)})
+    await host.seal("in")
     async for batch, meta in client.stream("in", max_deliveries=1, **ONE_BY_ONE):
         await interrupted(proxy, losing, client.put("out", batch, consumes=meta))
-    assert (await patient.get(await patient.find("out")))["x"].tolist() == [0, 1, 2, 3]
-    task = (await patient.status()).partitions["in"].tasks["t"]
+    assert (await host.get(await host.find("out")))["x"].tolist() == [0, 1, 2, 3]
+    task = (await host.status()).partitions["in"].tasks["t"]
     assert (task.done, task.dropped) == (4, {})
 
 
-async def test_concurrent_puts_arrive_once_each_however_often_they_are_cut(patient, proxy, client):
+async def test_concurrent_puts_arrive_once_each_however_often_they_are_cut(host, proxy, client):
     async def produce(start):
         for n in range(start, start + 20):
             await client.put("p", {"x": [n]})
@@ -84,15 +84,15 @@ async def test_concurrent_puts_arrive_once_each_however_often_they_are_cut(patie
                 proxy.cut()
 
     await asyncio.gather(*map(produce, range(0, 100, 20)))
-    assert sorted((await patient.get(await patient.find("p")))["x"].tolist()) == [*range(100)]
+    assert sorted((await host.get(await host.find("p")))["x"].tolist()) == [*range(100)]
 
 
-async def test_a_put_keeps_its_place_in_line_across_a_cut(patient, proxy, client):
-    await patient.declare("p", capacity=8)
-    await patient.put("p", {"x": [1]})
+async def test_a_parked_put_keeps_its_order_across_a_cut(host, proxy, client):
+    await host.declare("p", capacity=8)
+    await host.put("p", {"x": [1]})
     put = asyncio.create_task(client.put("p", {"x": [2]}))
     await interrupted(proxy, "replies", client.status())
-    await patient.clear("p")
+    await host.clear("p")
     assert (await client.get(await put))["x"].tolist() == [2]
 
 
@@ -126,9 +126,7 @@ async def test_a_controller_that_stays_out_of_reach_fails_every_call(proxy):
                 await call
 
 
-async def test_a_payload_that_cannot_get_through_over_http_is_not_written(
-    patient, proxy, monkeypatch
-):
+async def test_a_payload_that_cannot_get_through_over_http_is_not_written(host, proxy, monkeypatch):
     monkeypatch.setattr("tqasync.backends.memory._remote_link.PAUSES", (0.01, 0.01))
     async with tqasync.connect(proxy.address, shared_memory=False, reconnect_timeout=60) as client:
         proxy.losing = "replies"
@@ -143,11 +141,11 @@ async def test_a_payload_that_cannot_get_through_over_http_is_not_written(
         assert (await client.get(await client.find("p")))["x"].tolist() == [2]
 
 
-async def test_the_clients_of_an_embedded_queue_hear_that_it_closed(patient):
-    async with tqasync.connect(patient.address) as client:
+async def test_the_clients_of_an_embedded_queue_hear_that_it_closed(host):
+    async with tqasync.connect(host.address) as client:
         step = asyncio.create_task(anext(client.stream("p", **ONE_BY_ONE)))
         await client.status()
-        await patient.aclose()
+        await host.aclose()
         with pytest.raises(Disconnected, match="has stopped: its queue was closed"):
             await step
 
@@ -182,7 +180,9 @@ async def test_calls_that_their_queue_closes_under_end_with_a_named_error(tq, sh
     meta = await tq.put("p", data)
     for turns in range(0, 24, 3):
         async with tqasync.connect(tq.address, shared_memory=shared_memory) as client:
-            calls = [asyncio.create_task(it) for it in (client.put("p", data), client.get(meta))]
+            calls = [
+                asyncio.create_task(call) for call in (client.put("p", data), client.get(meta))
+            ]
             for _ in range(turns):
                 await asyncio.sleep(0)
         for outcome in await asyncio.gather(*calls, return_exceptions=True):
@@ -212,7 +212,7 @@ async def test_another_event_loop_is_told_to_connect_for_itself(tq):
 
 
 def belongings():
-    threads = {it for it in threading.enumerate() if it.name.startswith("tqasync")}
+    threads = {thread for thread in threading.enumerate() if thread.name.startswith("tqasync")}
     return threads, asyncio.all_tasks()
 
 
@@ -224,5 +224,5 @@ async def test_a_closed_queue_leaves_no_thread_socket_or_task(shared_memory):
         await anext(stream)
     assert all(now <= then for now, then in zip(belongings(), before, strict=True))
     # The libraries of earlier tests, such as Ray, may open sockets of their own at any time.
-    ends = [end for it in psutil.Process().net_connections() for end in (it.laddr, it.raddr)]
+    ends = [end for sock in psutil.Process().net_connections() for end in (sock.laddr, sock.raddr)]
     assert ("127.0.0.1", Address.parse(tq.address).port) not in ends

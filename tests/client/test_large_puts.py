@@ -10,7 +10,7 @@ import torch
 import tqasync
 
 
-class Patient:
+class PickledOffLoop:
     """It is pickled only once the event loop has done something else."""
 
     def __init__(self):
@@ -34,7 +34,7 @@ LABORIOUS = {
 async def test_the_loop_goes_on_while_a_laborious_put_is_encoded(kind):
     column = LABORIOUS[kind]()
     async with tqasync.open(allow_pickle=True) as tq:
-        witness = [Patient(), *[None] * (len(column) - 1)]
+        witness = [PickledOffLoop(), *[None] * (len(column) - 1)]
         meta = await tq.put("p", {"x": column, "witness": witness})
         first, last = await tq.get(meta[0]), await tq.get(meta[-1])
     assert first["witness"][0] == "encoded"

@@ -45,7 +45,9 @@ def test_each_row_comes_once_and_in_the_same_order_whatever_the_workers(tq):
     def both_ranks(workers):
         options = {"task": f"with {workers}", "sampler": "shuffle", "micro_batch_size": 1}
         loaders = [loader(tq, workers, rank=Rank(rank, 2), **options) for rank in range(2)]
-        return [[(xs(it), it[1].step, it[1].padding) for it in batches] for batches in loaders]
+        return [
+            [(xs(item), item[1].step, item[1].padding) for item in batches] for batches in loaders
+        ]
 
     orders = [both_ranks(workers) for workers in (0, 2, 8)]
     assert orders == [orders[0]] * 3
@@ -88,7 +90,10 @@ def test_an_exception_in_with_loader_acks_nothing_and_stops_the_other_ranks(tq):
         train()
     with pytest.raises(LeaseLost, match="dp_rank 1"):
         list(other)
-    assert [xs(next(iter(loader(tq, rank=Rank(it, 2))))) for it in range(2)] == [[0, 1], [2, 3]]
+    assert [xs(next(iter(loader(tq, rank=Rank(dp_rank, 2))))) for dp_rank in range(2)] == [
+        [0, 1],
+        [2, 3],
+    ]
 
 
 @with_and_without_workers
@@ -163,7 +168,7 @@ def test_a_finished_loop_leaves_no_thread_behind(tq, workers):
 
 
 def test_a_plain_dataloader_without_workers_will_do(tq):
-    plain = torch.utils.data.DataLoader(dataset(tq), batch_size=None, collate_fn=lambda it: it)
+    plain = torch.utils.data.DataLoader(dataset(tq), batch_size=None, collate_fn=lambda item: item)
     assert flat(map(xs, plain)) == list(range(7))
 
 

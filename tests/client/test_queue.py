@@ -43,7 +43,7 @@ async def test_concurrent_puts_of_one_key_make_one_row(tq):
     metas = await asyncio.gather(*(tq.put("p", {f"f{n}": [n]}, keys=["k"]) for n in range(8)))
     assert len({meta.ids for meta in metas}) == 1
     batch = await tq.get(metas[0])
-    assert {key: it.item() for key, it in batch.items()} == {f"f{n}": n for n in range(8)}
+    assert {key: column.item() for key, column in batch.items()} == {f"f{n}": n for n in range(8)}
 
 
 async def test_tags_can_come_before_any_field(tq):

@@ -36,7 +36,7 @@ def take_and_hang(pipe, address, count, options):
 
 def read_all(pipe, address, options):
     with tqasync.sync.connect(address) as tq:
-        pipe.send([(it[1].step, *xs(it)) for it in reader(tq, 1, **options)])
+        pipe.send([(item[1].step, *xs(item)) for item in reader(tq, 1, **options)])
 
 
 @pytest.mark.parametrize("rank", [None, Rank(0, 1), Rank(0, None)])
@@ -202,7 +202,7 @@ def own_everything(pipe):
 
 def test_after_everything_is_killed_nothing_is_left_and_it_starts_again():
     def maps(pid):
-        return {it.path for it in psutil.Process(pid).memory_maps()}
+        return {mapping.path for mapping in psutil.Process(pid).memory_maps()}
 
     inherited = set(filter(os.path.exists, maps(os.getpid())))
     for _ in range(2):

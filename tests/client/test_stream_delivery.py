@@ -69,7 +69,7 @@ async def test_after_a_bare_break_the_step_is_delivered_again_with_its_number(tq
     async for _, meta in reader(tq, rank=rank):
         if meta.step == 1:
             break
-    again = [(it[1].step, xs(it)) async for it in reader(tq, rank=rank)]
+    again = [(item[1].step, xs(item)) async for item in reader(tq, rank=rank)]
     assert again == [(1, [2, 3]), (2, [4, 5])]
 
 
@@ -297,8 +297,10 @@ async def test_stream_connects_by_itself_and_acks_as_any_other(tq, monkeypatch):
     await fill(tq, 6)
     async with tqasync.stream(tq.address, "p", batch_size=2, **READ) as stream:
         assert await take(stream) == [0, 1]
-    async with tqasync.stream("p", address=tq.address, batch_size=2, ack="manual", **READ) as it:
-        await it.ack((await anext(it))[1])
+    async with tqasync.stream(
+        "p", address=tq.address, batch_size=2, ack="manual", **READ
+    ) as stream:
+        await stream.ack((await anext(stream))[1])
     monkeypatch.setenv("TQASYNC_ADDRESS", tq.address)
     assert await rest(tqasync.stream("p", batch_size=2, **READ)) == [[4, 5]]
     assert (await counts(tq)).done == 6

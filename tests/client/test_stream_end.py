@@ -108,8 +108,8 @@ async def test_nine_rows_over_two_ranks_give_five_micro_batches_each(tq):
 async def test_micro_batches_say_where_they_are_in_their_step(tq):
     await fill(tq, 7)
     got = [
-        (xs(it), it[1].step, it[1].micro_step, it[1].last_in_step)
-        async for it in reader(tq, 4, micro_batch_size=2)
+        (xs(item), item[1].step, item[1].micro_step, item[1].last_in_step)
+        async for item in reader(tq, 4, micro_batch_size=2)
     ]
     assert got == [
         ([0, 1], 0, 0, False),

@@ -45,8 +45,8 @@ async def test_a_prefetched_step_is_recalled_for_an_idle_competitor(tq):
 
 async def test_ranks_get_disjoint_rows_and_replicas_the_same(tq):
     await fill(tq, 8)
-    seats = [Rank(rank, 2, replica, 2) for rank in range(2) for replica in range(2)]
-    got = await asyncio.gather(*(rest(reader(tq, rank=rank_id)) for rank_id in seats))
+    members = [Rank(rank, 2, replica, 2) for rank in range(2) for replica in range(2)]
+    got = await asyncio.gather(*(rest(reader(tq, rank=rank)) for rank in members))
     assert got == [[[0, 1], [4, 5]]] * 2 + [[[2, 3], [6, 7]]] * 2
     assert (await tq.status()).bytes == 0
 
@@ -115,7 +115,11 @@ async def test_without_replicas_any_number_of_readers_start_at_the_first_step(tq
     await fill(tq, 5)
     for _ in range(3):
         stream = reader(tq, rank=Rank(0, dp_size, replicas=None))
-        assert [(xs(it), it[1].step) async for it in stream] == [([0, 1], 0), ([2, 3], 1), ([4], 2)]
+        assert [(xs(item), item[1].step) async for item in stream] == [
+            ([0, 1], 0),
+            ([2, 3], 1),
+            ([4], 2),
+        ]
     assert (await tq.status()).partitions["p"].rows == 5
     await tq.clear("p")
     assert (await tq.status()).bytes == 0
@@ -123,7 +127,9 @@ async def test_without_replicas_any_number_of_readers_start_at_the_first_step(tq
 
 async def test_a_reader_that_fails_does_not_disturb_the_other_free_readers(tq):
     await fill(tq, 8)
-    stays, fails, other = (reader(tq, rank=Rank(it, 2, replicas=None)) for it in (0, 0, 1))
+    stays, fails, other = (
+        reader(tq, rank=Rank(dp_rank, 2, replicas=None)) for dp_rank in (0, 0, 1)
+    )
     assert await take(stays) == [0, 1]
     await fail_in(fails)
     assert await rest(stays) == [[4, 5]]
@@ -171,7 +177,7 @@ async def test_a_lost_member_voids_partial_acks_and_all_resume_together(tq, lose
         await anext(survivor)
 
     await tq.seal("p")
-    resumed = [[(it[1].step, xs(it)) async for it in stream] for stream in ranks(tq, 2)]
+    resumed = [[(item[1].step, xs(item)) async for item in stream] for stream in ranks(tq, 2)]
     assert resumed == [[(1, [4, 5]), (2, [8, 9])], [(1, [6, 7]), (2, [10, 11])]]
 
 
@@ -263,7 +269,7 @@ async def test_with_nobody_attached_arguments_may_change_and_steps_are_formed_an
         await anext(stream)
         await anext(stream)
         await stream.aclose()
-    resumed = [[(it[1].step, xs(it)) async for it in stream] for stream in ranks(tq, 3, 1)]
+    resumed = [[(item[1].step, xs(item)) async for item in stream] for stream in ranks(tq, 3, 1)]
     assert resumed == [[(1, [4]), (2, [7])], [(1, [5]), (2, [8])], [(1, [6]), (2, [9])]]
 
 

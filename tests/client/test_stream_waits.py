@@ -49,7 +49,7 @@ async def test_a_timeout_counts_the_producers_that_have_sealed(tq):
         await anext(reader(tq, timeout=0.01))
 
 
-async def patiently(stream):
+async def next_despite_timeouts(stream):
     """The next batch. Reading it counts against a short timeout too."""
     while True:
         with suppress(Timeout):
@@ -60,7 +60,7 @@ async def patiently(stream):
 async def test_a_timeout_says_when_the_consumers_own_unacked_rows_are_the_cause(tq, rows, limit):
     await fill(tq, rows)
     stream = reader(tq, ack="manual", max_unacked=limit, timeout=0.01)
-    await patiently(stream)
+    await next_despite_timeouts(stream)
     with pytest.raises(Timeout, match=f"2 unacked rows and max_unacked={limit}"):
         await anext(stream)
 
@@ -68,12 +68,12 @@ async def test_a_timeout_says_when_the_consumers_own_unacked_rows_are_the_cause(
 async def test_a_stream_goes_on_after_a_timeout(tq):
     await fill(tq, 3, seal=False)
     stream = reader(tq, timeout=0.01)
-    assert xs(await patiently(stream)) == [0, 1]
+    assert xs(await next_despite_timeouts(stream)) == [0, 1]
     with pytest.raises(Timeout, match="needs 2 rows: 1 ready"):
         await anext(stream)
     assert (await counts(tq)).done == 2
     await tq.put("p", numbered(1, 3))
-    assert xs(await patiently(stream)) == [2, 3]
+    assert xs(await next_despite_timeouts(stream)) == [2, 3]
 
 
 async def test_a_long_wait_warns_with_what_is_missing_and_goes_on():
@@ -114,7 +114,9 @@ async def test_a_cancel_scope_of_anyio_leaves_the_stream_usable(tq):
 
 @pytest.mark.parametrize("options", [{}, {"prefetch": 0}, {"rank": Rank(0, 1), "ack_lag": 1}])
 @pytest.mark.parametrize("turns", [1, 2, 3, 6])
-async def test_cancelling_after_any_number_of_turns_loses_and_repeats_nothing(tq, options, turns):
+async def test_cancelling_after_any_number_of_loop_iterations_loses_and_repeats_nothing(
+    tq, options, turns
+):
     await fill(tq, 6)
     got = []
     async with reader(tq, micro_batch_size=1, **options) as stream:

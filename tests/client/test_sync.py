@@ -24,7 +24,7 @@ def tq():
 
 
 def own_threads():
-    return {it for it in threading.enumerate() if it.name.startswith("tqasync")}
+    return {thread for thread in threading.enumerate() if thread.name.startswith("tqasync")}
 
 
 @pytest.mark.parametrize("twins", [(tqasync.Queue, sync.Queue), (tqasync.Stream, sync.Stream)])
@@ -32,8 +32,8 @@ def test_the_twin_has_every_method_with_the_same_signature(twins):
     def signatures(kind):
         methods = inspect.getmembers(kind, inspect.isfunction)
         return {
-            name.replace("aclose", "close"): list(inspect.signature(it).parameters.values())
-            for name, it in methods
+            name.replace("aclose", "close"): list(inspect.signature(method).parameters.values())
+            for name, method in methods
             if not name.startswith("_")
         }
 
@@ -54,12 +54,12 @@ def test_a_stage_runs_without_await(tq):
     run_a_stage(tq)
 
 
-async def test_it_works_inside_a_running_loop():
+async def test_a_blocking_queue_works_inside_a_running_loop():
     with sync.open(capacity="1MB") as tq:
         run_a_stage(tq)
 
 
-async def test_it_can_block_the_loop_that_opened_the_controller():
+async def test_a_blocking_call_may_block_the_loop_that_opened_the_controller():
     async with tqasync.open(capacity="1MB") as owner:
         with sync.connect(owner.address) as tq:
             run_a_stage(tq)
@@ -79,7 +79,7 @@ def test_many_threads_share_one_queue_that_makes_them_wait(tq):
     with ThreadPoolExecutor(6) as pool:
         consumers = [pool.submit(consume) for _ in range(2)]
         list(pool.map(produce, range(0, 100, 25)))
-        assert sorted(n for it in consumers for n in it.result()) == [*range(100)]
+        assert sorted(n for consumer in consumers for n in consumer.result()) == [*range(100)]
 
 
 def test_errors_arrive_as_themselves(tq):

@@ -28,7 +28,7 @@ def mapped(tensor):
     first, inside = tensor.data_ptr(), 0
     for line in Path("/proc/self/maps").read_text().splitlines():
         if "memfd:tqasync" in line:
-            start, stop = (int(it, 16) for it in line.split()[0].split("-"))
+            start, stop = (int(address, 16) for address in line.split()[0].split("-"))
             inside += max(0, min(stop, first + tensor.nbytes) - max(start, first))
     return inside / tensor.nbytes
 
@@ -163,8 +163,8 @@ async def test_a_forked_child_keeps_a_view_that_its_parent_has_dropped(tq):
 async def test_kept_views_hold_up_no_put_and_give_way_to_copies_at_the_capacity(caplog):
     async with tqasync.open(capacity="3MB") as tq:
         kept = [await view_of(tq, rows(1, start=n)) for n in range(14)]
-        assert [mapped(it) for it in kept] == [1] * 5 + [0] * 9
-        assert all(torch.equal(it, rows(1, start=n)) for n, it in enumerate(kept))
+        assert [mapped(batch) for batch in kept] == [1] * 5 + [0] * 9
+        assert all(torch.equal(batch, rows(1, start=n)) for n, batch in enumerate(kept))
         assert caplog.text.count("views hold as much of the storage unit's memory") == 1
 
         kept.clear()
@@ -201,7 +201,7 @@ async def test_the_ranges_of_dropped_views_are_used_again(tq):
 async def test_views_leave_a_process_most_of_its_mappings(tq, monkeypatch, caplog):
     monkeypatch.setattr(view_mapper, "_MOST_TILES", 2)
     kept = [await view_of(tq, rows(1)) for _ in range(3)]
-    assert [mapped(it) for it in kept] == [1, 1, 0]
+    assert [mapped(batch) for batch in kept] == [1, 1, 0]
     assert "views of over 2 ranges" in caplog.text
 
 

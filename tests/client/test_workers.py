@@ -66,7 +66,7 @@ def test_a_spawned_worker_reads_and_transforms(tq):
     assert [batch.item() for batch, _ in batches] == list(range(6))
 
 
-@pytest.mark.parametrize("transform", [lambda it: it, partial(max, threading.Lock())])
+@pytest.mark.parametrize("transform", [lambda batch: batch, partial(max, threading.Lock())])
 def test_a_transform_that_cannot_be_sent_to_a_spawned_worker_is_refused(tq, transform):
     with pytest.raises(ConfigError, match="can be pickled"):
         iter(loader(tq, transform, context="spawn"))
@@ -88,11 +88,11 @@ def test_workers_are_set_up_as_those_of_a_dataloader(tq):
 
     def run(task):
         torch.manual_seed(0)
-        return [it for it, _ in loader(tq, describe, task=task, worker_init_fn=started.append)]
+        return [info for info, _ in loader(tq, describe, task=task, worker_init_fn=started.append)]
 
     first = run("a")
-    assert [it[:3] for it in first] == [(0, 2, 0), (1, 2, 1)] * 3
-    assert len({it[3] for it in first}) == 6
+    assert [info[:3] for info in first] == [(0, 2, 0), (1, 2, 1)] * 3
+    assert len({info[3] for info in first}) == 6
     assert run("b") == first
 
 
@@ -120,9 +120,7 @@ def failing_at_row_2(error):
         (2, StopIteration("bad row"), RuntimeError),
     ],
 )
-def test_a_transform_that_raises_does_so_in_its_turn_and_that_step_comes_again(
-    tq, workers, error, raised
-):
+def test_a_transform_raises_at_its_own_step_and_that_step_comes_again(tq, workers, error, raised):
     batches = iter(loader(tq, failing_at_row_2(error), workers=workers))
     assert [xs(next(batches)), xs(next(batches))] == [[0], [1]]
     with pytest.raises(raised, match="bad row") as caught:

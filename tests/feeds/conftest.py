@@ -1,3 +1,5 @@
+"""Fixtures for the tests of feeds."""
+
 import pytest
 
 from tests.feeds.pieces import running
@@ -9,7 +11,7 @@ def left_running():
     before = running()
 
     def new():
-        return [it for it in running() if it not in before]
+        return [worker for worker in running() if worker not in before]
 
     yield new
     assert new() == []

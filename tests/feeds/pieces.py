@@ -22,7 +22,9 @@ async def drain(stream, field="n"):
 
 
 def real(batch, meta, field="n"):
-    return [it for it, pad in zip(batch[field].tolist(), meta.padding, strict=True) if not pad]
+    return [
+        value for value, pad in zip(batch[field].tolist(), meta.padding, strict=True) if not pad
+    ]
 
 
 def read(tq, partition="p", fields=("n",), **arguments):
@@ -31,8 +33,10 @@ def read(tq, partition="p", fields=("n",), **arguments):
 
 def running():
     """The threads and child processes that feeds have started, and that are alive."""
-    threads = [it.name for it in threading.enumerate() if it.name.startswith("tqasync-feed")]
-    return threads + [it.pid for it in psutil.Process().children() if is_fork(it)]
+    threads = [
+        thread.name for thread in threading.enumerate() if thread.name.startswith("tqasync-feed")
+    ]
+    return threads + [child.pid for child in psutil.Process().children() if is_fork(child)]
 
 
 def is_fork(child):

@@ -1,3 +1,5 @@
+"""`Queue.feed`: order, backpressure, shared pools, and failures."""
+
 import asyncio
 import sys
 import threading
@@ -253,7 +255,7 @@ async def cancelling(columns):
         (lambda: numbers(3), cancelling, "CancelledError"),
         (lambda: numbers(3), lambda columns: None, "the transform returned None"),
         (lambda: numbers(3), lambda columns: [1, 2], "must be a TensorDict or a mapping"),
-        (lambda: numbers(3), lambda it: {"n": torch.zeros(1, it["n"][0])}, "SchemaError"),
+        (lambda: numbers(3), lambda data: {"n": torch.zeros(1, data["n"][0])}, "SchemaError"),
     ],
 )
 async def test_a_failure_is_never_taken_for_the_end(tq, source, transform, message):

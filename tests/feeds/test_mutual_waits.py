@@ -1,3 +1,5 @@
+"""A feed and a task that wait for each other."""
+
 import pytest
 
 import tqasync

@@ -1,4 +1,4 @@
-"""One suite for the three places where workers can run."""
+"""One suite for the three placements of workers."""
 
 import asyncio
 import os
@@ -44,9 +44,9 @@ async def test_every_placement_gives_the_same_rows_in_the_same_order(tq, placeme
     assert [n for batch in batches for n in batch["n"].tolist()] == [
         n for n in order if n % 2 == 0 and not 40 <= n < 60 for _ in range(2)
     ]
-    who = {tuple(it.values()) for batch in batches for it in batch["who"]}
+    who = {tuple(stamp.values()) for batch in batches for stamp in batch["who"]}
     expected = [(0, "cpu")] if isinstance(workers, Collocated) else [(0, "cpu"), (1, "meta")]
-    assert sorted(it[:2] for it in who) == expected  # each built its transform once
+    assert sorted(stamp[:2] for stamp in who) == expected  # each built its transform once
 
 
 async def test_a_raising_transform_reaches_every_consumer_with_its_traceback(tq, placement):

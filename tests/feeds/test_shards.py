@@ -1,3 +1,5 @@
+"""`DatasetManager` and its shards: splitting, passes, and managers that share a pool."""
+
 import asyncio
 import pickle
 from contextlib import AsyncExitStack
@@ -41,11 +43,11 @@ async def test_101_rows_over_4_ranks_arrive_once_each_in_equally_many_steps(tq):
 
     async with DatasetManager(tq, {"d": numbers(101)}, world_size=4) as manager:
         ranks = await asyncio.gather(*map(batches, range(4)))
-        assert [len(it) for it in ranks] == [6] * 4
-        assert sorted(n for it in ranks for batch in it for n in batch) == list(range(101))
+        assert [len(steps) for steps in ranks] == [6] * 4
+        assert sorted(n for steps in ranks for batch in steps for n in batch) == list(range(101))
         assert await is_empty(tq)
         dropping = [take(manager, "d", rank, batch_size=5, tail="drop") for rank in range(4)]
-        assert [len(it) for it in await asyncio.gather(*dropping)] == [25] * 4
+        assert [len(batches) for batches in await asyncio.gather(*dropping)] == [25] * 4
 
 
 async def test_ranks_may_come_one_after_another_over_two_epochs(tq):
@@ -181,7 +183,9 @@ async def test_every_rank_may_build_the_manager_and_one_pool_feeds_them(tq, rank
         return {*await drain(await manager.get_dataset_shard("train", rank), "pid")}
 
     managers = [await ranks(transform=pieces.with_pid) for _ in range(2)]
-    rows = await asyncio.gather(*[take(it, "train", rank) for rank, it in enumerate(managers)])
+    rows = await asyncio.gather(
+        *[take(manager, "train", rank) for rank, manager in enumerate(managers)]
+    )
     assert rows == [share(0), share(1)]
     second, first = await pids(managers[1], 1), await pids(managers[0], 0)
     assert len(first | second) == 1

@@ -29,7 +29,7 @@ def column(source, name="n", size=64):
     return [row for chunk in chunks(source, size) for row in plain(chunk.columns[name])]
 
 
-async def passed(source, size):
+async def read_pass(source, size):
     async with aclosing(as_source(source).chunks(size)) as stream:
         return [chunk async for chunk in stream]
 

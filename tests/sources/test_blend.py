@@ -20,7 +20,7 @@ from tests.sources.reading import (
     write_megatron,
 )
 from tqasync import Blend
-from tqasync.sources import _blend_rule as blend_rule
+from tqasync.sources import _blend_order as blend_order
 from tqasync.sources import megatron
 
 
@@ -53,10 +53,12 @@ def test_the_order_is_megatrons(weights, order):
 
 
 @pytest.mark.parametrize("weights", [[0.3, 0.7], [1, 2**0.5, 3e-5, 0.002, 5, 7e-4, 0.3]])
-def test_a_long_blend_follows_the_rule_across_its_chunks(weights):
+def test_a_long_blend_follows_the_rule_across_its_blocks(weights):
     blend = Blend(sources(*[997] * len(weights)), weights, 70_000)
     order, laps = by_the_rule(weights, 70_000), [iter(range(70_000)) for _ in weights]
-    assert column(blend, size=5000) == [1000 * it + next(laps[it]) % 997 for it in order]
+    assert column(blend, size=5000) == [
+        1000 * source + next(laps[source]) % 997 for source in order
+    ]
 
 
 @settings(max_examples=40)
@@ -64,7 +66,7 @@ def test_a_long_blend_follows_the_rule_across_its_chunks(weights):
 def test_with_weights_a_blend_ends_at_the_first_draw_that_finds_no_row(parts):
     sizes, weights = zip(*parts, strict=True)
     order = by_the_rule(weights, sum(sizes) + 1)
-    end = next(t for t, it in enumerate(order) if order[:t].count(it) == sizes[it])
+    end = next(t for t, source in enumerate(order) if order[:t].count(source) == sizes[source])
     assert picks(Blend(sources(*sizes), weights)) == order[:end]
 
 
@@ -87,7 +89,7 @@ def test_a_weight_of_zero_is_never_drawn():
     assert picks(Blend(sources(0, 4, 4), [0, 1, 1])) == [1, 2] * 4
 
 
-def test_after_a_reweight_the_rule_restarts_and_each_source_goes_on():
+def test_after_a_reweight_the_rule_restarts_and_each_source_continues():
     blend = Blend(sources(6, 6), [1, 1])
     changed = blend.reweight([2, 1], at=4)
     assert column(changed) == [0, 1000, 1, 1001, 2, 1002, 3, 4, 1003, 5]
@@ -181,8 +183,10 @@ def test_a_blend_can_be_blended_split_and_shuffled():
 
 @pytest.mark.parametrize("size", [None, 10_000_000])
 def test_the_first_batch_of_a_huge_blend_needs_only_the_first_draws(monkeypatch, size):
-    drawn, draw = [], blend_rule.draw
-    monkeypatch.setattr(blend_rule, "draw", lambda *it: drawn.append(it[2]) or draw(*it))
+    drawn, draw = [], blend_order.draw_sources
+    monkeypatch.setattr(
+        blend_order, "draw_sources", lambda *args: drawn.append(args[2]) or draw(*args)
+    )
 
     class Endless:
         def __len__(self):

@@ -16,7 +16,7 @@ import pytest
 
 import tqasync
 from tests.sources.reading import chunks, column, numbered, write_jsonl, write_megatron
-from tqasync.sources import _blend_rule as blend_rule
+from tqasync.sources import _blend_order as blend_order
 from tqasync.sources import jsonl, megatron, parquet
 from tqasync.sources._formats.jsonl_index import JsonlIndex
 
@@ -53,12 +53,14 @@ def test_an_index_is_built_again_only_when_its_file_or_settings_change(path, bui
     assert (column(path), builds()) == ([7, 888888888], 1)
 
 
-def test_a_blend_goes_on_from_the_chunks_that_another_has_built(monkeypatch):
+def test_a_blend_continues_from_the_blocks_that_another_has_built(monkeypatch):
     def blend(weights):
         return tqasync.Blend([numbered(5), numbered(7, 10)], weights, 100_000)
 
-    drawn, draw = [], blend_rule.draw
-    monkeypatch.setattr(blend_rule, "draw", lambda *it: drawn.append(it[2]) or draw(*it))
+    drawn, draw = [], blend_order.draw_sources
+    monkeypatch.setattr(
+        blend_order, "draw_sources", lambda *args: drawn.append(args[2]) or draw(*args)
+    )
     row = blend([1, 2])[3000]
     assert blend([1, 2])[3000] == row
     blend([1, 2])[5000], blend([2, 1])[1500]
@@ -119,11 +121,15 @@ def test_version_1_of_the_format_never_changes(tmp_path, index_cache):
     """Caches outlive releases. Other contents need another version."""
 
     def contents(entry):
-        files = {it.name: it.read_bytes() for it in entry.iterdir()}
+        files = {file.name: file.read_bytes() for file in entry.iterdir()}
         return files | {"manifest.json": json.loads(files["manifest.json"])}
 
     build_every_kind(tmp_path)
-    built = {it.name.split("-")[0]: contents(it) for it in index_cache.glob("v1/*") if it.is_dir()}
+    built = {
+        entry.name.split("-")[0]: contents(entry)
+        for entry in index_cache.glob("v1/*")
+        if entry.is_dir()
+    }
     assert built == {entry.name: contents(entry) for entry in V1.iterdir()}
 
 

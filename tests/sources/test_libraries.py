@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 import pytest
 import torch
 
-from tests.sources.reading import column, numbered, passed, plain, stored, write_megatron
+from tests.sources.reading import column, numbered, plain, read_pass, stored, write_megatron
 from tqasync.sources import jsonl, megatron, parquet
 from tqasync.sources._resolve import as_source
 
@@ -42,14 +42,14 @@ def test_a_hugging_face_dataset_keeps_its_selection_and_transform(dataset):
 async def test_an_iterable_hugging_face_dataset_can_be_read_again(dataset):
     source = as_source(dataset.to_iterable_dataset())
     for _ in range(2):
-        assert [chunk.columns["n"] for chunk in await passed(source, 2)] == [[0, 1], [2]]
+        assert [chunk.columns["n"] for chunk in await read_pass(source, 2)] == [[0, 1], [2]]
     assert source.repeatable
 
 
 def test_a_ray_dataset_comes_in_order_or_shuffled(ray_cluster):
     program = """
 import asyncio, numpy as np, ray
-from tests.sources.reading import passed
+from tests.sources.reading import read_pass
 from tqasync.sources._resolve import as_source
 
 def images(rows):
@@ -57,9 +57,10 @@ def images(rows):
     return {"n": rows["id"], "image": image}
 
 def order(source):
-    chunks = asyncio.run(passed(source, 32))
+    chunks = asyncio.run(read_pass(source, 32))
     assert [chunk.rows for chunk in chunks] == [32, 32, 32, 4]
-    numbers, pixels = (np.concatenate([it.columns[c] for it in chunks]) for c in ("n", "image"))
+    numbers = np.concatenate([chunk.columns["n"] for chunk in chunks])
+    pixels = np.concatenate([chunk.columns["image"] for chunk in chunks])
     assert (pixels == images({"id": numbers})["image"]).all() and pixels.dtype == np.float32
     return numbers.tolist()
 

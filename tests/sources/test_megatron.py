@@ -56,7 +56,7 @@ def test_an_index_cut_anywhere_is_refused_at_once(prefix):
 
 
 @pytest.mark.parametrize(
-    ("place", "byte", "message"),
+    ("offset", "byte", "message"),
     [
         (0, 0, "not a Megatron index"),
         (9, 2, "version 2"),
@@ -66,10 +66,10 @@ def test_an_index_cut_anywhere_is_refused_at_once(prefix):
         (-16, 1, "boundaries"),
     ],
 )
-def test_a_damaged_index_is_named(prefix, place, byte, message):
+def test_a_damaged_index_is_named(prefix, offset, byte, message):
     index = prefix.with_name("web.v1.idx")
     content = bytearray(index.read_bytes())
-    content[place] = byte
+    content[offset] = byte
     index.write_bytes(content)
     with pytest.raises(tqasync.SchemaError, match=rf"web\.v1\.idx .*{message}"):
         len(megatron(prefix))

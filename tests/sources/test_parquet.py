@@ -26,9 +26,11 @@ def write(path, columns, **options):
 @pytest.fixture
 def decoded(monkeypatch):
     """The sizes of the pieces that are decoded, which are small here."""
-    sizes, decode = [], row_groups._next
+    sizes, decode = [], row_groups._next_batch
     monkeypatch.setattr(row_groups, "_PIECE_ROWS", 10)
-    monkeypatch.setattr(row_groups, "_next", lambda *it: sizes.append(it[2]) or decode(*it))
+    monkeypatch.setattr(
+        row_groups, "_next_batch", lambda *args: sizes.append(args[2]) or decode(*args)
+    )
     return sizes
 
 
@@ -49,8 +51,8 @@ async def test_columns_keep_their_types_whatever_a_chunk_holds(tq, tmp_path):
     }
     batch = await stored(tq, write(tmp_path / "a.parquet", columns, row_group_size=2))
     assert {name: plain(batch[name]) for name in columns} == pa.table(columns).to_pydict()
-    tensors = {name: it for name in columns if isinstance(it := batch[name], torch.Tensor)}
-    assert {name: (it.dtype, it.is_nested) for name, it in tensors.items()} == {
+    tensors = {name: value for name in columns if isinstance(value := batch[name], torch.Tensor)}
+    assert {name: (tensor.dtype, tensor.is_nested) for name, tensor in tensors.items()} == {
         "n": (torch.int16, False),
         "flag": (torch.bool, False),
         "equal": (torch.int32, True),
@@ -95,7 +97,9 @@ def test_a_shuffle_gives_every_row_and_decodes_each_once(tmp_path, decoded, grou
     read = list(chunks(pickle.loads(pickle.dumps(source.shuffled(1))), 16))
     order = [n for chunk in read for n in plain(chunk.columns["n"])]
     assert (sorted(order), sum(decoded)) == (rows, 1000)
-    assert [xs for it in read for xs in plain(it.columns["xs"])] == [[n] * (n % 3) for n in order]
+    assert [xs for chunk in read for xs in plain(chunk.columns["xs"])] == [
+        [n] * (n % 3) for n in order
+    ]
     assert np.count_nonzero(np.diff(order) == 1) < 50
     assert order == column(source.shuffled(1), size=100) != column(source.shuffled(2))
 
@@ -127,7 +131,7 @@ def test_threads_may_read_at_once_and_change_what_they_get(tmp_path, decoded):
 
 
 def test_a_fork_can_read_while_a_thread_of_its_parent_does(tmp_path, monkeypatch):
-    source, decode = parquet(write(tmp_path / "a", {"n": range(3)})), row_groups._next
+    source, decode = parquet(write(tmp_path / "a", {"n": range(3)})), row_groups._next_batch
     inside, go_on = threading.Event(), threading.Event()
 
     def stall_once(*arguments):
@@ -136,7 +140,7 @@ def test_a_fork_can_read_while_a_thread_of_its_parent_does(tmp_path, monkeypatch
             go_on.wait()
         return decode(*arguments)
 
-    monkeypatch.setattr(row_groups, "_next", stall_once)
+    monkeypatch.setattr(row_groups, "_next_batch", stall_once)
     with ThreadPoolExecutor(1) as threads:
         ours = threads.submit(column, source)
         inside.wait()

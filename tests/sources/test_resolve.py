@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import tqasync
-from tests.sources.reading import column, numbered, passed, plain, stored, write_jsonl
+from tests.sources.reading import column, numbered, plain, read_pass, stored, write_jsonl
 from tqasync.sources._resolve import as_source
 
 
@@ -57,11 +57,11 @@ def test_a_shuffle_gives_each_row_once(size):
     assert sorted(column(as_source(numbered(size)).shuffled(size), size=999)) == list(range(size))
 
 
-def test_a_shuffle_depends_on_its_seed_alone_and_favours_no_place():
+def test_a_shuffle_depends_on_its_seed_alone_and_favours_no_index():
     source = as_source(numbered(6))
     assert column(source.shuffled(0)) == [2, 3, 4, 0, 5, 1]
     orders = np.array([column(source.shuffled(seed)) for seed in range(600)])
-    times = [np.bincount(place) for place in orders.T]
+    times = [np.bincount(index) for index in orders.T]
     assert 60 < np.min(times) <= np.max(times) < 140
 
 
@@ -70,7 +70,7 @@ def test_a_shuffle_depends_on_its_seed_alone_and_favours_no_place():
 )
 async def test_iterables_come_in_chunks(make, repeatable):
     source = as_source(make())
-    assert [chunk.columns["n"] for chunk in await passed(source, 2)] == [[0, 1], [2, 3], [4]]
+    assert [chunk.columns["n"] for chunk in await read_pass(source, 2)] == [[0, 1], [2, 3], [4]]
     assert source.repeatable is repeatable
 
 
@@ -81,18 +81,18 @@ async def test_a_generator_may_fill_its_lists_and_arrays_again():
             row["array"][:] = row["list"]
             yield row
 
-    (chunk,) = await passed(rows(), 3)
+    (chunk,) = await read_pass(rows(), 3)
     assert chunk.columns["list"] == np.array(chunk.columns["array"]).tolist() == [[0], [1], [2]]
 
 
 async def test_an_iterable_is_shuffled_within_a_window():
     async def order(rows, seed, size):
-        found = await passed(as_source(rows).shuffled(seed), size)
+        found = await read_pass(as_source(rows).shuffled(seed), size)
         return [n for chunk in found for n in chunk.columns["n"]]
 
     rows = await order(iter(numbered(3000)), 1, 64)
     assert sorted(rows) == list(range(3000))
-    assert all(n <= place + 1024 for place, n in enumerate(rows))
+    assert all(n <= index + 1024 for index, n in enumerate(rows))
     assert rows == await order(arriving(3000), 1, 7) != await order(arriving(3000), 2, 7)
 
 
@@ -112,7 +112,7 @@ async def test_a_source_that_blocks_holds_up_neither_the_loop_nor_a_cancellation
         finally:
             closed.set()
 
-    reading = asyncio.create_task(passed(slow(), 1))
+    reading = asyncio.create_task(read_pass(slow(), 1))
     await asked.wait()
     reading.cancel()
     await asyncio.wait([reading])
@@ -137,7 +137,7 @@ async def test_a_generator_that_is_left_is_closed_on_the_thread_that_ran_it():
 
 async def test_a_source_that_exits_does_not_stop_the_loop():
     with pytest.raises(RuntimeError, match=r"SystemExit\(3\)"):
-        await passed(map(sys.exit, [3]), 1)
+        await read_pass(map(sys.exit, [3]), 1)
 
 
 @pytest.mark.parametrize(
@@ -149,7 +149,7 @@ async def test_a_row_that_does_not_fit_is_named(row, message):
     with pytest.raises(tqasync.SchemaError, match=f"row 2 of the list {message}"):
         column(rows, size=1)
     with pytest.raises(tqasync.SchemaError, match=f"row 2 of the list_iterator {message}"):
-        await passed(iter(rows), 1)
+        await read_pass(iter(rows), 1)
 
 
 @pytest.mark.parametrize(

@@ -69,7 +69,7 @@ def test_every_rank_learns_which_paths_are_shared(reports, root):
 
 @pytest.mark.parametrize(("folder", "builds"), [("../shared", [0, 1]), ("own", [1, 1])])
 def test_an_index_is_built_once_in_each_folder(reports, folder, builds):
-    found = sorted((report[f"built in {folder}"] for report in reports), key=lambda it: it[0])
+    found = sorted((report[f"built in {folder}"] for report in reports), key=lambda pair: pair[0])
     assert found == [[count, {"n": 4999}] for count in builds]
 
 

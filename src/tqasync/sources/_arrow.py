@@ -1,4 +1,4 @@
-"""Arrow's columns as those that `put` takes, with no Python for each row of numbers."""
+"""Converts Arrow columns to those that `put` takes, with no Python loop over rows of numbers."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -38,15 +38,15 @@ def field_of(kind: Any) -> Field:
 
 
 def has_nulls(array: Any) -> bool:
-    """At any depth of its lists."""
+    """Whether the array has a null, at any depth of its lists."""
     if isinstance(array, pa.ChunkedArray):
         return any(map(has_nulls, array.chunks))
-    array = _stored(array)
+    array = _unwrap(array)
     return bool(array.null_count) or (_is_list(array.type) and has_nulls(array.flatten()))
 
 
 def fields_of(table: Any) -> dict[str, Field]:
-    """Nulls make a column one of objects, since a tensor has no place for them."""
+    """The field of each column. A column with nulls holds objects, since a tensor cannot."""
     fields = {column.name: field_of(column.type) for column in table.schema}
     return {
         name: OBJECTS if field == OBJECTS or has_nulls(table[name]) else field
@@ -56,31 +56,32 @@ def fields_of(table: Any) -> dict[str, Field]:
 
 def chunk_of(table: Any, fields: Mapping[str, Field]) -> Chunk:
     """A copy of a table or a record batch, which a transform may change."""
-    columns = {name: _column(table[name], field) for name, field in fields.items()}
+    columns = {name: _to_column(table[name], field) for name, field in fields.items()}
     return Chunk(columns, None, table.num_rows)
 
 
-def _column(array: Any, field: Field) -> Any:
+def _to_column(array: Any, field: Field) -> Any:
     if isinstance(array, pa.ChunkedArray):
         array = array.chunk(0) if array.num_chunks == 1 else array.combine_chunks()
-    array = _stored(array)
+    array = _unwrap(array)
     if field == OBJECTS:
-        plain = _plain(array.type)
+        plain = _plain_type(array.type)
         return ObjectColumn((array if plain == array.type else array.cast(plain)).to_pylist())
-    values = _numbers(array, field.dtype)
+    values = _flat_numbers(array, field.dtype)
     if field.kind == "dense":
         return values.reshape(len(array), *field.shape)
     if pa.types.is_fixed_size_list(array.type):
         offsets = np.arange(len(array) + 1) * array.type.list_size
     else:
-        offsets = _numbers(array.offsets, "int64")
+        offsets = _flat_numbers(array.offsets, "int64")
         offsets -= offsets[0]
     return RaggedColumn(values.reshape(offsets[-1], *field.shape[1:]), offsets)
 
 
-def _numbers(array: Any, dtype: str) -> NDArray[Any]:
+def _flat_numbers(array: Any, dtype: str) -> NDArray[Any]:
+    """A flat copy of the numbers in an array, whose lists may be nested."""
     while _is_list(array.type):
-        array = _stored(array.flatten())
+        array = _unwrap(array.flatten())
     if not len(array):
         return np.empty(0, dtype)
     # Arrow's own `to_numpy` imports pandas, which takes longer than many batches do.
@@ -92,14 +93,15 @@ def _numbers(array: Any, dtype: str) -> NDArray[Any]:
     return np.frombuffer(data, stored, len(array), first * stored.itemsize).astype(dtype)
 
 
-def indices(rows: NDArray[np.int64]) -> Any:
-    """Row numbers for `take`, again without pandas."""
+def index_array(rows: NDArray[np.int64]) -> Any:
+    """Row indices as an Arrow array for `take`, made without importing pandas."""
     return pa.Array.from_buffers(pa.int64(), len(rows), [None, pa.py_buffer(rows.astype(np.int64))])
 
 
-def _stored(array: Any) -> Any:
+def _unwrap(array: Any) -> Any:
+    """The array without its extension type or dictionary encoding."""
     if isinstance(array, pa.ExtensionArray):
-        return _stored(array.storage)
+        return _unwrap(array.storage)
     return array.dictionary_decode() if isinstance(array, pa.DictionaryArray) else array
 
 
@@ -108,7 +110,7 @@ def _is_list(kind: Any) -> bool:
     return bool(types.is_list(kind) or types.is_large_list(kind) or types.is_fixed_size_list(kind))
 
 
-def _plain(kind: Any) -> Any:
+def _plain_type(kind: Any) -> Any:
     """The type with text for dates and decimals, which as Python's objects would need pickle."""
     types = pa.types
     if types.is_duration(kind):
@@ -116,7 +118,7 @@ def _plain(kind: Any) -> Any:
     if types.is_decimal(kind) or (types.is_temporal(kind) and not types.is_interval(kind)):
         return pa.string()
     if types.is_struct(kind):
-        return pa.struct([part.with_type(_plain(part.type)) for part in kind])
-    if _is_list(kind) and (inner := _plain(kind.value_type)) != kind.value_type:
+        return pa.struct([part.with_type(_plain_type(part.type)) for part in kind])
+    if _is_list(kind) and (inner := _plain_type(kind.value_type)) != kind.value_type:
         return pa.large_list(inner)
     return kind

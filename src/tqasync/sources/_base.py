@@ -1,4 +1,4 @@
-"""The two kinds of source, and the chunks of rows that both give."""
+"""The base classes of sources, indexed and sequential, and the chunks of rows that both give."""
 
 import operator
 from abc import ABC, abstractmethod
@@ -9,15 +9,16 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from tqasync.sources._permutation import Permutation
+from tqasync.sources._indexing import Permutation
 
-Rows: TypeAlias = NDArray[np.int64]
-Order: TypeAlias = Callable[[Rows], Rows]
+Indices: TypeAlias = NDArray[np.int64]
+Reordering: TypeAlias = Callable[[Indices], Indices]
+"""Maps indices in a shuffled source to those in the original."""
 
 
 @dataclass(frozen=True, slots=True)
 class Chunk:
-    """Some rows. `put` takes `columns` and `tags` as they are."""
+    """Rows read from a source, whose `columns` and `tags` can be passed to `put` unchanged."""
 
     columns: dict[str, Any]
     tags: list[dict[str, Any]] | None
@@ -25,7 +26,7 @@ class Chunk:
 
 
 class IndexedSource(ABC):
-    """Rows that can be read in any order, from any thread, and by whichever process holds a copy.
+    """A source that can be read in any order, from any thread or any process with a copy.
 
     The first use, `len` included, may build an index, and so block for long.
     """
@@ -34,22 +35,22 @@ class IndexedSource(ABC):
     def __len__(self) -> int: ...
 
     @abstractmethod
-    def read(self, rows: Rows) -> Chunk:
-        """These rows, of which there is at least one, in this order."""
+    def read(self, rows: Indices) -> Chunk:
+        """Read these rows, of which there is at least one, in this order."""
 
     def __getitem__(self, t: int) -> Any:
         """One row, as a dict."""
         t = operator.index(t)
-        position = t + len(self) if t < 0 else t
-        if position < 0 or self.reach(position + 1) <= position:
+        index = t + len(self) if t < 0 else t
+        if index < 0 or self.reach(index + 1) <= index:
             raise IndexError(f"{self!r} has {len(self)} rows, and so no row {t}")
-        return self.row(position)
+        return self.row(index)
 
     def __iter__(self) -> Iterator[Any]:
         return map(self.row, range(len(self)))
 
-    def row(self, position: int) -> Any:
-        columns = self.read(np.array([position], np.int64)).columns
+    def row(self, index: int) -> Any:
+        columns = self.read(np.array([index], np.int64)).columns
         return {name: column[0] for name, column in columns.items()}
 
     def quick_length(self) -> int | None:
@@ -64,22 +65,22 @@ class IndexedSource(ABC):
         """The same rows, in an order that depends on the seed alone."""
         return Reordered(self, self.order(seed, 0, len(self)))
 
-    def order(self, seed: int, start: int, stop: int) -> Order:
+    def order(self, seed: int, start: int, stop: int) -> Reordering:
         """A shuffle of the rows from `start` to `stop`, counted from 0, that is cheap to read."""
         return Permutation(stop - start, seed)
 
 
 class SequentialSource(ABC):
-    """Rows that come one after another, in the process that has the source."""
+    """A source that is read from start to end, in the process that has it."""
 
     repeatable: bool
     """Whether `chunks` can be called again. An iterator is used up by its first pass."""
 
     @abstractmethod
     def chunks(self, size: int) -> AsyncGenerator[Chunk, None]:
-        """A pass, in chunks of `size` rows and a smaller last one. It never blocks the loop.
+        """Read one pass in chunks of `size` rows and a smaller last one, never blocking the loop.
 
-        Close it, as with `contextlib.aclosing`, to leave a pass early.
+        Close the generator, as with `contextlib.aclosing`, to leave a pass early.
         """
 
     @abstractmethod
@@ -88,14 +89,16 @@ class SequentialSource(ABC):
 
 
 class Reordered(IndexedSource):
-    def __init__(self, source: IndexedSource, order: Order) -> None:
+    """A view of a source with its rows in another order."""
+
+    def __init__(self, source: IndexedSource, order: Reordering) -> None:
         self._source = source
         self._order = order
 
     def __len__(self) -> int:
         return len(self._source)
 
-    def read(self, rows: Rows) -> Chunk:
+    def read(self, rows: Indices) -> Chunk:
         return self._source.read(self._order(rows))
 
     def __repr__(self) -> str:

@@ -1,7 +1,7 @@
-"""A folder of indexes, each built by the first process that needs it.
+"""The on-disk cache of sources' indexes, each built by the first process that needs it.
 
 An entry is a folder, named by a hash of all that it depends on, which appears whole or not at all.
-Builders take turns by a lock on a file beside it. So hosts that share the folder build once, the
+A lock file beside it admits one builder. So hosts that share the folder build once, the
 others build once each, and no rank ever waits for one that does not come.
 """
 
@@ -33,11 +33,15 @@ _WARN_AFTER = 30.0
 
 
 class CacheEntry(NamedTuple):
+    """A finished entry: its folder, and the JSON value that its builder returned."""
+
     folder: Path
-    facts: Any
+    metadata: Any
 
 
 class IndexCache:
+    """Finds and builds entries in the chosen folder, or else in the user's cache folder."""
+
     def __init__(self, folder: Folder) -> None:
         chosen = folder or os.environ.get("TQASYNC_CACHE_DIR")
         if chosen and "://" in os.fspath(chosen):
@@ -45,64 +49,67 @@ class IndexCache:
         self._chosen = Path(chosen).expanduser().absolute() if chosen else None
 
     def find(self, kind: str, key: Any) -> CacheEntry | None:
-        return _load(self._place(kind, key))
+        return _load(self._entry_path(kind, key))
 
     def entry(self, kind: str, key: Any, build: Callable[[Path], Any]) -> CacheEntry:
-        """The entry for `key`. If there is none, `build` fills a folder and returns its facts."""
-        place = self._place(kind, key)
-        if entry := _load(place):
+        """The entry for `key`. If there is none, `build` fills a folder and returns metadata."""
+        path = self._entry_path(kind, key)
+        if entry := _load(path):
             return entry
-        with _turn(place) as scratch:
-            return _load(place) or _build(place, scratch, build)
+        with _build_lock(path) as scratch:
+            return _load(path) or _build(path, scratch, build)
 
-    def _place(self, kind: str, key: Any) -> Path:
-        # The default is that of the host on which this copy finds itself.
+    def _entry_path(self, kind: str, key: Any) -> Path:
+        # The default is looked up each time, since this object may be unpickled on another host.
         root = self._chosen or (
             Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "tqasync"
         )
         return root / f"v{FORMAT}" / f"{kind}-{xxh3_128_hexdigest(json.dumps(key).encode())}"
 
 
-def _load(place: Path) -> CacheEntry | None:
-    """None unless the entry is there and whole."""
+def _load(path: Path) -> CacheEntry | None:
+    """The entry at this path, or None if it is missing or incomplete."""
     try:
-        manifest = json.loads((place / _MANIFEST).read_bytes())
-        whole = all((place / name).stat().st_size == n for name, n in manifest["files"].items())
-        return CacheEntry(place, manifest["facts"]) if whole else None
+        manifest = json.loads((path / _MANIFEST).read_bytes())
+        whole = all((path / name).stat().st_size == n for name, n in manifest["files"].items())
+        return CacheEntry(path, manifest["facts"]) if whole else None
     except (OSError, ValueError, KeyError, TypeError):
         return None
 
 
 @contextmanager
-def _turn(place: Path) -> Iterator[Path]:
-    """Wait for any other builder of this entry. Gives a name under which to build it."""
+def _build_lock(path: Path) -> Iterator[Path]:
+    """Wait for any other builder of this entry, and yield a scratch path to build it in."""
     try:
-        place.parent.mkdir(parents=True, exist_ok=True)
-        lock = os.open(f"{place}.lock", os.O_RDWR | os.O_CREAT, 0o666)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        lock = os.open(f"{path}.lock", os.O_RDWR | os.O_CREAT, 0o666)
     except OSError as error:
         raise ConfigError(
-            f"cannot keep an index in {place.parent} ({error.strerror}): "
+            f"cannot keep an index in {path.parent} ({error.strerror}): "
             "set cache_dir or TQASYNC_CACHE_DIR to a folder that can be written"
         ) from None
     locked = False
     try:
-        locked = _acquire(lock, place)
+        locked = _acquire(lock, path)
         # Some file systems lock within a host only. A host's next builder clears what a killed
         # one left.
-        yield Path(f"{place}.{socket.gethostname() if locked else uuid4().hex}.partial")
+        yield Path(f"{path}.{socket.gethostname() if locked else uuid4().hex}.partial")
     finally:
         if locked:  # closing is not enough while a forked child has the descriptor
             fcntl.flock(lock, fcntl.LOCK_UN)
         os.close(lock)
 
 
-def _acquire(lock: int, place: Path) -> bool:
-    """False where the file system has no locks. Then several may build, and the first one wins."""
+def _acquire(lock: int, path: Path) -> bool:
+    """Take the lock, or return False where the file system has none.
+
+    Without locks several processes may build, and the first one wins.
+    """
     try:
         fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:
         message = "still waiting for the process that builds the index %s"
-        warning = threading.Timer(_WARN_AFTER, logger.warning, (message, place))
+        warning = threading.Timer(_WARN_AFTER, logger.warning, (message, path))
         warning.daemon = True
         warning.start()
         try:
@@ -116,29 +123,30 @@ def _acquire(lock: int, place: Path) -> bool:
     return True
 
 
-def _build(place: Path, scratch: Path, build: Callable[[Path], Any]) -> CacheEntry:
-    logger.info("building the index %s", place)
+def _build(path: Path, scratch: Path, build: Callable[[Path], Any]) -> CacheEntry:
+    """Build an entry in `scratch`, and publish it by an atomic rename."""
+    logger.info("building the index %s", path)
     shutil.rmtree(scratch, ignore_errors=True)
     scratch.mkdir()
     try:
-        facts = build(scratch)
-        files = {path.name: _flush(path) for path in scratch.iterdir()}
-        manifest = json.dumps({"files": files, "facts": facts})
+        metadata = build(scratch)
+        files = {file.name: _fsync(file) for file in scratch.iterdir()}
+        manifest = json.dumps({"files": files, "facts": metadata})
         (scratch / _MANIFEST).write_text(manifest)
-        if place.exists() and not _load(place):
-            shutil.rmtree(place, ignore_errors=True)
+        if path.exists() and not _load(path):
+            shutil.rmtree(path, ignore_errors=True)
         try:
-            scratch.rename(place)
+            scratch.rename(path)
         except OSError:
-            if not _load(place):
+            if not _load(path):
                 raise
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
-    return CacheEntry(place, json.loads(manifest)["facts"])
+    return CacheEntry(path, json.loads(manifest)["facts"])
 
 
-def _flush(path: Path) -> int:
-    """Its size, once a crash can no longer leave it that size with other contents."""
+def _fsync(path: Path) -> int:
+    """Sync a file and return its size, so that no crash leaves that size with other contents."""
     with path.open("rb") as file:
         os.fsync(file.fileno())
     return path.stat().st_size

@@ -9,11 +9,14 @@ _ATOMS = (bool, int, float, str, bytes)
 
 
 def copied(value: Any) -> Any:
-    """Its dicts, lists, arrays and tensors are new. Objects of other kinds are shared."""
+    """Copy a value's dicts, lists, arrays and tensors, and share objects of other kinds.
+
+    A user's code may change a value while it waits to be put.
+    """
     if isinstance(value, _ATOMS):
         return value
     if type(value) is dict:
-        return {key: copied(it) for key, it in value.items()}
+        return {key: copied(item) for key, item in value.items()}
     if isinstance(value, list):
         items = copy.copy(value)  # a column's class tells its field
         if not set(map(type, items)).issubset(_ATOMS):
@@ -21,5 +24,5 @@ def copied(value: Any) -> Any:
         return items
     if isinstance(value, np.ndarray):
         return value.copy()
-    is_torchs = type(value).__module__.startswith(("torch", "tensordict"))
-    return value.clone() if is_torchs and hasattr(value, "clone") else value
+    from_torch = type(value).__module__.startswith(("torch", "tensordict"))
+    return value.clone() if from_torch and hasattr(value, "clone") else value

@@ -1,17 +1,16 @@
-"""The datasets of Hugging Face and Ray, which are read as the Arrow that they hold."""
+"""Hugging Face and Ray datasets as sources, read through the Arrow tables that they hold."""
 
 from collections.abc import AsyncGenerator, Generator
 from typing import Any
 
 from tqasync.sources import _arrow as arrow
-from tqasync.sources._base import Chunk, IndexedSource, Rows, SequentialSource
-from tqasync.sources._iterables import WINDOW
-from tqasync.sources._sequences import SequenceSource
-from tqasync.sources._thread_iter import stepped
+from tqasync.sources._base import Chunk, IndexedSource, Indices, SequentialSource
+from tqasync.sources._sequences import SHUFFLE_ROWS, SequenceSource
+from tqasync.sources._thread_iter import iterate_in_thread
 
 
 def hugging_face(dataset: Any) -> IndexedSource:
-    """Rows that have a format, a transform or media to decode are left to the dataset."""
+    """A source for a dataset. Rows with a format, a transform or media are read one by one."""
     from datasets.features.features import require_decoding
 
     style = dataset.format
@@ -24,6 +23,8 @@ def hugging_face(dataset: Any) -> IndexedSource:
 
 
 class HuggingFace(IndexedSource):
+    """A Hugging Face dataset, read as Arrow."""
+
     def __init__(self, dataset: Any, names: list[str]) -> None:
         self._dataset = dataset.with_format("arrow", columns=names)
         self._fields = arrow.fields_of(dataset.data.table.select(names))
@@ -31,7 +32,7 @@ class HuggingFace(IndexedSource):
     def __len__(self) -> int:
         return len(self._dataset)
 
-    def read(self, rows: Rows) -> Chunk:
+    def read(self, rows: Indices) -> Chunk:
         return arrow.chunk_of(self._dataset[rows.tolist()], self._fields)
 
     def __repr__(self) -> str:
@@ -39,6 +40,8 @@ class HuggingFace(IndexedSource):
 
 
 class RayData(SequentialSource):
+    """A Ray dataset, read in order or through Ray's local shuffle buffer."""
+
     repeatable = True
 
     def __init__(self, dataset: Any, seed: int | None = None) -> None:
@@ -46,7 +49,7 @@ class RayData(SequentialSource):
         self._seed = seed
 
     def chunks(self, size: int) -> AsyncGenerator[Chunk, None]:
-        return stepped(self._chunks(size))
+        return iterate_in_thread(self._chunks(size))
 
     def shuffled(self, seed: int) -> SequentialSource:
         return RayData(self._dataset, seed)
@@ -58,7 +61,7 @@ class RayData(SequentialSource):
         shuffle = {}
         if self._seed is not None:
             shuffle = {
-                "local_shuffle_buffer_size": WINDOW,
+                "local_shuffle_buffer_size": SHUFFLE_ROWS,
                 "local_shuffle_seed": self._seed % 2**32,
             }
         for table in dataset.iter_batches(batch_size=size, batch_format="pyarrow", **shuffle):

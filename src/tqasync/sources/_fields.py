@@ -1,4 +1,4 @@
-"""Finds the one field that holds all values of a column, so that no chunk decides it by chance."""
+"""Infers one field for all values of a column, so that no chunk decides it by chance."""
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
@@ -16,33 +16,33 @@ from tqasync.errors import ConfigError, SchemaError
 OBJECTS = Field("object")
 
 _EXACT = 2**24  # float32 holds every integer up to this one
-# Two dtypes are still open. Where nothing else joins them, they become int64.
+# Two placeholders for dtypes. Where nothing else joins them, they become int64.
 _SMALL = "small"  # integers that float32 would hold
 _UNSEEN = "unseen"  # the contents of empty lists
 
 
-def describe(values: Sequence[Any]) -> Field | None:
+def infer_field(values: Sequence[Any]) -> Field | None:
     """The field for these Python values. None if there are arrays among them, which need none."""
     kinds = set(map(type, values))
     if any(hasattr(kind, "dtype") for kind in kinds):
         return None
     if kinds == {list}:
-        return _describe_lists(values)
+        return _infer_list_field(values)
     if not kinds or kinds == {bool}:
         return Field("dense", "bool" if kinds else _UNSEEN)
     if not kinds <= {int, float}:
         return OBJECTS
-    small = max(map(abs, values)) <= _EXACT or not any(_EXACT < abs(it) < math.inf for it in values)
+    small = max(map(abs, values)) <= _EXACT or not any(_EXACT < abs(x) < math.inf for x in values)
     if small:
         return Field("dense", "float32" if float in kinds else _SMALL)
-    if not all(-(2**63) <= it < 2**63 for it in values if type(it) is int):
+    if not all(-(2**63) <= value < 2**63 for value in values if type(value) is int):
         return OBJECTS
     return Field("dense", "float64" if float in kinds else "int64")
 
 
-def _describe_lists(lists: Sequence[list[Any]]) -> Field | None:
+def _infer_list_field(lists: Sequence[list[Any]]) -> Field | None:
     items = list(chain.from_iterable(lists))
-    inner = describe(items)
+    inner = infer_field(items)
     if inner is None or inner == OBJECTS:
         return inner
     if inner.kind == "dense":
@@ -53,7 +53,7 @@ def _describe_lists(lists: Sequence[list[Any]]) -> Field | None:
     return Field("ragged", inner.dtype, (-1, *lengths, *inner.shape[1:]))
 
 
-def join(fields: Iterable[Field]) -> Field:
+def join_fields(fields: Iterable[Field]) -> Field:
     """The narrowest field that holds the values of all these."""
     return reduce(_join, fields)
 
@@ -86,7 +86,7 @@ def _join_dtypes(*names: str) -> str | None:
 
 
 class TypedNumbers(NumberColumn):
-    """Numbers that remember what is still open about their field, for a blend to join."""
+    """A column of numbers that keeps its unresolved field, for a blend to join with others."""
 
     def __init__(self, values: Iterable[Any], field: Field) -> None:
         dtype = "int64" if field.dtype in (_SMALL, _UNSEEN) else field.dtype
@@ -102,7 +102,7 @@ def column_of(values: list[Any], field: Field) -> list[Any]:
 
 
 def _floats(values: list[Any]) -> list[Any]:
-    return [_floats(it) if type(it) is list else float(it) for it in values]
+    return [_floats(value) if type(value) is list else float(value) for value in values]
 
 
 def join_columns(
@@ -115,11 +115,12 @@ def join_columns(
                 f"{owner} has the columns {list(table)}, but {owners[0]} has {list(tables[0])}: "
                 "give them the same, or choose a file's with `fields=`"
             )
-    return {name: join(table[name] for table in tables) for table in tables[:1] for name in table}
+    names = tables[0] if tables else ()
+    return {name: join_fields(table[name] for table in tables) for name in names}
 
 
-def chosen(fields: Iterable[str] | None) -> list[str] | None:
-    """Check a reader's `fields` argument."""
+def check_field_names(fields: Iterable[str] | None) -> list[str] | None:
+    """Check a reader's `fields` argument, and drop repeated names."""
     if fields is None:
         return None
     names = [checks.name("a field", name) for name in checks.list_of("fields", fields)]

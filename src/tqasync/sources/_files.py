@@ -28,7 +28,7 @@ _STAMPS = (
     "ETag", "etag", "generation", "CRC", "blob_id", "sha",
     "LastModified", "Last-Modified", "mtime", "modify", "created",
 )  # fmt: skip
-_SAMPLE = 4096
+_SAMPLE_BYTES = 4096
 
 
 @dataclass(frozen=True, repr=False)
@@ -45,7 +45,7 @@ class File:
 
     @classmethod
     def at(cls, url: str, options: Options) -> "File":
-        return cls(url, options, *_look_at(url, options))
+        return cls(url, options, *_stat(url, options))
 
     @property
     def is_local(self) -> bool:
@@ -54,15 +54,15 @@ class File:
     def open(self) -> IO[bytes]:
         if self.is_local:
             return open(self.url, "rb")
-        system, path = _system(self.url, self.options)
+        system, path = _filesystem(self.url, self.options)
         file: IO[bytes] = system.open(path, "rb")
         weakref.finalize(file, id, system)  # an archive's system closes its files when it is freed
         return file
 
     def check(self) -> None:
-        """Rows read by an index of other contents would be wrong without a sign."""
+        """Raise `DataLost` if the file has changed, since its index would then give wrong rows."""
         try:
-            size, stamp = _look_at(self.url, self.options)
+            size, stamp = _stat(self.url, self.options)
         except OSError as error:
             raise DataLost(f"{self} cannot be read on {socket.gethostname()}: {error}") from None
         own_copy = self.is_local and self.host != socket.gethostname()
@@ -70,21 +70,21 @@ class File:
             raise DataLost(f"{self} has changed since its source was made: make the source again")
 
     def identity(self) -> list[Any]:
-        """What differs whenever the contents do, as a key of the cache."""
+        """A cache key that differs whenever the file's contents do."""
         self.check()
         if not self.is_local:
             return [self.url, self.size, self.stamp or self.sighting]
         with self.open() as file:
             status = os.fstat(file.fileno())
             # Two writes within one tick of the kernel's clock have the same times.
-            ends = file.read(_SAMPLE) + os.pread(
-                file.fileno(), _SAMPLE, max(self.size - _SAMPLE, 0)
+            ends = file.read(_SAMPLE_BYTES) + os.pread(
+                file.fileno(), _SAMPLE_BYTES, max(self.size - _SAMPLE_BYTES, 0)
             )
         times = [status.st_mtime_ns, status.st_ctime_ns]
         return [os.path.realpath(self.url), self.size, *times, xxh3_64_hexdigest(ends)]
 
     def on_disk(self, cache: IndexCache) -> Path:
-        """The file itself, or a copy of a remote one."""
+        """A local path: that of the file itself, or of a cached copy of a remote one."""
         if self.is_local:
             self.check()
             return Path(self.url)
@@ -96,15 +96,16 @@ class File:
         self.check()
 
     def __repr__(self) -> str:
-        return _shown(self.url)
+        return _redact(self.url)
 
 
 def urls_of(where: Locations) -> list[str]:
+    """Check a path, glob, URL or list of them, and return them as a list of strings."""
     several = isinstance(where, Iterable) and not isinstance(where, str | bytes)
     locations: list[Any] = list(where) if several else [where]  # type: ignore[arg-type]
-    if not locations or not all(isinstance(it, str | os.PathLike) for it in locations):
+    if not locations or not all(isinstance(location, str | os.PathLike) for location in locations):
         raise ConfigError(f"expected a path, a glob, a URL or a list of them, not {where!r:.80}")
-    urls = [os.fspath(it).removeprefix("file://") for it in locations]
+    urls = [os.fspath(location).removeprefix("file://") for location in locations]
     return [os.path.expanduser(url) if _is_local(url) else url for url in urls]
 
 
@@ -113,17 +114,17 @@ def find(where: Locations, options: Options) -> list[File]:
     files = []
     for url in urls_of(where):
         if not (found := matches(url, options)):
-            raise ConfigError(_nothing_at(url))
+            raise ConfigError(_explain_no_match(url))
         files += found
     return files
 
 
 def matches(url: str, options: Options) -> list[File]:
-    """A file with this very name comes before what the name would match as a glob."""
+    """The files that a name or a glob matches. A file with this very name wins over the glob."""
     if _is_local(url):
         paths = [url] if os.path.exists(url) else sorted(glob.glob(url, recursive=True))
-        return [File.at(str(Path(it).absolute()), None) for it in paths if os.path.isfile(it)]
-    system, path = _system(url, options)
+        return [File.at(str(Path(name).absolute()), None) for name in paths if os.path.isfile(name)]
+    system, path = _filesystem(url, options)
     system.invalidate_cache()
     if system.isfile(path):
         return [File.at(url, options)]
@@ -131,9 +132,9 @@ def matches(url: str, options: Options) -> list[File]:
         return []
     _, chained, outer = url.partition("::")
     found = sorted(
-        it for it, info in system.glob(path, detail=True).items() if info["type"] == "file"
+        name for name, info in system.glob(path, detail=True).items() if info["type"] == "file"
     )
-    return [File.at(system.unstrip_protocol(it) + chained + outer, options) for it in found]
+    return [File.at(system.unstrip_protocol(name) + chained + outer, options) for name in found]
 
 
 def name_of(file: File) -> str:
@@ -142,12 +143,12 @@ def name_of(file: File) -> str:
     return path.rpartition("/")[2].lower()
 
 
-def show(files: Sequence[object]) -> str:
+def show_files(files: Sequence[object]) -> str:
     return f"{files[0]}" + (f" and {len(files) - 1} more" if len(files) > 1 else "")
 
 
-def mapped(path: Path) -> NDArray[np.uint8]:
-    """A file's bytes. A mapping lasts for one read, so that its pages never add up."""
+def map_file(path: Path) -> NDArray[np.uint8]:
+    """Memory-map a file's bytes. A mapping lasts for one read, so that its pages never add up."""
     with path.open("rb") as file:
         if not os.fstat(file.fileno()).st_size:
             return np.empty(0, np.uint8)
@@ -158,36 +159,37 @@ def _is_local(url: str) -> bool:
     return "://" not in url
 
 
-def _look_at(url: str, options: Options) -> tuple[int, str]:
+def _stat(url: str, options: Options) -> tuple[int, str]:
+    """A file's size, and a stamp that changes with its contents, or "" if it has none."""
     if _is_local(url):
         status = os.stat(url)
         return status.st_size, str(status.st_mtime_ns)
-    system, path = _system(url, options)
+    system, path = _filesystem(url, options)
     system.invalidate_cache()
     info = system.info(path)
     return info["size"], next((str(info[key]) for key in _STAMPS if info.get(key)), "")
 
 
-def _system(url: str, options: Options) -> tuple[Any, str]:
+def _filesystem(url: str, options: Options) -> tuple[Any, str]:
     import fsspec
 
     try:
         system, path = fsspec.core.url_to_fs(url, **(options or {}))
     except (ImportError, ValueError) as error:
-        raise ConfigError(f"cannot open {_shown(url)}: {error}") from None
+        raise ConfigError(f"cannot open {_redact(url)}: {error}") from None
     return system, path
 
 
-def _nothing_at(url: str) -> str:
+def _explain_no_match(url: str) -> str:
     if _is_local(url) and os.path.isdir(url):
         return f"{url} is a folder: name its files with a glob, such as {url}/*.parquet"
     if _is_local(url) and os.path.exists(url):
         return f"{url} is not a regular file, and cannot be read twice: save it to one first"
-    return f"{_shown(url)}: " + ("No file matches" if glob.has_magic(url) else "No such file")
+    return f"{_redact(url)}: " + ("No file matches" if glob.has_magic(url) else "No such file")
 
 
-def _shown(url: str) -> str:
-    """Without a password or a signature."""
+def _redact(url: str) -> str:
+    """The URL without its password or signature."""
     if _is_local(url):
         return url
     parts = urlsplit(url)

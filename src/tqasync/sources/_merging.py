@@ -1,4 +1,4 @@
-"""Makes one chunk of several, whose columns may come in different forms."""
+"""Merges chunks from several sources or files, whose columns may come in different forms."""
 
 from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
@@ -7,8 +7,8 @@ import numpy as np
 
 from tqasync._codec.columns import ObjectColumn, RaggedColumn
 from tqasync._schema import Field
-from tqasync.sources._base import Chunk, Rows
-from tqasync.sources._fields import OBJECTS, TypedNumbers, column_of, describe, join_columns
+from tqasync.sources._base import Chunk, Indices
+from tqasync.sources._fields import OBJECTS, TypedNumbers, column_of, infer_field, join_columns
 
 
 class Form(NamedTuple):
@@ -20,7 +20,7 @@ class Form(NamedTuple):
 
 def forms_of(samples: Sequence[Chunk], owners: Sequence[object]) -> dict[str, Form]:
     """Forms that hold the rows of all the sources from which these samples come."""
-    tables = [{name: _form(it) for name, it in sample.columns.items()} for sample in samples]
+    tables = [{name: _form_of(col) for name, col in sample.columns.items()} for sample in samples]
     fields = [{name: form.field for name, form in table.items()} for table in tables]
     forms = {}
     for name, field in join_columns(fields, owners).items():
@@ -35,30 +35,30 @@ def forms_of(samples: Sequence[Chunk], owners: Sequence[object]) -> dict[str, Fo
 
 
 def merge(
-    chunks: Sequence[Chunk], places: Sequence[Rows], forms: dict[str, Form] | None = None
+    chunks: Sequence[Chunk], indices: Sequence[Indices], forms: dict[str, Form] | None = None
 ) -> Chunk:
-    """The chunks' columns, with each row at its place. Without `forms`, all must be alike."""
-    order = np.concatenate(places).argsort().tolist()
-    forms = forms or {name: _form(column) for name, column in chunks[0].columns.items()}
+    """Merge chunks, with each chunk's rows at its `indices`. Without `forms`, all must be alike."""
+    order = np.concatenate(indices).argsort().tolist()
+    forms = forms or {name: _form_of(column) for name, column in chunks[0].columns.items()}
     columns = {
-        name: _merge([chunk.columns[name] for chunk in chunks], order, form)
+        name: _merge_column([chunk.columns[name] for chunk in chunks], order, form)
         for name, form in forms.items()
     }
     return Chunk(columns, None, len(order))
 
 
-def _merge(columns: list[Any], order: list[int], form: Form) -> Any:
+def _merge_column(columns: list[Any], order: list[int], form: Form) -> Any:
     style, field = form
     if style == "arrays" and field.kind == "dense":
         return np.concatenate(columns, dtype=field.dtype)[order]
     if (
         style == "arrays"
         and order == sorted(order)
-        and all(type(it) is RaggedColumn for it in columns)
+        and all(type(column) is RaggedColumn for column in columns)
     ):
         return RaggedColumn.joined(columns, field.dtype)
     rows = [row for column in columns for row in (_values(column) if style == "values" else column)]
-    rows = [rows[place] for place in order]
+    rows = [rows[index] for index in order]
     if style == "arrays":
         return RaggedColumn.of(rows, field.dtype)
     return column_of(rows, field) if style == "values" else rows
@@ -70,7 +70,7 @@ def _values(column: Any) -> Any:
     return [row.tolist() if hasattr(row, "tolist") else row for row in column]
 
 
-def _form(column: Any) -> Form:
+def _form_of(column: Any) -> Form:
     if isinstance(column, np.ndarray):
         return Form("arrays", Field("dense", column.dtype.name, column.shape[1:]))
     if isinstance(column, RaggedColumn):
@@ -78,12 +78,12 @@ def _form(column: Any) -> Form:
         return Form("arrays", Field("ragged", values.dtype.name, (-1, *values.shape[1:])))
     if isinstance(column, ObjectColumn | TypedNumbers):
         return Form("values", column.field if isinstance(column, TypedNumbers) else OBJECTS)
-    return Form("untouched", describe(column) or _field_of_array(column[0]))
+    return Form("untouched", infer_field(column) or _field_of_array(column[0]))
 
 
 def _field_of_array(row: Any) -> Field:
     if not hasattr(row, "dtype"):  # a list of arrays or of NumPy's numbers
-        return describe([_values(row)]) or OBJECTS
+        return infer_field([_values(row)]) or OBJECTS
     dtype = str(row.dtype).removeprefix("torch.")
     if not dtype.startswith(("bool", "int", "uint", "float", "bfloat", "complex")):
         return OBJECTS

@@ -1,4 +1,4 @@
-"""Tells what kind of source a user has passed."""
+"""Turns whatever a user passes as a source into an `IndexedSource` or a `SequentialSource`."""
 
 import os
 import sys
@@ -11,8 +11,7 @@ from tqasync.sources._files import File, Locations, find, matches, name_of, urls
 from tqasync.sources._formats.jsonl import jsonl
 from tqasync.sources._formats.megatron import megatron
 from tqasync.sources._formats.parquet import parquet
-from tqasync.sources._iterables import IterableSource
-from tqasync.sources._sequences import SequenceSource
+from tqasync.sources._sequences import IterableSource, SequenceSource
 
 _FORMATS = {
     "jsonl": (".jsonl", ".ndjson", ".json", ".jsonl.gz", ".ndjson.gz", ".json.gz"),
@@ -22,7 +21,7 @@ _FORMATS = {
 
 
 def as_source(source: Any) -> IndexedSource | SequentialSource:
-    """It may look at files, and so block."""
+    """Wrap a path, dataset, sequence or iterable as a source. It may block on files."""
     if isinstance(source, IndexedSource | SequentialSource):
         return source
     if _names_files(source):
@@ -30,15 +29,15 @@ def as_source(source: Any) -> IndexedSource | SequentialSource:
         if name == "megatron":
             return megatron(urls)
         return jsonl(urls) if name == "jsonl" else parquet(urls)
-    if _is(source, "datasets", "Dataset") or _is(source, "ray.data", "Dataset"):
+    if _is_a(source, "datasets", "Dataset") or _is_a(source, "ray.data", "Dataset"):
         from tqasync.sources._datasets import RayData, hugging_face
 
-        return hugging_face(source) if _is(source, "datasets", "Dataset") else RayData(source)
-    if _is(source, "torch.utils.data", "IterableDataset"):
+        return hugging_face(source) if _is_a(source, "datasets", "Dataset") else RayData(source)
+    if _is_a(source, "torch.utils.data", "IterableDataset"):
         return IterableSource(source)
     if isinstance(source, Mapping):
         advice = f"pass one of its values ({', '.join(map(repr, source))}), or `put` its columns"
-    elif _is(source, "pandas", "DataFrame") or _is(source, "pyarrow", "Table"):
+    elif _is_a(source, "pandas", "DataFrame") or _is_a(source, "pyarrow", "Table"):
         advice = "write it to a Parquet file, or pass its rows as a list of dicts"
     elif (
         hasattr(source, "__len__") and hasattr(source, "__getitem__") and type(source) is not bytes
@@ -54,7 +53,7 @@ def as_source(source: Any) -> IndexedSource | SequentialSource:
 
 
 def as_indexed(source: Any, user: str) -> IndexedSource:
-    """`user` is what needs to read it in any order."""
+    """`as_source`, for a caller that needs random access. `user` names that caller in the error."""
     found = as_source(source)
     if not isinstance(found, IndexedSource):
         raise ConfigError(
@@ -74,9 +73,9 @@ def known_by_suffix(where: Locations) -> tuple[str, list[str]]:
     files = [file for url in urls_of(where) for file in _files_at(url)]
     formats = {_format_of(file): file for file in files}
     if len(formats) > 1:
-        told = " and ".join(map(repr, formats.values()))
-        raise ConfigError(f"{told} differ in their format: make a source of each, and Blend them")
-    return next(iter(formats)), [it.url for it in files]
+        names = " and ".join(map(repr, formats.values()))
+        raise ConfigError(f"{names} differ in their format: make a source of each, and Blend them")
+    return next(iter(formats)), [file.url for file in files]
 
 
 def _files_at(url: str) -> list[File]:
@@ -93,7 +92,7 @@ def _format_of(file: File) -> str:
     )
 
 
-def _is(source: Any, module: str, name: str) -> bool:
-    """Nobody has an instance of a class that was never imported, so this imports nothing."""
+def _is_a(source: Any, module: str, name: str) -> bool:
+    """`isinstance` without an import: a class that was never imported has no instances."""
     kind = getattr(sys.modules.get(module), name, None)
     return kind is not None and isinstance(source, kind)

@@ -1,49 +1,187 @@
-"""Anything that has a length and gives a dict for an index: a list, or a map-style dataset."""
+"""Sources whose rows are Python dicts: sequences, and sync and async iterables."""
 
+import random
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import (
+    AsyncGenerator,
+    AsyncIterable,
+    AsyncIterator,
+    Generator,
+    Iterable,
+    Iterator,
+    Mapping,
+    Sequence,
+)
 from typing import Any
 
 from tqasync._schema import Field
-from tqasync.sources._base import Chunk, IndexedSource, Rows
-from tqasync.sources._fields import column_of, describe, join
-from tqasync.sources._records import chunk_of
+from tqasync.errors import SchemaError
+from tqasync.sources._base import Chunk, IndexedSource, Indices, SequentialSource
+from tqasync.sources._copying import copied
+from tqasync.sources._fields import column_of, infer_field, join_fields
+from tqasync.sources._thread_iter import iterate_in_thread
 
-_STRIDE = 1024
+_SCAN_ROWS = 1024
+
+SHUFFLE_ROWS = 1024
+"""The rows in the shuffle buffer of a sequential source."""
 
 
 class SequenceSource(IndexedSource):
+    """Anything that has a length and gives a dict for an index: a list or a map-style dataset."""
+
     def __init__(self, items: Any) -> None:
         self._items = items
         self._model: dict[str, None] | None = None
-        # A dataset's rows may be costly to make, so only those already in memory are surveyed.
+        # A dataset's rows may be costly to make, so only those already in memory are scanned.
         self._fields: dict[str, Field] | None = None if isinstance(items, list | tuple) else {}
 
     def __len__(self) -> int:
         return len(self._items)
 
-    def row(self, position: int) -> Any:
-        return self._items[position]
+    def row(self, index: int) -> Any:
+        return self._items[index]
 
-    def read(self, rows: Rows) -> Chunk:
+    def read(self, rows: Indices) -> Chunk:
         if self._fields is None:
-            self._fields = self._survey()
+            self._fields = self._infer_fields()
         chunk = self._chunk(rows.tolist())
         for name, field in self._fields.items():
             chunk.columns[name] = column_of(chunk.columns[name], field)
         return chunk
 
     def _chunk(self, numbers: Sequence[int]) -> Chunk:
-        chunk = chunk_of([self._items[number] for number in numbers], numbers, self, self._model)
+        chunk = _to_chunk([self._items[number] for number in numbers], numbers, self, self._model)
         self._model = dict.fromkeys(chunk.columns)
         return chunk
 
-    def _survey(self) -> dict[str, Field]:
+    def _infer_fields(self) -> dict[str, Field]:
+        """Scan all rows for the field of each column that holds no arrays."""
         seen: dict[str, set[Field | None]] = defaultdict(set)
-        for start in range(0, len(self), _STRIDE):
-            for name, values in self._chunk(range(len(self))[start:][:_STRIDE]).columns.items():
-                seen[name].add(describe(values))
-        return {name: join(filter(None, all_)) for name, all_ in seen.items() if None not in all_}
+        for start in range(0, len(self), _SCAN_ROWS):
+            for name, values in self._chunk(range(len(self))[start:][:_SCAN_ROWS]).columns.items():
+                seen[name].add(infer_field(values))
+        return {
+            name: join_fields(filter(None, found))
+            for name, found in seen.items()
+            if None not in found
+        }
 
     def __repr__(self) -> str:
         return f"the {type(self._items).__name__}"
+
+
+class IterableSource(SequentialSource):
+    """A sync or async iterable of dicts. With a seed, it is shuffled within a window."""
+
+    def __init__(self, rows: Iterable[Any] | AsyncIterable[Any], seed: int | None = None) -> None:
+        self._rows = rows
+        self._seed = seed
+        self.repeatable = not isinstance(rows, Iterator | AsyncIterator)
+
+    def chunks(self, size: int) -> AsyncGenerator[Chunk, None]:
+        chunker = _Chunker(size, self._seed, self)
+        if isinstance(self._rows, AsyncIterable):
+            return _chunks_async(self._rows, chunker)
+        return iterate_in_thread(_chunks(self._rows, chunker))
+
+    def shuffled(self, seed: int) -> SequentialSource:
+        return IterableSource(self._rows, seed)
+
+    def __repr__(self) -> str:
+        return f"the {type(self._rows).__name__}"
+
+
+class _Chunker:
+    """Collects rows into chunks. With a seed, each row first waits in a shuffle buffer."""
+
+    def __init__(self, size: int, seed: int | None, source: IterableSource) -> None:
+        self._size = size
+        self._source = source
+        self._random = None if seed is None else random.Random(seed)
+        self._count = 0
+        self._keys: dict[str, None] | None = None
+        self._window: list[tuple[int, Any]] = []
+        self._ready: list[tuple[int, Any]] = []
+
+    def add(self, row: Any) -> Chunk | None:
+        """Add a row, and return a chunk if that fills one."""
+        entry = self._count, copied(row)  # a generator may fill one dict or array again and again
+        self._count += 1
+        if self._random is None:
+            return self._emit(entry)
+        self._window.append(entry)
+        return self._emit(self._draw(self._random)) if len(self._window) > SHUFFLE_ROWS else None
+
+    def flush(self) -> Iterator[Chunk]:
+        """Yield the remaining rows, once the iterable has ended."""
+        while self._random and self._window:
+            if chunk := self._emit(self._draw(self._random)):
+                yield chunk
+        if self._ready:
+            yield self._take_chunk()
+
+    def _draw(self, rng: random.Random) -> tuple[int, Any]:
+        window, index = self._window, int(rng.random() * len(self._window))
+        window[index], window[-1] = window[-1], window[index]
+        return window.pop()
+
+    def _emit(self, entry: tuple[int, Any]) -> Chunk | None:
+        self._ready.append(entry)
+        return self._take_chunk() if len(self._ready) == self._size else None
+
+    def _take_chunk(self) -> Chunk:
+        numbers, records = zip(*self._ready, strict=True)
+        self._ready = []
+        chunk = _to_chunk(records, numbers, self._source, self._keys)
+        self._keys = dict.fromkeys(chunk.columns)
+        return chunk
+
+
+def _chunks(rows: Iterable[Any], chunker: _Chunker) -> Generator[Chunk, None, None]:
+    iterator = iter(rows)
+    try:
+        for row in iterator:
+            if chunk := chunker.add(row):
+                yield chunk
+    finally:
+        if isinstance(iterator, Generator):
+            iterator.close()
+    yield from chunker.flush()
+
+
+async def _chunks_async(rows: AsyncIterable[Any], chunker: _Chunker) -> AsyncGenerator[Chunk, None]:
+    iterator = aiter(rows)
+    try:
+        async for row in iterator:
+            if chunk := chunker.add(row):
+                yield chunk
+    finally:
+        if isinstance(iterator, AsyncGenerator):
+            await iterator.aclose()
+    for chunk in chunker.flush():
+        yield chunk
+
+
+def _to_chunk(
+    records: Sequence[Any], numbers: Iterable[int], source: object, model: Any = None
+) -> Chunk:
+    """Turn dicts into columns. Each must have the keys of `model`, or else of the first dict.
+
+    An error names a row by its number in `source`.
+    """
+    first = records[0] if model is None else model
+    for number, record in zip(numbers, records, strict=True):
+        if not isinstance(record, Mapping):
+            raise SchemaError(
+                f"row {number} of {source!r} is a {type(record).__name__}: a row must be a dict, "
+                "such as {'text': ...}"
+            )
+        if not record:
+            raise SchemaError(f"row {number} of {source!r} is empty: a row needs at least one key")
+        if record.keys() != first.keys():
+            raise SchemaError(
+                f"row {number} of {source!r} has the keys {list(record)}, where other rows have "
+                f"{list(first)}: give every row the same"
+            )
+    return Chunk({name: [record[name] for record in records] for name in first}, None, len(records))

@@ -1,4 +1,4 @@
-"""Finds out whether the ranks of a job see one folder, or each a folder of its own."""
+"""`is_shared_path`, which tells whether all ranks of a job see the same folder."""
 
 import os
 import sys
@@ -22,7 +22,7 @@ def is_shared_path(path: str | os.PathLike[str]) -> bool:
         return not name.startswith("memory://")
     # The path may be a file, or not be there yet.
     target = Path(name).expanduser().resolve()
-    folder = next(it for it in (target, *target.parents) if os.path.isdir(it))
+    folder = next(parent for parent in (target, *target.parents) if os.path.isdir(parent))
     rest = str(target.relative_to(folder))
     with ExitStack() as cleanup:
         sent: list[str | None] = [f".tqasync-probe-{uuid4().hex}", None]

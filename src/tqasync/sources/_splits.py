@@ -1,4 +1,4 @@
-"""Cuts a source into parts for training, validation and testing."""
+"""`split`, which cuts a source into parts for training, validation and testing."""
 
 import re
 from collections.abc import Iterable
@@ -6,12 +6,14 @@ from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 from tqasync.errors import ConfigError
-from tqasync.sources._base import Chunk, IndexedSource, Order, Rows
+from tqasync.sources._base import Chunk, IndexedSource, Indices, Reordering
+from tqasync.sources._blend import normalise
 from tqasync.sources._resolve import as_indexed
-from tqasync.sources._weights import normalised
 
 
 class Split(NamedTuple):
+    """The parts that `split` returns. One whose share is zero is None."""
+
     train: IndexedSource | None
     valid: IndexedSource | None
     test: IndexedSource | None
@@ -20,24 +22,26 @@ class Split(NamedTuple):
 def split(source: Any, shares: str | Iterable[float]) -> Split:
     """Consecutive parts of a source, by shares such as "98,1,1". A share of zero gives None."""
     given = re.split(r"\s*[,/]\s*|\s+", shares.strip()) if isinstance(shares, str) else shares
-    parts = normalised("a split's shares", given).tolist()
+    parts = normalise("a split's shares", given).tolist()
     if len(parts) > len(Split._fields):
         raise ConfigError(f"a split has three shares at most (train, valid, test), not {shares!r}")
     parts += [0.0] * (len(Split._fields) - len(parts))
     whole = as_indexed(source, "a split")
-    cuts = [0, *(round(share * len(whole)) for share in accumulate(parts))]
+    cuts = [0, *(round(fraction * len(whole)) for fraction in accumulate(parts))]
     slices = []
-    for name, share, (start, stop) in zip(Split._fields, parts, pairwise(cuts), strict=True):
-        if share and start == stop:
+    for name, fraction, (start, stop) in zip(Split._fields, parts, pairwise(cuts), strict=True):
+        if fraction and start == stop:
             raise ConfigError(
                 f"the {name} share of {shares!r} comes out empty, as {whole!r} has only "
                 f"{len(whole)} rows: make it larger, or 0"
             )
-        slices.append(Slice(whole, start, stop) if share else None)
+        slices.append(Slice(whole, start, stop) if fraction else None)
     return Split(*slices)
 
 
 class Slice(IndexedSource):
+    """A view of a source's rows from `start` to `stop`."""
+
     def __init__(self, source: IndexedSource, start: int, stop: int) -> None:
         self._source = source
         self._start = start
@@ -46,13 +50,13 @@ class Slice(IndexedSource):
     def __len__(self) -> int:
         return self._stop - self._start
 
-    def row(self, position: int) -> Any:
-        return self._source.row(self._start + position)
+    def row(self, index: int) -> Any:
+        return self._source.row(self._start + index)
 
-    def read(self, rows: Rows) -> Chunk:
+    def read(self, rows: Indices) -> Chunk:
         return self._source.read(self._start + rows)
 
-    def order(self, seed: int, start: int, stop: int) -> Order:
+    def order(self, seed: int, start: int, stop: int) -> Reordering:
         return self._source.order(seed, self._start + start, self._start + stop)
 
     def __repr__(self) -> str:

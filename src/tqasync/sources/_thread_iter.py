@@ -1,4 +1,4 @@
-"""Steps a blocking generator from an event loop."""
+"""Iterates over a blocking generator from an event loop, on a thread of its own."""
 
 import asyncio
 import threading
@@ -10,48 +10,48 @@ from typing import TypeVar
 T = TypeVar("T")
 
 
-async def stepped(steps: Generator[T, None, None]) -> AsyncGenerator[T, None]:
-    """The generator's values, of which none is None, each made when it is asked for.
+async def iterate_in_thread(generator: Generator[T, None, None]) -> AsyncGenerator[T, None]:
+    """Yield the generator's values, each made on demand. No value may be None.
 
     One thread runs it from start to close, since it may hold what belongs to a thread, such as an
-    SQLite cursor. That thread is a daemon, so that a step which never returns holds up no exit.
+    SQLite cursor. That thread is a daemon, so that a call that never returns holds up no exit.
     """
     requests: SimpleQueue[Future[T | None] | None] = SimpleQueue()
     closed: Future[None] = Future()
     closed.set_running_or_notify_cancel()
-    step: Future[T | None] = Future()
+    future: Future[T | None] = Future()
     threading.Thread(
-        target=_serve, args=(steps, requests, closed), name="tqasync-source", daemon=True
+        target=_serve, args=(generator, requests, closed), name="tqasync-source", daemon=True
     ).start()
     try:
         while True:
-            requests.put(step)
-            if (value := await asyncio.wrap_future(step)) is None:
+            requests.put(future)
+            if (value := await asyncio.wrap_future(future)) is None:
                 return
             yield value
-            step = Future()
+            future = Future()
     finally:
         requests.put(None)
-        if step.done():  # a step under way cannot be interrupted, and closes the generator itself
+        if future.done():  # a call under way cannot be interrupted, and closes the generator itself
             await asyncio.wrap_future(closed)
 
 
 def _serve(
-    steps: Generator[T, None, None],
+    generator: Generator[T, None, None],
     requests: SimpleQueue[Future[T | None] | None],
     closed: Future[None],
 ) -> None:
-    while (step := requests.get()) is not None:
-        if step.set_running_or_notify_cancel():
+    while (future := requests.get()) is not None:
+        if future.set_running_or_notify_cancel():
             try:
-                step.set_result(next(steps, None))
-            except Exception as error:  # noqa: BLE001 (raised where the step is awaited)
-                step.set_exception(error)
+                future.set_result(next(generator, None))
+            except Exception as error:  # noqa: BLE001 (raised where the future is awaited)
+                future.set_exception(error)
             except BaseException as error:  # noqa: BLE001 (which would stop the whole loop)
                 failure = RuntimeError(f"the source raised {error!r}")
                 failure.__cause__ = error
-                step.set_exception(failure)
+                future.set_exception(failure)
     try:
-        steps.close()
+        generator.close()
     finally:
         closed.set_result(None)

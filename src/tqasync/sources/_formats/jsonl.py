@@ -6,14 +6,14 @@ from typing import Any
 import numpy as np
 
 from tqasync._schema import Field
-from tqasync.sources._base import Chunk, IndexedSource, Rows
+from tqasync.sources._base import Chunk, IndexedSource, Indices
 from tqasync.sources._cache import Folder, IndexCache
-from tqasync.sources._fields import chosen, column_of, join_columns
-from tqasync.sources._files import File, Locations, Options, find, show
+from tqasync.sources._fields import check_field_names, column_of, join_columns
+from tqasync.sources._files import File, Locations, Options, find, show_files
 from tqasync.sources._formats.jsonl_index import JsonlIndex
-from tqasync.sources._routing import located
+from tqasync.sources._indexing import route_rows
 
-_STRIDE = 64
+_ITER_ROWS = 64
 
 
 def jsonl(
@@ -27,24 +27,26 @@ def jsonl(
 
     `fields` are the keys to read. Without them, all lines must have the same keys.
     """
-    return Jsonl(find(path, storage_options), chosen(fields), IndexCache(cache_dir))
+    return Jsonl(find(path, storage_options), check_field_names(fields), IndexCache(cache_dir))
 
 
 class Jsonl(IndexedSource):
+    """The source that `jsonl` returns: the rows of its files, one file after another."""
+
     def __init__(self, files: list[File], keys: list[str] | None, cache: IndexCache) -> None:
         self._parts = [JsonlIndex(file, keys, cache) for file in files]
-        self._summary: tuple[Rows, dict[str, Field]] | None = None
+        self._summary: tuple[Indices, dict[str, Field]] | None = None
 
     def __len__(self) -> int:
         return int(self._summarise()[0][-1])
 
-    def read(self, rows: Rows) -> Chunk:
+    def read(self, rows: Indices) -> Chunk:
         starts, fields = self._summarise()
         records: list[Any] = [None] * len(rows)
-        for part, places, within in located(starts, rows):
+        for part, indices, within in route_rows(starts, rows):
             found = self._parts[part].records(within)
-            for place, record in zip(places.tolist(), found, strict=True):
-                records[place] = record
+            for index, record in zip(indices.tolist(), found, strict=True):
+                records[index] = record
         columns = {
             key: column_of([record[key] for record in records], field)
             for key, field in fields.items()
@@ -52,23 +54,24 @@ class Jsonl(IndexedSource):
         return Chunk(columns, None, len(rows))
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
-        for start in range(0, len(self), _STRIDE):
-            columns = self.read(np.arange(start, min(start + _STRIDE, len(self)))).columns
+        for start in range(0, len(self), _ITER_ROWS):
+            columns = self.read(np.arange(start, min(start + _ITER_ROWS, len(self)))).columns
             for values in zip(*columns.values(), strict=True):
                 yield dict(zip(columns, values, strict=True))
 
     def where(self, t: int) -> str:
         """`file:line` of row `t`, for a message about it."""
-        part, _, within = next(located(self._summarise()[0], np.array([range(len(self))[t]])))
+        part, _, within = next(route_rows(self._summarise()[0], np.array([range(len(self))[t]])))
         return f"{self._parts[part].file}:{self._parts[part].line_of(within[0])}"
 
-    def _summarise(self) -> tuple[Rows, dict[str, Field]]:
+    def _summarise(self) -> tuple[Indices, dict[str, Field]]:
+        """The row at which each file starts, followed by the total; and the joined fields."""
         if self._summary is None:
             found = [(part, *part.summary()) for part in self._parts]
             filled = [(fields, f"{part.file}:{part.line_of(0)}") for part, n, fields in found if n]
-            fields = join_columns([it[0] for it in filled], [it[1] for it in filled])
+            fields = join_columns([pair[0] for pair in filled], [pair[1] for pair in filled])
             self._summary = np.cumsum([0, *(rows for _, rows, _ in found)]), fields
         return self._summary
 
     def __repr__(self) -> str:
-        return f"jsonl({show([part.file for part in self._parts])})"
+        return f"jsonl({show_files([part.file for part in self._parts])})"

@@ -14,19 +14,22 @@ import numpy as np
 
 from tqasync._schema import Field
 from tqasync.errors import SchemaError
-from tqasync.sources._base import Rows
+from tqasync.sources._base import Indices
 from tqasync.sources._cache import CacheEntry, IndexCache
-from tqasync.sources._fields import OBJECTS, describe, join
-from tqasync.sources._files import File, mapped
+from tqasync.sources._fields import OBJECTS, infer_field, join_fields
+from tqasync.sources._files import File, map_file
 
-_PLACE = np.dtype([("start", "<i8"), ("size", "<u4"), ("line", "<u4")])
+_EXTENT = np.dtype([("start", "<i8"), ("size", "<u4"), ("line", "<u4")])
 _BLANK = b" \t\r\n\f\v\xef\xbb\xbf"  # with the bytes of a byte-order mark
 _GZIP = b"\x1f\x8b"
-_BATCH = 1 << 18
+_BATCH_BYTES = 1 << 18
 
 
 class JsonlIndex:
-    """`keys` are those to read. None stands for all, which every line must then have."""
+    """The index of one file: where each row lies, and the field that each key needs.
+
+    `keys` are those to read. None stands for all, which every line must then have.
+    """
 
     def __init__(self, file: File, keys: list[str] | None, cache: IndexCache) -> None:
         self.file = file
@@ -38,20 +41,21 @@ class JsonlIndex:
         return JsonlIndex, (self.file, self._keys, self._cache)  # another host has its own entry
 
     def summary(self) -> tuple[int, dict[str, Field]]:
-        facts = self._index().facts
-        return facts["rows"], msgspec.convert(facts["fields"], dict[str, Field])
+        """The number of rows, and the field of each key."""
+        metadata = self._index().metadata
+        return metadata["rows"], msgspec.convert(metadata["fields"], dict[str, Field])
 
-    def records(self, rows: Rows) -> list[Any]:
+    def records(self, rows: Indices) -> list[Any]:
         index = self._index()
-        if index.facts["copied"]:
-            text = mapped(index.folder / "text").data
+        if index.metadata["copied"]:
+            text = map_file(index.folder / "text").data
         else:
-            text = mapped(self.file.on_disk(self._cache)).data
-        places = mapped(index.folder / "places").view(_PLACE)[rows].tolist()
-        return [_parse(text[start : start + size]) for start, size, _ in places]
+            text = map_file(self.file.on_disk(self._cache)).data
+        extents = map_file(index.folder / "places").view(_EXTENT)[rows].tolist()
+        return [_parse(text[start : start + size]) for start, size, _ in extents]
 
     def line_of(self, row: int) -> int:
-        return int(mapped(self._index().folder / "places").view(_PLACE)["line"][row])
+        return int(map_file(self._index().folder / "places").view(_EXTENT)["line"][row])
 
     def _index(self) -> CacheEntry:
         if self._entry is None or not self._entry.folder.exists():
@@ -65,44 +69,48 @@ class JsonlIndex:
         rows = 0
         fields: dict[str, Field] = {}
         with (folder / "places").open("wb") as out:
-            for places, records in self._batches(copy or Path(self.file.url)):
-                out.write(np.array(places, _PLACE).tobytes())
+            for extents, records in self._batches(copy or Path(self.file.url)):
+                out.write(np.array(extents, _EXTENT).tobytes())
                 rows += len(records)
                 for key in self._keys or fields or records[0]:
-                    field = describe([record[key] for record in records]) or OBJECTS
-                    fields[key] = join([fields.get(key, field), field])
+                    field = infer_field([record[key] for record in records]) or OBJECTS
+                    fields[key] = join_fields([fields.get(key, field), field])
         self.file.check()
         return {"rows": rows, "fields": msgspec.to_builtins(fields), "copied": copy is not None}
 
     def _unpack(self, copy: Path) -> Path | None:
-        """Rows cannot be read in any order from gzip, nor quickly from afar."""
+        """Make a plain local copy of a gzipped or remote file, for quick random access.
+
+        Returns None for a file that needs no copy.
+        """
         with self.file.open() as file:
             packed = file.read(len(_GZIP)) == _GZIP
         if self.file.is_local and not packed:
             return None
         with self.file.open() as file, copy.open("wb") as out:
             try:
-                shutil.copyfileobj(gzip.open(file) if packed else file, out, _BATCH)  # noqa: SIM115
+                shutil.copyfileobj(gzip.open(file) if packed else file, out, _BATCH_BYTES)  # noqa: SIM115
             except (EOFError, gzip.BadGzipFile, zlib.error) as error:
                 raise SchemaError(f"{self.file}: a damaged gzip file ({error})") from None
         return copy
 
     def _batches(self, path: Path) -> Iterator[tuple[list[tuple[int, int, int]], list[Any]]]:
-        places, records, filled = [], [], 0
+        """Parse and check every line, and yield batches of extents with their records."""
+        extents, records, filled = [], [], 0
         first: tuple[int, dict[str, Any]] | None = None
         for start, number, line in _lines_of(path):
             record = self._record(number, line)
             first = first or (number, record)
-            self._require(number, record, self._keys or first[1])
+            self._require_keys(number, record, self._keys or first[1])
             if not self._keys and len(record) > len(first[1]):
-                self._require(*first, record, since=number)
-            places.append((start, len(line), number))
+                self._require_keys(*first, record, since=number)
+            extents.append((start, len(line), number))
             records.append(record)
-            if (filled := filled + len(line)) >= _BATCH:
-                yield places, records
-                places, records, filled = [], [], 0
+            if (filled := filled + len(line)) >= _BATCH_BYTES:
+                yield extents, records
+                extents, records, filled = [], [], 0
         if records:
-            yield places, records
+            yield extents, records
 
     def _record(self, number: int, line: bytes) -> dict[str, Any]:
         try:
@@ -122,7 +130,7 @@ class JsonlIndex:
             problem = f'expected an object such as {{"text": "..."}}, not {record!r:.40}'
         raise SchemaError(f"{self.file}:{number}: {problem}")
 
-    def _require(self, number: int, record: dict[str, Any], keys: Any, since: int = 0) -> None:
+    def _require_keys(self, number: int, record: dict[str, Any], keys: Any, since: int = 0) -> None:
         for key in keys:
             if key not in record:
                 raise SchemaError(

@@ -5,11 +5,11 @@ import numpy as np
 from tqasync import _checks as checks
 from tqasync._codec.columns import RaggedColumn
 from tqasync.errors import ConfigError
-from tqasync.sources._base import Chunk, IndexedSource, Rows
+from tqasync.sources._base import Chunk, IndexedSource, Indices
 from tqasync.sources._cache import Folder, IndexCache
-from tqasync.sources._files import File, Locations, Options, find, matches, show, urls_of
+from tqasync.sources._files import File, Locations, Options, find, matches, show_files, urls_of
 from tqasync.sources._formats.megatron_index import MegatronIndex
-from tqasync.sources._routing import located
+from tqasync.sources._indexing import route_rows
 
 
 def megatron(
@@ -44,35 +44,38 @@ def _bin_of(idx: File) -> File:
 
 
 class Megatron(IndexedSource):
+    """The source that `megatron` returns: the rows of its corpora, one after another."""
+
     def __init__(self, corpora: list[MegatronIndex], length: int | None) -> None:
         self._corpora = corpora
         self._length = length
-        self._starts: Rows | None = None
+        self._starts: Indices | None = None
         # Embeddings and losses take int64, and torch can do little with the usual uint16.
         self._dtype = np.result_type(
-            *(np.int64 if it.dtype.kind in "iu" else it.dtype for it in corpora)
+            *(np.int64 if corpus.dtype.kind in "iu" else corpus.dtype for corpus in corpora)
         )
 
     def __len__(self) -> int:
-        return int(self._count()[-1])
+        return int(self._row_starts()[-1])
 
-    def read(self, rows: Rows) -> Chunk:
-        parts = list(located(self._count(), rows))
+    def read(self, rows: Indices) -> Chunk:
+        parts = list(route_rows(self._row_starts(), rows))
         firsts, stops = np.empty((2, len(rows)), np.int64)
-        for part, places, within in parts:
-            firsts[places], stops[places] = (
+        for part, indices, within in parts:
+            firsts[indices], stops[indices] = (
                 self._corpora[part].spans(within)
                 if self._length is None
                 else (within * self._length, (within + 1) * self._length)
             )
         offsets = np.append(0, np.cumsum(stops - firsts))
         values = np.empty(offsets[-1], self._dtype)
-        for part, places, _ in parts:
-            self._corpora[part].copy(firsts[places], stops[places], values, offsets[places])
+        for part, indices, _ in parts:
+            self._corpora[part].copy(firsts[indices], stops[indices], values, offsets[indices])
         tokens = values.reshape(len(rows), -1) if self._length else RaggedColumn(values, offsets)
         return Chunk({"tokens": tokens}, None, len(rows))
 
-    def _count(self) -> Rows:
+    def _row_starts(self) -> Indices:
+        """The row at which each corpus starts, followed by the total."""
         if self._starts is None:
             counts = [0]
             for corpus in self._corpora:
@@ -82,4 +85,4 @@ class Megatron(IndexedSource):
         return self._starts
 
     def __repr__(self) -> str:
-        return f"megatron({show(self._corpora)})"
+        return f"megatron({show_files(self._corpora)})"

@@ -8,14 +8,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tqasync.errors import SchemaError
-from tqasync.sources._base import Rows
+from tqasync.sources._base import Indices
 from tqasync.sources._cache import IndexCache
-from tqasync.sources._files import File, mapped
+from tqasync.sources._files import File, map_file
 
 _HEADER = struct.Struct("<9sQBQQ")
 _MAGIC = b"MMIDIDX\0\0"
 _DTYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 6: "<f8", 7: "<f4", 8: "<u2"}
-_STRIDE = 1 << 16
+_SCAN_SEQUENCES = 1 << 16
 
 
 class _Paths(NamedTuple):
@@ -25,7 +25,10 @@ class _Paths(NamedTuple):
 
 
 class MegatronIndex:
-    """All sequences, end to end in the order of the .idx, make one stream of tokens."""
+    """One corpus: tokens in a .bin file, and the extents of its sequences in an .idx file.
+
+    All sequences, end to end in the order of the .idx, make one stream of tokens.
+    """
 
     def __init__(self, idx: File, bin: File, cache: IndexCache) -> None:
         self._idx, self._bin, self._cache = idx, bin, cache
@@ -34,13 +37,13 @@ class MegatronIndex:
             header = file.read(_HEADER.size)
         if not _MAGIC.startswith(header[: len(_MAGIC)]):
             raise SchemaError(f"{idx} is not a Megatron index: it does not start with {_MAGIC!r}")
-        self._require(_HEADER.size)
+        self._require_size(_HEADER.size)
         _, version, code, self._sequences, self._bounds = _HEADER.unpack(header)
         if version != 1:
             raise SchemaError(f"{idx} has version {version}, and only version 1 can be read")
         if code not in _DTYPES:
             raise SchemaError(f"{idx} is damaged: {code} is not the code of a dtype")
-        self._require(_HEADER.size + 12 * self._sequences + 8 * self._bounds)
+        self._require_size(_HEADER.size + 12 * self._sequences + 8 * self._bounds)
         self.dtype = np.dtype(_DTYPES[code])
         self.documents: int = max(self._bounds - 1, 0)
 
@@ -48,39 +51,39 @@ class MegatronIndex:
         return MegatronIndex, (self._idx, self._bin, self._cache)  # another host has its own paths
 
     def tokens(self) -> int:
-        return int(mapped(self._prepare().starts).view("<i8")[-1])
+        return int(map_file(self._prepare().starts).view("<i8")[-1])
 
-    def spans(self, documents: Rows) -> tuple[Rows, Rows]:
+    def spans(self, documents: Indices) -> tuple[Indices, Indices]:
         """Where in the stream these documents start and stop."""
         paths = self._prepare()
-        starts, bounds = mapped(paths.starts).view("<i8"), self._tables(paths.idx)[2]
+        starts, bounds = map_file(paths.starts).view("<i8"), self._tables(paths.idx)[2]
         return starts[bounds[documents]], starts[bounds[documents + 1]]
 
-    def copy(self, firsts: Rows, stops: Rows, into: NDArray[Any], places: Rows) -> None:
-        """Copy these spans of the stream to those places."""
+    def copy(self, firsts: Indices, stops: Indices, into: NDArray[Any], targets: Indices) -> None:
+        """Copy these spans of the token stream to these offsets of `into`."""
         paths = self._prepare()
-        starts, pointers = mapped(paths.starts).view("<i8"), self._tables(paths.idx)[1]
-        data, width = mapped(paths.bin), self.dtype.itemsize
+        starts, pointers = map_file(paths.starts).view("<i8"), self._tables(paths.idx)[1]
+        data, width = map_file(paths.bin), self.dtype.itemsize
         sequences = starts.searchsorted(firsts, "right") - 1
-        for first, stop, place, sequence in np.stack(
-            [firsts, stops, places, sequences], 1
+        for first, stop, target, sequence in np.stack(
+            [firsts, stops, targets, sequences], 1
         ).tolist():
             while first < stop:
                 count = min(stop, starts.item(sequence + 1)) - first
                 offset = pointers.item(sequence) + (first - starts.item(sequence)) * width
-                into[place : place + count] = np.frombuffer(data, self.dtype, count, offset)
-                first, place, sequence = first + count, place + count, sequence + 1
+                into[target : target + count] = np.frombuffer(data, self.dtype, count, offset)
+                first, target, sequence = first + count, target + count, sequence + 1
 
-    def _require(self, size: int) -> None:
+    def _require_size(self, size: int) -> None:
         if self._idx.size < size:
             raise SchemaError(
                 f"{self._idx} is truncated: it has {self._idx.size} bytes and needs {size}. "
                 "Copy or make it again"
             )
 
-    def _tables(self, path: Path) -> tuple[NDArray[np.int32], Rows, Rows]:
+    def _tables(self, path: Path) -> tuple[NDArray[np.int32], Indices, Indices]:
         """Each sequence's length and byte offset, and the sequences at which documents start."""
-        data, count = mapped(path), self._sequences
+        data, count = map_file(path), self._sequences
         return (
             np.frombuffer(data, "<i4", count, _HEADER.size),
             np.frombuffer(data, "<i8", count, _HEADER.size + 4 * count),
@@ -88,6 +91,7 @@ class MegatronIndex:
         )
 
     def _prepare(self) -> _Paths:
+        """Local paths of both files, and of the sequences' starts, which are built if missing."""
         files = self._idx, self._bin
         if self._paths is None or not self._paths.starts.exists():
             idx, bin = (file.on_disk(self._cache) for file in files)
@@ -104,9 +108,10 @@ class MegatronIndex:
         total = 0
         with (folder / "starts").open("wb") as out:
             out.write(bytes(8))
-            for first in range(0, self._sequences, _STRIDE):
+            for first in range(0, self._sequences, _SCAN_SEQUENCES):
                 lengths, pointers = (
-                    table[first : first + _STRIDE].astype("<i8") for table in self._tables(idx)[:2]
+                    table[first : first + _SCAN_SEQUENCES].astype("<i8")
+                    for table in self._tables(idx)[:2]
                 )
                 if min(lengths.min(), pointers.min()) < 0:
                     raise SchemaError(f"{self._idx} is damaged: a length or an offset is negative")
@@ -121,8 +126,8 @@ class MegatronIndex:
         bounds = self._tables(idx)[2]
         ends_fit = bounds[:1].sum() == 0 and bounds[-1:].sum() == self._sequences
         if not ends_fit or any(
-            (np.diff(self._tables(idx)[2][first : first + _STRIDE + 1]) < 0).any()
-            for first in range(0, self._bounds, _STRIDE)
+            (np.diff(self._tables(idx)[2][first : first + _SCAN_SEQUENCES + 1]) < 0).any()
+            for first in range(0, self._bounds, _SCAN_SEQUENCES)
         ):
             raise SchemaError(
                 f"{self._idx} is damaged: its documents' boundaries do not rise from 0 to its "

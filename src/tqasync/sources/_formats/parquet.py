@@ -5,10 +5,10 @@ from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
 from tqasync.errors import ConfigError
-from tqasync.sources._base import Chunk, IndexedSource, Order, Rows
+from tqasync.sources._base import Chunk, IndexedSource, Indices, Reordering
 from tqasync.sources._cache import Folder, IndexCache
-from tqasync.sources._fields import chosen
-from tqasync.sources._files import File, Locations, Options, find, show
+from tqasync.sources._fields import check_field_names
+from tqasync.sources._files import File, Locations, Options, find, show_files
 
 if TYPE_CHECKING:
     from tqasync.sources._formats.row_groups import RowGroups
@@ -22,10 +22,12 @@ def parquet(
     storage_options: Options = None,
 ) -> "Parquet":
     """The rows of Parquet files, whatever their names. `fields` are the columns to read."""
-    return Parquet(find(path, storage_options), chosen(fields), IndexCache(cache_dir))
+    return Parquet(find(path, storage_options), check_field_names(fields), IndexCache(cache_dir))
 
 
 class Parquet(IndexedSource):
+    """The source that `parquet` returns. It imports pyarrow and reads footers on first use."""
+
     def __init__(self, files: list[File], names: list[str] | None, cache: IndexCache) -> None:
         if find_spec("pyarrow") is None:
             raise ConfigError(f"{files[0]} needs pyarrow: pip install 'tqasync[parquet]'")
@@ -35,15 +37,15 @@ class Parquet(IndexedSource):
         self._groups: RowGroups | None = None
 
     def __len__(self) -> int:
-        return int(self._laid_out().starts[-1])
+        return int(self._row_groups().starts[-1])
 
-    def read(self, rows: Rows) -> Chunk:
-        return self._laid_out().read(rows)
+    def read(self, rows: Indices) -> Chunk:
+        return self._row_groups().read(rows)
 
-    def order(self, seed: int, start: int, stop: int) -> Order:
-        return self._laid_out().order(seed, start, stop)
+    def order(self, seed: int, start: int, stop: int) -> Reordering:
+        return self._row_groups().order(seed, start, stop)
 
-    def _laid_out(self) -> "RowGroups":
+    def _row_groups(self) -> "RowGroups":
         if self._groups is None:
             from tqasync.sources._formats.row_groups import RowGroups
 
@@ -51,4 +53,4 @@ class Parquet(IndexedSource):
         return self._groups
 
     def __repr__(self) -> str:
-        return f"parquet({show(self._files)})"
+        return f"parquet({show_files(self._files)})"

@@ -50,7 +50,7 @@ def assert_same(actual, expected):
     """Equal and of the same kind, dtype and shape, at every depth. NaN equals NaN."""
     if isinstance(expected, NonTensorStack):
         assert isinstance(actual, NonTensorStack), f"{type(actual)} is not a NonTensorStack"
-        assert_same(*([row.data for row in it.tensordicts] for it in (actual, expected)))
+        assert_same(*([row.data for row in stack.tensordicts] for stack in (actual, expected)))
     elif isinstance(expected, TensorDictBase):
         assert actual.batch_size == expected.batch_size
         assert set(actual.keys()) == set(expected.keys())
@@ -107,7 +107,7 @@ def counting(*shape, dtype=torch.float32):
 
 def _dense():
     unchanged = {
-        **{str(it).removeprefix("torch."): counting(ROWS, 2, dtype=it) for it in DTYPES},
+        **{str(dtype).removeprefix("torch."): counting(ROWS, 2, dtype=dtype) for dtype in DTYPES},
         "one number a row": counting(ROWS),
         "many axes": counting(ROWS, 2, 1, 4),
         "empty rows": torch.empty(ROWS, 0, 3),
@@ -120,7 +120,7 @@ def _dense():
         "not finite": torch.tensor([math.nan, -math.inf, -0.0]),
         "larger than a slab": counting(ROWS, 100_000),
     }
-    yield from ((name, Sample(it, it)) for name, it in unchanged.items())
+    yield from ((name, Sample(column, column)) for name, column in unchanged.items())
     grid = counting(ROWS, 2, dtype=torch.int32)
     yield "numpy", Sample(grid.numpy(), grid)
     yield "big-endian numpy", Sample(grid.numpy().astype(">i4"), grid)
@@ -140,8 +140,8 @@ def _ragged():
 
     lists = {
         **{
-            str(it).removeprefix("torch."): rows([2, 0, 3], dtype=it)
-            for it in (torch.bool, torch.int64, torch.bfloat16, torch.complex64)
+            str(dtype).removeprefix("torch."): rows([2, 0, 3], dtype=dtype)
+            for dtype in (torch.bool, torch.int64, torch.bfloat16, torch.complex64)
         },
         "float8": rows([1, 2, 3], dtype=torch.float8_e4m3fn),
         "equal lengths": rows([3, 3, 3]),
@@ -149,7 +149,7 @@ def _ragged():
         "only empty rows": rows([0, 0, 0], 3),
         "strided rows": [row[::2] for row in rows([4, 1, 5])],
     }
-    yield from ((name, Sample(it, jagged(it))) for name, it in lists.items())
+    yield from ((name, Sample(column, jagged(column))) for name, column in lists.items())
     plain = rows([2, 0, 3])
     yield "numpy rows", Sample([row.numpy() for row in plain], jagged(plain))
     yield "lists", Sample([row.tolist() for row in plain], jagged(plain))
@@ -189,7 +189,7 @@ def _objects():
             {"anything": np.array([{"a": 1}, None, [2]], dtype=object)},
         ],
     }
-    yield from ((name, Sample(it, objects(it))) for name, it in lists.items())
+    yield from ((name, Sample(column, objects(column))) for name, column in lists.items())
     yield "numpy strings", Sample(np.array(["a", "", "bc"]), objects(["a", "", "bc"]))
     stack = objects([[1, 2], [3], []])
     yield "a NonTensorStack of lists", Sample(stack, stack)

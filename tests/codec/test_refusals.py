@@ -126,7 +126,7 @@ async def test_a_first_put_that_is_refused_shows_a_declare_that_accepts_it(tq, d
         ({"tags": [{"a": 2**70}]}, "tags of row 0"),
     ],
 )
-async def test_bad_data_is_named_and_the_queue_goes_on(tq, arguments, message):
+async def test_bad_data_is_named_and_the_queue_keeps_working(tq, arguments, message):
     await tq.put("p", {"x": [1]})
     before = await tq.status()
     with pytest.raises(tqasync.SchemaError, match=message):
@@ -142,7 +142,7 @@ async def test_a_compressed_sparse_tensor_is_named_too(tq):
         await tq.put("p", {"a": counting(2, 2).to_sparse_csr()})
 
 
-async def test_an_update_is_held_to_the_schema_too(tq):
+async def test_an_update_is_checked_against_the_schema_too(tq):
     meta = await tq.put("p", {"x": INTS})
     with pytest.raises(tqasync.SchemaError, match=r"holds dense int64.*float32"):
         await tq.update(meta, {"x": torch.tensor([0.5, 0.5])})

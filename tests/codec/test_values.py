@@ -34,8 +34,8 @@ async def tq(shared):
     return shared
 
 
-async def round_trip(tq, column, **how):
-    return (await tq.get(await tq.put("p", {"x": column}), **how)).get("x")
+async def round_trip(tq, column, **options):
+    return (await tq.get(await tq.put("p", {"x": column}), **options)).get("x")
 
 
 @pytest.mark.parametrize("name", SAMPLES)
@@ -45,8 +45,8 @@ async def test_a_column_comes_back_equal(tq, name):
 
 
 async def test_all_kinds_stream_together_and_can_be_put_again(tq):
-    expected = TensorDict({name: it.expected for name, it in SAMPLES.items()}, [ROWS])
-    await tq.put("p", {name: it.column for name, it in SAMPLES.items()})
+    expected = TensorDict({name: sample.expected for name, sample in SAMPLES.items()}, [ROWS])
+    await tq.put("p", {name: sample.column for name, sample in SAMPLES.items()})
     async with tq.stream("p", task="t", fields=list(SAMPLES), batch_size=ROWS) as stream:
         batch, _ = await anext(stream)
     assert_same(batch, expected)
@@ -113,8 +113,8 @@ async def test_ragged_fields_of_equal_lengths_combine_though_written_apart(tq):
     meta = await tq.put("p", {"logp": [[0.5, 1.5], [2.5]], "other": [[1], [2, 3]]})
     await tq.update(meta, {"mask": [[True, False], [True]]})
     batch = await tq.get(meta)
-    for it in (batch, pickle.loads(pickle.dumps(batch))):
-        assert (it["logp"] * it["mask"]).values().tolist() == [0.5, 0, 2.5]
+    for copy in (batch, pickle.loads(pickle.dumps(batch))):
+        assert (copy["logp"] * copy["mask"]).values().tolist() == [0.5, 0, 2.5]
     assert batch["other"].offsets().tolist() == [0, 1, 3]
 
 
@@ -122,8 +122,10 @@ async def test_pad_fills_only_the_fields_that_it_names(tq):
     rows = [[1, 2], [], [3]]
     await tq.put("p", {"a": {"ids": rows}, "mask": [[True], [], []], "rest": rows})
     pad = {("a", "ids"): -100, "mask": False}
-    async with tq.stream("p", task="t", fields=["a", "mask", "rest"], batch_size=3, pad=pad) as it:
-        batch, _ = await anext(it)
+    async with tq.stream(
+        "p", task="t", fields=["a", "mask", "rest"], batch_size=3, pad=pad
+    ) as stream:
+        batch, _ = await anext(stream)
     assert_same(batch["a", "ids"], torch.tensor([[1, 2], [-100, -100], [3, -100]]))
     assert_same(batch["mask"], torch.tensor([[True], [False], [False]]))
     assert batch["rest"].is_nested
@@ -139,7 +141,7 @@ async def test_pad_fills_only_the_fields_that_it_names(tq):
         (0, "pad must map fields to values"),
     ],
 )
-async def test_a_filler_that_cannot_be_used_is_refused(tq, pad, message):
+async def test_a_pad_value_that_cannot_be_used_is_refused(tq, pad, message):
     with pytest.raises(tqasync.ConfigError, match=message):
         await round_trip(tq, [[1, 2], [3]], pad=pad)
 

@@ -1,4 +1,4 @@
-"""Columns to bytes, and back.
+"""Encodes columns as the bytes of blobs, and decodes those bytes into batches.
 
 A blob holds some consecutive rows of one write, field after field, with nothing between the
 values and no header: the controller knows where each lies. A dense value is its elements in C

@@ -1,4 +1,4 @@
-"""Columns that say what field they are, whatever rows they happen to hold. They need no torch."""
+"""Column types that state their field, whatever rows they happen to hold. They need no torch."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import pairwise

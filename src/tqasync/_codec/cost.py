@@ -10,37 +10,38 @@ from tensordict import TensorDictBase, is_non_tensor
 from tqasync.meta import BatchMeta
 
 MANY_ROWS: Final = 1 << 16
-"""From here on, even a glance at each row takes long."""
+"""From this many rows on, any Python loop over them holds up the event loop."""
 
-# In the bytes that could be copied in the same time:
-_LONG = 16 << 20
-_ROW = 8 << 10  # of a list
-_NUMBER = 256
+# Costs, in the bytes that could be copied in the same time:
+_THREAD_COST = 16 << 20
+_ROW_COST = 8 << 10  # of a list
+_NUMBER_COST = 256
 
 _HOST_TYPES = (int, float, str, bytes, type(None), range, np.generic, BatchMeta)
 
 
 def is_for_a_thread(columns: dict[str, Any]) -> bool:
-    effort = 0
+    """Whether encoding these columns would hold up the event loop, and a thread can do it."""
+    cost = 0
     for values in columns.values():
         plain = type(values) is torch.Tensor and values.layout is torch.strided
         if not (plain and values.is_cpu and values.is_contiguous()):
-            effort += _effort(values)
-    return effort >= _LONG and not _on_a_side_stream()
+            cost += _encode_cost(values)
+    return cost >= _THREAD_COST and not _on_a_side_stream()
 
 
-def _effort(values: Any) -> int:
-    """The first row of a list stands for the others."""
+def _encode_cost(values: Any) -> int:
+    """Estimate the cost of encoding a column. The first row of a list stands for the others."""
     if not isinstance(values, list) or not values:
-        return _to_copy(values)
+        return _copy_cost(values)
     first = values[0]
     if isinstance(first, int | float):
-        return len(values) * _NUMBER
-    within = len(first) * _NUMBER if isinstance(first, list) else _to_copy(first)
-    return len(values) * (_ROW + within)
+        return len(values) * _NUMBER_COST
+    within = len(first) * _NUMBER_COST if isinstance(first, list) else _copy_cost(first)
+    return len(values) * (_ROW_COST + within)
 
 
-def _to_copy(value: Any) -> int:
+def _copy_cost(value: Any) -> int:
     if isinstance(value, torch.Tensor) and value.layout == torch.strided and not value.is_nested:
         return 0 if value.is_cpu and value.is_contiguous() else value.nbytes
     if isinstance(value, np.ndarray):
@@ -80,6 +81,9 @@ def _may_hold_cuda_tensors(values: Any) -> bool:
 
 
 def _on_a_side_stream() -> bool:
-    """Another thread's copy would not wait for the kernels that this one has launched."""
+    """Whether this thread's CUDA stream is not the default one.
+
+    Another thread's copy would not wait for the kernels that this one has launched.
+    """
     cuda: Any = torch.cuda
     return bool(cuda.is_initialized() and cuda.current_stream() != cuda.default_stream())

@@ -1,4 +1,4 @@
-"""Decides each column's field, holds it against the schema, and finds its bytes."""
+"""Encodes a write's columns: infers each field, checks it against the schema, finds its bytes."""
 
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
@@ -21,7 +21,7 @@ _ARRAYS = (torch.Tensor, np.ndarray)
 
 
 def item_bytes(field: Field) -> int:
-    """The bytes per unit of a cell's size: per dense row, per step along a ragged axis."""
+    """The bytes of one item that a cell's size counts: a dense row, or a slice of a ragged one."""
     if field.kind == "object":
         return 1
     return abs(prod(field.shape)) * torch_dtype(field.dtype).itemsize
@@ -41,12 +41,12 @@ class EncodedColumn(Struct):
         if self.sizes is not None:
             starts = [0, *accumulate(self.sizes)]
             bounds = [starts[row] for row in bounds]
-        whole, unit = self.buffers[0], item_bytes(self.field)
-        return [[whole[start * unit : stop * unit]] for start, stop in pairwise(bounds)]
+        whole, width = self.buffers[0], item_bytes(self.field)
+        return [[whole[start * width : stop * width]] for start, stop in pairwise(bounds)]
 
 
 class Encoded(Struct):
-    """The columns of a write, and the schema that they were held against."""
+    """The encoded columns of a write, and the schema that they were checked against."""
 
     columns: dict[str, EncodedColumn]
     nbytes: int
@@ -54,7 +54,7 @@ class Encoded(Struct):
 
 
 class _FastPathSpec(NamedTuple):
-    """What a plain tensor must be like to go into a field as it stands."""
+    """What a plain tensor must match to go into a field without conversion."""
 
     field: Field
     dtype: torch.dtype
@@ -69,13 +69,13 @@ class Encoder:
         self.schema = schema
         self._partition = partition
         self._objects = objects
-        self._moulds: dict[str, _FastPathSpec] = {}
+        self._specs: dict[str, _FastPathSpec] = {}
 
     def encode_at_once(self, columns: dict[str, Any]) -> Encoded | None:
-        """`encode`, if every column can go as it stands, which is quick at any size."""
-        encoded, nbytes, mould_of = {}, 0, self._moulds.get
+        """`encode` if every column takes the fast path, which is quick at any size; else None."""
+        encoded, nbytes, spec_of = {}, 0, self._specs.get
         for name, values in columns.items():
-            if (column := _cast(values, mould_of(name))) is None:
+            if (column := _encode_fast(values, spec_of(name))) is None:
                 return None
             encoded[name] = column
             nbytes += len(column.buffers[0])
@@ -85,7 +85,8 @@ class Encoder:
         encoded, nbytes = {}, 0
         for name, values in columns.items():
             try:
-                column = _cast(values, self._moulds.get(name)) or self._work_out(name, columns)
+                spec = self._specs.get(name)
+                column = _encode_fast(values, spec) or self._encode_slow(name, columns)
             except SchemaError as error:
                 raise SchemaError(
                     f"field {show_field(name)} of partition {self._partition!r} {error}"
@@ -95,7 +96,8 @@ class Encoder:
                 nbytes += len(buffer)
         return Encoded(encoded, nbytes, self.schema)
 
-    def _work_out(self, name: str, columns: dict[str, Any]) -> EncodedColumn:
+    def _encode_slow(self, name: str, columns: dict[str, Any]) -> EncodedColumn:
+        """Encode a column by the slow path, and note whether its like can take the fast one."""
         schema, values = self.schema, columns[name]
         known = schema.fields.get(name)
         if known is None:
@@ -106,17 +108,15 @@ class Encoder:
         if known and known.kind != "object" and type(values) is torch.Tensor:
             ragged = known.kind == "ragged"
             if not ragged or schema.declared.ragged.get(name) == 0:
-                self._moulds[name] = _FastPathSpec(
-                    known, values.dtype, ragged, known.shape[ragged:]
-                )
+                self._specs[name] = _FastPathSpec(known, values.dtype, ragged, known.shape[ragged:])
         return column
 
 
-def _cast(values: Any, mould: _FastPathSpec | None) -> EncodedColumn | None:
-    """The usual case: a tensor like the one before, with nothing to decide and nothing to copy."""
-    if mould is None or type(values) is not torch.Tensor:
+def _encode_fast(values: Any, spec: _FastPathSpec | None) -> EncodedColumn | None:
+    """Encode a tensor that matches `spec`, with no copy. Returns None for anything else."""
+    if spec is None or type(values) is not torch.Tensor:
         return None
-    field, dtype, ragged, tail = mould
+    field, dtype, ragged, tail = spec
     try:
         view = values.numpy().data
         data, shape = view.cast("B"), view.shape
@@ -170,7 +170,7 @@ class _ColumnEncoder:
             else self._dtype not in (None, field.dtype)
             or (self._axis is not None and field.shape[self._axis :][:1] != (-1,))
         ):
-            raise self._disagreement(field)
+            raise self._mismatch_error(field)
         return column
 
     def _from_list(self, values: list[Any]) -> EncodedColumn:
@@ -187,21 +187,22 @@ class _ColumnEncoder:
         return column
 
     def _from_plain(self, values: list[Any]) -> EncodedColumn | None:
-        """Numbers, or lists of them. An array among them counts as its numbers, in any place."""
+        """Encode numbers, or lists of them. An array anywhere among them counts as its numbers."""
         kinds = set(map(type, values))
         if not all(issubclass(kind, (*NUMBER, list, *_ARRAYS)) for kind in kinds):
             return None
         if any(issubclass(kind, _ARRAYS) for kind in kinds):
             if all(issubclass(kind, _ARRAYS) for kind in kinds):
                 return None
-            values = [it.tolist() if isinstance(it, _ARRAYS) else it for it in values]
+            values = [row.tolist() if isinstance(row, _ARRAYS) else row for row in values]
         if isinstance(values[0], NUMBER):
             fitted = self._from_numbers([values])
             return self._from_array(fitted[0]) if fitted else None
-        fitted = self._from_numbers(values) if all(type(it) is list for it in values) else None
+        fitted = self._from_numbers(values) if all(type(row) is list for row in values) else None
         return self._from_rows(fitted) if fitted else None
 
     def _from_numbers(self, lists: list[list[Any]]) -> list[Array] | None:
+        """Convert each list to an array of the field's dtype, or return None for objects."""
         arrays = [array for values in lists if (array := as_numbers(values)) is not None]
         if len(arrays) < len(lists):
             return None
@@ -212,14 +213,14 @@ class _ColumnEncoder:
                 f"declare({self._partition!r}, dtypes={{{show_field(self._name)}: ...}}) first, "
                 "with a torch dtype or `object`"
             )
-        fitted = [it for array in arrays if (it := fit(array, dtype)) is not None]
+        fitted = [cast for array in arrays if (cast := fit(array, dtype)) is not None]
         if len(fitted) < len(arrays):
             widest = name_of(widest_dtype(arrays))
             if any(fit(array, widest) is None for array in arrays):
                 return None
             raise SchemaError(
                 f"is {dtype}, which these numbers do not fit. To keep them, start the partition "
-                f"with {self._declare(Field('dense', widest))}"
+                f"with {self._declare_hint(Field('dense', widest))}"
             )
         # An empty list does not tell the sizes of its other axes.
         model = next((row.shape for row in fitted if len(row)), self._shape)
@@ -240,11 +241,11 @@ class _ColumnEncoder:
         known = self._known
         axis = known.axis if known and known.kind == "ragged" else self._axis or 0
         shapes = [tuple(row.shape) for row in rows]
-        frames = {(*shape[:axis], -1, *shape[axis + 1 :]) for shape in shapes}
-        if len(frames) > 1 or min(map(len, shapes)) <= axis:
-            raise self._irregular(shapes, axis)
+        patterns = {(*shape[:axis], -1, *shape[axis + 1 :]) for shape in shapes}
+        if len(patterns) > 1 or min(map(len, shapes)) <= axis:
+            raise self._shape_error(shapes, axis)
         buffers = [bytes_of(_to_front(row, axis)) for row in rows]
-        field = Field("ragged", name_of(rows[0].dtype), frames.pop())
+        field = Field("ragged", name_of(rows[0].dtype), patterns.pop())
         return EncodedColumn(field, buffers, [shape[axis] for shape in shapes])
 
     def _from_array(self, array: Array) -> EncodedColumn:
@@ -275,9 +276,10 @@ class _ColumnEncoder:
         values = _to_front(jagged.values(), field.axis)[offsets[0] : offsets[-1]]
         return EncodedColumn(field, [bytes_of(values)], np.diff(offsets).tolist())
 
-    # What to tell the user
+    # Error messages
 
-    def _declare(self, field: Field, *, ragged: int | None = None) -> str:
+    def _declare_hint(self, field: Field, *, ragged: int | None = None) -> str:
+        """The text of a `declare` call under which the partition would take this field."""
         name = show_field(self._name)
         dtype = "object" if field.kind == "object" else f"torch.{field.dtype}"
         axis = field.axis if field.kind == "ragged" else ragged
@@ -285,36 +287,36 @@ class _ColumnEncoder:
         shape = f"ragged=[{name}], " if shape is None else shape
         return f"declare({self._partition!r}, {shape}dtypes={{{name}: {dtype}}})"
 
-    def _disagreement(self, given: Field) -> SchemaError:
+    def _mismatch_error(self, given: Field) -> SchemaError:
         known = self._known
         if known is None:
             axis = "" if self._axis is None else f" ragged on axis {self._axis}"
             return SchemaError(
                 f"is declared{axis} with dtype {self._dtype or 'open'}, but this write has "
-                f"{given}. Convert it, or start the partition with {self._declare(given)}"
+                f"{given}. Convert it, or start the partition with {self._declare_hint(given)}"
             )
-        axes = _varying([known.shape, given.shape])
+        axes = _varying_axes([known.shape, given.shape])
         if "object" in (known.kind, given.kind) or axes is None or len(axes) > 1:
-            accepting = self._declare(_OBJECTS)
+            accepting = self._declare_hint(_OBJECTS)
         else:
-            accepting = self._declare(given, ragged=axes[0] if axes else None)
+            accepting = self._declare_hint(given, ragged=axes[0] if axes else None)
         return SchemaError(
             f"holds {known}, but this write has {given}. "
             f"Convert it, or start the partition with {accepting}"
         )
 
-    def _irregular(self, shapes: list[tuple[int, ...]], axis: int) -> SchemaError:
-        axes = _varying(shapes)
+    def _shape_error(self, shapes: list[tuple[int, ...]], axis: int) -> SchemaError:
+        axes = _varying_axes(shapes)
         name = show_field(self._name)
-        way = f"ragged={{{name}: {axes[0]}}}" if axes and len(axes) == 1 else None
+        option = f"ragged={{{name}: {axes[0]}}}" if axes and len(axes) == 1 else None
         return SchemaError(
             f"may vary only on axis {axis}, but has rows of shapes {sorted(set(shapes))[:4]}. "
             f"Start the partition with declare({self._partition!r}, "
-            f"{way or f'dtypes={{{name}: object}}'})"
+            f"{option or f'dtypes={{{name}: object}}'})"
         )
 
 
-def _varying(shapes: list[tuple[int, ...]]) -> list[int] | None:
+def _varying_axes(shapes: list[tuple[int, ...]]) -> list[int] | None:
     """The axes on which shapes differ or are ragged; None if they differ in their number."""
     if len(set(map(len, shapes))) > 1:
         return None

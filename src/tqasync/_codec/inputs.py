@@ -17,7 +17,7 @@ _TYPED = (NumberColumn, ObjectColumn, RaggedColumn)
 
 
 def columns_of(data: Data | None) -> tuple[dict[str, Any], int | None]:
-    """The columns by flat name, and how many rows they have if anything tells."""
+    """The columns by flat name, and their number of rows, which is None without columns."""
     columns: dict[str, Any] = {}
     if data is None:
         return columns, None
@@ -31,13 +31,13 @@ def columns_of(data: Data | None) -> tuple[dict[str, Any], int | None]:
     _flatten(data, (), columns)
     lengths = set(map(len, columns.values()))
     if len(lengths) > 1:
-        told = ", ".join(f"{show_field(name)} has {len(it)}" for name, it in columns.items())
-        raise SchemaError(f"columns must have the same length, one value per row, but {told}")
+        counts = ", ".join(f"{show_field(name)} has {len(col)}" for name, col in columns.items())
+        raise SchemaError(f"columns must have the same length, one value per row, but {counts}")
     return columns, lengths.pop() if lengths else None
 
 
 def _rows_of_tensors(columns: dict[Any, Any]) -> int:
-    """The usual case is plain tensors of one length under simple names. Any other gives 0."""
+    """The length of plain tensors of one length under flat names, the usual case; else 0."""
     rows = None
     for column in columns.values():
         # A tensor's `len` is written in Python, and costs several times more than its shape.

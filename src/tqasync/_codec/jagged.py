@@ -1,9 +1,4 @@
-"""Builds jagged tensors, in the one place that uses torch's class for them directly.
-
-`torch.nested.nested_tensor_from_jagged` takes four times as long, imports the compiler for seconds
-on its first call, and logs a deprecation notice about torch's own code. TensorDict builds them the
-same way as here.
-"""
+"""Builds jagged tensors."""
 
 from array import array
 from collections.abc import Sequence
@@ -14,8 +9,15 @@ import torch
 from torch.nested._internal.nested_tensor import NestedTensor
 
 
-class Lengths:
-    """Torch combines jagged tensors only if they have the very same offsets, as those of one do."""
+class JaggedOffsets:
+    """The offsets of some ragged rows, from which to build jagged tensors.
+
+    Torch combines jagged tensors only if they share their offsets, as those from one instance do.
+
+    This is the only direct use of torch's class for them. `torch.nested.nested_tensor_from_jagged`
+    takes four times as long, imports the compiler for seconds on its first call, and logs a
+    deprecation notice about torch's own code. TensorDict builds them the same way as here.
+    """
 
     def __init__(self, offsets: torch.Tensor, shortest: int, longest: int) -> None:
         self._offsets = offsets
@@ -40,4 +42,4 @@ class Lengths:
 def jagged_from(
     values: torch.Tensor, offsets: torch.Tensor, dim: int, shortest: int, longest: int
 ) -> torch.Tensor:
-    return Lengths(offsets, shortest, longest).jagged(values, dim)
+    return JaggedOffsets(offsets, shortest, longest).jagged(values, dim)

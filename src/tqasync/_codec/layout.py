@@ -1,4 +1,4 @@
-"""Lays encoded columns out in blobs, and says where each value lands."""
+"""Lays encoded columns out in blobs, and fills the cells that locate and checksum each value."""
 
 from array import array
 from collections.abc import Sequence
@@ -25,7 +25,10 @@ class BlobPlan(Struct):
 
 
 def lay_out(encoded: Encoded, rows: int, grain: int) -> tuple[list[BlobPlan], bytearray]:
-    """Cut the rows into blobs of about `grain` bytes, since a blob is freed only as a whole."""
+    """Cut the rows into blobs of about `grain` bytes, and return those with the rows' cells.
+
+    A blob is freed only as a whole, which is why a large write makes several.
+    """
     columns = list(encoded.columns.values())
     if not columns or not rows:
         return [], bytearray()
@@ -51,30 +54,30 @@ def _lay_out_many(
     blob_of_row = (per_row.cumsum() - per_row) // grain
     bounds = [0, *(np.diff(blob_of_row).nonzero()[0] + 1).tolist(), rows]
 
-    drafts, offsets = [], np.empty_like(sizes)
+    plans, offsets = [], np.empty_like(sizes)
     pieces = zip(*(column.cut(bounds) for column in columns), strict=True)
     for (start, stop), buffers in zip(pairwise(bounds), pieces, strict=True):
         in_order = nbytes[start:stop].T.ravel()
         ends = in_order.cumsum()
         offsets[start:stop] = (ends - in_order).reshape(len(columns), -1).T
-        drafts.append(BlobPlan(list(chain(*buffers)), int(ends[-1]), stop - start))
+        plans.append(BlobPlan(list(chain(*buffers)), int(ends[-1]), stop - start))
     if max(offsets.max(), sizes.max()) >= _LIMIT:
         raise _too_large()
     data = bytearray(16 * sizes.size)
     cells = unpack_cells(data, rows, len(columns))
     cells[..., OFFSET], cells[..., SIZE] = offsets, sizes
-    return drafts, data
+    return plans, data
 
 
 def _lay_out_few(columns: Sequence[EncodedColumn], rows: int) -> tuple[list[BlobPlan], bytearray]:
-    """The same for one small blob, where NumPy's calls would dominate."""
+    """`lay_out` for one small blob, where NumPy's calls would dominate."""
     stride = 4 * len(columns)
     cells = array("I", bytes(4 * stride * rows))
     buffers: list[memoryview] = []
     end = 0
     for index, column in enumerate(columns):
-        sizes, unit = column.sizes or [1] * rows, item_bytes(column.field)
-        *offsets, end = accumulate([size * unit for size in sizes], initial=end)
+        sizes, width = column.sizes or [1] * rows, item_bytes(column.field)
+        *offsets, end = accumulate([size * width for size in sizes], initial=end)
         cells[4 * index + OFFSET :: stride] = array("I", offsets)
         cells[4 * index + SIZE :: stride] = array("I", sizes)
         buffers += column.buffers
@@ -82,7 +85,7 @@ def _lay_out_few(columns: Sequence[EncodedColumn], rows: int) -> tuple[list[Blob
 
 
 def _lay_out_one(columns: Sequence[EncodedColumn]) -> tuple[list[BlobPlan], bytearray]:
-    """And for a single row, the unit of async rollouts."""
+    """`lay_out` for a single row, which is what async rollouts put."""
     cells: list[int] = []
     buffers: list[memoryview] = []
     end = 0
@@ -94,11 +97,12 @@ def _lay_out_one(columns: Sequence[EncodedColumn]) -> tuple[list[BlobPlan], byte
 
 
 def checksum(value: memoryview) -> int:
-    """Never 0, which stands for no checksum."""
+    """A 32-bit hash of a value. It is never 0, which stands for no checksum."""
     return xxh3_64_intdigest(value) % _LIMIT or 1
 
 
 def add_checksums(encoded: Encoded, rows: int, data: bytearray) -> None:
+    """Write each value's checksum into its cell in `data`."""
     words, columns = memoryview(data).cast("I"), encoded.columns.values()
     for index, column in enumerate(columns):
         values = column.buffers

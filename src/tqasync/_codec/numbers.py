@@ -1,4 +1,4 @@
-"""Python numbers and lists of them as arrays, in the field's dtype where they fit it."""
+"""Converts Python numbers and lists of them to arrays, in the field's dtype if they fit it."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -11,9 +11,9 @@ from tqasync._codec.tensors import Array, name_of, torch_dtype
 
 NUMBER = (bool, int, float, complex, np.number, np.bool_)
 
-_DEFAULTS = {"b": "bool", "i": "int64", "u": "uint64", "f": "float32", "c": "complex64"}
+_DEFAULT_DTYPES = {"b": "bool", "i": "int64", "u": "uint64", "f": "float32", "c": "complex64"}
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
-_EXACT = np.float64(2**53)  # every integer below this is a float64
+_FLOAT64_EXACT = np.float64(2**53)  # every integer below this is a float64
 
 
 def as_numbers(values: Sequence[Any]) -> NDArray[Any] | None:
@@ -34,10 +34,13 @@ def as_numbers(values: Sequence[Any]) -> NDArray[Any] | None:
 
 
 def _rounds_an_integer(values: Sequence[Any], array: NDArray[Any]) -> bool:
-    """NumPy makes floats of integers that stand beside a float, or that share no integer dtype."""
-    if array.dtype.kind not in "fc" or not (large := np.abs(array) >= _EXACT).any():
+    """Whether the array holds a large integer as a float.
+
+    NumPy makes floats of integers that stand beside a float, or that share no integer dtype.
+    """
+    if array.dtype.kind not in "fc" or not (large := np.abs(array) >= _FLOAT64_EXACT).any():
         return False
-    return any(isinstance(it, int | np.integer) for it in np.array(values, object)[large])
+    return any(isinstance(number, int | np.integer) for number in np.array(values, object)[large])
 
 
 def widest_dtype(arrays: Sequence[NDArray[Any]]) -> np.dtype[Any] | None:
@@ -46,7 +49,7 @@ def widest_dtype(arrays: Sequence[NDArray[Any]]) -> np.dtype[Any] | None:
     if not dtypes:
         return None
     dtype = np.result_type(*dtypes)
-    whole = dtype.kind == "f" and all(it.kind != "f" for it in dtypes)
+    whole = dtype.kind == "f" and all(other.kind != "f" for other in dtypes)
     return np.dtype(np.uint64) if whole else dtype
 
 
@@ -58,7 +61,7 @@ def natural_dtype(rows: Sequence[Any], arrays: Sequence[NDArray[Any]]) -> str | 
     leaf = next(row for row, array in zip(rows, arrays, strict=True) if array.size)
     while isinstance(leaf, list):
         leaf = leaf[0]
-    return name_of(dtype) if isinstance(leaf, np.generic) else _DEFAULTS[dtype.kind]
+    return name_of(dtype) if isinstance(leaf, np.generic) else _DEFAULT_DTYPES[dtype.kind]
 
 
 def fit(array: NDArray[Any], name: str) -> Array | None:

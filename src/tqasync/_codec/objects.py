@@ -1,9 +1,10 @@
-"""Python values as bytes, such that equal values of the same types come back.
+"""Encodes Python values as bytes, such that equal values of the same types come back.
 
 A string is its UTF-8. Anything else is 0xFF, which UTF-8 never holds, and then MessagePack, with an
 extension for each type that MessagePack would change or refuse. What is left needs pickle.
 """
 
+import ctypes
 import pickle
 from enum import IntEnum
 from typing import Any
@@ -13,11 +14,19 @@ import torch
 from msgspec import msgpack
 
 from tqasync._codec.tensors import allocate, bytes_of, name_of, torch_dtype
-from tqasync._codec.text import utf8_of
 from tqasync.errors import ConfigError, DataLost, Error, SchemaError
+
+_MIN_VIEW_LENGTH = 16 << 10
+
+# Part of CPython's stable ABI. For an ASCII string it points at the string's own bytes.
+_address_of_utf8 = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)(
+    ("PyUnicode_AsUTF8AndSize", ctypes.pythonapi)
+)
 
 
 class Ext(IntEnum):
+    """The MessagePack extension codes, which are stored in blobs."""
+
     TUPLE = 1
     SET = 2
     FROZENSET = 3
@@ -38,23 +47,25 @@ _CONTAINERS: dict[type, Ext] = {tuple: Ext.TUPLE, set: Ext.SET, frozenset: Ext.F
 
 
 class ObjectCodec:
+    """Encodes and decodes the values of object fields, using pickle only if `allow_pickle`."""
+
     def __init__(self, *, allow_pickle: bool) -> None:
         self._allow_pickle = allow_pickle
-        self._unpack = msgpack.Decoder(ext_hook=self._revive).decode
+        self._unpack = msgpack.Decoder(ext_hook=self._decode_ext).decode
         self._pack_into = msgpack.Encoder().encode_into
 
     def encode(self, value: Any) -> memoryview:
         if type(value) is str:
-            return utf8_of(value)
+            return _utf8_of(value)
         data = bytearray([_NOT_TEXT])
         try:
-            self._pack_into(self._plain(value), data, 1)
+            self._pack_into(self._to_msgpack(value), data, 1)
         except RecursionError:
-            self._pack_into(self._pickled(value, "a value that contains itself"), data, 1)
+            self._pack_into(self._pickle(value, "a value that contains itself"), data, 1)
         return memoryview(data)
 
     def decode(self, data: memoryview) -> Any:
-        """Raises `DataLost` for bytes that `encode` did not make."""
+        """Decode one value. Raises `DataLost` for bytes that `encode` did not make."""
         try:
             if data and data[0] == _NOT_TEXT:
                 return self._unpack(data[1:])
@@ -64,10 +75,11 @@ class ObjectCodec:
         except Exception as error:  # msgspec, NumPy and torch each have their own
             raise DataLost(f"the bytes are no value: {error!r:.200}") from error
 
-    def _plain(self, value: Any) -> Any:
+    def _to_msgpack(self, value: Any) -> Any:
+        """The value in types that MessagePack keeps unchanged, with extensions for the rest."""
         kind = type(value)
         if kind is str:
-            return value if value.isascii() else _text(value)
+            return value if value.isascii() else _escape_surrogates(value)
         if value is None or kind in (float, bool, bytes):
             return value
         if kind is int:
@@ -75,10 +87,10 @@ class ObjectCodec:
                 return value
             return self._ext(Ext.BIG_INT, hex(value))
         if kind is list:
-            return [self._plain(item) for item in value]
+            return [self._to_msgpack(item) for item in value]
         if kind is dict:
             if all(type(key) is str and key.isascii() for key in value):
-                return {key: self._plain(item) for key, item in value.items()}
+                return {key: self._to_msgpack(item) for key, item in value.items()}
             return self._ext(Ext.PAIRS, [list(pair) for pair in value.items()])
         if kind in _CONTAINERS:
             return self._ext(_CONTAINERS[kind], list(value))
@@ -95,12 +107,12 @@ class ObjectCodec:
             code = Ext.ARRAY if kind is np.ndarray else Ext.NUMPY_SCALAR
             array = np.asarray(value)
             return self._ext(code, [array.dtype.str, list(array.shape), array.tobytes()])
-        return self._pickled(value, f"a {kind.__module__}.{kind.__qualname__}")
+        return self._pickle(value, f"a {kind.__module__}.{kind.__qualname__}")
 
     def _ext(self, code: Ext, value: Any) -> msgpack.Ext:
-        return msgpack.Ext(code.value, msgpack.encode(self._plain(value)))
+        return msgpack.Ext(code.value, msgpack.encode(self._to_msgpack(value)))
 
-    def _pickled(self, value: Any, what: str) -> msgpack.Ext:
+    def _pickle(self, value: Any, what: str) -> msgpack.Ext:
         if not self._allow_pickle:
             raise SchemaError(
                 f"holds {what}, which needs pickle: use plain values, or pass "
@@ -111,7 +123,7 @@ class ObjectCodec:
         except Exception as error:
             raise SchemaError(f"holds {what} that cannot be pickled: {error}") from error
 
-    def _unpickled(self, data: memoryview) -> Any:
+    def _unpickle(self, data: memoryview) -> Any:
         if not self._allow_pickle:
             raise ConfigError("holds pickled values: pass allow_pickle=True to read them")
         try:
@@ -119,10 +131,10 @@ class ObjectCodec:
         except Exception as error:  # most likely this process lacks a class, and nothing is lost
             raise ConfigError(f"holds a value that cannot be unpickled here: {error!r}") from error
 
-    def _revive(self, code: int, data: memoryview) -> Any:
+    def _decode_ext(self, code: int, data: memoryview) -> Any:
         match code:
             case Ext.PICKLE:
-                return self._unpickled(data)
+                return self._unpickle(data)
             case Ext.BYTEARRAY:
                 return bytearray(data)
             case Ext.SURROGATES:
@@ -154,9 +166,31 @@ class ObjectCodec:
         raise ConfigError("was written by a newer release of tqasync: upgrade this one")
 
 
-def _text(value: str) -> str | msgpack.Ext:
+def _escape_surrogates(value: str) -> str | msgpack.Ext:
     try:
         value.encode()
     except UnicodeEncodeError:
         return msgpack.Ext(Ext.SURROGATES.value, value.encode("utf-8", "surrogatepass"))
     return value
+
+
+class _StringBuffer(ctypes.Array[ctypes.c_ubyte]):
+    """A string's bytes and whatever follows them. A view keeps this, and so the string, alive."""
+
+    _type_ = ctypes.c_ubyte
+    _length_ = 1 << 46  # ctypes would make a class for each length
+
+    __slots__ = ("text",)  # each object that outlives a row brings a full collection nearer
+    text: str
+
+
+def _utf8_of(text: str) -> memoryview:
+    """A string's UTF-8, without a copy where CPython already holds it that way.
+
+    A put holds all its values at once, and copying them into fresh pages would dominate it.
+    """
+    if len(text) >= _MIN_VIEW_LENGTH and text.isascii():
+        buffer = _StringBuffer.from_address(_address_of_utf8(text, None))
+        buffer.text = text
+        return memoryview(buffer).cast("B")[: len(text)].toreadonly()
+    return memoryview(text.encode("utf-8", "surrogatepass"))

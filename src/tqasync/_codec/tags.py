@@ -1,4 +1,4 @@
-"""Tags as MessagePack maps, which the controller can read without torch."""
+"""Encodes rows' tags as MessagePack maps, which the controller can read without torch."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any

@@ -1,4 +1,4 @@
-"""Tensors and arrays as plain bytes, for every dtype that torch has."""
+"""Converts between tensors or arrays and plain bytes, for every dtype that torch has."""
 
 from contextlib import suppress
 from functools import cache

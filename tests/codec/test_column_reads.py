@@ -15,6 +15,6 @@ def test_spans_end_where_the_blob_changes_or_has_a_gap(run):
     cells.append((1, 77, 0, 0))
     fields, names = {"x": Field("ragged", "int32", (-1,))}, {1: "a", 2: "b"}
     layout = wire.Layout(len(cells), fields, np.array(cells, np.uint32).tobytes(), names)
-    [strip] = column_reads_of(layout, 1, len(cells))
-    assert strip.spans == [("a", 8, 16 * run - 8), ("b", 16 * run, 8 * run), ("b", 0, 8 * run)]
-    assert strip.nbytes == 32 * run - 8
+    [column] = column_reads_of(layout, 1, len(cells))
+    assert column.spans == [("a", 8, 16 * run - 8), ("b", 16 * run, 8 * run), ("b", 0, 8 * run)]
+    assert column.nbytes == 32 * run - 8

@@ -7,7 +7,7 @@ from tqasync._wire import TaskConfig
 from tqasync.samplers._packing import pack
 
 
-def plan_for(ranks, batch_size, **arguments):
+def config_for(ranks, batch_size, **arguments):
     return TaskConfig(("x",), batch_size, ranked=True, dp_size=ranks, balance="x", **arguments)
 
 
@@ -21,7 +21,7 @@ def micro_batches(packed):
 def test_the_busiest_of_eight_ranks_is_within_one_percent_of_the_mean(sigma):
     for seed in range(100):
         lengths = np.random.default_rng(seed).lognormal(6, sigma, 512).astype(int)
-        packed = pack(512, plan_for(8, 64), None, lengths.tolist())
+        packed = pack(512, config_for(8, 64), None, lengths.tolist())
         assert (sorted(packed.order), packed.shares) == (list(range(512)), [[64]] * 8)
         loads = lengths[packed.order].reshape(8, 64).sum(axis=1)
         assert loads.max() <= 1.01 * loads.mean()
@@ -37,8 +37,8 @@ def test_the_busiest_of_eight_ranks_is_within_one_percent_of_the_mean(sigma):
 def test_any_step_is_cut_into_equally_many_micro_batches_within_budget(groups, ranks, limit, tail):
     lengths = [length for group in groups for length in group]
     group_of = [index for index, group in enumerate(groups) for _ in group]
-    plan = plan_for(ranks, -(-len(groups) // ranks), max_tokens=limit, tail=tail)
-    shares = micro_batches(pack(len(lengths), plan, list(map(len, groups)), lengths))
+    config = config_for(ranks, -(-len(groups) // ranks), max_tokens=limit, tail=tail)
+    shares = micro_batches(pack(len(lengths), config, list(map(len, groups)), lengths))
 
     assert len(shares) == ranks
     assert len(set(map(len, shares))) == 1

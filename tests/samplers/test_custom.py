@@ -46,7 +46,9 @@ class Longest(Highest):
 async def test_a_sampler_gets_its_options_and_hears_of_tags_and_of_cleared_rows():
     async with tqasync.open(samplers={"highest": Highest}) as tq:
         await tq.declare("p", tasks=["t"])
-        meta = await tq.put("p", numbered(6), tags=[{"score": it} for it in (3, 9, 1, 7, 5, 4)])
+        meta = await tq.put(
+            "p", numbered(6), tags=[{"score": score} for score in (3, 9, 1, 7, 5, 4)]
+        )
         await tq.seal("p")
         stream = reader(tq, sampler="highest", sampler_options={"least": 2}, prefetch=0)
         assert await take(stream) == [1, 3]
@@ -59,7 +61,7 @@ async def test_a_sampler_gets_its_options_and_hears_of_tags_and_of_cleared_rows(
 
 async def test_a_sampler_sees_the_lengths_of_ragged_rows():
     async with tqasync.open(samplers={"longest": Longest}) as tq:
-        await tq.put("p", numbered(3) | {"tokens": [torch.ones(it) for it in (2, 1, 5)]})
+        await tq.put("p", numbered(3) | {"tokens": [torch.ones(length) for length in (2, 1, 5)]})
         await tq.seal("p")
         assert await rest(reader(tq, 3, fields=["x", "tokens"], sampler="longest")) == [[2, 0, 1]]
 

@@ -24,7 +24,7 @@ class TestPriority(SamplerSuite):
 
 
 def rows(ids, priorities):
-    return StaticRows(ids, tags=[{"priority": float(it)} for it in priorities])
+    return StaticRows(ids, tags=[{"priority": float(priority)} for priority in priorities])
 
 
 def passes_chi_squared(counts, chances):

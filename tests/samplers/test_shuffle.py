@@ -29,11 +29,11 @@ async def test_the_seed_and_the_epoch_decide_the_order(tq):
     first = await order(tq, "a", seed=1)
     assert await order(tq, "b", seed=1) == first
     others = [await order(tq, "c", seed=2), await order(tq, "a", epoch=1, seed=1)]
-    assert len({tuple(it) for it in [first, *others, range(30)]}) == 4
-    assert all(sorted(it) == list(range(30)) for it in [first, *others])
+    assert len({tuple(rows) for rows in [first, *others, range(30)]}) == 4
+    assert all(sorted(rows) == list(range(30)) for rows in [first, *others])
 
 
-async def test_a_window_keeps_every_row_near_its_turn(tq):
+async def test_a_window_keeps_every_row_near_its_place(tq):
     await fill(tq, 50)
     got = await order(tq, "t", window=5)
     assert got != sorted(got) == list(range(50))
@@ -53,7 +53,7 @@ async def test_the_order_of_windows_follows_neither_timing_nor_other_partitions(
 
 
 @pytest.mark.parametrize("window", [None, 12])
-async def test_the_order_goes_on_under_other_arguments(tq, window):
+async def test_the_order_continues_under_other_arguments(tq, window):
     await fill(tq, 50, declare=False)
     expected = await order(tq, "a", window=window)
     async with reader(tq, 5, sampler="shuffle", sampler_options={"window": window}) as stream:

@@ -1,4 +1,4 @@
-"""The orders that follow from the rows' places alone, so that one number marks a point in them."""
+"""Row orders that follow from places alone, so that one key marks a saved position in them."""
 
 from dataclasses import dataclass
 from typing import Protocol, TypeAlias
@@ -12,8 +12,10 @@ Keys: TypeAlias = NDArray[np.float64]
 
 
 class Order(Protocol):
+    """Gives each row a sort key that depends only on its place."""
+
     def keys(self, places: Ids) -> Keys:
-        """Rows go in the order of these numbers, none of which is negative."""
+        """The sort key of each row, which is never negative."""
 
     def reach(self, places: Ids, placed: int) -> int:
         """How many of the `placed` rows so far had a chance of being chosen instead of these."""
@@ -23,6 +25,8 @@ class Order(Protocol):
 
 
 class FifoOrder:
+    """The order of the places themselves."""
+
     def keys(self, places: Ids) -> Keys:
         return places.astype(np.float64)
 
@@ -35,7 +39,10 @@ class FifoOrder:
 
 @dataclass(frozen=True, slots=True)
 class ShuffledOrder:
-    """Saved states hold these keys, so a change to them needs a new version of that format."""
+    """A seeded random order, over all rows or within each `window` of places.
+
+    Saved states hold these keys, so a change to them needs a new version of that format.
+    """
 
     seed: int
     epoch: int
@@ -43,10 +50,10 @@ class ShuffledOrder:
 
     def keys(self, places: Ids) -> Keys:
         salt = scramble(scramble(np.array([self.seed % 2**63])) ^ np.uint64(self.epoch))
-        chance: Keys = (scramble(scramble(places) ^ salt) >> np.uint64(11)) / 2.0**53
+        uniform: Keys = (scramble(scramble(places) ^ salt) >> np.uint64(11)) / 2.0**53
         if self.window is None:
-            return chance
-        return np.asarray(places // self.window * self.window + chance * self.window)
+            return uniform
+        return np.asarray(places // self.window * self.window + uniform * self.window)
 
     def reach(self, places: Ids, placed: int) -> int:
         if self.window is None:

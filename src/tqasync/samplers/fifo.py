@@ -3,34 +3,34 @@
 from typing import Any
 
 from tqasync.protocols import Ids, Request, Rows, Selection
-from tqasync.samplers._id_deque import IdDeque
+from tqasync.samplers._structures import IdDeque
 
 
 class Fifo:
-    """Rows that come back go first, since they have waited longest."""
+    """Selects the oldest ready rows. Returned rows go first, since they have waited longest."""
 
     def __init__(self) -> None:
-        self._line = IdDeque()
+        self._deque = IdDeque()
 
     def add(self, rows: Rows) -> None:
         if rows.returned:
-            self._line.prepend(rows.ids)
+            self._deque.prepend(rows.ids)
         else:
-            self._line.append(rows.ids)
+            self._deque.append(rows.ids)
 
     def retag(self, rows: Rows) -> None:
         pass
 
     def remove(self, ids: Ids) -> None:
-        self._line.strike(ids)
+        self._deque.remove(ids)
 
     def select(self, request: Request) -> Selection | None:
-        if not request.is_met_by(len(self._line)):
+        if not request.is_met_by(len(self._deque)):
             return None
-        return Selection(self._line.take(request.size))
+        return Selection(self._deque.take(request.size))
 
     def state_dict(self) -> dict[str, Any]:
-        return {"line": self._line.listed()}
+        return {"line": self._deque.to_array()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._line.append(state["line"])
+        self._deque.append(state["line"])

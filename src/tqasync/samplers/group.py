@@ -8,7 +8,10 @@ from tqasync.protocols import Ids, Request, Rows, Selection
 
 
 class WholeGroups:
-    """With `drop_uniform`, a group whose rows all have the same value of that tag is dropped."""
+    """Selects whole groups, oldest first.
+
+    With `drop_uniform`, a group whose rows all have the same value of that tag is dropped.
+    """
 
     whole_groups = True
 
@@ -56,8 +59,9 @@ class WholeGroups:
         self._uniform = dict.fromkeys(state["uniform"])
 
     def _record(self, rows: Rows) -> list[int]:
+        """Store the rows' tag values, note which groups are uniform, and return their groups."""
         ids, groups = rows.ids.tolist(), rows.groups.tolist()
-        values = [None] * len(ids) if self._tag is None else [it[self._tag] for it in rows.tags]
+        values = [None] * len(ids) if self._tag is None else [tags[self._tag] for tags in rows.tags]
         for row, group, value in zip(ids, groups, values, strict=True):
             self._groups.setdefault(group, {})[row] = value
             self._group_of[row] = group

@@ -13,10 +13,10 @@ import numpy as np
 from tqasync import _checks as checks
 from tqasync.errors import ConfigError
 from tqasync.protocols import Ids, Request, Rows, Selection
-from tqasync.samplers._sum_tree import SumTree
+from tqasync.samplers._structures import SumTree
 
-_HEAVIEST = 1e290  # no sum of weights below this overflows
-_LIGHTEST = 1e-305  # a priority above 0 never underflows to a weight of 0
+_MAX_WEIGHT = 1e290  # no sum of weights below this overflows
+_MIN_WEIGHT = 1e-305  # a priority above 0 never underflows to a weight of 0
 
 
 @dataclass(slots=True)
@@ -28,9 +28,10 @@ class _Entry:
 
 
 class Priority:
-    """A row's weight is `priority ** alpha`. It retires with its last allowed draw.
+    """Draws rows with replacement, each with the weight `priority ** alpha`.
 
-    A row of priority 0 is not drawn while any other is left, or may still come.
+    A row retires with its last allowed draw. A row of priority 0 is not drawn while any other is
+    left, or may still come.
     """
 
     def __init__(
@@ -49,7 +50,7 @@ class Priority:
         self._seed = checks.integer("seed", seed, least=0)
         self._min_size = checks.integer("min_size", min_size)
         self._max_size = checks.integer_or_none("max_size", max_size, least=self._min_size)
-        self._draws = checks.integer_or_none("max_times_sampled", max_times_sampled) or 2**62
+        self._max_draws = checks.integer_or_none("max_times_sampled", max_times_sampled) or 2**62
         self.needs_tags = (self._tag,)
         self._rng: np.random.Generator | None = None
         self._tree = SumTree()
@@ -63,11 +64,11 @@ class Priority:
             self._weight(tags)
 
     def add(self, rows: Rows) -> None:
-        """A returned row stands for one draw that was never acked."""
+        """Add rows. A returned row gets back one draw, which was never acked."""
         ids = rows.ids.tolist()
         for id in ids:
-            entry = self._entries.get(id) or self._enter(id, oldest=rows.returned)
-            draws = 1 if rows.returned else self._draws
+            entry = self._entries.get(id) or self._insert(id, oldest=rows.returned)
+            draws = 1 if rows.returned else self._max_draws
             entry.draws_left += draws
             self._available += draws if entry.weight else 0
         self.retag(rows)
@@ -79,7 +80,7 @@ class Priority:
                 weights.append(self._weight(tags))
             except ValueError as error:
                 raise ValueError(f"row id {id}: {error}; update or clear it") from None
-        self._weigh([self._entries[id] for id in ids], weights)
+        self._set_weights([self._entries[id] for id in ids], weights)
 
     def remove(self, ids: Ids) -> None:
         self._retire([self._entries[id] for id in ids.tolist()])
@@ -106,7 +107,7 @@ class Priority:
             if not self._available:
                 if not request.sealed:
                     break
-                self._weigh(list(self._entries.values()), [1.0] * len(self._entries))
+                self._set_weights(list(self._entries.values()), [1.0] * len(self._entries))
             for entry, probability, stays in self._draw(request.size - len(ids), self._rng):
                 ids.append(entry.id)
                 kept.append(stays)
@@ -116,36 +117,39 @@ class Priority:
     def state_dict(self) -> dict[str, Any]:
         entries = self._entries.values()
         return {
-            "entries": np.array([(it.id, it.slot, it.draws_left) for it in entries], np.int64),
-            "weights": np.array([it.weight for it in entries]),
+            "entries": np.array([(row.id, row.slot, row.draws_left) for row in entries], np.int64),
+            "weights": np.array([entry.weight for entry in entries]),
             "vacant": self._vacant,
             "leaves": self._tree.leaves,
             "rng": self._rng and json.dumps(self._rng.bit_generator.state),  # has 128-bit integers
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        entries = [_Entry(*it) for it in state["entries"].tolist()]
-        self._entries = OrderedDict((it.id, it) for it in entries)
+        entries = [_Entry(*values) for values in state["entries"].tolist()]
+        self._entries = OrderedDict((entry.id, entry) for entry in entries)
         self._vacant = list(state["vacant"])
         empty = [_Entry(-1, slot, 0) for slot in self._vacant]
-        self._slots = sorted([*entries, *empty], key=lambda it: it.slot)
+        self._slots = sorted([*entries, *empty], key=lambda entry: entry.slot)
         weights, leaves = state["weights"].tolist(), state["leaves"]
         if (
-            [it.slot for it in self._slots] != list(range(len(self._slots)))
+            [entry.slot for entry in self._slots] != list(range(len(self._slots)))
             or len(self._entries) != len(entries)
-            or not all(it.draws_left > 0 for it in entries)
-            or not all(0 <= weight <= _HEAVIEST for weight in weights)
+            or not all(entry.draws_left > 0 for entry in entries)
+            or not all(0 <= weight <= _MAX_WEIGHT for weight in weights)
             or not 0 < leaves <= 4 * len(self._slots) + 1024
         ):
             raise ValueError("its parts do not fit together")  # a draw might never end
         self._tree = SumTree(leaves)
-        self._weigh(entries, weights)
+        self._set_weights(entries, weights)
         if state["rng"]:
             self._rng = np.random.default_rng()
             self._rng.bit_generator.state = json.loads(state["rng"])
 
     def _draw(self, count: int, rng: np.random.Generator) -> list[tuple[_Entry, float, bool]]:
-        """Up to `count` draws. Those that hit a row which has just retired are rejected."""
+        """Make up to `count` draws, each as its entry, its probability and whether the row stays.
+
+        A draw that hits a row which has just retired is rejected.
+        """
         drawn, retired = [], []
         total = whole = self._tree.total
         for slot in self._tree.draw(count, rng).tolist():
@@ -167,13 +171,13 @@ class Priority:
         if isinstance(priority, int | float) and 0 <= priority < math.inf:
             if not priority:
                 return 0.0
-            if self._alpha * math.log(priority) < math.log(_HEAVIEST):
-                return max(float(priority**self._alpha), _LIGHTEST)
+            if self._alpha * math.log(priority) < math.log(_MAX_WEIGHT):
+                return max(float(priority**self._alpha), _MIN_WEIGHT)
         raise ValueError(
             f"tag {self._tag!r} must be a finite number of at least 0, not {priority!r}"
         )
 
-    def _enter(self, id: int, *, oldest: bool) -> _Entry:
+    def _insert(self, id: int, *, oldest: bool) -> _Entry:
         entry = _Entry(id, self._vacant.pop() if self._vacant else len(self._slots), 0)
         self._slots[entry.slot : entry.slot + 1] = [entry]
         self._entries[id] = entry
@@ -181,14 +185,14 @@ class Priority:
             self._entries.move_to_end(id, last=False)
         return entry
 
-    def _weigh(self, entries: list[_Entry], weights: list[float]) -> None:
+    def _set_weights(self, entries: list[_Entry], weights: list[float]) -> None:
         for entry, weight in zip(entries, weights, strict=True):
             self._available += entry.draws_left * ((weight > 0) - (entry.weight > 0))
             entry.weight = weight
         self._tree.set([entry.slot for entry in entries], weights)
 
     def _retire(self, entries: list[_Entry]) -> None:
-        self._weigh(entries, [0.0] * len(entries))
+        self._set_weights(entries, [0.0] * len(entries))
         for entry in entries:
             del self._entries[entry.id]
             self._vacant.append(entry.slot)

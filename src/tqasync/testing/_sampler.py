@@ -1,4 +1,4 @@
-"""What every `Sampler` must do, whichever order it chooses."""
+"""The conformance suite for samplers, whichever order they choose."""
 
 import random
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -11,7 +11,7 @@ import pytest
 from tqasync._formats.encoding import Decoder, encode
 from tqasync.protocols import Ids, Request, Sampler, SamplerFactory
 
-_FOR_EVER = 50  # steps in a row in which no row retires
+_MAX_REPLAY_STEPS = 50  # steps in a row in which no row retires
 
 
 class StaticRows:
@@ -49,34 +49,35 @@ class StaticRows:
         self._open = False
 
 
-class _Task:
-    """Plays the controller for one sampler, and checks each of its answers."""
+class _Harness:
+    """Drives one sampler as the controller would, and checks each of its selections."""
 
     def __init__(self, suite: "SamplerSuite", factory: SamplerFactory) -> None:
         self._suite = suite
         self._sampler: Sampler = factory()
         self._grouped = bool(getattr(self._sampler, "whole_groups", False))
-        self.unit = suite.group_size if self._grouped else 1
+        self.item_rows = suite.group_size if self._grouped else 1
         self.held: set[int] = set()
         self.selected: list[int] = []
 
-    def run(self, first_step: int, *, steps: int) -> list[int]:
-        rows = self._suite.step_size * self.unit
+    def row_ids(self, first_step: int, *, steps: int) -> list[int]:
+        """The ids of the rows that fill `steps` steps, from `first_step` on."""
+        rows = self._suite.step_size * self.item_rows
         return list(range(first_step * rows, (first_step + steps) * rows))
 
-    def units(self, ids: Iterable[int]) -> list[list[int]]:
-        """Rows as a step's size counts them: in their groups, or one by one."""
-        return [list(rows) for _, rows in groupby(sorted(ids), lambda row: row // self.unit)]
+    def items(self, ids: Iterable[int]) -> list[list[int]]:
+        """Group rows as a step's size counts them: by their groups, or one by one."""
+        return [list(rows) for _, rows in groupby(sorted(ids), lambda row: row // self.item_rows)]
 
     def add(self, ids: Sequence[int], *, returned: bool = False) -> None:
         self.held.update(ids)
-        self._pass(self._sampler.add, ids, [self._suite.tags(row) for row in ids], returned)
+        self._call(self._sampler.add, ids, [self._suite.tags(row) for row in ids], returned)
 
     def retag(self, ids: Sequence[int]) -> None:
-        self._pass(self._sampler.retag, ids, [self._suite.new_tags(row) for row in ids], False)
+        self._call(self._sampler.retag, ids, [self._suite.new_tags(row) for row in ids], False)
 
     def remove(self, ids: Sequence[int]) -> None:
-        """The rest of a row's group follows it, in a call of its own."""
+        """Remove rows, and then the rest of their groups in a call of its own."""
         for leaving in (ids, sorted(self._with_their_groups(ids).difference(ids))):
             if leaving:
                 self.held.difference_update(leaving)
@@ -96,7 +97,7 @@ class _Task:
         assert set(step).isdisjoint(dropped), "a selection drops a row of its own step"
         assert self.held.issuperset(step + dropped), "a selection names rows that are not held"
         assert all(isinstance(reason, str) for reason in selection.dropped)
-        assert self._count(step, selection.sizes) <= request.size, "the step is too large"
+        assert self._count_items(step, selection.sizes) <= request.size, "the step is too large"
         assert self._with_their_groups(dropped) == set(dropped), "part of a group is dropped"
         if (chances := selection.probabilities) is not None:
             assert len(chances) == len(step), "`probabilities` needs an entry for each draw"
@@ -106,7 +107,7 @@ class _Task:
         return step
 
     def restart(self, factory: SamplerFactory) -> None:
-        """Go on with a new sampler, if the old one can hand on its state."""
+        """Replace the sampler with a new one that loads its state, if it has `state_dict`."""
         if save := getattr(self._sampler, "state_dict", None):
             state, successor = Decoder[Any](Any).decode(encode(save())), factory()
             assert hasattr(successor, "load_state_dict"), "`state_dict` needs `load_state_dict`"
@@ -116,17 +117,17 @@ class _Task:
     def drain(self) -> None:
         """Select until no row is left, or until the sampler is seen to replay for ever."""
         replayed = 0
-        while (before := len(self.held)) and replayed < _FOR_EVER:
+        while (before := len(self.held)) and replayed < _MAX_REPLAY_STEPS:
             step = self.select(sealed=True)
             replayed = 0 if len(self.held) < before else replayed + 1
             assert step or not replayed, "rows are stranded though the partition is sealed"
         assert self.held or not self.select(sealed=True)
 
     def _with_their_groups(self, ids: Sequence[int]) -> set[int]:
-        groups = {row // self.unit for row in ids}
-        return {row for row in self.held if row // self.unit in groups}
+        groups = {row // self.item_rows for row in ids}
+        return {row for row in self.held if row // self.item_rows in groups}
 
-    def _count(self, step: list[int], sizes: Sequence[int] | None) -> int:
+    def _count_items(self, step: list[int], sizes: Sequence[int] | None) -> int:
         if sizes is None:
             assert not (self._grouped and step), "a sampler of whole groups must give `sizes`"
             return len(step)
@@ -137,7 +138,7 @@ class _Task:
             assert self._with_their_groups(rows) == set(rows), "`sizes` cuts a group"
         return len(sizes)
 
-    def _pass(
+    def _call(
         self,
         method: Callable[[StaticRows], None],
         ids: Sequence[int],
@@ -150,14 +151,16 @@ class _Task:
             if check := getattr(self._sampler, "check_tags", None):
                 check(row_tags)
         lengths = [self._suite.length(row) for row in ids]
-        groups = [1 + row // self.unit for row in ids] if self._grouped else None
+        groups = [1 + row // self.item_rows for row in ids] if self._grouped else None
         rows = StaticRows(ids, tags=tags, lengths=lengths, groups=groups, returned=returned)
         method(rows)
         rows.close()
 
 
 class SamplerSuite:
-    """Inherit from this in a class named `Test...`, and override the fixture `factory`.
+    """The tests that every `Sampler` must pass.
+
+    Inherit from this in a class named `Test...`, and override the fixture `factory`.
 
     A sampler that reads tags or lengths also overrides `tags` or `length`. Rows come in runs of
     consecutive ids that start at a multiple of `step_size`, so `row // 4` makes whole groups.
@@ -183,88 +186,88 @@ class SamplerSuite:
         return 1 + row * 7 % 13
 
     def test_without_rows_nothing_is_selected(self, factory: SamplerFactory) -> None:
-        task = _Task(self, factory)
-        assert task.select() == task.select(flush=True) == task.select(sealed=True) == []
+        harness = _Harness(self, factory)
+        assert harness.select() == harness.select(flush=True) == harness.select(sealed=True) == []
 
     @pytest.mark.parametrize("first", [0, 1 << 40])
     def test_each_row_is_selected_or_dropped_once(
         self, factory: SamplerFactory, first: int
     ) -> None:
-        task = _Task(self, factory)
-        task.add(task.run(first, steps=5))
-        task.drain()
-        assert task.selected, "every row was dropped"
+        harness = _Harness(self, factory)
+        harness.add(harness.row_ids(first, steps=5))
+        harness.drain()
+        assert harness.selected, "every row was dropped"
 
     def test_a_saved_state_goes_on_in_the_same_way(self, factory: SamplerFactory) -> None:
-        unbroken, restarted = tasks = _Task(self, factory), _Task(self, factory)
-        for turn in range(4):
-            for task in tasks:
-                task.add(task.run(3 * turn, steps=3))
-                task.select()
-                task.remove(sorted(task.held)[-1:])
+        unbroken, restarted = harnesses = _Harness(self, factory), _Harness(self, factory)
+        for lap in range(4):
+            for harness in harnesses:
+                harness.add(harness.row_ids(3 * lap, steps=3))
+                harness.select()
+                harness.remove(sorted(harness.held)[-1:])
             restarted.restart(factory)
-        for task in tasks:
-            task.drain()
+        for harness in harnesses:
+            harness.drain()
         assert restarted.selected == unbroken.selected
 
     def test_sealing_strands_no_row_of_a_short_last_step(self, factory: SamplerFactory) -> None:
-        task = _Task(self, factory)
-        task.add(task.run(0, steps=3)[:-1])
-        task.select()
-        task.drain()
-        assert task.selected
+        harness = _Harness(self, factory)
+        harness.add(harness.row_ids(0, steps=3)[:-1])
+        harness.select()
+        harness.drain()
+        assert harness.selected
 
     def test_removed_rows_are_never_selected(self, factory: SamplerFactory) -> None:
-        task = _Task(self, factory)
-        task.add(task.run(0, steps=4))
-        task.select()
-        removed = [rows[0] for rows in task.units(task.held)[::3]]
-        task.remove(removed)
-        task.selected = []
-        task.drain()
-        assert not set(removed) & set(task.selected)
+        harness = _Harness(self, factory)
+        harness.add(harness.row_ids(0, steps=4))
+        harness.select()
+        removed = [rows[0] for rows in harness.items(harness.held)[::3]]
+        harness.remove(removed)
+        harness.selected = []
+        harness.drain()
+        assert not set(removed) & set(harness.selected)
 
     def test_returned_rows_are_selected_again(self, factory: SamplerFactory) -> None:
-        task = _Task(self, factory)
-        task.add(task.run(0, steps=3))
-        task.drain()
-        first_pass, task.selected = task.selected, []
-        task.add(first_pass, returned=True)
-        task.drain()
-        if not task.held:  # a sampler that replays for ever owes no particular draw
-            assert sorted(task.selected) == sorted(first_pass)
+        harness = _Harness(self, factory)
+        harness.add(harness.row_ids(0, steps=3))
+        harness.drain()
+        first_pass, harness.selected = harness.selected, []
+        harness.add(first_pass, returned=True)
+        harness.drain()
+        if not harness.held:  # a sampler that replays for ever owes no particular draw
+            assert sorted(harness.selected) == sorted(first_pass)
 
     def test_retagging_neither_repeats_nor_loses_a_row(self, factory: SamplerFactory) -> None:
-        task = _Task(self, factory)
-        task.add(rows := task.run(0, steps=3))
-        task.retag(rows[::2])
-        task.retag(rows[::4])
-        task.drain()
-        assert task.selected
+        harness = _Harness(self, factory)
+        harness.add(rows := harness.row_ids(0, steps=3))
+        harness.retag(rows[::2])
+        harness.retag(rows[::4])
+        harness.drain()
+        assert harness.selected
 
     def test_the_same_history_gives_the_same_steps(self, factory: SamplerFactory) -> None:
-        tasks = [_Task(self, factory), _Task(self, factory)]
-        for task in tasks:
-            task.add(task.run(0, steps=6))
-        for task in tasks:
-            task.drain()
-        assert tasks[0].selected == tasks[1].selected
+        harnesses = [_Harness(self, factory), _Harness(self, factory)]
+        for harness in harnesses:
+            harness.add(harness.row_ids(0, steps=6))
+        for harness in harnesses:
+            harness.drain()
+        assert harnesses[0].selected == harnesses[1].selected
 
     @pytest.mark.parametrize("seed", range(10))
     def test_any_mix_of_calls_accounts_for_every_row(
         self, factory: SamplerFactory, seed: int
     ) -> None:
-        task, chance = _Task(self, factory), random.Random(seed)
-        for turn in range(40):
-            units = task.units(task.run(turn * 2, steps=2))
-            chance.shuffle(units)
-            for arrival in (units[:3], units[3:]):
-                task.add(list(chain(*arrival)))
-                step = task.select(flush=chance.random() < 0.2)
-                if step and chance.random() < 0.3:
-                    task.add(step, returned=True)
-            for change in (task.retag, task.remove):
-                if task.held and chance.random() < 0.3:
-                    change(chance.sample(sorted(task.held), min(2, len(task.held))))
-        task.drain()
-        assert task.selected
+        harness, rng = _Harness(self, factory), random.Random(seed)
+        for lap in range(40):
+            items = harness.items(harness.row_ids(lap * 2, steps=2))
+            rng.shuffle(items)
+            for arrival in (items[:3], items[3:]):
+                harness.add(list(chain(*arrival)))
+                step = harness.select(flush=rng.random() < 0.2)
+                if step and rng.random() < 0.3:
+                    harness.add(step, returned=True)
+            for change in (harness.retag, harness.remove):
+                if harness.held and rng.random() < 0.3:
+                    change(rng.sample(sorted(harness.held), min(2, len(harness.held))))
+        harness.drain()
+        assert harness.selected

@@ -1,19 +1,79 @@
-"""What every `Storage` must do."""
+"""The conformance suite for storage backends, and its fixtures."""
 
 import asyncio
 import multiprocessing
 import random
-from collections.abc import AsyncIterator, Sequence
+import uuid
+from collections.abc import AsyncIterator, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import AsyncExitStack
+from dataclasses import dataclass, field
+from typing import Any, Self
 
 import pytest
 import pytest_asyncio
 
 from tqasync.errors import DataLost
 from tqasync.protocols import Read, Site, Storage, StorageFactory
-from tqasync.testing._backend import Backend, Sites
 
 MIB = 1 << 20
+
+
+@dataclass(frozen=True)
+class Backend:
+    """A backend under test. Another process must be able to import `factory`."""
+
+    factory: StorageFactory
+    url: str = field(repr=False)
+    options: Mapping[str, Any] = field(default_factory=dict, repr=False)
+
+
+class Sites:
+    """Opens a backend for one new queue as a real queue does: the owner first, and closed last.
+
+    Leaving the context deletes the queue's blobs, and closes every client.
+    """
+
+    owner: Storage
+
+    def __init__(self, backend: Backend) -> None:
+        self.backend = backend
+        self.queue = uuid.uuid4().hex
+        self._clients: list[Storage] = []
+
+    async def __aenter__(self) -> Self:
+        self.owner = await self.backend.factory(self.site(owner=True))
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        async with AsyncExitStack() as stack:
+            stack.push_async_callback(self.owner.aclose)
+            stack.push_async_callback(self._delete_blobs)
+            for client in self._clients:
+                stack.push_async_callback(client.aclose)
+
+    def site(self, writer: str | None = None, *, owner: bool = False) -> Site:
+        return Site(
+            url=self.backend.url,
+            queue=self.queue,
+            writer=writer or uuid.uuid4().hex,
+            owner=owner,
+            options=self.backend.options,
+        )
+
+    async def open(self, writer: str | None = None) -> Storage:
+        """Open the site as one more client."""
+        client = await self.backend.factory(self.site(writer))
+        self._clients.append(client)
+        return client
+
+    async def close(self, client: Storage) -> None:
+        """Close a client before the context ends."""
+        self._clients.remove(client)
+        await client.aclose()
+
+    async def _delete_blobs(self) -> None:
+        await self.owner.delete(await self.owner.list())
 
 
 def noise(size: int, seed: int = 0) -> bytes:
@@ -32,11 +92,16 @@ async def fetch(storage: Storage, ranges: Sequence[tuple[str, int, int]]) -> lis
 
 
 async def holds(storage: Storage, blob: str, data: bytes) -> bool:
-    """Compares out of pytest's sight, which would take minutes to show a difference of MBs."""
+    """Whether a blob starts with `data`.
+
+    It compares outside an `assert`, where pytest would take minutes to show a difference of MBs.
+    """
     return await fetch(storage, [(blob, 0, len(data))]) == [data]
 
 
-def _echo(factory: StorageFactory, site: Site, blob: str, size: int) -> str:
+def _store_reversed(factory: StorageFactory, site: Site, blob: str, size: int) -> str:
+    """Read a blob and store it reversed. This runs in another process."""
+
     async def reverse() -> str:
         storage = await factory(site)
         try:
@@ -50,7 +115,10 @@ def _echo(factory: StorageFactory, site: Site, blob: str, size: int) -> str:
 
 @pytest.mark.asyncio
 class StorageSuite:
-    """Inherit from this in a class named `Test...`, and override the fixture `backend`."""
+    """The tests that every `Storage` must pass.
+
+    Inherit from this in a class named `Test...`, and override the fixture `backend`.
+    """
 
     large_blob_bytes = 34 * MIB + 5
     """Should exceed any size at which the backend cuts a blob up."""
@@ -74,8 +142,8 @@ class StorageSuite:
         storage = await sites.open()
         blob = await put(storage, b"stressed")
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-            echo = process.submit(_echo, sites.backend.factory, sites.site(), blob, 8)
-            answer = await asyncio.wrap_future(echo)
+            job = process.submit(_store_reversed, sites.backend.factory, sites.site(), blob, 8)
+            answer = await asyncio.wrap_future(job)
         assert await fetch(storage, [(answer, 0, 8)]) == [b"desserts"]
 
     async def test_a_put_takes_thousands_of_buffers(self, sites: Sites) -> None:
@@ -225,8 +293,8 @@ class StorageSuite:
     ) -> None:
         storage = await sites.open("cancelled")
         data = noise(3 * MIB)
-        for turns in (1, 2, 3, 5, 8, 20, 100):
-            await _cancel_after(turns, asyncio.create_task(put(storage, data)))
+        for iterations in (1, 2, 3, 5, 8, 20, 100):
+            await _cancel_after(iterations, asyncio.create_task(put(storage, data)))
         assert await holds(storage, await put(storage, data), data)
         await sites.close(storage)
         await sites.owner.delete(await sites.owner.list("cancelled"))
@@ -244,15 +312,16 @@ class StorageSuite:
             finally:
                 buffer[:] = bytes(len(data))
 
-        for turns in (1, 2, 3, 5, 8, 20, 100):
-            await _cancel_after(turns, asyncio.create_task(get_then_reuse()))
+        for iterations in (1, 2, 3, 5, 8, 20, 100):
+            await _cancel_after(iterations, asyncio.create_task(get_then_reuse()))
             assert await holds(storage, blob, data)
             untouched = buffer.tobytes() == bytes(len(data))
             assert untouched, "get wrote into a buffer after it had been cancelled"
 
 
-async def _cancel_after(turns: int, call: asyncio.Task[object]) -> None:
-    for _ in range(turns):
+async def _cancel_after(iterations: int, call: asyncio.Task[object]) -> None:
+    """Cancel a call after so many iterations of the event loop, unless it has finished."""
+    for _ in range(iterations):
         await asyncio.sleep(0)
     if call.cancel():
         await asyncio.wait([call])

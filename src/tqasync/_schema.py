@@ -1,4 +1,4 @@
-"""What a partition's fields are. Nothing here knows of torch."""
+"""A partition's schema: field names, field types and declarations. It needs no torch."""
 
 from collections.abc import Collection, Iterable
 from typing import Literal, TypeAlias
@@ -27,6 +27,7 @@ def field_name(key: FieldKey) -> str:
 
 
 def field_key(name: str) -> FieldKey:
+    """The key that users know a field by: the inverse of `field_name`."""
     return tuple(name.split(_NESTED)) if _NESTED in name else name
 
 
@@ -52,6 +53,7 @@ def dotted(name: str) -> str:
 
 
 def is_within(name: str, parent: str) -> bool:
+    """Whether the field `name` is nested in `parent`, at any depth."""
     return name.startswith(parent + _NESTED)
 
 

@@ -1,4 +1,4 @@
-"""What travels beside a batch."""
+"""`BatchMeta`, which names the rows of a batch and carries their keys, tags and lease ref."""
 
 import operator
 from collections.abc import Iterable
@@ -62,7 +62,7 @@ class BatchMeta(Struct, frozen=True):
         return replace(self, _lease_ref=lease_ref, **columns)
 
     def _cut(self, sizes: list[int]) -> list[Self]:
-        """A step's share as its micro-batches."""
+        """Split the meta of a share into those of its micro-batches."""
         if len(sizes) == 1:
             return [self]
         return [
@@ -71,6 +71,7 @@ class BatchMeta(Struct, frozen=True):
         ]
 
     def _rows(self, index: Any) -> Iterable[int]:
+        """The row indices that a slice, an integer, a list or a mask selects."""
         if isinstance(index, slice):
             return range(len(self))[index]
         if hasattr(index, "tolist"):

@@ -25,7 +25,7 @@ Ids: TypeAlias = NDArray[np.int64]
 
 @dataclass(frozen=True, kw_only=True)
 class Site:
-    """Where a queue keeps its blobs, and who is opening that place."""
+    """Where a queue keeps its blobs, and which process is opening that storage."""
 
     url: str = field(repr=False)
     """The storage URL. It may hold a password, which no message may show."""
@@ -82,7 +82,7 @@ class Storage(Protocol):
         """Name the queue's blobs, unfinished ones included; or those of one departed writer."""
 
     async def aclose(self) -> None:
-        """Let go of connections. Blobs stay; an owner that leaves none leaves no other trace."""
+        """Close connections. Blobs stay; an owner that leaves none leaves no other trace."""
 
 
 StorageFactory: TypeAlias = Callable[[Site], Awaitable[Storage]]
@@ -145,7 +145,7 @@ class Request:
     """Earlier steps, perhaps of an earlier sampler, were chosen among the rows up to this place."""
 
     def is_met_by(self, count: int) -> bool:
-        """Whether so many make a step: a full one, or a short one that is welcome."""
+        """Whether `count` rows or groups make a full step, or a short one that is welcome."""
         return count >= self.size or (count > 0 and (self.sealed or self.flush))
 
 

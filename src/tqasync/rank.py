@@ -1,4 +1,4 @@
-"""A consumer's place in a distributed job."""
+"""`Rank`, which identifies a consumer within a distributed job."""
 
 import os
 from dataclasses import dataclass
@@ -13,7 +13,9 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Rank:
-    """Each `dp_rank` gets its own rows, and all its replicas get the same ones.
+    """A consumer's data-parallel rank and replica.
+
+    Each `dp_rank` gets its own rows, and all its replicas get the same ones.
 
     With a `dp_size` the ranks move in lockstep; with None each takes rows at its own pace.
     With `replicas=None` any number of readers may share a `dp_rank`, each from the first step.
@@ -25,14 +27,14 @@ class Rank:
     replicas: int | None = 1
 
     def __post_init__(self) -> None:
-        for index, count in (("dp_rank", "dp_size"), ("replica", "replicas")):
-            place = checks.integer(index, getattr(self, index), least=0)
+        for name, count in (("dp_rank", "dp_size"), ("replica", "replicas")):
+            index = checks.integer(name, getattr(self, name), least=0)
             size = checks.integer_or_none(count, getattr(self, count))
-            if size is not None and place >= size:
+            if size is not None and index >= size:
                 raise ConfigError(
-                    f"{index} {place} is out of range: with {count}={size} it is 0 to {size - 1}"
+                    f"{name} {index} is out of range: with {count}={size} it is 0 to {size - 1}"
                 )
-            object.__setattr__(self, index, place)
+            object.__setattr__(self, name, index)
             object.__setattr__(self, count, size)
 
     @classmethod
@@ -61,9 +63,9 @@ class Rank:
         if coordinate is None:
             raise ConfigError("this process is not part of the mesh")
         dp_rank, dp_size, replica, replicas = 0, 1, 0, 1
-        for name, place, size in zip(names, coordinate, mesh.shape, strict=True):
+        for name, index, size in zip(names, coordinate, mesh.shape, strict=True):
             if name in split:
-                dp_rank, dp_size = dp_rank * size + place, dp_size * size
+                dp_rank, dp_size = dp_rank * size + index, dp_size * size
             else:
-                replica, replicas = replica * size + place, replicas * size
+                replica, replicas = replica * size + index, replicas * size
         return cls(dp_rank, dp_size, replica, replicas)

@@ -1,9 +1,9 @@
 """The messages between a client and the controller. None holds a payload.
 
-A `RpcRequest` gets exactly one `Reply` with its id. Row ids travel as int64 bytes, and tags as one
+An `RpcRequest` gets exactly one `Reply` with its id. Row ids travel as int64 bytes, and tags as one
 MessagePack map per row, which the controller keeps encoded.
 
-This is a stored format too: the journal holds replies, `Evict`, and the parts inside facts. Each
+This is a stored format too: the journal holds replies, `Evict`, and the structs inside facts. Each
 is encoded as its `tag`, if it has one, followed by its attributes in order. So never change a tag
 or the order, and add attributes only at the end, with a default.
 """
@@ -11,15 +11,11 @@ or the order, and add attributes only at the end, with a default.
 from typing import TypeAlias
 
 from tqasync._wire.checkpoints import *
-from tqasync._wire.decoding import decode as decode
-from tqasync._wire.decoding import decode_as as decode_as
 from tqasync._wire.feeds import *
-from tqasync._wire.groups import *
 from tqasync._wire.parts import *
 from tqasync._wire.positions import *
 from tqasync._wire.rows import *
 from tqasync._wire.sessions import *
-from tqasync._wire.status import *
 from tqasync._wire.streams import *
 
 ToController: TypeAlias = (
@@ -49,7 +45,10 @@ LOOKUPS = (Describe, Find, Locate, GetStatus)
 
 
 def starts_work(request: RpcRequest) -> bool:
-    """Whether `max_requests` refuses it. What finishes work, or gives it up, always gets in."""
+    """Whether a request starts new work, which `max_requests` may refuse.
+
+    A request that finishes work, or gives it up, is always accepted.
+    """
     if isinstance(request, Write | Reserve):
         header = request.header
         reserved = isinstance(request, Write) and request.reservation is not None

@@ -1,4 +1,4 @@
-"""Copying the whole queue out, and back in. The client moves the payloads."""
+"""Messages that save and restore a checkpoint of the queue. The client moves the payloads."""
 
 from typing import ClassVar
 
@@ -18,11 +18,11 @@ class CheckpointBegun(Reply, tag="Frozen", frozen=True):
 class ReadCheckpoint(RpcRequest, tag="TurnPage", frozen=True):
     """Get the next page of a checkpoint. Pages are small, so that none takes long to make."""
 
-    freeze: int
+    freeze: int  # the id of the `BeginCheckpoint`
 
 
 class CheckpointPage(WireStruct, frozen=True):
-    """Each of these goes on where that of the last page stopped."""
+    """One page of a checkpoint. Each attribute continues that of the previous page."""
 
     state: bytes = b""
     blobs: list[str] = []
@@ -36,13 +36,16 @@ class CheckpointRead(Reply, tag="Paged", frozen=True):
 
 
 class ReleaseBlobs(Message, tag="Thaw", frozen=True):
-    """The first so many blobs of the pages have been read."""
+    """Unpin the first `blobs` blobs of the checkpoint's pages, which the client has read."""
 
     blobs: int
 
 
 class Restore(RpcRequest, tag="Restore", frozen=True):
-    """`blobs` are stored copies of the state's, in order. With None, only ask if it would work."""
+    """Replace the queue's state with a checkpoint's.
+
+    `blobs` are stored copies of the state's blobs, in order. With None, only ask if it would work.
+    """
 
     state: bytes
     sizes: list[int]

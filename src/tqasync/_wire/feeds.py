@@ -1,4 +1,4 @@
-"""Feeds, and the passes of ranks over a manager's datasets."""
+"""Messages that run feeds, and the passes of ranks over managed datasets."""
 
 from tqasync._wire.parts import RankId, Reply, RpcRequest, WireStruct
 
@@ -49,6 +49,8 @@ class EndFeed(RpcRequest, tag="EndFeed", frozen=True):
 
 
 class WaitFeed(RpcRequest, tag="WaitFeed", frozen=True):
+    """Wait until the feed called `name` has ended."""
+
     partition: str
     name: str
     timeout: float | None = None
@@ -92,7 +94,7 @@ class Assignments(Reply, tag="Orders", frozen=True):
 
 
 class BeginPass(RpcRequest, tag="BeginPass", frozen=True):
-    """Seat this session in a rank's next pass, until it ends. Answered once fields are known."""
+    """Join a rank's next pass, until the pass ends. Answered once the fields are known."""
 
     catalog: str
     manager: str

@@ -1,10 +1,11 @@
-"""What messages are made of."""
+"""The base classes of messages, the structs that several of them share, and safe decoding."""
 
 from collections.abc import Iterable
-from typing import Any, ClassVar, Final, Self, TypeAlias
+from typing import Any, ClassVar, Final, Self, TypeAlias, TypeVar
 
+import msgspec
 import numpy as np
-from msgspec import Struct
+from msgspec import Struct, msgpack
 from msgspec.structs import astuple
 from numpy.typing import NDArray
 
@@ -29,6 +30,8 @@ RankId: TypeAlias = tuple[int, int]
 
 GroupKey: TypeAlias = str | int
 
+T = TypeVar("T")
+
 
 def pack_ids(ids: Any) -> bytes:
     return np.asarray(ids, np.int64).tobytes()
@@ -48,25 +51,29 @@ def metadata_bytes(row_metadata: Iterable[str | bytes | None]) -> int:
 
 
 def unit_of(blob: str) -> str:
-    """Where a blob of the memory backend lies: its name starts with the id of its unit."""
+    """The storage unit that holds a blob of the memory backend, whose name starts with its id."""
     return blob.partition("-")[0]
 
 
 class WireStruct(Struct, frozen=True, array_like=True, gc=False):
-    """A piece of a message."""
+    """A struct that is encoded as an array of its attributes."""
 
 
 class Message(Struct, frozen=True, array_like=True, gc=False):
-    pass
+    """Anything that a session sends after its handshake, told apart by its tag."""
 
 
 class RpcRequest(Message, frozen=True):
+    """A message that gets exactly one `Reply`, with the same `id`."""
+
     id: int
 
 
 class Reply(Message, frozen=True):
+    """The answer to the request with this `id`."""
+
     repeatable: ClassVar[bool] = False
-    """Whether a restarted controller had better answer the request anew than recall this."""
+    """Whether a restarted controller answers the request anew, instead of replaying this."""
 
     id: int
 
@@ -76,6 +83,8 @@ class Done(Reply, tag="Done", frozen=True):
 
 
 class ErrorInfo(WireStruct, frozen=True):
+    """A `tqasync.Error` in transit. `kind` is the name of its class."""
+
     kind: str
     message: str
     ids: tuple[int, ...] = ()
@@ -117,7 +126,7 @@ class RowMetadata(WireStruct, frozen=True):
 
     def between(self, start: int, stop: int) -> Self:
         ids, *columns = astuple(self)
-        return type(self)(ids[8 * start : 8 * stop], *(it and it[start:stop] for it in columns))
+        return type(self)(ids[8 * start : 8 * stop], *(col and col[start:stop] for col in columns))
 
 
 class Layout(WireStruct, frozen=True):
@@ -137,4 +146,21 @@ class FixedGroups(WireStruct, frozen=True):
 
 
 Grouping: TypeAlias = FixedGroups | int
-"""Where a put's rows belong: in groups of a known size, or in the entered one of this number."""
+"""Where a put's rows belong: in groups of a known size, or in the open group of this number."""
+
+
+def decode(decoder: msgpack.Decoder[T], data: bytes) -> T:
+    """Decode bytes that another process sent.
+
+    Raises `msgspec.DecodeError` for every kind of bad input, which msgspec alone does not.
+    """
+    try:
+        return decoder.decode(data)
+    except msgspec.DecodeError:
+        raise
+    except (ValueError, TypeError, OverflowError, RecursionError) as error:
+        raise msgspec.DecodeError(f"malformed MessagePack ({type(error).__name__})") from None
+
+
+def decode_as(kind: type[T], data: bytes) -> T:
+    return decode(msgpack.Decoder(kind), data)

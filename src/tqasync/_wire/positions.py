@@ -8,7 +8,7 @@ from tqasync._wire.parts import WireStruct
 
 
 class Watermark(WireStruct, frozen=True):
-    """Sums up some steps, in a way that depends on neither row ids nor the number of ranks.
+    """A saved position: a summary of some steps, independent of row ids and of the rank count.
 
     A feed's saved state holds each attribute under its `name`.
     """
@@ -17,16 +17,16 @@ class Watermark(WireStruct, frozen=True):
     rows: int = field(name="rows", default=0)
 
     digest: int = field(name="digest", default=0)
-    """Tells these rows from others."""
+    """A hash that tells these rows from others."""
 
     cursor: float = field(name="cursor", default=-1.0)
     """Where the sampler has an `Order`: the highest key of these rows."""
 
     reach: int = field(name="reach", default=0)
-    """And the place before which they were chosen."""
+    """Where the sampler has an `Order`: the place before which these rows were chosen."""
 
     recipe: int = field(name="recipe", default=0)
-    """Where a feed gave the rows: tells it from feeds that give others."""
+    """Where a feed gave the rows: a fingerprint that tells it from feeds of other rows."""
 
     batch: int = field(name="batch", default=0)
     base: int = field(name="base", default=0)

@@ -1,10 +1,11 @@
-"""Writing, finding and removing rows."""
+"""Messages that write, find and remove rows, open and close groups, and set the policy version."""
 
 from typing import Any, ClassVar
 
 from tqasync._schema import Declaration, Field, Schema
 from tqasync._wire.parts import (
     Grouping,
+    GroupKey,
     Layout,
     LeaseRef,
     Message,
@@ -24,7 +25,7 @@ class BatchId(WireStruct, frozen=True):
 
 
 class WriteHeader(WireStruct, frozen=True):
-    """What a write is about to do: enough to check it and to find room for it."""
+    """Describes a write: enough to validate it and to reserve capacity for it."""
 
     partition: str
     rows: int
@@ -68,7 +69,7 @@ class Described(Reply, tag="Described", frozen=True):
 
 
 class Reserve(RpcRequest, tag="Reserve", frozen=True):
-    """Wait for room, and hold it until a `Write` uses it or a `Cancel` gives it up."""
+    """Wait for capacity, and hold it until a `Write` uses it or a `Cancel` gives it up."""
 
     header: WriteHeader
     timeout: float | None = None
@@ -92,7 +93,10 @@ class Write(RpcRequest, tag="Write", frozen=True):
 
 
 class Written(Reply, tag="Written", frozen=True):
-    """`first` is the first id where all rows are new; otherwise `labels` names the rows."""
+    """The reply to a `Write`.
+
+    `first` is the first id where all rows are new; otherwise `row_metadata` names the rows.
+    """
 
     first: int
     row_metadata: RowMetadata | None = None
@@ -142,13 +146,13 @@ class Clear(RpcRequest, tag="Clear", frozen=True):
 
 
 class Removed(Reply, tag="Removed", frozen=True):
-    """Answers `Clear` and `Delete`. The rows are gone, and take up room until it is reclaimed."""
+    """Answers `Clear` and `Delete`. The rows are gone, but use capacity until it is reclaimed."""
 
     reclaimed: bool
 
 
 class Reclaim(RpcRequest, tag="Reclaim", frozen=True):
-    """Wait until removed rows take up no room. Unlike their removal, this may be done twice."""
+    """Wait until removed rows use no capacity. Unlike their removal, this is idempotent."""
 
     timeout: float | None = None
 
@@ -162,3 +166,42 @@ class Seal(RpcRequest, tag="Seal", frozen=True):
 
 class Delete(RpcRequest, tag="Delete", frozen=True):
     partition: str
+
+
+class OpenGroup(RpcRequest, tag="Enter", frozen=True):
+    """Wait for admission of a group, which stays open until a `CloseGroup` or a `Cancel`."""
+
+    partition: str
+    key: GroupKey
+    consumes: LeaseRef | None = None
+    timeout: float | None = None
+
+
+class GroupAdmitted(Reply, tag="Admitted", frozen=True):
+    group: int
+    version: int
+
+
+class CloseGroup(RpcRequest, tag="Exit", frozen=True):
+    entry: int  # the id of the `OpenGroup`
+    complete: bool
+
+
+class DropGroup(RpcRequest, tag="DropGroup", frozen=True):
+    partition: str
+    key: GroupKey
+
+
+class SetVersion(RpcRequest, tag="SetVersion", frozen=True):
+    partition: str
+    version: int
+
+
+class WaitVersion(RpcRequest, tag="WaitVersion", frozen=True):
+    partition: str
+    version: int
+    timeout: float | None = None
+
+
+class Version(Reply, tag="Version", frozen=True):
+    version: int

@@ -1,9 +1,10 @@
-"""The life of a client's connection."""
+"""Messages that open, keep up and close a session, and that ask for the queue's status."""
 
-from typing import Any, Final
+from typing import Any, ClassVar, Final
 
 from tqasync._limits import Limits
-from tqasync._wire.parts import ErrorInfo, Message, RpcRequest, WireStruct
+from tqasync._wire.parts import ErrorInfo, Message, Reply, RpcRequest, WireStruct
+from tqasync.status import Status
 
 VERSION: Final = 1
 
@@ -46,20 +47,20 @@ class Ping(RpcRequest, tag="Ping", frozen=True):
 
 
 class Goodbye(RpcRequest, tag="Goodbye", frozen=True):
-    """`tidy` says that the controller has been told of every blob that the client stored."""
+    """End the session. `no_orphans` says that the client stored no blob without reporting it."""
 
     lost: bool = False
     tidy: bool = False
 
 
 class Cancel(Message, tag="Cancel", frozen=True):
-    """Withdraw a request that still waits, or let go of what it holds."""
+    """Withdraw a parked request, or release what an answered one holds."""
 
     request: int
 
 
 class CaughtUp(Message, tag="CaughtUp", frozen=True):
-    """The client has said all that it must after a restart of the controller, or a `Restored`."""
+    """The client has resent all that it must after a controller's restart, or a `Restored`."""
 
 
 class Notice(Message, tag="Notice", frozen=True):
@@ -70,3 +71,13 @@ class Notice(Message, tag="Notice", frozen=True):
 
 class Closing(Message, tag="Closing", frozen=True):
     reason: str
+
+
+class GetStatus(RpcRequest, tag="Report", frozen=True):
+    pass
+
+
+class StatusReply(Reply, tag="Reported", frozen=True):
+    repeatable: ClassVar[bool] = True
+
+    status: Status

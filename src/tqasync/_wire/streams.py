@@ -1,4 +1,4 @@
-"""A consumer's way through a task."""
+"""Messages by which a consumer joins a task, gets its steps, acks them and saves its position."""
 
 from typing import Any, Literal
 
@@ -68,13 +68,15 @@ class ConsumerParams(WireStruct, frozen=True):
 
 
 class TaskProgress(WireStruct, frozen=True):
-    """The rows of a task that are behind a consumer, and all that it has, once that is known."""
+    """How many rows of a task a consumer has passed, and the task's total once that is known."""
 
     rows: int
     total: int | None = None
 
 
 class Join(RpcRequest, tag="Join", frozen=True):
+    """Make a stream a member of a task."""
+
     stream: str
     task: TaskKey
     config: TaskConfig
@@ -87,7 +89,7 @@ class Joined(Reply, tag="Joined", frozen=True):
 
 
 class Seek(RpcRequest, tag="Load", frozen=True):
-    """Take the task to a saved position, unless it is there."""
+    """Move the task to a saved position, unless it is there."""
 
     task: TaskKey
     config: TaskConfig
@@ -112,7 +114,7 @@ class TaskPositions(Reply, tag="Standings", frozen=True):
 
 
 class SeekAll(RpcRequest, tag="LoadAll", frozen=True):
-    """Take these tasks to their positions, and the partition's others to their start."""
+    """Move these tasks to their saved positions, and the partition's others to their start."""
 
     partition: str
     tasks: list[TaskPosition]
@@ -139,7 +141,7 @@ class Revoke(Message, tag="Revoke", frozen=True):
 
 
 class Next(RpcRequest, tag="Next", frozen=True):
-    """Ack whole steps, and wait for consent to begin another."""
+    """Ack whole steps, and wait for permission to begin another."""
 
     task: TaskKey
     stream: str
@@ -157,6 +159,8 @@ class Begin(Reply, tag="Begin", frozen=True):
 
 
 class End(Reply, tag="End", frozen=True):
+    """The stream has no more steps."""
+
     progress: TaskProgress | None = None
 
 
@@ -187,7 +191,7 @@ class Leave(RpcRequest, tag="Leave", frozen=True):
 
 
 class Evict(Message, tag="Evict", frozen=True):
-    """The stream is detached, and raises this from now on."""
+    """The stream is detached, and raises `failure` from now on."""
 
     stream: str
     failure: ErrorInfo

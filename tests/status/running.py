@@ -18,25 +18,25 @@ class Restartable:
 
 @asynccontextmanager
 async def stalled_scorer(tq, scorer):
-    """The trainer waits for a scorer, which does one step each time that the event is set."""
-    go = asyncio.Event()
+    """Run a trainer that waits for a scorer. Each set of the yielded event scores one step."""
+    proceed = asyncio.Event()
 
     async def score():
         async for _, meta in tq.stream("train", task=scorer, fields=["ids"], batch_size=2):
-            await go.wait()
-            go.clear()
+            await proceed.wait()
+            proceed.clear()
             await tq.update(meta, {"reward": [1.0, 0.0]})
 
     async def update(rank):
-        how = {"fields": ["ids", "reward"], "batch_size": 1, "rank": tqasync.Rank(rank, 2)}
-        async for _ in tq.stream("train", task="update", **how):
+        options = {"fields": ["ids", "reward"], "batch_size": 1, "rank": tqasync.Rank(rank, 2)}
+        async for _ in tq.stream("train", task="update", **options):
             pass
 
     await tq.declare("train", tasks=[scorer, "update"])
     await tq.put("train", {"ids": list(range(40))})
-    stages = [asyncio.create_task(it) for it in (score(), update(0), update(1))]
+    stages = [asyncio.create_task(stage) for stage in (score(), update(0), update(1))]
     try:
-        yield go
+        yield proceed
     finally:
         for stage in stages:
             stage.cancel()

@@ -10,15 +10,15 @@ from tqasync import _wire as wire
 
 
 def blamed(pipeline, seconds):
-    return [(it.kind, it.task) for it in pipeline.run(seconds).diagnosis]
+    return [(finding.kind, finding.task) for finding in pipeline.run(seconds).diagnosis]
 
 
-def lockstep(pipeline, rank):
+def join_rank(pipeline, rank):
     config = wire.TaskConfig(("ids",), ROWS, ranked=True, dp_size=2)
     return pipeline.driver.connect().join(("train", "update", 0), config, rank_id=(rank, 0))
 
 
-def timeout_of(pipeline, task, fields):
+def timeout_message(pipeline, task, fields):
     config = wire.TaskConfig(tuple(fields), ROWS)
     stream = pipeline.driver.connect().join(("train", task, 0), config, prefetch=0)
     stream.ask(timeout=0)
@@ -34,10 +34,10 @@ def test_ranks_that_come_and_go_a_little_apart_are_not_missing():
     pipeline = Pipeline("update")
     pipeline.client.put("train", [{"ids": 0}] * 2 * ROWS)
     pipeline.client.call(wire.Seal, "train")
-    first = lockstep(pipeline, 0)
+    first = join_rank(pipeline, 0)
     first.ask()
     assert blamed(pipeline, 1) == []
-    lockstep(pipeline, 1).ask()
+    join_rank(pipeline, 1).ask()
     ack(first, first.begun[0])
     first.ask()
     assert first.ended
@@ -47,7 +47,7 @@ def test_ranks_that_come_and_go_a_little_apart_are_not_missing():
 def test_a_rank_that_is_a_few_quick_steps_behind_is_named_only_if_it_stays_there():
     pipeline = Pipeline("update")
     pipeline.client.put("train", [{"ids": 0}] * 20 * ROWS)
-    first, second = lockstep(pipeline, 0), lockstep(pipeline, 1)
+    first, second = join_rank(pipeline, 0), join_rank(pipeline, 1)
     for stream in (second, *[first] * 6):
         stream.ask()
         ack(stream, stream.begun[-1])
@@ -125,7 +125,7 @@ def test_a_rank_that_hangs_is_named_where_a_feed_keeps_it_from_falling_behind():
     ("rollout", "update", "slow"),
     [(3, 7, ("slow_task", "update")), (7, 3, ("slow_producers", None))],
 )
-def test_of_rollouts_and_a_trainer_that_take_turns_the_longer_is_named_throughout(
+def test_of_rollouts_and_a_trainer_that_alternate_the_longer_is_named_throughout(
     rollout, update, slow
 ):
     pipeline = Pipeline("update", groups_per_version=1, max_staleness=0)
@@ -142,7 +142,7 @@ def test_a_timeout_names_what_blocks_the_producers():
     pipeline.producer(1)
     pipeline.consumer("update", ["ids"], 1)
     [text] = pipeline.diagnosis(10)
-    assert timeout_of(pipeline, "update", ["ids"]).endswith(f"is not sealed; {text}")
+    assert timeout_message(pipeline, "update", ["ids"]).endswith(f"is not sealed; {text}")
 
 
 def test_a_timeout_names_a_slow_stage_of_another_partition():
@@ -152,4 +152,4 @@ def test_a_timeout_names_a_slow_stage_of_another_partition():
     pipeline.consumer("update", ["ids"], 1)
     [text] = pipeline.diagnosis(20)
     assert text.startswith("task 'rollout' is the slow stage")
-    assert timeout_of(pipeline, "update", ["ids"]).endswith(text)
+    assert timeout_message(pipeline, "update", ["ids"]).endswith(text)

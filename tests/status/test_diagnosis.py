@@ -1,4 +1,4 @@
-"""Each way in which a pipeline can be held up gets its own words, and no others."""
+"""Each way in which a pipeline can be held up gets its own finding, and no other."""
 
 import pytest
 
@@ -8,8 +8,8 @@ from tests.status.staged import ROWS, Pipeline
 from tqasync import _wire as wire
 
 
-def three_stages(produce, score, update, **how):
-    pipeline = Pipeline("score", "update", **how)
+def three_stages(produce, score, update, **options):
+    pipeline = Pipeline("score", "update", **options)
     pipeline.producer(produce)
     pipeline.consumer("score", ["ids"], score, writes="reward")
     pipeline.consumer("update", ["ids", "reward"], update)
@@ -38,11 +38,14 @@ def test_a_slow_rank_is_named_with_its_lag_and_host():
     for rank in range(4):
         pipeline.consumer("update", ["ids"], 5 if rank == 3 else 1, rank=(rank, 4))
     status = pipeline.run(50)
-    assert [(it.kind, it.summary) for it in status.diagnosis] == [
+    assert [(finding.kind, finding.summary) for finding in status.diagnosis] == [
         ("slow_rank", "dp_rank 3 is 40 steps behind")
     ]
     ranks = status.partitions["train"].tasks["update"].ranks
-    assert [(it.host, it.step, it.lag) for it in ranks[2:]] == [("host2", 49, 0), ("host3", 9, 40)]
+    assert [(rank.host, rank.step, rank.lag) for rank in ranks[2:]] == [
+        ("host2", 49, 0),
+        ("host3", 9, 40),
+    ]
 
 
 def test_a_slow_rank_is_named_where_memory_keeps_it_from_falling_behind():
@@ -60,7 +63,7 @@ def test_full_memory_is_traced_to_the_task_that_nobody_consumes():
     pipeline.producer(1)
     pipeline.consumer("update", ["ids"], 1)
     status = pipeline.run(20)
-    assert [str(it) for it in status.diagnosis] == [
+    assert [str(finding) for finding in status.diagnosis] == [
         "producers are blocked: task 'eval' is declared and has no consumer"
     ]
     train = status.partitions["train"]
@@ -113,7 +116,7 @@ def test_waits_are_followed_into_the_partition_that_feeds_this_one():
     pipeline.consumer("rollout", ["text"], 5, feeds="train", of="prompts")
     pipeline.consumer("update", ["ids"], 1)
     status = pipeline.run(70)
-    assert [(it.partition, str(it)) for it in status.diagnosis] == [
+    assert [(finding.partition, str(finding)) for finding in status.diagnosis] == [
         (
             "prompts",
             "task 'rollout' is the slow stage: 'update' waited 80% of the last minute for new rows",
@@ -126,7 +129,9 @@ def test_a_rank_that_never_came_and_a_writer_that_left_are_named():
     pipeline = Pipeline("update")
     pipeline.producer(1)
     pipeline.consumer("update", ["ids"], 1, rank=(0, 2))
-    assert [it.summary for it in pipeline.run(4).diagnosis] == ["dp_rank 1 has not connected"]
+    assert [finding.summary for finding in pipeline.run(4).diagnosis] == [
+        "dp_rank 1 has not connected"
+    ]
 
     pipeline = Pipeline("score", "update")
     pipeline.producer(1)
@@ -143,14 +148,14 @@ def test_rows_that_nothing_frees_are_named_with_the_way_out():
     assert text.startswith("producers are blocked: partition 'train' keeps its 4 rows until")
 
 
-def test_groups_that_wait_for_their_place_are_told_of_set_version_once_nobody_works():
+def test_groups_that_wait_for_admission_point_to_set_version_once_nobody_works():
     driver = new_driver()
     client = driver.connect()
     client.declare("train", groups_per_version=1, max_staleness=0)
     admitted = client.call(wire.OpenGroup, "train", "a")
     client.send(wire.OpenGroup(driver.new_id(), "train", "b"), lambda reply: None)
     driver.wait(5)
-    assert client.status().diagnosis == ()  # the rollout that has the place is at work
+    assert client.status().diagnosis == ()  # the admitted rollout is at work
     assert client.status().partitions["train"].blocked == 5
 
     put(client, [1], grouping=admitted.group)
@@ -188,9 +193,9 @@ def test_a_failed_producer_and_a_field_that_no_stream_writes_are_named():
     assert pipeline.diagnosis(0) == ["a producer of partition 'train' failed: no such file"]
 
 
-def test_a_finding_passes_with_its_cause():
+def test_a_finding_ends_with_its_cause():
     pipeline = Pipeline("update")
     pipeline.consumer("update", ["ids"], 1)
-    assert [it.kind for it in pipeline.run(30).diagnosis] == ["slow_producers"]
+    assert [finding.kind for finding in pipeline.run(30).diagnosis] == ["slow_producers"]
     pipeline.producer(1)
     assert pipeline.diagnosis(60) == []

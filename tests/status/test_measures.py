@@ -22,7 +22,7 @@ def test_rates_and_shares_are_those_of_the_last_minute():
     assert (train.fields["ids"].writer, train.fields["reward"].writer) == (None, "score")
 
 
-def test_a_silence_costs_no_timer_and_is_accounted_for_afterwards():
+def test_an_idle_period_costs_no_timer_and_is_accounted_for_afterwards():
     driver = Driver(warn_after=1e6)
     client = driver.connect()
     client.join(("p", "t", 0), wire.TaskConfig(("x",), 100)).ask()
@@ -60,7 +60,7 @@ def test_the_age_is_that_of_the_oldest_row_that_is_left():
         assert client.status().partitions["p"].age == pytest.approx(600 - gone, rel=0.04)
 
 
-def test_staleness_is_told_of_the_oldest_row_and_of_the_latest_step():
+def test_staleness_is_reported_for_the_oldest_row_and_for_the_latest_step():
     driver = messages.new_driver()
     client = driver.connect()
     client.declare("train")
@@ -100,7 +100,7 @@ changes = st.tuples(
 
 @settings(max_examples=25)
 @given(st.lists(changes, max_size=12))
-def test_a_fields_fill_is_the_number_of_rows_that_have_it(history):
+def test_a_fields_row_count_is_the_number_of_rows_that_have_it(history):
     driver = Driver()
     client, rows = driver.connect(), {}
     client.declare("p")
@@ -114,9 +114,10 @@ def test_a_fields_fill_is_the_number_of_rows_that_have_it(history):
             driver.restart()
         elif change == "clear":
             client.call(wire.Clear, "p", wire.pack_ids(np.array(chosen)))
-            rows = {id: it for id, it in rows.items() if id not in chosen}
+            rows = {id: names for id, names in rows.items() if id not in chosen}
         elif chosen:
             client.update("p", chosen, [row] * len(chosen))
             rows |= {id: rows[id] | fields for id in chosen}
-        filled = {name: it.rows for name, it in client.status().partitions["p"].fields.items()}
-        assert filled == {name: sum(name in it for it in rows.values()) for name in filled}
+        reported = client.status().partitions["p"].fields
+        filled = {name: field.rows for name, field in reported.items()}
+        assert filled == {name: sum(name in names for names in rows.values()) for name in filled}

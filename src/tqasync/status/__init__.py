@@ -6,11 +6,11 @@ from tqasync.status._snapshot import (
     History,
     PartitionStatus,
     RankStatus,
-    Status,
     TaskStatus,
     Totals,
     UnitStatus,
 )
+from tqasync.status._status import Status
 
 __all__ = [
     "FieldStatus",

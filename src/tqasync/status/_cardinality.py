@@ -1,4 +1,4 @@
-"""Keeps what is shown of the partitions bounded, however many there are or have been."""
+"""Bounds the number of partitions that are shown, however many there are or have been."""
 
 import heapq
 from collections import Counter
@@ -10,7 +10,7 @@ from tqasync.status._snapshot import (
     FieldStatus,
     Finding,
     PartitionStatus,
-    Status,
+    StatusData,
     TaskStatus,
     Totals,
 )
@@ -21,18 +21,22 @@ T = TypeVar("T")
 def foremost(
     partitions: Mapping[str, PartitionStatus], diagnosis: Iterable[Finding], count: int
 ) -> set[str]:
-    """So many partitions: those with a finding, and then the busiest."""
+    """The names of up to `count` partitions: those with a finding first, and then the busiest."""
     named = {finding.partition for finding in diagnosis}
 
-    def weight(name: str) -> tuple[bool, float, int]:
-        it = partitions[name]
-        return name in named, it.rate + sum(task.rate for task in it.tasks.values()), it.bytes
+    def priority(name: str) -> tuple[bool, float, int]:
+        partition = partitions[name]
+        rate = partition.rate + sum(task.rate for task in partition.tasks.values())
+        return name in named, rate, partition.bytes
 
-    return set(heapq.nlargest(count, partitions, weight))
+    return set(heapq.nlargest(count, partitions, priority))
 
 
-def series(status: Status) -> dict[str, PartitionStatus]:
-    """Each pass over a dataset has a new name, so all count as one, under the dataset's."""
+def series(status: StatusData) -> dict[str, PartitionStatus]:
+    """The partitions, with all passes over a dataset merged under the dataset's name.
+
+    Each pass has a new name, and would otherwise start a new time series.
+    """
     merged = dict(status.past_passes)
     for name, partition in status.partitions.items():
         key = partition.dataset or name
@@ -41,13 +45,13 @@ def series(status: Status) -> dict[str, PartitionStatus]:
 
 
 def counters_of(partition: PartitionStatus) -> PartitionStatus:
-    """What is left of a partition once it is deleted."""
+    """Only a partition's counters, which outlast its deletion."""
     tasks = {
         name: TaskStatus(
-            done=it.done, dropped=it.dropped, redelivered=it.redelivered, total=it.total,
-            waited=it.waited,
+            done=task.done, dropped=task.dropped, redelivered=task.redelivered, total=task.total,
+            waited=task.waited,
         )
-        for name, it in partition.tasks.items()
+        for name, task in partition.tasks.items()
     }  # fmt: skip
     return PartitionStatus(
         0, 0, partition.capacity, True, tasks, {}, put=partition.put, blocked=partition.blocked
@@ -55,24 +59,24 @@ def counters_of(partition: PartitionStatus) -> PartitionStatus:
 
 
 def together(earlier: PartitionStatus, later: PartitionStatus) -> PartitionStatus:
-    """Counts and rates add up. Most other figures are the later one's."""
+    """Merge two partitions. Counts and rates add up, and most other figures are the later one's."""
     return replace(
         later,
         **_sums(earlier, later, "rows bytes put rate blocked blocked_puts"),
         age=max(earlier.age, later.age),
-        tasks=_each(earlier.tasks, later.tasks, _tasks),
-        fields=_each(earlier.fields, later.fields, _fields),
+        tasks=_merge_dicts(earlier.tasks, later.tasks, _merge_tasks),
+        fields=_merge_dicts(earlier.fields, later.fields, _merge_fields),
     )
 
 
-def _tasks(earlier: TaskStatus, later: TaskStatus) -> TaskStatus:
+def _merge_tasks(earlier: TaskStatus, later: TaskStatus) -> TaskStatus:
     dropped = Counter(earlier.total.dropped) + Counter(later.total.dropped)
     counts = "pending ready leased done dropped redelivered consumers ranks rate waited"
     total = Totals(**_sums(earlier.total, later.total, "done redelivered"), dropped=dropped)
     return replace(later, **_sums(earlier, later, counts), total=total)
 
 
-def _fields(earlier: FieldStatus, later: FieldStatus) -> FieldStatus:
+def _merge_fields(earlier: FieldStatus, later: FieldStatus) -> FieldStatus:
     return replace(later, **_sums(earlier, later, "rows rate"))
 
 
@@ -80,5 +84,7 @@ def _sums(one: T, other: T, names: str) -> dict[str, Any]:
     return {name: getattr(one, name) + getattr(other, name) for name in names.split()}
 
 
-def _each(one: Mapping[str, T], other: Mapping[str, T], join: Callable[[T, T], T]) -> dict[str, T]:
-    return {**one, **other} | {name: join(one[name], other[name]) for name in one.keys() & other}
+def _merge_dicts(
+    old: Mapping[str, T], new: Mapping[str, T], merge: Callable[[T, T], T]
+) -> dict[str, T]:
+    return {**old, **new} | {name: merge(old[name], new[name]) for name in old.keys() & new}

@@ -1,4 +1,4 @@
-"""Numbers and names as people read them."""
+"""Formats rates, durations, counts and names for people to read."""
 
 
 def show_window(seconds: float) -> str:
@@ -12,9 +12,9 @@ def show_rate(rate: float) -> str:
 
 
 def show_duration(seconds: float) -> str:
-    for unit, size in (("d", 86400), ("h", 3600), ("min", 60)):
+    for suffix, size in (("d", 86400), ("h", 3600), ("min", 60)):
         if seconds >= 2 * size:
-            return f"{seconds / size:.0f} {unit}"
+            return f"{seconds / size:.0f} {suffix}"
     return f"{seconds:.0f} s"
 
 
@@ -23,5 +23,5 @@ def counted(count: int, noun: str) -> str:
 
 
 def printable(text: str) -> str:
-    """With escapes in place of what a terminal would obey."""
-    return "".join(it if it.isprintable() else repr(it)[1:-1] for it in text)
+    """Escape the control characters that a terminal would obey."""
+    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)

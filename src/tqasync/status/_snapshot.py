@@ -1,16 +1,13 @@
-"""What a snapshot holds. docs/monitoring.md describes every attribute.
+"""The dataclasses of a status snapshot. docs/monitoring.md describes every attribute.
 
-Two snapshots are equal if their rows stand alike, whatever their times, totals and consumers.
-A `rate` is in rows a second and a `share` runs from 0 to 1, both over the `window`.
+Two snapshots are equal if their rows are in the same states, whatever their times, totals and
+consumers. A `rate` is in rows a second and a `share` runs from 0 to 1, both over the `window`.
 """
 
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Literal, TypeAlias
-
-if TYPE_CHECKING:
-    from rich.console import RenderableType
+from typing import Any, Literal, TypeAlias
 
 Kind: TypeAlias = Literal[
     "failed", "unknown_partition", "unknown_field", "no_consumer", "absent_rank", "full",
@@ -20,6 +17,7 @@ Kind: TypeAlias = Literal[
 
 
 def _measured(default: Any) -> Any:
+    """A dataclass field that equality ignores."""
     return field(default=default, compare=False)
 
 
@@ -40,23 +38,25 @@ class Finding:
 
 @dataclass(frozen=True)
 class RankStatus:
+    """One connected rank of a task."""
+
     dp_rank: int
     replica: int
     host: str
     step: int | None
-    """The number of the step that it began last."""
+    """The number of the step that the rank began last."""
 
     lag: int
     """Steps that the leading rank has begun, and this one has not."""
 
     waiting: bool
     pace: float
-    """Seconds that it has lately worked on a step."""
+    """Seconds that the rank has lately worked on a step."""
 
 
 @dataclass(frozen=True)
 class Totals:
-    """Rows of a task over all its epochs. A loaded state does not move these."""
+    """A task's row counts over all its epochs. Loading a saved position does not change them."""
 
     done: int = 0
     redelivered: int = 0
@@ -65,22 +65,22 @@ class Totals:
 
 @dataclass(frozen=True)
 class TaskStatus:
-    """One task. Its rows are those of its highest-numbered epoch."""
+    """One task of a partition. The row counts are those of its highest-numbered epoch."""
 
     ready: int = 0
-    """Have every field that the task reads, and are in no step."""
+    """Rows that have every field that the task reads, and are in no step."""
 
     leased: int = 0
-    """Are in a step that is not done, prefetched or yielded."""
+    """Rows in a step that is not done, prefetched or yielded."""
 
     done: int = 0
-    """Were acked, whether or not they have been freed since."""
+    """Rows that were acked, whether or not they have been freed since."""
 
     dropped: Mapping[str, int] = field(default_factory=dict)
-    """Will never be delivered, by reason. A reason that has not occurred reads as 0."""
+    """Rows that will never be delivered, by reason. A reason that has not occurred reads as 0."""
 
     pending: int = 0
-    """Are not ready: they lack a field or a tag, or their group is incomplete."""
+    """Rows that are not ready: they lack a field or a tag, or their group is incomplete."""
 
     redelivered: int = 0
     epoch: int = 0
@@ -93,7 +93,7 @@ class TaskStatus:
     """Seconds without a step to begin, as a mean over the consumers."""
 
     waited_for: Mapping[str, float] = field(default_factory=dict, compare=False)
-    """What they waited for, the longest first, with its share of the window."""
+    """What the consumers waited for, the longest first, with its share of the window."""
 
     window: float = _measured(0.0)
     staleness: float = _measured(0.0)
@@ -108,18 +108,20 @@ class TaskStatus:
 
     @property
     def lag(self) -> int:
-        """That of the rank which is furthest behind."""
+        """The lag of the rank that is furthest behind."""
         return max((rank.lag for rank in self.ranks), default=0)
 
 
 @dataclass(frozen=True)
 class FieldStatus:
+    """One field of a partition."""
+
     type: str
     rows: int
-    """How many of the partition's rows have it."""
+    """How many of the partition's rows have the field."""
 
     writer: str | None = _measured(None)
-    """The task whose consumers add it to existing rows."""
+    """The task whose consumers add the field to existing rows."""
 
     rate: float = _measured(0.0)
 
@@ -136,9 +138,11 @@ class History:
 
 @dataclass(frozen=True)
 class PartitionStatus:
+    """One partition, with its tasks and fields."""
+
     rows: int
     bytes: int
-    """Payloads, keys and tags that are held. A blob counts until its last row goes."""
+    """The size of the payloads, keys and tags held. A blob counts until its last row goes."""
 
     capacity: int
     sealed: bool
@@ -160,7 +164,7 @@ class PartitionStatus:
 
     rate: float = _measured(0.0)
     blocked: float = _measured(0.0)
-    """Seconds during which some put or feed waited for room, or some group for its place."""
+    """Seconds during which some put or feed waited for capacity, or some group for admission."""
 
     blocked_share: float = _measured(0.0)
     blocked_puts: int = _measured(0)
@@ -173,14 +177,16 @@ class PartitionStatus:
 
 @dataclass(frozen=True)
 class UnitStatus:
+    """One storage unit."""
+
     host: str
     bytes: int
     capacity: int | None
 
 
 @dataclass(frozen=True)
-class Status:
-    """A whole queue at one instant. Print it, or leave it as a notebook cell's value."""
+class StatusData:
+    """The data of a `Status`, without the methods that show it. The renderers take this."""
 
     partitions: Mapping[str, PartitionStatus]
     bytes: int
@@ -191,29 +197,3 @@ class Status:
 
     past_passes: Mapping[str, PartitionStatus] = field(default_factory=dict, compare=False)
     """For each dataset of a running manager, the counters of its deleted passes."""
-
-    # The views import this module, and a controller never pays for rich.
-
-    def scalars(self) -> dict[str, float]:
-        """Every figure under a name such as `train/update/done`, for an experiment tracker."""
-        from tqasync.status._scalars import scalars
-
-        return scalars(self)
-
-    def __rich__(self) -> "RenderableType":
-        from tqasync.status._terminal import overview
-
-        return overview(self)
-
-    def __str__(self) -> str:
-        from tqasync.status._terminal import as_text
-
-        return as_text(self)
-
-    def _repr_html_(self) -> str:
-        from tqasync.status._terminal import as_html
-
-        return as_html(self)
-
-    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
-        printer.text(str(self))

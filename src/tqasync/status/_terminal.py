@@ -1,4 +1,4 @@
-"""A snapshot laid out for a terminal or a notebook.
+"""Renders a snapshot for a terminal or a notebook, with rich.
 
 Every string goes through `plain`, so no name is ever read as markup or as a control code.
 """
@@ -17,7 +17,7 @@ from tqasync._formatting import abbreviate
 from tqasync._sizes import show_size
 from tqasync.status._cardinality import foremost
 from tqasync.status._formatting import counted, printable, show_duration, show_rate
-from tqasync.status._snapshot import Finding, PartitionStatus, Status, TaskStatus
+from tqasync.status._snapshot import Finding, PartitionStatus, StatusData, TaskStatus
 
 _SPARKS = "▁▂▃▄▅▆"  # taller ones would touch the line above
 _STEPS_SHOWN = 5
@@ -37,16 +37,18 @@ _NOTEBOOK = TerminalTheme(
 
 
 def plain(text: object, style: str = "") -> Text:
+    """Styled text that is shown literally."""
     return Text(printable(str(text)), style)
 
 
-def overview(status: Status) -> RenderableType:
+def overview(status: StatusData) -> RenderableType:
+    """Lay out the diagnosis, the memory in use, and the tables of the top partitions."""
     parts = [*_diagnosis(status), Text(), _memory(status)]
     shown = foremost(status.partitions, status.diagnosis, _PARTITIONS_SHOWN)
     for name, partition in status.partitions.items():
         if name not in shown:
             continue
-        findings = [it for it in status.diagnosis if it.partition == name]
+        findings = [finding for finding in status.diagnosis if finding.partition == name]
         parts += [Text(), _heading(name, partition, status)]
         tables = _stages(partition, findings), _fields(partition), _ranks(partition)
         longest = max(map(len, ["producers", *partition.tasks, *partition.fields]))
@@ -59,17 +61,17 @@ def overview(status: Status) -> RenderableType:
     return Group(*parts)
 
 
-def as_text(status: Status) -> str:
-    lines = _recorded(status).export_text().splitlines()
+def as_text(status: StatusData) -> str:
+    lines = _record(status).export_text().splitlines()
     return "\n".join(line.rstrip() for line in lines)
 
 
-def as_html(status: Status) -> str:
+def as_html(status: StatusData) -> str:
     frame = '<pre style="line-height: 1.4; white-space: pre; overflow-x: auto">{code}</pre>'
-    return _recorded(status).export_html(theme=_NOTEBOOK, inline_styles=True, code_format=frame)
+    return _record(status).export_html(theme=_NOTEBOOK, inline_styles=True, code_format=frame)
 
 
-def _recorded(status: Status) -> Console:
+def _record(status: StatusData) -> Console:
     console = Console(file=io.StringIO(), width=100, record=True, force_jupyter=False)
     console.print(overview(status))
     return console
@@ -79,7 +81,7 @@ def _colour(finding: Finding) -> str:
     return "yellow" if finding.kind.startswith("slow") else "red"
 
 
-def _diagnosis(status: Status) -> Iterator[RenderableType]:
+def _diagnosis(status: StatusData) -> Iterator[RenderableType]:
     grid = Table.grid(padding=(0, 1))
     for finding in status.diagnosis[:_FINDINGS_SHOWN]:
         grid.add_row(plain("▲", _colour(finding)), plain(finding.summary, "bold"))
@@ -87,52 +89,53 @@ def _diagnosis(status: Status) -> Iterator[RenderableType]:
     if more := status.diagnosis[_FINDINGS_SHOWN:]:
         grid.add_row("", plain(f"and {len(more):,} more", "dim"))
     if not status.diagnosis:
-        calm = "nothing is held up" if status.partitions else "the queue has no partition yet"
-        grid.add_row(plain("●", "green"), plain(calm, "bold"))
+        message = "nothing is held up" if status.partitions else "the queue has no partition yet"
+        grid.add_row(plain("●", "green"), plain(message, "bold"))
     yield grid
 
 
-def _bar(share: float, width: int, style: str) -> Text:
-    full = min(max(round(share * width), share > 0), width)
+def _bar(fraction: float, width: int, style: str) -> Text:
+    full = min(max(round(fraction * width), fraction > 0), width)
     return Text.assemble(("━" * full, style), ("─" * (width - full), "dim"))
 
 
-def _memory(status: Status) -> Table:
-    places = [("memory", status.bytes, status.capacity or None, "")]
+def _memory(status: StatusData) -> Table:
+    lines = [("memory", status.bytes, status.capacity or None, "")]
     if len(status.units) > 1:
-        places += [(f"  {id}", it.bytes, it.capacity, it.host) for id, it in status.units.items()]
+        for id, unit in status.units.items():
+            lines.append((f"  {id}", unit.bytes, unit.capacity, unit.host))
     grid = Table.grid(padding=(0, 2))
-    for name, used, capacity, host in places:
-        share = used / capacity if capacity else 0.0
+    for name, used, capacity, host in lines:
+        fraction = used / capacity if capacity else 0.0
         limit = f" of {show_size(capacity)}" if capacity else ""
         grid.add_row(
             plain(f"  {name}", "dim"),
-            _bar(share, 20, "yellow" if share > 0.9 else "blue"),
+            _bar(fraction, 20, "yellow" if fraction > 0.9 else "blue"),
             plain(show_size(used)) + plain(limit, "dim"),
             plain(host, "dim"),
         )
     return grid
 
 
-def _heading(name: str, partition: PartitionStatus, status: Status) -> Text:
+def _heading(name: str, partition: PartitionStatus, status: StatusData) -> Text:
     size = show_size(partition.bytes)
     if partition.capacity < status.capacity:
         size += f" of {show_size(partition.capacity)}"
-    facts = [counted(partition.rows, "row"), size]
+    details = [counted(partition.rows, "row"), size]
     if partition.version:
-        facts.append(f"version {partition.version}")
+        details.append(f"version {partition.version}")
     if partition.rows:
         behind = (
             f", {counted(partition.staleness, 'version')} behind" if partition.staleness else ""
         )
-        facts.append(f"oldest {show_duration(partition.age)}{behind}")
+        details.append(f"oldest {show_duration(partition.age)}{behind}")
     if partition.sealed:
-        facts.append("sealed" if partition.error is None else "failed")
-    return Text.assemble(plain(name, "bold"), "  ", plain(" · ".join(facts), "dim"))
+        details.append("sealed" if partition.error is None else "failed")
+    return Text.assemble(plain(name, "bold"), "  ", plain(" · ".join(details), "dim"))
 
 
 def _table(first: str, numbers: Sequence[str], *texts: str) -> Table:
-    """A name, figures that are never cut short, and words that may be."""
+    """An empty table: a name column, number columns that are never cut, and text that may be."""
     return Table(
         Column(f"  {first}", no_wrap=True),
         *(Column(title, justify="right", no_wrap=True) for title in numbers),
@@ -151,46 +154,50 @@ def _count(rows: int) -> Text:
     return plain(f"{rows:,}", "" if rows else "dim")
 
 
-def _stage(name: str, blame: Sequence[Finding]) -> Text:
-    return plain(f"▲ {name}", f"bold {_colour(blame[0])}") if blame else plain(f"  {name}")
+def _stage_name(name: str, findings: Sequence[Finding]) -> Text:
+    """A stage's name, highlighted if there are findings about it."""
+    return plain(f"▲ {name}", f"bold {_colour(findings[0])}") if findings else plain(f"  {name}")
 
 
 def _stages(partition: PartitionStatus, findings: list[Finding]) -> Table:
+    """The table of a partition's producers and tasks."""
     history = partition.history
     numbers = ("rows/s", "pending", "ready", "leased", "done")
     table = _table("stage", numbers, "waiting", *(["last minute"] if history else []))
     if partition.put or partition.blocked_puts:
+        slow = [finding for finding in findings if finding.kind == "slow_producers"]
         table.add_row(
-            _stage("producers", [it for it in findings if it.kind == "slow_producers"]),
+            _stage_name("producers", slow),
             *(show_rate(partition.rate), "", "", "", _count(partition.put)),
             _waiting(partition.blocked_share, "to put"),
-            *([_spark(history.put)] if history else []),
+            *([_sparkline(history.put)] if history else []),
         )
     for name, task in partition.tasks.items():
         table.add_row(
-            _stage(name, [it for it in findings if it.task == name]),
+            _stage_name(name, [finding for finding in findings if finding.task == name]),
             show_rate(task.rate),
             *map(_count, (task.pending, task.ready, task.leased, task.done)),
             _waiting(task.waited_share, f"for {next(iter(task.waited_for), '')}")
             if task.consumers
             else _line(plain("no consumer", "dim")),
-            *([_spark(history.done.get(name, []))] if history else []),
+            *([_sparkline(history.done.get(name, []))] if history else []),
         )
     return table
 
 
-def _waiting(share: float, cause: str) -> Text:
-    if share < 0.005:
+def _waiting(fraction: float, cause: str) -> Text:
+    if fraction < 0.005:
         return _line(plain("  0%", "dim"))
-    return _line(f"{share:4.0%}", plain(f" {cause}", "dim"))
+    return _line(f"{fraction:4.0%}", plain(f" {cause}", "dim"))
 
 
-def _spark(values: Sequence[int]) -> Text:
-    """A character for every five seconds."""
+def _sparkline(values: Sequence[int]) -> Text:
+    """Plot values per second, with a character for every five seconds."""
     starts = range(max(len(values) - 60, len(values) % 5), len(values), 5)
     sums = [sum(values[start : start + 5]) for start in starts]
     top = max(sums, default=0) or 1
-    return _line(plain("".join(_SPARKS[round(5 * it / top)] for it in sums).rjust(12), "blue"))
+    bars = "".join(_SPARKS[round(5 * total / top)] for total in sums)
+    return _line(plain(bars.rjust(12), "blue"))
 
 
 def _fields(partition: PartitionStatus) -> Table:
@@ -208,34 +215,35 @@ def _fields(partition: PartitionStatus) -> Table:
 
 
 def _ranks(partition: PartitionStatus) -> Table:
-    """A line for the ranks that are at one step, those furthest behind first."""
+    """The table of ranks: a line for those at the same step, the furthest behind first."""
     table = _table("task", ("step", "lag"), "dp_rank", "host")
     for name, task in partition.tasks.items():
         ranks = sorted(task.ranks, key=lambda rank: -rank.lag)
-        lines = [(at, list(it)) for at, it in groupby(ranks, attrgetter("step", "lag"))]
+        lines = [(key, list(run)) for key, run in groupby(ranks, attrgetter("step", "lag"))]
         if len(lines) > _STEPS_SHOWN:
             del lines[_STEPS_SHOWN - 1 : -1]
-        for index, ((step, lag), level) in enumerate(lines):
-            hosts = dict.fromkeys(rank.host for rank in level)
+        for index, ((step, lag), peers) in enumerate(lines):
+            hosts = dict.fromkeys(rank.host for rank in peers)
             table.add_row(
                 plain("" if index else f"  {name}"),
                 "-" if step is None else f"{step:,}",
                 plain(f"{lag:,}", "bold yellow") if lag > 1 else _count(lag),
-                _line(_spans({rank.dp_rank for rank in level})),
+                _line(_show_ranges({rank.dp_rank for rank in peers})),
                 _line(plain(abbreviate(hosts, len(hosts), limit=2), "dim")),
             )
     return table
 
 
-def _spans(numbers: set[int]) -> str:
-    """As in "0-2, 5"."""
-    firsts = sorted(it for it in numbers if it - 1 not in numbers)
-    lasts = sorted(it for it in numbers if it + 1 not in numbers)
+def _show_ranges(numbers: set[int]) -> str:
+    """Write numbers as ranges, as in "0-2, 5"."""
+    firsts = sorted(number for number in numbers if number - 1 not in numbers)
+    lasts = sorted(number for number in numbers if number + 1 not in numbers)
     spans = [str(a) if a == b else f"{a}-{b}" for a, b in zip(firsts, lasts, strict=True)]
     return abbreviate(spans, len(spans), limit=4)
 
 
 def _notes(partition: PartitionStatus) -> Table:
+    """The table of each task's epoch, dropped and redelivered rows, and staleness."""
     table = _table("", (), "")
     table.show_header = False
     for name, task in partition.tasks.items():

@@ -40,7 +40,7 @@ def status():
     return pipeline.run(70)
 
 
-def test_it_prints_as_a_diagnosis_and_tables(status):
+def test_a_status_prints_as_a_diagnosis_and_tables(status):
     assert str(status) == SHOWN
 
 
@@ -59,7 +59,7 @@ def test_names_with_slashes_do_not_share_a_scalar():
     assert (scalars["train%2Fa/put"], scalars["train/a/rate"]) == (1, 0)
 
 
-def test_of_many_partitions_it_prints_the_busiest():
+def test_of_many_partitions_the_busiest_are_printed():
     pipeline = Pipeline()
     for number in range(30):
         pipeline.client.put(f"p{number}", [{"x": 0}] * (1 + number))
@@ -68,7 +68,7 @@ def test_of_many_partitions_it_prints_the_busiest():
     assert shown.endswith("and 7 quieter partitions")
 
 
-def test_it_is_frozen_and_crosses_processes(status):
+def test_a_status_is_frozen_and_crosses_processes(status):
     copy = pickle.loads(pickle.dumps(status))
     assert (copy, str(copy)) == (status, str(status))
     with pytest.raises(AttributeError):

@@ -1,4 +1,4 @@
-"""The client, which has both the blocking and the async calls."""
+"""`TransferQueueClient`, which has both the blocking and the async calls."""
 
 from tqasync.integrations.transfer_queue.client import TransferQueueClient
 

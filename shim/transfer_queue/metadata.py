@@ -1,4 +1,4 @@
-"""The descriptions of a batch."""
+"""`BatchMeta` and `KVBatchMeta`, which describe a batch."""
 
 from tqasync.integrations.transfer_queue.keyed_meta import KVBatchMeta
 from tqasync.integrations.transfer_queue.metadata import BatchMeta, extract_field_schema

@@ -1,4 +1,4 @@
-"""The loader."""
+"""`StreamingDataLoader`, under TransferQueue's module path."""
 
 from tqasync.integrations.transfer_queue.loader import StreamingDataLoader
 

@@ -1,4 +1,4 @@
-"""The sampler for replicas."""
+"""The sampler that gives a rank's replicas the same rows."""
 
 from tqasync.integrations.transfer_queue.samplers import RankAwareSampler
 

@@ -1,4 +1,4 @@
-"""What a read raises."""
+"""The error that a read of a missing row raises."""
 
 from tqasync.integrations.transfer_queue.store import StorageKeyNotFoundError
 

@@ -1,1 +1,1 @@
-"""Bridges to other systems. Each needs an extra, and the core imports none of them."""
+"""Integrations with Ray and TransferQueue. Each needs an extra; the core imports neither."""

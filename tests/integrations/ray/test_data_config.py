@@ -26,7 +26,7 @@ async def test_each_worker_gets_shards_of_a_running_queue(tq, ray):
 
 
 def test_a_misspelt_dataset_is_refused(ray):
-    class Keeper:
+    class DatasetActor:
         """Like Ray Train's actor, which shows its config one dataset at a time."""
 
         def __init__(self):
@@ -37,6 +37,6 @@ def test_a_misspelt_dataset_is_refused(ray):
 
             DataConfig(["trian"]).configure({"train": []}, 1, None, None)
 
-    keeper = ray.remote(num_cpus=0)(Keeper).remote()
+    actor = ray.remote(num_cpus=0)(DatasetActor).remote()
     with pytest.raises(Exception, match="datasets_to_split names 'trian'"):
-        ray.get(keeper.configure.remote())
+        ray.get(actor.configure.remote())

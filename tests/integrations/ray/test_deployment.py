@@ -19,13 +19,13 @@ def on_ray(ray):
 def living_actors(ray):
     actors = ray._private.state.actors().values()
     return [
-        it
-        for it in actors
-        if it["State"] != "DEAD" and it["ActorClassName"] in ("Controller", "Unit")
+        actor
+        for actor in actors
+        if actor["State"] != "DEAD" and actor["ActorClassName"] in ("Controller", "Unit")
     ]
 
 
-def process_of(ray, actor):
+def pid_of(ray, actor):
     return ray.get(actor.__ray_call__.remote(lambda _: os.getpid()))
 
 
@@ -41,7 +41,7 @@ def test_rows_stream_between_nodes_and_closing_removes_every_actor(ray, on_ray):
     with pytest.raises(tqasync.NotFound, match="no queue named 'tqasync'"):
         on_ray.address()
     with on_ray.launch(capacity="32MB", reserve="1MB") as deployment:
-        units = [it for it in living_actors(ray) if it["ActorClassName"] == "Unit"]
+        units = [actor for actor in living_actors(ray) if actor["ActorClassName"] == "Unit"]
         assert len({unit["Address"]["NodeID"] for unit in units}) == len(units) == 2
         with pytest.raises(tqasync.ConfigError, match="already has a queue named 'tqasync'"):
             on_ray.launch()
@@ -64,7 +64,7 @@ async def test_a_killed_controller_recovers_from_its_state_dir(ray, on_ray, tmp_
             stream = tq.stream("train", task="t", fields=["x"], batch_size=2)
             rows = (await anext(stream))[0]["x"].tolist()
 
-            os.kill(process_of(ray, ray.get_actor("durable", "tqasync")), signal.SIGKILL)
+            os.kill(pid_of(ray, ray.get_actor("durable", "tqasync")), signal.SIGKILL)
             await tq.put("train", {"x": torch.arange(6, 10)})
             await tq.seal("train")
             rows += [row async for batch, _ in stream for row in batch["x"].tolist()]
@@ -90,7 +90,7 @@ def test_restore_applies_only_to_a_first_start_even_if_actors_inherit_it(ray, on
 
     launcher = Launcher.remote()
     ray.get(launcher.launch.remote())
-    os.kill(process_of(ray, ray.get_actor("restored", "tqasync")), signal.SIGKILL)
+    os.kill(pid_of(ray, ray.get_actor("restored", "tqasync")), signal.SIGKILL)
     with on_ray.connect_sync("restored") as tq:
         assert tq.get(tq.find("train"))["x"].tolist() == [1, 2]
         tq.delete("train")
@@ -100,14 +100,14 @@ def test_restore_applies_only_to_a_first_start_even_if_actors_inherit_it(ray, on
     ray.kill(launcher)
 
 
-def test_without_a_state_dir_it_comes_back_empty_and_gets_its_units_again(ray, on_ray):
-    with on_ray.launch(name="brief", capacity="8MB", reserve="1MB", node_resource=NODES[1]):
-        with on_ray.connect_sync("brief", reconnect_timeout=0) as tq:
+def test_without_a_state_dir_a_controller_restarts_empty_and_gets_its_units_again(ray, on_ray):
+    with on_ray.launch(name="volatile", capacity="8MB", reserve="1MB", node_resource=NODES[1]):
+        with on_ray.connect_sync("volatile", reconnect_timeout=0) as tq:
             tq.put("train", {"x": [1]})
-            ray.kill(ray.get_actor("brief", "tqasync"), no_restart=False)
+            ray.kill(ray.get_actor("volatile", "tqasync"), no_restart=False)
             with pytest.raises(tqasync.Disconnected):
                 tq.wait_version("train", 1)
-        with on_ray.connect_sync("brief") as tq:
+        with on_ray.connect_sync("volatile") as tq:
             assert tq.status().partitions == {}
             # Room for the second half comes only with the unit.
             for _ in range(2):

@@ -9,7 +9,7 @@ import tqasync
 from tqasync._async.tasks import LoopThread
 from tqasync._settings import Settings
 from tqasync.integrations import transfer_queue
-from tqasync.integrations.transfer_queue import _interface as interface
+from tqasync.integrations.transfer_queue import _lifecycle as lifecycle
 from tqasync.integrations.transfer_queue._index_client import serve_index
 
 
@@ -20,7 +20,7 @@ def start(monkeypatch):
 
         def start(sampler=None, *, polling=True, row_limit=None, reservation=1):
             queue = stack.enter_context(tqasync.sync.open(capacity="256MB"))
-            counter = serve_index(
+            server = serve_index(
                 queue.address,
                 Settings.load(),
                 sampler or transfer_queue.SequentialSampler(),
@@ -28,13 +28,13 @@ def start(monkeypatch):
                 row_limit=row_limit,
                 reservation=reservation,
             )
-            thread, serving = LoopThread("desk"), AsyncExitStack()
+            thread, serving = LoopThread("index-service"), AsyncExitStack()
             stack.callback(thread.stop)
-            info = thread.call(serving.enter_async_context(counter))
+            info = thread.call(serving.enter_async_context(server))
             stack.callback(lambda: thread.call(serving.aclose()))
             client = transfer_queue.TransferQueueClient("test", info)
             stack.callback(client.close)
-            monkeypatch.setattr(interface._session, "_client", client)
+            monkeypatch.setattr(lifecycle._process, "client", client)
             config = {"controller": {"zmq_info": info}}
             return OmegaConf.create(config, flags={"allow_objects": True})
 

@@ -50,14 +50,14 @@ def test_an_old_meta_never_reaches_a_newer_row_of_the_same_key(client, caplog):
     assert (new.global_indexes, client.get_data(new)["x"].tolist()) == ([2], [3])
 
 
-def test_a_remembered_batch_that_was_cleared_does_not_read_as_empty(start):
+def test_a_cached_batch_that_was_cleared_does_not_read_as_empty(start):
     start(tq.RankAwareSampler())
     client = tq.get_client()
-    where = {"partition_id": "p", "task_name": "t", "dp_rank": 0, "batch_index": 0}
+    config = {"partition_id": "p", "task_name": "t", "dp_rank": 0, "batch_index": 0}
     client.put(rows(1, 2), partition_id="p")
-    client.clear_samples(fetch(client, 2, **where))
+    client.clear_samples(fetch(client, 2, **config))
     with pytest.raises(tq.StorageKeyNotFoundError, match="no rows at the indexes 0"):
-        client.get_data(fetch(client, 2, **where))
+        client.get_data(fetch(client, 2, **config))
 
 
 def test_a_config_can_be_logged_without_its_token(start):
@@ -115,13 +115,13 @@ def test_reserved_indexes_keep_a_partition_unfinished_and_its_groups_together(st
 
 def test_a_sampler_sees_tags_and_forgets_a_cleared_partition(start):
     start(tq.SeqlenBalancedSampler(dp_size=2))
-    client, where = tq.get_client(), {"partition_id": "p", "task_name": "t", "batch_index": 0}
+    client, config = tq.get_client(), {"partition_id": "p", "task_name": "t", "batch_index": 0}
     for first in 0, 4:
         tq.kv_batch_put(
             [*"abcd"], "p", rows(*range(4)), [{"total_lengths": n} for n in (9, 8, 2, 1)]
         )
-        shares = [fetch(client, 2, dp_rank=rank, **where).global_indexes for rank in (0, 1, 0)]
-        assert [[it - first for it in share] for share in shares] == [[1, 2], [0, 3], [1, 2]]
+        shares = [fetch(client, 2, dp_rank=rank, **config).global_indexes for rank in (0, 1, 0)]
+        assert [[index - first for index in share] for share in shares] == [[1, 2], [0, 3], [1, 2]]
         client.clear_partition("p")
 
 
@@ -133,18 +133,18 @@ def test_a_sampler_that_raises_fails_only_that_call(start):
     assert fetch(tq.get_client(), 2).global_indexes == [0, 1]
 
 
-def test_a_checkpoint_moves_rows_marks_and_the_sampler_to_another_system(start, tmp_path):
+def test_a_checkpoint_moves_rows_consumption_and_the_sampler_to_another_system(start, tmp_path):
     start(tq.RankAwareSampler())
-    where = {"partition_id": "p", "task_name": "t", "dp_rank": 0}
+    config = {"partition_id": "p", "task_name": "t", "dp_rank": 0}
     tq.get_client().put(rows(5, 6, 7, 8), partition_id="p")
-    fetch(tq.get_client(), 2, batch_index=0, **where)
+    fetch(tq.get_client(), 2, batch_index=0, **config)
     tq.save_checkpoint(tmp_path / "step", metadata={"step": 3})
     assert json.loads((tmp_path / "step/metadata.json").read_text())["user_metadata"] == {"step": 3}
 
     start(tq.RankAwareSampler())
     tq.load_checkpoint(tmp_path / "step")
     client = tq.get_client()
-    metas = [fetch(client, 2, batch_index=index, **where) for index in (1, 0)]
+    metas = [fetch(client, 2, batch_index=index, **config) for index in (1, 0)]
     assert [client.get_data(meta)["x"].tolist() for meta in metas] == [[7, 8], [5, 6]]
     assert client.put(rows(9), partition_id="p").global_indexes == [4]
 
@@ -167,7 +167,7 @@ def test_a_save_whose_rows_land_on_another_node_leaves_the_last_checkpoint(
     tq.kv_put("k", "p", {"x": 1})
     tq.save_checkpoint(tmp_path / "step")
     save = tqasync.Queue.checkpoint
-    monkeypatch.setattr(tqasync.Queue, "checkpoint", lambda it, _: save(it, tmp_path / "far"))
+    monkeypatch.setattr(tqasync.Queue, "checkpoint", lambda queue, _: save(queue, tmp_path / "far"))
     with pytest.raises(RuntimeError, match="every node"):
         tq.save_checkpoint(tmp_path / "step")
     tq.load_checkpoint(tmp_path / "step")

@@ -17,7 +17,7 @@ def lists(column):
     return [row.tolist() for row in column.unbind()]
 
 
-async def test_concurrent_puts_share_writes_and_each_hears_of_its_own_row(layer, monkeypatch):
+async def test_concurrent_puts_share_writes_and_each_returns_its_own_row(layer, monkeypatch):
     tq.kv_put("k3", "p", {"old": 1}, {"kept": True})
     puts, put = [], tqasync.Queue.put
     monkeypatch.setattr(tqasync.Queue, "put", lambda *a, **k: puts.append(k) or put(*a, **k))
@@ -37,7 +37,7 @@ async def test_concurrent_puts_on_one_key_take_effect_in_their_order(layer):
     assert list(tq.kv_list()["p"]["k"].values()) == list(range(8))
 
 
-async def test_a_put_that_fails_or_is_cancelled_does_not_fail_its_companions(layer):
+async def test_a_put_that_fails_or_is_cancelled_does_not_fail_its_batch(layer):
     keys = ["a", "b", "c" * 5000, "d", "e"]
     calls = [asyncio.create_task(tq.async_kv_put(key, "p", {"x": 1})) for key in keys]
     await asyncio.sleep(0)
@@ -105,7 +105,7 @@ def test_objects_that_need_pickle_are_kept_in_fields_and_tags(layer):
 
 
 @pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
-def test_a_read_that_casts_rows_or_leaves_keys_out_says_so(layer, caplog):
+def test_a_read_that_casts_rows_or_leaves_keys_out_logs_a_warning(layer, caplog):
     tq.kv_put("a", "p", {"x": torch.tensor([1])})
     tq.kv_put("b", "p", {"x": torch.tensor([0.5])})
     assert len(tq.kv_batch_get(["a", "absent", "b"], "p")) == 2

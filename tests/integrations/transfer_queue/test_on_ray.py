@@ -15,7 +15,7 @@ PROGRAMS = Path(__file__).parent / "programs"
 def our_actors(ray):
     """Ray Data leaves one of its own on the shared cluster."""
     actors = ray.util.list_named_actors(all_namespaces=True)
-    return [it for it in actors if it["namespace"] != "AutoscalingCoordinator"]
+    return [actor for actor in actors if actor["namespace"] != "AutoscalingCoordinator"]
 
 
 @pytest.mark.timeout(300)

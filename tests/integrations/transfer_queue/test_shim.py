@@ -51,7 +51,7 @@ def load(monkeypatch):
         del sys.modules[name]
 
 
-def test_it_offers_the_layer_under_the_paths_that_frameworks_import(load):
+def test_the_shim_offers_the_layer_under_the_paths_that_frameworks_import(load):
     shim = load()
     assert shim.__version__ == "0.1.11"
     assert len(shim.__all__) == 29
@@ -61,10 +61,10 @@ def test_it_offers_the_layer_under_the_paths_that_frameworks_import(load):
         assert all(hasattr(module, name) for name in names.split())
 
 
-def test_its_packaged_config_is_the_default(load):
+def test_the_packaged_config_is_the_default(load):
     assert OmegaConf.load(resources.files(load()) / "config.yaml") == default_config()
 
 
-def test_it_says_so_if_the_original_is_installed_too(load):
+def test_the_shim_warns_if_the_original_is_installed_too(load):
     with pytest.warns(RuntimeWarning, match="TransferQueue 0.1.11 is installed beside"):
         load("0.1.11")

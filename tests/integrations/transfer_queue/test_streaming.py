@@ -22,10 +22,10 @@ def dataset(start):
         return made[-1]
 
     yield make
-    for it in made:
-        it.step("over")
-        if it._tq_client:
-            it._tq_client.close()
+    for rows in made:
+        rows.step("over")
+        if rows._tq_client:
+            rows._tq_client.close()
 
 
 def put(values, partition="p"):
@@ -63,7 +63,7 @@ def test_a_late_replica_gets_all_that_its_sibling_consumed(dataset, polling):
 
 
 @pytest.mark.parametrize("workers", [0, 2])
-def test_a_loop_goes_on_after_break_replays_after_reset_and_moves_with_step(dataset, workers):
+def test_a_loop_resumes_after_break_replays_after_reset_and_moves_with_step(dataset, workers):
     loader = tq.StreamingDataLoader(dataset(), num_workers=workers)
     put(range(8))
     put([20, 21], "q")
@@ -92,7 +92,7 @@ def test_an_old_loop_that_is_collected_late_does_not_end_the_new_one(dataset):
     assert read(islice(loader, 1)) == [[2, 3]]
 
 
-def test_workers_read_only_so_far_ahead_and_step_tells_of_what_it_drops(dataset, caplog):
+def test_workers_read_only_so_far_ahead_and_step_warns_of_what_it_drops(dataset, caplog):
     def process(batch, meta, micro_batch_size):
         if meta.global_indexes == [4, 5]:
             ahead.set()
@@ -113,7 +113,7 @@ def test_workers_read_only_so_far_ahead_and_step_tells_of_what_it_drops(dataset,
 
 
 @pytest.mark.parametrize("workers", [0, 2])
-def test_a_loop_waits_for_rows_and_says_so(dataset, workers, monkeypatch, caplog):
+def test_a_loop_waits_for_rows_and_logs_a_warning(dataset, workers, monkeypatch, caplog):
     def fetch(**arguments):
         if "has waited" in caplog.text and not arguments["batch_index"]:
             put([1, 2])
@@ -126,7 +126,7 @@ def test_a_loop_waits_for_rows_and_says_so(dataset, workers, monkeypatch, caplog
 
 
 @pytest.mark.parametrize("hook", ["fetch_batch_fn", "process_batch_fn"])
-def test_an_error_in_a_hook_comes_in_its_turn(dataset, hook):
+def test_an_error_in_a_hook_is_raised_after_the_earlier_batches(dataset, hook):
     def fetch(**arguments):
         return 1 / 0 if arguments["batch_index"] == 1 else default_fetch_batch_fn(**arguments)
 
@@ -147,7 +147,7 @@ def test_a_plain_loader_with_processes_gives_each_row_once(dataset, threads_befo
     put(range(6))
     assert read(islice(tq.StreamingDataLoader(rows, threads_before), 1)) == [[0, 1]]
     assert pickle.loads(pickle.dumps(rows)).batch_index == 1
-    loader = torch.utils.data.DataLoader(rows, None, num_workers=2, collate_fn=lambda it: it[1])
+    loader = torch.utils.data.DataLoader(rows, None, num_workers=2, collate_fn=lambda item: item[1])
     assert [meta.global_indexes for meta in loader] == [[2, 3], [4, 5]]
 
 

@@ -11,7 +11,7 @@ __all__ = ["DataConfig", "Deployment", "address", "connect", "connect_sync", "la
 
 
 def __getattr__(name: str) -> Any:
-    # It needs Ray Train and torch, which the controller's and the units' actors do without.
+    # `DataConfig` needs Ray Train and torch, which the queue's actors do without.
     if name == "DataConfig":
         from tqasync.integrations.ray._data_config import DataConfig
 

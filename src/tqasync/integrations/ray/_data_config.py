@@ -1,4 +1,4 @@
-"""Has `ray.train.get_dataset_shard` give tqasync's shards."""
+"""A `DataConfig` for Ray Train, so that `ray.train.get_dataset_shard` returns tqasync's shards."""
 
 import secrets
 from collections.abc import Iterable, Mapping, Sequence
@@ -57,14 +57,14 @@ class DataConfig(ray.train.DataConfig):
         worker_node_ids: Sequence[str] | None = None,
         **kwargs: Any,
     ) -> list[dict[str, Any]]:
-        """Each worker's shards, by name. Ray calls this for one dataset at a time."""
+        """Return each worker's shards, by name. Ray calls this for one dataset at a time."""
         if names := _names_of_all_datasets():
             self._config._check_names(names)
         self._queue = self._queue or self._open()
         manager = sync.DatasetManager(
             self._queue,
             datasets,
-            _Part(self._config, self.default_ingest_options()),
+            _SubsetConfig(self._config, self.default_ingest_options()),
             world_size,
             worker_node_ids=worker_node_ids,
             key=secrets.token_hex(8),  # a restarted run must not join the one that it replaces
@@ -84,8 +84,8 @@ class DataConfig(ray.train.DataConfig):
         return sync.open(**settings)
 
 
-class _Part(config.DataConfig):
-    """A config as it applies to some of its datasets."""
+class _SubsetConfig(config.DataConfig):
+    """A copy of a config for some of its datasets, which accepts the names of the others."""
 
     def __init__(self, whole: config.DataConfig, default: ExecutionOptions) -> None:
         vars(self).update(vars(whole), _common=whole._common or default)
@@ -95,7 +95,7 @@ class _Part(config.DataConfig):
 
 
 def _names_of_all_datasets() -> list[str]:
-    """Ray tells them to no `DataConfig`, but the actor that calls it has them."""
+    """Read the trainer's dataset names from the calling actor: Ray tells no `DataConfig`."""
     worker = ray._private.worker.global_worker
     actors = getattr(worker, "actors", {}).values()
     return [name for actor in actors for name in getattr(actor, "_datasets", ())]

@@ -29,7 +29,7 @@ _NAME = "tqasync"
 _RESERVE = 64 << 20
 _START_SECONDS = 120.0
 _STOP_SECONDS = 15.0
-_FOR_UNITS = (
+_UNIT_SETTINGS = (
     "capacity",
     "shared_memory",
     "connect_timeout",
@@ -58,7 +58,7 @@ class Deployment:
 
     @property
     def address(self) -> str:
-        """What `tqasync.connect` takes, inside Ray or outside. It holds the token."""
+        """The address for `tqasync.connect`, inside Ray or outside. It holds the token."""
         return address(self.name)
 
     def close(self) -> None:
@@ -67,9 +67,9 @@ class Deployment:
             return
         controller, units, self._controller, self._units = self._controller, self._units, None, []
         if ray.is_initialized():
-            # A unit would go with its process, but the controller has a last word for its clients.
+            # A unit can just be killed, but the controller first tells its clients that it closes.
             ray.wait([controller.stop.remote()], timeout=_STOP_SECONDS)
-            _dismantle(controller, units)
+            _remove_queue(controller, units)
 
 
 def launch(
@@ -85,12 +85,12 @@ def launch(
     """Start a controller on this node as a named actor, and with memory storage a unit on each.
 
     `capacity` is then that of each unit, and `reserve` the memory that the controller itself
-    lends once they are full. `node_resource` keeps the units to the nodes that have that
+    offers once they are full. `node_resource` keeps the units to the nodes that have that
     resource. The other `settings` are those of `tqasync.open`.
     """
     loaded = Settings.load(storage=storage, **settings)
     given = {setting: getattr(loaded, setting) for setting in loaded.model_fields_set}
-    for_units = {setting: given[setting] for setting in _FOR_UNITS if setting in given}
+    unit_settings = {setting: given[setting] for setting in _UNIT_SETTINGS if setting in given}
     limit = checks.seconds("timeout", timeout)
     if not ray.is_initialized():
         ray.init()
@@ -99,11 +99,11 @@ def launch(
         nodes = _nodes_with(node_resource)
         given["capacity"] = parse_size(reserve or min(_RESERVE, loaded.capacity))
 
-    # It returns to the same node, where its address and its `state_dir` are.
-    here = ray.get_runtime_context().get_node_id()
-    named = _on(here, Controller, name=checks.name("name", name), namespace=NAMESPACE)
+    # The controller restarts on the same node, where its address and its `state_dir` are.
+    node_id = ray.get_runtime_context().get_node_id()
+    actor_class = _on_node(node_id, Controller, name=checks.name("name", name), namespace=NAMESPACE)
     try:
-        controller = named.remote(given, dict(samplers or {}))
+        controller = actor_class.remote(given, dict(samplers or {}))
     except ValueError as error:
         raise ConfigError(
             f"this cluster already has a queue named {name!r}: close it, connect to it, "
@@ -111,13 +111,13 @@ def launch(
         ) from error
     deployment = Deployment(name, controller)
     try:
-        deployment._units = [_on(node, Unit).remote(name, for_units) for node in nodes]
-        location = _answer(controller, f"the controller of queue {name!r}", limit)
+        deployment._units = [_on_node(node, Unit).remote(name, unit_settings) for node in nodes]
+        location = _wait_ready(controller, f"the controller of queue {name!r}", limit)
         for node, unit in zip(nodes, deployment._units, strict=True):
-            _answer(unit, f"the storage unit on node {node}", limit)
+            _wait_ready(unit, f"the storage unit on node {node}", limit)
         _restore(location, loaded)
     except BaseException:
-        _dismantle(controller, deployment._units)
+        _remove_queue(controller, deployment._units)
         raise
     return deployment
 
@@ -133,7 +133,7 @@ def address(name: str = _NAME) -> str:
             f"this cluster has no queue named {name!r}: call tqasync.integrations.ray.launch(), "
             "in a process that lasts as long as the queue is needed"
         ) from None
-    return str(_answer(controller, f"the controller of queue {name!r}", _START_SECONDS))
+    return str(_wait_ready(controller, f"the controller of queue {name!r}", _START_SECONDS))
 
 
 def connect(name: str = _NAME, **settings: Any) -> "QueueContext":
@@ -152,18 +152,28 @@ def remove(*actors: Any) -> None:
         ray.kill(actor)
     for actor in actors:
         with suppress(RayError):
-            last = actor.__ray_terminate__.options(max_task_retries=0).remote()
-            ray.get(last, timeout=_STOP_SECONDS)
+            termination = actor.__ray_terminate__.options(max_task_retries=0).remote()
+            ray.get(termination, timeout=_STOP_SECONDS)
 
 
-def _dismantle(controller: Any, units: list[Any]) -> None:
-    """Units first: one may be asking the controller, and Ray prints a call that a kill cuts off."""
+def live_nodes() -> list[dict[str, Any]]:
+    return [node for node in ray.nodes() if node["Alive"]]  # type: ignore[no-untyped-call]
+
+
+def _remove_queue(controller: Any, units: list[Any]) -> None:
+    """Remove the units, and then the controller.
+
+    A unit may be calling the controller, and Ray prints any call that a kill cuts off.
+    """
     remove(*units)
     remove(controller)
 
 
 def _restore(location: str, settings: Settings) -> None:
-    """From here, and once the units are there to take the rows. A restart must not repeat it."""
+    """Load the checkpoint that the `restore` setting names, if any.
+
+    The launcher does this, once the units are there to take the rows, so no restart repeats it.
+    """
     thread = LoopThread("tqasync-restore")
     try:
         thread.call(restore_at_start(Address.parse(location), settings))
@@ -172,14 +182,15 @@ def _restore(location: str, settings: Settings) -> None:
 
 
 def _nodes_with(resource: str | None) -> list[str]:
-    alive = [node for node in ray.nodes() if node["Alive"]]  # type: ignore[no-untyped-call]
-    nodes = [it["NodeID"] for it in alive if resource is None or it["Resources"].get(resource)]
+    """The ids of the live nodes that have this resource, or of all for None."""
+    nodes = [node for node in live_nodes() if resource is None or node["Resources"].get(resource)]
     if not nodes:
         raise ConfigError(f"no node has the resource {resource!r}, which the storage units need")
-    return nodes
+    return [node["NodeID"] for node in nodes]
 
 
-def _on(node: str, actor: type, **options: Any) -> Any:
+def _on_node(node: str, actor: type, **options: Any) -> Any:
+    """An actor class that Ray starts on this node, and restarts there without limit."""
     # Without CPUs, these actors fit on a node whose every core is promised to the job.
     return ray.remote(actor).options(
         num_cpus=0,
@@ -190,7 +201,8 @@ def _on(node: str, actor: type, **options: Any) -> Any:
     )
 
 
-def _answer(actor: Any, who: str, timeout: float | None) -> Any:
+def _wait_ready(actor: Any, label: str, timeout: float | None) -> Any:
+    """Return the result of an actor's `ready`. `label` names the actor in errors."""
     try:
         # `ray.get` would complain in an async actor, of a wait that is short and happens once.
         return actor.ready.remote().future().result(timeout)
@@ -200,7 +212,7 @@ def _answer(actor: Any, who: str, timeout: float | None) -> Any:
         raise
     except (GetTimeoutError, TimeoutError):
         raise Timeout(
-            f"{who} has not started in {timeout:.3g} s: see Ray's logs, or raise `timeout`"
+            f"{label} has not started in {timeout:.3g} s: see Ray's logs, or raise `timeout`"
         ) from None
     except RayError as error:
-        raise Disconnected(f"{who} is gone, and Ray cannot restart it: {error}") from error
+        raise Disconnected(f"{label} is gone, and Ray cannot restart it: {error}") from error

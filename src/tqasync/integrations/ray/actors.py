@@ -1,4 +1,4 @@
-"""What Ray runs: the controller, and a storage unit for each node. Neither imports torch."""
+"""The Ray actors of a queue: the controller, and a unit for each node. Neither imports torch."""
 
 import asyncio
 import logging
@@ -27,30 +27,31 @@ _RETRY_SECONDS = 1.0
 
 
 def node_address() -> str:
-    """Where the cluster's other nodes reach this one."""
+    """The IP address at which the cluster's other nodes reach this one."""
     return str(ray.util.get_node_ip_address())  # type: ignore[no-untyped-call]
 
 
-class _Resident(Generic[T]):
-    """Serves on a thread of its own from the start: a restarted actor gets no call to begin."""
+class _ServingActor(Generic[T]):
+    """An actor that serves on its own thread from the start, since a restart brings no call."""
 
     def __init__(self) -> None:
         self._ready: Future[T] = Future()
-        self._leaving = asyncio.Event()
+        self._stopping = asyncio.Event()
         self._thread = LoopThread(type(self).__name__)
-        self._life = self._thread.submit(self._live())
+        self._serving = self._thread.submit(self._run())
 
     def ready(self) -> T:
+        """Wait until the actor serves, or raise the error that kept it from starting."""
         return self._ready.result()
 
     def stop(self) -> None:
-        async def leave() -> None:
-            self._leaving.set()
+        async def request_stop() -> None:
+            self._stopping.set()
 
-        self._thread.call(leave())
-        self._life.result()
+        self._thread.call(request_stop())
+        self._serving.result()
 
-    async def _live(self) -> None:
+    async def _run(self) -> None:
         try:
             await self._serve()
         except Exception as error:
@@ -62,14 +63,15 @@ class _Resident(Generic[T]):
     async def _serve(self) -> None:
         raise NotImplementedError
 
-    async def _stay_until(self, end: asyncio.Future[Any]) -> None:
-        leaving = asyncio.create_task(self._leaving.wait())
-        await asyncio.wait([end, leaving], return_when=asyncio.FIRST_COMPLETED)
-        leaving.cancel()
+    async def _wait_for_stop(self, end: asyncio.Future[Any]) -> None:
+        """Wait until `stop` is called or `end` is done."""
+        stopping = asyncio.create_task(self._stopping.wait())
+        await asyncio.wait([end, stopping], return_when=asyncio.FIRST_COMPLETED)
+        stopping.cancel()
 
 
-class Controller(_Resident[str]):
-    """`ready` gives its address."""
+class Controller(_ServingActor[str]):
+    """Runs the queue's controller. `ready` returns its address."""
 
     def __init__(self, settings: dict[str, Any], samplers: Mapping[str, SamplerFactory]) -> None:
         self._settings = {"host": node_address()} | settings
@@ -83,11 +85,11 @@ class Controller(_Resident[str]):
             settings = settings.model_copy(update={"restore": None})
         async with run_service(settings, self._samplers) as service:
             self._ready.set_result(service.address.reveal())
-            await self._stay_until(service.stopped)
+            await self._wait_for_stop(service.stopped)
 
 
-class Unit(_Resident[None]):
-    """Lends its node's memory to the controller, and to each one that Ray starts in its place."""
+class Unit(_ServingActor[None]):
+    """Runs a storage unit in its node's memory, and attaches again if the controller restarts."""
 
     def __init__(self, name: str, settings: dict[str, Any]) -> None:
         # Ray does not promise to keep a handle among the arguments until a restart needs it.
@@ -98,16 +100,16 @@ class Unit(_Resident[None]):
         super().__init__()
 
     async def _serve(self) -> None:
-        while not self._leaving.is_set():
+        while not self._stopping.is_set():
             try:
                 address = Address.parse(await self._controller.ready.remote())
                 async with run_unit(address, Settings.load(**self._settings)) as attachment:
                     if not self._ready.done():
                         self._ready.set_result(None)
-                    await self._stay_until(attachment.ended)
+                    await self._wait_for_stop(attachment.ended)
             except (Disconnected, RayError):
                 if not self._ready.done():
                     raise
                 # Nothing tells when a controller that is gone for now can be reached again.
                 with suppress(TimeoutError):
-                    await asyncio.wait_for(self._leaving.wait(), _RETRY_SECONDS)
+                    await asyncio.wait_for(self._stopping.wait(), _RETRY_SECONDS)

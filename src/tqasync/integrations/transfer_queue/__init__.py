@@ -1,27 +1,28 @@
 """The interface of TransferQueue 0.1.11, on a tqasync queue. Needs the `ray` extra.
 
-Like the original, it unpickles what its clients send. See docs/transfer_queue.md.
+Like the original, this layer unpickles what its clients send. See docs/transfer_queue.md.
 """
 
-from tqasync.integrations.transfer_queue._interface import (
+from tqasync.integrations.transfer_queue._checkpoints import load_checkpoint, save_checkpoint
+from tqasync.integrations.transfer_queue._keyed import (
     async_kv_batch_get,
     async_kv_batch_get_by_meta,
     async_kv_batch_put,
     async_kv_clear,
     async_kv_list,
     async_kv_put,
-    close,
-    get_client,
-    get_metrics_endpoint,
-    init,
     kv_batch_get,
     kv_batch_get_by_meta,
     kv_batch_put,
     kv_clear,
     kv_list,
     kv_put,
-    load_checkpoint,
-    save_checkpoint,
+)
+from tqasync.integrations.transfer_queue._lifecycle import (
+    close,
+    get_client,
+    get_metrics_endpoint,
+    init,
 )
 from tqasync.integrations.transfer_queue.client import TransferQueueClient
 from tqasync.integrations.transfer_queue.dataset import StreamingDataset

@@ -1,6 +1,6 @@
-"""A checkpoint's folder: the queue's own checkpoint, the actor's state, and the user's metadata.
+"""Saves and loads checkpoints: the queue's own, the index service's state, the user's metadata.
 
-A new one is made beside the old, which it replaces only once it is whole.
+A new checkpoint is written beside the old one, and replaces it only once it is complete.
 """
 
 import json
@@ -17,8 +17,9 @@ from fsspec.implementations.local import LocalFileSystem
 
 from tqasync._formats import checkpoint_file
 from tqasync.errors import Error
-from tqasync.integrations.transfer_queue._connection import Job, ShimConnection
+from tqasync.integrations.transfer_queue._connection import ShimConnection
 from tqasync.integrations.transfer_queue._index_service import IndexCheckpoint, IndexService
+from tqasync.integrations.transfer_queue._lifecycle import get_client
 
 T = TypeVar("T")
 
@@ -28,22 +29,29 @@ _STATE = "controller_state.pkl"
 _QUEUE = "queue"
 
 
-def save(link: ShimConnection, folder: Path, metadata: dict[str, Any]) -> None:
-    summary = {"storage_saved": True, "user_metadata": metadata, "tqasync_format": _VERSION}
+def save_checkpoint(
+    checkpoint_dir: str | os.PathLike[str],
+    *,
+    include_storage: bool = True,
+    metadata: dict[str, Any] | None = None,
+) -> None:
+    """Save indexes, consumption, the sampler, and rows, whatever `include_storage` says."""
+    conn, folder = _initialized_connection(), Path(checkpoint_dir).absolute()
+    summary = {"storage_saved": True, "user_metadata": metadata or {}, "tqasync_format": _VERSION}
     text = json.dumps(summary, indent=2)
-    new, old = _beside(folder, "tmp"), _beside(folder, "old")
+    new, old = _sibling(folder, "tmp"), _sibling(folder, "old")
     _recover(folder)
     shutil.rmtree(new, ignore_errors=True)
     new.mkdir(parents=True)
     try:
-        state = Job(link, link.ask(IndexService.save, str(new / _QUEUE))).wait()
+        state = conn.defer(conn.rpc(IndexService.save, str(new / _QUEUE))).wait()
         if not (new / _QUEUE).exists():
             raise RuntimeError(
                 f"the controller wrote its rows to a {folder.parent} that is not this node's: "
                 "save to a folder that every node sees"
             )
-        _write(new / _STATE, cloudpickle.dumps(state))
-        _write(new / _METADATA, text.encode())
+        _write_synced(new / _STATE, cloudpickle.dumps(state))
+        _write_synced(new / _METADATA, text.encode())
         if folder.exists():
             shutil.rmtree(old, ignore_errors=True)
             folder.rename(old)
@@ -54,16 +62,25 @@ def save(link: ShimConnection, folder: Path, metadata: dict[str, Any]) -> None:
     shutil.rmtree(old, ignore_errors=True)
 
 
-def load(link: ShimConnection, folder: Path) -> None:
+def load_checkpoint(checkpoint_dir: str | os.PathLike[str]) -> None:
+    """Replace all that the system holds with a checkpoint. Its clients stay connected."""
+    conn, folder = _initialized_connection(), Path(checkpoint_dir).absolute()
     _recover(folder)
     summary = _read(folder / _METADATA, lambda data: dict(json.loads(data)))
     if (version := summary.get("tqasync_format")) != _VERSION:
         writer = "TransferQueue itself" if version is None else "another release of tqasync"
         raise RuntimeError(f"the checkpoint {folder} was written by {writer}: load it with that")
     state: IndexCheckpoint = _read(folder / _STATE, pickle.loads)
-    if Job(link, link.store.partitions()).wait():
+    if conn.defer(conn.store.partitions()).wait():
         _verify(folder / _QUEUE)
-    Job(link, link.ask(IndexService.load, str(folder / _QUEUE), state)).wait()
+    conn.defer(conn.rpc(IndexService.load, str(folder / _QUEUE), state)).wait()
+
+
+def _initialized_connection() -> ShimConnection:
+    try:
+        return get_client()._conn
+    except AssertionError as error:
+        raise RuntimeError(str(error)) from None
 
 
 def _read(path: Path, parse: Callable[[bytes], T]) -> T:
@@ -75,7 +92,7 @@ def _read(path: Path, parse: Callable[[bytes], T]) -> T:
 
 
 def _verify(folder: Path) -> None:
-    """Rows must be cleared before a restore, so first see that there are some to replace them."""
+    """Read the queue's checkpoint through, since a restore first deletes the current rows."""
     try:
         with closing(checkpoint_file.CheckpointReader(LocalFileSystem(), str(folder))) as reader:
             for _ in reader.begin()[0].frames:
@@ -84,17 +101,17 @@ def _verify(folder: Path) -> None:
         raise RuntimeError(f"cannot restore {folder}: {error}") from error
 
 
-def _beside(folder: Path, suffix: str) -> Path:
+def _sibling(folder: Path, suffix: str) -> Path:
     return folder.with_name(f"{folder.name}.{suffix}")
 
 
 def _recover(folder: Path) -> None:
     """Undo a replacement that stopped between its two renames."""
-    if not folder.exists() and (old := _beside(folder, "old")).exists():
+    if not folder.exists() and (old := _sibling(folder, "old")).exists():
         old.rename(folder)
 
 
-def _write(path: Path, data: bytes) -> None:
+def _write_synced(path: Path, data: bytes) -> None:
     with path.open("wb") as file:
         file.write(data)
         file.flush()

@@ -1,13 +1,16 @@
-"""Fields whose dtype, shape and kind may differ from row to row, in a queue that fixes all three.
+"""Encodes a put's fields as columns of the queue, and decodes them for a read.
 
-Each field becomes two of the queue's: its values as ragged bytes, and beside each its *form*, a few
-integers that say how to read them. A put replaces both at once, whatever the row held before.
+TransferQueue lets dtype, shape and kind differ from row to row, while the queue fixes all three.
+So each field becomes two *native* fields of the queue: its values as ragged bytes, and for each
+value a *header*, a few integers that say how to read it. A put replaces both at once, whatever
+the row held before.
 """
 
 import logging
 import struct
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
+from copy import deepcopy
 from dataclasses import dataclass
 from functools import cache
 from itertools import accumulate, pairwise
@@ -23,106 +26,160 @@ from tqasync._codec.columns import RaggedColumn
 from tqasync._codec.jagged import jagged_from
 from tqasync._codec.tensors import bytes_of
 from tqasync.integrations.transfer_queue import _objects as objects
+from tqasync.integrations.transfer_queue.metadata import SHAPES, describe_field
 
 logger = logging.getLogger("tqasync.integrations.transfer_queue.columns")
 
-Forms: TypeAlias = NDArray[np.int64]
+Parser: TypeAlias = Callable[[Any], Any]
+Headers: TypeAlias = NDArray[np.int64]
 
-# A form: the dtype's code or 0 for an object, whether it was put nested, the rank, and the shape.
-_DTYPE, _NESTED, _RANK, _SHAPE = range(4)
-_MAX_RANK = 5  # a tensor with more axes is kept as an object
-_WIDTH = _SHAPE + _MAX_RANK
-_FORM = struct.Struct(f"={_WIDTH}q")
-_OBJECT = bytes(_FORM.size)
+# A header: the dtype's code (0 for an object), whether the value was put nested, ndim, the shape.
+_DTYPE, _NESTED, _NDIM, _SHAPE = range(4)
+_MAX_NDIM = 5  # a tensor with more axes is kept as an object
+_WIDTH = _SHAPE + _MAX_NDIM
+_HEADER = struct.Struct(f"={_WIDTH}q")
+_OBJECT_HEADER = bytes(_HEADER.size)
 
-_VALUES, _FORMS = "values:", "form:"
+_VALUES, _HEADERS = "values:", "form:"  # prefixes of native fields, which checkpoints store
 STORED = "stored"
-"""A field of every row that holds any data, by which `total_storage_size` counts."""
+"""The native field that marks each row with data, so that `total_storage_size` can count them."""
 
 
 def values_name(field: str) -> str:
     return _VALUES + field
 
 
-def form_name(field: str) -> str:
-    return _FORMS + field
+def header_name(field: str) -> str:
+    return _HEADERS + field
 
 
 def fields_among(names: Iterable[Any]) -> list[str]:
-    """The fields that these of the queue's stand for."""
-    return [name.removeprefix(_FORMS) for name in names if name.startswith(_FORMS)]
+    """The user's fields that these native field names stand for."""
+    return [name.removeprefix(_HEADERS) for name in names if name.startswith(_HEADERS)]
 
 
 @dataclass(slots=True)
 class Column:
-    """One field of a put. Its buffers, which may be the caller's memory, hold rows end to end."""
+    """One encoded field of a put. Its buffers may be the caller's memory.
+
+    The buffers hold the rows end to end, and `sizes` has each row's length in bytes.
+    """
 
     buffers: list[bytes | bytearray | memoryview]
     sizes: list[int]
-    forms: bytes
+    headers: bytes
 
     @classmethod
     def of(cls, column: Any) -> Self:
+        """Encode a tensor, a nested tensor or a sequence of rows, without a copy if possible."""
         if type(column) is torch.Tensor and not column.is_nested:
             rows, *shape = column.shape
-            if rows and len(shape) <= _MAX_RANK and column.layout == torch.strided:
+            if rows and len(shape) <= _MAX_NDIM and column.layout == torch.strided:
                 data = bytes_of(column)
-                return cls([data], [len(data) // rows] * rows, _form(column.dtype, shape) * rows)
-        elif isinstance(column, torch.Tensor) and _lies_end_to_end(column):
+                return cls([data], [len(data) // rows] * rows, _header(column.dtype, shape) * rows)
+        elif isinstance(column, torch.Tensor) and _is_contiguous_jagged(column):
             return cls._of_jagged(column)
         return cls.of_rows(rows_of(column), nested=getattr(column, "is_nested", False) is True)
 
     @classmethod
     def of_rows(cls, rows: Iterable[Any], *, nested: bool = False) -> Self:
-        packed = [_pack(row, nested) for row in rows]
+        packed = [_pack_value(row, nested) for row in rows]
         buffers = [data for data, _ in packed]
-        return cls(buffers, list(map(len, buffers)), b"".join([form for _, form in packed]))
-
-    @classmethod
-    def of_row(cls, row: Any) -> Self:
-        data, form = _pack(row, False)
-        return cls([data], [len(data)], form)
+        return cls(buffers, list(map(len, buffers)), b"".join([header for _, header in packed]))
 
     @classmethod
     def _of_jagged(cls, jagged: Any) -> Self:
         offsets = jagged.offsets().tolist()
         values = jagged.values()[offsets[0] : offsets[-1]]
         lengths, rest = [stop - start for start, stop in pairwise(offsets)], values.shape[1:]
-        step = rest.numel() * values.dtype.itemsize
-        forms = b"".join([_form(values.dtype, (length, *rest), True) for length in lengths])
-        return cls([bytes_of(values)], [length * step for length in lengths], forms)
+        itemsize = rest.numel() * values.dtype.itemsize
+        headers = b"".join([_header(values.dtype, (length, *rest), True) for length in lengths])
+        return cls([bytes_of(values)], [length * itemsize for length in lengths], headers)
 
     @classmethod
     def join(cls, columns: Sequence[Self]) -> Self:
-        """A copy, with the rows of all."""
+        """Concatenate columns into a new buffer."""
         return cls(
             [bytearray().join([buffer for column in columns for buffer in column.buffers])],
             [size for column in columns for size in column.sizes],
-            b"".join([column.forms for column in columns]),
+            b"".join([column.headers for column in columns]),
         )
 
     def take(self, rows: Sequence[int]) -> Self:
-        data, bounds, width = self._data(), [0, *accumulate(self.sizes)], _FORM.size
+        """Select rows by position."""
+        data, bounds, width = self._data(), [0, *accumulate(self.sizes)], _HEADER.size
         return type(self)(
             [data[bounds[row] : bounds[row + 1]] for row in rows],
             [self.sizes[row] for row in rows],
-            b"".join([self.forms[row * width : (row + 1) * width] for row in rows]),
+            b"".join([self.headers[row * width : (row + 1) * width] for row in rows]),
         )
 
-    def native(self, field: str) -> dict[str, Any]:
+    def to_native(self, field: str) -> dict[str, Any]:
+        """The two native fields that store this column."""
         values = RaggedColumn(np.frombuffer(self._data(), np.uint8), np.cumsum([0, *self.sizes]))
-        forms = np.frombuffer(self.forms, np.int64).reshape(-1, _WIDTH)
-        return {values_name(field): values, form_name(field): forms}
+        headers = np.frombuffer(self.headers, np.int64).reshape(-1, _WIDTH)
+        return {values_name(field): values, header_name(field): headers}
 
     def _data(self) -> memoryview:
         buffers = self.buffers
         return memoryview(buffers[0] if len(buffers) == 1 else bytearray().join(buffers))
 
 
+def pack(data: Any, rows: int, parser: Parser | None) -> dict[str, Column]:
+    """Encode each field of a TensorDict or dict, after the user's `data_parser` if any."""
+    columns = dict(data.items())
+    if parser is not None:
+        columns = _run_parser(columns, parser)
+    packed = {_checked_name(field): Column.of(column) for field, column in columns.items()}
+    for field, column in packed.items():
+        if len(column.sizes) != rows:
+            kind = ValueError if parser is None else RuntimeError
+            raise kind(f"field {field!r} has {len(column.sizes)} values for {rows} rows")
+    return packed
+
+
+def pack_row(row: Mapping[str, Any], parser: Parser | None) -> dict[str, Column]:
+    """Encode the fields of a single row, as `pack` does for a batch."""
+    values = {key: cell.data if type(cell) is NonTensorData else cell for key, cell in row.items()}
+    for field, value in values.items():
+        if isinstance(value, torch.Tensor) and value.is_nested:
+            raise ValueError(f"field {field!r} is a nested tensor: put batches with kv_batch_put")
+    if parser is None:
+        return {_checked_name(field): Column.of_rows([value]) for field, value in values.items()}
+    batch = {key: cell[None] if torch.is_tensor(cell) else [cell] for key, cell in values.items()}
+    return pack(batch, 1, parser)
+
+
+def _checked_name(field: Any) -> str:
+    if not isinstance(field, str):
+        raise TypeError(f"a field's name must be a string, not {field!r}")
+    return field
+
+
+def _run_parser(columns: dict[str, Any], parser: Parser) -> dict[str, Any]:
+    # A parser may work in place, and the data is still the caller's.
+    copies = {field: _copy_column(column) for field, column in columns.items()}
+    try:
+        parsed = parser(copies)
+    except Exception as error:
+        raise RuntimeError(f"data_parser failed: {type(error).__name__}: {error}") from error
+    if not isinstance(parsed, dict) or parsed.keys() != columns.keys():
+        raise RuntimeError(f"data_parser must return a dict with the fields {list(columns)}")
+    return parsed
+
+
+def _copy_column(column: Any) -> Any:
+    if isinstance(column, torch.Tensor) and not column.is_nested:
+        return column.detach().clone()
+    rows = rows_of(column)
+    return [row.detach().clone() if torch.is_tensor(row) else deepcopy(row) for row in rows]
+
+
 def native_table(columns: Mapping[str, Column]) -> dict[str, Any] | None:
+    """The data to give the queue for these columns, or None if there are no columns."""
     table: dict[str, Any] = {}
     for field, column in columns.items():
-        table |= column.native(field)
+        table |= column.to_native(field)
     return table | {STORED: np.empty((len(column.sizes), 0), np.uint8)} if table else None
 
 
@@ -132,56 +189,59 @@ def rows_of(column: Any) -> list[Any]:
     return list(column.unbind(0) if hasattr(column, "unbind") else column)
 
 
-def schema_of(forms: Forms) -> dict[str, Any]:
-    """What a `BatchMeta` says of a field. As in TransferQueue, a scalar has the shape [1]."""
-    tensors = forms[forms[:, _DTYPE] != 0]
+def schema_of(headers: Headers) -> dict[str, Any]:
+    """Describe a field for a `BatchMeta`. As in TransferQueue, a scalar has the shape [1]."""
+    tensors = headers[headers[:, _DTYPE] != 0]
     if not len(tensors):
-        return {"dtype": None, "shape": None, "is_nested": False, "is_non_tensor": True}
+        return describe_field(non_tensor=True)
     first = tensors[0].tolist()
-    nested = bool(tensors[:, _NESTED].any() or (tensors[:, _RANK:] != first[_RANK:]).any())
-    schema: dict[str, Any] = {
-        "dtype": _dtypes()[first[_DTYPE]],
-        "shape": None if nested else _shape(first) or [1],
-        "is_nested": nested,
-        "is_non_tensor": False,
-    }
-    if nested:
-        shapes = [_shape(form) or [1] if form[_DTYPE] else None for form in forms.tolist()]
-        schema["per_sample_shapes"] = shapes
-    return schema
+    nested = bool(tensors[:, _NESTED].any() or (tensors[:, _NDIM:] != first[_NDIM:]).any())
+    dtype = _dtypes()[first[_DTYPE]]
+    if not nested:
+        return describe_field(dtype, _shape(first) or [1])
+    shapes = [_shape(header) or [1] if header[_DTYPE] else None for header in headers.tolist()]
+    return describe_field(dtype, nested=True) | {SHAPES: shapes}
 
 
-def read_column(field: str, values: Any, forms: Forms, offsets: dict[bytes, torch.Tensor]) -> Any:
-    """A field of a batch. Jagged ones of equal lengths share `offsets`, so they combine."""
-    first = forms[0].tolist()
-    alike = forms == first
-    alike[:, [_NESTED, _SHAPE]] = True
-    if not (first[_DTYPE] and alike.all()):
-        return stack(field, read_rows(values, forms))
+def read_column(field: str, values: Any, headers: Headers, offsets: dict[bytes, Any]) -> Any:
+    """Decode one field of a batch.
+
+    Jagged fields of equal lengths share a tensor from `offsets`, so that torch can combine them.
+    """
+    first = headers[0].tolist()
+    matches = headers == first
+    matches[:, [_NESTED, _SHAPE]] = True
+    if not (first[_DTYPE] and matches.all()):
+        return stack(field, read_rows(values, headers))
     flat = values.values().view(_dtypes()[first[_DTYPE]])
-    if not first[_RANK]:
+    if not first[_NDIM]:
         return flat
-    lengths = forms[:, _SHAPE]
+    lengths = headers[:, _SHAPE]
     if (key := lengths.tobytes()) not in offsets:
         offsets[key] = torch.from_numpy(np.concatenate([[0], lengths.cumsum()]))
     rows = flat.view(int(lengths.sum()), *_shape(first)[1:])
     return jagged_from(rows, offsets[key], 1, int(lengths.min()), int(lengths.max()))
 
 
-def read_rows(values: Any, forms: Forms) -> list[Any]:
+def read_rows(values: Any, headers: Headers) -> list[Any]:
+    """Decode one field into a list with a value for each row."""
     flat, spans = values.values(), pairwise(values.offsets().tolist())
     data = bytes_of(flat)
     return [
-        # The clone aligns it.
-        flat[start:stop].clone().view(_dtypes()[form[_DTYPE]]).view(_shape(form))
-        if form[_DTYPE]
+        # The clone aligns the bytes for their dtype.
+        flat[start:stop].clone().view(_dtypes()[header[_DTYPE]]).view(_shape(header))
+        if header[_DTYPE]
         else objects.decode(data[start:stop])
-        for (start, stop), form in zip(spans, forms.tolist(), strict=True)
+        for (start, stop), header in zip(spans, headers.tolist(), strict=True)
     ]
 
 
 def stack(field: str, rows: list[Any]) -> Any:
-    """Scalars are dense, and other tensors jagged, or else nested. The rest is a stack."""
+    """Combine rows into a batch's column.
+
+    Scalars become a dense tensor, and other tensors a jagged one, or failing that a strided nested
+    one. Anything else becomes a `NonTensorStack`.
+    """
     if all(isinstance(row, torch.Tensor) for row in rows):
         batch = _as_tensor(rows)
         if batch is not None:
@@ -202,34 +262,34 @@ def _as_tensor(rows: list[torch.Tensor]) -> torch.Tensor | None:
     return None
 
 
-def _pack(row: Any, nested: bool) -> tuple[bytes | bytearray | memoryview, bytes]:
-    """A value's bytes, and its form."""
+def _pack_value(row: Any, nested: bool) -> tuple[bytes | bytearray | memoryview, bytes]:
+    """Encode a value as its bytes and its header."""
     flat = isinstance(row, torch.Tensor) and row.layout == torch.strided and not row.is_nested
-    if flat and len(shape := row.shape) <= _MAX_RANK:
-        return bytes_of(row), _form(row.dtype, shape, nested)
-    return objects.encode(row), _OBJECT
+    if flat and len(shape := row.shape) <= _MAX_NDIM:
+        return bytes_of(row), _header(row.dtype, shape, nested)
+    return objects.encode(row), _OBJECT_HEADER
 
 
-def _lies_end_to_end(column: Any) -> bool:
+def _is_contiguous_jagged(column: Any) -> bool:
     if column.layout != torch.jagged or column.lengths() is not None:
         return False
-    return not isinstance(column.shape[1], int) and column.ndim <= _MAX_RANK + 1
+    return not isinstance(column.shape[1], int) and column.ndim <= _MAX_NDIM + 1
 
 
-def _form(dtype: torch.dtype, shape: Sequence[int], nested: bool = False) -> bytes:
-    return _FORM.pack(_code(dtype), nested, len(shape), *shape, *[0] * (_MAX_RANK - len(shape)))
+def _header(dtype: torch.dtype, shape: Sequence[int], nested: bool = False) -> bytes:
+    return _HEADER.pack(_code(dtype), nested, len(shape), *shape, *[0] * (_MAX_NDIM - len(shape)))
 
 
-def _shape(form: list[int]) -> list[int]:
-    return form[_SHAPE : _SHAPE + form[_RANK]]
+def _shape(header: list[int]) -> list[int]:
+    return header[_SHAPE : _SHAPE + header[_NDIM]]
 
 
 @cache
 def _code(dtype: torch.dtype) -> int:
-    """Made from the name, so that it means the same to every release of torch."""
+    """A number for a dtype, made from its name so that every release of torch agrees on it."""
     return crc32(str(dtype).encode()) + 1
 
 
 @cache
 def _dtypes() -> dict[int, torch.dtype]:
-    return {_code(it): it for it in vars(torch).values() if isinstance(it, torch.dtype)}
+    return {_code(value): value for value in vars(torch).values() if isinstance(value, torch.dtype)}

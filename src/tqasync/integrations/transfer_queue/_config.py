@@ -1,4 +1,4 @@
-"""Reads a TransferQueue config."""
+"""Checks a TransferQueue config, fills in its defaults, and translates it for `launch`."""
 
 import os
 from collections.abc import Mapping
@@ -30,7 +30,7 @@ def default_config() -> DictConfig:
 
 
 def with_defaults(given: Mapping[Any, Any] | None) -> DictConfig:
-    """Refuses what cannot be run before any actor is started."""
+    """Merge a config into the defaults, and refuse a bad one before any actor starts."""
     if not isinstance(given, DictConfig):
         given = OmegaConf.create(dict(given or {}), flags={"allow_objects": True})
     config = OmegaConf.merge(default_config(), given)
@@ -53,7 +53,7 @@ def check_backend(name: str) -> None:
 
 
 def sampler_of(config: DictConfig) -> BaseSampler:
-    """The config may hold an instance, a class, or the name of a built-in one."""
+    """The config's sampler, given as an instance, a class, or the name of a built-in one."""
     given = config.controller.sampler
     sampler = getattr(samplers, given, None) if isinstance(given, str) else given
     if isinstance(sampler, type) and issubclass(sampler, BaseSampler):
@@ -72,7 +72,7 @@ def row_limit(config: DictConfig) -> int | None:
 
 
 def reservation() -> int | None:
-    """How many indexes a new partition sets aside, if this process's environment says."""
+    """How many indexes a new partition reserves, if this process's environment sets that."""
     if (text := os.environ.get("TQ_PRE_ALLOC_SAMPLE_NUM")) is None:
         return None
     if not text.strip().isdecimal() or int(text) < 1:
@@ -81,7 +81,7 @@ def reservation() -> int | None:
 
 
 def launch_arguments(config: DictConfig, node_memories: list[float]) -> dict[str, Any]:
-    """The arguments of `launch`, on which the config's section `tqasync` has the last word."""
+    """The arguments of `launch`. The config's section `tqasync` overrides the others."""
     storage = config.backend[_BACKEND]
     arguments = {"node_resource": storage.required_node_resource}
     if storage.ssd_offload and storage.ssd_offload.enabled:
@@ -91,6 +91,6 @@ def launch_arguments(config: DictConfig, node_memories: list[float]) -> dict[str
         arguments |= {"capacity": int(min(node_memories) / 2), "reserve": int(sum(node_memories))}
     if config.metrics.enabled:
         arguments |= {"public_metrics": True, "port": config.metrics.port}
-    own = OmegaConf.to_container(config.tqasync, resolve=True)
-    assert isinstance(own, dict)
-    return arguments | {str(name): value for name, value in own.items()}
+    overrides = OmegaConf.to_container(config.tqasync, resolve=True)
+    assert isinstance(overrides, dict)
+    return arguments | {str(name): value for name, value in overrides.items()}

@@ -1,11 +1,11 @@
-"""A client's connections, on a thread of their own, so that any thread or loop can use them."""
+"""Runs a client's calls on a thread of their own, so that any thread or event loop can call."""
 
 import weakref
 from collections.abc import Callable, Coroutine
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
 from functools import update_wrapper
-from typing import Any, Generic, ParamSpec, TypeVar
+from typing import Any, Generic, ParamSpec, TypeAlias, TypeVar
 
 import tqasync
 from tqasync._async.tasks import LoopThread
@@ -17,43 +17,50 @@ from tqasync.integrations.transfer_queue.store import Store
 P = ParamSpec("P")
 R = TypeVar("R")
 
+CallPair: TypeAlias = tuple[Callable[P, R], Callable[P, Coroutine[Any, Any, R]]]
+
 
 @dataclass(slots=True)
-class Job(Generic[R]):
-    """What is left of a call once its caller's part is done. A failed queue is a `RuntimeError`."""
+class PendingCall(Generic[R]):
+    """A call whose arguments are ready, and whose I/O has yet to run on the connection's thread.
 
-    link: "ShimConnection"
+    As in TransferQueue, a failure of the queue is raised as a `RuntimeError`.
+    """
+
+    connection: "ShimConnection"
     work: Coroutine[Any, Any, R]
 
     def wait(self) -> R:
         try:
-            return self.link.thread.call(self.work)
+            return self.connection.thread.call(self.work)
         except tqasync.Error as error:
             raise RuntimeError(str(error)) from error
 
     async def result(self) -> R:
         try:
-            return await self.link.relay.call(self.work)
+            return await self.connection.bridge.call(self.work)
         except tqasync.Error as error:
             raise RuntimeError(str(error)) from error
 
 
 class ShimConnection:
+    """A client's connections to the queue and to the index service, and the thread they run on."""
+
     def __init__(self, info: ControllerInfo) -> None:
         self.info = info
         self.thread = LoopThread("transfer-queue-client")
-        self.relay = LoopBridge(self.thread)
+        self.bridge = LoopBridge(self.thread)
         stack = AsyncExitStack()
         self._finalizer = weakref.finalize(self, _shut_down, self.thread, stack)
         try:
-            Job(self, self._open(stack)).wait()
+            self.defer(self._open(stack)).wait()
         except BaseException:
             self.close()
             raise
 
-    @property
-    def inherited(self) -> bool:
-        return self.thread.inherited
+    def defer(self, work: Coroutine[Any, Any, R]) -> PendingCall[R]:
+        """Wrap `work` as a call that runs on the connection's thread once it is waited for."""
+        return PendingCall(self, work)
 
     def close(self) -> None:
         self._finalizer()
@@ -61,16 +68,14 @@ class ShimConnection:
     async def _open(self, stack: AsyncExitStack) -> None:
         queue = await stack.enter_async_context(tqasync.connect(self.info.queue))
         self.store = Store(queue, self.info.row_limit)
-        self.joiner = KeyedPutBatcher(self.store)
-        counter = IndexClient(self.info)
-        stack.push_async_callback(counter.aclose)
-        self.ask = counter.ask
+        self.batcher = KeyedPutBatcher(self.store)
+        index_client = IndexClient(self.info)
+        stack.push_async_callback(index_client.aclose)
+        self.rpc = index_client.call
 
 
-def twins(
-    prepare: Callable[P, Job[R]],
-) -> tuple[Callable[P, R], Callable[P, Coroutine[Any, Any, R]]]:
-    """Make `name` and `async_name` from `_name`, which does the caller's part."""
+def call_pair(prepare: Callable[P, PendingCall[R]]) -> CallPair[P, R]:
+    """Make the calls `name` and `async_name` from `_name`, which runs in the caller's thread."""
 
     def blocking(*arguments: P.args, **keywords: P.kwargs) -> R:
         return prepare(*arguments, **keywords).wait()
@@ -79,9 +84,10 @@ def twins(
         return await prepare(*arguments, **keywords).result()
 
     owner, name = prepare.__qualname__.removesuffix(prepare.__name__), prepare.__name__.lstrip("_")
-    for twin, public in ((blocking, name), (awaitable, f"async_{name}")):
-        update_wrapper(twin, prepare)
-        twin.__name__, twin.__qualname__ = public, owner + public  # by which pickle finds it
+    for function, public_name in ((blocking, name), (awaitable, f"async_{name}")):
+        update_wrapper(function, prepare)
+        # Pickle finds a function by these names.
+        function.__name__, function.__qualname__ = public_name, owner + public_name
     return blocking, awaitable
 
 

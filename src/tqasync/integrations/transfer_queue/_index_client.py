@@ -1,4 +1,7 @@
-"""The desk's calls over HTTP, so that a client needs no Ray: a forked loader worker has none."""
+"""Calls the index service over HTTP: the client, the server, and the addresses that join them.
+
+The calls avoid Ray because a loader's forked worker cannot use it.
+"""
 
 import asyncio
 import logging
@@ -31,10 +34,13 @@ _PATH = "/desk"
 
 
 class ControllerInfo(Struct, frozen=True):
-    """All that a client needs. It is a config's `controller.zmq_info`, and holds a token."""
+    """The addresses and limits that a client needs: a config's `controller.zmq_info`.
+
+    The addresses hold a token, which `repr` hides.
+    """
 
     queue: str
-    desk: str
+    index_service: str
     row_limit: int | None
     reservation: int
 
@@ -43,7 +49,7 @@ class ControllerInfo(Struct, frozen=True):
 
 
 # Programs log their config with `OmegaConf.to_yaml`, which would spell out every attribute.
-Representer.add_multi_representer(ControllerInfo, lambda to, info: to.represent_str(repr(info)))
+Representer.add_multi_representer(ControllerInfo, lambda out, info: out.represent_str(repr(info)))
 
 
 @asynccontextmanager
@@ -56,44 +62,45 @@ async def serve_index(
     row_limit: int | None,
     reservation: int,
 ) -> AsyncIterator[ControllerInfo]:
-    """Serve a desk for the queue at this address, under the same token."""
-    turn = asyncio.Lock()
+    """Serve an `IndexService` for the queue at this address, under the queue's token."""
+    lock = asyncio.Lock()
 
-    async def answer(request: web.Request) -> web.Response:
+    async def handle(request: web.Request) -> web.Response:
         body = await request.read()
-        async with turn:
+        async with lock:
             try:
                 method, arguments, keywords = pickle.loads(body)
-                reply = cloudpickle.dumps((None, await method(desk, *arguments, **keywords)))
+                reply = cloudpickle.dumps((None, await method(service, *arguments, **keywords)))
             except Exception as error:
                 logger.exception("a request to the TransferQueue controller has failed")
                 reply = pickle.dumps((f"{type(error).__name__}: {error}", None))
         return web.Response(body=reply)
 
-    async def unbroken(request: web.Request) -> web.Response:
-        return await shielded(answer(request))
+    async def handle_shielded(request: web.Request) -> web.Response:
+        return await shielded(handle(request))
 
     async with tqasync.connect(queue_address) as queue:
-        desk = IndexService(Store(queue, row_limit), sampler, polling, reservation)
+        service = IndexService(Store(queue, row_limit), sampler, polling, reservation)
         sock, address = bind(settings, Address.parse(queue_address).token)
         with sock:
-            async with serving(sock, address, [web.post(_PATH, unbroken)], settings):
+            async with serving(sock, address, [web.post(_PATH, handle_shielded)], settings):
                 yield ControllerInfo(queue_address, address.reveal(), row_limit, reservation)
 
 
 class IndexClient:
-    """A client's way to the desk."""
+    """Calls the methods of a remote `IndexService`."""
 
     def __init__(self, info: ControllerInfo) -> None:
-        self._address = Address.parse(info.desk)
+        self._address = Address.parse(info.index_service)
         self._session = http.open_session(Settings.load().connect_timeout)
 
-    async def ask(
+    async def call(
         self,
         method: Callable[Concatenate[IndexService, P], Coroutine[Any, Any, R]],
         *arguments: P.args,
         **keywords: P.kwargs,
     ) -> R:
+        """Run `method` on the service, and return its result."""
         request = cloudpickle.dumps((method, arguments, keywords))
         try:
             async with http.post(self._session, self._address, _PATH, request) as response:

@@ -1,7 +1,7 @@
-"""Hands a loop's calls to another thread, and their results back, a whole turn's at a time.
+"""Passes calls from an event loop to another thread and back, one batch per loop iteration.
 
-Waking a thread for each call costs more than a small put does, and would part calls that were made
-together, which could otherwise share one.
+Waking a thread for each call costs more than a small put does. It would also separate calls that
+were made together, which could otherwise share one put.
 """
 
 import asyncio
@@ -18,14 +18,17 @@ R = TypeVar("R")
 
 
 class LoopBridge:
+    """Runs coroutines on a `LoopThread`, for callers on any other event loop."""
+
     def __init__(self, thread: LoopThread) -> None:
         self._thread = thread
-        self._filling: dict[asyncio.AbstractEventLoop, _Batch] = {}
+        self._unsent: dict[asyncio.AbstractEventLoop, _Batch] = {}
 
     async def call(self, work: Coroutine[Any, Any, R]) -> R:
+        """Run `work` on the thread. If cancelled, wait until `work` has stopped."""
         loop = asyncio.get_running_loop()
-        if (batch := self._filling.get(loop)) is None:
-            batch = self._filling[loop] = _Batch(loop)
+        if (batch := self._unsent.get(loop)) is None:
+            batch = self._unsent[loop] = _Batch(loop)
             loop.call_soon(self._send, loop)
         reply: asyncio.Future[R] = loop.create_future()
         batch.calls[reply] = work
@@ -37,26 +40,28 @@ class LoopBridge:
             raise
 
     def _send(self, loop: asyncio.AbstractEventLoop) -> None:
-        batch = self._filling.pop(loop)
+        batch = self._unsent.pop(loop)
         try:
-            self._thread.submit(batch.run()).add_done_callback(batch.end)
+            self._thread.submit(batch.run()).add_done_callback(batch.on_done)
         except Disconnected:
-            batch.abandon()
+            batch.fail_pending()
 
 
 class _Batch:
+    """The calls that one event loop made in one iteration."""
+
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self.calls: dict[asyncio.Future[Any], Coroutine[Any, Any, Any]] = {}
         self._loop = loop
         self._tasks: dict[asyncio.Future[Any], asyncio.Task[Any]] = {}
         self._finished: list[asyncio.Future[Any]] = []
 
-    # On the other thread
+    # On the connection's thread
 
     async def run(self) -> None:
         for reply, work in self.calls.items():
             task = self._tasks[reply] = asyncio.create_task(work)
-            task.add_done_callback(partial(self._finish, reply))
+            task.add_done_callback(partial(self._on_task_done, reply))
             if reply.cancelled():
                 task.cancel()
         await asyncio.wait(self._tasks.values())
@@ -66,43 +71,43 @@ class _Batch:
             task.cancel()
             await asyncio.wait([task])
 
-    def end(self, running: Future[None]) -> None:
+    def on_done(self, running: Future[None]) -> None:
         if running.cancelled():
-            self._tell(self.abandon)
+            self._call_on_caller(self.fail_pending)
 
-    def _finish(self, reply: asyncio.Future[Any], task: asyncio.Task[Any]) -> None:
+    def _on_task_done(self, reply: asyncio.Future[Any], task: asyncio.Task[Any]) -> None:
         ignore_outcome(task)
         if not self._finished:
-            task.get_loop().call_soon(self._report)
+            task.get_loop().call_soon(self._send_results)
         self._finished.append(reply)
 
-    def _report(self) -> None:
+    def _send_results(self) -> None:
         finished, self._finished = self._finished, []
-        self._tell(partial(self._resolve, finished))
+        self._call_on_caller(partial(self._resolve, finished))
 
-    def _tell(self, news: Callable[[], None]) -> None:
+    def _call_on_caller(self, callback: Callable[[], None]) -> None:
         with suppress(RuntimeError):  # the caller's loop has closed
-            self._loop.call_soon_threadsafe(news)
+            self._loop.call_soon_threadsafe(callback)
 
-    # On the caller's
+    # On the caller's thread
 
-    def abandon(self) -> None:
+    def fail_pending(self) -> None:
         for reply, work in self.calls.items():
             if reply not in self._tasks:
                 work.close()
             if not reply.done():
-                reply.set_exception(_closed())
+                reply.set_exception(_closed_error())
 
     def _resolve(self, finished: list[asyncio.Future[Any]]) -> None:
         for reply in finished:
             task = self._tasks[reply]
             if reply.done():
                 continue
-            if error := _closed() if task.cancelled() else task.exception():
+            if error := _closed_error() if task.cancelled() else task.exception():
                 reply.set_exception(error)
             else:
                 reply.set_result(task.result())
 
 
-def _closed() -> Disconnected:
+def _closed_error() -> Disconnected:
     return Disconnected("this TransferQueue client is closed")

@@ -1,7 +1,7 @@
-"""Python values and tags, changed on their way exactly as TransferQueue changes them.
+"""Encodes Python values and tags, with exactly the conversions that TransferQueue makes.
 
-It sends them as MessagePack, so a tuple or a set comes back as a list and a dataclass as a dict,
-and pickles what is left. Programs written for it expect that.
+TransferQueue sends them as MessagePack, so a tuple or a set comes back as a list and a dataclass
+as a dict, and pickles the rest. Programs written for it expect that.
 """
 
 import pickle
@@ -13,7 +13,7 @@ import torch
 from msgspec import MsgspecError, msgpack
 
 _PICKLE = 1
-_UNSENDABLE = (TypeError, ValueError, OverflowError, RecursionError, MsgspecError)
+_ENCODE_ERRORS = (TypeError, ValueError, OverflowError, RecursionError, MsgspecError)
 
 # A queue's tags are plain values under string names, and can be set but not removed. Any other tag
 # travels as bytes with a prefix, in a flagged row, so that ordinary rows need no second look.
@@ -25,9 +25,9 @@ _PLAIN = (int, float, bool, str, type(None))
 
 def encode(value: Any) -> bytes:
     try:
-        return msgpack.encode(value, enc_hook=_pickled)
-    except _UNSENDABLE:
-        return msgpack.encode(_pickled(value))
+        return msgpack.encode(value, enc_hook=_pickle_ext)
+    except _ENCODE_ERRORS:
+        return msgpack.encode(_pickle_ext(value))
 
 
 def decode(data: bytes | memoryview) -> Any:
@@ -35,6 +35,7 @@ def decode(data: bytes | memoryview) -> Any:
 
 
 def to_native(tag: Mapping[Any, Any] | None, removed: Iterable[Any] = ()) -> dict[str, Any]:
+    """Convert a row's tags to tags of the queue, which also mark the `removed` names as gone."""
     native: dict[str, Any] = {_native_name(name): _REMOVED for name in removed}
     wrapped = bool(native)
     for name, value in (tag or {}).items():
@@ -47,6 +48,7 @@ def to_native(tag: Mapping[Any, Any] | None, removed: Iterable[Any] = ()) -> dic
 
 
 def from_native(tags: Iterable[dict[str, Any]]) -> list[dict[Any, Any]]:
+    """Convert each row's tags back from the queue's."""
     return [_unwrap(tag) if _FLAG in tag else tag for tag in tags]
 
 
@@ -65,14 +67,14 @@ def _native_name(name: Any) -> str:
 
 
 def _is_plain(value: Any) -> bool:
-    """Flat values, which other readers of the queue can then filter by."""
+    """Whether the queue can store a value unwrapped, so that other readers can filter by it."""
     kind = type(value)
     if kind is list or kind is tuple:
         return all(type(item) in _PLAIN and _is_plain(item) for item in value)
     return -(2**63) <= value < 2**64 if kind is int else kind in _PLAIN
 
 
-def _pickled(value: Any) -> msgpack.Ext:
+def _pickle_ext(value: Any) -> msgpack.Ext:
     if type(value) is torch.Tensor:
         # A view would take its whole storage along, and a device might not be the reader's.
         value = value.detach().to("cpu", copy=True)

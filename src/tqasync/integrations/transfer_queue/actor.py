@@ -1,9 +1,7 @@
-"""The named actor. It launches the queue, whose actors then live and die with it."""
+"""The named Ray actor that stands for TransferQueue's controller."""
 
 from contextlib import AsyncExitStack
-from typing import Any
 
-import ray
 from omegaconf import DictConfig
 
 from tqasync._async.tasks import LoopThread
@@ -20,9 +18,11 @@ QUEUE = "transfer_queue"
 
 
 class TransferQueueController:
+    """Launches the queue and serves the index service. The queue's actors end with this one."""
+
     def __init__(self, config: DictConfig, reservation: int | None) -> None:
         self._config = config
-        self._thread = LoopThread("transfer-queue-desk")
+        self._thread = LoopThread("transfer-queue-index")
         self._stack = AsyncExitStack()
         self._failure: Exception | None = None
         try:
@@ -48,7 +48,7 @@ class TransferQueueController:
             port=0,
             **{name: arguments.get(name) for name in ("tls_cert", "tls_key")},
         )
-        counter = serve_index(
+        server = serve_index(
             address,
             settings,
             configs.sampler_of(config),
@@ -56,13 +56,13 @@ class TransferQueueController:
             row_limit=configs.row_limit(config),
             reservation=reservation,
         )
-        info = self._thread.call(self._stack.enter_async_context(counter))
+        info = self._thread.call(self._stack.enter_async_context(server))
         config.controller.zmq_info = config.backend.SimpleStorage.zmq_info = info
         if config.metrics.enabled:
             config.metrics.endpoint = Address.parse(address).endpoint
 
 
 def _node_memories() -> list[float]:
-    nodes: list[dict[str, Any]] = ray.nodes()  # type: ignore[no-untyped-call]
-    resources = [node["Resources"] for node in nodes if node["Alive"]]
-    return [it.get("memory", 0) + it.get("object_store_memory", 0) for it in resources]
+    """Each live node's memory in bytes, with its object store."""
+    nodes = [node["Resources"] for node in deployment.live_nodes()]
+    return [node.get("memory", 0) + node.get("object_store_memory", 0) for node in nodes]

@@ -1,11 +1,13 @@
-"""TransferQueue's `StreamingDataset`, and the hooks that it has by default."""
+"""TransferQueue's `StreamingDataset`, with its default hooks and its prefetch threads."""
 
 import logging
 import os
 import threading
 import time
 from collections.abc import Callable, Iterator
-from typing import Any, TypeGuard
+from concurrent.futures import Future, ThreadPoolExecutor
+from itertools import count
+from typing import Any, NamedTuple, TypeAlias, TypeGuard
 
 import torch
 from tensordict import TensorDict
@@ -13,14 +15,19 @@ from torch.utils.data import IterableDataset, get_worker_info
 
 from tqasync._async.retry import exponential_backoff
 from tqasync._settings import Settings
-from tqasync.integrations.transfer_queue._connection import Job
 from tqasync.integrations.transfer_queue._index_service import IndexService
-from tqasync.integrations.transfer_queue._indexed import FIRST_PAUSE
-from tqasync.integrations.transfer_queue._read_ahead import Batch, ReadAhead, Workers
-from tqasync.integrations.transfer_queue.client import TransferQueueClient
+from tqasync.integrations.transfer_queue.client import FIRST_PAUSE, TooFewRows, TransferQueueClient
 from tqasync.integrations.transfer_queue.metadata import BatchMeta
 
 logger = logging.getLogger(__name__)
+
+Batch: TypeAlias = tuple[Any, Any]
+
+
+class WorkerOptions(NamedTuple):
+    num_workers: int
+    prefetch_factor: int
+    initializer: Callable[[int], None] | None
 
 
 def default_fetch_batch_fn(
@@ -32,7 +39,7 @@ def default_fetch_batch_fn(
     sampling_config: dict[str, Any],
     batch_index: int,
 ) -> tuple[TensorDict | None, BatchMeta]:
-    """The batch and its meta. None for the batch says that there is none yet."""
+    """Fetch a batch and its meta. The batch is None if there is none yet."""
     config = sampling_config | {"batch_index": batch_index, "partition_id": partition_id}
     meta = tq_client.get_meta(
         data_fields, batch_size, partition_id, task_name=task_name, sampling_config=config
@@ -43,31 +50,32 @@ def default_fetch_batch_fn(
 def chunk_batch_fn(
     td: TensorDict, batch_meta: BatchMeta, micro_batch_size: int = 1
 ) -> list[tuple[TensorDict, BatchMeta]]:
-    """Micro-batches, of which the last may be smaller."""
+    """Split a batch into micro-batches, of which the last may be smaller."""
     if not isinstance(td, TensorDict):
         raise TypeError(f"this hook cuts a TensorDict, not a {type(td).__name__}")
     size = td.batch_size[0] if td.batch_dims else 0
     if not isinstance(micro_batch_size, int) or not 0 < micro_batch_size <= size:
         raise ValueError(f"micro_batch_size is {micro_batch_size}, for a batch of {size} rows")
     # Only a jagged tensor can be sliced as it is.
-    listed = {name: it.unbind(0) for name, it in td.items() if _is_strided_nest(it)}
-    rest, parts = td.exclude(*listed), []
+    unbound = {name: value.unbind(0) for name, value in td.items() if _is_strided_nested(value)}
+    rest, parts = td.exclude(*unbound), []
     for start in range(0, size, micro_batch_size):
         rows = slice(start, start + micro_batch_size)
         part = rest[rows]
-        part.update({name: torch.nested.as_nested_tensor(it[rows]) for name, it in listed.items()})
+        for name, tensors in unbound.items():
+            part[name] = torch.nested.as_nested_tensor(tensors[rows])
         parts.append((part, batch_meta[rows]))
     return parts
 
 
-def _is_strided_nest(column: object) -> TypeGuard[torch.Tensor]:
+def _is_strided_nested(column: object) -> TypeGuard[torch.Tensor]:
     return isinstance(column, torch.Tensor) and column.is_nested and column.layout == torch.strided
 
 
 class StreamingDataset(IterableDataset[Any]):
     """Yields the micro-batches of batch 0, 1, 2 and so on, as their rows become ready.
 
-    It keeps every batch in `buffer`, for `reset` to replay, until `step`. It ends only with
+    Every batch stays in `buffer`, for `reset` to replay, until `step`. Iteration ends only with
     `should_check_consumption_status`, once the task has consumed the whole partition.
     """
 
@@ -104,7 +112,7 @@ class StreamingDataset(IterableDataset[Any]):
         self.buffer: list[Batch] = []
         self.batch_index = 0
         self._tq_client: TransferQueueClient | None = None
-        self._workers: Workers | None = None  # its loader's
+        self._workers: WorkerOptions | None = None  # set by its loader
         self._ahead: ReadAhead | None = None
 
     def __getstate__(self) -> dict[str, Any]:
@@ -130,7 +138,7 @@ class StreamingDataset(IterableDataset[Any]):
         self.batch_index = 0
 
     def step(self, partition_id: str) -> None:
-        """Go on to another partition, and let go of this one's batches."""
+        """Move to another partition, and drop the buffered batches."""
         if ahead := self._ahead:
             ahead.close()
             if unread := ahead.unread:
@@ -162,9 +170,9 @@ class StreamingDataset(IterableDataset[Any]):
         return self.process_batch_fn(*batch, micro_batch_size=self.micro_batch_size)
 
     def _fetch(self, index: int, stop: threading.Event) -> Batch | None:
-        """Ask until the batch is there. None at the end, or if told to stop."""
+        """Call the fetch hook until it gives a batch. None at the end, or once `stop` is set."""
         longest = float(os.environ.get("TQ_STREAMING_DATASET_EMPTY_BATCH_SLEEP_INTERVAL", 0.25))
-        waits, began, warn_at = exponential_backoff(FIRST_PAUSE, longest), time.monotonic(), None
+        pauses, started, warn_at = exponential_backoff(FIRST_PAUSE, longest), time.monotonic(), None
         while not (self.should_check_consumption_status and self._is_exhausted(index)):
             data, meta = self.fetch_batch_fn(
                 tq_client=self._tq_client,
@@ -178,7 +186,7 @@ class StreamingDataset(IterableDataset[Any]):
             if data is not None:
                 return data, meta
             warn_at = warn_at or Settings.load().warn_after
-            if (waited := time.monotonic() - began) >= warn_at:
+            if (waited := time.monotonic() - started) >= warn_at:
                 warn_at *= 2
                 logger.warning(
                     "dp_rank %d of task %r has waited %.3g s for %d rows of partition %r with %s",
@@ -186,13 +194,143 @@ class StreamingDataset(IterableDataset[Any]):
                     *(self.partition_id, self.data_fields),
                 )
             # The hook can only be asked again: its contract has no way to wait.
-            if stop.wait(next(waits)):
+            if stop.wait(next(pauses)):
                 break
         return None
 
     def _is_exhausted(self, index: int) -> bool:
         assert self._tq_client is not None
-        link, config = self._tq_client._link, self.sampling_config | {"batch_index": index}
-        return Job(
-            link, link.ask(IndexService.exhausted, self.partition_id, self.task_name, config)
-        ).wait()
+        conn, config = self._tq_client._conn, self.sampling_config | {"batch_index": index}
+        request = conn.rpc(IndexService.exhausted, self.partition_id, self.task_name, config)
+        return conn.defer(request).wait()
+
+
+class ReadAhead:
+    """Prefetches a loader's batches: one thread fetches them in order, and others process them.
+
+    A fetch consumes rows. Worker processes would each fetch at their own pace, and lose what they
+    hold at a `break`. These threads put batches in the dataset's buffer, where the next loop finds
+    them. They stay up to `num_workers * prefetch_factor` batches ahead.
+    """
+
+    def __init__(
+        self,
+        workers: WorkerOptions,
+        buffer: list[Batch],
+        fetch: Callable[[int, threading.Event], Batch | None],
+        process: Callable[[Batch], Any],
+    ) -> None:
+        self._buffer = buffer
+        self._fetch = fetch
+        self._process = process
+        self._depth = workers.num_workers * workers.prefetch_factor
+        ids = count()
+
+        def initialize() -> None:
+            if workers.initializer:
+                workers.initializer(next(ids))
+
+        self._pool = ThreadPoolExecutor(workers.num_workers, "transfer-queue-worker", initialize)
+        self._processed: dict[int, Future[list[Any]]] = {}  # fetched here, and not yet taken
+        self._changed = threading.Condition()
+        self._stop = threading.Event()
+        self._thread: threading.Thread | None = None
+        self._running = False
+        self._closed = False
+        self._ended = False  # whether a fetch that the consumer was waiting for has found the end
+        self._failure: BaseException | None = None
+        self._wanted = 0  # how many batches the consumer has asked for
+
+    @property
+    def unread(self) -> int:
+        """How many batches were fetched and not yet taken."""
+        return len(self._processed)
+
+    def take(self, index: int) -> list[Any] | None:
+        """Wait for a batch, and return its micro-batches, or None at the end."""
+        self._ended = False
+        # The fetch thread may need a restart: it stops at an end that it saw ahead of time, though
+        # more rows may have come since, and at the `pause` of an older loop that is collected late.
+        while not self._closed:
+            if self._stop.is_set():
+                self._join()
+            with self._changed:
+                self._wanted = index + 1
+                self._changed.notify_all()
+                if not self._running and self._failure is None:
+                    self._start()
+                self._changed.wait_for(lambda: index < len(self._buffer) or not self._running)
+                if index < len(self._buffer):
+                    parts = self._processed.pop(index, None) or self._submit(self._buffer[index])
+                    break
+                failure, self._failure = self._failure, None
+                if failure:
+                    raise failure
+                if self._ended:
+                    return None
+        else:
+            return None
+        return parts.result()
+
+    def pause(self) -> None:
+        """Fetch no more until the next `take`. A hook that is running is not waited for."""
+        with self._changed:
+            self._stop.set()
+            self._changed.notify_all()
+
+    def close(self) -> None:
+        self._closed = True
+        self.pause()
+        self._join()
+        self._pool.shutdown(cancel_futures=True)
+
+    def _start(self) -> None:
+        self._running = True
+        self._thread = threading.Thread(target=self._run, name="transfer-queue-fetch", daemon=True)
+        self._thread.start()
+
+    def _join(self) -> None:
+        if self._thread:
+            self._thread.join()
+        self._stop.clear()
+
+    def _submit(self, batch: Batch) -> Future[list[Any]]:
+        return self._pool.submit(lambda: list(self._process(batch)))
+
+    def _run(self) -> None:
+        try:
+            while self._wait_for_space() and self._fetch_next():
+                pass
+        except BaseException as error:  # noqa: BLE001 - the consumer raises it, after earlier batches
+            self._failure = error
+        finally:
+            with self._changed:
+                self._running = False
+                self._changed.notify_all()
+
+    def _wait_for_space(self) -> bool:
+        """Wait until another batch may be fetched. Return False if paused instead."""
+        with self._changed:
+            self._changed.wait_for(
+                lambda: self._stop.is_set() or len(self._buffer) < self._wanted + self._depth
+            )
+            return not self._stop.is_set()
+
+    def _fetch_next(self) -> bool:
+        """Fetch a batch into the buffer, and return whether to keep fetching."""
+        index = len(self._buffer)
+        awaited = index < self._wanted
+        try:
+            batch = self._fetch(index, self._stop)
+        except TooFewRows:
+            if awaited:
+                raise
+            return True  # the wait counts only from when the consumer asks
+        with self._changed:
+            if batch is None:
+                self._ended = awaited and not self._stop.is_set()
+            else:
+                self._buffer.append(batch)
+                self._processed[index] = self._submit(batch)
+                self._changed.notify_all()
+        return batch is not None

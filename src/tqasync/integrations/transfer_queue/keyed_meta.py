@@ -6,7 +6,7 @@ from copy import deepcopy
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
-from tqasync.integrations.transfer_queue.metadata import agreed_info, even_slices
+from tqasync.integrations.transfer_queue.metadata import even_slices, merge_extra_info
 
 _IMMUTABLE = frozenset({int, float, bool, str, bytes, type(None)})
 
@@ -26,8 +26,8 @@ class KVBatchMeta:
             raise ValueError(f"there are {len(self.keys)} keys, but {len(self.tags)} tags")
         check_unique("keys", self.keys)
         check_unique("fields", self.fields or ())
-        self.tags = list(map(_copied, self.tags))
-        self.extra_info = _copied(self.extra_info)
+        self.tags = list(map(_deep_copy, self.tags))
+        self.extra_info = _deep_copy(self.extra_info)
 
     def __len__(self) -> int:
         return len(self.keys)
@@ -76,12 +76,12 @@ class KVBatchMeta:
             [tag for part in parts for tag in part.tags],
             first.partition_id,
             first.fields,
-            agreed_info(part.extra_info for part in parts) or None,
+            merge_extra_info(part.extra_info for part in parts) or None,
         )
 
 
-def _copied(values: Any) -> Any:
-    """A deep copy. `deepcopy` itself would take a tenth of a small put's time."""
+def _deep_copy(values: Any) -> Any:
+    """Copy deeply, with a shortcut for flat dicts: `deepcopy` is a tenth of a small put's time."""
     flat = type(values) is dict and _IMMUTABLE.issuperset(map(type, values.values()))
     return values.copy() if flat else deepcopy(values)
 
@@ -90,3 +90,13 @@ def check_unique(what: str, names: Sequence[str]) -> None:
     if len(set(names)) < len(names):
         repeated = Counter(names).most_common(1)[0][0]
         raise ValueError(f"{what} must differ, but {repeated!r} is repeated")
+
+
+def key_list(keys: list[str] | str) -> list[str]:
+    """Check a `keys` argument, and return the keys as a list."""
+    names = [keys] if isinstance(keys, str) else keys
+    if not isinstance(names, list) or not all(isinstance(key, str) for key in names):
+        raise TypeError("keys must be a string or a list of strings")
+    if not names:
+        raise ValueError("the list of keys is empty")
+    return names

@@ -7,8 +7,7 @@ import torch
 from torch.utils.data import DataLoader
 from torch.utils.data._utils.pin_memory import pin_memory as pinned
 
-from tqasync.integrations.transfer_queue._read_ahead import Batch, Workers
-from tqasync.integrations.transfer_queue.dataset import StreamingDataset
+from tqasync.integrations.transfer_queue.dataset import Batch, StreamingDataset, WorkerOptions
 
 
 class StreamingDataLoader(DataLoader[Any]):
@@ -35,7 +34,7 @@ class StreamingDataLoader(DataLoader[Any]):
             dataset,
             batch_size=None,
             num_workers=num_workers,
-            collate_fn=collate_fn or _unchanged,
+            collate_fn=collate_fn or _identity,
             pin_memory=pin_memory,
             worker_init_fn=worker_init_fn,
             multiprocessing_context=multiprocessing_context,
@@ -45,7 +44,7 @@ class StreamingDataLoader(DataLoader[Any]):
         )
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
-        workers = Workers(self.num_workers, self.prefetch_factor or 0, self.worker_init_fn)
+        workers = WorkerOptions(self.num_workers, self.prefetch_factor or 0, self.worker_init_fn)
         self.dataset._workers = workers if self.num_workers else None
         pin = self.pin_memory and torch.accelerator.is_available()
         for item in self.dataset:
@@ -53,7 +52,7 @@ class StreamingDataLoader(DataLoader[Any]):
             yield pinned(collated) if pin else collated  # type: ignore[no-untyped-call]
 
     def check_worker_number_rationality(self) -> None:
-        """Torch warns of more processes than cores, and there are no processes here."""
+        """Skip torch's warning of more processes than cores: these workers are threads."""
 
     def reset(self) -> None:
         self.dataset.reset()
@@ -65,5 +64,5 @@ class StreamingDataLoader(DataLoader[Any]):
         return self.dataset.buffer
 
 
-def _unchanged(item: Any) -> Any:
+def _identity(item: Any) -> Any:
     return item

@@ -18,7 +18,7 @@ SHAPES = "per_sample_shapes"
 
 @dataclass(frozen=True)
 class Sample:
-    """One row of a `BatchMeta`, to be read only."""
+    """A read-only view of one row of a `BatchMeta`."""
 
     global_index: int
     partition_id: str
@@ -28,6 +28,8 @@ class Sample:
 
 
 class Samples:
+    """The rows of a `BatchMeta`, as a sequence of `Sample`."""
+
     def __init__(self, meta: "BatchMeta") -> None:
         self._meta = meta
 
@@ -54,7 +56,10 @@ class Samples:
 
 
 class BatchMeta:
-    """Picklable. `custom_meta` holds each row's tags, and `extra_info` never leaves this object."""
+    """Names a batch's rows by global index, and describes their fields. Picklable.
+
+    `custom_meta` holds each row's tags. `extra_info` is never sent to the queue.
+    """
 
     def __init__(
         self,
@@ -77,7 +82,9 @@ class BatchMeta:
             "partition_ids": self.partition_ids,
             "production_status": self.production_status,
             "custom_meta": self.custom_meta,
-        } | {f"{SHAPES} of {name!r}": it.get(SHAPES) for name, it in self.field_schema.items()}
+        }
+        for name, field in self.field_schema.items():
+            per_row[f"{SHAPES} of {name!r}"] = field.get(SHAPES)
         for name, values in per_row.items():
             if values is not None:
                 self._check_length(name, len(values))
@@ -155,17 +162,17 @@ class BatchMeta:
         return deepcopy(self.custom_meta)
 
     def update_custom_meta(self, custom_meta: Sequence[Mapping[str, Any]] | None) -> None:
-        """Merge a dict into each row's. The client's `set_custom_meta` stores them."""
+        """Merge a dict into each row's tags. The client's `set_custom_meta` stores them."""
         if custom_meta is not None:
             self._check_length("custom_meta", len(custom_meta))
-            for tag, more in zip(self.custom_meta, custom_meta, strict=True):
-                tag.update(more)
+            for tag, update in zip(self.custom_meta, custom_meta, strict=True):
+                tag.update(update)
 
     def clear_custom_meta(self) -> None:
         self.custom_meta = [{} for _ in range(self.size)]
 
     def add_fields(self, tensor_dict: TensorDictBase, set_all_ready: bool = True) -> Self:
-        """Describe these fields too, in place."""
+        """Add a TensorDict's fields to the schema, in place."""
         if rows := tensor_dict.batch_size[0]:
             self._check_length("the TensorDict", rows)
             self.field_schema.update(extract_field_schema(tensor_dict))
@@ -179,7 +186,7 @@ class BatchMeta:
             raise ValueError(f"{rows} are not all positions in a BatchMeta of {self.size} rows")
         schema = {
             name: field
-            | ({SHAPES: [field[SHAPES][it] for it in rows]} if field.get(SHAPES) else {})
+            | ({SHAPES: [field[SHAPES][row] for row in rows]} if field.get(SHAPES) else {})
             for name, field in self.field_schema.items()
         }
         return type(self)(
@@ -192,7 +199,7 @@ class BatchMeta:
         )
 
     def select_fields(self, field_names: Iterable[str]) -> Self:
-        """Names that are not here are left out."""
+        """Return a copy with only these fields. Unknown names are ignored."""
         chosen = self.copy()
         schema = chosen.field_schema
         chosen.field_schema = {name: schema[name] for name in field_names if name in schema}
@@ -207,7 +214,7 @@ class BatchMeta:
         return [self[part] for part in even_slices(self.size, chunks)]
 
     def chunk_by_partition(self) -> list[Self]:
-        return [self.select_samples(rows) for rows in rows_by_partition(self).values()]
+        return [self.select_samples(rows) for _, rows, _ in split_indexes(self)]
 
     def reorder(self, indices: Sequence[int]) -> None:
         if sorted(indices) != list(range(self.size)):
@@ -215,7 +222,7 @@ class BatchMeta:
         vars(self).update(vars(self.select_samples(indices)), extra_info=self.extra_info)
 
     def union(self, other: Self | None) -> Self:
-        """The same rows, with the fields, tags and extra info of both. `other` wins a tie."""
+        """Merge the fields, tags and extra info of two metas of the same rows. `other` wins."""
         if not other or not self:
             return (other or self).copy()
         if (self.global_indexes, self.partition_ids) != (other.global_indexes, other.partition_ids):
@@ -232,14 +239,14 @@ class BatchMeta:
         if not (parts := [part for part in data or () if part]):
             return cls.empty()
         if validate and len({_signature(part) for part in parts}) > 1:
-            told = " and ".join(map(str, dict.fromkeys(map(_signature, parts))))
-            raise ValueError(f"concat needs the same fields and dtypes throughout, not {told}")
+            shown = " and ".join(map(str, dict.fromkeys(map(_signature, parts))))
+            raise ValueError(f"concat needs the same fields and dtypes throughout, not {shown}")
         return cls(
             [index for part in parts for index in part.global_indexes],
             [partition for part in parts for partition in part.partition_ids],
-            {name: _joined_field(name, parts) for name in parts[0].field_schema},
+            {name: _concat_field(name, parts) for name in parts[0].field_schema},
             np.concatenate([part.production_status for part in parts]),
-            agreed_info(part.extra_info for part in parts),
+            merge_extra_info(part.extra_info for part in parts),
             [tag for part in parts for tag in part.custom_meta],
         )
 
@@ -248,46 +255,55 @@ class BatchMeta:
             raise ValueError(f"{what} has {length} entries, for a BatchMeta of {self.size} rows")
 
 
+def describe_field(
+    dtype: Any = None, shape: Any = None, *, nested: bool = False, non_tensor: bool = False
+) -> dict[str, Any]:
+    """One field's entry in a schema. The defaults describe a field that no row has."""
+    return {"dtype": dtype, "shape": shape, "is_nested": nested, "is_non_tensor": non_tensor}
+
+
 def extract_field_schema(data: TensorDictBase) -> Schema:
     schema: Schema = {}
     columns: dict[str, Any] = dict(data.items()) if data.batch_size[0] else {}
     for name, column in columns.items():
-        tensor = isinstance(column, torch.Tensor)
-        field = schema[name] = {"dtype": None, "shape": None, "is_nested": False}
-        field["is_non_tensor"] = not tensor
-        if tensor and column.is_nested:
+        if not isinstance(column, torch.Tensor):
+            schema[name] = describe_field(non_tensor=True)
+        elif column.is_nested:
             shapes = [row.shape for row in column.unbind()]
-            field.update(dtype=column.dtype, shape=shapes[0], is_nested=True)
-            field[SHAPES] = list(map(tuple, shapes))
-        elif tensor:
-            field.update(dtype=column.dtype, shape=column.shape[1:] or torch.Size([1]))
+            schema[name] = describe_field(column.dtype, shapes[0], nested=True)
+            schema[name][SHAPES] = list(map(tuple, shapes))
+        else:
+            schema[name] = describe_field(column.dtype, column.shape[1:] or torch.Size([1]))
     return schema
 
 
-def rows_by_partition(meta: BatchMeta) -> dict[str, list[int]]:
-    rows: dict[str, list[int]] = {}
-    for row, partition in enumerate(meta.partition_ids):
-        rows.setdefault(partition, []).append(row)
-    return rows
+def split_indexes(meta: BatchMeta) -> Iterator[tuple[str, list[int], list[int]]]:
+    """Yield each partition of a meta, with its rows' positions there and their global indexes."""
+    by_partition: dict[str, list[int]] = {}
+    for position, partition in enumerate(meta.partition_ids):
+        by_partition.setdefault(partition, []).append(position)
+    for partition, positions in by_partition.items():
+        yield partition, positions, [int(meta.global_indexes[row]) for row in positions]
 
 
 def even_slices(size: int, count: int) -> list[slice]:
-    """The longer ones first."""
+    """Split `size` rows into `count` slices of nearly equal length, the longer ones first."""
     least, extra = divmod(size, count)
     bounds = [part * least + min(part, extra) for part in range(count + 1)]
     return [slice(start, stop) for start, stop in pairwise(bounds)]
 
 
-def agreed_info(infos: Iterable[Mapping[str, Any] | None]) -> dict[str, Any]:
+def merge_extra_info(infos: Iterable[Mapping[str, Any] | None]) -> dict[str, Any]:
+    """Merge `extra_info` dicts, and raise if two of them disagree on a key."""
     merged: dict[str, Any] = {}
     for info in infos:
         for key, value in (info or {}).items():
-            if not _same(merged.setdefault(key, value), value):
+            if not _equal(merged.setdefault(key, value), value):
                 raise ValueError(f"extra_info {key!r} is both {merged[key]!r} and {value!r}")
     return merged
 
 
-def _same(one: Any, other: Any) -> bool:
+def _equal(one: Any, other: Any) -> bool:
     if one is other or type(one) is not type(other):
         return one is other
     if isinstance(one, torch.Tensor):
@@ -299,7 +315,8 @@ def _signature(meta: BatchMeta) -> tuple[tuple[str, Any], ...]:
     return tuple((name, meta.field_schema[name].get("dtype")) for name in meta.field_names)
 
 
-def _joined_field(name: str, parts: Sequence[BatchMeta]) -> dict[str, Any]:
+def _concat_field(name: str, parts: Sequence[BatchMeta]) -> dict[str, Any]:
+    """The schema entry of one field over the rows of all parts."""
     fields = [part.field_schema.get(name, {}) for part in parts]
     shapes = [
         shape
@@ -309,10 +326,8 @@ def _joined_field(name: str, parts: Sequence[BatchMeta]) -> dict[str, Any]:
     # A schema describes only its own rows, so parts that are each uniform may still differ.
     uneven = len({tuple(shape) for shape in shapes if shape is not None}) > 1
     nested = uneven or any(field.get("is_nested") for field in fields)
-    joined = {
-        "dtype": fields[0].get("dtype"),
-        "shape": None if nested else fields[0].get("shape"),
-        "is_nested": nested,
-        "is_non_tensor": fields[0].get("is_non_tensor", False),
-    }
-    return joined | {SHAPES: shapes} if nested or any(it.get(SHAPES) for it in fields) else joined
+    dtype, shape = fields[0].get("dtype"), None if nested else fields[0].get("shape")
+    non_tensor = fields[0].get("is_non_tensor", False)
+    merged = describe_field(dtype, shape, nested=nested, non_tensor=non_tensor)
+    per_row = nested or any(field.get(SHAPES) for field in fields)
+    return merged | {SHAPES: shapes} if per_row else merged

@@ -1,4 +1,4 @@
-"""TransferQueue's samplers. They run in the actor, and see global indexes."""
+"""TransferQueue's samplers. They run in the index service, and choose among global indexes."""
 
 from abc import ABC, abstractmethod
 from bisect import insort
@@ -19,7 +19,7 @@ class BaseSampler(ABC):
     def sample(
         self, ready_indexes: list[int], batch_size: int, *args: Any, **kwargs: Any
     ) -> Choice:
-        """`kwargs` holds the `sampling_config` of `get_meta`, and `partition`."""
+        """Choose a batch. `kwargs` holds the `sampling_config` of `get_meta`, and `partition`."""
 
     def __call__(self, *args: Any, **kwargs: Any) -> Choice:
         return self.sample(*args, **kwargs)
@@ -44,14 +44,14 @@ class BaseSampler(ABC):
         self._states = state["_states"]
 
     def _batches(self, partition_id: str, task_name: str, dp_rank: int) -> dict[Any, Any]:
-        """What a rank has been given, by `batch_index`."""
+        """The cache of batches that a rank has been given, by `batch_index`."""
         ranks = self._states.setdefault(partition_id, {}).setdefault(task_name, {})
         batches: dict[Any, Any] = ranks.setdefault(dp_rank, {})
         return batches
 
 
 class SequentialSampler(BaseSampler):
-    """The oldest rows."""
+    """Chooses the oldest rows."""
 
     def sample(
         self, ready_indexes: list[int], batch_size: int, *args: Any, **kwargs: Any
@@ -60,7 +60,7 @@ class SequentialSampler(BaseSampler):
 
 
 class RankAwareSampler(BaseSampler):
-    """The oldest rows, and the same ones to all who ask with one `dp_rank` and `batch_index`."""
+    """Chooses the oldest rows, and repeats them for the same `dp_rank` and `batch_index`."""
 
     def sample(
         self,
@@ -83,7 +83,7 @@ class RankAwareSampler(BaseSampler):
 
 
 class GRPOGroupNSampler(BaseSampler):
-    """Whole groups, each of `n_samples_per_prompt` consecutive indexes."""
+    """Chooses whole groups, each of `n_samples_per_prompt` consecutive indexes."""
 
     def __init__(self, n_samples_per_prompt: int = 1) -> None:
         super().__init__()
@@ -108,6 +108,7 @@ class GRPOGroupNSampler(BaseSampler):
         return list(sampled), list(consumed)
 
     def _groups(self, ready_indexes: list[int], rows: int) -> list[int]:
+        """The indexes of the first whole groups that fill `rows`, or none if too few are ready."""
         size = self.n_samples_per_prompt
         if rows % size:
             raise ValueError(f"batch_size {rows} is no multiple of n_samples_per_prompt, {size}")
@@ -126,7 +127,7 @@ class GRPOGroupNSampler(BaseSampler):
 
 
 class SeqlenBalancedSampler(GRPOGroupNSampler):
-    """Whole groups for `dp_size` ranks at once, with like sums of the tag "total_lengths"."""
+    """Chooses whole groups for `dp_size` ranks at once, balanced by the tag "total_lengths"."""
 
     def __init__(self, n_samples_per_prompt: int = 1, dp_size: int = 1) -> None:
         super().__init__(n_samples_per_prompt)
@@ -154,17 +155,19 @@ class SeqlenBalancedSampler(GRPOGroupNSampler):
         return list(sampled), list(consumed)
 
     def _shares(self, chosen: list[int], partition: Any) -> list[list[int]]:
+        """Split the chosen groups into a share for each rank."""
         if partition is None:
-            return _cut(chosen, len(chosen) // self.dp_size)
-        groups, tags = _cut(chosen, self.n_samples_per_prompt), partition.get_custom_meta(chosen)
+            return _chunks(chosen, len(chosen) // self.dp_size)
+        groups, tags = _chunks(chosen, self.n_samples_per_prompt), partition.get_custom_meta(chosen)
         if len(groups) % self.dp_size:
             raise ValueError(f"{len(groups)} groups cannot be shared by {self.dp_size} ranks")
-        lengths = [sum(tags.get(it, {}).get("total_lengths", 1) for it in g) for g in groups]
+        length = {index: tags.get(index, {}).get("total_lengths", 1) for index in chosen}
+        lengths = [sum(length[index] for index in group) for group in groups]
         parts = _balance(lengths, self.dp_size)
         return [[index for group in part for index in groups[group]] for part in parts]
 
 
-def _cut(items: list[Any], size: int) -> list[list[Any]]:
+def _chunks(items: list[Any], size: int) -> list[list[Any]]:
     return [items[start : start + size] for start in range(0, len(items), size)]
 
 
@@ -172,19 +175,22 @@ _Bin: TypeAlias = tuple[int, list[tuple[int, int]]]  # a sum, and each item's po
 
 
 def _balance(weights: Sequence[int], count: int) -> list[list[int]]:
-    """Karmarkar and Karp's differencing, into parts of equal size, the heaviest first."""
+    """Split items into `count` parts of equal size and similar weight, the heaviest first.
 
-    def urgency(bins: list[_Bin]) -> tuple[int, _Bin]:
+    This is Karmarkar and Karp's differencing method.
+    """
+
+    def spread(bins: list[_Bin]) -> tuple[int, _Bin]:
         return bins[0][0] - bins[-1][0], bins[0]
 
     lightest_first = sorted(range(len(weights)), key=weights.__getitem__)
     splits = [
         sorted([(weights[at], [(at, weights[at])]) for at in row], reverse=True)
-        for row in _cut(lightest_first, count)
+        for row in _chunks(lightest_first, count)
     ]
-    splits.sort(key=urgency)
+    splits.sort(key=spread)
     while len(splits) > 1:
         pairs = zip(splits.pop(), reversed(splits.pop()), strict=True)
         merged = sorted([(a[0] + b[0], a[1] + b[1]) for a, b in pairs], reverse=True)
-        insort(splits, merged, key=urgency)
+        insort(splits, merged, key=spread)
     return [sorted(at for at, _ in items) for _, items in splits[0]]

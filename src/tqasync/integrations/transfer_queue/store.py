@@ -1,4 +1,4 @@
-"""Rows by key, on the public calls of a `Queue`. Nothing here asks the actor."""
+"""Reads and writes rows by key, through the public calls of a `Queue` and never the actor."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -9,10 +9,10 @@ from tensordict import TensorDict
 import tqasync
 from tqasync.integrations.transfer_queue import _columns as columns
 from tqasync.integrations.transfer_queue import _objects as objects
-from tqasync.integrations.transfer_queue._columns import Column, form_name, values_name
+from tqasync.integrations.transfer_queue._columns import Column, Headers, header_name, values_name
 
-# Every row has a key in the queue. One that starts so is not its user's key as it stands: either
-# the row has none, or the queue would not take it.
+# Every row has a *native* key in the queue. One with this prefix differs from the user's key:
+# either the user gave none, or the queue would refuse the user's.
 _SPECIAL = "\0"
 _ESCAPED = "\0key:"
 
@@ -22,14 +22,17 @@ class StorageKeyNotFoundError(KeyError):
 
 
 def native_key(key: str) -> str:
+    """The queue's key for a user's key."""
     return key if key and key[0] != _SPECIAL else _ESCAPED + key
 
 
 def anonymous_key(serial: str) -> str:
+    """The queue's key for a row that the user gave no key."""
     return f"{_SPECIAL}row:{serial}"
 
 
 def user_key(key: str | None) -> str | None:
+    """The user's key for a key of the queue, or None if the row is anonymous."""
     if key is None or key[0] != _SPECIAL:
         return key
     return key.removeprefix(_ESCAPED) if key.startswith(_ESCAPED) else None
@@ -51,13 +54,15 @@ class Write:
 
 @dataclass(slots=True)
 class Written:
-    """The tags of a put's rows, and the fields that all of them now have."""
+    """The result of a put: its rows' tags, and the fields that all of the rows now have."""
 
     tags: list[dict[Any, Any]]
     fields: list[str]
 
 
 class Store:
+    """Wraps a `Queue`: converts fields and tags, and enforces `total_storage_size`."""
+
     def __init__(self, queue: tqasync.Queue, row_limit: int | None) -> None:
         self.queue = queue
         self._row_limit = row_limit
@@ -65,7 +70,7 @@ class Store:
     async def find(
         self, partition: str, keys: Sequence[str], fields: Sequence[str] | None = None
     ) -> tqasync.BatchMeta:
-        """Those of these rows that are there, and have these of the queue's fields."""
+        """Find the rows of these keys that have these native fields. Missing keys are skipped."""
         while True:
             try:
                 return await self.queue.find(partition, keys=keys, fields=fields)
@@ -77,11 +82,16 @@ class Store:
     async def partitions(self) -> list[str]:
         return list((await self.queue.status()).partitions)
 
+    async def all_rows(self, partition: str) -> tqasync.BatchMeta | None:
+        """Every row of a partition, or None if there is no such partition."""
+        rows = await self.queue.find(partition)
+        return rows if rows or partition in await self.partitions() else None
+
     async def listing(self, partition: str | None) -> dict[str, dict[str, Any]]:
+        """The tags of every keyed row, by partition and then by the user's key."""
         listed = {}
         for name in await self.partitions() if partition is None else [partition]:
-            rows = await self.queue.find(name)
-            if rows or name in await self.partitions():
+            if (rows := await self.all_rows(name)) is not None:
                 tags = dict(zip(rows.keys, objects.from_native(rows.tags), strict=True))
                 keys = native_keys(rows)
                 if len(keys) < len(rows) or (keys and min(keys)[0] == _SPECIAL):
@@ -92,7 +102,7 @@ class Store:
 
     async def put(self, write: Write) -> tqasync.BatchMeta:
         if write.columns:
-            await self._check_room(write.partition, write.keys)
+            await self._check_row_limit(write.partition, write.keys)
         table = columns.native_table(write.columns)
         tags = write.tags if any(write.tags) else None
         return await self.queue.put(write.partition, table, keys=write.keys, tags=tags)
@@ -102,7 +112,7 @@ class Store:
     ) -> None:
         """Add these fields, and leave each row with exactly these tags."""
         if data:
-            await self._check_room(rows.partition, native_keys(rows))
+            await self._check_row_limit(rows.partition, native_keys(rows))
         changes = [
             objects.to_native(new, old.keys() - new.keys())
             for old, new in zip(objects.from_native(rows.tags), tags, strict=True)
@@ -112,6 +122,7 @@ class Store:
             await self.queue.update(rows, table, tags=changes if any(changes) else None)
 
     async def read(self, rows: tqasync.BatchMeta, fields: Sequence[str]) -> TensorDict:
+        """Read fields as a batch."""
         raw, offsets = await self._get(rows, fields), dict[bytes, Any]()
         batch = {field: columns.read_column(field, *raw[field], offsets) for field in fields}
         return TensorDict(batch, batch_size=[len(rows)])
@@ -119,36 +130,42 @@ class Store:
     async def read_rows(
         self, rows: tqasync.BatchMeta, fields: Sequence[str]
     ) -> dict[str, list[Any]]:
+        """Read fields as lists, with a value for each row."""
         raw = await self._get(rows, fields)
         return {field: columns.read_rows(*raw[field]) for field in fields}
 
-    async def forms(self, rows: tqasync.BatchMeta, fields: Sequence[str]) -> list[columns.Forms]:
+    async def headers(self, rows: tqasync.BatchMeta, fields: Sequence[str]) -> list[Headers]:
+        """Read the fields' headers without their values."""
         if not fields:
             return []
-        batch = await self.queue.get(rows, [form_name(field) for field in fields])
-        return [batch.get(form_name(field)).numpy() for field in fields]
+        batch = await self.queue.get(rows, [header_name(field) for field in fields])
+        return [batch.get(header_name(field)).numpy() for field in fields]
 
     async def _get(
         self, rows: tqasync.BatchMeta, fields: Sequence[str]
-    ) -> dict[str, tuple[Any, columns.Forms]]:
-        names = [name(field) for field in fields for name in (values_name, form_name)]
+    ) -> dict[str, tuple[Any, Headers]]:
+        names = [name(field) for field in fields for name in (values_name, header_name)]
         try:
             batch = await self.queue.get(rows, names)
         except tqasync.NotFound as error:
             raise StorageKeyNotFoundError(f"these rows cannot be read: {error}") from error
-        return {it: (batch.get(values_name(it)), batch.get(form_name(it)).numpy()) for it in fields}
+        return {
+            field: (batch.get(values_name(field)), batch.get(header_name(field)).numpy())
+            for field in fields
+        }
 
-    async def _check_room(self, partition: str, keys: Sequence[str]) -> None:
+    async def _check_row_limit(self, partition: str, keys: Sequence[str]) -> None:
+        """Raise if giving these keys data would exceed `total_storage_size`."""
         if (limit := self._row_limit) is None:
             return
         partitions = (await self.queue.status()).partitions
-        fills = [it.fields.get(columns.STORED) for it in partitions.values()]
-        held = sum([fill.rows for fill in fills if fill])
-        if held + len(keys) <= limit:
+        markers = [status.fields.get(columns.STORED) for status in partitions.values()]
+        stored = sum([marker.rows for marker in markers if marker])
+        if stored + len(keys) <= limit:
             return
         new = len(keys) - len(await self.find(partition, keys, [columns.STORED]))
-        if new and held + new > limit:
+        if new and stored + new > limit:
             raise RuntimeError(
-                f"Storage capacity exceeded: {held} rows are stored, this put adds {new}, and "
+                f"Storage capacity exceeded: {stored} rows are stored, this put adds {new}, and "
                 f"total_storage_size is {limit}. Clear rows that are done with, or raise it"
             )

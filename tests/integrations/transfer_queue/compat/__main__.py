@@ -49,7 +49,7 @@ def main() -> int:
     differing = [name for name in theirs if theirs[name] != ours[name]]
     for name in differing:
         pairs = zip([*theirs[name], None], [*ours[name], None], strict=False)
-        step, (expected, got) = next(it for it in enumerate(pairs) if it[1][0] != it[1][1])
+        step, expected, got = next((n, a, b) for n, (a, b) in enumerate(pairs) if a != b)
         print(f"{name}, step {step}:\n  TransferQueue: {expected}\n  tqasync:       {got}")
     calls = sum(map(len, theirs.values()))
     print(f"{len(differing)} of {len(theirs)} sequences differ, in {calls} observations")

@@ -76,11 +76,11 @@ def either(rng, owner, name):
     return getattr(owner, rng.choice([name, f"async_{name}"]))
 
 
-def keyed(tq, rng, see, steps):
+def keyed(tq, rng, record, steps):
     client, names = tq.get_client(), [*"abcdef", "", "\0row:0"]
     for partition in "pq":
         # The original forgets a field, if its dtype has changed, along with its earliest rows.
-        see("anchor", tq.kv_put, "anchor", partition, dict.fromkeys(FIELDS, torch.ones(1)))
+        record("anchor", tq.kv_put, "anchor", partition, dict.fromkeys(FIELDS, torch.ones(1)))
     for _ in range(steps):
         partition, keys = rng.choice("pppq"), rng.sample(names, rng.randint(1, 3))
         selected = rng.choice([None, None, "ids", rng.sample([*FIELDS, "absent"], 3), []])
@@ -89,39 +89,41 @@ def keyed(tq, rng, see, steps):
         if name == "put":
             row = {field: value(rng, field) for field in rng.sample(FIELDS, rng.randint(1, 5))}
             fields, tags = rng.choice([row, row, table(rng, 1), None]), rng.choice([None, tag(rng)])
-            see(label, either(rng, tq, "kv_put"), keys[0], partition, fields, tags)
+            record(label, either(rng, tq, "kv_put"), keys[0], partition, fields, tags)
         elif name == "batch":
             fields = rng.choice([None, *[table(rng, len(keys))] * 3])
             tags = rng.choice([None, [tag(rng) for _ in keys]])
-            if meta := see(label, either(rng, tq, "kv_batch_put"), keys, partition, fields, tags):
-                see(label, either(rng, tq, "kv_batch_get_by_meta"), meta, selected)
+            if meta := record(
+                label, either(rng, tq, "kv_batch_put"), keys, partition, fields, tags
+            ):
+                record(label, either(rng, tq, "kv_batch_get_by_meta"), meta, selected)
         elif name == "get":
             asked = rng.choice([keys, keys, keys[0], keys + keys])
-            see(label, either(rng, tq, "kv_batch_get"), asked, partition, selected)
+            record(label, either(rng, tq, "kv_batch_get"), asked, partition, selected)
         elif name == "list":
-            see(label, either(rng, tq, "kv_list"), rng.choice([None, partition, "absent"]))
+            record(label, either(rng, tq, "kv_list"), rng.choice([None, partition, "absent"]))
         elif name == "clear":
-            see(label, either(rng, tq, "kv_clear"), rng.choice([keys, keys[0]]), partition)
+            record(label, either(rng, tq, "kv_clear"), rng.choice([keys, keys[0]]), partition)
         else:
-            by_meta(client, rng, see, label, keys, partition)
-    see("the end", tq.kv_list)
+            by_meta(client, rng, record, label, keys, partition)
+    record("the end", tq.kv_list)
 
 
-def by_meta(client, rng, see, label, keys, partition):
+def by_meta(client, rng, record, label, keys, partition):
     """As verl's workers go from keys to data and back."""
 
     def shown(meta):
         return meta.size and [meta.field_names, meta.custom_meta, meta.is_ready]
 
     create = rng.random() < 0.3
-    if meta := see(label, client.kv_retrieve_meta, keys, partition, create, shown=shown):
-        see(label, either(rng, client, "get_data"), meta)
-        see(label, either(rng, client, "kv_retrieve_keys"), meta.global_indexes, partition)
+    if meta := record(label, client.kv_retrieve_meta, keys, partition, create, shown=shown):
+        record(label, either(rng, client, "get_data"), meta)
+        record(label, either(rng, client, "kv_retrieve_keys"), meta.global_indexes, partition)
         meta.update_custom_meta([tag(rng) for _ in range(meta.size)])
-        see(label, either(rng, client, "put"), table(rng, meta.size), meta, shown=shown)
+        record(label, either(rng, client, "put"), table(rng, meta.size), meta, shown=shown)
 
 
-def indexed(tq, rng, see, steps):
+def indexed(tq, rng, record, steps):
     client, metas = tq.get_client(), []
     makers = {
         "ids": lambda rows: tensor(rng, [rows, 3]),
@@ -133,7 +135,7 @@ def indexed(tq, rng, see, steps):
     }
 
     def data(rows):
-        return TensorDict({it: makers[it](rows) for it in rng.sample(list(makers), 3)}, [rows])
+        return TensorDict({key: makers[key](rows) for key in rng.sample(list(makers), 3)}, [rows])
 
     def every_row(meta):
         tags = [sorted(tag.items()) for tag in meta.custom_meta]
@@ -141,7 +143,7 @@ def indexed(tq, rng, see, steps):
         return sorted(rows, key=lambda row: row[0])
 
     def call(name, *arguments, **keywords):
-        return see(name, either(rng, client, name), *arguments, **keywords)
+        return record(name, either(rng, client, name), *arguments, **keywords)
 
     for step in range(steps):
         partition, task, size = rng.choice("ppq"), rng.choice("tu"), rng.randint(1, 4)
@@ -161,11 +163,11 @@ def indexed(tq, rng, see, steps):
                 call("get_data", pickle.loads(pickle.dumps(meta)))
             case 5 if meta:
                 meta.update_custom_meta([{rng.choice("ab"): step} for _ in range(meta.size)])
-                see("update", either(rng, client, "put"), data(meta.size), meta, shown=every_row)
+                record("update", either(rng, client, "put"), data(meta.size), meta, shown=every_row)
             case 6 if meta:
                 meta.clear_custom_meta()
                 meta.update_custom_meta([{rng.choice("abc"): step} for _ in range(meta.size)])
-                see("set_custom_meta", either(rng, client, "set_custom_meta"), meta)
+                record("set_custom_meta", either(rng, client, "set_custom_meta"), meta)
             case 7:
                 call("get_production_status", fields, partition)
                 call("check_production_status", fields, partition)
@@ -181,7 +183,7 @@ def indexed(tq, rng, see, steps):
         call("get_partition_list")
 
 
-def mistakes(tq, rng, see, steps):
+def mistakes(tq, rng, record, steps):
     client, rows = tq.get_client(), TensorDict({"x": torch.ones(2, 1)}, [2])
     jagged = torch.nested.as_nested_tensor([torch.ones(1)], layout=torch.jagged)
     meta, indexed_meta = tq.kv_batch_put(["a", "b"], "p", rows), client.put(rows, None, "q")
@@ -193,7 +195,7 @@ def mistakes(tq, rng, see, steps):
         (tq.kv_put, "a", "p", {"x": torch.ones(1)}, None, lambda fields: 3),
         (tq.kv_put, "a", "p", {"x": torch.ones(1)}, None, lambda fields: {"y": fields["x"]}),
         (tq.kv_put, "a", "p", {"x": torch.ones(1)}, None, lambda fields: {"x": [1, 2]}),
-        (tq.kv_put, "c", "p", {"x": "3"}, None, lambda it: {"x": [torch.ones(int(*it["x"]))]}),
+        (tq.kv_put, "c", "p", {"x": "3"}, None, lambda row: {"x": [torch.ones(int(*row["x"]))]}),
         (tq.kv_batch_get, "c", "p"),
         (tq.kv_batch_put, ["a"], "p"),
         (tq.kv_batch_put, ["a"], "p", rows),
@@ -231,42 +233,42 @@ def mistakes(tq, rng, see, steps):
         (tq.kv_list,),
     ]
     for number, (call, *arguments) in enumerate(calls):
-        see(f"{number} {call.__name__}", call, *arguments)
+        record(f"{number} {call.__name__}", call, *arguments)
 
 
-def verl(tq, rng, see, steps):
+def verl(tq, rng, record, steps):
     """Prompts that have only tags, a field that changes its layout, and a resumed job."""
     client, keys = tq.get_client(), [f"0_{row}" for row in range(4)]
     jagged = torch.nested.as_nested_tensor([tensor(rng, [n]) for n in (1, 3)], layout=torch.jagged)
-    see("prompts", tq.kv_batch_put, ["0", "1"], "train", None, [{"status": "pending"}] * 2)
-    see("no fields", tq.kv_batch_get, ["0"], "train")
+    record("prompts", tq.kv_batch_put, ["0", "1"], "train", None, [{"status": "pending"}] * 2)
+    record("no fields", tq.kv_batch_get, ["0"], "train")
     for rows, responses in [
         (keys, tensor(rng, [4, 2])),
         (keys[:2], jagged),
         (keys[2:], NonTensorStack(tensor(rng, [2]), None)),
     ]:
         batch = TensorDict({"responses": responses}, [len(rows)])
-        see("put", tq.kv_batch_put, rows, "train", batch, [{"step": 1}] * len(rows))
-        see("get", tq.kv_batch_get, keys, "train")
-    see("finish", tq.kv_put, "0", "train", None, {"status": "finished"})
+        record("put", tq.kv_batch_put, rows, "train", batch, [{"step": 1}] * len(rows))
+        record("get", tq.kv_batch_get, keys, "train")
+    record("finish", tq.kv_put, "0", "train", None, {"status": "finished"})
     meta = client.kv_retrieve_meta(keys[::-1], "train")
-    see("get_data", client.get_data, meta.select_fields(["responses"]))
+    record("get_data", client.get_data, meta.select_fields(["responses"]))
     logprobs = TensorDict({"logprobs": tensor(rng, [4, 2], torch.float32)}, [4])
-    see("write back", client.put, logprobs, meta, shown=lambda it: it.field_names)
-    see("consume", client.get_meta, ["logprobs"], 1, "train", "fetch", "update")
+    record("write back", client.put, logprobs, meta, shown=lambda meta: meta.field_names)
+    record("consume", client.get_meta, ["logprobs"], 1, "train", "fetch", "update")
     with tempfile.TemporaryDirectory() as folder:
-        see("save", tq.save_checkpoint, Path(folder, "step"), metadata={"step": 1})
-        see("clear", tq.kv_clear, keys[:3], "train")
-        see("later", tq.kv_put, "late", "val", {"x": 1})
-        see("load", tq.load_checkpoint, Path(folder, "step"))
-    see("list", tq.kv_list)
-    see("get", tq.kv_batch_get, keys, "train")
-    see("old meta", client.get_data, meta)
-    see("resume", client.get_meta, ["logprobs"], 3, "train", "fetch", "update")
-    see("new rows", client.put, logprobs, None, "train")
+        record("save", tq.save_checkpoint, Path(folder, "step"), metadata={"step": 1})
+        record("clear", tq.kv_clear, keys[:3], "train")
+        record("later", tq.kv_put, "late", "val", {"x": 1})
+        record("load", tq.load_checkpoint, Path(folder, "step"))
+    record("list", tq.kv_list)
+    record("get", tq.kv_batch_get, keys, "train")
+    record("old meta", client.get_data, meta)
+    record("resume", client.get_meta, ["logprobs"], 3, "train", "fetch", "update")
+    record("new rows", client.put, logprobs, None, "train")
 
 
-def offline(tq, rng, see, steps):
+def offline(tq, rng, record, steps):
     """The samplers and the metas, which need no system."""
 
     class Lengths:
@@ -284,9 +286,9 @@ def offline(tq, rng, see, steps):
         for _ in range(4):
             ready = [index for index in range(40) if rng.random() < 0.85]
             config = {"dp_rank": rng.randrange(ranks), "batch_index": rng.randrange(3)}
-            see("cached", sampler.has_cached_result, "p", "t", config)
+            record("cached", sampler.has_cached_result, "p", "t", config)
             config |= {"partition_id": "p", "task_name": "t", "partition": Lengths()}
-            see(type(sampler).__name__, sampler, ready, size * rng.randint(1, 4), **config)
+            record(type(sampler).__name__, sampler, ready, size * rng.randint(1, 4), **config)
 
         rows, order = rng.randint(1, 5), rng.sample(range(4), 4)
         tags = [{"row": row} for row in range(rows)]
@@ -297,18 +299,18 @@ def offline(tq, rng, see, steps):
         other = meta.select_fields(["n", "absent"])
         other.set_extra_info("step", 3)
         by_key = tq.KVBatchMeta([f"k{row}" for row in range(rows)], tags, "p", ["ids"], {"a": 1})
-        for it in (meta, by_key):
-            chunks = see("chunk", it.chunk, rng.randint(1, 4))
-            see("concat", type(it).concat, chunks[::-1])
-            see("reorder", it.reorder, order)
-            see("str", str, it)
-        see("select_keys", by_key.select_keys, [f"k{row}" for row in order[:2]])
-        see("select_samples", meta.select_samples, order[:2])
-        see("item", meta.__getitem__, rng.choice([-1, 3, slice(None, None, -2), "a"]))
-        see("by partition", meta.chunk_by_partition)
-        see("union", other.union, meta)
-        see("concat", tq.BatchMeta.concat, [meta, other])
-        see("sample", lambda it: [it.global_index, dict(it.custom_meta)], meta.samples[-1])
+        for batch in (meta, by_key):
+            chunks = record("chunk", batch.chunk, rng.randint(1, 4))
+            record("concat", type(batch).concat, chunks[::-1])
+            record("reorder", batch.reorder, order)
+            record("str", str, batch)
+        record("select_keys", by_key.select_keys, [f"k{row}" for row in order[:2]])
+        record("select_samples", meta.select_samples, order[:2])
+        record("item", meta.__getitem__, rng.choice([-1, 3, slice(None, None, -2), "a"]))
+        record("by partition", meta.chunk_by_partition)
+        record("union", other.union, meta)
+        record("concat", tq.BatchMeta.concat, [meta, other])
+        record("sample", lambda row: [row.global_index, dict(row.custom_meta)], meta.samples[-1])
 
 
 KINDS = {kind.__name__: kind for kind in (keyed, indexed, mistakes, verl, offline)}
@@ -321,6 +323,6 @@ def names(seeds):
 
 def play(tq, name, steps=60):
     """What each call of the sequence gave. `tq` is the package."""
-    see = Observer()
-    KINDS[name.partition("-")[0]](tq, Random(name), see, steps)
-    return see.steps
+    record = Observer()
+    KINDS[name.partition("-")[0]](tq, Random(name), record, steps)
+    return record.steps

@@ -30,7 +30,7 @@ print("put", meta.global_indexes, meta.field_names, meta.is_ready)
 meta.update_custom_meta([{"uid": f"u{row}"} for row in range(4)])
 client.set_custom_meta(meta)
 client.put(TensorDict({"reward": torch.tensor([0.5, 1.5])}, [2]), metadata=meta[2:])
-print("produced", [client.check_production_status([it], "train") for it in ("ids", "reward")])
+print("produced", [client.check_production_status([field], "train") for field in ("ids", "reward")])
 
 scored = client.get_meta(["ids", "reward"], 2, "train", task_name="update")
 print("scored", scored.custom_meta, rows(client.get_data(scored), "ids"))

@@ -51,7 +51,9 @@ def redis_tls_server(tmp_path_factory: pytest.TempPathFactory) -> Iterator[Redis
 def start_redis(tmp_path: Path) -> Iterator[Callable[..., RedisServer]]:
     """Starts servers that a test may configure, freeze or kill."""
     with ExitStack() as stack:
-        yield lambda *flags, **how: stack.enter_context(RedisServer(tmp_path, *flags, **how))
+        yield lambda *flags, **options: stack.enter_context(
+            RedisServer(tmp_path, *flags, **options)
+        )
 
 
 @pytest.fixture(scope="session")
@@ -62,8 +64,8 @@ def started_s3(tmp_path_factory: pytest.TempPathFactory) -> Iterator[S3Server]:
 
 @pytest.fixture(scope="session", autouse=True)
 def start_s3_early(request: pytest.FixtureRequest) -> None:
-    """It is idle for its first 15 seconds, which may as well pass during other tests."""
-    if any("s3_server" in getattr(it, "fixturenames", ()) for it in request.session.items):
+    """Starts S3 first: it is idle for 15 seconds, which may as well pass during other tests."""
+    if any("s3_server" in getattr(item, "fixturenames", ()) for item in request.session.items):
         with suppress(pytest.fail.Exception):  # the tests that need it fail with this
             request.getfixturevalue("started_s3")
 

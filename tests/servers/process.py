@@ -26,12 +26,14 @@ def _port_in_time_wait() -> int:
 
 
 class Process:
+    """Runs a command, and collects its output in a thread."""
+
     def __init__(self, command: list[str], folder: Path) -> None:
-        # Where util-linux is at hand, the server dies with a test run that is killed.
-        tether = ["setpriv", "--pdeathsig", "KILL"] if shutil.which("setpriv") else []
+        # Where util-linux is installed, the server dies with a test run that is killed.
+        prefix = ["setpriv", "--pdeathsig", "KILL"] if shutil.which("setpriv") else []
         self._name = Path(command[0]).name
         self._process = subprocess.Popen(
-            [*tether, *command],
+            [*prefix, *command],
             cwd=folder,
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
@@ -45,6 +47,8 @@ class Process:
         self._reader.start()
 
     def wait_for(self, text: str) -> None:
+        """Wait until the server logs `text`, or fail the test with the end of its log."""
+
         def logged() -> bool:
             return any(text in line for line in self._log)
 
@@ -57,7 +61,7 @@ class Process:
 
     @contextmanager
     def frozen(self) -> Iterator[None]:
-        """The server keeps its sockets, and answers nothing."""
+        """Suspend the server, so that it keeps its sockets and answers nothing."""
         self._process.send_signal(signal.SIGSTOP)
         os.waitid(os.P_PID, self._process.pid, os.WSTOPPED)  # until then, its other threads run
         try:

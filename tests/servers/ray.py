@@ -30,12 +30,14 @@ _ATTEMPTS = 3
 
 
 class RayCluster:
+    """A running cluster, which this process or a child can join as a driver."""
+
     def __init__(self, address: str, settings: dict[str, str]) -> None:
         self.address = address
         self._settings = settings | {"RAY_ADDRESS": address}
 
     def environment(self) -> dict[str, str]:
-        """For a child process, in which a bare `ray.init()` then joins this cluster."""
+        """The environment in which a child's bare `ray.init()` joins this cluster."""
         return os.environ | self._settings
 
     def run(self, *arguments: str | Path, cwd: Path | None = None, **variables: str) -> str:
@@ -74,7 +76,7 @@ class RayCluster:
 
 @contextmanager
 def run_ray_cluster(transfer_queue: Path = ROOT / "shim") -> Iterator[RayCluster]:
-    """Its workers and its drivers import `transfer_queue` from that folder."""
+    """Start a cluster whose workers and drivers import `transfer_queue` from that folder."""
     # Ray's sockets lie in this folder, and pytest's own would make their paths too long.
     with tempfile.TemporaryDirectory(prefix="ray", ignore_cleanup_errors=True) as folder:
         paths = [str(transfer_queue), str(ROOT), os.environ.get("PYTHONPATH")]
@@ -115,7 +117,7 @@ def run_ray_cluster(transfer_queue: Path = ROOT / "shim") -> Iterator[RayCluster
         pytest.fail(f"Ray did not start:\n{log.read_text()}")
 
 
-def _own_the_nodes() -> None:
+def _run_nodes() -> None:
     from ray.cluster_utils import Cluster
 
     report, sys.stdout = sys.stdout, sys.stderr
@@ -135,4 +137,4 @@ def _own_the_nodes() -> None:
 
 
 if __name__ == "__main__":
-    _own_the_nodes()
+    _run_nodes()

@@ -16,6 +16,8 @@ _SLOTS = 16384
 
 
 class RedisServer:
+    """One redis-server on free loopback ports, with a folder of its own."""
+
     def __init__(
         self,
         parent: Path,
@@ -69,7 +71,7 @@ class RedisServer:
 
 @contextmanager
 def run_cluster(parent: Path, *, password: str | None = None) -> Iterator[list[RedisServer]]:
-    """Three primaries that share the slots."""
+    """Start a cluster of three primaries that share the slots."""
     with ExitStack() as stack:
         nodes = [
             stack.enter_context(RedisServer(parent, password=password, cluster=True))

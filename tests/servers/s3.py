@@ -12,6 +12,8 @@ _RIGHTS = {"admin": ["Admin"], "user": ["Read", "Write", "List"], "reader": ["Re
 
 
 class S3Server:
+    """One SeaweedFS server with a bucket, and keys for an admin, a user and a reader."""
+
     bucket = "tqasync"
 
     def __init__(self, folder: Path) -> None:

@@ -21,8 +21,8 @@ def answer_puts_before_the_commit():
     def answer_and_commit(self):
         if not answers:
             return commit(self)
-        for session, reply in (pair for turn in self._held for pair in turn.messages):
-            if any(reply is it for it in answers) and session in self._channels:
+        for session, reply in (pair for effects in self._held for pair in effects.messages):
+            if any(reply is answer for answer in answers) and session in self._channels:
                 self._channels[session].confirm_committed()
                 self._channels[session].send([reply])
         answers.clear()
@@ -32,7 +32,7 @@ def answer_puts_before_the_commit():
 
 
 def forget_the_answers_to_writes():
-    """Only to those that other checks would not refuse, which would end the run with an error."""
+    """Forget the stored replies to writes, but only where no other check would end the run."""
     repeat_answer = StateMachine._repeat_answer
 
     def repeat_the_rest(self, session, message):

@@ -1,4 +1,4 @@
-"""Places in the product at which a process kills itself, once it is told to.
+"""Makes a process kill itself at a chosen point in the product, once it is told to.
 
 A kill from outside would seldom land in a window as narrow as that between a commit and its
 replies. A trap only watches, and changes nothing until it springs.
@@ -14,7 +14,7 @@ from tqasync._client.connection import Connection
 from tqasync._controller import journal_writer
 from tqasync._controller.driver import ControllerDriver
 from tqasync._controller.gc import BlobCollector
-from tqasync._controller.persistence.sampler_replay import SamplerReplay
+from tqasync._controller.persistence.restore import SamplerReplay
 from tqasync._controller.state import facts
 from tqasync._formats import journal
 
@@ -24,8 +24,10 @@ def _always(*arguments):
 
 
 def _states(kind, that=_always):
-    def test(journal_writer, turns, unfinished):
-        return any(isinstance(it, kind) and that(it) for turn in turns for it in turn.facts)
+    def test(journal_writer, held, pending):
+        return any(
+            isinstance(fact, kind) and that(fact) for effects in held for fact in effects.facts
+        )
 
     return test
 
@@ -40,16 +42,16 @@ def _is_a_write(connection, request, timeout):
 
 _COMMIT = journal_writer.JournalWriter, "commit"
 _OF = {
-    "a put": _states(facts.RowsWritten, lambda it: it.partition == "prompts" and not it.keys),
+    "a put": _states(facts.RowsWritten, lambda fact: fact.partition == "prompts" and not fact.keys),
     "a step": _states(facts.LeaseGranted),
     "an ack": _states(facts.RowsFinished),
     "a group": _states(facts.GroupOpened | facts.GroupClosed),
 }
 
-# A place's name -> the function's owner and name, the calls that count, and whether it runs first.
+# Kill point -> the function's owner and name, the calls that count, and whether it runs first.
 RUNNING = {
-    **{f"before committing {it}": (*_COMMIT, test, False) for it, test in _OF.items()},
-    **{f"after committing {it}": (*_COMMIT, test, True) for it, test in _OF.items()},
+    **{f"before committing {what}": (*_COMMIT, test, False) for what, test in _OF.items()},
+    **{f"after committing {what}": (*_COMMIT, test, True) for what, test in _OF.items()},
     "in a compaction": (journal, "_insert", _inserts_a_base, True),
     "after a compaction": (journal.Journal, "rebase", _always, True),
     "before a sweep": (BlobCollector, "delete", _always, False),
@@ -64,22 +66,22 @@ WRITING = {"between storing and committing": (Connection, "request", _is_a_write
 
 
 class Traps:
-    """Those of one process. Its parent arms them, through shared memory."""
+    """The kill points of one process. Its parent arms them, through shared memory."""
 
     def __init__(self):
         self._armed = multiprocessing.RawArray("c", 64)
 
-    def arm(self, place):
-        self._armed.value = place.encode()
+    def arm(self, point):
+        self._armed.value = point.encode()
 
     def lay(self):
-        for place, (owner, name, *when) in (RUNNING | STARTING | WRITING).items():
-            setattr(owner, name, self._trapped(getattr(owner, name), place.encode(), *when))
+        for point, (owner, name, *when) in (RUNNING | STARTING | WRITING).items():
+            setattr(owner, name, self._trapped(getattr(owner, name), point.encode(), *when))
 
-    def _trapped(self, function, place, counts, runs_first):
+    def _trapped(self, function, point, counts, runs_first):
         @functools.wraps(function)
         def trapped(*arguments):
-            if self._armed.value == place and counts(*arguments):
+            if self._armed.value == point and counts(*arguments):
                 if runs_first:
                     function(*arguments)
                 os.kill(os.getpid(), signal.SIGKILL)

@@ -1,8 +1,8 @@
-"""Drives the controller's rules with wire messages and a made-up clock, and no sockets.
+"""Drives the state machine with wire messages and a made-up clock, and no sockets.
 
-It plays the core, the storage and the clients. On every turn it checks what must always hold:
-a request is answered once, a blob is deleted once and not while a consumer may read it, and the
-facts alone rebuild the ledger.
+It plays the controller's driver, the storage and the clients. After every run it checks what must
+always hold: a request is answered once, a blob is deleted once and not while a consumer may read
+it, and the facts alone rebuild the ledger.
 """
 
 import itertools
@@ -62,7 +62,7 @@ class Driver:
 
     def wait(self, seconds):
         self.rules.tick(self.rules.clock.now + seconds)
-        self.settle()
+        self.run_until_idle()
 
     def compact(self):
         self.saved, self.log = encode(self.rules.snapshot()), []
@@ -81,21 +81,21 @@ class Driver:
         assert snapshot(self.rules.ledger) == before
         for client in self.clients.values():
             client.come_back()
-        self.settle()
+        self.run_until_idle()
 
-    def settle(self):
-        outcome = self.rules.settle()
+    def run_until_idle(self):
+        effects = self.rules.settle()
         assert self.rules.monitor.failure is None
-        self.facts += outcome.facts
-        self.log.append(encode(outcome.facts))
+        self.facts += effects.facts
+        self.log.append(encode(effects.facts))
         for fact in _FACTS.decode(self.log[-1]):
             if not isinstance(fact, facts.SamplerFact):
                 self.replayed.apply(fact)
-        for session, message in outcome.messages:
+        for session, message in effects.messages:
             self.clients[session].receive(_TO_CLIENT.decode(msgpack.encode(message)))
-        for blob in outcome.garbage:
+        for blob in effects.garbage:
             del self.storage[blob]
-        for session in outcome.departed:
+        for session in effects.departed:
             for stream in self.clients.pop(session).streams.values():
                 stream.forget()
         for client in self.clients.values():
@@ -137,7 +137,7 @@ class Client:
 
     def tell(self, message):
         self.driver.rules.handle(self.session, _TO_CONTROLLER.decode(msgpack.encode(message)))
-        self.driver.settle()
+        self.driver.run_until_idle()
 
     def send(self, request, answered):
         """Send a request that may wait. `answered` is given its reply."""
@@ -199,7 +199,7 @@ class Client:
         """Lose the socket. Once the grace has run out, the client is dead."""
         self._is_cut = True
         self.driver.rules.disconnect(self.session)
-        self.driver.settle()
+        self.driver.run_until_idle()
 
     def goodbye(self, *, lost=False):
         for stream in self.streams.values():
@@ -296,7 +296,9 @@ class Stream:
         else:
             offer = self.offers.pop(reply.step)
             rows = dict(enumerate(wire.unpack_ids(offer.row_metadata.ids).tolist(), offer.start))
-            real = {place: row for place, row in rows.items() if place not in offer.padding}
+            real = {
+                position: row for position, row in rows.items() if position not in offer.padding
+            }
             self.leases[offer.step] = Lease(offer, reply.number, real, set(rows))
             self.begun.append(self.leases[offer.step])
 
@@ -308,28 +310,44 @@ def snapshot(ledger):
         names = ledger.blobs.named_in(cells)
         return [(names.get(blob), *rest) for blob, *rest in cells.reshape(-1, 4).tolist()]
 
-    def of_task(task, live):
+    def task_values(task, live):
         steps = {
-            id: (it.cohort, it.number, it.ids.tolist(), named(it.cells), it.open.tolist(),
-                 it.padding, it.shares, it.acked, it.spent)
-            for id, it in task.steps.items()
+            id: (step.cohort, step.number, step.ids.tolist(), named(step.cells), step.open.tolist(),
+                 step.padding, step.shares, step.acked, step.consumed)
+            for id, step in task.steps.items()
         }  # fmt: skip
         states = [WAITING if state == READY else state for state in task.states[live].tolist()]
         present = {
-            stream: (it.begun, it.ended, {id: lease.pending for id, lease in it.leases.items()})
-            for stream, it in task.attendance.present.items()
+            stream: (
+                record.begun,
+                record.ended,
+                {id: lease.pending for id, lease in record.leases.items()},
+            )
+            for stream, record in task.member_records.present.items()
         }
-        bounces = task.bounces[live].tolist()
-        return task.config, task.done, task.dropped, states, bounces, steps, present
+        failures = task.failures[live].tolist()
+        return task.config, task.done, task.dropped, states, failures, steps, present
 
-    def of_partition(it):
-        table, live = it.table, it.table.live()
+    def partition_values(partition):
+        table, live = partition.table, partition.table.live()
         return (
-            (it.schema, it.sealed, it.sealed_by, it.error, it.freed, it.usage.held),
-            (vars(it.fill), [(task.redelivered, task.acked) for task in it.tasks.values()]),
-            (table.ids[live].tolist(), named(table.cells[live]), it.ids_by_key),
-            {key: of_task(task, live) for key, task in it.tasks.items()},
+            (
+                partition.schema,
+                partition.sealed,
+                partition.sealed_by,
+                partition.error,
+                partition.freed,
+                partition.usage.held,
+            ),
+            (
+                vars(partition.coverage),
+                [(task.redelivered, task.acked) for task in partition.tasks.values()],
+            ),
+            (table.ids[live].tolist(), named(table.cells[live]), partition.ids_by_key),
+            {key: task_values(task, live) for key, task in partition.tasks.items()},
         )
 
-    partitions = {name: of_partition(it) for name, it in ledger.partitions.items()}
+    partitions = {
+        name: partition_values(partition) for name, partition in ledger.partitions.items()
+    }
     return partitions, ledger.blobs.names, ledger.usage.held, ledger.next_row, ledger.next_step

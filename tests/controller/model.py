@@ -23,15 +23,15 @@ class TaskModel:
         self.acks = defaultdict(set)  # by row: the replicas that have acked it
         self.done = set()  # rows that nothing may bring back
         self.consumed = set()
-        self.steps = defaultdict(dict)  # by step: each seat's lease
-        self.settled = defaultdict(set)  # by step: the seats that have, since the last failure
+        self.steps = defaultdict(dict)  # by step: each rank's lease
+        self.settled = defaultdict(set)  # by step: the ranks that have, since the last failure
         self.released = defaultdict(set)  # by step
         self.shaky = False  # a member left with rows in hand, which may yet count as a loss
 
     @property
-    def seats(self):
+    def rank_ids(self):
         ranks = self.config.dp_size or 2
-        return [(rank, it) for rank in range(ranks) for it in range(self.config.replicas)]
+        return [(rank, replica) for rank in range(ranks) for replica in range(self.config.replicas)]
 
     @property
     def rowwise(self):
@@ -71,7 +71,8 @@ class TaskModel:
             self.settled[step].add(rank_id)
             if len(self.settled[step]) == self.config.shares * self.config.replicas:
                 shares = self.steps[step].values()
-                self.done |= {row for it in shares for row in it.ids.values()} - self.released[step]
+                rows = {row for share in shares for row in share.ids.values()}
+                self.done |= rows - self.released[step]
 
     def fails(self):
         """Something has happened that may void the partial acks, and repeat unfinished rows."""
@@ -89,7 +90,7 @@ class TaskModel:
         assert self.config.max_deliveries or not status.dropped["failed"]
 
     def check_steps(self, finished):
-        """Every seat has had every finished step, and no two of them share a number."""
+        """Every rank has had every finished step, and no two of them share a number."""
         config, shares = self.config, [self.steps[step] for step in finished]
         assert all(len(by_rank_id) == config.shares * config.replicas for by_rank_id in shares)
         if config.lockstep or not config.ranked:

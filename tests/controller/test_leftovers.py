@@ -65,7 +65,7 @@ def test_a_new_version_looks_only_at_the_rows_that_go_stale(monkeypatch):
 
 
 def test_incomplete_groups_with_no_row_left_do_not_pile_up(monkeypatch):
-    monkeypatch.setattr(groups, "_HOLLOW", 2)
+    monkeypatch.setattr(groups, "_MAX_EMPTIED", 2)
     client = versioned_trainer(max_staleness=0)
     for key in range(6):
         ids = messages.put(client, [1], grouping=wire.FixedGroups([key], 2))
@@ -84,4 +84,4 @@ def test_the_owners_of_deleted_feeds_do_not_pile_up():
         client = driver.connect()
         client.call(wire.OpenFeed, "deleted", None, str(run), params)
         client.call(wire.Delete, "deleted")
-    assert len(driver.rules._desk.feeds._opened_here) == 2  # the first owner, and the latest
+    assert len(driver.rules._dispatcher.feeds._opened_here) == 2  # the first owner, and the latest

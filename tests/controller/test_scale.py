@@ -26,7 +26,7 @@ def waiting(client, kind, *arguments):
     return replies
 
 
-def turns_until(driver, condition):
+def iterations_until(driver, condition):
     for batch_id in range(1000):
         if condition():
             return batch_id
@@ -39,7 +39,7 @@ def rows_of(lease, driver):
 
 
 @pytest.mark.parametrize("removal", [wire.Clear, wire.Delete])
-def test_many_rows_go_at_once_and_their_room_comes_back_over_many_turns(removal):
+def test_many_rows_go_at_once_and_their_room_comes_back_in_slices(removal):
     driver = Driver()
     client = driver.connect()
     client.put("p", numbered(MANY))
@@ -50,7 +50,7 @@ def test_many_rows_go_at_once_and_their_room_comes_back_over_many_turns(removal)
     new = client.put("p", numbered(2))
     assert not reclaimed
 
-    assert turns_until(driver, lambda: reclaimed) > 4
+    assert iterations_until(driver, lambda: reclaimed) > 4
     assert wire.unpack_ids(client.call(wire.Find, "p").row_metadata.ids).tolist() == new
     assert client.status().bytes == 2 * CELL
     assert list(driver.storage.values()) == [[0, 1]]
@@ -70,7 +70,7 @@ def test_a_stream_gets_no_row_of_a_clear_that_is_under_way(restart_after):
             driver.wait(A_TURN)
         driver.restart()
 
-    turns_until(driver, lambda: stream.begun)
+    iterations_until(driver, lambda: stream.begun)
     assert rows_of(stream.begun[0], driver) == [MANY, MANY + 1]
     assert (stream.error, stream.refusals) == (None, [])
 
@@ -84,7 +84,7 @@ def test_a_put_waits_for_the_room_of_a_deleted_partition_and_is_not_refused():
     client.join(TASK, wire.TaskConfig(("x",), 4)).ask()
     client.call(wire.Delete, "old")
     written = waiting(client, wire.Write, *client.store("p", numbered(3)))
-    turns_until(driver, lambda: written)
+    iterations_until(driver, lambda: written)
     assert isinstance(written[0], wire.Written)
 
 
@@ -94,9 +94,9 @@ async def test_every_sampler_goes_on_with_the_rows_put_during_a_large_clear(samp
         return tq.put(
             "p",
             {"x": torch.tensor(numbers)},
-            keys=[str(it % MANY) for it in numbers],
+            keys=[str(number % MANY) for number in numbers],
             tags=[{"priority": 1.0}] * len(numbers),
-            groups=[it % MANY // 2 for it in numbers],
+            groups=[number % MANY // 2 for number in numbers],
             group_size=2,
         )
 
@@ -189,7 +189,7 @@ def test_room_goes_to_the_first_waiting_put_that_it_fits():
     assert isinstance(large[0], wire.Written)
 
 
-def test_the_status_of_many_partitions_takes_turns_with_other_requests():
+def test_the_status_of_many_partitions_is_read_between_other_requests():
     driver = Driver()
     client = driver.connect()
     for number in range(100):
@@ -204,9 +204,9 @@ def test_the_status_of_many_partitions_takes_turns_with_other_requests():
     client.join(("p0", "t", 0), wire.TaskConfig(("y",), 2)).ask()
     assert not reported
 
-    turns_until(driver, lambda: reported)
+    iterations_until(driver, lambda: reported)
     partitions = reported[0].status.partitions
     rows = {f"p{number}": 1 for number in range(100) if number != 1} | {"new": 2}
-    assert {name: it.rows for name, it in partitions.items()} == rows
+    assert {name: status.rows for name, status in partitions.items()} == rows
     assert partitions["p0"].tasks["t"].consumers == 1
     assert isinstance(withdrawn[0], wire.Failed)

@@ -56,7 +56,7 @@ def choose(options, pick):
 
 
 def subset(options, mask):
-    return [it for index, it in enumerate(options) if mask >> index % 4 & 1] or options
+    return [option for index, option in enumerate(options) if mask >> index % 4 & 1] or options
 
 
 class Machine(RuleBasedStateMachine):
@@ -80,17 +80,21 @@ class Machine(RuleBasedStateMachine):
     def start(self, arguments, params, rows, whole):
         self.task = TaskModel(("in", "task", 0), wire.TaskConfig(**arguments, **self.mode))
         self.put(rows, whole)
-        self.fill_seats(params)
+        self.join_all_ranks(params)
         if whole:  # start in mid-step, with one share acked, where failures matter most
             self.all_next(ack=False)
             for stream, lease in self.leases()[:1]:
                 self.settle(stream, lease, sorted(lease.pending))
 
     def streams(self):
-        return [it for it in self.task.streams if it.attached and it.client not in self.cut]
+        return [
+            stream
+            for stream in self.task.streams
+            if stream.attached and stream.client not in self.cut
+        ]
 
     def free(self):
-        return [it for it in self.streams() if not it.asking and not it.ended]
+        return [stream for stream in self.streams() if not stream.asking and not stream.ended]
 
     def leases(self):
         return [(stream, lease) for stream in self.streams() for lease in stream.leases.values()]
@@ -143,18 +147,22 @@ class Machine(RuleBasedStateMachine):
     @rule(pick=picks, params=params, same_process=st.booleans())
     def join(self, pick, params, same_process):
         task = self.task
-        rank_id = choose(task.seats, pick) if task.config.ranked else (0, 0)
-        taken = any(it.attached and it.params.rank_id == rank_id for it in task.streams)
+        rank_id = choose(task.rank_ids, pick) if task.config.ranked else (0, 0)
+        taken = any(stream.attached and stream.params.rank_id == rank_id for stream in task.streams)
         if task.shaky or self.cut or (task.config.ranked and taken):
             task.fails()
         client = self.driver.connect(f"process {rank_id}" if same_process else None)
         task.streams.append(client.join(task.key, task.config, rank_id=rank_id, **params))
 
     @rule(params=params)
-    def fill_seats(self, params):
-        for pick, rank_id in enumerate(self.task.seats):
-            if not any(it.params.rank_id == rank_id and not it.ended for it in self.streams()):
-                for ended in [it for it in self.streams() if it.params.rank_id == rank_id]:
+    def join_all_ranks(self, params):
+        for pick, rank_id in enumerate(self.task.rank_ids):
+            if not any(
+                stream.params.rank_id == rank_id and not stream.ended for stream in self.streams()
+            ):
+                for ended in [
+                    stream for stream in self.streams() if stream.params.rank_id == rank_id
+                ]:
                     self.depart(ended, "leave")
                 self.join(pick, params, same_process=False)
 
@@ -177,9 +185,9 @@ class Machine(RuleBasedStateMachine):
             if how == "die":
                 self.wait(GRACE)
         if how in ("raise", "die") and self.task.config.lockstep and not stream.ended:
-            assert all(it.ended for it in self.streams())
+            assert all(stream.ended for stream in self.streams())
             for step in self.task.steps.keys() - self.finished_steps():
-                del self.task.steps[step]  # so every seat must have it again
+                del self.task.steps[step]  # so every rank must have it again
 
     @rule(seconds=st.sampled_from([1, GRACE]))
     def wait(self, seconds):
@@ -208,10 +216,10 @@ class Machine(RuleBasedStateMachine):
                 stream.ask()
             self.observe()
 
-    @precondition(lambda self: any(it.asking for it in self.streams()))
+    @precondition(lambda self: any(stream.asking for stream in self.streams()))
     @rule(pick=picks)
     def cancel(self, pick):
-        choose([it for it in self.streams() if it.asking], pick).cancel()
+        choose([stream for stream in self.streams() if stream.asking], pick).cancel()
 
     @precondition(leases)
     @rule(pick=picks, mask=masks, release=st.sampled_from([False, False, True]))
@@ -228,7 +236,9 @@ class Machine(RuleBasedStateMachine):
     @rule(pick=picks, mask=masks)
     def consume(self, pick, mask):
         stream, lease = choose(self.leases(), pick)
-        positions = [it for it in subset(sorted(lease.pending), mask) if it in lease.ids]
+        positions = [
+            position for position in subset(sorted(lease.pending), mask) if position in lease.ids
+        ]
         if stream.params.rank_id[1] or not positions:
             return
         rows = {lease.ids[position] for position in positions}
@@ -257,15 +267,15 @@ class Machine(RuleBasedStateMachine):
             self.observed[stream] = len(stream.begun)
             assert not (stream.ended and stream.attached) or self.is_complete(), "ended early"
             assert stream.error is None or isinstance(stream.error, LeaseLost)
-            assert self.sealed or not any(isinstance(it, NotFound) for it in stream.refusals)
+            assert self.sealed or not any(isinstance(error, NotFound) for error in stream.refusals)
 
     def is_complete(self):
         live = [row for id, row in self.rows.items() if id not in self.cleared]
         return self.sealed and all(row.keys() >= set(self.task.config.fields) for row in live)
 
     def finished_steps(self):
-        retired = [it for it in self.driver.facts if isinstance(it, facts.StepRetired)]
-        return [it.step for it in retired if not it.undone]
+        retired = [fact for fact in self.driver.facts if isinstance(fact, facts.StepRetired)]
+        return [fact.step for fact in retired if not fact.undone]
 
     def check_values(self, lease):
         read = self.driver.read(lease.offer.layout)
@@ -284,7 +294,7 @@ class Machine(RuleBasedStateMachine):
             owed = sorted(self.rows.keys() - self.cleared - self.task.acks.keys())
             located = self.producer.call(wire.Locate, "in", wire.pack_ids(owed), ("x",))
             assert self.driver.read(located.layout) == [
-                {"x": self.rows[it]["x"][-1]} for it in owed
+                {"x": self.rows[row]["x"][-1]} for row in owed
             ]
             self.producer.tell(wire.Cancel(located.id))
 
@@ -308,13 +318,15 @@ class Machine(RuleBasedStateMachine):
         for _ in range(2):
             self.observe()
             self.ack_all()
-            self.fill_seats({})
+            self.join_all_ranks({})
             for _ in range(2 * len(self.rows) + 4):
-                if len(self.streams()) < len(self.task.seats):  # a newcomer has evicted the others
-                    self.fill_seats({})
+                if len(self.streams()) < len(
+                    self.task.rank_ids
+                ):  # a newcomer has evicted the others
+                    self.join_all_ranks({})
                 self.all_next(ack=True)
                 self.ack_all()
-                if all(it.ended for it in self.streams()):
+                if all(stream.ended for stream in self.streams()):
                     break
             else:
                 pytest.fail("a stream never ends")

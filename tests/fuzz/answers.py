@@ -8,7 +8,7 @@ from msgspec import DecodeError, msgpack
 
 import tqasync
 from tests.fuzz import mutation
-from tests.fuzz.rules import Bench
+from tests.fuzz.machine import Bench
 from tqasync import _wire as wire
 from tqasync._net.channel import Channel
 

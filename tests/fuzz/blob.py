@@ -21,7 +21,7 @@ from tqasync._schema import Declaration, Field, Schema
 from tqasync.backends.memory._arena import part_of
 
 CODEC = ObjectCodec(allow_pickle=False)
-DTYPES = [name for name, it in vars(torch).items() if isinstance(it, torch.dtype)]
+DTYPES = [name for name, dtype in vars(torch).items() if isinstance(dtype, torch.dtype)]
 DTYPES += ["nn", "onnx", "int128"]
 ARRAY_TYPES = ["<f4", "|O", "|V0", "<U0", "|S0", "<M8[s]", "i4,O", "(3,2)i1", "|T", "<U99999999"]
 OBJECTS = [
@@ -46,11 +46,11 @@ def run(rng):
     data = {
         "dense": torch.ones(rows, *rng.choice([(), (3,), (2, 0)])),
         "ragged": [torch.ones(rng.randrange(4), 2, dtype=torch.int64) for _ in range(rows)],
-        "object": [rng.choice([[it], it]) for it in rng.choices(OBJECTS, k=rows)],
+        "object": [rng.choice([[value], value]) for value in rng.choices(OBJECTS, k=rows)],
     }
     schema = Schema(declared=Declaration(dtypes={"object": "object"}))
     encoded = Encoder("p", schema, CODEC).encode(data)
-    fields = {name: it.field for name, it in encoded.columns.items()}
+    fields = {name: column.field for name, column in encoded.columns.items()}
     how = rng.choice(["values", "values", "values", "bytes", "cells", "types"])
     if how == "values":  # beneath a valid checksum
         objects, row = encoded.columns["object"], rng.randrange(rows)

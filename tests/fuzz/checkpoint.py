@@ -1,4 +1,4 @@
-"""Checkpoints: as states that the rules restore, and as files that a real queue does."""
+"""Checkpoints: as states for the state machine to restore, and as files for a real queue."""
 
 from tests.fuzz import files, states
 

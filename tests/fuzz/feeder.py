@@ -14,7 +14,7 @@ class Feeder:
             if isinstance(request, wire.OpenFeed):
                 self._runs.append([request.partition, message.position.run, message.position.next])
         elif isinstance(message, wire.Assignments):
-            self._runs += ([it.partition, it.position.run, 0] for it in message.orders)
+            self._runs += ([order.partition, order.position.run, 0] for order in message.orders)
 
     def partition(self):
         return self._runs[-1][0] if self._runs else None

@@ -11,7 +11,7 @@ import torch
 
 import tqasync
 from tests.fuzz import mutation, states
-from tests.fuzz.complaints import no_errors_logged
+from tests.fuzz.logs import no_errors_logged
 from tqasync._formats import checkpoint_file
 from tqasync._formats.encoding import encode
 

@@ -45,7 +45,7 @@ def of_value(rng, value, words=()):
     if isinstance(value, dict) and value and rng.random() < 0.85:
         key = rng.choice(list(value))
         if rng.random() < 0.3:
-            return {_text(rng, words) if it == key else it: value[it] for it in value}
+            return {_text(rng, words) if each == key else each: value[each] for each in value}
         return value | {key: of_value(rng, value[key], words)}
     if value is None or rng.random() < 0.05:
         return _anything(rng, words)

@@ -10,8 +10,8 @@ from xxhash import xxh3_64_digest
 
 import tqasync
 from tests.fuzz import mutation
-from tests.fuzz.complaints import no_errors_logged
-from tests.fuzz.rules import LIMITS
+from tests.fuzz.logs import no_errors_logged
+from tests.fuzz.machine import LIMITS
 from tests.fuzz.talker import Talker
 from tqasync import _wire as wire
 from tqasync._net import http
@@ -35,7 +35,7 @@ async def _case(rng):
         meta, address = await tq.put("bystander", {"x": [7]}), Address.parse(tq.address)
         async with http.post(session, address, "/unit") as response:
             unit = msgpack.decode(await response.read(), type=UnitInfo)
-        for attempt in rng.choices([_control, _blobs, _attach, _lender], k=12):
+        for attempt in rng.choices([_control, _blobs, _attach, _shm_server], k=12):
             await attempt(rng, session, address, unit)
         await tq.update(meta, {"y": [8]})
         assert (await tq.get(meta)).to_dict() == {"x": 7, "y": 8}
@@ -53,7 +53,7 @@ async def _control(rng, session, address, unit):
 async def _attach(rng, session, address, unit):
     # The controller calls a newcomer back, so its host and port are never mutated.
     others = {
-        it: getattr(unit, it) for it in ("id", "socket", "capacity", "version", "fingerprint")
+        name: getattr(unit, name) for name in ("id", "socket", "capacity", "version", "fingerprint")
     }
     info = mutation.of_value(rng, others)
     info = info | {"host": unit.host, "port": unit.port} if isinstance(info, dict) else info
@@ -88,7 +88,7 @@ async def _blobs(rng, session, address, unit):
         await post(f"/blobs/{path}", mutation.of_encoded(rng, msgpack.encode(argument), words))
 
 
-async def _lender(rng, session, address, unit):
+async def _shm_server(rng, session, address, unit):
     greeting = GREETING.pack(local_key(address.token, unit.socket), rng.randbytes(rng.randrange(3)))
     numbers = [number for number in mutation.NUMBERS if number >= 0]
     orders = [ORDER.pack(rng.randrange(5), *rng.choices(numbers, k=2)) for _ in range(6)]

@@ -4,7 +4,7 @@ import itertools
 from typing import Any
 
 from tests.fuzz import mutation
-from tests.fuzz.rules import BYSTANDER, LIMITS, Bench
+from tests.fuzz.machine import BYSTANDER, LIMITS, Bench
 from tests.fuzz.talker import WORDS
 from tqasync import _wire as wire
 from tqasync._controller.persistence.snapshot import Snapshot
@@ -18,12 +18,12 @@ def run(rng):
     source.talk(rng.choice([30, 90]), wildness=rng.choice([0, 0, 0.3]))
     source.tell(BYSTANDER, wire.BeginCheckpoint(1))
     for session in rng.sample("ab", 2):  # either may be writing a checkpoint
-        if not source.heard:
+        if not source.received:
             source.tell(session, wire.Goodbye(2**62 + 1))
-    [frozen], state = source.heard, b""
+    [frozen], state = source.received, b""
     while True:
         source.tell(BYSTANDER, wire.ReadCheckpoint(2, frozen.id))
-        if (page := source.heard[-1].page) is None:
+        if (page := source.received[-1].page) is None:
             break
         state += page.state
     reply = _restore(rng, source.talker, state)
@@ -66,7 +66,7 @@ def _restore(rng, talker, state):
     bench = Bench(rng, capacity=1 << 20)
     bench.talker = talker  # who knows the rows, and the plans of the tasks
     bench.tell(BYSTANDER, request)
-    [reply] = bench.heard
+    [reply] = bench.received
     if isinstance(reply, wire.Done) and _can_name_all(bench):
         if rng.random() < 0.5:
             _consume(bench)
@@ -79,18 +79,20 @@ def _restore(rng, talker, state):
 
 
 def _consume(bench):
-    """Every task takes and acks some steps, on up to two seats."""
-    ledger, ids = bench.rules.ledger, itertools.count(2**40)
-    for task in [task for it in ledger.partitions.values() for task in it.tasks.values()]:
-        seats = {"one": (0, 0), "two": (1, 0) if task.config.shares > 1 else (0, 1)}
-        for stream, rank_id in seats.items():
+    """Every task takes and acks some steps, on up to two ranks."""
+    ledger, ids = bench.machine.ledger, itertools.count(2**40)
+    for task in [
+        task for partition in ledger.partitions.values() for task in partition.tasks.values()
+    ]:
+        rank_ids = {"one": (0, 0), "two": (1, 0) if task.config.shares > 1 else (0, 1)}
+        for stream, rank_id in rank_ids.items():
             bench.tell(
                 "b",
                 wire.Join(next(ids), stream, task.key, task.config, wire.ConsumerParams(rank_id)),
             )
-        for stream in [*seats] * 3:
+        for stream in [*rank_ids] * 3:
             bench.tell("b", wire.Next(next(ids), task.key, stream, tuple(task.steps), 0.0))
 
 
 def _can_name_all(bench):
-    return all(len(name) <= LIMITS.max_name_length for name in bench.rules.ledger.partitions)
+    return all(len(name) <= LIMITS.max_name_length for name in bench.machine.ledger.partitions)

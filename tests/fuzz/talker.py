@@ -1,4 +1,4 @@
-"""Makes up a client's messages, such that most are sensible and reach deep into the rules."""
+"""Makes up a client's messages, most of them sensible enough to reach deep into the controller."""
 
 import itertools
 
@@ -77,7 +77,7 @@ class Talker:
 
     def _lease_ref(self):
         offer = self._recent(self._offers)
-        join = next((it for it in self._joins if offer and it.stream == offer.stream), None)
+        join = next((each for each in self._joins if offer and each.stream == offer.stream), None)
         if join is None:
             return None
         share = range(offer.start, offer.start + offer.layout.rows)
@@ -168,7 +168,7 @@ class Talker:
         rng, join, lease_ref = self.rng, self._recent(self._joins), self._lease_ref()
         if join is None:
             return self._join()
-        steps = tuple(it.step for it in self._offers[-6:] if rng.random() < 0.4)
+        steps = tuple(each.step for each in self._offers[-6:] if rng.random() < 0.4)
         match rng.randrange(12):
             case 0:
                 return wire.Ack(join.task, join.stream, steps)

@@ -5,10 +5,10 @@ from typing import get_args
 
 import pytest
 
-from tests.fuzz import answers, blob, files, rules, sockets, states
+from tests.fuzz import answers, blob, files, machine, sockets, states
 from tqasync import _wire as wire
 
-CASES = {rules: 25, sockets: 3, answers: 2, blob: 500, states: 4, files: 4}
+CASES = {machine: 25, sockets: 3, answers: 2, blob: 500, states: 4, files: 4}
 
 
 @pytest.mark.parametrize("target", CASES, ids=lambda target: target.__name__.rpartition(".")[2])
@@ -18,8 +18,8 @@ def test_mutated_input_gives_only_errors_of_our_own(target):
 
 
 def test_the_fuzzer_sends_every_kind_of_message():
-    bench = rules.Bench(random.Random(0))
-    say, said = bench.talker.say, []
-    bench.talker.say = lambda: said.append(say()) or said[-1]
+    bench = machine.Bench(random.Random(0))
+    say, sent = bench.talker.say, []
+    bench.talker.say = lambda: sent.append(say()) or sent[-1]
     bench.talk(1000, wildness=0)
-    assert set(map(type, said)) == set(get_args(wire.ToController))
+    assert set(map(type, sent)) == set(get_args(wire.ToController))

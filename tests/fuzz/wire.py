@@ -1,7 +1,7 @@
-"""All that crosses a socket. The rules get most cases, since theirs reach deepest."""
+"""Fuzzes all that crosses a socket. The state machine gets most cases, which reach deepest."""
 
-from tests.fuzz import answers, rules, sockets
+from tests.fuzz import answers, machine, sockets
 
 
 def run(rng):
-    rng.choices([rules, sockets, answers], [16, 3, 1])[0].run(rng)
+    rng.choices([machine, sockets, answers], [16, 3, 1])[0].run(rng)

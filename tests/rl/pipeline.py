@@ -54,7 +54,7 @@ class Pipeline:
     def __init__(self, setup):
         self.setup, self.chance, self.driver = setup, random.Random(setup.seed), new_driver()
         self.admin = self.driver.connect()
-        self.plan = config_for(
+        self.config = config_for(
             setup.ranks,
             batch_size=setup.batch_size,
             sampler="group",
@@ -68,7 +68,7 @@ class Pipeline:
             "train",
             tasks=("score", "update"),
             max_staleness=setup.max_staleness,
-            groups_per_version=self.plan.step_size + setup.spare_places,
+            groups_per_version=self.config.step_size + setup.spare_places,
         )
         self.prompts, self.rollouts = list(range(setup.prompts)), []
         self.lengths, self.versions, self.rewards, self.group_of = {}, {}, {}, {}
@@ -89,7 +89,7 @@ class Pipeline:
     def _moves(self):
         if self.prompts and len(self.rollouts) < 6:
             yield self._enter
-        yield from (partial(self._roll, it) for it in self.rollouts if it.admitted)
+        yield from (partial(self._roll, rollout) for rollout in self.rollouts if rollout.admitted)
         if not (self.prompts or self.rollouts or self.sealed):
             yield self._seal
         if not self.scorer.asking and not self.scorer.ended:
@@ -155,9 +155,9 @@ class Pipeline:
     # The scorer
 
     def _start_scorer(self):
-        plan = wire.TaskConfig(fields=("ids",), batch_size=self.setup.scorer_batch_size)
+        config = wire.TaskConfig(fields=("ids",), batch_size=self.setup.scorer_batch_size)
         client = self.driver.connect()
-        self.scorer = client.join(("train", "score", 0), plan, prefetch=self.setup.prefetch)
+        self.scorer = client.join(("train", "score", 0), config, prefetch=self.setup.prefetch)
 
     def _score(self):
         scorer = self.scorer
@@ -186,7 +186,7 @@ class Pipeline:
 
     def _join(self, rank):
         self.ranks[rank] = self.driver.connect().join(
-            ("train", "update", 0), self.plan, rank_id=(rank, 0), prefetch=self.setup.prefetch
+            ("train", "update", 0), self.config, rank_id=(rank, 0), prefetch=self.setup.prefetch
         )
 
     def _publish(self, client, version):
@@ -256,5 +256,5 @@ class Pipeline:
         assert {lease.offer.totals["tokens"] for lease in shares} == {
             sum(self.lengths[row] for row in rows)
         }
-        assert self.sealed or len({self.group_of[row] for row in rows}) == self.plan.step_size
+        assert self.sealed or len({self.group_of[row] for row in rows}) == self.config.step_size
         self.trained.update(row for row in rows if row not in step.released)

@@ -1,6 +1,9 @@
-"""The controller: who has had which row, and where its cells lie.
+"""The controller: tracks which rows exist, where their cells are stored, and who has had them.
 
-`rules.Controller` is a state machine with no I/O and no clock. It decides; the ledger in `books`
-remembers, and changes only by applying the facts that the rules state. `core.Core` drives both
-from an event loop.
+`machine.StateMachine` holds the logic, with no I/O and no clock. It records each durable change as
+a fact, which the ledger in `state` applies. `driver.ControllerDriver` runs the state machine on an
+event loop, writes its facts to the journal and sends its messages.
+
+A request passes through `validation`, then `dispatch`, and then a handler in `writes`,
+`scheduling`, `feeds`, `resume`, `persistence` or `monitoring`.
 """

@@ -1,4 +1,4 @@
-"""Hands each request to the rules that it concerns, and lets them all go on together."""
+"""Routes each request to its handler, and advances all handlers after a change."""
 
 from collections.abc import Callable, Iterable
 from typing import assert_never
@@ -11,18 +11,18 @@ from tqasync._controller.feeds.seek import FeedSeeker
 from tqasync._controller.feeds.sequencer import BatchSequencer
 from tqasync._controller.incremental import IncrementalRunner
 from tqasync._controller.monitoring import Monitor
-from tqasync._controller.monitoring.status_handler import StatusHandler
-from tqasync._controller.persistence import recovery, restore
+from tqasync._controller.monitoring.monitor import StatusHandler
+from tqasync._controller.persistence import restore
 from tqasync._controller.persistence.checkpoints import CheckpointHandler
-from tqasync._controller.persistence.sampler_replay import SamplerReplay
+from tqasync._controller.persistence.restore import SamplerReplay
 from tqasync._controller.persistence.snapshot import Snapshot
-from tqasync._controller.resume import task_positions
-from tqasync._controller.resume.handler import ResumeHandler
+from tqasync._controller.resume.handler import ResumeHandler, task_positions
 from tqasync._controller.scheduling.registry import Schedulers, producer_failed
-from tqasync._controller.sessions import Session, TimerQueue
+from tqasync._controller.sessions import Session
 from tqasync._controller.state import facts
 from tqasync._controller.state.ledger import Ledger
-from tqasync._controller.state.members import MemberRecord
+from tqasync._controller.state.task import MemberRecord
+from tqasync._controller.timers import TimerQueue
 from tqasync._controller.writes import partitions
 from tqasync._controller.writes.capacity import CapacityLimiter
 from tqasync._controller.writes.groups import GroupHandler
@@ -33,6 +33,8 @@ from tqasync.protocols import SamplerFactory
 
 
 class Dispatcher:
+    """Builds the handlers, and routes validated requests to them."""
+
     def __init__(
         self,
         ledger: Ledger,
@@ -40,28 +42,28 @@ class Dispatcher:
         sessions: dict[str, Session],
         find_sampler: Callable[[str], SamplerFactory],
         capacity: int,
-        dismiss: Callable[[Session, str | None, bool], None],
+        end_session: Callable[[Session, str | None, bool], None],
     ) -> None:
         self._ledger = ledger
         self._sessions = sessions
-        self._dismiss = dismiss
-        self.consumers = Schedulers(ledger, find_sampler)
-        self.admission = CapacityLimiter(ledger, self.consumers, capacity)
-        sequencer = BatchSequencer(ledger, self.consumers, self.admission)
-        self._writes = WriteHandler(ledger, self.consumers, self.admission, sequencer)
-        self._rollouts = GroupHandler(ledger, self.consumers, self.admission)
-        self._janitor = IncrementalRunner(ledger.chores, clock)
-        self._checkpoints = CheckpointHandler(ledger, self.consumers, self.admission)
+        self._end_session = end_session
+        self.schedulers = Schedulers(ledger, find_sampler)
+        self.limiter = CapacityLimiter(ledger, self.schedulers, capacity)
+        sequencer = BatchSequencer(ledger, self.schedulers, self.limiter)
+        self._writes = WriteHandler(ledger, self.schedulers, self.limiter, sequencer)
+        self._groups = GroupHandler(ledger, self.schedulers, self.limiter)
+        self._runner = IncrementalRunner(ledger.pending_work, clock)
+        self._checkpoints = CheckpointHandler(ledger, self.schedulers, self.limiter)
         self.monitor = Monitor(
-            ledger, clock, self.consumers, self.admission, self._rollouts, sequencer
+            ledger, clock, self.schedulers, self.limiter, self._groups, sequencer
         )
-        self._inquirers = StatusHandler(self.monitor, clock, ledger.limits)
-        feed_seeker = FeedSeeker(ledger, sessions, lambda: self._passes.review_orders())
-        self._resuming = ResumeHandler(ledger, self.consumers, feed_seeker)
+        self._status = StatusHandler(self.monitor, clock, ledger.limits)
+        feed_seeker = FeedSeeker(ledger, sessions, lambda: self._passes.review_assignments())
+        self._resume = ResumeHandler(ledger, self.schedulers, feed_seeker)
         self.feeds = FeedHandler(
-            ledger, sessions, self.consumers, self.admission, sequencer, feed_seeker
+            ledger, sessions, self.schedulers, self.limiter, sequencer, feed_seeker
         )
-        self._passes = PassCoordinator(ledger, sessions, self.consumers, self.feeds)
+        self._passes = PassCoordinator(ledger, sessions, self.schedulers, self.feeds)
 
     def recover(
         self,
@@ -69,10 +71,9 @@ class Dispatcher:
         later: Iterable[facts.Fact],
         new_session: Callable[[str, str], Session],
     ) -> None:
-        ledger, sampler_replay = (
-            self._ledger,
-            SamplerReplay(self._ledger, self.consumers.sampler_for),
-        )
+        """Load a snapshot, apply the later facts, and rebuild the sessions and schedulers."""
+        ledger = self._ledger
+        sampler_replay = SamplerReplay(ledger, self.schedulers.sampler_for)
         restore.load(ledger, saved)
         sampler_replay.begin(saved)
         for fact in later:
@@ -82,68 +83,68 @@ class Dispatcher:
                 ledger.apply(fact)
         ledger.facts.clear()
         self.feeds.recover()
-        self._sessions |= {id: new_session(id, it) for id, it in ledger.sessions.items()}
+        self._sessions |= {id: new_session(id, process) for id, process in ledger.sessions.items()}
 
-        def session_of(it: MemberRecord) -> Session:
-            return self._sessions.get(it.session) or new_session(it.session, it.process)
+        def session_of(record: MemberRecord) -> Session:
+            return self._sessions.get(record.session) or new_session(record.session, record.process)
 
-        recovery.rebuild_schedulers(
-            ledger, self.consumers, sampler_replay, ledger.partitions.values(), session_of
+        restore.rebuild_schedulers(
+            ledger, self.schedulers, sampler_replay, ledger.partitions.values(), session_of
         )
         for partition in ledger.partitions.values():
             for group in partition.groups.running.values():
-                if entrant := group.entrant:
-                    self._rollouts.hold(
-                        self._sessions[entrant.session], partition, group.id, entrant
-                    )
+                if owner := group.owner:
+                    self._groups.hold(self._sessions[owner.session], partition, group.id, owner)
 
-    def part_with(self, session: Session, lost: str | None) -> None:
-        self.consumers.part_with(session, lost)
+    def end_session(self, session: Session, lost: str | None) -> None:
+        """Give up a session's streams, requests, feeds and passes."""
+        self.schedulers.end_session(session, lost)
         for request in list(session.holds):
-            session.let_go(request)
-        self.feeds.part_with(session, lost)
-        self._passes.part_with(session)
+            session.release_hold(request)
+        self.feeds.end_session(session, lost)
+        self._passes.end_session(session)
 
     def advance(self) -> None:
+        """Run every handler until no partition is dirty."""
         dirty = self._ledger.dirty
         while True:
             while dirty:
                 name = next(iter(dirty))
                 if partition := self._ledger.partitions.get(name):
-                    self.consumers.advance(partition)
-                    self.feeds.notice(partition)
-                self.admission.notice(name)
+                    self.schedulers.advance(partition)
+                    self.feeds.note_change(partition)
+                self.limiter.note_change(name)
                 self.monitor.observe(name)
                 del dirty[name]
-            self.admission.advance()
-            self._rollouts.advance()
+            self.limiter.advance()
+            self._groups.advance()
             self.feeds.advance()
             self._passes.advance()
             if not dirty:
                 self.monitor.observe_producers()
-                self._janitor.advance()
-                self._inquirers.advance()
+                self._runner.advance()
+                self._status.advance()
                 self._checkpoints.advance()
                 return
 
     def answer(self, session: Session, message: wire.ToController) -> wire.Reply | None:
         """Act on a message. Returns its reply, unless it needs none or gets one in another way."""
-        ledger, consumers = self._ledger, self.consumers
+        ledger, schedulers = self._ledger, self.schedulers
         match message:
             case wire.Write() | wire.Reserve():
                 self._writes.request(session, message)
                 self.monitor.trace_write(message.header)
                 return None
             case wire.Next():
-                consumers.next(session, message)
+                schedulers.next(session, message)
                 return None
             case wire.OpenGroup():
-                self._rollouts.enter(session, message)
+                self._groups.open(session, message)
                 if message.consumes:
                     self.monitor.trace_rows(message.partition, message.consumes.task)
                 return None
             case wire.WaitVersion():
-                self._rollouts.wait_version(session, message)
+                self._groups.wait_version(session, message)
                 return None
             case wire.WaitFeed():
                 self.feeds.wait(session, message)
@@ -155,28 +156,28 @@ class Dispatcher:
                 self._passes.begin(session, message)
                 return None
             case wire.Ack():
-                consumers.ack(message.task, message.stream, message.steps)
+                schedulers.ack(message.task, message.stream, message.steps)
                 return None
             case wire.Cancel():
-                session.let_go(message.request)
+                session.release_hold(message.request)
                 return None
             case wire.Discard():
                 ledger.apply(facts.BlobsDiscarded(message.blobs))
                 return None
             case wire.CaughtUp():
-                session.recalled, session.behind = {}, False
+                session.stored_replies, session.has_stale_ids = {}, False
                 return None
             case wire.Reclaim():
-                self._janitor.wait(session, message)
+                self._runner.wait(session, message)
                 return None
             case wire.BeginCheckpoint():
-                self._checkpoints.freeze(session, message)
+                self._checkpoints.begin(session, message)
                 return None
             case wire.ReleaseBlobs():
-                self._checkpoints.thaw(session, message.blobs)
+                self._checkpoints.release_blobs(session, message.blobs)
                 return None
             case wire.ReadCheckpoint():
-                return self._checkpoints.page(session, message)
+                return self._checkpoints.read_page(session, message)
             case wire.Restore():
                 self._restore(message)
             case wire.Describe():
@@ -188,7 +189,7 @@ class Dispatcher:
                 return self._locate(session, message)
             case wire.GetStatus():
                 self.advance()
-                return self._inquirers.answer(session, message)
+                return self._status.answer(session, message)
             case wire.OpenFeed():
                 return self.feeds.open(session, message)
             case wire.OpenCatalog():
@@ -196,24 +197,24 @@ class Dispatcher:
             case wire.EndFeed():
                 self.feeds.end(message)
             case wire.Settle():
-                consumers.settle(message)
+                schedulers.settle(message)
             case wire.CloseGroup():
-                self._rollouts.exit(session, message)
+                self._groups.close(session, message)
             case wire.DropGroup():
                 ledger.apply(facts.GroupDropped(ledger.ensure(message.partition).name, message.key))
             case wire.SetVersion():
-                self._rollouts.set_version(session, message)
+                self._groups.set_version(session, message)
             case wire.Join():
-                return consumers.join(session, message)
+                return schedulers.join(session, message)
             case wire.GetPositions():
                 partition = ledger.partitions.get(message.partition)
-                return wire.TaskPositions(message.id, task_positions.of(partition))
+                return wire.TaskPositions(message.id, task_positions(partition))
             case wire.SeekAll():
-                self._resuming.load_all(session, message)
+                self._resume.load_all(session, message)
             case wire.Seek():
-                self._resuming.load(session, message)
+                self._resume.load(session, message)
             case wire.Leave():
-                consumers.leave(message)
+                schedulers.leave(message)
             case wire.Declare():
                 partition = ledger.ensure(message.partition)
                 ledger.apply(partitions.declare(partition, message.declaration))
@@ -222,13 +223,13 @@ class Dispatcher:
                 self._seal(message)
             case wire.Clear():
                 self._clear(message)
-                return wire.Removed(message.id, reclaimed=not ledger.chores)
+                return wire.Removed(message.id, reclaimed=not ledger.pending_work)
             case wire.Delete():
                 self._delete(message.partition)
-                return wire.Removed(message.id, reclaimed=not ledger.chores)
+                return wire.Removed(message.id, reclaimed=not ledger.pending_work)
             case wire.Goodbye():
                 lost = "was left by an exception" if message.lost else None
-                self._dismiss(session, lost, message.tidy)
+                self._end_session(session, lost, message.tidy)
             case wire.Ping():
                 pass
             case _:
@@ -236,6 +237,7 @@ class Dispatcher:
         return wire.Done(message.id)
 
     def _locate(self, session: Session, request: wire.Locate) -> wire.Located:
+        """Find the cells of rows, and pin their blobs until the client releases the request."""
         partition = self._ledger.partitions.get(request.partition)
         if partition is None:
             raise NotFound(f"partition {request.partition!r} was deleted, with its rows")
@@ -255,22 +257,22 @@ class Dispatcher:
         self._checkpoints.restore(request)
         if self._ledger.lineage != lineage:
             for session in self._sessions.values():
-                session.behind = True
+                session.has_stale_ids = True
                 session.send(wire.Restored(self._ledger.lineage))
 
     def _seal(self, request: wire.Seal) -> None:
         partition = self._ledger.ensure(request.partition)
         self._ledger.apply(partitions.seal(partition, request))
         if partition.error is not None:
-            self.consumers.fail(partition.name, producer_failed(partition))
+            self.schedulers.fail(partition.name, producer_failed(partition))
 
     def _clear(self, request: wire.Clear) -> None:
         if partition := self._ledger.partitions.get(request.partition):
             ids = None if request.ids is None else wire.unpack_ids(request.ids)
-            schedulers = self.consumers.schedulers(partition.name)
+            schedulers = self.schedulers.in_partition(partition.name)
             for scheduler in schedulers:
-                if ids is None and scheduler.pool:
-                    scheduler.pool.forget_all()
+                if ids is None and scheduler.readiness:
+                    scheduler.readiness.forget_all()
             self._ledger.apply(facts.RowsCleared(partition.name, ids))
             for scheduler in schedulers:
                 scheduler.membership.retire_cleared()
@@ -278,6 +280,6 @@ class Dispatcher:
 
     def _delete(self, name: str) -> None:
         if name in self._ledger.partitions:
-            self.consumers.fail(name, NotFound(f"partition {name!r} was deleted"))
-            self.consumers.forget(name)
+            self.schedulers.fail(name, NotFound(f"partition {name!r} was deleted"))
+            self.schedulers.forget(name)
             self._ledger.apply(facts.PartitionDeleted(name))

@@ -1,4 +1,4 @@
-"""Drives the rules from an event loop: their clock, messages, journal and garbage."""
+"""Runs the state machine on an event loop, with its timers, sockets, journal and blob deletion."""
 
 import asyncio
 import logging
@@ -24,191 +24,201 @@ logger = logging.getLogger("tqasync.controller.core")
 
 
 class ControllerDriver:
-    def __init__(self, rules: StateMachine, collector: BlobCollectors) -> None:
-        self._rules = rules
+    """Feeds messages and the time to the state machine, and performs the effects.
+
+    With a journal, no effect is performed before its facts are committed.
+    """
+
+    def __init__(self, machine: StateMachine, collector: BlobCollectors) -> None:
+        self._machine = machine
         self._collector = collector
         self._loop = asyncio.get_running_loop()
         self._channels: dict[str, Channel[wire.ToController]] = {}
-        self._carriers: dict[str, asyncio.Task[None]] = {}
+        self._exchanges: dict[str, asyncio.Task[None]] = {}
         self._tasks = TaskSet()
         self._journal_writer: JournalWriter | None = None
-        self._held: list[Effects] = []  # turns that wait for the journal
+        self._held: list[Effects] = []  # effects that wait for the journal
         self._senders: set[str] = set()  # of the messages that caused them
         self._failed = False
-        self._alarm: asyncio.TimerHandle | None = None
+        self._timer: asyncio.TimerHandle | None = None
         self.stopped: asyncio.Future[str] = self._loop.create_future()
         """Why the controller stops. Once this is set, it answers nothing more."""
 
-        self.stopped.add_done_callback(self._tell_everyone)
+        self.stopped.add_done_callback(self._announce_stop)
 
     @property
     def clients(self) -> int:
         return len(self._channels)
 
     def knows(self, session: str) -> bool:
-        return session in self._rules.ledger.sessions
+        return session in self._machine.ledger.sessions
 
     def tidy_after(self, session: str) -> None:
-        """A client has come back too late, and may have stored blobs while it was away."""
+        """Delete the orphan blobs of a client that came back after its session had ended."""
         self._collector.collect(session)
 
     def needs(self, blob: str) -> bool:
-        """A blob that the rules have freed is needed until the journal has heard of that."""
+        """Whether a blob must stay. A freed blob must, until its release is journaled."""
         return (
             self._failed
-            or self._rules.ledger.blobs.in_use(blob)
-            or any(blob in outcome.garbage for outcome in self._held)
+            or self._machine.ledger.blobs.in_use(blob)
+            or any(blob in effects.garbage for effects in self._held)
         )
 
     def set_units(self, capacities: Mapping[str, int], own: Iterable[str]) -> None:
-        self._rules.set_units(capacities, own)
+        self._machine.set_units(capacities, own)
         self._run()
 
     async def status(self, histories: int = 0) -> Status:
         readings = Readings()
         self._run()
-        for _ in self._rules.monitor.read_ahead(readings):
+        for _ in self._machine.monitor.read_ahead(readings):
             await asyncio.sleep(0)
             self._run()
         if self.stopped.done():
             raise Disconnected(f"the controller has stopped: {self.stopped.result()}")
-        return self._rules.monitor.status(histories, readings)
+        return self._machine.monitor.status(histories, readings)
 
     def record_with(self, journal_writer: JournalWriter, restart_timeout: float) -> None:
-        """From now on a turn takes effect once it is journaled. Earlier clients may come back."""
+        """Start journaling, and give earlier clients `restart_timeout` to come back."""
         self._journal_writer = journal_writer
         journal_writer.wake = partial(self._loop.call_soon_threadsafe, self._run)
-        self._rules.tick(self._loop.time())
-        for session, process in self._rules.ledger.sessions.items():
+        self._machine.tick(self._loop.time())
+        for session, process in self._machine.ledger.sessions.items():
             self._channels[session] = Channel(wire.ToController, confirm_after_commit=True)
-            self._rules.disconnect(session, None if _seems_dead(process) else restart_timeout)
+            self._machine.disconnect(session, None if _seems_dead(process) else restart_timeout)
         self._run()
 
     def fail(self, reason: str) -> None:
-        """Stop without another word to the journal, which has all that was acknowledged."""
+        """Stop without writing more to the journal, which has all that was acknowledged."""
         self._failed = True
         self._held.clear()
         if not self.stopped.done():
             self.stopped.set_result(reason)
 
     async def serve(self, hello: wire.Hello, welcome: wire.Welcome, socket: Socket) -> None:
-        """Carry a client's messages until this socket closes or a newer one replaces it."""
+        """Exchange messages with a client until this socket closes or a newer one replaces it."""
         session = hello.session
         if session not in self._channels:
             self._channels[session] = Channel(
                 wire.ToController, confirm_after_commit=bool(self._journal_writer)
             )
-        if earlier := self._carriers.get(session):
+        if earlier := self._exchanges.get(session):
             earlier.cancel()
-        self._rules.connect(session, hello.process)
+        self._machine.connect(session, hello.process)
         self._run()
         self._commit()  # a client that was welcomed is known to the next controller too
         channel = self._channels[session]
 
         async def exchange() -> None:
-            greeting = replace(welcome, lineage=self._rules.ledger.lineage)
+            greeting = replace(welcome, lineage=self._machine.ledger.lineage)
             await socket.send_bytes(msgpack.encode(greeting))
             await channel.exchange(socket, lambda batch: self._run(session, batch))
 
-        carrier = self._carriers[session] = self._tasks.start(exchange())
+        task = self._exchanges[session] = self._tasks.start(exchange())
         try:
-            await asyncio.wait([carrier])
-            if not carrier.cancelled():
-                carrier.result()
+            await asyncio.wait([task])
+            if not task.cancelled():
+                task.result()
         finally:
-            if self._carriers.get(session) is carrier:
-                del self._carriers[session]
-                self._rules.tick(self._loop.time())
-                self._rules.disconnect(session)
+            if self._exchanges.get(session) is task:
+                del self._exchanges[session]
+                self._machine.tick(self._loop.time())
+                self._machine.disconnect(session)
                 self._run()
 
     def _run(self, session: str = "", messages: Iterable[wire.ToController] = ()) -> None:
+        """Run the state machine on these messages, and perform or hold its effects."""
         if self.stopped.done():
             return
-        rules = self._rules
+        machine = self._machine
         try:
-            rules.tick(self._loop.time())
+            machine.tick(self._loop.time())
             if sender := self._channels.get(session):
-                rules.set_backlog(session, sender.backlog)
+                machine.set_backlog(session, sender.backlog)
             for message in messages:
-                rules.handle(session, message)
-            outcome = rules.settle()
+                machine.handle(session, message)
+            effects = machine.settle()
             if self._journal_writer is None:
-                self._release(outcome)
+                self._perform(effects)
         except Exception as error:  # noqa: BLE001
-            self._give_up(error)
+            self._fail_on_bug(error)
             return
         if self._journal_writer:
-            if not self._held:  # all who are heard in this turn of the loop share a commit
+            if not self._held:  # all messages of this iteration of the loop share a commit
                 self._loop.call_soon(self._commit)
-            self._held.append(outcome)
+            self._held.append(effects)
             self._senders.add(session)
-        self._set_alarm()
+        self._set_timer()
 
     def _commit(self) -> None:
+        """Journal the held effects in one transaction, and then perform them."""
         if not (self._journal_writer and self._held):
             return
         try:
-            self._journal_writer.commit(self._held, self._unfinished)
+            self._journal_writer.commit(self._held, self._pending_effects)
             for session in filter(self._channels.__contains__, self._senders):
                 self._channels[session].confirm_committed()
-            for outcome in self._held:
-                self._release(outcome)
+            for effects in self._held:
+                self._perform(effects)
         except Error as error:
             logger.error("the controller stops, since it cannot write its journal: %s", error)
             self.fail(f"it could not write its journal: {error}")
         except Exception as error:  # noqa: BLE001
-            self._give_up(error)
+            self._fail_on_bug(error)
         self._held, self._senders = [], set()
 
-    def _give_up(self, error: Exception) -> None:
-        """The rules' state is now in doubt, and a wrong answer is worse than none."""
+    def _fail_on_bug(self, error: Exception) -> None:
+        """Stop after a bug: the state is in doubt, and a wrong answer is worse than none."""
         logger.error("the controller failed", exc_info=error)
         self.fail(f"it failed with {error!r}")
 
-    def _release(self, outcome: Effects) -> None:
+    def _perform(self, effects: Effects) -> None:
         by_receiver: dict[str, list[wire.Message]] = {}
-        for receiver, message in outcome.messages:
+        for receiver, message in effects.messages:
             by_receiver.setdefault(receiver, []).append(message)
         # A consumer that a put has woken comes before the producer that waits for its reply.
         for receiver, messages in reversed(by_receiver.items()):
             if channel := self._channels.get(receiver):
                 channel.send(messages)
-        if outcome.garbage:
-            self._collector.delete(outcome.garbage)
-        for departed in outcome.departed:
+        if effects.garbage:
+            self._collector.delete(effects.garbage)
+        for departed in effects.departed:
             self._channels.pop(departed).finish()
-        for writer in outcome.untidy:
+        for writer in effects.orphan_writers:
             self._collector.collect(writer)
 
-    def _unfinished(self) -> PendingEffects:
-        said = [
+    def _pending_effects(self) -> PendingEffects:
+        sent = [
             (session, message)
             for session, channel in self._channels.items()
-            for message in (*self._rules.recalled(session), *channel.unconfirmed(wire.ToClient))
+            for message in (
+                *self._machine.stored_replies(session),
+                *channel.unconfirmed(wire.ToClient),
+            )
         ]
-        garbage, untidy = self._collector.backlog()
-        for outcome in self._held:
-            said += outcome.messages
-            garbage += outcome.garbage
-            untidy += outcome.untidy
-        return PendingEffects(said, garbage, untidy)
+        garbage, orphan_writers = self._collector.backlog()
+        for effects in self._held:
+            sent += effects.messages
+            garbage += effects.garbage
+            orphan_writers += effects.orphan_writers
+        return PendingEffects(sent, garbage, orphan_writers)
 
-    def _set_alarm(self) -> None:
-        deadline = self._rules.clock.deadline
-        if deadline is not None and (self._alarm is None or deadline < self._alarm.when()):
-            if self._alarm:
-                self._alarm.cancel()
-            self._alarm = self._loop.call_at(deadline, self._ring)
+    def _set_timer(self) -> None:
+        deadline = self._machine.clock.deadline
+        if deadline is not None and (self._timer is None or deadline < self._timer.when()):
+            if self._timer:
+                self._timer.cancel()
+            self._timer = self._loop.call_at(deadline, self._on_timer)
 
-    def _ring(self) -> None:
-        self._alarm = None
+    def _on_timer(self) -> None:
+        self._timer = None
         self._run()
 
-    def _tell_everyone(self, stopped: asyncio.Future[str]) -> None:
+    def _announce_stop(self, stopped: asyncio.Future[str]) -> None:
         self._commit()
-        if self._alarm:
-            self._alarm.cancel()
+        if self._timer:
+            self._timer.cancel()
         for channel in self._channels.values():
             channel.send_soon(wire.Closing(stopped.result()))
             channel.finish()
@@ -216,22 +226,21 @@ class ControllerDriver:
     async def aclose(self) -> None:
         if not self.stopped.done():
             self.stopped.set_result("its queue was closed")
-        if self._carriers:
-            await asyncio.wait(self._carriers.values(), timeout=1)
+        if self._exchanges:
+            await asyncio.wait(self._exchanges.values(), timeout=1)
         await self._tasks.cancel()
         self._commit()
         if self._journal_writer and not self._failed:
-            self._leave_in_order(self._journal_writer)
+            self._close_journal(self._journal_writer)
 
-    def _leave_in_order(self, journal_writer: JournalWriter) -> None:
-        """Every client has been told, so the next controller waits for none."""
-        self._rules.dismiss_everyone()
-        outcome = self._rules.settle()
-        garbage, untidy = self._collector.backlog()
+    def _close_journal(self, journal_writer: JournalWriter) -> None:
+        """End all sessions and compact the journal, so that the next controller awaits nobody."""
+        self._machine.end_all_sessions()
+        effects = self._machine.settle()
+        garbage, writers = self._collector.backlog()
+        pending = PendingEffects([], garbage + effects.garbage, writers + effects.orphan_writers)
         try:
-            journal_writer.compact(
-                PendingEffects([], garbage + outcome.garbage, untidy + outcome.untidy)
-            )
+            journal_writer.compact(pending)
         except Error as error:
             logger.warning("the journal could not be compacted: %s", error)
         else:
@@ -239,7 +248,10 @@ class ControllerDriver:
 
 
 def _seems_dead(process: str) -> bool:
-    """Such a client gets only the usual grace, which is enough if this is mistaken."""
+    """Whether a client's process was on this host, and has exited.
+
+    Such a client gets only the usual grace, which is enough if this is mistaken.
+    """
     pid, _, host = wire.show_process(process).partition(" on ")
     if host != sockets.gethostname() or not pid.isdecimal():
         return False

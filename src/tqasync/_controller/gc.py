@@ -1,4 +1,4 @@
-"""Deletes the blobs that nothing refers to. No request ever waits for this."""
+"""Deletes unreferenced and orphan blobs from storage. No request ever waits for this."""
 
 import asyncio
 import logging
@@ -30,27 +30,29 @@ class BlobDeleter(Protocol):
 
 
 class BlobCollector:
+    """Deletes blobs from one backend or unit in the background, and retries on failure."""
+
     def __init__(
-        self, storage: BlobDeleter, in_use: Callable[[str], bool], patience: float
+        self, storage: BlobDeleter, in_use: Callable[[str], bool], reconnect_timeout: float
     ) -> None:
         self.storage = storage
         self._in_use = in_use
-        self._patience = patience
+        self._reconnect_timeout = reconnect_timeout
         self._tasks = TaskSet()
         self.due: list[str] = []
-        self.untidy: dict[str, asyncio.Task[None]] = {}
+        self.orphan_writers: dict[str, asyncio.Task[None]] = {}
         self._deleting: asyncio.Task[None] | None = None
 
     def delete(self, blobs: Iterable[str]) -> None:
         self.due += blobs
         if self._deleting is None or self._deleting.done():
-            self._deleting = self._tasks.start(_insist("delete blobs", self._delete))
+            self._deleting = self._tasks.start(_retry_forever("delete blobs", self._delete))
 
     def collect(self, writer: str) -> None:
-        """Delete what a departed writer stored and never committed."""
-        if earlier := self.untidy.get(writer):
+        """Delete a departed writer's orphan blobs."""
+        if earlier := self.orphan_writers.get(writer):
             earlier.cancel()
-        self.untidy[writer] = self._tasks.start(self._collect(writer))
+        self.orphan_writers[writer] = self._tasks.start(self._collect(writer))
 
     async def _delete(self) -> None:
         while blobs := self.due[:]:
@@ -58,19 +60,24 @@ class BlobCollector:
             del self.due[: len(blobs)]
 
     async def _collect(self, writer: str) -> None:
-        """One that is only cut off goes on storing, until it is refused or its patience ends."""
-        for delay in (0, self._patience):
-            await asyncio.sleep(delay)
-            await _insist("look for a departed client's blobs", partial(self._look, writer))
-        del self.untidy[writer]
+        """Look for orphan blobs now, and again after the reconnect timeout.
 
-    async def _look(self, writer: str) -> None:
+        A writer that is only cut off goes on storing, until it is refused or stops reconnecting.
+        """
+        for delay in (0, self._reconnect_timeout):
+            await asyncio.sleep(delay)
+            attempt = partial(self._delete_orphans, writer)
+            await _retry_forever("look for a departed client's blobs", attempt)
+        del self.orphan_writers[writer]
+
+    async def _delete_orphans(self, writer: str) -> None:
         self.delete(filterfalse(self._in_use, await self.storage.list(writer)))
 
     async def stop(self) -> None:
         await self._tasks.cancel()
 
     async def aclose(self, leaves: Leaves) -> None:
+        """Stop, delete the blobs that `leaves` does not spare, and close the storage."""
         await self.stop()
         try:
             if leaves != "all":
@@ -82,8 +89,8 @@ class BlobCollector:
             await self.storage.aclose()
 
 
-async def _insist(what: str, attempt: Callable[[], Awaitable[None]]) -> None:
-    """Try until it works, since a full store may take no put that could prompt another sweep."""
+async def _retry_forever(what: str, attempt: Callable[[], Awaitable[None]]) -> None:
+    """Retry until success, since a full store may take no put that would prompt another try."""
     for failures, pause in enumerate(exponential_backoff(0.05, longest=5.0)):
         try:
             await attempt()
@@ -95,38 +102,39 @@ async def _insist(what: str, attempt: Callable[[], Awaitable[None]]) -> None:
 
 
 def _reason(error: Exception) -> str:
-    """The text of a foreign exception could show a password."""
+    """Describe an error without a foreign exception's text, which could show a password."""
     return str(error) if isinstance(error, Error) else f"the backend raised {type(error).__name__}"
 
 
 class BlobCollectors:
-    """A sweeper for each place that holds blobs, so that a slow one holds up no other."""
+    """One collector for each unit or backend, so that a slow one holds up no other."""
 
     EVERYTHING = ""
     """In place of a unit's id: a backend that holds all the blobs."""
 
-    def __init__(self, in_use: Callable[[str], bool], patience: float) -> None:
-        """`patience` is how long clients try to reconnect."""
+    def __init__(self, in_use: Callable[[str], bool], reconnect_timeout: float) -> None:
+        """`reconnect_timeout` is how long clients try to reconnect."""
         self._in_use = in_use
-        self._patience = patience
+        self._reconnect_timeout = reconnect_timeout
         self._by_unit: dict[str, BlobCollector] = {}
         self.leaves: Leaves = "none"
         """Which blobs stay in storage after `aclose`."""
 
     async def stored(self) -> list[str]:
-        return [blob for it in self._by_unit.values() for blob in await it.storage.list()]
+        collectors = self._by_unit.values()
+        return [blob for collector in collectors for blob in await collector.storage.list()]
 
     def backlog(self) -> tuple[list[str], list[str]]:
-        """The blobs that are yet to be deleted, and the writers yet to be tidied up after."""
+        """The blobs yet to be deleted, and the writers whose orphan blobs are yet to be found."""
         collectors = self._by_unit.values()
-        untidy = {writer for it in collectors for writer in it.untidy}
-        return [blob for it in collectors for blob in it.due], list(untidy)
+        orphan_writers = {writer for collector in collectors for writer in collector.orphan_writers}
+        return [blob for collector in collectors for blob in collector.due], list(orphan_writers)
 
     def add(self, unit: str, storage: BlobDeleter) -> None:
-        self._by_unit[unit] = BlobCollector(storage, self._in_use, self._patience)
+        self._by_unit[unit] = BlobCollector(storage, self._in_use, self._reconnect_timeout)
 
     async def forget(self, unit: str) -> None:
-        """The unit is gone, and its blobs with it."""
+        """Stop collecting on a unit that is gone, and whose blobs went with it."""
         if collector := self._by_unit.pop(unit, None):
             await collector.stop()
 
@@ -134,9 +142,9 @@ class BlobCollectors:
         if collector := self._by_unit.get(self.EVERYTHING):
             collector.delete(blobs)
             return
-        for unit, its in groupby(blobs, unit_of):
+        for unit, names in groupby(blobs, unit_of):
             if collector := self._by_unit.get(unit):
-                collector.delete(its)
+                collector.delete(names)
 
     def collect(self, writer: str) -> None:
         for collector in self._by_unit.values():

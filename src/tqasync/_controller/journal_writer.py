@@ -1,4 +1,4 @@
-"""Writes what the rules do to a journal, and brings new rules to where the journal ends.
+"""Writes the state machine's facts to the journal, compacts it, and recovers from it.
 
 Replies are stored with the facts that they report. A client that missed one asks again, and is
 given that reply, so that nothing is done twice.
@@ -30,35 +30,41 @@ _REMOVING = (facts.RowsCleared, facts.PartitionDeleted, facts.RowsFinished, fact
 
 
 class JournalEntry(Struct, array_like=True):
+    """One commit: its facts, and the encoded messages that report them, by session."""
+
     facts: list[facts.Fact]
-    said: list[tuple[str, bytes]]
+    sent: list[tuple[str, bytes]]
 
 
 class JournalBase(Struct):
+    """The start of a journal: a snapshot, and the effects that were pending when it was taken."""
+
     ledger: Snapshot = field(name="ledger", default=Snapshot())
-    said: list[tuple[str, bytes]] = field(name="said", default_factory=list)
+    sent: list[tuple[str, bytes]] = field(name="said", default_factory=list)
     garbage: list[str] = field(name="garbage", default_factory=list)
-    untidy: list[str] = field(name="untidy", default_factory=list)
+    orphan_writers: list[str] = field(name="untidy", default_factory=list)
 
 
 class PendingEffects(NamedTuple):
-    """What the core has yet to see through."""
+    """The effects that the driver has yet to complete."""
 
-    said: Iterable[tuple[str, wire.Message]]
+    sent: Iterable[tuple[str, wire.Message]]
     garbage: list[str]
-    untidy: list[str]
+    orphan_writers: list[str]
 
 
 class JournalWriter:
-    def __init__(self, rules: StateMachine, journal: Journal, contents: Contents | None) -> None:
-        self._rules = rules
+    """Recovers a state machine from a journal's contents, and then appends its commits."""
+
+    def __init__(self, machine: StateMachine, journal: Journal, contents: Contents | None) -> None:
+        self._machine = machine
         self._journal = journal
         self._base = self._base_rows = self._logged = 0
         self._shrunk = False
         self.wake: Callable[[], object] = lambda: None
-        """Called from another thread when there is cause for a `commit`, even of no turn."""
+        """Called from another thread when a `commit` is due, even one with no effects."""
 
-        rules.ledger.journaled = True
+        machine.ledger.journaled = True
         if contents:
             try:
                 self._recover(contents)
@@ -70,74 +76,82 @@ class JournalWriter:
     def _recover(self, contents: Contents) -> None:
         base = Decoder[JournalBase](JournalBase).decode(contents.base)
         entries = list(map(Decoder[JournalEntry](JournalEntry).decode, contents.entries))
-        self._rules.recover(base.ledger, (fact for entry in entries for fact in entry.facts))
-        ledger, said = self._rules.ledger, defaultdict(list)
+        self._machine.recover(base.ledger, (fact for entry in entries for fact in entry.facts))
+        ledger, sent = self._machine.ledger, defaultdict(list)
         ledger.blobs.garbage += base.garbage
-        ledger.untidy += base.untidy
-        for session, data in chain(base.said, *(entry.said for entry in entries)):
-            said[session].append(data)
+        ledger.orphan_writers += base.orphan_writers
+        for session, data in chain(base.sent, *(entry.sent for entry in entries)):
+            sent[session].append(data)
         decoder = msgpack.Decoder(wire.ToClient)
         for session in ledger.sessions:
-            self._rules.recall(session, map(decoder.decode, said[session]))
+            self._machine.restore_messages(session, map(decoder.decode, sent[session]))
         self._base, self._logged = len(contents.base), sum(map(len, contents.entries))
         self._base_rows = sum(len(partition.ids) for partition in base.ledger.partitions)
 
-    def commit(self, turns: Sequence[Effects], unfinished: Callable[[], PendingEffects]) -> None:
-        """Store these turns, which must be all since the last commit, in one transaction."""
-        ledger = self._rules.ledger
+    def commit(self, held: Sequence[Effects], pending: Callable[[], PendingEffects]) -> None:
+        """Store these effects, which must be all since the last commit, in one transaction."""
+        ledger = self._machine.ledger
         if ledger.reloaded:
-            self.compact(unfinished())
+            self.compact(pending())
             ledger.reloaded = False
             return
-        if stated := [fact for turn in turns for fact in turn.facts]:
-            entry = encode(
-                JournalEntry(stated, _worth_keeping(it for t in turns for it in t.messages))
-            )
+        if applied := [fact for effects in held for fact in effects.facts]:
+            sent = _encode_for_resend(pair for effects in held for pair in effects.messages)
+            entry = encode(JournalEntry(applied, sent))
             self._journal.append(entry)
             self._logged += len(entry)
-            self._shrunk = self._shrunk or any(isinstance(fact, _REMOVING) for fact in stated)
+            self._shrunk = self._shrunk or any(isinstance(fact, _REMOVING) for fact in applied)
         try:
-            self._keep_small(unfinished)
+            self._compact_if_bloated(pending)
         except Error as error:
             logger.warning("the journal could not be compacted, and goes on growing: %s", error)
             self._base_rows = self._logged = 0
 
-    def compact(self, unfinished: PendingEffects) -> None:
-        base = encode(self._as_base(unfinished))
+    def compact(self, pending: PendingEffects) -> None:
+        """Replace the whole journal with a new base."""
+        base = encode(self._as_base(pending))
         self._journal.rebase(base)
         self._base, self._base_rows, self._logged = len(base), self._rows(), 0
 
-    def _as_base(self, unfinished: PendingEffects) -> JournalBase:
-        said, garbage, untidy = unfinished
-        return JournalBase(self._rules.snapshot(), _worth_keeping(said), garbage, untidy)
+    def _as_base(self, pending: PendingEffects) -> JournalBase:
+        sent, garbage, writers = pending
+        return JournalBase(self._machine.snapshot(), _encode_for_resend(sent), garbage, writers)
 
-    def _keep_small(self, unfinished: Callable[[], PendingEffects]) -> None:
+    def _compact_if_bloated(self, pending: Callable[[], PendingEffects]) -> None:
+        """Compact a bloated journal: at once if it is small, or else on a thread."""
         if sizes := self._journal.end_rebase():
             self._base, self._logged = sizes
-        if self._journal.is_rebasing or self._rules.ledger.chores or not self._is_bloated():
+        if self._journal.is_rebasing or self._machine.ledger.pending_work or not self._is_bloated():
             return
         if (rows := self._rows()) <= _ROWS_AT_ONCE and self._base + self._logged <= _BYTES_AT_ONCE:
-            self.compact(unfinished())
+            self.compact(pending())
         else:
-            written = self._journal.begin_rebase(encode_in_pieces(self._as_base(unfinished())))
+            written = self._journal.begin_rebase(encode_in_pieces(self._as_base(pending())))
             written.add_done_callback(lambda _: self.wake())
             self._base_rows = rows
 
     def _is_bloated(self) -> bool:
-        """Each compaction is paid for by as many bytes logged, or by half its rows gone."""
+        """Whether a compaction is paid for: by as many bytes logged, or by half its rows gone."""
         shrunk, self._shrunk = self._shrunk, False
         if self._logged > max(self._base, _WORTH_COMPACTING):
             return True
         return shrunk and self._base > _WORTH_COMPACTING and 2 * self._rows() < self._base_rows
 
     def _rows(self) -> int:
-        return sum(partition.table.rows for partition in self._rules.ledger.partitions.values())
+        return sum(partition.table.rows for partition in self._machine.ledger.partitions.values())
 
 
-def _worth_keeping(said: Iterable[tuple[str, wire.Message]]) -> list[tuple[str, bytes]]:
-    """Offers are made anew. Request 0 is one whose sender expects no reply."""
+def _encode_for_resend(sent: Iterable[tuple[str, wire.Message]]) -> list[tuple[str, bytes]]:
+    """Encode the messages that the next controller may have to send again.
+
+    Offers are made anew. Request 0 is one whose sender expects no reply.
+    """
     return [
-        (session, msgpack.encode(it))
-        for session, it in said
-        if (it.id and not it.repeatable if isinstance(it, wire.Reply) else type(it) is wire.Evict)
+        (session, msgpack.encode(message))
+        for session, message in sent
+        if (
+            message.id and not message.repeatable
+            if isinstance(message, wire.Reply)
+            else type(message) is wire.Evict
+        )
     ]

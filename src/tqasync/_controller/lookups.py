@@ -1,4 +1,4 @@
-"""The rules for `find` and `get`, which change nothing."""
+"""Answers `find` and `get`, which look rows up and change nothing."""
 
 from collections.abc import Iterable
 
@@ -37,7 +37,8 @@ def find(partition: Partition | None, request: wire.Find) -> wire.Found:
     if request.where:
         wanted = request.where.items()
         tags = table.values("tags", slots) or [None] * len(slots)
-        slots = slots[np.array([it and wanted <= msgpack.decode(it).items() for it in tags], bool)]
+        matches = [data and wanted <= msgpack.decode(data).items() for data in tags]
+        slots = slots[np.array(matches, bool)]
     if request.fields is None:
         fields = _common_fields(partition, slots[: request.limit])
     elif (resolved := partition.resolve(request.fields)) is None:
@@ -48,6 +49,7 @@ def find(partition: Partition | None, request: wire.Find) -> wire.Found:
 
 
 def locate(partition: Partition, request: wire.Locate) -> tuple[tuple[str, ...], wire.Cells]:
+    """The fields that a `get` reads, and their cells in the requested rows."""
     table, ids = partition.table, wire.unpack_ids(request.ids)
     slots, found = table.search(ids)
     if gone := ids[~found].tolist():

@@ -1,7 +1,7 @@
-"""The controller as a state machine: it is told of messages and of the time, and does no I/O.
+"""The controller's state machine: takes messages and the time, returns effects, and does no I/O.
 
-Call `tick`, then any of `connect`, `disconnect` and `handle`, then `settle`. What comes out must
-take effect in order: facts are recorded, then messages are sent, then blobs are deleted.
+Call `tick`, then any of `connect`, `disconnect` and `handle`, then `run_until_idle`. The effects
+must be performed in order: facts are recorded, then messages are sent, then blobs are deleted.
 """
 
 from collections.abc import Callable, Iterable, Mapping
@@ -13,11 +13,12 @@ from msgspec import msgpack
 from tqasync import _wire as wire
 from tqasync._controller.dispatch import Dispatcher
 from tqasync._controller.persistence import capture
-from tqasync._controller.persistence.copies import BlobsCopy
+from tqasync._controller.persistence.capture import BlobsCopy
 from tqasync._controller.persistence.snapshot import Snapshot
-from tqasync._controller.sessions import Session, TimerQueue
+from tqasync._controller.sessions import Session
 from tqasync._controller.state import facts
 from tqasync._controller.state.ledger import Ledger
+from tqasync._controller.timers import TimerQueue
 from tqasync._controller.validation import RequestValidator
 from tqasync._limits import Limits
 from tqasync.errors import Error
@@ -25,17 +26,21 @@ from tqasync.protocols import SamplerFactory
 
 
 class Effects(NamedTuple):
+    """What one run of the state machine leaves for its driver to do."""
+
     facts: list[facts.Fact]
     messages: list[tuple[str, wire.Message]]
     garbage: list[str]
     departed: list[str]
     """Sessions that are over."""
 
-    untidy: list[str]
-    """Those of them that may have left blobs of which the controller has not heard."""
+    orphan_writers: list[str]
+    """The departed sessions that may have left orphan blobs."""
 
 
 class StateMachine:
+    """Owns the ledger and the sessions, and validates and dispatches each message."""
+
     def __init__(
         self,
         *,
@@ -51,27 +56,28 @@ class StateMachine:
         self._grace = grace
         self._warn_after = warn_after
         self._sessions: dict[str, Session] = {}
-        self._desk = Dispatcher(
-            self.ledger, self.clock, self._sessions, find_sampler, capacity, self._part_with
+        self._dispatcher = Dispatcher(
+            self.ledger, self.clock, self._sessions, find_sampler, capacity, self._end_session
         )
-        self._door = RequestValidator(self.ledger, self._desk.consumers)
-        self.monitor = self._desk.monitor
+        self._validator = RequestValidator(self.ledger, self._dispatcher.schedulers)
+        self.monitor = self._dispatcher.monitor
         self._outbox: list[tuple[str, wire.Message]] = []
         self._departed: list[str] = []
 
     def tick(self, now: float) -> None:
+        """Set the current time."""
         self.monitor.tick(now)
         self.clock.now = now
 
     def set_units(self, capacities: Mapping[str, int], own: Iterable[str] = ()) -> None:
-        """These units are attached now. Other blobs are lost, unless they are in `own` places."""
-        self.ledger.blobs.places = frozenset([*capacities, *own]) if own else None
+        """Set the attached units. A blob is lost unless it lies on one of them, or in `own`."""
+        self.ledger.blobs.live_units = frozenset([*capacities, *own]) if own else None
         self.ledger.blobs.has_units = bool(capacities)
-        self._desk.admission.resize(self._capacity + sum(capacities.values()))
+        self._dispatcher.limiter.resize(self._capacity + sum(capacities.values()))
 
     def connect(self, id: str, process: str) -> None:
-        """A client has a socket: its first, or one that replaces a lost one."""
-        self._desk.feeds.meet(process)
+        """Open a client's session, or keep the one whose socket was lost."""
+        self._dispatcher.feeds.note_process(process)
         if session := self._sessions.get(id):
             self.clock.cancel(session.expiry)
             session.expiry = None
@@ -85,54 +91,59 @@ class StateMachine:
         )
 
     def disconnect(self, id: str, grace: float | None = None) -> None:
-        """A client's socket is gone. The client is too, unless it comes back within the grace."""
+        """Note a lost socket. The session ends unless its client returns within the grace."""
         if (session := self._sessions.get(id)) and not session.expiry:
-            expire = partial(self._part_with, session, "died or lost its connection")
+            expire = partial(self._end_session, session, "died or lost its connection")
             when = self.clock.now + (self._grace if grace is None else grace)
             session.expiry = self.clock.at(when, expire)
 
-    def dismiss_everyone(self) -> None:
+    def end_all_sessions(self) -> None:
         for session in list(self._sessions.values()):
-            self._part_with(session, "lost its controller")
+            self._end_session(session, "lost its controller")
 
     def snapshot(self) -> Snapshot:
-        """Call this right after `settle`. It is only for encoding: see `saving.py`."""
+        """A snapshot, to be encoded at once. Call this right after `run_until_idle`."""
         blobs = BlobsCopy(self.ledger.blobs)
-        return capture.save(self.ledger, blobs, self._desk.consumers.saved_sampler)
+        return capture.save(self.ledger, blobs, self._dispatcher.schedulers.saved_sampler)
 
     def recover(self, saved: Snapshot, later: Iterable[facts.Fact]) -> None:
-        """Go on where another controller stopped. Its clients count as connected."""
-        self._desk.recover(saved, later, self._session)
+        """Resume where another controller stopped. Its clients count as connected."""
+        self._dispatcher.recover(saved, later, self._session)
 
-    def recall(self, id: str, said: Iterable[wire.Message]) -> None:
-        """The last controller said this to a client, which may not have heard."""
+    def restore_messages(self, id: str, sent: Iterable[wire.Message]) -> None:
+        """Take over messages of the last controller, which a client may not have received.
+
+        Replies are kept until the client asks again. Other messages are sent at once.
+        """
         if session := self._sessions.get(id):
-            for message in said:
+            for message in sent:
                 if isinstance(message, wire.Reply):
-                    session.recalled[message.id] = message
+                    session.stored_replies[message.id] = message
                 else:
                     session.send(message)
 
-    def recalled(self, id: str) -> Iterable[wire.Reply]:
-        return session.recalled.values() if (session := self._sessions.get(id)) else ()
+    def stored_replies(self, id: str) -> Iterable[wire.Reply]:
+        """The last controller's replies that are still kept for a session."""
+        return session.stored_replies.values() if (session := self._sessions.get(id)) else ()
 
     def set_backlog(self, id: str, nbytes: int) -> None:
-        """A client has yet to read this much of what it was sent."""
+        """Set how many of the bytes sent to a client it has yet to read."""
         if session := self._sessions.get(id):
             session.backlog = nbytes
 
     def handle(self, id: str, message: wire.ToController) -> None:
+        """Validate one message, and act on it."""
         session = self._sessions.get(id)
         if session is None:
             return
-        if self._door.is_deaf(session):
-            self._part_with(session, "went on asking, and read no answer")
+        if self._validator.ignores_replies(session):
+            self._end_session(session, "went on asking, and read no answer")
             return
-        if session.recalled and self._repeat_answer(session, message):
+        if session.stored_replies and self._repeat_answer(session, message):
             return
         try:
-            if self._door.admits(session, message) and (
-                reply := self._desk.answer(session, message)
+            if self._validator.accepts(session, message) and (
+                reply := self._dispatcher.answer(session, message)
             ):
                 session.send(reply)
                 if isinstance(message, wire.LOOKUPS):  # one frame may ask for many large answers
@@ -142,31 +153,33 @@ class StateMachine:
             session.refuse(message.id, error)
 
     def _repeat_answer(self, session: Session, message: wire.ToController) -> bool:
-        """If the last controller has acted on this request, only its reply is left to send."""
-        if not isinstance(message, wire.RpcRequest) or message.id not in session.recalled:
+        """Send the stored reply, and return True, if the last controller acted on the request."""
+        if not isinstance(message, wire.RpcRequest) or message.id not in session.stored_replies:
             return False
-        reply = session.recalled.pop(message.id)
+        reply = session.stored_replies.pop(message.id)
         if isinstance(reply, wire.Begin) and isinstance(message, wire.Next):
-            self._desk.consumers.offer_again(message, reply.step)
+            self._dispatcher.schedulers.offer_again(message, reply.step)
         session.send(reply)
         return True
 
     def settle(self) -> Effects:
-        """Let all go on that can. A wait times out only after it has had this chance."""
-        self._desk.advance()
-        while self.clock.fire_one():
-            self._desk.advance()
-        ledger = self.ledger
-        outcome = Effects(
-            ledger.facts, self._outbox[:], ledger.blobs.garbage, self._departed, ledger.untidy
-        )
-        ledger.facts, ledger.blobs.garbage, self._departed, ledger.untidy = [], [], [], []
-        self._outbox.clear()
-        return outcome
+        """Advance until nothing changes, and return the effects.
 
-    def _part_with(self, session: Session, lost: str | None, tidy: bool = False) -> None:
+        A parked request times out only after it has had this chance to be answered.
+        """
+        self._dispatcher.advance()
+        while self.clock.fire_one():
+            self._dispatcher.advance()
+        ledger = self.ledger
+        garbage, orphan_writers = ledger.blobs.garbage, ledger.orphan_writers
+        effects = Effects(ledger.facts, self._outbox[:], garbage, self._departed, orphan_writers)
+        ledger.facts, ledger.blobs.garbage, self._departed, ledger.orphan_writers = [], [], [], []
+        self._outbox.clear()
+        return effects
+
+    def _end_session(self, session: Session, lost: str | None, clean: bool = False) -> None:
         del self._sessions[session.id]
         self.clock.cancel(session.expiry)
-        self._desk.part_with(session, lost)
-        self.ledger.apply(facts.SessionClosed(session.id, tidy))
+        self._dispatcher.end_session(session, lost)
+        self.ledger.apply(facts.SessionClosed(session.id, clean))
         self._departed.append(session.id)

@@ -1,61 +1,17 @@
-"""Connected clients, and their calls that wait."""
+"""Tracks clients' sessions and their parked requests."""
 
-import heapq
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from tqasync import _wire as wire
+from tqasync._controller.timers import Timer, TimerQueue
 from tqasync.errors import Disconnected, Error, Timeout
 from tqasync.status import Finding
 
 
-@dataclass(slots=True, order=True)
-class Timer:
-    when: float
-    action: Callable[[], None] | None = field(compare=False)
-
-
-class TimerQueue:
-    """The time that the rules were last told, and what is to happen later."""
-
-    def __init__(self) -> None:
-        self.now = 0.0
-        self._timers: list[Timer] = []
-        self._cancelled = 0
-
-    @property
-    def deadline(self) -> float | None:
-        return self._timers[0].when if self._timers else None
-
-    def at(self, when: float, action: Callable[[], None]) -> Timer:
-        timer = Timer(when, action)
-        heapq.heappush(self._timers, timer)
-        return timer
-
-    def cancel(self, timer: Timer | None) -> None:
-        if timer is None or timer.action is None:
-            return
-        timer.action = None
-        self._cancelled += 1
-        if 2 * self._cancelled > len(self._timers):
-            self._timers = sorted(timer for timer in self._timers if timer.action)
-            self._cancelled = 0
-
-    def fire_one(self) -> bool:
-        """Run the earliest action that is due, and say whether there was one."""
-        while self._timers and self._timers[0].when <= self.now:
-            timer = heapq.heappop(self._timers)
-            action, timer.action = timer.action, None
-            if action:
-                action()
-                return True
-            self._cancelled -= 1
-        return False
-
-
 @dataclass(eq=False)
 class Session:
-    """One client, across any sockets that it uses in turn."""
+    """One client, across all the sockets that it uses."""
 
     id: str
     process: str
@@ -63,25 +19,25 @@ class Session:
     warn_after: float
     outbox: list[tuple[str, wire.Message]]
     slow_stage: Callable[[str], Finding | None]
-    """Tells what holds a partition up, for the message of a wait."""
+    """Finds what holds a partition up, for the warning or timeout of a parked request."""
 
     expiry: Timer | None = None
     """Runs while the client has no socket."""
 
     holds: dict[int, Callable[[], None]] = field(default_factory=dict)
-    """For each request that waits or holds something, how to let go of it."""
+    """For each request that is parked or holds something, the function that releases it."""
 
     backlog: int = 0
-    """The bytes that it has yet to read."""
+    """The bytes that the client has yet to read."""
 
-    unheard: int = 0
-    """How many requests it has made since that passed `max_backlog`."""
+    requests_over_backlog: int = 0
+    """How many requests the client has made since `backlog` passed `max_backlog`."""
 
-    recalled: dict[int, wire.Reply] = field(default_factory=dict)
+    stored_replies: dict[int, wire.Reply] = field(default_factory=dict)
     """The last controller's replies, for requests that the client may send again."""
 
-    behind: bool = False
-    """The client has yet to hear that its metas name no rows."""
+    has_stale_ids: bool = False
+    """The client has yet to hear that a restored checkpoint made its row ids invalid."""
 
     def send(self, message: wire.Message) -> None:
         self.outbox.append((self.id, message))
@@ -89,7 +45,8 @@ class Session:
     def refuse(self, request: int, error: Error) -> None:
         self.send(wire.Failed(request, wire.ErrorInfo.of(error)))
 
-    def let_go(self, request: int) -> None:
+    def release_hold(self, request: int) -> None:
+        """Withdraw a parked request, or give up what a request holds."""
         if undo := self.holds.pop(request, None):
             undo()
 
@@ -151,9 +108,10 @@ class ParkedRequest:
         self.fail(Disconnected("the call was withdrawn, or its queue was closed"))
 
     def _arm(self, waited: float) -> None:
-        self._timer = self.session.clock.at(min(self.since + waited, self._deadline), self._ring)
+        when = min(self.since + waited, self._deadline)
+        self._timer = self.session.clock.at(when, self._on_timer)
 
-    def _ring(self) -> None:
+    def _on_timer(self) -> None:
         now, reason = self.session.clock.now, self._explain()
         if now >= self._deadline:
             self._withdraw()

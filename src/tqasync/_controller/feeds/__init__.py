@@ -1,1 +1,1 @@
-"""The rules for feeds, and for the passes of ranks over managed datasets."""
+"""Coordinates feeds, and the passes of ranks over managed datasets."""

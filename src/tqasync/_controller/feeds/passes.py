@@ -1,9 +1,9 @@
-"""The rules for managed datasets: which pass a rank is on, who feeds it, and when it goes.
+"""Coordinates passes over managed datasets: which pass a rank is on, and who feeds it.
 
-1. Managers with the same key share a shelf, which counts each rank's passes.
-2. The first rank to begin a pass has its partition made, and a manager ordered to feed it.
-3. A rank leaves a pass when its session ends, or it begins the next. Its share is then excused.
-4. A pass is deleted when all its ranks have left, or when its shelf's last manager has.
+1. Managers with the same key share a catalog, which counts each rank's passes.
+2. The first rank to begin a pass has its partition made, and a manager assigned to feed it.
+3. A rank leaves a pass when its session ends or it begins the next. Its share then counts as acked.
+4. A pass is deleted when all its ranks have left, or when its catalog's last manager has.
 """
 
 from collections.abc import Mapping
@@ -14,7 +14,7 @@ from tqasync._controller.feeds.lifecycle import FeedHandler, check_order
 from tqasync._controller.scheduling.registry import Schedulers, producer_failed
 from tqasync._controller.sessions import ParkedRequest, Session
 from tqasync._controller.state import facts
-from tqasync._controller.state import feeds as feeding
+from tqasync._controller.state import feeds as feed_facts
 from tqasync._controller.state.feeds import Catalog, DatasetPass
 from tqasync._controller.state.ledger import Ledger
 from tqasync._controller.state.partition import Partition
@@ -24,38 +24,45 @@ from tqasync.errors import ConfigError, Disconnected, LeaseLost, NotFound, Produ
 
 
 class PassCoordinator:
+    """Handles the requests of dataset managers, and of the ranks that read their datasets."""
+
     def __init__(
         self,
         ledger: Ledger,
         sessions: Mapping[str, Session],
-        consumers: Schedulers,
+        schedulers: Schedulers,
         feeds: FeedHandler,
     ) -> None:
         self._ledger = ledger
         self._sessions = sessions
-        self._consumers = consumers
+        self._schedulers = schedulers
         self._feeds = feeds
         self._watching: dict[Session, wire.WatchAssignments] = {}
         self._beginning: dict[Session, tuple[ParkedRequest, str]] = {}
-        self._news = False  # whether any manager's orders may have changed
+        self._reassigned = False  # whether any manager's assignments may have changed
 
     # Managers
 
     def open_catalog(self, session: Session, request: wire.OpenCatalog) -> wire.CatalogOpened:
-        catalogs = self._ledger.feeding.catalogs
-        id = next((id for id, it in catalogs.items() if self._admits(it, request)), session.id)
+        catalogs = self._ledger.feeds.catalogs
+        matching = (id for id, catalog in catalogs.items() if self._accepts(catalog, request))
+        id = next(matching, session.id)
         for name, own in request.datasets.items() if id in catalogs else ():
             theirs = catalogs[id].datasets.get(name, own)
             check_order(f"dataset {name!r} of another manager", theirs.params, own.params)
         self._ledger.apply(
-            feeding.ManagerJoined(
+            feed_facts.ManagerJoined(
                 id, request.key, request.datasets, session.id, session.process, request.caller
             )
         )
         return wire.CatalogOpened(request.id, id)
 
-    def _admits(self, catalog: Catalog, request: wire.OpenCatalog) -> bool:
-        """A queue's second manager is not a peer of its first, nor a restarted job of the dead."""
+    def _accepts(self, catalog: Catalog, request: wire.OpenCatalog) -> bool:
+        """Whether a manager belongs in this catalog.
+
+        A queue's second manager is not a peer of its first, nor is a restarted job a peer of the
+        dead one.
+        """
         return (
             catalog.key == request.key
             and catalog.datasets.keys() == request.datasets.keys()
@@ -67,6 +74,8 @@ class PassCoordinator:
         return id in self._sessions and self._sessions[id].expiry is None
 
     def watch(self, session: Session, request: wire.WatchAssignments) -> None:
+        """Park a manager's request until its assignments differ from the runs that it has."""
+
         def withdraw() -> None:
             del self._watching[session]
             session.refuse(request.id, Disconnected("the manager was closed"))
@@ -75,17 +84,17 @@ class PassCoordinator:
             raise malformed("its manager is waiting for orders already")
         self._watching[session] = request
         session.holds[request.id] = withdraw
-        self._news = True
+        self._reassigned = True
 
-    def review_orders(self) -> None:
-        self._news = True
+    def review_assignments(self) -> None:
+        self._reassigned = True
 
-    def _orders(self, manager: str) -> list[wire.FeedAssignment]:
-        state = self._ledger.feeding
-        subjects = {name: (it.dataset, it.epoch) for name, it in state.passes.items()}
+    def _assignments(self, manager: str) -> list[wire.FeedAssignment]:
+        registry = self._ledger.feeds
+        subjects = {name: (each.dataset, each.epoch) for name, each in registry.passes.items()}
         return [
             wire.FeedAssignment(name, *subjects.get(name, ("", 0)), progress.position)
-            for name, feeds in state.feeds.items()
+            for name, feeds in registry.records.items()
             for progress in feeds.values()
             if progress.owner == manager and progress.state == "running"
         ]
@@ -93,39 +102,41 @@ class PassCoordinator:
     # Ranks
 
     def begin(self, session: Session, request: wire.BeginPass) -> None:
-        state, dataset = self._ledger.feeding, request.dataset
-        catalog = state.catalogs.get(request.catalog)
+        """Enter a rank into its next pass, and park the request until the fields are known."""
+        registry, dataset = self._ledger.feeds, request.dataset
+        catalog = registry.catalogs.get(request.catalog)
         if catalog is None:
             raise _closed(dataset)
         if dataset not in catalog.datasets or session in self._beginning:
             raise malformed("it begins a pass over no dataset, or two at once")
-        seated = (name for name, it in state.passes.items() if session.id in it.seated.values())
-        name = next(seated, None) or self._enter(session, catalog, request)  # it may ask again
+        passes = registry.passes.items()
+        entered = (name for name, record in passes if session.id in record.entered.values())
+        name = next(entered, None) or self._enter(session, catalog, request)  # it may ask again
         explain = partial(self._feeds.explain, self._ledger.partitions[name])
-        wait = ParkedRequest(
-            session, request.id, request.timeout, explain, partial(self._forget, session)
-        )
-        self._beginning[session] = wait, name
+        withdraw = partial(self._forget, session)
+        parked = ParkedRequest(session, request.id, request.timeout, explain, withdraw)
+        self._beginning[session] = parked, name
 
     def _enter(self, session: Session, catalog: Catalog, request: wire.BeginPass) -> str:
-        state, dataset, rank = self._ledger.feeding, request.dataset, request.rank_id
+        """Move a rank from its last pass to its next, and return that pass's partition."""
+        registry, dataset, rank = self._ledger.feeds, request.dataset, request.rank_id
         split, number = catalog.datasets[dataset].split, catalog.next.get(dataset, {}).get(rank, 0)
-        name, rank_id = _name(request, split, number), rank if split else (0, rank[1])
-        if name not in state.passes:
+        name, rank_id = _partition_name(request, split, number), rank if split else (0, rank[1])
+        if name not in registry.passes:
             self._open(name, catalog, request, number)
-        _check_agreement(state.passes[name], request, split)
-        previous = _name(request, split, number - 1)
-        if previous in state.passes and rank_id in state.passes[previous].seated:
+        _check_agreement(registry.passes[name], request, split)
+        previous = _partition_name(request, split, number - 1)
+        if previous in registry.passes and rank_id in registry.passes[previous].entered:
             self._leave(previous, rank_id)
-        shift = state.passes[name].epoch - number if request.resumes else None
-        self._ledger.apply(feeding.PassEntered(name, number, rank, rank_id, session.id, shift))
+        shift = registry.passes[name].epoch - number if request.resumes else None
+        self._ledger.apply(feed_facts.PassEntered(name, number, rank, rank_id, session.id, shift))
         return name
 
     def _open(self, name: str, catalog: Catalog, request: wire.BeginPass, number: int) -> None:
         dataset = catalog.datasets[request.dataset]
         # The last feeder's workers are warm, but an unsplit pass must not depend on another rank.
         choices = [catalog.feeders.get(request.dataset) if dataset.split else None, request.manager]
-        feeder = next((it for it in choices if it and it in catalog.managers), None)
+        feeder = next((id for id in choices if id and id in catalog.managers), None)
         if feeder is None:
             raise _closed(request.dataset)
         shift = catalog.shifts.get(request.dataset, {}).get(request.rank_id, 0)
@@ -134,105 +145,107 @@ class PassCoordinator:
         partition = self._ledger.ensure(name)
         self._ledger.apply(facts.PartitionDeclared(name, Declaration(tasks=(request.task,))))
         self._ledger.apply(
-            feeding.PassOpened(
+            feed_facts.PassOpened(
                 name, request.catalog, request.dataset, epoch, request.task, shares,
                 request.replicas, feeder,
             )
         )  # fmt: skip
         position = wire.FeedOffset(f"{name}/{partition.schema.revision}")
         self._feeds.start(partition, "", feeder, catalog.managers[feeder], dataset.params, position)
-        self._news = True
+        self._reassigned = True
 
     def _leave(self, name: str, rank_id: wire.RankId) -> None:
-        self._ledger.apply(feeding.PassLeft(name, rank_id))
-        it = self._ledger.feeding.passes[name]
-        error = LeaseLost(f"this rank has begun another pass over dataset {it.dataset!r}")
-        for scheduler in self._consumers.schedulers(name):
+        self._ledger.apply(feed_facts.PassLeft(name, rank_id))
+        dataset_pass = self._ledger.feeds.passes[name]
+        error = LeaseLost(f"this rank has begun another pass over dataset {dataset_pass.dataset!r}")
+        for scheduler in self._schedulers.in_partition(name):
             members = scheduler.membership.members.values()
-            scheduler.membership.evict(
-                [each for each in members if each.params.rank_id == rank_id], error
-            )
-        if len(it.left) == it.seats:
+            leaving = [member for member in members if member.params.rank_id == rank_id]
+            scheduler.membership.evict(leaving, error)
+        if len(dataset_pass.left) == dataset_pass.size:
             self._delete(name, NotFound(f"partition {name!r} was deleted"))
 
     def _delete(self, name: str, error: NotFound | ProducerFailed) -> None:
-        self._consumers.fail(name, error)
-        self._consumers.forget(name)
+        self._schedulers.fail(name, error)
+        self._schedulers.forget(name)
         self._ledger.apply(facts.PartitionDeleted(name))
-        self._news = True
+        self._reassigned = True
 
     def _forget(self, session: Session) -> None:
         del self._beginning[session]
 
     # Events
 
-    def part_with(self, session: Session) -> None:
-        state = self._ledger.feeding
-        for name, it in list(state.passes.items()):
-            for rank_id in [
-                rank_id for rank_id, holder in it.seated.items() if holder == session.id
-            ]:
+    def end_session(self, session: Session) -> None:
+        registry = self._ledger.feeds
+        for name, dataset_pass in list(registry.passes.items()):
+            for rank_id in [rank for rank, id in dataset_pass.entered.items() if id == session.id]:
                 self._leave(name, rank_id)
-        for id, catalog in list(state.catalogs.items()):
+        for id, catalog in list(registry.catalogs.items()):
             if session.id in catalog.managers:
-                self._ledger.apply(feeding.ManagerLeft(id, session.id))
-        for name, it in list(state.passes.items()):
-            if it.catalog not in state.catalogs:
-                self._delete(name, _closed(it.dataset))
+                self._ledger.apply(feed_facts.ManagerLeft(id, session.id))
+        for name, dataset_pass in list(registry.passes.items()):
+            if dataset_pass.catalog not in registry.catalogs:
+                self._delete(name, _closed(dataset_pass.dataset))
 
     def advance(self) -> None:
-        for name, it in self._ledger.feeding.passes.items():
-            if it.left:
-                self._excuse(self._ledger.partitions[name], it)
-        for session, (wait, name) in list(self._beginning.items()):
-            if self._answer(wait, name):
+        for name, dataset_pass in self._ledger.feeds.passes.items():
+            if dataset_pass.left:
+                self._ack_for_departed(self._ledger.partitions[name], dataset_pass)
+        for session, (parked, name) in list(self._beginning.items()):
+            if self._answer(parked, name):
                 self._forget(session)
-        news, self._news = self._news, False
-        for session, request in list(self._watching.items()) if news else ():
-            orders = self._orders(session.id)
-            if request.runs != {order.position.run for order in orders}:
+        reassigned, self._reassigned = self._reassigned, False
+        for session, request in list(self._watching.items()) if reassigned else ():
+            assignments = self._assignments(session.id)
+            if request.runs != {assignment.position.run for assignment in assignments}:
                 del self._watching[session], session.holds[request.id]
-                session.send(wire.Assignments(request.id, orders))
+                session.send(wire.Assignments(request.id, assignments))
 
-    def _answer(self, wait: ParkedRequest, name: str) -> bool:
-        it, partition = self._ledger.feeding.passes.get(name), self._ledger.partitions.get(name)
-        if it is None or partition is None:
-            wait.fail(ProducerFailed(f"partition {name!r} was deleted before its first batch"))
+    def _answer(self, parked: ParkedRequest, name: str) -> bool:
+        """Answer a request to begin a pass, if that is possible yet. Returns whether it was."""
+        dataset_pass = self._ledger.feeds.passes.get(name)
+        partition = self._ledger.partitions.get(name)
+        if dataset_pass is None or partition is None:
+            parked.fail(ProducerFailed(f"partition {name!r} was deleted before its first batch"))
         elif partition.error is not None:
-            wait.fail(producer_failed(partition))
+            parked.fail(producer_failed(partition))
         elif partition.schema.fields or partition.sealed:
             fields = tuple(partition.schema.fields)
-            wait.answer(wire.PassBegun(wait.request, name, it.epoch, fields))
+            parked.answer(wire.PassBegun(parked.request, name, dataset_pass.epoch, fields))
         else:
             return False
         return True
 
-    def _excuse(self, partition: Partition, it: DatasetPass) -> None:
+    def _ack_for_departed(self, partition: Partition, dataset_pass: DatasetPass) -> None:
         """Ack for the ranks that have left, so that the rest neither wait nor fill the memory."""
         for task in partition.tasks.values():
             for step in list(task.steps.values()):
-                if len(step.acked | it.left) == it.seats:
+                if len(step.acked | dataset_pass.left) == dataset_pass.size:
                     self._ledger.apply(facts.RowsFinished(task.key, step.id))
                     self._ledger.apply(facts.StepRetired(task.key, step.id))
 
 
-def _name(request: wire.BeginPass, split: bool, number: int) -> str:
+def _partition_name(request: wire.BeginPass, split: bool, number: int) -> str:
     rank = "" if split else f"/rank-{request.rank_id[0]}"
     return f"{request.dataset}/{request.catalog[:8]}{rank}/pass-{number}"
 
 
-def _check_agreement(it: DatasetPass, request: wire.BeginPass, split: bool) -> None:
+def _check_agreement(dataset_pass: DatasetPass, request: wire.BeginPass, split: bool) -> None:
     pairs = {
-        "task": (it.task, request.task),
-        "dp_size": (it.shares, request.dp_size if split else 1),
-        "replicas": (it.replicas, request.replicas),
-        "epoch": (it.epoch, it.epoch if request.epoch is None else request.epoch),
+        "task": (dataset_pass.task, request.task),
+        "dp_size": (dataset_pass.shares, request.dp_size if split else 1),
+        "replicas": (dataset_pass.replicas, request.replicas),
+        "epoch": (
+            dataset_pass.epoch,
+            dataset_pass.epoch if request.epoch is None else request.epoch,
+        ),
     }
     for what, (theirs, own) in pairs.items():
         if theirs != own:
             raise ConfigError(
-                f"other ranks began this pass over dataset {it.dataset!r} with {what}={theirs!r}, "
-                f"not {own!r}: give every rank the same"
+                f"other ranks began this pass over dataset {dataset_pass.dataset!r} with "
+                f"{what}={theirs!r}, not {own!r}: give every rank the same"
             )
 
 

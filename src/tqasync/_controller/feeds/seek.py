@@ -1,4 +1,4 @@
-"""Sends an ordered feed back for rows that were freed, or ahead past rows that a state counts.
+"""Repositions an ordered feed: back for rows that were freed, or past rows that a state counts.
 
 That discards the partition's rows, so it is done only for its one declared task.
 """
@@ -15,15 +15,17 @@ from tqasync._controller.state.task import Task
 
 
 class FeedSeeker:
+    """Restarts a partition's feed at the batch that a saved position names."""
+
     def __init__(
-        self, ledger: Ledger, sessions: Mapping[str, Session], give_orders: Callable[[], None]
+        self, ledger: Ledger, sessions: Mapping[str, Session], reassign: Callable[[], None]
     ) -> None:
         self._ledger = ledger
         self._sessions = sessions
-        self._give_orders = give_orders
+        self._reassign = reassign
 
     def is_possible(self, partition: Partition, task: Task, *, unread: bool = False) -> bool:
-        """`unread` says that the feed's owner has yet to touch its source."""
+        """Whether the feed can be repositioned. With `unread`, its source is still untouched."""
         feed = ordered_feed(self._ledger, partition)
         return (
             feed is not None
@@ -35,7 +37,7 @@ class FeedSeeker:
         )
 
     def seek(self, partition: Partition, task: Task, mark: wire.Watermark) -> None:
-        """The task has just been moved to this mark."""
+        """Clear the partition, and restart its feed for a task that was just moved to `mark`."""
         ledger, feed = self._ledger, ordered_feed(self._ledger, partition)
         assert feed is not None
         ledger.apply(facts.RowsCleared(partition.name, None))
@@ -47,10 +49,10 @@ class FeedSeeker:
             feeds.FeedStarted(partition.name, feed.name, owner, feed.process, feed.params, position)
         )
         ledger.apply(facts.FeedRepositioned(task.key, feed.name, mark.base))
-        self._give_orders()
+        self._reassign()
 
     def skip_ahead(self, partition: Partition, *, unread: bool = False) -> None:
-        """Spare a feed the rows that its task would only pass over."""
+        """Move a feed past the rows that its task would only skip."""
         for task in partition.tasks.values():
             if (
                 (goal := task.goal)

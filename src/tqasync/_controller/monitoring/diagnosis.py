@@ -1,4 +1,4 @@
-"""Tells from a snapshot what holds the queue up.
+"""Finds what holds the queue up: a fault in its configuration, or its slowest stage.
 
 Faults come first, and then whatever blocks the producers. Otherwise it follows the waits upstream,
 from the end of the pipeline. A task that waits for a field points to the task that writes it, and
@@ -6,61 +6,160 @@ one that waits for rows to the task or the producers that put them. The slow sta
 that does not wait itself.
 """
 
+import re
 from collections.abc import Container, Iterator, Mapping
+from difflib import get_close_matches
 from typing import get_args
 
-from tqasync._controller.monitoring.config_checks import ConfigChecks, untried
-from tqasync._controller.monitoring.history import PartitionHistory
-from tqasync._controller.monitoring.waits import (
+from tqasync._controller.monitoring.history import (
     EVIDENCE,
     NEW_ROWS,
     NOTABLE,
     OTHER_CONSUMERS,
+    PartitionHistory,
     is_long,
-    starves,
+    is_starved,
 )
 from tqasync._controller.scheduling import explain
-from tqasync._controller.scheduling.members import Member, show_rank_id
+from tqasync._controller.scheduling.members import Cohort, Member, show_rank_id
 from tqasync._controller.scheduling.scheduler import TaskScheduler
 from tqasync._controller.state.ledger import Ledger
-from tqasync._schema import dotted, show_field
+from tqasync._schema import Declaration, dotted, show_field
 from tqasync._sizes import show_size
+from tqasync._wire import RankId
 from tqasync.status import Finding, PartitionStatus, TaskStatus
 from tqasync.status._formatting import show_window
 from tqasync.status._snapshot import Kind
 
+_CANDIDATES = 16  # partitions among which to look for the one that was meant
 _BLOCKED = "producers are blocked"
 
 
+class ConfigChecks:
+    """Finds faults that need a fix: a failure, a name that matches nothing, a missing rank."""
+
+    def __init__(
+        self, partitions: Mapping[str, PartitionStatus], ledger: Ledger, now: float
+    ) -> None:
+        self._partitions = partitions
+        self._ledger = ledger
+        self._now = now
+        self._unread = [
+            name
+            for name, status in partitions.items()
+            if status.put and not any(task.fields for task in status.tasks.values())
+        ][-_CANDIDATES:]
+
+    def of(self, history: PartitionHistory) -> Iterator[Finding]:
+        partition, name = history.partition, history.partition.name
+        if partition.error is not None:
+            gist = partition.error.partition("\n\n")[0]  # a traceback may follow
+            yield Finding("failed", f"a producer of {partition} failed", gist, name)
+        for scheduler in history.schedulers:
+            check = self._misnamed_field if partition.coverage.put else self._misnamed_partition
+            if scheduler.idle and (misnamed := check(scheduler)):
+                yield misnamed
+            if scheduler.membership.members and scheduler.task.config.ranked:
+                yield from self._ranks(scheduler, history.attached[scheduler.task.key[1]][1])
+
+    def _ranks(self, scheduler: TaskScheduler, unchanged_since: float) -> Iterator[Finding]:
+        """Find absent and slow ranks. Healthy ones come, step and leave only a little apart."""
+        task, membership = scheduler.task, scheduler.membership
+        name, reader, _ = task.key
+        dataset_pass = self._ledger.feeds.passes.get(name)
+
+        def is_missed(cohort: Cohort, rank_id: RankId) -> bool:
+            steps = task.cohorts.get(cohort.name, {}).values()
+            owes = any(step.number is not None and rank_id not in step.acked for step in steps)
+            return owes and not (dataset_pass and rank_id in dataset_pass.left)
+
+        def seconds_behind(member: Member) -> float:
+            timer = member.timer
+            began = unchanged_since if timer.began is None else timer.began
+            return max(member.lag * (timer.working + timer.waiting), self._now - began)
+
+        why = f"{task} keeps a step's rows until every rank has acked them"
+        stable = self._now - unchanged_since >= EVIDENCE
+        if stable and (absent := explain.describe_absent(membership, is_missed)):
+            yield Finding("absent_rank", "; ".join(absent), why, name, reader)
+        behind = explain.describe_lag(membership, lambda member: seconds_behind(member) >= EVIDENCE)
+        if behind:
+            yield Finding("slow_rank", behind, why, name, reader)
+
+    def _misnamed_partition(self, scheduler: TaskScheduler) -> Finding | None:
+        partition, name = scheduler.partition, scheduler.partition.name
+        expected = partition.groups.running or name in self._ledger.feeds.records
+        if expected or partition.schema.declared != Declaration():
+            return None
+        # One that differs only by a number is the next in a series.
+        others = [other for other in self._unread if _stem(other) != _stem(name)]
+        if not (close := get_close_matches(name, others, n=1, cutoff=0.75)):
+            return None
+        summary = f"{scheduler.task} reads {partition}, which has never had a row"
+        return Finding("unknown_partition", summary, f"did you mean {close[0]!r}?", name)
+
+    def _misnamed_field(self, scheduler: TaskScheduler) -> Finding | None:
+        partition, task = scheduler.partition, scheduler.task
+        name, reader, _ = task.key
+        status = self._partitions[name]
+        # A stage that is still to finish its first step may yet bring the field.
+        others = untried(status, reader).values()
+        if any(other.leased for other in others):
+            return None
+        overdue = is_starved(status.tasks[reader]) and all(
+            other.consumers and not status.fields.keys() >= set(other.fields) for other in others
+        )
+        for field in partition.unknown(task.config.fields):
+            hint = explain.suggest_field(partition, task, field, strict=not overdue)
+            if hint or overdue:
+                summary = f"{task} reads {show_field(field)}, which no row has had"
+                reason = hint or explain.describe_fields(partition)
+                return Finding("unknown_field", summary, reason, name, reader, dotted(field))
+        return None
+
+
+def untried(partition: PartitionStatus, but: str) -> dict[str, TaskStatus]:
+    """The other tasks that have yet to finish a step."""
+    tasks = partition.tasks.items()
+    return {name: task for name, task in tasks if name != but and not task.total.done}
+
+
+def _stem(name: str) -> str:
+    return re.sub(r"\d+", "", name)
+
+
 def gravest_first(causes: Mapping[str, list[Finding]]) -> tuple[Finding, ...]:
-    distinct = dict.fromkeys(finding for some in causes.values() for finding in some)
-    return tuple(sorted(distinct, key=lambda it: get_args(Kind).index(it.kind)))
+    distinct = dict.fromkeys(finding for part in causes.values() for finding in part)
+    return tuple(sorted(distinct, key=lambda finding: get_args(Kind).index(finding.kind)))
 
 
 class BottleneckFinder:
+    """Diagnoses all partitions from one reading of their status."""
+
     def __init__(
         self,
         partitions: Mapping[str, PartitionStatus],
-        watches: Mapping[str, PartitionHistory],
+        histories: Mapping[str, PartitionHistory],
         ledger: Ledger,
         short_of_room: Container[str],
         now: float,
     ) -> None:
         self._partitions = partitions
-        self._watches = watches
+        self._histories = histories
         self._ledger = ledger
         self._short_of_room = short_of_room
         self._now = now
         every = partitions.values()
         self._largest = max(partitions, key=lambda name: partitions[name].bytes, default="")
-        self._held_back = {key for it in every if it.blocked_share >= NOTABLE for key in it.sources}
+        blocked = (status for status in every if status.blocked_share >= NOTABLE)
+        self._held_back = {key for status in blocked for key in status.sources}
         self._suppliers = {key for name in partitions for key in self._suppliers_of(name)}
 
     def causes(self) -> dict[str, list[Finding]]:
         """For each partition, what holds it up. That may lie in another."""
         faults = ConfigChecks(self._partitions, self._ledger, self._now)
-        found = {name: list(faults.of(self._watches[name])) for name in self._partitions}
-        causes = {name: some[:] for name, some in found.items()}
+        found = {name: list(faults.of(self._histories[name])) for name in self._partitions}
+        causes = {name: part[:] for name, part in found.items()}
         for name, partition in self._partitions.items():
             if partition.blocked_puts or is_long(partition.blocked_share, partition.window):
                 for finding in self._blockage(name, found):
@@ -85,21 +184,24 @@ class BottleneckFinder:
     # Producers that wait
 
     def _blockage(self, name: str, known: Mapping[str, list[Finding]]) -> list[Finding]:
+        """Find why a partition's producers are blocked."""
         status, partition = self._partitions[name], self._ledger.partitions[name]
         long = is_long(status.blocked_share, status.window)
-        paced = bool(partition.places) and not (partition.admits_groups and status.blocked_puts)
-        buffered = name in self._ledger.feeding.feeds and name not in self._short_of_room
+        bounded = bool(partition.admission_slots)
+        paced = bounded and not (partition.admits_groups and status.blocked_puts)
+        buffered = name in self._ledger.feeds.records and name not in self._short_of_room
         if buffered and not long:
             return []
         holder = name if paced or buffered else self._holder(name)
-        if status.blocked_puts and (faults := list(self._hoarding(holder, paced))):
+        if status.blocked_puts and (faults := list(self._unfreed_rows(holder, paced))):
             return faults
         # A feed is meant to be a buffer ahead.
-        harmless = buffered and not any(map(starves, self._ends(name).values()))
+        harmless = buffered and not any(map(is_starved, self._final_tasks(name).values()))
         if known[holder] or status.sealed or harmless:
             return []
-        schedulers = self._watches[holder].schedulers
-        if stragglers := list(filter(None, (_straggler(it, self._now) for it in schedulers))):
+        schedulers = self._histories[holder].schedulers
+        findings = (_straggler(scheduler, self._now) for scheduler in schedulers)
+        if stragglers := list(filter(None, findings)):
             return stragglers
         if upstream := self._starvation(holder, fields_only=True):
             return [upstream]
@@ -109,9 +211,10 @@ class BottleneckFinder:
                 reason = partition.supply if buffered else None
                 text = reason() if reason else room + show_size(status.capacity)
                 return [Finding("full", _BLOCKED, text, name)]
-            if not partition.groups.running and not any(it.leased for it in status.tasks.values()):
-                return [Finding("no_places", _BLOCKED, explain.of_places(partition), name)]
-        slow = self._busiest(holder) or (self._longest_turn(name) if paced else None)
+            tasks = status.tasks.values()
+            if not partition.groups.running and not any(task.leased for task in tasks):
+                return [Finding("no_places", _BLOCKED, explain.describe_admission(partition), name)]
+        slow = self._busiest(holder) or (self._slow_trainer(name) if paced else None)
         share = _share(status.blocked_share, status.window)
         blocked = f"the producers of {name!r} were blocked {share}"
         return [_slow_task(holder, slow, blocked)] if slow and long else []
@@ -123,40 +226,45 @@ class BottleneckFinder:
             return name
         return self._largest
 
-    def _hoarding(self, name: str, paced: bool) -> Iterator[Finding]:
+    def _unfreed_rows(self, name: str, paced: bool) -> Iterator[Finding]:
+        """Find rows that nothing will free: no task is declared, or one has no consumer."""
         partition = self._ledger.partitions[name]
-        if not paced and (reason := explain.of_keeping(partition)):
+        if not paced and (reason := explain.describe_kept_rows(partition)):
             yield Finding("full", _BLOCKED, reason, name)
         for task in partition.schema.declared.tasks:
             status = self._partitions[name].tasks[task]
             if not status.consumers and status.pending + status.ready + status.leased:
-                yield Finding("no_consumer", _BLOCKED, explain.of_unread(task), name, task)
+                yield Finding("no_consumer", _BLOCKED, explain.describe_unread(task), name, task)
 
     def _busiest(self, name: str) -> str | None:
         """Of the tasks that hardly wait, the one with the most rows before it."""
         backlogs = {
-            task: it.ready + it.leased
-            for task, it in self._partitions[name].tasks.items()
-            if it.consumers and it.waited_share < NOTABLE and (name, task) not in self._held_back
+            task: status.ready + status.leased
+            for task, status in self._partitions[name].tasks.items()
+            if status.consumers
+            and status.waited_share < NOTABLE
+            and (name, task) not in self._held_back
         }
         return max(backlogs, key=backlogs.__getitem__) if any(backlogs.values()) else None
 
-    def _longest_turn(self, name: str) -> str | None:
-        """Paced rollouts and their trainer wait for each other. It, if it works the longer."""
-        waits = {task: it.waited_share for task, it in self._ends(name).items()}
+    def _slow_trainer(self, name: str) -> str | None:
+        """The trainer, if it is busy for over half of the time. Under admission both sides wait."""
+        waits = {task: status.waited_share for task, status in self._final_tasks(name).items()}
         return min(waits, key=waits.__getitem__) if min(waits.values(), default=1) < 0.5 else None
 
     # Consumers that wait
 
-    def _ends(self, name: str) -> dict[str, TaskStatus]:
+    def _final_tasks(self, name: str) -> dict[str, TaskStatus]:
         """The running tasks that supply no other. A stage may wait, if those after it do not."""
-        running = {task: it for task, it in self._partitions[name].tasks.items() if it.consumers}
-        return {task: it for task, it in running.items() if (name, task) not in self._suppliers}
+        tasks = self._partitions[name].tasks
+        running = (task for task, status in tasks.items() if status.consumers)
+        return {task: tasks[task] for task in running if (name, task) not in self._suppliers}
 
     def _starvation(self, name: str, *, fields_only: bool = False) -> Finding | None:
-        tasks = self._ends(name)
-        for task in sorted(tasks, key=lambda it: -tasks[it].waited_share):
-            finding = self._upstream(name, task, set()) if starves(tasks[task]) else None
+        """Find the stage for which a partition's final tasks wait."""
+        tasks = self._final_tasks(name)
+        for task in sorted(tasks, key=lambda task: -tasks[task].waited_share):
+            finding = self._upstream(name, task, set()) if is_starved(tasks[task]) else None
             if finding and not (fields_only and _blames_supply(finding, name)):
                 return finding
         return None
@@ -174,26 +282,23 @@ class BottleneckFinder:
             if partition.sealed:
                 return None
             summary = f"the producers of partition {name!r} are the slow stage"
-            fallback, suppliers = (
-                Finding("slow_producers", summary, reason, name),
-                partition.sources,
-            )
+            fallback = Finding("slow_producers", summary, reason, name)
+            suppliers = partition.sources
         else:
             known = self._ledger.partitions[name].schema.fields
-            field = next((dotted(it) for it in known if show_field(it) == cause), None)
+            field = next((dotted(each) for each in known if show_field(each) == cause), None)
             summary = f"whatever writes {cause} is the slow stage"
             fallback = Finding("slow_field", summary, reason, name, field=field)
             suppliers = tuple((name, writer) for writer in self._writers(name, task, field))
         for source, supplier in suppliers:
-            found = (
-                self._partitions[source].tasks.get(supplier) if source in self._partitions else None
-            )
+            tasks = self._partitions[source].tasks if source in self._partitions else {}
+            found = tasks.get(supplier)
             if found is None or (source, supplier) in seen:
                 continue
             if not found.consumers:
                 summary = f"task {supplier!r} has no consumer"
                 fallback = Finding("no_consumer", summary, reason, source, supplier)
-            elif starves(found):
+            elif is_starved(found):
                 return self._upstream(source, supplier, seen)
             else:
                 return _slow_task(source, supplier, reason)
@@ -208,11 +313,11 @@ class BottleneckFinder:
         return candidates if len(candidates) == 1 else []
 
     def _backlog(self, name: str) -> Finding | None:
-        """Nobody waits yet, but rows pile up before a task."""
+        """Find a task before which rows pile up, though nobody waits yet."""
         partition = self._partitions[name]
-        if partition.sealed or name in self._ledger.feeding.feeds:
+        if partition.sealed or name in self._ledger.feeds.records:
             return None
-        if not self._watches[name].is_filling(self._now) or not (task := self._busiest(name)):
+        if not self._histories[name].is_filling(self._now) or not (task := self._busiest(name)):
             return None
         status = partition.tasks[task]
         growth = (partition.rate - status.rate) * status.window
@@ -228,11 +333,15 @@ class BottleneckFinder:
 
 
 def _straggler(scheduler: TaskScheduler, now: float) -> Finding | None:
-    """While producers are blocked, a slow rank cannot fall behind: its peers run out of rows."""
+    """Find a slow rank by its step times.
+
+    While producers are blocked it cannot fall behind, since its peers run out of rows.
+    """
     task, members = scheduler.task, scheduler.membership.members.values()
     if not task.config.lockstep or len(members) < 2:
         return None
-    *peers, (works, waits, rank_id) = sorted((*_pace(it, now), it.params.rank_id) for it in members)
+    times = sorted((*_step_times(member, now), member.params.rank_id) for member in members)
+    *peers, (works, waits, rank_id) = times
     others_work, others_wait, _ = peers[len(peers) // 2]
     if waits >= NOTABLE * works or min(others_wait, works / 2) < others_work:
         return None
@@ -241,15 +350,15 @@ def _straggler(scheduler: TaskScheduler, now: float) -> Finding | None:
     return Finding("slow_rank", summary, reason, task.key[0], task.key[1])
 
 
-def _pace(member: Member, now: float) -> tuple[float, float]:
-    """Its seconds of work and of waiting for a step, counting one that has no end so far."""
-    pace, wait = member.pace, member.asking
-    since = wait.since if wait else pace.began
+def _step_times(member: Member, now: float) -> tuple[float, float]:
+    """A member's seconds of work and of waiting per step, counting the step under way."""
+    timer, parked = member.timer, member.asking
+    since = parked.since if parked else timer.began
     if since is None or now - since < EVIDENCE:
-        return pace.working, pace.waiting
-    if wait:
-        return pace.working, max(pace.waiting, now - since)
-    return max(pace.working, now - since), pace.waiting
+        return timer.working, timer.waiting
+    if parked:
+        return timer.working, max(timer.waiting, now - since)
+    return max(timer.working, now - since), timer.waiting
 
 
 def _blames_supply(finding: Finding, partition: str) -> bool:

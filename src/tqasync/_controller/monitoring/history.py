@@ -1,24 +1,98 @@
-"""The recent past of one partition."""
+"""Records each partition's recent counters, and how long its tasks and producers waited."""
 
 import math
 from bisect import bisect_right
 from collections import deque
+from collections.abc import Mapping
 from itertools import pairwise
 from operator import attrgetter, itemgetter
-from typing import NamedTuple
+from typing import Final, NamedTuple
 
-from tqasync._controller.monitoring.waits import WaitTimes, awaited
 from tqasync._controller.scheduling.scheduler import TaskScheduler
 from tqasync._controller.state.partition import Partition
-from tqasync.status import History
+from tqasync._controller.state.task import LEASED, SETTLED, WAITING
+from tqasync._schema import show_field
+from tqasync.status import History, TaskStatus
 
+NEW_ROWS: Final = "new rows"
+OTHER_CONSUMERS: Final = "other consumers"
+
+NOTABLE: Final = 0.2
+"""A stage that waits for this share of the time is held up by another."""
+
+EVIDENCE: Final = 2.0
+"""Seconds, short of which a wait or a delay may be chance."""
 WINDOW = 60
 """Seconds over which rates and shares are taken."""
 
 HORIZON = 120
 """Seconds of history."""
 
-_BIRTHS = 512
+_MAX_PUT_TIMES = 512
+
+
+class WaitTimes(NamedTuple):
+    """Seconds waited by cause until `since`. From then on, `share` of the callers wait."""
+
+    seconds: Mapping[str, float] = {}
+    since: float = 0.0
+    share: float = 0.0
+    cause: str = ""
+
+    def until(self, now: float) -> Mapping[str, float]:
+        if not self.share or now <= self.since:
+            return self.seconds
+        total = self.seconds.get(self.cause, 0.0) + self.share * (now - self.since)
+        return {**self.seconds, self.cause: total}
+
+    def then(self, now: float, share: float = 0.0, cause: str = "") -> "WaitTimes":
+        """These times, with a new share and cause from `now` on."""
+        if share == self.share and cause == self.cause:
+            return self
+        return WaitTimes(self.until(now), now, share, cause)
+
+    def shares(self, earlier: "WaitTimes", start: float, now: float) -> dict[str, float]:
+        """Each cause's share of the time since `start`, when this was `earlier`. Largest first."""
+        before, span = earlier.until(start), now - start
+        spent = [(total - before.get(cause, 0), cause) for cause, total in self.until(now).items()]
+        spent.sort(reverse=True)
+        return {cause: time / span for time, cause in spent if min(time, span) > 0}
+
+
+def is_long(share: float, window: float) -> bool:
+    return share >= NOTABLE and share * window >= EVIDENCE
+
+
+def is_starved(task: TaskStatus) -> bool:
+    return task.consumers > 0 and is_long(task.waited_share, task.window)
+
+
+def awaited(scheduler: TaskScheduler) -> str:
+    """What a task's idle consumers are waiting for.
+
+    A field is to blame only if there would be a step once the rows had it.
+    """
+    task, partition = scheduler.task, scheduler.partition
+    if partition.sealed:
+        if not task.count(WAITING):
+            return OTHER_CONSUMERS
+    elif _untaken(scheduler) < task.config.step_size:
+        return NEW_ROWS
+    fields, lacking = scheduler.readiness and scheduler.readiness.fields, partition.coverage.lacking
+    if fields is None:
+        unknown = partition.unknown(task.config.fields)
+        return show_field(unknown[0]) if unknown else NEW_ROWS
+    if fields and lacking[scarcest := max(fields, key=lacking.__getitem__)]:
+        return show_field(scarcest)
+    return f"tag {task.tags[0]!r}" if task.tags else NEW_ROWS
+
+
+def _untaken(scheduler: TaskScheduler) -> int:
+    """The rows, or the complete groups, that the task has yet to take, ready or not."""
+    task, groups = scheduler.task, scheduler.partition.groups
+    if task.grouped:
+        return len(groups.waiting) - len(groups.filling)
+    return task.table.rows - task.count(LEASED) - task.count(SETTLED)
 
 
 class CounterSample(NamedTuple):
@@ -35,10 +109,13 @@ class CounterSample(NamedTuple):
 
 
 class PartitionHistory:
+    """One partition's counters, sampled at the end of each second in which it changed."""
+
     def __init__(self, partition: Partition, dataset: str | None, now: float) -> None:
         self.partition = partition
         self.dataset = dataset
-        self.fill = partition.fill  # a partition that is restored, or made again, has another
+        # A partition that is restored, or made again, has another coverage.
+        self.coverage = partition.coverage
         self.waits: dict[str, WaitTimes] = {}
         self.joined: dict[str, float] = {}  # when each task was first seen
         self.attached: dict[str, tuple[int, float]] = {}  # each task's consumers, and since when
@@ -50,7 +127,7 @@ class PartitionHistory:
 
         self.schedulers: list[TaskScheduler] = []
         self._samples = deque([self.read(now)])
-        self._births: list[tuple[int, float]] = []  # rows up to this id were put at that time
+        self._put_times: list[tuple[int, float]] = []  # rows up to this id were put at that time
 
     def observe(self, schedulers: list[TaskScheduler], now: float) -> None:
         """Note who waits from now on."""
@@ -60,11 +137,8 @@ class PartitionHistory:
         for scheduler in schedulers:
             name = scheduler.task.key[1]
             if name not in self.waits:
-                self.waits[name], self.joined[name], self.attached[name] = (
-                    WaitTimes(),
-                    now,
-                    (0, now),
-                )
+                self.waits[name] = WaitTimes()
+                self.joined[name], self.attached[name] = now, (0, now)
             consumers[name] = consumers.get(name, 0) + len(scheduler.membership.members)
             if scheduler.idle:
                 idle[name] = scheduler
@@ -79,51 +153,53 @@ class PartitionHistory:
                 self.waits[name] = waits.then(now)
 
     def read(self, now: float) -> CounterSample:
-        partition, fill = self.partition, self.partition.fill
+        """The counters as they are now."""
+        partition, coverage = self.partition, self.partition.coverage
         done: dict[str, int] = {}
         for (_, name, _), task in partition.tasks.items():
             done[name] = done.get(name, 0) + task.acked
-        staleness = {it.task.key[1]: _staleness(*it.latest) for it in self.schedulers if it.latest}
+        latest = ((scheduler.task.key[1], scheduler.latest) for scheduler in self.schedulers)
+        staleness = {name: _staleness(*versions) for name, versions in latest if versions}
         return CounterSample(
-            now, fill.put, partition.usage.held, fill.written(), done, staleness,
+            now, coverage.put, partition.usage.held, coverage.written(), done, staleness,
             dict(self.waits), self.blocked,
         )  # fmt: skip
 
     def record(self, second: float) -> None:
         """Close the second that ends at this time."""
-        samples, births, table = self._samples, self._births, self.partition.table
+        samples, put_times, table = self._samples, self._put_times, self.partition.table
         samples.append(self.read(second))
         while samples[1].time < second - HORIZON:
             samples.popleft()
         newest = int(table.ids[table.end - 1]) if table.rows else -1
-        if newest > (births[-1][0] if births else -1):
-            births.append((newest, self.dirty_at))
-        if len(births) > _BIRTHS:
-            self._thin_births()
+        if newest > (put_times[-1][0] if put_times else -1):
+            put_times.append((newest, self.dirty_at))
+        if len(put_times) > _MAX_PUT_TIMES:
+            self._thin_put_times()
 
-    def _thin_births(self) -> None:
+    def _thin_put_times(self) -> None:
         """Forget the rows that have left, or else the entries that say the least about an age."""
-        births, now = self._births, self.dirty_at
-        del births[: bisect_right(births, self._oldest_id() - 1, key=itemgetter(0))]
-        if len(births) > _BIRTHS // 2:
-            kept = births[:1]
-            for last, time in births[1:]:
+        put_times, now = self._put_times, self.dirty_at
+        del put_times[: bisect_right(put_times, self._oldest_id() - 1, key=itemgetter(0))]
+        if len(put_times) > _MAX_PUT_TIMES // 2:
+            kept = put_times[:1]
+            for last, time in put_times[1:]:
                 if time - kept[-1][1] < (now - time) / 32:
                     kept[-1] = last, kept[-1][1]
                 else:
                     kept.append((last, time))
-            births[:] = kept
+            put_times[:] = kept
 
     def _oldest_id(self) -> int:
         table = self.partition.table
         return int(table.ids[table.first()])
 
     def age(self, now: float) -> float:
-        """Of the oldest row: to a second, or to a few percent where that is more."""
+        """The age of the oldest row: to a second, or to a few percent where that is more."""
         if not self.partition.table.rows:
             return 0.0
-        entry = bisect_right(self._births, self._oldest_id() - 1, key=itemgetter(0))
-        return now - (self._births[entry][1] if entry < len(self._births) else self.dirty_at)
+        entry = bisect_right(self._put_times, self._oldest_id() - 1, key=itemgetter(0))
+        return now - (self._put_times[entry][1] if entry < len(self._put_times) else self.dirty_at)
 
     def window(self, now: float) -> tuple[float, CounterSample]:
         """When the window starts, and how things stood then."""
@@ -133,9 +209,10 @@ class PartitionHistory:
     def is_filling(self, now: float) -> bool:
         """Whether rows still came in the later half of the window."""
         middle = (self.window(now)[0] + now) / 2
-        return self.fill.put > self._samples[self._index(middle)].put
+        return self.coverage.put > self._samples[self._index(middle)].put
 
-    def history(self, now: float) -> History:
+    def series(self, now: float) -> History:
+        """The rates and sizes of each second within the horizon."""
         last = math.floor(now)
         first = min(max(last - HORIZON, math.floor(self._samples[0].time)), last)
         samples, index, past = list(self._samples), self._index(first), []

@@ -1,24 +1,30 @@
-"""What the rules tell of their work, and the snapshot that comes of it."""
+"""Collects events from the handlers, and answers `status` from them."""
 
 import logging
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import wraps
+from itertools import takewhile
 from typing import Concatenate, ParamSpec, TypeAlias, TypeVar
+
+from msgspec import msgpack
 
 from tqasync import _wire as wire
 from tqasync._controller.feeds.sequencer import BatchSequencer
+from tqasync._controller.incremental import IncrementalRunner
 from tqasync._controller.monitoring.diagnosis import BottleneckFinder, gravest_first
 from tqasync._controller.monitoring.history import PartitionHistory
 from tqasync._controller.monitoring.status_builder import StatusBuilder
 from tqasync._controller.scheduling.registry import Schedulers
-from tqasync._controller.sessions import TimerQueue
-from tqasync._controller.state.incremental_work import Chore
+from tqasync._controller.sessions import ParkedRequest, Session
+from tqasync._controller.state.incremental_work import IncrementalWork, SlicedWork
 from tqasync._controller.state.ledger import Ledger
 from tqasync._controller.state.partition import Partition
+from tqasync._controller.timers import TimerQueue
 from tqasync._controller.writes.capacity import CapacityLimiter
 from tqasync._controller.writes.groups import GroupHandler
+from tqasync._limits import Limits
 from tqasync.errors import Error
 from tqasync.status import Finding, PartitionStatus, Status, UnitStatus
 from tqasync.status._cardinality import counters_of, foremost, together
@@ -31,14 +37,14 @@ T = TypeVar("T")
 Readings: TypeAlias = dict[str, tuple[object, PartitionStatus]]
 """The partitions that have been read for one status."""
 
-_AT_ONCE, _IN_A_TURN = 64, 16  # partitions
-_TOLD_BY_A_WAIT = ("failed", "unknown_field", "absent_rank", "no_places")
+_AT_ONCE, _PER_SLICE = 64, 16  # partitions
+_ALREADY_EXPLAINED = ("failed", "unknown_field", "absent_rank", "no_places")
 
 
-def _harmless(
+def _guarded(
     method: Callable[Concatenate["Monitor", P], T],
 ) -> Callable[Concatenate["Monitor", P], T | None]:
-    """No rule depends on the monitor, so a bug here must not stop the queue."""
+    """Log a method's exception and return None: a bug in the monitor must not stop the queue."""
 
     @wraps(method)
     def guarded(self: "Monitor", /, *arguments: P.args, **more: P.kwargs) -> T | None:
@@ -54,22 +60,24 @@ def _harmless(
 
 
 class Monitor:
+    """Keeps a history for each partition, and builds the queue's status and diagnosis."""
+
     def __init__(
         self,
         ledger: Ledger,
         clock: TimerQueue,
-        consumers: Schedulers,
-        admission: CapacityLimiter,
-        rollouts: GroupHandler,
+        schedulers: Schedulers,
+        limiter: CapacityLimiter,
+        groups: GroupHandler,
         sequencer: BatchSequencer,
     ) -> None:
         self._ledger = ledger
         self._clock = clock
-        self._consumers = consumers
-        self._admission = admission
-        self._rollouts = rollouts
+        self._schedulers = schedulers
+        self._limiter = limiter
+        self._groups = groups
         self._sequencer = sequencer
-        self._watches: dict[str, PartitionHistory] = {}
+        self._histories: dict[str, PartitionHistory] = {}
         self._dirty: dict[PartitionHistory, None] = {}  # those that have changed in this second
         self._second_ends = math.inf
         self._blocked: dict[str, int] = {}  # waiting groups and feeds, by partition
@@ -77,157 +85,204 @@ class Monitor:
         self._causes: dict[str, list[Finding]] = {}
         self._causes_expire = -math.inf
         self.failure: str | None = None
-        """The last bug that it has met."""
+        """The last exception that the monitor has caught in itself."""
 
         self.units: Callable[[], Mapping[str, UnitStatus]] = dict
         """Lists the storage units, whose bytes the ledger knows."""
 
-    # What the rules tell. These lie on the path of every put and step.
+    # Events. These lie on the path of every put and step.
 
-    @_harmless
+    @_guarded
     def tick(self, now: float) -> None:
-        """Call this before anything happens at `now`."""
+        """Sample the second that has ended, if one has. Call this before anything else at `now`."""
         if now >= self._second_ends:
             dirty, second = self._dirty, self._second_ends
             self._dirty, self._second_ends = {}, math.inf
-            for watch in dirty:
-                watch.record(second)
+            for history in dirty:
+                history.record(second)
 
-    @_harmless
+    @_guarded
     def observe(self, name: str) -> None:
-        """A partition has changed, and its consumers have gone as far as they can."""
+        """Note a changed partition, after its consumers have advanced as far as they can."""
         if partition := self._ledger.partitions.get(name):
-            self._stir(partition).observe(self._consumers.schedulers(name), self._clock.now)
-        elif (watch := self._watches.pop(name, None)) and watch.dataset:
-            left, past = counters_of(self._report(watch)), self._past()
-            earlier = past.get(watch.dataset)
-            past[watch.dataset] = together(earlier, left) if earlier else left
+            self._touch(partition).observe(self._schedulers.in_partition(name), self._clock.now)
+        elif (history := self._histories.pop(name, None)) and history.dataset:
+            left, past = counters_of(self._build_status(history)), self._past()
+            earlier = past.get(history.dataset)
+            past[history.dataset] = together(earlier, left) if earlier else left
 
-    @_harmless
+    @_guarded
     def observe_producers(self) -> None:
-        """The puts, groups and feeds that still wait are blocked."""
-        lines, turned = self._rollouts.blocked() + self._sequencer.blocked(), self._admission.turned
-        if not (lines or turned or self._blocked):
+        """Count the puts, groups and feeds that are still parked as blocked."""
+        blocked, changed = self._groups.blocked() + self._sequencer.blocked(), self._limiter.changed
+        if not (blocked or changed or self._blocked):
             return
-        self._admission.turned = set()
+        self._limiter.changed = set()
         before, self._blocked = self._blocked, {}
-        for name, count in lines:
+        for name, count in blocked:
             self._blocked[name] = self._blocked.get(name, 0) + count
-        for name in turned | (before.keys() ^ self._blocked.keys()):
+        for name in changed | (before.keys() ^ self._blocked.keys()):
             if partition := self._ledger.partitions.get(name):
-                watch = self._stir(partition)
-                watch.blocked = watch.blocked.then(self._clock.now, self._blocked_puts(name) > 0)
+                history = self._touch(partition)
+                is_blocked = self._blocked_puts(name) > 0
+                history.blocked = history.blocked.then(self._clock.now, is_blocked)
 
     def _blocked_puts(self, partition: str) -> int:
-        return self._admission.waiting[partition] + self._blocked.get(partition, 0)
+        return self._limiter.waiting[partition] + self._blocked.get(partition, 0)
 
-    @_harmless
+    @_guarded
     def trace_rows(self, name: str, source: wire.TaskKey) -> None:
-        """A consumer of this task adds rows to that partition."""
+        """Note that a consumer of task `source` adds rows to this partition."""
         partitions = self._ledger.partitions
-        if name in partitions and source[:2] not in (watch := self._stir(partitions[name])).sources:
-            watch.sources = {it: None for it in (*watch.sources, source[:2]) if it[0] in partitions}
+        history = self._touch(partitions[name]) if name in partitions else None
+        if history and source[:2] not in history.sources:
+            sources = (*history.sources, source[:2])
+            history.sources = {key: None for key in sources if key[0] in partitions}
 
-    @_harmless
+    @_guarded
     def trace_write(self, header: wire.WriteHeader) -> None:
+        """Note which task a write comes from, and which fields that task writes."""
         source = header.consumes.task if header.consumes else header.origin
         if source is None or (partition := self._ledger.partitions.get(header.partition)) is None:
             return
         if source[0] != partition.name:
             self.trace_rows(partition.name, source)
         elif task := partition.tasks.get(source):
-            writers = self._stir(partition).writers
+            writers = self._touch(partition).writers
             for name in header.fields:
                 if name not in task.config.fields:
                     writers[name] = source[1]
 
-    def _stir(self, partition: Partition) -> PartitionHistory:
-        watch = self._watches.get(partition.name)
-        if watch is None or watch.fill is not partition.fill:
-            shard = self._ledger.feeding.passes.get(partition.name)
-            watch = PartitionHistory(partition, shard.dataset if shard else None, self._clock.now)
-            self._watches[partition.name] = watch
-        if watch not in self._dirty:
-            self._dirty[watch] = None
-            watch.dirty_at = self._clock.now
+    def _touch(self, partition: Partition) -> PartitionHistory:
+        """The partition's history, created if need be, and marked as changed in this second."""
+        history = self._histories.get(partition.name)
+        if history is None or history.coverage is not partition.coverage:
+            dataset_pass = self._ledger.feeds.passes.get(partition.name)
+            dataset = dataset_pass.dataset if dataset_pass else None
+            history = PartitionHistory(partition, dataset, self._clock.now)
+            self._histories[partition.name] = history
+        if history not in self._dirty:
+            self._dirty[history] = None
+            history.dirty_at = self._clock.now
             self._second_ends = math.floor(self._clock.now) + 1
-        return watch
+        return history
 
-    # What is asked
+    # Queries
 
     @property
-    def takes_turns(self) -> bool:
+    def reads_in_slices(self) -> bool:
         """Whether there are so many partitions that a status should `read_ahead`."""
         return len(self._ledger.partitions) > _AT_ONCE
 
-    def read_ahead(self, readings: Readings) -> Chore:
-        """Read a few partitions in each turn, each of them at one instant."""
-        names = list(self._ledger.partitions) if self.takes_turns else []
-        for start in range(0, len(names), _IN_A_TURN):
+    def read_ahead(self, readings: Readings) -> SlicedWork:
+        """Read a few partitions in each slice, each of them at one instant."""
+        names = list(self._ledger.partitions) if self.reads_in_slices else []
+        for start in range(0, len(names), _PER_SLICE):
             yield
-            self._read(names[start : start + _IN_A_TURN], readings)
+            self._read(names[start : start + _PER_SLICE], readings)
 
     def status(self, histories: int = 0, readings: Readings | None = None) -> Status:
-        """`histories` is for how many partitions, the busiest, to add the last minutes."""
+        """The queue's status, with the last minutes of the `histories` busiest partitions."""
         if (status := self._status(histories, readings or {})) is None:
             raise Error(f"the queue goes on, but a bug keeps it from telling how: {self.failure}")
         return status
 
-    @_harmless
+    @_guarded
     def _status(self, histories: int, readings: Readings) -> Status:
         ledger, now = self._ledger, self._clock.now
-        partitions, causes = self._inquire(readings)
+        partitions, causes = self._diagnose(readings)
         diagnosis = gravest_first(causes)
         for name in foremost(partitions, diagnosis, histories):
-            partitions[name] = replace(partitions[name], history=self._watches[name].history(now))
+            partitions[name] = replace(partitions[name], history=self._histories[name].series(now))
         held = ledger.blobs.bytes_by_unit
-        units = {id: replace(it, bytes=held.get(id, 0)) for id, it in self.units().items()}
-        capacity, past = self._admission.capacity, dict(self._past())
+        units = {id: replace(unit, bytes=held.get(id, 0)) for id, unit in self.units().items()}
+        capacity, past = self._limiter.capacity, dict(self._past())
         return Status(partitions, ledger.usage.held, capacity, units, diagnosis, past)
 
-    @_harmless
+    @_guarded
     def slow_stage(self, partition: str) -> Finding | None:
-        """For the message of a wait. Thousands may ask at once, so an answer stands a while."""
+        """What holds a partition up. Thousands of requests may ask at once, so it is cached."""
         if self._clock.now >= self._causes_expire:
-            self._causes_expire = self._clock.now + max(len(self._watches) / 50, 1)
-            _, self._causes = self._inquire({})
-        causes = self._causes.get(partition, ())
-        news = (it for it in causes if it.partition != partition or it.kind not in _TOLD_BY_A_WAIT)
-        return next(news, None)
+            self._causes_expire = self._clock.now + max(len(self._histories) / 50, 1)
+            _, self._causes = self._diagnose({})
+        for cause in self._causes.get(partition, ()):
+            if cause.partition != partition or cause.kind not in _ALREADY_EXPLAINED:
+                return cause
+        return None
 
-    @_harmless
+    @_guarded
     def _read(self, names: list[str], readings: Readings) -> None:
         for partition in filter(None, map(self._ledger.partitions.get, names)):
             self._reading(partition, readings)
 
     def _reading(self, partition: Partition, readings: Readings) -> PartitionStatus:
-        """An earlier one stands, unless it would lack a field or a task."""
-        name, shape = partition.name, (partition.fill, partition.schema, len(partition.tasks))
+        """A partition's status. An earlier reading stands, unless it lacks a field or a task."""
+        name, shape = partition.name, (partition.coverage, partition.schema, len(partition.tasks))
         if name not in readings or readings[name][0] != shape:
-            if name not in self._watches or self._watches[name].fill is not partition.fill:
+            history = self._histories.get(name)
+            if history is None or history.coverage is not partition.coverage:
                 self.observe(name)
-            readings[name] = shape, self._report(self._watches[name])
+            readings[name] = shape, self._build_status(self._histories[name])
         return readings[name][1]
 
-    def _inquire(
+    def _diagnose(
         self, readings: Readings
     ) -> tuple[dict[str, PartitionStatus], dict[str, list[Finding]]]:
-        ledger, watches = self._ledger, self._watches
-        partitions = {name: self._reading(it, readings) for name, it in ledger.partitions.items()}
-        crowded = self._admission.waiting
-        return partitions, BottleneckFinder(
-            partitions, watches, ledger, crowded, self._clock.now
-        ).causes()
+        """Each partition's status, and the findings that explain it."""
+        ledger, histories = self._ledger, self._histories
+        partitions = {
+            name: self._reading(partition, readings)
+            for name, partition in ledger.partitions.items()
+        }
+        crowded = self._limiter.waiting
+        finder = BottleneckFinder(partitions, histories, ledger, crowded, self._clock.now)
+        return partitions, finder.causes()
 
-    def _report(self, watch: PartitionHistory) -> PartitionStatus:
-        capacity = self._admission.capacity_of(watch.partition)
-        blocked_puts = self._blocked_puts(watch.partition.name)
-        return StatusBuilder(watch, self._clock.now).partition(capacity, blocked_puts)
+    def _build_status(self, history: PartitionHistory) -> PartitionStatus:
+        capacity = self._limiter.capacity_of(history.partition)
+        blocked_puts = self._blocked_puts(history.partition.name)
+        return StatusBuilder(history, self._clock.now).partition(capacity, blocked_puts)
 
     def _past(self) -> dict[str, PartitionStatus]:
         """The deleted passes of each dataset, for as long as some manager has it."""
-        catalogs = self._ledger.feeding.catalogs.values()
+        catalogs = self._ledger.feeds.catalogs.values()
         for name in list(self._past_passes):
             if not any(name in catalog.datasets for catalog in catalogs):
                 del self._past_passes[name]
         return self._past_passes
+
+
+class StatusHandler:
+    """Answers `status`: at once, or, where the partitions are many, between other requests."""
+
+    def __init__(self, monitor: Monitor, clock: TimerQueue, limits: Limits) -> None:
+        self._monitor = monitor
+        self._limits = limits
+        self._work = IncrementalWork()  # not the ledger's, whose end others wait for
+        self.advance = IncrementalRunner(self._work, clock).advance
+
+    def answer(self, session: Session, request: wire.GetStatus) -> wire.StatusReply | None:
+        if not self._monitor.reads_in_slices:
+            return wire.StatusReply(request.id, self._monitor.status())
+        if len(session.holds) >= self._limits.max_requests:
+            raise self._limits.too_many_requests()
+        parked = ParkedRequest(
+            session, request.id, None, lambda: "the status of every partition", lambda: None
+        )
+        self._work.add(self._answer_in_slices(parked))
+        return None
+
+    def _answer_in_slices(self, parked: ParkedRequest) -> SlicedWork:
+        session, readings = parked.session, Readings()
+        yield from takewhile(lambda _: parked.is_open, self._monitor.read_ahead(readings))
+        if not parked.is_open:
+            return
+        try:
+            if session.backlog > self._limits.max_backlog:
+                raise self._limits.too_much_unread(session.backlog)
+            reply = wire.StatusReply(parked.request, self._monitor.status(readings=readings))
+        except Error as error:
+            parked.fail(error)
+        else:
+            parked.answer(reply)
+            session.backlog += len(msgpack.encode(reply))

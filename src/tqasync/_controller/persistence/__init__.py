@@ -1,1 +1,1 @@
-"""Keeps the ledger beyond its process, in the journal and in checkpoints."""
+"""Saves the ledger as snapshots and restores it, for the journal and for checkpoints."""

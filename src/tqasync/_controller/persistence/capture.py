@@ -1,25 +1,120 @@
 """Takes a snapshot of the ledger, to be encoded once.
 
-What follows the number of rows or blobs stands in it as a `Deferred`. The rest is shared with the
-ledger, so pass it to `encode` or `encode_in_pieces` at once.
+What grows with the number of rows or blobs is copied as plain memory, and stands in the snapshot as
+a `Deferred`, so that the work for each row waits for the encoder. The methods that return `Any`
+give one in place of the declared type. The rest is shared with the ledger, so pass the snapshot to
+`encode` or `encode_in_pieces` at once.
 """
 
-from collections.abc import Callable, Iterable
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 from tqasync._controller.persistence import snapshot
-from tqasync._controller.persistence.copies import BlobsCopy, RowsCopy
+from tqasync._controller.state.blobs import BlobRecord, BlobRefCounts, Usage
 from tqasync._controller.state.groups import GroupRecord
+from tqasync._controller.state.incremental_work import slices
 from tqasync._controller.state.ledger import Ledger
-from tqasync._controller.state.members import MemberRecord
 from tqasync._controller.state.partition import Partition
 from tqasync._controller.state.table import Table
-from tqasync._controller.state.task import Step, Task
-from tqasync._formats.encoding import Deferred
+from tqasync._controller.state.task import MemberRecord, Step, Task
+from tqasync._formats.encoding import Deferred, encode_in_pieces
 
 SamplerOf = Callable[[Task], snapshot.SavedSampler | None]
 
 _PIECE = 1 << 16
+
+
+class RowsCopy:
+    """A table's rows at one moment. Take every column that is wanted before the table changes."""
+
+    def __init__(self, table: Table) -> None:
+        self._alive = table.alive[: table.end].copy()
+        self._rows = table.rows
+        # A table never changes the id in a slot: it moves its rows to new arrays.
+        self.ids: Any = Deferred.array(table.ids.dtype, (table.rows,), self._parts(table.ids))
+
+    def array(self, column: NDArray[Any]) -> Any:
+        shape = (self._rows, *column.shape[1:])
+        return Deferred.array(column.dtype, shape, self._parts(column[: len(self._alive)].copy()))
+
+    def items(
+        self, column: NDArray[Any] | None, convert: Callable[[Iterable[Any]], list[Any]] = list
+    ) -> Any:
+        if column is None:
+            return None
+        parts = self._drain(column[: len(self._alive)].copy())
+        return Deferred.items(self._rows, map(convert, parts))
+
+    def _parts(self, column: NDArray[Any]) -> Iterator[NDArray[Any]]:
+        for part in slices(len(self._alive)):
+            yield column[part].compress(self._alive[part], axis=0)
+
+    def _drain(self, objects: NDArray[Any]) -> Iterator[list[Any]]:
+        """Yield the live objects and free them, a slice at a time: a million take too long."""
+        for part in slices(len(objects)):
+            yield objects[part][self._alive[part]].tolist()
+            objects[part] = None
+
+
+class BlobsCopy:
+    """The blobs' records at one moment, grouped by partition while they are encoded."""
+
+    def __init__(self, blobs: BlobRefCounts) -> None:
+        self.entries = blobs.by_number()
+        self.numbers: defaultdict[Usage, list[int]] = defaultdict(list)
+        """Each partition's blobs. It is complete once any `Deferred` has been encoded."""
+
+        self._sorting = self._sort()
+
+    def of(self, usage: Usage) -> Any:
+        """The `SavedBlobs` of the partition that has this usage."""
+
+        def pieces() -> Iterator[bytes]:
+            numbers = self.numbers[usage]
+            yield from encode_in_pieces(
+                snapshot.SavedBlobs(
+                    numbers=np.array(numbers, np.int64),
+                    names=self._names(numbers),
+                    counted=self._sizes(numbers, lambda entry: entry.counted),
+                    extents=self._sizes(numbers, lambda entry: entry.extent),
+                )
+            )
+
+        return self._once_sorted(pieces())
+
+    def names_outside(self, usages: set[Usage]) -> Any:
+        def pieces() -> Iterator[bytes]:
+            others = (numbers for usage, numbers in self.numbers.items() if usage not in usages)
+            yield from self._names([number for part in others for number in part]).pieces
+
+        return self._once_sorted(pieces())
+
+    def parts(self, numbers: list[int]) -> Iterator[list[BlobRecord]]:
+        for part in slices(len(numbers)):
+            yield [entry for number in numbers[part] if (entry := self.entries[number])]
+
+    def _names(self, numbers: list[int]) -> Any:
+        names = ([entry.name for entry in part] for part in self.parts(numbers))
+        return Deferred.items(len(numbers), names)
+
+    def _sizes(self, numbers: list[int], size: Callable[[BlobRecord], int]) -> Any:
+        parts = (np.fromiter(map(size, part), np.int64) for part in self.parts(numbers))
+        return Deferred.array(np.dtype(np.int64), (len(numbers),), parts)
+
+    def _once_sorted(self, pieces: Iterator[bytes]) -> Deferred:
+        return Deferred(piece for part in (self._sorting, pieces) for piece in part)
+
+    def _sort(self) -> Iterator[bytes]:
+        """Fill `numbers`, and yield an empty piece wherever the encoder may pause."""
+        for part in slices(len(self.entries)):
+            for number, entry in enumerate(self.entries[part], part.start):
+                if entry:
+                    self.numbers[entry.usage].append(number)
+            yield b""
 
 
 def save(ledger: Ledger, blobs: BlobsCopy, sampler_of: SamplerOf) -> snapshot.Snapshot:
@@ -31,15 +126,15 @@ def save(ledger: Ledger, blobs: BlobsCopy, sampler_of: SamplerOf) -> snapshot.Sn
         last_group=ledger.last_group,
         lineage=ledger.lineage,
         sessions=ledger.sessions,
-        feeding=ledger.feeding,
-        partitions=[_partition(it, blobs, sampler_of) for it in partitions],
+        feeds=ledger.feeds,
+        partitions=[_save_partition(partition, blobs, sampler_of) for partition in partitions],
         kept_for=ledger.blobs.kept_for,
         # Only a reader still holds a blob of a deleted partition.
-        garbage=blobs.names_outside({it.usage for it in partitions}),
+        garbage=blobs.names_outside({partition.usage for partition in partitions}),
     )
 
 
-def _partition(
+def _save_partition(
     partition: Partition, blobs: BlobsCopy, sampler_of: SamplerOf
 ) -> snapshot.SavedPartition:
     table, rows = partition.table, RowsCopy(partition.table)
@@ -54,21 +149,21 @@ def _partition(
         sealed_by=partition.sealed_by,
         error=partition.error,
         placed=table.placed,
-        put=partition.fill.put,
-        missed=partition.fill.missed,
+        put=partition.coverage.put,
+        missed=partition.coverage.missed,
         ids=rows.ids,
         cells=rows.array(table.cells),
-        columns=_columns(table, rows, None),
+        columns=_save_columns(table, rows, None),
         keys=rows.items(table.columns.get("key")),
         tags=rows.items(table.columns.get("tags")),
-        row_groups=rows.items(groups, _ids),
-        groups=_groups(partition, () if groups is None else groups[: table.end].tolist()),
+        row_groups=rows.items(groups, _group_ids),
+        groups=_save_groups(partition, () if groups is None else groups[: table.end].tolist()),
         blobs=blobs.of(partition.usage),
-        tasks=[_task(task, rows, sampler_of(task)) for task in partition.tasks.values()],
+        tasks=[_save_task(task, rows, sampler_of(task)) for task in partition.tasks.values()],
     )
 
 
-def _columns(table: Table, rows: RowsCopy, task: Task | None) -> dict[str, Any]:
+def _save_columns(table: Table, rows: RowsCopy, task: Task | None) -> dict[str, Any]:
     """The columns of numbers that belong to a task, or to none."""
     columns = {}
     for label, column in table.columns.items():
@@ -79,16 +174,17 @@ def _columns(table: Table, rows: RowsCopy, task: Task | None) -> dict[str, Any]:
 
 
 def _in_pieces(data: bytes) -> Any:
-    return Deferred.binary(
-        len(data), (data[at : at + _PIECE] for at in range(0, len(data), _PIECE))
-    )
+    pieces = (data[at : at + _PIECE] for at in range(0, len(data), _PIECE))
+    return Deferred.binary(len(data), pieces)
 
 
-def _ids(groups: Iterable[GroupRecord | None]) -> list[int]:
+def _group_ids(groups: Iterable[GroupRecord | None]) -> list[int]:
     return [group.id if group else 0 for group in groups]
 
 
-def _groups(partition: Partition, of_rows: Iterable[GroupRecord | None]) -> snapshot.SavedGroups:
+def _save_groups(
+    partition: Partition, of_rows: Iterable[GroupRecord | None]
+) -> snapshot.SavedGroups:
     groups = partition.groups
     every = {*of_rows, *groups.running.values(), *groups.sized.values()}
     every.update(groups.filling, groups.waiting, groups.started)
@@ -97,18 +193,20 @@ def _groups(partition: Partition, of_rows: Iterable[GroupRecord | None]) -> snap
     return snapshot.SavedGroups(
         all=sorted(filter(None, every), key=lambda group: group.id),
         running=list(groups.running),
-        sized=_ids(groups.sized.values()),
-        filling=sorted(_ids(groups.filling)),
-        waiting=sorted(_ids(groups.waiting)),
-        started=sorted(_ids(groups.started)),
+        sized=_group_ids(groups.sized.values()),
+        filling=sorted(_group_ids(groups.filling)),
+        waiting=sorted(_group_ids(groups.waiting)),
+        started=sorted(_group_ids(groups.started)),
         dropped=list(groups.dropped),
-        hollow=list(groups.hollow),
+        emptied=list(groups.emptied),
         first_id=groups.first_id,
         last_id=groups.last_id,
     )
 
 
-def _task(task: Task, rows: RowsCopy, sampler: snapshot.SavedSampler | None) -> snapshot.SavedTask:
+def _save_task(
+    task: Task, rows: RowsCopy, sampler: snapshot.SavedSampler | None
+) -> snapshot.SavedTask:
     if sampler and sampler.state:
         sampler = snapshot.SavedSampler(sampler.fields, _in_pieces(sampler.state))
     return snapshot.SavedTask(
@@ -124,17 +222,19 @@ def _task(task: Task, rows: RowsCopy, sampler: snapshot.SavedSampler | None) -> 
         goal=task.goal,
         dropped=dict(task.dropped),
         dropped_earlier=dict(task.dropped_earlier),
-        numbers={cohort: (it.next, it.undone) for cohort, it in task.numbers.items()},
-        columns=_columns(task.table, rows, task),
-        steps=[_step(step) for step in task.steps.values()],
-        attendees=[_attendee(task, attendee) for attendee in task.attendance.everyone()],
-        closed=task.attendance.closed,
+        numbers={
+            cohort: (counter.next, counter.undone) for cohort, counter in task.numbers.items()
+        },
+        columns=_save_columns(task.table, rows, task),
+        steps=[_save_step(step) for step in task.steps.values()],
+        members=[_save_member(task, record) for record in task.member_records.all_records()],
+        closed=task.member_records.closed,
         progress=dict(task.progress),
         sampler=sampler,
     )
 
 
-def _step(step: Step) -> snapshot.SavedStep:
+def _save_step(step: Step) -> snapshot.SavedStep:
     return snapshot.SavedStep(
         id=step.id,
         cohort=step.cohort,
@@ -144,31 +244,31 @@ def _step(step: Step) -> snapshot.SavedStep:
         fields=step.fields,
         cells=step.cells,
         row_metadata=step.row_metadata,
-        groups=None if step.groups is None else _ids(step.groups),
+        groups=None if step.groups is None else _group_ids(step.groups),
         kept=step.kept,
         totals=step.totals,
         fault=step.fault,
         number=step.number,
         version=step.version,
         acked=step.acked,
-        spent=step.spent,
+        consumed=step.consumed,
         open=step.open,
         mark=step.mark,
         position=step.position,
     )
 
 
-def _attendee(task: Task, attendee: MemberRecord) -> snapshot.SavedAttendee:
+def _save_member(task: Task, record: MemberRecord) -> snapshot.SavedAttendee:
     return snapshot.SavedAttendee(
-        stream=attendee.stream,
-        session=attendee.session,
-        process=attendee.process,
-        params=attendee.params,
-        cohort=attendee.cohort,
-        share=attendee.share,
-        begun=attendee.begun,
-        latest=attendee.latest,
-        ended=attendee.ended,
-        leases={id: lease.pending for id, lease in attendee.leases.items() if id in task.steps},
-        present=attendee.stream in task.attendance.present,
+        stream=record.stream,
+        session=record.session,
+        process=record.process,
+        params=record.params,
+        cohort=record.cohort,
+        share=record.share,
+        begun=record.begun,
+        latest=record.latest,
+        ended=record.ended,
+        leases={id: lease.pending for id, lease in record.leases.items() if id in task.steps},
+        present=record.stream in task.member_records.present,
     )

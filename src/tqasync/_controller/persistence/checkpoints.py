@@ -1,83 +1,155 @@
-"""The rules for `checkpoint` and `restore`."""
+"""Handles `checkpoint` and `restore`: exports a snapshot in pages, and installs one."""
 
+from collections.abc import Iterator
 from functools import partial
 from itertools import accumulate, pairwise
 from typing import NoReturn
 
+import numpy as np
 from msgspec.structs import replace
+from numpy.typing import NDArray
 
 from tqasync import _wire as wire
-from tqasync._controller.persistence import capture, recovery, restore, snapshot_checks
-from tqasync._controller.persistence.copies import BlobsCopy
-from tqasync._controller.persistence.export import CheckpointExport
-from tqasync._controller.persistence.sampler_replay import SamplerReplay
+from tqasync._controller.persistence import capture, restore, snapshot_checks
+from tqasync._controller.persistence.capture import BlobsCopy
+from tqasync._controller.persistence.restore import SamplerReplay
 from tqasync._controller.persistence.snapshot import SavedPartition, Snapshot
 from tqasync._controller.scheduling.members import Member
 from tqasync._controller.scheduling.registry import Schedulers
 from tqasync._controller.sessions import ParkedRequest, Session
 from tqasync._controller.state import facts
 from tqasync._controller.state.ledger import Ledger
-from tqasync._controller.state.members import MemberRecord
+from tqasync._controller.state.task import MemberRecord
 from tqasync._controller.writes.capacity import CapacityLimiter
 from tqasync._formats.encoding import Decoder, encode_in_pieces
 from tqasync._sizes import show_size
 from tqasync.errors import ConfigError, DataLost, Disconnected, Error, Full
 
+_PIECES, _BYTES = 32, 256 << 10  # of the state in one answer
+
+
+class CheckpointExport:
+    """A checkpoint that a client is reading: the pages left to send, and the blobs kept for it."""
+
+    def __init__(
+        self, ledger: Ledger, session: Session, state: Iterator[bytes], blobs: BlobsCopy
+    ) -> None:
+        self.session = session
+        self._ledger = ledger
+        self._partitions = list(ledger.partitions.values())
+        self._saved = [each for each in self._partitions if each.name not in ledger.feeds.passes]
+        self._kept = ledger.blobs.live()
+        self._listed: list[int] = []
+        self._released = 0
+        self._pages = self._generate_pages(state, blobs)
+        ledger.blobs.retain(self._kept.nonzero()[0])
+        for partition in self._partitions:
+            partition.readers += 1
+
+    def next_page(self) -> wire.CheckpointPage | None:
+        return next(self._pages, None)
+
+    def release_blobs(self, blobs: int) -> None:
+        """Unpin the first `blobs` of the listed blobs, which the client has copied."""
+        if blobs > self._released:
+            numbers = np.array(self._listed[self._released : blobs], np.int64)
+            self._released += len(numbers)
+            self._release(numbers)
+
+    def end(self) -> None:
+        self._release(self._kept.nonzero()[0])
+        for partition in self._partitions:
+            partition.readers -= 1
+
+    def _release(self, numbers: NDArray[np.intp]) -> None:
+        self._kept[numbers] = False
+        self._ledger.blobs.release(numbers)
+
+    def _generate_pages(
+        self, state: Iterator[bytes], blobs: BlobsCopy
+    ) -> Iterator[wire.CheckpointPage]:
+        """Yield the pages of the encoded state, and then those that list the blobs."""
+        while pieces := _take_page(state):
+            yield wire.CheckpointPage(state=b"".join(pieces))
+        for partition in self._saved:
+            self._listed += blobs.numbers.pop(partition.usage, ())
+        for unsaved in blobs.numbers.values() if self._saved else [self._kept.nonzero()[0]]:
+            self._release(np.array(unsaved, np.intp))
+        for entries in blobs.parts(self._listed):
+            yield wire.CheckpointPage(
+                blobs=[entry.name for entry in entries], sizes=[entry.extent for entry in entries]
+            )
+
+
+def _take_page(pieces: Iterator[bytes]) -> list[bytes]:
+    """Take as many pieces as go into one page."""
+    page, size = [], 0
+    for piece in pieces:
+        page.append(piece)
+        size += len(piece)
+        if len(page) == _PIECES or size >= _BYTES:
+            break
+    return page
+
 
 class CheckpointHandler:
-    def __init__(self, ledger: Ledger, consumers: Schedulers, admission: CapacityLimiter) -> None:
+    """Runs one export at a time, and restores checkpoints into an empty queue."""
+
+    def __init__(self, ledger: Ledger, schedulers: Schedulers, limiter: CapacityLimiter) -> None:
         self._ledger = ledger
-        self._consumers = consumers
-        self._admission = admission
-        self._copying: CheckpointExport | None = None
-        self._line: dict[tuple[str, int], ParkedRequest] = {}
+        self._schedulers = schedulers
+        self._limiter = limiter
+        self._export: CheckpointExport | None = None
+        self._parked: dict[tuple[str, int], ParkedRequest] = {}
 
-    # Taking one. Callers take turns, so that the last to write a place has the latest state.
+    # Taking one. Exports run one at a time, so the last to write a path has the latest state.
 
-    def freeze(self, session: Session, request: wire.BeginCheckpoint) -> None:
+    def begin(self, session: Session, request: wire.BeginCheckpoint) -> None:
+        """Park a request for a checkpoint until no other export, and no clear, is under way."""
         key = session.id, request.id
 
         def explain() -> str:
-            if self._copying is None:
+            if self._export is None:
                 return "the controller is still letting go of rows that were cleared"
-            process = self._copying.session.process
+            process = self._export.session.process
             return f"process {wire.show_process(process)} is still writing another checkpoint"
 
         def withdraw() -> None:
-            del self._line[key]
+            del self._parked[key]
 
-        self._line[key] = ParkedRequest(session, request.id, request.timeout, explain, withdraw)
+        self._parked[key] = ParkedRequest(session, request.id, request.timeout, explain, withdraw)
 
     def advance(self) -> None:
-        """Call this only while every sampler has heard of every change."""
-        if self._line and not self._copying and not self._ledger.chores:
-            wait = self._line.pop(next(iter(self._line)))
-            wait.answer(self._begin(wait.session, wait.request))
+        """Begin the next export. Call this only while every sampler has heard of every change."""
+        if self._parked and not self._export and not self._ledger.pending_work:
+            parked = self._parked.pop(next(iter(self._parked)))
+            parked.answer(self._begin(parked.session, parked.request))
 
     def _begin(self, session: Session, request: int) -> wire.CheckpointBegun:
         blobs = BlobsCopy(self._ledger.blobs)
-        saved = _without_clients(capture.save(self._ledger, blobs, self._consumers.saved_sampler))
-        self._copying = CheckpointExport(self._ledger, session, encode_in_pieces(saved), blobs)
+        saved = _without_clients(capture.save(self._ledger, blobs, self._schedulers.saved_sampler))
+        self._export = CheckpointExport(self._ledger, session, encode_in_pieces(saved), blobs)
         session.holds[request] = self._end
         return wire.CheckpointBegun(request)
 
-    def page(self, session: Session, request: wire.ReadCheckpoint) -> wire.CheckpointRead:
-        if self._copying is None or session.holds.get(request.freeze) != self._end:
+    def read_page(self, session: Session, request: wire.ReadCheckpoint) -> wire.CheckpointRead:
+        if self._export is None or session.holds.get(request.freeze) != self._end:
             raise Disconnected("the controller restarted during a checkpoint: try again")
-        return wire.CheckpointRead(request.id, self._copying.next_page())
+        return wire.CheckpointRead(request.id, self._export.next_page())
 
-    def thaw(self, session: Session, blobs: int) -> None:
-        if self._copying and self._copying.session is session:
-            self._copying.thaw(blobs)
+    def release_blobs(self, session: Session, blobs: int) -> None:
+        if self._export and self._export.session is session:
+            self._export.release_blobs(blobs)
 
     def _end(self) -> None:
-        assert self._copying is not None
-        self._copying.end()
-        self._copying = None
+        assert self._export is not None
+        self._export.end()
+        self._export = None
 
     # Restoring one
 
     def restore(self, request: wire.Restore) -> None:
+        """Check that a checkpoint can be restored, and install it if its blobs are stored."""
         self._check_empty()
         self._check_fits(request)
         if request.blobs is not None:
@@ -86,14 +158,16 @@ class CheckpointHandler:
             self._install(_read(request))
 
     def _check_empty(self) -> None:
-        for it in self._ledger.partitions.values():
-            if it.table.rows or it.groups.running or any(task.steps for task in it.tasks.values()):
+        for partition in self._ledger.partitions.values():
+            rows, tasks = partition.table.rows, partition.tasks.values()
+            if rows or partition.groups.running or any(task.steps for task in tasks):
                 raise ConfigError(
-                    f"only an empty queue takes a checkpoint, and {it} has {it.table.rows} rows "
+                    f"only an empty queue takes a checkpoint, and {partition} has {rows} rows "
                     "or work under way: delete the partition, or restore into a new queue"
                 )
 
     def _check_fits(self, request: wire.Restore) -> None:
+        """Load the checkpoint into a scratch ledger, to find damage and to measure its size."""
         trial = Ledger(self._ledger.limits)
         try:
             snapshot_checks.check(saved := _read(request))
@@ -101,72 +175,73 @@ class CheckpointHandler:
         except restore.DAMAGE as error:
             raise DataLost(f"its state is damaged ({error!r:.200})") from None
         # Work under way may have filled the queue to twice its capacity.
-        if trial.usage.held > 2 * self._admission.capacity:
+        if trial.usage.held > 2 * self._limiter.capacity:
             raise Full(
                 f"it holds {show_size(trial.usage.held)}, and the queue has a capacity of "
-                f"{show_size(self._admission.capacity)}: raise `capacity`"
+                f"{show_size(self._limiter.capacity)}: raise `capacity`"
             )
 
     def _install(self, saved: Snapshot) -> None:
-        ledger, consumers = self._ledger, self._consumers
-        names = [it.name for it in saved.partitions]
+        ledger, schedulers = self._ledger, self._schedulers
+        names = [each.name for each in saved.partitions]
         rejoin = [
-            self._set_aside(scheduler.task.key, scheduler.task.config, member)
+            self._prepare_rejoin(scheduler.task.key, scheduler.task.config, member)
             for name in names
-            for scheduler in consumers.schedulers(name)
+            for scheduler in schedulers.in_partition(name)
             for member in scheduler.membership.members.values()
         ]
         for name in names:
-            consumers.forget(name)
+            schedulers.forget(name)
         ledger.lineage += ledger.next_row > 0
         restore.load(ledger, saved)
         ledger.reloaded = True
         partitions = [ledger.partitions[name] for name in names]
-        sampler_replay = SamplerReplay(ledger, consumers.sampler_for)
+        sampler_replay = SamplerReplay(ledger, schedulers.sampler_for)
         sampler_replay.begin(saved)
         for partition in partitions:
             ledger.revise(partition)  # so that no client takes it for a schema that it has seen
-        recovery.rebuild_schedulers(ledger, consumers, sampler_replay, partitions, _nobody)
+        restore.rebuild_schedulers(ledger, schedulers, sampler_replay, partitions, _no_session)
         for partition in partitions:
             for group in list(partition.groups.running):
                 ledger.apply(facts.GroupClosed(partition.name, group, complete=False))
         for join in rejoin:
             join()
 
-    def _set_aside(
+    def _prepare_rejoin(
         self, task: wire.TaskKey, config: wire.TaskConfig, member: Member
     ) -> partial[None]:
-        """A stream that waits on the empty queue goes on waiting, for the restored rows."""
+        """Return a function that rejoins a waiting stream, once the rows are restored."""
         ask = None
-        if wait := member.stop_asking():
-            wait.end()
-            ask = wire.Next(wait.request, task, member.stream, timeout=wait.remaining)
+        if parked := member.stop_asking():
+            parked.end()
+            ask = wire.Next(parked.request, task, member.stream, timeout=parked.remaining)
         join = wire.Join(0, member.stream, task, config, member.params)
         return partial(self._rejoin, member.session, join, ask)
 
     def _rejoin(self, session: Session, join: wire.Join, ask: wire.Next | None) -> None:
         try:
-            self._consumers.join(session, join)
+            self._schedulers.join(session, join)
             if ask:
-                self._consumers.next(session, ask)
+                self._schedulers.next(session, ask)
         except Error as error:
             session.send(wire.Evict(join.stream, wire.ErrorInfo.of(error)))
             if ask:
                 session.refuse(ask.id, error)
 
 
-def _nobody(attendee: MemberRecord) -> NoReturn:
+def _no_session(record: MemberRecord) -> NoReturn:
     raise AssertionError("a checkpoint has no consumers")
 
 
 def _without_clients(saved: Snapshot) -> Snapshot:
-    def deserted(partition: SavedPartition) -> SavedPartition:
-        tasks = [replace(task, attendees=[], closed=set()) for task in partition.tasks]
+    def without_members(partition: SavedPartition) -> SavedPartition:
+        tasks = [replace(task, members=[], closed=set()) for task in partition.tasks]
         return replace(partition, tasks=tasks)
 
     # A pass belongs to its ranks, and is fed anew.
-    partitions = [deserted(it) for it in saved.partitions if it.name not in saved.feeding.passes]
-    saved = replace(saved, feeding=saved.feeding.without_clients())
+    passes = saved.feeds.passes
+    partitions = [without_members(each) for each in saved.partitions if each.name not in passes]
+    saved = replace(saved, feeds=saved.feeds.without_clients())
     return replace(saved, partitions=partitions, sessions={}, kept_for={}, garbage=[], lineage=0)
 
 
@@ -179,9 +254,10 @@ def _read(request: wire.Restore) -> Snapshot:
         return saved
     if len(names) != len(request.sizes):
         raise ValueError("some of its blobs were not stored")
-    bounds = pairwise([0, *accumulate(len(it.blobs.names) for it in saved.partitions)])
+    counts = (len(partition.blobs.names) for partition in saved.partitions)
+    bounds = pairwise([0, *accumulate(counts)])
     partitions = [
-        replace(it, blobs=replace(it.blobs, names=names[start:stop]))
-        for it, (start, stop) in zip(saved.partitions, bounds, strict=True)
+        replace(partition, blobs=replace(partition.blobs, names=names[start:stop]))
+        for partition, (start, stop) in zip(saved.partitions, bounds, strict=True)
     ]
     return replace(saved, partitions=partitions)

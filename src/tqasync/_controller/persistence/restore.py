@@ -1,28 +1,35 @@
-"""Turns a snapshot into a ledger. One that does not fit together raises one of `DAMAGE`."""
+"""Restores the ledger from a snapshot, replays its samplers, and rebuilds its schedulers."""
 
 from collections import Counter, OrderedDict
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Final
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tqasync._controller.persistence import snapshot
+from tqasync._controller.scheduling.readiness import ReadinessTracker
+from tqasync._controller.scheduling.registry import Schedulers
+from tqasync._controller.scheduling.sampler_host import CheckedSampler
+from tqasync._controller.scheduling.scheduler import TaskScheduler
+from tqasync._controller.sessions import Session
 from tqasync._controller.state import facts
-from tqasync._controller.state.coverage import FieldCoverage
 from tqasync._controller.state.groups import GroupRecord, GroupRegistry
 from tqasync._controller.state.ledger import Ledger
-from tqasync._controller.state.members import Lease, MemberRecord
-from tqasync._controller.state.partition import Partition
-from tqasync._controller.state.task import Step, StepCounter, Task
+from tqasync._controller.state.partition import FieldCoverage, Partition
+from tqasync._controller.state.task import READY, Lease, MemberRecord, Step, StepCounter, Task
 from tqasync._schema import Declaration
-from tqasync._wire import BLOB, Cells, metadata_bytes
+from tqasync._wire import BLOB, Cells, TaskConfig, TaskKey, metadata_bytes
+from tqasync.errors import ConfigError
 
 DAMAGE: Final = (ValueError, TypeError, LookupError, OverflowError)
 
 
 def load(ledger: Ledger, saved: snapshot.Snapshot) -> None:
-    """The snapshot's partitions take the place of their namesakes, which must hold no rows."""
+    """Load a snapshot. One that does not fit together raises one of `DAMAGE`.
+
+    The snapshot's partitions replace their namesakes, which must hold no rows.
+    """
     ledger.next_row = max(ledger.next_row, saved.next_row)
     ledger.next_step = max(ledger.next_step, saved.next_step)
     ledger.revision = max(ledger.revision, saved.revision)
@@ -31,21 +38,21 @@ def load(ledger: Ledger, saved: snapshot.Snapshot) -> None:
     ledger.sessions |= saved.sessions
     ledger.blobs.kept_for |= saved.kept_for
     ledger.blobs.garbage += [name for name in saved.garbage if name not in saved.kept_for]
-    for it in saved.partitions:
-        if it.name not in ledger.partitions:
-            ledger.apply(facts.PartitionDeclared(it.name, Declaration()))
-        _partition(ledger.partitions[it.name], it)
-    ledger.feeding.adopt(saved.feeding, [it.name for it in saved.partitions])
+    for partition in saved.partitions:
+        if partition.name not in ledger.partitions:
+            ledger.apply(facts.PartitionDeclared(partition.name, Declaration()))
+        _load_partition(ledger.partitions[partition.name], partition)
+    ledger.feeds.adopt(saved.feeds, [partition.name for partition in saved.partitions])
 
 
-def _partition(partition: Partition, saved: snapshot.SavedPartition) -> None:
-    partition.start_afresh()
+def _load_partition(partition: Partition, saved: snapshot.SavedPartition) -> None:
+    partition.reset()
     partition.schema, partition.version = saved.schema, saved.version
     partition.freed, partition.discarded = saved.freed, saved.discarded
     partition.sealed, partition.sealed_by = saved.sealed, saved.sealed_by
     partition.error = saved.error
     groups = {group.id: group for group in saved.groups.all}
-    partition.groups = _groups(saved.groups, groups)
+    partition.groups = _load_groups(saved.groups, groups)
 
     blobs, stored = partition.blobs, saved.blobs
     sizes = zip(stored.names, stored.counted.tolist(), stored.extents.tolist(), strict=True)
@@ -54,22 +61,22 @@ def _partition(partition: Partition, saved: snapshot.SavedPartition) -> None:
     before, after = np.append(0, stored.numbers[order]), np.append(0, added[order])
 
     def renumber(cells: Cells) -> None:
-        places = before.searchsorted(cells[..., BLOB])
-        if not np.array_equal(before[places], cells[..., BLOB]):
+        found = before.searchsorted(cells[..., BLOB])
+        if not np.array_equal(before[found], cells[..., BLOB]):
             raise ValueError("a cell names a blob that is not listed")
-        cells[..., BLOB] = after[places]
+        cells[..., BLOB] = after[found]
         blobs.pin(cells)
 
     renumber(saved.cells)
-    _rows(partition, saved, groups)
+    _load_rows(partition, saved, groups)
     for task in saved.tasks:
         for step in task.steps:
             renumber(step.cells)
-        partition.tasks[task.key] = _task(partition, task, groups)
+        partition.tasks[task.key] = _load_task(partition, task, groups)
     blobs.release(added)  # frees those that only a reader held
 
 
-def _groups(saved: snapshot.SavedGroups, by_id: Mapping[int, GroupRecord]) -> GroupRegistry:
+def _load_groups(saved: snapshot.SavedGroups, by_id: Mapping[int, GroupRecord]) -> GroupRegistry:
     groups = GroupRegistry(saved.last_id)
     groups.first_id = saved.first_id
     groups.running = {id: by_id[id] for id in saved.running}
@@ -78,11 +85,11 @@ def _groups(saved: snapshot.SavedGroups, by_id: Mapping[int, GroupRecord]) -> Gr
         {by_id[id] for id in ids} for ids in (saved.filling, saved.waiting, saved.started)
     )
     groups.dropped = OrderedDict.fromkeys(saved.dropped)
-    groups.hollow = OrderedDict.fromkeys(saved.hollow)
+    groups.emptied = OrderedDict.fromkeys(saved.emptied)
     return groups
 
 
-def _rows(
+def _load_rows(
     partition: Partition, saved: snapshot.SavedPartition, groups: Mapping[int, GroupRecord]
 ) -> None:
     table, rows = partition.table, len(saved.ids)
@@ -90,8 +97,8 @@ def _rows(
     slots = table.append(0, rows)
     table.ids[slots], table.cells[slots] = saved.ids, saved.cells
     table.placed = saved.placed
-    partition.fill = FieldCoverage.of(list(table.fields), saved.cells, saved.put, saved.missed)
-    _fill(partition, saved.columns, None)
+    partition.coverage = FieldCoverage.of(list(table.fields), saved.cells, saved.put, saved.missed)
+    _load_columns(partition, saved.columns, None)
     if saved.keys:
         table.column("key", object)[slots] = saved.keys
         pairs = zip(saved.keys, saved.ids.tolist(), strict=True)
@@ -99,21 +106,23 @@ def _rows(
     if saved.tags:
         table.column("tags", object)[slots] = saved.tags
     if saved.row_groups:
-        table.column("group", object)[slots] = _members(saved.row_groups, groups)
+        table.column("group", object)[slots] = _groups_by_id(saved.row_groups, groups)
     partition.usage.hold(metadata_bytes(saved.keys or ()) + metadata_bytes(saved.tags or ()))
 
 
-def _fill(partition: Partition, columns: Mapping[str, NDArray[Any]], task: Task | None) -> None:
+def _load_columns(
+    partition: Partition, columns: Mapping[str, NDArray[Any]], task: Task | None
+) -> None:
     table = partition.table
     for name, values in columns.items():
         table.column((task.key, name) if task else name, values.dtype)[: table.end] = values
 
 
-def _members(ids: list[int], groups: Mapping[int, GroupRecord]) -> list[GroupRecord | None]:
+def _groups_by_id(ids: list[int], groups: Mapping[int, GroupRecord]) -> list[GroupRecord | None]:
     return [groups[id] if id else None for id in ids]
 
 
-def _task(
+def _load_task(
     partition: Partition, saved: snapshot.SavedTask, groups: Mapping[int, GroupRecord]
 ) -> Task:
     task = Task(saved.key, saved.config, partition.table)
@@ -124,20 +133,20 @@ def _task(
     task.numbers |= {cohort: StepCounter(*numbers) for cohort, numbers in saved.numbers.items()}
     task.progress |= saved.progress
     task.goal = saved.goal
-    _fill(partition, saved.columns, task)
+    _load_columns(partition, saved.columns, task)
     task.recount()
     for step in saved.steps:
-        task.add(_step(step, groups))
-    for record in saved.attendees:
-        attendee = _attendee(record, task)
-        task.attendance.admit(attendee, seated=task.config.replicas is not None)
-        if not record.present:
-            del task.attendance.present[attendee.stream]
-    task.attendance.closed = saved.closed
+        task.add(_load_step(step, groups))
+    for member in saved.members:
+        record = _load_member(member, task)
+        task.member_records.add(record, holds_rank_id=task.config.replicas is not None)
+        if not member.present:
+            del task.member_records.present[record.stream]
+    task.member_records.closed = saved.closed
     return task
 
 
-def _step(saved: snapshot.SavedStep, groups: Mapping[int, GroupRecord]) -> Step:
+def _load_step(saved: snapshot.SavedStep, groups: Mapping[int, GroupRecord]) -> Step:
     step = Step(
         id=saved.id,
         cohort=saved.cohort,
@@ -147,7 +156,7 @@ def _step(saved: snapshot.SavedStep, groups: Mapping[int, GroupRecord]) -> Step:
         fields=saved.fields,
         cells=saved.cells,
         row_metadata=saved.row_metadata,
-        groups=None if saved.groups is None else _members(saved.groups, groups),
+        groups=None if saved.groups is None else _groups_by_id(saved.groups, groups),
         kept=saved.kept,
         totals=saved.totals,
         fault=saved.fault,
@@ -156,13 +165,13 @@ def _step(saved: snapshot.SavedStep, groups: Mapping[int, GroupRecord]) -> Step:
         position=saved.position,
         version=saved.version,
         acked=saved.acked,
-        spent=saved.spent,
+        consumed=saved.consumed,
     )
     step.open[:] = saved.open
     return step
 
 
-def _attendee(saved: snapshot.SavedAttendee, task: Task) -> MemberRecord:
+def _load_member(saved: snapshot.SavedAttendee, task: Task) -> MemberRecord:
     return MemberRecord(
         stream=saved.stream,
         session=saved.session,
@@ -176,3 +185,122 @@ def _attendee(saved: snapshot.SavedAttendee, task: Task) -> MemberRecord:
         leases={id: Lease(task.steps[id], pending) for id, pending in saved.leases.items()},
         unacked=sum(map(len, saved.leases.values())),
     )
+
+
+class SamplerReplay:
+    """Brings samplers back to their state, by repeating the calls made since a snapshot.
+
+    A sampler that saved no state, or that answers differently this time, is given up. Its task then
+    gets a new one, which is told of the waiting rows in the order of their ids.
+    """
+
+    def __init__(
+        self, ledger: Ledger, make: Callable[[Partition, TaskConfig], CheckedSampler]
+    ) -> None:
+        self._ledger = ledger
+        self._make = make
+        self.samplers: dict[Task, CheckedSampler | None] = {}
+        """Each task that had a sampler; with None where that was given up."""
+
+        self.fields: dict[Task, tuple[str, ...] | None] = {}
+
+    def begin(self, saved: snapshot.Snapshot) -> None:
+        for record in (task for partition in saved.partitions for task in partition.tasks):
+            if record.sampler:
+                task = self._task(record.key)
+                self.fields[task], self.samplers[task] = record.sampler.fields, None
+                if record.sampler.state is not None:
+                    self._renew(task, record.sampler.state)
+
+    def repeat(self, fact: facts.SamplerFact) -> None:
+        task = self._task(fact.task)
+        match fact:
+            case facts.SamplerReplaced():
+                task.reset_ready()
+                self.fields[task] = None
+                self.samplers.pop(task, None)
+                if fact.anew:
+                    self._renew(task)
+            case facts.FieldsResolved():
+                self.fields[task] = fact.fields
+            case facts.SamplerNotified() | facts.SamplerSelected() if sampler := self.samplers.get(
+                task
+            ):
+                try:
+                    if not _agrees(sampler, task, fact):
+                        self.samplers[task] = None
+                except ConfigError:
+                    self.samplers[task] = None
+
+    def _task(self, key: TaskKey) -> Task:
+        return self._ledger.partitions[key[0]].tasks[key]
+
+    def _renew(self, task: Task, state: bytes | None = None) -> None:
+        try:
+            sampler = self._make(self._ledger.partitions[task.key[0]], task.config)
+            if state is not None:
+                sampler.load(state)
+        except ConfigError:
+            self.samplers[task] = None
+        else:
+            self.samplers[task] = sampler
+
+
+def _agrees(
+    sampler: CheckedSampler, task: Task, fact: facts.SamplerNotified | facts.SamplerSelected
+) -> bool:
+    """Repeat one call, and return whether the sampler answered as it did before."""
+    if isinstance(fact, facts.SamplerSelected):
+        choice = sampler.select(task, fact.request) if fact.request else sampler.shed(task)
+        return choice is not None and choice.digest == fact.digest
+    slots = task.table.slots_of(fact.ids)
+    if fact.what == "remove":
+        sampler.remove(fact.ids)
+    elif fact.what == "empty":
+        live = task.table.live()
+        sampler.remove(task.table.ids[live[task.states[live] == READY]])
+    elif fact.what == "retag":
+        sampler.retag(slots)
+    else:
+        task.set_state(np.unique(slots), READY)
+        sampler.add(slots, returned=fact.what == "return")
+    return True
+
+
+def rebuild_schedulers(
+    ledger: Ledger,
+    schedulers: Schedulers,
+    sampler_replay: SamplerReplay,
+    partitions: Iterable[Partition],
+    session_of: Callable[[MemberRecord], Session],
+) -> None:
+    """Rebuild what is no part of the ledger: the schedulers, their samplers and their members."""
+    for partition in partitions:
+        for task in list(partition.tasks.values()):
+            scheduler = schedulers.create(partition, task)
+            scheduler.membership.rebuild(session_of)
+            try:
+                _restore_sampler(ledger, schedulers, sampler_replay, scheduler)
+            except ConfigError as error:
+                scheduler.fail(error)
+            scheduler.membership.reset_vacant_cohorts()
+        ledger.dirty[partition.name] = None
+
+
+def _restore_sampler(
+    ledger: Ledger, schedulers: Schedulers, sampler_replay: SamplerReplay, scheduler: TaskScheduler
+) -> None:
+    """Give a scheduler its replayed sampler, or a new one if the replay gave up."""
+    partition, task = scheduler.partition, scheduler.task
+    if sampler := sampler_replay.samplers.get(task):
+        fields = sampler_replay.fields[task]
+        scheduler.readiness = ReadinessTracker(ledger, partition, task, sampler, fields)
+    else:
+        task.reset_ready()
+        if task not in sampler_replay.samplers:
+            return
+        scheduler.use(schedulers.sampler_for(partition, task.config))
+    # The sampler must have seen the waiting rows, to tell them from those that now come back.
+    assert scheduler.readiness is not None
+    if scheduler.readiness.refresh():
+        scheduler.membership.undo_invalid()

@@ -1,8 +1,8 @@
-"""The whole ledger as plain data, which the journal and checkpoints store.
+"""Defines a snapshot: the whole ledger as plain data, which the journal and checkpoints store.
 
 Each attribute is stored under the key that its `field(name=...)` gives, here and in the structs
 that these hold. Never change a key or a default, and give every new attribute a default.
-`saving.py` takes a snapshot, and `loading.py` turns it into a ledger again.
+`capture.py` takes a snapshot, and `restore.py` turns it into a ledger again.
 """
 
 from typing import Any
@@ -49,7 +49,7 @@ class SavedStep(Saved, frozen=True):
     number: int | None = field(name="number")
     version: int = field(name="version")
     acked: set[RankId] = field(name="acked")
-    spent: set[int] = field(name="spent")
+    consumed: set[int] = field(name="spent")
     open: Mask = field(name="open")
     mark: Watermark = field(name="mark", default=Watermark())
     position: Watermark = field(name="position", default=Watermark())
@@ -85,11 +85,11 @@ class SavedTask(Saved, frozen=True):
     done: int = field(name="done")
     dropped: dict[str, int] = field(name="dropped")
     numbers: dict[str, tuple[int, list[int]]] = field(name="numbers")
-    """By lane: the next one, and those given back."""
+    """By cohort: the next one, and those given back."""
 
     columns: dict[str, NDArray[Any]] = field(name="columns")
     steps: list[SavedStep] = field(name="steps")
-    attendees: list[SavedAttendee] = field(name="attendees")
+    members: list[SavedAttendee] = field(name="attendees")
     closed: set[str] = field(name="closed")
     sampler: SavedSampler | None = field(name="sampler")
     progress: dict[str, StepProgress] = field(name="progress", default_factory=dict)
@@ -109,7 +109,7 @@ class SavedGroups(Saved, frozen=True):
     waiting: list[int] = field(name="waiting")
     started: list[int] = field(name="started")
     dropped: list[GroupKey] = field(name="dropped")
-    hollow: list[GroupKey] = field(name="hollow")
+    emptied: list[GroupKey] = field(name="hollow")
     first_id: int = field(name="first_id")
     last_id: int = field(name="last_id")
 
@@ -154,9 +154,9 @@ class Snapshot(Saved, frozen=True):
     sessions: dict[str, str] = field(name="sessions", default_factory=dict)
     kept_for: dict[str, str] = field(name="kept_for", default_factory=dict)
     garbage: list[str] = field(name="garbage", default_factory=list)
-    feeding: FeedRegistry = field(name="feeding", default_factory=FeedRegistry)
+    feeds: FeedRegistry = field(name="feeding", default_factory=FeedRegistry)
 
     @property
     def extents(self) -> list[int]:
         """The size of each blob, in the order of the partitions."""
-        return [size for it in self.partitions for size in it.blobs.extents.tolist()]
+        return [size for partition in self.partitions for size in partition.blobs.extents.tolist()]

@@ -1,1 +1,1 @@
-"""The rules for `state_dict` and `load_state_dict`."""
+"""Reports and restores saved positions, for `state_dict` and `load_state_dict`."""

@@ -1,9 +1,9 @@
-"""Works out how a task can reach the position that a state marks, and changes nothing.
+"""Plans how a task can reach a saved position, and changes nothing.
 
-1. If its finished steps, with some of those that follow, add up to the mark, then those are
+1. If its finished steps, with some of those that follow, add up to the watermark, then those are
    finished too. That needs nothing of the sampler.
-2. Otherwise, if its sampler has an `Order`, it starts again, and its pool passes over the rows that
-   the mark covers. That is refused if they cannot be the rows that the mark counts.
+2. Otherwise, if its sampler has an `Order`, it starts again, and skips the rows that the watermark
+   covers. That is refused if they cannot be the rows that the watermark counts.
 3. If rows are missing for that, an ordered feed may put them again.
 """
 
@@ -28,6 +28,8 @@ class SeekPlan(NamedTuple):
 
 
 class SeekPlanner(NamedTuple):
+    """Plans the moves of one load."""
+
     ledger: Ledger
     feed_seeker: FeedSeeker
     config: wire.TaskConfig
@@ -37,7 +39,8 @@ class SeekPlanner(NamedTuple):
     alone: bool
     """Whether the state stands for all of a task's consumers."""
 
-    def move(self, scheduler: TaskScheduler, mark: wire.Watermark) -> SeekPlan:
+    def plan(self, scheduler: TaskScheduler, mark: wire.Watermark) -> SeekPlan:
+        """The first way above that reaches `mark`. Raises `ConfigError` if none does."""
         partition, task = scheduler.partition, scheduler.task
         if (steps := _steps_up_to(task, self.cohort, mark)) is not None:
             return SeekPlan(scheduler, mark, "finish", steps)
@@ -48,20 +51,21 @@ class SeekPlanner(NamedTuple):
             why = f"sampler {name!r} cannot repeat its steps as 'fifo' and 'shuffle' do"
         elif is_of_other_feed(self.ledger, partition, mark):
             why = OTHER_FEED
-        elif _gone(task) > mark.base and self.feed_seeker.is_possible(partition, task):
+        elif _rows_gone(task) > mark.base and self.feed_seeker.is_possible(partition, task):
             return SeekPlan(scheduler, mark, "feed again")
         elif not (why := self._miscount(scheduler, mark, self.order)):
             return SeekPlan(scheduler, mark, "start again")
         raise ConfigError(
             f"task {task.key[1]!r} in {partition} cannot go from "
-            f"{show(task.progress[self.cohort].finished, task.key)} to the state's position, "
-            f"{show(mark, task.key)}: {why}; restore a checkpoint of the queue first, "
-            "one that was taken together with the state"
+            f"{show_position(task.progress[self.cohort].finished, task.key)} to the state's "
+            f"position, {show_position(mark, task.key)}: {why}; restore a checkpoint of the queue "
+            "first, one that was taken together with the state"
         )
 
     def _miscount(self, scheduler: TaskScheduler, mark: wire.Watermark, order: Order) -> str:
-        """Why the rows that a mark covers here are not those that it counts, if they are not."""
-        partition, table, gone = scheduler.partition, scheduler.task.table, _gone(scheduler.task)
+        """Why the rows that `mark` covers here are not those that it counts, if they are not."""
+        partition, table = scheduler.partition, scheduler.task.table
+        gone = _rows_gone(scheduler.task)
         slots = table.live()
         slots = slots[covered(table, slots, order, mark)]
         fields = partition.resolve(self.config.fields)
@@ -76,19 +80,20 @@ class SeekPlanner(NamedTuple):
 
 
 def _steps_up_to(task: Task, cohort: str, mark: wire.Watermark) -> tuple[int, ...] | None:
-    """The unfinished steps that a mark counts; None if it counts others, or too few."""
+    """The unfinished steps that a watermark counts; None if it counts others, or too few."""
     progress = task.progress[cohort]
-    ahead = [(id, tread.mark) for id, tread in progress.trail.items()]
-    ahead += [(it.id, it.mark) for it in task.unstarted.values() if task.count_of(it) == cohort]
+    ahead = [(id, entry.mark) for id, entry in progress.in_flight.items()]
+    unstarted = task.unstarted.values()
+    ahead += [(step.id, step.mark) for step in unstarted if task.counter_key(step) == cohort]
     ahead = ahead[: max(mark.steps - progress.finished.steps, 0)]
-    reached = sum((it for _, it in ahead), progress.finished)
+    reached = sum((each for _, each in ahead), progress.finished)
     return tuple(id for id, _ in ahead) if reached.matches(mark) else None
 
 
-def _gone(task: Task) -> int:
+def _rows_gone(task: Task) -> int:
     """How many of the rows that the task has settled have left the partition."""
     return task.done + task.dropped.total() - task.count(SETTLED)
 
 
-def show(mark: wire.Watermark, key: wire.TaskKey) -> str:
+def show_position(mark: wire.Watermark, key: wire.TaskKey) -> str:
     return f"step {mark.steps} of epoch {key[2]}"

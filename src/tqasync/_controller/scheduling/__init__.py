@@ -1,1 +1,1 @@
-"""The rules for streams: who consumes a task, and which rows make each step."""
+"""Schedules streams: who consumes a task, and which rows make each step."""

@@ -1,4 +1,4 @@
-"""Says in plain words what a wait is waiting for."""
+"""Words what a parked request is waiting for, for its warnings and its timeout."""
 
 from collections.abc import Callable
 from difflib import get_close_matches
@@ -15,10 +15,11 @@ from tqasync._wire import RankId, TaskConfig
 from tqasync.errors import NotFound
 
 _FAR_BEHIND = 4  # steps
-_SLIP = 2  # letters that a slip may add or lose
+_TYPO_LETTERS = 2  # letters that a typo may add or lose
 
 
-def of_consumer(partition: Partition, membership: Membership, member: Member) -> str:
+def describe_member(partition: Partition, membership: Membership, member: Member) -> str:
+    """Why a member has no step to begin."""
     task, limit = membership.task, member.params.max_unacked
     only_own = partition.sealed and not task.count(WAITING)
     no_room = member.queue or not member.may_take(task.config.batch_size)
@@ -28,16 +29,19 @@ def of_consumer(partition: Partition, membership: Membership, member: Member) ->
             "ack or release some"
         )
     supply = partition.supply() if partition.supply and not partition.sealed else None
-    reason = of_task(partition, task, membership, supply)
+    reason = describe_task(partition, task, membership, supply)
     slow = member.session.slow_stage(partition.name)
-    is_news = slow and slow.summary not in reason and slow.reason not in reason
-    return f"{reason}; {slow}" if is_news else reason
+    is_new = slow and slow.summary not in reason and slow.reason not in reason
+    return f"{reason}; {slow}" if is_new else reason
 
 
-def of_task(
+def describe_task(
     partition: Partition, task: Task, membership: Membership, supply: str | None = None
 ) -> str:
-    """`supply` comes from the caller, since a feed that waits for room names the tasks in turn."""
+    """Why a task cannot form a step.
+
+    `supply` comes from the caller, since a feed that waits for room describes the tasks itself.
+    """
     counts = [f"{task.count(READY)} ready"]
     counts += [f"{len(slots)} lack {what}" for what, slots in lacking(partition, task)]
     if task.grouped and (filling := partition.groups.filling):
@@ -45,8 +49,8 @@ def of_task(
         counts.append(f"{sum(group.live for group in filling)} in incomplete groups ({keys})")
     if leased := task.count(LEASED):
         counts.append(f"{leased} leased and not yet acked")
-    unit = "groups, and of its rows" if task.grouped else "rows"
-    reasons = [f"{task} needs {task.config.step_size} {unit}: {', '.join(counts)}"]
+    counted = "groups, and of its rows" if task.grouped else "rows"
+    reasons = [f"{task} needs {task.config.step_size} {counted}: {', '.join(counts)}"]
     if task.goal:
         reasons.append(f"{task.done} of the {task.goal.rows} rows of its loaded state have passed")
     if window := task.config.sampler == "shuffle" and task.config.sampler_options.get("window"):
@@ -54,34 +58,34 @@ def of_task(
     elif task.config.sampler == "shuffle" and task.count(READY) >= task.config.step_size:
         reasons.append("it shuffles a feed's rows in windows, each once its last row is ready")
     if not partition.admits_groups:
-        reasons.append(of_places(partition))
+        reasons.append(describe_admission(partition))
     if holders := [member for member in membership.members.values() if member.leases]:
         reasons.append(
             f"rows are held by {abbreviate(dict.fromkeys(map(str, holders)), len(holders))}"
         )
-    reasons += filter(None, [*of_absent(membership), of_lag(membership)])
+    reasons += filter(None, [*describe_absent(membership), describe_lag(membership)])
     if partition.table.rows and (unknown := partition.unknown(task.config.fields)):
-        hints = (of_misspelling(partition, task, name) for name in unknown)
-        reasons += filter(None, [of_fields(partition), *hints])
-    reasons.append(supply or _of_seal(partition))
+        hints = (suggest_field(partition, task, name) for name in unknown)
+        reasons += filter(None, [describe_fields(partition), *hints])
+    reasons.append(supply or _describe_seal(partition))
     return "; ".join(reasons)
 
 
-def of_holder(partition: Partition, name: str, membership: Membership | None) -> str | None:
+def describe_holder(partition: Partition, name: str, membership: Membership | None) -> str | None:
     """Why a declared task still keeps rows in memory; None if it keeps none."""
     if membership and membership.task.count(SETTLED) == partition.table.rows:
         return None
     if not membership or not membership.members:
-        return of_unread(name)
-    return of_task(partition, membership.task, membership)
+        return describe_unread(name)
+    return describe_task(partition, membership.task, membership)
 
 
-def of_unread(task: str) -> str:
+def describe_unread(task: str) -> str:
     return f"task {task!r} is declared and has no consumer"
 
 
-def of_keeping(partition: Partition) -> str | None:
-    """None unless the partition has rows that no ack will free."""
+def describe_kept_rows(partition: Partition) -> str | None:
+    """Why a partition keeps its rows, or None unless it has rows that no ack will free."""
     if partition.schema.declared.tasks or not partition.table.rows:
         return None
     return (
@@ -90,32 +94,34 @@ def of_keeping(partition: Partition) -> str | None:
     )
 
 
-def of_fields(partition: Partition) -> str:
+def describe_fields(partition: Partition) -> str:
     fields = partition.schema.fields
     return f"its fields so far are {abbreviate(map(show_field, fields), len(fields)) or 'none'}"
 
 
-def of_misspelling(
-    partition: Partition, task: Task, name: str, *, slip: bool = False
+def suggest_field(
+    partition: Partition, task: Task, name: str, *, strict: bool = False
 ) -> str | None:
-    """With `slip`, a name such as 'ref_log_probs' is not taken for 'log_probs'."""
+    """Suggest the field that `name` may have meant.
+
+    With `strict`, a name such as 'ref_log_probs' is not taken for 'log_probs'.
+    """
     unread = [field for field in partition.schema.fields if field not in task.config.fields]
-    unread = [field for field in unread if not slip or abs(len(field) - len(name)) <= _SLIP]
+    if strict:
+        unread = [field for field in unread if abs(len(field) - len(name)) <= _TYPO_LETTERS]
     close = get_close_matches(name, unread, n=1, cutoff=0.8)
     return f"did you mean {show_field(close[0])}?" if close else None
 
 
-def of_absent(
+def describe_absent(
     membership: Membership, matters: Callable[[Cohort, RankId], bool] = lambda *_: True
 ) -> list[str]:
-    return [
-        reason
-        for cohort in membership.cohorts.values()
-        for reason in _absent(cohort, membership, matters)
-    ]
+    """Name the ranks that have not connected, or have left."""
+    cohorts = membership.cohorts.values()
+    return [text for cohort in cohorts for text in _describe_cohort(cohort, membership, matters)]
 
 
-def of_lag(
+def describe_lag(
     membership: Membership, matters: Callable[[Member], bool] = lambda _: True
 ) -> str | None:
     """Names the rank that is furthest behind those with which it shares its steps, if it is far."""
@@ -142,13 +148,14 @@ def lacking(partition: Partition, task: Task) -> list[tuple[str, Slots]]:
     return [(what, slots) for what, slots in found if len(slots)]
 
 
-def of_places(partition: Partition) -> str:
+def describe_admission(partition: Partition) -> str:
+    """Why a partition admits no group."""
     groups = partition.groups
     running = len(groups.waiting.intersection(groups.running.values()))
     return (
-        f"{partition} admits no group, since all {partition.places} places are taken at version "
-        f"{partition.version}: {running} running, {len(groups.waiting) - running} waiting for a "
-        f"step, and {len(groups.started)} in started steps, which set_version frees"
+        f"{partition} admits no group, since all {partition.admission_slots} places are taken at "
+        f"version {partition.version}: {running} running, {len(groups.waiting) - running} waiting "
+        f"for a step, and {len(groups.started)} in started steps, which set_version frees"
     )
 
 
@@ -168,6 +175,7 @@ def stranded(partition: Partition, task: Task) -> NotFound | None:
 
 
 def disagreement(task: Task, config: TaskConfig, of_shards: bool = False) -> str:
+    """How a newcomer's configuration differs from its task's."""
     differences = [
         f"{name}={getattr(config, name)!r} where they have {getattr(task.config, name)!r}"
         for name in config.__struct_fields__
@@ -184,11 +192,11 @@ def disagreement(task: Task, config: TaskConfig, of_shards: bool = False) -> str
     )
 
 
-def _absent(
+def _describe_cohort(
     cohort: Cohort, membership: Membership, matters: Callable[[Cohort, RankId], bool]
 ) -> list[str]:
     config = membership.task.config
-    if cohort.seats is None or len(cohort.members) == cohort.seats or not cohort.holders:
+    if cohort.size is None or len(cohort.members) == cohort.size or not cohort.holders:
         return []
     ranks = range(config.shares) if config.lockstep else [next(iter(cohort.holders))[0]]
     present = {member.params.rank_id for member in cohort.members}
@@ -197,13 +205,13 @@ def _absent(
     never = [show_rank_id(rank_id, config) for rank_id in absent if rank_id not in cohort.holders]
     left = [show_rank_id(rank_id, config) for rank_id in absent if rank_id in cohort.holders]
     return [
-        f"{abbreviate(seats, len(seats))} {'has' if len(seats) == 1 else 'have'} {what}"
-        for seats, what in ((never, "not connected"), (left, "left"))
-        if seats
+        f"{abbreviate(names, len(names))} {'has' if len(names) == 1 else 'have'} {what}"
+        for names, what in ((never, "not connected"), (left, "left"))
+        if names
     ]
 
 
-def _of_seal(partition: Partition) -> str:
+def _describe_seal(partition: Partition) -> str:
     if partition.sealed:
         return f"{partition} is sealed"
     if producers := partition.schema.declared.producers:

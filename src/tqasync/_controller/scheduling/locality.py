@@ -1,9 +1,9 @@
-"""Without lockstep, rows go to a consumer on their own host where there is a choice.
+"""Prefers a consumer on the rows' own host, where a task without lockstep has a choice.
 
 Both rules apply only while units are attached. A consumer never waits for the sake of either.
 
-    a step that several lanes want   goes to the one whose host holds most of its data
-    the fifo order                   skips rows that another consumer has on its own host
+    a step that several cohorts want   goes to the one whose host holds most of its data
+    the fifo order                     skips rows that another consumer has on its own host
 """
 
 import heapq
@@ -24,12 +24,13 @@ from tqasync.samplers.fifo import Fifo
 def nearest(
     partition: Partition, config: TaskConfig, ids: Ids, wanting: Iterable[Member]
 ) -> Cohort:
-    """The lane to which these rows are closest; among equals, the first."""
+    """The cohort to which these rows are closest; among equals, the first."""
     held: Counter[str] = sum(_holdings(partition, config, ids), Counter())
-    return max(wanting, key=lambda it: sum(held[unit] for unit in it.params.units)).cohort
+    return max(wanting, key=lambda member: sum(held[unit] for unit in member.params.units)).cohort
 
 
 def adapted(factory: SamplerFactory, partition: Partition, config: TaskConfig) -> SamplerFactory:
+    """`FifoByHost` in place of `Fifo` where locality applies, or else the factory itself."""
     applies = factory is Fifo and partition.blobs.has_units and not config.lockstep
     return partial(FifoByHost, partition, config) if applies else factory
 
@@ -49,50 +50,50 @@ def _holdings(partition: Partition, config: TaskConfig, ids: Ids) -> Iterator[Co
 
 
 class FifoByHost:
-    """`sampler="fifo"` with a line for each unit. Rows of a host with no consumer wait for none."""
+    """`sampler="fifo"` with a queue per unit. Rows of a host with no consumer wait for none."""
 
     def __init__(self, partition: Partition, config: TaskConfig) -> None:
         self._holdings = partial(_holdings, partition, config)
-        self._lines: dict[str, OrderedDict[int, int]] = {}  # unit -> id -> place in the order
+        self._queues: dict[str, OrderedDict[int, int]] = {}  # unit -> id -> index in the order
         self._unit_of: dict[int, str] = {}
         self._first = self._last = 0
-        self._spoken_for: set[str] = set()
+        self._units_of_others: set[str] = set()
 
     def serve(self, member: Member, members: Iterable[Member]) -> None:
-        """The next step is for this member."""
-        others = {unit for it in members if not it.ended for unit in it.params.units}
-        self._spoken_for = others.difference(member.params.units)
+        """Set the member for which the next step is selected."""
+        others = {unit for other in members if not other.ended for unit in other.params.units}
+        self._units_of_others = others.difference(member.params.units)
 
     def add(self, rows: Rows) -> None:
         pairs = list(zip(rows.ids.tolist(), self._holdings(rows.ids), strict=True))
         for id, held in reversed(pairs) if rows.returned else pairs:
             unit = self._unit_of[id] = max(held, key=held.__getitem__, default="")
-            line = self._lines.setdefault(unit, OrderedDict())
+            queue = self._queues.setdefault(unit, OrderedDict())
             if rows.returned:
-                line[id] = self._first = self._first - 1
-                line.move_to_end(id, last=False)
+                queue[id] = self._first = self._first - 1
+                queue.move_to_end(id, last=False)
             else:
-                line[id] = self._last = self._last + 1
+                queue[id] = self._last = self._last + 1
 
     def retag(self, rows: Rows) -> None:
         pass
 
     def remove(self, ids: Ids) -> None:
-        self._strike(ids.tolist())
+        self._remove(ids.tolist())
 
     def select(self, request: Request) -> Selection | None:
         if not request.is_met_by(len(self._unit_of)):
             return None
-        far = self._lines.keys() & self._spoken_for
-        order = chain(self._oldest_first(self._lines.keys() - far), self._oldest_first(far))
+        far = self._queues.keys() & self._units_of_others
+        order = chain(self._oldest_first(self._queues.keys() - far), self._oldest_first(far))
         ids = [id for id, _ in islice(order, request.size)]
-        self._strike(ids)
+        self._remove(ids)
         return Selection(ids)
 
     def _oldest_first(self, units: Iterable[str]) -> Iterable[tuple[int, int]]:
-        return heapq.merge(*(self._lines[unit].items() for unit in units), key=itemgetter(1))
+        return heapq.merge(*(self._queues[unit].items() for unit in units), key=itemgetter(1))
 
-    def _strike(self, ids: list[int]) -> None:
+    def _remove(self, ids: list[int]) -> None:
         for id in ids:
             if (unit := self._unit_of.pop(id, None)) is not None:
-                del self._lines[unit][id]
+                del self._queues[unit][id]

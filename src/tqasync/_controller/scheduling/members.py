@@ -1,35 +1,56 @@
-"""The consumers of a task, and the lanes along which steps reach them.
+"""Defines a task's members, and the cohorts in which they receive steps.
 
-A lane is a sequence of steps that a set of seats goes through together:
+A cohort is the consumers that go through one sequence of steps together:
 
-    no rank                 a lane for each consumer, with one seat
-    dp_size=None            a lane for each dp_rank, with a seat for each replica
-    lockstep                one lane, with a seat for each dp_rank and replica
-    replicas=None           as with a rank, but with no count of seats: steps never finish
+    no rank          a cohort for each consumer, of size one
+    dp_size=None     a cohort for each dp_rank, with a member for each replica
+    lockstep         one cohort, with a member for each dp_rank and replica
+    replicas=None    as with a rank, but of no fixed size: steps never finish
 """
 
 from bisect import bisect_left
 from collections import deque
 from dataclasses import dataclass, field
 
-from tqasync._controller.scheduling.step_timer import StepTimer
-from tqasync._controller.sessions import ParkedRequest, Session, Timer
-from tqasync._controller.state.members import Lease, MemberRecord
-from tqasync._controller.state.task import Step
+from tqasync._controller.sessions import ParkedRequest, Session
+from tqasync._controller.state.task import Lease, MemberRecord, Step
+from tqasync._controller.timers import Timer
 from tqasync._wire import ConsumerParams, RankId, TaskConfig, Watermark, show_process
 from tqasync.errors import Error
 
+_WEIGHT = 0.25  # of the latest step
 _MOST_REVOKED = 64
+
+
+@dataclass(slots=True)
+class StepTimer:
+    """Moving averages of the time that a consumer works on a step, and waits for one."""
+
+    working: float = 0.0
+    """Seconds from beginning a step to asking for the next."""
+
+    waiting: float = 0.0
+    began: float | None = None
+
+    def note(self, asked: float, now: float) -> None:
+        """Count a step that was requested at `asked`, and begins now."""
+        if self.began is not None:
+            weight = _WEIGHT if self.working else 1.0
+            self.working += weight * (asked - self.began - self.working)
+            self.waiting += weight * (now - asked - self.waiting)
+        self.began = now
 
 
 @dataclass(slots=True, eq=False)
 class Cohort:
+    """The members that share one sequence of steps. `size` of them must settle each step."""
+
     name: str
-    seats: int | None
+    size: int | None
     members: dict["Member", None] = field(default_factory=dict)
 
     holders: dict[RankId, "Member"] = field(default_factory=dict)
-    """Who has each seat, or had it last."""
+    """The member that has each rank id, or had it last."""
 
     closed: bool = False
     """A member was told of the end, so the others must get no further step."""
@@ -46,7 +67,7 @@ class Cohort:
 
 @dataclass(slots=True)
 class ResumeVotes:
-    """The state from which a lane's seats are starting, and who has loaded it so far."""
+    """The saved position from which a cohort is starting, and the ranks that have loaded it."""
 
     mark: Watermark
     sessions: dict[RankId, Session | None] = field(default_factory=dict)
@@ -54,21 +75,21 @@ class ResumeVotes:
 
 @dataclass(slots=True, eq=False)
 class Member:
-    """An attendee, with what only a running controller knows of it."""
+    """One consumer of a task: its record, and what only a running controller knows of it."""
 
     record: MemberRecord
     session: Session
     cohort: Cohort
 
     queue: deque[Step] = field(default_factory=deque)
-    """The lane's steps that this member has yet to begin. It has been sent the first `offered`."""
+    """The cohort's steps that this member has yet to begin. The first `offered` were sent."""
 
     offered: int = 0
     step: int | None = None  # the number of the last that it began
-    pace: StepTimer = field(default_factory=StepTimer)
+    timer: StepTimer = field(default_factory=StepTimer)
     revoked: int = 0  # offers taken back since it last asked
     asking: ParkedRequest | None = None
-    patience: Timer | None = None  # runs for `max_wait`
+    max_wait_timer: Timer | None = None  # runs for `max_wait`
     refused: Error | None = None
     """The fault of the step that it last asked for, which its peers are bound to meet too."""
 
@@ -101,7 +122,7 @@ class Member:
 
     @property
     def lag(self) -> int:
-        """How many steps others in its lane have begun, and it has not."""
+        """How many steps others in its cohort have begun, and it has not."""
         return bisect_left(self.queue, True, key=lambda step: step.number is None)
 
     @property
@@ -117,10 +138,10 @@ class Member:
         return credit if limit is None else min(credit, limit - self.begun)
 
     @property
-    def has_spent(self) -> bool:
+    def has_consumed(self) -> bool:
         """Whether a put has consumed some rows of a share that is not yet settled."""
         steps = (lease.step for lease in self.leases.values())
-        return any(not step.spent.isdisjoint(self.positions(step)) for step in steps)
+        return any(not step.consumed.isdisjoint(self.positions(step)) for step in steps)
 
     @property
     def stopped_by_fault(self) -> bool:
@@ -135,9 +156,10 @@ class Member:
         return self.record.positions(step)
 
     def stop_asking(self) -> ParkedRequest | None:
-        wait, self.asking = self.asking, None
-        self.session.clock.cancel(self.patience)
-        return wait
+        """Detach and return the member's parked request for a step, if it has one."""
+        parked, self.asking = self.asking, None
+        self.session.clock.cancel(self.max_wait_timer)
+        return parked
 
 
 def show_rank_id(rank_id: RankId, config: TaskConfig) -> str:

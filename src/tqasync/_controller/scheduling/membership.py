@@ -1,14 +1,14 @@
-"""Who consumes a task, and what becomes of the rows that they leave behind.
+"""Tracks members joining and leaving a task, and undoes the steps that they leave behind.
 
-1. Rows of a lane that one competitor has to itself are settled one by one. When it goes, for
+1. Rows of a cohort that one competitor has to itself are settled one by one. When it goes, for
    whatever reason, its steps are undone and their rows go to the others.
-2. Any other step is done when every seat has settled its share. A member that leaves in good
+2. Any other step is done when every rank has settled its share. A member that leaves in good
    order keeps its acks, and the others go on.
-3. When such a member is lost, its lane breaks: the others are evicted and partial acks are void.
+3. When such a member is lost, its cohort breaks: the others are evicted and partial acks are void.
    Lockstep steps then wait for the next members as they are; other steps are undone.
-4. A member that leaves with rows in hand may have been stopped by `break` or by an exception. It
-   counts as lost once its process dies or fails, another process comes back to its lane, or
-   anyone comes back to a lockstep lane that all have left before its end.
+4. A member that leaves with yielded rows may have been stopped by `break` or by an exception. It
+   counts as lost once its process dies or fails, another process comes back to its cohort, or
+   anyone comes back to a lockstep cohort that all have left before its end.
 """
 
 from collections import deque
@@ -23,43 +23,44 @@ from tqasync._controller.scheduling.members import Cohort, Member, ResumeVotes, 
 from tqasync._controller.sessions import Session
 from tqasync._controller.state import facts
 from tqasync._controller.state.ledger import Ledger
-from tqasync._controller.state.members import MemberRecord
 from tqasync._controller.state.partition import Partition
-from tqasync._controller.state.task import Step, Task
+from tqasync._controller.state.task import MemberRecord, Step, Task
 from tqasync.errors import Error, LeaseLost
 
 
 class Membership:
+    """One task's members and cohorts."""
+
     def __init__(self, ledger: Ledger, partition: Partition, task: Task) -> None:
         self._partition = partition
         self._ledger = ledger
         self.task = task
         self.members: dict[str, Member] = {}
         self.cohorts: dict[str, Cohort] = {}
-        self.loads: dict[str, ResumeVotes] = {}
+        self.votes: dict[str, ResumeVotes] = {}
         self.dirty: dict[Member, None] = {}
-        """Members whose situation has changed, for the dealer to look at."""
+        """Members whose situation has changed, for the scheduler to look at."""
 
         self.resumed: dict[int, Step] = {}
         """Steps that a restart found unfinished, and that nobody has begun again."""
 
     @property
     def rowwise(self) -> bool:
-        """Whether each member has a lane to itself."""
+        """Whether each member has a cohort to itself."""
         return not self.task.config.lockstep and self.task.config.replicas == 1
 
-    def stir(self, member: Member) -> None:
+    def mark_dirty(self, member: Member) -> None:
         self.dirty[member] = None
         self._ledger.dirty[self.task.key[0]] = None
 
-    # Coming and going
+    # Joining and leaving
 
     def join(self, stream: str, session: Session, params: wire.ConsumerParams) -> wire.Watermark:
-        """Seat a consumer, and sum up the steps that come before its first."""
+        """Attach a consumer, and return the watermark of the steps that come before its first."""
         config = self.task.config
         name = Cohort.name_for(stream, config, params)
         if cohort := self.cohorts.get(name):
-            self._make_way(cohort, params.rank_id, session)
+            self._break_if_replaced(cohort, params.rank_id, session)
         cohort = self._cohort(name)
         steps = self.task.steps_in(name)
         if cohort.broken and not all(map(self.is_current, steps)):
@@ -71,66 +72,67 @@ class Membership:
         if not steps and all(member.ended for member in cohort.members):
             self.close(cohort, False)
         self._ledger.apply(facts.MemberJoined(self.task.key, stream, session.id, params, name))
-        self._rank_id(self.task.attendance.present[stream], session)
+        self._attach(self.task.member_records.present[stream], session)
         acked = (step.mark for step in steps if params.rank_id in step.acked)
         return sum(acked, self.task.progress[name if config.ranked else ""].finished)
 
     def _cohort(self, name: str) -> Cohort:
         config = self.task.config
-        return self.cohorts.setdefault(
-            name, Cohort(name, config.replicas and config.replicas * config.shares)
-        )
+        size = config.replicas and config.replicas * config.shares
+        return self.cohorts.setdefault(name, Cohort(name, size))
 
-    def _rank_id(self, record: MemberRecord, session: Session) -> None:
+    def _attach(self, record: MemberRecord, session: Session) -> None:
         cohort, rank_id = self._cohort(record.cohort), record.params.rank_id
         member = Member(record, session, cohort)
-        if cohort.seats:
+        if cohort.size:
             cohort.holders[rank_id] = member
-        if record.stream in self.task.attendance.present:
+        if record.stream in self.task.member_records.present:
             ahead = (step for step in self.task.steps_in(cohort.name) if step.id > record.latest)
             member.queue = deque(step for step in ahead if rank_id not in step.acked)
             self.members[record.stream] = member
             cohort.members[member] = None
-            self.stir(member)
+            self.mark_dirty(member)
 
     def close(self, cohort: Cohort, closed: bool = True) -> None:
         if cohort.closed != closed and self.cohorts.get(cohort.name) is cohort:
             self._ledger.apply(facts.CohortClosed(self.task.key, cohort.name, closed))
         cohort.closed = closed
 
-    def revive(self, session_of: Callable[[MemberRecord], Session]) -> None:
-        """Seat the attendees of a ledger that was loaded."""
-        task, attendance = self.task, self.task.attendance
-        for record in attendance.everyone():
-            self._rank_id(record, session_of(record))
+    def rebuild(self, session_of: Callable[[MemberRecord], Session]) -> None:
+        """Rebuild the members from the records of a ledger that was loaded."""
+        task, member_records = self.task, self.task.member_records
+        for record in member_records.all_records():
+            self._attach(record, session_of(record))
         for cohort in map(self._cohort, {*task.cohorts, *self.cohorts}):
-            cohort.closed = cohort.name in attendance.closed
-            latest = max((it.record.latest for it in cohort.members), default=inf)
+            cohort.closed = cohort.name in member_records.closed
+            latest = max((member.record.latest for member in cohort.members), default=inf)
             started = (step for step in task.steps_in(cohort.name) if step.number is not None)
             self.resumed |= {step.id: step for step in started if step.id > latest}
 
-    def mend(self) -> None:
-        """The steps of a revived lane whose seats nobody has are as those of a broken one."""
+    def reset_vacant_cohorts(self) -> None:
+        """Treat each rebuilt cohort in which nobody holds a rank id as a broken one."""
         for cohort in list(self.cohorts.values()):
-            if cohort.seats and not cohort.holders:
-                self.void(cohort)
+            if cohort.size and not cohort.holders:
+                self.reset_cohort(cohort)
 
-    def _make_way(self, cohort: Cohort, rank_id: wire.RankId, session: Session) -> None:
+    def _break_if_replaced(self, cohort: Cohort, rank_id: wire.RankId, session: Session) -> None:
+        """Break the cohort if a newcomer with this rank id shows that a member was lost."""
         holder = cohort.holders.get(rank_id)
         if holder is None:
             return
         if holder.attached:
             self._break(holder, "was replaced by a newcomer with the same rank")
-        elif holder.session.process != session.process or self._is_deserted(cohort):
+        elif holder.session.process != session.process or self._all_have_left(cohort):
             for other in cohort.holders.values():
                 if other.session.expiry if other.attached else other.leases:
                     self._break(other, "stopped in the middle of a step, and the job restarted")
                     return
 
-    def _is_deserted(self, cohort: Cohort) -> bool:
+    def _all_have_left(self, cohort: Cohort) -> bool:
         """Whether all lockstep ranks have left before their end, and so will all come back."""
-        left = [it for it in cohort.holders.values() if not it.attached and not it.ended]
-        return self.task.config.lockstep and len(left) == cohort.seats
+        holders = cohort.holders.values()
+        left = [member for member in holders if not member.attached and not member.ended]
+        return self.task.config.lockstep and len(left) == cohort.size
 
     def leave(self, member: Member, lost: str | None = None) -> None:
         """Detach a member. `lost` says what happened to it, unless it left in good order."""
@@ -138,21 +140,21 @@ class Membership:
         if member.stopped_by_fault:  # its peers go on to the same step, and raise there
             lost = None
         self._detach(member)
-        if cohort.seats is None:
+        if cohort.size is None:
             self.retire_cleared()
-        elif lost or self.rowwise or member.has_spent:
+        elif lost or self.rowwise or member.has_consumed:
             self._break(member, lost or "left with a step partly consumed")
         elif not cohort.members and not self.task.config.lockstep:
             self.undo([step for step in self.task.steps_in(cohort.name) if not step.acked])
         self.undo_cleared()
 
-    def part_with(self, session: Session, lost: str | None) -> None:
-        """The session is over."""
-        for loads in self.loads.values():
-            loads.sessions |= {
-                rank_id: None for rank_id, it in loads.sessions.items() if it is session
+    def end_session(self, session: Session, lost: str | None) -> None:
+        """Remove the members and the votes of a session that has ended."""
+        for votes in self.votes.values():
+            votes.sessions |= {
+                rank_id: None for rank_id, voter in votes.sessions.items() if voter is session
             }
-        for member in [it for it in self.members.values() if it.session is session]:
+        for member in [member for member in self.members.values() if member.session is session]:
             if member.attached:
                 self.leave(member, lost)
         for cohort in list(self.cohorts.values()) if lost else ():
@@ -162,10 +164,11 @@ class Membership:
                     break
 
     def evict(self, members: Iterable[Member], error: Error) -> None:
+        """Detach these members, and send each the error."""
         for member in list(members):
             member.session.send(wire.Evict(member.stream, wire.ErrorInfo.of(error)))
-            if wait := member.stop_asking():
-                wait.fail(error)
+            if parked := member.stop_asking():
+                parked.fail(error)
             self._detach(member)
 
     def reset(self) -> None:
@@ -174,33 +177,34 @@ class Membership:
         for name in self.cohorts:
             self._ledger.apply(facts.AcksReset(self.task.key, name))
         self.cohorts.clear()
-        self.loads.clear()
+        self.votes.clear()
 
     def _detach(self, member: Member) -> None:
-        if wait := member.stop_asking():
-            wait.answer(wire.End(wait.request))
+        if parked := member.stop_asking():
+            parked.answer(wire.End(parked.request))
         self._ledger.apply(facts.MemberLeft(self.task.key, member.stream))
         del self.members[member.stream], member.cohort.members[member]
         member.queue.clear()
-        self.stir(member)
+        self.mark_dirty(member)
 
-    def _break(self, culprit: Member, why: str) -> None:
-        task, cohort = self.task, culprit.cohort
+    def _break(self, lost: Member, why: str) -> None:
+        """Evict a lost member's peers, count its failed deliveries, and reset its cohort."""
+        task, cohort = self.task, lost.cohort
         if cohort.members:
-            who = show_rank_id(culprit.params.rank_id, task.config)
+            who = show_rank_id(lost.params.rank_id, task.config)
             error = LeaseLost(
                 f"{who} of {task} in partition {task.key[0]!r} {why}; "
                 "open a new stream on every rank to resume at the first unfinished step"
             )
-            self.evict(cohort.members, culprit.refused or error)
-        for lease in culprit.leases.values():
-            self.bounce(lease.step, lease.pending)
-        self.void(cohort)
+            self.evict(cohort.members, lost.refused or error)
+        for lease in lost.leases.values():
+            self.count_failure(lease.step, lease.pending)
+        self.reset_cohort(cohort)
 
-    def void(self, cohort: Cohort) -> None:
-        """Have the next members of an empty lane start at its first unfinished step."""
+    def reset_cohort(self, cohort: Cohort) -> None:
+        """Have the next members of an empty cohort start at its first unfinished step."""
         task = self.task
-        self.loads.pop(cohort.name, None)
+        self.votes.pop(cohort.name, None)
         self._ledger.apply(facts.AcksReset(task.key, cohort.name))
         cohort.holders.clear()
         cohort.closed, cohort.broken = False, True
@@ -216,10 +220,10 @@ class Membership:
         return (
             np.array_equal(table.cells_at(slots, step.fields), step.cells)
             and (not step.fault or table.values("tags", slots) == step.row_metadata.tags)
-            and not self._is_spoilt(step)
+            and not self._is_invalid(step)
         )
 
-    def _is_spoilt(self, step: Step) -> bool:
+    def _is_invalid(self, step: Step) -> bool:
         if self.task.grouped and any(group and group.broken for group in step.groups or ()):
             return True
         return self._is_stale(step)
@@ -230,23 +234,26 @@ class Membership:
             return True
         return bool(floor) and bool(self._partition.stale(self.task.table.slots_of(step.ids)).any())
 
-    def undo_spoilt(self) -> bool:
+    def undo_invalid(self) -> bool:
         """Undo the steps that may no longer start, with those behind them to keep the order."""
         ahead = (self.resumed | self.task.unstarted).values()
-        steps = list(dropwhile(lambda step: not self._is_spoilt(step), ahead))
+        steps = list(dropwhile(lambda step: not self._is_invalid(step), ahead))
         self.undo(steps)
         return bool(steps)
 
     def undo_cleared(self) -> None:
-        """Steps that were prefetched for ranks who have all left must not pin cleared rows."""
+        """Undo steps that pin cleared rows for lockstep ranks that have all left."""
         if self.task.config.lockstep and not self.members:
             ahead, table = self.task.unstarted.values(), self.task.table
             self.undo(list(dropwhile(lambda step: table.search(step.ids)[1].all(), ahead)))
 
     def undo_draws(self) -> None:
-        """A draw that comes back is refunded to its row, whose last draw may be in a later step."""
+        """Undo the unstarted steps once a draw has come back.
+
+        The draw is refunded to its row, whose last draw may be in a later step.
+        """
         task = self.task
-        if task.replays and task.news and any(map(len, task.news.returned)):
+        if task.replays and task.changes and any(map(len, task.changes.returned)):
             self.undo(list(task.unstarted.values()))
 
     def readers_of(self, step: Step) -> Iterable[Member]:
@@ -260,20 +267,20 @@ class Membership:
             return positions
         return step.rows_of(step.groups_at(positions.difference(step.padding)))
 
-    def bounce(self, step: Step, positions: set[int]) -> None:
-        """Count a delivery that came to nothing, and drop the rows whose last it was."""
+    def count_failure(self, step: Step, positions: set[int]) -> None:
+        """Count a failed delivery, and drop the rows that have reached `max_deliveries`."""
         task, limit = self.task, self.task.config.max_deliveries
         if limit is None or step.id not in task.steps:
             return
-        chosen = np.array(sorted(self.with_their_groups(step, positions) - step.spent), np.intp)
+        chosen = np.array(sorted(self.with_their_groups(step, positions) - step.consumed), np.intp)
         chosen = step.leasing(chosen[step.open[chosen]])
         self._ledger.apply(facts.DeliveryFailed(task.key, step.ids[chosen]))
         slots, found = task.table.search(step.ids[chosen])
-        if failed := chosen[found & (task.bounces[slots] >= limit)].tolist():
+        if failed := chosen[found & (task.failures[slots] >= limit)].tolist():
             self._ledger.apply(facts.RowsFinished(task.key, step.id, failed, "failed"))
 
     def undo(self, steps: list[Step]) -> None:
-        """Take steps that no attached member has begun apart, so that their rows are free again."""
+        """Revoke steps that no attached member has begun, and return their rows to the sampler."""
         key = self.task.key
         for step in steps:
             self.resumed.pop(step.id, None)
@@ -283,10 +290,10 @@ class Membership:
                     member.revoked += 1
                     member.session.send(wire.Revoke(member.stream, step.id))
                 member.queue.remove(step)
-                self.stir(member)
+                self.mark_dirty(member)
             stale = step.number is not None and self._is_stale(step)
-            if step.spent:
-                self._ledger.apply(facts.RowsFinished(key, step.id, sorted(step.spent)))
+            if step.consumed:
+                self._ledger.apply(facts.RowsFinished(key, step.id, sorted(step.consumed)))
             self._ledger.apply(facts.RowsReturned(key, step.id))
             self._ledger.apply(facts.StepRetired(key, step.id, undone=True, stale=stale))
 
@@ -298,5 +305,5 @@ class Membership:
             if len(self.task.table.slots_of(step.ids)):
                 continue
             readers = self.cohorts[step.cohort].members
-            if not any(step.id in it.leases or step in it.queue for it in readers):
+            if not any(step.id in member.leases or step in member.queue for member in readers):
                 self._ledger.apply(facts.StepRetired(self.task.key, step.id))

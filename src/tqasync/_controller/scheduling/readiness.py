@@ -1,5 +1,7 @@
 """Decides which rows of a task are ready and which it will never get, and tells its sampler."""
 
+import heapq
+from collections.abc import Iterator
 from itertools import chain
 
 import numpy as np
@@ -9,23 +11,53 @@ from tqasync._controller.scheduling.sampler_host import CheckedSampler, TaskFaul
 from tqasync._controller.state import facts
 from tqasync._controller.state.feed_offsets import OTHER_FEED, is_of_other_feed
 from tqasync._controller.state.groups import GroupRecord
-from tqasync._controller.state.incremental_work import Chore, slices
+from tqasync._controller.state.incremental_work import SlicedWork, slices
 from tqasync._controller.state.ledger import Ledger
 from tqasync._controller.state.partition import Partition
 from tqasync._controller.state.progress import covered
 from tqasync._controller.state.table import Mask, Slots
 from tqasync._controller.state.task import LEASED, READY, SETTLED, WAITING, RowChanges, Task
-from tqasync._controller.state.versions import VersionIndex
 from tqasync._formatting import abbreviate, show_rows
 from tqasync._schema import show_field
 from tqasync._wire import Watermark
 from tqasync.protocols import Ids
 
 
-class ReadinessTracker:
-    """A row is ready when it has the fields and tags that its task needs.
+class VersionIndex:
+    """Finds the rows of old versions, so that a new version need not scan every row.
 
-    Where the sampler takes whole groups, a complete group becomes ready all at once.
+    For each version it keeps a span of ids that covers its rows, and any others put in between.
+    """
+
+    def __init__(self) -> None:
+        self._spans: dict[int, tuple[int, int]] = {}
+        self._versions: list[int] = []  # a heap
+
+    def note_span(self, version: int, first: int, last: int) -> None:
+        if known := self._spans.get(version):
+            first, last = min(first, known[0]), max(last, known[1])
+        else:
+            heapq.heappush(self._versions, version)
+        self._spans[version] = first, last
+
+    def note(self, ids: Ids, versions: Ids) -> None:
+        order = np.lexsort((ids, versions))
+        distinct, starts, counts = np.unique(versions[order], return_index=True, return_counts=True)
+        firsts, lasts = ids[order[starts]], ids[order[starts + counts - 1]]
+        for span in zip(distinct.tolist(), firsts.tolist(), lasts.tolist(), strict=True):
+            self.note_span(*span)
+
+    def take_below(self, floor: int) -> Iterator[tuple[int, int]]:
+        """Forget the earlier versions, and give the first and last id of each."""
+        while self._versions and self._versions[0] < floor:
+            yield self._spans.pop(heapq.heappop(self._versions))
+
+
+class ReadinessTracker:
+    """Keeps one task's sampler informed of the rows that are ready.
+
+    A row is ready when it has the fields and tags that its task needs. Where the sampler takes
+    whole groups, a complete group becomes ready all at once.
     """
 
     def __init__(
@@ -41,34 +73,38 @@ class ReadinessTracker:
         self._table = partition.table
         self._task = task
         self._unseen = 0  # the first id that has not been looked at
-        self._floor = 0
-        self._ages: VersionIndex | None = None  # kept only under `max_staleness`
+        self._oldest_allowed = 0
+        self._versions: VersionIndex | None = None  # kept only under `max_staleness`
         self._grown = False  # since the sampler last shed rows
         self.clears = 0
-        """How many the sampler is still being told of. Until it has heard all, it chooses none."""
+        """How many clears the sampler is still being told of. Until then it selects no rows."""
 
         self.sampler = sampler
         self.order = sampler.order(task.key[2])
-        self.reach = max((it.finished.reach for it in task.progress.values()), default=0)
+        reaches = (progress.finished.reach for progress in task.progress.values())
+        self.reach = max(reaches, default=0)
         self.fields = fields
-        task.news = RowChanges()
+        task.changes = RowChanges()
         if ledger.journaled:
-            sampler.witness = task.key, ledger.note
+            sampler.recorder = task.key, ledger.note
 
     def close(self) -> None:
         """Forget the sampler. The next one is told of every row again."""
-        self._task.unready()
-        self._task.news = None
+        self._task.reset_ready()
+        self._task.changes = None
 
     def forget_all(self) -> None:
-        """Every row is about to be cleared. The table will leave its arrays as they are now."""
-        table, task, news = self._table, self._task, self._task.news
-        assert news is not None
+        """Start telling the sampler that all its rows are gone. Call this before they are.
 
-        def tell(ids: Ids, alive: Mask, states: NDArray[np.uint8]) -> Chore:
+        The table will leave its arrays as they are now.
+        """
+        table, task, changes = self._table, self._task, self._task.changes
+        assert changes is not None
+
+        def tell(ids: Ids, alive: Mask, states: NDArray[np.uint8]) -> SlicedWork:
             self.clears += 1
             for part in slices(len(ids)):
-                news.cleared.append(ids[part][alive[part] & (states[part] == READY)])
+                changes.cleared.append(ids[part][alive[part] & (states[part] == READY)])
                 self._ledger.dirty[task.key[0]] = None
                 yield
             self.clears -= 1
@@ -76,12 +112,12 @@ class ReadinessTracker:
 
         if task.count(READY):
             self._ledger.note(facts.SamplerNotified(task.key, "empty", np.empty(0, np.int64)))
-            self._ledger.chores.start(tell(table.ids[: table.end], table.alive, task.states))
+            self._ledger.pending_work.start(tell(table.ids[: table.end], table.alive, task.states))
 
     def refresh(self) -> bool:
-        """Take in what has happened. Says whether that may have spoilt a step already formed."""
-        table, task, news = self._table, self._task, self._task.news
-        assert news is not None
+        """Pass row changes to the sampler. Returns whether a formed step may now be invalid."""
+        table, task, changes = self._table, self._task, self._task.changes
+        assert changes is not None
         if task.goal and is_of_other_feed(self._ledger, self._partition, task.goal):
             raise TaskFault(
                 f"cannot resume from the loaded state: {OTHER_FEED}; "
@@ -89,42 +125,43 @@ class ReadinessTracker:
             )
         if self.fields is None:
             self._resolve()
-        if news.cleared:
-            self.sampler.remove_cleared(_drain(news.cleared))
-        if news.removed:
-            self.sampler.remove(_drain(news.removed))
-        spoilt = self._follow_version()
-        self._grown |= bool(news.returned or news.updated or news.regrouped)
-        if news.retagged:
-            slots = table.slots_of(np.unique(_drain(news.retagged)))
+        if changes.cleared:
+            self.sampler.remove_cleared(_drain(changes.cleared))
+        if changes.removed:
+            self.sampler.remove(_drain(changes.removed))
+        invalid = self._follow_version()
+        self._grown |= bool(changes.returned or changes.updated or changes.regrouped)
+        if changes.retagged:
+            slots = table.slots_of(np.unique(_drain(changes.retagged)))
             self.sampler.retag(slots[task.states[slots] == READY])
-        if news.returned:
-            ids = _drain(news.returned)
+        if changes.returned:
+            ids = _drain(changes.returned)
             ids = ids[ids < self._unseen]  # the others are new to this sampler
             self._consider(_in_order(ids), returned=True)
             if task.replays:
                 self._refund(ids)
-        if news.updated:
-            ids = np.unique(_drain(news.updated))
+        if changes.updated:
+            ids = np.unique(_drain(changes.updated))
             self._consider(ids[ids < self._unseen])
-            spoilt |= bool(self._floor) and bool(self._partition.stale(table.slots_of(ids)).any())
+            if self._oldest_allowed:
+                invalid |= bool(self._partition.stale(table.slots_of(ids)).any())
         if self._unseen < self._ledger.next_row:
             slots, self._unseen = table.live(self._unseen), self._ledger.next_row
-            if self._ages is None:
+            if self._versions is None:
                 self._consider_slots(slots)
             else:
                 self._consider(table.ids[slots])
             self._grown |= bool(len(slots))
-        if news.regrouped:
-            groups, news.regrouped = list(news.regrouped), {}
-            spoilt |= self._drop_stale_groups(groups) or any(group.broken for group in groups)
+        if changes.regrouped:
+            groups, changes.regrouped = list(changes.regrouped), {}
+            invalid |= self._drop_stale_groups(groups) or any(group.broken for group in groups)
             if task.grouped:
                 self._consider_groups(groups)
         if self._grown and not self.clears:
             self._shed()
         if task.goal:
-            self._approach(task.goal)
-        return spoilt
+            self._finish_skipping(task.goal)
+        return invalid
 
     def _shed(self) -> None:
         self._grown = False
@@ -137,8 +174,11 @@ class ReadinessTracker:
             raise TaskFault("is resuming from a state: use the sampler that it was saved with")
         return covered(self._table, slots, self.order, goal)
 
-    def _approach(self, goal: Watermark) -> None:
-        """Once all rows that a loaded state covers are passed over, see that they were its own."""
+    def _finish_skipping(self, goal: Watermark) -> None:
+        """End the skipping once all rows that a loaded state covers are gone by.
+
+        Raises `TaskFault` if those were not the rows that the state counts.
+        """
         table, task = self._table, self._task
         if task.done <= goal.rows:
             if table.placed < goal.reach and not self._partition.sealed:
@@ -158,18 +198,19 @@ class ReadinessTracker:
         self._ledger.apply(facts.RowsSkipped(task.key, np.empty(0, np.int64), last=True))
 
     def _follow_version(self) -> bool:
-        """Drop the rows that a later version has made stale. Says whether there is one."""
+        """Drop the rows that a later version has made stale. Returns whether there is one."""
         table, floor = self._table, self._partition.oldest_allowed
-        risen, self._floor = floor != self._floor, floor
-        if self._ages is not None:
-            for first, last in list(self._ages.take_below(floor)):
+        risen, self._oldest_allowed = floor != self._oldest_allowed, floor
+        if self._versions is not None:
+            for first, last in list(self._versions.take_below(floor)):
                 self._drop_stale(table.ids[table.live(first, last)])
         elif self._partition.schema.declared.max_staleness is not None:
-            self._ages = VersionIndex()
+            self._versions = VersionIndex()
             self._drop_stale(table.ids[table.live(0, self._unseen - 1)])
         return risen
 
     def _resolve(self) -> None:
+        """Resolve the task's field names, once the partition has them all."""
         self.fields = self._partition.resolve(self._task.config.fields)
         if self.fields is not None:
             self._ledger.note(facts.FieldsResolved(self._task.key, self.fields))
@@ -182,6 +223,7 @@ class ReadinessTracker:
                 raise TaskFault(f"cannot balance by {show_field(balance)}: it reads only {known}")
 
     def _consider(self, ids: Ids, *, returned: bool = False) -> None:
+        """Drop those of these rows that are stale, and pass on those that are ready."""
         self._drop_stale(ids)
         self._consider_slots(self._table.slots_of(ids), returned)
 
@@ -190,7 +232,8 @@ class ReadinessTracker:
         if np.count_nonzero(states):
             slots = slots[states == WAITING]
         if not self._task.grouped:
-            self._admit(slots if self._all_are_whole else slots[self._is_whole(slots)], returned)
+            ready = slots if self._all_are_whole else slots[self._is_whole(slots)]
+            self._make_ready(ready, returned)
             return
         groups = self._table.values("group", slots) or [None] * len(slots)
         if None in groups:
@@ -200,10 +243,11 @@ class ReadinessTracker:
                 "put rows with groups= or through tq.group, and clear these",
                 ids=loose,
             )
-        # A group takes its turn when its last row comes.
+        # Groups are ordered by the arrival of their last row.
         self._consider_groups(list(dict.fromkeys(reversed(groups)))[::-1], returned)
 
     def _consider_groups(self, groups: list[GroupRecord], returned: bool = False) -> None:
+        """Pass on the groups that are ready, and drop those that never can be."""
         groups = [group for group in groups if group.live and (group.complete or group.broken)]
         if not groups:
             return
@@ -219,13 +263,13 @@ class ReadinessTracker:
         hopeless = ~whole & self._table.column("abandoned", bool)[slots]
         intact = all_in_group(found & (states != SETTLED) & ~hopeless)
         intact &= np.repeat([not group.broken for group in groups], sizes)
-        self._admit(slots[intact & all_in_group((states == WAITING) & whole)], returned)
+        self._make_ready(slots[intact & all_in_group((states == WAITING) & whole)], returned)
         self._drop(slots[found & ~intact], "incomplete")
 
     @property
     def _all_are_whole(self) -> bool:
-        """Whether no row of the partition lacks what the task needs, which takes no look at one."""
-        lacking = self._partition.fill.lacking
+        """Whether every row has what the task needs, judged from the counters alone."""
+        lacking = self._partition.coverage.lacking
         return not (self.fields is None or self._task.tags or any(map(lacking.get, self.fields)))
 
     def _is_whole(self, slots: Slots) -> Mask:
@@ -234,44 +278,45 @@ class ReadinessTracker:
         whole = self._table.having(slots, self.fields)
         return whole & self._partition.tagged(slots, self._task.tags) if self._task.tags else whole
 
-    def _admit(self, slots: Slots, returned: bool) -> None:
+    def _make_ready(self, slots: Slots, returned: bool) -> None:
+        """Give ready rows to the sampler, or skip them if a loaded state covers them."""
         if (goal := self._task.goal) and (passed := self._covered(slots, goal)).any():
             ids = self._table.ids[slots]
             self._ledger.apply(facts.RowsSkipped(self._task.key, ids[passed]))
             slots = self._table.slots_of(ids[~passed])
         if len(slots):
-            self._task.mark(slots, READY)
+            self._task.set_state(slots, READY)
             if not (returned and self._task.replays):
                 self.sampler.add(slots, returned=returned)
 
     def _refund(self, draws: Ids) -> None:
-        """A sampler that draws with replacement hears of each draw that came to nothing."""
+        """Tell a sampler that draws with replacement of the draws that came back."""
         slots = self._table.slots_of(draws)
         self.sampler.add(slots[self._task.states[slots] == READY], returned=True)
 
     def _drop_stale(self, ids: Ids) -> None:
         """Drop those of these rows that are stale, and note when the others will be."""
-        if self._ages is None or not len(ids):
+        if self._versions is None or not len(ids):
             return
         slots = self._table.slots_of(ids)
         slots = slots[self._task.states[slots] < LEASED]
         versions = self._partition.oldest_versions(slots)
-        stale = versions < self._floor
-        self._ages.note(self._table.ids[slots[~stale]], versions[~stale])
+        stale = versions < self._oldest_allowed
+        self._versions.note(self._table.ids[slots[~stale]], versions[~stale])
         self._drop(slots[stale], "stale")
 
     def _drop_stale_groups(self, groups: list[GroupRecord]) -> bool:
-        """The same for groups, which one row can make older. Says whether any was stale."""
-        if self._ages is None:
+        """Drop the stale groups, which one row can make older. Returns whether any was stale."""
+        if self._versions is None:
             return False
         stale = []
         for group in groups:
             if group.oldest is None:
                 continue
-            if group.oldest < self._floor:
+            if group.oldest < self._oldest_allowed:
                 stale.append(group)
             else:
-                self._ages.note_span(group.oldest, group.ids[0], group.ids[-1])
+                self._versions.note_span(group.oldest, group.ids[0], group.ids[-1])
         self._drop_stale(_rows_of(stale))
         return bool(stale)
 

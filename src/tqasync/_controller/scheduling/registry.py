@@ -1,4 +1,4 @@
-"""The rules for streams: finds each request's task, and judges what spans several tasks."""
+"""Keeps a scheduler for each task, and routes the requests of streams to it."""
 
 from collections.abc import Callable, Iterator
 
@@ -24,19 +24,21 @@ from tqasync.samplers.shuffle import Shuffle
 
 
 class Schedulers:
+    """The schedulers of all tasks, and the checks that span the tasks of a partition."""
+
     def __init__(self, ledger: Ledger, find_sampler: Callable[[str], SamplerFactory]) -> None:
         self._ledger = ledger
         self._find_sampler = find_sampler
         self._schedulers: dict[str, dict[wire.TaskKey, TaskScheduler]] = {}
 
-    def schedulers(self, partition: str) -> list[TaskScheduler]:
+    def in_partition(self, partition: str) -> list[TaskScheduler]:
         return list(self._schedulers.get(partition, {}).values())
 
     def declared(self, partition: Partition) -> Iterator[tuple[str, TaskScheduler | None]]:
-        """Each declared task, with the dealer of its latest epoch if it has ever had a consumer."""
+        """Each declared task, with its latest epoch's scheduler if it ever had a consumer."""
         for name in partition.schema.declared.tasks:
-            passes = partition.passes(name)
-            yield name, self._schedulers[partition.name][passes[-1].key] if passes else None
+            epochs = partition.epochs(name)
+            yield name, self._schedulers[partition.name][epochs[-1].key] if epochs else None
 
     def member(self, task: wire.TaskKey, stream: str) -> tuple[TaskScheduler, Member] | None:
         scheduler = self._schedulers.get(task[0], {}).get(task)
@@ -51,21 +53,22 @@ class Schedulers:
         return CheckedSampler(factory, config, partition.table)
 
     def expect_feed(self, partition: Partition) -> None:
-        """Consumers that came before a feed get the sampler that those after it would."""
-        for scheduler in self.schedulers(partition.name):
-            if scheduler.pool and scheduler.pool.order and not partition.table.placed:
+        """Give consumers that came before a feed the sampler that later ones would get."""
+        for scheduler in self.in_partition(partition.name):
+            if scheduler.readiness and scheduler.readiness.order and not partition.table.placed:
                 scheduler.use(self.sampler_for(partition, scheduler.task.config))
 
-    def appoint(self, partition: Partition, task: Task) -> TaskScheduler:
+    def create(self, partition: Partition, task: Task) -> TaskScheduler:
         scheduler = TaskScheduler(self._ledger, partition, task)
         self._schedulers.setdefault(partition.name, {})[task.key] = scheduler
         return scheduler
 
     def saved_sampler(self, task: Task) -> SavedSampler | None:
-        pool = self._schedulers[task.key[0]][task.key].pool
-        if pool is None:
+        readiness = self._schedulers[task.key[0]][task.key].readiness
+        if readiness is None:
             return None
-        return SavedSampler(fields=pool.fields, state=None if pool.clears else pool.sampler.save())
+        state = None if readiness.clears else readiness.sampler.save()
+        return SavedSampler(fields=readiness.fields, state=state)
 
     # Requests
 
@@ -76,7 +79,7 @@ class Schedulers:
     def prepare(
         self, session: Session, key: wire.TaskKey, config: wire.TaskConfig
     ) -> TaskScheduler:
-        """The task's dealer, ready to follow this plan."""
+        """The task's scheduler, created or reconfigured to follow this configuration."""
         partition = self._ledger.ensure(key[0])
         if (tasks := partition.schema.declared.tasks) and key[1] not in tasks:
             raise ConfigError(f"{partition} has no task {key[1]!r}; it declares {list(tasks)}")
@@ -86,23 +89,23 @@ class Schedulers:
             raise ConfigError(f"task {key[1]!r} {problem}")
         scheduler = self._schedulers.get(key[0], {}).get(key)
         changed = scheduler is not None and scheduler.task.config != config
-        if scheduler is None or changed or scheduler.pool is None:
+        if scheduler is None or changed or scheduler.readiness is None:
             sampler = self.sampler_for(partition, config)
             if sampler.whole_groups:
                 check_group_task(partition, partition.schema.declared, key[1], config)
             if scheduler is None:
                 self._begin_epoch(session, partition, key)
             elif changed:
-                self._vacate(scheduler, config)
+                self._clear_for_config(scheduler, config)
             tags = (*sampler.needs_tags, *config.totals)
             self._ledger.apply(facts.TaskConfigured(key, config, sampler.whole_groups, tags))
             if scheduler is None:
-                scheduler = self.appoint(partition, partition.tasks[key])
+                scheduler = self.create(partition, partition.tasks[key])
             scheduler.use(sampler)
         return scheduler
 
     def _begin_epoch(self, session: Session, partition: Partition, key: wire.TaskKey) -> None:
-        earlier = [self._schedulers[key[0]][task.key] for task in partition.passes(key[1])]
+        earlier = [self._schedulers[key[0]][task.key] for task in partition.epochs(key[1])]
         for scheduler in earlier:
             if not scheduler.membership.members:
                 scheduler.use(None)
@@ -114,19 +117,19 @@ class Schedulers:
             session.send(wire.Notice(text))
 
     def check_config(self, scheduler: TaskScheduler, config: wire.TaskConfig) -> None:
-        """New arguments are allowed once no consumer is attached, but never within a pass.
+        """Refuse a new configuration while a consumer is attached, or within a pass.
 
         A rank that has left a pass keeps its share, which steps formed anew would give out again.
         """
         if scheduler.task.config == config:
             return
-        in_pass = scheduler.partition.name in self._ledger.feeding.passes
-        if in_pass or any(
-            it.session.expiry is None for it in scheduler.membership.members.values()
-        ):
+        in_pass = scheduler.partition.name in self._ledger.feeds.passes
+        members = scheduler.membership.members.values()
+        if in_pass or any(member.session.expiry is None for member in members):
             raise ConfigError(explain.disagreement(scheduler.task, config, in_pass))
 
-    def _vacate(self, scheduler: TaskScheduler, config: wire.TaskConfig) -> None:
+    def _clear_for_config(self, scheduler: TaskScheduler, config: wire.TaskConfig) -> None:
+        """Remove a task's disconnected members and undo its steps, for a new configuration."""
         self.check_config(scheduler, config)
         for member in list(scheduler.membership.members.values()):
             if member.attached:
@@ -142,7 +145,7 @@ class Schedulers:
         scheduler.ask(member, request.id, request.timeout)
 
     def offer_again(self, request: wire.Next, step: int) -> None:
-        """The offer of a step that was begun may have been lost with the last controller."""
+        """Repeat the offer of a begun step, which may have been lost with the last controller."""
         if (found := self.member(request.task, request.stream)) and step in found[1].leases:
             found[0].offer(found[1], found[1].leases[step].step)
 
@@ -150,7 +153,7 @@ class Schedulers:
         if found := self.member(task, stream):
             scheduler, member = found
             for step in steps:
-                scheduler.settling.ack(member, step)
+                scheduler.acks.ack(member, step)
 
     def leave(self, request: wire.Leave) -> None:
         self.ack(request.task, request.stream, request.ack)
@@ -165,7 +168,7 @@ class Schedulers:
         lease_ref = request.lease_ref
         if found := self.member(lease_ref.task, lease_ref.stream):
             scheduler, member = found
-            settle = scheduler.settling.release if request.release else scheduler.settling.ack
+            settle = scheduler.acks.release if request.release else scheduler.acks.ack
             settle(member, lease_ref.step, lease_ref.positions)
         elif not request.release and not self._was_acked(lease_ref, request.ids):
             raise _lease_lost(lease_ref, "cannot be acked")
@@ -182,52 +185,53 @@ class Schedulers:
         return bool((task.states[task.table.slots_of(wire.unpack_ids(ids))] == SETTLED).all())
 
     def check(self, lease_ref: wire.LeaseRef) -> None:
-        """Raise unless the claimed rows are still leased, and not yet settled."""
+        """Raise `LeaseLost` unless these rows are still leased, and not yet settled."""
         found = self.member(lease_ref.task, lease_ref.stream)
         lease = found[1].leases.get(lease_ref.step) if found else None
         # Padding needs no lease, and its stream may have acked it and left.
         if not (lease.covers(lease_ref.positions) if lease else lease_ref.only_padding):
             raise _lease_lost(lease_ref, "cannot be consumed, and nothing was written")
 
-    def spend(self, lease_ref: wire.LeaseRef) -> None:
+    def consume(self, lease_ref: wire.LeaseRef) -> None:
         if found := self.member(lease_ref.task, lease_ref.stream):
-            found[0].settling.spend(found[1], lease_ref.step, lease_ref.positions)
+            found[0].acks.consume(found[1], lease_ref.step, lease_ref.positions)
 
     def release(self, lease_ref: wire.LeaseRef) -> None:
         if found := self.member(lease_ref.task, lease_ref.stream):
-            found[0].settling.release(found[1], lease_ref.step, lease_ref.positions)
+            found[0].acks.release(found[1], lease_ref.step, lease_ref.positions)
 
     def check_tags(self, partition: str, tags: list[bytes | None]) -> None:
-        for scheduler in self.schedulers(partition):
-            if scheduler.pool:
-                scheduler.pool.sampler.check_tags(tags)
+        for scheduler in self.in_partition(partition):
+            if scheduler.readiness:
+                scheduler.readiness.sampler.check_tags(tags)
 
     # Events
 
-    def part_with(self, session: Session, lost: str | None) -> None:
+    def end_session(self, session: Session, lost: str | None) -> None:
         for schedulers in self._schedulers.values():
             for scheduler in schedulers.values():
-                scheduler.membership.part_with(session, lost)
+                scheduler.membership.end_session(session, lost)
 
     def fail(self, partition: str, error: Error) -> None:
-        for scheduler in self.schedulers(partition):
+        for scheduler in self.in_partition(partition):
             scheduler.fail(error)
 
     def forget(self, partition: str) -> None:
         self._schedulers.pop(partition, None)
 
     def advance(self, partition: Partition) -> None:
-        schedulers = self.schedulers(partition.name)
+        """Advance every task of a partition that has changed."""
+        schedulers = self.in_partition(partition.name)
         freed = None
         while freed != partition.freed:  # a row that one task frees may be all that another awaits
             freed = partition.freed
             for scheduler in schedulers:
                 scheduler.advance()
-        if partition.sealed and (stuck := [it for it in schedulers if _lacks_fields(it)]):
+        if partition.sealed and (stuck := [each for each in schedulers if _lacks_fields(each)]):
             self._report_stranded(partition, stuck)
 
     def _report_stranded(self, partition: Partition, stuck: list[TaskScheduler]) -> None:
-        """Fail the waits for fields that no declared task is left to write."""
+        """Fail the requests that wait for fields which no declared task is left to write."""
         names = {scheduler.task.key[1] for scheduler in stuck}
         others = [scheduler for name, scheduler in self.declared(partition) if name not in names]
         if not partition.schema.declared.tasks or not all(map(_has_finished, others)):
@@ -236,9 +240,9 @@ class Schedulers:
             if (error := explain.stranded(partition, scheduler.task)) is None:
                 continue
             for member in scheduler.idle:
-                if wait := member.stop_asking():
-                    wait.fail(error)
-                scheduler.membership.stir(member)
+                if parked := member.stop_asking():
+                    parked.fail(error)
+                scheduler.membership.mark_dirty(member)
             scheduler.advance()
 
 

@@ -1,4 +1,4 @@
-"""Stands between the controller and a sampler, whose faults must fail its own task only."""
+"""Calls a sampler and checks its answers, so that a faulty one fails only its own task."""
 
 import logging
 from collections.abc import Callable, Mapping, Sequence
@@ -67,10 +67,10 @@ class TableRows:
 
 
 class Choice(NamedTuple):
-    """A `Selection` that has been checked. `units` are what `batch_size` counts."""
+    """A `Selection` that has been checked. `size` is in rows or groups, as `batch_size` is."""
 
     ids: Ids
-    units: int
+    size: int
     sizes: list[int] | None
     kept: Mask | None
     probabilities: NDArray[np.float64] | None
@@ -82,13 +82,15 @@ class Choice(NamedTuple):
 
 
 class CheckedSampler:
+    """Wraps a sampler: validates its selections, and turns its exceptions into `TaskFault`."""
+
     def __init__(self, factory: SamplerFactory, config: TaskConfig, table: Table) -> None:
         self._name = config.sampler
         self._table = table
-        self.witness: (
+        self.recorder: (
             tuple[TaskKey, Callable[[facts.SamplerNotified | facts.SamplerSelected], None]] | None
         ) = None
-        """Hears of every call that changes the sampler."""
+        """The task, and the function that journals every call that changes the sampler."""
 
         try:
             self.inner = sampler = factory(**config.sampler_options)
@@ -99,62 +101,58 @@ class CheckedSampler:
                 f"sampler {config.sampler!r} refused "
                 f"sampler_options={config.sampler_options}: {error}"
             ) from error
-        if missing := [
-            it for it in ("add", "retag", "remove", "select") if not hasattr(sampler, it)
-        ]:
+        required = ("add", "retag", "remove", "select")
+        if missing := [name for name in required if not hasattr(sampler, name)]:
             raise ConfigError(
                 f"sampler {config.sampler!r} lacks {', '.join(missing)}: see `tqasync.Sampler`"
             )
 
     def order(self, epoch: int) -> Order | None:
-        """The order in which it takes rows that are ready in time, if that is known."""
+        """The order in which the sampler takes rows that are ready in time, if that is known."""
         if type(self.inner) is Shuffle:
             return self.inner.order(epoch)
         return FifoOrder() if type(self.inner) is Fifo else None
 
     def add(self, slots: Slots, *, returned: bool) -> None:
         if len(slots):
-            self._tell("return" if returned else "add", slots=slots)
+            self._record_call("return" if returned else "add", slots=slots)
             self._call("add", TableRows(self._table, slots, returned))
 
     def retag(self, slots: Slots) -> None:
         if len(slots):
-            self._tell("retag", slots=slots)
+            self._record_call("retag", slots=slots)
             self._call("retag", TableRows(self._table, slots))
 
     def remove(self, ids: Ids) -> None:
         if len(ids):
-            self._tell("remove", ids=ids)
+            self._record_call("remove", ids=ids)
             self._call("remove", ids)
 
     def remove_cleared(self, ids: Ids) -> None:
-        """The journal has heard of these, and of the rest of their clear, all at once."""
+        """Remove rows without journaling the call: the journal has their whole clear already."""
         if len(ids):
             self._call("remove", ids)
 
-    def _tell(
+    def _record_call(
         self,
         what: Literal["add", "return", "retag", "remove"],
         *,
         slots: Slots | None = None,
         ids: Ids | None = None,
     ) -> None:
-        if self.witness:
-            task, note = self.witness
-            note(
-                facts.SamplerNotified(
-                    task, what, self._table.ids[slots] if ids is None else ids.copy()
-                )
-            )
+        if self.recorder:
+            task, note = self.recorder
+            ids = self._table.ids[slots] if ids is None else ids.copy()
+            note(facts.SamplerNotified(task, what, ids))
 
-    def _chosen(self, request: Request | None, choice: Choice | None) -> Choice | None:
-        if choice and self.witness:
-            task, note = self.witness
+    def _record_choice(self, request: Request | None, choice: Choice | None) -> Choice | None:
+        if choice and self.recorder:
+            task, note = self.recorder
             note(facts.SamplerSelected(task, request, choice.digest))
         return choice
 
     def save(self) -> bytes | None:
-        """None if the sampler has no state to give, or fails to."""
+        """The sampler's encoded state, or None if it has none or fails to give it."""
         try:
             return encode(self._call("state_dict")) if hasattr(self.inner, "state_dict") else None
         except (TaskFault, TypeError, ValueError, OverflowError, RecursionError) as error:
@@ -182,14 +180,14 @@ class CheckedSampler:
         selection = self._call("select", request)
         if selection is None:
             return None
-        return self._chosen(request, self._checked(task, selection, request.size))
+        return self._record_choice(request, self._checked(task, selection, request.size))
 
     def shed(self, task: Task) -> Choice | None:
         """The rows that the sampler drops as soon as others come."""
         dropped = self._call("shed") if hasattr(self.inner, "shed") else None
         if dropped is None:
             return None
-        return self._chosen(None, self._checked(task, Selection(dropped=dropped), 0))
+        return self._record_choice(None, self._checked(task, Selection(dropped=dropped), 0))
 
     def _checked(self, task: Task, selection: object, size: int) -> Choice | None:
         if not isinstance(selection, Selection):
@@ -197,7 +195,7 @@ class CheckedSampler:
         if not isinstance(selection.dropped, (dict, Mapping)):
             raise self.fault(f"dropped {selection.dropped!r:.80}, not a mapping of ids by reason")
         ids = self._array(selection.ids, np.int64)
-        dropped = {str(why): self._array(it, np.int64) for why, it in selection.dropped.items()}
+        dropped = {str(why): self._array(rows, np.int64) for why, rows in selection.dropped.items()}
         sizes = None if selection.sizes is None else self._array(selection.sizes, np.int64).tolist()
         kept = probabilities = None
         if selection.kept is not None:
@@ -208,8 +206,8 @@ class CheckedSampler:
         if sizes is not None and (sum(sizes) != len(ids) or min(sizes, default=1) < 1):
             raise self.fault(f"cut {len(ids)} rows into groups of {sizes}")
         if count > size:
-            units = "rows" if sizes is None else "groups"
-            raise self.fault(f"selected {count} {units} for a step of {size}")
+            counted = "rows" if sizes is None else "groups"
+            raise self.fault(f"selected {count} {counted} for a step of {size}")
 
         named = np.concatenate([ids, *dropped.values()]) if dropped else ids
         if task.states[self._table.slots_of(named)].tobytes().count(READY) < len(named):

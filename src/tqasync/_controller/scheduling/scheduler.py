@@ -1,88 +1,118 @@
 """Forms a task's steps, offers them ahead of time, and tells each member when to begin or end.
 
-An offer only lets a member fetch. It needs `Begin` to yield the step, so the dealer can take an
-offer back from a member that is busy or stopped, and knows exactly which rows were delivered.
+The state machine of a step's life:
+
+1. A step is formed for one cohort, when a member has room to prefetch or asks for one. The step
+   leases its rows, and pins their cells as they are then.
+2. An offer only lets a member fetch. The member needs `Begin` to yield the step, so the scheduler
+   can revoke an offer to one that is busy or stopped, and knows exactly which rows were delivered.
+3. A step gets its number when its first member begins it.
+4. A step is finished when every rank of its cohort has settled its share (`acks.py`).
+5. A step that cannot finish is undone (`membership.py`). Its open rows return to the sampler, and
+   a later step takes its number, unless it was stale.
+
+    State     Event                                Facts, and [messages]               Next state
+    --------  -----------------------------------  ----------------------------------  ----------
+    (none)    the sampler selects rows             StepFormed                          formed
+    formed    a member has credit                  [Offer]                             formed
+    formed    the first member begins it           StepStarted, LeaseGranted, [Begin]  started
+    formed    a row goes stale, a group breaks,    RowsReturned, StepRetired,          undone
+              or another cohort's member is idle   [Revoke]
+    started   another member begins it             LeaseGranted, [Begin]               started
+    started   a share is settled, not the last     LeaseEnded, ShareAcked              started
+    started   the last share is settled            LeaseEnded, RowsFinished,           finished
+                                                   StepRetired
+    either    a lockstep member is lost, and the   AcksReset, [Evict]                  the same
+              cohort's steps are all whole
+    either    a member is lost in any other case   AcksReset, RowsReturned,            undone
+                                                   StepRetired, [Evict]
+
+`Task.steps` holds the formed and the started steps, and `Task.unstarted` the formed ones. Under
+`replicas=None` rule 4 does not apply: a step stays until its rows are cleared.
 """
 
 from bisect import bisect_left
 from functools import partial
 
 from tqasync import _wire as wire
-from tqasync._controller.scheduling import explain as diagnosis
-from tqasync._controller.scheduling import locality
-from tqasync._controller.scheduling import progress as headway
+from tqasync._controller.scheduling import explain, locality
 from tqasync._controller.scheduling.acks import AckHandler
 from tqasync._controller.scheduling.members import Cohort, Member
 from tqasync._controller.scheduling.membership import Membership
 from tqasync._controller.scheduling.readiness import ReadinessTracker
-from tqasync._controller.scheduling.sampler_host import CheckedSampler, TaskFault
-from tqasync._controller.scheduling.steps import form
+from tqasync._controller.scheduling.sampler_host import CheckedSampler, Choice, TableRows, TaskFault
 from tqasync._controller.sessions import ParkedRequest
 from tqasync._controller.state import facts
-from tqasync._controller.state.feed_offsets import with_landmark
+from tqasync._controller.state.feed_offsets import with_feed_offset
 from tqasync._controller.state.ledger import Ledger
 from tqasync._controller.state.partition import Partition
 from tqasync._controller.state.progress import mark_of
-from tqasync._controller.state.task import READY, WAITING, Step, Task
-from tqasync.errors import ConfigError, Error
+from tqasync._controller.state.task import LEASED, READY, WAITING, Step, Task
+from tqasync._formatting import show_rows
+from tqasync._schema import field_key, show_field
+from tqasync.errors import ConfigError, Error, SchemaError
 from tqasync.protocols import Request
+from tqasync.samplers._packing import pack
 
 
 class TaskScheduler:
+    """Forms one task's steps, and delivers them to its members."""
+
     def __init__(self, ledger: Ledger, partition: Partition, task: Task) -> None:
         self._ledger = ledger
         self.partition = partition
         self.task = task
         self.membership = Membership(ledger, partition, task)
-        self.settling = AckHandler(ledger, self.membership)
-        self.pool: ReadinessTracker | None = None
+        self.acks = AckHandler(ledger, self.membership)
+        self.readiness: ReadinessTracker | None = None
         self.latest: tuple[int, list[int] | None] | None = None
         """The partition's version when the last step started, and those of that step's rows."""
 
         # Members that want a new step, in the order in which they are served:
         self._overdue: dict[Member, None] = {}  # idle for longer than `max_wait`
         self.idle: dict[Member, None] = {}  # asking, with nothing to begin
-        self._hungry: dict[Member, None] = {}  # with room to prefetch
+        self._prefetching: dict[Member, None] = {}  # with room to prefetch
         self._crowded = self._warned = False
 
     def use(self, sampler: CheckedSampler | None) -> None:
-        if self.pool:
-            self.pool.close()
+        """Replace the task's sampler, or discard it."""
+        if self.readiness:
+            self.readiness.close()
         self._ledger.note(facts.SamplerReplaced(self.task.key, anew=sampler is not None))
-        self.pool = (
-            None
-            if sampler is None
-            else ReadinessTracker(self._ledger, self.partition, self.task, sampler)
-        )
+        self.readiness = None
+        if sampler is not None:
+            self.readiness = ReadinessTracker(self._ledger, self.partition, self.task, sampler)
 
     def ask(self, member: Member, request: int, timeout: float | None) -> None:
+        """Park a member's request for its next step."""
+
         def withdraw() -> None:
             member.stop_asking()
-            self.membership.stir(member)
+            self.membership.mark_dirty(member)
 
         if member.params.manual and member.leases:
             # Padding needs no ack from a consumer that acks row by row.
             step = next(reversed(member.leases.values())).step
             if step.padding:
-                self.settling.ack(member, step.id, step.padding)
-        explain = partial(diagnosis.of_consumer, self.partition, self.membership, member)
+                self.acks.ack(member, step.id, step.padding)
+        why = partial(explain.describe_member, self.partition, self.membership, member)
         member.revoked = 0
-        member.asking = ParkedRequest(member.session, request, timeout, explain, withdraw)
+        member.asking = ParkedRequest(member.session, request, timeout, why, withdraw)
         if member.params.max_wait is not None:
             clock = member.session.clock
             when = clock.now + member.params.max_wait
-            member.patience = clock.at(when, partial(self.membership.stir, member))
-        self.membership.stir(member)
+            member.max_wait_timer = clock.at(when, partial(self.membership.mark_dirty, member))
+        self.membership.mark_dirty(member)
 
     def fail(self, error: Error) -> None:
         """Evict every member, and give their rows back."""
         self.membership.evict(self.membership.members.values(), error)
         self.membership.reset()
         self.use(None)
-        self._deal()
+        self._schedule()
 
     def make_room(self) -> bool:
-        """The queue is full. Form a step if the sampler was only holding out for more rows."""
+        """Form a step if the queue is full and the sampler is only holding out for more rows."""
         task, before = self.task, self._ledger.next_step
         if not self.is_starved or task.count(READY) < task.config.step_size:
             return False
@@ -102,30 +132,31 @@ class TaskScheduler:
         return True
 
     def advance(self) -> None:
-        """Do all that can be done now."""
+        """Form, offer and begin all the steps that can be. A `TaskFault` fails the task."""
         try:
-            self._deal()
+            self._schedule()
         except TaskFault as fault:
             self.fail(ConfigError(f"{self.task} {fault}", ids=fault.ids))
 
-    def _deal(self) -> None:
+    def _schedule(self) -> None:
         dirty = self.membership.dirty
         while True:
             self.membership.undo_draws()
-            if self.pool and self.pool.refresh() and self.membership.undo_spoilt():
+            if self.readiness and self.readiness.refresh() and self.membership.undo_invalid():
                 continue
             if dirty:
                 members = list(dirty)
                 dirty.clear()
                 for member in members:
                     self._serve(member)
-            elif not (self._form() or self._recall() or self._conclude()):
+            elif not (self._form_step() or self._undo_prefetched() or self._end_streams()):
                 return
 
     # One member
 
     def _serve(self, member: Member) -> None:
-        for wanting in (self._overdue, self.idle, self._hungry):
+        """Send a member its offers, answer its request if possible, and note what it wants."""
+        for wanting in (self._overdue, self.idle, self._prefetching):
             wanting.pop(member, None)
         if not member.attached:
             return
@@ -140,10 +171,10 @@ class TaskScheduler:
             self._end(member)
         if member.cohort.closed or len(queue) >= member.credit:
             return
-        self._hungry[member] = None
+        self._prefetching[member] = None
         if member.asking and not queue and member.may_take(self.task.config.batch_size):
             self.idle[member] = None
-            if member.patience and not member.patience.action:
+            if member.max_wait_timer and not member.max_wait_timer.action:
                 self._overdue[member] = None
 
     def _offer(self, member: Member) -> None:
@@ -155,6 +186,7 @@ class TaskScheduler:
             self.offer(member, step)
 
     def offer(self, member: Member, step: Step) -> None:
+        """Send a member the metadata and the layout of its share of a step."""
         positions = member.positions(step)
         rows = slice(positions.start, positions.stop)
         first, stop = bisect_left(step.padding, rows.start), bisect_left(step.padding, rows.stop)
@@ -182,38 +214,41 @@ class TaskScheduler:
         self._ledger.apply(facts.LeaseGranted(self.task.key, member.stream, step.id))
         member.offered -= 1
         member.refused = None
-        wait = member.stop_asking()
-        assert wait is not None
+        parked = member.stop_asking()
+        assert parked is not None
         assert step.number is not None
-        member.pace.note(wait.since, member.session.clock.now)
-        progress = headway.of(self.partition, self.task, member)
-        wait.answer(wire.Begin(wait.request, step.id, step.number, step.position, progress))
+        member.timer.note(parked.since, member.session.clock.now)
+        progress = _progress_of(self.partition, self.task, member)
+        parked.answer(wire.Begin(parked.request, step.id, step.number, step.position, progress))
 
     def _refuse(self, member: Member, step: Step, fault: wire.ErrorInfo) -> None:
-        if not self.membership.is_current(step):  # the rows have been mended or cleared
-            self.membership.undo([it for it in member.queue if it.number is None])
-        elif wait := member.stop_asking():
+        """Raise a faulty step's error in the member, unless the step can be formed anew."""
+        if not self.membership.is_current(step):  # the rows have been updated or cleared
+            self.membership.undo([queued for queued in member.queue if queued.number is None])
+        elif parked := member.stop_asking():
             member.refused = fault.error()
-            wait.fail(member.refused)
+            parked.fail(member.refused)
 
     def _end(self, member: Member) -> bool:
+        """End a member's stream, unless it must ack first. Returns whether it ended."""
         if member.leases and member.params.manual and member.params.max_unacked:
             return False
-        if wait := member.stop_asking():
-            wait.answer(wire.End(wait.request, headway.of(self.partition, self.task, member)))
+        if parked := member.stop_asking():
+            parked.answer(wire.End(parked.request, _progress_of(self.partition, self.task, member)))
         self._ledger.apply(facts.StreamEnded(self.task.key, member.stream))
-        self.membership.stir(member)
+        self.membership.mark_dirty(member)
         if not member.leases:
             self.membership.leave(member)
         return True
 
     # The whole task. Each of these says whether it changed anything.
 
-    def _form(self) -> bool:
-        member = next(iter(self._overdue or self.idle or self._hungry), None)
-        if member is None or self.pool is None or self.pool.fields is None:
+    def _form_step(self) -> bool:
+        """Ask the sampler for a step, for the member that needs one most."""
+        member = next(iter(self._overdue or self.idle or self._prefetching), None)
+        if member is None or self.readiness is None or self.readiness.fields is None:
             return False
-        if self.task.goal or self.pool.clears:
+        if self.task.goal or self.readiness.clears:
             return False
         task, config = self.task, self.task.config
         # A tail is dropped only for a member that asks: until then rows may still join it.
@@ -225,50 +260,53 @@ class TaskScheduler:
             flush=flush,
             epoch=task.key[2],
             crowded=self._crowded,
-            reach=self.pool.reach,
+            reach=self.readiness.reach,
         )
-        if isinstance(by_host := self.pool.sampler.inner, locality.FifoByHost):
+        if isinstance(by_host := self.readiness.sampler.inner, locality.FifoByHost):
             by_host.serve(member, self.membership.members.values())
-        choice = self.pool.sampler.select(task, request)
+        choice = self.readiness.sampler.select(task, request)
         if choice is None:
             if last and (left := task.count(READY)):
-                raise self.pool.sampler.fault(f"neither selects nor drops the last {left} rows")
+                raise self.readiness.sampler.fault(
+                    f"neither selects nor drops the last {left} rows"
+                )
             return False
         for reason, rows in choice.dropped.items():
             self._ledger.apply(facts.RowsDropped(task.key, rows, reason))
-        if last and config.tail == "drop" and choice.units < config.step_size:
+        if last and config.tail == "drop" and choice.size < config.step_size:
             leaving = choice.ids if choice.kept is None else choice.ids[~choice.kept]
             self._ledger.apply(facts.RowsDropped(task.key, leaving, "tail"))
-        elif choice.units:
+        elif choice.size:
             step, cohort = self._ledger.next_step, member.cohort
             if self.partition.blobs.has_units and not config.lockstep:
-                wanting = self._overdue or self.idle or self._hungry
+                wanting = self._overdue or self.idle or self._prefetching
                 cohort = locality.nearest(self.partition, config, choice.ids, wanting)
-            slots, order = task.table.slots_of(choice.ids), self.pool.order
+            slots, order = task.table.slots_of(choice.ids), self.readiness.order
             mark = mark_of(task.table, slots, order)
-            mark = with_landmark(self._ledger, self.partition, slots, order, mark)
-            self._ledger.apply(form(task, step, cohort.name, self.pool.fields, choice, mark))
-            self._hand_out(task.steps[step], cohort)
+            mark = with_feed_offset(self._ledger, self.partition, slots, order, mark)
+            self._ledger.apply(
+                _build_step(task, step, cohort.name, self.readiness.fields, choice, mark)
+            )
+            self._enqueue(task.steps[step], cohort)
         return True
 
-    def _hand_out(self, step: Step, cohort: Cohort) -> None:
+    def _enqueue(self, step: Step, cohort: Cohort) -> None:
         for member in cohort.members:
             member.queue.append(step)
             self.membership.dirty[member] = None
 
-    def _recall(self) -> bool:
-        """Take a step that another lane has only prefetched, for a member with nothing to do."""
+    def _undo_prefetched(self) -> bool:
+        """Undo a step that another cohort has only prefetched, for a member that is idle."""
         for step in self.task.unstarted.values() if self.idle else ():
             # How many rows make a step of groups is not known ahead, so an idle member may find
             # it too large for its `max_unacked` as well, and the two would pass it back and forth.
-            if not (
-                self.task.grouped and any(it.asking for it in self.membership.readers_of(step))
-            ):
+            readers = self.membership.readers_of(step)
+            if not (self.task.grouped and any(member.asking for member in readers)):
                 self.membership.undo([step])
                 return True
         return False
 
-    def _conclude(self) -> bool:
+    def _end_streams(self) -> bool:
         """End the streams that no row can still reach."""
         task = self.task
         if not self.idle or not self._complete or task.count(READY):
@@ -277,7 +315,7 @@ class TaskScheduler:
         for member in list(self.idle):
             cohort = member.cohort
             elsewhere = len(task.steps) - len(task.cohorts.get(cohort.name, ()))
-            may_return = elsewhere and cohort.seats is not None
+            may_return = elsewhere and cohort.size is not None
             if (member.leases or not may_return) and self._end(member):
                 ended = True
                 if not cohort.closed:
@@ -303,26 +341,109 @@ class TaskScheduler:
     @property
     def can_step(self) -> bool:
         """Whether some consumer could begin a step without any further row."""
-        if (
-            any(member.queue for member in self.membership.members.values())
-            or self._awaits_a_rank_id
-        ):
+        if any(member.queue for member in self.membership.members.values()) or self._awaits_a_rank:
             return True
-        return not self._hungry and self.task.count(READY) >= self.task.config.step_size
+        return not self._prefetching and self.task.count(READY) >= self.task.config.step_size
 
     @property
     def is_starved(self) -> bool:
         """Whether all consumers wait, and nothing but a new row or field would let one go on."""
         members = [member for member in self.membership.members.values() if not member.ended]
-        if not members or len(self.idle) < len(members) or self._awaits_a_rank_id:
+        if not members or len(self.idle) < len(members) or self._awaits_a_rank:
             return False
-        if any(it.params.manual and it.leases for it in self.membership.members.values()):
+        attached = self.membership.members.values()
+        if any(member.params.manual and member.leases for member in attached):
             return False
-        return not (
-            self.task.count(READY) and any(it.params.max_wait is not None for it in members)
-        )
+        will_flush = (member.params.max_wait is not None for member in members)
+        return not (self.task.count(READY) and any(will_flush))
 
     @property
-    def _awaits_a_rank_id(self) -> bool:
+    def _awaits_a_rank(self) -> bool:
         cohorts = (self.membership.cohorts[name] for name in self.task.cohorts)
-        return any(len(cohort.members) < (cohort.seats or 0) for cohort in cohorts)
+        return any(len(cohort.members) < (cohort.size or 0) for cohort in cohorts)
+
+
+def _build_step(
+    task: Task,
+    step: int,
+    cohort: str,
+    fields: tuple[str, ...],
+    choice: Choice,
+    mark: wire.Watermark,
+) -> facts.StepFormed:
+    """Pack a sampler's choice into shares, and return the fact that forms the step.
+
+    A step whose rows do not suit the configuration is formed too, so that every rank raises at it.
+    """
+    config, lengths, totals, fault = task.config, None, {}, None
+    if config.balance or config.totals:
+        rows = TableRows(task.table, task.table.slots_of(choice.ids))
+        try:
+            totals = _totals(task, rows)
+            lengths = _lengths(task, rows) if config.balance else None
+        except Error as error:
+            fault = wire.ErrorInfo.of(error)
+    order, padding, shares = pack(len(choice.ids), config, choice.sizes, lengths)
+    return facts.StepFormed(
+        task=task.key,
+        step=step,
+        cohort=cohort,
+        fields=fields,
+        ids=choice.ids[order],
+        padding=padding,
+        shares=shares,
+        kept=None if choice.kept is None else choice.kept[order],
+        probabilities=None
+        if choice.probabilities is None
+        else choice.probabilities[order].tolist(),
+        totals=totals,
+        fault=fault,
+        mark=mark,
+    )
+
+
+def _lengths(task: Task, rows: TableRows) -> list[int]:
+    name, limit = task.config.balance or "", task.config.max_tokens
+    lengths = rows.lengths(field_key(name))
+    if limit is not None and lengths.max() > limit:
+        slots = rows.slots[lengths > limit]
+        ids, keys = task.table.names(slots)
+        raise ConfigError(
+            f"{task} in partition {task.key[0]!r} has max_tokens={limit}, but {show_field(name)} "
+            f"is up to {lengths.max()} long in {show_rows(ids, keys)}: raise max_tokens, or "
+            "clear these rows",
+            ids=ids,
+            keys=keys,
+        )
+    return list(lengths.tolist())
+
+
+def _totals(task: Task, rows: TableRows) -> dict[str, int | float]:
+    totals: dict[str, int | float] = dict.fromkeys(task.config.totals, 0)
+    for id, tags in zip(rows.ids.tolist(), rows.tags if totals else (), strict=False):
+        for name in totals:
+            if not (isinstance(tags[name], int | float) and abs(totals[name] + tags[name]) < 2**63):
+                raise SchemaError(
+                    f"{task} totals tag {name!r}, but row id {id} has {tags[name]!r:.40}: "
+                    "update it to a finite number, or clear the row",
+                    ids=[id],
+                )
+            totals[name] += tags[name]
+    return totals
+
+
+def _progress_of(partition: Partition, task: Task, member: Member) -> wire.TaskProgress | None:
+    """How far a member has come through its task, or None unless it shows a progress bar.
+
+    Rows that are only prefetched, or in steps by which it lags, are still ahead.
+    """
+    if not member.params.progress:
+        return None
+    ahead = {*task.unstarted.values(), *member.queue}
+    settled = task.done + task.dropped.total()
+    if task.replays:  # rows are drawn again and again, so there is no total
+        begun = (step for step in task.steps.values() if step not in ahead)
+        return wire.TaskProgress(task.acked + sum(int(step.open.sum()) for step in begun))
+    rows = settled + max(task.count(LEASED) - sum(int(step.open.sum()) for step in ahead), 0)
+    total = settled + task.count(LEASED) + task.count(READY) + task.count(WAITING)
+    return wire.TaskProgress(rows, total if partition.sealed else None)

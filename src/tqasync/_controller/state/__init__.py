@@ -1,1 +1,1 @@
-"""What the controller remembers. It changes only when the ledger applies a fact."""
+"""The controller's state: the ledger, its parts, and the facts that change it."""

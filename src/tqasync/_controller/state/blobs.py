@@ -1,4 +1,4 @@
-"""Counts the references to each blob, and the bytes that blobs hold."""
+"""Counts the references to each blob, and frees a blob when its last reference goes."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, KeysView
@@ -41,7 +41,7 @@ class BlobRecord(NamedTuple):
 
 
 class BlobRefCounts:
-    """Numbers the live blobs. A reference is a cell: of a row, of a step or of a reader.
+    """Numbers the live blobs, and counts the cells of rows, steps and readers that use each.
 
     Numbers are reused and names are not. Number 0 stands for a missing cell.
 
@@ -59,11 +59,11 @@ class BlobRefCounts:
         self.has_units = False
         """Whether blobs may lie on several hosts."""
 
-        self.places: frozenset[str] | None = None
+        self.live_units: frozenset[str] | None = None
         """With the memory backend, the units that are alive, and the spill."""
 
         self.garbage: list[str] = []
-        """Blobs that nothing refers to any more, for the core to delete from storage."""
+        """Blobs that nothing refers to any more, for the driver to delete from storage."""
 
     @property
     def names(self) -> KeysView[str]:
@@ -73,7 +73,7 @@ class BlobRefCounts:
         return ((number, entry) for number, entry in enumerate(self._entries) if entry)
 
     def by_number(self) -> list[BlobRecord | None]:
-        """A copy, which later changes leave as it is."""
+        """A copy of the records, indexed by blob number. Later changes do not affect it."""
         return self._entries[:]
 
     def live(self) -> NDArray[np.bool_]:
@@ -83,13 +83,15 @@ class BlobRefCounts:
         return live
 
     def counts_elsewhere(self, name: str, usage: Usage) -> bool:
+        """Whether the blob counts against another partition's capacity."""
         entry = self._entries[self._numbers.get(name, 0)]
         return entry is not None and entry.usage is not usage
 
     def is_lost(self, name: str) -> bool:
-        return self.places is not None and unit_of(name) not in self.places
+        return self.live_units is not None and unit_of(name) not in self.live_units
 
     def add(self, name: str, nbytes: int, extent: int, usage: Usage, references: int) -> int:
+        """Register a blob, or a further part of a shared one, and return its number."""
         self._count(name, nbytes)
         if (number := self._numbers.get(name)) and (entry := self._entries[number]):
             _, counted, before, usage = entry
@@ -120,6 +122,7 @@ class BlobRefCounts:
             self._references[number] += count
 
     def release(self, numbers: NDArray[Any]) -> None:
+        """Drop one reference for each number. A blob with none left becomes garbage."""
         references = self._references
         for number, count in _tally(numbers).items():
             references[number] -= count
@@ -138,20 +141,21 @@ class BlobRefCounts:
         if total := self.bytes_by_unit.pop(unit, 0) + nbytes:
             self.bytes_by_unit[unit] = total
 
-    def let_go(self, names: Iterable[str]) -> None:
-        """No further write will name these blobs."""
+    def discard(self, names: Iterable[str]) -> None:
+        """Stop keeping these blobs for later writes. Those that no cell uses become garbage."""
         for name in names:
             self.kept_for.pop(name, None)
             if name not in self._numbers:
                 self.garbage.append(name)
 
-    def part_with(self, session: str) -> None:
-        self.let_go([name for name, writer in self.kept_for.items() if writer == session])
+    def discard_shared_by(self, session: str) -> None:
+        self.discard([name for name, writer in self.kept_for.items() if writer == session])
 
     def in_use(self, name: str) -> bool:
         return name in self._numbers
 
     def named_in(self, cells: Cells) -> dict[int, str]:
+        """The name of each blob that these cells use, by number."""
         numbers = _tally(cells[..., BLOB])
         return {number: entry.name for number in numbers if (entry := self._entries[number])}
 

@@ -1,7 +1,7 @@
-"""Every change to the ledger, as a typed fact.
+"""Defines the facts: the typed changes to the ledger, which the journal stores.
 
-A fact has been checked before it is stated, so applying it cannot fail, and applying the same
-facts to an empty ledger gives the same ledger. Sockets and waiting calls are not facts: clients
+A fact has been checked before it is applied, so applying it cannot fail, and applying the same
+facts to an empty ledger gives the same ledger. Sockets and parked requests are not facts: clients
 bring them again.
 
 The journal stores each fact as its `tag` followed by its attributes in order, with no names. So
@@ -45,14 +45,14 @@ class SessionOpened(SessionFact, tag="Connected", frozen=True):
 
 
 class SessionClosed(SessionFact, tag="Departed", frozen=True):
-    """Unless `tidy`, the client may have left blobs of which the controller has not heard."""
+    """A session ended. Unless `clean`, its client may have left orphan blobs."""
 
     session: str
-    tidy: bool
+    clean: bool
 
 
 class BlobShared(SessionFact, tag="Shared", frozen=True):
-    """Further writes of this session may name the blob."""
+    """A blob is kept, since further writes of this session may name it."""
 
     session: str
     blob: str
@@ -100,11 +100,11 @@ class RowsCleared(PartitionFact, tag="Cleared", frozen=True):
 
 class GroupOpened(PartitionFact, tag="Entered", frozen=True):
     key: GroupKey
-    entrant: GroupOwner
+    owner: GroupOwner
 
 
 class GroupClosed(PartitionFact, tag="Exited", frozen=True):
-    """An entered group is complete, or else dropped."""
+    """An open group was completed, or else dropped."""
 
     group: int
     complete: bool
@@ -127,7 +127,7 @@ class PartitionSealed(PartitionFact, tag="Sealed", frozen=True):
 
 
 class PartitionUnsealed(PartitionFact, tag="Unsealed", frozen=True):
-    """A feed goes on whose owner had left it, which had failed the partition."""
+    """A partition takes rows again, because its feed was resumed or sent back."""
 
 
 class PartitionDeleted(PartitionFact, tag="Deleted", frozen=True):
@@ -139,7 +139,7 @@ class TaskFact(BaseFact, frozen=True):
 
 
 class TaskConfigured(TaskFact, tag="Planned", frozen=True):
-    """The task exists, and its steps follow this plan."""
+    """The task exists, and its steps follow this configuration."""
 
     config: TaskConfig
     grouped: bool = False
@@ -175,7 +175,7 @@ class StepRepeated(TaskFact, tag="Repeated", frozen=True):
 
 
 class ShareAcked(TaskFact, tag="Acked", frozen=True):
-    """One seat has settled its whole share of a step."""
+    """One rank has settled its whole share of a step."""
 
     step: int
     rank_id: RankId
@@ -189,7 +189,7 @@ class RowsConsumed(TaskFact, tag="Spent", frozen=True):
 
 
 class AcksReset(TaskFact, tag="Voided", frozen=True):
-    """The acks on a lane's unfinished steps no longer count, and nobody has its seats."""
+    """The acks on a cohort's unfinished steps no longer count, and its rank ids are free."""
 
     cohort: str
 
@@ -242,20 +242,20 @@ class UndoneStepCounted(TaskFact, tag="Recounted", frozen=True):
 
 
 class TaskRepositioned(TaskFact, tag="Moved", frozen=True):
-    """A task with no step under way starts again, to pass over the rows that this mark covers."""
+    """A task with no step under way starts again, and will skip the rows that `mark` covers."""
 
     mark: Watermark
 
 
 class FeedRepositioned(TaskFact, tag="Refed", frozen=True):
-    """A feed goes on in its empty partition at this place. The task has had all rows before it."""
+    """A feed resumes in its empty partition at this place. The task has had all earlier rows."""
 
     feed: str
     place: int
 
 
 class RowsSkipped(TaskFact, tag="Passed", frozen=True):
-    """These rows count as done, since a mark covers them. With the `last`, steps go on."""
+    """These rows count as done, since a loaded state covers them. After `last`, steps resume."""
 
     ids: Ids
     last: bool = False
@@ -294,20 +294,20 @@ class MemberLeft(TaskFact, tag="Left", frozen=True):
 
 
 class CohortClosed(TaskFact, tag="Closed", frozen=True):
-    """A lane takes no further step; or takes them again."""
+    """A cohort takes no further step or, if not `closed`, takes steps again."""
 
     cohort: str
     closed: bool
 
 
 class SamplerFact(BaseFact, frozen=True):
-    """These leave the ledger as it is. `rehearsal.py` makes a sampler's state of them."""
+    """A call to a sampler. It leaves the ledger unchanged, and is stored for `SamplerReplay`."""
 
     task: TaskKey
 
 
 class SamplerReplaced(SamplerFact, tag="Sampling", frozen=True):
-    """The task has let go of any sampler. With `anew`, it has a new one."""
+    """The task has discarded its sampler, if it had one. With `anew`, it has a new one."""
 
     anew: bool
 
@@ -319,7 +319,10 @@ class FieldsResolved(SamplerFact, tag="Resolved", frozen=True):
 
 
 class SamplerNotified(SamplerFact, tag="Told", frozen=True):
-    """With "empty", the sampler loses all the rows that it holds, and `ids` names none."""
+    """The sampler was told of rows.
+
+    With "empty", the sampler loses all the rows that it holds, and `ids` names none.
+    """
 
     what: Literal["add", "return", "retag", "remove", "empty"]
     ids: Ids

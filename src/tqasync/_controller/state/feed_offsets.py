@@ -1,4 +1,4 @@
-"""What a mark says of a partition's feed: which rows it gives, and from where to feed again."""
+"""Relates saved positions to feeds: which feed gave the rows, and at which batch to resume it."""
 
 from msgspec import msgpack
 from msgspec.structs import replace
@@ -18,14 +18,17 @@ OTHER_FEED = "its rows came from a feed with another source or other arguments, 
 
 def ordered_feed(ledger: Ledger, partition: Partition) -> FeedRecord | None:
     """The feed that alone decides the order of the partition's rows, if there is one."""
-    feeds = list(ledger.feeding.feeds.get(partition.name, {}).values())
+    feeds = list(ledger.feeds.records.get(partition.name, {}).values())
     alone = len(feeds) == 1 and (partition.schema.declared.producers or 1) == 1
     return feeds[0] if alone and feeds[0].params.ordered else None
 
 
-def recipe_of(ledger: Ledger, partition: Partition) -> int:
-    """Equal for feeds that put the same row in every place; 0 where there is no feed."""
-    feeds = ledger.feeding.feeds.get(partition.name)
+def feed_fingerprint(ledger: Ledger, partition: Partition) -> int:
+    """A fingerprint of the partition's feed, or 0 if it has none.
+
+    Feeds that put the same row in every place have the same fingerprint.
+    """
+    feeds = ledger.feeds.records.get(partition.name)
     if not feeds:
         return 0
     identity: object = next(iter(feeds.values())).first_run
@@ -35,16 +38,20 @@ def recipe_of(ledger: Ledger, partition: Partition) -> int:
 
 
 def is_of_other_feed(ledger: Ledger, partition: Partition, mark: Watermark) -> bool:
-    return bool(mark.recipe) and recipe_of(ledger, partition) not in (0, mark.recipe)
+    return bool(mark.recipe) and feed_fingerprint(ledger, partition) not in (0, mark.recipe)
 
 
-def with_landmark(
+def with_feed_offset(
     ledger: Ledger, partition: Partition, slots: Slots, order: Order | None, mark: Watermark
 ) -> Watermark:
-    """Adds the latest of a step's batches before which every row has had its turn."""
-    if partition.name not in ledger.feeding.feeds:
+    """Add the feed's fingerprint to a step's watermark, and the batch at which to resume.
+
+    That is the latest of the step's batches before which every row has been taken.
+    """
+    if partition.name not in ledger.feeds.records:
         return mark
-    mark, columns = replace(mark, recipe=recipe_of(ledger, partition)), partition.table.columns
+    mark = replace(mark, recipe=feed_fingerprint(ledger, partition))
+    columns = partition.table.columns
     if order is None or "batch" not in columns:
         return mark
     slots = slots[columns["base"][slots] <= order.start(mark.cursor)]
@@ -53,7 +60,10 @@ def with_landmark(
 
 
 def window_for(ledger: Ledger, partition: Partition, config: TaskConfig) -> int | None:
-    """Among all ready rows, a shuffle would depend on how far the feed happens to be ahead."""
+    """The default shuffle window for a task that reads an ordered feed in lockstep.
+
+    A shuffle of all ready rows would depend on how far the feed happens to be ahead.
+    """
     feed = ordered_feed(ledger, partition)
     if feed is None or not config.lockstep:
         return None

@@ -1,4 +1,4 @@
-"""What the ledger remembers of feeds, and of the passes of ranks over managed datasets."""
+"""The ledger's records of feeds, catalogs and passes, and the facts that change them."""
 
 from collections.abc import Iterable
 from typing import Literal, Self, TypeAlias, assert_never
@@ -12,7 +12,7 @@ FeedPhase: TypeAlias = Literal["running", "finished", "failed", "left"]
 
 
 class FeedRecord(Struct):
-    """One feed of a partition. Batches before `next` are in, and so are those `ahead`."""
+    """One feed of a partition. The batches before `next`, and those in `ahead`, are committed."""
 
     name: str = field(name="name")
     run: str = field(name="run")
@@ -38,7 +38,7 @@ class FeedRecord(Struct):
 
 
 class DatasetPass(Struct):
-    """One way through a dataset, in a partition of its own. Its seats are those of its task."""
+    """One way through a dataset, in a partition of its own. Its ranks are those of its task."""
 
     catalog: str = field(name="shelf")
     dataset: str = field(name="dataset")
@@ -46,13 +46,12 @@ class DatasetPass(Struct):
     task: str = field(name="task")
     shares: int = field(name="shares")
     replicas: int = field(name="replicas")
-    seated: dict[RankId, str] = field(
-        name="seated", default_factory=dict
-    )  # the session in each seat
+    entered: dict[RankId, str] = field(name="seated", default_factory=dict)
+    """The session of each rank that is in the pass."""
     left: set[RankId] = field(name="left", default_factory=set)
 
     @property
-    def seats(self) -> int:
+    def size(self) -> int:
         return self.shares * self.replicas
 
 
@@ -89,7 +88,7 @@ class FeedStarted(FeedFact, tag="FeedOpened", frozen=True):
 
 
 class FeedBatchCommitted(FeedFact, tag="Fed", frozen=True):
-    """A batch is in. Its rows, if it has any, are in the fact before this one."""
+    """A batch was committed. Its rows, if it has any, are in the preceding fact."""
 
     partition: str
     name: str
@@ -123,7 +122,7 @@ class ManagerJoined(FeedFact, tag="ManagerCame", frozen=True):
 
 
 class ManagerLeft(FeedFact, tag="ManagerWent", frozen=True):
-    """A shelf goes with its last manager."""
+    """A manager has left its catalog. The catalog is deleted with its last manager."""
 
     catalog: str
     manager: str
@@ -141,7 +140,11 @@ class PassOpened(FeedFact, tag="PassOpened", frozen=True):
 
 
 class PassEntered(FeedFact, tag="PassEntered", frozen=True):
-    """`rank` is a place in the job, and `seat` one in the pass. They differ if it is not split."""
+    """A rank has entered a pass.
+
+    `rank` identifies it in the job, and `rank_id` in the pass. They differ if the dataset is not
+    split.
+    """
 
     partition: str
     number: int
@@ -163,57 +166,57 @@ AnyFact: TypeAlias = (
 
 
 class FeedRegistry(Struct):
-    """All of it is plain data. Feeds and passes go by the name of their partition."""
+    """All feeds, passes and catalogs, as plain data. Feeds and passes are keyed by partition."""
 
-    feeds: dict[str, dict[str, FeedRecord]] = field(name="feeds", default_factory=dict)
+    records: dict[str, dict[str, FeedRecord]] = field(name="feeds", default_factory=dict)
     passes: dict[str, DatasetPass] = field(name="passes", default_factory=dict)
     catalogs: dict[str, Catalog] = field(name="shelves", default_factory=dict)
 
     def find(self, partition: str, run: str) -> FeedRecord | None:
-        for progress in self.feeds.get(partition, {}).values():
-            if progress.run == run:
-                return progress
+        for feed in self.records.get(partition, {}).values():
+            if feed.run == run:
+                return feed
         return None
 
     def forget(self, partition: str) -> None:
-        self.feeds.pop(partition, None)
+        self.records.pop(partition, None)
         self.passes.pop(partition, None)
 
     def without_clients(self) -> Self:
-        """For a checkpoint: each feed's position, for whoever opens that feed again."""
+        """A copy for a checkpoint: each feed's position, for whoever opens that feed again."""
         feeds = {
-            partition: {name: replace(it, run="", owner="") for name, it in feeds.items()}
-            for partition, feeds in self.feeds.items()
+            partition: {name: replace(feed, run="", owner="") for name, feed in feeds.items()}
+            for partition, feeds in self.records.items()
             if partition not in self.passes
         }
         return type(self)(feeds)
 
     def adopt(self, saved: Self, partitions: Iterable[str]) -> None:
-        """These partitions have been replaced by saved ones."""
+        """Take the saved records of these partitions, which a snapshot has replaced."""
         for name in partitions:
             self.forget(name)
-            if name in saved.feeds:
-                self.feeds[name] = saved.feeds[name]
+            if name in saved.records:
+                self.records[name] = saved.records[name]
         self.passes |= saved.passes
         self.catalogs |= saved.catalogs
 
     def apply(self, fact: AnyFact) -> None:
         match fact:
             case FeedBatchCommitted():
-                progress = self.feeds[fact.partition][fact.name]
-                progress.rows += fact.rows
-                progress.ahead.add(fact.number)
-                while progress.next in progress.ahead:
-                    progress.ahead.remove(progress.next)
-                    progress.next += 1
+                feed = self.records[fact.partition][fact.name]
+                feed.rows += fact.rows
+                feed.ahead.add(fact.number)
+                while feed.next in feed.ahead:
+                    feed.ahead.remove(feed.next)
+                    feed.next += 1
             case FeedStarted():
                 self._open(fact)
             case FeedEnded():
-                progress = self.feeds[fact.partition][fact.name]
-                progress.state, progress.reason = fact.state, fact.reason
+                feed = self.records[fact.partition][fact.name]
+                feed.state, feed.reason = fact.state, fact.reason
             case FeedAdopted():
-                progress = self.feeds[fact.partition][fact.name]
-                progress.owner, progress.process = fact.owner, fact.process
+                feed = self.records[fact.partition][fact.name]
+                feed.owner, feed.process = fact.owner, fact.process
             case ManagerJoined():
                 catalog = self.catalogs.setdefault(fact.catalog, Catalog(fact.key, fact.datasets))
                 catalog.managers[fact.manager] = fact.process
@@ -228,24 +231,21 @@ class FeedRegistry(Struct):
                     fact.catalog, fact.dataset, fact.epoch, fact.task, fact.shares, fact.replicas
                 )
             case PassEntered():
-                it = self.passes[fact.partition]
-                it.seated[fact.rank_id] = fact.session
-                self.catalogs[it.catalog].next.setdefault(it.dataset, {})[fact.rank] = (
-                    fact.number + 1
-                )
+                dataset_pass = self.passes[fact.partition]
+                dataset_pass.entered[fact.rank_id] = fact.session
+                catalog, dataset = self.catalogs[dataset_pass.catalog], dataset_pass.dataset
+                catalog.next.setdefault(dataset, {})[fact.rank] = fact.number + 1
                 if fact.shift is not None:
-                    self.catalogs[it.catalog].shifts.setdefault(it.dataset, {})[fact.rank] = (
-                        fact.shift
-                    )
+                    catalog.shifts.setdefault(dataset, {})[fact.rank] = fact.shift
             case PassLeft():
-                it = self.passes[fact.partition]
-                it.seated.pop(fact.rank_id, None)
-                it.left.add(fact.rank_id)
+                dataset_pass = self.passes[fact.partition]
+                dataset_pass.entered.pop(fact.rank_id, None)
+                dataset_pass.left.add(fact.rank_id)
             case _:
                 assert_never(fact)
 
     def _open(self, fact: FeedStarted) -> None:
-        at, feeds = fact.position, self.feeds.setdefault(fact.partition, {})
+        at, feeds = fact.position, self.records.setdefault(fact.partition, {})
         new = FeedRecord(
             fact.name, at.run, fact.owner, fact.process, fact.params, at.next, set(at.ahead)
         )

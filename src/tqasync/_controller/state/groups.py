@@ -1,19 +1,19 @@
-"""What the ledger remembers of a partition's groups, and of the places that they take."""
+"""The ledger's records of a partition's groups, and of the admission slots that they take."""
 
 from collections import OrderedDict
 from collections.abc import Iterable
 
 from msgspec import Struct, field
 
-from tqasync._controller.state.incremental_work import SLICE, Chore
+from tqasync._controller.state.incremental_work import SLICE, SlicedWork
 from tqasync._wire import GroupKey, LeaseRef
 
-_REMEMBERED = 100_000
-_HOLLOW = 10_000
+_MAX_DROPPED_KEYS = 100_000
+_MAX_EMPTIED = 10_000
 
 
 class GroupOwner(Struct, frozen=True, array_like=True, gc=False):
-    """Who has entered a group, by which request, and with which prompt."""
+    """Who has opened a group, by which request, and with which prompt."""
 
     session: str
     request: int
@@ -26,45 +26,47 @@ class GroupRecord(Struct, eq=False):
     id: int = field(name="id")
     key: GroupKey = field(name="key")
     size: int | None = field(name="size")
-    """None for one that a producer has entered, and completes by leaving."""
+    """None for a group that a producer opens, and completes by closing."""
 
     ids: list[int] = field(name="ids", default_factory=list)
     live: int = field(name="live", default=0)
     oldest: int | None = field(name="oldest", default=None)
     complete: bool = field(name="complete", default=False)
     broken: bool = field(name="broken", default=False)
-    """It can never be whole: it was dropped, a row was cleared, or the seal came first."""
+    """The group can never be whole: it was dropped, lost a row, or the seal came first."""
 
     discarded: bool = field(name="discarded", default=False)
     """Its producer dropped it, which removed its rows."""
 
-    entrant: GroupOwner | None = field(name="entrant", default=None)
+    owner: GroupOwner | None = field(name="entrant", default=None)
 
 
 class GroupRegistry:
+    """Indexes one partition's groups by their stage: filling, waiting for a step, or started."""
+
     def __init__(self, last_id: int) -> None:
         self.running: dict[int, GroupRecord] = {}
-        """Entered, and not yet left."""
+        """Groups that a producer has opened and not yet closed."""
 
         self.sized: dict[GroupKey, GroupRecord] = {}
-        """Of a known size, until the last of their rows has come and gone."""
+        """Groups of a fixed size, until the last of their rows has come and gone."""
 
         self.filling: set[GroupRecord] = set()
-        """Of either kind, and neither complete nor broken."""
+        """Groups of either kind that are neither complete nor broken."""
 
         self.dropped: OrderedDict[GroupKey, None] = OrderedDict()
         """Keys whose late rows are discarded. A forgotten one starts a group that never fills."""
 
-        self.hollow: OrderedDict[GroupKey, None] = OrderedDict()
-        """Incomplete ones of `sized` with no row left. The latest are kept for their late rows."""
+        self.emptied: OrderedDict[GroupKey, None] = OrderedDict()
+        """Keys of incomplete `sized` groups with no row left. The latest are kept for late rows."""
 
-        # The places that `groups_per_version` counts:
+        # The admission slots that `groups_per_version` counts:
         self.waiting: set[GroupRecord] = set()  # in no step that has started
         self.started: set[GroupRecord] = set()  # in a step that started since the version last rose
         self.first_id, self.last_id = last_id + 1, last_id
 
     @property
-    def places_taken(self) -> int:
+    def slots_taken(self) -> int:
         return len(self.waiting) + len(self.started)
 
     def create(self, key: GroupKey, size: int | None) -> GroupRecord:
@@ -80,7 +82,7 @@ class GroupRegistry:
 
     def add_row(self, group: GroupRecord, id: int, version: int) -> None:
         if not group.live and group.size:
-            self.hollow.pop(group.key, None)
+            self.emptied.pop(group.key, None)
         group.ids.append(id)
         group.live += 1
         group.oldest = version if group.oldest is None else min(group.oldest, version)
@@ -92,29 +94,30 @@ class GroupRegistry:
         self.filling.discard(group)
         self._forget_if_over(group)
 
-    def spoil(self, group: GroupRecord) -> None:
+    def invalidate(self, group: GroupRecord) -> None:
         group.broken = True
         self.filling.discard(group)
         self.waiting.discard(group)
 
     def drop_key(self, key: GroupKey) -> GroupRecord | None:
+        """Discard later rows with this key, and return its fixed-size group, if any."""
         self.dropped[key] = None
-        if len(self.dropped) > _REMEMBERED:
+        if len(self.dropped) > _MAX_DROPPED_KEYS:
             self.dropped.popitem(last=False)
-        self.hollow.pop(key, None)
+        self.emptied.pop(key, None)
         return self.sized.pop(key, None)
 
-    def forget_all(self) -> Chore:
-        """Keep only the groups that are running. The chore lets go of the others."""
-        chore = _wear_down(self.sized, self.filling, self.waiting)
+    def forget_all(self) -> SlicedWork:
+        """Keep only the running groups. The returned work frees the others."""
+        work = _empty_in_slices(self.sized, self.filling, self.waiting)
         running = set(self.running.values())
         self.sized, self.filling, self.waiting = {}, self.filling & running, self.waiting & running
         self.dropped.clear()
-        self.hollow.clear()
-        return chore
+        self.emptied.clear()
+        return work
 
     def remove_rows(self, groups: Iterable[GroupRecord]) -> None:
-        """One row of each of these has left the table."""
+        """Count one removed row for each group given."""
         for group in groups:
             group.live -= 1
             self._forget_if_over(group)
@@ -125,9 +128,9 @@ class GroupRegistry:
             if self.sized.get(group.key) is group:
                 del self.sized[group.key]
         elif not group.live and self.sized.get(group.key) is group:
-            self.hollow[group.key] = None
-            if len(self.hollow) > _HOLLOW:
-                self.spoil(self.sized.pop(self.hollow.popitem(last=False)[0]))
+            self.emptied[group.key] = None
+            if len(self.emptied) > _MAX_EMPTIED:
+                self.invalidate(self.sized.pop(self.emptied.popitem(last=False)[0]))
 
     def start(self, groups: set[GroupRecord]) -> None:
         self.waiting -= groups
@@ -137,13 +140,15 @@ class GroupRegistry:
         self.started -= groups
         self.waiting |= {group for group in groups if group.live and not group.broken}
 
-    def vacate(self, groups: set[GroupRecord]) -> None:
+    def free_slots(self, groups: set[GroupRecord]) -> None:
+        """Free the admission slots of these groups."""
         self.waiting -= groups
         self.started -= groups
 
 
-def _wear_down(sized: dict[GroupKey, GroupRecord], *others: set[GroupRecord]) -> Chore:
-    removals = [(len(sized), sized.popitem), *((len(it), it.pop) for it in others)]
+def _empty_in_slices(sized: dict[GroupKey, GroupRecord], *others: set[GroupRecord]) -> SlicedWork:
+    """Empty these collections a slice at a time."""
+    removals = [(len(sized), sized.popitem), *((len(groups), groups.pop) for groups in others)]
     for count, remove in removals:
         for done in range(1, count + 1):
             remove()

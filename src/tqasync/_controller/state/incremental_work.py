@@ -1,11 +1,11 @@
-"""Work that follows the number of rows, done a little at a time between other requests."""
+"""Queues long work as generators, so that it runs in slices between other requests."""
 
 from collections import deque
 from collections.abc import Iterator
 from itertools import islice
 from typing import Final, TypeAlias
 
-Chore: TypeAlias = Iterator[None]
+SlicedWork: TypeAlias = Iterator[None]
 """A generator that yields after each slice of its work."""
 
 SLICE: Final = 2048
@@ -19,26 +19,28 @@ def slices(length: int) -> Iterator[slice]:
 
 
 class IncrementalWork:
-    """A chore is no fact, and need not outlive its process."""
+    """A queue of sliced work. It is not journaled, and need not outlive its process."""
 
     def __init__(self) -> None:
-        self._due: deque[Chore] = deque()
+        self._due: deque[SlicedWork] = deque()
 
     def __bool__(self) -> bool:
         return bool(self._due)
 
-    def start(self, chore: Chore) -> None:
-        """A short one is over when this returns."""
-        if _lasts(chore, _AT_ONCE):
-            self.add(chore)
+    def start(self, work: SlicedWork) -> None:
+        """Run the first few slices now, and queue the rest, if any."""
+        if _run_slices(work, _AT_ONCE):
+            self.add(work)
 
-    def add(self, chore: Chore) -> None:
-        self._due.append(chore)
+    def add(self, work: SlicedWork) -> None:
+        self._due.append(work)
 
-    def go_on(self) -> None:
-        if self._due and not _lasts(self._due[0], 1):
+    def run_slice(self) -> None:
+        """Run one slice of the oldest work."""
+        if self._due and not _run_slices(self._due[0], 1):
             self._due.popleft()
 
 
-def _lasts(chore: Chore, count: int) -> bool:
-    return len(list(islice(chore, count))) == count
+def _run_slices(work: SlicedWork, count: int) -> bool:
+    """Run up to `count` slices, and return whether there were that many."""
+    return len(list(islice(work, count))) == count

@@ -1,4 +1,4 @@
-"""All that must outlive a connection. It changes only through `apply`."""
+"""The ledger: the state that outlives a connection, and how each fact changes it."""
 
 from typing import assert_never
 
@@ -8,22 +8,27 @@ from msgspec.structs import replace
 from tqasync._controller.state import facts, feeds
 from tqasync._controller.state.blobs import BlobRefCounts, Usage
 from tqasync._controller.state.incremental_work import IncrementalWork
-from tqasync._controller.state.members import MemberRecord
 from tqasync._controller.state.partition import Partition
-from tqasync._controller.state.task import LEASED, READY, SETTLED, WAITING, Step, Task
+from tqasync._controller.state.task import LEASED, READY, SETTLED, WAITING, MemberRecord, Step, Task
 from tqasync._limits import Limits
 from tqasync._schema import Declaration
 from tqasync.protocols import Ids
 
 
 class Ledger:
+    """Holds the partitions, blobs, feeds and sessions, and applies facts to them.
+
+    Durable changes go through `apply`, except when a snapshot is loaded. Handlers change directly
+    only what a restart rebuilds, such as which rows are ready, readers' pins, and reservations.
+    """
+
     def __init__(self, limits: Limits | None = None) -> None:
         self.limits = limits or Limits()
         self.partitions: dict[str, Partition] = {}
         self.blobs = BlobRefCounts()
         self.usage = Usage()
-        self.chores = IncrementalWork()
-        self.feeding = feeds.FeedRegistry()
+        self.pending_work = IncrementalWork()
+        self.feeds = feeds.FeedRegistry()
         self.next_row = 0
         self.next_step = 0
         self.revision = 0
@@ -34,18 +39,18 @@ class Ledger:
         self.sessions: dict[str, str] = {}
         """Each client's process."""
 
-        self.untidy: list[str] = []
-        """Departed clients, whose stray blobs the core is to look for."""
+        self.orphan_writers: list[str] = []
+        """Departed clients, whose orphan blobs the driver is to look for."""
 
         self.journaled = False
         self.reloaded = False
-        """A checkpoint has changed the ledger in a way that no fact tells."""
+        """A restored checkpoint has changed the ledger in a way that no fact records."""
 
         self.facts: list[facts.Fact] = []
-        """Those applied since the rules last handed them on."""
+        """The facts applied since the state machine last returned its effects."""
 
         self.dirty: dict[str, None] = {}
-        """Partitions whose consumers may be able to go on."""
+        """Partitions whose consumers may be able to advance."""
 
     def ensure(self, name: str) -> Partition:
         """The partition of this name, which appears on first use."""
@@ -63,10 +68,12 @@ class Ledger:
         | facts.SamplerNotified
         | facts.SamplerSelected,
     ) -> None:
+        """Record a call to a sampler, if there is a journal."""
         if self.journaled:
             self.facts.append(fact)
 
     def apply(self, fact: facts.Fact) -> None:
+        """Change the ledger by one fact, which must already have been checked."""
         assert not isinstance(fact, facts.SamplerFact)
         self.facts.append(fact)
         if isinstance(fact, facts.TaskFact):
@@ -77,7 +84,7 @@ class Ledger:
             self._apply_to_sessions(fact)
             return
         if isinstance(fact, feeds.FeedFact):
-            self.feeding.apply(fact)
+            self.feeds.apply(fact)
             if isinstance(fact, feeds.FeedStarted | feeds.FeedEnded):
                 self.dirty[fact.partition] = None
             elif isinstance(fact, feeds.FeedBatchCommitted):
@@ -92,12 +99,12 @@ class Ledger:
             case facts.RowsWritten():
                 if not fact.fields.keys() <= partition.schema.fields.keys():
                     partition.table.add_fields(fact.fields)
-                    partition.fill.add_fields(fact.fields, partition.table.rows)
+                    partition.coverage.add_fields(fact.fields, partition.table.rows)
                     self.revise(partition, fields=partition.schema.fields | fact.fields)
                 self.next_row += partition.write(fact, self.next_row)
             case facts.RowsCleared():
                 if fact.ids is None:
-                    self.chores.start(partition.empty())
+                    self.pending_work.start(partition.empty())
                 else:
                     partition.clear(fact.ids)
             case facts.PartitionDeclared():
@@ -110,14 +117,14 @@ class Ledger:
                 partition.sealed |= fact.final
                 partition.error = partition.error or fact.error
                 if fact.final:
-                    partition.spoil(partition.groups.filling)
+                    partition.invalidate(partition.groups.filling)
             case facts.PartitionUnsealed():
                 partition.sealed, partition.error = False, None
             case facts.GroupOpened():
-                partition.groups.create(fact.key, None).entrant = fact.entrant
+                partition.groups.create(fact.key, None).owner = fact.owner
             case facts.GroupClosed():
                 group = partition.groups.running.pop(fact.group)
-                group.entrant = None
+                group.owner = None
                 if fact.complete:
                     partition.groups.complete(group)
                     partition.regroup([group])
@@ -133,17 +140,17 @@ class Ledger:
                 for task in partition.tasks.values():
                     for step in task.steps.values():
                         self.blobs.unpin(step.cells)
-                self.chores.start(partition.empty())
+                self.pending_work.start(partition.empty())
                 self.last_group = max(self.last_group, partition.groups.last_id)
-                self.feeding.forget(fact.partition)
+                self.feeds.forget(fact.partition)
                 del self.partitions[fact.partition]
             case _:
                 assert_never(fact)
 
     def _note_batch(self, fact: feeds.FeedBatchCommitted) -> None:
-        """Tell rows where their batch starts, while batch numbers and places go together."""
+        """Record in each row where its batch starts, while batch numbers and places agree."""
         table = self.partitions[fact.partition].table
-        feed = self.feeding.feeds[fact.partition][fact.name]
+        feed = self.feeds.records[fact.partition][fact.name]
         if feed.params.ordered and feed.rows == table.placed:
             slots = table.live(self.next_row - fact.rows)
             table.column("batch", np.int64)[slots] = fact.number
@@ -154,16 +161,17 @@ class Ledger:
             case facts.BlobShared():
                 self.blobs.kept_for[fact.blob] = fact.session
             case facts.BlobsDiscarded():
-                self.blobs.let_go(fact.blobs)
+                self.blobs.discard(fact.blobs)
             case facts.SessionOpened():
                 self.sessions[fact.session] = fact.process
             case facts.SessionClosed():
                 del self.sessions[fact.session]
-                self.blobs.part_with(fact.session)
-                if not fact.tidy:
-                    self.untidy.append(fact.session)
+                self.blobs.discard_shared_by(fact.session)
+                if not fact.clean:
+                    self.orphan_writers.append(fact.session)
 
     def revise(self, partition: Partition, **changes: object) -> None:
+        """Change a partition's schema, and give it a new revision."""
         self.revision += 1
         partition.schema = replace(partition.schema, revision=self.revision, **changes)
 
@@ -178,17 +186,17 @@ class Ledger:
         task = partition.tasks[fact.task]
         match fact:
             case facts.StepFormed():
-                self._form(partition, task, fact)
+                self._form_step(partition, task, fact)
             case facts.LeaseGranted():
-                task.attendance.present[fact.stream].begin(task.steps[fact.step])
+                task.member_records.present[fact.stream].begin(task.steps[fact.step])
             case facts.LeaseEnded():
-                task.attendance.present[fact.stream].relinquish(fact.step, fact.positions)
+                task.member_records.present[fact.stream].end_lease(fact.step, fact.positions)
             case facts.StepStarted():
                 step = task.steps[fact.step]
                 task.start(step, partition.version)
                 if task.grouped:
                     groups = partition.groups
-                    start = groups.start if partition.places else groups.vacate
+                    start = groups.start if partition.admission_slots else groups.free_slots
                     start(step.groups_at(range(len(step.ids))))
             case facts.StepRepeated():
                 task.redelivered += int(task.steps[fact.step].open.sum())
@@ -196,63 +204,66 @@ class Ledger:
                 step = task.steps[fact.step]
                 positions = step.close(fact.positions)
                 task.acked += len(positions) if fact.reason is None else 0
-                self._settle(partition, task, step.ids[step.leasing(positions)], fact.reason)
+                self._settle_rows(partition, task, step.ids[step.leasing(positions)], fact.reason)
             case facts.StepRetired():
                 step = task.steps[fact.step]
                 if step.number is not None and not fact.undone:
-                    task.progress[task.count_of(step)].finish(step.id)
+                    task.progress[task.counter_key(step)].finish(step.id)
                 task.retire(step, frees_number=fact.undone and not fact.stale)
                 self.blobs.unpin(step.cells)
             case facts.ShareAcked():
                 task.steps[fact.step].acked.add(fact.rank_id)
             case facts.RowsConsumed():
-                task.steps[fact.step].spent.update(fact.positions)
+                task.steps[fact.step].consumed.update(fact.positions)
             case facts.AcksReset():
                 for step in task.steps_in(fact.cohort):
                     step.acked.clear()
-                task.attendance.void(fact.cohort)
+                task.member_records.reset_cohort(fact.cohort)
             case facts.DeliveryFailed():
-                task.bounces[table.slots_of(fact.ids)] += 1
+                task.failures[table.slots_of(fact.ids)] += 1
             case facts.RowsReturned():
-                self._return(partition, task, task.steps[fact.step], fact.positions)
+                self._return_rows(partition, task, task.steps[fact.step], fact.positions)
             case facts.RowsDropped():
-                self._settle(partition, task, fact.ids, fact.reason)
+                self._settle_rows(partition, task, fact.ids, fact.reason)
             case facts.UndoneStepCounted():
-                self._recount(partition, task, fact)
+                self._count_undone_step(partition, task, fact)
             case facts.TaskRepositioned():
                 task.start_again(fact.mark)
             case facts.FeedRepositioned():
-                feed = self.feeding.feeds[partition.name][fact.feed]
+                feed = self.feeds.records[partition.name][fact.feed]
                 table.placed = feed.rows = task.done = fact.place
                 partition.sealed_by.discard(fact.feed)
             case facts.RowsSkipped():
-                self._settle(partition, task, fact.ids, None)
+                self._settle_rows(partition, task, fact.ids, None)
                 task.goal = None if fact.last else task.goal
             case facts.MemberJoined():
                 share = fact.params.rank_id[0] if task.config.lockstep else 0
                 process = self.sessions[fact.session]
-                joiner = MemberRecord(
+                record = MemberRecord(
                     fact.stream, fact.session, process, fact.params, fact.cohort, share
                 )
-                task.attendance.admit(joiner, seated=task.config.replicas is not None)
+                task.member_records.add(record, holds_rank_id=task.config.replicas is not None)
             case facts.StreamEnded():
-                task.attendance.present[fact.stream].ended = True
+                task.member_records.present[fact.stream].ended = True
             case facts.MemberLeft():
-                del task.attendance.present[fact.stream]
+                del task.member_records.present[fact.stream]
             case facts.CohortClosed():
-                closed = task.attendance.closed
+                closed = task.member_records.closed
                 (closed.add if fact.closed else closed.discard)(fact.cohort)
 
-    def _recount(self, partition: Partition, task: Task, fact: facts.UndoneStepCounted) -> None:
+    def _count_undone_step(
+        self, partition: Partition, task: Task, fact: facts.UndoneStepCounted
+    ) -> None:
+        """Count an undone step as finished after all."""
         slots = partition.table.slots_of(fact.ids)
-        if task.news:
-            task.news.removed.append(fact.ids[task.states[slots] == READY])
+        if task.changes:
+            task.changes.removed.append(fact.ids[task.states[slots] == READY])
         if task.grouped:
-            partition.groups.vacate(partition.groups_at(slots))
-        task.recount_step(fact.cohort, fact.step)
-        self._settle(partition, task, fact.ids, None)
+            partition.groups.free_slots(partition.groups_at(slots))
+        task.count_undone_step(fact.cohort, fact.step)
+        self._settle_rows(partition, task, fact.ids, None)
 
-    def _form(self, partition: Partition, task: Task, fact: facts.StepFormed) -> None:
+    def _form_step(self, partition: Partition, task: Task, fact: facts.StepFormed) -> None:
         table = partition.table
         slots = table.slots_of(fact.ids)
         step = Step(
@@ -274,35 +285,39 @@ class Ledger:
         self.next_step = fact.step + 1
         if fact.padding or fact.kept is not None:
             slots = slots[step.leasing(step.open.nonzero()[0])]
-        task.mark(slots, LEASED)
+        task.set_state(slots, LEASED)
         task.replays |= fact.kept is not None
         task.add(step)
 
-    def _return(self, partition: Partition, task: Task, step: Step, some: list[int] | None) -> None:
-        positions = step.close(some)
+    def _return_rows(
+        self, partition: Partition, task: Task, step: Step, chosen: list[int] | None
+    ) -> None:
+        """Make rows of a step (None: all that are open) available to the sampler again."""
+        positions = step.close(chosen)
         if step.number is not None:
             task.redelivered += len(positions)
         ids = step.ids[step.leasing(positions)]
-        task.mark(partition.table.slots_of(ids), WAITING)
-        if some is None and step.number is not None:
-            task.progress[task.count_of(step)].undo(step.id, ids)
-        if task.news:
-            task.news.returned.append(step.ids[positions])
+        task.set_state(partition.table.slots_of(ids), WAITING)
+        if chosen is None and step.number is not None:
+            task.progress[task.counter_key(step)].undo(step.id, ids)
+        if task.changes:
+            task.changes.returned.append(step.ids[positions])
         if step.groups:
             groups = [step.groups[position] for position in step.leasing(positions)]
             task.spared -= sum(group.discarded for group in groups if group)
             if task.grouped:
                 partition.groups.wait_again(step.groups_at(positions))
 
-    def _settle(self, partition: Partition, task: Task, ids: Ids, reason: str | None) -> None:
+    def _settle_rows(self, partition: Partition, task: Task, ids: Ids, reason: str | None) -> None:
+        """Mark rows as done, or as dropped for `reason`, and free those that no task needs."""
         slots = partition.table.slots_of(ids)
         if reason is None:
             task.done += len(ids)
         elif len(ids):
             task.dropped[reason] += len(ids)
             if task.grouped:
-                partition.groups.vacate(partition.groups_at(slots))
+                partition.groups.free_slots(partition.groups_at(slots))
             elif reason in ("failed", "tail"):
                 partition.abandon(slots)
-        task.mark(slots, SETTLED)
+        task.set_state(slots, SETTLED)
         partition.free_settled(slots)

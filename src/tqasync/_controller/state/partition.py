@@ -1,8 +1,9 @@
-"""What the ledger remembers of one partition, and how writes and removals change it."""
+"""The ledger's record of one partition, and how writes and removals change its rows."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping
 from functools import reduce
 from itertools import chain
+from typing import Self
 
 import numpy as np
 from msgspec import msgpack
@@ -10,9 +11,8 @@ from msgspec.structs import replace
 
 from tqasync._controller.state import facts
 from tqasync._controller.state.blobs import BlobRefCounts, Usage
-from tqasync._controller.state.coverage import FieldCoverage
 from tqasync._controller.state.groups import GroupRecord, GroupRegistry
-from tqasync._controller.state.incremental_work import Chore, slices
+from tqasync._controller.state.incremental_work import SlicedWork, slices
 from tqasync._controller.state.table import Mask, Slots, Table
 from tqasync._controller.state.task import LEASED, SETTLED, Task
 from tqasync._schema import Schema, leaves
@@ -29,19 +29,86 @@ from tqasync._wire import (
 from tqasync.protocols import Ids
 
 
+class FieldCoverage:
+    """Counts how many rows of a partition have each field, to spare scans of the table.
+
+    Only missing cells are counted, so rows that have every field cost nothing.
+    """
+
+    def __init__(self) -> None:
+        self.put = 0
+        """Rows that were ever added."""
+
+        self.lacking: dict[str, int] = {}
+        """For each field, in the table's order, the live rows without it."""
+
+        self.missed: dict[str, int] = {}
+        """For each field, the rows that left without it."""
+
+    @classmethod
+    def of(cls, fields: list[str], cells: Cells, put: int, missed: Mapping[str, int]) -> Self:
+        """Count the rows of a table that is already filled."""
+        coverage = cls()
+        coverage.put = max(put, len(cells))
+        coverage.lacking = dict(zip(fields, _gaps(cells), strict=True))
+        coverage.missed = {name: missed.get(name, 0) for name in fields}
+        return coverage
+
+    def written(self) -> dict[str, int]:
+        """For each field, the rows that ever had it."""
+        return {name: self.put - rows - self.missed[name] for name, rows in self.lacking.items()}
+
+    def add_fields(self, names: Iterable[str], live: int) -> None:
+        for name in names:
+            self.lacking.setdefault(name, live)
+            self.missed.setdefault(name, self.put - live)
+
+    def append(self, rows: int, fields: Collection[str]) -> None:
+        self.put += rows
+        if len(fields) < len(self.lacking):
+            for name in self.lacking:
+                if name not in fields:
+                    self.lacking[name] += rows
+
+    def overwrite(self, fields: Iterable[str], old: Cells) -> None:
+        """Count a write to these fields, given the cells that it replaces."""
+        for name, gaps in zip(fields, _gaps(old), strict=True):
+            self.lacking[name] -= gaps
+
+    def remove(self, cells: Cells) -> None:
+        """Count the removal of the rows that have these cells."""
+        if any(self.lacking.values()):
+            for name, gaps in zip(self.lacking, _gaps(cells), strict=True):
+                self.lacking[name] -= gaps
+                self.missed[name] += gaps
+
+    def remove_all(self) -> None:
+        for name, gaps in self.lacking.items():
+            self.lacking[name] = 0
+            self.missed[name] += gaps
+
+
+def _gaps(cells: Cells) -> list[int]:
+    """For each field, how many of these rows lack it."""
+    return list((cells[:, :, BLOB] == 0).sum(axis=0).tolist())
+
+
 class Partition:
+    """One partition's schema, row table, groups and tasks."""
+
     def __init__(self, name: str, blobs: BlobRefCounts, usage: Usage, last_group: int) -> None:
         self.name = name
         self.blobs = blobs
         self.usage = usage
         self.readers = 0  # calls of `get` and `checkpoint` that are under way
         self.groups = GroupRegistry(last_group)
-        self.start_afresh()
+        self.reset()
 
-    def start_afresh(self) -> None:
+    def reset(self) -> None:
+        """Reset all but the partition's name, usage, readers and groups."""
         self.schema = Schema()
         self.table = Table()
-        self.fill = FieldCoverage()
+        self.coverage = FieldCoverage()
         self.ids_by_key: dict[str, int] = {}
         self.version = 0
         self.tasks: dict[TaskKey, Task] = {}
@@ -55,26 +122,26 @@ class Partition:
     def __str__(self) -> str:
         return f"partition {self.name!r}"
 
-    # Questions
+    # Queries
 
     @property
     def oldest_allowed(self) -> int:
-        """Rows of an earlier version are stale."""
+        """The oldest version that is not stale."""
         limit = self.schema.declared.max_staleness
         return 0 if limit is None else max(self.version - limit, 0)
 
     @property
-    def places(self) -> int | None:
-        """How many groups may be under way, if that is bounded."""
+    def admission_slots(self) -> int | None:
+        """How many groups may be under way at once, or None if there is no bound."""
         declared = self.schema.declared
         per_version = declared.groups_per_version
         return per_version and per_version * ((declared.max_staleness or 0) + 1)
 
     @property
     def admits_groups(self) -> bool:
-        return self.places is None or self.groups.places_taken < self.places
+        return self.admission_slots is None or self.groups.slots_taken < self.admission_slots
 
-    def passes(self, name: str) -> list[Task]:
+    def epochs(self, name: str) -> list[Task]:
         """The epochs of a task, the one most recently begun last."""
         return [task for task in self.tasks.values() if task.key[1] == name]
 
@@ -142,9 +209,9 @@ class Partition:
         new = (fact.ids == facts.NEW).nonzero()[0].tolist()
         old = (fact.ids >= 0).nonzero()[0].tolist()
         if old:
-            self._update(self.table.slots_of(fact.ids[old]), _some_rows(fact, old))
+            self._update(self.table.slots_of(fact.ids[old]), _select_rows(fact, old))
         if new:
-            self._append(first_id, _some_rows(fact, new))
+            self._append(first_id, _select_rows(fact, new))
         if len(new) + len(old) < fact.rows:
             self.blobs.unpin(cells[fact.ids == facts.SKIP])
         return len(new)
@@ -152,7 +219,7 @@ class Partition:
     def _append(self, first_id: int, fact: facts.RowsWritten) -> None:
         table, ids = self.table, range(first_id, first_id + fact.rows)
         slots = table.append(first_id, fact.rows)
-        self.fill.append(fact.rows, fact.fields)
+        self.coverage.append(fact.rows, fact.fields)
         if table.is_all(fact.fields):
             table.cells[slots] = fact.cells
         else:
@@ -179,7 +246,7 @@ class Partition:
             self._discard(late)
 
     def _groups_of(self, grouping: Grouping, rows: int) -> list[GroupRecord | None]:
-        """Each row's group; None where it was dropped, and the row comes late."""
+        """Each row's group, or None for a late row of a group that was dropped."""
         groups = self.groups
         if isinstance(grouping, int):
             return [groups.running[grouping]] * rows
@@ -192,11 +259,11 @@ class Partition:
 
     def _update(self, slots: Slots, fact: facts.RowsWritten) -> None:
         table = self.table
-        place = slots[:, None], np.array(table.indexes(fact.fields), np.intp)
-        old = table.cells[place]
-        self.fill.overwrite(fact.fields, old)
+        index = slots[:, None], np.array(table.indexes(fact.fields), np.intp)
+        old = table.cells[index]
+        self.coverage.overwrite(fact.fields, old)
         self.blobs.unpin(old)
-        table.cells[place] = fact.cells
+        table.cells[index] = fact.cells
         if fact.tags:
             column = table.column("tags", object)
             before = column[slots].tolist()
@@ -210,10 +277,10 @@ class Partition:
             self.regroup(groups)
         ids = table.ids[slots]
         for task in self.tasks.values():
-            if task.news:
-                task.news.updated.append(ids)
+            if task.changes:
+                task.changes.updated.append(ids)
                 if fact.tags:
-                    task.news.retagged.append(ids)
+                    task.changes.retagged.append(ids)
 
     # Groups
 
@@ -221,18 +288,18 @@ class Partition:
         """Have every task look at these groups again."""
         changed = dict.fromkeys(groups)
         for task in self.tasks.values():
-            if task.news:
-                task.news.regrouped.update(changed)
+            if task.changes:
+                task.changes.regrouped.update(changed)
 
-    def spoil(self, groups: Iterable[GroupRecord]) -> None:
-        """Tasks that sample whole groups will drop these. Others still see their rows."""
-        spoilt = sorted(groups, key=lambda group: group.id)
-        for group in spoilt:
-            self.groups.spoil(group)
-        self.regroup(spoilt)
+    def invalidate(self, groups: Iterable[GroupRecord]) -> None:
+        """Mark groups as broken. Tasks that sample groups drop them; others still see the rows."""
+        ordered = sorted(groups, key=lambda group: group.id)
+        for group in ordered:
+            self.groups.invalidate(group)
+        self.regroup(ordered)
 
     def abandon(self, slots: Slots) -> None:
-        """A task has given up on these rows, so their groups must not wait for what they lack."""
+        """Mark rows that a task gave up on, so that their groups stop waiting for fields."""
         if groups := self.groups_at(slots):
             self.table.column("abandoned", bool)[slots] = True
             self.regroup(sorted(groups, key=lambda group: group.id))
@@ -240,11 +307,11 @@ class Partition:
     def drop(self, group: GroupRecord) -> None:
         """Remove a group's rows for every task, since its producer will make them again."""
         group.discarded = True
-        self.spoil([group])
+        self.invalidate([group])
         self._discard(group.ids)
 
     def _discard(self, ids: list[int]) -> None:
-        """The rows count as dropped for each task that has not had them."""
+        """Remove rows, and count them as dropped for each task that has not had them."""
         if ids:
             slots = self.table.slots_of(np.array(ids, np.int64))
             self.discarded += len(slots)
@@ -259,16 +326,16 @@ class Partition:
         for task in self.tasks.values():
             task.forget(slots)
         cells = table.cells.take(slots, axis=0)
-        self.fill.remove(cells)
+        self.coverage.remove(cells)
         self.blobs.unpin(cells)
-        self._drop_labels(table, slots, self.ids_by_key)
+        self._free_keys_and_tags(table, slots, self.ids_by_key)
         if groups := table.values("group", slots):
             self.groups.remove_rows(filter(None, groups))
             self.regroup(group for group in groups if group and group.live)
             table.columns["group"][slots] = None
         table.remove(slots)
 
-    def _drop_labels(self, table: Table, slots: Slots, ids_by_key: dict[str, int]) -> None:
+    def _free_keys_and_tags(self, table: Table, slots: Slots, ids_by_key: dict[str, int]) -> None:
         for key in table.values("key", slots) or ():
             ids_by_key.pop(key, None)
         for name in ("key", "tags"):
@@ -278,35 +345,38 @@ class Partition:
 
     def clear(self, ids: Ids) -> None:
         slots = self.table.slots_of(ids)
-        self.spoil(self.groups_at(slots))
+        self.invalidate(self.groups_at(slots))
         self.remove(slots)
 
-    def empty(self) -> Chore:
-        """Remove every row, without looking at any. Until the chore ends, they take up room."""
+    def empty(self) -> SlicedWork:
+        """Remove every row in constant time. They use capacity until the returned work ends."""
         groups = self._groups_in_use()
-        self.spoil(it for it in groups if it.live or self.groups.sized.get(it.key) is it)
+        self.invalidate(
+            group for group in groups if group.live or self.groups.sized.get(group.key) is group
+        )
         for group in groups:
             group.live = 0
         for task in self.tasks.values():
             task.forget_all()
-        self.fill.remove_all()
+        self.coverage.remove_all()
         ids_by_key, self.ids_by_key = self.ids_by_key, {}
-        return chain(self.groups.forget_all(), self._let_go(self.table.hand_over(), ids_by_key))
+        forgetting = self.groups.forget_all()
+        return chain(forgetting, self._release_rows(self.table.take_all(), ids_by_key))
 
     def _groups_in_use(self) -> set[GroupRecord]:
-        """Those that anything but their own rows can still lead to."""
+        """The groups that are reachable other than through their own rows."""
         groups = {*self.groups.running.values(), *self.groups.started}
         for task in self.tasks.values():
-            groups.update(task.news.regrouped if task.news else ())
+            groups.update(task.changes.regrouped if task.changes else ())
             for step in task.steps.values():
                 groups.update(filter(None, step.groups or ()))
         return groups
 
-    def _let_go(self, old: Table, ids_by_key: dict[str, int]) -> Chore:
+    def _release_rows(self, old: Table, ids_by_key: dict[str, int]) -> SlicedWork:
         for part in slices(old.end):
             slots = old.alive[part].nonzero()[0] + part.start
             self.blobs.unpin(old.cells.take(slots, axis=0))
-            self._drop_labels(old, slots, ids_by_key)
+            self._free_keys_and_tags(old, slots, ids_by_key)
             if "group" in old.columns:
                 old.columns["group"][part] = None
             yield
@@ -316,7 +386,7 @@ class Partition:
         if not self.schema.declared.tasks:
             return
         for name in self.schema.declared.tasks:
-            settled = [task.states[slots] == SETTLED for task in self.passes(name)]
+            settled = [task.states[slots] == SETTLED for task in self.epochs(name)]
             if not settled:
                 return
             slots = slots[reduce(np.logical_or, settled)]
@@ -325,7 +395,7 @@ class Partition:
             self.remove(slots)
 
 
-def _some_rows(fact: facts.RowsWritten, rows: list[int]) -> facts.RowsWritten:
+def _select_rows(fact: facts.RowsWritten, rows: list[int]) -> facts.RowsWritten:
     grouping = fact.grouping
     if isinstance(grouping, FixedGroups):
         grouping = FixedGroups([grouping.keys[row] for row in rows], grouping.size)

@@ -1,4 +1,4 @@
-"""What the ledger remembers of how far a task has come, for saved states to be held against."""
+"""Records how far a task has come, as watermarks that saved positions are compared with."""
 
 import numpy as np
 from msgspec import Struct, field
@@ -18,36 +18,38 @@ class InFlightStep(Struct):
 
 
 class StepProgress(Struct):
-    """Of the steps that are numbered together: those of a lane, or of all competitors."""
+    """The progress of steps that are numbered together: a cohort's, or all competitors'."""
 
     finished: Watermark = field(name="finished", default=Watermark())
     begun: Watermark = field(name="begun", default=Watermark())
     """Counts the unfinished steps too, but no undone one."""
 
-    trail: dict[int, InFlightStep] = field(name="trail", default_factory=dict)
+    in_flight: dict[int, InFlightStep] = field(name="trail", default_factory=dict)
     """By step, in order. Undone steps stay until another begins, since a state may count them."""
 
     undone: bool = field(name="undone", default=False)
 
     def begin(self, step: int, mark: Watermark) -> Watermark:
         if self.undone:
-            self.trail = {id: it for id, it in self.trail.items() if it.returned is None}
+            entries = self.in_flight.items()
+            self.in_flight = {id: entry for id, entry in entries if entry.returned is None}
             self.undone = False
-        self.trail[step] = InFlightStep(mark)
+        self.in_flight[step] = InFlightStep(mark)
         self.begun += mark
         return self.begun
 
     def undo(self, step: int, returned: Ids) -> None:
-        self.trail[step].returned, self.undone = returned, True
-        standing = (it.mark for it in self.trail.values() if it.returned is None)
+        self.in_flight[step].returned, self.undone = returned, True
+        standing = (entry.mark for entry in self.in_flight.values() if entry.returned is None)
         self.begun = sum(standing, self.finished)
 
     def finish(self, step: int) -> InFlightStep:
-        tread = self.trail.pop(step)
-        self.finished += tread.mark
-        if tread.returned is not None:
-            self.begun += tread.mark
-        return tread
+        """Count a step as finished, even one that was undone."""
+        entry = self.in_flight.pop(step)
+        self.finished += entry.mark
+        if entry.returned is not None:
+            self.begun += entry.mark
+        return entry
 
 
 def mark_of(table: Table, slots: Slots, order: Order | None) -> Watermark:
@@ -62,7 +64,7 @@ def mark_of(table: Table, slots: Slots, order: Order | None) -> Watermark:
 
 
 def covered(table: Table, slots: Slots, order: Order, mark: Watermark) -> Mask:
-    """The rows that come no later than a mark's last.
+    """The rows that come no later than a watermark's last.
 
     They include all of its rows. If they are also as many, then they are exactly its rows.
     """

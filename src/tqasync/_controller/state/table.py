@@ -1,4 +1,4 @@
-"""A partition's row metadata, in NumPy columns."""
+"""Stores a partition's row metadata in NumPy columns."""
 
 import copy
 from collections.abc import Collection, Hashable, Iterable
@@ -17,7 +17,7 @@ _SMALLEST = 256
 
 
 class Table:
-    """Rows lie in slots in the order of their ids, so a binary search finds one.
+    """Columns of row metadata. Rows lie in slots in id order, so a binary search finds one.
 
     A removed row leaves a hole until `append` or `remove` packs the table. That moves rows: hold
     on to ids, never to slots or arrays.
@@ -75,7 +75,7 @@ class Table:
         if self.end > 4 * max(self.rows, _SMALLEST):
             self._pack(room=0)
 
-    def hand_over(self) -> Self:
+    def take_all(self) -> Self:
         """Remove all rows at once. They stay in the table that this returns, in the same arrays."""
         old = copy.copy(self)
         self.end = self.rows = 0
@@ -97,6 +97,7 @@ class Table:
         return slots[found]
 
     def live(self, first_id: int = 0, last_id: int | None = None) -> Slots:
+        """The slots of the live rows whose ids lie in this range, ends included."""
         ids = self.ids[: self.end]
         start = int(ids.searchsorted(first_id))
         stop = self.end if last_id is None else int(ids.searchsorted(last_id, "right"))
@@ -129,6 +130,7 @@ class Table:
         return np.asarray(blobs[slots[:, None], self.indexes(names)].all(axis=1))
 
     def _pack(self, room: int) -> None:
+        """Move the live rows to new arrays, without holes and with space for `room` more."""
         keep = self.live()
         size = max(2 * len(keep), len(keep) + room, _SMALLEST)
 

@@ -1,4 +1,4 @@
-"""What the ledger remembers of one task: the state of each row, and its unfinished steps."""
+"""The ledger's record of one task: its rows' states, unfinished steps, members and leases."""
 
 import heapq
 from collections import Counter, defaultdict
@@ -11,10 +11,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tqasync._controller.state.groups import GroupRecord
-from tqasync._controller.state.members import MemberRecords
 from tqasync._controller.state.progress import StepProgress
 from tqasync._controller.state.table import Mask, Slots, Table
-from tqasync._wire import Cells, ErrorInfo, RankId, RowMetadata, TaskConfig, TaskKey, Watermark
+from tqasync._wire import (
+    Cells,
+    ConsumerParams,
+    ErrorInfo,
+    RankId,
+    RowMetadata,
+    TaskConfig,
+    TaskKey,
+    Watermark,
+)
 from tqasync.protocols import Ids
 
 Positions: TypeAlias = NDArray[np.intp]
@@ -27,7 +35,7 @@ SETTLED: Final = 3  # done or dropped
 
 @dataclass(slots=True, eq=False)
 class Step:
-    """Rows as they were when the step was formed. A position is an index into `ids`."""
+    """A step's rows, as they were when it was formed. A position is an index into `ids`."""
 
     id: int
     cohort: str
@@ -43,12 +51,11 @@ class Step:
     fault: ErrorInfo | None
     mark: Watermark
     number: int | None = None
-    position: Watermark = field(
-        default_factory=Watermark
-    )  # its mark, and those of all steps before it
+    position: Watermark = field(default_factory=Watermark)
+    """The step's watermark, plus those of all steps before it."""
     version: int = 0  # the partition's, when the step started
     acked: set[RankId] = field(default_factory=set)
-    spent: set[int] = field(default_factory=set)
+    consumed: set[int] = field(default_factory=set)
     open: Mask = field(init=False)
     """The positions whose rows this step has yet to finish or return. Padding is never open."""
 
@@ -63,8 +70,8 @@ class Step:
 
     @property
     def is_whole(self) -> bool:
-        """Whether it could be delivered again: none of its rows was returned, dropped or spent."""
-        return not self.spent and int(self.open.sum()) + len(self.padding) == len(self.ids)
+        """Whether the step could be delivered again: no row was returned, dropped or consumed."""
+        return not self.consumed and int(self.open.sum()) + len(self.padding) == len(self.ids)
 
     def leasing(self, positions: Positions) -> Positions:
         """Those of these positions that hold their row, and not just a draw of it."""
@@ -75,6 +82,7 @@ class Step:
         return set(filter(None, (groups[position] for position in positions))) if groups else set()
 
     def rows_of(self, groups: set[GroupRecord]) -> set[int]:
+        """The positions of these groups' rows."""
         return {position for position, group in enumerate(self.groups or ()) if group in groups}
 
     def close(self, positions: list[int] | None) -> Positions:
@@ -90,7 +98,7 @@ class Step:
 
 @dataclass(slots=True)
 class StepCounter:
-    """Step numbers in order, those of undone steps first."""
+    """Gives out step numbers in order, reusing those of undone steps first."""
 
     next: int = 0
     undone: list[int] = field(default_factory=list)
@@ -118,6 +126,11 @@ class RowChanges:
 
 
 class Task:
+    """One epoch of one task: the state of each row, the unfinished steps, and the counters.
+
+    A row goes from WAITING to READY, LEASED and SETTLED. A returned row is WAITING again.
+    """
+
     def __init__(self, key: TaskKey, config: TaskConfig, table: Table) -> None:
         self.key = key
         self.config = config
@@ -129,15 +142,15 @@ class Task:
         self.steps: dict[int, Step] = {}
         self.unstarted: dict[int, Step] = {}
         self.cohorts: dict[str, dict[int, Step]] = {}
-        self.attendance = MemberRecords()
+        self.member_records = MemberRecords()
         self.done = 0
         self.acked = 0  # as `done`, with every draw of a row, and unmoved by a loaded state
         self.redelivered = 0  # rows that were yielded, and came back to be yielded again
         self.dropped: Counter[str] = Counter()
         self.dropped_earlier: Counter[str] = Counter()  # before it last started again
         self.progress: defaultdict[str, StepProgress] = defaultdict(StepProgress)
-        self.goal: Watermark | None = None  # whose rows are still being passed over
-        self.news: RowChanges | None = None  # collected only while a sampler listens
+        self.goal: Watermark | None = None  # whose rows are still being skipped
+        self.changes: RowChanges | None = None  # collected only while a sampler listens
         self._counts = [0] * (SETTLED + 1)  # but for WAITING, which is the rest
         self.numbers: defaultdict[str, StepCounter] = defaultdict(StepCounter)
 
@@ -150,7 +163,7 @@ class Task:
         return self.table.column((self.key, "state"), np.uint8)
 
     @property
-    def bounces(self) -> NDArray[np.uint32]:
+    def failures(self) -> NDArray[np.uint32]:
         """How often each row has come back. Kept only under `max_deliveries`."""
         return self.table.column((self.key, "bounces"), np.uint32)
 
@@ -160,13 +173,14 @@ class Task:
             return self.table.rows - sum(self._counts[READY:])
         return self._counts[state]
 
-    def mark(self, slots: Slots, state: int) -> None:
+    def set_state(self, slots: Slots, state: int) -> None:
         states = self.states
         self._tally(states[slots], -1)
         self._counts[state] += len(slots)
         states[slots] = state
 
     def recount(self) -> None:
+        """Recompute the number of rows in each state from the table."""
         self._counts = [0] * len(self._counts)
         self._tally(self.states[self.table.live()], 1)
 
@@ -175,21 +189,21 @@ class Task:
         for state in (READY, LEASED, SETTLED):
             self._counts[state] += sign * count(state)
 
-    def unready(self) -> None:
-        """No sampler holds any row. The next one is told of them all."""
+    def reset_ready(self) -> None:
+        """Return all READY rows to WAITING, so that the next sampler is told of them."""
         if self._counts[READY]:
             slots = self.table.live()
-            self.mark(slots[self.states[slots] == READY], WAITING)
+            self.set_state(slots[self.states[slots] == READY], WAITING)
 
     def forget(self, slots: Slots) -> None:
-        """These rows are about to leave the table."""
+        """Stop counting these rows, which are about to leave the table."""
         states, ready = self.states[slots], self._counts[READY]
         self._tally(states, -1)
-        if self.news and self._counts[READY] < ready:
-            self.news.removed.append(self.table.ids[slots[states == READY]])
+        if self.changes and self._counts[READY] < ready:
+            self.changes.removed.append(self.table.ids[slots[states == READY]])
 
     def forget_all(self) -> None:
-        """All rows have left the table. `Pool.forget_all` tells the sampler."""
+        """Stop counting all rows. `ReadinessTracker.forget_all` tells the sampler."""
         self._counts = [0] * len(self._counts)
 
     def steps_in(self, cohort: str) -> list[Step]:
@@ -202,9 +216,10 @@ class Task:
         self.cohorts.setdefault(step.cohort, {})[step.id] = step
 
     def start(self, step: Step, version: int) -> None:
+        """Give a step its number, its version and its saved position."""
         del self.unstarted[step.id]
         step.number, step.version = self._numbers_of(step).take(), version
-        step.position = self.progress[self.count_of(step)].begin(step.id, step.mark)
+        step.position = self.progress[self.counter_key(step)].begin(step.id, step.mark)
 
     def retire(self, step: Step, *, frees_number: bool) -> None:
         del self.steps[step.id], self.cohorts[step.cohort][step.id]
@@ -215,23 +230,102 @@ class Task:
         elif frees_number:
             self._numbers_of(step).give_back(step.number)
 
-    def recount_step(self, cohort: str, step: int) -> None:
+    def count_undone_step(self, cohort: str, step: int) -> None:
         self.progress[cohort].finish(step)
         self.numbers[cohort].take()
 
     def start_again(self, goal: Watermark) -> None:
+        """Reset every row to WAITING, to skip those that `goal` covers."""
         self.done += self.dropped.total() - self.count(SETTLED)  # leaves the rows that are gone
         self.dropped_earlier += self.dropped
         self.dropped.clear()
-        self.mark(self.table.live(), WAITING)
+        self.set_state(self.table.live(), WAITING)
         self.table.columns.pop((self.key, "bounces"), None)
         self.progress = defaultdict(StepProgress, {"": StepProgress(goal, goal)})
         self.numbers = defaultdict(StepCounter, {"": StepCounter(goal.steps)})
         self.goal = goal if goal.rows else None
 
-    def count_of(self, step: Step) -> str:
-        """Competitors count together, so that a replacement goes on where the dead one stopped."""
+    def counter_key(self, step: Step) -> str:
+        """The key of the counter that numbers this step.
+
+        Competitors count together, so that a replacement resumes where a dead one stopped.
+        """
         return step.cohort if self.config.ranked else ""
 
     def _numbers_of(self, step: Step) -> StepCounter:
-        return self.numbers[self.count_of(step)]
+        return self.numbers[self.counter_key(step)]
+
+
+@dataclass(slots=True, eq=False)
+class Lease:
+    """A share that a member has begun, and the positions that it has yet to settle."""
+
+    step: Step
+    pending: set[int]
+
+    def covers(self, positions: tuple[int, ...]) -> bool:
+        """Whether these rows are still the member's. A replica may have released them."""
+        rows = set(positions).difference(self.step.padding)
+        return rows <= self.pending and bool(self.step.open[list(rows)].all())
+
+
+@dataclass(slots=True, eq=False)
+class MemberRecord:
+    """The durable part of a member, from which it resumes after a controller's restart."""
+
+    stream: str
+    session: str
+    process: str
+    params: ConsumerParams
+    cohort: str
+    share: int
+    begun: int = 0
+    latest: int = -1  # the id of the step that it began last
+    leases: dict[int, Lease] = field(default_factory=dict)
+    unacked: int = 0
+    ended: bool = False
+
+    def positions(self, step: Step) -> range:
+        return range(step.bounds[self.share], step.bounds[self.share + 1])
+
+    def begin(self, step: Step) -> None:
+        lease = self.leases[step.id] = Lease(step, set(self.positions(step)))
+        self.unacked += len(lease.pending)
+        self.begun += 1
+        self.latest = step.id
+
+    def end_lease(self, step: int, positions: list[int] | None) -> None:
+        lease = self.leases[step]
+        left = set() if positions is None else lease.pending.difference(positions)
+        self.unacked -= len(lease.pending) - len(left)
+        lease.pending = left
+        if not left:
+            del self.leases[step]
+
+
+class MemberRecords:
+    """The records of one task's members."""
+
+    def __init__(self) -> None:
+        self.present: dict[str, MemberRecord] = {}
+        """By stream."""
+
+        self.holders: dict[str, dict[RankId, MemberRecord]] = {}
+        """By cohort: the member that has each rank id, or had it last."""
+
+        self.closed: set[str] = set()
+        """Cohorts of which a member was told of the end."""
+
+    def all_records(self) -> list[MemberRecord]:
+        """The present members, and those that have left but still hold a rank id."""
+        holders = (record for cohort in self.holders.values() for record in cohort.values())
+        return list(dict.fromkeys([*self.present.values(), *holders]))
+
+    def add(self, record: MemberRecord, *, holds_rank_id: bool) -> None:
+        self.present[record.stream] = record
+        if holds_rank_id:
+            self.holders.setdefault(record.cohort, {})[record.params.rank_id] = record
+
+    def reset_cohort(self, cohort: str) -> None:
+        self.holders.pop(cohort, None)
+        self.closed.discard(cohort)

@@ -1,6 +1,6 @@
-"""Turns away the messages that make no sense or pass a limit, before the rules act on them.
+"""Validates messages: refuses those that are malformed or pass a limit, before a handler acts.
 
-Applying a fact must not fail half-way, so the rules take for granted whatever is checked here.
+Applying a fact must not fail half-way, so handlers take for granted whatever is checked here.
 """
 
 from tqasync._controller.validation.validator import RequestValidator

@@ -1,27 +1,29 @@
-"""Sends each message to its checks, and weighs it against what its client already has."""
+"""Validates each message, and limits the open requests and unread replies of its client."""
 
 from tqasync import _wire as wire
 from tqasync._controller.scheduling.registry import Schedulers
 from tqasync._controller.sessions import Session
 from tqasync._controller.state import facts
 from tqasync._controller.state.ledger import Ledger
-from tqasync._controller.validation import feeds, rows, streams, values
+from tqasync._controller.validation import requests, values
 from tqasync._controller.validation.values import malformed
 from tqasync.errors import Error, NotFound
 
 
 class RequestValidator:
-    def __init__(self, ledger: Ledger, consumers: Schedulers) -> None:
+    """Picks the checks for each kind of message, and refuses a message that fails one."""
+
+    def __init__(self, ledger: Ledger, schedulers: Schedulers) -> None:
         self._ledger = ledger
         self._limits = ledger.limits
-        self._consumers = consumers
+        self._schedulers = schedulers
 
-    def admits(self, session: Session, message: wire.ToController) -> bool:
-        """Whether the rules may act on a message. If not, its sender has been told why."""
+    def accepts(self, session: Session, message: wire.ToController) -> bool:
+        """Whether a handler may act on a message. If not, its sender has been told why."""
         try:
             if isinstance(message, wire.RpcRequest):
-                self._weigh(session, message)
-            if session.behind:
+                self._check_limits(session, message)
+            if session.has_stale_ids:
                 _check_names_no_ids(message)
             self._check(session, message)
         except Error as error:
@@ -33,16 +35,16 @@ class RequestValidator:
             return False
         return True
 
-    def is_deaf(self, session: Session) -> bool:
+    def ignores_replies(self, session: Session) -> bool:
         """Whether a client goes on asking, though it reads not even its refusals."""
-        return session.unheard > 2 * self._limits.max_requests
+        return session.requests_over_backlog > 2 * self._limits.max_requests
 
-    def _weigh(self, session: Session, request: wire.RpcRequest) -> None:
+    def _check_limits(self, session: Session, request: wire.RpcRequest) -> None:
         limits = self._limits
         if session.backlog <= limits.max_backlog:
-            session.unheard = 0
+            session.requests_over_backlog = 0
         else:
-            session.unheard += 1
+            session.requests_over_backlog += 1
             if isinstance(request, wire.LOOKUPS):
                 raise limits.too_much_unread(session.backlog)
         if request.id in session.holds:
@@ -52,59 +54,61 @@ class RequestValidator:
 
     def _check(self, session: Session, message: wire.ToController) -> None:
         limits, partitions = self._limits, self._ledger.partitions
-        values.seconds("timeout", getattr(message, "timeout", None))
+        values.check_seconds("timeout", getattr(message, "timeout", None))
         if isinstance(message, wire.Write | wire.Reserve):
-            rows.header(limits, message.header, partitions.get(message.header.partition))
+            requests.check_header(limits, message.header, partitions.get(message.header.partition))
             if isinstance(message, wire.Write):
-                rows.write(limits, message, self._ledger.blobs)
+                requests.check_write(limits, message, self._ledger.blobs)
             return
         if (partition := getattr(message, "partition", None)) is not None:
-            values.name(limits, "partition", partition)
+            values.check_name(limits, "partition", partition)
         match message:
             case wire.Next() | wire.Ack() | wire.Leave():
                 self._check_own(session, message)
             case wire.Settle():
-                values.ids(message.ids)
+                values.check_ids(message.ids)
             case wire.Locate():
-                values.ids(message.ids)
-                values.fields(limits, message.fields)
+                values.check_ids(message.ids)
+                values.check_fields(limits, message.fields)
             case wire.Find():
-                values.names(limits, "key", message.keys)
-                values.number("limit", message.limit)
-                values.fields(limits, message.fields)
-                values.nesting(limits, "the tags in `where`", message.where)
+                values.check_names(limits, "key", message.keys)
+                values.check_number("limit", message.limit)
+                values.check_fields(limits, message.fields)
+                values.check_nesting(limits, "the tags in `where`", message.where)
             case wire.Clear():
-                values.ids(message.ids, distinct=True)
+                values.check_ids(message.ids, distinct=True)
             case wire.OpenGroup() | wire.DropGroup():
-                values.group_keys(limits, [message.key])
+                values.check_group_keys(limits, [message.key])
             case wire.SetVersion() | wire.WaitVersion():
-                values.number("a version", message.version)
+                values.check_number("a version", message.version)
             case wire.Join():
-                streams.join(limits, message)
-                if self._consumers.member(message.task, message.stream):
+                requests.check_join(limits, message)
+                if self._schedulers.member(message.task, message.stream):
                     raise malformed("its stream has joined already")
             case wire.Seek():
-                streams.load(limits, message)
+                requests.check_seek(limits, message)
             case wire.OpenFeed():
-                feeds.open_feed(limits, message)
+                requests.check_open_feed(limits, message)
             case wire.OpenCatalog():
-                feeds.open_catalog(limits, message)
+                requests.check_open_catalog(limits, message)
             case wire.BeginPass():
-                feeds.begin_pass(limits, message)
+                requests.check_begin_pass(limits, message)
             case wire.SeekAll():
-                streams.load_all(limits, message)
+                requests.check_seek_all(limits, message)
             case wire.Declare():
-                rows.declaration(limits, message.declaration, partitions.get(message.partition))
+                requests.check_declaration(
+                    limits, message.declaration, partitions.get(message.partition)
+                )
             case wire.Restore():
-                values.names(limits, "blob", message.blobs)
+                values.check_names(limits, "blob", message.blobs)
                 if any(map(self._ledger.blobs.in_use, message.blobs or ())):
                     raise malformed("a blob to restore belongs to an earlier write")
             case wire.Seal() if message.producer:
-                values.name(limits, "producer", message.producer)
+                values.check_name(limits, "producer", message.producer)
 
     def _check_own(self, session: Session, message: wire.Next | wire.Ack | wire.Leave) -> None:
-        """Any client may settle a stream's rows, but only its own may move it on."""
-        if found := self._consumers.member(message.task, message.stream):
+        """Refuse to advance another client's stream. Any client may settle a stream's rows."""
+        if found := self._schedulers.member(message.task, message.stream):
             member = found[1]
             if member.session is not session:
                 raise malformed("its stream is another client's")

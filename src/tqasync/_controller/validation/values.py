@@ -1,4 +1,4 @@
-"""Checks of the values that many messages share."""
+"""Validates the values that many messages share: numbers, names, ids and tags."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -19,17 +19,17 @@ def malformed(what: str) -> ConfigError:
     return ConfigError(f"a request is malformed: {what}")
 
 
-def number(what: str, value: int | None, *, least: int = 0) -> None:
+def check_number(what: str, value: int | None, *, least: int = 0) -> None:
     if value is not None and not least <= value < 2**63:
         raise malformed(f"{what} is {value}")
 
 
-def seconds(what: str, value: float | None) -> None:
+def check_seconds(what: str, value: float | None) -> None:
     if value is not None and not 0 <= value < math.inf:
         raise malformed(f"{what} is {value} seconds")
 
 
-def name(limits: Limits, what: str, value: str) -> None:
+def check_name(limits: Limits, what: str, value: str) -> None:
     if not value:
         raise malformed(f"{what} is empty")
     if len(value) > limits.max_name_length:
@@ -38,25 +38,25 @@ def name(limits: Limits, what: str, value: str) -> None:
         )
 
 
-def names(limits: Limits, what: str, values: Iterable[str] | None) -> None:
+def check_names(limits: Limits, what: str, values: Iterable[str] | None) -> None:
     longest = limits.max_name_length
     for value in values or ():
         if not 0 < len(value) <= longest:
-            name(limits, what, value)
+            check_name(limits, what, value)
 
 
-def fields(limits: Limits, wanted: Sequence[str] | None) -> None:
+def check_fields(limits: Limits, wanted: Sequence[str] | None) -> None:
     if wanted and len(wanted) > limits.max_fields:
         raise limits.too_large("max_fields", f"a call names {len(wanted)} fields", "name fewer")
-    names(limits, "field", wanted)
+    check_names(limits, "field", wanted)
 
 
-def group_keys(limits: Limits, keys: Iterable[wire.GroupKey]) -> None:
-    names(limits, "group key", [key for key in keys if isinstance(key, str)])
+def check_group_keys(limits: Limits, keys: Iterable[wire.GroupKey]) -> None:
+    check_names(limits, "group key", [key for key in keys if isinstance(key, str)])
 
 
-def ids(data: bytes | None, *, distinct: bool = False) -> None:
-    """`distinct` is for rows to change, where only the mark that skips a row may repeat."""
+def check_ids(data: bytes | None, *, distinct: bool = False) -> None:
+    """Check packed row ids. With `distinct`, only the marker that skips a row may repeat."""
     if data is None:
         return
     if len(data) % 8:
@@ -69,7 +69,7 @@ def ids(data: bytes | None, *, distinct: bool = False) -> None:
             raise malformed("it names a row twice")
 
 
-def tags(limits: Limits, rows: Iterable[bytes | None]) -> None:
+def check_tags(limits: Limits, rows: Iterable[bytes | None]) -> None:
     for row, data in enumerate(rows):
         if data is None:
             continue
@@ -79,7 +79,7 @@ def tags(limits: Limits, rows: Iterable[bytes | None]) -> None:
             _FLAT_TAGS.decode(data)  # the usual kind, which has no depth to measure
         except (msgspec.DecodeError, ValueError):
             try:
-                nesting(limits, f"the tags of row {row}", wire.decode(_TAGS, data))
+                check_nesting(limits, f"the tags of row {row}", wire.decode(_TAGS, data))
             except msgspec.DecodeError as error:
                 raise malformed(f"the tags of row {row} cannot be read ({error})") from None
 
@@ -90,11 +90,11 @@ def oversized_tags(limits: Limits, row: int, size: int) -> ConfigError:
     )
 
 
-def nesting(limits: Limits, what: str, value: dict[str, Any]) -> None:
+def check_nesting(limits: Limits, what: str, value: dict[str, Any]) -> None:
     level: list[Any] = [value]
     for _ in range(limits.max_tag_depth):
-        items = (it for one in level for it in _items(one))
-        level = [it for it in items if isinstance(it, dict | list | tuple)]
+        items = (item for one in level for item in _items(one))
+        level = [item for item in items if isinstance(item, dict | list | tuple)]
         if not level:
             return
     raise limits.too_large("max_tag_depth", f"{what} nest too deeply", "flatten them")

@@ -1,1 +1,1 @@
-"""The rules for adding rows: declarations, room, commits, groups and versions."""
+"""Handles writes: declarations, capacity, commits, groups and versions."""

@@ -1,4 +1,4 @@
-"""When a write may take up memory.
+"""Applies backpressure: decides when a write may take up memory, and parks it until then.
 
     a put                waits at capacity
     a put that consumes  waits at capacity only while a task that it feeds can go on without it
@@ -8,15 +8,16 @@ The last two finish work that is under way, and may go up to twice the capacity.
 nothing could end is refused as `Full`.
 """
 
+import math
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain
-from typing import TypeAlias
+from typing import Generic, TypeAlias, TypeVar
 
 from tqasync import _wire as wire
-from tqasync._controller.scheduling import explain as diagnosis
+from tqasync._controller.scheduling import explain
 from tqasync._controller.scheduling.registry import Schedulers
 from tqasync._controller.scheduling.scheduler import TaskScheduler
 from tqasync._controller.sessions import ParkedRequest, Session
@@ -24,16 +25,51 @@ from tqasync._controller.state.blobs import Usage
 from tqasync._controller.state.ledger import Ledger
 from tqasync._controller.state.partition import Partition
 from tqasync._controller.state.task import SETTLED
-from tqasync._controller.writes.capacity_waiters import CapacityWaiters
 from tqasync._sizes import show_size
 from tqasync.errors import Error, Full, NotFound
 
-LineKey: TypeAlias = tuple[str, wire.TaskKey | None]
-"""Puts wait in turn with those that go to the same partition and consume from the same task."""
+Key = TypeVar("Key")
+WaitKey: TypeAlias = tuple[str, wire.TaskKey | None]
+"""Puts queue behind those that go to the same partition and consume from the same task."""
+
+
+class CapacityWaiters(Generic[Key]):
+    """The waiters that only more room can help, so that they cost nothing until some is freed."""
+
+    def __init__(self) -> None:
+        self._needs: OrderedDict[Key, int] = OrderedDict()
+        self._least = math.inf  # no need is smaller
+
+    def __bool__(self) -> bool:
+        return bool(self._needs)
+
+    def add(self, key: Key, nbytes: int) -> None:
+        self._needs[key] = nbytes
+        self._least = min(self._least, nbytes)
+
+    def first_to_fit(self, room: int) -> Key | None:
+        if room < self._least:
+            return None
+        for key, nbytes in self._needs.items():
+            if nbytes <= room:
+                return key
+        self._least = min(self._needs.values(), default=math.inf)
+        return None
+
+    def wake(self, key: Key) -> bool:
+        """Remove a waiter, and return whether it was asleep."""
+        return self._needs.pop(key, None) is not None
+
+    def wake_all(self) -> list[Key]:
+        keys = list(self._needs)
+        self._needs.clear()
+        return keys
 
 
 @dataclass(slots=True, eq=False)
 class PendingWrite:
+    """A write that is parked until there is room for it."""
+
     partition: Partition
     header: wire.WriteHeader
     attempt: Callable[[], bool]
@@ -43,23 +79,25 @@ class PendingWrite:
 
 
 class CapacityLimiter:
-    def __init__(self, ledger: Ledger, consumers: Schedulers, capacity: int) -> None:
+    """Keeps writes within the capacities of their partition and of the queue."""
+
+    def __init__(self, ledger: Ledger, schedulers: Schedulers, capacity: int) -> None:
         self._ledger = ledger
-        self._consumers = consumers
+        self._schedulers = schedulers
         self.capacity = capacity
-        self._lines: dict[LineKey, OrderedDict[PendingWrite, ParkedRequest]] = {}
-        self._awake: dict[LineKey, None] = {}  # lines that are tried in every turn
-        self._asleep = CapacityWaiters[LineKey]()  # those that need only room in the queue
+        self._wait_queues: dict[WaitKey, OrderedDict[PendingWrite, ParkedRequest]] = {}
+        self._awake: dict[WaitKey, None] = {}  # wait queues that every `advance` tries
+        self._asleep = CapacityWaiters[WaitKey]()  # those that need only room in the queue
         self._holder = ""  # the partition that last showed that room may yet come
         self._undeclared: set[str] = set()  # partitions with no tasks to free their rows
         self.waiting: Counter[str] = Counter()
         """The puts that wait, by partition."""
 
-        self.turned: set[str] = set()
-        """Partitions for which puts have begun or ceased to wait. The monitor empties it."""
+        self.changed: set[str] = set()
+        """Partitions for which puts have begun or ceased to wait. The monitor empties this."""
 
     def resize(self, capacity: int) -> None:
-        """The storage units have changed."""
+        """Set the capacity, after the storage units have changed."""
         self.capacity = capacity
         self._awake |= dict.fromkeys(self._asleep.wake_all())
 
@@ -80,7 +118,7 @@ class CapacityLimiter:
             )
         if not under_way:
             if _keeps_rows(partition):  # its consumers may clear them, once they have had them
-                for scheduler in self._consumers.schedulers(partition.name):
+                for scheduler in self._schedulers.in_partition(partition.name):
                     scheduler.make_room()
             if self._is_stuck(partition, nbytes) and not self._make_room(partition, nbytes):
                 raise Full(
@@ -102,86 +140,88 @@ class CapacityLimiter:
 
     def is_starved(self, partition: Partition) -> bool:
         """Whether every task that could free rows of this partition needs more rows first."""
-        return all(scheduler and scheduler.is_starved for scheduler in self._owing(partition))
+        schedulers = self._unfinished_tasks(partition)
+        return all(scheduler and scheduler.is_starved for scheduler in schedulers)
 
     # Waiting
 
     def must_queue(self, header: wire.WriteHeader) -> bool:
         """Whether earlier puts are waiting, which this one may not overtake."""
-        return bool(self._lines) and _line_of(header) in self._lines
+        return bool(self._wait_queues) and _wait_key(header) in self._wait_queues
 
-    def queue(
-        self, session: Session, id: int, timeout: float | None, applicant: PendingWrite
-    ) -> None:
-        partition, key = applicant.partition, _line_of(applicant.header)
+    def queue(self, session: Session, id: int, timeout: float | None, write: PendingWrite) -> None:
+        """Park a write behind the earlier ones with its `WaitKey`."""
+        partition, key = write.partition, _wait_key(write.header)
 
         def withdraw() -> None:
-            self._dismiss(key, applicant)
-            applicant.give_up()
+            self._dequeue(key, write)
+            write.give_up()
 
-        explain = partial(self.explain, partition, applicant.header.nbytes)
-        if key not in self._lines and self._is_kept_out(partition, applicant.header.nbytes):
-            session.send(wire.Notice(f"a put is waiting: {explain()}"))
-        if key not in self._lines:
-            self._lines[key], self._awake[key] = OrderedDict(), None
-            self.turned.add(partition.name)
-        self._lines[key][applicant] = ParkedRequest(session, id, timeout, explain, withdraw)
+        why = partial(self.explain, partition, write.header.nbytes)
+        if key not in self._wait_queues and self._is_kept_out(partition, write.header.nbytes):
+            session.send(wire.Notice(f"a put is waiting: {why()}"))
+        if key not in self._wait_queues:
+            self._wait_queues[key], self._awake[key] = OrderedDict(), None
+            self.changed.add(partition.name)
+        self._wait_queues[key][write] = ParkedRequest(session, id, timeout, why, withdraw)
         self.waiting[partition.name] += 1
 
-    def notice(self, partition: str) -> None:
-        """The partition has changed."""
+    def note_change(self, partition: str) -> None:
+        """Note that a partition has changed, so that its parked puts are tried again."""
         if self._asleep:
             self._wake((partition, None))
-        if (it := self._ledger.partitions.get(partition)) and not it.schema.declared.tasks:
+        changed = self._ledger.partitions.get(partition)
+        if changed and not changed.schema.declared.tasks:
             self._undeclared.add(partition)
         else:
             self._undeclared.discard(partition)
 
     def advance(self) -> None:
         """Answer the waiting writes that can be answered."""
-        if not self._lines:
+        if not self._wait_queues:
             return
         usage = self._ledger.usage
         while key := self._asleep.first_to_fit(self.capacity - usage.held - usage.reserved):
             self._wake(key)
             self._serve(key)
-        if self._asleep and self._is_hopeless(usage):
+        if self._asleep and self._is_deadlocked(usage):
             self._awake = dict.fromkeys(self._asleep.wake_all()) | self._awake
         for key in list(self._awake):
             self._serve(key)
 
-    def _serve(self, key: LineKey) -> None:
-        while line := self._lines.get(key):
-            applicant, wait = next(iter(line.items()))
-            partition, header = applicant.partition, applicant.header
+    def _serve(self, key: WaitKey) -> None:
+        """Try the writes of one wait queue in order, until one must wait."""
+        while waiters := self._wait_queues.get(key):
+            write, parked = next(iter(waiters.items()))
+            partition, header = write.partition, write.header
             try:
                 if self._ledger.partitions.get(key[0]) is not partition:
                     raise NotFound(f"{partition} was deleted while this put waited")
-                if not applicant.attempt():
+                if not write.attempt():
                     short_of = self._short_of(partition, header.nbytes, times=1)
                     if short_of is self._ledger.usage and not (header.consumes or header.batch_id):
                         del self._awake[key]
                         self._asleep.add(key, header.nbytes)
                     return
-                wait.end()
+                parked.end()
             except Error as error:
-                applicant.give_up()
-                wait.fail(error)
-            self._dismiss(key, applicant)
+                write.give_up()
+                parked.fail(error)
+            self._dequeue(key, write)
 
-    def _wake(self, key: LineKey) -> None:
+    def _wake(self, key: WaitKey) -> None:
         if self._asleep.wake(key):
             self._awake[key] = None
 
-    def _dismiss(self, key: LineKey, applicant: PendingWrite) -> None:
+    def _dequeue(self, key: WaitKey, write: PendingWrite) -> None:
         self._wake(key)
-        del self._lines[key][applicant]
+        del self._wait_queues[key][write]
         self.waiting[key[0]] -= 1
-        if not self._lines[key]:
-            del self._lines[key], self._awake[key]
+        if not self._wait_queues[key]:
+            del self._wait_queues[key], self._awake[key]
         if not self.waiting[key[0]]:
             del self.waiting[key[0]]
-            self.turned.add(key[0])
+            self.changed.add(key[0])
 
     # Where the memory is, and whether it will come free
 
@@ -199,63 +239,66 @@ class CapacityLimiter:
         own = self._short_of(partition, nbytes, times=1) is partition.usage
         names = [partition.name] if own else self._undeclared.union(ledger.dirty)
         holders = filter(None, map(ledger.partitions.get, names))
-        kept = sum(it.usage.held for it in holders if _keeps_rows(it))
+        kept = sum(holder.usage.held for holder in holders if _keeps_rows(holder))
         return kept + nbytes > (self.capacity_of(partition) if own else self.capacity)
 
-    def _sharing(self, partition: Partition, nbytes: int) -> list[Partition]:
+    def _holders(self, partition: Partition, nbytes: int) -> list[Partition]:
         """The partitions whose rows stand in the way of these bytes."""
         if self._short_of(partition, nbytes, times=1) is partition.usage:
             return [partition]
-        return [it for it in self._ledger.partitions.values() if it.usage.held]
+        return [other for other in self._ledger.partitions.values() if other.usage.held]
 
-    def _owing(self, partition: Partition) -> Iterator[TaskScheduler | None]:
+    def _unfinished_tasks(self, partition: Partition) -> Iterator[TaskScheduler | None]:
         """The declared tasks that have rows left to settle."""
-        for _, scheduler in self._consumers.declared(partition):
+        for _, scheduler in self._schedulers.declared(partition):
             if partition.table.rows > (scheduler.task.count(SETTLED) if scheduler else 0):
                 yield scheduler
 
     def _is_stuck(self, partition: Partition, nbytes: int) -> bool:
         budget = self._short_of(partition, nbytes, times=1)
         if budget is partition.usage:
-            return self._is_hopeless(budget, [partition])
-        return budget is not None and self._is_hopeless(budget)
+            return self._is_deadlocked(budget, [partition])
+        return budget is not None and self._is_deadlocked(budget)
 
-    def _is_hopeless(self, budget: Usage, holders: Iterable[Partition] | None = None) -> bool:
+    def _is_deadlocked(self, budget: Usage, holders: Iterable[Partition] | None = None) -> bool:
         """Whether tasks have yet to free rows of this budget, and none of them can go on."""
         ledger, owed = self._ledger, False
-        # The consumers of a stirred partition have yet to see its latest rows.
-        if budget.reserved or ledger.chores or ledger.dirty:
+        # The consumers of a dirty partition have yet to see its latest rows.
+        if budget.reserved or ledger.pending_work or ledger.dirty:
             return False
         if holders is None:
             last = filter(None, [ledger.partitions.get(self._holder)])
-            holders = (it for it in chain(last, ledger.partitions.values()) if it.usage.held)
-        for it in holders:
-            if it.readers or it.groups.running or not self.is_starved(it):
-                self._holder = it.name
+            candidates = chain(last, ledger.partitions.values())
+            holders = (holder for holder in candidates if holder.usage.held)
+        for holder in holders:
+            if holder.readers or holder.groups.running or not self.is_starved(holder):
+                self._holder = holder.name
                 return False
-            owed = owed or any(self._owing(it))
+            owed = owed or any(self._unfinished_tasks(holder))
         return owed
 
     def _make_room(self, partition: Partition, nbytes: int) -> bool:
-        schedulers = [
-            scheduler for it in self._sharing(partition, nbytes) for scheduler in self._owing(it)
-        ]
+        holders = self._holders(partition, nbytes)
+        schedulers = list(chain.from_iterable(map(self._unfinished_tasks, holders)))
         return any(scheduler and scheduler.make_room() for scheduler in schedulers)
 
     def _drains(self, partition: Partition, blocked: set[wire.TaskKey]) -> bool:
-        """Whether a task of this partition can go on, given that those `blocked` cannot."""
-        for scheduler in self._owing(partition):
+        """Whether a task of this partition can take a step, given that those `blocked` cannot."""
+        for scheduler in self._unfinished_tasks(partition):
             if scheduler is None:
                 return True
             key = scheduler.task.key
             if key not in blocked and scheduler.can_step:
                 partitions = self._ledger.partitions
-                ahead = [partitions.get(name) for name, source in self._lines if source == key]
-                if all(it is None or self._drains(it, blocked | {key}) for it in ahead):
+                ahead = [
+                    partitions.get(name) for name, source in self._wait_queues if source == key
+                ]
+                if all(target is None or self._drains(target, blocked | {key}) for target in ahead):
                     return True
         return False
 
     def explain(self, partition: Partition, nbytes: int) -> str:
+        """Say why there is no room for these bytes, and whose rows are in the way."""
         own = self._short_of(partition, nbytes, times=1) is partition.usage
         usage = partition.usage if own else self._ledger.usage
         capacity = self.capacity_of(partition) if own else self.capacity
@@ -265,9 +308,9 @@ class CapacityLimiter:
         ]
         if usage.reserved:
             reasons.append(f"{show_size(usage.reserved)} of that is for puts that are under way")
-        holders = sorted(self._sharing(partition, nbytes), key=lambda it: -it.usage.held)
+        holders = sorted(self._holders(partition, nbytes), key=lambda holder: -holder.usage.held)
         for holder in holders[:4]:
-            if reason := diagnosis.of_keeping(holder):
+            if reason := explain.describe_kept_rows(holder):
                 reasons.append(reason)
             elif not holder.table.rows:
                 reasons += [
@@ -276,15 +319,14 @@ class CapacityLimiter:
                     for task in holder.tasks.values()
                     if task.steps
                 ]
-            for name, scheduler in self._consumers.declared(holder):
-                if reason := diagnosis.of_holder(
-                    holder, name, scheduler.membership if scheduler else None
-                ):
+            for name, scheduler in self._schedulers.declared(holder):
+                membership = scheduler.membership if scheduler else None
+                if reason := explain.describe_holder(holder, name, membership):
                     reasons.append(reason)
         return "; ".join(reasons)
 
 
-def _line_of(header: wire.WriteHeader) -> LineKey:
+def _wait_key(header: wire.WriteHeader) -> WaitKey:
     return header.partition, header.consumes.task if header.consumes else None
 
 

@@ -1,10 +1,10 @@
-"""The rules that pace rollouts: entering and leaving groups, and the policy's version."""
+"""Admits and closes groups of rollouts, and sets and awaits the policy's version."""
 
 from collections.abc import Callable, Hashable
 from functools import partial
 
 from tqasync import _wire as wire
-from tqasync._controller.scheduling import explain as diagnosis
+from tqasync._controller.scheduling import explain
 from tqasync._controller.scheduling.registry import Schedulers
 from tqasync._controller.sessions import ParkedRequest, Session
 from tqasync._controller.state import facts
@@ -17,54 +17,58 @@ from tqasync.errors import ConfigError, Error, NotFound, Sealed
 Attempt = Callable[[], wire.Reply | None]
 """Answers a request, or returns None while it must wait. It may raise an `Error`."""
 
-LineKey = tuple[Partition, str, Hashable]
+WaitKey = tuple[Partition, str, Hashable]
 
 
 class GroupHandler:
-    def __init__(self, ledger: Ledger, consumers: Schedulers, admission: CapacityLimiter) -> None:
+    """Handles the requests that pace rollouts, and parks those that must wait."""
+
+    def __init__(self, ledger: Ledger, schedulers: Schedulers, limiter: CapacityLimiter) -> None:
         self._ledger = ledger
-        self._consumers = consumers
-        self._admission = admission
-        # Those in a line wait for the same thing, so only its first need be tried.
-        self._lines: dict[LineKey, dict[Attempt, ParkedRequest]] = {}
+        self._schedulers = schedulers
+        self._limiter = limiter
+        # Requests with one key wait for the same thing, so only the first need be tried.
+        self._wait_queues: dict[WaitKey, dict[Attempt, ParkedRequest]] = {}
         self._entered: dict[tuple[str, int], tuple[Partition, int, wire.LeaseRef | None]] = {}
 
     # Groups
 
-    def enter(self, session: Session, request: wire.OpenGroup) -> None:
+    def open(self, session: Session, request: wire.OpenGroup) -> None:
+        """Open a group, once there is an admission slot and room for it."""
         partition, lease_ref = self._ledger.ensure(request.partition), request.consumes
         header = wire.WriteHeader(partition.name, 1, 1, 0, {}, consumes=lease_ref)
 
         def attempt() -> wire.Reply | None:
             self._check_open(partition)
             if lease_ref:
-                self._consumers.check(lease_ref)
+                self._schedulers.check(lease_ref)
             if not partition.admits_groups:
                 return None
-            if not self._admission.has_room(partition, header, adds_rows=True):
+            if not self._limiter.has_room(partition, header, adds_rows=True):
                 return None
-            entrant = GroupOwner(session.id, request.id, lease_ref)
-            self._ledger.apply(facts.GroupOpened(partition.name, request.key, entrant))
+            owner = GroupOwner(session.id, request.id, lease_ref)
+            self._ledger.apply(facts.GroupOpened(partition.name, request.key, owner))
             group = next(reversed(partition.groups.running))
-            self.hold(session, partition, group, entrant)
+            self.hold(session, partition, group, owner)
             return wire.GroupAdmitted(request.id, group, partition.version)
 
-        def explain() -> str:
+        def why() -> str:
             if partition.admits_groups:
-                return self._admission.explain(partition, 1)
-            return diagnosis.of_places(partition)
+                return self._limiter.explain(partition, 1)
+            return explain.describe_admission(partition)
 
         if lease_ref:
-            self._consumers.check(lease_ref)
-        line = (partition, "enter", lease_ref.task if lease_ref else None)
-        give_back = partial(self._consumers.release, lease_ref) if lease_ref else None
-        self._wait(session, request.id, request.timeout, line, attempt, explain, give_back)
+            self._schedulers.check(lease_ref)
+        key = (partition, "enter", lease_ref.task if lease_ref else None)
+        give_back = partial(self._schedulers.release, lease_ref) if lease_ref else None
+        self._answer_or_park(session, request.id, request.timeout, key, attempt, why, give_back)
 
-    def hold(self, session: Session, partition: Partition, group: int, entrant: GroupOwner) -> None:
-        self._entered[session.id, entrant.request] = partition, group, entrant.lease_ref
-        session.holds[entrant.request] = partial(self._withdraw, session, entrant.request)
+    def hold(self, session: Session, partition: Partition, group: int, owner: GroupOwner) -> None:
+        """Tie an open group to its session, so that it is dropped if the session ends."""
+        self._entered[session.id, owner.request] = partition, group, owner.lease_ref
+        session.holds[owner.request] = partial(self._withdraw, session, owner.request)
 
-    def exit(self, session: Session, request: wire.CloseGroup) -> None:
+    def close(self, session: Session, request: wire.CloseGroup) -> None:
         """Complete a group and ack its prompt in one step; or drop it and give the prompt back."""
         if (session.id, request.entry) not in self._entered:
             raise ConfigError("this group has already been left")
@@ -74,14 +78,14 @@ class GroupHandler:
             if request.complete:
                 self._check_open(partition)
                 if lease_ref:
-                    self._consumers.check(lease_ref)
-                    self._consumers.spend(lease_ref)
+                    self._schedulers.check(lease_ref)
+                    self._schedulers.consume(lease_ref)
                 del self._entered[session.id, request.entry], session.holds[request.entry]
                 self._ledger.apply(facts.GroupClosed(partition.name, group, complete=True))
                 completed = True
         finally:
             if not completed:
-                session.let_go(request.entry)
+                session.release_hold(request.entry)
 
     def _withdraw(self, session: Session, entry: int) -> None:
         """Drop a group. Its prompt goes back, even one leased through another connection."""
@@ -89,7 +93,7 @@ class GroupHandler:
         if self._ledger.partitions.get(partition.name) is partition:
             self._ledger.apply(facts.GroupClosed(partition.name, group, complete=False))
         if lease_ref:
-            self._consumers.release(lease_ref)
+            self._schedulers.release(lease_ref)
 
     # Versions
 
@@ -104,13 +108,14 @@ class GroupHandler:
             )
 
     def _lags(self, session: Session, request: wire.SetVersion) -> bool:
-        """Ranks have no barrier, so a slow one repeats versions that a fast one has passed.
+        """Whether the caller is a slow rank that repeats a version which a fast one has passed.
 
-        A loader's stream has a connection of its own, so a rank is known by its process.
+        That happens since ranks have no barrier. A loader's stream has a connection of its own, so
+        a rank is known by its process.
         """
         return any(
             step.number is not None and step.version <= request.version
-            for scheduler in self._consumers.schedulers(request.partition)
+            for scheduler in self._schedulers.in_partition(request.partition)
             for member in scheduler.membership.members.values()
             if member.session.process == session.process
             if member.queue and member.queue[0].number is not None
@@ -126,54 +131,56 @@ class GroupHandler:
             self._check_open(partition)
             return None
 
-        def explain() -> str:
+        def why() -> str:
             return (
                 f"{partition} is at version {partition.version}, and nobody has called "
                 f"set_version({partition.name!r}, {request.version})"
             )
 
-        line = (partition, "version", request.version)
-        self._wait(session, request.id, request.timeout, line, attempt, explain)
+        key = (partition, "version", request.version)
+        self._answer_or_park(session, request.id, request.timeout, key, attempt, why)
 
     # Waiting
 
     def blocked(self) -> list[tuple[str, int]]:
-        """The partition of each line of groups that wait to enter, and its length."""
-        return [(key[0].name, len(line)) for key, line in self._lines.items() if key[1] == "enter"]
+        """The partition and the length of each wait queue of groups that await admission."""
+        queues = self._wait_queues.items()
+        return [(key[0].name, len(waiters)) for key, waiters in queues if key[1] == "enter"]
 
     def advance(self) -> None:
-        for key, line in list(self._lines.items()):
-            while line:
-                attempt, wait = next(iter(line.items()))
+        for key, waiters in list(self._wait_queues.items()):
+            while waiters:
+                attempt, parked = next(iter(waiters.items()))
                 try:
                     if (reply := attempt()) is None:
                         break
-                    wait.answer(reply)
+                    parked.answer(reply)
                 except Error as error:
-                    wait.fail(error)
-                self._dismiss(key, attempt)
+                    parked.fail(error)
+                self._dequeue(key, attempt)
 
-    def _wait(
+    def _answer_or_park(
         self,
         session: Session,
         id: int,
         timeout: float | None,
-        key: LineKey,
+        key: WaitKey,
         attempt: Attempt,
-        explain: Callable[[], str],
+        why: Callable[[], str],
         cancelled: Callable[[], None] | None = None,
     ) -> None:
-        if key not in self._lines and (reply := attempt()):
+        """Answer a request now if none is ahead of it and it can be, or else park it."""
+        if key not in self._wait_queues and (reply := attempt()):
             session.send(reply)
         else:
-            withdraw = partial(self._dismiss, key, attempt)
-            wait = ParkedRequest(session, id, timeout, explain, withdraw, cancelled)
-            self._lines.setdefault(key, {})[attempt] = wait
+            withdraw = partial(self._dequeue, key, attempt)
+            parked = ParkedRequest(session, id, timeout, why, withdraw, cancelled)
+            self._wait_queues.setdefault(key, {})[attempt] = parked
 
-    def _dismiss(self, key: LineKey, attempt: Attempt) -> None:
-        del self._lines[key][attempt]
-        if not self._lines[key]:
-            del self._lines[key]
+    def _dequeue(self, key: WaitKey, attempt: Attempt) -> None:
+        del self._wait_queues[key][attempt]
+        if not self._wait_queues[key]:
+            del self._wait_queues[key]
 
     def _check_open(self, partition: Partition) -> None:
         if self._ledger.partitions.get(partition.name) is not partition:

@@ -1,4 +1,4 @@
-"""The rules for `put` and `update`: check, find room, then state one fact."""
+"""Handles `put` and `update`: checks a write, finds room for it, and commits it as one fact."""
 
 from collections import Counter
 from collections.abc import Callable
@@ -34,19 +34,22 @@ class _Reservation:
 
 
 class WriteHandler:
+    """Takes reservations and writes from arrival to commit."""
+
     def __init__(
         self,
         ledger: Ledger,
-        consumers: Schedulers,
-        admission: CapacityLimiter,
+        schedulers: Schedulers,
+        limiter: CapacityLimiter,
         sequencer: BatchSequencer,
     ) -> None:
         self._ledger = ledger
-        self._consumers = consumers
-        self._admission = admission
+        self._schedulers = schedulers
+        self._limiter = limiter
         self._sequencer = sequencer
 
     def request(self, session: Session, request: wire.Reserve | wire.Write) -> None:
+        """Answer a reservation or a write, or park it until it may proceed."""
         header, reserved = request.header, False
         try:
             if isinstance(request, wire.Write):
@@ -54,19 +57,16 @@ class WriteHandler:
                     if blob.shared and blob.name not in self._ledger.blobs.kept_for:
                         self._ledger.apply(facts.BlobShared(session.id, blob.name))
             if header.batch_id:
-                again, drop = (
-                    partial(self.request, session, request),
-                    partial(self._discard, request),
-                )
-                if self._sequencer.holds_back(
-                    Batch(session, request, header.batch_id, again, drop)
-                ):
+                retry = partial(self.request, session, request)
+                drop = partial(self._discard, request)
+                batch = Batch(session, request, header.batch_id, retry, drop)
+                if self._sequencer.holds_back(batch):
                     return
             if isinstance(request, wire.Write) and request.reservation is not None:
                 room = session.holds.get(request.reservation)
                 if isinstance(room, _Reservation):
                     reserved = room.nbytes >= header.nbytes
-                    session.let_go(request.reservation)
+                    session.release_hold(request.reservation)
             if header.ids is not None and header.partition not in self._ledger.partitions:
                 self._discard(request)  # updating cleared rows does nothing
                 session.send(wire.Written(request.id, 0))
@@ -74,13 +74,11 @@ class WriteHandler:
             if isinstance(header.grouping, int):
                 _check_not_deleted(self._ledger, header.partition, header.grouping)
             partition = self._ledger.ensure(header.partition)
-            overtaking = not reserved and self._admission.must_queue(header)
+            overtaking = not reserved and self._limiter.must_queue(header)
             if not self._attempt(session, request, partition, reserved, overtaking):
                 attempt: Callable[[], bool] = partial(self._attempt, session, request, partition)
-                applicant = PendingWrite(
-                    partition, header, attempt, partial(self._discard, request)
-                )
-                self._admission.queue(session, request.id, request.timeout, applicant)
+                write = PendingWrite(partition, header, attempt, partial(self._discard, request))
+                self._limiter.queue(session, request.id, request.timeout, write)
         except Error:
             self._discard(request)
             raise
@@ -93,6 +91,7 @@ class WriteHandler:
         reserved: bool = False,
         overtaking: bool = False,
     ) -> bool:
+        """Answer the request and return True, or return False if it must wait for room."""
         header, schema = request.header, partition.schema
         if header.batch_id and self._sequencer.is_repeat(partition.name, header.batch_id):
             self._discard(request)
@@ -106,7 +105,7 @@ class WriteHandler:
             session.send(wire.Described(request.id, schema))
             return True
         if header.consumes:
-            self._consumers.check(header.consumes)
+            self._schedulers.check(header.consumes)
         ids = _targets(partition, header)
         adds_rows = header.rows > 0 if ids is None else bool((ids == facts.NEW).any())
         if header.ids is not None and not np.any(ids != facts.SKIP):
@@ -122,7 +121,7 @@ class WriteHandler:
                 partition, header.batch_id, header.nbytes
             )
             may_wait = adds_rows and not isinstance(header.grouping, int) and not urgent
-            if not self._admission.has_room(partition, header, adds_rows=may_wait):
+            if not self._limiter.has_room(partition, header, adds_rows=may_wait):
                 return False
             if overtaking and may_wait:
                 return False
@@ -132,13 +131,14 @@ class WriteHandler:
         else:
             partition.usage.reserve(header.nbytes)
             session.holds[request.id] = _Reservation(partition.usage, header.nbytes)
-            session.send(wire.Reserved(request.id, self._admission.capacity_of(partition)))
+            session.send(wire.Reserved(request.id, self._limiter.capacity_of(partition)))
         return True
 
     def _commit(self, write: wire.Write, partition: Partition, ids: Ids | None) -> wire.Written:
+        """Apply a write, consume its input rows, and build the reply."""
         header, first = write.header, self._ledger.next_row
         if write.tags:
-            self._consumers.check_tags(partition.name, write.tags)
+            self._schedulers.check_tags(partition.name, write.tags)
             if ids is not None:
                 _check_merged_tags(self._ledger.limits, partition, ids, write.tags)
         if header.rows:
@@ -150,13 +150,13 @@ class WriteHandler:
                 )
             )  # fmt: skip
         if header.batch_id:
-            self._sequencer.passed(partition, header.batch_id, self._ledger.next_row - first)
+            self._sequencer.record_commit(partition, header.batch_id, self._ledger.next_row - first)
         row_metadata = None
         if ids is not None and header.keys:
             given = np.where(ids == facts.NEW, first + (ids == facts.NEW).cumsum() - 1, ids)
             row_metadata = partition.row_metadata(partition.table.slots_of(given))
         if header.consumes:
-            self._consumers.spend(header.consumes)
+            self._schedulers.consume(header.consumes)
         schema = partition.schema if partition.schema.revision != header.revision else None
         version = partition.version if header.version is None else header.version
         return wire.Written(write.id, first, row_metadata, schema, version)
@@ -172,10 +172,10 @@ class WriteHandler:
         return False
 
     def _discard(self, request: wire.Reserve | wire.Write) -> None:
+        """Free the unshared blobs of a write that will not be committed."""
         if isinstance(request, wire.Write):
-            self._ledger.apply(
-                facts.BlobsDiscarded([it.name for it in request.blobs if not it.shared])
-            )
+            unshared = [blob.name for blob in request.blobs if not blob.shared]
+            self._ledger.apply(facts.BlobsDiscarded(unshared))
 
 
 def _targets(partition: Partition, header: wire.WriteHeader) -> Ids | None:

@@ -1,4 +1,4 @@
-"""The rules for `declare` and `seal`: each checks a request and returns the fact to state."""
+"""Checks `declare` and `seal` requests, and returns the fact for each."""
 
 from typing import TypeVar
 
@@ -12,7 +12,7 @@ T = TypeVar("T")
 
 
 def declare(partition: Partition, new: Declaration) -> facts.PartitionDeclared:
-    """A declaration may add to the earlier ones and repeat them, but not contradict them."""
+    """Merge a declaration into the earlier ones, which it may repeat but not contradict."""
     old, unsaid = partition.schema.declared, (None, ())
 
     def agreed(what: str, before: T, after: T) -> T:
@@ -49,7 +49,10 @@ def declare(partition: Partition, new: Declaration) -> facts.PartitionDeclared:
 def check_group_task(
     partition: Partition, declared: Declaration, name: str, config: wire.TaskConfig
 ) -> None:
-    """Under `groups_per_version`, one task takes whole groups, and a version's fill its step."""
+    """Check that a task which samples groups suits `groups_per_version`.
+
+    Only one task may sample groups, and the groups of one version must fill its step.
+    """
     if (limit := declared.groups_per_version) is None:
         return
     if config.step_size > limit:
@@ -86,6 +89,7 @@ def _check_field(partition: Partition, merged: Declaration, name: str) -> None:
 
 
 def seal(partition: Partition, request: wire.Seal) -> facts.PartitionSealed:
+    """Count a producer as finished. The last one, an error or `force` seals the partition."""
     needed = partition.schema.declared.producers
     final = needed is None or request.force or request.error is not None or partition.sealed
     if not final:

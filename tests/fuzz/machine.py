@@ -1,4 +1,4 @@
-"""Mutated messages meet the rules, beside a client that must notice nothing."""
+"""Sends mutated messages to the state machine, beside a client that must notice nothing."""
 
 from msgspec import DecodeError, msgpack
 
@@ -20,7 +20,7 @@ SAMPLERS = {"fifo": Fifo, "group": WholeGroups, "priority": Priority, "shuffle":
 # The defaults would let a case spend seconds on a step of millions of rows.
 LIMITS = Limits(max_rows=300, max_ranks=300, max_prefetch=8, max_name_length=200, max_partitions=6)
 BYSTANDER = "bystander"
-ITS_BLOB = "its-blob"
+BYSTANDER_BLOB = "its-blob"
 TASK = (BYSTANDER, "t", 0)
 
 
@@ -32,7 +32,7 @@ def find_sampler(name):
 
 class Bench:
     def __init__(self, rng, capacity=None):
-        self.rules = StateMachine(
+        self.machine = StateMachine(
             capacity=capacity or rng.choice([1500, 1 << 20]),
             find_sampler=find_sampler,
             grace=1.0,
@@ -40,30 +40,34 @@ class Bench:
             limits=LIMITS,
         )
         self.talker = Talker(rng)
-        self.talker.words.append(ITS_BLOB)
-        self.heard = []
+        self.talker.words.append(BYSTANDER_BLOB)
+        self.received = []
 
     def tell(self, session, message):
-        self.rules.connect(session, f"{session}/0")
-        self.rules.handle(session, message)
+        self.machine.connect(session, f"{session}/0")
+        self.machine.handle(session, message)
         # A refused write's blobs are given up.
-        stated = [it for it in self.rules.ledger.facts if not isinstance(it, facts.SessionFact)]
-        for reply in (replies := self.settle()):
+        applied = [
+            fact for fact in self.machine.ledger.facts if not isinstance(fact, facts.SessionFact)
+        ]
+        for reply in (replies := self.run_until_idle()):
             if isinstance(reply, wire.Failed) and "malformed" in reply.failure.message:
-                assert not stated, (message, stated)
+                assert not applied, (message, applied)
         return replies
 
-    def settle(self):
-        outcome = self.rules.settle()
-        assert ITS_BLOB not in outcome.garbage or BYSTANDER not in self.rules.ledger.partitions
-        replies = [TO_CLIENT.decode(msgpack.encode(it)) for _, it in outcome.messages]
-        for (session, _), reply in zip(outcome.messages, replies, strict=True):
-            (self.heard.append if session == BYSTANDER else self.talker.hear)(reply)
+    def run_until_idle(self):
+        effects = self.machine.settle()
+        assert (
+            BYSTANDER_BLOB not in effects.garbage or BYSTANDER not in self.machine.ledger.partitions
+        )
+        replies = [TO_CLIENT.decode(msgpack.encode(message)) for _, message in effects.messages]
+        for (session, _), reply in zip(effects.messages, replies, strict=True):
+            (self.received.append if session == BYSTANDER else self.talker.hear)(reply)
         return replies
 
     def wait(self, seconds):
-        self.rules.tick(self.rules.clock.now + seconds)
-        self.settle()
+        self.machine.tick(self.machine.clock.now + seconds)
+        self.run_until_idle()
 
     def talk(self, count, wildness):
         """Two clients say so many things, of which that share is mutated."""
@@ -75,11 +79,11 @@ class Bench:
             self.tell("a" if rng.random() < 0.95 else "b", wire.decode(TO_CONTROLLER, data))
             if rng.random() < 0.05:
                 if rng.random() < 0.2:
-                    self.rules.disconnect(rng.choice("ab"))
+                    self.machine.disconnect(rng.choice("ab"))
                 self.wait(rng.choice([0.6, 6.0]))
 
     def check_that_all_can_be_freed(self):
-        ledger = self.rules.ledger
+        ledger = self.machine.ledger
         for session in "ab":
             self.tell(session, wire.Goodbye(2**62 + 1))
         for name in list(ledger.partitions):
@@ -96,7 +100,7 @@ def run(rng):
 
 
 def _mutated(rng, data, words):
-    """A mutation that still decodes, since only those reach the rules."""
+    """A mutation that still decodes, since only those reach the state machine."""
     for _ in range(20):
         try:
             wire.decode(TO_CONTROLLER, changed := mutation.of_encoded(rng, data, words))
@@ -108,16 +112,18 @@ def _mutated(rng, data, words):
 
 def _bystander_begins(bench):
     header = wire.WriteHeader(BYSTANDER, 2, 16, 0, {"x": TYPES["x"]})
-    bench.tell(BYSTANDER, wire.Write(1, header, [wire.StoredBlob(ITS_BLOB, 16, 2)], bytearray(32)))
+    bench.tell(
+        BYSTANDER, wire.Write(1, header, [wire.StoredBlob(BYSTANDER_BLOB, 16, 2)], bytearray(32))
+    )
     bench.tell(
         BYSTANDER, wire.Join(2, "s", TASK, wire.TaskConfig(("x",), 1), wire.ConsumerParams())
     )
     bench.tell(BYSTANDER, wire.Next(3, TASK, "s"))
-    bench.heard.clear()
+    bench.received.clear()
 
 
 def _bystander_ends(bench):
-    assert bench.heard == []
+    assert bench.received == []
     bench.tell(BYSTANDER, wire.Next(4, TASK, "s", (0,)))
-    assert (type(bench.heard[0]), bench.heard[0].number) == (wire.Begin, 1)
-    assert bench.rules.ledger.partitions[BYSTANDER].tasks[TASK].done == 1
+    assert (type(bench.received[0]), bench.received[0].number) == (wire.Begin, 1)
+    assert bench.machine.ledger.partitions[BYSTANDER].tasks[TASK].done == 1

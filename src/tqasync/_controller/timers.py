@@ -1,0 +1,49 @@
+"""Keeps the state machine's time and its timers, without reading a clock."""
+
+import heapq
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+
+@dataclass(slots=True, order=True)
+class Timer:
+    when: float
+    action: Callable[[], None] | None = field(compare=False)
+
+
+class TimerQueue:
+    """The time of the state machine's last `tick`, and a heap of actions that are due later."""
+
+    def __init__(self) -> None:
+        self.now = 0.0
+        self._timers: list[Timer] = []
+        self._cancelled = 0
+
+    @property
+    def deadline(self) -> float | None:
+        return self._timers[0].when if self._timers else None
+
+    def at(self, when: float, action: Callable[[], None]) -> Timer:
+        timer = Timer(when, action)
+        heapq.heappush(self._timers, timer)
+        return timer
+
+    def cancel(self, timer: Timer | None) -> None:
+        if timer is None or timer.action is None:
+            return
+        timer.action = None
+        self._cancelled += 1
+        if 2 * self._cancelled > len(self._timers):
+            self._timers = sorted(timer for timer in self._timers if timer.action)
+            self._cancelled = 0
+
+    def fire_one(self) -> bool:
+        """Run the earliest action that is due, and say whether there was one."""
+        while self._timers and self._timers[0].when <= self.now:
+            timer = heapq.heappop(self._timers)
+            action, timer.action = timer.action, None
+            if action:
+                action()
+                return True
+            self._cancelled -= 1
+        return False

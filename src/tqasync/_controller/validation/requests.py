@@ -1,0 +1,230 @@
+"""Validates the arguments of writes, declarations, streams, feeds and passes.
+
+Every put passes through here, so the usual case is cheap.
+"""
+
+import math
+from math import prod
+
+from tqasync import _wire as wire
+from tqasync._controller.state.blobs import BlobRefCounts
+from tqasync._controller.state.partition import Partition
+from tqasync._controller.validation import values
+from tqasync._controller.validation.values import malformed
+from tqasync._limits import Limits
+from tqasync._schema import Declaration, Field, Schema, field_key, parents_of, show_field
+
+_NO_SCHEMA = Schema()
+_MOST_AXES = 64  # NumPy's
+_LONGEST_BLOB_NAME = 4096
+_LARGEST_BLOB = 2**48
+
+
+def check_header(limits: Limits, header: wire.WriteHeader, partition: Partition | None) -> None:
+    rows, grouping = header.rows, header.grouping
+    values.check_name(limits, "partition", header.partition)
+    if rows > limits.max_rows:
+        raise limits.too_large("max_rows", f"a write has {rows} rows", "put fewer at a time")
+    if rows < 0 or header.nbytes < 0:
+        raise malformed(f"a write has {rows} rows and {header.nbytes} bytes")
+    values.check_number("a version", header.version)
+    if header.batch_id:
+        values.check_number("a batch's number", header.batch_id.number)
+    schema = partition.schema if partition else _NO_SCHEMA
+    if not header.fields.items() <= schema.fields.items():
+        _check_new_fields(limits, header, schema)
+    if header.ids is not None:
+        if len(header.ids) != 8 * rows or header.keys is not None or grouping is not None:
+            raise malformed("an update needs an id for each row, and no keys or groups")
+        values.check_ids(header.ids, distinct=True)
+    if header.keys is not None:
+        if not rows == len(header.keys) == len(set(header.keys)):
+            raise malformed("a write needs a key of its own for each row")
+        values.check_names(limits, "key", header.keys)
+    if isinstance(grouping, wire.FixedGroups):
+        if len(grouping.keys) != rows:
+            raise malformed("a write needs a group for each row")
+        values.check_number("group_size", grouping.size, least=1)
+        values.check_group_keys(limits, grouping.keys)
+
+
+def check_write(limits: Limits, request: wire.Write, known: BlobRefCounts) -> None:
+    rows, fields = request.header.rows, len(request.header.fields)
+    if len(request.cells) != 16 * rows * fields:
+        raise malformed(
+            f"{len(request.cells)} bytes of cells describe {rows} rows of {fields} fields"
+        )
+    stored = nbytes = 0
+    for blob in request.blobs:
+        within = 0 <= blob.offset <= blob.offset + blob.nbytes < _LARGEST_BLOB
+        if blob.rows < 1 or not within or not 0 < len(blob.name) <= _LONGEST_BLOB_NAME:
+            raise malformed(f"blob {blob.name[:40]!r} has {blob.rows} rows in {blob.nbytes} bytes")
+        if not blob.shared and known.in_use(blob.name):
+            raise malformed(f"blob {blob.name[:40]!r} belongs to an earlier write")
+        stored += blob.rows
+        nbytes += blob.nbytes
+    if stored != (rows if fields else 0) or nbytes > request.header.nbytes:
+        raise malformed("the blobs of a write do not add up to its rows and bytes")
+    if request.tags is not None:
+        if len(request.tags) != rows:
+            raise malformed("a write needs tags for each row")
+        values.check_tags(limits, request.tags)
+
+
+def check_declaration(limits: Limits, declared: Declaration, partition: Partition | None) -> None:
+    values.check_names(limits, "task", declared.tasks)
+    old = (partition.schema if partition else _NO_SCHEMA).declared
+    fields = {*old.ragged, *old.dtypes, *declared.ragged, *declared.dtypes}
+    values.check_fields(limits, list(fields))
+    values.check_names(limits, "dtype", declared.dtypes.values())
+    check_declared_numbers(declared)
+
+
+def check_declared_numbers(declared: Declaration) -> None:
+    """Check a declaration's numbers, whatever the limits. Checkpoints are checked so too."""
+    for axis in declared.ragged.values():
+        values.check_number("a ragged axis", axis)
+    values.check_number("max_staleness", declared.max_staleness)
+    for what in ("producers", "capacity", "groups_per_version"):
+        values.check_number(what, getattr(declared, what), least=1)
+
+
+def _check_new_fields(limits: Limits, header: wire.WriteHeader, schema: Schema) -> None:
+    """Check fields that the schema lacks, since a field's first write fixes its type."""
+    everything = schema.fields | header.fields
+    if len(everything) > limits.max_fields:
+        what = f"partition {header.partition!r} would have {len(everything)} fields"
+        raise limits.too_many("max_fields", what, "keep some together in one object field")
+    values.check_names(limits, "field", header.fields)
+    for name, field in header.fields.items():
+        if not is_valid_field(name, field):
+            raise malformed(f"field {show_field(name)} has no possible type")
+    if header.revision != schema.revision:
+        return  # the writer will be sent the schema, and encode again
+    for name, field in header.fields.items():
+        axis = schema.declared.ragged.get(name)
+        if (
+            schema.fields.get(name, field) != field
+            or schema.declared.dtypes.get(name, field.dtype) != field.dtype
+            or (axis is not None and field.shape[axis:][:1] != (-1,))
+        ):
+            raise malformed(f"field {show_field(name)} disagrees with its partition's schema")
+    if any(parent in everything for name in everything for parent in parents_of(name)):
+        raise malformed("a field would hold both values and other fields")
+
+
+def is_valid_field(name: str, field: Field) -> bool:
+    """Whether a writer could have produced this name and type."""
+    if not name or not all(field_key(name)):
+        return False
+    if field.kind == "object":
+        return field == Field("object")
+    open_axes = [size for size in field.shape if size < 0]
+    return (
+        field.dtype.isidentifier()
+        and field.dtype != "object"
+        and open_axes == ([-1] if field.kind == "ragged" else [])
+        and len(field.shape) <= _MOST_AXES
+        and abs(prod(filter(None, field.shape))) < 2**56
+    )
+
+
+def check_join(limits: Limits, request: wire.Join) -> None:
+    if not request.stream:
+        raise malformed("a stream has no id")
+    _check_task(limits, request.task)
+    _check_config(limits, request.config)
+    _check_params(limits, request.params, request.config)
+
+
+def check_seek(limits: Limits, request: wire.Seek) -> None:
+    _check_task(limits, request.task)
+    _check_config(limits, request.config)
+    _check_params(limits, wire.ConsumerParams(request.rank_id, prefetch=0), request.config)
+    check_watermark(request.mark)
+
+
+def check_seek_all(limits: Limits, request: wire.SeekAll) -> None:
+    for saved in request.tasks:
+        if saved.task[0] != request.partition:
+            raise malformed("a feed's state names a task of another partition")
+        check_seek(limits, wire.Seek(request.id, saved.task, saved.config, (0, 0), saved.mark))
+
+
+def check_watermark(mark: wire.Watermark) -> None:
+    counts = (mark.steps, mark.rows, mark.digest, mark.reach, mark.recipe, mark.batch, mark.base)
+    if not (all(0 <= count < 2**62 for count in counts) and math.isfinite(mark.cursor)):
+        raise malformed(f"no stream has been at position {mark}")
+
+
+def _check_ranks(limits: Limits, count: int) -> None:
+    if count > limits.max_ranks:
+        raise limits.too_large("max_ranks", f"a task has {count} ranks", "use fewer")
+
+
+def check_config_numbers(config: wire.TaskConfig) -> None:
+    """Check a configuration's numbers, whatever the limits. Checkpoints are checked so too."""
+    for what in (
+        "batch_size", "micro_batch_size", "dp_size", "replicas", "max_deliveries", "max_tokens",
+    ):  # fmt: skip
+        values.check_number(what, getattr(config, what), least=1)
+    if config.batch_size % (config.micro_batch_size or 1):
+        raise malformed("micro_batch_size does not divide batch_size")
+    if not config.ranked and (config.lockstep or config.replicas != 1):
+        raise malformed("a stream without a rank has a dp_size or replicas")
+
+
+def _check_task(limits: Limits, key: wire.TaskKey) -> None:
+    values.check_name(limits, "partition", key[0])
+    values.check_name(limits, "task", key[1])
+    values.check_number("epoch", key[2])
+
+
+def _check_config(limits: Limits, config: wire.TaskConfig) -> None:
+    values.check_fields(limits, config.fields)
+    values.check_name(limits, "sampler", config.sampler)
+    values.check_names(limits, "tag", config.totals)
+    values.check_nesting(limits, "sampler_options", config.sampler_options)
+    if config.balance is not None:
+        values.check_name(limits, "field", config.balance)
+    check_config_numbers(config)
+    _check_ranks(limits, config.shares * (config.replicas or 1))
+    if config.step_size > limits.max_rows:
+        raise limits.too_large(
+            "max_rows", f"a step has {config.step_size} rows", "lower batch_size"
+        )
+
+
+def _check_params(limits: Limits, params: wire.ConsumerParams, config: wire.TaskConfig) -> None:
+    counts = (config.dp_size if config.ranked else 1, config.replicas)
+    for index, count in zip(params.rank_id, counts, strict=True):
+        if not 0 <= index < (count or 2**63):
+            raise malformed(f"seat {params.rank_id} is not one of its task's")
+    values.check_number("prefetch", params.prefetch)
+    values.check_number("max_steps", params.max_steps)
+    values.check_number("max_unacked", params.max_unacked, least=1)
+    values.check_seconds("max_wait", params.max_wait)
+    if params.prefetch > limits.max_prefetch:
+        what = f"a stream prefetches {params.prefetch} steps"
+        raise limits.too_large("max_prefetch", what, "lower prefetch")
+
+
+def check_open_feed(limits: Limits, request: wire.OpenFeed) -> None:
+    values.check_names(limits, "a feed's name", [request.run, *filter(None, [request.key])])
+    values.check_names(limits, "task", request.tasks)
+    values.check_number("a feed's buffer", request.params.buffer)
+
+
+def check_open_catalog(limits: Limits, request: wire.OpenCatalog) -> None:
+    values.check_names(limits, "dataset", request.datasets)
+    for dataset in request.datasets.values():
+        values.check_number("a feed's buffer", dataset.params.buffer)
+
+
+def check_begin_pass(limits: Limits, request: wire.BeginPass) -> None:
+    values.check_name(limits, "task", request.task)
+    values.check_number("epoch", request.epoch)
+    dp_rank, replica = request.rank_id
+    if not (0 <= dp_rank < request.dp_size and 0 <= replica < request.replicas):
+        raise malformed(f"seat {request.rank_id} is not one of its pass's")
+    _check_ranks(limits, request.dp_size * request.replicas)

@@ -36,11 +36,7 @@ class _Axis:
 
 
 def chart(comparisons: Sequence[Comparison], caption: str) -> str:
-    ratios = [
-        1,
-        *(row.finding.figure for row in comparisons),
-        *(row.target or 1 for row in comparisons),
-    ]
+    ratios = [1, *(end for row in comparisons for end in (row.finding.figure, row.target or 1))]
     axis = _Axis(math.log10(min(ratios)) - 0.3, math.log10(max(ratios)))
     title = "How many times as fast tqasync is"
     parts, y = [_text(0, 20, title, size=17, bold=True), *_legend(44)], TOP

@@ -43,12 +43,10 @@ def journal(folder: Path, runs: int) -> Iterator[Finding]:
             start_pair("without one", partial(connect, plain.address)) as reference,
         ):
             rates = (WORKLOADS["rollout64"].measure(pair, 1 + runs) for pair in (ours, reference))
-            journaled_rate, plain_rate = interleaved_medians(
-                runs, *(series.__next__ for series in rates)
-            )
-        detail = f"{rounded(journaled_rate)} rows/s against {rounded(plain_rate)}"
+            rate, baseline = interleaved_medians(runs, *(side.__next__ for side in rates))
+        detail = f"{rounded(rate)} rows/s against {rounded(baseline)}"
         what = f"rollout64 with a journal, on {backend}"
-        yield Finding(what, 100 * journaled_rate / plain_rate, "%", detail, at_least=70)
+        yield Finding(what, 100 * rate / baseline, "%", detail, at_least=70)
 
 
 def restart(folder: Path, runs: int) -> Finding:

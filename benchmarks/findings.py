@@ -34,9 +34,7 @@ class Finding:
     @property
     def target(self) -> str:
         bounds = (("≥", self.at_least), ("≤", self.at_most))
-        return ", ".join(
-            f"{sign} {self._with_unit(bound)}" for sign, bound in bounds if bound is not None
-        )
+        return ", ".join(f"{sign} {self._with_unit(at)}" for sign, at in bounds if at is not None)
 
     @property
     def verdict(self) -> str:
@@ -50,10 +48,8 @@ def report(findings: Sequence[Finding], *, check: bool) -> int:
     """Print the findings, and give the exit status: with `check`, 1 if a target is missed."""
     numbers = (Column(title, justify="right") for title in ("measured", "target"))
     table = Table("", *numbers, "", "", box=box.MARKDOWN)
-    for finding in findings:
-        table.add_row(
-            finding.what, finding.measured, finding.target, finding.verdict, finding.detail
-        )
+    for row in findings:
+        table.add_row(row.what, row.measured, row.target, row.verdict, row.detail)
     Console(width=160, markup=False).print(table)
     return int(check and any(finding.missed for finding in findings))
 

@@ -73,9 +73,8 @@ async def cost_of_polling(controller: Controller, rows: int, warm_up: int, secon
 
         await poll()
         for _ in range(warm_up):  # gives the page a whole history to ask for
-            await asyncio.gather(
-                *(tq.put(name, {"ids": [0]}) for name in partitions), asyncio.sleep(1)
-            )
+            puts = (tq.put(name, {"ids": [0]}) for name in partitions)
+            await asyncio.gather(*puts, asyncio.sleep(1))
         started, before = time.perf_counter(), sum(process.cpu_times()[:2])
         for _ in range(seconds):
             await asyncio.gather(poll(), asyncio.sleep(1))

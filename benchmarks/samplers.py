@@ -90,10 +90,7 @@ class Backlog:
             keys = [row // GROUP_SIZE for row in range(first, self._rows)]
             grouping = wire.FixedGroups(keys, GROUP_SIZE)
         if self._sampler == "priority":
-            tags = [
-                msgpack.encode({"priority": priority})
-                for priority in self._rng.random(rows).tolist()
-            ]
+            tags = [msgpack.encode({"priority": draw}) for draw in self._rng.random(rows).tolist()]
         cells = np.zeros((rows, 4), np.uint32)
         cells[:, wire.OFFSET], cells[:, wire.SIZE] = 8 * np.arange(rows), 1
         revision = self._call(wire.Describe, PARTITION).schema.revision
@@ -104,9 +101,8 @@ class Backlog:
 
     def _call(self, kind: type[wire.RpcRequest], *arguments: Any) -> Any:
         self._machine.handle(SESSION, kind(next(self._ids), *arguments))
-        [reply] = [
-            sent for _, sent in self._machine.settle().messages if isinstance(sent, wire.Reply)
-        ]
+        sent = self._machine.settle().messages
+        [reply] = [message for _, message in sent if isinstance(message, wire.Reply)]
         if isinstance(reply, wire.Failed):
             raise reply.failure.error()
         return reply

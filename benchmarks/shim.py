@@ -179,9 +179,8 @@ def main() -> int:
                     figure = 1000 * WORKLOADS[name](pair, run, options.scale)
                     print(f"{name} {run}: {system} {rounded(figure)} ms", file=sys.stderr)
                     figures[system] += [figure] if run else []
-            results += (
-                Result(name, system, Unit.MILLISECONDS, runs) for system, runs in figures.items()
-            )
+            for system, runs in figures.items():
+                results.append(Result(name, system, Unit.MILLISECONDS, runs))
     print(tables.figures(results), tables.ratios(results), sep="\n", end="")
     return int(options.check and missed(results))
 

@@ -25,14 +25,14 @@ import torch
 import torch.distributed as dist
 from policies import Counter, LanguageModel, Policy, counting_problems, word_problems
 from prompts import PromptsError
-from quickstart import kill_together, prepare_processes, until_sigterm, wait_for_success
+from quickstart import check_exit, kill_together, prepare_processes, until_sigterm
 from torch import nn
 
 import tqasync
 
 RANKS = 2
 CLIP = 0.2
-PROMPTS_PER_GROUP = 8  # for each group that is trained on, since others are dropped
+OVERSUPPLY = 8  # prompts for each group that is trained on, since others are dropped
 
 
 @dataclass(frozen=True)
@@ -208,10 +208,8 @@ def backward(model: nn.parallel.DistributedDataParallel, share: list[tuple]) -> 
 async def run(config: Config, problems: list[tuple[str, str]], folder: Path) -> None:
     context = prepare_processes()
     async with tqasync.open() as tq:
-        repeated = islice(
-            cycle(problems), PROMPTS_PER_GROUP * config.steps * config.groups_per_step
-        )
-        questions, answers = map(list, zip(*repeated, strict=True))
+        supply = islice(cycle(problems), OVERSUPPLY * config.steps * config.groups_per_step)
+        questions, answers = map(list, zip(*supply, strict=True))
         await tq.declare("prompts", tasks=["rollout"])
         await tq.put("prompts", {"question": questions, "answer": answers})
         await tq.seal("prompts")
@@ -235,9 +233,7 @@ async def run(config: Config, problems: list[tuple[str, str]], folder: Path) -> 
                 stages.create_task(roll_out_all(tq, actor, config))
                 rows_per_share = config.batch_size * config.group_size
                 rewards = stages.create_task(score(tq, actor.policy, rows_per_share))
-                await asyncio.wait(
-                    [stages.create_task(wait_for_success(child)) for child in trainers]
-                )
+                await asyncio.wait([stages.create_task(check_exit(child)) for child in trainers])
                 await tq.seal("rollouts")  # which stops the other stages
 
         report(config, await tq.status(), rewards.result())

@@ -38,9 +38,7 @@ def write_samples(folder: Path) -> list[str]:
 
     prose, code = folder / "prose.jsonl", folder / "code.jsonl.gz"
     prose.write_bytes(lines(list(topics.values())))
-    code.write_bytes(
-        gzip.compress(lines([inspect.getsource(module) for module in (argparse, gzip)]))
-    )
+    code.write_bytes(gzip.compress(lines([*map(inspect.getsource, (argparse, gzip))])))
     return ["70", str(prose), "30", str(code)]
 
 

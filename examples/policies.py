@@ -123,6 +123,4 @@ def word_problems(path: Path) -> list[tuple[str, str]]:
 
 
 def _numbers_in(text: str) -> list[float]:
-    return [
-        float(number.replace(",", "")) for number in re.findall(r"\d+(?:,\d{3})*(?:\.\d+)?", text)
-    ]
+    return [float(n.replace(",", "")) for n in re.findall(r"\d+(?:,\d{3})*(?:\.\d+)?", text)]

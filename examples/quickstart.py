@@ -100,12 +100,12 @@ def train(address: str, rank: tqasync.Rank, steps: int, folder: Path) -> None:
                 if rank == RANKS[0] and (meta.step % 10 == 0 or meta.step + 1 == steps):
                     print(f"step {meta.step + 1}/{steps}: loss {losses.mean():.2f}", flush=True)
 
-    record_path(rank, folder).write_text(json.dumps(received))
+    record_of(rank, folder).write_text(json.dumps(received))
     dist.barrier()
     dist.destroy_process_group()
 
 
-def record_path(rank: tqasync.Rank, folder: Path) -> Path:
+def record_of(rank: tqasync.Rank, folder: Path) -> Path:
     return folder / f"{rank.dp_rank}-{rank.replica}.json"
 
 
@@ -156,7 +156,7 @@ async def run(prompts: list[str], storage: str | None, folder: Path) -> None:
             async with asyncio.TaskGroup() as group:
                 group.create_task(score(tq))
                 for child in children:
-                    group.create_task(wait_for_success(child))
+                    group.create_task(check_exit(child))
 
 
 def prepare_processes() -> multiprocessing.context.BaseContext:
@@ -173,7 +173,7 @@ def prepare_processes() -> multiprocessing.context.BaseContext:
     return context
 
 
-async def wait_for_success(child: multiprocessing.Process) -> None:
+async def check_exit(child: multiprocessing.Process) -> None:
     loop, ended = asyncio.get_running_loop(), asyncio.Event()
     loop.add_reader(child.sentinel, ended.set)
     try:
@@ -225,9 +225,7 @@ def main() -> None:
         print(f"{len(prompts):,} prompts, {PRODUCERS} producers, {len(RANKS)} trainers", flush=True)
         with tempfile.TemporaryDirectory() as name:
             asyncio.run(until_sigterm(run(prompts, args.storage, Path(name))))
-            records = {
-                rank: json.loads(record_path(rank, Path(name)).read_text()) for rank in RANKS
-            }
+            records = {rank: json.loads(record_of(rank, Path(name)).read_text()) for rank in RANKS}
     except* (PromptsError, ChildProcessError, tqasync.Error) as errors:
         failure = "\n".join(f"quickstart: {error}" for error in errors.exceptions)
     except* KeyboardInterrupt:

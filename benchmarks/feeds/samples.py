@@ -77,9 +77,7 @@ def measure(rows: int, runs: int) -> Iterator[Finding]:
             "DataLoader": partial(loader.call, _consume_loader),
             "tqasync": partial(shard.call, _consume_shard),
         }
-        systems = {
-            name: partial(timed, consume, rows, checksum) for name, consume in passes.items()
-        }
+        systems = {name: partial(timed, run, rows, checksum) for name, run in passes.items()}
         timings = interleaved(systems, runs)
     rates = {name: [timing.rate for timing in found] for name, found in timings.items()}
     what = "samples of 1 MB"

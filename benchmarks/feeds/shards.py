@@ -137,9 +137,7 @@ def measure(folder: Path, rows: int, runs: int, *, with_ray: bool = True) -> Ite
             (home := folder / f"ray{number}").mkdir()
             driver = start(name, _open_ray, home, path, actors)
             passes[name] = partial(driver.call, _consume_splits)
-        systems = {
-            name: partial(timed, consume, rows, checksum) for name, consume in passes.items()
-        }
+        systems = {name: partial(timed, run, rows, checksum) for name, run in passes.items()}
         timings = interleaved(systems, runs)
 
     rates = {name: [timing.rate for timing in found] for name, found in timings.items()}

@@ -58,16 +58,12 @@ def first_batches(folder: Path, runs: int) -> Iterator[Finding]:
         f"{many}, no size": (MANY_DRAWS, False),
     }
     with tqasync.sync.open(capacity=CAPACITY) as tq:
-        systems = {
-            name: partial(_first_batch_ms, tq, folder, *case) for name, case in cases.items()
-        }
-        few, *others = interleaved(systems, runs).items()
+        timers = {name: partial(_first_batch_ms, tq, folder, *case) for name, case in cases.items()}
+        few, *others = interleaved(timers, runs).items()
     what = f"first batch of a blend of {SOURCES}"
     yield (baseline := of_runs(f"{what}: {few[0]}", "ms", few[1]))
-    yield from (
-        of_runs(f"{what}: {name}", "ms", times_ms, baseline, at_most=MAX_RATIO)
-        for name, times_ms in others
-    )
+    for name, times_ms in others:
+        yield of_runs(f"{what}: {name}", "ms", times_ms, baseline, at_most=MAX_RATIO)
 
 
 def _write_jsonl(path: Path, rows: int) -> None:

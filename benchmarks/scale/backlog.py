@@ -27,15 +27,13 @@ async def _run(meter: Meter, rows: int, _rounds: int) -> None:
         await queue.seal("rows")
 
         with meter.measure(controller, "a task first sees a row", rows):
-            received = await _read(queue, SMALL_BATCH, 1)
+            seen = await _read(queue, SMALL_BATCH, 1)
         meter.note("a row, controller's memory", (private_bytes(controller) - empty) / rows, "B")
         with meter.measure(controller, f"a step of {SMALL_BATCH}", steps):
-            received += await _read(queue, SMALL_BATCH, steps)
-        with meter.measure(
-            controller, "a row is read and freed", rows - SMALL_BATCH * len(received)
-        ):
-            received += await _read(queue, LARGE_BATCH, None)
-        expect("that the rows came in order", torch.equal(torch.cat(received), numbers), True)
+            seen += await _read(queue, SMALL_BATCH, steps)
+        with meter.measure(controller, "a row is read and freed", rows - SMALL_BATCH * len(seen)):
+            seen += await _read(queue, LARGE_BATCH, None)
+        expect("that the rows came in order", torch.equal(torch.cat(seen), numbers), True)
 
 
 async def _read(queue: tqasync.Queue, size: int, steps: int | None) -> list[torch.Tensor]:

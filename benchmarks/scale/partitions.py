@@ -46,6 +46,4 @@ async def _flow(queue: tqasync.Queue, names: list[str]) -> None:
             sums = [int(batch["values"].sum()) async for batch, _ in stream]
         expect(name, sums, [(number * PUTS + put) * BATCH * WIDTH for put in range(PUTS)])
 
-    await asyncio.gather(
-        *(work(*entry) for entry in enumerate(names) for work in (consume, produce))
-    )
+    await asyncio.gather(*(run(*pair) for pair in enumerate(names) for run in (consume, produce)))

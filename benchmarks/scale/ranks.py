@@ -85,9 +85,7 @@ async def _run(meter: Meter, count: int, rounds: int) -> None:
         await queue.declare("rows", tasks=["train"])
         await queue.put("rows", {"number": torch.arange(rows)})
         await queue.seal("rows")
-        ranks = [
-            Rank(Address.parse(controller.address), settings, number) for number in range(count)
-        ]
+        ranks = [Rank(Address.parse(controller.address), settings, rank) for rank in range(count)]
         try:
             with meter.measure(controller, "a rank joins", count):
                 await asyncio.gather(*(rank.join(count) for rank in ranks))

@@ -64,9 +64,8 @@ class Monitor:
                 yield Finding(f"{name}: samples in a quarter of the run", fewest, "", at_least=3)
                 continue
             # Work in progress raises the peaks for a moment. Only a leak also raises the troughs.
-            before, after = (
-                np.quantile(span, 0.25, axis=0, method="lower") for span in (early, late)
-            )
+            before = np.quantile(early, 0.25, axis=0, method="lower")
+            after = np.quantile(late, 0.25, axis=0, method="lower")
             for field, unit, old, new, allowed in zip(
                 Usage._fields, UNITS, before, after, ALLOWED, strict=True
             ):

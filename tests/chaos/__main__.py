@@ -50,7 +50,7 @@ def main():
     for backend in options.backends:
         folder, start = Path(tempfile.mkdtemp(prefix="tqasync-chaos-")), time.monotonic()
         print(f"{backend}: {faults} faults from seed {options.seed}, in {folder}", flush=True)
-        settings = {"hang_timeout": options.patience, "progress": partial(show_progress, faults)}
+        settings = {"timeout": options.patience, "progress": partial(show_progress, faults)}
         history = asyncio.run(run(folder, backend, options.seed, faults, **settings))
         show(history)
         violations = check(history)

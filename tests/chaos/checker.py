@@ -38,9 +38,7 @@ def _failures(history):
 
 
 def _wrong_bytes(history):
-    written = {
-        n: digest for call in history.named("put", "roll") for n, digest in call.given["rows"]
-    }
+    written = dict(row for call in history.named("put", "roll") for row in call.given["rows"])
     updates = history.named("update")
     scored = {(n, call.given["reward"]) for call in updates for n in call.given["numbers"]}
     for call in _deliveries(history, *_READS):

@@ -35,9 +35,7 @@ class Faults:
         for trap in traps.RUNNING:
             add(f"kill a controller {trap}", 2, self._trap, ["controller"], trap)
         for trap in traps.STARTING:
-            add(
-                f"kill a controller, and the next {trap}", 2, self._kill_twice, ["controller"], trap
-            )
+            add(f"kill a controller, and the next {trap}", 2, self._kill_next, ["controller"], trap)
         add("pause a controller, and then kill it", 3, self._pause_and_kill, ["controller"])
         add("cut a connection", 4, self._cut, STAGES, None)
         for losing in ("requests", "replies"):
@@ -63,7 +61,7 @@ class Faults:
         await self._supervisor.wait_exited(child)
         await self._replace(child, random)
 
-    async def _kill_twice(self, child, random, trap):
+    async def _kill_next(self, child, random, trap):
         await self._supervisor.kill(child)
         self._supervisor.start(child, trap)
         await self._supervisor.wait_exited(child)

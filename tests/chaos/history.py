@@ -107,9 +107,7 @@ class History:
                 if call.succeeded:
                     self.latest[who, call.name] = call
             case "killed":
-                self.in_flight = {
-                    key: call for key, call in self.in_flight.items() if call.who != who
-                }
+                self.in_flight = {n: call for n, call in self.in_flight.items() if call.who != who}
             case _:
                 self.notes.append(record)
 

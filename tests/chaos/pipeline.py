@@ -118,9 +118,8 @@ async def _roll_out(context, tq, prompt, meta):
             return
         async with tq.group("train", key, consumes=meta) as group:
             for row in range(len(rows)):
-                await group.put(
-                    **_with_tags({name: column[row : row + 1] for name, column in data.items()})
-                )
+                single = {name: column[row : row + 1] for name, column in data.items()}
+                await group.put(**_with_tags(single))
 
 
 @reconnecting

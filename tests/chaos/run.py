@@ -37,7 +37,7 @@ async def run(
     seed,
     faults,
     *,
-    hang_timeout=60,
+    timeout=60,
     gc_timeout=None,
     only=None,
     bug=None,
@@ -45,7 +45,7 @@ async def run(
 ):
     """Run the pipeline under `faults` faults, and return the `History`.
 
-    A wait of `hang_timeout` seconds is a hang, and orphan blobs must go within `gc_timeout`. `only`
+    A wait of `timeout` seconds is a hang, and orphan blobs must go within `gc_timeout`. `only`
     names the faults to choose from, and `bug` is called in each controller as it starts.
     """
 
@@ -56,21 +56,19 @@ async def run(
 
     (folder / "tmp").mkdir(parents=True)
     async with AsyncExitStack() as stack:
-        chaos = _Run(folder, Random(seed), hang_timeout, gc_timeout or hang_timeout, stack)
+        chaos = _Run(folder, Random(seed), timeout, gc_timeout or timeout, stack)
         await chaos.set_up(backend, seed, prepare)
-        await chaos.run_until_crash(
-            chaos.inject_faults(faults, only, progress or (lambda count: None))
-        )
+        await chaos.run_until_crash(chaos.inject_faults(faults, only, progress or (lambda _: None)))
     return chaos.supervisor.history
 
 
 class _Run:
     """The processes, proxies and phases of one run."""
 
-    def __init__(self, folder, random, hang_timeout, gc_timeout, stack):
+    def __init__(self, folder, random, timeout, gc_timeout, stack):
         self._folder = folder
         self._random = random
-        self._hang_timeout = hang_timeout
+        self._timeout = timeout
         self._gc_timeout = gc_timeout
         self._stack = stack
         self._redis = self._redis_proxy = None
@@ -80,11 +78,11 @@ class _Run:
         await pipeline.warm_up(storage)
         port = self._reserve(0)
         self._address = f"tq://{_TOKEN}@127.0.0.1:{port}"
-        common = {"warn_after": self._hang_timeout / 3}
-        self._client = common | {"reconnect_timeout": self._hang_timeout}
+        common = {"warn_after": self._timeout / 3}
+        self._client = common | {"reconnect_timeout": self._timeout}
         settings = common | {
             "state_dir": self._folder / "state", "storage": storage, "port": port, "token": _TOKEN,
-            "storage_options": {"patience": self._hang_timeout} if self._redis else {},
+            "storage_options": {"patience": self._timeout} if self._redis else {},
             "capacity": "16MB", "grace": GRACE, "reconnect_timeout": 1,
         }  # fmt: skip
         children = [Child("controller", 0, pipeline.serve_controller, settings)]
@@ -96,7 +94,7 @@ class _Run:
         self.supervisor = Supervisor(self._folder, seed, prepare)
         self.supervisor.children = children
         self._controller = children[0]
-        self._stack.push_async_callback(self.supervisor.stop_all, self._hang_timeout)
+        self._stack.push_async_callback(self.supervisor.stop_all, self._timeout)
 
     async def _start_redis(self):
         self._redis = RedisServer(self._folder, *_REDIS_FLAGS.split())
@@ -171,31 +169,23 @@ class _Run:
         """End stage after stage. Each seal is followed by the controller's death."""
         supervisor = self.supervisor
         supervisor.closing.value = True
-        await self._wait_for(
-            "the producers to stop", supervisor.wait_exited(*supervisor.with_role("producer"))
-        )
+        await self._wait_for_exit("the producers to stop", "producer")
         for partition, roles in [("prompts", ["roller"]), ("train", ["scorer", "trainer"])]:
             await self._call_controller(lambda tq, partition=partition: tq.seal(partition))
             await supervisor.kill(self._controller)
             supervisor.start(self._controller)
-            await self._wait_for(
-                f"the end of {partition!r}", supervisor.wait_exited(*supervisor.with_role(*roles))
-            )
+            await self._wait_for_exit(f"the end of {partition!r}", *roles)
         # A rank that is lost after the other has ended voids its acks, and the job starts again.
         for child in supervisor.with_role("trainer"):
             supervisor.start(child)
-        await self._wait_for(
-            "the ranks to end again", supervisor.wait_exited(*supervisor.with_role("trainer"))
-        )
+        await self._wait_for_exit("the ranks to end again", "trainer")
 
     async def _inspect(self):
         supervisor = self.supervisor
         status = await self._call_controller(lambda tq: tq.status())
-        for name, partition in status.partitions.items():
-            done = {task: counts.done for task, counts in partition.tasks.items()}
-            supervisor.note(
-                "status", partition=name, rows=partition.rows, bytes=partition.bytes, done=done
-            )
+        for name, held in status.partitions.items():
+            done = {task: counts.done for task, counts in held.tasks.items()}
+            supervisor.note("status", partition=name, rows=held.rows, bytes=held.bytes, done=done)
         # Before the controller closes, since it then deletes whatever it has lost track of.
         with suppress(TimeoutError):
             async with asyncio.timeout(self._gc_timeout):
@@ -203,11 +193,10 @@ class _Run:
                     await asyncio.sleep(0.02)
         self._report("blobs", self._blobs())
         supervisor.signal(self._controller, signal.SIGTERM)
-        await self._wait_for("the controller to stop", supervisor.wait_exited(self._controller))
+        await self._wait_for_exit("the controller to stop", "controller")
         sizes = {path.name: path.stat().st_size for path in (self._folder / "state").iterdir()}
-        self._report(
-            "state", [entry for entry in sizes.items() if entry[1] > _EMPTY_STATE.get(entry[0], -1)]
-        )
+        large = [(name, size) for name, size in sizes.items() if size > _EMPTY_STATE.get(name, -1)]
+        self._report("state", large)
         self._report("temporary files", [path.name for path in (self._folder / "tmp").iterdir()])
         supervisor.note("finished")
 
@@ -232,15 +221,16 @@ class _Run:
 
         return await self._wait_for("the controller to answer", connect_and_call())
 
+    async def _wait_for_exit(self, what, *roles):
+        await self._wait_for(what, self.supervisor.wait_exited(*self.supervisor.with_role(*roles)))
+
     async def _wait_for(self, what, work):
         try:
-            async with asyncio.timeout(self._hang_timeout):
+            async with asyncio.timeout(self._timeout):
                 return await work
         except TimeoutError:
             calls = list(map(str, self.supervisor.history.in_flight.values()))
-            self.supervisor.note(
-                "hang", text=f"waited {self._hang_timeout} s for {what}", calls=calls
-            )
+            self.supervisor.note("hang", text=f"waited {self._timeout} s for {what}", calls=calls)
             raise _Hang from None
 
 

@@ -92,9 +92,8 @@ async def test_ranks_resume_at_the_first_unfinished_step(tq, url):
         both = await asyncio.gather(*(drain(restored, 2, rank=Rank(rank, 2)) for rank in (0, 1)))
         assert both == [[4, 5, 8, 9], [6, 7, 10, 11]]
     async with tqasync.open(restore=url) as restored:
-        steps = [
-            (meta.step, numbers_in(b)) async for b, meta in stream(restored, 4, rank=Rank(0, 1))
-        ]
+        batches = stream(restored, 4, rank=Rank(0, 1))
+        steps = [(meta.step, numbers_in(batch)) async for batch, meta in batches]
         assert steps == [(1, [4, 5, 6, 7]), (2, [8, 9, 10, 11])]
 
 

@@ -55,7 +55,7 @@ async def store_while_cut_off(client, proxy, watch_listing):
     return putting
 
 
-async def test_the_blobs_of_a_client_that_reconnects_too_late_are_deleted(files, watch_listing):
+async def test_blobs_are_deleted_if_their_client_returns_too_late(files, watch_listing):
     async with (
         tqasync.open(**files.settings, grace=0.01, reconnect_timeout=600) as tq,
         proxy_to(tq.address) as proxy,
@@ -69,9 +69,7 @@ async def test_the_blobs_of_a_client_that_reconnects_too_late_are_deleted(files,
         await files.holds_only([])
 
 
-async def test_the_blobs_of_a_client_that_never_reconnects_are_deleted(
-    files, watch_listing, monkeypatch
-):
+async def test_blobs_are_deleted_if_their_client_never_returns(files, watch_listing, monkeypatch):
     timeout_ends, sleep = asyncio.Event(), asyncio.sleep
     loop = asyncio.get_running_loop()
 

@@ -186,9 +186,8 @@ async def test_ranks_get_the_steps_of_an_unbroken_run(controller, sampler, optio
 async def test_an_open_group_can_be_completed_after_a_restart(controller):
     async with tqasync.connect(controller.address) as tq:
         await tq.put("prompts", rows([0]))
-        async with tq.stream(
-            "prompts", task="r", fields=["n"], batch_size=1, ack="manual"
-        ) as prompts:
+        prompts = tq.stream("prompts", task="r", fields=["n"], batch_size=1, ack="manual")
+        async with prompts:
             _, prompt = await anext(prompts)
             async with tq.group("p", "g", consumes=prompt) as group:
                 await group.put(rows([1]))

@@ -39,9 +39,8 @@ async def test_a_queue_goes_on_where_it_was_closed(storage, tmp_path):
 async def test_only_its_owner_can_read_the_token(settings):
     async with tqasync.open(**settings) as tq:
         await tq.put("p", rows([0]))
-        modes = {
-            stat.S_IMODE(path.stat().st_mode) for path in settings["state_dir"].glob("journal*")
-        }
+        files = settings["state_dir"].glob("journal*")
+        modes = {stat.S_IMODE(path.stat().st_mode) for path in files}
     assert modes == {0o600}
 
 

@@ -32,9 +32,7 @@ def check_one_order(seed):
     client.declare("train", tasks=("update",))
     ranks = rng.randint(1, 2)
     config = config_for(ranks, batch_size=rng.randint(1, 2), sampler="group")
-    streams = [
-        client.join(("train", "update", 0), config, rank_id=(rank, 0)) for rank in range(ranks)
-    ]
+    streams = [client.join(("train", "update", 0), config, rank_id=(n, 0)) for n in range(ranks)]
 
     def train():
         for stream in streams:

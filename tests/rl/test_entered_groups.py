@@ -92,9 +92,7 @@ def roll_out_for_ever(address, prompt):
 
 
 @pytest.mark.parametrize("leased_by", ["producer", "dispatcher"])
-async def test_a_killed_producer_gives_back_its_prompt_and_its_admission_slot(
-    tq, prompts, leased_by
-):
+async def test_a_killed_producer_frees_its_prompt_and_admission_slot(tq, prompts, leased_by):
     await tq.declare("train", max_staleness=0, groups_per_version=1)
     prompt = (await anext(prompts))[1] if leased_by == "dispatcher" else None
     context = multiprocessing.get_context("fork")

@@ -143,9 +143,7 @@ async def test_ranks_share_draws_within_a_token_budget(tq):
         totals[meta.step] += sum(tags["tokens"] for tags in real.tags)
         reported[meta.step] = meta.totals["tokens"]
         if meta.step == 0:
-            assert meta.probabilities == pytest.approx(
-                [tags["priority"] / 24 for tags in meta.tags]
-            )
+            assert meta.probabilities == pytest.approx([row["priority"] / 24 for row in meta.tags])
     assert (draws, totals) == (dict.fromkeys(put.ids, 10), reported)
     assert await books(tq) == (5, {})
 

@@ -33,9 +33,7 @@ async def test_the_busiest_of_eight_ranks_is_within_one_percent_of_the_mean(tq):
 
 async def test_a_share_holds_whole_groups_and_micro_batches_may_cut_them(tq):
     for key, lengths in {"long": [6, 6, 4, 4], "short": [3]}.items():
-        await put_group(
-            tq, key, rows(lengths), tags=[{"loss_tokens": length - 1} for length in lengths]
-        )
+        await put_group(tq, key, rows(lengths), tags=[{"loss_tokens": n - 1} for n in lengths])
     await tq.seal("train")
     long, short = await on_ranks(
         tq, 2, 1, sampler="group", balance="x", max_tokens=10, totals=["loss_tokens"]

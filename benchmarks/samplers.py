@@ -101,7 +101,7 @@ class Backlog:
 
     def _call(self, kind: type[wire.RpcRequest], *arguments: Any) -> Any:
         self._machine.handle(SESSION, kind(next(self._ids), *arguments))
-        sent = self._machine.settle().messages
+        sent = self._machine.run_until_idle().messages
         [reply] = [message for _, message in sent if isinstance(message, wire.Reply)]
         if isinstance(reply, wire.Failed):
             raise reply.failure.error()

@@ -130,7 +130,7 @@ class Settings(BaseSettings):
         given = "reconnect_timeout" in self.model_fields_set
         return self.reconnect_timeout if given else _RESTART_SECONDS
 
-    def redial_for(self, restart_timeout: float | None) -> float:
+    def reconnect_seconds(self, restart_timeout: float | None) -> float:
         """How long a client or unit tries to reconnect to a controller with this timeout."""
         given = "reconnect_timeout" in self.model_fields_set
         return self.reconnect_timeout if given or restart_timeout is None else restart_timeout

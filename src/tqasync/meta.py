@@ -61,7 +61,7 @@ class BatchMeta(Struct, frozen=True):
         columns = {name: pick(values) for name in _PER_ROW if (values := getattr(self, name))}
         return replace(self, _lease_ref=lease_ref, **columns)
 
-    def _cut(self, sizes: list[int]) -> list[Self]:
+    def _split(self, sizes: list[int]) -> list[Self]:
         """Split the meta of a share into those of its micro-batches."""
         if len(sizes) == 1:
             return [self]

@@ -11,7 +11,7 @@ from tqasync._api import connect as api
 from tqasync._api import manager
 from tqasync._feeds.config import DataConfig
 from tqasync._feeds.shard import Shard
-from tqasync._sync.queue import Feed, FeedingTwin, Group, Queue, Stream
+from tqasync._sync import Feed, FeedingTwin, Group, Queue, Stream
 from tqasync.errors import ConfigError
 from tqasync.protocols import SamplerFactory
 from tqasync.rank import Rank

@@ -127,7 +127,7 @@ async def test_a_controller_that_stays_out_of_reach_fails_every_call(proxy):
 
 
 async def test_a_payload_that_cannot_get_through_over_http_is_not_written(host, proxy, monkeypatch):
-    monkeypatch.setattr("tqasync.backends.memory._remote_link.PAUSES", (0.01, 0.01))
+    monkeypatch.setattr("tqasync.backends.memory._remote_link.RETRY_DELAYS", (0.01, 0.01))
     async with tqasync.connect(proxy.address, shared_memory=False, reconnect_timeout=60) as client:
         proxy.losing = "replies"
         putting = asyncio.create_task(client.put("p", {"x": [1]}))

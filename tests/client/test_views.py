@@ -13,8 +13,8 @@ from tqasync._net.address import Address
 from tqasync._server.unit_process import run_unit
 from tqasync._settings import Settings
 from tqasync.backends.memory import _pages as pages
-from tqasync.backends.memory import _view_mapper as view_mapper
-from tqasync.backends.memory._views import warming
+from tqasync.backends.memory import _views as view_mapper
+from tqasync.backends.memory._views import prefault_job
 
 WIDTH = 1 << 17  # a row of float32 takes 512 KiB
 
@@ -58,10 +58,10 @@ def prompt_release(monkeypatch):
     """No thread is still warming a view by the time that a test drops it."""
 
     def warm_at_once(regions):
-        warming(regions)()
+        prefault_job(regions)()
         return lambda: None
 
-    monkeypatch.setattr(view_mapper, "warming", warm_at_once)
+    monkeypatch.setattr(view_mapper, "prefault_job", warm_at_once)
 
 
 async def test_batches_are_copies_unless_views_are_asked_for(tq):
@@ -199,7 +199,7 @@ async def test_the_ranges_of_dropped_views_are_used_again(tq):
 
 
 async def test_views_leave_a_process_most_of_its_mappings(tq, monkeypatch, caplog):
-    monkeypatch.setattr(view_mapper, "_MOST_TILES", 2)
+    monkeypatch.setattr(view_mapper, "_MAX_MAPPED_SPANS", 2)
     kept = [await view_of(tq, rows(1)) for _ in range(3)]
     assert [mapped(batch) for batch in kept] == [1, 1, 0]
     assert "views of over 2 ranges" in caplog.text

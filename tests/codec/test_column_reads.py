@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from tqasync import _wire as wire
-from tqasync._codec.column_reads import column_reads_of
+from tqasync._codec.decode import column_reads_of
 from tqasync._schema import Field
 
 

@@ -36,15 +36,15 @@ _SNAPSHOT = Decoder(Snapshot)
 class Driver:
     def __init__(self, *, capacity=1 << 30, samplers=None, warn_after=30.0):
         factories = {"fifo": Fifo, "shuffle": Shuffle, **(samplers or {})}
-        self.new_rules = partial(
+        self.new_machine = partial(
             StateMachine,
             capacity=capacity,
             find_sampler=factories.__getitem__,
             grace=GRACE,
             warn_after=warn_after,
         )
-        self.rules = self.new_rules()
-        self.rules.ledger.journaled = True
+        self.machine = self.new_machine()
+        self.machine.ledger.journaled = True
         self.saved, self.log = encode(Snapshot()), []
         self.replayed = Ledger()
         self.facts = []
@@ -56,36 +56,36 @@ class Driver:
 
     def connect(self, process=None):
         session = f"session {self.new_id()}"
-        self.rules.connect(session, f"{process or session}/0")
+        self.machine.connect(session, f"{process or session}/0")
         client = self.clients[session] = Client(self, session)
         return client
 
     def wait(self, seconds):
-        self.rules.tick(self.rules.clock.now + seconds)
+        self.machine.tick(self.machine.clock.now + seconds)
         self.run_until_idle()
 
     def compact(self):
-        self.saved, self.log = encode(self.rules.snapshot()), []
+        self.saved, self.log = encode(self.machine.snapshot()), []
 
     def restart(self):
         """Go on with a new controller, which knows only what the old one has journaled."""
-        before, now = snapshot(self.rules.ledger), self.rules.clock.now
-        self.rules = self.new_rules()
-        self.rules.ledger.journaled = True
-        self.rules.tick(now)
+        before, now = snapshot(self.machine.ledger), self.machine.clock.now
+        self.machine = self.new_machine()
+        self.machine.ledger.journaled = True
+        self.machine.tick(now)
         later = [fact for entry in self.log for fact in _FACTS.decode(entry)]
-        self.rules.recover(_SNAPSHOT.decode(self.saved), later)
-        blobs = self.rules.ledger.blobs
+        self.machine.recover(_SNAPSHOT.decode(self.saved), later)
+        blobs = self.machine.ledger.blobs
         assert self.storage.keys().isdisjoint(blobs.garbage)
         blobs.garbage.clear()
-        assert snapshot(self.rules.ledger) == before
+        assert snapshot(self.machine.ledger) == before
         for client in self.clients.values():
             client.come_back()
         self.run_until_idle()
 
     def run_until_idle(self):
-        effects = self.rules.settle()
-        assert self.rules.monitor.failure is None
+        effects = self.machine.run_until_idle()
+        assert self.machine.monitor.failure is None
         self.facts += effects.facts
         self.log.append(encode(effects.facts))
         for fact in _FACTS.decode(self.log[-1]):
@@ -115,7 +115,7 @@ class Driver:
         ]
 
     def check_replay(self):
-        assert snapshot(self.replayed) == snapshot(self.rules.ledger)
+        assert snapshot(self.replayed) == snapshot(self.machine.ledger)
 
 
 class Client:
@@ -131,12 +131,12 @@ class Client:
         for stream in self.streams.values():
             stream.offers.clear()
         if self._is_cut:
-            self.driver.rules.disconnect(self.session)
+            self.driver.machine.disconnect(self.session)
         for request, _ in self._pending.values():
-            self.driver.rules.handle(self.session, request)
+            self.driver.machine.handle(self.session, request)
 
     def tell(self, message):
-        self.driver.rules.handle(self.session, _TO_CONTROLLER.decode(msgpack.encode(message)))
+        self.driver.machine.handle(self.session, _TO_CONTROLLER.decode(msgpack.encode(message)))
         self.driver.run_until_idle()
 
     def send(self, request, answered):
@@ -198,7 +198,7 @@ class Client:
     def cut(self):
         """Lose the socket. Once the grace has run out, the client is dead."""
         self._is_cut = True
-        self.driver.rules.disconnect(self.session)
+        self.driver.machine.disconnect(self.session)
         self.driver.run_until_idle()
 
     def goodbye(self, *, lost=False):

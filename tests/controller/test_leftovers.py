@@ -72,7 +72,7 @@ def test_incomplete_groups_with_no_row_left_do_not_pile_up(monkeypatch):
         if key % 2:
             client.call(wire.Clear, "train", wire.pack_ids(ids))
         client.call(wire.SetVersion, "train", key + 1)
-    remembered = client.driver.rules.ledger.partitions["train"].groups
+    remembered = client.driver.machine.ledger.partitions["train"].groups
     assert list(remembered.sized) == [4, 5]
     assert [group.key for group in remembered.filling] == [4]
 
@@ -84,4 +84,6 @@ def test_the_owners_of_deleted_feeds_do_not_pile_up():
         client = driver.connect()
         client.call(wire.OpenFeed, "deleted", None, str(run), params)
         client.call(wire.Delete, "deleted")
-    assert len(driver.rules._dispatcher.feeds._opened_here) == 2  # the first owner, and the latest
+    assert (
+        len(driver.machine._dispatcher.feeds._opened_here) == 2
+    )  # the first owner, and the latest

@@ -123,7 +123,7 @@ def test_a_checkpoint_comes_in_small_pages_of_the_queue_as_it_was():
     ids = client.put("p", numbered(3 * MANY))
     client.call(wire.Clear, "p", wire.pack_ids(ids[5::7]))
     client.join(TASK, wire.TaskConfig(("x",), 2), prefetch=0).leave()
-    before, stored = snapshot(driver.rules.ledger), list(driver.storage)
+    before, stored = snapshot(driver.machine.ledger), list(driver.storage)
     freeze = client.call(wire.BeginCheckpoint).id
 
     client.update("p", ids[-1:], numbered(1))
@@ -138,10 +138,10 @@ def test_a_checkpoint_comes_in_small_pages_of_the_queue_as_it_was():
 
     other, state = Driver(), b"".join(page.state for page in pages)
     sizes = [size for page in pages for size in page.sizes]
-    other.rules.connect("restorer", "restorer/0")
-    other.rules.handle("restorer", wire.Restore(1, state, sizes, stored))
-    assert other.rules.settle().messages == [("restorer", wire.Done(1))]
-    assert snapshot(other.rules.ledger)[0]["p"][2:] == before[0]["p"][2:]
+    other.machine.connect("restorer", "restorer/0")
+    other.machine.handle("restorer", wire.Restore(1, state, sizes, stored))
+    assert other.machine.run_until_idle().messages == [("restorer", wire.Done(1))]
+    assert snapshot(other.machine.ledger)[0]["p"][2:] == before[0]["p"][2:]
 
 
 def test_the_pages_of_a_checkpoint_do_not_outlast_its_controller():

@@ -28,10 +28,10 @@ def client(driver):
 
 
 def refused(client, kind, *arguments, **more):
-    before = snapshot(client.driver.rules.ledger)
+    before = snapshot(client.driver.machine.ledger)
     with pytest.raises(ConfigError, match="a request is malformed"):
         client.call(kind, *arguments, **more)
-    assert snapshot(client.driver.rules.ledger) == before
+    assert snapshot(client.driver.machine.ledger) == before
 
 
 @pytest.mark.parametrize(

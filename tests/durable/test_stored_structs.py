@@ -26,6 +26,17 @@ from tqasync._formats.encoding import Decoder, encode
 from tqasync._server.state_dir import Identity
 
 RENAMED = {
+    "attendees": "members",
+    "entrant": "owner",
+    "feeding": "feeds",
+    "hollow": "emptied",
+    "said": "sent",
+    "seated": "entered",
+    "spent": "consumed",
+    "trail": "in_flight",
+    "untidy": "orphan_writers",
+    "facts.Departed.tidy": "clean",
+    "feeding.Feeding.feeds": "records",
     "claim": "lease_ref",
     "intent": "header",
     "labels": "row_metadata",
@@ -35,6 +46,11 @@ RENAMED = {
     "shelf": "catalog",
     "shelves": "catalogs",
     "terms": "params",
+    "checkpoints.TurnPage.freeze": "checkpoint_id",
+    "feeds.Orders.orders": "assignments",
+    "rollouts.Exit.entry": "open_id",
+    "sessions.Goodbye.tidy": "clean",
+    "streams.Terms.lags": "has_ack_lag",
     "rows.Intent.turn": "batch_id",
     "sessions.Welcome.patience": "restart_timeout",
 }

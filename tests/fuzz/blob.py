@@ -18,7 +18,7 @@ from tqasync._codec.encode import Encoder
 from tqasync._codec.layout import add_checksums, lay_out
 from tqasync._codec.objects import ObjectCodec
 from tqasync._schema import Declaration, Field, Schema
-from tqasync.backends.memory._arena import part_of
+from tqasync.backends.memory._arena import slice_of
 
 CODEC = ObjectCodec(allow_pickle=False)
 DTYPES = [name for name, dtype in vars(torch).items() if isinstance(dtype, torch.dtype)]
@@ -38,7 +38,7 @@ class Stored:
 
     async def get(self, reads):
         for name, offset, into in reads:
-            into[:] = part_of(self._blob, name, offset, len(into))
+            into[:] = slice_of(self._blob, name, offset, len(into))
 
 
 def run(rng):

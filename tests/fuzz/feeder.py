@@ -14,7 +14,9 @@ class Feeder:
             if isinstance(request, wire.OpenFeed):
                 self._runs.append([request.partition, message.position.run, message.position.next])
         elif isinstance(message, wire.Assignments):
-            self._runs += ([order.partition, order.position.run, 0] for order in message.orders)
+            self._runs += (
+                [order.partition, order.position.run, 0] for order in message.assignments
+            )
 
     def partition(self):
         return self._runs[-1][0] if self._runs else None

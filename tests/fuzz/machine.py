@@ -56,7 +56,7 @@ class Bench:
         return replies
 
     def run_until_idle(self):
-        effects = self.machine.settle()
+        effects = self.machine.run_until_idle()
         assert (
             BYSTANDER_BLOB not in effects.garbage or BYSTANDER not in self.machine.ledger.partitions
         )

@@ -27,7 +27,7 @@ def put(client, lengths, *, tags=None, grouping=None, version=None):
     driver.storage[blob.name] = lengths
     cells = np.zeros((rows, 4), np.uint32)
     cells[:, wire.OFFSET], cells[:, wire.SIZE] = CELL * np.arange(rows), lengths
-    revision = driver.rules.ledger.partitions["train"].schema.revision
+    revision = driver.machine.ledger.partitions["train"].schema.revision
     header = wire.WriteHeader(
         "train", rows, blob.nbytes, revision, FIELDS, grouping=grouping, version=version
     )

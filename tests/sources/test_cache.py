@@ -18,7 +18,7 @@ import tqasync
 from tests.sources.reading import chunks, column, numbered, write_jsonl, write_megatron
 from tqasync.sources import _blend_order as blend_order
 from tqasync.sources import jsonl, megatron, parquet
-from tqasync.sources._formats.jsonl_index import JsonlIndex
+from tqasync.sources._formats.jsonl import JsonlIndex
 
 V1 = Path(__file__).with_name("cache_v1")
 

@@ -28,12 +28,12 @@ def test_an_idle_period_costs_no_timer_and_is_accounted_for_afterwards():
     client.join(("p", "t", 0), wire.TaskConfig(("x",), 100)).ask()
     driver.wait(0.5)
     client.put("p", [{"x": 0}] * 3)
-    assert driver.rules.clock.deadline == 1e6  # the wait's own warning
+    assert driver.machine.clock.deadline == 1e6  # the wait's own warning
     driver.wait(99.5)
-    history = driver.rules.monitor.status(histories=1).partitions["p"].history
+    history = driver.machine.monitor.status(histories=1).partitions["p"].history
     assert (history.put, history.bytes) == ([3] + [0] * 99, [3 * CELL] * 100)
     driver.wait(10_000)
-    p = driver.rules.monitor.status(histories=1).partitions["p"]
+    p = driver.machine.monitor.status(histories=1).partitions["p"]
     assert (p.rate, p.age, p.history.put) == (0, pytest.approx(10_100, abs=1), [0] * 120)
     assert (p.tasks["t"].waited, p.tasks["t"].waited_for) == (10_100, {"new rows": 1})
 

@@ -7,7 +7,7 @@ import msgspec
 from msgspec import msgpack
 
 from tqasync import _checks as checks
-from tqasync._codec.tags import plain
+from tqasync._codec.tags import to_builtin
 from tqasync._codec.tensors import declared_name
 from tqasync._schema import Declaration, FieldKey, field_name
 from tqasync._sizes import parse_size
@@ -50,7 +50,7 @@ def field_names(fields: Sequence[FieldKey] | None) -> tuple[str, ...] | None:
 def wanted_tags(where: Mapping[str, Any] | None) -> dict[str, Any]:
     """Return `where`, with its values as a put would have stored them."""
     try:
-        stored = msgpack.decode(msgpack.encode(where or {}, enc_hook=plain))
+        stored = msgpack.decode(msgpack.encode(where or {}, enc_hook=to_builtin))
         return msgspec.convert(stored, dict[str, Any])
     except (TypeError, ValueError) as error:
         raise ConfigError(f"where must map tag names to plain values: {error}") from None

@@ -12,7 +12,7 @@ from tqasync._client.checkpoints import restore_at_start
 from tqasync._client.context import ClientContext
 from tqasync._client.streaming.options import StreamOptions
 from tqasync._client.streaming.stream import Stream
-from tqasync._server.embedded import EmbeddedController
+from tqasync._server.service import EmbeddedController
 from tqasync._settings import Settings
 from tqasync.protocols import SamplerFactory
 

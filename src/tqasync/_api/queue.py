@@ -22,8 +22,7 @@ from tqasync._client.writes.arguments import (
     group_key,
 )
 from tqasync._client.writes.put import Group, put
-from tqasync._codec.cost import MANY_ROWS
-from tqasync._codec.inputs import Data
+from tqasync._codec.inputs import MANY_ROWS, Data
 from tqasync._feeds.feed import Feed, FeedOptions
 from tqasync._net.address import Address
 from tqasync._schema import FieldKey

@@ -83,7 +83,7 @@ class _Folder:
 
     def _diagnosed(self, work: Callable[..., T], *arguments: Any) -> T:
         """Run `work`, and turn a file system's error into one that names the checkpoint."""
-        from tqasync.backends.fsspec._errors import diagnose
+        from tqasync.backends.fsspec._folder import diagnose
 
         try:
             return work(*arguments)

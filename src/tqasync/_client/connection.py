@@ -190,7 +190,7 @@ class Connection:
 
     def notify_threadsafe(self, message: wire.Message) -> None:
         if not self.error and os.getpid() == self._pid:
-            self._channel.send_from_anywhere(message)
+            self._channel.send_threadsafe(message)
 
     # Noticing a controller that is alive and silent
 
@@ -280,7 +280,7 @@ class Connection:
 
     async def _redial(self) -> aiohttp.ClientWebSocketResponse:
         """Retry the dial with backoff, until the restart timeout."""
-        restart_timeout = self._settings.redial_for(self.welcome.restart_timeout)
+        restart_timeout = self._settings.reconnect_seconds(self.welcome.restart_timeout)
         deadline, waits = self.loop.time() + restart_timeout, enumerate(exponential_backoff())
         while True:
             failures, pause = next(waits)
@@ -337,11 +337,11 @@ class Connection:
         if isinstance(reply, wire.Refusal):
             raise reply.failure.error()
         if resume and reply.run != self.run:
-            self._start_over()
+            self._resend_after_restart()
         self.welcome, self.run = reply, reply.run
         self.origin = f"{reply.queue}.{reply.lineage}"
 
-    def _start_over(self) -> None:
+    def _resend_after_restart(self) -> None:
         """Send a restarted controller every request that has no reply yet.
 
         The controller remembers the requests that it carried out, but not those that were parked.
@@ -352,7 +352,7 @@ class Connection:
         resend = [message for call in waiting for message in call.resend_messages(now)]
         # An earlier `CaughtUp` would make the controller forget its replies to later requests.
         resend += [message for message in unconfirmed if not isinstance(message, wire.CaughtUp)]
-        self._channel.start_over([*resend, wire.CaughtUp()], replaced=len(unconfirmed))
+        self._channel.reset([*resend, wire.CaughtUp()], replaced=len(unconfirmed))
         for listener in self.listeners.values():
             listener.restarted()
 

@@ -71,7 +71,7 @@ class Encoder:
         self._objects = objects
         self._specs: dict[str, _FastPathSpec] = {}
 
-    def encode_at_once(self, columns: dict[str, Any]) -> Encoded | None:
+    def encode_fast(self, columns: dict[str, Any]) -> Encoded | None:
         """`encode` if every column takes the fast path, which is quick at any size; else None."""
         encoded, nbytes, spec_of = {}, 0, self._specs.get
         for name, values in columns.items():

@@ -10,7 +10,7 @@ from tqasync.errors import SchemaError
 _ARRAY, _EMPTY_MAP = b"\xdd", b"\x80"
 
 
-def plain(value: Any) -> Any:
+def to_builtin(value: Any) -> Any:
     """NumPy and torch values as the Python numbers and lists that they stand for."""
     if hasattr(value, "tolist"):
         return value.tolist()
@@ -27,7 +27,7 @@ def encode_tags(tags: Sequence[Mapping[str, Any] | None]) -> list[bytes | None]:
                 isinstance(values, Mapping) and all(isinstance(name, str) for name in values)
             ):
                 raise TypeError("they must be a dict with strings for keys")
-            data = msgpack.encode(values, enc_hook=plain) if values else None
+            data = msgpack.encode(values, enc_hook=to_builtin) if values else None
             if data:
                 msgpack.decode(data)  # what the controller could not read is refused here
         except (TypeError, ValueError, OverflowError, RecursionError) as error:

@@ -229,7 +229,7 @@ class Dispatcher:
                 return wire.Removed(message.id, reclaimed=not ledger.pending_work)
             case wire.Goodbye():
                 lost = "was left by an exception" if message.lost else None
-                self._end_session(session, lost, message.tidy)
+                self._end_session(session, lost, message.clean)
             case wire.Ping():
                 pass
             case _:

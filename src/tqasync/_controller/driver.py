@@ -53,7 +53,7 @@ class ControllerDriver:
     def knows(self, session: str) -> bool:
         return session in self._machine.ledger.sessions
 
-    def tidy_after(self, session: str) -> None:
+    def collect_orphans(self, session: str) -> None:
         """Delete the orphan blobs of a client that came back after its session had ended."""
         self._collector.collect(session)
 
@@ -79,7 +79,7 @@ class ControllerDriver:
             raise Disconnected(f"the controller has stopped: {self.stopped.result()}")
         return self._machine.monitor.status(histories, readings)
 
-    def record_with(self, journal_writer: JournalWriter, restart_timeout: float) -> None:
+    def start_journaling(self, journal_writer: JournalWriter, restart_timeout: float) -> None:
         """Start journaling, and give earlier clients `restart_timeout` to come back."""
         self._journal_writer = journal_writer
         journal_writer.wake = partial(self._loop.call_soon_threadsafe, self._run)
@@ -138,7 +138,7 @@ class ControllerDriver:
                 machine.set_backlog(session, sender.backlog)
             for message in messages:
                 machine.handle(session, message)
-            effects = machine.settle()
+            effects = machine.run_until_idle()
             if self._journal_writer is None:
                 self._perform(effects)
         except Exception as error:  # noqa: BLE001
@@ -236,7 +236,7 @@ class ControllerDriver:
     def _close_journal(self, journal_writer: JournalWriter) -> None:
         """End all sessions and compact the journal, so that the next controller awaits nobody."""
         self._machine.end_all_sessions()
-        effects = self._machine.settle()
+        effects = self._machine.run_until_idle()
         garbage, writers = self._collector.backlog()
         pending = PendingEffects([], garbage + effects.garbage, writers + effects.orphan_writers)
         try:

@@ -162,7 +162,7 @@ class StateMachine:
         session.send(reply)
         return True
 
-    def settle(self) -> Effects:
+    def run_until_idle(self) -> Effects:
         """Advance until nothing changes, and return the effects.
 
         A parked request times out only after it has had this chance to be answered.

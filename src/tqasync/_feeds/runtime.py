@@ -78,7 +78,7 @@ class FeedRuntime:
             while True:
                 reply = await self.request(wire.WatchAssignments, catalog, frozenset(running))
                 assert isinstance(reply, wire.Assignments)
-                wanted = {assignment.position.run: assignment for assignment in reply.orders}
+                wanted = {assignment.position.run: assignment for assignment in reply.assignments}
                 for name in running.keys() - wanted.keys():
                     running.pop(name).cancel()
                 for name in wanted.keys() - running.keys():

@@ -25,7 +25,7 @@ from tqasync._net.address import Address
 from tqasync._settings import Settings
 from tqasync.errors import SchemaError
 from tqasync.sources._base import Chunk, IndexedSource
-from tqasync.sources._copying import copied
+from tqasync.sources._records import copy_value
 
 logger = logging.getLogger("tqasync.feeds.hand")
 
@@ -156,7 +156,7 @@ class BatchProcessor:
             chunk, data = await self._threads.run(partial(self._read_and_transform, job))
             if inspect.isawaitable(awaitable := data):  # as from a lambda around an async function
                 async with limiter:
-                    data = copied(await self._user_loop.run(lambda: awaitable))
+                    data = copy_value(await self._user_loop.run(lambda: awaitable))
         return self._build_request(job, chunk, data)
 
     def _read(self, job: Job) -> Chunk:
@@ -261,16 +261,18 @@ def _copy_inputs(chunk: Chunk) -> list[Any]:
     """Copy list columns, which may hold the source's own values, for a transform to change."""
     for name, column in chunk.columns.items():
         if isinstance(column, list):
-            chunk.columns[name] = copied(column)
+            chunk.columns[name] = copy_value(column)
     return list(chunk.columns.values())
 
 
 def _copy_outputs(data: Any, inputs: list[Any]) -> Any:
     """Copy what a transform made: its next call may refill that, while it waits to be put."""
     if type(data) is not dict:
-        return copied(data)
+        return copy_value(data)
     ours = set(map(id, inputs))
-    return {name: column if id(column) in ours else copied(column) for name, column in data.items()}
+    return {
+        name: column if id(column) in ours else copy_value(column) for name, column in data.items()
+    }
 
 
 def _ordered_source(source: IndexedSource | None, seed: int | None) -> IndexedSource:

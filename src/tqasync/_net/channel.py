@@ -80,7 +80,7 @@ class Channel(Generic[Incoming]):
         self._enqueue(msgpack.encode(message))
         self._write_soon()
 
-    def send_from_anywhere(self, message: Message) -> None:
+    def send_threadsafe(self, message: Message) -> None:
         """`send_soon`, for other threads and finalizers. The message's order is fixed at once."""
         self._enqueue(msgpack.encode(message))
         with suppress(RuntimeError):  # the loop is closed, and the socket with it
@@ -105,7 +105,7 @@ class Channel(Generic[Incoming]):
         """The sent messages that the other end has not confirmed, decoded as `outgoing`."""
         return list(map(msgpack.Decoder(outgoing).decode, self._outbox[:]))
 
-    def start_over(self, messages: list[Message], replaced: int) -> None:
+    def reset(self, messages: list[Message], replaced: int) -> None:
         """Restart the numbering for a new peer process.
 
         `messages` take the place of the oldest `replaced` unconfirmed ones.

@@ -62,7 +62,7 @@ def _check_hello(driver: ControllerDriver, hello: wire.Hello, limits: Limits) ->
     if driver.stopped.done():
         return Disconnected(f"the controller has stopped: {driver.stopped.result()}")
     if hello.resume and not driver.knows(hello.session):
-        driver.tidy_after(hello.session)
+        driver.collect_orphans(hello.session)
         return Disconnected(
             "the connection was down for longer than the controller's `grace`, and this "
             "client's rows were given back; connect again"

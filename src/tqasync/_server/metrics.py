@@ -8,7 +8,7 @@ from prometheus_client import CollectorRegistry, Metric, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 
 from tqasync.status import PartitionStatus, Status, TaskStatus
-from tqasync.status._cardinality import series
+from tqasync.status._cardinality import merge_passes
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
@@ -86,7 +86,7 @@ class StatusCollector:
 
 def _metrics(status: Status) -> Iterator[tuple[str, str, str, Series]]:
     """Each metric's name, help, labels and values."""
-    partitions, units = series(status).items(), status.units.items()
+    partitions, units = merge_passes(status).items(), status.units.items()
     tasks = [((name, key), task) for name, p in partitions for key, task in p.tasks.items()]
     yield "used_bytes", "Bytes that the queue holds.", "", [((), status.bytes)]
     yield "capacity_bytes", "Bytes at which puts wait.", "", [((), status.capacity)]

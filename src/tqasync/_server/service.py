@@ -11,6 +11,7 @@ from aiohttp import web
 
 from tqasync import _plugins as plugins
 from tqasync import _wire as wire
+from tqasync._async.tasks import LoopThread, shielded
 from tqasync._controller.driver import ControllerDriver
 from tqasync._controller.gc import BlobCollectors
 from tqasync._controller.journal_writer import JournalWriter
@@ -70,7 +71,7 @@ async def _run(
         sock, address = bind(settings, token)
         stack.enter_context(sock)
         collectors = BlobCollectors(
-            lambda blob: driver.needs(blob), settings.redial_for(settings.restart_timeout)
+            lambda blob: driver.needs(blob), settings.reconnect_seconds(settings.restart_timeout)
         )
         collectors.leaves = "all" if state.journal else "none"
         stack.push_async_callback(collectors.aclose)
@@ -130,7 +131,7 @@ async def _run(
             )
         state.begin(settings, token, address.port)
         if journal_writer and settings.restart_timeout is not None:
-            driver.record_with(journal_writer, settings.restart_timeout)
+            driver.start_journaling(journal_writer, settings.restart_timeout)
         if registry:
             registry.start_return_timers(settings.restart_timeout)
         await stack.enter_async_context(serving(sock, address, routes, settings, monitoring.public))
@@ -150,3 +151,21 @@ async def _check_storage(
             f"this storage does not hold the rows of state_dir {settings.state_dir}: leave out "
             "`storage` and `spill` to use those of the last run, or choose another state_dir"
         )
+
+
+class EmbeddedController:
+    """A controller on its own thread, so that a blocked caller holds up no other process."""
+
+    def __init__(self) -> None:
+        self._thread = LoopThread("tqasync-controller")
+        self._stack = AsyncExitStack()
+
+    async def start(self, settings: Settings, samplers: Mapping[str, SamplerFactory]) -> Service:
+        starting = self._stack.enter_async_context(run_service(settings, samplers))
+        return await shielded(asyncio.wrap_future(self._thread.submit(starting)))
+
+    async def aclose(self) -> None:
+        try:
+            await asyncio.wrap_future(self._thread.submit(self._stack.aclose()))
+        finally:
+            self._thread.stop()

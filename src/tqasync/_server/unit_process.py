@@ -58,7 +58,9 @@ async def run_unit(controller: Address, settings: Settings) -> AsyncIterator[Run
         await connection.attach()
         yield RunningUnit(
             server.info,
-            tasks.start(connection.stay_attached(settings.redial_for(connection.restart_timeout))),
+            tasks.start(
+                connection.stay_attached(settings.reconnect_seconds(connection.restart_timeout))
+            ),
             connection.close_reason,
         )
 

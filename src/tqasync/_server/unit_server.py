@@ -18,12 +18,12 @@ from tqasync._net.address import Address
 from tqasync._net.sockets import register_socket
 from tqasync._settings import Settings
 from tqasync._wire import VERSION, decode, decode_as
-from tqasync.backends.memory._arena import BlobAddress, footprint, part_of
+from tqasync.backends.memory._arena import BlobAddress, footprint, slice_of
 from tqasync.backends.memory._protocol import (
     DIGEST_SIZE,
     GREETING,
-    ORDER,
     REPLY,
+    REQUEST,
     Op,
     UnitInfo,
     local_key,
@@ -110,8 +110,8 @@ class ShmServer:
         closed = self._writers[writer] = asyncio.Event()
         slab = None
         try:
-            while len(data := await loop.sock_recv(sock, ORDER.size)) == ORDER.size:
-                op, first, second = ORDER.unpack(data)
+            while len(data := await loop.sock_recv(sock, REQUEST.size)) == REQUEST.size:
+                op, first, second = REQUEST.unpack(data)
                 try:
                     if op == Op.SLAB:
                         if slab:
@@ -216,7 +216,7 @@ class UnitServer:
         ranges = decode(_RANGES, await request.read())
         addresses = {name: BlobAddress.parse(name) for name in {name for name, _, _ in ranges}}
         payloads = {name: arena.payload(address) for name, address in addresses.items()}
-        parts = [part_of(payloads[name], name, offset, size) for name, offset, size in ranges]
+        parts = [slice_of(payloads[name], name, offset, size) for name, offset, size in ranges]
         response = web.StreamResponse()
         response.content_length = left = sum(map(len, parts)) + DIGEST_SIZE
         with suppress(ConnectionError):

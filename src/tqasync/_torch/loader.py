@@ -13,12 +13,12 @@ import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
 from tqasync import _checks as checks
+from tqasync import _sync as blocking
 from tqasync._api.connect import connect, split_arguments
 from tqasync._client.fetch.device import DeviceMover
 from tqasync._client.streaming.options import StreamOptions
 from tqasync._client.streaming.position import PositionTracker, StreamState
 from tqasync._client.streaming.stream import Locate
-from tqasync._sync import queue as blocking
 from tqasync._torch.workers import LoaderWorkers, WorkerSetup, run_transform
 from tqasync._wire import Watermark
 from tqasync.errors import ConfigError, LeaseLost

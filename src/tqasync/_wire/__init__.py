@@ -13,7 +13,6 @@ from typing import TypeAlias
 from tqasync._wire.checkpoints import *
 from tqasync._wire.feeds import *
 from tqasync._wire.parts import *
-from tqasync._wire.positions import *
 from tqasync._wire.rows import *
 from tqasync._wire.sessions import *
 from tqasync._wire.streams import *

@@ -18,7 +18,7 @@ class CheckpointBegun(Reply, tag="Frozen", frozen=True):
 class ReadCheckpoint(RpcRequest, tag="TurnPage", frozen=True):
     """Get the next page of a checkpoint. Pages are small, so that none takes long to make."""
 
-    freeze: int  # the id of the `BeginCheckpoint`
+    checkpoint_id: int  # the id of the `BeginCheckpoint`
 
 
 class CheckpointPage(WireStruct, frozen=True):

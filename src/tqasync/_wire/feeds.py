@@ -90,7 +90,7 @@ class WatchAssignments(RpcRequest, tag="WatchOrders", frozen=True):
 
 
 class Assignments(Reply, tag="Orders", frozen=True):
-    orders: list[FeedAssignment]
+    assignments: list[FeedAssignment]
 
 
 class BeginPass(RpcRequest, tag="BeginPass", frozen=True):

@@ -183,7 +183,7 @@ class GroupAdmitted(Reply, tag="Admitted", frozen=True):
 
 
 class CloseGroup(RpcRequest, tag="Exit", frozen=True):
-    entry: int  # the id of the `OpenGroup`
+    open_id: int  # the id of the `OpenGroup`
     complete: bool
 
 

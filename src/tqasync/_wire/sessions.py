@@ -50,7 +50,7 @@ class Goodbye(RpcRequest, tag="Goodbye", frozen=True):
     """End the session. `no_orphans` says that the client stored no blob without reporting it."""
 
     lost: bool = False
-    tidy: bool = False
+    clean: bool = False
 
 
 class Cancel(Message, tag="Cancel", frozen=True):

@@ -1,6 +1,6 @@
 """Messages by which a consumer joins a task, gets its steps, acks them and saves its position."""
 
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 from msgspec import field
 
@@ -16,7 +16,49 @@ from tqasync._wire.parts import (
     TaskKey,
     WireStruct,
 )
-from tqasync._wire.positions import Watermark
+
+
+class Watermark(WireStruct, frozen=True):
+    """A saved position: a summary of some steps, independent of row ids and of the rank count.
+
+    A feed's saved state holds each attribute under its `name`.
+    """
+
+    steps: int = field(name="steps", default=0)
+    rows: int = field(name="rows", default=0)
+
+    digest: int = field(name="digest", default=0)
+    """A hash that tells these rows from others."""
+
+    cursor: float = field(name="cursor", default=-1.0)
+    """Where the sampler has an `Order`: the highest key of these rows."""
+
+    reach: int = field(name="reach", default=0)
+    """Where the sampler has an `Order`: the place before which these rows were chosen."""
+
+    recipe: int = field(name="recipe", default=0)
+    """Where a feed gave the rows: a fingerprint that tells it from feeds of other rows."""
+
+    batch: int = field(name="batch", default=0)
+    base: int = field(name="base", default=0)
+    """A batch of that feed, and the place of its first row. No earlier row is still to come."""
+
+    def __add__(self, other: Self) -> "Watermark":
+        return Watermark(
+            self.steps + other.steps,
+            self.rows + other.rows,
+            (self.digest + other.digest) % 2**53,  # which JSON keeps exactly
+            max(self.cursor, other.cursor),
+            max(self.reach, other.reach),
+            max(self.recipe, other.recipe),
+            max(self.batch, other.batch),
+            max(self.base, other.base),
+        )
+
+    def matches(self, other: Self) -> bool:
+        """Whether both stand for the same places, which no two different feeds have filled."""
+        places = (self.steps, self.rows, self.digest) == (other.steps, other.rows, other.digest)
+        return places and len({self.recipe, other.recipe} - {0}) < 2
 
 
 class TaskConfig(WireStruct, frozen=True):
@@ -63,7 +105,7 @@ class ConsumerParams(WireStruct, frozen=True):
     max_wait: float | None = None
     max_unacked: int | None = None
     units: tuple[str, ...] = ()  # those on the consumer's own host
-    lags: bool = False
+    has_ack_lag: bool = False
     progress: bool = False
 
 

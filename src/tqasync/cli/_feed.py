@@ -72,10 +72,10 @@ def _open_source(
     files: list[str], format: str | None, fields: list[str] | None, seq_length: int | None
 ) -> "IndexedSource":
     from tqasync.sources import jsonl, megatron, parquet
-    from tqasync.sources._resolve import known_by_suffix
+    from tqasync.sources._resolve import detect_format
 
     if format is None:
-        format, files = known_by_suffix(files)
+        format, files = detect_format(files)
     if format == Format.MEGATRON:
         if fields:
             raise ConfigError("Megatron's files have only the column 'tokens': leave out --field")

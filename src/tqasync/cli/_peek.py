@@ -13,7 +13,7 @@ from tqasync._schema import dotted, field_name
 from tqasync._settings import Settings
 from tqasync.cli._options import AddressOption
 from tqasync.errors import Error, NotFound
-from tqasync.status._formatting import counted
+from tqasync.status._formatting import show_count
 
 if TYPE_CHECKING:
     from rich.console import RenderableType
@@ -56,7 +56,7 @@ async def _render_rows(
             if all(read):
                 break
     shown = list(filter(None, read))
-    held = counted(max(partitions[name].rows, len(shown)), "row")
+    held = show_count(max(partitions[name].rows, len(shown)), "row")
     return [plain(name, "bold") + plain(f"  {len(shown)} of {held}", "not bold dim"), *shown]
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from tqasync.sources import _arrow as arrow
 from tqasync.sources._base import Chunk, IndexedSource, Indices, SequentialSource
-from tqasync.sources._sequences import SHUFFLE_ROWS, SequenceSource
+from tqasync.sources._records import SHUFFLE_ROWS, SequenceSource
 from tqasync.sources._thread_iter import iterate_in_thread
 
 

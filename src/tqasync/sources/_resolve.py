@@ -11,7 +11,7 @@ from tqasync.sources._files import File, Locations, find, matches, name_of, urls
 from tqasync.sources._formats.jsonl import jsonl
 from tqasync.sources._formats.megatron import megatron
 from tqasync.sources._formats.parquet import parquet
-from tqasync.sources._sequences import IterableSource, SequenceSource
+from tqasync.sources._records import IterableSource, SequenceSource
 
 _FORMATS = {
     "jsonl": (".jsonl", ".ndjson", ".json", ".jsonl.gz", ".ndjson.gz", ".json.gz"),
@@ -25,7 +25,7 @@ def as_source(source: Any) -> IndexedSource | SequentialSource:
     if isinstance(source, IndexedSource | SequentialSource):
         return source
     if _names_files(source):
-        name, urls = known_by_suffix(source)
+        name, urls = detect_format(source)
         if name == "megatron":
             return megatron(urls)
         return jsonl(urls) if name == "jsonl" else parquet(urls)
@@ -68,7 +68,7 @@ def _names_files(source: Any) -> bool:
     return isinstance(source[0] if several else source, str | os.PathLike)
 
 
-def known_by_suffix(where: Locations) -> tuple[str, list[str]]:
+def detect_format(where: Locations) -> tuple[str, list[str]]:
     """The one format of these files, and the names to pass to its reader."""
     files = [file for url in urls_of(where) for file in _files_at(url)]
     formats = {_format_of(file): file for file in files}

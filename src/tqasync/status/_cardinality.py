@@ -18,7 +18,7 @@ from tqasync.status._snapshot import (
 T = TypeVar("T")
 
 
-def foremost(
+def top_partitions(
     partitions: Mapping[str, PartitionStatus], diagnosis: Iterable[Finding], count: int
 ) -> set[str]:
     """The names of up to `count` partitions: those with a finding first, and then the busiest."""
@@ -32,7 +32,7 @@ def foremost(
     return set(heapq.nlargest(count, partitions, priority))
 
 
-def series(status: StatusData) -> dict[str, PartitionStatus]:
+def merge_passes(status: StatusData) -> dict[str, PartitionStatus]:
     """The partitions, with all passes over a dataset merged under the dataset's name.
 
     Each pass has a new name, and would otherwise start a new time series.
@@ -40,7 +40,7 @@ def series(status: StatusData) -> dict[str, PartitionStatus]:
     merged = dict(status.past_passes)
     for name, partition in status.partitions.items():
         key = partition.dataset or name
-        merged[key] = together(merged[key], partition) if key in merged else partition
+        merged[key] = merge_partitions(merged[key], partition) if key in merged else partition
     return merged
 
 
@@ -58,7 +58,7 @@ def counters_of(partition: PartitionStatus) -> PartitionStatus:
     )
 
 
-def together(earlier: PartitionStatus, later: PartitionStatus) -> PartitionStatus:
+def merge_partitions(earlier: PartitionStatus, later: PartitionStatus) -> PartitionStatus:
     """Merge two partitions. Counts and rates add up, and most other figures are the later one's."""
     return replace(
         later,

@@ -18,7 +18,7 @@ def show_duration(seconds: float) -> str:
     return f"{seconds:.0f} s"
 
 
-def counted(count: int, noun: str) -> str:
+def show_count(count: int, noun: str) -> str:
     return f"{count:,} {noun}" + ("" if count == 1 else "s")
 
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from tqasync.status._cardinality import series
+from tqasync.status._cardinality import merge_passes
 from tqasync.status._snapshot import StatusData
 
 if TYPE_CHECKING:
@@ -25,7 +25,7 @@ class Status(StatusData):
     def scalars(self) -> dict[str, float]:
         """Every figure under a name such as `train/update/done`, for an experiment tracker."""
         flat: dict[str, float] = {"bytes": self.bytes, "capacity": self.capacity}
-        for partition_name, partition in series(self).items():
+        for partition_name, partition in merge_passes(self).items():
             prefix = _escape(partition_name)
             flat |= {f"{prefix}/{name}": getattr(partition, name) for name in _PARTITION_SCALARS}
             for field_name, field in partition.fields.items():

@@ -15,8 +15,8 @@ from rich.text import Text
 
 from tqasync._formatting import abbreviate
 from tqasync._sizes import show_size
-from tqasync.status._cardinality import foremost
-from tqasync.status._formatting import counted, printable, show_duration, show_rate
+from tqasync.status._cardinality import top_partitions
+from tqasync.status._formatting import printable, show_count, show_duration, show_rate
 from tqasync.status._snapshot import Finding, PartitionStatus, StatusData, TaskStatus
 
 _SPARKS = "▁▂▃▄▅▆"  # taller ones would touch the line above
@@ -44,7 +44,7 @@ def plain(text: object, style: str = "") -> Text:
 def overview(status: StatusData) -> RenderableType:
     """Lay out the diagnosis, the memory in use, and the tables of the top partitions."""
     parts = [*_diagnosis(status), Text(), _memory(status)]
-    shown = foremost(status.partitions, status.diagnosis, _PARTITIONS_SHOWN)
+    shown = top_partitions(status.partitions, status.diagnosis, _PARTITIONS_SHOWN)
     for name, partition in status.partitions.items():
         if name not in shown:
             continue
@@ -57,7 +57,7 @@ def overview(status: StatusData) -> RenderableType:
             if table.row_count:
                 parts += [Text(), table]
     if hidden := len(status.partitions) - len(shown):
-        parts += [Text(), plain(f"and {counted(hidden, 'quieter partition')}", "dim")]
+        parts += [Text(), plain(f"and {show_count(hidden, 'quieter partition')}", "dim")]
     return Group(*parts)
 
 
@@ -121,12 +121,12 @@ def _heading(name: str, partition: PartitionStatus, status: StatusData) -> Text:
     size = show_size(partition.bytes)
     if partition.capacity < status.capacity:
         size += f" of {show_size(partition.capacity)}"
-    details = [counted(partition.rows, "row"), size]
+    details = [show_count(partition.rows, "row"), size]
     if partition.version:
         details.append(f"version {partition.version}")
     if partition.rows:
         behind = (
-            f", {counted(partition.staleness, 'version')} behind" if partition.staleness else ""
+            f", {show_count(partition.staleness, 'version')} behind" if partition.staleness else ""
         )
         details.append(f"oldest {show_duration(partition.age)}{behind}")
     if partition.sealed:

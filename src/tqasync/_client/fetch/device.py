@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from tensordict import TensorDictBase, is_non_tensor
 
-from tqasync._codec.jagged import jagged_from
+from tqasync._codec.tensors import jagged_from
 from tqasync.errors import ConfigError
 
 logger = logging.getLogger("tqasync.client.reading.device")

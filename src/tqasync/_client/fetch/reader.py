@@ -13,8 +13,14 @@ from tqasync import _wire as wire
 from tqasync._async.tasks import ThreadPool
 from tqasync._client.fetch.buffers import BufferPool
 from tqasync._client.fetch.storage import StorageClient
-from tqasync._codec.column_reads import ColumnRead, column_reads_of
-from tqasync._codec.decode import decode, effort, misfits, undecodable_rows
+from tqasync._codec.decode import (
+    ColumnRead,
+    column_reads_of,
+    decode,
+    decode_cost,
+    rows_with_bad_cells,
+    undecodable_rows,
+)
 from tqasync._codec.objects import ObjectCodec
 from tqasync._codec.tensors import allocate, torch_dtype
 from tqasync._formatting import show_rows
@@ -97,13 +103,13 @@ class BatchReader:
             return await offload_if_large(
                 self._threads,
                 lambda: self._build(partition, row_metadata, plan, pad),
-                effort(column_reads, pad),
+                decode_cost(column_reads, pad),
             )
         except Error:
             raise
         except Exception as error:
             # Looking for the cause only now spares every sound read the search.
-            if rows := misfits(layout, _cells(layout)):
+            if rows := rows_with_bad_cells(layout, _cells(layout)):
                 raise _data_lost(
                     partition, row_metadata, rows, "their sizes make no sense"
                 ) from error

@@ -9,7 +9,7 @@ from tqasync._async.close_guard import CloseGuard
 from tqasync._client.connection import SLACK, Connection
 from tqasync._plugins import scheme_of
 from tqasync._settings import Settings
-from tqasync.backends.memory._views import View, Wanted
+from tqasync.backends.memory._views import View, ViewSpecs
 from tqasync.errors import Disconnected, Timeout
 from tqasync.protocols import Read, Site, Span, Storage
 
@@ -27,7 +27,7 @@ def site_for(connection: Connection, settings: Settings) -> Site:
             "address": connection.address.reveal(),
             "shared_memory": settings.shared_memory,
             "connect_timeout": settings.connect_timeout,
-            "reconnect_timeout": settings.redial_for(welcome.restart_timeout),
+            "reconnect_timeout": settings.reconnect_seconds(welcome.restart_timeout),
             "spill": welcome.spill,
             "spill_options": options,
         }
@@ -85,7 +85,7 @@ class StorageClient:
         """Fill each target with its spans if that takes no waiting, and say whether it did."""
         return not self._close_guard.error and self._get_now(targets)
 
-    async def view(self, wanted: Wanted) -> Sequence[View | None]:
+    async def view(self, wanted: ViewSpecs) -> Sequence[View | None]:
         """Return each wanted view, or None where the storage cannot make it."""
         return (
             await self._close_guard.run(self._view, wanted) if self._view else [None] * len(wanted)

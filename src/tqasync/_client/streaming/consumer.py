@@ -261,7 +261,7 @@ class Consumer:
                 options.key, self._id, options.params.rank_id, offer.step, tuple(positions)
             ),
         )
-        return meta._cut(offer.micro_batches)
+        return meta._split(offer.micro_batches)
 
     # Called by the connection
 

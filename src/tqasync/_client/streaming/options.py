@@ -13,7 +13,7 @@ from tqasync import _checks as checks
 from tqasync import _wire as wire
 from tqasync._client.fetch.device import DeviceMover
 from tqasync._codec.numbers import NUMBER
-from tqasync._codec.tags import plain
+from tqasync._codec.tags import to_builtin
 from tqasync._schema import FieldKey, field_name, is_within, show_field
 from tqasync.errors import ConfigError
 from tqasync.rank import Rank
@@ -82,7 +82,7 @@ class StreamOptions:
                 f"micro_batch_size={micro} does not divide batch_size={size}: choose one that does"
             )
         try:
-            options = msgspec.to_builtins(dict(self.sampler_options or {}), enc_hook=plain)
+            options = msgspec.to_builtins(dict(self.sampler_options or {}), enc_hook=to_builtin)
             msgspec.convert(options, dict[str, Any])
         except (TypeError, ValueError) as error:
             raise ConfigError(f"sampler_options must be a dict of plain values: {error}") from None
@@ -129,7 +129,7 @@ class StreamOptions:
             max_steps=checks.integer_or_none("max_steps", self.max_steps, least=0),
             max_wait=checks.seconds("max_wait", self.max_wait),
             max_unacked=limit,
-            lags=lag > 0,
+            has_ack_lag=lag > 0,
             progress=bool(self.progress),
         )
 

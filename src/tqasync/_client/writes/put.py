@@ -11,8 +11,7 @@ from tqasync import _wire as wire
 from tqasync._async.tasks import shielded
 from tqasync._client.context import ClientContext
 from tqasync._client.writes.arguments import Tags, WriteRequest, build_request, unique_keys
-from tqasync._codec.cost import MANY_ROWS
-from tqasync._codec.inputs import Data
+from tqasync._codec.inputs import MANY_ROWS, Data
 from tqasync._codec.tags import decode_tags
 from tqasync._schema import field_keys
 from tqasync.errors import ConfigError, Error, SchemaError

@@ -15,8 +15,8 @@ from tqasync._client.writes.arguments import WriteRequest
 from tqasync._client.writes.batcher import PutBatcher
 from tqasync._client.writes.blob_packer import BlobPacker
 from tqasync._client.writes.uploads import Uploads
-from tqasync._codec.cost import MANY_ROWS, is_for_a_thread
 from tqasync._codec.encode import Encoded, Encoder
+from tqasync._codec.inputs import MANY_ROWS, needs_thread
 from tqasync._codec.layout import add_checksums, lay_out
 from tqasync._codec.objects import ObjectCodec
 from tqasync._schema import Schema
@@ -126,9 +126,9 @@ class RowWriter:
             encoder = self._encoders.get(partition) or Encoder(partition, Schema(), self._objects)
             schema, run = encoder.schema, connection.run
             try:
-                encoded = encoder.encode_at_once(request.columns) or (
+                encoded = encoder.encode_fast(request.columns) or (
                     await self._threads.run(encoder.encode, request.columns)
-                    if is_for_a_thread(request.columns)
+                    if needs_thread(request.columns)
                     else encoder.encode(request.columns)
                 )
             except SchemaError:

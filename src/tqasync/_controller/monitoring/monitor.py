@@ -27,7 +27,7 @@ from tqasync._controller.writes.groups import GroupHandler
 from tqasync._limits import Limits
 from tqasync.errors import Error
 from tqasync.status import Finding, PartitionStatus, Status, UnitStatus
-from tqasync.status._cardinality import counters_of, foremost, together
+from tqasync.status._cardinality import counters_of, merge_partitions, top_partitions
 
 logger = logging.getLogger("tqasync.controller.monitor.monitor")
 
@@ -109,7 +109,7 @@ class Monitor:
         elif (history := self._histories.pop(name, None)) and history.dataset:
             left, past = counters_of(self._build_status(history)), self._past()
             earlier = past.get(history.dataset)
-            past[history.dataset] = together(earlier, left) if earlier else left
+            past[history.dataset] = merge_partitions(earlier, left) if earlier else left
 
     @_guarded
     def observe_producers(self) -> None:
@@ -192,7 +192,7 @@ class Monitor:
         ledger, now = self._ledger, self._clock.now
         partitions, causes = self._diagnose(readings)
         diagnosis = gravest_first(causes)
-        for name in foremost(partitions, diagnosis, histories):
+        for name in top_partitions(partitions, diagnosis, histories):
             partitions[name] = replace(partitions[name], history=self._histories[name].series(now))
         held = ledger.blobs.bytes_by_unit
         units = {id: replace(unit, bytes=held.get(id, 0)) for id, unit in self.units().items()}

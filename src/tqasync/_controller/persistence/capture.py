@@ -258,8 +258,8 @@ def _save_step(step: Step) -> snapshot.SavedStep:
     )
 
 
-def _save_member(task: Task, record: MemberRecord) -> snapshot.SavedAttendee:
-    return snapshot.SavedAttendee(
+def _save_member(task: Task, record: MemberRecord) -> snapshot.SavedMember:
+    return snapshot.SavedMember(
         stream=record.stream,
         session=record.session,
         process=record.process,

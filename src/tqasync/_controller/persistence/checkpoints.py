@@ -133,7 +133,7 @@ class CheckpointHandler:
         return wire.CheckpointBegun(request)
 
     def read_page(self, session: Session, request: wire.ReadCheckpoint) -> wire.CheckpointRead:
-        if self._export is None or session.holds.get(request.freeze) != self._end:
+        if self._export is None or session.holds.get(request.checkpoint_id) != self._end:
             raise Disconnected("the controller restarted during a checkpoint: try again")
         return wire.CheckpointRead(request.id, self._export.next_page())
 

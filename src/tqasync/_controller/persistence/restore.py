@@ -171,7 +171,7 @@ def _load_step(saved: snapshot.SavedStep, groups: Mapping[int, GroupRecord]) -> 
     return step
 
 
-def _load_member(saved: snapshot.SavedAttendee, task: Task) -> MemberRecord:
+def _load_member(saved: snapshot.SavedMember, task: Task) -> MemberRecord:
     return MemberRecord(
         stream=saved.stream,
         session=saved.session,

@@ -55,7 +55,7 @@ class SavedStep(Saved, frozen=True):
     position: Watermark = field(name="position", default=Watermark())
 
 
-class SavedAttendee(Saved, frozen=True):
+class SavedMember(Saved, frozen=True):
     stream: str = field(name="stream")
     session: str = field(name="session")
     process: str = field(name="process")
@@ -89,7 +89,7 @@ class SavedTask(Saved, frozen=True):
 
     columns: dict[str, NDArray[Any]] = field(name="columns")
     steps: list[SavedStep] = field(name="steps")
-    members: list[SavedAttendee] = field(name="attendees")
+    members: list[SavedMember] = field(name="attendees")
     closed: set[str] = field(name="closed")
     sampler: SavedSampler | None = field(name="sampler")
     progress: dict[str, StepProgress] = field(name="progress", default_factory=dict)

@@ -237,6 +237,6 @@ def _yielded(task: Task, cohort: str) -> wire.Watermark:
 
 def _has_passed_on(record: MemberRecord, step: Step) -> bool:
     """Whether a member has yielded a step. Under `ack_lag`, its latest may only be read ahead."""
-    if record.params.lags and not record.ended:
+    if record.params.has_ack_lag and not record.ended:
         return step.id < record.latest
     return step.id <= record.latest

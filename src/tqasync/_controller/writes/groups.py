@@ -70,9 +70,9 @@ class GroupHandler:
 
     def close(self, session: Session, request: wire.CloseGroup) -> None:
         """Complete a group and ack its prompt in one step; or drop it and give the prompt back."""
-        if (session.id, request.entry) not in self._entered:
+        if (session.id, request.open_id) not in self._entered:
             raise ConfigError("this group has already been left")
-        partition, group, lease_ref = self._entered[session.id, request.entry]
+        partition, group, lease_ref = self._entered[session.id, request.open_id]
         completed = False
         try:
             if request.complete:
@@ -80,12 +80,12 @@ class GroupHandler:
                 if lease_ref:
                     self._schedulers.check(lease_ref)
                     self._schedulers.consume(lease_ref)
-                del self._entered[session.id, request.entry], session.holds[request.entry]
+                del self._entered[session.id, request.open_id], session.holds[request.open_id]
                 self._ledger.apply(facts.GroupClosed(partition.name, group, complete=True))
                 completed = True
         finally:
             if not completed:
-                session.release_hold(request.entry)
+                session.release_hold(request.open_id)
 
     def _withdraw(self, session: Session, entry: int) -> None:
         """Drop a group. Its prompt goes back, even one leased through another connection."""

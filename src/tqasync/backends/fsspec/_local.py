@@ -18,7 +18,7 @@ from tqasync._async.concurrency import for_each, wait_shielded
 from tqasync._formats.journal import sync_folder
 from tqasync.backends._common import blob_parts
 from tqasync.backends._common.redacted_url import RedactedUrl
-from tqasync.backends.fsspec._errors import MARKER, diagnose, folder_not_visible, folder_of
+from tqasync.backends.fsspec._folder import MARKER, diagnose, folder_not_visible, folder_of
 from tqasync.errors import Error
 from tqasync.protocols import Read, Site
 

@@ -13,7 +13,7 @@ from tqasync._async.concurrency import for_each
 from tqasync.backends._common import blob_parts, retry_policy
 from tqasync.backends._common.redacted_url import RedactedUrl
 from tqasync.backends._common.retry_policy import RetryPolicy
-from tqasync.backends.fsspec._errors import MARKER, diagnose, folder_not_visible, folder_of
+from tqasync.backends.fsspec._folder import MARKER, diagnose, folder_not_visible, folder_of
 from tqasync.errors import Disconnected, Error
 from tqasync.protocols import Read, Site
 

@@ -15,7 +15,7 @@ from s3fs import S3FileSystem
 
 from tqasync.backends._common import retry_policy
 from tqasync.backends._common.redacted_url import RedactedUrl
-from tqasync.backends.fsspec._errors import diagnose, folder_of
+from tqasync.backends.fsspec._folder import diagnose, folder_of
 from tqasync.errors import ConfigError, Error, Full, Unauthorized
 from tqasync.protocols import Site
 

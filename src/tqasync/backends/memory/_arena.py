@@ -131,7 +131,7 @@ class Arena:
                 raise blob_missing(address)
 
 
-def part_of(payload: memoryview, blob: str, offset: int, size: int) -> memoryview:
+def slice_of(payload: memoryview, blob: str, offset: int, size: int) -> memoryview:
     """A range of a blob's payload. Raises `DataLost` if the blob is too short."""
     part = payload[offset : offset + size]
     if len(part) != size:

@@ -15,8 +15,8 @@ from tqasync._net import http
 from tqasync._net.address import Address
 from tqasync.backends.memory._local_link import LocalLink
 from tqasync.backends.memory._protocol import Listing, UnitInfo
-from tqasync.backends.memory._remote_link import PAUSES, RemoteLink, with_retries
-from tqasync.backends.memory._views import View, Wanted
+from tqasync.backends.memory._remote_link import RETRY_DELAYS, RemoteLink, with_retries
+from tqasync.backends.memory._views import View, ViewSpecs
 from tqasync.errors import DataLost, Disconnected
 from tqasync.protocols import Read, Site
 
@@ -46,7 +46,7 @@ class UnitClient:
     async def get(self, reads: Sequence[Read]) -> None:
         await self._link.get(reads)
 
-    async def view(self, wanted: Wanted) -> list[View | None]:
+    async def view(self, wanted: ViewSpecs) -> list[View | None]:
         return await self.local.view(wanted) if self.local else [None] * len(wanted)
 
     async def aclose(self) -> None:
@@ -70,13 +70,13 @@ class AttachedUnitClient(UnitClient):
             return await self._guard.run(self._link.put, buffers, overcommit)
         except Disconnected:
             if self.is_local:  # its process has ended, and the controller will soon say so
-                await self._guard.run(asyncio.sleep, sum(PAUSES))
+                await self._guard.run(asyncio.sleep, sum(RETRY_DELAYS))
             raise
 
     async def get(self, reads: Sequence[Read]) -> None:
         await self._guard.run(self._link.get, reads)
 
-    async def view(self, wanted: Wanted) -> list[View | None]:
+    async def view(self, wanted: ViewSpecs) -> list[View | None]:
         return await self._guard.run(super().view, wanted)
 
     async def aclose(self) -> None:
@@ -175,8 +175,10 @@ class UnitDirectory:
                 socket = await self._reconnect()
 
     async def _reconnect(self) -> aiohttp.ClientWebSocketResponse:
-        delays = exponential_backoff(PAUSES[0])
-        async with asyncio.timeout(self._site.options.get("reconnect_timeout", 0) + sum(PAUSES)):
+        delays = exponential_backoff(RETRY_DELAYS[0])
+        async with asyncio.timeout(
+            self._site.options.get("reconnect_timeout", 0) + sum(RETRY_DELAYS)
+        ):
             while True:
                 await asyncio.sleep(next(delays))
                 with suppress(Disconnected):

@@ -16,15 +16,14 @@ from tqasync.backends.memory._arena import (
     Arena,
     BlobAddress,
     footprint,
-    part_of,
+    slice_of,
     total_bytes,
 )
 from tqasync.backends.memory._copier import Copier, Copy
 from tqasync.backends.memory._pages import HUGE_PAGE, make_huge
-from tqasync.backends.memory._protocol import GREETING, ORDER, REPLY, Op, UnitInfo, local_key
+from tqasync.backends.memory._protocol import GREETING, REPLY, REQUEST, Op, UnitInfo, local_key
 from tqasync.backends.memory._unit import unit_full
-from tqasync.backends.memory._view_mapper import ViewMapper
-from tqasync.backends.memory._views import View, Wanted
+from tqasync.backends.memory._views import View, ViewMapper, ViewSpecs
 from tqasync.errors import Disconnected, Error, Full
 from tqasync.protocols import Read, Span
 
@@ -151,7 +150,7 @@ class LocalLink:
         reply = b""
         async with self._socket_lock:
             with suppress(OSError):
-                self._socket.sendall(ORDER.pack(op, first, second))
+                self._socket.sendall(REQUEST.pack(op, first, second))
                 reply = await asyncio.get_running_loop().sock_recv(self._socket, REPLY.size)
         if len(reply) != REPLY.size:
             raise Disconnected("the storage unit on this host has stopped")
@@ -164,14 +163,14 @@ class LocalLink:
         arena = self._arena
         addresses = {name: BlobAddress.parse(name) for name in {read.blob for read in reads}}
         payloads = {name: arena.payload(address) for name, address in addresses.items()}
-        copies = [(into, part_of(payloads[blob], blob, at, len(into))) for blob, at, into in reads]
+        copies = [(into, slice_of(payloads[blob], blob, at, len(into))) for blob, at, into in reads]
         await self._copier.copy(copies, total_bytes(reads))
         arena.check(addresses.values())
 
     def get_now(self, targets: Sequence[tuple[memoryview, Sequence[Span]]]) -> bool:
         return self._arena.gather(self._unit, targets)
 
-    async def view(self, wanted: Wanted) -> list[View | None]:
+    async def view(self, wanted: ViewSpecs) -> list[View | None]:
         return await self._mapper.view(wanted, self._request_pins)
 
     async def _request_pins(self, addresses: set[BlobAddress]) -> set[BlobAddress]:

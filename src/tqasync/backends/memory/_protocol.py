@@ -18,7 +18,7 @@ from xxhash import xxh3_64
 from tqasync._net.address import FINGERPRINT, Address
 
 GREETING = Struct("32s64p")  # the key, the writer
-ORDER = Struct("<QQQ")  # an Op; a size and whether to overcommit, or an offset and a stamp
+REQUEST = Struct("<QQQ")  # an Op; a size and whether to overcommit, or an offset and a stamp
 REPLY = Struct("<QQQ")  # an offset, a size (0: no room), a stamp
 DIGEST_SIZE = 8
 _PIECE = 1 << 20

@@ -23,13 +23,13 @@ from tqasync.protocols import Read
 T = TypeVar("T")
 
 # A dead unit is reported gone within these delays, and a short outage is over.
-PAUSES = (0.05, 0.25, 0.5, 1.0, 1.5)
+RETRY_DELAYS = (0.05, 0.25, 0.5, 1.0, 1.5)
 _SMALL_UPLOAD = 256 << 10
 
 
 async def with_retries(attempt: Callable[[], Awaitable[T]]) -> T:
     """Call `attempt`, and again after each of `RETRY_DELAYS` while it raises `Disconnected`."""
-    for delay in PAUSES:
+    for delay in RETRY_DELAYS:
         with suppress(Disconnected):
             return await attempt()
         await asyncio.sleep(delay)

@@ -12,7 +12,7 @@ from tqasync._wire import unit_of
 from tqasync.backends.memory._directory import UnitDirectory
 from tqasync.backends.memory._local_link import LocalLink
 from tqasync.backends.memory._remote_link import RemoteLink
-from tqasync.backends.memory._views import View, Wanted
+from tqasync.backends.memory._views import View, ViewSpecs
 from tqasync.errors import DataLost, Disconnected, Full
 from tqasync.protocols import Read, Site, Span, Storage
 
@@ -120,7 +120,7 @@ class MemoryStorage:
         link = self._local_link(spans[0][0] for _, spans in targets if spans)
         return link is not None and link.get_now(targets)
 
-    async def view(self, wanted: Wanted) -> list[View | None]:
+    async def view(self, wanted: ViewSpecs) -> list[View | None]:
         """Each view that is wanted, or None where its spans must be copied by `get`."""
         views: list[View | None] = [None] * len(wanted)
         for local in [client for client in self._directory.clients.values() if client.is_local]:

@@ -1,21 +1,35 @@
-"""Maps spans of an arena side by side, so that they read as one buffer without being copied.
+"""Zero-copy views: pins blobs, and maps their spans side by side so that they read as one buffer.
 
 A view is private memory with the whole pages of its long spans mapped over it, copy-on-write. What
 lies between those is copied in. A view thus shows no neighbour's byte, and a write stays its own.
 """
 
+import logging
 import mmap
+import os
 import weakref
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from typing import NamedTuple, Self, TypeAlias
+from weakref import WeakKeyDictionary
 
 from tqasync._wire import unit_of
-from tqasync.backends.memory._arena import HEADER, LARGE, Arena, BlobAddress, part_of
+from tqasync.backends.memory._arena import HEADER, LARGE, Arena, BlobAddress, slice_of
+from tqasync.backends.memory._copier import Copier
 from tqasync.backends.memory._pages import PAGE, map_over, populate
+from tqasync.backends.memory._unit import lock_blob
+from tqasync.errors import Error
 from tqasync.protocols import Read, Span
 
-Wanted: TypeAlias = Sequence[tuple[Sequence[Span], int]]
+logger = logging.getLogger("tqasync.backends.memory.viewer")
+
+RequestPins: TypeAlias = Callable[[set[BlobAddress]], Awaitable[set[BlobAddress]]]
+"""Asks the unit to pin blobs, and returns those that it keeps for as long as they are locked."""
+
+# Each mapped span takes two of a process's 65,530 mappings, without which even `malloc` fails.
+_MAX_MAPPED_SPANS = 4096
+
+ViewSpecs: TypeAlias = Sequence[tuple[Sequence[Span], int]]
 """For each view, its spans and the alignment that its first byte needs."""
 
 
@@ -63,7 +77,7 @@ class ViewPlan(NamedTuple):
         for index, (blob, offset, size) in enumerate(self.spans):
             head = tail = size
             if address := self.mapped.get(index):
-                part_of(arena.payload(address), blob, offset, size)
+                slice_of(arena.payload(address), blob, offset, size)
                 head, tail = -at % PAGE, size - (at + size) % PAGE
                 source = address.offset + HEADER + offset + head
                 map_over(memory[at + head : at + tail], descriptor, source, mmap.MAP_PRIVATE)
@@ -74,7 +88,7 @@ class ViewPlan(NamedTuple):
         return View(memory[self.phase :], reads), region
 
 
-def warming(regions: Sequence[mmap.mmap]) -> Callable[[], None]:
+def prefault_job(regions: Sequence[mmap.mmap]) -> Callable[[], None]:
     """A job for a spare thread, which prefaults the regions ahead of the consumer."""
     references = list(map(weakref.ref, regions))
 
@@ -84,3 +98,69 @@ def warming(regions: Sequence[mmap.mmap]) -> Callable[[], None]:
                 populate(memoryview(region))
 
     return prefault
+
+
+class ViewMapper:
+    """Makes views of one unit's blobs.
+
+    Where it cannot, it logs why, once, and leaves the bytes to be copied.
+    """
+
+    def __init__(self, unit: str, arena: Arena, descriptor: int, copier: Copier) -> None:
+        self._unit = unit
+        self._arena = arena
+        self._descriptor = descriptor
+        self._copier = copier
+        self._span_counts: WeakKeyDictionary[mmap.mmap, int] = WeakKeyDictionary()
+        self._warned = False
+
+    async def view(self, wanted: ViewSpecs, request_pins: RequestPins) -> list[View | None]:
+        """A view, or None, for each that is wanted."""
+        plans = [ViewPlan.build(self._unit, spans, alignment) for spans, alignment in wanted]
+        mapped = [address for plan in plans if plan for address in plan.mapped.values()]
+        if mapped and len(mapped) + sum(self._span_counts.values()) > _MAX_MAPPED_SPANS:
+            self._warn(
+                f"this client would have views of over {_MAX_MAPPED_SPANS} ranges: keep fewer"
+            )
+        elif mapped:
+            try:
+                return await self._pin_and_map(plans, set(mapped), request_pins)
+            except Error:  # the unit or a blob has gone, which the copy will report
+                pass
+            except OSError as error:
+                self._warn(f"shared memory cannot be mapped ({error})")
+        return [None] * len(wanted)
+
+    async def _pin_and_map(
+        self, plans: list[ViewPlan | None], addresses: set[BlobAddress], request_pins: RequestPins
+    ) -> list[View | None]:
+        # A `dup` would share its locks with every other descriptor of the arena.
+        lock_fd = os.open(f"/proc/self/fd/{self._descriptor}", os.O_RDONLY)
+        try:
+            for address in addresses:
+                lock_blob(lock_fd, address.offset)
+            pinned = await request_pins(addresses)
+            if any(map(self._arena.holds, addresses - pinned)):
+                self._warn(
+                    "views hold as much of the storage unit's memory as its capacity: "
+                    "keep fewer batches, clone what must last, or raise `capacity`"
+                )
+            views: list[View | None] = [None] * len(plans)
+            regions = []
+            for index, plan in enumerate(plans):
+                if plan and pinned.issuperset(plan.mapped.values()):
+                    views[index], region = plan.map(self._arena, lock_fd)
+                    self._span_counts[region] = len(plan.mapped)
+                    regions.append(region)
+        finally:
+            os.close(lock_fd)
+        self._copier.start(prefault_job(regions))
+        return views
+
+    def _warn(self, reason: str) -> None:
+        if not self._warned:
+            self._warned = True
+            logger.warning("batches are copied in spite of copy=False, since %s", reason)
+
+    def close(self) -> None:
+        os.close(self._descriptor)

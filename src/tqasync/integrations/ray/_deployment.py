@@ -22,8 +22,8 @@ from tqasync.integrations.ray.actors import NAMESPACE, Controller, Unit
 from tqasync.protocols import SamplerFactory
 
 if TYPE_CHECKING:
+    from tqasync import _sync as blocking
     from tqasync._api.connect import QueueContext
-    from tqasync._sync import queue
 
 _NAME = "tqasync"
 _RESERVE = 64 << 20
@@ -141,7 +141,7 @@ def connect(name: str = _NAME, **settings: Any) -> "QueueContext":
     return tqasync.connect(address(name), **settings)
 
 
-def connect_sync(name: str = _NAME, **settings: Any) -> "queue.Queue":
+def connect_sync(name: str = _NAME, **settings: Any) -> "blocking.Queue":
     """As `connect`, without `await`."""
     return tqasync.sync.connect(address(name), **settings)
 

@@ -23,8 +23,7 @@ from numpy.typing import NDArray
 from tensordict import NonTensorData, NonTensorStack, is_non_tensor
 
 from tqasync._codec.columns import RaggedColumn
-from tqasync._codec.jagged import jagged_from
-from tqasync._codec.tensors import bytes_of
+from tqasync._codec.tensors import bytes_of, jagged_from
 from tqasync.integrations.transfer_queue import _objects as objects
 from tqasync.integrations.transfer_queue.metadata import SHAPES, describe_field
 

@@ -1,15 +1,33 @@
-"""Megatron's indexed datasets as a source."""
+"""Megatron's indexed datasets as a source, and the reader of each pair of files."""
+
+import struct
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tqasync import _checks as checks
 from tqasync._codec.columns import RaggedColumn
-from tqasync.errors import ConfigError
+from tqasync.errors import ConfigError, SchemaError
 from tqasync.sources._base import Chunk, IndexedSource, Indices
 from tqasync.sources._cache import Folder, IndexCache
-from tqasync.sources._files import File, Locations, Options, find, matches, show_files, urls_of
-from tqasync.sources._formats.megatron_index import MegatronIndex
+from tqasync.sources._files import (
+    File,
+    Locations,
+    Options,
+    find,
+    map_file,
+    matches,
+    show_files,
+    urls_of,
+)
 from tqasync.sources._indexing import route_rows
+
+_HEADER = struct.Struct("<9sQBQQ")
+_MAGIC = b"MMIDIDX\0\0"
+_DTYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 6: "<f8", 7: "<f4", 8: "<u2"}
+_SCAN_SEQUENCES = 1 << 16
 
 
 def megatron(
@@ -46,7 +64,7 @@ def _bin_of(idx: File) -> File:
 class Megatron(IndexedSource):
     """The source that `megatron` returns: the rows of its corpora, one after another."""
 
-    def __init__(self, corpora: list[MegatronIndex], length: int | None) -> None:
+    def __init__(self, corpora: list["MegatronIndex"], length: int | None) -> None:
         self._corpora = corpora
         self._length = length
         self._starts: Indices | None = None
@@ -86,3 +104,123 @@ class Megatron(IndexedSource):
 
     def __repr__(self) -> str:
         return f"megatron({show_files(self._corpora)})"
+
+
+class _Paths(NamedTuple):
+    idx: Path
+    bin: Path
+    starts: Path
+
+
+class MegatronIndex:
+    """One corpus: tokens in a .bin file, and the extents of its sequences in an .idx file.
+
+    All sequences, end to end in the order of the .idx, make one stream of tokens.
+    """
+
+    def __init__(self, idx: File, bin: File, cache: IndexCache) -> None:
+        self._idx, self._bin, self._cache = idx, bin, cache
+        self._paths: _Paths | None = None
+        with idx.open() as file:
+            header = file.read(_HEADER.size)
+        if not _MAGIC.startswith(header[: len(_MAGIC)]):
+            raise SchemaError(f"{idx} is not a Megatron index: it does not start with {_MAGIC!r}")
+        self._require_size(_HEADER.size)
+        _, version, code, self._sequences, self._bounds = _HEADER.unpack(header)
+        if version != 1:
+            raise SchemaError(f"{idx} has version {version}, and only version 1 can be read")
+        if code not in _DTYPES:
+            raise SchemaError(f"{idx} is damaged: {code} is not the code of a dtype")
+        self._require_size(_HEADER.size + 12 * self._sequences + 8 * self._bounds)
+        self.dtype = np.dtype(_DTYPES[code])
+        self.documents: int = max(self._bounds - 1, 0)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return MegatronIndex, (self._idx, self._bin, self._cache)  # another host has its own paths
+
+    def tokens(self) -> int:
+        return int(map_file(self._prepare().starts).view("<i8")[-1])
+
+    def spans(self, documents: Indices) -> tuple[Indices, Indices]:
+        """Where in the stream these documents start and stop."""
+        paths = self._prepare()
+        starts, bounds = map_file(paths.starts).view("<i8"), self._tables(paths.idx)[2]
+        return starts[bounds[documents]], starts[bounds[documents + 1]]
+
+    def copy(self, firsts: Indices, stops: Indices, into: NDArray[Any], targets: Indices) -> None:
+        """Copy these spans of the token stream to these offsets of `into`."""
+        paths = self._prepare()
+        starts, pointers = map_file(paths.starts).view("<i8"), self._tables(paths.idx)[1]
+        data, width = map_file(paths.bin), self.dtype.itemsize
+        sequences = starts.searchsorted(firsts, "right") - 1
+        for first, stop, target, sequence in np.stack(
+            [firsts, stops, targets, sequences], 1
+        ).tolist():
+            while first < stop:
+                count = min(stop, starts.item(sequence + 1)) - first
+                offset = pointers.item(sequence) + (first - starts.item(sequence)) * width
+                into[target : target + count] = np.frombuffer(data, self.dtype, count, offset)
+                first, target, sequence = first + count, target + count, sequence + 1
+
+    def _require_size(self, size: int) -> None:
+        if self._idx.size < size:
+            raise SchemaError(
+                f"{self._idx} is truncated: it has {self._idx.size} bytes and needs {size}. "
+                "Copy or make it again"
+            )
+
+    def _tables(self, path: Path) -> tuple[NDArray[np.int32], Indices, Indices]:
+        """Each sequence's length and byte offset, and the sequences at which documents start."""
+        data, count = map_file(path), self._sequences
+        return (
+            np.frombuffer(data, "<i4", count, _HEADER.size),
+            np.frombuffer(data, "<i8", count, _HEADER.size + 4 * count),
+            np.frombuffer(data, "<i8", self._bounds, _HEADER.size + 12 * count),
+        )
+
+    def _prepare(self) -> _Paths:
+        """Local paths of both files, and of the sequences' starts, which are built if missing."""
+        files = self._idx, self._bin
+        if self._paths is None or not self._paths.starts.exists():
+            idx, bin = (file.on_disk(self._cache) for file in files)
+            key = [self._idx.identity(), self._bin.size]
+            entry = self._cache.entry("megatron", key, lambda folder: self._build(idx, folder))
+            self._paths = _Paths(idx, bin, entry.folder / "starts")
+        for file in files:
+            if file.is_local:
+                file.check()
+        return self._paths
+
+    def _build(self, idx: Path, folder: Path) -> None:
+        """Check the whole .idx, and note where in the stream each sequence starts."""
+        total = 0
+        with (folder / "starts").open("wb") as out:
+            out.write(bytes(8))
+            for first in range(0, self._sequences, _SCAN_SEQUENCES):
+                lengths, pointers = (
+                    table[first : first + _SCAN_SEQUENCES].astype("<i8")
+                    for table in self._tables(idx)[:2]
+                )
+                if min(lengths.min(), pointers.min()) < 0:
+                    raise SchemaError(f"{self._idx} is damaged: a length or an offset is negative")
+                if (pointers > self._bin.size - lengths * self.dtype.itemsize).any():
+                    raise SchemaError(
+                        f"{self._bin} is truncated, or does not belong to {self._idx}, which has "
+                        f"sequences beyond its {self._bin.size} bytes"
+                    )
+                ends = total + lengths.cumsum()
+                out.write(ends.astype("<i8").tobytes())
+                total = int(ends[-1])
+        bounds = self._tables(idx)[2]
+        ends_fit = bounds[:1].sum() == 0 and bounds[-1:].sum() == self._sequences
+        if not ends_fit or any(
+            (np.diff(self._tables(idx)[2][first : first + _SCAN_SEQUENCES + 1]) < 0).any()
+            for first in range(0, self._bounds, _SCAN_SEQUENCES)
+        ):
+            raise SchemaError(
+                f"{self._idx} is damaged: its documents' boundaries do not rise from 0 to its "
+                f"{self._sequences} sequences"
+            )
+
+    def __repr__(self) -> str:
+        return repr(self._idx).removesuffix(".idx")

@@ -1,5 +1,6 @@
 """Sources whose rows are Python dicts: sequences, and sync and async iterables."""
 
+import copy
 import random
 from collections import defaultdict
 from collections.abc import (
@@ -14,10 +15,11 @@ from collections.abc import (
 )
 from typing import Any
 
+import numpy as np
+
 from tqasync._schema import Field
 from tqasync.errors import SchemaError
 from tqasync.sources._base import Chunk, IndexedSource, Indices, SequentialSource
-from tqasync.sources._copying import copied
 from tqasync.sources._fields import column_of, infer_field, join_fields
 from tqasync.sources._thread_iter import iterate_in_thread
 
@@ -25,6 +27,8 @@ _SCAN_ROWS = 1024
 
 SHUFFLE_ROWS = 1024
 """The rows in the shuffle buffer of a sequential source."""
+
+_ATOMS = (bool, int, float, str, bytes)
 
 
 class SequenceSource(IndexedSource):
@@ -106,7 +110,10 @@ class _Chunker:
 
     def add(self, row: Any) -> Chunk | None:
         """Add a row, and return a chunk if that fills one."""
-        entry = self._count, copied(row)  # a generator may fill one dict or array again and again
+        entry = (
+            self._count,
+            copy_value(row),
+        )  # a generator may fill one dict or array again and again
         self._count += 1
         if self._random is None:
             return self._emit(entry)
@@ -185,3 +192,23 @@ def _to_chunk(
                 f"{list(first)}: give every row the same"
             )
     return Chunk({name: [record[name] for record in records] for name in first}, None, len(records))
+
+
+def copy_value(value: Any) -> Any:
+    """Copy a value's dicts, lists, arrays and tensors, and share objects of other kinds.
+
+    A user's code may change a value while it waits to be put.
+    """
+    if isinstance(value, _ATOMS):
+        return value
+    if type(value) is dict:
+        return {key: copy_value(item) for key, item in value.items()}
+    if isinstance(value, list):
+        items = copy.copy(value)  # a column's class tells its field
+        if not set(map(type, items)).issubset(_ATOMS):
+            items[:] = map(copy_value, value)
+        return items
+    if isinstance(value, np.ndarray):
+        return value.copy()
+    from_torch = type(value).__module__.startswith(("torch", "tensordict"))
+    return value.clone() if from_torch and hasattr(value, "clone") else value

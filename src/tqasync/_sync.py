@@ -18,7 +18,7 @@ from tqasync._client.streaming.options import StreamOptions, takes_arguments_of
 from tqasync._client.streaming.position import PositionTracker
 from tqasync._client.streaming.prefetch import Fetch
 from tqasync._client.writes.put import Group as AsyncGroup
-from tqasync._codec.cost import wait_for_current_stream
+from tqasync._codec.inputs import wait_for_current_stream
 from tqasync._feeds.feed import Feed as AsyncFeed
 from tqasync._feeds.feed import FeedOptions
 from tqasync.meta import BatchMeta

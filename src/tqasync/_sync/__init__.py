@@ -1,1 +1,0 @@
-"""The blocking twins of the async classes."""

@@ -23,7 +23,7 @@ class Warnings(logging.Handler):
 
 
 @contextmanager
-def listening():
+def capture_warnings():
     logger, warnings = logging.getLogger("tqasync"), Warnings()
     logger.addHandler(warnings)
     try:

@@ -13,7 +13,7 @@ import psutil
 import pytest
 
 import tqasync
-from tests.logs import listening
+from tests.logs import capture_warnings
 from tqasync import Disconnected
 from tqasync._net.address import Address
 
@@ -62,7 +62,7 @@ async def waiting_calls(tq):
     """A consumer that lacks rows and a put that lacks room."""
     await tq.declare("p", capacity=8)
     await tq.put("p", {"x": [1]})
-    with listening() as warnings:
+    with capture_warnings() as warnings:
         calls = [anext(tq.stream("p", **HOW)), tq.put("p", {"x": [2]})]
         tasks = [asyncio.create_task(call) for call in calls]
         await warnings.next()
@@ -125,7 +125,7 @@ async def test_a_frozen_controller_is_named_and_serves_again_once_it_thaws(serve
     async with tqasync.connect(process.stdout.readline(), warn_after=0.1) as tq:
         meta = await tq.put("p", {"x": [1]})
         freeze(process)
-        with listening() as warnings, monkeypatch.context() as patch:
+        with capture_warnings() as warnings, monkeypatch.context() as patch:
             patch.setattr("tqasync._client.connection.SLACK", 0.05)
             status = asyncio.create_task(tq.status())
             await warnings.next("does not answer; is it stopped?")

@@ -8,7 +8,7 @@ import pytest
 
 import tqasync
 from tests.client.streaming import counts, fill, numbered, reader, rest, take, waiting, xs
-from tests.logs import listening
+from tests.logs import capture_warnings
 from tqasync import Rank, Timeout
 
 
@@ -77,7 +77,7 @@ async def test_a_stream_goes_on_after_a_timeout(tq):
 
 
 async def test_a_long_wait_warns_with_what_is_missing_and_goes_on():
-    with listening() as warnings:
+    with capture_warnings() as warnings:
         async with tqasync.open(warn_after=0.05) as tq:
             await fill(tq, 1, seal=False)
             reading = asyncio.create_task(rest(reader(tq)))

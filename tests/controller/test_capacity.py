@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import tqasync
-from tests.logs import listening
+from tests.logs import capture_warnings
 from tqasync import Full, Timeout
 
 KB = 1024
@@ -190,7 +190,7 @@ async def test_a_partition_cannot_declare_more_than_the_queue_has(rig):
 
 async def test_a_put_blocked_by_kept_rows_warns_at_once_and_names_declare(rig):
     await rig.put("kept", CAPACITY)
-    with listening() as warnings:
+    with capture_warnings() as warnings:
         put = asyncio.create_task(rig.put("p", 1))
         warning = await warnings.next()
     assert "'kept' keeps its 16 rows until they are cleared" in warning
@@ -213,7 +213,7 @@ async def test_a_long_wait_warns_again_and_again_with_what_is_missing():
         await tq.put("p", {"x": torch.zeros(4, 64)})
         rank = tqasync.Rank(0, 2)
         async with tq.stream("p", task="update", fields=["x"], batch_size=1, rank=rank):
-            with listening() as warnings:
+            with capture_warnings() as warnings:
                 put = asyncio.create_task(tq.put("q", {"x": torch.zeros(1, 64)}))
                 for _ in range(2):
                     warning = await warnings.next("no room for 256 B in partition 'q'")

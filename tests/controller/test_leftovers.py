@@ -3,7 +3,7 @@
 import pytest
 
 from tests.rl import messages
-from tests.rl.queues import books, drain, stream, take
+from tests.rl.queues import drain, row_counts, stream, take
 from tqasync import Rank
 from tqasync import _wire as wire
 from tqasync._controller.state import groups
@@ -16,7 +16,7 @@ async def test_status_shows_the_highest_epoch_while_a_slow_rank_is_in_an_earlier
     for rank in range(2):
         await drain(stream(tq, rank=Rank(rank, 2)))
         await drain(stream(tq, rank=Rank(rank, 2), epoch=1, max_steps=1))
-    assert await books(tq) == (2, {})
+    assert await row_counts(tq) == (2, {})
 
 
 async def test_a_share_of_only_padding_can_be_consumed_after_its_stream_has_ended(tq):

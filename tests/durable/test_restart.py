@@ -10,7 +10,7 @@ import tqasync
 from tests.backends.rows import drain, everything, numbers_in, rows, stream
 from tests.client.forked import child, say_and_hang
 from tests.durable.controllers import restartable
-from tests.logs import listening
+from tests.logs import capture_warnings
 from tests.proxy import proxy_to
 from tests.server.test_units import unit_process
 from tqasync import ConfigError, DataLost, Disconnected, Rank, Timeout
@@ -48,7 +48,7 @@ async def test_waiting_calls_complete_after_a_restart(controller):
             asyncio.create_task(call)
             for call in (drain(tq), tq.put("full", rows([1])), tq.wait_version("v", 1))
         ]
-        with listening() as warnings:
+        with capture_warnings() as warnings:
             await warnings.next("a put is waiting")
             controller.kill()
             await warnings.next("waiting up to 60 s for it to restart")

@@ -21,7 +21,7 @@ class Setup:
     prompts: int
     ranks: int
     batch_size: int
-    spare_places: int
+    spare_slots: int
     max_staleness: int
     max_tokens: int
     scorer_batch_size: int
@@ -68,7 +68,7 @@ class Pipeline:
             "train",
             tasks=("score", "update"),
             max_staleness=setup.max_staleness,
-            groups_per_version=self.config.step_size + setup.spare_places,
+            groups_per_version=self.config.step_size + setup.spare_slots,
         )
         self.prompts, self.rollouts = list(range(setup.prompts)), []
         self.lengths, self.versions, self.rewards, self.group_of = {}, {}, {}, {}

@@ -42,7 +42,7 @@ async def on_ranks(tq, ranks, batch_size, **arguments):
     return await asyncio.gather(*map(train, range(ranks)))
 
 
-async def books(tq, task="update", partition="train"):
+async def row_counts(tq, task="update", partition="train"):
     """How many rows are done, and how many dropped for each reason."""
     status = (await tq.status()).partitions[partition].tasks[task]
     return status.done, dict(status.dropped)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.rl.queues import books, groups, put_group, rewards, roll_out, stream, take
+from tests.rl.queues import groups, put_group, rewards, roll_out, row_counts, stream, take
 from tqasync import ConfigError, Rank, Timeout
 
 
@@ -79,7 +79,7 @@ async def test_a_group_that_the_scorer_has_skipped_is_named_in_the_timeout(tq):
     await roll_out(tq, "a", [0, 1])
     async with stream(tq, 2, task="score") as scorer:
         await anext(scorer)
-    assert await books(tq, "score") == (2, {})
+    assert await row_counts(tq, "score") == (2, {})
     with pytest.raises(Timeout, match=r"2 lack 'reward'.* admits no group"):
         await take(groups(tq, fields=["reward"], timeout=0.05))
 

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import tqasync.sync
-from tests.rl.queues import books, drain, groups, roll_out, stream, take
+from tests.rl.queues import drain, groups, roll_out, row_counts, stream, take
 from tqasync import ConfigError, LeaseLost, NotFound, Sealed, Timeout
 
 
@@ -35,9 +35,9 @@ async def test_a_clean_exit_completes_the_group_and_acks_its_prompt(tq, prompts,
         assert (await group.put({"x": [2]})).groups == ("a",)
         assert await take(stream(tq, 3, task="score")) == [0, 1, 2]
         step = await waiting(take(groups(tq)))
-        assert await books(tq, "rollout", "prompts") == (0, {})
+        assert await row_counts(tq, "rollout", "prompts") == (0, {})
     assert await step == [0, 1, 2]
-    assert await books(tq, "rollout", "prompts") == (1, {})
+    assert await row_counts(tq, "rollout", "prompts") == (1, {})
 
 
 async def test_each_entry_is_a_new_group(tq):
@@ -67,7 +67,7 @@ async def test_an_exception_drops_the_group_and_gives_its_prompt_back(tq, prompt
         await group.put({"x": [2, 3]}, keys=["a0", "a1"])
     await tq.seal("train")
     assert await drain(groups(tq)) == await drain(stream(tq, 4, task="score")) == [[2, 3]]
-    assert await books(tq) == await books(tq, "score") == (2, {"incomplete": 2})
+    assert await row_counts(tq) == await row_counts(tq, "score") == (2, {"incomplete": 2})
 
 
 async def test_a_prompt_whose_rollouts_keep_failing_is_given_up(tq):
@@ -78,9 +78,9 @@ async def test_a_prompt_whose_rollouts_keep_failing_is_given_up(tq):
             async with tq.group("train", "a", consumes=prompt) as group:
                 await group.put({"x": batch["x"]})
                 await group.put({"x": [6 // batch["x"].item()]})
-    assert await books(tq, "rollout", "prompts") == (1, {"failed": 1})
+    assert await row_counts(tq, "rollout", "prompts") == (1, {"failed": 1})
     assert await take(groups(tq)) == [1, 6]
-    assert await books(tq) == (0, {"incomplete": 2})
+    assert await row_counts(tq) == (0, {"incomplete": 2})
 
 
 def roll_out_for_ever(address, prompt):
@@ -109,7 +109,7 @@ async def test_a_killed_producer_frees_its_prompt_and_admission_slot(tq, prompts
     await roll_out(tq, "a", [2, 3], consumes=prompt)
     await tq.seal("train")
     assert await drain(groups(tq)) == [[2, 3]]
-    assert await books(tq) == (2, {"incomplete": 2})
+    assert await row_counts(tq) == (2, {"incomplete": 2})
 
 
 async def test_a_group_whose_prompt_was_given_away_is_dropped(tq, prompts):
@@ -156,7 +156,7 @@ async def test_a_seal_drops_a_running_group(tq, prompts):
         await group.put({"x": [1]})
     with pytest.raises(Sealed):
         await group.__aexit__(None, None, None)
-    assert await books(tq) == (0, {"incomplete": 1})
+    assert await row_counts(tq) == (0, {"incomplete": 1})
     assert await take(prompts) == [7]
 
 

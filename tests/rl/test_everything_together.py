@@ -17,7 +17,7 @@ def setups(faults, **fixed):
         "prompts": st.integers(8, 24),
         "ranks": st.integers(1, 4),
         "batch_size": st.integers(1, 2),
-        "spare_places": st.integers(0, 2),
+        "spare_slots": st.integers(0, 2),
         "max_staleness": st.integers(0, 2),
         "max_tokens": st.integers(LONGEST, 4 * LONGEST),
         "scorer_batch_size": st.integers(1, 9),
@@ -61,7 +61,7 @@ def test_the_same_holds_when_every_stage_fails(setup):
     setups(
         st.frozensets(st.sampled_from(PRODUCER_FAULTS)),
         max_staleness=0,
-        spare_places=0,
+        spare_slots=0,
         publisher="ranks",
         tail="keep",
     )

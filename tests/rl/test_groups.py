@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from tests.rl.queues import books, drain, groups, on_ranks, put_group, rewards, stream, take
+from tests.rl.queues import drain, groups, on_ranks, put_group, rewards, row_counts, stream, take
 from tqasync import ConfigError, Rank, SchemaError, Timeout
 
 FILTER = {"drop_uniform": "reward"}
@@ -40,7 +40,7 @@ async def test_a_failed_rollout_drops_its_group_and_the_next_step_is_full(tq):
     await put_group(tq, "b", [20, 21, 22, 23])
     await tq.seal("train")
     assert await drain(groups(tq, 2)) == [[10, 11, 12, 13, 20, 21, 22, 23]]
-    assert await books(tq) == (8, {"incomplete": 3})
+    assert await row_counts(tq) == (8, {"incomplete": 3})
 
 
 async def test_a_group_may_be_dropped_before_its_first_row_and_twice(tq):
@@ -50,7 +50,7 @@ async def test_a_group_may_be_dropped_before_its_first_row_and_twice(tq):
     await tq.drop_group("train", "a")
     partition = (await tq.status()).partitions["train"]
     assert (partition.rows, partition.bytes) == (0, 0)
-    assert await books(tq) == (0, {"incomplete": 2})
+    assert await row_counts(tq) == (0, {"incomplete": 2})
 
 
 async def test_dropped_rows_count_only_for_tasks_that_had_not_had_them(tq):
@@ -59,8 +59,8 @@ async def test_dropped_rows_count_only_for_tasks_that_had_not_had_them(tq):
     async with stream(tq, task="score", prefetch=0) as scorer:
         assert await take(scorer) == [0]
     await tq.drop_group("train", "a")
-    assert await books(tq, "score") == (1, {"incomplete": 2})
-    assert await books(tq, "update") == (0, {"incomplete": 3})
+    assert await row_counts(tq, "score") == (1, {"incomplete": 2})
+    assert await row_counts(tq, "update") == (0, {"incomplete": 3})
 
 
 @pytest.mark.parametrize("cause", ["drop_group", "clear"])
@@ -71,7 +71,7 @@ async def test_a_prefetched_group_that_is_dropped_is_not_delivered(tq, cause):
         await (tq.clear(metas[1][0]) if cause == "clear" else tq.drop_group("train", 1))
         await tq.seal("train")
         assert await drain(trainer) == [[2, 2]]
-    assert await books(tq) == (4, {"incomplete": 1 if cause == "clear" else 2})
+    assert await row_counts(tq) == (4, {"incomplete": 1 if cause == "clear" else 2})
 
 
 async def test_a_clear_or_a_seal_drops_a_group_only_for_tasks_that_sample_groups(tq):
@@ -82,7 +82,7 @@ async def test_a_clear_or_a_seal_drops_a_group_only_for_tasks_that_sample_groups
     await put_group(tq, "whole", [4, 5])
     await tq.seal("train")
     assert await drain(groups(tq)) == [[4, 5]]
-    assert await books(tq) == (2, {"incomplete": 3})
+    assert await row_counts(tq) == (2, {"incomplete": 3})
     assert await drain(stream(tq, 8, task="log")) == [[1, 2, 3, 4, 5]]
 
 
@@ -104,7 +104,7 @@ async def test_batch_sizes_count_groups_and_a_group_stays_on_one_rank(tq):
         [(0, (0,), False), (0, (1, 1, 1), False), (1, (4, 4), False)],
         [(0, (2, 2), False), (0, (3,), False), (1, (4,), True)],
     ]
-    assert await books(tq) == (9, {})
+    assert await row_counts(tq) == (9, {})
 
 
 async def test_a_dropped_tail_is_counted_in_rows(tq):
@@ -112,7 +112,7 @@ async def test_a_dropped_tail_is_counted_in_rows(tq):
         await put_group(tq, key, [key] * 2)
     await tq.seal("train")
     assert await drain(groups(tq, 2, tail="drop")) == [[0, 0, 1, 1]]
-    assert await books(tq) == (4, {"tail": 2})
+    assert await row_counts(tq) == (4, {"tail": 2})
 
 
 async def test_uniform_groups_are_dropped_and_others_fill_the_step(tq):
@@ -120,7 +120,7 @@ async def test_uniform_groups_are_dropped_and_others_fill_the_step(tq):
         await put_group(tq, key, [key] * 2, tags=rewards(*values))
     async with groups(tq, 2, sampler_options=FILTER) as trainer:
         assert await take(trainer) == [1, 1, 3, 3]
-    assert await books(tq) == (4, {"uniform": 4})
+    assert await row_counts(tq) == (4, {"uniform": 4})
 
 
 async def test_a_row_is_not_ready_without_the_tag_that_its_sampler_needs(tq):
@@ -147,7 +147,7 @@ async def test_releasing_a_row_gives_its_whole_group_back(tq, rank):
         batch, meta = await anext(trainer)
         await tq.ack(meta)
     assert batch["x"].tolist() == [0, 1, 2]
-    assert await books(tq) == (5, {})
+    assert await row_counts(tq) == (5, {})
 
 
 async def test_a_group_that_keeps_coming_back_is_dropped_whole(tq):
@@ -158,7 +158,7 @@ async def test_a_group_that_keeps_coming_back_is_dropped_whole(tq):
         deliveries += 1
         await tq.release(meta[0])
     assert deliveries == 2
-    assert await books(tq) == (0, {"failed": 3})
+    assert await row_counts(tq) == (0, {"failed": 3})
 
 
 async def test_rows_in_no_group_cannot_be_sampled_as_groups(tq):

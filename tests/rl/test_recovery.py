@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import tqasync
-from tests.rl.queues import books, drain, groups, put_group, roll_out, stream, take
+from tests.rl.queues import drain, groups, put_group, roll_out, row_counts, stream, take
 from tqasync import ConfigError, NotFound, Rank, Timeout
 
 
@@ -14,7 +14,7 @@ async def test_a_balance_field_that_never_appears_fails_only_its_task(tq):
     await tq.put("train", {("obs", "ids"): [torch.arange(3)]})
     with pytest.raises(ConfigError, match=r"cannot balance by .*idz"):
         await anext(stream(tq, fields=["obs"], balance=("obs", "idz")))
-    assert await books(tq) == (0, {})
+    assert await row_counts(tq) == (0, {})
 
 
 @pytest.mark.parametrize("rank", [None, Rank(0, 1)])
@@ -43,7 +43,7 @@ async def test_a_row_released_after_its_sibling_was_consumed_is_dropped(tq, rank
         await tq.put("out", {"y": [0]}, consumes=meta[0])
         await tq.release(meta[1])
         assert await drain(trainer) == []
-    assert await books(tq) == (3, {"incomplete": 1})
+    assert await row_counts(tq) == (3, {"incomplete": 1})
 
 
 async def test_releasing_one_row_settles_its_whole_group(tq):
@@ -66,7 +66,7 @@ async def test_a_group_whose_scoring_has_failed_gives_its_admission_slot_back(tq
     await tq.release(meta[0])
     async with trainer, scorer:
         await roll_out(tq, "b", [2, 3], timeout=0)
-    assert await books(tq) == (0, {"incomplete": 2})
+    assert await row_counts(tq) == (0, {"incomplete": 2})
 
 
 @pytest.mark.parametrize("cause", ["dies", "is cancelled", "times out"])
@@ -158,7 +158,7 @@ async def test_replay_evicts_while_no_consumer_wants_a_step(tq):
     async with stream(tq, sampler="priority", sampler_options={"max_size": 2}, prefetch=0):
         await tq.put("train", {"x": list(range(5))}, tags=[{"priority": 1}] * 5)
         assert (await tq.find("train")).ids == (3, 4)
-    assert await books(tq) == (0, {"evicted": 3})
+    assert await row_counts(tq) == (0, {"evicted": 3})
 
 
 async def test_a_draw_returned_to_an_epoch_that_is_opened_again_is_not_its_last(tq):

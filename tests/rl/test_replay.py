@@ -5,7 +5,7 @@ from collections import Counter
 import pytest
 import torch
 
-from tests.rl.queues import books, drain, on_ranks, stream, take
+from tests.rl.queues import drain, on_ranks, row_counts, stream, take
 from tqasync import ConfigError, Rank, SchemaError
 
 BAD = [-1, float("nan"), float("inf"), "high", None]
@@ -30,7 +30,7 @@ async def test_rows_repeat_with_their_probabilities_until_max_steps(tq):
     for batch, meta in steps:
         drawn = set(zip(batch["x"].tolist(), meta.probabilities, strict=True))
         assert drawn == {(0, 0.25), (1, 0.75)}
-    assert await books(tq) == (0, {})
+    assert await row_counts(tq) == (0, {})
     assert (await tq.status()).partitions["train"].rows == 2
 
 
@@ -75,7 +75,7 @@ async def test_the_oldest_rows_beyond_max_size_are_evicted_and_freed(tq):
     await tq.declare("train", tasks=["update"])
     await tq.put("train", {"x": list(range(5))}, tags=priorities(9, 9, 9, 1, 1))
     assert set(await take(replay(tq, 40, max_size=2))) == {3, 4}
-    assert await books(tq) == (0, {"evicted": 3})
+    assert await row_counts(tq) == (0, {"evicted": 3})
     assert (await tq.status()).partitions["train"].rows == 2
 
 
@@ -83,9 +83,11 @@ async def test_a_row_is_acked_when_it_retires_and_the_stream_ends_when_none_is_l
     await tq.declare("train", tasks=["update"])
     await tq.put("train", {"x": [0]}, tags=priorities(1))
     await tq.seal("train")
-    seen = [(len(meta), await books(tq)) async for _, meta in replay(tq, 2, max_times_sampled=5)]
+    seen = [
+        (len(meta), await row_counts(tq)) async for _, meta in replay(tq, 2, max_times_sampled=5)
+    ]
     assert seen == [(2, (0, {})), (2, (0, {})), (1, (0, {}))]
-    assert await books(tq) == (1, {})
+    assert await row_counts(tq) == (1, {})
     assert (await tq.status()).partitions["train"].rows == 0
 
 
@@ -111,7 +113,7 @@ async def test_draws_that_were_never_acked_are_refunded(tq, rank, cause):
         await trainer.aclose()
         trainer = replay(tq, 4, rank=rank, max_times_sampled=4)
     assert Counter(row for step in await drain(trainer) for row in step) == {0: 4, 1: 4, 2: 4}
-    assert await books(tq) == (3, {})
+    assert await row_counts(tq) == (3, {})
 
 
 async def test_stale_rows_leave_the_buffer(tq):
@@ -122,7 +124,7 @@ async def test_stale_rows_leave_the_buffer(tq):
     await tq.set_version("train", 1)
     await tq.put("train", {"x": [1]}, tags=priorities(1))
     assert await take(trainer) == [1] * 4
-    assert await books(tq) == (0, {"stale": 1})
+    assert await row_counts(tq) == (0, {"stale": 1})
 
 
 async def test_ranks_share_draws_within_a_token_budget(tq):
@@ -145,7 +147,7 @@ async def test_ranks_share_draws_within_a_token_budget(tq):
         if meta.step == 0:
             assert meta.probabilities == pytest.approx([row["priority"] / 24 for row in meta.tags])
     assert (draws, totals) == (dict.fromkeys(put.ids, 10), reported)
-    assert await books(tq) == (5, {})
+    assert await row_counts(tq) == (5, {})
 
 
 @pytest.mark.parametrize("priority", BAD)

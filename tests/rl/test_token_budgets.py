@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from tests.rl.queues import books, on_ranks, put_group, stream
+from tests.rl.queues import on_ranks, put_group, row_counts, stream
 from tqasync import ConfigError, Rank, SchemaError
 
 
@@ -43,7 +43,7 @@ async def test_a_share_holds_whole_groups_and_micro_batches_may_cut_them(tq):
     for rank in (long, short):
         assert [(meta.micro_step, meta.last_in_step) for _, meta in rank] == [(0, False), (1, True)]
         assert [meta.totals for _, meta in rank] == [{"loss_tokens": 18}] * 2
-    assert await books(tq) == (5, {})
+    assert await row_counts(tq) == (5, {})
 
 
 async def test_totals_leave_padding_out_and_wait_for_their_tag(tq, waiting):

@@ -3,7 +3,7 @@
 import pytest
 
 import tqasync
-from tests.rl.queues import books, drain, groups, put_group, stream, take
+from tests.rl.queues import drain, groups, put_group, row_counts, stream, take
 from tqasync import ConfigError, NotFound, Rank, Sealed, Timeout
 
 
@@ -86,7 +86,7 @@ async def test_a_group_is_as_old_as_its_oldest_row_for_every_task(tq):
     await put_group(tq, "recent", [3, 4], version=1)
     await tq.seal("train")
     assert await drain(groups(tq)) == await drain(stream(tq, 8, task="score")) == [[3, 4]]
-    assert await books(tq) == await books(tq, "score") == (2, {"stale": 3})
+    assert await row_counts(tq) == await row_counts(tq, "score") == (2, {"stale": 3})
     assert (await tq.status()).partitions["train"].rows == 0
 
 
@@ -100,7 +100,7 @@ async def test_a_prefetched_step_that_has_gone_stale_is_formed_anew(tq):
     assert (await tq.status()).partitions["train"].tasks["update"].leased == 6
     await tq.set_version("train", 2)
     assert [(batch["x"].tolist(), meta.step) async for batch, meta in trainer] == [([3, 4], 1)]
-    assert await books(tq) == (4, {"stale": 2})
+    assert await row_counts(tq) == (4, {"stale": 2})
 
 
 async def test_a_step_that_one_rank_has_started_reaches_the_other_whatever_its_age(tq):
@@ -112,7 +112,7 @@ async def test_a_step_that_one_rank_has_started_reaches_the_other_whatever_its_a
     await tq.put("train", {"x": [4, 5]})
     await tq.seal("train")
     assert (await drain(slow), await drain(fast)) == ([[1], [5]], [[4]])
-    assert await books(tq) == (4, {"stale": 2})
+    assert await row_counts(tq) == (4, {"stale": 2})
 
 
 async def test_a_step_that_a_restart_resumes_is_judged_again_when_it_is_yielded(tq):
@@ -126,7 +126,7 @@ async def test_a_step_that_a_restart_resumes_is_judged_again_when_it_is_yielded(
     await tq.put("train", {"x": [2]})
     batch, meta = await anext(restarted)
     assert (batch["x"].tolist(), meta.step) == ([2], 2)  # the stale step keeps its number
-    assert await books(tq) == (1, {"stale": 1})
+    assert await row_counts(tq) == (1, {"stale": 1})
 
 
 async def test_a_row_that_comes_back_is_judged_again(tq):
@@ -136,7 +136,7 @@ async def test_a_row_that_comes_back_is_judged_again(tq):
     async for _, meta in stream(tq):
         await tq.set_version("train", 1)
         await tq.release(meta)
-    assert await books(tq) == (0, {"stale": 1})
+    assert await row_counts(tq) == (0, {"stale": 1})
 
 
 async def test_a_bound_declared_late_holds_for_prefetched_steps(tq):

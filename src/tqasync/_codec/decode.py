@@ -17,7 +17,9 @@ from tqasync._codec.encode import item_bytes
 from tqasync._codec.layout import checksum
 from tqasync._codec.numbers import as_numbers, fit
 from tqasync._codec.objects import ObjectCodec
-from tqasync._codec.tensors import JaggedOffsets, torch_dtype
+from tqasync._codec.tensordict_private import unchecked_tensordict
+from tqasync._codec.tensors import torch_dtype
+from tqasync._codec.torch_private import JaggedOffsets
 from tqasync._schema import Field, field_key, is_within, show_field
 from tqasync._wire import BLOB, CHECK, OFFSET, SIZE, Cells, Layout
 from tqasync.errors import ConfigError, DataLost
@@ -164,8 +166,7 @@ def decode(
             for parent in parents:
                 branch = branch.setdefault(parent, {})
         branch[key] = value
-    # Every value has these rows, and asking a jagged tensor its shape costs as much as making it.
-    return TensorDict._new_unsafe(tree, batch_size=torch.Size((rows,)))
+    return unchecked_tensordict(tree, batch_size=torch.Size((rows,)))
 
 
 def decode_cost(column_reads: Sequence[ColumnRead], pad: Mapping[str, Any]) -> int:

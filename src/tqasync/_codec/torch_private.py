@@ -1,0 +1,57 @@
+"""Every use of torch's private names. Check these first when a new release of torch breaks us."""
+
+from array import array
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import Any, Self
+
+import torch
+from torch.nested._internal.nested_tensor import NestedTensor
+from torch.utils.data import _utils as loader_utils
+
+
+class JaggedOffsets:
+    """The offsets of some ragged rows, from which to build jagged tensors.
+
+    Torch combines jagged tensors only if they share their offsets, as those from one instance do.
+
+    The public `torch.nested.nested_tensor_from_jagged` takes four times as long, imports the
+    compiler for seconds on its first call, and logs a deprecation notice about torch's own code.
+    TensorDict builds them the same way as here.
+    """
+
+    def __init__(self, offsets: torch.Tensor, shortest: int, longest: int) -> None:
+        self._offsets = offsets
+        # Without these, `to_padded_tensor` pads too far or cuts rows short. Each is a shape.
+        self._extremes = {
+            "min_seqlen": torch.empty(shortest, 0, device="cpu"),
+            "max_seqlen": torch.empty(longest, 0, device="cpu"),
+        }
+
+    @classmethod
+    def of(cls, lengths: Sequence[int]) -> Self:
+        offsets = array("q", accumulate(lengths, initial=0))
+        return cls(torch.frombuffer(offsets, dtype=torch.int64), min(lengths), max(lengths))
+
+    def jagged(self, values: torch.Tensor, dim: int) -> torch.Tensor:
+        """Rows that lie end to end in `values`. `dim` is the ragged one, counting the batch's."""
+        tensor = NestedTensor(values, self._offsets, _ragged_idx=dim)
+        tensor._metadata_cache = self._extremes.copy()
+        return tensor
+
+
+def set_worker_info(index: int, count: int, seed: int, dataset: Any) -> None:
+    """Make `get_worker_info` answer in this process, as transforms for a `DataLoader` expect.
+
+    Torch has no public setter: only its own worker loop sets the value.
+    """
+    worker = loader_utils.worker
+    worker._worker_info = worker.WorkerInfo(id=index, num_workers=count, seed=seed, dataset=dataset)
+
+
+def pin_batch(batch: Any) -> Any:
+    """Pin the tensors of a batch of any shape, by the rules of a `DataLoader`.
+
+    The public `Tensor.pin_memory` takes one tensor, and knows nothing of containers.
+    """
+    return loader_utils.pin_memory.pin_memory(batch)  # type: ignore[no-untyped-call]

@@ -14,7 +14,8 @@ from tqasync._api import queue
 from tqasync._async.tasks import LoopThread
 from tqasync._client.context import ClientContext, is_failure
 from tqasync._client.streaming import stream
-from tqasync._client.streaming.options import StreamOptions, takes_arguments_of
+from tqasync._client.streaming.arguments import takes_arguments_of
+from tqasync._client.streaming.options import StreamOptions
 from tqasync._client.streaming.position import PositionTracker
 from tqasync._client.streaming.prefetch import Fetch
 from tqasync._client.writes.put import Group as AsyncGroup

@@ -12,7 +12,8 @@ from tqasync import _checks as checks
 from tqasync import _wire as wire
 from tqasync._api.arguments import declaration_of, field_names, wanted_tags
 from tqasync._client.context import ClientContext, is_failure, target_ids
-from tqasync._client.streaming.options import StreamOptions, fillers, takes_arguments_of
+from tqasync._client.streaming.arguments import takes_arguments_of
+from tqasync._client.streaming.options import StreamOptions, fillers
 from tqasync._client.streaming.stream import Stream
 from tqasync._client.writes.arguments import (
     Tags,

@@ -1,10 +1,9 @@
 """The arguments of a stream, stated and checked in one place."""
 
-import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
-from functools import cached_property, wraps
-from typing import Any, Concatenate, Literal, ParamSpec, TypeVar
+from functools import cached_property
+from typing import Any, Literal
 
 import msgspec
 import torch
@@ -18,11 +17,6 @@ from tqasync._schema import FieldKey, field_name, is_within, show_field
 from tqasync.errors import ConfigError
 from tqasync.rank import Rank
 
-P = ParamSpec("P")
-Built = TypeVar("Built")
-Owner = TypeVar("Owner")
-Result = TypeVar("Result")
-
 
 @dataclass(frozen=True)
 class StreamOptions:
@@ -31,7 +25,7 @@ class StreamOptions:
     partition: str
     _: KW_ONLY
     task: str
-    fields: Sequence[FieldKey]
+    fields: Iterable[FieldKey]
     batch_size: int
     micro_batch_size: int | None = None
     rank: Rank | None = None
@@ -45,14 +39,14 @@ class StreamOptions:
     max_steps: int | None = None
     max_wait: float | None = None
     timeout: float | None = None
-    pad: Mapping[FieldKey, Any] | None = None
+    pad: Mapping[Any, Any] | None = None
     device: torch.device | str | int | None = None
     pin_memory: bool = False
     max_unacked: int | None = None
     max_deliveries: int | None = None
     balance: FieldKey | None = None
     max_tokens: int | None = None
-    totals: Sequence[str] | None = None
+    totals: Iterable[str] | None = None
     progress: bool = False
     copy: bool = True
 
@@ -138,7 +132,7 @@ class StreamOptions:
         return fillers(self.pad, self.config.fields)
 
 
-def fillers(pad: Mapping[FieldKey, Any] | None, fields: Sequence[str]) -> dict[str, Any]:
+def fillers(pad: Mapping[Any, Any] | None, fields: Sequence[str]) -> dict[str, Any]:
     """Check `pad`, and return its values by flat field name."""
     if not isinstance(pad, Mapping | None):
         raise ConfigError(f"pad must map fields to values, such as {{'ids': 0}}, not {pad!r}")
@@ -149,26 +143,3 @@ def fillers(pad: Mapping[FieldKey, Any] | None, fields: Sequence[str]) -> dict[s
         if not isinstance(value, NUMBER):
             raise ConfigError(f"pad for {show_field(name)} must be a number, not {value!r}")
     return by_name
-
-
-def takes_arguments_of(
-    build: Callable[P, Built],
-) -> Callable[[Callable[[Owner, Built], Result]], Callable[Concatenate[Owner, P], Result]]:
-    """Make a method that takes an options object take the arguments of `build` instead.
-
-    `inspect.signature` and type checkers see those arguments too.
-    """
-
-    def decorate(
-        method: Callable[[Owner, Built], Result],
-    ) -> Callable[Concatenate[Owner, P], Result]:
-        @wraps(method)
-        def spread(self: Owner, /, *args: P.args, **kwargs: P.kwargs) -> Result:
-            return method(self, build(*args, **kwargs))
-
-        own = inspect.signature(method)
-        parameters = [own.parameters["self"], *inspect.signature(build).parameters.values()]
-        vars(spread)["__signature__"] = own.replace(parameters=parameters)
-        return spread
-
-    return decorate

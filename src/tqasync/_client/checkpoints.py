@@ -124,13 +124,12 @@ class CheckpointClient:
         self, url: Location, options: Mapping[str, Any] | None = None, timeout: float | None = None
     ) -> None:
         connection, folder = self.connection, self._folder(url, options, timeout)
-        begin = wire.BeginCheckpoint(connection.new_id(), timeout)
-        run, writer = connection.run, None
+        run, writer, begun = connection.run, None, None
         try:
             writer = checkpoint_file.CheckpointWriter(*await folder.run(folder.open_filesystem))
-            await connection.call(begin, timeout)
+            begun = await connection.request(timeout, wire.BeginCheckpoint, timeout)
             run = connection.run
-            contents = await self._read_pages(begin, timeout)
+            contents = await self._read_pages(begun.id, timeout)
             await self._copy_out(contents, folder, writer, timeout)
             await folder.run(writer.finish)
             writer = None
@@ -146,20 +145,16 @@ class CheckpointClient:
             try:
                 await folder.close(writer.abandon if writer else lambda: None)
             finally:
-                connection.notify(wire.Cancel(begin.id))
+                if begun:
+                    connection.notify(wire.Cancel(begun.id))
 
-    async def _read_pages(self, begin: wire.BeginCheckpoint, timeout: float | None) -> _Contents:
-        connection, contents = self.connection, _Contents([], [], [])
-        while True:
-            reply = await connection.call(
-                wire.ReadCheckpoint(connection.new_id(), begin.id), timeout
-            )
-            assert isinstance(reply, wire.CheckpointRead)
-            if reply.page is None:
-                return contents
-            contents.state.append(reply.page.state)
-            contents.blobs.extend(reply.page.blobs)
-            contents.sizes.extend(reply.page.sizes)
+    async def _read_pages(self, id: int, timeout: float | None) -> _Contents:
+        contents = _Contents([], [], [])
+        while page := (await self.connection.request(timeout, wire.ReadCheckpoint, id)).page:
+            contents.state.append(page.state)
+            contents.blobs.extend(page.blobs)
+            contents.sizes.extend(page.sizes)
+        return contents
 
     async def _copy_out(
         self,
@@ -199,11 +194,10 @@ class CheckpointClient:
         try:
             reader = checkpoint_file.CheckpointReader(*await folder.run(folder.open_filesystem))
             index, state = await folder.run(reader.begin)
-            await connection.call(wire.Restore(connection.new_id(), state, index.sizes), timeout)
+            await connection.request(timeout, wire.Restore, state, index.sizes)
             await self._copy_in(index, folder, reader, stored, timeout)
             blobs = [stored[number] for number in range(len(stored))]
-            commit = wire.Restore(connection.new_id(), state, index.sizes, blobs)
-            await connection.call(commit, timeout)
+            await connection.request(timeout, wire.Restore, state, index.sizes, blobs)
         except (ConfigError, DataLost, Full, NotFound) as error:
             raise type(error)(f"cannot restore {folder.safe_url}: {error}") from None
         finally:

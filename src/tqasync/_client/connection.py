@@ -8,9 +8,9 @@ import multiprocessing
 import os
 import secrets
 import socket
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
-from typing import Any, Protocol
+from typing import Any, Concatenate, Generic, ParamSpec, Protocol, TypeVar
 
 import aiohttp
 import msgspec
@@ -27,6 +27,9 @@ from tqasync._settings import Settings
 from tqasync.errors import ConfigError, Disconnected, Error, Unauthorized
 
 logger = logging.getLogger("tqasync.client.connection")
+
+P = ParamSpec("P")
+R = TypeVar("R", bound=wire.Reply)
 
 SLACK = 3.0
 """Seconds past a timeout after which an answer is no longer expected."""
@@ -47,15 +50,33 @@ class Listener(Protocol):
     def abandon(self, *, in_order: bool) -> None: ...
 
 
-class _Call(msgspec.Struct):
-    """A request that awaits its reply."""
+class Call(msgspec.Struct, Generic[R]):
+    """A request that has been sent, and the future of its reply."""
 
-    request: wire.RpcRequest
-    reply: asyncio.Future[wire.Reply]
+    connection: "Connection"
+    request: wire.RpcRequest[R]
+    reply: asyncio.Future[R | wire.Failed]
     sent_at: float
     waiter: asyncio.Future[None] | None = None
 
-    def finish(self, reply: wire.Reply) -> None:
+    async def result(self) -> R:
+        """Return the reply, or raise its error. Cancelling this cancels the request too."""
+        try:
+            return unwrap(await self.reply)
+        except asyncio.CancelledError:
+            self.cancel()
+            raise
+
+    def arrival(self) -> asyncio.Future[None]:
+        """Wait for a reply that is still to come. Cancelling this leaves the request as it is."""
+        self.waiter = self.connection.loop.create_future()
+        return self.waiter
+
+    def cancel(self) -> None:
+        """Withdraw the request, or release what it holds if it has been answered."""
+        self.connection.notify(wire.Cancel(self.request.id))
+
+    def finish(self, reply: R | wire.Failed) -> None:
         if not self.reply.done():
             self.reply.set_result(reply)
         if self.waiter and not self.waiter.done():
@@ -97,7 +118,7 @@ class Connection:
         self._settings = settings
         self._http = http.open_session(settings.connect_timeout)
         self._channel: Channel[wire.ToClient] = Channel(wire.ToClient)
-        self._pending: dict[int, _Call] = {}
+        self._pending: dict[int, Call[Any]] = {}
         self._socket_task: asyncio.Task[None] | None = None
         self._timer: asyncio.TimerHandle | None = None  # for the next `_probe`
 
@@ -121,7 +142,7 @@ class Connection:
         try:
             if self._socket_task:
                 with suppress(Error):
-                    await self.call(wire.Goodbye(self.new_id(), lost, no_orphans), timeout=0)
+                    await self.request(0, wire.Goodbye, lost, no_orphans)
                 self._socket_task.cancel()
                 await asyncio.wait([self._socket_task])
         finally:
@@ -131,7 +152,7 @@ class Connection:
     async def has_restarted(self, since: int) -> bool:
         """Whether the controller has restarted since that `run`. Waits for one that may return."""
         if self.welcome.restart_timeout is not None and not self.error:
-            await self.call(wire.Ping(self.new_id()))
+            await self.request(None, wire.Ping)
         return self.run != since
 
     # Sending
@@ -143,11 +164,30 @@ class Connection:
         if self.error:
             raise copy.copy(self.error)
 
-    def request(
-        self, request: wire.RpcRequest, timeout: float | None
-    ) -> asyncio.Future[wire.Reply]:
-        """Send a request. The controller enforces `timeout`; this end only notices silence."""
+    async def request(
+        self,
+        timeout: float | None,
+        kind: Callable[Concatenate[int, P], wire.RpcRequest[R]],
+        *args: P.args,
+        **kwargs: P.kwargs,
+    ) -> R:
+        """`send` a request, and return its reply or raise its error. Cancelling withdraws it."""
+        return await self.send(timeout, kind, *args, **kwargs).result()
+
+    def send(
+        self,
+        timeout: float | None,
+        kind: Callable[Concatenate[int, P], wire.RpcRequest[R]],
+        *args: P.args,
+        **kwargs: P.kwargs,
+    ) -> Call[R]:
+        """Send the request `kind(id, *args, **kwargs)`, under a new id.
+
+        The controller enforces a request's own `timeout` attribute. This `timeout` only notices
+        silence: the call fails if it is still unanswered `SLACK` seconds later.
+        """
         self.check()
+        request = kind(self.new_id(), *args, **kwargs)
         limits = self.welcome.limits
         if len(self._pending) >= limits.max_requests and wire.starts_work(request):
             raise limits.too_many_requests()
@@ -157,31 +197,17 @@ class Connection:
             raise
         except (TypeError, ValueError, OverflowError) as error:
             raise ConfigError(f"an argument cannot be sent to the controller: {error}") from None
-        reply: asyncio.Future[wire.Reply] = self.loop.create_future()
-        self._pending[request.id] = _Call(request, reply, self.loop.time())
+        call = Call(self, request, self.loop.create_future(), self.loop.time())
+        self._pending[request.id] = call
         if timeout is not None:
-            self._expect_reply(request.id, reply, iter([timeout, SLACK, 0.1]))
+            self._expect_reply(call, iter([timeout, SLACK, 0.1]))
         if self._timer is None:
             self._timer = self.loop.call_later(self._settings.warn_after / 2, self._probe, None)
-        return reply
+        return call
 
     async def call(self, request: wire.RpcRequest, timeout: float | None = None) -> wire.Reply:
-        """Send a request, and return its reply or raise its error."""
-        return await self.result(request.id, self.request(request, timeout))
-
-    async def result(self, id: int, reply: asyncio.Future[wire.Reply]) -> wire.Reply:
-        """Await the reply to a request. Cancelling this cancels the request too."""
-        try:
-            return unwrap(await reply)
-        except asyncio.CancelledError:
-            self.notify(wire.Cancel(id))
-            raise
-
-    def reply_arrival(self, id: int) -> asyncio.Future[None]:
-        """Wait for a reply that is still to come. Cancelling this leaves the request as it is."""
-        call = self._pending[id]
-        call.waiter = self.loop.create_future()
-        return call.waiter
+        """As `request`, for a message that has its id."""
+        return await self.request(timeout, lambda _: request)
 
     def notify(self, message: wire.Message) -> None:
         """Send a message that has no reply, unless the connection has failed."""
@@ -194,33 +220,32 @@ class Connection:
 
     # Noticing a controller that is alive and silent
 
-    def _expect_reply(
-        self, id: int, reply: asyncio.Future[wire.Reply], delays: Iterator[float]
-    ) -> None:
+    def _expect_reply(self, call: Call[Any], delays: Iterator[float]) -> None:
         """Fail a request that is still unanswered after all of `delays`.
 
         It waits in stages, so that a blocked event loop is not taken for a silent controller.
         """
+        id, reply = call.request.id, call.reply
         if reply.done():
             return
         if (delay := next(delays, None)) is not None:
-            timer = self.loop.call_later(delay, self._expect_reply, id, reply, delays)
+            timer = self.loop.call_later(delay, self._expect_reply, call, delays)
             reply.add_done_callback(lambda _: timer.cancel())
             return
-        self.notify(wire.Cancel(id))
+        call.cancel()
         error = Disconnected(f"the controller at {self.address} does not answer; is it stopped?")
         self._pending.pop(id).finish(wire.Failed(id, wire.ErrorInfo.of(error)))
 
-    def _probe(self, ping: asyncio.Future[wire.Reply] | None, rechecked: bool = False) -> None:
+    def _probe(self, ping: Call[wire.Done] | None, rechecked: bool = False) -> None:
         """Ping the controller while requests are pending, and warn if a ping goes unanswered."""
         delay = self._settings.warn_after / 2
-        if ping and not ping.done():
+        if ping and not ping.reply.done():
             if rechecked:
                 logger.warning("the controller at %s does not answer; is it stopped?", self.address)
             delay = delay if rechecked else 0.1
             self._timer = self.loop.call_later(delay, self._probe, ping, not rechecked)
         elif self._pending:
-            ping = self.request(wire.Ping(self.new_id()), None)
+            ping = self.send(None, wire.Ping)
             self._timer = self.loop.call_later(delay, self._probe, ping)
         else:
             self._timer = None
@@ -357,7 +382,7 @@ class Connection:
             listener.restarted()
 
 
-def unwrap(reply: wire.Reply) -> wire.Reply:
+def unwrap(reply: R | wire.Failed) -> R:
     """Return the reply, or raise the error that it carries."""
     if isinstance(reply, wire.Failed):
         raise reply.failure.error()

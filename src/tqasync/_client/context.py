@@ -1,7 +1,9 @@
 """`ClientContext`: the connection, storage and threads that a `Queue` and its streams share."""
 
 import asyncio
+from collections.abc import Callable, Coroutine, Mapping
 from contextlib import AsyncExitStack, suppress
+from functools import partial
 from itertools import pairwise
 from typing import Any, Self
 
@@ -165,9 +167,14 @@ class ClientContext:
 
     async def settle(self, meta: BatchMeta, *, release: bool, timeout: float | None = None) -> None:
         """Ack or release streamed rows."""
-        connection, lease_ref = self.connection, self.lease_ref(meta)
-        settle = wire.Settle(connection.new_id(), lease_ref, target_ids(meta), release)
-        await connection.call(settle, checks.seconds("timeout", timeout))
+        lease_ref, limit = self.lease_ref(meta), checks.seconds("timeout", timeout)
+        await self.connection.request(limit, wire.Settle, lease_ref, target_ids(meta), release)
+
+
+def connector(arguments: Mapping[str, Any]) -> Callable[[], Coroutine[Any, Any, ClientContext]]:
+    """Check these settings, `address` among them, and return a function that connects with them."""
+    settings = Settings.load(**arguments)
+    return partial(ClientContext.connect, settings.controller(), settings)
 
 
 def is_failure(error: BaseException | None) -> bool:

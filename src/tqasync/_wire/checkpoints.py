@@ -2,10 +2,10 @@
 
 from typing import ClassVar
 
-from tqasync._wire.parts import Message, Reply, RpcRequest, WireStruct
+from tqasync._wire.parts import Done, Message, Reply, RpcRequest, WireStruct
 
 
-class BeginCheckpoint(RpcRequest, tag="Freeze", frozen=True):
+class BeginCheckpoint(RpcRequest["CheckpointBegun"], tag="Freeze", frozen=True):
     """Keep the queue's present state, and its blobs until a `ReleaseBlobs` or a `Cancel`."""
 
     timeout: float | None = None
@@ -15,7 +15,7 @@ class CheckpointBegun(Reply, tag="Frozen", frozen=True):
     repeatable: ClassVar[bool] = True
 
 
-class ReadCheckpoint(RpcRequest, tag="TurnPage", frozen=True):
+class ReadCheckpoint(RpcRequest["CheckpointRead"], tag="TurnPage", frozen=True):
     """Get the next page of a checkpoint. Pages are small, so that none takes long to make."""
 
     checkpoint_id: int  # the id of the `BeginCheckpoint`
@@ -41,7 +41,7 @@ class ReleaseBlobs(Message, tag="Thaw", frozen=True):
     blobs: int
 
 
-class Restore(RpcRequest, tag="Restore", frozen=True):
+class Restore(RpcRequest[Done], tag="Restore", frozen=True):
     """Replace the queue's state with a checkpoint's.
 
     `blobs` are stored copies of the state's blobs, in order. With None, only ask if it would work.

@@ -1,6 +1,6 @@
 """Messages that run feeds, and the passes of ranks over managed datasets."""
 
-from tqasync._wire.parts import RankId, Reply, RpcRequest, WireStruct
+from tqasync._wire.parts import Done, RankId, Reply, RpcRequest, WireStruct
 
 
 class FeedParams(WireStruct, frozen=True):
@@ -23,7 +23,7 @@ class FeedOffset(WireStruct, frozen=True):
     ahead: tuple[int, ...] = ()
 
 
-class OpenFeed(RpcRequest, tag="OpenFeed", frozen=True):
+class OpenFeed(RpcRequest["FeedOpened"], tag="OpenFeed", frozen=True):
     """Begin a run of a feed or, if its key has one under way, join that."""
 
     partition: str
@@ -40,7 +40,7 @@ class FeedOpened(Reply, tag="FeedOpened", frozen=True):
     position: FeedOffset | None
 
 
-class EndFeed(RpcRequest, tag="EndFeed", frozen=True):
+class EndFeed(RpcRequest[Done], tag="EndFeed", frozen=True):
     """Every batch is in, or else one has failed with `error`."""
 
     partition: str
@@ -48,7 +48,7 @@ class EndFeed(RpcRequest, tag="EndFeed", frozen=True):
     error: str | None = None
 
 
-class WaitFeed(RpcRequest, tag="WaitFeed", frozen=True):
+class WaitFeed(RpcRequest[Done], tag="WaitFeed", frozen=True):
     """Wait until the feed called `name` has ended."""
 
     partition: str
@@ -61,7 +61,7 @@ class DatasetSpec(WireStruct, frozen=True):
     params: FeedParams
 
 
-class OpenCatalog(RpcRequest, tag="OpenShelf", frozen=True):
+class OpenCatalog(RpcRequest["CatalogOpened"], tag="OpenShelf", frozen=True):
     """Join the managers of the same `key`. `caller` is the session of the user's own queue."""
 
     key: str
@@ -82,7 +82,7 @@ class FeedAssignment(WireStruct, frozen=True):
     position: FeedOffset
 
 
-class WatchAssignments(RpcRequest, tag="WatchOrders", frozen=True):
+class WatchAssignments(RpcRequest["Assignments"], tag="WatchOrders", frozen=True):
     """Wait until the runs that this session should be feeding are no longer these."""
 
     catalog: str
@@ -93,7 +93,7 @@ class Assignments(Reply, tag="Orders", frozen=True):
     assignments: list[FeedAssignment]
 
 
-class BeginPass(RpcRequest, tag="BeginPass", frozen=True):
+class BeginPass(RpcRequest["PassBegun"], tag="BeginPass", frozen=True):
     """Join a rank's next pass, until the pass ends. Answered once the fields are known."""
 
     catalog: str

@@ -1,13 +1,14 @@
 """The base classes of messages, the structs that several of them share, and safe decoding."""
 
 from collections.abc import Iterable
-from typing import Any, ClassVar, Final, Self, TypeAlias, TypeVar
+from typing import Any, ClassVar, Final, Generic, Self, TypeAlias
 
 import msgspec
 import numpy as np
 from msgspec import Struct, msgpack
 from msgspec.structs import astuple
 from numpy.typing import NDArray
+from typing_extensions import TypeVar
 
 from tqasync import errors
 from tqasync._schema import Field
@@ -63,17 +64,20 @@ class Message(Struct, frozen=True, array_like=True, gc=False):
     """Anything that a session sends after its handshake, told apart by its tag."""
 
 
-class RpcRequest(Message, frozen=True):
-    """A message that gets exactly one `Reply`, with the same `id`."""
-
-    id: int
-
-
 class Reply(Message, frozen=True):
     """The answer to the request with this `id`."""
 
     repeatable: ClassVar[bool] = False
     """Whether a restarted controller answers the request anew, instead of replaying this."""
+
+    id: int
+
+
+ReplyT_co = TypeVar("ReplyT_co", bound=Reply, default=Reply, covariant=True)
+
+
+class RpcRequest(Message, Generic[ReplyT_co], frozen=True):
+    """A message that gets exactly one reply with the same `id`: a `ReplyT_co`, or `Failed`."""
 
     id: int
 

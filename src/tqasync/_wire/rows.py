@@ -1,9 +1,10 @@
 """Messages that write, find and remove rows, open and close groups, and set the policy version."""
 
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeAlias
 
 from tqasync._schema import Declaration, Field, Schema
 from tqasync._wire.parts import (
+    Done,
     Grouping,
     GroupKey,
     Layout,
@@ -53,12 +54,12 @@ class StoredBlob(WireStruct, frozen=True):
     offset: int = 0  # of that part
 
 
-class Declare(RpcRequest, tag="Declare", frozen=True):
+class Declare(RpcRequest["Described"], tag="Declare", frozen=True):
     partition: str
     declaration: Declaration
 
 
-class Describe(RpcRequest, tag="Describe", frozen=True):
+class Describe(RpcRequest["Described"], tag="Describe", frozen=True):
     partition: str
 
 
@@ -68,7 +69,7 @@ class Described(Reply, tag="Described", frozen=True):
     schema: Schema
 
 
-class Reserve(RpcRequest, tag="Reserve", frozen=True):
+class Reserve(RpcRequest["Reserved | WriteReply"], tag="Reserve", frozen=True):
     """Wait for capacity, and hold it until a `Write` uses it or a `Cancel` gives it up."""
 
     header: WriteHeader
@@ -81,7 +82,7 @@ class Reserved(Reply, tag="Reserved", frozen=True):
     capacity: int
 
 
-class Write(RpcRequest, tag="Write", frozen=True):
+class Write(RpcRequest["WriteReply"], tag="Write", frozen=True):
     """Commit stored blobs. From here on they are the controller's, even if it refuses them."""
 
     header: WriteHeader
@@ -104,13 +105,16 @@ class Written(Reply, tag="Written", frozen=True):
     version: int = 0
 
 
+WriteReply: TypeAlias = Written | Described
+
+
 class Discard(Message, tag="Discard", frozen=True):
     """No further write will name these blobs."""
 
     blobs: list[str]
 
 
-class Find(RpcRequest, tag="Find", frozen=True):
+class Find(RpcRequest["Found"], tag="Find", frozen=True):
     partition: str
     keys: list[str] | None = None
     where: dict[str, Any] = {}
@@ -126,7 +130,7 @@ class Found(Reply, tag="Found", frozen=True):
     fields: tuple[str, ...]
 
 
-class Locate(RpcRequest, tag="Locate", frozen=True):
+class Locate(RpcRequest["Located"], tag="Locate", frozen=True):
     """Get a `Layout`, and keep its blobs until a `Cancel`."""
 
     partition: str
@@ -140,7 +144,7 @@ class Located(Reply, tag="Located", frozen=True):
     layout: Layout
 
 
-class Clear(RpcRequest, tag="Clear", frozen=True):
+class Clear(RpcRequest["Removed"], tag="Clear", frozen=True):
     partition: str
     ids: bytes | None = None
 
@@ -151,24 +155,24 @@ class Removed(Reply, tag="Removed", frozen=True):
     reclaimed: bool
 
 
-class Reclaim(RpcRequest, tag="Reclaim", frozen=True):
+class Reclaim(RpcRequest[Done], tag="Reclaim", frozen=True):
     """Wait until removed rows use no capacity. Unlike their removal, this is idempotent."""
 
     timeout: float | None = None
 
 
-class Seal(RpcRequest, tag="Seal", frozen=True):
+class Seal(RpcRequest[Done], tag="Seal", frozen=True):
     partition: str
     producer: str | None = None
     error: str | None = None
     force: bool = False
 
 
-class Delete(RpcRequest, tag="Delete", frozen=True):
+class Delete(RpcRequest["Removed"], tag="Delete", frozen=True):
     partition: str
 
 
-class OpenGroup(RpcRequest, tag="Enter", frozen=True):
+class OpenGroup(RpcRequest["GroupAdmitted"], tag="Enter", frozen=True):
     """Wait for admission of a group, which stays open until a `CloseGroup` or a `Cancel`."""
 
     partition: str
@@ -182,22 +186,22 @@ class GroupAdmitted(Reply, tag="Admitted", frozen=True):
     version: int
 
 
-class CloseGroup(RpcRequest, tag="Exit", frozen=True):
+class CloseGroup(RpcRequest[Done], tag="Exit", frozen=True):
     open_id: int  # the id of the `OpenGroup`
     complete: bool
 
 
-class DropGroup(RpcRequest, tag="DropGroup", frozen=True):
+class DropGroup(RpcRequest[Done], tag="DropGroup", frozen=True):
     partition: str
     key: GroupKey
 
 
-class SetVersion(RpcRequest, tag="SetVersion", frozen=True):
+class SetVersion(RpcRequest[Done], tag="SetVersion", frozen=True):
     partition: str
     version: int
 
 
-class WaitVersion(RpcRequest, tag="WaitVersion", frozen=True):
+class WaitVersion(RpcRequest["Version"], tag="WaitVersion", frozen=True):
     partition: str
     version: int
     timeout: float | None = None

@@ -3,7 +3,7 @@
 from typing import Any, ClassVar, Final
 
 from tqasync._limits import Limits
-from tqasync._wire.parts import ErrorInfo, Message, Reply, RpcRequest, WireStruct
+from tqasync._wire.parts import Done, ErrorInfo, Message, Reply, RpcRequest, WireStruct
 from tqasync.status import Status
 
 VERSION: Final = 1
@@ -42,11 +42,11 @@ class Refusal(WireStruct, tag="Refusal", frozen=True):
     failure: ErrorInfo
 
 
-class Ping(RpcRequest, tag="Ping", frozen=True):
+class Ping(RpcRequest[Done], tag="Ping", frozen=True):
     pass
 
 
-class Goodbye(RpcRequest, tag="Goodbye", frozen=True):
+class Goodbye(RpcRequest[Done], tag="Goodbye", frozen=True):
     """End the session. `no_orphans` says that the client stored no blob without reporting it."""
 
     lost: bool = False
@@ -73,7 +73,7 @@ class Closing(Message, tag="Closing", frozen=True):
     reason: str
 
 
-class GetStatus(RpcRequest, tag="Report", frozen=True):
+class GetStatus(RpcRequest["StatusReply"], tag="Report", frozen=True):
     pass
 
 

@@ -5,6 +5,7 @@ from typing import Any, Literal, Self
 from msgspec import field
 
 from tqasync._wire.parts import (
+    Done,
     ErrorInfo,
     Layout,
     LeaseRef,
@@ -116,7 +117,7 @@ class TaskProgress(WireStruct, frozen=True):
     total: int | None = None
 
 
-class Join(RpcRequest, tag="Join", frozen=True):
+class Join(RpcRequest["Joined"], tag="Join", frozen=True):
     """Make a stream a member of a task."""
 
     stream: str
@@ -130,7 +131,7 @@ class Joined(Reply, tag="Joined", frozen=True):
     """The steps before this consumer's first."""
 
 
-class Seek(RpcRequest, tag="Load", frozen=True):
+class Seek(RpcRequest[Done], tag="Load", frozen=True):
     """Move the task to a saved position, unless it is there."""
 
     task: TaskKey
@@ -145,7 +146,7 @@ class TaskPosition(WireStruct, frozen=True):
     mark: Watermark
 
 
-class GetPositions(RpcRequest, tag="Survey", frozen=True):
+class GetPositions(RpcRequest["TaskPositions"], tag="Survey", frozen=True):
     """Ask how far the partition's tasks have come."""
 
     partition: str
@@ -155,7 +156,7 @@ class TaskPositions(Reply, tag="Standings", frozen=True):
     tasks: list[TaskPosition]
 
 
-class SeekAll(RpcRequest, tag="LoadAll", frozen=True):
+class SeekAll(RpcRequest[Done], tag="LoadAll", frozen=True):
     """Move these tasks to their saved positions, and the partition's others to their start."""
 
     partition: str
@@ -182,7 +183,7 @@ class Revoke(Message, tag="Revoke", frozen=True):
     step: int
 
 
-class Next(RpcRequest, tag="Next", frozen=True):
+class Next(RpcRequest["Begin | End"], tag="Next", frozen=True):
     """Ack whole steps, and wait for permission to begin another."""
 
     task: TaskKey
@@ -214,7 +215,7 @@ class Ack(Message, tag="Ack", frozen=True):
     steps: tuple[int, ...]
 
 
-class Settle(RpcRequest, tag="Settle", frozen=True):
+class Settle(RpcRequest[Done], tag="Settle", frozen=True):
     """Ack or release rows."""
 
     lease_ref: LeaseRef
@@ -222,7 +223,7 @@ class Settle(RpcRequest, tag="Settle", frozen=True):
     release: bool = False
 
 
-class Leave(RpcRequest, tag="Leave", frozen=True):
+class Leave(RpcRequest[Done], tag="Leave", frozen=True):
     """Ack whole steps and detach. `lost` says that an exception is the cause."""
 
     task: TaskKey

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from msgspec.structs import replace
 
 from tqasync import _wire as wire
-from tqasync._client.connection import unwrap
+from tqasync._client.connection import Call, unwrap
 from tqasync._client.context import ClientContext
 from tqasync._client.fetch.device import DeviceMover
 from tqasync._client.streaming.options import StreamOptions
@@ -53,9 +53,8 @@ class Consumer:
         self._resumed = tracker.loaded and options.config.ranked and bool(options.config.replicas)
         self._mark: wire.Watermark | None = None  # as of the step that was begun last
         self._id = f"{self._connection.session}/{self._connection.new_id()}"
-        self._joined: asyncio.Future[wire.Reply] | None = None
-        self._next_reply: asyncio.Future[wire.Reply] | None = None
-        self._next_id = 0  # the id of that request
+        self._joined: asyncio.Future[wire.Joined | wire.Failed] | None = None
+        self._next: Call[wire.Begin | wire.End] | None = None  # until its step is queued
         self._batches: deque[tuple[Any, BatchMeta]] = deque()
         self._metas: list[BatchMeta] = []
         self._unacked: deque[_YieldedStep] = deque()
@@ -70,13 +69,13 @@ class Consumer:
         if self._joined is None:
             connection, options = self._connection, self._options
             params = replace(options.params, units=self._client.local_units)
-            join = wire.Join(connection.new_id(), self._id, options.key, options.config, params)
-            self._joined = connection.request(join, options.timeout)
+            self._joined = connection.send(
+                options.timeout, wire.Join, self._id, options.key, options.config, params
+            ).reply
             connection.listeners[self._id] = self
         joined = self._joined
         reply = unwrap(joined.result() if joined.done() else await asyncio.shield(joined))
         if self._mark is None:
-            assert isinstance(reply, wire.Joined)
             self._mark = reply.mark
             if self._tracker.start.steps <= reply.mark.steps or not self._skips:
                 await self._start_at(reply.mark)
@@ -116,7 +115,7 @@ class Consumer:
         if self._mark is None:
             await self.join()
         due = await self._pop_due(self._options.ack_lag)
-        if self._batches or self._next_reply:
+        if self._batches or self._next:
             if due:
                 self._connection.notify(wire.Ack(self._options.key, self._id, due))
             due = ()
@@ -178,10 +177,10 @@ class Consumer:
         reply = await self._request_next(ack)
         if self._error:
             raise self._error
-        if self._bar and isinstance(reply, wire.Begin | wire.End) and not self._left:
+        if self._bar and not self._left:
             self._bar.follow(reply)
         if not isinstance(reply, wire.Begin) or self._left:
-            self._next_reply, self.ended = None, True
+            self._next, self.ended = None, True
             self._tracker.ended = not self._left
             return False
         offer, fetching = self._prefetcher.offers[reply.step], self._prefetcher.read(reply.step)
@@ -195,7 +194,7 @@ class Consumer:
             await self._leave_and_raise(Disconnected(f"{what} was cancelled: open a new stream"))
         if error := fetching.exception():
             await self._leave_and_raise(error)
-        self._next_reply = None
+        self._next = None
         self._prefetcher.drop(reply.step)
         if self._resumed and not self._steps and reply.mark.steps != self._tracker.start.steps + 1:
             await self._leave_and_raise(self._moved_error())
@@ -204,33 +203,30 @@ class Consumer:
         self._batches.extend(zip(fetching.result(), self._metas, strict=True))
         return True
 
-    async def _request_next(self, ack: tuple[int, ...]) -> wire.Reply:
+    async def _request_next(self, ack: tuple[int, ...]) -> wire.Begin | wire.End:
         """Ask the controller for the next step. A cancelled call's reply serves the next call."""
-        connection, timeout = self._connection, self._options.timeout
-        if pending := self._next_reply:
-            if not pending.done():
-                await connection.reply_arrival(self._next_id)
-            if not isinstance(pending.result(), wire.Failed):
-                return pending.result()
-        request = wire.Next(connection.new_id(), self._options.key, self._id, ack, timeout)
-        self._next_reply = pending = connection.request(request, timeout)
-        self._next_id = request.id
+        if call := self._next:
+            if not call.reply.done():
+                await call.arrival()
+            if not isinstance(reply := call.reply.result(), wire.Failed):
+                return reply
+        key, timeout = self._options.key, self._options.timeout
+        self._next = call = self._connection.send(timeout, wire.Next, key, self._id, ack, timeout)
         self._prefetcher.start_deferred()
         try:
-            await connection.reply_arrival(request.id)
+            await call.arrival()
         except asyncio.CancelledError:
-            connection.notify(wire.Cancel(request.id))
+            call.cancel()
             raise
-        reply = pending.result()
+        reply = call.reply.result()
         if isinstance(reply, wire.Failed):
-            self._next_reply = None
+            self._next = None
             if isinstance(error := reply.failure.error(), Disconnected) and not self._error:
                 # The controller may yet begin a step that this end would never hear of.
                 self._error = error
                 self.abandon()
-            if self._error:  # perhaps an eviction, which crossed the request and names the cause
-                raise self._error
-        return unwrap(reply)
+            raise self._error or error  # an eviction may have crossed the request, and says more
+        return reply
 
     async def _raise_if_failed(self) -> bool:
         """Raise if the controller closed the stream in mid-call; False if another task did."""
@@ -273,7 +269,7 @@ class Consumer:
 
     def restarted(self) -> None:
         """Drop the offers, which a restarted controller makes anew. A begun step is kept."""
-        reply = self._next_reply.result() if self._next_reply and self._next_reply.done() else None
+        reply = self._next.reply.result() if self._next and self._next.reply.done() else None
         self._prefetcher.clear(keep=reply.step if isinstance(reply, wire.Begin) else None)
 
     def fail(self, error: Error) -> None:
@@ -304,8 +300,8 @@ class Consumer:
         try:
             if not connection.error:
                 key, yielded = self._options.key, None if blame else self._steps
-                leave = wire.Leave(connection.new_id(), key, self._id, steps, lost, yielded)
-                await connection.call(leave, self._options.timeout)
+                timeout = self._options.timeout
+                await connection.request(timeout, wire.Leave, key, self._id, steps, lost, yielded)
         finally:
             self._detach()
         if steps and self._error:

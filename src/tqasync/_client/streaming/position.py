@@ -9,6 +9,7 @@ import msgspec
 from msgspec import Meta, Struct, field
 
 from tqasync import _wire as wire
+from tqasync._client.connection import Connection
 from tqasync._client.streaming.options import StreamOptions
 from tqasync.errors import ConfigError
 
@@ -139,3 +140,9 @@ class PositionTracker:
     def clear_lag(self) -> None:
         """Count every yielded batch, since none is still waiting to be used."""
         self._lag = 0
+
+
+async def seek(connection: Connection, options: StreamOptions, mark: wire.Watermark) -> None:
+    """Move the task of a stream with these options to a saved position."""
+    rank_id = options.params.rank_id
+    await connection.request(options.timeout, wire.Seek, options.key, options.config, rank_id, mark)

@@ -9,13 +9,13 @@ from typing import Any, Self, TypeAlias
 
 from tensordict import TensorDict
 
-from tqasync import _wire as wire
 from tqasync._client.context import ClientContext, is_failure
 from tqasync._client.fetch.device import DeviceMover
 from tqasync._client.streaming.consumer import Consumer
 from tqasync._client.streaming.options import StreamOptions
-from tqasync._client.streaming.position import PositionTracker, StreamState
+from tqasync._client.streaming.position import PositionTracker, StreamState, seek
 from tqasync._client.streaming.prefetch import Fetch
+from tqasync._settings import Settings
 from tqasync.errors import ConfigError, Error, LeaseLost
 from tqasync.meta import BatchMeta
 
@@ -131,10 +131,8 @@ class Stream:
                     await self._consumer.leave()
                     self._consumer = None
                 connection, options = (await self._connect()).connection, self._options
-                rank_id, id = options.params.rank_id, connection.new_id()
-                seek = wire.Seek(id, options.key, options.config, rank_id, state.mark)
                 try:
-                    await connection.call(seek, options.timeout)
+                    await seek(connection, options, state.mark)
                 except Error:
                     self._to_load = None
                     raise
@@ -217,6 +215,16 @@ class LazyAwaitable:
 
     def __await__(self) -> Generator[Any, None, None]:
         return self._work().__await__()
+
+
+def split_arguments(
+    positional: tuple[Any, ...], arguments: dict[str, Any]
+) -> tuple[dict[str, Any], StreamOptions]:
+    """Separate the settings of a connection from the options of a stream."""
+    settings = {name: arguments.pop(name) for name in Settings.model_fields if name in arguments}
+    if len(positional) + ("partition" in arguments) == 2:
+        settings["address"], positional = positional[0], positional[1:]
+    return settings, StreamOptions(*positional, **arguments)
 
 
 def _on_collected(consumer: Consumer, owned: ClientContext | None) -> None:

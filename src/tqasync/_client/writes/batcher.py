@@ -17,7 +17,7 @@ from tqasync._client.writes.arguments import WriteRequest
 from tqasync._codec.encode import Encoded, EncodedColumn
 from tqasync.errors import Disconnected, Error
 
-Send: TypeAlias = Callable[[WriteRequest, Encoded], Awaitable[wire.Reply]]
+Send: TypeAlias = Callable[[WriteRequest, Encoded], Awaitable[wire.WriteReply]]
 PutOutcome: TypeAlias = asyncio.Future[wire.Written | bool]
 """One put's rows of the batch's reply, or a bool if the put must be sent alone.
 
@@ -145,7 +145,9 @@ class PutBatcher:
         batch.puts.append((put, outcome := self._loop.create_future()))
         return outcome
 
-    async def send_alone(self, put: WriteRequest, encoded: Encoded, *, refused: bool) -> wire.Reply:
+    async def send_alone(
+        self, put: WriteRequest, encoded: Encoded, *, refused: bool
+    ) -> wire.WriteReply:
         """Send a put that its batch did not commit.
 
         While `refused` puts wait for room, their partition gets no batches, which would only be

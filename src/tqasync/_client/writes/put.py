@@ -125,12 +125,10 @@ class Group:
         with ExitStack() as stack:
             if prompt is not None:
                 stack.enter_context(client.writer.deferring_acks(prompt.partition, prompt.ids))
-            request = wire.OpenGroup(
-                connection.new_id(), self.partition, self.key, lease_ref, self._timeout
+            admitted = await connection.request(
+                self._timeout, wire.OpenGroup, self.partition, self.key, lease_ref, self._timeout
             )
-            admitted = await connection.call(request, self._timeout)
             self._deferred_acks = stack.pop_all()
-        assert isinstance(admitted, wire.GroupAdmitted)
         self._admitted, self.version = admitted, admitted.version
         return self
 
@@ -180,6 +178,4 @@ class Group:
         assert admitted is not None
         connection = self._client.connection
         with self._deferred_acks, suppress(*() if complete else (Error,)):
-            await shielded(
-                connection.call(wire.CloseGroup(connection.new_id(), admitted.id, complete))
-            )
+            await shielded(connection.request(None, wire.CloseGroup, admitted.id, complete))

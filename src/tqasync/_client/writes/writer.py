@@ -8,7 +8,7 @@ from functools import partial
 
 from tqasync import _wire as wire
 from tqasync._async.tasks import ThreadPool
-from tqasync._client.connection import SLACK, Connection
+from tqasync._client.connection import SLACK, Call, Connection
 from tqasync._client.fetch.reader import offload_if_large
 from tqasync._client.fetch.storage import StorageClient, Watchdog
 from tqasync._client.writes.arguments import WriteRequest
@@ -28,7 +28,6 @@ _UNRESERVED = 16 << 20  # and a client has at most this much stored that way
 _LARGEST_BLOB = 32 << 20
 _LARGEST_SHARED_BLOB = 4 << 20
 _SMALLEST_BLOB = 1 << 10
-_OUTCOMES = (wire.Written, wire.Described)
 _WAIT = "storage to take a write"
 
 
@@ -122,6 +121,7 @@ class RowWriter:
         """Encode a write for the cached schema and send it; again, if that schema proves stale."""
         connection, partition = self._connection, request.partition
         connection.check()
+        reply: wire.WriteReply
         while True:
             encoder = self._encoders.get(partition) or Encoder(partition, Schema(), self._objects)
             schema, run = encoder.schema, connection.run
@@ -132,9 +132,8 @@ class RowWriter:
                     else encoder.encode(request.columns)
                 )
             except SchemaError:
-                describe = wire.Describe(connection.new_id(), partition)
-                reply = await connection.call(describe, request.timeout)
-                if isinstance(reply, wire.Described) and reply.schema.revision == schema.revision:
+                reply = await connection.request(request.timeout, wire.Describe, partition)
+                if reply.schema.revision == schema.revision:
                     raise
             else:
                 self._writes += 1
@@ -153,7 +152,6 @@ class RowWriter:
                     self._writes -= 1
                 if type(reply) is wire.Described and reply.schema.revision == schema.revision:
                     await self._refresh_units()  # the one that held the blobs has gone
-            assert isinstance(reply, _OUTCOMES)
             if reply.schema is not None:
                 self.learn(partition, reply.schema)
             if isinstance(reply, wire.Written):
@@ -164,7 +162,7 @@ class RowWriter:
             with suppress(Disconnected):  # the next attempt will say so
                 await self._storage.refresh()
 
-    async def _send(self, request: WriteRequest, encoded: Encoded) -> wire.Reply:
+    async def _send(self, request: WriteRequest, encoded: Encoded) -> wire.WriteReply:
         """Commit an encoded write. A large one reserves its room first."""
         connection, nbytes, schema = self._connection, encoded.nbytes, encoded.schema
         request.nbytes = nbytes
@@ -196,14 +194,13 @@ class RowWriter:
                 self._unreserved -= nbytes
 
         wait = request.timeout if request.waits else 0.0
-        reserve = wire.Reserve(connection.new_id(), header, wait)
-        reply = await connection.call(reserve, request.timeout)
+        reply = await connection.request(request.timeout, wire.Reserve, header, wait)
         if not isinstance(reply, wire.Reserved):
             return reply
         try:
-            return await self._commit(request, encoded, header, reply.capacity, reserve.id)
+            return await self._commit(request, encoded, header, reply.capacity, reply.id)
         except BaseException:
-            connection.notify(wire.Cancel(reserve.id))
+            connection.notify(wire.Cancel(reply.id))
             raise
 
     async def _commit(
@@ -213,7 +210,7 @@ class RowWriter:
         header: wire.WriteHeader,
         capacity: int,
         reservation: int | None,
-    ) -> wire.Reply:
+    ) -> wire.WriteReply:
         """Lay the rows out in blobs, store those, and send the controller the commit."""
         connection, storage, rows = self._connection, self._storage, request.rows
         # Rows that outlive their neighbours must not keep much of the capacity from being freed.
@@ -226,14 +223,13 @@ class RowWriter:
             plans, cells = await self._threads.run(lay_out, encoded, rows, blob_bytes)
         only = plans[0] if len(plans) == 1 else None
 
-        def send(blobs: list[wire.StoredBlob]) -> tuple[int, asyncio.Future[wire.Reply]]:
+        def send(blobs: list[wire.StoredBlob]) -> Call[wire.WriteReply]:
             if request.before_commit:
                 request.before_commit()
             wait = request.timeout if request.waits else 0.0
-            write = wire.Write(
-                connection.new_id(), header, blobs, cells, request.tags, reservation, wait
+            return connection.send(
+                request.timeout, wire.Write, header, blobs, cells, request.tags, reservation, wait
             )
-            return write.id, connection.request(write, request.timeout)
 
         if storage.shares_blobs and only and only.nbytes <= _SMALL:
             add_checksums(encoded, rows, cells)
@@ -245,7 +241,7 @@ class RowWriter:
                 wire.unpack_cells(cells, rows, len(header.fields))[..., wire.OFFSET] += offset
                 sent = send([wire.StoredBlob(name, only.nbytes, rows, shared=True, offset=offset)])
                 packed.sent = True
-                return await connection.result(*sent)
+                return await sent.result()
             finally:
                 self._packer.leave(packed)
 
@@ -268,4 +264,4 @@ class RowWriter:
             self._uploads.discard([blob.name for blob in blobs], sent=False)
             raise
         storage.mark_reported(len(blobs))
-        return await connection.result(*sent)
+        return await sent.result()

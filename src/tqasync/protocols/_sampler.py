@@ -1,8 +1,8 @@
-"""The contract of a sampler."""
+"""The contract of a sampler, and a protocol for each of its optional abilities."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol, TypeAlias
+from typing import Any, Protocol, TypeAlias, runtime_checkable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -98,12 +98,7 @@ class Sampler(Protocol):
 
     The cost of a call should follow the rows that it names, never the rows that wait.
 
-    A sampler may also have:
-
-    - `needs_tags`, the names of tags without which a row is not ready;
-    - `whole_groups = True`, to be told of a group's rows together, once all are ready;
-    - `check_tags(tags)`, which raises to refuse a write whose tags it could not use;
-    - `shed()`, called once rows have been added, which returns None or rows to drop, by reason.
+    A sampler gains an optional ability by having the members of a `Supports...` protocol.
     """
 
     def add(self, rows: Rows) -> None:
@@ -121,3 +116,126 @@ class Sampler(Protocol):
 
 SamplerFactory: TypeAlias = Callable[..., Sampler]
 """What an entry point in `tqasync.samplers` names. It is called with `sampler_options`."""
+
+
+@runtime_checkable
+class SupportsNeedsTags(Protocol):
+    """A sampler that is told of a row only once the row has certain tags."""
+
+    @property
+    def needs_tags(self) -> Collection[str]:
+        """The names of those tags. They are read once, when the sampler is made."""
+
+
+@runtime_checkable
+class SupportsWholeGroups(Protocol):
+    """A sampler that selects groups of rows, and gives `Selection.sizes`."""
+
+    @property
+    def whole_groups(self) -> bool:
+        """If true, `add` gets all rows of a group in one call, once all are ready.
+
+        If one of them is removed, the rest follow before the next `select`.
+        """
+
+
+@runtime_checkable
+class SupportsCheckTags(Protocol):
+    """A sampler that refuses a write whose tags it could not use."""
+
+    def check_tags(self, tags: Mapping[str, Any], /) -> None:
+        """Raise to refuse one row's tags. These are only the tags that are being written."""
+
+
+@runtime_checkable
+class SupportsShed(Protocol):
+    """A sampler that drops rows as others come, even while no consumer wants a step."""
+
+    def shed(self) -> Mapping[str, Ids | Sequence[int]] | None:
+        """Return the rows to drop now, by reason, or None. It is called after rows are added."""
+
+
+@runtime_checkable
+class SupportsStateDict(Protocol):
+    """A sampler that continues in the same order after a restart or from a checkpoint."""
+
+    def state_dict(self) -> Any:
+        """Return the sampler's state, with the rows that it holds, as plain values and arrays."""
+
+    def load_state_dict(self, state: Any, /) -> None:
+        """Load a state into a new sampler. The state's tuples have become lists."""
+
+
+class PlaceOrder(Protocol):
+    """An order of rows that depends only on their places.
+
+    Saved states hold its results, so it must give the same ones in every process and release.
+    """
+
+    def keys(self, places: Ids, /) -> NDArray[np.float64]:
+        """Each row's sort key: finite, not negative, and different from every other row's."""
+
+    def reach(self, places: Ids, placed: int, /) -> int:
+        """How many of the partition's `placed` rows, from the first, a step was chosen among.
+
+        It is above each of the step's `places`. `placed` suits any order.
+        """
+
+    def start(self, key: float, /) -> int:
+        """A place before which no row has a higher key than this. 0 suits any order.
+
+        A feed resumes no later than this place, so a higher one saves work.
+        """
+
+
+@runtime_checkable
+class SupportsRewind(Protocol):
+    """A sampler whose task `load_state_dict` can move to any saved position, even in a new queue.
+
+    The controller makes a new sampler, and adds only the rows that come after the position.
+    """
+
+    def rewind_order(self, epoch: int, /) -> PlaceOrder | None:
+        """The order in which it selects rows that are ready in time, or None if it has none."""
+
+
+@runtime_checkable
+class SupportsExplainWait(Protocol):
+    """A sampler that adds its own reason to the warnings and timeouts of a waiting stream."""
+
+    def explain_wait(self, ready: int, size: int, /) -> str | None:
+        """Why `ready` rows may make no step of `size`, as a clause that starts with "it"."""
+
+
+@runtime_checkable
+class SupportsFeedWindow(Protocol):
+    """A factory of samplers that can keep their order apart from how far ahead a feed is."""
+
+    def with_feed_window(self, window: int, options: Mapping[str, Any], /) -> Sampler:
+        """Make the sampler of a lockstep task that reads an ordered feed.
+
+        The sampler should choose among no more than `window` consecutive places at a time.
+        `options` are the stream's `sampler_options`. On a class, this is a class method.
+        """
+
+
+class Locality(Protocol):
+    """Tells a sampler which storage units hold its rows, and which are far from the consumer."""
+
+    def units_of(self, ids: Ids, /) -> Sequence[str]:
+        """For each row that is being added, the unit with most of its data, or ""."""
+
+    @property
+    def far_units(self) -> frozenset[str]:
+        """During `select`: the units on other consumers' hosts, and not on this consumer's."""
+
+
+@runtime_checkable
+class SupportsLocality(Protocol):
+    """A factory of samplers that prefer the rows on a consumer's own host."""
+
+    def with_locality(self, locality: Locality, options: Mapping[str, Any], /) -> Sampler:
+        """Make the sampler of a task without lockstep, while storage units are attached.
+
+        `options` are the stream's `sampler_options`. On a class, this is a class method.
+        """

@@ -2,15 +2,18 @@
 
 import asyncio
 import logging
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
+from functools import cache
 from importlib.metadata import EntryPoints, PackageNotFoundError, distribution, entry_points
-from typing import Any
+from typing import Any, TypeGuard, TypeVar
 
 from tqasync.errors import ConfigError
 from tqasync.protocols import SamplerFactory, Site, Storage, StorageFactory
 
 logger = logging.getLogger("tqasync.plugins")
+
+T = TypeVar("T")
 
 BACKENDS = "tqasync.backends"
 SAMPLERS = "tqasync.samplers"
@@ -20,12 +23,27 @@ def scheme_of(url: str) -> str:
     return url.partition("://")[0].lower()
 
 
-async def open_storage(site: Site, warn_after: float | None = None) -> Storage:
-    """Open the backend for a site's URL, and log a warning if that takes over `warn_after`."""
-    scheme = scheme_of(site.url)
+def supports(plugin: object, protocol: Callable[..., T]) -> TypeGuard[T]:
+    """Whether a plugin has every member of a protocol, and none of them is None.
+
+    This is `isinstance`, except that it sees the members that a wrapper forwards with
+    `__getattr__`, as `isinstance` did before Python 3.12.
+    """
+    members = {*dir(protocol), *protocol.__annotations__}
+    return all(getattr(plugin, name, None) is not None for name in members if name[0] != "_")
+
+
+def find_backend(url: str) -> StorageFactory:
+    scheme = scheme_of(url)
     if scheme not in _registered(BACKENDS, scheme).names and _fsspec_knows(scheme):
         scheme = "file"
     factory: StorageFactory = _load(BACKENDS, "storage scheme", scheme)
+    return factory
+
+
+async def open_storage(site: Site, warn_after: float | None = None) -> Storage:
+    """Open the backend for a site's URL, and log a warning if that takes over `warn_after`."""
+    factory = find_backend(site.url)
     if warn_after is None:
         return await factory(site)
     text = f"waiting for {warn_after:.3g} s for the {scheme_of(site.url)}:// storage to open"
@@ -54,10 +72,14 @@ def _registered(group: str, name: str) -> EntryPoints:
     The built-in ones come first: reading every package's takes over ten milliseconds, which each
     connection, and so each pass of a shard, would spend before its first batch.
     """
+    return _built_in(group) if name in _built_in(group).names else entry_points(group=group)
+
+
+@cache
+def _built_in(group: str) -> EntryPoints:
     with suppress(PackageNotFoundError):
-        if name in (own := distribution("tqasync").entry_points.select(group=group)).names:
-            return own
-    return entry_points(group=group)
+        return distribution("tqasync").entry_points.select(group=group)
+    return EntryPoints(())
 
 
 def _load(group: str, what: str, name: str, others: Iterable[str] = ()) -> Any:

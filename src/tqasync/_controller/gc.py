@@ -10,8 +10,8 @@ from typing import Literal, Protocol
 
 from tqasync._async.retry import exponential_backoff
 from tqasync._async.tasks import TaskSet
-from tqasync._wire import unit_of
 from tqasync.errors import Error
+from tqasync.protocols._storage import unit_of
 
 logger = logging.getLogger("tqasync.controller.sweeper")
 

@@ -1,8 +1,22 @@
-"""The two contracts that plugins implement: `Storage` and `Sampler`."""
+"""The two contracts that plugins implement: `Storage` and `Sampler`, and their abilities."""
 
 from tqasync.protocols._sampler import Ids, Request, Rows, Sampler, SamplerFactory, Selection
-from tqasync.protocols._storage import Read, Site, Storage, StorageFactory
-from tqasync.protocols._storage import Span as Span
+from tqasync.protocols._storage import (
+    Read,
+    Site,
+    Span,
+    Storage,
+    StorageFactory,
+    SupportsChecks,
+    SupportsGetNow,
+    SupportsLocalUnits,
+    SupportsPutNow,
+    SupportsPutUndo,
+    SupportsSharedBlobs,
+    SupportsUnitRefresh,
+    SupportsViews,
+    View,
+)
 
 __all__ = [
     "Ids",
@@ -13,6 +27,16 @@ __all__ = [
     "SamplerFactory",
     "Selection",
     "Site",
+    "Span",
     "Storage",
     "StorageFactory",
+    "SupportsChecks",
+    "SupportsGetNow",
+    "SupportsLocalUnits",
+    "SupportsPutNow",
+    "SupportsPutUndo",
+    "SupportsSharedBlobs",
+    "SupportsUnitRefresh",
+    "SupportsViews",
+    "View",
 ]

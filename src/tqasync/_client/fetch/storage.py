@@ -2,16 +2,16 @@
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from typing import TypeVar
 
+from tqasync import protocols
 from tqasync._async.close_guard import CloseGuard
 from tqasync._client.connection import SLACK, Connection
-from tqasync._plugins import scheme_of
+from tqasync._plugins import scheme_of, supports
 from tqasync._settings import Settings
-from tqasync.backends.memory._views import View, ViewSpecs
 from tqasync.errors import Disconnected, Timeout
-from tqasync.protocols import Read, Site, Span, Storage
+from tqasync.protocols import Read, Site, Span, Storage, View
 
 logger = logging.getLogger("tqasync.client.storage")
 
@@ -43,6 +43,7 @@ def site_for(connection: Connection, settings: Settings) -> Site:
 class StorageClient:
     """A client's calls to storage. Closing cancels the calls that are under way.
 
+    It has every optional ability, and declines the calls of those that the storage lacks.
     It counts the blobs that the controller has not been told of, since those may become orphans.
     """
 
@@ -50,14 +51,25 @@ class StorageClient:
         self._storage = storage
         self._close_guard = CloseGuard()
         self._unreported = 0
-        self.shares_blobs: bool = getattr(storage, "shares_blobs", False)
-        self.undoes_puts: bool = getattr(storage, "undoes_puts", False)
-        self.refresh: Callable[[], Awaitable[None]] | None = getattr(storage, "refresh", None)
-        self._put_now = getattr(storage, "put_now", lambda buffers: None)
-        self.checks: Callable[[str], bool] = getattr(storage, "checks", lambda blob: False)
-        self.maps: Callable[[Iterable[str]], bool] = getattr(storage, "maps", lambda blobs: False)
-        self._get_now = getattr(storage, "get_now", lambda targets: False)
-        self._view = getattr(storage, "view", None)
+        self.shares_blobs = (
+            supports(storage, protocols.SupportsSharedBlobs) and storage.shares_blobs
+        )
+        self.undoes_puts = supports(storage, protocols.SupportsPutUndo) and storage.undoes_puts
+        self.checks = storage.checks if supports(storage, protocols.SupportsChecks) else _decline
+        self._put_now = storage if supports(storage, protocols.SupportsPutNow) else None
+        self._get_now = storage if supports(storage, protocols.SupportsGetNow) else None
+        self._views = storage if supports(storage, protocols.SupportsViews) else None
+        self.maps = self._get_now.maps if self._get_now is not None else _decline
+        self.refresh: Callable[[], Awaitable[None]] | None = self.refresh_units
+
+    @property
+    def local_units(self) -> tuple[str, ...]:
+        storage = self._storage
+        return storage.local_units if supports(storage, protocols.SupportsLocalUnits) else ()
+
+    async def refresh_units(self) -> None:
+        if supports(self._storage, protocols.SupportsUnitRefresh):
+            await self._storage.refresh_units()
 
     @property
     def has_no_orphans(self) -> bool:
@@ -70,7 +82,9 @@ class StorageClient:
 
     def put_now(self, buffers: Sequence[memoryview]) -> str | None:
         """Store a blob if that takes no waiting, which spares it every guard of a wait."""
-        name: str | None = None if self._close_guard.error else self._put_now(buffers)
+        if self._put_now is None or self._close_guard.error:
+            return None
+        name = self._put_now.put_now(buffers)
         self._unreported += name is not None
         return name
 
@@ -83,13 +97,14 @@ class StorageClient:
 
     def get_now(self, targets: Sequence[tuple[memoryview, Sequence[Span]]]) -> bool:
         """Fill each target with its spans if that takes no waiting, and say whether it did."""
-        return not self._close_guard.error and self._get_now(targets)
+        storage = self._get_now
+        return storage is not None and not self._close_guard.error and storage.get_now(targets)
 
-    async def view(self, wanted: ViewSpecs) -> Sequence[View | None]:
+    async def view(self, wanted: Sequence[tuple[Sequence[Span], int]]) -> Sequence[View | None]:
         """Return each wanted view, or None where the storage cannot make it."""
-        return (
-            await self._close_guard.run(self._view, wanted) if self._view else [None] * len(wanted)
-        )
+        if self._views is not None:
+            return await self._close_guard.run(self._views.view, wanted)
+        return [None] * len(wanted)
 
     async def delete(self, blobs: Sequence[str]) -> None:
         await self._close_guard.run(self._storage.delete, blobs)
@@ -98,6 +113,10 @@ class StorageClient:
         self._close_guard.close(Disconnected("this queue is closed"))
         await self._close_guard.wait_until_empty()
         await self._storage.aclose()
+
+
+def _decline(_: object) -> bool:
+    return False
 
 
 class Watchdog:

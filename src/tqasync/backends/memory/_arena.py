@@ -16,12 +16,13 @@ from typing import NamedTuple, Self
 from tqasync.backends.memory._pages import HUGE_PAGE, map_aligned
 from tqasync.errors import DataLost
 from tqasync.protocols import Read, Span
+from tqasync.protocols._storage import VIEW_THRESHOLD
 
 HEADER = 16
 END = 2**64 - 1
 SLAB = 1 << 20
-LARGE = SLAB // 4
-"""A blob over this lies in no slab and starts on a page, and a span over this is worth a view."""
+LARGE = VIEW_THRESHOLD
+"""A blob over this lies in no slab and starts on a page, so that views can map it."""
 
 
 def footprint(size: int) -> int:

@@ -16,9 +16,9 @@ from tqasync._net.address import Address
 from tqasync.backends.memory._local_link import LocalLink
 from tqasync.backends.memory._protocol import Listing, UnitInfo
 from tqasync.backends.memory._remote_link import RETRY_DELAYS, RemoteLink, with_retries
-from tqasync.backends.memory._views import View, ViewSpecs
+from tqasync.backends.memory._views import ViewSpecs
 from tqasync.errors import DataLost, Disconnected
-from tqasync.protocols import Read, Site
+from tqasync.protocols import Read, Site, View
 
 
 class UnitClient:

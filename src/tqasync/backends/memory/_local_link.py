@@ -23,9 +23,9 @@ from tqasync.backends.memory._copier import Copier, Copy
 from tqasync.backends.memory._pages import HUGE_PAGE, make_huge
 from tqasync.backends.memory._protocol import GREETING, REPLY, REQUEST, Op, UnitInfo, local_key
 from tqasync.backends.memory._unit import unit_full
-from tqasync.backends.memory._views import View, ViewMapper, ViewSpecs
+from tqasync.backends.memory._views import ViewMapper, ViewSpecs
 from tqasync.errors import Disconnected, Error, Full
-from tqasync.protocols import Read, Span
+from tqasync.protocols import Read, Span, View
 
 
 class LocalLink:

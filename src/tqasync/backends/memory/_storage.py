@@ -8,13 +8,13 @@ from typing import Any, Self
 from tqasync._async.concurrency import for_each
 from tqasync._async.tasks import shielded
 from tqasync._plugins import open_storage
-from tqasync._wire import unit_of
 from tqasync.backends.memory._directory import UnitDirectory
 from tqasync.backends.memory._local_link import LocalLink
 from tqasync.backends.memory._remote_link import RemoteLink
-from tqasync.backends.memory._views import View, ViewSpecs
+from tqasync.backends.memory._views import ViewSpecs
 from tqasync.errors import DataLost, Disconnected, Full
-from tqasync.protocols import Read, Site, Span, Storage
+from tqasync.protocols import Read, Site, Span, Storage, View
+from tqasync.protocols._storage import unit_of
 
 SPILL = "spill"
 """The unit id in the name of a spilled blob."""
@@ -67,9 +67,11 @@ class MemoryStorage:
     def local_units(self) -> tuple[str, ...]:
         return tuple(unit for unit, client in self._directory.clients.items() if client.is_local)
 
-    async def refresh(self) -> None:
+    async def refresh_units(self) -> None:
         """Fetch the current list of units."""
         await self._directory.refresh()
+
+    refresh = refresh_units
 
     async def put(self, buffers: Sequence[memoryview]) -> str:
         if self._spill or len(self._directory.clients) > 1:

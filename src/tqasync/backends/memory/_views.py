@@ -13,13 +13,13 @@ from collections.abc import Awaitable, Callable, Sequence
 from typing import NamedTuple, Self, TypeAlias
 from weakref import WeakKeyDictionary
 
-from tqasync._wire import unit_of
 from tqasync.backends.memory._arena import HEADER, LARGE, Arena, BlobAddress, slice_of
 from tqasync.backends.memory._copier import Copier
 from tqasync.backends.memory._pages import PAGE, map_over, populate
 from tqasync.backends.memory._unit import lock_blob
 from tqasync.errors import Error
-from tqasync.protocols import Read, Span
+from tqasync.protocols import Read, Span, View
+from tqasync.protocols._storage import unit_of
 
 logger = logging.getLogger("tqasync.backends.memory.viewer")
 
@@ -31,13 +31,6 @@ _MAX_MAPPED_SPANS = 4096
 
 ViewSpecs: TypeAlias = Sequence[tuple[Sequence[Span], int]]
 """For each view, its spans and the alignment that its first byte needs."""
-
-
-class View(NamedTuple):
-    """Spans end to end in `memory`, once `reads` have filled in what is not mapped."""
-
-    memory: memoryview
-    reads: list[Read]
 
 
 class ViewPlan(NamedTuple):

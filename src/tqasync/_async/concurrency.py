@@ -1,38 +1,14 @@
 """Runs work concurrently, and ends all of it before returning, so no buffer is touched later."""
 
 import asyncio
-from collections import deque
-from collections.abc import Awaitable, Callable, Collection, Iterable
-from typing import Any, TypeVar
+from collections.abc import Collection
+from typing import Any
 
 import anyio
 
-T = TypeVar("T")
+from tqasync._async.tasks import for_each
 
-
-async def for_each(
-    items: Iterable[T], work: Callable[[T], Awaitable[object]], *, limit: int
-) -> None:
-    """Work on `limit` items at a time. The first error stops the rest, and is raised bare."""
-    waiting = deque(items)
-
-    async def worker() -> None:
-        while waiting:
-            await work(waiting.popleft())
-
-    if len(waiting) <= 1:
-        await worker()
-        return
-    workers = [asyncio.create_task(worker()) for _ in range(min(limit, len(waiting)))]
-    try:
-        done, _ = await asyncio.wait(workers, return_when=asyncio.FIRST_EXCEPTION)
-    finally:
-        waiting.clear()
-        for task in workers:
-            task.cancel()
-        await wait_shielded(workers)
-    for task in done:
-        task.result()
+__all__ = ["for_each", "wait_shielded"]
 
 
 async def wait_shielded(futures: Collection[asyncio.Future[Any]]) -> None:

@@ -1,22 +1,17 @@
-"""Background work: sets of tasks, worker threads, shielded cleanups, and event loop threads."""
+"""Runs tasks on one event loop: owned sets, bounded fan-out, time limits, shielded cleanups."""
 
 import asyncio
-import os
-import threading
 import types
-from collections.abc import Callable, Coroutine, Generator
-from concurrent.futures import CancelledError, Future
+from collections import deque
+from collections.abc import Awaitable, Callable, Coroutine, Generator, Iterable
 from contextlib import suppress
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import anyio
-from anyio import to_thread
 
-from tqasync.errors import ConfigError, Disconnected, Error
+from tqasync.errors import Error
 
 T = TypeVar("T")
-
-_THREADS = 16
 
 
 class TaskSet:
@@ -40,21 +35,6 @@ class TaskSet:
         for task in self._running:
             task.cancel()
         await self.drain()
-
-
-class ThreadPool:
-    """Runs blocking work on threads, where it may go on after its caller is cancelled.
-
-    It has its own limiter, since the application may hold all of anyio's default one indefinitely.
-    """
-
-    def __init__(self) -> None:
-        self._limiter = anyio.CapacityLimiter(_THREADS)
-
-    async def run(self, work: Callable[..., T], *arguments: Any) -> T:
-        return await to_thread.run_sync(
-            work, *arguments, abandon_on_cancel=True, limiter=self._limiter
-        )
 
 
 def eager_task(work: Coroutine[Any, Any, None]) -> asyncio.Task[None] | None:
@@ -84,15 +64,63 @@ def eager_task(work: Coroutine[Any, Any, None]) -> asyncio.Task[None] | None:
     return asyncio.create_task(resume())
 
 
+async def for_each(
+    items: Iterable[T], work: Callable[[T], Awaitable[object]], *, limit: int
+) -> None:
+    """Work on `limit` items at a time. The first error stops the rest, and is raised bare.
+
+    All of the work has ended when this returns or raises, so no buffer is touched later.
+    """
+    waiting = deque(items)
+
+    async def worker() -> None:
+        while waiting:
+            await work(waiting.popleft())
+
+    if len(waiting) <= 1:
+        await worker()
+        return
+    workers = [asyncio.create_task(worker()) for _ in range(min(limit, len(waiting)))]
+    try:
+        done, _ = await asyncio.wait(workers, return_when=asyncio.FIRST_EXCEPTION)
+        for task in done:
+            task.result()
+    except BaseException:
+        waiting.clear()
+        for task in workers:
+            task.cancel()
+        await shielded(asyncio.gather(*workers, return_exceptions=True))
+        raise
+
+
+async def with_timeout(
+    work: Awaitable[T], timeout: float | None, error: Callable[[], Exception]
+) -> T:
+    """Await `work`, and raise `error()` after `timeout`. A `TimeoutError` of its own passes.
+
+    An anyio scope would also cancel every await in the cleanup of a user's or a library's code.
+    """
+    try:
+        async with asyncio.timeout(timeout) as limit:
+            return await work
+    except TimeoutError:
+        if not limit.expired():
+            raise
+    raise error()
+
+
 async def shielded(cleanup: Coroutine[Any, Any, T] | asyncio.Future[T]) -> T:
-    """Finish a cleanup even if the caller is cancelled, by anyio or by asyncio."""
+    """Finish a cleanup even if the caller is cancelled, and only then raise the cancellation."""
     task = asyncio.ensure_future(cleanup)
+    # The scope holds off anyio's cancel scopes, and the loop holds off `Task.cancel`.
     with anyio.CancelScope(shield=True):
         try:
             await asyncio.shield(task)
         except asyncio.CancelledError:
             task.add_done_callback(_suppress_errors)
-            await asyncio.wait([task])
+            while not task.done():
+                with suppress(asyncio.CancelledError):
+                    await asyncio.wait([task])
             raise
     return task.result()
 
@@ -109,77 +137,15 @@ def ignore_outcome(future: asyncio.Future[Any]) -> None:
         future.exception()
 
 
-class LoopThread:
-    """An event loop on a daemon thread, which any other thread can give work."""
+if TYPE_CHECKING:
+    from tqasync._async.portal import LoopThread as LoopThread
+    from tqasync._async.portal import inherited_error as inherited_error
+    from tqasync._async.threads import ThreadPool as ThreadPool
+else:
 
-    def __init__(self, name: str) -> None:
-        self._pid = os.getpid()
-        self._lock = threading.RLock()
-        self._stopping = False
-        # Not the application's kind: uvloop's clock is too coarse for the controller's timers, and
-        # its TLS transports cannot be kept out of forked children.
-        self._loop = asyncio.SelectorEventLoop()
-        self._thread = threading.Thread(target=self._serve, name=name, daemon=True)
-        self._thread.start()
+    def __getattr__(name):
+        if name not in ("LoopThread", "inherited_error", "ThreadPool"):
+            raise AttributeError(name)
+        from tqasync._async import portal, threads
 
-    def _serve(self) -> None:
-        # On exit the runner cancels what is left, so no caller waits for ever.
-        with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
-            runner.get_loop().run_forever()
-
-    @property
-    def inherited(self) -> bool:
-        """Whether this is a forked child's copy, which has no thread."""
-        return os.getpid() != self._pid
-
-    @property
-    def can_wait(self) -> bool:
-        """False in a finalizer that the collector happens to run on the loop's own thread."""
-        return threading.current_thread() is not self._thread
-
-    def submit(self, work: Coroutine[Any, Any, T]) -> Future[T]:
-        if self.inherited:
-            work.close()
-            raise inherited_error()
-        with self._lock:
-            if self._stopping:
-                work.close()
-                raise Disconnected("this queue is closed")
-            return asyncio.run_coroutine_threadsafe(work, self._loop)
-
-    def call(self, work: Coroutine[Any, Any, T]) -> T:
-        """Run `work` and wait for it. Ctrl-C cancels it."""
-        future = self.submit(work)
-        try:
-            return future.result()
-        except CancelledError:
-            raise Disconnected("the queue was closed during this call") from None
-        finally:
-            future.cancel()
-            del future  # it holds the exception, whose traceback holds this frame
-
-    def stop(self) -> None:
-        with self._lock:
-            if not self._stopping:
-                self._stopping = True
-                self._loop.call_soon_threadsafe(self._loop.stop)
-        if self.can_wait:
-            self._thread.join()
-
-    def stop_after(self, last: Coroutine[Any, Any, Any]) -> None:
-        """Run `last`, and stop. On the loop's own thread this cannot wait for either."""
-        closing = self.submit(last)
-        if self.can_wait:
-            try:
-                closing.result()
-            finally:
-                self.stop()
-        else:
-            closing.add_done_callback(lambda _: self.stop())
-
-
-def inherited_error() -> ConfigError:
-    return ConfigError(
-        "a Queue works only in the process and event loop that made it: "
-        "pass `tq.address` instead, and connect again there"
-    )
+        return getattr(threads if name == "ThreadPool" else portal, name)

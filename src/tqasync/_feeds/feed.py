@@ -10,7 +10,8 @@ import msgspec
 
 from tqasync import _checks as checks
 from tqasync import _wire as wire
-from tqasync._async.tasks import LoopThread, shielded
+from tqasync._async.portal import call_on_new_loop
+from tqasync._async.tasks import shielded
 from tqasync._client.connection import Connection
 from tqasync._client.context import ClientContext
 from tqasync._client.streaming.position import SavedState
@@ -234,8 +235,4 @@ def _blocking_request(
         finally:
             await connection.aclose(lost=False, no_orphans=True)
 
-    thread = LoopThread("tqasync-state")
-    try:
-        return thread.call(call())
-    finally:
-        thread.stop()
+    return call_on_new_loop("tqasync-state", call())

@@ -1,6 +1,5 @@
 """Resolves a feed's source, and cuts it into jobs of one batch each."""
 
-import asyncio
 from collections.abc import AsyncGenerator, AsyncIterable, Callable
 from contextlib import aclosing
 from dataclasses import dataclass, fields
@@ -12,7 +11,8 @@ from anyio import to_thread
 
 from tqasync import _checks as checks
 from tqasync import _wire as wire
-from tqasync._feeds.threads import UserLoop
+from tqasync._async.portal import UserLoop
+from tqasync._async.tasks import with_timeout
 from tqasync.errors import ConfigError, Timeout
 from tqasync.sources._base import Chunk, IndexedSource, SequentialSource
 from tqasync.sources._resolve import as_source
@@ -146,19 +146,13 @@ class ResolvedSource:
                 start = end
         chunks = (source if seed is None else source.shuffled(seed)).chunks(size)
         async with aclosing(user_loop.iterate(chunks) if self.is_async else chunks) as chunks:
-            while chunk := await self._next_chunk(chunks):
+            timeout = self.batching.timeout
+            while chunk := await with_timeout(anext(chunks, None), timeout, self._timeout_error):
                 yield chunk
 
-    async def _next_chunk(self, chunks: AsyncGenerator[Chunk, None]) -> Chunk | None:
-        """Return the next chunk within the feed's `timeout`, or None at the end."""
+    def _timeout_error(self) -> Timeout:
         timeout = self.batching.timeout
-        try:
-            async with asyncio.timeout(timeout) as limit:
-                return await anext(chunks, None)
-        except TimeoutError:
-            if not limit.expired():
-                raise
-        raise Timeout(f"{self.source!r} did not give a batch within timeout={timeout:g} s")
+        return Timeout(f"{self.source!r} did not give a batch within timeout={timeout:g} s")
 
 
 def exhausted_error(source: object) -> ConfigError:

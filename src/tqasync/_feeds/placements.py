@@ -12,9 +12,9 @@ from typing import NamedTuple, TypeAlias
 import torch
 
 from tqasync import _checks as checks
+from tqasync._async.portal import UserLoop
 from tqasync._client.context import ClientContext
 from tqasync._feeds.process_worker import ProcessWorker
-from tqasync._feeds.threads import UserLoop
 from tqasync._feeds.worker import LocalWorker, Worker, WorkerConfig
 from tqasync._sizes import parse_size
 from tqasync.errors import ConfigError

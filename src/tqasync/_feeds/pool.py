@@ -7,12 +7,12 @@ from contextlib import aclosing, suppress
 from dataclasses import dataclass
 
 from tqasync import _wire as wire
+from tqasync._async.portal import UserLoop
 from tqasync._async.tasks import TaskSet, ignore_outcome, shielded
 from tqasync._client.connection import SLACK
 from tqasync._client.context import ClientContext
 from tqasync._feeds.jobs import Job, ResolvedSource
 from tqasync._feeds.placements import WorkerSlot
-from tqasync._feeds.threads import UserLoop
 from tqasync._feeds.worker import Worker, WorkerConfig, WorkerDied, WorkFailed, timeout_error
 from tqasync._net.address import Address
 from tqasync.errors import Error

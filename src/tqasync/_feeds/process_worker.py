@@ -4,7 +4,6 @@ Only jobs and answers cross its socket: rows go to storage.
 """
 
 import asyncio
-import gc
 import io
 import itertools
 import multiprocessing
@@ -19,12 +18,11 @@ from typing import Any
 import torch
 
 from tqasync._async.tasks import TaskSet, shielded
+from tqasync._async.threads import GRACE
 from tqasync._feeds.jobs import Job
 from tqasync._feeds.worker import WorkerConfig, WorkerDied, WorkerMain, WorkFailed
 from tqasync._net.sockets import register_socket
-
-_GRACE = 1.0
-"""Seconds that a worker has to disconnect before it is killed."""
+from tqasync._torch.bootstrap import detach_from_parent
 
 _FIRST_PING_TIMEOUT = 2.0
 """Seconds after which a silent fork is taken to have inherited a held lock, and is tried again.
@@ -87,7 +85,7 @@ class ProcessWorker:
         if self._writer and self._listening:
             with suppress(OSError):
                 self._writer.write_eof()
-            await asyncio.wait([self._listening], timeout=_GRACE)
+            await asyncio.wait([self._listening], timeout=GRACE)
             self._writer.transport.abort()
             self._writer = None
         if self._process:
@@ -116,7 +114,7 @@ class ProcessWorker:
             id, outcome = message
             if (answer := self._pending.get(id)) and not answer.done():
                 answer.set_result(outcome)
-        self._process.join(_GRACE)  # on the loop, since an exiting interpreter has no executors
+        self._process.join(GRACE)  # on the loop, since an exiting interpreter has no executors
         cause = _exit_cause(self._process)
         self._exit_reason = f"worker {self._config.id} (pid {self._process.pid}) {cause}"
         for answer in self._pending.values():
@@ -168,10 +166,9 @@ async def _receive(reader: asyncio.StreamReader) -> Any:
 
 
 def _main(sock: socket.socket, config: WorkerConfig) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the owner to handle
+    detach_from_parent()
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     signal.set_wakeup_fd(-1)
-    gc.freeze()  # what a fork inherits must be neither finalized nor copied
     register_socket(sock)
     asyncio.new_event_loop().run_until_complete(_serve(sock, config))
     for stream in (sys.stdout, sys.stderr):
@@ -194,6 +191,6 @@ async def _serve(sock: socket.socket, config: WorkerConfig) -> None:
     while message := await _receive(reader):
         tasks.start(answer(*message))
     with suppress(TimeoutError):
-        async with asyncio.timeout(_GRACE):
+        async with asyncio.timeout(GRACE):
             await tasks.cancel()
             await main.aclose()

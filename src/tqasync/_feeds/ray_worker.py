@@ -9,16 +9,15 @@ import ray
 from ray.exceptions import RayActorError, RayError, RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from tqasync._async.portal import UserLoop
 from tqasync._async.tasks import TaskSet
+from tqasync._async.threads import GRACE
 from tqasync._client.context import ClientContext
 from tqasync._feeds.jobs import Job
-from tqasync._feeds.threads import UserLoop
 from tqasync._feeds.worker import Worker, WorkerConfig, WorkerDied, WorkerMain, WorkFailed
 from tqasync._formatting import abbreviate
+from tqasync._ray_compat import SHOW_ALL_GPUS
 from tqasync.errors import ConfigError
-
-_GRACE = 1.0
-"""Seconds that a worker has to disconnect before it is killed."""
 
 _KILL_TIMEOUT = 10.0
 """Seconds that Ray has to confirm a death."""
@@ -78,9 +77,8 @@ class RayWorker:
         soft = not self._pinned and all(node.id != self._node for node in cluster())
         strategy = NodeAffinitySchedulingStrategy(self._node, soft=soft)
         options: dict[str, Any] = {"num_cpus": 0, "scheduling_strategy": strategy}
-        if self._config.device.type == "cuda":  # Ray hides the GPUs that an actor has not claimed
-            shown = {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}
-            options["runtime_env"] = {"env_vars": shown}
+        if self._config.device.type == "cuda":
+            options["runtime_env"] = {"env_vars": SHOW_ALL_GPUS}
         self._actor = ray.remote(FeedWorker).options(max_concurrency=1 << 16, **options).remote()
         await self._call(self._actor.start.remote(self._config))
         self._started = True
@@ -96,7 +94,7 @@ class RayWorker:
         if actor is None or not ray.is_initialized():
             return
         with suppress(RayError, TimeoutError):
-            async with asyncio.timeout(_GRACE if self._started else 0):
+            async with asyncio.timeout(GRACE if self._started else 0):
                 await actor.stop.remote()
         death = actor.wait_forever.remote()
         ray.kill(actor)

@@ -12,12 +12,12 @@ from typing import Any, TypeVar
 from anyio import to_thread
 
 from tqasync import _wire as wire
-from tqasync._async.tasks import LoopThread, TaskSet, shielded
+from tqasync._async.portal import LoopThread, UserLoop
+from tqasync._async.tasks import TaskSet, shielded
 from tqasync._client.context import ClientContext
 from tqasync._feeds.jobs import ResolvedSource
 from tqasync._feeds.placements import Placement, ReservedResources, WorkerSlot
 from tqasync._feeds.pool import WorkerPool
-from tqasync._feeds.threads import UserLoop
 from tqasync._net.address import Address
 from tqasync.errors import Error
 
@@ -115,7 +115,7 @@ class FeedRuntime:
     async def _close(self) -> None:
         self._owner_exit.pop_all()
         try:
-            await asyncio.wrap_future(self._thread.submit(self._stop_feeding()))
+            await self._thread.run(self._stop_feeding())
             await self._user_loop.drain()
         finally:
             self._thread.stop()

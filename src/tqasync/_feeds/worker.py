@@ -3,7 +3,6 @@
 import asyncio
 import inspect
 import logging
-import random
 import threading
 import time
 import traceback
@@ -16,13 +15,16 @@ from typing import Any, Protocol
 import numpy as np
 import torch
 
+from tqasync._async.portal import UserLoop
+from tqasync._async.tasks import with_timeout
+from tqasync._async.threads import DaemonThreads
 from tqasync._client.context import ClientContext
 from tqasync._client.writes.arguments import WriteRequest, build_request
 from tqasync._codec.tags import encode_tags
 from tqasync._feeds.jobs import BatchConfig, Job, Transform
-from tqasync._feeds.threads import DaemonThreads, UserLoop
 from tqasync._net.address import Address
 from tqasync._settings import Settings
+from tqasync._torch.bootstrap import init_worker
 from tqasync.errors import SchemaError
 from tqasync.sources._base import Chunk, IndexedSource
 from tqasync.sources._records import copy_value
@@ -135,13 +137,9 @@ class BatchProcessor:
         timeout = self._config.batching.timeout
         if timeout is None and not self._is_async:  # the number of threads is bound enough
             return await self._prepare(job, self._semaphore)
-        try:
-            async with self._semaphore, asyncio.timeout(timeout) as limit:
-                return await self._prepare(job, nullcontext())
-        except TimeoutError:
-            if not limit.expired():
-                raise
-        raise timeout_error(job, self._config.id, timeout)
+        error = partial(timeout_error, job, self._config.id, timeout)
+        async with self._semaphore:
+            return await with_timeout(self._prepare(job, nullcontext()), timeout, error)
 
     async def _prepare(self, job: Job, limiter: AbstractAsyncContextManager[Any]) -> WriteRequest:
         if self._transform is None and isinstance(job.rows, Chunk):
@@ -222,12 +220,8 @@ class WorkerMain:
     def __init__(self, config: WorkerConfig) -> None:
         self._config = config
         self._client: ClientContext | None = None
-        torch.set_num_threads(1)
-        # Forked workers would otherwise all draw the same numbers.
-        seed = int(np.random.SeedSequence([config.batching.seed, config.id]).generate_state(1)[0])
-        torch.default_generator.manual_seed(seed)
-        random.seed(seed)
-        np.random.seed(seed)
+        seeds = np.random.SeedSequence([config.batching.seed, config.id])
+        init_worker(int(seeds.generate_state(1)[0]))
 
     async def start(self) -> None:
         config = self._config

@@ -6,7 +6,7 @@ import pytest
 from omegaconf import OmegaConf
 
 import tqasync
-from tqasync._async.tasks import LoopThread
+from tqasync._async.portal import LoopThread
 from tqasync._settings import Settings
 from tqasync.integrations import transfer_queue
 from tqasync.integrations.transfer_queue import _lifecycle as lifecycle

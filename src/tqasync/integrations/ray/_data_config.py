@@ -11,6 +11,7 @@ from tqasync import sync
 from tqasync._feeds import config
 from tqasync._feeds.config import ExecutionOptions
 from tqasync._feeds.ray_worker import cluster
+from tqasync._ray_compat import trainer_dataset_names
 from tqasync._settings import Settings
 from tqasync.integrations.ray.actors import node_address
 
@@ -58,7 +59,7 @@ class DataConfig(ray.train.DataConfig):
         **kwargs: Any,
     ) -> list[dict[str, Any]]:
         """Return each worker's shards, by name. Ray calls this for one dataset at a time."""
-        if names := _names_of_all_datasets():
+        if names := trainer_dataset_names():
             self._config._check_names(names)
         self._queue = self._queue or self._open()
         manager = sync.DatasetManager(
@@ -92,10 +93,3 @@ class _SubsetConfig(config.DataConfig):
 
     def _check_names(self, datasets: object) -> None:
         pass
-
-
-def _names_of_all_datasets() -> list[str]:
-    """Read the trainer's dataset names from the calling actor: Ray tells no `DataConfig`."""
-    worker = ray._private.worker.global_worker
-    actors = getattr(worker, "actors", {}).values()
-    return [name for actor in actors for name in getattr(actor, "_datasets", ())]

@@ -11,10 +11,11 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 import tqasync
 from tqasync import _checks as checks
-from tqasync._async.tasks import LoopThread
+from tqasync._async.portal import call_on_new_loop
 from tqasync._client.checkpoints import restore_at_start
 from tqasync._net.address import Address
 from tqasync._plugins import scheme_of
+from tqasync._ray_compat import termination_of
 from tqasync._settings import Settings
 from tqasync._sizes import parse_size
 from tqasync.errors import ConfigError, Disconnected, Error, NotFound, Timeout
@@ -115,7 +116,8 @@ def launch(
         location = _wait_ready(controller, f"the controller of queue {name!r}", limit)
         for node, unit in zip(nodes, deployment._units, strict=True):
             _wait_ready(unit, f"the storage unit on node {node}", limit)
-        _restore(location, loaded)
+        # Restored here, once the units are there to take the rows, so that no restart repeats it.
+        call_on_new_loop("tqasync-restore", restore_at_start(Address.parse(location), loaded))
     except BaseException:
         _remove_queue(controller, deployment._units)
         raise
@@ -152,8 +154,7 @@ def remove(*actors: Any) -> None:
         ray.kill(actor)
     for actor in actors:
         with suppress(RayError):
-            termination = actor.__ray_terminate__.options(max_task_retries=0).remote()
-            ray.get(termination, timeout=_STOP_SECONDS)
+            ray.get(termination_of(actor), timeout=_STOP_SECONDS)
 
 
 def live_nodes() -> list[dict[str, Any]]:
@@ -167,18 +168,6 @@ def _remove_queue(controller: Any, units: list[Any]) -> None:
     """
     remove(*units)
     remove(controller)
-
-
-def _restore(location: str, settings: Settings) -> None:
-    """Load the checkpoint that the `restore` setting names, if any.
-
-    The launcher does this, once the units are there to take the rows, so no restart repeats it.
-    """
-    thread = LoopThread("tqasync-restore")
-    try:
-        thread.call(restore_at_start(Address.parse(location), settings))
-    finally:
-        thread.stop()
 
 
 def _nodes_with(resource: str | None) -> list[str]:

@@ -10,7 +10,7 @@ from typing import Any, Generic, TypeVar
 import ray
 from ray.exceptions import RayError
 
-from tqasync._async.tasks import LoopThread
+from tqasync._async.portal import LoopThread
 from tqasync._net.address import Address
 from tqasync._server.service import run_service
 from tqasync._server.unit_process import run_unit

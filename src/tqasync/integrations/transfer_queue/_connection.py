@@ -8,9 +8,8 @@ from functools import update_wrapper
 from typing import Any, Generic, ParamSpec, TypeAlias, TypeVar
 
 import tqasync
-from tqasync._async.tasks import LoopThread
+from tqasync._async.portal import BatchedCalls, LoopThread
 from tqasync.integrations.transfer_queue._index_client import ControllerInfo, IndexClient
-from tqasync.integrations.transfer_queue._loop_bridge import LoopBridge
 from tqasync.integrations.transfer_queue._put_batcher import KeyedPutBatcher
 from tqasync.integrations.transfer_queue.store import Store
 
@@ -38,7 +37,7 @@ class PendingCall(Generic[R]):
 
     async def result(self) -> R:
         try:
-            return await self.connection.bridge.call(self.work)
+            return await self.connection.batched.run(self.work)
         except tqasync.Error as error:
             raise RuntimeError(str(error)) from error
 
@@ -49,7 +48,7 @@ class ShimConnection:
     def __init__(self, info: ControllerInfo) -> None:
         self.info = info
         self.thread = LoopThread("transfer-queue-client")
-        self.bridge = LoopBridge(self.thread)
+        self.batched = BatchedCalls(self.thread, "this TransferQueue client is closed")
         stack = AsyncExitStack()
         self._finalizer = weakref.finalize(self, _shut_down, self.thread, stack)
         try:

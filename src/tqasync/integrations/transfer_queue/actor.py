@@ -4,7 +4,7 @@ from contextlib import AsyncExitStack
 
 from omegaconf import DictConfig
 
-from tqasync._async.tasks import LoopThread
+from tqasync._async.portal import LoopThread
 from tqasync._net.address import Address
 from tqasync._settings import Settings
 from tqasync.integrations.ray import _deployment as deployment

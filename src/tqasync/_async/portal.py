@@ -1,0 +1,276 @@
+"""Passes calls to an event loop on another thread: one of ours, or the user's."""
+
+import asyncio
+import os
+import threading
+from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine
+from concurrent.futures import CancelledError, Future
+from contextlib import aclosing, suppress
+from functools import partial
+from typing import Any, TypeVar
+
+from tqasync._async.tasks import ignore_outcome, shielded
+from tqasync._async.threads import GRACE, as_exception
+from tqasync.errors import ConfigError, Disconnected
+
+T = TypeVar("T")
+
+
+class LoopThread:
+    """An event loop on a daemon thread, which any other thread or event loop can give work.
+
+    anyio's `BlockingPortal` has no call for another loop, and hangs in a forked child.
+    """
+
+    def __init__(self, name: str) -> None:
+        self._pid = os.getpid()
+        self._lock = threading.RLock()
+        self._stopping = False
+        # Not the application's kind: uvloop's clock is too coarse for the controller's timers, and
+        # its TLS transports cannot be kept out of forked children.
+        self._loop = asyncio.SelectorEventLoop()
+        self._thread = threading.Thread(target=self._serve, name=name, daemon=True)
+        self._thread.start()
+
+    def _serve(self) -> None:
+        # On exit the runner cancels what is left, so no caller waits for ever.
+        with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
+            runner.get_loop().run_forever()
+
+    @property
+    def inherited(self) -> bool:
+        """Whether this is a forked child's copy, which has no thread."""
+        return os.getpid() != self._pid
+
+    @property
+    def can_wait(self) -> bool:
+        """False in a finalizer that the collector happens to run on the loop's own thread."""
+        return threading.current_thread() is not self._thread
+
+    def submit(self, work: Coroutine[Any, Any, T]) -> Future[T]:
+        if self.inherited:
+            work.close()
+            raise inherited_error()
+        with self._lock:
+            if self._stopping:
+                work.close()
+                raise Disconnected("this queue is closed")
+            return asyncio.run_coroutine_threadsafe(work, self._loop)
+
+    def call(self, work: Coroutine[Any, Any, T]) -> T:
+        """Run `work` and wait for it. Ctrl-C cancels it."""
+        future = self.submit(work)
+        try:
+            return future.result()
+        except CancelledError:
+            raise Disconnected("the queue was closed during this call") from None
+        finally:
+            future.cancel()
+            del future  # it holds the exception, whose traceback holds this frame
+
+    async def run(self, work: Coroutine[Any, Any, T]) -> T:
+        """Run `work` and await it, from another event loop. Cancelling this cancels `work`."""
+        return await asyncio.wrap_future(self.submit(work))
+
+    def stop(self) -> None:
+        with self._lock:
+            if not self._stopping:
+                self._stopping = True
+                self._loop.call_soon_threadsafe(self._loop.stop)
+        if self.can_wait:
+            self._thread.join()
+
+    def stop_after(self, last: Coroutine[Any, Any, Any]) -> None:
+        """Run `last`, and stop. On the loop's own thread this cannot wait for either."""
+        closing = self.submit(last)
+        if self.can_wait:
+            try:
+                closing.result()
+            finally:
+                self.stop()
+        else:
+            closing.add_done_callback(lambda _: self.stop())
+
+
+def call_on_new_loop(name: str, work: Coroutine[Any, Any, T]) -> T:
+    """Run `work` on a thread of its own and wait for it, even if this thread has a running loop."""
+    thread = LoopThread(name)
+    try:
+        return thread.call(work)
+    finally:
+        thread.stop()
+
+
+def inherited_error() -> ConfigError:
+    return ConfigError(
+        "a Queue works only in the process and event loop that made it: "
+        "pass `tq.address` instead, and connect again there"
+    )
+
+
+class BatchedCalls:
+    """`LoopThread.run`, with one wake-up each way for the calls of one event loop iteration.
+
+    Waking a thread for each call costs more than a small put does. It would also separate calls
+    that were made together, which could otherwise share one put.
+    """
+
+    def __init__(self, thread: LoopThread, closed: str) -> None:
+        """Once the thread has stopped, calls raise `Disconnected` with the message `closed`."""
+        self._thread = thread
+        self._closed = closed
+        self._unsent: dict[asyncio.AbstractEventLoop, _Batch] = {}
+
+    async def run(self, work: Coroutine[Any, Any, T]) -> T:
+        """Run `work` on the thread. If cancelled, wait until `work` has stopped."""
+        loop = asyncio.get_running_loop()
+        if (batch := self._unsent.get(loop)) is None:
+            batch = self._unsent[loop] = _Batch(loop, self._closed)
+            loop.call_soon(self._send, loop)
+        reply: asyncio.Future[T] = loop.create_future()
+        batch.calls[reply] = work
+        try:
+            return await reply
+        except asyncio.CancelledError:
+            with suppress(Disconnected):  # the work may still be reading the caller's tensors
+                await shielded(asyncio.wrap_future(self._thread.submit(batch.cancel(reply))))
+            raise
+
+    def _send(self, loop: asyncio.AbstractEventLoop) -> None:
+        batch = self._unsent.pop(loop)
+        try:
+            self._thread.submit(batch.run()).add_done_callback(batch.on_done)
+        except Disconnected:
+            batch.fail_pending()
+
+
+class _Batch:
+    """The calls that one event loop made in one iteration."""
+
+    def __init__(self, loop: asyncio.AbstractEventLoop, closed: str) -> None:
+        self._closed = closed
+        self.calls: dict[asyncio.Future[Any], Coroutine[Any, Any, Any]] = {}
+        self._loop = loop
+        self._tasks: dict[asyncio.Future[Any], asyncio.Task[Any]] = {}
+        self._finished: list[asyncio.Future[Any]] = []
+
+    # On the loop's thread
+
+    async def run(self) -> None:
+        for reply, work in self.calls.items():
+            task = self._tasks[reply] = asyncio.create_task(work)
+            task.add_done_callback(partial(self._on_task_done, reply))
+            if reply.cancelled():
+                task.cancel()
+        await asyncio.wait(self._tasks.values())
+
+    async def cancel(self, reply: asyncio.Future[Any]) -> None:
+        if task := self._tasks.get(reply):
+            task.cancel()
+            await asyncio.wait([task])
+
+    def on_done(self, running: Future[None]) -> None:
+        if running.cancelled():
+            self._call_on_caller(self.fail_pending)
+
+    def _on_task_done(self, reply: asyncio.Future[Any], task: asyncio.Task[Any]) -> None:
+        ignore_outcome(task)
+        if not self._finished:
+            task.get_loop().call_soon(self._send_results)
+        self._finished.append(reply)
+
+    def _send_results(self) -> None:
+        finished, self._finished = self._finished, []
+        self._call_on_caller(partial(self._resolve, finished))
+
+    def _call_on_caller(self, callback: Callable[[], None]) -> None:
+        with suppress(RuntimeError):  # the caller's loop has closed
+            self._loop.call_soon_threadsafe(callback)
+
+    # On the caller's thread
+
+    def fail_pending(self) -> None:
+        for reply, work in self.calls.items():
+            if reply not in self._tasks:
+                work.close()
+            if not reply.done():
+                reply.set_exception(Disconnected(self._closed))
+
+    def _resolve(self, finished: list[asyncio.Future[Any]]) -> None:
+        for reply in finished:
+            task = self._tasks[reply]
+            if reply.done():
+                continue
+            if error := Disconnected(self._closed) if task.cancelled() else task.exception():
+                reply.set_exception(error)
+            else:
+                reply.set_result(task.result())
+
+
+class UserLoop:
+    """Runs the user's coroutines on the user's event loop, for callers on any other.
+
+    That loop may be blocked or closed, so a cancelled call is not waited for. No exit or
+    cancellation that the user's code raises may pass for one of ours.
+    """
+
+    def __init__(self) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._tasks: set[asyncio.Task[Any]] = set()
+
+    async def run(self, call: Callable[[], Awaitable[T]]) -> T:
+        """Await `call()` on the user's loop. Cancelling this cancels the call."""
+        wanted = True
+
+        async def guarded() -> T:
+            task = asyncio.current_task()
+            assert task is not None
+            self._tasks.add(task)
+            try:
+                return await call()
+            except BaseException as error:
+                failure = as_exception(error, "the call")
+                if failure is error or not wanted or isinstance(error, GeneratorExit):
+                    raise
+                raise failure from error
+            finally:
+                self._tasks.remove(task)
+
+        future = asyncio.run_coroutine_threadsafe(guarded(), self._loop)
+        try:
+            return await asyncio.shield(asyncio.wrap_future(future))
+        except asyncio.CancelledError:
+            wanted = False
+            with suppress(RuntimeError):  # that loop is closed
+                future.cancel()
+            raise
+
+    async def iterate(self, values: AsyncGenerator[T, None]) -> AsyncGenerator[T, None]:
+        """Iterate an async generator on the user's loop.
+
+        One task does it all, since a generator may hold a task group or a cancel scope.
+        """
+        here, wanted = asyncio.get_running_loop(), asyncio.Semaphore(0)
+        arrived: asyncio.Queue[tuple[T] | None] = asyncio.Queue()
+
+        async def pump() -> None:
+            async with aclosing(values):
+                async for value in values:
+                    here.call_soon_threadsafe(arrived.put_nowait, (value,))
+                    await wanted.acquire()
+
+        pumping = asyncio.create_task(self.run(pump))
+        pumping.add_done_callback(lambda _: arrived.put_nowait(None))
+        try:
+            while item := await arrived.get():
+                self._loop.call_soon_threadsafe(wanted.release)
+                yield item[0]
+            await pumping
+        finally:
+            pumping.cancel()
+            await asyncio.gather(pumping, return_exceptions=True)
+
+    async def drain(self) -> None:
+        """On the user's loop: let the calls that were cancelled clean up after themselves."""
+        if self._tasks:
+            await asyncio.wait(self._tasks, timeout=GRACE)

@@ -10,6 +10,7 @@ import secrets
 import socket
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from functools import partial
 from typing import Any, Concatenate, Generic, ParamSpec, Protocol, TypeVar
 
 import aiohttp
@@ -18,13 +19,13 @@ from msgspec import msgpack
 from msgspec.structs import replace
 
 from tqasync import _wire as wire
-from tqasync._async.retry import exponential_backoff
-from tqasync._async.tasks import inherited_error, shielded
+from tqasync._async.tasks import inherited_error
 from tqasync._net import http
 from tqasync._net.address import Address
 from tqasync._net.channel import Channel
+from tqasync._net.websocket import Dialer
 from tqasync._settings import Settings
-from tqasync.errors import ConfigError, Disconnected, Error, Unauthorized
+from tqasync.errors import ConfigError, Disconnected, Error
 
 logger = logging.getLogger("tqasync.client.connection")
 
@@ -90,10 +91,6 @@ class Call(msgspec.Struct, Generic[R]):
         return [request, wire.Cancel(request.id)] if self.reply.cancelled() else [request]
 
 
-class _Unreachable(Disconnected):
-    """A dial failed in a way that a retry may cure."""
-
-
 class Connection:
     """One session with the controller, over a WebSocket that is redialled when it drops.
 
@@ -117,19 +114,15 @@ class Connection:
         self._closing = False
         self._settings = settings
         self._http = http.open_session(settings.connect_timeout)
+        self._dialer = Dialer(self._http, address, close_timeout=0.5)
         self._channel: Channel[wire.ToClient] = Channel(wire.ToClient)
         self._pending: dict[int, Call[Any]] = {}
         self._socket_task: asyncio.Task[None] | None = None
         self._timer: asyncio.TimerHandle | None = None  # for the next `_probe`
 
     async def open(self) -> None:
-        try:
-            first = await self._dial(self._settings.connect_timeout, resume=False)
-        except _Unreachable as error:
-            raise Disconnected(
-                f"no controller answers at {self.address} ({error}): "
-                "check that it is running and that the address is its current one"
-            ) from None
+        handshake = partial(self._handshake, resume=False)
+        first = await self._dialer.dial("/control", self._settings.connect_timeout, handshake)
         self._socket_task = asyncio.create_task(self._run_socket(first))
 
     async def aclose(self, *, lost: bool, no_orphans: bool = False) -> None:
@@ -305,55 +298,15 @@ class Connection:
 
     async def _redial(self) -> aiohttp.ClientWebSocketResponse:
         """Retry the dial with backoff, until the restart timeout."""
-        restart_timeout = self._settings.reconnect_seconds(self.welcome.restart_timeout)
-        deadline, waits = self.loop.time() + restart_timeout, enumerate(exponential_backoff())
-        while True:
-            failures, pause = next(waits)
-            try:
-                return await self._dial(max(deadline - self.loop.time(), 1), resume=True)
-            except _Unreachable:
-                if self.loop.time() + pause > deadline:
-                    raise
-            if not failures and self.welcome.restart_timeout is not None:
-                text = "lost the controller at %s; waiting up to %g s for it to restart"
-                logger.warning(text, self.address, restart_timeout)
-            await asyncio.sleep(pause)
+        seconds = self._settings.reconnect_seconds(self.welcome.restart_timeout)
 
-    async def _dial(self, timeout: float, *, resume: bool) -> aiohttp.ClientWebSocketResponse:
-        try:
-            async with asyncio.timeout(timeout):
-                websocket = await self._http.ws_connect(
-                    self.address.url("/control"),
-                    **http.credentials(self.address),
-                    max_msg_size=0,
-                    timeout=aiohttp.ClientWSTimeout(ws_close=0.5),
-                )
-                try:
-                    await self._handshake(websocket, resume)
-                except BaseException:
-                    await shielded(websocket.close())
-                    raise
-        except Error:
-            raise
-        except aiohttp.WSServerHandshakeError as error:
-            if error.status == http.STATUSES[Unauthorized]:
-                raise Unauthorized(
-                    f"the controller at {self.address} refused the token: use its whole address, "
-                    "from `tq.address` or the address file of this run"
-                ) from None
-            raise _Unreachable(f"another server answered with HTTP {error.status}") from None
-        except http.CERTIFICATE_ERRORS:
-            raise http.certificate_error(self.address) from None
-        except msgspec.DecodeError:
-            raise _Unreachable("another server or release answered") from None
-        except TimeoutError:
-            raise _Unreachable(f"silent for {timeout:.3g} s") from None
-        except (aiohttp.ClientError, OSError, aiohttp.WSMessageTypeError) as error:
-            number = getattr(error, "errno", None) or 0
-            raise _Unreachable(
-                os.strerror(number) if number > 0 else type(error).__name__
-            ) from None
-        return websocket
+        def warn(_: Exception) -> None:
+            if self.welcome.restart_timeout is not None:
+                text = "lost the controller at %s; waiting up to %g s for it to restart"
+                logger.warning(text, self.address, seconds)
+
+        handshake = partial(self._handshake, resume=True)
+        return await self._dialer.redial("/control", seconds, handshake, warn)
 
     async def _handshake(self, websocket: aiohttp.ClientWebSocketResponse, resume: bool) -> None:
         hello = wire.Hello(wire.VERSION, self.session, _this_process(), resume)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from tensordict import TensorDictBase, is_non_tensor
 
-from tqasync._codec.tensors import jagged_from
+from tqasync._codec.torch_private import JaggedOffsets
 from tqasync.errors import ConfigError
 
 logger = logging.getLogger("tqasync.client.reading.device")
@@ -109,7 +109,7 @@ def _map_tensors(
         values, (_, offsets) = convert(packed.values()), moved[id(axis)]
         lengths = packed.offsets().diff()
         dim = [isinstance(size, int) for size in tensor.shape].index(False)
-        return jagged_from(values, offsets, dim, int(lengths.min()), int(lengths.max()))
+        return JaggedOffsets(offsets, int(lengths.min()), int(lengths.max())).jagged(values, dim)
 
     def visit(value: Any) -> Any:
         if isinstance(value, torch.Tensor):

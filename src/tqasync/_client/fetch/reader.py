@@ -1,15 +1,16 @@
 """Fetches rows from storage into batches, which own their memory or are views of it."""
 
-import asyncio
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from itertools import accumulate, pairwise
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from tensordict import TensorDict
 
 from tqasync import _wire as wire
+from tqasync._async.concurrency import for_each
 from tqasync._async.tasks import ThreadPool
 from tqasync._client.fetch.buffers import BufferPool
 from tqasync._client.fetch.storage import StorageClient
@@ -28,8 +29,6 @@ from tqasync.backends.memory._arena import LARGE
 from tqasync.errors import DataLost, Error, Full
 from tqasync.protocols import Read
 
-T = TypeVar("T")
-
 _Plan: TypeAlias = list[tuple[range, list[ColumnRead]]]
 """The rows and the column reads of each batch."""
 
@@ -38,31 +37,41 @@ _INLINE_CELL_BYTES = 4096 * 16
 _CONCURRENT_PROBES = 32
 
 
-async def offload_if_large(threads: ThreadPool, work: Callable[[], T], nbytes: int) -> T:
-    """Do work on a thread if it is large enough to hold up the event loop."""
-    if nbytes < _INLINE_BYTES:
-        return work()
-    return await threads.run(work)
+class _Rows(NamedTuple):
+    """The rows of one read: where they lie, and what names them in an error."""
+
+    partition: str
+    layout: wire.Layout
+    metadata: wire.RowMetadata
+
+    @property
+    def cells(self) -> wire.Cells:
+        return wire.unpack_cells(self.layout.cells, self.layout.rows, len(self.layout.fields))
+
+    def lost(self, positions: list[int], cause: str) -> DataLost:
+        """The error that says that the rows at these positions cannot be read."""
+        all_ids, all_keys = wire.unpack_ids(self.metadata.ids).tolist(), self.metadata.keys
+        keys_by_id = {all_ids[at]: all_keys[at] if all_keys else None for at in positions}
+        ids, keys = list(keys_by_id), list(keys_by_id.values())
+        return DataLost(
+            f"storage has lost {show_rows(ids, keys)} of partition {self.partition!r} ({cause}): "
+            "clear these rows, or put them again",
+            ids=ids,
+            keys=keys,
+        )
 
 
+@dataclass
 class BatchReader:
     """Reads the cells of a layout from storage, checks them, and decodes them into batches."""
 
-    def __init__(
-        self, storage: StorageClient, objects: ObjectCodec, buffers: BufferPool, threads: ThreadPool
-    ) -> None:
-        self._storage = storage
-        self._objects = objects
-        self._buffers = buffers
-        self._threads = threads
+    _storage: StorageClient
+    _objects: ObjectCodec
+    _buffers: BufferPool
+    _threads: ThreadPool
 
     def read_now(
-        self,
-        layout: wire.Layout,
-        batches: Sequence[int],
-        *,
-        pad: Mapping[str, Any],
-        copy: bool = True,
+        self, layout: wire.Layout, batches: Sequence[int], *, pad: Mapping[str, Any], copy: bool
     ) -> list[TensorDict] | None:
         """Read without a task or a wait, if the rows are few and in mapped memory. Else None."""
         if len(layout.cells) > _INLINE_CELL_BYTES or not self._storage.maps(layout.blobs.values()):
@@ -94,25 +103,22 @@ class BatchReader:
         """Read the rows, cut into batches of these sizes."""
         if not pinned and (at_once := self.read_now(layout, batches, pad=pad, copy=copy)):
             return at_once
+        rows = _Rows(partition, layout, row_metadata)
         try:
             plan = _plan(layout, batches)
             column_reads = [column for _, columns in plan for column in columns]
             reads, others = ([], column_reads) if copy or pinned else await self._view(column_reads)
             self._allocate(others, pinned=pinned)
-            await self._fill(partition, layout, row_metadata, reads + _storage_reads(others))
-            return await offload_if_large(
-                self._threads,
-                lambda: self._build(partition, row_metadata, plan, pad),
-                decode_cost(column_reads, pad),
-            )
+            await self._fill(rows, reads + _storage_reads(others))
+            if decode_cost(column_reads, pad) < _INLINE_BYTES:
+                return self._build(rows, plan, pad)
+            return await self._threads.run(self._build, rows, plan, pad)
         except Error:
             raise
         except Exception as error:
             # Looking for the cause only now spares every sound read the search.
-            if rows := rows_with_bad_cells(layout, _cells(layout)):
-                raise _data_lost(
-                    partition, row_metadata, rows, "their sizes make no sense"
-                ) from error
+            if damaged := rows_with_bad_cells(layout, rows.cells):
+                raise rows.lost(damaged, "their sizes make no sense") from error
             if isinstance(error, MemoryError):
                 raise Full(
                     f"this process has no memory for {layout.rows} rows of partition "
@@ -147,35 +153,28 @@ class BatchReader:
             else:
                 column.memory = self._buffers.take(column.nbytes)
 
-    async def _fill(
-        self, partition: str, layout: wire.Layout, row_metadata: wire.RowMetadata, reads: list[Read]
-    ) -> None:
+    async def _fill(self, rows: _Rows, reads: list[Read]) -> None:
         """Carry out the reads. If blobs are lost, raise a `DataLost` that names their rows."""
         try:
             await self._storage.get(reads)
         except DataLost as error:
             # If every blob can be read after all, the buffers are filled by now.
             if lost := await self._lost_blobs(reads):
-                rows = await self._lost_rows(layout, lost)
-                raise _data_lost(partition, row_metadata, rows, str(error)) from error
+                raise rows.lost(await self._lost_positions(rows, lost), str(error)) from error
 
-    def _build(
-        self, partition: str, row_metadata: wire.RowMetadata, plan: _Plan, pad: Mapping[str, Any]
-    ) -> list[TensorDict]:
+    def _build(self, rows: _Rows, plan: _Plan, pad: Mapping[str, Any]) -> list[TensorDict]:
         """Verify the checksums, and decode the batches."""
 
         def rows_where(find: Callable[[ColumnRead], list[int]]) -> list[int]:
-            return sorted({rows[at] for rows, reads in plan for read in reads for at in find(read)})
+            return sorted({span[at] for span, reads in plan for read in reads for at in find(read)})
 
         if damaged := rows_where(ColumnRead.damaged_rows):
-            raise _data_lost(partition, row_metadata, damaged, "the bytes fail their checksum")
+            raise rows.lost(damaged, "the bytes fail their checksum")
         try:
-            return [
-                decode(column_reads, len(rows), self._objects, pad) for rows, column_reads in plan
-            ]
+            return [decode(reads, len(span), self._objects, pad) for span, reads in plan]
         except DataLost as error:
             damaged = rows_where(lambda column: undecodable_rows(column, self._objects))
-            raise _data_lost(partition, row_metadata, damaged, str(error)) from error
+            raise rows.lost(damaged, str(error)) from error
 
     async def _lost_blobs(self, reads: list[Read]) -> set[str]:
         by_blob: dict[str, list[Read]] = {}
@@ -183,31 +182,27 @@ class BatchReader:
             by_blob.setdefault(read.blob, []).append(read)
         return {blob for blob, parts in by_blob.items() if await self._is_lost(parts)}
 
-    async def _lost_rows(self, layout: wire.Layout, lost: set[str]) -> list[int]:
+    async def _lost_positions(self, rows: _Rows, lost: set[str]) -> list[int]:
         """Find exactly which rows of the `lost` blobs cannot be read.
 
         The caller is told to clear these rows, and a blob may have lost just one of its parts.
         """
-        numbers = [number for number, name in layout.blobs.items() if name in lost]
-        suspects: list[int] = np.flatnonzero(
-            np.isin(_cells(layout)[..., wire.BLOB], numbers).any(axis=1)
-        ).tolist()
+        numbers = [number for number, name in rows.layout.blobs.items() if name in lost]
+        in_lost_blob = np.isin(rows.cells[..., wire.BLOB], numbers).any(axis=1)
+        suspects: list[int] = np.flatnonzero(in_lost_blob).tolist()
         if all(map(self._storage.checks, lost)):  # such blobs are lost whole
             return suspects
-        rows: list[int] = []
-        for first in range(0, len(suspects), _CONCURRENT_PROBES):
-            chunk = suspects[first : first + _CONCURRENT_PROBES]
-            by_row = [column_reads_of(layout, row, row + 1) for row in chunk]
-            for column_reads in by_row:
-                self._allocate(column_reads, pinned=False)
-            probes = [self._is_lost(_storage_reads(column_reads)) for column_reads in by_row]
-            outcomes = await asyncio.gather(*probes, return_exceptions=True)
-            for row, column_reads, is_lost in zip(chunk, by_row, outcomes, strict=True):
-                if isinstance(is_lost, BaseException):
-                    raise is_lost
-                if is_lost or any(map(ColumnRead.damaged_rows, column_reads)):
-                    rows.append(row)
-        return rows or suspects
+        positions: list[int] = []
+
+        async def probe(position: int) -> None:
+            column_reads = column_reads_of(rows.layout, position, position + 1)
+            self._allocate(column_reads, pinned=False)
+            is_lost = await self._is_lost(_storage_reads(column_reads))
+            if is_lost or any(map(ColumnRead.damaged_rows, column_reads)):
+                positions.append(position)
+
+        await for_each(suspects, probe, limit=_CONCURRENT_PROBES)
+        return sorted(positions) or suspects
 
     async def _is_lost(self, reads: Sequence[Read]) -> bool:
         try:
@@ -228,23 +223,3 @@ def _is_worth_a_view(column_reads: list[ColumnRead]) -> bool:
 
 def _storage_reads(column_reads: list[ColumnRead]) -> list[Read]:
     return [read for column in column_reads for read in column.reads()]
-
-
-def _cells(layout: wire.Layout) -> wire.Cells:
-    return wire.unpack_cells(layout.cells, layout.rows, len(layout.fields))
-
-
-def _data_lost(
-    partition: str, row_metadata: wire.RowMetadata, rows: list[int], cause: str
-) -> DataLost:
-    all_ids = wire.unpack_ids(row_metadata.ids).tolist()
-    keys_by_id = {
-        all_ids[row]: row_metadata.keys[row] if row_metadata.keys else None for row in rows
-    }
-    ids, keys = list(keys_by_id), list(keys_by_id.values())
-    return DataLost(
-        f"storage has lost {show_rows(ids, keys)} of partition {partition!r} ({cause}): "
-        "clear these rows, or put them again",
-        ids=ids,
-        keys=keys,
-    )

@@ -44,11 +44,9 @@ class _PutBatch:
         """Return the one write that stands for all the puts."""
         puts = [put for put, _ in self.puts]
         first, template = puts[0], self.payloads[0]
-        merged = WriteRequest(
-            first.partition, {}, self.rows, None, list(self.keys) or None,
-            timeout=first.timeout, version=first.version, waits=False,
-            before_commit=self.raise_if_cancelled,
-        )  # fmt: skip
+        merged = WriteRequest(first.partition, {}, self.rows, None, list(self.keys) or None)
+        merged.timeout, merged.version = first.timeout, first.version
+        merged.waits, merged.before_commit = False, self.raise_if_cancelled
         if any(put.tags for put in puts):
             merged.tags = [tags for put in puts for tags in put.tags or [None] * put.rows]
         if isinstance(first.grouping, wire.FixedGroups):
@@ -105,7 +103,7 @@ class PutBatcher:
         self._limit = limit
         self._loop = asyncio.get_running_loop()
         self._forming: dict[Hashable, _PutBatch] = {}
-        self._tasks = TaskSet()
+        self.tasks = TaskSet()
         self._refused: Counter[str] = Counter()  # by partition: puts that are being sent alone
 
     def add(self, put: WriteRequest, encoded: Encoded) -> PutOutcome | None:
@@ -136,7 +134,7 @@ class PutBatcher:
             or (keys and not batch.keys.keys().isdisjoint(keys))
         ):
             batch = self._forming[kind] = _PutBatch()
-            self._tasks.start(self._flush(kind, batch))
+            self.tasks.start(self._flush(kind, batch))
         if keys:
             batch.keys.update(dict.fromkeys(keys))
         batch.rows += rows
@@ -146,7 +144,7 @@ class PutBatcher:
         return outcome
 
     async def send_alone(
-        self, put: WriteRequest, encoded: Encoded, *, refused: bool
+        self, put: WriteRequest, encoded: Encoded, refused: bool
     ) -> wire.WriteReply:
         """Send a put that its batch did not commit.
 
@@ -160,9 +158,6 @@ class PutBatcher:
             self._refused[put.partition] -= refused
             if not self._refused[put.partition]:
                 del self._refused[put.partition]
-
-    async def drain(self) -> None:
-        await self._tasks.drain()
 
     async def _flush(self, kind: Hashable, batch: _PutBatch) -> None:
         if self._forming.get(kind) is batch:

@@ -1,14 +1,17 @@
-"""Stores the blobs of a write, and sees to it that those of a failed write do not stay."""
+"""Stores the blobs of writes, alone or shared, and discards those of a write that fails."""
 
 import asyncio
+import copy
 from collections import deque
 from contextlib import suppress
+from dataclasses import dataclass, field
 
 from tqasync import _wire as wire
 from tqasync._async.tasks import TaskSet
 from tqasync._client.connection import Connection
 from tqasync._client.fetch.storage import StorageClient
 from tqasync._codec.layout import BlobPlan
+from tqasync.errors import Error
 
 _CONCURRENT_BLOBS = 4
 
@@ -23,7 +26,7 @@ class Uploads:
     def __init__(self, connection: Connection, storage: StorageClient) -> None:
         self._connection = connection
         self._storage = storage
-        self._tasks = TaskSet()
+        self.tasks = TaskSet()
 
     async def store(self, plans: list[BlobPlan]) -> list[wire.StoredBlob]:
         todo = deque(enumerate(plans))
@@ -43,14 +46,14 @@ class Uploads:
         if not plans or (len(plans) == 1 and self._storage.undoes_puts):
             await work()
             return list(stored.values())
-        workers = [self._tasks.start(work()) for _ in plans[:_CONCURRENT_BLOBS]]
+        workers = [self.tasks.start(work()) for _ in plans[:_CONCURRENT_BLOBS]]
         try:
             done, _ = await asyncio.wait(workers, return_when=asyncio.FIRST_EXCEPTION)
             for worker in done:
                 worker.result()
         except BaseException:
             todo.clear()
-            self._tasks.start(undo(workers))
+            self.tasks.start(undo(workers))
             raise
         return [stored[index] for index in range(len(plans))]
 
@@ -63,11 +66,85 @@ class Uploads:
             self._connection.notify(wire.Discard(blobs))
             self._storage.mark_reported(len(blobs))
         elif blobs and not sent:
-            self._tasks.start(self._delete(blobs))
-
-    async def drain(self) -> None:
-        await self._tasks.drain()
+            self.tasks.start(self._delete(blobs))
 
     async def _delete(self, blobs: list[str]) -> None:
         with suppress(Exception):  # the write has raised already, and nobody is left to tell
             await self._storage.delete(blobs)
+
+
+@dataclass(slots=True, eq=False)
+class SharedBlob:
+    """The bytes of some writes to one partition, so that its rows alone keep the blob alive."""
+
+    partition: str
+    parts: list[memoryview] = field(default_factory=list)
+    nbytes: int = 0
+    writes: int = 0
+    sent: bool = False
+    outcome: str | Exception | None = None
+    finished: asyncio.Event = field(default_factory=asyncio.Event)
+
+    async def stored(self) -> str:
+        """Wait for the upload, and return the blob's name."""
+        await self.finished.wait()
+        if isinstance(self.outcome, Exception):
+            raise copy.copy(self.outcome) if isinstance(self.outcome, Error) else self.outcome
+        assert self.outcome is not None
+        return self.outcome
+
+
+class BlobPacker:
+    """Packs concurrent small writes into one blob, for storage on which a blob is costly.
+
+    A blob takes writes until its upload starts, so a lone write waits for nobody. Only the bytes
+    are stored together. Each write is then committed, refused or withdrawn by itself, and the
+    controller keeps the blob at least until the last write has left it.
+    """
+
+    def __init__(self, storage: StorageClient, uploads: Uploads) -> None:
+        self._storage = storage
+        self._uploads = uploads
+        self._filling: dict[str, SharedBlob] = {}
+        self._queued: deque[SharedBlob] = deque()
+        self._uploaders = 0
+
+    def join(self, partition: str, data: bytes, limit: int) -> tuple[SharedBlob, int]:
+        """Add `data` to a blob of at most `limit` bytes, and return the blob and the offset.
+
+        `leave` must follow.
+        """
+        blob = self._filling.get(partition)
+        if blob is None or blob.nbytes + len(data) > limit:
+            blob = self._filling[partition] = SharedBlob(partition)
+            self._queued.append(blob)
+            if self._uploaders < _CONCURRENT_BLOBS:
+                self._uploaders += 1
+                self._uploads.tasks.start(self._upload())
+        blob.parts.append(memoryview(data))
+        blob.nbytes += len(data)
+        blob.writes += 1
+        return blob, blob.nbytes - len(data)
+
+    def leave(self, blob: SharedBlob) -> None:
+        blob.writes -= 1
+        self._discard_if_unused(blob)
+
+    async def _upload(self) -> None:
+        while self._queued:
+            blob = self._queued.popleft()
+            if self._filling.get(blob.partition) is blob:
+                del self._filling[blob.partition]
+            if blob.writes:
+                try:
+                    blob.outcome = await self._storage.put(blob.parts)
+                except Exception as error:  # noqa: BLE001 - each write raises it
+                    blob.outcome = error
+                blob.parts = []
+                blob.finished.set()
+                self._discard_if_unused(blob)
+        self._uploaders -= 1
+
+    def _discard_if_unused(self, blob: SharedBlob) -> None:
+        if not blob.writes and isinstance(blob.outcome, str):
+            self._uploads.discard([blob.outcome], blob.sent)

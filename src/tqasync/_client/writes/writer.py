@@ -1,23 +1,21 @@
 """Encodes a write, stores its bytes, and commits it. Until the commit nobody can see a row."""
 
 import asyncio
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
-from functools import partial
+from typing import TypeAlias
 
 from tqasync import _wire as wire
 from tqasync._async.tasks import ThreadPool
 from tqasync._client.connection import SLACK, Call, Connection
-from tqasync._client.fetch.reader import offload_if_large
 from tqasync._client.fetch.storage import StorageClient, Watchdog
 from tqasync._client.writes.arguments import WriteRequest
 from tqasync._client.writes.batcher import PutBatcher
-from tqasync._client.writes.blob_packer import BlobPacker
-from tqasync._client.writes.uploads import Uploads
+from tqasync._client.writes.uploads import BlobPacker, Uploads
 from tqasync._codec.encode import Encoded, Encoder
 from tqasync._codec.inputs import MANY_ROWS, needs_thread
-from tqasync._codec.layout import add_checksums, lay_out
+from tqasync._codec.layout import BlobPlan, add_checksums, lay_out
 from tqasync._codec.objects import ObjectCodec
 from tqasync._schema import Schema
 from tqasync.errors import Disconnected, SchemaError
@@ -28,7 +26,11 @@ _UNRESERVED = 16 << 20  # and a client has at most this much stored that way
 _LARGEST_BLOB = 32 << 20
 _LARGEST_SHARED_BLOB = 4 << 20
 _SMALLEST_BLOB = 1 << 10
+_INLINE_CHECKSUM_BYTES = 4 << 20  # more would hold up the event loop
 _WAIT = "storage to take a write"
+
+_Send: TypeAlias = Callable[[list[wire.StoredBlob]], Call[wire.WriteReply]]
+"""Sends the commit of a write, given its stored blobs."""
 
 
 @dataclass(eq=False)
@@ -51,24 +53,19 @@ class _StorageGone(Exception):
     error: Disconnected
 
 
+@dataclass
 class RowWriter:
     """Carries out a client's puts and updates, and caches each partition's schema."""
 
-    def __init__(
-        self,
-        connection: Connection,
-        storage: StorageClient,
-        objects: ObjectCodec,
-        watchdog: Watchdog,
-        threads: ThreadPool,
-    ) -> None:
-        self._connection = connection
-        self._storage = storage
-        self._objects = objects
-        self._watchdog = watchdog
-        self._threads = threads
-        self._uploads = Uploads(connection, storage)
-        self._packer = BlobPacker(storage.put, self._uploads.discard)
+    _connection: Connection
+    _storage: StorageClient
+    _objects: ObjectCodec
+    _watchdog: Watchdog
+    _threads: ThreadPool
+
+    def __post_init__(self) -> None:
+        self._uploads = Uploads(self._connection, self._storage)
+        self._packer = BlobPacker(self._storage, self._uploads)
         self._batcher = PutBatcher(self._send, _SMALL)
         self._encoders: dict[str, Encoder] = {}
         self._writes = 0  # that are being stored or committed
@@ -113,9 +110,8 @@ class RowWriter:
 
     async def drain(self) -> None:
         """Wait for the end of the uploads that outlive their writes."""
-        await self._batcher.drain()
-        await self._packer.drain()
-        await self._uploads.drain()
+        await self._batcher.tasks.drain()
+        await self._uploads.tasks.drain()
 
     async def write(self, request: WriteRequest) -> wire.Written:
         """Encode a write for the cached schema and send it; again, if that schema proves stale."""
@@ -167,9 +163,7 @@ class RowWriter:
         connection, nbytes, schema = self._connection, encoded.nbytes, encoded.schema
         request.nbytes = nbytes
         if request.keys or request.tags:
-            request.nbytes += wire.metadata_bytes(request.keys or ()) + wire.metadata_bytes(
-                request.tags or ()
-            )
+            request.nbytes += wire.metadata_bytes([*(request.keys or ()), *(request.tags or ())])
         header = wire.WriteHeader(
             request.partition,
             request.rows,
@@ -233,35 +227,42 @@ class RowWriter:
 
         if storage.shares_blobs and only and only.nbytes <= _SMALL:
             add_checksums(encoded, rows, cells)
-            limit = min(blob_bytes, _LARGEST_SHARED_BLOB)
-            # A copy, since the upload goes on if this write is cancelled.
-            packed, offset = self._packer.join(request.partition, b"".join(only.buffers), limit)
-            try:
-                name = await self._watchdog.watch(packed.stored(), _WAIT, request.timeout)
-                wire.unpack_cells(cells, rows, len(header.fields))[..., wire.OFFSET] += offset
-                sent = send([wire.StoredBlob(name, only.nbytes, rows, shared=True, offset=offset)])
-                packed.sent = True
-                return await sent.result()
-            finally:
-                self._packer.leave(packed)
-
+            return await self._commit_in_shared_blob(request, only, cells, blob_bytes, send)
         if only and (at_once := storage.put_now(only.buffers)):
             blobs, checked = [wire.StoredBlob(at_once, only.nbytes, rows)], storage.checks(at_once)
         else:
-            try:
-                blobs = await self._watchdog.watch(
-                    self._uploads.store(plans), _WAIT, request.timeout
-                )
-            except Disconnected as error:
-                raise _StorageGone(error) from None
+            blobs = await self._upload(plans, request.timeout)
             checked = all(storage.checks(blob.name) for blob in blobs)
         try:
-            if not checked:
-                checksums = partial(add_checksums, encoded, rows, cells)
-                await offload_if_large(self._threads, checksums, header.nbytes)
-            sent = send(blobs)
+            if not checked and header.nbytes < _INLINE_CHECKSUM_BYTES:
+                add_checksums(encoded, rows, cells)
+            elif not checked:
+                await self._threads.run(add_checksums, encoded, rows, cells)
+            call = send(blobs)
         except BaseException:
             self._uploads.discard([blob.name for blob in blobs], sent=False)
             raise
         storage.mark_reported(len(blobs))
-        return await sent.result()
+        return await call.result()
+
+    async def _upload(self, plans: list[BlobPlan], timeout: float | None) -> list[wire.StoredBlob]:
+        """Store a write in blobs of its own."""
+        try:
+            return await self._watchdog.watch(self._uploads.store(plans), _WAIT, timeout)
+        except Disconnected as error:
+            raise _StorageGone(error) from None
+
+    async def _commit_in_shared_blob(
+        self, request: WriteRequest, plan: BlobPlan, cells: bytearray, limit: int, send: _Send
+    ) -> wire.WriteReply:
+        """Store a small write in a blob of at most `limit` bytes, with others, and commit it."""
+        data = b"".join(plan.buffers)  # a copy, since the upload goes on if this write is cancelled
+        blob, offset = self._packer.join(request.partition, data, min(limit, _LARGEST_SHARED_BLOB))
+        try:
+            name = await self._watchdog.watch(blob.stored(), _WAIT, request.timeout)
+            wire.unpack_cells(cells, plan.rows, -1)[..., wire.OFFSET] += offset
+            call = send([wire.StoredBlob(name, plan.nbytes, plan.rows, shared=True, offset=offset)])
+            blob.sent = True
+            return await call.result()
+        finally:
+            self._packer.leave(blob)

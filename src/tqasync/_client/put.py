@@ -1,0 +1,181 @@
+"""Puts rows, on their own or inside a `Group`, and returns their meta."""
+
+import asyncio
+from collections.abc import Sequence
+from contextlib import ExitStack, nullcontext, suppress
+from types import TracebackType
+from typing import Self
+
+from tqasync import _checks as checks
+from tqasync import _wire as wire
+from tqasync._async.tasks import shielded
+from tqasync._client.context import ClientContext
+from tqasync._client.writes.arguments import Tags, WriteRequest, build_request, unique_keys
+from tqasync._codec.inputs import MANY_ROWS, Data
+from tqasync._codec.tags import decode_tags
+from tqasync._schema import field_keys
+from tqasync.errors import ConfigError, Error, SchemaError
+from tqasync.meta import BatchMeta
+
+
+async def put(
+    client: ClientContext,
+    partition: str,
+    data: Data | None,
+    *,
+    keys: Sequence[str] | None,
+    tags: Tags | None,
+    version: int | None,
+    grouping: wire.Grouping | None,
+    consumes: BatchMeta | None = None,
+    timeout: float | None = None,
+    key: wire.GroupKey | None = None,
+) -> BatchMeta:
+    """Write rows, and return their meta. `key` is that of an entered `Group`."""
+    request = build_request(
+        partition, data, tags, None if keys is None else unique_keys(keys), timeout
+    )
+    rows = request.rows
+    groups = tuple(grouping.keys) if type(grouping) is wire.FixedGroups else (key,) * rows
+    if len(groups) != rows:
+        raise SchemaError(f"groups needs a key for each of {rows} rows, but has {len(groups)}")
+    request.grouping = grouping
+    if version is not None:
+        request.version = checks.integer("version", version, least=0)
+    if request.keys or consumes is not None:
+        written = await _write_deferring_acks(client, request, consumes)
+    else:
+        written = await client.writer.write(request)
+    if rows < MANY_ROWS:
+        return _meta_of(client, request, written, groups)
+    return await client.threads.run(_meta_of, client, request, written, groups)
+
+
+def _meta_of(
+    client: ClientContext,
+    request: WriteRequest,
+    written: wire.Written,
+    groups: tuple[wire.GroupKey | None, ...],
+) -> BatchMeta:
+    partition, rows = request.partition, request.rows
+    if written.row_metadata:
+        return client.build_meta(partition, written.row_metadata, request.columns)
+    return BatchMeta(
+        partition,
+        tuple(range(written.first, written.first + rows)),
+        tuple(request.keys) if request.keys else (None,) * rows,
+        decode_tags(request.tags, rows),
+        (False,) * rows,
+        field_keys(request.columns),
+        groups,
+        (written.version,) * rows,
+        _queue=client.connection.origin,
+    )
+
+
+async def _write_deferring_acks(
+    client: ClientContext, request: WriteRequest, consumes: BatchMeta | None
+) -> wire.Written:
+    """Write, and hold back the automatic ack of streamed rows that the put may touch."""
+    writer = client.writer
+    request.consumes = None if consumes is None else client.lease_ref(consumes)
+    with (
+        writer.deferring_acks(request.partition, request.keys) if request.keys else nullcontext(),
+        writer.deferring_acks(consumes.partition, consumes.ids) if consumes else nullcontext(),
+    ):
+        return await writer.write(request)
+
+
+class Group:
+    """The rollouts of one prompt, put inside an `async with` block. Get one from `Queue.group`.
+
+    Entering waits for room, and for admission under `groups_per_version`. A clean exit completes
+    the group and acks the prompt that it consumes, in one step. An exception, a cancellation or the
+    producer's death drops it, and gives the prompt back.
+    """
+
+    version: int
+    """The partition's version when the group was admitted: the policy to roll out with."""
+
+    def __init__(
+        self,
+        client: ClientContext,
+        partition: str,
+        key: wire.GroupKey,
+        consumes: BatchMeta | None,
+        timeout: float | None,
+    ) -> None:
+        self.partition = partition
+        self.key = key
+        self._client = client
+        self._consumes = consumes
+        self._timeout = timeout
+        self._admitted: wire.GroupAdmitted | None = None
+        self._deferred_acks = ExitStack()
+        self._puts: set[asyncio.Event] = set()
+
+    def __repr__(self) -> str:
+        return f"<Group {self.key!r} in partition {self.partition!r}>"
+
+    async def __aenter__(self) -> Self:
+        if self._admitted:
+            raise ConfigError(f"{self!r} is already entered: call tq.group again for another")
+        client, connection, prompt = self._client, self._client.connection, self._consumes
+        lease_ref = None if prompt is None else client.lease_ref(prompt)
+        with ExitStack() as stack:
+            if prompt is not None:
+                stack.enter_context(client.writer.deferring_acks(prompt.partition, prompt.ids))
+            admitted = await connection.request(
+                self._timeout, wire.OpenGroup, self.partition, self.key, lease_ref, self._timeout
+            )
+            self._deferred_acks = stack.pop_all()
+        self._admitted, self.version = admitted, admitted.version
+        return self
+
+    async def put(
+        self,
+        data: Data | None = None,
+        *,
+        keys: Sequence[str] | None = None,
+        tags: Tags | None = None,
+        version: int | None = None,
+    ) -> BatchMeta:
+        """Add rows, at the group's `version` unless told otherwise. It never waits for room."""
+        if self._admitted is None:
+            raise ConfigError(f"{self!r} takes rows only inside its `with` block")
+        self._puts.add(finished := asyncio.Event())
+        try:
+            return await put(
+                self._client,
+                self.partition,
+                data,
+                keys=keys,
+                tags=tags,
+                version=self.version if version is None else version,
+                grouping=self._admitted.group,
+                key=self.key,
+            )
+        finally:
+            self._puts.remove(finished)
+            finished.set()
+
+    async def __aexit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        complete = False
+        try:
+            while kind is None and self._puts:
+                await next(iter(self._puts)).wait()
+            complete = kind is None
+        finally:
+            await self._exit(complete)
+
+    async def _exit(self, complete: bool) -> None:
+        admitted, self._admitted = self._admitted, None
+        assert admitted is not None
+        connection = self._client.connection
+        with self._deferred_acks, suppress(*() if complete else (Error,)):
+            await shielded(connection.request(None, wire.CloseGroup, admitted.id, complete))

@@ -9,9 +9,9 @@ from typing import IO, Annotated, Any, Final
 from msgspec import Meta, Struct, field
 from xxhash import xxh3_64, xxh3_64_intdigest
 
+from tqasync._formats.common import check_format, sync_path
 from tqasync._formats.encoding import Decoder, encode
-from tqasync._formats.journal import sync_folder
-from tqasync.errors import ConfigError, DataLost, NotFound
+from tqasync.errors import DataLost, NotFound
 
 FORMAT: Final = 1
 NAME: Final = "queue.tqasync"
@@ -80,7 +80,7 @@ class CheckpointWriter:
             os.fsync(self._file.fileno())
             self._file.close()
             os.replace(self._partial_path, target)
-            sync_folder(self._folder)
+            sync_path(self._folder)
         else:
             self._file.close()
             self._fs.mv(self._partial_path, target)
@@ -114,10 +114,7 @@ class CheckpointReader:
         magic, version = _HEADER.unpack(self._read(_HEADER.size))
         if magic != _MAGIC or not version:
             raise DataLost(f"{NAME} is damaged: it does not begin as a checkpoint does")
-        if version > FORMAT:
-            raise ConfigError(
-                f"it has format {version}, and this release reads up to {FORMAT}: upgrade tqasync"
-            )
+        check_format("it", version, FORMAT)
         encoded_index, state = self.next(), self.next()
         try:
             index = Decoder[CheckpointIndex](CheckpointIndex).decode(encoded_index)

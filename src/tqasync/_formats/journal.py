@@ -3,7 +3,6 @@
 All three are opaque bytes here. Opening only reads, so a file that is refused stays as it was.
 """
 
-import os
 import sqlite3
 import struct
 import threading
@@ -16,6 +15,7 @@ from typing import Final, NamedTuple
 
 from xxhash import xxh3_64_digest
 
+from tqasync._formats.common import check_format, sync_path
 from tqasync.errors import ConfigError, DataLost, Error, Full
 
 FORMAT: Final = 1
@@ -95,7 +95,7 @@ class Journal:
             _remove(self.path)
             self._write_draft(identity, [base])
             self._draft_path.replace(self.path)
-            sync_folder(self.path.parent)
+            sync_path(self.path.parent)
         self._last = 1
 
     def set_identity(self, identity: bytes) -> None:
@@ -181,7 +181,7 @@ class Journal:
         try:
             self._draft_path.replace(self.path)
             self._last = last
-            sync_folder(self.path.parent)
+            sync_path(self.path.parent)
         finally:
             self._thread.submit(old.close)  # which is what frees its blocks, and takes long
 
@@ -209,11 +209,7 @@ class Journal:
         magic, version, application = _HEADER.unpack(header)
         if (magic, application) != (b"SQLite format 3\0", _APPLICATION) or not version:
             raise self.damaged("it does not begin as a journal does")
-        if version > FORMAT:
-            raise ConfigError(
-                f"the journal {self.path} has format {version}, and this release reads up to "
-                f"{FORMAT}: upgrade tqasync"
-            )
+        check_format(f"the journal {self.path}", version, FORMAT)
 
     @contextmanager
     def _translate_errors(self) -> Iterator[None]:
@@ -284,10 +280,4 @@ def _insert(db: sqlite3.Connection, number: int, kind: int, data: bytes) -> None
     )
 
 
-def sync_folder(path: str | Path) -> None:
-    """Make the names in a folder outlast a power cut."""
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+sync_folder = sync_path

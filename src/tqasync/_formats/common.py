@@ -1,0 +1,22 @@
+"""What all stored files need: to be synced to disk, and to be refused if they are too new."""
+
+import os
+from pathlib import Path
+
+from tqasync.errors import ConfigError
+
+
+def sync_path(path: str | Path) -> None:
+    """Make a file's contents, or the names in a folder, outlast a power cut."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def check_format(what: str, version: int, newest: int) -> None:
+    if version > newest:
+        raise ConfigError(
+            f"{what} has format {version}, and this release reads up to {newest}: upgrade tqasync"
+        )

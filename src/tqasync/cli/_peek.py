@@ -8,12 +8,11 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Argument, Option
 
 import tqasync
-from tqasync._formatting import abbreviate
+from tqasync._formatting import abbreviate, show_count
 from tqasync._schema import dotted, field_name
 from tqasync._settings import Settings
 from tqasync.cli._options import AddressOption
 from tqasync.errors import Error, NotFound
-from tqasync.status._formatting import show_count
 
 if TYPE_CHECKING:
     from rich.console import RenderableType

@@ -1,27 +1,5 @@
-"""Formats rates, durations, counts and names for people to read."""
+"""Moved to `tqasync._formatting`."""
 
+from tqasync._formatting import printable, show_duration, show_rate
 
-def show_window(seconds: float) -> str:
-    return "the last minute" if seconds >= 59.5 else f"the last {max(seconds, 1):.0f} s"
-
-
-def show_rate(rate: float) -> str:
-    if rate >= 100 or not rate:
-        return f"{rate:,.0f}"
-    return f"{rate:.1f}" if rate >= 1 else f"{rate:.2f}"
-
-
-def show_duration(seconds: float) -> str:
-    for suffix, size in (("d", 86400), ("h", 3600), ("min", 60)):
-        if seconds >= 2 * size:
-            return f"{seconds / size:.0f} {suffix}"
-    return f"{seconds:.0f} s"
-
-
-def show_count(count: int, noun: str) -> str:
-    return f"{count:,} {noun}" + ("" if count == 1 else "s")
-
-
-def printable(text: str) -> str:
-    """Escape the control characters that a terminal would obey."""
-    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
+__all__ = ["printable", "show_duration", "show_rate"]

@@ -3,8 +3,7 @@
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from tqasync.status._cardinality import merge_passes
-from tqasync.status._snapshot import StatusData
+from tqasync.status._snapshot import StatusData, merge_passes
 
 if TYPE_CHECKING:
     from rich.console import RenderableType

@@ -13,11 +13,15 @@ from rich.table import Column, Table
 from rich.terminal_theme import TerminalTheme
 from rich.text import Text
 
-from tqasync._formatting import abbreviate
+from tqasync._formatting import abbreviate, printable, show_count, show_duration, show_rate
 from tqasync._sizes import show_size
-from tqasync.status._cardinality import top_partitions
-from tqasync.status._formatting import printable, show_count, show_duration, show_rate
-from tqasync.status._snapshot import Finding, PartitionStatus, StatusData, TaskStatus
+from tqasync.status._snapshot import (
+    Finding,
+    PartitionStatus,
+    StatusData,
+    TaskStatus,
+    top_partitions,
+)
 
 _SPARKS = "▁▂▃▄▅▆"  # taller ones would touch the line above
 _STEPS_SHOWN = 5

@@ -24,11 +24,11 @@ from tqasync._controller.scheduling import explain
 from tqasync._controller.scheduling.members import Cohort, Member, show_rank_id
 from tqasync._controller.scheduling.scheduler import TaskScheduler
 from tqasync._controller.state.ledger import Ledger
+from tqasync._formatting import show_window
 from tqasync._schema import Declaration, dotted, show_field
 from tqasync._sizes import show_size
 from tqasync._wire import RankId
 from tqasync.status import Finding, PartitionStatus, TaskStatus
-from tqasync.status._formatting import show_window
 from tqasync.status._snapshot import Kind
 
 _CANDIDATES = 16  # partitions among which to look for the one that was meant

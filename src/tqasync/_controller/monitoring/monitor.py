@@ -27,7 +27,7 @@ from tqasync._controller.writes.groups import GroupHandler
 from tqasync._limits import Limits
 from tqasync.errors import Error
 from tqasync.status import Finding, PartitionStatus, Status, UnitStatus
-from tqasync.status._cardinality import counters_of, merge_partitions, top_partitions
+from tqasync.status._snapshot import counters_of, merge_partitions, top_partitions
 
 logger = logging.getLogger("tqasync.controller.monitor.monitor")
 

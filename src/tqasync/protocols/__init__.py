@@ -1,6 +1,24 @@
 """The two contracts that plugins implement: `Storage` and `Sampler`, and their abilities."""
 
-from tqasync.protocols._sampler import Ids, Request, Rows, Sampler, SamplerFactory, Selection
+from tqasync.protocols._sampler import (
+    Ids,
+    Locality,
+    PlaceOrder,
+    Request,
+    Rows,
+    Sampler,
+    SamplerFactory,
+    Selection,
+    SupportsCheckTags,
+    SupportsExplainWait,
+    SupportsFeedWindow,
+    SupportsLocality,
+    SupportsNeedsTags,
+    SupportsRewind,
+    SupportsShed,
+    SupportsStateDict,
+    SupportsWholeGroups,
+)
 from tqasync.protocols._storage import (
     Read,
     Site,
@@ -20,6 +38,8 @@ from tqasync.protocols._storage import (
 
 __all__ = [
     "Ids",
+    "Locality",
+    "PlaceOrder",
     "Read",
     "Request",
     "Rows",
@@ -30,13 +50,22 @@ __all__ = [
     "Span",
     "Storage",
     "StorageFactory",
+    "SupportsCheckTags",
     "SupportsChecks",
+    "SupportsExplainWait",
+    "SupportsFeedWindow",
     "SupportsGetNow",
     "SupportsLocalUnits",
+    "SupportsLocality",
+    "SupportsNeedsTags",
     "SupportsPutNow",
     "SupportsPutUndo",
+    "SupportsRewind",
     "SupportsSharedBlobs",
+    "SupportsShed",
+    "SupportsStateDict",
     "SupportsUnitRefresh",
     "SupportsViews",
+    "SupportsWholeGroups",
     "View",
 ]

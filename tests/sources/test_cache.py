@@ -17,6 +17,7 @@ import pytest
 import tqasync
 from tests.sources.reading import chunks, column, numbered, write_jsonl, write_megatron
 from tqasync.sources import _blend_order as blend_order
+from tqasync.sources import _cache as cache
 from tqasync.sources import jsonl, megatron, parquet
 from tqasync.sources._formats.jsonl import JsonlIndex
 
@@ -95,9 +96,44 @@ def test_a_killed_builder_is_replaced_and_leaves_nothing(path, index_cache):
     assert list(index_cache.glob("v1/*.partial")) == []
 
 
-def test_a_file_system_without_locks_still_holds_indexes(path, monkeypatch):
+def test_a_builder_waits_for_the_flock_of_an_earlier_release_and_says_so(
+    path, index_cache, monkeypatch, builds
+):
+    column(path)
+    (lock,) = index_cache.glob("v1/*.lock")
+    shutil.rmtree(lock.with_suffix(""))
+    builds()
+    warnings = []
+
+    def release(message, entry):
+        warnings.append((message % entry, builds()))
+        fcntl.flock(held, fcntl.LOCK_UN)
+
+    monkeypatch.setattr(cache, "_WARN_AFTER", 0.05)
+    monkeypatch.setattr(cache.logger, "warning", release)
+    with lock.open() as held:
+        fcntl.flock(held, fcntl.LOCK_EX)
+        assert (column(path), builds()) == ([0, 1, 2], 1)
+    waiting = f"still waiting for the process that builds the index {lock.with_suffix('')}"
+    assert warnings == [(waiting, 0)]
+
+
+def test_a_builder_holds_the_flock_that_an_earlier_release_asks_for(tmp_path):
+    def build(folder):
+        (lock,) = folder.parent.glob("*.lock")
+        with lock.open() as other, pytest.raises(BlockingIOError):
+            fcntl.flock(other, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        return lock.name
+
+    entry = cache.IndexCache(tmp_path).entry("kind", [], build)
+    with entry.folder.with_name(entry.metadata).open() as other:
+        fcntl.flock(other, fcntl.LOCK_EX | fcntl.LOCK_NB)
+
+
+@pytest.mark.parametrize("code", [errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP])
+def test_a_file_system_without_locks_still_holds_indexes(path, monkeypatch, code):
     def unsupported(*_):
-        raise OSError(errno.ENOSYS, "Function not implemented")
+        raise OSError(code, os.strerror(code))
 
     monkeypatch.setattr(fcntl, "flock", unsupported)
     assert column(path) == [0, 1, 2]

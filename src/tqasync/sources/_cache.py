@@ -6,21 +6,22 @@ others build once each, and no rank ever waits for one that does not come.
 """
 
 import errno
-import fcntl
 import json
 import logging
 import os
 import shutil
 import socket
-import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 from uuid import uuid4
 
+from filelock import lock_descriptor, unlock_descriptor
 from xxhash import xxh3_128_hexdigest
 
+from tqasync._formats.common import sync_path
 from tqasync.errors import ConfigError
 
 logger = logging.getLogger("tqasync.sources.cache")
@@ -29,7 +30,7 @@ Folder: TypeAlias = str | os.PathLike[str] | None
 
 FORMAT = 1
 _MANIFEST = "manifest.json"
-_WARN_AFTER = 30.0
+_WARN_AFTER, _POLL = 30.0, 0.01  # seconds
 
 
 class CacheEntry(NamedTuple):
@@ -79,7 +80,11 @@ def _load(path: Path) -> CacheEntry | None:
 
 @contextmanager
 def _build_lock(path: Path) -> Iterator[Path]:
-    """Wait for any other builder of this entry, and yield a scratch path to build it in."""
+    """Wait for any other builder of this entry, and yield a scratch path to build it in.
+
+    `FileLock` is avoided: from Python 3.12 on it adds an audit hook, which slows every `id` and
+    `deepcopy` of the user's process for good.
+    """
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         lock = os.open(f"{path}.lock", os.O_RDWR | os.O_CREAT, 0o666)
@@ -96,7 +101,7 @@ def _build_lock(path: Path) -> Iterator[Path]:
         yield Path(f"{path}.{socket.gethostname() if locked else uuid4().hex}.partial")
     finally:
         if locked:  # closing is not enough while a forked child has the descriptor
-            fcntl.flock(lock, fcntl.LOCK_UN)
+            unlock_descriptor(lock)
         os.close(lock)
 
 
@@ -106,21 +111,16 @@ def _acquire(lock: int, path: Path) -> bool:
     Without locks several processes may build, and the first one wins.
     """
     try:
-        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        message = "still waiting for the process that builds the index %s"
-        warning = threading.Timer(_WARN_AFTER, logger.warning, (message, path))
-        warning.daemon = True
-        warning.start()
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX)
-        finally:
-            warning.cancel()
+        for _ in range(int(_WARN_AFTER / _POLL)):
+            if lock_descriptor(lock, blocking=False):
+                return True
+            time.sleep(_POLL)
+        logger.warning("still waiting for the process that builds the index %s", path)
+        return lock_descriptor(lock)
     except OSError as error:
         if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
             raise
         return False
-    return True
 
 
 def _build(path: Path, scratch: Path, build: Callable[[Path], Any]) -> CacheEntry:
@@ -130,7 +130,9 @@ def _build(path: Path, scratch: Path, build: Callable[[Path], Any]) -> CacheEntr
     scratch.mkdir()
     try:
         metadata = build(scratch)
-        files = {file.name: _fsync(file) for file in scratch.iterdir()}
+        files = {file.name: file.stat().st_size for file in scratch.iterdir()}
+        for name in files:  # so that no crash leaves a file with its size but other contents
+            sync_path(scratch / name)
         manifest = json.dumps({"files": files, "facts": metadata})
         (scratch / _MANIFEST).write_text(manifest)
         if path.exists() and not _load(path):
@@ -143,10 +145,3 @@ def _build(path: Path, scratch: Path, build: Callable[[Path], Any]) -> CacheEntr
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
     return CacheEntry(path, json.loads(manifest)["facts"])
-
-
-def _fsync(path: Path) -> int:
-    """Sync a file and return its size, so that no crash leaves that size with other contents."""
-    with path.open("rb") as file:
-        os.fsync(file.fileno())
-    return path.stat().st_size

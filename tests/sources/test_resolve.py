@@ -9,6 +9,7 @@ from contextlib import aclosing
 import numpy as np
 import pytest
 import torch
+from tensordict import TensorDict
 
 import tqasync
 from tests.sources.reading import column, numbered, plain, read_pass, stored, write_jsonl
@@ -46,6 +47,16 @@ async def test_a_list_decides_its_fields_by_all_its_rows(tq):
     rows = [{"x": 1, "xs": [], "maybe": 1}] * 1100 + [{"xs": [2], "maybe": None, "x": 0.5}]
     batch = await stored(tq, rows, size=600)
     assert [plain(batch[-2:][name]) for name in rows[0]] == [[1, 0.5], [[], [2]], [1, None]]
+
+
+async def test_a_tensordict_is_refused_by_its_keys_and_not_by_its_rows(tq):
+    batch = TensorDict({"a": torch.zeros(100), "b": torch.ones(100)}, [100])
+    with pytest.raises(tqasync.ConfigError) as refusal:
+        async with tq.feed("p", batch):
+            pass
+    assert str(refusal.value) == (
+        "a TensorDict is not a source: pass one of its values ('a', 'b'), or `put` its columns"
+    )
 
 
 def test_a_map_style_dataset_is_indexed():

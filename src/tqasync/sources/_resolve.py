@@ -5,6 +5,7 @@ import sys
 from collections.abc import AsyncIterable, Iterable, Mapping
 from typing import Any
 
+from tqasync._formatting import abbreviate
 from tqasync.errors import ConfigError
 from tqasync.sources._base import IndexedSource, SequentialSource
 from tqasync.sources._files import File, Locations, find, matches, name_of, urls_of
@@ -36,7 +37,8 @@ def as_source(source: Any) -> IndexedSource | SequentialSource:
     if _is_a(source, "torch.utils.data", "IterableDataset"):
         return IterableSource(source)
     if isinstance(source, Mapping):
-        advice = f"pass one of its values ({', '.join(map(repr, source))}), or `put` its columns"
+        keys = list(map(repr, source.keys()))  # iterating over a TensorDict gives its rows
+        advice = f"pass one of its values ({abbreviate(keys, len(keys))}), or `put` its columns"
     elif _is_a(source, "pandas", "DataFrame") or _is_a(source, "pyarrow", "Table"):
         advice = "write it to a Parquet file, or pass its rows as a list of dicts"
     elif (

@@ -18,7 +18,6 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 from uuid import uuid4
 
-from filelock import lock_descriptor, unlock_descriptor
 from xxhash import xxh3_128_hexdigest
 
 from tqasync._formats.common import sync_path
@@ -85,6 +84,8 @@ def _build_lock(path: Path) -> Iterator[Path]:
     `FileLock` is avoided: from Python 3.12 on it adds an audit hook, which slows every `id` and
     `deepcopy` of the user's process for good.
     """
+    import filelock  # which takes a while, and only a builder needs
+
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         lock = os.open(f"{path}.lock", os.O_RDWR | os.O_CREAT, 0o666)
@@ -101,7 +102,7 @@ def _build_lock(path: Path) -> Iterator[Path]:
         yield Path(f"{path}.{socket.gethostname() if locked else uuid4().hex}.partial")
     finally:
         if locked:  # closing is not enough while a forked child has the descriptor
-            unlock_descriptor(lock)
+            filelock.unlock_descriptor(lock)
         os.close(lock)
 
 
@@ -110,6 +111,8 @@ def _acquire(lock: int, path: Path) -> bool:
 
     Without locks several processes may build, and the first one wins.
     """
+    from filelock import lock_descriptor
+
     try:
         for _ in range(int(_WARN_AFTER / _POLL)):
             if lock_descriptor(lock, blocking=False):

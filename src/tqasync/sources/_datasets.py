@@ -3,10 +3,11 @@
 from collections.abc import AsyncGenerator, Generator
 from typing import Any
 
+from tqasync._async.threads import iterate_in_thread
+from tqasync._ray_compat import copy_dataset
 from tqasync.sources import _arrow as arrow
 from tqasync.sources._base import Chunk, IndexedSource, Indices, SequentialSource
 from tqasync.sources._records import SHUFFLE_ROWS, SequenceSource
-from tqasync.sources._thread_iter import iterate_in_thread
 
 
 def hugging_face(dataset: Any) -> IndexedSource:
@@ -56,7 +57,7 @@ class RayData(SequentialSource):
 
     def _chunks(self, size: int) -> Generator[Chunk, None, None]:
         # A copy, so that the order is kept without a change to the user's own settings.
-        dataset = self._dataset.copy(self._dataset, _deep_copy=True)
+        dataset = copy_dataset(self._dataset)
         dataset.context.execution_options.preserve_order = True
         shuffle = {}
         if self._seed is not None:

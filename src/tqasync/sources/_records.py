@@ -17,11 +17,11 @@ from typing import Any
 
 import numpy as np
 
+from tqasync._async.threads import iterate_in_thread
 from tqasync._schema import Field
 from tqasync.errors import SchemaError
 from tqasync.sources._base import Chunk, IndexedSource, Indices, SequentialSource
 from tqasync.sources._fields import column_of, infer_field, join_fields
-from tqasync.sources._thread_iter import iterate_in_thread
 
 _SCAN_ROWS = 1024
 

@@ -1,4 +1,4 @@
-"""Answers `find` and `get`, which look rows up and change nothing."""
+"""Answers the requests that look up a schema or rows, and change nothing durable."""
 
 from collections.abc import Iterable
 
@@ -6,14 +6,22 @@ import numpy as np
 from msgspec import msgpack
 
 from tqasync import _wire as wire
+from tqasync._controller.sessions import Session
+from tqasync._controller.state.ledger import Ledger
 from tqasync._controller.state.partition import Partition
 from tqasync._controller.state.table import Slots
 from tqasync._formatting import abbreviate, show_rows
-from tqasync._schema import show_field
+from tqasync._schema import Schema, show_field
 from tqasync.errors import NotFound
 
 
-def find(partition: Partition | None, request: wire.Find) -> wire.Found:
+def describe(ledger: Ledger, session: Session, request: wire.Describe) -> wire.Described:
+    partition = ledger.partitions.get(request.partition)
+    return wire.Described(request.id, partition.schema if partition else Schema())
+
+
+def find(ledger: Ledger, session: Session, request: wire.Find) -> wire.Found:
+    partition = ledger.partitions.get(request.partition)
     known = partition.ids_by_key if partition else {}
     if missing := [key for key in request.keys or () if key not in known]:
         raise NotFound(
@@ -48,8 +56,11 @@ def find(partition: Partition | None, request: wire.Find) -> wire.Found:
     return wire.Found(request.id, partition.row_metadata(slots[: request.limit]), fields)
 
 
-def locate(partition: Partition, request: wire.Locate) -> tuple[tuple[str, ...], wire.Cells]:
-    """The fields that a `get` reads, and their cells in the requested rows."""
+def locate(ledger: Ledger, session: Session, request: wire.Locate) -> wire.Located:
+    """Find the cells of rows, and pin their blobs until the client releases the request."""
+    partition = ledger.partitions.get(request.partition)
+    if partition is None:
+        raise NotFound(f"partition {request.partition!r} was deleted, with its rows")
     table, ids = partition.table, wire.unpack_ids(request.ids)
     slots, found = table.search(ids)
     if gone := ids[~found].tolist():
@@ -62,7 +73,16 @@ def locate(partition: Partition, request: wire.Locate) -> tuple[tuple[str, ...],
         fields = _common_fields(partition, slots)
     else:
         fields = _present_fields(partition, slots, request.fields)
-    return fields, table.cells_at(slots, fields)
+    cells = table.cells_at(slots, fields)
+
+    def unpin() -> None:
+        partition.readers -= 1
+        ledger.blobs.unpin(cells)
+
+    partition.readers += 1
+    ledger.blobs.pin(cells)
+    session.holds[request.id] = unpin
+    return wire.Located(request.id, partition.layout(fields, cells))
 
 
 def _common_fields(partition: Partition, slots: Slots) -> tuple[str, ...]:

@@ -12,14 +12,15 @@ from msgspec import msgpack
 
 from tqasync import _wire as wire
 from tqasync._controller.dispatch import Dispatcher
-from tqasync._controller.persistence import capture
+from tqasync._controller.persistence import capture, restore
 from tqasync._controller.persistence.capture import BlobsCopy
 from tqasync._controller.persistence.snapshot import Snapshot
-from tqasync._controller.sessions import Session
+from tqasync._controller.sessions import Session, Sessions
 from tqasync._controller.state import facts
 from tqasync._controller.state.ledger import Ledger
+from tqasync._controller.state.task import MemberRecord
 from tqasync._controller.timers import TimerQueue
-from tqasync._controller.validation import RequestValidator
+from tqasync._controller.validation import clients
 from tqasync._limits import Limits
 from tqasync.errors import Error
 from tqasync.protocols import SamplerFactory
@@ -55,14 +56,12 @@ class StateMachine:
         self._capacity = capacity
         self._grace = grace
         self._warn_after = warn_after
-        self._sessions: dict[str, Session] = {}
+        self._sessions = Sessions()
         self._dispatcher = Dispatcher(
-            self.ledger, self.clock, self._sessions, find_sampler, capacity, self._end_session
+            self.ledger, self.clock, self._sessions, find_sampler, capacity
         )
-        self._validator = RequestValidator(self.ledger, self._dispatcher.schedulers)
         self.monitor = self._dispatcher.monitor
         self._outbox: list[tuple[str, wire.Message]] = []
-        self._departed: list[str] = []
 
     def tick(self, now: float) -> None:
         """Set the current time."""
@@ -86,29 +85,41 @@ class StateMachine:
             self._sessions[id] = self._session(id, process)
 
     def _session(self, id: str, process: str) -> Session:
-        return Session(
-            id, process, self.clock, self._warn_after, self._outbox, self.monitor.slow_stage
-        )
+        explainers = self.monitor.slow_stage, self._dispatcher.sequencer.describe
+        return Session(id, process, self.clock, self._warn_after, self._outbox, *explainers)
 
     def disconnect(self, id: str, grace: float | None = None) -> None:
         """Note a lost socket. The session ends unless its client returns within the grace."""
         if (session := self._sessions.get(id)) and not session.expiry:
-            expire = partial(self._end_session, session, "died or lost its connection")
+            expire = partial(self._dispatcher.end_session, session, "died or lost its connection")
             when = self.clock.now + (self._grace if grace is None else grace)
             session.expiry = self.clock.at(when, expire)
 
     def end_all_sessions(self) -> None:
         for session in list(self._sessions.values()):
-            self._end_session(session, "lost its controller")
+            self._dispatcher.end_session(session, "lost its controller")
 
     def snapshot(self) -> Snapshot:
         """A snapshot, to be encoded at once. Call this right after `run_until_idle`."""
         blobs = BlobsCopy(self.ledger.blobs)
-        return capture.save(self.ledger, blobs, self._dispatcher.schedulers.saved_sampler)
+        return capture.save(self.ledger, blobs, self._dispatcher.schedulers)
 
     def recover(self, saved: Snapshot, later: Iterable[facts.Fact]) -> None:
         """Resume where another controller stopped. Its clients count as connected."""
-        self._dispatcher.recover(saved, later, self._session)
+        ledger, dispatcher, sessions = self.ledger, self._dispatcher, self._sessions
+        replay = restore.recover(ledger, dispatcher.schedulers, saved, later)
+        dispatcher.feeds.recover()
+        sessions.update({id: self._session(id, process) for id, process in ledger.sessions.items()})
+
+        def session_of(record: MemberRecord) -> Session:
+            return sessions.get(record.session) or self._session(record.session, record.process)
+
+        partitions = ledger.partitions.values()
+        restore.rebuild_schedulers(ledger, dispatcher.schedulers, replay, partitions, session_of)
+        for partition in partitions:
+            for group in partition.groups.running.values():
+                if owner := group.owner:
+                    dispatcher.groups.hold(sessions[owner.session], partition, group.id, owner)
 
     def restore_messages(self, id: str, sent: Iterable[wire.Message]) -> None:
         """Take over messages of the last controller, which a client may not have received.
@@ -136,21 +147,31 @@ class StateMachine:
         session = self._sessions.get(id)
         if session is None:
             return
-        if self._validator.ignores_replies(session):
-            self._end_session(session, "went on asking, and read no answer")
+        ledger = self.ledger
+        if session.requests_over_backlog > 2 * ledger.limits.max_requests:
+            self._dispatcher.end_session(session, "went on asking, and read no answer")
             return
         if session.stored_replies and self._repeat_answer(session, message):
             return
+        route = self._dispatcher.routes[type(message)]
+        if not isinstance(message, wire.RpcRequest):  # which has no check, and cannot be refused
+            route.handle(session, message)
+            return
         try:
-            if self._validator.accepts(session, message) and (
-                reply := self._dispatcher.answer(session, message)
-            ):
-                session.send(reply)
-                if isinstance(message, wire.LOOKUPS):  # one frame may ask for many large answers
-                    session.backlog += len(msgpack.encode(reply))
+            clients.check_request(ledger.limits, session, message)
+            if route.check:
+                route.check(ledger, message)
+            reply = route.handle(session, message)
         except Error as error:
-            assert isinstance(message, wire.RpcRequest)
+            ledger.discard_write(message)
             session.refuse(message.id, error)
+            return
+        if route.done:
+            session.send(wire.Done(message.id))
+        elif reply:
+            session.send(reply)
+            if isinstance(message, wire.LOOKUPS):  # one frame may ask for many large answers
+                session.backlog += len(msgpack.encode(reply))
 
     def _repeat_answer(self, session: Session, message: wire.ToController) -> bool:
         """Send the stored reply, and return True, if the last controller acted on the request."""
@@ -170,16 +191,10 @@ class StateMachine:
         self._dispatcher.advance()
         while self.clock.fire_one():
             self._dispatcher.advance()
-        ledger = self.ledger
-        garbage, orphan_writers = ledger.blobs.garbage, ledger.orphan_writers
-        effects = Effects(ledger.facts, self._outbox[:], garbage, self._departed, orphan_writers)
-        ledger.facts, ledger.blobs.garbage, self._departed, ledger.orphan_writers = [], [], [], []
+        ledger, blobs, sessions = self.ledger, self.ledger.blobs, self._sessions
+        effects = Effects(
+            ledger.facts, self._outbox[:], blobs.garbage, sessions.departed, ledger.orphan_writers
+        )
+        ledger.facts, blobs.garbage, sessions.departed, ledger.orphan_writers = [], [], [], []
         self._outbox.clear()
         return effects
-
-    def _end_session(self, session: Session, lost: str | None, clean: bool = False) -> None:
-        del self._sessions[session.id]
-        self.clock.cancel(session.expiry)
-        self._dispatcher.end_session(session, lost)
-        self.ledger.apply(facts.SessionClosed(session.id, clean))
-        self._departed.append(session.id)

@@ -1,12 +1,26 @@
 """Tracks clients' sessions and their parked requests."""
 
+from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
+from typing import TypeAlias, TypeVar
 
 from tqasync import _wire as wire
 from tqasync._controller.timers import Timer, TimerQueue
 from tqasync.errors import Disconnected, Error, Timeout
 from tqasync.status import Finding
+
+Key = TypeVar("Key")
+Action: TypeAlias = Callable[[], None]
+Attempt: TypeAlias = Callable[[], wire.Reply | bool | None]
+"""Tries a request, and may raise an `Error`.
+
+It returns the reply, or True if it has dealt with the request itself, or a false value while the
+request must wait.
+"""
+
+_WITHDRAWN = "the call was withdrawn, or its queue was closed"
 
 
 @dataclass(eq=False)
@@ -21,10 +35,13 @@ class Session:
     slow_stage: Callable[[str], Finding | None]
     """Finds what holds a partition up, for the warning or timeout of a parked request."""
 
+    describe_feeds: Callable[[str], str]
+    """Says, for the same purpose, what a partition's feeds wait for. Empty if it has none."""
+
     expiry: Timer | None = None
     """Runs while the client has no socket."""
 
-    holds: dict[int, Callable[[], None]] = field(default_factory=dict)
+    holds: dict[int, Action] = field(default_factory=dict)
     """For each request that is parked or holds something, the function that releases it."""
 
     backlog: int = 0
@@ -45,29 +62,51 @@ class Session:
     def refuse(self, request: int, error: Error) -> None:
         self.send(wire.Failed(request, wire.ErrorInfo.of(error)))
 
+    def catch_up(self, message: wire.CaughtUp) -> None:
+        """Note that the client has sent again all that it will, and knows of any restore."""
+        self.stored_replies, self.has_stale_ids = {}, False
+
     def release_hold(self, request: int) -> None:
         """Withdraw a parked request, or give up what a request holds."""
         if undo := self.holds.pop(request, None):
             undo()
 
 
+class Sessions(dict[str, Session]):
+    """The sessions that have not ended, by id."""
+
+    def __init__(self) -> None:
+        self.departed: list[str] = []
+        """The sessions that have ended since the state machine last returned its effects."""
+
+    def remove(self, session: Session) -> None:
+        del self[session.id]
+        session.clock.cancel(session.expiry)
+        self.departed.append(session.id)
+
+    def is_connected(self, id: str) -> bool:
+        return id in self and self[id].expiry is None
+
+
 class ParkedRequest:
     """A request that has no answer yet. It warns, and times out, with what it is waiting for."""
 
-    __slots__ = (
-        "_cancelled", "_deadline", "_explain", "_timer", "_withdraw", "request", "session", "since",
-    )  # fmt: skip
+    _timer: Timer | None = None
+    withdrawn = _WITHDRAWN
 
     def __init__(
         self,
         session: Session,
         request: int,
         timeout: float | None,
-        explain: Callable[[], str],
-        withdraw: Callable[[], None],
-        cancelled: Callable[[], None] | None = None,
+        explain: Callable[[], str] | None,
+        withdraw: Action,
+        cancelled: Action | None = None,
     ) -> None:
-        """`cancelled` follows `withdraw` if the caller has gone, and not after a timeout."""
+        """Park a request. Without `explain`, it neither warns nor times out.
+
+        `cancelled` follows `withdraw` if the caller has gone, and not after a timeout.
+        """
         self.session = session
         self.request = request
         self.since = session.clock.now
@@ -75,7 +114,8 @@ class ParkedRequest:
         self._explain = explain
         self._withdraw = withdraw
         self._cancelled = cancelled
-        self._arm(session.warn_after)
+        if explain:
+            self._arm(session.warn_after)
         session.holds[request] = self._cancel
 
     @property
@@ -105,13 +145,14 @@ class ParkedRequest:
         self._withdraw()
         if self._cancelled:
             self._cancelled()
-        self.fail(Disconnected("the call was withdrawn, or its queue was closed"))
+        self.fail(Disconnected(self.withdrawn))
 
     def _arm(self, waited: float) -> None:
         when = min(self.since + waited, self._deadline)
         self._timer = self.session.clock.at(when, self._on_timer)
 
     def _on_timer(self) -> None:
+        assert self._explain is not None
         now, reason = self.session.clock.now, self._explain()
         if now >= self._deadline:
             self._withdraw()
@@ -119,3 +160,67 @@ class ParkedRequest:
         else:
             self.session.send(wire.Notice(f"waiting for {now - self.since:.3g} s: {reason}"))
             self._arm(2 * (now - self.since))
+
+
+class WaitQueue(dict[Key, OrderedDict[Attempt, tuple[ParkedRequest, Action | None]]]):
+    """Parked requests, by what they wait for. No key is present without a request.
+
+    Requests with one key wait for the same thing, so they are tried in order until one must wait.
+    A request leaves when it is answered, fails, times out, or is withdrawn by its client.
+    """
+
+    def __init__(
+        self, *, withdrawn: str = _WITHDRAWN, on_leave: Callable[[Key], None] | None = None
+    ) -> None:
+        self._withdrawn = withdrawn
+        self._on_leave = on_leave
+
+    def park(
+        self,
+        key: Key,
+        session: Session,
+        request: wire.RpcRequest,
+        attempt: Attempt,
+        explain: Callable[[], str] | None = None,
+        *,
+        give_up: Action | None = None,
+        cancelled: Action | None = None,
+    ) -> None:
+        """Park a request behind the others with its key. See `ParkedRequest` too.
+
+        `give_up` is called if the request leaves in any other way than by a successful attempt.
+        """
+        timeout, withdraw = getattr(request, "timeout", None), partial(self._remove, key, attempt)
+        parked = ParkedRequest(session, request.id, timeout, explain, withdraw, cancelled)
+        parked.withdrawn = self._withdrawn
+        self.setdefault(key, OrderedDict())[attempt] = parked, give_up
+
+    def advance(self) -> None:
+        """Answer every request that can be answered."""
+        for key in list(self):
+            self.serve(key)
+
+    def serve(self, key: Key) -> None:
+        """Try the requests with this key in order, until one must wait."""
+        while waiters := self.get(key):
+            attempt, (parked, _) = next(iter(waiters.items()))
+            try:
+                if not (reply := attempt()):
+                    return
+            except Error as error:
+                self._remove(key, attempt)
+                parked.fail(error)
+            else:
+                self._remove(key, attempt, succeeded=True)
+                parked.end()
+                if reply is not True:
+                    parked.session.send(reply)
+
+    def _remove(self, key: Key, attempt: Attempt, *, succeeded: bool = False) -> None:
+        _, give_up = self[key].pop(attempt)
+        if not self[key]:
+            del self[key]
+        if self._on_leave:
+            self._on_leave(key)
+        if give_up and not succeeded:
+            give_up()

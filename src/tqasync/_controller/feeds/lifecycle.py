@@ -4,49 +4,36 @@ A feed that fails seals its partition with the error at once. One whose owner ha
 when a consumer runs out of rows, since the ranks of a healthy job stop at different times.
 """
 
-from collections.abc import Mapping
+from dataclasses import dataclass, field
 from functools import partial
 
 from tqasync import _wire as wire
 from tqasync._controller.feeds.seek import FeedSeeker
 from tqasync._controller.feeds.sequencer import BatchSequencer
-from tqasync._controller.scheduling import explain
 from tqasync._controller.scheduling.registry import Schedulers, producer_failed
-from tqasync._controller.sessions import ParkedRequest, Session
+from tqasync._controller.sessions import Session, Sessions, WaitQueue
 from tqasync._controller.state import facts
-from tqasync._controller.state import feeds as feed_facts
-from tqasync._controller.state.feeds import FeedPhase, FeedRecord
+from tqasync._controller.state.feeds import FeedAdopted, FeedEnded, FeedRecord, FeedStarted
 from tqasync._controller.state.ledger import Ledger
 from tqasync._controller.state.partition import Partition
 from tqasync._controller.writes import partitions
-from tqasync._controller.writes.capacity import CapacityLimiter
 from tqasync._schema import Declaration
-from tqasync._sizes import show_size
 from tqasync.errors import ConfigError, NotFound, ProducerFailed, Sealed
 
 
+@dataclass
 class FeedHandler:
     """Handles the requests of feeds' owners, and fails a partition whose feed has stopped."""
 
-    def __init__(
-        self,
-        ledger: Ledger,
-        sessions: Mapping[str, Session],
-        schedulers: Schedulers,
-        limiter: CapacityLimiter,
-        sequencer: BatchSequencer,
-        feed_seeker: FeedSeeker,
-    ) -> None:
-        self._ledger = ledger
-        self._sessions = sessions
-        self._schedulers = schedulers
-        self._limiter = limiter
-        self._sequencer = sequencer
-        self._feed_seeker = feed_seeker
-        self._changed: dict[str, None] = {}
-        self._parked: dict[tuple[Session, int], tuple[ParkedRequest, Partition, str]] = {}
-        self._opened_here: set[str] = set()  # owners of feeds without a key
-        self._inherited: set[str] = set()  # the processes of the last controller's clients
+    _ledger: Ledger
+    _sessions: Sessions
+    _schedulers: Schedulers
+    _sequencer: BatchSequencer
+    _feed_seeker: FeedSeeker
+    _changed: dict[str, None] = field(default_factory=dict)
+    _parked: WaitQueue[tuple[Partition, str]] = field(default_factory=WaitQueue)
+    _opened_here: set[str] = field(default_factory=set)  # owners of feeds without a key
+    _inherited: set[str] = field(default_factory=set)  # processes of the last controller's clients
 
     # Requests
 
@@ -61,54 +48,50 @@ class FeedHandler:
         if request.tasks:
             self._ledger.apply(partitions.declare(partition, Declaration(tasks=request.tasks)))
         if earlier and (earlier.state in ("finished", "failed") or self._is_live(earlier)):
-            if not self._is_connected(earlier.owner):
-                fact = feed_facts.FeedAdopted(partition.name, name, session.id, session.process)
-                self._ledger.apply(fact)
+            if not self._sessions.is_connected(earlier.owner):
+                self._ledger.apply(FeedAdopted(partition.name, name, session.id, session.process))
             return wire.FeedOpened(request.id, name, None)
         if partition.sealed:
             self._ledger.apply(facts.PartitionUnsealed(partition.name))
         at = earlier.position if earlier else wire.FeedOffset(request.run)
         position = wire.FeedOffset(request.run, at.next, at.ahead)
-        self.start(partition, name, session.id, session.process, request.params, position)
+        self._ledger.apply(
+            FeedStarted(partition.name, name, session.id, session.process, request.params, position)
+        )
         if request.key is None:
             self._opened_here = (self._opened_here & self._owners()) | {session.id}
         self._schedulers.expect_feed(partition)
         self._feed_seeker.skip_ahead(partition, unread=True)
         return wire.FeedOpened(request.id, name, self._feeds_of(partition)[name].position)
 
-    def start(
-        self,
-        partition: Partition,
-        name: str,
-        owner: str,
-        process: str,
-        params: wire.FeedParams,
-        position: wire.FeedOffset,
-    ) -> None:
-        fact = feed_facts.FeedStarted(partition.name, name, owner, process, params, position)
-        self._ledger.apply(fact)
-
-    def end(self, request: wire.EndFeed) -> None:
+    def end(self, session: Session, request: wire.EndFeed) -> None:
         feed = self._ledger.feeds.find(request.partition, request.run)
         if feed is None or feed.state != "running":
             return
         partition = self._ledger.partitions[request.partition]
         if request.error is None:
-            self._close(partition, feed, "finished")
+            self._ledger.apply(FeedEnded(partition.name, feed.name, "finished"))
             seal = wire.Seal(0, partition.name, feed.name)
             self._ledger.apply(partitions.seal(partition, seal))
         else:
-            self._close(partition, feed, "failed", request.error)
+            self._ledger.apply(FeedEnded(partition.name, feed.name, "failed", request.error))
             self._fail(partition, request.error)
 
     def wait(self, session: Session, request: wire.WaitFeed) -> None:
-        partition, key = self._ledger.partitions.get(request.partition), (session, request.id)
+        partition = self._ledger.partitions.get(request.partition)
         if partition is None or request.name not in self._feeds_of(partition):
             raise NotFound(f"partition {request.partition!r} was deleted, and its feed with it")
-        why = partial(self.explain, partition)
-        withdraw = partial(self._forget, key)
-        parked = ParkedRequest(session, request.id, request.timeout, why, withdraw)
-        self._parked[key] = parked, partition, request.name
+
+        def attempt() -> wire.Done | None:
+            feed = self._feeds_of(partition).get(request.name)
+            if feed is None or self._ledger.is_deleted(partition):
+                raise NotFound(f"{partition} was deleted, and its feed with it")
+            if feed.state not in ("running", "finished"):
+                raise ProducerFailed(f"the feed of {partition} failed: {feed.reason}")
+            return wire.Done(request.id) if feed.state == "finished" else None
+
+        why = partial(self._sequencer.describe, partition.name)
+        self._parked.park((partition, request.name), session, request, attempt, why)
 
     # Events
 
@@ -141,23 +124,8 @@ class FeedHandler:
             name, _ = self._changed.popitem()
             if partition := self._ledger.partitions.get(name):
                 self._fail_if_abandoned(partition)
-        for key, (parked, partition, name) in list(self._parked.items()):
-            feed = self._feeds_of(partition).get(name)
-            if feed is None or self._ledger.partitions.get(partition.name) is not partition:
-                parked.fail(NotFound(f"{partition} was deleted, and its feed with it"))
-            elif feed.state == "running":
-                continue
-            elif feed.state == "finished":
-                parked.answer(wire.Done(parked.request))
-            else:
-                parked.fail(ProducerFailed(f"the feed of {partition} failed: {feed.reason}"))
-            self._forget(key)
-
-    def explain(self, partition: Partition) -> str:
-        """Say what each running feed of the partition is waiting for."""
-        running = [feed for feed in self._feeds_of(partition).values() if feed.state == "running"]
-        reasons = [self._explain(partition, feed) for feed in running]
-        return "; ".join(reasons) or f"{partition} is not sealed, and no feed is running"
+        if self._parked:
+            self._parked.advance()
 
     # Helpers
 
@@ -169,10 +137,7 @@ class FeedHandler:
         return {feed.owner for feeds in every for feed in feeds.values() if feed.owner}
 
     def _is_live(self, feed: FeedRecord) -> bool:
-        return feed.state == "running" and self._is_connected(feed.owner)
-
-    def _is_connected(self, session: str) -> bool:
-        return session in self._sessions and self._sessions[session].expiry is None
+        return feed.state == "running" and self._sessions.is_connected(feed.owner)
 
     def _spare_name(self, partition: Partition) -> str:
         """The name for a feed without a key: a new one, or that of a restored feed to resume."""
@@ -198,7 +163,7 @@ class FeedHandler:
     def _fail_if_abandoned(self, partition: Partition) -> None:
         """Fail the partition if its feed's owner has left and a consumer has run out of rows."""
         if partition.supply is None:
-            partition.supply = partial(self.explain, partition)
+            partition.supply = partial(self._sequencer.describe, partition.name)
         for feed in self._feeds_of(partition).values():
             if feed.state == "left" and self._is_out_of_rows(partition):
                 self._fail(partition, feed.reason)
@@ -213,37 +178,12 @@ class FeedHandler:
             f"the feed's owner, process {wire.show_process(feed.process)}, {cause} before batch "
             f"{feed.next}: keep it open until its consumers are done, or await feed.wait()"
         )
-        self._close(partition, feed, "left", reason)
-
-    def _close(
-        self, partition: Partition, feed: FeedRecord, state: FeedPhase, why: str = ""
-    ) -> None:
-        self._ledger.apply(feed_facts.FeedEnded(partition.name, feed.name, state, why))
+        self._ledger.apply(FeedEnded(partition.name, feed.name, "left", reason))
 
     def _fail(self, partition: Partition, reason: str) -> None:
         if not partition.sealed:
             self._ledger.apply(facts.PartitionSealed(partition.name, None, reason, True))
             self._schedulers.fail(partition.name, producer_failed(partition))
-
-    def _forget(self, key: tuple[Session, int]) -> None:
-        del self._parked[key]
-
-    def _explain(self, partition: Partition, feed: FeedRecord) -> str:
-        if not feed.owner:
-            return f"the feed of {partition} has no owner, and goes on once `feed` is called again"
-        subject = f"the feed of {partition}, in process {wire.show_process(feed.process)},"
-        nbytes = self._sequencer.waiting_for_room(partition, feed)
-        if nbytes is None:
-            return f"{subject} waits for its source or its transform to give batch {feed.next}"
-        buffer = self._sequencer.buffer_of(partition, feed)
-        if not self._limiter.fits(partition, nbytes):
-            return f"{subject} has {self._limiter.explain(partition, nbytes)}"
-        reasons = [f"{subject} has filled its buffer of {show_size(buffer)}"]
-        for name, scheduler in self._schedulers.declared(partition):
-            membership = scheduler.membership if scheduler else None
-            if reason := explain.describe_holder(partition, name, membership):
-                reasons.append(reason)
-        return "; ".join(reasons)
 
 
 def check_order(what: str, before: wire.FeedParams, after: wire.FeedParams) -> None:

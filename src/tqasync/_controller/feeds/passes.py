@@ -6,40 +6,38 @@
 4. A pass is deleted when all its ranks have left, or when its catalog's last manager has.
 """
 
-from collections.abc import Mapping
+from dataclasses import dataclass, field
 from functools import partial
 
 from tqasync import _wire as wire
-from tqasync._controller.feeds.lifecycle import FeedHandler, check_order
+from tqasync._controller.feeds.lifecycle import check_order
+from tqasync._controller.feeds.sequencer import BatchSequencer
 from tqasync._controller.scheduling.registry import Schedulers, producer_failed
-from tqasync._controller.sessions import ParkedRequest, Session
-from tqasync._controller.state import facts
-from tqasync._controller.state import feeds as feed_facts
+from tqasync._controller.sessions import Session, Sessions, WaitQueue
+from tqasync._controller.state import facts, feeds
 from tqasync._controller.state.feeds import Catalog, DatasetPass
 from tqasync._controller.state.ledger import Ledger
 from tqasync._controller.state.partition import Partition
 from tqasync._controller.validation.values import malformed
+from tqasync._controller.writes.partitions import PartitionHandler
 from tqasync._schema import Declaration
-from tqasync.errors import ConfigError, Disconnected, LeaseLost, NotFound, ProducerFailed
+from tqasync.errors import ConfigError, LeaseLost, ProducerFailed
 
 
+@dataclass
 class PassCoordinator:
     """Handles the requests of dataset managers, and of the ranks that read their datasets."""
 
-    def __init__(
-        self,
-        ledger: Ledger,
-        sessions: Mapping[str, Session],
-        schedulers: Schedulers,
-        feeds: FeedHandler,
-    ) -> None:
-        self._ledger = ledger
-        self._sessions = sessions
-        self._schedulers = schedulers
-        self._feeds = feeds
-        self._watching: dict[Session, wire.WatchAssignments] = {}
-        self._beginning: dict[Session, tuple[ParkedRequest, str]] = {}
-        self._reassigned = False  # whether any manager's assignments may have changed
+    _ledger: Ledger
+    _sessions: Sessions
+    _schedulers: Schedulers
+    _partitions: PartitionHandler
+    _sequencer: BatchSequencer
+    _watching: WaitQueue[Session] = field(
+        default_factory=lambda: WaitQueue(withdrawn="the manager was closed")
+    )
+    _beginning: WaitQueue[Session] = field(default_factory=WaitQueue)
+    _reassigned: bool = False  # whether any manager's assignments may have changed
 
     # Managers
 
@@ -51,7 +49,7 @@ class PassCoordinator:
             theirs = catalogs[id].datasets.get(name, own)
             check_order(f"dataset {name!r} of another manager", theirs.params, own.params)
         self._ledger.apply(
-            feed_facts.ManagerJoined(
+            feeds.ManagerJoined(
                 id, request.key, request.datasets, session.id, session.process, request.caller
             )
         )
@@ -67,37 +65,31 @@ class PassCoordinator:
             catalog.key == request.key
             and catalog.datasets.keys() == request.datasets.keys()
             and request.caller not in catalog.callers
-            and any(map(self._is_connected, catalog.managers))
+            and any(map(self._sessions.is_connected, catalog.managers))
         )
-
-    def _is_connected(self, id: str) -> bool:
-        return id in self._sessions and self._sessions[id].expiry is None
 
     def watch(self, session: Session, request: wire.WatchAssignments) -> None:
         """Park a manager's request until its assignments differ from the runs that it has."""
-
-        def withdraw() -> None:
-            del self._watching[session]
-            session.refuse(request.id, Disconnected("the manager was closed"))
-
         if session in self._watching:
             raise malformed("its manager is waiting for orders already")
-        self._watching[session] = request
-        session.holds[request.id] = withdraw
+        self._watching.park(session, session, request, partial(self._assign, session.id, request))
         self._reassigned = True
 
     def review_assignments(self) -> None:
         self._reassigned = True
 
-    def _assignments(self, manager: str) -> list[wire.FeedAssignment]:
+    def _assign(self, manager: str, request: wire.WatchAssignments) -> wire.Assignments | None:
+        """A manager's assignments, or None while they are the runs that it has."""
         registry = self._ledger.feeds
         subjects = {name: (each.dataset, each.epoch) for name, each in registry.passes.items()}
-        return [
-            wire.FeedAssignment(name, *subjects.get(name, ("", 0)), progress.position)
-            for name, feeds in registry.records.items()
-            for progress in feeds.values()
-            if progress.owner == manager and progress.state == "running"
+        assignments = [
+            wire.FeedAssignment(name, *subjects.get(name, ("", 0)), feed.position)
+            for name, records in registry.records.items()
+            for feed in records.values()
+            if feed.owner == manager and feed.state == "running"
         ]
+        runs = {assignment.position.run for assignment in assignments}
+        return None if runs == request.runs else wire.Assignments(request.id, assignments)
 
     # Ranks
 
@@ -112,10 +104,9 @@ class PassCoordinator:
         passes = registry.passes.items()
         entered = (name for name, record in passes if session.id in record.entered.values())
         name = next(entered, None) or self._enter(session, catalog, request)  # it may ask again
-        explain = partial(self._feeds.explain, self._ledger.partitions[name])
-        withdraw = partial(self._forget, session)
-        parked = ParkedRequest(session, request.id, request.timeout, explain, withdraw)
-        self._beginning[session] = parked, name
+        attempt = partial(self._answer_begin, request.id, name)
+        why = partial(self._sequencer.describe, name)
+        self._beginning.park(session, session, request, attempt, why)
 
     def _enter(self, session: Session, catalog: Catalog, request: wire.BeginPass) -> str:
         """Move a rank from its last pass to its next, and return that pass's partition."""
@@ -129,7 +120,7 @@ class PassCoordinator:
         if previous in registry.passes and rank_id in registry.passes[previous].entered:
             self._leave(previous, rank_id)
         shift = registry.passes[name].epoch - number if request.resumes else None
-        self._ledger.apply(feed_facts.PassEntered(name, number, rank, rank_id, session.id, shift))
+        self._ledger.apply(feeds.PassEntered(name, number, rank, rank_id, session.id, shift))
         return name
 
     def _open(self, name: str, catalog: Catalog, request: wire.BeginPass, number: int) -> None:
@@ -145,17 +136,18 @@ class PassCoordinator:
         partition = self._ledger.ensure(name)
         self._ledger.apply(facts.PartitionDeclared(name, Declaration(tasks=(request.task,))))
         self._ledger.apply(
-            feed_facts.PassOpened(
+            feeds.PassOpened(
                 name, request.catalog, request.dataset, epoch, request.task, shares,
                 request.replicas, feeder,
             )
         )  # fmt: skip
         position = wire.FeedOffset(f"{name}/{partition.schema.revision}")
-        self._feeds.start(partition, "", feeder, catalog.managers[feeder], dataset.params, position)
+        process = catalog.managers[feeder]
+        self._ledger.apply(feeds.FeedStarted(name, "", feeder, process, dataset.params, position))
         self._reassigned = True
 
     def _leave(self, name: str, rank_id: wire.RankId) -> None:
-        self._ledger.apply(feed_facts.PassLeft(name, rank_id))
+        self._ledger.apply(feeds.PassLeft(name, rank_id))
         dataset_pass = self._ledger.feeds.passes[name]
         error = LeaseLost(f"this rank has begun another pass over dataset {dataset_pass.dataset!r}")
         for scheduler in self._schedulers.in_partition(name):
@@ -163,16 +155,11 @@ class PassCoordinator:
             leaving = [member for member in members if member.params.rank_id == rank_id]
             scheduler.membership.evict(leaving, error)
         if len(dataset_pass.left) == dataset_pass.size:
-            self._delete(name, NotFound(f"partition {name!r} was deleted"))
+            self._delete(name)
 
-    def _delete(self, name: str, error: NotFound | ProducerFailed) -> None:
-        self._schedulers.fail(name, error)
-        self._schedulers.forget(name)
-        self._ledger.apply(facts.PartitionDeleted(name))
+    def _delete(self, name: str, error: ProducerFailed | None = None) -> None:
+        self._partitions.remove(name, error)
         self._reassigned = True
-
-    def _forget(self, session: Session) -> None:
-        del self._beginning[session]
 
     # Events
 
@@ -183,7 +170,7 @@ class PassCoordinator:
                 self._leave(name, rank_id)
         for id, catalog in list(registry.catalogs.items()):
             if session.id in catalog.managers:
-                self._ledger.apply(feed_facts.ManagerLeft(id, session.id))
+                self._ledger.apply(feeds.ManagerLeft(id, session.id))
         for name, dataset_pass in list(registry.passes.items()):
             if dataset_pass.catalog not in registry.catalogs:
                 self._delete(name, _closed(dataset_pass.dataset))
@@ -192,38 +179,30 @@ class PassCoordinator:
         for name, dataset_pass in self._ledger.feeds.passes.items():
             if dataset_pass.left:
                 self._ack_for_departed(self._ledger.partitions[name], dataset_pass)
-        for session, (parked, name) in list(self._beginning.items()):
-            if self._answer(parked, name):
-                self._forget(session)
-        reassigned, self._reassigned = self._reassigned, False
-        for session, request in list(self._watching.items()) if reassigned else ():
-            assignments = self._assignments(session.id)
-            if request.runs != {assignment.position.run for assignment in assignments}:
-                del self._watching[session], session.holds[request.id]
-                session.send(wire.Assignments(request.id, assignments))
+        if self._beginning:
+            self._beginning.advance()
+        if self._reassigned:
+            self._reassigned = False
+            self._watching.advance()
 
-    def _answer(self, parked: ParkedRequest, name: str) -> bool:
-        """Answer a request to begin a pass, if that is possible yet. Returns whether it was."""
+    def _answer_begin(self, request: int, name: str) -> wire.PassBegun | None:
+        """The reply to a request to begin a pass, or None until the fields are known."""
         dataset_pass = self._ledger.feeds.passes.get(name)
         partition = self._ledger.partitions.get(name)
         if dataset_pass is None or partition is None:
-            parked.fail(ProducerFailed(f"partition {name!r} was deleted before its first batch"))
-        elif partition.error is not None:
-            parked.fail(producer_failed(partition))
-        elif partition.schema.fields or partition.sealed:
-            fields = tuple(partition.schema.fields)
-            parked.answer(wire.PassBegun(parked.request, name, dataset_pass.epoch, fields))
-        else:
-            return False
-        return True
+            raise ProducerFailed(f"partition {name!r} was deleted before its first batch")
+        if partition.error is not None:
+            raise producer_failed(partition)
+        if not (partition.schema.fields or partition.sealed):
+            return None
+        return wire.PassBegun(request, name, dataset_pass.epoch, tuple(partition.schema.fields))
 
     def _ack_for_departed(self, partition: Partition, dataset_pass: DatasetPass) -> None:
         """Ack for the ranks that have left, so that the rest neither wait nor fill the memory."""
         for task in partition.tasks.values():
             for step in list(task.steps.values()):
                 if len(step.acked | dataset_pass.left) == dataset_pass.size:
-                    self._ledger.apply(facts.RowsFinished(task.key, step.id))
-                    self._ledger.apply(facts.StepRetired(task.key, step.id))
+                    self._ledger.finish_step(task.key, step.id)
 
 
 def _partition_name(request: wire.BeginPass, split: bool, number: int) -> str:

@@ -3,26 +3,24 @@
 That discards the partition's rows, so it is done only for its one declared task.
 """
 
-from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 
 from tqasync import _wire as wire
-from tqasync._controller.sessions import Session
+from tqasync._controller.feed_interface import is_of_other_feed, ordered_feed
+from tqasync._controller.sessions import Action, Sessions
 from tqasync._controller.state import facts, feeds
-from tqasync._controller.state.feed_offsets import is_of_other_feed, ordered_feed
 from tqasync._controller.state.ledger import Ledger
 from tqasync._controller.state.partition import Partition
 from tqasync._controller.state.task import Task
 
 
+@dataclass
 class FeedSeeker:
     """Restarts a partition's feed at the batch that a saved position names."""
 
-    def __init__(
-        self, ledger: Ledger, sessions: Mapping[str, Session], reassign: Callable[[], None]
-    ) -> None:
-        self._ledger = ledger
-        self._sessions = sessions
-        self._reassign = reassign
+    _ledger: Ledger
+    _sessions: Sessions
+    _reassign: Action
 
     def is_possible(self, partition: Partition, task: Task, *, unread: bool = False) -> bool:
         """Whether the feed can be repositioned. With `unread`, its source is still untouched."""
@@ -31,7 +29,7 @@ class FeedSeeker:
             feed is not None
             and feed.state != "failed"
             and feed.rows == partition.table.placed  # nobody else has put any
-            and (feed.params.repeatable or unread or not self._is_connected(feed.owner))
+            and (feed.params.repeatable or unread or not self._sessions.is_connected(feed.owner))
             and partition.schema.declared.tasks == (task.key[1],)
             and len(partition.tasks) == 1
         )
@@ -43,7 +41,7 @@ class FeedSeeker:
         ledger.apply(facts.RowsCleared(partition.name, None))
         if partition.sealed:
             ledger.apply(facts.PartitionUnsealed(partition.name))
-        owner = feed.owner if self._is_connected(feed.owner) else ""
+        owner = feed.owner if self._sessions.is_connected(feed.owner) else ""
         position = wire.FeedOffset(f"{feed.first_run}+{feed.runs}", mark.batch)
         ledger.apply(
             feeds.FeedStarted(partition.name, feed.name, owner, feed.process, feed.params, position)
@@ -61,6 +59,3 @@ class FeedSeeker:
                 and self.is_possible(partition, task, unread=unread)
             ):
                 self.seek(partition, task, goal)
-
-    def _is_connected(self, session: str) -> bool:
-        return session in self._sessions and self._sessions[session].expiry is None

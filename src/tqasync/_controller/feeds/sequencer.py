@@ -8,37 +8,37 @@
 A batch that waits here gives no warning, since being ahead is normal. Those who wait for it do.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 
 from tqasync import _wire as wire
 from tqasync._controller.scheduling.registry import Schedulers
-from tqasync._controller.sessions import Session
+from tqasync._controller.sessions import Action, Session, WaitQueue
 from tqasync._controller.state import feeds
 from tqasync._controller.state.feeds import FeedRecord
 from tqasync._controller.state.ledger import Ledger
 from tqasync._controller.state.partition import Partition
 from tqasync._controller.writes.capacity import CapacityLimiter
-from tqasync.errors import Disconnected, Error, NotFound
+from tqasync._sizes import show_size
+from tqasync.errors import NotFound
+
+_WITHDRAWN = "the batch was withdrawn"
 
 
 @dataclass(slots=True, eq=False)
 class Batch:
-    """A feed's reservation or write, with the functions that retry and abandon it."""
+    """A feed's reservation or write."""
 
     session: Session
     request: wire.Reserve | wire.Write
     batch_id: wire.BatchId
-    retry: Callable[[], None]
-    give_up: Callable[[], None]
 
 
 @dataclass(slots=True)
 class _RunBatches:
     """The uncommitted batches of one run of a feed."""
 
-    waiting: dict[Batch, None] = field(default_factory=dict)
+    waiting: WaitQueue[Batch] = field(default_factory=lambda: WaitQueue(withdrawn=_WITHDRAWN))
     asked: dict[int, Batch] = field(default_factory=dict)
     """By number, the batch last let through without committing at once."""
 
@@ -47,32 +47,43 @@ class _RunBatches:
         return batch is not None and batch.request.id in batch.session.holds
 
 
+@dataclass
 class BatchSequencer:
-    """Decides when a batch of a feed may ask for room, and when it may commit."""
+    """Decides when a batch of a feed may ask for room, and when it may commit.
 
-    def __init__(self, ledger: Ledger, schedulers: Schedulers, limiter: CapacityLimiter) -> None:
-        self._ledger = ledger
-        self._schedulers = schedulers
-        self._limiter = limiter
-        self._runs: dict[tuple[str, str], _RunBatches] = {}
+    Its public methods, but for `advance`, are those of `feed_interface.Feeds`.
+    """
 
-    def holds_back(self, batch: Batch) -> bool:
-        """Whether the batch must wait. If so, it is retried when it may go on."""
-        key = batch.request.header.partition, batch.batch_id.run
+    _ledger: Ledger
+    _schedulers: Schedulers
+    _limiter: CapacityLimiter
+    _runs: dict[tuple[str, str], _RunBatches] = field(default_factory=dict)
+
+    def holds_back(
+        self, session: Session, request: wire.Reserve | wire.Write, retry: Action
+    ) -> bool:
+        assert request.header.batch_id is not None
+        batch = Batch(session, request, request.header.batch_id)
+        key = request.header.partition, batch.batch_id.run
         self._running_feed(*key)
         batches = self._runs.get(key) or self._runs.setdefault(key, _RunBatches())
         if self._may_go(batches, batch):
             batches.asked[batch.batch_id.number] = batch
             return False
-        batches.waiting[batch] = None
-        batch.session.holds[batch.request.id] = partial(self._withdraw, batches, batch)
+
+        def attempt() -> bool:
+            if may_go := self._may_go(batches, batch):
+                retry()
+            return may_go
+
+        give_up = partial(self._ledger.discard_write, request)
+        batches.waiting.park(batch, session, request, attempt, give_up=give_up)
         return True
 
     def is_repeat(self, partition: str, batch_id: wire.BatchId) -> bool:
         return self._running_feed(partition, batch_id.run).has(batch_id.number)
 
     def is_urgent(self, partition: Partition, batch_id: wire.BatchId, nbytes: int) -> bool:
-        """Whether the batch may exceed the capacity, as work under way does."""
         feed = self._running_feed(partition.name, batch_id.run)
         batches = self._batches_of(partition, batch_id.run)
         if feed.params.ordered and batch_id.number == feed.next:
@@ -84,27 +95,19 @@ class BatchSequencer:
         return False
 
     def record_commit(self, partition: Partition, batch_id: wire.BatchId, rows: int) -> None:
-        """Record that a batch has been committed."""
         name = self._running_feed(partition.name, batch_id.run).name
         self._ledger.apply(feeds.FeedBatchCommitted(partition.name, name, batch_id.number, rows))
         self._batches_of(partition, batch_id.run).asked.pop(batch_id.number, None)
 
     def advance(self) -> None:
         for key, batches in list(self._runs.items()):
-            feed = self._ledger.feeds.find(*key)
-            over = feed is None or feed.state != "running"
             for batch in sorted(batches.waiting, key=lambda batch: batch.batch_id.number):
-                if over or self._may_go(batches, batch):
-                    del batches.waiting[batch], batch.session.holds[batch.request.id]
-                    try:
-                        batch.retry()
-                    except Error as error:
-                        batch.session.refuse(batch.request.id, error)
-            if over:
+                batches.waiting.serve(batch)  # which refuses it if the feed is over
+            feed = self._ledger.feeds.find(*key)
+            if feed is None or feed.state != "running":
                 del self._runs[key]
 
     def blocked(self) -> list[tuple[str, int]]:
-        """The partition of each feed that has filled its buffer, which counts as one put."""
         found = []
         for (name, run), batches in self._runs.items():
             if batches.waiting and (feed := self._ledger.feeds.find(name, run)):
@@ -113,7 +116,28 @@ class BatchSequencer:
                     found.append((name, 1))
         return found
 
-    def waiting_for_room(self, partition: Partition, feed: FeedRecord) -> int | None:
+    def describe(self, partition: str) -> str:
+        if not (records := self._ledger.feeds.records.get(partition)):
+            return ""
+        fed = self._ledger.partitions[partition]
+        reasons = [
+            self._describe(fed, feed) for feed in records.values() if feed.state == "running"
+        ]
+        return "; ".join(reasons) or f"{fed} is not sealed, and no feed is running"
+
+    def _describe(self, partition: Partition, feed: FeedRecord) -> str:
+        if not feed.owner:
+            return f"the feed of {partition} has no owner, and goes on once `feed` is called again"
+        subject = f"the feed of {partition}, in process {wire.show_process(feed.process)},"
+        nbytes = self._waiting_for_room(partition, feed)
+        if nbytes is None:
+            return f"{subject} waits for its source or its transform to give batch {feed.next}"
+        if not self._limiter.fits(partition, nbytes):
+            return f"{subject} has {self._limiter.explain(partition, nbytes)}"
+        full = f"{subject} has filled its buffer of {show_size(self._buffer_of(partition, feed))}"
+        return "; ".join([full, *self._limiter.describe_holders(partition)])
+
+    def _waiting_for_room(self, partition: Partition, feed: FeedRecord) -> int | None:
         """The bytes of a batch that is ready and next in order, if there is one."""
         batches = self._batches_of(partition, feed.run)
         asked = batches.asked.values()
@@ -123,7 +147,7 @@ class BatchSequencer:
                 return batch.request.header.nbytes
         return None
 
-    def buffer_of(self, partition: Partition, feed: FeedRecord) -> int:
+    def _buffer_of(self, partition: Partition, feed: FeedRecord) -> int:
         """The bytes that a feed may run ahead, which leave most of a small queue to others."""
         own = partition.schema.declared.capacity
         return min(feed.params.buffer, own or self._limiter.capacity // 4)
@@ -136,11 +160,6 @@ class BatchSequencer:
         if feed is None or feed.state != "running":
             raise NotFound(f"the feed of partition {partition!r} is over, or it was deleted")
         return feed
-
-    def _withdraw(self, batches: _RunBatches, batch: Batch) -> None:
-        del batches.waiting[batch]
-        batch.give_up()
-        batch.session.refuse(batch.request.id, Disconnected("the batch was withdrawn"))
 
     def _may_go(self, batches: _RunBatches, batch: Batch) -> bool:
         request, header, number = batch.request, batch.request.header, batch.batch_id.number
@@ -171,7 +190,7 @@ class BatchSequencer:
         """
         if not partition.schema.declared.tasks:
             return True
-        return partition.usage.held + nbytes <= self.buffer_of(partition, feed)
+        return partition.usage.held + nbytes <= self._buffer_of(partition, feed)
 
     def _is_wanted(self, partition: Partition) -> bool:
         """Whether consumers wait, and none that is there can make room."""

@@ -14,6 +14,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tqasync._controller.persistence import snapshot
+from tqasync._controller.scheduling.registry import Schedulers
+from tqasync._controller.scheduling.scheduler import TaskScheduler
 from tqasync._controller.state.blobs import BlobRecord, BlobRefCounts, Usage
 from tqasync._controller.state.groups import GroupRecord
 from tqasync._controller.state.incremental_work import slices
@@ -22,8 +24,6 @@ from tqasync._controller.state.partition import Partition
 from tqasync._controller.state.table import Table
 from tqasync._controller.state.task import MemberRecord, Step, Task
 from tqasync._formats.encoding import Deferred, encode_in_pieces
-
-SamplerOf = Callable[[Task], snapshot.SavedSampler | None]
 
 _PIECE = 1 << 16
 
@@ -117,7 +117,7 @@ class BlobsCopy:
             yield b""
 
 
-def save(ledger: Ledger, blobs: BlobsCopy, sampler_of: SamplerOf) -> snapshot.Snapshot:
+def save(ledger: Ledger, blobs: BlobsCopy, schedulers: Schedulers) -> snapshot.Snapshot:
     partitions = ledger.partitions.values()
     return snapshot.Snapshot(
         next_row=ledger.next_row,
@@ -127,7 +127,7 @@ def save(ledger: Ledger, blobs: BlobsCopy, sampler_of: SamplerOf) -> snapshot.Sn
         lineage=ledger.lineage,
         sessions=ledger.sessions,
         feeds=ledger.feeds,
-        partitions=[_save_partition(partition, blobs, sampler_of) for partition in partitions],
+        partitions=[_save_partition(partition, blobs, schedulers) for partition in partitions],
         kept_for=ledger.blobs.kept_for,
         # Only a reader still holds a blob of a deleted partition.
         garbage=blobs.names_outside({partition.usage for partition in partitions}),
@@ -135,10 +135,11 @@ def save(ledger: Ledger, blobs: BlobsCopy, sampler_of: SamplerOf) -> snapshot.Sn
 
 
 def _save_partition(
-    partition: Partition, blobs: BlobsCopy, sampler_of: SamplerOf
+    partition: Partition, blobs: BlobsCopy, schedulers: Schedulers
 ) -> snapshot.SavedPartition:
     table, rows = partition.table, RowsCopy(partition.table)
     groups = table.columns.get("group")
+    samplers = {each.task: _save_sampler(each) for each in schedulers.in_partition(partition.name)}
     return snapshot.SavedPartition(
         name=partition.name,
         schema=partition.schema,
@@ -159,7 +160,7 @@ def _save_partition(
         row_groups=rows.items(groups, _group_ids),
         groups=_save_groups(partition, () if groups is None else groups[: table.end].tolist()),
         blobs=blobs.of(partition.usage),
-        tasks=[_save_task(task, rows, sampler_of(task)) for task in partition.tasks.values()],
+        tasks=[_save_task(task, rows, samplers[task]) for task in partition.tasks.values()],
     )
 
 
@@ -204,11 +205,16 @@ def _save_groups(
     )
 
 
+def _save_sampler(scheduler: TaskScheduler) -> snapshot.SavedSampler | None:
+    if (readiness := scheduler.readiness) is None:
+        return None
+    state = None if readiness.clears else readiness.sampler.save()
+    return snapshot.SavedSampler(readiness.fields, state and _in_pieces(state))
+
+
 def _save_task(
     task: Task, rows: RowsCopy, sampler: snapshot.SavedSampler | None
 ) -> snapshot.SavedTask:
-    if sampler and sampler.state:
-        sampler = snapshot.SavedSampler(sampler.fields, _in_pieces(sampler.state))
     return snapshot.SavedTask(
         key=task.key,
         config=task.config,

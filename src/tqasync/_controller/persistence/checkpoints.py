@@ -1,6 +1,7 @@
 """Handles `checkpoint` and `restore`: exports a snapshot in pages, and installs one."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import accumulate, pairwise
 from typing import NoReturn
@@ -10,13 +11,14 @@ from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from tqasync import _wire as wire
+from tqasync._controller.incremental import CLEARING
 from tqasync._controller.persistence import capture, restore, snapshot_checks
 from tqasync._controller.persistence.capture import BlobsCopy
 from tqasync._controller.persistence.restore import SamplerReplay
 from tqasync._controller.persistence.snapshot import SavedPartition, Snapshot
 from tqasync._controller.scheduling.members import Member
 from tqasync._controller.scheduling.registry import Schedulers
-from tqasync._controller.sessions import ParkedRequest, Session
+from tqasync._controller.sessions import Session, Sessions, WaitQueue
 from tqasync._controller.state import facts
 from tqasync._controller.state.ledger import Ledger
 from tqasync._controller.state.task import MemberRecord
@@ -92,42 +94,36 @@ def _take_page(pieces: Iterator[bytes]) -> list[bytes]:
     return page
 
 
+@dataclass
 class CheckpointHandler:
     """Runs one export at a time, and restores checkpoints into an empty queue."""
 
-    def __init__(self, ledger: Ledger, schedulers: Schedulers, limiter: CapacityLimiter) -> None:
-        self._ledger = ledger
-        self._schedulers = schedulers
-        self._limiter = limiter
-        self._export: CheckpointExport | None = None
-        self._parked: dict[tuple[str, int], ParkedRequest] = {}
+    _ledger: Ledger
+    _sessions: Sessions
+    _schedulers: Schedulers
+    _limiter: CapacityLimiter
+    _export: CheckpointExport | None = None
+    parked: WaitQueue[None] = field(default_factory=WaitQueue)
+    """Advance this only while every sampler has heard of every change."""
 
     # Taking one. Exports run one at a time, so the last to write a path has the latest state.
 
     def begin(self, session: Session, request: wire.BeginCheckpoint) -> None:
         """Park a request for a checkpoint until no other export, and no clear, is under way."""
-        key = session.id, request.id
 
         def explain() -> str:
             if self._export is None:
-                return "the controller is still letting go of rows that were cleared"
+                return CLEARING
             process = self._export.session.process
             return f"process {wire.show_process(process)} is still writing another checkpoint"
 
-        def withdraw() -> None:
-            del self._parked[key]
+        self.parked.park(None, session, request, partial(self._begin, session, request.id), explain)
 
-        self._parked[key] = ParkedRequest(session, request.id, request.timeout, explain, withdraw)
-
-    def advance(self) -> None:
-        """Begin the next export. Call this only while every sampler has heard of every change."""
-        if self._parked and not self._export and not self._ledger.pending_work:
-            parked = self._parked.pop(next(iter(self._parked)))
-            parked.answer(self._begin(parked.session, parked.request))
-
-    def _begin(self, session: Session, request: int) -> wire.CheckpointBegun:
+    def _begin(self, session: Session, request: int) -> wire.CheckpointBegun | None:
+        if self._export or self._ledger.pending_work:
+            return None
         blobs = BlobsCopy(self._ledger.blobs)
-        saved = _without_clients(capture.save(self._ledger, blobs, self._schedulers.saved_sampler))
+        saved = _without_clients(capture.save(self._ledger, blobs, self._schedulers))
         self._export = CheckpointExport(self._ledger, session, encode_in_pieces(saved), blobs)
         session.holds[request] = self._end
         return wire.CheckpointBegun(request)
@@ -137,9 +133,9 @@ class CheckpointHandler:
             raise Disconnected("the controller restarted during a checkpoint: try again")
         return wire.CheckpointRead(request.id, self._export.next_page())
 
-    def release_blobs(self, session: Session, blobs: int) -> None:
+    def release_blobs(self, session: Session, request: wire.ReleaseBlobs) -> None:
         if self._export and self._export.session is session:
-            self._export.release_blobs(blobs)
+            self._export.release_blobs(request.blobs)
 
     def _end(self) -> None:
         assert self._export is not None
@@ -148,7 +144,7 @@ class CheckpointHandler:
 
     # Restoring one
 
-    def restore(self, request: wire.Restore) -> None:
+    def restore(self, session: Session, request: wire.Restore) -> None:
         """Check that a checkpoint can be restored, and install it if its blobs are stored."""
         self._check_empty()
         self._check_fits(request)
@@ -192,7 +188,8 @@ class CheckpointHandler:
         ]
         for name in names:
             schedulers.forget(name)
-        ledger.lineage += ledger.next_row > 0
+        reuses_ids = ledger.next_row > 0
+        ledger.lineage += reuses_ids
         restore.load(ledger, saved)
         ledger.reloaded = True
         partitions = [ledger.partitions[name] for name in names]
@@ -206,6 +203,9 @@ class CheckpointHandler:
                 ledger.apply(facts.GroupClosed(partition.name, group, complete=False))
         for join in rejoin:
             join()
+        for session in self._sessions.values() if reuses_ids else ():
+            session.has_stale_ids = True
+            session.send(wire.Restored(ledger.lineage))
 
     def _prepare_rejoin(
         self, task: wire.TaskKey, config: wire.TaskConfig, member: Member

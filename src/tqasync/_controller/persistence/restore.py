@@ -25,6 +25,25 @@ from tqasync.errors import ConfigError
 DAMAGE: Final = (ValueError, TypeError, LookupError, OverflowError)
 
 
+def recover(
+    ledger: Ledger,
+    schedulers: Schedulers,
+    saved: snapshot.Snapshot,
+    later: Iterable[facts.Fact],
+) -> "SamplerReplay":
+    """Load a snapshot, and apply the later facts to the ledger and to the samplers."""
+    sampler_replay = SamplerReplay(ledger, schedulers.sampler_for)
+    load(ledger, saved)
+    sampler_replay.begin(saved)
+    for fact in later:
+        if isinstance(fact, facts.SamplerFact):
+            sampler_replay.repeat(fact)
+        else:
+            ledger.apply(fact)
+    ledger.facts.clear()
+    return sampler_replay
+
+
 def load(ledger: Ledger, saved: snapshot.Snapshot) -> None:
     """Load a snapshot. One that does not fit together raises one of `DAMAGE`.
 

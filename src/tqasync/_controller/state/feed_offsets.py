@@ -1,73 +1,10 @@
-"""Relates saved positions to feeds: which feed gave the rows, and at which batch to resume it."""
+"""Moved to `feed_interface.py`."""
 
-from msgspec import msgpack
-from msgspec.structs import replace
-from xxhash import xxh3_64_intdigest
+from tqasync._controller.feed_interface import (
+    OTHER_FEED,
+    is_of_other_feed,
+    window_for,
+    with_feed_offset,
+)
 
-from tqasync._controller.state.feeds import FeedRecord
-from tqasync._controller.state.ledger import Ledger
-from tqasync._controller.state.partition import Partition
-from tqasync._controller.state.table import Slots
-from tqasync._wire import TaskConfig, Watermark
-from tqasync.samplers._order import Order
-
-_STEPS_PER_WINDOW = 16
-
-OTHER_FEED = "its rows came from a feed with another source or other arguments, or in no set order"
-
-
-def ordered_feed(ledger: Ledger, partition: Partition) -> FeedRecord | None:
-    """The feed that alone decides the order of the partition's rows, if there is one."""
-    feeds = list(ledger.feeds.records.get(partition.name, {}).values())
-    alone = len(feeds) == 1 and (partition.schema.declared.producers or 1) == 1
-    return feeds[0] if alone and feeds[0].params.ordered else None
-
-
-def feed_fingerprint(ledger: Ledger, partition: Partition) -> int:
-    """A fingerprint of the partition's feed, or 0 if it has none.
-
-    Feeds that put the same row in every place have the same fingerprint.
-    """
-    feeds = ledger.feeds.records.get(partition.name)
-    if not feeds:
-        return 0
-    identity: object = next(iter(feeds.values())).first_run
-    if feed := ordered_feed(ledger, partition):  # more epochs only add rows at the end
-        identity = sorted(item for item in feed.params.order.items() if item[0] != "epochs")
-    return xxh3_64_intdigest(msgpack.encode(identity)) % (2**53 - 1) + 1
-
-
-def is_of_other_feed(ledger: Ledger, partition: Partition, mark: Watermark) -> bool:
-    return bool(mark.recipe) and feed_fingerprint(ledger, partition) not in (0, mark.recipe)
-
-
-def with_feed_offset(
-    ledger: Ledger, partition: Partition, slots: Slots, order: Order | None, mark: Watermark
-) -> Watermark:
-    """Add the feed's fingerprint to a step's watermark, and the batch at which to resume.
-
-    That is the latest of the step's batches before which every row has been taken.
-    """
-    if partition.name not in ledger.feeds.records:
-        return mark
-    mark = replace(mark, recipe=feed_fingerprint(ledger, partition))
-    columns = partition.table.columns
-    if order is None or "batch" not in columns:
-        return mark
-    slots = slots[columns["base"][slots] <= order.start(mark.cursor)]
-    batch, base = (int(columns[name][slots].max(initial=0)) for name in ("batch", "base"))
-    return replace(mark, batch=batch, base=base)
-
-
-def window_for(ledger: Ledger, partition: Partition, config: TaskConfig) -> int | None:
-    """The default shuffle window for a task that reads an ordered feed in lockstep.
-
-    A shuffle of all ready rows would depend on how far the feed happens to be ahead.
-    """
-    feed = ordered_feed(ledger, partition)
-    if feed is None or not config.lockstep:
-        return None
-    rows, epochs = feed.params.order.get("rows"), feed.params.order.get("epochs")
-    if rows and epochs and not partition.schema.declared.tasks:  # they will all be here at once
-        return max(rows, config.step_size)
-    return _STEPS_PER_WINDOW * config.step_size
+__all__ = ["OTHER_FEED", "is_of_other_feed", "window_for", "with_feed_offset"]

@@ -12,6 +12,7 @@ from tqasync._controller.state.partition import Partition
 from tqasync._controller.state.task import LEASED, READY, SETTLED, WAITING, MemberRecord, Step, Task
 from tqasync._limits import Limits
 from tqasync._schema import Declaration
+from tqasync._wire import Message, TaskKey, Write
 from tqasync.protocols import Ids
 
 
@@ -146,6 +147,21 @@ class Ledger:
                 del self.partitions[fact.partition]
             case _:
                 assert_never(fact)
+
+    def finish_step(self, task: TaskKey, step: int) -> None:
+        """Count all the open rows of a step as done, and retire it."""
+        self.apply(facts.RowsFinished(task, step))
+        self.apply(facts.StepRetired(task, step))
+
+    def discard_write(self, request: Message) -> None:
+        """Free the unshared blobs of a request that will not be committed, if it is a write."""
+        if isinstance(request, Write):
+            unshared = [blob.name for blob in request.blobs if not blob.shared]
+            self.apply(facts.BlobsDiscarded(unshared))
+
+    def is_deleted(self, partition: Partition) -> bool:
+        """Whether a partition was deleted, even if another has taken its name since."""
+        return self.partitions.get(partition.name) is not partition
 
     def _note_batch(self, fact: feeds.FeedBatchCommitted) -> None:
         """Record in each row where its batch starts, while batch numbers and places agree."""

@@ -2,7 +2,3 @@
 
 Applying a fact must not fail half-way, so handlers take for granted whatever is checked here.
 """
-
-from tqasync._controller.validation.validator import RequestValidator
-
-__all__ = ["RequestValidator"]

@@ -1,4 +1,4 @@
-"""Validates the arguments of writes, declarations, streams, feeds and passes.
+"""Validates the arguments of each kind of request. `dispatch.py` says which check is whose.
 
 Every put passes through here, so the usual case is cheap.
 """
@@ -7,12 +7,13 @@ import math
 from math import prod
 
 from tqasync import _wire as wire
-from tqasync._controller.state.blobs import BlobRefCounts
+from tqasync._controller.state.ledger import Ledger
 from tqasync._controller.state.partition import Partition
 from tqasync._controller.validation import values
 from tqasync._controller.validation.values import malformed
 from tqasync._limits import Limits
 from tqasync._schema import Declaration, Field, Schema, field_key, parents_of, show_field
+from tqasync.errors import ConfigError
 
 _NO_SCHEMA = Schema()
 _MOST_AXES = 64  # NumPy's
@@ -20,7 +21,8 @@ _LONGEST_BLOB_NAME = 4096
 _LARGEST_BLOB = 2**48
 
 
-def check_header(limits: Limits, header: wire.WriteHeader, partition: Partition | None) -> None:
+def check_header(ledger: Ledger, request: wire.Reserve | wire.Write) -> None:
+    limits, header = ledger.limits, request.header
     rows, grouping = header.rows, header.grouping
     values.check_name(limits, "partition", header.partition)
     if rows > limits.max_rows:
@@ -30,6 +32,7 @@ def check_header(limits: Limits, header: wire.WriteHeader, partition: Partition 
     values.check_number("a version", header.version)
     if header.batch_id:
         values.check_number("a batch's number", header.batch_id.number)
+    partition = ledger.partitions.get(header.partition)
     schema = partition.schema if partition else _NO_SCHEMA
     if not header.fields.items() <= schema.fields.items():
         _check_new_fields(limits, header, schema)
@@ -48,7 +51,8 @@ def check_header(limits: Limits, header: wire.WriteHeader, partition: Partition 
         values.check_group_keys(limits, grouping.keys)
 
 
-def check_write(limits: Limits, request: wire.Write, known: BlobRefCounts) -> None:
+def check_write(ledger: Ledger, request: wire.Write) -> None:
+    check_header(ledger, request)
     rows, fields = request.header.rows, len(request.header.fields)
     if len(request.cells) != 16 * rows * fields:
         raise malformed(
@@ -59,7 +63,7 @@ def check_write(limits: Limits, request: wire.Write, known: BlobRefCounts) -> No
         within = 0 <= blob.offset <= blob.offset + blob.nbytes < _LARGEST_BLOB
         if blob.rows < 1 or not within or not 0 < len(blob.name) <= _LONGEST_BLOB_NAME:
             raise malformed(f"blob {blob.name[:40]!r} has {blob.rows} rows in {blob.nbytes} bytes")
-        if not blob.shared and known.in_use(blob.name):
+        if not blob.shared and ledger.blobs.in_use(blob.name):
             raise malformed(f"blob {blob.name[:40]!r} belongs to an earlier write")
         stored += blob.rows
         nbytes += blob.nbytes
@@ -68,10 +72,51 @@ def check_write(limits: Limits, request: wire.Write, known: BlobRefCounts) -> No
     if request.tags is not None:
         if len(request.tags) != rows:
             raise malformed("a write needs tags for each row")
-        values.check_tags(limits, request.tags)
+        values.check_tags(ledger.limits, request.tags)
 
 
-def check_declaration(limits: Limits, declared: Declaration, partition: Partition | None) -> None:
+def check_settle(ledger: Ledger, request: wire.Settle) -> None:
+    values.check_ids(request.ids)
+
+
+def check_locate(ledger: Ledger, request: wire.Locate) -> None:
+    values.check_ids(request.ids)
+    values.check_fields(ledger.limits, request.fields)
+
+
+def check_find(ledger: Ledger, request: wire.Find) -> None:
+    values.check_names(ledger.limits, "key", request.keys)
+    values.check_number("limit", request.limit)
+    values.check_fields(ledger.limits, request.fields)
+    values.check_nesting(ledger.limits, "the tags in `where`", request.where)
+
+
+def check_clear(ledger: Ledger, request: wire.Clear) -> None:
+    values.check_ids(request.ids, distinct=True)
+
+
+def check_seal(ledger: Ledger, request: wire.Seal) -> None:
+    if request.producer:
+        values.check_name(ledger.limits, "producer", request.producer)
+
+
+def check_group(ledger: Ledger, request: wire.OpenGroup | wire.DropGroup) -> None:
+    values.check_group_keys(ledger.limits, [request.key])
+
+
+def check_version(ledger: Ledger, request: wire.SetVersion | wire.WaitVersion) -> None:
+    values.check_number("a version", request.version)
+
+
+def check_restore(ledger: Ledger, request: wire.Restore) -> None:
+    values.check_names(ledger.limits, "blob", request.blobs)
+    if any(map(ledger.blobs.in_use, request.blobs or ())):
+        raise malformed("a blob to restore belongs to an earlier write")
+
+
+def check_declare(ledger: Ledger, request: wire.Declare) -> None:
+    limits, declared = ledger.limits, request.declaration
+    partition = ledger.partitions.get(request.partition)
     values.check_names(limits, "task", declared.tasks)
     old = (partition.schema if partition else _NO_SCHEMA).declared
     fields = {*old.ragged, *old.dtypes, *declared.ragged, *declared.dtypes}
@@ -129,26 +174,26 @@ def is_valid_field(name: str, field: Field) -> bool:
     )
 
 
-def check_join(limits: Limits, request: wire.Join) -> None:
+def check_join(ledger: Ledger, request: wire.Join) -> None:
     if not request.stream:
         raise malformed("a stream has no id")
-    _check_task(limits, request.task)
-    _check_config(limits, request.config)
-    _check_params(limits, request.params, request.config)
+    _check_task(ledger.limits, request.task)
+    _check_config(ledger.limits, request.config)
+    _check_params(ledger.limits, request.params, request.config)
 
 
-def check_seek(limits: Limits, request: wire.Seek) -> None:
-    _check_task(limits, request.task)
-    _check_config(limits, request.config)
-    _check_params(limits, wire.ConsumerParams(request.rank_id, prefetch=0), request.config)
+def check_seek(ledger: Ledger, request: wire.Seek) -> None:
+    _check_task(ledger.limits, request.task)
+    _check_config(ledger.limits, request.config)
+    _check_params(ledger.limits, wire.ConsumerParams(request.rank_id, prefetch=0), request.config)
     check_watermark(request.mark)
 
 
-def check_seek_all(limits: Limits, request: wire.SeekAll) -> None:
+def check_seek_all(ledger: Ledger, request: wire.SeekAll) -> None:
     for saved in request.tasks:
         if saved.task[0] != request.partition:
             raise malformed("a feed's state names a task of another partition")
-        check_seek(limits, wire.Seek(request.id, saved.task, saved.config, (0, 0), saved.mark))
+        check_seek(ledger, wire.Seek(request.id, saved.task, saved.config, (0, 0), saved.mark))
 
 
 def check_watermark(mark: wire.Watermark) -> None:
@@ -172,6 +217,27 @@ def check_config_numbers(config: wire.TaskConfig) -> None:
         raise malformed("micro_batch_size does not divide batch_size")
     if not config.ranked and (config.lockstep or config.replicas != 1):
         raise malformed("a stream without a rank has a dp_size or replicas")
+
+
+def check_group_task(
+    partition: Partition, declared: Declaration, name: str, config: wire.TaskConfig
+) -> None:
+    """Check that a task which samples groups suits `groups_per_version`.
+
+    Only one task may sample groups, and the groups of one version must fill its step.
+    """
+    if (limit := declared.groups_per_version) is None:
+        return
+    if config.step_size > limit:
+        raise ConfigError(
+            f"a step of task {name!r} needs {config.step_size} groups, but {partition} has "
+            f"groups_per_version={limit}: raise that, or lower batch_size"
+        )
+    if others := {key[1] for key, task in partition.tasks.items() if task.grouped} - {name}:
+        raise ConfigError(
+            f"{partition} has groups_per_version, which counts the groups of one task, but both "
+            f"{name!r} and {min(others)!r} sample groups: let the other stage read rows"
+        )
 
 
 def _check_task(limits: Limits, key: wire.TaskKey) -> None:
@@ -209,22 +275,22 @@ def _check_params(limits: Limits, params: wire.ConsumerParams, config: wire.Task
         raise limits.too_large("max_prefetch", what, "lower prefetch")
 
 
-def check_open_feed(limits: Limits, request: wire.OpenFeed) -> None:
-    values.check_names(limits, "a feed's name", [request.run, *filter(None, [request.key])])
-    values.check_names(limits, "task", request.tasks)
+def check_open_feed(ledger: Ledger, request: wire.OpenFeed) -> None:
+    values.check_names(ledger.limits, "a feed's name", [request.run, *filter(None, [request.key])])
+    values.check_names(ledger.limits, "task", request.tasks)
     values.check_number("a feed's buffer", request.params.buffer)
 
 
-def check_open_catalog(limits: Limits, request: wire.OpenCatalog) -> None:
-    values.check_names(limits, "dataset", request.datasets)
+def check_open_catalog(ledger: Ledger, request: wire.OpenCatalog) -> None:
+    values.check_names(ledger.limits, "dataset", request.datasets)
     for dataset in request.datasets.values():
         values.check_number("a feed's buffer", dataset.params.buffer)
 
 
-def check_begin_pass(limits: Limits, request: wire.BeginPass) -> None:
-    values.check_name(limits, "task", request.task)
+def check_begin_pass(ledger: Ledger, request: wire.BeginPass) -> None:
+    values.check_name(ledger.limits, "task", request.task)
     values.check_number("epoch", request.epoch)
     dp_rank, replica = request.rank_id
     if not (0 <= dp_rank < request.dp_size and 0 <= replica < request.replicas):
         raise malformed(f"seat {request.rank_id} is not one of its pass's")
-    _check_ranks(limits, request.dp_size * request.replicas)
+    _check_ranks(ledger.limits, request.dp_size * request.replicas)

@@ -11,43 +11,41 @@ nothing could end is refused as `Full`.
 import math
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
 from functools import partial
 from itertools import chain
-from typing import Generic, TypeAlias, TypeVar
+from typing import TypeAlias
 
 from tqasync import _wire as wire
 from tqasync._controller.scheduling import explain
 from tqasync._controller.scheduling.registry import Schedulers
 from tqasync._controller.scheduling.scheduler import TaskScheduler
-from tqasync._controller.sessions import ParkedRequest, Session
+from tqasync._controller.sessions import Session, WaitQueue
 from tqasync._controller.state.blobs import Usage
 from tqasync._controller.state.ledger import Ledger
 from tqasync._controller.state.partition import Partition
 from tqasync._controller.state.task import SETTLED
 from tqasync._sizes import show_size
-from tqasync.errors import Error, Full, NotFound
+from tqasync.errors import Full, NotFound
 
-Key = TypeVar("Key")
 WaitKey: TypeAlias = tuple[str, wire.TaskKey | None]
 """Puts queue behind those that go to the same partition and consume from the same task."""
 
 
-class CapacityWaiters(Generic[Key]):
+class CapacityWaiters:
     """The waiters that only more room can help, so that they cost nothing until some is freed."""
 
     def __init__(self) -> None:
-        self._needs: OrderedDict[Key, int] = OrderedDict()
+        self._needs: OrderedDict[WaitKey, int] = OrderedDict()
         self._least = math.inf  # no need is smaller
 
     def __bool__(self) -> bool:
         return bool(self._needs)
 
-    def add(self, key: Key, nbytes: int) -> None:
+    def add(self, key: WaitKey, nbytes: int) -> None:
         self._needs[key] = nbytes
         self._least = min(self._least, nbytes)
 
-    def first_to_fit(self, room: int) -> Key | None:
+    def first_to_fit(self, room: int) -> WaitKey | None:
         if room < self._least:
             return None
         for key, nbytes in self._needs.items():
@@ -56,26 +54,14 @@ class CapacityWaiters(Generic[Key]):
         self._least = min(self._needs.values(), default=math.inf)
         return None
 
-    def wake(self, key: Key) -> bool:
+    def wake(self, key: WaitKey) -> bool:
         """Remove a waiter, and return whether it was asleep."""
         return self._needs.pop(key, None) is not None
 
-    def wake_all(self) -> list[Key]:
+    def wake_all(self) -> list[WaitKey]:
         keys = list(self._needs)
         self._needs.clear()
         return keys
-
-
-@dataclass(slots=True, eq=False)
-class PendingWrite:
-    """A write that is parked until there is room for it."""
-
-    partition: Partition
-    header: wire.WriteHeader
-    attempt: Callable[[], bool]
-    """Answers the request, or returns False while it must wait. It may raise an `Error`."""
-
-    give_up: Callable[[], None]
 
 
 class CapacityLimiter:
@@ -85,9 +71,9 @@ class CapacityLimiter:
         self._ledger = ledger
         self._schedulers = schedulers
         self.capacity = capacity
-        self._wait_queues: dict[WaitKey, OrderedDict[PendingWrite, ParkedRequest]] = {}
-        self._awake: dict[WaitKey, None] = {}  # wait queues that every `advance` tries
-        self._asleep = CapacityWaiters[WaitKey]()  # those that need only room in the queue
+        self._parked = WaitQueue[WaitKey](on_leave=self._note_left)
+        self._awake: dict[WaitKey, None] = {}  # the keys that every `advance` tries
+        self._asleep = CapacityWaiters()  # those that need only room in the queue
         self._holder = ""  # the partition that last showed that room may yet come
         self._undeclared: set[str] = set()  # partitions with no tasks to free their rows
         self.waiting: Counter[str] = Counter()
@@ -107,7 +93,7 @@ class CapacityLimiter:
     def has_room(self, partition: Partition, header: wire.WriteHeader, *, adds_rows: bool) -> bool:
         """Whether the write may go now; False if it must wait. Raises `Full` if it never may."""
         nbytes, lease_ref = header.nbytes, header.consumes
-        if self._short_of(partition, nbytes, times=1) is None:
+        if self._short_of(partition, nbytes) is None:
             return True
         under_way = lease_ref is not None or not adds_rows
         capacity = self.capacity_of(partition)
@@ -136,7 +122,7 @@ class CapacityLimiter:
         return True
 
     def fits(self, partition: Partition, nbytes: int) -> bool:
-        return self._short_of(partition, nbytes, times=1) is None
+        return self._short_of(partition, nbytes) is None
 
     def is_starved(self, partition: Partition) -> bool:
         """Whether every task that could free rows of this partition needs more rows first."""
@@ -147,23 +133,41 @@ class CapacityLimiter:
 
     def must_queue(self, header: wire.WriteHeader) -> bool:
         """Whether earlier puts are waiting, which this one may not overtake."""
-        return bool(self._wait_queues) and _wait_key(header) in self._wait_queues
+        return bool(self._parked) and _wait_key(header) in self._parked
 
-    def queue(self, session: Session, id: int, timeout: float | None, write: PendingWrite) -> None:
-        """Park a write behind the earlier ones with its `WaitKey`."""
-        partition, key = write.partition, _wait_key(write.header)
+    def park(
+        self,
+        session: Session,
+        request: wire.Reserve | wire.Write,
+        partition: Partition,
+        attempt: Callable[[], bool],
+        *,
+        may_sleep: bool,
+    ) -> None:
+        """Park a write behind the earlier ones with its `WaitKey`, until `attempt` answers it.
 
-        def withdraw() -> None:
-            self._dequeue(key, write)
-            write.give_up()
+        With `may_sleep`, nothing but room can help it, so it is not tried while the queue is full.
+        """
+        ledger, key, nbytes = self._ledger, _wait_key(request.header), request.header.nbytes
 
-        why = partial(self.explain, partition, write.header.nbytes)
-        if key not in self._wait_queues and self._is_kept_out(partition, write.header.nbytes):
-            session.send(wire.Notice(f"a put is waiting: {why()}"))
-        if key not in self._wait_queues:
-            self._wait_queues[key], self._awake[key] = OrderedDict(), None
+        def attempt_or_sleep() -> bool:
+            if ledger.is_deleted(partition):
+                raise NotFound(f"{partition} was deleted while this put waited")
+            if attempt():
+                return True
+            if may_sleep and self._short_of(partition, nbytes) is ledger.usage:
+                del self._awake[key]
+                self._asleep.add(key, nbytes)
+            return False
+
+        why = partial(self.explain, partition, nbytes)
+        if key not in self._parked:
+            if self._is_kept_out(partition, nbytes):
+                session.send(wire.Notice(f"a put is waiting: {why()}"))
+            self._awake[key] = None
             self.changed.add(partition.name)
-        self._wait_queues[key][write] = ParkedRequest(session, id, timeout, why, withdraw)
+        give_up = partial(ledger.discard_write, request)
+        self._parked.park(key, session, request, attempt_or_sleep, why, give_up=give_up)
         self.waiting[partition.name] += 1
 
     def note_change(self, partition: str) -> None:
@@ -178,54 +182,34 @@ class CapacityLimiter:
 
     def advance(self) -> None:
         """Answer the waiting writes that can be answered."""
-        if not self._wait_queues:
+        if not self._parked:
             return
         usage = self._ledger.usage
         while key := self._asleep.first_to_fit(self.capacity - usage.held - usage.reserved):
             self._wake(key)
-            self._serve(key)
+            self._parked.serve(key)
         if self._asleep and self._is_deadlocked(usage):
             self._awake = dict.fromkeys(self._asleep.wake_all()) | self._awake
         for key in list(self._awake):
-            self._serve(key)
-
-    def _serve(self, key: WaitKey) -> None:
-        """Try the writes of one wait queue in order, until one must wait."""
-        while waiters := self._wait_queues.get(key):
-            write, parked = next(iter(waiters.items()))
-            partition, header = write.partition, write.header
-            try:
-                if self._ledger.partitions.get(key[0]) is not partition:
-                    raise NotFound(f"{partition} was deleted while this put waited")
-                if not write.attempt():
-                    short_of = self._short_of(partition, header.nbytes, times=1)
-                    if short_of is self._ledger.usage and not (header.consumes or header.batch_id):
-                        del self._awake[key]
-                        self._asleep.add(key, header.nbytes)
-                    return
-                parked.end()
-            except Error as error:
-                write.give_up()
-                parked.fail(error)
-            self._dequeue(key, write)
+            self._parked.serve(key)
 
     def _wake(self, key: WaitKey) -> None:
         if self._asleep.wake(key):
             self._awake[key] = None
 
-    def _dequeue(self, key: WaitKey, write: PendingWrite) -> None:
+    def _note_left(self, key: WaitKey) -> None:
+        """Note that a write is parked no longer. The next one may need less room."""
         self._wake(key)
-        del self._wait_queues[key][write]
         self.waiting[key[0]] -= 1
-        if not self._wait_queues[key]:
-            del self._wait_queues[key], self._awake[key]
+        if key not in self._parked:
+            del self._awake[key]
         if not self.waiting[key[0]]:
             del self.waiting[key[0]]
             self.changed.add(key[0])
 
     # Where the memory is, and whether it will come free
 
-    def _short_of(self, partition: Partition, nbytes: int, times: int) -> Usage | None:
+    def _short_of(self, partition: Partition, nbytes: int, times: int = 1) -> Usage | None:
         """The budget, of the partition or of the queue, that these bytes would exceed."""
         own, shared = partition.usage, self._ledger.usage
         limit = partition.schema.declared.capacity
@@ -236,7 +220,7 @@ class CapacityLimiter:
     def _is_kept_out(self, partition: Partition, nbytes: int) -> bool:
         """Whether rows that no ack will free are enough to keep these bytes waiting."""
         ledger = self._ledger
-        own = self._short_of(partition, nbytes, times=1) is partition.usage
+        own = self._short_of(partition, nbytes) is partition.usage
         names = [partition.name] if own else self._undeclared.union(ledger.dirty)
         holders = filter(None, map(ledger.partitions.get, names))
         kept = sum(holder.usage.held for holder in holders if _keeps_rows(holder))
@@ -244,7 +228,7 @@ class CapacityLimiter:
 
     def _holders(self, partition: Partition, nbytes: int) -> list[Partition]:
         """The partitions whose rows stand in the way of these bytes."""
-        if self._short_of(partition, nbytes, times=1) is partition.usage:
+        if self._short_of(partition, nbytes) is partition.usage:
             return [partition]
         return [other for other in self._ledger.partitions.values() if other.usage.held]
 
@@ -255,7 +239,7 @@ class CapacityLimiter:
                 yield scheduler
 
     def _is_stuck(self, partition: Partition, nbytes: int) -> bool:
-        budget = self._short_of(partition, nbytes, times=1)
+        budget = self._short_of(partition, nbytes)
         if budget is partition.usage:
             return self._is_deadlocked(budget, [partition])
         return budget is not None and self._is_deadlocked(budget)
@@ -290,16 +274,14 @@ class CapacityLimiter:
             key = scheduler.task.key
             if key not in blocked and scheduler.can_step:
                 partitions = self._ledger.partitions
-                ahead = [
-                    partitions.get(name) for name, source in self._wait_queues if source == key
-                ]
+                ahead = [partitions.get(name) for name, source in self._parked if source == key]
                 if all(target is None or self._drains(target, blocked | {key}) for target in ahead):
                     return True
         return False
 
     def explain(self, partition: Partition, nbytes: int) -> str:
         """Say why there is no room for these bytes, and whose rows are in the way."""
-        own = self._short_of(partition, nbytes, times=1) is partition.usage
+        own = self._short_of(partition, nbytes) is partition.usage
         usage = partition.usage if own else self._ledger.usage
         capacity = self.capacity_of(partition) if own else self.capacity
         reasons = [
@@ -319,11 +301,15 @@ class CapacityLimiter:
                     for task in holder.tasks.values()
                     if task.steps
                 ]
-            for name, scheduler in self._schedulers.declared(holder):
-                membership = scheduler.membership if scheduler else None
-                if reason := explain.describe_holder(holder, name, membership):
-                    reasons.append(reason)
+            reasons += self.describe_holders(holder)
         return "; ".join(reasons)
+
+    def describe_holders(self, partition: Partition) -> Iterator[str]:
+        """Say why each declared task still keeps rows of a partition in memory."""
+        for name, scheduler in self._schedulers.declared(partition):
+            membership = scheduler.membership if scheduler else None
+            if reason := explain.describe_holder(partition, name, membership):
+                yield reason
 
 
 def _wait_key(header: wire.WriteHeader) -> WaitKey:

@@ -1,35 +1,44 @@
 """Admits and closes groups of rollouts, and sets and awaits the policy's version."""
 
 from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
 from functools import partial
 
 from tqasync import _wire as wire
 from tqasync._controller.scheduling import explain
 from tqasync._controller.scheduling.registry import Schedulers
-from tqasync._controller.sessions import ParkedRequest, Session
+from tqasync._controller.sessions import Action, Attempt, Session, WaitQueue
 from tqasync._controller.state import facts
 from tqasync._controller.state.groups import GroupOwner
 from tqasync._controller.state.ledger import Ledger
 from tqasync._controller.state.partition import Partition
 from tqasync._controller.writes.capacity import CapacityLimiter
-from tqasync.errors import ConfigError, Error, NotFound, Sealed
-
-Attempt = Callable[[], wire.Reply | None]
-"""Answers a request, or returns None while it must wait. It may raise an `Error`."""
+from tqasync.errors import ConfigError, NotFound, Sealed
 
 WaitKey = tuple[Partition, str, Hashable]
 
 
+@dataclass(slots=True, eq=False)
+class _OpenGroup:
+    """What a request holds while its group is open. Calling it drops the group."""
+
+    partition: Partition
+    id: int
+    lease_ref: wire.LeaseRef | None
+    drop: Callable[["_OpenGroup"], None]
+
+    def __call__(self) -> None:
+        self.drop(self)
+
+
+@dataclass
 class GroupHandler:
     """Handles the requests that pace rollouts, and parks those that must wait."""
 
-    def __init__(self, ledger: Ledger, schedulers: Schedulers, limiter: CapacityLimiter) -> None:
-        self._ledger = ledger
-        self._schedulers = schedulers
-        self._limiter = limiter
-        # Requests with one key wait for the same thing, so only the first need be tried.
-        self._wait_queues: dict[WaitKey, dict[Attempt, ParkedRequest]] = {}
-        self._entered: dict[tuple[str, int], tuple[Partition, int, wire.LeaseRef | None]] = {}
+    _ledger: Ledger
+    _schedulers: Schedulers
+    _limiter: CapacityLimiter
+    parked: WaitQueue[WaitKey] = field(default_factory=WaitQueue)
 
     # Groups
 
@@ -61,39 +70,38 @@ class GroupHandler:
             self._schedulers.check(lease_ref)
         key = (partition, "enter", lease_ref.task if lease_ref else None)
         give_back = partial(self._schedulers.release, lease_ref) if lease_ref else None
-        self._answer_or_park(session, request.id, request.timeout, key, attempt, why, give_back)
+        self._answer_or_park(session, request, key, attempt, why, give_back)
 
     def hold(self, session: Session, partition: Partition, group: int, owner: GroupOwner) -> None:
         """Tie an open group to its session, so that it is dropped if the session ends."""
-        self._entered[session.id, owner.request] = partition, group, owner.lease_ref
-        session.holds[owner.request] = partial(self._withdraw, session, owner.request)
+        session.holds[owner.request] = _OpenGroup(partition, group, owner.lease_ref, self._drop)
 
     def close(self, session: Session, request: wire.CloseGroup) -> None:
         """Complete a group and ack its prompt in one step; or drop it and give the prompt back."""
-        if (session.id, request.open_id) not in self._entered:
+        group = session.holds.get(request.open_id)
+        if not isinstance(group, _OpenGroup):
             raise ConfigError("this group has already been left")
-        partition, group, lease_ref = self._entered[session.id, request.open_id]
-        completed = False
         try:
             if request.complete:
-                self._check_open(partition)
-                if lease_ref:
-                    self._schedulers.check(lease_ref)
-                    self._schedulers.consume(lease_ref)
-                del self._entered[session.id, request.open_id], session.holds[request.open_id]
-                self._ledger.apply(facts.GroupClosed(partition.name, group, complete=True))
-                completed = True
+                self._check_open(group.partition)
+                if group.lease_ref:
+                    self._schedulers.check(group.lease_ref)
+                    self._schedulers.consume(group.lease_ref)
+                del session.holds[request.open_id]
+                self._ledger.apply(facts.GroupClosed(group.partition.name, group.id, complete=True))
         finally:
-            if not completed:
-                session.release_hold(request.open_id)
+            session.release_hold(request.open_id)  # unless the group was completed
 
-    def _withdraw(self, session: Session, entry: int) -> None:
+    def drop_key(self, session: Session, request: wire.DropGroup) -> None:
+        partition = self._ledger.ensure(request.partition)
+        self._ledger.apply(facts.GroupDropped(partition.name, request.key))
+
+    def _drop(self, group: _OpenGroup) -> None:
         """Drop a group. Its prompt goes back, even one leased through another connection."""
-        partition, group, lease_ref = self._entered.pop((session.id, entry))
-        if self._ledger.partitions.get(partition.name) is partition:
-            self._ledger.apply(facts.GroupClosed(partition.name, group, complete=False))
-        if lease_ref:
-            self._schedulers.release(lease_ref)
+        if not self._ledger.is_deleted(group.partition):
+            self._ledger.apply(facts.GroupClosed(group.partition.name, group.id, complete=False))
+        if group.lease_ref:
+            self._schedulers.release(group.lease_ref)
 
     # Versions
 
@@ -138,52 +146,32 @@ class GroupHandler:
             )
 
         key = (partition, "version", request.version)
-        self._answer_or_park(session, request.id, request.timeout, key, attempt, why)
+        self._answer_or_park(session, request, key, attempt, why)
 
     # Waiting
 
     def blocked(self) -> list[tuple[str, int]]:
         """The partition and the length of each wait queue of groups that await admission."""
-        queues = self._wait_queues.items()
+        queues = self.parked.items()
         return [(key[0].name, len(waiters)) for key, waiters in queues if key[1] == "enter"]
-
-    def advance(self) -> None:
-        for key, waiters in list(self._wait_queues.items()):
-            while waiters:
-                attempt, parked = next(iter(waiters.items()))
-                try:
-                    if (reply := attempt()) is None:
-                        break
-                    parked.answer(reply)
-                except Error as error:
-                    parked.fail(error)
-                self._dequeue(key, attempt)
 
     def _answer_or_park(
         self,
         session: Session,
-        id: int,
-        timeout: float | None,
+        request: wire.RpcRequest,
         key: WaitKey,
         attempt: Attempt,
         why: Callable[[], str],
-        cancelled: Callable[[], None] | None = None,
+        cancelled: Action | None = None,
     ) -> None:
         """Answer a request now if none is ahead of it and it can be, or else park it."""
-        if key not in self._wait_queues and (reply := attempt()):
+        if key not in self.parked and isinstance(reply := attempt(), wire.Reply):
             session.send(reply)
         else:
-            withdraw = partial(self._dequeue, key, attempt)
-            parked = ParkedRequest(session, id, timeout, why, withdraw, cancelled)
-            self._wait_queues.setdefault(key, {})[attempt] = parked
-
-    def _dequeue(self, key: WaitKey, attempt: Attempt) -> None:
-        del self._wait_queues[key][attempt]
-        if not self._wait_queues[key]:
-            del self._wait_queues[key]
+            self.parked.park(key, session, request, attempt, why, cancelled=cancelled)
 
     def _check_open(self, partition: Partition) -> None:
-        if self._ledger.partitions.get(partition.name) is not partition:
+        if self._ledger.is_deleted(partition):
             raise NotFound(f"{partition} was deleted")
         if partition.sealed:
             raise Sealed(f"{partition} is sealed: it takes no more groups, so stop the rollouts")

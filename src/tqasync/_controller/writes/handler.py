@@ -1,14 +1,14 @@
 """Handles `put` and `update`: checks a write, finds room for it, and commits it as one fact."""
 
 from collections import Counter
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from typing import Literal
 
 import numpy as np
 
 from tqasync import _wire as wire
-from tqasync._controller.feeds.sequencer import Batch, BatchSequencer
+from tqasync._controller.feed_interface import Feeds
 from tqasync._controller.scheduling.registry import Schedulers
 from tqasync._controller.sessions import Session
 from tqasync._controller.state import facts
@@ -16,9 +16,9 @@ from tqasync._controller.state.blobs import Usage
 from tqasync._controller.state.ledger import Ledger
 from tqasync._controller.state.partition import Partition, merge_tags
 from tqasync._controller.validation.values import oversized_tags
-from tqasync._controller.writes.capacity import CapacityLimiter, PendingWrite
+from tqasync._controller.writes.capacity import CapacityLimiter
 from tqasync._limits import Limits
-from tqasync.errors import ConfigError, Error, NotFound, SchemaError, Sealed
+from tqasync.errors import ConfigError, NotFound, SchemaError, Sealed
 from tqasync.protocols import Ids
 
 
@@ -33,55 +33,48 @@ class _Reservation:
         self.usage.reserve(-self.nbytes)
 
 
+@dataclass
 class WriteHandler:
     """Takes reservations and writes from arrival to commit."""
 
-    def __init__(
-        self,
-        ledger: Ledger,
-        schedulers: Schedulers,
-        limiter: CapacityLimiter,
-        sequencer: BatchSequencer,
-    ) -> None:
-        self._ledger = ledger
-        self._schedulers = schedulers
-        self._limiter = limiter
-        self._sequencer = sequencer
+    _ledger: Ledger
+    _schedulers: Schedulers
+    _limiter: CapacityLimiter
+    _feeds: Feeds
 
     def request(self, session: Session, request: wire.Reserve | wire.Write) -> None:
-        """Answer a reservation or a write, or park it until it may proceed."""
+        """Answer a reservation or a write, or park it until it may proceed.
+
+        If this raises an `Error`, the caller must call `Ledger.discard_write`.
+        """
         header, reserved = request.header, False
-        try:
-            if isinstance(request, wire.Write):
-                for blob in request.blobs:
-                    if blob.shared and blob.name not in self._ledger.blobs.kept_for:
-                        self._ledger.apply(facts.BlobShared(session.id, blob.name))
-            if header.batch_id:
-                retry = partial(self.request, session, request)
-                drop = partial(self._discard, request)
-                batch = Batch(session, request, header.batch_id, retry, drop)
-                if self._sequencer.holds_back(batch):
-                    return
-            if isinstance(request, wire.Write) and request.reservation is not None:
-                room = session.holds.get(request.reservation)
-                if isinstance(room, _Reservation):
-                    reserved = room.nbytes >= header.nbytes
-                    session.release_hold(request.reservation)
-            if header.ids is not None and header.partition not in self._ledger.partitions:
-                self._discard(request)  # updating cleared rows does nothing
-                session.send(wire.Written(request.id, 0))
-                return
-            if isinstance(header.grouping, int):
-                _check_not_deleted(self._ledger, header.partition, header.grouping)
-            partition = self._ledger.ensure(header.partition)
-            overtaking = not reserved and self._limiter.must_queue(header)
-            if not self._attempt(session, request, partition, reserved, overtaking):
-                attempt: Callable[[], bool] = partial(self._attempt, session, request, partition)
-                write = PendingWrite(partition, header, attempt, partial(self._discard, request))
-                self._limiter.queue(session, request.id, request.timeout, write)
-        except Error:
-            self._discard(request)
-            raise
+        if isinstance(request, wire.Write):
+            for blob in request.blobs:
+                if blob.shared and blob.name not in self._ledger.blobs.kept_for:
+                    self._ledger.apply(facts.BlobShared(session.id, blob.name))
+        if header.batch_id and self._feeds.holds_back(
+            session, request, partial(self.request, session, request)
+        ):
+            return
+        if isinstance(request, wire.Write) and request.reservation is not None:
+            room = session.holds.get(request.reservation)
+            if isinstance(room, _Reservation):
+                reserved = room.nbytes >= header.nbytes
+                session.release_hold(request.reservation)
+        if header.ids is not None and header.partition not in self._ledger.partitions:
+            self._skip(session, request)  # updating cleared rows does nothing
+            return
+        if isinstance(header.grouping, int):
+            _check_not_deleted(self._ledger, header.partition, header.grouping)
+        partition = self._ledger.ensure(header.partition)
+        overtaking = not reserved and self._limiter.must_queue(header)
+        if not self._attempt(session, request, partition, reserved, overtaking):
+            attempt = partial(self._attempt, session, request, partition)
+            may_sleep = not (header.consumes or header.batch_id)
+            self._limiter.park(session, request, partition, attempt, may_sleep=may_sleep)
+
+    def discard(self, session: Session, request: wire.Discard) -> None:
+        self._ledger.apply(facts.BlobsDiscarded(request.blobs))
 
     def _attempt(
         self,
@@ -93,31 +86,26 @@ class WriteHandler:
     ) -> bool:
         """Answer the request and return True, or return False if it must wait for room."""
         header, schema = request.header, partition.schema
-        if header.batch_id and self._sequencer.is_repeat(partition.name, header.batch_id):
-            self._discard(request)
-            session.send(wire.Written(request.id, 0))
-            return True
+        if header.batch_id and self._feeds.is_repeat(partition.name, header.batch_id):
+            return self._skip(session, request)
         if self._must_be_stored_again(request, partition) or (
             header.revision != schema.revision
             and not header.fields.items() <= schema.fields.items()
         ):
-            self._discard(request)
-            session.send(wire.Described(request.id, schema))
-            return True
+            return self._skip(session, request, wire.Described(request.id, schema))
         if header.consumes:
             self._schedulers.check(header.consumes)
         ids = _targets(partition, header)
         adds_rows = header.rows > 0 if ids is None else bool((ids == facts.NEW).any())
         if header.ids is not None and not np.any(ids != facts.SKIP):
-            self._discard(request)  # its rows are gone, so it needs no room and fixes no field
-            session.send(wire.Written(request.id, 0))
-            return True
+            # Its rows are gone, so it needs no room and fixes no field.
+            return self._skip(session, request)
         if adds_rows and partition.sealed:
             raise Sealed(f"{partition} is sealed and takes no new rows; put them in another one")
         if header.grouping is not None:
             _check_groups(partition, header, ids)
         if not reserved and header.nbytes:
-            urgent = header.batch_id and self._sequencer.is_urgent(
+            urgent = header.batch_id and self._feeds.is_urgent(
                 partition, header.batch_id, header.nbytes
             )
             may_wait = adds_rows and not isinstance(header.grouping, int) and not urgent
@@ -150,7 +138,7 @@ class WriteHandler:
                 )
             )  # fmt: skip
         if header.batch_id:
-            self._sequencer.record_commit(partition, header.batch_id, self._ledger.next_row - first)
+            self._feeds.record_commit(partition, header.batch_id, self._ledger.next_row - first)
         row_metadata = None
         if ids is not None and header.keys:
             given = np.where(ids == facts.NEW, first + (ids == facts.NEW).cumsum() - 1, ids)
@@ -171,11 +159,13 @@ class WriteHandler:
                 return True
         return False
 
-    def _discard(self, request: wire.Reserve | wire.Write) -> None:
-        """Free the unshared blobs of a write that will not be committed."""
-        if isinstance(request, wire.Write):
-            unshared = [blob.name for blob in request.blobs if not blob.shared]
-            self._ledger.apply(facts.BlobsDiscarded(unshared))
+    def _skip(
+        self, session: Session, request: wire.RpcRequest, reply: wire.Reply | None = None
+    ) -> Literal[True]:
+        """Answer a request without committing it, by default as if it had no rows."""
+        self._ledger.discard_write(request)
+        session.send(reply or wire.Written(request.id, 0))
+        return True
 
 
 def _targets(partition: Partition, header: wire.WriteHeader) -> Ids | None:

@@ -1,14 +1,64 @@
-"""Checks `declare` and `seal` requests, and returns the fact for each."""
+"""Declares, seals, clears and deletes partitions."""
 
+from dataclasses import dataclass
 from typing import TypeVar
 
 from tqasync import _wire as wire
+from tqasync._controller.scheduling import registry
+from tqasync._controller.sessions import Session
 from tqasync._controller.state import facts
+from tqasync._controller.state.ledger import Ledger
 from tqasync._controller.state.partition import Partition
+from tqasync._controller.validation.requests import check_group_task
 from tqasync._schema import Declaration, show_field
-from tqasync.errors import ConfigError, SchemaError
+from tqasync.errors import ConfigError, Error, NotFound, SchemaError
+
+__all__ = ["PartitionHandler", "check_group_task", "declare", "seal"]
 
 T = TypeVar("T")
+
+
+@dataclass
+class PartitionHandler:
+    """Handles the requests that change a partition as a whole, and tells its schedulers."""
+
+    _ledger: Ledger
+    _schedulers: "registry.Schedulers"
+
+    def declare(self, session: Session, request: wire.Declare) -> wire.Described:
+        partition = self._ledger.ensure(request.partition)
+        self._ledger.apply(declare(partition, request.declaration))
+        return wire.Described(request.id, partition.schema)
+
+    def seal(self, session: Session, request: wire.Seal) -> None:
+        partition = self._ledger.ensure(request.partition)
+        self._ledger.apply(seal(partition, request))
+        if partition.error is not None:
+            self._schedulers.fail(partition.name, registry.producer_failed(partition))
+
+    def clear(self, session: Session, request: wire.Clear) -> wire.Removed:
+        if partition := self._ledger.partitions.get(request.partition):
+            ids = None if request.ids is None else wire.unpack_ids(request.ids)
+            schedulers = self._schedulers.in_partition(partition.name)
+            for scheduler in schedulers:
+                if ids is None and scheduler.readiness:
+                    scheduler.readiness.forget_all()
+            self._ledger.apply(facts.RowsCleared(partition.name, ids))
+            for scheduler in schedulers:
+                scheduler.membership.retire_cleared()
+                scheduler.membership.undo_cleared()
+        return wire.Removed(request.id, reclaimed=not self._ledger.pending_work)
+
+    def delete(self, session: Session, request: wire.Delete) -> wire.Removed:
+        if request.partition in self._ledger.partitions:
+            self.remove(request.partition)
+        return wire.Removed(request.id, reclaimed=not self._ledger.pending_work)
+
+    def remove(self, name: str, error: Error | None = None) -> None:
+        """Delete a partition, and evict its consumers with `error`, or else with `NotFound`."""
+        self._schedulers.fail(name, error or NotFound(f"partition {name!r} was deleted"))
+        self._schedulers.forget(name)
+        self._ledger.apply(facts.PartitionDeleted(name))
 
 
 def declare(partition: Partition, new: Declaration) -> facts.PartitionDeclared:
@@ -44,27 +94,6 @@ def declare(partition: Partition, new: Declaration) -> facts.PartitionDeclared:
     for name in new.ragged.keys() | new.dtypes.keys():
         _check_field(partition, merged, name)
     return facts.PartitionDeclared(partition.name, merged)
-
-
-def check_group_task(
-    partition: Partition, declared: Declaration, name: str, config: wire.TaskConfig
-) -> None:
-    """Check that a task which samples groups suits `groups_per_version`.
-
-    Only one task may sample groups, and the groups of one version must fill its step.
-    """
-    if (limit := declared.groups_per_version) is None:
-        return
-    if config.step_size > limit:
-        raise ConfigError(
-            f"a step of task {name!r} needs {config.step_size} groups, but {partition} has "
-            f"groups_per_version={limit}: raise that, or lower batch_size"
-        )
-    if others := {key[1] for key, task in partition.tasks.items() if task.grouped} - {name}:
-        raise ConfigError(
-            f"{partition} has groups_per_version, which counts the groups of one task, but both "
-            f"{name!r} and {min(others)!r} sample groups: let the other stage read rows"
-        )
 
 
 def _check_field(partition: Partition, merged: Declaration, name: str) -> None:

@@ -42,13 +42,13 @@ class Rank:
         params = wire.ConsumerParams(rank_id=(self._dp_rank, 0))
         await connection.open()
         connection.listeners[self._stream] = self
-        await connection.call(wire.Join(connection.new_id(), self._stream, TASK, config, params))
+        await connection.request(None, wire.Join, self._stream, TASK, config, params)
 
     async def train(self, storage: Storage) -> list[list[int]]:
         """The rows of each step, without any padding."""
         connection, steps, ack = self.connection, [], ()
         while True:
-            begin = await connection.call(wire.Next(connection.new_id(), TASK, self._stream, ack))
+            begin = await connection.request(None, wire.Next, TASK, self._stream, ack)
             if not isinstance(begin, wire.Begin):
                 return steps
             offer, ack = self._offers.pop(begin.step), (begin.step,)

@@ -36,8 +36,8 @@ def _inserts_a_base(db, number, kind, data):
     return kind == journal._BASE
 
 
-def _is_a_write(connection, request, timeout):
-    return isinstance(request, wire.Write)
+def _is_a_write(connection, timeout, kind, *arguments):
+    return kind is wire.Write
 
 
 _COMMIT = journal_writer.JournalWriter, "commit"
@@ -62,7 +62,7 @@ STARTING = {
     "on greeting its first client": (ControllerDriver, "serve", _always, False),
     "after its first commit": (journal.Journal, "append", _always, True),
 }
-WRITING = {"between storing and committing": (Connection, "request", _is_a_write, False)}
+WRITING = {"between storing and committing": (Connection, "send", _is_a_write, False)}
 
 
 class Traps:
@@ -80,11 +80,11 @@ class Traps:
 
     def _trapped(self, function, point, counts, runs_first):
         @functools.wraps(function)
-        def trapped(*arguments):
+        def trapped(*arguments, **options):
             if self._armed.value == point and counts(*arguments):
                 if runs_first:
-                    function(*arguments)
+                    function(*arguments, **options)
                 os.kill(os.getpid(), signal.SIGKILL)
-            return function(*arguments)
+            return function(*arguments, **options)
 
         return trapped

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 import tqasync
 from tests.fuzz import mutation
 from tqasync import _wire as wire
-from tqasync._async.tasks import ThreadPool
+from tqasync._async.threads import ThreadPool
 from tqasync._client.fetch.buffers import BufferPool
 from tqasync._client.fetch.reader import BatchReader
 from tqasync._client.fetch.storage import StorageClient

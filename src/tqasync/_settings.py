@@ -15,7 +15,6 @@ from tqasync._net.address import Address
 from tqasync._sizes import available_memory, parse_size
 from tqasync.errors import ConfigError
 
-_NO_LIMIT = 1 << 50
 _RESTART_SECONDS = 60.0
 _LIMITS = Limits()
 
@@ -108,19 +107,6 @@ class Settings(BaseSettings):
     @property
     def limits(self) -> Limits:
         return Limits(*(getattr(self, name) for name in Limits.__struct_fields__))
-
-    @property
-    def spill_room(self) -> int:
-        """What the spill adds to the queue's capacity."""
-        if self.spill is None:
-            if self.spill_capacity:
-                raise ConfigError("spill_capacity needs a place to spill to: set `spill` to a URL")
-            return 0
-        if not self.storage.lower().startswith("memory://"):
-            raise ConfigError("only storage memory:// spills: leave out `spill`, or `storage`")
-        if self.spill.lower().startswith("memory://"):
-            raise ConfigError("`spill` must be outside memory: give a path, redis:// or s3://")
-        return self.spill_capacity or _NO_LIMIT
 
     @property
     def restart_timeout(self) -> float | None:

@@ -10,12 +10,12 @@ from hypothesis import strategies as st
 
 import tqasync
 from tqasync import DataLost, Full
-from tqasync._server.unit_server import UnitServer
 from tqasync.backends.memory import open_memory
 from tqasync.backends.memory._arena import SLAB, BlobAddress
 from tqasync.backends.memory._copier import Copier
 from tqasync.backends.memory._remote_link import RemoteLink
 from tqasync.backends.memory._unit import Allocator, UnitState
+from tqasync.backends.memory._unit_server import UnitServer
 from tqasync.protocols import Read, Site
 
 MB = 1 << 20

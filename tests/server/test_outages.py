@@ -9,8 +9,8 @@ from tests.backends.rows import everything, rows
 from tests.proxy import proxy_to
 from tqasync._net.address import Address
 from tqasync._server.unit_process import run_unit
-from tqasync._server.unit_registry import UnitRegistry
 from tqasync._settings import Settings
+from tqasync.backends.memory._registry import UnitRegistry
 
 MB = 1 << 20
 

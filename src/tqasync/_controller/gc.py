@@ -2,14 +2,15 @@
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Iterable
 from contextlib import AsyncExitStack
 from functools import partial
 from itertools import filterfalse, groupby
-from typing import Literal, Protocol
+from typing import Literal
 
-from tqasync._async.retry import exponential_backoff
+from tqasync._async.retry import exponential_backoff, retry
 from tqasync._async.tasks import TaskSet
+from tqasync._hosting import BlobDeleter
 from tqasync.errors import Error
 from tqasync.protocols._storage import unit_of
 
@@ -19,22 +20,13 @@ logger = logging.getLogger("tqasync.controller.sweeper")
 Leaves = Literal["none", "used", "all"]
 
 
-class BlobDeleter(Protocol):
-    """The part of `Storage` that the controller uses. It never touches a payload."""
-
-    async def delete(self, blobs: Sequence[str]) -> None: ...
-
-    async def list(self, writer: str | None = None) -> Sequence[str]: ...
-
-    async def aclose(self) -> None: ...
-
-
 class BlobCollector:
     """Deletes blobs from one backend or unit in the background, and retries on failure."""
 
     def __init__(
         self, storage: BlobDeleter, in_use: Callable[[str], bool], reconnect_timeout: float
     ) -> None:
+        """`reconnect_timeout` is how long clients try to reconnect."""
         self.storage = storage
         self._in_use = in_use
         self._reconnect_timeout = reconnect_timeout
@@ -91,14 +83,12 @@ class BlobCollector:
 
 async def _retry_forever(what: str, attempt: Callable[[], Awaitable[None]]) -> None:
     """Retry until success, since a full store may take no put that would prompt another try."""
-    for failures, pause in enumerate(exponential_backoff(0.05, longest=5.0)):
-        try:
-            await attempt()
-            return
-        except Exception as error:  # noqa: BLE001 - a plugin can raise anything
-            if not failures:
-                logger.warning("could not %s, and will keep trying: %s", what, _reason(error))
-        await asyncio.sleep(pause)
+
+    def warn(error: Exception) -> None:
+        logger.warning("could not %s, and will keep trying: %s", what, _reason(error))
+
+    # A plugin can raise anything.
+    await retry(attempt, exponential_backoff(0.05, longest=5.0), on=Exception, warn=warn)
 
 
 def _reason(error: Exception) -> str:
@@ -112,10 +102,7 @@ class BlobCollectors:
     EVERYTHING = ""
     """In place of a unit's id: a backend that holds all the blobs."""
 
-    def __init__(self, in_use: Callable[[str], bool], reconnect_timeout: float) -> None:
-        """`reconnect_timeout` is how long clients try to reconnect."""
-        self._in_use = in_use
-        self._reconnect_timeout = reconnect_timeout
+    def __init__(self) -> None:
         self._by_unit: dict[str, BlobCollector] = {}
         self.leaves: Leaves = "none"
         """Which blobs stay in storage after `aclose`."""
@@ -130,8 +117,8 @@ class BlobCollectors:
         orphan_writers = {writer for collector in collectors for writer in collector.orphan_writers}
         return [blob for collector in collectors for blob in collector.due], list(orphan_writers)
 
-    def add(self, unit: str, storage: BlobDeleter) -> None:
-        self._by_unit[unit] = BlobCollector(storage, self._in_use, self._reconnect_timeout)
+    def add(self, unit: str, collector: BlobCollector) -> None:
+        self._by_unit[unit] = collector
 
     async def forget(self, unit: str) -> None:
         """Stop collecting on a unit that is gone, and whose blobs went with it."""

@@ -9,11 +9,7 @@ from anyio import to_thread
 from msgspec import json
 
 from tqasync._controller.driver import ControllerDriver
-from tqasync._server.unit_registry import UnitRegistry
-from tqasync._settings import Settings
-from tqasync.backends.memory._storage import SPILL
 from tqasync.errors import Disconnected
-from tqasync.status import UnitStatus
 
 if TYPE_CHECKING:
     from tqasync._server.metrics import StatusCollector
@@ -78,11 +74,3 @@ class MonitoringRoutes:
         if self._driver.stopped.done():
             raise Disconnected("the controller has stopped")
         return web.Response(text="ok\n", headers=_NO_CACHE)
-
-
-def list_units(registry: UnitRegistry, settings: Settings) -> dict[str, UnitStatus]:
-    """The units of a queue on memory://, and its spill. Their bytes come from the ledger."""
-    units = {unit.id: UnitStatus(unit.host, 0, unit.capacity) for unit in registry.units}
-    if settings.spill:
-        units[SPILL] = UnitStatus("", 0, settings.spill_capacity)
-    return units

@@ -3,7 +3,7 @@
 import asyncio
 import secrets
 from collections.abc import AsyncIterator, Mapping
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, closing
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -13,21 +13,21 @@ from tqasync import _plugins as plugins
 from tqasync import _wire as wire
 from tqasync._async.tasks import LoopThread, shielded
 from tqasync._controller.driver import ControllerDriver
-from tqasync._controller.gc import BlobCollectors
+from tqasync._controller.gc import BlobCollector, BlobCollectors
 from tqasync._controller.journal_writer import JournalWriter
 from tqasync._controller.machine import StateMachine
-from tqasync._net import http
+from tqasync._hosting import SPILL, BlobDeleter, HostContext, HostedBackend, Spill, UnitInfo
 from tqasync._net.address import Address
 from tqasync._server.control import control_route
 from tqasync._server.listener import bind, serving
-from tqasync._server.monitoring import MonitoringRoutes, list_units
+from tqasync._server.monitoring import MonitoringRoutes
 from tqasync._server.state_dir import StateDir
-from tqasync._server.unit_registry import UnitRegistry, refuse_units
-from tqasync._server.unit_server import UnitServer
 from tqasync._settings import Settings
-from tqasync.backends.memory._storage import SPILL, Spill
-from tqasync.errors import ConfigError
+from tqasync.errors import ConfigError, Error
 from tqasync.protocols import SamplerFactory, Site
+from tqasync.status import UnitStatus
+
+_NO_LIMIT = 1 << 50
 
 
 @dataclass(frozen=True)
@@ -48,34 +48,31 @@ async def run_service(
 ) -> AsyncIterator[Service]:
     """Run a controller for the block's duration, resuming from `state_dir` if there is one."""
     settings.check_sendable()
-    with StateDir(settings) as state:
-        state.read()
-        async with _run(state.identity.fill_in(settings), samplers, state) as service:
-            yield service
-
-
-@asynccontextmanager
-async def _run(
-    settings: Settings, samplers: Mapping[str, SamplerFactory], state: StateDir
-) -> AsyncIterator[Service]:
-    identity = state.identity
-    token = (settings.token and settings.token.get_secret_value()) or identity.token
-    machine = StateMachine(
-        capacity=settings.capacity + settings.spill_room,
-        find_sampler=lambda name: plugins.find_sampler(name, samplers),
-        grace=settings.grace,
-        warn_after=settings.warn_after,
-        limits=settings.limits,
-    )
     async with AsyncExitStack() as stack:
+        state = stack.enter_context(closing(StateDir(settings)))
+        state.read()
+        identity = state.identity
+        settings = identity.fill_in(settings)
+        token = (settings.token and settings.token.get_secret_value()) or identity.token
+        backend = plugins.find_backend(settings.storage)
+        machine = StateMachine(
+            capacity=settings.capacity + _spill_room(settings, backend),
+            find_sampler=lambda name: plugins.find_sampler(name, samplers),
+            grace=settings.grace,
+            warn_after=settings.warn_after,
+            limits=settings.limits,
+        )
         sock, address = bind(settings, token)
         stack.enter_context(sock)
-        collectors = BlobCollectors(
-            lambda blob: driver.needs(blob), settings.reconnect_seconds(settings.restart_timeout)
-        )
+        collectors = BlobCollectors()
         collectors.leaves = "all" if state.journal else "none"
         stack.push_async_callback(collectors.aclose)
-        driver: ControllerDriver = ControllerDriver(machine, collectors)
+        driver = ControllerDriver(machine, collectors)
+
+        def start_collecting(unit: str, storage: BlobDeleter) -> None:
+            seconds = settings.reconnect_seconds(settings.restart_timeout)
+            collectors.add(unit, BlobCollector(storage, driver.needs, seconds))
+
         site = Site(
             url=settings.storage,
             queue=identity.queue,
@@ -95,34 +92,34 @@ async def _run(
             restart_timeout=settings.restart_timeout,
             fsync=settings.fsync,
         )
-        routes, registry = [control_route(driver, welcome)], None
-        if plugins.scheme_of(settings.storage) == "memory":
-            unit = UnitServer(address, settings)
-            collectors.add(unit.info.id, unit)
-            session = await stack.enter_async_context(http.open_session(settings.connect_timeout))
-            registry = UnitRegistry(
-                unit.info, driver, collectors, session, token, settings.grace, state
+        routes, host = [control_route(driver, welcome)], None
+        if isinstance(backend, HostedBackend):
+            context = HostContext(
+                settings=settings,
+                address=address,
+                run=identity.run,
+                last_units=identity.units,
+                stopped=driver.stopped,
+                set_units=partial(_set_units, settings, state, machine, driver),
+                start_collecting=start_collecting,
+                stop_collecting=collectors.forget,
             )
-            stack.push_async_callback(registry.aclose)
-            registry.restore_units()
-            routes += [*unit.routes(), *registry.routes()]
-            machine.monitor.units = partial(list_units, registry, settings)
+            host = backend.host(context)
+            stack.push_async_callback(host.aclose)
+            routes += host.routes()
         else:
-            collectors.add(
-                BlobCollectors.EVERYTHING, await plugins.open_storage(site, settings.warn_after)
-            )
-            routes.append(web.get("/attach", refuse_units))
+            storage = await plugins.open_storage(site, settings.warn_after)
+            start_collecting(BlobCollectors.EVERYTHING, storage)
+            routes.append(web.get("/attach", _refuse_units))
         if settings.spill:
             spill = replace(site, url=settings.spill)
-            collectors.add(SPILL, Spill(await plugins.open_storage(spill, settings.warn_after)))
+            start_collecting(SPILL, Spill(await plugins.open_storage(spill, settings.warn_after)))
 
         monitoring = MonitoringRoutes(driver, public_metrics=settings.public_metrics)
         routes += monitoring.routes()
         journal_writer = state.journal and JournalWriter(machine, state.journal, state.contents)
-        if identity.run and (identity.storage, identity.spill) != (
-            settings.storage,
-            settings.spill,
-        ):
+        moved = (identity.storage, identity.spill) != (settings.storage, settings.spill)
+        if identity.run and moved:
             await _check_storage(settings, machine, collectors)
         if settings.restore and machine.ledger.next_row:
             raise ConfigError(
@@ -132,14 +129,52 @@ async def _run(
         state.begin(settings, token, address.port)
         if journal_writer and settings.restart_timeout is not None:
             driver.start_journaling(journal_writer, settings.restart_timeout)
-        if registry:
-            registry.start_return_timers(settings.restart_timeout)
+        if host:
+            host.start()
         await stack.enter_async_context(serving(sock, address, routes, settings, monitoring.public))
-        if registry:
-            stack.push_async_callback(registry.aclose)
+        if host:
+            stack.push_async_callback(host.stop)
         stack.push_async_callback(driver.aclose)
-        host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(settings.host, settings.host)
-        yield Service(address, replace(address, host=host), driver.stopped)
+        own_host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(settings.host, settings.host)
+        yield Service(address, replace(address, host=own_host), driver.stopped)
+
+
+def _spill_room(settings: Settings, backend: object) -> int:
+    """What the spill adds to the queue's capacity."""
+    if settings.spill is None:
+        if settings.spill_capacity:
+            raise ConfigError("spill_capacity needs a place to spill to: set `spill` to a URL")
+        return 0
+    if not isinstance(backend, HostedBackend):
+        raise ConfigError("only storage memory:// spills: leave out `spill`, or `storage`")
+    if isinstance(plugins.find_backend(settings.spill), HostedBackend):
+        raise ConfigError("`spill` must be outside memory: give a path, redis:// or s3://")
+    return settings.spill_capacity or _NO_LIMIT
+
+
+def _set_units(
+    settings: Settings,
+    state: StateDir,
+    machine: StateMachine,
+    driver: ControllerDriver,
+    units: list[UnitInfo],
+) -> None:
+    """Journal a new list of units, and pass it to the monitor and the driver."""
+    own, *attached = units
+    if attached != state.identity.units:
+        try:
+            state.save_units(attached)
+        except Error as error:
+            driver.fail(f"it could not write its journal: {error}")
+    statuses = {unit.id: UnitStatus(unit.host, 0, unit.capacity) for unit in units}
+    if settings.spill:
+        statuses[SPILL] = UnitStatus("", 0, settings.spill_capacity)
+    machine.monitor.units = statuses.copy  # their bytes come from the ledger
+    driver.set_units({unit.id: unit.capacity for unit in attached}, [own.id, SPILL])
+
+
+async def _refuse_units(request: web.Request) -> web.Response:
+    raise ConfigError("only a queue with storage memory:// takes units")
 
 
 async def _check_storage(

@@ -1,7 +1,6 @@
 """Stores a controller's identity in `state_dir`, so that a restart keeps its address."""
 
 import secrets
-from typing import Self
 
 from msgspec import Struct, field
 from msgspec.structs import replace
@@ -10,8 +9,8 @@ from pydantic import SecretStr
 from tqasync._controller.journal_writer import JournalBase
 from tqasync._formats.encoding import Decoder, encode
 from tqasync._formats.journal import Contents, Journal
+from tqasync._hosting import UnitInfo
 from tqasync._settings import Settings
-from tqasync.backends.memory._protocol import UnitInfo
 
 
 class Identity(Struct, frozen=True):
@@ -51,10 +50,7 @@ class StateDir:
         self.contents: Contents | None = None
         self.identity = Identity()
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *failure: object) -> None:
+    def close(self) -> None:
         if self.journal:
             self.journal.close()
 

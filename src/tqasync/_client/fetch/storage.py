@@ -8,7 +8,8 @@ from typing import TypeVar
 from tqasync import protocols
 from tqasync._async.close_guard import CloseGuard
 from tqasync._client.connection import SLACK, Connection
-from tqasync._plugins import scheme_of, supports
+from tqasync._hosting import HostedBackend
+from tqasync._plugins import find_backend, supports
 from tqasync._settings import Settings
 from tqasync.errors import Disconnected, Timeout
 from tqasync.protocols import Read, Site, Span, Storage, View
@@ -22,15 +23,8 @@ def site_for(connection: Connection, settings: Settings) -> Site:
     """The controller's storage, under this client's own `storage_options` where it has any."""
     welcome = connection.welcome
     options = welcome.storage_options | settings.storage_options
-    if scheme_of(welcome.storage) == "memory":
-        options = {
-            "address": connection.address.reveal(),
-            "shared_memory": settings.shared_memory,
-            "connect_timeout": settings.connect_timeout,
-            "reconnect_timeout": settings.reconnect_seconds(welcome.restart_timeout),
-            "spill": welcome.spill,
-            "spill_options": options,
-        }
+    if isinstance(backend := find_backend(welcome.storage), HostedBackend):
+        options = backend.client_options(connection.address, welcome, settings, options)
     return Site(
         url=welcome.storage,
         queue=welcome.queue,

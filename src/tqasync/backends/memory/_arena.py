@@ -15,7 +15,7 @@ from typing import NamedTuple, Self
 
 from tqasync.backends.memory._pages import HUGE_PAGE, map_aligned
 from tqasync.errors import DataLost
-from tqasync.protocols import Read, Span
+from tqasync.protocols import Span
 from tqasync.protocols._storage import VIEW_THRESHOLD
 
 HEADER = 16
@@ -101,6 +101,13 @@ class Arena:
         start = address.offset + HEADER
         return self.bytes[start : start + self.header(address.offset)[1]]
 
+    def slices(self, spans: Sequence[Span]) -> tuple[list[memoryview], list[BlobAddress]]:
+        """The bytes of each span, in place, and the blobs to `check` once those are copied."""
+        addresses = {blob: BlobAddress.parse(blob) for blob in {span[0] for span in spans}}
+        payloads = {blob: self.payload(address) for blob, address in addresses.items()}
+        slices = [slice_of(payloads[blob], blob, offset, size) for blob, offset, size in spans]
+        return slices, list(addresses.values())
+
     def gather(self, unit: str, targets: Iterable[tuple[memoryview, Sequence[Span]]]) -> bool:
         """Fill each target with its spans, end to end, and say whether all were there.
 
@@ -138,7 +145,3 @@ def slice_of(payload: memoryview, blob: str, offset: int, size: int) -> memoryvi
     if len(part) != size:
         raise DataLost(f"blob {blob} ends before byte {offset + size}")
     return part
-
-
-def total_bytes(reads: Iterable[Read]) -> int:
-    return sum([len(read.into) for read in reads])

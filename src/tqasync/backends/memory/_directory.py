@@ -9,15 +9,17 @@ import aiohttp
 from msgspec import msgpack
 
 from tqasync._async.close_guard import CloseGuard
-from tqasync._async.retry import exponential_backoff
+from tqasync._async.retry import retry
 from tqasync._async.tasks import TaskSet
+from tqasync._hosting import UnitInfo
 from tqasync._net import http
 from tqasync._net.address import Address
+from tqasync._net.websocket import Dialer
 from tqasync.backends.memory._local_link import LocalLink
-from tqasync.backends.memory._protocol import Listing, UnitInfo
-from tqasync.backends.memory._remote_link import RETRY_DELAYS, RemoteLink, with_retries
+from tqasync.backends.memory._protocol import Listing
+from tqasync.backends.memory._remote_link import RETRY_DELAYS, RemoteLink
 from tqasync.backends.memory._views import ViewSpecs
-from tqasync.errors import DataLost, Disconnected
+from tqasync.errors import DataLost, Disconnected, Error
 from tqasync.protocols import Read, Site, View
 
 
@@ -30,28 +32,21 @@ class UnitClient:
     def __init__(self, unit: str, remote: RemoteLink, local: LocalLink | None) -> None:
         self.unit = unit
         self.remote = remote
-        self.is_local = local is not None
-        self._link = local or remote
-
-    @property
-    def local(self) -> LocalLink | None:
-        return self._link if isinstance(self._link, LocalLink) else None
+        self.local = local
 
     async def put(self, buffers: Sequence[memoryview], overcommit: bool) -> str:
-        return await self._link.put(buffers, overcommit)
-
-    def put_now(self, buffers: Sequence[memoryview]) -> str | None:
-        return self.local.put_now(buffers) if self.local else None
+        return await (self.local or self.remote).put(buffers, overcommit)
 
     async def get(self, reads: Sequence[Read]) -> None:
-        await self._link.get(reads)
+        await (self.local or self.remote).get(reads)
 
     async def view(self, wanted: ViewSpecs) -> list[View | None]:
         return await self.local.view(wanted) if self.local else [None] * len(wanted)
 
     async def aclose(self) -> None:
-        link, self._link = self._link, self.remote  # so that a closed queue maps no memory
-        await link.aclose()
+        local, self.local = self.local, None  # so that a closed queue maps no memory
+        if local:
+            await local.aclose()
         await self.remote.aclose()
 
 
@@ -67,14 +62,14 @@ class AttachedUnitClient(UnitClient):
 
     async def put(self, buffers: Sequence[memoryview], overcommit: bool) -> str:
         try:
-            return await self._guard.run(self._link.put, buffers, overcommit)
+            return await self._guard.run((self.local or self.remote).put, buffers, overcommit)
         except Disconnected:
-            if self.is_local:  # its process has ended, and the controller will soon say so
+            if self.local:  # its process has ended, and the controller will soon say so
                 await self._guard.run(asyncio.sleep, sum(RETRY_DELAYS))
             raise
 
     async def get(self, reads: Sequence[Read]) -> None:
-        await self._guard.run(self._link.get, reads)
+        await self._guard.run((self.local or self.remote).get, reads)
 
     async def view(self, wanted: ViewSpecs) -> list[View | None]:
         return await self._guard.run(super().view, wanted)
@@ -99,6 +94,7 @@ class UnitDirectory:
         self._site = site
         self._address = Address.parse(site.options["address"])
         self._session = http.open_session(site.options["connect_timeout"])
+        self._dialer = Dialer(self._session, self._address, close_timeout=0)
         self._tasks = TaskSet()
         self._closing = TaskSet()
         self._updating = asyncio.Lock()
@@ -109,10 +105,10 @@ class UnitDirectory:
         """By unit. The controller's own comes first."""
 
     async def open(self) -> None:
-        socket = await self._connect()
-        if not await self._receive_listing(socket):
+        self._socket = await self._dialer.dial("/units", timeout=None)
+        if not await self._receive_listing(self._socket):
             await self.refresh()
-        self._tasks.start(self._follow_listings(socket))
+        self._tasks.start(self._follow_listings(self._socket))
 
     async def refresh(self) -> None:
         """Fetch the current listing, without waiting for the controller to push it."""
@@ -122,7 +118,7 @@ class UnitDirectory:
 
     async def client_for(self, unit: str) -> UnitClient:
         if unit not in self.clients:
-            await with_retries(self.refresh)  # a row can arrive before its unit's listing
+            await retry(self.refresh, RETRY_DELAYS)  # a row can arrive before its unit's listing
         if unit not in self.clients:
             raise unit_gone(unit)
         return self.clients[unit]
@@ -145,7 +141,7 @@ class UnitDirectory:
             return [own]
         self._rotation = (self._rotation + 1) % len(attached)
         attached = attached[self._rotation :] + attached[: self._rotation]
-        return sorted([*attached, own], key=lambda client: not client.is_local)
+        return sorted([*attached, own], key=lambda client: not client.local)
 
     async def aclose(self) -> None:
         await self._tasks.cancel()
@@ -156,33 +152,16 @@ class UnitDirectory:
             await self._socket.close()
         await self._session.close()
 
-    async def _connect(self) -> aiohttp.ClientWebSocketResponse:
-        with http.translate_errors(self._address):
-            self._socket = await self._session.ws_connect(
-                self._address.url("/units"),
-                **http.credentials(self._address),
-                timeout=aiohttp.ClientWSTimeout(ws_close=0),
-            )
-        return self._socket
-
     async def _follow_listings(self, socket: aiohttp.ClientWebSocketResponse) -> None:
+        seconds = self._site.options.get("reconnect_timeout", 0) + sum(RETRY_DELAYS)
         # Once this has given up, `refresh` still finds the units that are needed.
-        with suppress(TimeoutError):
+        with suppress(Error):
             while True:
                 while await self._receive_listing(socket):
                     pass
                 await socket.close()
-                socket = await self._reconnect()
-
-    async def _reconnect(self) -> aiohttp.ClientWebSocketResponse:
-        delays = exponential_backoff(RETRY_DELAYS[0])
-        async with asyncio.timeout(
-            self._site.options.get("reconnect_timeout", 0) + sum(RETRY_DELAYS)
-        ):
-            while True:
-                await asyncio.sleep(next(delays))
-                with suppress(Disconnected):
-                    return await self._connect()
+                await asyncio.sleep(RETRY_DELAYS[0])  # a stopping controller accepts, and hangs up
+                socket = self._socket = await self._dialer.redial("/units", seconds)
 
     async def _receive_listing(self, socket: aiohttp.ClientWebSocketResponse) -> bool:
         """Apply the next listing that the controller pushes. False if the socket has closed."""
@@ -214,8 +193,5 @@ class UnitDirectory:
             with suppress(TimeoutError):
                 async with asyncio.timeout(None if is_own else options["connect_timeout"]):
                     local = await LocalLink.open(info, token, writer)
-        if is_own:
-            return UnitClient(info.id, RemoteLink(self._session, self._address, writer), local)
-        return AttachedUnitClient(
-            info.id, RemoteLink(self._session, info.address(token), writer), local
-        )
+        remote = RemoteLink(self._session, self._address if is_own else info.address(token), writer)
+        return (UnitClient if is_own else AttachedUnitClient)(info.id, remote, local)

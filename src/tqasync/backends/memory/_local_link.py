@@ -8,20 +8,12 @@ from contextlib import suppress
 from typing import Self
 
 from tqasync._async.tasks import TaskSet, ignore_outcome
+from tqasync._hosting import UnitInfo
 from tqasync._net.sockets import readable, register_socket
-from tqasync.backends.memory._arena import (
-    END,
-    HEADER,
-    LARGE,
-    Arena,
-    BlobAddress,
-    footprint,
-    slice_of,
-    total_bytes,
-)
+from tqasync.backends.memory._arena import END, HEADER, LARGE, Arena, BlobAddress, footprint
 from tqasync.backends.memory._copier import Copier, Copy
 from tqasync.backends.memory._pages import HUGE_PAGE, make_huge
-from tqasync.backends.memory._protocol import GREETING, REPLY, REQUEST, Op, UnitInfo, local_key
+from tqasync.backends.memory._protocol import GREETING, REPLY, REQUEST, Op, local_key
 from tqasync.backends.memory._unit import unit_full
 from tqasync.backends.memory._views import ViewMapper, ViewSpecs
 from tqasync.errors import Disconnected, Error, Full
@@ -160,12 +152,11 @@ class LocalLink:
         return offset, size, stamp
 
     async def get(self, reads: Sequence[Read]) -> None:
-        arena = self._arena
-        addresses = {name: BlobAddress.parse(name) for name in {read.blob for read in reads}}
-        payloads = {name: arena.payload(address) for name, address in addresses.items()}
-        copies = [(into, slice_of(payloads[blob], blob, at, len(into))) for blob, at, into in reads]
-        await self._copier.copy(copies, total_bytes(reads))
-        arena.check(addresses.values())
+        spans = [(blob, offset, len(into)) for blob, offset, into in reads]
+        sources, addresses = self._arena.slices(spans)
+        copies = [(read.into, source) for read, source in zip(reads, sources, strict=True)]
+        await self._copier.copy(copies, sum(map(len, sources)))
+        self._arena.check(addresses)
 
     def get_now(self, targets: Sequence[tuple[memoryview, Sequence[Span]]]) -> bool:
         return self._arena.gather(self._unit, targets)

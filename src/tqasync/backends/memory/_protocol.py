@@ -9,13 +9,12 @@ import hmac
 from collections.abc import AsyncIterator, Iterable, Iterator
 from enum import IntEnum
 from struct import Struct
-from typing import Annotated
 
 import msgspec
 from aiohttp import StreamReader
 from xxhash import xxh3_64
 
-from tqasync._net.address import FINGERPRINT, Address
+from tqasync._hosting import UnitInfo
 
 GREETING = Struct("32s64p")  # the key, the writer
 REQUEST = Struct("<QQQ")  # an Op; a size and whether to overcommit, or an offset and a stamp
@@ -29,26 +28,6 @@ class Op(IntEnum):
     BLOB = 2
     FREE = 3
     VIEW = 4  # of a blob that the client has locked
-
-
-class UnitInfo(msgspec.Struct, frozen=True):
-    """A unit's identity, capacity and addresses."""
-
-    id: str = msgspec.field(name="id")
-    socket: str | None = msgspec.field(name="socket")
-    """A name in Linux's abstract namespace, which only the unit's own host can reach."""
-
-    host: str = msgspec.field(name="host")
-    port: Annotated[int, msgspec.Meta(ge=1, le=65535)] = msgspec.field(name="port")
-    capacity: int = msgspec.field(name="capacity")
-    version: int = msgspec.field(name="version")
-    fingerprint: Annotated[str, msgspec.Meta(pattern=rf"^{FINGERPRINT.pattern}\Z")] | None = (
-        msgspec.field(name="fingerprint", default=None)
-    )
-    """The SHA-256 of its certificate, if it serves with TLS."""
-
-    def address(self, token: str) -> Address:
-        return Address(self.host, self.port, token, self.fingerprint is not None, self.fingerprint)
 
 
 class Listing(msgspec.Struct, frozen=True):

@@ -2,7 +2,7 @@
 
 import asyncio
 import secrets
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any, TypeVar
@@ -10,12 +10,14 @@ from typing import Any, TypeVar
 from aiohttp import ClientSession
 from msgspec import msgpack
 
+from tqasync._async.retry import retry
 from tqasync._async.tasks import TaskSet
+from tqasync._hosting import UnitInfo
 from tqasync._net import http
 from tqasync._net.address import Address
 from tqasync._wire import decode_as
 from tqasync.backends.memory._arena import footprint
-from tqasync.backends.memory._protocol import UnitInfo, receive, with_digest
+from tqasync.backends.memory._protocol import receive, with_digest
 from tqasync.backends.memory._unit import unit_full
 from tqasync.errors import DataLost, Disconnected, Error
 from tqasync.protocols import Read
@@ -25,15 +27,6 @@ T = TypeVar("T")
 # A dead unit is reported gone within these delays, and a short outage is over.
 RETRY_DELAYS = (0.05, 0.25, 0.5, 1.0, 1.5)
 _SMALL_UPLOAD = 256 << 10
-
-
-async def with_retries(attempt: Callable[[], Awaitable[T]]) -> T:
-    """Call `attempt`, and again after each of `RETRY_DELAYS` while it raises `Disconnected`."""
-    for delay in RETRY_DELAYS:
-        with suppress(Disconnected):
-            return await attempt()
-        await asyncio.sleep(delay)
-    return await attempt()
 
 
 class RemoteLink:
@@ -48,7 +41,7 @@ class RemoteLink:
     async def put(self, buffers: Sequence[memoryview], overcommit: bool) -> str:
         # Only the answer tells a blob's name, so a cancelled upload goes on until it can be undone.
         attempt = partial(self._upload, buffers, overcommit, secrets.token_hex(8))
-        upload = self._tasks.start(with_retries(attempt))
+        upload = self._tasks.start(retry(attempt, RETRY_DELAYS))
         try:
             await asyncio.wait([upload])
         except asyncio.CancelledError:
@@ -76,7 +69,7 @@ class RemoteLink:
             return await response.text()
 
     async def get(self, reads: Sequence[Read]) -> None:
-        await with_retries(partial(self._download, reads))
+        await retry(partial(self._download, reads), RETRY_DELAYS)
 
     async def _download(self, reads: Sequence[Read]) -> None:
         ranges = msgpack.encode([(blob, offset, len(into)) for blob, offset, into in reads])

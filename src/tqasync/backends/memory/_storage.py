@@ -1,53 +1,27 @@
-"""The `Storage` for `memory://`: routes each blob to a storage unit, or to the spill."""
+"""The backend for `memory://`, whose `Storage` routes each blob to a unit or to the spill."""
 
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any, Self
+from typing import Any
 
 from tqasync._async.concurrency import for_each
 from tqasync._async.tasks import shielded
+from tqasync._hosting import SPILL, Host, HostContext, Spill
+from tqasync._net.address import Address
 from tqasync._plugins import open_storage
+from tqasync._settings import Settings
+from tqasync._wire import Welcome
 from tqasync.backends.memory._directory import UnitDirectory
 from tqasync.backends.memory._local_link import LocalLink
+from tqasync.backends.memory._registry import UnitRegistry
 from tqasync.backends.memory._remote_link import RemoteLink
 from tqasync.backends.memory._views import ViewSpecs
 from tqasync.errors import DataLost, Disconnected, Full
-from tqasync.protocols import Read, Site, Span, Storage, View
+from tqasync.protocols import Read, Site, Span, View
 from tqasync.protocols._storage import unit_of
 
-SPILL = "spill"
-"""The unit id in the name of a spilled blob."""
-
-_PREFIX = f"{SPILL}-"
-
 _CONCURRENT_UNITS = 8
-
-
-class Spill:
-    """Another backend that acts as one more unit, for blobs that do not fit in memory."""
-
-    def __init__(self, storage: Storage) -> None:
-        self._storage = storage
-
-    @classmethod
-    async def open(cls, site: Site, url: str, options: dict[str, Any]) -> Self:
-        return cls(await open_storage(replace(site, url=url, options=options)))
-
-    async def put(self, buffers: Sequence[memoryview]) -> str:
-        return _PREFIX + await self._storage.put(buffers)
-
-    async def get(self, reads: Sequence[Read]) -> None:
-        await self._storage.get([Read(blob[len(_PREFIX) :], at, into) for blob, at, into in reads])
-
-    async def delete(self, blobs: Sequence[str]) -> None:
-        await self._storage.delete([blob[len(_PREFIX) :] for blob in blobs])
-
-    async def list(self, writer: str | None = None) -> Sequence[str]:
-        return [_PREFIX + blob for blob in await self._storage.list(writer)]
-
-    async def aclose(self) -> None:
-        await self._storage.aclose()
 
 
 class MemoryStorage:
@@ -65,7 +39,7 @@ class MemoryStorage:
 
     @property
     def local_units(self) -> tuple[str, ...]:
-        return tuple(unit for unit, client in self._directory.clients.items() if client.is_local)
+        return tuple(unit for unit, client in self._directory.clients.items() if client.local)
 
     async def refresh_units(self) -> None:
         """Fetch the current list of units."""
@@ -85,7 +59,7 @@ class MemoryStorage:
     def put_now(self, buffers: Sequence[memoryview]) -> str | None:
         """`put` without waiting, if a slab that this client already holds has room."""
         for client in self._directory.clients.values():
-            if name := client.put_now(buffers):
+            if client.local and (name := client.local.put_now(buffers)):
                 return name
         return None
 
@@ -125,7 +99,7 @@ class MemoryStorage:
     async def view(self, wanted: ViewSpecs) -> list[View | None]:
         """Each view that is wanted, or None where its spans must be copied by `get`."""
         views: list[View | None] = [None] * len(wanted)
-        for local in [client for client in self._directory.clients.values() if client.is_local]:
+        for local in [client for client in self._directory.clients.values() if client.local]:
             left = [((), 1) if view else spec for spec, view in zip(wanted, views, strict=True)]
             with suppress(DataLost, Disconnected):  # `get` will find out what is lost
                 views = [old or new for old, new in zip(views, await local.view(left), strict=True)]
@@ -160,14 +134,36 @@ class MemoryStorage:
         return {unit: client.remote for unit, client in self._directory.clients.items()}
 
 
-async def open_memory(site: Site) -> MemoryStorage:
-    """Open `memory://`, with the options of `UnitDirectory`, `spill` and `spill_options`."""
-    directory, spill = UnitDirectory(site), None
-    try:
-        await directory.open()
-        if url := site.options.get("spill"):
-            spill = await Spill.open(site, url, site.options["spill_options"])
-    except BaseException:
-        await shielded(directory.aclose())
-        raise
-    return MemoryStorage(directory, spill)
+class MemoryBackend:
+    """The `HostedBackend` for `memory://`."""
+
+    def host(self, context: HostContext) -> Host:
+        return UnitRegistry(context)
+
+    def client_options(
+        self, controller: Address, welcome: Welcome, settings: Settings, options: dict[str, Any]
+    ) -> dict[str, Any]:
+        return {
+            "address": controller.reveal(),
+            "shared_memory": settings.shared_memory,
+            "connect_timeout": settings.connect_timeout,
+            "reconnect_timeout": settings.reconnect_seconds(welcome.restart_timeout),
+            "spill": welcome.spill,
+            "spill_options": options,
+        }
+
+    async def __call__(self, site: Site) -> MemoryStorage:
+        """Open a client's site, whose options come from `client_options`."""
+        directory, spill = UnitDirectory(site), None
+        try:
+            await directory.open()
+            if url := site.options.get("spill"):
+                options = site.options["spill_options"]
+                spill = Spill(await open_storage(replace(site, url=url, options=options)))
+        except BaseException:
+            await shielded(directory.aclose())
+            raise
+        return MemoryStorage(directory, spill)
+
+
+open_memory = MemoryBackend()

@@ -14,18 +14,18 @@ from aiohttp import web
 from msgspec import Meta, msgpack
 
 from tqasync._async.tasks import TaskSet
+from tqasync._hosting import UnitInfo
 from tqasync._net.address import Address
 from tqasync._net.sockets import register_socket
 from tqasync._settings import Settings
 from tqasync._wire import VERSION, decode, decode_as
-from tqasync.backends.memory._arena import BlobAddress, footprint, slice_of
+from tqasync.backends.memory._arena import BlobAddress, footprint
 from tqasync.backends.memory._protocol import (
     DIGEST_SIZE,
     GREETING,
     REPLY,
     REQUEST,
     Op,
-    UnitInfo,
     local_key,
     receive,
     with_digest,
@@ -146,10 +146,10 @@ class UnitServer:
         self._completed: OrderedDict[str, BlobAddress] = OrderedDict()  # by the key of the upload
         if settings.shared_memory:
             self._shm.start()
+        unit, capacity = self._unit.id, settings.capacity
         self.info = UnitInfo(
-            self._unit.id, self._shm.name, address.host, address.port, settings.capacity,
-            VERSION, address.fingerprint,
-        )  # fmt: skip
+            unit, self._shm.name, address.host, address.port, capacity, VERSION, address.fingerprint
+        )
 
     def routes(self) -> list[web.RouteDef]:
         return [
@@ -213,10 +213,7 @@ class UnitServer:
 
     async def _get(self, request: web.Request) -> web.StreamResponse:
         arena = self._unit.arena
-        ranges = decode(_RANGES, await request.read())
-        addresses = {name: BlobAddress.parse(name) for name in {name for name, _, _ in ranges}}
-        payloads = {name: arena.payload(address) for name, address in addresses.items()}
-        parts = [slice_of(payloads[name], name, offset, size) for name, offset, size in ranges]
+        parts, addresses = arena.slices(decode(_RANGES, await request.read()))
         response = web.StreamResponse()
         response.content_length = left = sum(map(len, parts)) + DIGEST_SIZE
         with suppress(ConnectionError):
@@ -224,7 +221,7 @@ class UnitServer:
             async for piece in with_digest(parts):
                 left -= len(piece)
                 # A blob that was freed meanwhile may have changed: corrupt the digest.
-                intact = left or all(map(arena.holds, addresses.values()))
+                intact = left or all(map(arena.holds, addresses))
                 await response.write(piece if intact else bytes(byte ^ 1 for byte in piece))
         return response
 

@@ -1,25 +1,29 @@
-"""The controller's list of storage units: attaches them, drops them, and tells clients."""
+"""Attaches storage units to a queue: the controller's registry, and each unit's socket to it."""
 
 import asyncio
 import logging
-from collections.abc import Sequence
 from contextlib import closing, suppress
+from dataclasses import dataclass
 
-from aiohttp import ClientSession, WSMsgType, web
+from aiohttp import ClientSession, ClientWebSocketResponse, WSMessageTypeError, WSMsgType, web
 from msgspec import DecodeError, msgpack
 
 from tqasync import _wire as wire
 from tqasync._async.tasks import TaskSet
-from tqasync._controller.driver import ControllerDriver
-from tqasync._controller.gc import BlobCollectors
+from tqasync._hosting import HostContext, UnitInfo
+from tqasync._net import http
 from tqasync._net.address import Address
-from tqasync._server.state_dir import StateDir
-from tqasync.backends.memory._protocol import Listing, UnitInfo
+from tqasync._net.websocket import Dialer
+from tqasync._settings import Settings
+from tqasync.backends.memory._protocol import Listing
 from tqasync.backends.memory._remote_link import RemoteLink
-from tqasync.backends.memory._storage import SPILL
+from tqasync.backends.memory._unit_server import UnitServer
 from tqasync.errors import ConfigError, Disconnected, Error
 
 logger = logging.getLogger("tqasync.server.registry")
+
+_ATTACH_REPLY = msgpack.Decoder[wire.ErrorInfo | float | None](wire.ErrorInfo | float | None)
+"""A refusal, or the controller's restart timeout."""
 
 _REACH_TIMEOUT = 5
 _PROBE_INTERVAL = 0.1
@@ -27,67 +31,58 @@ _MAX_CLOSE_REASON = 123  # what a WebSocket's last frame holds
 
 
 class UnitRegistry:
-    """Tracks the attached units, and pushes each change of the list to every client.
+    """The `Host` for `memory://`: serves the controller's own unit, and tracks the attached ones.
 
-    A unit whose socket is cut has `grace` seconds to reconnect.
+    It pushes each change of the list to every client. A unit whose socket is cut has `grace`
+    seconds to reconnect.
     """
 
-    def __init__(
-        self,
-        own: UnitInfo,
-        driver: ControllerDriver,
-        collectors: BlobCollectors,
-        session: ClientSession,
-        token: str,
-        grace: float,
-        state: StateDir,
-    ) -> None:
-        self._session = session
-        self._grace = grace
+    def __init__(self, context: HostContext) -> None:
+        self._context = context
+        self._settings = context.settings
+        self._stopped = context.stopped
+        self._own = UnitServer(context.address, context.settings)
+        context.start_collecting(self._own.info.id, self._own)
+        self._session = http.open_session(context.settings.connect_timeout)
         self._attached: dict[str, web.WebSocketResponse | None] = {}  # each unit's latest socket
-        self._driver = driver
-        self._collectors = collectors
-        self._token = token
-        self._state = state
-        self._restart_timeout: float | None = None
-        self._listing = Listing(state.identity.run << 32, [own])  # newer than any of the last run
+        self._listing = Listing(context.run << 32, [])  # newer than any of the last run
         self._subscribers: set[asyncio.Event] = set()
         self._tasks = TaskSet()
-
-    @property
-    def units(self) -> list[UnitInfo]:
-        return self._listing.units
-
-    def restore_units(self) -> None:
-        """List the last run's units, before they have reconnected."""
-        for unit in self._state.identity.units:
-            self._collectors.add(unit.id, RemoteLink(self._session, unit.address(self._token), ""))
+        for unit in context.last_units:  # they are listed before they have reconnected
+            context.start_collecting(unit.id, self._link_to(unit))
             self._attached[unit.id] = None
-        self._publish([*self._listing.units, *self._state.identity.units])
+        self._publish([self._own.info, *context.last_units])
 
-    def start_return_timers(self, restart_timeout: float | None) -> None:
-        """Drop each restored unit that is not back within the timeout. This may write state."""
-        self._restart_timeout = restart_timeout
-        for unit in self._state.identity.units:
+    def start(self) -> None:
+        """Drop each of the last run's units that is not back within the restart timeout."""
+        for unit in self._context.last_units:
             self._tasks.start(self._await_return(unit))
 
     async def _await_return(self, unit: UnitInfo) -> None:
         with suppress(TimeoutError):
-            async with asyncio.timeout(self._restart_timeout):
+            async with asyncio.timeout(self._settings.restart_timeout):
                 await _until_dead(unit)
         if unit.id in self._attached and self._attached[unit.id] is None:
             await self._drop(unit, "it did not return to the restarted controller")
 
     def routes(self) -> list[web.RouteDef]:
         return [
+            *self._own.routes(),
             web.post("/units", self._get_listing),
             web.get("/units", self._push_listings),
             web.get("/attach", self._attach),
         ]
 
-    async def aclose(self) -> None:
+    async def stop(self) -> None:
         """Close every socket, which stops the units."""
         await self._tasks.cancel()
+
+    async def aclose(self) -> None:
+        async with self._session:
+            await self.stop()
+
+    def _link_to(self, unit: UnitInfo) -> RemoteLink:
+        return RemoteLink(self._session, unit.address(self._context.address.token), writer="")
 
     async def _get_listing(self, request: web.Request) -> web.Response:
         return web.Response(body=msgpack.encode(self._listing))
@@ -122,36 +117,34 @@ class UnitRegistry:
             unit = wire.decode_as(UnitInfo, first.data)
         except DecodeError as error:
             return await _refuse(socket, ConfigError(f"a unit's greeting is malformed: {error}"))
-        address = unit.address(self._token)
-        link = RemoteLink(self._session, address, writer="")
         refusal: Error | None = None
         if "resume" not in request.query:
-            if not (refusal := await self._check_unit(unit, link, address)):
-                self._collectors.add(unit.id, link)
+            if not (refusal := await self._check_unit(unit)):
+                self._context.start_collecting(unit.id, self._link_to(unit))
                 self._publish([*self._listing.units, unit])
-        elif unit.id not in self._attached or self._driver.stopped.done():
+        elif unit.id not in self._attached or self._stopped.done():
             refusal = Disconnected("the unit was cut off for longer than the controller's `grace`")
         if refusal:
             return await _refuse(socket, refusal)
         await self._serve_unit(unit, socket)
         return socket
 
-    async def _check_unit(self, unit: UnitInfo, link: RemoteLink, address: Address) -> Error | None:
+    async def _check_unit(self, unit: UnitInfo) -> Error | None:
         """The error with which to refuse a new unit, or None to accept it."""
         if unit.version != wire.VERSION:
             return ConfigError("install the same release of tqasync for the unit as the controller")
-        if self._listing.units[0].fingerprint and not unit.fingerprint:
+        if self._own.info.fingerprint and not unit.fingerprint:
             return ConfigError("this queue uses TLS, so its units must: give tls_cert and tls_key")
         with suppress(Error, TimeoutError):
             async with asyncio.timeout(_REACH_TIMEOUT):
-                if await link.describe() == unit:
+                if await self._link_to(unit).describe() == unit:
                     if any(other.id == unit.id for other in self._listing.units):
                         return ConfigError(f"unit {unit.id} is attached already")
-                    stopped = self._driver.stopped.done()
+                    stopped = self._stopped.done()
                     return Disconnected("the controller has stopped") if stopped else None
         return ConfigError(
-            f"the controller cannot reach this unit at {address.endpoint}: give --host and "
-            "--advertise-host an address that every host of the queue can reach"
+            f"the controller cannot reach this unit at {unit.address('').endpoint}: give --host "
+            "and --advertise-host an address that every host of the queue can reach"
         )
 
     async def _serve_unit(self, unit: UnitInfo, socket: web.WebSocketResponse) -> None:
@@ -159,28 +152,28 @@ class UnitRegistry:
         self._attached[unit.id], reason = socket, None
         try:
             with suppress(ConnectionError):
-                await socket.send_bytes(msgpack.encode(self._restart_timeout))
+                await socket.send_bytes(msgpack.encode(self._settings.restart_timeout))
             reason = await self._until_closed(socket)
-            if reason is None and not self._driver.stopped.done():
+            if reason is None and not self._stopped.done():
                 dead = self._tasks.start(_until_dead(unit))
-                await asyncio.wait([dead], timeout=self._grace)
+                await asyncio.wait([dead], timeout=self._settings.grace)
                 dead.cancel()
         finally:
             if self._attached.get(unit.id) is socket:
                 await self._drop(unit, reason or "it died, or lost its connection")
-        if self._driver.stopped.done():
-            why = self._driver.stopped.result().encode("ascii", "replace")
+        if self._stopped.done():
+            why = self._stopped.result().encode("ascii", "replace")
             await socket.close(message=why[:_MAX_CLOSE_REASON])
 
     async def _drop(self, unit: UnitInfo, reason: str) -> None:
         del self._attached[unit.id]
         self._publish([other for other in self._listing.units if other.id != unit.id])
-        if not self._driver.stopped.done():
+        if not self._stopped.done():
             logger.warning(
                 "storage unit %s at %s has left, as %s; any rows that it held are lost",
                 *(unit.id, unit.address("").endpoint, reason),
             )
-        await self._collectors.forget(unit.id)
+        await self._context.stop_collecting(unit.id)
 
     async def _until_closed(self, socket: web.WebSocketResponse) -> str | None:
         """Wait for a socket to close. Returns the reason, or None if it was cut.
@@ -194,16 +187,10 @@ class UnitRegistry:
         last = end.result()
         return last.extra or "it was closed" if last.type is WSMsgType.CLOSE else None
 
-    def _publish(self, units: Sequence[UnitInfo]) -> None:
-        """Make this the list of units: journal it, and tell the driver and the clients."""
-        self._listing = Listing(self._listing.version + 1, list(units))
-        own, *attached = units
-        if attached != self._state.identity.units:
-            try:
-                self._state.save_units(attached)
-            except Error as error:
-                self._driver.fail(f"it could not write its journal: {error}")
-        self._driver.set_units({unit.id: unit.capacity for unit in attached}, [own.id, SPILL])
+    def _publish(self, units: list[UnitInfo]) -> None:
+        """Make this the list of units, and tell the controller and the clients."""
+        self._listing = Listing(self._listing.version + 1, units)
+        self._context.set_units(units)
         for changed in self._subscribers:
             changed.set()
 
@@ -231,5 +218,68 @@ async def _until_dead(unit: UnitInfo) -> None:
         await asyncio.sleep(_PROBE_INTERVAL)
 
 
-async def refuse_units(request: web.Request) -> web.Response:
-    raise ConfigError("only a queue with storage memory:// takes units")
+@dataclass
+class CloseReason:
+    """The reason that the unit sends when it leaves, or receives when the controller stops."""
+
+    sent: str = "it was closed"
+    received: str = ""
+
+
+class UnitAttachment:
+    """A unit's socket to the registry of its controller, which is redialled when it is cut."""
+
+    websocket: ClientWebSocketResponse
+    unit: UnitInfo
+    ended: asyncio.Task[bool]
+    """Done once the controller is gone: True if it said so, False if it died or was cut off."""
+
+    def __init__(self, session: ClientSession, controller: Address, settings: Settings) -> None:
+        no_units = f"the queue at {controller} takes no units: its storage is not memory://"
+        self._dialer = Dialer(session, controller, settings.connect_timeout, bad_request=no_units)
+        self._settings = settings
+        self._tasks = TaskSet()
+        self._leaving = False
+        self.close_reason = CloseReason()
+
+    async def dial(self) -> None:
+        self.websocket = await self._dialer.dial("/attach", self._settings.connect_timeout)
+
+    async def attach(self, unit: UnitInfo) -> None:
+        """Join the queue with a unit that is serving already."""
+        self.unit = unit
+        try:
+            restart_timeout = await self._handshake(self.websocket)
+        except WSMessageTypeError:
+            raise Disconnected(f"the controller at {self._dialer.address} has stopped") from None
+        seconds = self._settings.reconnect_seconds(restart_timeout)
+        self.ended = self._tasks.start(self._stay_attached(seconds))
+
+    async def aclose(self) -> None:
+        self._leaving = True
+        try:
+            await self.websocket.close(message=self.close_reason.sent.encode())
+        finally:
+            await self._tasks.cancel()
+
+    async def _handshake(self, websocket: ClientWebSocketResponse) -> float | None:
+        """Send the unit's info. Return the controller's restart timeout, or raise its refusal."""
+        self.websocket = websocket
+        with suppress(ConnectionError):  # the answer will say so
+            await websocket.send_bytes(msgpack.encode(self.unit))
+        reply = _ATTACH_REPLY.decode(await websocket.receive_bytes())
+        if isinstance(reply, wire.ErrorInfo):
+            raise reply.error()
+        return reply
+
+    async def _stay_attached(self, seconds: float) -> bool:
+        while (last := await self.websocket.receive()).type is not WSMsgType.CLOSE:
+            if self._leaving:
+                return False
+            await self.websocket.close()
+            try:
+                await self._dialer.redial("/attach?resume=1", seconds, self._handshake)
+            except Error:
+                return False
+        self.close_reason.received = last.extra or "it gave no reason"
+        return True

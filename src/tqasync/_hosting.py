@@ -1,0 +1,123 @@
+"""The contract of a hosted backend: one whose blobs lie in units that the controller runs or lists.
+
+Such a backend may have a spill, and each unit adds to the queue's capacity. The contract is
+private, and `memory://` is the one backend that meets it.
+"""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass
+from typing import Annotated, Any, Protocol, runtime_checkable
+
+import msgspec
+from aiohttp import web
+
+from tqasync._net.address import FINGERPRINT, Address
+from tqasync._settings import Settings
+from tqasync._wire import Welcome
+from tqasync.protocols import Read, Storage
+
+SPILL = "spill"
+"""The unit id in the name of a spilled blob."""
+
+_PREFIX = f"{SPILL}-"
+
+
+class UnitInfo(msgspec.Struct, frozen=True):
+    """A unit's identity, capacity and addresses."""
+
+    id: str = msgspec.field(name="id")
+    socket: str | None = msgspec.field(name="socket")
+    """A name in Linux's abstract namespace, which only the unit's own host can reach."""
+
+    host: str = msgspec.field(name="host")
+    port: Annotated[int, msgspec.Meta(ge=1, le=65535)] = msgspec.field(name="port")
+    capacity: int = msgspec.field(name="capacity")
+    version: int = msgspec.field(name="version")
+    fingerprint: Annotated[str, msgspec.Meta(pattern=rf"^{FINGERPRINT.pattern}\Z")] | None = (
+        msgspec.field(name="fingerprint", default=None)
+    )
+    """The SHA-256 of its certificate, if it serves with TLS."""
+
+    def address(self, token: str) -> Address:
+        return Address(self.host, self.port, token, self.fingerprint is not None, self.fingerprint)
+
+
+class BlobDeleter(Protocol):
+    """The part of `Storage` that the controller uses. It never touches a payload."""
+
+    async def delete(self, blobs: Sequence[str]) -> None: ...
+
+    async def list(self, writer: str | None = None) -> Sequence[str]: ...
+
+    async def aclose(self) -> None: ...
+
+
+@dataclass(frozen=True, kw_only=True)
+class HostContext:
+    """What a controller gives the backend that it hosts."""
+
+    settings: Settings
+    address: Address
+    run: int
+    """How often the controller has been started before."""
+
+    last_units: list[UnitInfo]
+    """The units that were attached when the last run ended."""
+
+    stopped: asyncio.Future[str]
+    set_units: Callable[[list[UnitInfo]], None]
+    """Tells the controller its units, its own first. A blob on any other unit is lost."""
+
+    start_collecting: Callable[[str, BlobDeleter], None]
+    """Has the controller delete a unit's unused blobs, and close the deleter when it stops."""
+
+    stop_collecting: Callable[[str], Awaitable[None]]
+
+
+class Host(Protocol):
+    """The part of a hosted backend that runs inside the controller."""
+
+    def routes(self) -> list[web.RouteDef]: ...
+
+    def start(self) -> None:
+        """Begin background work. The controller is now certain to run, and may write its state."""
+
+    async def stop(self) -> None:
+        """End background work and open sockets, so that the HTTP server can stop."""
+
+    async def aclose(self) -> None: ...
+
+
+@runtime_checkable
+class HostedBackend(Protocol):
+    """A `StorageFactory` that only clients call. The controller calls `host` instead."""
+
+    def host(self, context: HostContext) -> Host: ...
+
+    def client_options(
+        self, controller: Address, welcome: Welcome, settings: Settings, options: dict[str, Any]
+    ) -> dict[str, Any]:
+        """The options of a client's `Site`. `options` are the user's."""
+
+
+class Spill:
+    """Another backend that acts as one more unit, for blobs that do not fit in memory."""
+
+    def __init__(self, storage: Storage) -> None:
+        self._storage = storage
+
+    async def put(self, buffers: Sequence[memoryview]) -> str:
+        return _PREFIX + await self._storage.put(buffers)
+
+    async def get(self, reads: Sequence[Read]) -> None:
+        await self._storage.get([Read(blob[len(_PREFIX) :], at, into) for blob, at, into in reads])
+
+    async def delete(self, blobs: Sequence[str]) -> None:
+        await self._storage.delete([blob[len(_PREFIX) :] for blob in blobs])
+
+    async def list(self, writer: str | None = None) -> Sequence[str]:
+        return [_PREFIX + blob for blob in await self._storage.list(writer)]
+
+    async def aclose(self) -> None:
+        await self._storage.aclose()

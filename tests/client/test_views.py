@@ -130,7 +130,7 @@ async def test_a_view_outlives_its_rows_and_its_connection(tq, end):
 
 async def test_a_view_outlives_an_attached_unit(tq):
     async with run_unit(Address.parse(tq.address), Settings.load(capacity="16MB")):
-        await tq._client._storage.refresh()
+        await tq._client._storage.refresh_units()
         view = await view_of(tq, rows(4))
     assert mapped(view) == 1
     assert torch.equal(view, rows(4))

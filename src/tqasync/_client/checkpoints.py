@@ -17,8 +17,7 @@ import numpy as np
 
 from tqasync import _checks as checks
 from tqasync import _wire as wire
-from tqasync._async.concurrency import for_each
-from tqasync._async.tasks import ignore_outcome, shielded
+from tqasync._async.tasks import for_each, ignore_outcome, shielded
 from tqasync._client.connection import Connection
 from tqasync._client.fetch.storage import StorageClient, Watchdog, site_for
 from tqasync._formats import checkpoint_file

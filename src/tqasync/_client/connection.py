@@ -19,7 +19,7 @@ from msgspec import msgpack
 from msgspec.structs import replace
 
 from tqasync import _wire as wire
-from tqasync._async.tasks import inherited_error
+from tqasync._async.portal import inherited_error
 from tqasync._net import http
 from tqasync._net.address import Address
 from tqasync._net.channel import Channel

@@ -11,7 +11,8 @@ from msgspec.structs import replace
 
 from tqasync import _checks as checks
 from tqasync import _wire as wire
-from tqasync._async.tasks import TaskSet, ThreadPool, shielded
+from tqasync._async.tasks import TaskSet, shielded
+from tqasync._async.threads import ThreadPool
 from tqasync._client.checkpoints import CheckpointClient
 from tqasync._client.connection import Connection
 from tqasync._client.fetch.buffers import BufferPool
@@ -67,8 +68,8 @@ class ClientContext:
 
     @property
     def local_units(self) -> tuple[str, ...]:
-        """The ids of the memory backend's units on this host."""
-        return getattr(self._storage, "local_units", ())
+        """The ids of the storage units on this host."""
+        return self._storage_client.local_units
 
     async def aclose(self, *, lost: bool) -> None:
         """Close everything. `lost` says that an exception is the cause, as a cohort must hear."""

@@ -10,8 +10,8 @@ import numpy as np
 from tensordict import TensorDict
 
 from tqasync import _wire as wire
-from tqasync._async.concurrency import for_each
-from tqasync._async.tasks import ThreadPool
+from tqasync._async.tasks import for_each
+from tqasync._async.threads import ThreadPool
 from tqasync._client.fetch.buffers import BufferPool
 from tqasync._client.fetch.storage import StorageClient
 from tqasync._codec.decode import (
@@ -25,9 +25,9 @@ from tqasync._codec.decode import (
 from tqasync._codec.objects import ObjectCodec
 from tqasync._codec.tensors import allocate, torch_dtype
 from tqasync._formatting import show_rows
-from tqasync.backends.memory._arena import LARGE
 from tqasync.errors import DataLost, Error, Full
 from tqasync.protocols import Read
+from tqasync.protocols._storage import VIEW_THRESHOLD
 
 _Plan: TypeAlias = list[tuple[range, list[ColumnRead]]]
 """The rows and the column reads of each batch."""
@@ -218,7 +218,7 @@ def _plan(layout: wire.Layout, batches: Sequence[int]) -> _Plan:
 
 
 def _is_worth_a_view(column_reads: list[ColumnRead]) -> bool:
-    return any(size > LARGE for column in column_reads for _, _, size in column.spans)
+    return any(size > VIEW_THRESHOLD for read in column_reads for _, _, size in read.spans)
 
 
 def _storage_reads(column_reads: list[ColumnRead]) -> list[Read]:

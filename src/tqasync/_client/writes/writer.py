@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import TypeAlias
 
 from tqasync import _wire as wire
-from tqasync._async.tasks import ThreadPool
+from tqasync._async.threads import ThreadPool
 from tqasync._client.connection import SLACK, Call, Connection
 from tqasync._client.fetch.storage import StorageClient, Watchdog
 from tqasync._client.writes.arguments import WriteRequest
@@ -147,16 +147,13 @@ class RowWriter:
                 finally:
                     self._writes -= 1
                 if type(reply) is wire.Described and reply.schema.revision == schema.revision:
-                    await self._refresh_units()  # the one that held the blobs has gone
+                    # The unit that held the blobs has gone. The next attempt reports a failure.
+                    with suppress(Disconnected):
+                        await self._storage.refresh_units()
             if reply.schema is not None:
                 self.learn(partition, reply.schema)
             if isinstance(reply, wire.Written):
                 return reply
-
-    async def _refresh_units(self) -> None:
-        if self._storage.refresh:
-            with suppress(Disconnected):  # the next attempt will say so
-                await self._storage.refresh()
 
     async def _send(self, request: WriteRequest, encoded: Encoded) -> wire.WriteReply:
         """Commit an encoded write. A large one reserves its room first."""

@@ -6,21 +6,21 @@ The controller supplies only its state. The payload moves between storage and th
 import asyncio
 import os
 from collections.abc import AsyncIterator, Callable, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate, pairwise
-from typing import Any, NamedTuple, Self, TypeVar
+from typing import Any, Self, TypeVar
 
 import numpy as np
 
 from tqasync import _checks as checks
 from tqasync import _wire as wire
 from tqasync._async.tasks import for_each, ignore_outcome, shielded
+from tqasync._async.threads import DaemonThreads
 from tqasync._client.connection import Connection
 from tqasync._client.fetch.storage import StorageClient, Watchdog, site_for
-from tqasync._formats import checkpoint_file
+from tqasync._formats.checkpoint_file import CheckpointIndex, CheckpointReader, CheckpointWriter
 from tqasync._net.address import Address
 from tqasync._plugins import open_storage, scheme_of
 from tqasync._settings import Settings, as_url
@@ -31,45 +31,41 @@ from tqasync.protocols import Read, Site
 T = TypeVar("T")
 
 Location = str | os.PathLike[str]
+_Names = dict[int, str]  # of stored blobs, by their number in the checkpoint
 
 _FRAME_BYTES = 8 << 20
 _FRAME_BLOBS = 4096
 _CONCURRENT_PUTS = 16
 
 
-class _Contents(NamedTuple):
-    """What a checkpoint is to hold: the controller's state, and the blobs that it names."""
-
-    state: list[bytes]  # in pieces
-    blobs: list[str]
-    sizes: list[int]
-
-
+@dataclass(repr=False)  # the URL and the options may hold secrets
 class _Folder:
     """A checkpoint's folder or URL. One thread does all of its I/O, in order."""
 
-    def __init__(
-        self, url: str, options: Mapping[str, Any], watchdog: Watchdog, timeout: float | None
-    ):
-        self._url, self._options = url, options
-        self._watchdog, self._timeout = watchdog, timeout
-        self._thread = ThreadPoolExecutor(1, thread_name_prefix="tqasync-checkpoint")
-        self.safe_url = RedactedUrl(Site(url=url, queue="", writer="", options=options))
+    url: str
+    options: Mapping[str, Any]
+    watchdog: Watchdog
+    timeout: float | None
+    """For any one wait of the save or the restore."""
+
+    def __post_init__(self) -> None:
+        self.safe_url = RedactedUrl(Site(url=self.url, queue="", writer="", options=self.options))
+        self._thread = DaemonThreads(1, "tqasync-checkpoint")
 
     def open_filesystem(self) -> tuple[Any, str]:
         import fsspec
 
         fresh = {"skip_instance_cache": True, "use_listings_cache": False}
-        fs, path = fsspec.core.url_to_fs(self._url, **{**fresh, **self._options})
+        fs, path = fsspec.core.url_to_fs(self.url, **{**fresh, **self.options})
         return fs, path.rstrip("/")
 
     def start(self, work: Callable[..., T], *arguments: Any) -> asyncio.Future[T]:
-        job = asyncio.wrap_future(self._thread.submit(self._diagnosed, work, *arguments))
+        job = self._thread.run(partial(self._diagnosed, work, *arguments))
         job.add_done_callback(ignore_outcome)
         return job
 
     async def result(self, job: asyncio.Future[T]) -> T:
-        return await self._watchdog.watch(job, f"the checkpoint at {self.safe_url}", self._timeout)
+        return await self.watchdog.watch(job, f"the checkpoint at {self.safe_url}", self.timeout)
 
     async def run(self, work: Callable[..., T], *arguments: Any) -> T:
         return await self.result(self.start(work, *arguments))
@@ -77,7 +73,7 @@ class _Folder:
     async def close(self, last: Callable[[], None]) -> None:
         """Run `last` and stop the thread. A silent file system holds up the caller only briefly."""
         job = self.start(last)
-        self._thread.shutdown(wait=False)
+        self._thread.close()
         await shielded(asyncio.wait([job], timeout=3))
 
     def _diagnosed(self, work: Callable[..., T], *arguments: Any) -> T:
@@ -125,11 +121,10 @@ class CheckpointClient:
         connection, folder = self.connection, self._folder(url, options, timeout)
         run, writer, begun = connection.run, None, None
         try:
-            writer = checkpoint_file.CheckpointWriter(*await folder.run(folder.open_filesystem))
+            writer = CheckpointWriter(*await folder.run(folder.open_filesystem))
             begun = await connection.request(timeout, wire.BeginCheckpoint, timeout)
             run = connection.run
-            contents = await self._read_pages(begun.id, timeout)
-            await self._copy_out(contents, folder, writer, timeout)
+            await self._copy_out(begun.id, folder, writer)
             await folder.run(writer.finish)
             writer = None
         except DataLost as error:
@@ -147,40 +142,31 @@ class CheckpointClient:
                 if begun:
                     connection.notify(wire.Cancel(begun.id))
 
-    async def _read_pages(self, id: int, timeout: float | None) -> _Contents:
-        contents = _Contents([], [], [])
-        while page := (await self.connection.request(timeout, wire.ReadCheckpoint, id)).page:
-            contents.state.append(page.state)
-            contents.blobs.extend(page.blobs)
-            contents.sizes.extend(page.sizes)
-        return contents
-
-    async def _copy_out(
-        self,
-        contents: _Contents,
-        folder: _Folder,
-        writer: checkpoint_file.CheckpointWriter,
-        timeout: float | None,
-    ) -> None:
-        """Copy the blobs from storage to the checkpoint, a frame at a time.
+    async def _copy_out(self, id: int, folder: _Folder, writer: CheckpointWriter) -> None:
+        """Copy a begun checkpoint's state, and then its blobs, a frame at a time.
 
         Each frame is read while the last is written, and the queue may free what has been read.
         """
-        run = self.connection.run
-        frames = await folder.run(_frame_counts, contents.sizes)
-        index = checkpoint_file.CheckpointIndex(contents.sizes, frames)
-        writing = folder.start(writer.begin, index, *contents.state)
+        state, blobs, sizes = list[bytes](), list[str](), list[int]()
+        connection, timeout = self.connection, folder.timeout
+        while page := (await connection.request(timeout, wire.ReadCheckpoint, id)).page:
+            state.append(page.state)
+            blobs += page.blobs
+            sizes += page.sizes
+        run = connection.run
+        index = CheckpointIndex(sizes, await folder.run(_frame_counts, sizes))
+        writing = folder.start(writer.begin, index, *state)
         buffers = [np.empty(_FRAME_BYTES, np.uint8).data for _ in range(2)]
         for number, (first, stop) in enumerate(pairwise([0, *accumulate(index.frames)])):
-            bounds = [0, *accumulate(contents.sizes[first:stop])]
+            bounds = [0, *accumulate(sizes[first:stop])]
             frame = buffers[number % 2][: bounds[-1]]
             if len(frame) < bounds[-1]:
                 frame = np.empty(bounds[-1], np.uint8).data
-            extents = zip(contents.blobs[first:stop], pairwise(bounds), strict=True)
+            extents = zip(blobs[first:stop], pairwise(bounds), strict=True)
             reads = [Read(blob, 0, frame[start:end]) for blob, (start, end) in extents]
             await self.watchdog.watch(self.storage.get(reads), "storage to answer a read", timeout)
-            if self.connection.run == run:  # a restarted controller would apply it to its own
-                self.connection.notify(wire.ReleaseBlobs(stop))
+            if connection.run == run:  # a restarted controller would apply it to its own
+                connection.notify(wire.ReleaseBlobs(stop))
             await folder.result(writing)
             writing = folder.start(writer.add, frame)
         await folder.result(writing)
@@ -189,12 +175,12 @@ class CheckpointClient:
         self, url: Location, options: Mapping[str, Any] | None = None, timeout: float | None = None
     ) -> None:
         connection, folder = self.connection, self._folder(url, options, timeout)
-        reader, stored = None, dict[int, str]()
+        reader, stored = None, _Names()
         try:
-            reader = checkpoint_file.CheckpointReader(*await folder.run(folder.open_filesystem))
+            reader = CheckpointReader(*await folder.run(folder.open_filesystem))
             index, state = await folder.run(reader.begin)
             await connection.request(timeout, wire.Restore, state, index.sizes)
-            await self._copy_in(index, folder, reader, stored, timeout)
+            await self._copy_in(index, folder, reader, stored)
             blobs = [stored[number] for number in range(len(stored))]
             await connection.request(timeout, wire.Restore, state, index.sizes, blobs)
         except (ConfigError, DataLost, Full, NotFound) as error:
@@ -206,12 +192,7 @@ class CheckpointClient:
             await folder.close(reader.close if reader else lambda: None)
 
     async def _copy_in(
-        self,
-        index: checkpoint_file.CheckpointIndex,
-        folder: _Folder,
-        reader: checkpoint_file.CheckpointReader,
-        stored: dict[int, str],
-        timeout: float | None,
+        self, index: CheckpointIndex, folder: _Folder, reader: CheckpointReader, stored: _Names
     ) -> None:
         """Copy the blobs from the checkpoint to storage, and note their new names in `stored`."""
         starts = [0, *accumulate(index.sizes)]
@@ -222,10 +203,9 @@ class CheckpointClient:
 
         for first, stop in pairwise([0, *accumulate(index.frames)]):
             frame = memoryview(await folder.run(reader.next, starts[stop] - starts[first]))
-            puts = for_each(
-                range(first, stop), partial(put, frame, starts[first]), limit=_CONCURRENT_PUTS
-            )
-            await self.watchdog.watch(puts, "storage to take a write", timeout)
+            put_blob = partial(put, frame, starts[first])
+            puts = for_each(range(first, stop), put_blob, limit=_CONCURRENT_PUTS)
+            await self.watchdog.watch(puts, "storage to take a write", folder.timeout)
 
     def _folder(
         self, location: Location, options: Mapping[str, Any] | None, timeout: float | None

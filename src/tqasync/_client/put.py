@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Sequence
 from contextlib import ExitStack, nullcontext, suppress
-from types import TracebackType
+from dataclasses import dataclass, field
 from typing import Self
 
 from tqasync import _checks as checks
@@ -86,6 +86,7 @@ async def _write_deferring_acks(
         return await writer.write(request)
 
 
+@dataclass(eq=False, repr=False)
 class Group:
     """The rollouts of one prompt, put inside an `async with` block. Get one from `Queue.group`.
 
@@ -94,22 +95,16 @@ class Group:
     producer's death drops it, and gives the prompt back.
     """
 
-    version: int
+    _client: ClientContext
+    partition: str
+    key: wire.GroupKey
+    _consumes: BatchMeta | None
+    _timeout: float | None
+
+    version: int = field(init=False)
     """The partition's version when the group was admitted: the policy to roll out with."""
 
-    def __init__(
-        self,
-        client: ClientContext,
-        partition: str,
-        key: wire.GroupKey,
-        consumes: BatchMeta | None,
-        timeout: float | None,
-    ) -> None:
-        self.partition = partition
-        self.key = key
-        self._client = client
-        self._consumes = consumes
-        self._timeout = timeout
+    def __post_init__(self) -> None:
         self._admitted: wire.GroupAdmitted | None = None
         self._deferred_acks = ExitStack()
         self._puts: set[asyncio.Event] = set()
@@ -159,23 +154,15 @@ class Group:
             self._puts.remove(finished)
             finished.set()
 
-    async def __aexit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
+    async def __aexit__(self, kind: object, error: object, traceback: object) -> None:
         complete = False
         try:
             while kind is None and self._puts:
                 await next(iter(self._puts)).wait()
             complete = kind is None
         finally:
-            await self._exit(complete)
-
-    async def _exit(self, complete: bool) -> None:
-        admitted, self._admitted = self._admitted, None
-        assert admitted is not None
-        connection = self._client.connection
-        with self._deferred_acks, suppress(*() if complete else (Error,)):
-            await shielded(connection.request(None, wire.CloseGroup, admitted.id, complete))
+            admitted, self._admitted = self._admitted, None
+            assert admitted is not None
+            closing = self._client.connection.request(None, wire.CloseGroup, admitted.id, complete)
+            with self._deferred_acks, suppress(*() if complete else (Error,)):
+                await shielded(closing)

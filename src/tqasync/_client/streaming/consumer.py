@@ -8,6 +8,7 @@ import copy
 import logging
 from collections import deque
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from msgspec.structs import replace
@@ -15,10 +16,9 @@ from msgspec.structs import replace
 from tqasync import _wire as wire
 from tqasync._client.connection import Call, unwrap
 from tqasync._client.context import ClientContext
-from tqasync._client.fetch.device import DeviceMover
 from tqasync._client.streaming.options import StreamOptions
 from tqasync._client.streaming.position import PositionTracker
-from tqasync._client.streaming.prefetch import Fetch, Prefetcher
+from tqasync._client.streaming.prefetch import Prefetcher
 from tqasync._client.streaming.progress_bar import ProgressBar
 from tqasync.errors import ConfigError, Disconnected, Error, Timeout
 from tqasync.meta import BatchMeta
@@ -34,22 +34,18 @@ class _YieldedStep(NamedTuple):
     yields: int  # how many batches had been yielded once the step's last was
 
 
+@dataclass(eq=False)
 class Consumer:
     """The client's side of one member of a task, from joining to leaving."""
 
-    def __init__(
-        self,
-        client: ClientContext,
-        options: StreamOptions,
-        mover: DeviceMover,
-        fetch: Fetch | None,
-        tracker: PositionTracker,
-    ) -> None:
-        self._client = client
-        self._connection = client.connection
-        self._options = options
-        self._prefetcher = Prefetcher(client, options, mover, fetch)
-        self._tracker = tracker
+    _client: ClientContext
+    _options: StreamOptions
+    _prefetcher: Prefetcher
+    _tracker: PositionTracker
+
+    def __post_init__(self) -> None:
+        options, tracker = self._options, self._tracker
+        self._connection = self._client.connection
         self._resumed = tracker.loaded and options.config.ranked and bool(options.config.replicas)
         self._mark: wire.Watermark | None = None  # as of the step that was begun last
         self._id = f"{self._connection.session}/{self._connection.new_id()}"
@@ -59,7 +55,7 @@ class Consumer:
         self._metas: list[BatchMeta] = []
         self._unacked: deque[_YieldedStep] = deque()
         self._yields = self._steps = 0  # of batches and steps yielded
-        self._error: BaseException | None = None
+        self.error: BaseException | None = None  # which every further call raises
         self._left = False
         self._bar = ProgressBar(options.task) if options.progress else None
         self.ended = False
@@ -79,10 +75,6 @@ class Consumer:
             self._mark = reply.mark
             if self._tracker.start.steps <= reply.mark.steps or not self._skips:
                 await self._start_at(reply.mark)
-
-    @property
-    def has_failed(self) -> bool:
-        return self._error is not None
 
     @property
     def _skips(self) -> bool:
@@ -108,8 +100,8 @@ class Consumer:
 
     async def prepare(self) -> bool:
         """Have a batch ready to `take`, or say that none will come. Cancelling loses nothing."""
-        if self._error:
-            raise copy.copy(self._error) if isinstance(self._error, Error) else self._error
+        if self.error:
+            raise copy.copy(self.error) if isinstance(self.error, Error) else self.error
         if self.ended or self._left:
             return False
         if self._mark is None:
@@ -175,8 +167,8 @@ class Consumer:
     async def _begin_step(self, ack: tuple[int, ...]) -> bool:
         """Begin the next step, and queue its batches once they are read. False at the end."""
         reply = await self._request_next(ack)
-        if self._error:
-            raise self._error
+        if self.error:
+            raise self.error
         if self._bar and not self._left:
             self._bar.follow(reply)
         if not isinstance(reply, wire.Begin) or self._left:
@@ -188,7 +180,9 @@ class Consumer:
             what = f"step {reply.number} of task {self._options.task!r} to be read"
             await self._client.watchdog.watch(asyncio.wait([fetching]), what, self._options.timeout)
         if reply.step not in self._prefetcher.offers:  # though it may have been read
-            return await self._raise_if_failed()
+            if self.error:  # the controller closed the stream in mid-call, and not another task
+                raise self.error
+            return False
         if fetching.cancelled():  # and not by this stream, which drops the offer first
             what = f"the read of step {reply.number} of task {self._options.task!r}"
             await self._leave_and_raise(Disconnected(f"{what} was cancelled: open a new stream"))
@@ -221,25 +215,19 @@ class Consumer:
         reply = call.reply.result()
         if isinstance(reply, wire.Failed):
             self._next = None
-            if isinstance(error := reply.failure.error(), Disconnected) and not self._error:
+            if isinstance(error := reply.failure.error(), Disconnected) and not self.error:
                 # The controller may yet begin a step that this end would never hear of.
-                self._error = error
+                self.error = error
                 self.abandon()
-            raise self._error or error  # an eviction may have crossed the request, and says more
+            raise self.error or error  # an eviction may have crossed the request, and says more
         return reply
-
-    async def _raise_if_failed(self) -> bool:
-        """Raise if the controller closed the stream in mid-call; False if another task did."""
-        if self._error:
-            raise self._error
-        return False
 
     async def _leave_and_raise(self, error: BaseException) -> None:
         # If the lease was taken first, that is the cause, and it arrives before this answer.
         with suppress(Error):
             await self.leave(lost=True, blame=True)
-        self._error = self._error or error
-        raise self._error
+        self.error = self.error or error
+        raise self.error
 
     def _build_metas(self, offer: wire.Offer, number: int) -> list[BatchMeta]:
         """One meta for each micro-batch of an offer."""
@@ -274,7 +262,7 @@ class Consumer:
 
     def fail(self, error: Error) -> None:
         if not self.ended:
-            self._error = self._error or error
+            self.error = self.error or error
         self._detach()
 
     # Leaving
@@ -304,8 +292,8 @@ class Consumer:
                 await connection.request(timeout, wire.Leave, key, self._id, steps, lost, yielded)
         finally:
             self._detach()
-        if steps and self._error:
-            raise self._error  # the last step was not acked, and will be delivered again
+        if steps and self.error:
+            raise self.error  # the last step was not acked, and will be delivered again
 
     def abandon(self, *, in_order: bool = False) -> None:
         """Leave without waiting, from any thread: nothing will iterate this stream again.

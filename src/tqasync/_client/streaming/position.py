@@ -69,20 +69,15 @@ class StreamState(SavedState, frozen=True, kw_only=True):
     @classmethod
     def of(cls, options: StreamOptions, epoch: int, mark: wire.Watermark) -> Self:
         config, (partition, task, _) = options.config, options.key
+        position = msgspec.structs.asdict(mark)
         return cls(
             partition=partition,
             task=task,
             step_size=config.step_size,
             sampler=f"{config.sampler} {json.dumps(config.sampler_options, sort_keys=True)}",
             epoch=epoch,
-            step=mark.steps,
-            rows=mark.rows,
-            digest=mark.digest,
-            cursor=mark.cursor,
-            reach=mark.reach,
-            recipe=mark.recipe,
-            batch=mark.batch,
-            base=mark.base,
+            step=position.pop("steps"),
+            **position,
         )
 
     @property

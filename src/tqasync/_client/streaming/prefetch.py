@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from tqasync import _wire as wire
@@ -14,6 +15,7 @@ Fetch: TypeAlias = Callable[[ClientContext, StreamOptions, wire.Offer], Awaitabl
 """Reads an offer's micro-batches in another way: through a loader's workers."""
 
 
+@dataclass
 class Prefetcher:
     """Holds a consumer's offers, and the read of each.
 
@@ -22,17 +24,12 @@ class Prefetcher:
     consumer is waiting for the controller anyway.
     """
 
-    def __init__(
-        self,
-        client: ClientContext,
-        options: StreamOptions,
-        mover: DeviceMover,
-        fetch: Fetch | None,
-    ) -> None:
-        self._client = client
-        self._options = options
-        self._mover = mover
-        self._fetch = fetch
+    _client: ClientContext
+    _options: StreamOptions
+    _mover: DeviceMover
+    _fetch: Fetch | None
+
+    def __post_init__(self) -> None:
         self._reads: dict[int, asyncio.Future[list[Any]]] = {}
         self._reads_inline = False  # whether the last read needed no task
         self.offers: dict[int, wire.Offer] = {}

@@ -4,7 +4,6 @@ import asyncio
 import weakref
 from collections.abc import Awaitable, Callable, Generator, Mapping
 from contextlib import suppress
-from types import TracebackType
 from typing import Any, Self, TypeAlias
 
 from tensordict import TensorDict
@@ -14,7 +13,7 @@ from tqasync._client.fetch.device import DeviceMover
 from tqasync._client.streaming.consumer import Consumer
 from tqasync._client.streaming.options import StreamOptions
 from tqasync._client.streaming.position import PositionTracker, StreamState, seek
-from tqasync._client.streaming.prefetch import Fetch
+from tqasync._client.streaming.prefetch import Fetch, Prefetcher
 from tqasync._settings import Settings
 from tqasync.errors import ConfigError, Error, LeaseLost
 from tqasync.meta import BatchMeta
@@ -39,7 +38,8 @@ class Stream:
         locate: Locate | None = None,
         tracker: PositionTracker | None = None,
     ) -> None:
-        self._source = source
+        self._client = source  # or, until it is connected, the function that connects it
+        self._owns_client = not isinstance(source, ClientContext)
         self._options = options
         self._fetch = fetch
         self._locate = locate
@@ -47,7 +47,6 @@ class Stream:
         self._tracker = tracker or PositionTracker(options.ack_lag)
         self._to_load: StreamState | None = None
         self._lock = asyncio.Lock()
-        self._client: ClientContext | None = None
         self._consumer: Consumer | None = None
         self._closed = self._lost = False
 
@@ -74,12 +73,12 @@ class Stream:
             raise
         return self
 
-    async def __aexit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
+    async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        """Leave the task. Without an exception, the steps that were yielded whole are acked.
+
+        An exception or a cancellation gives back every row that is not acked. The rest of this
+        stream's cohort then raises `LeaseLost`.
+        """
         if kind is None:
             await self._close(lost=False, ack=True)
         else:
@@ -103,10 +102,8 @@ class Stream:
 
         With `ack_lag=n` it leaves out the last n batches, which may only have been read ahead.
         """
-        options = self._options
-        return (
-            self._to_load or StreamState.of(options, options.epoch, self._tracker.mark)
-        ).as_dict()
+        own = StreamState.of(self._options, self._options.epoch, self._tracker.mark)
+        return (self._to_load or own).as_dict()
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> Awaitable[None]:
         """Resume from a saved position. The current step is given back.
@@ -140,10 +137,6 @@ class Stream:
                 if self._to_load is state:
                     self._to_load = None
 
-    @property
-    def _owns_client(self) -> bool:
-        return not isinstance(self._source, ClientContext)
-
     async def _prepare(self) -> bool:
         """Wait until `_take` has a batch. False at the end."""
         if self._to_load:
@@ -160,18 +153,17 @@ class Stream:
         return ready
 
     def _take(self) -> tuple[TensorDict, BatchMeta] | None:
+        """Yield the prepared batch, on the thread that will use it. None if it has gone since."""
         item = self._consumer.take() if self._consumer else None
         if item:
             self._mover.record_stream(item[0])
         return item
 
     async def _connect(self) -> ClientContext:
-        if self._client is None:
-            source = self._source
-            self._client = source if isinstance(source, ClientContext) else await source()
-            if self._owns_client:
-                self._client.close_with_the_loop()
-                weakref.finalize(self, self._client.close_soon).atexit = False
+        if not isinstance(self._client, ClientContext):
+            self._client = await self._client()
+            self._client.close_with_the_loop()
+            weakref.finalize(self, self._client.close_soon).atexit = False
         return self._client
 
     async def _attach(self) -> Consumer:
@@ -180,19 +172,19 @@ class Stream:
             client = await self._connect()
             if self._locate:
                 self._options = await self._locate(client, self._options)
-            self._consumer = Consumer(
-                client, self._options, self._mover, self._fetch, self._tracker
-            )
-            owned = client if self._owns_client else None
-            weakref.finalize(self, _on_collected, self._consumer, owned).atexit = False
+            prefetcher = Prefetcher(client, self._options, self._mover, self._fetch)
+            self._consumer = Consumer(client, self._options, prefetcher, self._tracker)
+            # Finalizers run newest first, so the rows go back before the stream's client closes.
+            weakref.finalize(self, self._consumer.abandon).atexit = False
         return self._consumer
 
     @property
     def _has_failed(self) -> bool:
         """Whether every further call raises, unlike after a `Timeout`."""
-        return self._consumer is not None and self._consumer.has_failed
+        return self._consumer is not None and self._consumer.error is not None
 
     def _abandon(self) -> None:
+        """Leave without waiting, from any thread."""
         if self._consumer:
             self._consumer.abandon()
 
@@ -203,7 +195,7 @@ class Stream:
                 await self._consumer.leave(lost=lost, ack=ack)
         finally:
             self._abandon()  # if leaving was cancelled before it was sent
-            if self._client and self._owns_client:
+            if self._owns_client and isinstance(self._client, ClientContext):
                 await self._client.aclose(lost=lost)
 
 
@@ -225,10 +217,3 @@ def split_arguments(
     if len(positional) + ("partition" in arguments) == 2:
         settings["address"], positional = positional[0], positional[1:]
     return settings, StreamOptions(*positional, **arguments)
-
-
-def _on_collected(consumer: Consumer, owned: ClientContext | None) -> None:
-    """Give back the rows of a stream that was garbage-collected, and close its own client."""
-    consumer.abandon()
-    if owned:
-        owned.close_soon()

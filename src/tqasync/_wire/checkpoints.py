@@ -1,8 +1,6 @@
 """Messages that save and restore a checkpoint of the queue. The client moves the payloads."""
 
-from typing import ClassVar
-
-from tqasync._wire.parts import Done, Message, Reply, RpcRequest, WireStruct
+from tqasync._wire.parts import Done, Message, RepeatableReply, RpcRequest, WireStruct
 
 
 class BeginCheckpoint(RpcRequest["CheckpointBegun"], tag="Freeze", frozen=True):
@@ -11,8 +9,8 @@ class BeginCheckpoint(RpcRequest["CheckpointBegun"], tag="Freeze", frozen=True):
     timeout: float | None = None
 
 
-class CheckpointBegun(Reply, tag="Frozen", frozen=True):
-    repeatable: ClassVar[bool] = True
+class CheckpointBegun(RepeatableReply, tag="Frozen", frozen=True):
+    """The state is kept, and its pages can be read."""
 
 
 class ReadCheckpoint(RpcRequest["CheckpointRead"], tag="TurnPage", frozen=True):
@@ -29,9 +27,7 @@ class CheckpointPage(WireStruct, frozen=True):
     sizes: list[int] = []
 
 
-class CheckpointRead(Reply, tag="Paged", frozen=True):
-    repeatable: ClassVar[bool] = True
-
+class CheckpointRead(RepeatableReply, tag="Paged", frozen=True):
     page: CheckpointPage | None  # None after the last
 
 

@@ -68,9 +68,13 @@ class Reply(Message, frozen=True):
     """The answer to the request with this `id`."""
 
     repeatable: ClassVar[bool] = False
-    """Whether a restarted controller answers the request anew, instead of replaying this."""
-
     id: int
+
+
+class RepeatableReply(Reply, frozen=True):
+    """A reply that is not journaled: a restarted controller answers its request anew."""
+
+    repeatable: ClassVar[bool] = True
 
 
 ReplyT_co = TypeVar("ReplyT_co", bound=Reply, default=Reply, covariant=True)
@@ -83,7 +87,7 @@ class RpcRequest(Message, Generic[ReplyT_co], frozen=True):
 
 
 class Done(Reply, tag="Done", frozen=True):
-    pass
+    """The request was carried out, and has no result."""
 
 
 class ErrorInfo(WireStruct, frozen=True):

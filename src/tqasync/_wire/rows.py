@@ -1,6 +1,6 @@
 """Messages that write, find and remove rows, open and close groups, and set the policy version."""
 
-from typing import Any, ClassVar, TypeAlias
+from typing import Any, TypeAlias
 
 from tqasync._schema import Declaration, Field, Schema
 from tqasync._wire.parts import (
@@ -10,6 +10,7 @@ from tqasync._wire.parts import (
     Layout,
     LeaseRef,
     Message,
+    RepeatableReply,
     Reply,
     RowMetadata,
     RpcRequest,
@@ -76,9 +77,7 @@ class Reserve(RpcRequest["Reserved | WriteReply"], tag="Reserve", frozen=True):
     timeout: float | None = None
 
 
-class Reserved(Reply, tag="Reserved", frozen=True):
-    repeatable: ClassVar[bool] = True
-
+class Reserved(RepeatableReply, tag="Reserved", frozen=True):
     capacity: int
 
 
@@ -123,9 +122,7 @@ class Find(RpcRequest["Found"], tag="Find", frozen=True):
     limit: int | None = None
 
 
-class Found(Reply, tag="Found", frozen=True):
-    repeatable: ClassVar[bool] = True
-
+class Found(RepeatableReply, tag="Found", frozen=True):
     row_metadata: RowMetadata
     fields: tuple[str, ...]
 
@@ -138,9 +135,7 @@ class Locate(RpcRequest["Located"], tag="Locate", frozen=True):
     fields: tuple[str, ...] | None = None
 
 
-class Located(Reply, tag="Located", frozen=True):
-    repeatable: ClassVar[bool] = True
-
+class Located(RepeatableReply, tag="Located", frozen=True):
     layout: Layout
 
 

@@ -1,9 +1,9 @@
 """Messages that open, keep up and close a session, and that ask for the queue's status."""
 
-from typing import Any, ClassVar, Final
+from typing import Any, Final
 
 from tqasync._limits import Limits
-from tqasync._wire.parts import Done, ErrorInfo, Message, Reply, RpcRequest, WireStruct
+from tqasync._wire.parts import Done, ErrorInfo, Message, RepeatableReply, RpcRequest, WireStruct
 from tqasync.status import Status
 
 VERSION: Final = 1
@@ -43,7 +43,7 @@ class Refusal(WireStruct, tag="Refusal", frozen=True):
 
 
 class Ping(RpcRequest[Done], tag="Ping", frozen=True):
-    pass
+    """Ask whether the controller answers."""
 
 
 class Goodbye(RpcRequest[Done], tag="Goodbye", frozen=True):
@@ -74,10 +74,8 @@ class Closing(Message, tag="Closing", frozen=True):
 
 
 class GetStatus(RpcRequest["StatusReply"], tag="Report", frozen=True):
-    pass
+    """Ask for a snapshot of every partition and task."""
 
 
-class StatusReply(Reply, tag="Reported", frozen=True):
-    repeatable: ClassVar[bool] = True
-
+class StatusReply(RepeatableReply, tag="Reported", frozen=True):
     status: Status

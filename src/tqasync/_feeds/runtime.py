@@ -5,7 +5,7 @@ feeding to stop then, a rank that waits for a batch could hold up the very rank 
 """
 
 import asyncio
-from collections.abc import Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import AsyncExitStack, suppress
 from typing import Any, TypeVar
 
@@ -31,38 +31,39 @@ class FeedRuntime:
     """
 
     client: ClientContext
+    """The runtime's own client, once it has connected."""
 
     def __init__(self, owner: ClientContext, address: Address) -> None:
         """The runtime closes with `owner` at the latest. Other hosts can reach `address`."""
-        owner.connection.check()
-        self._owner = owner
+        self.owner = owner
+        self.started = False
+        self.tasks = TaskSet()
         self._address = address
-        self._user_loop = UserLoop()
-        self._thread = LoopThread("tqasync-feed")
         self._pools: list[WorkerPool] = []
         self._closing: asyncio.Task[None] | None = None
-        self._connected = False
-        self.tasks = TaskSet()
-        self._owner_exit = owner.exit_stack.push_async_exit(AsyncExitStack())
+
+    async def start(self, opening: Callable[[], Awaitable[T]]) -> T:
+        """Start the thread, connect, and run `opening` there. If either fails, close."""
+        self.owner.connection.check()
+        self._user_loop = UserLoop()
+        self._thread = LoopThread("tqasync-feed")
+        self.started = True
+        self._owner_exit = self.owner.exit_stack.push_async_exit(AsyncExitStack())
         self._owner_exit.push_async_callback(self.aclose)
 
-    async def start(self, opening: Callable[[], Coroutine[Any, Any, T]]) -> T:
-        """Connect, and run `opening` on the runtime's thread. If either fails, close."""
+        async def connect_and_open() -> T:
+            owner = self.owner
+            self.client = await ClientContext.connect(owner.connection.address, owner.settings)
+            return await opening()
+
+        async def run_owned() -> T:
+            return await self.tasks.start(connect_and_open())
+
         try:
-            await self.call(self._connect())
-            return await self.call(opening())
+            return await self._thread.run(run_owned())
         except BaseException:
             await self.aclose()
             raise
-
-    async def call(self, work: Coroutine[Any, Any, T]) -> T:
-        """Run `work` on the runtime's thread."""
-        try:
-            future = self._thread.submit(self._track(work))
-        except BaseException:
-            work.close()
-            raise
-        return await asyncio.wrap_future(future)
 
     async def request(self, kind: type[wire.RpcRequest], *arguments: Any) -> wire.Reply:
         """On the runtime's thread: send a request of this `kind`, and return its reply."""
@@ -100,17 +101,9 @@ class FeedRuntime:
         return pool
 
     async def aclose(self) -> None:
-        if self._closing is None:
-            self._closing = asyncio.create_task(self._close())
-        await shielded(self._closing)
-
-    async def _track(self, work: Coroutine[Any, Any, T]) -> T:
-        return await self.tasks.start(work)
-
-    async def _connect(self) -> None:
-        owner = self._owner
-        self.client = await ClientContext.connect(owner.connection.address, owner.settings)
-        self._connected = True
+        if self.started:
+            self._closing = self._closing or asyncio.create_task(self._close())
+            await shielded(self._closing)
 
     async def _close(self) -> None:
         self._owner_exit.pop_all()
@@ -125,7 +118,7 @@ class FeedRuntime:
         try:
             await asyncio.gather(*[pool.aclose() for pool in self._pools])
         finally:
-            if self._connected:
+            if hasattr(self, "client"):
                 await self.client.aclose(lost=False)
 
 

@@ -8,119 +8,102 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from tqasync._pickle_aliases import AliasFinder
-from tqasync.errors import (
-    ConfigError,
-    DataLost,
-    Disconnected,
-    Error,
-    Full,
-    LeaseLost,
-    NotFound,
-    ProducerFailed,
-    SchemaError,
-    Sealed,
-    Timeout,
-    Unauthorized,
-)
+from tqasync.errors import ConfigError as ConfigError
+from tqasync.errors import DataLost as DataLost
+from tqasync.errors import Disconnected as Disconnected
+from tqasync.errors import Error as Error
+from tqasync.errors import Full as Full
+from tqasync.errors import LeaseLost as LeaseLost
+from tqasync.errors import NotFound as NotFound
+from tqasync.errors import ProducerFailed as ProducerFailed
+from tqasync.errors import SchemaError as SchemaError
+from tqasync.errors import Sealed as Sealed
+from tqasync.errors import Timeout as Timeout
+from tqasync.errors import Unauthorized as Unauthorized
 
 if TYPE_CHECKING:
-    from tqasync import sources, sync
-    from tqasync._api.connect import connect, open, stream
-    from tqasync._api.manager import DatasetManager
-    from tqasync._api.queue import Queue
-    from tqasync._client.streaming.stream import Stream
-    from tqasync._client.writes.put import Group
-    from tqasync._feeds.config import DataConfig, ExecutionOptions
-    from tqasync._feeds.feed import Feed
-    from tqasync._feeds.placements import Collocated, Processes, Remote
-    from tqasync._feeds.shard import Shard
-    from tqasync._torch.loader import StreamingDataLoader, StreamingDataset
-    from tqasync.meta import BatchMeta
-    from tqasync.protocols import Sampler, Storage
-    from tqasync.rank import Rank
-    from tqasync.sources._blend import Blend
-    from tqasync.sources._shared_path import is_shared_path
-    from tqasync.sources._splits import split
-    from tqasync.status import Status
+    from tqasync import sources as sources
+    from tqasync import sync as sync
+    from tqasync._api.connect import QueueContext as QueueContext
+    from tqasync._api.connect import connect as connect
+    from tqasync._api.connect import open as open
+    from tqasync._api.connect import stream as stream
+    from tqasync._api.manager import DatasetManager as DatasetManager
+    from tqasync._api.queue import Queue as Queue
+    from tqasync._client.put import Group as Group
+    from tqasync._client.settings import ConnectSettings as ConnectSettings
+    from tqasync._client.settings import OpenSettings as OpenSettings
+    from tqasync._client.streaming.arguments import DatasetArguments as DatasetArguments
+    from tqasync._client.streaming.arguments import ShardArguments as ShardArguments
+    from tqasync._client.streaming.arguments import StreamArguments as StreamArguments
+    from tqasync._client.streaming.stream import Stream as Stream
+    from tqasync._client.writes.arguments import Tags as Tags
+    from tqasync._codec.inputs import Data as Data
+    from tqasync._feeds.config import DataConfig as DataConfig
+    from tqasync._feeds.config import DatasetConfig as DatasetConfig
+    from tqasync._feeds.config import ExecutionOptions as ExecutionOptions
+    from tqasync._feeds.feed import Feed as Feed
+    from tqasync._feeds.placements import Collocated as Collocated
+    from tqasync._feeds.placements import Placement as Placement
+    from tqasync._feeds.placements import Processes as Processes
+    from tqasync._feeds.placements import Remote as Remote
+    from tqasync._feeds.shard import Shard as Shard
+    from tqasync._schema import FieldKey as FieldKey
+    from tqasync._torch.loader import StreamingDataLoader as StreamingDataLoader
+    from tqasync._torch.loader import StreamingDataset as StreamingDataset
+    from tqasync.meta import BatchMeta as BatchMeta
+    from tqasync.protocols import Sampler as Sampler
+    from tqasync.protocols import Storage as Storage
+    from tqasync.rank import Rank as Rank
+    from tqasync.sources._blend import Blend as Blend
+    from tqasync.sources._shared_path import is_shared_path as is_shared_path
+    from tqasync.sources._splits import split as split
+    from tqasync.status import Status as Status
 
-__all__ = [
-    "BatchMeta",
-    "Blend",
-    "Collocated",
-    "ConfigError",
-    "DataConfig",
-    "DataLost",
-    "DatasetManager",
-    "Disconnected",
-    "Error",
-    "ExecutionOptions",
-    "Feed",
-    "Full",
-    "Group",
-    "LeaseLost",
-    "NotFound",
-    "Processes",
-    "ProducerFailed",
-    "Queue",
-    "Rank",
-    "Remote",
-    "Sampler",
-    "SchemaError",
-    "Sealed",
-    "Shard",
-    "Status",
-    "Storage",
-    "Stream",
-    "StreamingDataLoader",
-    "StreamingDataset",
-    "Timeout",
-    "Unauthorized",
-    "connect",
-    "is_shared_path",
-    "open",
-    "sources",
-    "split",
-    "stream",
-    "sync",
-]
+    __version__: str
 
-_LAZY_EXPORTS = {
-    "BatchMeta": "meta",
-    "Blend": "sources._blend",
-    "Collocated": "_feeds.placements",
-    "DataConfig": "_feeds.config",
-    "DatasetManager": "_api.manager",
-    "ExecutionOptions": "_feeds.config",
-    "Feed": "_feeds.feed",
-    "Group": "_client.writes.put",
-    "Processes": "_feeds.placements",
-    "Queue": "_api.queue",
-    "Rank": "rank",
-    "Remote": "_feeds.placements",
-    "Sampler": "protocols",
-    "Shard": "_feeds.shard",
-    "Status": "status",
-    "Storage": "protocols",
-    "Stream": "_client.streaming.stream",
-    "StreamingDataLoader": "_torch.loader",
-    "StreamingDataset": "_torch.loader",
-    "connect": "_api.connect",
-    "is_shared_path": "sources._shared_path",
-    "open": "_api.connect",
-    "split": "sources._splits",
-    "stream": "_api.connect",
+# Each module, with its public names. The imports above tell type checkers the same.
+_EXPORTS = {
+    "_api.connect": ["QueueContext", "connect", "open", "stream"],
+    "_api.manager": ["DatasetManager"],
+    "_api.queue": ["Queue"],
+    "_client.settings": ["ConnectSettings", "OpenSettings"],
+    "_client.streaming.arguments": ["DatasetArguments", "ShardArguments", "StreamArguments"],
+    "_client.streaming.stream": ["Stream"],
+    "_client.writes.arguments": ["Tags"],
+    "_client.put": ["Group"],
+    "_codec.inputs": ["Data"],
+    "_feeds.config": ["DataConfig", "DatasetConfig", "ExecutionOptions"],
+    "_feeds.feed": ["Feed"],
+    "_feeds.placements": ["Collocated", "Placement", "Processes", "Remote"],
+    "_feeds.shard": ["Shard"],
+    "_schema": ["FieldKey"],
+    "_torch.loader": ["StreamingDataLoader", "StreamingDataset"],
+    "meta": ["BatchMeta"],
+    "protocols": ["Sampler", "Storage"],
+    "rank": ["Rank"],
+    "sources._blend": ["Blend"],
+    "sources._shared_path": ["is_shared_path"],
+    "sources._splits": ["split"],
+    "status": ["Status"],
 }
+_MODULE_OF = {name: module for module, names in _EXPORTS.items() for name in names}
 
 sys.meta_path.append(AliasFinder())
 
+# A type checker that saw `__getattr__` would accept any name, and a misspelt one too.
+if not TYPE_CHECKING:
+    _ERRORS = [kind.__name__ for kind in (Error, *Error.__subclasses__())]
+    __all__ = sorted(["sources", "sync", *_ERRORS, *_MODULE_OF])
 
-def __getattr__(name: str) -> Any:
-    if name in _LAZY_EXPORTS:
-        return getattr(import_module(f"tqasync.{_LAZY_EXPORTS[name]}"), name)
-    if name in __all__:
-        return import_module(f"tqasync.{name}")
-    raise AttributeError(f"module 'tqasync' has no attribute {name!r}")
+    def __getattr__(name: str) -> Any:
+        if name in _MODULE_OF:
+            return getattr(import_module(f"tqasync.{_MODULE_OF[name]}"), name)
+        if name in __all__:
+            return import_module(f"tqasync.{name}")
+        if name == "__version__":
+            return import_module("importlib.metadata").version("tqasync")
+        raise AttributeError(f"module 'tqasync' has no attribute {name!r}")
 
-
-def __dir__() -> list[str]:
-    return list(__all__)
+    def __dir__() -> list[str]:
+        return list(__all__)

@@ -37,8 +37,8 @@ class BatchMeta(Struct, frozen=True):
     totals: dict[str, int | float] = {}
     """The sum of each tag in `totals=` over the whole step: all ranks, and no padding."""
 
-    step: int | None = None
-    """None unless a stream yielded these rows."""
+    step: int | Any = None  # not `| None`, or a type checker would refuse `meta.step + 1`
+    """The step's number, from 0. None unless a stream yielded these rows."""
 
     micro_step: int = 0
     last_in_step: bool = True

@@ -15,10 +15,14 @@ if TYPE_CHECKING:
 class Rank:
     """A consumer's data-parallel rank and replica.
 
-    Each `dp_rank` gets its own rows, and all its replicas get the same ones.
+    Args:
+        dp_rank: Each data-parallel rank gets its own rows.
+        dp_size: How many there are, moving in lockstep. With None each takes rows at its own pace.
+        replica: All replicas of one `dp_rank` get the same rows.
+        replicas: How many there are. With None any number may read, each from the first step.
 
-    With a `dp_size` the ranks move in lockstep; with None each takes rows at its own pace.
-    With `replicas=None` any number of readers may share a `dp_rank`, each from the first step.
+    Raises:
+        ConfigError: `dp_rank` or `replica` is out of range.
     """
 
     dp_rank: int
@@ -39,7 +43,14 @@ class Rank:
 
     @classmethod
     def from_env(cls, model_parallel: int = 1) -> Self:
-        """Read torchrun's RANK and WORLD_SIZE. Runs of `model_parallel` ranks are replicas."""
+        """Read torchrun's RANK and WORLD_SIZE.
+
+        Args:
+            model_parallel: So many consecutive ranks are replicas of one `dp_rank`.
+
+        Raises:
+            ConfigError: A variable is missing, or `model_parallel` does not divide WORLD_SIZE.
+        """
         replicas = checks.integer("model_parallel", model_parallel)
         try:
             rank, world = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
@@ -54,7 +65,16 @@ class Rank:
 
     @classmethod
     def from_mesh(cls, mesh: "DeviceMesh", dp_dim: str | tuple[str, ...] = "dp") -> Self:
-        """Split rows along the mesh's `dp_dim`, one or several, and repeat them along the rest."""
+        """Read this process's coordinate in a device mesh.
+
+        Args:
+            mesh: A mesh with named dimensions.
+            dp_dim: The dimensions, one or several, along which rows are split. They are repeated
+                along the rest.
+
+        Raises:
+            ConfigError: The mesh lacks such a dimension, or this process.
+        """
         names = mesh.mesh_dim_names or ()
         split = (dp_dim,) if isinstance(dp_dim, str) else dp_dim
         if not set(split) <= set(names):

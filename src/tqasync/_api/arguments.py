@@ -16,8 +16,8 @@ from tqasync.errors import ConfigError
 
 def declaration_of(
     tasks: Iterable[str] | None,
-    ragged: Iterable[FieldKey] | Mapping[FieldKey, int] | None,
-    dtypes: Mapping[FieldKey, Any] | None,
+    ragged: Iterable[FieldKey] | Mapping[Any, int] | None,
+    dtypes: Mapping[Any, Any] | None,
     producers: int | None,
     capacity: int | str | None,
     max_staleness: int | None,

@@ -1,24 +1,31 @@
 """The entry points `open`, `connect` and `stream`."""
 
-import os
 from collections.abc import Callable, Coroutine, Generator, Mapping
-from functools import partial
-from types import TracebackType
-from typing import Any
+from typing import Any, Unpack, overload
 
 from tqasync._api.queue import Queue
 from tqasync._async.tasks import shielded
 from tqasync._client.checkpoints import restore_at_start
 from tqasync._client.context import ClientContext
-from tqasync._client.streaming.options import StreamOptions
-from tqasync._client.streaming.stream import Stream
+from tqasync._client.context import connector as dialer
+from tqasync._client.settings import (
+    ConnectSettings,
+    OpenSettings,
+    StrPath,
+    warn_of_controller_settings,
+)
+from tqasync._client.streaming.arguments import DatasetArguments, lists_keywords
+from tqasync._client.streaming.stream import Stream, split_arguments
 from tqasync._server.service import EmbeddedController
 from tqasync._settings import Settings
 from tqasync.protocols import SamplerFactory
 
 
 class QueueContext:
-    """Opens a `Queue`, by `async with` or by `await`. After `await`, call `aclose`."""
+    """Opens a `Queue`, by `async with` or by `await`. After `await`, call `aclose`.
+
+    If opening fails or is cancelled, no connection and no controller is left behind.
+    """
 
     def __init__(self, start: Callable[[], Coroutine[Any, Any, Queue]]) -> None:
         self.start = start
@@ -30,34 +37,35 @@ class QueueContext:
         self._queue = await self.start()
         return self._queue
 
-    async def __aexit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
+    async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         await self._queue.__aexit__(kind, error, traceback)
 
 
+@lists_keywords
 def open(
-    storage: str | os.PathLike[str] | None = None,
+    storage: StrPath | None = None,
     *,
-    capacity: int | str | None = None,
-    state_dir: str | os.PathLike[str] | None = None,
-    restore: str | os.PathLike[str] | None = None,
     samplers: Mapping[str, SamplerFactory] | None = None,
-    **settings: Any,
+    **settings: Unpack[OpenSettings],
 ) -> QueueContext:
     """Start a controller in this process, on a thread of its own, and connect to it.
 
-    `storage` is a URL, "memory://" by default. Puts wait beyond `capacity`, by default a quarter
-    of available memory. With `state_dir`, a later `open` of that folder resumes where this queue
-    stopped. `restore` is a checkpoint to begin from. `samplers` maps further names to factories.
-    For the other `settings`, see docs/interface.md.
+    Both happen when the result is entered or awaited. Cancelling that stops the controller again.
+
+    Args:
+        storage: A backend's URL, or a folder. The default is "memory://".
+        samplers: Further samplers: each name, with its factory.
+        **settings: Those of docs/interface.md. One that is None or left out is read from
+            TQASYNC_<NAME>. Puts wait beyond `capacity`, by default a quarter of available memory.
+            With `state_dir`, a later `open` of that folder resumes where this queue stopped.
+            `restore` is a checkpoint to begin from.
+
+    Raises:
+        ConfigError: A setting is unknown or wrong.
+        Disconnected: The storage cannot be reached.
+        Unauthorized: The storage refused its password.
     """
-    loaded = Settings.load(
-        storage=storage, capacity=capacity, state_dir=state_dir, restore=restore, **settings
-    )
+    loaded = Settings.load(storage=storage, **settings)
 
     async def start() -> Queue:
         controller = EmbeddedController()
@@ -74,9 +82,24 @@ def open(
     return QueueContext(start)
 
 
-def connect(address: str | None = None, **settings: Any) -> QueueContext:
-    """Connect to a running controller, by default the one in TQASYNC_ADDRESS."""
-    dial = connector(address, settings)
+@lists_keywords
+def connect(address: str | None = None, **settings: Unpack[ConnectSettings]) -> QueueContext:
+    """Connect to a running controller.
+
+    That happens when the result is entered or awaited. Cancelling it leaves no connection.
+
+    Args:
+        address: The controller's `Queue.address`. The default is TQASYNC_ADDRESS.
+        **settings: A client's, of docs/interface.md. One that is None or left out is read from
+            TQASYNC_<NAME>. A controller's setting has no effect here, and logs a warning.
+
+    Raises:
+        ConfigError: There is no address, or a setting is unknown or wrong.
+        Disconnected: The controller or the storage cannot be reached.
+        Unauthorized: The token, a password or a certificate was refused.
+    """
+    dial = dialer({"address": address, **settings})
+    warn_of_controller_settings(settings)
 
     async def start() -> Queue:
         client = await dial()
@@ -85,29 +108,43 @@ def connect(address: str | None = None, **settings: Any) -> QueueContext:
     return QueueContext(start)
 
 
-def stream(*where: str | None, **arguments: Any) -> Stream:
-    """`connect` and `Queue.stream` in one call, with the arguments of both.
+class _StreamKeywords(DatasetArguments, total=False):
+    """The keywords of both forms of `stream`."""
 
-    Write `stream(address, partition, ...)`, or `stream(partition, ...)` with `address=` or
-    TQASYNC_ADDRESS. The connection closes with the stream.
+    address: str | None
+    partition: str | None
+
+
+@overload
+def stream(
+    address: str | None, /, partition: str, **arguments: Unpack[DatasetArguments]
+) -> Stream: ...
+@overload
+def stream(
+    partition: str, *, address: str | None = None, **arguments: Unpack[DatasetArguments]
+) -> Stream: ...
+@lists_keywords
+def stream(*where: str | None, **arguments: Unpack[_StreamKeywords]) -> Stream:
+    """Return a `Stream` with a connection of its own: `connect` and `Queue.stream` in one call.
+
+    It connects when it is first used, and the connection closes with it. `Stream` says what
+    cancelling a wait leaves behind.
+
+    Args:
+        *where: `address, partition`, or only `partition` with `address=` or TQASYNC_ADDRESS.
+        **arguments: Those of `Queue.stream`, and the settings of `connect`.
+
+    Raises:
+        ConfigError: There is no address, or an argument is wrong. The errors of `connect` and of
+            a stream come when the stream is used.
     """
-    settings, options = split_arguments(where, arguments)
-    return Stream(connector(settings.pop("address", None), settings), options)
-
-
-def split_arguments(
-    positional: tuple[Any, ...], arguments: dict[str, Any]
-) -> tuple[dict[str, Any], StreamOptions]:
-    """Separate the settings of a connection from the options of a stream."""
-    settings = {name: arguments.pop(name) for name in Settings.model_fields if name in arguments}
-    if len(positional) + ("partition" in arguments) == 2:
-        settings["address"], positional = positional[0], positional[1:]
-    return settings, StreamOptions(*positional, **arguments)
+    settings, options = split_arguments(where, dict(arguments))
+    warn_of_controller_settings(settings)
+    return Stream(dialer(settings), options)
 
 
 def connector(
     address: str | None, arguments: Mapping[str, Any]
 ) -> Callable[[], Coroutine[Any, Any, ClientContext]]:
-    """Check the settings now, and return a function that connects with them."""
-    settings = Settings.load(address=address, **arguments)
-    return partial(ClientContext.connect, settings.controller(), settings)
+    """The former signature of `_client.context.connector`."""
+    return dialer({"address": address, **arguments})

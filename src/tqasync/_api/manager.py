@@ -2,12 +2,13 @@
 
 from collections.abc import AsyncGenerator, Mapping, Sequence
 from contextlib import aclosing
-from types import TracebackType
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, Unpack
 
 from tqasync import _checks as checks
 from tqasync import _wire as wire
 from tqasync._api.queue import Queue
+from tqasync._client.settings import CONTROLLER_SETTINGS
+from tqasync._client.streaming.arguments import ShardArguments, lists_keywords
 from tqasync._feeds.config import DataConfig, DatasetConfig
 from tqasync._feeds.jobs import BatchConfig, Job, ResolvedSource, exhausted_error
 from tqasync._feeds.placements import WorkerSlot
@@ -34,10 +35,22 @@ class _Dataset(NamedTuple):
 
 
 class DatasetManager:
-    """Gives ranks their shards of named `datasets`, and feeds them while it is open.
+    """Gives ranks their shards of named datasets, and feeds them during its `async with` block.
 
     Every rank may build the same manager on its own connection. Managers are the same if they
-    agree in `key`, `world_size` and the datasets' names. `worker_node_ids` are the ranks' nodes.
+    agree in `key`, `world_size` and the datasets' names. If entering fails or is cancelled,
+    nothing of the manager is left running.
+
+    Args:
+        tq: An open queue.
+        datasets: Each name, with its source.
+        config: Which datasets are split, and how each is prepared. By default all are split.
+        world_size: The number of ranks.
+        worker_node_ids: Ray's ids of the ranks' nodes, on which `Remote` workers are placed.
+        key: Tells this job from others on the same queue.
+
+    Raises:
+        ConfigError: An argument is wrong, or `config` names a dataset that is not there.
     """
 
     def __init__(
@@ -87,27 +100,36 @@ class DatasetManager:
         self._catalog = await runtime.start(lambda: self._open(runtime))
         return self
 
-    async def __aexit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
+    async def __aexit__(self, *exc_info: object) -> None:
         await self.aclose()
 
     async def aclose(self) -> None:
-        """Stop every worker. The passes are deleted once no rank has this manager open."""
+        """Stop every worker. The passes are deleted once no rank has this manager open.
+
+        Cancelling this call does not interrupt the closing.
+        """
         self._catalog = None
         if self._runtime:
             await self._runtime.aclose()
 
+    @lists_keywords
     async def get_dataset_shard(
-        self, name: str, rank: int | Rank, **stream_arguments: Any
+        self, name: str, rank: int | Rank, **stream_arguments: Unpack[ShardArguments]
     ) -> Shard:
-        """A rank's part of a dataset, or all of one that is not split. This waits for nobody.
+        """Return a rank's part of a dataset, or all of one that is not split.
 
-        It takes the arguments of `Queue.stream`, and needs none: `fields` are all by default, and
-        `batch_size` and `prefetch` are those of the dataset's `ExecutionOptions`.
+        It waits for nobody and begins no pass, so there is nothing to cancel.
+
+        Args:
+            name: The dataset's name.
+            rank: A number below `world_size`, or a `Rank`.
+            **stream_arguments: Those of `Queue.stream` and `connect`, and none is required. By
+                default `task` is `name`, `fields` are all, `batch_size` and `prefetch` are those of
+                the dataset's `ExecutionOptions`, and the settings are the queue's.
+
+        Raises:
+            ConfigError: The manager is not open, `rank` does not fit, or an argument is wrong.
+            NotFound: There is no dataset of this name.
         """
         if self._runtime is None or self._catalog is None:
             raise ConfigError(f"{self!r} is not open: use it inside `async with`")
@@ -119,8 +141,13 @@ class DatasetManager:
         shard_id = ShardId(self._catalog, manager, name, self._checked_rank(rank), config.split)
         options = config.options
         defaults = {"task": name, "batch_size": options.batch_size, "prefetch": options.prefetch}
-        settings = self._queue._client.settings.model_dump(exclude_unset=True, exclude={"address"})
-        return Shard(shard_id, self._queue.address, settings | defaults | stream_arguments)
+        unset = {key for key in (*defaults, "epoch") if stream_arguments.get(key) is None}
+        given = {key: value for key, value in stream_arguments.items() if key not in unset}
+        not_inherited = {"address", *CONTROLLER_SETTINGS}
+        settings = self._queue._client.settings.model_dump(
+            exclude_unset=True, exclude=not_inherited
+        )
+        return Shard(shard_id, self._queue.address, settings | defaults | given)
 
     def _checked_rank(self, rank: int | Rank) -> Rank:
         size = self._world_size

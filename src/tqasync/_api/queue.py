@@ -1,10 +1,8 @@
 """`Queue`: every call that a client can make."""
 
-import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
-from types import TracebackType
-from typing import Any, Self, TypeVar
+from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
 from tensordict import TensorDict
 
@@ -12,6 +10,8 @@ from tqasync import _checks as checks
 from tqasync import _wire as wire
 from tqasync._api.arguments import declaration_of, field_names, wanted_tags
 from tqasync._client.context import ClientContext, is_failure, target_ids
+from tqasync._client.put import Group, put
+from tqasync._client.settings import StrPath
 from tqasync._client.streaming.arguments import takes_arguments_of
 from tqasync._client.streaming.options import StreamOptions, fillers
 from tqasync._client.streaming.stream import Stream
@@ -22,7 +22,6 @@ from tqasync._client.writes.arguments import (
     fixed_groups,
     group_key,
 )
-from tqasync._client.writes.put import Group, put
 from tqasync._codec.inputs import MANY_ROWS, Data
 from tqasync._feeds.feed import Feed, FeedOptions
 from tqasync._net.address import Address
@@ -31,17 +30,24 @@ from tqasync.errors import DataLost, Timeout
 from tqasync.meta import BatchMeta
 from tqasync.status import Status
 
+P = ParamSpec("P")
 R = TypeVar("R", bound=wire.Reply)
 
 
 class Queue:
     """A connection to a controller. Get one from `tqasync.open` or `tqasync.connect`.
 
-    Any number of tasks of one event loop may use it at once, and every call is safe to cancel: a
-    cancelled write has happened whole or not at all.
+    Any number of tasks of one event loop may use it at once. Every call is safe to cancel: a
+    cancelled call has taken effect whole or not at all, and the queue stays usable.
 
-    Every call takes a `timeout`. If the controller itself is silent for that long and a few seconds
-    more, the call raises `Disconnected`.
+    Every call but `aclose` takes a `timeout` in seconds, and None waits without limit. Beside the
+    errors that each call lists, any may raise these.
+
+    Raises:
+        ConfigError: An argument is wrong, or the call exceeds one of the controller's limits.
+        Disconnected: The queue is closed, the controller or the storage cannot be reached, or the
+            controller is silent for a few seconds past `timeout`. The call has then taken effect
+            whole or not at all.
     """
 
     def __init__(self, client: ClientContext, address: Address) -> None:
@@ -64,16 +70,14 @@ class Queue:
     async def __aenter__(self) -> Self:
         return self
 
-    async def __aexit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
+    async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         await self._client.aclose(lost=is_failure(error))
 
     async def aclose(self) -> None:
-        """Give back what open streams hold, and disconnect. An embedded controller stops."""
+        """Give back what open streams hold, and disconnect. An embedded controller stops.
+
+        Cancelling this call does not interrupt the closing.
+        """
         await self._client.aclose(lost=False)
 
     async def declare(
@@ -81,8 +85,8 @@ class Queue:
         partition: str,
         *,
         tasks: Iterable[str] | None = None,
-        ragged: Iterable[FieldKey] | Mapping[FieldKey, int] | None = None,
-        dtypes: Mapping[FieldKey, Any] | None = None,
+        ragged: Iterable[FieldKey] | Mapping[Any, int] | None = None,
+        dtypes: Mapping[Any, Any] | None = None,
         producers: int | None = None,
         capacity: int | str | None = None,
         max_staleness: int | None = None,
@@ -91,17 +95,29 @@ class Queue:
     ) -> None:
         """Say how a partition will be used. Later calls may repeat this and add to it.
 
-        `tasks` are all that read it: a row is freed once each has acked or dropped it. `ragged`
-        lists fields whose rows vary in length, or maps each to the axis on which they do.
-        `dtypes` maps fields to torch dtypes, or to `object`. `producers` is how many names must
-        `seal` it. `capacity` bounds its bytes, within the queue's. No step starts with a row more
-        than `max_staleness` versions old, and `groups_per_version` paces `group` to match.
+        A cancelled call has declared all or nothing, and can be repeated.
+
+        Args:
+            partition: The partition's name.
+            tasks: All tasks that read it. A row is freed once each has acked or dropped it.
+            ragged: The fields whose rows vary in length, or a mapping from each to the axis of a
+                row that varies.
+            dtypes: A mapping from fields to torch dtypes, or to `object`.
+            producers: How many distinct names must `seal` it.
+            capacity: A bound on its bytes, such as "64MB", within the queue's capacity.
+            max_staleness: No step starts with a row that is more versions old than this.
+            groups_per_version: How many groups `group` admits for each version.
+            timeout: Seconds to wait for the controller.
+
+        Raises:
+            ConfigError: The call contradicts an earlier one.
+            SchemaError: `ragged` or `dtypes` does not fit a field that the partition already has.
         """
         declaration = declaration_of(
             tasks, ragged, dtypes, producers, capacity, max_staleness, groups_per_version
         )
         name = _partition(partition)
-        reply = await self._call(timeout, wire.Described, wire.Declare, name, declaration)
+        reply = await self._request(timeout, wire.Declare, name, declaration)
         self._client.writer.learn(name, reply.schema)
 
     async def put(
@@ -117,13 +133,29 @@ class Queue:
         group_size: int | None = None,
         version: int | None = None,
     ) -> BatchMeta:
-        """Add rows, all or none, waiting for room if need be. Rows whose keys exist are updated.
+        """Add rows, all or none, waiting for room if need be, and return their `BatchMeta`.
 
-        `consumes` acks those streamed rows in the same atomic step; if they are no longer leased,
-        this raises `LeaseLost` and writes nothing. The tensors are yours again once this returns.
+        The tensors are yours again once this returns. A cancelled put has happened whole or not at
+        all: give `keys` to make a retry idempotent.
 
-        `groups` names each row's group, which is complete at `group_size` rows. `version` is that
-        of the policy that made the rows, by default the partition's current one.
+        Args:
+            partition: The partition's name. It appears on first use.
+            data: A TensorDict, or a mapping from fields to columns with one value for each row.
+            keys: A name for each row. A row whose key exists is updated.
+            tags: A dict of plain values for each row.
+            consumes: Streamed rows, which are acked in the same atomic step.
+            timeout: Seconds to wait for room and for storage.
+            groups: The key of each row's group.
+            group_size: The number of rows at which such a group is complete.
+            version: That of the policy that made the rows, by default the partition's current one.
+
+        Raises:
+            SchemaError: The data is no table, repeats a key, or does not fit the partition's
+                fields or its group's size.
+            Sealed: The partition takes no more rows.
+            Full: There is no room, and waiting would not make any.
+            Timeout: The time ran out. Nothing was written.
+            LeaseLost: The rows of `consumes` are no longer leased. Nothing was written.
         """
         grouping = fixed_groups(groups, group_size)
         return await put(
@@ -139,9 +171,20 @@ class Queue:
         consumes: BatchMeta | None = None,
         timeout: float | None = None,
     ) -> Group:
-        """A group of any size: `async with tq.group(...) as group: await group.put(...)`.
+        """Return a group of any size: `async with tq.group(...) as group: await group.put(...)`.
 
-        Each entry is a new group, which `key` only labels. `timeout` bounds the wait to enter.
+        An exception or a cancellation in the block drops the group's rows, and gives back those of
+        `consumes`. So does a cancellation during the wait to enter.
+
+        Args:
+            partition: The partition's name.
+            key: A label. Each entry is a new group, even with the same key.
+            consumes: Streamed rows, which are acked when the block completes the group.
+            timeout: Seconds to wait, on entering, for room and for admission.
+
+        Raises:
+            Timeout: On entering, if the time ran out.
+            Sealed: On entering or in the block, if the partition is sealed.
         """
         limit = checks.seconds("timeout", timeout)
         return Group(self._client, _partition(partition), group_key(key), consumes, limit)
@@ -149,25 +192,52 @@ class Queue:
     async def drop_group(
         self, partition: str, key: str | int, *, timeout: float | None = None
     ) -> None:
-        """Give up a group of a known size. Its rows are removed, and so are any that follow."""
-        await self._call(timeout, wire.Done, wire.DropGroup, _partition(partition), group_key(key))
+        """Give up a group of a known size. Its rows are removed, and so are any that follow.
+
+        A cancelled call has dropped the whole group or none of it.
+
+        Args:
+            partition: The partition's name.
+            key: The group's key, as in `put(groups=...)`.
+            timeout: Seconds to wait for the controller.
+        """
+        await self._request(timeout, wire.DropGroup, _partition(partition), group_key(key))
 
     async def set_version(
         self, partition: str, version: int, *, timeout: float | None = None
     ) -> None:
-        """Say that the policy has reached this version. Repeating that is harmless."""
+        """Say that the policy has reached a version.
+
+        Repeating the call is harmless, after a cancellation too.
+
+        Args:
+            partition: The partition's name.
+            version: The new version, from 0.
+            timeout: Seconds to wait for the controller.
+
+        Raises:
+            ConfigError: The version goes back further than a lagging rank could.
+        """
         number = checks.integer("version", version, least=0)
-        await self._call(timeout, wire.Done, wire.SetVersion, _partition(partition), number)
+        await self._request(timeout, wire.SetVersion, _partition(partition), number)
 
     async def wait_version(
         self, partition: str, version: int, *, timeout: float | None = None
     ) -> int:
-        """Return the current version, once it is at least this. A seal raises `Sealed`."""
-        connection, limit = self._client.connection, checks.seconds("timeout", timeout)
+        """Return the partition's version, once it is high enough. Cancelling changes nothing.
+
+        Args:
+            partition: The partition's name.
+            version: The lowest version to return.
+            timeout: Seconds to wait.
+
+        Raises:
+            Sealed: The partition was sealed first.
+            Timeout: The time ran out.
+        """
+        limit = checks.seconds("timeout", timeout)
         number = checks.integer("version", version, least=0)
-        request = wire.WaitVersion(connection.new_id(), _partition(partition), number, limit)
-        reply = await connection.call(request, limit)
-        assert isinstance(reply, wire.Version)
+        reply = await self._request(limit, wire.WaitVersion, _partition(partition), number, limit)
         return reply.version
 
     async def update(
@@ -178,9 +248,22 @@ class Queue:
         tags: Tags | None = None,
         timeout: float | None = None,
     ) -> None:
-        """Add or replace fields of these rows, and merge tags into theirs.
+        """Add or replace fields of some rows, and merge tags into theirs.
 
-        It never waits for room. Padding, and rows that have been cleared, are passed over.
+        It never waits for room. Padding, and rows that have been cleared, are passed over. A
+        cancelled update has happened whole or not at all.
+
+        Args:
+            meta: The rows.
+            data: A TensorDict, or a mapping from fields to columns with one value for each row.
+            tags: A dict of plain values for each row.
+            timeout: Seconds to wait for storage and for the controller.
+
+        Raises:
+            SchemaError: The data does not fit these rows, or the partition's fields.
+            NotFound: `meta` is of another queue, or from before a restore.
+            Full: The queue would hold over twice its capacity.
+            Timeout: The time ran out. Nothing was written.
         """
         writer = self._client.writer
         write = build_request(
@@ -195,28 +278,92 @@ class Queue:
 
     @takes_arguments_of(StreamOptions)
     def stream(self, options: StreamOptions) -> Stream:
-        """Receive each row of a partition once for this `task`, as soon as it has `fields`.
+        """Return a stream that yields each row of a partition once for a task.
 
-        `batch_size` is per data-parallel rank, and is yielded in parts of `micro_batch_size`.
-        Consumers without a `rank` compete for rows. docs/interface.md describes every argument.
+        Nothing is sent until the stream is entered or iterated. `Stream` gives the errors that come
+        then, and says when a step is acked. Cancelling a wait for a batch leaves it usable.
+
+        Args:
+            partition: The partition's name.
+            task: The task that this consumer joins.
+            fields: The fields to read. A row is ready once it has them all.
+            batch_size: Rows in a step, for each data-parallel rank; groups, with sampler="group".
+            micro_batch_size: Yield a step in parts of this size, which must divide `batch_size`.
+            rank: This consumer's `Rank`. Consumers without one compete for rows.
+            epoch: Each epoch independently reads all rows that are still kept.
+            sampler: "fifo", "shuffle", "group", "priority" or a plugin's name.
+            sampler_options: The sampler's keyword arguments, as plain values.
+            tail: Whether to "keep", "pad" or "drop" a short last step.
+            ack: With "auto" a step is acked when the next is asked for; with "manual", by you.
+            ack_lag: Delay automatic acks by this many batches.
+            prefetch: Steps to fetch ahead.
+            max_steps: End the stream after so many steps.
+            max_wait: Accept a short step after waiting so many seconds.
+            timeout: Raise `Timeout` after waiting so many seconds for a batch.
+            pad: A mapping from ragged fields to numbers. Each comes dense, padded with its number.
+            device: Move batches there while they are prefetched.
+            pin_memory: Read into pinned memory.
+            max_unacked: The most rows that may be yielded and not yet acked.
+            max_deliveries: Drop a row once so many deliveries of it have gone unacked.
+            balance: A field by whose token counts a step is divided.
+            max_tokens: The most tokens of that field in a micro-batch.
+            totals: Tags to sum over each step, for `meta.totals`.
+            progress: Show a progress bar.
+            copy: With False, large fields come as views of shared memory where possible.
         """
         return Stream(self._client, options)
 
     @takes_arguments_of(FeedOptions)
     def feed(self, options: FeedOptions) -> Feed:
-        """Fill a partition from a source, and seal it: `async with tq.feed(...) as feed`.
+        """Return a feed, which fills a partition and seals it: `async with tq.feed(...) as feed`.
 
-        Workers read `batch_size` rows at a time, pass them through `transform` and put them, as
-        far as the consumers' pace allows. docs/feeds.md describes every argument.
+        Workers read, transform and put batches, as far as the consumers' pace allows. Leaving the
+        block, by a cancellation too, stops them. If rows were still to come, or if the source or
+        the transform fails, consumers and `Feed.wait` raise `ProducerFailed`.
+
+        Args:
+            partition: The partition's name.
+            source: A sequence or iterable of rows, a dataset or files; see docs/sources.md.
+            tasks: Declares the partition's tasks. With none, rows are never freed.
+            batch_size: Rows that a worker reads, transforms and puts at a time.
+            transform: Maps a dict of columns to anything that `put` takes. It may be async. A class
+                is instantiated once for each worker, with `(worker_id, device)`.
+            workers: Where the work runs: `Collocated()`, `Processes(n)` or `Remote(n)`.
+            epochs: How often the source is read. None never ends.
+            shuffle: Read in an order that depends only on the source, `seed` and the epoch.
+            seed: Seeds the shuffle, and worker processes.
+            ordered: Keep the source's order. With False, a slow batch delays no other.
+            key: Callers with the same partition and key share one feed.
+            timeout: Seconds to read and transform one batch.
+            max_restarts: How many dead workers are replaced in total.
         """
         return Feed(self._client, self._address, options)
 
     async def ack(self, meta: BatchMeta, *, timeout: float | None = None) -> None:
-        """Be done with these streamed rows. Acking twice is harmless."""
+        """Be done with streamed rows. Acking again is harmless, after a cancellation too.
+
+        Args:
+            meta: Rows that a stream yielded, or a slice of them.
+            timeout: Seconds to wait for the controller.
+
+        Raises:
+            ConfigError: `meta` did not come from a stream.
+            LeaseLost: The rows are no longer leased, and will be delivered again.
+        """
         await self._client.settle(meta, release=False, timeout=timeout)
 
     async def release(self, meta: BatchMeta, *, timeout: float | None = None) -> None:
-        """Give these streamed rows back, to be delivered again."""
+        """Give streamed rows back, to be delivered again.
+
+        A cancelled call has given back all or none.
+
+        Args:
+            meta: Rows that a stream yielded, or a slice of them.
+            timeout: Seconds to wait for the controller.
+
+        Raises:
+            ConfigError: `meta` did not come from a stream.
+        """
         await self._client.settle(meta, release=True, timeout=timeout)
 
     async def find(
@@ -230,14 +377,22 @@ class Queue:
         limit: int | None = None,
         timeout: float | None = None,
     ) -> BatchMeta:
-        """Name rows without consuming them: in the order of `keys`, or else of their puts.
+        """Name rows without consuming them. Cancelling changes nothing.
 
-        `where` keeps the rows whose tags have these values, and `fields` those that have them.
-        `lost` keeps those with a field in a memory unit that is gone. `limit` keeps the first few.
+        Args:
+            partition: The partition's name.
+            keys: The rows to name, in this order. By default all, in the order of their puts.
+            where: Keep the rows whose tags have these values.
+            fields: Keep the rows that have these fields.
+            lost: Keep the rows with a field in a memory unit that is gone.
+            limit: Keep the first so many.
+            timeout: Seconds to wait for the controller.
+
+        Raises:
+            NotFound: One of `keys` names no row.
         """
-        found = await self._call(
+        found = await self._request(
             timeout,
-            wire.Found,
             wire.Find,
             _partition(partition),
             checked_keys(keys),
@@ -253,20 +408,33 @@ class Queue:
         meta: BatchMeta,
         fields: Sequence[FieldKey] | None = None,
         *,
-        pad: Mapping[FieldKey, Any] | None = None,
+        pad: Mapping[Any, Any] | None = None,
         timeout: float | None = None,
     ) -> TensorDict:
-        """Read these rows as they are now: `fields`, or else every field that all of them have."""
+        """Read rows as they are now, without consuming them. Cancelling changes nothing.
+
+        Args:
+            meta: The rows.
+            fields: The fields to read, by default every field that all the rows have.
+            pad: A mapping from ragged fields to numbers. Each comes dense, padded with its number.
+            timeout: Seconds to wait for the controller, and for storage.
+
+        Raises:
+            NotFound: A row or a field is missing, or `meta` is of another queue.
+            DataLost: Storage no longer holds the bytes.
+            Timeout: Storage did not answer in time.
+        """
         timeout, names = checks.seconds("timeout", timeout), field_names(fields)
         client, connection = self._client, self._client.connection
         if not client.check_meta(meta):
             return TensorDict({}, batch_size=[0])
         row_metadata = wire.RowMetadata(wire.pack_ids(meta.ids), list(meta.keys))
         while True:
-            locate = wire.Locate(connection.new_id(), meta.partition, row_metadata.ids, names)
-            located, run = await connection.call(locate, timeout), connection.run
+            located = await connection.request(
+                timeout, wire.Locate, meta.partition, row_metadata.ids, names
+            )
+            run = connection.run
             try:
-                assert isinstance(located, wire.Located)
                 pad_values = fillers(pad, list(located.layout.fields))
                 read = client.reader.read(
                     meta.partition, located.layout, row_metadata, [len(meta)], pad=pad_values
@@ -276,7 +444,7 @@ class Queue:
                 if not await connection.has_restarted(run):  # a restart drops the reader's blobs
                     raise
             finally:
-                connection.notify(wire.Cancel(locate.id))
+                connection.notify(wire.Cancel(located.id))
 
     async def seal(
         self,
@@ -287,80 +455,129 @@ class Queue:
         force: bool = False,
         timeout: float | None = None,
     ) -> None:
-        """No more rows will come, so streams end once they have had the rest.
+        """Say that no more rows will come, so that streams end once they have had the rest.
 
-        A partition declared with `producers=n` takes n distinct `producer` names, or `force`.
-        With `error`, its consumers raise `ProducerFailed`.
+        Waiting puts raise `Sealed`. Repeating the call is harmless, after a cancellation too.
+
+        Args:
+            partition: The partition's name.
+            producer: Who is done. A partition declared with `producers=n` takes n distinct names.
+            error: Seal at once, and have consumers raise `ProducerFailed` with this text.
+            force: Seal at once, whichever producers are missing.
+            timeout: Seconds to wait for the controller.
         """
         if isinstance(error, BaseException):
             error = f"{type(error).__name__}: {error}"
         name, reason = (None if value is None else str(value) for value in (producer, error))
-        await self._call(
-            timeout, wire.Done, wire.Seal, _partition(partition), name, reason, bool(force)
-        )
+        await self._request(timeout, wire.Seal, _partition(partition), name, reason, bool(force))
 
     async def clear(self, target: str | BatchMeta, /, *, timeout: float | None = None) -> None:
-        """Remove these rows, or all of a partition's. Steps already formed still deliver them."""
+        """Remove rows. Steps that are already formed still deliver them.
+
+        A cancelled call has removed all or none, and their bytes are freed all the same.
+
+        Args:
+            target: The rows, or a partition's name for all of its rows.
+            timeout: Seconds to wait for the bytes to be freed. Running out raises no `Timeout`.
+
+        Raises:
+            NotFound: `target` is a `BatchMeta` of another queue, or from before a restore.
+        """
         if isinstance(target, BatchMeta):
             many = len(target) >= MANY_ROWS
             ids = await self._client.threads.run(target_ids, target) if many else target_ids(target)
-            await self._remove(timeout, wire.Clear, self._client.check_meta(target).partition, ids)
+            partition = self._client.check_meta(target).partition
         else:
-            await self._remove(timeout, wire.Clear, _partition(target))
+            partition, ids = _partition(target), None
+        await self._reclaim(await self._request(timeout, wire.Clear, partition, ids), timeout)
 
     async def delete(self, partition: str, *, timeout: float | None = None) -> None:
-        """Remove a partition with its schema, seal and tasks. Its streams raise `NotFound`."""
-        await self._remove(timeout, wire.Delete, _partition(partition))
+        """Remove a partition with its schema, seal and tasks. Its streams raise `NotFound`.
+
+        A cancelled call has removed all or nothing, and the bytes are freed all the same.
+
+        Args:
+            partition: The partition's name.
+            timeout: Seconds to wait for the bytes to be freed. Running out raises no `Timeout`.
+        """
+        removed = await self._request(timeout, wire.Delete, _partition(partition))
+        await self._reclaim(removed, timeout)
         self._client.writer.forget(partition)
 
     async def status(self, *, timeout: float | None = None) -> Status:
-        """A snapshot of every partition and task, with a diagnosis of what holds them up."""
-        return (await self._call(timeout, wire.StatusReply, wire.GetStatus)).status
+        """Return a snapshot of every partition and task, with a diagnosis of what holds them up.
+
+        Cancelling changes nothing.
+
+        Args:
+            timeout: Seconds to wait for the controller.
+        """
+        return (await self._request(timeout, wire.GetStatus)).status
 
     async def checkpoint(
         self,
-        url: str | os.PathLike[str],
+        url: StrPath,
         *,
         storage_options: Mapping[str, Any] | None = None,
         timeout: float | None = None,
     ) -> None:
-        """Copy the whole queue, as it is now, to a folder or an fsspec URL. Traffic goes on.
+        """Copy the whole queue, as it is now, while traffic goes on.
 
-        The copy replaces an earlier one there once it is complete, and not before.
+        The copy replaces an earlier one there only once it is complete, so a call that fails or is
+        cancelled leaves one whole checkpoint, if there was one.
+
+        Args:
+            url: A folder, or an fsspec URL.
+            storage_options: fsspec's options for that URL, unless they are the queue's own.
+            timeout: Seconds that each wait may take: for the controller, for storage or for `url`.
+
+        Raises:
+            DataLost: The queue has lost rows: clear them first.
+            Timeout: The time ran out.
         """
         await self._client.checkpoints.save(url, storage_options, timeout)
 
     async def restore(
         self,
-        url: str | os.PathLike[str],
+        url: StrPath,
         *,
         storage_options: Mapping[str, Any] | None = None,
         timeout: float | None = None,
     ) -> None:
-        """Load a checkpoint into this queue, which must hold no rows. Waiting streams go on.
+        """Load a checkpoint into this queue. Waiting streams go on, with the restored rows.
 
-        Rows that had been delivered and not acked are delivered again.
+        Rows that had been delivered and not acked are delivered again. A cancelled call has
+        restored all or nothing.
+
+        Args:
+            url: The folder or URL that `checkpoint` was given.
+            storage_options: fsspec's options for that URL, unless they are the queue's own.
+            timeout: Seconds that each wait may take: for the controller, for storage or for `url`.
+
+        Raises:
+            ConfigError: The queue holds rows.
+            NotFound: There is no checkpoint at `url`.
+            Full: The rows do not fit the queue's capacity.
+            Timeout: The time ran out.
         """
         await self._client.checkpoints.restore(url, storage_options, timeout)
 
-    async def _remove(
-        self, timeout: float | None, kind: type[wire.RpcRequest], *arguments: Any
-    ) -> None:
-        """Send a clear or a delete, and wait up to `timeout` for the bytes to be freed."""
-        if not (await self._call(timeout, wire.Removed, kind, *arguments)).reclaimed:
+    async def _reclaim(self, removed: wire.Removed, timeout: float | None) -> None:
+        """Wait up to `timeout` for the bytes of removed rows to be freed."""
+        if not removed.reclaimed:
             with suppress(Timeout):  # raising it would suggest that nothing was removed
-                limit = checks.seconds("timeout", timeout)
-                await self._call(limit, wire.Done, wire.Reclaim, limit)
+                await self._request(timeout, wire.Reclaim, checks.seconds("timeout", timeout))
 
-    async def _call(
-        self, timeout: float | None, expected: type[R], kind: type[wire.RpcRequest], *arguments: Any
+    async def _request(
+        self,
+        timeout: float | None,
+        kind: Callable[Concatenate[int, P], wire.RpcRequest[R]],
+        *args: P.args,
+        **kwargs: P.kwargs,
     ) -> R:
-        """Send a request of this `kind`, and return its reply, which is an `expected`."""
-        connection = self._client.connection
+        """Check a user's `timeout`, and make a request with it."""
         limit = checks.seconds("timeout", timeout)
-        reply = await connection.call(kind(connection.new_id(), *arguments), limit)
-        assert isinstance(reply, expected)
-        return reply
+        return await self._client.connection.request(limit, kind, *args, **kwargs)
 
 
 def _partition(name: str) -> str:

@@ -6,19 +6,20 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import replace
-from types import TracebackType
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, Unpack
 
 import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
 from tqasync import _checks as checks
-from tqasync import _sync as blocking
-from tqasync._api.connect import connect, split_arguments
+from tqasync._client.context import connector
 from tqasync._client.fetch.device import DeviceMover
+from tqasync._client.settings import warn_of_controller_settings
+from tqasync._client.streaming.arguments import DatasetArguments, lists_keywords
+from tqasync._client.streaming.blocking import BlockingStream, ClientThread
 from tqasync._client.streaming.options import StreamOptions
 from tqasync._client.streaming.position import PositionTracker, StreamState
-from tqasync._client.streaming.stream import Locate
+from tqasync._client.streaming.stream import Locate, Stream, split_arguments
 from tqasync._torch.workers import LoaderWorkers, WorkerSetup, run_transform
 from tqasync._wire import Watermark
 from tqasync.errors import ConfigError, LeaseLost
@@ -30,21 +31,33 @@ Transform = Callable[[Any], Any]
 class StreamingDataset(IterableDataset[tuple[Any, BatchMeta]]):
     """A stream that is not yet open, so it can be pickled and sent to another process.
 
-    It takes the arguments of `Queue.stream` and of `connect`. Each iteration connects, and yields
-    `(transform(batch), meta)`.
+    Each iteration connects, and yields `(transform(batch), meta)`. One that is left early, by
+    Ctrl-C too, gives back the step that it has not acked.
+
+    Args:
+        address: The controller's address. None stands for TQASYNC_ADDRESS.
+        partition: The partition's name.
+        transform: Runs on each micro-batch.
+        **arguments: Those of `Queue.stream`, and the settings of `connect`.
+
+    Raises:
+        ConfigError: There is no address, or an argument is wrong. Iterating raises the errors of
+            `connect` and of a stream, and this one in a worker of a torch `DataLoader`.
     """
 
+    @lists_keywords
     def __init__(
         self,
         address: str | None,
         partition: str,
         *,
         transform: Transform | None = None,
-        **arguments: Any,
+        **arguments: Unpack[DatasetArguments],
     ) -> None:
-        self._settings, self._options = split_arguments((address, partition), arguments)
+        self._settings, self._options = split_arguments((address, partition), dict(arguments))
         self._transform = transform
-        connect(**self._settings)  # checks the address and the settings; nothing is dialled
+        connector(self._settings)  # checks the address and the settings; nothing is dialled
+        warn_of_controller_settings(self._settings)
 
     def __repr__(self) -> str:
         options = self._options
@@ -69,11 +82,28 @@ class StreamingDataset(IterableDataset[tuple[Any, BatchMeta]]):
 
 
 class StreamingDataLoader:
-    """Iterates a `StreamingDataset`, fetching and transforming in `num_workers` processes.
+    """Iterates a `StreamingDataset`, fetching and transforming in worker processes.
 
     Only this process leases and acks, so batches and their order do not depend on the workers.
-    Leaving `with loader` without an exception acks the last step. It is not a torch `DataLoader`,
-    which wrappers such as Accelerate would shard a second time.
+    Leaving `with loader` without an exception acks the last step; an exception or Ctrl-C gives it
+    back. It is not a torch `DataLoader`, which wrappers such as Accelerate would shard again.
+
+    Args:
+        dataset: A `StreamingDataset` or a `Shard`.
+        num_workers: Processes that fetch and transform. With 0, this process does.
+        prefetch_factor: Steps in flight for each worker.
+        transform: Runs on each micro-batch. Give it here or to the dataset.
+        pin_memory: As for a stream, and applied after `transform`.
+        device: As for a stream, and applied after `transform`.
+        persistent_workers: Keep the workers between iterations.
+        multiprocessing_context: A start method's name, or a context.
+        worker_init_fn: Called in each worker with its index.
+        progress: Show a progress bar.
+
+    Raises:
+        ConfigError: An argument is wrong. Iterating raises the dataset's errors, and those of
+            `transform`.
+        Disconnected: While iterating, if a worker has died. Iterate again to resume.
     """
 
     def __init__(
@@ -130,6 +160,13 @@ class StreamingDataLoader:
         """Move the task to a saved position, where the next iteration resumes. It sets the epoch.
 
         An iteration that is under way ends, and gives back its step.
+
+        Args:
+            state_dict: What `state_dict` returned, on any rank.
+
+        Raises:
+            ConfigError: The state is damaged, was saved with other arguments, or cannot be resumed
+                exactly.
         """
         state = self.sampler.read(state_dict)
         if earlier := self._current():
@@ -178,14 +215,18 @@ class StreamingDataLoader:
         return workers
 
     def ack(self, meta: BatchMeta) -> None:
-        """As `Queue.ack`, for a dataset with `ack="manual"`."""
+        """As `Queue.ack`, for a dataset with `ack="manual"`.
+
+        Raises:
+            LeaseLost: The loop was left, which gave its rows back.
+        """
         self._stream().ack(meta)
 
     def release(self, meta: BatchMeta) -> None:
-        """As `Queue.release`."""
+        """As `Queue.release`. Like `ack`, it raises `LeaseLost` once the loop was left."""
         self._stream().release(meta)
 
-    def _stream(self) -> blocking.Stream:
+    def _stream(self) -> BlockingStream:
         current = self._current()
         if current is None:
             raise LeaseLost("the loader's loop was left, which gave its rows back")
@@ -195,16 +236,11 @@ class StreamingDataLoader:
         self._entered = True
         return self
 
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
+    def __exit__(self, *exc_info: object) -> None:
         self._entered = False
         try:
             if current := self._current():
-                current.stream.__exit__(kind, error, traceback)
+                current.stream.__exit__(*exc_info)
         finally:
             self.close()
 
@@ -246,11 +282,12 @@ class _LoaderIterator:
         self._own_workers = opened.enter_context(ExitStack())
         if workers and not keepalive:
             self._own_workers.callback(workers.close)
-        queue = start.queue or blocking.Queue(connect(**dataset._settings).start)
-        opened.callback(queue._finalizer)
+        owner = start.owner or ClientThread(connector(dataset._settings))
+        opened.callback(owner.finalizer)
         fetch = workers.fetch if workers else None
-        self.stream = blocking.Stream(queue, options, fetch, start.locate, start.tracker)
-        opened.callback(self.stream._async._abandon)  # before the queue's closing could ack for it
+        stream = Stream(owner.client, options, fetch, start.locate, start.tracker)
+        self.stream = BlockingStream(owner, stream)
+        opened.callback(stream._abandon)  # before the client's closing could ack for it
 
     def __iter__(self) -> Self:
         return self
@@ -298,7 +335,7 @@ class IterationStart(NamedTuple):
 
     tracker: PositionTracker | None = None
     locate: Locate | None = None
-    queue: blocking.Queue | None = None
+    owner: ClientThread | None = None
 
 
 class Epochs(ABC):
@@ -343,7 +380,7 @@ class TaskEpochs(Epochs):
     def __init__(self, dataset: StreamingDataset) -> None:
         super().__init__(dataset)
         self._set_by_trainer = False
-        self._queue: blocking.Queue | None = None  # shows other ranks that this one is there
+        self._owner: ClientThread | None = None  # shows other ranks that this one is there
 
     def set_epoch(self, epoch: int) -> None:
         # Lightning, resuming after an epoch's last batch, takes its first iteration for the next
@@ -353,16 +390,16 @@ class TaskEpochs(Epochs):
 
     def load(self, state: StreamState) -> None:
         dataset = self._dataset
-        self._queue = self._queue or blocking.Queue(connect(**dataset._settings).start)
+        self._owner = owner = self._owner or ClientThread(connector(dataset._settings))
         options = replace(dataset._options, epoch=state.epoch)
-        blocking.Stream(self._queue, options).load_state_dict(state.as_dict())
+        BlockingStream(owner, Stream(owner.client, options)).load_state_dict(state.as_dict())
         dataset.set_epoch(state.epoch)
         super().load(state)
 
     def close(self) -> None:
-        if self._queue:
-            self._queue.close()
-            self._queue = None
+        if self._owner:
+            self._owner.close()
+            self._owner = None
 
     def begin(self) -> IterationStart | None:
         epoch, lag = self._dataset._options.epoch, self._dataset._options.ack_lag
@@ -371,8 +408,8 @@ class TaskEpochs(Epochs):
         last = self._tracker if epoch == self._epoch else PositionTracker(lag)
         self._epoch = epoch
         self._tracker = PositionTracker(lag, last.mark, loaded=last.loaded)
-        queue, self._queue = self._queue, None
-        return IterationStart(self._tracker, queue=queue)
+        owner, self._owner = self._owner, None
+        return IterationStart(self._tracker, owner=owner)
 
     def _position(self) -> tuple[int, Watermark]:
         epoch = self._dataset._options.epoch

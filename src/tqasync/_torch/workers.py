@@ -1,13 +1,10 @@
 """A loader's worker processes. They fetch and transform; they neither lease nor ack."""
 
 import asyncio
-import gc
 import multiprocessing
 import os
 import pickle
-import random
 import secrets
-import signal
 import threading
 import traceback
 from collections.abc import Callable
@@ -19,20 +16,21 @@ from itertools import cycle
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
-from torch.utils.data._utils import worker as torch_worker
 
 from tqasync import _wire as wire
-from tqasync._async.tasks import LoopThread, ThreadPool
+from tqasync._async.portal import LoopThread
+from tqasync._async.threads import ThreadPool
 from tqasync._client.context import ClientContext
 from tqasync._client.fetch.buffers import BufferPool
 from tqasync._client.fetch.reader import BatchReader
 from tqasync._client.fetch.storage import StorageClient
 from tqasync._client.streaming.options import StreamOptions
 from tqasync._codec.objects import ObjectCodec
+from tqasync._codec.torch_private import set_worker_info
 from tqasync._plugins import open_storage
 from tqasync._torch import ipc
+from tqasync._torch.bootstrap import detach_from_parent, init_worker
 from tqasync.errors import ConfigError, Disconnected
 from tqasync.protocols import Site
 
@@ -151,18 +149,11 @@ def run_transform(transform: Callable[[Any], Any], batch: Any) -> Any:
 
 def _main(pipe: Connection, setup: WorkerSetup, index: int, seed: int) -> None:
     """Set up a worker process as a `DataLoader` would, and serve jobs until the pipe closes."""
-    gc.freeze()  # freeing a CUDA tensor that a fork inherits would abort the process
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the main process to handle
+    detach_from_parent()
     threading.Thread(target=_die_with_parent, daemon=True).start()
-    torch.set_num_threads(1)
-    torch.manual_seed(seed)
-    random.seed(seed)
-    np.random.seed(seed % 2**32)
-    # Transforms written for a DataLoader expect `get_worker_info` to answer.
-    info = torch_worker.WorkerInfo(
-        id=index, num_workers=setup.count, seed=seed, dataset=setup.dataset
-    )
-    torch_worker._worker_info = info
+    init_worker(seed)
+    torch.manual_seed(seed)  # which seeds CUDA too
+    set_worker_info(index, setup.count, seed, setup.dataset)
     readers: dict[str, BatchReader] = {}
     buffers = BufferPool()
 

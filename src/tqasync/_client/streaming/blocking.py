@@ -1,0 +1,130 @@
+"""Runs a client on a thread of its own, and a stream on that client, for callers that block.
+
+`tqasync.sync` and the loader are both built on these.
+"""
+
+import sys
+import threading
+import weakref
+from collections.abc import Callable, Coroutine, Mapping
+from functools import wraps
+from typing import Any, Concatenate, ParamSpec, Self, TypeVar
+
+from tensordict import TensorDict
+
+from tqasync._async.portal import LoopThread
+from tqasync._client.context import ClientContext
+from tqasync._client.streaming.stream import Stream
+from tqasync._codec.inputs import wait_for_current_stream
+from tqasync.meta import BatchMeta
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+class ClientThread:
+    """A client and the thread that runs it. It closes, at the latest, when it is collected."""
+
+    def __init__(self, connect: Callable[[], Coroutine[Any, Any, ClientContext]]) -> None:
+        self.thread = LoopThread("tqasync-client")
+        try:
+            self.client = self.thread.call(connect())
+        except BaseException:
+            self.thread.stop()
+            raise
+        self.finalizer = weakref.finalize(self, _shut_down, self.thread, self.client)
+
+    def close(self, *, lost: bool = False) -> None:
+        if self.finalizer.detach():
+            _shut_down(self.thread, self.client, lost=lost)
+
+
+def _shut_down(thread: LoopThread, client: ClientContext, *, lost: bool | None = None) -> None:
+    """Close a client. Without `lost` it was dropped, or the interpreter is exiting."""
+    if thread.inherited:
+        return
+    if lost is None:
+        lost = hasattr(sys, "last_value") and not threading.main_thread().is_alive()
+    thread.stop_after(client.aclose(lost=lost))
+
+
+class Twin:
+    """The blocking form of an async context manager. It keeps the client open while it lives."""
+
+    def __init__(self, owner: ClientThread, counterpart: Any) -> None:
+        self._owner = owner
+        self._thread = owner.thread
+        self._async = counterpart
+
+    def __repr__(self) -> str:
+        return repr(self._async)
+
+    def __enter__(self) -> Self:
+        self._thread.call(self._async.__aenter__())
+        return self
+
+    def __exit__(self, *exc_info: Any) -> None:
+        self._thread.call(self._async.__aexit__(*exc_info))
+
+
+class ClosableTwin(Twin):
+    """A twin of an object with `aclose`. Once the client has closed, so has that object."""
+
+    def __exit__(self, *exc_info: Any) -> None:
+        if self._owner.finalizer.alive:
+            super().__exit__(*exc_info)
+
+    def close(self) -> None:
+        """Close this object, as `aclose` closes the async one."""
+        if self._owner.finalizer.alive:
+            self._thread.call(self._async.aclose())
+
+
+def blocking(
+    method: Callable[Concatenate[Any, P], Coroutine[Any, Any, R]], *, reads_tensors: bool = False
+) -> Callable[Concatenate[Twin, P], R]:
+    """Wrap an async method, so that it runs on the twin's thread while the caller blocks.
+
+    That thread lacks the caller's CUDA stream, so a method that `reads_tensors` first waits for it.
+    """
+
+    @wraps(method)
+    def call(self: Twin, /, *args: P.args, **kwargs: P.kwargs) -> R:
+        if reads_tensors:
+            wait_for_current_stream((args, kwargs))
+        return self._thread.call(method(self._async, *args, **kwargs))
+
+    return call
+
+
+class BlockingStream(ClosableTwin):
+    """A `Stream` for `for` and `with`. It prefetches between calls."""
+
+    _async: Stream
+
+    def __init__(self, owner: ClientThread, stream: Stream) -> None:
+        super().__init__(owner, stream)
+        # The loop's thread may hold on to the async stream for a moment longer than this one lives.
+        weakref.finalize(self, stream._abandon).atexit = False
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> tuple[TensorDict, BatchMeta]:
+        # Taken on this thread, so that Ctrl-C cannot drop a batch on its way over.
+        while self._thread.call(self._async._prepare()):
+            if item := self._async._take():
+                return item
+        raise StopIteration
+
+    def state_dict(self) -> dict[str, Any]:
+        """As `tqasync.Stream.state_dict`."""
+        return self._async.state_dict()
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """As `tqasync.Stream.load_state_dict`, and the task has moved when this returns."""
+        self._async.load_state_dict(state_dict)
+        self._thread.call(self._async._load())
+
+    ack = blocking(Stream.ack)
+    release = blocking(Stream.release)

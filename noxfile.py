@@ -39,7 +39,9 @@ def check(session: nox.Session) -> None:
         session.run("ruff", "check")
         session.run("ruff", "format", "--check")
     if "types" in chosen:
-        session.run("mypy", "--strict")
+        session.run(
+            "mypy", "--strict", "src", "tests/typing/program.py", "tests/typing/mistakes.py"
+        )
     if "imports" in chosen:
         session.run("lint-imports")
     if "tests" in chosen or "examples" in chosen:

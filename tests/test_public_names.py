@@ -1,10 +1,15 @@
 """Pins the public names and signatures: changing anything here breaks users' code."""
 
+import ast
 import inspect
 import pickle
+import re
 import subprocess
 import sys
+import tomllib
+from importlib import import_module
 from operator import attrgetter
+from pathlib import Path
 
 import pytest
 
@@ -24,17 +29,38 @@ ERRORS = {
     "Disconnected": ConnectionError,
 }
 
-OPEN = "(storage=None, *, capacity=None, state_dir=None, restore=None, samplers=None, **settings)"
+CONNECT = (
+    "token=None, allow_pickle=None, connect_timeout=None, reconnect_timeout=None, "
+    "storage_options=None, shared_memory=None, warn_after=None"
+)
+OPEN = (
+    f"(storage=None, *, samplers=None, {CONNECT}, capacity=None, spill=None, spill_capacity=None, "
+    "host=None, port=None, advertise_host=None, grace=None, state_dir=None, fsync=None, "
+    "restore=None, public_metrics=None, tls_cert=None, tls_key=None, max_message_size=None, "
+    "max_rows=None, max_name_length=None, max_tag_size=None, max_tag_depth=None, max_ranks=None, "
+    "max_prefetch=None, max_fields=None, max_partitions=None, max_connections=None, "
+    "max_requests=None, max_backlog=None)"
+)
+SHARED = (
+    f"{CONNECT}, micro_batch_size=None, sampler='fifo', sampler_options=None, tail='keep', "
+    "ack='auto', ack_lag=0, max_steps=None, max_wait=None, timeout=None, pad=None, device=None, "
+    "pin_memory=False, max_unacked=None, max_deliveries=None, balance=None, max_tokens=None, "
+    "totals=None, progress=False, copy=True"
+)
+DATASET = f"{SHARED}, task, fields, batch_size, rank=None, epoch=0, prefetch=2"
+SHARD = (
+    f"(name, rank, *, {SHARED}, task=None, fields=None, batch_size=None, epoch=None, prefetch=None)"
+)
 SIGNATURES = {
     "open": OPEN,
     "sync.open": OPEN,
-    "connect": "(address=None, **settings)",
-    "sync.connect": "(address=None, **settings)",
-    "stream": "(*where, **arguments)",
+    "connect": f"(address=None, *, {CONNECT})",
+    "sync.connect": f"(address=None, *, {CONNECT})",
+    "stream": f"(*where, {DATASET}, address=None, partition=None)",
     "Rank": "(dp_rank, dp_size, replica=0, replicas=1)",
     "Rank.from_env": "(model_parallel=1)",
     "Rank.from_mesh": "(mesh, dp_dim='dp')",
-    "StreamingDataset": "(address, partition, *, transform=None, **arguments)",
+    "StreamingDataset": f"(address, partition, *, transform=None, {DATASET})",
     "Blend": "(sources, weights=None, size=None, *, cache_dir=None)",
     "Blend.from_list": "(items, size=None, *, cache_dir=None)",
     "Blend.reweight": "(weights, *, at)",
@@ -75,7 +101,8 @@ SIGNATURES = {
     "DatasetManager": (
         "(tq, datasets, config=None, world_size=1, *, worker_node_ids=None, key=None)"
     ),
-    "DatasetManager.get_dataset_shard": "(name, rank, **stream_arguments)",
+    "DatasetManager.get_dataset_shard": SHARD,
+    "sync.DatasetManager.get_dataset_shard": SHARD,
     "DataConfig": "(datasets_to_split='all', execution_options=None, enable_shard_locality=True)",
     "Queue.ack": "(meta, *, timeout=None)",
     "Queue.release": "(meta, *, timeout=None)",
@@ -92,6 +119,35 @@ SIGNATURES = {
 }
 
 
+MODULES = {
+    "protocols": (
+        "Ids Locality PlaceOrder Read Request Rows Sampler SamplerFactory Selection Site Span "
+        "Storage StorageFactory SupportsCheckTags SupportsChecks SupportsExplainWait "
+        "SupportsFeedWindow SupportsGetNow SupportsLocalUnits SupportsLocality SupportsNeedsTags "
+        "SupportsPutNow SupportsPutUndo SupportsRewind SupportsSharedBlobs SupportsShed "
+        "SupportsStateDict SupportsUnitRefresh SupportsViews SupportsWholeGroups View"
+    ),
+    "sources": "IndexedSource Split jsonl megatron parquet",
+    "status": (
+        "FieldStatus Finding History PartitionStatus RankStatus Status TaskStatus Totals UnitStatus"
+    ),
+    "sync": "DatasetManager Feed Group Queue Stream connect open",
+    "testing": "Backend SamplerSuite Sites StaticRows StorageSuite",
+}
+
+# Users configure logging by these names, so they do not follow the modules that use them.
+LOGGERS = """
+    backends.memory.viewer backends.redis client.connection client.reading.consumer
+    client.reading.device client.storage controller.core controller.dealing.sampling
+    controller.keeping.recorder controller.monitor.monitor controller.sweeper feeds.hand feeds.pool
+    integrations.ray.actors integrations.transfer_queue.columns integrations.transfer_queue.counter
+    integrations.transfer_queue.dataset integrations.transfer_queue.indexed
+    integrations.transfer_queue.keyed plugins server.control server.lender server.listener
+    server.registry sources.cache
+"""
+PACKAGE = Path(tqasync.__file__).parent
+
+
 def public(owner):
     return {name for name in dir(owner) if not name.startswith("_")}
 
@@ -103,10 +159,42 @@ def test_the_package_exports_exactly_these_names():
     names |= {"Feed", "Collocated", "Processes", "Remote"}
     names |= {"DatasetManager", "DataConfig", "ExecutionOptions", "Shard"}
     names |= {"Blend", "split", "is_shared_path", "sources"}
+    names |= {"QueueContext", "DatasetConfig", "Placement", "Data", "Tags", "FieldKey"}
+    names |= {"OpenSettings", "ConnectSettings"}
+    names |= {"StreamArguments", "DatasetArguments", "ShardArguments"}
     assert set(tqasync.__all__) == public(tqasync) == names
     assert all(getattr(tqasync, name).__doc__ for name in names)
     with pytest.raises(AttributeError, match="no attribute 'Client'"):
         _ = tqasync.Client
+
+
+def test_a_type_checker_is_shown_the_same_names_from_the_same_modules():
+    nodes = ast.walk(ast.parse((PACKAGE / "__init__.py").read_text()))
+    imports = [node for node in nodes if isinstance(node, ast.ImportFrom)]
+    shown = {alias.asname: node.module for node in imports for alias in node.names if alias.asname}
+    assert shown.keys() == set(tqasync.__all__)
+    for name, module in shown.items():
+        assert getattr(import_module(module), name) is getattr(tqasync, name)
+
+
+@pytest.mark.parametrize(("name", "names"), MODULES.items())
+def test_a_module_exports_exactly_these_names(name, names):
+    module = import_module(f"tqasync.{name}")
+    assert set(module.__all__) == set(names.split()) <= public(module)
+
+
+def test_the_version_is_the_projects():
+    project = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text())["project"]
+    assert tqasync.__version__ == project["version"]
+
+
+def test_the_loggers_have_exactly_these_names():
+    found = set()
+    for path in PACKAGE.rglob("*.py"):
+        module = ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts)
+        for argument in re.findall(r"getLogger\((.*?)\)", path.read_text(), re.DOTALL):
+            found.add(module if argument == "__name__" else ast.literal_eval(argument.strip()))
+    assert found == {f"tqasync.{name}" for name in LOGGERS.split()}
 
 
 def test_a_queue_and_a_meta_have_exactly_these_members():

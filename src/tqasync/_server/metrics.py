@@ -8,7 +8,7 @@ from prometheus_client import CollectorRegistry, Metric, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 
 from tqasync.status import PartitionStatus, Status, TaskStatus
-from tqasync.status._cardinality import merge_passes
+from tqasync.status._snapshot import merge_passes
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 

@@ -11,7 +11,8 @@ from aiohttp import web
 
 from tqasync import _plugins as plugins
 from tqasync import _wire as wire
-from tqasync._async.tasks import LoopThread, shielded
+from tqasync._async.portal import LoopThread
+from tqasync._async.tasks import shielded
 from tqasync._controller.driver import ControllerDriver
 from tqasync._controller.gc import BlobCollector, BlobCollectors
 from tqasync._controller.journal_writer import JournalWriter
@@ -197,10 +198,10 @@ class EmbeddedController:
 
     async def start(self, settings: Settings, samplers: Mapping[str, SamplerFactory]) -> Service:
         starting = self._stack.enter_async_context(run_service(settings, samplers))
-        return await shielded(asyncio.wrap_future(self._thread.submit(starting)))
+        return await shielded(self._thread.run(starting))
 
     async def aclose(self) -> None:
         try:
-            await asyncio.wrap_future(self._thread.submit(self._stack.aclose()))
+            await self._thread.run(self._stack.aclose())
         finally:
             self._thread.stop()

@@ -7,9 +7,11 @@ from typing import TypeVar
 
 from tqasync import protocols
 from tqasync._async.close_guard import CloseGuard
+from tqasync._async.tasks import shielded, with_timeout
 from tqasync._client.connection import SLACK, Connection
 from tqasync._hosting import HostedBackend
-from tqasync._plugins import find_backend, supports
+from tqasync._net.address import Address
+from tqasync._plugins import find_backend, open_storage, supports
 from tqasync._settings import Settings
 from tqasync.errors import Disconnected, Timeout
 from tqasync.protocols import Read, Site, Span, Storage, View
@@ -17,6 +19,20 @@ from tqasync.protocols import Read, Site, Span, Storage, View
 logger = logging.getLogger("tqasync.client.storage")
 
 T = TypeVar("T")
+
+
+async def connect_with_storage(
+    address: Address, settings: Settings
+) -> tuple[Connection, Site, Storage]:
+    """Connect to a controller, and open its storage. If either fails, nothing stays open."""
+    connection = Connection(address, settings)
+    try:
+        await connection.open()
+        site = site_for(connection, settings)
+        return connection, site, await open_storage(site, settings.warn_after)
+    except BaseException:
+        await shielded(connection.aclose(lost=False, no_orphans=True))
+        raise
 
 
 def site_for(connection: Connection, settings: Settings) -> Site:
@@ -130,13 +146,9 @@ class Watchdog:
         try:
             if timeout is None:
                 return await work
-            try:
-                async with asyncio.timeout(timeout + SLACK) as limit:
-                    return await work
-            except TimeoutError:
-                if not limit.expired():
-                    raise
-            raise Timeout(f"timed out after {timeout + SLACK:.3g} s: still waiting for {what}")
+            limit = timeout + SLACK
+            text = "timed out after {:.3g} s: still waiting for {}"
+            return await with_timeout(work, limit, lambda: Timeout(text.format(limit, what)))
         finally:
             del self._waits[work]
 

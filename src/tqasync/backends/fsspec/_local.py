@@ -14,8 +14,8 @@ from operator import attrgetter
 from pathlib import Path
 from typing import TypeVar
 
-from tqasync._async.concurrency import for_each, wait_shielded
-from tqasync._formats.journal import sync_folder
+from tqasync._async.tasks import for_each, shielded
+from tqasync._formats.common import sync_path
 from tqasync.backends._common import blob_parts
 from tqasync.backends._common.redacted_url import RedactedUrl
 from tqasync.backends.fsspec._folder import MARKER, diagnose, folder_not_visible, folder_of
@@ -91,7 +91,7 @@ class LocalStorage:
             return await asyncio.shield(result)
         except asyncio.CancelledError:
             job.cancel()
-            await wait_shielded([result])
+            await shielded(asyncio.gather(result, return_exceptions=True))
             raise
         except Error:
             raise
@@ -102,7 +102,7 @@ class LocalStorage:
         self._folder.mkdir(parents=True, exist_ok=True)
         (self._folder / MARKER).write_bytes(b"")
         if self._fsync:
-            sync_folder(self._folder.parent)
+            sync_path(self._folder.parent)
 
     def _check_marker(self) -> None:
         # Opening, unlike a stat, makes a network file system ask its server.
@@ -125,7 +125,7 @@ class LocalStorage:
                 _transfer(os.pwritev, file.fileno(), views, 0)
                 if self._fsync:
                     os.fsync(file.fileno())
-                    sync_folder(self._folder)
+                    sync_path(self._folder)
         except OSError:
             path.unlink(missing_ok=True)
             raise

@@ -9,7 +9,7 @@ from typing import Any, Protocol, TypeVar
 
 import fsspec
 
-from tqasync._async.concurrency import for_each
+from tqasync._async.tasks import for_each
 from tqasync.backends._common import blob_parts, retry_policy
 from tqasync.backends._common.redacted_url import RedactedUrl
 from tqasync.backends._common.retry_policy import RetryPolicy

@@ -22,7 +22,7 @@ from tqasync.errors import ConfigError, Disconnected, Error
 
 logger = logging.getLogger("tqasync.server.registry")
 
-_ATTACH_REPLY = msgpack.Decoder[wire.ErrorInfo | float | None](wire.ErrorInfo | float | None)
+_ATTACH_REPLY = msgpack.Decoder(wire.ErrorInfo | float | None)
 """A refusal, or the controller's restart timeout."""
 
 _REACH_TIMEOUT = 5
@@ -267,7 +267,7 @@ class UnitAttachment:
         self.websocket = websocket
         with suppress(ConnectionError):  # the answer will say so
             await websocket.send_bytes(msgpack.encode(self.unit))
-        reply = _ATTACH_REPLY.decode(await websocket.receive_bytes())
+        reply: wire.ErrorInfo | float | None = _ATTACH_REPLY.decode(await websocket.receive_bytes())
         if isinstance(reply, wire.ErrorInfo):
             raise reply.error()
         return reply

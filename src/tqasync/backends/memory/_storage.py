@@ -5,8 +5,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from tqasync._async.concurrency import for_each
-from tqasync._async.tasks import shielded
+from tqasync._async.tasks import for_each, shielded
 from tqasync._hosting import SPILL, Host, HostContext, Spill
 from tqasync._net.address import Address
 from tqasync._plugins import open_storage

@@ -1,37 +1,17 @@
 """`DatasetManager`: feeds named datasets anew for every pass, and gives ranks their shards."""
 
-from collections.abc import AsyncGenerator, Mapping, Sequence
-from contextlib import aclosing
-from typing import Any, NamedTuple, Self, Unpack
+from collections.abc import Mapping, Sequence
+from typing import Any, Self, Unpack
 
 from tqasync import _checks as checks
-from tqasync import _wire as wire
 from tqasync._api.queue import Queue
 from tqasync._client.settings import CONTROLLER_SETTINGS
 from tqasync._client.streaming.arguments import ShardArguments, lists_keywords
+from tqasync._feeds.catalog import CatalogRuntime
 from tqasync._feeds.config import DataConfig, DatasetConfig
-from tqasync._feeds.jobs import BatchConfig, Job, ResolvedSource, exhausted_error
-from tqasync._feeds.placements import WorkerSlot
-from tqasync._feeds.pool import WorkerPool
-from tqasync._feeds.runtime import FeedRuntime, worker_slots_of
 from tqasync._feeds.shard import Shard, ShardId
 from tqasync.errors import ConfigError, NotFound
 from tqasync.rank import Rank
-
-
-class _Dataset(NamedTuple):
-    """A dataset whose source is resolved, and whose workers are placed."""
-
-    config: DatasetConfig
-    resolved: ResolvedSource
-    slots: list[WorkerSlot]
-
-    @property
-    def spec(self) -> wire.DatasetSpec:
-        split, buffer = bool(self.config.split), self.config.options.workers.buffer
-        return wire.DatasetSpec(
-            split, self.resolved.params(buffer, ordered=True, order={"split": split})
-        )
 
 
 class DatasetManager:
@@ -79,25 +59,23 @@ class DatasetManager:
         self._world_size = checks.integer("world_size", world_size)
         self._nodes = worker_node_ids and checks.list_of("worker_node_ids", worker_node_ids)
         self._key = f"{'' if key is None else checks.name('key', key)}/{self._world_size}"
-        self._datasets: dict[str, _Dataset] = {}
-        self._used: set[str] = set()  # datasets of which a pass has been fed
-        self._runtime: FeedRuntime | None = None
+        self._datasets: dict[str, DatasetConfig] = {}
+        self._runtime = CatalogRuntime(tq._client, tq._address)
         self._catalog: str | None = None
 
     def __repr__(self) -> str:
         return f"<DatasetManager of {list(self._sources)} for {self._world_size} ranks>"
 
     async def __aenter__(self) -> Self:
-        if self._runtime:
+        if self._runtime.started:
             raise ConfigError(f"{self!r} was entered before: build another")
         configs = self._config.configure(self._sources, self._world_size, self._nodes)
         if not isinstance(configs, Mapping) or not all(
             isinstance(config, DatasetConfig) for config in configs.values()
         ):
             raise ConfigError("configure must return what super().configure does, changed or not")
-        self._datasets = {name: await self._resolve(config) for name, config in configs.items()}
-        self._runtime = runtime = FeedRuntime(self._queue._client, self._queue._address)
-        self._catalog = await runtime.start(lambda: self._open(runtime))
+        self._datasets = dict(configs)
+        self._catalog = await self._runtime.open(self._key, self._config, self._datasets)
         return self
 
     async def __aexit__(self, *exc_info: object) -> None:
@@ -109,8 +87,7 @@ class DatasetManager:
         Cancelling this call does not interrupt the closing.
         """
         self._catalog = None
-        if self._runtime:
-            await self._runtime.aclose()
+        await self._runtime.aclose()
 
     @lists_keywords
     async def get_dataset_shard(
@@ -131,20 +108,20 @@ class DatasetManager:
             ConfigError: The manager is not open, `rank` does not fit, or an argument is wrong.
             NotFound: There is no dataset of this name.
         """
-        if self._runtime is None or self._catalog is None:
+        if self._catalog is None:
             raise ConfigError(f"{self!r} is not open: use it inside `async with`")
         if name not in self._datasets:
             raise NotFound(f"there is no dataset {name!r}; the manager has {list(self._datasets)}")
         for refused in stream_arguments.keys() & {"partition", "transform"}:
             raise ConfigError(f"a shard takes no {refused!r}: see ExecutionOptions")
-        config, manager = self._datasets[name].config, self._runtime.client.connection.session
+        config, manager = self._datasets[name], self._runtime.client.connection.session
         shard_id = ShardId(self._catalog, manager, name, self._checked_rank(rank), config.split)
         options = config.options
         defaults = {"task": name, "batch_size": options.batch_size, "prefetch": options.prefetch}
         unset = {key for key in (*defaults, "epoch") if stream_arguments.get(key) is None}
         given = {key: value for key, value in stream_arguments.items() if key not in unset}
         not_inherited = {"address", *CONTROLLER_SETTINGS}
-        settings = self._queue._client.settings.model_dump(
+        settings = self._runtime.owner.settings.model_dump(
             exclude_unset=True, exclude=not_inherited
         )
         return Shard(shard_id, self._queue.address, settings | defaults | given)
@@ -164,42 +141,3 @@ class DatasetManager:
                 "its replicas"
             )
         return rank
-
-    async def _resolve(self, config: DatasetConfig) -> _Dataset:
-        resolved = await ResolvedSource.of(config.source, BatchConfig.of(config.options))
-        reserved = self._config._training._replace(nodes=config.nodes)
-        return _Dataset(config, resolved, await worker_slots_of(config.options.workers, reserved))
-
-    # On the runtime's thread
-
-    async def _open(self, runtime: FeedRuntime) -> str:
-        datasets = {name: dataset.spec for name, dataset in self._datasets.items()}
-        caller = self._queue._client.connection.session
-        opened = await runtime.request(wire.OpenCatalog, self._key, caller, datasets)
-        assert isinstance(opened, wire.CatalogOpened)
-        runtime.tasks.start(self._follow_assignments(runtime, opened.catalog))
-        return opened.catalog
-
-    async def _follow_assignments(self, runtime: FeedRuntime, catalog: str) -> None:
-        pools = {
-            name: runtime.new_pool(dataset.resolved, dataset.config.options.workers, dataset.slots)
-            for name, dataset in self._datasets.items()
-        }
-
-        async def run(assignment: wire.FeedAssignment) -> None:
-            pool, position = pools[assignment.dataset], assignment.position
-            await pool.feed(assignment.partition, position.run, self._jobs(pool, assignment))
-
-        await runtime.follow_assignments(catalog, run)
-
-    async def _jobs(
-        self, pool: WorkerPool, assignment: wire.FeedAssignment
-    ) -> AsyncGenerator[Job, None]:
-        resolved, position = pool.resolved, assignment.position
-        if assignment.dataset in self._used and not resolved.repeatable:
-            raise exhausted_error(resolved.source)
-        self._used.add(assignment.dataset)
-        jobs = resolved.jobs(assignment.partition, assignment.epoch, 1, position, pool.user_loop)
-        async with aclosing(jobs):
-            async for job in jobs:
-                yield job

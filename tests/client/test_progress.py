@@ -4,6 +4,8 @@ import io
 import re
 import sys
 
+import pytest
+
 import tqasync
 from tqasync import Rank
 
@@ -60,3 +62,51 @@ def test_a_loader_redraws_one_line_on_a_terminal_and_ends_it(monkeypatch):
     shown = terminal.getvalue()
     assert (shown[:8], shown.count("\n"), shown[-1]) == ("\r\\x1b[2J", 1, "\n")
     assert (counts(shown)[0], counts(shown)[-1]) == ("2/6", "6/6")
+
+
+async def read_all(tq, **arguments):
+    return [meta async for _, meta in tq.stream("p", progress=True, **HOW | arguments)]
+
+
+@pytest.fixture
+async def sealed(tq):
+    await tq.put("p", {"x": list(range(6))})
+    await tq.seal("p")
+
+
+async def test_a_notebook_gets_one_redrawn_line_without_escape_codes(tq, sealed, monkeypatch):
+    notebook = type("OutStream", (io.StringIO,), {"__module__": "ipykernel.iostream"})()
+    monkeypatch.setattr(sys, "stderr", notebook)
+    await read_all(tq)
+    shown = notebook.getvalue()
+    assert (shown[:4], shown.count("\n"), "\x1b" in shown) == ("\rt  ", 1, False)
+    assert counts(shown)[-1] == "6/6"
+
+
+async def test_a_bar_never_wraps_on_a_narrow_terminal(tq, sealed, monkeypatch):
+    monkeypatch.setattr(sys, "stderr", terminal := Terminal())
+    monkeypatch.setenv("COLUMNS", "30")
+    monkeypatch.setenv("TERM", "xterm")
+    await read_all(tq, task="a long name with spaces " * 3)
+    lines = re.sub(r"\x1b\[[\d;]*m", "", terminal.getvalue()).removesuffix("\n").split("\r")
+    assert {len(line) for line in lines[1:]} == {29}
+
+
+async def test_two_bars_leave_the_prints_of_the_loop_alone(tq, sealed, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "stderr", terminal := Terminal())
+    async for _, meta in tq.stream("p", progress=True, **HOW):
+        print("step", meta.step)
+        await read_all(tq, task=f"inner {meta.step}")
+    assert capsys.readouterr().out == "step 0\nstep 1\nstep 2\n"
+    finished = [line.rpartition("\r")[2] for line in terminal.getvalue().split("\n")[:-1]]
+    assert [line.split("  ")[0] for line in finished] == ["inner 0", "inner 1", "inner 2", "t"]
+    assert [counts(line) for line in finished] == [["6/6"]] * 4
+
+
+async def test_a_broken_stderr_does_not_stop_a_stream(tq, sealed, monkeypatch):
+    class Broken(Terminal):
+        def write(self, text):
+            raise BrokenPipeError
+
+    monkeypatch.setattr(sys, "stderr", Broken())
+    assert len(await read_all(tq)) == 3

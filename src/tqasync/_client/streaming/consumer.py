@@ -19,7 +19,6 @@ from tqasync._client.context import ClientContext
 from tqasync._client.streaming.options import StreamOptions
 from tqasync._client.streaming.position import PositionTracker
 from tqasync._client.streaming.prefetch import Prefetcher
-from tqasync._client.streaming.progress_bar import ProgressBar
 from tqasync.errors import ConfigError, Disconnected, Error, Timeout
 from tqasync.meta import BatchMeta
 
@@ -57,8 +56,12 @@ class Consumer:
         self._yields = self._steps = 0  # of batches and steps yielded
         self.error: BaseException | None = None  # which every further call raises
         self._left = False
-        self._bar = ProgressBar(options.task) if options.progress else None
         self.ended = False
+        self._bar = None
+        if options.progress:  # only then is rich imported
+            from tqasync._client.streaming.progress_bar import ProgressBar
+
+            self._bar = ProgressBar(options.task)
 
     async def join(self) -> None:
         """Join the task, and learn its position. Calling this again is harmless."""

@@ -1,78 +1,82 @@
 """Draws a stream's progress bar as steps begin, and so needs no thread."""
 
+import io
 import math
-import os
 import sys
 import time
 from contextlib import suppress
 
+from rich.console import Console
+from rich.padding import Padding
+from rich.progress import BarColumn, Progress, TextColumn
+
 from tqasync import _wire as wire
-from tqasync.status._formatting import printable, show_duration, show_rate
+from tqasync._formatting import printable, show_duration, show_rate
 
 _REDRAW = 0.1  # seconds
 _RELOG = 30.0
-_BAR = 24
+_LABEL = TextColumn("{task.description} ", markup=False)
 
 
 class ProgressBar:
-    """A bar on stderr. It counts the whole task's rows, so is right on any rank or restart."""
+    """A bar on stderr. It counts the whole task's rows, so is right on any rank or restart.
+
+    rich estimates and renders it, but rich's live display is never started. That would send the
+    loop body's prints to stderr, write nothing to a log until the end, need ipywidgets in a
+    notebook, and exit the program at a broken pipe.
+    """
 
     def __init__(self, task: str) -> None:
-        self._label = printable(task)
         self._file = file = sys.stderr
         # A notebook is no terminal, but it redraws a line as one does.
         self._in_place = file.isatty() or type(file).__module__.startswith("ipykernel")
-        self._first: tuple[float, int] | None = None
-        self._latest: wire.TaskProgress | None = None
-        self._due = 0.0
+        console = Console(file=io.StringIO(), force_terminal=file.isatty(), force_jupyter=False)
+        console.width = console.width - 1 if file.isatty() else 100 + len(task)
+        self._progress = Progress(console=console, disable=True, speed_estimate_period=math.inf)
+        self._id = self._progress.add_task(printable(task), total=None)
+        self._due = 0.0  # the time of the next drawing; 0 before the first and after the last
         self._drawn = ""
 
     def follow(self, reply: wire.Begin | wire.End) -> None:
         if (progress := reply.progress) is None:
             return
-        now, self._latest = time.monotonic(), progress
-        self._first = self._first or (now, progress.rows)
+        self._progress.update(self._id, completed=progress.rows, total=progress.total)
         if isinstance(reply, wire.End):
-            self.close()
-        elif now >= self._due:
-            self._due = now + (_REDRAW if self._in_place else _RELOG)
-            self._draw(progress)
+            self._draw(last=True)
+        elif time.monotonic() >= self._due:
+            self._draw(last=False)
 
     def close(self) -> None:
         """Leave the last figures on a line of their own. Closing twice is harmless."""
-        latest, self._latest = self._latest, None
-        if latest:
-            self._draw(latest, last=True)
+        if self._due:
+            self._draw(last=True)
 
-    def _draw(self, progress: wire.TaskProgress, *, last: bool = False) -> None:
-        line = self._line(progress)
+    def _draw(self, *, last: bool) -> None:
+        self._due = 0.0 if last else time.monotonic() + (_REDRAW if self._in_place else _RELOG)
+        line = self._render()
         # A closed or broken stderr is no reason to stop a job.
         with suppress(OSError, ValueError):
             if self._in_place:
-                line = line[: self._columns() - 1]
-                self._file.write(f"\r{line:{len(self._drawn)}}" + "\n" * last)
+                self._file.write(f"\r{line}" + "\n" * last)
             elif line != self._drawn:
-                self._file.write(f"{line}\n")
+                self._file.write(f"{line.rstrip()}\n")
             self._file.flush()
         self._drawn = line
 
-    def _line(self, progress: wire.TaskProgress) -> str:
-        assert self._first is not None
-        rows, total = progress.rows, progress.total
-        seconds, moved = time.monotonic() - self._first[0], rows - self._first[1]
-        rate = moved / seconds if moved > 0 and seconds else 0.0
-        parts = [f"{rows:,} rows" if total is None else f"{rows:,}/{total:,} rows"]
-        if rate:
-            parts.append(f"{show_rate(rate)} rows/s")
+    def _render(self) -> str:
+        """The bar as one line, padded with spaces so that it covers the previous one."""
+        progress, [task] = self._progress, self._progress.tasks
+        rows, total = task.completed, task.total
+        text = f"{rows:,} rows" if total is None else f"{rows:,}/{total:,} rows"
+        if task.speed:
+            text += f" · {show_rate(task.speed)} rows/s"
+        if task.time_remaining:
+            text += f" · {show_duration(task.time_remaining)} left"
         if total is None:
-            return f"{self._label}  {' · '.join(parts)}"
-        if rate and rows < total:
-            parts.append(f"{show_duration((total - rows) / rate)} left")
-        share = rows / total if total else 1.0
-        bar = ("━" * math.floor(share * _BAR)).ljust(_BAR, "─")
-        return f"{self._label}  {bar} {math.floor(100 * share):3}%  {' · '.join(parts)}"
-
-    def _columns(self) -> int:
-        with suppress(OSError, ValueError):
-            return os.get_terminal_size(self._file.fileno()).columns or 100
-        return 100
+            progress.columns = _LABEL, TextColumn(text)
+        else:
+            percent = 100 * rows // total if total else 100
+            progress.columns = _LABEL, BarColumn(24), TextColumn(f"{percent:3}%  {text}")
+        with progress.console.capture() as capture:
+            progress.console.print(Padding(progress, 0))
+        return capture.get().rstrip("\n")

@@ -102,8 +102,9 @@ class Stream:
 
         With `ack_lag=n` it leaves out the last n batches, which may only have been read ahead.
         """
-        own = StreamState.of(self._options, self._options.epoch, self._tracker.mark)
-        return (self._to_load or own).as_dict()
+        options = self._options
+        state = self._to_load or StreamState.of(options, options.epoch, self._tracker.mark)
+        return state.as_dict()
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> Awaitable[None]:
         """Resume from a saved position. The current step is given back.

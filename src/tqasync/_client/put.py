@@ -113,6 +113,14 @@ class Group:
         return f"<Group {self.key!r} in partition {self.partition!r}>"
 
     async def __aenter__(self) -> Self:
+        """Wait until the group is admitted, which sets `version`. Cancelling leaves no group.
+
+        Raises:
+            Timeout: It was not admitted within the `timeout` of `Queue.group`.
+            Sealed: The partition takes no more rows.
+            LeaseLost: The rows of `consumes` are no longer leased.
+            ConfigError: The group is already entered, or `consumes` did not come from a stream.
+        """
         if self._admitted:
             raise ConfigError(f"{self!r} is already entered: call tq.group again for another")
         client, connection, prompt = self._client, self._client.connection, self._consumes
@@ -135,7 +143,23 @@ class Group:
         tags: Tags | None = None,
         version: int | None = None,
     ) -> BatchMeta:
-        """Add rows, at the group's `version` unless told otherwise. It never waits for room."""
+        """Add rows to the group, all or none, also if cancelled. It never waits for room.
+
+        Args:
+            data: The rows' fields, as for `Queue.put`.
+            keys: A name for each row.
+            tags: A dict for each row.
+            version: That of the policy that made the rows, by default the group's.
+
+        Returns:
+            The meta of the rows.
+
+        Raises:
+            ConfigError: The call is outside the group's `with` block.
+            SchemaError: The data does not fit the partition, or the numbers of rows differ.
+            Full: The rows do not fit in twice the capacity.
+            Sealed: The partition takes no more rows.
+        """
         if self._admitted is None:
             raise ConfigError(f"{self!r} takes rows only inside its `with` block")
         self._puts.add(finished := asyncio.Event())
@@ -155,6 +179,14 @@ class Group:
             finished.set()
 
     async def __aexit__(self, kind: object, error: object, traceback: object) -> None:
+        """Wait for the puts under way and complete the group; after an exception, drop it.
+
+        A cancellation during that wait drops the group too. A later one does not.
+
+        Raises:
+            Sealed: The partition was sealed meanwhile, and the group is dropped.
+            LeaseLost: The rows of `consumes` were lost meanwhile, and the group is dropped.
+        """
         complete = False
         try:
             while kind is None and self._puts:

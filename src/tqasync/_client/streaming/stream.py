@@ -30,6 +30,9 @@ class Stream:
     same object is iterated further. Cancelling a wait, or a `Timeout`, leaves the stream usable.
     """
 
+    # The blocking stream drives this one through `_prepare`, `_take`, `_load`, `_abandon` and
+    # `_has_failed`, so that a batch counts as yielded only on the thread that uses it.
+
     def __init__(
         self,
         source: ClientContext | Callable[[], Awaitable[ClientContext]],
@@ -57,12 +60,32 @@ class Stream:
         return self
 
     async def __anext__(self) -> tuple[TensorDict, BatchMeta]:
+        """Ack the steps that are due, and wait for the next batch and its meta.
+
+        Cancelling loses nothing: a step that had begun is yielded by the next call.
+
+        Raises:
+            Timeout: No batch came within `timeout`. The stream stays usable.
+            ConfigError: The arguments disagree with those of the task's other consumers, or the
+                task is not where a loaded state left it.
+            LeaseLost: A peer rank was lost, or this stream was left by an exception.
+            ProducerFailed: The partition was sealed with an error.
+            NotFound: The partition was deleted.
+            DataLost: Storage has lost rows of the step. The error names them.
+            Disconnected: The controller or the storage is gone, or the queue is closed.
+        """
         while await self._prepare():
             if item := self._take():
                 return item
         raise StopAsyncIteration
 
     async def __aenter__(self) -> Self:
+        """Join the task now, and not at the first batch. If that fails or is cancelled, close.
+
+        Raises:
+            ConfigError: The stream is closed, or disagrees with the task's other consumers.
+            Disconnected: The controller cannot be reached.
+        """
         self._check_open()
         try:
             await self._load()
@@ -76,8 +99,8 @@ class Stream:
     async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         """Leave the task. Without an exception, the steps that were yielded whole are acked.
 
-        An exception or a cancellation gives back every row that is not acked. The rest of this
-        stream's cohort then raises `LeaseLost`.
+        An exception or a cancellation gives back every row that is not acked, and the other ranks
+        then raise `LeaseLost`.
         """
         if kind is None:
             await self._close(lost=False, ack=True)
@@ -86,15 +109,34 @@ class Stream:
                 await self._close(lost=is_failure(error), ack=False)
 
     async def aclose(self) -> None:
-        """Give back every row that is not acked, those of the last batch too."""
+        """Leave the task, and give back every row that is not acked, those of the last batch too.
+
+        After the stream's end, the steps that `ack_lag` held back are acked instead. Closing twice
+        is harmless, and a cancelled call still leaves the task.
+        """
         await self._close(lost=False, ack=bool(self._consumer and self._consumer.ended))
 
     async def ack(self, meta: BatchMeta) -> None:
-        """As `Queue.ack`, with this stream's `timeout`."""
+        """Be done with streamed rows: as `Queue.ack`, with this stream's `timeout`.
+
+        A cancelled call has acked all of the rows or none. Acking twice is harmless.
+
+        Args:
+            meta: A meta that a stream yielded, or a part of one.
+
+        Raises:
+            ConfigError: `meta` did not come from a stream.
+            NotFound: `meta` is of another queue, or from before a restore.
+            LeaseLost: The rows are no longer this consumer's.
+        """
         await (await self._connect()).settle(meta, release=False, timeout=self._options.timeout)
 
     async def release(self, meta: BatchMeta) -> None:
-        """As `Queue.release`, with this stream's `timeout`."""
+        """Give rows back, to be delivered again: as `Queue.release`, with this stream's `timeout`.
+
+        A cancelled call has released all of the rows or none. Rows that are no longer leased are
+        passed over. `meta` and the other errors are as for `ack`.
+        """
         await (await self._connect()).settle(meta, release=True, timeout=self._options.timeout)
 
     def state_dict(self) -> dict[str, Any]:
@@ -109,7 +151,16 @@ class Stream:
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> Awaitable[None]:
         """Resume from a saved position. The current step is given back.
 
-        Await the result to move the task now. Otherwise it moves when the stream is next used.
+        Await the result to move the task now. Otherwise, or if that wait is cancelled, it moves
+        when the stream is next used.
+
+        Args:
+            state_dict: What `state_dict` returned, on any rank.
+
+        Raises:
+            ConfigError: The stream is closed, or the state is damaged, or was saved with another
+                partition, task, epoch, step size or sampler. The move raises it too, if the task
+                cannot go to that position.
         """
         self._check_open()
         state = StreamState.read(state_dict, self)

@@ -234,7 +234,7 @@ class Locality(Protocol):
 class SupportsLocality(Protocol):
     """A factory of samplers that prefer the rows on a consumer's own host."""
 
-    def with_locality(self, locality: Locality, options: Mapping[str, Any], /) -> Sampler:
+    def with_unit_locality(self, locality: Locality, options: Mapping[str, Any], /) -> Sampler:
         """Make the sampler of a task without lockstep, while storage units are attached.
 
         `options` are the stream's `sampler_options`. On a class, this is a class method.

@@ -1,27 +1,17 @@
-"""Row orders that follow from places alone, so that one key marks a saved position in them."""
+"""The `PlaceOrder`s of `fifo` and `shuffle`, in which one key marks a saved position."""
 
 from dataclasses import dataclass
-from typing import Protocol, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tqasync.protocols import Ids
+from tqasync.protocols import Ids, PlaceOrder
 
 Keys: TypeAlias = NDArray[np.float64]
 
 
-class Order(Protocol):
-    """Gives each row a sort key that depends only on its place."""
-
-    def keys(self, places: Ids) -> Keys:
-        """The sort key of each row, which is never negative."""
-
-    def reach(self, places: Ids, placed: int) -> int:
-        """How many of the `placed` rows so far had a chance of being chosen instead of these."""
-
-    def start(self, key: float) -> int:
-        """A place before which every row has this key or a lower one."""
+Order: TypeAlias = PlaceOrder
 
 
 class FifoOrder:

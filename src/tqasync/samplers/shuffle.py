@@ -1,12 +1,13 @@
 """`sampler="shuffle"`: ready rows in a random order that the seed and the epoch decide."""
 
+from collections.abc import Mapping
 from math import inf
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
 from tqasync import _checks as checks
-from tqasync.protocols import Ids, Request, Rows, Selection
+from tqasync.protocols import Ids, PlaceOrder, Request, Rows, Selection
 from tqasync.samplers._order import ShuffledOrder
 from tqasync.samplers._structures import SortedRun, SortedRuns
 
@@ -19,7 +20,12 @@ class Shuffle:
 
     A window is used up before the next, which keeps every row within `window` of its own place,
     and only once its last row has come, which keeps the order apart from timing.
+
+    A subclass may select in another order, so it has no rewinding, no default window and no line in
+    a timeout, unless it overrides `rewind_order`, `with_feed_window` or `explain_wait`.
     """
+
+    _window_is_default = False
 
     def __init__(self, seed: int = 0, window: int | None = None) -> None:
         self._seed = checks.integer("seed", seed, least=0)
@@ -33,6 +39,25 @@ class Shuffle:
 
     def order(self, epoch: int) -> ShuffledOrder:
         return ShuffledOrder(self._seed, epoch, self._window)
+
+    @classmethod
+    def with_feed_window(cls, window: int, options: Mapping[str, Any]) -> Self:
+        sampler = cls(**options)
+        if cls is Shuffle and sampler._window is None:
+            sampler._window, sampler._window_is_default = window, True
+        return sampler
+
+    def rewind_order(self, epoch: int) -> PlaceOrder | None:
+        return self.order(epoch) if type(self) is Shuffle else None
+
+    def explain_wait(self, ready: int, size: int) -> str | None:
+        if type(self) is not Shuffle:
+            return None
+        if self._window and not self._window_is_default:
+            return f"it shuffles a window of {self._window} rows once the last of them is ready"
+        if ready >= size:
+            return "it shuffles a feed's rows in windows, each once its last row is ready"
+        return None
 
     def add(self, rows: Rows) -> None:
         self._arrivals.append((rows.ids, rows.places, rows.returned))

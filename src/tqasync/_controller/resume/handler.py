@@ -62,7 +62,8 @@ class ResumeHandler:
             "" if rank_id is None else Cohort.name_for("", config, wire.ConsumerParams(rank_id))
         )
         partition = self._ledger.ensure(key[0])
-        order = schedulers.sampler_for(partition, config).order(key[2])
+        sampler = schedulers.sampler_for(partition, config)
+        order = sampler.order(key[2])
         if key not in partition.tasks:
             schedulers.prepare(session, key, config)
         existing = schedulers.in_partition(partition.name)
@@ -78,7 +79,9 @@ class ResumeHandler:
                 _check_agreement(scheduler, cohort, wanted, rank_id)
 
         alone = config.lockstep or rank_id is None
-        planner = SeekPlanner(self._ledger, self._feed_seeker, config, order, cohort, alone)
+        planner = SeekPlanner(
+            self._ledger, self._feed_seeker, config, sampler, order, cohort, alone
+        )
         later = (scheduler for epoch, scheduler in epochs.items() if epoch > key[2])
         plans = [planner.plan(scheduler, wire.Watermark()) for scheduler in later]
         plans.append(planner.plan(own, mark))

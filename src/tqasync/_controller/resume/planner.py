@@ -2,8 +2,8 @@
 
 1. If its finished steps, with some of those that follow, add up to the watermark, then those are
    finished too. That needs nothing of the sampler.
-2. Otherwise, if its sampler has an `Order`, it starts again, and skips the rows that the watermark
-   covers. That is refused if they cannot be the rows that the watermark counts.
+2. Otherwise, if its sampler `SupportsRewind`, it starts again, and skips the rows that the
+   watermark covers. That is refused if they cannot be the rows that the watermark counts.
 3. If rows are missing for that, an ordered feed may put them again.
 """
 
@@ -11,13 +11,13 @@ from typing import Literal, NamedTuple
 
 from tqasync import _wire as wire
 from tqasync._controller.feeds.seek import FeedSeeker
+from tqasync._controller.scheduling.sampler_host import CheckedSampler, TaskFault
 from tqasync._controller.scheduling.scheduler import TaskScheduler
 from tqasync._controller.state.feed_offsets import OTHER_FEED, is_of_other_feed
 from tqasync._controller.state.ledger import Ledger
-from tqasync._controller.state.progress import covered
 from tqasync._controller.state.task import SETTLED, Task
 from tqasync.errors import ConfigError
-from tqasync.samplers._order import Order
+from tqasync.protocols import PlaceOrder
 
 
 class SeekPlan(NamedTuple):
@@ -33,7 +33,8 @@ class SeekPlanner(NamedTuple):
     ledger: Ledger
     feed_seeker: FeedSeeker
     config: wire.TaskConfig
-    order: Order | None
+    sampler: CheckedSampler
+    order: PlaceOrder | None
     cohort: str
 
     alone: bool
@@ -62,12 +63,15 @@ class SeekPlanner(NamedTuple):
             "first, one that was taken together with the state"
         )
 
-    def _miscount(self, scheduler: TaskScheduler, mark: wire.Watermark, order: Order) -> str:
+    def _miscount(self, scheduler: TaskScheduler, mark: wire.Watermark, order: PlaceOrder) -> str:
         """Why the rows that `mark` covers here are not those that it counts, if they are not."""
         partition, table = scheduler.partition, scheduler.task.table
         gone = _rows_gone(scheduler.task)
         slots = table.live()
-        slots = slots[covered(table, slots, order, mark)]
+        try:
+            slots = slots[self.sampler.covered(slots, order, mark)]
+        except TaskFault as fault:
+            return f"it {fault}"
         fields = partition.resolve(self.config.fields)
         ready = int(table.having(slots, fields).sum()) if fields else 0
         if gone + ready > mark.rows:

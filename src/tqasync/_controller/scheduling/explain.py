@@ -1,11 +1,12 @@
 """Words what a parked request is waiting for, for its warnings and its timeout."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from difflib import get_close_matches
 from itertools import product
 
 from tqasync._controller.scheduling.members import Cohort, Member, show_rank_id
 from tqasync._controller.scheduling.membership import Membership
+from tqasync._controller.scheduling.scheduler import TaskScheduler
 from tqasync._controller.state.partition import Partition
 from tqasync._controller.state.table import Slots
 from tqasync._controller.state.task import LEASED, READY, SETTLED, WAITING, Task
@@ -18,9 +19,9 @@ _FAR_BEHIND = 4  # steps
 _TYPO_LETTERS = 2  # letters that a typo may add or lose
 
 
-def describe_member(partition: Partition, membership: Membership, member: Member) -> str:
+def describe_member(scheduler: TaskScheduler, member: Member) -> str:
     """Why a member has no step to begin."""
-    task, limit = membership.task, member.params.max_unacked
+    partition, task, limit = scheduler.partition, scheduler.task, member.params.max_unacked
     only_own = partition.sealed and not task.count(WAITING)
     no_room = member.queue or not member.may_take(task.config.batch_size)
     if limit and (unacked := member.record.unacked) and (no_room or only_own):
@@ -29,19 +30,18 @@ def describe_member(partition: Partition, membership: Membership, member: Member
             "ack or release some"
         )
     supply = partition.supply() if partition.supply and not partition.sealed else None
-    reason = describe_task(partition, task, membership, supply)
+    reason = describe_task(scheduler, supply)
     slow = member.session.slow_stage(partition.name)
     is_new = slow and slow.summary not in reason and slow.reason not in reason
     return f"{reason}; {slow}" if is_new else reason
 
 
-def describe_task(
-    partition: Partition, task: Task, membership: Membership, supply: str | None = None
-) -> str:
+def describe_task(scheduler: TaskScheduler, supply: str | None = None) -> str:
     """Why a task cannot form a step.
 
     `supply` comes from the caller, since a feed that waits for room describes the tasks itself.
     """
+    partition, task, membership = scheduler.partition, scheduler.task, scheduler.membership
     counts = [f"{task.count(READY)} ready"]
     counts += [f"{len(slots)} lack {what}" for what, slots in lacking(partition, task)]
     if task.grouped and (filling := partition.groups.filling):
@@ -53,10 +53,9 @@ def describe_task(
     reasons = [f"{task} needs {task.config.step_size} {counted}: {', '.join(counts)}"]
     if task.goal:
         reasons.append(f"{task.done} of the {task.goal.rows} rows of its loaded state have passed")
-    if window := task.config.sampler == "shuffle" and task.config.sampler_options.get("window"):
-        reasons.append(f"it shuffles a window of {window} rows once the last of them is ready")
-    elif task.config.sampler == "shuffle" and task.count(READY) >= task.config.step_size:
-        reasons.append("it shuffles a feed's rows in windows, each once its last row is ready")
+    sampler = scheduler.readiness.sampler if scheduler.readiness else None
+    if sampler and (reason := sampler.explain_wait(task.count(READY), task.config.step_size)):
+        reasons.append(reason)
     if not partition.admits_groups:
         reasons.append(describe_admission(partition))
     if holders := [member for member in membership.members.values() if member.leases]:
@@ -71,13 +70,18 @@ def describe_task(
     return "; ".join(reasons)
 
 
+def describe_holders(declared: Iterable[tuple[str, TaskScheduler | None]]) -> Iterator[str]:
+    """For each of these declared tasks that keeps rows in memory, why it does."""
+    for name, scheduler in declared:
+        if not scheduler or scheduler.task.count(SETTLED) != scheduler.task.table.rows:
+            is_read = scheduler and scheduler.membership.members
+            yield describe_task(scheduler) if scheduler and is_read else describe_unread(name)
+
+
 def describe_holder(partition: Partition, name: str, membership: Membership | None) -> str | None:
-    """Why a declared task still keeps rows in memory; None if it keeps none."""
-    if membership and membership.task.count(SETTLED) == partition.table.rows:
-        return None
-    if not membership or not membership.members:
-        return describe_unread(name)
-    return describe_task(partition, membership.task, membership)
+    """As `describe_holders`, for one task."""
+    scheduler = membership.scheduler if membership else None
+    return next(describe_holders([(name, scheduler)]), None)
 
 
 def describe_unread(task: str) -> str:

@@ -15,6 +15,7 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from itertools import dropwhile
 from math import inf
+from typing import Any
 
 import numpy as np
 
@@ -35,6 +36,7 @@ class Membership:
         self._partition = partition
         self._ledger = ledger
         self.task = task
+        self.scheduler: Any = None
         self.members: dict[str, Member] = {}
         self.cohorts: dict[str, Cohort] = {}
         self.votes: dict[str, ResumeVotes] = {}

@@ -14,7 +14,6 @@ from tqasync._controller.state.groups import GroupRecord
 from tqasync._controller.state.incremental_work import SlicedWork, slices
 from tqasync._controller.state.ledger import Ledger
 from tqasync._controller.state.partition import Partition
-from tqasync._controller.state.progress import covered
 from tqasync._controller.state.table import Mask, Slots
 from tqasync._controller.state.task import LEASED, READY, SETTLED, WAITING, RowChanges, Task
 from tqasync._formatting import abbreviate, show_rows
@@ -86,7 +85,7 @@ class ReadinessTracker:
         self.fields = fields
         task.changes = RowChanges()
         if ledger.journaled:
-            sampler.recorder = task.key, ledger.note
+            sampler.journaled_as = task.key
 
     def close(self) -> None:
         """Forget the sampler. The next one is told of every row again."""
@@ -126,7 +125,7 @@ class ReadinessTracker:
         if self.fields is None:
             self._resolve()
         if changes.cleared:
-            self.sampler.remove_cleared(_drain(changes.cleared))
+            self.sampler.remove(_drain(changes.cleared), cleared=True)
         if changes.removed:
             self.sampler.remove(_drain(changes.removed))
         invalid = self._follow_version()
@@ -172,7 +171,7 @@ class ReadinessTracker:
     def _covered(self, slots: Slots, goal: Watermark) -> Mask:
         if self.order is None:
             raise TaskFault("is resuming from a state: use the sampler that it was saved with")
-        return covered(self._table, slots, self.order, goal)
+        return self.sampler.covered(slots, self.order, goal)
 
     def _finish_skipping(self, goal: Watermark) -> None:
         """End the skipping once all rows that a loaded state covers are gone by.

@@ -1,26 +1,23 @@
 """Keeps a scheduler for each task, and routes the requests of streams to it."""
 
 from collections.abc import Callable, Iterator
-
-from msgspec.structs import replace
+from functools import partial
 
 from tqasync import _wire as wire
 from tqasync._controller.persistence.snapshot import SavedSampler
-from tqasync._controller.scheduling import explain, locality
+from tqasync._controller.scheduling import explain
 from tqasync._controller.scheduling.members import Member
 from tqasync._controller.scheduling.readiness import unbalanced
 from tqasync._controller.scheduling.sampler_host import CheckedSampler
 from tqasync._controller.scheduling.scheduler import TaskScheduler
 from tqasync._controller.sessions import Session
 from tqasync._controller.state import facts
-from tqasync._controller.state.feed_offsets import window_for
 from tqasync._controller.state.ledger import Ledger
 from tqasync._controller.state.partition import Partition
 from tqasync._controller.state.task import SETTLED, WAITING, Task
 from tqasync._controller.writes.partitions import check_group_task
 from tqasync.errors import ConfigError, Error, LeaseLost, ProducerFailed
 from tqasync.protocols import SamplerFactory
-from tqasync.samplers.shuffle import Shuffle
 
 
 class Schedulers:
@@ -46,17 +43,17 @@ class Schedulers:
         return (scheduler, member) if scheduler and member else None
 
     def sampler_for(self, partition: Partition, config: wire.TaskConfig) -> CheckedSampler:
-        factory = locality.adapted(self._find_sampler(config.sampler), partition, config)
-        if factory is Shuffle and config.sampler_options.get("window") is None:
-            window = window_for(self._ledger, partition, config)
-            config = replace(config, sampler_options=config.sampler_options | {"window": window})
-        return CheckedSampler(factory, config, partition.table)
+        return CheckedSampler(self._find_sampler(config.sampler), self._ledger, partition, config)
 
     def expect_feed(self, partition: Partition) -> None:
         """Give consumers that came before a feed the sampler that later ones would get."""
-        for scheduler in self.in_partition(partition.name):
-            if scheduler.readiness and scheduler.readiness.order and not partition.table.placed:
-                scheduler.use(self.sampler_for(partition, scheduler.task.config))
+        for scheduler in () if partition.table.placed else self.in_partition(partition.name):
+            readiness = scheduler.readiness
+            if readiness and (readiness.order or readiness.sampler.follows_feeds):
+                try:
+                    scheduler.use(self.sampler_for(partition, scheduler.task.config))
+                except ConfigError as error:
+                    scheduler.fail(error)
 
     def create(self, partition: Partition, task: Task) -> TaskScheduler:
         scheduler = TaskScheduler(self._ledger, partition, task)
@@ -142,7 +139,8 @@ class Schedulers:
         if found is None:
             raise LeaseLost(f"this stream of task {request.task[1]!r} is detached; open another")
         scheduler, member = found
-        scheduler.ask(member, request.id, request.timeout)
+        why = partial(explain.describe_member, scheduler, member)
+        scheduler.ask(member, request.id, request.timeout, why)
 
     def offer_again(self, request: wire.Next, step: int) -> None:
         """Repeat the offer of a begun step, which may have been lost with the last controller."""

@@ -3,24 +3,29 @@
 import logging
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple, TypeVar
+from math import inf
+from typing import Any, Literal, NamedTuple, TypeVar, cast
 
 import numpy as np
 from msgspec import msgpack
 from numpy.typing import DTypeLike, NDArray
 from xxhash import xxh3_64_intdigest
 
+from tqasync import protocols
+from tqasync._controller.scheduling.locality import TaskLocality
 from tqasync._controller.state import facts
+from tqasync._controller.state.feed_offsets import window_for, with_feed_offset
+from tqasync._controller.state.ledger import Ledger
+from tqasync._controller.state.partition import Partition
+from tqasync._controller.state.progress import covered, mark_of
 from tqasync._controller.state.table import Mask, Slots, Table
 from tqasync._controller.state.task import READY, Task
 from tqasync._formats.encoding import Decoder, encode
+from tqasync._plugins import supports
 from tqasync._schema import FieldKey, field_name
-from tqasync._wire import SIZE, TaskConfig, TaskKey
+from tqasync._wire import SIZE, TaskConfig, TaskKey, Watermark
 from tqasync.errors import ConfigError, SchemaError
-from tqasync.protocols import Ids, Request, SamplerFactory, Selection
-from tqasync.samplers._order import FifoOrder, Order
-from tqasync.samplers.fifo import Fifo
-from tqasync.samplers.shuffle import Shuffle
+from tqasync.protocols import Ids, PlaceOrder, Request, SamplerFactory, Selection
 
 logger = logging.getLogger("tqasync.controller.dealing.sampling")
 
@@ -84,112 +89,154 @@ class Choice(NamedTuple):
 class CheckedSampler:
     """Wraps a sampler: validates its selections, and turns its exceptions into `TaskFault`."""
 
-    def __init__(self, factory: SamplerFactory, config: TaskConfig, table: Table) -> None:
+    def __init__(
+        self, factory: SamplerFactory, ledger: Ledger, partition: Partition, config: TaskConfig
+    ) -> None:
         self._name = config.sampler
-        self._table = table
-        self.recorder: (
-            tuple[TaskKey, Callable[[facts.SamplerNotified | facts.SamplerSelected], None]] | None
-        ) = None
-        """The task, and the function that journals every call that changes the sampler."""
+        self._ledger = ledger
+        self._partition = partition
+        self._table = partition.table
+        self.journaled_as: TaskKey | None = None
+        """The task under which each call that changes the sampler is journaled, if it is."""
 
+        self.locality: TaskLocality | None = None
+        self.follows_feeds = supports(factory, protocols.SupportsFeedWindow)
         try:
-            self.inner = sampler = factory(**config.sampler_options)
-            self.whole_groups = bool(getattr(sampler, "whole_groups", False))
-            self.needs_tags = tuple(map(str, getattr(sampler, "needs_tags", ())))
+            self._inner = sampler = self._make(factory, config)
+            grouped = supports(sampler, protocols.SupportsWholeGroups) and sampler.whole_groups
+            tags = sampler.needs_tags if supports(sampler, protocols.SupportsNeedsTags) else ()
+            self.whole_groups, self.needs_tags = bool(grouped), tuple(map(str, tags))
+            self._shed = sampler.shed if supports(sampler, protocols.SupportsShed) else None
+            self._checker = sampler if supports(sampler, protocols.SupportsCheckTags) else None
+            self._stateful = sampler if supports(sampler, protocols.SupportsStateDict) else None
         except (Exception, SystemExit) as error:
             raise ConfigError(
-                f"sampler {config.sampler!r} refused "
-                f"sampler_options={config.sampler_options}: {error}"
+                f"sampler {self._name!r} refused sampler_options={config.sampler_options}: {error}"
             ) from error
         required = ("add", "retag", "remove", "select")
         if missing := [name for name in required if not hasattr(sampler, name)]:
             raise ConfigError(
-                f"sampler {config.sampler!r} lacks {', '.join(missing)}: see `tqasync.Sampler`"
+                f"sampler {self._name!r} lacks {', '.join(missing)}: see `tqasync.Sampler`"
             )
 
-    def order(self, epoch: int) -> Order | None:
-        """The order in which the sampler takes rows that are ready in time, if that is known."""
-        if type(self.inner) is Shuffle:
-            return self.inner.order(epoch)
-        return FifoOrder() if type(self.inner) is Fifo else None
+    def _make(self, factory: SamplerFactory, config: TaskConfig) -> protocols.Sampler:
+        """Call the factory, with a feed's window or the rows' locality if it can use them."""
+        options, window = (
+            dict(config.sampler_options),
+            window_for(self._ledger, self._partition, config),
+        )
+        if window and supports(factory, protocols.SupportsFeedWindow):
+            return factory.with_feed_window(window, options)
+        may_choose = self._partition.blobs.has_units and not config.lockstep
+        if may_choose and supports(factory, protocols.SupportsLocality):
+            self.locality = TaskLocality(self._partition, config)
+            return factory.with_unit_locality(self.locality, options)
+        return factory(**options)
+
+    def order(self, epoch: int) -> PlaceOrder | None:
+        """The order in which the sampler takes rows that are ready in time, if it states one.
+
+        Its class must state it: a wrapper that forwards `rewind_order` may still change the order.
+        """
+        if not supports(type(self._inner), protocols.SupportsRewind):
+            return None
+        try:
+            return cast(protocols.SupportsRewind, self._inner).rewind_order(epoch)
+        except (Exception, SystemExit) as error:
+            raise ConfigError(f"sampler {self._name!r} raised {error!r}") from error
+
+    def mark_of(self, slots: Slots, order: PlaceOrder | None) -> Watermark:
+        """The watermark of a step of these rows."""
+        try:
+            mark = mark_of(self._table, slots, order)
+            mark = with_feed_offset(self._ledger, self._partition, slots, order, mark)
+            fits = type(mark.reach) is int and 0 < mark.reach < 2**53 and 0 <= mark.cursor < inf
+        except (Exception, SystemExit) as error:
+            raise self.fault(f"raised {error!r}") from error
+        if not fits and order is not None:
+            raise self.fault(
+                f"gave the key {mark.cursor!r} and the reach {mark.reach!r}: a key must be finite "
+                "and not negative, and a reach an int above 0"
+            )
+        return mark
+
+    def covered(self, slots: Slots, order: PlaceOrder, mark: Watermark) -> Mask:
+        """Which of these rows come no later than a watermark's last."""
+        return self._call(covered, self._table, slots, order, mark)
+
+    def explain_wait(self, ready: int, size: int) -> str | None:
+        """The sampler's own reason for selecting nothing. A failure to give one fails no task."""
+        if not supports(sampler := self._inner, protocols.SupportsExplainWait):
+            return None
+        try:
+            return str(self._call(sampler.explain_wait, ready, size) or "")
+        except TaskFault as fault:
+            return f"its sampler's explain_wait raised {fault.__cause__!r}"
 
     def add(self, slots: Slots, *, returned: bool) -> None:
         if len(slots):
-            self._record_call("return" if returned else "add", slots=slots)
-            self._call("add", TableRows(self._table, slots, returned))
+            if self.journaled_as:
+                self._note("return" if returned else "add", self._table.ids[slots])
+            self._call(self._inner.add, TableRows(self._table, slots, returned))
 
     def retag(self, slots: Slots) -> None:
         if len(slots):
-            self._record_call("retag", slots=slots)
-            self._call("retag", TableRows(self._table, slots))
+            self._note("retag", self._table.ids[slots])
+            self._call(self._inner.retag, TableRows(self._table, slots))
 
-    def remove(self, ids: Ids) -> None:
+    def remove(self, ids: Ids, *, cleared: bool = False) -> None:
+        """Remove rows. The call is not journaled for `cleared` ones, since their whole clear is."""
         if len(ids):
-            self._record_call("remove", ids=ids)
-            self._call("remove", ids)
+            if self.journaled_as and not cleared:
+                self._note("remove", ids.copy())
+            self._call(self._inner.remove, ids)
 
-    def remove_cleared(self, ids: Ids) -> None:
-        """Remove rows without journaling the call: the journal has their whole clear already."""
-        if len(ids):
-            self._call("remove", ids)
-
-    def _record_call(
-        self,
-        what: Literal["add", "return", "retag", "remove"],
-        *,
-        slots: Slots | None = None,
-        ids: Ids | None = None,
-    ) -> None:
-        if self.recorder:
-            task, note = self.recorder
-            ids = self._table.ids[slots] if ids is None else ids.copy()
-            note(facts.SamplerNotified(task, what, ids))
-
-    def _record_choice(self, request: Request | None, choice: Choice | None) -> Choice | None:
-        if choice and self.recorder:
-            task, note = self.recorder
-            note(facts.SamplerSelected(task, request, choice.digest))
-        return choice
+    def _note(self, what: Literal["add", "return", "retag", "remove"], ids: Ids) -> None:
+        if self.journaled_as:
+            self._ledger.note(facts.SamplerNotified(self.journaled_as, what, ids))
 
     def save(self) -> bytes | None:
         """The sampler's encoded state, or None if it has none or fails to give it."""
+        if self._stateful is None:
+            return None
         try:
-            return encode(self._call("state_dict")) if hasattr(self.inner, "state_dict") else None
+            return encode(self._call(self._stateful.state_dict))
         except (TaskFault, TypeError, ValueError, OverflowError, RecursionError) as error:
             logger.warning("sampler %r is saved without its state: %s", self._name, error)
             return None
 
     def load(self, state: bytes) -> None:
+        if self._stateful is None:
+            raise self.fault("cannot load a state")
         try:
-            self._call("load_state_dict", Decoder[Any](Any).decode(state))
+            self._call(self._stateful.load_state_dict, Decoder[Any](Any).decode(state))
         except (TypeError, ValueError) as error:
             raise self.fault(f"has a damaged state: {error}") from None
 
     def check_tags(self, encoded: list[bytes | None]) -> None:
         """Let the sampler refuse a write whose tags it could not use."""
-        check: Callable[[dict[str, Any]], None] | None = getattr(self.inner, "check_tags", None)
-        for row, tags in enumerate(encoded if check else ()):
+        if self._checker is None:
+            return
+        for row, tags in enumerate(encoded):
             try:
-                if tags and check:
-                    check(msgpack.decode(tags))
+                if tags:
+                    self._checker.check_tags(msgpack.decode(tags))
             except (Exception, SystemExit) as error:
                 raise SchemaError(f"sampler {self._name!r} refuses row {row}: {error}") from error
 
     def select(self, task: Task, request: Request) -> Choice | None:
         """The next step and the rows to drop; None if the sampler has neither."""
-        selection = self._call("select", request)
-        if selection is None:
-            return None
-        return self._record_choice(request, self._checked(task, selection, request.size))
+        selection = self._call(self._inner.select, request)
+        return None if selection is None else self._accept(task, selection, request)
 
     def shed(self, task: Task) -> Choice | None:
         """The rows that the sampler drops as soon as others come."""
-        dropped = self._call("shed") if hasattr(self.inner, "shed") else None
-        if dropped is None:
-            return None
-        return self._record_choice(None, self._checked(task, Selection(dropped=dropped), 0))
+        dropped = self._call(self._shed) if self._shed else None
+        return None if dropped is None else self._accept(task, Selection(dropped=dropped), None)
 
-    def _checked(self, task: Task, selection: object, size: int) -> Choice | None:
+    def _accept(self, task: Task, selection: object, request: Request | None) -> Choice | None:
+        """Check and journal the answer to a request, or without one the rows that were shed."""
+        size = request.size if request else 0
         if not isinstance(selection, Selection):
             raise self.fault(f"returned {type(selection).__name__}, not a Selection or None")
         if not isinstance(selection.dropped, (dict, Mapping)):
@@ -219,14 +266,17 @@ class CheckedSampler:
             raise self.fault("selected a row twice")
         if dropped and not set(ids.tolist()).isdisjoint(named[len(ids) :].tolist()):
             raise self.fault("selected a row that it also dropped")
-        return Choice(ids, count, sizes, kept, probabilities, dropped) if len(named) else None
+        choice = Choice(ids, count, sizes, kept, probabilities, dropped) if len(named) else None
+        if choice and self.journaled_as:
+            self._ledger.note(facts.SamplerSelected(self.journaled_as, request, choice.digest))
+        return choice
 
     def fault(self, what: str) -> TaskFault:
         return TaskFault(f"has failed: sampler {self._name!r} {what}")
 
-    def _call(self, method: str, *arguments: object) -> Any:
+    def _call(self, function: Callable[..., T], *arguments: object) -> T:
         try:
-            return getattr(self.inner, method)(*arguments)
+            return function(*arguments)
         except (Exception, SystemExit) as error:
             raise self.fault(f"raised {error!r}") from error
 

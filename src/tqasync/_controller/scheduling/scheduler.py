@@ -32,10 +32,11 @@ The state machine of a step's life:
 """
 
 from bisect import bisect_left
+from collections.abc import Callable
 from functools import partial
 
 from tqasync import _wire as wire
-from tqasync._controller.scheduling import explain, locality
+from tqasync._controller.scheduling import locality
 from tqasync._controller.scheduling.acks import AckHandler
 from tqasync._controller.scheduling.members import Cohort, Member
 from tqasync._controller.scheduling.membership import Membership
@@ -43,10 +44,8 @@ from tqasync._controller.scheduling.readiness import ReadinessTracker
 from tqasync._controller.scheduling.sampler_host import CheckedSampler, Choice, TableRows, TaskFault
 from tqasync._controller.sessions import ParkedRequest
 from tqasync._controller.state import facts
-from tqasync._controller.state.feed_offsets import with_feed_offset
 from tqasync._controller.state.ledger import Ledger
 from tqasync._controller.state.partition import Partition
-from tqasync._controller.state.progress import mark_of
 from tqasync._controller.state.task import LEASED, READY, WAITING, Step, Task
 from tqasync._formatting import show_rows
 from tqasync._schema import field_key, show_field
@@ -63,6 +62,7 @@ class TaskScheduler:
         self.partition = partition
         self.task = task
         self.membership = Membership(ledger, partition, task)
+        self.membership.scheduler = self
         self.acks = AckHandler(ledger, self.membership)
         self.readiness: ReadinessTracker | None = None
         self.latest: tuple[int, list[int] | None] | None = None
@@ -83,8 +83,10 @@ class TaskScheduler:
         if sampler is not None:
             self.readiness = ReadinessTracker(self._ledger, self.partition, self.task, sampler)
 
-    def ask(self, member: Member, request: int, timeout: float | None) -> None:
-        """Park a member's request for its next step."""
+    def ask(
+        self, member: Member, request: int, timeout: float | None, why: Callable[[], str]
+    ) -> None:
+        """Park a member's request for its next step. `why` words what it is waiting for."""
 
         def withdraw() -> None:
             member.stop_asking()
@@ -95,7 +97,6 @@ class TaskScheduler:
             step = next(reversed(member.leases.values())).step
             if step.padding:
                 self.acks.ack(member, step.id, step.padding)
-        why = partial(explain.describe_member, self.partition, self.membership, member)
         member.revoked = 0
         member.asking = ParkedRequest(member.session, request, timeout, why, withdraw)
         if member.params.max_wait is not None:
@@ -250,7 +251,7 @@ class TaskScheduler:
             return False
         if self.task.goal or self.readiness.clears:
             return False
-        task, config = self.task, self.task.config
+        task, config, sampler = self.task, self.task.config, self.readiness.sampler
         # A tail is dropped only for a member that asks: until then rows may still join it.
         last = self._complete and (config.tail != "drop" or member in self.idle)
         flush = member in self._overdue or (member in self.idle and self._holds_up_groups)
@@ -262,14 +263,12 @@ class TaskScheduler:
             crowded=self._crowded,
             reach=self.readiness.reach,
         )
-        if isinstance(by_host := self.readiness.sampler.inner, locality.FifoByHost):
-            by_host.serve(member, self.membership.members.values())
-        choice = self.readiness.sampler.select(task, request)
+        if sampler.locality:
+            sampler.locality.serve(member, self.membership.members.values())
+        choice = sampler.select(task, request)
         if choice is None:
             if last and (left := task.count(READY)):
-                raise self.readiness.sampler.fault(
-                    f"neither selects nor drops the last {left} rows"
-                )
+                raise sampler.fault(f"neither selects nor drops the last {left} rows")
             return False
         for reason, rows in choice.dropped.items():
             self._ledger.apply(facts.RowsDropped(task.key, rows, reason))
@@ -281,9 +280,7 @@ class TaskScheduler:
             if self.partition.blobs.has_units and not config.lockstep:
                 wanting = self._overdue or self.idle or self._prefetching
                 cohort = locality.nearest(self.partition, config, choice.ids, wanting)
-            slots, order = task.table.slots_of(choice.ids), self.readiness.order
-            mark = mark_of(task.table, slots, order)
-            mark = with_feed_offset(self._ledger, self.partition, slots, order, mark)
+            mark = sampler.mark_of(task.table.slots_of(choice.ids), self.readiness.order)
             self._ledger.apply(
                 _build_step(task, step, cohort.name, self.readiness.fields, choice, mark)
             )

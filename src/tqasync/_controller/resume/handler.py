@@ -16,10 +16,9 @@ from tqasync._controller.scheduling.members import Cohort, ResumeVotes, show_ran
 from tqasync._controller.scheduling.registry import Schedulers
 from tqasync._controller.scheduling.scheduler import TaskScheduler
 from tqasync._controller.sessions import Session
-from tqasync._controller.state import facts
 from tqasync._controller.state.ledger import Ledger
 from tqasync._controller.state.partition import Partition
-from tqasync._controller.state.task import LEASED, MemberRecord, Step, Task
+from tqasync._controller.state.task import MemberRecord, Step, Task
 from tqasync.errors import ConfigError, LeaseLost
 
 
@@ -85,7 +84,7 @@ class ResumeHandler:
         later = (scheduler for epoch, scheduler in epochs.items() if epoch > key[2])
         plans = [planner.plan(scheduler, wire.Watermark()) for scheduler in later]
         plans.append(planner.plan(own, mark))
-        first = cohort not in own.membership.votes
+        first = cohort not in own.votes
         for plan in plans:
             moves = plan.way != "finish" or plan.steps
             if moves or _is_in_use(plan.scheduler, cohort, rank_id, first):
@@ -95,10 +94,10 @@ class ResumeHandler:
             schedulers.prepare(session, key, config)
         for scheduler in epochs.values():
             if scheduler is not own:
-                scheduler.membership.votes.pop(cohort, None)
-        votes = own.membership.votes.get(cohort)
+                scheduler.votes.pop(cohort, None)
+        votes = own.votes.get(cohort)
         if votes is None or not votes.mark.matches(mark):
-            votes = own.membership.votes[cohort] = ResumeVotes(mark)
+            votes = own.votes[cohort] = ResumeVotes(mark)
         if rank_id:
             votes.sessions[rank_id] = session
 
@@ -111,48 +110,21 @@ class ResumeHandler:
         rank_id: wire.RankId | None,
     ) -> None:
         """Carry out a plan: evict the members, and finish steps or start the task again."""
-        scheduler = plan.scheduler
-        membership, task = scheduler.membership, scheduler.task
+        scheduler, task = plan.scheduler, plan.scheduler.task
         apart = rank_id and task.config.ranked and config.ranked and plan.way == "finish"
-        cohorts = [each for each in membership.cohorts.values() if each.name == cohort or not apart]
         error = LeaseLost(
             f"{show_rank_id(rank_id, config) if rank_id else 'the feed'} of {task} in "
             f"{scheduler.partition} has loaded a state: load it on every rank, "
             "or open a new stream to go on from there"
         )
-        membership.evict([member for affected in cohorts for member in affected.members], error)
-        for step in plan.steps:
-            self._finish(scheduler, cohort, step, session)
-        for affected in cohorts:
-            membership.reset_cohort(affected)
-        membership.votes.pop(cohort, None)
+        missed = scheduler.restart_cohort(cohort, plan.steps, error, others_too=not apart)
+        for rows in filter(None, missed):
+            text = f"{rows} rows that this state of {task} counts were cleared, or yielded again"
+            session.send(wire.Notice(f"{text}, before it was loaded"))
         if plan.way != "finish":
-            membership.reset()
-            scheduler.use(None)
-            self._ledger.apply(facts.TaskRepositioned(task.key, plan.mark))
+            scheduler.start_again(plan.mark)
         if plan.way == "feed again":
             self._feed_seeker.seek(scheduler.partition, task, plan.mark)
-
-    def _finish(self, scheduler: TaskScheduler, cohort: str, id: int, session: Session) -> None:
-        """Count a step as finished, whether it is under way or was undone."""
-        task, apply = scheduler.task, self._ledger.apply
-        if step := task.steps.get(id):
-            scheduler.membership.resumed.pop(id, None)
-            if step.number is None:
-                apply(facts.StepStarted(task.key, id))
-            apply(facts.RowsFinished(task.key, id))
-            apply(facts.StepRetired(task.key, id))
-            return
-        # Unstarted steps may hold the rows that came back.
-        scheduler.membership.undo(list(task.unstarted.values()))
-        returned = task.progress[cohort].in_flight[id].returned
-        assert returned is not None
-        slots = task.table.slots_of(returned)
-        ids = task.table.ids[slots[task.states[slots] < LEASED]]
-        apply(facts.UndoneStepCounted(task.key, cohort, id, ids))
-        if again := len(returned) - len(ids):
-            text = f"{again} rows that this state of {task} counts were cleared, or yielded again"
-            session.send(wire.Notice(f"{text}, before it was loaded"))
 
 
 def _steps_alike(one: wire.TaskConfig, other: wire.TaskConfig) -> bool:
@@ -162,10 +134,10 @@ def _steps_alike(one: wire.TaskConfig, other: wire.TaskConfig) -> bool:
 
 def _competitors_have_begun(scheduler: TaskScheduler, mark: wire.Watermark) -> bool:
     """Whether others are at work since this very state. They are never evicted for another."""
-    membership, task = scheduler.membership, scheduler.task
-    if all(member.session.expiry for member in membership.members.values()):
+    task = scheduler.task
+    if all(member.session.expiry for member in scheduler.members.values()):
         return False
-    votes = membership.votes.get("")
+    votes = scheduler.votes.get("")
     if mark.matches(votes.mark if votes else task.progress[""].finished):
         return True
     raise ConfigError(
@@ -178,15 +150,14 @@ def _check_agreement(
     scheduler: TaskScheduler, cohort: str, wanted: wire.TaskPosition, own: wire.RankId
 ) -> None:
     """Refuse a state other than the one from which this rank's peers are starting."""
-    task, membership = scheduler.task, scheduler.membership
-    votes = membership.votes.get(cohort)
-    holders = membership.cohorts[cohort].holders if cohort in membership.cohorts else {}
-    if votes is None or task.config != wanted.config or own in holders:
+    task, votes = scheduler.task, scheduler.votes.get(cohort)
+    holder_of = scheduler.membership.holder
+    if votes is None or task.config != wanted.config or holder_of(cohort, own):
         return
     if task.key == wanted.task and votes.mark.matches(wanted.mark):
         return
     for rank_id, session in votes.sessions.items():
-        holder = holders.get(rank_id)
+        holder = holder_of(cohort, rank_id)
         peer = holder.session if holder and (holder.attached or holder.ended) else session
         if rank_id != own and peer and not peer.expiry:
             raise ConfigError(
@@ -203,13 +174,13 @@ def _is_in_use(
     """Whether the cohort has traces of an earlier run, which would make this rank skip steps."""
     membership, task = scheduler.membership, scheduler.task
     if not task.config.ranked:
-        return bool(membership.members)
-    holders = membership.cohorts[name].holders if name in membership.cohorts else {}
-    if rank_id in holders or any(rank_id in step.acked for step in task.steps_in(name)):
+        return bool(scheduler.members)
+    if rank_id and membership.holder(name, rank_id):
         return True
-    return first and any(
-        holder.session.expiry or not holder.attached for holder in holders.values()
-    )
+    if any(rank_id in step.acked for step in task.steps_in(name)):
+        return True
+    holders = membership.holders(name) if first else ()
+    return any(holder.session.expiry or not holder.attached for holder in holders)
 
 
 def task_positions(partition: Partition | None) -> list[wire.TaskPosition]:

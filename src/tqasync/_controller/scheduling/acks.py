@@ -56,7 +56,8 @@ class AckHandler:
                     self._ledger.apply(facts.RowsFinished(self._task.key, step, sorted(consumed)))
                 self._membership.count_failure(lease.step, back)
                 self._ledger.apply(facts.RowsReturned(self._task.key, step, sorted(back)))
-                if back and member.cohort.closed and not self._membership.rowwise:
+                is_closed = member.cohort.name in self._task.member_records.closed
+                if back and is_closed and not self._membership.rowwise:
                     text = f"a rank of {self._task} has ended: released rows wait for new streams"
                     member.session.send(wire.Notice(text))
             self._end_lease(member, lease, chosen)
@@ -73,9 +74,9 @@ class AckHandler:
             self._membership.retire_cleared([step])
         elif len(step.acked) + 1 < size:
             self._ledger.apply(facts.ShareAcked(key, step.id, member.params.rank_id))
-        else:
-            if self._task.grouped or not self._membership.rowwise:
-                self._ledger.apply(facts.RowsFinished(key, step.id))
+        elif self._task.grouped or not self._membership.rowwise:
+            self._membership.finish(step)
+        else:  # each ack has finished its own rows
             self._ledger.apply(facts.StepRetired(key, step.id))
         if member.ended and not member.leases:
             self._membership.leave(member)

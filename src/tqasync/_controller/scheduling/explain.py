@@ -74,7 +74,7 @@ def describe_holders(declared: Iterable[tuple[str, TaskScheduler | None]]) -> It
     """For each of these declared tasks that keeps rows in memory, why it does."""
     for name, scheduler in declared:
         if not scheduler or scheduler.task.count(SETTLED) != scheduler.task.table.rows:
-            is_read = scheduler and scheduler.membership.members
+            is_read = scheduler and scheduler.members
             yield describe_task(scheduler) if scheduler and is_read else describe_unread(name)
 
 
@@ -200,14 +200,15 @@ def _describe_cohort(
     cohort: Cohort, membership: Membership, matters: Callable[[Cohort, RankId], bool]
 ) -> list[str]:
     config = membership.task.config
-    if cohort.size is None or len(cohort.members) == cohort.size or not cohort.holders:
+    holders = membership.task.member_records.holders.get(cohort.name)
+    if cohort.size is None or len(cohort.members) == cohort.size or not holders:
         return []
-    ranks = range(config.shares) if config.lockstep else [next(iter(cohort.holders))[0]]
+    ranks = range(config.shares) if config.lockstep else [next(iter(holders))[0]]
     present = {member.params.rank_id for member in cohort.members}
     every = product(ranks, range(config.replicas or 1))
     absent = [rank_id for rank_id in every if rank_id not in present and matters(cohort, rank_id)]
-    never = [show_rank_id(rank_id, config) for rank_id in absent if rank_id not in cohort.holders]
-    left = [show_rank_id(rank_id, config) for rank_id in absent if rank_id in cohort.holders]
+    never = [show_rank_id(rank_id, config) for rank_id in absent if rank_id not in holders]
+    left = [show_rank_id(rank_id, config) for rank_id in absent if rank_id in holders]
     return [
         f"{abbreviate(names, len(names))} {'has' if len(names) == 1 else 'have'} {what}"
         for names, what in ((never, "not connected"), (left, "left"))

@@ -43,17 +43,17 @@ class StepTimer:
 
 @dataclass(slots=True, eq=False)
 class Cohort:
-    """The members that share one sequence of steps. `size` of them must settle each step."""
+    """The members that share one sequence of steps. `size` of them must settle each step.
+
+    The ledger's `MemberRecords` say who holds each rank id, and whether the cohort is closed.
+    """
 
     name: str
     size: int | None
     members: dict["Member", None] = field(default_factory=dict)
 
-    holders: dict[RankId, "Member"] = field(default_factory=dict)
-    """The member that has each rank id, or had it last."""
-
-    closed: bool = False
-    """A member was told of the end, so the others must get no further step."""
+    departed: dict[RankId, "Member"] = field(default_factory=dict)
+    """The last member to leave with each rank id. The ledger says which of them still hold it."""
 
     broken: bool = False
     """A member was lost, and nobody has joined since."""
@@ -93,20 +93,16 @@ class Member:
     refused: Error | None = None
     """The fault of the step that it last asked for, which its peers are bound to meet too."""
 
+    stream: str = field(init=False)
+    params: ConsumerParams = field(init=False)
+    leases: dict[int, Lease] = field(init=False)
+
+    def __post_init__(self) -> None:
+        record = self.record  # which never replaces these three
+        self.stream, self.params, self.leases = record.stream, record.params, record.leases
+
     def __str__(self) -> str:
         return f"a consumer in process {show_process(self.session.process)}"
-
-    @property
-    def stream(self) -> str:
-        return self.record.stream
-
-    @property
-    def params(self) -> ConsumerParams:
-        return self.record.params
-
-    @property
-    def leases(self) -> dict[int, Lease]:
-        return self.record.leases
 
     @property
     def begun(self) -> int:

@@ -51,6 +51,20 @@ class Membership:
         """Whether each member has a cohort to itself."""
         return not self.task.config.lockstep and self.task.config.replicas == 1
 
+    def holder(self, cohort: str, rank_id: wire.RankId) -> Member | None:
+        """The member that has a rank id, or had it last."""
+        record = self.task.member_records.holders.get(cohort, {}).get(rank_id)
+        return self._member_of(record) if record else None
+
+    def holders(self, cohort: str) -> list[Member]:
+        return list(map(self._member_of, self.task.member_records.holders.get(cohort, {}).values()))
+
+    def _member_of(self, record: MemberRecord) -> Member:
+        member = self.members.get(record.stream)
+        if member and member.record is record:
+            return member
+        return self.cohorts[record.cohort].departed[record.params.rank_id]
+
     def mark_dirty(self, member: Member) -> None:
         self.dirty[member] = None
         self._ledger.dirty[self.task.key[0]] = None
@@ -86,27 +100,28 @@ class Membership:
     def _attach(self, record: MemberRecord, session: Session) -> None:
         cohort, rank_id = self._cohort(record.cohort), record.params.rank_id
         member = Member(record, session, cohort)
-        if cohort.size:
-            cohort.holders[rank_id] = member
         if record.stream in self.task.member_records.present:
             ahead = (step for step in self.task.steps_in(cohort.name) if step.id > record.latest)
             member.queue = deque(step for step in ahead if rank_id not in step.acked)
             self.members[record.stream] = member
             cohort.members[member] = None
             self.mark_dirty(member)
+        else:
+            cohort.departed[rank_id] = member
 
     def close(self, cohort: Cohort, closed: bool = True) -> None:
-        if cohort.closed != closed and self.cohorts.get(cohort.name) is cohort:
+        """Give a cohort no further step, since a member was told of the end; or reopen it."""
+        is_closed = cohort.name in self.task.member_records.closed
+        if is_closed != closed and self.cohorts.get(cohort.name) is cohort:
             self._ledger.apply(facts.CohortClosed(self.task.key, cohort.name, closed))
-        cohort.closed = closed
+            self.dirty.update(cohort.members if closed else {})
 
     def rebuild(self, session_of: Callable[[MemberRecord], Session]) -> None:
         """Rebuild the members from the records of a ledger that was loaded."""
-        task, member_records = self.task, self.task.member_records
-        for record in member_records.all_records():
+        task = self.task
+        for record in task.member_records.all_records():
             self._attach(record, session_of(record))
         for cohort in map(self._cohort, {*task.cohorts, *self.cohorts}):
-            cohort.closed = cohort.name in member_records.closed
             latest = max((member.record.latest for member in cohort.members), default=inf)
             started = (step for step in task.steps_in(cohort.name) if step.number is not None)
             self.resumed |= {step.id: step for step in started if step.id > latest}
@@ -114,26 +129,25 @@ class Membership:
     def reset_vacant_cohorts(self) -> None:
         """Treat each rebuilt cohort in which nobody holds a rank id as a broken one."""
         for cohort in list(self.cohorts.values()):
-            if cohort.size and not cohort.holders:
+            if cohort.size and not self.holders(cohort.name):
                 self.reset_cohort(cohort)
 
     def _break_if_replaced(self, cohort: Cohort, rank_id: wire.RankId, session: Session) -> None:
         """Break the cohort if a newcomer with this rank id shows that a member was lost."""
-        holder = cohort.holders.get(rank_id)
+        holder = self.holder(cohort.name, rank_id)
         if holder is None:
             return
         if holder.attached:
             self._break(holder, "was replaced by a newcomer with the same rank")
         elif holder.session.process != session.process or self._all_have_left(cohort):
-            for other in cohort.holders.values():
+            for other in self.holders(cohort.name):
                 if other.session.expiry if other.attached else other.leases:
                     self._break(other, "stopped in the middle of a step, and the job restarted")
                     return
 
     def _all_have_left(self, cohort: Cohort) -> bool:
         """Whether all lockstep ranks have left before their end, and so will all come back."""
-        holders = cohort.holders.values()
-        left = [member for member in holders if not member.attached and not member.ended]
+        left = [each for each in self.holders(cohort.name) if not each.attached and not each.ended]
         return self.task.config.lockstep and len(left) == cohort.size
 
     def leave(self, member: Member, lost: str | None = None) -> None:
@@ -160,7 +174,7 @@ class Membership:
             if member.attached:
                 self.leave(member, lost)
         for cohort in list(self.cohorts.values()) if lost else ():
-            for holder in cohort.holders.values():
+            for holder in self.holders(cohort.name):
                 if holder.session is session and holder.leases:
                     self._break(holder, str(lost))
                     break
@@ -186,6 +200,8 @@ class Membership:
             parked.answer(wire.End(parked.request))
         self._ledger.apply(facts.MemberLeft(self.task.key, member.stream))
         del self.members[member.stream], member.cohort.members[member]
+        if member.cohort.size:
+            member.cohort.departed[member.params.rank_id] = member
         member.queue.clear()
         self.mark_dirty(member)
 
@@ -208,8 +224,7 @@ class Membership:
         task = self.task
         self.votes.pop(cohort.name, None)
         self._ledger.apply(facts.AcksReset(task.key, cohort.name))
-        cohort.holders.clear()
-        cohort.closed, cohort.broken = False, True
+        cohort.broken = True
         steps = task.steps_in(cohort.name)
         if not task.config.lockstep or not all(step.is_whole for step in steps):
             self.undo(steps)
@@ -280,6 +295,11 @@ class Membership:
         slots, found = task.table.search(step.ids[chosen])
         if failed := chosen[found & (task.failures[slots] >= limit)].tolist():
             self._ledger.apply(facts.RowsFinished(task.key, step.id, failed, "failed"))
+
+    def finish(self, step: Step) -> None:
+        """Finish a started step's open rows, and retire the step."""
+        self._ledger.apply(facts.RowsFinished(self.task.key, step.id))
+        self._ledger.apply(facts.StepRetired(self.task.key, step.id))
 
     def undo(self, steps: list[Step]) -> None:
         """Revoke steps that no attached member has begun, and return their rows to the sampler."""

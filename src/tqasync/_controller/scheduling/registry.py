@@ -39,7 +39,7 @@ class Schedulers:
 
     def member(self, task: wire.TaskKey, stream: str) -> tuple[TaskScheduler, Member] | None:
         scheduler = self._schedulers.get(task[0], {}).get(task)
-        member = scheduler and scheduler.membership.members.get(stream)
+        member = scheduler and scheduler.members.get(stream)
         return (scheduler, member) if scheduler and member else None
 
     def sampler_for(self, partition: Partition, config: wire.TaskConfig) -> CheckedSampler:
@@ -59,6 +59,12 @@ class Schedulers:
         scheduler = TaskScheduler(self._ledger, partition, task)
         self._schedulers.setdefault(partition.name, {})[task.key] = scheduler
         return scheduler
+
+    def sampler_state(self, task: Task) -> tuple[tuple[str, ...] | None, bytes | None] | None:
+        """A task's resolved fields and its sampler's encoded state; None if it has no sampler."""
+        if (readiness := self._schedulers[task.key[0]][task.key].readiness) is None:
+            return None
+        return readiness.fields, None if readiness.clears else readiness.sampler.save()
 
     def saved_sampler(self, task: Task) -> SavedSampler | None:
         readiness = self._schedulers[task.key[0]][task.key].readiness
@@ -104,7 +110,7 @@ class Schedulers:
     def _begin_epoch(self, session: Session, partition: Partition, key: wire.TaskKey) -> None:
         earlier = [self._schedulers[key[0]][task.key] for task in partition.epochs(key[1])]
         for scheduler in earlier:
-            if not scheduler.membership.members:
+            if not scheduler.members:
                 scheduler.use(None)
         if earlier and partition.freed:
             text = (
@@ -121,14 +127,14 @@ class Schedulers:
         if scheduler.task.config == config:
             return
         in_pass = scheduler.partition.name in self._ledger.feeds.passes
-        members = scheduler.membership.members.values()
+        members = scheduler.members.values()
         if in_pass or any(member.session.expiry is None for member in members):
             raise ConfigError(explain.disagreement(scheduler.task, config, in_pass))
 
     def _clear_for_config(self, scheduler: TaskScheduler, config: wire.TaskConfig) -> None:
         """Remove a task's disconnected members and undo its steps, for a new configuration."""
         self.check_config(scheduler, config)
-        for member in list(scheduler.membership.members.values()):
+        for member in list(scheduler.members.values()):
             if member.attached:
                 scheduler.membership.leave(member, "lost its connection")
         scheduler.membership.reset()
@@ -235,13 +241,8 @@ class Schedulers:
         if not partition.schema.declared.tasks or not all(map(_has_finished, others)):
             return
         for scheduler in stuck:
-            if (error := explain.stranded(partition, scheduler.task)) is None:
-                continue
-            for member in scheduler.idle:
-                if parked := member.stop_asking():
-                    parked.fail(error)
-                scheduler.membership.mark_dirty(member)
-            scheduler.advance()
+            if error := explain.stranded(partition, scheduler.task):
+                scheduler.fail_idle(error)
 
 
 def producer_failed(partition: Partition) -> ProducerFailed:
@@ -255,7 +256,7 @@ def _lacks_fields(scheduler: TaskScheduler) -> bool:
 def _has_finished(scheduler: TaskScheduler | None) -> bool:
     if scheduler is None or scheduler.task.count(SETTLED) < scheduler.task.table.rows:
         return False
-    return all(member.ended for member in scheduler.membership.members.values())
+    return all(member.ended for member in scheduler.members.values())
 
 
 def _lease_lost(lease_ref: wire.LeaseRef, consequence: str) -> LeaseLost:

@@ -121,10 +121,8 @@ class CheckedSampler:
 
     def _make(self, factory: SamplerFactory, config: TaskConfig) -> protocols.Sampler:
         """Call the factory, with a feed's window or the rows' locality if it can use them."""
-        options, window = (
-            dict(config.sampler_options),
-            window_for(self._ledger, self._partition, config),
-        )
+        options = dict(config.sampler_options)
+        window = window_for(self._ledger, self._partition, config)
         if window and supports(factory, protocols.SupportsFeedWindow):
             return factory.with_feed_window(window, options)
         may_choose = self._partition.blobs.has_units and not config.lockstep

@@ -32,21 +32,21 @@ The state machine of a step's life:
 """
 
 from bisect import bisect_left
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 
 from tqasync import _wire as wire
 from tqasync._controller.scheduling import locality
 from tqasync._controller.scheduling.acks import AckHandler
-from tqasync._controller.scheduling.members import Cohort, Member
+from tqasync._controller.scheduling.members import Member
 from tqasync._controller.scheduling.membership import Membership
 from tqasync._controller.scheduling.readiness import ReadinessTracker
 from tqasync._controller.scheduling.sampler_host import CheckedSampler, Choice, TableRows, TaskFault
-from tqasync._controller.sessions import ParkedRequest
+from tqasync._controller.sessions import ParkedRequest, Session
 from tqasync._controller.state import facts
 from tqasync._controller.state.ledger import Ledger
 from tqasync._controller.state.partition import Partition
-from tqasync._controller.state.task import LEASED, READY, WAITING, Step, Task
+from tqasync._controller.state.task import LEASED, READY, WAITING, MemberRecord, Step, Task
 from tqasync._formatting import show_rows
 from tqasync._schema import field_key, show_field
 from tqasync.errors import ConfigError, Error, SchemaError
@@ -63,6 +63,12 @@ class TaskScheduler:
         self.task = task
         self.membership = Membership(ledger, partition, task)
         self.membership.scheduler = self
+        self.members = self.membership.members
+        """The attached consumers, by stream."""
+
+        self.votes = self.membership.votes
+        """By cohort: the loaded state from which it is starting."""
+
         self.acks = AckHandler(ledger, self.membership)
         self.readiness: ReadinessTracker | None = None
         self.latest: tuple[int, list[int] | None] | None = None
@@ -107,7 +113,7 @@ class TaskScheduler:
 
     def fail(self, error: Error) -> None:
         """Evict every member, and give their rows back."""
-        self.membership.evict(self.membership.members.values(), error)
+        self.membership.evict(self.members.values(), error)
         self.membership.reset()
         self.use(None)
         self._schedule()
@@ -128,7 +134,7 @@ class TaskScheduler:
                 f"sampler {task.config.sampler!r} of {task} wants more rows than {self.partition} "
                 "has room for, so its order depends on timing: lower `window`, or raise `capacity`"
             )
-            for session in {member.session for member in self.membership.members.values()}:
+            for session in {member.session for member in self.members.values()}:
                 session.send(wire.Notice(text))
         return True
 
@@ -163,14 +169,15 @@ class TaskScheduler:
             return
         self._offer(member)
         queue, params = member.queue, member.params
+        closed, cohort = self.task.member_records.closed, member.cohort.name
         if member.asking and member.credit and queue and queue[0].fault:
             self._refuse(member, queue[0], queue[0].fault)
         elif member.asking and member.offered:
             if member.may_take(len(member.positions(queue[0]))):
                 self._begin(member)
-        elif member.asking and (member.cohort.closed or member.begun == params.max_steps):
+        elif member.asking and (cohort in closed or member.begun == params.max_steps):
             self._end(member)
-        if member.cohort.closed or len(queue) >= member.credit:
+        if cohort in closed or len(queue) >= member.credit:
             return
         self._prefetching[member] = None
         if member.asking and not queue and member.may_take(self.task.config.batch_size):
@@ -264,7 +271,7 @@ class TaskScheduler:
             reach=self.readiness.reach,
         )
         if sampler.locality:
-            sampler.locality.serve(member, self.membership.members.values())
+            sampler.locality.serve(member, self.members.values())
         choice = sampler.select(task, request)
         if choice is None:
             if last and (left := task.count(READY)):
@@ -284,13 +291,10 @@ class TaskScheduler:
             self._ledger.apply(
                 _build_step(task, step, cohort.name, self.readiness.fields, choice, mark)
             )
-            self._enqueue(task.steps[step], cohort)
+            for reader in cohort.members:
+                reader.queue.append(task.steps[step])
+                self.membership.dirty[reader] = None
         return True
-
-    def _enqueue(self, step: Step, cohort: Cohort) -> None:
-        for member in cohort.members:
-            member.queue.append(step)
-            self.membership.dirty[member] = None
 
     def _undo_prefetched(self) -> bool:
         """Undo a step that another cohort has only prefetched, for a member that is idle."""
@@ -315,9 +319,7 @@ class TaskScheduler:
             may_return = elsewhere and cohort.size is not None
             if (member.leases or not may_return) and self._end(member):
                 ended = True
-                if not cohort.closed:
-                    self.membership.close(cohort)
-                    self.membership.dirty.update(cohort.members)
+                self.membership.close(cohort)
         return ended
 
     @property
@@ -333,23 +335,112 @@ class TaskScheduler:
         """Whether every row that this task will ever see has become ready."""
         return self.partition.sealed and not self.task.count(WAITING)
 
+    # What other parts of the controller tell it
+
+    def evict(self, members: Iterable[Member], error: Error) -> None:
+        """Detach these members, and send each the error. Their peers go on."""
+        self.membership.evict(members, error)
+
+    def finish(self, step: Step) -> None:
+        """Count a step as finished, whichever ranks have acked it."""
+        self.membership.resumed.pop(step.id, None)
+        if step.number is None:
+            self._ledger.apply(facts.StepStarted(self.task.key, step.id))
+        self.membership.finish(step)
+
+    def release_cleared(self) -> None:
+        """Retire or undo the steps that only keep cleared rows pinned."""
+        self.membership.retire_cleared()
+        self.membership.undo_cleared()
+
+    def fail_idle(self, error: Error) -> None:
+        """Fail the requests of the members that have nothing to begin."""
+        for member in self.idle:
+            if parked := member.stop_asking():
+                parked.fail(error)
+            self.membership.mark_dirty(member)
+        self.advance()
+
+    def restore(
+        self,
+        session_of: Callable[[MemberRecord], Session],
+        replayed: CheckedSampler | None,
+        fields: tuple[str, ...] | None,
+        make_sampler: Callable[[Partition, wire.TaskConfig], CheckedSampler] | None,
+    ) -> None:
+        """Rebuild the members from a loaded ledger, and take up the sampler that was replayed.
+
+        Without one, `make_sampler` makes a new one. It is None if the task had no sampler.
+        """
+        partition, task = self.partition, self.task
+        self.membership.rebuild(session_of)
+        try:
+            if replayed:
+                self.readiness = ReadinessTracker(self._ledger, partition, task, replayed, fields)
+            else:
+                task.reset_ready()
+                if make_sampler:
+                    self.use(make_sampler(partition, task.config))
+            # The sampler must see the waiting rows, to tell them from those that now come back.
+            if self.readiness and self.readiness.refresh():
+                self.membership.undo_invalid()
+        except ConfigError as error:
+            self.fail(error)
+        self.membership.reset_vacant_cohorts()
+
+    def restart_cohort(
+        self, name: str, finished: Iterable[int], error: Error, *, others_too: bool
+    ) -> list[int]:
+        """Evict a cohort's members, and have its next ones start after the `finished` steps.
+
+        Returns, for each undone one of those steps, how many of its rows could not be counted.
+        """
+        membership, task, missed = self.membership, self.task, []
+        cohorts = [each for each in membership.cohorts.values() if others_too or each.name == name]
+        membership.evict([member for cohort in cohorts for member in cohort.members], error)
+        for id in finished:
+            if step := task.steps.get(id):
+                self.finish(step)
+            else:
+                missed.append(self._count_undone(name, id))
+        for cohort in cohorts:
+            membership.reset_cohort(cohort)
+        membership.votes.pop(name, None)
+        return missed
+
+    def _count_undone(self, cohort: str, id: int) -> int:
+        """Count an undone step as finished. Returns how many of its rows are gone or leased."""
+        task = self.task
+        self.membership.undo(list(task.unstarted.values()))  # they may hold the rows that came back
+        returned = task.progress[cohort].in_flight[id].returned
+        assert returned is not None
+        slots = task.table.slots_of(returned)
+        ids = task.table.ids[slots[task.states[slots] < LEASED]]
+        self._ledger.apply(facts.UndoneStepCounted(task.key, cohort, id, ids))
+        return len(returned) - len(ids)
+
+    def start_again(self, mark: wire.Watermark) -> None:
+        """Start the task anew, to skip the rows that `mark` covers. No member may be attached."""
+        self.membership.reset()
+        self.use(None)
+        self._ledger.apply(facts.TaskRepositioned(self.task.key, mark))
+
     # What other parts of the controller ask
 
     @property
     def can_step(self) -> bool:
         """Whether some consumer could begin a step without any further row."""
-        if any(member.queue for member in self.membership.members.values()) or self._awaits_a_rank:
+        if any(member.queue for member in self.members.values()) or self._awaits_a_rank:
             return True
         return not self._prefetching and self.task.count(READY) >= self.task.config.step_size
 
     @property
     def is_starved(self) -> bool:
         """Whether all consumers wait, and nothing but a new row or field would let one go on."""
-        members = [member for member in self.membership.members.values() if not member.ended]
+        members = [member for member in self.members.values() if not member.ended]
         if not members or len(self.idle) < len(members) or self._awaits_a_rank:
             return False
-        attached = self.membership.members.values()
-        if any(member.params.manual and member.leases for member in attached):
+        if any(member.params.manual and member.leases for member in self.members.values()):
             return False
         will_flush = (member.params.max_wait is not None for member in members)
         return not (self.task.count(READY) and any(will_flush))

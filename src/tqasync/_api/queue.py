@@ -4,11 +4,11 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
+import msgspec
 from tensordict import TensorDict
 
 from tqasync import _checks as checks
 from tqasync import _wire as wire
-from tqasync._api.arguments import declaration_of, field_names, wanted_tags
 from tqasync._client.context import ClientContext, is_failure, target_ids
 from tqasync._client.put import Group, put
 from tqasync._client.settings import StrPath
@@ -23,10 +23,13 @@ from tqasync._client.writes.arguments import (
     group_key,
 )
 from tqasync._codec.inputs import MANY_ROWS, Data
+from tqasync._codec.tags import to_builtin
+from tqasync._codec.tensors import declared_name
 from tqasync._feeds.feed import Feed, FeedOptions
 from tqasync._net.address import Address
-from tqasync._schema import FieldKey
-from tqasync.errors import DataLost, Timeout
+from tqasync._schema import Declaration, FieldKey, field_name
+from tqasync._sizes import parse_size
+from tqasync.errors import ConfigError, DataLost, Timeout
 from tqasync.meta import BatchMeta
 from tqasync.status import Status
 
@@ -113,8 +116,22 @@ class Queue:
             ConfigError: The call contradicts an earlier one.
             SchemaError: `ragged` or `dtypes` does not fit a field that the partition already has.
         """
-        declaration = declaration_of(
-            tasks, ragged, dtypes, producers, capacity, max_staleness, groups_per_version
+        if not isinstance(ragged, Mapping):
+            ragged = dict.fromkeys(checks.list_of("ragged", ragged or ()), 0)
+        if not isinstance(dtypes, Mapping | None):
+            raise ConfigError(f"dtypes must map fields to dtypes, not be {dtypes!r}")
+        names = {checks.name("a task", task) for task in checks.list_of("tasks", tasks or ())}
+        declaration = Declaration(
+            tasks=tuple(sorted(names)),
+            ragged={
+                field_name(key): checks.integer("a ragged axis", axis, least=0)
+                for key, axis in ragged.items()
+            },
+            dtypes={field_name(key): declared_name(dtype) for key, dtype in (dtypes or {}).items()},
+            producers=checks.integer_or_none("producers", producers),
+            capacity=None if capacity is None else parse_size(capacity),
+            max_staleness=checks.integer_or_none("max_staleness", max_staleness, least=0),
+            groups_per_version=checks.integer_or_none("groups_per_version", groups_per_version),
         )
         name = _partition(partition)
         reply = await self._request(timeout, wire.Declare, name, declaration)
@@ -396,8 +413,8 @@ class Queue:
             wire.Find,
             _partition(partition),
             checked_keys(keys),
-            wanted_tags(where),
-            field_names(fields),
+            _wanted_tags(where),
+            _field_names(fields),
             bool(lost),
             checks.integer_or_none("limit", limit),
         )
@@ -424,7 +441,7 @@ class Queue:
             DataLost: Storage no longer holds the bytes.
             Timeout: Storage did not answer in time.
         """
-        timeout, names = checks.seconds("timeout", timeout), field_names(fields)
+        timeout, names = checks.seconds("timeout", timeout), _field_names(fields)
         client, connection = self._client, self._client.connection
         if not client.check_meta(meta):
             return TensorDict({}, batch_size=[0])
@@ -465,6 +482,9 @@ class Queue:
             error: Seal at once, and have consumers raise `ProducerFailed` with this text.
             force: Seal at once, whichever producers are missing.
             timeout: Seconds to wait for the controller.
+
+        Raises:
+            ConfigError: The partition has several producers, and the call names none.
         """
         if isinstance(error, BaseException):
             error = f"{type(error).__name__}: {error}"
@@ -582,3 +602,16 @@ class Queue:
 
 def _partition(name: str) -> str:
     return checks.name("partition", name)
+
+
+def _field_names(fields: Sequence[FieldKey] | None) -> tuple[str, ...] | None:
+    return None if fields is None else tuple(map(field_name, checks.list_of("fields", fields)))
+
+
+def _wanted_tags(where: Mapping[str, Any] | None) -> dict[str, Any]:
+    """Return `where`, with its values as a put would have stored them."""
+    try:
+        stored = msgspec.msgpack.decode(msgspec.msgpack.encode(where or {}, enc_hook=to_builtin))
+        return msgspec.convert(stored, dict[str, Any])
+    except (TypeError, ValueError) as error:
+        raise ConfigError(f"where must map tag names to plain values: {error}") from None

@@ -4,16 +4,17 @@ It is safe from any thread, and inside a running loop. Each call has the argumen
 its async counterpart, and Ctrl-C leaves behind what cancelling that would.
 """
 
+import inspect
 from collections.abc import Callable, Coroutine, Mapping, Sequence
-from typing import Any, Self, Unpack
+from functools import wraps
+from typing import Any, Concatenate, ParamSpec, Self, TypeVar, Unpack
 
 from tqasync._api import connect as api
 from tqasync._api import manager, queue
 from tqasync._client import put as writes
 from tqasync._client.context import ClientContext, is_failure
 from tqasync._client.settings import ConnectSettings, OpenSettings, StrPath
-from tqasync._client.streaming import stream as streams
-from tqasync._client.streaming.arguments import lists_keywords, takes_arguments_of
+from tqasync._client.streaming.arguments import lists_keywords
 from tqasync._client.streaming.blocking import (
     BlockingStream,
     ClientThread,
@@ -21,14 +22,15 @@ from tqasync._client.streaming.blocking import (
     Twin,
     blocking,
 )
-from tqasync._client.streaming.options import StreamOptions
 from tqasync._feeds import feed as feeds
 from tqasync._feeds.config import DataConfig
 from tqasync.errors import ConfigError
-from tqasync.meta import BatchMeta
 from tqasync.protocols import SamplerFactory
 
 __all__ = ["DatasetManager", "Feed", "Group", "Queue", "Stream", "connect", "open"]
+
+P = ParamSpec("P")
+T = TypeVar("T")
 
 
 class Group(Twin):
@@ -82,6 +84,19 @@ class Feed(ClosableTwin):
     wait = blocking(feeds.Feed.wait)
 
 
+def _returning(
+    twin: Callable[[ClientThread, Any], T], method: Callable[Concatenate[Any, P], object]
+) -> Callable[Concatenate[Twin, P], T]:
+    """Wrap a method that returns an async object, so that it returns that object's `twin`."""
+
+    @wraps(method)
+    def call(self: Twin, /, *args: P.args, **kwargs: P.kwargs) -> T:
+        return twin(self._owner, method(self._async, *args, **kwargs))
+
+    vars(call)["__signature__"] = inspect.signature(method).replace(return_annotation=twin)
+    return call
+
+
 class Queue(Twin):
     """`tqasync.Queue` without `await`. Any thread may call it, one with a running loop too."""
 
@@ -115,28 +130,9 @@ class Queue(Twin):
         """Give back what open streams hold, and disconnect. An embedded controller stops."""
         self._owner.close()
 
-    @takes_arguments_of(StreamOptions)
-    def stream(self, options: StreamOptions) -> Stream:
-        """As `tqasync.Queue.stream`, for `for` and `with`."""
-        return Stream(self._owner, streams.Stream(self._async._client, options))
-
-    @takes_arguments_of(feeds.FeedOptions)
-    def feed(self, options: feeds.FeedOptions) -> Feed:
-        """As `tqasync.Queue.feed`, for `with`."""
-        return Feed(self._owner, feeds.Feed(self._async._client, self._async._address, options))
-
-    def group(
-        self,
-        partition: str,
-        key: str | int,
-        *,
-        consumes: BatchMeta | None = None,
-        timeout: float | None = None,
-    ) -> Group:
-        """As `tqasync.Queue.group`, for `with`."""
-        group = self._async.group(partition, key, consumes=consumes, timeout=timeout)
-        return Group(self._owner, group)
-
+    stream = _returning(Stream, queue.Queue.stream)
+    feed = _returning(Feed, queue.Queue.feed)
+    group = _returning(Group, queue.Queue.group)
     declare = blocking(queue.Queue.declare)
     put = blocking(queue.Queue.put, reads_tensors=True)
     update = blocking(queue.Queue.update, reads_tensors=True)

@@ -19,15 +19,13 @@ def misspelt_settings(address: str) -> None:
     sync.connect(address, alow_pickle=True)  # type: ignore[call-arg]
 
 
-def misspelt_stream_arguments(
-    tq: tqasync.Queue, blocking: sync.Queue, address: str, read: tqasync.StreamArguments
-) -> None:
-    tq.stream("p", prefech=1, **read)  # type: ignore[call-arg]
-    blocking.stream("p", prefech=1, **read)  # type: ignore[call-arg]
-    tqasync.stream(address, "p", prefech=1, **read)  # type: ignore[call-overload]
-    tqasync.stream("p", prefech=1, **read)  # type: ignore[call-overload]
-    tqasync.stream("p", adress=address, **read)  # type: ignore[call-overload]
-    dataset = tqasync.StreamingDataset(address, "p", prefech=1, **read)  # type: ignore[call-arg]
+def misspelt_stream_arguments(tq: tqasync.Queue, blocking: sync.Queue, url: str) -> None:
+    tq.stream("p", task="t", fields=[], batch_size=1, prefech=1)  # type: ignore[call-arg]
+    blocking.stream("p", task="t", fields=[], batch_size=1, prefech=1)  # type: ignore[call-arg]
+    tqasync.stream(url, "p", task="t", fields=[], batch_size=1, prefech=1)  # type: ignore[call-overload]
+    tqasync.stream("p", task="t", fields=[], batch_size=1, prefech=1)  # type: ignore[call-overload]
+    tqasync.stream("p", task="t", fields=[], batch_size=1, adress=url)  # type: ignore[call-overload]
+    dataset = tqasync.StreamingDataset(url, "p", task="t", fields=[], batch_size=1, prefech=1)  # type: ignore[call-arg]
     tqasync.StreamingDataLoader(dataset, num_wokers=1)  # type: ignore[call-arg]
 
 

@@ -7,7 +7,7 @@ from typer import Argument, Option
 
 from tqasync._client.checkpoints import CheckpointClient
 from tqasync._settings import Settings
-from tqasync.cli._options import AddressOption
+from tqasync.cli._common import AddressOption
 
 
 def checkpoint(

@@ -1,8 +1,6 @@
 """`tqasync feed`: fills a partition of a running queue from files."""
 
 import asyncio
-import logging
-import signal
 import sys
 from enum import StrEnum
 from typing import TYPE_CHECKING, Annotated, Any
@@ -11,7 +9,7 @@ from typer import Argument, Exit, Option
 
 import tqasync
 from tqasync._settings import Settings
-from tqasync.cli._options import AddressOption
+from tqasync.cli._common import AddressOption, cancel_on_signal, log_to_stderr
 from tqasync.errors import ConfigError
 
 if TYPE_CHECKING:
@@ -57,7 +55,7 @@ def feed(
     from rich.console import Console
 
     Settings.load(address=address).controller()  # before an index takes its time
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(name)s: %(message)s")
+    log_to_stderr()
     with Console(stderr=True).status("indexing"):
         source = _open_source(files, format, field, seq_length)
         if not len(source):
@@ -91,16 +89,7 @@ async def _fill(
     """Run the feed until it ends or a signal stops it, and return the exit status."""
     from tqasync.cli._feed_bar import FeedBar
 
-    loop, filling = asyncio.get_running_loop(), asyncio.current_task()
-    assert filling
-    received: list[int] = []
-
-    def stop(number: int) -> None:
-        received.append(number)
-        filling.cancel()
-
-    for number in (signal.SIGINT, signal.SIGTERM):
-        loop.add_signal_handler(number, stop, number)
+    received = cancel_on_signal()
     try:
         async with tqasync.connect(address) as tq, tq.feed(partition, source, **options) as feeding:
             with FeedBar(feeding):

@@ -11,7 +11,7 @@ import tqasync
 from tqasync._formatting import abbreviate, show_count
 from tqasync._schema import dotted, field_name
 from tqasync._settings import Settings
-from tqasync.cli._options import AddressOption
+from tqasync.cli._common import AddressOption
 from tqasync.errors import Error, NotFound
 
 if TYPE_CHECKING:
@@ -98,12 +98,8 @@ def _describe(value: Any) -> tuple[str, str]:
     kind = str(value.dtype).removeprefix("torch.")
     first = value.flatten()[:_MAX_VALUES].tolist()
     numbers = ", ".join(f"{n:.4g}" if isinstance(n, float | complex) else str(n) for n in first)
-    if not value.ndim:
-        return kind, numbers
-    return (
-        f"{kind} {list(value.shape)}",
-        f"[{numbers}{', …' if value.numel() > _MAX_VALUES else ''}]",
-    )
+    more = ", …" if value.numel() > _MAX_VALUES else ""
+    return (f"{kind} {list(value.shape)}", f"[{numbers}{more}]") if value.ndim else (kind, numbers)
 
 
 def _short_repr(value: object) -> str:

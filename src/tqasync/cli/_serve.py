@@ -2,7 +2,6 @@
 
 import asyncio
 import gc
-import logging
 import os
 import resource
 import signal
@@ -22,17 +21,23 @@ from tqasync._server.service import run_service
 from tqasync._server.unit_process import run_unit
 from tqasync._settings import Settings
 from tqasync._sizes import show_size
-from tqasync.cli._options import (
-    AddressOption,
-    AdvertiseHostOption,
-    PortOption,
-    SharedMemoryOption,
-    TlsCertOption,
-    TlsKeyOption,
-)
+from tqasync.cli._common import STOP_SIGNALS, AddressOption, log_to_stderr
 from tqasync.errors import ConfigError, Disconnected
 
-_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+PortOption = Annotated[int | None, Option(help="Listen on this port.", show_default="any")]
+AdvertiseHostOption = Annotated[
+    str | None, Option(help="The name by which clients reach this host.")
+]
+SharedMemoryOption = Annotated[
+    bool | None, Option(help="Share the arena with this host.", show_default="on")
+]
+TlsCertOption = Annotated[
+    Path | None, Option(metavar="FILE", help="Serve with TLS, and this PEM certificate.")
+]
+TlsKeyOption = Annotated[
+    Path | None, Option(metavar="FILE", help="Its key.", show_default="in the same file")
+]
+
 _DUPLICATE_SECONDS = 1.0  # some supervisors send one signal twice: to the process, and to its group
 
 
@@ -46,7 +51,7 @@ class Signals:
         self._loop = asyncio.get_running_loop()
         self._starting = asyncio.current_task()
         self._received: asyncio.Future[str] = self._loop.create_future()
-        for number in _SIGNALS:
+        for number in STOP_SIGNALS:
             self._loop.add_signal_handler(number, self._receive, number)
 
     async def wait(self, unless: asyncio.Future[Any]) -> str | None:
@@ -63,7 +68,7 @@ class Signals:
                 self._starting.cancel()
 
     def _restore_defaults(self) -> None:
-        for number in _SIGNALS:
+        for number in STOP_SIGNALS:
             self._loop.remove_signal_handler(number)
             signal.signal(number, signal.SIG_DFL)
 
@@ -75,7 +80,7 @@ def run_server(main: Callable[[Signals], Awaitable[None]]) -> None:
         with suppress(asyncio.CancelledError):
             await main(Signals())
 
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(name)s: %(message)s")
+    log_to_stderr()
     # A client takes up to three descriptors, and the usual soft limit is 1024.
     _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(ValueError, OSError):
@@ -130,24 +135,9 @@ def serve(
     Every option but --address-file is also a TQASYNC_* variable. Set TQASYNC_TOKEN to choose the
     token: as a flag, other users could read it.
     """
-    settings = Settings.load(
-        storage=storage,
-        capacity=capacity,
-        state_dir=state_dir,
-        fsync=fsync,
-        restore=restore,
-        spill=spill,
-        spill_capacity=spill_capacity,
-        host=host,
-        port=port,
-        advertise_host=advertise_host,
-        grace=grace,
-        warn_after=warn_after,
-        shared_memory=shared_memory,
-        public_metrics=public_metrics,
-        tls_cert=tls_cert,
-        tls_key=tls_key,
-    )
+    options = dict(locals())  # each is the setting of its name
+    del options["address_file"]
+    settings = Settings.load(**options)
     run_server(partial(_serve_controller, settings, address_file))
 
 
@@ -209,16 +199,7 @@ def unit(
 
     The rows that a unit holds go with it. Every option is also a TQASYNC_* variable.
     """
-    settings = Settings.load(
-        address=address,
-        capacity=capacity,
-        host=host,
-        port=port,
-        advertise_host=advertise_host,
-        shared_memory=shared_memory,
-        tls_cert=tls_cert,
-        tls_key=tls_key,
-    )
+    settings = Settings.load(**locals())  # each option is the setting of its name
     run_server(partial(_serve_unit, settings.controller(), settings))
 
 
@@ -230,9 +211,7 @@ async def _serve_unit(controller: Address, settings: Settings, signals: Signals)
         if reason := await signals.wait(unless=ended):
             close_reason.sent = reason
         elif ended.result():
-            print(
-                f"the controller at {controller} has stopped: {close_reason.received}",
-                file=sys.stderr,
-            )
+            reason = close_reason.received
+            print(f"the controller at {controller} has stopped: {reason}", file=sys.stderr)
         else:
             raise Disconnected(f"lost the controller at {controller}, so this unit has stopped")

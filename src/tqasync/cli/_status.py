@@ -4,7 +4,6 @@ import asyncio
 import json
 import os
 import shutil
-import signal
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -18,8 +17,9 @@ from typer import Option
 
 from tqasync._net import http
 from tqasync._net.address import Address
+from tqasync._net.websocket import no_controller, token_refused
 from tqasync._settings import Settings
-from tqasync.cli._options import AddressOption
+from tqasync.cli._common import AddressOption, cancel_on_signal
 from tqasync.errors import Disconnected, Error, Unauthorized
 from tqasync.status import Status
 
@@ -73,18 +73,14 @@ async def _fetch(session: aiohttp.ClientSession, settings: Settings, path: str) 
     except http.CERTIFICATE_ERRORS:
         raise http.certificate_error(address) from None
     except (aiohttp.ClientError, OSError, msgspec.DecodeError):
-        raise Disconnected(
-            f"no controller answers at {address}: "
-            "check that it is running and that the address is its current one"
-        ) from None
-    raise Unauthorized(f"the controller at {address} refused the token: use its whole address")
+        raise no_controller(address) from None
+    raise token_refused(address)
 
 
 async def _watch(settings: Settings, interval: float) -> None:
     address, task = settings.controller(), asyncio.current_task()
     assert task is not None
-    for number in (signal.SIGINT, signal.SIGTERM):
-        asyncio.get_running_loop().add_signal_handler(number, task.cancel)
+    cancel_on_signal()
     with suppress(asyncio.CancelledError), _screen(on_quit=task.cancel) as show:
         async with http.open_session(settings.connect_timeout) as session:
             last_seen: str | None = None
@@ -119,13 +115,12 @@ def _render_frame(
     if isinstance(result, Status):
         return Group(title, "", result)
     notice = Table.grid(padding=(0, 1))
-    summary = (
-        f"lost the controller, last seen at {last_seen}"
-        if last_seen
-        else "waiting for the controller"
-    )
     if not isinstance(result, Disconnected | Unauthorized):
         summary = "the controller has no snapshot to give"
+    elif last_seen:
+        summary = f"lost the controller, last seen at {last_seen}"
+    else:
+        summary = "waiting for the controller"
     notice.add_row(plain("▲", "red"), plain(summary, "bold"))
     notice.add_row("", plain(result))
     return Group(title, "", notice)

@@ -85,6 +85,9 @@ class Field(Struct, frozen=True, array_like=True, gc=False):
         return f"{self.kind} {self.dtype} rows of shape ({shape})"
 
 
+OBJECTS = Field("object")
+
+
 class Declaration(Struct, frozen=True):
     """What `declare` has said of a partition."""
 

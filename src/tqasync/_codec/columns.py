@@ -7,18 +7,23 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from tqasync._schema import Field
+
 
 class ObjectColumn(list[Any]):
     """Values that a new field holds as objects, even where all of them are numbers."""
 
 
 class NumberColumn(list[Any]):
-    """Python numbers, or lists of them, with the dtype and the row's shape for a new field."""
+    """Python numbers, or lists of them, with the dtype and the row's shape for a new field.
 
-    def __init__(self, values: Iterable[Any], dtype: str, shape: tuple[int, ...]) -> None:
+    `field` may have a placeholder where `dtype` is resolved, for a blend to join with others.
+    """
+
+    def __init__(self, values: Iterable[Any], field: Field, dtype: str) -> None:
         super().__init__(values)
+        self.field = field
         self.dtype = dtype
-        self.shape = shape
 
 
 class RaggedColumn(Sequence[NDArray[Any]]):

@@ -14,18 +14,17 @@ import torch
 from tensordict import NonTensorData, NonTensorStack, TensorDict
 
 from tqasync._codec.encode import item_bytes
-from tqasync._codec.layout import checksum
+from tqasync._codec.layout import CELL_WORDS, checksum
 from tqasync._codec.numbers import as_numbers, fit
 from tqasync._codec.objects import ObjectCodec
 from tqasync._codec.tensordict_private import unchecked_tensordict
-from tqasync._codec.tensors import torch_dtype
+from tqasync._codec.tensors import torch_dtype, unmovable
 from tqasync._codec.torch_private import JaggedOffsets
 from tqasync._schema import Field, field_key, is_within, show_field
 from tqasync._wire import BLOB, CHECK, OFFSET, SIZE, Cells, Layout
 from tqasync.errors import ConfigError, DataLost
 from tqasync.protocols import Read, Span
 
-_CELL_WORDS = 4
 _MANY_ROWS = 256
 
 _cached_item_bytes = lru_cache(1024)(item_bytes)
@@ -57,11 +56,10 @@ class ColumnRead:
         self.name, self.field = name, field
         self._width = width = _cached_item_bytes(field)
         self._checksums = words[CHECK::step]
-        sizes = words[SIZE::step]
-        self.sizes: list[int] = sizes.tolist()
+        self.sizes: list[int] = words[SIZE::step].tolist()
         self.nbytes = sum(self.sizes) * width
         merge = _merge_many if len(self.sizes) > _MANY_ROWS else _merge_few
-        self.spans = merge(words[BLOB::step], words[OFFSET::step], sizes, width, blobs)
+        self.spans = merge(words, step, width, blobs)
         self.pinned: torch.Tensor | None = None
         """The tensor that `memory` belongs to, if that is pinned."""
 
@@ -90,25 +88,20 @@ class ColumnRead:
 
 def column_reads_of(layout: Layout, start: int, stop: int) -> list[ColumnRead]:
     """One `ColumnRead` for each field of the layout's rows from `start` to `stop`."""
-    step = _CELL_WORDS * len(layout.fields)
+    step = CELL_WORDS * len(layout.fields)
     words = memoryview(layout.cells).cast("I")[start * step : stop * step]
     return [
-        ColumnRead(name, field, words[_CELL_WORDS * index :], step, layout.blobs)
+        ColumnRead(name, field, words[CELL_WORDS * index :], step, layout.blobs)
         for index, (name, field) in enumerate(layout.fields.items())
     ]
 
 
-def _merge_few(
-    blobs: memoryview,
-    offsets: memoryview,
-    sizes: memoryview,
-    width: int,
-    names: Mapping[int, str],
-) -> list[Span]:
+def _merge_few(words: memoryview, step: int, width: int, names: Mapping[int, str]) -> list[Span]:
     """One span for each run of values that are neighbours in a blob."""
     spans = []
     current = start = end = 0
-    for blob, offset, size in zip(blobs, offsets, sizes, strict=True):
+    cells = zip(words[BLOB::step], words[OFFSET::step], words[SIZE::step], strict=True)
+    for blob, offset, size in cells:
         if offset != end or blob != current:
             if end > start:
                 spans.append((names[current], start, end - start))
@@ -119,16 +112,10 @@ def _merge_few(
     return spans
 
 
-def _merge_many(
-    blobs: memoryview,
-    offsets: memoryview,
-    sizes: memoryview,
-    width: int,
-    names: Mapping[int, str],
-) -> list[Span]:
+def _merge_many(words: memoryview, step: int, width: int, names: Mapping[int, str]) -> list[Span]:
     """`_merge_few` in NumPy, which is faster for many rows."""
-    numbers, starts = np.asarray(blobs), np.asarray(offsets, np.int64)
-    ends = starts + np.asarray(sizes, np.int64) * width
+    numbers, starts = np.asarray(words[BLOB::step]), np.asarray(words[OFFSET::step], np.int64)
+    ends = starts + np.asarray(words[SIZE::step], np.int64) * width
     edge = np.ones(len(starts) + 1, bool)
     edge[1:-1] = (numbers[1:] != numbers[:-1]) | (starts[1:] != ends[:-1])
     first, last = edge[:-1], edge[1:]
@@ -156,10 +143,8 @@ def decode(
         except ConfigError as error:
             raise ConfigError(f"field {show_field(name)} {error}") from error.__cause__
         except NotImplementedError:
-            raise ConfigError(
-                f"field {show_field(name)} is {field.dtype}, whose items torch cannot move: "
-                "put it viewed as torch.uint8"
-            ) from None
+            problem = unmovable(field.dtype, "put it viewed")
+            raise ConfigError(f"field {show_field(name)} {problem}") from None
         branch, key = tree, field_key(name)
         if not isinstance(key, str):
             *parents, key = key

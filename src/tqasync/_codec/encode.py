@@ -13,10 +13,9 @@ from tqasync._codec.columns import NumberColumn, ObjectColumn, RaggedColumn
 from tqasync._codec.numbers import NUMBER, as_numbers, fit, natural_dtype, widest_dtype
 from tqasync._codec.objects import ObjectCodec
 from tqasync._codec.tensors import Array, bytes_of, name_of, torch_dtype
-from tqasync._schema import Field, Schema, is_within, show_field
+from tqasync._schema import OBJECTS, Field, Schema, is_within, show_field
 from tqasync.errors import SchemaError
 
-_OBJECTS = Field("object")
 _ARRAYS = (torch.Tensor, np.ndarray)
 
 
@@ -73,9 +72,12 @@ class Encoder:
 
     def encode_fast(self, columns: dict[str, Any]) -> Encoded | None:
         """`encode` if every column takes the fast path, which is quick at any size; else None."""
-        encoded, nbytes, spec_of = {}, 0, self._specs.get
+        encoded, nbytes, specs = {}, 0, self._specs
+        for name in columns:  # first, or `encode` would cast the columns before this one again
+            if name not in specs:
+                return None
         for name, values in columns.items():
-            if (column := _encode_fast(values, spec_of(name))) is None:
+            if (column := _encode_fast(values, specs[name])) is None:
                 return None
             encoded[name] = column
             nbytes += len(column.buffers[0])
@@ -119,15 +121,10 @@ def _encode_fast(values: Any, spec: _FastPathSpec | None) -> EncodedColumn | Non
     field, dtype, ragged, tail = spec
     try:
         view = values.numpy().data
-        data, shape = view.cast("B"), view.shape
+        data, shape = view.cast("B"), view.shape or ()
     except (TypeError, RuntimeError):
         return None
-    if (
-        values.dtype is not dtype
-        or not shape
-        or len(shape) <= ragged
-        or shape[1 + ragged :] != tail
-    ):
+    if values.dtype is not dtype or len(shape) <= ragged or shape[1 + ragged :] != tail:
         return None
     return EncodedColumn(field, [data], [shape[1]] * shape[0] if ragged else None)
 
@@ -154,7 +151,7 @@ class _ColumnEncoder:
 
     def encode(self, values: Any) -> EncodedColumn:
         if isinstance(values, NumberColumn) and self._known is None:
-            self._dtype, self._shape = self._dtype or values.dtype, values.shape
+            self._dtype, self._shape = self._dtype or values.dtype, values.field.shape
         if isinstance(values, RaggedColumn):
             column = self._from_ragged(values)
         elif isinstance(values, list):
@@ -164,26 +161,24 @@ class _ColumnEncoder:
         else:
             column = self._from_array(values)
         field = column.field
-        if (
-            field != self._known
-            if self._known
-            else self._dtype not in (None, field.dtype)
-            or (self._axis is not None and field.shape[self._axis :][:1] != (-1,))
-        ):
+        if self._known:
+            matches = field == self._known
+        else:
+            on_axis = self._axis is None or field.shape[self._axis :][:1] == (-1,)
+            matches = on_axis and self._dtype in (None, field.dtype)
+        if not matches:
             raise self._mismatch_error(field)
         return column
 
     def _from_list(self, values: list[Any]) -> EncodedColumn:
         column = None
-        if self._dtype == "object" or (type(values) is ObjectColumn and self._dtype is None):
-            pass
-        elif isinstance(values[0], _ARRAYS):
-            column = self._from_arrays(values) or self._from_plain(values)
-        else:
-            column = self._from_plain(values)
+        if self._dtype != "object" and not (type(values) is ObjectColumn and self._dtype is None):
+            if isinstance(values[0], _ARRAYS):
+                column = self._from_arrays(values)
+            column = column or self._from_plain(values)
         if column is None:
             buffers = list(map(self._objects.encode, values))
-            column = EncodedColumn(_OBJECTS, buffers, list(map(len, buffers)))
+            column = EncodedColumn(OBJECTS, buffers, list(map(len, buffers)))
         return column
 
     def _from_plain(self, values: list[Any]) -> EncodedColumn | None:
@@ -255,9 +250,8 @@ class _ColumnEncoder:
         if axis is None or axis >= len(shape):
             return EncodedColumn(Field("dense", dtype, shape), [bytes_of(array)], None)
         field = Field("ragged", dtype, (*shape[:axis], -1, *shape[axis + 1 :]))
-        return EncodedColumn(
-            field, [bytes_of(_to_front(array, axis, 1))], [shape[axis]] * len(array)
-        )
+        data = bytes_of(_to_front(array, axis, 1))
+        return EncodedColumn(field, [data], [shape[axis]] * len(array))
 
     def _from_ragged(self, rows: RaggedColumn) -> EncodedColumn:
         if self._axis or (self._shape and self._shape[0] != -1):
@@ -297,7 +291,7 @@ class _ColumnEncoder:
             )
         axes = _varying_axes([known.shape, given.shape])
         if "object" in (known.kind, given.kind) or axes is None or len(axes) > 1:
-            accepting = self._declare_hint(_OBJECTS)
+            accepting = self._declare_hint(OBJECTS)
         else:
             accepting = self._declare_hint(given, ragged=axes[0] if axes else None)
         return SchemaError(

@@ -77,9 +77,9 @@ def _flatten(data: Any, path: tuple[Any, ...], columns: dict[str, Any]) -> None:
         ):
             columns[name] = column
         elif is_non_tensor(column):
-            columns[name] = (
-                ObjectColumn(column.tolist()) if column.batch_dims else _refuse(name, column)
-            )
+            if not column.batch_dims:
+                raise _not_a_column(name, column)
+            columns[name] = ObjectColumn(column.tolist())
         elif isinstance(column, Mapping) or is_tensor_collection(column):
             _flatten(column, (*path, key), columns)
         else:
@@ -96,11 +96,11 @@ def _as_column(name: str, column: Any) -> Any:
         return column.tolist() if column.dtype.kind in "OUST" else ObjectColumn(column)
     if isinstance(column, Sequence) and not isinstance(column, str | bytes | bytearray):
         return list(column)
-    return _refuse(name, column)
+    raise _not_a_column(name, column)
 
 
-def _refuse(name: str, column: Any) -> Any:
-    raise SchemaError(
+def _not_a_column(name: str, column: Any) -> SchemaError:
+    return SchemaError(
         f"field {show_field(name)} is a single {type(column).__name__}, not a column: "
         "give one value per row, and wrap a single row in a list"
     )
@@ -108,12 +108,7 @@ def _refuse(name: str, column: Any) -> Any:
 
 def needs_thread(columns: dict[str, Any]) -> bool:
     """Whether encoding these columns would hold up the event loop, and a thread can do it."""
-    cost = 0
-    for values in columns.values():
-        plain = type(values) is torch.Tensor and values.layout is torch.strided
-        if not (plain and values.is_cpu and values.is_contiguous()):
-            cost += _encode_cost(values)
-    return cost >= _THREAD_COST and not _on_a_side_stream()
+    return sum(map(_encode_cost, columns.values())) >= _THREAD_COST and not _on_a_side_stream()
 
 
 def _encode_cost(values: Any) -> int:

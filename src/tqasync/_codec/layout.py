@@ -12,6 +12,8 @@ from tqasync._codec.encode import Encoded, EncodedColumn, item_bytes
 from tqasync._wire import CHECK, OFFSET, SIZE, unpack_cells
 from tqasync.errors import SchemaError
 
+CELL_WORDS = 4  # each of 32 bits
+
 _LIMIT = 2**32  # offsets and sizes are 32 bits
 _FEW_ROWS = 256
 
@@ -63,7 +65,7 @@ def _lay_out_many(
         plans.append(BlobPlan(list(chain(*buffers)), int(ends[-1]), stop - start))
     if max(offsets.max(), sizes.max()) >= _LIMIT:
         raise _too_large()
-    data = bytearray(16 * sizes.size)
+    data = bytearray(4 * CELL_WORDS * sizes.size)
     cells = unpack_cells(data, rows, len(columns))
     cells[..., OFFSET], cells[..., SIZE] = offsets, sizes
     return plans, data
@@ -71,15 +73,15 @@ def _lay_out_many(
 
 def _lay_out_few(columns: Sequence[EncodedColumn], rows: int) -> tuple[list[BlobPlan], bytearray]:
     """`lay_out` for one small blob, where NumPy's calls would dominate."""
-    stride = 4 * len(columns)
+    stride = CELL_WORDS * len(columns)
     cells = array("I", bytes(4 * stride * rows))
     buffers: list[memoryview] = []
     end = 0
     for index, column in enumerate(columns):
         sizes, width = column.sizes or [1] * rows, item_bytes(column.field)
         *offsets, end = accumulate([size * width for size in sizes], initial=end)
-        cells[4 * index + OFFSET :: stride] = array("I", offsets)
-        cells[4 * index + SIZE :: stride] = array("I", sizes)
+        cells[CELL_WORDS * index + OFFSET :: stride] = array("I", offsets)
+        cells[CELL_WORDS * index + SIZE :: stride] = array("I", sizes)
         buffers += column.buffers
     return [BlobPlan(buffers, end, rows)], bytearray(cells)
 
@@ -108,7 +110,8 @@ def add_checksums(encoded: Encoded, rows: int, data: bytearray) -> None:
         values = column.buffers
         if len(values) != rows:
             values = list(chain(*column.cut(range(rows + 1))))
-        words[4 * index + CHECK :: 4 * len(columns)] = array("I", map(checksum, values))
+        checks = array("I", map(checksum, values))
+        words[CELL_WORDS * index + CHECK :: CELL_WORDS * len(columns)] = checks
 
 
 def _too_large() -> SchemaError:

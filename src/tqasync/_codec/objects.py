@@ -44,6 +44,7 @@ class Ext(IntEnum):
 
 _NOT_TEXT = 0xFF
 _CONTAINERS: dict[type, Ext] = {tuple: Ext.TUPLE, set: Ext.SET, frozenset: Ext.FROZENSET}
+_CONTAINER_OF: dict[int, type] = {code: kind for kind, code in _CONTAINERS.items()}
 
 
 class ObjectCodec:
@@ -141,14 +142,10 @@ class ObjectCodec:
                 return str(data, "utf-8", "surrogatepass")
         value = self._unpack(data)
         match code:
-            case Ext.TUPLE:
-                return tuple(value)
+            case Ext.TUPLE | Ext.SET | Ext.FROZENSET:
+                return _CONTAINER_OF[code](value)
             case Ext.PAIRS:
                 return dict(value)
-            case Ext.SET:
-                return set(value)
-            case Ext.FROZENSET:
-                return frozenset(value)
             case Ext.BIG_INT:
                 return int(value, 16)
             case Ext.COMPLEX:

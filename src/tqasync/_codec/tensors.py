@@ -56,10 +56,13 @@ def bytes_of(array: Array) -> memoryview:
     try:
         tensor = array.detach().cpu().resolve_conj().resolve_neg().contiguous()
     except NotImplementedError:
-        raise SchemaError(
-            f"is {name_of(array.dtype)}, whose items torch cannot move: view it as torch.uint8"
-        ) from None
+        raise SchemaError(unmovable(name_of(array.dtype), "view it")) from None
     return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8).numpy().data
+
+
+def unmovable(dtype: str, advice: str) -> str:
+    """The end of the error for a dtype that torch can store but not copy, such as int4."""
+    return f"is {dtype}, whose items torch cannot move: {advice} as torch.uint8"
 
 
 def allocate(count: int, dtype: torch.dtype, *, pinned: bool) -> tuple[torch.Tensor, memoryview]:

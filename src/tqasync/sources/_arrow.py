@@ -8,9 +8,8 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from tqasync._codec.columns import ObjectColumn, RaggedColumn
-from tqasync._schema import Field
+from tqasync._schema import OBJECTS, Field
 from tqasync.sources._base import Chunk
-from tqasync.sources._fields import OBJECTS
 
 
 def field_of(kind: Any) -> Field:

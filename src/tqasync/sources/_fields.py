@@ -10,10 +10,8 @@ import numpy as np
 
 from tqasync import _checks as checks
 from tqasync._codec.columns import NumberColumn, ObjectColumn
-from tqasync._schema import Field
+from tqasync._schema import OBJECTS, Field
 from tqasync.errors import ConfigError, SchemaError
-
-OBJECTS = Field("object")
 
 _EXACT = 2**24  # float32 holds every integer up to this one
 # Two placeholders for dtypes. Where nothing else joins them, they become int64.
@@ -85,20 +83,12 @@ def _join_dtypes(*names: str) -> str | None:
     return None if dtype.kind == "f" and not floating else dtype.name
 
 
-class TypedNumbers(NumberColumn):
-    """A column of numbers that keeps its unresolved field, for a blend to join with others."""
-
-    def __init__(self, values: Iterable[Any], field: Field) -> None:
-        dtype = "int64" if field.dtype in (_SMALL, _UNSEEN) else field.dtype
-        super().__init__(values, dtype, field.shape)
-        self.field = field
-
-
 def column_of(values: list[Any], field: Field) -> list[Any]:
     """Python values as a column that `put` stores in this field."""
     if field == OBJECTS:
         return ObjectColumn(values)
-    return TypedNumbers(_floats(values) if "float" in field.dtype else values, field)
+    dtype = "int64" if field.dtype in (_SMALL, _UNSEEN) else field.dtype
+    return NumberColumn(_floats(values) if "float" in dtype else values, field, dtype)
 
 
 def _floats(values: list[Any]) -> list[Any]:

@@ -5,10 +5,10 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from tqasync._codec.columns import ObjectColumn, RaggedColumn
-from tqasync._schema import Field
+from tqasync._codec.columns import NumberColumn, ObjectColumn, RaggedColumn
+from tqasync._schema import OBJECTS, Field
 from tqasync.sources._base import Chunk, Indices
-from tqasync.sources._fields import OBJECTS, TypedNumbers, column_of, infer_field, join_columns
+from tqasync.sources._fields import column_of, infer_field, join_columns
 
 
 class Form(NamedTuple):
@@ -65,7 +65,7 @@ def _merge_column(columns: list[Any], order: list[int], form: Form) -> Any:
 
 
 def _values(column: Any) -> Any:
-    if isinstance(column, ObjectColumn | TypedNumbers):
+    if isinstance(column, ObjectColumn | NumberColumn):
         return column
     return [row.tolist() if hasattr(row, "tolist") else row for row in column]
 
@@ -76,8 +76,8 @@ def _form_of(column: Any) -> Form:
     if isinstance(column, RaggedColumn):
         values = column.values
         return Form("arrays", Field("ragged", values.dtype.name, (-1, *values.shape[1:])))
-    if isinstance(column, ObjectColumn | TypedNumbers):
-        return Form("values", column.field if isinstance(column, TypedNumbers) else OBJECTS)
+    if isinstance(column, ObjectColumn | NumberColumn):
+        return Form("values", column.field if isinstance(column, NumberColumn) else OBJECTS)
     return Form("untouched", infer_field(column) or _field_of_array(column[0]))
 
 

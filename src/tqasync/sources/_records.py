@@ -110,10 +110,8 @@ class _Chunker:
 
     def add(self, row: Any) -> Chunk | None:
         """Add a row, and return a chunk if that fills one."""
-        entry = (
-            self._count,
-            copy_value(row),
-        )  # a generator may fill one dict or array again and again
+        # A copy, since a generator may fill one dict or array again and again.
+        entry = self._count, copy_value(row)
         self._count += 1
         if self._random is None:
             return self._emit(entry)

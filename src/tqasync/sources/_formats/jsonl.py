@@ -12,12 +12,11 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from tqasync._schema import Field
+from tqasync._schema import OBJECTS, Field
 from tqasync.errors import SchemaError
 from tqasync.sources._base import Chunk, IndexedSource, Indices
 from tqasync.sources._cache import CacheEntry, Folder, IndexCache
 from tqasync.sources._fields import (
-    OBJECTS,
     check_field_names,
     column_of,
     infer_field,

@@ -4,6 +4,7 @@ import os
 import threading
 from collections import OrderedDict
 from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from itertools import accumulate
 from typing import Any, NamedTuple
 
@@ -11,12 +12,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from tqasync._schema import Field
+from tqasync._schema import OBJECTS, Field
 from tqasync.errors import SchemaError
 from tqasync.sources import _arrow as arrow
 from tqasync.sources._base import Chunk, Indices, Reordering
 from tqasync.sources._cache import IndexCache
-from tqasync.sources._fields import OBJECTS, join_columns
+from tqasync.sources._fields import join_columns
 from tqasync.sources._files import File
 from tqasync.sources._indexing import Permutation, Windowed, derive_seed, route_rows
 from tqasync.sources._merging import merge
@@ -150,20 +151,24 @@ def _evict(cache: OrderedDict[int, Any], capacity: int) -> None:
         cache.popitem(last=False)
 
 
-def _open(file: File, footer: Any = None) -> Any:
-    file.check()
+@contextmanager
+def _parquet_errors(file: File) -> Iterator[None]:
     try:
-        source = pa.OSFile(file.url) if file.is_local else file.open()
-        return pq.ParquetFile(source, metadata=footer, buffer_size=_BUFFER_BYTES, pre_buffer=False)
+        yield
     except (pa.ArrowException, OSError) as error:
         raise SchemaError(f"{file} cannot be read as Parquet: {error}") from None
+
+
+def _open(file: File, footer: Any = None) -> Any:
+    file.check()
+    with _parquet_errors(file):
+        source = pa.OSFile(file.url) if file.is_local else file.open()
+        return pq.ParquetFile(source, metadata=footer, buffer_size=_BUFFER_BYTES, pre_buffer=False)
 
 
 def _next_batch(file: File, batches: Iterator[Any], rows: int) -> Any:
-    try:
+    with _parquet_errors(file):
         batch = next(batches, None)
-    except (pa.ArrowException, OSError) as error:
-        raise SchemaError(f"{file} cannot be read as Parquet: {error}") from None
     if batch is None or batch.num_rows != rows:
         raise SchemaError(f"{file} is damaged: a row group lacks rows that its footer counts")
     return batch

@@ -8,18 +8,12 @@ that does not wait itself.
 
 import re
 from collections.abc import Container, Iterator, Mapping
+from dataclasses import dataclass
 from difflib import get_close_matches
 from typing import get_args
 
-from tqasync._controller.monitoring.history import (
-    EVIDENCE,
-    NEW_ROWS,
-    NOTABLE,
-    OTHER_CONSUMERS,
-    PartitionHistory,
-    is_long,
-    is_starved,
-)
+from tqasync._controller.feed_interface import Feeds, is_fed, pass_of
+from tqasync._controller.monitoring.history import NEW_ROWS, OTHER_CONSUMERS, PartitionHistory
 from tqasync._controller.scheduling import explain
 from tqasync._controller.scheduling.members import Cohort, Member, show_rank_id
 from tqasync._controller.scheduling.scheduler import TaskScheduler
@@ -31,22 +25,36 @@ from tqasync._wire import RankId
 from tqasync.status import Finding, PartitionStatus, TaskStatus
 from tqasync.status._snapshot import Kind
 
+NOTABLE = 0.2
+"""A stage that waits for this share of the time is held up by another."""
+
+EVIDENCE = 2.0
+"""Seconds, short of which a wait or a delay may be chance."""
+
 _CANDIDATES = 16  # partitions among which to look for the one that was meant
 _BLOCKED = "producers are blocked"
 
 
+def is_long(share: float, window: float) -> bool:
+    return share >= NOTABLE and share * window >= EVIDENCE
+
+
+def is_starved(task: TaskStatus) -> bool:
+    return task.consumers > 0 and is_long(task.waited_share, task.window)
+
+
+@dataclass
 class ConfigChecks:
     """Finds faults that need a fix: a failure, a name that matches nothing, a missing rank."""
 
-    def __init__(
-        self, partitions: Mapping[str, PartitionStatus], ledger: Ledger, now: float
-    ) -> None:
-        self._partitions = partitions
-        self._ledger = ledger
-        self._now = now
+    _partitions: Mapping[str, PartitionStatus]
+    _ledger: Ledger
+    _now: float
+
+    def __post_init__(self) -> None:
         self._unread = [
             name
-            for name, status in partitions.items()
+            for name, status in self._partitions.items()
             if status.put and not any(task.fields for task in status.tasks.values())
         ][-_CANDIDATES:]
 
@@ -66,7 +74,7 @@ class ConfigChecks:
         """Find absent and slow ranks. Healthy ones come, step and leave only a little apart."""
         task, membership = scheduler.task, scheduler.membership
         name, reader, _ = task.key
-        dataset_pass = self._ledger.feeds.passes.get(name)
+        dataset_pass = pass_of(self._ledger, name)
 
         def is_missed(cohort: Cohort, rank_id: RankId) -> bool:
             steps = task.cohorts.get(cohort.name, {}).values()
@@ -88,7 +96,7 @@ class ConfigChecks:
 
     def _misnamed_partition(self, scheduler: TaskScheduler) -> Finding | None:
         partition, name = scheduler.partition, scheduler.partition.name
-        expected = partition.groups.running or name in self._ledger.feeds.records
+        expected = partition.groups.running or is_fed(self._ledger, name)
         if expected or partition.schema.declared != Declaration():
             return None
         # One that differs only by a number is the next in a series.
@@ -133,25 +141,21 @@ def gravest_first(causes: Mapping[str, list[Finding]]) -> tuple[Finding, ...]:
     return tuple(sorted(distinct, key=lambda finding: get_args(Kind).index(finding.kind)))
 
 
+@dataclass
 class BottleneckFinder:
     """Diagnoses all partitions from one reading of their status."""
 
-    def __init__(
-        self,
-        partitions: Mapping[str, PartitionStatus],
-        histories: Mapping[str, PartitionHistory],
-        ledger: Ledger,
-        short_of_room: Container[str],
-        now: float,
-    ) -> None:
-        self._partitions = partitions
-        self._histories = histories
-        self._ledger = ledger
-        self._short_of_room = short_of_room
-        self._now = now
-        every = partitions.values()
+    _partitions: Mapping[str, PartitionStatus]
+    _histories: Mapping[str, PartitionHistory]
+    _ledger: Ledger
+    _feeds: Feeds
+    _short_of_room: Container[str]
+    _now: float
+
+    def __post_init__(self) -> None:
+        partitions = self._partitions
         self._largest = max(partitions, key=lambda name: partitions[name].bytes, default="")
-        blocked = (status for status in every if status.blocked_share >= NOTABLE)
+        blocked = (status for status in partitions.values() if status.blocked_share >= NOTABLE)
         self._held_back = {key for status in blocked for key in status.sources}
         self._suppliers = {key for name in partitions for key in self._suppliers_of(name)}
 
@@ -189,7 +193,7 @@ class BottleneckFinder:
         long = is_long(status.blocked_share, status.window)
         bounded = bool(partition.admission_slots)
         paced = bounded and not (partition.admits_groups and status.blocked_puts)
-        buffered = name in self._ledger.feeds.records and name not in self._short_of_room
+        buffered = is_fed(self._ledger, name) and name not in self._short_of_room
         if buffered and not long:
             return []
         holder = name if paced or buffered else self._holder(name)
@@ -208,8 +212,7 @@ class BottleneckFinder:
         if status.blocked_puts and not self._busiest(holder):
             if not paced:
                 room = f"{partition} is short of room, with a capacity of "
-                reason = partition.supply if buffered else None
-                text = reason() if reason else room + show_size(status.capacity)
+                text = self._feeds.describe(name) if buffered else room + show_size(status.capacity)
                 return [Finding("full", _BLOCKED, text, name)]
             tasks = status.tasks.values()
             if not partition.groups.running and not any(task.leased for task in tasks):
@@ -315,7 +318,7 @@ class BottleneckFinder:
     def _backlog(self, name: str) -> Finding | None:
         """Find a task before which rows pile up, though nobody waits yet."""
         partition = self._partitions[name]
-        if partition.sealed or name in self._ledger.feeds.records:
+        if partition.sealed or is_fed(self._ledger, name):
             return None
         if not self._histories[name].is_filling(self._now) or not (task := self._busiest(name)):
             return None

@@ -12,16 +12,11 @@ from tqasync._controller.scheduling.scheduler import TaskScheduler
 from tqasync._controller.state.partition import Partition
 from tqasync._controller.state.task import LEASED, SETTLED, WAITING
 from tqasync._schema import show_field
-from tqasync.status import History, TaskStatus
+from tqasync.status import History
 
 NEW_ROWS: Final = "new rows"
 OTHER_CONSUMERS: Final = "other consumers"
 
-NOTABLE: Final = 0.2
-"""A stage that waits for this share of the time is held up by another."""
-
-EVIDENCE: Final = 2.0
-"""Seconds, short of which a wait or a delay may be chance."""
 WINDOW = 60
 """Seconds over which rates and shares are taken."""
 
@@ -57,14 +52,6 @@ class WaitTimes(NamedTuple):
         spent = [(total - before.get(cause, 0), cause) for cause, total in self.until(now).items()]
         spent.sort(reverse=True)
         return {cause: time / span for time, cause in spent if min(time, span) > 0}
-
-
-def is_long(share: float, window: float) -> bool:
-    return share >= NOTABLE and share * window >= EVIDENCE
-
-
-def is_starved(task: TaskStatus) -> bool:
-    return task.consumers > 0 and is_long(task.waited_share, task.window)
 
 
 def awaited(scheduler: TaskScheduler) -> str:

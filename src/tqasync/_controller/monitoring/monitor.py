@@ -3,7 +3,7 @@
 import logging
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import wraps
 from itertools import takewhile
 from typing import Concatenate, ParamSpec, TypeAlias, TypeVar
@@ -11,7 +11,7 @@ from typing import Concatenate, ParamSpec, TypeAlias, TypeVar
 from msgspec import msgpack
 
 from tqasync import _wire as wire
-from tqasync._controller.feeds.sequencer import BatchSequencer
+from tqasync._controller.feed_interface import Feeds, is_managed, pass_of
 from tqasync._controller.incremental import IncrementalRunner
 from tqasync._controller.monitoring.diagnosis import BottleneckFinder, gravest_first
 from tqasync._controller.monitoring.history import PartitionHistory
@@ -59,24 +59,18 @@ def _guarded(
     return guarded
 
 
+@dataclass(eq=False)
 class Monitor:
     """Keeps a history for each partition, and builds the queue's status and diagnosis."""
 
-    def __init__(
-        self,
-        ledger: Ledger,
-        clock: TimerQueue,
-        schedulers: Schedulers,
-        limiter: CapacityLimiter,
-        groups: GroupHandler,
-        sequencer: BatchSequencer,
-    ) -> None:
-        self._ledger = ledger
-        self._clock = clock
-        self._schedulers = schedulers
-        self._limiter = limiter
-        self._groups = groups
-        self._sequencer = sequencer
+    _ledger: Ledger
+    _clock: TimerQueue
+    _schedulers: Schedulers
+    _limiter: CapacityLimiter
+    _groups: GroupHandler
+    _feeds: Feeds
+
+    def __post_init__(self) -> None:
         self._histories: dict[str, PartitionHistory] = {}
         self._dirty: dict[PartitionHistory, None] = {}  # those that have changed in this second
         self._second_ends = math.inf
@@ -114,7 +108,7 @@ class Monitor:
     @_guarded
     def observe_producers(self) -> None:
         """Count the puts, groups and feeds that are still parked as blocked."""
-        blocked, changed = self._groups.blocked() + self._sequencer.blocked(), self._limiter.changed
+        blocked, changed = self._groups.blocked() + self._feeds.blocked(), self._limiter.changed
         if not (blocked or changed or self._blocked):
             return
         self._limiter.changed = set()
@@ -157,7 +151,7 @@ class Monitor:
         """The partition's history, created if need be, and marked as changed in this second."""
         history = self._histories.get(partition.name)
         if history is None or history.coverage is not partition.coverage:
-            dataset_pass = self._ledger.feeds.passes.get(partition.name)
+            dataset_pass = pass_of(self._ledger, partition.name)
             dataset = dataset_pass.dataset if dataset_pass else None
             history = PartitionHistory(partition, dataset, self._clock.now)
             self._histories[partition.name] = history
@@ -234,8 +228,8 @@ class Monitor:
             name: self._reading(partition, readings)
             for name, partition in ledger.partitions.items()
         }
-        crowded = self._limiter.waiting
-        finder = BottleneckFinder(partitions, histories, ledger, crowded, self._clock.now)
+        crowded, now = self._limiter.waiting, self._clock.now
+        finder = BottleneckFinder(partitions, histories, ledger, self._feeds, crowded, now)
         return partitions, finder.causes()
 
     def _build_status(self, history: PartitionHistory) -> PartitionStatus:
@@ -245,9 +239,8 @@ class Monitor:
 
     def _past(self) -> dict[str, PartitionStatus]:
         """The deleted passes of each dataset, for as long as some manager has it."""
-        catalogs = self._ledger.feeds.catalogs.values()
         for name in list(self._past_passes):
-            if not any(name in catalog.datasets for catalog in catalogs):
+            if not is_managed(self._ledger, name):
                 del self._past_passes[name]
         return self._past_passes
 

@@ -35,10 +35,25 @@ class Blend(IndexedSource):
     """A source that draws its rows from several others, by Megatron's rule.
 
     Draw t takes the source with the largest `weight * max(t, 1) - drawn so far`.
+    A row's tag `source` is the index of its source in the attribute `sources`.
 
-    Without weights, each source is used once in full. With weights, the blend ends at the first
-    draw that finds its source used up; with `size` too, that source starts again. A row's tag
-    `source` is the index of its source.
+    Args:
+        sources: A list of anything that can be counted and indexed: lists, map-style datasets,
+            files, or other indexed sources. Files are indexed now, to count their rows.
+        weights: A proportion for each source; by default, their lengths. A source of weight zero is
+            never drawn.
+        size: The number of draws. A source that is used up starts again. Without `size`, the blend
+            ends at the first draw that finds its source used up; or, without weights too, once each
+            source has been used in full.
+        cache_dir: The folder for the order of draws. By default `TQASYNC_CACHE_DIR`, or else
+            `tqasync` in the user's cache folder.
+
+    Raises:
+        ConfigError: There is no source, or one cannot be indexed; the weights are not one finite
+            number from zero up for each source, or are all zero; a source has a weight but no rows;
+            or `size` is no positive integer.
+        SchemaError: A source's files are malformed. When a feed reads the blend: the sources that
+            are drawn have different columns.
     """
 
     def __init__(
@@ -72,7 +87,16 @@ class Blend(IndexedSource):
     def from_list(
         cls, items: Iterable[Any], size: int | None = None, *, cache_dir: Folder = None
     ) -> Self:
-        """Read Megatron's `--data-path`: `["30", "a", "70", "b"]`, or paths alone."""
+        """Read Megatron's `--data-path`: `["30", "a", "70", "b"]`, or paths alone.
+
+        Args:
+            items: Sources, with a weight before each of them or before none.
+            size: As for `Blend`.
+            cache_dir: As for `Blend`.
+
+        Raises:
+            ConfigError: Only some sources have a weight, or as for `Blend`.
+        """
         listed = [
             item.strip() if isinstance(item, str) else item
             for item in checks.list_of("items", items)
@@ -91,6 +115,13 @@ class Blend(IndexedSource):
         """A blend like this one before draw `at`, where the rule starts anew with these weights.
 
         Each source continues from the row that it had reached.
+
+        Args:
+            weights: A proportion for each source.
+            at: The first draw that follows them, counted from 0.
+
+        Raises:
+            ConfigError: `at` is negative or past the end, or `Blend` would refuse the weights.
         """
         fractions = _check_weights(weights, len(self.sources))
         at = checks.integer("at", at, least=0)

@@ -12,7 +12,15 @@ from tqasync.errors import ConfigError
 def is_shared_path(path: str | os.PathLike[str]) -> bool:
     """Whether all ranks of the torch.distributed job see what one of them writes at `path`.
 
-    Every rank must call it, as with any collective. Outside a job it is True.
+    Every rank must call it, as with any collective. Outside a job it is True. Rank 0 writes
+    and removes a small file there.
+
+    Args:
+        path: A file or a folder, which need not exist yet. A URL counts as shared, except for
+            `memory://`, and `file://`, which is a path.
+
+    Raises:
+        ConfigError: On every rank, if rank 0 cannot write in the nearest folder that exists.
     """
     dist = sys.modules.get("torch.distributed")
     if not (dist and dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1):

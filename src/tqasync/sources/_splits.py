@@ -21,7 +21,21 @@ class Split(NamedTuple):
 
 
 def split(source: Any, shares: str | Iterable[float]) -> Split:
-    """Consecutive parts of a source, by shares such as "98,1,1". A share of zero gives None."""
+    """Cut a source into consecutive parts for training, validation and testing.
+
+    Args:
+        source: Anything that can be counted and indexed: a list, a map-style dataset, files, or
+            another indexed source.
+        shares: Up to three proportions, as a list or as a string such as "98,1,1".
+
+    Returns:
+        The named tuple `(train, valid, test)`. A part whose share is zero or left out is None.
+
+    Raises:
+        ConfigError: The source cannot be indexed; the shares are over three, all zero, or not all
+            finite numbers from zero up; or a share above zero comes out with no row.
+        SchemaError: The source's files are malformed. They are indexed now, to count their rows.
+    """
     given = re.split(r"\s*[,/]\s*|\s+", shares.strip()) if isinstance(shares, str) else shares
     parts = normalise("a split's shares", given).tolist()
     if len(parts) > len(Split._fields):

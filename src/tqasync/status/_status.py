@@ -19,10 +19,25 @@ _TASK_SCALARS = (
 
 @dataclass(frozen=True)
 class Status(StatusData):
-    """A whole queue at one instant. Print it, or leave it as a notebook cell's value."""
+    """A whole queue at one instant. Print it, or leave it as a notebook cell's value.
+
+    `Queue.status` returns it, and docs/monitoring.md describes every figure.
+
+    Attributes:
+        partitions: Each partition's rows, tasks and fields, by its name.
+        bytes: What all partitions hold.
+        capacity: The bytes beyond which puts wait.
+        units: Each storage unit, by its id.
+        diagnosis: What holds the queue up, the gravest first.
+        past_passes: For each dataset of a running manager, the counters of its deleted passes.
+    """
 
     def scalars(self) -> dict[str, float]:
-        """Every figure under a name such as `train/update/done`, for an experiment tracker."""
+        """Every figure under a name such as `train/update/done`, for an experiment tracker.
+
+        All passes over a managed dataset are merged under its name. In a name, `%` and `/` are
+        written as `%25` and `%2F`.
+        """
         flat: dict[str, float] = {"bytes": self.bytes, "capacity": self.capacity}
         for partition_name, partition in merge_passes(self).items():
             prefix = _escape(partition_name)

@@ -41,9 +41,25 @@ def jsonl(
     cache_dir: Folder = None,
     storage_options: Options = None,
 ) -> "Jsonl":
-    """The rows of files that hold one JSON object a line, gzipped or not, whatever their names.
+    """A source of the rows in JSON Lines files: one for each line that is not blank.
 
-    `fields` are the keys to read. Without them, all lines must have the same keys.
+    The files must be UTF-8, may be gzipped, and may have any name. Their first use, `len` included,
+    checks and indexes them.
+
+    Args:
+        path: A path, a glob, an fsspec URL, or a list of them. A glob's files are read in name
+            order.
+        fields: The keys to read. Without them, all lines must have the same keys.
+        cache_dir: The folder for indexes, and for copies of gzipped and remote files. By default
+            `TQASYNC_CACHE_DIR`, or else `tqasync` in the user's cache folder.
+        storage_options: Arguments for the fsspec file system of a URL.
+
+    Raises:
+        ConfigError: An argument is wrong, or no file matches. At first use: the cache folder cannot
+            be written.
+        SchemaError: At first use: a line is no JSON object or lacks a key, or a gzip file is
+            damaged.
+        DataLost: At any use: a file has changed or gone since this call.
     """
     return Jsonl(find(path, storage_options), check_field_names(fields), IndexCache(cache_dir))
 

@@ -37,9 +37,25 @@ def megatron(
     cache_dir: Folder = None,
     storage_options: Options = None,
 ) -> "Megatron":
-    """The column `tokens` of `prefix.bin` and `prefix.idx`.
+    """A source of Megatron's indexed datasets, with the one column `tokens`.
 
-    A row is a document, or with `seq_length` the next that many tokens, across documents.
+    Integer tokens come as int64. The first use, `len` included, checks and indexes the files.
+
+    Args:
+        prefix: The path of a `.bin` and an `.idx` file, with either suffix or none. It may also be
+            a glob, an fsspec URL, or a list of them.
+        seq_length: The tokens in a row, taken across the documents of one pair of files, whose
+            leftover tokens are dropped. Without it, a row is a document.
+        cache_dir: The folder for indexes, and for copies of remote files. By default
+            `TQASYNC_CACHE_DIR`, or else `tqasync` in the user's cache folder.
+        storage_options: Arguments for the fsspec file system of a URL.
+
+    Raises:
+        ConfigError: An argument is wrong, or a file is missing. At first use: the cache folder
+            cannot be written.
+        SchemaError: An `.idx` file is truncated, or is not of version 1 of the format. At first
+            use: its tables are damaged, or its `.bin` file is too short.
+        DataLost: At any use: a file has changed or gone since this call.
     """
     cache, length = IndexCache(cache_dir), checks.integer_or_none("seq_length", seq_length)
     urls = urls_of(prefix)

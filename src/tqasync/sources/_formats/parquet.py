@@ -21,7 +21,25 @@ def parquet(
     cache_dir: Folder = None,
     storage_options: Options = None,
 ) -> "Parquet":
-    """The rows of Parquet files, whatever their names. `fields` are the columns to read."""
+    """A source of the rows in Parquet files, whatever their names. It needs the extra `parquet`.
+
+    Their first use, `len` included, reads their footers. Remote files are read where they are.
+
+    Args:
+        path: A path, a glob, an fsspec URL, or a list of them. A glob's files are read in name
+            order.
+        fields: The columns to read. Without them, all files must have the same columns.
+        cache_dir: The folder for indexes. By default `TQASYNC_CACHE_DIR`, or else
+            `tqasync` in the user's cache folder.
+        storage_options: Arguments for the fsspec file system of a URL.
+
+    Raises:
+        ConfigError: An argument is wrong, no file matches, or pyarrow is missing. At first use: an
+            index is needed, and the cache folder cannot be written.
+        SchemaError: At first use: a footer is damaged, or a file lacks a column. At a read: a row
+            group is damaged.
+        DataLost: At any use: a file has changed or gone since this call.
+    """
     return Parquet(find(path, storage_options), check_field_names(fields), IndexCache(cache_dir))
 
 

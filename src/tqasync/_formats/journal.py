@@ -278,6 +278,3 @@ def _insert(db: sqlite3.Connection, number: int, kind: int, data: bytes) -> None
         "INSERT OR REPLACE INTO records VALUES (?, ?, ?, ?)",
         (number, kind, data, _digest(number, data)),
     )
-
-
-sync_folder = sync_path

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, KeysView
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,15 +14,13 @@ from tqasync.protocols._storage import unit_of
 _FEW = 4096  # numbers, up to which counting them beats a table as long as the highest
 
 
+@dataclass(slots=True, eq=False)
 class Usage:
     """Bytes that count against a capacity. A partition's also count in the queue's."""
 
-    __slots__ = ("held", "parent", "reserved")
-
-    def __init__(self, parent: "Usage | None" = None) -> None:
-        self.parent = parent
-        self.held = 0
-        self.reserved = 0
+    parent: "Usage | None" = None
+    held: int = 0
+    reserved: int = 0
 
     def hold(self, nbytes: int) -> None:
         self.held += nbytes

@@ -12,31 +12,20 @@ from typing import Literal, TypeAlias
 
 from msgspec import Struct
 
+from tqasync import _wire as wire
 from tqasync._controller.state import feeds
 from tqasync._controller.state.groups import GroupOwner
 from tqasync._controller.state.table import Mask
 from tqasync._schema import Declaration, Field
-from tqasync._wire import (
-    Cells,
-    ConsumerParams,
-    ErrorInfo,
-    Grouping,
-    GroupKey,
-    RankId,
-    StoredBlob,
-    TaskConfig,
-    TaskKey,
-    Watermark,
-)
 from tqasync.protocols import Ids, Request
 
 
 class BaseFact(Struct, frozen=True, array_like=True, gc=False):
-    pass
+    """The attributes of a base class are stored before those of its subclasses."""
 
 
 class SessionFact(BaseFact, frozen=True):
-    pass
+    """A change to the sessions, or to the blobs that their clients have stored."""
 
 
 class SessionOpened(SessionFact, tag="Connected", frozen=True):
@@ -80,11 +69,11 @@ class RowsWritten(PartitionFact, tag="Written", frozen=True):
     rows: int
     ids: Ids | None
     fields: dict[str, Field]
-    blobs: list[StoredBlob]
-    cells: Cells
+    blobs: list[wire.StoredBlob]
+    cells: wire.Cells
     keys: list[str] | None
     tags: list[bytes | None] | None
-    grouping: Grouping | None = None
+    grouping: wire.Grouping | None = None
     version: int | None = None
 
 
@@ -99,7 +88,7 @@ class RowsCleared(PartitionFact, tag="Cleared", frozen=True):
 
 
 class GroupOpened(PartitionFact, tag="Entered", frozen=True):
-    key: GroupKey
+    key: wire.GroupKey
     owner: GroupOwner
 
 
@@ -111,7 +100,7 @@ class GroupClosed(PartitionFact, tag="Exited", frozen=True):
 
 
 class GroupDropped(PartitionFact, tag="GroupDropped", frozen=True):
-    key: GroupKey
+    key: wire.GroupKey
 
 
 class VersionSet(PartitionFact, tag="Versioned", frozen=True):
@@ -131,25 +120,28 @@ class PartitionUnsealed(PartitionFact, tag="Unsealed", frozen=True):
 
 
 class PartitionDeleted(PartitionFact, tag="Deleted", frozen=True):
-    pass
+    """The partition is gone, with its rows, tasks and feeds."""
 
 
 class TaskFact(BaseFact, frozen=True):
-    task: TaskKey
+    task: wire.TaskKey
 
 
 class TaskConfigured(TaskFact, tag="Planned", frozen=True):
     """The task exists, and its steps follow this configuration."""
 
-    config: TaskConfig
+    config: wire.TaskConfig
     grouped: bool = False
     tags: tuple[str, ...] = ()  # that a row needs to be ready
 
 
-class StepFormed(TaskFact, tag="Formed", frozen=True):
+class StepFact(TaskFact, frozen=True):
+    step: int
+
+
+class StepFormed(StepFact, tag="Formed", frozen=True):
     """A step pins these fields of these rows, as they are now."""
 
-    step: int
     cohort: str
     fields: tuple[str, ...]
     ids: Ids
@@ -158,33 +150,27 @@ class StepFormed(TaskFact, tag="Formed", frozen=True):
     kept: Mask | None = None  # draws that leave their row in the sampler
     probabilities: list[float] | None = None
     totals: dict[str, int | float] = {}
-    fault: ErrorInfo | None = None  # what a member raises instead of beginning the step
-    mark: Watermark = Watermark()
+    fault: wire.ErrorInfo | None = None  # what a member raises instead of beginning the step
+    mark: wire.Watermark = wire.Watermark()
 
 
-class StepStarted(TaskFact, tag="Started", frozen=True):
+class StepStarted(StepFact, tag="Started", frozen=True):
     """A step was yielded for the first time, which gives it its number."""
 
-    step: int
 
-
-class StepRepeated(TaskFact, tag="Repeated", frozen=True):
+class StepRepeated(StepFact, tag="Repeated", frozen=True):
     """A step that a restart found unfinished is yielded again."""
 
-    step: int
 
-
-class ShareAcked(TaskFact, tag="Acked", frozen=True):
+class ShareAcked(StepFact, tag="Acked", frozen=True):
     """One rank has settled its whole share of a step."""
 
-    step: int
-    rank_id: RankId
+    rank_id: wire.RankId
 
 
-class RowsConsumed(TaskFact, tag="Spent", frozen=True):
+class RowsConsumed(StepFact, tag="Spent", frozen=True):
     """A put consumed these rows of a step, so they must never be delivered again."""
 
-    step: int
     positions: list[int]
 
 
@@ -200,28 +186,25 @@ class DeliveryFailed(TaskFact, tag="Bounced", frozen=True):
     ids: Ids
 
 
-class RowsFinished(TaskFact, tag="Finished", frozen=True):
+class RowsFinished(StepFact, tag="Finished", frozen=True):
     """Rows of a step (None: all still open) are done, or dropped for a reason."""
 
-    step: int
     positions: list[int] | None = None
     reason: str | None = None
 
 
-class RowsReturned(TaskFact, tag="Returned", frozen=True):
+class RowsReturned(StepFact, tag="Returned", frozen=True):
     """Rows of a step (None: all still open) are to be selected again."""
 
-    step: int
     positions: list[int] | None = None
 
 
-class StepRetired(TaskFact, tag="Retired", frozen=True):
+class StepRetired(StepFact, tag="Retired", frozen=True):
     """A step is over. If it was `undone`, a later step takes its number, unless it was `stale`.
 
     Trainers count versions by steps, and the version that follows a stale step may be set already.
     """
 
-    step: int
     undone: bool = False
     stale: bool = False
 
@@ -244,7 +227,7 @@ class UndoneStepCounted(TaskFact, tag="Recounted", frozen=True):
 class TaskRepositioned(TaskFact, tag="Moved", frozen=True):
     """A task with no step under way starts again, and will skip the rows that `mark` covers."""
 
-    mark: Watermark
+    mark: wire.Watermark
 
 
 class FeedRepositioned(TaskFact, tag="Refed", frozen=True):
@@ -261,36 +244,35 @@ class RowsSkipped(TaskFact, tag="Passed", frozen=True):
     last: bool = False
 
 
-class MemberJoined(TaskFact, tag="Joined", frozen=True):
+class MemberFact(TaskFact, frozen=True):
     stream: str
+
+
+class MemberJoined(MemberFact, tag="Joined", frozen=True):
     session: str
-    params: ConsumerParams
+    params: wire.ConsumerParams
     cohort: str
 
 
-class LeaseGranted(TaskFact, tag="Handed", frozen=True):
+class LeaseGranted(MemberFact, tag="Handed", frozen=True):
     """A stream has begun its share of a step."""
 
-    stream: str
     step: int
 
 
-class LeaseEnded(TaskFact, tag="Relinquished", frozen=True):
+class LeaseEnded(MemberFact, tag="Relinquished", frozen=True):
     """A stream no longer holds these positions (None: any) of a step."""
 
-    stream: str
     step: int
     positions: list[int] | None = None
 
 
-class StreamEnded(TaskFact, tag="Ended", frozen=True):
+class StreamEnded(MemberFact, tag="Ended", frozen=True):
     """A stream was told that no more steps will come."""
 
-    stream: str
 
-
-class MemberLeft(TaskFact, tag="Left", frozen=True):
-    stream: str
+class MemberLeft(MemberFact, tag="Left", frozen=True):
+    """A stream is a member no longer."""
 
 
 class CohortClosed(TaskFact, tag="Closed", frozen=True):
@@ -303,7 +285,7 @@ class CohortClosed(TaskFact, tag="Closed", frozen=True):
 class SamplerFact(BaseFact, frozen=True):
     """A call to a sampler. It leaves the ledger unchanged, and is stored for `SamplerReplay`."""
 
-    task: TaskKey
+    task: wire.TaskKey
 
 
 class SamplerReplaced(SamplerFact, tag="Sampling", frozen=True):
@@ -335,15 +317,17 @@ class SamplerSelected(SamplerFact, tag="Asked", frozen=True):
     digest: int
 
 
+SamplerCall: TypeAlias = SamplerReplaced | FieldsResolved | SamplerNotified | SamplerSelected
+
 Fact: TypeAlias = (
     SessionOpened | SessionClosed | BlobShared | BlobsDiscarded
     | MemberJoined | LeaseGranted | LeaseEnded | StreamEnded | MemberLeft | CohortClosed
-    | SamplerReplaced | FieldsResolved | SamplerNotified | SamplerSelected
     | PartitionDeclared | RowsWritten | RowsCleared | PartitionSealed | PartitionDeleted
     | GroupOpened | GroupClosed | GroupDropped | VersionSet
     | TaskConfigured | StepFormed | StepStarted | StepRepeated | ShareAcked
     | RowsConsumed | AcksReset | DeliveryFailed
     | RowsFinished | RowsReturned | StepRetired | RowsDropped | UndoneStepCounted
     | TaskRepositioned | FeedRepositioned | RowsSkipped
-    | PartitionUnsealed | feeds.AnyFact
+    | PartitionUnsealed | SamplerCall | feeds.AnyFact
 )  # fmt: skip
+"""What the journal can decode. mypy lets no other fact be applied, and none be left out."""

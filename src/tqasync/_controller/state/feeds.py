@@ -3,9 +3,11 @@
 from collections.abc import Iterable
 from typing import Literal, Self, TypeAlias, assert_never
 
+import numpy as np
 from msgspec import Struct, field
 from msgspec.structs import replace
 
+from tqasync._controller.state.table import Table
 from tqasync._wire import DatasetSpec, FeedOffset, FeedParams, RankId
 
 FeedPhase: TypeAlias = Literal["running", "finished", "failed", "left"]
@@ -78,36 +80,35 @@ class FeedFact(Struct, frozen=True, array_like=True):
     """A change to `FeedRegistry`. It is stored like any other fact: keep its tag and its order."""
 
 
-class FeedStarted(FeedFact, tag="FeedOpened", frozen=True):
+class RecordFact(FeedFact, frozen=True):
+    """A change to one `FeedRecord`."""
+
     partition: str
     name: str
+
+
+class FeedStarted(RecordFact, tag="FeedOpened", frozen=True):
     owner: str
     process: str
     params: FeedParams
     position: FeedOffset
 
 
-class FeedBatchCommitted(FeedFact, tag="Fed", frozen=True):
+class FeedBatchCommitted(RecordFact, tag="Fed", frozen=True):
     """A batch was committed. Its rows, if it has any, are in the preceding fact."""
 
-    partition: str
-    name: str
     number: int
     rows: int = 0
 
 
-class FeedEnded(FeedFact, tag="FeedEnded", frozen=True):
-    partition: str
-    name: str
+class FeedEnded(RecordFact, tag="FeedEnded", frozen=True):
     state: FeedPhase
     reason: str = ""
 
 
-class FeedAdopted(FeedFact, tag="FeedAdopted", frozen=True):
+class FeedAdopted(RecordFact, tag="FeedAdopted", frozen=True):
     """A finished feed has a new owner, should a loaded state need its rows again."""
 
-    partition: str
-    name: str
     owner: str
     process: str
 
@@ -244,12 +245,22 @@ class FeedRegistry(Struct):
             case _:
                 assert_never(fact)
 
+    def label_batch(self, fact: FeedBatchCommitted, table: Table, next_row: int) -> None:
+        """Record in each row where its batch starts, while batch numbers and places agree."""
+        feed = self.records[fact.partition][fact.name]
+        if feed.params.ordered and feed.rows == table.placed:
+            slots = table.live(next_row - fact.rows)
+            table.column("batch", np.int64)[slots] = fact.number
+            table.column("base", np.int64)[slots] = table.placed - fact.rows
+
+    def reposition(self, partition: str, name: str, place: int) -> None:
+        """Have a feed put its next row at this place."""
+        self.records[partition][name].rows = place
+
     def _open(self, fact: FeedStarted) -> None:
         at, feeds = fact.position, self.records.setdefault(fact.partition, {})
-        new = FeedRecord(
-            fact.name, at.run, fact.owner, fact.process, fact.params, at.next, set(at.ahead)
-        )
-        new.first_run = at.run
+        new = FeedRecord(fact.name, at.run, fact.owner, fact.process, fact.params, first_run=at.run)
+        new.next, new.ahead = at.next, set(at.ahead)
         if old := feeds.get(fact.name):
             new.rows, new.first_run, new.runs = old.rows, old.first_run, old.runs + 1
         feeds[fact.name] = new

@@ -2,7 +2,6 @@
 
 from typing import assert_never
 
-import numpy as np
 from msgspec.structs import replace
 
 from tqasync._controller.state import facts, feeds
@@ -19,16 +18,25 @@ from tqasync.protocols import Ids
 class Ledger:
     """Holds the partitions, blobs, feeds and sessions, and applies facts to them.
 
-    Durable changes go through `apply`, except when a snapshot is loaded. Handlers change directly
-    only what a restart rebuilds, such as which rows are ready, readers' pins, and reservations.
+    Its attributes, and those of the objects in it, are of three kinds:
+
+    - Durable: changed only by `apply`, or by loading a snapshot. Restoring a checkpoint is such a
+      load. It also raises `lineage` and `revision`, and sets `reloaded` so that all is journaled.
+    - Derived: rebuilt after a restart, so handlers change them directly. These are whether a row is
+      WAITING or READY, `Task.changes`, `Partition.readers` with the readers' pins on blobs,
+      `Usage.reserved`, and what `BlobRefCounts` knows of the units.
+    - Work lists: filled here or by handlers, and emptied by the state machine. `blobs.garbage` is
+      one too.
     """
 
     def __init__(self, limits: Limits | None = None) -> None:
+        # Configuration
         self.limits = limits or Limits()
+        self.journaled = False
+
+        # Durable
         self.partitions: dict[str, Partition] = {}
         self.blobs = BlobRefCounts()
-        self.usage = Usage()
-        self.pending_work = IncrementalWork()
         self.feeds = feeds.FeedRegistry()
         self.next_row = 0
         self.next_step = 0
@@ -40,10 +48,14 @@ class Ledger:
         self.sessions: dict[str, str] = {}
         """Each client's process."""
 
+        # Derived
+        self.usage = Usage()
+
+        # Work lists
+        self.pending_work = IncrementalWork()
         self.orphan_writers: list[str] = []
         """Departed clients, whose orphan blobs the driver is to look for."""
 
-        self.journaled = False
         self.reloaded = False
         """A restored checkpoint has changed the ledger in a way that no fact records."""
 
@@ -62,13 +74,7 @@ class Ledger:
             self.apply(facts.PartitionDeclared(name, Declaration()))
         return self.partitions[name]
 
-    def note(
-        self,
-        fact: facts.SamplerReplaced
-        | facts.FieldsResolved
-        | facts.SamplerNotified
-        | facts.SamplerSelected,
-    ) -> None:
+    def note(self, fact: facts.SamplerCall) -> None:
         """Record a call to a sampler, if there is a journal."""
         if self.journaled:
             self.facts.append(fact)
@@ -89,7 +95,7 @@ class Ledger:
             if isinstance(fact, feeds.FeedStarted | feeds.FeedEnded):
                 self.dirty[fact.partition] = None
             elif isinstance(fact, feeds.FeedBatchCommitted):
-                self._note_batch(fact)
+                self.feeds.label_batch(fact, self.partitions[fact.partition].table, self.next_row)
             return
         self.dirty[fact.partition] = None
         if fact.partition not in self.partitions:
@@ -162,15 +168,6 @@ class Ledger:
     def is_deleted(self, partition: Partition) -> bool:
         """Whether a partition was deleted, even if another has taken its name since."""
         return self.partitions.get(partition.name) is not partition
-
-    def _note_batch(self, fact: feeds.FeedBatchCommitted) -> None:
-        """Record in each row where its batch starts, while batch numbers and places agree."""
-        table = self.partitions[fact.partition].table
-        feed = self.feeds.records[fact.partition][fact.name]
-        if feed.params.ordered and feed.rows == table.placed:
-            slots = table.live(self.next_row - fact.rows)
-            table.column("batch", np.int64)[slots] = fact.number
-            table.column("base", np.int64)[slots] = table.placed - fact.rows
 
     def _apply_to_sessions(self, fact: facts.SessionFact) -> None:
         match fact:
@@ -246,8 +243,8 @@ class Ledger:
             case facts.TaskRepositioned():
                 task.start_again(fact.mark)
             case facts.FeedRepositioned():
-                feed = self.feeds.records[partition.name][fact.feed]
-                table.placed = feed.rows = task.done = fact.place
+                self.feeds.reposition(partition.name, fact.feed, fact.place)
+                table.placed = task.done = fact.place
                 partition.sealed_by.discard(fact.feed)
             case facts.RowsSkipped():
                 self._settle_rows(partition, task, fact.ids, None)

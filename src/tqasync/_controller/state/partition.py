@@ -9,6 +9,7 @@ import numpy as np
 from msgspec import msgpack
 from msgspec.structs import replace
 
+from tqasync import _wire as wire
 from tqasync._controller.state import facts
 from tqasync._controller.state.blobs import BlobRefCounts, Usage
 from tqasync._controller.state.groups import GroupRecord, GroupRegistry
@@ -16,16 +17,6 @@ from tqasync._controller.state.incremental_work import SlicedWork, slices
 from tqasync._controller.state.table import Mask, Slots, Table
 from tqasync._controller.state.task import LEASED, SETTLED, Task
 from tqasync._schema import Schema, leaves
-from tqasync._wire import (
-    BLOB,
-    Cells,
-    FixedGroups,
-    Grouping,
-    Layout,
-    RowMetadata,
-    TaskKey,
-    metadata_bytes,
-)
 from tqasync.protocols import Ids
 
 
@@ -46,7 +37,7 @@ class FieldCoverage:
         """For each field, the rows that left without it."""
 
     @classmethod
-    def of(cls, fields: list[str], cells: Cells, put: int, missed: Mapping[str, int]) -> Self:
+    def of(cls, fields: list[str], cells: wire.Cells, put: int, missed: Mapping[str, int]) -> Self:
         """Count the rows of a table that is already filled."""
         coverage = cls()
         coverage.put = max(put, len(cells))
@@ -70,12 +61,12 @@ class FieldCoverage:
                 if name not in fields:
                     self.lacking[name] += rows
 
-    def overwrite(self, fields: Iterable[str], old: Cells) -> None:
+    def overwrite(self, fields: Iterable[str], old: wire.Cells) -> None:
         """Count a write to these fields, given the cells that it replaces."""
         for name, gaps in zip(fields, _gaps(old), strict=True):
             self.lacking[name] -= gaps
 
-    def remove(self, cells: Cells) -> None:
+    def remove(self, cells: wire.Cells) -> None:
         """Count the removal of the rows that have these cells."""
         if any(self.lacking.values()):
             for name, gaps in zip(self.lacking, _gaps(cells), strict=True):
@@ -88,9 +79,9 @@ class FieldCoverage:
             self.missed[name] += gaps
 
 
-def _gaps(cells: Cells) -> list[int]:
+def _gaps(cells: wire.Cells) -> list[int]:
     """For each field, how many of these rows lack it."""
-    return list((cells[:, :, BLOB] == 0).sum(axis=0).tolist())
+    return list((cells[:, :, wire.BLOB] == 0).sum(axis=0).tolist())
 
 
 class Partition:
@@ -111,7 +102,7 @@ class Partition:
         self.coverage = FieldCoverage()
         self.ids_by_key: dict[str, int] = {}
         self.version = 0
-        self.tasks: dict[TaskKey, Task] = {}
+        self.tasks: dict[wire.TaskKey, Task] = {}
         self.freed = 0
         self.discarded = 0  # rows of groups that their producers dropped
         self.sealed = False
@@ -176,10 +167,10 @@ class Partition:
     def stale(self, slots: Slots) -> Mask:
         return self.oldest_versions(slots) < self.oldest_allowed
 
-    def row_metadata(self, slots: Slots) -> RowMetadata:
+    def row_metadata(self, slots: Slots) -> wire.RowMetadata:
         table = self.table
         groups = table.values("group", slots)
-        return RowMetadata(
+        return wire.RowMetadata(
             table.ids[slots].tobytes(),
             table.values("key", slots),
             table.values("tags", slots),
@@ -187,9 +178,9 @@ class Partition:
             table.values("version", slots),
         )
 
-    def layout(self, names: Iterable[str], cells: Cells) -> Layout:
+    def layout(self, names: Iterable[str], cells: wire.Cells) -> wire.Layout:
         fields = {name: self.schema.fields[name] for name in names}
-        return Layout(len(cells), fields, cells.tobytes(), self.blobs.named_in(cells))
+        return wire.Layout(len(cells), fields, cells.tobytes(), self.blobs.named_in(cells))
 
     # Writing
 
@@ -200,7 +191,7 @@ class Partition:
             references = blob.rows * len(fact.fields)
             extent = blob.offset + blob.nbytes
             number = self.blobs.add(blob.name, blob.nbytes, extent, self.usage, references)
-            cells[row : row + blob.rows, :, BLOB] = number
+            cells[row : row + blob.rows, :, wire.BLOB] = number
             row += blob.rows
         if fact.ids is None:
             self._append(first_id, fact)
@@ -227,10 +218,10 @@ class Partition:
         if fact.keys:
             self.ids_by_key.update(zip(fact.keys, ids, strict=True))
             table.column("key", object)[slots] = fact.keys
-            self.usage.hold(metadata_bytes(fact.keys))
+            self.usage.hold(wire.metadata_bytes(fact.keys))
         if fact.tags:
             table.column("tags", object)[slots] = fact.tags
-            self.usage.hold(metadata_bytes(fact.tags))
+            self.usage.hold(wire.metadata_bytes(fact.tags))
         if version := self.version if fact.version is None else fact.version:
             table.column("version", np.int64)[slots] = version
         if fact.grouping:
@@ -245,7 +236,7 @@ class Partition:
             self.regroup(filter(None, groups))
             self._discard(late)
 
-    def _groups_of(self, grouping: Grouping, rows: int) -> list[GroupRecord | None]:
+    def _groups_of(self, grouping: wire.Grouping, rows: int) -> list[GroupRecord | None]:
         """Each row's group, or None for a late row of a group that was dropped."""
         groups = self.groups
         if isinstance(grouping, int):
@@ -268,7 +259,7 @@ class Partition:
             column = table.column("tags", object)
             before = column[slots].tolist()
             column[slots] = after = list(map(merge_tags, before, fact.tags))
-            self.usage.hold(metadata_bytes(after) - metadata_bytes(before))
+            self.usage.hold(wire.metadata_bytes(after) - wire.metadata_bytes(before))
         if fact.version is not None:
             versions = table.column("version", np.int64)
             versions[slots] = fact.version
@@ -340,7 +331,7 @@ class Partition:
             ids_by_key.pop(key, None)
         for name in ("key", "tags"):
             if values := table.values(name, slots):
-                self.usage.hold(-metadata_bytes(values))
+                self.usage.hold(-wire.metadata_bytes(values))
                 table.columns[name][slots] = None
 
     def clear(self, ids: Ids) -> None:
@@ -397,8 +388,8 @@ class Partition:
 
 def _select_rows(fact: facts.RowsWritten, rows: list[int]) -> facts.RowsWritten:
     grouping = fact.grouping
-    if isinstance(grouping, FixedGroups):
-        grouping = FixedGroups([grouping.keys[row] for row in rows], grouping.size)
+    if isinstance(grouping, wire.FixedGroups):
+        grouping = wire.FixedGroups([grouping.keys[row] for row in rows], grouping.size)
     return replace(
         fact,
         rows=len(rows),

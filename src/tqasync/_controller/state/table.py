@@ -93,8 +93,7 @@ class Table:
         # Usually all are, which bytes tell in half the time that masks take.
         if self.ids[slots].tobytes() == ids.tobytes() and 0 not in self.alive[slots].tobytes():
             return slots
-        found: Mask = (self.ids[slots] == ids) & self.alive[slots]
-        return slots[found]
+        return slots[self.search(ids)[1]]
 
     def live(self, first_id: int = 0, last_id: int | None = None) -> Slots:
         """The slots of the live rows whose ids lie in this range, ends included."""

@@ -10,19 +10,10 @@ from typing import Final, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from tqasync import _wire as wire
 from tqasync._controller.state.groups import GroupRecord
 from tqasync._controller.state.progress import StepProgress
 from tqasync._controller.state.table import Mask, Slots, Table
-from tqasync._wire import (
-    Cells,
-    ConsumerParams,
-    ErrorInfo,
-    RankId,
-    RowMetadata,
-    TaskConfig,
-    TaskKey,
-    Watermark,
-)
 from tqasync.protocols import Ids
 
 Positions: TypeAlias = NDArray[np.intp]
@@ -43,18 +34,18 @@ class Step:
     padding: list[int]
     shares: list[list[int]]
     fields: tuple[str, ...]
-    cells: Cells
-    row_metadata: RowMetadata
+    cells: wire.Cells
+    row_metadata: wire.RowMetadata
     groups: list[GroupRecord | None] | None
     kept: Mask | None
     totals: dict[str, int | float]
-    fault: ErrorInfo | None
-    mark: Watermark
+    fault: wire.ErrorInfo | None
+    mark: wire.Watermark
     number: int | None = None
-    position: Watermark = field(default_factory=Watermark)
+    position: wire.Watermark = field(default_factory=wire.Watermark)
     """The step's watermark, plus those of all steps before it."""
     version: int = 0  # the partition's, when the step started
-    acked: set[RankId] = field(default_factory=set)
+    acked: set[wire.RankId] = field(default_factory=set)
     consumed: set[int] = field(default_factory=set)
     open: Mask = field(init=False)
     """The positions whose rows this step has yet to finish or return. Padding is never open."""
@@ -131,7 +122,7 @@ class Task:
     A row goes from WAITING to READY, LEASED and SETTLED. A returned row is WAITING again.
     """
 
-    def __init__(self, key: TaskKey, config: TaskConfig, table: Table) -> None:
+    def __init__(self, key: wire.TaskKey, config: wire.TaskConfig, table: Table) -> None:
         self.key = key
         self.config = config
         self.table = table
@@ -149,7 +140,7 @@ class Task:
         self.dropped: Counter[str] = Counter()
         self.dropped_earlier: Counter[str] = Counter()  # before it last started again
         self.progress: defaultdict[str, StepProgress] = defaultdict(StepProgress)
-        self.goal: Watermark | None = None  # whose rows are still being skipped
+        self.goal: wire.Watermark | None = None  # whose rows are still being skipped
         self.changes: RowChanges | None = None  # collected only while a sampler listens
         self._counts = [0] * (SETTLED + 1)  # but for WAITING, which is the rest
         self.numbers: defaultdict[str, StepCounter] = defaultdict(StepCounter)
@@ -234,7 +225,7 @@ class Task:
         self.progress[cohort].finish(step)
         self.numbers[cohort].take()
 
-    def start_again(self, goal: Watermark) -> None:
+    def start_again(self, goal: wire.Watermark) -> None:
         """Reset every row to WAITING, to skip those that `goal` covers."""
         self.done += self.dropped.total() - self.count(SETTLED)  # leaves the rows that are gone
         self.dropped_earlier += self.dropped
@@ -276,7 +267,7 @@ class MemberRecord:
     stream: str
     session: str
     process: str
-    params: ConsumerParams
+    params: wire.ConsumerParams
     cohort: str
     share: int
     begun: int = 0
@@ -310,7 +301,7 @@ class MemberRecords:
         self.present: dict[str, MemberRecord] = {}
         """By stream."""
 
-        self.holders: dict[str, dict[RankId, MemberRecord]] = {}
+        self.holders: dict[str, dict[wire.RankId, MemberRecord]] = {}
         """By cohort: the member that has each rank id, or had it last."""
 
         self.closed: set[str] = set()

@@ -1,7 +1,6 @@
 """Declares, seals, clears and deletes partitions."""
 
 from dataclasses import dataclass
-from typing import TypeVar
 
 from tqasync import _wire as wire
 from tqasync._controller.scheduling import registry
@@ -14,8 +13,6 @@ from tqasync._schema import Declaration, show_field
 from tqasync.errors import ConfigError, Error, NotFound, SchemaError
 
 __all__ = ["PartitionHandler", "check_group_task", "declare", "seal"]
-
-T = TypeVar("T")
 
 
 @dataclass
@@ -65,25 +62,16 @@ def declare(partition: Partition, new: Declaration) -> facts.PartitionDeclared:
     """Merge a declaration into the earlier ones, which it may repeat but not contradict."""
     old, unsaid = partition.schema.declared, (None, ())
 
-    def agreed(what: str, before: T, after: T) -> T:
+    agreed = {}
+    for what in ("tasks", "producers", "capacity", "max_staleness", "groups_per_version"):
+        before, after = getattr(old, what), getattr(new, what)
         if before not in unsaid and after not in unsaid and before != after:
             raise ConfigError(
                 f"{partition} was declared with {what}={before!r}, not {after!r}; "
                 "repeat that, or delete the partition first"
             )
-        return after if before in unsaid else before
-
-    merged = Declaration(
-        tasks=agreed("tasks", old.tasks, new.tasks),
-        ragged=old.ragged | new.ragged,
-        dtypes=old.dtypes | new.dtypes,
-        producers=agreed("producers", old.producers, new.producers),
-        capacity=agreed("capacity", old.capacity, new.capacity),
-        max_staleness=agreed("max_staleness", old.max_staleness, new.max_staleness),
-        groups_per_version=agreed(
-            "groups_per_version", old.groups_per_version, new.groups_per_version
-        ),
-    )
+        agreed[what] = after if before in unsaid else before
+    merged = Declaration(ragged=old.ragged | new.ragged, dtypes=old.dtypes | new.dtypes, **agreed)
     if merged.groups_per_version and merged.max_staleness is None:
         raise ConfigError("groups_per_version needs max_staleness: declare both, 0 for on-policy")
     for task in partition.tasks.values():

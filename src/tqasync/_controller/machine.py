@@ -20,7 +20,7 @@ from tqasync._controller.state import facts
 from tqasync._controller.state.ledger import Ledger
 from tqasync._controller.state.task import MemberRecord
 from tqasync._controller.timers import TimerQueue
-from tqasync._controller.validation import clients
+from tqasync._controller.validation import requests
 from tqasync._limits import Limits
 from tqasync.errors import Error
 from tqasync.protocols import SamplerFactory
@@ -107,16 +107,20 @@ class StateMachine:
     def recover(self, saved: Snapshot, later: Iterable[facts.Fact]) -> None:
         """Resume where another controller stopped. Its clients count as connected."""
         ledger, dispatcher, sessions = self.ledger, self._dispatcher, self._sessions
-        replay = restore.recover(ledger, dispatcher.schedulers, saved, later)
+        replay = restore.SamplerReplay(ledger, dispatcher.schedulers)
+        restore.load(ledger, saved)
+        replay.begin(saved)
+        for fact in later:
+            replay.apply(fact)
+        ledger.facts.clear()
         dispatcher.feeds.recover()
         sessions.update({id: self._session(id, process) for id, process in ledger.sessions.items()})
 
         def session_of(record: MemberRecord) -> Session:
             return sessions.get(record.session) or self._session(record.session, record.process)
 
-        partitions = ledger.partitions.values()
-        restore.rebuild_schedulers(ledger, dispatcher.schedulers, replay, partitions, session_of)
-        for partition in partitions:
+        replay.rebuild_schedulers(ledger.partitions.values(), session_of)
+        for partition in ledger.partitions.values():
             for group in partition.groups.running.values():
                 if owner := group.owner:
                     dispatcher.groups.hold(sessions[owner.session], partition, group.id, owner)
@@ -158,7 +162,7 @@ class StateMachine:
             route.handle(session, message)
             return
         try:
-            clients.check_request(ledger.limits, session, message)
+            requests.check_request(ledger.limits, session, message)
             if route.check:
                 route.check(ledger, message)
             reply = route.handle(session, message)

@@ -119,14 +119,8 @@ class BlobsCopy:
 
 def save(ledger: Ledger, blobs: BlobsCopy, schedulers: Schedulers) -> snapshot.Snapshot:
     partitions = ledger.partitions.values()
-    return snapshot.Snapshot(
-        next_row=ledger.next_row,
-        next_step=ledger.next_step,
-        revision=ledger.revision,
-        last_group=ledger.last_group,
-        lineage=ledger.lineage,
-        sessions=ledger.sessions,
-        feeds=ledger.feeds,
+    return snapshot.Snapshot.of(
+        ledger,
         partitions=[_save_partition(partition, blobs, schedulers) for partition in partitions],
         kept_for=ledger.blobs.kept_for,
         # Only a reader still holds a blob of a deleted partition.
@@ -139,16 +133,9 @@ def _save_partition(
 ) -> snapshot.SavedPartition:
     table, rows = partition.table, RowsCopy(partition.table)
     groups = table.columns.get("group")
-    samplers = {each.task: _save_sampler(each) for each in schedulers.in_partition(partition.name)}
-    return snapshot.SavedPartition(
-        name=partition.name,
-        schema=partition.schema,
-        version=partition.version,
-        freed=partition.freed,
-        discarded=partition.discarded,
-        sealed=partition.sealed,
-        sealed_by=partition.sealed_by,
-        error=partition.error,
+    by_task = {each.task: each for each in schedulers.in_partition(partition.name)}
+    return snapshot.SavedPartition.of(
+        partition,
         placed=table.placed,
         put=partition.coverage.put,
         missed=partition.coverage.missed,
@@ -160,7 +147,7 @@ def _save_partition(
         row_groups=rows.items(groups, _group_ids),
         groups=_save_groups(partition, () if groups is None else groups[: table.end].tolist()),
         blobs=blobs.of(partition.usage),
-        tasks=[_save_task(task, rows, samplers[task]) for task in partition.tasks.values()],
+        tasks=[_save_task(by_task[task], rows) for task in partition.tasks.values()],
     )
 
 
@@ -191,7 +178,8 @@ def _save_groups(
     every.update(groups.filling, groups.waiting, groups.started)
     for task in partition.tasks.values():
         every.update(group for step in task.steps.values() for group in step.groups or ())
-    return snapshot.SavedGroups(
+    return snapshot.SavedGroups.of(
+        groups,
         all=sorted(filter(None, every), key=lambda group: group.id),
         running=list(groups.running),
         sized=_group_ids(groups.sized.values()),
@@ -200,8 +188,6 @@ def _save_groups(
         started=sorted(_group_ids(groups.started)),
         dropped=list(groups.dropped),
         emptied=list(groups.emptied),
-        first_id=groups.first_id,
-        last_id=groups.last_id,
     )
 
 
@@ -212,20 +198,10 @@ def _save_sampler(scheduler: TaskScheduler) -> snapshot.SavedSampler | None:
     return snapshot.SavedSampler(readiness.fields, state and _in_pieces(state))
 
 
-def _save_task(
-    task: Task, rows: RowsCopy, sampler: snapshot.SavedSampler | None
-) -> snapshot.SavedTask:
-    return snapshot.SavedTask(
-        key=task.key,
-        config=task.config,
-        grouped=task.grouped,
-        tags=task.tags,
-        replays=task.replays,
-        spared=task.spared,
-        done=task.done,
-        acked=task.acked,
-        redelivered=task.redelivered,
-        goal=task.goal,
+def _save_task(scheduler: TaskScheduler, rows: RowsCopy) -> snapshot.SavedTask:
+    task = scheduler.task
+    return snapshot.SavedTask.of(
+        task,
         dropped=dict(task.dropped),
         dropped_earlier=dict(task.dropped_earlier),
         numbers={
@@ -236,45 +212,15 @@ def _save_task(
         members=[_save_member(task, record) for record in task.member_records.all_records()],
         closed=task.member_records.closed,
         progress=dict(task.progress),
-        sampler=sampler,
+        sampler=_save_sampler(scheduler),
     )
 
 
 def _save_step(step: Step) -> snapshot.SavedStep:
-    return snapshot.SavedStep(
-        id=step.id,
-        cohort=step.cohort,
-        ids=step.ids,
-        padding=step.padding,
-        shares=step.shares,
-        fields=step.fields,
-        cells=step.cells,
-        row_metadata=step.row_metadata,
-        groups=None if step.groups is None else _group_ids(step.groups),
-        kept=step.kept,
-        totals=step.totals,
-        fault=step.fault,
-        number=step.number,
-        version=step.version,
-        acked=step.acked,
-        consumed=step.consumed,
-        open=step.open,
-        mark=step.mark,
-        position=step.position,
-    )
+    return snapshot.SavedStep.of(step, groups=step.groups and _group_ids(step.groups))
 
 
 def _save_member(task: Task, record: MemberRecord) -> snapshot.SavedMember:
-    return snapshot.SavedMember(
-        stream=record.stream,
-        session=record.session,
-        process=record.process,
-        params=record.params,
-        cohort=record.cohort,
-        share=record.share,
-        begun=record.begun,
-        latest=record.latest,
-        ended=record.ended,
-        leases={id: lease.pending for id, lease in record.leases.items() if id in task.steps},
-        present=record.stream in task.member_records.present,
-    )
+    leases = {id: lease.pending for id, lease in record.leases.items() if id in task.steps}
+    present = record.stream in task.member_records.present
+    return snapshot.SavedMember.of(record, leases=leases, present=present)

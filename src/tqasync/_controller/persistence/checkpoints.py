@@ -14,7 +14,6 @@ from tqasync import _wire as wire
 from tqasync._controller.incremental import CLEARING
 from tqasync._controller.persistence import capture, restore, snapshot_checks
 from tqasync._controller.persistence.capture import BlobsCopy
-from tqasync._controller.persistence.restore import SamplerReplay
 from tqasync._controller.persistence.snapshot import SavedPartition, Snapshot
 from tqasync._controller.scheduling.members import Member
 from tqasync._controller.scheduling.registry import Schedulers
@@ -193,11 +192,11 @@ class CheckpointHandler:
         restore.load(ledger, saved)
         ledger.reloaded = True
         partitions = [ledger.partitions[name] for name in names]
-        sampler_replay = SamplerReplay(ledger, schedulers.sampler_for)
+        sampler_replay = restore.SamplerReplay(ledger, schedulers)
         sampler_replay.begin(saved)
         for partition in partitions:
             ledger.revise(partition)  # so that no client takes it for a schema that it has seen
-        restore.rebuild_schedulers(ledger, schedulers, sampler_replay, partitions, _no_session)
+        sampler_replay.rebuild_schedulers(partitions, _no_session)
         for partition in partitions:
             for group in list(partition.groups.running):
                 ledger.apply(facts.GroupClosed(partition.name, group, complete=False))

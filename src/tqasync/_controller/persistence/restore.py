@@ -2,9 +2,11 @@
 
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
 from typing import Any, Final
 
 import numpy as np
+from msgspec.structs import asdict
 from numpy.typing import NDArray
 
 from tqasync._controller.persistence import snapshot
@@ -19,29 +21,10 @@ from tqasync._controller.state.ledger import Ledger
 from tqasync._controller.state.partition import FieldCoverage, Partition
 from tqasync._controller.state.task import READY, Lease, MemberRecord, Step, StepCounter, Task
 from tqasync._schema import Declaration
-from tqasync._wire import BLOB, Cells, TaskConfig, TaskKey, metadata_bytes
+from tqasync._wire import BLOB, Cells, TaskKey, metadata_bytes
 from tqasync.errors import ConfigError
 
 DAMAGE: Final = (ValueError, TypeError, LookupError, OverflowError)
-
-
-def recover(
-    ledger: Ledger,
-    schedulers: Schedulers,
-    saved: snapshot.Snapshot,
-    later: Iterable[facts.Fact],
-) -> "SamplerReplay":
-    """Load a snapshot, and apply the later facts to the ledger and to the samplers."""
-    sampler_replay = SamplerReplay(ledger, schedulers.sampler_for)
-    load(ledger, saved)
-    sampler_replay.begin(saved)
-    for fact in later:
-        if isinstance(fact, facts.SamplerFact):
-            sampler_replay.repeat(fact)
-        else:
-            ledger.apply(fact)
-    ledger.facts.clear()
-    return sampler_replay
 
 
 def load(ledger: Ledger, saved: snapshot.Snapshot) -> None:
@@ -166,46 +149,22 @@ def _load_task(
 
 
 def _load_step(saved: snapshot.SavedStep, groups: Mapping[int, GroupRecord]) -> Step:
-    step = Step(
-        id=saved.id,
-        cohort=saved.cohort,
-        ids=saved.ids,
-        padding=saved.padding,
-        shares=saved.shares,
-        fields=saved.fields,
-        cells=saved.cells,
-        row_metadata=saved.row_metadata,
-        groups=None if saved.groups is None else _groups_by_id(saved.groups, groups),
-        kept=saved.kept,
-        totals=saved.totals,
-        fault=saved.fault,
-        mark=saved.mark,
-        number=saved.number,
-        position=saved.position,
-        version=saved.version,
-        acked=saved.acked,
-        consumed=saved.consumed,
-    )
+    values = asdict(saved)
+    values["groups"] = saved.groups and _groups_by_id(saved.groups, groups)
+    del values["open"]
+    step = Step(**values)
     step.open[:] = saved.open
     return step
 
 
 def _load_member(saved: snapshot.SavedMember, task: Task) -> MemberRecord:
-    return MemberRecord(
-        stream=saved.stream,
-        session=saved.session,
-        process=saved.process,
-        params=saved.params,
-        cohort=saved.cohort,
-        share=saved.share,
-        begun=saved.begun,
-        latest=saved.latest,
-        ended=saved.ended,
-        leases={id: Lease(task.steps[id], pending) for id, pending in saved.leases.items()},
-        unacked=sum(map(len, saved.leases.values())),
-    )
+    values = asdict(saved)
+    values["leases"] = {id: Lease(task.steps[id], pending) for id, pending in saved.leases.items()}
+    del values["present"]
+    return MemberRecord(**values, unacked=sum(map(len, saved.leases.values())))
 
 
+@dataclass
 class SamplerReplay:
     """Brings samplers back to their state, by repeating the calls made since a snapshot.
 
@@ -213,56 +172,89 @@ class SamplerReplay:
     gets a new one, which is told of the waiting rows in the order of their ids.
     """
 
-    def __init__(
-        self, ledger: Ledger, make: Callable[[Partition, TaskConfig], CheckedSampler]
-    ) -> None:
-        self._ledger = ledger
-        self._make = make
-        self.samplers: dict[Task, CheckedSampler | None] = {}
-        """Each task that had a sampler; with None where that was given up."""
+    _ledger: Ledger
+    _schedulers: Schedulers
+    _samplers: dict[Task, CheckedSampler | None] = field(default_factory=dict)
+    """Each task that had a sampler; with None where that was given up."""
 
-        self.fields: dict[Task, tuple[str, ...] | None] = {}
+    _fields: dict[Task, tuple[str, ...] | None] = field(default_factory=dict)
 
     def begin(self, saved: snapshot.Snapshot) -> None:
+        """Load the samplers of a snapshot that the ledger has loaded."""
         for record in (task for partition in saved.partitions for task in partition.tasks):
             if record.sampler:
                 task = self._task(record.key)
-                self.fields[task], self.samplers[task] = record.sampler.fields, None
+                self._fields[task], self._samplers[task] = record.sampler.fields, None
                 if record.sampler.state is not None:
                     self._renew(task, record.sampler.state)
 
-    def repeat(self, fact: facts.SamplerFact) -> None:
+    def apply(self, fact: facts.Fact) -> None:
+        """Apply a later fact: to its sampler, or else to the ledger."""
+        if not isinstance(fact, facts.SamplerFact):
+            self._ledger.apply(fact)
+            return
         task = self._task(fact.task)
         match fact:
             case facts.SamplerReplaced():
                 task.reset_ready()
-                self.fields[task] = None
-                self.samplers.pop(task, None)
+                self._fields[task] = None
+                self._samplers.pop(task, None)
                 if fact.anew:
                     self._renew(task)
             case facts.FieldsResolved():
-                self.fields[task] = fact.fields
-            case facts.SamplerNotified() | facts.SamplerSelected() if sampler := self.samplers.get(
-                task
-            ):
+                self._fields[task] = fact.fields
+            case facts.SamplerNotified() | facts.SamplerSelected():
+                sampler = self._samplers.get(task)
                 try:
-                    if not _agrees(sampler, task, fact):
-                        self.samplers[task] = None
+                    if sampler and not _agrees(sampler, task, fact):
+                        self._samplers[task] = None
                 except ConfigError:
-                    self.samplers[task] = None
+                    self._samplers[task] = None
+
+    def rebuild_schedulers(
+        self, partitions: Iterable[Partition], session_of: Callable[[MemberRecord], Session]
+    ) -> None:
+        """Rebuild what is no part of the ledger: the schedulers, their samplers and members."""
+        for partition in partitions:
+            for task in list(partition.tasks.values()):
+                scheduler = self._schedulers.create(partition, task)
+                scheduler.membership.rebuild(session_of)
+                try:
+                    self._restore_sampler(scheduler)
+                except ConfigError as error:
+                    scheduler.fail(error)
+                scheduler.membership.reset_vacant_cohorts()
+            self._ledger.dirty[partition.name] = None
+
+    def _restore_sampler(self, scheduler: TaskScheduler) -> None:
+        """Give a scheduler its replayed sampler, or a new one if the replay gave up."""
+        partition, task = scheduler.partition, scheduler.task
+        if sampler := self._samplers.get(task):
+            fields = self._fields[task]
+            scheduler.readiness = ReadinessTracker(self._ledger, partition, task, sampler, fields)
+        else:
+            task.reset_ready()
+            if task not in self._samplers:
+                return
+            scheduler.use(self._schedulers.sampler_for(partition, task.config))
+        # The sampler must have seen the waiting rows, to tell them from those that now come back.
+        assert scheduler.readiness is not None
+        if scheduler.readiness.refresh():
+            scheduler.membership.undo_invalid()
 
     def _task(self, key: TaskKey) -> Task:
         return self._ledger.partitions[key[0]].tasks[key]
 
     def _renew(self, task: Task, state: bytes | None = None) -> None:
+        partition = self._ledger.partitions[task.key[0]]
         try:
-            sampler = self._make(self._ledger.partitions[task.key[0]], task.config)
+            sampler = self._schedulers.sampler_for(partition, task.config)
             if state is not None:
                 sampler.load(state)
         except ConfigError:
-            self.samplers[task] = None
+            self._samplers[task] = None
         else:
-            self.samplers[task] = sampler
+            self._samplers[task] = sampler
 
 
 def _agrees(
@@ -284,42 +276,3 @@ def _agrees(
         task.set_state(np.unique(slots), READY)
         sampler.add(slots, returned=fact.what == "return")
     return True
-
-
-def rebuild_schedulers(
-    ledger: Ledger,
-    schedulers: Schedulers,
-    sampler_replay: SamplerReplay,
-    partitions: Iterable[Partition],
-    session_of: Callable[[MemberRecord], Session],
-) -> None:
-    """Rebuild what is no part of the ledger: the schedulers, their samplers and their members."""
-    for partition in partitions:
-        for task in list(partition.tasks.values()):
-            scheduler = schedulers.create(partition, task)
-            scheduler.membership.rebuild(session_of)
-            try:
-                _restore_sampler(ledger, schedulers, sampler_replay, scheduler)
-            except ConfigError as error:
-                scheduler.fail(error)
-            scheduler.membership.reset_vacant_cohorts()
-        ledger.dirty[partition.name] = None
-
-
-def _restore_sampler(
-    ledger: Ledger, schedulers: Schedulers, sampler_replay: SamplerReplay, scheduler: TaskScheduler
-) -> None:
-    """Give a scheduler its replayed sampler, or a new one if the replay gave up."""
-    partition, task = scheduler.partition, scheduler.task
-    if sampler := sampler_replay.samplers.get(task):
-        fields = sampler_replay.fields[task]
-        scheduler.readiness = ReadinessTracker(ledger, partition, task, sampler, fields)
-    else:
-        task.reset_ready()
-        if task not in sampler_replay.samplers:
-            return
-        scheduler.use(schedulers.sampler_for(partition, task.config))
-    # The sampler must have seen the waiting rows, to tell them from those that now come back.
-    assert scheduler.readiness is not None
-    if scheduler.readiness.refresh():
-        scheduler.membership.undo_invalid()

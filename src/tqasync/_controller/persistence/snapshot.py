@@ -5,32 +5,28 @@ that these hold. Never change a key or a default, and give every new attribute a
 `capture.py` takes a snapshot, and `restore.py` turns it into a ledger again.
 """
 
-from typing import Any
+from typing import Any, Self
 
 from msgspec import Struct, field
 from numpy.typing import NDArray
 
+from tqasync import _wire as wire
 from tqasync._controller.state.feeds import FeedRegistry
 from tqasync._controller.state.groups import GroupRecord
 from tqasync._controller.state.progress import StepProgress
 from tqasync._controller.state.table import Mask
 from tqasync._schema import Schema
-from tqasync._wire import (
-    Cells,
-    ConsumerParams,
-    ErrorInfo,
-    GroupKey,
-    RankId,
-    RowMetadata,
-    TaskConfig,
-    TaskKey,
-    Watermark,
-)
 from tqasync.protocols import Ids
 
 
 class Saved(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """The base of a snapshot's structs. A value that equals its default is not stored."""
+
+    @classmethod
+    def of(cls, live: object, **converted: object) -> Self:
+        """Take each attribute from its namesake in a live object, unless it is given here."""
+        plain = (name for name in cls.__struct_fields__ if name not in converted)
+        return cls(**{name: getattr(live, name) for name in plain}, **converted)
 
 
 class SavedStep(Saved, frozen=True):
@@ -40,26 +36,26 @@ class SavedStep(Saved, frozen=True):
     padding: list[int] = field(name="padding")
     shares: list[list[int]] = field(name="shares")
     fields: tuple[str, ...] = field(name="fields")
-    cells: Cells = field(name="cells")
-    row_metadata: RowMetadata = field(name="labels")
+    cells: wire.Cells = field(name="cells")
+    row_metadata: wire.RowMetadata = field(name="labels")
     groups: list[int] | None = field(name="groups")  # 0 where a row is in none
     kept: Mask | None = field(name="kept")
     totals: dict[str, int | float] = field(name="totals")
-    fault: ErrorInfo | None = field(name="fault")
+    fault: wire.ErrorInfo | None = field(name="fault")
     number: int | None = field(name="number")
     version: int = field(name="version")
-    acked: set[RankId] = field(name="acked")
+    acked: set[wire.RankId] = field(name="acked")
     consumed: set[int] = field(name="spent")
     open: Mask = field(name="open")
-    mark: Watermark = field(name="mark", default=Watermark())
-    position: Watermark = field(name="position", default=Watermark())
+    mark: wire.Watermark = field(name="mark", default=wire.Watermark())
+    position: wire.Watermark = field(name="position", default=wire.Watermark())
 
 
 class SavedMember(Saved, frozen=True):
     stream: str = field(name="stream")
     session: str = field(name="session")
     process: str = field(name="process")
-    params: ConsumerParams = field(name="terms")
+    params: wire.ConsumerParams = field(name="terms")
     cohort: str = field(name="lane")
     share: int = field(name="share")
     begun: int = field(name="begun")
@@ -76,8 +72,8 @@ class SavedSampler(Saved, frozen=True):
 
 
 class SavedTask(Saved, frozen=True):
-    key: TaskKey = field(name="key")
-    config: TaskConfig = field(name="plan")
+    key: wire.TaskKey = field(name="key")
+    config: wire.TaskConfig = field(name="plan")
     grouped: bool = field(name="grouped")
     tags: tuple[str, ...] = field(name="tags")
     replays: bool = field(name="replays")
@@ -93,7 +89,7 @@ class SavedTask(Saved, frozen=True):
     closed: set[str] = field(name="closed")
     sampler: SavedSampler | None = field(name="sampler")
     progress: dict[str, StepProgress] = field(name="progress", default_factory=dict)
-    goal: Watermark | None = field(name="goal", default=None)
+    goal: wire.Watermark | None = field(name="goal", default=None)
     redelivered: int = field(name="redelivered", default=0)
     acked: int = field(name="acked", default=0)
     dropped_earlier: dict[str, int] = field(name="dropped_earlier", default_factory=dict)
@@ -108,8 +104,8 @@ class SavedGroups(Saved, frozen=True):
     filling: list[int] = field(name="filling")
     waiting: list[int] = field(name="waiting")
     started: list[int] = field(name="started")
-    dropped: list[GroupKey] = field(name="dropped")
-    emptied: list[GroupKey] = field(name="hollow")
+    dropped: list[wire.GroupKey] = field(name="dropped")
+    emptied: list[wire.GroupKey] = field(name="hollow")
     first_id: int = field(name="first_id")
     last_id: int = field(name="last_id")
 
@@ -132,7 +128,7 @@ class SavedPartition(Saved, frozen=True):
     error: str | None = field(name="error")
     placed: int = field(name="placed")
     ids: Ids = field(name="ids")
-    cells: Cells = field(name="cells")
+    cells: wire.Cells = field(name="cells")
     columns: dict[str, NDArray[Any]] = field(name="columns")
     keys: list[str | None] | None = field(name="keys")
     tags: list[bytes | None] | None = field(name="tags")

@@ -9,18 +9,16 @@ from collections.abc import Collection, Mapping, Sized
 from typing import Any
 
 import numpy as np
-from msgspec import msgpack
 from numpy.typing import NDArray
 
 from tqasync._controller.persistence.snapshot import SavedPartition, SavedStep, SavedTask, Snapshot
 from tqasync._controller.state.groups import GroupRecord
 from tqasync._controller.state.task import LEASED, SETTLED
 from tqasync._controller.validation import requests
-from tqasync._schema import parents_of
+from tqasync._controller.validation.values import TAGS
 from tqasync._wire import Watermark, decode
 from tqasync.protocols import Ids
 
-_TAGS = msgpack.Decoder(dict[str, Any])
 _DTYPES = {
     "version": np.int64,
     "gap": np.int64,
@@ -38,10 +36,10 @@ def check(saved: Snapshot) -> None:
     _check_distinct("partitions", [partition.name for partition in saved.partitions])
     blobs = [name for partition in saved.partitions for name in partition.blobs.names]
     _check_distinct("blobs", blobs)
-    for feed in (feed for feeds in saved.feeds.records.values() for feed in feeds.values()):
-        _check_counts(feed.next, feed.rows, feed.runs, *feed.ahead)
     for feeds in saved.feeds.records.values():
-        _require("the feeds", all(name == feed.name for name, feed in feeds.items()))
+        for name, feed in feeds.items():
+            _check_counts(feed.next, feed.rows, feed.runs, *feed.ahead)
+            _require("the feeds", name == feed.name)
     for partition in saved.partitions:
         _check_rows(partition, saved.next_row)
         _check_schema(partition)
@@ -68,9 +66,8 @@ def _check_rows(partition: SavedPartition, next_row: int) -> None:
 def _check_schema(partition: SavedPartition) -> None:
     fields = partition.schema.fields
     requests.check_declared_numbers(partition.schema.declared)
-    for name, field in fields.items():
-        nested = any(parent in fields for parent in parents_of(name))
-        _require("the fields", requests.is_valid_field(name, field) and not nested)
+    valid = all(map(requests.is_valid_field, fields, fields.values()))
+    _require("the fields", valid and not requests.has_nested_values(fields))
 
 
 def _check_blobs(partition: SavedPartition) -> None:
@@ -190,7 +187,7 @@ def _check_columns(columns: Mapping[str, NDArray[Any]], count: int) -> None:
 def _check_tags(encoded: list[bytes | None] | None) -> None:
     for data in set(encoded or ()):
         if data is not None:
-            decode(_TAGS, data)
+            decode(TAGS, data)
 
 
 def _check_ids(what: str, ids: Ids, next_row: int, *, ascending: bool = False) -> None:

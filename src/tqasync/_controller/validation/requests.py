@@ -1,24 +1,46 @@
-"""Validates the arguments of each kind of request. `dispatch.py` says which check is whose.
+"""Validates requests: `check_request` every one, and then the check that its route names.
 
 Every put passes through here, so the usual case is cheap.
 """
 
 import math
-from math import prod
+from collections.abc import Collection
 
 from tqasync import _wire as wire
+from tqasync._controller.sessions import Session
 from tqasync._controller.state.ledger import Ledger
 from tqasync._controller.state.partition import Partition
 from tqasync._controller.validation import values
 from tqasync._controller.validation.values import malformed
 from tqasync._limits import Limits
 from tqasync._schema import Declaration, Field, Schema, field_key, parents_of, show_field
-from tqasync.errors import ConfigError
+from tqasync.errors import ConfigError, NotFound
 
 _NO_SCHEMA = Schema()
 _MOST_AXES = 64  # NumPy's
 _LONGEST_BLOB_NAME = 4096
 _LARGEST_BLOB = 2**48
+
+
+def check_request(limits: Limits, session: Session, request: wire.RpcRequest) -> None:
+    """Check that a client may make a request now, and check its timeout and its partition."""
+    if session.backlog <= limits.max_backlog:
+        session.requests_over_backlog = 0
+    else:
+        session.requests_over_backlog += 1
+        if isinstance(request, wire.LOOKUPS):
+            raise limits.too_much_unread(session.backlog)
+    if request.id in session.holds:
+        raise malformed(f"its id {request.id} is that of a call under way")
+    if len(session.holds) >= limits.max_requests and wire.starts_work(request):
+        raise limits.too_many_requests()
+    if session.has_stale_ids:
+        part = request.header if isinstance(request, wire.Write | wire.Reserve) else request
+        if isinstance(part, wire.WriteHeader | wire.Locate | wire.Clear) and part.ids is not None:
+            raise NotFound("these rows are from before a checkpoint was restored; find them again")
+    values.check_seconds("timeout", getattr(request, "timeout", None))
+    if (partition := getattr(request, "partition", None)) is not None:
+        values.check_name(limits, "partition", partition)
 
 
 def check_header(ledger: Ledger, request: wire.Reserve | wire.Write) -> None:
@@ -154,8 +176,13 @@ def _check_new_fields(limits: Limits, header: wire.WriteHeader, schema: Schema) 
             or (axis is not None and field.shape[axis:][:1] != (-1,))
         ):
             raise malformed(f"field {show_field(name)} disagrees with its partition's schema")
-    if any(parent in everything for name in everything for parent in parents_of(name)):
+    if has_nested_values(everything):
         raise malformed("a field would hold both values and other fields")
+
+
+def has_nested_values(fields: Collection[str]) -> bool:
+    """Whether one of these fields is also the parent of another."""
+    return any(parent in fields for name in fields for parent in parents_of(name))
 
 
 def is_valid_field(name: str, field: Field) -> bool:
@@ -170,7 +197,7 @@ def is_valid_field(name: str, field: Field) -> bool:
         and field.dtype != "object"
         and open_axes == ([-1] if field.kind == "ragged" else [])
         and len(field.shape) <= _MOST_AXES
-        and abs(prod(filter(None, field.shape))) < 2**56
+        and abs(math.prod(filter(None, field.shape))) < 2**56
     )
 
 

@@ -12,7 +12,7 @@ from tqasync._limits import Limits
 from tqasync.errors import ConfigError
 
 _FLAT_TAGS = msgpack.Decoder(dict[str, str | float | bool | None])
-_TAGS = msgpack.Decoder(dict[str, Any])
+TAGS = msgpack.Decoder(dict[str, Any])
 
 
 def malformed(what: str) -> ConfigError:
@@ -79,7 +79,7 @@ def check_tags(limits: Limits, rows: Iterable[bytes | None]) -> None:
             _FLAT_TAGS.decode(data)  # the usual kind, which has no depth to measure
         except (msgspec.DecodeError, ValueError):
             try:
-                check_nesting(limits, f"the tags of row {row}", wire.decode(_TAGS, data))
+                check_nesting(limits, f"the tags of row {row}", wire.decode(TAGS, data))
             except msgspec.DecodeError as error:
                 raise malformed(f"the tags of row {row} cannot be read ({error})") from None
 

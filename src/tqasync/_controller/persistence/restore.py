@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from tqasync._controller.persistence import snapshot
 from tqasync._controller.scheduling.readiness import ReadinessTracker
 from tqasync._controller.scheduling.registry import Schedulers
-from tqasync._controller.scheduling.sampler_host import CheckedSampler
+from tqasync._controller.scheduling.sampler_host import CheckedSampler, TaskFault
 from tqasync._controller.scheduling.scheduler import TaskScheduler
 from tqasync._controller.sessions import Session
 from tqasync._controller.state import facts
@@ -221,6 +221,8 @@ class SamplerReplay:
                 scheduler.membership.rebuild(session_of)
                 try:
                     self._restore_sampler(scheduler)
+                except TaskFault as fault:
+                    scheduler.fail(ConfigError(f"{task} {fault}", ids=fault.ids))
                 except ConfigError as error:
                     scheduler.fail(error)
                 scheduler.membership.reset_vacant_cohorts()

@@ -2,17 +2,23 @@
 
 import asyncio
 import math
-from collections.abc import Awaitable, Callable, Mapping
+import time
+from collections.abc import Awaitable, Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
-from tqasync._async.retry import exponential_backoff
-from tqasync.errors import ConfigError, Disconnected, Error
+from tqasync._async.retry import exponential_backoff, retry
+from tqasync.errors import ConfigError, Error
 
 T = TypeVar("T")
 
 OPTION = "patience"
 _DEFAULT_SECONDS = 5.0
 _TICKS = 20
+
+
+def library_options(options: Mapping[str, Any]) -> dict[str, Any]:
+    """The storage options that are meant for the store's own library."""
+    return {name: value for name, value in options.items() if name != OPTION}
 
 
 class RetryPolicy:
@@ -33,40 +39,36 @@ class RetryPolicy:
 
     async def request(self, attempt: Callable[[], Awaitable[T]], *, extra: float = 0.0) -> T:
         """Call `attempt` until it succeeds, giving each call `extra` seconds more to answer."""
-        clock = asyncio.get_running_loop().time
-        deadline, delays = math.inf, exponential_backoff()
-        while True:
-            try:
-                return await _with_timeout(self._seconds + extra, attempt)
-            except Error:
-                raise
-            except Exception as cause:  # noqa: BLE001 - client libraries share no base class
-                error = self._diagnose(cause)
-            if not isinstance(error, Disconnected) or clock() >= deadline:
-                raise error
-            deadline = min(deadline, clock() + self._seconds)
-            await asyncio.sleep(next(delays))
+        return await retry(lambda: self._attempt(attempt, self._seconds + extra), self._delays())
 
+    def _delays(self) -> Iterator[float]:
+        """A generator, so that the time to retry counts from the first failure."""
+        yield from exponential_backoff(deadline=time.monotonic() + self._seconds)
 
-async def _with_timeout(seconds: float, attempt: Callable[[], Awaitable[T]]) -> T:
-    """Await `attempt` under a timeout that hardly advances while the event loop is blocked.
+    async def _attempt(self, attempt: Callable[[], Awaitable[T]], seconds: float) -> T:
+        """Await `attempt` under a timeout that hardly advances while the event loop is blocked.
 
-    A training step can hold the loop for minutes with a prefetch in flight. That is no fault of
-    the store, and it costs one tick.
-    """
-    loop = asyncio.get_running_loop()
-    timer: asyncio.TimerHandle
+        A training step can hold the loop for minutes with a prefetch in flight. That is no fault of
+        the store, and it costs one tick.
+        """
+        loop = asyncio.get_running_loop()
+        timer: asyncio.TimerHandle
 
-    def tick(left: int) -> None:
-        nonlocal timer
-        if left:
-            timer = loop.call_later(seconds / _TICKS, tick, left - 1)
-        else:
-            timeout.reschedule(loop.time())
+        def tick(left: int) -> None:
+            nonlocal timer
+            if left:
+                timer = loop.call_later(seconds / _TICKS, tick, left - 1)
+            else:
+                timeout.reschedule(loop.time())
 
-    async with asyncio.timeout(None) as timeout:
         timer = loop.call_later(seconds / _TICKS, tick, _TICKS - 1)
         try:
-            return await attempt()
+            async with asyncio.timeout(None) as timeout:
+                return await attempt()
+        except Error:
+            raise
+        except Exception as cause:  # noqa: BLE001 - client libraries share no base class
+            error = self._diagnose(cause)
         finally:
             timer.cancel()
+        raise error

@@ -16,8 +16,7 @@ from typing import TypeVar
 
 from tqasync._async.tasks import for_each, shielded
 from tqasync._formats.common import sync_path
-from tqasync.backends._common import blob_parts
-from tqasync.backends._common.redacted_url import RedactedUrl
+from tqasync.backends._common.blob_storage import BlobStorage, RangeRequest, blob_lost, size_of
 from tqasync.backends.fsspec._folder import MARKER, diagnose, folder_not_visible, folder_of
 from tqasync.errors import Error
 from tqasync.protocols import Read, Site
@@ -32,18 +31,15 @@ _JOB_REQUESTS = 128
 _IOV_MAX = 1024
 
 
-class LocalStorage:
+class LocalStorage(BlobStorage):
     """Stores each blob as a file in the queue's folder, doing the I/O on its own threads."""
 
-    shares_blobs = True
+    part_size = _JOB_BYTES
 
     def __init__(self, site: Site, root: str) -> None:
-        self._queue = site.queue
+        super().__init__(site)
         self._owner = site.owner
-        self._fsync = site.fsync
-        self._url = RedactedUrl(site)
         self._folder = Path(folder_of(root, site.queue))
-        self._namer = blob_parts.BlobNamer(site.writer)
         # Its own threads: a slow disk must not use up the loop's, which also resolve host names.
         self._threads = ThreadPoolExecutor(_THREADS, thread_name_prefix="tqasync-file")
 
@@ -54,22 +50,18 @@ class LocalStorage:
         """Create the queue's folder if this is the owner, or else check that it is visible."""
         await self._in_thread(self._write_marker if self._owner else self._check_marker)
 
-    async def put(self, buffers: Sequence[memoryview]) -> str:
-        views = blob_parts.flatten(buffers)
-        blob = self._namer.next(sum(map(len, views)))
-        await self._in_thread(partial(self._write, blob, views))
-        return blob
-
     async def get(self, reads: Sequence[Read]) -> None:
-        requests = blob_parts.plan_reads(reads, part_size=_JOB_BYTES, max_gap=0, url=str(self._url))
-        jobs = (partial(self._read, job) for job in _group_into_jobs(requests))
+        jobs = (partial(self._read, job) for job in _group_into_jobs(self._plan(reads)))
         await for_each(jobs, self._in_thread, limit=_THREADS)
 
     async def delete(self, blobs: Sequence[str]) -> None:
         await self._in_thread(partial(self._unlink, blobs))
 
-    async def list(self, writer: str | None = None) -> Sequence[str]:
-        return await self._in_thread(partial(self._list, blob_parts.writer_prefix(writer)))
+    async def _write(self, blob: str, views: Sequence[memoryview]) -> None:
+        await self._in_thread(partial(self._write_file, blob, views))
+
+    async def _list(self, prefix: str) -> Sequence[str]:
+        return await self._in_thread(partial(self._files, prefix))
 
     async def aclose(self) -> None:
         owner, self._owner = self._owner, False
@@ -101,7 +93,7 @@ class LocalStorage:
     def _write_marker(self) -> None:
         self._folder.mkdir(parents=True, exist_ok=True)
         (self._folder / MARKER).write_bytes(b"")
-        if self._fsync:
+        if self._site.fsync:
             sync_path(self._folder.parent)
 
     def _check_marker(self) -> None:
@@ -109,28 +101,28 @@ class LocalStorage:
         try:
             (self._folder / MARKER).read_bytes()
         except (FileNotFoundError, NotADirectoryError):
-            raise folder_not_visible(str(self._url), self._queue) from None
+            raise folder_not_visible(str(self._url), self._site.queue) from None
 
     def _remove_folder_if_empty(self) -> None:
-        if not self._list(""):
+        if all(size_of(name.partition(".")[0]) is None for name in self._files()):
             (self._folder / MARKER).unlink(missing_ok=True)
             self._folder.rmdir()
 
-    def _write(self, blob: str, views: Sequence[memoryview]) -> None:
+    def _write_file(self, blob: str, views: Sequence[memoryview]) -> None:
         # No staging and no rename: nobody knows the name until the file is whole.
         path = self._folder / blob
         file = path.open("xb", buffering=0)
         try:
             with file:
                 _transfer(os.pwritev, file.fileno(), views, 0)
-                if self._fsync:
+                if self._site.fsync:
                     os.fsync(file.fileno())
                     sync_path(self._folder)
         except OSError:
             path.unlink(missing_ok=True)
             raise
 
-    def _read(self, requests: Sequence[blob_parts.RangeRequest]) -> None:
+    def _read(self, requests: Sequence[RangeRequest]) -> None:
         for blob, blob_requests in groupby(requests, attrgetter("blob")):
             try:
                 with open(f"{self._folder}/{blob}", "rb", buffering=0) as file:
@@ -139,25 +131,21 @@ class LocalStorage:
                         offset = request.part * _JOB_BYTES + request.start
                         _transfer(os.preadv, file.fileno(), views, offset)
             except (FileNotFoundError, EOFError):
-                raise blob_parts.blob_lost(blob, str(self._url)) from None
+                raise blob_lost(blob, self._url) from None
 
     def _unlink(self, blobs: Sequence[str]) -> None:
         for blob in blobs:
-            if blob_parts.size_of(blob) is not None:
+            if size_of(blob) is not None:
                 (self._folder / blob).unlink(missing_ok=True)
 
-    def _list(self, prefix: str) -> Sequence[str]:
-        try:
-            entries = os.listdir(self._folder)
-        except FileNotFoundError:
-            return []
-        return blob_parts.listed_blobs(entry for entry in entries if entry.startswith(prefix))
+    def _files(self, prefix: str = "") -> Sequence[str]:
+        with suppress(FileNotFoundError):
+            return [name for name in os.listdir(self._folder) if name.startswith(prefix)]
+        return []
 
 
-def _group_into_jobs(
-    requests: Iterable[blob_parts.RangeRequest],
-) -> Iterator[list[blob_parts.RangeRequest]]:
-    job: list[blob_parts.RangeRequest] = []
+def _group_into_jobs(requests: Iterable[RangeRequest]) -> Iterator[list[RangeRequest]]:
+    job: list[RangeRequest] = []
     size = 0
     for request in requests:
         job.append(request)

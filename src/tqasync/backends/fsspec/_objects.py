@@ -1,7 +1,7 @@
 """The `Storage` for remote file systems: a blob is a series of objects in the queue's folder."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
@@ -10,20 +10,15 @@ from typing import Any, Protocol, TypeVar
 import fsspec
 
 from tqasync._async.tasks import for_each
-from tqasync.backends._common import blob_parts, retry_policy
+from tqasync.backends._common.blob_storage import PartStorage, RangeRequest
 from tqasync.backends._common.redacted_url import RedactedUrl
-from tqasync.backends._common.retry_policy import RetryPolicy
+from tqasync.backends._common.retry_policy import RetryPolicy, library_options
 from tqasync.backends.fsspec._folder import MARKER, diagnose, folder_not_visible, folder_of
 from tqasync.errors import Disconnected, Error
 from tqasync.protocols import Read, Site
 
 T = TypeVar("T")
 
-# Each part is one plain upload. A multipart upload whose writer died would be billed, yet show in
-# no listing.
-PART_BYTES = 16 << 20
-# A request costs more than this many bytes do.
-_MAX_GAP = 64 << 10
 _SLOWEST_BYTES_PER_SECOND = 1 << 20
 _SLOWEST_REMOVALS_PER_SECOND = 100
 _LISTING_SECONDS = 120
@@ -56,16 +51,17 @@ class RemoteFolder(Protocol):
     def diagnose(self, cause: Exception) -> Error: ...
 
 
-class ObjectStorage:
-    """Stores each blob as objects of up to `PART_BYTES` in a `RemoteFolder`."""
+class ObjectStorage(PartStorage):
+    """Stores each part of a blob as an object in a `RemoteFolder`."""
 
-    shares_blobs = True
+    # Each part is one plain upload. A multipart upload whose writer died would be billed, yet show
+    # in no listing.
+    part_size = 16 << 20
+    max_gap = 64 << 10  # a request costs more than this many bytes do
 
     def __init__(self, site: Site, folder: RemoteFolder) -> None:
-        self._site = site
-        self._url = str(RedactedUrl(site))
+        super().__init__(site)
         self._folder = folder
-        self._namer = blob_parts.BlobNamer(site.writer)
         self._retry = RetryPolicy(site.options, folder.diagnose)
         self._semaphore = asyncio.Semaphore(folder.concurrency)
         self._wrote_marker = False
@@ -73,7 +69,7 @@ class ObjectStorage:
         self._last_outage = ""
 
     def __repr__(self) -> str:
-        return f"<ObjectStorage {folder_of(self._url, self._site.queue)}>"
+        return f"<ObjectStorage {folder_of(str(self._url), self._site.queue)}>"
 
     async def start(self) -> None:
         """Connect. The owner writes the folder's marker, and every other process checks it."""
@@ -83,35 +79,26 @@ class ObjectStorage:
             await self._request(partial(self._folder.write, MARKER, [memoryview(marker)]))
             self._wrote_marker = True
         elif await self._request(partial(self._folder.read, MARKER, 0, len(marker))) != marker:
-            raise folder_not_visible(self._url, self._site.queue)
-
-    async def put(self, buffers: Sequence[memoryview]) -> str:
-        views = blob_parts.flatten(buffers)
-        blob = self._namer.next(sum(map(len, views)))
-        parts = blob_parts.split_into_parts(views, PART_BYTES)
-
-        async def write(index: int) -> None:
-            attempt = partial(self._folder.write, blob_parts.part_name(blob, index), parts[index])
-            await self._request(attempt, sum(map(len, parts[index])) / _SLOWEST_BYTES_PER_SECOND)
-
-        writing = for_each(range(len(parts)), write, limit=self._folder.concurrency)
-        await blob_parts.delete_on_failure(blob, writing, self.delete)
-        return blob
+            raise folder_not_visible(str(self._url), self._site.queue)
 
     async def get(self, reads: Sequence[Read]) -> None:
-        async def read(request: blob_parts.RangeRequest) -> None:
-            part = blob_parts.part_name(request.blob, request.part)
+        async def read(request: RangeRequest) -> None:
+            part = f"{request.blob}.{request.part}"
             attempt = partial(self._folder.read, part, request.start, request.stop)
             data = await self._request(attempt, request.size / _SLOWEST_BYTES_PER_SECOND)
-            request.fill(data, self._url)
+            request.fill(self._url, data)
 
-        requests = blob_parts.plan_reads(
-            reads, part_size=PART_BYTES, max_gap=_MAX_GAP, url=self._url
-        )
-        await for_each(requests, read, limit=self._folder.concurrency)
+        await for_each(self._plan(reads), read, limit=self._folder.concurrency)
 
-    async def delete(self, blobs: Sequence[str]) -> None:
-        parts, step = blob_parts.part_names(blobs, PART_BYTES), self._folder.removal_batch
+    async def _write_parts(self, parts: Mapping[str, Sequence[memoryview]]) -> None:
+        async def write(name: str) -> None:
+            attempt = partial(self._folder.write, name, parts[name])
+            await self._request(attempt, sum(map(len, parts[name])) / _SLOWEST_BYTES_PER_SECOND)
+
+        await for_each(parts, write, limit=self._folder.concurrency)
+
+    async def _remove_parts(self, parts: Sequence[str]) -> None:
+        step = self._folder.removal_batch
 
         async def remove(first: int) -> None:
             batch = parts[first : first + step]
@@ -120,11 +107,10 @@ class ObjectStorage:
 
         await for_each(range(0, len(parts), step), remove, limit=self._folder.concurrency)
 
-    async def list(self, writer: str | None = None) -> Sequence[str]:
+    async def _list(self, prefix: str) -> Sequence[str]:
         # A listing may take minutes, so a small request first shows that the store answers at all.
         await self._request(partial(self._folder.read, MARKER, 0, 1))
-        attempt = partial(self._folder.list, blob_parts.writer_prefix(writer))
-        return blob_parts.listed_blobs(await self._request(attempt, _LISTING_SECONDS))
+        return await self._request(partial(self._folder.list, prefix), _LISTING_SECONDS)
 
     async def aclose(self) -> None:
         wrote_marker, self._wrote_marker = self._wrote_marker, False
@@ -205,7 +191,7 @@ class ThreadedFolder:
         return diagnose(self._url, cause)
 
     def _connect(self) -> None:
-        options = {k: v for k, v in self._site.options.items() if k != retry_policy.OPTION}
+        options = library_options(self._site.options)
         # A cached instance may predate a fork, and a cached listing hides others' writes. The
         # latter is not set as an option, since some file systems pass those on to their client.
         self._fs, root = fsspec.url_to_fs(self._site.url, **options | {"skip_instance_cache": True})

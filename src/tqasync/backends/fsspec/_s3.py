@@ -1,4 +1,7 @@
-"""The `RemoteFolder` for S3."""
+"""The `RemoteFolder` for S3. Every use of a private name of s3fs is in this module.
+
+s3fs gives its coroutines a leading underscore, and has no public way to close a session.
+"""
 
 import errno
 from collections.abc import Sequence
@@ -13,8 +16,8 @@ from botocore.exceptions import (
 )
 from s3fs import S3FileSystem
 
-from tqasync.backends._common import retry_policy
 from tqasync.backends._common.redacted_url import RedactedUrl
+from tqasync.backends._common.retry_policy import library_options
 from tqasync.backends.fsspec._folder import diagnose, folder_of
 from tqasync.errors import ConfigError, Error, Full, Unauthorized
 from tqasync.protocols import Site
@@ -30,7 +33,7 @@ class S3Folder:
 
     def __init__(self, site: Site) -> None:
         self._url = RedactedUrl(site)
-        self._options = {k: v for k, v in site.options.items() if k != retry_policy.OPTION}
+        self._options = library_options(site.options)
         root = site.url.partition("://")[2]
         self._bucket, *segments = folder_of(root, site.queue).split("/")
         # Servers disagree on what an empty segment means, some even from one request to the next.

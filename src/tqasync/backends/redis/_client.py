@@ -118,7 +118,7 @@ def _make_client(site: Site) -> Redis | RedisCluster:
     if not re.fullmatch(r"/?[0-9]*/?", parts.path):
         raise ValueError("the URL's path must be a database number")
 
-    options = {name: value for name, value in site.options.items() if name != retry_policy.OPTION}
+    options = retry_policy.library_options(site.options)
     fixed: dict[str, Any] = {
         "decode_responses": False,
         # With a socket timeout, redis-py sends under `wait_for`, which can swallow a cancellation

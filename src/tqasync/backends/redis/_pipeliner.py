@@ -7,8 +7,9 @@ caller therefore takes effect at once, and cannot break a connection that others
 import asyncio
 import copy
 from collections import deque
-from collections.abc import Iterable
-from typing import Any, Protocol
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
 
 from tqasync.backends.redis._client import Arguments, RedisClient
 from tqasync.errors import Disconnected, Error
@@ -19,17 +20,24 @@ _PIPELINE_BYTES = 2 << 20
 _PIPELINE_COMMANDS = 512
 
 
-class Command(Protocol):
+@dataclass(slots=True)
+class Command:
     """An idempotent command: after an outage it is sent again."""
 
-    @property
-    def size(self) -> int:
-        """The payload bytes that it moves, in either direction."""
+    head: Arguments
+    size: int = 0
+    """The payload bytes that it moves, in either direction."""
 
-    def arguments(self) -> Arguments: ...
+    value: Sequence[memoryview] | None = None
+    """The pieces of its last argument, which are joined only when it is sent."""
 
-    def accept(self, reply: Any) -> None:
-        """Use the reply. Never called once the caller has been cancelled."""
+    accept: Callable[[Any], None] | None = None
+    """Gets the reply, unless the caller has been cancelled."""
+
+    def arguments(self) -> Arguments:
+        if self.value is None:
+            return self.head
+        return *self.head, self.value[0] if len(self.value) == 1 else b"".join(self.value)
 
 
 class _Call:
@@ -45,7 +53,7 @@ class _Call:
         self.in_flight -= 1
         if isinstance(reply, Error):
             self.fail(copy.copy(reply))  # a traceback belongs to one caller
-        elif not (self.error or self.ended.done()):
+        elif command.accept and not (self.error or self.ended.done()):
             try:
                 command.accept(reply)
             except Exception as error:  # noqa: BLE001 - raised in the caller, not in the sender

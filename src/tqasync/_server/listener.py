@@ -119,7 +119,7 @@ async def serving(
 ) -> AsyncIterator[None]:
     """Serve the routes on `sock` for the block's duration. All but `public` need the token."""
     loop, deadlines = asyncio.get_running_loop(), _AuthDeadlines()
-    certificate = Certificate.load(settings)
+    certificate, limits = Certificate.load(settings), settings.limits
     transports: WeakSet[asyncio.Transport] = WeakSet()
 
     @web.middleware
@@ -136,12 +136,12 @@ async def serving(
         except Error as error:
             return web.Response(status=http.STATUSES.get(type(error), 500), text=str(error))
         except web.HTTPRequestEntityTooLarge:
-            refusal = settings.limits.too_large("max_message_size", "a request is long", "split it")
+            refusal = limits.too_large("max_message_size", "a request is long", "split it")
             return web.Response(status=http.STATUSES[ConfigError], text=str(refusal))
         except (msgspec.DecodeError, ConnectionError) as error:
             return web.Response(status=400, text=f"the request is incomplete: {error}")
 
-    app = web.Application(middlewares=[authenticate], client_max_size=settings.max_message_size)
+    app = web.Application(middlewares=[authenticate], client_max_size=limits.max_message_size)
     app.add_routes(routes)
     runner = web.AppRunner(
         app, access_log=None, shutdown_timeout=0.5, read_bufsize=http.BUFFER_SIZE

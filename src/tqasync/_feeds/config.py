@@ -1,25 +1,30 @@
 """`DataConfig` and `ExecutionOptions`: which datasets are split, and how each is prepared."""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, fields, replace
 from numbers import Real
 from typing import Any, Literal, NamedTuple
 
 from tqasync import _checks as checks
-from tqasync._feeds.jobs import BatchConfig, Transform
-from tqasync._feeds.placements import Collocated, Placement, ReservedResources, check_workers
+from tqasync._feeds.placements import Collocated, Placement, ReservedResources
+from tqasync._feeds.worker import FeedTransform
 from tqasync.errors import ConfigError
 
 
 @dataclass(frozen=True)
 class ExecutionOptions:
-    """How one dataset is prepared. The arguments mean what they do in `Queue.feed`.
+    """How a source is cut into batches, and how and where each is prepared.
 
-    `batch_size` and `prefetch` are also what a shard's stream has unless it is given others.
+    A batch's rows depend on the source, `batch_size`, `shuffle`, `seed` and its number alone.
+    `batch_size` and `prefetch` are also what a shard's stream has unless it is given others. The
+    other arguments mean what they do in `Queue.feed`.
+
+    Raises:
+        ConfigError: An argument is wrong.
     """
 
     workers: Placement = Collocated()  # noqa: RUF009 - it is frozen
-    transform: Transform | None = None
+    transform: FeedTransform | None = None
     batch_size: int = 64
     shuffle: bool = False
     prefetch: int = 2
@@ -29,9 +34,32 @@ class ExecutionOptions:
     max_restarts: int = 3
 
     def __post_init__(self) -> None:
-        check_workers(self.workers)
-        checks.integer("prefetch", self.prefetch, least=0)
-        BatchConfig.of(self)
+        _checked_values(self)
+
+
+def execution_options_of(given: object) -> ExecutionOptions:
+    """Collect the attributes of `given` that are execution options, as plain Python values."""
+    names = [field.name for field in fields(ExecutionOptions) if hasattr(given, field.name)]
+    options = ExecutionOptions(**{name: getattr(given, name) for name in names})
+    return replace(options, **_checked_values(options))
+
+
+def _checked_values(options: ExecutionOptions) -> dict[str, Any]:
+    if not isinstance(options.workers, Placement):
+        raise ConfigError(
+            f"workers must be Collocated(), Processes(n) or Remote(n), not {options.workers!r}"
+        )
+    values = {
+        "prefetch": checks.integer("prefetch", options.prefetch, least=0),
+        "batch_size": checks.integer("batch_size", options.batch_size),
+        "shuffle": bool(checks.one_of("shuffle", options.shuffle, (True, False))),
+        "seed": checks.integer("seed", options.seed, least=0),
+        "timeout": checks.seconds("timeout", options.timeout),
+        "max_restarts": checks.integer("max_restarts", options.max_restarts, least=0),
+    }
+    if options.transform is not None and not callable(options.transform):
+        raise ConfigError(f"transform must be a function or a class, not {options.transform!r}")
+    return values
 
 
 class DatasetConfig(NamedTuple):
@@ -47,8 +75,15 @@ class DatasetConfig(NamedTuple):
 class DataConfig:
     """Tells a `DatasetManager` which datasets to split, and how to prepare each.
 
-    `execution_options` is one for all datasets, or a dict by name. With `enable_shard_locality`,
-    Ray workers are placed on the nodes of the ranks. That never changes a rank's rows.
+    Args:
+        datasets_to_split: The names of the datasets of which each rank gets a part, or "all".
+            Every rank gets all rows of the others.
+        execution_options: One `ExecutionOptions` for all datasets, or a dict of them by name.
+        enable_shard_locality: Whether Ray workers are placed on the nodes of the ranks. That never
+            changes a rank's rows.
+
+    Raises:
+        ConfigError: An argument is wrong.
     """
 
     def __init__(

@@ -3,8 +3,7 @@
 import secrets
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import KW_ONLY, dataclass
-from types import TracebackType
-from typing import Any, Self
+from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
 import msgspec
 
@@ -15,18 +14,17 @@ from tqasync._async.tasks import shielded
 from tqasync._client.connection import Connection
 from tqasync._client.context import ClientContext
 from tqasync._client.streaming.position import SavedState
-from tqasync._feeds.jobs import BatchConfig, Job, ResolvedSource, Transform, exhausted_error
-from tqasync._feeds.placements import (
-    Collocated,
-    Placement,
-    ReservedResources,
-    WorkerSlot,
-    check_workers,
-)
+from tqasync._feeds.config import execution_options_of
+from tqasync._feeds.jobs import ResolvedSource, exhausted_error
+from tqasync._feeds.placements import Collocated, Placement, ReservedResources
 from tqasync._feeds.pool import WorkerPool
-from tqasync._feeds.runtime import FeedRuntime, worker_slots_of
+from tqasync._feeds.runtime import FeedRuntime
+from tqasync._feeds.worker import FeedTransform, Job
 from tqasync._net.address import Address
 from tqasync.errors import ConfigError
+
+P = ParamSpec("P")
+R = TypeVar("R", bound=wire.Reply)
 
 
 @dataclass(frozen=True)
@@ -38,7 +36,7 @@ class FeedOptions:
     _: KW_ONLY
     tasks: Iterable[str] | None = None
     batch_size: int = 64
-    transform: Transform | None = None
+    transform: FeedTransform | None = None
     workers: Placement = Collocated()  # noqa: RUF009 - it is frozen
     epochs: int | None = 1
     shuffle: bool = False
@@ -56,22 +54,21 @@ class FeedOptions:
             epochs=checks.integer_or_none("epochs", self.epochs),
             key=None if self.key is None else checks.name("key", self.key),
         )
-        check_workers(self.workers)
-        BatchConfig.of(self)
+        execution_options_of(self)
 
 
 class Feed:
     """Fills a partition while its `async with` block lasts. Get one from `Queue.feed`.
 
     Leaving the block stops the workers. If rows were still to come, consumers get those that are
-    in, and then raise `ProducerFailed`.
+    in, and then raise `ProducerFailed`. If entering fails or is cancelled, nothing of the feed is
+    left running.
     """
 
     def __init__(self, client: ClientContext, address: Address, options: FeedOptions) -> None:
         self._client = client
-        self._address = address
         self._options = options
-        self._runtime: FeedRuntime | None = None
+        self._runtime = FeedRuntime(client, address)
         self._name: str | None = None
         self._loaded_name: str | None = None
         self.partition = options.partition
@@ -85,82 +82,107 @@ class Feed:
         return f"<Feed of partition {self.partition!r}>"
 
     async def __aenter__(self) -> Self:
-        if self._runtime:
+        if self._runtime.started:
             raise ConfigError(f"{self!r} was entered before: call `feed` again for another")
-        options = self._options
-        resolved = await ResolvedSource.of(options.source, BatchConfig.of(options))
+        options, execution = self._options, execution_options_of(self._options)
+        resolved = await ResolvedSource.of(options.source, execution, ReservedResources())
         if options.epochs != 1 and not resolved.repeatable:
             raise exhausted_error(resolved.source)
         if resolved.rows is not None and options.epochs is not None:
             self.total = resolved.rows * options.epochs
-        slots = await worker_slots_of(options.workers, ReservedResources())
-        self._runtime = runtime = FeedRuntime(self._client, self._address)
-        await runtime.start(lambda: self._open(runtime, resolved, slots))
+        await self._runtime.start(lambda: self._open(resolved))
         return self
 
-    async def __aexit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
+    async def __aexit__(self, *exc_info: object) -> None:
         await self.aclose()
 
     async def aclose(self) -> None:
-        """Stop the workers. Rows that are in stay in the partition."""
-        if self._runtime:
-            await self._runtime.aclose()
+        """Stop the workers. Rows that are in stay in the partition.
+
+        Cancelling this call does not interrupt the closing.
+        """
+        await self._runtime.aclose()
 
     async def wait(self, timeout: float | None = None) -> None:
-        """Return once every row is in, or raise `ProducerFailed`. Cancelling leaves the feed be."""
+        """Wait until every row is in. Cancelling this call leaves the feed running.
+
+        Args:
+            timeout: The most seconds to wait, or None for no limit.
+
+        Raises:
+            ProducerFailed: The source, the transform or the workers failed, or the feed was left.
+            Timeout: Rows were still to come after `timeout`.
+            ConfigError: The feed has not been entered.
+        """
         if self._name is None:
             raise ConfigError(f"{self!r} has not started: enter it with `async with`")
         connection, limit = self._client.connection, checks.seconds("timeout", timeout)
-        request = wire.WaitFeed(connection.new_id(), self.partition, self._name, limit)
-        await connection.call(request, limit)
+        await connection.request(limit, wire.WaitFeed, self.partition, self._name, limit)
 
     def state_dict(self) -> dict[str, Any]:
-        """The steps that each task of the partition has yielded, on all of its ranks.
+        """Return the steps that each task of the partition has yielded, on all of its ranks.
 
         It blocks while it asks the controller. Call it between steps.
         """
-        reply = _blocking_request(self._client, lambda id: wire.GetPositions(id, self.partition))
-        assert isinstance(reply, wire.TaskPositions)
+        reply = self._request_blocking(wire.GetPositions, self.partition)
         return FeedState.of(self.partition, self._name or self._loaded_name, reply.tasks).as_dict()
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Move those tasks there, and resume with the first row that is still needed.
+        """Move the tasks to saved positions, and resume with the first row that is still needed.
 
-        It blocks too, and may be called before or after the block is entered.
+        It blocks while it asks the controller, and may be called before or inside the block.
+
+        Args:
+            state_dict: What `state_dict` returned.
+
+        Raises:
+            ConfigError: The state is damaged, or is not that of a feed of this partition.
         """
         state = FeedState.read(state_dict, self)
-        positions = state.positions(self.partition, self)
-        _blocking_request(self._client, lambda id: wire.SeekAll(id, self.partition, positions))
+        self._request_blocking(wire.SeekAll, self.partition, state.positions(self.partition, self))
         self._loaded_name = state.feed or None
 
-    async def _open(
-        self, runtime: FeedRuntime, resolved: ResolvedSource, slots: list[WorkerSlot]
-    ) -> None:
+    def _request_blocking(
+        self,
+        kind: Callable[Concatenate[int, P], wire.RpcRequest[R]],
+        *args: P.args,
+        **kwargs: P.kwargs,
+    ) -> R:
+        """Make a request on a thread and a connection of its own, and block for the reply.
+
+        Callers of `state_dict` expect it to block, and the blocked loop may be the client's.
+        """
+
+        async def request() -> R:
+            connection = Connection(self._client.connection.address, self._client.settings)
+            try:
+                await connection.open()
+                return await connection.request(None, kind, *args, **kwargs)
+            finally:
+                await connection.aclose(lost=False, no_orphans=True)
+
+        return call_on_new_loop("tqasync-state", request())
+
+    async def _open(self, resolved: ResolvedSource) -> None:
         """On the runtime's thread: open the feed, and start to follow its assignments."""
-        options, partition = self._options, self.partition
-        order = {"epochs": options.epochs}
-        params = resolved.params(options.workers.buffer, bool(options.ordered), order)
+        options, runtime = self._options, self._runtime
+        params = resolved.params(bool(options.ordered), epochs=options.epochs)
         run, tasks = secrets.token_hex(8), tuple(options.tasks or ())
-        key = options.key or self._loaded_name
-        opened = await runtime.request(wire.OpenFeed, partition, key, run, params, tasks)
-        assert isinstance(opened, wire.FeedOpened)
+        key, connection = options.key or self._loaded_name, runtime.client.connection
+        opened = await connection.request(
+            None, wire.OpenFeed, self.partition, key, run, params, tasks
+        )
         self._name = opened.name
         pool: WorkerPool | None = None
         if opened.position:
-            pool = runtime.new_pool(resolved, options.workers, slots)
+            pool = runtime.new_pool(resolved)
             await pool.start()  # while the caller waits, and so holds no lock that a fork inherits
 
         async def fill(assignment: wire.FeedAssignment) -> None:
             """Feed one assignment. A loaded state may bring another, even after the last batch."""
             nonlocal pool
-            pool = pool or runtime.new_pool(resolved, options.workers, slots)
-            jobs = resolved.jobs(partition, 0, options.epochs, assignment.position, pool.user_loop)
-            await pool.feed(partition, assignment.position.run, jobs, self._count_rows)
+            pool = pool or runtime.new_pool(resolved)
+            await pool.feed(assignment, options.epochs, self._count_rows)
             finished, pool = pool, None
             await shielded(finished.aclose())
 
@@ -217,22 +239,3 @@ def _to_keys(struct: wire.WireStruct) -> dict[str, Any]:
 def _from_keys(kind: type[wire.WireStruct], stored: dict[str, Any]) -> wire.WireStruct:
     names = {field.encode_name: field.name for field in msgspec.structs.fields(kind)}
     return kind(**{names[key]: stored[key] for key in stored})
-
-
-def _blocking_request(
-    owner: ClientContext, request: Callable[[int], wire.RpcRequest]
-) -> wire.Reply:
-    """Make a request on a thread and a connection of its own, and block for the reply.
-
-    Callers of `state_dict` expect it to block, and the owner's loop may be the one that is blocked.
-    """
-
-    async def call() -> wire.Reply:
-        connection = Connection(owner.connection.address, owner.settings)
-        try:
-            await connection.open()
-            return await connection.call(request(connection.new_id()))
-        finally:
-            await connection.aclose(lost=False, no_orphans=True)
-
-    return call_on_new_loop("tqasync-state", call())

@@ -1,125 +1,73 @@
 """Resolves a feed's source, and cuts it into jobs of one batch each."""
 
-from collections.abc import AsyncGenerator, AsyncIterable, Callable
+from collections.abc import AsyncGenerator, AsyncIterable
 from contextlib import aclosing
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from itertools import count, islice
-from typing import Any, NamedTuple, Self, TypeAlias
+from typing import Any
 
 import numpy as np
 from anyio import to_thread
 
-from tqasync import _checks as checks
 from tqasync import _wire as wire
 from tqasync._async.portal import UserLoop
 from tqasync._async.tasks import with_timeout
+from tqasync._feeds.config import ExecutionOptions
+from tqasync._feeds.placements import ReservedResources, WorkerSlot
+from tqasync._feeds.worker import Job
 from tqasync.errors import ConfigError, Timeout
 from tqasync.sources._base import Chunk, IndexedSource, SequentialSource
 from tqasync.sources._resolve import as_source
 
-Transform: TypeAlias = Callable[..., Any]
-
 _LOOK_AHEAD = 1024  # batches
-
-
-class Job(NamedTuple):
-    """One batch: a range of the source in the order of `seed`, or else rows that are read."""
-
-    partition: str
-    batch_id: wire.BatchId
-    rows: range | Chunk
-    seed: int | None = None
-
-    @property
-    def size(self) -> int:
-        return self.rows.rows if isinstance(self.rows, Chunk) else len(self.rows)
-
-    def __str__(self) -> str:
-        return f"batch {self.batch_id.number} of partition {self.partition!r}"
-
-
-@dataclass(frozen=True, kw_only=True)
-class BatchConfig:
-    """How a feed cuts, transforms and times its batches.
-
-    A batch's rows depend on the source, `batch_size`, `shuffle`, `seed` and its number alone.
-    """
-
-    batch_size: int
-    transform: Transform | None
-    shuffle: bool
-    seed: int
-    timeout: float | None
-    max_restarts: int
-
-    def __post_init__(self) -> None:
-        checked = {
-            "batch_size": checks.integer("batch_size", self.batch_size),
-            "shuffle": bool(checks.one_of("shuffle", self.shuffle, (True, False))),
-            "seed": checks.integer("seed", self.seed, least=0),
-            "timeout": checks.seconds("timeout", self.timeout),
-            "max_restarts": checks.integer("max_restarts", self.max_restarts, least=0),
-        }
-        vars(self).update(checked)
-        if self.transform is not None and not callable(self.transform):
-            raise ConfigError(f"transform must be a function or a class, not {self.transform!r}")
-
-    @classmethod
-    def of(cls, options: object) -> Self:
-        """Build one from the attributes of `options` that have the same names."""
-        return cls(**{field.name: getattr(options, field.name) for field in fields(cls)})
-
-    def seed_of(self, epoch: int) -> int | None:
-        if not self.shuffle:
-            return None
-        return int(np.random.SeedSequence([self.seed, epoch]).generate_state(1, np.uint64)[0] >> 1)
 
 
 @dataclass(frozen=True)
 class ResolvedSource:
-    """A user's source in one of the two standard forms, with its length and its batching."""
+    """A user's source in one of the two standard forms, with its options and its workers' slots."""
 
-    batching: BatchConfig
+    options: ExecutionOptions
+    slots: list[WorkerSlot]
     source: IndexedSource | SequentialSource
     rows: int | None
     is_async: bool
     """Whether the source belongs to the user's event loop."""
 
     @classmethod
-    async def of(cls, given: Any, batching: BatchConfig) -> Self:
-        """Resolve a source on a thread, so that a bad one is refused before anything starts."""
+    async def of(
+        cls, given: Any, options: ExecutionOptions, reserved: ReservedResources
+    ) -> "ResolvedSource":
+        """Resolve a source and place its workers, so that mistakes show before anything starts."""
 
-        def resolve() -> tuple[IndexedSource | SequentialSource, int | None]:
+        def resolve() -> "ResolvedSource":
             source = as_source(given)
-            return source, source.quick_length() if isinstance(source, IndexedSource) else None
+            rows = source.quick_length() if isinstance(source, IndexedSource) else None
+            slots = options.workers.worker_slots(reserved)
+            return cls(options, slots, source, rows, isinstance(given, AsyncIterable))
 
-        source, rows = await to_thread.run_sync(resolve, abandon_on_cancel=True)
-        return cls(batching, source, rows, isinstance(given, AsyncIterable))
+        return await to_thread.run_sync(resolve, abandon_on_cancel=True)
 
     @property
     def repeatable(self) -> bool:
         return isinstance(self.source, IndexedSource) or self.source.repeatable
 
-    def params(self, buffer: int, ordered: bool, order: dict[str, int | None]) -> wire.FeedParams:
+    def params(self, ordered: bool, **order: int | None) -> wire.FeedParams:
         """Describe the feed for the controller. The keys of `order` are stored."""
-        batching = self.batching
-        order |= {"rows": self.rows, "batch_size": batching.batch_size, "shuffle": batching.shuffle}
-        return wire.FeedParams(ordered, buffer, order | {"seed": batching.seed}, self.repeatable)
+        options = self.options
+        order |= {"rows": self.rows, "batch_size": options.batch_size, "shuffle": options.shuffle}
+        order["seed"] = options.seed
+        return wire.FeedParams(ordered, options.workers.buffer, order, self.repeatable)
 
     async def jobs(
-        self,
-        partition: str,
-        first_epoch: int,
-        epochs: int | None,
-        position: wire.FeedOffset,
-        user_loop: UserLoop,
+        self, assignment: wire.FeedAssignment, epochs: int | None, user_loop: UserLoop
     ) -> AsyncGenerator[Job, None]:
-        """The batches that are still to be put. No batch spans two epochs."""
+        """Yield the batches of an assignment that are still to be put. None spans two epochs."""
+        partition, position = assignment.partition, assignment.position
         number, ahead = 0, set(position.ahead)
-        for epoch in islice(count(first_epoch), epochs):
-            seed, first = self.batching.seed_of(epoch), number
+        for epoch in islice(count(assignment.epoch), epochs):
+            seed, first = self._seed_of(epoch), number
             if self.rows is not None:  # so that a late start costs nothing
-                batches = -(-self.rows // self.batching.batch_size)
+                batches = -(-self.rows // self.options.batch_size)
                 number += min(max(position.next - number, 0), batches)
             async with aclosing(self._batches(seed, number - first, user_loop)) as epoch_batches:
                 async for rows in epoch_batches:
@@ -129,11 +77,15 @@ class ResolvedSource:
             if number == first:  # an empty source, however many epochs are left
                 return
 
+    def _seed_of(self, epoch: int) -> int | None:
+        seeds = np.random.SeedSequence([self.options.seed, epoch])
+        return int(seeds.generate_state(1, np.uint64)[0] >> 1) if self.options.shuffle else None
+
     async def _batches(
         self, seed: int | None, skip: int, user_loop: UserLoop
     ) -> AsyncGenerator[range | Chunk, None]:
         """Yield one epoch's batches: ranges of an indexed source, or the chunks of another."""
-        source, size = self.source, self.batching.batch_size
+        source, size = self.source, self.options.batch_size
         if isinstance(source, IndexedSource):
             start, end = skip * size, self.rows or 0
             while True:
@@ -146,12 +98,12 @@ class ResolvedSource:
                 start = end
         chunks = (source if seed is None else source.shuffled(seed)).chunks(size)
         async with aclosing(user_loop.iterate(chunks) if self.is_async else chunks) as chunks:
-            timeout = self.batching.timeout
+            timeout = self.options.timeout
             while chunk := await with_timeout(anext(chunks, None), timeout, self._timeout_error):
                 yield chunk
 
     def _timeout_error(self) -> Timeout:
-        timeout = self.batching.timeout
+        timeout = self.options.timeout
         return Timeout(f"{self.source!r} did not give a batch within timeout={timeout:g} s")
 
 

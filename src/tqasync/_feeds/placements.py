@@ -12,10 +12,8 @@ from typing import NamedTuple, TypeAlias
 import torch
 
 from tqasync import _checks as checks
-from tqasync._async.portal import UserLoop
-from tqasync._client.context import ClientContext
 from tqasync._feeds.process_worker import ProcessWorker
-from tqasync._feeds.worker import LocalWorker, Worker, WorkerConfig
+from tqasync._feeds.worker import Worker, WorkerConfig
 from tqasync._sizes import parse_size
 from tqasync.errors import ConfigError
 
@@ -37,7 +35,8 @@ class WorkerSlot(NamedTuple):
     """One worker's device, and how to create the worker: at first, and after each death."""
 
     device: torch.device
-    create: Callable[[WorkerConfig, ClientContext, UserLoop], Worker]
+    create: Callable[[WorkerConfig], Worker] | None = None
+    """None for a worker in the pool's own process."""
 
 
 class Placement(ABC):
@@ -72,7 +71,7 @@ class Collocated(Placement):
         return BUFFER
 
     def worker_slots(self, reserved: ReservedResources) -> list[WorkerSlot]:
-        return [WorkerSlot(CPU, LocalWorker)]
+        return [WorkerSlot(CPU)]
 
 
 @dataclass(frozen=True)
@@ -132,7 +131,7 @@ class Processes(_OutOfProcess):
         cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
         gpus = range(ceil(reserved.gpus), 0 if self.devices else torch.cuda.device_count())
         return [
-            WorkerSlot(self._device(index, gpus), lambda config, *_: ProcessWorker(config))
+            WorkerSlot(self._device(index, gpus), ProcessWorker)
             for index in range(self._worker_count(cpus or 1, reserved))
         ]
 
@@ -167,13 +166,6 @@ class Remote(_OutOfProcess):
             node = nodes[nth]
             taken = ceil(reserved.gpus / len(training)) if node in training else 0
             device = self._device(index if self.devices else lap, range(taken, node.gpus))
-            slots.append(WorkerSlot(device, partial(ray_worker.create, node.id, bool(self.nodes))))
+            create = partial(ray_worker.RayWorker, node.id, bool(self.nodes))
+            slots.append(WorkerSlot(device, create))
         return slots
-
-
-def check_workers(workers: object) -> Placement:
-    if not isinstance(workers, Placement):
-        raise ConfigError(
-            f"workers must be Collocated(), Processes(n) or Remote(n), not {workers!r}"
-        )
-    return workers

@@ -5,15 +5,24 @@ import logging
 from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing, suppress
 from dataclasses import dataclass
+from functools import partial
 
 from tqasync import _wire as wire
 from tqasync._async.portal import UserLoop
 from tqasync._async.tasks import TaskSet, ignore_outcome, shielded
 from tqasync._client.connection import SLACK
 from tqasync._client.context import ClientContext
-from tqasync._feeds.jobs import Job, ResolvedSource
+from tqasync._feeds.jobs import ResolvedSource, exhausted_error
 from tqasync._feeds.placements import WorkerSlot
-from tqasync._feeds.worker import Worker, WorkerConfig, WorkerDied, WorkFailed, timeout_error
+from tqasync._feeds.worker import (
+    BatchProcessor,
+    Job,
+    Worker,
+    WorkerConfig,
+    WorkerDied,
+    WorkFailed,
+    timeout_error,
+)
 from tqasync._net.address import Address
 from tqasync.errors import Error
 from tqasync.sources._base import IndexedSource
@@ -63,28 +72,23 @@ class WorkerPool:
     """
 
     def __init__(
-        self,
-        resolved: ResolvedSource,
-        slots: list[WorkerSlot],
-        concurrency: int,
-        buffer: int,
-        client: ClientContext,
-        address: Address,
-        user_loop: UserLoop,
+        self, resolved: ResolvedSource, client: ClientContext, address: Address, user_loop: UserLoop
     ) -> None:
         """Workers reach the controller at `address`."""
-        self.resolved = resolved
+        self._resolved = resolved
+        self._options = options = resolved.options
         self._client = client
-        self.user_loop = user_loop
+        self._user_loop = user_loop
         self._tasks = TaskSet()
         self._deaths = 0
-        self._concurrency = concurrency
         source = resolved.source if isinstance(resolved.source, IndexedSource) else None
-        per_worker = buffer // len(slots)
-        shared = concurrency, per_worker, resolved.batching, source, address, client.settings
+        buffer = options.workers.buffer // len(resolved.slots)
+        work = options.transform, options.seed, options.timeout, source, address, client.settings
         self._entries = [
-            _PoolEntry(WorkerConfig(id, slot.device, *shared), slot)
-            for id, slot in enumerate(slots)
+            _PoolEntry(
+                WorkerConfig(id, slot.device, options.workers.concurrency, buffer, *work), slot
+            )
+            for id, slot in enumerate(resolved.slots)
         ]
 
     async def start(self) -> None:
@@ -95,22 +99,26 @@ class WorkerPool:
 
     async def feed(
         self,
-        partition: str,
-        run: str,
-        jobs: AsyncGenerator[Job, None],
+        assignment: wire.FeedAssignment,
+        epochs: int | None,
         done: Callable[[Job], None] = lambda job: None,
+        *,
+        again: bool = False,
     ) -> None:
-        """Put every batch, and tell the controller how that ended. Cancelling tells it nothing."""
-        reason = None
+        """Put every batch, and tell the controller how that ended. Cancelling tells it nothing.
+
+        `again` says that an earlier pass has read the source.
+        """
+        partition, run, reason = assignment.partition, assignment.position.run, None
         try:
-            await self._run_all(jobs, done)
+            if again and not self._resolved.repeatable:
+                raise exhausted_error(self._resolved.source)
+            await self._run_all(self._resolved.jobs(assignment, epochs, self._user_loop), done)
         except* Exception as errors:  # noqa: BLE001 - consumers raise it
-            reason = str(
-                WorkFailed.of(f"the source of partition {partition!r}", errors.exceptions[0])
-            )
-        connection = self._client.connection
+            what = f"the source of partition {partition!r}"
+            reason = str(WorkFailed.of(what, errors.exceptions[0]))
         with suppress(Error):  # the controller is gone, which every consumer finds for itself
-            await connection.call(wire.EndFeed(connection.new_id(), partition, run, reason))
+            await self._client.connection.request(None, wire.EndFeed, partition, run, reason)
 
     async def aclose(self) -> None:
         await self._tasks.cancel()
@@ -118,7 +126,7 @@ class WorkerPool:
         await asyncio.gather(*[entry.worker.aclose() for entry in entries if entry.worker])
 
     async def _run_all(self, jobs: AsyncGenerator[Job, None], done: Callable[[Job], None]) -> None:
-        window = _Window(len(self._entries), self._concurrency)
+        window = _Window(len(self._entries), self._options.workers.concurrency)
 
         async def run_job(job: Job) -> None:
             window.release(await self._run(job))
@@ -153,7 +161,7 @@ class WorkerPool:
 
         A worker times its own calls. This catches one that is too stuck to do so.
         """
-        timeout = self.resolved.batching.timeout
+        timeout = self._options.timeout
         if timeout is None:
             return await worker.process(job)
         processing = asyncio.create_task(worker.process(job))
@@ -169,7 +177,7 @@ class WorkerPool:
             processing.cancel()
 
     def _replace(self, entry: _PoolEntry, job: Job, death: WorkerDied) -> None:
-        limit = self.resolved.batching.max_restarts
+        limit = self._options.max_restarts
         if self._deaths == limit:
             raise WorkFailed(f"{death} while it had {job}, and max_restarts={limit} is used up")
         self._deaths += 1
@@ -184,7 +192,8 @@ class WorkerPool:
     async def _start(self, entry: _PoolEntry) -> Worker:
         if entry.worker:
             await shielded(entry.worker.aclose())
-        entry.worker = worker = entry.slot.create(entry.config, self._client, self.user_loop)
+        in_process = partial(BatchProcessor, client=self._client, user_loop=self._user_loop)
+        entry.worker = worker = (entry.slot.create or in_process)(entry.config)
         await self._client.watchdog.watch(
             worker.start(), f"feed worker {entry.config.id} to start", None
         )

@@ -19,8 +19,7 @@ import torch
 
 from tqasync._async.tasks import TaskSet, shielded
 from tqasync._async.threads import GRACE
-from tqasync._feeds.jobs import Job
-from tqasync._feeds.worker import WorkerConfig, WorkerDied, WorkerMain, WorkFailed
+from tqasync._feeds.worker import Job, WorkerConfig, WorkerDied, WorkerMain, WorkFailed
 from tqasync._net.sockets import register_socket
 from tqasync._torch.bootstrap import detach_from_parent
 

@@ -9,12 +9,9 @@ import ray
 from ray.exceptions import RayActorError, RayError, RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from tqasync._async.portal import UserLoop
 from tqasync._async.tasks import TaskSet
 from tqasync._async.threads import GRACE
-from tqasync._client.context import ClientContext
-from tqasync._feeds.jobs import Job
-from tqasync._feeds.worker import Worker, WorkerConfig, WorkerDied, WorkerMain, WorkFailed
+from tqasync._feeds.worker import Job, WorkerConfig, WorkerDied, WorkerMain, WorkFailed
 from tqasync._formatting import abbreviate
 from tqasync._ray_compat import SHOW_ALL_GPUS
 from tqasync.errors import ConfigError
@@ -53,19 +50,13 @@ def named_nodes(nodes: list[Node], ids: Sequence[str]) -> list[Node]:
     return [by_id[id] for id in ids]
 
 
-def create(
-    node: str, pinned: bool, config: WorkerConfig, client: ClientContext, user_loop: UserLoop
-) -> Worker:
-    return RayWorker(config, node, pinned)
-
-
 class RayWorker:
     """The pool's handle on a Ray actor.
 
     The actor reserves no CPU or GPU of Ray's, so that a pool never keeps training from starting.
     """
 
-    def __init__(self, config: WorkerConfig, node: str, pinned: bool) -> None:
+    def __init__(self, node: str, pinned: bool, config: WorkerConfig) -> None:
         self._config = config
         self._node = node
         self._pinned = pinned

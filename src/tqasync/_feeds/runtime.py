@@ -9,14 +9,11 @@ from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import AsyncExitStack, suppress
 from typing import Any, TypeVar
 
-from anyio import to_thread
-
 from tqasync import _wire as wire
 from tqasync._async.portal import LoopThread, UserLoop
 from tqasync._async.tasks import TaskSet, shielded
 from tqasync._client.context import ClientContext
 from tqasync._feeds.jobs import ResolvedSource
-from tqasync._feeds.placements import Placement, ReservedResources, WorkerSlot
 from tqasync._feeds.pool import WorkerPool
 from tqasync._net.address import Address
 from tqasync.errors import Error
@@ -65,38 +62,24 @@ class FeedRuntime:
             await self.aclose()
             raise
 
-    async def request(self, kind: type[wire.RpcRequest], *arguments: Any) -> wire.Reply:
-        """On the runtime's thread: send a request of this `kind`, and return its reply."""
-        connection = self.client.connection
-        return await connection.call(kind(connection.new_id(), *arguments))
-
     async def follow_assignments(
         self, catalog: str, run: Callable[[wire.FeedAssignment], Coroutine[Any, Any, None]]
     ) -> None:
         """On the runtime's thread: keep a task running for each assignment of this session."""
+        connection = self.client.connection
         running: dict[str, asyncio.Task[None]] = {}
         with suppress(Error):  # the controller is gone, which every rank finds for itself
             while True:
-                reply = await self.request(wire.WatchAssignments, catalog, frozenset(running))
-                assert isinstance(reply, wire.Assignments)
+                runs = frozenset(running)
+                reply = await connection.request(None, wire.WatchAssignments, catalog, runs)
                 wanted = {assignment.position.run: assignment for assignment in reply.assignments}
                 for name in running.keys() - wanted.keys():
                     running.pop(name).cancel()
                 for name in wanted.keys() - running.keys():
                     running[name] = self.tasks.start(run(wanted[name]))
 
-    def new_pool(
-        self, resolved: ResolvedSource, workers: Placement, slots: list[WorkerSlot]
-    ) -> WorkerPool:
-        pool = WorkerPool(
-            resolved,
-            slots,
-            workers.concurrency,
-            workers.buffer,
-            self.client,
-            self._address,
-            self._user_loop,
-        )
+    def new_pool(self, resolved: ResolvedSource) -> WorkerPool:
+        pool = WorkerPool(resolved, self.client, self._address, self._user_loop)
         self._pools.append(pool)
         return pool
 
@@ -120,7 +103,3 @@ class FeedRuntime:
         finally:
             if hasattr(self, "client"):
                 await self.client.aclose(lost=False)
-
-
-async def worker_slots_of(workers: Placement, reserved: ReservedResources) -> list[WorkerSlot]:
-    return await to_thread.run_sync(workers.worker_slots, reserved, abandon_on_cancel=True)

@@ -7,10 +7,9 @@ from typing import Any, NamedTuple
 
 from tqasync import _checks as checks
 from tqasync import _wire as wire
-from tqasync._api.connect import connector
-from tqasync._client.context import ClientContext
+from tqasync._client.context import ClientContext, connector
 from tqasync._client.streaming.options import StreamOptions
-from tqasync._client.streaming.position import PositionTracker, StreamState
+from tqasync._client.streaming.position import PositionTracker, StreamState, seek
 from tqasync._client.streaming.stream import Stream
 from tqasync._schema import field_key
 from tqasync._torch.loader import Epochs, IterationStart, StreamingDataset
@@ -31,7 +30,8 @@ class Shard(StreamingDataset):
     """Each iteration is its rank's next pass. Get one from `DatasetManager.get_dataset_shard`.
 
     It works with `async for`, `for` and `StreamingDataLoader`, and in any process to which it is
-    pickled, for as long as its manager is open.
+    pickled, for as long as its manager is open. Cancelling an `async for` leaves behind what it
+    does for a `Stream`.
     """
 
     def __init__(self, origin: ShardId, address: str, arguments: dict[str, Any]) -> None:
@@ -52,12 +52,15 @@ class Shard(StreamingDataset):
         )
 
     def __aiter__(self) -> Stream:
-        settings, start = dict(self._settings), self._passes.begin()
-        dial = connector(settings.pop("address"), settings)
-        return Stream(dial, self._options, None, start.locate, start.tracker)
+        start = self._passes.begin()
+        return Stream(connector(self._settings), self._options, None, start.locate, start.tracker)
 
     def set_epoch(self, epoch: int) -> None:
-        """Shuffle the passes from now on as this epoch, and not as their own number."""
+        """Shuffle the passes from now on as this epoch, and not as their own number.
+
+        Raises:
+            ConfigError: `epoch` is not an integer of at least 0.
+        """
         self._epoch = checks.integer("epoch", epoch, least=0)
 
     def state_dict(self) -> dict[str, Any]:
@@ -65,7 +68,14 @@ class Shard(StreamingDataset):
         return self._passes.state_dict()
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Make the next pass the rest of the saved one. Later passes count on from there."""
+        """Make the next pass the rest of the saved one. Later passes count on from there.
+
+        Args:
+            state_dict: What `state_dict` returned.
+
+        Raises:
+            ConfigError: The state is damaged, or does not fit this shard.
+        """
         self._passes.load(self._passes.read(state_dict))
 
     def _epochs(self) -> Epochs:
@@ -78,13 +88,12 @@ class Shard(StreamingDataset):
         connection, (catalog, manager, dataset, rank, _) = client.connection, self._origin
         assert rank.dp_size is not None
         assert rank.replicas is not None
-        request = wire.BeginPass(
-            connection.new_id(), catalog, manager, dataset, options.task,
-            (rank.dp_rank, rank.replica), rank.dp_size, rank.replicas,
-            self._epoch if resumed is None else resumed, options.timeout, resumed is not None,
-        )  # fmt: skip
-        begun = await connection.call(request, options.timeout)
-        assert isinstance(begun, wire.PassBegun)
+        names = catalog, manager, dataset, options.task
+        ranks = (rank.dp_rank, rank.replica), rank.dp_size, rank.replicas
+        epoch, timeout = self._epoch if resumed is None else resumed, options.timeout
+        begun = await connection.request(
+            timeout, wire.BeginPass, *names, *ranks, epoch, timeout, resumed is not None
+        )
         known = self._all_fields and begun.fields
         fields = list(map(field_key, begun.fields)) if known else options.fields
         return replace(options, partition=begun.partition, fields=fields, epoch=begun.epoch)
@@ -116,11 +125,7 @@ class _Passes(Epochs):
         resumes = self._tracker.loaded and epoch == self._epoch
         options = await self._shard._begin_pass(client, options, epoch if resumes else None)
         if resumes:
-            connection = client.connection
-            seek = wire.Seek(
-                connection.new_id(), options.key, options.config, options.params.rank_id, mark
-            )
-            await connection.call(seek, options.timeout)
+            await seek(client.connection, options, mark)
             tracker.start, tracker.loaded = mark, True
         self._epoch, self._tracker, self._set = options.epoch, tracker, self._shard._epoch
         return options

@@ -6,22 +6,23 @@ import logging
 import threading
 import time
 import traceback
+from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager, nullcontext
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from math import inf
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 import torch
 
+from tqasync import _wire as wire
 from tqasync._async.portal import UserLoop
 from tqasync._async.tasks import with_timeout
 from tqasync._async.threads import DaemonThreads
 from tqasync._client.context import ClientContext
 from tqasync._client.writes.arguments import WriteRequest, build_request
 from tqasync._codec.tags import encode_tags
-from tqasync._feeds.jobs import BatchConfig, Job, Transform
 from tqasync._net.address import Address
 from tqasync._settings import Settings
 from tqasync._torch.bootstrap import init_worker
@@ -32,6 +33,26 @@ from tqasync.sources._records import copy_value
 logger = logging.getLogger("tqasync.feeds.hand")
 
 _BURST, _BURST_BYTES, _BURST_SECONDS = 32, 4 << 20, 0.02
+
+
+FeedTransform: TypeAlias = Callable[..., Any]
+"""A function of a batch's columns, or a class that each worker builds one from."""
+
+
+class Job(NamedTuple):
+    """One batch: a range of the source in the order of `seed`, or else rows that are read."""
+
+    partition: str
+    batch_id: wire.BatchId
+    rows: range | Chunk
+    seed: int | None = None
+
+    @property
+    def size(self) -> int:
+        return self.rows.rows if isinstance(self.rows, Chunk) else len(self.rows)
+
+    def __str__(self) -> str:
+        return f"batch {self.batch_id.number} of partition {self.partition!r}"
 
 
 class WorkFailed(Exception):
@@ -60,7 +81,9 @@ class WorkerConfig:
     buffer: int
     """This worker's part of the feed's buffer, in bytes."""
 
-    batching: BatchConfig
+    transform: FeedTransform | None
+    seed: int
+    timeout: float | None
     source: IndexedSource | None
     address: Address
     settings: Settings
@@ -87,7 +110,8 @@ class Worker(Protocol):
 class BatchProcessor:
     """Reads a job's batch, transforms it, and puts it, wherever the worker runs.
 
-    Up to `concurrency` batches are prepared at once. Any number may wait to be put.
+    Up to `concurrency` batches are prepared at once. Any number may wait to be put. In the pool's
+    own process, this is the `Worker`.
     """
 
     def __init__(self, config: WorkerConfig, client: ClientContext, user_loop: UserLoop) -> None:
@@ -99,14 +123,14 @@ class BatchProcessor:
         self._threads = DaemonThreads(config.concurrency, f"tqasync-feed-{config.id}")
         self._read_lock = threading.Lock()  # a user's dataset may share a file's position
         self._ordered_source = lru_cache(4)(partial(_ordered_source, config.source))
-        self._transform: Transform | None = config.batching.transform
+        self._transform = config.transform
         self._is_async = self._warned = False
         self._prepare_seconds = 0.0  # to read and transform the last batch
 
     async def start(self) -> None:
         """Build the transform, if it was given as a class."""
         config = self._config
-        if (kind := self._transform) and inspect.isclass(config.batching.transform):
+        if (kind := self._transform) and inspect.isclass(config.transform):
             build = partial(kind, config.id, config.device)
             try:
                 self._transform = await self._threads.run(build)
@@ -130,11 +154,14 @@ class BatchProcessor:
         by_size = min(self._config.buffer // 8, _BURST_BYTES) // (request.nbytes or 1)
         return int(min(_BURST, by_size, _BURST_SECONDS / (self._prepare_seconds or 1e-9)))
 
+    async def ping(self) -> None:
+        pass
+
     async def aclose(self) -> None:
         await self._threads.aclose()
 
     async def _prepare_with_timeout(self, job: Job) -> WriteRequest:
-        timeout = self._config.batching.timeout
+        timeout = self._config.timeout
         if timeout is None and not self._is_async:  # the number of threads is bound enough
             return await self._prepare(job, self._semaphore)
         error = partial(timeout_error, job, self._config.id, timeout)
@@ -199,28 +226,13 @@ class BatchProcessor:
         return None
 
 
-class LocalWorker:
-    """A worker in the pool's own process."""
-
-    def __init__(self, config: WorkerConfig, client: ClientContext, user_loop: UserLoop) -> None:
-        self._processor = BatchProcessor(config, client, user_loop)
-        self.start, self.process, self.aclose = (
-            self._processor.start,
-            self._processor.process,
-            self._processor.aclose,
-        )
-
-    async def ping(self) -> None:
-        pass
-
-
 class WorkerMain:
     """What runs inside a child process or an actor: a `BatchProcessor` with its own client."""
 
     def __init__(self, config: WorkerConfig) -> None:
         self._config = config
         self._client: ClientContext | None = None
-        seeds = np.random.SeedSequence([config.batching.seed, config.id])
+        seeds = np.random.SeedSequence([config.seed, config.id])
         init_worker(int(seeds.generate_state(1)[0]))
 
     async def start(self) -> None:
@@ -274,5 +286,5 @@ def _ordered_source(source: IndexedSource | None, seed: int | None) -> IndexedSo
     return source if seed is None else source.shuffled(seed)
 
 
-def _is_async(transform: Transform) -> bool:
+def _is_async(transform: FeedTransform) -> bool:
     return any(map(inspect.iscoroutinefunction, (transform, type(transform).__call__)))

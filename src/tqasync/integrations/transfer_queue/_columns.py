@@ -23,7 +23,8 @@ from numpy.typing import NDArray
 from tensordict import NonTensorData, NonTensorStack, is_non_tensor
 
 from tqasync._codec.columns import RaggedColumn
-from tqasync._codec.tensors import bytes_of, jagged_from
+from tqasync._codec.tensors import bytes_of
+from tqasync._codec.torch_private import JaggedOffsets
 from tqasync.integrations.transfer_queue import _objects as objects
 from tqasync.integrations.transfer_queue.metadata import SHAPES, describe_field
 
@@ -202,7 +203,9 @@ def schema_of(headers: Headers) -> dict[str, Any]:
     return describe_field(dtype, nested=True) | {SHAPES: shapes}
 
 
-def read_column(field: str, values: Any, headers: Headers, offsets: dict[bytes, Any]) -> Any:
+def read_column(
+    field: str, values: Any, headers: Headers, offsets: dict[bytes, JaggedOffsets]
+) -> Any:
     """Decode one field of a batch.
 
     Jagged fields of equal lengths share a tensor from `offsets`, so that torch can combine them.
@@ -217,9 +220,9 @@ def read_column(field: str, values: Any, headers: Headers, offsets: dict[bytes, 
         return flat
     lengths = headers[:, _SHAPE]
     if (key := lengths.tobytes()) not in offsets:
-        offsets[key] = torch.from_numpy(np.concatenate([[0], lengths.cumsum()]))
-    rows = flat.view(int(lengths.sum()), *_shape(first)[1:])
-    return jagged_from(rows, offsets[key], 1, int(lengths.min()), int(lengths.max()))
+        bounds = torch.from_numpy(np.concatenate([[0], lengths.cumsum()]))
+        offsets[key] = JaggedOffsets(bounds, int(lengths.min()), int(lengths.max()))
+    return offsets[key].jagged(flat.view(int(lengths.sum()), *_shape(first)[1:]), 1)
 
 
 def read_rows(values: Any, headers: Headers) -> list[Any]:

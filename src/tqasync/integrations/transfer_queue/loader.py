@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 from torch.utils.data import DataLoader
-from torch.utils.data._utils.pin_memory import pin_memory as pinned
 
+from tqasync._codec.torch_private import pin_batch
 from tqasync.integrations.transfer_queue.dataset import Batch, StreamingDataset, WorkerOptions
 
 
@@ -49,7 +49,7 @@ class StreamingDataLoader(DataLoader[Any]):
         pin = self.pin_memory and torch.accelerator.is_available()
         for item in self.dataset:
             collated = self.collate_fn(item)
-            yield pinned(collated) if pin else collated  # type: ignore[no-untyped-call]
+            yield pin_batch(collated) if pin else collated
 
     def check_worker_number_rationality(self) -> None:
         """Skip torch's warning of more processes than cores: these workers are threads."""

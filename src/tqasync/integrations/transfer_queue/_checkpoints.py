@@ -16,6 +16,7 @@ import cloudpickle
 from fsspec.implementations.local import LocalFileSystem
 
 from tqasync._formats import checkpoint_file
+from tqasync._formats.common import sync_path
 from tqasync.errors import Error
 from tqasync.integrations.transfer_queue._connection import ShimConnection
 from tqasync.integrations.transfer_queue._index_service import IndexCheckpoint, IndexService
@@ -44,14 +45,15 @@ def save_checkpoint(
     shutil.rmtree(new, ignore_errors=True)
     new.mkdir(parents=True)
     try:
-        state = conn.defer(conn.rpc(IndexService.save, str(new / _QUEUE))).wait()
+        state = conn.call(conn.rpc(IndexService.save, str(new / _QUEUE)))
         if not (new / _QUEUE).exists():
             raise RuntimeError(
                 f"the controller wrote its rows to a {folder.parent} that is not this node's: "
                 "save to a folder that every node sees"
             )
-        _write_synced(new / _STATE, cloudpickle.dumps(state))
-        _write_synced(new / _METADATA, text.encode())
+        for name, data in {_STATE: cloudpickle.dumps(state), _METADATA: text.encode()}.items():
+            (new / name).write_bytes(data)
+            sync_path(new / name)
         if folder.exists():
             shutil.rmtree(old, ignore_errors=True)
             folder.rename(old)
@@ -71,9 +73,9 @@ def load_checkpoint(checkpoint_dir: str | os.PathLike[str]) -> None:
         writer = "TransferQueue itself" if version is None else "another release of tqasync"
         raise RuntimeError(f"the checkpoint {folder} was written by {writer}: load it with that")
     state: IndexCheckpoint = _read(folder / _STATE, pickle.loads)
-    if conn.defer(conn.store.partitions()).wait():
+    if conn.call(conn.store.partitions()):
         _verify(folder / _QUEUE)
-    conn.defer(conn.rpc(IndexService.load, str(folder / _QUEUE), state)).wait()
+    conn.call(conn.rpc(IndexService.load, str(folder / _QUEUE), state))
 
 
 def _initialized_connection() -> ShimConnection:
@@ -109,10 +111,3 @@ def _recover(folder: Path) -> None:
     """Undo a replacement that stopped between its two renames."""
     if not folder.exists() and (old := _sibling(folder, "old")).exists():
         old.rename(folder)
-
-
-def _write_synced(path: Path, data: bytes) -> None:
-    with path.open("wb") as file:
-        file.write(data)
-        file.flush()
-        os.fsync(file.fileno())

@@ -3,9 +3,8 @@
 import weakref
 from collections.abc import Callable, Coroutine
 from contextlib import AsyncExitStack
-from dataclasses import dataclass
 from functools import update_wrapper
-from typing import Any, Generic, ParamSpec, TypeAlias, TypeVar
+from typing import Any, ParamSpec, TypeAlias, TypeVar
 
 import tqasync
 from tqasync._async.portal import BatchedCalls, LoopThread
@@ -17,49 +16,41 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 CallPair: TypeAlias = tuple[Callable[P, R], Callable[P, Coroutine[Any, Any, R]]]
+PendingCall: TypeAlias = tuple["ShimConnection", Coroutine[Any, Any, R]]
+"""A call whose arguments are ready, and whose I/O has yet to run on the connection's thread."""
 
 
-@dataclass(slots=True)
-class PendingCall(Generic[R]):
-    """A call whose arguments are ready, and whose I/O has yet to run on the connection's thread.
+class ShimConnection:
+    """A client's connections to the queue and to the index service, and the thread they run on.
 
     As in TransferQueue, a failure of the queue is raised as a `RuntimeError`.
     """
 
-    connection: "ShimConnection"
-    work: Coroutine[Any, Any, R]
-
-    def wait(self) -> R:
-        try:
-            return self.connection.thread.call(self.work)
-        except tqasync.Error as error:
-            raise RuntimeError(str(error)) from error
-
-    async def result(self) -> R:
-        try:
-            return await self.connection.batched.run(self.work)
-        except tqasync.Error as error:
-            raise RuntimeError(str(error)) from error
-
-
-class ShimConnection:
-    """A client's connections to the queue and to the index service, and the thread they run on."""
-
     def __init__(self, info: ControllerInfo) -> None:
         self.info = info
         self.thread = LoopThread("transfer-queue-client")
-        self.batched = BatchedCalls(self.thread, "this TransferQueue client is closed")
+        self._batched = BatchedCalls(self.thread, "this TransferQueue client is closed")
         stack = AsyncExitStack()
         self._finalizer = weakref.finalize(self, _shut_down, self.thread, stack)
         try:
-            self.defer(self._open(stack)).wait()
+            self.call(self._open(stack))
         except BaseException:
             self.close()
             raise
 
-    def defer(self, work: Coroutine[Any, Any, R]) -> PendingCall[R]:
-        """Wrap `work` as a call that runs on the connection's thread once it is waited for."""
-        return PendingCall(self, work)
+    def call(self, work: Coroutine[Any, Any, R]) -> R:
+        """Run `work` on the connection's thread, and wait for it."""
+        try:
+            return self.thread.call(work)
+        except tqasync.Error as error:
+            raise RuntimeError(str(error)) from error
+
+    async def run(self, work: Coroutine[Any, Any, R]) -> R:
+        """As `call`, for a caller on an event loop."""
+        try:
+            return await self._batched.run(work)
+        except tqasync.Error as error:
+            raise RuntimeError(str(error)) from error
 
     def close(self) -> None:
         self._finalizer()
@@ -77,10 +68,10 @@ def call_pair(prepare: Callable[P, PendingCall[R]]) -> CallPair[P, R]:
     """Make the calls `name` and `async_name` from `_name`, which runs in the caller's thread."""
 
     def blocking(*arguments: P.args, **keywords: P.kwargs) -> R:
-        return prepare(*arguments, **keywords).wait()
+        return ShimConnection.call(*prepare(*arguments, **keywords))
 
     async def awaitable(*arguments: P.args, **keywords: P.kwargs) -> R:
-        return await prepare(*arguments, **keywords).result()
+        return await ShimConnection.run(*prepare(*arguments, **keywords))
 
     owner, name = prepare.__qualname__.removesuffix(prepare.__name__), prepare.__name__.lstrip("_")
     for function, public_name in ((blocking, name), (awaitable, f"async_{name}")):

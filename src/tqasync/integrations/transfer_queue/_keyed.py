@@ -38,7 +38,7 @@ def _kv_put(
         packed = columns.pack(fields, 1, data_parser)
     else:
         raise ValueError(f"fields must be a dict or a TensorDict, not {type(fields).__name__}")
-    return conn.defer(_put(conn, keys, partition_id, packed, [tag or {}]))
+    return conn, _put(conn, keys, partition_id, packed, [tag or {}])
 
 
 def _kv_batch_put(
@@ -58,7 +58,7 @@ def _kv_batch_put(
         raise ValueError(f"there are {len(keys)} keys, but {len(tags)} tags")
     check_unique("keys", keys)
     packed = {} if fields is None else columns.pack(fields, len(keys), data_parser)
-    return conn.defer(_put(conn, keys, partition_id, packed, tags or [{}] * len(keys)))
+    return conn, _put(conn, keys, partition_id, packed, tags or [{}] * len(keys))
 
 
 def _kv_batch_get(
@@ -66,7 +66,7 @@ def _kv_batch_get(
 ) -> PendingCall[TensorDict]:
     """Read rows in the order of `keys`, less missing keys and fields that some row lacks."""
     conn = attached_connection()
-    return conn.defer(_get(conn, key_list(keys), partition_id, _field_list(select_fields)))
+    return conn, _get(conn, key_list(keys), partition_id, _field_list(select_fields))
 
 
 def _kv_batch_get_by_meta(
@@ -84,13 +84,13 @@ def _kv_batch_get_by_meta(
 def _kv_list(partition_id: str | None = None) -> PendingCall[dict[str, dict[str, Any]]]:
     """List the tags of every keyed row, by partition and then by key, oldest first."""
     conn = attached_connection()
-    return conn.defer(conn.store.listing(partition_id))
+    return conn, conn.store.listing(partition_id)
 
 
 def _kv_clear(keys: list[str] | str, partition_id: str) -> PendingCall[None]:
     """Remove these rows. Missing keys are ignored."""
     conn = attached_connection()
-    return conn.defer(_clear(conn, key_list(keys), partition_id))
+    return conn, _clear(conn, key_list(keys), partition_id)
 
 
 kv_put, async_kv_put = call_pair(_kv_put)

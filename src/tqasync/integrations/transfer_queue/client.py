@@ -1,8 +1,8 @@
 """TransferQueue's client, which addresses rows by global index."""
 
-import asyncio
 import logging
 import os
+import time
 from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
 from contextlib import suppress
 from functools import wraps
@@ -13,7 +13,7 @@ import torch
 from tensordict import TensorDict
 
 import tqasync
-from tqasync._async.retry import exponential_backoff
+from tqasync._async.retry import exponential_backoff, retry
 from tqasync._formatting import abbreviate
 from tqasync.integrations.transfer_queue import _columns as columns
 from tqasync.integrations.transfer_queue import _objects as objects
@@ -56,7 +56,7 @@ def _methods(method: Callable[P, Coroutine[Any, Any, R]]) -> CallPair[P, R]:
 
     @wraps(method)
     def prepare(*args: P.args, **kwargs: P.kwargs) -> PendingCall[R]:
-        return cast(TransferQueueClient, args[0])._conn.defer(method(*args, **kwargs))
+        return cast(TransferQueueClient, args[0])._conn, method(*args, **kwargs)
 
     return call_pair(prepare)
 
@@ -118,7 +118,7 @@ class TransferQueueClient:
             await self._update_rows(metadata, packed)
             return metadata.add_fields(data)
 
-        return self._conn.defer(write())
+        return self._conn, write()
 
     async def _get_meta(
         self,
@@ -246,10 +246,8 @@ class TransferQueueClient:
             float(os.environ.get("TQ_CONTROLLER_GET_METADATA_TIMEOUT", 1)),
             float(os.environ.get("TQ_CONTROLLER_GET_METADATA_CHECK_INTERVAL", 5)),
         )
-        clock = asyncio.get_running_loop().time
-        pauses = exponential_backoff(FIRST_PAUSE, _LONGEST_PAUSE)
-        deadline = clock() + timeout
-        while True:
+
+        async def attempt() -> BatchMeta:
             answer = await self._conn.rpc(IndexService.fetch, partition, fields, size, task, config)
             if isinstance(answer, IndexedRows):
                 meta = await self._describe(answer, fields)
@@ -259,14 +257,15 @@ class TransferQueueClient:
                 return meta
             if answer.polling:
                 return BatchMeta.empty()
-            if clock() >= deadline:
-                raise TooFewRows(
-                    f"Timeout: task {task!r} needs {size} rows of partition {partition!r} with the "
-                    f"fields {fields}, and {answer.ready} are ready after {timeout:.3g} s. Set "
-                    "controller.polling_mode, or raise TQ_CONTROLLER_GET_METADATA_TIMEOUT"
-                )
-            # Keyed puts bypass the index service, so it cannot notify this call of new rows.
-            await asyncio.sleep(next(pauses))
+            raise TooFewRows(
+                f"Timeout: task {task!r} needs {size} rows of partition {partition!r} with the "
+                f"fields {fields}, and {answer.ready} are ready after {timeout:.3g} s. Set "
+                "controller.polling_mode, or raise TQ_CONTROLLER_GET_METADATA_TIMEOUT"
+            )
+
+        # Keyed puts bypass the index service, so it cannot notify this call of new rows.
+        pauses = exponential_backoff(FIRST_PAUSE, _LONGEST_PAUSE, time.monotonic() + timeout)
+        return await retry(attempt, pauses, on=TooFewRows)
 
     async def _describe(self, selection: IndexedRows, fields: Sequence[str] | None) -> BatchMeta:
         """Build a selection's `BatchMeta`, with `fields` or else the fields that all rows have.

@@ -202,7 +202,7 @@ class StreamingDataset(IterableDataset[Any]):
         assert self._tq_client is not None
         conn, config = self._tq_client._conn, self.sampling_config | {"batch_index": index}
         request = conn.rpc(IndexService.exhausted, self.partition_id, self.task_name, config)
-        return conn.defer(request).wait()
+        return conn.call(request)
 
 
 class ReadAhead:

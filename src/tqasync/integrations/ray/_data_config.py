@@ -2,12 +2,13 @@
 
 import secrets
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, Literal
+from typing import Any, Literal, Unpack
 
 import ray
 import ray.train
 
 from tqasync import sync
+from tqasync._client.settings import CONTROLLER_SETTINGS, OpenSettings, StrPath
 from tqasync._feeds import config
 from tqasync._feeds.config import ExecutionOptions
 from tqasync._feeds.ray_worker import cluster
@@ -16,11 +17,27 @@ from tqasync._settings import Settings
 from tqasync.integrations.ray.actors import node_address
 
 
+class _QueueSettings(OpenSettings, total=False):
+    """The keywords of `tqasync.open`, or an `address` to connect to."""
+
+    address: str | None
+    storage: StrPath | None
+
+
 class DataConfig(ray.train.DataConfig):
     """A trainer's `dataset_config`, with the arguments of `tqasync.DataConfig` and of `connect`.
 
     The trainer's `datasets` may be any sources. Without an `address`, a queue is opened with these
     `settings` in the actor where Ray Train keeps its datasets, and ends with that actor.
+
+    Args:
+        datasets_to_split: As in `tqasync.DataConfig`.
+        execution_options: As in `tqasync.DataConfig`.
+        enable_shard_locality: As in `tqasync.DataConfig`.
+        **settings: An `address` with the settings of `tqasync.connect`, or those of `tqasync.open`.
+
+    Raises:
+        ConfigError: An argument or a setting is wrong.
     """
 
     def __init__(
@@ -28,16 +45,21 @@ class DataConfig(ray.train.DataConfig):
         datasets_to_split: Literal["all"] | Iterable[str] = "all",
         execution_options: ExecutionOptions | Mapping[str, ExecutionOptions] | None = None,
         enable_shard_locality: bool = True,
-        **settings: Any,
+        **settings: Unpack[_QueueSettings],
     ) -> None:
         # Ray would hold every rank back until rank 0 asks for a dataset that it thinks is split.
         super().__init__(datasets_to_split=[], enable_shard_locality=enable_shard_locality)
         self._config = config.DataConfig(
             datasets_to_split, execution_options, enable_shard_locality
         )
-        if address := Settings.load(**settings).address:  # the driver's, if from its environment
-            settings["address"] = address.get_secret_value()
-        self._settings = settings
+        self._settings: dict[str, Any] = dict(settings)
+        if address := Settings.load(**settings).address:
+            if not settings.get(
+                "address"
+            ):  # the driver's environment has it, and nothing is opened
+                for name in CONTROLLER_SETTINGS:
+                    self._settings.pop(name, None)
+            self._settings["address"] = address.get_secret_value()
         self._queue: sync.Queue | None = None
         self._managers: list[sync.DatasetManager] = []
 

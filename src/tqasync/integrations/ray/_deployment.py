@@ -1,9 +1,8 @@
 """Starts a queue on a Ray cluster, finds it from anywhere there, and removes it."""
 
-import os
 from collections.abc import Mapping
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Self, Unpack
 
 import ray
 from ray.exceptions import GetTimeoutError, RayError, RayTaskError
@@ -13,6 +12,7 @@ import tqasync
 from tqasync import _checks as checks
 from tqasync._async.portal import call_on_new_loop
 from tqasync._client.checkpoints import restore_at_start
+from tqasync._client.settings import ConnectSettings, OpenSettings, StrPath
 from tqasync._net.address import Address
 from tqasync._plugins import scheme_of
 from tqasync._ray_compat import termination_of
@@ -23,7 +23,7 @@ from tqasync.integrations.ray.actors import NAMESPACE, Controller, Unit
 from tqasync.protocols import SamplerFactory
 
 if TYPE_CHECKING:
-    from tqasync import _sync as blocking
+    from tqasync import sync
     from tqasync._api.connect import QueueContext
 
 _NAME = "tqasync"
@@ -74,20 +74,34 @@ class Deployment:
 
 
 def launch(
-    storage: str | os.PathLike[str] | None = None,
+    storage: StrPath | None = None,
     *,
     name: str = _NAME,
     node_resource: str | None = None,
     reserve: int | str | None = None,
     samplers: Mapping[str, SamplerFactory] | None = None,
     timeout: float | None = _START_SECONDS,
-    **settings: Any,
+    **settings: Unpack[OpenSettings],
 ) -> Deployment:
     """Start a controller on this node as a named actor, and with memory storage a unit on each.
 
-    `capacity` is then that of each unit, and `reserve` the memory that the controller itself
-    offers once they are full. `node_resource` keeps the units to the nodes that have that
-    resource. The other `settings` are those of `tqasync.open`.
+    Ray is started if it is not running. If this call fails or is interrupted while the actors
+    start, it removes them.
+
+    Args:
+        storage: As in `tqasync.open`.
+        name: What `connect` and `address` find the queue by.
+        node_resource: Keeps the units to the nodes that have this Ray resource.
+        reserve: With memory storage, what the controller itself offers once the units are full. By
+            default 64 MB, or `capacity` if that is less.
+        samplers: As in `tqasync.open`.
+        timeout: The most seconds to wait for each actor, or None for no limit.
+        **settings: Those of `tqasync.open`. With memory storage, `capacity` is that of each unit.
+
+    Raises:
+        ConfigError: An argument is wrong, the name is taken, or no node has `node_resource`.
+        Timeout: An actor has not started in time.
+        Disconnected: An actor is gone, and Ray cannot restart it.
     """
     loaded = Settings.load(storage=storage, **settings)
     given = {setting: getattr(loaded, setting) for setting in loaded.model_fields_set}
@@ -125,7 +139,17 @@ def launch(
 
 
 def address(name: str = _NAME) -> str:
-    """The address of a launched queue, for streams, datasets and processes outside Ray."""
+    """Return the address of a launched queue, for streams, datasets and processes outside Ray.
+
+    Args:
+        name: The name that `launch` was given.
+
+    Raises:
+        ConfigError: This process is not part of a Ray cluster.
+        NotFound: The cluster has no queue of this name.
+        Timeout: The controller has not started in two minutes.
+        Disconnected: The controller is gone, and Ray cannot restart it.
+    """
     if not ray.is_initialized():  # Ray would start a new cluster, only to find nothing in it
         raise ConfigError("this process is not part of a Ray cluster: call ray.init() first")
     try:
@@ -138,13 +162,27 @@ def address(name: str = _NAME) -> str:
     return str(_wait_ready(controller, f"the controller of queue {name!r}", _START_SECONDS))
 
 
-def connect(name: str = _NAME, **settings: Any) -> "QueueContext":
-    """`tqasync.connect` to a launched queue, from any task, actor or driver of its cluster."""
+def connect(name: str = _NAME, **settings: Unpack[ConnectSettings]) -> "QueueContext":
+    """`tqasync.connect` to a launched queue, from any task, actor or driver of its cluster.
+
+    This call blocks while it looks up the address. Errors of connecting, and what a cancellation
+    leaves behind, are then those of `tqasync.connect`.
+
+    Args:
+        name: The name that `launch` was given.
+        **settings: Those of `tqasync.connect`.
+
+    Raises:
+        ConfigError: This process is not part of a Ray cluster, or a setting is wrong.
+        NotFound: The cluster has no queue of this name.
+        Timeout: The controller has not started in two minutes.
+        Disconnected: The controller is gone, and Ray cannot restart it.
+    """
     return tqasync.connect(address(name), **settings)
 
 
-def connect_sync(name: str = _NAME, **settings: Any) -> "blocking.Queue":
-    """As `connect`, without `await`."""
+def connect_sync(name: str = _NAME, **settings: Unpack[ConnectSettings]) -> "sync.Queue":
+    """As `connect`, with the same arguments and errors, but without `await`."""
     return tqasync.sync.connect(address(name), **settings)
 
 

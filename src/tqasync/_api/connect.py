@@ -6,8 +6,7 @@ from typing import Any, Unpack, overload
 from tqasync._api.queue import Queue
 from tqasync._async.tasks import shielded
 from tqasync._client.checkpoints import restore_at_start
-from tqasync._client.context import ClientContext
-from tqasync._client.context import connector as dialer
+from tqasync._client.context import ClientContext, connector
 from tqasync._client.settings import (
     ConnectSettings,
     OpenSettings,
@@ -98,7 +97,7 @@ def connect(address: str | None = None, **settings: Unpack[ConnectSettings]) -> 
         Disconnected: The controller or the storage cannot be reached.
         Unauthorized: The token, a password or a certificate was refused.
     """
-    dial = dialer({"address": address, **settings})
+    dial = connector({"address": address, **settings})
     warn_of_controller_settings(settings)
 
     async def start() -> Queue:
@@ -140,11 +139,4 @@ def stream(*where: str | None, **arguments: Unpack[_StreamKeywords]) -> Stream:
     """
     settings, options = split_arguments(where, dict(arguments))
     warn_of_controller_settings(settings)
-    return Stream(dialer(settings), options)
-
-
-def connector(
-    address: str | None, arguments: Mapping[str, Any]
-) -> Callable[[], Coroutine[Any, Any, ClientContext]]:
-    """The former signature of `_client.context.connector`."""
-    return dialer({"address": address, **arguments})
+    return Stream(connector(settings), options)

@@ -12,7 +12,10 @@ Ts = TypeVarTuple("Ts")
 
 
 class CloseGuard:
-    """Runs calls until it is closed. Those under way are then cancelled, and raise its error."""
+    """Runs calls until it is closed. Those under way are then cancelled, and raise its error.
+
+    Each call runs under a timeout that only `close` sets off, which is cheaper than anyio's scope.
+    """
 
     def __init__(self) -> None:
         self.error: Error | None = None

@@ -39,8 +39,8 @@ class ThreadPool:
 class DaemonThreads:
     """A fixed set of threads, for code that keeps state on its thread or may never return.
 
-    anyio's pool gives a call whichever thread is idle, and an executor's threads hold up the
-    process's exit. `subject` names the code in errors.
+    anyio's pool gives a call whichever thread is idle, at over twice the CPU, and an executor's
+    threads hold up the process's exit. `subject` names the code in errors.
     """
 
     def __init__(self, count: int, name: str, subject: str = "the call") -> None:

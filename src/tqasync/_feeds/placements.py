@@ -45,9 +45,9 @@ class Placement(ABC):
     concurrency: int
 
     @property
-    @abstractmethod
     def buffer(self) -> int:
         """How many bytes the feed may be ahead of its consumers."""
+        return BUFFER
 
     @abstractmethod
     def worker_slots(self, reserved: ReservedResources) -> list[WorkerSlot]:
@@ -65,10 +65,6 @@ class Collocated(Placement):
 
     def __post_init__(self) -> None:
         checks.integer("concurrency", self.concurrency)
-
-    @property
-    def buffer(self) -> int:
-        return BUFFER
 
     def worker_slots(self, reserved: ReservedResources) -> list[WorkerSlot]:
         return [WorkerSlot(CPU)]
@@ -154,11 +150,7 @@ class Remote(_OutOfProcess):
 
         cluster = ray_worker.cluster()
         near = [node for node in cluster if node.id in reserved.nodes]
-        nodes = (
-            ray_worker.named_nodes(cluster, self.nodes)
-            if self.nodes
-            else near or ray_worker.usable_nodes(cluster)
-        )
+        nodes = ray_worker.choose_nodes(cluster, self.nodes, near)
         training = [node for node in near or cluster if node.gpus]
         slots = []
         for index in range(self._worker_count(sum(node.cpus for node in cluster), reserved)):

@@ -35,12 +35,13 @@ def cluster() -> list[Node]:
     return sorted(Node(id, totals.get("CPU", 0), int(totals.get("GPU", 0))) for id, totals in alive)
 
 
-def usable_nodes(nodes: list[Node]) -> list[Node]:
-    """The nodes that have CPUs, if any do. A head node with none is meant to run no work."""
-    return [node for node in nodes if node.cpus] or nodes
+def choose_nodes(nodes: list[Node], ids: Sequence[str] | None, near: list[Node]) -> list[Node]:
+    """The nodes for workers: those that `ids` names, or else those `near` the ranks, or else all.
 
-
-def named_nodes(nodes: list[Node], ids: Sequence[str]) -> list[Node]:
+    A head node with no CPUs is meant to run no work, and is used only if no node has any.
+    """
+    if not ids:
+        return near or [node for node in nodes if node.cpus] or nodes
     by_id = {node.id: node for node in nodes}
     if unknown := [id for id in ids if id not in by_id]:
         raise ConfigError(

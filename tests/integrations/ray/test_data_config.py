@@ -25,6 +25,21 @@ async def test_each_worker_gets_shards_of_a_running_queue(tq, ray):
         config._queue.close()  # as the end of Ray Train's actor would
 
 
+async def test_settings_for_opening_are_dropped_if_the_environment_has_an_address(
+    tq, ray, monkeypatch, caplog
+):
+    from tqasync.integrations.ray import DataConfig
+
+    monkeypatch.setenv("TQASYNC_ADDRESS", tq.address)
+    config = DataConfig(capacity="1MB")
+    try:
+        [worker] = config.configure({"train": numbers(3)}, 1, None, None)
+        assert await drain(worker["train"]) == [0, 1, 2]
+    finally:
+        config._queue.close()
+    assert "capacity" not in caplog.text
+
+
 def test_a_misspelt_dataset_is_refused(ray):
     class DatasetActor:
         """Like Ray Train's actor, which shows its config one dataset at a time."""

@@ -5,7 +5,7 @@ import types
 from collections import deque
 from collections.abc import Awaitable, Callable, Coroutine, Generator, Iterable
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 import anyio
 
@@ -135,17 +135,3 @@ def ignore_outcome(future: asyncio.Future[Any]) -> None:
     """A done-callback for work whose error matters only if somebody asks for its result."""
     if not future.cancelled():
         future.exception()
-
-
-if TYPE_CHECKING:
-    from tqasync._async.portal import LoopThread as LoopThread
-    from tqasync._async.portal import inherited_error as inherited_error
-    from tqasync._async.threads import ThreadPool as ThreadPool
-else:
-
-    def __getattr__(name):
-        if name not in ("LoopThread", "inherited_error", "ThreadPool"):
-            raise AttributeError(name)
-        from tqasync._async import portal, threads
-
-        return getattr(threads if name == "ThreadPool" else portal, name)

@@ -19,10 +19,10 @@ from tqasync import _wire as wire
 from tqasync._async.tasks import for_each, ignore_outcome, shielded
 from tqasync._async.threads import DaemonThreads
 from tqasync._client.connection import Connection
-from tqasync._client.fetch.storage import StorageClient, Watchdog, site_for
+from tqasync._client.fetch.storage import StorageClient, Watchdog, connect_with_storage
 from tqasync._formats.checkpoint_file import CheckpointIndex, CheckpointReader, CheckpointWriter
 from tqasync._net.address import Address
-from tqasync._plugins import open_storage, scheme_of
+from tqasync._plugins import scheme_of
 from tqasync._settings import Settings, as_url
 from tqasync.backends._common.redacted_url import RedactedUrl
 from tqasync.errors import ConfigError, DataLost, Disconnected, Error, Full, NotFound
@@ -101,19 +101,16 @@ class CheckpointClient:
     @asynccontextmanager
     async def connect(cls, address: Address, settings: Settings) -> AsyncIterator[Self]:
         """Connect for a program that has no `Queue`, and so need not import torch."""
-        connection, watchdog = Connection(address, settings), Watchdog(settings.warn_after)
+        connection, _, storage = await connect_with_storage(address, settings)
+        client = cls(connection, StorageClient(storage), settings, Watchdog(settings.warn_after))
         try:
-            await connection.open()
-            storage = StorageClient(
-                await open_storage(site_for(connection, settings), settings.warn_after)
-            )
-            try:
-                yield cls(connection, storage, settings, watchdog)
-            finally:
-                await shielded(storage.aclose())
+            yield client
         finally:
-            watchdog.close()
-            await shielded(connection.aclose(lost=False))
+            client.watchdog.close()
+            try:
+                await shielded(client.storage.aclose())
+            finally:
+                await shielded(connection.aclose(lost=False))
 
     async def save(
         self, url: Location, options: Mapping[str, Any] | None = None, timeout: float | None = None

@@ -17,12 +17,11 @@ from tqasync._client.checkpoints import CheckpointClient
 from tqasync._client.connection import Connection
 from tqasync._client.fetch.buffers import BufferPool
 from tqasync._client.fetch.reader import BatchReader
-from tqasync._client.fetch.storage import StorageClient, Watchdog, site_for
+from tqasync._client.fetch.storage import StorageClient, Watchdog, connect_with_storage
 from tqasync._client.writes.writer import RowWriter
 from tqasync._codec.objects import ObjectCodec
 from tqasync._codec.tags import decode_tags
 from tqasync._net.address import Address
-from tqasync._plugins import open_storage
 from tqasync._schema import field_keys
 from tqasync._settings import Settings
 from tqasync.errors import ConfigError, Disconnected, NotFound
@@ -57,14 +56,7 @@ class ClientContext:
 
     @classmethod
     async def connect(cls, address: Address, settings: Settings) -> Self:
-        connection = Connection(address, settings)
-        try:
-            await connection.open()
-            site = site_for(connection, settings)
-            return cls(connection, site, await open_storage(site, settings.warn_after), settings)
-        except BaseException:
-            await shielded(connection.aclose(lost=False, no_orphans=True))
-            raise
+        return cls(*await connect_with_storage(address, settings), settings)
 
     @property
     def local_units(self) -> tuple[str, ...]:

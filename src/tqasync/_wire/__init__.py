@@ -17,6 +17,7 @@ from tqasync._wire.rows import *
 from tqasync._wire.sessions import *
 from tqasync._wire.streams import *
 
+# The unions are written out, so that mypy can check that a `match` covers every message.
 ToController: TypeAlias = (
     Ping | Goodbye | Cancel | CaughtUp
     | Declare | Describe | Reserve | Write | Discard | Find | Locate | Seal

@@ -198,10 +198,6 @@ class Connection:
             self._timer = self.loop.call_later(self._settings.warn_after / 2, self._probe, None)
         return call
 
-    async def call(self, request: wire.RpcRequest, timeout: float | None = None) -> wire.Reply:
-        """As `request`, for a message that has its id."""
-        return await self.request(timeout, lambda _: request)
-
     def notify(self, message: wire.Message) -> None:
         """Send a message that has no reply, unless the connection has failed."""
         if not self.error:

@@ -157,7 +157,7 @@ class Group:
         Raises:
             ConfigError: The call is outside the group's `with` block.
             SchemaError: The data does not fit the partition, or the numbers of rows differ.
-            Full: The rows do not fit, even with the room that unfinished work may borrow.
+            Full: The rows do not fit in twice the capacity.
             Sealed: The partition takes no more rows.
         """
         if self._admitted is None:

@@ -51,11 +51,6 @@ def metadata_bytes(row_metadata: Iterable[str | bytes | None]) -> int:
     return sum(map(len, filter(None, row_metadata)))
 
 
-def unit_of(blob: str) -> str:
-    """The storage unit that holds a blob of the memory backend, whose name starts with its id."""
-    return blob.partition("-")[0]
-
-
 class WireStruct(Struct, frozen=True, array_like=True, gc=False):
     """A struct that is encoded as an array of its attributes."""
 

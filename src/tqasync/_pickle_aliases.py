@@ -7,9 +7,8 @@ that have since moved. To move or rename a class that users can pickle, give its
 
 from collections.abc import Sequence
 from functools import cache
-from importlib.abc import Loader, MetaPathFinder
+from importlib import import_module
 from importlib.machinery import ModuleSpec
-from pkgutil import resolve_name
 from types import ModuleType
 from typing import Any
 
@@ -66,15 +65,21 @@ _RENAMED_ATTRIBUTES = {
 }
 
 
-class AliasFinder(MetaPathFinder, Loader):
-    """Finds the old modules that `_MOVED` names. It comes last, and so hides no real module."""
+class AliasFinder:
+    """Finds the old modules that `_MOVED` names. It comes last, and so hides no real module.
+
+    It is its own loader. Inheriting from `importlib.abc` would double the time of `import tqasync`.
+    """
 
     def find_spec(
         self, fullname: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
         if any(f"tqasync.{old}.".startswith(f"{fullname}.") for old in _MOVED):
-            return ModuleSpec(fullname, self, is_package=True)
+            return ModuleSpec(fullname, self, is_package=True)  # type: ignore[arg-type]
         return None
+
+    def create_module(self, spec: ModuleSpec) -> None:
+        """Have the import system make a plain module."""
 
     def exec_module(self, module: ModuleType) -> None:
         old = module.__name__.removeprefix("tqasync.")
@@ -86,7 +91,8 @@ def _resolve(module: str, name: str) -> Any:
     old = f"{module}.{name}"
     if old not in _MOVED and module not in _MOVED:
         raise AttributeError(f"module 'tqasync.{module}' has no attribute {name!r}")
-    found = resolve_name("tqasync." + (_MOVED.get(old) or f"{_MOVED[module]}.{name}"))
+    home, _, new_name = (_MOVED.get(old) or f"{_MOVED[module]}.{name}").rpartition(".")
+    found = getattr(import_module(f"tqasync.{home}"), new_name)
     if renamed := _RENAMED_ATTRIBUTES.get(old):
 
         def set_state(instance: Any, state: dict[str, Any]) -> None:

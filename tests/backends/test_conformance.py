@@ -4,6 +4,7 @@ import pytest
 
 from tests.backends.memory_sites import open_hosted
 from tests.backends.mounted import open_mounted
+from tqasync import protocols
 from tqasync.backends.fsspec import open_fsspec
 from tqasync.backends.redis import open_redis
 from tqasync.testing import Backend, StorageSuite
@@ -14,6 +15,12 @@ class TestMemory(StorageSuite):
     def backend(self, request, tmp_path, shared_memory):
         options = {"folder": tmp_path, "shared_memory": shared_memory, "units": request.param}
         return Backend(open_hosted, "memory://", options)
+
+    async def test_it_has_the_abilities_whose_tests_would_otherwise_be_skipped(self, sites):
+        storage = await sites.open()
+        abilities = "Checks GetNow LocalUnits PutNow PutUndo UnitRefresh Views"
+        for ability in abilities.split():
+            assert isinstance(storage, getattr(protocols, f"Supports{ability}"))
 
 
 class TestRedis(StorageSuite):

@@ -1,22 +1,31 @@
 """The conformance suite for storage backends, and its fixtures."""
 
 import asyncio
+import ctypes
 import multiprocessing
 import random
+import time
 import uuid
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import AsyncExitStack
 from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import pytest
 import pytest_asyncio
 
+from tqasync import protocols
+from tqasync._async.retry import exponential_backoff, retry
+from tqasync._plugins import supports
 from tqasync.errors import DataLost
 from tqasync.protocols import Read, Site, Storage, StorageFactory
 
+T = TypeVar("T")
+
 MIB = 1 << 20
+_UNDO_SECONDS = 30.0
+_CANCEL_POINTS = (1, 2, 3, 5, 8, 20, 100)  # in iterations of the event loop
 
 
 @dataclass(frozen=True)
@@ -117,7 +126,8 @@ def _store_reversed(factory: StorageFactory, site: Site, blob: str, size: int) -
 class StorageSuite:
     """The tests that every `Storage` must pass.
 
-    Inherit from this in a class named `Test...`, and override the fixture `backend`.
+    Inherit from this in a class named `Test...`, and override the fixture `backend`. The tests of
+    an optional ability are skipped for a backend that lacks it.
     """
 
     large_blob_bytes = 34 * MIB + 5
@@ -293,7 +303,7 @@ class StorageSuite:
     ) -> None:
         storage = await sites.open("cancelled")
         data = noise(3 * MIB)
-        for iterations in (1, 2, 3, 5, 8, 20, 100):
+        for iterations in _CANCEL_POINTS:
             await _cancel_after(iterations, asyncio.create_task(put(storage, data)))
         assert await holds(storage, await put(storage, data), data)
         await sites.close(storage)
@@ -312,19 +322,113 @@ class StorageSuite:
             finally:
                 buffer[:] = bytes(len(data))
 
-        for iterations in (1, 2, 3, 5, 8, 20, 100):
+        for iterations in _CANCEL_POINTS:
             await _cancel_after(iterations, asyncio.create_task(get_then_reuse()))
             assert await holds(storage, blob, data)
             untouched = buffer.tobytes() == bytes(len(data))
             assert untouched, "get wrote into a buffer after it had been cancelled"
 
+    # The optional abilities
 
-async def _cancel_after(iterations: int, call: asyncio.Task[object]) -> None:
-    """Cancel a call after so many iterations of the event loop, unless it has finished."""
+    async def test_shares_blobs_is_a_flag(self, sites: Sites) -> None:
+        storage = _require(await sites.open(), protocols.SupportsSharedBlobs)
+        assert storage.shares_blobs in (True, False)
+
+    async def test_with_undoes_puts_a_cancelled_put_leaves_nothing(self, sites: Sites) -> None:
+        storage, data = await sites.open(), noise(3 * MIB)
+        if not _require(storage, protocols.SupportsPutUndo).undoes_puts:
+            pytest.skip("the backend does not undo puts")
+        kept = {
+            await _cancel_after(n, asyncio.create_task(put(storage, data))) for n in _CANCEL_POINTS
+        }
+        kept.add(await put(storage, data))  # by its end, the cancelled ones have reached the store
+
+        async def check() -> None:
+            assert set(await sites.owner.list()) == kept - {None}
+
+        delays = exponential_backoff(deadline=time.monotonic() + _UNDO_SECONDS)
+        await retry(check, delays, on=AssertionError)
+
+    async def test_checks_depends_on_the_name_alone(self, sites: Sites) -> None:
+        writer = await sites.open()
+        blob = await put(writer, b"checked")
+        answer = _require(writer, protocols.SupportsChecks).checks(blob)
+        assert answer in (True, False)
+        await sites.owner.delete([blob])
+        assert _require(await sites.open(), protocols.SupportsChecks).checks(blob) == answer
+
+    async def test_put_now_stores_a_blob_or_nothing(self, sites: Sites) -> None:
+        storage, reader = await sites.open(), await sites.open()
+        put_now = _require(storage, protocols.SupportsPutNow).put_now
+        stored = {await put(storage, b"first"): b"first"}
+        for size in (0, 1, 1, 1000, 100_000, 3 * MIB):
+            buffer = bytearray(data := noise(size, len(stored)))
+            if (blob := put_now([memoryview(b"head"), memoryview(buffer)])) is not None:
+                assert blob not in stored
+                stored[blob] = b"head" + data
+            buffer[:] = bytes(size)
+        assert all([await holds(reader, blob, data) for blob, data in stored.items()])
+        assert sorted(await sites.owner.list()) == sorted(stored)
+
+    async def test_get_now_fills_its_targets_or_declines(self, sites: Sites) -> None:
+        storage = await sites.open()
+        reader = _require(storage, protocols.SupportsGetNow)
+        one, two = await put(storage, b"abcdef"), await put(storage, b"ghi")
+        first, second = memoryview(bytearray(5)), memoryview(bytearray(1))
+        targets = [(first, [(one, 3, 3), (two, 0, 2)]), (second, [(one, 0, 1)])]
+        if reader.maps([one, two]) and reader.get_now(targets):
+            assert (bytes(first), bytes(second)) == (b"defgh", b"a")
+        assert not (reader.maps([two]) and reader.get_now([(first, [(two, 0, 5)])]))
+        await sites.owner.delete([two])
+        assert not (reader.maps([one, two]) and reader.get_now(targets))
+
+    async def test_a_view_is_aligned_private_and_outlasts_its_blob(self, sites: Sites) -> None:
+        storage, data = await sites.open(), noise(2 * MIB)
+        viewer, blob = _require(storage, protocols.SupportsViews), await put(storage, data)
+        wanted = [([(blob, MIB, MIB), (blob, 0, 100)], 8), ([(blob, 1, MIB)], 8)]
+        for (spans, alignment), view in zip(wanted, await viewer.view(wanted), strict=True):
+            if view:
+                await storage.get(view.reads)
+                assert _is_filled(view.memory, b"".join(data[at : at + n] for _, at, n in spans))
+                assert not ctypes.addressof(ctypes.c_char.from_buffer(view.memory)) % alignment
+                view.memory[:] = bytes(len(view.memory))
+        assert await holds(storage, blob, data)
+        if view := (await viewer.view([([(blob, 0, MIB)], 1)]))[0]:
+            await storage.get(view.reads)
+            await sites.owner.delete([blob])
+            await put(storage, bytes(len(data)))
+            assert _is_filled(view.memory, data[:MIB])
+
+    async def test_local_units_are_ids_that_can_start_a_name(self, sites: Sites) -> None:
+        units = _require(await sites.open(), protocols.SupportsLocalUnits).local_units
+        assert isinstance(units, tuple | list)
+        assert all(isinstance(unit, str) and "-" not in unit for unit in units)
+
+    async def test_blobs_can_be_read_after_refresh_units(self, sites: Sites) -> None:
+        storage = await sites.open()
+        blob = await put(storage, b"stays")
+        await _require(storage, protocols.SupportsUnitRefresh).refresh_units()
+        assert await holds(storage, blob, b"stays")
+
+
+def _require(storage: Storage, ability: Callable[..., T]) -> T:
+    """The storage, typed as having an ability. Skips the test if it lacks that."""
+    if not supports(storage, ability):
+        pytest.skip(f"the backend does not implement {ability.__name__}")
+    return storage
+
+
+def _is_filled(memory: memoryview, data: bytes) -> bool:
+    """Compare outside an `assert`, as `holds` does."""
+    return memory.tobytes() == data
+
+
+async def _cancel_after(iterations: int, call: asyncio.Task[T]) -> T | None:
+    """Cancel a call after so many iterations of the event loop, or return its result by then."""
     for _ in range(iterations):
         await asyncio.sleep(0)
-    if call.cancel():
-        await asyncio.wait([call])
-        assert call.cancelled(), "the call swallowed its cancellation"
-    else:
-        call.result()
+    if not call.cancel():
+        return call.result()
+    await asyncio.wait([call])
+    assert call.cancelled(), "the call swallowed its cancellation"
+    return None

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
 from typing import TypeAlias
 
-from prometheus_client import CollectorRegistry, Metric, generate_latest
+from prometheus_client import Metric, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 
 from tqasync.status import PartitionStatus, Status, TaskStatus
@@ -57,9 +57,7 @@ class StatusCollector:
 
     def render(self, status: Status) -> bytes:
         self._families = [self._family(*metric) for metric in _metrics(status)]
-        registry = CollectorRegistry()
-        registry.register(self)
-        return generate_latest(registry)
+        return generate_latest(self)
 
     def collect(self) -> list[Metric]:
         families, self._families = self._families, []

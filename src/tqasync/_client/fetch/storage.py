@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Sequence
 from typing import TypeVar
 
 from tqasync import protocols
@@ -66,11 +66,10 @@ class StorageClient:
         )
         self.undoes_puts = supports(storage, protocols.SupportsPutUndo) and storage.undoes_puts
         self.checks = storage.checks if supports(storage, protocols.SupportsChecks) else _decline
-        self._put_now = storage if supports(storage, protocols.SupportsPutNow) else None
-        self._get_now = storage if supports(storage, protocols.SupportsGetNow) else None
-        self._views = storage if supports(storage, protocols.SupportsViews) else None
-        self.maps = self._get_now.maps if self._get_now is not None else _decline
-        self.refresh: Callable[[], Awaitable[None]] | None = self.refresh_units
+        self.maps = storage.maps if supports(storage, protocols.SupportsGetNow) else _decline
+        self._get_now = storage.get_now if supports(storage, protocols.SupportsGetNow) else _decline
+        self._put_now = storage.put_now if supports(storage, protocols.SupportsPutNow) else None
+        self._view = storage.view if supports(storage, protocols.SupportsViews) else None
 
     @property
     def local_units(self) -> tuple[str, ...]:
@@ -92,9 +91,7 @@ class StorageClient:
 
     def put_now(self, buffers: Sequence[memoryview]) -> str | None:
         """Store a blob if that takes no waiting, which spares it every guard of a wait."""
-        if self._put_now is None or self._close_guard.error:
-            return None
-        name = self._put_now.put_now(buffers)
+        name = self._put_now(buffers) if self._put_now and not self._close_guard.error else None
         self._unreported += name is not None
         return name
 
@@ -107,13 +104,12 @@ class StorageClient:
 
     def get_now(self, targets: Sequence[tuple[memoryview, Sequence[Span]]]) -> bool:
         """Fill each target with its spans if that takes no waiting, and say whether it did."""
-        storage = self._get_now
-        return storage is not None and not self._close_guard.error and storage.get_now(targets)
+        return not self._close_guard.error and self._get_now(targets)
 
     async def view(self, wanted: Sequence[tuple[Sequence[Span], int]]) -> Sequence[View | None]:
         """Return each wanted view, or None where the storage cannot make it."""
-        if self._views is not None:
-            return await self._close_guard.run(self._views.view, wanted)
+        if self._view:
+            return await self._close_guard.run(self._view, wanted)
         return [None] * len(wanted)
 
     async def delete(self, blobs: Sequence[str]) -> None:

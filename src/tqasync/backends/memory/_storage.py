@@ -44,8 +44,6 @@ class MemoryStorage:
         """Fetch the current list of units."""
         await self._directory.refresh()
 
-    refresh = refresh_units
-
     async def put(self, buffers: Sequence[memoryview]) -> str:
         if self._spill or len(self._directory.clients) > 1:
             with suppress(Full):

@@ -15,14 +15,13 @@ from tqasync._controller.incremental import IncrementalRunner
 from tqasync._controller.monitoring import Monitor
 from tqasync._controller.monitoring.monitor import StatusHandler
 from tqasync._controller.persistence.checkpoints import CheckpointHandler
-from tqasync._controller.resume.handler import ResumeHandler, task_positions
+from tqasync._controller.resume.handler import ResumeHandler
 from tqasync._controller.scheduling.registry import Schedulers
 from tqasync._controller.sessions import Session, Sessions
 from tqasync._controller.state import facts
 from tqasync._controller.state.ledger import Ledger
 from tqasync._controller.timers import TimerQueue
 from tqasync._controller.validation import requests
-from tqasync._controller.validation.values import malformed
 from tqasync._controller.writes.capacity import CapacityLimiter
 from tqasync._controller.writes.groups import GroupHandler
 from tqasync._controller.writes.handler import WriteHandler
@@ -100,14 +99,14 @@ class Dispatcher:
             Route(wire.SetVersion, requests.check_version, groups.set_version, done=True),
             Route(wire.WaitVersion, requests.check_version, groups.wait_version),
             # Streams
-            Route(wire.Join, requests.check_join, self._join),
-            Route(wire.Next, None, self._next),
-            Route(wire.Ack, None, self._ack),
-            Route(wire.Settle, requests.check_settle, self._settle, done=True),
-            Route(wire.Leave, None, self._leave, done=True),
+            Route(wire.Join, requests.check_join, schedulers.join),
+            Route(wire.Next, None, schedulers.next),
+            Route(wire.Ack, None, schedulers.ack),
+            Route(wire.Settle, requests.check_settle, schedulers.settle, done=True),
+            Route(wire.Leave, None, schedulers.leave, done=True),
             Route(wire.Seek, requests.check_seek, resume.load, done=True),
             Route(wire.SeekAll, requests.check_seek_all, resume.load_all, done=True),
-            Route(wire.GetPositions, None, self._get_positions),
+            Route(wire.GetPositions, None, resume.positions),
             # Feeds
             Route(wire.OpenFeed, requests.check_open_feed, feeds.open),
             Route(wire.EndFeed, None, feeds.end, done=True),
@@ -175,39 +174,6 @@ class Dispatcher:
         self.groups.open(session, request)
         if request.consumes:
             self.monitor.trace_rows(request.partition, request.consumes.task)
-
-    # Streams
-
-    def _join(self, session: Session, request: wire.Join) -> wire.Joined:
-        if self.schedulers.member(request.task, request.stream):
-            raise malformed("its stream has joined already")
-        return self.schedulers.join(session, request)
-
-    def _next(self, session: Session, request: wire.Next) -> None:
-        if found := self.schedulers.member(request.task, request.stream):
-            if found[1].session is not session:
-                raise malformed("its stream is another client's")
-            if found[1].asking:
-                raise malformed("its stream is waiting for a step already")
-        self.schedulers.next(session, request)
-
-    def _ack(self, session: Session, request: wire.Ack) -> None:
-        found = self.schedulers.member(request.task, request.stream)
-        if found and found[1].session is session:
-            self.schedulers.ack(request.task, request.stream, request.steps)
-
-    def _settle(self, session: Session, request: wire.Settle) -> None:
-        self.schedulers.settle(request)
-
-    def _leave(self, session: Session, request: wire.Leave) -> None:
-        found = self.schedulers.member(request.task, request.stream)
-        if found and found[1].session is not session:
-            raise malformed("its stream is another client's")
-        self.schedulers.leave(request)
-
-    def _get_positions(self, session: Session, request: wire.GetPositions) -> wire.TaskPositions:
-        partition = self._ledger.partitions.get(request.partition)
-        return wire.TaskPositions(request.id, task_positions(partition))
 
 
 def _by_kind(*routes: Route[Any]) -> dict[type, Route[Any]]:

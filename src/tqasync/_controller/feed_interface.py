@@ -23,7 +23,7 @@ from tqasync._controller.state.ledger import Ledger
 from tqasync._controller.state.partition import Partition
 from tqasync._controller.state.table import Slots
 from tqasync._wire import BatchId, Reserve, TaskConfig, Watermark, Write
-from tqasync.samplers._order import Order
+from tqasync.protocols import PlaceOrder
 
 _STEPS_PER_WINDOW = 16
 
@@ -95,7 +95,7 @@ def is_of_other_feed(ledger: Ledger, partition: Partition, mark: Watermark) -> b
 
 
 def with_feed_offset(
-    ledger: Ledger, partition: Partition, slots: Slots, order: Order | None, mark: Watermark
+    ledger: Ledger, partition: Partition, slots: Slots, order: PlaceOrder | None, mark: Watermark
 ) -> Watermark:
     """Add the feed's fingerprint to a step's watermark, and the batch at which to resume.
 

@@ -6,12 +6,9 @@ from typing import TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from tqasync.protocols import Ids, PlaceOrder
+from tqasync.protocols import Ids
 
 Keys: TypeAlias = NDArray[np.float64]
-
-
-Order: TypeAlias = PlaceOrder
 
 
 class FifoOrder:

@@ -151,9 +151,7 @@ class PassCoordinator:
         dataset_pass = self._ledger.feeds.passes[name]
         error = LeaseLost(f"this rank has begun another pass over dataset {dataset_pass.dataset!r}")
         for scheduler in self._schedulers.in_partition(name):
-            members = scheduler.membership.members.values()
-            leaving = [member for member in members if member.params.rank_id == rank_id]
-            scheduler.membership.evict(leaving, error)
+            scheduler.evict_rank(rank_id, error)
         if len(dataset_pass.left) == dataset_pass.size:
             self._delete(name)
 

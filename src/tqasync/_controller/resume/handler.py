@@ -17,7 +17,6 @@ from tqasync._controller.scheduling.registry import Schedulers
 from tqasync._controller.scheduling.scheduler import TaskScheduler
 from tqasync._controller.sessions import Session
 from tqasync._controller.state.ledger import Ledger
-from tqasync._controller.state.partition import Partition
 from tqasync._controller.state.task import MemberRecord, Step, Task
 from tqasync.errors import ConfigError, LeaseLost
 
@@ -51,6 +50,16 @@ class ResumeHandler:
                 task.config if task and _steps_alike(task.config, saved.config) else saved.config
             )
             self._load(session, wire.TaskPosition(saved.task, config, saved.mark), None)
+
+    def positions(self, session: Session, request: wire.GetPositions) -> wire.TaskPositions:
+        """For each task, its position in the latest epoch in which a step was yielded."""
+        latest: dict[str, wire.TaskPosition] = {}
+        partition = self._ledger.partitions.get(request.partition)
+        for key, task in sorted(partition.tasks.items() if partition else ()):
+            mark = sum((_yielded(task, cohort) for cohort in task.progress), wire.Watermark())
+            if mark.steps:
+                latest[key[1]] = wire.TaskPosition(key, task.config, mark)
+        return wire.TaskPositions(request.id, list(latest.values()))
 
     def _load(
         self, session: Session, wanted: wire.TaskPosition, rank_id: wire.RankId | None
@@ -181,16 +190,6 @@ def _is_in_use(
         return True
     holders = membership.holders(name) if first else ()
     return any(holder.session.expiry or not holder.attached for holder in holders)
-
-
-def task_positions(partition: Partition | None) -> list[wire.TaskPosition]:
-    """For each task, its position in the latest epoch in which a step was yielded."""
-    latest: dict[str, wire.TaskPosition] = {}
-    for task in sorted(partition.tasks.values() if partition else (), key=lambda task: task.key):
-        mark = sum((_yielded(task, cohort) for cohort in task.progress), wire.Watermark())
-        if mark.steps:
-            latest[task.key[1]] = wire.TaskPosition(task.key, task.config, mark)
-    return list(latest.values())
 
 
 def _yielded(task: Task, cohort: str) -> wire.Watermark:

@@ -75,7 +75,7 @@ class AckHandler:
         elif len(step.acked) + 1 < size:
             self._ledger.apply(facts.ShareAcked(key, step.id, member.params.rank_id))
         elif self._task.grouped or not self._membership.rowwise:
-            self._membership.finish(step)
+            self._ledger.finish_step(key, step.id)
         else:  # each ack has finished its own rows
             self._ledger.apply(facts.StepRetired(key, step.id))
         if member.ended and not member.leases:

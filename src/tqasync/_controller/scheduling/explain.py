@@ -29,7 +29,7 @@ def describe_member(scheduler: TaskScheduler, member: Member) -> str:
             f"{task} in {partition} has {unacked} unacked rows and max_unacked={limit}: "
             "ack or release some"
         )
-    supply = partition.supply() if partition.supply and not partition.sealed else None
+    supply = None if partition.sealed else member.session.describe_feeds(partition.name)
     reason = describe_task(scheduler, supply)
     slow = member.session.slow_stage(partition.name)
     is_new = slow and slow.summary not in reason and slow.reason not in reason
@@ -76,12 +76,6 @@ def describe_holders(declared: Iterable[tuple[str, TaskScheduler | None]]) -> It
         if not scheduler or scheduler.task.count(SETTLED) != scheduler.task.table.rows:
             is_read = scheduler and scheduler.members
             yield describe_task(scheduler) if scheduler and is_read else describe_unread(name)
-
-
-def describe_holder(partition: Partition, name: str, membership: Membership | None) -> str | None:
-    """As `describe_holders`, for one task."""
-    scheduler = membership.scheduler if membership else None
-    return next(describe_holders([(name, scheduler)]), None)
 
 
 def describe_unread(task: str) -> str:

@@ -15,7 +15,6 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from itertools import dropwhile
 from math import inf
-from typing import Any
 
 import numpy as np
 
@@ -36,7 +35,6 @@ class Membership:
         self._partition = partition
         self._ledger = ledger
         self.task = task
-        self.scheduler: Any = None
         self.members: dict[str, Member] = {}
         self.cohorts: dict[str, Cohort] = {}
         self.votes: dict[str, ResumeVotes] = {}
@@ -295,11 +293,6 @@ class Membership:
         slots, found = task.table.search(step.ids[chosen])
         if failed := chosen[found & (task.failures[slots] >= limit)].tolist():
             self._ledger.apply(facts.RowsFinished(task.key, step.id, failed, "failed"))
-
-    def finish(self, step: Step) -> None:
-        """Finish a started step's open rows, and retire the step."""
-        self._ledger.apply(facts.RowsFinished(self.task.key, step.id))
-        self._ledger.apply(facts.StepRetired(self.task.key, step.id))
 
     def undo(self, steps: list[Step]) -> None:
         """Revoke steps that no attached member has begun, and return their rows to the sampler."""

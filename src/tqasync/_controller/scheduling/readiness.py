@@ -7,9 +7,9 @@ from itertools import chain
 import numpy as np
 from numpy.typing import NDArray
 
+from tqasync._controller.feed_interface import OTHER_FEED, is_of_other_feed
 from tqasync._controller.scheduling.sampler_host import CheckedSampler, TaskFault
 from tqasync._controller.state import facts
-from tqasync._controller.state.feed_offsets import OTHER_FEED, is_of_other_feed
 from tqasync._controller.state.groups import GroupRecord
 from tqasync._controller.state.incremental_work import SlicedWork, slices
 from tqasync._controller.state.ledger import Ledger

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 
 from tqasync import _wire as wire
-from tqasync._controller.persistence.snapshot import SavedSampler
+from tqasync._controller.feed_interface import pass_of
 from tqasync._controller.scheduling import explain
 from tqasync._controller.scheduling.members import Member
 from tqasync._controller.scheduling.readiness import unbalanced
@@ -15,7 +15,8 @@ from tqasync._controller.state import facts
 from tqasync._controller.state.ledger import Ledger
 from tqasync._controller.state.partition import Partition
 from tqasync._controller.state.task import SETTLED, WAITING, Task
-from tqasync._controller.writes.partitions import check_group_task
+from tqasync._controller.validation.requests import check_group_task
+from tqasync._controller.validation.values import malformed
 from tqasync.errors import ConfigError, Error, LeaseLost, ProducerFailed
 from tqasync.protocols import SamplerFactory
 
@@ -60,22 +61,11 @@ class Schedulers:
         self._schedulers.setdefault(partition.name, {})[task.key] = scheduler
         return scheduler
 
-    def sampler_state(self, task: Task) -> tuple[tuple[str, ...] | None, bytes | None] | None:
-        """A task's resolved fields and its sampler's encoded state; None if it has no sampler."""
-        if (readiness := self._schedulers[task.key[0]][task.key].readiness) is None:
-            return None
-        return readiness.fields, None if readiness.clears else readiness.sampler.save()
-
-    def saved_sampler(self, task: Task) -> SavedSampler | None:
-        readiness = self._schedulers[task.key[0]][task.key].readiness
-        if readiness is None:
-            return None
-        state = None if readiness.clears else readiness.sampler.save()
-        return SavedSampler(fields=readiness.fields, state=state)
-
     # Requests
 
     def join(self, session: Session, request: wire.Join) -> wire.Joined:
+        if self.member(request.task, request.stream):
+            raise malformed("its stream has joined already")
         membership = self.prepare(session, request.task, request.config).membership
         return wire.Joined(request.id, membership.join(request.stream, session, request.params))
 
@@ -126,7 +116,7 @@ class Schedulers:
         """
         if scheduler.task.config == config:
             return
-        in_pass = scheduler.partition.name in self._ledger.feeds.passes
+        in_pass = pass_of(self._ledger, scheduler.partition.name) is not None
         members = scheduler.members.values()
         if in_pass or any(member.session.expiry is None for member in members):
             raise ConfigError(explain.disagreement(scheduler.task, config, in_pass))
@@ -140,35 +130,44 @@ class Schedulers:
         scheduler.membership.reset()
 
     def next(self, session: Session, request: wire.Next) -> None:
-        self.ack(request.task, request.stream, request.ack)
-        found = self.member(request.task, request.stream)
-        if found is None:
-            raise LeaseLost(f"this stream of task {request.task[1]!r} is detached; open another")
-        scheduler, member = found
-        why = partial(explain.describe_member, scheduler, member)
-        scheduler.ask(member, request.id, request.timeout, why)
+        if found := self.member(request.task, request.stream):
+            scheduler, member = found
+            if member.session is not session:
+                raise malformed("its stream is another client's")
+            if member.asking:
+                raise malformed("its stream is waiting for a step already")
+            for step in request.ack:
+                scheduler.acks.ack(member, step)
+            if request.stream in scheduler.members:  # its last ack may have detached it
+                why = partial(explain.describe_member, scheduler, member)
+                return scheduler.ask(member, request.id, request.timeout, why)
+        raise LeaseLost(f"this stream of task {request.task[1]!r} is detached; open another")
 
     def offer_again(self, request: wire.Next, step: int) -> None:
         """Repeat the offer of a begun step, which may have been lost with the last controller."""
         if (found := self.member(request.task, request.stream)) and step in found[1].leases:
             found[0].offer(found[1], found[1].leases[step].step)
 
-    def ack(self, task: wire.TaskKey, stream: str, steps: tuple[int, ...]) -> None:
-        if found := self.member(task, stream):
-            scheduler, member = found
-            for step in steps:
-                scheduler.acks.ack(member, step)
+    def ack(self, session: Session, request: wire.Ack) -> None:
+        if (found := self.member(request.task, request.stream)) and found[1].session is session:
+            for step in request.steps:
+                found[0].acks.ack(found[1], step)
 
-    def leave(self, request: wire.Leave) -> None:
-        self.ack(request.task, request.stream, request.ack)
-        if found := self.member(request.task, request.stream):
-            scheduler, member = found
+    def leave(self, session: Session, request: wire.Leave) -> None:
+        if (found := self.member(request.task, request.stream)) is None:
+            return
+        scheduler, member = found
+        if member.session is not session:
+            raise malformed("its stream is another client's")
+        for step in request.ack:
+            scheduler.acks.ack(member, step)
+        if member.attached:
             if request.yielded is not None and member.begun > request.yielded and member.leases:
                 last = next(reversed(member.leases))
                 self._ledger.apply(facts.LeaseEnded(request.task, request.stream, last))
             scheduler.membership.leave(member, "was left by an exception" if request.lost else None)
 
-    def settle(self, request: wire.Settle) -> None:
+    def settle(self, session: Session, request: wire.Settle) -> None:
         lease_ref = request.lease_ref
         if found := self.member(lease_ref.task, lease_ref.stream):
             scheduler, member = found

@@ -12,9 +12,9 @@ from numpy.typing import DTypeLike, NDArray
 from xxhash import xxh3_64_intdigest
 
 from tqasync import protocols
+from tqasync._controller.feed_interface import window_for, with_feed_offset
 from tqasync._controller.scheduling.locality import TaskLocality
 from tqasync._controller.state import facts
-from tqasync._controller.state.feed_offsets import window_for, with_feed_offset
 from tqasync._controller.state.ledger import Ledger
 from tqasync._controller.state.partition import Partition
 from tqasync._controller.state.progress import covered, mark_of

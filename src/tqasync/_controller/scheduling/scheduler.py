@@ -62,7 +62,6 @@ class TaskScheduler:
         self.partition = partition
         self.task = task
         self.membership = Membership(ledger, partition, task)
-        self.membership.scheduler = self
         self.members = self.membership.members
         """The attached consumers, by stream."""
 
@@ -337,16 +336,10 @@ class TaskScheduler:
 
     # What other parts of the controller tell it
 
-    def evict(self, members: Iterable[Member], error: Error) -> None:
-        """Detach these members, and send each the error. Their peers go on."""
-        self.membership.evict(members, error)
-
-    def finish(self, step: Step) -> None:
-        """Count a step as finished, whichever ranks have acked it."""
-        self.membership.resumed.pop(step.id, None)
-        if step.number is None:
-            self._ledger.apply(facts.StepStarted(self.task.key, step.id))
-        self.membership.finish(step)
+    def evict_rank(self, rank_id: wire.RankId, error: Error) -> None:
+        """Detach the members with this rank id, and send each the error. Their peers go on."""
+        leaving = (member for member in self.members.values() if member.params.rank_id == rank_id)
+        self.membership.evict(leaving, error)
 
     def release_cleared(self) -> None:
         """Retire or undo the steps that only keep cleared rows pinned."""
@@ -400,7 +393,10 @@ class TaskScheduler:
         membership.evict([member for cohort in cohorts for member in cohort.members], error)
         for id in finished:
             if step := task.steps.get(id):
-                self.finish(step)
+                membership.resumed.pop(id, None)
+                if step.number is None:
+                    self._ledger.apply(facts.StepStarted(task.key, id))
+                self._ledger.finish_step(task.key, id)
             else:
                 missed.append(self._count_undone(name, id))
         for cohort in cohorts:

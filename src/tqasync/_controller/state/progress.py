@@ -5,8 +5,7 @@ from msgspec import Struct, field
 
 from tqasync._controller.state.table import Mask, Slots, Table
 from tqasync._wire import Watermark
-from tqasync.protocols import Ids
-from tqasync.samplers._order import Order
+from tqasync.protocols import Ids, PlaceOrder
 
 
 class InFlightStep(Struct):
@@ -52,7 +51,7 @@ class StepProgress(Struct):
         return entry
 
 
-def mark_of(table: Table, slots: Slots, order: Order | None) -> Watermark:
+def mark_of(table: Table, slots: Slots, order: PlaceOrder | None) -> Watermark:
     """Sums up one step. Saved states hold the result, so it is part of their format."""
     places = table.places(slots)
     digest = int(places.dot(places ^ 0x5DEECE66D)) % 2**53
@@ -63,7 +62,7 @@ def mark_of(table: Table, slots: Slots, order: Order | None) -> Watermark:
     return Watermark(1, len(places), digest, cursor, order.reach(places, table.placed))
 
 
-def covered(table: Table, slots: Slots, order: Order, mark: Watermark) -> Mask:
+def covered(table: Table, slots: Slots, order: PlaceOrder, mark: Watermark) -> Mask:
     """The rows that come no later than a watermark's last.
 
     They include all of its rows. If they are also as many, then they are exactly its rows.

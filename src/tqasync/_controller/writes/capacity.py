@@ -306,10 +306,7 @@ class CapacityLimiter:
 
     def describe_holders(self, partition: Partition) -> Iterator[str]:
         """Say why each declared task still keeps rows of a partition in memory."""
-        for name, scheduler in self._schedulers.declared(partition):
-            membership = scheduler.membership if scheduler else None
-            if reason := explain.describe_holder(partition, name, membership):
-                yield reason
+        return explain.describe_holders(self._schedulers.declared(partition))
 
 
 def _wait_key(header: wire.WriteHeader) -> WaitKey:

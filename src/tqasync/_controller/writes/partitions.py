@@ -42,8 +42,7 @@ class PartitionHandler:
                     scheduler.readiness.forget_all()
             self._ledger.apply(facts.RowsCleared(partition.name, ids))
             for scheduler in schedulers:
-                scheduler.membership.retire_cleared()
-                scheduler.membership.undo_cleared()
+                scheduler.release_cleared()
         return wire.Removed(request.id, reclaimed=not self._ledger.pending_work)
 
     def delete(self, session: Session, request: wire.Delete) -> wire.Removed:

@@ -58,8 +58,10 @@ class ColumnRead:
         self._checksums = words[CHECK::step]
         self.sizes: list[int] = words[SIZE::step].tolist()
         self.nbytes = sum(self.sizes) * width
-        merge = _merge_many if len(self.sizes) > _MANY_ROWS else _merge_few
-        self.spans = merge(words, step, width, blobs)
+        if len(self.sizes) > _MANY_ROWS:
+            self.spans = self._merge_many(words, step, blobs)
+        else:
+            self.spans = self._merge_few(words, step, blobs)
         self.pinned: torch.Tensor | None = None
         """The tensor that `memory` belongs to, if that is pinned."""
 
@@ -85,6 +87,33 @@ class ColumnRead:
         rows = enumerate(zip(self.values(), self._checksums, strict=True))
         return [row for row, (value, check) in rows if check and checksum(value) != check]
 
+    def _merge_few(self, words: memoryview, step: int, names: Mapping[int, str]) -> list[Span]:
+        """One span for each run of values that are neighbours in a blob."""
+        spans, width = [], self._width
+        current = start = end = 0
+        cells = zip(words[BLOB::step], words[OFFSET::step], self.sizes, strict=True)
+        for blob, offset, size in cells:
+            if offset != end or blob != current:
+                if end > start:
+                    spans.append((names[current], start, end - start))
+                current, start = blob, offset
+            end = offset + size * width
+        if end > start:
+            spans.append((names[current], start, end - start))
+        return spans
+
+    def _merge_many(self, words: memoryview, step: int, names: Mapping[int, str]) -> list[Span]:
+        """`_merge_few` in NumPy, which is faster for many rows."""
+        numbers, starts = np.asarray(words[BLOB::step]), np.asarray(words[OFFSET::step], np.int64)
+        ends = starts + np.asarray(words[SIZE::step], np.int64) * self._width
+        edge = np.ones(len(starts) + 1, bool)
+        edge[1:-1] = (numbers[1:] != numbers[:-1]) | (starts[1:] != ends[:-1])
+        first, last = edge[:-1], edge[1:]
+        runs = zip(
+            numbers[first].tolist(), starts[first].tolist(), ends[last].tolist(), strict=True
+        )
+        return [(names[blob], start, end - start) for blob, start, end in runs if end > start]
+
 
 def column_reads_of(layout: Layout, start: int, stop: int) -> list[ColumnRead]:
     """One `ColumnRead` for each field of the layout's rows from `start` to `stop`."""
@@ -94,33 +123,6 @@ def column_reads_of(layout: Layout, start: int, stop: int) -> list[ColumnRead]:
         ColumnRead(name, field, words[CELL_WORDS * index :], step, layout.blobs)
         for index, (name, field) in enumerate(layout.fields.items())
     ]
-
-
-def _merge_few(words: memoryview, step: int, width: int, names: Mapping[int, str]) -> list[Span]:
-    """One span for each run of values that are neighbours in a blob."""
-    spans = []
-    current = start = end = 0
-    cells = zip(words[BLOB::step], words[OFFSET::step], words[SIZE::step], strict=True)
-    for blob, offset, size in cells:
-        if offset != end or blob != current:
-            if end > start:
-                spans.append((names[current], start, end - start))
-            current, start = blob, offset
-        end = offset + size * width
-    if end > start:
-        spans.append((names[current], start, end - start))
-    return spans
-
-
-def _merge_many(words: memoryview, step: int, width: int, names: Mapping[int, str]) -> list[Span]:
-    """`_merge_few` in NumPy, which is faster for many rows."""
-    numbers, starts = np.asarray(words[BLOB::step]), np.asarray(words[OFFSET::step], np.int64)
-    ends = starts + np.asarray(words[SIZE::step], np.int64) * width
-    edge = np.ones(len(starts) + 1, bool)
-    edge[1:-1] = (numbers[1:] != numbers[:-1]) | (starts[1:] != ends[:-1])
-    first, last = edge[:-1], edge[1:]
-    runs = zip(numbers[first].tolist(), starts[first].tolist(), ends[last].tolist(), strict=True)
-    return [(names[blob], start, end - start) for blob, start, end in runs if end > start]
 
 
 def decode(

@@ -8,7 +8,6 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from tqasync._codec.torch_private import JaggedOffsets
 from tqasync.errors import ConfigError, SchemaError
 
 Array: TypeAlias = torch.Tensor | NDArray[Any]
@@ -73,9 +72,3 @@ def allocate(count: int, dtype: torch.dtype, *, pinned: bool) -> tuple[torch.Ten
     # NumPy asks the kernel for huge pages, which fill several times faster than small ones.
     memory = np.empty(count * dtype.itemsize, np.uint8).data
     return torch.frombuffer(memory, dtype=dtype), memory
-
-
-def jagged_from(
-    values: torch.Tensor, offsets: torch.Tensor, dim: int, shortest: int, longest: int
-) -> torch.Tensor:
-    return JaggedOffsets(offsets, shortest, longest).jagged(values, dim)

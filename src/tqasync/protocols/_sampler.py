@@ -178,7 +178,8 @@ class PlaceOrder(Protocol):
     def reach(self, places: Ids, placed: int, /) -> int:
         """How many of the partition's `placed` rows, from the first, a step was chosen among.
 
-        It is above each of the step's `places`. `placed` suits any order.
+        It is an `int` above each of the step's `places`. A state can be resumed only once that
+        many rows have been put again. `placed` suits any order.
         """
 
     def start(self, key: float, /) -> int:
@@ -211,11 +212,12 @@ class SupportsExplainWait(Protocol):
 class SupportsFeedWindow(Protocol):
     """A factory of samplers that can keep their order apart from how far ahead a feed is."""
 
-    def with_feed_window(self, window: int, options: Mapping[str, Any], /) -> Sampler:
+    def with_feed_window(self, window: int, options: Mapping[str, Any], /) -> Sampler | None:
         """Make the sampler of a lockstep task that reads an ordered feed.
 
         The sampler should choose among no more than `window` consecutive places at a time.
-        `options` are the stream's `sampler_options`. On a class, this is a class method.
+        `options` are the stream's `sampler_options`. Return None to have the factory called as
+        usual. On a class, this is a class method.
         """
 
 
@@ -234,8 +236,12 @@ class Locality(Protocol):
 class SupportsLocality(Protocol):
     """A factory of samplers that prefer the rows on a consumer's own host."""
 
-    def with_unit_locality(self, locality: Locality, options: Mapping[str, Any], /) -> Sampler:
+    def with_unit_locality(
+        self, locality: Locality, options: Mapping[str, Any], /
+    ) -> Sampler | None:
         """Make the sampler of a task without lockstep, while storage units are attached.
 
-        `options` are the stream's `sampler_options`. On a class, this is a class method.
+        The sampler should select the rows of far units last, but never wait to avoid them.
+        `options` are the stream's `sampler_options`. Return None to have the factory called as
+        usual. On a class, this is a class method.
         """

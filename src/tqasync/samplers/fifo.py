@@ -23,8 +23,8 @@ class Fifo:
         self._deque = IdDeque()
 
     @classmethod
-    def with_unit_locality(cls, locality: Locality, options: Mapping[str, Any]) -> Sampler:
-        return _FifoByUnit(locality, **options) if cls is Fifo else cls(**options)
+    def with_unit_locality(cls, locality: Locality, options: Mapping[str, Any]) -> Sampler | None:
+        return _FifoByUnit(locality, **options) if cls is Fifo else None
 
     def rewind_order(self, epoch: int) -> PlaceOrder | None:
         return FifoOrder() if type(self) is Fifo else None

@@ -41,10 +41,11 @@ class Shuffle:
         return ShuffledOrder(self._seed, epoch, self._window)
 
     @classmethod
-    def with_feed_window(cls, window: int, options: Mapping[str, Any]) -> Self:
-        sampler = cls(**options)
-        if cls is Shuffle and sampler._window is None:
-            sampler._window, sampler._window_is_default = window, True
+    def with_feed_window(cls, window: int, options: Mapping[str, Any]) -> Self | None:
+        if cls is not Shuffle or options.get("window") is not None:
+            return None
+        sampler = cls(**{**options, "window": window})
+        sampler._window_is_default = True
         return sampler
 
     def rewind_order(self, epoch: int) -> PlaceOrder | None:

@@ -2,15 +2,21 @@
 
 import random
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from itertools import accumulate, chain, groupby, pairwise
-from typing import Any
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 import pytest
 
+from tqasync import protocols
 from tqasync._formats.encoding import Decoder, encode
-from tqasync.protocols import Ids, Request, Sampler, SamplerFactory
+from tqasync._plugins import supports
+from tqasync.protocols import Ids, Request, SamplerFactory, Selection
 
+T = TypeVar("T")
+
+_WINDOW = 48  # rows
 _MAX_REPLAY_STEPS = 50  # steps in a row in which no row retires
 
 
@@ -49,14 +55,30 @@ class StaticRows:
         self._open = False
 
 
+class _Saves(Protocol):
+    def state_dict(self) -> Any: ...
+
+
+class _TwoUnits:
+    """A `Locality` in which every other item lies in a far unit."""
+
+    far_units = frozenset({"far"})
+    item_rows = 1
+
+    def units_of(self, ids: Ids) -> list[str]:
+        return ["near" if row // self.item_rows % 2 else "far" for row in ids.tolist()]
+
+
 class _Harness:
     """Drives one sampler as the controller would, and checks each of its selections."""
 
-    def __init__(self, suite: "SamplerSuite", factory: SamplerFactory) -> None:
+    def __init__(self, suite: "SamplerSuite", factory: Callable[[], Any], epoch: int = 0) -> None:
         self._suite = suite
-        self._sampler: Sampler = factory()
-        self._grouped = bool(getattr(self._sampler, "whole_groups", False))
+        self.sampler = sampler = factory()
+        self._grouped = supports(sampler, protocols.SupportsWholeGroups) and sampler.whole_groups
         self.item_rows = suite.group_size if self._grouped else 1
+        self.request = partial(Request, size=suite.step_size, epoch=epoch)
+        self.first_id = 0  # that of the row in place 0
         self.held: set[int] = set()
         self.selected: list[int] = []
 
@@ -71,23 +93,24 @@ class _Harness:
 
     def add(self, ids: Sequence[int], *, returned: bool = False) -> None:
         self.held.update(ids)
-        self._call(self._sampler.add, ids, [self._suite.tags(row) for row in ids], returned)
+        self._call(self.sampler.add, ids, [self._suite.tags(row) for row in ids], returned)
 
     def retag(self, ids: Sequence[int]) -> None:
-        self._call(self._sampler.retag, ids, [self._suite.new_tags(row) for row in ids], False)
+        self._call(self.sampler.retag, ids, [self._suite.new_tags(row) for row in ids], False)
 
     def remove(self, ids: Sequence[int]) -> None:
         """Remove rows, and then the rest of their groups in a call of its own."""
         for leaving in (ids, sorted(self._with_their_groups(ids).difference(ids))):
             if leaving:
                 self.held.difference_update(leaving)
-                self._sampler.remove(np.array(leaving, np.int64))
+                self.sampler.remove(np.array(leaving, np.int64))
 
     def select(self, *, sealed: bool = False, flush: bool = False) -> list[int]:
-        request = Request(size=self._suite.step_size, sealed=sealed, flush=flush)
-        selection = self._sampler.select(request)
-        if selection is None:
-            return []
+        selection = self.sampler.select(self.request(sealed=sealed, flush=flush))
+        return [] if selection is None else self.accept(selection)
+
+    def accept(self, selection: Selection) -> list[int]:
+        """Check a selection, and return its step."""
         step = [int(row) for row in selection.ids]
         dropped = [int(row) for rows in selection.dropped.values() for row in rows]
         kept = [False] * len(step) if selection.kept is None else selection.kept
@@ -97,7 +120,8 @@ class _Harness:
         assert set(step).isdisjoint(dropped), "a selection drops a row of its own step"
         assert self.held.issuperset(step + dropped), "a selection names rows that are not held"
         assert all(isinstance(reason, str) for reason in selection.dropped)
-        assert self._count_items(step, selection.sizes) <= request.size, "the step is too large"
+        count = self._count_items(step, selection.sizes)
+        assert count <= self._suite.step_size, "the step is too large"
         assert self._with_their_groups(dropped) == set(dropped), "part of a group is dropped"
         if (chances := selection.probabilities) is not None:
             assert len(chances) == len(step), "`probabilities` needs an entry for each draw"
@@ -108,11 +132,11 @@ class _Harness:
 
     def restart(self, factory: SamplerFactory) -> None:
         """Replace the sampler with a new one that loads its state, if it has `state_dict`."""
-        if save := getattr(self._sampler, "state_dict", None):
-            state, successor = Decoder[Any](Any).decode(encode(save())), factory()
-            assert hasattr(successor, "load_state_dict"), "`state_dict` needs `load_state_dict`"
-            successor.load_state_dict(state)
-            self._sampler = successor
+        if supports(self.sampler, _Saves):
+            saved, self.sampler = encode(self.sampler.state_dict()), factory()
+            loads = supports(self.sampler, protocols.SupportsStateDict)
+            assert loads, "`state_dict` needs `load_state_dict`"
+            self.sampler.load_state_dict(Decoder[Any](Any).decode(saved))
 
     def drain(self) -> None:
         """Select until no row is left, or until the sampler is seen to replay for ever."""
@@ -146,13 +170,15 @@ class _Harness:
         returned: bool,
     ) -> None:
         for row_tags in tags:
-            missing = set(getattr(self._sampler, "needs_tags", ())).difference(row_tags)
-            assert not missing, f"override `tags` to give rows {sorted(missing)}"
-            if check := getattr(self._sampler, "check_tags", None):
-                check(row_tags)
+            if supports(self.sampler, protocols.SupportsNeedsTags):
+                missing = set(self.sampler.needs_tags).difference(row_tags)
+                assert not missing, f"override `tags` to give rows {sorted(missing)}"
+            if supports(self.sampler, protocols.SupportsCheckTags):
+                self.sampler.check_tags(row_tags)
         lengths = [self._suite.length(row) for row in ids]
         groups = [1 + row // self.item_rows for row in ids] if self._grouped else None
         rows = StaticRows(ids, tags=tags, lengths=lengths, groups=groups, returned=returned)
+        rows.places -= self.first_id
         method(rows)
         rows.close()
 
@@ -164,7 +190,8 @@ class SamplerSuite:
 
     A sampler that reads tags or lengths also overrides `tags` or `length`. Rows come in runs of
     consecutive ids that start at a multiple of `step_size`, so `row // 4` makes whole groups.
-    A sampler with `whole_groups` gets them in groups of `group_size`.
+    A sampler with `whole_groups` gets them in groups of `group_size`. The test of an optional
+    ability is skipped for a sampler that lacks it.
     """
 
     step_size = 8
@@ -271,3 +298,85 @@ class SamplerSuite:
                     change(rng.sample(sorted(harness.held), min(2, len(harness.held))))
         harness.drain()
         assert harness.selected
+
+    def test_questions_change_no_step(self, factory: SamplerFactory) -> None:
+        """`check_tags`, `explain_wait` and `state_dict` are not called again after a restart."""
+        undisturbed, asked = harnesses = _Harness(self, factory), _Harness(self, factory)
+        for harness in harnesses:
+            harness.add(harness.row_ids(0, steps=3))
+        if supports(asked.sampler, protocols.SupportsCheckTags):
+            asked.sampler.check_tags(self.tags(0))
+        if supports(asked.sampler, protocols.SupportsStateDict):
+            asked.sampler.state_dict()
+        if supports(asked.sampler, protocols.SupportsExplainWait):
+            reason = asked.sampler.explain_wait(len(asked.held), self.step_size)
+            assert isinstance(reason, str | None), "`explain_wait` must give a str or None"
+        for harness in harnesses:
+            harness.drain()
+        assert asked.selected == undisturbed.selected
+
+    def test_shed_rows_are_gone(self, factory: SamplerFactory) -> None:
+        harness = _Harness(self, factory)
+        sampler = _require(harness.sampler, protocols.SupportsShed)
+        for lap in range(4):
+            harness.add(harness.row_ids(3 * lap, steps=3))
+            harness.accept(Selection(dropped=sampler.shed() or {}))
+        harness.drain()
+
+    @pytest.mark.parametrize("epoch", [0, 1])
+    def test_it_can_rewind_to_any_step(self, factory: SamplerFactory, epoch: int) -> None:
+        """Rewind as the controller does: give a new sampler the rows after a key, with new ids."""
+        unbroken = _Harness(self, factory, epoch)
+        _require(type(unbroken.sampler), protocols.SupportsRewind)  # a forwarded one never counts
+        order = _unless_declined(unbroken.sampler.rewind_order(epoch))
+        unbroken.add(rows := unbroken.row_ids(0, steps=5))
+        places, cursor, reach = np.array(rows), 0.0, 0
+        keys, steps = order.keys(places), []
+        assert (np.isfinite(keys) & (keys >= 0)).all(), "a key is negative or not finite"
+        while step := unbroken.select(sealed=True):
+            steps.append(step)
+            cursor = max(cursor, order.keys(np.array(step)).max())
+            reach = max(reach, order.reach(np.array(step), len(rows)))
+            assert type(reach) is int, "`reach` must give an int"
+            left = places[(places >= reach) | (keys > cursor)]
+            assert set(left.tolist()) == unbroken.held, "the steps do not follow `keys` and `reach`"
+            assert (keys[: order.start(cursor)] <= cursor).all(), "`start` passes a row to come"
+            resumed = _Harness(self, factory, epoch)
+            resumed.first_id, resumed.request = len(rows), partial(resumed.request, reach=reach)
+            resumed.add((left + len(rows)).tolist())
+            steps.append([row - len(rows) for row in resumed.select(sealed=True)])
+        assert steps[1::2] == [*steps[2::2], []], "a new sampler goes on in another order"
+
+    def test_with_a_feed_window_timing_changes_no_step(self, factory: SamplerFactory) -> None:
+        make = _require(factory, protocols.SupportsFeedWindow).with_feed_window
+        early = _Harness(self, lambda: _unless_declined(make(_WINDOW, {})))
+        late = _Harness(self, lambda: make(_WINDOW, {}))
+        early.add(rows := early.row_ids(0, steps=30))
+        for item in late.items(rows):
+            late.add(item)
+            late.select()
+        for harness in (early, late):
+            harness.drain()
+        assert late.selected == early.selected
+
+    def test_with_locality_far_rows_go_last(self, factory: SamplerFactory) -> None:
+        make, units = _require(factory, protocols.SupportsLocality).with_unit_locality, _TwoUnits()
+        harness = _Harness(self, lambda: _unless_declined(make(units, {})))
+        units.item_rows = harness.item_rows
+        harness.add(harness.row_ids(0, steps=4))
+        steps = [harness.select(flush=True) for _ in range(4)]
+        assert "far" not in units.units_of(np.array(steps[0])), "far rows go before near ones"
+        assert all(steps), "the sampler waits to avoid far rows"
+
+
+def _require(plugin: object, protocol: Callable[..., T]) -> T:
+    """The plugin, if it has this protocol. Otherwise the test is skipped."""
+    if not supports(plugin, protocol):
+        pytest.skip(f"the sampler has no {protocol.__name__}")
+    return plugin
+
+
+def _unless_declined(answer: T | None) -> T:
+    if answer is None:
+        pytest.skip("the sampler declines this ability")
+    return answer

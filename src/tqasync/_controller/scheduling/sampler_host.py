@@ -121,15 +121,15 @@ class CheckedSampler:
 
     def _make(self, factory: SamplerFactory, config: TaskConfig) -> protocols.Sampler:
         """Call the factory, with a feed's window or the rows' locality if it can use them."""
-        options = dict(config.sampler_options)
-        window = window_for(self._ledger, self._partition, config)
-        if window and supports(factory, protocols.SupportsFeedWindow):
-            return factory.with_feed_window(window, options)
-        may_choose = self._partition.blobs.has_units and not config.lockstep
-        if may_choose and supports(factory, protocols.SupportsLocality):
+        options, made = dict(config.sampler_options), None
+        if config.lockstep:
+            window = window_for(self._ledger, self._partition, config)
+            if window and supports(factory, protocols.SupportsFeedWindow):
+                made = factory.with_feed_window(window, options)
+        elif self._partition.blobs.has_units and supports(factory, protocols.SupportsLocality):
             self.locality = TaskLocality(self._partition, config)
-            return factory.with_unit_locality(self.locality, options)
-        return factory(**options)
+            made = factory.with_unit_locality(self.locality, options)
+        return factory(**options) if made is None else made
 
     def order(self, epoch: int) -> PlaceOrder | None:
         """The order in which the sampler takes rows that are ready in time, if it states one.

@@ -112,6 +112,8 @@ class TaskScheduler:
 
     def fail(self, error: Error) -> None:
         """Evict every member, and give their rows back."""
+        if isinstance(error, TaskFault):
+            error = ConfigError(f"{self.task} {error}", ids=error.ids)
         self.membership.evict(self.members.values(), error)
         self.membership.reset()
         self.use(None)
@@ -142,7 +144,7 @@ class TaskScheduler:
         try:
             self._schedule()
         except TaskFault as fault:
-            self.fail(ConfigError(f"{self.task} {fault}", ids=fault.ids))
+            self.fail(fault)
 
     def _schedule(self) -> None:
         dirty = self.membership.dirty

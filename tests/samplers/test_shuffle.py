@@ -16,7 +16,7 @@ from tqasync.testing._sampler import StaticRows
 class TestShuffle(SamplerSuite):
     @pytest.fixture(params=[None, 3, 20])
     def factory(self, request):
-        return partial(Shuffle, window=request.param)
+        return partial(Shuffle, window=request.param) if request.param else Shuffle
 
 
 async def order(tq, task, epoch=0, **options):

@@ -2,11 +2,14 @@
 
 import itertools
 from dataclasses import replace
+from functools import partial
 
 import pytest
 
 from tqasync.protocols import Selection
+from tqasync.samplers.fifo import Fifo
 from tqasync.samplers.group import WholeGroups
+from tqasync.samplers.shuffle import Shuffle
 from tqasync.testing import SamplerSuite
 
 
@@ -149,6 +152,130 @@ class KeepsAndForgets(NewestFirst):
     def select(self, request):
         selection = super().select(request)
         return selection and replace(selection, kept=[True] * len(selection.ids))
+
+
+class NeedsAnotherTag(NewestFirst):
+    needs_tags = ("reward",)
+
+
+class RefusesGoodTags(NewestFirst):
+    def check_tags(self, tags):
+        assert "reward" in tags
+
+
+class ChangesWhenItChecks(NewestFirst):
+    def check_tags(self, tags):
+        self.held.reverse()
+
+
+class OnlySaves(NewestFirst):
+    def state_dict(self):
+        return self.held
+
+
+class LoadsBackwards(OnlySaves):
+    def load_state_dict(self, state):
+        self.held = state[::-1]
+
+
+class ShedsAndKeeps(NewestFirst):
+    def shed(self):
+        return {"evicted": self.held[-1:]}
+
+
+class ShedsSilently(NewestFirst):
+    def shed(self):
+        self.held.pop()
+
+
+class ExplainsWithANumber(NewestFirst):
+    def explain_wait(self, ready, size):
+        return size - ready
+
+
+class ChangesWhenItExplains(NewestFirst):
+    def explain_wait(self, ready, size):
+        self.held.reverse()
+
+
+class StatesAnotherOrder(NewestFirst):
+    def rewind_order(self, epoch):
+        return Fifo().rewind_order(epoch)
+
+
+class StatesOneEpoch(Shuffle):
+    def rewind_order(self, epoch):
+        return self.order(0)
+
+
+class ShufflesByIds(Shuffle):
+    rewind_order = Shuffle.order
+
+    def add(self, rows):
+        rows.places = rows.ids
+        super().add(rows)
+
+
+def fifo_whose_order(**methods):
+    order = type("Wrong", (type(Fifo().rewind_order(0)),), methods)()
+    return type("Wrong", (Fifo,), {"rewind_order": lambda self, epoch: order})
+
+
+class IgnoresTheWindow(NewestFirst):
+    @classmethod
+    def with_feed_window(cls, window, options):
+        return cls()
+
+
+class IgnoresLocality(NewestFirst):
+    @classmethod
+    def with_unit_locality(cls, locality, options):
+        return cls()
+
+
+class WaitsForNearRows(NewestFirst):
+    @classmethod
+    def with_unit_locality(cls, locality, options):
+        sampler = cls()
+        sampler.locality = locality
+        return sampler
+
+    def add(self, rows):
+        units = zip(rows.ids.tolist(), self.locality.units_of(rows.ids), strict=True)
+        self.held += [row for row, unit in units if unit not in self.locality.far_units]
+
+
+REWINDS = partial(SamplerSuite.test_it_can_rewind_to_any_step, epoch=1)
+
+
+@pytest.mark.parametrize(
+    ("broken", "test", "message"),
+    [
+        (NeedsAnotherTag, SamplerSuite.test_questions_change_no_step, "override `tags`"),
+        (RefusesGoodTags, SamplerSuite.test_questions_change_no_step, "reward"),
+        (ChangesWhenItChecks, SamplerSuite.test_questions_change_no_step, None),
+        (OnlySaves, SamplerSuite.test_a_saved_state_goes_on_in_the_same_way, "needs `load_"),
+        (LoadsBackwards, SamplerSuite.test_a_saved_state_goes_on_in_the_same_way, None),
+        (ShedsAndKeeps, SamplerSuite.test_shed_rows_are_gone, "not held"),
+        (ShedsSilently, SamplerSuite.test_shed_rows_are_gone, "stranded"),
+        (ExplainsWithANumber, SamplerSuite.test_questions_change_no_step, "a str or None"),
+        (ChangesWhenItExplains, SamplerSuite.test_questions_change_no_step, None),
+        (StatesAnotherOrder, REWINDS, "do not follow"),
+        (StatesOneEpoch, REWINDS, "do not follow"),
+        (ShufflesByIds, REWINDS, "in another order"),
+        (fifo_whose_order(keys=lambda self, places: places - 1.0), REWINDS, "negative"),
+        (fifo_whose_order(reach=lambda self, places, placed: 1), REWINDS, "do not follow"),
+        (fifo_whose_order(reach=lambda self, places, placed: places.max() + 1), REWINDS, "an int"),
+        (fifo_whose_order(start=lambda self, key: int(key) + 2), REWINDS, "`start` passes"),
+        (IgnoresTheWindow, SamplerSuite.test_with_a_feed_window_timing_changes_no_step, None),
+        (IgnoresLocality, SamplerSuite.test_with_locality_far_rows_go_last, "go before near"),
+        (WaitsForNearRows, SamplerSuite.test_with_locality_far_rows_go_last, "waits to avoid"),
+    ],
+)
+def test_a_sampler_that_gets_an_optional_ability_wrong_fails(broken, test, message):
+    with pytest.raises((AssertionError, pytest.skip.Exception), match=message) as caught:
+        test(SamplerSuite(), broken)
+    assert caught.type is AssertionError
 
 
 @pytest.mark.parametrize(

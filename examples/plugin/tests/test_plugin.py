@@ -1,4 +1,7 @@
+from functools import partial
+
 import pytest
+from tqasync_example.backwards import Backwards
 from tqasync_example.highest import Highest
 from tqasync_example.sqlite import open_sqlite
 
@@ -22,6 +25,12 @@ class TestHighest(SamplerSuite):
 
     def new_tags(self, row):
         return {"score": row % 3}
+
+
+class TestBackwards(SamplerSuite):
+    @pytest.fixture(params=[3, 20])
+    def factory(self, request):
+        return partial(Backwards, window=request.param)
 
 
 def test_the_highest_current_score_goes_first():

@@ -1,1 +1,1 @@
-"""An example plugin for tqasync: the backend `sqlite://` and the sampler `highest`."""
+"""An example plugin: the backend `sqlite://`, and the samplers `highest` and `backwards`."""

@@ -57,6 +57,7 @@ def _meta_of(
     written: wire.Written,
     groups: tuple[wire.GroupKey | None, ...],
 ) -> BatchMeta:
+    """The meta of a put. New rows skip `build_meta`, which would pack their ids and unpack them."""
     partition, rows = request.partition, request.rows
     if written.row_metadata:
         return client.build_meta(partition, written.row_metadata, request.columns)

@@ -6,6 +6,7 @@ private, and `memory://` is the one backend that meets it.
 
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Annotated, Any, Protocol, runtime_checkable
 
@@ -13,8 +14,10 @@ import msgspec
 from aiohttp import web
 
 from tqasync._net.address import FINGERPRINT, Address
+from tqasync._plugins import find_backend
 from tqasync._settings import Settings
 from tqasync._wire import Welcome
+from tqasync.errors import ConfigError
 from tqasync.protocols import Read, Storage
 
 SPILL = "spill"
@@ -99,6 +102,13 @@ class HostedBackend(Protocol):
         self, controller: Address, welcome: Welcome, settings: Settings, options: dict[str, Any]
     ) -> dict[str, Any]:
         """The options of a client's `Site`. `options` are the user's."""
+
+
+def is_hosted(url: str) -> bool:
+    """Whether a storage URL names a `HostedBackend`. An unknown scheme fails only when opened."""
+    with suppress(ConfigError):
+        return isinstance(find_backend(url), HostedBackend)
+    return False
 
 
 class Spill:

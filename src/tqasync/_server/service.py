@@ -17,7 +17,15 @@ from tqasync._controller.driver import ControllerDriver
 from tqasync._controller.gc import BlobCollector, BlobCollectors
 from tqasync._controller.journal_writer import JournalWriter
 from tqasync._controller.machine import StateMachine
-from tqasync._hosting import SPILL, BlobDeleter, HostContext, HostedBackend, Spill, UnitInfo
+from tqasync._hosting import (
+    SPILL,
+    BlobDeleter,
+    HostContext,
+    HostedBackend,
+    Spill,
+    UnitInfo,
+    is_hosted,
+)
 from tqasync._net.address import Address
 from tqasync._server.control import control_route
 from tqasync._server.listener import bind, serving
@@ -55,9 +63,8 @@ async def run_service(
         identity = state.identity
         settings = identity.fill_in(settings)
         token = (settings.token and settings.token.get_secret_value()) or identity.token
-        backend = plugins.find_backend(settings.storage)
         machine = StateMachine(
-            capacity=settings.capacity + _spill_room(settings, backend),
+            capacity=settings.capacity + _spill_room(settings),
             find_sampler=lambda name: plugins.find_sampler(name, samplers),
             grace=settings.grace,
             warn_after=settings.warn_after,
@@ -94,7 +101,7 @@ async def run_service(
             fsync=settings.fsync,
         )
         routes, host = [control_route(driver, welcome)], None
-        if isinstance(backend, HostedBackend):
+        if isinstance(backend := plugins.find_backend(settings.storage), HostedBackend):
             context = HostContext(
                 settings=settings,
                 address=address,
@@ -140,15 +147,15 @@ async def run_service(
         yield Service(address, replace(address, host=own_host), driver.stopped)
 
 
-def _spill_room(settings: Settings, backend: object) -> int:
+def _spill_room(settings: Settings) -> int:
     """What the spill adds to the queue's capacity."""
     if settings.spill is None:
         if settings.spill_capacity:
             raise ConfigError("spill_capacity needs a place to spill to: set `spill` to a URL")
         return 0
-    if not isinstance(backend, HostedBackend):
+    if not is_hosted(settings.storage):
         raise ConfigError("only storage memory:// spills: leave out `spill`, or `storage`")
-    if isinstance(plugins.find_backend(settings.spill), HostedBackend):
+    if is_hosted(settings.spill):
         raise ConfigError("`spill` must be outside memory: give a path, redis:// or s3://")
     return settings.spill_capacity or _NO_LIMIT
 

@@ -183,7 +183,7 @@ class CheckpointHandler:
             self._prepare_rejoin(scheduler.task.key, scheduler.task.config, member)
             for name in names
             for scheduler in schedulers.in_partition(name)
-            for member in scheduler.membership.members.values()
+            for member in scheduler.members.values()
         ]
         for name in names:
             schedulers.forget(name)

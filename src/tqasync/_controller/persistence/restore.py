@@ -10,10 +10,8 @@ from msgspec.structs import asdict
 from numpy.typing import NDArray
 
 from tqasync._controller.persistence import snapshot
-from tqasync._controller.scheduling.readiness import ReadinessTracker
 from tqasync._controller.scheduling.registry import Schedulers
-from tqasync._controller.scheduling.sampler_host import CheckedSampler, TaskFault
-from tqasync._controller.scheduling.scheduler import TaskScheduler
+from tqasync._controller.scheduling.sampler_host import CheckedSampler
 from tqasync._controller.sessions import Session
 from tqasync._controller.state import facts
 from tqasync._controller.state.groups import GroupRecord, GroupRegistry
@@ -218,31 +216,10 @@ class SamplerReplay:
         for partition in partitions:
             for task in list(partition.tasks.values()):
                 scheduler = self._schedulers.create(partition, task)
-                scheduler.membership.rebuild(session_of)
-                try:
-                    self._restore_sampler(scheduler)
-                except TaskFault as fault:
-                    scheduler.fail(ConfigError(f"{task} {fault}", ids=fault.ids))
-                except ConfigError as error:
-                    scheduler.fail(error)
-                scheduler.membership.reset_vacant_cohorts()
+                make = self._schedulers.sampler_for if task in self._samplers else None
+                replayed, fields = self._samplers.get(task), self._fields.get(task)
+                scheduler.restore(session_of, replayed, fields, make)
             self._ledger.dirty[partition.name] = None
-
-    def _restore_sampler(self, scheduler: TaskScheduler) -> None:
-        """Give a scheduler its replayed sampler, or a new one if the replay gave up."""
-        partition, task = scheduler.partition, scheduler.task
-        if sampler := self._samplers.get(task):
-            fields = self._fields[task]
-            scheduler.readiness = ReadinessTracker(self._ledger, partition, task, sampler, fields)
-        else:
-            task.reset_ready()
-            if task not in self._samplers:
-                return
-            scheduler.use(self._schedulers.sampler_for(partition, task.config))
-        # The sampler must have seen the waiting rows, to tell them from those that now come back.
-        assert scheduler.readiness is not None
-        if scheduler.readiness.refresh():
-            scheduler.membership.undo_invalid()
 
     def _task(self, key: TaskKey) -> Task:
         return self._ledger.partitions[key[0]].tasks[key]

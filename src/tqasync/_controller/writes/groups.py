@@ -124,7 +124,7 @@ class GroupHandler:
         return any(
             step.number is not None and step.version <= request.version
             for scheduler in self._schedulers.in_partition(request.partition)
-            for member in scheduler.membership.members.values()
+            for member in scheduler.members.values()
             if member.session.process == session.process
             if member.queue and member.queue[0].number is not None
             for step in scheduler.task.steps.values()

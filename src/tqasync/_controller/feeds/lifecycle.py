@@ -162,8 +162,6 @@ class FeedHandler:
 
     def _fail_if_abandoned(self, partition: Partition) -> None:
         """Fail the partition if its feed's owner has left and a consumer has run out of rows."""
-        if partition.supply is None:
-            partition.supply = partial(self._sequencer.describe, partition.name)
         for feed in self._feeds_of(partition).values():
             if feed.state == "left" and self._is_out_of_rows(partition):
                 self._fail(partition, feed.reason)

@@ -1,6 +1,6 @@
 """The ledger's record of one partition, and how writes and removals change its rows."""
 
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from functools import reduce
 from itertools import chain
 from typing import Self
@@ -108,7 +108,6 @@ class Partition:
         self.sealed = False
         self.sealed_by: set[str] = set()
         self.error: str | None = None
-        self.supply: Callable[[], str] | None = None  # says what its feeds are waiting for
 
     def __str__(self) -> str:
         return f"partition {self.name!r}"

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from tqasync import _wire as wire
-from tqasync._controller.scheduling import registry
+from tqasync._controller.scheduling.registry import Schedulers, producer_failed
 from tqasync._controller.sessions import Session
 from tqasync._controller.state import facts
 from tqasync._controller.state.ledger import Ledger
@@ -12,15 +12,13 @@ from tqasync._controller.validation.requests import check_group_task
 from tqasync._schema import Declaration, show_field
 from tqasync.errors import ConfigError, Error, NotFound, SchemaError
 
-__all__ = ["PartitionHandler", "check_group_task", "declare", "seal"]
-
 
 @dataclass
 class PartitionHandler:
     """Handles the requests that change a partition as a whole, and tells its schedulers."""
 
     _ledger: Ledger
-    _schedulers: "registry.Schedulers"
+    _schedulers: Schedulers
 
     def declare(self, session: Session, request: wire.Declare) -> wire.Described:
         partition = self._ledger.ensure(request.partition)
@@ -31,7 +29,7 @@ class PartitionHandler:
         partition = self._ledger.ensure(request.partition)
         self._ledger.apply(seal(partition, request))
         if partition.error is not None:
-            self._schedulers.fail(partition.name, registry.producer_failed(partition))
+            self._schedulers.fail(partition.name, producer_failed(partition))
 
     def clear(self, session: Session, request: wire.Clear) -> wire.Removed:
         if partition := self._ledger.partitions.get(request.partition):

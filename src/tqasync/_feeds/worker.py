@@ -164,8 +164,10 @@ class BatchProcessor:
         timeout = self._config.timeout
         if timeout is None and not self._is_async:  # the number of threads is bound enough
             return await self._prepare(job, self._semaphore)
-        error = partial(timeout_error, job, self._config.id, timeout)
         async with self._semaphore:
+            if timeout is None:
+                return await self._prepare(job, nullcontext())
+            error = partial(timeout_error, job, self._config.id, timeout)
             return await with_timeout(self._prepare(job, nullcontext()), timeout, error)
 
     async def _prepare(self, job: Job, limiter: AbstractAsyncContextManager[Any]) -> WriteRequest:

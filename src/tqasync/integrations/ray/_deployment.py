@@ -13,8 +13,8 @@ from tqasync import _checks as checks
 from tqasync._async.portal import call_on_new_loop
 from tqasync._client.checkpoints import restore_at_start
 from tqasync._client.settings import ConnectSettings, OpenSettings, StrPath
+from tqasync._hosting import is_hosted
 from tqasync._net.address import Address
-from tqasync._plugins import scheme_of
 from tqasync._ray_compat import termination_of
 from tqasync._settings import Settings
 from tqasync._sizes import parse_size
@@ -110,7 +110,7 @@ def launch(
     if not ray.is_initialized():
         ray.init()
     nodes = []
-    if scheme_of(loaded.storage) == "memory":
+    if is_hosted(loaded.storage):
         nodes = _nodes_with(node_resource)
         given["capacity"] = parse_size(reserve or min(_RESERVE, loaded.capacity))
 

@@ -9,30 +9,44 @@ from tqasync.protocols import Ids
 from tqasync.samplers._order import Keys
 
 _MIN_CAPACITY = 1024
-
-
 _FANOUT = 32  # a wide tree has few levels, and so few NumPy calls
+
+
+class _Tombstones(set[int]):
+    """The removed ids that a structure still stores.
+
+    One stays until it is reached, or until tombstones outnumber the rest. It is never added again,
+    since a row that is gone is gone for good.
+    """
+
+    def living(self, ids: Ids) -> slice | NDArray[np.bool_]:
+        """An index of those of these ids that are not removed."""
+        return ~np.isin(ids, np.fromiter(self, np.int64)) if self else slice(None)
+
+    def reach(self, ids: Ids) -> slice | NDArray[np.bool_]:
+        """As `living`, for a few ids that leave the structure and take their tombstones along."""
+        reached = _Tombstones(self.intersection(ids.tolist()))
+        self.difference_update(reached)
+        return reached.living(ids)
 
 
 class IdDeque:
     """A deque of row ids, at eight bytes a row, with removal from the middle.
 
-    Every operation takes amortised constant time. A removed id stays in the buffer as a tombstone
-    until it is passed, or until tombstones outnumber the rest. It is never added again, since a row
-    that is gone is gone for good.
+    Every operation takes amortised constant time.
     """
 
     def __init__(self) -> None:
         self._buffer: Ids = np.empty(_MIN_CAPACITY, np.int64)
         self._head = self._tail = 0
-        self._removed: set[int] = set()
+        self._removed = _Tombstones()
 
     def __len__(self) -> int:
         return self._tail - self._head - len(self._removed)
 
     def to_array(self) -> Ids:
         ids = self._buffer[self._head : self._tail]
-        return ids[~np.isin(ids, np.fromiter(self._removed, np.int64))] if self._removed else ids
+        return ids[self._removed.living(ids)]
 
     def append(self, ids: Ids) -> None:
         if self._tail + len(ids) > len(self._buffer):
@@ -63,14 +77,11 @@ class IdDeque:
         while missing := min(count - len(taken), len(self)):
             ids = self._buffer[self._head : self._head + missing]
             self._head += missing
-            if removed := self._removed and self._removed.intersection(ids.tolist()):
-                self._removed -= removed
-                ids = ids[~np.isin(ids, list(removed))]
-            taken = np.concatenate([taken, ids])
+            taken = np.concatenate([taken, ids[self._removed.reach(ids)]])
         return taken
 
     def _reallocate(self, *, before: int, after: int) -> None:
-        ids, self._removed = self.to_array(), set()
+        ids, self._removed = self.to_array(), _Tombstones()
         self._buffer = np.empty(max(before + 2 * (len(ids) + after), _MIN_CAPACITY), np.int64)
         self._head, self._tail = before, before + len(ids)
         self._buffer[self._head : self._tail] = ids
@@ -98,21 +109,20 @@ _EMPTY = SortedRun(np.empty(0), np.empty(0, np.int64))
 class SortedRuns:
     """A priority queue of row ids, at sixteen bytes a row, held as a few sorted runs.
 
-    Runs of like size merge. A removed id stays as a tombstone until it is reached, or until
-    tombstones outnumber the rest. It is never added again, since a row that is gone is gone for
-    good.
+    Runs of like size merge.
     """
 
     def __init__(self) -> None:
         self._runs: list[SortedRun] = []
-        self._removed: set[int] = set()
+        self._removed = _Tombstones()
         self._stored = 0
 
     def __len__(self) -> int:
         return self._stored - len(self._removed)
 
     def to_run(self) -> SortedRun:
-        return self._without(SortedRun.of(_EMPTY, *self._runs), self._removed)
+        run = SortedRun.of(_EMPTY, *self._runs)
+        return run.part(self._removed.living(run.ids))
 
     def add(self, run: SortedRun) -> None:
         self._stored += (size := len(run.ids))
@@ -126,7 +136,7 @@ class SortedRuns:
         self._removed.update(ids.tolist())
         if len(self._removed) > len(self):
             left = self.to_run()
-            self._runs, self._removed, self._stored = [left], set(), len(left.ids)
+            self._runs, self._removed, self._stored = [left], _Tombstones(), len(left.ids)
 
     def take(self, count: int, below: float) -> SortedRun:
         """Remove up to `count` rows with the lowest keys, if those are below this one."""
@@ -138,9 +148,8 @@ class SortedRuns:
                 break
             first = self._pop_lowest(heads, missing)
             self._stored -= len(first.ids)
-            if removed := self._removed and self._removed.intersection(first.ids.tolist()):
-                self._removed -= removed
-                first = self._without(first, removed)
+            if self._removed:
+                first = first.part(self._removed.reach(first.ids))
             taken = SortedRun.of(taken, first) if len(taken.ids) else first
         return taken
 
@@ -153,10 +162,6 @@ class SortedRuns:
         pairs = zip(self._runs, used, strict=True)
         self._runs = [run.part(slice(n, None)) for run, n in pairs if n < len(run.ids)]
         return SortedRun(keys[chosen], np.concatenate([head.ids for head in heads])[chosen])
-
-    @staticmethod
-    def _without(run: SortedRun, removed: set[int]) -> SortedRun:
-        return run.part(~np.isin(run.ids, np.fromiter(removed, np.int64)))
 
 
 class SumTree:

@@ -6,6 +6,7 @@ thus finds the task where the first one put it, and a task that has moved on sho
 been restarted since.
 """
 
+from dataclasses import dataclass
 from itertools import takewhile
 from operator import attrgetter
 
@@ -20,14 +21,16 @@ from tqasync._controller.state.ledger import Ledger
 from tqasync._controller.state.task import MemberRecord, Step, Task
 from tqasync.errors import ConfigError, LeaseLost
 
+_STEP_PARAMS = attrgetter("step_size", "sampler", "sampler_options")
 
+
+@dataclass
 class ResumeHandler:
     """Handles `load_state_dict`: decides whose load counts, and evicts members that it outdates."""
 
-    def __init__(self, ledger: Ledger, schedulers: Schedulers, feed_seeker: FeedSeeker) -> None:
-        self._ledger = ledger
-        self._schedulers = schedulers
-        self._feed_seeker = feed_seeker
+    _ledger: Ledger
+    _schedulers: Schedulers
+    _feed_seeker: FeedSeeker
 
     def load(self, session: Session, request: wire.Seek) -> None:
         position = wire.TaskPosition(request.task, request.config, request.mark)
@@ -46,10 +49,9 @@ class ResumeHandler:
         wanted |= {saved.task[1]: saved for saved in request.tasks}
         for saved in wanted.values():
             task = partition.tasks.get(saved.task)
-            config = (
-                task.config if task and _steps_alike(task.config, saved.config) else saved.config
-            )
-            self._load(session, wire.TaskPosition(saved.task, config, saved.mark), None)
+            if task and _STEP_PARAMS(task.config) == _STEP_PARAMS(saved.config):
+                saved = wire.TaskPosition(saved.task, task.config, saved.mark)
+            self._load(session, saved, None)
 
     def positions(self, session: Session, request: wire.GetPositions) -> wire.TaskPositions:
         """For each task, its position in the latest epoch in which a step was yielded."""
@@ -66,9 +68,7 @@ class ResumeHandler:
     ) -> None:
         """Move one task. With no rank id the state is a feed's, and speaks for every consumer."""
         key, config, mark, schedulers = wanted.task, wanted.config, wanted.mark, self._schedulers
-        cohort = (
-            "" if rank_id is None else Cohort.name_for("", config, wire.ConsumerParams(rank_id))
-        )
+        cohort = Cohort.name_for("", config, rank_id) if rank_id else ""
         partition = self._ledger.ensure(key[0])
         sampler = schedulers.sampler_for(partition, config)
         order = sampler.order(key[2])
@@ -134,11 +134,6 @@ class ResumeHandler:
             scheduler.start_again(plan.mark)
         if plan.way == "feed again":
             self._feed_seeker.seek(scheduler.partition, task, plan.mark)
-
-
-def _steps_alike(one: wire.TaskConfig, other: wire.TaskConfig) -> bool:
-    params = attrgetter("step_size", "sampler", "sampler_options")
-    return bool(params(one) == params(other))
 
 
 def _competitors_have_begun(scheduler: TaskScheduler, mark: wire.Watermark) -> bool:

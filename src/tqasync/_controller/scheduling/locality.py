@@ -20,39 +20,35 @@ from tqasync.protocols._storage import unit_of
 
 @dataclass(slots=True)
 class TaskLocality:
-    """The `Locality` that a task's sampler gets."""
+    """Where one task's rows lie. This is the `Locality` that its sampler gets."""
 
     partition: Partition
     config: TaskConfig
     far_units: frozenset[str] = frozenset()
 
     def units_of(self, ids: Ids) -> list[str]:
-        holdings = _holdings(self.partition, self.config, ids)
-        return [max(held, key=held.__getitem__, default="") for held in holdings]
+        return [max(held, key=held.__getitem__, default="") for held in self._holdings(ids)]
 
     def serve(self, member: Member, members: Iterable[Member]) -> None:
         """Set the member for which the next step is selected."""
         others = {unit for other in members if not other.ended for unit in other.params.units}
         self.far_units = frozenset(others.difference(member.params.units))
 
+    def nearest(self, ids: Ids, wanting: Iterable[Member]) -> Cohort:
+        """The cohort to which these rows are closest; among equals, the first."""
+        held: Counter[str] = sum(self._holdings(ids), Counter())
+        return max(wanting, key=lambda each: sum(held[unit] for unit in each.params.units)).cohort
 
-def nearest(
-    partition: Partition, config: TaskConfig, ids: Ids, wanting: Iterable[Member]
-) -> Cohort:
-    """The cohort to which these rows are closest; among equals, the first."""
-    held: Counter[str] = sum(_holdings(partition, config, ids), Counter())
-    return max(wanting, key=lambda member: sum(held[unit] for unit in member.params.units)).cohort
-
-
-def _holdings(partition: Partition, config: TaskConfig, ids: Ids) -> Iterator[Counter[str]]:
-    """For each row, how many of the items that the task reads lie in each unit."""
-    fields = partition.resolve(config.fields) or ()
-    cells = partition.table.cells_at(partition.table.slots_of(ids), fields)
-    units = {number: unit_of(name) for number, name in partition.blobs.named_in(cells).items()}
-    widths = [abs(prod(partition.schema.fields[name].shape)) for name in fields]
-    for row in cells.tolist():
-        held: Counter[str] = Counter()
-        for cell, width in zip(row, widths, strict=True):
-            if cell[BLOB] in units:  # a row may lack a field that came under its prefix later
-                held[units[cell[BLOB]]] += cell[SIZE] * width
-        yield held
+    def _holdings(self, ids: Ids) -> Iterator[Counter[str]]:
+        """For each row, how many of the items that the task reads lie in each unit."""
+        partition = self.partition
+        fields = partition.resolve(self.config.fields) or ()
+        cells = partition.table.cells_at(partition.table.slots_of(ids), fields)
+        units = {number: unit_of(name) for number, name in partition.blobs.named_in(cells).items()}
+        widths = [abs(prod(partition.schema.fields[name].shape)) for name in fields]
+        for row in cells.tolist():
+            held: Counter[str] = Counter()
+            for cell, width in zip(row, widths, strict=True):
+                if cell[BLOB] in units:  # a row may lack a field that came under its prefix later
+                    held[units[cell[BLOB]]] += cell[SIZE] * width
+            yield held

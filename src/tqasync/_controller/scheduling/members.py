@@ -59,10 +59,10 @@ class Cohort:
     """A member was lost, and nobody has joined since."""
 
     @staticmethod
-    def name_for(stream: str, config: TaskConfig, params: ConsumerParams) -> str:
+    def name_for(stream: str, config: TaskConfig, rank_id: RankId) -> str:
         if config.lockstep:
             return ""
-        return f"dp_rank {params.rank_id[0]}" if config.ranked else stream
+        return f"dp_rank {rank_id[0]}" if config.ranked else stream
 
 
 @dataclass(slots=True)
@@ -105,10 +105,6 @@ class Member:
         return f"a consumer in process {show_process(self.session.process)}"
 
     @property
-    def begun(self) -> int:
-        return self.record.begun
-
-    @property
     def ended(self) -> bool:
         return self.record.ended
 
@@ -131,13 +127,13 @@ class Member:
         ahead = self.params.prefetch if self.revoked < _MOST_REVOKED else 0
         credit = 0 if self.ended else ahead + (self.asking is not None)
         limit = self.params.max_steps
-        return credit if limit is None else min(credit, limit - self.begun)
+        return credit if limit is None else min(credit, limit - self.record.begun)
 
     @property
     def has_consumed(self) -> bool:
         """Whether a put has consumed some rows of a share that is not yet settled."""
         steps = (lease.step for lease in self.leases.values())
-        return any(not step.consumed.isdisjoint(self.positions(step)) for step in steps)
+        return any(not step.consumed.isdisjoint(self.record.positions(step)) for step in steps)
 
     @property
     def stopped_by_fault(self) -> bool:
@@ -147,9 +143,6 @@ class Member:
     def may_take(self, rows: int) -> bool:
         limit, unacked = self.params.max_unacked, self.record.unacked
         return limit is None or not unacked or unacked + rows <= limit
-
-    def positions(self, step: Step) -> range:
-        return self.record.positions(step)
 
     def stop_asking(self) -> ParkedRequest | None:
         """Detach and return the member's parked request for a step, if it has one."""

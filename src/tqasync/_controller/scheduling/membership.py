@@ -72,7 +72,7 @@ class Membership:
     def join(self, stream: str, session: Session, params: wire.ConsumerParams) -> wire.Watermark:
         """Attach a consumer, and return the watermark of the steps that come before its first."""
         config = self.task.config
-        name = Cohort.name_for(stream, config, params)
+        name = Cohort.name_for(stream, config, params.rank_id)
         if cohort := self.cohorts.get(name):
             self._break_if_replaced(cohort, params.rank_id, session)
         cohort = self._cohort(name)
@@ -186,7 +186,9 @@ class Membership:
             self._detach(member)
 
     def reset(self) -> None:
-        """Undo every unfinished step. No member may be attached."""
+        """Undo every unfinished step. Any member that is still attached must be disconnected."""
+        while self.members:
+            self.leave(next(iter(self.members.values())), "lost its connection")
         self.undo(list(self.task.steps.values()))
         for name in self.cohorts:
             self._ledger.apply(facts.AcksReset(self.task.key, name))

@@ -89,7 +89,8 @@ class Schedulers:
             if scheduler is None:
                 self._begin_epoch(session, partition, key)
             elif changed:
-                self._clear_for_config(scheduler, config)
+                self.check_config(scheduler, config)
+                scheduler.membership.reset()
             tags = (*sampler.needs_tags, *config.totals)
             self._ledger.apply(facts.TaskConfigured(key, config, sampler.whole_groups, tags))
             if scheduler is None:
@@ -120,14 +121,6 @@ class Schedulers:
         members = scheduler.members.values()
         if in_pass or any(member.session.expiry is None for member in members):
             raise ConfigError(explain.disagreement(scheduler.task, config, in_pass))
-
-    def _clear_for_config(self, scheduler: TaskScheduler, config: wire.TaskConfig) -> None:
-        """Remove a task's disconnected members and undo its steps, for a new configuration."""
-        self.check_config(scheduler, config)
-        for member in list(scheduler.members.values()):
-            if member.attached:
-                scheduler.membership.leave(member, "lost its connection")
-        scheduler.membership.reset()
 
     def next(self, session: Session, request: wire.Next) -> None:
         if found := self.member(request.task, request.stream):
@@ -162,7 +155,8 @@ class Schedulers:
         for step in request.ack:
             scheduler.acks.ack(member, step)
         if member.attached:
-            if request.yielded is not None and member.begun > request.yielded and member.leases:
+            yielded = request.yielded
+            if yielded is not None and member.record.begun > yielded and member.leases:
                 last = next(reversed(member.leases))
                 self._ledger.apply(facts.LeaseEnded(request.task, request.stream, last))
             scheduler.membership.leave(member, "was left by an exception" if request.lost else None)

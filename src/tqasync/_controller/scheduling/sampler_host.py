@@ -173,7 +173,7 @@ class CheckedSampler:
 
     def add(self, slots: Slots, *, returned: bool) -> None:
         if len(slots):
-            if self.journaled_as:
+            if self.journaled_as:  # or else the ids need not be looked up
                 self._note("return" if returned else "add", self._table.ids[slots])
             self._call(self._inner.add, TableRows(self._table, slots, returned))
 

@@ -36,9 +36,9 @@ from collections.abc import Callable, Iterable
 from functools import partial
 
 from tqasync import _wire as wire
-from tqasync._controller.scheduling import locality
 from tqasync._controller.scheduling.acks import AckHandler
-from tqasync._controller.scheduling.members import Member
+from tqasync._controller.scheduling.locality import TaskLocality
+from tqasync._controller.scheduling.members import Cohort, Member
 from tqasync._controller.scheduling.membership import Membership
 from tqasync._controller.scheduling.readiness import ReadinessTracker
 from tqasync._controller.scheduling.sampler_host import CheckedSampler, Choice, TableRows, TaskFault
@@ -174,9 +174,9 @@ class TaskScheduler:
         if member.asking and member.credit and queue and queue[0].fault:
             self._refuse(member, queue[0], queue[0].fault)
         elif member.asking and member.offered:
-            if member.may_take(len(member.positions(queue[0]))):
+            if member.may_take(len(member.record.positions(queue[0]))):
                 self._begin(member)
-        elif member.asking and (cohort in closed or member.begun == params.max_steps):
+        elif member.asking and (cohort in closed or member.record.begun == params.max_steps):
             self._end(member)
         if cohort in closed or len(queue) >= member.credit:
             return
@@ -196,7 +196,7 @@ class TaskScheduler:
 
     def offer(self, member: Member, step: Step) -> None:
         """Send a member the metadata and the layout of its share of a step."""
-        positions = member.positions(step)
+        positions = member.record.positions(step)
         rows = slice(positions.start, positions.stop)
         first, stop = bisect_left(step.padding, rows.start), bisect_left(step.padding, rows.stop)
         offer = wire.Offer(
@@ -227,7 +227,7 @@ class TaskScheduler:
         assert parked is not None
         assert step.number is not None
         member.timer.note(parked.since, member.session.clock.now)
-        progress = _progress_of(self.partition, self.task, member)
+        progress = self._progress_of(member) if member.params.progress else None
         parked.answer(wire.Begin(parked.request, step.id, step.number, step.position, progress))
 
     def _refuse(self, member: Member, step: Step, fault: wire.ErrorInfo) -> None:
@@ -243,12 +243,28 @@ class TaskScheduler:
         if member.leases and member.params.manual and member.params.max_unacked:
             return False
         if parked := member.stop_asking():
-            parked.answer(wire.End(parked.request, _progress_of(self.partition, self.task, member)))
+            progress = self._progress_of(member) if member.params.progress else None
+            parked.answer(wire.End(parked.request, progress))
         self._ledger.apply(facts.StreamEnded(self.task.key, member.stream))
         self.membership.mark_dirty(member)
         if not member.leases:
             self.membership.leave(member)
         return True
+
+    def _progress_of(self, member: Member) -> wire.TaskProgress:
+        """How far a member has come through its task, for its progress bar.
+
+        Rows that are only prefetched, or in steps by which it lags, are still ahead.
+        """
+        task = self.task
+        ahead = {*task.unstarted.values(), *member.queue}
+        settled = task.done + task.dropped.total()
+        if task.replays:  # rows are drawn again and again, so there is no total
+            begun = (step for step in task.steps.values() if step not in ahead)
+            return wire.TaskProgress(task.acked + sum(int(step.open.sum()) for step in begun))
+        leased = task.count(LEASED) - sum(int(step.open.sum()) for step in ahead)
+        total = settled + task.count(LEASED) + task.count(READY) + task.count(WAITING)
+        return wire.TaskProgress(settled + max(leased, 0), total if self.partition.sealed else None)
 
     # The whole task. Each of these says whether it changed anything.
 
@@ -284,18 +300,46 @@ class TaskScheduler:
             leaving = choice.ids if choice.kept is None else choice.ids[~choice.kept]
             self._ledger.apply(facts.RowsDropped(task.key, leaving, "tail"))
         elif choice.size:
-            step, cohort = self._ledger.next_step, member.cohort
+            cohort = member.cohort
             if self.partition.blobs.has_units and not config.lockstep:
                 wanting = self._overdue or self.idle or self._prefetching
-                cohort = locality.nearest(self.partition, config, choice.ids, wanting)
-            mark = sampler.mark_of(task.table.slots_of(choice.ids), self.readiness.order)
-            self._ledger.apply(
-                _build_step(task, step, cohort.name, self.readiness.fields, choice, mark)
-            )
-            for reader in cohort.members:
-                reader.queue.append(task.steps[step])
-                self.membership.dirty[reader] = None
+                cohort = TaskLocality(self.partition, config).nearest(choice.ids, wanting)
+            self._add_step(self.readiness, choice, cohort)
         return True
+
+    def _add_step(self, readiness: ReadinessTracker, choice: Choice, cohort: Cohort) -> None:
+        """Pack a sampler's choice into shares, and queue the step for a cohort's members.
+
+        A step whose rows do not suit the configuration is formed too, so every rank raises at it.
+        """
+        task, config, step = self.task, self.task.config, self._ledger.next_step
+        slots = task.table.slots_of(choice.ids)
+        lengths, totals, fault = None, {}, None
+        try:
+            totals = _totals(task, TableRows(task.table, slots)) if config.totals else {}
+            lengths = _lengths(task, TableRows(task.table, slots)) if config.balance else None
+        except Error as error:
+            fault = wire.ErrorInfo.of(error)
+        order, padding, shares = pack(len(choice.ids), config, choice.sizes, lengths)
+        chances = choice.probabilities
+        formed = facts.StepFormed(
+            task=task.key,
+            step=step,
+            cohort=cohort.name,
+            fields=readiness.fields or (),
+            ids=choice.ids[order],
+            padding=padding,
+            shares=shares,
+            kept=None if choice.kept is None else choice.kept[order],
+            probabilities=None if chances is None else chances[order].tolist(),
+            totals=totals,
+            fault=fault,
+            mark=readiness.sampler.mark_of(slots, readiness.order),
+        )
+        self._ledger.apply(formed)
+        for member in cohort.members:
+            member.queue.append(task.steps[step])
+            self.membership.dirty[member] = None
 
     def _undo_prefetched(self) -> bool:
         """Undo a step that another cohort has only prefetched, for a member that is idle."""
@@ -449,45 +493,6 @@ class TaskScheduler:
         return any(len(cohort.members) < (cohort.size or 0) for cohort in cohorts)
 
 
-def _build_step(
-    task: Task,
-    step: int,
-    cohort: str,
-    fields: tuple[str, ...],
-    choice: Choice,
-    mark: wire.Watermark,
-) -> facts.StepFormed:
-    """Pack a sampler's choice into shares, and return the fact that forms the step.
-
-    A step whose rows do not suit the configuration is formed too, so that every rank raises at it.
-    """
-    config, lengths, totals, fault = task.config, None, {}, None
-    if config.balance or config.totals:
-        rows = TableRows(task.table, task.table.slots_of(choice.ids))
-        try:
-            totals = _totals(task, rows)
-            lengths = _lengths(task, rows) if config.balance else None
-        except Error as error:
-            fault = wire.ErrorInfo.of(error)
-    order, padding, shares = pack(len(choice.ids), config, choice.sizes, lengths)
-    return facts.StepFormed(
-        task=task.key,
-        step=step,
-        cohort=cohort,
-        fields=fields,
-        ids=choice.ids[order],
-        padding=padding,
-        shares=shares,
-        kept=None if choice.kept is None else choice.kept[order],
-        probabilities=None
-        if choice.probabilities is None
-        else choice.probabilities[order].tolist(),
-        totals=totals,
-        fault=fault,
-        mark=mark,
-    )
-
-
 def _lengths(task: Task, rows: TableRows) -> list[int]:
     name, limit = task.config.balance or "", task.config.max_tokens
     lengths = rows.lengths(field_key(name))
@@ -506,7 +511,7 @@ def _lengths(task: Task, rows: TableRows) -> list[int]:
 
 def _totals(task: Task, rows: TableRows) -> dict[str, int | float]:
     totals: dict[str, int | float] = dict.fromkeys(task.config.totals, 0)
-    for id, tags in zip(rows.ids.tolist(), rows.tags if totals else (), strict=False):
+    for id, tags in zip(rows.ids.tolist(), rows.tags, strict=True):
         for name in totals:
             if not (isinstance(tags[name], int | float) and abs(totals[name] + tags[name]) < 2**63):
                 raise SchemaError(
@@ -516,20 +521,3 @@ def _totals(task: Task, rows: TableRows) -> dict[str, int | float]:
                 )
             totals[name] += tags[name]
     return totals
-
-
-def _progress_of(partition: Partition, task: Task, member: Member) -> wire.TaskProgress | None:
-    """How far a member has come through its task, or None unless it shows a progress bar.
-
-    Rows that are only prefetched, or in steps by which it lags, are still ahead.
-    """
-    if not member.params.progress:
-        return None
-    ahead = {*task.unstarted.values(), *member.queue}
-    settled = task.done + task.dropped.total()
-    if task.replays:  # rows are drawn again and again, so there is no total
-        begun = (step for step in task.steps.values() if step not in ahead)
-        return wire.TaskProgress(task.acked + sum(int(step.open.sum()) for step in begun))
-    rows = settled + max(task.count(LEASED) - sum(int(step.open.sum()) for step in ahead), 0)
-    total = settled + task.count(LEASED) + task.count(READY) + task.count(WAITING)
-    return wire.TaskProgress(rows, total if partition.sealed else None)

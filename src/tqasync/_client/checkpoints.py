@@ -21,6 +21,7 @@ from tqasync._async.threads import DaemonThreads
 from tqasync._client.connection import Connection
 from tqasync._client.fetch.storage import StorageClient, Watchdog, connect_with_storage
 from tqasync._formats.checkpoint_file import CheckpointIndex, CheckpointReader, CheckpointWriter
+from tqasync._hosting import is_hosted
 from tqasync._net.address import Address
 from tqasync._plugins import scheme_of
 from tqasync._settings import Settings, as_url
@@ -221,8 +222,8 @@ class CheckpointClient:
     def _default_options(self, scheme: str) -> dict[str, Any]:
         """The queue's `storage_options`, unless they are for storage of another kind."""
         welcome = self.connection.welcome
-        storage_scheme = scheme_of(welcome.spill or welcome.storage)
-        if scheme != "file" and storage_scheme in (scheme, "memory", "file"):
+        url = welcome.spill or welcome.storage
+        if scheme != "file" and (scheme_of(url) in (scheme, "file") or is_hosted(url)):
             return welcome.storage_options | self.settings.storage_options
         return {}
 

@@ -104,11 +104,16 @@ class HostedBackend(Protocol):
         """The options of a client's `Site`. `options` are the user's."""
 
 
-def is_hosted(url: str) -> bool:
-    """Whether a storage URL names a `HostedBackend`. An unknown scheme fails only when opened."""
+def find_hosted(url: str) -> HostedBackend | None:
+    """The hosted backend that a storage URL names, or None if the URL names another."""
     with suppress(ConfigError):
-        return isinstance(find_backend(url), HostedBackend)
-    return False
+        if isinstance(backend := find_backend(url), HostedBackend):
+            return backend
+    return None
+
+
+def is_hosted(url: str) -> bool:
+    return find_hosted(url) is not None
 
 
 class Spill:

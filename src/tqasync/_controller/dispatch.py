@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any, Generic, TypeVar, get_args
 
 from tqasync import _wire as wire
-from tqasync._controller import lookups
+from tqasync._controller import lookups, validation
 from tqasync._controller.feeds.lifecycle import FeedHandler
 from tqasync._controller.feeds.passes import PassCoordinator
 from tqasync._controller.feeds.seek import FeedSeeker
@@ -18,10 +18,8 @@ from tqasync._controller.persistence.checkpoints import CheckpointHandler
 from tqasync._controller.resume.handler import ResumeHandler
 from tqasync._controller.scheduling.registry import Schedulers
 from tqasync._controller.sessions import Session, Sessions
-from tqasync._controller.state import facts
-from tqasync._controller.state.ledger import Ledger
+from tqasync._controller.state import Ledger, facts
 from tqasync._controller.timers import TimerQueue
-from tqasync._controller.validation import requests
 from tqasync._controller.writes.capacity import CapacityLimiter
 from tqasync._controller.writes.groups import GroupHandler
 from tqasync._controller.writes.handler import WriteHandler
@@ -80,45 +78,45 @@ class Dispatcher:
             Route(wire.CaughtUp, None, Session.catch_up),
             Route(wire.GetStatus, None, self._get_status),
             # Rows
-            Route(wire.Reserve, requests.check_header, self._write),
-            Route(wire.Write, requests.check_write, self._write),
+            Route(wire.Reserve, validation.check_header, self._write),
+            Route(wire.Write, validation.check_write, self._write),
             Route(wire.Discard, None, self._writes.discard),
             Route(wire.Describe, None, partial(lookups.describe, ledger)),
-            Route(wire.Find, requests.check_find, partial(lookups.find, ledger)),
-            Route(wire.Locate, requests.check_locate, partial(lookups.locate, ledger)),
+            Route(wire.Find, validation.check_find, partial(lookups.find, ledger)),
+            Route(wire.Locate, validation.check_locate, partial(lookups.locate, ledger)),
             # Partitions
-            Route(wire.Declare, requests.check_declare, partitions.declare),
-            Route(wire.Seal, requests.check_seal, partitions.seal, done=True),
-            Route(wire.Clear, requests.check_clear, partitions.clear),
+            Route(wire.Declare, validation.check_declare, partitions.declare),
+            Route(wire.Seal, validation.check_seal, partitions.seal, done=True),
+            Route(wire.Clear, validation.check_clear, partitions.clear),
             Route(wire.Delete, None, partitions.delete),
             Route(wire.Reclaim, None, self._runner.wait),
             # Groups and versions
-            Route(wire.OpenGroup, requests.check_group, self._open_group),
+            Route(wire.OpenGroup, validation.check_group, self._open_group),
             Route(wire.CloseGroup, None, groups.close, done=True),
-            Route(wire.DropGroup, requests.check_group, groups.drop_key, done=True),
-            Route(wire.SetVersion, requests.check_version, groups.set_version, done=True),
-            Route(wire.WaitVersion, requests.check_version, groups.wait_version),
+            Route(wire.DropGroup, validation.check_group, groups.drop_key, done=True),
+            Route(wire.SetVersion, validation.check_version, groups.set_version, done=True),
+            Route(wire.WaitVersion, validation.check_version, groups.wait_version),
             # Streams
-            Route(wire.Join, requests.check_join, schedulers.join),
+            Route(wire.Join, validation.check_join, schedulers.join),
             Route(wire.Next, None, schedulers.next),
             Route(wire.Ack, None, schedulers.ack),
-            Route(wire.Settle, requests.check_settle, schedulers.settle, done=True),
+            Route(wire.Settle, validation.check_settle, schedulers.settle, done=True),
             Route(wire.Leave, None, schedulers.leave, done=True),
-            Route(wire.Seek, requests.check_seek, resume.load, done=True),
-            Route(wire.SeekAll, requests.check_seek_all, resume.load_all, done=True),
+            Route(wire.Seek, validation.check_seek, resume.load, done=True),
+            Route(wire.SeekAll, validation.check_seek_all, resume.load_all, done=True),
             Route(wire.GetPositions, None, resume.positions),
             # Feeds
-            Route(wire.OpenFeed, requests.check_open_feed, feeds.open),
+            Route(wire.OpenFeed, validation.check_open_feed, feeds.open),
             Route(wire.EndFeed, None, feeds.end, done=True),
             Route(wire.WaitFeed, None, feeds.wait),
-            Route(wire.OpenCatalog, requests.check_open_catalog, passes.open_catalog),
+            Route(wire.OpenCatalog, validation.check_open_catalog, passes.open_catalog),
             Route(wire.WatchAssignments, None, passes.watch),
-            Route(wire.BeginPass, requests.check_begin_pass, passes.begin),
+            Route(wire.BeginPass, validation.check_begin_pass, passes.begin),
             # Checkpoints
             Route(wire.BeginCheckpoint, None, checkpoints.begin),
             Route(wire.ReadCheckpoint, None, checkpoints.read_page),
             Route(wire.ReleaseBlobs, None, checkpoints.release_blobs),
-            Route(wire.Restore, requests.check_restore, checkpoints.restore, done=True),
+            Route(wire.Restore, validation.check_restore, checkpoints.restore, done=True),
         )
 
     def end_session(self, session: Session, lost: str | None, clean: bool = False) -> None:

@@ -18,10 +18,8 @@ from msgspec.structs import replace
 from xxhash import xxh3_64_intdigest
 
 from tqasync._controller.sessions import Session
+from tqasync._controller.state import Ledger, Partition, Slots
 from tqasync._controller.state.feeds import DatasetPass, FeedRecord
-from tqasync._controller.state.ledger import Ledger
-from tqasync._controller.state.partition import Partition
-from tqasync._controller.state.table import Slots
 from tqasync._wire import BatchId, Reserve, TaskConfig, Watermark, Write
 from tqasync.protocols import PlaceOrder
 

@@ -7,9 +7,7 @@ from msgspec import msgpack
 
 from tqasync import _wire as wire
 from tqasync._controller.sessions import Session
-from tqasync._controller.state.ledger import Ledger
-from tqasync._controller.state.partition import Partition
-from tqasync._controller.state.table import Slots
+from tqasync._controller.state import Ledger, Partition, Slots
 from tqasync._formatting import abbreviate, show_rows
 from tqasync._schema import Schema, show_field
 from tqasync.errors import NotFound

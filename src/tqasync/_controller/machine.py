@@ -11,16 +11,14 @@ from typing import NamedTuple
 from msgspec import msgpack
 
 from tqasync import _wire as wire
+from tqasync._controller import validation
 from tqasync._controller.dispatch import Dispatcher
 from tqasync._controller.persistence import capture, restore
 from tqasync._controller.persistence.capture import BlobsCopy
 from tqasync._controller.persistence.snapshot import Snapshot
 from tqasync._controller.sessions import Session, Sessions
-from tqasync._controller.state import facts
-from tqasync._controller.state.ledger import Ledger
-from tqasync._controller.state.task import MemberRecord
+from tqasync._controller.state import Ledger, MemberRecord, facts
 from tqasync._controller.timers import TimerQueue
-from tqasync._controller.validation import requests
 from tqasync._limits import Limits
 from tqasync.errors import Error
 from tqasync.protocols import SamplerFactory
@@ -162,7 +160,7 @@ class StateMachine:
             route.handle(session, message)
             return
         try:
-            requests.check_request(ledger.limits, session, message)
+            validation.check_request(ledger.limits, session, message)
             if route.check:
                 route.check(ledger, message)
             reply = route.handle(session, message)

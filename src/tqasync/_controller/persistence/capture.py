@@ -16,13 +16,11 @@ from numpy.typing import NDArray
 from tqasync._controller.persistence import snapshot
 from tqasync._controller.scheduling.registry import Schedulers
 from tqasync._controller.scheduling.scheduler import TaskScheduler
+from tqasync._controller.state import Ledger, MemberRecord, Partition, Step, Task
 from tqasync._controller.state.blobs import BlobRecord, BlobRefCounts, Usage
 from tqasync._controller.state.groups import GroupRecord
 from tqasync._controller.state.incremental_work import slices
-from tqasync._controller.state.ledger import Ledger
-from tqasync._controller.state.partition import Partition
 from tqasync._controller.state.table import Table
-from tqasync._controller.state.task import MemberRecord, Step, Task
 from tqasync._formats.encoding import Deferred, encode_in_pieces
 
 _PIECE = 1 << 16

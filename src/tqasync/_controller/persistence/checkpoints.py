@@ -18,9 +18,7 @@ from tqasync._controller.persistence.snapshot import SavedPartition, Snapshot
 from tqasync._controller.scheduling.members import Member
 from tqasync._controller.scheduling.registry import Schedulers
 from tqasync._controller.sessions import Session, Sessions, WaitQueue
-from tqasync._controller.state import facts
-from tqasync._controller.state.ledger import Ledger
-from tqasync._controller.state.task import MemberRecord
+from tqasync._controller.state import Ledger, MemberRecord, facts
 from tqasync._controller.writes.capacity import CapacityLimiter
 from tqasync._formats.encoding import Decoder, encode_in_pieces
 from tqasync._sizes import show_size

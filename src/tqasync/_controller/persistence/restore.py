@@ -13,9 +13,8 @@ from tqasync._controller.persistence import snapshot
 from tqasync._controller.scheduling.registry import Schedulers
 from tqasync._controller.scheduling.sampler_host import CheckedSampler
 from tqasync._controller.sessions import Session
-from tqasync._controller.state import facts
+from tqasync._controller.state import Ledger, facts
 from tqasync._controller.state.groups import GroupRecord, GroupRegistry
-from tqasync._controller.state.ledger import Ledger
 from tqasync._controller.state.partition import FieldCoverage, Partition
 from tqasync._controller.state.task import READY, Lease, MemberRecord, Step, StepCounter, Task
 from tqasync._schema import Declaration

@@ -11,10 +11,10 @@ from msgspec import Struct, field
 from numpy.typing import NDArray
 
 from tqasync import _wire as wire
+from tqasync._controller.state import Mask
 from tqasync._controller.state.feeds import FeedRegistry
 from tqasync._controller.state.groups import GroupRecord
 from tqasync._controller.state.progress import StepProgress
-from tqasync._controller.state.table import Mask
 from tqasync._schema import Schema
 from tqasync.protocols import Ids
 

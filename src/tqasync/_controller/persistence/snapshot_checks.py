@@ -11,11 +11,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from tqasync._controller import validation
 from tqasync._controller.persistence.snapshot import SavedPartition, SavedStep, SavedTask, Snapshot
 from tqasync._controller.state.groups import GroupRecord
 from tqasync._controller.state.task import LEASED, SETTLED
-from tqasync._controller.validation import requests
-from tqasync._controller.validation.values import TAGS
 from tqasync._wire import Watermark, decode
 from tqasync.protocols import Ids
 
@@ -65,9 +64,9 @@ def _check_rows(partition: SavedPartition, next_row: int) -> None:
 
 def _check_schema(partition: SavedPartition) -> None:
     fields = partition.schema.fields
-    requests.check_declared_numbers(partition.schema.declared)
-    valid = all(map(requests.is_valid_field, fields, fields.values()))
-    _require("the fields", valid and not requests.has_nested_values(fields))
+    validation.check_declared_numbers(partition.schema.declared)
+    valid = all(map(validation.is_valid_field, fields, fields.values()))
+    _require("the fields", valid and not validation.has_nested_values(fields))
 
 
 def _check_blobs(partition: SavedPartition) -> None:
@@ -104,7 +103,7 @@ def _check_group(group: GroupRecord, next_row: int) -> None:
 
 def _check_task(task: SavedTask, partition: SavedPartition, saved: Snapshot) -> None:
     _require("the tasks", task.key[0] == partition.name and 0 <= task.key[2] < 2**63)
-    requests.check_config_numbers(task.config)
+    validation.check_config_numbers(task.config)
     _check_counts(task.done, task.redelivered, abs(task.spared), *task.dropped.values())
     _check_counts(task.acked, *task.dropped_earlier.values())
     for following, undone in task.numbers.values():
@@ -141,7 +140,7 @@ def _check_progress(task: SavedTask, saved: Snapshot) -> None:
                 _check_ids("steps", entry.returned, saved.next_row)
                 _require("the progress", id < saved.next_step)
     for mark in (*marks, *(mark for step in task.steps for mark in (step.mark, step.position))):
-        requests.check_watermark(mark)
+        validation.check_watermark(mark)
     ranked = task.config.ranked
     started = (step for step in task.steps if step.number is not None)
     begun = {(step.cohort if ranked else "", step.id) for step in started}
@@ -187,7 +186,7 @@ def _check_columns(columns: Mapping[str, NDArray[Any]], count: int) -> None:
 def _check_tags(encoded: list[bytes | None] | None) -> None:
     for data in set(encoded or ()):
         if data is not None:
-            decode(TAGS, data)
+            decode(validation.TAGS, data)
 
 
 def _check_ids(what: str, ids: Ids, next_row: int, *, ascending: bool = False) -> None:

@@ -1,4 +1,419 @@
 """Validates messages: refuses those that are malformed or pass a limit, before a handler acts.
 
-Applying a fact must not fail half-way, so handlers take for granted whatever is checked here.
+Every request gets `check_request`, and then the check that its route names. Applying a fact must
+not fail half-way, so handlers take for granted whatever is checked here. Every put passes through
+here, so the usual case is cheap.
 """
+
+import math
+from collections.abc import Collection, Iterable, Sequence
+from typing import Any
+
+from msgspec import DecodeError, msgpack
+
+from tqasync import _wire as wire
+from tqasync._controller.sessions import Session
+from tqasync._controller.state import Ledger, Partition
+from tqasync._limits import Limits
+from tqasync._schema import Declaration, Field, Schema, field_key, parents_of, show_field
+from tqasync.errors import ConfigError, NotFound
+
+TAGS = msgpack.Decoder(dict[str, Any])
+_FLAT_TAGS = msgpack.Decoder(dict[str, str | float | bool | None])
+_NO_SCHEMA = Schema()
+_MOST_AXES = 64  # NumPy's
+_LONGEST_BLOB_NAME = 4096
+_LARGEST_BLOB = 2**48
+
+
+def check_request(limits: Limits, session: Session, request: wire.RpcRequest) -> None:
+    """Check that a client may make a request now, and check its timeout and its partition."""
+    if session.backlog <= limits.max_backlog:
+        session.requests_over_backlog = 0
+    else:
+        session.requests_over_backlog += 1
+        if isinstance(request, wire.LOOKUPS):
+            raise limits.too_much_unread(session.backlog)
+    if request.id in session.holds:
+        raise malformed(f"its id {request.id} is that of a call under way")
+    if len(session.holds) >= limits.max_requests and wire.starts_work(request):
+        raise limits.too_many_requests()
+    if session.has_stale_ids:
+        part = request.header if isinstance(request, wire.Write | wire.Reserve) else request
+        if isinstance(part, wire.WriteHeader | wire.Locate | wire.Clear) and part.ids is not None:
+            raise NotFound("these rows are from before a checkpoint was restored; find them again")
+    check_seconds("timeout", getattr(request, "timeout", None))
+    if (partition := getattr(request, "partition", None)) is not None:
+        check_name(limits, "partition", partition)
+
+
+def check_header(ledger: Ledger, request: wire.Reserve | wire.Write) -> None:
+    limits, header = ledger.limits, request.header
+    rows, grouping = header.rows, header.grouping
+    check_name(limits, "partition", header.partition)
+    if rows > limits.max_rows:
+        raise limits.too_large("max_rows", f"a write has {rows} rows", "put fewer at a time")
+    if rows < 0 or header.nbytes < 0:
+        raise malformed(f"a write has {rows} rows and {header.nbytes} bytes")
+    check_number("a version", header.version)
+    if header.batch_id:
+        check_number("a batch's number", header.batch_id.number)
+    partition = ledger.partitions.get(header.partition)
+    schema = partition.schema if partition else _NO_SCHEMA
+    if not header.fields.items() <= schema.fields.items():
+        _check_new_fields(limits, header, schema)
+    if header.ids is not None:
+        if len(header.ids) != 8 * rows or header.keys is not None or grouping is not None:
+            raise malformed("an update needs an id for each row, and no keys or groups")
+        check_ids(header.ids, distinct=True)
+    if header.keys is not None:
+        if not rows == len(header.keys) == len(set(header.keys)):
+            raise malformed("a write needs a key of its own for each row")
+        check_names(limits, "key", header.keys)
+    if isinstance(grouping, wire.FixedGroups):
+        if len(grouping.keys) != rows:
+            raise malformed("a write needs a group for each row")
+        check_number("group_size", grouping.size, least=1)
+        check_group_keys(limits, grouping.keys)
+
+
+def check_write(ledger: Ledger, request: wire.Write) -> None:
+    check_header(ledger, request)
+    rows, fields = request.header.rows, len(request.header.fields)
+    if len(request.cells) != 16 * rows * fields:
+        raise malformed(
+            f"{len(request.cells)} bytes of cells describe {rows} rows of {fields} fields"
+        )
+    stored = nbytes = 0
+    for blob in request.blobs:
+        within = 0 <= blob.offset <= blob.offset + blob.nbytes < _LARGEST_BLOB
+        if blob.rows < 1 or not within or not 0 < len(blob.name) <= _LONGEST_BLOB_NAME:
+            raise malformed(f"blob {blob.name[:40]!r} has {blob.rows} rows in {blob.nbytes} bytes")
+        if not blob.shared and ledger.blobs.in_use(blob.name):
+            raise malformed(f"blob {blob.name[:40]!r} belongs to an earlier write")
+        stored += blob.rows
+        nbytes += blob.nbytes
+    if stored != (rows if fields else 0) or nbytes > request.header.nbytes:
+        raise malformed("the blobs of a write do not add up to its rows and bytes")
+    if request.tags is not None:
+        if len(request.tags) != rows:
+            raise malformed("a write needs tags for each row")
+        check_tags(ledger.limits, request.tags)
+
+
+def check_settle(ledger: Ledger, request: wire.Settle) -> None:
+    check_ids(request.ids)
+
+
+def check_locate(ledger: Ledger, request: wire.Locate) -> None:
+    check_ids(request.ids)
+    check_fields(ledger.limits, request.fields)
+
+
+def check_find(ledger: Ledger, request: wire.Find) -> None:
+    check_names(ledger.limits, "key", request.keys)
+    check_number("limit", request.limit)
+    check_fields(ledger.limits, request.fields)
+    check_nesting(ledger.limits, "the tags in `where`", request.where)
+
+
+def check_clear(ledger: Ledger, request: wire.Clear) -> None:
+    check_ids(request.ids, distinct=True)
+
+
+def check_seal(ledger: Ledger, request: wire.Seal) -> None:
+    if request.producer:
+        check_name(ledger.limits, "producer", request.producer)
+
+
+def check_group(ledger: Ledger, request: wire.OpenGroup | wire.DropGroup) -> None:
+    check_group_keys(ledger.limits, [request.key])
+
+
+def check_version(ledger: Ledger, request: wire.SetVersion | wire.WaitVersion) -> None:
+    check_number("a version", request.version)
+
+
+def check_restore(ledger: Ledger, request: wire.Restore) -> None:
+    check_names(ledger.limits, "blob", request.blobs)
+    if any(map(ledger.blobs.in_use, request.blobs or ())):
+        raise malformed("a blob to restore belongs to an earlier write")
+
+
+def check_declare(ledger: Ledger, request: wire.Declare) -> None:
+    limits, declared = ledger.limits, request.declaration
+    partition = ledger.partitions.get(request.partition)
+    check_names(limits, "task", declared.tasks)
+    old = (partition.schema if partition else _NO_SCHEMA).declared
+    fields = {*old.ragged, *old.dtypes, *declared.ragged, *declared.dtypes}
+    check_fields(limits, list(fields))
+    check_names(limits, "dtype", declared.dtypes.values())
+    check_declared_numbers(declared)
+
+
+def check_declared_numbers(declared: Declaration) -> None:
+    """Check a declaration's numbers, whatever the limits. Checkpoints are checked so too."""
+    for axis in declared.ragged.values():
+        check_number("a ragged axis", axis)
+    check_number("max_staleness", declared.max_staleness)
+    for what in ("producers", "capacity", "groups_per_version"):
+        check_number(what, getattr(declared, what), least=1)
+
+
+def _check_new_fields(limits: Limits, header: wire.WriteHeader, schema: Schema) -> None:
+    """Check fields that the schema lacks, since a field's first write fixes its type."""
+    everything = schema.fields | header.fields
+    if len(everything) > limits.max_fields:
+        what = f"partition {header.partition!r} would have {len(everything)} fields"
+        raise limits.too_many("max_fields", what, "keep some together in one object field")
+    check_names(limits, "field", header.fields)
+    for name, field in header.fields.items():
+        if not is_valid_field(name, field):
+            raise malformed(f"field {show_field(name)} has no possible type")
+    if header.revision != schema.revision:
+        return  # the writer will be sent the schema, and encode again
+    for name, field in header.fields.items():
+        axis = schema.declared.ragged.get(name)
+        if (
+            schema.fields.get(name, field) != field
+            or schema.declared.dtypes.get(name, field.dtype) != field.dtype
+            or (axis is not None and field.shape[axis:][:1] != (-1,))
+        ):
+            raise malformed(f"field {show_field(name)} disagrees with its partition's schema")
+    if has_nested_values(everything):
+        raise malformed("a field would hold both values and other fields")
+
+
+def has_nested_values(fields: Collection[str]) -> bool:
+    """Whether one of these fields is also the parent of another."""
+    return any(parent in fields for name in fields for parent in parents_of(name))
+
+
+def is_valid_field(name: str, field: Field) -> bool:
+    """Whether a writer could have produced this name and type."""
+    if not name or not all(field_key(name)):
+        return False
+    if field.kind == "object":
+        return field == Field("object")
+    open_axes = [size for size in field.shape if size < 0]
+    return (
+        field.dtype.isidentifier()
+        and field.dtype != "object"
+        and open_axes == ([-1] if field.kind == "ragged" else [])
+        and len(field.shape) <= _MOST_AXES
+        and abs(math.prod(filter(None, field.shape))) < 2**56
+    )
+
+
+def check_join(ledger: Ledger, request: wire.Join) -> None:
+    if not request.stream:
+        raise malformed("a stream has no id")
+    _check_task(ledger.limits, request.task)
+    _check_config(ledger.limits, request.config)
+    _check_params(ledger.limits, request.params, request.config)
+
+
+def check_seek(ledger: Ledger, request: wire.Seek) -> None:
+    _check_task(ledger.limits, request.task)
+    _check_config(ledger.limits, request.config)
+    _check_params(ledger.limits, wire.ConsumerParams(request.rank_id, prefetch=0), request.config)
+    check_watermark(request.mark)
+
+
+def check_seek_all(ledger: Ledger, request: wire.SeekAll) -> None:
+    for saved in request.tasks:
+        if saved.task[0] != request.partition:
+            raise malformed("a feed's state names a task of another partition")
+        check_seek(ledger, wire.Seek(request.id, saved.task, saved.config, (0, 0), saved.mark))
+
+
+def check_watermark(mark: wire.Watermark) -> None:
+    counts = (mark.steps, mark.rows, mark.digest, mark.reach, mark.recipe, mark.batch, mark.base)
+    if not (all(0 <= count < 2**62 for count in counts) and math.isfinite(mark.cursor)):
+        raise malformed(f"no stream has been at position {mark}")
+
+
+def _check_ranks(limits: Limits, count: int) -> None:
+    if count > limits.max_ranks:
+        raise limits.too_large("max_ranks", f"a task has {count} ranks", "use fewer")
+
+
+def check_config_numbers(config: wire.TaskConfig) -> None:
+    """Check a configuration's numbers, whatever the limits. Checkpoints are checked so too."""
+    for what in (
+        "batch_size", "micro_batch_size", "dp_size", "replicas", "max_deliveries", "max_tokens",
+    ):  # fmt: skip
+        check_number(what, getattr(config, what), least=1)
+    if config.batch_size % (config.micro_batch_size or 1):
+        raise malformed("micro_batch_size does not divide batch_size")
+    if not config.ranked and (config.lockstep or config.replicas != 1):
+        raise malformed("a stream without a rank has a dp_size or replicas")
+
+
+def check_group_task(
+    partition: Partition, declared: Declaration, name: str, config: wire.TaskConfig
+) -> None:
+    """Check that a task which samples groups suits `groups_per_version`.
+
+    Only one task may sample groups, and the groups of one version must fill its step.
+    """
+    if (limit := declared.groups_per_version) is None:
+        return
+    if config.step_size > limit:
+        raise ConfigError(
+            f"a step of task {name!r} needs {config.step_size} groups, but {partition} has "
+            f"groups_per_version={limit}: raise that, or lower batch_size"
+        )
+    if others := {key[1] for key, task in partition.tasks.items() if task.grouped} - {name}:
+        raise ConfigError(
+            f"{partition} has groups_per_version, which counts the groups of one task, but both "
+            f"{name!r} and {min(others)!r} sample groups: let the other stage read rows"
+        )
+
+
+def _check_task(limits: Limits, key: wire.TaskKey) -> None:
+    check_name(limits, "partition", key[0])
+    check_name(limits, "task", key[1])
+    check_number("epoch", key[2])
+
+
+def _check_config(limits: Limits, config: wire.TaskConfig) -> None:
+    check_fields(limits, config.fields)
+    check_name(limits, "sampler", config.sampler)
+    check_names(limits, "tag", config.totals)
+    check_nesting(limits, "sampler_options", config.sampler_options)
+    if config.balance is not None:
+        check_name(limits, "field", config.balance)
+    check_config_numbers(config)
+    _check_ranks(limits, config.shares * (config.replicas or 1))
+    if config.step_size > limits.max_rows:
+        raise limits.too_large(
+            "max_rows", f"a step has {config.step_size} rows", "lower batch_size"
+        )
+
+
+def _check_params(limits: Limits, params: wire.ConsumerParams, config: wire.TaskConfig) -> None:
+    counts = (config.dp_size if config.ranked else 1, config.replicas)
+    for index, count in zip(params.rank_id, counts, strict=True):
+        if not 0 <= index < (count or 2**63):
+            raise malformed(f"seat {params.rank_id} is not one of its task's")
+    check_number("prefetch", params.prefetch)
+    check_number("max_steps", params.max_steps)
+    check_number("max_unacked", params.max_unacked, least=1)
+    check_seconds("max_wait", params.max_wait)
+    if params.prefetch > limits.max_prefetch:
+        what = f"a stream prefetches {params.prefetch} steps"
+        raise limits.too_large("max_prefetch", what, "lower prefetch")
+
+
+def check_open_feed(ledger: Ledger, request: wire.OpenFeed) -> None:
+    check_names(ledger.limits, "a feed's name", [request.run, *filter(None, [request.key])])
+    check_names(ledger.limits, "task", request.tasks)
+    check_number("a feed's buffer", request.params.buffer)
+
+
+def check_open_catalog(ledger: Ledger, request: wire.OpenCatalog) -> None:
+    check_names(ledger.limits, "dataset", request.datasets)
+    for dataset in request.datasets.values():
+        check_number("a feed's buffer", dataset.params.buffer)
+
+
+def check_begin_pass(ledger: Ledger, request: wire.BeginPass) -> None:
+    check_name(ledger.limits, "task", request.task)
+    check_number("epoch", request.epoch)
+    dp_rank, replica = request.rank_id
+    if not (0 <= dp_rank < request.dp_size and 0 <= replica < request.replicas):
+        raise malformed(f"seat {request.rank_id} is not one of its pass's")
+    _check_ranks(ledger.limits, request.dp_size * request.replicas)
+
+
+# Values that many requests share
+
+
+def malformed(what: str) -> ConfigError:
+    return ConfigError(f"a request is malformed: {what}")
+
+
+def check_number(what: str, value: int | None, *, least: int = 0) -> None:
+    if value is not None and not least <= value < 2**63:
+        raise malformed(f"{what} is {value}")
+
+
+def check_seconds(what: str, value: float | None) -> None:
+    if value is not None and not 0 <= value < math.inf:
+        raise malformed(f"{what} is {value} seconds")
+
+
+def check_name(limits: Limits, what: str, value: str) -> None:
+    if not value:
+        raise malformed(f"{what} is empty")
+    if len(value) > limits.max_name_length:
+        raise limits.too_large(
+            "max_name_length", f"{what} {value[:40]!r}... has {len(value)} characters", "shorten it"
+        )
+
+
+def check_names(limits: Limits, what: str, values: Iterable[str] | None) -> None:
+    longest = limits.max_name_length
+    for value in values or ():
+        if not 0 < len(value) <= longest:
+            check_name(limits, what, value)
+
+
+def check_fields(limits: Limits, wanted: Sequence[str] | None) -> None:
+    if wanted and len(wanted) > limits.max_fields:
+        raise limits.too_large("max_fields", f"a call names {len(wanted)} fields", "name fewer")
+    check_names(limits, "field", wanted)
+
+
+def check_group_keys(limits: Limits, keys: Iterable[wire.GroupKey]) -> None:
+    check_names(limits, "group key", [key for key in keys if isinstance(key, str)])
+
+
+def check_ids(data: bytes | None, *, distinct: bool = False) -> None:
+    """Check packed row ids. With `distinct`, only the marker that skips a row may repeat."""
+    if data is None:
+        return
+    if len(data) % 8:
+        raise malformed(f"its row ids take {len(data)} bytes, and not 8 each")
+    if distinct and len(data) > 8:
+        real = wire.unpack_ids(data)
+        real = real[real >= 0]
+        real.sort()
+        if (real[1:] == real[:-1]).any():
+            raise malformed("it names a row twice")
+
+
+def check_tags(limits: Limits, rows: Iterable[bytes | None]) -> None:
+    for row, data in enumerate(rows):
+        if data is None:
+            continue
+        if len(data) > limits.max_tag_size:
+            raise oversized_tags(limits, row, len(data))
+        try:
+            _FLAT_TAGS.decode(data)  # the usual kind, which has no depth to measure
+        except (DecodeError, ValueError):
+            try:
+                check_nesting(limits, f"the tags of row {row}", wire.decode(TAGS, data))
+            except DecodeError as error:
+                raise malformed(f"the tags of row {row} cannot be read ({error})") from None
+
+
+def oversized_tags(limits: Limits, row: int, size: int) -> ConfigError:
+    return limits.too_large(
+        "max_tag_size", f"the tags of row {row} take {size} bytes", "put large values in a field"
+    )
+
+
+def check_nesting(limits: Limits, what: str, value: dict[str, Any]) -> None:
+    level: list[Any] = [value]
+    for _ in range(limits.max_tag_depth):
+        items = (item for one in level for item in _items(one))
+        level = [item for item in items if isinstance(item, dict | list | tuple)]
+        if not level:
+            return
+    raise limits.too_large("max_tag_depth", f"{what} nest too deeply", "flatten them")
+
+
+def _items(container: Any) -> Iterable[Any]:
+    return (*container, *container.values()) if isinstance(container, dict) else container

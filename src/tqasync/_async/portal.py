@@ -1,19 +1,21 @@
-"""Passes calls to an event loop on another thread: one of ours, or the user's."""
+"""Passes calls to an event loop on another thread: ours (`LoopThread`) or the user's."""
 
 import asyncio
 import os
 import threading
-from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine
+from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Iterable
 from concurrent.futures import CancelledError, Future
 from contextlib import aclosing, suppress
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from tqasync._async.tasks import ignore_outcome, shielded
 from tqasync._async.threads import GRACE, as_exception
 from tqasync.errors import ConfigError, Disconnected
 
 T = TypeVar("T")
+
+_CLOSED = "this queue is closed"
 
 
 class LoopThread:
@@ -27,6 +29,7 @@ class LoopThread:
         self._pid = os.getpid()
         self._lock = threading.RLock()
         self._stopping = False
+        self._unsent: dict[asyncio.AbstractEventLoop, _Batch] = {}
         # Not the application's kind: uvloop's clock is too coarse for the controller's timers, and
         # its TLS transports cannot be kept out of forked children.
         self._loop = asyncio.SelectorEventLoop()
@@ -44,7 +47,7 @@ class LoopThread:
         return os.getpid() != self._pid
 
     @property
-    def can_wait(self) -> bool:
+    def _can_wait(self) -> bool:
         """False in a finalizer that the collector happens to run on the loop's own thread."""
         return threading.current_thread() is not self._thread
 
@@ -55,7 +58,7 @@ class LoopThread:
         with self._lock:
             if self._stopping:
                 work.close()
-                raise Disconnected("this queue is closed")
+                raise Disconnected(_CLOSED)
             return asyncio.run_coroutine_threadsafe(work, self._loop)
 
     def call(self, work: Coroutine[Any, Any, T]) -> T:
@@ -69,22 +72,48 @@ class LoopThread:
             future.cancel()
             del future  # it holds the exception, whose traceback holds this frame
 
-    async def run(self, work: Coroutine[Any, Any, T]) -> T:
-        """Run `work` and await it, from another event loop. Cancelling this cancels `work`."""
-        return await asyncio.wrap_future(self.submit(work))
+    async def run(self, work: Coroutine[Any, Any, T], closed: str = _CLOSED) -> T:
+        """Run `work` and await it, from another event loop. If cancelled, wait until it stops.
+
+        Once the thread has stopped, this raises `Disconnected` with the message `closed`.
+        """
+        if self.inherited:
+            work.close()
+            raise inherited_error()
+        loop = asyncio.get_running_loop()
+        if (batch := self._unsent.get(loop)) is None:
+            batch = self._unsent[loop] = _Batch()
+            loop.call_soon(self._send, loop)
+        batch.calls[ended := loop.create_future()] = work
+        try:
+            await ended
+        except asyncio.CancelledError:
+            with suppress(Disconnected):  # the work may still be reading the caller's tensors
+                await shielded(asyncio.wrap_future(self.submit(batch.cancel(ended))))
+            raise
+        if (task := batch.tasks.get(ended)) and task.done() and not task.cancelled():
+            return cast(T, task.result())
+        raise Disconnected(closed)
+
+    def _send(self, loop: asyncio.AbstractEventLoop) -> None:
+        batch = self._unsent.pop(loop)
+        try:
+            self.submit(batch.run()).add_done_callback(batch.on_done)
+        except Disconnected:
+            batch.abort()
 
     def stop(self) -> None:
         with self._lock:
             if not self._stopping:
                 self._stopping = True
                 self._loop.call_soon_threadsafe(self._loop.stop)
-        if self.can_wait:
+        if self._can_wait:
             self._thread.join()
 
     def stop_after(self, last: Coroutine[Any, Any, Any]) -> None:
         """Run `last`, and stop. On the loop's own thread this cannot wait for either."""
         closing = self.submit(last)
-        if self.can_wait:
+        if self._can_wait:
             try:
                 closing.result()
             finally:
@@ -110,102 +139,67 @@ def inherited_error() -> ConfigError:
 
 
 class BatchedCalls:
-    """`LoopThread.run`, with one wake-up each way for the calls of one event loop iteration.
-
-    Waking a thread for each call would also separate calls that were made together, which could
-    otherwise share one put. Concurrent small puts then take half as much CPU again.
-    """
-
     def __init__(self, thread: LoopThread, closed: str) -> None:
-        """Once the thread has stopped, calls raise `Disconnected` with the message `closed`."""
-        self._thread = thread
-        self._closed = closed
-        self._unsent: dict[asyncio.AbstractEventLoop, _Batch] = {}
-
-    async def run(self, work: Coroutine[Any, Any, T]) -> T:
-        """Run `work` on the thread. If cancelled, wait until `work` has stopped."""
-        loop = asyncio.get_running_loop()
-        if (batch := self._unsent.get(loop)) is None:
-            batch = self._unsent[loop] = _Batch(loop, self._closed)
-            loop.call_soon(self._send, loop)
-        reply: asyncio.Future[T] = loop.create_future()
-        batch.calls[reply] = work
-        try:
-            return await reply
-        except asyncio.CancelledError:
-            with suppress(Disconnected):  # the work may still be reading the caller's tensors
-                await shielded(asyncio.wrap_future(self._thread.submit(batch.cancel(reply))))
-            raise
-
-    def _send(self, loop: asyncio.AbstractEventLoop) -> None:
-        batch = self._unsent.pop(loop)
-        try:
-            self._thread.submit(batch.run()).add_done_callback(batch.on_done)
-        except Disconnected:
-            batch.fail_pending()
+        self.run = partial(thread.run, closed=closed)
 
 
 class _Batch:
-    """The calls that one event loop made in one iteration."""
+    """The calls that one event loop made in one iteration. They share one wake-up each way.
 
-    def __init__(self, loop: asyncio.AbstractEventLoop, closed: str) -> None:
-        self._closed = closed
-        self.calls: dict[asyncio.Future[Any], Coroutine[Any, Any, Any]] = {}
-        self._loop = loop
-        self._tasks: dict[asyncio.Future[Any], asyncio.Task[Any]] = {}
-        self._finished: list[asyncio.Future[Any]] = []
+    Waking a thread for each call would also separate calls that were made together, which could
+    otherwise share one put. Concurrent small puts then take half as much CPU again.
 
-    # On the loop's thread
+    A call is known by the future that tells its caller of its end.
+    """
+
+    def __init__(self) -> None:
+        self.calls: dict[asyncio.Future[None], Coroutine[Any, Any, Any]] = {}
+        self.tasks: dict[asyncio.Future[None], asyncio.Task[Any]] = {}
+        self._caller = asyncio.get_running_loop()
+        self._finished: list[asyncio.Future[None]] = []
 
     async def run(self) -> None:
-        for reply, work in self.calls.items():
-            task = self._tasks[reply] = asyncio.create_task(work)
-            task.add_done_callback(partial(self._on_task_done, reply))
-            if reply.cancelled():
+        for ended, work in self.calls.items():
+            task = self.tasks[ended] = asyncio.create_task(work)
+            task.add_done_callback(partial(self._on_task_done, ended))
+            if ended.cancelled():
                 task.cancel()
-        await asyncio.wait(self._tasks.values())
+        await asyncio.wait(self.tasks.values())
 
-    async def cancel(self, reply: asyncio.Future[Any]) -> None:
-        if task := self._tasks.get(reply):
+    async def cancel(self, ended: asyncio.Future[None]) -> None:
+        if task := self.tasks.get(ended):
             task.cancel()
             await asyncio.wait([task])
 
     def on_done(self, running: Future[None]) -> None:
         if running.cancelled():
-            self._call_on_caller(self.fail_pending)
+            self.abort()
 
-    def _on_task_done(self, reply: asyncio.Future[Any], task: asyncio.Task[Any]) -> None:
+    def abort(self) -> None:
+        """Wake every caller, since the thread stops. This may run on any thread."""
+        for ended in self.calls.keys() - self.tasks.keys():
+            self.calls[ended].close()
+        self._wake_callers(self.calls)
+
+    def _on_task_done(self, ended: asyncio.Future[None], task: asyncio.Task[Any]) -> None:
         ignore_outcome(task)
         if not self._finished:
-            task.get_loop().call_soon(self._send_results)
-        self._finished.append(reply)
+            task.get_loop().call_soon(self._report_finished)
+        self._finished.append(ended)
 
-    def _send_results(self) -> None:
+    def _report_finished(self) -> None:
         finished, self._finished = self._finished, []
-        self._call_on_caller(partial(self._resolve, finished))
+        self._wake_callers(finished)
 
-    def _call_on_caller(self, callback: Callable[[], None]) -> None:
+    def _wake_callers(self, futures: Iterable[asyncio.Future[None]]) -> None:
         with suppress(RuntimeError):  # the caller's loop has closed
-            self._loop.call_soon_threadsafe(callback)
+            self._caller.call_soon_threadsafe(_wake, futures)
 
-    # On the caller's thread
 
-    def fail_pending(self) -> None:
-        for reply, work in self.calls.items():
-            if reply not in self._tasks:
-                work.close()
-            if not reply.done():
-                reply.set_exception(Disconnected(self._closed))
-
-    def _resolve(self, finished: list[asyncio.Future[Any]]) -> None:
-        for reply in finished:
-            task = self._tasks[reply]
-            if reply.done():
-                continue
-            if error := Disconnected(self._closed) if task.cancelled() else task.exception():
-                reply.set_exception(error)
-            else:
-                reply.set_result(task.result())
+def _wake(futures: Iterable[asyncio.Future[None]]) -> None:
+    for future in futures:
+        if not future.done():
+            future.set_result(None)
 
 
 class UserLoop:

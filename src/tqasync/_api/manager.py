@@ -116,15 +116,13 @@ class DatasetManager:
             raise ConfigError(f"a shard takes no {refused!r}: see ExecutionOptions")
         config, manager = self._datasets[name], self._runtime.client.connection.session
         shard_id = ShardId(self._catalog, manager, name, self._checked_rank(rank), config.split)
-        options = config.options
+        tq, options = self._queue, config.options
         defaults = {"task": name, "batch_size": options.batch_size, "prefetch": options.prefetch}
         unset = {key for key in (*defaults, "epoch") if stream_arguments.get(key) is None}
         given = {key: value for key, value in stream_arguments.items() if key not in unset}
         not_inherited = {"address", *CONTROLLER_SETTINGS}
-        settings = self._runtime.owner.settings.model_dump(
-            exclude_unset=True, exclude=not_inherited
-        )
-        return Shard(shard_id, self._queue.address, settings | defaults | given)
+        settings = tq._client.settings.model_dump(exclude_unset=True, exclude=not_inherited)
+        return Shard(shard_id, tq.address, settings | defaults | given)
 
     def _checked_rank(self, rank: int | Rank) -> Rank:
         size = self._world_size
@@ -132,10 +130,8 @@ class DatasetManager:
             if checks.integer("rank", rank, least=0) >= size:
                 raise ConfigError(f"rank {rank} is out of range for world_size={size}")
             return Rank(rank, size)
-        if not (rank.dp_size and rank.replicas) or size not in (
-            rank.dp_size,
-            rank.dp_size * rank.replicas,
-        ):
+        dp_size, replicas = rank.dp_size, rank.replicas
+        if not (dp_size and replicas) or size not in (dp_size, dp_size * replicas):
             raise ConfigError(
                 f"{rank} does not fit world_size={size}, which must be its dp_size, or that times "
                 "its replicas"

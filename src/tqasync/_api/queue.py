@@ -1,8 +1,8 @@
 """`Queue`: every call that a client can make."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
-from typing import Any, Concatenate, ParamSpec, Self, TypeVar
+from typing import Any, Self
 
 import msgspec
 from tensordict import TensorDict
@@ -10,18 +10,12 @@ from tensordict import TensorDict
 from tqasync import _checks as checks
 from tqasync import _wire as wire
 from tqasync._client.context import ClientContext, is_failure, target_ids
-from tqasync._client.put import Group, put
+from tqasync._client.put import Group, fixed_groups, group_key, put
 from tqasync._client.settings import StrPath
 from tqasync._client.streaming.arguments import takes_arguments_of
 from tqasync._client.streaming.options import StreamOptions, fillers
 from tqasync._client.streaming.stream import Stream
-from tqasync._client.writes.arguments import (
-    Tags,
-    build_request,
-    checked_keys,
-    fixed_groups,
-    group_key,
-)
+from tqasync._client.writes.arguments import Tags, build_request, checked_keys
 from tqasync._codec.inputs import MANY_ROWS, Data
 from tqasync._codec.tags import to_builtin
 from tqasync._codec.tensors import declared_name
@@ -32,9 +26,6 @@ from tqasync._sizes import parse_size
 from tqasync.errors import ConfigError, DataLost, Timeout
 from tqasync.meta import BatchMeta
 from tqasync.status import Status
-
-P = ParamSpec("P")
-R = TypeVar("R", bound=wire.Reply)
 
 
 class Queue:
@@ -56,6 +47,7 @@ class Queue:
     def __init__(self, client: ClientContext, address: Address) -> None:
         self._client = client
         self._address = address
+        self._request = client.connection.request
 
     def __repr__(self) -> str:
         return f"<Queue at {self._address}>"
@@ -175,10 +167,8 @@ class Queue:
             LeaseLost: The rows of `consumes` are no longer leased. Nothing was written.
         """
         grouping = fixed_groups(groups, group_size)
-        return await put(
-            self._client, _partition(partition), data, keys=keys, tags=tags, consumes=consumes,
-            timeout=timeout, version=version, grouping=grouping,
-        )  # fmt: skip
+        request = build_request(_partition(partition), data, tags, keys, timeout)
+        return await put(self._client, request, grouping, version, consumes=consumes)
 
     def group(
         self,
@@ -282,15 +272,13 @@ class Queue:
             Full: The queue would hold over twice its capacity.
             Timeout: The time ran out. Nothing was written.
         """
-        writer = self._client.writer
-        write = build_request(
-            self._client.check_meta(meta).partition, data, tags, None, timeout, len(meta)
-        )
+        writer, partition = self._client.writer, self._client.check_meta(meta).partition
+        write = build_request(partition, data, tags, None, timeout, len(meta))
         write.ids = target_ids(meta)
         write.origin = meta._lease_ref.task if meta._lease_ref else None
         # A restore may come during the upload.
         write.before_commit = lambda: self._client.check_meta(meta)
-        with writer.deferring_acks(meta.partition, meta.ids):
+        with writer.deferring_acks(partition, meta.ids):
             await writer.write(write)
 
     @takes_arguments_of(StreamOptions)
@@ -408,16 +396,9 @@ class Queue:
         Raises:
             NotFound: One of `keys` names no row.
         """
-        found = await self._request(
-            timeout,
-            wire.Find,
-            _partition(partition),
-            checked_keys(keys),
-            _wanted_tags(where),
-            _field_names(fields),
-            bool(lost),
-            checks.integer_or_none("limit", limit),
-        )
+        name, names, tags = _partition(partition), checked_keys(keys), _wanted_tags(where)
+        having, most = _field_names(fields), checks.integer_or_none("limit", limit)
+        found = await self._request(timeout, wire.Find, name, names, tags, having, bool(lost), most)
         return self._client.build_meta(partition, found.row_metadata, found.fields)
 
     async def get(
@@ -445,17 +426,13 @@ class Queue:
         client, connection = self._client, self._client.connection
         if not client.check_meta(meta):
             return TensorDict({}, batch_size=[0])
-        row_metadata = wire.RowMetadata(wire.pack_ids(meta.ids), list(meta.keys))
+        partition, rows = meta.partition, wire.RowMetadata(wire.pack_ids(meta.ids), list(meta.keys))
         while True:
-            located = await connection.request(
-                timeout, wire.Locate, meta.partition, row_metadata.ids, names
-            )
+            located = await self._request(timeout, wire.Locate, partition, rows.ids, names)
             run = connection.run
             try:
-                pad_values = fillers(pad, list(located.layout.fields))
-                read = client.reader.read(
-                    meta.partition, located.layout, row_metadata, [len(meta)], pad=pad_values
-                )
+                filled = fillers(pad, list(located.layout.fields))
+                read = client.reader.read(partition, located.layout, rows, [len(meta)], pad=filled)
                 return (await client.watchdog.watch(read, "storage to answer a read", timeout))[0]
             except DataLost:
                 if not await connection.has_restarted(run):  # a restart drops the reader's blobs
@@ -587,17 +564,6 @@ class Queue:
         if not removed.reclaimed:
             with suppress(Timeout):  # raising it would suggest that nothing was removed
                 await self._request(timeout, wire.Reclaim, checks.seconds("timeout", timeout))
-
-    async def _request(
-        self,
-        timeout: float | None,
-        kind: Callable[Concatenate[int, P], wire.RpcRequest[R]],
-        *args: P.args,
-        **kwargs: P.kwargs,
-    ) -> R:
-        """Check a user's `timeout`, and make a request with it."""
-        limit = checks.seconds("timeout", timeout)
-        return await self._client.connection.request(limit, kind, *args, **kwargs)
 
 
 def _partition(name: str) -> str:

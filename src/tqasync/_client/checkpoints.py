@@ -4,7 +4,6 @@ The controller supplies only its state. The payload moves between storage and th
 """
 
 import asyncio
-import os
 from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
@@ -20,6 +19,7 @@ from tqasync._async.tasks import for_each, ignore_outcome, shielded
 from tqasync._async.threads import DaemonThreads
 from tqasync._client.connection import Connection
 from tqasync._client.fetch.storage import StorageClient, Watchdog, connect_with_storage
+from tqasync._client.settings import StrPath
 from tqasync._formats.checkpoint_file import CheckpointIndex, CheckpointReader, CheckpointWriter
 from tqasync._hosting import is_hosted
 from tqasync._net.address import Address
@@ -31,7 +31,6 @@ from tqasync.protocols import Read, Site
 
 T = TypeVar("T")
 
-Location = str | os.PathLike[str]
 _Names = dict[int, str]  # of stored blobs, by their number in the checkpoint
 
 _FRAME_BYTES = 8 << 20
@@ -114,7 +113,7 @@ class CheckpointClient:
                 await shielded(connection.aclose(lost=False))
 
     async def save(
-        self, url: Location, options: Mapping[str, Any] | None = None, timeout: float | None = None
+        self, url: StrPath, options: Mapping[str, Any] | None = None, timeout: float | None = None
     ) -> None:
         connection, folder = self.connection, self._folder(url, options, timeout)
         run, writer, begun = connection.run, None, None
@@ -170,7 +169,7 @@ class CheckpointClient:
         await folder.result(writing)
 
     async def restore(
-        self, url: Location, options: Mapping[str, Any] | None = None, timeout: float | None = None
+        self, url: StrPath, options: Mapping[str, Any] | None = None, timeout: float | None = None
     ) -> None:
         connection, folder = self.connection, self._folder(url, options, timeout)
         reader, stored = None, _Names()
@@ -186,7 +185,7 @@ class CheckpointClient:
         finally:
             # The controller keeps the blobs that a committed restore has named.
             connection.notify(wire.Discard(list(stored.values())))
-            self.storage.mark_reported(len(stored))
+            self.storage.unreported -= len(stored)
             await folder.close(reader.close if reader else lambda: None)
 
     async def _copy_in(
@@ -206,7 +205,7 @@ class CheckpointClient:
             await self.watchdog.watch(puts, "storage to take a write", folder.timeout)
 
     def _folder(
-        self, location: Location, options: Mapping[str, Any] | None, timeout: float | None
+        self, location: StrPath, options: Mapping[str, Any] | None, timeout: float | None
     ) -> _Folder:
         self.connection.check()
         try:

@@ -10,14 +10,14 @@ import secrets
 import socket
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from functools import partial
-from typing import Any, Concatenate, Generic, ParamSpec, Protocol, TypeVar
+from typing import Any, Concatenate, Generic, ParamSpec, Protocol, TypeAlias, TypeVar
 
 import aiohttp
 import msgspec
 from msgspec import msgpack
 from msgspec.structs import replace
 
+from tqasync import _checks as checks
 from tqasync import _wire as wire
 from tqasync._async.portal import inherited_error
 from tqasync._net import http
@@ -31,6 +31,9 @@ logger = logging.getLogger("tqasync.client.connection")
 
 P = ParamSpec("P")
 R = TypeVar("R", bound=wire.Reply)
+
+RequestKind: TypeAlias = Callable[Concatenate[int, P], wire.RpcRequest[R]]
+"""A request's class. It takes an id and then `P`, and is answered with an `R`."""
 
 SLACK = 3.0
 """Seconds past a timeout after which an answer is no longer expected."""
@@ -121,8 +124,7 @@ class Connection:
         self._timer: asyncio.TimerHandle | None = None  # for the next `_probe`
 
     async def open(self) -> None:
-        handshake = partial(self._handshake, resume=False)
-        first = await self._dialer.dial("/control", self._settings.connect_timeout, handshake)
+        first = await self._dialer.dial("/control", self._settings.connect_timeout, self._greet)
         self._socket_task = asyncio.create_task(self._run_socket(first))
 
     async def aclose(self, *, lost: bool, no_orphans: bool = False) -> None:
@@ -158,21 +160,16 @@ class Connection:
             raise copy.copy(self.error)
 
     async def request(
-        self,
-        timeout: float | None,
-        kind: Callable[Concatenate[int, P], wire.RpcRequest[R]],
-        *args: P.args,
-        **kwargs: P.kwargs,
+        self, timeout: float | None, kind: RequestKind[P, R], *args: P.args, **kwargs: P.kwargs
     ) -> R:
-        """`send` a request, and return its reply or raise its error. Cancelling withdraws it."""
-        return await self.send(timeout, kind, *args, **kwargs).result()
+        """`send` a request, and return its reply or raise its error. Cancelling withdraws it.
+
+        `timeout` is checked here, so it may come straight from a user.
+        """
+        return await self.send(checks.seconds("timeout", timeout), kind, *args, **kwargs).result()
 
     def send(
-        self,
-        timeout: float | None,
-        kind: Callable[Concatenate[int, P], wire.RpcRequest[R]],
-        *args: P.args,
-        **kwargs: P.kwargs,
+        self, timeout: float | None, kind: RequestKind[P, R], *args: P.args, **kwargs: P.kwargs
     ) -> Call[R]:
         """Send the request `kind(id, *args, **kwargs)`, under a new id.
 
@@ -301,10 +298,11 @@ class Connection:
                 text = "lost the controller at %s; waiting up to %g s for it to restart"
                 logger.warning(text, self.address, seconds)
 
-        handshake = partial(self._handshake, resume=True)
-        return await self._dialer.redial("/control", seconds, handshake, warn)
+        return await self._dialer.redial("/control", seconds, self._greet, warn)
 
-    async def _handshake(self, websocket: aiohttp.ClientWebSocketResponse, resume: bool) -> None:
+    async def _greet(self, websocket: aiohttp.ClientWebSocketResponse) -> None:
+        """Open the session on the first socket, and resume it on each later one."""
+        resume = self._socket_task is not None
         hello = wire.Hello(wire.VERSION, self.session, _this_process(), resume)
         await websocket.send_bytes(msgpack.encode(hello))
         reply = wire.decode(_HANDSHAKE_REPLIES, await websocket.receive_bytes())

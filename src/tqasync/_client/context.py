@@ -9,12 +9,11 @@ from typing import Any, Self
 
 from msgspec.structs import replace
 
-from tqasync import _checks as checks
 from tqasync import _wire as wire
 from tqasync._async.tasks import TaskSet, shielded
 from tqasync._async.threads import ThreadPool
 from tqasync._client.checkpoints import CheckpointClient
-from tqasync._client.connection import Connection
+from tqasync._client.connection import SLACK, Connection
 from tqasync._client.fetch.buffers import BufferPool
 from tqasync._client.fetch.reader import BatchReader
 from tqasync._client.fetch.storage import StorageClient, Watchdog, connect_with_storage
@@ -103,16 +102,18 @@ class ClientContext:
                 listener.abandon(in_order=True)
                 listener.fail(Disconnected("this queue is closed"))  # which is not the data's end
             try:
-                await self.writer.delete_orphans()
+                if self.connection.error:  # no controller collects orphans: let uploads delete them
+                    with suppress(TimeoutError):
+                        await asyncio.wait_for(self.writer.tasks.drain(), SLACK)
                 # Storage first, so that no blob lands after the controller has looked for orphans.
                 await self._storage_client.aclose()
-                await self.writer.drain()
+                await self.writer.tasks.drain()
             finally:
                 await self._disconnect(lost)
 
     async def _disconnect(self, lost: bool) -> None:
         try:
-            await self.connection.aclose(lost=lost, no_orphans=self._storage_client.has_no_orphans)
+            await self.connection.aclose(lost=lost, no_orphans=not self._storage_client.unreported)
         finally:
             await self.tasks.cancel()
             self.watchdog.close()
@@ -160,8 +161,8 @@ class ClientContext:
 
     async def settle(self, meta: BatchMeta, *, release: bool, timeout: float | None = None) -> None:
         """Ack or release streamed rows."""
-        lease_ref, limit = self.lease_ref(meta), checks.seconds("timeout", timeout)
-        await self.connection.request(limit, wire.Settle, lease_ref, target_ids(meta), release)
+        lease_ref = self.lease_ref(meta)
+        await self.connection.request(timeout, wire.Settle, lease_ref, target_ids(meta), release)
 
 
 def connector(arguments: Mapping[str, Any]) -> Callable[[], Coroutine[Any, Any, ClientContext]]:

@@ -4,37 +4,49 @@ import asyncio
 from collections.abc import Sequence
 from contextlib import ExitStack, nullcontext, suppress
 from dataclasses import dataclass, field
-from typing import Self
+from typing import Any, Self, TypeAlias
 
 from tqasync import _checks as checks
 from tqasync import _wire as wire
 from tqasync._async.tasks import shielded
 from tqasync._client.context import ClientContext
-from tqasync._client.writes.arguments import Tags, WriteRequest, build_request, unique_keys
+from tqasync._client.writes.arguments import Tags, WriteRequest, build_request
 from tqasync._codec.inputs import MANY_ROWS, Data
 from tqasync._codec.tags import decode_tags
 from tqasync._schema import field_keys
 from tqasync.errors import ConfigError, Error, SchemaError
 from tqasync.meta import BatchMeta
 
+_GroupKeys: TypeAlias = tuple[wire.GroupKey | None, ...]
+
+
+def fixed_groups(groups: Sequence[str | int] | None, size: int | None) -> wire.FixedGroups | None:
+    """Check the `groups` and `group_size` of a put."""
+    if groups is None and size is None:
+        return None
+    if groups is None or size is None:
+        raise ConfigError("groups and group_size go together; for an unknown size, use tq.group")
+    keys = [group_key(key) for key in checks.list_of("groups", groups)]
+    return wire.FixedGroups(keys, checks.integer("group_size", size))
+
+
+def group_key(key: Any) -> wire.GroupKey:
+    what = "a group's key"
+    if hasattr(key, "__index__"):
+        return checks.integer(what, key, least=-(2**63))
+    return checks.name(what, key)
+
 
 async def put(
     client: ClientContext,
-    partition: str,
-    data: Data | None,
-    *,
-    keys: Sequence[str] | None,
-    tags: Tags | None,
-    version: int | None,
+    request: WriteRequest,
     grouping: wire.Grouping | None,
+    version: int | None,
+    *,
     consumes: BatchMeta | None = None,
-    timeout: float | None = None,
     key: wire.GroupKey | None = None,
 ) -> BatchMeta:
     """Write rows, and return their meta. `key` is that of an entered `Group`."""
-    request = build_request(
-        partition, data, tags, None if keys is None else unique_keys(keys), timeout
-    )
     rows = request.rows
     groups = tuple(grouping.keys) if type(grouping) is wire.FixedGroups else (key,) * rows
     if len(groups) != rows:
@@ -52,10 +64,7 @@ async def put(
 
 
 def _meta_of(
-    client: ClientContext,
-    request: WriteRequest,
-    written: wire.Written,
-    groups: tuple[wire.GroupKey | None, ...],
+    client: ClientContext, request: WriteRequest, written: wire.Written, groups: _GroupKeys
 ) -> BatchMeta:
     """The meta of a put. New rows skip `build_meta`, which would pack their ids and unpack them."""
     partition, rows = request.partition, request.rows
@@ -163,18 +172,11 @@ class Group:
         """
         if self._admitted is None:
             raise ConfigError(f"{self!r} takes rows only inside its `with` block")
+        request = build_request(self.partition, data, tags, keys, None)
+        version = self.version if version is None else version
         self._puts.add(finished := asyncio.Event())
         try:
-            return await put(
-                self._client,
-                self.partition,
-                data,
-                keys=keys,
-                tags=tags,
-                version=self.version if version is None else version,
-                grouping=self._admitted.group,
-                key=self.key,
-            )
+            return await put(self._client, request, self._admitted.group, version, key=self.key)
         finally:
             self._puts.remove(finished)
             finished.set()

@@ -14,7 +14,7 @@ from tqasync._net.address import Address
 from tqasync._plugins import find_backend, open_storage, supports
 from tqasync._settings import Settings
 from tqasync.errors import Disconnected, Timeout
-from tqasync.protocols import Read, Site, Span, Storage, View
+from tqasync.protocols import Read, Site, Span, Storage, SupportsSharedBlobs, View
 
 logger = logging.getLogger("tqasync.client.storage")
 
@@ -41,13 +41,8 @@ def site_for(connection: Connection, settings: Settings) -> Site:
     options = welcome.storage_options | settings.storage_options
     if isinstance(backend := find_backend(welcome.storage), HostedBackend):
         options = backend.client_options(connection.address, welcome, settings, options)
-    return Site(
-        url=welcome.storage,
-        queue=welcome.queue,
-        writer=connection.session,
-        options=options,
-        fsync=welcome.fsync,
-    )
+    url, session = welcome.storage, connection.session
+    return Site(url=url, queue=welcome.queue, writer=session, options=options, fsync=welcome.fsync)
 
 
 class StorageClient:
@@ -60,10 +55,10 @@ class StorageClient:
     def __init__(self, storage: Storage) -> None:
         self._storage = storage
         self._close_guard = CloseGuard()
-        self._unreported = 0
-        self.shares_blobs = (
-            supports(storage, protocols.SupportsSharedBlobs) and storage.shares_blobs
-        )
+        self.unreported = 0
+        """Puts that have returned no name, or whose name the controller has not been sent."""
+
+        self.shares_blobs = supports(storage, SupportsSharedBlobs) and storage.shares_blobs
         self.undoes_puts = supports(storage, protocols.SupportsPutUndo) and storage.undoes_puts
         self.checks = storage.checks if supports(storage, protocols.SupportsChecks) else _decline
         self.maps = storage.maps if supports(storage, protocols.SupportsGetNow) else _decline
@@ -80,23 +75,14 @@ class StorageClient:
         if supports(self._storage, protocols.SupportsUnitRefresh):
             await self._storage.refresh_units()
 
-    @property
-    def has_no_orphans(self) -> bool:
-        """Whether every put has returned a name, and the controller has been sent each name."""
-        return not self._unreported
-
-    def mark_reported(self, blobs: int) -> None:
-        """Note that the controller has been sent the names of this many blobs."""
-        self._unreported -= blobs
-
     def put_now(self, buffers: Sequence[memoryview]) -> str | None:
         """Store a blob if that takes no waiting, which spares it every guard of a wait."""
         name = self._put_now(buffers) if self._put_now and not self._close_guard.error else None
-        self._unreported += name is not None
+        self.unreported += name is not None
         return name
 
     async def put(self, buffers: Sequence[memoryview]) -> str:
-        self._unreported += 1
+        self.unreported += 1
         return await self._close_guard.run(self._storage.put, buffers)
 
     async def get(self, reads: Sequence[Read]) -> None:

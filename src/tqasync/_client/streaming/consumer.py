@@ -68,9 +68,8 @@ class Consumer:
         if self._joined is None:
             connection, options = self._connection, self._options
             params = replace(options.params, units=self._client.local_units)
-            self._joined = connection.send(
-                options.timeout, wire.Join, self._id, options.key, options.config, params
-            ).reply
+            member = self._id, options.key, options.config, params
+            self._joined = connection.send(options.timeout, wire.Join, *member).reply
             connection.listeners[self._id] = self
         joined = self._joined
         reply = unwrap(joined.result() if joined.done() else await asyncio.shield(joined))
@@ -234,19 +233,17 @@ class Consumer:
 
     def _build_metas(self, offer: wire.Offer, number: int) -> list[BatchMeta]:
         """One meta for each micro-batch of an offer."""
-        options = self._options
-        positions = range(offer.start, offer.start + offer.layout.rows)
+        key, rank_id = self._options.key, self._options.params.rank_id
+        positions = tuple(range(offer.start, offer.start + offer.layout.rows))
         padding = set(offer.padding)
         meta = self._client.build_meta(
-            options.key[0],
+            key[0],
             offer.row_metadata,
             offer.layout.fields,
             padding=padding and tuple(position in padding for position in positions),
             step=number,
             totals=offer.totals,
-            _lease_ref=wire.LeaseRef(
-                options.key, self._id, options.params.rank_id, offer.step, tuple(positions)
-            ),
+            _lease_ref=wire.LeaseRef(key, self._id, rank_id, offer.step, positions),
         )
         return meta._split(offer.micro_batches)
 
@@ -309,9 +306,8 @@ class Consumer:
         connection, key = self._connection, self._options.key
         lagging = tuple(yielded.step for yielded in self._unacked) if self.ended else ()
         if lagging and not in_order and not connection.error:
-            logger.warning(
-                "task %r gets its last step again: with ack_lag, iterate inside `with`", key[1]
-            )
+            text = "task %r gets its last step again: with ack_lag, iterate inside `with`"
+            logger.warning(text, key[1])
         if lagging or not self.ended:  # manual leases of an ended stream stay with their metas
             ack = lagging if in_order else ()
             connection.notify_threadsafe(wire.Leave(0, key, self._id, ack, yielded=self._steps))

@@ -60,11 +60,10 @@ class Prefetcher:
             self.drop(step)
 
     def _start(self, offer: wire.Offer) -> asyncio.Future[list[Any]]:
-        client, options, batches = self._client, self._options, None
+        client, batches = self._client, None
         if not (self._fetch or self._mover.moves):
-            batches = client.reader.read_now(
-                offer.layout, offer.micro_batches, pad=options.fillers, copy=options.copy
-            )
+            pad, copy = self._options.fillers, self._options.copy
+            batches = client.reader.read_now(offer.layout, offer.micro_batches, pad=pad, copy=copy)
         self._reads_inline = bool(batches)
         reading: asyncio.Future[list[Any]]
         if batches:
@@ -76,19 +75,13 @@ class Prefetcher:
         return reading
 
     async def _read(self, offer: wire.Offer) -> list[Any]:
-        options, mover = self._options, self._mover
+        client, options, mover = self._client, self._options, self._mover
         if self._fetch:
-            batches = await self._fetch(self._client, options, offer)
+            batches = await self._fetch(client, options, offer)
         else:
-            batches = await self._client.reader.read(
-                options.key[0],
-                offer.layout,
-                offer.row_metadata,
-                offer.micro_batches,
-                pad=options.fillers,
-                pinned=mover.pinned,
-                copy=options.copy,
-            )
+            rows = options.key[0], offer.layout, offer.row_metadata, offer.micro_batches
+            pad, copy = options.fillers, options.copy
+            batches = await client.reader.read(*rows, pad=pad, pinned=mover.pinned, copy=copy)
         if mover.moves:
-            batches = await self._client.threads.run(mover.move, batches)
+            batches = await client.threads.run(mover.move, batches)
         return batches

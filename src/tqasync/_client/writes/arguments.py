@@ -10,7 +10,7 @@ from tqasync import _checks as checks
 from tqasync import _wire as wire
 from tqasync._codec.inputs import Data, columns_of
 from tqasync._codec.tags import encode_tags
-from tqasync.errors import ConfigError, SchemaError
+from tqasync.errors import SchemaError
 
 Tags: TypeAlias = Sequence[Mapping[str, Any] | None]
 
@@ -35,36 +35,18 @@ class WriteRequest(Struct):
     before_commit: Callable[[], object] | None = None  # may raise, just before the commit is sent
 
 
-def fixed_groups(groups: Sequence[str | int] | None, size: int | None) -> wire.FixedGroups | None:
-    """Check the `groups` and `group_size` of a put."""
-    if groups is None and size is None:
-        return None
-    if groups is None or size is None:
-        raise ConfigError("groups and group_size go together; for an unknown size, use tq.group")
-    keys = [group_key(key) for key in checks.list_of("groups", groups)]
-    return wire.FixedGroups(keys, checks.integer("group_size", size))
-
-
-def group_key(key: Any) -> wire.GroupKey:
-    what = "a group's key"
-    if hasattr(key, "__index__"):
-        return checks.integer(what, key, least=-(2**63))
-    return checks.name(what, key)
-
-
 def checked_keys(keys: Sequence[str] | None) -> list[str] | None:
     if keys is None:
         return None
     return [checks.name("a key", key) for key in checks.list_of("keys", keys)]
 
 
-def unique_keys(keys: Sequence[str]) -> list[str] | None:
+def _unique_keys(keys: Sequence[str]) -> list[str] | None:
     names = checked_keys(keys)
     if names and len(set(names)) < len(names):
-        key, count = Counter(names).most_common(1)[0]
-        raise SchemaError(
-            f"key {key!r} is repeated {count} times in one put: give each row its own"
-        )
+        key, times = Counter(names).most_common(1)[0]
+        text = f"key {key!r} is repeated {times} times in one put: give each row its own"
+        raise SchemaError(text)
     return names
 
 
@@ -72,11 +54,12 @@ def build_request(
     partition: str,
     data: Data | None,
     tags: Tags | None,
-    keys: list[str] | None,
+    keys: Sequence[str] | None,
     timeout: float | None,
     rows: int | None = None,
 ) -> WriteRequest:
     """Build a write, and check that data, tags, keys and updated `rows` agree in number."""
+    keys = None if keys is None else _unique_keys(keys)
     if tags is not None and (isinstance(tags, Mapping | str) or not isinstance(tags, Iterable)):
         raise SchemaError("tags must be a list with one dict per row")
     columns, length = columns_of(data)

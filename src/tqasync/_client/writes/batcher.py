@@ -11,14 +11,14 @@ from collections import Counter
 from collections.abc import Awaitable, Callable, Hashable
 from typing import TypeAlias
 
-from tqasync import _wire as wire
 from tqasync._async.tasks import TaskSet
 from tqasync._client.writes.arguments import WriteRequest
 from tqasync._codec.encode import Encoded, EncodedColumn
+from tqasync._wire import FixedGroups, Reply, WriteReply, Written
 from tqasync.errors import Disconnected, Error
 
-Send: TypeAlias = Callable[[WriteRequest, Encoded], Awaitable[wire.WriteReply]]
-PutOutcome: TypeAlias = asyncio.Future[wire.Written | bool]
+Send: TypeAlias = Callable[[WriteRequest, Encoded], Awaitable[WriteReply]]
+PutOutcome: TypeAlias = asyncio.Future[Written | bool]
 """One put's rows of the batch's reply, or a bool if the put must be sent alone.
 
 The bool is True if the batch held other puts, and so was refused or called off.
@@ -49,10 +49,10 @@ class _PutBatch:
         merged.waits, merged.before_commit = False, self.raise_if_cancelled
         if any(put.tags for put in puts):
             merged.tags = [tags for put in puts for tags in put.tags or [None] * put.rows]
-        if isinstance(first.grouping, wire.FixedGroups):
-            groupings = [put.grouping for put in puts if isinstance(put.grouping, wire.FixedGroups)]
+        if isinstance(first.grouping, FixedGroups):
+            groupings = [put.grouping for put in puts if isinstance(put.grouping, FixedGroups)]
             keys = [key for grouping in groupings for key in grouping.keys]
-            merged.grouping = wire.FixedGroups(keys, first.grouping.size)
+            merged.grouping = FixedGroups(keys, first.grouping.size)
         columns = {name: self._merge_column(name) for name in template.columns}
         return merged, Encoded(columns, self.nbytes, template.schema)
 
@@ -74,21 +74,19 @@ class _PutBatch:
             if outcome.done():
                 raise _PutCancelled
 
-    def distribute(self, reply: wire.Reply | None) -> None:
+    def distribute(self, reply: Reply | None) -> None:
         """Give each put its rows of the reply, or else tell it to be sent alone."""
-        metadata = isinstance(reply, wire.Written) and reply.row_metadata
+        metadata = reply.row_metadata if isinstance(reply, Written) else None
         # Late rows of a dropped group have no metadata.
         kept = set(metadata.keys or ()) if metadata else None
         start = 0
         for put, outcome in self.puts:
             rows = put.rows if kept is None else len(kept.intersection(put.keys or ()))
             stop = start + rows
-            part: wire.Written | bool = len(self.puts) > 1
-            if isinstance(reply, wire.Written):
-                row_metadata = reply.row_metadata and reply.row_metadata.between(start, stop)
-                part = wire.Written(
-                    0, reply.first + start, row_metadata, reply.schema, reply.version
-                )
+            part: Written | bool = len(self.puts) > 1
+            if isinstance(reply, Written):
+                own = metadata.between(start, stop) if metadata else None
+                part = Written(0, reply.first + start, own, reply.schema, reply.version)
             if not outcome.done():
                 outcome.set_result(part)
             start = stop
@@ -97,13 +95,13 @@ class _PutBatch:
 class PutBatcher:
     """Collects compatible puts, and sends each batch in the event loop's next iteration."""
 
-    def __init__(self, send: Send, limit: int) -> None:
+    def __init__(self, send: Send, limit: int, tasks: TaskSet) -> None:
         """`limit` is the most bytes that a batch takes."""
         self._send = send
         self._limit = limit
         self._loop = asyncio.get_running_loop()
         self._forming: dict[Hashable, _PutBatch] = {}
-        self.tasks = TaskSet()
+        self._tasks = tasks
         self._refused: Counter[str] = Counter()  # by partition: puts that are being sent alone
 
     def add(self, put: WriteRequest, encoded: Encoded) -> PutOutcome | None:
@@ -134,7 +132,7 @@ class PutBatcher:
             or (keys and not batch.keys.keys().isdisjoint(keys))
         ):
             batch = self._forming[kind] = _PutBatch()
-            self.tasks.start(self._flush(kind, batch))
+            self._tasks.start(self._flush(kind, batch))
         if keys:
             batch.keys.update(dict.fromkeys(keys))
         batch.rows += rows
@@ -143,9 +141,7 @@ class PutBatcher:
         batch.puts.append((put, outcome := self._loop.create_future()))
         return outcome
 
-    async def send_alone(
-        self, put: WriteRequest, encoded: Encoded, refused: bool
-    ) -> wire.WriteReply:
+    async def send_alone(self, put: WriteRequest, encoded: Encoded, refused: bool) -> WriteReply:
         """Send a put that its batch did not commit.
 
         While `refused` puts wait for room, their partition gets no batches, which would only be

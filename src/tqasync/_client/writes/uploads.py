@@ -16,6 +16,32 @@ from tqasync.errors import Error
 _CONCURRENT_BLOBS = 4
 
 
+@dataclass(slots=True, eq=False)
+class SharedBlob:
+    """The bytes of some writes to one partition, so that its rows alone keep the blob alive.
+
+    A blob takes writes until its upload starts, so a lone write waits for nobody. Only the bytes
+    are stored together. Each write is then committed, refused or withdrawn by itself, and the
+    controller keeps the blob at least until the last write has left it.
+    """
+
+    partition: str
+    parts: list[memoryview] = field(default_factory=list)
+    nbytes: int = 0
+    writes: int = 0
+    sent: bool = False
+    outcome: str | Exception | None = None
+    finished: asyncio.Event = field(default_factory=asyncio.Event)
+
+    async def stored(self) -> str:
+        """Wait for the upload, and return the blob's name."""
+        await self.finished.wait()
+        if isinstance(self.outcome, Exception):
+            raise copy.copy(self.outcome) if isinstance(self.outcome, Error) else self.outcome
+        assert self.outcome is not None
+        return self.outcome
+
+
 class Uploads:
     """Stores the blobs of writes, and discards those of a write that fails.
 
@@ -23,10 +49,13 @@ class Uploads:
     write.
     """
 
-    def __init__(self, connection: Connection, storage: StorageClient) -> None:
+    def __init__(self, connection: Connection, storage: StorageClient, tasks: TaskSet) -> None:
         self._connection = connection
         self._storage = storage
-        self.tasks = TaskSet()
+        self._tasks = tasks
+        self._filling: dict[str, SharedBlob] = {}
+        self._queued: deque[SharedBlob] = deque()
+        self._uploaders = 0
 
     async def store(self, plans: list[BlobPlan]) -> list[wire.StoredBlob]:
         todo = deque(enumerate(plans))
@@ -46,14 +75,14 @@ class Uploads:
         if not plans or (len(plans) == 1 and self._storage.undoes_puts):
             await work()
             return list(stored.values())
-        workers = [self.tasks.start(work()) for _ in plans[:_CONCURRENT_BLOBS]]
+        workers = [self._tasks.start(work()) for _ in plans[:_CONCURRENT_BLOBS]]
         try:
             done, _ = await asyncio.wait(workers, return_when=asyncio.FIRST_EXCEPTION)
             for worker in done:
                 worker.result()
         except BaseException:
             todo.clear()
-            self.tasks.start(undo(workers))
+            self._tasks.start(undo(workers))
             raise
         return [stored[index] for index in range(len(plans))]
 
@@ -64,53 +93,18 @@ class Uploads:
         """
         if not self._connection.error:
             self._connection.notify(wire.Discard(blobs))
-            self._storage.mark_reported(len(blobs))
+            self._storage.unreported -= len(blobs)
         elif blobs and not sent:
-            self.tasks.start(self._delete(blobs))
+            self._tasks.start(self._delete(blobs))
 
     async def _delete(self, blobs: list[str]) -> None:
         with suppress(Exception):  # the write has raised already, and nobody is left to tell
             await self._storage.delete(blobs)
 
-
-@dataclass(slots=True, eq=False)
-class SharedBlob:
-    """The bytes of some writes to one partition, so that its rows alone keep the blob alive."""
-
-    partition: str
-    parts: list[memoryview] = field(default_factory=list)
-    nbytes: int = 0
-    writes: int = 0
-    sent: bool = False
-    outcome: str | Exception | None = None
-    finished: asyncio.Event = field(default_factory=asyncio.Event)
-
-    async def stored(self) -> str:
-        """Wait for the upload, and return the blob's name."""
-        await self.finished.wait()
-        if isinstance(self.outcome, Exception):
-            raise copy.copy(self.outcome) if isinstance(self.outcome, Error) else self.outcome
-        assert self.outcome is not None
-        return self.outcome
-
-
-class BlobPacker:
-    """Packs concurrent small writes into one blob, for storage on which a blob is costly.
-
-    A blob takes writes until its upload starts, so a lone write waits for nobody. Only the bytes
-    are stored together. Each write is then committed, refused or withdrawn by itself, and the
-    controller keeps the blob at least until the last write has left it.
-    """
-
-    def __init__(self, storage: StorageClient, uploads: Uploads) -> None:
-        self._storage = storage
-        self._uploads = uploads
-        self._filling: dict[str, SharedBlob] = {}
-        self._queued: deque[SharedBlob] = deque()
-        self._uploaders = 0
+    # Shared blobs, for storage on which a blob is costly
 
     def join(self, partition: str, data: bytes, limit: int) -> tuple[SharedBlob, int]:
-        """Add `data` to a blob of at most `limit` bytes, and return the blob and the offset.
+        """Add `data` to a shared blob of at most `limit` bytes, and return it and the offset.
 
         `leave` must follow.
         """
@@ -120,7 +114,7 @@ class BlobPacker:
             self._queued.append(blob)
             if self._uploaders < _CONCURRENT_BLOBS:
                 self._uploaders += 1
-                self._uploads.tasks.start(self._upload())
+                self._tasks.start(self._upload_shared())
         blob.parts.append(memoryview(data))
         blob.nbytes += len(data)
         blob.writes += 1
@@ -130,7 +124,7 @@ class BlobPacker:
         blob.writes -= 1
         self._discard_if_unused(blob)
 
-    async def _upload(self) -> None:
+    async def _upload_shared(self) -> None:
         while self._queued:
             blob = self._queued.popleft()
             if self._filling.get(blob.partition) is blob:
@@ -147,4 +141,4 @@ class BlobPacker:
 
     def _discard_if_unused(self, blob: SharedBlob) -> None:
         if not blob.writes and isinstance(blob.outcome, str):
-            self._uploads.discard([blob.outcome], blob.sent)
+            self.discard([blob.outcome], blob.sent)

@@ -7,25 +7,27 @@ from dataclasses import dataclass, field
 from typing import TypeAlias
 
 from tqasync import _wire as wire
+from tqasync._async.tasks import TaskSet
 from tqasync._async.threads import ThreadPool
-from tqasync._client.connection import SLACK, Call, Connection
+from tqasync._client.connection import Call, Connection
 from tqasync._client.fetch.storage import StorageClient, Watchdog
 from tqasync._client.writes.arguments import WriteRequest
 from tqasync._client.writes.batcher import PutBatcher
-from tqasync._client.writes.uploads import BlobPacker, Uploads
+from tqasync._client.writes.uploads import Uploads
 from tqasync._codec.encode import Encoded, Encoder
 from tqasync._codec.inputs import MANY_ROWS, needs_thread
 from tqasync._codec.layout import BlobPlan, add_checksums, lay_out
 from tqasync._codec.objects import ObjectCodec
 from tqasync._schema import Schema
+from tqasync._wire import Reserved, WriteHeader
 from tqasync.errors import Disconnected, SchemaError
 from tqasync.meta import BatchMeta
 
 _SMALL = 256 << 10  # a write up to this is stored before it has room, and takes one round trip
 _UNRESERVED = 16 << 20  # and a client has at most this much stored that way
-_LARGEST_BLOB = 32 << 20
-_LARGEST_SHARED_BLOB = 4 << 20
-_SMALLEST_BLOB = 1 << 10
+_MAX_BLOB = 32 << 20
+_MAX_SHARED_BLOB = 4 << 20
+_MIN_BLOB = 1 << 10
 _INLINE_CHECKSUM_BYTES = 4 << 20  # more would hold up the event loop
 _WAIT = "storage to take a write"
 
@@ -64,9 +66,9 @@ class RowWriter:
     _threads: ThreadPool
 
     def __post_init__(self) -> None:
-        self._uploads = Uploads(self._connection, self._storage)
-        self._packer = BlobPacker(self._storage, self._uploads)
-        self._batcher = PutBatcher(self._send, _SMALL)
+        self.tasks = TaskSet()  # the batches and uploads, which may outlive their writes
+        self._uploads = Uploads(self._connection, self._storage, self.tasks)
+        self._batcher = PutBatcher(self._send, _SMALL, self.tasks)
         self._encoders: dict[str, Encoder] = {}
         self._writes = 0  # that are being stored or committed
         self._unreserved = 0
@@ -100,18 +102,6 @@ class RowWriter:
 
     def forget(self, partition: str) -> None:
         self._encoders.pop(partition, None)
-
-    async def delete_orphans(self) -> None:
-        """With no controller to collect them, give uploads a moment to end and be deleted."""
-        if self._connection.error:
-            with suppress(TimeoutError):
-                async with asyncio.timeout(SLACK):
-                    await self.drain()
-
-    async def drain(self) -> None:
-        """Wait for the end of the uploads that outlive their writes."""
-        await self._batcher.tasks.drain()
-        await self._uploads.tasks.drain()
 
     async def write(self, request: WriteRequest) -> wire.Written:
         """Encode a write for the cached schema and send it; again, if that schema proves stale."""
@@ -161,7 +151,7 @@ class RowWriter:
         request.nbytes = nbytes
         if request.keys or request.tags:
             request.nbytes += wire.metadata_bytes([*(request.keys or ()), *(request.tags or ())])
-        header = wire.WriteHeader(
+        header = WriteHeader(
             request.partition,
             request.rows,
             request.nbytes,
@@ -178,49 +168,46 @@ class RowWriter:
         if nbytes <= _SMALL and self._unreserved + nbytes <= _UNRESERVED:
             self._unreserved += nbytes
             try:
-                shared = connection.welcome.capacity
-                capacity = min(schema.declared.capacity or shared, shared)
-                return await self._commit(request, encoded, header, capacity, None)
+                return await self._commit(request, encoded, header, None)
             finally:
                 self._unreserved -= nbytes
 
         wait = request.timeout if request.waits else 0.0
         reply = await connection.request(request.timeout, wire.Reserve, header, wait)
-        if not isinstance(reply, wire.Reserved):
+        if not isinstance(reply, Reserved):
             return reply
         try:
-            return await self._commit(request, encoded, header, reply.capacity, reply.id)
+            return await self._commit(request, encoded, header, reply)
         except BaseException:
             connection.notify(wire.Cancel(reply.id))
             raise
 
     async def _commit(
-        self,
-        request: WriteRequest,
-        encoded: Encoded,
-        header: wire.WriteHeader,
-        capacity: int,
-        reservation: int | None,
+        self, request: WriteRequest, encoded: Encoded, header: WriteHeader, room: Reserved | None
     ) -> wire.WriteReply:
-        """Lay the rows out in blobs, store those, and send the controller the commit."""
+        """Lay the rows out in blobs, store those, and send the controller the commit.
+
+        `room` is the write's reservation, if it has made one.
+        """
         connection, storage, rows = self._connection, self._storage, request.rows
+        total = connection.welcome.capacity
+        capacity = room.capacity if room else min(encoded.schema.declared.capacity or total, total)
         # Rows that outlive their neighbours must not keep much of the capacity from being freed.
-        blob_bytes = max(_SMALLEST_BLOB, min(_LARGEST_BLOB, capacity // 64))
+        blob_bytes = max(_MIN_BLOB, min(_MAX_BLOB, capacity // 64))
         if connection.welcome.spill:  # and a blob is in memory whole or not at all
-            blob_bytes = min(blob_bytes, max(_SMALLEST_BLOB, connection.welcome.capacity // 8))
+            blob_bytes = min(blob_bytes, max(_MIN_BLOB, total // 8))
         if rows < MANY_ROWS:
             plans, cells = lay_out(encoded, rows, blob_bytes)
         else:
             plans, cells = await self._threads.run(lay_out, encoded, rows, blob_bytes)
         only = plans[0] if len(plans) == 1 else None
+        timeout, tags, room_id = request.timeout, request.tags, room.id if room else None
 
         def send(blobs: list[wire.StoredBlob]) -> Call[wire.WriteReply]:
             if request.before_commit:
                 request.before_commit()
-            wait = request.timeout if request.waits else 0.0
-            return connection.send(
-                request.timeout, wire.Write, header, blobs, cells, request.tags, reservation, wait
-            )
+            wait = timeout if request.waits else 0.0
+            return connection.send(timeout, wire.Write, header, blobs, cells, tags, room_id, wait)
 
         if storage.shares_blobs and only and only.nbytes <= _SMALL:
             add_checksums(encoded, rows, cells)
@@ -228,7 +215,10 @@ class RowWriter:
         if only and (at_once := storage.put_now(only.buffers)):
             blobs, checked = [wire.StoredBlob(at_once, only.nbytes, rows)], storage.checks(at_once)
         else:
-            blobs = await self._upload(plans, request.timeout)
+            try:
+                blobs = await self._watchdog.watch(self._uploads.store(plans), _WAIT, timeout)
+            except Disconnected as error:
+                raise _StorageGone(error) from None
             checked = all(storage.checks(blob.name) for blob in blobs)
         try:
             if not checked and header.nbytes < _INLINE_CHECKSUM_BYTES:
@@ -239,22 +229,15 @@ class RowWriter:
         except BaseException:
             self._uploads.discard([blob.name for blob in blobs], sent=False)
             raise
-        storage.mark_reported(len(blobs))
+        storage.unreported -= len(blobs)
         return await call.result()
-
-    async def _upload(self, plans: list[BlobPlan], timeout: float | None) -> list[wire.StoredBlob]:
-        """Store a write in blobs of its own."""
-        try:
-            return await self._watchdog.watch(self._uploads.store(plans), _WAIT, timeout)
-        except Disconnected as error:
-            raise _StorageGone(error) from None
 
     async def _commit_in_shared_blob(
         self, request: WriteRequest, plan: BlobPlan, cells: bytearray, limit: int, send: _Send
     ) -> wire.WriteReply:
         """Store a small write in a blob of at most `limit` bytes, with others, and commit it."""
         data = b"".join(plan.buffers)  # a copy, since the upload goes on if this write is cancelled
-        blob, offset = self._packer.join(request.partition, data, min(limit, _LARGEST_SHARED_BLOB))
+        blob, offset = self._uploads.join(request.partition, data, min(limit, _MAX_SHARED_BLOB))
         try:
             name = await self._watchdog.watch(blob.stored(), _WAIT, request.timeout)
             wire.unpack_cells(cells, plan.rows, -1)[..., wire.OFFSET] += offset
@@ -262,4 +245,4 @@ class RowWriter:
             blob.sent = True
             return await call.result()
         finally:
-            self._packer.leave(blob)
+            self._uploads.leave(blob)

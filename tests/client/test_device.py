@@ -43,6 +43,15 @@ async def test_every_tensor_moves_and_ragged_fields_still_share_their_offsets(tq
     assert list(batch["text"]) == ["x", "y"]
 
 
+async def test_the_default_device_does_not_place_a_batch(tq):
+    rows = {"padded": [[1, 2], [3]], "jagged": [[1], [2, 3]], "x": [1.0, 2.0]}
+    with torch.device("meta"):
+        await tq.put("p", rows | {"text": ["x", "y"]})
+        batch, _ = await anext(reader(tq, fields=[*rows, "text"], pad={"padded": 0}))
+    assert {batch[name].device.type for name in rows} == {"cpu"}
+    assert batch["padded"].tolist() == [[1, 2], [3, 0]]
+
+
 Pair = namedtuple("Pair", ["inputs", "name"])
 
 

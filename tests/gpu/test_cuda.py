@@ -193,6 +193,25 @@ def test_strided_views_from_a_transform_are_placed(blocking, target, workers):
         assert_placed(tensor, target)
 
 
+LAYOUTS = {
+    "coo": lambda dense: dense.to_sparse(),
+    "uncoalesced": lambda dense: torch.cat([dense[:2].to_sparse(), dense[2:].to_sparse()]),
+    "csr": lambda dense: dense.to_sparse_csr(),
+    "csc": lambda dense: dense.to_sparse_csc(),
+    "bsr": lambda dense: dense.to_sparse_bsr((2, 2)),
+    "nested": lambda dense: torch.nested.nested_tensor(list(dense)),
+}
+
+
+@pytest.mark.filterwarnings("ignore:.*(beta state|prototype stage|invariant checks):UserWarning")
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_sparse_and_strided_nested_tensors_from_a_transform_are_placed(blocking, layout):
+    make, dense = LAYOUTS[layout], torch.arange(8.0).view(4, 2)
+    [batch] = load(blocking, {"x": dense}, transform=lambda batch: make(batch["x"]), device="cuda")
+    assert (batch.device, batch.layout) == (GPU, make(dense).layout)
+    assert plain(batch if batch.is_nested else batch.to_dense()) == dense.tolist()
+
+
 def computed_late(values):
     """A CUDA copy of the values, which holds -1 until a long kernel on the current stream ends."""
     source = values.to(GPU)
@@ -206,7 +225,7 @@ def compute_on_the_gpu(batch):
     view = narrowed(batch["x"].to(GPU), torch.tensor([1, 2, 3, 1], device=GPU))
     dense = computed_late(batch["x"])
     view.values().add_(1)
-    return {"dense": dense, "view": view, "cpu": batch["x"]}
+    return {"dense": dense, "view": view, "doubled": view * 2, "cpu": batch["x"]}
 
 
 @pytest.mark.parametrize("workers", [0, 1])
@@ -217,7 +236,22 @@ def test_a_loaders_transform_may_compute_on_the_gpu(blocking, workers):
     for batch, rows in zip(batches, dense, strict=True):
         assert plain(batch["dense"]) == plain(batch["cpu"]) == plain(rows)
         assert plain(batch["view"]) == plain(narrowed(rows + 1, torch.tensor([1, 2, 3, 1])))
+        assert plain(batch["doubled"] - batch["view"]) == plain(batch["view"])
         assert {tensor.device for tensor in batch.values()} == {GPU}
+
+
+def move_to_the_gpu(batch):
+    return batch.to(GPU)
+
+
+def test_a_workers_cuda_batch_arrives_whole_and_outlives_the_worker(blocking):
+    options = {"num_workers": 1, "multiprocessing_context": "spawn", "transform": move_to_the_gpu}
+    columns = {name: COLUMNS[name] for name in ("dense", "bf16", "empty", "ids", "text")}
+    [batch] = load(blocking, columns, **options)
+    assert list(batch["text"]) == columns.pop("text")
+    for name, column in columns.items():
+        assert_placed(batch[name], {"device": GPU})
+        assert plain(batch[name]) == plain(column)
 
 
 def test_a_forked_loader_worker_never_frees_its_parents_cuda_tensors(blocking):

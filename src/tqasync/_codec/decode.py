@@ -233,7 +233,8 @@ def _padded(column: ColumnRead, value: Any) -> torch.Tensor:
     pad_value = None if number is None else fit(number, field.dtype)
     if pad_value is None:
         raise ConfigError(f"is {field.dtype}, so it cannot be padded with {value!r}")
-    padded = torch.as_tensor(pad_value).expand(shape).clone(memory_format=torch.contiguous_format)
+    filler = torch.as_tensor(pad_value, device="cpu")
+    padded = filler.expand(shape).clone(memory_format=torch.contiguous_format)
     rows = _concatenated_rows(column).split_with_sizes(sizes, field.axis)
     for target, row in zip(padded, rows, strict=True):
         target.narrow(field.axis, 0, row.shape[field.axis]).copy_(row)

@@ -40,6 +40,21 @@ class JaggedOffsets:
         return tensor
 
 
+def dense_parts(tensor: torch.Tensor) -> list[torch.Tensor]:
+    """The plain tensors that hold the memory of a sparse, strided nested or plain tensor.
+
+    The public `indices` and `values` refuse a COO tensor that is not coalesced.
+    """
+    match tensor.layout:
+        case torch.sparse_coo:
+            return [tensor._indices(), tensor._values()]
+        case torch.sparse_csr | torch.sparse_bsr:
+            return [tensor.crow_indices(), tensor.col_indices(), tensor.values()]
+        case torch.sparse_csc | torch.sparse_bsc:
+            return [tensor.ccol_indices(), tensor.row_indices(), tensor.values()]
+    return [tensor.values() if tensor.is_nested else tensor]
+
+
 def set_worker_info(index: int, count: int, seed: int, dataset: Any) -> None:
     """Make `get_worker_info` answer in this process, as transforms for a `DataLoader` expect.
 

@@ -11,6 +11,8 @@ from multiprocessing import context, reduction
 from multiprocessing.connection import Connection
 from typing import Any
 
+import torch
+
 
 class _Descriptor:
     """A file descriptor, pickled as its index among those sent, and unpickled as its number."""
@@ -41,6 +43,18 @@ class _FdCollector:
         return len(self.descriptors) - 1
 
 
+class _Pickler(reduction.ForkingPickler):
+    def reducer_override(self, value: Any) -> Any:
+        """Send a CUDA tensor through the CPU. A jagged one is sent as its parts.
+
+        Torch would lend the sender's memory, and make the receiver's stream wait for an event of
+        the sender's: for ever, if the sender is killed first.
+        """
+        if isinstance(value, torch.Tensor) and value.is_cuda and value.layout != torch.jagged:
+            return torch.Tensor.to, (value.detach().cpu(), value.device)
+        return NotImplemented
+
+
 class _Unpickler(pickle.Unpickler):
     def __init__(self, data: bytes, descriptors: list[int]) -> None:
         super().__init__(io.BytesIO(data))
@@ -57,7 +71,7 @@ def send(pipe: Connection, value: object) -> None:
     collector: Any = _FdCollector()
     context.set_spawning_popen(collector)
     try:
-        data = reduction.ForkingPickler.dumps(value)
+        data = _Pickler.dumps(value)
         pipe.send(len(collector.descriptors))
         for descriptor in collector.descriptors:
             reduction.send_handle(pipe, descriptor, os.getppid())

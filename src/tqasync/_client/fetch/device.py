@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from tensordict import TensorDictBase, is_non_tensor
 
-from tqasync._codec.torch_private import JaggedOffsets
+from tqasync._codec.torch_private import JaggedOffsets, dense_parts
 from tqasync.errors import ConfigError
 
 logger = logging.getLogger("tqasync.client.reading.device")
@@ -70,7 +70,8 @@ class DeviceMover:
             current = torch.cuda.current_stream(self.device)
 
             def record(tensor: torch.Tensor) -> torch.Tensor:
-                tensor.record_stream(current)
+                for part in dense_parts(tensor):
+                    part.record_stream(current)
                 return tensor
 
             _map_tensors(batch, record, self.device)

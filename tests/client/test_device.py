@@ -3,6 +3,7 @@
 The "meta" device stands in for one: batches are rebuilt for it in the same way.
 """
 
+import resource
 from collections import namedtuple
 
 import pytest
@@ -10,7 +11,7 @@ import torch
 
 import tqasync
 from tests.client.streaming import READ, fill, reader, rest
-from tqasync import ConfigError
+from tqasync import ConfigError, Processes
 
 
 async def test_the_cpu_as_a_device_changes_nothing(tq):
@@ -67,3 +68,34 @@ async def test_a_loader_moves_what_the_transform_returns(tq, workers):
     )
     [pair] = batch["pairs"]
     assert (pair.inputs.device.type, pair.inputs.shape, pair.name) == ("meta", (2,), "cpu")
+
+
+async def test_a_feed_refuses_a_gpu_that_is_not_there_as_it_opens(tq):
+    with pytest.raises(ConfigError, match=r"cuda:99.*sees"):
+        await tq.feed("p", [{"x": 1}], workers=Processes(1, devices=99)).__aenter__()
+
+
+@pytest.fixture
+def few_descriptors():
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (1024, limits[1]))
+    yield
+    resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+
+
+async def test_a_spawned_worker_takes_more_tensors_than_there_are_descriptors(tq, few_descriptors):
+    views = torch.arange(3000.0).bfloat16()
+    rows = [{"x": torch.tensor(n), "view": views[n], "empty": torch.zeros(0)} for n in range(3000)]
+    async with tq.feed("p", rows, batch_size=500, workers=Processes(1, devices="meta")):
+        batch, _ = await anext(reader(tq, fields=["x", "view"], batch_size=3000))
+    assert batch["x"].tolist() == list(range(3000))
+    assert torch.equal(batch["view"], views)
+    assert not any(tensor.is_shared() for row in rows for tensor in row.values())
+
+
+async def test_a_spawned_worker_shares_a_large_tensor_of_the_source(tq):
+    large = torch.arange(5e6).view(10, -1)
+    async with tq.feed("p", [{"x": row} for row in large], workers=Processes(1, devices="meta")):
+        batch, _ = await anext(reader(tq, batch_size=10))
+    assert torch.equal(batch["x"].values(), large.flatten())
+    assert large.is_shared()

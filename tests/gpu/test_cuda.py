@@ -10,7 +10,7 @@ import torch
 from tensordict import TensorDict
 
 import tqasync
-from tqasync import Collocated, Processes
+from tqasync import Collocated, ConfigError, Processes, ProducerFailed
 
 pytestmark = pytest.mark.gpu
 
@@ -491,6 +491,32 @@ async def test_a_feeds_source_may_hold_cuda_tensors(tq, workers, kind):
     async with tq.feed("p", source, batch_size=4, workers=workers):
         batches = [batch async for batch, _ in read(tq, ["x"])]
     assert [row for batch in batches for row in plain(batch["x"])] == dense.tolist()
+
+
+async def test_a_forked_worker_refuses_a_list_of_cuda_tensors_with_advice(tq):
+    rows = [{"x": row} for row in torch.ones(4, 2, device=GPU)]
+    with pytest.raises(ProducerFailed, match="a forked worker cannot use CUDA tensors: move"):
+        async with tq.feed("p", rows, workers=Processes(1, devices="cpu")) as feed:
+            await feed.wait()
+
+
+async def test_a_feed_refuses_the_gpu_after_the_last(tq):
+    count = torch.cuda.device_count()
+    with pytest.raises(ConfigError, match=f"cuda:{count}.*sees {count} CUDA"):
+        await tq.feed("p", ROWS, workers=Processes(1, devices=count)).__aenter__()
+
+
+def current_gpu(columns):
+    index = torch.cuda.current_device()
+    return {"current": [index] * 4, "context": [torch._C._cuda_hasPrimaryContext(index)] * 4}
+
+
+async def test_a_workers_gpu_is_current_and_has_no_context_until_it_is_used(tq):
+    last = torch.cuda.device_count() - 1
+    workers = Processes(1, devices=last)
+    async with tq.feed("p", ROWS, batch_size=4, transform=current_gpu, workers=workers):
+        batch, _ = await anext(read(tq, ["current", "context"], batch_size=24))
+    assert (batch["current"].tolist(), batch["context"].tolist()) == ([last] * 24, [False] * 24)
 
 
 async def test_an_iterator_of_cuda_tensors_feeds_workers_on_the_cpu(tq):

@@ -55,6 +55,15 @@ def dense_parts(tensor: torch.Tensor) -> list[torch.Tensor]:
     return [tensor.values() if tensor.is_nested else tensor]
 
 
+def select_gpu(device: torch.device) -> None:
+    """Make `device` the one that "cuda" means on this thread, if it is a GPU of this host.
+
+    The public `set_device` creates a context, which takes GPU memory even if nothing uses it.
+    """
+    if device.type == "cuda" and (index := device.index or 0) < torch.cuda.device_count():
+        torch.cuda._maybe_exchange_device(index)
+
+
 def set_worker_info(index: int, count: int, seed: int, dataset: Any) -> None:
     """Make `get_worker_info` answer in this process, as transforms for a `DataLoader` expect.
 

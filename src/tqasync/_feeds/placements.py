@@ -12,6 +12,7 @@ from typing import NamedTuple, TypeAlias
 import torch
 
 from tqasync import _checks as checks
+from tqasync._client.fetch.device import DeviceMover
 from tqasync._feeds.process_worker import ProcessWorker
 from tqasync._feeds.worker import Worker, WorkerConfig
 from tqasync._sizes import parse_size
@@ -126,10 +127,11 @@ class Processes(_OutOfProcess):
     def worker_slots(self, reserved: ReservedResources) -> list[WorkerSlot]:
         cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
         gpus = range(ceil(reserved.gpus), 0 if self.devices else torch.cuda.device_count())
-        return [
-            WorkerSlot(self._device(index, gpus), ProcessWorker)
-            for index in range(self._worker_count(cpus or 1, reserved))
-        ]
+        count = self._worker_count(cpus or 1, reserved)
+        devices = [self._device(index, gpus) for index in range(count)]
+        for device in devices:
+            DeviceMover.check(str(device))
+        return [WorkerSlot(device, ProcessWorker) for device in devices]
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -13,6 +13,8 @@ import signal
 import socket
 import sys
 from contextlib import suppress
+from dataclasses import dataclass, replace
+from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 import torch
@@ -28,6 +30,13 @@ _FIRST_PING_TIMEOUT = 2.0
 
 Another thread holds torch's lock for as long as it draws random numbers, as in a dropout layer.
 """
+
+_LEAST_SHARED_BYTES = 16 << 20
+
+_CUDA_IN_FORK = (
+    "a forked worker cannot use CUDA tensors: move the source's tensors to the CPU, pass the "
+    "source as an iterator, or give the workers a GPU with `devices`"
+)
 
 
 class ProcessWorker:
@@ -62,8 +71,10 @@ class ProcessWorker:
         self._exit_reason = None
         ours, theirs = socket.socketpair()
         register_socket(ours)
-        name = f"tqasync-feed-{self._config.id}"
-        process = context.Process(target=_main, args=(theirs, self._config), name=name, daemon=True)
+        config, name = self._config, f"tqasync-feed-{self._config.id}"
+        if context.get_start_method() != "fork":
+            config = replace(config, source=_SpawnedSource(config.source))  # type: ignore[arg-type]
+        process = context.Process(target=_main, args=(theirs, config), name=name, daemon=True)
         try:
             with theirs:
                 process.start()
@@ -131,6 +142,31 @@ def _exit_cause(process: Any) -> str:
     return f"was killed by signal {-code} ({signal.strsignal(-code)}){hint}"
 
 
+@dataclass
+class _SpawnedSource:
+    """Unpickles as its source, in which small tensors are copies.
+
+    Torch would move each to shared memory, which holds a file descriptor in both processes.
+    """
+
+    source: object
+
+    class Pickler(ForkingPickler):
+        def reducer_override(self, value: Any) -> Any:
+            private = isinstance(value, torch.UntypedStorage) and not value.is_shared()
+            if private and 0 < value.nbytes() < _LEAST_SHARED_BYTES:
+                data = torch.empty(0, dtype=torch.uint8, device="cpu").set_(value)
+                return _storage_of, (data.numpy(),)
+            return NotImplemented
+
+    def __reduce__(self) -> Any:
+        return pickle.loads, (bytes(self.Pickler.dumps(self.source)),)
+
+
+def _storage_of(array: Any) -> torch.UntypedStorage:
+    return torch.from_numpy(array).untyped_storage()
+
+
 class _Pickler(pickle.Pickler):
     to_cpu = False
     """Whether to send CUDA tensors as CPU tensors: a forked worker cannot use CUDA."""
@@ -185,7 +221,8 @@ async def _serve(sock: socket.socket, config: WorkerConfig) -> None:
         try:
             _send(writer, (id, await getattr(main, method)(*arguments) or 0))
         except WorkFailed as failure:
-            _send(writer, (id, failure))
+            in_fork = config.device.type == "cpu" and "CUDA error: initialization" in str(failure)
+            _send(writer, (id, WorkFailed(f"{_CUDA_IN_FORK}; {failure}") if in_fork else failure))
 
     while message := await _receive(reader):
         tasks.start(answer(*message))

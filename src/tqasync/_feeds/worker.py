@@ -23,6 +23,7 @@ from tqasync._async.threads import DaemonThreads
 from tqasync._client.context import ClientContext
 from tqasync._client.writes.arguments import WriteRequest, build_request
 from tqasync._codec.tags import encode_tags
+from tqasync._codec.torch_private import select_gpu
 from tqasync._net.address import Address
 from tqasync._settings import Settings
 from tqasync._torch.bootstrap import init_worker
@@ -130,10 +131,10 @@ class BatchProcessor:
     async def start(self) -> None:
         """Build the transform, if it was given as a class."""
         config = self._config
+        select_gpu(config.device)  # for an async transform
         if (kind := self._transform) and inspect.isclass(config.transform):
-            build = partial(kind, config.id, config.device)
             try:
-                self._transform = await self._threads.run(build)
+                self._transform = await self._threads.run(partial(self._build_transform, kind))
             except Exception as error:
                 raise WorkFailed.of(
                     f"building the transform of worker {config.id}", error
@@ -186,7 +187,12 @@ class BatchProcessor:
                     data = copy_value(await self._user_loop.run(lambda: awaitable))
         return self._build_request(job, chunk, data)
 
+    def _build_transform(self, kind: FeedTransform) -> Any:
+        select_gpu(self._config.device)
+        return kind(self._config.id, self._config.device)
+
     def _read(self, job: Job) -> Chunk:
+        select_gpu(self._config.device)  # each thread has a current GPU of its own
         if isinstance(job.rows, Chunk):
             return job.rows
         with self._read_lock:

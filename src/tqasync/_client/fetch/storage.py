@@ -9,9 +9,9 @@ from tqasync import protocols
 from tqasync._async.close_guard import CloseGuard
 from tqasync._async.tasks import shielded, with_timeout
 from tqasync._client.connection import SLACK, Connection
-from tqasync._hosting import HostedBackend
+from tqasync._hosting import find_hosted
 from tqasync._net.address import Address
-from tqasync._plugins import find_backend, open_storage, supports
+from tqasync._plugins import open_storage, supports
 from tqasync._settings import Settings
 from tqasync.errors import Disconnected, Timeout
 from tqasync.protocols import Read, Site, Span, Storage, SupportsSharedBlobs, View
@@ -39,7 +39,7 @@ def site_for(connection: Connection, settings: Settings) -> Site:
     """The controller's storage, under this client's own `storage_options` where it has any."""
     welcome = connection.welcome
     options = welcome.storage_options | settings.storage_options
-    if isinstance(backend := find_backend(welcome.storage), HostedBackend):
+    if backend := find_hosted(welcome.storage):
         options = backend.client_options(connection.address, welcome, settings, options)
     url, session = welcome.storage, connection.session
     return Site(url=url, queue=welcome.queue, writer=session, options=options, fsync=welcome.fsync)

@@ -1,17 +1,19 @@
-"""Runs tasks on one event loop: owned sets, bounded fan-out, time limits, shielded cleanups."""
+"""Runs tasks on one event loop: task sets, bounded fan-out, time limits and safe closing."""
 
 import asyncio
+import copy
 import types
 from collections import deque
 from collections.abc import Awaitable, Callable, Coroutine, Generator, Iterable
 from contextlib import suppress
-from typing import Any, TypeVar
+from typing import Any, TypeVar, TypeVarTuple
 
 import anyio
 
 from tqasync.errors import Error
 
 T = TypeVar("T")
+Ts = TypeVarTuple("Ts")
 
 
 class TaskSet:
@@ -35,6 +37,46 @@ class TaskSet:
         for task in self._running:
             task.cancel()
         await self.drain()
+
+
+class CloseGuard:
+    """Runs calls until it is closed. Those under way are then cancelled, and raise its error.
+
+    Each call runs under a timeout that only `close` sets off, which is cheaper than anyio's scope.
+    """
+
+    def __init__(self) -> None:
+        self.error: Error | None = None
+        self._active: set[asyncio.Timeout] = set()
+        self._empty = asyncio.Event()
+
+    async def run(self, call: Callable[[*Ts], Awaitable[T]], *arguments: *Ts) -> T:
+        if self.error is None:
+            scope = asyncio.timeout(None)
+            try:
+                async with scope:
+                    self._active.add(scope)
+                    return await call(*arguments)
+            except TimeoutError:
+                if not scope.expired():
+                    raise
+            finally:
+                self._active.discard(scope)
+                if self.error and not self._active:
+                    self._empty.set()
+        assert self.error is not None
+        raise copy.copy(self.error)
+
+    def close(self, error: Error) -> None:
+        if self.error is None:
+            self.error = error
+            for scope in self._active:
+                scope.reschedule(asyncio.get_running_loop().time())
+
+    async def wait_until_empty(self) -> None:
+        """After `close`, wait until no call can touch the resource any more."""
+        if self._active:
+            await self._empty.wait()
 
 
 def eager_task(work: Coroutine[Any, Any, None]) -> asyncio.Task[None] | None:
@@ -64,9 +106,7 @@ def eager_task(work: Coroutine[Any, Any, None]) -> asyncio.Task[None] | None:
     return asyncio.create_task(resume())
 
 
-async def for_each(
-    items: Iterable[T], work: Callable[[T], Awaitable[object]], *, limit: int
-) -> None:
+async def for_each(items: Iterable[T], work: Callable[[T], Awaitable[Any]], *, limit: int) -> None:
     """Work on `limit` items at a time. The first error stops the rest, and is raised bare.
 
     All of the work has ended when this returns or raises, so no buffer is touched later.

@@ -8,7 +8,7 @@ from collections.abc import AsyncGenerator, Callable, Generator
 from contextlib import suppress
 from functools import partial
 from queue import SimpleQueue
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import anyio
 from anyio import to_thread
@@ -20,6 +20,8 @@ GRACE = 1.0
 
 _THREADS = 16
 
+_Call: TypeAlias = tuple[asyncio.Future[Any], Callable[[], Any]]
+
 
 class ThreadPool:
     """Runs blocking work on threads, where it may go on after its caller is cancelled.
@@ -30,10 +32,8 @@ class ThreadPool:
     def __init__(self) -> None:
         self._limiter = anyio.CapacityLimiter(_THREADS)
 
-    async def run(self, work: Callable[..., T], *arguments: Any) -> T:
-        return await to_thread.run_sync(
-            work, *arguments, abandon_on_cancel=True, limiter=self._limiter
-        )
+    async def run(self, work: Callable[..., T], *args: Any) -> T:
+        return await to_thread.run_sync(work, *args, abandon_on_cancel=True, limiter=self._limiter)
 
 
 class DaemonThreads:
@@ -46,9 +46,8 @@ class DaemonThreads:
     def __init__(self, count: int, name: str, subject: str = "the call") -> None:
         self._subject = subject
         self._loop = asyncio.get_running_loop()
-        self._calls: SimpleQueue[tuple[asyncio.Future[Any], Callable[[], Any]] | None]
-        self._calls = SimpleQueue()
-        self._outcomes: deque[tuple[asyncio.Future[Any], Any, Exception | None]] = deque()
+        self._calls: SimpleQueue[_Call | None] = SimpleQueue()
+        self._outcomes: deque[tuple[asyncio.Future[Any], Callable[[Any], None], Any]] = deque()
         self._waking = False
         self._threads = [
             threading.Thread(target=self._serve, name=name, daemon=True) for _ in range(count)
@@ -82,9 +81,11 @@ class DaemonThreads:
 
     def _attempt(self, future: asyncio.Future[T], call: Callable[[], T]) -> None:
         try:
-            self._outcomes.append((future, call(), None))
+            self._outcomes.append((future, future.set_result, call()))
         except BaseException as error:  # noqa: BLE001 - raised where the call is awaited
-            self._outcomes.append((future, None, as_exception(error, self._subject)))
+            self._outcomes.append(
+                (future, future.set_exception, as_exception(error, self._subject))
+            )
         # Waking the loop costs more than a small batch does, so calls in quick succession share it.
         if not self._waking:
             self._waking = True
@@ -94,13 +95,9 @@ class DaemonThreads:
     def _deliver(self) -> None:
         self._waking = False
         while self._outcomes:
-            future, result, error = self._outcomes.popleft()
-            if future.cancelled():
-                continue
-            if error is None:
-                future.set_result(result)
-            else:
-                future.set_exception(error)
+            future, complete, outcome = self._outcomes.popleft()
+            if not future.cancelled():
+                complete(outcome)
 
 
 def as_exception(error: BaseException, subject: str) -> Exception:

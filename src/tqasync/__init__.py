@@ -33,9 +33,9 @@ if TYPE_CHECKING:
     from tqasync._client.put import Group as Group
     from tqasync._client.settings import ConnectSettings as ConnectSettings
     from tqasync._client.settings import OpenSettings as OpenSettings
-    from tqasync._client.streaming.arguments import DatasetArguments as DatasetArguments
-    from tqasync._client.streaming.arguments import ShardArguments as ShardArguments
-    from tqasync._client.streaming.arguments import StreamArguments as StreamArguments
+    from tqasync._client.streaming.options import DatasetArguments as DatasetArguments
+    from tqasync._client.streaming.options import ShardArguments as ShardArguments
+    from tqasync._client.streaming.options import StreamArguments as StreamArguments
     from tqasync._client.streaming.stream import Stream as Stream
     from tqasync._client.writes.arguments import Tags as Tags
     from tqasync._codec.inputs import Data as Data
@@ -68,7 +68,7 @@ _EXPORTS = {
     "_api.manager": ["DatasetManager"],
     "_api.queue": ["Queue"],
     "_client.settings": ["ConnectSettings", "OpenSettings"],
-    "_client.streaming.arguments": ["DatasetArguments", "ShardArguments", "StreamArguments"],
+    "_client.streaming.options": ["DatasetArguments", "ShardArguments", "StreamArguments"],
     "_client.streaming.stream": ["Stream"],
     "_client.writes.arguments": ["Tags"],
     "_client.put": ["Group"],

@@ -14,14 +14,9 @@ from tqasync._api import manager, queue
 from tqasync._client import put as writes
 from tqasync._client.context import ClientContext, is_failure
 from tqasync._client.settings import ConnectSettings, OpenSettings, StrPath
-from tqasync._client.streaming.arguments import lists_keywords
-from tqasync._client.streaming.blocking import (
-    BlockingStream,
-    ClientThread,
-    ClosableTwin,
-    Twin,
-    blocking,
-)
+from tqasync._client.streaming import blocking
+from tqasync._client.streaming.blocking import ClientThread, Wrapper
+from tqasync._client.streaming.options import lists_keywords
 from tqasync._feeds import feed as feeds
 from tqasync._feeds.config import DataConfig
 from tqasync.errors import ConfigError
@@ -33,7 +28,7 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 
-class Group(Twin):
+class Group(Wrapper):
     """`tqasync.Group` without `await`."""
 
     _async: writes.Group
@@ -47,14 +42,14 @@ class Group(Twin):
         """As `tqasync.Group.version`."""
         return self._async.version
 
-    put = blocking(writes.Group.put, reads_tensors=True)
+    put = blocking.wrap(writes.Group.put, reads_tensors=True)
 
 
-class Stream(BlockingStream):
+class Stream(blocking.BlockingStream):
     """`tqasync.Stream` without `await`. It keeps its queue open, and prefetches between calls."""
 
 
-class Feed(ClosableTwin):
+class Feed(blocking.ClosableWrapper):
     """`tqasync.Feed` without `await`. Async sources and transforms run on the queue's thread."""
 
     _async: feeds.Feed
@@ -81,23 +76,23 @@ class Feed(ClosableTwin):
         """As `tqasync.Feed.load_state_dict`."""
         self._async.load_state_dict(state_dict)
 
-    wait = blocking(feeds.Feed.wait)
+    wait = blocking.wrap(feeds.Feed.wait)
 
 
 def _returning(
-    twin: Callable[[ClientThread, Any], T], method: Callable[Concatenate[Any, P], object]
-) -> Callable[Concatenate[Twin, P], T]:
-    """Wrap a method that returns an async object, so that it returns that object's `twin`."""
+    wrapper: Callable[[ClientThread, Any], T], method: Callable[Concatenate[Any, P], object]
+) -> Callable[Concatenate[Wrapper, P], T]:
+    """Wrap a method that returns an async object, so that it returns that object's `wrapper`."""
 
     @wraps(method)
-    def call(self: Twin, /, *args: P.args, **kwargs: P.kwargs) -> T:
-        return twin(self._owner, method(self._async, *args, **kwargs))
+    def call(self: Wrapper, /, *args: P.args, **kwargs: P.kwargs) -> T:
+        return wrapper(self._owner, method(self._async, *args, **kwargs))
 
-    vars(call)["__signature__"] = inspect.signature(method).replace(return_annotation=twin)
+    vars(call)["__signature__"] = inspect.signature(method).replace(return_annotation=wrapper)
     return call
 
 
-class Queue(Twin):
+class Queue(Wrapper):
     """`tqasync.Queue` without `await`. Any thread may call it, one with a running loop too."""
 
     _async: queue.Queue
@@ -133,25 +128,25 @@ class Queue(Twin):
     stream = _returning(Stream, queue.Queue.stream)
     feed = _returning(Feed, queue.Queue.feed)
     group = _returning(Group, queue.Queue.group)
-    declare = blocking(queue.Queue.declare)
-    put = blocking(queue.Queue.put, reads_tensors=True)
-    update = blocking(queue.Queue.update, reads_tensors=True)
-    ack = blocking(queue.Queue.ack)
-    release = blocking(queue.Queue.release)
-    find = blocking(queue.Queue.find)
-    get = blocking(queue.Queue.get)
-    seal = blocking(queue.Queue.seal)
-    clear = blocking(queue.Queue.clear)
-    delete = blocking(queue.Queue.delete)
-    status = blocking(queue.Queue.status)
-    checkpoint = blocking(queue.Queue.checkpoint)
-    restore = blocking(queue.Queue.restore)
-    drop_group = blocking(queue.Queue.drop_group)
-    set_version = blocking(queue.Queue.set_version)
-    wait_version = blocking(queue.Queue.wait_version)
+    declare = blocking.wrap(queue.Queue.declare)
+    put = blocking.wrap(queue.Queue.put, reads_tensors=True)
+    update = blocking.wrap(queue.Queue.update, reads_tensors=True)
+    ack = blocking.wrap(queue.Queue.ack)
+    release = blocking.wrap(queue.Queue.release)
+    find = blocking.wrap(queue.Queue.find)
+    get = blocking.wrap(queue.Queue.get)
+    seal = blocking.wrap(queue.Queue.seal)
+    clear = blocking.wrap(queue.Queue.clear)
+    delete = blocking.wrap(queue.Queue.delete)
+    status = blocking.wrap(queue.Queue.status)
+    checkpoint = blocking.wrap(queue.Queue.checkpoint)
+    restore = blocking.wrap(queue.Queue.restore)
+    drop_group = blocking.wrap(queue.Queue.drop_group)
+    set_version = blocking.wrap(queue.Queue.set_version)
+    wait_version = blocking.wrap(queue.Queue.wait_version)
 
 
-class DatasetManager(ClosableTwin):
+class DatasetManager(blocking.ClosableWrapper):
     """`tqasync.DatasetManager` for a queue of `tqasync.sync`, and for `with`."""
 
     def __init__(
@@ -174,7 +169,7 @@ class DatasetManager(ClosableTwin):
         )
         super().__init__(tq._owner, counterpart)
 
-    get_dataset_shard = blocking(manager.DatasetManager.get_dataset_shard)
+    get_dataset_shard = blocking.wrap(manager.DatasetManager.get_dataset_shard)
 
 
 @lists_keywords

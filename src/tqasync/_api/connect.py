@@ -13,7 +13,7 @@ from tqasync._client.settings import (
     StrPath,
     warn_of_controller_settings,
 )
-from tqasync._client.streaming.arguments import DatasetArguments, lists_keywords
+from tqasync._client.streaming.options import DatasetArguments, lists_keywords
 from tqasync._client.streaming.stream import Stream, split_arguments
 from tqasync._server.service import EmbeddedController
 from tqasync._settings import Settings

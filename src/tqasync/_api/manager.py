@@ -6,7 +6,7 @@ from typing import Any, Self, Unpack
 from tqasync import _checks as checks
 from tqasync._api.queue import Queue
 from tqasync._client.settings import CONTROLLER_SETTINGS
-from tqasync._client.streaming.arguments import ShardArguments, lists_keywords
+from tqasync._client.streaming.options import ShardArguments, lists_keywords
 from tqasync._feeds.catalog import CatalogRuntime
 from tqasync._feeds.config import DataConfig, DatasetConfig
 from tqasync._feeds.shard import Shard, ShardId

@@ -12,8 +12,7 @@ from tqasync import _wire as wire
 from tqasync._client.context import ClientContext, is_failure, target_ids
 from tqasync._client.put import Group, fixed_groups, group_key, put
 from tqasync._client.settings import StrPath
-from tqasync._client.streaming.arguments import takes_arguments_of
-from tqasync._client.streaming.options import StreamOptions, fillers
+from tqasync._client.streaming.options import StreamOptions, fillers, takes_arguments_of
 from tqasync._client.streaming.stream import Stream
 from tqasync._client.writes.arguments import Tags, build_request, checked_keys
 from tqasync._codec.inputs import MANY_ROWS, Data

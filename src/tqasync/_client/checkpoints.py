@@ -31,6 +31,7 @@ from tqasync.protocols import Read, Site
 
 T = TypeVar("T")
 
+_Options = Mapping[str, Any] | None
 _Names = dict[int, str]  # of stored blobs, by their number in the checkpoint
 
 _FRAME_BYTES = 8 << 20
@@ -113,7 +114,7 @@ class CheckpointClient:
                 await shielded(connection.aclose(lost=False))
 
     async def save(
-        self, url: StrPath, options: Mapping[str, Any] | None = None, timeout: float | None = None
+        self, url: StrPath, options: _Options = None, timeout: float | None = None
     ) -> None:
         connection, folder = self.connection, self._folder(url, options, timeout)
         run, writer, begun = connection.run, None, None
@@ -169,7 +170,7 @@ class CheckpointClient:
         await folder.result(writing)
 
     async def restore(
-        self, url: StrPath, options: Mapping[str, Any] | None = None, timeout: float | None = None
+        self, url: StrPath, options: _Options = None, timeout: float | None = None
     ) -> None:
         connection, folder = self.connection, self._folder(url, options, timeout)
         reader, stored = None, _Names()
@@ -204,9 +205,7 @@ class CheckpointClient:
             puts = for_each(range(first, stop), put_blob, limit=_CONCURRENT_PUTS)
             await self.watchdog.watch(puts, "storage to take a write", folder.timeout)
 
-    def _folder(
-        self, location: StrPath, options: Mapping[str, Any] | None, timeout: float | None
-    ) -> _Folder:
+    def _folder(self, location: StrPath, options: _Options, timeout: float | None) -> _Folder:
         self.connection.check()
         try:
             url = as_url(location)

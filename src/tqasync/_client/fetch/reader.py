@@ -14,14 +14,8 @@ from tqasync._async.tasks import for_each
 from tqasync._async.threads import ThreadPool
 from tqasync._client.fetch.buffers import BufferPool
 from tqasync._client.fetch.storage import StorageClient
-from tqasync._codec.decode import (
-    ColumnRead,
-    column_reads_of,
-    decode,
-    decode_cost,
-    rows_with_bad_cells,
-    undecodable_rows,
-)
+from tqasync._codec import decode as decoding
+from tqasync._codec.decode import ColumnRead, column_reads_of, decode
 from tqasync._codec.objects import ObjectCodec
 from tqasync._codec.tensors import allocate, torch_dtype
 from tqasync._formatting import show_rows
@@ -53,12 +47,8 @@ class _Rows(NamedTuple):
         all_ids, all_keys = wire.unpack_ids(self.metadata.ids).tolist(), self.metadata.keys
         keys_by_id = {all_ids[at]: all_keys[at] if all_keys else None for at in positions}
         ids, keys = list(keys_by_id), list(keys_by_id.values())
-        return DataLost(
-            f"storage has lost {show_rows(ids, keys)} of partition {self.partition!r} ({cause}): "
-            "clear these rows, or put them again",
-            ids=ids,
-            keys=keys,
-        )
+        text = f"storage has lost {show_rows(ids, keys)} of partition {self.partition!r} ({cause})"
+        return DataLost(f"{text}: clear these rows, or put them again", ids=ids, keys=keys)
 
 
 @dataclass
@@ -79,9 +69,8 @@ class BatchReader:
         with suppress(Exception):  # `read` will say what is wrong
             plan = _plan(layout, batches)
             column_reads = [column for _, columns in plan for column in columns]
-            if sum([column.nbytes for column in column_reads]) >= _INLINE_BYTES or (
-                not copy and _is_worth_a_view(column_reads)
-            ):
+            large = sum([column.nbytes for column in column_reads]) >= _INLINE_BYTES
+            if large or (not copy and _is_worth_a_view(column_reads)):
                 return None
             self._allocate(column_reads, pinned=False)
             filled = self._storage.get_now([(read.memory, read.spans) for read in column_reads])
@@ -110,14 +99,14 @@ class BatchReader:
             reads, others = ([], column_reads) if copy or pinned else await self._view(column_reads)
             self._allocate(others, pinned=pinned)
             await self._fill(rows, reads + _storage_reads(others))
-            if decode_cost(column_reads, pad) < _INLINE_BYTES:
+            if decoding.decode_cost(column_reads, pad) < _INLINE_BYTES:
                 return self._build(rows, plan, pad)
             return await self._threads.run(self._build, rows, plan, pad)
         except Error:
             raise
         except Exception as error:
             # Looking for the cause only now spares every sound read the search.
-            if damaged := rows_with_bad_cells(layout, rows.cells):
+            if damaged := decoding.rows_with_bad_cells(layout, rows.cells):
                 raise rows.lost(damaged, "their sizes make no sense") from error
             if isinstance(error, MemoryError):
                 raise Full(
@@ -158,8 +147,11 @@ class BatchReader:
         try:
             await self._storage.get(reads)
         except DataLost as error:
+            by_blob: dict[str, list[Read]] = {}
+            for read in reads:
+                by_blob.setdefault(read.blob, []).append(read)
             # If every blob can be read after all, the buffers are filled by now.
-            if lost := await self._lost_blobs(reads):
+            if lost := {blob for blob, parts in by_blob.items() if await self._is_lost(parts)}:
                 raise rows.lost(await self._lost_positions(rows, lost), str(error)) from error
 
     def _build(self, rows: _Rows, plan: _Plan, pad: Mapping[str, Any]) -> list[TensorDict]:
@@ -173,14 +165,8 @@ class BatchReader:
         try:
             return [decode(reads, len(span), self._objects, pad) for span, reads in plan]
         except DataLost as error:
-            damaged = rows_where(lambda column: undecodable_rows(column, self._objects))
+            damaged = rows_where(lambda column: decoding.undecodable_rows(column, self._objects))
             raise rows.lost(damaged, str(error)) from error
-
-    async def _lost_blobs(self, reads: list[Read]) -> set[str]:
-        by_blob: dict[str, list[Read]] = {}
-        for read in reads:
-            by_blob.setdefault(read.blob, []).append(read)
-        return {blob for blob, parts in by_blob.items() if await self._is_lost(parts)}
 
     async def _lost_positions(self, rows: _Rows, lost: set[str]) -> list[int]:
         """Find exactly which rows of the `lost` blobs cannot be read.

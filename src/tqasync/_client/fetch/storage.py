@@ -6,8 +6,7 @@ from collections.abc import Awaitable, Sequence
 from typing import TypeVar
 
 from tqasync import protocols
-from tqasync._async.close_guard import CloseGuard
-from tqasync._async.tasks import shielded, with_timeout
+from tqasync._async.tasks import CloseGuard, shielded, with_timeout
 from tqasync._client.connection import SLACK, Connection
 from tqasync._hosting import find_hosted
 from tqasync._net.address import Address

@@ -48,7 +48,7 @@ def _shut_down(thread: LoopThread, client: ClientContext, *, lost: bool | None =
     thread.stop_after(client.aclose(lost=lost))
 
 
-class Twin:
+class Wrapper:
     """The blocking form of an async context manager. It keeps the client open while it lives."""
 
     def __init__(self, owner: ClientThread, counterpart: Any) -> None:
@@ -67,8 +67,8 @@ class Twin:
         self._thread.call(self._async.__aexit__(*exc_info))
 
 
-class ClosableTwin(Twin):
-    """A twin of an object with `aclose`. Once the client has closed, so has that object."""
+class ClosableWrapper(Wrapper):
+    """The wrapper of an object with `aclose`. Once the client has closed, so has that object."""
 
     def __exit__(self, *exc_info: Any) -> None:
         if self._owner.finalizer.alive:
@@ -80,16 +80,16 @@ class ClosableTwin(Twin):
             self._thread.call(self._async.aclose())
 
 
-def blocking(
+def wrap(
     method: Callable[Concatenate[Any, P], Coroutine[Any, Any, R]], *, reads_tensors: bool = False
-) -> Callable[Concatenate[Twin, P], R]:
-    """Wrap an async method, so that it runs on the twin's thread while the caller blocks.
+) -> Callable[Concatenate[Wrapper, P], R]:
+    """Wrap an async method, so that it runs on the wrapper's thread while the caller blocks.
 
     That thread lacks the caller's CUDA stream, so a method that `reads_tensors` first waits for it.
     """
 
     @wraps(method)
-    def call(self: Twin, /, *args: P.args, **kwargs: P.kwargs) -> R:
+    def call(self: Wrapper, /, *args: P.args, **kwargs: P.kwargs) -> R:
         if reads_tensors:
             wait_for_current_stream((args, kwargs))
         return self._thread.call(method(self._async, *args, **kwargs))
@@ -97,7 +97,7 @@ def blocking(
     return call
 
 
-class BlockingStream(ClosableTwin):
+class BlockingStream(ClosableWrapper):
     """A `Stream` for `for` and `with`. It prefetches between calls."""
 
     _async: Stream
@@ -126,5 +126,5 @@ class BlockingStream(ClosableTwin):
         self._async.load_state_dict(state_dict)
         self._thread.call(self._async._load())
 
-    ack = blocking(Stream.ack)
-    release = blocking(Stream.release)
+    ack = wrap(Stream.ack)
+    release = wrap(Stream.release)

@@ -1,9 +1,15 @@
-"""The arguments of a stream, stated and checked in one place."""
+"""The arguments of a stream: their defaults and checks, and their types as keywords.
 
-from collections.abc import Iterable, Mapping, Sequence
+docs/interface.md describes each. Two decorators put such keywords in a function's signature.
+"""
+
+import typing
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
-from functools import cached_property
-from typing import Any, Literal
+from functools import cached_property, wraps
+from inspect import Parameter, signature
+from types import NoneType
+from typing import Any, Concatenate, Literal, ParamSpec, Required, TypeAlias, TypedDict, TypeVar
 
 import msgspec
 import torch
@@ -11,11 +17,18 @@ import torch
 from tqasync import _checks as checks
 from tqasync import _wire as wire
 from tqasync._client.fetch.device import DeviceMover
+from tqasync._client.settings import ConnectSettings
 from tqasync._codec.numbers import NUMBER
 from tqasync._codec.tags import to_builtin
 from tqasync._schema import FieldKey, field_name, is_within, show_field
 from tqasync.errors import ConfigError
 from tqasync.rank import Rank
+
+P = ParamSpec("P")
+Built = TypeVar("Built")
+Owner = TypeVar("Owner")
+Result = TypeVar("Result")
+_Method: TypeAlias = Callable[Concatenate[Owner, P], Result]
 
 
 @dataclass(frozen=True)
@@ -143,3 +156,86 @@ def fillers(pad: Mapping[Any, Any] | None, fields: Sequence[str]) -> dict[str, A
         if not isinstance(value, NUMBER):
             raise ConfigError(f"pad for {show_field(name)} must be a number, not {value!r}")
     return by_name
+
+
+class _SharedArguments(TypedDict, total=False):
+    """The arguments that a stream and a shard take alike."""
+
+    micro_batch_size: int | None
+    sampler: str
+    sampler_options: Mapping[str, Any] | None
+    tail: Literal["keep", "pad", "drop"]
+    ack: Literal["auto", "manual"]
+    ack_lag: int
+    max_steps: int | None
+    max_wait: float | None
+    timeout: float | None
+    pad: Mapping[Any, Any] | None
+    device: torch.device | str | int | None
+    pin_memory: bool
+    max_unacked: int | None
+    max_deliveries: int | None
+    balance: FieldKey | None
+    max_tokens: int | None
+    totals: Iterable[str] | None
+    progress: bool
+    copy: bool
+
+
+class StreamArguments(_SharedArguments, total=False):
+    """The keywords of `Queue.stream`."""
+
+    task: Required[str]
+    fields: Required[Iterable[FieldKey]]
+    batch_size: Required[int]
+    rank: Rank | None
+    epoch: int
+    prefetch: int
+
+
+class DatasetArguments(ConnectSettings, StreamArguments):
+    """The keywords of `StreamingDataset` and `tqasync.stream`, which also connect."""
+
+
+class ShardArguments(ConnectSettings, _SharedArguments, total=False):
+    """The keywords of `DatasetManager.get_dataset_shard`. None leaves the choice to the manager."""
+
+    task: str | None
+    fields: Iterable[FieldKey] | None
+    batch_size: int | None
+    epoch: int | None
+    prefetch: int | None
+
+
+def lists_keywords(function: Callable[P, Result]) -> Callable[P, Result]:
+    """Make `inspect.signature` and `help` list the keywords of a last `**name: Unpack[...]`."""
+    own = signature(function)
+    *parameters, rest = own.parameters.values()
+    (keywords,) = typing.get_args(rest.annotation)
+    for name, hint in typing.get_type_hints(keywords).items():
+        optional = NoneType in typing.get_args(hint)
+        default = None if optional else getattr(StreamOptions, name, rest.empty)
+        parameters.append(Parameter(name, rest.KEYWORD_ONLY, default=default, annotation=hint))
+    vars(function)["__signature__"] = own.replace(parameters=parameters)
+    return function
+
+
+def takes_arguments_of(
+    build: Callable[P, Built],
+) -> Callable[[Callable[[Owner, Built], Result]], _Method[Owner, P, Result]]:
+    """Make a method that takes an options object take the arguments of `build` instead.
+
+    `inspect.signature` and type checkers see those arguments too.
+    """
+
+    def decorate(method: Callable[[Owner, Built], Result]) -> _Method[Owner, P, Result]:
+        @wraps(method)
+        def spread(self: Owner, /, *args: P.args, **kwargs: P.kwargs) -> Result:
+            return method(self, build(*args, **kwargs))
+
+        own = signature(method)
+        parameters = [own.parameters["self"], *signature(build).parameters.values()]
+        vars(spread)["__signature__"] = own.replace(parameters=parameters)
+        return spread
+
+    return decorate

@@ -1,10 +1,10 @@
 """The entry points `open`, `connect` and `stream`."""
 
-from collections.abc import Callable, Coroutine, Generator, Mapping
-from typing import Any, Unpack, overload
+from collections.abc import Mapping
+from typing import Unpack, overload
 
 from tqasync._api.queue import Queue
-from tqasync._async.tasks import shielded
+from tqasync._async.tasks import LazyAwaitable, shielded
 from tqasync._client.checkpoints import restore_at_start
 from tqasync._client.context import ClientContext, connector
 from tqasync._client.settings import (
@@ -20,17 +20,11 @@ from tqasync._settings import Settings
 from tqasync.protocols import SamplerFactory
 
 
-class QueueContext:
+class QueueContext(LazyAwaitable[Queue]):
     """Opens a `Queue`, by `async with` or by `await`. After `await`, call `aclose`.
 
     If opening fails or is cancelled, no connection and no controller is left behind.
     """
-
-    def __init__(self, start: Callable[[], Coroutine[Any, Any, Queue]]) -> None:
-        self.start = start
-
-    def __await__(self) -> Generator[Any, None, Queue]:
-        return self.start().__await__()
 
     async def __aenter__(self) -> Queue:
         self._queue = await self.start()

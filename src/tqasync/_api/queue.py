@@ -165,9 +165,9 @@ class Queue:
             Timeout: The time ran out. Nothing was written.
             LeaseLost: The rows of `consumes` are no longer leased. Nothing was written.
         """
-        grouping = fixed_groups(groups, group_size)
         request = build_request(_partition(partition), data, tags, keys, timeout)
-        return await put(self._client, request, grouping, version, consumes=consumes)
+        request.grouping = fixed_groups(groups, group_size)
+        return await put(self._client, request, version, consumes)
 
     def group(
         self,

@@ -6,7 +6,7 @@ import types
 from collections import deque
 from collections.abc import Awaitable, Callable, Coroutine, Generator, Iterable
 from contextlib import suppress
-from typing import Any, TypeVar, TypeVarTuple
+from typing import Any, Generic, TypeVar, TypeVarTuple
 
 import anyio
 
@@ -77,6 +77,16 @@ class CloseGuard:
         """After `close`, wait until no call can touch the resource any more."""
         if self._active:
             await self._empty.wait()
+
+
+class LazyAwaitable(Generic[T]):
+    """Calls `start` when it is awaited. Unlike a coroutine, it may be left unawaited."""
+
+    def __init__(self, start: Callable[[], Coroutine[Any, Any, T]]) -> None:
+        self.start = start
+
+    def __await__(self) -> Generator[Any, None, T]:
+        return self.start().__await__()
 
 
 def eager_task(work: Coroutine[Any, Any, None]) -> asyncio.Task[None] | None:

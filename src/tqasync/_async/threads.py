@@ -83,9 +83,8 @@ class DaemonThreads:
         try:
             self._outcomes.append((future, future.set_result, call()))
         except BaseException as error:  # noqa: BLE001 - raised where the call is awaited
-            self._outcomes.append(
-                (future, future.set_exception, as_exception(error, self._subject))
-            )
+            failure = as_exception(error, self._subject)
+            self._outcomes.append((future, future.set_exception, failure))
         # Waking the loop costs more than a small batch does, so calls in quick succession share it.
         if not self._waking:
             self._waking = True

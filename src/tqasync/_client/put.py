@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Sequence
 from contextlib import ExitStack, nullcontext, suppress
 from dataclasses import dataclass, field
-from typing import Any, Self, TypeAlias
+from typing import Any, Self
 
 from tqasync import _checks as checks
 from tqasync import _wire as wire
@@ -16,8 +16,6 @@ from tqasync._codec.tags import decode_tags
 from tqasync._schema import field_keys
 from tqasync.errors import ConfigError, Error, SchemaError
 from tqasync.meta import BatchMeta
-
-_GroupKeys: TypeAlias = tuple[wire.GroupKey | None, ...]
 
 
 def fixed_groups(groups: Sequence[str | int] | None, size: int | None) -> wire.FixedGroups | None:
@@ -38,36 +36,31 @@ def group_key(key: Any) -> wire.GroupKey:
 
 
 async def put(
-    client: ClientContext,
-    request: WriteRequest,
-    grouping: wire.Grouping | None,
-    version: int | None,
-    *,
-    consumes: BatchMeta | None = None,
-    key: wire.GroupKey | None = None,
+    client: ClientContext, request: WriteRequest, version: int | None, consumes: BatchMeta | None
 ) -> BatchMeta:
-    """Write rows, and return their meta. `key` is that of an entered `Group`."""
-    rows = request.rows
-    groups = tuple(grouping.keys) if type(grouping) is wire.FixedGroups else (key,) * rows
-    if len(groups) != rows:
-        raise SchemaError(f"groups needs a key for each of {rows} rows, but has {len(groups)}")
-    request.grouping = grouping
+    """Write rows, and return their meta."""
+    writer, rows, grouping, keys = client.writer, request.rows, request.grouping, request.keys
+    if type(grouping) is wire.FixedGroups and (given := len(grouping.keys)) != rows:
+        raise SchemaError(f"groups needs a key for each of {rows} rows, but has {given}")
     if version is not None:
         request.version = checks.integer("version", version, least=0)
-    if request.keys or consumes is not None:
-        written = await _write_deferring_acks(client, request, consumes)
-    else:
-        written = await client.writer.write(request)
+    if not keys and consumes is None:
+        written = await writer.write(request)
+    else:  # hold back the automatic ack of streamed rows that the put may touch
+        request.consumes = None if consumes is None else client.lease_ref(consumes)
+        with (
+            writer.deferring_acks(request.partition, keys) if keys else nullcontext(),
+            writer.deferring_acks(consumes.partition, consumes.ids) if consumes else nullcontext(),
+        ):
+            written = await writer.write(request)
     if rows < MANY_ROWS:
-        return _meta_of(client, request, written, groups)
-    return await client.threads.run(_meta_of, client, request, written, groups)
+        return _meta_of(client, request, written)
+    return await client.threads.run(_meta_of, client, request, written)
 
 
-def _meta_of(
-    client: ClientContext, request: WriteRequest, written: wire.Written, groups: _GroupKeys
-) -> BatchMeta:
+def _meta_of(client: ClientContext, request: WriteRequest, written: wire.Written) -> BatchMeta:
     """The meta of a put. New rows skip `build_meta`, which would pack their ids and unpack them."""
-    partition, rows = request.partition, request.rows
+    partition, rows, grouping = request.partition, request.rows, request.grouping
     if written.row_metadata:
         return client.build_meta(partition, written.row_metadata, request.columns)
     return BatchMeta(
@@ -77,23 +70,10 @@ def _meta_of(
         decode_tags(request.tags, rows),
         (False,) * rows,
         field_keys(request.columns),
-        groups,
+        tuple(grouping.keys) if type(grouping) is wire.FixedGroups else (request.group_key,) * rows,
         (written.version,) * rows,
         _queue=client.connection.origin,
     )
-
-
-async def _write_deferring_acks(
-    client: ClientContext, request: WriteRequest, consumes: BatchMeta | None
-) -> wire.Written:
-    """Write, and hold back the automatic ack of streamed rows that the put may touch."""
-    writer = client.writer
-    request.consumes = None if consumes is None else client.lease_ref(consumes)
-    with (
-        writer.deferring_acks(request.partition, request.keys) if request.keys else nullcontext(),
-        writer.deferring_acks(consumes.partition, consumes.ids) if consumes else nullcontext(),
-    ):
-        return await writer.write(request)
 
 
 @dataclass(eq=False, repr=False)
@@ -133,14 +113,13 @@ class Group:
         """
         if self._admitted:
             raise ConfigError(f"{self!r} is already entered: call tq.group again for another")
-        client, connection, prompt = self._client, self._client.connection, self._consumes
+        client, prompt = self._client, self._consumes
         lease_ref = None if prompt is None else client.lease_ref(prompt)
         with ExitStack() as stack:
             if prompt is not None:
                 stack.enter_context(client.writer.deferring_acks(prompt.partition, prompt.ids))
-            admitted = await connection.request(
-                self._timeout, wire.OpenGroup, self.partition, self.key, lease_ref, self._timeout
-            )
+            group = self.partition, self.key, lease_ref, self._timeout
+            admitted = await client.connection.request(self._timeout, wire.OpenGroup, *group)
             self._deferred_acks = stack.pop_all()
         self._admitted, self.version = admitted, admitted.version
         return self
@@ -173,10 +152,11 @@ class Group:
         if self._admitted is None:
             raise ConfigError(f"{self!r} takes rows only inside its `with` block")
         request = build_request(self.partition, data, tags, keys, None)
+        request.grouping, request.group_key = self._admitted.group, self.key
         version = self.version if version is None else version
         self._puts.add(finished := asyncio.Event())
         try:
-            return await put(self._client, request, self._admitted.group, version, key=self.key)
+            return await put(self._client, request, version, None)
         finally:
             self._puts.remove(finished)
             finished.set()

@@ -73,11 +73,8 @@ class StreamOptions:
 
     @cached_property
     def key(self) -> wire.TaskKey:
-        return (
-            checks.name("partition", self.partition),
-            checks.name("task", self.task),
-            checks.integer("epoch", self.epoch, least=0),
-        )
+        partition, task = checks.name("partition", self.partition), checks.name("task", self.task)
+        return partition, task, checks.integer("epoch", self.epoch, least=0)
 
     @cached_property
     def config(self) -> wire.TaskConfig:

@@ -68,17 +68,11 @@ class StreamState(SavedState, frozen=True, kw_only=True):
 
     @classmethod
     def of(cls, options: StreamOptions, epoch: int, mark: wire.Watermark) -> Self:
-        config, (partition, task, _) = options.config, options.key
-        position = msgspec.structs.asdict(mark)
-        return cls(
-            partition=partition,
-            task=task,
-            step_size=config.step_size,
-            sampler=f"{config.sampler} {json.dumps(config.sampler_options, sort_keys=True)}",
-            epoch=epoch,
-            step=position.pop("steps"),
-            **position,
-        )
+        partition, task, _ = options.key
+        config, position = options.config, msgspec.structs.asdict(mark)
+        sampler = f"{config.sampler} {json.dumps(config.sampler_options, sort_keys=True)}"
+        position |= {"epoch": epoch, "step": position.pop("steps"), "step_size": config.step_size}
+        return cls(partition=partition, task=task, sampler=sampler, **position)
 
     @property
     def mark(self) -> wire.Watermark:

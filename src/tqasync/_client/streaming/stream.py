@@ -2,12 +2,13 @@
 
 import asyncio
 import weakref
-from collections.abc import Awaitable, Callable, Generator, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
 from typing import Any, Self, TypeAlias
 
 from tensordict import TensorDict
 
+from tqasync._async.tasks import LazyAwaitable
 from tqasync._client.context import ClientContext, is_failure
 from tqasync._client.fetch.device import DeviceMover
 from tqasync._client.streaming.consumer import Consumer
@@ -249,16 +250,6 @@ class Stream:
             self._abandon()  # if leaving was cancelled before it was sent
             if self._owns_client and isinstance(self._client, ClientContext):
                 await self._client.aclose(lost=lost)
-
-
-class LazyAwaitable:
-    """An awaitable that, unlike a coroutine, may be left unawaited: its work is done anyway."""
-
-    def __init__(self, work: Callable[[], Awaitable[None]]) -> None:
-        self._work = work
-
-    def __await__(self) -> Generator[Any, None, None]:
-        return self._work().__await__()
 
 
 def split_arguments(

@@ -27,6 +27,7 @@ class WriteRequest(Struct):
     consumes: wire.LeaseRef | None = None
     timeout: float | None = None
     grouping: wire.Grouping | None = None
+    group_key: wire.GroupKey | None = None  # of the entered `Group` that puts the rows
     version: int | None = None
     batch_id: wire.BatchId | None = None
     nbytes: int = 0  # known once it is encoded

@@ -1,4 +1,4 @@
-"""Runs one stream's protocol with the controller: takes offers, begins steps, sends acks.
+"""Runs one stream's protocol with the controller: prefetches offers, begins steps, sends acks.
 
 It holds no reference to its `Stream`, so that dropping the stream is noticed at once.
 """
@@ -7,22 +7,99 @@ import asyncio
 import copy
 import logging
 from collections import deque
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 from msgspec.structs import replace
 
 from tqasync import _wire as wire
+from tqasync._async.tasks import ignore_outcome
 from tqasync._client.connection import Call, unwrap
 from tqasync._client.context import ClientContext
+from tqasync._client.fetch.device import DeviceMover
 from tqasync._client.streaming.options import StreamOptions
 from tqasync._client.streaming.position import PositionTracker
-from tqasync._client.streaming.prefetch import Prefetcher
 from tqasync.errors import ConfigError, Disconnected, Error, Timeout
 from tqasync.meta import BatchMeta
 
 logger = logging.getLogger("tqasync.client.reading.consumer")
+
+Fetch: TypeAlias = Callable[[ClientContext, StreamOptions, wire.Offer], Awaitable[list[Any]]]
+"""Reads an offer's micro-batches in another way: through a loader's workers."""
+
+
+@dataclass
+class Prefetcher:
+    """Holds a consumer's offers, and the read of each.
+
+    A read that needs a task starts when its offer comes, and so runs beside the loop's body. An
+    inline read would only hold up the current step. It is put off until `start_deferred`, when the
+    consumer is waiting for the controller anyway.
+    """
+
+    _client: ClientContext
+    _options: StreamOptions
+    _mover: DeviceMover
+    _fetch: Fetch | None
+
+    def __post_init__(self) -> None:
+        self._reads: dict[int, asyncio.Future[list[Any]]] = {}
+        self._reads_inline = False  # whether the last read needed no task
+        self.offers: dict[int, wire.Offer] = {}
+
+    def add(self, offer: wire.Offer) -> None:
+        self._reads.pop(offer.step, None)  # a restarted controller may offer a step again
+        self.offers[offer.step] = offer
+        if not self._reads_inline:
+            self.read(offer.step)
+
+    def start_deferred(self) -> None:
+        for step in self.offers:
+            self.read(step)
+
+    def read(self, step: int) -> asyncio.Future[list[Any]]:
+        """Return the future micro-batches of an offered step, and start their read if need be."""
+        if step not in self._reads:
+            self._reads[step] = self._start(self.offers[step])
+        return self._reads[step]
+
+    def drop(self, step: int) -> None:
+        self.offers.pop(step, None)
+        if reading := self._reads.pop(step, None):
+            reading.cancel()
+
+    def clear(self, *, keep: int | None = None) -> None:
+        for step in self.offers.keys() - {keep}:
+            self.drop(step)
+
+    def _start(self, offer: wire.Offer) -> asyncio.Future[list[Any]]:
+        client, options, batches = self._client, self._options, None
+        if not (self._fetch or self._mover.moves):
+            rows = offer.layout, offer.micro_batches
+            batches = client.reader.read_now(*rows, pad=options.fillers, copy=options.copy)
+        self._reads_inline = bool(batches)
+        reading: asyncio.Future[list[Any]]
+        if batches:
+            reading = client.connection.loop.create_future()
+            reading.set_result(batches)
+        else:
+            reading = client.tasks.start(self._read(offer))
+            reading.add_done_callback(ignore_outcome)
+        return reading
+
+    async def _read(self, offer: wire.Offer) -> list[Any]:
+        client, options, mover = self._client, self._options, self._mover
+        if self._fetch:
+            batches = await self._fetch(client, options, offer)
+        else:
+            rows = options.key[0], offer.layout, offer.row_metadata, offer.micro_batches
+            pad, pinned = options.fillers, mover.pinned
+            batches = await client.reader.read(*rows, pad=pad, pinned=pinned, copy=options.copy)
+        if mover.moves:
+            batches = await client.threads.run(mover.move, batches)
+        return batches
 
 
 class _YieldedStep(NamedTuple):

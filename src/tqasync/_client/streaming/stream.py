@@ -11,10 +11,9 @@ from tensordict import TensorDict
 from tqasync._async.tasks import LazyAwaitable
 from tqasync._client.context import ClientContext, is_failure
 from tqasync._client.fetch.device import DeviceMover
-from tqasync._client.streaming.consumer import Consumer
+from tqasync._client.streaming.consumer import Consumer, Fetch, Prefetcher
 from tqasync._client.streaming.options import StreamOptions
 from tqasync._client.streaming.position import PositionTracker, StreamState, seek
-from tqasync._client.streaming.prefetch import Fetch, Prefetcher
 from tqasync._settings import Settings
 from tqasync.errors import ConfigError, Error, LeaseLost
 from tqasync.meta import BatchMeta

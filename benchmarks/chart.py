@@ -1,4 +1,4 @@
-"""Draws comparisons as one SVG: a bar for each ratio, on a logarithmic axis, with its target."""
+"""Draws comparisons as one SVG: a bar for each ratio, on a logarithmic axis."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -36,7 +36,7 @@ class _Axis:
 
 
 def chart(comparisons: Sequence[Comparison], caption: str) -> str:
-    ratios = [1, *(end for row in comparisons for end in (row.finding.figure, row.target or 1))]
+    ratios = [1, *(row.finding.figure for row in comparisons)]
     axis = _Axis(math.log10(min(ratios)) - 0.3, math.log10(max(ratios)))
     title = "How many times as fast tqasync is"
     parts, y = [_text(0, 20, title, size=17, bold=True), *_legend(44)], TOP
@@ -65,8 +65,6 @@ def _legend(y: int) -> Iterator[str]:
     for x, colour, meaning in kinds:
         yield _bar(x, x + 14, y, colour)
         yield _text(x + 20, y, meaning)
-    yield _target(280, y)
-    yield _text(292, y, "target")
     yield _text(WIDTH - 130, y, "tqasync", anchor="end", bold=True)
     yield _text(WIDTH - 10, y, "the peer", anchor="end", bold=True)
 
@@ -82,10 +80,7 @@ def _row(row: Comparison, axis: _Axis, y: int) -> Iterator[str]:
     colour = FASTER if ratio > TIE else SLOWER if ratio < 1 / TIE else TIED
     yield _text(14, y, row.ours.workload)
     yield _bar(*sorted((axis.x(1), axis.x(ratio))), y, colour)
-    if row.target:
-        yield _target(axis.x(row.target), y)
-    label = times(ratio) + (f", short of {times(row.target)}" if row.finding.missed else "")
-    yield _text(axis.x(max(1, ratio, row.target or 1)) + 10, y, label, bold=True)
+    yield _text(axis.x(max(1, ratio)) + 10, y, times(ratio), bold=True)
     yield _text(WIDTH - 130, y, str(row.ours), anchor="end")
     yield _text(WIDTH - 10, y, str(row.peer), anchor="end")
 
@@ -93,10 +88,6 @@ def _row(row: Comparison, axis: _Axis, y: int) -> Iterator[str]:
 def _bar(left: float, right: float, y: int, colour: str) -> str:
     width = max(right - left, 3)
     return f'<rect x="{left}" y="{y - 11}" width="{width:.1f}" height="13" fill="{colour}"/>'
-
-
-def _target(x: float, y: int) -> str:
-    return f'<path d="M{x} {y - 10}l5 5.5-5 5.5-5-5.5z" fill="#fff" stroke="#24292f"/>'
 
 
 def _text(

@@ -1,4 +1,4 @@
-"""Runs the docs' code and checks their links.
+"""Runs the docs' code, and checks their links and what they say of the source.
 
 The tutorial runs as files from a shell. Every other Python block stands alone, as in a notebook.
 """
@@ -12,6 +12,7 @@ import signal
 import subprocess
 import sys
 import sysconfig
+import tomllib
 from contextlib import suppress
 from pathlib import Path
 from types import ModuleType
@@ -19,11 +20,15 @@ from types import ModuleType
 import pytest
 
 import tqasync
+from tqasync._controller.scheduling import scheduler
 from tqasync._settings import Settings
 
 ROOT = Path(__file__).parents[1]
 README = ROOT / "README.md"
 TUTORIAL = ROOT / "docs" / "tutorial.md"
+ARCHITECTURE = ROOT / "docs" / "architecture.md"
+CONTRIBUTING = ROOT / "CONTRIBUTING.md"
+SOURCE = ROOT / "src" / "tqasync"
 PAGES = [README, *sorted(ROOT.glob("docs/*.md"))]
 CODE_BLOCK = re.compile(r"^```(?P<language>\w*)\n(?P<code>.*?)^```", re.MULTILINE | re.DOTALL)
 
@@ -115,12 +120,73 @@ def resolves(link, origin):
 
 @pytest.mark.parametrize(
     "page",
-    [*PAGES, ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("examples/*/README.md"))],
+    [*PAGES, CONTRIBUTING, *sorted(ROOT.glob("examples/*/README.md"))],
     ids=lambda page: str(page.relative_to(ROOT)),
 )
 def test_links_lead_to_files_and_headings(page):
     links = re.findall(r"\]\((?!https?:)([^)]+)\)", prose_of(page))
     assert [link for link in links if not resolves(link, page)] == []
+
+
+def quoted_in(text):
+    return re.findall(r"`([^`]+)`", text)
+
+
+def test_the_source_paths_that_pages_name_exist():
+    paths = {
+        (page.name, word)
+        for page in {*PAGES, CONTRIBUTING} - {TUTORIAL}  # which names the reader's own files
+        for quoted in quoted_in(prose_of(page))
+        for word in quoted.split()
+        if re.fullmatch(r"\w[\w./-]*(\.py|/)", word)
+    }
+    assert ("architecture.md", "_controller/machine.py") in paths
+    roots = ROOT, SOURCE, ROOT / "examples"
+    missing = [
+        (page, path) for page, path in paths if not any((root / path).exists() for root in roots)
+    ]
+    assert missing == []
+
+
+@pytest.mark.parametrize("page", [ARCHITECTURE, CONTRIBUTING], ids=lambda page: page.name)
+def test_the_classes_that_the_internal_pages_name_exist(page):
+    source = "".join(file.read_text() for file in SOURCE.rglob("*.py"))
+    defined = set(re.findall(r"^(?:class )?([A-Z]\w+)[(:]", source, re.MULTILINE))
+    named = set(re.findall(r"`([A-Z][a-z]\w+)[`.]", prose_of(page)))
+    assert "Ledger" in named
+    assert named - defined <= {"BlockingPortal", "DataLoader"}  # anyio's and torch's
+
+
+def table_rows(page, heading):
+    """The cells of each row of the table whose first column has this heading."""
+    table = re.search(
+        rf"^\| {re.escape(heading)} \|.*\n.*\n((?:\|.*\n)+)", page.read_text(), re.MULTILINE
+    )
+    return [[cell.strip() for cell in row.split("|")[1:-1]] for row in table[1].splitlines()]
+
+
+def test_the_architecture_page_has_the_layers_that_are_checked():
+    linter = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["importlinter"]
+    contracts = [contract for contract in linter["contracts"] if contract["type"] == "layers"]
+    assert contracts
+    for contract in contracts:
+        rows = table_rows(ARCHITECTURE, f"In `{contract['containers'][0]}`")
+        assert [" | ".join(quoted_in(row[0])) for row in rows] == contract["layers"]
+
+
+def test_the_architecture_page_has_the_schedulers_table_of_states():
+    ruler, lines = re.search(
+        r"^( +-[- ]+)\n(.*?)\n\n", scheduler.__doc__, re.MULTILINE | re.DOTALL
+    ).groups()
+    columns = [slice(*dashes.span()) for dashes in re.finditer("-+", ruler)]
+    rows = []
+    for line in lines.splitlines():
+        cells = [line[column].strip() for column in columns]
+        if not cells[0]:  # the line continues the previous row
+            cells = [" ".join(parts).strip() for parts in zip(rows.pop(), cells, strict=True)]
+        rows.append(cells)
+    on_page = table_rows(ARCHITECTURE, "State")
+    assert [[cell.replace("`", "") for cell in row] for row in on_page] == rows
 
 
 def test_the_pages_and_headings_that_code_names_exist():

@@ -151,8 +151,8 @@ def test_the_source_paths_that_pages_name_exist():
 @pytest.mark.parametrize("page", [ARCHITECTURE, CONTRIBUTING], ids=lambda page: page.name)
 def test_the_classes_that_the_internal_pages_name_exist(page):
     source = "".join(file.read_text() for file in SOURCE.rglob("*.py"))
-    defined = set(re.findall(r"^(?:class )?([A-Z]\w+)[(:]", source, re.MULTILINE))
-    named = set(re.findall(r"`([A-Z][a-z]\w+)[`.]", prose_of(page)))
+    defined = set(re.findall(r"^(?:class )?(_?[A-Z]\w+)[(:]", source, re.MULTILINE))
+    named = set(re.findall(r"`(_?[A-Z][a-z]\w+)[`.]", prose_of(page)))
     assert "Ledger" in named
     assert named - defined <= {"BlockingPortal", "DataLoader"}  # anyio's and torch's
 

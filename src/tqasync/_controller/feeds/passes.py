@@ -18,7 +18,7 @@ from tqasync._controller.state import facts, feeds
 from tqasync._controller.state.feeds import Catalog, DatasetPass
 from tqasync._controller.state.ledger import Ledger
 from tqasync._controller.state.partition import Partition
-from tqasync._controller.validation.values import malformed
+from tqasync._controller.validation import malformed
 from tqasync._controller.writes.partitions import PartitionHandler
 from tqasync._schema import Declaration
 from tqasync.errors import ConfigError, LeaseLost, ProducerFailed

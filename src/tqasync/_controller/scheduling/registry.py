@@ -15,8 +15,7 @@ from tqasync._controller.state import facts
 from tqasync._controller.state.ledger import Ledger
 from tqasync._controller.state.partition import Partition
 from tqasync._controller.state.task import SETTLED, WAITING, Task
-from tqasync._controller.validation.requests import check_group_task
-from tqasync._controller.validation.values import malformed
+from tqasync._controller.validation import check_group_task, malformed
 from tqasync.errors import ConfigError, Error, LeaseLost, ProducerFailed
 from tqasync.protocols import SamplerFactory
 

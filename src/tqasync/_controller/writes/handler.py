@@ -15,7 +15,7 @@ from tqasync._controller.state import facts
 from tqasync._controller.state.blobs import Usage
 from tqasync._controller.state.ledger import Ledger
 from tqasync._controller.state.partition import Partition, merge_tags
-from tqasync._controller.validation.values import oversized_tags
+from tqasync._controller.validation import oversized_tags
 from tqasync._controller.writes.capacity import CapacityLimiter
 from tqasync._limits import Limits
 from tqasync.errors import ConfigError, NotFound, SchemaError, Sealed

@@ -8,7 +8,7 @@ from tqasync._controller.sessions import Session
 from tqasync._controller.state import facts
 from tqasync._controller.state.ledger import Ledger
 from tqasync._controller.state.partition import Partition
-from tqasync._controller.validation.requests import check_group_task
+from tqasync._controller.validation import check_group_task
 from tqasync._schema import Declaration, show_field
 from tqasync.errors import ConfigError, Error, NotFound, SchemaError
 

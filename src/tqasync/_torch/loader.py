@@ -15,9 +15,8 @@ from tqasync import _checks as checks
 from tqasync._client.context import connector
 from tqasync._client.fetch.device import DeviceMover
 from tqasync._client.settings import warn_of_controller_settings
-from tqasync._client.streaming.arguments import DatasetArguments, lists_keywords
 from tqasync._client.streaming.blocking import BlockingStream, ClientThread
-from tqasync._client.streaming.options import StreamOptions
+from tqasync._client.streaming.options import DatasetArguments, StreamOptions, lists_keywords
 from tqasync._client.streaming.position import PositionTracker, StreamState
 from tqasync._client.streaming.stream import Locate, Stream, split_arguments
 from tqasync._torch.workers import LoaderWorkers, WorkerSetup, run_transform

@@ -8,9 +8,8 @@ from contextlib import suppress
 import aiohttp
 from msgspec import msgpack
 
-from tqasync._async.close_guard import CloseGuard
 from tqasync._async.retry import retry
-from tqasync._async.tasks import TaskSet
+from tqasync._async.tasks import CloseGuard, TaskSet
 from tqasync._hosting import UnitInfo
 from tqasync._net import http
 from tqasync._net.address import Address

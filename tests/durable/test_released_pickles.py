@@ -12,6 +12,7 @@ import pytest
 
 import tqasync
 from tests.durable.scenario import RELEASE, rows, unpickle
+from tests.sources.reading import plain
 from tqasync import Collocated, ExecutionOptions, Processes, Rank, Remote
 
 OPTIONS = ExecutionOptions(Collocated(2), copy, 5, True, 4, seed=6, timeout=7.5, max_restarts=8)
@@ -89,6 +90,25 @@ def values_of(source, field="x"):
 )
 def test_a_source_gives_its_rows(name, field, expected):
     assert values_of(unpickle(f"objects/{name}"), field) == expected
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "blend",
+        "blend_of_arrays",
+        "shuffled_blend",
+        "shuffled_jsonl",
+        "shuffled_parquet",
+        "shuffled_split",
+    ],
+)
+def test_a_source_that_had_been_read_gives_the_same_rows(name):
+    expected = json.loads((RELEASE / "read_sources" / "rows.json").read_text())[name]
+    source = unpickle(f"read_sources/{name}")
+    columns = source.read(np.arange(len(source))).columns
+    assert {field: plain(column) for field, column in columns.items()} == expected
+    assert {field: values_of(source, field) for field in expected} == expected
 
 
 def test_a_split_gives_its_parts():

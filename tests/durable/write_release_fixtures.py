@@ -221,6 +221,31 @@ async def write_objects(target):
     write_pickles(target, objects)
 
 
+def write_read_sources(target):
+    """Pickles sources after a read, when they hold their columns' forms and their shuffles."""
+    files = RELEASE / "objects" / "files"
+    jsonl = tqasync.sources.jsonl(files / "rows.jsonl")
+    parquet = tqasync.sources.parquet(files / "rows.parquet")
+    megatron = tqasync.sources.megatron(files / "corpus")
+    blend = tqasync.Blend([jsonl, parquet, [{"x": 0.5}, {"x": 1.5}]], [3, 2, 1], 30)
+    sources = {
+        "blend": blend,
+        "blend_of_arrays": tqasync.Blend([megatron, megatron], [1, 2], 6),
+        "shuffled_blend": blend.reweight([1, 3, 0], at=6).shuffled(1),
+        "shuffled_jsonl": jsonl.shuffled(2),
+        "shuffled_parquet": parquet.shuffled(3),
+        "shuffled_split": tqasync.split(blend, "1,2").valid.shuffled(4),
+    }
+    rows = {name: columns_of(source) for name, source in sources.items()}
+    write_pickles(target, sources, str(files), FOLDER)
+    write_json(target / "rows.json", rows)
+
+
+def columns_of(source):
+    columns = source.read(np.arange(len(source))).columns
+    return {name: [np.asarray(row).tolist() for row in rows] for name, rows in columns.items()}
+
+
 def main():
     files = sorted(Path(tqasync.__file__).parent.rglob("*.py"))
     digest = hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()
@@ -228,6 +253,7 @@ def main():
         sys.exit(f"{tqasync.__file__} is not the source of 7db0600")
     parts = {
         "objects": write_objects,
+        "read_sources": write_read_sources,
         "transfer_queue": write_transfer_queue,
         "queue": write_queue,
         "states.json": write_states,

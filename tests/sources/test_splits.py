@@ -1,7 +1,7 @@
 import pytest
 
 import tqasync
-from tests.sources.reading import column, numbered, write_megatron
+from tests.sources.reading import column, numbered, write_jsonl, write_megatron
 
 
 @pytest.mark.parametrize(
@@ -42,3 +42,11 @@ def test_a_part_has_its_own_indices(tmp_path):
 def test_shares_that_cannot_be_met_are_refused(shares, message):
     with pytest.raises(tqasync.ConfigError, match=message):
         tqasync.split(numbered(10), shares)
+
+
+def test_every_source_takes_a_row_by_the_keyword_position(tmp_path):
+    rows = numbered(4)
+    file = tqasync.sources.jsonl(write_jsonl(tmp_path / "rows.jsonl", rows))
+    blend = tqasync.Blend([rows])
+    for source in (file, blend, blend.sources[0], tqasync.split(rows, [1]).train):
+        assert source.row(position=2) == {"n": 2}

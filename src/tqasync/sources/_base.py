@@ -41,16 +41,16 @@ class IndexedSource(ABC):
     def __getitem__(self, t: int) -> Any:
         """One row, as a dict."""
         t = operator.index(t)
-        index = t + len(self) if t < 0 else t
-        if index < 0 or self.reach(index + 1) <= index:
+        position = t + len(self) if t < 0 else t
+        if position < 0 or self.reach(position + 1) <= position:
             raise IndexError(f"{self!r} has {len(self)} rows, and so no row {t}")
-        return self.row(index)
+        return self.row(position)
 
     def __iter__(self) -> Iterator[Any]:
         return map(self.row, range(len(self)))
 
-    def row(self, index: int) -> Any:
-        columns = self.read(np.array([index], np.int64)).columns
+    def row(self, position: int) -> Any:
+        columns = self.read(np.array([position], np.int64)).columns
         return {name: column[0] for name, column in columns.items()}
 
     def quick_length(self) -> int | None:

@@ -154,8 +154,8 @@ class Blend(IndexedSource):
         start, draws, before = self._phases[-1]
         return start + draws.reach(self._rows - before, stop - start)
 
-    def row(self, index: int) -> Any:
-        (source,), ordinals = self._locate(np.array([index]))
+    def row(self, position: int) -> Any:
+        (source,), ordinals = self._locate(np.array([position]))
         return self.sources[source].row(int(self._rows_of(source, ordinals)[0]))
 
     def read(self, rows: Indices) -> Chunk:

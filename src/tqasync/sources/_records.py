@@ -43,8 +43,8 @@ class SequenceSource(IndexedSource):
     def __len__(self) -> int:
         return len(self._items)
 
-    def row(self, index: int) -> Any:
-        return self._items[index]
+    def row(self, position: int) -> Any:
+        return self._items[position]
 
     def read(self, rows: Indices) -> Chunk:
         if self._fields is None:

@@ -65,8 +65,8 @@ class Slice(IndexedSource):
     def __len__(self) -> int:
         return self._stop - self._start
 
-    def row(self, index: int) -> Any:
-        return self._source.row(self._start + index)
+    def row(self, position: int) -> Any:
+        return self._source.row(self._start + position)
 
     def read(self, rows: Indices) -> Chunk:
         return self._source.read(self._start + rows)

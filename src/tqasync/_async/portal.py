@@ -138,11 +138,6 @@ def inherited_error() -> ConfigError:
     )
 
 
-class BatchedCalls:
-    def __init__(self, thread: LoopThread, closed: str) -> None:
-        self.run = partial(thread.run, closed=closed)
-
-
 class _Batch:
     """The calls that one event loop made in one iteration. They share one wake-up each way.
 

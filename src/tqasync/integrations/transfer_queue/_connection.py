@@ -7,7 +7,7 @@ from functools import update_wrapper
 from typing import Any, ParamSpec, TypeAlias, TypeVar
 
 import tqasync
-from tqasync._async.portal import BatchedCalls, LoopThread
+from tqasync._async.portal import LoopThread
 from tqasync.integrations.transfer_queue._index_client import ControllerInfo, IndexClient
 from tqasync.integrations.transfer_queue._put_batcher import KeyedPutBatcher
 from tqasync.integrations.transfer_queue.store import Store
@@ -29,7 +29,6 @@ class ShimConnection:
     def __init__(self, info: ControllerInfo) -> None:
         self.info = info
         self.thread = LoopThread("transfer-queue-client")
-        self._batched = BatchedCalls(self.thread, "this TransferQueue client is closed")
         stack = AsyncExitStack()
         self._finalizer = weakref.finalize(self, _shut_down, self.thread, stack)
         try:
@@ -48,7 +47,7 @@ class ShimConnection:
     async def run(self, work: Coroutine[Any, Any, R]) -> R:
         """As `call`, for a caller on an event loop."""
         try:
-            return await self._batched.run(work)
+            return await self.thread.run(work, "this TransferQueue client is closed")
         except tqasync.Error as error:
             raise RuntimeError(str(error)) from error
 

@@ -13,7 +13,7 @@ from tqasync._client.fetch.storage import StorageClient
 from tqasync._net.address import Address
 from tqasync._server.unit_process import run_unit
 from tqasync._settings import Settings
-from tqasync.protocols._storage import unit_of
+from tqasync.protocols import unit_of
 
 
 @pytest.fixture

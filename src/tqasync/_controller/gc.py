@@ -12,7 +12,7 @@ from tqasync._async.retry import exponential_backoff, retry
 from tqasync._async.tasks import TaskSet
 from tqasync._hosting import BlobDeleter
 from tqasync.errors import Error
-from tqasync.protocols._storage import unit_of
+from tqasync.protocols import unit_of
 
 logger = logging.getLogger("tqasync.controller.sweeper")
 

@@ -20,8 +20,7 @@ from tqasync._codec.objects import ObjectCodec
 from tqasync._codec.tensors import allocate, torch_dtype
 from tqasync._formatting import show_rows
 from tqasync.errors import DataLost, Error, Full
-from tqasync.protocols import Read
-from tqasync.protocols._storage import VIEW_THRESHOLD
+from tqasync.protocols import VIEW_THRESHOLD, Read
 
 _Plan: TypeAlias = list[tuple[range, list[ColumnRead]]]
 """The rows and the column reads of each batch."""

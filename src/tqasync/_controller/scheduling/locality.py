@@ -14,8 +14,7 @@ from math import prod
 from tqasync._controller.scheduling.members import Cohort, Member
 from tqasync._controller.state.partition import Partition
 from tqasync._wire import BLOB, SIZE, TaskConfig
-from tqasync.protocols import Ids
-from tqasync.protocols._storage import unit_of
+from tqasync.protocols import Ids, unit_of
 
 
 @dataclass(slots=True)

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tqasync._wire import BLOB, Cells
-from tqasync.protocols._storage import unit_of
+from tqasync.protocols import unit_of
 
 _FEW = 4096  # numbers, up to which counting them beats a table as long as the highest
 

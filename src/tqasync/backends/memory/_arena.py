@@ -15,8 +15,7 @@ from typing import NamedTuple, Self
 
 from tqasync.backends.memory._pages import HUGE_PAGE, map_aligned
 from tqasync.errors import DataLost
-from tqasync.protocols import Span
-from tqasync.protocols._storage import VIEW_THRESHOLD
+from tqasync.protocols import VIEW_THRESHOLD, Span
 
 HEADER = 16
 END = 2**64 - 1

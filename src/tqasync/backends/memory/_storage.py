@@ -17,8 +17,7 @@ from tqasync.backends.memory._registry import UnitRegistry
 from tqasync.backends.memory._remote_link import RemoteLink
 from tqasync.backends.memory._views import ViewSpecs
 from tqasync.errors import DataLost, Disconnected, Full
-from tqasync.protocols import Read, Site, Span, View
-from tqasync.protocols._storage import unit_of
+from tqasync.protocols import Read, Site, Span, View, unit_of
 
 _CONCURRENT_UNITS = 8
 

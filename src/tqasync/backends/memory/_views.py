@@ -18,8 +18,7 @@ from tqasync.backends.memory._copier import Copier
 from tqasync.backends.memory._pages import PAGE, map_over, populate
 from tqasync.backends.memory._unit import lock_blob
 from tqasync.errors import Error
-from tqasync.protocols import Read, Span, View
-from tqasync.protocols._storage import unit_of
+from tqasync.protocols import Read, Span, View, unit_of
 
 logger = logging.getLogger("tqasync.backends.memory.viewer")
 

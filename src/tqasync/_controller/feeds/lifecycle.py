@@ -12,10 +12,8 @@ from tqasync._controller.feeds.seek import FeedSeeker
 from tqasync._controller.feeds.sequencer import BatchSequencer
 from tqasync._controller.scheduling.registry import Schedulers, producer_failed
 from tqasync._controller.sessions import Session, Sessions, WaitQueue
-from tqasync._controller.state import facts
+from tqasync._controller.state import Ledger, Partition, facts
 from tqasync._controller.state.feeds import FeedAdopted, FeedEnded, FeedRecord, FeedStarted
-from tqasync._controller.state.ledger import Ledger
-from tqasync._controller.state.partition import Partition
 from tqasync._controller.writes import partitions
 from tqasync._schema import Declaration
 from tqasync.errors import ConfigError, NotFound, ProducerFailed, Sealed

@@ -14,10 +14,8 @@ from tqasync._controller.feeds.lifecycle import check_order
 from tqasync._controller.feeds.sequencer import BatchSequencer
 from tqasync._controller.scheduling.registry import Schedulers, producer_failed
 from tqasync._controller.sessions import Session, Sessions, WaitQueue
-from tqasync._controller.state import facts, feeds
+from tqasync._controller.state import Ledger, Partition, facts, feeds
 from tqasync._controller.state.feeds import Catalog, DatasetPass
-from tqasync._controller.state.ledger import Ledger
-from tqasync._controller.state.partition import Partition
 from tqasync._controller.validation import malformed
 from tqasync._controller.writes.partitions import PartitionHandler
 from tqasync._schema import Declaration

@@ -8,10 +8,7 @@ from dataclasses import dataclass
 from tqasync import _wire as wire
 from tqasync._controller.feed_interface import is_of_other_feed, ordered_feed
 from tqasync._controller.sessions import Action, Sessions
-from tqasync._controller.state import facts, feeds
-from tqasync._controller.state.ledger import Ledger
-from tqasync._controller.state.partition import Partition
-from tqasync._controller.state.task import Task
+from tqasync._controller.state import Ledger, Partition, Task, facts, feeds
 
 
 @dataclass

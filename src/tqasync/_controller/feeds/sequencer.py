@@ -14,10 +14,8 @@ from functools import partial
 from tqasync import _wire as wire
 from tqasync._controller.scheduling.registry import Schedulers
 from tqasync._controller.sessions import Action, Session, WaitQueue
-from tqasync._controller.state import feeds
+from tqasync._controller.state import Ledger, Partition, feeds
 from tqasync._controller.state.feeds import FeedRecord
-from tqasync._controller.state.ledger import Ledger
-from tqasync._controller.state.partition import Partition
 from tqasync._controller.writes.capacity import CapacityLimiter
 from tqasync._sizes import show_size
 from tqasync.errors import NotFound

@@ -17,7 +17,7 @@ from tqasync._controller.monitoring.history import NEW_ROWS, OTHER_CONSUMERS, Pa
 from tqasync._controller.scheduling import explain
 from tqasync._controller.scheduling.members import Cohort, Member, show_rank_id
 from tqasync._controller.scheduling.scheduler import TaskScheduler
-from tqasync._controller.state.ledger import Ledger
+from tqasync._controller.state import Ledger
 from tqasync._formatting import show_window
 from tqasync._schema import Declaration, dotted, show_field
 from tqasync._sizes import show_size

@@ -9,7 +9,7 @@ from operator import attrgetter, itemgetter
 from typing import Final, NamedTuple
 
 from tqasync._controller.scheduling.scheduler import TaskScheduler
-from tqasync._controller.state.partition import Partition
+from tqasync._controller.state import Partition
 from tqasync._controller.state.task import LEASED, SETTLED, WAITING
 from tqasync._schema import show_field
 from tqasync.status import History

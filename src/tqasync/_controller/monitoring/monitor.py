@@ -18,9 +18,8 @@ from tqasync._controller.monitoring.history import PartitionHistory
 from tqasync._controller.monitoring.status_builder import StatusBuilder
 from tqasync._controller.scheduling.registry import Schedulers
 from tqasync._controller.sessions import ParkedRequest, Session
+from tqasync._controller.state import Ledger, Partition
 from tqasync._controller.state.incremental_work import IncrementalWork, SlicedWork
-from tqasync._controller.state.ledger import Ledger
-from tqasync._controller.state.partition import Partition
 from tqasync._controller.timers import TimerQueue
 from tqasync._controller.writes.capacity import CapacityLimiter
 from tqasync._controller.writes.groups import GroupHandler

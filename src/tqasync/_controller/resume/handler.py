@@ -17,8 +17,7 @@ from tqasync._controller.scheduling.members import Cohort, ResumeVotes, show_ran
 from tqasync._controller.scheduling.registry import Schedulers
 from tqasync._controller.scheduling.scheduler import TaskScheduler
 from tqasync._controller.sessions import Session
-from tqasync._controller.state.ledger import Ledger
-from tqasync._controller.state.task import MemberRecord, Step, Task
+from tqasync._controller.state import Ledger, MemberRecord, Step, Task
 from tqasync.errors import ConfigError, LeaseLost
 
 _STEP_PARAMS = attrgetter("step_size", "sampler", "sampler_options")

@@ -14,7 +14,7 @@ from tqasync._controller.feed_interface import OTHER_FEED, is_of_other_feed
 from tqasync._controller.feeds.seek import FeedSeeker
 from tqasync._controller.scheduling.sampler_host import CheckedSampler, TaskFault
 from tqasync._controller.scheduling.scheduler import TaskScheduler
-from tqasync._controller.state.ledger import Ledger
+from tqasync._controller.state import Ledger
 from tqasync._controller.state.task import SETTLED, Task
 from tqasync.errors import ConfigError
 from tqasync.protocols import PlaceOrder

@@ -5,9 +5,7 @@ from collections.abc import Iterable
 from tqasync import _wire as wire
 from tqasync._controller.scheduling.members import Member
 from tqasync._controller.scheduling.membership import Membership
-from tqasync._controller.state import facts
-from tqasync._controller.state.ledger import Ledger
-from tqasync._controller.state.task import Lease
+from tqasync._controller.state import Lease, Ledger, facts
 
 
 class AckHandler:

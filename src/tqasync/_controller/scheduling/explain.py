@@ -7,8 +7,7 @@ from itertools import product
 from tqasync._controller.scheduling.members import Cohort, Member, show_rank_id
 from tqasync._controller.scheduling.membership import Membership
 from tqasync._controller.scheduling.scheduler import TaskScheduler
-from tqasync._controller.state.partition import Partition
-from tqasync._controller.state.table import Slots
+from tqasync._controller.state import Partition, Slots
 from tqasync._controller.state.task import LEASED, READY, SETTLED, WAITING, Task
 from tqasync._formatting import abbreviate, show_rows
 from tqasync._schema import show_field

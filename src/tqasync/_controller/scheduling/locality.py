@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from math import prod
 
 from tqasync._controller.scheduling.members import Cohort, Member
-from tqasync._controller.state.partition import Partition
+from tqasync._controller.state import Partition
 from tqasync._wire import BLOB, SIZE, TaskConfig
 from tqasync.protocols import Ids, unit_of
 

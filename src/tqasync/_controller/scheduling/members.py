@@ -13,7 +13,7 @@ from collections import deque
 from dataclasses import dataclass, field
 
 from tqasync._controller.sessions import ParkedRequest, Session
-from tqasync._controller.state.task import Lease, MemberRecord, Step
+from tqasync._controller.state import Lease, MemberRecord, Step
 from tqasync._controller.timers import Timer
 from tqasync._wire import ConsumerParams, RankId, TaskConfig, Watermark, show_process
 from tqasync.errors import Error

@@ -21,10 +21,7 @@ import numpy as np
 from tqasync import _wire as wire
 from tqasync._controller.scheduling.members import Cohort, Member, ResumeVotes, show_rank_id
 from tqasync._controller.sessions import Session
-from tqasync._controller.state import facts
-from tqasync._controller.state.ledger import Ledger
-from tqasync._controller.state.partition import Partition
-from tqasync._controller.state.task import MemberRecord, Step, Task
+from tqasync._controller.state import Ledger, MemberRecord, Partition, Step, Task, facts
 from tqasync.errors import Error, LeaseLost
 
 

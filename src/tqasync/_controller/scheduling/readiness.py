@@ -9,12 +9,9 @@ from numpy.typing import NDArray
 
 from tqasync._controller.feed_interface import OTHER_FEED, is_of_other_feed
 from tqasync._controller.scheduling.sampler_host import CheckedSampler, TaskFault
-from tqasync._controller.state import facts
+from tqasync._controller.state import Ledger, Mask, Partition, Slots, facts
 from tqasync._controller.state.groups import GroupRecord
 from tqasync._controller.state.incremental_work import SlicedWork, slices
-from tqasync._controller.state.ledger import Ledger
-from tqasync._controller.state.partition import Partition
-from tqasync._controller.state.table import Mask, Slots
 from tqasync._controller.state.task import LEASED, READY, SETTLED, WAITING, RowChanges, Task
 from tqasync._formatting import abbreviate, show_rows
 from tqasync._schema import show_field

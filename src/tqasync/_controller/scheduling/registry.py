@@ -11,9 +11,7 @@ from tqasync._controller.scheduling.readiness import unbalanced
 from tqasync._controller.scheduling.sampler_host import CheckedSampler
 from tqasync._controller.scheduling.scheduler import TaskScheduler
 from tqasync._controller.sessions import Session
-from tqasync._controller.state import facts
-from tqasync._controller.state.ledger import Ledger
-from tqasync._controller.state.partition import Partition
+from tqasync._controller.state import Ledger, Partition, facts
 from tqasync._controller.state.task import SETTLED, WAITING, Task
 from tqasync._controller.validation import check_group_task, malformed
 from tqasync.errors import ConfigError, Error, LeaseLost, ProducerFailed

@@ -14,9 +14,7 @@ from xxhash import xxh3_64_intdigest
 from tqasync import protocols
 from tqasync._controller.feed_interface import window_for, with_feed_offset
 from tqasync._controller.scheduling.locality import TaskLocality
-from tqasync._controller.state import facts
-from tqasync._controller.state.ledger import Ledger
-from tqasync._controller.state.partition import Partition
+from tqasync._controller.state import Ledger, Partition, facts
 from tqasync._controller.state.progress import covered, mark_of
 from tqasync._controller.state.table import Mask, Slots, Table
 from tqasync._controller.state.task import READY, Task

@@ -43,9 +43,7 @@ from tqasync._controller.scheduling.membership import Membership
 from tqasync._controller.scheduling.readiness import ReadinessTracker
 from tqasync._controller.scheduling.sampler_host import CheckedSampler, Choice, TableRows, TaskFault
 from tqasync._controller.sessions import ParkedRequest, Session
-from tqasync._controller.state import facts
-from tqasync._controller.state.ledger import Ledger
-from tqasync._controller.state.partition import Partition
+from tqasync._controller.state import Ledger, Partition, facts
 from tqasync._controller.state.task import LEASED, READY, WAITING, MemberRecord, Step, Task
 from tqasync._formatting import show_rows
 from tqasync._schema import field_key, show_field

@@ -20,9 +20,8 @@ from tqasync._controller.scheduling import explain
 from tqasync._controller.scheduling.registry import Schedulers
 from tqasync._controller.scheduling.scheduler import TaskScheduler
 from tqasync._controller.sessions import Session, WaitQueue
+from tqasync._controller.state import Ledger, Partition
 from tqasync._controller.state.blobs import Usage
-from tqasync._controller.state.ledger import Ledger
-from tqasync._controller.state.partition import Partition
 from tqasync._controller.state.task import SETTLED
 from tqasync._sizes import show_size
 from tqasync.errors import Full, NotFound

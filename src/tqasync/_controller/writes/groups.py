@@ -8,10 +8,8 @@ from tqasync import _wire as wire
 from tqasync._controller.scheduling import explain
 from tqasync._controller.scheduling.registry import Schedulers
 from tqasync._controller.sessions import Action, Attempt, Session, WaitQueue
-from tqasync._controller.state import facts
+from tqasync._controller.state import Ledger, Partition, facts
 from tqasync._controller.state.groups import GroupOwner
-from tqasync._controller.state.ledger import Ledger
-from tqasync._controller.state.partition import Partition
 from tqasync._controller.writes.capacity import CapacityLimiter
 from tqasync.errors import ConfigError, NotFound, Sealed
 

@@ -11,9 +11,8 @@ from tqasync import _wire as wire
 from tqasync._controller.feed_interface import Feeds
 from tqasync._controller.scheduling.registry import Schedulers
 from tqasync._controller.sessions import Session
-from tqasync._controller.state import facts
+from tqasync._controller.state import Ledger, facts
 from tqasync._controller.state.blobs import Usage
-from tqasync._controller.state.ledger import Ledger
 from tqasync._controller.state.partition import Partition, merge_tags
 from tqasync._controller.validation import oversized_tags
 from tqasync._controller.writes.capacity import CapacityLimiter

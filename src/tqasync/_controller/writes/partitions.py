@@ -5,9 +5,7 @@ from dataclasses import dataclass
 from tqasync import _wire as wire
 from tqasync._controller.scheduling.registry import Schedulers, producer_failed
 from tqasync._controller.sessions import Session
-from tqasync._controller.state import facts
-from tqasync._controller.state.ledger import Ledger
-from tqasync._controller.state.partition import Partition
+from tqasync._controller.state import Ledger, Partition, facts
 from tqasync._controller.validation import check_group_task
 from tqasync._schema import Declaration, show_field
 from tqasync.errors import ConfigError, Error, NotFound, SchemaError

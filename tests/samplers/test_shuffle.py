@@ -68,6 +68,11 @@ async def test_a_wait_for_a_window_says_so(tq):
         await anext(stream)
 
 
+def test_a_wait_names_a_feed_only_if_a_feed_gave_the_window():
+    assert Shuffle().explain_wait(10, 4) is None
+    assert "a feed's rows" in Shuffle.with_feed_window(64, {}).explain_wait(10, 4)
+
+
 async def test_a_window_that_does_not_fit_is_cut_short_with_a_warning(caplog):
     async with tqasync.open(capacity=200) as tq:
         await tq.declare("p", tasks=["t"])

@@ -52,9 +52,9 @@ class Shuffle:
         return self.order(epoch) if type(self) is Shuffle else None
 
     def explain_wait(self, ready: int, size: int) -> str | None:
-        if type(self) is not Shuffle:
+        if type(self) is not Shuffle or self._window is None:
             return None
-        if self._window and not self._window_is_default:
+        if not self._window_is_default:
             return f"it shuffles a window of {self._window} rows once the last of them is ready"
         if ready >= size:
             return "it shuffles a feed's rows in windows, each once its last row is ready"

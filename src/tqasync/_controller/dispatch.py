@@ -7,9 +7,8 @@ from typing import Any, Generic, TypeVar, get_args
 
 from tqasync import _wire as wire
 from tqasync._controller import lookups, validation
-from tqasync._controller.feeds.lifecycle import FeedHandler
+from tqasync._controller.feeds.lifecycle import FeedHandler, FeedSeeker
 from tqasync._controller.feeds.passes import PassCoordinator
-from tqasync._controller.feeds.seek import FeedSeeker
 from tqasync._controller.feeds.sequencer import BatchSequencer
 from tqasync._controller.incremental import IncrementalRunner
 from tqasync._controller.monitoring import Monitor

@@ -47,7 +47,7 @@ def plain(text: object, style: str = "") -> Text:
 
 def overview(status: StatusData) -> RenderableType:
     """Lay out the diagnosis, the memory in use, and the tables of the top partitions."""
-    parts = [*_diagnosis(status), Text(), _memory(status)]
+    parts: list[RenderableType] = [_diagnosis(status), Text(), _memory(status)]
     shown = top_partitions(status.partitions, status.diagnosis, _PARTITIONS_SHOWN)
     for name, partition in status.partitions.items():
         if name not in shown:
@@ -85,7 +85,7 @@ def _colour(finding: Finding) -> str:
     return "yellow" if finding.kind.startswith("slow") else "red"
 
 
-def _diagnosis(status: StatusData) -> Iterator[RenderableType]:
+def _diagnosis(status: StatusData) -> Table:
     grid = Table.grid(padding=(0, 1))
     for finding in status.diagnosis[:_FINDINGS_SHOWN]:
         grid.add_row(plain("▲", _colour(finding)), plain(finding.summary, "bold"))
@@ -95,7 +95,7 @@ def _diagnosis(status: StatusData) -> Iterator[RenderableType]:
     if not status.diagnosis:
         message = "nothing is held up" if status.partitions else "the queue has no partition yet"
         grid.add_row(plain("●", "green"), plain(message, "bold"))
-    yield grid
+    return grid
 
 
 def _bar(fraction: float, width: int, style: str) -> Text:
@@ -105,9 +105,8 @@ def _bar(fraction: float, width: int, style: str) -> Text:
 
 def _memory(status: StatusData) -> Table:
     lines = [("memory", status.bytes, status.capacity or None, "")]
-    if len(status.units) > 1:
-        for id, unit in status.units.items():
-            lines.append((f"  {id}", unit.bytes, unit.capacity, unit.host))
+    if len(units := status.units) > 1:
+        lines += [(f"  {id}", unit.bytes, unit.capacity, unit.host) for id, unit in units.items()]
     grid = Table.grid(padding=(0, 2))
     for name, used, capacity, host in lines:
         fraction = used / capacity if capacity else 0.0
@@ -129,10 +128,9 @@ def _heading(name: str, partition: PartitionStatus, status: StatusData) -> Text:
     if partition.version:
         details.append(f"version {partition.version}")
     if partition.rows:
-        behind = (
-            f", {show_count(partition.staleness, 'version')} behind" if partition.staleness else ""
-        )
-        details.append(f"oldest {show_duration(partition.age)}{behind}")
+        oldest = f"oldest {show_duration(partition.age)}"
+        behind = show_count(partition.staleness, "version")
+        details.append(f"{oldest}, {behind} behind" if partition.staleness else oldest)
     if partition.sealed:
         details.append("sealed" if partition.error is None else "failed")
     return Text.assemble(plain(name, "bold"), "  ", plain(" · ".join(details), "dim"))
@@ -140,14 +138,10 @@ def _heading(name: str, partition: PartitionStatus, status: StatusData) -> Text:
 
 def _table(first: str, numbers: Sequence[str], *texts: str) -> Table:
     """An empty table: a name column, number columns that are never cut, and text that may be."""
-    return Table(
-        Column(f"  {first}", no_wrap=True),
-        *(Column(title, justify="right", no_wrap=True) for title in numbers),
-        *(Column(title, overflow="ellipsis") for title in texts),
-        box=None,
-        pad_edge=False,
-        header_style="dim",
-    )
+    columns = [Column(f"  {first}", no_wrap=True)]
+    columns += (Column(title, justify="right", no_wrap=True) for title in numbers)
+    columns += (Column(title, overflow="ellipsis") for title in texts)
+    return Table(*columns, box=None, pad_edge=False, header_style="dim")
 
 
 def _line(*parts: Text | str) -> Text:
@@ -177,13 +171,12 @@ def _stages(partition: PartitionStatus, findings: list[Finding]) -> Table:
             *([_sparkline(history.put)] if history else []),
         )
     for name, task in partition.tasks.items():
+        waiting = _waiting(task.waited_share, f"for {next(iter(task.waited_for), '')}")
         table.add_row(
             _stage_name(name, [finding for finding in findings if finding.task == name]),
             show_rate(task.rate),
             *map(_count, (task.pending, task.ready, task.leased, task.done)),
-            _waiting(task.waited_share, f"for {next(iter(task.waited_for), '')}")
-            if task.consumers
-            else _line(plain("no consumer", "dim")),
+            waiting if task.consumers else _line(plain("no consumer", "dim")),
             *([_sparkline(history.done.get(name, []))] if history else []),
         )
     return table

@@ -1,4 +1,4 @@
-"""Opens, resumes and ends feeds, and tracks who owns each.
+"""Opens, resumes, repositions and ends feeds, and tracks who owns each.
 
 A feed that fails seals its partition with the error at once. One whose owner has left does so only
 when a consumer runs out of rows, since the ranks of a healthy job stop at different times.
@@ -8,15 +8,66 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from tqasync import _wire as wire
-from tqasync._controller.feeds.seek import FeedSeeker
+from tqasync._controller.feed_interface import is_of_other_feed, ordered_feed
 from tqasync._controller.feeds.sequencer import BatchSequencer
 from tqasync._controller.scheduling.registry import Schedulers, producer_failed
-from tqasync._controller.sessions import Session, Sessions, WaitQueue
-from tqasync._controller.state import Ledger, Partition, facts
+from tqasync._controller.sessions import Action, Session, Sessions, WaitQueue
+from tqasync._controller.state import Ledger, Partition, Task, facts
 from tqasync._controller.state.feeds import FeedAdopted, FeedEnded, FeedRecord, FeedStarted
 from tqasync._controller.writes import partitions
 from tqasync._schema import Declaration
 from tqasync.errors import ConfigError, NotFound, ProducerFailed, Sealed
+
+
+@dataclass
+class FeedSeeker:
+    """Restarts an ordered feed at the batch that a saved position names.
+
+    The feed goes back for rows that were freed, or past rows that the position counts. That
+    discards the partition's rows, so it is done only for its one declared task.
+    """
+
+    _ledger: Ledger
+    _sessions: Sessions
+    _reassign: Action
+
+    def is_possible(self, partition: Partition, task: Task, *, unread: bool = False) -> bool:
+        """Whether the feed can be repositioned. With `unread`, its source is still untouched."""
+        feed = ordered_feed(self._ledger, partition)
+        return (
+            feed is not None
+            and feed.state != "failed"
+            and feed.rows == partition.table.placed  # nobody else has put any
+            and (feed.params.repeatable or unread or not self._sessions.is_connected(feed.owner))
+            and partition.schema.declared.tasks == (task.key[1],)
+            and len(partition.tasks) == 1
+        )
+
+    def seek(self, partition: Partition, task: Task, mark: wire.Watermark) -> None:
+        """Clear the partition, and restart its feed for a task that was just moved to `mark`."""
+        ledger, feed = self._ledger, ordered_feed(self._ledger, partition)
+        assert feed is not None
+        ledger.apply(facts.RowsCleared(partition.name, None))
+        if partition.sealed:
+            ledger.apply(facts.PartitionUnsealed(partition.name))
+        owner = feed.owner if self._sessions.is_connected(feed.owner) else ""
+        position = wire.FeedOffset(f"{feed.first_run}+{feed.runs}", mark.batch)
+        ledger.apply(
+            FeedStarted(partition.name, feed.name, owner, feed.process, feed.params, position)
+        )
+        ledger.apply(facts.FeedRepositioned(task.key, feed.name, mark.base))
+        self._reassign()
+
+    def skip_ahead(self, partition: Partition, *, unread: bool = False) -> None:
+        """Move a feed past the rows that its task would only skip."""
+        for task in partition.tasks.values():
+            if (
+                (goal := task.goal)
+                and partition.table.placed < goal.base
+                and not is_of_other_feed(self._ledger, partition, goal)
+                and self.is_possible(partition, task, unread=unread)
+            ):
+                self.seek(partition, task, goal)
 
 
 @dataclass
@@ -51,8 +102,8 @@ class FeedHandler:
             return wire.FeedOpened(request.id, name, None)
         if partition.sealed:
             self._ledger.apply(facts.PartitionUnsealed(partition.name))
-        at = earlier.position if earlier else wire.FeedOffset(request.run)
-        position = wire.FeedOffset(request.run, at.next, at.ahead)
+        last = earlier.position if earlier else wire.FeedOffset(request.run)
+        position = wire.FeedOffset(request.run, last.next, last.ahead)
         self._ledger.apply(
             FeedStarted(partition.name, name, session.id, session.process, request.params, position)
         )
@@ -69,8 +120,7 @@ class FeedHandler:
         partition = self._ledger.partitions[request.partition]
         if request.error is None:
             self._ledger.apply(FeedEnded(partition.name, feed.name, "finished"))
-            seal = wire.Seal(0, partition.name, feed.name)
-            self._ledger.apply(partitions.seal(partition, seal))
+            self._ledger.apply(partitions.seal(partition, wire.Seal(0, partition.name, feed.name)))
         else:
             self._ledger.apply(FeedEnded(partition.name, feed.name, "failed", request.error))
             self._fail(partition, request.error)
@@ -114,14 +164,22 @@ class FeedHandler:
         for name, feeds in self._ledger.feeds.records.items():
             for feed in feeds.values():
                 if feed.owner == session.id and feed.state == "running":
-                    self._leave(self._ledger.partitions[name], feed, lost or "left it")
+                    reason = (
+                        f"the feed's owner, process {wire.show_process(feed.process)}, "
+                        f"{lost or 'left it'} before batch {feed.next}: keep it open until its "
+                        "consumers are done, or await feed.wait()"
+                    )
+                    self._ledger.apply(FeedEnded(name, feed.name, "left", reason))
 
     def advance(self) -> None:
+        """Advance the feeds. One whose owner has left fails once a consumer is out of rows."""
         self._sequencer.advance()
         while self._changed:
             name, _ = self._changed.popitem()
             if partition := self._ledger.partitions.get(name):
-                self._fail_if_abandoned(partition)
+                for feed in self._feeds_of(partition).values():
+                    if feed.state == "left" and self._is_out_of_rows(partition):
+                        self._fail(partition, feed.reason)
         if self._parked:
             self._parked.advance()
 
@@ -158,23 +216,10 @@ class FeedHandler:
                 f"declare({partition.name!r}, producers={len(feeds) + 1}) for another, or delete it"
             )
 
-    def _fail_if_abandoned(self, partition: Partition) -> None:
-        """Fail the partition if its feed's owner has left and a consumer has run out of rows."""
-        for feed in self._feeds_of(partition).values():
-            if feed.state == "left" and self._is_out_of_rows(partition):
-                self._fail(partition, feed.reason)
-
     def _is_out_of_rows(self, partition: Partition) -> bool:
         if partition.name in self._ledger.feeds.passes and not partition.schema.fields:
             return True  # its ranks are waiting to learn them
         return any(scheduler.idle for scheduler in self._schedulers.in_partition(partition.name))
-
-    def _leave(self, partition: Partition, feed: FeedRecord, cause: str) -> None:
-        reason = (
-            f"the feed's owner, process {wire.show_process(feed.process)}, {cause} before batch "
-            f"{feed.next}: keep it open until its consumers are done, or await feed.wait()"
-        )
-        self._ledger.apply(FeedEnded(partition.name, feed.name, "left", reason))
 
     def _fail(self, partition: Partition, reason: str) -> None:
         if not partition.sealed:

@@ -6,7 +6,7 @@
 4. A pass is deleted when all its ranks have left, or when its catalog's last manager has.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 
 from tqasync import _wire as wire
@@ -31,11 +31,11 @@ class PassCoordinator:
     _schedulers: Schedulers
     _partitions: PartitionHandler
     _sequencer: BatchSequencer
-    _watching: WaitQueue[Session] = field(
-        default_factory=lambda: WaitQueue(withdrawn="the manager was closed")
-    )
-    _beginning: WaitQueue[Session] = field(default_factory=WaitQueue)
-    _reassigned: bool = False  # whether any manager's assignments may have changed
+
+    def __post_init__(self) -> None:
+        self._watching = WaitQueue[Session](withdrawn="the manager was closed")
+        self._beginning = WaitQueue[Session]()
+        self._reassigned = False  # whether any manager's assignments may have changed
 
     # Managers
 
@@ -46,11 +46,10 @@ class PassCoordinator:
         for name, own in request.datasets.items() if id in catalogs else ():
             theirs = catalogs[id].datasets.get(name, own)
             check_order(f"dataset {name!r} of another manager", theirs.params, own.params)
-        self._ledger.apply(
-            feeds.ManagerJoined(
-                id, request.key, request.datasets, session.id, session.process, request.caller
-            )
+        joined = feeds.ManagerJoined(
+            id, request.key, request.datasets, session.id, session.process, request.caller
         )
+        self._ledger.apply(joined)
         return wire.CatalogOpened(request.id, id)
 
     def _accepts(self, catalog: Catalog, request: wire.OpenCatalog) -> bool:
@@ -207,14 +206,12 @@ def _partition_name(request: wire.BeginPass, split: bool, number: int) -> str:
 
 
 def _check_agreement(dataset_pass: DatasetPass, request: wire.BeginPass, split: bool) -> None:
+    epoch = dataset_pass.epoch if request.epoch is None else request.epoch
     pairs = {
         "task": (dataset_pass.task, request.task),
         "dp_size": (dataset_pass.shares, request.dp_size if split else 1),
         "replicas": (dataset_pass.replicas, request.replicas),
-        "epoch": (
-            dataset_pass.epoch,
-            dataset_pass.epoch if request.epoch is None else request.epoch,
-        ),
+        "epoch": (dataset_pass.epoch, epoch),
     }
     for what, (theirs, own) in pairs.items():
         if theirs != own:

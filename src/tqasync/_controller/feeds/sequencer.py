@@ -12,11 +12,12 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from tqasync import _wire as wire
+from tqasync._controller.scheduling.explain import describe_holders
 from tqasync._controller.scheduling.registry import Schedulers
 from tqasync._controller.sessions import Action, Session, WaitQueue
 from tqasync._controller.state import Ledger, Partition, feeds
 from tqasync._controller.state.feeds import FeedRecord
-from tqasync._controller.writes.capacity import CapacityLimiter
+from tqasync._controller.writes.capacity import CapacityLimiter, ReserveOrWrite
 from tqasync._sizes import show_size
 from tqasync.errors import NotFound
 
@@ -28,7 +29,7 @@ class Batch:
     """A feed's reservation or write."""
 
     session: Session
-    request: wire.Reserve | wire.Write
+    request: ReserveOrWrite
     batch_id: wire.BatchId
 
 
@@ -57,9 +58,7 @@ class BatchSequencer:
     _limiter: CapacityLimiter
     _runs: dict[tuple[str, str], _RunBatches] = field(default_factory=dict)
 
-    def holds_back(
-        self, session: Session, request: wire.Reserve | wire.Write, retry: Action
-    ) -> bool:
+    def holds_back(self, session: Session, request: ReserveOrWrite, retry: Action) -> bool:
         assert request.header.batch_id is not None
         batch = Batch(session, request, request.header.batch_id)
         key = request.header.partition, batch.batch_id.run
@@ -118,9 +117,8 @@ class BatchSequencer:
         if not (records := self._ledger.feeds.records.get(partition)):
             return ""
         fed = self._ledger.partitions[partition]
-        reasons = [
-            self._describe(fed, feed) for feed in records.values() if feed.state == "running"
-        ]
+        running = (feed for feed in records.values() if feed.state == "running")
+        reasons = (self._describe(fed, feed) for feed in running)
         return "; ".join(reasons) or f"{fed} is not sealed, and no feed is running"
 
     def _describe(self, partition: Partition, feed: FeedRecord) -> str:
@@ -133,7 +131,7 @@ class BatchSequencer:
         if not self._limiter.fits(partition, nbytes):
             return f"{subject} has {self._limiter.explain(partition, nbytes)}"
         full = f"{subject} has filled its buffer of {show_size(self._buffer_of(partition, feed))}"
-        return "; ".join([full, *self._limiter.describe_holders(partition)])
+        return "; ".join([full, *describe_holders(self._schedulers.declared(partition))])
 
     def _waiting_for_room(self, partition: Partition, feed: FeedRecord) -> int | None:
         """The bytes of a batch that is ready and next in order, if there is one."""
@@ -186,9 +184,8 @@ class BatchSequencer:
 
         Rows that no ack frees are not a buffer: only the capacity bounds them.
         """
-        if not partition.schema.declared.tasks:
-            return True
-        return partition.usage.held + nbytes <= self._buffer_of(partition, feed)
+        is_buffer = bool(partition.schema.declared.tasks)
+        return not is_buffer or partition.usage.held + nbytes <= self._buffer_of(partition, feed)
 
     def _is_wanted(self, partition: Partition) -> bool:
         """Whether consumers wait, and none that is there can make room."""

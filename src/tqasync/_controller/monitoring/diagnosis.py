@@ -10,7 +10,7 @@ import re
 from collections.abc import Container, Iterator, Mapping
 from dataclasses import dataclass
 from difflib import get_close_matches
-from typing import get_args
+from typing import TypeAlias, get_args
 
 from tqasync._controller.feed_interface import Feeds, is_fed, pass_of
 from tqasync._controller.monitoring.history import NEW_ROWS, OTHER_CONSUMERS, PartitionHistory
@@ -24,6 +24,9 @@ from tqasync._sizes import show_size
 from tqasync._wire import RankId
 from tqasync.status import Finding, PartitionStatus, TaskStatus
 from tqasync.status._snapshot import Kind
+
+Causes: TypeAlias = dict[str, list[Finding]]
+"""For each partition, what holds it up."""
 
 NOTABLE = 0.2
 """A stage that waits for this share of the time is held up by another."""
@@ -44,21 +47,56 @@ def is_starved(task: TaskStatus) -> bool:
 
 
 @dataclass
-class ConfigChecks:
-    """Finds faults that need a fix: a failure, a name that matches nothing, a missing rank."""
+class BottleneckFinder:
+    """Diagnoses all partitions from one reading of their status."""
 
     _partitions: Mapping[str, PartitionStatus]
+    _histories: Mapping[str, PartitionHistory]
     _ledger: Ledger
+    _feeds: Feeds
+    _short_of_room: Container[str]
     _now: float
 
     def __post_init__(self) -> None:
+        partitions = self._partitions
+        self._largest = max(partitions, key=lambda name: partitions[name].bytes, default="")
+        blocked = (status for status in partitions.values() if status.blocked_share >= NOTABLE)
+        self._held_back = {key for status in blocked for key in status.sources}
+        self._suppliers = {key for name in partitions for key in self._suppliers_of(name)}
         self._unread = [
             name
-            for name, status in self._partitions.items()
+            for name, status in partitions.items()
             if status.put and not any(task.fields for task in status.tasks.values())
         ][-_CANDIDATES:]
 
-    def of(self, history: PartitionHistory) -> Iterator[Finding]:
+    def causes(self) -> Causes:
+        """For each partition, what holds it up. That may lie in another."""
+        found = {name: list(self._faults(self._histories[name])) for name in self._partitions}
+        causes = {name: part[:] for name, part in found.items()}
+        for name, partition in self._partitions.items():
+            if partition.blocked_puts or is_long(partition.blocked_share, partition.window):
+                for finding in self._blockage(name, found):
+                    found[finding.partition].append(finding)
+                    causes[name].append(finding)
+        for name in self._partitions:
+            causes[name] = causes[name] or found[name]
+            if not causes[name] and (slow := self._starvation(name) or self._backlog(name)):
+                causes[name] = found[slow.partition] = found[slow.partition] or [slow]
+        return causes
+
+    def _suppliers_of(self, name: str) -> Iterator[tuple[str, str]]:
+        """The tasks on whose output a running task of this partition depends."""
+        partition = self._partitions[name]
+        for task in partition.tasks.values():
+            if task.consumers:
+                yield from partition.sources
+                fields = filter(None, map(partition.fields.get, task.fields))
+                yield from ((name, field.writer) for field in fields if field.writer)
+
+    # Faults in the configuration
+
+    def _faults(self, history: PartitionHistory) -> Iterator[Finding]:
+        """Find faults that need a fix: a failure, a name that matches nothing, a missing rank."""
         partition, name = history.partition, history.partition.name
         if partition.error is not None:
             gist = partition.error.partition("\n\n")[0]  # a traceback may follow
@@ -67,7 +105,7 @@ class ConfigChecks:
             check = self._misnamed_field if partition.coverage.put else self._misnamed_partition
             if scheduler.idle and (misnamed := check(scheduler)):
                 yield misnamed
-            if scheduler.membership.members and scheduler.task.config.ranked:
+            if scheduler.members and scheduler.task.config.ranked:
                 yield from self._ranks(scheduler, history.attached[scheduler.task.key[1]][1])
 
     def _ranks(self, scheduler: TaskScheduler, unchanged_since: float) -> Iterator[Finding]:
@@ -111,7 +149,7 @@ class ConfigChecks:
         name, reader, _ = task.key
         status = self._partitions[name]
         # A stage that is still to finish its first step may yet bring the field.
-        others = untried(status, reader).values()
+        others = _untried(status, reader).values()
         if any(other.leased for other in others):
             return None
         overdue = is_starved(status.tasks[reader]) and all(
@@ -125,69 +163,9 @@ class ConfigChecks:
                 return Finding("unknown_field", summary, reason, name, reader, dotted(field))
         return None
 
-
-def untried(partition: PartitionStatus, but: str) -> dict[str, TaskStatus]:
-    """The other tasks that have yet to finish a step."""
-    tasks = partition.tasks.items()
-    return {name: task for name, task in tasks if name != but and not task.total.done}
-
-
-def _stem(name: str) -> str:
-    return re.sub(r"\d+", "", name)
-
-
-def gravest_first(causes: Mapping[str, list[Finding]]) -> tuple[Finding, ...]:
-    distinct = dict.fromkeys(finding for part in causes.values() for finding in part)
-    return tuple(sorted(distinct, key=lambda finding: get_args(Kind).index(finding.kind)))
-
-
-@dataclass
-class BottleneckFinder:
-    """Diagnoses all partitions from one reading of their status."""
-
-    _partitions: Mapping[str, PartitionStatus]
-    _histories: Mapping[str, PartitionHistory]
-    _ledger: Ledger
-    _feeds: Feeds
-    _short_of_room: Container[str]
-    _now: float
-
-    def __post_init__(self) -> None:
-        partitions = self._partitions
-        self._largest = max(partitions, key=lambda name: partitions[name].bytes, default="")
-        blocked = (status for status in partitions.values() if status.blocked_share >= NOTABLE)
-        self._held_back = {key for status in blocked for key in status.sources}
-        self._suppliers = {key for name in partitions for key in self._suppliers_of(name)}
-
-    def causes(self) -> dict[str, list[Finding]]:
-        """For each partition, what holds it up. That may lie in another."""
-        faults = ConfigChecks(self._partitions, self._ledger, self._now)
-        found = {name: list(faults.of(self._histories[name])) for name in self._partitions}
-        causes = {name: part[:] for name, part in found.items()}
-        for name, partition in self._partitions.items():
-            if partition.blocked_puts or is_long(partition.blocked_share, partition.window):
-                for finding in self._blockage(name, found):
-                    found[finding.partition].append(finding)
-                    causes[name].append(finding)
-        for name in self._partitions:
-            if causes[name] or found[name]:
-                causes[name] = causes[name] or found[name]
-            elif slow := self._starvation(name) or self._backlog(name):
-                causes[name] = found[slow.partition] = found[slow.partition] or [slow]
-        return causes
-
-    def _suppliers_of(self, name: str) -> Iterator[tuple[str, str]]:
-        """The tasks on whose output a running task of this partition depends."""
-        partition = self._partitions[name]
-        for task in partition.tasks.values():
-            if task.consumers:
-                yield from partition.sources
-                fields = filter(None, map(partition.fields.get, task.fields))
-                yield from ((name, field.writer) for field in fields if field.writer)
-
     # Producers that wait
 
-    def _blockage(self, name: str, known: Mapping[str, list[Finding]]) -> list[Finding]:
+    def _blockage(self, name: str, known: Causes) -> list[Finding]:
         """Find why a partition's producers are blocked."""
         status, partition = self._partitions[name], self._ledger.partitions[name]
         long = is_long(status.blocked_share, status.window)
@@ -203,8 +181,7 @@ class BottleneckFinder:
         harmless = buffered and not any(map(is_starved, self._final_tasks(name).values()))
         if known[holder] or status.sealed or harmless:
             return []
-        schedulers = self._histories[holder].schedulers
-        findings = (_straggler(scheduler, self._now) for scheduler in schedulers)
+        findings = (_straggler(each, self._now) for each in self._histories[holder].schedulers)
         if stragglers := list(filter(None, findings)):
             return stragglers
         if upstream := self._starvation(holder, fields_only=True):
@@ -267,9 +244,10 @@ class BottleneckFinder:
         """Find the stage for which a partition's final tasks wait."""
         tasks = self._final_tasks(name)
         for task in sorted(tasks, key=lambda task: -tasks[task].waited_share):
-            finding = self._upstream(name, task, set()) if is_starved(tasks[task]) else None
-            if finding and not (fields_only and _blames_supply(finding, name)):
-                return finding
+            if is_starved(tasks[task]) and (finding := self._upstream(name, task, set())):
+                blames_supply = finding.kind == "slow_producers" or finding.partition != name
+                if not (fields_only and blames_supply):
+                    return finding
         return None
 
     def _upstream(self, name: str, task: str, seen: set[tuple[str, str]]) -> Finding | None:
@@ -279,11 +257,10 @@ class BottleneckFinder:
         status = partition.tasks[task]
         cause, share = next(iter(status.waited_for.items()))
         reason = f"{task!r} waited {_share(share, status.window)} for {cause}"
-        if cause == OTHER_CONSUMERS or (partition.sealed and not status.pending):
+        no_more_to_come = partition.sealed and (cause == NEW_ROWS or not status.pending)
+        if cause == OTHER_CONSUMERS or no_more_to_come:
             return None
         if cause == NEW_ROWS:
-            if partition.sealed:
-                return None
             summary = f"the producers of partition {name!r} are the slow stage"
             fallback = Finding("slow_producers", summary, reason, name)
             suppliers = partition.sources
@@ -312,7 +289,7 @@ class BottleneckFinder:
         partition = self._partitions[name]
         if field is not None:
             return list(filter(None, [partition.fields[field].writer]))
-        candidates = list(untried(partition, reader))
+        candidates = list(_untried(partition, reader))
         return candidates if len(candidates) == 1 else []
 
     def _backlog(self, name: str) -> Finding | None:
@@ -340,7 +317,7 @@ def _straggler(scheduler: TaskScheduler, now: float) -> Finding | None:
 
     While producers are blocked it cannot fall behind, since its peers run out of rows.
     """
-    task, members = scheduler.task, scheduler.membership.members.values()
+    task, members = scheduler.task, scheduler.members.values()
     if not task.config.lockstep or len(members) < 2:
         return None
     times = sorted((*_step_times(member, now), member.params.rank_id) for member in members)
@@ -364,13 +341,24 @@ def _step_times(member: Member, now: float) -> tuple[float, float]:
     return max(timer.working, now - since), timer.waiting
 
 
-def _blames_supply(finding: Finding, partition: str) -> bool:
-    return finding.kind == "slow_producers" or finding.partition != partition
-
-
 def _slow_task(partition: str, task: str, reason: str) -> Finding:
     return Finding("slow_task", f"task {task!r} is the slow stage", reason, partition, task)
 
 
 def _share(share: float, window: float) -> str:
     return f"{share:.0%} of {show_window(window)}"
+
+
+def _untried(partition: PartitionStatus, but: str) -> dict[str, TaskStatus]:
+    """The other tasks that have yet to finish a step."""
+    tasks = partition.tasks.items()
+    return {name: task for name, task in tasks if name != but and not task.total.done}
+
+
+def _stem(name: str) -> str:
+    return re.sub(r"\d+", "", name)
+
+
+def gravest_first(causes: Causes) -> tuple[Finding, ...]:
+    distinct = dict.fromkeys(finding for part in causes.values() for finding in part)
+    return tuple(sorted(distinct, key=lambda finding: get_args(Kind).index(finding.kind)))

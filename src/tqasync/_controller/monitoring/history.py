@@ -1,18 +1,20 @@
-"""Records each partition's recent counters, and how long its tasks and producers waited."""
+"""Records a partition's recent counters and waits, and builds its status from them."""
 
 import math
-from bisect import bisect_right
-from collections import deque
-from collections.abc import Mapping
+from bisect import bisect_left, bisect_right
+from collections import Counter, deque
+from collections.abc import Iterator, Mapping
 from itertools import pairwise
 from operator import attrgetter, itemgetter
 from typing import Final, NamedTuple
 
+import numpy as np
+
 from tqasync._controller.scheduling.scheduler import TaskScheduler
 from tqasync._controller.state import Partition
-from tqasync._controller.state.task import LEASED, SETTLED, WAITING
-from tqasync._schema import show_field
-from tqasync.status import History
+from tqasync._controller.state.task import LEASED, READY, SETTLED, WAITING, Task
+from tqasync._schema import dotted, leaves, show_field
+from tqasync.status import FieldStatus, History, PartitionStatus, RankStatus, TaskStatus, Totals
 
 NEW_ROWS: Final = "new rows"
 OTHER_CONSUMERS: Final = "other consumers"
@@ -126,7 +128,7 @@ class PartitionHistory:
             if name not in self.waits:
                 self.waits[name] = WaitTimes()
                 self.joined[name], self.attached[name] = now, (0, now)
-            consumers[name] = consumers.get(name, 0) + len(scheduler.membership.members)
+            consumers[name] = consumers.get(name, 0) + len(scheduler.members)
             if scheduler.idle:
                 idle[name] = scheduler
         for name, count in consumers.items():
@@ -134,7 +136,7 @@ class PartitionHistory:
             if count != self.attached[name][0]:
                 self.attached[name] = count, now
             if starved := idle.get(name):
-                share = len(starved.idle) / len(starved.membership.members)
+                share = len(starved.idle) / len(starved.members)
                 self.waits[name] = waits.then(now, share, awaited(starved))
             elif waits.share:
                 self.waits[name] = waits.then(now)
@@ -167,7 +169,7 @@ class PartitionHistory:
     def _thin_put_times(self) -> None:
         """Forget the rows that have left, or else the entries that say the least about an age."""
         put_times, now = self._put_times, self.dirty_at
-        del put_times[: bisect_right(put_times, self._oldest_id() - 1, key=itemgetter(0))]
+        del put_times[: self._oldest_entry()]
         if len(put_times) > _MAX_PUT_TIMES // 2:
             kept = put_times[:1]
             for last, time in put_times[1:]:
@@ -177,52 +179,145 @@ class PartitionHistory:
                     kept.append((last, time))
             put_times[:] = kept
 
-    def _oldest_id(self) -> int:
+    def _oldest_entry(self) -> int:
+        """The index in `_put_times` of the entry that covers the oldest row."""
         table = self.partition.table
-        return int(table.ids[table.first()])
+        return bisect_left(self._put_times, int(table.ids[table.first()]), key=itemgetter(0))
 
     def age(self, now: float) -> float:
         """The age of the oldest row: to a second, or to a few percent where that is more."""
         if not self.partition.table.rows:
             return 0.0
-        entry = bisect_right(self._put_times, self._oldest_id() - 1, key=itemgetter(0))
+        entry = self._oldest_entry()
         return now - (self._put_times[entry][1] if entry < len(self._put_times) else self.dirty_at)
 
     def window(self, now: float) -> tuple[float, CounterSample]:
         """When the window starts, and how things stood then."""
         start = max(math.floor(now) - WINDOW, self._samples[0].time)
-        return start, self._samples[self._index(start)]
+        return start, self._sample_at(start)
 
     def is_filling(self, now: float) -> bool:
         """Whether rows still came in the later half of the window."""
         middle = (self.window(now)[0] + now) / 2
-        return self.coverage.put > self._samples[self._index(middle)].put
+        return self.coverage.put > self._sample_at(middle).put
 
     def series(self, now: float) -> History:
         """The rates and sizes of each second within the horizon."""
         last = math.floor(now)
         first = min(max(last - HORIZON, math.floor(self._samples[0].time)), last)
-        samples, index, past = list(self._samples), self._index(first), []
-        for second in range(first, last + 1):
-            while index + 1 < len(samples) and samples[index + 1].time <= second:
-                index += 1
-            past.append(samples[index])
-        steps = list(pairwise(past))
-        return History(
-            put=[new.put - old.put for old, new in steps],
-            bytes=[new.bytes for _, new in steps],
-            done={
-                name: [new.done.get(name, 0) - old.done.get(name, 0) for old, new in steps]
-                for name in self.waits
-            },
-            staleness={
-                name: [new.staleness.get(name, 0.0) for _, new in steps] for name in self.waits
-            },
-        )
+        steps = list(pairwise(self._sample_at(second) for second in range(first, last + 1)))
+        done, staleness = {}, {}
+        for name in self.waits:
+            done[name] = [new.done.get(name, 0) - old.done.get(name, 0) for old, new in steps]
+            staleness[name] = [new.staleness.get(name, 0.0) for _, new in steps]
+        put = [new.put - old.put for old, new in steps]
+        return History(put, [new.bytes for _, new in steps], done, staleness)
 
-    def _index(self, time: float) -> int:
-        return max(bisect_right(self._samples, time, key=attrgetter("time")) - 1, 0)
+    def _sample_at(self, time: float) -> CounterSample:
+        """The sample that stood at this time, or else the earliest."""
+        return self._samples[max(bisect_right(self._samples, time, key=attrgetter("time")) - 1, 0)]
 
 
 def _staleness(version: int, versions: list[int] | None) -> float:
     return max(version - (sum(versions) / len(versions) if versions else 0.0), 0.0)
+
+
+class StatusBuilder:
+    """Builds a partition's status from its counters now and at the start of the window.
+
+    The cost does not grow with the partition's rows.
+    """
+
+    def __init__(self, history: PartitionHistory, now: float) -> None:
+        self._history = history
+        self._partition = history.partition
+        self._now = now
+        self._start, self._before = history.window(now)
+        self._current = history.read(now)
+
+    def partition(self, capacity: int, blocked_puts: int) -> PartitionStatus:
+        partition, history, now = self._partition, self._history, self._now
+        table = partition.table
+        oldest = (table.values("version", np.array([table.first()])) or [0])[0]
+        names = [*partition.schema.declared.tasks, *(key[1] for key in partition.tasks)]
+        blocked = history.blocked.shares(self._before.blocked, self._start, now)
+        return PartitionStatus(
+            rows=table.rows,
+            bytes=partition.usage.held,
+            capacity=capacity,
+            sealed=partition.sealed,
+            tasks={name: self._task(name) for name in dict.fromkeys(names)},
+            fields={dotted(name): self._field(name) for name in partition.schema.fields},
+            version=partition.version,
+            error=partition.error,
+            dataset=history.dataset,
+            put=partition.coverage.put,
+            staleness=max(partition.version - oldest, 0) if table.rows else 0,
+            age=history.age(now),
+            rate=self._rate(partition.coverage.put - self._before.put, self._start),
+            blocked=sum(history.blocked.until(now).values(), 0.0),
+            blocked_share=min(sum(blocked.values(), 0.0), 1.0),
+            blocked_puts=blocked_puts,
+            sources=tuple(history.sources),
+            window=now - self._start,
+        )
+
+    def _rate(self, rows: int, start: float) -> float:
+        # The first rows would otherwise be divided by next to no time.
+        return rows / max(self._now - start, 1.0)
+
+    def _field(self, name: str) -> FieldStatus:
+        partition = self._partition
+        written = self._current.written[name] - self._before.written.get(name, 0)
+        rows = partition.table.rows - partition.coverage.lacking[name]
+        writer, rate = self._history.writers.get(name), self._rate(written, self._start)
+        return FieldStatus(str(partition.schema.fields[name]), rows, writer, rate)
+
+    def _task(self, name: str) -> TaskStatus:
+        partition, now = self._partition, self._now
+        epochs = partition.epochs(name)
+        if not epochs:
+            dropped = +Counter(incomplete=partition.discarded)
+            rows = partition.table.rows
+            return TaskStatus(dropped=dropped, pending=rows, total=Totals(dropped=dropped))
+        task = max(epochs, key=lambda epoch: epoch.key[2])
+        schedulers = [each for each in self._history.schedulers if each.task.key[1] == name]
+        start = max(self._start, self._history.joined.get(name, now))
+        waits, done = self._history.waits.get(name, WaitTimes()), self._current.done[name]
+        ever_dropped = sum((epoch.dropped_earlier for epoch in epochs), self._dropped(epochs))
+        known = partition.schema.fields
+        read = (leaf for field in task.config.fields for leaf in leaves(field, known) or [field])
+        return TaskStatus(
+            ready=task.count(READY),
+            leased=task.count(LEASED),
+            done=task.done,
+            dropped=self._dropped([task]),
+            pending=task.count(WAITING),
+            redelivered=task.redelivered,
+            epoch=task.key[2],
+            total=Totals(done, sum(epoch.redelivered for epoch in epochs), ever_dropped),
+            fields=tuple(map(dotted, read)),
+            consumers=sum(len(scheduler.members) for scheduler in schedulers),
+            ranks=tuple(rank for scheduler in schedulers for rank in _ranks(scheduler)),
+            rate=self._rate(done - self._before.done.get(name, 0), start),
+            waited=sum(waits.until(now).values(), 0.0),
+            waited_for=waits.shares(self._before.waits.get(name, WaitTimes()), start, now),
+            window=now - start,
+            staleness=self._current.staleness.get(name, 0.0),
+        )
+
+    def _dropped(self, epochs: list[Task]) -> Counter[str]:
+        discarded = self._partition.discarded - max(task.spared for task in epochs)
+        return sum((task.dropped for task in epochs), +Counter(incomplete=discarded))
+
+
+def _ranks(scheduler: TaskScheduler) -> Iterator[RankStatus]:
+    config = scheduler.task.config
+    members = scheduler.members.values() if config.ranked else ()
+    lead = max((-1 if member.step is None else member.step for member in members), default=0)
+    for member in sorted(members, key=lambda member: member.params.rank_id):
+        step = member.step
+        lag = member.lag if config.lockstep else lead - (-1 if step is None else step)
+        waiting = member in scheduler.idle
+        working = member.timer.working
+        yield RankStatus(*member.params.rank_id, member.host, step, lag, waiting, working)

@@ -13,9 +13,8 @@ from msgspec import msgpack
 from tqasync import _wire as wire
 from tqasync._controller.feed_interface import Feeds, is_managed, pass_of
 from tqasync._controller.incremental import IncrementalRunner
-from tqasync._controller.monitoring.diagnosis import BottleneckFinder, gravest_first
-from tqasync._controller.monitoring.history import PartitionHistory
-from tqasync._controller.monitoring.status_builder import StatusBuilder
+from tqasync._controller.monitoring.diagnosis import BottleneckFinder, Causes, gravest_first
+from tqasync._controller.monitoring.history import PartitionHistory, StatusBuilder
 from tqasync._controller.scheduling.registry import Schedulers
 from tqasync._controller.sessions import ParkedRequest, Session
 from tqasync._controller.state import Ledger, Partition
@@ -75,7 +74,7 @@ class Monitor:
         self._second_ends = math.inf
         self._blocked: dict[str, int] = {}  # waiting groups and feeds, by partition
         self._past_passes: dict[str, PartitionStatus] = {}
-        self._causes: dict[str, list[Finding]] = {}
+        self._causes: Causes = {}
         self._causes_expire = -math.inf
         self.failure: str | None = None
         """The last exception that the monitor has caught in itself."""
@@ -218,14 +217,11 @@ class Monitor:
             readings[name] = shape, self._build_status(self._histories[name])
         return readings[name][1]
 
-    def _diagnose(
-        self, readings: Readings
-    ) -> tuple[dict[str, PartitionStatus], dict[str, list[Finding]]]:
+    def _diagnose(self, readings: Readings) -> tuple[dict[str, PartitionStatus], Causes]:
         """Each partition's status, and the findings that explain it."""
         ledger, histories = self._ledger, self._histories
         partitions = {
-            name: self._reading(partition, readings)
-            for name, partition in ledger.partitions.items()
+            name: self._reading(each, readings) for name, each in ledger.partitions.items()
         }
         crowded, now = self._limiter.waiting, self._clock.now
         finder = BottleneckFinder(partitions, histories, ledger, self._feeds, crowded, now)
@@ -258,9 +254,8 @@ class StatusHandler:
             return wire.StatusReply(request.id, self._monitor.status())
         if len(session.holds) >= self._limits.max_requests:
             raise self._limits.too_many_requests()
-        parked = ParkedRequest(
-            session, request.id, None, lambda: "the status of every partition", lambda: None
-        )
+        awaited = "the status of every partition"
+        parked = ParkedRequest(session, request.id, None, lambda: awaited, lambda: None)
         self._work.add(self._answer_in_slices(parked))
         return None
 

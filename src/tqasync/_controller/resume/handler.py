@@ -11,7 +11,7 @@ from itertools import takewhile
 from operator import attrgetter
 
 from tqasync import _wire as wire
-from tqasync._controller.feeds.seek import FeedSeeker
+from tqasync._controller.feeds.lifecycle import FeedSeeker
 from tqasync._controller.resume.planner import SeekPlan, SeekPlanner, show_position
 from tqasync._controller.scheduling.members import Cohort, ResumeVotes, show_rank_id
 from tqasync._controller.scheduling.registry import Schedulers

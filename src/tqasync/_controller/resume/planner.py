@@ -11,7 +11,7 @@ from typing import Literal, NamedTuple
 
 from tqasync import _wire as wire
 from tqasync._controller.feed_interface import OTHER_FEED, is_of_other_feed
-from tqasync._controller.feeds.seek import FeedSeeker
+from tqasync._controller.feeds.lifecycle import FeedSeeker
 from tqasync._controller.scheduling.sampler_host import CheckedSampler, TaskFault
 from tqasync._controller.scheduling.scheduler import TaskScheduler
 from tqasync._controller.state import Ledger

@@ -10,7 +10,7 @@ nothing could end is refused as `Full`.
 
 import math
 from collections import Counter, OrderedDict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from functools import partial
 from itertools import chain
 from typing import TypeAlias
@@ -19,48 +19,16 @@ from tqasync import _wire as wire
 from tqasync._controller.scheduling import explain
 from tqasync._controller.scheduling.registry import Schedulers
 from tqasync._controller.scheduling.scheduler import TaskScheduler
-from tqasync._controller.sessions import Session, WaitQueue
+from tqasync._controller.sessions import Attempt, Session, WaitQueue
 from tqasync._controller.state import Ledger, Partition
 from tqasync._controller.state.blobs import Usage
 from tqasync._controller.state.task import SETTLED
 from tqasync._sizes import show_size
 from tqasync.errors import Full, NotFound
 
+ReserveOrWrite: TypeAlias = wire.Reserve | wire.Write
 WaitKey: TypeAlias = tuple[str, wire.TaskKey | None]
 """Puts queue behind those that go to the same partition and consume from the same task."""
-
-
-class CapacityWaiters:
-    """The waiters that only more room can help, so that they cost nothing until some is freed."""
-
-    def __init__(self) -> None:
-        self._needs: OrderedDict[WaitKey, int] = OrderedDict()
-        self._least = math.inf  # no need is smaller
-
-    def __bool__(self) -> bool:
-        return bool(self._needs)
-
-    def add(self, key: WaitKey, nbytes: int) -> None:
-        self._needs[key] = nbytes
-        self._least = min(self._least, nbytes)
-
-    def first_to_fit(self, room: int) -> WaitKey | None:
-        if room < self._least:
-            return None
-        for key, nbytes in self._needs.items():
-            if nbytes <= room:
-                return key
-        self._least = min(self._needs.values(), default=math.inf)
-        return None
-
-    def wake(self, key: WaitKey) -> bool:
-        """Remove a waiter, and return whether it was asleep."""
-        return self._needs.pop(key, None) is not None
-
-    def wake_all(self) -> list[WaitKey]:
-        keys = list(self._needs)
-        self._needs.clear()
-        return keys
 
 
 class CapacityLimiter:
@@ -72,7 +40,10 @@ class CapacityLimiter:
         self.capacity = capacity
         self._parked = WaitQueue[WaitKey](on_leave=self._note_left)
         self._awake: dict[WaitKey, None] = {}  # the keys that every `advance` tries
-        self._asleep = CapacityWaiters()  # those that need only room in the queue
+        self._asleep: OrderedDict[WaitKey, int] = OrderedDict()
+        """The keys that only more room can help, with their bytes. Until then they cost nothing."""
+
+        self._least_need = math.inf  # no key that is asleep needs less
         self._holder = ""  # the partition that last showed that room may yet come
         self._undeclared: set[str] = set()  # partitions with no tasks to free their rows
         self.waiting: Counter[str] = Counter()
@@ -84,7 +55,8 @@ class CapacityLimiter:
     def resize(self, capacity: int) -> None:
         """Set the capacity, after the storage units have changed."""
         self.capacity = capacity
-        self._awake |= dict.fromkeys(self._asleep.wake_all())
+        self._awake |= dict.fromkeys(self._asleep)
+        self._asleep.clear()
 
     def capacity_of(self, partition: Partition) -> int:
         return min(self.capacity, partition.schema.declared.capacity or self.capacity)
@@ -125,8 +97,7 @@ class CapacityLimiter:
 
     def is_starved(self, partition: Partition) -> bool:
         """Whether every task that could free rows of this partition needs more rows first."""
-        schedulers = self._unfinished_tasks(partition)
-        return all(scheduler and scheduler.is_starved for scheduler in schedulers)
+        return all(each and each.is_starved for each in self._unfinished_tasks(partition))
 
     # Waiting
 
@@ -134,29 +105,24 @@ class CapacityLimiter:
         """Whether earlier puts are waiting, which this one may not overtake."""
         return bool(self._parked) and _wait_key(header) in self._parked
 
-    def park(
-        self,
-        session: Session,
-        request: wire.Reserve | wire.Write,
-        partition: Partition,
-        attempt: Callable[[], bool],
-        *,
-        may_sleep: bool,
-    ) -> None:
+    def park(self, session: Session, request: ReserveOrWrite, attempt: Attempt) -> None:
         """Park a write behind the earlier ones with its `WaitKey`, until `attempt` answers it.
 
-        With `may_sleep`, nothing but room can help it, so it is not tried while the queue is full.
+        Nothing but room can help a plain put, so it is not tried while the queue is full.
         """
-        ledger, key, nbytes = self._ledger, _wait_key(request.header), request.header.nbytes
+        ledger, header = self._ledger, request.header
+        partition, key, nbytes = ledger.ensure(header.partition), _wait_key(header), header.nbytes
+        is_plain = not (header.consumes or header.batch_id)
 
         def attempt_or_sleep() -> bool:
             if ledger.is_deleted(partition):
                 raise NotFound(f"{partition} was deleted while this put waited")
             if attempt():
                 return True
-            if may_sleep and self._short_of(partition, nbytes) is ledger.usage:
+            if is_plain and self._short_of(partition, nbytes) is ledger.usage:
                 del self._awake[key]
-                self._asleep.add(key, nbytes)
+                self._asleep[key] = nbytes
+                self._least_need = min(self._least_need, nbytes)
             return False
 
         why = partial(self.explain, partition, nbytes)
@@ -184,16 +150,26 @@ class CapacityLimiter:
         if not self._parked:
             return
         usage = self._ledger.usage
-        while key := self._asleep.first_to_fit(self.capacity - usage.held - usage.reserved):
+        while key := self._first_to_fit(self.capacity - usage.held - usage.reserved):
             self._wake(key)
             self._parked.serve(key)
         if self._asleep and self._is_deadlocked(usage):
-            self._awake = dict.fromkeys(self._asleep.wake_all()) | self._awake
+            self._awake = dict.fromkeys(self._asleep) | self._awake
+            self._asleep.clear()
         for key in list(self._awake):
             self._parked.serve(key)
 
+    def _first_to_fit(self, room: int) -> WaitKey | None:
+        """The first key that is asleep and needs no more than this room."""
+        if room >= self._least_need:
+            for key, nbytes in self._asleep.items():
+                if nbytes <= room:
+                    return key
+            self._least_need = min(self._asleep.values(), default=math.inf)
+        return None
+
     def _wake(self, key: WaitKey) -> None:
-        if self._asleep.wake(key):
+        if self._asleep.pop(key, None) is not None:
             self._awake[key] = None
 
     def _note_left(self, key: WaitKey) -> None:
@@ -300,12 +276,8 @@ class CapacityLimiter:
                     for task in holder.tasks.values()
                     if task.steps
                 ]
-            reasons += self.describe_holders(holder)
+            reasons += explain.describe_holders(self._schedulers.declared(holder))
         return "; ".join(reasons)
-
-    def describe_holders(self, partition: Partition) -> Iterator[str]:
-        """Say why each declared task still keeps rows of a partition in memory."""
-        return explain.describe_holders(self._schedulers.declared(partition))
 
 
 def _wait_key(header: wire.WriteHeader) -> WaitKey:

@@ -7,7 +7,7 @@ from functools import partial
 from tqasync import _wire as wire
 from tqasync._controller.scheduling import explain
 from tqasync._controller.scheduling.registry import Schedulers
-from tqasync._controller.sessions import Action, Attempt, Session, WaitQueue
+from tqasync._controller.sessions import Session, WaitQueue
 from tqasync._controller.state import Ledger, Partition, facts
 from tqasync._controller.state.groups import GroupOwner
 from tqasync._controller.writes.capacity import CapacityLimiter
@@ -68,7 +68,10 @@ class GroupHandler:
             self._schedulers.check(lease_ref)
         key = (partition, "enter", lease_ref.task if lease_ref else None)
         give_back = partial(self._schedulers.release, lease_ref) if lease_ref else None
-        self._answer_or_park(session, request, key, attempt, why, give_back)
+        if key not in self.parked and (reply := attempt()):
+            session.send(reply)
+        else:
+            self.parked.park(key, session, request, attempt, why, cancelled=give_back)
 
     def hold(self, session: Session, partition: Partition, group: int, owner: GroupOwner) -> None:
         """Tie an open group to its session, so that it is dropped if the session ends."""
@@ -144,7 +147,10 @@ class GroupHandler:
             )
 
         key = (partition, "version", request.version)
-        self._answer_or_park(session, request, key, attempt, why)
+        if key not in self.parked and (reply := attempt()):
+            session.send(reply)
+        else:
+            self.parked.park(key, session, request, attempt, why)
 
     # Waiting
 
@@ -152,21 +158,6 @@ class GroupHandler:
         """The partition and the length of each wait queue of groups that await admission."""
         queues = self.parked.items()
         return [(key[0].name, len(waiters)) for key, waiters in queues if key[1] == "enter"]
-
-    def _answer_or_park(
-        self,
-        session: Session,
-        request: wire.RpcRequest,
-        key: WaitKey,
-        attempt: Attempt,
-        why: Callable[[], str],
-        cancelled: Action | None = None,
-    ) -> None:
-        """Answer a request now if none is ahead of it and it can be, or else park it."""
-        if key not in self.parked and isinstance(reply := attempt(), wire.Reply):
-            session.send(reply)
-        else:
-            self.parked.park(key, session, request, attempt, why, cancelled=cancelled)
 
     def _check_open(self, partition: Partition) -> None:
         if self._ledger.is_deleted(partition):

@@ -3,7 +3,6 @@
 from collections import Counter
 from dataclasses import dataclass
 from functools import partial
-from typing import Literal
 
 import numpy as np
 
@@ -15,8 +14,7 @@ from tqasync._controller.state import Ledger, facts
 from tqasync._controller.state.blobs import Usage
 from tqasync._controller.state.partition import Partition, merge_tags
 from tqasync._controller.validation import oversized_tags
-from tqasync._controller.writes.capacity import CapacityLimiter
-from tqasync._limits import Limits
+from tqasync._controller.writes.capacity import CapacityLimiter, ReserveOrWrite
 from tqasync.errors import ConfigError, NotFound, SchemaError, Sealed
 from tqasync.protocols import Ids
 
@@ -41,7 +39,7 @@ class WriteHandler:
     _limiter: CapacityLimiter
     _feeds: Feeds
 
-    def request(self, session: Session, request: wire.Reserve | wire.Write) -> None:
+    def request(self, session: Session, request: ReserveOrWrite) -> None:
         """Answer a reservation or a write, or park it until it may proceed.
 
         If this raises an `Error`, the caller must call `Ledger.discard_write`.
@@ -51,10 +49,10 @@ class WriteHandler:
             for blob in request.blobs:
                 if blob.shared and blob.name not in self._ledger.blobs.kept_for:
                     self._ledger.apply(facts.BlobShared(session.id, blob.name))
-        if header.batch_id and self._feeds.holds_back(
-            session, request, partial(self.request, session, request)
-        ):
-            return
+        if header.batch_id:
+            retry = partial(self.request, session, request)
+            if self._feeds.holds_back(session, request, retry):
+                return
         if isinstance(request, wire.Write) and request.reservation is not None:
             room = session.holds.get(request.reservation)
             if isinstance(room, _Reservation):
@@ -69,8 +67,7 @@ class WriteHandler:
         overtaking = not reserved and self._limiter.must_queue(header)
         if not self._attempt(session, request, partition, reserved, overtaking):
             attempt = partial(self._attempt, session, request, partition)
-            may_sleep = not (header.consumes or header.batch_id)
-            self._limiter.park(session, request, partition, attempt, may_sleep=may_sleep)
+            self._limiter.park(session, request, attempt)
 
     def discard(self, session: Session, request: wire.Discard) -> None:
         self._ledger.apply(facts.BlobsDiscarded(request.blobs))
@@ -78,14 +75,14 @@ class WriteHandler:
     def _attempt(
         self,
         session: Session,
-        request: wire.Reserve | wire.Write,
+        request: ReserveOrWrite,
         partition: Partition,
         reserved: bool = False,
         overtaking: bool = False,
     ) -> bool:
         """Answer the request and return True, or return False if it must wait for room."""
-        header, schema = request.header, partition.schema
-        if header.batch_id and self._feeds.is_repeat(partition.name, header.batch_id):
+        header, batch_id, schema = request.header, request.header.batch_id, partition.schema
+        if batch_id and self._feeds.is_repeat(partition.name, batch_id):
             return self._skip(session, request)
         if self._must_be_stored_again(request, partition) or (
             header.revision != schema.revision
@@ -104,13 +101,10 @@ class WriteHandler:
         if header.grouping is not None:
             _check_groups(partition, header, ids)
         if not reserved and header.nbytes:
-            urgent = header.batch_id and self._feeds.is_urgent(
-                partition, header.batch_id, header.nbytes
-            )
+            urgent = batch_id and self._feeds.is_urgent(partition, batch_id, header.nbytes)
             may_wait = adds_rows and not isinstance(header.grouping, int) and not urgent
-            if not self._limiter.has_room(partition, header, adds_rows=may_wait):
-                return False
-            if overtaking and may_wait:
+            has_room = self._limiter.has_room(partition, header, adds_rows=may_wait)
+            if not has_room or (overtaking and may_wait):
                 return False
 
         if isinstance(request, wire.Write):
@@ -127,7 +121,7 @@ class WriteHandler:
         if write.tags:
             self._schedulers.check_tags(partition.name, write.tags)
             if ids is not None:
-                _check_merged_tags(self._ledger.limits, partition, ids, write.tags)
+                self._check_merged_tags(partition, ids, write.tags)
         if header.rows:
             cells = wire.unpack_cells(write.cells, header.rows, len(header.fields))
             self._ledger.apply(
@@ -148,9 +142,17 @@ class WriteHandler:
         version = partition.version if header.version is None else header.version
         return wire.Written(write.id, first, row_metadata, schema, version)
 
-    def _must_be_stored_again(
-        self, request: wire.Reserve | wire.Write, partition: Partition
-    ) -> bool:
+    def _check_merged_tags(self, partition: Partition, ids: Ids, tags: list[bytes | None]) -> None:
+        """Refuse an update that is within the limit on tags, but would take a row beyond it."""
+        limits, rows = self._ledger.limits, (ids >= 0).nonzero()[0]
+        before = partition.table.values("tags", partition.table.slots_of(ids[rows])) or ()
+        for row, old in zip(rows.tolist(), before, strict=False):
+            if wire.metadata_bytes([old, tags[row]]) > limits.max_tag_size:
+                size = wire.metadata_bytes([merge_tags(old, tags[row])])
+                if size > limits.max_tag_size:
+                    raise oversized_tags(limits, row, size)
+
+    def _must_be_stored_again(self, request: ReserveOrWrite, partition: Partition) -> bool:
         """Whether a blob is on a dead unit, or shared with another partition: a deleted one."""
         blobs = self._ledger.blobs
         for blob in request.blobs if isinstance(request, wire.Write) else ():
@@ -159,9 +161,9 @@ class WriteHandler:
         return False
 
     def _skip(
-        self, session: Session, request: wire.RpcRequest, reply: wire.Reply | None = None
-    ) -> Literal[True]:
-        """Answer a request without committing it, by default as if it had no rows."""
+        self, session: Session, request: ReserveOrWrite, reply: wire.Reply | None = None
+    ) -> bool:
+        """Answer a request without committing it, by default as if it had no rows. Returns True."""
         self._ledger.discard_write(request)
         session.send(reply or wire.Written(request.id, 0))
         return True
@@ -215,16 +217,3 @@ def _check_groups(partition: Partition, header: wire.WriteHeader, ids: Ids | Non
                 f"group {key!r} of {partition} would have {total} rows, but its group_size is "
                 f"{grouping.size}: give each group a key of its own"
             )
-
-
-def _check_merged_tags(
-    limits: Limits, partition: Partition, ids: Ids, tags: list[bytes | None]
-) -> None:
-    """Updates that are each within the limit must not add up to more."""
-    rows = (ids >= 0).nonzero()[0]
-    before = partition.table.values("tags", partition.table.slots_of(ids[rows])) or ()
-    for row, old in zip(rows.tolist(), before, strict=False):
-        if wire.metadata_bytes([old, tags[row]]) > limits.max_tag_size:
-            size = wire.metadata_bytes([merge_tags(old, tags[row])])
-            if size > limits.max_tag_size:
-                raise oversized_tags(limits, row, size)

@@ -24,13 +24,13 @@ _MOVED = {
     "feeds.shard": "_feeds.shard",
     "feeds.shard.Origin": "_feeds.shard.ShardId",
     "integrations.ray.data_config": "integrations.ray._data_config",
-    "integrations.transfer_queue.counter": "integrations.transfer_queue._index_client",
+    "integrations.transfer_queue.counter": "integrations.transfer_queue._index_service",
     "integrations.transfer_queue.desk.State": (
         "integrations.transfer_queue._index_service.IndexCheckpoint"
     ),
     "integrations.transfer_queue.interface": "integrations.transfer_queue",
     "integrations.transfer_queue.roster.Saved": (
-        "integrations.transfer_queue._index_table.SavedIndexTable"
+        "integrations.transfer_queue._index_service.SavedIndexTable"
     ),
     "schema": "_schema",
     "sources.base": "sources._base",
@@ -46,7 +46,7 @@ _MOVED = {
     "sources.formats.row_groups": "sources._formats.row_groups",
     "sources.iterables.Iterated": "sources._records.IterableSource",
     "sources.libraries": "sources._datasets",
-    "sources.merging": "sources._merging",
+    "sources.merging": "sources._fields",
     "sources.permutation": "sources._indexing",
     "sources.sequences.Items": "sources._records.SequenceSource",
     "sources.splits": "sources._splits",

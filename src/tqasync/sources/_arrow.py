@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
+from pyarrow import types
 
 from tqasync._codec.columns import ObjectColumn, RaggedColumn
 from tqasync._schema import OBJECTS, Field
@@ -14,7 +15,6 @@ from tqasync.sources._base import Chunk
 
 def field_of(kind: Any) -> Field:
     """The field for values of this Arrow type, if none of them is null."""
-    types = pa.types
     if types.is_dictionary(kind):
         return field_of(kind.value_type)
     if isinstance(kind, pa.BaseExtensionType):
@@ -24,11 +24,10 @@ def field_of(kind: Any) -> Field:
         return Field("dense", stored.dtype, shape) if is_tensor else stored
     if types.is_boolean(kind):
         return Field("dense", "bool")
-    if types.is_integer(kind) or types.is_floating(kind):
-        prefix = (
-            "float" if types.is_floating(kind) else "u" * types.is_unsigned_integer(kind) + "int"
-        )
-        return Field("dense", f"{prefix}{kind.bit_width}")
+    if types.is_floating(kind):
+        return Field("dense", f"float{kind.bit_width}")
+    if types.is_integer(kind):
+        return Field("dense", str(kind))
     if _is_list(kind) and (inner := field_of(kind.value_type)).kind == "dense":
         if types.is_fixed_size_list(kind):
             return Field("dense", inner.dtype, (kind.list_size, *inner.shape))
@@ -69,7 +68,7 @@ def _to_column(array: Any, field: Field) -> Any:
     values = _flat_numbers(array, field.dtype)
     if field.kind == "dense":
         return values.reshape(len(array), *field.shape)
-    if pa.types.is_fixed_size_list(array.type):
+    if types.is_fixed_size_list(array.type):
         offsets = np.arange(len(array) + 1) * array.type.list_size
     else:
         offsets = _flat_numbers(array.offsets, "int64")
@@ -85,7 +84,7 @@ def _flat_numbers(array: Any, dtype: str) -> NDArray[Any]:
         return np.empty(0, dtype)
     # Arrow's own `to_numpy` imports pandas, which takes longer than many batches do.
     data, first = array.buffers()[1], array.offset
-    if pa.types.is_boolean(array.type):
+    if types.is_boolean(array.type):
         bits = np.frombuffer(data, np.uint8)[first // 8 : (first + len(array) + 7) // 8]
         return np.unpackbits(bits, bitorder="little")[first % 8 :][: len(array)].astype(dtype)
     stored = np.dtype(field_of(array.type).dtype)
@@ -105,13 +104,11 @@ def _unwrap(array: Any) -> Any:
 
 
 def _is_list(kind: Any) -> bool:
-    types = pa.types
     return bool(types.is_list(kind) or types.is_large_list(kind) or types.is_fixed_size_list(kind))
 
 
 def _plain_type(kind: Any) -> Any:
     """The type with text for dates and decimals, which as Python's objects would need pickle."""
-    types = pa.types
     if types.is_duration(kind):
         return pa.int64()
     if types.is_decimal(kind) or (types.is_temporal(kind) and not types.is_interval(kind)):

@@ -7,11 +7,10 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import numpy as np
-from numpy.typing import NDArray
 
+from tqasync.sources._indexing import Indices as Indices
 from tqasync.sources._indexing import Permutation
 
-Indices: TypeAlias = NDArray[np.int64]
 Reordering: TypeAlias = Callable[[Indices], Indices]
 """Maps indices in a shuffled source to those in the original."""
 

@@ -14,8 +14,8 @@ from tqasync.errors import ConfigError
 from tqasync.sources._base import Chunk, IndexedSource, Indices, Reordering
 from tqasync.sources._blend_order import QUICK_DRAWS, BlendOrder
 from tqasync.sources._cache import Folder, IndexCache
+from tqasync.sources._fields import Form, forms_of, merge
 from tqasync.sources._indexing import Permutation, Windowed, derive_seed, group_indices, route_rows
-from tqasync.sources._merging import Form, forms_of, merge
 from tqasync.sources._resolve import as_indexed
 
 _RUN_DRAWS = 4096  # a part of a blend is shuffled by runs of this many draws

@@ -152,9 +152,7 @@ def _block_of(draws: Indices) -> Indices:
     return np.where(draws < _LARGEST_BLOCK, early, _DOUBLINGS + draws // _LARGEST_BLOCK)
 
 
-def draw_sources(
-    weights: NDArray[np.float64], counts: NDArray[Any], draws: int
-) -> NDArray[np.int64]:
+def draw_sources(weights: NDArray[np.float64], counts: NDArray[Any], draws: int) -> Indices:
     """The sources of the draws that follow those in `counts`. Every weight is positive.
 
     Each draw depends on all before it, which leaves NumPy little to do at once. But the rule
@@ -183,7 +181,7 @@ def draw_sources(
 
 def _draw_serially(
     weights: NDArray[np.float64], counts: NDArray[np.float64], draws: int
-) -> NDArray[np.int64]:
+) -> Indices:
     """Apply the rule one draw at a time, updating `counts` in place."""
     picks, first = [], int(counts.sum())
     for start in range(first, first + draws, 256):
@@ -196,7 +194,7 @@ def _draw_serially(
 
 def _draw_in_parallel(
     weights: NDArray[np.float64], starts: NDArray[np.float64]
-) -> tuple[NDArray[np.int64], NDArray[np.float64]]:
+) -> tuple[Indices, NDArray[np.float64]]:
     """Draw a segment from each row of `starts`. Returns the picks and the final counts."""
     counts, deficits = starts.copy(), np.empty_like(starts)
     times = (starts.sum(axis=1) + np.arange(_SEGMENT)[:, None]).clip(1)[..., None]
@@ -208,7 +206,7 @@ def _draw_in_parallel(
     return picks.T.copy(), counts
 
 
-def _guess_counts(weights: NDArray[np.float64], times: NDArray[np.int64]) -> NDArray[np.float64]:
+def _guess_counts(weights: NDArray[np.float64], times: Indices) -> NDArray[np.float64]:
     """Counts that add up to each time: each source's quota, rounded by largest remainder."""
     counts, left = np.divmod(times[:, None] * weights, 1)
     rank = (-left).argsort(axis=1, kind="stable").argsort(axis=1)

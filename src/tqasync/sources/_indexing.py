@@ -5,11 +5,13 @@ The shuffles take no memory for each row, and are the same with every release of
 
 from collections.abc import Iterator
 from math import isqrt
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 from xxhash import xxh64_intdigest
+
+Indices: TypeAlias = NDArray[np.int64]
 
 _ROUNDS = 4
 _ODD, _OTHER_ODD = np.uint64(0xBF58476D1CE4E5B9), np.uint64(0x94D049BB133111EB)
@@ -34,7 +36,7 @@ class Permutation:
         self._width, self._height = np.uint64(width), np.uint64(size // width + 1)
         self._keys = np.array([derive_seed(seed, i) for i in range(2 * _ROUNDS)], np.uint64)
 
-    def __call__(self, rows: NDArray[np.int64]) -> NDArray[np.int64]:
+    def __call__(self, rows: Indices) -> Indices:
         moved = self._feistel(rows.astype(np.uint64))
         while (outside := moved >= self._size).any():
             moved[outside] = self._feistel(moved[outside])
@@ -57,25 +59,23 @@ def _scramble(values: NDArray[np.uint64]) -> NDArray[np.uint64]:
 class Windowed:
     """A shuffle for rows that are read a run at a time, which mixes `width` runs at once."""
 
-    def __init__(
-        self, starts: NDArray[np.int64], sizes: NDArray[np.int64], width: int, seed: int
-    ) -> None:
+    def __init__(self, starts: Indices, sizes: Indices, width: int, seed: int) -> None:
         self._starts = starts
         self._seed = seed
         self._runs = np.concatenate([[0], sizes.cumsum()])
         self._windows = np.append(self._runs[:-1:width], self._runs[-1])
 
-    def __call__(self, rows: NDArray[np.int64]) -> NDArray[np.int64]:
+    def __call__(self, rows: Indices) -> Indices:
         mixed = np.empty_like(rows)
         for window, at, within in route_rows(self._windows, rows):
             start, stop = self._windows[window : window + 2].tolist()
             mixed[at] = start + Permutation(stop - start, derive_seed(self._seed, window))(within)
         runs = self._runs.searchsorted(mixed, "right") - 1
-        found: NDArray[np.int64] = self._starts[runs] + mixed - self._runs[runs]
+        found: Indices = self._starts[runs] + mixed - self._runs[runs]
         return found
 
 
-def group_indices(parts: NDArray[Any]) -> Iterator[tuple[int, NDArray[np.int64]]]:
+def group_indices(parts: NDArray[Any]) -> Iterator[tuple[int, Indices]]:
     """Yield each distinct value of `parts`, in ascending order, with the indices that hold it."""
     if (parts == parts[0]).all():
         yield int(parts[0]), np.arange(len(parts))
@@ -85,9 +85,7 @@ def group_indices(parts: NDArray[Any]) -> Iterator[tuple[int, NDArray[np.int64]]
         yield int(parts[run[0]]), run
 
 
-def route_rows(
-    starts: NDArray[np.int64], rows: NDArray[np.int64]
-) -> Iterator[tuple[int, NDArray[np.int64], NDArray[np.int64]]]:
+def route_rows(starts: Indices, rows: Indices) -> Iterator[tuple[int, Indices, Indices]]:
     """Route rows to parts that begin at `starts`: files, pieces of a file, or a blend's phases.
 
     Yields each part, the indices in `rows` that fall in it, and those rows counted from its start.

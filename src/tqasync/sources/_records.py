@@ -105,34 +105,31 @@ class _Chunker:
         self._random = None if seed is None else random.Random(seed)
         self._count = 0
         self._keys: dict[str, None] | None = None
-        self._window: list[tuple[int, Any]] = []
+        self._buffer: list[tuple[int, Any]] = []
         self._ready: list[tuple[int, Any]] = []
 
     def add(self, row: Any) -> Chunk | None:
         """Add a row, and return a chunk if that fills one."""
         # A copy, since a generator may fill one dict or array again and again.
-        entry = self._count, copy_value(row)
+        self._buffer.append((self._count, copy_value(row)))
         self._count += 1
-        if self._random is None:
-            return self._emit(entry)
-        self._window.append(entry)
-        return self._emit(self._draw(self._random)) if len(self._window) > SHUFFLE_ROWS else None
+        return None if self._random and len(self._buffer) <= SHUFFLE_ROWS else self._draw()
 
     def flush(self) -> Iterator[Chunk]:
         """Yield the remaining rows, once the iterable has ended."""
-        while self._random and self._window:
-            if chunk := self._emit(self._draw(self._random)):
+        while self._buffer:
+            if chunk := self._draw():
                 yield chunk
         if self._ready:
             yield self._take_chunk()
 
-    def _draw(self, rng: random.Random) -> tuple[int, Any]:
-        window, index = self._window, int(rng.random() * len(self._window))
-        window[index], window[-1] = window[-1], window[index]
-        return window.pop()
-
-    def _emit(self, entry: tuple[int, Any]) -> Chunk | None:
-        self._ready.append(entry)
+    def _draw(self) -> Chunk | None:
+        """Move a row from the buffer to the next chunk, and return that chunk if it is full."""
+        buffer = self._buffer
+        if self._random:
+            index = int(self._random.random() * len(buffer))
+            buffer[index], buffer[-1] = buffer[-1], buffer[index]
+        self._ready.append(buffer.pop())
         return self._take_chunk() if len(self._ready) == self._size else None
 
     def _take_chunk(self) -> Chunk:

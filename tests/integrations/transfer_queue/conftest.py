@@ -10,7 +10,7 @@ from tqasync._async.portal import LoopThread
 from tqasync._settings import Settings
 from tqasync.integrations import transfer_queue
 from tqasync.integrations.transfer_queue import _lifecycle as lifecycle
-from tqasync.integrations.transfer_queue._index_client import serve_index
+from tqasync.integrations.transfer_queue._index_service import serve_index
 
 
 @pytest.fixture

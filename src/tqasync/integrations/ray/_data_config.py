@@ -54,9 +54,7 @@ class DataConfig(ray.train.DataConfig):
         )
         self._settings: dict[str, Any] = dict(settings)
         if address := Settings.load(**settings).address:
-            if not settings.get(
-                "address"
-            ):  # the driver's environment has it, and nothing is opened
+            if not settings.get("address"):  # it is from the environment, so nothing is opened
                 for name in CONTROLLER_SETTINGS:
                     self._settings.pop(name, None)
             self._settings["address"] = address.get_secret_value()

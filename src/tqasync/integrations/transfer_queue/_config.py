@@ -36,7 +36,8 @@ def with_defaults(given: Mapping[Any, Any] | None) -> DictConfig:
     config = OmegaConf.merge(default_config(), given)
     assert isinstance(config, DictConfig)
     check_backend(config.backend.storage_backend)
-    limit, offload = row_limit(config), config.backend[_BACKEND].ssd_offload
+    storage = config.backend[_BACKEND]
+    limit, offload = storage.total_storage_size, storage.ssd_offload
     if limit is not None and not (isinstance(limit, int | float) and limit > 0):
         raise ValueError(f"total_storage_size is a number of rows, or None, not {limit!r}")
     if offload and offload.enabled and not offload.path:
@@ -64,11 +65,6 @@ def sampler_of(config: DictConfig) -> BaseSampler:
             "of a built-in one"
         )
     return sampler
-
-
-def row_limit(config: DictConfig) -> int | None:
-    limit: int | None = config.backend[_BACKEND].total_storage_size
-    return limit
 
 
 def reservation() -> int | None:

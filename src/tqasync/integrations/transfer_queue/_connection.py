@@ -1,14 +1,20 @@
 """Runs a client's calls on a thread of their own, so that any thread or event loop can call."""
 
+import pickle
 import weakref
 from collections.abc import Callable, Coroutine
 from contextlib import AsyncExitStack
 from functools import update_wrapper
-from typing import Any, ParamSpec, TypeAlias, TypeVar
+from typing import Any, Concatenate, ParamSpec, TypeAlias, TypeVar
+
+import cloudpickle
 
 import tqasync
 from tqasync._async.portal import LoopThread
-from tqasync.integrations.transfer_queue._index_client import ControllerInfo, IndexClient
+from tqasync._net import http
+from tqasync._net.address import Address
+from tqasync._settings import Settings
+from tqasync.integrations.transfer_queue._index_service import ControllerInfo, IndexService
 from tqasync.integrations.transfer_queue._put_batcher import KeyedPutBatcher
 from tqasync.integrations.transfer_queue.store import Store
 
@@ -51,6 +57,28 @@ class ShimConnection:
         except tqasync.Error as error:
             raise RuntimeError(str(error)) from error
 
+    async def rpc(
+        self,
+        method: Callable[Concatenate[IndexService, P], Coroutine[Any, Any, R]],
+        *arguments: P.args,
+        **keywords: P.kwargs,
+    ) -> R:
+        """Run `method` on the index service, and return its result."""
+        request = cloudpickle.dumps((method, arguments, keywords))
+        try:
+            async with http.post(self._session, self._address, self.info.path, request) as response:
+                reply = await response.read()
+        except tqasync.Disconnected as error:
+            raise RuntimeError(
+                f"the TransferQueue controller at {self._address.endpoint} cannot be reached: "
+                "it was closed, or the process that called init() has ended"
+            ) from error
+        result: R
+        failure, result = pickle.loads(reply)
+        if failure:
+            raise RuntimeError(f"the TransferQueue controller refused this call: {failure}")
+        return result
+
     def close(self) -> None:
         self._finalizer()
 
@@ -58,9 +86,9 @@ class ShimConnection:
         queue = await stack.enter_async_context(tqasync.connect(self.info.queue))
         self.store = Store(queue, self.info.row_limit)
         self.batcher = KeyedPutBatcher(self.store)
-        index_client = IndexClient(self.info)
-        stack.push_async_callback(index_client.aclose)
-        self.rpc = index_client.call
+        self._address = Address.parse(self.info.index_service)
+        self._session = http.open_session(Settings.load().connect_timeout)
+        stack.push_async_callback(self._session.close)
 
 
 def call_pair(prepare: Callable[P, PendingCall[R]]) -> CallPair[P, R]:

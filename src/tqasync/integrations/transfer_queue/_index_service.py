@@ -1,19 +1,57 @@
-"""The index service: gives rows their global indexes, tracks consumption, runs the sampler."""
+"""The index service: gives rows their global indexes, tracks consumption, runs the sampler.
 
+Clients call it over HTTP and not through Ray, which a loader's forked worker cannot use.
+"""
+
+import asyncio
+import logging
+import pickle
 import secrets
-from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections import defaultdict, deque
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
+from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import count
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
+
+import cloudpickle
+from aiohttp import web
+from msgspec import Struct
+from yaml.representer import Representer
 
 import tqasync
-from tqasync.integrations.transfer_queue import _objects as objects
-from tqasync.integrations.transfer_queue._columns import header_name
-from tqasync.integrations.transfer_queue._index_table import IndexTable, SavedIndexTable
+from tqasync._async.tasks import shielded
+from tqasync._net.address import Address
+from tqasync._server.listener import bind, serving
+from tqasync._settings import Settings
+from tqasync.integrations.transfer_queue._encoding import anonymous_key, decode_tags, header_name
 from tqasync.integrations.transfer_queue.samplers import BaseSampler
-from tqasync.integrations.transfer_queue.store import Store, anonymous_key
+from tqasync.integrations.transfer_queue.store import Store
+
+logger = logging.getLogger("tqasync.integrations.transfer_queue.counter")
+
+
+class ControllerInfo(Struct, frozen=True):
+    """The addresses and limits that a client needs: a config's `controller.zmq_info`.
+
+    The addresses hold a token, which `repr` hides.
+    """
+
+    queue: str
+    index_service: str
+    row_limit: int | None
+    reservation: int
+
+    path: ClassVar[str] = "/desk"
+    """Where at its address the index service takes calls."""
+
+    def __repr__(self) -> str:
+        return f"ControllerInfo({Address.parse(self.queue)})"
+
+
+# Programs log their config with `OmegaConf.to_yaml`, which would spell out every attribute.
+Representer.add_multi_representer(ControllerInfo, lambda out, info: out.represent_str(repr(info)))
 
 
 class IndexedRows(NamedTuple):
@@ -31,6 +69,79 @@ class Shortage(NamedTuple):
 
     ready: int
     polling: bool
+
+
+@dataclass
+class SavedIndexTable:
+    """An `IndexTable` by key, since a restored queue may give its rows other ids.
+
+    Checkpoints pickle this class, so its path and its attributes' names are part of their format.
+    """
+
+    indexes: dict[str, int]
+    reserved: list[int]
+    consumed: dict[str, set[int]]
+
+
+class IndexTable:
+    """One partition's global indexes: those in use, those reserved, and those consumed.
+
+    Keyed calls bypass the index service, which finds their rows only by listing the queue.
+    An index stands for a row's id, not for its key: a key that is cleared and put again is a new
+    row, which no task has consumed.
+    """
+
+    def __init__(self, allocate: Callable[[int], range], reservation: int) -> None:
+        self._allocate = allocate
+        self._reservation = reservation
+        self.index_of: dict[int, int] = {}  # by id
+        self.rows: dict[int, tuple[int, str]] = {}  # by index: the id and the key
+        self.reserved: deque[int] = deque()
+        self.consumed: defaultdict[str, set[int]] = defaultdict(set)
+        self.complete = False
+        """Whether the queue is known to hold no row of this partition that is not listed here."""
+
+    def add(self, rows: tqasync.BatchMeta, indexes: Mapping[str, int] | None = None) -> None:
+        """Give new rows the next indexes, in order, or the index that `indexes` has for a key."""
+        for id, key in zip(rows.ids, rows.keys, strict=True):
+            if id not in self.index_of and key is not None:
+                index = indexes[key] if indexes and key in indexes else self._next_index()
+                self.index_of[id], self.rows[index] = index, (id, key)
+
+    def sync(self, all_rows: tqasync.BatchMeta) -> None:
+        """Make the table list exactly these rows."""
+        self.remove(self.index_of.keys() - set(all_rows.ids))
+        self.add(all_rows)
+        self.complete = True
+
+    def remove(self, ids: Iterable[int]) -> None:
+        removed = [self.index_of.pop(id) for id in ids if id in self.index_of]
+        for index in removed:
+            del self.rows[index]
+        for consumed in self.consumed.values():
+            consumed.difference_update(removed)
+
+    def indexes(self) -> list[int]:
+        """All indexes in order, with those that are reserved for rows yet to come."""
+        return sorted([*self.rows, *self.reserved])
+
+    def save(self) -> SavedIndexTable:
+        indexes = {key: index for index, (_, key) in self.rows.items()}
+        return SavedIndexTable(indexes, list(self.reserved), dict(self.consumed))
+
+    def load(self, saved: SavedIndexTable, all_rows: tqasync.BatchMeta) -> None:
+        if saved.indexes or saved.reserved:
+            self._reservation = 0
+        self.reserved = deque(saved.reserved)
+        self.add(all_rows, saved.indexes)
+        for task, indexes in saved.consumed.items():
+            self.consumed[task] = indexes & self.rows.keys()
+
+    def _next_index(self) -> int:
+        if self._reservation:
+            self.reserved.extend(self._allocate(self._reservation))
+            self._reservation = 0
+        return self.reserved.popleft() if self.reserved else self._allocate(1)[0]
 
 
 @dataclass
@@ -56,7 +167,7 @@ class PartitionView:
 
     @cached_property
     def custom_meta(self) -> dict[int, dict[Any, Any]]:
-        known, tags = self._table.index_of, objects.from_native(self._rows.tags)
+        known, tags = self._table.index_of, decode_tags(self._rows.tags)
         return {known[id]: tag for id, tag in zip(self._rows.ids, tags, strict=True) if id in known}
 
     def get_custom_meta(self, global_indices: Iterable[int]) -> dict[int, dict[Any, Any]]:
@@ -250,3 +361,39 @@ class IndexService:
         if not known.keys() >= set(rows.ids):
             rows = rows[[id in known for id in rows.ids]]
         return IndexedRows([known[id] for id in rows.ids], list(range(len(rows))), rows)
+
+
+@asynccontextmanager
+async def serve_index(
+    queue_address: str,
+    settings: Settings,
+    sampler: BaseSampler,
+    *,
+    polling: bool,
+    row_limit: int | None,
+    reservation: int,
+) -> AsyncIterator[ControllerInfo]:
+    """Serve an `IndexService` for the queue at this address, under the queue's token."""
+    lock = asyncio.Lock()
+
+    async def handle(request: web.Request) -> web.Response:
+        body = await request.read()
+        async with lock:
+            try:
+                method, arguments, keywords = pickle.loads(body)
+                reply = cloudpickle.dumps((None, await method(service, *arguments, **keywords)))
+            except Exception as error:
+                logger.exception("a request to the TransferQueue controller has failed")
+                reply = pickle.dumps((f"{type(error).__name__}: {error}", None))
+        return web.Response(body=reply)
+
+    async def handle_shielded(request: web.Request) -> web.Response:
+        return await shielded(handle(request))
+
+    route = web.post(ControllerInfo.path, handle_shielded)
+    async with tqasync.connect(queue_address) as queue:
+        service = IndexService(Store(queue, row_limit), sampler, polling, reservation)
+        sock, address = bind(settings, Address.parse(queue_address).token)
+        with sock:
+            async with serving(sock, address, [route], settings):
+                yield ControllerInfo(queue_address, address.reveal(), row_limit, reservation)

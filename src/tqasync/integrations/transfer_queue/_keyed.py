@@ -9,14 +9,13 @@ from typing import Any
 from tensordict import TensorDict, TensorDictBase
 
 from tqasync._formatting import abbreviate
-from tqasync.integrations.transfer_queue import _columns as columns
-from tqasync.integrations.transfer_queue import _objects as objects
-from tqasync.integrations.transfer_queue._columns import Column, Parser
+from tqasync.integrations.transfer_queue import _encoding as encoding
 from tqasync.integrations.transfer_queue._connection import PendingCall, ShimConnection, call_pair
+from tqasync.integrations.transfer_queue._encoding import Column, Parser, native_key
 from tqasync.integrations.transfer_queue._index_service import IndexService
 from tqasync.integrations.transfer_queue._lifecycle import attached_connection
 from tqasync.integrations.transfer_queue.keyed_meta import KVBatchMeta, check_unique, key_list
-from tqasync.integrations.transfer_queue.store import Write, native_key
+from tqasync.integrations.transfer_queue.store import Write
 
 logger = logging.getLogger("tqasync.integrations.transfer_queue.keyed")
 
@@ -33,9 +32,9 @@ def _kv_put(
         raise ValueError("kv_put needs fields or a tag")
     conn, keys = attached_connection(), key_list([key])
     if fields is None or isinstance(fields, dict):
-        packed = columns.pack_row(fields, data_parser) if fields else {}
+        packed = encoding.pack_row(fields, data_parser) if fields else {}
     elif isinstance(fields, TensorDictBase):
-        packed = columns.pack(fields, 1, data_parser)
+        packed = encoding.pack(fields, 1, data_parser)
     else:
         raise ValueError(f"fields must be a dict or a TensorDict, not {type(fields).__name__}")
     return conn, _put(conn, keys, partition_id, packed, [tag or {}])
@@ -57,7 +56,7 @@ def _kv_batch_put(
     if tags is not None and len(tags) != len(keys):
         raise ValueError(f"there are {len(keys)} keys, but {len(tags)} tags")
     check_unique("keys", keys)
-    packed = {} if fields is None else columns.pack(fields, len(keys), data_parser)
+    packed = {} if fields is None else encoding.pack(fields, len(keys), data_parser)
     return conn, _put(conn, keys, partition_id, packed, tags or [{}] * len(keys))
 
 
@@ -108,7 +107,7 @@ async def _put(
     packed: dict[str, Column],
     tags: list[dict[Any, Any]],
 ) -> KVBatchMeta:
-    native_tags = list(map(objects.to_native, tags))
+    native_tags = list(map(encoding.encode_tag, tags))
     write = Write(partition, list(map(native_key, keys)), packed, native_tags)
     written = await conn.batcher.put(write)
     for stored, given in zip(written.tags, tags, strict=True):
@@ -127,7 +126,7 @@ async def _get(
         if not rows:
             raise ValueError(f"keys or partition were not found: {problem}")
         logger.warning("%s: the result has only the other rows", problem)
-    if not (fields := set(columns.fields_among(rows.fields))):
+    if not (fields := set(encoding.fields_among(rows.fields))):
         raise ValueError(f"these rows of {partition!r} are not ready: no field is in all of them")
     if not (chosen := sorted(fields if wanted is None else fields.intersection(wanted))):
         return TensorDict({}, batch_size=[0])

@@ -12,8 +12,7 @@ from typing import NamedTuple
 
 import tqasync
 from tqasync._async.tasks import TaskSet
-from tqasync.integrations.transfer_queue import _objects as objects
-from tqasync.integrations.transfer_queue._columns import Column, fields_among
+from tqasync.integrations.transfer_queue._encoding import Column, decode_tags, fields_among
 from tqasync.integrations.transfer_queue.store import Store, Write, Written
 
 _MAX_SMALL_BYTES = 256 << 10
@@ -100,7 +99,7 @@ class KeyedPutBatcher:
         """Make one put for calls with these numbers of rows, and return each call's result."""
         spans = list(pairwise([0, *accumulate(counts)]))
         earlier = await self._earlier_fields(write, spans)
-        tags = objects.from_native((await self._store.put(write)).tags)
+        tags = decode_tags((await self._store.put(write)).tags)
         return [
             Written(tags[start:stop], sorted({*fields, *write.columns}))
             for (start, stop), fields in zip(spans, earlier, strict=True)

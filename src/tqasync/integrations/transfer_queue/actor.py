@@ -10,7 +10,7 @@ from tqasync._settings import Settings
 from tqasync.integrations.ray import _deployment as deployment
 from tqasync.integrations.ray.actors import node_address
 from tqasync.integrations.transfer_queue import _config as configs
-from tqasync.integrations.transfer_queue._index_client import serve_index
+from tqasync.integrations.transfer_queue._index_service import serve_index
 
 NAME = "TransferQueueController"
 NAMESPACE = "transfer_queue"
@@ -53,7 +53,7 @@ class TransferQueueController:
             settings,
             configs.sampler_of(config),
             polling=bool(config.controller.polling_mode),
-            row_limit=configs.row_limit(config),
+            row_limit=config.backend.SimpleStorage.total_storage_size,
             reservation=reservation,
         )
         info = self._thread.call(self._stack.enter_async_context(server))

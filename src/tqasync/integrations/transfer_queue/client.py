@@ -15,9 +15,7 @@ from tensordict import TensorDict
 import tqasync
 from tqasync._async.retry import exponential_backoff, retry
 from tqasync._formatting import abbreviate
-from tqasync.integrations.transfer_queue import _columns as columns
-from tqasync.integrations.transfer_queue import _objects as objects
-from tqasync.integrations.transfer_queue._columns import Column, Parser
+from tqasync.integrations.transfer_queue import _encoding as encoding
 from tqasync.integrations.transfer_queue._config import check_backend
 from tqasync.integrations.transfer_queue._connection import (
     CallPair,
@@ -25,16 +23,15 @@ from tqasync.integrations.transfer_queue._connection import (
     ShimConnection,
     call_pair,
 )
-from tqasync.integrations.transfer_queue._index_client import ControllerInfo
-from tqasync.integrations.transfer_queue._index_service import IndexedRows, IndexService
+from tqasync.integrations.transfer_queue._encoding import Column, Parser, native_key, user_key
+from tqasync.integrations.transfer_queue._index_service import (
+    ControllerInfo,
+    IndexedRows,
+    IndexService,
+)
 from tqasync.integrations.transfer_queue.keyed_meta import key_list
 from tqasync.integrations.transfer_queue.metadata import BatchMeta, describe_field, split_indexes
-from tqasync.integrations.transfer_queue.store import (
-    StorageKeyNotFoundError,
-    native_key,
-    native_keys,
-    user_key,
-)
+from tqasync.integrations.transfer_queue.store import StorageKeyNotFoundError
 
 logger = logging.getLogger("tqasync.integrations.transfer_queue.indexed")
 
@@ -110,7 +107,7 @@ class TransferQueueClient:
         if not size or (metadata is not None and metadata.size != size):
             wanted = "some" if metadata is None else metadata.size or "a metadata with some"
             raise ValueError(f"this put has {size} rows, but needs {wanted}")
-        packed = columns.pack(data, size, data_parser)
+        packed = encoding.pack(data, size, data_parser)
 
         async def write() -> BatchMeta:
             if metadata is None:
@@ -166,7 +163,7 @@ class TransferQueueClient:
             for field, values in (await self._conn.store.read_rows(rows, fields)).items():
                 for position, value in zip(positions, values, strict=True):
                     table[field][position] = value
-        batch = {field: columns.stack(field, values) for field, values in table.items()}
+        batch = {field: encoding.stack(field, values) for field, values in table.items()}
         return TensorDict(batch, batch_size=[metadata.size])
 
     async def _set_custom_meta(self, metadata: BatchMeta) -> None:
@@ -198,8 +195,8 @@ class TransferQueueClient:
         return await self._conn.rpc(IndexService.exhausted, partition_id, task_name, None)
 
     async def _check_production_status(self, data_fields: list[str], partition_id: str) -> bool:
-        _, produced = await self._get_production_status(data_fields, partition_id)
-        return produced is not None and bool(produced.all())
+        found = await self._conn.rpc(IndexService.production, partition_id, list(data_fields or ()))
+        return found is not None and all(map(all, found[1]))
 
     async def _reset_consumption(self, partition_id: str, task_name: str | None = None) -> bool:
         await self._conn.rpc(IndexService.reset, partition_id, task_name)
@@ -273,37 +270,37 @@ class TransferQueueClient:
         A row is ready if it has each of those fields that any selected row has.
         """
         indexes, positions, rows = selection
-        fields = columns.fields_among(rows.fields) if fields is None else fields
+        fields = encoding.fields_among(rows.fields) if fields is None else fields
         tags: list[dict[Any, Any]] = [{}] * len(indexes)
-        for position, tag in zip(positions, objects.from_native(rows.tags), strict=True):
+        for position, tag in zip(positions, encoding.decode_tags(rows.tags), strict=True):
             tags[position] = tag
         schema: dict[str, dict[str, Any]] = {}
         counts = np.zeros(len(indexes), np.int64)
         async for field, positions, headers in self._read_headers(selection, fields):
             padded = np.zeros((len(indexes), headers.shape[1]), np.int64)
             padded[positions] = headers
-            schema[field] = columns.schema_of(padded)
+            schema[field] = encoding.schema_of(padded)
             counts[positions] += 1
         ready = (counts == len(schema)) & bool(schema)
         return BatchMeta(indexes, [rows.partition] * len(indexes), schema, ready, custom_meta=tags)
 
     async def _read_headers(
         self, selection: IndexedRows, fields: Sequence[str]
-    ) -> AsyncIterator[tuple[str, list[int], columns.Headers]]:
+    ) -> AsyncIterator[tuple[str, list[int], encoding.Headers]]:
         """Yield each field that some rows have, with those rows' positions and headers."""
         _, positions, rows = selection
         if not rows:
             return
         wanted, store = list(dict.fromkeys(fields)), self._conn.store
-        common = [field for field in wanted if columns.header_name(field) in rows.fields]
+        common = [field for field in wanted if encoding.header_name(field) in rows.fields]
         with suppress(tqasync.NotFound):  # some have just been cleared
             for field, headers in zip(common, await store.headers(rows, common), strict=True):
                 wanted.remove(field)
                 yield field, positions, headers
         position_of = dict(zip(rows.keys, positions, strict=True))
-        keys = native_keys(rows)
+        keys = encoding.native_keys(rows)
         for field in wanted:
-            while found := await store.find(rows.partition, keys, [columns.header_name(field)]):
+            while found := await store.find(rows.partition, keys, [encoding.header_name(field)]):
                 with suppress(tqasync.NotFound):
                     [headers] = await store.headers(found, [field])
                     yield field, [position_of[key] for key in found.keys], headers

@@ -157,7 +157,7 @@ class StreamingDataset(IterableDataset[Any]):
     def _next_parts(self) -> Any:
         """The micro-batches of `batch_index`, or None at the end."""
         if self._ahead is None and self._workers:
-            self._ahead = ReadAhead(self._workers, self.buffer, self._fetch, self._process)
+            self._ahead = ReadAhead(self, self._workers)
         if self._ahead:
             return self._ahead.take(self.batch_index)
         while self.batch_index >= len(self.buffer):
@@ -213,16 +213,9 @@ class ReadAhead:
     them. They stay up to `num_workers * prefetch_factor` batches ahead.
     """
 
-    def __init__(
-        self,
-        workers: WorkerOptions,
-        buffer: list[Batch],
-        fetch: Callable[[int, threading.Event], Batch | None],
-        process: Callable[[Batch], Any],
-    ) -> None:
-        self._buffer = buffer
-        self._fetch = fetch
-        self._process = process
+    def __init__(self, dataset: StreamingDataset, workers: WorkerOptions) -> None:
+        self._dataset = dataset
+        self._buffer = dataset.buffer
         self._depth = workers.num_workers * workers.prefetch_factor
         ids = count()
 
@@ -295,7 +288,7 @@ class ReadAhead:
         self._stop.clear()
 
     def _submit(self, batch: Batch) -> Future[list[Any]]:
-        return self._pool.submit(lambda: list(self._process(batch)))
+        return self._pool.submit(lambda: list(self._dataset._process(batch)))
 
     def _run(self) -> None:
         try:
@@ -321,7 +314,7 @@ class ReadAhead:
         index = len(self._buffer)
         awaited = index < self._wanted
         try:
-            batch = self._fetch(index, self._stop)
+            batch = self._dataset._fetch(index, self._stop)
         except TooFewRows:
             if awaited:
                 raise

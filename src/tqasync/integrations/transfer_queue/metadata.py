@@ -78,16 +78,11 @@ class BatchMeta:
         self.production_status = np.array(status, np.int8)
         self.extra_info = dict(extra_info or {})
         self.custom_meta = [dict(tag) for tag in custom_meta or [{}] * self.size]
-        per_row: dict[str, Any] = {
-            "partition_ids": self.partition_ids,
-            "production_status": self.production_status,
-            "custom_meta": self.custom_meta,
-        }
+        for name in ("partition_ids", "production_status", "custom_meta"):
+            self._check_length(name, len(getattr(self, name)))
         for name, field in self.field_schema.items():
-            per_row[f"{SHAPES} of {name!r}"] = field.get(SHAPES)
-        for name, values in per_row.items():
-            if values is not None:
-                self._check_length(name, len(values))
+            if field.get(SHAPES) is not None:
+                self._check_length(f"{SHAPES} of {name!r}", len(field[SHAPES]))
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         # Ray hands out arrays that cannot be written to.

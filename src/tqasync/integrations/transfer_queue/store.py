@@ -7,39 +7,12 @@ from typing import Any
 from tensordict import TensorDict
 
 import tqasync
-from tqasync.integrations.transfer_queue import _columns as columns
-from tqasync.integrations.transfer_queue import _objects as objects
-from tqasync.integrations.transfer_queue._columns import Column, Headers, header_name, values_name
-
-# Every row has a *native* key in the queue. One with this prefix differs from the user's key:
-# either the user gave none, or the queue would refuse the user's.
-_SPECIAL = "\0"
-_ESCAPED = "\0key:"
+from tqasync.integrations.transfer_queue import _encoding as encoding
+from tqasync.integrations.transfer_queue._encoding import Column, Headers, header_name, values_name
 
 
 class StorageKeyNotFoundError(KeyError):
     """A row was cleared, or lacks a field, by the time that it is read."""
-
-
-def native_key(key: str) -> str:
-    """The queue's key for a user's key."""
-    return key if key and key[0] != _SPECIAL else _ESCAPED + key
-
-
-def anonymous_key(serial: str) -> str:
-    """The queue's key for a row that the user gave no key."""
-    return f"{_SPECIAL}row:{serial}"
-
-
-def user_key(key: str | None) -> str | None:
-    """The user's key for a key of the queue, or None if the row is anonymous."""
-    if key is None or key[0] != _SPECIAL:
-        return key
-    return key.removeprefix(_ESCAPED) if key.startswith(_ESCAPED) else None
-
-
-def native_keys(rows: tqasync.BatchMeta) -> list[str]:
-    return [key for key in rows.keys if key is not None]
 
 
 @dataclass(slots=True)
@@ -92,10 +65,10 @@ class Store:
         listed = {}
         for name in await self.partitions() if partition is None else [partition]:
             if (rows := await self.all_rows(name)) is not None:
-                tags = dict(zip(rows.keys, objects.from_native(rows.tags), strict=True))
-                keys = native_keys(rows)
-                if len(keys) < len(rows) or (keys and min(keys)[0] == _SPECIAL):
-                    tags = {user_key(key): tag for key, tag in tags.items()}
+                tags = dict(zip(rows.keys, encoding.decode_tags(rows.tags), strict=True))
+                keys = encoding.native_keys(rows)
+                if len(keys) < len(rows) or (keys and min(keys)[0] == encoding.SPECIAL_PREFIX):
+                    tags = {encoding.user_key(key): tag for key, tag in tags.items()}
                     tags.pop(None, None)
                 listed[name] = tags
         return listed  # type: ignore[return-value]
@@ -103,7 +76,7 @@ class Store:
     async def put(self, write: Write) -> tqasync.BatchMeta:
         if write.columns:
             await self._check_row_limit(write.partition, write.keys)
-        table = columns.native_table(write.columns)
+        table = encoding.native_table(write.columns)
         tags = write.tags if any(write.tags) else None
         return await self.queue.put(write.partition, table, keys=write.keys, tags=tags)
 
@@ -112,19 +85,19 @@ class Store:
     ) -> None:
         """Add these fields, and leave each row with exactly these tags."""
         if data:
-            await self._check_row_limit(rows.partition, native_keys(rows))
+            await self._check_row_limit(rows.partition, encoding.native_keys(rows))
         changes = [
-            objects.to_native(new, old.keys() - new.keys())
-            for old, new in zip(objects.from_native(rows.tags), tags, strict=True)
+            encoding.encode_tag(new, old.keys() - new.keys())
+            for old, new in zip(encoding.decode_tags(rows.tags), tags, strict=True)
         ]
         if data or any(changes):
-            table = columns.native_table(data)
+            table = encoding.native_table(data)
             await self.queue.update(rows, table, tags=changes if any(changes) else None)
 
     async def read(self, rows: tqasync.BatchMeta, fields: Sequence[str]) -> TensorDict:
         """Read fields as a batch."""
         raw, offsets = await self._get(rows, fields), dict[bytes, Any]()
-        batch = {field: columns.read_column(field, *raw[field], offsets) for field in fields}
+        batch = {field: encoding.read_column(field, *raw[field], offsets) for field in fields}
         return TensorDict(batch, batch_size=[len(rows)])
 
     async def read_rows(
@@ -132,7 +105,7 @@ class Store:
     ) -> dict[str, list[Any]]:
         """Read fields as lists, with a value for each row."""
         raw = await self._get(rows, fields)
-        return {field: columns.read_rows(*raw[field]) for field in fields}
+        return {field: encoding.read_rows(*raw[field]) for field in fields}
 
     async def headers(self, rows: tqasync.BatchMeta, fields: Sequence[str]) -> list[Headers]:
         """Read the fields' headers without their values."""
@@ -159,11 +132,11 @@ class Store:
         if (limit := self._row_limit) is None:
             return
         partitions = (await self.queue.status()).partitions
-        markers = [status.fields.get(columns.STORED) for status in partitions.values()]
+        markers = [status.fields.get(encoding.STORED) for status in partitions.values()]
         stored = sum([marker.rows for marker in markers if marker])
         if stored + len(keys) <= limit:
             return
-        new = len(keys) - len(await self.find(partition, keys, [columns.STORED]))
+        new = len(keys) - len(await self.find(partition, keys, [encoding.STORED]))
         if new and stored + new > limit:
             raise RuntimeError(
                 f"Storage capacity exceeded: {stored} rows are stored, this put adds {new}, and "

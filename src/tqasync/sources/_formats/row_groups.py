@@ -17,10 +17,9 @@ from tqasync.errors import SchemaError
 from tqasync.sources import _arrow as arrow
 from tqasync.sources._base import Chunk, Indices, Reordering
 from tqasync.sources._cache import IndexCache
-from tqasync.sources._fields import join_columns
+from tqasync.sources._fields import join_columns, merge
 from tqasync.sources._files import File
 from tqasync.sources._indexing import Permutation, Windowed, derive_seed, route_rows
-from tqasync.sources._merging import merge
 
 _PIECE_BYTES = 2 << 20
 _PIECE_ROWS = 8192

@@ -1,4 +1,4 @@
-"""Encodes a put's fields as columns of the queue, and decodes them for a read.
+"""Encodes TransferQueue's keys, tags and fields for the queue, and decodes them for a read.
 
 TransferQueue lets dtype, shape and kind differ from row to row, while the queue fixes all three.
 So each field becomes two *native* fields of the queue: its values as ragged bytes, and for each
@@ -7,6 +7,7 @@ the row held before.
 """
 
 import logging
+import pickle
 import struct
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
@@ -17,15 +18,17 @@ from itertools import accumulate, pairwise
 from typing import Any, Self, TypeAlias
 from zlib import crc32
 
+import cloudpickle
 import numpy as np
 import torch
+from msgspec import MsgspecError, msgpack
 from numpy.typing import NDArray
 from tensordict import NonTensorData, NonTensorStack, is_non_tensor
 
+import tqasync
 from tqasync._codec.columns import RaggedColumn
 from tqasync._codec.tensors import bytes_of
 from tqasync._codec.torch_private import JaggedOffsets
-from tqasync.integrations.transfer_queue import _objects as objects
 from tqasync.integrations.transfer_queue.metadata import SHAPES, describe_field
 
 logger = logging.getLogger("tqasync.integrations.transfer_queue.columns")
@@ -43,6 +46,114 @@ _OBJECT_HEADER = bytes(_HEADER.size)
 _VALUES, _HEADERS = "values:", "form:"  # prefixes of native fields, which checkpoints store
 STORED = "stored"
 """The native field that marks each row with data, so that `total_storage_size` can count them."""
+
+# Every row has a *native* key in the queue. One with this prefix differs from the user's key:
+# either the user gave none, or the queue would refuse the user's.
+SPECIAL_PREFIX = "\0"
+_ESCAPED = "\0key:"
+
+_PICKLE = 1
+_ENCODE_ERRORS = (TypeError, ValueError, OverflowError, RecursionError, MsgspecError)
+
+# A queue's tags are plain values under string names, and can be set but not removed. Any other tag
+# travels as bytes with a prefix, in a flagged row, so that ordinary rows need no second look.
+_FLAG = "\0wrapped"
+_WRAPPED = b"\0tag:"
+_REMOVED = b"\0removed"
+_PLAIN = (int, float, bool, str, type(None))
+
+
+# Keys
+
+
+def native_key(key: str) -> str:
+    """The queue's key for a user's key."""
+    return key if key and key[0] != SPECIAL_PREFIX else _ESCAPED + key
+
+
+def anonymous_key(serial: str) -> str:
+    """The queue's key for a row that the user gave no key."""
+    return f"{SPECIAL_PREFIX}row:{serial}"
+
+
+def user_key(key: str | None) -> str | None:
+    """The user's key for a key of the queue, or None if the row is anonymous."""
+    if key is None or key[0] != SPECIAL_PREFIX:
+        return key
+    return key.removeprefix(_ESCAPED) if key.startswith(_ESCAPED) else None
+
+
+def native_keys(rows: tqasync.BatchMeta) -> list[str]:
+    return [key for key in rows.keys if key is not None]
+
+
+# Tags and other Python values
+
+
+def _encode_object(value: Any) -> bytes:
+    """Encode a Python value with exactly the conversions that TransferQueue makes.
+
+    TransferQueue sends MessagePack, so a tuple or a set comes back as a list and a dataclass as a
+    dict, and pickles the rest. Programs written for it expect that.
+    """
+    try:
+        return msgpack.encode(value, enc_hook=_pickle_ext)
+    except _ENCODE_ERRORS:
+        return msgpack.encode(_pickle_ext(value))
+
+
+def _decode_object(data: bytes | memoryview) -> Any:
+    return msgpack.decode(data, ext_hook=lambda code, content: pickle.loads(content))
+
+
+def encode_tag(tag: Mapping[Any, Any] | None, removed: Iterable[Any] = ()) -> dict[str, Any]:
+    """Convert a row's tags to tags of the queue, which also mark the `removed` names as gone."""
+    native: dict[str, Any] = {_tag_name(name): _REMOVED for name in removed}
+    wrapped = bool(native)
+    for name, value in (tag or {}).items():
+        if _tag_name(name) is name and _is_plain(value):
+            native[name] = value
+        else:
+            native[_tag_name(name)] = _WRAPPED + _encode_object({name: value})
+            wrapped = True
+    return native | {_FLAG: True} if wrapped else native
+
+
+def decode_tags(tags: Iterable[dict[str, Any]]) -> list[dict[Any, Any]]:
+    """Convert each row's tags back from the queue's."""
+    return [_unwrap_tag(tag) if _FLAG in tag else tag for tag in tags]
+
+
+def _unwrap_tag(native: dict[str, Any]) -> dict[Any, Any]:
+    tag = {}
+    for name, value in native.items():
+        if type(value) is bytes and value.startswith(_WRAPPED):
+            tag.update(_decode_object(value[len(_WRAPPED) :]))
+        elif name != _FLAG and value != _REMOVED:
+            tag[name] = value
+    return tag
+
+
+def _tag_name(name: Any) -> str:
+    return name if type(name) is str and not name.startswith("\0") else f"\0{name!r}"
+
+
+def _is_plain(value: Any) -> bool:
+    """Whether the queue can store a value unwrapped, so that other readers can filter by it."""
+    kind = type(value)
+    if kind is list or kind is tuple:
+        return all(type(item) in _PLAIN and _is_plain(item) for item in value)
+    return -(2**63) <= value < 2**64 if kind is int else kind in _PLAIN
+
+
+def _pickle_ext(value: Any) -> msgpack.Ext:
+    if type(value) is torch.Tensor:
+        # A view would take its whole storage along, and a device might not be the reader's.
+        value = value.detach().to("cpu", copy=True)
+    return msgpack.Ext(_PICKLE, cloudpickle.dumps(value))
+
+
+# Fields
 
 
 def values_name(field: str) -> str:
@@ -79,13 +190,15 @@ class Column:
                 return cls([data], [len(data) // rows] * rows, _header(column.dtype, shape) * rows)
         elif isinstance(column, torch.Tensor) and _is_contiguous_jagged(column):
             return cls._of_jagged(column)
-        return cls.of_rows(rows_of(column), nested=getattr(column, "is_nested", False) is True)
-
-    @classmethod
-    def of_rows(cls, rows: Iterable[Any], *, nested: bool = False) -> Self:
-        packed = [_pack_value(row, nested) for row in rows]
+        nested = getattr(column, "is_nested", False) is True
+        packed = [_pack_value(row, nested) for row in rows_of(column)]
         buffers = [data for data, _ in packed]
         return cls(buffers, list(map(len, buffers)), b"".join([header for _, header in packed]))
+
+    @classmethod
+    def of_row(cls, row: Any) -> Self:
+        data, header = _pack_value(row, nested=False)
+        return cls([data], [len(data)], header)
 
     @classmethod
     def _of_jagged(cls, jagged: Any) -> Self:
@@ -107,20 +220,15 @@ class Column:
 
     def take(self, rows: Sequence[int]) -> Self:
         """Select rows by position."""
-        data, bounds, width = self._data(), [0, *accumulate(self.sizes)], _HEADER.size
+        data, bounds, width = self.data(), [0, *accumulate(self.sizes)], _HEADER.size
         return type(self)(
             [data[bounds[row] : bounds[row + 1]] for row in rows],
             [self.sizes[row] for row in rows],
             b"".join([self.headers[row * width : (row + 1) * width] for row in rows]),
         )
 
-    def to_native(self, field: str) -> dict[str, Any]:
-        """The two native fields that store this column."""
-        values = RaggedColumn(np.frombuffer(self._data(), np.uint8), np.cumsum([0, *self.sizes]))
-        headers = np.frombuffer(self.headers, np.int64).reshape(-1, _WIDTH)
-        return {values_name(field): values, header_name(field): headers}
-
-    def _data(self) -> memoryview:
+    def data(self) -> memoryview:
+        """The rows' bytes in one buffer."""
         buffers = self.buffers
         return memoryview(buffers[0] if len(buffers) == 1 else bytearray().join(buffers))
 
@@ -145,7 +253,7 @@ def pack_row(row: Mapping[str, Any], parser: Parser | None) -> dict[str, Column]
         if isinstance(value, torch.Tensor) and value.is_nested:
             raise ValueError(f"field {field!r} is a nested tensor: put batches with kv_batch_put")
     if parser is None:
-        return {_checked_name(field): Column.of_rows([value]) for field, value in values.items()}
+        return {_checked_name(field): Column.of_row(value) for field, value in values.items()}
     batch = {key: cell[None] if torch.is_tensor(cell) else [cell] for key, cell in values.items()}
     return pack(batch, 1, parser)
 
@@ -179,7 +287,9 @@ def native_table(columns: Mapping[str, Column]) -> dict[str, Any] | None:
     """The data to give the queue for these columns, or None if there are no columns."""
     table: dict[str, Any] = {}
     for field, column in columns.items():
-        table |= column.to_native(field)
+        data, offsets = np.frombuffer(column.data(), np.uint8), np.cumsum([0, *column.sizes])
+        table[values_name(field)] = RaggedColumn(data, offsets)
+        table[header_name(field)] = np.frombuffer(column.headers, np.int64).reshape(-1, _WIDTH)
     return table | {STORED: np.empty((len(column.sizes), 0), np.uint8)} if table else None
 
 
@@ -233,7 +343,7 @@ def read_rows(values: Any, headers: Headers) -> list[Any]:
         # The clone aligns the bytes for their dtype.
         flat[start:stop].clone().view(_dtypes()[header[_DTYPE]]).view(_shape(header))
         if header[_DTYPE]
-        else objects.decode(data[start:stop])
+        else _decode_object(data[start:stop])
         for (start, stop), header in zip(spans, headers.tolist(), strict=True)
     ]
 
@@ -269,7 +379,7 @@ def _pack_value(row: Any, nested: bool) -> tuple[bytes | bytearray | memoryview,
     flat = isinstance(row, torch.Tensor) and row.layout == torch.strided and not row.is_nested
     if flat and len(shape := row.shape) <= _MAX_NDIM:
         return bytes_of(row), _header(row.dtype, shape, nested)
-    return objects.encode(row), _OBJECT_HEADER
+    return _encode_object(row), _OBJECT_HEADER
 
 
 def _is_contiguous_jagged(column: Any) -> bool:

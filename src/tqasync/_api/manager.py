@@ -4,11 +4,13 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Self, Unpack
 
 from tqasync import _checks as checks
+from tqasync import _wire as wire
 from tqasync._api.queue import Queue
 from tqasync._client.settings import CONTROLLER_SETTINGS
 from tqasync._client.streaming.options import ShardArguments, lists_keywords
-from tqasync._feeds.catalog import CatalogRuntime
 from tqasync._feeds.config import DataConfig, DatasetConfig
+from tqasync._feeds.pool import ResolvedSource
+from tqasync._feeds.runtime import FeedRuntime
 from tqasync._feeds.shard import Shard, ShardId
 from tqasync.errors import ConfigError, NotFound
 from tqasync.rank import Rank
@@ -60,7 +62,7 @@ class DatasetManager:
         self._nodes = worker_node_ids and checks.list_of("worker_node_ids", worker_node_ids)
         self._key = f"{'' if key is None else checks.name('key', key)}/{self._world_size}"
         self._datasets: dict[str, DatasetConfig] = {}
-        self._runtime = CatalogRuntime(tq._client, tq._address)
+        self._runtime = FeedRuntime(tq._client, tq._address)
         self._catalog: str | None = None
 
     def __repr__(self) -> str:
@@ -75,7 +77,8 @@ class DatasetManager:
         ):
             raise ConfigError("configure must return what super().configure does, changed or not")
         self._datasets = dict(configs)
-        self._catalog = await self._runtime.open(self._key, self._config, self._datasets)
+        sources = {name: await self._resolve(dataset) for name, dataset in self._datasets.items()}
+        self._catalog = await self._runtime.start(lambda: self._open(sources))
         return self
 
     async def __aexit__(self, *exc_info: object) -> None:
@@ -123,6 +126,31 @@ class DatasetManager:
         not_inherited = {"address", *CONTROLLER_SETTINGS}
         settings = tq._client.settings.model_dump(exclude_unset=True, exclude=not_inherited)
         return Shard(shard_id, tq.address, settings | defaults | given)
+
+    async def _resolve(self, dataset: DatasetConfig) -> ResolvedSource:
+        threads = self._queue._client.threads
+        reserved = self._config._training._replace(nodes=dataset.nodes)
+        return await threads.run(ResolvedSource, dataset.source, dataset.options, reserved)
+
+    async def _open(self, sources: dict[str, ResolvedSource]) -> str:
+        """On the runtime's thread: join the catalog, start to feed it, and return its name."""
+        runtime = self._runtime
+        pools = {name: runtime.new_pool(source) for name, source in sources.items()}
+        used: set[str] = set()
+
+        async def feed(assignment: wire.FeedAssignment) -> None:
+            again = assignment.dataset in used
+            used.add(assignment.dataset)
+            await pools[assignment.dataset].feed(assignment, 1, again=again)
+
+        specs = {}
+        for name, source in sources.items():
+            split = bool(self._datasets[name].split)
+            specs[name] = wire.DatasetSpec(split, source.params(ordered=True, split=split))
+        connection, caller = runtime.client.connection, self._queue._client.connection.session
+        opened = await connection.request(None, wire.OpenCatalog, self._key, caller, specs)
+        runtime.tasks.start(runtime.follow_assignments(opened.catalog, feed))
+        return opened.catalog
 
     def _checked_rank(self, rank: int | Rank) -> Rank:
         size = self._world_size

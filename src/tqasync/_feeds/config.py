@@ -1,7 +1,7 @@
 """`DataConfig` and `ExecutionOptions`: which datasets are split, and how each is prepared."""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, fields, replace
+from dataclasses import KW_ONLY, dataclass, replace
 from numbers import Real
 from typing import Any, Literal, NamedTuple
 
@@ -37,10 +37,8 @@ class ExecutionOptions:
         _checked_values(self)
 
 
-def execution_options_of(given: object) -> ExecutionOptions:
-    """Collect the attributes of `given` that are execution options, as plain Python values."""
-    names = [field.name for field in fields(ExecutionOptions) if hasattr(given, field.name)]
-    options = ExecutionOptions(**{name: getattr(given, name) for name in names})
+def normalized(options: ExecutionOptions) -> ExecutionOptions:
+    """Return the options with plain Python values, which can be sent to the controller."""
     return replace(options, **_checked_values(options))
 
 

@@ -1,9 +1,9 @@
 """`Feed`: fills a partition from a source, and saves and loads its tasks' positions."""
 
 import secrets
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import KW_ONLY, dataclass
-from typing import Any, Concatenate, ParamSpec, Self, TypeVar
+from typing import Any, ParamSpec, Self, TypeVar
 
 import msgspec
 
@@ -11,13 +11,12 @@ from tqasync import _checks as checks
 from tqasync import _wire as wire
 from tqasync._async.portal import call_on_new_loop
 from tqasync._async.tasks import shielded
-from tqasync._client.connection import Connection
+from tqasync._client.connection import Connection, RequestKind
 from tqasync._client.context import ClientContext
 from tqasync._client.streaming.position import SavedState
-from tqasync._feeds.config import execution_options_of
-from tqasync._feeds.jobs import ResolvedSource, exhausted_error
+from tqasync._feeds.config import ExecutionOptions
 from tqasync._feeds.placements import Collocated, Placement, ReservedResources
-from tqasync._feeds.pool import WorkerPool
+from tqasync._feeds.pool import ResolvedSource, WorkerPool
 from tqasync._feeds.runtime import FeedRuntime
 from tqasync._feeds.worker import FeedTransform, Job
 from tqasync._net.address import Address
@@ -54,7 +53,12 @@ class FeedOptions:
             epochs=checks.integer_or_none("epochs", self.epochs),
             key=None if self.key is None else checks.name("key", self.key),
         )
-        execution_options_of(self)
+        _ = self.execution  # which checks the other arguments
+
+    @property
+    def execution(self) -> ExecutionOptions:
+        names = "workers", "transform", "batch_size", "shuffle", "seed", "timeout", "max_restarts"
+        return ExecutionOptions(**{name: getattr(self, name) for name in names})
 
 
 class Feed:
@@ -84,10 +88,10 @@ class Feed:
     async def __aenter__(self) -> Self:
         if self._runtime.started:
             raise ConfigError(f"{self!r} was entered before: call `feed` again for another")
-        options, execution = self._options, execution_options_of(self._options)
-        resolved = await ResolvedSource.of(options.source, execution, ReservedResources())
-        if options.epochs != 1 and not resolved.repeatable:
-            raise exhausted_error(resolved.source)
+        options, run = self._options, self._client.threads.run
+        resolved = await run(ResolvedSource, options.source, options.execution, ReservedResources())
+        if options.epochs != 1:
+            resolved.check_repeatable()
         if resolved.rows is not None and options.epochs is not None:
             self.total = resolved.rows * options.epochs
         await self._runtime.start(lambda: self._open(resolved))
@@ -142,12 +146,7 @@ class Feed:
         self._request_blocking(wire.SeekAll, self.partition, state.positions(self.partition, self))
         self._loaded_name = state.feed or None
 
-    def _request_blocking(
-        self,
-        kind: Callable[Concatenate[int, P], wire.RpcRequest[R]],
-        *args: P.args,
-        **kwargs: P.kwargs,
-    ) -> R:
+    def _request_blocking(self, kind: RequestKind[P, R], *args: P.args, **kwargs: P.kwargs) -> R:
         """Make a request on a thread and a connection of its own, and block for the reply.
 
         Callers of `state_dict` expect it to block, and the blocked loop may be the client's.

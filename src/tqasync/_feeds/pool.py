@@ -1,33 +1,111 @@
-"""Hands a feed's jobs to workers, and replaces workers that die."""
+"""Cuts a feed's source into jobs of one batch each, and hands them to a pool of workers."""
 
 import asyncio
 import logging
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator, AsyncIterable, Callable
 from contextlib import aclosing, suppress
 from dataclasses import dataclass
 from functools import partial
+from itertools import count, islice
+from typing import Any
+
+import numpy as np
+from anyio import to_thread
 
 from tqasync import _wire as wire
 from tqasync._async.portal import UserLoop
-from tqasync._async.tasks import TaskSet, ignore_outcome, shielded
+from tqasync._async.tasks import TaskSet, ignore_outcome, shielded, with_timeout
 from tqasync._client.connection import SLACK
 from tqasync._client.context import ClientContext
-from tqasync._feeds.jobs import ResolvedSource, exhausted_error
-from tqasync._feeds.placements import WorkerSlot
-from tqasync._feeds.worker import (
-    BatchProcessor,
-    Job,
-    Worker,
-    WorkerConfig,
-    WorkerDied,
-    WorkFailed,
-    timeout_error,
-)
+from tqasync._feeds.config import ExecutionOptions, normalized
+from tqasync._feeds.placements import ReservedResources, WorkerSlot
+from tqasync._feeds.worker import BatchProcessor, Job, Worker, WorkerConfig, WorkerDied, WorkFailed
 from tqasync._net.address import Address
-from tqasync.errors import Error
-from tqasync.sources._base import IndexedSource
+from tqasync.errors import ConfigError, Error, Timeout
+from tqasync.sources._base import Chunk, IndexedSource
+from tqasync.sources._resolve import as_source
 
 logger = logging.getLogger("tqasync.feeds.pool")
+
+_LOOK_AHEAD = 1024  # batches
+
+
+class ResolvedSource:
+    """A user's source in one of the two standard forms, with its options and its workers' slots.
+
+    Building one may block. It starts nothing, so a mistake shows before there is anything to stop.
+    """
+
+    def __init__(self, given: Any, options: ExecutionOptions, reserved: ReservedResources) -> None:
+        self.options = normalized(options)
+        self.source = source = as_source(given)
+        self.rows = source.quick_length() if isinstance(source, IndexedSource) else None
+        self.slots = options.workers.worker_slots(reserved)
+        self._repeatable = isinstance(source, IndexedSource) or source.repeatable
+        self._is_async = isinstance(given, AsyncIterable)  # and so belongs to the user's loop
+
+    def check_repeatable(self) -> None:
+        if not self._repeatable:
+            raise ConfigError(
+                f"{self.source!r} is an iterator, which gives its rows only once: for several "
+                "epochs or passes, give a list, or an object whose __iter__ starts again"
+            )
+
+    def params(self, ordered: bool, **order: int | None) -> wire.FeedParams:
+        """Describe the feed for the controller. The keys of `order` are stored."""
+        options = self.options
+        order |= {"rows": self.rows, "batch_size": options.batch_size, "shuffle": options.shuffle}
+        order["seed"] = options.seed
+        return wire.FeedParams(ordered, options.workers.buffer, order, self._repeatable)
+
+    async def jobs(
+        self, assignment: wire.FeedAssignment, epochs: int | None, user_loop: UserLoop
+    ) -> AsyncGenerator[Job, None]:
+        """Yield the batches of an assignment that are still to be put. None spans two epochs."""
+        partition, position = assignment.partition, assignment.position
+        number, ahead = 0, set(position.ahead)
+        for epoch in islice(count(assignment.epoch), epochs):
+            seed = self._seed_of(epoch) if self.options.shuffle else None
+            first = number
+            if self.rows is not None:  # so that a late start costs nothing
+                batches = -(-self.rows // self.options.batch_size)
+                number += min(max(position.next - number, 0), batches)
+            async with aclosing(self._batches(seed, number - first, user_loop)) as epoch_batches:
+                async for rows in epoch_batches:
+                    if number >= position.next and number not in ahead:
+                        yield Job(partition, wire.BatchId(position.run, number), rows, seed)
+                    number += 1
+            if number == first:  # an empty source, however many epochs are left
+                return
+
+    def _seed_of(self, epoch: int) -> int:
+        seeds = np.random.SeedSequence([self.options.seed, epoch])
+        return int(seeds.generate_state(1, np.uint64)[0] >> 1)
+
+    async def _batches(
+        self, seed: int | None, skip: int, user_loop: UserLoop
+    ) -> AsyncGenerator[range | Chunk, None]:
+        """Yield one epoch's batches: ranges of an indexed source, or the chunks of another."""
+        source, size = self.source, self.options.batch_size
+        if isinstance(source, IndexedSource):
+            start, end = skip * size, self.rows or 0
+            while True:
+                if self.rows is None:  # its end is found on the way
+                    end = await to_thread.run_sync(source.reach, start + _LOOK_AHEAD * size)
+                if start >= end:
+                    return
+                for first in range(start, end, size):
+                    yield range(first, min(first + size, end))
+                start = end
+        chunks = (source if seed is None else source.shuffled(seed)).chunks(size)
+        async with aclosing(user_loop.iterate(chunks) if self._is_async else chunks) as chunks:
+            timeout = self.options.timeout
+            while chunk := await with_timeout(anext(chunks, None), timeout, self._timeout_error):
+                yield chunk
+
+    def _timeout_error(self) -> Timeout:
+        timeout = self.options.timeout
+        return Timeout(f"{self.source!r} did not give a batch within timeout={timeout:g} s")
 
 
 class _Window:
@@ -68,7 +146,8 @@ class _PoolEntry:
 class WorkerPool:
     """The workers of one source. They may feed several partitions at once.
 
-    A worker starts with its first job at the latest, and stays until `aclose`.
+    A worker starts with its first job at the latest, and stays until `aclose`. One that dies is
+    replaced.
     """
 
     def __init__(
@@ -84,12 +163,10 @@ class WorkerPool:
         source = resolved.source if isinstance(resolved.source, IndexedSource) else None
         buffer = options.workers.buffer // len(resolved.slots)
         work = options.transform, options.seed, options.timeout, source, address, client.settings
-        self._entries = [
-            _PoolEntry(
-                WorkerConfig(id, slot.device, options.workers.concurrency, buffer, *work), slot
-            )
-            for id, slot in enumerate(resolved.slots)
-        ]
+        self._entries: list[_PoolEntry] = []
+        for id, slot in enumerate(resolved.slots):
+            config = WorkerConfig(id, slot.device, options.workers.concurrency, buffer, *work)
+            self._entries.append(_PoolEntry(config, slot))
 
     async def start(self) -> None:
         """Launch every worker, without waiting for any to be ready."""
@@ -111,8 +188,8 @@ class WorkerPool:
         """
         partition, run, reason = assignment.partition, assignment.position.run, None
         try:
-            if again and not self._resolved.repeatable:
-                raise exhausted_error(self._resolved.source)
+            if again:
+                self._resolved.check_repeatable()
             await self._run_all(self._resolved.jobs(assignment, epochs, self._user_loop), done)
         except* Exception as errors:  # noqa: BLE001 - consumers raise it
             what = f"the source of partition {partition!r}"
@@ -171,7 +248,7 @@ class WorkerPool:
                 try:
                     await asyncio.wait_for(worker.ping(), timeout + SLACK)
                 except TimeoutError:
-                    raise timeout_error(job, entry.config.id, timeout) from None
+                    raise entry.config.timeout_error(job) from None
             return processing.result()
         finally:
             processing.cancel()

@@ -13,8 +13,7 @@ from tqasync import _wire as wire
 from tqasync._async.portal import LoopThread, UserLoop
 from tqasync._async.tasks import TaskSet, shielded
 from tqasync._client.context import ClientContext
-from tqasync._feeds.jobs import ResolvedSource
-from tqasync._feeds.pool import WorkerPool
+from tqasync._feeds.pool import ResolvedSource, WorkerPool
 from tqasync._net.address import Address
 from tqasync.errors import Error
 
@@ -32,25 +31,27 @@ class FeedRuntime:
 
     def __init__(self, owner: ClientContext, address: Address) -> None:
         """The runtime closes with `owner` at the latest. Other hosts can reach `address`."""
-        self.owner = owner
+        self._owner = owner
         self.started = False
         self.tasks = TaskSet()
         self._address = address
         self._pools: list[WorkerPool] = []
+        self._disconnect = AsyncExitStack()
         self._closing: asyncio.Task[None] | None = None
 
     async def start(self, opening: Callable[[], Awaitable[T]]) -> T:
         """Start the thread, connect, and run `opening` there. If either fails, close."""
-        self.owner.connection.check()
+        self._owner.connection.check()
         self._user_loop = UserLoop()
         self._thread = LoopThread("tqasync-feed")
         self.started = True
-        self._owner_exit = self.owner.exit_stack.push_async_exit(AsyncExitStack())
+        self._owner_exit = self._owner.exit_stack.push_async_exit(AsyncExitStack())
         self._owner_exit.push_async_callback(self.aclose)
 
         async def connect_and_open() -> T:
-            owner = self.owner
+            owner = self._owner
             self.client = await ClientContext.connect(owner.connection.address, owner.settings)
+            self._disconnect.push_async_callback(self.client.aclose, lost=False)
             return await opening()
 
         async def run_owned() -> T:
@@ -98,8 +99,5 @@ class FeedRuntime:
 
     async def _stop_feeding(self) -> None:
         await self.tasks.cancel()
-        try:
+        async with self._disconnect:
             await asyncio.gather(*[pool.aclose() for pool in self._pools])
-        finally:
-            if hasattr(self, "client"):
-                await self.client.aclose(lost=False)

@@ -27,11 +27,11 @@ class ShardId(NamedTuple):
 
 
 class Shard(StreamingDataset):
-    """Each iteration is its rank's next pass. Get one from `DatasetManager.get_dataset_shard`.
+    """One rank's part of a managed dataset. Get one from `DatasetManager.get_dataset_shard`.
 
-    It works with `async for`, `for` and `StreamingDataLoader`, and in any process to which it is
-    pickled, for as long as its manager is open. Cancelling an `async for` leaves behind what it
-    does for a `Stream`.
+    Each iteration is the rank's next pass. It works with `async for`, `for` and
+    `StreamingDataLoader`, and in any process to which it is pickled, for as long as its manager is
+    open. Cancelling an `async for` leaves behind what it does for a `Stream`.
     """
 
     def __init__(self, origin: ShardId, address: str, arguments: dict[str, Any]) -> None:
@@ -47,9 +47,8 @@ class Shard(StreamingDataset):
         self._passes = _Passes(self)
 
     def __repr__(self) -> str:
-        return (
-            f"<Shard of dataset {self._origin.dataset!r} for dp_rank {self._origin.rank.dp_rank}>"
-        )
+        origin = self._origin
+        return f"<Shard of dataset {origin.dataset!r} for dp_rank {origin.rank.dp_rank}>"
 
     def __aiter__(self) -> Stream:
         start = self._passes.begin()
@@ -81,57 +80,52 @@ class Shard(StreamingDataset):
     def _epochs(self) -> Epochs:
         return self._passes
 
-    async def _begin_pass(
-        self, client: ClientContext, options: StreamOptions, resumed: int | None
-    ) -> StreamOptions:
-        """Begin the pass, which this rank is in until the client closes."""
-        connection, (catalog, manager, dataset, rank, _) = client.connection, self._origin
-        assert rank.dp_size is not None
-        assert rank.replicas is not None
-        names = catalog, manager, dataset, options.task
-        ranks = (rank.dp_rank, rank.replica), rank.dp_size, rank.replicas
-        epoch, timeout = self._epoch if resumed is None else resumed, options.timeout
-        begun = await connection.request(
-            timeout, wire.BeginPass, *names, *ranks, epoch, timeout, resumed is not None
-        )
-        known = self._all_fields and begun.fields
-        fields = list(map(field_key, begun.fields)) if known else options.fields
-        return replace(options, partition=begun.partition, fields=fields, epoch=begun.epoch)
-
 
 class _Passes(Epochs):
     """A shard's epochs. A loaded state waits here until a pass begins, which it then moves."""
 
-    def __init__(self, shard: Shard) -> None:
-        super().__init__(shard)
-        self._shard = shard
-        self._set: int | None = None  # what `set_epoch` had been given when the tracker was made
+    _dataset: Shard
+    _set: int | None = None  # what `set_epoch` had been given when the tracker was made
 
     def load(self, state: StreamState) -> None:
-        if self._shard._epoch is not None:
-            self._shard.set_epoch(state.epoch)
-        self._set = self._shard._epoch
+        if self._dataset._epoch is not None:
+            self._dataset.set_epoch(state.epoch)
+        self._set = self._dataset._epoch
         super().load(state)
 
     def begin(self) -> IterationStart:
-        tracker = PositionTracker(self._shard._options.ack_lag)
+        tracker = PositionTracker(self._dataset._options.ack_lag)
         return IterationStart(tracker, partial(self._locate, tracker))
 
     async def _locate(
         self, tracker: PositionTracker, client: ClientContext, options: StreamOptions
     ) -> StreamOptions:
-        """Begin the next pass, and seek to the loaded position if there is one."""
-        epoch, mark = self._position()
+        """Begin the next pass, and seek to the loaded position if there is one.
+
+        This rank is in the pass until the client closes.
+        """
+        shard, (epoch, mark) = self._dataset, self._position()
         resumes = self._tracker.loaded and epoch == self._epoch
-        options = await self._shard._begin_pass(client, options, epoch if resumes else None)
+        catalog, manager, dataset, rank, _ = shard._origin
+        assert rank.dp_size is not None
+        assert rank.replicas is not None
+        names = catalog, manager, dataset, options.task
+        ranks = (rank.dp_rank, rank.replica), rank.dp_size, rank.replicas
+        wanted, timeout = epoch if resumes else shard._epoch, options.timeout
+        begun = await client.connection.request(
+            timeout, wire.BeginPass, *names, *ranks, wanted, timeout, resumes
+        )
+        known = shard._all_fields and begun.fields
+        fields = list(map(field_key, begun.fields)) if known else options.fields
+        options = replace(options, partition=begun.partition, fields=fields, epoch=begun.epoch)
         if resumes:
             await seek(client.connection, options, mark)
             tracker.start, tracker.loaded = mark, True
-        self._epoch, self._tracker, self._set = options.epoch, tracker, self._shard._epoch
+        self._epoch, self._tracker, self._set = options.epoch, tracker, self._dataset._epoch
         return options
 
     def _position(self) -> tuple[int, wire.Watermark]:
-        chosen = self._shard._epoch
+        chosen = self._dataset._epoch
         if chosen is not None and chosen not in (self._set, self._epoch):
             return chosen, wire.Watermark()
         if self._tracker.ended:

@@ -1,4 +1,4 @@
-"""What a feed worker does, wherever it runs: reads a batch, transforms it, and puts it."""
+"""Reads a feed's batches, transforms them, and puts them, wherever the worker runs."""
 
 import asyncio
 import inspect
@@ -89,6 +89,12 @@ class WorkerConfig:
     address: Address
     settings: Settings
 
+    def timeout_error(self, job: Job) -> WorkFailed:
+        return WorkFailed(
+            f"{job} timed out: worker {self.id} did not read and transform it within "
+            f"timeout={self.timeout:g} s"
+        )
+
 
 class Worker(Protocol):
     """A worker as its pool sees it.
@@ -99,13 +105,13 @@ class Worker(Protocol):
     async def start(self) -> None: ...
 
     async def process(self, job: Job) -> int:
-        """Returns once the batch is committed, as `BatchProcessor.process` does."""
+        """Put a job's batch, and return the burst size, as `BatchProcessor.process` does."""
 
     async def ping(self) -> None:
-        """Returns if the worker's event loop is running."""
+        """Wait for the worker's event loop to answer."""
 
     async def aclose(self) -> None:
-        """Once this returns, nothing of the worker is left."""
+        """Stop the worker. Once this returns, nothing of it is left."""
 
 
 class BatchProcessor:
@@ -132,13 +138,12 @@ class BatchProcessor:
         """Build the transform, if it was given as a class."""
         config = self._config
         select_gpu(config.device)  # for an async transform
-        if (kind := self._transform) and inspect.isclass(config.transform):
+        if inspect.isclass(kind := config.transform):
             try:
                 self._transform = await self._threads.run(partial(self._build_transform, kind))
             except Exception as error:
-                raise WorkFailed.of(
-                    f"building the transform of worker {config.id}", error
-                ) from error
+                what = f"building the transform of worker {config.id}"
+                raise WorkFailed.of(what, error) from error
         self._is_async = self._transform is not None and _is_async(self._transform)
 
     async def process(self, job: Job) -> int:
@@ -168,7 +173,7 @@ class BatchProcessor:
         async with self._semaphore:
             if timeout is None:
                 return await self._prepare(job, nullcontext())
-            error = partial(timeout_error, job, self._config.id, timeout)
+            error = partial(self._config.timeout_error, job)
             return await with_timeout(self._prepare(job, nullcontext()), timeout, error)
 
     async def _prepare(self, job: Job, limiter: AbstractAsyncContextManager[Any]) -> WriteRequest:
@@ -262,13 +267,6 @@ class WorkerMain:
         """Disconnect, so that the controller frees the worker's room at once."""
         if self._client:
             await self._client.aclose(lost=False)
-
-
-def timeout_error(job: Job, worker: int, timeout: float | None) -> WorkFailed:
-    return WorkFailed(
-        f"{job} timed out: worker {worker} did not read and transform it within "
-        f"timeout={timeout:g} s"
-    )
 
 
 def _copy_inputs(chunk: Chunk) -> list[Any]:

@@ -1,4 +1,4 @@
-"""Where a feed's workers run: in this process, in child processes, or as Ray actors."""
+"""Decides where a feed's workers run: in this process, in child processes, or as Ray actors."""
 
 import os
 from abc import ABC, abstractmethod

@@ -36,7 +36,7 @@ def cluster() -> list[Node]:
 
 
 def choose_nodes(nodes: list[Node], ids: Sequence[str] | None, near: list[Node]) -> list[Node]:
-    """The nodes for workers: those that `ids` names, or else those `near` the ranks, or else all.
+    """Choose the workers' nodes: those that `ids` names, or else those `near` ranks, or else all.
 
     A head node with no CPUs is meant to run no work, and is used only if no node has any.
     """

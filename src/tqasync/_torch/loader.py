@@ -68,9 +68,8 @@ class StreamingDataset(IterableDataset[tuple[Any, BatchMeta]]):
                 "a DataLoader's workers would ack batches that they have only prefetched: "
                 "use tqasync.StreamingDataLoader(dataset, num_workers=...) instead"
             )
-        return _LoaderIterator(
-            self, self._options, self._transform, None, self._epochs().begin() or IterationStart()
-        )
+        start = self._epochs().begin() or IterationStart()
+        return _LoaderIterator(self, self._options, self._transform, None, start)
 
     def set_epoch(self, epoch: int) -> None:
         """Make the next iteration this epoch over the rows."""
@@ -125,12 +124,10 @@ class StreamingDataLoader:
             raise ConfigError("give `transform` to the dataset or to the loader, not to both")
         self.dataset = dataset
         self.num_workers = checks.integer("num_workers", num_workers, least=0)
-        self._prefetch = self.num_workers * (
-            checks.integer_or_none("prefetch_factor", prefetch_factor) or 2
-        )
-        self._setup = WorkerSetup(
-            self.num_workers, dataset, transform or dataset._transform, worker_init_fn
-        )
+        steps_per_worker = checks.integer_or_none("prefetch_factor", prefetch_factor) or 2
+        self._prefetch = self.num_workers * steps_per_worker
+        transform = transform or dataset._transform
+        self._setup = WorkerSetup(self.num_workers, dataset, transform, worker_init_fn)
         self._progress = progress
         self._pin_memory, self._device = pin_memory, DeviceMover.check(device)
         self._keepalive = _KeepAlive() if persistent_workers else None
@@ -276,7 +273,7 @@ class _LoaderIterator:
         if transform:  # it runs on the caller's thread, and the move has to follow it
             self._mover = DeviceMover(options.device, options.pin_memory)
             options = replace(options, device=None, pin_memory=False)
-        self._opened = opened = ExitStack()
+        opened = ExitStack()
         self._finalizer = weakref.finalize(self, opened.close)
         self._own_workers = opened.enter_context(ExitStack())
         if workers and not keepalive:
@@ -370,7 +367,8 @@ class Epochs(ABC):
         """Begin an iteration. None if a loaded state is already past this epoch."""
 
     @abstractmethod
-    def _position(self) -> tuple[int, Watermark]: ...
+    def _position(self) -> tuple[int, Watermark]:
+        """Return the epoch, and the position in it, that a state would save now."""
 
 
 class TaskEpochs(Epochs):

@@ -1,4 +1,4 @@
-"""A loader's worker processes. They fetch and transform; they neither lease nor ack."""
+"""Runs a loader's worker processes. They fetch and transform; they neither lease nor ack."""
 
 import asyncio
 import multiprocessing
@@ -158,21 +158,13 @@ def _main(pipe: Connection, setup: WorkerSetup, index: int, seed: int) -> None:
     buffers = BufferPool()
 
     async def read(job: _ReadJob) -> list[Any]:
-        if job.site.queue not in readers:
+        queue, offer = job.site.queue, job.offer
+        if queue not in readers:
             storage = await open_storage(replace(job.site, writer=secrets.token_hex(8)))
             objects = ObjectCodec(allow_pickle=job.allow_pickle)
-            readers[job.site.queue] = BatchReader(
-                StorageClient(storage), objects, buffers, ThreadPool()
-            )
-        offer = job.offer
-        return await readers[job.site.queue].read(
-            job.partition,
-            offer.layout,
-            offer.row_metadata,
-            offer.micro_batches,
-            pad=job.pad,
-            copy=job.copy,
-        )
+            readers[queue] = BatchReader(StorageClient(storage), objects, buffers, ThreadPool())
+        rows = job.partition, offer.layout, offer.row_metadata, offer.micro_batches
+        return await readers[queue].read(*rows, pad=job.pad, copy=job.copy)
 
     def start() -> list[Any]:
         if setup.init:
@@ -196,12 +188,11 @@ def _send_result(pipe: Connection, index: int, work: Callable[[], list[Any]]) ->
     try:
         ipc.send(pipe, work())
     except Exception as error:  # noqa: BLE001 - it is raised again in the main process
-        where = f"raised in loader worker {index}:\n{traceback.format_exc()}"
         try:
             portable = pickle.loads(pickle.dumps(error))
         except Exception:  # noqa: BLE001 - not every exception can be pickled
             portable = RuntimeError(repr(error))
-        portable.add_note(where)
+        portable.add_note(f"raised in loader worker {index}:\n{traceback.format_exc()}")
         ipc.send(pipe, portable)
 
 

@@ -183,9 +183,6 @@ class SumTree:
     def total(self) -> float:
         return float(self._levels[-1].sum())
 
-    def get(self, slots: ArrayLike) -> NDArray[np.float64]:
-        return self._levels[0][np.asarray(slots, np.intp)]
-
     def set(self, slots: ArrayLike, weights: ArrayLike) -> None:
         nodes = np.asarray(slots, np.intp)
         if not len(nodes):

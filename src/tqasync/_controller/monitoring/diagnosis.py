@@ -15,7 +15,7 @@ from typing import TypeAlias, get_args
 from tqasync._controller.feed_interface import Feeds, is_fed, pass_of
 from tqasync._controller.monitoring.history import NEW_ROWS, OTHER_CONSUMERS, PartitionHistory
 from tqasync._controller.scheduling import explain
-from tqasync._controller.scheduling.members import Cohort, Member, show_rank_id
+from tqasync._controller.scheduling.membership import Cohort, Member, show_rank_id
 from tqasync._controller.scheduling.scheduler import TaskScheduler
 from tqasync._controller.state import Ledger
 from tqasync._formatting import show_window
@@ -126,8 +126,8 @@ class BottleneckFinder:
 
         why = f"{task} keeps a step's rows until every rank has acked them"
         stable = self._now - unchanged_since >= EVIDENCE
-        if stable and (absent := explain.describe_absent(membership, is_missed)):
-            yield Finding("absent_rank", "; ".join(absent), why, name, reader)
+        if stable and (absent := "; ".join(explain.describe_absent(membership, is_missed))):
+            yield Finding("absent_rank", absent, why, name, reader)
         behind = explain.describe_lag(membership, lambda member: seconds_behind(member) >= EVIDENCE)
         if behind:
             yield Finding("slow_rank", behind, why, name, reader)

@@ -15,7 +15,7 @@ from tqasync._controller.incremental import CLEARING
 from tqasync._controller.persistence import capture, restore, snapshot_checks
 from tqasync._controller.persistence.capture import BlobsCopy
 from tqasync._controller.persistence.snapshot import SavedPartition, Snapshot
-from tqasync._controller.scheduling.members import Member
+from tqasync._controller.scheduling.membership import Member
 from tqasync._controller.scheduling.registry import Schedulers
 from tqasync._controller.sessions import Session, Sessions, WaitQueue
 from tqasync._controller.state import Ledger, MemberRecord, facts

@@ -12,8 +12,8 @@ from operator import attrgetter
 
 from tqasync import _wire as wire
 from tqasync._controller.feeds.lifecycle import FeedSeeker
-from tqasync._controller.resume.planner import SeekPlan, SeekPlanner, show_position
-from tqasync._controller.scheduling.members import Cohort, ResumeVotes, show_rank_id
+from tqasync._controller.resume.planner import LoadedState, SeekPlan, SeekPlanner, show_position
+from tqasync._controller.scheduling.membership import ResumeVotes, show_rank_id
 from tqasync._controller.scheduling.registry import Schedulers
 from tqasync._controller.scheduling.scheduler import TaskScheduler
 from tqasync._controller.sessions import Session
@@ -32,8 +32,8 @@ class ResumeHandler:
     _feed_seeker: FeedSeeker
 
     def load(self, session: Session, request: wire.Seek) -> None:
-        position = wire.TaskPosition(request.task, request.config, request.mark)
-        self._load(session, position, request.rank_id)
+        state = LoadedState(request.task, request.config, request.mark, request.rank_id)
+        self._load(session, state)
 
     def load_all(self, session: Session, request: wire.SeekAll) -> None:
         """Move every task of a partition to its position in a feed's state.
@@ -48,9 +48,9 @@ class ResumeHandler:
         wanted |= {saved.task[1]: saved for saved in request.tasks}
         for saved in wanted.values():
             task = partition.tasks.get(saved.task)
-            if task and _STEP_PARAMS(task.config) == _STEP_PARAMS(saved.config):
-                saved = wire.TaskPosition(saved.task, task.config, saved.mark)
-            self._load(session, saved, None)
+            same_steps = task and _STEP_PARAMS(task.config) == _STEP_PARAMS(saved.config)
+            config = task.config if task and same_steps else saved.config
+            self._load(session, LoadedState(saved.task, config, saved.mark))
 
     def positions(self, session: Session, request: wire.GetPositions) -> wire.TaskPositions:
         """For each task, its position in the latest epoch in which a step was yielded."""
@@ -62,12 +62,10 @@ class ResumeHandler:
                 latest[key[1]] = wire.TaskPosition(key, task.config, mark)
         return wire.TaskPositions(request.id, list(latest.values()))
 
-    def _load(
-        self, session: Session, wanted: wire.TaskPosition, rank_id: wire.RankId | None
-    ) -> None:
-        """Move one task. With no rank id the state is a feed's, and speaks for every consumer."""
-        key, config, mark, schedulers = wanted.task, wanted.config, wanted.mark, self._schedulers
-        cohort = Cohort.name_for("", config, rank_id) if rank_id else ""
+    def _load(self, session: Session, state: LoadedState) -> None:
+        """Move one task to a saved position, and its later epochs to their start."""
+        key, config, mark, rank_id = state
+        cohort, schedulers = state.cohort, self._schedulers
         partition = self._ledger.ensure(key[0])
         sampler = schedulers.sampler_for(partition, config)
         order = sampler.order(key[2])
@@ -83,20 +81,17 @@ class ResumeHandler:
             return
         if rank_id:
             for scheduler in epochs.values():
-                _check_agreement(scheduler, cohort, wanted, rank_id)
+                _check_agreement(scheduler, state, rank_id)
 
-        alone = config.lockstep or rank_id is None
-        planner = SeekPlanner(
-            self._ledger, self._feed_seeker, config, sampler, order, cohort, alone
-        )
+        planner = SeekPlanner(self._ledger, self._feed_seeker, state, sampler, order)
         later = (scheduler for epoch, scheduler in epochs.items() if epoch > key[2])
         plans = [planner.plan(scheduler, wire.Watermark()) for scheduler in later]
         plans.append(planner.plan(own, mark))
         first = cohort not in own.votes
         for plan in plans:
             moves = plan.way != "finish" or plan.steps
-            if moves or _is_in_use(plan.scheduler, cohort, rank_id, first):
-                self._carry_out(plan, cohort, session, config, rank_id)
+            if moves or _is_in_use(plan.scheduler, state, first):
+                self._carry_out(plan, session, state)
         self._feed_seeker.skip_ahead(partition)
         if partition.error is None:  # or else a feed is yet to be opened again, or has failed
             schedulers.prepare(session, key, config)
@@ -109,23 +104,17 @@ class ResumeHandler:
         if rank_id:
             votes.sessions[rank_id] = session
 
-    def _carry_out(
-        self,
-        plan: SeekPlan,
-        cohort: str,
-        session: Session,
-        config: wire.TaskConfig,
-        rank_id: wire.RankId | None,
-    ) -> None:
+    def _carry_out(self, plan: SeekPlan, session: Session, state: LoadedState) -> None:
         """Carry out a plan: evict the members, and finish steps or start the task again."""
         scheduler, task = plan.scheduler, plan.scheduler.task
+        config, rank_id = state.config, state.rank_id
         apart = rank_id and task.config.ranked and config.ranked and plan.way == "finish"
         error = LeaseLost(
             f"{show_rank_id(rank_id, config) if rank_id else 'the feed'} of {task} in "
             f"{scheduler.partition} has loaded a state: load it on every rank, "
             "or open a new stream to go on from there"
         )
-        missed = scheduler.restart_cohort(cohort, plan.steps, error, others_too=not apart)
+        missed = scheduler.restart_cohort(state.cohort, plan.steps, error, others_too=not apart)
         for rows in filter(None, missed):
             text = f"{rows} rows that this state of {task} counts were cleared, or yielded again"
             session.send(wire.Notice(f"{text}, before it was loaded"))
@@ -149,12 +138,10 @@ def _competitors_have_begun(scheduler: TaskScheduler, mark: wire.Watermark) -> b
     )
 
 
-def _check_agreement(
-    scheduler: TaskScheduler, cohort: str, wanted: wire.TaskPosition, own: wire.RankId
-) -> None:
+def _check_agreement(scheduler: TaskScheduler, wanted: LoadedState, own: wire.RankId) -> None:
     """Refuse a state other than the one from which this rank's peers are starting."""
-    task, votes = scheduler.task, scheduler.votes.get(cohort)
-    holder_of = scheduler.membership.holder
+    task, cohort = scheduler.task, wanted.cohort
+    votes, holder_of = scheduler.votes.get(cohort), scheduler.membership.holder
     if votes is None or task.config != wanted.config or holder_of(cohort, own):
         return
     if task.key == wanted.task and votes.mark.matches(wanted.mark):
@@ -171,18 +158,16 @@ def _check_agreement(
             )
 
 
-def _is_in_use(
-    scheduler: TaskScheduler, name: str, rank_id: wire.RankId | None, first: bool
-) -> bool:
+def _is_in_use(scheduler: TaskScheduler, state: LoadedState, first: bool) -> bool:
     """Whether the cohort has traces of an earlier run, which would make this rank skip steps."""
     membership, task = scheduler.membership, scheduler.task
     if not task.config.ranked:
         return bool(scheduler.members)
-    if rank_id and membership.holder(name, rank_id):
+    if state.rank_id and membership.holder(state.cohort, state.rank_id):
         return True
-    if any(rank_id in step.acked for step in task.steps_in(name)):
+    if any(state.rank_id in step.acked for step in task.steps_in(state.cohort)):
         return True
-    holders = membership.holders(name) if first else ()
+    holders = membership.holders(state.cohort) if first else ()
     return any(holder.session.expiry or not holder.attached for holder in holders)
 
 

@@ -12,6 +12,7 @@ from typing import Literal, NamedTuple
 from tqasync import _wire as wire
 from tqasync._controller.feed_interface import OTHER_FEED, is_of_other_feed
 from tqasync._controller.feeds.lifecycle import FeedSeeker
+from tqasync._controller.scheduling.membership import Cohort
 from tqasync._controller.scheduling.sampler_host import CheckedSampler, TaskFault
 from tqasync._controller.scheduling.scheduler import TaskScheduler
 from tqasync._controller.state import Ledger
@@ -20,7 +21,23 @@ from tqasync.errors import ConfigError
 from tqasync.protocols import PlaceOrder
 
 
+class LoadedState(NamedTuple):
+    """The saved position of one task, and the rank that loads it."""
+
+    task: wire.TaskKey
+    config: wire.TaskConfig
+    mark: wire.Watermark
+    rank_id: wire.RankId | None = None
+    """None for a feed's state, which speaks for every consumer."""
+
+    @property
+    def cohort(self) -> str:
+        return Cohort.name_for("", self.config, self.rank_id) if self.rank_id else ""
+
+
 class SeekPlan(NamedTuple):
+    """The way by which one epoch of a task is to reach a watermark."""
+
     scheduler: TaskScheduler
     mark: wire.Watermark
     way: Literal["finish", "start again", "feed again"]
@@ -32,23 +49,19 @@ class SeekPlanner(NamedTuple):
 
     ledger: Ledger
     feed_seeker: FeedSeeker
-    config: wire.TaskConfig
+    state: LoadedState
     sampler: CheckedSampler
     order: PlaceOrder | None
-    cohort: str
-
-    alone: bool
-    """Whether the state stands for all of a task's consumers."""
 
     def plan(self, scheduler: TaskScheduler, mark: wire.Watermark) -> SeekPlan:
         """The first way above that reaches `mark`. Raises `ConfigError` if none does."""
-        partition, task = scheduler.partition, scheduler.task
-        if (steps := _steps_up_to(task, self.cohort, mark)) is not None:
+        partition, task, state = scheduler.partition, scheduler.task, self.state
+        if (steps := _steps_up_to(task, state.cohort, mark)) is not None:
             return SeekPlan(scheduler, mark, "finish", steps)
-        if not self.alone:
+        if state.rank_id and not state.config.lockstep:
             why = "only ranks in lockstep can be moved, such as a lone rank=Rank(0, 1)"
         elif self.order is None:
-            name = self.config.sampler
+            name = state.config.sampler
             why = f"sampler {name!r} cannot repeat its steps as 'fifo' and 'shuffle' do"
         elif is_of_other_feed(self.ledger, partition, mark):
             why = OTHER_FEED
@@ -58,7 +71,7 @@ class SeekPlanner(NamedTuple):
             return SeekPlan(scheduler, mark, "start again")
         raise ConfigError(
             f"task {task.key[1]!r} in {partition} cannot go from "
-            f"{show_position(task.progress[self.cohort].finished, task.key)} to the state's "
+            f"{show_position(task.progress[state.cohort].finished, task.key)} to the state's "
             f"position, {show_position(mark, task.key)}: {why}; restore a checkpoint of the queue "
             "first, one that was taken together with the state"
         )
@@ -72,7 +85,7 @@ class SeekPlanner(NamedTuple):
             slots = slots[self.sampler.covered(slots, order, mark)]
         except TaskFault as fault:
             return f"it {fault}"
-        fields = partition.resolve(self.config.fields)
+        fields = partition.resolve(self.state.config.fields)
         ready = int(table.having(slots, fields).sum()) if fields else 0
         if gone + ready > mark.rows:
             if gone:

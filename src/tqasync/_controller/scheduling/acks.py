@@ -3,8 +3,7 @@
 from collections.abc import Iterable
 
 from tqasync import _wire as wire
-from tqasync._controller.scheduling.members import Member
-from tqasync._controller.scheduling.membership import Membership
+from tqasync._controller.scheduling.membership import Member, Membership
 from tqasync._controller.state import Lease, Ledger, facts
 
 

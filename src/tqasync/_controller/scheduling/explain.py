@@ -1,11 +1,10 @@
-"""Words what a parked request is waiting for, for its warnings and its timeout."""
+"""Describes what a parked request is waiting for, for its warnings and its timeout."""
 
 from collections.abc import Callable, Iterable, Iterator
 from difflib import get_close_matches
 from itertools import product
 
-from tqasync._controller.scheduling.members import Cohort, Member, show_rank_id
-from tqasync._controller.scheduling.membership import Membership
+from tqasync._controller.scheduling.membership import Cohort, Member, Membership, show_rank_id
 from tqasync._controller.scheduling.scheduler import TaskScheduler
 from tqasync._controller.state import Partition, Slots
 from tqasync._controller.state.task import LEASED, READY, SETTLED, WAITING, Task
@@ -72,9 +71,10 @@ def describe_task(scheduler: TaskScheduler, supply: str | None = None) -> str:
 def describe_holders(declared: Iterable[tuple[str, TaskScheduler | None]]) -> Iterator[str]:
     """For each of these declared tasks that keeps rows in memory, why it does."""
     for name, scheduler in declared:
-        if not scheduler or scheduler.task.count(SETTLED) != scheduler.task.table.rows:
-            is_read = scheduler and scheduler.members
-            yield describe_task(scheduler) if scheduler and is_read else describe_unread(name)
+        if scheduler is None:
+            yield describe_unread(name)
+        elif scheduler.task.count(SETTLED) != scheduler.task.table.rows:
+            yield describe_task(scheduler) if scheduler.members else describe_unread(name)
 
 
 def describe_unread(task: str) -> str:
@@ -112,10 +112,21 @@ def suggest_field(
 
 def describe_absent(
     membership: Membership, matters: Callable[[Cohort, RankId], bool] = lambda *_: True
-) -> list[str]:
+) -> Iterator[str]:
     """Name the ranks that have not connected, or have left."""
-    cohorts = membership.cohorts.values()
-    return [text for cohort in cohorts for text in _describe_cohort(cohort, membership, matters)]
+    config = membership.task.config
+    for cohort in membership.cohorts.values():
+        holders = membership.task.member_records.holders.get(cohort.name)
+        if cohort.size is None or len(cohort.members) == cohort.size or not holders:
+            continue
+        ranks = range(config.shares) if config.lockstep else [next(iter(holders))[0]]
+        present = {member.params.rank_id for member in cohort.members}
+        every = product(ranks, range(config.replicas or 1))
+        absent = [rank for rank in every if rank not in present and matters(cohort, rank)]
+        for what, has_come in ("not connected", False), ("left", True):
+            names = [show_rank_id(rank, config) for rank in absent if (rank in holders) == has_come]
+            if names:
+                yield f"{abbreviate(names, len(names))} {'have' if names[1:] else 'has'} {what}"
 
 
 def describe_lag(
@@ -187,26 +198,6 @@ def disagreement(task: Task, config: TaskConfig, of_shards: bool = False) -> str
         f"this stream disagrees with the consumers attached to {task} in partition "
         f"{task.key[0]!r}: {', '.join(differences)}; use the same arguments, or another task name"
     )
-
-
-def _describe_cohort(
-    cohort: Cohort, membership: Membership, matters: Callable[[Cohort, RankId], bool]
-) -> list[str]:
-    config = membership.task.config
-    holders = membership.task.member_records.holders.get(cohort.name)
-    if cohort.size is None or len(cohort.members) == cohort.size or not holders:
-        return []
-    ranks = range(config.shares) if config.lockstep else [next(iter(holders))[0]]
-    present = {member.params.rank_id for member in cohort.members}
-    every = product(ranks, range(config.replicas or 1))
-    absent = [rank_id for rank_id in every if rank_id not in present and matters(cohort, rank_id)]
-    never = [show_rank_id(rank_id, config) for rank_id in absent if rank_id not in holders]
-    left = [show_rank_id(rank_id, config) for rank_id in absent if rank_id in holders]
-    return [
-        f"{abbreviate(names, len(names))} {'has' if len(names) == 1 else 'have'} {what}"
-        for names, what in ((never, "not connected"), (left, "left"))
-        if names
-    ]
 
 
 def _describe_seal(partition: Partition) -> str:

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from math import prod
 
-from tqasync._controller.scheduling.members import Cohort, Member
+from tqasync._controller.scheduling.membership import Cohort, Member
 from tqasync._controller.state import Partition
 from tqasync._wire import BLOB, SIZE, TaskConfig
 from tqasync.protocols import Ids, unit_of

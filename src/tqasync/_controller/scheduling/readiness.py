@@ -2,6 +2,7 @@
 
 import heapq
 from collections.abc import Iterator
+from dataclasses import dataclass
 from itertools import chain
 
 import numpy as np
@@ -49,6 +50,7 @@ class VersionIndex:
             yield self._spans.pop(heapq.heappop(self._versions))
 
 
+@dataclass(eq=False)
 class ReadinessTracker:
     """Keeps one task's sampler informed of the rows that are ready.
 
@@ -56,18 +58,15 @@ class ReadinessTracker:
     whole groups, a complete group becomes ready all at once.
     """
 
-    def __init__(
-        self,
-        ledger: Ledger,
-        partition: Partition,
-        task: Task,
-        sampler: CheckedSampler,
-        fields: tuple[str, ...] | None = None,
-    ) -> None:
-        self._ledger = ledger
-        self._partition = partition
-        self._table = partition.table
-        self._task = task
+    _ledger: Ledger
+    _partition: Partition
+    _task: Task
+    sampler: CheckedSampler
+    fields: tuple[str, ...] | None = None
+
+    def __post_init__(self) -> None:
+        task, sampler = self._task, self.sampler
+        self._table = self._partition.table
         self._unseen = 0  # the first id that has not been looked at
         self._oldest_allowed = 0
         self._versions: VersionIndex | None = None  # kept only under `max_staleness`
@@ -75,13 +74,11 @@ class ReadinessTracker:
         self.clears = 0
         """How many clears the sampler is still being told of. Until then it selects no rows."""
 
-        self.sampler = sampler
         self.order = sampler.order(task.key[2])
         reaches = (progress.finished.reach for progress in task.progress.values())
         self.reach = max(reaches, default=0)
-        self.fields = fields
         task.changes = RowChanges()
-        if ledger.journaled:
+        if self._ledger.journaled:
             sampler.journaled_as = task.key
 
     def close(self) -> None:

@@ -6,7 +6,7 @@ from functools import partial
 from tqasync import _wire as wire
 from tqasync._controller.feed_interface import pass_of
 from tqasync._controller.scheduling import explain
-from tqasync._controller.scheduling.members import Member
+from tqasync._controller.scheduling.membership import Member
 from tqasync._controller.scheduling.readiness import unbalanced
 from tqasync._controller.scheduling.sampler_host import CheckedSampler
 from tqasync._controller.scheduling.scheduler import TaskScheduler

@@ -38,8 +38,7 @@ from functools import partial
 from tqasync import _wire as wire
 from tqasync._controller.scheduling.acks import AckHandler
 from tqasync._controller.scheduling.locality import TaskLocality
-from tqasync._controller.scheduling.members import Cohort, Member
-from tqasync._controller.scheduling.membership import Membership
+from tqasync._controller.scheduling.membership import Cohort, Member, Membership
 from tqasync._controller.scheduling.readiness import ReadinessTracker
 from tqasync._controller.scheduling.sampler_host import CheckedSampler, Choice, TableRows, TaskFault
 from tqasync._controller.sessions import ParkedRequest, Session
@@ -89,7 +88,7 @@ class TaskScheduler:
     def ask(
         self, member: Member, request: int, timeout: float | None, why: Callable[[], str]
     ) -> None:
-        """Park a member's request for its next step. `why` words what it is waiting for."""
+        """Park a member's request for its next step. `why` says what it is waiting for."""
 
         def withdraw() -> None:
             member.stop_asking()

@@ -14,14 +14,14 @@ import torch
 from tensordict import NonTensorData, NonTensorStack, TensorDict
 
 from tqasync._codec.encode import item_bytes
-from tqasync._codec.layout import CELL_WORDS, checksum
+from tqasync._codec.layout import checksum
 from tqasync._codec.numbers import as_numbers, fit
 from tqasync._codec.objects import ObjectCodec
 from tqasync._codec.tensordict_private import unchecked_tensordict
 from tqasync._codec.tensors import torch_dtype, unmovable
 from tqasync._codec.torch_private import JaggedOffsets
 from tqasync._schema import Field, field_key, is_within, show_field
-from tqasync._wire import BLOB, CHECK, OFFSET, SIZE, Cells, Layout
+from tqasync._wire import BLOB, CELL_WORDS, CHECK, OFFSET, SIZE, Cells, Layout
 from tqasync.errors import ConfigError, DataLost
 from tqasync.protocols import Read, Span
 

@@ -9,10 +9,8 @@ from msgspec import Struct
 from xxhash import xxh3_64_intdigest
 
 from tqasync._codec.encode import Encoded, EncodedColumn, item_bytes
-from tqasync._wire import CHECK, OFFSET, SIZE, unpack_cells
+from tqasync._wire import CELL_WORDS, CHECK, OFFSET, SIZE, unpack_cells
 from tqasync.errors import SchemaError
-
-CELL_WORDS = 4  # each of 32 bits
 
 _LIMIT = 2**32  # offsets and sizes are 32 bits
 _FEW_ROWS = 256

@@ -130,7 +130,7 @@ class ParkedRequest:
     def end(self) -> None:
         """Stop waiting. The caller answers the request."""
         self.session.clock.cancel(self._timer)
-        if self.is_open:  # and its id does not hold the room that it was waiting for
+        if self.is_open:  # or else its id now holds what it waited for, such as a reservation
             del self.session.holds[self.request]
 
     def answer(self, reply: wire.Reply) -> None:
@@ -190,8 +190,8 @@ class WaitQueue(dict[Key, OrderedDict[Attempt, tuple[ParkedRequest, Action | Non
 
         `give_up` is called if the request leaves in any other way than by a successful attempt.
         """
-        timeout, withdraw = getattr(request, "timeout", None), partial(self._remove, key, attempt)
-        parked = ParkedRequest(session, request.id, timeout, explain, withdraw, cancelled)
+        withdraw = partial(self._remove, key, attempt)
+        parked = ParkedRequest(session, request.id, request.timeout, explain, withdraw, cancelled)
         parked.withdrawn = self._withdrawn
         self.setdefault(key, OrderedDict())[attempt] = parked, give_up
 

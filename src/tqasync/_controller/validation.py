@@ -21,6 +21,7 @@ from tqasync.errors import ConfigError, NotFound
 TAGS = msgpack.Decoder(dict[str, Any])
 _FLAT_TAGS = msgpack.Decoder(dict[str, str | float | bool | None])
 _NO_SCHEMA = Schema()
+_CELL_BYTES = 4 * wire.CELL_WORDS
 _MOST_AXES = 64  # NumPy's
 _LONGEST_BLOB_NAME = 4096
 _LARGEST_BLOB = 2**48
@@ -42,8 +43,8 @@ def check_request(limits: Limits, session: Session, request: wire.RpcRequest) ->
         part = request.header if isinstance(request, wire.Write | wire.Reserve) else request
         if isinstance(part, wire.WriteHeader | wire.Locate | wire.Clear) and part.ids is not None:
             raise NotFound("these rows are from before a checkpoint was restored; find them again")
-    check_seconds("timeout", getattr(request, "timeout", None))
-    if (partition := getattr(request, "partition", None)) is not None:
+    check_seconds("timeout", request.timeout)
+    if (partition := request.partition) is not None:
         check_name(limits, "partition", partition)
 
 
@@ -80,7 +81,7 @@ def check_header(ledger: Ledger, request: wire.Reserve | wire.Write) -> None:
 def check_write(ledger: Ledger, request: wire.Write) -> None:
     check_header(ledger, request)
     rows, fields = request.header.rows, len(request.header.fields)
-    if len(request.cells) != 16 * rows * fields:
+    if len(request.cells) != _CELL_BYTES * rows * fields:
         raise malformed(
             f"{len(request.cells)} bytes of cells describe {rows} rows of {fields} fields"
         )

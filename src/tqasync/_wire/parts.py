@@ -15,8 +15,9 @@ from tqasync._schema import Field
 from tqasync.protocols import Ids
 
 Cells: TypeAlias = NDArray[np.uint32]
-"""Where values lie: shape (rows, fields, 4), the last axis indexed by the names below."""
+"""Where values lie: shape (rows, fields, CELL_WORDS), the last axis indexed by the names below."""
 
+CELL_WORDS: Final = 4  # each of 32 bits
 BLOB: Final = 0  # the controller's number for the blob; 0 where the row lacks the field
 OFFSET: Final = 1  # of the value's first byte in the blob
 SIZE: Final = 2  # 1 if dense, the length if ragged, the bytes of an object
@@ -27,7 +28,6 @@ TaskKey: TypeAlias = tuple[str, str, int]
 
 RankId: TypeAlias = tuple[int, int]
 """A dp_rank and a replica."""
-
 
 GroupKey: TypeAlias = str | int
 
@@ -43,7 +43,7 @@ def unpack_ids(data: bytes) -> Ids:
 
 
 def unpack_cells(data: bytes | bytearray, rows: int, fields: int) -> Cells:
-    return np.frombuffer(data, np.uint32).reshape(rows, fields, 4)
+    return np.frombuffer(data, np.uint32).reshape(rows, fields, CELL_WORDS)
 
 
 def metadata_bytes(row_metadata: Iterable[str | bytes | None]) -> int:
@@ -79,6 +79,16 @@ class RpcRequest(Message, Generic[ReplyT_co], frozen=True):
     """A message that gets exactly one reply with the same `id`: a `ReplyT_co`, or `Failed`."""
 
     id: int
+
+    @property
+    def timeout(self) -> float | None:
+        """How long the request may be parked. A kind that can time out overrides this."""
+        return None
+
+    @property
+    def partition(self) -> str | None:
+        """The partition, for a kind that names one directly, and not in a task or a header."""
+        return None
 
 
 class Done(Reply, tag="Done", frozen=True):

@@ -47,7 +47,7 @@ class Ping(RpcRequest[Done], tag="Ping", frozen=True):
 
 
 class Goodbye(RpcRequest[Done], tag="Goodbye", frozen=True):
-    """End the session. `no_orphans` says that the client stored no blob without reporting it."""
+    """End the session. `clean` says that the client stored no blob without reporting it."""
 
     lost: bool = False
     clean: bool = False

@@ -32,10 +32,10 @@ class Watermark(WireStruct, frozen=True):
     """A hash that tells these rows from others."""
 
     cursor: float = field(name="cursor", default=-1.0)
-    """Where the sampler has an `Order`: the highest key of these rows."""
+    """Where the sampler has a `PlaceOrder`: the highest key of these rows."""
 
     reach: int = field(name="reach", default=0)
-    """Where the sampler has an `Order`: the place before which these rows were chosen."""
+    """Where the sampler has a `PlaceOrder`: the place before which these rows were chosen."""
 
     recipe: int = field(name="recipe", default=0)
     """Where a feed gave the rows: a fingerprint that tells it from feeds of other rows."""

@@ -15,7 +15,7 @@ from tqasync._controller import validation
 from tqasync._controller.persistence.snapshot import SavedPartition, SavedStep, SavedTask, Snapshot
 from tqasync._controller.state.groups import GroupRecord
 from tqasync._controller.state.task import LEASED, SETTLED
-from tqasync._wire import Watermark, decode
+from tqasync._wire import CELL_WORDS, Watermark, decode
 from tqasync.protocols import Ids
 
 _DTYPES = {
@@ -54,8 +54,8 @@ def _check_rows(partition: SavedPartition, next_row: int) -> None:
     _check_counts(*partition.missed.values())
     _require("the version", 0 <= partition.version < 2**63)
     _check_ids("rows", partition.ids, next_row, ascending=True)
-    count = len(partition.ids)
-    _require("the cells", partition.cells.shape == (count, len(partition.schema.fields), 4))
+    count, fields = len(partition.ids), len(partition.schema.fields)
+    _require("the cells", partition.cells.shape == (count, fields, CELL_WORDS))
     _check_columns(partition.columns, count)
     _check_lengths("labels", count, partition.keys, partition.tags, partition.row_groups)
     _check_distinct("keys", [key for key in partition.keys or () if key is not None])
@@ -157,7 +157,7 @@ def _check_step(
     _require("the steps", not task.config.lockstep or not step.cohort)
     _check_counts(step.number or 0)
     _check_fields(step.fields, partition)
-    _require("the steps' cells", step.cells.shape == (count, len(step.fields), 4))
+    _require("the steps' cells", step.cells.shape == (count, len(step.fields), CELL_WORDS))
     _require("the shares", len(step.shares) == task.config.shares and all(step.shares))
     _require("the shares", sum(sizes) == count and min(sizes) > 0)
     _require("the steps' rows", row_metadata.ids == step.ids.tobytes())

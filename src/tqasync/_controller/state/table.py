@@ -7,7 +7,7 @@ from typing import Any, Self, TypeAlias
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from tqasync._wire import BLOB, Cells
+from tqasync._wire import BLOB, CELL_WORDS, Cells
 from tqasync.protocols import Ids
 
 Slots: TypeAlias = NDArray[np.intp]
@@ -26,7 +26,7 @@ class Table:
     def __init__(self) -> None:
         self.ids: Ids = np.zeros(_SMALLEST, np.int64)
         self.alive: Mask = np.zeros(_SMALLEST, bool)
-        self.cells: Cells = np.zeros((_SMALLEST, 0, 4), np.uint32)
+        self.cells: Cells = np.zeros((_SMALLEST, 0, CELL_WORDS), np.uint32)
         self.columns: dict[Hashable, NDArray[Any]] = {}
         """Further values per row, each made when first needed, starting as 0 or None."""
 
@@ -49,7 +49,7 @@ class Table:
     def add_fields(self, names: Iterable[str]) -> None:
         for name in names:
             self.fields.setdefault(name, len(self.fields))
-        cells = np.zeros((len(self.ids), len(self.fields), 4), np.uint32)
+        cells = np.zeros((len(self.ids), len(self.fields), CELL_WORDS), np.uint32)
         cells[: self.end, : self.cells.shape[1]] = self.cells[: self.end]
         self.cells = cells
 

@@ -18,7 +18,7 @@ from tqasync._controller.persistence.snapshot import Snapshot
 from tqasync._controller.state import facts
 from tqasync._controller.state.ledger import Ledger
 from tqasync._controller.state.task import READY, WAITING
-from tqasync._formats.encoding import Decoder, encode
+from tqasync._formats.encoding import decode, encode
 from tqasync._schema import Declaration, Field
 from tqasync.samplers.fifo import Fifo
 from tqasync.samplers.shuffle import Shuffle
@@ -29,8 +29,6 @@ CELL = 8
 
 _TO_CONTROLLER = msgpack.Decoder(wire.ToController)
 _TO_CLIENT = msgpack.Decoder(wire.ToClient)
-_FACTS = Decoder(list[facts.Fact])
-_SNAPSHOT = Decoder(Snapshot)
 
 
 class Driver:
@@ -73,8 +71,8 @@ class Driver:
         self.machine = self.new_machine()
         self.machine.ledger.journaled = True
         self.machine.tick(now)
-        later = [fact for entry in self.log for fact in _FACTS.decode(entry)]
-        self.machine.recover(_SNAPSHOT.decode(self.saved), later)
+        later = [fact for entry in self.log for fact in decode(list[facts.Fact], entry)]
+        self.machine.recover(decode(Snapshot, self.saved), later)
         blobs = self.machine.ledger.blobs
         assert self.storage.keys().isdisjoint(blobs.garbage)
         blobs.garbage.clear()
@@ -88,7 +86,7 @@ class Driver:
         assert self.machine.monitor.failure is None
         self.facts += effects.facts
         self.log.append(encode(effects.facts))
-        for fact in _FACTS.decode(self.log[-1]):
+        for fact in decode(list[facts.Fact], self.log[-1]):
             if not isinstance(fact, facts.SamplerFact):
                 self.replayed.apply(fact)
         for session, message in effects.messages:

@@ -21,8 +21,9 @@ from tqasync import Status
 from tqasync import _wire as wire
 from tqasync._controller.journal_writer import JournalBase, JournalEntry
 from tqasync._controller.state.facts import Fact
+from tqasync._formats import encoding
 from tqasync._formats.checkpoint_file import CheckpointIndex
-from tqasync._formats.encoding import Decoder, encode
+from tqasync._formats.encoding import encode
 from tqasync._server.state_dir import Identity
 
 RENAMED = {
@@ -85,7 +86,7 @@ for path in sorted(Path(__file__).parent.glob("fixtures/*/structs.jsonl")):
 def decode(sample):
     """Decodes a tagged struct as the product does: through its union."""
     family = sample["name"].partition(":")[0]
-    return Decoder((UNIONS | UNTAGGED)[family]).decode(bytes.fromhex(sample["encoded"]))
+    return encoding.decode((UNIONS | UNTAGGED)[family], bytes.fromhex(sample["encoded"]))
 
 
 def current_name(label, name):

@@ -8,9 +8,7 @@ from tests.fuzz.machine import BYSTANDER, LIMITS, Bench
 from tests.fuzz.talker import WORDS
 from tqasync import _wire as wire
 from tqasync._controller.persistence.snapshot import Snapshot
-from tqasync._formats.encoding import Decoder, encode
-
-PLAIN = Decoder(Any)
+from tqasync._formats.encoding import decode, encode
 
 
 def run(rng):
@@ -35,7 +33,7 @@ def run(rng):
 def mutated(rng, state):
     if rng.random() < 0.1:
         return mutation.of_bytes(rng, state)
-    tree = PLAIN.decode(state)
+    tree = decode(Any, state)
     places = list(_places(tree))
     for holder, key in rng.sample(places, min(len(places), rng.choice([1, 1, 2]))):
         if key == "state" and isinstance(holder[key], bytes):  # a sampler's
@@ -58,7 +56,7 @@ def _places(tree):
 
 def _restore(rng, talker, state):
     try:
-        sizes = Decoder(Snapshot).decode(state).extents
+        sizes = decode(Snapshot, state).extents
         request = wire.Restore(1, state, sizes, [f"copy-{n}" for n in range(len(sizes))])
         request = wire.decode_as(wire.Restore, encode(request))
     except (ValueError, TypeError):

@@ -89,7 +89,7 @@ class Call(msgspec.Struct, Generic[R]):
     def resend_messages(self, now: float) -> list[wire.Message]:
         """The messages that repeat this call to a restarted controller, with the time left."""
         request: Any = self.request
-        if getattr(request, "timeout", None):
+        if request.timeout:
             request = replace(request, timeout=max(request.timeout - (now - self.sent_at), 0.0))
         return [request, wire.Cancel(request.id)] if self.reply.cancelled() else [request]
 

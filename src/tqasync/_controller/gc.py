@@ -18,6 +18,7 @@ logger = logging.getLogger("tqasync.controller.sweeper")
 
 
 Leaves = Literal["none", "used", "all"]
+"""Which blobs a closing collector leaves in storage."""
 
 
 class BlobCollector:
@@ -96,48 +97,40 @@ def _reason(error: Exception) -> str:
     return str(error) if isinstance(error, Error) else f"the backend raised {type(error).__name__}"
 
 
-class BlobCollectors:
-    """One collector for each unit or backend, so that a slow one holds up no other."""
+class BlobCollectors(dict[str, BlobCollector]):
+    """One collector for each unit or backend, by id, so that a slow one holds up no other."""
 
     EVERYTHING = ""
     """In place of a unit's id: a backend that holds all the blobs."""
 
-    def __init__(self) -> None:
-        self._by_unit: dict[str, BlobCollector] = {}
-        self.leaves: Leaves = "none"
-        """Which blobs stay in storage after `aclose`."""
+    leaves: Leaves = "none"
 
     async def stored(self) -> list[str]:
-        collectors = self._by_unit.values()
-        return [blob for collector in collectors for blob in await collector.storage.list()]
+        return [blob for collector in self.values() for blob in await collector.storage.list()]
 
     def backlog(self) -> tuple[list[str], list[str]]:
         """The blobs yet to be deleted, and the writers whose orphan blobs are yet to be found."""
-        collectors = self._by_unit.values()
-        orphan_writers = {writer for collector in collectors for writer in collector.orphan_writers}
-        return [blob for collector in collectors for blob in collector.due], list(orphan_writers)
-
-    def add(self, unit: str, collector: BlobCollector) -> None:
-        self._by_unit[unit] = collector
+        writers = {writer for collector in self.values() for writer in collector.orphan_writers}
+        return [blob for collector in self.values() for blob in collector.due], list(writers)
 
     async def forget(self, unit: str) -> None:
         """Stop collecting on a unit that is gone, and whose blobs went with it."""
-        if collector := self._by_unit.pop(unit, None):
+        if collector := self.pop(unit, None):
             await collector.stop()
 
     def delete(self, blobs: Iterable[str]) -> None:
-        if collector := self._by_unit.get(self.EVERYTHING):
+        if collector := self.get(self.EVERYTHING):
             collector.delete(blobs)
             return
         for unit, names in groupby(blobs, unit_of):
-            if collector := self._by_unit.get(unit):
+            if collector := self.get(unit):
                 collector.delete(names)
 
     def collect(self, writer: str) -> None:
-        for collector in self._by_unit.values():
+        for collector in self.values():
             collector.collect(writer)
 
     async def aclose(self) -> None:
         async with AsyncExitStack() as stack:
-            while self._by_unit:
-                stack.push_async_callback(self._by_unit.popitem()[1].aclose, self.leaves)
+            while self:
+                stack.push_async_callback(self.popitem()[1].aclose, self.leaves)

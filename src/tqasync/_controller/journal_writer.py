@@ -17,7 +17,7 @@ from tqasync._controller.machine import Effects, StateMachine
 from tqasync._controller.persistence import restore
 from tqasync._controller.persistence.snapshot import Snapshot
 from tqasync._controller.state import facts
-from tqasync._formats.encoding import Decoder, encode, encode_in_pieces
+from tqasync._formats.encoding import decode, encode, encode_in_pieces
 from tqasync._formats.journal import Contents, Journal
 from tqasync.errors import Error
 
@@ -59,8 +59,8 @@ class JournalWriter:
     def __init__(self, machine: StateMachine, journal: Journal, contents: Contents | None) -> None:
         self._machine = machine
         self._journal = journal
-        self._base = self._base_rows = self._logged = 0
-        self._shrunk = False
+        self._base = self._logged = self._base_rows = 0  # the first two in bytes
+        self._shrunk = False  # whether rows may have gone since `_is_bloated` last looked
         self.wake: Callable[[], object] = lambda: None
         """Called from another thread when a `commit` is due, even one with no effects."""
 
@@ -74,8 +74,8 @@ class JournalWriter:
                 raise journal.damaged(repr(error)) from None
 
     def _recover(self, contents: Contents) -> None:
-        base = Decoder[JournalBase](JournalBase).decode(contents.base)
-        entries = list(map(Decoder[JournalEntry](JournalEntry).decode, contents.entries))
+        base = decode(JournalBase, contents.base)
+        entries = [decode(JournalEntry, entry) for entry in contents.entries]
         self._machine.recover(base.ledger, (fact for entry in entries for fact in entry.facts))
         ledger, sent = self._machine.ledger, defaultdict(list)
         ledger.blobs.garbage += base.garbage

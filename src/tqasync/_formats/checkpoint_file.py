@@ -10,7 +10,7 @@ from msgspec import Meta, Struct, field
 from xxhash import xxh3_64, xxh3_64_intdigest
 
 from tqasync._formats.common import check_format, sync_path
-from tqasync._formats.encoding import Decoder, encode
+from tqasync._formats.encoding import decode, encode
 from tqasync.errors import DataLost, NotFound
 
 FORMAT: Final = 1
@@ -117,7 +117,7 @@ class CheckpointReader:
         check_format("it", version, FORMAT)
         encoded_index, state = self.next(), self.next()
         try:
-            index = Decoder[CheckpointIndex](CheckpointIndex).decode(encoded_index)
+            index = decode(CheckpointIndex, encoded_index)
         except (ValueError, TypeError) as error:
             raise DataLost(f"{NAME} is damaged: {error}") from None
         expected = sum(index.sizes) + _FRAME.size * len(index.frames)

@@ -5,7 +5,7 @@ import secrets
 import struct
 from collections.abc import Iterable, Iterator
 from itertools import chain
-from typing import Any, Generic, Self, TypeVar, get_args
+from typing import Any, Self, TypeVar, get_args
 
 import numpy as np
 from msgspec import Raw, msgpack
@@ -62,18 +62,12 @@ def encode_in_pieces(value: object) -> Iterator[bytes]:
     return chain([first], chain.from_iterable(rest))
 
 
-class Decoder(Generic[T]):
-    """Decodes values of one type. Raises ValueError or TypeError for any other bytes."""
-
-    def __init__(self, kind: Any) -> None:
-        self._decoder = msgpack.Decoder(kind, ext_hook=_unpack, dec_hook=_expect_array)
-
-    def decode(self, data: bytes) -> T:
-        try:
-            value: T = self._decoder.decode(data)
-        except RecursionError:
-            raise ValueError("it is nested too deeply") from None
-        return value
+def decode(kind: type[T], data: bytes) -> T:
+    """Decode a value of this type. Raises ValueError or TypeError for any other bytes."""
+    try:
+        return msgpack.decode(data, type=kind, ext_hook=_unpack, dec_hook=_expect_array)
+    except RecursionError:
+        raise ValueError("it is nested too deeply") from None
 
 
 def _pack(value: object) -> object:

@@ -79,7 +79,7 @@ async def run_service(
 
         def start_collecting(unit: str, storage: BlobDeleter) -> None:
             seconds = settings.reconnect_seconds(settings.restart_timeout)
-            collectors.add(unit, BlobCollector(storage, driver.needs, seconds))
+            collectors[unit] = BlobCollector(storage, driver.needs, seconds)
 
         site = Site(
             url=settings.storage,

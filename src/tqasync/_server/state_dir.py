@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from pydantic import SecretStr
 
 from tqasync._controller.journal_writer import JournalBase
-from tqasync._formats.encoding import Decoder, encode
+from tqasync._formats.encoding import decode, encode
 from tqasync._formats.journal import Contents, Journal
 from tqasync._hosting import UnitInfo
 from tqasync._settings import Settings
@@ -58,7 +58,7 @@ class StateDir:
         """Load the last run's identity and the journal's contents, if there are any."""
         if self.journal and (contents := self.journal.read()):
             try:
-                last = Decoder[Identity](Identity).decode(contents.identity)
+                last = decode(Identity, contents.identity)
             except (ValueError, TypeError) as error:
                 raise self.journal.damaged(error) from None
             self.contents, self.identity = contents, replace(last, run=last.run + 1)

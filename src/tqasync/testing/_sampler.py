@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from tqasync import protocols
-from tqasync._formats.encoding import Decoder, encode
+from tqasync._formats.encoding import decode, encode
 from tqasync._plugins import supports
 from tqasync.protocols import Ids, Request, SamplerFactory, Selection
 
@@ -136,7 +136,7 @@ class _Harness:
             saved, self.sampler = encode(self.sampler.state_dict()), factory()
             loads = supports(self.sampler, protocols.SupportsStateDict)
             assert loads, "`state_dict` needs `load_state_dict`"
-            self.sampler.load_state_dict(Decoder[Any](Any).decode(saved))
+            self.sampler.load_state_dict(decode(Any, saved))
 
     def drain(self) -> None:
         """Select until no row is left, or until the sampler is seen to replay for ever."""

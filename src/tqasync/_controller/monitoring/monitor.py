@@ -256,7 +256,7 @@ class StatusHandler:
             raise self._limits.too_many_requests()
         awaited = "the status of every partition"
         parked = ParkedRequest(session, request.id, None, lambda: awaited, lambda: None)
-        self._work.add(self._answer_in_slices(parked))
+        self._work.append(self._answer_in_slices(parked))
         return None
 
     def _answer_in_slices(self, parked: ParkedRequest) -> SlicedWork:

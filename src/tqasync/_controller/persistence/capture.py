@@ -8,6 +8,7 @@ give one in place of the declared type. The rest is shared with the ledger, so p
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -73,23 +74,24 @@ class BlobsCopy:
 
         def pieces() -> Iterator[bytes]:
             numbers = self.numbers[usage]
-            yield from encode_in_pieces(
-                snapshot.SavedBlobs(
-                    numbers=np.array(numbers, np.int64),
-                    names=self._names(numbers),
-                    counted=self._sizes(numbers, lambda entry: entry.counted),
-                    extents=self._sizes(numbers, lambda entry: entry.extent),
-                )
+            saved = snapshot.SavedBlobs(
+                numbers=np.array(numbers, np.int64),
+                names=self._names(numbers),
+                counted=self._sizes(numbers, lambda entry: entry.counted),
+                extents=self._sizes(numbers, lambda entry: entry.extent),
             )
+            yield from encode_in_pieces(saved)
 
-        return self._once_sorted(pieces())
+        return Deferred(chain(self._sorting, pieces()))
 
     def names_outside(self, usages: set[Usage]) -> Any:
+        """The names of the blobs that count against none of these usages."""
+
         def pieces() -> Iterator[bytes]:
             others = (numbers for usage, numbers in self.numbers.items() if usage not in usages)
             yield from self._names([number for part in others for number in part]).pieces
 
-        return self._once_sorted(pieces())
+        return Deferred(chain(self._sorting, pieces()))
 
     def parts(self, numbers: list[int]) -> Iterator[list[BlobRecord]]:
         for part in slices(len(numbers)):
@@ -102,9 +104,6 @@ class BlobsCopy:
     def _sizes(self, numbers: list[int], size: Callable[[BlobRecord], int]) -> Any:
         parts = (np.fromiter(map(size, part), np.int64) for part in self.parts(numbers))
         return Deferred.array(np.dtype(np.int64), (len(numbers),), parts)
-
-    def _once_sorted(self, pieces: Iterator[bytes]) -> Deferred:
-        return Deferred(piece for part in (self._sorting, pieces) for piece in part)
 
     def _sort(self) -> Iterator[bytes]:
         """Fill `numbers`, and yield an empty piece wherever the encoder may pause."""

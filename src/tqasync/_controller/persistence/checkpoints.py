@@ -17,10 +17,10 @@ from tqasync._controller.persistence.capture import BlobsCopy
 from tqasync._controller.persistence.snapshot import SavedPartition, Snapshot
 from tqasync._controller.scheduling.membership import Member
 from tqasync._controller.scheduling.registry import Schedulers
-from tqasync._controller.sessions import Session, Sessions, WaitQueue
-from tqasync._controller.state import Ledger, MemberRecord, facts
+from tqasync._controller.sessions import Action, Session, Sessions, WaitQueue
+from tqasync._controller.state import Ledger, MemberRecord, Task, facts
 from tqasync._controller.writes.capacity import CapacityLimiter
-from tqasync._formats.encoding import Decoder, encode_in_pieces
+from tqasync._formats.encoding import decode, encode_in_pieces
 from tqasync._sizes import show_size
 from tqasync.errors import ConfigError, DataLost, Disconnected, Error, Full
 
@@ -40,13 +40,10 @@ class CheckpointExport:
         self._kept = ledger.blobs.live()
         self._listed: list[int] = []
         self._released = 0
-        self._pages = self._generate_pages(state, blobs)
+        self.pages = self._generate_pages(state, blobs)
         ledger.blobs.retain(self._kept.nonzero()[0])
         for partition in self._partitions:
             partition.readers += 1
-
-    def next_page(self) -> wire.CheckpointPage | None:
-        return next(self._pages, None)
 
     def release_blobs(self, blobs: int) -> None:
         """Unpin the first `blobs` of the listed blobs, which the client has copied."""
@@ -128,7 +125,7 @@ class CheckpointHandler:
     def read_page(self, session: Session, request: wire.ReadCheckpoint) -> wire.CheckpointRead:
         if self._export is None or session.holds.get(request.checkpoint_id) != self._end:
             raise Disconnected("the controller restarted during a checkpoint: try again")
-        return wire.CheckpointRead(request.id, self._export.next_page())
+        return wire.CheckpointRead(request.id, next(self._export.pages, None))
 
     def release_blobs(self, session: Session, request: wire.ReleaseBlobs) -> None:
         if self._export and self._export.session is session:
@@ -178,7 +175,7 @@ class CheckpointHandler:
         ledger, schedulers = self._ledger, self._schedulers
         names = [each.name for each in saved.partitions]
         rejoin = [
-            self._prepare_rejoin(scheduler.task.key, scheduler.task.config, member)
+            self._prepare_rejoin(scheduler.task, member)
             for name in names
             for scheduler in schedulers.in_partition(name)
             for member in scheduler.members.values()
@@ -204,15 +201,13 @@ class CheckpointHandler:
             session.has_stale_ids = True
             session.send(wire.Restored(ledger.lineage))
 
-    def _prepare_rejoin(
-        self, task: wire.TaskKey, config: wire.TaskConfig, member: Member
-    ) -> partial[None]:
+    def _prepare_rejoin(self, task: Task, member: Member) -> Action:
         """Return a function that rejoins a waiting stream, once the rows are restored."""
         ask = None
         if parked := member.stop_asking():
             parked.end()
-            ask = wire.Next(parked.request, task, member.stream, timeout=parked.remaining)
-        join = wire.Join(0, member.stream, task, config, member.params)
+            ask = wire.Next(parked.request, task.key, member.stream, timeout=parked.remaining)
+        join = wire.Join(0, member.stream, task.key, task.config, member.params)
         return partial(self._rejoin, member.session, join, ask)
 
     def _rejoin(self, session: Session, join: wire.Join, ask: wire.Next | None) -> None:
@@ -244,7 +239,7 @@ def _without_clients(saved: Snapshot) -> Snapshot:
 
 def _read(request: wire.Restore) -> Snapshot:
     """The state, with its blobs under their new names."""
-    saved = _without_clients(Decoder[Snapshot](Snapshot).decode(request.state))
+    saved = _without_clients(decode(Snapshot, request.state))
     if saved.extents != request.sizes:
         raise ValueError("it lists other blobs than the checkpoint holds")
     if (names := request.blobs) is None:

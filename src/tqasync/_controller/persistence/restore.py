@@ -2,8 +2,9 @@
 
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any, Final
+from typing import Any, Final, TypeAlias
 
 import numpy as np
 from msgspec.structs import asdict
@@ -16,12 +17,15 @@ from tqasync._controller.sessions import Session
 from tqasync._controller.state import Ledger, facts
 from tqasync._controller.state.groups import GroupRecord, GroupRegistry
 from tqasync._controller.state.partition import FieldCoverage, Partition
+from tqasync._controller.state.table import Table
 from tqasync._controller.state.task import READY, Lease, MemberRecord, Step, StepCounter, Task
 from tqasync._schema import Declaration
 from tqasync._wire import BLOB, Cells, TaskKey, metadata_bytes
 from tqasync.errors import ConfigError
 
 DAMAGE: Final = (ValueError, TypeError, LookupError, OverflowError)
+
+GroupsById: TypeAlias = Mapping[int, GroupRecord]
 
 
 def load(ledger: Ledger, saved: snapshot.Snapshot) -> None:
@@ -71,11 +75,11 @@ def _load_partition(partition: Partition, saved: snapshot.SavedPartition) -> Non
     for task in saved.tasks:
         for step in task.steps:
             renumber(step.cells)
-        partition.tasks[task.key] = _load_task(partition, task, groups)
+        partition.tasks[task.key] = _load_task(partition.table, task, groups)
     blobs.release(added)  # frees those that only a reader held
 
 
-def _load_groups(saved: snapshot.SavedGroups, by_id: Mapping[int, GroupRecord]) -> GroupRegistry:
+def _load_groups(saved: snapshot.SavedGroups, by_id: GroupsById) -> GroupRegistry:
     groups = GroupRegistry(saved.last_id)
     groups.first_id = saved.first_id
     groups.running = {id: by_id[id] for id in saved.running}
@@ -88,16 +92,14 @@ def _load_groups(saved: snapshot.SavedGroups, by_id: Mapping[int, GroupRecord]) 
     return groups
 
 
-def _load_rows(
-    partition: Partition, saved: snapshot.SavedPartition, groups: Mapping[int, GroupRecord]
-) -> None:
+def _load_rows(partition: Partition, saved: snapshot.SavedPartition, groups: GroupsById) -> None:
     table, rows = partition.table, len(saved.ids)
     table.add_fields(saved.schema.fields)
     slots = table.append(0, rows)
     table.ids[slots], table.cells[slots] = saved.ids, saved.cells
     table.placed = saved.placed
     partition.coverage = FieldCoverage.of(list(table.fields), saved.cells, saved.put, saved.missed)
-    _load_columns(partition, saved.columns, None)
+    _load_columns(table, saved.columns, None)
     if saved.keys:
         table.column("key", object)[slots] = saved.keys
         pairs = zip(saved.keys, saved.ids.tolist(), strict=True)
@@ -109,22 +111,17 @@ def _load_rows(
     partition.usage.hold(metadata_bytes(saved.keys or ()) + metadata_bytes(saved.tags or ()))
 
 
-def _load_columns(
-    partition: Partition, columns: Mapping[str, NDArray[Any]], task: Task | None
-) -> None:
-    table = partition.table
+def _load_columns(table: Table, columns: Mapping[str, NDArray[Any]], task: Task | None) -> None:
     for name, values in columns.items():
         table.column((task.key, name) if task else name, values.dtype)[: table.end] = values
 
 
-def _groups_by_id(ids: list[int], groups: Mapping[int, GroupRecord]) -> list[GroupRecord | None]:
+def _groups_by_id(ids: list[int], groups: GroupsById) -> list[GroupRecord | None]:
     return [groups[id] if id else None for id in ids]
 
 
-def _load_task(
-    partition: Partition, saved: snapshot.SavedTask, groups: Mapping[int, GroupRecord]
-) -> Task:
-    task = Task(saved.key, saved.config, partition.table)
+def _load_task(table: Table, saved: snapshot.SavedTask, groups: GroupsById) -> Task:
+    task = Task(saved.key, saved.config, table)
     task.grouped, task.tags, task.replays = saved.grouped, saved.tags, saved.replays
     task.spared, task.done = saved.spared, saved.done
     task.acked, task.redelivered = saved.acked, saved.redelivered
@@ -132,7 +129,7 @@ def _load_task(
     task.numbers |= {cohort: StepCounter(*numbers) for cohort, numbers in saved.numbers.items()}
     task.progress |= saved.progress
     task.goal = saved.goal
-    _load_columns(partition, saved.columns, task)
+    _load_columns(table, saved.columns, task)
     task.recount()
     for step in saved.steps:
         task.add(_load_step(step, groups))
@@ -145,7 +142,7 @@ def _load_task(
     return task
 
 
-def _load_step(saved: snapshot.SavedStep, groups: Mapping[int, GroupRecord]) -> Step:
+def _load_step(saved: snapshot.SavedStep, groups: GroupsById) -> Step:
     values = asdict(saved)
     values["groups"] = saved.groups and _groups_by_id(saved.groups, groups)
     del values["open"]
@@ -224,14 +221,13 @@ class SamplerReplay:
         return self._ledger.partitions[key[0]].tasks[key]
 
     def _renew(self, task: Task, state: bytes | None = None) -> None:
+        """Give a task a new sampler with this state, or give its sampler up if that fails."""
         partition = self._ledger.partitions[task.key[0]]
-        try:
+        self._samplers[task] = None
+        with suppress(ConfigError):
             sampler = self._schedulers.sampler_for(partition, task.config)
             if state is not None:
                 sampler.load(state)
-        except ConfigError:
-            self._samplers[task] = None
-        else:
             self._samplers[task] = sampler
 
 

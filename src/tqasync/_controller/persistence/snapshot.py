@@ -24,7 +24,10 @@ class Saved(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
     @classmethod
     def of(cls, live: object, **converted: object) -> Self:
-        """Take each attribute from its namesake in a live object, unless it is given here."""
+        """Take each attribute from its namesake in a live object, unless it is given here.
+
+        A missing namesake raises, so renaming a live attribute never stores a default instead.
+        """
         plain = (name for name in cls.__struct_fields__ if name not in converted)
         return cls(**{name: getattr(live, name) for name in plain}, **converted)
 

@@ -18,7 +18,7 @@ from tqasync._controller.state import Ledger, Partition, facts
 from tqasync._controller.state.progress import covered, mark_of
 from tqasync._controller.state.table import Mask, Slots, Table
 from tqasync._controller.state.task import READY, Task
-from tqasync._formats.encoding import Decoder, encode
+from tqasync._formats.encoding import decode, encode
 from tqasync._plugins import supports
 from tqasync._schema import FieldKey, field_name
 from tqasync._wire import SIZE, TaskConfig, TaskKey, Watermark
@@ -205,7 +205,7 @@ class CheckedSampler:
         if self._stateful is None:
             raise self.fault("cannot load a state")
         try:
-            self._call(self._stateful.load_state_dict, Decoder[Any](Any).decode(state))
+            self._call(self._stateful.load_state_dict, decode(Any, state))
         except (TypeError, ValueError) as error:
             raise self.fault(f"has a damaged state: {error}") from None
 

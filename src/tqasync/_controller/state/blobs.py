@@ -93,20 +93,18 @@ class BlobRefCounts:
     def add(self, name: str, nbytes: int, extent: int, usage: Usage, references: int) -> int:
         """Register a blob, or a further part of a shared one, and return its number."""
         self._count(name, nbytes)
-        if (number := self._numbers.get(name)) and (entry := self._entries[number]):
-            _, counted, before, usage = entry
-            self._entries[number] = BlobRecord(name, counted + nbytes, max(before, extent), usage)
-            self._references[number] += references
-            usage.hold(nbytes)
-            return number
-        if self._vacant:
+        number, counted = self._numbers.get(name, 0), nbytes
+        if earlier := self._entries[number]:
+            counted += earlier.counted
+            extent, usage = max(earlier.extent, extent), earlier.usage
+        elif self._vacant:
             number = self._vacant.pop()
         else:
             number = len(self._entries)
             self._entries.append(None)
             self._references.append(0)
-        self._entries[number] = BlobRecord(name, nbytes, extent, usage)
-        self._references[number] = references
+        self._entries[number] = BlobRecord(name, counted, extent, usage)
+        self._references[number] += references
         self._numbers[name] = number
         usage.hold(nbytes)
         return number

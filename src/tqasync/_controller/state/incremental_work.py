@@ -18,27 +18,18 @@ def slices(length: int) -> Iterator[slice]:
     return (slice(start, min(start + SLICE, length)) for start in range(0, length, SLICE))
 
 
-class IncrementalWork:
+class IncrementalWork(deque[SlicedWork]):
     """A queue of sliced work. It is not journaled, and need not outlive its process."""
-
-    def __init__(self) -> None:
-        self._due: deque[SlicedWork] = deque()
-
-    def __bool__(self) -> bool:
-        return bool(self._due)
 
     def start(self, work: SlicedWork) -> None:
         """Run the first few slices now, and queue the rest, if any."""
         if _run_slices(work, _AT_ONCE):
-            self.add(work)
-
-    def add(self, work: SlicedWork) -> None:
-        self._due.append(work)
+            self.append(work)
 
     def run_slice(self) -> None:
         """Run one slice of the oldest work."""
-        if self._due and not _run_slices(self._due[0], 1):
-            self._due.popleft()
+        if self and not _run_slices(self[0], 1):
+            self.popleft()
 
 
 def _run_slices(work: SlicedWork, count: int) -> bool:

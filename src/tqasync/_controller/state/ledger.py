@@ -273,7 +273,8 @@ class Ledger:
             task.changes.removed.append(fact.ids[task.states[slots] == READY])
         if task.grouped:
             partition.groups.free_slots(partition.groups_at(slots))
-        task.count_undone_step(fact.cohort, fact.step)
+        task.progress[fact.cohort].finish(fact.step)
+        task.numbers[fact.cohort].take()
         self._settle_rows(partition, task, fact.ids, None)
 
     def _form_step(self, partition: Partition, task: Task, fact: facts.StepFormed) -> None:

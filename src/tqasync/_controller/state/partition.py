@@ -1,6 +1,7 @@
 """The ledger's record of one partition, and how writes and removals change its rows."""
 
 from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, field
 from functools import reduce
 from itertools import chain
 from typing import Self
@@ -20,30 +21,27 @@ from tqasync._schema import Schema, leaves
 from tqasync.protocols import Ids
 
 
+@dataclass
 class FieldCoverage:
     """Counts how many rows of a partition have each field, to spare scans of the table.
 
     Only missing cells are counted, so rows that have every field cost nothing.
     """
 
-    def __init__(self) -> None:
-        self.put = 0
-        """Rows that were ever added."""
+    put: int = 0
+    """Rows that were ever added."""
 
-        self.lacking: dict[str, int] = {}
-        """For each field, in the table's order, the live rows without it."""
+    lacking: dict[str, int] = field(default_factory=dict)
+    """For each field, in the table's order, the live rows without it."""
 
-        self.missed: dict[str, int] = {}
-        """For each field, the rows that left without it."""
+    missed: dict[str, int] = field(default_factory=dict)
+    """For each field, the rows that left without it."""
 
     @classmethod
     def of(cls, fields: list[str], cells: wire.Cells, put: int, missed: Mapping[str, int]) -> Self:
         """Count the rows of a table that is already filled."""
-        coverage = cls()
-        coverage.put = max(put, len(cells))
-        coverage.lacking = dict(zip(fields, _gaps(cells), strict=True))
-        coverage.missed = {name: missed.get(name, 0) for name in fields}
-        return coverage
+        lacking = dict(zip(fields, _gaps(cells), strict=True))
+        return cls(max(put, len(cells)), lacking, {name: missed.get(name, 0) for name in fields})
 
     def written(self) -> dict[str, int]:
         """For each field, the rows that ever had it."""

@@ -42,17 +42,16 @@ class StepProgress(Struct):
         standing = (entry.mark for entry in self.in_flight.values() if entry.returned is None)
         self.begun = sum(standing, self.finished)
 
-    def finish(self, step: int) -> InFlightStep:
+    def finish(self, step: int) -> None:
         """Count a step as finished, even one that was undone."""
         entry = self.in_flight.pop(step)
         self.finished += entry.mark
         if entry.returned is not None:
             self.begun += entry.mark
-        return entry
 
 
 def mark_of(table: Table, slots: Slots, order: PlaceOrder | None) -> Watermark:
-    """Sums up one step. Saved states hold the result, so it is part of their format."""
+    """The watermark of one step. Saved states hold the result, so it is part of their format."""
     places = table.places(slots)
     digest = int(places.dot(places ^ 0x5DEECE66D)) % 2**53
     if order is None:

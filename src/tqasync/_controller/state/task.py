@@ -209,8 +209,9 @@ class Task:
     def start(self, step: Step, version: int) -> None:
         """Give a step its number, its version and its saved position."""
         del self.unstarted[step.id]
-        step.number, step.version = self._numbers_of(step).take(), version
-        step.position = self.progress[self.counter_key(step)].begin(step.id, step.mark)
+        key = self.counter_key(step)
+        step.number, step.version = self.numbers[key].take(), version
+        step.position = self.progress[key].begin(step.id, step.mark)
 
     def retire(self, step: Step, *, frees_number: bool) -> None:
         del self.steps[step.id], self.cohorts[step.cohort][step.id]
@@ -219,11 +220,7 @@ class Task:
         if step.number is None:
             del self.unstarted[step.id]
         elif frees_number:
-            self._numbers_of(step).give_back(step.number)
-
-    def count_undone_step(self, cohort: str, step: int) -> None:
-        self.progress[cohort].finish(step)
-        self.numbers[cohort].take()
+            self.numbers[self.counter_key(step)].give_back(step.number)
 
     def start_again(self, goal: wire.Watermark) -> None:
         """Reset every row to WAITING, to skip those that `goal` covers."""
@@ -242,9 +239,6 @@ class Task:
         Competitors count together, so that a replacement resumes where a dead one stopped.
         """
         return step.cohort if self.config.ranked else ""
-
-    def _numbers_of(self, step: Step) -> StepCounter:
-        return self.numbers[self.counter_key(step)]
 
 
 @dataclass(slots=True, eq=False)

@@ -209,14 +209,12 @@ def is_valid_field(name: str, field: Field) -> bool:
 def check_join(ledger: Ledger, request: wire.Join) -> None:
     if not request.stream:
         raise malformed("a stream has no id")
-    _check_task(ledger.limits, request.task)
-    _check_config(ledger.limits, request.config)
+    _check_task(ledger.limits, request.task, request.config)
     _check_params(ledger.limits, request.params, request.config)
 
 
 def check_seek(ledger: Ledger, request: wire.Seek) -> None:
-    _check_task(ledger.limits, request.task)
-    _check_config(ledger.limits, request.config)
+    _check_task(ledger.limits, request.task, request.config)
     _check_params(ledger.limits, wire.ConsumerParams(request.rank_id, prefetch=0), request.config)
     check_watermark(request.mark)
 
@@ -272,13 +270,10 @@ def check_group_task(
         )
 
 
-def _check_task(limits: Limits, key: wire.TaskKey) -> None:
+def _check_task(limits: Limits, key: wire.TaskKey, config: wire.TaskConfig) -> None:
     check_name(limits, "partition", key[0])
     check_name(limits, "task", key[1])
     check_number("epoch", key[2])
-
-
-def _check_config(limits: Limits, config: wire.TaskConfig) -> None:
     check_fields(limits, config.fields)
     check_name(limits, "sampler", config.sampler)
     check_names(limits, "tag", config.totals)

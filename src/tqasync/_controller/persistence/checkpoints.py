@@ -226,6 +226,8 @@ def _no_session(record: MemberRecord) -> NoReturn:
 
 
 def _without_clients(saved: Snapshot) -> Snapshot:
+    """A snapshot as a checkpoint holds it: with no sessions, members or passes."""
+
     def without_members(partition: SavedPartition) -> SavedPartition:
         tasks = [replace(task, members=[], closed=set()) for task in partition.tasks]
         return replace(partition, tasks=tasks)

@@ -5,6 +5,7 @@ import tempfile
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 import fsspec
 import torch
@@ -13,7 +14,7 @@ import tqasync
 from tests.fuzz import mutation, states
 from tests.fuzz.logs import no_errors_logged
 from tqasync._formats import checkpoint_file
-from tqasync._formats.encoding import encode
+from tqasync._formats.encoding import decode, encode
 
 STREAMS = {
     "fifo": {"rank": tqasync.Rank(0, 1), "pad": {"y": 0}},
@@ -72,7 +73,7 @@ def _mutate_a_frame(rng, folder):
     reader.close()
     match rng.randrange(4):
         case 0:
-            index = mutation.of_value(rng, states.PLAIN.decode(encode(index)))
+            index = mutation.of_value(rng, decode(Any, encode(index)))
         case 1:
             at = rng.randrange(len(payloads))
             size = len(payloads[at])

@@ -8,16 +8,16 @@ import asyncio
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Annotated, Any, Protocol, runtime_checkable
+from importlib import import_module
+from typing import Annotated, Any, Protocol
 
 import msgspec
 from aiohttp import web
 
 from tqasync._net.address import FINGERPRINT, Address
-from tqasync._plugins import find_backend
+from tqasync._plugins import BACKENDS, built_in, scheme_of
 from tqasync._settings import Settings
 from tqasync._wire import Welcome
-from tqasync.errors import ConfigError
 from tqasync.protocols import Read, Storage
 
 SPILL = "spill"
@@ -92,23 +92,22 @@ class Host(Protocol):
     async def aclose(self) -> None: ...
 
 
-@runtime_checkable
-class HostedBackend(Protocol):
-    """A `StorageFactory` that only clients call. The controller calls `host` instead."""
+@dataclass(frozen=True)
+class HostedBackend:
+    """What a hosted backend adds to its `StorageFactory`, as `HOSTED` in the same module."""
 
-    def host(self, context: HostContext) -> Host: ...
+    host: Callable[[HostContext], Host]
+    """The controller calls this in place of the factory."""
 
-    def client_options(
-        self, controller: Address, welcome: Welcome, settings: Settings, options: dict[str, Any]
-    ) -> dict[str, Any]:
-        """The options of a client's `Site`. `options` are the user's."""
+    client_options: Callable[[Address, Welcome, Settings, dict[str, Any]], dict[str, Any]]
+    """Makes the options of a client's `Site`, from its controller's address and the user's."""
 
 
 def find_hosted(url: str) -> HostedBackend | None:
     """The hosted backend that a storage URL names, or None if the URL names another."""
-    with suppress(ConfigError):
-        if isinstance(backend := find_backend(url), HostedBackend):
-            return backend
+    for entry in built_in(BACKENDS).select(name=scheme_of(url)):
+        with suppress(ImportError):  # opening the backend reports that
+            return vars(import_module(entry.module)).get("HOSTED")
     return None
 
 

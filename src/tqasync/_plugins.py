@@ -72,11 +72,12 @@ def _registered(group: str, name: str) -> EntryPoints:
     The built-in ones come first: reading every package's takes over ten milliseconds, which each
     connection, and so each pass of a shard, would spend before its first batch.
     """
-    return _built_in(group) if name in _built_in(group).names else entry_points(group=group)
+    return built_in(group) if name in built_in(group).names else entry_points(group=group)
 
 
 @cache
-def _built_in(group: str) -> EntryPoints:
+def built_in(group: str) -> EntryPoints:
+    """The entry points of tqasync itself."""
     with suppress(PackageNotFoundError):
         return distribution("tqasync").entry_points.select(group=group)
     return EntryPoints(())

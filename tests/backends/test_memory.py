@@ -1,6 +1,8 @@
 """The memory backend: ranges are reused, and no reader ever sees another blob's bytes."""
 
 import asyncio
+import inspect
+import pickle
 from pathlib import Path
 
 import pytest
@@ -226,3 +228,21 @@ async def test_a_closed_queue_maps_no_arena(shared_memory):
         assert arenas() - before
     assert arenas() <= before
     assert batch["x"].eq(1).all()
+
+
+def test_the_factory_is_a_coroutine_function_that_pickles_by_name():
+    assert inspect.iscoroutinefunction(open_memory)
+    assert pickle.loads(pickle.dumps(open_memory)) is open_memory
+
+
+async def test_a_queue_works_through_a_wrapper_of_the_factory(monkeypatch):
+    opened = []
+
+    async def wrapper(site):
+        opened.append(site)
+        return await open_memory(site)
+
+    monkeypatch.setattr("tqasync.backends.memory.open_memory", wrapper)
+    async with tqasync.open() as tq:
+        assert (await tq.get(await tq.put("p", {"n": [7]})))["n"].tolist() == [7]
+    assert [site.owner for site in opened] == [False]

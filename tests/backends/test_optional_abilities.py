@@ -140,3 +140,10 @@ async def test_a_write_that_is_repeated_calls_refresh_units_and_never_refresh(
         await tq.put("p", rows([0]))
         assert await everything(tq) == [0]
     assert calls == ([] if method == "refresh" else [method])
+
+
+async def test_a_factory_may_have_a_host_and_client_options_of_its_own(plugin):
+    plugin.host, plugin.client_options = "localhost", {}
+    async with plugin.open() as tq:
+        await tq.put("p", rows([0]))
+        assert await everything(tq) == [0]

@@ -17,15 +17,7 @@ from tqasync._controller.driver import ControllerDriver
 from tqasync._controller.gc import BlobCollector, BlobCollectors
 from tqasync._controller.journal_writer import JournalWriter
 from tqasync._controller.machine import StateMachine
-from tqasync._hosting import (
-    SPILL,
-    BlobDeleter,
-    HostContext,
-    HostedBackend,
-    Spill,
-    UnitInfo,
-    is_hosted,
-)
+from tqasync._hosting import SPILL, BlobDeleter, HostContext, Spill, UnitInfo, find_hosted
 from tqasync._net.address import Address
 from tqasync._server.control import control_route
 from tqasync._server.listener import bind, serving
@@ -101,7 +93,7 @@ async def run_service(
             fsync=settings.fsync,
         )
         routes, host = [control_route(driver, welcome)], None
-        if isinstance(backend := plugins.find_backend(settings.storage), HostedBackend):
+        if backend := find_hosted(settings.storage):
             context = HostContext(
                 settings=settings,
                 address=address,
@@ -153,9 +145,9 @@ def _spill_room(settings: Settings) -> int:
         if settings.spill_capacity:
             raise ConfigError("spill_capacity needs a place to spill to: set `spill` to a URL")
         return 0
-    if not is_hosted(settings.storage):
+    if not find_hosted(settings.storage):
         raise ConfigError("only storage memory:// spills: leave out `spill`, or `storage`")
-    if is_hosted(settings.spill):
+    if find_hosted(settings.spill):
         raise ConfigError("`spill` must be outside memory: give a path, redis:// or s3://")
     return settings.spill_capacity or _NO_LIMIT
 

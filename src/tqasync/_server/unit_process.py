@@ -11,7 +11,8 @@ from tqasync._net import http
 from tqasync._net.address import Address
 from tqasync._server.listener import bind, serving
 from tqasync._settings import Settings
-from tqasync.backends.memory import UnitAttachment, UnitServer
+from tqasync.backends.memory._registry import UnitAttachment
+from tqasync.backends.memory._unit_server import UnitServer
 
 
 @asynccontextmanager

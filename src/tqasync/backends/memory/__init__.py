@@ -1,7 +1,9 @@
 """`memory://`: blobs in the arenas of storage units, reached through shared memory or HTTP."""
 
-from tqasync.backends.memory._registry import UnitAttachment as UnitAttachment
-from tqasync.backends.memory._storage import open_memory
-from tqasync.backends.memory._unit_server import UnitServer as UnitServer
+from tqasync._hosting import HostedBackend
+from tqasync.backends.memory._registry import UnitRegistry
+from tqasync.backends.memory._storage import client_options, open_memory
 
 __all__ = ["open_memory"]
+
+HOSTED = HostedBackend(UnitRegistry, client_options)

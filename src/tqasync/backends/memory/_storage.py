@@ -6,14 +6,13 @@ from dataclasses import replace
 from typing import Any
 
 from tqasync._async.tasks import for_each, shielded
-from tqasync._hosting import SPILL, Host, HostContext, Spill
+from tqasync._hosting import SPILL, Spill
 from tqasync._net.address import Address
 from tqasync._plugins import open_storage
 from tqasync._settings import Settings
 from tqasync._wire import Welcome
 from tqasync.backends.memory._directory import UnitDirectory
 from tqasync.backends.memory._local_link import LocalLink
-from tqasync.backends.memory._registry import UnitRegistry
 from tqasync.backends.memory._remote_link import RemoteLink
 from tqasync.backends.memory._views import ViewSpecs
 from tqasync.errors import DataLost, Disconnected, Full
@@ -130,36 +129,29 @@ class MemoryStorage:
         return {unit: client.remote for unit, client in self._directory.clients.items()}
 
 
-class MemoryBackend:
-    """The `HostedBackend` for `memory://`."""
-
-    def host(self, context: HostContext) -> Host:
-        return UnitRegistry(context)
-
-    def client_options(
-        self, controller: Address, welcome: Welcome, settings: Settings, options: dict[str, Any]
-    ) -> dict[str, Any]:
-        return {
-            "address": controller.reveal(),
-            "shared_memory": settings.shared_memory,
-            "connect_timeout": settings.connect_timeout,
-            "reconnect_timeout": settings.reconnect_seconds(welcome.restart_timeout),
-            "spill": welcome.spill,
-            "spill_options": options,
-        }
-
-    async def __call__(self, site: Site) -> MemoryStorage:
-        """Open a client's site, whose options come from `client_options`."""
-        directory, spill = UnitDirectory(site), None
-        try:
-            await directory.open()
-            if url := site.options.get("spill"):
-                options = site.options["spill_options"]
-                spill = Spill(await open_storage(replace(site, url=url, options=options)))
-        except BaseException:
-            await shielded(directory.aclose())
-            raise
-        return MemoryStorage(directory, spill)
+async def open_memory(site: Site) -> MemoryStorage:
+    """Open a client's site, whose options come from `client_options`."""
+    directory, spill = UnitDirectory(site), None
+    try:
+        await directory.open()
+        if url := site.options.get("spill"):
+            options = site.options["spill_options"]
+            spill = Spill(await open_storage(replace(site, url=url, options=options)))
+    except BaseException:
+        await shielded(directory.aclose())
+        raise
+    return MemoryStorage(directory, spill)
 
 
-open_memory = MemoryBackend()
+def client_options(
+    controller: Address, welcome: Welcome, settings: Settings, options: dict[str, Any]
+) -> dict[str, Any]:
+    """The options of a client's `Site`. The user's own `options` are for the spill."""
+    return {
+        "address": controller.reveal(),
+        "shared_memory": settings.shared_memory,
+        "connect_timeout": settings.connect_timeout,
+        "reconnect_timeout": settings.reconnect_seconds(welcome.restart_timeout),
+        "spill": welcome.spill,
+        "spill_options": options,
+    }

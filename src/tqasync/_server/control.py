@@ -4,9 +4,8 @@ import logging
 import re
 from contextlib import suppress
 
-import msgspec
 from aiohttp import WSCloseCode, WSMsgType, web
-from msgspec import msgpack
+from msgspec import DecodeError, msgpack
 
 from tqasync import _wire as wire
 from tqasync._controller.driver import ControllerDriver
@@ -28,7 +27,7 @@ def control_route(driver: ControllerDriver, welcome: wire.Welcome) -> web.RouteD
         with suppress(ConnectionError):
             try:
                 await handshake(socket)
-            except msgspec.DecodeError as error:
+            except DecodeError as error:
                 logger.warning("closed a connection from %s: %s", request.remote, error)
                 await socket.close(code=WSCloseCode.UNSUPPORTED_DATA)  # so that it is not resent
         return socket

@@ -9,8 +9,6 @@ import socket
 import ssl
 from collections.abc import AsyncIterator, Container, Iterable
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
-from dataclasses import dataclass
-from typing import Self
 from weakref import WeakSet
 
 import msgspec
@@ -30,37 +28,29 @@ _AUTH_TIMEOUT = 60.0
 _PEM = re.compile(r"-----BEGIN CERTIFICATE-----.*?-----END CERTIFICATE-----", re.DOTALL)
 
 
-@dataclass(frozen=True)
-class Certificate:
-    """The TLS certificate with which a controller or a unit serves."""
-
-    context: ssl.SSLContext
-    fingerprint: str
-    """Its SHA-256, by which an address names it."""
-
-    @classmethod
-    def load(cls, settings: Settings) -> Self | None:
-        """The certificate that the settings name, or None if they name none."""
-        cert, key = settings.tls_cert, settings.tls_key
-        if cert is None:
-            if key is not None:
-                raise ConfigError("tls_key needs its certificate: set tls_cert too")
-            return None
-        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-        try:
-            context.load_cert_chain(cert, key, password="")  # or OpenSSL would ask the terminal
-            leaf, *_ = _PEM.findall(cert.read_text(errors="replace"))
-            return cls(context, hashlib.sha256(ssl.PEM_cert_to_DER_cert(leaf)).hexdigest())
-        except (OSError, ValueError) as error:
-            raise ConfigError(
-                f"cannot use tls_cert={cert} with tls_key={key} ({error}): give a certificate "
-                "and its key as PEM files, the key without a password"
-            ) from None
+def _load_certificate(settings: Settings) -> tuple[ssl.SSLContext | None, str | None]:
+    """The context with which to serve TLS, and the certificate's SHA-256. Without TLS, Nones."""
+    cert, key = settings.tls_cert, settings.tls_key
+    if cert is None:
+        if key is not None:
+            raise ConfigError("tls_key needs its certificate: set tls_cert too")
+        return None, None
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    try:
+        context.load_cert_chain(cert, key, password="")  # or OpenSSL would ask the terminal
+        leaf, *_ = _PEM.findall(cert.read_text(errors="replace"))
+        return context, hashlib.sha256(ssl.PEM_cert_to_DER_cert(leaf)).hexdigest()
+    except (OSError, ValueError) as error:
+        raise ConfigError(
+            f"cannot use tls_cert={cert} with tls_key={key} ({error}): give a certificate "
+            "and its key as PEM files, the key without a password"
+        ) from None
 
 
 def bind(settings: Settings, token: str) -> tuple[socket.socket, Address]:
     """A listening socket, and the address under which others reach it."""
-    host, port, certificate = settings.host, settings.port, Certificate.load(settings)
+    host, port = settings.host, settings.port
+    tls, fingerprint = _load_certificate(settings)
     try:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         sock = socket.create_server((host, port), family=family, backlog=socket.SOMAXCONN)
@@ -70,7 +60,7 @@ def bind(settings: Settings, token: str) -> tuple[socket.socket, Address]:
         ) from None
     register_socket(sock)
     bound, port, *_ = sock.getsockname()
-    if certificate is None and not ipaddress.ip_address(bound).is_loopback:
+    if tls is None and not ipaddress.ip_address(bound).is_loopback:
         logger.warning(
             "listening on %s without TLS, so the token and the rows cross the network in the "
             "clear: set tls_cert and tls_key, unless you trust this network",
@@ -79,10 +69,7 @@ def bind(settings: Settings, token: str) -> tuple[socket.socket, Address]:
     with suppress(ValueError):
         if ipaddress.ip_address(host).is_unspecified:
             host = socket.gethostname()
-    fingerprint = certificate.fingerprint if certificate else None
-    return sock, Address(
-        settings.advertise_host or host, port, token, fingerprint is not None, fingerprint
-    )
+    return sock, Address(settings.advertise_host or host, port, token, tls is not None, fingerprint)
 
 
 class _AuthDeadlines:
@@ -119,7 +106,7 @@ async def serving(
 ) -> AsyncIterator[None]:
     """Serve the routes on `sock` for the block's duration. All but `public` need the token."""
     loop, deadlines = asyncio.get_running_loop(), _AuthDeadlines()
-    certificate, limits = Certificate.load(settings), settings.limits
+    (tls, _), limits = _load_certificate(settings), settings.limits
     transports: WeakSet[asyncio.Transport] = WeakSet()
 
     @web.middleware
@@ -154,10 +141,7 @@ async def serving(
         stack.push_async_callback(runner.cleanup)
         stack.callback(deadlines.cancel_all)
         server = await loop.create_server(
-            lambda: deadlines.add(make_handler()),
-            sock=sock,
-            backlog=socket.SOMAXCONN,
-            ssl=certificate.context if certificate else None,
+            lambda: deadlines.add(make_handler()), sock=sock, backlog=socket.SOMAXCONN, ssl=tls
         )
         stack.callback(server.close)
         try:

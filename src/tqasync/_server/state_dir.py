@@ -12,6 +12,8 @@ from tqasync._formats.journal import Contents, Journal
 from tqasync._hosting import UnitInfo
 from tqasync._settings import Settings
 
+_KEPT_SETTINGS = ("host", "port", "advertise_host", "storage", "spill")
+
 
 class Identity(Struct, frozen=True):
     """What a controller keeps across restarts, in the journal: its token, address and storage."""
@@ -28,14 +30,8 @@ class Identity(Struct, frozen=True):
 
     def fill_in(self, settings: Settings) -> Settings:
         """The settings, with those of the last run for any that are not given."""
-        last_run = {
-            "host": self.host,
-            "port": self.port,
-            "advertise_host": self.advertise_host,
-            "storage": self.storage,
-            "spill": self.spill,
-            "token": SecretStr(self.token),
-        }
+        last_run = {name: getattr(self, name) for name in _KEPT_SETTINGS}
+        last_run["token"] = SecretStr(self.token)
         given = settings.model_fields_set
         return settings.model_copy(
             update={k: v for k, v in last_run.items() if v is not None and k not in given}
@@ -65,10 +61,8 @@ class StateDir:
 
     def begin(self, settings: Settings, token: str, port: int) -> None:
         """Write this run's identity. Call it only once the controller is certain to run."""
-        self.identity = replace(
-            self.identity, token=token, host=settings.host, port=port,
-            advertise_host=settings.advertise_host, storage=settings.storage, spill=settings.spill,
-        )  # fmt: skip
+        kept = {name: getattr(settings, name) for name in _KEPT_SETTINGS}
+        self.identity = replace(self.identity, **kept | {"token": token, "port": port})
         if self.journal and self.contents:
             self.journal.set_identity(encode(self.identity))
         elif self.journal:

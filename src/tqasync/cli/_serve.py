@@ -137,8 +137,7 @@ def serve(
     """
     options = dict(locals())  # each is the setting of its name
     del options["address_file"]
-    settings = Settings.load(**options)
-    run_server(partial(_serve_controller, settings, address_file))
+    run_server(partial(_serve_controller, Settings.load(**options), address_file))
 
 
 async def _serve_controller(
@@ -204,14 +203,13 @@ def unit(
 
 
 async def _serve_unit(controller: Address, settings: Settings, signals: Signals) -> None:
-    async with run_unit(controller, settings) as running:
-        info, ended, close_reason = running.unit, running.ended, running.close_reason
+    async with run_unit(controller, settings) as attachment:
+        info = attachment.unit
         endpoint, size = info.address("").endpoint, show_size(info.capacity)
         print(f"unit {info.id} at {endpoint} adds {size} to {controller}", file=sys.stderr)
-        if reason := await signals.wait(unless=ended):
-            close_reason.sent = reason
-        elif ended.result():
-            reason = close_reason.received
+        if reason := await signals.wait(unless=attachment.ended):
+            attachment.close_reason = reason
+        elif reason := attachment.ended.result():
             print(f"the controller at {controller} has stopped: {reason}", file=sys.stderr)
         else:
             raise Disconnected(f"lost the controller at {controller}, so this unit has stopped")

@@ -6,7 +6,7 @@ import multiprocessing
 import random
 import time
 import uuid
-from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Coroutine, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import AsyncExitStack
 from dataclasses import dataclass, field
@@ -304,7 +304,7 @@ class StorageSuite:
         storage = await sites.open("cancelled")
         data = noise(3 * MIB)
         for iterations in _CANCEL_POINTS:
-            await _cancel_after(iterations, asyncio.create_task(put(storage, data)))
+            await _cancel_after(iterations, put(storage, data))
         assert await holds(storage, await put(storage, data), data)
         await sites.close(storage)
         await sites.owner.delete(await sites.owner.list("cancelled"))
@@ -323,7 +323,7 @@ class StorageSuite:
                 buffer[:] = bytes(len(data))
 
         for iterations in _CANCEL_POINTS:
-            await _cancel_after(iterations, asyncio.create_task(get_then_reuse()))
+            await _cancel_after(iterations, get_then_reuse())
             assert await holds(storage, blob, data)
             untouched = buffer.tobytes() == bytes(len(data))
             assert untouched, "get wrote into a buffer after it had been cancelled"
@@ -338,9 +338,7 @@ class StorageSuite:
         storage, data = await sites.open(), noise(3 * MIB)
         if not _require(storage, protocols.SupportsPutUndo).undoes_puts:
             pytest.skip("the backend does not undo puts")
-        kept = {
-            await _cancel_after(n, asyncio.create_task(put(storage, data))) for n in _CANCEL_POINTS
-        }
+        kept = {await _cancel_after(n, put(storage, data)) for n in _CANCEL_POINTS}
         kept.add(await put(storage, data))  # by its end, the cancelled ones have reached the store
 
         async def check() -> None:
@@ -423,8 +421,9 @@ def _is_filled(memory: memoryview, data: bytes) -> bool:
     return memory.tobytes() == data
 
 
-async def _cancel_after(iterations: int, call: asyncio.Task[T]) -> T | None:
+async def _cancel_after(iterations: int, work: Coroutine[Any, Any, T]) -> T | None:
     """Cancel a call after so many iterations of the event loop, or return its result by then."""
+    call = asyncio.create_task(work)
     for _ in range(iterations):
         await asyncio.sleep(0)
     if not call.cancel():

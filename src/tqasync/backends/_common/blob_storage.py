@@ -120,9 +120,12 @@ class PartStorage(BlobStorage):
         await self._remove_parts(parts)
 
     async def _write(self, blob: str, views: Sequence[memoryview]) -> None:
-        parts = enumerate(_split_views(views, self.part_size))
+        parts: dict[int, list[memoryview]] = {0: []}  # an empty blob is one empty part
+        offsets = itertools.accumulate(map(len, views), initial=0)
+        for index, _, piece in _split_ranges(zip(offsets, views, strict=False), self.part_size):
+            parts.setdefault(index, []).append(piece)
         try:
-            await self._write_parts({f"{blob}.{index}": part for index, part in parts})
+            await self._write_parts({f"{blob}.{index}": part for index, part in parts.items()})
         except Disconnected:
             raise  # a deletion would only wait through the same outage
         except Error:
@@ -143,24 +146,10 @@ def blob_lost(blob: str, url: RedactedUrl) -> DataLost:
     )
 
 
-def _split_views(views: Iterable[memoryview], part_size: int) -> list[list[memoryview]]:
-    """Regroup flat views into parts, without copying. An empty blob is one empty part."""
-    parts: list[list[memoryview]] = [[]]
-    room = part_size
-    for view in views:
-        while view:
-            if not room:
-                parts.append([])
-                room = part_size
-            head, view = view[:room], view[room:]
-            parts[-1].append(head)
-            room -= len(head)
-    return parts
-
-
 def _split_ranges(
     ranges: Iterable[tuple[int, memoryview]], part_size: int
 ) -> Iterator[tuple[int, int, memoryview]]:
+    """Cut buffers, given with their offsets in a blob, into: a part, an offset in it, a piece."""
     for offset, into in ranges:
         part, start = divmod(offset, part_size)
         while start + len(into) > part_size:

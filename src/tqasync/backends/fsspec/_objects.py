@@ -27,13 +27,11 @@ _LISTING_SECONDS = 120
 class RemoteFolder(Protocol):
     """The queue's folder on a remote file system. Every method is safe to repeat."""
 
-    @property
-    def concurrency(self) -> int:
-        """How many requests may overlap."""
+    concurrency: int
+    """How many requests may overlap."""
 
-    @property
-    def removal_batch(self) -> int:
-        """How many names `remove` takes."""
+    removal_batch: int
+    """How many names `remove` takes."""
 
     async def connect(self, *, create: bool) -> None: ...
 
@@ -65,8 +63,7 @@ class ObjectStorage(PartStorage):
         self._retry = RetryPolicy(site.options, folder.diagnose)
         self._semaphore = asyncio.Semaphore(folder.concurrency)
         self._wrote_marker = False
-        self._outages = 0
-        self._last_outage = ""
+        self._last_outage: Disconnected | None = None
 
     def __repr__(self) -> str:
         return f"<ObjectStorage {folder_of(str(self._url), self._site.queue)}>"
@@ -125,16 +122,15 @@ class ObjectStorage(PartStorage):
 
     async def _request(self, attempt: Callable[[], Awaitable[T]], extra: float = 0.0) -> T:
         """Run `attempt` under the concurrency limit and the retry policy."""
-        outages = self._outages
+        known_outage = self._last_outage
         # The timeout starts inside the semaphore: time spent queued here is not the store's fault.
         async with self._semaphore:
-            if self._outages != outages:  # this request was queued during an outage
-                raise Disconnected(self._last_outage)
+            if self._last_outage is not known_outage:  # this request was queued during an outage
+                raise Disconnected(str(self._last_outage))
             try:
                 return await self._retry.request(attempt, extra=extra)
             except Disconnected as error:
-                self._outages += 1
-                self._last_outage = str(error)
+                self._last_outage = Disconnected(str(error))  # its traceback would keep buffers
                 raise
 
 

@@ -63,10 +63,6 @@ class Arena:
         self.words = self.bytes.cast("Q")
 
     @classmethod
-    def attach(cls, descriptor: int) -> Self:
-        return cls(map_aligned(descriptor))
-
-    @classmethod
     def create(cls, size: int) -> tuple[Self, int | None]:
         """A new arena, and a descriptor of it if this system can share one.
 
@@ -77,7 +73,7 @@ class Arena:
         except (AttributeError, OSError):
             return cls(memoryview(mmap.mmap(-1, size))), None
         os.ftruncate(descriptor, size + HUGE_PAGE)
-        return cls.attach(descriptor), descriptor
+        return cls(map_aligned(descriptor)), descriptor
 
     def header(self, offset: int) -> tuple[int, int]:
         """The stamp and size of the blob at this offset."""

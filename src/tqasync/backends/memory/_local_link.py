@@ -12,7 +12,7 @@ from tqasync._hosting import UnitInfo
 from tqasync._net.sockets import readable, register_socket
 from tqasync.backends.memory._arena import END, HEADER, LARGE, Arena, BlobAddress, footprint
 from tqasync.backends.memory._copier import Copier, Copy
-from tqasync.backends.memory._pages import HUGE_PAGE, make_huge
+from tqasync.backends.memory._pages import HUGE_PAGE, make_huge, map_aligned
 from tqasync.backends.memory._protocol import GREETING, REPLY, REQUEST, Op, local_key
 from tqasync.backends.memory._unit import unit_full
 from tqasync.backends.memory._views import ViewMapper, ViewSpecs
@@ -29,7 +29,7 @@ class LocalLink:
     def __init__(self, unit: str, sock: socket.socket, descriptor: int) -> None:
         self._unit = unit
         self._socket = sock
-        self._arena = Arena.attach(descriptor)
+        self._arena = Arena(map_aligned(descriptor))
         self._copier = Copier()
         self._mapper = ViewMapper(unit, self._arena, os.dup(descriptor), self._copier)
         self._tasks = TaskSet()

@@ -3,7 +3,6 @@
 import asyncio
 import logging
 from contextlib import closing, suppress
-from dataclasses import dataclass
 
 from aiohttp import ClientSession, ClientWebSocketResponse, WSMessageTypeError, WSMsgType, web
 from msgspec import DecodeError, msgpack
@@ -218,21 +217,13 @@ async def _until_dead(unit: UnitInfo) -> None:
         await asyncio.sleep(_PROBE_INTERVAL)
 
 
-@dataclass
-class CloseReason:
-    """The reason that the unit sends when it leaves, or receives when the controller stops."""
-
-    sent: str = "it was closed"
-    received: str = ""
-
-
 class UnitAttachment:
     """A unit's socket to the registry of its controller, which is redialled when it is cut."""
 
     websocket: ClientWebSocketResponse
     unit: UnitInfo
-    ended: asyncio.Task[bool]
-    """Done once the controller is gone: True if it said so, False if it died or was cut off."""
+    ended: asyncio.Task[str | None]
+    """Done once the controller is gone: the reason that it gave, or None if it died or was cut."""
 
     def __init__(self, session: ClientSession, controller: Address, settings: Settings) -> None:
         no_units = f"the queue at {controller} takes no units: its storage is not memory://"
@@ -240,7 +231,8 @@ class UnitAttachment:
         self._settings = settings
         self._tasks = TaskSet()
         self._leaving = False
-        self.close_reason = CloseReason()
+        self.close_reason = "it was closed"
+        """What the controller is told when this unit leaves."""
 
     async def dial(self) -> None:
         self.websocket = await self._dialer.dial("/attach", self._settings.connect_timeout)
@@ -258,7 +250,7 @@ class UnitAttachment:
     async def aclose(self) -> None:
         self._leaving = True
         try:
-            await self.websocket.close(message=self.close_reason.sent.encode())
+            await self.websocket.close(message=self.close_reason.encode())
         finally:
             await self._tasks.cancel()
 
@@ -272,14 +264,13 @@ class UnitAttachment:
             raise reply.error()
         return reply
 
-    async def _stay_attached(self, seconds: float) -> bool:
+    async def _stay_attached(self, seconds: float) -> str | None:
         while (last := await self.websocket.receive()).type is not WSMsgType.CLOSE:
             if self._leaving:
-                return False
+                return None
             await self.websocket.close()
             try:
                 await self._dialer.redial("/attach?resume=1", seconds, self._handshake)
             except Error:
-                return False
-        self.close_reason.received = last.extra or "it gave no reason"
-        return True
+                return None
+        return last.extra or "it gave no reason"

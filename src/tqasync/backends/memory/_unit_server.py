@@ -19,17 +19,9 @@ from tqasync._net.address import Address
 from tqasync._net.sockets import register_socket
 from tqasync._settings import Settings
 from tqasync._wire import VERSION, decode, decode_as
+from tqasync.backends.memory import _protocol as protocol
 from tqasync.backends.memory._arena import BlobAddress, footprint
-from tqasync.backends.memory._protocol import (
-    DIGEST_SIZE,
-    GREETING,
-    REPLY,
-    REQUEST,
-    Op,
-    local_key,
-    receive,
-    with_digest,
-)
+from tqasync.backends.memory._protocol import GREETING, REPLY, REQUEST, Op
 from tqasync.backends.memory._unit import UnitState
 from tqasync.errors import ConfigError, DataLost, Full
 
@@ -101,7 +93,7 @@ class ShmServer:
             async with asyncio.timeout(_GREETING_TIMEOUT):
                 greeting = await asyncio.get_running_loop().sock_recv(sock, GREETING.size)
             key, writer = GREETING.unpack(greeting.ljust(GREETING.size))
-            if hmac.compare_digest(key, local_key(self._token, self.name)):
+            if hmac.compare_digest(key, protocol.local_key(self._token, self.name)):
                 socket.send_fds(sock, [b"."], [self._unit.descriptor])
                 await self._handle_requests(sock, writer.decode(errors="replace"))
 
@@ -191,7 +183,7 @@ class UnitServer:
         address = self._unit.allocate(int(size), writer="", overcommit=overcommit)
         self._uploads[done] = writer
         try:
-            if not await receive(request.content, [self._unit.arena.payload(address)]):
+            if not await protocol.receive(request.content, [self._unit.arena.payload(address)]):
                 raise DataLost("bytes were damaged on their way to the storage unit; put again")
         except BaseException:
             self._unit.free(address)
@@ -215,10 +207,10 @@ class UnitServer:
         arena = self._unit.arena
         parts, addresses = arena.slices(decode(_RANGES, await request.read()))
         response = web.StreamResponse()
-        response.content_length = left = sum(map(len, parts)) + DIGEST_SIZE
+        response.content_length = left = sum(map(len, parts)) + protocol.DIGEST_SIZE
         with suppress(ConnectionError):
             await response.prepare(request)
-            async for piece in with_digest(parts):
+            async for piece in protocol.with_digest(parts):
                 left -= len(piece)
                 # A blob that was freed meanwhile may have changed: corrupt the digest.
                 intact = left or all(map(arena.holds, addresses))

@@ -75,13 +75,15 @@ class RedisClient:
     async def scan(self, prefix: str) -> list[str]:
         """The keys that start with `prefix`, which holds no glob character. Some may repeat."""
         keys: list[str] = []
+        scan: Any = self._client.scan  # a cluster answers with a cursor for each node
         # Many writers can depart at once, and the connection pool raises where it could wait.
         async with self._scanning:
             for target in await self._primaries():
                 cursor = None
                 while cursor != 0:
-                    step = partial(self._scan_step, prefix, cursor or 0, target)
-                    cursor, found = await self._retry.request(step)
+                    step = partial(scan, cursor or 0, f"{prefix}*", _SCAN_COUNT, **target)
+                    cursors, found = await self._retry.request(step)
+                    cursor = cursors[target["target_nodes"].name] if target else cursors
                     keys += (key.decode(errors="replace") for key in found)
         return keys
 
@@ -97,13 +99,6 @@ class RedisClient:
             return [{}]
         await self._retry.request(self._client.initialize)
         return [{"target_nodes": node} for node in self._client.get_primaries()]
-
-    async def _scan_step(
-        self, prefix: str, cursor: int, target: dict[str, Any]
-    ) -> tuple[int, list[bytes]]:
-        reply: Any = await self._client.scan(cursor, f"{prefix}*", _SCAN_COUNT, **target)
-        cursors, keys = reply
-        return (cursors[target["target_nodes"].name] if target else cursors), keys
 
 
 def _make_client(site: Site) -> Redis | RedisCluster:

@@ -25,6 +25,12 @@ def size_of(blob: str) -> int | None:
     return int(match[1]) if match else None
 
 
+def blobs_among(entries: Iterable[str]) -> list[str]:
+    """The blobs that have any part in a store's listing. Other entries are ignored."""
+    stems = {name.partition(".")[0] for name in entries}
+    return sorted(stem for stem in stems if size_of(stem) is not None)
+
+
 @dataclass(slots=True)
 class RangeRequest:
     """A request for bytes `start` to `stop` of one part, and the buffers to fill with them."""
@@ -73,17 +79,14 @@ class BlobStorage(ABC):
         return blob
 
     async def list(self, writer: str | None = None) -> Sequence[str]:
-        """The blobs that have any part in the store. Other entries are ignored."""
-        stored = await self._list("" if writer is None else f"{writer}-")
-        stems = {name.partition(".")[0] for name in stored}
-        return sorted(stem for stem in stems if size_of(stem) is not None)
+        return await self._list("" if writer is None else f"{writer}-")
 
     @abstractmethod
     async def _write(self, blob: str, views: Sequence[memoryview]) -> None: ...
 
     @abstractmethod
-    async def _list(self, prefix: str) -> Iterable[str]:
-        """The queue's entries in the store whose names start with `prefix`."""
+    async def _list(self, prefix: str) -> Sequence[str]:
+        """The queue's blobs whose names start with `prefix`."""
 
     def _plan(self, reads: Sequence[Read]) -> Sequence[RangeRequest]:
         """The requests that serve `reads`."""

@@ -16,6 +16,7 @@ from typing import TypeVar
 
 from tqasync._async.tasks import for_each, shielded
 from tqasync._formats.common import sync_path
+from tqasync.backends._common import blob_storage
 from tqasync.backends._common.blob_storage import BlobStorage, RangeRequest, blob_lost, size_of
 from tqasync.backends.fsspec._folder import MARKER, diagnose, folder_not_visible, folder_of
 from tqasync.errors import Error
@@ -61,7 +62,7 @@ class LocalStorage(BlobStorage):
         await self._in_thread(partial(self._write_file, blob, views))
 
     async def _list(self, prefix: str) -> Sequence[str]:
-        return await self._in_thread(partial(self._files, prefix))
+        return await self._in_thread(partial(self._blobs, prefix))
 
     async def aclose(self) -> None:
         owner, self._owner = self._owner, False
@@ -104,7 +105,7 @@ class LocalStorage(BlobStorage):
             raise folder_not_visible(str(self._url), self._site.queue) from None
 
     def _remove_folder_if_empty(self) -> None:
-        if all(size_of(name.partition(".")[0]) is None for name in self._files()):
+        if not self._blobs(""):
             (self._folder / MARKER).unlink(missing_ok=True)
             self._folder.rmdir()
 
@@ -138,9 +139,10 @@ class LocalStorage(BlobStorage):
             if size_of(blob) is not None:
                 (self._folder / blob).unlink(missing_ok=True)
 
-    def _files(self, prefix: str = "") -> Sequence[str]:
+    def _blobs(self, prefix: str) -> Sequence[str]:
         with suppress(FileNotFoundError):
-            return [name for name in os.listdir(self._folder) if name.startswith(prefix)]
+            files = [name for name in os.listdir(self._folder) if name.startswith(prefix)]
+            return blob_storage.blobs_among(files)
         return []
 
 

@@ -10,7 +10,7 @@ from typing import Any, Protocol, TypeVar
 import fsspec
 
 from tqasync._async.tasks import for_each
-from tqasync.backends._common.blob_storage import PartStorage, RangeRequest
+from tqasync.backends._common.blob_storage import PartStorage, RangeRequest, blobs_among
 from tqasync.backends._common.redacted_url import RedactedUrl
 from tqasync.backends._common.retry_policy import RetryPolicy, library_options
 from tqasync.backends.fsspec._folder import MARKER, diagnose, folder_not_visible, folder_of
@@ -107,7 +107,9 @@ class ObjectStorage(PartStorage):
     async def _list(self, prefix: str) -> Sequence[str]:
         # A listing may take minutes, so a small request first shows that the store answers at all.
         await self._request(partial(self._folder.read, MARKER, 0, 1))
-        return await self._request(partial(self._folder.list, prefix), _LISTING_SECONDS)
+        return blobs_among(
+            await self._request(partial(self._folder.list, prefix), _LISTING_SECONDS)
+        )
 
     async def aclose(self) -> None:
         wrote_marker, self._wrote_marker = self._wrote_marker, False

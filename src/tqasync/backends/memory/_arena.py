@@ -96,12 +96,10 @@ class Arena:
         start = address.offset + HEADER
         return self.bytes[start : start + self.header(address.offset)[1]]
 
-    def slices(self, spans: Sequence[Span]) -> tuple[list[memoryview], list[BlobAddress]]:
-        """The bytes of each span, in place, and the blobs to `check` once those are copied."""
-        addresses = {blob: BlobAddress.parse(blob) for blob in {span[0] for span in spans}}
-        payloads = {blob: self.payload(address) for blob, address in addresses.items()}
-        slices = [slice_of(payloads[blob], blob, offset, size) for blob, offset, size in spans]
-        return slices, list(addresses.values())
+    def payloads(self, blobs: set[str]) -> tuple[dict[str, memoryview], list[BlobAddress]]:
+        """The bytes of each blob, in place, and the addresses to `check` once those are copied."""
+        addresses = list(map(BlobAddress.parse, blobs))
+        return dict(zip(blobs, map(self.payload, addresses), strict=True)), addresses
 
     def gather(self, unit: str, targets: Iterable[tuple[memoryview, Sequence[Span]]]) -> bool:
         """Fill each target with its spans, end to end, and say whether all were there.

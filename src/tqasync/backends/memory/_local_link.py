@@ -10,7 +10,15 @@ from typing import Self
 from tqasync._async.tasks import TaskSet, ignore_outcome
 from tqasync._hosting import UnitInfo
 from tqasync._net.sockets import readable, register_socket
-from tqasync.backends.memory._arena import END, HEADER, LARGE, Arena, BlobAddress, footprint
+from tqasync.backends.memory._arena import (
+    END,
+    HEADER,
+    LARGE,
+    Arena,
+    BlobAddress,
+    footprint,
+    slice_of,
+)
 from tqasync.backends.memory._copier import Copier, Copy
 from tqasync.backends.memory._pages import HUGE_PAGE, make_huge, map_aligned
 from tqasync.backends.memory._protocol import GREETING, REPLY, REQUEST, Op, local_key
@@ -152,10 +160,9 @@ class LocalLink:
         return offset, size, stamp
 
     async def get(self, reads: Sequence[Read]) -> None:
-        spans = [(blob, offset, len(into)) for blob, offset, into in reads]
-        sources, addresses = self._arena.slices(spans)
-        copies = [(read.into, source) for read, source in zip(reads, sources, strict=True)]
-        await self._copier.copy(copies, sum(map(len, sources)))
+        payloads, addresses = self._arena.payloads({read.blob for read in reads})
+        copies = [(into, slice_of(payloads[blob], blob, at, len(into))) for blob, at, into in reads]
+        await self._copier.copy(copies, sum([len(read.into) for read in reads]))
         self._arena.check(addresses)
 
     def get_now(self, targets: Sequence[tuple[memoryview, Sequence[Span]]]) -> bool:

@@ -20,7 +20,7 @@ from tqasync._net.sockets import register_socket
 from tqasync._settings import Settings
 from tqasync._wire import VERSION, decode, decode_as
 from tqasync.backends.memory import _protocol as protocol
-from tqasync.backends.memory._arena import BlobAddress, footprint
+from tqasync.backends.memory._arena import BlobAddress, footprint, slice_of
 from tqasync.backends.memory._protocol import GREETING, REPLY, REQUEST, Op
 from tqasync.backends.memory._unit import UnitState
 from tqasync.errors import ConfigError, DataLost, Full
@@ -204,8 +204,9 @@ class UnitServer:
         return first
 
     async def _get(self, request: web.Request) -> web.StreamResponse:
-        arena = self._unit.arena
-        parts, addresses = arena.slices(decode(_RANGES, await request.read()))
+        arena, spans = self._unit.arena, decode(_RANGES, await request.read())
+        payloads, addresses = arena.payloads({blob for blob, _, _ in spans})
+        parts = [slice_of(payloads[blob], blob, offset, size) for blob, offset, size in spans]
         response = web.StreamResponse()
         response.content_length = left = sum(map(len, parts)) + protocol.DIGEST_SIZE
         with suppress(ConnectionError):

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Mapping, Sequence
 from functools import partial
 
-from tqasync.backends._common.blob_storage import PartStorage, RangeRequest
+from tqasync.backends._common.blob_storage import PartStorage, RangeRequest, blobs_among
 from tqasync.backends.redis._client import RedisClient
 from tqasync.backends.redis._pipeliner import Command, Pipeliner
 from tqasync.errors import ConfigError
@@ -88,4 +88,4 @@ class RedisStorage(PartStorage):
 
     async def _list(self, prefix: str) -> Sequence[str]:
         keys = await self._client.scan(self._prefix + prefix)
-        return [key.removeprefix(self._prefix) for key in keys]
+        return blobs_among(key.removeprefix(self._prefix) for key in keys)

@@ -321,7 +321,7 @@ def snapshot(ledger):
                 record.ended,
                 {id: lease.pending for id, lease in record.leases.items()},
             )
-            for stream, record in task.member_records.present.items()
+            for stream, record in task.member_records.items()
         }
         failures = task.failures[live].tolist()
         return task.config, task.done, task.dropped, states, failures, steps, present

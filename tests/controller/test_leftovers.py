@@ -84,6 +84,4 @@ def test_the_owners_of_deleted_feeds_do_not_pile_up():
         client = driver.connect()
         client.call(wire.OpenFeed, "deleted", None, str(run), params)
         client.call(wire.Delete, "deleted")
-    assert (
-        len(driver.machine._dispatcher.feeds._opened_here) == 2
-    )  # the first owner, and the latest
+    assert len(driver.machine._feeds._opened_here) == 2  # the first owner, and the latest

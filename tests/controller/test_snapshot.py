@@ -18,7 +18,9 @@ NOT_BY_NAME = {
     },
     snapshot.SavedPartition: {"usage", "readers", "table", "coverage", "ids_by_key"},
     snapshot.SavedGroups: set(),
-    snapshot.SavedTask: {"table", "unstarted", "cohorts", "member_records", "changes", "_counts"},
+    snapshot.SavedTask: {
+        "table", "unstarted", "cohorts", "member_records", "rank_holders", "changes", "_counts",
+    },
     snapshot.SavedStep: {"bounds"},
     snapshot.SavedMember: {"unacked"},
 }  # fmt: skip
@@ -44,7 +46,7 @@ def test_every_live_attribute_is_stored_under_its_name_or_known_not_to_be(driver
     ledger = driver.machine.ledger
     partition = ledger.partitions["train"]
     task = partition.tasks[TASK]
-    [step], [member] = task.steps.values(), task.member_records.present.values()
+    [step], [member] = task.steps.values(), task.member_records.values()
     objects = ledger, partition, partition.groups, task, step, member
     live = dict(zip(NOT_BY_NAME, objects, strict=True))[kind]
     names = {field.name for field in fields(live)} if is_dataclass(live) else set(vars(live))

@@ -4,7 +4,7 @@
 a fact, which the ledger in `state` applies. `driver.ControllerDriver` runs the state machine on an
 event loop, writes its facts to the journal and sends its messages.
 
-`dispatch` routes each message to its check in `validation`, and then to a handler in `writes`,
+`machine` routes each message to its check in `validation`, and then to a handler in `writes`,
 `lookups`, `scheduling`, `feeds`, `resume`, `persistence` or `monitoring`. A request that must wait
 is parked in a `sessions.WaitQueue`. `feed_interface` is all that the others need know of feeds.
 """

@@ -100,9 +100,8 @@ class ControllerDriver:
         """Exchange messages with a client until this socket closes or a newer one replaces it."""
         session = hello.session
         if session not in self._channels:
-            self._channels[session] = Channel(
-                wire.ToController, confirm_after_commit=bool(self._journal_writer)
-            )
+            journaled = self._journal_writer is not None
+            self._channels[session] = Channel(wire.ToController, confirm_after_commit=journaled)
         if earlier := self._exchanges.get(session):
             earlier.cancel()
         self._machine.connect(session, hello.process)
@@ -134,8 +133,8 @@ class ControllerDriver:
         machine = self._machine
         try:
             machine.tick(self._loop.time())
-            if sender := self._channels.get(session):
-                machine.set_backlog(session, sender.backlog)
+            if (channel := self._channels.get(session)) and session in machine.sessions:
+                machine.sessions[session].backlog = channel.backlog
             for message in messages:
                 machine.handle(session, message)
             effects = machine.run_until_idle()
@@ -189,14 +188,11 @@ class ControllerDriver:
             self._collector.collect(writer)
 
     def _pending_effects(self) -> PendingEffects:
-        sent = [
-            (session, message)
-            for session, channel in self._channels.items()
-            for message in (
-                *self._machine.stored_replies(session),
-                *channel.unconfirmed(wire.ToClient),
-            )
-        ]
+        sent: list[tuple[str, wire.Message]] = []
+        for id, channel in self._channels.items():
+            if session := self._machine.sessions.get(id):
+                sent += ((id, reply) for reply in session.stored_replies.values())
+            sent += ((id, message) for message in channel.unconfirmed(wire.ToClient))
         garbage, orphan_writers = self._collector.backlog()
         for effects in self._held:
             sent += effects.messages

@@ -5,7 +5,6 @@ given that reply, so that nothing is done twice.
 """
 
 import logging
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from itertools import chain
 from typing import NamedTuple
@@ -77,14 +76,12 @@ class JournalWriter:
         base = decode(JournalBase, contents.base)
         entries = [decode(JournalEntry, entry) for entry in contents.entries]
         self._machine.recover(base.ledger, (fact for entry in entries for fact in entry.facts))
-        ledger, sent = self._machine.ledger, defaultdict(list)
+        ledger, decoder = self._machine.ledger, msgpack.Decoder(wire.ToClient)
         ledger.blobs.garbage += base.garbage
         ledger.orphan_writers += base.orphan_writers
-        for session, data in chain(base.sent, *(entry.sent for entry in entries)):
-            sent[session].append(data)
-        decoder = msgpack.Decoder(wire.ToClient)
-        for session in ledger.sessions:
-            self._machine.restore_messages(session, map(decoder.decode, sent[session]))
+        for id, data in chain(base.sent, *(entry.sent for entry in entries)):
+            if session := self._machine.sessions.get(id):
+                session.restore_message(decoder.decode(data))
         self._base, self._logged = len(contents.base), sum(map(len, contents.entries))
         self._base_rows = sum(len(partition.ids) for partition in base.ledger.partitions)
 

@@ -5,23 +5,52 @@ must be performed in order: facts are recorded, then messages are sent, then blo
 """
 
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
+from typing import Any, Generic, NamedTuple, TypeVar, get_args
 
 from msgspec import msgpack
 
 from tqasync import _wire as wire
-from tqasync._controller import validation
-from tqasync._controller.dispatch import Dispatcher
+from tqasync._controller import lookups, validation
+from tqasync._controller.feeds.lifecycle import FeedHandler, FeedSeeker
+from tqasync._controller.feeds.passes import PassCoordinator
+from tqasync._controller.feeds.sequencer import BatchSequencer
+from tqasync._controller.monitoring.monitor import Monitor
 from tqasync._controller.persistence import capture, restore
 from tqasync._controller.persistence.capture import BlobsCopy
+from tqasync._controller.persistence.checkpoints import CheckpointHandler
 from tqasync._controller.persistence.snapshot import Snapshot
-from tqasync._controller.sessions import Session, Sessions
+from tqasync._controller.resume import ResumeHandler
+from tqasync._controller.scheduling.registry import Schedulers
+from tqasync._controller.sessions import Session, Sessions, WaitQueue
 from tqasync._controller.state import Ledger, MemberRecord, facts
+from tqasync._controller.state.incremental_work import CLEARING
 from tqasync._controller.timers import TimerQueue
+from tqasync._controller.writes.capacity import CapacityLimiter
+from tqasync._controller.writes.groups import GroupHandler
+from tqasync._controller.writes.handler import WriteHandler
+from tqasync._controller.writes.partitions import PartitionHandler
 from tqasync._limits import Limits
 from tqasync.errors import Error
 from tqasync.protocols import SamplerFactory
+
+MessageT = TypeVar("MessageT", bound=wire.Message)
+
+
+@dataclass(frozen=True, slots=True)
+class Route(Generic[MessageT]):
+    """How one kind of message is checked and handled. Either may raise an `Error`."""
+
+    kind: type[MessageT]
+    check: Callable[[Ledger, MessageT], None] | None
+    """Only for a request, since no other message can be refused."""
+
+    handle: Callable[[Session, MessageT], wire.Reply | None]
+    """Returns the reply, or None if the message needs none or gets one in another way."""
+
+    done: bool = False
+    """The reply is `Done`, as soon as the handler returns."""
 
 
 class Effects(NamedTuple):
@@ -38,7 +67,7 @@ class Effects(NamedTuple):
 
 
 class StateMachine:
-    """Owns the ledger and the sessions, and validates and dispatches each message."""
+    """Owns the ledger, the sessions and the handlers, and routes each message to its handler."""
 
     def __init__(
         self,
@@ -49,17 +78,74 @@ class StateMachine:
         warn_after: float,
         limits: Limits | None = None,
     ) -> None:
-        self.ledger = Ledger(limits)
-        self.clock = TimerQueue()
+        self.ledger = ledger = Ledger(limits)
+        self.clock = clock = TimerQueue()
         self._capacity = capacity
         self._grace = grace
         self._warn_after = warn_after
-        self._sessions = Sessions()
-        self._dispatcher = Dispatcher(
-            self.ledger, self.clock, self._sessions, find_sampler, capacity
-        )
-        self.monitor = self._dispatcher.monitor
+        self.sessions = sessions = Sessions()
         self._outbox: list[tuple[str, wire.Message]] = []
+        self._reclaiming = WaitQueue[None]()
+
+        self._schedulers = schedulers = Schedulers(ledger, find_sampler)
+        self._limiter = limiter = CapacityLimiter(ledger, schedulers, capacity)
+        self._sequencer = sequencer = BatchSequencer(ledger, schedulers, limiter)
+        self._writes = WriteHandler(ledger, schedulers, limiter, sequencer)
+        self._groups = groups = GroupHandler(ledger, schedulers, limiter)
+        partitions = PartitionHandler(ledger, schedulers)
+        self._passes = passes = PassCoordinator(ledger, sessions, schedulers, partitions, sequencer)
+        feed_seeker = FeedSeeker(ledger, sessions, passes.review_assignments)
+        self._feeds = feeds = FeedHandler(ledger, sessions, schedulers, sequencer, feed_seeker)
+        resume = ResumeHandler(ledger, schedulers, feed_seeker)
+        self._checkpoints = checkpoints = CheckpointHandler(ledger, sessions, schedulers, limiter)
+        self.monitor = Monitor(ledger, clock, schedulers, limiter, groups, sequencer)
+        self._routes = _by_kind(
+            Route(wire.Ping, None, lambda session, request: None, done=True),
+            Route(wire.Goodbye, None, self._goodbye, done=True),
+            Route(wire.Cancel, None, lambda session, cancel: session.release_hold(cancel.request)),
+            Route(wire.CaughtUp, None, Session.catch_up),
+            Route(wire.GetStatus, None, self._get_status),
+            # Rows
+            Route(wire.Reserve, validation.check_header, self._write),
+            Route(wire.Write, validation.check_write, self._write),
+            Route(wire.Discard, None, self._writes.discard),
+            Route(wire.Describe, None, partial(lookups.describe, ledger)),
+            Route(wire.Find, validation.check_find, partial(lookups.find, ledger)),
+            Route(wire.Locate, validation.check_locate, partial(lookups.locate, ledger)),
+            # Partitions
+            Route(wire.Declare, validation.check_declare, partitions.declare),
+            Route(wire.Seal, validation.check_seal, partitions.seal, done=True),
+            Route(wire.Clear, validation.check_clear, partitions.clear),
+            Route(wire.Delete, None, partitions.delete),
+            Route(wire.Reclaim, None, self._reclaim),
+            # Groups and versions
+            Route(wire.OpenGroup, validation.check_group, self._open_group),
+            Route(wire.CloseGroup, None, groups.close, done=True),
+            Route(wire.DropGroup, validation.check_group, groups.drop_key, done=True),
+            Route(wire.SetVersion, validation.check_version, groups.set_version, done=True),
+            Route(wire.WaitVersion, validation.check_version, groups.wait_version),
+            # Streams
+            Route(wire.Join, validation.check_join, schedulers.join),
+            Route(wire.Next, None, schedulers.next),
+            Route(wire.Ack, None, schedulers.ack),
+            Route(wire.Settle, validation.check_settle, schedulers.settle, done=True),
+            Route(wire.Leave, None, schedulers.leave, done=True),
+            Route(wire.Seek, validation.check_seek, resume.load, done=True),
+            Route(wire.SeekAll, validation.check_seek_all, resume.load_all, done=True),
+            Route(wire.GetPositions, None, resume.positions),
+            # Feeds
+            Route(wire.OpenFeed, validation.check_open_feed, feeds.open),
+            Route(wire.EndFeed, None, feeds.end, done=True),
+            Route(wire.WaitFeed, None, feeds.wait),
+            Route(wire.OpenCatalog, validation.check_open_catalog, passes.open_catalog),
+            Route(wire.WatchAssignments, None, passes.watch),
+            Route(wire.BeginPass, validation.check_begin_pass, passes.begin),
+            # Checkpoints
+            Route(wire.BeginCheckpoint, None, checkpoints.begin),
+            Route(wire.ReadCheckpoint, None, checkpoints.read_page),
+            Route(wire.ReleaseBlobs, None, checkpoints.release_blobs),
+            Route(wire.Restore, validation.check_restore, checkpoints.restore, done=True),
+        )
 
     def tick(self, now: float) -> None:
         """Set the current time."""
@@ -70,48 +156,48 @@ class StateMachine:
         """Set the attached units. A blob is lost unless it lies on one of them, or in `own`."""
         self.ledger.blobs.live_units = frozenset([*capacities, *own]) if own else None
         self.ledger.blobs.has_units = bool(capacities)
-        self._dispatcher.limiter.resize(self._capacity + sum(capacities.values()))
+        self._limiter.resize(self._capacity + sum(capacities.values()))
 
     def connect(self, id: str, process: str) -> None:
         """Open a client's session, or keep the one whose socket was lost."""
-        self._dispatcher.feeds.note_process(process)
-        if session := self._sessions.get(id):
+        self._feeds.note_process(process)
+        if session := self.sessions.get(id):
             self.clock.cancel(session.expiry)
             session.expiry = None
         else:
             self.ledger.apply(facts.SessionOpened(id, process))
-            self._sessions[id] = self._session(id, process)
+            self.sessions[id] = self._session(id, process)
 
     def _session(self, id: str, process: str) -> Session:
-        explainers = self.monitor.slow_stage, self._dispatcher.sequencer.describe
+        explainers = self.monitor.slow_stage, self._sequencer.describe
         return Session(id, process, self.clock, self._warn_after, self._outbox, *explainers)
 
     def disconnect(self, id: str, grace: float | None = None) -> None:
         """Note a lost socket. The session ends unless its client returns within the grace."""
-        if (session := self._sessions.get(id)) and not session.expiry:
-            expire = partial(self._dispatcher.end_session, session, "died or lost its connection")
+        if (session := self.sessions.get(id)) and not session.expiry:
+            expire = partial(self._end_session, session, "died or lost its connection")
             when = self.clock.now + (self._grace if grace is None else grace)
             session.expiry = self.clock.at(when, expire)
 
     def end_all_sessions(self) -> None:
-        for session in list(self._sessions.values()):
-            self._dispatcher.end_session(session, "lost its controller")
+        for session in list(self.sessions.values()):
+            self._end_session(session, "lost its controller")
 
     def snapshot(self) -> Snapshot:
         """A snapshot, to be encoded at once. Call this right after `run_until_idle`."""
         blobs = BlobsCopy(self.ledger.blobs)
-        return capture.save(self.ledger, blobs, self._dispatcher.schedulers)
+        return capture.save(self.ledger, blobs, self._schedulers)
 
     def recover(self, saved: Snapshot, later: Iterable[facts.Fact]) -> None:
         """Resume where another controller stopped. Its clients count as connected."""
-        ledger, dispatcher, sessions = self.ledger, self._dispatcher, self._sessions
-        replay = restore.SamplerReplay(ledger, dispatcher.schedulers)
+        ledger, sessions = self.ledger, self.sessions
+        replay = restore.SamplerReplay(ledger, self._schedulers)
         restore.load(ledger, saved)
         replay.begin(saved)
         for fact in later:
             replay.apply(fact)
         ledger.facts.clear()
-        dispatcher.feeds.recover()
+        self._feeds.recover()
         sessions.update({id: self._session(id, process) for id, process in ledger.sessions.items()})
 
         def session_of(record: MemberRecord) -> Session:
@@ -121,41 +207,20 @@ class StateMachine:
         for partition in ledger.partitions.values():
             for group in partition.groups.running.values():
                 if owner := group.owner:
-                    dispatcher.groups.hold(sessions[owner.session], partition, group.id, owner)
-
-    def restore_messages(self, id: str, sent: Iterable[wire.Message]) -> None:
-        """Take over messages of the last controller, which a client may not have received.
-
-        Replies are kept until the client asks again. Other messages are sent at once.
-        """
-        if session := self._sessions.get(id):
-            for message in sent:
-                if isinstance(message, wire.Reply):
-                    session.stored_replies[message.id] = message
-                else:
-                    session.send(message)
-
-    def stored_replies(self, id: str) -> Iterable[wire.Reply]:
-        """The last controller's replies that are still kept for a session."""
-        return session.stored_replies.values() if (session := self._sessions.get(id)) else ()
-
-    def set_backlog(self, id: str, nbytes: int) -> None:
-        """Set how many of the bytes sent to a client it has yet to read."""
-        if session := self._sessions.get(id):
-            session.backlog = nbytes
+                    self._groups.hold(sessions[owner.session], partition, group.id, owner)
 
     def handle(self, id: str, message: wire.ToController) -> None:
         """Validate one message, and act on it."""
-        session = self._sessions.get(id)
+        session = self.sessions.get(id)
         if session is None:
             return
         ledger = self.ledger
         if session.requests_over_backlog > 2 * ledger.limits.max_requests:
-            self._dispatcher.end_session(session, "went on asking, and read no answer")
+            self._end_session(session, "went on asking, and read no answer")
             return
         if session.stored_replies and self._repeat_answer(session, message):
             return
-        route = self._dispatcher.routes[type(message)]
+        route = self._routes[type(message)]
         if not isinstance(message, wire.RpcRequest):  # which has no check, and cannot be refused
             route.handle(session, message)
             return
@@ -181,7 +246,7 @@ class StateMachine:
             return False
         reply = session.stored_replies.pop(message.id)
         if isinstance(reply, wire.Begin) and isinstance(message, wire.Next):
-            self._dispatcher.schedulers.offer_again(message, reply.step)
+            self._schedulers.offer_again(message, reply.step)
         session.send(reply)
         return True
 
@@ -190,13 +255,87 @@ class StateMachine:
 
         A parked request times out only after it has had this chance to be answered.
         """
-        self._dispatcher.advance()
+        self._advance()
         while self.clock.fire_one():
-            self._dispatcher.advance()
-        ledger, blobs, sessions = self.ledger, self.ledger.blobs, self._sessions
+            self._advance()
+        ledger, blobs, sessions = self.ledger, self.ledger.blobs, self.sessions
         effects = Effects(
             ledger.facts, self._outbox[:], blobs.garbage, sessions.departed, ledger.orphan_writers
         )
         ledger.facts, blobs.garbage, sessions.departed, ledger.orphan_writers = [], [], [], []
         self._outbox.clear()
         return effects
+
+    def _end_session(self, session: Session, lost: str | None, clean: bool = False) -> None:
+        """End a session, and give up its streams, requests, feeds and passes."""
+        self.sessions.remove(session)
+        self._schedulers.end_session(session, lost)
+        for request in list(session.holds):
+            session.release_hold(request)
+        self._feeds.end_session(session, lost)
+        self._passes.end_session(session)
+        self.ledger.apply(facts.SessionClosed(session.id, clean))
+
+    def _advance(self) -> None:
+        """Run every handler until no partition is dirty."""
+        dirty = self.ledger.dirty
+        while True:
+            while dirty:
+                name = next(iter(dirty))
+                if partition := self.ledger.partitions.get(name):
+                    self._schedulers.advance(partition)
+                    self._feeds.note_change(partition)
+                self._limiter.note_change(name)
+                self.monitor.observe(name)
+                del dirty[name]
+            self._limiter.advance()
+            if self._groups.parked:
+                self._groups.parked.advance()
+            self._feeds.advance()
+            self._passes.advance()
+            if not dirty:
+                self.monitor.observe_producers()
+                self._schedule_slices()
+                if self._checkpoints.parked:
+                    self._checkpoints.parked.advance()
+                return
+
+    def _schedule_slices(self) -> None:
+        """Run a slice of any long work in the next iteration, or answer those who await its end."""
+        if work := self.ledger.pending_work:
+            self.clock.soon(work.run_slice)
+        elif self._reclaiming:
+            self._reclaiming.advance()
+        if work := self.monitor.pending_work:
+            self.clock.soon(work.run_slice)
+
+    # Requests that concern several handlers
+
+    def _reclaim(self, session: Session, request: wire.Reclaim) -> None:
+        done = partial(wire.Done, request.id)
+        self._reclaiming.park(None, session, request, done, lambda: CLEARING)
+
+    def _goodbye(self, session: Session, request: wire.Goodbye) -> None:
+        lost = "was left by an exception" if request.lost else None
+        self._end_session(session, lost, request.clean)
+
+    def _get_status(self, session: Session, request: wire.GetStatus) -> wire.Reply | None:
+        self._advance()
+        return self.monitor.answer(session, request)
+
+    def _write(self, session: Session, request: wire.Reserve | wire.Write) -> None:
+        self._writes.request(session, request)
+        self.monitor.trace_write(request.header)
+
+    def _open_group(self, session: Session, request: wire.OpenGroup) -> None:
+        self._groups.open(session, request)
+        if request.consumes:
+            self.monitor.trace_rows(request.partition, request.consumes.task)
+
+
+def _by_kind(*routes: Route[Any]) -> dict[type, Route[Any]]:
+    """Index the routes. No controller starts while a kind of message has none."""
+    table: dict[type, Route[Any]] = {route.kind: route for route in routes}
+    if missing := [kind.__name__ for kind in get_args(wire.ToController) if kind not in table]:
+        raise NotImplementedError(f"these messages have no route: {missing}")
+    return table

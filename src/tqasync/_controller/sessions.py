@@ -62,6 +62,16 @@ class Session:
     def refuse(self, request: int, error: Error) -> None:
         self.send(wire.Failed(request, wire.ErrorInfo.of(error)))
 
+    def restore_message(self, message: wire.Message) -> None:
+        """Take over a message of the last controller, which the client may not have received.
+
+        A reply is kept until the client asks again. Any other message is sent at once.
+        """
+        if isinstance(message, wire.Reply):
+            self.stored_replies[message.id] = message
+        else:
+            self.send(message)
+
     def catch_up(self, message: wire.CaughtUp) -> None:
         """Note that the client has sent again all that it will, and knows of any restore."""
         self.stored_replies, self.has_stale_ids = {}, False

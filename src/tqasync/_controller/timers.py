@@ -1,6 +1,7 @@
 """Keeps the state machine's time and its timers, without reading a clock."""
 
 import heapq
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -17,6 +18,7 @@ class TimerQueue:
     def __init__(self) -> None:
         self.now = 0.0
         self._timers: list[Timer] = []
+        self._soon: dict[Callable[[], None], Timer] = {}
         self._cancelled = 0
 
     @property
@@ -27,6 +29,11 @@ class TimerQueue:
         timer = Timer(when, action)
         heapq.heappush(self._timers, timer)
         return timer
+
+    def soon(self, action: Callable[[], None]) -> None:
+        """Run an action once at the next later `tick`, however often this is called until then."""
+        if action not in self._soon or self._soon[action].action is None:
+            self._soon[action] = self.at(math.nextafter(self.now, math.inf), action)
 
     def cancel(self, timer: Timer | None) -> None:
         if timer is None or timer.action is None:

@@ -3,7 +3,3 @@
 Nothing here is a fact, and no handler depends on it. It sets no timer: the seconds in which nothing
 happened are accounted for by the next event, or the next request for a status.
 """
-
-from tqasync._controller.monitoring.monitor import Monitor
-
-__all__ = ["Monitor"]

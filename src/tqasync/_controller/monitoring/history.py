@@ -191,14 +191,14 @@ class PartitionHistory:
         entry = self._oldest_entry()
         return now - (self._put_times[entry][1] if entry < len(self._put_times) else self.dirty_at)
 
-    def window(self, now: float) -> tuple[float, CounterSample]:
-        """When the window starts, and how things stood then."""
+    def _window_start(self, now: float) -> CounterSample:
+        """The counters at the start of the window that ends now."""
         start = max(math.floor(now) - WINDOW, self._samples[0].time)
-        return start, self._sample_at(start)
+        return self._sample_at(start)._replace(time=start)
 
     def is_filling(self, now: float) -> bool:
         """Whether rows still came in the later half of the window."""
-        middle = (self.window(now)[0] + now) / 2
+        middle = (self._window_start(now).time + now) / 2
         return self.coverage.put > self._sample_at(middle).put
 
     def series(self, now: float) -> History:
@@ -217,73 +217,56 @@ class PartitionHistory:
         """The sample that stood at this time, or else the earliest."""
         return self._samples[max(bisect_right(self._samples, time, key=attrgetter("time")) - 1, 0)]
 
+    # Status
 
-def _staleness(version: int, versions: list[int] | None) -> float:
-    return max(version - (sum(versions) / len(versions) if versions else 0.0), 0.0)
-
-
-class StatusBuilder:
-    """Builds a partition's status from its counters now and at the start of the window.
-
-    The cost does not grow with the partition's rows.
-    """
-
-    def __init__(self, history: PartitionHistory, now: float) -> None:
-        self._history = history
-        self._partition = history.partition
-        self._now = now
-        self._start, self._before = history.window(now)
-        self._current = history.read(now)
-
-    def partition(self, capacity: int, blocked_puts: int) -> PartitionStatus:
-        partition, history, now = self._partition, self._history, self._now
-        table = partition.table
+    def status(self, now: float, capacity: int, blocked_puts: int) -> PartitionStatus:
+        """The partition's status, at a cost that does not grow with its rows."""
+        partition, table = self.partition, self.partition.table
+        before, after = self._window_start(now), self.read(now)
         oldest = (table.values("version", np.array([table.first()])) or [0])[0]
         names = [*partition.schema.declared.tasks, *(key[1] for key in partition.tasks)]
-        blocked = history.blocked.shares(self._before.blocked, self._start, now)
+        blocked = self.blocked.shares(before.blocked, before.time, now)
         return PartitionStatus(
             rows=table.rows,
             bytes=partition.usage.held,
             capacity=capacity,
             sealed=partition.sealed,
-            tasks={name: self._task(name) for name in dict.fromkeys(names)},
-            fields={dotted(name): self._field(name) for name in partition.schema.fields},
+            tasks={name: self._task(name, before, after) for name in dict.fromkeys(names)},
+            fields={
+                dotted(name): self._field(name, before, after) for name in partition.schema.fields
+            },
             version=partition.version,
             error=partition.error,
-            dataset=history.dataset,
+            dataset=self.dataset,
             put=partition.coverage.put,
             staleness=max(partition.version - oldest, 0) if table.rows else 0,
-            age=history.age(now),
-            rate=self._rate(partition.coverage.put - self._before.put, self._start),
-            blocked=sum(history.blocked.until(now).values(), 0.0),
+            age=self.age(now),
+            rate=_rate(after.put - before.put, now - before.time),
+            blocked=sum(self.blocked.until(now).values(), 0.0),
             blocked_share=min(sum(blocked.values(), 0.0), 1.0),
             blocked_puts=blocked_puts,
-            sources=tuple(history.sources),
-            window=now - self._start,
+            sources=tuple(self.sources),
+            window=now - before.time,
         )
 
-    def _rate(self, rows: int, start: float) -> float:
-        # The first rows would otherwise be divided by next to no time.
-        return rows / max(self._now - start, 1.0)
+    def _field(self, name: str, before: CounterSample, after: CounterSample) -> FieldStatus:
+        rate = _rate(after.written[name] - before.written.get(name, 0), after.time - before.time)
+        rows = self.partition.table.rows - self.partition.coverage.lacking[name]
+        return FieldStatus(
+            str(self.partition.schema.fields[name]), rows, self.writers.get(name), rate
+        )
 
-    def _field(self, name: str) -> FieldStatus:
-        partition = self._partition
-        written = self._current.written[name] - self._before.written.get(name, 0)
-        rows = partition.table.rows - partition.coverage.lacking[name]
-        writer, rate = self._history.writers.get(name), self._rate(written, self._start)
-        return FieldStatus(str(partition.schema.fields[name]), rows, writer, rate)
-
-    def _task(self, name: str) -> TaskStatus:
-        partition, now = self._partition, self._now
+    def _task(self, name: str, before: CounterSample, after: CounterSample) -> TaskStatus:
+        partition, now = self.partition, after.time
         epochs = partition.epochs(name)
         if not epochs:
             dropped = +Counter(incomplete=partition.discarded)
             rows = partition.table.rows
             return TaskStatus(dropped=dropped, pending=rows, total=Totals(dropped=dropped))
         task = max(epochs, key=lambda epoch: epoch.key[2])
-        schedulers = [each for each in self._history.schedulers if each.task.key[1] == name]
-        start = max(self._start, self._history.joined.get(name, now))
-        waits, done = self._history.waits.get(name, WaitTimes()), self._current.done[name]
+        schedulers = [each for each in self.schedulers if each.task.key[1] == name]
+        start = max(before.time, self.joined.get(name, now))
+        waits, done = self.waits.get(name, WaitTimes()), after.done[name]
         ever_dropped = sum((epoch.dropped_earlier for epoch in epochs), self._dropped(epochs))
         known = partition.schema.fields
         read = (leaf for field in task.config.fields for leaf in leaves(field, known) or [field])
@@ -299,16 +282,25 @@ class StatusBuilder:
             fields=tuple(map(dotted, read)),
             consumers=sum(len(scheduler.members) for scheduler in schedulers),
             ranks=tuple(rank for scheduler in schedulers for rank in _ranks(scheduler)),
-            rate=self._rate(done - self._before.done.get(name, 0), start),
+            rate=_rate(done - before.done.get(name, 0), now - start),
             waited=sum(waits.until(now).values(), 0.0),
-            waited_for=waits.shares(self._before.waits.get(name, WaitTimes()), start, now),
+            waited_for=waits.shares(before.waits.get(name, WaitTimes()), start, now),
             window=now - start,
-            staleness=self._current.staleness.get(name, 0.0),
+            staleness=after.staleness.get(name, 0.0),
         )
 
     def _dropped(self, epochs: list[Task]) -> Counter[str]:
-        discarded = self._partition.discarded - max(task.spared for task in epochs)
+        discarded = self.partition.discarded - max(task.spared for task in epochs)
         return sum((task.dropped for task in epochs), +Counter(incomplete=discarded))
+
+
+def _staleness(version: int, versions: list[int] | None) -> float:
+    return max(version - (sum(versions) / len(versions) if versions else 0.0), 0.0)
+
+
+def _rate(rows: int, seconds: float) -> float:
+    # The first rows would otherwise be divided by next to no time.
+    return rows / max(seconds, 1.0)
 
 
 def _ranks(scheduler: TaskScheduler) -> Iterator[RankStatus]:

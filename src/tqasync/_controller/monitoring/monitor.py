@@ -12,9 +12,8 @@ from msgspec import msgpack
 
 from tqasync import _wire as wire
 from tqasync._controller.feed_interface import Feeds, is_managed, pass_of
-from tqasync._controller.incremental import IncrementalRunner
 from tqasync._controller.monitoring.diagnosis import BottleneckFinder, Causes, gravest_first
-from tqasync._controller.monitoring.history import PartitionHistory, StatusBuilder
+from tqasync._controller.monitoring.history import PartitionHistory
 from tqasync._controller.scheduling.registry import Schedulers
 from tqasync._controller.sessions import ParkedRequest, Session
 from tqasync._controller.state import Ledger, Partition
@@ -22,7 +21,6 @@ from tqasync._controller.state.incremental_work import IncrementalWork, SlicedWo
 from tqasync._controller.timers import TimerQueue
 from tqasync._controller.writes.capacity import CapacityLimiter
 from tqasync._controller.writes.groups import GroupHandler
-from tqasync._limits import Limits
 from tqasync.errors import Error
 from tqasync.status import Finding, PartitionStatus, Status, UnitStatus
 from tqasync.status._snapshot import counters_of, merge_partitions, top_partitions
@@ -76,6 +74,9 @@ class Monitor:
         self._past_passes: dict[str, PartitionStatus] = {}
         self._causes: Causes = {}
         self._causes_expire = -math.inf
+        self.pending_work = IncrementalWork()
+        """Statuses that are being read. No request waits for these, as some do for the ledger's."""
+
         self.failure: str | None = None
         """The last exception that the monitor has caught in itself."""
 
@@ -166,6 +167,33 @@ class Monitor:
         """Whether there are so many partitions that a status should `read_ahead`."""
         return len(self._ledger.partitions) > _AT_ONCE
 
+    def answer(self, session: Session, request: wire.GetStatus) -> wire.StatusReply | None:
+        """Answer `status`: at once, or, where the partitions are many, between other requests."""
+        limits = self._ledger.limits
+        if not self.reads_in_slices:
+            return wire.StatusReply(request.id, self.status())
+        if len(session.holds) >= limits.max_requests:
+            raise limits.too_many_requests()
+        awaited = "the status of every partition"
+        parked = ParkedRequest(session, request.id, None, lambda: awaited, lambda: None)
+        self.pending_work.append(self._answer_in_slices(parked))
+        return None
+
+    def _answer_in_slices(self, parked: ParkedRequest) -> SlicedWork:
+        session, limits, readings = parked.session, self._ledger.limits, Readings()
+        yield from takewhile(lambda _: parked.is_open, self.read_ahead(readings))
+        if not parked.is_open:
+            return
+        try:
+            if session.backlog > limits.max_backlog:
+                raise limits.too_much_unread(session.backlog)
+            reply = wire.StatusReply(parked.request, self.status(readings=readings))
+        except Error as error:
+            parked.fail(error)
+        else:
+            parked.answer(reply)
+            session.backlog += len(msgpack.encode(reply))
+
     def read_ahead(self, readings: Readings) -> SlicedWork:
         """Read a few partitions in each slice, each of them at one instant."""
         names = list(self._ledger.partitions) if self.reads_in_slices else []
@@ -230,7 +258,7 @@ class Monitor:
     def _build_status(self, history: PartitionHistory) -> PartitionStatus:
         capacity = self._limiter.capacity_of(history.partition)
         blocked_puts = self._blocked_puts(history.partition.name)
-        return StatusBuilder(history, self._clock.now).partition(capacity, blocked_puts)
+        return history.status(self._clock.now, capacity, blocked_puts)
 
     def _past(self) -> dict[str, PartitionStatus]:
         """The deleted passes of each dataset, for as long as some manager has it."""
@@ -238,38 +266,3 @@ class Monitor:
             if not is_managed(self._ledger, name):
                 del self._past_passes[name]
         return self._past_passes
-
-
-class StatusHandler:
-    """Answers `status`: at once, or, where the partitions are many, between other requests."""
-
-    def __init__(self, monitor: Monitor, clock: TimerQueue, limits: Limits) -> None:
-        self._monitor = monitor
-        self._limits = limits
-        self._work = IncrementalWork()  # not the ledger's, whose end others wait for
-        self.advance = IncrementalRunner(self._work, clock).advance
-
-    def answer(self, session: Session, request: wire.GetStatus) -> wire.StatusReply | None:
-        if not self._monitor.reads_in_slices:
-            return wire.StatusReply(request.id, self._monitor.status())
-        if len(session.holds) >= self._limits.max_requests:
-            raise self._limits.too_many_requests()
-        awaited = "the status of every partition"
-        parked = ParkedRequest(session, request.id, None, lambda: awaited, lambda: None)
-        self._work.append(self._answer_in_slices(parked))
-        return None
-
-    def _answer_in_slices(self, parked: ParkedRequest) -> SlicedWork:
-        session, readings = parked.session, Readings()
-        yield from takewhile(lambda _: parked.is_open, self._monitor.read_ahead(readings))
-        if not parked.is_open:
-            return
-        try:
-            if session.backlog > self._limits.max_backlog:
-                raise self._limits.too_much_unread(session.backlog)
-            reply = wire.StatusReply(parked.request, self._monitor.status(readings=readings))
-        except Error as error:
-            parked.fail(error)
-        else:
-            parked.answer(reply)
-            session.backlog += len(msgpack.encode(reply))

@@ -206,8 +206,7 @@ def _save_task(scheduler: TaskScheduler, rows: RowsCopy) -> snapshot.SavedTask:
         },
         columns=_save_columns(task.table, rows, task),
         steps=[_save_step(step) for step in task.steps.values()],
-        members=[_save_member(task, record) for record in task.member_records.all_records()],
-        closed=task.member_records.closed,
+        members=[_save_member(task, record) for record in task.all_member_records()],
         progress=dict(task.progress),
         sampler=_save_sampler(scheduler),
     )
@@ -219,5 +218,5 @@ def _save_step(step: Step) -> snapshot.SavedStep:
 
 def _save_member(task: Task, record: MemberRecord) -> snapshot.SavedMember:
     leases = {id: lease.pending for id, lease in record.leases.items() if id in task.steps}
-    present = record.stream in task.member_records.present
+    present = record.stream in task.member_records
     return snapshot.SavedMember.of(record, leases=leases, present=present)

@@ -11,7 +11,6 @@ from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from tqasync import _wire as wire
-from tqasync._controller.incremental import CLEARING
 from tqasync._controller.persistence import capture, restore, snapshot_checks
 from tqasync._controller.persistence.capture import BlobsCopy
 from tqasync._controller.persistence.snapshot import SavedPartition, Snapshot
@@ -19,6 +18,7 @@ from tqasync._controller.scheduling.membership import Member
 from tqasync._controller.scheduling.registry import Schedulers
 from tqasync._controller.sessions import Action, Session, Sessions, WaitQueue
 from tqasync._controller.state import Ledger, MemberRecord, Task, facts
+from tqasync._controller.state.incremental_work import CLEARING
 from tqasync._controller.writes.capacity import CapacityLimiter
 from tqasync._formats.encoding import decode, encode_in_pieces
 from tqasync._sizes import show_size

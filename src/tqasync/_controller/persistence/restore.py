@@ -134,11 +134,10 @@ def _load_task(table: Table, saved: snapshot.SavedTask, groups: GroupsById) -> T
     for step in saved.steps:
         task.add(_load_step(step, groups))
     for member in saved.members:
-        record = _load_member(member, task)
-        task.member_records.add(record, holds_rank_id=task.config.replicas is not None)
+        task.add_member(_load_member(member, task))
         if not member.present:
-            del task.member_records.present[record.stream]
-    task.member_records.closed = saved.closed
+            del task.member_records[member.stream]
+    task.closed = saved.closed
     return task
 
 

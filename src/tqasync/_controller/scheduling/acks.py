@@ -53,8 +53,11 @@ class AckHandler:
                     self._ledger.apply(facts.RowsFinished(self._task.key, step, sorted(consumed)))
                 self._membership.count_failure(lease.step, back)
                 self._ledger.apply(facts.RowsReturned(self._task.key, step, sorted(back)))
-                is_closed = member.cohort.name in self._task.member_records.closed
-                if back and is_closed and not self._membership.rowwise:
+                if (
+                    back
+                    and member.cohort.name in self._task.closed
+                    and not self._membership.rowwise
+                ):
                     text = f"a rank of {self._task} has ended: released rows wait for new streams"
                     member.session.send(wire.Notice(text))
             self._end_lease(member, lease, chosen)

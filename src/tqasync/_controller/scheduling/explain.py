@@ -116,7 +116,7 @@ def describe_absent(
     """Name the ranks that have not connected, or have left."""
     config = membership.task.config
     for cohort in membership.cohorts.values():
-        holders = membership.task.member_records.holders.get(cohort.name)
+        holders = membership.task.rank_holders.get(cohort.name)
         if cohort.size is None or len(cohort.members) == cohort.size or not holders:
             continue
         ranks = range(config.shares) if config.lockstep else [next(iter(holders))[0]]

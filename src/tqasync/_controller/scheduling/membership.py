@@ -60,15 +60,15 @@ class Cohort:
         lockstep         one cohort, with a member for each dp_rank and replica
         replicas=None    as with a rank, but of no fixed size: steps never finish
 
-    The ledger's `MemberRecords` say who holds each rank id, and whether the cohort is closed.
+    The ledger's `Task` says who holds each rank id, and whether the cohort is closed.
     """
 
     name: str
     size: int | None
     members: dict["Member", None] = field(default_factory=dict)
 
-    departed: dict[wire.RankId, "Member"] = field(default_factory=dict)
-    """The last member to leave with each rank id. The ledger says which of them still hold it."""
+    by_rank_id: dict[wire.RankId, "Member"] = field(default_factory=dict)
+    """The last member to join with each rank id. The ledger says which of them still hold it."""
 
     broken: bool = False
     """A member was lost, and nobody has joined since."""
@@ -194,17 +194,12 @@ class Membership:
 
     def holder(self, cohort: str, rank_id: wire.RankId) -> Member | None:
         """The member that has a rank id, or had it last."""
-        record = self.task.member_records.holders.get(cohort, {}).get(rank_id)
-        return self._member_of(record) if record else None
+        is_held = rank_id in self.task.rank_holders.get(cohort, ())
+        return self.cohorts[cohort].by_rank_id[rank_id] if is_held else None
 
     def holders(self, cohort: str) -> list[Member]:
-        return list(map(self._member_of, self.task.member_records.holders.get(cohort, {}).values()))
-
-    def _member_of(self, record: MemberRecord) -> Member:
-        member = self.members.get(record.stream)
-        if member and member.record is record:
-            return member
-        return self.cohorts[record.cohort].departed[record.params.rank_id]
+        held = self.task.rank_holders.get(cohort, ())
+        return [self.cohorts[cohort].by_rank_id[rank_id] for rank_id in held]
 
     def mark_dirty(self, member: Member) -> None:
         self.dirty[member] = None
@@ -229,7 +224,7 @@ class Membership:
         if not steps and all(member.ended for member in cohort.members):
             self.close(cohort, False)
         self._ledger.apply(facts.MemberJoined(self.task.key, stream, session.id, params, name))
-        self._attach(self.task.member_records.present[stream], session)
+        self._attach(self.task.member_records[stream], session)
         acked = (step.mark for step in steps if params.rank_id in step.acked)
         return sum(acked, self.task.progress[name if config.ranked else ""].finished)
 
@@ -241,26 +236,25 @@ class Membership:
     def _attach(self, record: MemberRecord, session: Session) -> None:
         cohort, rank_id = self._cohort(record.cohort), record.params.rank_id
         member = Member(record, session, cohort)
-        if record.stream in self.task.member_records.present:
+        if record.stream in self.task.member_records:
             ahead = (step for step in self.task.steps_in(cohort.name) if step.id > record.latest)
             member.queue = deque(step for step in ahead if rank_id not in step.acked)
             self.members[record.stream] = member
             cohort.members[member] = None
             self.mark_dirty(member)
-        else:
-            cohort.departed[rank_id] = member
+        if cohort.size:
+            cohort.by_rank_id[rank_id] = member
 
     def close(self, cohort: Cohort, closed: bool = True) -> None:
         """Give a cohort no further step, since a member was told of the end; or reopen it."""
-        is_closed = cohort.name in self.task.member_records.closed
-        if is_closed != closed and self.cohorts.get(cohort.name) is cohort:
+        if (cohort.name in self.task.closed) != closed and self.cohorts.get(cohort.name) is cohort:
             self._ledger.apply(facts.CohortClosed(self.task.key, cohort.name, closed))
             self.dirty.update(cohort.members if closed else {})
 
     def rebuild(self, session_of: Callable[[MemberRecord], Session]) -> None:
         """Rebuild the members from the records of a ledger that was loaded."""
         task = self.task
-        for record in task.member_records.all_records():
+        for record in task.all_member_records():
             self._attach(record, session_of(record))
         for cohort in map(self._cohort, {*task.cohorts, *self.cohorts}):
             latest = max((member.record.latest for member in cohort.members), default=inf)
@@ -343,8 +337,6 @@ class Membership:
             parked.answer(wire.End(parked.request))
         self._ledger.apply(facts.MemberLeft(self.task.key, member.stream))
         del self.members[member.stream], member.cohort.members[member]
-        if member.cohort.size:
-            member.cohort.departed[member.params.rank_id] = member
         member.queue.clear()
         self.mark_dirty(member)
 

@@ -77,7 +77,7 @@ class ReadinessTracker:
         self.order = sampler.order(task.key[2])
         reaches = (progress.finished.reach for progress in task.progress.values())
         self.reach = max(reaches, default=0)
-        task.changes = RowChanges()
+        self._changes = task.changes = RowChanges()
         if self._ledger.journaled:
             sampler.journaled_as = task.key
 
@@ -91,8 +91,7 @@ class ReadinessTracker:
 
         The table will leave its arrays as they are now.
         """
-        table, task, changes = self._table, self._task, self._task.changes
-        assert changes is not None
+        table, task, changes = self._table, self._task, self._changes
 
         def tell(ids: Ids, alive: Mask, states: NDArray[np.uint8]) -> SlicedWork:
             self.clears += 1
@@ -109,8 +108,7 @@ class ReadinessTracker:
 
     def refresh(self) -> bool:
         """Pass row changes to the sampler. Returns whether a formed step may now be invalid."""
-        table, task, changes = self._table, self._task, self._task.changes
-        assert changes is not None
+        table, task, changes = self._table, self._task, self._changes
         if task.goal and is_of_other_feed(self._ledger, self._partition, task.goal):
             raise TaskFault(
                 f"cannot resume from the loaded state: {OTHER_FEED}; "

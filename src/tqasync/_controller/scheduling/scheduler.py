@@ -167,7 +167,7 @@ class TaskScheduler:
             return
         self._offer(member)
         queue, params = member.queue, member.params
-        closed, cohort = self.task.member_records.closed, member.cohort.name
+        closed, cohort = self.task.closed, member.cohort.name
         if member.asking and member.credit and queue and queue[0].fault:
             self._refuse(member, queue[0], queue[0].fault)
         elif member.asking and member.offered:

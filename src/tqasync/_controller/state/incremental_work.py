@@ -11,6 +11,9 @@ SlicedWork: TypeAlias = Iterator[None]
 SLICE: Final = 2048
 """Rows. A slice takes about as long as a few small requests."""
 
+CLEARING: Final = "the controller is still letting go of rows that were cleared"
+"""Why a request waits for the ledger's pending work."""
+
 _AT_ONCE = 4  # slices
 
 

@@ -201,9 +201,9 @@ class Ledger:
             case facts.StepFormed():
                 self._form_step(partition, task, fact)
             case facts.LeaseGranted():
-                task.member_records.present[fact.stream].begin(task.steps[fact.step])
+                task.member_records[fact.stream].begin(task.steps[fact.step])
             case facts.LeaseEnded():
-                task.member_records.present[fact.stream].end_lease(fact.step, fact.positions)
+                task.member_records[fact.stream].end_lease(fact.step, fact.positions)
             case facts.StepStarted():
                 step = task.steps[fact.step]
                 task.start(step, partition.version)
@@ -231,7 +231,8 @@ class Ledger:
             case facts.AcksReset():
                 for step in task.steps_in(fact.cohort):
                     step.acked.clear()
-                task.member_records.reset_cohort(fact.cohort)
+                task.rank_holders.pop(fact.cohort, None)
+                task.closed.discard(fact.cohort)
             case facts.DeliveryFailed():
                 task.failures[table.slots_of(fact.ids)] += 1
             case facts.RowsReturned():
@@ -255,14 +256,13 @@ class Ledger:
                 record = MemberRecord(
                     fact.stream, fact.session, process, fact.params, fact.cohort, share
                 )
-                task.member_records.add(record, holds_rank_id=task.config.replicas is not None)
+                task.add_member(record)
             case facts.StreamEnded():
-                task.member_records.present[fact.stream].ended = True
+                task.member_records[fact.stream].ended = True
             case facts.MemberLeft():
-                del task.member_records.present[fact.stream]
+                del task.member_records[fact.stream]
             case facts.CohortClosed():
-                closed = task.member_records.closed
-                (closed.add if fact.closed else closed.discard)(fact.cohort)
+                (task.closed.add if fact.closed else task.closed.discard)(fact.cohort)
 
     def _count_undone_step(
         self, partition: Partition, task: Task, fact: facts.UndoneStepCounted

@@ -133,7 +133,11 @@ class Task:
         self.steps: dict[int, Step] = {}
         self.unstarted: dict[int, Step] = {}
         self.cohorts: dict[str, dict[int, Step]] = {}
-        self.member_records = MemberRecords()
+        self.member_records: dict[str, MemberRecord] = {}  # of the present members, by stream
+        self.rank_holders: dict[str, dict[wire.RankId, MemberRecord]] = {}
+        """By cohort: the member that has each rank id, or had it last."""
+
+        self.closed: set[str] = set()  # cohorts of which a member was told of the end
         self.done = 0
         self.acked = 0  # as `done`, with every draw of a row, and unmoved by a loaded state
         self.redelivered = 0  # rows that were yielded, and came back to be yielded again
@@ -196,6 +200,16 @@ class Task:
     def forget_all(self) -> None:
         """Stop counting all rows. `ReadinessTracker.forget_all` tells the sampler."""
         self._counts = [0] * len(self._counts)
+
+    def all_member_records(self) -> list["MemberRecord"]:
+        """The present members, and those that have left but still hold a rank id."""
+        holders = (record for cohort in self.rank_holders.values() for record in cohort.values())
+        return list(dict.fromkeys([*self.member_records.values(), *holders]))
+
+    def add_member(self, record: "MemberRecord") -> None:
+        self.member_records[record.stream] = record
+        if self.config.replicas is not None:
+            self.rank_holders.setdefault(record.cohort, {})[record.params.rank_id] = record
 
     def steps_in(self, cohort: str) -> list[Step]:
         return list(self.cohorts.get(cohort, {}).values())
@@ -286,31 +300,3 @@ class MemberRecord:
         lease.pending = left
         if not left:
             del self.leases[step]
-
-
-class MemberRecords:
-    """The records of one task's members."""
-
-    def __init__(self) -> None:
-        self.present: dict[str, MemberRecord] = {}
-        """By stream."""
-
-        self.holders: dict[str, dict[wire.RankId, MemberRecord]] = {}
-        """By cohort: the member that has each rank id, or had it last."""
-
-        self.closed: set[str] = set()
-        """Cohorts of which a member was told of the end."""
-
-    def all_records(self) -> list[MemberRecord]:
-        """The present members, and those that have left but still hold a rank id."""
-        holders = (record for cohort in self.holders.values() for record in cohort.values())
-        return list(dict.fromkeys([*self.present.values(), *holders]))
-
-    def add(self, record: MemberRecord, *, holds_rank_id: bool) -> None:
-        self.present[record.stream] = record
-        if holds_rank_id:
-            self.holders.setdefault(record.cohort, {})[record.params.rank_id] = record
-
-    def reset_cohort(self, cohort: str) -> None:
-        self.holders.pop(cohort, None)
-        self.closed.discard(cohort)

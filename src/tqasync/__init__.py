@@ -31,8 +31,6 @@ if TYPE_CHECKING:
     from tqasync._api.manager import DatasetManager as DatasetManager
     from tqasync._api.queue import Queue as Queue
     from tqasync._client.put import Group as Group
-    from tqasync._client.settings import ConnectSettings as ConnectSettings
-    from tqasync._client.settings import OpenSettings as OpenSettings
     from tqasync._client.streaming.options import DatasetArguments as DatasetArguments
     from tqasync._client.streaming.options import ShardArguments as ShardArguments
     from tqasync._client.streaming.options import StreamArguments as StreamArguments
@@ -49,6 +47,8 @@ if TYPE_CHECKING:
     from tqasync._feeds.placements import Remote as Remote
     from tqasync._feeds.shard import Shard as Shard
     from tqasync._schema import FieldKey as FieldKey
+    from tqasync._settings import ConnectSettings as ConnectSettings
+    from tqasync._settings import OpenSettings as OpenSettings
     from tqasync._torch.loader import StreamingDataLoader as StreamingDataLoader
     from tqasync._torch.loader import StreamingDataset as StreamingDataset
     from tqasync.meta import BatchMeta as BatchMeta
@@ -67,7 +67,6 @@ _EXPORTS = {
     "_api.connect": ["QueueContext", "connect", "open", "stream"],
     "_api.manager": ["DatasetManager"],
     "_api.queue": ["Queue"],
-    "_client.settings": ["ConnectSettings", "OpenSettings"],
     "_client.streaming.options": ["DatasetArguments", "ShardArguments", "StreamArguments"],
     "_client.streaming.stream": ["Stream"],
     "_client.writes.arguments": ["Tags"],
@@ -78,6 +77,7 @@ _EXPORTS = {
     "_feeds.placements": ["Collocated", "Placement", "Processes", "Remote"],
     "_feeds.shard": ["Shard"],
     "_schema": ["FieldKey"],
+    "_settings": ["ConnectSettings", "OpenSettings"],
     "_torch.loader": ["StreamingDataLoader", "StreamingDataset"],
     "meta": ["BatchMeta"],
     "protocols": ["Sampler", "Storage"],

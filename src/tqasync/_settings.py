@@ -1,9 +1,14 @@
-"""Deployment settings. Each is an argument, a flag or a `TQASYNC_*` variable, in that order."""
+"""Deployment settings. Each is an argument, a flag or a `TQASYNC_*` variable, in that order.
 
+`Settings` checks them. `ConnectSettings` and `OpenSettings` type them as keyword arguments.
+"""
+
+import logging
 import os
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Self, TypeAlias, TypedDict
 
 from msgspec import msgpack, structs
 from pydantic import BeforeValidator, Field, SecretStr, ValidationError
@@ -16,6 +21,10 @@ from tqasync._sizes import available_memory, parse_size
 from tqasync.errors import ConfigError
 
 _RESTART_SECONDS = 60.0
+
+logger = logging.getLogger("tqasync.client.connection")
+
+StrPath: TypeAlias = str | os.PathLike[str]
 
 
 def as_url(location: Any) -> Any:
@@ -146,16 +155,9 @@ class Settings(BaseSettings, _LimitSettings):
         return address
 
     @classmethod
-    def settings_customise_sources(
-        cls,
-        settings_cls: type[BaseSettings],
-        init_settings: Source,
-        env_settings: Source,
-        dotenv_settings: Source,
-        file_secret_settings: Source,
-    ) -> tuple[Source, ...]:
+    def settings_customise_sources(cls, *_: Any, **sources: Any) -> tuple[Source, ...]:
         """No file holds settings, and looking for them would slow every connection."""
-        return init_settings, env_settings
+        return sources["init_settings"], sources["env_settings"]
 
     @classmethod
     def load(cls, **arguments: Any) -> Self:
@@ -172,3 +174,58 @@ class Settings(BaseSettings, _LimitSettings):
             problem = error.errors()[0]
             name, reason = str(problem["loc"][0]), problem["msg"].removeprefix("Value error, ")
             raise ConfigError(f"{name} (or TQASYNC_{name.upper()}): {reason}") from None
+
+
+class ConnectSettings(TypedDict, total=False):
+    """The settings that a client reads, other than `address`: the keywords of `connect`."""
+
+    token: str | None
+    allow_pickle: bool | None
+    connect_timeout: float | None
+    reconnect_timeout: float | None
+    storage_options: Mapping[str, Any] | None
+    shared_memory: bool | None
+    warn_after: float | None
+
+
+class OpenSettings(ConnectSettings, total=False):
+    """The settings of a controller and its first client, other than `storage`, for `open`."""
+
+    capacity: float | str | None
+    spill: StrPath | None
+    spill_capacity: float | str | None
+    host: str | None
+    port: int | None
+    advertise_host: str | None
+    grace: float | None
+    state_dir: StrPath | None
+    fsync: bool | None
+    restore: StrPath | None
+    public_metrics: bool | None
+    tls_cert: StrPath | None
+    tls_key: StrPath | None
+    max_message_size: float | str | None
+    max_rows: int | None
+    max_name_length: int | None
+    max_tag_size: float | str | None
+    max_tag_depth: int | None
+    max_ranks: int | None
+    max_prefetch: int | None
+    max_fields: int | None
+    max_partitions: int | None
+    max_connections: int | None
+    max_requests: int | None
+    max_backlog: float | str | None
+
+
+CONTROLLER_SETTINGS = Settings.model_fields.keys() - {"address", *ConnectSettings.__annotations__}
+
+
+def warn_of_controller_settings(arguments: Mapping[str, Any]) -> None:
+    """Log one warning that names each controller's setting among a client's arguments."""
+    if names := sorted(name for name in CONTROLLER_SETTINGS if arguments.get(name) is not None):
+        logger.warning(
+            "ignoring %s, which only a controller reads: give such settings to tqasync.open or "
+            "`tqasync serve`, and not to a client",
+            ", ".join(names),
+        )

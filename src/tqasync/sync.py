@@ -13,12 +13,12 @@ from tqasync._api import connect as api
 from tqasync._api import manager, queue
 from tqasync._client import put as writes
 from tqasync._client.context import ClientContext, is_failure
-from tqasync._client.settings import ConnectSettings, OpenSettings, StrPath
 from tqasync._client.streaming import blocking
 from tqasync._client.streaming.blocking import ClientThread, Wrapper
 from tqasync._client.streaming.options import lists_keywords
 from tqasync._feeds import feed as feeds
 from tqasync._feeds.config import DataConfig
+from tqasync._settings import ConnectSettings, OpenSettings, StrPath
 from tqasync.errors import ConfigError
 from tqasync.protocols import SamplerFactory
 
@@ -26,6 +26,11 @@ __all__ = ["DatasetManager", "Feed", "Group", "Queue", "Stream", "connect", "ope
 
 P = ParamSpec("P")
 T = TypeVar("T")
+
+
+def _forwarded(kind: str, name: str) -> Any:
+    """Return a property that reads an attribute of the async counterpart."""
+    return property(lambda self: getattr(self._async, name), doc=f"As `tqasync.{kind}.{name}`.")
 
 
 class Group(Wrapper):
@@ -37,11 +42,7 @@ class Group(Wrapper):
         super().__init__(owner, group)
         self.partition, self.key = group.partition, group.key
 
-    @property
-    def version(self) -> int:
-        """As `tqasync.Group.version`."""
-        return self._async.version
-
+    version: int = _forwarded("Group", "version")
     put = blocking.wrap(writes.Group.put, reads_tensors=True)
 
 
@@ -58,15 +59,8 @@ class Feed(blocking.ClosableWrapper):
         super().__init__(owner, counterpart)
         self.partition = counterpart.partition
 
-    @property
-    def rows(self) -> int:
-        """As `tqasync.Feed.rows`."""
-        return self._async.rows
-
-    @property
-    def total(self) -> int | None:
-        """As `tqasync.Feed.total`."""
-        return self._async.total
+    rows: int = _forwarded("Feed", "rows")
+    total: int | None = _forwarded("Feed", "total")
 
     def state_dict(self) -> dict[str, Any]:
         """As `tqasync.Feed.state_dict`."""
@@ -105,15 +99,8 @@ class Queue(Wrapper):
         owner = ClientThread(connect)
         super().__init__(owner, self._async)
 
-    @property
-    def address(self) -> str:
-        """What other processes pass to `connect`. It holds the token, so keep it out of logs."""
-        return self._async.address
-
-    @property
-    def page_url(self) -> str:
-        """A link to the live page. It holds the token too."""
-        return self._async.page_url
+    address: str = _forwarded("Queue", "address")
+    page_url: str = _forwarded("Queue", "page_url")
 
     def __enter__(self) -> Self:
         return self

@@ -7,16 +7,16 @@ from tqasync._api.queue import Queue
 from tqasync._async.tasks import LazyAwaitable, shielded
 from tqasync._client.checkpoints import restore_at_start
 from tqasync._client.context import ClientContext, connector
-from tqasync._client.settings import (
-    ConnectSettings,
-    OpenSettings,
-    StrPath,
-    warn_of_controller_settings,
-)
 from tqasync._client.streaming.options import DatasetArguments, lists_keywords
 from tqasync._client.streaming.stream import Stream, split_arguments
 from tqasync._server.service import EmbeddedController
-from tqasync._settings import Settings
+from tqasync._settings import (
+    ConnectSettings,
+    OpenSettings,
+    Settings,
+    StrPath,
+    warn_of_controller_settings,
+)
 from tqasync.protocols import SamplerFactory
 
 

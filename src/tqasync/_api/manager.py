@@ -6,12 +6,11 @@ from typing import Any, Self, Unpack
 from tqasync import _checks as checks
 from tqasync import _wire as wire
 from tqasync._api.queue import Queue
-from tqasync._client.settings import CONTROLLER_SETTINGS
 from tqasync._client.streaming.options import ShardArguments, lists_keywords
 from tqasync._feeds.config import DataConfig, DatasetConfig
-from tqasync._feeds.pool import ResolvedSource
-from tqasync._feeds.runtime import FeedRuntime
+from tqasync._feeds.pool import FeedRuntime, ResolvedSource
 from tqasync._feeds.shard import Shard, ShardId
+from tqasync._settings import CONTROLLER_SETTINGS
 from tqasync.errors import ConfigError, NotFound
 from tqasync.rank import Rank
 

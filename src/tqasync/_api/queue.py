@@ -11,7 +11,6 @@ from tqasync import _checks as checks
 from tqasync import _wire as wire
 from tqasync._client.context import ClientContext, is_failure, target_ids
 from tqasync._client.put import Group, fixed_groups, group_key, put
-from tqasync._client.settings import StrPath
 from tqasync._client.streaming.options import StreamOptions, fillers, takes_arguments_of
 from tqasync._client.streaming.stream import Stream
 from tqasync._client.writes.arguments import Tags, build_request, checked_keys
@@ -21,6 +20,7 @@ from tqasync._codec.tensors import declared_name
 from tqasync._feeds.feed import Feed, FeedOptions
 from tqasync._net.address import Address
 from tqasync._schema import Declaration, FieldKey, field_name
+from tqasync._settings import StrPath
 from tqasync._sizes import parse_size
 from tqasync.errors import ConfigError, DataLost, Timeout
 from tqasync.meta import BatchMeta

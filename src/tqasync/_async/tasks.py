@@ -1,16 +1,18 @@
-"""Runs tasks on one event loop: task sets, bounded fan-out, time limits and safe closing."""
+"""Runs tasks on one event loop: task sets, fan-out, time limits, retries and safe closing."""
 
 import asyncio
 import copy
+import math
+import time
 import types
 from collections import deque
-from collections.abc import Awaitable, Callable, Coroutine, Generator, Iterable
+from collections.abc import Awaitable, Callable, Coroutine, Generator, Iterable, Iterator
 from contextlib import suppress
 from typing import Any, Generic, TypeVar, TypeVarTuple
 
 import anyio
 
-from tqasync.errors import Error
+from tqasync.errors import Disconnected, Error
 
 T = TypeVar("T")
 Ts = TypeVarTuple("Ts")
@@ -185,3 +187,40 @@ def ignore_outcome(future: asyncio.Future[Any]) -> None:
     """A done-callback for work whose error matters only if somebody asks for its result."""
     if not future.cancelled():
         future.exception()
+
+
+def exponential_backoff(
+    first: float = 0.02, longest: float = 0.5, deadline: float = math.inf
+) -> Iterator[float]:
+    """Delays in seconds, which double from `first` up to `longest`.
+
+    The last one ends at `deadline`, a time of `time.monotonic`.
+    """
+    delay = first
+    while (left := deadline - time.monotonic()) > 0:
+        yield min(delay, left)
+        delay = min(2 * delay, longest)
+
+
+async def retry(
+    attempt: Callable[[], Awaitable[T]],
+    delays: Iterable[float],
+    *,
+    on: type[Exception] = Disconnected,
+    warn: Callable[[Exception], object] | None = None,
+) -> T:
+    """Call `attempt`, and again after each of `delays` for as long as it raises `on`.
+
+    Raises the last error once the delays run out. `warn` gets the first error, if it is retried.
+    """
+    delays = iter(delays)
+    while True:
+        try:
+            return await attempt()
+        except on as error:
+            if (delay := next(delays, None)) is None:
+                raise
+            if warn:
+                warn(error)
+                warn = None
+        await asyncio.sleep(delay)

@@ -19,12 +19,11 @@ from tqasync._async.tasks import for_each, ignore_outcome, shielded
 from tqasync._async.threads import DaemonThreads
 from tqasync._client.connection import Connection
 from tqasync._client.fetch.storage import StorageClient, Watchdog, connect_with_storage
-from tqasync._client.settings import StrPath
 from tqasync._formats.checkpoint_file import CheckpointIndex, CheckpointReader, CheckpointWriter
 from tqasync._hosting import is_hosted
 from tqasync._net.address import Address
 from tqasync._plugins import scheme_of
-from tqasync._settings import Settings, as_url
+from tqasync._settings import Settings, StrPath, as_url
 from tqasync.backends._common.redacted_url import RedactedUrl
 from tqasync.errors import ConfigError, DataLost, Disconnected, Error, Full, NotFound
 from tqasync.protocols import Read, Site

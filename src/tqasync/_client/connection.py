@@ -23,7 +23,6 @@ from tqasync._async.portal import inherited_error
 from tqasync._net import http
 from tqasync._net.address import Address
 from tqasync._net.channel import Channel
-from tqasync._net.websocket import Dialer
 from tqasync._settings import Settings
 from tqasync.errors import ConfigError, Disconnected, Error
 
@@ -117,7 +116,7 @@ class Connection:
         self._closing = False
         self._settings = settings
         self._http = http.open_session(settings.connect_timeout)
-        self._dialer = Dialer(self._http, address, close_timeout=0.5)
+        self._dialer = http.Dialer(self._http, address, close_timeout=0.5)
         self._channel: Channel[wire.ToClient] = Channel(wire.ToClient)
         self._pending: dict[int, Call[Any]] = {}
         self._socket_task: asyncio.Task[None] | None = None

@@ -8,8 +8,7 @@ from functools import partial
 from itertools import filterfalse, groupby
 from typing import Literal
 
-from tqasync._async.retry import exponential_backoff, retry
-from tqasync._async.tasks import TaskSet
+from tqasync._async.tasks import TaskSet, exponential_backoff, retry
 from tqasync._hosting import BlobDeleter
 from tqasync.errors import Error
 from tqasync.protocols import unit_of

@@ -16,8 +16,7 @@ from tqasync._client.context import ClientContext
 from tqasync._client.streaming.position import SavedState
 from tqasync._feeds.config import ExecutionOptions
 from tqasync._feeds.placements import Collocated, Placement, ReservedResources
-from tqasync._feeds.pool import ResolvedSource, WorkerPool
-from tqasync._feeds.runtime import FeedRuntime
+from tqasync._feeds.pool import FeedRuntime, ResolvedSource, WorkerPool
 from tqasync._feeds.worker import FeedTransform, Job
 from tqasync._net.address import Address
 from tqasync.errors import ConfigError

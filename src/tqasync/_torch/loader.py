@@ -14,11 +14,11 @@ from torch.utils.data import IterableDataset, get_worker_info
 from tqasync import _checks as checks
 from tqasync._client.context import connector
 from tqasync._client.fetch.device import DeviceMover
-from tqasync._client.settings import warn_of_controller_settings
 from tqasync._client.streaming.blocking import BlockingStream, ClientThread
 from tqasync._client.streaming.options import DatasetArguments, StreamOptions, lists_keywords
 from tqasync._client.streaming.position import PositionTracker, StreamState
 from tqasync._client.streaming.stream import Locate, Stream, split_arguments
+from tqasync._settings import warn_of_controller_settings
 from tqasync._torch.workers import LoaderWorkers, WorkerSetup, run_transform
 from tqasync._wire import Watermark
 from tqasync.errors import ConfigError, LeaseLost

@@ -8,10 +8,9 @@ from typing import Annotated, Any
 import typer
 
 from tqasync._formatting import printable
-from tqasync.cli._checkpoint import checkpoint
 from tqasync.cli._feed import feed
 from tqasync.cli._inspect import peek, status, top
-from tqasync.cli._serve import serve, unit
+from tqasync.cli._serve import checkpoint, serve, unit
 from tqasync.errors import Error
 
 # Typer exports only this subclass, and its releases keep the base in different places.

@@ -20,7 +20,6 @@ import tqasync
 from tqasync._formatting import abbreviate, show_count
 from tqasync._net import http
 from tqasync._net.address import Address
-from tqasync._net.websocket import no_controller, token_refused
 from tqasync._schema import dotted, field_name
 from tqasync._settings import Settings
 from tqasync.cli._common import AddressOption, cancel_on_signal
@@ -79,8 +78,8 @@ async def _fetch(session: aiohttp.ClientSession, settings: Settings, path: str) 
     except http.CERTIFICATE_ERRORS:
         raise http.certificate_error(address) from None
     except (aiohttp.ClientError, OSError, msgspec.DecodeError):
-        raise no_controller(address) from None
-    raise token_refused(address)
+        raise http.no_controller(address) from None
+    raise http.token_refused(address)
 
 
 async def _watch(settings: Settings, interval: float) -> None:

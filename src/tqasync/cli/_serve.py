@@ -1,4 +1,4 @@
-"""`tqasync serve` and `tqasync unit`: run a controller or a storage unit until a signal."""
+"""The commands that operate a queue: `serve` and `unit` run it, and `checkpoint` saves it."""
 
 import asyncio
 import gc
@@ -13,9 +13,9 @@ from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
-from typer import Option
+from typer import Argument, Option
 
-from tqasync._client.checkpoints import restore_at_start
+from tqasync._client.checkpoints import CheckpointClient, restore_at_start
 from tqasync._net.address import Address
 from tqasync._server.service import run_service
 from tqasync._server.unit_process import run_unit
@@ -213,3 +213,18 @@ async def _serve_unit(controller: Address, settings: Settings, signals: Signals)
             print(f"the controller at {controller} has stopped: {reason}", file=sys.stderr)
         else:
             raise Disconnected(f"lost the controller at {controller}, so this unit has stopped")
+
+
+def checkpoint(
+    url: Annotated[str, Argument(metavar="URL", help="A folder, or any fsspec URL.")],
+    address: AddressOption = None,
+    timeout: Annotated[float | None, Option(help="Seconds that any one wait may take.")] = None,
+) -> None:
+    """Write a consistent copy of a running queue, for `serve --restore`."""
+    settings = Settings.load(address=address)
+
+    async def save() -> None:
+        async with CheckpointClient.connect(settings.controller(), settings) as checkpoints:
+            await checkpoints.save(url, timeout=timeout)
+
+    asyncio.run(save())

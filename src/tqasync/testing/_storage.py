@@ -16,7 +16,7 @@ import pytest
 import pytest_asyncio
 
 from tqasync import protocols
-from tqasync._async.retry import exponential_backoff, retry
+from tqasync._async.tasks import exponential_backoff, retry
 from tqasync._plugins import supports
 from tqasync.errors import DataLost
 from tqasync.protocols import Read, Site, Storage, StorageFactory

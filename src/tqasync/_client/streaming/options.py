@@ -17,10 +17,10 @@ import torch
 from tqasync import _checks as checks
 from tqasync import _wire as wire
 from tqasync._client.fetch.device import DeviceMover
-from tqasync._client.settings import ConnectSettings
 from tqasync._codec.numbers import NUMBER
 from tqasync._codec.tags import to_builtin
 from tqasync._schema import FieldKey, field_name, is_within, show_field
+from tqasync._settings import ConnectSettings
 from tqasync.errors import ConfigError
 from tqasync.rank import Rank
 

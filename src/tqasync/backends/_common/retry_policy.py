@@ -6,7 +6,7 @@ import time
 from collections.abc import Awaitable, Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
-from tqasync._async.retry import exponential_backoff, retry
+from tqasync._async.tasks import exponential_backoff, retry
 from tqasync.errors import ConfigError, Error
 
 T = TypeVar("T")

@@ -10,9 +10,8 @@ from msgspec import DecodeError, msgpack
 from tqasync import _wire as wire
 from tqasync._async.tasks import TaskSet
 from tqasync._hosting import HostContext, UnitInfo
-from tqasync._net import http
+from tqasync._net.http import Dialer, open_session
 from tqasync._net.address import Address
-from tqasync._net.websocket import Dialer
 from tqasync._settings import Settings
 from tqasync.backends.memory._protocol import Listing
 from tqasync.backends.memory._remote_link import RemoteLink
@@ -42,7 +41,7 @@ class UnitRegistry:
         self._stopped = context.stopped
         self._own = UnitServer(context.address, context.settings)
         context.start_collecting(self._own.info.id, self._own)
-        self._session = http.open_session(context.settings.connect_timeout)
+        self._session = open_session(context.settings.connect_timeout)
         self._attached: dict[str, web.WebSocketResponse | None] = {}  # each unit's latest socket
         self._listing = Listing(context.run << 32, [])  # newer than any of the last run
         self._subscribers: set[asyncio.Event] = set()

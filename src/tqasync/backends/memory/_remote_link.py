@@ -10,8 +10,7 @@ from typing import Any, TypeVar
 from aiohttp import ClientSession
 from msgspec import msgpack
 
-from tqasync._async.retry import retry
-from tqasync._async.tasks import TaskSet
+from tqasync._async.tasks import TaskSet, retry
 from tqasync._hosting import UnitInfo
 from tqasync._net import http
 from tqasync._net.address import Address

@@ -10,12 +10,10 @@ from typing import Any
 import aiohttp
 from msgspec import msgpack
 
-from tqasync._async.retry import retry
-from tqasync._async.tasks import CloseGuard, TaskSet, for_each, shielded
+from tqasync._async.tasks import CloseGuard, TaskSet, for_each, retry, shielded
 from tqasync._hosting import SPILL, Spill, UnitInfo
 from tqasync._net import http
 from tqasync._net.address import Address
-from tqasync._net.websocket import Dialer
 from tqasync._plugins import open_storage
 from tqasync._settings import Settings
 from tqasync._wire import Welcome
@@ -99,7 +97,7 @@ class UnitDirectory:
         self._site = site
         self._address = Address.parse(site.options["address"])
         self._session = http.open_session(site.options["connect_timeout"])
-        self._dialer = Dialer(self._session, self._address, close_timeout=0)
+        self._dialer = http.Dialer(self._session, self._address, close_timeout=0)
         self._tasks = TaskSet()
         self._closing = TaskSet()
         self._updating = asyncio.Lock()

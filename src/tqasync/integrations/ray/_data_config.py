@@ -8,12 +8,11 @@ import ray
 import ray.train
 
 from tqasync import sync
-from tqasync._client.settings import CONTROLLER_SETTINGS, OpenSettings, StrPath
 from tqasync._feeds import config
 from tqasync._feeds.config import ExecutionOptions
 from tqasync._feeds.ray_worker import cluster
 from tqasync._ray_compat import trainer_dataset_names
-from tqasync._settings import Settings
+from tqasync._settings import CONTROLLER_SETTINGS, OpenSettings, Settings, StrPath
 from tqasync.integrations.ray.actors import node_address
 
 

@@ -12,11 +12,10 @@ import tqasync
 from tqasync import _checks as checks
 from tqasync._async.portal import call_on_new_loop
 from tqasync._client.checkpoints import restore_at_start
-from tqasync._client.settings import ConnectSettings, OpenSettings, StrPath
 from tqasync._hosting import is_hosted
 from tqasync._net.address import Address
 from tqasync._ray_compat import termination_of
-from tqasync._settings import Settings
+from tqasync._settings import ConnectSettings, OpenSettings, Settings, StrPath
 from tqasync._sizes import parse_size
 from tqasync.errors import ConfigError, Disconnected, Error, NotFound, Timeout
 from tqasync.integrations.ray.actors import NAMESPACE, Controller, Unit

@@ -15,8 +15,7 @@ from tqasync._net import http
 from tqasync._net.address import Address
 from tqasync._settings import Settings
 from tqasync.integrations.transfer_queue._index_service import ControllerInfo, IndexService
-from tqasync.integrations.transfer_queue._put_batcher import KeyedPutBatcher
-from tqasync.integrations.transfer_queue.store import Store
+from tqasync.integrations.transfer_queue.store import KeyedPutBatcher, Store
 
 P = ParamSpec("P")
 R = TypeVar("R")

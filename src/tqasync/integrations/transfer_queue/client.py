@@ -13,7 +13,7 @@ import torch
 from tensordict import TensorDict
 
 import tqasync
-from tqasync._async.retry import exponential_backoff, retry
+from tqasync._async.tasks import exponential_backoff, retry
 from tqasync._formatting import abbreviate
 from tqasync.integrations.transfer_queue import _encoding as encoding
 from tqasync.integrations.transfer_queue._config import check_backend

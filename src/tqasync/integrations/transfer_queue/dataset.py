@@ -13,7 +13,7 @@ import torch
 from tensordict import TensorDict
 from torch.utils.data import IterableDataset, get_worker_info
 
-from tqasync._async.retry import exponential_backoff
+from tqasync._async.tasks import exponential_backoff
 from tqasync._settings import Settings
 from tqasync.integrations.transfer_queue._index_service import IndexService
 from tqasync.integrations.transfer_queue.client import FIRST_PAUSE, TooFewRows, TransferQueueClient

@@ -38,6 +38,12 @@ def name(what: str, value: Any) -> str:
     return str.__str__(value)  # of a string enum, the value and not the member's name
 
 
+def instance(what: str, value: object, kind: Any, description: str) -> None:
+    """Refuse a value that is not of this type, which `description` names for the user."""
+    if not isinstance(value, kind):
+        raise ConfigError(f"{what} must be {description}, not {value!r}")
+
+
 def one_of(what: str, value: T, choices: Collection[T]) -> T:
     if value not in choices:
         raise ConfigError(f"{what} must be one of {', '.join(map(repr, choices))}, not {value!r}")

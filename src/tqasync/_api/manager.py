@@ -51,8 +51,7 @@ class DatasetManager:
             )
         if not isinstance(datasets, Mapping):
             raise ConfigError("datasets must map names to sources, such as {'train': rows}")
-        if not isinstance(config, DataConfig | None):
-            raise ConfigError(f"config must be a tqasync.DataConfig, not {config!r}")
+        checks.instance("config", config, DataConfig | None, "a tqasync.DataConfig")
         self._queue = tq
         self._sources = {checks.name("a dataset's name", name): datasets[name] for name in datasets}
         self._config = config or DataConfig()

@@ -110,9 +110,14 @@ class LoopThread:
         if self._can_wait:
             self._thread.join()
 
-    def stop_after(self, last: Coroutine[Any, Any, Any]) -> None:
-        """Run `last`, and stop. On the loop's own thread this cannot wait for either."""
-        closing = self.submit(last)
+    def stop_after(self, last: Callable[[], Coroutine[Any, Any, Any]]) -> None:
+        """Run `last()`, and stop. On the loop's own thread this cannot wait for either.
+
+        A forked child does nothing, since what `last` closes is its parent's.
+        """
+        if self.inherited:
+            return
+        closing = self.submit(last())
         if self._can_wait:
             try:
                 closing.result()

@@ -1,6 +1,6 @@
 """`DataConfig` and `ExecutionOptions`: which datasets are split, and how each is prepared."""
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 from numbers import Real
 from typing import Any, Literal, NamedTuple
@@ -43,10 +43,8 @@ def normalized(options: ExecutionOptions) -> ExecutionOptions:
 
 
 def _checked_values(options: ExecutionOptions) -> dict[str, Any]:
-    if not isinstance(options.workers, Placement):
-        raise ConfigError(
-            f"workers must be Collocated(), Processes(n) or Remote(n), not {options.workers!r}"
-        )
+    placements = "Collocated(), Processes(n) or Remote(n)"
+    checks.instance("workers", options.workers, Placement, placements)
     values = {
         "prefetch": checks.integer("prefetch", options.prefetch, least=0),
         "batch_size": checks.integer("batch_size", options.batch_size),
@@ -55,8 +53,7 @@ def _checked_values(options: ExecutionOptions) -> dict[str, Any]:
         "timeout": checks.seconds("timeout", options.timeout),
         "max_restarts": checks.integer("max_restarts", options.max_restarts, least=0),
     }
-    if options.transform is not None and not callable(options.transform):
-        raise ConfigError(f"transform must be a function or a class, not {options.transform!r}")
+    checks.instance("transform", options.transform, Callable | None, "a function or a class")
     return values
 
 
@@ -97,12 +94,9 @@ class DataConfig:
         given = execution_options
         self._options = dict(given) if isinstance(given, Mapping) else {}
         self._common = None if isinstance(given, Mapping) else given
+        expected = "a tqasync.ExecutionOptions, or a dict of them by dataset"
         for options in (self._common, *self._options.values()):
-            if not isinstance(options, ExecutionOptions | None):
-                raise ConfigError(
-                    "execution_options must be a tqasync.ExecutionOptions, or a dict of them by "
-                    f"dataset, not {options!r}"
-                )
+            checks.instance("execution_options", options, ExecutionOptions | None, expected)
         self._locality = enable_shard_locality
         self._training = ReservedResources()
 

@@ -41,11 +41,9 @@ class ClientThread:
 
 def _shut_down(thread: LoopThread, client: ClientContext, *, lost: bool | None = None) -> None:
     """Close a client. Without `lost` it was dropped, or the interpreter is exiting."""
-    if thread.inherited:
-        return
     if lost is None:
         lost = hasattr(sys, "last_value") and not threading.main_thread().is_alive()
-    thread.stop_after(client.aclose(lost=lost))
+    thread.stop_after(lambda: client.aclose(lost=lost))
 
 
 class Wrapper:

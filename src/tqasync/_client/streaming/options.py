@@ -66,8 +66,7 @@ class StreamOptions:
     def __post_init__(self) -> None:
         object.__setattr__(self, "fields", tuple(checks.list_of("fields", self.fields)))
         object.__setattr__(self, "timeout", checks.seconds("timeout", self.timeout))
-        if self.rank is not None and not isinstance(self.rank, Rank):
-            raise ConfigError(f"rank must be a Rank(dp_rank, dp_size), not {self.rank!r}")
+        checks.instance("rank", self.rank, Rank | None, "a Rank(dp_rank, dp_size)")
         # Each of these checks the arguments that it is made from.
         _ = self.key, self.config, self.params, self.fillers, DeviceMover.check(self.device)
 

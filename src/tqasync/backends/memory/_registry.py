@@ -10,8 +10,8 @@ from msgspec import DecodeError, msgpack
 from tqasync import _wire as wire
 from tqasync._async.tasks import TaskSet
 from tqasync._hosting import HostContext, UnitInfo
-from tqasync._net.http import Dialer, open_session
 from tqasync._net.address import Address
+from tqasync._net.http import Dialer, open_session
 from tqasync._settings import Settings
 from tqasync.backends.memory._protocol import Listing
 from tqasync.backends.memory._remote_link import RemoteLink

@@ -35,7 +35,7 @@ class ShimConnection:
         self.info = info
         self.thread = LoopThread("transfer-queue-client")
         stack = AsyncExitStack()
-        self._finalizer = weakref.finalize(self, _shut_down, self.thread, stack)
+        self._finalizer = weakref.finalize(self, self.thread.stop_after, stack.aclose)
         try:
             self.call(self._open(stack))
         except BaseException:
@@ -105,8 +105,3 @@ def call_pair(prepare: Callable[P, PendingCall[R]]) -> CallPair[P, R]:
         # Pickle finds a function by these names.
         function.__name__, function.__qualname__ = public_name, owner + public_name
     return blocking, awaitable
-
-
-def _shut_down(thread: LoopThread, stack: AsyncExitStack) -> None:
-    if not thread.inherited:
-        thread.stop_after(stack.aclose())

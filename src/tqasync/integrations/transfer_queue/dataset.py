@@ -141,7 +141,7 @@ class StreamingDataset(IterableDataset[Any]):
         """Move to another partition, and drop the buffered batches."""
         if ahead := self._ahead:
             ahead.close()
-            if unread := ahead.unread:
+            if unread := len(ahead.unread):
                 logger.warning(
                     "task %r leaves partition %r with %d batches that were read ahead, and so "
                     "consumed, but never yielded; num_workers=0 reads none ahead",
@@ -224,7 +224,7 @@ class ReadAhead:
                 workers.initializer(next(ids))
 
         self._pool = ThreadPoolExecutor(workers.num_workers, "transfer-queue-worker", initialize)
-        self._processed: dict[int, Future[list[Any]]] = {}  # fetched here, and not yet taken
+        self.unread: dict[int, Future[list[Any]]] = {}  # fetched here, and not yet taken
         self._changed = threading.Condition()
         self._stop = threading.Event()
         self._thread: threading.Thread | None = None
@@ -233,11 +233,6 @@ class ReadAhead:
         self._ended = False  # whether a fetch that the consumer was waiting for has found the end
         self._failure: BaseException | None = None
         self._wanted = 0  # how many batches the consumer has asked for
-
-    @property
-    def unread(self) -> int:
-        """How many batches were fetched and not yet taken."""
-        return len(self._processed)
 
     def take(self, index: int) -> list[Any] | None:
         """Wait for a batch, and return its micro-batches, or None at the end."""
@@ -254,7 +249,7 @@ class ReadAhead:
                     self._start()
                 self._changed.wait_for(lambda: index < len(self._buffer) or not self._running)
                 if index < len(self._buffer):
-                    parts = self._processed.pop(index, None) or self._submit(self._buffer[index])
+                    parts = self.unread.pop(index, None) or self._submit(self._buffer[index])
                     break
                 failure, self._failure = self._failure, None
                 if failure:
@@ -324,6 +319,6 @@ class ReadAhead:
                 self._ended = awaited and not self._stop.is_set()
             else:
                 self._buffer.append(batch)
-                self._processed[index] = self._submit(batch)
+                self.unread[index] = self._submit(batch)
                 self._changed.notify_all()
         return batch is not None

@@ -114,8 +114,8 @@ class FeedHandler:
         return wire.FeedOpened(request.id, name, self._feeds_of(partition)[name].position)
 
     def end(self, session: Session, request: wire.EndFeed) -> None:
-        feed = self._ledger.feeds.find(request.partition, request.run)
-        if feed is None or feed.state != "running":
+        feed = self._ledger.feeds.find_running(request.partition, request.run)
+        if feed is None:
             return
         partition = self._ledger.partitions[request.partition]
         if request.error is None:

@@ -100,14 +100,13 @@ class BatchSequencer:
         for key, batches in list(self._runs.items()):
             for batch in sorted(batches.waiting, key=lambda batch: batch.batch_id.number):
                 batches.waiting.serve(batch)  # which refuses it if the feed is over
-            feed = self._ledger.feeds.find(*key)
-            if feed is None or feed.state != "running":
+            if self._ledger.feeds.find_running(*key) is None:
                 del self._runs[key]
 
     def blocked(self) -> list[tuple[str, int]]:
         found = []
         for (name, run), batches in self._runs.items():
-            if batches.waiting and (feed := self._ledger.feeds.find(name, run)):
+            if batches.waiting and (feed := self._ledger.feeds.find_running(name, run)):
                 numbers = (batch.batch_id.number for batch in batches.waiting)
                 if not feed.params.ordered or feed.next in numbers:
                     found.append((name, 1))
@@ -152,8 +151,8 @@ class BatchSequencer:
         return self._runs.get((partition.name, run)) or _RunBatches()
 
     def _running_feed(self, partition: str, run: str) -> FeedRecord:
-        feed = self._ledger.feeds.find(partition, run)
-        if feed is None or feed.state != "running":
+        feed = self._ledger.feeds.find_running(partition, run)
+        if feed is None:
             raise NotFound(f"the feed of partition {partition!r} is over, or it was deleted")
         return feed
 

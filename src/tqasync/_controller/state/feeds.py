@@ -173,10 +173,10 @@ class FeedRegistry(Struct):
     passes: dict[str, DatasetPass] = field(name="passes", default_factory=dict)
     catalogs: dict[str, Catalog] = field(name="shelves", default_factory=dict)
 
-    def find(self, partition: str, run: str) -> FeedRecord | None:
+    def find_running(self, partition: str, run: str) -> FeedRecord | None:
         for feed in self.records.get(partition, {}).values():
             if feed.run == run:
-                return feed
+                return feed if feed.state == "running" else None
         return None
 
     def forget(self, partition: str) -> None:

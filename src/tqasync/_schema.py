@@ -1,8 +1,9 @@
 """A partition's schema: field names, field types and declarations. It needs no torch."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from typing import Literal, TypeAlias
 
+import numpy as np
 from msgspec import Struct, field
 
 from tqasync.errors import ConfigError
@@ -11,8 +12,12 @@ FieldKey: TypeAlias = str | tuple[str, ...]
 """A field as users name it: a TensorDict key, which may be nested."""
 
 FieldKind: TypeAlias = Literal["dense", "ragged", "object"]
+Basis: TypeAlias = Literal["empty", "values", "arrays", "stacked"]
 
 _NESTED = "\x1f"
+
+# Each of these holds every integer of so many bits.
+_EXACT_BITS = {"float32": 24, "complex64": 24, "float64": 53, "complex128": 53, "int64": 63}
 
 
 def field_name(key: FieldKey) -> str:
@@ -47,6 +52,10 @@ def show_field(name: str) -> str:
     return repr(field_key(name))
 
 
+def show_shape(shape: tuple[int, ...]) -> str:
+    return f"({', '.join('*' if size < 0 else str(size) for size in shape)})"
+
+
 def dotted(name: str) -> str:
     """A field's name where it has to be a plain string: `("obs", "rgb")` is "obs.rgb"."""
     return name.replace(_NESTED, ".")
@@ -78,14 +87,66 @@ class Field(Struct, frozen=True, array_like=True, gc=False):
     def axis(self) -> int:
         return self.shape.index(-1)
 
+    def is_ragged_on(self, axis: int) -> bool:
+        """Whether rows vary on this axis, which may count from the end."""
+        return self.kind == "ragged" and axis in (self.axis, self.axis - len(self.shape))
+
     def __str__(self) -> str:
         if self.kind == "object":
             return "objects"
-        shape = ", ".join("*" if size < 0 else str(size) for size in self.shape)
-        return f"{self.kind} {self.dtype} rows of shape ({shape})"
+        return f"{self.kind} {self.dtype} rows of shape {show_shape(self.shape)}"
 
 
 OBJECTS = Field("object")
+
+
+class Inference(Struct, frozen=True, array_like=True, gc=False):
+    """What a field's type was inferred from, and so how it may widen. A strict field has none.
+
+    basis     the first rows were                          may widen          as objects
+    empty     of length 0                                  to any type        empty lists
+    values    Python's values, or a feed's NumPy columns   dtype and shape    numbers and lists
+    arrays    a feed's tensors or arrays, one a row        dtype and shape    tensors
+    stacked   tensors of a lazy stack                      shape              tensors
+    """
+
+    basis: Basis
+    bits: int = 0
+    """A bound on the size of the integers that an integer field has taken: 24, 53 or 64."""
+
+    optional: bool = False
+    """Whether the field holds objects, and is None in every row that lacks it."""
+
+    @property
+    def has_tensors(self) -> bool:
+        return self.basis in ("arrays", "stacked")
+
+
+def holds(wide: str, narrow: str, bits: int) -> bool:
+    """Whether the dtype `wide` holds every value of `narrow`, whose integers have these bits."""
+    if narrow in (wide, "bool") or ("int" in narrow and bits <= _EXACT_BITS.get(wide, 0)):
+        return True
+    if narrow.startswith(("bfloat", "float8")):
+        narrow = "float32"
+    known = narrow in np.sctypeDict and wide in np.sctypeDict
+    return known and ("int" in narrow) == ("int" in wide) and bool(np.can_cast(narrow, wide))
+
+
+def may_widen(old: Field, inference: Inference | None, new: Field) -> bool:
+    """Whether a field may take another type: one that changes no value that it has."""
+    if inference is None or old == OBJECTS:
+        return False
+    if new == OBJECTS:
+        return True
+    if inference.basis == "empty":
+        return new.kind == "ragged"
+    opened = old.kind == "dense" and new.kind == "ragged" and new.axis < len(old.shape)
+    shape = with_ragged_axis(old.shape, new.axis) if opened else old.shape
+    return shape == new.shape and holds(new.dtype, old.dtype, inference.bits)
+
+
+def with_ragged_axis(shape: tuple[int, ...], axis: int) -> tuple[int, ...]:
+    return (*shape[:axis], -1, *shape[axis + 1 :])
 
 
 class Declaration(Struct, frozen=True):
@@ -106,3 +167,38 @@ class Schema(Struct, frozen=True):
     revision: int = field(name="revision", default=0)
     fields: dict[str, Field] = field(name="fields", default_factory=dict)
     declared: Declaration = field(name="declared", default=Declaration())
+    inferred: dict[str, Inference] = field(name="inferred", default_factory=dict)
+    widenings: tuple[dict[str, Field], ...] = field(name="widenings", default=())
+    """For each write that widened some fields, the types that those had before.
+
+    Stored bytes never change. A blob or a step notes its *generation*: how many of these writes
+    there had been, which tells its types.
+    """
+
+    @property
+    def generation(self) -> int:
+        return len(self.widenings)
+
+    @property
+    def optional(self) -> set[str]:
+        return {name for name, inference in self.inferred.items() if inference.optional}
+
+    def has(self, fields: Mapping[str, Field], inferred: Mapping[str, Inference]) -> bool:
+        """Whether a write of these types leaves the schema as it is."""
+        if not fields.items() <= self.fields.items():
+            return False
+        return not (inferred or self.inferred) or inferred == self.inferred_among(fields)
+
+    def inferred_among(self, names: Iterable[str]) -> dict[str, Inference]:
+        own = self.inferred
+        return {name: own[name] for name in names if name in own}
+
+    def widened_by(self, fields: Mapping[str, Field]) -> dict[str, Field]:
+        """The present types of the fields to which a write gives other ones."""
+        own = self.fields
+        return {name: own[name] for name, new in fields.items() if own.get(name, new) != new}
+
+    def field_in(self, generation: int, name: str) -> Field:
+        """The type that a field had in an earlier generation, or has now."""
+        earlier = (types[name] for types in self.widenings[generation:] if name in types)
+        return next(earlier, self.fields[name])

@@ -5,7 +5,7 @@ import re
 from contextlib import suppress
 from pathlib import Path
 
-from tqasync.errors import ConfigError
+from tqasync.errors import ConfigError, Full
 
 _PREFIXES = "kmgtp"
 _SIZE = re.compile(rf"(\d+\.?\d*|\.\d+)\s*(?:([{_PREFIXES}])(?:i?b)?|b)?", re.IGNORECASE)
@@ -40,3 +40,11 @@ def available_memory() -> int:
         with suppress(OSError, ValueError):
             limits.append(int(Path("/sys/fs/cgroup", name).read_text()))
     return min(limits)
+
+
+def never_fits(partition: str, nbytes: int, capacity: int) -> Full:
+    """The error for a write that is larger than its partition."""
+    return Full(
+        f"a write of {show_size(nbytes)} can never fit in partition {partition!r}, whose capacity "
+        f"is {show_size(capacity)}: put fewer rows at a time, or raise `capacity`"
+    )

@@ -25,7 +25,6 @@ async def follow_advice(tq, error):
     ("first", "second"),
     [
         pytest.param(INTS, torch.tensor([0.5]), id="float32 into int64"),
-        pytest.param(INTS, INTS.int(), id="int32 into int64"),
         pytest.param(INTS, [0.5], id="a fraction into int64"),
         pytest.param(INTS, [float("nan")], id="nan into int64"),
         pytest.param(INTS.byte(), [256], id="too much for uint8"),
@@ -34,22 +33,24 @@ async def follow_advice(tq, error):
         pytest.param(INTS.half(), [1e6], id="too much for float16"),
         pytest.param(INTS.float(), [1e300], id="too much for float32"),
         pytest.param(INTS.float(), [2**24 + 1], id="an integer that float32 rounds"),
+        pytest.param(INTS.float(), [2**24 + 1, 0.5], id="the same beside a float"),
+        pytest.param(INTS.bfloat16(), [257, 0.5], id="an integer that bfloat16 rounds"),
+        pytest.param(INTS.float(), INTS.double() / 10, id="a float64 that float32 rounds"),
+        pytest.param(INTS.char(), INTS.byte() + 200, id="uint8 that int8 wraps"),
+        pytest.param(INTS.byte(), -INTS.char(), id="int8 that uint8 wraps"),
+        pytest.param(INTS.double(), (INTS << 60) + 1, id="an int64 that float64 rounds"),
         pytest.param(INTS.float(), [1j], id="complex into real"),
         pytest.param(INTS, [2**60 + 1, 2.5], id="a fraction beside a large integer"),
         pytest.param(INTS, [2**70], id="too much for any dtype"),
         pytest.param(INTS, ["a"], id="strings into dense"),
         pytest.param(INTS, [1, None], id="None into dense"),
-        pytest.param([[1]], [[0.5], []], id="a fraction into ragged int64"),
-        pytest.param(["a"], INTS, id="dense into objects"),
-        pytest.param(["a"], INTS.numpy(), id="numpy into objects"),
-        pytest.param(["a"], jagged(ROWS), id="jagged into objects"),
+        pytest.param([INTS], [[0.5], []], id="a fraction into ragged int64"),
         pytest.param(counting(2, 3), counting(2, 4), id="another width"),
         pytest.param(counting(2, 3, 4), counting(2, 3, 5), id="another last axis"),
         pytest.param(counting(2, 3, 4), counting(2, 4, 5), id="two other axes"),
         pytest.param(counting(2, 3), counting(2, 3, 1), id="one more axis"),
         pytest.param(counting(2), ROWS, id="rows into numbers"),
         pytest.param(counting(2, 3), ROWS, id="ragged into dense"),
-        pytest.param(ROWS, counting(2, 3), id="dense into ragged"),
         pytest.param(ROWS, [1.0], id="numbers into ragged"),
         pytest.param([counting(2, 3)], [counting(2, 4)], id="ragged with another width"),
         pytest.param([counting(2, 3)], jagged([counting(2, 1)], 1), id="another ragged axis"),
@@ -65,6 +66,7 @@ async def test_a_put_that_disagrees_shows_a_declare_that_accepts_it(tq, first, s
     assert (await tq.find("p")).fields == ("x",)
 
     await follow_advice(tq, raised.value)
+    await tq.put("p", {"x": first})
     assert len(await tq.get(await tq.put("p", data))) == len(second)
 
 
@@ -74,15 +76,15 @@ async def test_a_put_that_disagrees_shows_a_declare_that_accepts_it(tq, first, s
         pytest.param({}, [counting(2, 3), counting(2, 4)], id="rows vary on axis 1"),
         pytest.param({}, [counting(2, 3), counting(1, 4)], id="rows vary on two axes"),
         pytest.param({}, [counting(2), torch.tensor(1.0)], id="rows of different ranks"),
-        pytest.param({}, [[[1, 2]], [[1, 2, 3]]], id="lists vary on axis 1"),
-        pytest.param({}, [1e300], id="too much for the default float"),
-        pytest.param({"dtypes": {"x": torch.int32}}, INTS, id="another dtype"),
+        pytest.param({"dtypes": {"x": torch.int32}}, INTS << 40, id="another dtype"),
         pytest.param({"dtypes": {"x": torch.int32}}, ["a"], id="objects for a dtype"),
         pytest.param({"ragged": ["x"]}, INTS, id="numbers for ragged"),
         pytest.param({"ragged": ["x"]}, ["a"], id="objects for ragged"),
         pytest.param({"ragged": {"x": 1}}, ROWS, id="no such axis"),
         pytest.param({"ragged": {"x": 1}}, ROWS[:1], id="no such axis in one row"),
-        pytest.param({"ragged": {"x": 1}}, jagged([counting(2, 3)]), id="another ragged axis"),
+        pytest.param(
+            {"ragged": {"x": 1}}, jagged([counting(2, 3), counting(1, 3)]), id="another ragged axis"
+        ),
     ],
 )
 async def test_a_first_put_that_is_refused_shows_a_declare_that_accepts_it(tq, declared, column):
@@ -112,8 +114,7 @@ async def test_a_first_put_that_is_refused_shows_a_declare_that_accepts_it(tq, d
         ({"data": {"a": {"b": [1]}, ("a", "b"): [1]}}, "is given twice"),
         ({"data": {"a": [1], ("a", "b"): [1]}}, "a field cannot hold fields too"),
         ({"data": {("x", "inner"): [1]}}, "clashes with 'x'"),
-        ({"data": {"a": [[], []]}}, r"empty lists.*declare\('p', dtypes="),
-        ({"data": {"a": [INTS, INTS.float()]}}, "mixes torch.int64 and torch.float32"),
+        ({"data": {"a": [(INTS << 40) + 1, INTS / 4]}}, "has float32 and int64 rows"),
         ({"data": {"a": counting(2, 2).to_sparse()}}, "'a'.*sparse"),
         ({"data": {"a": torch.empty(2, device="meta")}}, "'a'.*meta tensor"),
         ({"data": {"a": [jagged(ROWS)]}}, "'a'.*nested"),

@@ -40,6 +40,16 @@ async def test_rows_tags_versions_and_seals_outlast_a_kill(controller):
         assert (await tq.put("q", rows([9]))).ids == (4,)
 
 
+async def test_a_widened_field_outlasts_a_kill_and_widens_again(controller):
+    values = [True, 2**24 + 1, 0.5, None]
+    async with tqasync.connect(controller.address) as tq:
+        for count, value in enumerate(values, 1):
+            await tq.put("p", {"x": [value]})
+            controller.restart()
+            column = (await tq.get(await tq.find("p"))).get("x")
+            assert column.tolist() == values[:count]
+
+
 async def test_waiting_calls_complete_after_a_restart(controller):
     async with tqasync.connect(controller.address) as tq:
         await tq.declare("full", capacity=2000)

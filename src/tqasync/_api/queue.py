@@ -95,7 +95,7 @@ class Queue:
             partition: The partition's name.
             tasks: All tasks that read it. A row is freed once each has acked or dropped it.
             ragged: The fields whose rows vary in length, or a mapping from each to the axis of a
-                row that varies.
+                row that varies, which may count from the end.
             dtypes: A mapping from fields to torch dtypes, or to `object`.
             producers: How many distinct names must `seal` it.
             capacity: A bound on its bytes, such as "64MB", within the queue's capacity.
@@ -115,7 +115,7 @@ class Queue:
         declaration = Declaration(
             tasks=tuple(sorted(names)),
             ragged={
-                field_name(key): checks.integer("a ragged axis", axis, least=0)
+                field_name(key): checks.integer("a ragged axis", axis, least=-64)
                 for key, axis in ragged.items()
             },
             dtypes={field_name(key): declared_name(dtype) for key, dtype in (dtypes or {}).items()},

@@ -14,8 +14,19 @@ class ObjectColumn(list[Any]):
     """Values that a new field holds as objects, even where all of them are numbers."""
 
 
+class OptionalColumn(ObjectColumn):
+    """The values of a key that only some rows have, with None for the others.
+
+    Rows of the partition that came without the field, or will, are then None there too.
+    """
+
+
+class StackedColumn(list[Any]):
+    """The tensors that the rows of a lazy stack have under one key. Their shapes may differ."""
+
+
 class NumberColumn(list[Any]):
-    """Python numbers, or lists of them, with the dtype and the row's shape for a new field.
+    """Python numbers, or lists of them, with the dtype and the row's shape that their source needs.
 
     `field` may have a placeholder where `dtype` is resolved, for a blend to join with others.
     """

@@ -3,25 +3,25 @@
 Most batches are small, and a loop over their cells takes less time than a few calls of NumPy.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
 from itertools import accumulate, pairwise
 from math import prod
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from tensordict import NonTensorData, NonTensorStack, TensorDict
 
-from tqasync._codec.encode import item_bytes
+from tqasync._codec.column_encoder import item_bytes
 from tqasync._codec.layout import checksum
-from tqasync._codec.numbers import as_numbers, fit
+from tqasync._codec.numbers import as_numbers, round_to
 from tqasync._codec.objects import ObjectCodec
 from tqasync._codec.tensordict_private import unchecked_tensordict
 from tqasync._codec.tensors import torch_dtype, unmovable
 from tqasync._codec.torch_private import JaggedOffsets
-from tqasync._schema import Field, field_key, is_within, show_field
-from tqasync._wire import BLOB, CELL_WORDS, CHECK, OFFSET, SIZE, Cells, Layout
+from tqasync._schema import OBJECTS, Field, field_key, is_within, show_field
+from tqasync._wire import BLOB, CELL_WORDS, CHECK, OFFSET, SIZE, Cells, Layout, MixedField
 from tqasync.errors import ConfigError, DataLost
 from tqasync.protocols import Read, Span
 
@@ -30,6 +30,15 @@ _MANY_ROWS = 256
 _cached_item_bytes = lru_cache(1024)(item_bytes)
 
 _MAX_ITEMS = 2**44  # in one value: no memory holds them
+
+
+class _Part(NamedTuple):
+    """The rows of a batch that have one stored type, where a field has several."""
+
+    rows: list[int]
+    field: Field  # in which they are to come
+    has_tensors: bool
+    is_stored: bool  # if not, they lack an optional field
 
 
 class ColumnRead:
@@ -42,6 +51,7 @@ class ColumnRead:
         "memory",
         "name",
         "nbytes",
+        "part",
         "pinned",
         "sizes",
         "spans",
@@ -65,9 +75,15 @@ class ColumnRead:
         self.pinned: torch.Tensor | None = None
         """The tensor that `memory` belongs to, if that is pinned."""
 
+        self.part: _Part | None = None
+
     @property
     def is_checked(self) -> bool:
         return any(self._checksums)
+
+    def rows(self) -> Sequence[int]:
+        """The positions in the batch of the values that this reads."""
+        return self.part.rows if self.part else range(len(self.sizes))
 
     def reads(self) -> list[Read]:
         memory, at = self.memory, 0
@@ -84,8 +100,8 @@ class ColumnRead:
         """The rows whose value does not match its checksum."""
         if not self.is_checked:
             return []
-        rows = enumerate(zip(self.values(), self._checksums, strict=True))
-        return [row for row, (value, check) in rows if check and checksum(value) != check]
+        rows = zip(self.rows(), self.values(), self._checksums, strict=True)
+        return [row for row, value, check in rows if check and checksum(value) != check]
 
     def _merge_few(self, words: memoryview, step: int, names: Mapping[int, str]) -> list[Span]:
         """One span for each run of values that are neighbours in a blob."""
@@ -116,13 +132,32 @@ class ColumnRead:
 
 
 def column_reads_of(layout: Layout, start: int, stop: int) -> list[ColumnRead]:
-    """One `ColumnRead` for each field of the layout's rows from `start` to `stop`."""
+    """The reads of the layout's rows from `start` to `stop`: one for each field and stored type."""
     step = CELL_WORDS * len(layout.fields)
     words = memoryview(layout.cells).cast("I")[start * step : stop * step]
-    return [
-        ColumnRead(name, field, words[CELL_WORDS * index :], step, layout.blobs)
-        for index, (name, field) in enumerate(layout.fields.items())
-    ]
+    reads: list[ColumnRead] = []
+    for index, (name, field) in enumerate(layout.fields.items()):
+        if name in layout.mixed:
+            cells = np.asarray(words).reshape(-1, len(layout.fields), CELL_WORDS)[:, index]
+            reads += _partial_reads(name, field, cells, layout.mixed[name], layout.blobs)
+        else:
+            reads.append(ColumnRead(name, field, words[CELL_WORDS * index :], step, layout.blobs))
+    return reads
+
+
+def _partial_reads(
+    name: str, field: Field, cells: Cells, mixed: MixedField, blobs: Mapping[int, str]
+) -> Iterator[ColumnRead]:
+    rows_by_type: dict[Field | None, list[int]] = {}
+    for row, blob in enumerate(cells[:, BLOB].tolist()):
+        rows_by_type.setdefault(mixed.stored.get(blob, field) if blob else None, []).append(row)
+    for stored, rows in rows_by_type.items():
+        own = cells[rows]
+        if not stored or stored.kind == "dense":
+            own[:, SIZE] = bool(stored)  # and not a length, if the field has become ragged
+        read = ColumnRead(name, stored or OBJECTS, own.reshape(-1).data, CELL_WORDS, blobs)
+        read.part = _Part(rows, field, mixed.has_tensors, stored is not None)
+        yield read
 
 
 def decode(
@@ -131,17 +166,24 @@ def decode(
     """Build a batch's TensorDict. Ragged fields are jagged, unless `pad` has a value for them."""
     tree: dict[Any, Any] = {}
     shared: dict[tuple[int, ...], JaggedOffsets] = {}
+    gathered: dict[int, Any] = {}  # the rows of a field that is read in parts
     for column in column_reads:
         name, field = column.name, column.field
         try:
-            if field.kind == "dense":
-                value: Any = _flat(column).view(rows, *field.shape)
+            if column.part:
+                gathered.update(zip(column.part.rows, _converted(column, objects), strict=True))
+                if len(gathered) < rows:
+                    continue
+                field, ordered = column.part.field, [gathered.pop(row) for row in range(rows)]
+                value: Any = _joined(ordered, field, _pad_value(name, pad), shared)
+            elif field.kind == "dense":
+                value = _flat(column).view(rows, *field.shape)
             elif field.kind == "object":
-                value = _objects(column, objects)
+                value = _stack(map(objects.decode, column.values()))
             elif pad and (pad_value := _pad_value(name, pad)) is not None:
-                value = _padded(column, pad_value)
+                value = _padded(_concatenated_rows(column), column.sizes, field, pad_value)
             else:
-                value = _jagged(column, shared)
+                value = _jagged(_concatenated_rows(column), column.sizes, field.axis, shared)
         except ConfigError as error:
             raise ConfigError(f"field {show_field(name)} {error}") from error.__cause__
         except NotImplementedError:
@@ -164,13 +206,15 @@ def decode_cost(column_reads: Sequence[ColumnRead], pad: Mapping[str, Any]) -> i
         if column.field.kind == "object"
         or (column.field.kind == "ragged" and (pad or column.field.axis))
         or column.is_checked
+        or column.part
     )
 
 
 def undecodable_rows(column: ColumnRead, objects: ObjectCodec) -> list[int]:
     """The rows with an object whose bytes are no value. For when `decode` has failed."""
     rows = []
-    for row, value in enumerate(column.values() if column.field.kind == "object" else ()):
+    values = column.values() if column.field.kind == "object" else ()
+    for row, value in zip(column.rows(), values, strict=False):
         try:
             objects.decode(value)
         except DataLost:
@@ -181,7 +225,9 @@ def undecodable_rows(column: ColumnRead, objects: ObjectCodec) -> list[int]:
 def rows_with_bad_cells(layout: Layout, cells: Cells) -> list[int]:
     """The rows with a cell that no value of its field could have. For when a read has failed."""
     wrong = ~np.isin(cells[..., BLOB], list(layout.blobs))
-    for index, field in enumerate(layout.fields.values()):
+    for index, (name, field) in enumerate(layout.fields.items()):
+        if name in layout.mixed:  # whose optional values have no blob
+            wrong[:, index] &= cells[:, index, BLOB] != 0
         sizes, width = cells[:, index, SIZE], abs(prod(filter(None, field.shape)))
         wrong[:, index] |= sizes * float(width) > _MAX_ITEMS
         if field.kind == "dense":
@@ -199,11 +245,41 @@ def _flat(column: ColumnRead) -> torch.Tensor:
     return torch.frombuffer(column.memory, dtype=dtype)
 
 
-def _objects(column: ColumnRead, objects: ObjectCodec) -> NonTensorStack:
+def _stack(values: Iterable[Any]) -> NonTensorStack:
     # The stack wraps a string faster than we can, but may take other values for its own kind.
-    decoded = map(objects.decode, column.values())
-    items = [obj if type(obj) is str else NonTensorData(data=obj) for obj in decoded]
+    items = [value if type(value) is str else NonTensorData(data=value) for value in values]
     return NonTensorStack(*items)
+
+
+def _converted(column: ColumnRead, objects: ObjectCodec) -> Sequence[Any]:
+    """The rows of a partial read, as values of the type that their field has widened to."""
+    assert column.part is not None
+    stored, (rows, field, has_tensors, is_stored) = column.field, column.part
+    if stored.kind == "object":
+        return list(map(objects.decode, column.values())) if is_stored else [None] * len(rows)
+    if stored.kind == "dense":
+        tensors = _flat(column).view(len(rows), *stored.shape).unbind()
+    else:
+        tensors = _concatenated_rows(column).split_with_sizes(column.sizes, stored.axis)
+    if field == OBJECTS:
+        return [row.clone() if has_tensors else row.tolist() for row in tensors]
+    # An empty row may be from before the field had a shape.
+    shape, dtype = [max(size, 0) for size in field.shape], torch_dtype(field.dtype)
+    empty = torch.empty(shape, dtype=dtype, device="cpu")
+    pairs = zip(tensors, column.sizes, strict=True)
+    return [row.to(dtype) if size else empty for row, size in pairs]
+
+
+def _joined(
+    rows: list[Any], field: Field, pad_value: Any, shared: dict[tuple[int, ...], JaggedOffsets]
+) -> Any:
+    """Build a column from its rows."""
+    if field.kind != "ragged":
+        return torch.stack(rows) if field.kind == "dense" else _stack(rows)
+    values, sizes = torch.cat(rows, field.axis), [row.shape[field.axis] for row in rows]
+    if pad_value is None:
+        return _jagged(values, sizes, field.axis, shared)
+    return _padded(values, sizes, field, pad_value)
 
 
 def _pad_value(name: str, pad: Mapping[str, Any]) -> Any:
@@ -220,22 +296,23 @@ def _concatenated_rows(column: ColumnRead) -> torch.Tensor:
     return values.movedim(0, field.axis) if field.axis else values
 
 
-def _jagged(column: ColumnRead, shared: dict[tuple[int, ...], JaggedOffsets]) -> torch.Tensor:
-    key, axis, values = tuple(column.sizes), column.field.axis, _concatenated_rows(column)
+def _jagged(
+    values: torch.Tensor, sizes: list[int], axis: int, shared: dict[tuple[int, ...], JaggedOffsets]
+) -> torch.Tensor:
+    key = tuple(sizes)
     offsets = shared.get(key) or shared.setdefault(key, JaggedOffsets.of(key))
     return offsets.jagged(values.contiguous() if axis else values, axis + 1)
 
 
-def _padded(column: ColumnRead, value: Any) -> torch.Tensor:
-    field, sizes = column.field, column.sizes
+def _padded(values: torch.Tensor, sizes: list[int], field: Field, value: Any) -> torch.Tensor:
     shape = [len(sizes), *(max(sizes) if size < 0 else size for size in field.shape)]
     number = as_numbers([value])
-    pad_value = None if number is None else fit(number, field.dtype)
+    pad_value = None if number is None else round_to(number, field.dtype, [value])
     if pad_value is None:
         raise ConfigError(f"is {field.dtype}, so it cannot be padded with {value!r}")
     filler = torch.as_tensor(pad_value, device="cpu")
     padded = filler.expand(shape).clone(memory_format=torch.contiguous_format)
-    rows = _concatenated_rows(column).split_with_sizes(sizes, field.axis)
+    rows = values.split_with_sizes(sizes, field.axis)
     for target, row in zip(padded, rows, strict=True):
         target.narrow(field.axis, 0, row.shape[field.axis]).copy_(row)
     return padded

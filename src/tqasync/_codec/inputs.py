@@ -1,28 +1,38 @@
-"""Reads what users pass as `data` into columns, and tells whether encoding them needs a thread."""
+"""Reads what users pass as `data` into columns, and waits for the GPU to finish them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Final, TypeAlias
 
 import numpy as np
 import torch
-from tensordict import TensorDict, TensorDictBase, is_non_tensor, is_tensor_collection
+from tensordict import (
+    LazyStackedTensorDict,
+    NonTensorData,
+    TensorDict,
+    TensorDictBase,
+    is_non_tensor,
+    is_tensor_collection,
+)
 
-from tqasync._codec.columns import NumberColumn, ObjectColumn, RaggedColumn
+from tqasync._codec.columns import (
+    NumberColumn,
+    ObjectColumn,
+    OptionalColumn,
+    RaggedColumn,
+    StackedColumn,
+)
+from tqasync._codec.objects import MAX_DEPTH
+from tqasync._codec.tensordict_private import tensordict_of
 from tqasync._schema import are_flat, field_name, show_field
 from tqasync.errors import ConfigError, SchemaError
 from tqasync.meta import BatchMeta
 
 Data: TypeAlias = TensorDictBase | Mapping[Any, Any]
 
-_TYPED = (NumberColumn, ObjectColumn, RaggedColumn)
+_TYPED = (NumberColumn, ObjectColumn, RaggedColumn, StackedColumn)
 
 MANY_ROWS: Final = 1 << 16
 """From this many rows on, any Python loop over them holds up the event loop."""
-
-# Costs, in the bytes that could be copied in the same time:
-_THREAD_COST = 16 << 20
-_ROW_COST = 8 << 10  # of a list
-_NUMBER_COST = 256
 
 _HOST_TYPES = (int, float, str, bytes, type(None), range, np.generic, BatchMeta)
 
@@ -62,7 +72,13 @@ def _rows_of_tensors(columns: dict[Any, Any]) -> int:
 
 
 def _flatten(data: Any, path: tuple[Any, ...], columns: dict[str, Any]) -> None:
-    for key, column in data.items():
+    if len(path) > MAX_DEPTH:
+        raise SchemaError(
+            f"field {path[0]!r:.80} holds itself, or fields nested over {MAX_DEPTH} deep: "
+            "flatten it"
+        )
+    items: Any = _stacked_columns(data) if _is_lazy_stack(data) else data
+    for key, column in items.items():
         try:
             name = field_name((*path, key) if path else key)
         except ConfigError as error:
@@ -79,11 +95,62 @@ def _flatten(data: Any, path: tuple[Any, ...], columns: dict[str, Any]) -> None:
         elif is_non_tensor(column):
             if not column.batch_dims:
                 raise _not_a_column(name, column)
-            columns[name] = ObjectColumn(column.tolist())
+            columns[name] = _non_tensor_rows(column)
         elif isinstance(column, Mapping) or is_tensor_collection(column):
             _flatten(column, (*path, key), columns)
         else:
             columns[name] = _as_column(name, column)
+
+
+def _is_lazy_stack(data: Any) -> bool:
+    return is_tensor_collection(data) and isinstance(tensordict_of(data), LazyStackedTensorDict)
+
+
+def _stacked_columns(stack: Any) -> dict[Any, list[Any]]:
+    """Read a lazy stack row by row. As a whole it hides the keys that only some rows have."""
+    rows = [dict(_leaves(row, ())) for row in stack.unbind(0)]
+    columns: dict[Any, list[Any]] = {}
+    for key in {key: None for row in rows for key in row}:
+        values = [row.get(key) for row in rows]
+        if not all(key in row for row in rows):
+            columns[key] = OptionalColumn(map(_unwrap, values))
+        elif all(isinstance(value, torch.Tensor) for value in values):
+            columns[key] = StackedColumn(values)
+        else:
+            columns[key] = ObjectColumn(map(_unwrap, values))
+    return columns or dict(stack.items())
+
+
+def _leaves(row: Any, path: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], Any]]:
+    items = _stacked_columns(row) if _is_lazy_stack(row) and _is_uneven(row) else row
+    for key, value in items.items():
+        if is_tensor_collection(value) and not is_non_tensor(value):
+            yield from _leaves(value, (*path, key))
+        else:
+            yield (*path, key), list(value) if isinstance(value, list) else value
+
+
+def _is_uneven(stack: Any) -> bool:
+    """Whether the parts of a lazy stack differ in their keys or shapes."""
+    columns = _stacked_columns(stack).values()
+    return any(
+        isinstance(column, OptionalColumn)
+        or (isinstance(column, StackedColumn) and len({row.shape for row in column}) > 1)
+        for column in columns
+    )
+
+
+def _unwrap(value: Any) -> Any:
+    return value.tolist() if is_non_tensor(value) else value
+
+
+def _non_tensor_rows(column: Any) -> ObjectColumn:
+    """The value of each row. A TensorDict wraps an array of strings or objects as one value."""
+    array: Any = column.data if isinstance(column, NonTensorData) else None
+    is_column = isinstance(array, np.ndarray) and array.dtype.kind in "OUST"
+    if is_column and np.shape(array)[:1] == tuple(column.batch_size[:1]):
+        column = array
+    return ObjectColumn(column.tolist())
 
 
 def _as_column(name: str, column: Any) -> Any:
@@ -93,7 +160,7 @@ def _as_column(name: str, column: Any) -> Any:
     if isinstance(column, np.ndarray) and column.ndim:
         if column.dtype.kind in "biufc":
             return column
-        return column.tolist() if column.dtype.kind in "OUST" else ObjectColumn(column)
+        return ObjectColumn(column.tolist() if column.dtype.kind in "OUST" else column)
     if isinstance(column, Sequence) and not isinstance(column, str | bytes | bytearray):
         return list(column)
     raise _not_a_column(name, column)
@@ -106,33 +173,9 @@ def _not_a_column(name: str, column: Any) -> SchemaError:
     )
 
 
-def needs_thread(columns: dict[str, Any]) -> bool:
-    """Whether encoding these columns would hold up the event loop, and a thread can do it."""
-    return sum(map(_encode_cost, columns.values())) >= _THREAD_COST and not _on_a_side_stream()
-
-
-def _encode_cost(values: Any) -> int:
-    """Estimate the cost of encoding a column. The first row of a list stands for the others."""
-    if not isinstance(values, list) or not values:
-        return _copy_cost(values)
-    first = values[0]
-    if isinstance(first, int | float):
-        return len(values) * _NUMBER_COST
-    within = len(first) * _NUMBER_COST if isinstance(first, list) else _copy_cost(first)
-    return len(values) * (_ROW_COST + within)
-
-
-def _copy_cost(value: Any) -> int:
-    if isinstance(value, torch.Tensor) and value.layout == torch.strided and not value.is_nested:
-        return 0 if value.is_cpu and value.is_contiguous() else value.nbytes
-    if isinstance(value, np.ndarray):
-        return 0 if value.flags.c_contiguous else value.nbytes
-    return len(value) if isinstance(value, str | bytes) else 0
-
-
 def wait_for_current_stream(values: Any) -> None:
     """Wait for this thread's CUDA stream, so that another thread may read the values' tensors."""
-    if _on_a_side_stream() and _may_hold_cuda_tensors(values):
+    if on_a_side_stream() and _may_hold_cuda_tensors(values):
         torch.cuda.current_stream().synchronize()
 
 
@@ -161,7 +204,7 @@ def _may_hold_cuda_tensors(values: Any) -> bool:
     return False
 
 
-def _on_a_side_stream() -> bool:
+def on_a_side_stream() -> bool:
     """Whether this thread's CUDA stream is not the default one.
 
     Another thread's copy would not wait for the kernels that this one has launched.

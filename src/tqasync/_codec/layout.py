@@ -8,7 +8,8 @@ import numpy as np
 from msgspec import Struct
 from xxhash import xxh3_64_intdigest
 
-from tqasync._codec.encode import Encoded, EncodedColumn, item_bytes
+from tqasync._codec.column_encoder import EncodedColumn, item_bytes
+from tqasync._codec.encode import Encoded
 from tqasync._wire import CELL_WORDS, CHECK, OFFSET, SIZE, unpack_cells
 from tqasync.errors import SchemaError
 

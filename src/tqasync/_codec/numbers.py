@@ -1,27 +1,27 @@
-"""Converts Python numbers and lists of them to arrays, in the field's dtype if they fit it."""
+"""Converts Python numbers to arrays, and arrays to other dtypes where no number changes."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from functools import cache
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from tqasync._codec.tensors import Array, name_of, torch_dtype
+from tqasync._codec.tensors import Array, bytes_of, name_of, torch_dtype
 
 NUMBER = (bool, int, float, complex, np.number, np.bool_)
 
 _DEFAULT_DTYPES = {"b": "bool", "i": "int64", "u": "uint64", "f": "float32", "c": "complex64"}
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
 _FLOAT64_EXACT = np.float64(2**53)  # every integer below this is a float64
+_MOST_AXES = 64  # NumPy's limit
 
 
 def as_numbers(values: Sequence[Any]) -> NDArray[Any] | None:
     """The values as one array of numbers, or None if they are anything else."""
-    leaf: Any = values
-    while isinstance(leaf, list) and leaf:
-        leaf = leaf[0]
-    if not isinstance(leaf, (*NUMBER, list)):
+    leaf = _first_leaf(values)
+    if not isinstance(leaf, NUMBER) and (type(leaf) is not list or leaf):
         return None
     try:
         array = np.array(values)
@@ -31,6 +31,15 @@ def as_numbers(values: Sequence[Any]) -> NDArray[Any] | None:
     if name == "object" or (array.size > 1 and _rounds_an_integer(values, array)):
         return None
     return array.view(name) if name == "uint64" else array  # torch refuses NumPy's ulonglong
+
+
+def _first_leaf(values: Any) -> Any:
+    """The first item that is no list, or else a list: an empty one, or one nested too deeply."""
+    for _ in range(_MOST_AXES):
+        if not (isinstance(values, list) and values):
+            break
+        values = values[0]
+    return [] if isinstance(values, list) and not values else values
 
 
 def _rounds_an_integer(values: Sequence[Any], array: NDArray[Any]) -> bool:
@@ -43,48 +52,122 @@ def _rounds_an_integer(values: Sequence[Any], array: NDArray[Any]) -> bool:
     return any(isinstance(number, int | np.integer) for number in np.array(values, object)[large])
 
 
-def widest_dtype(arrays: Sequence[NDArray[Any]]) -> np.dtype[Any] | None:
-    """The dtype that loses least of these numbers. None if there are none."""
+def natural_dtype(lists: Sequence[Any], arrays: Sequence[Any]) -> str | None:
+    """The first choice of dtype for some lists: torch's default for Python's numbers.
+
+    `arrays` has each list as an array. Returns None if there are no numbers.
+    """
     dtypes = {array.dtype for array in arrays if array.size}
     if not dtypes:
         return None
     dtype = np.result_type(*dtypes)
-    whole = dtype.kind == "f" and all(other.kind != "f" for other in dtypes)
-    return np.dtype(np.uint64) if whole else dtype
+    if dtype.kind == "f" and all(other.kind != "f" for other in dtypes):
+        dtype = np.dtype(np.uint64)
+    first = next(row for row, array in zip(lists, arrays, strict=True) if array.size)
+    is_numpy = isinstance(_first_leaf(first), np.generic)
+    return name_of(dtype) if is_numpy else _DEFAULT_DTYPES[dtype.kind]
 
 
-def natural_dtype(rows: Sequence[Any], arrays: Sequence[NDArray[Any]]) -> str | None:
-    """The dtype of a new field: torch's defaults for Python's numbers. None if there are none."""
-    dtype = widest_dtype(arrays)
-    if dtype is None:
-        return None
-    leaf = next(row for row, array in zip(rows, arrays, strict=True) if array.size)
-    while isinstance(leaf, list):
-        leaf = leaf[0]
-    return name_of(dtype) if isinstance(leaf, np.generic) else _DEFAULT_DTYPES[dtype.kind]
+def wider_dtypes(*dtypes: str) -> tuple[str, ...]:
+    """The usual dtypes for numbers of all these, the narrowest first."""
+    if any("complex" in dtype for dtype in dtypes):
+        return "complex64", "complex128"
+    return ("float32", "float64") if any("float" in dtype for dtype in dtypes) else ("int64",)
 
 
-def fit(array: NDArray[Any], name: str) -> Array | None:
-    """The numbers in this dtype; None if one would change by more than a float's rounding."""
-    if name == name_of(array.dtype):
+def cast(array: Array, dtype: str) -> Array | None:
+    """The array in this dtype, or None if that would change a number."""
+    if dtype == name_of(array.dtype):
         return array
-    one_float = array.shape == (1,) and array.dtype == np.float64  # such as a rollout's reward
-    if one_float and name == "float32" and abs(array.item()) <= _FLOAT32_MAX:
-        return array.astype(np.float32)
-    dtype = torch_dtype(name)
-    if array.dtype.kind == "c" and not dtype.is_complex:
+    if 0 in array.shape:
+        return torch.empty(array.shape, dtype=torch_dtype(dtype), device="cpu")
+    if (source := _to_numpy(array)) is None or (pair := _convert(source, dtype)) is None:
         return None
-    source = torch.from_numpy(array)
+    converted, held = pair
+    with np.errstate(all="ignore"):
+        # Comparing two dtypes may round, and converting back may wrap around, but never both.
+        back = (held if source.dtype.kind == "c" else held.real).astype(source.dtype)
+        same = ((held == source) & (back == source)) | ((held != held) & (source != source))
+    return converted if same.all() else None
+
+
+def round_to(array: NDArray[Any], dtype: str, values: Any) -> Array | None:
+    """`cast` for an array of Python's `values`, whose floats may be rounded but not overflow."""
+    if array.dtype.kind not in "fc" or dtype == name_of(array.dtype):
+        return cast(array, dtype)
+    one_float = array.shape == (1,) and array.dtype == np.float64  # such as a rollout's reward
+    if one_float and dtype == "float32" and abs(array.item()) <= _FLOAT32_MAX:
+        return array.astype(np.float32)
+    largest, exact = _range_of(dtype)
+    if not largest:
+        return cast(array, dtype)
+    if (pair := _convert(array, dtype)) is None:
+        return None
+    converted, held = pair
+    sizes = np.abs(array)
+    if sizes.max(initial=0) <= exact:
+        return converted
+    finite = np.isfinite(array)
+    if sizes[finite].max(initial=0) > largest or (np.isfinite(held) != finite).any():
+        return None
+    rounded = array[finite & (held != array)].real
+    if not (rounded == np.floor(rounded)).any():
+        return converted
+    integers = as_numbers(list(_integers_in(values)))
+    return None if integers is None or cast(integers, dtype) is None else converted
+
+
+def integer_bits(arrays: Sequence[Array]) -> int:
+    """A bound on the size of some integers: the 24 bits of a float32, 53, or else 64."""
+    largest = 0
+    for array in arrays:
+        if 0 not in array.shape and (numbers := _to_numpy(array)) is not None:
+            extremes = np.minimum.reduce(numbers, None), np.maximum.reduce(numbers, None)
+            largest = max(largest, -int(extremes[0]), int(extremes[1]))
+    return 24 if largest <= 2**24 else 53 if largest <= 2**53 else 64
+
+
+@cache
+def _range_of(name: str) -> tuple[float, float]:
+    """A float dtype's largest number, and up to where it has every integer. Zeros for others."""
+    dtype = torch_dtype(name)
+    if not (dtype.is_floating_point or dtype.is_complex):
+        return 0, 0
+    limits = torch.finfo(dtype)
+    return limits.max, min(2 / limits.eps, limits.max)
+
+
+def _convert(array: NDArray[Any], dtype: str) -> tuple[Array, NDArray[Any]] | None:
+    """The array in this dtype, and the numbers that it then holds. None if it cannot convert."""
+    if array.dtype.kind == "c" and "complex" not in dtype:
+        return None
+    if dtype in np.sctypeDict:
+        with np.errstate(all="ignore"):
+            converted = array.astype(dtype)
+        return converted, converted
     try:
-        converted = source.to(dtype)
+        tensor = torch.from_numpy(array.astype(array.dtype.name)).to(torch_dtype(dtype))
     except NotImplementedError:  # a dtype that torch can only store, such as int4
         return None
-    back = converted.to(source.dtype if not dtype.is_complex else torch.complex128).numpy()
-    if array.dtype.kind in "fc" and (dtype.is_floating_point or dtype.is_complex):
-        finite = np.isfinite(array)
-        fits = (np.isfinite(back) == finite).all() and (
-            np.abs(array[finite].real).max(initial=0) <= torch.finfo(dtype).max
-        )
-    else:
-        fits = (back == array).all() and (dtype.is_signed or not (array < 0).any())
-    return converted if fits else None
+    held = _to_numpy(tensor)
+    return None if held is None else (tensor, held)
+
+
+def _to_numpy(array: Array) -> NDArray[Any] | None:
+    """The same numbers for NumPy, in a wider dtype where it lacks theirs. None if torch cannot."""
+    if isinstance(array, np.ndarray):
+        return array
+    if name_of(array.dtype) not in np.sctypeDict:
+        try:
+            array = array.to(torch.complex64 if array.is_complex() else torch.float32)
+        except (NotImplementedError, RuntimeError):
+            return None
+    return np.frombuffer(bytes_of(array), name_of(array.dtype)).reshape(array.shape)
+
+
+def _integers_in(values: Any) -> Iterator[Any]:
+    for value in values:
+        if isinstance(value, list | tuple):
+            yield from _integers_in(value)
+        elif isinstance(value, int | np.integer):
+            yield value

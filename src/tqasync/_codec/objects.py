@@ -16,6 +16,9 @@ from msgspec import msgpack
 from tqasync._codec.tensors import allocate, bytes_of, name_of, torch_dtype
 from tqasync.errors import ConfigError, DataLost, Error, SchemaError
 
+MAX_DEPTH = 256
+"""How deeply fields, and the containers of one value, may be nested."""
+
 _MIN_VIEW_LENGTH = 16 << 10
 
 # Part of CPython's stable ABI. For an ASCII string it points at the string's own bytes.

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from tqasync.errors import ConfigError, SchemaError
 
 Array: TypeAlias = torch.Tensor | NDArray[Any]
+ARRAYS = (torch.Tensor, np.ndarray)
 
 
 @cache

@@ -1,4 +1,4 @@
-"""Answers the requests that look up a schema or rows, and change nothing durable."""
+"""Answers the requests that look up rows, and change nothing durable."""
 
 from collections.abc import Iterable
 
@@ -9,13 +9,8 @@ from tqasync import _wire as wire
 from tqasync._controller.sessions import Session
 from tqasync._controller.state import Ledger, Partition, Slots
 from tqasync._formatting import abbreviate, show_rows
-from tqasync._schema import Schema, show_field
+from tqasync._schema import show_field
 from tqasync.errors import NotFound
-
-
-def describe(ledger: Ledger, session: Session, request: wire.Describe) -> wire.Described:
-    partition = ledger.partitions.get(request.partition)
-    return wire.Described(request.id, partition.schema if partition else Schema())
 
 
 def find(ledger: Ledger, session: Session, request: wire.Find) -> wire.Found:
@@ -80,13 +75,15 @@ def locate(ledger: Ledger, session: Session, request: wire.Locate) -> wire.Locat
     partition.readers += 1
     ledger.blobs.pin(cells)
     session.holds[request.id] = unpin
-    return wire.Located(request.id, partition.layout(fields, cells))
+    return wire.Located(request.id, partition.layout(fields, cells, partition.schema.generation))
 
 
 def _common_fields(partition: Partition, slots: Slots) -> tuple[str, ...]:
     table = partition.table
     present = np.asarray(table.cells[slots, :, wire.BLOB].all(axis=0))
-    return tuple(name for name, index in table.fields.items() if present[index])
+    return tuple(
+        name for name, index in table.fields.items() if present[index] or name in table.optional
+    )
 
 
 def _present_fields(partition: Partition, slots: Slots, wanted: Iterable[str]) -> tuple[str, ...]:

@@ -109,7 +109,7 @@ class StateMachine:
             Route(wire.Reserve, validation.check_header, self._write),
             Route(wire.Write, validation.check_write, self._write),
             Route(wire.Discard, None, self._writes.discard),
-            Route(wire.Describe, None, partial(lookups.describe, ledger)),
+            Route(wire.Describe, None, self._writes.describe),
             Route(wire.Find, validation.check_find, partial(lookups.find, ledger)),
             Route(wire.Locate, validation.check_locate, partial(lookups.locate, ledger)),
             # Partitions

@@ -15,7 +15,17 @@ from tqasync import _wire as wire
 from tqasync._controller.sessions import Session
 from tqasync._controller.state import Ledger, Partition
 from tqasync._limits import Limits
-from tqasync._schema import Declaration, Field, Schema, field_key, parents_of, show_field
+from tqasync._schema import (
+    OBJECTS,
+    Declaration,
+    Field,
+    Inference,
+    Schema,
+    field_key,
+    may_widen,
+    parents_of,
+    show_field,
+)
 from tqasync.errors import ConfigError, NotFound
 
 TAGS = msgpack.Decoder(dict[str, Any])
@@ -61,7 +71,7 @@ def check_header(ledger: Ledger, request: wire.Reserve | wire.Write) -> None:
         check_number("a batch's number", header.batch_id.number)
     partition = ledger.partitions.get(header.partition)
     schema = partition.schema if partition else _NO_SCHEMA
-    if not header.fields.items() <= schema.fields.items():
+    if not schema.has(header.fields, header.inferred):
         _check_new_fields(limits, header, schema)
     if header.ids is not None:
         if len(header.ids) != 8 * rows or header.keys is not None or grouping is not None:
@@ -155,14 +165,14 @@ def check_declare(ledger: Ledger, request: wire.Declare) -> None:
 def check_declared_numbers(declared: Declaration) -> None:
     """Check a declaration's numbers, whatever the limits. Checkpoints are checked so too."""
     for axis in declared.ragged.values():
-        check_number("a ragged axis", axis)
+        check_number("a ragged axis", axis, least=-_MOST_AXES)
     check_number("max_staleness", declared.max_staleness)
     for what in ("producers", "capacity", "groups_per_version"):
         check_number(what, getattr(declared, what), least=1)
 
 
 def _check_new_fields(limits: Limits, header: wire.WriteHeader, schema: Schema) -> None:
-    """Check fields that the schema lacks, since a field's first write fixes its type."""
+    """Check a write that adds fields to the schema, or widens some."""
     everything = schema.fields | header.fields
     if len(everything) > limits.max_fields:
         what = f"partition {header.partition!r} would have {len(everything)} fields"
@@ -171,18 +181,32 @@ def _check_new_fields(limits: Limits, header: wire.WriteHeader, schema: Schema) 
     for name, field in header.fields.items():
         if not is_valid_field(name, field):
             raise malformed(f"field {show_field(name)} has no possible type")
+    for name, inference in header.inferred.items():
+        if name not in header.fields or not is_valid_inference(header.fields[name], inference):
+            raise malformed(f"field {show_field(name)} cannot have been inferred so")
     if header.revision != schema.revision:
         return  # the writer will be sent the schema, and encode again
     for name, field in header.fields.items():
-        axis = schema.declared.ragged.get(name)
+        axis, old = schema.declared.ragged.get(name), schema.fields.get(name, field)
         if (
-            schema.fields.get(name, field) != field
+            (old != field and not may_widen(old, schema.inferred.get(name), field))
+            or (name in header.inferred and _is_strict(schema, name))
             or schema.declared.dtypes.get(name, field.dtype) != field.dtype
-            or (axis is not None and field.shape[axis:][:1] != (-1,))
+            or (axis is not None and not field.is_ragged_on(axis))
         ):
             raise malformed(f"field {show_field(name)} disagrees with its partition's schema")
     if has_nested_values(everything):
         raise malformed("a field would hold both values and other fields")
+
+
+def _is_strict(schema: Schema, name: str) -> bool:
+    return schema.fields.get(name, OBJECTS) != OBJECTS and name not in schema.inferred
+
+
+def is_valid_inference(field: Field, inference: Inference) -> bool:
+    if inference.optional:
+        return field == OBJECTS
+    return inference.basis != "empty" or field.kind == "ragged"
 
 
 def has_nested_values(fields: Collection[str]) -> bool:

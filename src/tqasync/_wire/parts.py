@@ -142,6 +142,16 @@ class RowMetadata(WireStruct, frozen=True):
         return type(self)(ids[8 * start : 8 * stop], *(col and col[start:stop] for col in columns))
 
 
+class MixedField(WireStruct, frozen=True):
+    """A field of which some values were stored before it widened, or are missing and so None."""
+
+    stored: dict[int, Field]
+    """The type that it has in each of the earlier blobs."""
+
+    has_tensors: bool
+    """Whether those values are tensors, and not Python's numbers, if it now holds objects."""
+
+
 class Layout(WireStruct, frozen=True):
     """Where to read some rows."""
 
@@ -149,6 +159,7 @@ class Layout(WireStruct, frozen=True):
     fields: dict[str, Field]
     cells: bytes
     blobs: dict[int, str]
+    mixed: dict[str, MixedField] = {}
 
 
 class FixedGroups(WireStruct, frozen=True):

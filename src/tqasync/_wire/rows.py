@@ -2,7 +2,7 @@
 
 from typing import Any, TypeAlias
 
-from tqasync._schema import Declaration, Field, Schema
+from tqasync._schema import Declaration, Field, Inference, Schema
 from tqasync._wire.parts import (
     Done,
     Grouping,
@@ -41,6 +41,7 @@ class WriteHeader(WireStruct, frozen=True):
     version: int | None = None  # None: the partition's
     batch_id: BatchId | None = None
     origin: TaskKey | None = None  # the task that streamed the rows of an update
+    inferred: dict[str, Inference] = {}  # of its fields, as they will be after it
 
 
 class StoredBlob(WireStruct, frozen=True):
@@ -68,6 +69,7 @@ class Described(Reply, tag="Described", frozen=True):
     """Answers `Describe` and `Declare`; and a write that must be encoded and stored again."""
 
     schema: Schema
+    capacity: int = 0  # the partition's, in answer to `Describe`
 
 
 class Reserve(RpcRequest["Reserved | WriteReply"], tag="Reserve", frozen=True):

@@ -22,6 +22,8 @@ class Chunk:
     columns: dict[str, Any]
     tags: list[dict[str, Any]] | None
     rows: int
+    provisional: bool = False
+    """Whether its types come from these rows alone, so that later chunks may need wider ones."""
 
 
 class IndexedSource(ABC):

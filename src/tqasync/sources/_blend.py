@@ -4,6 +4,7 @@ import copy
 import math
 import sys
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -166,7 +167,7 @@ class Blend(IndexedSource):
             for index, indices in by_source
         ]
         merged = merge(chunks, [indices for _, indices in by_source], forms)
-        return Chunk(merged.columns, [{"source": source} for source in sources.tolist()], len(rows))
+        return replace(merged, tags=[{"source": source} for source in sources.tolist()])
 
     def shuffled(self, seed: int) -> IndexedSource:
         """Each source's rows are shuffled, and the draws stay, so every batch keeps the mix."""

@@ -1,6 +1,7 @@
 """Hugging Face and Ray datasets as sources, read through the Arrow tables that they hold."""
 
 from collections.abc import AsyncGenerator, Generator
+from dataclasses import replace
 from typing import Any
 
 from tqasync._async.threads import iterate_in_thread
@@ -66,7 +67,7 @@ class RayData(SequentialSource):
                 "local_shuffle_seed": self._seed % 2**32,
             }
         for table in dataset.iter_batches(batch_size=size, batch_format="pyarrow", **shuffle):
-            yield arrow.chunk_of(table, arrow.fields_of(table))
+            yield replace(arrow.chunk_of(table, arrow.fields_of(table)), provisional=True)
 
     def __repr__(self) -> str:
         return "the Ray dataset"

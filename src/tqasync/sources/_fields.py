@@ -159,7 +159,7 @@ def merge(
         name: _merge_column([chunk.columns[name] for chunk in chunks], order, form)
         for name, form in forms.items()
     }
-    return Chunk(columns, None, len(order))
+    return Chunk(columns, None, len(order), any(chunk.provisional for chunk in chunks))
 
 
 def _merge_column(columns: list[Any], order: list[int], form: Form) -> Any:

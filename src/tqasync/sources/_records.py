@@ -186,7 +186,8 @@ def _to_chunk(
                 f"row {number} of {source!r} has the keys {list(record)}, where other rows have "
                 f"{list(first)}: give every row the same"
             )
-    return Chunk({name: [record[name] for record in records] for name in first}, None, len(records))
+    columns = {name: [record[name] for record in records] for name in first}
+    return Chunk(columns, None, len(records), provisional=True)
 
 
 def copy_value(value: Any) -> Any:

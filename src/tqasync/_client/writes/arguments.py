@@ -32,6 +32,7 @@ class WriteRequest(Struct):
     batch_id: wire.BatchId | None = None
     nbytes: int = 0  # known once it is encoded
     origin: wire.TaskKey | None = None  # the task whose stream yielded the updated rows
+    provisional: bool = False  # a feed took its arrays' types from this batch alone
     waits: bool = True  # for room; if not, it raises `Timeout`
     before_commit: Callable[[], object] | None = None  # may raise, just before the commit is sent
 

@@ -13,7 +13,8 @@ from typing import TypeAlias
 
 from tqasync._async.tasks import TaskSet
 from tqasync._client.writes.arguments import WriteRequest
-from tqasync._codec.encode import Encoded, EncodedColumn
+from tqasync._codec.column_encoder import EncodedColumn
+from tqasync._codec.encode import Encoded
 from tqasync._wire import FixedGroups, Reply, WriteReply, Written
 from tqasync.errors import Disconnected, Error
 
@@ -54,7 +55,9 @@ class _PutBatch:
             keys = [key for grouping in groupings for key in grouping.keys]
             merged.grouping = FixedGroups(keys, first.grouping.size)
         columns = {name: self._merge_column(name) for name in template.columns}
-        return merged, Encoded(columns, self.nbytes, template.schema)
+        return merged, Encoded(
+            columns, self.nbytes, template.schema, template.inferred, template.changes_schema
+        )
 
     def _merge_column(self, name: str) -> EncodedColumn:
         """Join one column of all the puts.
@@ -122,8 +125,8 @@ class PutBatcher:
         size, schema = grouping.size if grouping else 0, encoded.schema
         params = (put.partition, schema.revision, put.version, put.timeout, size, not keys)
         kind: tuple[Hashable, ...] = (*params, *encoded.columns)
-        if not encoded.columns.keys() <= schema.fields.keys():  # new fields must agree in type
-            kind += tuple([column.field for column in encoded.columns.values()])
+        if encoded.changes_schema:  # the puts must agree on how
+            kind += tuple([(column.field, column.inference) for column in encoded.columns.values()])
         batch = self._forming.get(kind)
         if (
             batch is None

@@ -15,11 +15,13 @@ from tqasync._client.connection import Call, Connection
 from tqasync._client.fetch.storage import StorageClient, Watchdog
 from tqasync._client.writes.arguments import WriteRequest
 from tqasync._client.writes.batcher import PutBatcher
-from tqasync._codec.encode import Encoded, Encoder
-from tqasync._codec.inputs import MANY_ROWS, needs_thread
+from tqasync._codec.column_encoder import WriteKind
+from tqasync._codec.encode import THREAD_COST, Encoded, Encoder
+from tqasync._codec.inputs import MANY_ROWS, on_a_side_stream
 from tqasync._codec.layout import BlobPlan, add_checksums, lay_out
 from tqasync._codec.objects import ObjectCodec
 from tqasync._schema import Schema
+from tqasync._sizes import never_fits
 from tqasync._wire import Reserved, WriteHeader
 from tqasync.errors import Disconnected, Error, SchemaError
 from tqasync.meta import BatchMeta
@@ -114,10 +116,8 @@ class RowWriter:
             encoder = self._encoders.get(partition) or Encoder(partition, Schema(), self._objects)
             schema, run = encoder.schema, connection.run
             try:
-                encoded = encoder.encode_fast(request.columns) or (
-                    await self._threads.run(encoder.encode, request.columns)
-                    if needs_thread(request.columns)
-                    else encoder.encode(request.columns)
+                encoded = encoder.encode_fast(request.columns) or await self._encode(
+                    request, encoder
                 )
             except SchemaError:
                 reply = await connection.request(request.timeout, wire.Describe, partition)
@@ -147,6 +147,28 @@ class RowWriter:
             if isinstance(reply, wire.Written):
                 return reply
 
+    async def _encode(self, request: WriteRequest, encoder: Encoder) -> Encoded:
+        """Encode a write by the slow path, on a thread if that would hold up the event loop."""
+        only_adds = request.ids is None and request.keys is None
+        kind = WriteKind(request.batch_id is not None, request.provisional, only_adds)
+        if encoder.cost(request.columns) < THREAD_COST:
+            return encoder.encode(request.columns, kind)
+        least = await self._threads.run(encoder.least_bytes, request.columns)
+        total = self._connection.welcome.capacity
+        if least > min(encoder.schema.declared.capacity or total, total):
+            await self._refuse_if_too_large(request, least)
+        if on_a_side_stream():
+            return encoder.encode(request.columns, kind)
+        return await self._threads.run(encoder.encode, request.columns, kind)
+
+    async def _refuse_if_too_large(self, request: WriteRequest, nbytes: int) -> None:
+        """Raise `Full` before a write is copied, if even today's capacity can never take it."""
+        reply = await self._connection.request(request.timeout, wire.Describe, request.partition)
+        is_plain = (request.ids, request.keys, request.consumes, request.batch_id) == (None,) * 4
+        may_overdraw = not is_plain or isinstance(request.grouping, int)
+        if nbytes > reply.capacity * (2 if may_overdraw else 1):
+            raise never_fits(request.partition, nbytes, reply.capacity)
+
     async def _send(self, request: WriteRequest, encoded: Encoded) -> wire.WriteReply:
         """Commit an encoded write. A large one reserves its room first."""
         connection, nbytes, schema = self._connection, encoded.nbytes, encoded.schema
@@ -166,6 +188,7 @@ class RowWriter:
             request.version,
             request.batch_id,
             request.origin,
+            encoded.inferred,
         )
         if nbytes <= _SMALL and self._unreserved + nbytes <= _UNRESERVED:
             self._unreserved += nbytes
@@ -211,7 +234,9 @@ class RowWriter:
             wait = timeout if request.waits else 0.0
             return connection.send(timeout, wire.Write, header, blobs, cells, tags, room_id, wait)
 
-        if storage.shares_blobs and only and only.nbytes <= _SMALL:
+        # All values of a blob are of one generation, and a write that widens a field starts one.
+        is_shared = storage.shares_blobs and not (encoded.changes_schema and encoded.widens)
+        if is_shared and only and only.nbytes <= _SMALL:
             add_checksums(encoded, rows, cells)
             return await self._commit_in_shared_blob(request, only, cells, blob_bytes, send)
         if only and (at_once := storage.put_now(only.buffers)):

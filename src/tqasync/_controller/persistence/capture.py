@@ -79,6 +79,7 @@ class BlobsCopy:
                 names=self._names(numbers),
                 counted=self._sizes(numbers, lambda entry: entry.counted),
                 extents=self._sizes(numbers, lambda entry: entry.extent),
+                generations=self._sizes(numbers, lambda entry: entry.generation),
             )
             yield from encode_in_pieces(saved)
 

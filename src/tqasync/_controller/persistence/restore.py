@@ -58,8 +58,10 @@ def _load_partition(partition: Partition, saved: snapshot.SavedPartition) -> Non
     partition.groups = _load_groups(saved.groups, groups)
 
     blobs, stored = partition.blobs, saved.blobs
-    sizes = zip(stored.names, stored.counted.tolist(), stored.extents.tolist(), strict=True)
-    added = np.array([blobs.add(*blob, partition.usage, 1) for blob in sizes], np.int64)
+    sizes = stored.counted.tolist(), stored.extents.tolist()
+    generations = stored.generations.tolist() or [0] * len(stored.names)
+    records = zip(stored.names, *sizes, generations, strict=True)
+    added = np.array([blobs.add(*record, partition.usage, 1) for record in records], np.int64)
     order = stored.numbers.argsort()
     before, after = np.append(0, stored.numbers[order]), np.append(0, added[order])
 
@@ -95,6 +97,7 @@ def _load_groups(saved: snapshot.SavedGroups, by_id: GroupsById) -> GroupRegistr
 def _load_rows(partition: Partition, saved: snapshot.SavedPartition, groups: GroupsById) -> None:
     table, rows = partition.table, len(saved.ids)
     table.add_fields(saved.schema.fields)
+    table.optional = saved.schema.optional
     slots = table.append(0, rows)
     table.ids[slots], table.cells[slots] = saved.ids, saved.cells
     table.placed = saved.placed

@@ -7,6 +7,7 @@ that these hold. Never change a key or a default, and give every new attribute a
 
 from typing import Any, Self
 
+import numpy as np
 from msgspec import Struct, field
 from numpy.typing import NDArray
 
@@ -52,6 +53,7 @@ class SavedStep(Saved, frozen=True):
     open: Mask = field(name="open")
     mark: wire.Watermark = field(name="mark", default=wire.Watermark())
     position: wire.Watermark = field(name="position", default=wire.Watermark())
+    generation: int = field(name="generation", default=0)
 
 
 class SavedMember(Saved, frozen=True):
@@ -118,6 +120,8 @@ class SavedBlobs(Saved, frozen=True):
     names: list[str] = field(name="names")
     counted: Ids = field(name="counted")
     extents: Ids = field(name="extents")
+    generations: Ids = field(name="generations", default_factory=lambda: np.empty(0, np.int64))
+    """Empty where all are 0."""
 
 
 class SavedPartition(Saved, frozen=True):

@@ -67,12 +67,22 @@ def _check_schema(partition: SavedPartition) -> None:
     validation.check_declared_numbers(partition.schema.declared)
     valid = all(map(validation.is_valid_field, fields, fields.values()))
     _require("the fields", valid and not validation.has_nested_values(fields))
+    inferred = partition.schema.inferred
+    _require(
+        "the fields",
+        all(validation.is_valid_inference(fields[name], inferred[name]) for name in inferred),
+    )
+    for types in partition.schema.widenings:
+        valid = all(map(validation.is_valid_field, types, types.values()))
+        _require("the fields", valid and types.keys() <= fields.keys())
 
 
 def _check_blobs(partition: SavedPartition) -> None:
     blobs = partition.blobs
     for column in (blobs.numbers, blobs.counted, blobs.extents):
         _require("the blobs", column.shape == (len(blobs.names),) and _within(column, 2**60))
+    known = _within(blobs.generations, partition.schema.generation + 1)
+    _require("the blobs", known and blobs.generations.shape in (blobs.numbers.shape, (0,)))
     _check_distinct("blobs", [0, *blobs.numbers.tolist()])
 
 
@@ -155,7 +165,7 @@ def _check_step(
     sizes = [size for share in step.shares for size in share]
     _require("the steps", 0 <= step.id < saved.next_step)
     _require("the steps", not task.config.lockstep or not step.cohort)
-    _check_counts(step.number or 0)
+    _check_counts(step.number or 0, step.generation)
     _check_fields(step.fields, partition)
     _require("the steps' cells", step.cells.shape == (count, len(step.fields), CELL_WORDS))
     _require("the shares", len(step.shares) == task.config.shares and all(step.shares))

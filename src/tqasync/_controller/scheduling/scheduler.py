@@ -39,10 +39,10 @@ from tqasync import _wire as wire
 from tqasync._controller.scheduling.acks import AckHandler
 from tqasync._controller.scheduling.locality import TaskLocality
 from tqasync._controller.scheduling.membership import Cohort, Member, Membership
-from tqasync._controller.scheduling.readiness import ReadinessTracker
+from tqasync._controller.scheduling.readiness import ReadinessTracker, unbalanced
 from tqasync._controller.scheduling.sampler_host import CheckedSampler, Choice, TableRows, TaskFault
 from tqasync._controller.sessions import ParkedRequest, Session
-from tqasync._controller.state import Ledger, Partition, facts
+from tqasync._controller.state import Ledger, Partition, Slots, facts
 from tqasync._controller.state.task import LEASED, READY, WAITING, MemberRecord, Step, Task
 from tqasync._formatting import show_rows
 from tqasync._schema import field_key, show_field
@@ -201,7 +201,7 @@ class TaskScheduler:
             step=step.id,
             start=positions.start,
             row_metadata=step.row_metadata.between(rows.start, rows.stop),
-            layout=self.partition.layout(step.fields, step.cells[rows]),
+            layout=self.partition.layout(step.fields, step.cells[rows], step.generation),
             padding=step.padding[first:stop],
             micro_batches=step.shares[member.record.share],
             totals=step.totals,
@@ -314,7 +314,7 @@ class TaskScheduler:
         lengths, totals, fault = None, {}, None
         try:
             totals = _totals(task, TableRows(task.table, slots)) if config.totals else {}
-            lengths = _lengths(task, TableRows(task.table, slots)) if config.balance else None
+            lengths = _lengths(self.partition, task, slots) if config.balance else None
         except Error as error:
             fault = wire.ErrorInfo.of(error)
         order, padding, shares = pack(len(choice.ids), config, choice.sizes, lengths)
@@ -490,8 +490,11 @@ class TaskScheduler:
         return any(len(cohort.members) < (cohort.size or 0) for cohort in cohorts)
 
 
-def _lengths(task: Task, rows: TableRows) -> list[int]:
+def _lengths(partition: Partition, task: Task, slots: Slots) -> list[int]:
     name, limit = task.config.balance or "", task.config.max_tokens
+    if partition.schema.widenings and (problem := unbalanced(partition, name)):
+        raise ConfigError(f"{task} {problem}")
+    rows = TableRows(task.table, slots)
     lengths = rows.lengths(field_key(name))
     if limit is not None and lengths.max() > limit:
         slots = rows.slots[lengths > limit]

@@ -38,6 +38,7 @@ class BlobRecord(NamedTuple):
     counted: int  # the bytes that count against the capacity
     extent: int  # where the last of those bytes lies
     usage: Usage
+    generation: int  # of its partition's schema, which tells the types of its values
 
 
 class BlobRefCounts:
@@ -82,15 +83,15 @@ class BlobRefCounts:
         live[0] = False
         return live
 
-    def counts_elsewhere(self, name: str, usage: Usage) -> bool:
-        """Whether the blob counts against another partition's capacity."""
-        entry = self._entries[self._numbers.get(name, 0)]
-        return entry is not None and entry.usage is not usage
+    def record(self, name: str) -> BlobRecord | None:
+        return self._entries[self._numbers.get(name, 0)]
 
     def is_lost(self, name: str) -> bool:
         return self.live_units is not None and unit_of(name) not in self.live_units
 
-    def add(self, name: str, nbytes: int, extent: int, usage: Usage, references: int) -> int:
+    def add(
+        self, name: str, nbytes: int, extent: int, generation: int, usage: Usage, references: int
+    ) -> int:
         """Register a blob, or a further part of a shared one, and return its number."""
         self._count(name, nbytes)
         number, counted = self._numbers.get(name, 0), nbytes
@@ -103,7 +104,7 @@ class BlobRefCounts:
             number = len(self._entries)
             self._entries.append(None)
             self._references.append(0)
-        self._entries[number] = BlobRecord(name, counted, extent, usage)
+        self._entries[number] = BlobRecord(name, counted, extent, usage, generation)
         self._references[number] += references
         self._numbers[name] = number
         usage.hold(nbytes)
@@ -125,7 +126,7 @@ class BlobRefCounts:
         for number, count in _tally(numbers).items():
             references[number] -= count
             if not references[number] and (entry := self._entries[number]):
-                name, nbytes, _, usage = entry
+                name, nbytes, _, usage, _ = entry
                 self._entries[number] = None
                 self._vacant.append(number)
                 del self._numbers[name]

@@ -10,13 +10,13 @@ never change a tag or the order, and add attributes only at the end, with a defa
 
 from typing import Literal, TypeAlias
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from tqasync import _wire as wire
 from tqasync._controller.state import feeds
 from tqasync._controller.state.groups import GroupOwner
 from tqasync._controller.state.table import Mask
-from tqasync._schema import Declaration, Field
+from tqasync._schema import Declaration, Field, Inference
 from tqasync.protocols import Ids, Request
 
 
@@ -75,6 +75,7 @@ class RowsWritten(PartitionFact, tag="Written", frozen=True):
     tags: list[bytes | None] | None
     grouping: wire.Grouping | None = None
     version: int | None = None
+    inferred: dict[str, Inference] = field(default_factory=dict)
 
 
 SKIP = -1

@@ -104,10 +104,9 @@ class Ledger:
         partition = self.partitions[fact.partition]
         match fact:
             case facts.RowsWritten():
-                if not fact.fields.keys() <= partition.schema.fields.keys():
-                    partition.table.add_fields(fact.fields)
-                    partition.coverage.add_fields(fact.fields, partition.table.rows)
-                    self.revise(partition, fields=partition.schema.fields | fact.fields)
+                if not partition.schema.has(fact.fields, fact.inferred):
+                    partition.change_fields(fact.fields, fact.inferred)
+                    self.revise(partition)
                 self.next_row += partition.write(fact, self.next_row)
             case facts.RowsCleared():
                 if fact.ids is None:
@@ -294,6 +293,7 @@ class Ledger:
             totals=fact.totals,
             fault=fact.fault,
             mark=fact.mark,
+            generation=partition.schema.generation,
         )
         self.blobs.pin(step.cells)
         self.next_step = fact.step + 1

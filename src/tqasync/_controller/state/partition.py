@@ -4,11 +4,12 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import reduce
 from itertools import chain
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 from msgspec import msgpack
 from msgspec.structs import replace
+from numpy.typing import NDArray
 
 from tqasync import _wire as wire
 from tqasync._controller.state import facts
@@ -17,7 +18,7 @@ from tqasync._controller.state.groups import GroupRecord, GroupRegistry
 from tqasync._controller.state.incremental_work import SlicedWork, slices
 from tqasync._controller.state.table import Mask, Slots, Table
 from tqasync._controller.state.task import LEASED, SETTLED, Task
-from tqasync._schema import Schema, leaves
+from tqasync._schema import Field, Inference, Schema, leaves
 from tqasync.protocols import Ids
 
 
@@ -175,19 +176,70 @@ class Partition:
             table.values("version", slots),
         )
 
-    def layout(self, names: Iterable[str], cells: wire.Cells) -> wire.Layout:
-        fields = {name: self.schema.fields[name] for name in names}
-        return wire.Layout(len(cells), fields, cells.tobytes(), self.blobs.named_in(cells))
+    def layout(self, names: Iterable[str], cells: wire.Cells, generation: int) -> wire.Layout:
+        """Where to read these cells, for values of the types of a generation of the schema."""
+        schema, blobs = self.schema, self.blobs.named_in(cells)
+        if not (schema.widenings or self.table.optional):
+            fields = {name: schema.fields[name] for name in names}
+            return wire.Layout(len(cells), fields, cells.tobytes(), blobs)
+        fields = {name: schema.field_in(generation, name) for name in names}
+        mixed = {}
+        for index, (name, wanted) in enumerate(fields.items()):
+            if found := self._mixed(name, wanted, cells[:, index, wire.BLOB], blobs):
+                mixed[name] = found
+        return wire.Layout(len(cells), fields, cells.tobytes(), blobs, mixed)
+
+    def _mixed(
+        self, name: str, wanted: Field, numbers: NDArray[Any], blobs: Mapping[int, str]
+    ) -> wire.MixedField | None:
+        """Describe a field's values in these blobs, unless all are stored as they are wanted."""
+        schema, stored = self.schema, {}
+        if any(name in types for types in schema.widenings):
+            for number in set(numbers.tolist()):
+                record = self.blobs.record(blobs.get(number, ""))
+                if record and (earlier := schema.field_in(record.generation, name)) != wanted:
+                    stored[number] = earlier
+        if not stored and (name not in self.table.optional or numbers.all()):
+            return None
+        inference = schema.inferred.get(name)
+        return wire.MixedField(stored, bool(inference and inference.has_tensors))
 
     # Writing
 
+    def change_fields(self, fields: dict[str, Field], inferred: dict[str, Inference]) -> None:
+        """Give the schema the types of a write, which has new fields or widens some."""
+        schema, table = self.schema, self.table
+        if not fields.keys() <= schema.fields.keys():
+            table.add_fields(fields)
+            self.coverage.add_fields(fields, table.rows)
+        widened = schema.widened_by(fields)
+        for name, old in widened.items():
+            if old.kind == "dense" and fields[name].kind == "ragged":  # samplers read its lengths
+                table.cells[: table.end, table.fields[name], wire.SIZE] = old.shape[
+                    fields[name].axis
+                ]
+        others = {name: each for name, each in schema.inferred.items() if name not in fields}
+        self.schema = replace(
+            schema,
+            fields=schema.fields | fields,
+            inferred=others | inferred,
+            widenings=(*schema.widenings, widened) if widened else schema.widenings,
+        )
+        if table.optional != self.schema.optional:
+            table.optional = self.schema.optional
+            for task in self.tasks.values():
+                if task.changes:
+                    task.changes.updated.append(table.ids[table.live()])
+
     def write(self, fact: facts.RowsWritten, first_id: int) -> int:
         """Apply a write, giving new rows ids from `first_id` on. Returns how many were new."""
-        cells, row = fact.cells, 0
+        cells, row, generation = fact.cells, 0, self.schema.generation
         for blob in fact.blobs:
             references = blob.rows * len(fact.fields)
             extent = blob.offset + blob.nbytes
-            number = self.blobs.add(blob.name, blob.nbytes, extent, self.usage, references)
+            number = self.blobs.add(
+                blob.name, blob.nbytes, extent, generation, self.usage, references
+            )
             cells[row : row + blob.rows, :, wire.BLOB] = number
             row += blob.rows
         if fact.ids is None:

@@ -31,6 +31,9 @@ class Table:
         """Further values per row, each made when first needed, starting as 0 or None."""
 
         self.fields: dict[str, int] = {}
+        self.optional: set[str] = set()
+        """The fields that every row counts as having: a row without a cell has None there."""
+
         self.end = 0
         self.rows = 0
         self.placed = 0
@@ -125,8 +128,8 @@ class Table:
 
     def having(self, slots: Slots, names: Iterable[str]) -> Mask:
         """Which of these rows have all these fields."""
-        blobs = self.cells[:, :, BLOB]
-        return np.asarray(blobs[slots[:, None], self.indexes(names)].all(axis=1))
+        needed = [self.fields[name] for name in names if name not in self.optional]
+        return np.asarray(self.cells[:, :, BLOB][slots[:, None], needed].all(axis=1))
 
     def _pack(self, room: int) -> None:
         """Move the live rows to new arrays, without holes and with space for `room` more."""

@@ -47,6 +47,7 @@ class Step:
     version: int = 0  # the partition's, when the step started
     acked: set[wire.RankId] = field(default_factory=set)
     consumed: set[int] = field(default_factory=set)
+    generation: int = 0  # the schema's when the step was formed, so that all ranks get its types
     open: Mask = field(init=False)
     """The positions whose rows this step has yet to finish or return. Padding is never open."""
 

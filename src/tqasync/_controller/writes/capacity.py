@@ -23,7 +23,7 @@ from tqasync._controller.sessions import Attempt, Session, WaitQueue
 from tqasync._controller.state import Ledger, Partition
 from tqasync._controller.state.blobs import Usage
 from tqasync._controller.state.task import SETTLED
-from tqasync._sizes import show_size
+from tqasync._sizes import never_fits, show_size
 from tqasync.errors import Full, NotFound
 
 ReserveOrWrite: TypeAlias = wire.Reserve | wire.Write
@@ -69,10 +69,7 @@ class CapacityLimiter:
         under_way = lease_ref is not None or not adds_rows
         capacity = self.capacity_of(partition)
         if nbytes > capacity * (2 if under_way else 1):
-            raise Full(
-                f"a write of {show_size(nbytes)} can never fit in {partition}, whose capacity is "
-                f"{show_size(capacity)}: put fewer rows at a time, or raise `capacity`"
-            )
+            raise never_fits(partition.name, nbytes, capacity)
         if not under_way:
             if _keeps_rows(partition):  # its consumers may clear them, once they have had them
                 for scheduler in self._schedulers.in_partition(partition.name):

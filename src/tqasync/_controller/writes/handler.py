@@ -15,6 +15,7 @@ from tqasync._controller.state.blobs import Usage
 from tqasync._controller.state.partition import Partition, merge_tags
 from tqasync._controller.validation import oversized_tags
 from tqasync._controller.writes.capacity import CapacityLimiter, ReserveOrWrite
+from tqasync._schema import Schema, show_field
 from tqasync.errors import ConfigError, NotFound, SchemaError, Sealed
 from tqasync.protocols import Ids
 
@@ -69,6 +70,11 @@ class WriteHandler:
             attempt = partial(self._attempt, session, request, partition)
             self._limiter.park(session, request, attempt)
 
+    def describe(self, session: Session, request: wire.Describe) -> wire.Described:
+        if (partition := self._ledger.partitions.get(request.partition)) is None:
+            return wire.Described(request.id, Schema(), self._limiter.capacity)
+        return wire.Described(request.id, partition.schema, self._limiter.capacity_of(partition))
+
     def discard(self, session: Session, request: wire.Discard) -> None:
         self._ledger.apply(facts.BlobsDiscarded(request.blobs))
 
@@ -85,8 +91,7 @@ class WriteHandler:
         if batch_id and self._feeds.is_repeat(partition.name, batch_id):
             return self._skip(session, request)
         if self._must_be_stored_again(request, partition) or (
-            header.revision != schema.revision
-            and not header.fields.items() <= schema.fields.items()
+            header.revision != schema.revision and not schema.has(header.fields, header.inferred)
         ):
             return self._skip(session, request, wire.Described(request.id, schema))
         if header.consumes:
@@ -108,7 +113,10 @@ class WriteHandler:
                 return False
 
         if isinstance(request, wire.Write):
-            session.send(self._commit(request, partition, ids))
+            written = self._commit(request, partition, ids)
+            if partition.schema.widenings is not schema.widenings:
+                _report_widening(session, partition, schema)
+            session.send(written)
         else:
             partition.usage.reserve(header.nbytes)
             session.holds[request.id] = _Reservation(partition.usage, header.nbytes)
@@ -127,7 +135,7 @@ class WriteHandler:
             self._ledger.apply(
                 facts.RowsWritten(
                     partition.name, header.rows, ids, header.fields, write.blobs, cells,
-                    header.keys, write.tags, header.grouping, header.version,
+                    header.keys, write.tags, header.grouping, header.version, header.inferred,
                 )
             )  # fmt: skip
         if header.batch_id:
@@ -153,11 +161,15 @@ class WriteHandler:
                     raise oversized_tags(limits, row, size)
 
     def _must_be_stored_again(self, request: ReserveOrWrite, partition: Partition) -> bool:
-        """Whether a blob is on a dead unit, or shared with another partition: a deleted one."""
-        blobs = self._ledger.blobs
+        """Whether a blob is on a dead unit, or shared with a deleted partition or older types."""
+        blobs, schema = self._ledger.blobs, partition.schema
         for blob in request.blobs if isinstance(request, wire.Write) else ():
-            if blobs.is_lost(blob.name) or blobs.counts_elsewhere(blob.name, partition.usage):
+            if blobs.is_lost(blob.name):
                 return True
+            if blob.shared and (record := blobs.record(blob.name)):
+                generation = schema.generation + bool(schema.widened_by(request.header.fields))
+                if record.usage is not partition.usage or record.generation != generation:
+                    return True
         return False
 
     def _skip(
@@ -167,6 +179,15 @@ class WriteHandler:
         self._ledger.discard_write(request)
         session.send(reply or wire.Written(request.id, 0))
         return True
+
+
+def _report_widening(session: Session, partition: Partition, before: Schema) -> None:
+    """Have the writer log each field that it widened, unless that had only empty rows."""
+    for name, old in partition.schema.widenings[-1].items():
+        if before.inferred[name].basis != "empty":
+            new = partition.schema.fields[name]
+            text = f"field {show_field(name)} of {partition} widens from {old} to {new}"
+            session.send(wire.Notice(f"{text}: steps formed from now on have that type"))
 
 
 def _targets(partition: Partition, header: wire.WriteHeader) -> Ids | None:

@@ -7,7 +7,7 @@ from tqasync._controller.scheduling.registry import Schedulers, producer_failed
 from tqasync._controller.sessions import Session
 from tqasync._controller.state import Ledger, Partition, facts
 from tqasync._controller.validation import check_group_task
-from tqasync._schema import Declaration, show_field
+from tqasync._schema import Declaration, Inference, show_field
 from tqasync.errors import ConfigError, Error, NotFound, SchemaError
 
 
@@ -88,8 +88,12 @@ def _check_field(partition: Partition, merged: Declaration, name: str) -> None:
         conflict = f"is declared as {old.dtypes[name]}"
     elif axis is not None and dtype == "object":
         conflict = "cannot be both ragged and an object"
-    elif field and (
-        dtype not in (None, field.dtype) or (axis is not None and field.shape[axis:][:1] != (-1,))
+    elif (
+        field
+        and partition.schema.inferred.get(name) != Inference("empty")
+        and (
+            dtype not in (None, field.dtype) or (axis is not None and not field.is_ragged_on(axis))
+        )
     ):
         conflict = f"already holds {field}"
     else:

@@ -1,0 +1,284 @@
+"""Encodes one column of a write: chooses its field's type, or widens it, and finds its bytes.
+
+A field that was declared, or first put as tensors, is strict: it takes what converts without loss.
+Any other has an `Inference`, and takes the narrowest type that holds its values and the new ones.
+"""
+
+from collections.abc import Iterator, Sequence
+from itertools import accumulate, pairwise
+from math import prod
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from msgspec import Struct
+
+from tqasync._codec.columns import (
+    NumberColumn,
+    ObjectColumn,
+    OptionalColumn,
+    RaggedColumn,
+    StackedColumn,
+)
+from tqasync._codec.numbers import integer_bits, wider_dtypes
+from tqasync._codec.numeric_columns import Arranged, NumericColumn, numeric_column, varying_axes
+from tqasync._codec.objects import ObjectCodec
+from tqasync._codec.tensors import Array, bytes_of, name_of, torch_dtype
+from tqasync._schema import (
+    OBJECTS,
+    Basis,
+    Field,
+    Inference,
+    Schema,
+    holds,
+    show_field,
+    show_shape,
+    with_ragged_axis,
+)
+from tqasync.errors import SchemaError
+
+_EMPTY = Inference("empty")
+_NOTHING = memoryview(b"")
+
+
+def item_bytes(field: Field) -> int:
+    """The bytes of one item that a cell's size counts: a dense row, or a slice of a ragged one."""
+    if field.kind == "object":
+        return 1
+    return abs(prod(field.shape)) * torch_dtype(field.dtype).itemsize
+
+
+class EncodedColumn(Struct):
+    """A column's bytes: one buffer for all rows, or one for each. `sizes` is None if dense."""
+
+    field: Field
+    buffers: list[memoryview]
+    sizes: list[int] | None
+    inference: Inference | None = None
+
+    def cut(self, bounds: Sequence[int]) -> list[list[memoryview]]:
+        """The bytes of the rows between each bound and the next."""
+        if len(self.buffers) != 1:
+            return [self.buffers[start:stop] for start, stop in pairwise(bounds)]
+        if self.sizes is not None:
+            starts = [0, *accumulate(self.sizes)]
+            bounds = [starts[row] for row in bounds]
+        whole, width = self.buffers[0], item_bytes(self.field)
+        return [[whole[start * width : stop * width]] for start, stop in pairwise(bounds)]
+
+
+class WriteKind(NamedTuple):
+    """What makes a write, as far as that bears on its types and on advice."""
+
+    from_feed: bool = False
+    provisional: bool = False
+    """Whether its arrays have types that a feed's later batches may lack."""
+
+    only_adds: bool = True
+    """Whether all its rows are new. Rows that a stage has yet to reach must not count as None."""
+
+
+class ColumnEncoder:
+    """Encodes the columns of one field, for one revision of the schema.
+
+    Its errors are the end of a sentence that starts with the field.
+    """
+
+    def __init__(self, name: str, partition: str, schema: Schema, objects: ObjectCodec) -> None:
+        self._name = name
+        self._partition = partition
+        self._objects = objects
+        self._declared_dtype = schema.declared.dtypes.get(name)
+        self._declared_axis = schema.declared.ragged.get(name)
+        self._known, self._inference = schema.fields.get(name), schema.inferred.get(name)
+        self._placeholder = None
+        """The type of a field that has had only empty rows, which fix neither dtype nor shape."""
+
+        if self._inference == _EMPTY:
+            self._placeholder, self._known, self._inference = self._known, None, None
+        elif self._declared_dtype and self._known != OBJECTS:
+            self._inference = None
+
+    def encode(self, values: Any, kind: WriteKind) -> EncodedColumn:
+        known, inference = self._known, self._inference
+        dtype = known.dtype if known and not inference else self._declared_dtype
+        wants_objects = isinstance(values, ObjectColumn) and not (known or dtype)
+        if dtype == "object" or known == OBJECTS or wants_objects:
+            numbers = None
+        elif numbers := numeric_column(values):
+            if encoded := self._encode_numbers(values, numbers, kind):
+                return encoded
+            if not self._may_be_objects(values, numbers, kind):
+                raise self._refusal(numbers, kind)
+        if dtype not in (None, "object") or self._declared_axis is not None:
+            raise self._refusal(numbers, kind)
+        return self._encode_objects(values, kind)
+
+    # Numbers
+
+    def _encode_numbers(
+        self, values: Any, numbers: NumericColumn, kind: WriteKind
+    ) -> EncodedColumn | None:
+        """Encode numbers in the narrowest type that the field may have, or return None."""
+        known, inference = self._known, self._inference
+        if (arranged := self._arrange(values, numbers)) is None:
+            return None
+        shape, arrays, sizes = arranged
+        if sizes is not None and not any(sizes):
+            if known and known.kind == "ragged":
+                return EncodedColumn(known, [_NOTHING], sizes, inference)
+            if not known:
+                return EncodedColumn(self._empty_field(values, arranged), [_NOTHING], sizes, _EMPTY)
+        elif known and known.kind == "ragged" and shape != known.shape:
+            return None
+
+        basis = self._basis(values, numbers, kind)
+        is_exact = bool(inference) and isinstance(values, ObjectColumn)
+        for dtype in self._dtypes(values, numbers, basis):
+            if (converted := numbers.cast(arrays, dtype, exact=is_exact)) is not None:
+                field = Field("dense" if sizes is None else "ragged", dtype, shape)
+                inference = self._inference_after(basis, dtype, converted)
+                return EncodedColumn(field, list(map(bytes_of, converted)), sizes, inference)
+        return None
+
+    def _basis(self, values: Any, numbers: NumericColumn, kind: WriteKind) -> Basis | None:
+        """What the field's type is inferred from, or None if it is strict."""
+        if self._known:
+            return self._inference.basis if self._inference else None
+        if numbers.lists is not None:
+            return "values"
+        if kind.provisional and not isinstance(values, torch.Tensor):
+            return "arrays" if isinstance(values, list) else "values"
+        return "stacked" if isinstance(values, StackedColumn) else None
+
+    def _empty_field(self, values: Any, arranged: Arranged) -> Field:
+        """The type that a field has while all its rows are empty."""
+        old, dtype, axis = self._placeholder, self._declared_dtype, self._declared_axis
+        if old and dtype in (None, old.dtype) and (axis is None or old.is_ragged_on(axis)):
+            return old
+        if isinstance(values, NumberColumn) and not axis:
+            return Field("ragged", dtype or values.dtype, values.field.shape)
+        has_lists = isinstance(values, list) and any(isinstance(row, list) for row in values)
+        own = "int64" if has_lists else name_of(arranged.arrays[0].dtype)
+        return Field("ragged", dtype or own, arranged.shape)
+
+    def _arrange(self, values: Any, numbers: NumericColumn) -> Arranged | None:
+        """Arrange the rows for the field, which may become ragged if it was inferred as dense."""
+        known = self._known
+        if known is None:
+            axis = self._declared_axis
+            if axis is None and isinstance(values, StackedColumn):
+                axis = next(iter(varying_axes(numbers.shapes) or ()), None)
+            elif axis is None:
+                axis = numbers.axis
+            return numbers.arrange(0 if axis is None and self._placeholder else axis)
+        if known.kind == "ragged":
+            return numbers.arrange(known.axis)
+        if (dense := numbers.arrange(None)) and dense.shape == known.shape:
+            return dense
+        axes = varying_axes({known.shape, *numbers.shapes})
+        if not (self._inference and axes and len(axes) == 1):
+            return None
+        ragged = numbers.arrange(axes[0])
+        if ragged and not any(ragged.sizes or ()):
+            return ragged._replace(shape=with_ragged_axis(known.shape, axes[0]))
+        return ragged
+
+    def _dtypes(self, values: Any, numbers: NumericColumn, basis: Basis | None) -> Iterator[str]:
+        """The dtypes that the field may have after this write, the best first."""
+        known, inference = self._known, self._inference
+        if fixed := known.dtype if known else self._declared_dtype:
+            yield fixed
+            if not inference or basis == "stacked" or isinstance(values, ObjectColumn):
+                return
+        own = [values.dtype] if isinstance(values, NumberColumn) else numbers.dtypes()
+        own = own or [name_of(numbers.arrays[0].dtype)]
+        if known and inference:
+            yield from _holding(known.dtype, inference.bits, own)
+        else:
+            yield from own
+            yield from wider_dtypes(*own) if basis in ("values", "arrays") else ()
+
+    def _inference_after(
+        self, basis: Basis | None, dtype: str, arrays: list[Array]
+    ) -> Inference | None:
+        if basis is None or self._declared_dtype:
+            return None
+        if "int" not in dtype or basis == "stacked":
+            return Inference(basis)
+        bits = self._inference.bits if self._inference else 0
+        return Inference(basis, bits if bits == 64 else max(bits, integer_bits(arrays)))
+
+    # Objects
+
+    def _may_be_objects(self, values: Any, numbers: NumericColumn, kind: WriteKind) -> bool:
+        """Whether numbers that fit no numeric type of the field may make it one of objects."""
+        known, basis = self._known, self._basis(values, numbers, kind)
+        if basis == "stacked":  # whose dtype is strict
+            dtypes = [known.dtype] if known else numbers.dtypes()
+            return any(numbers.cast(numbers.arrays, dtype, exact=False) for dtype in dtypes)
+        return basis is not None or (self._placeholder is not None and numbers.shapes == {()})
+
+    def _encode_objects(self, values: Any, kind: WriteKind) -> EncodedColumn:
+        old = self._inference
+        is_optional = kind.only_adds and isinstance(values, OptionalColumn)
+        inference = None
+        if is_optional or (old and (old.optional or old.has_tensors)):
+            basis = old.basis if old else "values"
+            inference = Inference(basis, optional=is_optional or bool(old and old.optional))
+        if isinstance(values, torch.Tensor):
+            values = values.unbind()
+        elif kind.provisional and isinstance(values, np.ndarray | RaggedColumn):
+            values = values.tolist()  # as the source gives a batch that has a null
+        buffers = list(map(self._objects.encode, values))
+        return EncodedColumn(OBJECTS, buffers, list(map(len, buffers)), inference)
+
+    # Refusals
+
+    def _refusal(self, numbers: NumericColumn | None, kind: WriteKind) -> SchemaError:
+        """The error for a column that does not fit, with the arguments under which it would."""
+        known, dtype, axis = self._known, self._declared_dtype, self._declared_axis
+        if known:
+            rule = f"holds {known}"
+        elif dtype or axis is not None:
+            parts = [f"as {dtype}"] * bool(dtype) + [f"ragged on axis {axis}"] * (axis is not None)
+            rule = f"is declared {' and '.join(parts)}"
+        else:
+            rule = "takes rows of one dtype that vary only on axis 0"
+        given = "objects"
+        if numbers:
+            shapes = " and ".join(sorted(map(show_shape, numbers.shapes))[:4])
+            given = f"{' and '.join(numbers.dtypes()) or 'empty'} rows of shape {shapes}"
+        arguments = self._arguments_for(numbers)
+        if kind.from_feed:
+            advice = (
+                f"Convert it in the transform, or give the feed or ExecutionOptions {arguments}"
+            )
+        else:
+            call = f"declare({self._partition!r}, {arguments})"
+            advice = f"Convert it, or start the partition with {call}"
+        return SchemaError(f"{rule}, but this write has {given}. {advice}")
+
+    def _arguments_for(self, numbers: NumericColumn | None) -> str:
+        """The `ragged` and `dtypes` that would take both the field's rows and these."""
+        name, known = show_field(self._name), self._known
+        objects = f"dtypes={{{name}: object}}"
+        if numbers is None:
+            return objects
+        axes = varying_axes({*numbers.shapes, *([known.shape] if known else ())})
+        own = numbers.dtypes() or ["int64"]
+        choices = [*own, *wider_dtypes(*own)]
+        if known:
+            choices = [known.dtype, *_holding(known.dtype, 24, own)]
+        fitting = (each for each in choices if numbers.cast(numbers.arrays, each, exact=False))
+        if axes is None or len(axes) > 1 or (dtype := next(fitting, None)) is None:
+            return objects
+        if not axes and not known and numbers.axis is not None:
+            axes = [numbers.axis]
+        ragged = "" if not axes else f"ragged={{{name}: {axes[0]}}}, "
+        return f"{f'ragged=[{name}], ' if axes == [0] else ragged}dtypes={{{name}: torch.{dtype}}}"
+
+
+def _holding(known: str, bits: int, own: list[str]) -> list[str]:
+    """The dtypes that hold a field's numbers, and perhaps those of some others."""
+    return [dtype for dtype in (*own, *wider_dtypes(known, *own)) if holds(dtype, known, bits)]

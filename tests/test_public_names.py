@@ -143,7 +143,7 @@ LOGGERS = """
     integrations.ray.actors integrations.transfer_queue.columns integrations.transfer_queue.counter
     integrations.transfer_queue.dataset integrations.transfer_queue.indexed
     integrations.transfer_queue.keyed plugins server.control server.lender server.listener
-    server.registry sources.cache
+    server.registry sources.cache sources.files
 """
 PACKAGE = Path(tqasync.__file__).parent
 

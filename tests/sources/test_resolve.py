@@ -170,7 +170,7 @@ async def test_a_row_that_does_not_fit_is_named(row, message):
         ("missing.jsonl", r"missing\.jsonl: No such file"),
         ("rows.txt", r"rows\.txt does not tell its format.*sources\.jsonl"),
         (["a.jsonl", "b.parq"], r"a\.jsonl and .*b\.parq differ in their format"),
-        (".", "is a folder"),
+        (".", "holds files of several formats"),
         ("nothing://user:secret@a.jsonl", r"cannot open nothing://user:\*\*\*@a\.jsonl"),
         ({"n": [1]}, r"a dict is not a source.*'n'"),
         (arriving, "call it"),

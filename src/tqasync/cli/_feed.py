@@ -73,7 +73,7 @@ def _open_source(
     from tqasync.sources._resolve import detect_format
 
     if format is None:
-        format, files = detect_format(files)
+        format, files = detect_format(files)  # type: ignore[assignment]
     if format == Format.MEGATRON:
         if fields:
             raise ConfigError("Megatron's files have only the column 'tokens': leave out --field")

@@ -1,16 +1,18 @@
-"""Finds the files that a path, a glob or a URL names, and notices when one of them changes."""
+"""Finds the files that a path, folder, glob or URL names, and notices when one of them changes."""
 
 import glob
+import logging
 import mmap
 import os
+import posixpath
 import shutil
 import socket
 import weakref
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
-from pathlib import Path
-from typing import IO, Any, TypeAlias
-from urllib.parse import urlsplit
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path, PurePosixPath
+from typing import IO, Any, Literal, TypeAlias
+from urllib.parse import unquote, urlsplit
 from uuid import uuid4
 
 import numpy as np
@@ -19,6 +21,10 @@ from xxhash import xxh3_64_hexdigest
 
 from tqasync.errors import ConfigError, DataLost
 from tqasync.sources._cache import IndexCache
+from tqasync.sources._numbers import plain_numbers
+from tqasync.sources._suffixes import compression_of, format_of, is_data, is_marker
+
+logger = logging.getLogger("tqasync.sources.files")
 
 Location: TypeAlias = str | os.PathLike[str]
 Locations: TypeAlias = Location | Iterable[Location]
@@ -29,6 +35,7 @@ _STAMPS = (
     "LastModified", "Last-Modified", "mtime", "modify", "created",
 )  # fmt: skip
 _SAMPLE_BYTES = 4096
+_HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
 
 
 @dataclass(frozen=True, repr=False)
@@ -42,6 +49,8 @@ class File:
     host: str = field(default_factory=socket.gethostname)
     sighting: str = field(default_factory=lambda: uuid4().hex, compare=False)
     """Stands in for a stamp in the cache, since a file that has none may change unnoticed."""
+    partition: tuple[tuple[str, str], ...] = ()
+    """The key and value of each `key=value` folder that a folder or a glob led through."""
 
     @classmethod
     def at(cls, url: str, options: Options) -> "File":
@@ -95,6 +104,9 @@ class File:
             shutil.copyfileobj(file, copy, 1 << 20)
         self.check()
 
+    def __fspath__(self) -> str:
+        return self.url
+
     def __repr__(self) -> str:
         return _redact(self.url)
 
@@ -110,10 +122,12 @@ def urls_of(where: Locations) -> list[str]:
 
 
 def find(where: Locations, options: Options) -> list[File]:
-    """The files in the order given, and each glob's in the order of their names."""
+    """The files in the order given, and each glob's or folder's in the order of their names."""
+    if isinstance(where, list) and where and all(isinstance(file, File) for file in where):
+        return where  # found already, to tell their format
     files = []
     for url in urls_of(where):
-        if not (found := matches(url, options)):
+        if not (found := matches(url, options) or _in_folders(url, options)):
             raise ConfigError(_explain_no_match(url))
         files += found
     return files
@@ -121,26 +135,134 @@ def find(where: Locations, options: Options) -> list[File]:
 
 def matches(url: str, options: Options) -> list[File]:
     """The files that a name or a glob matches. A file with this very name wins over the glob."""
-    if _is_local(url):
-        paths = [url] if os.path.exists(url) else sorted(glob.glob(url, recursive=True))
-        return [File.at(str(Path(name).absolute()), None) for name in paths if os.path.isfile(name)]
-    system, path = _filesystem(url, options)
-    system.invalidate_cache()
-    if system.isfile(path):
-        return [File.at(url, options)]
-    if not glob.has_magic(path):
-        return []
-    _, chained, outer = url.partition("::")
-    found = sorted(
-        name for name, info in system.glob(path, detail=True).items() if info["type"] == "file"
-    )
-    return [File.at(system.unstrip_protocol(name) + chained + outer, options) for name in found]
+    tree = _Tree(url, options)
+    if tree.is_file():
+        return [File.at(url if tree.system else str(Path(url).absolute()), tree.options)]
+    return [tree.file(path) for path in tree.glob("file") if not is_marker(posixpath.basename(path))]
+
+
+def partition_columns(files: Sequence[File]) -> dict[str, list[Any]]:
+    """The columns that `key=value` folders give: for each key, its value for each of the files.
+
+    A value is None for a file outside such a folder, and for Hive's default partition. A column
+    holds numbers only if all its values are plain numbers. A file's own column of that name wins.
+    """
+    partitions = [dict(file.partition) for file in files]
+    columns = {}
+    for key in dict.fromkeys(key for partition in partitions for key in partition):
+        texts = [partition.get(key, _HIVE_NULL) for partition in partitions]
+        known = [text for text in texts if text != _HIVE_NULL]
+        values = dict(zip(known, plain_numbers(known) or known, strict=True))
+        columns[key] = [values.get(text) for text in texts]
+    return columns
+
+
+def _in_folders(url: str, options: Options) -> list[File]:
+    """The data files of the folder that a name gives, or of those that a glob matches."""
+    tree = _Tree(url, options)
+    files, passed_over = [], []
+    for folder in tree.glob("directory"):
+        for path in tree.walk(folder):
+            within = path.removeprefix(folder).lstrip("/")
+            if not is_data(within):
+                continue
+            # By Hadoop's convention, such as `_temporary` and `_delta_log`.
+            if not any(part.startswith("_") and "=" not in part for part in within.split("/")):
+                files.append(tree.file(path))
+            elif format_of(within):
+                passed_over.append(tree.file(path))
+    if passed_over:
+        logger.warning(
+            "%s passed over, for a name that starts with '_': list a file by its path to read it",
+            show_files(passed_over),
+        )
+    _require_one_format(url, files)
+    return files
+
+
+def _require_one_format(url: str, files: list[File]) -> None:
+    formats = {format_of(name_of(file)): file for file in files}
+    if len(formats) > 1 and formats.keys() != {"json", "jsonl"}:
+        chosen = next(file for name, file in formats.items() if name)
+        name = _path_of(chosen).rpartition("/")[2]
+        suffixes = name.split(".")[-2 if compression_of(name) else -1 :]
+        folder, chained, outer = _redact(url).partition("::")
+        pattern = f"{folder.removesuffix('/')}/**/*.{'.'.join(suffixes)}{chained}{outer}"
+        raise ConfigError(
+            f"{_redact(url)} holds files of several formats, such as "
+            f"{' and '.join(map(repr, formats.values()))}: choose with a glob, such as {pattern!r}"
+        )
+
+
+class _Tree:
+    """Lists what a path, a glob or a URL names. `system` is None for the local file system."""
+
+    def __init__(self, url: str, options: Options) -> None:
+        self.system, self._path = (None, url) if _is_local(url) else _filesystem(url, options)
+        self.options = options if self.system else None
+        self._outer = "".join(url.partition("::")[1:])
+        if self.system:
+            self.system.invalidate_cache()
+
+    def is_file(self) -> bool:
+        return bool((self.system or os.path).isfile(self._path))
+
+    def glob(self, kind: Literal["file", "directory"]) -> list[str]:
+        """The sorted paths of this kind that match. A folder with the very name wins."""
+        if (self.system or os.path).isdir(self._path):
+            return [self._path] if kind == "directory" else []
+        if not glob.has_magic(self._path):
+            return []
+        if self.system:
+            found = self.system.glob(self._path, detail=True)
+            paths = [path for path, info in found.items() if info["type"] == kind]
+        else:
+            has_kind = os.path.isfile if kind == "file" else os.path.isdir
+            paths = list(filter(has_kind, glob.glob(self._path, recursive=True)))
+        return sorted(paths)
+
+    def walk(self, folder: str) -> list[str]:
+        """The sorted paths of all files below a folder."""
+        return sorted(self.system.find(folder) if self.system else _walk(folder))
+
+    def file(self, path: str) -> File:
+        """The file at a path that was listed, with the `key=value` folders that led to it.
+
+        A folder that the user spelled out is no partition: it may as well be `runs/lr=0.1`.
+        """
+        spelled = PurePosixPath(self._path.lstrip("/")).parts
+        fixed = next((n for n, part in enumerate(spelled) if glob.has_magic(part)), len(spelled))
+        folders = PurePosixPath(path.lstrip("/")).parts[fixed:-1]
+        pairs = [folder.partition("=") for folder in folders if folder not in spelled[fixed:]]
+        partition = tuple((unquote(key), unquote(text)) for key, sign, text in pairs if key and sign)
+        if self.system:
+            url = self.system.unstrip_protocol(path) + self._outer
+        else:
+            url = str(Path(path).absolute())
+        try:
+            return replace(File.at(url, self.options), partition=partition)
+        except OSError as error:
+            raise ConfigError(f"cannot read {_redact(url)}: {error}") from None
+
+
+def _walk(folder: str) -> Iterator[str]:
+    """The files below a local folder, through links, but not in hidden folders."""
+
+    def refuse(error: OSError) -> None:
+        raise ConfigError(f"cannot list {error.filename}: {error.strerror}")
+
+    for parent, folders, names in os.walk(folder, onerror=refuse, followlinks=True):
+        folders[:] = [name for name in folders if not name.startswith(".")]
+        yield from (os.path.join(parent, name) for name in names)
 
 
 def name_of(file: File) -> str:
     """The file's own name, in lower case."""
-    path = file.url if file.is_local else file.url.partition("::")[0].partition("?")[0]
-    return path.rpartition("/")[2].lower()
+    return _path_of(file).rpartition("/")[2].lower()
+
+
+def _path_of(file: File) -> str:
+    return file.url if file.is_local else file.url.partition("::")[0].partition("?")[0]
 
 
 def show_files(files: Sequence[object]) -> str:
@@ -182,7 +304,7 @@ def _filesystem(url: str, options: Options) -> tuple[Any, str]:
 
 def _explain_no_match(url: str) -> str:
     if _is_local(url) and os.path.isdir(url):
-        return f"{url} is a folder: name its files with a glob, such as {url}/*.parquet"
+        return f"{url} is a folder with no data files"
     if _is_local(url) and os.path.exists(url):
         return f"{url} is not a regular file, and cannot be read twice: save it to one first"
     return f"{_redact(url)}: " + ("No file matches" if glob.has_magic(url) else "No such file")

@@ -70,14 +70,14 @@ def _names_files(source: Any) -> bool:
     return isinstance(source[0] if several else source, str | os.PathLike)
 
 
-def detect_format(where: Locations) -> tuple[str, list[str]]:
-    """The one format of these files, and the names to pass to its reader."""
+def detect_format(where: Locations) -> tuple[str, list[File]]:
+    """The one format of these files, and the files to pass to its reader."""
     files = [file for url in urls_of(where) for file in _files_at(url)]
     formats = {_format_of(file): file for file in files}
     if len(formats) > 1:
         names = " and ".join(map(repr, formats.values()))
         raise ConfigError(f"{names} differ in their format: make a source of each, and Blend them")
-    return next(iter(formats)), [file.url for file in files]
+    return next(iter(formats)), files
 
 
 def _files_at(url: str) -> list[File]:

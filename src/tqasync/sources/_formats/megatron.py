@@ -19,6 +19,7 @@ from tqasync.sources._files import (
     find,
     map_file,
     matches,
+    name_of,
     show_files,
     urls_of,
 )
@@ -63,11 +64,23 @@ def megatron(
     corpora = [
         MegatronIndex(idx, _bin_of(idx), cache)
         for url in urls
-        if url not in pairs  # a glob finds both files of a pair
-        for idx in matches(f"{url}.idx", storage_options)
-        or find(url.removesuffix(".bin").removesuffix(".idx") + ".idx", storage_options)
+        if url not in pairs  # a shell's glob finds both files of a pair
+        for idx in _indexes_at(url, storage_options)
     ]
     return Megatron(corpora, length)
+
+
+def _indexes_at(url: str, options: Options) -> list[File]:
+    """The .idx files that a prefix, either file's name, a glob or a folder stands for."""
+    if url.endswith((".bin", ".idx")):
+        return matches(f"{url}.idx", options) or find(f"{url[:-4]}.idx", options)
+    if not (found := matches(f"{url}.idx", options)):
+        found = find(url, options)
+    indexes = {file.url[:-4]: file for file in found if name_of(file).endswith(".idx")}
+    for file in found:
+        if file.url[:-4] not in indexes:
+            raise ConfigError(f"{file} has no .idx file beside it")
+    return list(indexes.values())
 
 
 def _bin_of(idx: File) -> File:

@@ -122,6 +122,11 @@ class Inference(Struct, frozen=True, array_like=True, gc=False):
         return self.basis in ("arrays", "stacked")
 
 
+def bits_of(largest: int) -> int:
+    """A bound on integers up to this size: the 24 bits of a float32, 53, or else 64."""
+    return 24 if largest <= 2**24 else 53 if largest <= 2**53 else 64
+
+
 def holds(wide: str, narrow: str, bits: int) -> bool:
     """Whether the dtype `wide` holds every value of `narrow`, whose integers have these bits."""
     if narrow in (wide, "bool") or ("int" in narrow and bits <= _EXACT_BITS.get(wide, 0)):

@@ -9,6 +9,7 @@ import torch
 from numpy.typing import NDArray
 
 from tqasync._codec.tensors import Array, bytes_of, name_of, torch_dtype
+from tqasync._schema import bits_of
 
 NUMBER = (bool, int, float, complex, np.number, np.bool_)
 
@@ -124,7 +125,7 @@ def integer_bits(arrays: Sequence[Array]) -> int:
         if 0 not in array.shape and (numbers := _to_numpy(array)) is not None:
             extremes = np.minimum.reduce(numbers, None), np.maximum.reduce(numbers, None)
             largest = max(largest, -int(extremes[0]), int(extremes[1]))
-    return 24 if largest <= 2**24 else 53 if largest <= 2**53 else 64
+    return bits_of(largest)
 
 
 @cache

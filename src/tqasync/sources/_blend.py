@@ -15,7 +15,7 @@ from tqasync.errors import ConfigError
 from tqasync.sources._base import Chunk, IndexedSource, Indices, Reordering
 from tqasync.sources._blend_order import QUICK_DRAWS, BlendOrder
 from tqasync.sources._cache import Folder, IndexCache
-from tqasync.sources._fields import Form, forms_of, merge
+from tqasync.sources._fields import Forms, forms_of, merge
 from tqasync.sources._indexing import Permutation, Windowed, derive_seed, group_indices, route_rows
 from tqasync.sources._resolve import as_indexed
 
@@ -57,6 +57,8 @@ class Blend(IndexedSource):
             are drawn have different columns.
     """
 
+    _sampled: Forms | None = None
+
     def __init__(
         self,
         sources: Iterable[Any],
@@ -80,7 +82,6 @@ class Blend(IndexedSource):
             raise ConfigError("every source of the blend is empty")
         fractions = self._rows / self._rows.sum() if fractions is None else fractions
         self._phases = [self._new_phase(0, fractions, np.zeros_like(self._rows))]
-        self._forms: dict[str, Form] | None = None
         self._shuffle: _Shuffle | None = None
         self._inherited: list[tuple[Indices, Indices]] = []
 
@@ -133,7 +134,7 @@ class Blend(IndexedSource):
         blend = copy.copy(self)
         before = last.before + last.draws.counts(at - last.start)
         blend._phases = [*earlier, self._new_phase(at, fractions, before)]
-        blend._whole, blend._length, blend._forms = False, self._size, None
+        blend._whole, blend._length, blend._sampled = False, self._size, None
         blend._inherited = self._spans()
         return blend
 
@@ -219,13 +220,13 @@ class Blend(IndexedSource):
         stop = draws.safe_draws(self._rows - before) if length is None else length - start
         return before + draws.counts_at_least(stop)
 
-    def _common_forms(self) -> dict[str, Form]:
+    def _common_forms(self) -> Forms:
         """The form of each column that fits all drawn sources, judged by their first rows."""
-        if self._forms is None:
+        if self._sampled is None:
             drawn = np.flatnonzero(sum(phase.draws.weights for phase in self._phases)).tolist()
             samples = [self.sources[index].read(np.zeros(1, np.int64)) for index in drawn]
-            self._forms = forms_of(samples, list(map(self._describe, drawn)))
-        return self._forms
+            self._sampled = forms_of(samples)
+        return self._sampled
 
     def _describe(self, index: int) -> str:
         return f"source {index} of the blend ({self.sources[index]!r})"

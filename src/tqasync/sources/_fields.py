@@ -1,50 +1,59 @@
 """Gives a column one field across chunks, files and sources, and merges chunks by those fields.
 
-The field is inferred from all of the values, so that no chunk decides it by chance.
+The field is inferred from all of the values, so that no chunk decides it by chance. The order of
+types is that of `put`: bool, int64, float32, float64, objects. No integer is ever rounded.
 """
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
-from functools import reduce
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from itertools import chain
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
 from tqasync import _checks as checks
 from tqasync._codec.columns import NumberColumn, ObjectColumn, RaggedColumn
-from tqasync._schema import OBJECTS, Field
-from tqasync.errors import ConfigError, SchemaError
+from tqasync._schema import OBJECTS, Field, bits_of
+from tqasync.errors import ConfigError
 from tqasync.sources._base import Chunk, Indices
 
-_EXACT = 2**24  # float32 holds every integer up to this one
-# Two placeholders for dtypes. Where nothing else joins them, they become int64.
-_SMALL = "small"  # integers that float32 would hold
+_FLOAT32_EXACT, _FLOAT64_EXACT = 2**24, 2**53  # each holds every integer up to this one
+_MOST_AXES = 64  # NumPy's limit
+
+# Placeholders for dtypes, which indexes store. Where nothing else joins them, they become int64.
 _UNSEEN = "unseen"  # the contents of empty lists
+_SMALL = "small"  # integers that float32 would hold
+_MEDIUM = "medium"  # integers that float64 would hold
+
+_INTEGERS_BY_BITS = {24: _SMALL, 53: _MEDIUM, 64: "int64"}
+_WIDE_INTEGERS = {"int64", "uint64"}
 
 
-def infer_field(values: Sequence[Any]) -> Field | None:
+def infer_field(values: Sequence[Any], depth: int = 0) -> Field | None:
     """The field for these Python values. None if there are arrays among them, which need none."""
     kinds = set(map(type, values))
     if any(hasattr(kind, "dtype") for kind in kinds):
         return None
     if kinds == {list}:
-        return _infer_list_field(values)
+        return _infer_list_field(values, depth + 1) if depth < _MOST_AXES else OBJECTS
     if not kinds or kinds == {bool}:
         return Field("dense", "bool" if kinds else _UNSEEN)
-    if not kinds <= {int, float}:
+    if not kinds <= {bool, int, float}:
         return OBJECTS
-    small = max(map(abs, values)) <= _EXACT or not any(_EXACT < abs(x) < math.inf for x in values)
-    if small:
-        return Field("dense", "float32" if float in kinds else _SMALL)
-    if not all(-(2**63) <= value < 2**63 for value in values if type(value) is int):
-        return OBJECTS
-    return Field("dense", "float64" if float in kinds else "int64")
+    largest = max(map(abs, values))
+    if float not in kinds:
+        fits = largest < 2**63 or -(2**63) <= min(values) <= max(values) < 2**63
+        return Field("dense", _INTEGERS_BY_BITS[bits_of(largest)]) if fits else OBJECTS
+    if largest <= _FLOAT32_EXACT or not any(_FLOAT32_EXACT < abs(x) < math.inf for x in values):
+        return Field("dense", "float32")
+    return OBJECTS if any(map(_is_large_integer, values)) else Field("dense", "float64")
 
 
-def _infer_list_field(lists: Sequence[list[Any]]) -> Field | None:
-    items = list(chain.from_iterable(lists))
-    inner = infer_field(items)
+def _infer_list_field(lists: Sequence[list[Any]], depth: int) -> Field | None:
+    # Each list counts once, or one that holds itself twice would double at every level.
+    items = list(chain.from_iterable(dict(zip(map(id, lists), lists, strict=True)).values()))
+    inner = infer_field(items, depth)
     if inner is None or inner == OBJECTS:
         return inner
     if inner.kind == "dense":
@@ -55,62 +64,88 @@ def _infer_list_field(lists: Sequence[list[Any]]) -> Field | None:
     return Field("ragged", inner.dtype, (-1, *lengths, *inner.shape[1:]))
 
 
-def join_fields(fields: Iterable[Field]) -> Field:
-    """The narrowest field that holds the values of all these."""
-    return reduce(_join, fields)
+def _is_large_integer(value: Any) -> bool:
+    return type(value) is int and abs(value) > _FLOAT64_EXACT
 
 
-def _join(one: Field, other: Field) -> Field:
-    if one == other:
-        return one
-    if OBJECTS in (one, other) or bool(one.shape) != bool(other.shape):
+def join_fields(
+    fields: Iterable[Field], *, fits_float64: Callable[[], bool] = lambda: False
+) -> Field:
+    """The narrowest field that holds the values of all these.
+
+    Where 64-bit integers meet floats, that is objects, unless `fits_float64` finds that none of the
+    integers is beyond 2**53. It is called only then.
+    """
+    distinct = set(fields)
+    if len(distinct) == 1:
+        return distinct.pop()
+    if OBJECTS in distinct or len({bool(field.shape) for field in distinct}) > 1:
         return OBJECTS
-    if _UNSEEN in (one.dtype, other.dtype):
-        seen = other if one.dtype == _UNSEEN else one
-        return Field("ragged", seen.dtype, (-1, *seen.shape[1:]))
-    dtype = _join_dtypes(one.dtype, other.dtype)
-    if dtype is None or one.shape[1:] != other.shape[1:]:
+    seen = [field for field in distinct if field.dtype != _UNSEEN] or distinct
+    if len(tails := {field.shape[1:] for field in seen}) > 1:
         return OBJECTS
-    if one.shape == other.shape:
-        return Field(one.kind, dtype, one.shape)
-    return Field("ragged", dtype, (-1, *one.shape[1:]))
+    if (dtype := _join_dtypes({field.dtype for field in seen}, fits_float64)) is None:
+        return OBJECTS
+    if len({field.shape for field in distinct}) > 1:
+        return Field("ragged", dtype, (-1, *tails.pop()))
+    first = distinct.pop()
+    return Field(first.kind, dtype, first.shape)
 
 
-def _join_dtypes(*names: str) -> str | None:
-    if len(set(names)) == 1:
-        return names[0]
-    floating = any("float" in name for name in names)
-    known = [("float32" if floating else "int64") if name == _SMALL else name for name in names]
-    if "bool" in known or not all(hasattr(np, name) for name in known):
+def _join_dtypes(names: set[str], fits_float64: Callable[[], bool]) -> str | None:
+    names = names - {"bool"} or names
+    if len(names) == 1:
+        return names.pop()
+    if names == {_SMALL, _MEDIUM}:
+        return _MEDIUM
+    floating = any("float" in name or "complex" in name for name in names)
+    known = ["float32" if floating and name == _SMALL else _resolve(name) for name in names]
+    if not all(name in np.sctypeDict for name in known):
         return None
     dtype = np.result_type(*known)
-    return None if dtype.kind == "f" and not floating else dtype.name
+    if not floating:
+        return None if dtype.kind == "f" else dtype.name  # uint64 beside signed integers
+    return dtype.name if names.isdisjoint(_WIDE_INTEGERS) or fits_float64() else None
+
+
+def _resolve(dtype: str) -> str:
+    return "int64" if dtype in (_UNSEEN, _SMALL, _MEDIUM) else dtype
 
 
 def column_of(values: list[Any], field: Field) -> list[Any]:
     """Python values as a column that `put` stores in this field."""
     if field == OBJECTS:
         return ObjectColumn(values)
-    dtype = "int64" if field.dtype in (_SMALL, _UNSEEN) else field.dtype
+    dtype = _resolve(field.dtype)
     return NumberColumn(_floats(values) if "float" in dtype else values, field, dtype)
 
 
 def _floats(values: list[Any]) -> list[Any]:
-    return [_floats(value) if type(value) is list else float(value) for value in values]
+    return [value if type(value) is float else _as_float(value) for value in values]
+
+
+def _as_float(value: Any) -> Any:
+    if type(value) is list:
+        return _floats(value)
+    # An index of the first release may say float64 for any integers. `put` then widens the field.
+    return value if _is_large_integer(value) else float(value)
 
 
 def join_columns(
-    tables: Sequence[Mapping[str, Field]], owners: Sequence[object]
+    tables: Sequence[Mapping[str, Field]],
+    *,
+    fits_float64: Callable[[str], bool] = lambda name: False,
 ) -> dict[str, Field]:
-    """Join the fields of several files or sources, which must have the same names."""
-    for table, owner in zip(tables, owners, strict=True):
-        if table.keys() != tables[0].keys():
-            raise SchemaError(
-                f"{owner} has the columns {list(table)}, but {owners[0]} has {list(tables[0])}: "
-                "give them the same, or choose a file's with `fields=`"
-            )
-    names = tables[0] if tables else ()
-    return {name: join_fields(table[name] for table in tables) for name in names}
+    """Join the fields of several files. A column that some lack holds objects, and is None there.
+
+    `fits_float64` is as for `join_fields`, and is given the column's name.
+    """
+    return {
+        name: join_fields(
+            (table.get(name, OBJECTS) for table in tables), fits_float64=partial(fits_float64, name)
+        )
+        for name in dict.fromkeys(chain.from_iterable(tables))
+    }
 
 
 def check_field_names(fields: Iterable[str] | None) -> list[str] | None:
@@ -133,33 +168,52 @@ class Form(NamedTuple):
     field: Field
 
 
-def forms_of(samples: Sequence[Chunk], owners: Sequence[object]) -> dict[str, Form]:
-    """Forms that hold the rows of all the sources from which these samples come."""
-    tables = [{name: _form_of(col) for name, col in sample.columns.items()} for sample in samples]
-    fields = [{name: form.field for name, form in table.items()} for table in tables]
-    forms = {}
-    for name, field in join_columns(fields, owners).items():
-        styles = {table[name].style for table in tables}
-        if styles == {"untouched"} and len({table[name].dtype for table in fields}) == 1:
-            forms[name] = Form("untouched", field)
-        else:
-            forms[name] = Form(
-                "arrays" if styles == {"arrays"} and field != OBJECTS else "values", field
-            )
-    return forms
+Forms: TypeAlias = dict[str, set[Form]]
+"""For each column, all the forms that it has in some chunks."""
+
+_OBJECTS_FORM = Form("values", OBJECTS)
+
+
+def forms_of(chunks: Sequence[Chunk]) -> Forms:
+    """The forms of these chunks' columns. A chunk that lacks a column counts as giving objects."""
+    names = dict.fromkeys(chain.from_iterable(chunk.columns for chunk in chunks))
+    return {
+        name: {form for chunk in chunks for form in _forms_of_column(chunk.columns.get(name))}
+        for name in names
+    }
 
 
 def merge(
-    chunks: Sequence[Chunk], indices: Sequence[Indices], forms: dict[str, Form] | None = None
+    chunks: Sequence[Chunk], indices: Sequence[Indices], sampled: Forms | None = None
 ) -> Chunk:
-    """Merge chunks, with each chunk's rows at its `indices`. Without `forms`, all must be alike."""
+    """Merge chunks, with each chunk's rows at its `indices`. A column that one lacks is None there.
+
+    A merged column holds these rows, and also any that have the `sampled` forms.
+    """
     order = np.concatenate(indices).argsort().tolist()
-    forms = forms or {name: _form_of(column) for name, column in chunks[0].columns.items()}
-    columns = {
-        name: _merge_column([chunk.columns[name] for chunk in chunks], order, form)
-        for name, form in forms.items()
-    }
-    return Chunk(columns, None, len(order), any(chunk.provisional for chunk in chunks))
+    own, missing = forms_of(chunks), {_OBJECTS_FORM}
+    sampled, merged = sampled or own, {}
+    for name in sampled | own:
+        columns = [chunk.columns.get(name, ObjectColumn([None] * chunk.rows)) for chunk in chunks]
+        form = _common_form(sampled.get(name, missing), own.get(name, missing), columns)
+        merged[name] = _merge_column(columns, order, form)
+    return Chunk(merged, None, len(order), any(chunk.provisional for chunk in chunks))
+
+
+def _common_form(sampled: set[Form], own: set[Form], columns: list[Any]) -> Form:
+    """The form for `columns`, which have the forms `own`, and for others like the samples."""
+    forms = sampled | own
+    styles = {form.style for form in forms}
+    if styles == {"untouched"} and len({form.field.dtype for form in sampled} - {_UNSEEN}) <= 1:
+        return Form("untouched", OBJECTS)  # `put` infers the field, and widens it
+
+    def fits_float64() -> bool:
+        if any(style == "values" and field.dtype == "int64" for style, field in forms):
+            return False  # a survey has found larger ones
+        return not any(map(_has_large_integers, columns))
+
+    field = join_fields((form.field for form in forms), fits_float64=fits_float64)
+    return Form("arrays" if styles == {"arrays"} and field != OBJECTS else "values", field)
 
 
 def _merge_column(columns: list[Any], order: list[int], form: Form) -> Any:
@@ -172,34 +226,71 @@ def _merge_column(columns: list[Any], order: list[int], form: Form) -> Any:
         and all(type(column) is RaggedColumn for column in columns)
     ):
         return RaggedColumn.joined(columns, field.dtype)
-    rows = [row for column in columns for row in (_values(column) if style == "values" else column)]
+    if style == "values":
+        columns = [_values(column, field) for column in columns]
+    rows = list(chain.from_iterable(columns))
     rows = [rows[index] for index in order]
     if style == "arrays":
         return RaggedColumn.of(rows, field.dtype)
     return column_of(rows, field) if style == "values" else rows
 
 
-def _values(column: Any) -> Any:
-    if isinstance(column, ObjectColumn | NumberColumn):
+def _values(column: Any, field: Field) -> Any:
+    """A column's rows as values of a field. Objects may be a dataset's own tensors."""
+    if isinstance(column, NumberColumn) or (field == OBJECTS and isinstance(column, list)):
         return column
-    return [row.tolist() if hasattr(row, "tolist") else row for row in column]
+    return _to_lists(column)
 
 
-def _form_of(column: Any) -> Form:
+def _to_lists(value: Any) -> Any:
+    """The value with Python's numbers and lists in place of any arrays."""
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    if isinstance(value, list) and not set(map(type, value)) <= {bool, int, float}:
+        return list(map(_to_lists, value))
+    return value
+
+
+def _has_large_integers(value: Any) -> bool:
+    """Whether a column or a row has an integer that float64 may not hold."""
+    if isinstance(value, RaggedColumn):
+        value = value.values
+    if isinstance(value, np.ndarray):
+        is_wide = value.size > 0 and value.dtype.name in _WIDE_INTEGERS
+        return is_wide and max(-int(value.min()), int(value.max())) > _FLOAT64_EXACT
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    if isinstance(value, list):
+        return any(map(_has_large_integers, value))
+    return _is_large_integer(value)
+
+
+def _forms_of_column(column: Any) -> set[Form]:
+    if column is None or isinstance(column, ObjectColumn):
+        return {_OBJECTS_FORM}
+    if isinstance(column, NumberColumn):
+        return {Form("values", column.field)}
     if isinstance(column, np.ndarray):
-        return Form("arrays", Field("dense", column.dtype.name, column.shape[1:]))
+        return {Form("arrays", Field("dense", column.dtype.name, column.shape[1:]))}
     if isinstance(column, RaggedColumn):
         values = column.values
-        return Form("arrays", Field("ragged", values.dtype.name, (-1, *values.shape[1:])))
-    if isinstance(column, ObjectColumn | NumberColumn):
-        return Form("values", column.field if isinstance(column, NumberColumn) else OBJECTS)
-    return Form("untouched", infer_field(column) or _field_of_array(column[0]))
+        return {Form("arrays", Field("ragged", values.dtype.name, (-1, *values.shape[1:])))}
+    if field := infer_field(column):
+        return {Form("untouched", field)}
+    return {Form("untouched", _field_of_row(row)) for row in column}
 
 
-def _field_of_array(row: Any) -> Field:
-    if not hasattr(row, "dtype"):  # a list of arrays or of NumPy's numbers
-        return infer_field([_values(row)]) or OBJECTS
+def _field_of_row(row: Any) -> Field:
+    if not hasattr(row, "dtype"):
+        if field := infer_field([row]):
+            return field
+        try:
+            row = np.asarray(row)  # a list of arrays, or of NumPy's numbers
+        except (ValueError, TypeError, RuntimeError):
+            return OBJECTS
     dtype = str(row.dtype).removeprefix("torch.")
     if not dtype.startswith(("bool", "int", "uint", "float", "bfloat", "complex")):
         return OBJECTS
-    return Field("ragged", dtype, (-1, *row.shape[1:])) if row.ndim else Field("dense", dtype)
+    if not row.ndim:
+        return Field("dense", dtype)
+    return Field("ragged", _UNSEEN if row.shape == (0,) else dtype, (-1, *row.shape[1:]))

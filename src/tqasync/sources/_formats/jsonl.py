@@ -102,8 +102,7 @@ class Jsonl(IndexedSource):
         """The row at which each file starts, followed by the total; and the joined fields."""
         if self._summary is None:
             found = [(part, *part.summary()) for part in self._parts]
-            filled = [(fields, f"{part.file}:{part.line_of(0)}") for part, n, fields in found if n]
-            fields = join_columns([pair[0] for pair in filled], [pair[1] for pair in filled])
+            fields = join_columns([fields for _, rows, fields in found if rows])
             self._summary = np.cumsum([0, *(rows for _, rows, _ in found)]), fields
         return self._summary
 

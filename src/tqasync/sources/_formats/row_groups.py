@@ -58,7 +58,7 @@ class RowGroups:
             reader = _open(file)
             tables.append(_fields_of(file, reader, names, cache))
             self._groups += _groups_of(index, reader.metadata, tables[-1])
-        self._fields = join_columns(tables, files)
+        self._fields = join_columns(tables)
         counts = [-(-group.rows // group.step) for group in self._groups]
         self._first_piece = np.cumsum([0, *counts])
         self._group_of = np.repeat(np.arange(len(counts)), counts)

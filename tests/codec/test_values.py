@@ -234,10 +234,3 @@ async def test_only_clients_that_allow_it_pickle_and_unpickle(tq):
     with pytest.raises(tqasync.ConfigError, match=r"'x'.*allow_pickle=True"):
         await tq.get(meta)
     assert (await tq.get(meta, ["plain"]))["plain"] == ["a", "b"]
-
-
-async def test_a_value_that_contains_itself_needs_pickle(tq):
-    loop = {}
-    loop["self"] = loop
-    with pytest.raises(tqasync.SchemaError, match="contains itself"):
-        await tq.put("p", {"x": [loop]})

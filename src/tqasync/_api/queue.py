@@ -15,6 +15,7 @@ from tqasync._client.streaming.options import StreamOptions, fillers, takes_argu
 from tqasync._client.streaming.stream import Stream
 from tqasync._client.writes.arguments import Tags, build_request, checked_keys
 from tqasync._codec.inputs import MANY_ROWS, Data
+from tqasync._codec.nesting import NestingError, check_nesting
 from tqasync._codec.tags import to_builtin
 from tqasync._codec.tensors import declared_name
 from tqasync._feeds.feed import Feed, FeedOptions
@@ -576,7 +577,10 @@ def _field_names(fields: Sequence[FieldKey] | None) -> tuple[str, ...] | None:
 def _wanted_tags(where: Mapping[str, Any] | None) -> dict[str, Any]:
     """Return `where`, with its values as a put would have stored them."""
     try:
+        check_nesting(where)
         stored = msgspec.msgpack.decode(msgspec.msgpack.encode(where or {}, enc_hook=to_builtin))
         return msgspec.convert(stored, dict[str, Any])
-    except (TypeError, ValueError) as error:
+    except NestingError as error:
+        raise ConfigError(f"where {error}") from None
+    except (TypeError, ValueError, OverflowError, RecursionError) as error:
         raise ConfigError(f"where must map tag names to plain values: {error}") from None

@@ -21,7 +21,7 @@ from tqasync._codec.columns import (
     RaggedColumn,
     StackedColumn,
 )
-from tqasync._codec.objects import MAX_DEPTH
+from tqasync._codec.nesting import Ancestors, NestingError, descend
 from tqasync._codec.tensordict_private import tensordict_of
 from tqasync._schema import are_flat, field_name, show_field
 from tqasync.errors import ConfigError, SchemaError
@@ -49,7 +49,7 @@ def columns_of(data: Data | None) -> tuple[dict[str, Any], int | None]:
             f"data must be a TensorDict or a mapping of columns, not a {type(data).__name__}: "
             "pass {'field': [one value per row]}"
         )
-    _flatten(data, (), columns)
+    _flatten(data, (), (), columns)
     lengths = set(map(len, columns.values()))
     if len(lengths) > 1:
         counts = ", ".join(f"{show_field(name)} has {len(col)}" for name, col in columns.items())
@@ -71,12 +71,13 @@ def _rows_of_tensors(columns: dict[Any, Any]) -> int:
     return rows if rows and are_flat(columns) else 0
 
 
-def _flatten(data: Any, path: tuple[Any, ...], columns: dict[str, Any]) -> None:
-    if len(path) > MAX_DEPTH:
-        raise SchemaError(
-            f"field {path[0]!r:.80} holds itself, or fields nested over {MAX_DEPTH} deep: "
-            "flatten it"
-        )
+def _flatten(
+    data: Any, path: tuple[Any, ...], ancestors: Ancestors, columns: dict[str, Any]
+) -> None:
+    try:
+        inner = descend(data, ancestors)
+    except NestingError as error:
+        raise SchemaError(f"field {path[0]!r:.80} {error}") from None
     items: Any = _stacked_columns(data) if _is_lazy_stack(data) else data
     for key, column in items.items():
         try:
@@ -95,9 +96,9 @@ def _flatten(data: Any, path: tuple[Any, ...], columns: dict[str, Any]) -> None:
         elif is_non_tensor(column):
             if not column.batch_dims:
                 raise _not_a_column(name, column)
-            columns[name] = _non_tensor_rows(column)
+            columns[name] = non_tensor_rows(column)
         elif isinstance(column, Mapping) or is_tensor_collection(column):
-            _flatten(column, (*path, key), columns)
+            _flatten(column, (*path, key), inner, columns)
         else:
             columns[name] = _as_column(name, column)
 
@@ -122,7 +123,7 @@ def _stacked_columns(stack: Any) -> dict[Any, list[Any]]:
 
 
 def _leaves(row: Any, path: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], Any]]:
-    items = _stacked_columns(row) if _is_lazy_stack(row) and _is_uneven(row) else row
+    items = _stacked_columns(row) if is_uneven_stack(row) else row
     for key, value in items.items():
         if is_tensor_collection(value) and not is_non_tensor(value):
             yield from _leaves(value, (*path, key))
@@ -130,9 +131,9 @@ def _leaves(row: Any, path: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], 
             yield (*path, key), list(value) if isinstance(value, list) else value
 
 
-def _is_uneven(stack: Any) -> bool:
-    """Whether the parts of a lazy stack differ in their keys or shapes."""
-    columns = _stacked_columns(stack).values()
+def is_uneven_stack(data: Any) -> bool:
+    """Whether this is a lazy stack whose rows differ in their keys or shapes."""
+    columns = _stacked_columns(data).values() if _is_lazy_stack(data) else ()
     return any(
         isinstance(column, OptionalColumn)
         or (isinstance(column, StackedColumn) and len({row.shape for row in column}) > 1)
@@ -144,7 +145,7 @@ def _unwrap(value: Any) -> Any:
     return value.tolist() if is_non_tensor(value) else value
 
 
-def _non_tensor_rows(column: Any) -> ObjectColumn:
+def non_tensor_rows(column: Any) -> ObjectColumn:
     """The value of each row. A TensorDict wraps an array of strings or objects as one value."""
     array: Any = column.data if isinstance(column, NonTensorData) else None
     is_column = isinstance(array, np.ndarray) and array.dtype.kind in "OUST"

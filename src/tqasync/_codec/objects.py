@@ -5,20 +5,24 @@ extension for each type that MessagePack would change or refuse. What is left ne
 """
 
 import ctypes
+import logging
 import pickle
 from enum import IntEnum
+from itertools import repeat
 from typing import Any
 
 import numpy as np
 import torch
 from msgspec import msgpack
 
-from tqasync._codec.tensors import allocate, bytes_of, name_of, torch_dtype
+from tqasync._codec.images import ImageParts, has_other_frames, image_of, is_image, parts_of
+from tqasync._codec.nesting import TOO_DEEP, Ancestors, NestingError, descend
+from tqasync._codec.tensors import ARRAYS, Array, allocate, bytes_of, name_of, torch_dtype
 from tqasync.errors import ConfigError, DataLost, Error, SchemaError
 
-MAX_DEPTH = 256
-"""How deeply fields, and the containers of one value, may be nested."""
+logger = logging.getLogger("tqasync.codec.objects")
 
+_MAX_BYTES = 2**32  # of one value, whose size a cell holds in 32 bits
 _MIN_VIEW_LENGTH = 16 << 10
 
 # Part of CPython's stable ABI. For an ASCII string it points at the string's own bytes.
@@ -43,8 +47,13 @@ class Ext(IntEnum):
     OBJECT_ARRAY = 11
     PAIRS = 12
     PICKLE = 13
+    IMAGE = 14
 
 
+_ONE_FRAME = (
+    "an image has several frames, and only its current one is stored: "
+    "put ImageSequence.all_frames(image) to keep them all"
+)
 _NOT_TEXT = 0xFF
 _CONTAINERS: dict[type, Ext] = {tuple: Ext.TUPLE, set: Ext.SET, frozenset: Ext.FROZENSET}
 _CONTAINER_OF: dict[int, type] = {code: kind for kind, code in _CONTAINERS.items()}
@@ -57,15 +66,22 @@ class ObjectCodec:
         self._allow_pickle = allow_pickle
         self._unpack = msgpack.Decoder(ext_hook=self._decode_ext).decode
         self._pack_into = msgpack.Encoder().encode_into
+        self._has_warned = False
 
     def encode(self, value: Any) -> memoryview:
         if type(value) is str:
             return _utf8_of(value)
         data = bytearray([_NOT_TEXT])
         try:
-            self._pack_into(self._to_msgpack(value), data, 1)
-        except RecursionError:
-            self._pack_into(self._pickle(value, "a value that contains itself"), data, 1)
+            self._pack_into(self._to_msgpack(value, ()), data, 1)
+        except (NestingError, RecursionError) as error:
+            refusal = SchemaError(str(error) if isinstance(error, NestingError) else TOO_DEEP)
+            if not self._allow_pickle:
+                raise refusal from None
+            try:
+                self._pack_into(self._pickle(value), data, 1)
+            except SchemaError:
+                raise refusal from None
         return memoryview(data)
 
     def decode(self, data: memoryview) -> Any:
@@ -79,7 +95,7 @@ class ObjectCodec:
         except Exception as error:  # msgspec, NumPy and torch each have their own
             raise DataLost(f"the bytes are no value: {error!r:.200}") from error
 
-    def _to_msgpack(self, value: Any) -> Any:
+    def _to_msgpack(self, value: Any, ancestors: Ancestors) -> Any:
         """The value in types that MessagePack keeps unchanged, with extensions for the rest."""
         kind = type(value)
         if kind is str:
@@ -89,38 +105,53 @@ class ObjectCodec:
         if kind is int:
             if -(2**63) <= value < 2**64:
                 return value
-            return self._ext(Ext.BIG_INT, hex(value))
+            return self._ext(Ext.BIG_INT, hex(value), ())
+        # `map` takes one frame of Python's stack for each level, where a comprehension takes two.
         if kind is list:
-            return [self._to_msgpack(item) for item in value]
+            return [*map(self._to_msgpack, value, repeat(descend(value, ancestors)))]
         if kind is dict:
+            inner = descend(value, ancestors)
             if all(type(key) is str and key.isascii() for key in value):
-                return {key: self._to_msgpack(item) for key, item in value.items()}
-            return self._ext(Ext.PAIRS, [list(pair) for pair in value.items()])
+                items = [*map(self._to_msgpack, value.values(), repeat(inner))]
+                return dict(zip(value, items, strict=True))
+            return self._ext(Ext.PAIRS, [list(pair) for pair in value.items()], inner)
         if kind in _CONTAINERS:
-            return self._ext(_CONTAINERS[kind], list(value))
+            return self._ext(_CONTAINERS[kind], list(value), descend(value, ancestors))
         if kind is bytearray:
             return msgpack.Ext(Ext.BYTEARRAY.value, value)
         if kind is complex:
-            return self._ext(Ext.COMPLEX, [value.real, value.imag])
+            return self._ext(Ext.COMPLEX, [value.real, value.imag], ())
+        if isinstance(value, ARRAYS) and _is_too_large(value):
+            raise SchemaError(
+                "holds 4 GiB or more in one object: give its arrays fields of their own"
+            )
         if isinstance(value, torch.Tensor):
             parts = [name_of(value.dtype), list(value.shape), bytes_of(value)]
             return msgpack.Ext(Ext.TENSOR.value, msgpack.encode(parts))
         if kind is np.ndarray and value.dtype == object:
-            return self._ext(Ext.OBJECT_ARRAY, [list(value.shape), value.ravel().tolist()])
+            parts = [list(value.shape), value.ravel().tolist()]
+            return self._ext(Ext.OBJECT_ARRAY, parts, descend(value, ancestors))
         if (kind is np.ndarray or isinstance(value, np.generic)) and value.dtype.kind not in "OVT":
             code = Ext.ARRAY if kind is np.ndarray else Ext.NUMPY_SCALAR
             array = np.asarray(value)
-            return self._ext(code, [array.dtype.str, list(array.shape), array.tobytes()])
-        return self._pickle(value, f"a {kind.__module__}.{kind.__qualname__}")
+            return self._ext(code, [array.dtype.str, list(array.shape), array.tobytes()], ())
+        if is_image(value):
+            image = list(parts_of(value))
+            if not self._has_warned and has_other_frames(value):
+                self._has_warned = True
+                logger.warning(_ONE_FRAME)
+            return self._ext(Ext.IMAGE, image, descend(value, ancestors))
+        return self._pickle(value)
 
-    def _ext(self, code: Ext, value: Any) -> msgpack.Ext:
-        return msgpack.Ext(code.value, msgpack.encode(self._to_msgpack(value)))
+    def _ext(self, code: Ext, value: Any, ancestors: Ancestors) -> msgpack.Ext:
+        return msgpack.Ext(code.value, msgpack.encode(self._to_msgpack(value, ancestors)))
 
-    def _pickle(self, value: Any, what: str) -> msgpack.Ext:
+    def _pickle(self, value: Any) -> msgpack.Ext:
+        what = f"a {type(value).__module__}.{type(value).__qualname__}"
         if not self._allow_pickle:
             raise SchemaError(
                 f"holds {what}, which needs pickle: use plain values, or pass "
-                "allow_pickle=True to the writer and to every reader"
+                "`allow_pickle=True` to the writer and to every reader"
             )
         try:
             return msgpack.Ext(Ext.PICKLE.value, pickle.dumps(value, pickle.HIGHEST_PROTOCOL))
@@ -129,7 +160,7 @@ class ObjectCodec:
 
     def _unpickle(self, data: memoryview) -> Any:
         if not self._allow_pickle:
-            raise ConfigError("holds pickled values: pass allow_pickle=True to read them")
+            raise ConfigError("holds pickled values: pass `allow_pickle=True` to read them")
         try:
             return pickle.loads(data)
         except Exception as error:  # most likely this process lacks a class, and nothing is lost
@@ -163,7 +194,15 @@ class ObjectCodec:
                 return array if code == Ext.ARRAY else array[()]
             case Ext.OBJECT_ARRAY:
                 return np.fromiter(value[1], object).reshape(value[0])
+            case Ext.IMAGE:
+                return image_of(ImageParts(*value))
         raise ConfigError("was written by a newer release of tqasync: upgrade this one")
+
+
+def _is_too_large(array: Array) -> bool:
+    """Whether no blob can hold an array. If it is expanded, a copy could exhaust the memory."""
+    items = array.size if isinstance(array, np.ndarray) else array.numel()
+    return items * array.dtype.itemsize >= _MAX_BYTES
 
 
 def _escape_surrogates(value: str) -> str | msgpack.Ext:

@@ -30,7 +30,11 @@ def encode_tags(tags: Sequence[Mapping[str, Any] | None]) -> list[bytes | None]:
             data = msgpack.encode(values, enc_hook=to_builtin) if values else None
             if data:
                 msgpack.decode(data)  # what the controller could not read is refused here
-        except (TypeError, ValueError, OverflowError, RecursionError) as error:
+        except RecursionError:
+            raise SchemaError(
+                f"the tags of row {row} hold themselves or nest too deeply: flatten them"
+            ) from None
+        except (TypeError, ValueError, OverflowError) as error:
             raise SchemaError(f"the tags of row {row} cannot be stored: {error}") from None
         encoded.append(data)
     return encoded

@@ -13,6 +13,8 @@ from typing import Any
 
 import torch
 
+from tqasync._codec.images import image_of, is_image, parts_of
+
 
 class _Descriptor:
     """A file descriptor, pickled as its index among those sent, and unpickled as its number."""
@@ -49,7 +51,11 @@ class _Pickler(reduction.ForkingPickler):
 
         Torch would lend the sender's memory, and make the receiver's stream wait for an event of
         the sender's: for ever, if the sender is killed first.
+
+        An image is sent as its parts too, since Pillow would drop the alpha of its palette.
         """
+        if is_image(value):
+            return image_of, (parts_of(value),)
         if isinstance(value, torch.Tensor) and value.is_cuda and value.layout != torch.jagged:
             return torch.Tensor.to, (value.detach().cpu(), value.device)
         return NotImplemented

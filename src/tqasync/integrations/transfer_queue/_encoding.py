@@ -27,9 +27,11 @@ from tensordict import NonTensorData, NonTensorStack, is_non_tensor
 
 import tqasync
 from tqasync._codec.columns import RaggedColumn
-from tqasync._codec.tensors import bytes_of
+from tqasync._codec.inputs import non_tensor_rows
+from tqasync._codec.numbers import cast, wider_dtypes
+from tqasync._codec.tensors import bytes_of, name_of
 from tqasync._codec.torch_private import JaggedOffsets
-from tqasync.integrations.transfer_queue.metadata import SHAPES, describe_field
+from tqasync.integrations.transfer_queue.metadata import SHAPES, describe_field, top_level_columns
 
 logger = logging.getLogger("tqasync.integrations.transfer_queue.columns")
 
@@ -235,7 +237,7 @@ class Column:
 
 def pack(data: Any, rows: int, parser: Parser | None) -> dict[str, Column]:
     """Encode each field of a TensorDict or dict, after the user's `data_parser` if any."""
-    columns = dict(data.items())
+    columns = top_level_columns(data)
     if parser is not None:
         columns = _run_parser(columns, parser)
     packed = {_checked_name(field): Column.of(column) for field, column in columns.items()}
@@ -295,7 +297,7 @@ def native_table(columns: Mapping[str, Column]) -> dict[str, Any] | None:
 
 def rows_of(column: Any) -> list[Any]:
     if is_non_tensor(column):
-        return list(column.tolist())
+        return non_tensor_rows(column)
     return list(column.unbind(0) if hasattr(column, "unbind") else column)
 
 
@@ -352,17 +354,31 @@ def stack(field: str, rows: list[Any]) -> Any:
     """Combine rows into a batch's column.
 
     Scalars become a dense tensor, and other tensors a jagged one, or failing that a strided nested
-    one. Anything else becomes a `NonTensorStack`.
+    one. Anything else becomes a `NonTensorStack`, as do tensors whose values no one dtype holds.
     """
     if all(isinstance(row, torch.Tensor) for row in rows):
         batch = _as_tensor(rows)
+        if batch is not None and _cast_all(rows, name_of(batch.dtype)) is None:
+            batch = _widened(rows)
+            kind = "objects" if batch is None else batch.dtype
+            logger.warning("rows of field %r differ in dtype, so they come as %s", field, kind)
         if batch is not None:
-            if any(not torch.can_cast(row.dtype, batch.dtype) for row in rows):
-                logger.warning(
-                    "rows of field %r differ in dtype, and lose precision as %s", field, batch.dtype
-                )
             return batch
     return NonTensorStack(*[NonTensorData(data=row) for row in rows])
+
+
+def _widened(rows: list[torch.Tensor]) -> torch.Tensor | None:
+    """Combine tensors in the narrowest of the usual dtypes that changes none of their values."""
+    for dtype in wider_dtypes(*{name_of(row.dtype) for row in rows}):
+        if converted := _cast_all(rows, dtype):
+            return _as_tensor(converted)
+    return None
+
+
+def _cast_all(rows: list[torch.Tensor], dtype: str) -> list[torch.Tensor] | None:
+    """The tensors in this dtype, or None if that would change a value."""
+    converted = [cast(row, dtype) for row in rows]
+    return None if any(row is None for row in converted) else list(map(torch.as_tensor, converted))
 
 
 def _as_tensor(rows: list[torch.Tensor]) -> torch.Tensor | None:

@@ -9,7 +9,10 @@ from typing import Any, Self, TypeAlias
 
 import numpy as np
 import torch
-from tensordict import TensorDictBase
+from tensordict import TensorDictBase, is_non_tensor
+
+from tqasync._codec.columns import StackedColumn
+from tqasync._codec.inputs import is_uneven_stack
 
 Schema: TypeAlias = dict[str, dict[str, Any]]
 
@@ -257,15 +260,33 @@ def describe_field(
     return {"dtype": dtype, "shape": shape, "is_nested": nested, "is_non_tensor": non_tensor}
 
 
+def top_level_columns(data: Any) -> dict[str, Any]:
+    """The columns of a TensorDict, with None where a row of a lazy stack lacks a key."""
+    if not is_uneven_stack(data):
+        return dict(data.items())
+    rows = [dict(row.items()) for row in data.unbind(0)]
+    columns: dict[str, Any] = {}
+    for key in {key: None for row in rows for key in row}:
+        values: list[Any] = [row.get(key) for row in rows]
+        if not all(map(torch.is_tensor, values)):
+            columns[key] = [each.tolist() if is_non_tensor(each) else each for each in values]
+        elif len({(value.shape, value.dtype) for value in values}) > 1:
+            columns[key] = StackedColumn(values)
+        else:
+            columns[key] = torch.stack(values)
+    return columns
+
+
 def extract_field_schema(data: TensorDictBase) -> Schema:
     schema: Schema = {}
-    columns: dict[str, Any] = dict(data.items()) if data.batch_size[0] else {}
+    columns: dict[str, Any] = top_level_columns(data) if data.batch_size[0] else {}
     for name, column in columns.items():
-        if not isinstance(column, torch.Tensor):
+        if not isinstance(column, torch.Tensor | StackedColumn):
             schema[name] = describe_field(non_tensor=True)
-        elif column.is_nested:
-            shapes = [row.shape for row in column.unbind()]
-            schema[name] = describe_field(column.dtype, shapes[0], nested=True)
+        elif isinstance(column, StackedColumn) or column.is_nested:
+            rows = column if isinstance(column, StackedColumn) else column.unbind()
+            shapes = [row.shape for row in rows]
+            schema[name] = describe_field(rows[0].dtype, shapes[0], nested=True)
             schema[name][SHAPES] = list(map(tuple, shapes))
         else:
             schema[name] = describe_field(column.dtype, column.shape[1:] or torch.Size([1]))

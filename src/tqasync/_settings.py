@@ -147,7 +147,7 @@ class Settings(BaseSettings, _LimitSettings):
         """The address to connect to, with `token` if it has none of its own."""
         if self.address is None:
             raise ConfigError(
-                "no address: pass the controller's `tq.address`, or set TQASYNC_ADDRESS"
+                "no address: give the controller's as `address`, or set TQASYNC_ADDRESS"
             )
         address = Address.parse(self.address.get_secret_value())
         if self.token and not address.token:

@@ -146,7 +146,7 @@ def test_a_wrong_setting_is_one_line_and_a_failure(tmp_path):
     (tmp_path / "file").touch()
     with ThreadPoolExecutor() as pool:
         cases = {
-            ("--capacity", "much"): "capacity (or TQASYNC_CAPACITY): 'much' is not a size",
+            ("--capacity", "much"): "--capacity (or TQASYNC_CAPACITY): 'much' is not a size",
             ("--storage", "tape://drive"): "unknown storage scheme 'tape'",
             ("--address-file", str(tmp_path / "file" / "a")): "cannot write the address file",
         }

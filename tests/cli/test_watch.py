@@ -104,7 +104,7 @@ async def test_peek_loads_no_pickle_unless_it_is_told_to(run):
     async with tqasync.open(capacity="1MB", allow_pickle=True) as tq:
         await tq.put("p", {"x": [range(3)]})
         peek = ("peek", "p", "--address", tq.address)
-        assert "allow_pickle" in (await run(*peek))[1]
+        assert "pass --allow-pickle" in (await run(*peek))[1]
         assert "range(0, 3)" in (await run(*peek, "--allow-pickle"))[1]
 
 

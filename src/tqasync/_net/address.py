@@ -37,7 +37,7 @@ class Address:
                 return cls(parts.hostname, parts.port, token, tls, pin or None)
         raise ConfigError(
             "an address looks like tq://TOKEN@host:port, or with TLS like "
-            "tqs://TOKEN@host:port/FINGERPRINT; take it from `tq.address`, "
+            "tqs://TOKEN@host:port/FINGERPRINT; take it from the controller's Queue, "
             "or from the file that `tqasync serve --address-file` writes"
         )
 

@@ -118,7 +118,7 @@ def no_controller(address: Address, reason: str = "") -> Disconnected:
 def token_refused(address: Address) -> Unauthorized:
     return Unauthorized(
         f"the controller at {address} refused the token: use its whole address, "
-        "from `tq.address` or the address file of this run"
+        "as its Queue or the address file of this run has it"
     )
 
 

@@ -63,7 +63,8 @@ def bind(settings: Settings, token: str) -> tuple[socket.socket, Address]:
     if tls is None and not ipaddress.ip_address(bound).is_loopback:
         logger.warning(
             "listening on %s without TLS, so the token and the rows cross the network in the "
-            "clear: set tls_cert and tls_key, unless you trust this network",
+            "clear: set tls_cert and tls_key (--tls-cert and --tls-key), unless you trust this "
+            "network",
             Address(bound, port, "").endpoint,
         )
     with suppress(ValueError):

@@ -2,12 +2,14 @@
 
 import re
 import sys
+from collections.abc import Callable
 from importlib import metadata
 from typing import Annotated, Any
 
 import typer
 
 from tqasync._formatting import printable
+from tqasync.cli._common import with_flags
 from tqasync.cli._feed import feed
 from tqasync.cli._inspect import peek, status, top
 from tqasync.cli._serve import checkpoint, serve, unit
@@ -43,7 +45,8 @@ def main() -> None:
     # Typer's own tracebacks show local variables, and so would show the token.
     app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
     app.callback()(_root)
-    for command in (serve, unit, feed, checkpoint, status, top, peek):
+    commands: list[Callable[..., None]] = [serve, unit, feed, checkpoint, status, top, peek]
+    for command in commands:
         app.command()(command)
     try:
         sys.exit(app(sys.argv[1:] or ["--help"], prog_name="tqasync", standalone_mode=False))
@@ -52,4 +55,6 @@ def main() -> None:
         print(f"tqasync: {_redact(error.format_message())} See {path} --help.", file=sys.stderr)
         sys.exit(2)
     except Error as error:
-        sys.exit(f"tqasync: {_redact(str(error))}")
+        by_name = {command.__name__: command for command in commands}
+        failed = next(by_name[word] for word in sys.argv[1:] if word in by_name)
+        sys.exit(f"tqasync: {_redact(with_flags(str(error), failed))}")

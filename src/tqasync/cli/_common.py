@@ -1,13 +1,22 @@
-"""What several commands share: the address option, logging, and stopping on a signal."""
+"""What several commands share: the address option, messages, and stopping on a signal."""
 
 import asyncio
+import inspect
 import logging
+import re
 import signal
+from collections.abc import Callable
 from typing import Annotated
 
 from typer import Option
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+
+# A message names a setting in backticks, by a word with an underscore, or before its variable.
+_SETTING = re.compile(
+    r"`(?P<quoted>\w+)(?:=True)?`"
+    r"|(?<!\S)(?P<plain>[a-z]+_[a-z_]+(?=[ ,:=]|$)|\w+(?= \(or TQASYNC_))"
+)
 
 AddressOption = Annotated[
     str | None,
@@ -16,6 +25,17 @@ AddressOption = Annotated[
         show_default="TQASYNC_ADDRESS",
     ),
 ]
+
+
+def with_flags(message: str, command: Callable[..., None]) -> str:
+    """Reword a message of the library, so that it names the command's flags for its settings."""
+    own = inspect.signature(command).parameters
+
+    def flag(match: re.Match[str]) -> str:
+        name = match["quoted"] or match["plain"]
+        return f"--{name.replace('_', '-')}" if name in own else match[0]
+
+    return _SETTING.sub(flag, message)
 
 
 def log_to_stderr() -> None:

@@ -22,7 +22,7 @@ from tqasync._net import http
 from tqasync._net.address import Address
 from tqasync._schema import dotted, field_name
 from tqasync._settings import Settings
-from tqasync.cli._common import AddressOption, cancel_on_signal
+from tqasync.cli._common import AddressOption, cancel_on_signal, with_flags
 from tqasync.errors import Disconnected, Error, NotFound, Unauthorized
 from tqasync.status import Status
 
@@ -222,7 +222,8 @@ async def _render_row(tq: "tqasync.Queue", meta: "tqasync.BatchMeta") -> "Render
     except NotFound:
         return None
     except Error as error:
-        grid.add_row(plain("  fields"), plain("unread", "dim"), plain(error, "yellow"))
+        advice = with_flags(str(error), peek)
+        grid.add_row(plain("  fields"), plain("unread", "dim"), plain(advice, "yellow"))
     for tag, value in meta.tags[0].items():
         grid.add_row(plain(f"  {tag}"), plain("tag", "dim"), plain(_short_repr(value)))
     labels = {"key": meta.keys[0], "group": meta.groups[0], "version": meta.versions[0] or None}

@@ -1,6 +1,8 @@
 """A partition's schema: field names, field types and declarations. It needs no torch."""
 
-from collections.abc import Collection, Iterable, Mapping
+from bisect import bisect_left
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from itertools import accumulate
 from typing import Literal, TypeAlias
 
 import numpy as np
@@ -68,12 +70,13 @@ def is_within(name: str, parent: str) -> bool:
 
 def parents_of(name: str) -> list[str]:
     """The fields that this one is nested in, the outermost first."""
-    return [name[:at] for at, letter in enumerate(name) if letter == _NESTED]
+    return list(accumulate(name.split(_NESTED)[:-1], lambda outer, key: outer + _NESTED + key))
 
 
-def leaves(wanted: str, names: Iterable[str]) -> list[str]:
-    """The fields that asking for `wanted` selects: itself, or all that are nested in it."""
-    return [name for name in names if name == wanted or is_within(name, wanted)]
+def nested_in(parent: str, names: Sequence[str]) -> Sequence[str]:
+    """Those of some sorted names that are nested in `parent`, at any depth."""
+    first, past = parent + _NESTED, parent + chr(ord(_NESTED) + 1)
+    return names[bisect_left(names, first) : bisect_left(names, past)]
 
 
 class Field(Struct, frozen=True, array_like=True, gc=False):

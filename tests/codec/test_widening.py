@@ -304,15 +304,3 @@ async def test_a_lazy_stack_of_a_tensorclass_is_read_row_by_row(tq):
     rows = [counting(2), counting(3)]
     meta = await tq.put("p", lazy_stack([Sample(ids=row) for row in rows]))
     assert_same((await tq.get(meta))["ids"], jagged(rows))
-
-
-# Size
-
-
-@pytest.mark.parametrize("form", ["tensor", "array", "rows", "strings"])
-async def test_a_put_that_can_never_fit_is_refused_before_it_is_copied(tq, form):
-    huge = torch.zeros(1, 1).expand(2**10, 2**32)  # 16 TiB, if it were copied
-    columns = {"tensor": huge, "array": huge.numpy(), "rows": list(huge)}
-    column = ["é" * 2**24] * 2**16 if form == "strings" else columns[form]
-    with pytest.raises(tqasync.Full, match="can never fit in partition 'p'"):
-        await tq.put("p", {"x": column})

@@ -251,32 +251,33 @@ class ColumnEncoder:
             given = f"{' and '.join(numbers.dtypes()) or 'empty'} rows of shape {shapes}"
         arguments = self._arguments_for(numbers)
         if kind.from_feed:
-            advice = (
-                f"Convert it in the transform, or give the feed or ExecutionOptions {arguments}"
-            )
+            quoted = " and ".join(f"`{argument}`" for argument in arguments)
+            advice = f"Convert it in the transform, or give the feed or ExecutionOptions {quoted}"
         else:
-            call = f"declare({self._partition!r}, {arguments})"
+            call = f"declare({self._partition!r}, {', '.join(arguments)})"
             advice = f"Convert it, or start the partition with {call}"
         return SchemaError(f"{rule}, but this write has {given}. {advice}")
 
-    def _arguments_for(self, numbers: NumericColumn | None) -> str:
+    def _arguments_for(self, numbers: NumericColumn | None) -> list[str]:
         """The `ragged` and `dtypes` that would take both the field's rows and these."""
         name, known = show_field(self._name), self._known
-        objects = f"dtypes={{{name}: object}}"
+        objects = [f"dtypes={{{name}: object}}"]
         if numbers is None:
             return objects
         axes = varying_axes({*numbers.shapes, *([known.shape] if known else ())})
         own = numbers.dtypes() or ["int64"]
         choices = [*own, *wider_dtypes(*own)]
         if known:
-            choices = [known.dtype, *_holding(known.dtype, 24, own)]
+            # Nothing bounds a strict field's integers, and no float holds more than 53 bits.
+            bits = min(8 * torch_dtype(known.dtype).itemsize, 53)
+            choices = [known.dtype, *_holding(known.dtype, bits, own)]
         fitting = (each for each in choices if numbers.cast(numbers.arrays, each, exact=False))
         if axes is None or len(axes) > 1 or (dtype := next(fitting, None)) is None:
             return objects
         if not axes and not known and numbers.axis is not None:
             axes = [numbers.axis]
-        ragged = "" if not axes else f"ragged={{{name}: {axes[0]}}}, "
-        return f"{f'ragged=[{name}], ' if axes == [0] else ragged}dtypes={{{name}: torch.{dtype}}}"
+        ragged = [f"ragged={{{name}: {axis}}}" for axis in axes]
+        return [*ragged, f"dtypes={{{name}: torch.{dtype}}}"]
 
 
 def _holding(known: str, bits: int, own: list[str]) -> list[str]:

@@ -20,7 +20,7 @@ from tqasync._codec.objects import ObjectCodec
 from tqasync._codec.tensordict_private import unchecked_tensordict
 from tqasync._codec.tensors import torch_dtype, unmovable
 from tqasync._codec.torch_private import JaggedOffsets
-from tqasync._schema import OBJECTS, Field, field_key, is_within, show_field
+from tqasync._schema import OBJECTS, Field, field_key, parents_of, show_field
 from tqasync._wire import BLOB, CELL_WORDS, CHECK, OFFSET, SIZE, Cells, Layout, MixedField
 from tqasync.errors import ConfigError, DataLost
 from tqasync.protocols import Read, Span
@@ -284,8 +284,7 @@ def _joined(
 
 def _pad_value(name: str, pad: Mapping[str, Any]) -> Any:
     """The pad value for a field, or else for the nearest field that it is nested in."""
-    named = [key for key in pad if key == name or is_within(name, key)]
-    return pad[max(named, key=len)] if named else None
+    return next((pad[key] for key in (name, *reversed(parents_of(name))) if key in pad), None)
 
 
 def _concatenated_rows(column: ColumnRead) -> torch.Tensor:

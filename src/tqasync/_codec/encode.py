@@ -1,22 +1,15 @@
 """Encodes a write's columns for a partition's schema, plain tensors by a fast path."""
 
-from math import prod
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from msgspec import Struct
 
 from tqasync._codec.column_encoder import ColumnEncoder, EncodedColumn, WriteKind
 from tqasync._codec.objects import ObjectCodec
-from tqasync._codec.tensors import ARRAYS, name_of, torch_dtype
+from tqasync._codec.tensors import torch_dtype
 from tqasync._schema import Field, Inference, Schema, parents_of, show_field
 from tqasync.errors import SchemaError
-
-# Costs, in the bytes that could be copied in the same time:
-THREAD_COST = 16 << 20
-_ROW_COST = 8 << 10  # of a list
-_NUMBER_COST = 256
 
 
 class Encoded(Struct):
@@ -86,31 +79,6 @@ class Encoder:
             encoded, nbytes, self.schema, inferred, not self.schema.has(fields, inferred)
         )
 
-    def cost(self, columns: dict[str, Any]) -> int:
-        """Estimate the cost of `encode`. The first row of a list stands for the others."""
-        total, fields = 0, self.schema.fields
-        for name, values in columns.items():
-            if not isinstance(values, list) or not values:
-                total += _copy_cost(values, fields.get(name))
-            elif isinstance(first := values[0], int | float):
-                total += len(values) * _NUMBER_COST
-            elif isinstance(first, list):
-                total += len(values) * (_ROW_COST + len(first) * _NUMBER_COST)
-            else:
-                total += len(values) * (_ROW_COST + _copy_cost(first, fields.get(name)))
-        return total
-
-    def least_bytes(self, columns: dict[str, Any]) -> int:
-        """A lower bound on the bytes that the columns take, found without a copy."""
-        total = 0
-        for name, values in columns.items():
-            known = self.schema.fields.get(name)
-            dtype = known.dtype if known else self.schema.declared.dtypes.get(name, "object")
-            itemsize = None if dtype == "object" else torch_dtype(dtype).itemsize
-            rows = values if isinstance(values, list) else [values]
-            total += sum(_least_bytes(row, itemsize) for row in rows)
-        return total
-
     def _encode_slow(self, name: str, values: Any, kind: WriteKind) -> EncodedColumn:
         """Encode a column by the slow path, and note whether its like can take the fast one."""
         schema, known = self.schema, self.schema.fields.get(name)
@@ -154,24 +122,3 @@ def _encode_fast(values: Any, spec: _FastPathSpec | None) -> EncodedColumn | Non
     if values.dtype is not dtype or len(shape) <= ragged or shape[1 + ragged :] != tail:
         return None
     return EncodedColumn(field, [data], [shape[1]] * shape[0] if ragged else None, inference)
-
-
-def _copy_cost(value: Any, field: Field | None) -> int:
-    """The bytes that encoding a value copies, to make it contiguous or to convert it."""
-    if isinstance(value, torch.Tensor) and value.layout == torch.strided and not value.is_nested:
-        in_place = value.is_cpu and value.is_contiguous()
-    elif isinstance(value, np.ndarray):
-        in_place = value.flags.c_contiguous
-    else:
-        return len(value) if isinstance(value, str | bytes) else 0
-    return 0 if in_place and (not field or field.dtype == name_of(value.dtype)) else value.nbytes
-
-
-def _least_bytes(value: Any, itemsize: int | None) -> int:
-    """`itemsize` is that of the value's field, if it has a numeric dtype already."""
-    if isinstance(value, ARRAYS) and not (isinstance(value, torch.Tensor) and value.is_nested):
-        own = 1 if name_of(value.dtype) == "object" else value.itemsize
-        return prod(value.shape) * (itemsize or own)
-    if isinstance(value, list):
-        return len(value) * (itemsize or 1)
-    return len(value) if isinstance(value, str | bytes) else 0

@@ -116,5 +116,6 @@ def add_checksums(encoded: Encoded, rows: int, data: bytearray) -> None:
 def _too_large() -> SchemaError:
     return SchemaError(
         "one row of this write has more than 4 GiB before its last field, or a value of more than "
-        "2**32 items: put one large field, and add each further one with update()"
+        "2**32 items: put one large field and add each further one with update(), and split "
+        "such a value over several fields"
     )

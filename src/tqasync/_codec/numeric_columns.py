@@ -147,7 +147,9 @@ def numeric_column(values: Any) -> NumericColumn | None:
     if isinstance(values, torch.Tensor) and values.is_nested:
         return _from_jagged(values)
     if name_of(values.dtype) == "object":
-        raise SchemaError(f"is an array of {values.dtype}, which torch lacks: cast it")
+        usual = "complex128" if values.dtype.kind == "c" else "float64"
+        advice = f"put the result of its astype({usual!r})"
+        raise SchemaError(f"is an array of {values.dtype}, which torch lacks: {advice}")
     return _Block(values)
 
 

@@ -17,9 +17,10 @@ import torch
 from tqasync import _checks as checks
 from tqasync import _wire as wire
 from tqasync._client.fetch.device import DeviceMover
+from tqasync._codec.nesting import NestingError, check_nesting
 from tqasync._codec.numbers import NUMBER
 from tqasync._codec.tags import to_builtin
-from tqasync._schema import FieldKey, field_name, is_within, show_field
+from tqasync._schema import FieldKey, field_name, is_within, parents_of, show_field
 from tqasync._settings import ConnectSettings
 from tqasync.errors import ConfigError
 from tqasync.rank import Rank
@@ -85,9 +86,12 @@ class StreamOptions:
                 f"micro_batch_size={micro} does not divide batch_size={size}: choose one that does"
             )
         try:
+            check_nesting(self.sampler_options)
             options = msgspec.to_builtins(dict(self.sampler_options or {}), enc_hook=to_builtin)
             msgspec.convert(options, dict[str, Any])
-        except (TypeError, ValueError) as error:
+        except NestingError as error:
+            raise ConfigError(f"sampler_options {error}") from None
+        except (TypeError, ValueError, RecursionError) as error:
             raise ConfigError(f"sampler_options must be a dict of plain values: {error}") from None
         fields = tuple(sorted(set(map(field_name, self.fields))))
         balance = None if self.balance is None else field_name(self.balance)
@@ -146,8 +150,11 @@ def fillers(pad: Mapping[Any, Any] | None, fields: Sequence[str]) -> dict[str, A
     if not isinstance(pad, Mapping | None):
         raise ConfigError(f"pad must map fields to values, such as {{'ids': 0}}, not {pad!r}")
     by_name = {field_name(key): value for key, value in (pad or {}).items()}
+    if not by_name:
+        return by_name
+    read, parents = set(fields), {parent for key in fields for parent in parents_of(key)}
     for name, value in by_name.items():
-        if not any(name == key or is_within(name, key) or is_within(key, name) for key in fields):
+        if name not in parents and read.isdisjoint([name, *parents_of(name)]):
             raise ConfigError(f"pad names {show_field(name)}, which is not among `fields`")
         if not isinstance(value, NUMBER):
             raise ConfigError(f"pad for {show_field(name)} must be a number, not {value!r}")

@@ -16,7 +16,8 @@ from tqasync._client.fetch.storage import StorageClient, Watchdog
 from tqasync._client.writes.arguments import WriteRequest
 from tqasync._client.writes.batcher import PutBatcher
 from tqasync._codec.column_encoder import WriteKind
-from tqasync._codec.encode import THREAD_COST, Encoded, Encoder
+from tqasync._codec.encode import Encoded, Encoder
+from tqasync._codec.estimates import THREAD_COST, encoding_cost, least_bytes
 from tqasync._codec.inputs import MANY_ROWS, on_a_side_stream
 from tqasync._codec.layout import BlobPlan, add_checksums, lay_out
 from tqasync._codec.objects import ObjectCodec
@@ -151,9 +152,9 @@ class RowWriter:
         """Encode a write by the slow path, on a thread if that would hold up the event loop."""
         only_adds = request.ids is None and request.keys is None
         kind = WriteKind(request.batch_id is not None, request.provisional, only_adds)
-        if encoder.cost(request.columns) < THREAD_COST:
+        if encoding_cost(request.columns, encoder.schema) < THREAD_COST:
             return encoder.encode(request.columns, kind)
-        least = await self._threads.run(encoder.least_bytes, request.columns)
+        least = await self._threads.run(least_bytes, request.columns, encoder.schema)
         total = self._connection.welcome.capacity
         if least > min(encoder.schema.declared.capacity or total, total):
             await self._refuse_if_too_large(request, least)

@@ -13,7 +13,7 @@ import numpy as np
 from tqasync._controller.scheduling.scheduler import TaskScheduler
 from tqasync._controller.state import Partition
 from tqasync._controller.state.task import LEASED, READY, SETTLED, WAITING, Task
-from tqasync._schema import dotted, leaves, show_field
+from tqasync._schema import dotted, show_field
 from tqasync.status import FieldStatus, History, PartitionStatus, RankStatus, TaskStatus, Totals
 
 NEW_ROWS: Final = "new rows"
@@ -268,8 +268,8 @@ class PartitionHistory:
         start = max(before.time, self.joined.get(name, now))
         waits, done = self.waits.get(name, WaitTimes()), after.done[name]
         ever_dropped = sum((epoch.dropped_earlier for epoch in epochs), self._dropped(epochs))
-        known = partition.schema.fields
-        read = (leaf for field in task.config.fields for leaf in leaves(field, known) or [field])
+        leaves = partition.table.leaves
+        read = (leaf for field in task.config.fields for leaf in leaves(field) or [field])
         return TaskStatus(
             ready=task.count(READY),
             leased=task.count(LEASED),

@@ -323,9 +323,12 @@ def unbalanced(partition: Partition, name: str) -> str | None:
     field = partition.schema.fields.get(name)
     if partition.resolve([name]) is None or (field and field.kind == "ragged"):
         return None
+    if field and len(field.shape) == 1 and name in partition.schema.inferred:
+        return None  # its rows have had one length so far, and another will make it ragged
     return (
         f"cannot balance by {show_field(name)} of {partition}, which holds "
-        f"{field or 'other fields'} and so has no lengths: name a ragged field"
+        f"{field or 'other fields'} and so has no lengths: name a ragged field, or "
+        "declare this one ragged before its first put"
     )
 
 

@@ -495,7 +495,9 @@ def _lengths(partition: Partition, task: Task, slots: Slots) -> list[int]:
     if partition.schema.widenings and (problem := unbalanced(partition, name)):
         raise ConfigError(f"{task} {problem}")
     rows = TableRows(task.table, slots)
-    lengths = rows.lengths(field_key(name))
+    lengths, field = rows.lengths(field_key(name)), partition.schema.fields[name]
+    if field.kind == "dense":  # whose cells count rows
+        lengths = lengths * field.shape[0]
     if limit is not None and lengths.max() > limit:
         slots = rows.slots[lengths > limit]
         ids, keys = task.table.names(slots)

@@ -18,7 +18,7 @@ from tqasync._controller.state.groups import GroupRecord, GroupRegistry
 from tqasync._controller.state.incremental_work import SlicedWork, slices
 from tqasync._controller.state.table import Mask, Slots, Table
 from tqasync._controller.state.task import LEASED, SETTLED, Task
-from tqasync._schema import Field, Inference, Schema, leaves
+from tqasync._schema import Field, Inference, Schema
 from tqasync.protocols import Ids
 
 
@@ -136,14 +136,14 @@ class Partition:
 
     def resolve(self, wanted: Iterable[str]) -> tuple[str, ...] | None:
         """The fields that these names select, or None while one of them selects nothing."""
-        selected = [leaves(name, self.schema.fields) for name in wanted]
+        selected = list(map(self.table.leaves, wanted))
         if not all(selected):
             return None
         return tuple(dict.fromkeys(name for names in selected for name in names))
 
     def unknown(self, wanted: Iterable[str]) -> list[str]:
         """Those of these names that select no field."""
-        return [name for name in wanted if not leaves(name, self.schema.fields)]
+        return [name for name in wanted if not self.table.leaves(name)]
 
     def groups_at(self, slots: Slots) -> set[GroupRecord]:
         return set(filter(None, self.table.values("group", slots) or ()))

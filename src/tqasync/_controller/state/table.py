@@ -7,6 +7,7 @@ from typing import Any, Self, TypeAlias
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from tqasync._schema import nested_in
 from tqasync._wire import BLOB, CELL_WORDS, Cells
 from tqasync.protocols import Ids
 
@@ -31,6 +32,7 @@ class Table:
         """Further values per row, each made when first needed, starting as 0 or None."""
 
         self.fields: dict[str, int] = {}
+        self._sorted_fields: list[str] = []
         self.optional: set[str] = set()
         """The fields that every row counts as having: a row without a cell has None there."""
 
@@ -52,9 +54,16 @@ class Table:
     def add_fields(self, names: Iterable[str]) -> None:
         for name in names:
             self.fields.setdefault(name, len(self.fields))
+        self._sorted_fields = sorted(self.fields)
         cells = np.zeros((len(self.ids), len(self.fields), CELL_WORDS), np.uint32)
         cells[: self.end, : self.cells.shape[1]] = self.cells[: self.end]
         self.cells = cells
+
+    def leaves(self, wanted: str) -> list[str]:
+        """The fields that asking for `wanted` selects: itself, or all that are nested in it."""
+        if wanted in self.fields:
+            return [wanted]
+        return sorted(nested_in(wanted, self._sorted_fields), key=self.fields.__getitem__)
 
     def indexes(self, names: Iterable[str]) -> list[int]:
         return [self.fields[name] for name in names]

@@ -16,7 +16,7 @@ ROWS = [counting(2), counting(1)]
 
 async def follow_advice(tq, error):
     """Start the partition again with the `declare` that the message shows."""
-    advice = re.search(r"declare\('p', .*\)$", str(error))[0]
+    advice = re.search(r"declare\('p', .*\)", str(error))[0]
     await tq.delete("p")
     await eval(advice, {"declare": tq.declare, "torch": torch})
 
@@ -26,6 +26,7 @@ async def follow_advice(tq, error):
     [
         pytest.param(INTS, torch.tensor([0.5]), id="float32 into int64"),
         pytest.param(INTS, [0.5], id="a fraction into int64"),
+        pytest.param((INTS << 40) + 1, [0.5], id="a fraction beside large stored integers"),
         pytest.param(INTS, [float("nan")], id="nan into int64"),
         pytest.param(INTS.byte(), [256], id="too much for uint8"),
         pytest.param(INTS.byte(), [-1], id="too little for uint8"),

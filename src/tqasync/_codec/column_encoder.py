@@ -249,18 +249,22 @@ class ColumnEncoder:
         if numbers:
             shapes = " and ".join(sorted(map(show_shape, numbers.shapes))[:4])
             given = f"{' and '.join(numbers.dtypes()) or 'empty'} rows of shape {shapes}"
-        arguments = self._arguments_for(numbers)
+        arguments, otherwise = self._arguments_for(numbers, known), ""
+        if known and numbers and (dense := _as_if_dense(known, numbers)):
+            arguments = self._arguments_for(numbers, dense)
+            objects = f"`dtypes={{{show_field(self._name)}: object}}`"
+            otherwise = f". If its rows vary on axis {known.axis} too, give only {objects}"
         if kind.from_feed:
             quoted = " and ".join(f"`{argument}`" for argument in arguments)
             advice = f"Convert it in the transform, or give the feed or ExecutionOptions {quoted}"
         else:
             call = f"declare({self._partition!r}, {', '.join(arguments)})"
             advice = f"Convert it, or start the partition with {call}"
-        return SchemaError(f"{rule}, but this write has {given}. {advice}")
+        return SchemaError(f"{rule}, but this write has {given}. {advice}{otherwise}")
 
-    def _arguments_for(self, numbers: NumericColumn | None) -> list[str]:
-        """The `ragged` and `dtypes` that would take both the field's rows and these."""
-        name, known = show_field(self._name), self._known
+    def _arguments_for(self, numbers: NumericColumn | None, known: Field | None) -> list[str]:
+        """The `ragged` and `dtypes` that would take both a field's rows and these."""
+        name = show_field(self._name)
         objects = [f"dtypes={{{name}: object}}"]
         if numbers is None:
             return objects
@@ -278,6 +282,20 @@ class ColumnEncoder:
             axes = [numbers.axis]
         ragged = [f"ragged={{{name}: {axis}}}" for axis in axes]
         return [*ragged, f"dtypes={{{name}: torch.{dtype}}}"]
+
+
+def _as_if_dense(known: Field, numbers: NumericColumn) -> Field | None:
+    """A ragged field's type had its rows been as long as these, if these vary on another axis.
+
+    A list of tensors of shape (3, n) is ragged on axis 0, until a second n shows the mistake.
+    """
+    shapes = numbers.shapes
+    if known.kind != "ragged" or {len(shape) for shape in shapes} != {len(known.shape)}:
+        return None
+    length = max(shape[known.axis] for shape in shapes)
+    shape = tuple(length if size < 0 else size for size in known.shape)
+    axes = varying_axes({shape, *shapes}) or []
+    return Field("dense", known.dtype, shape) if len(axes) == 1 and known.axis not in axes else None
 
 
 def _holding(known: str, bits: int, own: list[str]) -> list[str]:

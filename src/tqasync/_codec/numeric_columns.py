@@ -9,7 +9,7 @@ import torch
 
 from tqasync._codec.columns import RaggedColumn
 from tqasync._codec.numbers import NUMBER, as_numbers, cast, natural_dtype, round_to
-from tqasync._codec.tensors import ARRAYS, Array, name_of, torch_dtype
+from tqasync._codec.tensors import ARRAYS, Array, check_plain, name_of, torch_dtype
 from tqasync._schema import with_ragged_axis
 from tqasync.errors import SchemaError
 
@@ -146,7 +146,9 @@ def numeric_column(values: Any) -> NumericColumn | None:
         return _Packed(values.values, values.offsets, (-1, *values.values.shape[1:]))
     if isinstance(values, torch.Tensor) and values.is_nested:
         return _from_jagged(values)
-    if name_of(values.dtype) == "object":
+    if isinstance(values, torch.Tensor):
+        check_plain(values)
+    elif name_of(values.dtype) == "object":
         usual = "complex128" if values.dtype.kind == "c" else "float64"
         advice = f"put the result of its astype({usual!r})"
         raise SchemaError(f"is an array of {values.dtype}, which torch lacks: {advice}")
@@ -172,8 +174,9 @@ def _from_list(values: list[Any]) -> NumericColumn | None:
         if any(isinstance(row, torch.Tensor) and row.is_nested for row in values):
             return None
         if all(issubclass(kind, ARRAYS) for kind in kinds):
-            known = "object" not in map(name_of, {row.dtype for row in values})
-            return NumericColumn(values) if known else None
+            dtypes = map(name_of, {row.dtype for row in values})
+            is_plain = not any(dtype.startswith(("object", "qint", "quint")) for dtype in dtypes)
+            return NumericColumn(values) if is_plain else None
         values = [row.tolist() if isinstance(row, ARRAYS) else row for row in values]
     if isinstance(values[0], NUMBER):
         array = as_numbers(values)

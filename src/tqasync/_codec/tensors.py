@@ -51,8 +51,7 @@ def bytes_of(array: Array) -> memoryview:
         return array.numpy().data.cast("B")
     except (TypeError, RuntimeError):
         pass  # empty, strided, on a device, in a graph, or of a dtype that NumPy lacks
-    if array.layout != torch.strided or array.is_quantized or array.is_meta or array.is_nested:
-        raise SchemaError(_not_plain(array))
+    check_plain(array)
     try:
         tensor = array.detach().cpu().resolve_conj().resolve_neg().contiguous()
     except NotImplementedError:
@@ -60,15 +59,16 @@ def bytes_of(array: Array) -> memoryview:
     return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8).numpy().data
 
 
-def _not_plain(tensor: torch.Tensor) -> str:
-    """The end of the error for a tensor whose memory is not its elements."""
+def check_plain(tensor: torch.Tensor) -> None:
+    """Refuse a tensor whose memory is not its elements."""
     if tensor.is_meta:
-        return "holds a meta tensor, which has no values"
+        raise SchemaError("holds a meta tensor, which has no values")
     if tensor.is_nested:
-        return "holds a nested tensor inside a row: put the result of its unbind()"
+        raise SchemaError("holds a nested tensor inside a row: put the result of its unbind()")
     if tensor.is_quantized:
-        return "holds a quantized tensor: put the result of its dequantize()"
-    return "holds a sparse tensor: put the result of its to_dense()"
+        raise SchemaError("holds a quantized tensor: put the result of its dequantize()")
+    if tensor.layout != torch.strided:
+        raise SchemaError("holds a sparse tensor: put the result of its to_dense()")
 
 
 def unmovable(dtype: str, advice: str) -> str:

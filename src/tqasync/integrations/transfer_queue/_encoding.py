@@ -358,7 +358,7 @@ def stack(field: str, rows: list[Any]) -> Any:
     """
     if all(isinstance(row, torch.Tensor) for row in rows):
         batch = _as_tensor(rows)
-        if batch is not None and _cast_all(rows, name_of(batch.dtype)) is None:
+        if batch is not None and not _has_values_of(batch, rows):
             batch = _widened(rows)
             kind = "objects" if batch is None else batch.dtype
             logger.warning("rows of field %r differ in dtype, so they come as %s", field, kind)
@@ -367,9 +367,17 @@ def stack(field: str, rows: list[Any]) -> Any:
     return NonTensorStack(*[NonTensorData(data=row) for row in rows])
 
 
+def _has_values_of(batch: torch.Tensor, rows: list[torch.Tensor]) -> bool:
+    """Whether torch has combined rows, which may differ in dtype, without changing a value."""
+    if all(row.dtype == batch.dtype for row in rows):
+        return True
+    expected = _cast_all(rows, name_of(batch.dtype)) or []
+    return list(map(bytes_of, expected)) == list(map(bytes_of, batch.unbind()))
+
+
 def _widened(rows: list[torch.Tensor]) -> torch.Tensor | None:
     """Combine tensors in the narrowest of the usual dtypes that changes none of their values."""
-    for dtype in wider_dtypes(*{name_of(row.dtype) for row in rows}):
+    for dtype in wider_dtypes(*{name_of(row.dtype) for row in rows if row.numel()}):
         if converted := _cast_all(rows, dtype):
             return _as_tensor(converted)
     return None

@@ -66,6 +66,7 @@ SIGNATURES = {
     "Blend.reweight": "(weights, *, at)",
     "split": "(source, shares)",
     "is_shared_path": "(path)",
+    "sources.arrow": "(path, *, fields=None, cache_dir=None, storage_options=None)",
     "sources.jsonl": "(path, *, fields=None, cache_dir=None, storage_options=None)",
     "sources.parquet": "(path, *, fields=None, cache_dir=None, storage_options=None)",
     "sources.megatron": "(prefix, seq_length=None, *, cache_dir=None, storage_options=None)",
@@ -127,7 +128,7 @@ MODULES = {
         "SupportsPutNow SupportsPutUndo SupportsRewind SupportsSharedBlobs SupportsShed "
         "SupportsStateDict SupportsUnitRefresh SupportsViews SupportsWholeGroups View"
     ),
-    "sources": "IndexedSource Split jsonl megatron parquet",
+    "sources": "IndexedSource Split arrow jsonl megatron parquet",
     "status": (
         "FieldStatus Finding History PartitionStatus RankStatus Status TaskStatus Totals UnitStatus"
     ),

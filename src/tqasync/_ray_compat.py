@@ -1,5 +1,6 @@
 """Every use of Ray's private or experimental interfaces. Importing this does not import Ray."""
 
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 SHOW_ALL_GPUS = {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}
@@ -22,3 +23,26 @@ def trainer_dataset_names() -> list[str]:
 
     actors = getattr(global_worker, "actors", {}).values()
     return [name for actor in actors for name in getattr(actor, "_datasets", ())]
+
+
+def batch_row_numbers(
+    blocks: Iterable[int], size: int, shuffle: tuple[int, int] | None
+) -> Iterator[Any]:
+    """The numbers of the rows that `iter_batches` puts in each batch, for blocks of these sizes.
+
+    `shuffle` is the size of the local shuffle buffer, and its seed.
+    """
+    import numpy as np
+    import pyarrow as pa
+    from ray.data._internal.batcher import Batcher, ShufflingBatcher
+
+    batcher: Any = ShufflingBatcher(size, *shuffle) if shuffle else Batcher(size)
+    start = 0
+    for rows in blocks:
+        batcher.add(pa.table({"row": np.arange(start, start + rows)}))
+        start += rows
+        while batcher.has_batch():
+            yield batcher.next_batch()["row"].to_numpy()
+    batcher.done_adding()
+    while batcher.has_any():
+        yield batcher.next_batch()["row"].to_numpy()

@@ -15,7 +15,7 @@ import tqasync
 from tests.client.forked import child
 from tests.sources.reading import chunks, column, plain, stored
 from tqasync.sources import parquet
-from tqasync.sources._formats import row_groups
+from tqasync.sources._formats import pieces
 
 
 def write(path, columns, **options):
@@ -26,10 +26,10 @@ def write(path, columns, **options):
 @pytest.fixture
 def decoded(monkeypatch):
     """The sizes of the pieces that are decoded, which are small here."""
-    sizes, decode = [], row_groups._next_batch
-    monkeypatch.setattr(row_groups, "_PIECE_ROWS", 10)
+    sizes, decode = [], pieces.PieceReader._next_batch
+    monkeypatch.setattr(pieces, "_PIECE_ROWS", 10)
     monkeypatch.setattr(
-        row_groups, "_next_batch", lambda *args: sizes.append(args[2]) or decode(*args)
+        pieces.PieceReader, "_next_batch", lambda *args: sizes.append(args[3]) or decode(*args)
     )
     return sizes
 
@@ -131,7 +131,8 @@ def test_threads_may_read_at_once_and_change_what_they_get(tmp_path, decoded):
 
 
 def test_a_fork_can_read_while_a_thread_of_its_parent_does(tmp_path, monkeypatch):
-    source, decode = parquet(write(tmp_path / "a", {"n": range(3)})), row_groups._next_batch
+    source = parquet(write(tmp_path / "a", {"n": range(3)}))
+    decode = pieces.PieceReader._next_batch
     inside, go_on = threading.Event(), threading.Event()
 
     def stall_once(*arguments):
@@ -140,7 +141,7 @@ def test_a_fork_can_read_while_a_thread_of_its_parent_does(tmp_path, monkeypatch
             go_on.wait()
         return decode(*arguments)
 
-    monkeypatch.setattr(row_groups, "_next_batch", stall_once)
+    monkeypatch.setattr(pieces.PieceReader, "_next_batch", stall_once)
     with ThreadPoolExecutor(1) as threads:
         ours = threads.submit(column, source)
         inside.wait()

@@ -168,7 +168,7 @@ class ColumnEncoder:
         if known is None:
             axis = self._declared_axis
             if axis is None and isinstance(values, StackedColumn):
-                axis = next(iter(varying_axes(numbers.shapes) or ()), None)
+                axis = values.axis or next(iter(varying_axes(numbers.shapes) or ()), None)
             elif axis is None:
                 axis = numbers.axis
             return numbers.arrange(0 if axis is None and self._placeholder else axis)

@@ -22,7 +22,14 @@ class OptionalColumn(ObjectColumn):
 
 
 class StackedColumn(list[Any]):
-    """The tensors that the rows of a lazy stack have under one key. Their shapes may differ."""
+    """The tensors that the rows of a lazy stack have under one key. Their shapes may differ.
+
+    A source's arrays also come this way, with the `axis` on which its rows are known to vary.
+    """
+
+    def __init__(self, rows: Iterable[Any], axis: int | None = None) -> None:
+        super().__init__(rows)
+        self.axis = axis
 
 
 class NumberColumn(list[Any]):

@@ -29,6 +29,7 @@ from tqasync._settings import Settings
 from tqasync._torch.bootstrap import init_worker
 from tqasync.errors import SchemaError
 from tqasync.sources._base import Chunk, IndexedSource
+from tqasync.sources._pickled import unpickle_columns
 from tqasync.sources._records import copy_value
 
 logger = logging.getLogger("tqasync.feeds.hand")
@@ -178,7 +179,7 @@ class BatchProcessor:
 
     async def _prepare(self, job: Job, limiter: AbstractAsyncContextManager[Any]) -> WriteRequest:
         if self._transform is None and isinstance(job.rows, Chunk):
-            return self._build_request(job, job.rows, job.rows.columns)
+            return self._build_request(job, job.rows, self._unpickled(job.rows).columns)
         if self._transform and self._is_async:
             self._prepare_seconds = inf
             chunk = await self._threads.run(partial(self._read, job))
@@ -199,9 +200,13 @@ class BatchProcessor:
     def _read(self, job: Job) -> Chunk:
         select_gpu(self._config.device)  # each thread has a current GPU of its own
         if isinstance(job.rows, Chunk):
-            return job.rows
+            return self._unpickled(job.rows)
         with self._read_lock:
-            return self._ordered_source(job.seed).read(np.arange(job.rows.start, job.rows.stop))
+            chunk = self._ordered_source(job.seed).read(np.arange(job.rows.start, job.rows.stop))
+        return self._unpickled(chunk)
+
+    def _unpickled(self, chunk: Chunk) -> Chunk:
+        return unpickle_columns(chunk, allow_pickle=self._config.settings.allow_pickle)
 
     def _read_and_transform(self, job: Job) -> tuple[Chunk, Any]:
         began, chunk = time.perf_counter(), self._read(job)

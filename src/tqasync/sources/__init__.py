@@ -1,9 +1,10 @@
 """What a feed reads: rows in memory, other libraries' datasets, and files."""
 
 from tqasync.sources._base import IndexedSource
+from tqasync.sources._formats.arrow import arrow
 from tqasync.sources._formats.jsonl import jsonl
 from tqasync.sources._formats.megatron import megatron
 from tqasync.sources._formats.parquet import parquet
 from tqasync.sources._splits import Split
 
-__all__ = ["IndexedSource", "Split", "jsonl", "megatron", "parquet"]
+__all__ = ["IndexedSource", "Split", "arrow", "jsonl", "megatron", "parquet"]

@@ -1,26 +1,33 @@
-"""Hugging Face and Ray datasets as sources, read through the Arrow tables that they hold."""
+"""Hugging Face datasets as sources, read through the Arrow tables that they hold."""
 
-from collections.abc import AsyncGenerator, Generator
-from dataclasses import replace
+from collections.abc import Iterator
 from typing import Any
 
-from tqasync._async.threads import iterate_in_thread
-from tqasync._ray_compat import copy_dataset
-from tqasync.sources import _arrow as arrow
-from tqasync.sources._base import Chunk, IndexedSource, Indices, SequentialSource
-from tqasync.sources._records import SHUFFLE_ROWS, SequenceSource
+import numpy as np
+
+from tqasync._codec.columns import ObjectColumn
+from tqasync._schema import OBJECTS
+from tqasync.sources._arrow import columns
+from tqasync.sources._arrow.tables import Table
+from tqasync.sources._arrow.types import decoder_of
+from tqasync.sources._base import Chunk, IndexedSource, Indices
+from tqasync.sources._records import SequenceSource
+
+_NAME = "the Hugging Face dataset"
+_TABLE_FORMATS = (None, "arrow", "pandas", "polars")
 
 
 def hugging_face(dataset: Any) -> IndexedSource:
-    """A source for a dataset. Rows with a format, a transform or media are read one by one."""
+    """A source for a dataset. With a transform or a format of tensors, it is read row by row."""
     from datasets.features.features import require_decoding
 
     style = dataset.format
-    if style["type"] or style["output_all_columns"]:
+    if style["type"] not in _TABLE_FORMATS:
         return SequenceSource(dataset)
-    names = style["columns"] or dataset.column_names
-    if any(require_decoding(dataset.features[name]) for name in names):
-        return SequenceSource(dataset)
+    is_whole = style["output_all_columns"] or not style["columns"]
+    names = dataset.column_names if is_whole else style["columns"]
+    if style["output_all_columns"] or any(require_decoding(dataset.features[n]) for n in names):
+        return DecodedHuggingFace(dataset, names)
     return HuggingFace(dataset, names)
 
 
@@ -29,45 +36,79 @@ class HuggingFace(IndexedSource):
 
     def __init__(self, dataset: Any, names: list[str]) -> None:
         self._dataset = dataset.with_format("arrow", columns=names)
-        self._fields = arrow.fields_of(dataset.data.table.select(names))
+        table = Table(dataset.data.table.select(names), _NAME)
+        self._fields = {
+            name: columns.field_of(pattern)
+            for name, pattern in table.survey(_selected_rows(dataset)).items()
+        }
+        columns.warn_of_unknown_types(table.schema, _NAME, set())
 
     def __len__(self) -> int:
         return len(self._dataset)
 
     def read(self, rows: Indices) -> Chunk:
-        return arrow.chunk_of(self._dataset[rows.tolist()], self._fields)
+        found = columns.columns_of(self._dataset[rows.tolist()], self._fields, _NAME)
+        return Chunk({name: found[name] for name in self._fields}, None, len(rows))
 
     def __repr__(self) -> str:
-        return "the Hugging Face dataset"
+        return _NAME
 
 
-class RayData(SequentialSource):
-    """A Ray dataset, read in order or through Ray's local shuffle buffer."""
+class DecodedHuggingFace(HuggingFace):
+    """A dataset with media or JSON, whose columns come as the Python values that it gives.
 
-    repeatable = True
+    Only arrays, JSON and dates are read as Arrow: the dataset would give arrays as nested lists,
+    and its JSON parser rounds floats.
+    """
 
-    def __init__(self, dataset: Any, seed: int | None = None) -> None:
-        self._dataset = dataset
-        self._seed = seed
+    def __init__(self, dataset: Any, names: list[str]) -> None:
+        super().__init__(dataset, names)
+        schema = dataset.data.schema
+        self._as_arrow = {
+            name: field
+            for name, field in self._fields.items()
+            if not decoder_of(schema.field(name)).is_plain
+            and not any(map(_needs_dataset, _leaves(dataset.features[name])))
+        }
+        self._values = dataset.with_format(columns=[n for n in names if n not in self._as_arrow])
 
-    def chunks(self, size: int) -> AsyncGenerator[Chunk, None]:
-        return iterate_in_thread(self._chunks(size))
+    def read(self, rows: Indices) -> Chunk:
+        numbers = rows.tolist()
+        found: dict[str, Any] = {}
+        if self._as_arrow:
+            found |= columns.columns_of(self._dataset[numbers], self._as_arrow, _NAME)
+        if len(found) < len(self._fields):
+            for name, values in self._values[numbers].items():
+                found[name] = ObjectColumn(values) if self._fields[name] == OBJECTS else values
+        return Chunk(
+            {name: found[name] for name in self._fields}, None, len(rows), provisional=True
+        )
 
-    def shuffled(self, seed: int) -> SequentialSource:
-        return RayData(self._dataset, seed)
 
-    def _chunks(self, size: int) -> Generator[Chunk, None, None]:
-        # A copy, so that the order is kept without a change to the user's own settings.
-        dataset = copy_dataset(self._dataset)
-        dataset.context.execution_options.preserve_order = True
-        shuffle = {}
-        if self._seed is not None:
-            shuffle = {
-                "local_shuffle_buffer_size": SHUFFLE_ROWS,
-                "local_shuffle_seed": self._seed % 2**32,
-            }
-        for table in dataset.iter_batches(batch_size=size, batch_format="pyarrow", **shuffle):
-            yield replace(arrow.chunk_of(table, arrow.fields_of(table)), provisional=True)
+def _selected_rows(dataset: Any) -> Indices | None:
+    """The rows of its table that a dataset has, in ascending order, or None if it has all.
 
-    def __repr__(self) -> str:
-        return "the Ray dataset"
+    `filter` and `select` keep the table, and only list their rows, which no public call gives.
+    """
+    return (
+        None
+        if dataset._indices is None
+        else np.unique(dataset._indices.column(0).to_numpy()).astype(np.int64)
+    )
+
+
+def _leaves(feature: Any) -> Iterator[Any]:
+    """The features within a feature's lists and dicts."""
+    if isinstance(feature, dict | list):
+        for part in feature.values() if isinstance(feature, dict) else feature:
+            yield from _leaves(part)
+    elif hasattr(feature, "feature"):
+        yield from _leaves(feature.feature)
+    else:
+        yield feature
+
+
+def _needs_dataset(leaf: Any) -> bool:
+    """Whether only the dataset gives a feature's values: media, and JSON that is to stay text."""
+    decodes = hasattr(leaf, "decode_example") and getattr(leaf, "decode", True)
+    return decodes != (type(leaf).__name__ == "Json")

@@ -13,7 +13,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 import numpy as np
 
 from tqasync import _checks as checks
-from tqasync._codec.columns import NumberColumn, ObjectColumn, RaggedColumn
+from tqasync._codec.columns import NumberColumn, ObjectColumn, RaggedColumn, StackedColumn
 from tqasync._schema import OBJECTS, Field, bits_of
 from tqasync.errors import ConfigError
 from tqasync.sources._base import Chunk, Indices
@@ -232,7 +232,9 @@ def _merge_column(columns: list[Any], order: list[int], form: Form) -> Any:
     rows = [rows[index] for index in order]
     if style == "arrays":
         return RaggedColumn.of(rows, field.dtype)
-    return column_of(rows, field) if style == "values" else rows
+    if style == "values":
+        return column_of(rows, field)
+    return StackedColumn(rows, columns[0].axis) if type(columns[0]) is StackedColumn else rows
 
 
 def _values(column: Any, field: Field) -> Any:

@@ -9,14 +9,18 @@ from tqasync._formatting import abbreviate
 from tqasync.errors import ConfigError
 from tqasync.sources._base import IndexedSource, SequentialSource
 from tqasync.sources._files import File, Locations, find, matches, name_of, urls_of
+from tqasync.sources._formats.arrow import arrow
+from tqasync.sources._formats.columnar import require_pyarrow
 from tqasync.sources._formats.jsonl import jsonl
 from tqasync.sources._formats.megatron import megatron
 from tqasync.sources._formats.parquet import parquet
 from tqasync.sources._records import IterableSource, SequenceSource
+from tqasync.sources._saved_dataset import shards_of
 
 _FORMATS = {
     "jsonl": (".jsonl", ".ndjson", ".json", ".jsonl.gz", ".ndjson.gz", ".json.gz"),
     "parquet": (".parquet", ".parq", ".pq"),
+    "arrow": (".arrow", ".feather", ".ipc"),
     "megatron": (".idx", ".bin"),
 }
 
@@ -29,18 +33,16 @@ def as_source(source: Any) -> IndexedSource | SequentialSource:
         name, urls = detect_format(source)
         if name == "megatron":
             return megatron(urls)
+        if name == "arrow":
+            return arrow(urls)
         return jsonl(urls) if name == "jsonl" else parquet(urls)
-    if _is_a(source, "datasets", "Dataset") or _is_a(source, "ray.data", "Dataset"):
-        from tqasync.sources._datasets import RayData, hugging_face
-
-        return hugging_face(source) if _is_a(source, "datasets", "Dataset") else RayData(source)
+    if (dataset := _of_library(source)) is not None:
+        return dataset
     if _is_a(source, "torch.utils.data", "IterableDataset"):
         return IterableSource(source)
     if isinstance(source, Mapping):
         keys = list(map(repr, source.keys()))  # iterating over a TensorDict gives its rows
         advice = f"pass one of its values ({abbreviate(keys, len(keys))}), or `put` its columns"
-    elif _is_a(source, "pandas", "DataFrame") or _is_a(source, "pyarrow", "Table"):
-        advice = "write it to a Parquet file, or pass its rows as a list of dicts"
     elif (
         hasattr(source, "__len__") and hasattr(source, "__getitem__") and type(source) is not bytes
     ):
@@ -65,6 +67,28 @@ def as_indexed(source: Any, user: str) -> IndexedSource:
     return found
 
 
+def _of_library(source: Any) -> IndexedSource | SequentialSource | None:
+    """The source for another library's dataset or table. Each of these imports pyarrow."""
+    if _is_a(source, "datasets", "Dataset"):
+        from tqasync.sources._datasets import hugging_face
+
+        return hugging_face(source)
+    if _is_a(source, "ray.data", "Dataset"):
+        from tqasync.sources._ray_data import RayData
+
+        return RayData(source)
+    if _is_a(source, "pyarrow", "Table") or _is_a(source, "pyarrow", "RecordBatch"):
+        from tqasync.sources._arrow.tables import TableSource
+
+        return TableSource(source)
+    if _is_a(source, "pandas", "DataFrame"):
+        require_pyarrow("a DataFrame")
+        from tqasync.sources._data_frame import DataFrameSource
+
+        return DataFrameSource(source)
+    return None
+
+
 def _names_files(source: Any) -> bool:
     several = isinstance(source, list | tuple) and source
     return isinstance(source[0] if several else source, str | os.PathLike)
@@ -81,7 +105,8 @@ def detect_format(where: Locations) -> tuple[str, list[File]]:
 
 
 def _files_at(url: str) -> list[File]:
-    return matches(url, None) or matches(f"{url}.idx", None) or find(url, None)
+    found = matches(url, None) or matches(f"{url}.idx", None)
+    return found or shards_of(url, None) or find(url, None)
 
 
 def _format_of(file: File) -> str:

@@ -1,0 +1,104 @@
+"""Operations on Arrow arrays that work for every layout, and never import pandas.
+
+Arrow's own `to_numpy` and `array` import pandas, which takes longer than many batches do.
+"""
+
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+from pyarrow import types
+
+from tqasync.sources._indexing import Indices
+
+_LISTS = (
+    pa.ListType,
+    pa.LargeListType,
+    pa.FixedSizeListType,
+    pa.ListViewType,
+    pa.LargeListViewType,
+)
+
+
+def is_list(kind: Any) -> bool:
+    return isinstance(kind, _LISTS) and not types.is_map(kind)
+
+
+def dtype_of(kind: Any) -> str | None:
+    """NumPy's name for an Arrow type of numbers, or None for any other type."""
+    if types.is_integer(kind) or types.is_boolean(kind):
+        return str(kind)
+    return f"float{kind.bit_width}" if types.is_floating(kind) else None
+
+
+def unwrap(array: Any) -> Any:
+    """The array in one piece, without its extension type, dictionary or run-end encoding."""
+    if isinstance(array, pa.ChunkedArray):
+        return unwrap(array.chunk(0) if array.num_chunks == 1 else pa.concat_arrays(array.chunks))
+    if isinstance(array, pa.ExtensionArray):
+        return unwrap(array.storage)
+    if isinstance(array, pa.DictionaryArray):
+        return unwrap(_take(array.dictionary, array.indices))
+    if isinstance(array, pa.RunEndEncodedArray):
+        positions = np.arange(array.offset, array.offset + len(array))
+        runs = numbers_of(array.run_ends, "int64").searchsorted(positions, "right")
+        return unwrap(_take(array.values, _index_array(runs)))
+    return array
+
+
+def has_nulls(array: Any) -> bool:
+    """Whether the array has a null, at any depth of its lists and structs."""
+    array = unwrap(array)
+    if array.null_count:
+        return True
+    if types.is_struct(array.type):
+        return any(map(has_nulls, array.flatten()))
+    return is_list(array.type) and has_nulls(array.flatten())
+
+
+def numbers_of(array: Any, dtype: str) -> NDArray[Any]:
+    """A copy of an array of numbers that has no nulls."""
+    if not len(array):
+        return np.empty(0, dtype)
+    data, first = array.buffers()[1], array.offset
+    if types.is_boolean(array.type):
+        bits = np.frombuffer(data, np.uint8)[first // 8 : (first + len(array) + 7) // 8]
+        return np.unpackbits(bits, bitorder="little")[first % 8 :][: len(array)].astype(dtype)
+    stored = np.dtype(dtype_of(array.type))
+    return np.frombuffer(data, stored, len(array), first * stored.itemsize).astype(dtype)
+
+
+def offsets_of(lists: Any) -> Indices:
+    """Where each list starts among the flattened items, and where the last ends. None is null."""
+    if isinstance(lists.type, pa.ListType | pa.LargeListType) and len(lists):
+        offsets = numbers_of(lists.offsets, "int64")
+        offsets -= offsets[0]
+        return offsets
+    return np.append(0, numbers_of(pc.list_value_length(lists), "int64").cumsum())
+
+
+def select(batch: Any, rows: Indices) -> Any:
+    """These rows of a record batch, of which there is at least one."""
+    if (np.diff(rows) == 1).all():
+        return batch.slice(rows[0], len(rows))
+    indices = _index_array(rows)
+    try:
+        return batch.take(indices)
+    except pa.ArrowNotImplementedError:
+        columns = [_take(column, indices) for column in batch.columns]
+        return pa.RecordBatch.from_arrays(columns, schema=batch.schema)
+
+
+def _take(array: Any, indices: Any) -> Any:
+    try:
+        return array.take(indices)
+    except pa.ArrowNotImplementedError:  # for string views and run-end encoding, at any depth
+        null = pa.nulls(1, array.type)
+        rows = [null if row is None else array.slice(row, 1) for row in indices.to_pylist()]
+        return pa.concat_arrays(rows or [null.slice(0, 0)])
+
+
+def _index_array(rows: Indices) -> Any:
+    return pa.Array.from_buffers(pa.int64(), len(rows), [None, pa.py_buffer(rows.astype(np.int64))])

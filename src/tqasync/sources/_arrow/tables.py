@@ -1,0 +1,88 @@
+"""Arrow tables in memory as sources."""
+
+from collections.abc import Iterator, Mapping
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from tqasync._schema import Field
+from tqasync.sources._arrow import columns
+from tqasync.sources._arrow.arrays import select
+from tqasync.sources._base import Chunk, IndexedSource, Indices
+from tqasync.sources._indexing import route_rows
+
+
+class Table:
+    """The record batches of a table, which give any rows without being joined first."""
+
+    def __init__(self, table: Any, owner: str) -> None:
+        """`owner` names the table in messages."""
+        columns.check_names(table.schema, table.schema.names, owner)
+        self.schema = table.schema
+        self.rows: int = table.num_rows
+        self._owner = owner
+        self._batches = [batch for batch in table.to_batches() if batch.num_rows]
+        self._starts = np.cumsum([0, *(batch.num_rows for batch in self._batches)])
+
+    def survey(self, rows: Indices | None = None) -> dict[str, Field]:
+        """The pattern of each column, from all rows or from these, which are in ascending order."""
+        patterns = {}
+        for column in self.schema:
+            pattern = columns.survey(column, partial(self.arrays, column.name), self._owner)
+            if rows is not None and pattern != columns.pattern_of(column):
+                arrays = partial(self._arrays_at, column.name, rows)
+                pattern = columns.survey(column, arrays, self._owner)
+            patterns[column.name] = pattern
+        return patterns
+
+    def arrays(self, name: str) -> Iterator[Any]:
+        return (batch[name] for batch in self._batches)
+
+    def read(self, rows: Indices, fields: Mapping[str, Field]) -> Chunk:
+        """Read these rows of the columns that the table has among `fields`."""
+        routes = list(route_rows(self._starts, rows))
+        parts = [select(self._batches[batch], within) for batch, _, within in routes]
+        if len(parts) > 1:
+            order = np.concatenate([indices for _, indices, _ in routes]).argsort()
+            (joined,) = pa.Table.from_batches(parts).combine_chunks().to_batches()
+            parts = [select(joined, order)]
+        return Chunk(columns.columns_of(parts[0], fields, self._owner), None, len(rows))
+
+    def _arrays_at(self, name: str, rows: Indices) -> Iterator[Any]:
+        bounds = rows.searchsorted(self._starts)
+        for number, batch in enumerate(self._batches):
+            if len(within := rows[bounds[number] : bounds[number + 1]] - self._starts[number]):
+                yield select(batch.select([name]), within)[name]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Arrow's own pickle holds all that a slice was cut from, and needs each type's library.
+        sink = pa.BufferOutputStream()
+        with pa.ipc.new_stream(sink, self.schema) as writer:
+            for batch in self._batches:
+                writer.write_batch(batch)
+        return _load, (sink.getvalue(), self._owner)
+
+
+def _load(stream: Any, owner: str) -> Table:
+    return Table(pa.ipc.open_stream(stream).read_all(), owner)
+
+
+class TableSource(IndexedSource):
+    """An Arrow table or record batch."""
+
+    def __init__(self, table: Any, owner: str = "the Arrow table") -> None:
+        self._owner = owner
+        self._table = Table(pa.table(table) if isinstance(table, pa.RecordBatch) else table, owner)
+        self._fields = {name: columns.field_of(one) for name, one in self._table.survey().items()}
+        columns.warn_of_unknown_types(table.schema, owner, set())
+
+    def __len__(self) -> int:
+        return self._table.rows
+
+    def read(self, rows: Indices) -> Chunk:
+        return self._table.read(rows, self._fields)
+
+    def __repr__(self) -> str:
+        return self._owner

@@ -1,0 +1,50 @@
+"""The base of the sources of Parquet and Arrow files."""
+
+from abc import abstractmethod
+from importlib.util import find_spec
+from typing import TYPE_CHECKING
+
+from tqasync.errors import ConfigError
+from tqasync.sources._base import Chunk, IndexedSource, Indices, Reordering
+from tqasync.sources._cache import IndexCache
+from tqasync.sources._files import File, show_files
+
+if TYPE_CHECKING:
+    from tqasync.sources._formats.pieces import PieceReader
+
+
+class ColumnarFiles(IndexedSource):
+    """Files that pyarrow decodes. Their first use imports it, and reads their metadata."""
+
+    def __init__(self, files: list[File], names: list[str] | None, cache: IndexCache) -> None:
+        require_pyarrow(files[0])
+        self._files = files
+        self._names = names
+        self._cache = cache
+        self._groups: PieceReader | None = None
+
+    def __len__(self) -> int:
+        return int(self._reader().starts[-1])
+
+    def read(self, rows: Indices) -> Chunk:
+        return self._reader().read(rows)
+
+    def order(self, seed: int, start: int, stop: int) -> Reordering:
+        return self._reader().order(seed, start, stop)
+
+    @abstractmethod
+    def _open(self) -> "PieceReader":
+        """Import the format's reader, and make one for the files."""
+
+    def _reader(self) -> "PieceReader":
+        if self._groups is None:
+            self._groups = self._open()
+        return self._groups
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__.lower()}({show_files(self._files)})"
+
+
+def require_pyarrow(user: object) -> None:
+    if find_spec("pyarrow") is None:
+        raise ConfigError(f"{user} needs pyarrow: pip install 'tqasync[parquet]'")

@@ -1,0 +1,283 @@
+"""Reads Parquet and Arrow files a small piece at a time, since one group of rows may be a file."""
+
+import os
+import threading
+from abc import ABC, abstractmethod
+from collections import OrderedDict
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
+from types import MappingProxyType
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from tqasync._codec.columns import ObjectColumn
+from tqasync._schema import OBJECTS, Field
+from tqasync.errors import Error, SchemaError
+from tqasync.sources._arrow import columns
+from tqasync.sources._arrow.arrays import has_nulls, select
+from tqasync.sources._base import Chunk, Indices, Reordering
+from tqasync.sources._cache import IndexCache
+from tqasync.sources._fields import column_of, infer_field, merge
+from tqasync.sources._files import File, partition_columns, show_files
+from tqasync.sources._indexing import Permutation, Windowed, derive_seed, route_rows
+
+PIECE_BYTES = 2 << 20
+_PIECE_ROWS = 8192
+INTERLEAVED = 4  # the groups that a shuffle reads at once
+_WINDOW_PIECES = 16  # and the pieces whose rows it mixes
+_CACHED_PIECES = 4  # pieces, for threads that ask a little out of order
+
+
+class Group(NamedTuple):
+    """Rows that can be decoded only from their start, such as a row group."""
+
+    file: int
+    """The index of its file."""
+
+    start: int
+    """Where the format finds it in that file."""
+
+    rows: int
+    step: int
+    """The rows of a piece."""
+
+    skip: int = 0
+    """The rows at `start` that belong to earlier groups."""
+
+
+class Layout(ABC):
+    """What one file's metadata tells of it. It is kept only while the files are surveyed."""
+
+    schema: Any
+    rows: int
+
+    @abstractmethod
+    def groups(self, file: int, names: Collection[str]) -> Iterator[Group]:
+        """The groups of the file that has this index, with pieces sized for these columns."""
+
+    @abstractmethod
+    def may_have_nulls(self, names: Collection[str]) -> set[str]:
+        """Those of these columns for which the metadata does not rule out a null."""
+
+    @abstractmethod
+    def arrays(self, name: str) -> Iterator[Any]:
+        """Read a column from start to end."""
+
+
+class _Cursor(NamedTuple):
+    """An open reader of a group, and the piece that it decodes next."""
+
+    piece: int
+    batches: Iterator[Any]
+
+
+class PieceReader(ABC):
+    """The groups of some files, cut into pieces. Only their layout is pickled."""
+
+    format: str
+    """The format's name, for messages and for entries of the index cache."""
+
+    _partitions: Mapping[str, list[Any]] = MappingProxyType({})  # which older pickles lack
+
+    def __init__(self, files: list[File], names: list[str] | None, cache: IndexCache) -> None:
+        self._files = files
+        self._groups: list[Group] = []
+        self._room = _CACHED_PIECES
+        self._held = Held()
+        self._partitions = partition_columns(files)
+        self._fields = self._survey(names, cache)
+        counts = [-(-group.rows // group.step) for group in self._groups]
+        self._first_piece = np.cumsum([0, *counts])
+        self._group_of = np.repeat(np.arange(len(counts)), counts)
+        sizes = [min(g.step, g.rows - at) for g in self._groups for at in range(0, g.rows, g.step)]
+        self.starts: Indices = np.cumsum([0, *sizes])
+
+    @abstractmethod
+    def _layout(self, file: int) -> Layout:
+        """Read the metadata of the file that has this index."""
+
+    @abstractmethod
+    def _batches(self, group: Group) -> Iterator[Any]:
+        """Decode the pieces of a group, with those of the source's columns that its file has."""
+
+    def read(self, rows: Indices) -> Chunk:
+        if self._held.pid != os.getpid():  # a fork's lock may be held, and its files are shared
+            self._held = Held()
+        parts, order = [], []
+        with self._held.lock:
+            for piece, indices, within in route_rows(self.starts, rows):
+                file = self._groups[self._group_of[piece]].file
+                parts.append((file, select(self._piece(piece), within), len(within)))
+                order.append(indices)
+        # Files may differ in their types, so the parts are joined as columns and not as Arrow.
+        chunks = [self._chunk(*part) for part in parts]
+        return chunks[0] if len(chunks) == 1 else merge(chunks, order)
+
+    def order(self, seed: int, start: int, stop: int) -> Reordering:
+        """A shuffle that takes groups at random, a few at once, each from start to end."""
+        self._room = _CACHED_PIECES + _WINDOW_PIECES * 2
+        edges = self.starts.clip(start, stop) - start
+        pieces = np.flatnonzero(np.diff(edges))
+        groups = self._group_of[pieces]
+        rank = Permutation(len(self._groups), derive_seed(seed, -1))(groups)
+        first = self._first_piece[groups]
+        progress = (pieces - first + 0.5) / (self._first_piece[groups + 1] - first)
+        pieces = pieces[np.lexsort((rank, progress, rank // INTERLEAVED))]
+        return Windowed(edges[pieces], np.diff(edges)[pieces], _WINDOW_PIECES, seed)
+
+    # Reading
+
+    def _chunk(self, file: int, batch: Any, rows: int) -> Chunk:
+        """A chunk of one file's rows. A column that the file lacks is its folder's, or None."""
+        own = columns.columns_of(batch, self._fields, self._files[file])
+        for name in self._fields.keys() - own.keys():
+            if name in self._partitions:
+                own[name] = column_of([self._partitions[name][file]] * rows, self._fields[name])
+            else:
+                own[name] = ObjectColumn([None] * rows)
+        return Chunk({name: own[name] for name in self._fields}, None, rows)
+
+    def _piece(self, piece: int) -> Any:
+        """A decoded piece: from the cache, or by reading its group up to that piece."""
+        pieces, cursors = self._held.pieces, self._held.cursors
+        if piece in pieces:
+            pieces.move_to_end(piece)
+            return pieces[piece]
+        group = int(self._group_of[piece])
+        file = self._files[self._groups[group].file]
+        cursor = cursors.pop(group, None)
+        if cursor is None or cursor.piece > piece:
+            cursor = _Cursor(int(self._first_piece[group]), self._batches(self._groups[group]))
+        if file.is_local:
+            file.check()
+        for number in range(cursor.piece, piece + 1):
+            rows = self.starts[number + 1] - self.starts[number]
+            pieces[number] = self._next_batch(file, cursor.batches, rows)
+            pieces.move_to_end(number)
+            evict(pieces, self._room)
+        if piece + 1 < self._first_piece[group + 1]:
+            cursors[group] = _Cursor(piece + 1, cursor.batches)
+            evict(cursors, INTERLEAVED * 2)
+        return pieces[piece]
+
+    def _next_batch(self, file: File, batches: Iterator[Any], rows: int) -> Any:
+        with self._format_errors(file):
+            batch = next(batches, None)
+        if batch is None or batch.num_rows != rows:
+            raise SchemaError(f"{file} is damaged: it lacks rows that its metadata counts")
+        return batch
+
+    @contextmanager
+    def _format_errors(self, file: File) -> Iterator[None]:
+        try:
+            yield
+        except Error:
+            raise
+        except (pa.ArrowException, OSError, ValueError) as error:
+            raise SchemaError(f"{file} cannot be read as {self.format}: {error}") from None
+
+    # Surveying
+
+    def _survey(self, names: list[str] | None, cache: IndexCache) -> dict[str, Field]:
+        """Find the groups of all files, and return the field of each chosen column."""
+        known: dict[str, None] = {}
+        patterns: dict[int, dict[str, Field]] = {}  # of the files that have rows
+        warned: set[tuple[str, str]] = set()
+        for index, file in enumerate(self._files):
+            with self._format_errors(file):
+                layout = self._layout(index)
+                known |= dict.fromkeys(layout.schema.names)
+                own = [column for column in layout.schema if not names or column.name in names]
+                chosen = {column.name for column in own}
+                columns.check_names(layout.schema, chosen, file)
+                columns.warn_of_unknown_types(own, file, warned)
+                if layout.rows:
+                    patterns[index] = self._patterns_in(file, layout, own, cache)
+                    self._groups += layout.groups(index, chosen)
+        known |= dict.fromkeys(self._partitions)
+        for name in names or ():
+            if name not in known:
+                raise SchemaError(
+                    f"{show_files(self._files)} has no column {name!r}; its columns are {[*known]}"
+                )
+        return {name: self._join(name, patterns, cache) for name in names or known}
+
+    def _patterns_in(
+        self, file: File, layout: Layout, chosen: list[Any], cache: IndexCache
+    ) -> dict[str, Field]:
+        """The patterns of a file's chosen Arrow fields. What takes a scan is cached."""
+        patterns = {column.name: columns.pattern_of(column) for column in chosen}
+        numeric = {name for name, pattern in patterns.items() if pattern != OBJECTS}
+        if doubtful := sorted(layout.may_have_nulls(numeric)):
+
+            def find_nulls() -> dict[str, list[str]]:
+                return {"nulls": [n for n in doubtful if any(map(has_nulls, layout.arrays(n)))]}
+
+            found = _cached(cache, self.format.lower(), file, doubtful, find_nulls)
+            patterns |= dict.fromkeys(found["nulls"], OBJECTS)
+        for column in chosen:
+            if columns.needs_shapes(pattern := patterns[name := column.name]):
+                scan = partial(columns.common_shape_of, column, layout.arrays(name), file)
+                shape = _cached(cache, "shape", file, [name], scan)
+                patterns[name] = Field("ragged", pattern.dtype, tuple(shape))
+        return patterns
+
+    def _join(self, name: str, patterns: dict[int, dict[str, Field]], cache: IndexCache) -> Field:
+        """A column's field, from its pattern in each file or else from that file's folder."""
+        own = {index: found[name] for index, found in patterns.items() if name in found}
+        lacking = patterns.keys() - own.keys()
+        folders = []
+        if lacking:
+            values = self._partitions.get(name) or [None] * len(self._files)
+            folders = [infer_field([values[index] for index in lacking]) or OBJECTS]
+
+        def fits_float64() -> bool:
+            wide = [index for index, pattern in own.items() if columns.has_wide_integers(pattern)]
+            return not any(map(columns.has_wide_integers, folders)) and all(
+                self._fits_float64(index, name, cache) for index in wide
+            )
+
+        found = [*own.values(), *folders] or [OBJECTS]
+        return columns.field_of(columns.join_patterns(found, fits_float64))
+
+    def _fits_float64(self, index: int, name: str, cache: IndexCache) -> bool:
+        def scan() -> bool:
+            layout = self._layout(index)
+            return columns.fits_float64(layout.schema.field(name), layout.arrays(name))
+
+        with self._format_errors(file := self._files[index]):
+            return bool(_cached(cache, "integers", file, [name], scan))
+
+
+class Held:
+    """One process's LRU caches of pieces, cursors and footers. A copy starts empty."""
+
+    def __init__(self) -> None:
+        self.pid = os.getpid()
+        self.lock = threading.Lock()
+        self.pieces: OrderedDict[int, Any] = OrderedDict()
+        self.cursors: OrderedDict[int, _Cursor] = OrderedDict()
+        self.footers: OrderedDict[int, Any] = OrderedDict()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Held, ()
+
+
+def piece_rows(rows: int, size: int) -> int:
+    """The rows of a piece, in a group that has so many rows and bytes."""
+    return max(min(_PIECE_ROWS, rows * PIECE_BYTES // max(size, 1)), 1)
+
+
+def evict(cache: OrderedDict[int, Any], capacity: int) -> None:
+    while len(cache) > capacity:
+        cache.popitem(last=False)
+
+
+def _cached(
+    cache: IndexCache, kind: str, file: File, names: list[str], scan: Callable[[], Any]
+) -> Any:
+    """What a scan of these columns of a file finds, as JSON."""
+    return cache.entry(kind, [file.identity(), names], lambda _: scan()).metadata

@@ -9,6 +9,16 @@ from pathlib import Path
 import psutil
 import torch
 
+# The first rows mislead about every column but `n`, and some keys come late or go early.
+CHANGING = [
+    {"n": n, "reward": n if n < 6 else n + 0.5, "ids": [n] * (n // 4), "id": n if n < 14 else 0.5}
+    | ({"early": n} if n < 5 else {})
+    | ({"late": [n]} if 10 <= n < 12 else {})
+    | ({"id": 2**60 + 1} if n == 8 else {})
+    for n in range(24)
+]
+CHANGING_AS_FED = [{"early": None, "late": None} | row for row in CHANGING]
+
 
 def numbers(count, width=0):
     """Rows that know their place, with `width` bytes of ballast."""
@@ -58,6 +68,46 @@ class Stamp:
             return {}
         who = {"worker": self.worker, "device": self.device, "built": self.built}
         return {"n": kept, "pid": [os.getpid()] * len(kept), "who": [who] * len(kept)}
+
+
+class Dataset(torch.utils.data.Dataset):
+    """A map-style dataset, which cannot be scanned as a list can."""
+
+    def __init__(self, rows):
+        self.rows = rows
+
+    def __len__(self):
+        return len(self.rows)
+
+    def __getitem__(self, index):
+        return self.rows[index]
+
+
+def look_up(rows, columns):
+    """Gives each number its row, with only the keys that the rows of this batch have."""
+    chosen = [rows[n] for n in columns["n"]]
+    return {key: [row.get(key) for row in chosen] for keys in chosen for key in keys}
+
+
+def plain(value):
+    """A value with Python's lists and numbers in place of tensors and arrays."""
+    if isinstance(value, torch.Tensor) and value.is_nested:
+        return plain(list(value.unbind()))
+    if hasattr(value, "tolist"):
+        return plain(value.tolist())
+    return list(map(plain, value)) if isinstance(value, list) else value
+
+
+def rows_of(batch):
+    columns = {key: plain(column) for key, column in batch.items()}
+    return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+
+
+async def fed(tq, source, partition="p", **arguments):
+    """All that a feed puts, as one batch."""
+    async with tq.feed(partition, source, **arguments) as feed:
+        await feed.wait()
+    return await tq.get(await tq.find(partition))
 
 
 def with_pid(columns):

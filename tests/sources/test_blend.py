@@ -134,9 +134,19 @@ def test_a_blend_that_cannot_be_drawn_is_refused_at_once(arguments, message):
         Blend(*arguments)
 
 
-def test_sources_with_different_columns_are_named():
-    with pytest.raises(tqasync.SchemaError, match=r"source 1 .*\['m'\], but source 0 .*\['n'\]"):
-        picks(Blend([numbered(1), [{"m": 0}]]))
+def test_an_empty_source_of_a_blend_is_named_in_a_warning(caplog):
+    assert column(Blend(sources(2, 0))) == [0, 1]
+    assert caplog.messages == ["source 1 of the blend (the list) is empty, so it is never drawn"]
+
+
+def test_a_weight_of_zero_lets_an_empty_source_be(caplog):
+    with pytest.raises(tqasync.ConfigError, match="give it weight 0"):
+        Blend(sources(2, 0), [1, 1])
+    assert (column(Blend(sources(2, 0), [1, 0])), caplog.messages) == ([0, 1], [])
+
+
+def test_rows_that_are_no_dicts_can_be_indexed():
+    assert list(Blend([[(1, "a")], [(2, "b")]])) == [(1, "a"), (2, "b")]
 
 
 @pytest.mark.parametrize("size", [1, 4])

@@ -151,10 +151,7 @@ async def test_a_source_that_exits_does_not_stop_the_loop():
         await read_pass(map(sys.exit, [3]), 1)
 
 
-@pytest.mark.parametrize(
-    ("row", "message"),
-    [({"m": 1}, r"has the keys \['m'\].*\['n'\]"), ((1,), "is a tuple"), ({}, "is empty")],
-)
+@pytest.mark.parametrize(("row", "message"), [((1,), "is a tuple"), ({}, "is empty")])
 async def test_a_row_that_does_not_fit_is_named(row, message):
     rows = [*numbered(2), row]
     with pytest.raises(tqasync.SchemaError, match=f"row 2 of the list {message}"):

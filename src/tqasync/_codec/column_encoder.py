@@ -102,7 +102,8 @@ class ColumnEncoder:
     def encode(self, values: Any, kind: WriteKind) -> EncodedColumn:
         known, inference = self._known, self._inference
         dtype = known.dtype if known and not inference else self._declared_dtype
-        wants_objects = isinstance(values, ObjectColumn) and not (known or dtype)
+        is_open = not (known or dtype) and self._declared_axis is None
+        wants_objects = is_open and isinstance(values, ObjectColumn)
         if dtype == "object" or known == OBJECTS or wants_objects:
             numbers = None
         elif numbers := numeric_column(values):
@@ -133,7 +134,8 @@ class ColumnEncoder:
             return None
 
         basis = self._basis(values, numbers, kind)
-        is_exact = bool(inference) and isinstance(values, ObjectColumn)
+        is_double = isinstance(values, NumberColumn) and values.dtype == "float64"
+        is_exact = bool(inference) and (is_double or isinstance(values, ObjectColumn))
         for dtype in self._dtypes(values, numbers, basis):
             if (converted := numbers.cast(arrays, dtype, exact=is_exact)) is not None:
                 field = Field("dense" if sizes is None else "ragged", dtype, shape)

@@ -1,6 +1,7 @@
 """`Blend`, which mixes several sources into one by weight, and the checks of such weights."""
 
 import copy
+import logging
 import math
 import sys
 from collections.abc import Iterable, Mapping
@@ -17,7 +18,10 @@ from tqasync.sources._blend_order import QUICK_DRAWS, BlendOrder
 from tqasync.sources._cache import Folder, IndexCache
 from tqasync.sources._fields import Forms, forms_of, merge
 from tqasync.sources._indexing import Permutation, Windowed, derive_seed, group_indices, route_rows
+from tqasync.sources._records import keys_of, with_keys
 from tqasync.sources._resolve import as_indexed
+
+logger = logging.getLogger("tqasync.sources.files")
 
 _RUN_DRAWS = 4096  # a part of a blend is shuffled by runs of this many draws
 _WINDOW_RUNS = 4
@@ -36,7 +40,8 @@ class Blend(IndexedSource):
     """A source that draws its rows from several others, by Megatron's rule.
 
     Draw t takes the source with the largest `weight * max(t, 1) - drawn so far`.
-    A row's tag `source` is the index of its source in the attribute `sources`.
+    A row's tag `source` is the index of its source in the attribute `sources`. A column that some
+    sources lack is None in their rows.
 
     Args:
         sources: A list of anything that can be counted and indexed: lists, map-style datasets,
@@ -53,10 +58,11 @@ class Blend(IndexedSource):
         ConfigError: There is no source, or one cannot be indexed; the weights are not one finite
             number from zero up for each source, or are all zero; a source has a weight but no rows;
             or `size` is no positive integer.
-        SchemaError: A source's files are malformed. When a feed reads the blend: the sources that
-            are drawn have different columns.
+        SchemaError: A source's files are malformed.
     """
 
+    # What the first rows of the drawn sources have, found when it is first needed:
+    _keys: tuple[str, ...] | None = None
     _sampled: Forms | None = None
 
     def __init__(
@@ -80,7 +86,10 @@ class Blend(IndexedSource):
         self._length = int(self._rows.sum()) if self._whole else self._size
         if fractions is None and not self._rows.any():
             raise ConfigError("every source of the blend is empty")
-        fractions = self._rows / self._rows.sum() if fractions is None else fractions
+        if fractions is None:
+            fractions = self._rows / self._rows.sum()
+            for index in np.flatnonzero(self._rows == 0).tolist():
+                logger.warning("%s is empty, so it is never drawn", self._describe(index))
         self._phases = [self._new_phase(0, fractions, np.zeros_like(self._rows))]
         self._shuffle: _Shuffle | None = None
         self._inherited: list[tuple[Indices, Indices]] = []
@@ -134,7 +143,8 @@ class Blend(IndexedSource):
         blend = copy.copy(self)
         before = last.before + last.draws.counts(at - last.start)
         blend._phases = [*earlier, self._new_phase(at, fractions, before)]
-        blend._whole, blend._length, blend._sampled = False, self._size, None
+        blend._whole, blend._length = False, self._size
+        blend._keys = blend._sampled = None
         blend._inherited = self._spans()
         return blend
 
@@ -158,17 +168,24 @@ class Blend(IndexedSource):
 
     def row(self, position: int) -> Any:
         (source,), ordinals = self._locate(np.array([position]))
-        return self.sources[source].row(int(self._rows_of(source, ordinals)[0]))
+        if self._keys is None:
+            self._keys = keys_of(each.row(0) for each in self._drawn_sources())
+        row = self.sources[source].row(int(self._rows_of(source, ordinals)[0]))
+        return with_keys(row, self._keys)
 
     def read(self, rows: Indices) -> Chunk:
-        forms, (sources, ordinals) = self._common_forms(), self._locate(rows)
+        if self._sampled is None:
+            first = np.zeros(1, np.int64)
+            self._sampled = forms_of([source.read(first) for source in self._drawn_sources()])
+        sources, ordinals = self._locate(rows)
         by_source = list(group_indices(sources))
         chunks = [
             self.sources[index].read(self._rows_of(index, ordinals[indices]))
             for index, indices in by_source
         ]
-        merged = merge(chunks, [indices for _, indices in by_source], forms)
-        return replace(merged, tags=[{"source": source} for source in sources.tolist()])
+        merged = merge(chunks, [indices for _, indices in by_source], self._sampled)
+        tags = [{"source": source} for source in sources.tolist()]
+        return replace(merged, tags=tags, provisional=True)  # since first rows are only a sample
 
     def shuffled(self, seed: int) -> IndexedSource:
         """Each source's rows are shuffled, and the draws stay, so every batch keeps the mix."""
@@ -220,13 +237,9 @@ class Blend(IndexedSource):
         stop = draws.safe_draws(self._rows - before) if length is None else length - start
         return before + draws.counts_at_least(stop)
 
-    def _common_forms(self) -> Forms:
-        """The form of each column that fits all drawn sources, judged by their first rows."""
-        if self._sampled is None:
-            drawn = np.flatnonzero(sum(phase.draws.weights for phase in self._phases)).tolist()
-            samples = [self.sources[index].read(np.zeros(1, np.int64)) for index in drawn]
-            self._sampled = forms_of(samples)
-        return self._sampled
+    def _drawn_sources(self) -> list[IndexedSource]:
+        drawn = np.flatnonzero(sum(phase.draws.weights for phase in self._phases))
+        return [self.sources[index] for index in drawn.tolist()]
 
     def _describe(self, index: int) -> str:
         return f"source {index} of the blend ({self.sources[index]!r})"

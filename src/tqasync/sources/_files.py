@@ -138,7 +138,9 @@ def matches(url: str, options: Options) -> list[File]:
     tree = _Tree(url, options)
     if tree.is_file():
         return [File.at(url if tree.system else str(Path(url).absolute()), tree.options)]
-    return [tree.file(path) for path in tree.glob("file") if not is_marker(posixpath.basename(path))]
+    return [
+        tree.file(path) for path in tree.glob("file") if not is_marker(posixpath.basename(path))
+    ]
 
 
 def partition_columns(files: Sequence[File]) -> dict[str, list[Any]]:
@@ -234,7 +236,9 @@ class _Tree:
         fixed = next((n for n, part in enumerate(spelled) if glob.has_magic(part)), len(spelled))
         folders = PurePosixPath(path.lstrip("/")).parts[fixed:-1]
         pairs = [folder.partition("=") for folder in folders if folder not in spelled[fixed:]]
-        partition = tuple((unquote(key), unquote(text)) for key, sign, text in pairs if key and sign)
+        partition = tuple(
+            (unquote(key), unquote(text)) for key, sign, text in pairs if key and sign
+        )
         if self.system:
             url = self.system.unstrip_protocol(path) + self._outer
         else:

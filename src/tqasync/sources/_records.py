@@ -13,12 +13,13 @@ from collections.abc import (
     Mapping,
     Sequence,
 )
+from itertools import chain
 from typing import Any
 
 import numpy as np
 
 from tqasync._async.threads import iterate_in_thread
-from tqasync._schema import Field
+from tqasync._schema import OBJECTS, Field
 from tqasync.errors import SchemaError
 from tqasync.sources._base import Chunk, IndexedSource, Indices, SequentialSource
 from tqasync.sources._fields import column_of, infer_field, join_fields
@@ -34,17 +35,17 @@ _ATOMS = (bool, int, float, str, bytes)
 class SequenceSource(IndexedSource):
     """Anything that has a length and gives a dict for an index: a list or a map-style dataset."""
 
+    _keys: tuple[str, ...] | None = None
+
     def __init__(self, items: Any) -> None:
         self._items = items
-        self._model: dict[str, None] | None = None
-        # A dataset's rows may be costly to make, so only those already in memory are scanned.
-        self._fields: dict[str, Field] | None = None if isinstance(items, list | tuple) else {}
+        self._fields: dict[str, Field] | None = None
 
     def __len__(self) -> int:
         return len(self._items)
 
     def row(self, position: int) -> Any:
-        return self._items[position]
+        return with_keys(self._items[position], self._known_keys())
 
     def read(self, rows: Indices) -> Chunk:
         if self._fields is None:
@@ -55,20 +56,34 @@ class SequenceSource(IndexedSource):
         return chunk
 
     def _chunk(self, numbers: Sequence[int]) -> Chunk:
-        chunk = _to_chunk([self._items[number] for number in numbers], numbers, self, self._model)
-        self._model = dict.fromkeys(chunk.columns)
+        records = [self._items[number] for number in numbers]
+        chunk = _to_chunk(records, numbers, self, self._known_keys())
+        self._keys = tuple(chunk.columns)
         return chunk
 
+    @property
+    def _in_memory(self) -> Sequence[Any]:
+        """The rows that may be scanned. A dataset's may be costly to make."""
+        return self._items if isinstance(self._items, list | tuple) else ()
+
+    def _known_keys(self) -> tuple[str, ...]:
+        """The keys of all rows of a list, or of those that a dataset has given so far."""
+        if self._keys is None:
+            self._keys = keys_of(self._in_memory)
+        return self._keys
+
     def _infer_fields(self) -> dict[str, Field]:
-        """Scan all rows for the field of each column that holds no arrays."""
+        """Scan the rows for the field of each column, but leave columns of arrays to `put`."""
         seen: dict[str, set[Field | None]] = defaultdict(set)
-        for start in range(0, len(self), _SCAN_ROWS):
-            for name, values in self._chunk(range(len(self))[start:][:_SCAN_ROWS]).columns.items():
-                seen[name].add(infer_field(values))
+        numbers = range(len(self._in_memory))
+        for start in numbers[::_SCAN_ROWS]:
+            for name, values in self._chunk(numbers[start:][:_SCAN_ROWS]).columns.items():
+                has_none = any(value is None for value in values)
+                seen[name].add(OBJECTS if has_none else infer_field(values))
         return {
             name: join_fields(filter(None, found))
             for name, found in seen.items()
-            if None not in found
+            if None not in found or OBJECTS in found
         }
 
     def __repr__(self) -> str:
@@ -104,7 +119,7 @@ class _Chunker:
         self._source = source
         self._random = None if seed is None else random.Random(seed)
         self._count = 0
-        self._keys: dict[str, None] | None = None
+        self._keys: tuple[str, ...] = ()
         self._buffer: list[tuple[int, Any]] = []
         self._ready: list[tuple[int, Any]] = []
 
@@ -136,7 +151,7 @@ class _Chunker:
         numbers, records = zip(*self._ready, strict=True)
         self._ready = []
         chunk = _to_chunk(records, numbers, self._source, self._keys)
-        self._keys = dict.fromkeys(chunk.columns)
+        self._keys = tuple(chunk.columns)
         return chunk
 
 
@@ -166,13 +181,12 @@ async def _chunks_async(rows: AsyncIterable[Any], chunker: _Chunker) -> AsyncGen
 
 
 def _to_chunk(
-    records: Sequence[Any], numbers: Iterable[int], source: object, model: Any = None
+    records: Sequence[Any], numbers: Iterable[int], source: object, known_keys: Iterable[str]
 ) -> Chunk:
-    """Turn dicts into columns. Each must have the keys of `model`, or else of the first dict.
+    """Turn dicts into a column for each of their keys and the known ones, with None for gaps.
 
     An error names a row by its number in `source`.
     """
-    first = records[0] if model is None else model
     for number, record in zip(numbers, records, strict=True):
         if not isinstance(record, Mapping):
             raise SchemaError(
@@ -181,13 +195,22 @@ def _to_chunk(
             )
         if not record:
             raise SchemaError(f"row {number} of {source!r} is empty: a row needs at least one key")
-        if record.keys() != first.keys():
-            raise SchemaError(
-                f"row {number} of {source!r} has the keys {list(record)}, where other rows have "
-                f"{list(first)}: give every row the same"
-            )
-    columns = {name: [record[name] for record in records] for name in first}
+    names = dict.fromkeys(chain(known_keys, *records))
+    columns = {name: [record.get(name) for record in records] for name in names}
     return Chunk(columns, None, len(records), provisional=True)
+
+
+def keys_of(rows: Iterable[Any]) -> tuple[str, ...]:
+    """Every key of those rows that are dicts, in the order of their first appearance."""
+    records = (row.keys() for row in rows if isinstance(row, Mapping))
+    return tuple(dict.fromkeys(chain.from_iterable(records)))
+
+
+def with_keys(row: Any, keys: Sequence[str]) -> Any:
+    """The row itself, or a copy with None for those of these keys that it lacks."""
+    if not isinstance(row, Mapping) or all(key in row for key in keys):
+        return row
+    return dict.fromkeys(keys) | dict(row)
 
 
 def copy_value(value: Any) -> Any:
@@ -195,14 +218,21 @@ def copy_value(value: Any) -> Any:
 
     A user's code may change a value while it waits to be put.
     """
+    try:
+        return _copy(value)
+    except RecursionError:  # it holds itself or nests too deeply, and `put` refuses it by name
+        return value
+
+
+def _copy(value: Any) -> Any:
     if isinstance(value, _ATOMS):
         return value
     if type(value) is dict:
-        return {key: copy_value(item) for key, item in value.items()}
+        return {key: _copy(item) for key, item in value.items()}
     if isinstance(value, list):
         items = copy.copy(value)  # a column's class tells its field
         if not set(map(type, items)).issubset(_ATOMS):
-            items[:] = map(copy_value, value)
+            items[:] = map(_copy, value)
         return items
     if isinstance(value, np.ndarray):
         return value.copy()

@@ -49,6 +49,18 @@ async def test_every_placement_gives_the_same_rows_in_the_same_order(tq, placeme
     assert sorted(stamp[:2] for stamp in who) == expected  # each built its transform once
 
 
+@pytest.mark.parametrize("kind", ["iterable", "dataset", "transform"])
+async def test_types_and_keys_may_change_from_batch_to_batch_in_any_worker(tq, placement, kind):
+    rows, workers = pieces.CHANGING, placement(2)
+    source = {"iterable": iter(rows), "dataset": pieces.Dataset(rows)}.get(kind, numbers(len(rows)))
+    transform = partial(pieces.look_up, rows) if kind == "transform" else None
+    arguments = {"batch_size": 2, "workers": workers, "dtypes": {"n": torch.int16}}
+    batch = await pieces.fed(tq, source, transform=transform, **arguments)
+    assert pieces.rows_of(batch) == pieces.CHANGING_AS_FED
+    dtypes = [batch[name].dtype for name in ("n", "reward", "ids")]
+    assert dtypes == [torch.int16, torch.float32, torch.int64]
+
+
 async def test_a_raising_transform_reaches_every_consumer_with_its_traceback(tq, placement):
     feed = tq.feed(
         "p", numbers(100), tasks=["t", "u"], batch_size=8, transform=pieces.raise_at_10,

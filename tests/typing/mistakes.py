@@ -50,6 +50,7 @@ def missing_arguments(address: str) -> None:
 def wrong_types(address: str, manager: sync.DatasetManager, meta: tqasync.BatchMeta) -> None:
     tqasync.open(port="80")  # type: ignore[arg-type]
     sync.connect(address, warn_after="1")  # type: ignore[arg-type]
+    tqasync.ExecutionOptions(dtypes=["x"])  # type: ignore[arg-type]
     manager.get_dataset_shard("train", 0, tail="kept")  # type: ignore[arg-type]
     _ = meta.step + "1"  # type: ignore[operator]
 

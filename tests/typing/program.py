@@ -144,7 +144,11 @@ async def feeds(tq: Queue, folder: Path) -> None:
         await feed.wait()
         assert feed.total == 4
 
-    config = UnsplitConfig(["train"], tqasync.ExecutionOptions(batch_size=2))
+    async with tq.feed("typed", [{"x": [1]}], dtypes={"x": torch.int32}, ragged=["x"]) as feed:
+        await feed.wait()
+
+    options = tqasync.ExecutionOptions(batch_size=2, dtypes={"x": torch.int32}, ragged={"ids": -1})
+    config = UnsplitConfig(["train"], options)
     async with tqasync.DatasetManager(tq, {"train": ROWS}, config, world_size=2) as manager:
         shard = await manager.get_dataset_shard("train", 1, fields=None, warn_after=5)
         assert_type(shard, tqasync.Shard)
@@ -178,7 +182,7 @@ def blocking_main(folder: Path) -> None:
                 assert values(assert_type(stream, tqasync.sync.Stream)) == [0, 1, 2, 3]
             with client.group("grouped", 0) as group:
                 group.put({"x": [group.version]})
-            with client.feed("fed", ROWS, batch_size=2) as feed:
+            with client.feed("fed", ROWS, batch_size=2, dtypes={"x": object}, ragged=[]) as feed:
                 feed.wait(timeout=30)
 
         arguments = tqasync.DatasetArguments(task="fit", fields=["x"], batch_size=2, token=None)

@@ -13,14 +13,13 @@ from tqasync._client.context import ClientContext, is_failure, target_ids
 from tqasync._client.put import Group, fixed_groups, group_key, put
 from tqasync._client.streaming.options import StreamOptions, fillers, takes_arguments_of
 from tqasync._client.streaming.stream import Stream
-from tqasync._client.writes.arguments import Tags, build_request, checked_keys
+from tqasync._client.writes.arguments import Tags, build_request, checked_keys, declared_types
 from tqasync._codec.inputs import MANY_ROWS, Data
 from tqasync._codec.nesting import NestingError, check_nesting
 from tqasync._codec.tags import to_builtin
-from tqasync._codec.tensors import declared_name
 from tqasync._feeds.feed import Feed, FeedOptions
 from tqasync._net.address import Address
-from tqasync._schema import Declaration, FieldKey, field_name
+from tqasync._schema import FieldKey, field_name
 from tqasync._settings import StrPath
 from tqasync._sizes import parse_size
 from tqasync.errors import ConfigError, DataLost, Timeout
@@ -108,18 +107,10 @@ class Queue:
             ConfigError: The call contradicts an earlier one.
             SchemaError: `ragged` or `dtypes` does not fit a field that the partition already has.
         """
-        if not isinstance(ragged, Mapping):
-            ragged = dict.fromkeys(checks.list_of("ragged", ragged or ()), 0)
-        if not isinstance(dtypes, Mapping | None):
-            raise ConfigError(f"dtypes must map fields to dtypes, not be {dtypes!r}")
         names = {checks.name("a task", task) for task in checks.list_of("tasks", tasks or ())}
-        declaration = Declaration(
+        declaration = msgspec.structs.replace(
+            declared_types(ragged, dtypes),
             tasks=tuple(sorted(names)),
-            ragged={
-                field_name(key): checks.integer("a ragged axis", axis, least=-64)
-                for key, axis in ragged.items()
-            },
-            dtypes={field_name(key): declared_name(dtype) for key, dtype in (dtypes or {}).items()},
             producers=checks.integer_or_none("producers", producers),
             capacity=None if capacity is None else parse_size(capacity),
             max_staleness=checks.integer_or_none("max_staleness", max_staleness, least=0),
@@ -341,6 +332,8 @@ class Queue:
             key: Callers with the same partition and key share one feed.
             timeout: Seconds to read and transform one batch.
             max_restarts: How many dead workers are replaced in total.
+            dtypes: Declares the dtypes of fields, as `declare` does.
+            ragged: Declares the fields whose rows vary in length, as `declare` does.
         """
         return Feed(self._client, self._address, options)
 

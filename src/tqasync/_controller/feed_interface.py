@@ -10,7 +10,7 @@ The functions only read the ledger. Apart from them, only `feeds` and `persisten
 `Ledger.feeds`.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Protocol
 
 from msgspec import msgpack
@@ -42,8 +42,15 @@ class Feeds(Protocol):
     def is_urgent(self, partition: Partition, batch_id: BatchId, nbytes: int) -> bool:
         """Whether the batch may exceed the capacity, as work under way does."""
 
-    def record_commit(self, partition: Partition, batch_id: BatchId, rows: int) -> None:
-        """Record that a batch has been committed, and has added this many rows."""
+    def check_fields(
+        self, partition: Partition, batch_id: BatchId, fields: Collection[str]
+    ) -> None:
+        """Refuse a batch that would leave some rows of its feed without a field of numbers."""
+
+    def record_commit(
+        self, partition: Partition, batch_id: BatchId, rows: int, fields: Collection[str]
+    ) -> None:
+        """Record that a batch has been committed, and has added this many rows of these fields."""
 
     def blocked(self) -> list[tuple[str, int]]:
         """The partition of each feed that has filled its buffer, which counts as one put."""
@@ -60,6 +67,16 @@ def is_fed(ledger: Ledger, partition: str) -> bool:
 def pass_of(ledger: Ledger, partition: str) -> DatasetPass | None:
     """The pass over a managed dataset that a partition holds, if any."""
     return ledger.feeds.passes.get(partition)
+
+
+def step_fields(ledger: Ledger, partition: str, named: tuple[str, ...]) -> tuple[str, ...]:
+    """The fields of a task's next step: those that it names, or all so far for some shards."""
+    dataset_pass = pass_of(ledger, partition)
+    if dataset_pass is None or not dataset_pass.all_fields:
+        return named
+    feed = ledger.feeds.records[partition][""]
+    late = (name for name in feed.fields if name not in feed.first_fields)
+    return tuple(dict.fromkeys((*named, *late)))
 
 
 def is_managed(ledger: Ledger, dataset: str) -> bool:

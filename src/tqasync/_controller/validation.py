@@ -152,8 +152,10 @@ def check_restore(ledger: Ledger, request: wire.Restore) -> None:
 
 
 def check_declare(ledger: Ledger, request: wire.Declare) -> None:
-    limits, declared = ledger.limits, request.declaration
-    partition = ledger.partitions.get(request.partition)
+    _check_declaration(ledger.limits, request.declaration, ledger.partitions.get(request.partition))
+
+
+def _check_declaration(limits: Limits, declared: Declaration, partition: Partition | None) -> None:
     check_names(limits, "task", declared.tasks)
     old = (partition.schema if partition else _NO_SCHEMA).declared
     fields = {*old.ragged, *old.dtypes, *declared.ragged, *declared.dtypes}
@@ -328,7 +330,8 @@ def _check_params(limits: Limits, params: wire.ConsumerParams, config: wire.Task
 
 def check_open_feed(ledger: Ledger, request: wire.OpenFeed) -> None:
     check_names(ledger.limits, "a feed's name", [request.run, *filter(None, [request.key])])
-    check_names(ledger.limits, "task", request.tasks)
+    declared = request.params.declaration(request.tasks)
+    _check_declaration(ledger.limits, declared, ledger.partitions.get(request.partition))
     check_number("a feed's buffer", request.params.buffer)
 
 
@@ -336,6 +339,7 @@ def check_open_catalog(ledger: Ledger, request: wire.OpenCatalog) -> None:
     check_names(ledger.limits, "dataset", request.datasets)
     for dataset in request.datasets.values():
         check_number("a feed's buffer", dataset.params.buffer)
+        _check_declaration(ledger.limits, dataset.params.declaration(()), None)
 
 
 def check_begin_pass(ledger: Ledger, request: wire.BeginPass) -> None:

@@ -1,14 +1,16 @@
 """`DataConfig` and `ExecutionOptions`: which datasets are split, and how each is prepared."""
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, replace
+from dataclasses import KW_ONLY, dataclass, field, replace
 from numbers import Real
 from typing import Any, Literal, NamedTuple
 
 from tqasync import _checks as checks
+from tqasync._client.writes.arguments import declared_types
 from tqasync._feeds.placements import Collocated, Placement, ReservedResources
 from tqasync._feeds.worker import FeedTransform
-from tqasync.errors import ConfigError
+from tqasync._schema import FieldKey, show_field
+from tqasync.errors import ConfigError, SchemaError
 
 
 @dataclass(frozen=True)
@@ -21,6 +23,7 @@ class ExecutionOptions:
 
     Raises:
         ConfigError: An argument is wrong.
+        SchemaError: A field is both `ragged` and, by `dtypes`, an object.
     """
 
     workers: Placement = Collocated()  # noqa: RUF009 - it is frozen
@@ -32,9 +35,20 @@ class ExecutionOptions:
     seed: int = 0
     timeout: float | None = None
     max_restarts: int = 3
+    dtypes: Mapping[Any, Any] | None = field(default=None, hash=False)
+    ragged: Iterable[FieldKey] | Mapping[Any, int] | None = field(default=None, hash=False)
 
     def __post_init__(self) -> None:
         _checked_values(self)
+        if self.ragged and not isinstance(self.ragged, Mapping):  # an iterator is read only once
+            vars(self)["ragged"] = checks.list_of("ragged", self.ragged)
+        declared = declared_types(self.ragged, self.dtypes)
+        for name in declared.ragged:
+            if declared.dtypes.get(name) == "object":
+                raise SchemaError(
+                    f"field {show_field(name)} cannot be both ragged and an object: "
+                    "leave it out of `ragged`"
+                )
 
 
 def normalized(options: ExecutionOptions) -> ExecutionOptions:

@@ -2,7 +2,8 @@
 
 import secrets
 from collections.abc import Iterable, Mapping
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, fields
+from functools import cached_property
 from typing import Any, ParamSpec, Self, TypeVar
 
 import msgspec
@@ -19,6 +20,7 @@ from tqasync._feeds.placements import Collocated, Placement, ReservedResources
 from tqasync._feeds.pool import FeedRuntime, ResolvedSource, WorkerPool
 from tqasync._feeds.worker import FeedTransform, Job
 from tqasync._net.address import Address
+from tqasync._schema import FieldKey
 from tqasync.errors import ConfigError
 
 P = ParamSpec("P")
@@ -43,6 +45,8 @@ class FeedOptions:
     key: str | None = None
     timeout: float | None = None
     max_restarts: int = 3
+    dtypes: Mapping[Any, Any] | None = None
+    ragged: Iterable[FieldKey] | Mapping[Any, int] | None = None
 
     def __post_init__(self) -> None:
         tasks = {checks.name("a task", task) for task in checks.list_of("tasks", self.tasks or ())}
@@ -54,10 +58,10 @@ class FeedOptions:
         )
         _ = self.execution  # which checks the other arguments
 
-    @property
+    @cached_property
     def execution(self) -> ExecutionOptions:
-        names = "workers", "transform", "batch_size", "shuffle", "seed", "timeout", "max_restarts"
-        return ExecutionOptions(**{name: getattr(self, name) for name in names})
+        shared = vars(self).keys() & {option.name for option in fields(ExecutionOptions)}
+        return ExecutionOptions(**{name: getattr(self, name) for name in shared})
 
 
 class Feed:
@@ -230,8 +234,8 @@ class FeedState(SavedState, frozen=True, kw_only=True):
 
 def _to_keys(struct: wire.WireStruct) -> dict[str, Any]:
     """A struct's values under their stored keys. Messages hold the same values as a list."""
-    fields = msgspec.structs.fields(struct)
-    return {field.encode_name: getattr(struct, field.name) for field in fields}
+    stored = msgspec.structs.fields(struct)
+    return {field.encode_name: getattr(struct, field.name) for field in stored}
 
 
 def _from_keys(kind: type[wire.WireStruct], stored: dict[str, Any]) -> wire.WireStruct:

@@ -17,6 +17,7 @@ from tqasync._async.portal import LoopThread, UserLoop
 from tqasync._async.tasks import TaskSet, ignore_outcome, shielded, with_timeout
 from tqasync._client.connection import SLACK
 from tqasync._client.context import ClientContext
+from tqasync._client.writes.arguments import declared_types
 from tqasync._feeds.config import ExecutionOptions, normalized
 from tqasync._feeds.placements import ReservedResources, WorkerSlot
 from tqasync._feeds.worker import BatchProcessor, Job, Worker, WorkerConfig, WorkerDied, WorkFailed
@@ -45,6 +46,7 @@ class ResolvedSource:
         self.slots = options.workers.worker_slots(reserved)
         self._repeatable = isinstance(source, IndexedSource) or source.repeatable
         self._is_async = isinstance(given, AsyncIterable)  # and so belongs to the user's loop
+        self._warned = False
 
     def check_repeatable(self) -> None:
         if not self._repeatable:
@@ -58,7 +60,8 @@ class ResolvedSource:
         options = self.options
         order |= {"rows": self.rows, "batch_size": options.batch_size, "shuffle": options.shuffle}
         order["seed"] = options.seed
-        return wire.FeedParams(ordered, options.workers.buffer, order, self._repeatable)
+        declared = declared_types(options.ragged, options.dtypes)
+        return wire.FeedParams(ordered, options.workers.buffer, order, self._repeatable, declared)
 
     async def jobs(
         self, assignment: wire.FeedAssignment, epochs: int | None, user_loop: UserLoop
@@ -77,8 +80,17 @@ class ResolvedSource:
                     if number >= position.next and number not in ahead:
                         yield Job(partition, wire.BatchId(position.run, number), rows, seed)
                     number += 1
-            if number == first:  # an empty source, however many epochs are left
+            if number == first:  # however many epochs are left
+                self._warn_of_no_rows(assignment, epoch)
                 return
+
+    def _warn_of_no_rows(self, assignment: wire.FeedAssignment, epoch: int) -> None:
+        if not self._warned:
+            self._warned = True
+            name = assignment.dataset or assignment.partition
+            what = f"{'dataset' if assignment.dataset else 'partition'} {name!r}"
+            when = f" in epoch {epoch}" if epoch else ""
+            logger.warning("%r, the source of %s, is empty%s", self.source, what, when)
 
     def _seed_of(self, epoch: int) -> int:
         seeds = np.random.SeedSequence([self.options.seed, epoch])

@@ -113,7 +113,7 @@ class _Passes(Epochs):
         ranks = (rank.dp_rank, rank.replica), rank.dp_size, rank.replicas
         wanted, timeout = epoch if resumes else shard._epoch, options.timeout
         begun = await client.connection.request(
-            timeout, wire.BeginPass, *names, *ranks, wanted, timeout, resumes
+            timeout, wire.BeginPass, *names, *ranks, wanted, timeout, resumes, shard._all_fields
         )
         known = shard._all_fields and begun.fields
         fields = list(map(field_key, begun.fields)) if known else options.fields

@@ -223,7 +223,7 @@ class BatchProcessor:
         if isinstance(data, dict) and not data:
             return WriteRequest(job.partition, {}, 0, None)
         request = build_request(job.partition, data, None, None, None)
-        request.provisional = chunk.provisional
+        request.provisional = chunk.provisional or self._transform is not None
         if chunk.tags and request.rows:
             request.tags = self._tags(chunk.tags, request.rows)
         return request

@@ -1,5 +1,6 @@
 """Messages that run feeds, and the passes of ranks over managed datasets."""
 
+from tqasync._schema import Declaration
 from tqasync._wire.parts import Done, RankId, Reply, RpcRequest, WireStruct
 
 
@@ -13,6 +14,13 @@ class FeedParams(WireStruct, frozen=True):
 
     repeatable: bool = False
     """Whether the source can be read again."""
+
+    declared: Declaration = Declaration()
+    """The `ragged` and `dtypes` of each partition that it fills."""
+
+    def declaration(self, tasks: tuple[str, ...]) -> Declaration:
+        """What the feed declares of a partition with these tasks."""
+        return Declaration(tasks, self.declared.ragged, self.declared.dtypes)
 
 
 class FeedOffset(WireStruct, frozen=True):
@@ -106,9 +114,11 @@ class BeginPass(RpcRequest["PassBegun"], tag="BeginPass", frozen=True):
     epoch: int | None = None  # None: the number of the pass
     timeout: float | None = None
     resumes: bool = False  # whether this rank's later passes count on from `epoch`
+    all_fields: bool = False  # whether it also reads the fields that only later batches bring
 
 
 class PassBegun(Reply, tag="PassBegun", frozen=True):
     partition: str
     epoch: int
     fields: tuple[str, ...]
+    """Those of the first batch, so that ranks agree whenever they come."""

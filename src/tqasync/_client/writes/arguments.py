@@ -10,7 +10,9 @@ from tqasync import _checks as checks
 from tqasync import _wire as wire
 from tqasync._codec.inputs import Data, columns_of
 from tqasync._codec.tags import encode_tags
-from tqasync.errors import SchemaError
+from tqasync._codec.tensors import declared_name
+from tqasync._schema import Declaration, FieldKey, field_name
+from tqasync.errors import ConfigError, SchemaError
 
 Tags: TypeAlias = Sequence[Mapping[str, Any] | None]
 
@@ -35,6 +37,23 @@ class WriteRequest(Struct):
     provisional: bool = False  # a feed took its arrays' types from this batch alone
     waits: bool = True  # for room; if not, it raises `Timeout`
     before_commit: Callable[[], object] | None = None  # may raise, just before the commit is sent
+
+
+def declared_types(
+    ragged: Iterable[FieldKey] | Mapping[Any, int] | None, dtypes: Mapping[Any, Any] | None
+) -> Declaration:
+    """Check the `ragged` and `dtypes` of `declare` or of a feed, and return what they declare."""
+    if not isinstance(ragged, Mapping):
+        ragged = dict.fromkeys(checks.list_of("ragged", ragged or ()), 0)
+    if not isinstance(dtypes, Mapping | None):
+        raise ConfigError(f"dtypes must map fields to dtypes, not be {dtypes!r}")
+    return Declaration(
+        ragged={
+            field_name(key): checks.integer("a ragged axis", axis, least=-64)
+            for key, axis in ragged.items()
+        },
+        dtypes={field_name(key): declared_name(dtype) for key, dtype in (dtypes or {}).items()},
+    )
 
 
 def checked_keys(keys: Sequence[str] | None) -> list[str] | None:

@@ -94,8 +94,8 @@ class FeedHandler:
         if earlier:
             check_order(f"the feed of {partition}", earlier.params, request.params)
         self._check_open(partition, earlier)
-        if request.tasks:
-            self._ledger.apply(partitions.declare(partition, Declaration(tasks=request.tasks)))
+        if (declaration := request.params.declaration(request.tasks)) != Declaration():
+            self._ledger.apply(partitions.declare(partition, declaration))
         if earlier and (earlier.state in ("finished", "failed") or self._is_live(earlier)):
             if not self._sessions.is_connected(earlier.owner):
                 self._ledger.apply(FeedAdopted(partition.name, name, session.id, session.process))

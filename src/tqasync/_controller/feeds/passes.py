@@ -14,11 +14,11 @@ from tqasync._controller.feeds.lifecycle import check_order
 from tqasync._controller.feeds.sequencer import BatchSequencer
 from tqasync._controller.scheduling.registry import Schedulers, producer_failed
 from tqasync._controller.sessions import Session, Sessions, WaitQueue
-from tqasync._controller.state import Ledger, Partition, facts, feeds
+from tqasync._controller.state import Ledger, Partition, feeds
 from tqasync._controller.state.feeds import Catalog, DatasetPass
 from tqasync._controller.validation import malformed
-from tqasync._controller.writes.partitions import PartitionHandler
-from tqasync._schema import Declaration
+from tqasync._controller.writes.partitions import PartitionHandler, declare
+from tqasync._schema import Declaration, show_field
 from tqasync.errors import ConfigError, LeaseLost, ProducerFailed
 
 
@@ -46,6 +46,7 @@ class PassCoordinator:
         for name, own in request.datasets.items() if id in catalogs else ():
             theirs = catalogs[id].datasets.get(name, own)
             check_order(f"dataset {name!r} of another manager", theirs.params, own.params)
+            _check_same_types(name, theirs.params.declared, own.params.declared)
         joined = feeds.ManagerJoined(
             id, request.key, request.datasets, session.id, session.process, request.caller
         )
@@ -131,11 +132,11 @@ class PassCoordinator:
         epoch = number + shift if request.epoch is None else request.epoch
         shares = request.dp_size if dataset.split else 1
         partition = self._ledger.ensure(name)
-        self._ledger.apply(facts.PartitionDeclared(name, Declaration(tasks=(request.task,))))
+        self._ledger.apply(declare(partition, dataset.params.declaration((request.task,))))
         self._ledger.apply(
             feeds.PassOpened(
                 name, request.catalog, request.dataset, epoch, request.task, shares,
-                request.replicas, feeder,
+                request.replicas, feeder, request.all_fields,
             )
         )  # fmt: skip
         position = wire.FeedOffset(f"{name}/{partition.schema.revision}")
@@ -190,7 +191,8 @@ class PassCoordinator:
             raise producer_failed(partition)
         if not (partition.schema.fields or partition.sealed):
             return None
-        return wire.PassBegun(request, name, dataset_pass.epoch, tuple(partition.schema.fields))
+        fields = self._ledger.feeds.records[name][""].first_fields or tuple(partition.schema.fields)
+        return wire.PassBegun(request, name, dataset_pass.epoch, fields)
 
     def _ack_for_departed(self, partition: Partition, dataset_pass: DatasetPass) -> None:
         """Ack for the ranks that have left, so that the rest neither wait nor fill the memory."""
@@ -203,6 +205,16 @@ class PassCoordinator:
 def _partition_name(request: wire.BeginPass, split: bool, number: int) -> str:
     rank = "" if split else f"/rank-{request.rank_id[0]}"
     return f"{request.dataset}/{request.catalog[:8]}{rank}/pass-{number}"
+
+
+def _check_same_types(dataset: str, theirs: Declaration, own: Declaration) -> None:
+    for argument in ("dtypes", "ragged"):
+        differing = getattr(theirs, argument).items() ^ getattr(own, argument).items()
+        if differing:
+            raise ConfigError(
+                f"another manager of dataset {dataset!r} has other `{argument}` for field "
+                f"{show_field(min(differing)[0])}: give every manager the same ExecutionOptions"
+            )
 
 
 def _check_agreement(dataset_pass: DatasetPass, request: wire.BeginPass, split: bool) -> None:

@@ -4,10 +4,12 @@
 2. In an ordered feed, batches commit in order. They may reserve room earlier, but only in order
    too, so the next batch never waits behind later ones.
 3. A feed waits once it is a buffer ahead of its consumers, unless they cannot go on without more.
+4. A field that only some batches have is None in the others. No single worker could tell.
 
 A batch that waits here gives no warning, since being ahead is normal. Those who wait for it do.
 """
 
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -18,8 +20,9 @@ from tqasync._controller.sessions import Action, Session, WaitQueue
 from tqasync._controller.state import Ledger, Partition, feeds
 from tqasync._controller.state.feeds import FeedRecord
 from tqasync._controller.writes.capacity import CapacityLimiter, ReserveOrWrite
+from tqasync._schema import show_field
 from tqasync._sizes import show_size
-from tqasync.errors import NotFound
+from tqasync.errors import NotFound, SchemaError
 
 _WITHDRAWN = "the batch was withdrawn"
 
@@ -91,10 +94,28 @@ class BatchSequencer:
                 return self._fits(partition, feed, nbytes) and self._is_wanted(partition)
         return False
 
-    def record_commit(self, partition: Partition, batch_id: wire.BatchId, rows: int) -> None:
-        name = self._running_feed(partition.name, batch_id.run).name
-        self._ledger.apply(feeds.FeedBatchCommitted(partition.name, name, batch_id.number, rows))
+    def check_fields(
+        self, partition: Partition, batch_id: wire.BatchId, fields: Collection[str]
+    ) -> None:
+        feed, declared = self._running_feed(partition.name, batch_id.run), partition.schema.declared
+        for name in sorted(feed.uneven_fields(fields) if fields else ()):
+            if name in declared.ragged or declared.dtypes.get(name, "object") != "object":
+                raise SchemaError(
+                    f"only some batches of this feed have field {show_field(name)}, which is "
+                    "declared to hold numbers and so cannot be None: give it to every row in the "
+                    "transform, or leave it out of `dtypes` and `ragged`"
+                )
+
+    def record_commit(
+        self, partition: Partition, batch_id: wire.BatchId, rows: int, fields: Collection[str]
+    ) -> None:
+        feed, apply = self._running_feed(partition.name, batch_id.run), self._ledger.apply
+        apply(feeds.FeedBatchCommitted(partition.name, feed.name, batch_id.number, rows))
         self._batches_of(partition, batch_id.run).asked.pop(batch_id.number, None)
+        if rows and fields:
+            optional = tuple(sorted(feed.uneven_fields(fields) - partition.table.optional))
+            if optional or not set(feed.fields).issuperset(fields):
+                apply(feeds.FeedFieldsChanged(partition.name, feed.name, tuple(fields), optional))
 
     def advance(self) -> None:
         for key, batches in list(self._runs.items()):

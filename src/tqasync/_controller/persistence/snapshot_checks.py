@@ -35,10 +35,12 @@ def check(saved: Snapshot) -> None:
     _check_distinct("partitions", [partition.name for partition in saved.partitions])
     blobs = [name for partition in saved.partitions for name in partition.blobs.names]
     _check_distinct("blobs", blobs)
-    for feeds in saved.feeds.records.values():
+    schemas = {partition.name: partition.schema for partition in saved.partitions}
+    for fed, feeds in saved.feeds.records.items():
         for name, feed in feeds.items():
             _check_counts(feed.next, feed.rows, feed.runs, *feed.ahead)
             _require("the feeds", name == feed.name)
+            _require("the feeds", all(field in schemas[fed].fields for field in feed.fields))
     for partition in saved.partitions:
         _check_rows(partition, saved.next_row)
         _check_schema(partition)

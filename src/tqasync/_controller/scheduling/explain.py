@@ -173,6 +173,14 @@ def stranded(partition: Partition, task: Task) -> NotFound | None:
         return None
     what, slots = missing[0]
     ids, keys = partition.table.names(slots)
+    for name in partition.unknown(task.config.fields):
+        hint = suggest_field(partition, task, name) or "name only those in `fields`"
+        return NotFound(
+            f"{partition} is sealed and no other task is at work, but all {len(ids)} rows lack "
+            f"{show_field(name)}, which {task} reads; {describe_fields(partition)}: {hint}",
+            ids=ids,
+            keys=keys,
+        )
     return NotFound(
         f"{partition} is sealed and no other task is at work, but {len(ids)} rows lack "
         f"{what}, which {task} reads: {show_rows(ids, keys)}; update them, or have "

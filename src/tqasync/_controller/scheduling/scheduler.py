@@ -36,6 +36,7 @@ from collections.abc import Callable, Iterable
 from functools import partial
 
 from tqasync import _wire as wire
+from tqasync._controller.feed_interface import step_fields
 from tqasync._controller.scheduling.acks import AckHandler
 from tqasync._controller.scheduling.locality import TaskLocality
 from tqasync._controller.scheduling.membership import Cohort, Member, Membership
@@ -323,7 +324,7 @@ class TaskScheduler:
             task=task.key,
             step=step,
             cohort=cohort.name,
-            fields=readiness.fields or (),
+            fields=step_fields(self._ledger, self.partition.name, readiness.fields or ()),
             ids=choice.ids[order],
             padding=padding,
             shares=shares,

@@ -1,6 +1,6 @@
 """The ledger's records of feeds, catalogs and passes, and the facts that change them."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Literal, Self, TypeAlias, assert_never
 
 import numpy as np
@@ -30,9 +30,15 @@ class FeedRecord(Struct):
     rows: int = field(name="rows", default=0)  # that its batches before `next` have added
     first_run: str = field(name="first_run", default="")
     runs: int = field(name="runs", default=1)
+    first_fields: tuple[str, ...] = field(name="first_fields", default=())  # of its first rows
+    fields: tuple[str, ...] = field(name="fields", default=())  # that any of its rows has had
 
     def has(self, number: int) -> bool:
         return number < self.next or number in self.ahead
+
+    def uneven_fields(self, batch_fields: Collection[str]) -> set[str]:
+        """The fields that either a batch or the earlier ones have, but not both."""
+        return set(self.fields).symmetric_difference(batch_fields) if self.fields else set()
 
     @property
     def position(self) -> FeedOffset:
@@ -51,6 +57,8 @@ class DatasetPass(Struct):
     entered: dict[RankId, str] = field(name="seated", default_factory=dict)
     """The session of each rank that is in the pass."""
     left: set[RankId] = field(name="left", default_factory=set)
+    all_fields: bool = field(name="all_fields", default=False)
+    """Whether its steps have every field that its feed has written by then."""
 
     @property
     def size(self) -> int:
@@ -101,6 +109,16 @@ class FeedBatchCommitted(RecordFact, tag="Fed", frozen=True):
     rows: int = 0
 
 
+class FeedFieldsChanged(RecordFact, tag="FeedFieldsChanged", frozen=True):
+    """The batch just committed has these fields, and is the first or differs from earlier ones.
+
+    The `optional` fields now hold objects, and are None in every row that lacks them.
+    """
+
+    fields: tuple[str, ...]
+    optional: tuple[str, ...]
+
+
 class FeedEnded(RecordFact, tag="FeedEnded", frozen=True):
     state: FeedPhase
     reason: str = ""
@@ -138,6 +156,7 @@ class PassOpened(FeedFact, tag="PassOpened", frozen=True):
     shares: int
     replicas: int
     feeder: str
+    all_fields: bool = False
 
 
 class PassEntered(FeedFact, tag="PassEntered", frozen=True):
@@ -161,7 +180,7 @@ class PassLeft(FeedFact, tag="PassLeft", frozen=True):
 
 
 AnyFact: TypeAlias = (
-    FeedStarted | FeedBatchCommitted | FeedEnded | FeedAdopted
+    FeedStarted | FeedBatchCommitted | FeedFieldsChanged | FeedEnded | FeedAdopted
     | ManagerJoined | ManagerLeft | PassOpened | PassEntered | PassLeft
 )  # fmt: skip
 
@@ -210,6 +229,10 @@ class FeedRegistry(Struct):
                 while feed.next in feed.ahead:
                     feed.ahead.remove(feed.next)
                     feed.next += 1
+            case FeedFieldsChanged():
+                feed = self.records[fact.partition][fact.name]
+                feed.first_fields = feed.first_fields or fact.fields
+                feed.fields = tuple(dict.fromkeys(feed.fields + fact.fields))
             case FeedStarted():
                 self._open(fact)
             case FeedEnded():
@@ -229,8 +252,9 @@ class FeedRegistry(Struct):
             case PassOpened():
                 self.catalogs[fact.catalog].feeders[fact.dataset] = fact.feeder
                 self.passes[fact.partition] = DatasetPass(
-                    fact.catalog, fact.dataset, fact.epoch, fact.task, fact.shares, fact.replicas
-                )
+                    fact.catalog, fact.dataset, fact.epoch, fact.task, fact.shares, fact.replicas,
+                    all_fields=fact.all_fields,
+                )  # fmt: skip
             case PassEntered():
                 dataset_pass = self.passes[fact.partition]
                 dataset_pass.entered[fact.rank_id] = fact.session
@@ -263,4 +287,5 @@ class FeedRegistry(Struct):
         new.next, new.ahead = at.next, set(at.ahead)
         if old := feeds.get(fact.name):
             new.rows, new.first_run, new.runs = old.rows, old.first_run, old.runs + 1
+            new.first_fields, new.fields = old.first_fields, old.fields
         feeds[fact.name] = new

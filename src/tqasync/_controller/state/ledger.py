@@ -96,6 +96,9 @@ class Ledger:
                 self.dirty[fact.partition] = None
             elif isinstance(fact, feeds.FeedBatchCommitted):
                 self.feeds.label_batch(fact, self.partitions[fact.partition].table, self.next_row)
+            elif isinstance(fact, feeds.FeedFieldsChanged) and fact.optional:
+                self.partitions[fact.partition].make_optional(fact.optional)
+                self.revise(self.partitions[fact.partition])
             return
         self.dirty[fact.partition] = None
         if fact.partition not in self.partitions:

@@ -18,7 +18,7 @@ from tqasync._controller.state.groups import GroupRecord, GroupRegistry
 from tqasync._controller.state.incremental_work import SlicedWork, slices
 from tqasync._controller.state.table import Mask, Slots, Table
 from tqasync._controller.state.task import LEASED, SETTLED, Task
-from tqasync._schema import Field, Inference, Schema
+from tqasync._schema import OBJECTS, Field, Inference, Schema
 from tqasync.protocols import Ids
 
 
@@ -230,6 +230,15 @@ class Partition:
             for task in self.tasks.values():
                 if task.changes:
                     task.changes.updated.append(table.ids[table.live()])
+
+    def make_optional(self, names: Iterable[str]) -> None:
+        """Widen fields to objects, which are None in every row that lacks them."""
+        inferred = {}
+        for name in names:
+            old = self.schema.inferred.get(name)
+            has_tensors = old.has_tensors if old else self.schema.fields[name] != OBJECTS
+            inferred[name] = Inference("arrays" if has_tensors else "values", optional=True)
+        self.change_fields(dict.fromkeys(inferred, OBJECTS), inferred)
 
     def write(self, fact: facts.RowsWritten, first_id: int) -> int:
         """Apply a write, giving new rows ids from `first_id` on. Returns how many were new."""

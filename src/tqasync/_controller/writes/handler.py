@@ -1,6 +1,6 @@
 """Handles `put` and `update`: checks a write, finds room for it, and commits it as one fact."""
 
-from collections import Counter
+from collections import ChainMap, Counter
 from dataclasses import dataclass
 from functools import partial
 
@@ -15,7 +15,7 @@ from tqasync._controller.state.blobs import Usage
 from tqasync._controller.state.partition import Partition, merge_tags
 from tqasync._controller.validation import oversized_tags
 from tqasync._controller.writes.capacity import CapacityLimiter, ReserveOrWrite
-from tqasync._schema import Schema, show_field
+from tqasync._schema import Inference, Schema, show_field
 from tqasync.errors import ConfigError, NotFound, SchemaError, Sealed
 from tqasync.protocols import Ids
 
@@ -103,6 +103,8 @@ class WriteHandler:
             return self._skip(session, request)
         if adds_rows and partition.sealed:
             raise Sealed(f"{partition} is sealed and takes no new rows; put them in another one")
+        if batch_id:
+            self._feeds.check_fields(partition, batch_id, header.fields)
         if header.grouping is not None:
             _check_groups(partition, header, ids)
         if not reserved and header.nbytes:
@@ -139,7 +141,8 @@ class WriteHandler:
                 )
             )  # fmt: skip
         if header.batch_id:
-            self._feeds.record_commit(partition, header.batch_id, self._ledger.next_row - first)
+            added = self._ledger.next_row - first
+            self._feeds.record_commit(partition, header.batch_id, added, header.fields)
         row_metadata = None
         if ids is not None and header.keys:
             given = np.where(ids == facts.NEW, first + (ids == facts.NEW).cumsum() - 1, ids)
@@ -183,8 +186,8 @@ class WriteHandler:
 
 def _report_widening(session: Session, partition: Partition, before: Schema) -> None:
     """Have the writer log each field that it widened, unless that had only empty rows."""
-    for name, old in partition.schema.widenings[-1].items():
-        if before.inferred[name].basis != "empty":
+    for name, old in ChainMap(*partition.schema.widenings[before.generation :]).items():
+        if before.inferred.get(name) != Inference("empty"):
             new = partition.schema.fields[name]
             text = f"field {show_field(name)} of {partition} widens from {old} to {new}"
             session.send(wire.Notice(f"{text}: steps formed from now on have that type"))

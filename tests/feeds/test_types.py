@@ -174,6 +174,16 @@ async def test_the_ranks_of_a_shard_agree_in_every_step_and_lose_no_key(tq, late
             assert [{"late": None} | row for row in rows] == CHANGING_AS_FED
 
 
+def test_a_loaders_workers_give_a_shards_late_keys():
+    config = DataConfig(execution_options=ExecutionOptions(batch_size=2))
+    datasets = {"d": Dataset(CHANGING)}
+    with tqasync.sync.open() as tq, tqasync.sync.DatasetManager(tq, datasets, config) as manager:
+        shard = manager.get_dataset_shard("d", 0)
+        with tqasync.StreamingDataLoader(shard, num_workers=1) as loader:
+            rows = [{"late": None} | row for batch, _ in loader for row in rows_of(batch)]
+    assert rows == CHANGING_AS_FED
+
+
 async def test_a_shard_that_names_its_fields_gets_only_those(tq):
     async with manage(tq, Dataset(CHANGING), batch_size=2) as manager:
         for fields in (["n"], ["n", "late"]):
@@ -339,7 +349,7 @@ async def test_a_refusal_advises_arguments_that_work(tq, through, outputs):
     assert "declare(" not in str(refusal.value)
     advice = re.search("give the feed or ExecutionOptions (.*)", str(refusal.value))[1]
     await tq.delete("p")
-    advised = eval(f"dict({advice.replace('`', '')})", {"torch": torch})
+    advised = eval(f"dict({', '.join(re.findall('`(.*?)`', advice))})", {"torch": torch})
     assert plain(await through(tq, numbers(2), **options, **advised)) == plain(outputs)
 
 
@@ -372,6 +382,12 @@ async def test_a_conflict_with_the_partitions_declaration_is_refused(tq, declare
     with pytest.raises(tqasync.SchemaError, match=f"field 'x' of partition 'p' {message}"):
         await fed(tq, [{"x": [[1]]}], **given)
     assert plain((await fed(tq, [{"x": [[1]]}], **declared))["x"]) == [[[1]]]
+
+
+async def test_a_shard_leaves_declarations_to_its_options(tq):
+    async with manage(tq, [{"x": 1}]) as manager:
+        with pytest.raises(tqasync.ConfigError, match="no 'dtypes': give it to ExecutionOptions"):
+            await manager.get_dataset_shard("d", 0, dtypes={"x": torch.int8})
 
 
 async def test_managers_must_declare_the_same(tq):

@@ -113,8 +113,10 @@ class DatasetManager:
             raise ConfigError(f"{self!r} is not open: use it inside `async with`")
         if name not in self._datasets:
             raise NotFound(f"there is no dataset {name!r}; the manager has {list(self._datasets)}")
-        for refused in stream_arguments.keys() & {"partition", "transform"}:
-            raise ConfigError(f"a shard takes no {refused!r}: see ExecutionOptions")
+        if "partition" in stream_arguments:
+            raise ConfigError("a shard takes no 'partition', since each pass has its own")
+        for refused in stream_arguments.keys() & {"transform", "dtypes", "ragged"}:
+            raise ConfigError(f"a shard takes no {refused!r}: give it to ExecutionOptions")
         config, manager = self._datasets[name], self._runtime.client.connection.session
         shard_id = ShardId(self._catalog, manager, name, self._checked_rank(rank), config.split)
         tq, options = self._queue, config.options

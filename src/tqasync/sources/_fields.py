@@ -6,7 +6,7 @@ types is that of `put`: bool, int64, float32, float64, objects. No integer is ev
 
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import partial
+from functools import lru_cache, partial
 from itertools import chain
 from typing import Any, Literal, NamedTuple, TypeAlias
 
@@ -191,21 +191,26 @@ def merge(
     A merged column holds these rows, and also any that have the `sampled` forms.
     """
     order = np.concatenate(indices).argsort().tolist()
-    own, missing = forms_of(chunks), {_OBJECTS_FORM}
-    sampled, merged = sampled or own, {}
-    for name in sampled | own:
-        columns = [chunk.columns.get(name, ObjectColumn([None] * chunk.rows)) for chunk in chunks]
-        form = _common_form(sampled.get(name, missing), own.get(name, missing), columns)
+    sampled, merged = sampled or forms_of(chunks), {}
+    for name in dict.fromkeys(chain(sampled, *(chunk.columns for chunk in chunks))):
+        columns = [
+            chunk.columns[name] if name in chunk.columns else ObjectColumn([None] * chunk.rows)
+            for chunk in chunks
+        ]
+        form = _common_form(columns, sampled.get(name, {_OBJECTS_FORM}))
         merged[name] = _merge_column(columns, order, form)
     return Chunk(merged, None, len(order), any(chunk.provisional for chunk in chunks))
 
 
-def _common_form(sampled: set[Form], own: set[Form], columns: list[Any]) -> Form:
-    """The form for `columns`, which have the forms `own`, and for others like the samples."""
-    forms = sampled | own
-    styles = {form.style for form in forms}
-    if styles == {"untouched"} and len({form.field.dtype for form in sampled} - {_UNSEEN}) <= 1:
+def _common_form(columns: list[Any], sampled: set[Form]) -> Form:
+    """The form that holds these columns, and any that have the `sampled` forms."""
+    if (
+        all(type(column) is list for column in columns)
+        and all(form.style == "untouched" for form in sampled)
+        and len({form.field.dtype for form in sampled} - {_UNSEEN}) <= 1
+    ):
         return Form("untouched", OBJECTS)  # `put` infers the field, and widens it
+    forms = sampled.union(*map(_forms_of_column, columns))
 
     def fits_float64() -> bool:
         if any(style == "values" and field.dtype == "int64" for style, field in forms):
@@ -213,7 +218,8 @@ def _common_form(sampled: set[Form], own: set[Form], columns: list[Any]) -> Form
         return not any(map(_has_large_integers, columns))
 
     field = join_fields((form.field for form in forms), fits_float64=fits_float64)
-    return Form("arrays" if styles == {"arrays"} and field != OBJECTS else "values", field)
+    are_arrays = field != OBJECTS and all(form.style == "arrays" for form in forms)
+    return Form("arrays" if are_arrays else "values", field)
 
 
 def _merge_column(columns: list[Any], order: list[int], form: Form) -> Any:
@@ -273,13 +279,17 @@ def _forms_of_column(column: Any) -> set[Form]:
     if isinstance(column, NumberColumn):
         return {Form("values", column.field)}
     if isinstance(column, np.ndarray):
-        return {Form("arrays", Field("dense", column.dtype.name, column.shape[1:]))}
+        return {_array_form(column.dtype, column.shape[1:])}
     if isinstance(column, RaggedColumn):
-        values = column.values
-        return {Form("arrays", Field("ragged", values.dtype.name, (-1, *values.shape[1:])))}
+        return {_array_form(column.values.dtype, (-1, *column.values.shape[1:]))}
     if field := infer_field(column):
         return {Form("untouched", field)}
     return {Form("untouched", _field_of_row(row)) for row in column}
+
+
+@lru_cache(256)  # NumPy takes microseconds to name a dtype
+def _array_form(dtype: np.dtype[Any], shape: tuple[int, ...]) -> Form:
+    return Form("arrays", Field("ragged" if -1 in shape else "dense", dtype.name, shape))
 
 
 def _field_of_row(row: Any) -> Field:

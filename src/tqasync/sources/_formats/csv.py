@@ -1,0 +1,319 @@
+"""CSV and TSV files as a source."""
+
+import csv as parser
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain, islice
+from pathlib import Path
+from typing import IO, Any, NamedTuple
+
+import msgspec
+
+from tqasync import _checks as checks
+from tqasync._schema import OBJECTS, Field
+from tqasync.errors import ConfigError, SchemaError
+from tqasync.sources._base import Indices
+from tqasync.sources._cache import Folder, IndexCache
+from tqasync.sources._fields import check_field_names, infer_field
+from tqasync.sources._files import File, Locations, Options, find, name_of
+from tqasync.sources._formats.decoding import check_encoding
+from tqasync.sources._formats.lines import (
+    BLOCK_BYTES,
+    IndexWriter,
+    LineIndex,
+    LineSource,
+    lines_of,
+)
+from tqasync.sources._numbers import plain_numbers
+from tqasync.sources._suffixes import suffix_of
+
+_DELIMITERS = ",;\t|"
+_SAMPLE_ROWS = 20
+_CELL_CHARACTERS = 1 << 27
+_BATCH_ROWS = 512
+_INDEX_COLUMN = "Unnamed: 0"  # pandas writes its index without a name, and reads it by this one
+_ENCODER, _DECODER = msgspec.json.Encoder(), msgspec.json.Decoder()
+
+
+def csv(
+    path: Locations,
+    *,
+    fields: Iterable[str] | None = None,
+    delimiter: str | None = None,
+    columns: Iterable[str] | None = None,
+    skip_rows: int = 0,
+    quoted: bool = True,
+    encoding: str | None = None,
+    cache_dir: Folder = None,
+    storage_options: Options = None,
+) -> LineSource:
+    """A source of the rows in CSV or TSV files, whose first row names the columns.
+
+    A column holds numbers if all its cells, in all files, are plain numbers or empty; an empty one
+    is then None. Any other column holds its cells' text unchanged. Empty rows are skipped. The
+    files may be compressed, and may have any name. Their first use, `len` included, checks and
+    indexes them.
+
+    Args:
+        path: A path, a folder, a glob, an fsspec URL, or a list of them.
+        fields: The columns to read. By default, all that any file has.
+        delimiter: The character between cells. By default the comma, semicolon, tab or `|` that
+            divides the file's first rows.
+        columns: The names of all columns, for files without a header.
+        skip_rows: The lines to skip at the top of each file, such as a title.
+        quoted: Whether double quotes enclose a cell. If not, they are text like any other.
+        encoding: The files' encoding, if it is not UTF-8.
+        cache_dir: As for `jsonl`.
+        storage_options: Arguments for the fsspec file system of a URL.
+
+    Raises:
+        ConfigError: An argument is wrong, or no file matches. At first use: the cache folder cannot
+            be written.
+        SchemaError: At first use: a file is ambiguous, damaged or not in the encoding, or no file
+            has one of `fields`.
+        DataLost: At any use: a file has changed or gone since this call.
+    """
+    if delimiter is not None and (len(checks.name("delimiter", delimiter)) > 1 or delimiter in '"\r\n'):
+        raise ConfigError(
+            f"the delimiter must be one character, as in `delimiter=';'`, not {delimiter!r}"
+        )
+    if columns is not None:
+        columns = [checks.name("a column", name) for name in checks.list_of("columns", columns)]
+        if not columns or len(set(columns)) < len(columns):
+            raise ConfigError(f"`columns=` must give each column its own name, not {columns}")
+    checks.instance("quoted", quoted, bool, "True or False")
+    layout = CsvOptions(delimiter, columns, checks.integer("skip_rows", skip_rows, least=0), quoted)
+    cache, encoding = IndexCache(cache_dir), check_encoding(encoding)
+    parts = [CsvIndex(file, cache, encoding, layout) for file in find(path, storage_options)]
+    return LineSource(parts, check_field_names(fields))
+
+
+class CsvOptions(NamedTuple):
+    delimiter: str | None
+    columns: list[str] | None
+    skip_rows: int
+    quoted: bool
+
+
+class CsvIndex(LineIndex):
+    """The index of a CSV file, whose rows are copied as JSON arrays of their cells' text.
+
+    They stay text, since another file of the source may have `007` in a column of numbers.
+    """
+
+    kind = "csv"
+
+    def __init__(
+        self, file: File, cache: IndexCache, encoding: str | None, options: CsvOptions
+    ) -> None:
+        self._options = options
+        self._default_delimiter = "\t" if suffix_of(name_of(file)) == "tsv" else ","
+        super().__init__(file, cache, encoding, [*options, self._default_delimiter])
+
+    def columns(self, rows: Indices, names: Sequence[str]) -> dict[str, list[Any]]:
+        header = self.facts().names
+        cells = _columns_of(_DECODER.decode_lines(self._read(rows)), len(header))
+        columns = dict(zip(header, cells, strict=True))
+        return {name: columns[name] for name in names}
+
+    def _scan(self, path: Path, writer: IndexWriter) -> None:
+        # The limit is the process's. Its default, 128 KiB, is less than a long prompt.
+        parser.field_size_limit(max(parser.field_size_limit(), _CELL_CHARACTERS))
+        try:
+            with path.open(encoding="utf-8-sig", newline="") as stream:
+                _Scanner(self.file, stream, self._options, self._default_delimiter, writer).scan()
+        except UnicodeDecodeError:
+            for lines in lines_of(path):  # to name the line
+                lines.require_utf8(self.file)
+            raise
+
+
+class _Scanner:
+    """Reads one file's header, and then checks, types and copies its rows a batch at a time."""
+
+    def __init__(
+        self, file: File, stream: IO[str], options: CsvOptions, default: str, writer: IndexWriter
+    ) -> None:
+        self._file, self._options, self._writer = file, options, writer
+        self._skipped = sum(1 for _ in islice(stream, options.skip_rows))
+        head = stream.readlines(BLOCK_BYTES)
+        delimiter = options.delimiter
+        if head and len(hint := head[0].rstrip("\r\n")) == 5 and hint.startswith("sep="):  # Excel's
+            delimiter, head, self._skipped = delimiter or hint[-1], head[1:], self._skipped + 1
+        self._delimiter = delimiter or self._find_delimiter(head, default)
+        first = next(iter(self._sample(head, self._delimiter)), [])
+        spaced = len(first) > 1 and all(cell.startswith(" ") for cell in first[1:])
+        self._reader = self._parse(
+            chain(head, stream), self._delimiter, strict=True, skipinitialspace=spaced
+        )
+        self._header: list[str] = options.columns or []
+        self._header_line = 0
+        self._numbers: dict[str, None] = {}
+        self._texts: dict[str, None] = {}
+        self._warnings: dict[str, str] = {}
+
+    def scan(self) -> None:
+        while not self._header and (batch := self._next_batch(1)).rows:
+            if not _is_blank(batch.rows[0]):
+                self._read_header(batch)
+        names, count = self._header.copy(), 16
+        if names and not names[0] and _INDEX_COLUMN not in names:
+            names[0] = _INDEX_COLUMN
+        while (batch := self._next_batch(count)).rows:
+            rows, columns = self._regular(batch, names)
+            if rows:
+                data = _ENCODER.encode_lines(rows)
+                pairs = zip(names, columns, strict=True)
+                fields = {name: self._field_of(name, cells) for name, cells in pairs if name}
+                self._writer.add_converted(data, fields)
+                count = min(len(rows) * BLOCK_BYTES // len(data) + 1, _BATCH_ROWS)
+        self._finish(names)
+
+    def _finish(self, names: list[str]) -> None:
+        facts = self._writer.facts
+        facts.names, facts.texts = names, list(self._texts)
+        facts.numbers = [name for name in self._numbers if name not in self._texts]
+        if names and not self._header[0] and names[0] not in self._numbers | self._texts:
+            facts.fields.pop(names[0], None)  # an empty margin, and no index
+            names[0] = ""
+        for name in facts.numbers if self._header_line else ():
+            if plain_numbers([name]):
+                self._warnings["header"] = (
+                    f":{self._header_line}: the header has the number {name}. If this line is a "
+                    "row, name the columns with `columns=`"
+                )
+        facts.warnings = list(self._warnings.values())
+
+    def _parse(self, lines: Iterable[str], delimiter: str, **dialect: Any) -> Any:
+        quoting = parser.QUOTE_MINIMAL if self._options.quoted else parser.QUOTE_NONE
+        return parser.reader(lines, delimiter=delimiter, quoting=quoting, **dialect)
+
+    def _sample(self, head: list[str], delimiter: str) -> list[list[str]]:
+        rows = (row for row in self._parse(head, delimiter) if not _is_blank(row))
+        return list(islice(rows, _SAMPLE_ROWS))
+
+    def _find_delimiter(self, head: list[str], default: str) -> str:
+        """The character that divides the first row, and the rows below it alike."""
+        widths = {
+            delimiter: list(map(len, self._sample(head, delimiter))) or [1]
+            for delimiter in _DELIMITERS
+        }
+        dividing = [delimiter for delimiter in _DELIMITERS if widths[delimiter][0] > 1]
+        even = [delimiter for delimiter in dividing if len(set(widths[delimiter])) == 1]
+        if default == "\t" and (default in dividing or not even):
+            return default
+        if len(choices := even or dividing) > 1:
+            raise SchemaError(
+                f"{self._file}: both {choices[0]!r} and {choices[1]!r} divide its first row: "
+                f"choose with `delimiter={choices[0]!r}` or `delimiter={choices[1]!r}`"
+            )
+        for delimiter in "" if choices else ";\t":
+            width, rows = Counter(widths[delimiter]).most_common(1)[0]
+            if width > 1 and rows > 1 and rows * 2 >= len(widths[delimiter]):
+                raise SchemaError(
+                    f"{self._file}: {delimiter!r} divides its rows, but not the first. If that is "
+                    "a title, give the lines above the header with `skip_rows=`; if the file has "
+                    f"one column, pass `delimiter={default!r}`"
+                )
+        return choices[0] if choices else default
+
+    def _next_batch(self, count: int) -> "_Batch":
+        batch = _Batch([], self._skipped + self._reader.line_num + 1)
+        try:
+            batch.rows.extend(islice(self._reader, count))
+        except parser.Error as error:
+            raise SchemaError(
+                f"{self._file}:{batch.line_of(len(batch.rows))}: a quoted cell does not end "
+                f"properly ({error}). If quotes are only text in this file, pass `quoted=False`"
+            ) from None
+        return batch
+
+    def _read_header(self, batch: "_Batch") -> None:
+        self._header, self._header_line = [cell.strip() for cell in batch.rows[0]], batch.line
+        name, count = Counter(filter(None, self._header)).most_common(1)[0]
+        if count > 1:
+            raise SchemaError(
+                f"{self._file}:{batch.line}: the header has {name!r} more than once: name all "
+                f"columns with `columns=`, and skip the header with `skip_rows={batch.line}`"
+            )
+
+    def _regular(self, batch: "_Batch", names: list[str]) -> tuple[list[list[str]], list[list[str]]]:
+        """The batch as rows and as columns: without blank rows, and with one cell a column."""
+        width = len(names)
+        if set(map(len, batch.rows)) == {width}:
+            columns = _columns_of(batch.rows, width)
+            first = next(n for n, name in enumerate(self._header) if name)
+            if (
+                all(map(str.strip, columns[first]))
+                and self._header[first] not in columns[first]
+                and not any(any(cells) for name, cells in zip(names, columns) if not name)  # noqa: B905
+            ):
+                return batch.rows, columns
+        rows = list(self._mended(batch, names))
+        return rows, _columns_of(rows, width)
+
+    def _mended(self, batch: "_Batch", names: list[str]) -> Iterator[list[str]]:
+        width = len(names)
+        unnamed = [n for n, name in enumerate(names) if not name]
+        for number, row in enumerate(batch.rows):
+            if _is_blank(row):
+                continue
+            if width > 1 and row == self._header:
+                self._warn(batch, number, "repeats the header, and is skipped")
+                continue
+            if len(row) != width or unnamed:
+                for n in chain(unnamed, range(width, len(row))):
+                    if n < len(row) and row[n].strip():
+                        raise self._unnamed_cell(batch.line_of(number), n, row[n])
+                if any(names[len(row) :]):
+                    self._warn(batch, number, "lacks its last cells, which are read as empty")
+                row = (row + [""] * width)[:width]
+            yield row
+
+    def _warn(self, batch: "_Batch", number: int, problem: str) -> None:
+        if problem not in self._warnings:
+            self._warnings[problem] = f":{batch.line_of(number)}: this row {problem}"
+
+    def _unnamed_cell(self, line: int, position: int, cell: str) -> SchemaError:
+        problem = f"{self._file}:{line}: cell {position + 1}, {cell!r:.40}, has no name"
+        otherwise = (
+            f"If {self._delimiter!r} is part of the text, quote it or pass another `delimiter=`"
+        )
+        if not self._header_line:
+            return SchemaError(f"{problem}: name every column in `columns=`. {otherwise}")
+        return SchemaError(
+            f"{problem} in the header on line {self._header_line}. If line {line} is the header, "
+            f"pass `skip_rows={line - 1}`. To name all columns yourself, pass `columns=` and "
+            f"`skip_rows={self._header_line}`. {otherwise}"
+        )
+
+    def _field_of(self, name: str, cells: list[str]) -> Field:
+        """The field that these cells need as numbers. It notes whether they are numbers or text."""
+        if name in self._texts:
+            return OBJECTS
+        filled = cells if all(cells) else list(filter(None, cells))
+        if (numbers := plain_numbers(filled)) is None:
+            self._texts[name] = None
+        elif numbers:
+            self._numbers[name] = None
+        return (numbers and len(numbers) == len(cells) and infer_field(numbers)) or OBJECTS
+
+
+class _Batch(NamedTuple):
+    """Parsed rows, and the line on which the first of them starts."""
+
+    rows: list[list[str]]
+    line: int
+
+    def line_of(self, number: int) -> int:
+        rows = (",".join([*row, "\n"]).encode() for row in self.rows[:number])
+        return self.line + sum(len(row.splitlines()) for row in rows)
+
+
+def _columns_of(rows: list[list[str]], width: int) -> list[list[str]]:
+    cells = list(chain.from_iterable(rows))
+    return [cells[position::width] for position in range(width)]
+
+
+def _is_blank(row: list[str]) -> bool:
+    return not any(map(str.strip, row))

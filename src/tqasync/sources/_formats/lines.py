@@ -1,0 +1,335 @@
+"""What the text formats share: an index of where each row lies, and the source that reads by it.
+
+A row is a run of bytes in a plain local file. That is the user's own file where it can be, and
+otherwise a copy in the index cache: decompressed, decoded, or converted to a JSON value a row.
+"""
+
+import codecs
+import logging
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack
+from itertools import chain
+from pathlib import Path
+from typing import IO, Any, ClassVar, NamedTuple
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from tqasync._formatting import abbreviate
+from tqasync._schema import OBJECTS, Field
+from tqasync.errors import SchemaError
+from tqasync.sources._base import Chunk, IndexedSource, Indices
+from tqasync.sources._cache import CacheEntry, IndexCache
+from tqasync.sources._fields import column_of, infer_field, join_columns
+from tqasync.sources._files import File, map_file, partition_columns, show_files
+from tqasync.sources._formats.decoding import ENCODING_ADVICE, plain_path
+from tqasync.sources._indexing import route_rows
+
+logger = logging.getLogger("tqasync.sources.files")
+
+BLOCK_BYTES = 1 << 18
+"""About how much of a file is indexed at a time."""
+
+_EXTENT = np.dtype([("start", "<i8"), ("size", "<u4"), ("line", "<u4")])
+_LF, _CR = b"\n\r"
+_ITER_ROWS = 256
+_SHOWN_WARNINGS = 3
+
+
+class Facts(msgspec.Struct, omit_defaults=True):
+    """What indexing found in one file."""
+
+    rows: int
+    fields: dict[str, Field]
+    copied: bool
+    """Whether the rows lie in the cache entry's `text`, and not in the file itself."""
+
+    names: list[str] = []
+    """The columns of the first rows, chosen or not. For CSV, that of each cell, or ""."""
+
+    numbers: list[str] = []
+    """The CSV columns whose cells are plain numbers or empty, and not all empty."""
+
+    texts: list[str] = []
+    """The CSV columns that have any other cell."""
+
+    warnings: list[str] = []
+
+
+class Lines(NamedTuple):
+    """Whole lines of a file, and the extent of each without its line end."""
+
+    data: bytes
+    extents: NDArray[np.void]
+
+    def require_utf8(self, file: File) -> None:
+        try:
+            self.data.isascii() or self.data.decode()
+        except UnicodeDecodeError as error:
+            starts = self.extents["start"] - self.extents["start"][0]
+            line = self.extents["line"][starts.searchsorted(error.start, "right") - 1]
+            raise SchemaError(f"{file}:{line}: not UTF-8; {ENCODING_ADVICE}") from None
+
+
+def lines_of(path: Path) -> Iterator[Lines]:
+    """A file's lines, a block at a time. LF, CRLF and CR end one; a byte-order mark is skipped."""
+    with path.open("rb") as file:
+        start = len(codecs.BOM_UTF8) if file.read(len(codecs.BOM_UTF8)) == codecs.BOM_UTF8 else 0
+        line, size = 1, BLOCK_BYTES
+        while data := os.pread(file.fileno(), size, start):
+            if len(data) == size:  # a final CR may be half of a CRLF
+                end = max(data.rfind(b"\n"), data.rfind(b"\r", 0, -1)) + 1
+                if not end:
+                    size *= 2
+                    continue
+                data = data[:end]
+            starts, sizes = _line_spans(data)
+            yield Lines(data, _extents(start + starts, sizes, line + np.arange(len(sizes))))
+            start, line, size = start + len(data), line + len(sizes), BLOCK_BYTES
+
+
+def _line_spans(data: bytes) -> tuple[Indices, Indices]:
+    """The start of each line, and its size without the line end."""
+    codes = np.frombuffer(data if data.endswith((b"\n", b"\r")) else data + b"\n", np.uint8)
+    if b"\r" in data:
+        breaks = np.flatnonzero((codes == _LF) | (codes == _CR))
+        crlf = (np.diff(breaks) == 1) & (codes[breaks[:-1]] == _CR) & (codes[breaks[1:]] == _LF)
+        stops, ends = breaks[np.append(True, ~crlf)], breaks[np.append(~crlf, True)]
+    else:
+        stops = ends = np.flatnonzero(codes == _LF)
+    starts = np.append(0, ends[:-1] + 1)
+    return starts, stops - starts
+
+
+def _extents(starts: Indices, sizes: Indices, lines: Indices | int) -> NDArray[np.void]:
+    extents = np.empty(len(sizes), _EXTENT)
+    extents["start"], extents["size"], extents["line"] = starts, sizes, lines
+    return extents
+
+
+class IndexWriter:
+    """Takes the rows that a format finds in a file, and collects its facts."""
+
+    def __init__(self, folder: Path, files: ExitStack) -> None:
+        self.facts = Facts(0, {}, copied=False)
+        self.converted = folder / "converted"
+        self._files = files
+        self._places = files.enter_context((folder / "places").open("wb"))
+        self._copy: IO[bytes] | None = None
+
+    def add(self, extents: NDArray[np.void], fields: Mapping[str, Field]) -> None:
+        """Add rows that are read where they lie, with the fields that these rows need."""
+        if len(extents):
+            tables = [self.facts.fields, fields] if self.facts.rows else [fields]
+            self.facts.fields = join_columns(tables)
+            self.facts.rows += len(extents)
+            self._places.write(extents.data)
+
+    def add_converted(
+        self, data: bytes, fields: Mapping[str, Field], sizes: Indices | None = None
+    ) -> None:
+        """Add rows to a copy. Each is followed by LF, and is one line unless it has a size."""
+        self._copy = self._copy or self._files.enter_context(self.converted.open("wb"))
+        sizes = _line_spans(data)[1] if sizes is None else sizes
+        self.add(_extents(self._copy.tell() + (sizes + 1).cumsum() - sizes - 1, sizes, 0), fields)
+        self._copy.write(data)
+
+
+class LineIndex(ABC):
+    """The index of one file, which is built in the cache at first use.
+
+    `settings` are the arguments, besides the encoding, that change what the index holds.
+    """
+
+    kind: ClassVar[str]
+
+    def __init__(
+        self, file: File, cache: IndexCache, encoding: str | None, settings: Any = None
+    ) -> None:
+        self.file = file
+        self._cache = cache
+        self._encoding = encoding
+        self._settings = settings
+        self._loaded: tuple[Path, Facts] | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_loaded": None}  # another host has its own entry
+
+    @abstractmethod
+    def columns(self, rows: Indices, names: Sequence[str]) -> dict[str, list[Any]]:
+        """The values of these rows, for names that are among the file's fields."""
+
+    @abstractmethod
+    def _scan(self, path: Path, writer: IndexWriter) -> None:
+        """Check all of the file, whose plain text is at `path`, and add its rows to `writer`."""
+
+    def facts(self) -> Facts:
+        return self._load()[1]
+
+    def line_of(self, row: int) -> int:
+        return int(map_file(self._load()[0] / "places").view(_EXTENT)["line"][row])
+
+    def _read(self, rows: Indices) -> bytes:
+        """The bytes of these rows, with line ends and perhaps blank lines between them."""
+        if rows[-1] - rows[0] != len(rows) - 1 or (np.diff(rows) != 1).any():
+            return b"\n".join(self._read_each(rows))
+        places, text = self._paths()
+        width = _EXTENT.itemsize
+        extents = np.frombuffer(_read_range(places, rows[0] * width, len(rows) * width), _EXTENT)
+        (first, _, _), (last, size, _) = extents.item(0), extents.item(-1)
+        return _read_range(text, first, last + size - first)
+
+    def _read_each(self, rows: Indices) -> list[memoryview]:
+        places, text = self._paths()
+        extents, data = map_file(places).view(_EXTENT)[rows], map_file(text).data
+        starts, stops = extents["start"], extents["start"] + extents["size"]
+        return list(map(data.__getitem__, map(slice, starts.tolist(), stops.tolist())))
+
+    def _paths(self) -> tuple[str, str]:
+        """The files of the extents and of the rows."""
+        folder, facts = self._load()
+        if not facts.copied:
+            self.file.check()
+        return f"{folder}/places", f"{folder}/text" if facts.copied else self.file.url
+
+    def _load(self) -> tuple[Path, Facts]:
+        if self._loaded is None or not os.path.exists(self._loaded[0]):
+            folder, metadata = self._entry()
+            self._loaded = folder, msgspec.convert(metadata, Facts)
+        return self._loaded
+
+    def _entry(self) -> CacheEntry:
+        key = [self.kind, self.file.identity(), self._encoding, self._settings]
+        return self._cache.entry("lines", key, self._build)
+
+    def _build(self, folder: Path) -> Any:
+        copy = folder / "text"
+        with ExitStack() as files:
+            writer = IndexWriter(folder, files)
+            self._scan(plain_path(self.file, self._encoding, copy), writer)
+        if writer.converted.exists():
+            writer.converted.replace(copy)
+        self.file.check()
+        writer.facts.copied = copy.exists()
+        return msgspec.to_builtins(writer.facts)
+
+
+def _read_range(path: str, start: int, size: int) -> bytes:
+    with open(path, "rb", buffering=0 if size < 1 << 30 else -1) as file:  # one call stops at 2 GB
+        file.seek(start)
+        return file.read(size)
+
+
+class _Layout(NamedTuple):
+    """What a source knows of all its files together."""
+
+    starts: Indices
+    """The row at which each file starts, followed by the total."""
+
+    fields: dict[str, Field]
+    partitions: dict[str, list[Any]]
+    numbers: frozenset[str]
+    """The columns whose text is read as numbers."""
+
+
+class LineSource(IndexedSource):
+    """The rows of text files, one file after another. `names` are the columns to read, or all."""
+
+    # Defaults for the pickles of an earlier release.
+    _names: list[str] | None = None
+    _known: _Layout | None = None
+
+    def __init__(self, parts: Sequence[LineIndex], names: list[str] | None) -> None:
+        self._parts = parts
+        self._names = names
+
+    def __len__(self) -> int:
+        return int(self._layout().starts[-1])
+
+    def read(self, rows: Indices) -> Chunk:
+        layout = self._layout()
+        parts, indices, within = zip(*route_rows(layout.starts, rows), strict=True)
+        tables = list(map(self._read_part, parts, within))
+        columns = tables[0]
+        if len(tables) > 1:
+            order = np.concatenate(indices).argsort().tolist()
+            for name in columns:
+                values = list(chain.from_iterable(table[name] for table in tables))
+                columns[name] = list(map(values.__getitem__, order))
+        typed = {name: column_of(columns[name], field) for name, field in layout.fields.items()}
+        return Chunk(typed, None, len(rows))
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        for start in range(0, len(self), _ITER_ROWS):
+            columns = self.read(np.arange(start, min(start + _ITER_ROWS, len(self)))).columns
+            for values in zip(*columns.values(), strict=True):
+                yield dict(zip(columns, values, strict=True))
+
+    def _read_part(self, part: int, rows: Indices) -> dict[str, list[Any]]:
+        layout, index = self._layout(), self._parts[part]
+        own = index.facts().fields
+        columns = index.columns(rows, [name for name in layout.fields if name in own])
+        for name in layout.numbers.intersection(columns):
+            columns[name] = _numbers_of(columns[name])
+        for name in layout.fields.keys() - columns.keys():
+            value = layout.partitions[name][part] if name in layout.partitions else None
+            columns[name] = [value] * len(rows)
+        return columns
+
+    def _layout(self) -> _Layout:
+        if self._known is None:
+            found = [part.facts() for part in self._parts]
+            partitions = partition_columns([part.file for part in self._parts])
+            tables = [
+                facts.fields
+                | {
+                    key: infer_field([values[part]]) or OBJECTS
+                    for key, values in partitions.items()
+                    if key not in facts.fields
+                }
+                for part, facts in enumerate(found)
+                if facts.rows
+            ]
+            fields = self._choose(join_columns(tables), found) if tables else {}
+            numbers = {name for facts in found for name in facts.numbers}
+            numbers -= {name for facts in found for name in facts.texts}
+            self._warn(found)
+            starts = np.cumsum([0, *(facts.rows for facts in found)])
+            self._known = _Layout(starts, fields, partitions, frozenset(numbers))
+        return self._known
+
+    def _choose(self, fields: dict[str, Field], found: list[Facts]) -> dict[str, Field]:
+        for name in self._names or ():
+            if name not in fields:
+                known = dict.fromkeys(filter(None, chain(*(facts.names for facts in found), fields)))
+                raise SchemaError(
+                    f"no row of {self!r} has {name!r}: "
+                    f"choose `fields=` among {abbreviate(map(repr, known), len(known), 20)}"
+                )
+        if not fields:
+            raise SchemaError(f"all rows of {self!r} are empty: a row needs at least one key")
+        return {name: fields[name] for name in self._names or fields}
+
+    def _warn(self, found: list[Facts]) -> None:
+        warnings = [
+            f"{part.file}{warning}"
+            for part, facts in zip(self._parts, found, strict=True)
+            for warning in facts.warnings
+        ]
+        for warning in warnings[:_SHOWN_WARNINGS]:
+            logger.warning("%s", warning)
+        if len(warnings) > _SHOWN_WARNINGS:
+            logger.warning("%r has %d more such warnings", self, len(warnings) - _SHOWN_WARNINGS)
+
+    def __repr__(self) -> str:
+        return f"{self._parts[0].kind}({show_files([part.file for part in self._parts])})"
+
+
+def _numbers_of(cells: list[str]) -> list[Any]:
+    """Cells that are known to be plain numbers or empty, as numbers and None."""
+    texts = cells if all(cells) else [cell or "null" for cell in cells]
+    numbers: list[Any] = msgspec.json.decode(f"[{','.join(texts)}]")
+    return numbers

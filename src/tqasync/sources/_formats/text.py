@@ -1,0 +1,61 @@
+"""Plain text files as a source."""
+
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+from tqasync._schema import OBJECTS
+from tqasync.sources._base import Indices
+from tqasync.sources._cache import Folder, IndexCache
+from tqasync.sources._fields import check_field_names
+from tqasync.sources._files import Locations, Options, find
+from tqasync.sources._formats.decoding import check_encoding
+from tqasync.sources._formats.lines import IndexWriter, LineIndex, LineSource, lines_of
+
+
+def text(
+    path: Locations,
+    *,
+    fields: Iterable[str] | None = None,
+    encoding: str | None = None,
+    cache_dir: Folder = None,
+    storage_options: Options = None,
+) -> LineSource:
+    """A source of the lines in text files, without their line ends, in the column `text`.
+
+    A blank line is a row too. The files may be compressed, and may have any name. Their first use,
+    `len` included, checks and indexes them.
+
+    Args:
+        path: A path, a folder, a glob, an fsspec URL, or a list of them.
+        fields: The columns to read, of `text` and those that `key=value` folders give.
+        encoding: The files' encoding, if it is not UTF-8.
+        cache_dir: As for `jsonl`.
+        storage_options: Arguments for the fsspec file system of a URL.
+
+    Raises:
+        ConfigError: An argument is wrong, or no file matches. At first use: the cache folder cannot
+            be written.
+        SchemaError: At first use: a file is damaged, or is not in the encoding.
+        DataLost: At any use: a file has changed or gone since this call.
+    """
+    cache, encoding = IndexCache(cache_dir), check_encoding(encoding)
+    parts = [TextIndex(file, cache, encoding) for file in find(path, storage_options)]
+    return LineSource(parts, check_field_names(fields))
+
+
+class TextIndex(LineIndex):
+    """The index of a text file, in which every line is a row."""
+
+    kind = "text"
+
+    def columns(self, rows: Indices, names: Sequence[str]) -> dict[str, list[Any]]:
+        lines = self._read(rows).decode()
+        if "\r" in lines:
+            lines = lines.replace("\r\n", "\n").replace("\r", "\n")
+        return {name: lines.split("\n") for name in names}
+
+    def _scan(self, path: Path, writer: IndexWriter) -> None:
+        for lines in lines_of(path):
+            lines.require_utf8(self.file)
+            writer.add(lines.extents, {"text": OBJECTS})

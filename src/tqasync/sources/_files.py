@@ -11,7 +11,7 @@ import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePosixPath
-from typing import IO, Any, Literal, TypeAlias
+from typing import IO, Any, Literal, TypeAlias, TypeGuard
 from urllib.parse import unquote, urlsplit
 from uuid import uuid4
 
@@ -121,10 +121,15 @@ def urls_of(where: Locations) -> list[str]:
     return [os.path.expanduser(url) if _is_local(url) else url for url in urls]
 
 
+def is_found(where: object) -> TypeGuard[list[File]]:
+    """Whether these are files that were found already, to tell their format."""
+    return isinstance(where, list) and bool(where) and all(type(file) is File for file in where)
+
+
 def find(where: Locations, options: Options) -> list[File]:
     """The files in the order given, and each glob's or folder's in the order of their names."""
-    if isinstance(where, list) and where and all(isinstance(file, File) for file in where):
-        return where  # found already, to tell their format
+    if is_found(where):
+        return where
     files = []
     for url in urls_of(where):
         if not (found := matches(url, options) or _in_folders(url, options)):
@@ -273,9 +278,9 @@ def show_files(files: Sequence[object]) -> str:
     return f"{files[0]}" + (f" and {len(files) - 1} more" if len(files) > 1 else "")
 
 
-def map_file(path: Path) -> NDArray[np.uint8]:
+def map_file(path: Location) -> NDArray[np.uint8]:
     """Memory-map a file's bytes. A mapping lasts for one read, so that its pages never add up."""
-    with path.open("rb") as file:
+    with open(path, "rb", buffering=0) as file:
         if not os.fstat(file.fileno()).st_size:
             return np.empty(0, np.uint8)
         return np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)

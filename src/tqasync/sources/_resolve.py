@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import AsyncIterable, Iterable, Mapping
+from collections.abc import AsyncIterable, Callable, Iterable, Mapping
 from typing import Any
 
 from tqasync._formatting import abbreviate
@@ -11,18 +11,20 @@ from tqasync.sources._base import IndexedSource, SequentialSource
 from tqasync.sources._files import File, Locations, find, matches, name_of, urls_of
 from tqasync.sources._formats.arrow import arrow
 from tqasync.sources._formats.columnar import require_pyarrow
+from tqasync.sources._formats.csv import csv
+from tqasync.sources._formats.json import json
 from tqasync.sources._formats.jsonl import jsonl
 from tqasync.sources._formats.megatron import megatron
 from tqasync.sources._formats.parquet import parquet
+from tqasync.sources._formats.text import text
 from tqasync.sources._records import IterableSource, SequenceSource
 from tqasync.sources._saved_dataset import shards_of
+from tqasync.sources._suffixes import format_of
 
-_FORMATS = {
-    "jsonl": (".jsonl", ".ndjson", ".json", ".jsonl.gz", ".ndjson.gz", ".json.gz"),
-    "parquet": (".parquet", ".parq", ".pq"),
-    "arrow": (".arrow", ".feather", ".ipc"),
-    "megatron": (".idx", ".bin"),
+READERS: dict[str, Callable[..., IndexedSource]] = {
+    reader.__name__: reader for reader in (jsonl, json, csv, text, parquet, arrow, megatron)
 }
+"""The function that makes a source of each format's files."""
 
 
 def as_source(source: Any) -> IndexedSource | SequentialSource:
@@ -30,12 +32,8 @@ def as_source(source: Any) -> IndexedSource | SequentialSource:
     if isinstance(source, IndexedSource | SequentialSource):
         return source
     if _names_files(source):
-        name, urls = detect_format(source)
-        if name == "megatron":
-            return megatron(urls)
-        if name == "arrow":
-            return arrow(urls)
-        return jsonl(urls) if name == "jsonl" else parquet(urls)
+        name, files = detect_format(source)
+        return READERS[name](files)
     if (dataset := _of_library(source)) is not None:
         return dataset
     if _is_a(source, "torch.utils.data", "IterableDataset"):
@@ -98,9 +96,11 @@ def detect_format(where: Locations) -> tuple[str, list[File]]:
     """The one format of these files, and the files to pass to its reader."""
     files = [file for url in urls_of(where) for file in _files_at(url)]
     formats = {_format_of(file): file for file in files}
+    if "json" in formats:
+        formats.pop("jsonl", None)  # its reader takes both
     if len(formats) > 1:
         names = " and ".join(map(repr, formats.values()))
-        raise ConfigError(f"{names} differ in their format: make a source of each, and Blend them")
+        raise ConfigError(f"{names} differ in their format: a source reads files of one format")
     return next(iter(formats)), files
 
 
@@ -110,12 +110,11 @@ def _files_at(url: str) -> list[File]:
 
 
 def _format_of(file: File) -> str:
-    for name, suffixes in _FORMATS.items():
-        if name_of(file).endswith(suffixes):
-            return name
+    if name := format_of(name_of(file)):
+        return name
     raise ConfigError(
-        f"the name of {file} does not tell its format: "
-        "pass tqasync.sources.jsonl(path), parquet(path) or megatron(prefix)"
+        f"the name of {file} does not tell its format: name one of {', '.join(READERS)}, "
+        "as in `tqasync.sources.jsonl(path)`"
     )
 
 

@@ -17,13 +17,7 @@ from tqasync.sources._cache import Folder, IndexCache
 from tqasync.sources._fields import check_field_names, infer_field
 from tqasync.sources._files import File, Locations, Options, find, name_of
 from tqasync.sources._formats.decoding import check_encoding
-from tqasync.sources._formats.lines import (
-    BLOCK_BYTES,
-    IndexWriter,
-    LineIndex,
-    LineSource,
-    lines_of,
-)
+from tqasync.sources._formats.lines import BLOCK_BYTES, IndexWriter, LineIndex, LineSource
 from tqasync.sources._numbers import plain_numbers
 from tqasync.sources._suffixes import suffix_of
 
@@ -119,13 +113,8 @@ class CsvIndex(LineIndex):
     def _scan(self, path: Path, writer: IndexWriter) -> None:
         # The limit is the process's. Its default, 128 KiB, is less than a long prompt.
         parser.field_size_limit(max(parser.field_size_limit(), _CELL_CHARACTERS))
-        try:
-            with path.open(encoding="utf-8-sig", newline="") as stream:
-                _Scanner(self.file, stream, self._options, self._default_delimiter, writer).scan()
-        except UnicodeDecodeError:
-            for lines in lines_of(path):  # to name the line
-                lines.require_utf8(self.file)
-            raise
+        with path.open(encoding="utf-8-sig", newline="") as stream:
+            _Scanner(self.file, stream, self._options, self._default_delimiter, writer).scan()
 
 
 class _Scanner:

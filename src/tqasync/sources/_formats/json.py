@@ -93,8 +93,6 @@ class JsonIndex(JsonlIndex):
             super()._scan(path, writer)
 
     def _scan_document(self, path: Path, writer: IndexWriter, is_array: bool) -> None:
-        for lines in lines_of(path):
-            lines.require_utf8(self.file)
         rows = self._rows_of(path, is_array)
         sizes = np.fromiter(map(len, rows), np.int64, len(rows))
         for start, stop in _batches(sizes):
@@ -129,6 +127,8 @@ class JsonIndex(JsonlIndex):
     def _parse_document(self, data: memoryview | Raw) -> Any:
         try:
             return parse(data)
+        except UnicodeDecodeError:
+            raise
         except JSONDecodeError as error:
             problem = f":{error.lineno}: not JSON ({error.msg}: column {error.colno})"
         except (ValueError, RecursionError) as error:

@@ -94,18 +94,18 @@ class JsonlIndex(LineIndex):
     def _released_entry(self) -> CacheEntry | None:
         """The entry of kind `jsonl` that an earlier release built, if its types still hold.
 
-        That release took float64 for any large integer beside a float, even one that it rounds.
+        That release did not note whether float64 would round a column's integers.
         """
         entry = self._cache.find("jsonl", [self.file.identity(), self._keys])
         if entry is None or self._encoding:
             return None
         fields = msgspec.convert(entry.metadata, Facts).fields
-        return None if any(field.dtype == "float64" for field in fields.values()) else entry
+        return None if {field.dtype for field in fields.values()} & {"int64", "float64"} else entry
 
     def _scan(self, path: Path, writer: IndexWriter) -> None:
         for block in lines_of(path):
-            block.require_utf8(self.file)
-            lines, extents = block.data.splitlines(), block.extents
+            lines = list(filter(None, block.data.splitlines()))
+            extents = block.extents[block.extents["size"] > 0]
             try:
                 records = list(map(RECORD.decode, lines))
             except (ValueError, RecursionError):
@@ -117,6 +117,8 @@ class JsonlIndex(LineIndex):
     def _record(self, line: bytes, number: int) -> dict[str, Any]:
         try:
             record = parse(line)
+        except UnicodeDecodeError:
+            raise
         except json.JSONDecodeError as error:
             problem = f"not JSON ({error.msg}: column {error.colno}); a line must be one object"
         except (ValueError, RecursionError) as error:

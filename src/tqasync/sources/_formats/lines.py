@@ -65,14 +65,6 @@ class Lines(NamedTuple):
     data: bytes
     extents: NDArray[np.void]
 
-    def require_utf8(self, file: File) -> None:
-        try:
-            self.data.isascii() or self.data.decode()
-        except UnicodeDecodeError as error:
-            starts = self.extents["start"] - self.extents["start"][0]
-            line = self.extents["line"][starts.searchsorted(error.start, "right") - 1]
-            raise SchemaError(f"{file}:{line}: not UTF-8; {ENCODING_ADVICE}") from None
-
 
 def lines_of(path: Path) -> Iterator[Lines]:
     """A file's lines, a block at a time. LF, CRLF and CR end one; a byte-order mark is skipped."""
@@ -89,6 +81,15 @@ def lines_of(path: Path) -> Iterator[Lines]:
             starts, sizes = _line_spans(data)
             yield Lines(data, _extents(start + starts, sizes, line + np.arange(len(sizes))))
             start, line, size = start + len(data), line + len(sizes), BLOCK_BYTES
+
+
+def _first_line_not_utf8(path: Path) -> int | None:
+    for data, extents in lines_of(path):
+        try:
+            data.decode()
+        except UnicodeDecodeError as error:
+            return int(extents["line"][len(data[: error.end].splitlines()) - 1])
+    return None
 
 
 def _line_spans(data: bytes) -> tuple[Indices, Indices]:
@@ -164,7 +165,10 @@ class LineIndex(ABC):
 
     @abstractmethod
     def _scan(self, path: Path, writer: IndexWriter) -> None:
-        """Check all of the file, whose plain text is at `path`, and add its rows to `writer`."""
+        """Check all of the file, whose plain text is at `path`, and add its rows to `writer`.
+
+        Raises `UnicodeDecodeError` if that is not UTF-8.
+        """
 
     def facts(self) -> Facts:
         return self._load()[1]
@@ -207,9 +211,13 @@ class LineIndex(ABC):
 
     def _build(self, folder: Path) -> Any:
         copy = folder / "text"
-        with ExitStack() as files:
-            writer = IndexWriter(folder, files)
-            self._scan(plain_path(self.file, self._encoding, copy), writer)
+        path = plain_path(self.file, self._encoding, copy)
+        try:
+            with ExitStack() as files:
+                self._scan(path, writer := IndexWriter(folder, files))
+        except UnicodeDecodeError:
+            line = _first_line_not_utf8(path)
+            raise SchemaError(f"{self.file}:{line}: not UTF-8; {ENCODING_ADVICE}") from None
         if writer.converted.exists():
             writer.converted.replace(copy)
         self.file.check()

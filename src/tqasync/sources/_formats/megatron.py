@@ -1,7 +1,10 @@
 """Megatron's indexed datasets as a source, and the reader of each pair of files."""
 
 import struct
+from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,17 +12,20 @@ from numpy.typing import NDArray
 
 from tqasync import _checks as checks
 from tqasync._codec.columns import RaggedColumn
+from tqasync._schema import OBJECTS, Field
 from tqasync.errors import ConfigError, SchemaError
 from tqasync.sources._base import Chunk, IndexedSource, Indices
 from tqasync.sources._cache import Folder, IndexCache
+from tqasync.sources._fields import column_of, infer_field
 from tqasync.sources._files import (
     File,
     Locations,
     Options,
     find,
+    is_found,
     map_file,
     matches,
-    name_of,
+    partition_columns,
     show_files,
     urls_of,
 )
@@ -38,13 +44,13 @@ def megatron(
     cache_dir: Folder = None,
     storage_options: Options = None,
 ) -> "Megatron":
-    """A source of Megatron's indexed datasets, with the one column `tokens`.
+    """A source of Megatron's indexed datasets, with the column `tokens`.
 
     Integer tokens come as int64. The first use, `len` included, checks and indexes the files.
 
     Args:
         prefix: The path of a `.bin` and an `.idx` file, with either suffix or none. It may also be
-            a glob, an fsspec URL, or a list of them.
+            a folder, a glob, an fsspec URL, or a list of them.
         seq_length: The tokens in a row, taken across the documents of one pair of files, whose
             leftover tokens are dropped. Without it, a row is a document.
         cache_dir: The folder for indexes, and for copies of remote files. By default
@@ -59,42 +65,56 @@ def megatron(
         DataLost: At any use: a file has changed or gone since this call.
     """
     cache, length = IndexCache(cache_dir), checks.integer_or_none("seq_length", seq_length)
-    urls = urls_of(prefix)
-    pairs = {url.removesuffix(".idx") + ".bin" for url in urls if url.endswith(".idx")}
-    corpora = [
-        MegatronIndex(idx, _bin_of(idx), cache)
-        for url in urls
-        if url not in pairs  # a shell's glob finds both files of a pair
-        for idx in _indexes_at(url, storage_options)
+    if is_found(prefix):
+        files = prefix
+    else:
+        urls = urls_of(prefix)
+        paired = {url.removesuffix(".idx") + ".bin" for url in urls if url.endswith(".idx")}
+        files = [
+            file for url in urls if url not in paired for file in _files_at(url, storage_options)
+        ]
+    named = {file.url for file in files if file.url.endswith(".idx")}
+    indexes = [
+        file if file.url in named else _beside(file, ".idx")
+        for file in files
+        if file.url in named or f"{_prefix_of(file)}.idx" not in named  # a pair is read once
     ]
-    return Megatron(corpora, length)
+    corpora = [MegatronIndex(idx, _beside(idx, ".bin"), cache) for idx in indexes]
+    return Megatron(corpora, length, partition_columns(indexes))
 
 
-def _indexes_at(url: str, options: Options) -> list[File]:
-    """The .idx files that a prefix, either file's name, a glob or a folder stands for."""
-    if url.endswith((".bin", ".idx")):
-        return matches(f"{url}.idx", options) or find(f"{url[:-4]}.idx", options)
-    if not (found := matches(f"{url}.idx", options)):
-        found = find(url, options)
-    indexes = {file.url[:-4]: file for file in found if name_of(file).endswith(".idx")}
-    for file in found:
-        if file.url[:-4] not in indexes:
-            raise ConfigError(f"{file} has no .idx file beside it")
-    return list(indexes.values())
+def _files_at(url: str, options: Options) -> list[File]:
+    """The files that a prefix, either file's name, a glob or a folder stands for."""
+    index = f"{url.removesuffix('.bin').removesuffix('.idx')}.idx"
+    return matches(f"{url}.idx", options) or matches(index, options) or find(url, options)
 
 
-def _bin_of(idx: File) -> File:
+def _prefix_of(file: File) -> str:
+    return file.url.removesuffix(".bin").removesuffix(".idx")
+
+
+def _beside(file: File, suffix: str) -> File:
+    """The other file of a pair."""
     try:
-        return File.at(idx.url.removesuffix(".idx") + ".bin", idx.options)
+        return replace(File.at(_prefix_of(file) + suffix, file.options), partition=file.partition)
     except FileNotFoundError:
-        raise ConfigError(f"{idx} has no .bin file beside it") from None
+        raise ConfigError(f"{file} has no {suffix} file beside it") from None
 
 
 class Megatron(IndexedSource):
     """The source that `megatron` returns: the rows of its corpora, one after another."""
 
-    def __init__(self, corpora: list["MegatronIndex"], length: int | None) -> None:
+    _partitions: Mapping[str, tuple[list[Any], Field]] = MappingProxyType({})  # for old pickles
+
+    def __init__(
+        self, corpora: list["MegatronIndex"], length: int | None, partitions: dict[str, list[Any]]
+    ) -> None:
         self._corpora = corpora
+        self._partitions = {
+            key: (values, infer_field(values) or OBJECTS)
+            for key, values in partitions.items()
+            if key != "tokens"
+        }
         self._length = length
         self._starts: Indices | None = None
         # Embeddings and losses take int64, and torch can do little with the usual uint16.
@@ -119,7 +139,11 @@ class Megatron(IndexedSource):
         for part, indices, _ in parts:
             self._corpora[part].copy(firsts[indices], stops[indices], values, offsets[indices])
         tokens = values.reshape(len(rows), -1) if self._length else RaggedColumn(values, offsets)
-        return Chunk({"tokens": tokens}, None, len(rows))
+        columns: dict[str, Any] = {"tokens": tokens}
+        for key, (by_corpus, field) in self._partitions.items():
+            corpora = self._row_starts().searchsorted(rows, "right") - 1
+            columns[key] = column_of([by_corpus[corpus] for corpus in corpora.tolist()], field)
+        return Chunk(columns, None, len(rows))
 
     def _row_starts(self) -> Indices:
         """The row at which each corpus starts, followed by the total."""

@@ -57,5 +57,6 @@ class TextIndex(LineIndex):
 
     def _scan(self, path: Path, writer: IndexWriter) -> None:
         for lines in lines_of(path):
-            lines.require_utf8(self.file)
+            if not lines.data.isascii():
+                lines.data.decode()
             writer.add(lines.extents, {"text": OBJECTS})

@@ -1,0 +1,70 @@
+"""Respells the advice in messages for the command line: `delimiter=';'` as --delimiter ';'.
+
+A message names an argument in backticks, as `name=` or `name=value`, and a reader as
+`tqasync.sources.NAME(path)`. Some messages come from other processes, so the text is what changes.
+"""
+
+import ast
+import logging
+import re
+import shlex
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+
+from tqasync.errors import Error
+
+_ADVICE = re.compile(r"`(?:(?P<name>\w+)=(?P<value>[^`]*)|tqasync\.sources\.(?P<format>\w+)\(\w+\))`")
+
+
+@contextmanager
+def advice_as_flags(flags: Mapping[str, str]) -> Iterator[None]:
+    """Respell the errors and log lines of this block. `flags` maps arguments to their flags."""
+
+    def respell(message: str) -> str:
+        return _ADVICE.sub(lambda advice: _as_flags(advice, flags), message)
+
+    def respell_record(record: logging.LogRecord) -> bool:
+        record.msg, record.args = respell(record.getMessage()), None
+        return True
+
+    handlers = list(logging.root.handlers)
+    for handler in handlers:
+        handler.addFilter(respell_record)
+    try:
+        yield
+    except Error as error:
+        error.args = (respell(str(error)),)
+        raise
+    finally:
+        for handler in handlers:
+            handler.removeFilter(respell_record)
+
+
+def _as_flags(advice: re.Match[str], flags: Mapping[str, str]) -> str:
+    if advice["format"]:
+        return f"`--format {advice['format']}`"
+    if not (flag := flags.get(advice["name"])):
+        return advice[0]
+    if advice["value"] in ("", "True"):
+        return f"`{flag}`"
+    if advice["value"] == "False":
+        return f"`--no-{flag.removeprefix('--')}`"
+    try:
+        words = _words(ast.parse(advice["value"], mode="eval").body)
+    except SyntaxError:  # no advice, but a piece of the user's data
+        return advice[0]
+    return f"`{' '.join(f'{flag} {shlex.quote(word)}' for word in words)}`"
+
+
+def _words(value: ast.expr | None) -> list[str]:
+    """What follows the flag, once for each item of a list or a dict."""
+    match value:
+        case ast.List(items):
+            return [word for item in items for word in _words(item)]
+        case ast.Dict(keys, items):
+            return [f"{_words(k)[0]}={_words(item)[0]}" for k, item in zip(keys, items, strict=True)]
+        case ast.Constant(str(text)):
+            return [text.replace("\t", r"\t")]
+        case ast.Attribute(_, name):  # torch.float32
+            return [name]
+    return [ast.unparse(value) if value else ""]

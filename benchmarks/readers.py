@@ -21,13 +21,13 @@ from typing import Any, NamedTuple
 import msgspec
 import numpy as np
 
-from benchmarks.feeds.timing import interleaved, of_runs
+from benchmarks.feeds.timing import high_water_mb, interleaved, of_runs
 from benchmarks.findings import Finding, report
 from benchmarks.worker import Worker
 from tqasync import sources
 
 MAX_TIME, MAX_MEMORY = 2.0, 1.1
-WORDS = "the sum of two numbers is, in café prices, \"twelve\" and their product 35 so find both"
+WORDS = 'the sum of two numbers is, in café prices, "twelve" and their product 35 so find both'
 
 
 def _rows(count: int) -> Iterator[dict[str, Any]]:
@@ -143,9 +143,7 @@ def times(name: str, path: Path, rows: int, batch: int, runs: int) -> Iterator[F
 async def _peak_mb(_: None, name: str, batch: int, path: Path) -> float:
     """Index and read the file, and return the peak memory, mapped pages included."""
     _read_by_source(name, batch, path)
-    # `ru_maxrss` would count the parent's peak, which a child inherits.
-    status = Path("/proc/self/status").read_text().partition("VmHWM:")[2]
-    return int(status.split()[0]) * 1024 / 1e6
+    return high_water_mb()
 
 
 def peaks(name: str, paths: list[Path], batch: int) -> Iterator[Finding]:

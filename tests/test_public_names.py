@@ -67,7 +67,15 @@ SIGNATURES = {
     "split": "(source, shares)",
     "is_shared_path": "(path)",
     "sources.arrow": "(path, *, fields=None, cache_dir=None, storage_options=None)",
-    "sources.jsonl": "(path, *, fields=None, cache_dir=None, storage_options=None)",
+    "sources.jsonl": "(path, *, fields=None, encoding=None, cache_dir=None, storage_options=None)",
+    "sources.json": (
+        "(path, *, fields=None, key=None, encoding=None, cache_dir=None, storage_options=None)"
+    ),
+    "sources.csv": (
+        "(path, *, fields=None, delimiter=None, columns=None, skip_rows=0, quoted=True, "
+        "encoding=None, cache_dir=None, storage_options=None)"
+    ),
+    "sources.text": "(path, *, fields=None, encoding=None, cache_dir=None, storage_options=None)",
     "sources.parquet": "(path, *, fields=None, cache_dir=None, storage_options=None)",
     "sources.megatron": "(prefix, seq_length=None, *, cache_dir=None, storage_options=None)",
     "Queue.declare": (
@@ -128,7 +136,7 @@ MODULES = {
         "SupportsPutNow SupportsPutUndo SupportsRewind SupportsSharedBlobs SupportsShed "
         "SupportsStateDict SupportsUnitRefresh SupportsViews SupportsWholeGroups View"
     ),
-    "sources": "IndexedSource Split arrow jsonl megatron parquet",
+    "sources": "IndexedSource Split arrow csv json jsonl megatron parquet text",
     "status": (
         "FieldStatus Finding History PartitionStatus RankStatus Status TaskStatus Totals UnitStatus"
     ),

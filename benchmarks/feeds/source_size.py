@@ -13,7 +13,7 @@ import numpy as np
 
 import tqasync
 from benchmarks.feeds.shards import TOKENS, write_file
-from benchmarks.feeds.timing import interleaved, of_runs
+from benchmarks.feeds.timing import high_water_mb, interleaved, of_runs
 from benchmarks.findings import Finding
 from benchmarks.worker import Worker
 
@@ -96,13 +96,7 @@ async def _peak_mb(_: None, path: Path, rows: int) -> float:
     ):
         if sum([len(meta) async for _, meta in stream]) != rows:
             raise AssertionError(f"{path} did not give its {rows:,} rows")
-    return _high_water_mb()
-
-
-def _high_water_mb() -> float:
-    # `ru_maxrss` would count the parent's peak, which a child inherits.
-    status = Path("/proc/self/status").read_text().partition("VmHWM:")[2]
-    return int(status.split()[0]) * 1024 / 1e6
+    return high_water_mb()
 
 
 def peaks(folder: Path, rows: int) -> Iterator[Finding]:

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from statistics import median
 from typing import NamedTuple, TypeVar
 
@@ -65,3 +66,9 @@ def of_runs(
         return Finding(what, median(runs), unit, spread.strip())
     detail = f"{rounded(median(runs))} {unit}{spread} against {baseline.measured}"
     return Finding(what, median(runs) / baseline.figure, "x", detail, **target)
+
+
+def high_water_mb() -> float:
+    """This process's peak memory. `ru_maxrss` would count the parent's, which a child inherits."""
+    status = Path("/proc/self/status").read_text().partition("VmHWM:")[2]
+    return int(status.split()[0]) * 1024 / 1e6

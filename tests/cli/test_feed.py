@@ -1,9 +1,13 @@
 import asyncio
+import gzip
+import re
+import shlex
 import signal
 import subprocess
 import sys
 
 import pytest
+import torch
 
 import tqasync
 from tests.sources.reading import numbered, plain, write_jsonl, write_megatron
@@ -53,6 +57,64 @@ def test_flags_name_the_format_and_the_fields(command, queue, tmp_path):
     assert sorted(rows := streamed(queue, "n")) == list(range(20)) != rows
 
 
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.json", b'[{"text": "a"}]'),
+        ("a.csv.gz", gzip.compress(b"n;text\n1;a", mtime=0)),
+        ("a.tsv", b"n\ttext\n1\ta"),
+        ("a.txt", b"a"),
+    ],
+)
+def test_a_folder_of_any_text_format_is_fed(command, queue, tmp_path, name, content):
+    (tmp_path / name).write_bytes(content)
+    assert command(".") == 0
+    assert streamed(queue, "text") == ["a"]
+
+
+def flags_in(message):
+    """The first advice of a message, as arguments."""
+    assert not re.search(r"`\w+=|sources\.", message)
+    return shlex.split(re.search("`(--[^`]*)`", message)[1])
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "more", "value"),
+    [
+        ("a.dat", b'{"q": "a"}', [], "a"),
+        ("a.jsonl", b'[{"q": "a"}]', [], "a"),
+        ("a.jsonl", b'{"q": "\xe9"}', [], "é"),
+        ("a.csv", b"q;n\tm\na;1\t2", [], "a"),
+        ("a.csv", b"q\tn|m\na\t1|2", [], "a"),
+        ("a.csv", b"Title\nq,n\na,1", [], "a"),
+        ("a.csv", b"q,q\na,1", ["q", "--column", "n", "--skip-rows", "1"], "a"),
+        ("a.tsv", b'q\tn\n"a\t1', [], '"a'),
+    ],
+)
+def test_a_refusal_advises_flags_that_work(command, queue, tmp_path, name, content, more, value):
+    (tmp_path / name).write_bytes(content)
+    assert command(name, *flags_in(command(name)), *more) == 0
+    assert streamed(queue, "q") == [value]
+
+
+def test_a_warning_advises_flags_that_work(command, queue, tmp_path, caplog):
+    (tmp_path / "a.json").write_text('{"my rows": [{"n": 0}, {"n": 1}]}')
+    assert command("a.json", "--partition", "whole") == 0
+    assert command("a.json", *flags_in(caplog.messages[0])) == 0
+    assert streamed(queue, "n") == [0, 1]
+
+
+def test_flags_declare_dtypes_and_ragged_fields(command, queue, tmp_path):
+    write_jsonl(tmp_path / "a.jsonl", [{"n": 1, "o": 2, "grid": [[1, 2]]}])
+    assert (
+        command("a.jsonl", "--dtype", "n=int16", "--dtype", "o=object", "--ragged", "grid=-1") == 0
+    )
+    batch = queue.get(queue.find("p"))
+    assert (batch["n"].dtype, list(batch["o"])) == (torch.int16, [2])
+    assert batch["grid"].values().shape == (1, 2)
+    assert batch["grid"].offsets().tolist() == [0, 2]
+
+
 def test_megatrons_documents_are_cut_into_samples(command, queue, tmp_path):
     write_megatron(tmp_path / "web", [[[1, 2, 3]], [[4, 5]]])
     assert command("web", "--seq-length", "2") == 0
@@ -65,7 +127,9 @@ def test_megatrons_documents_are_cut_into_samples(command, queue, tmp_path):
         (["*.parquet"], "*.parquet: No file matches"),
         (["broken.jsonl"], "broken.jsonl:2: not JSON"),
         (["empty.jsonl"], "has no rows"),
-        (["empty.jsonl", "--seq-length", "2"], "--seq-length is for Megatron's files"),
+        (["empty.jsonl", "--seq-length", "2"], "--seq-length is for megatron files"),
+        (["empty.jsonl", "--dtype", "n"], "--dtype takes FIELD=DTYPE"),
+        (["empty.jsonl", "--cache-dir", "a://b"], "`--cache-dir` or TQASYNC_CACHE_DIR must be"),
     ],
 )
 def test_bad_input_is_named_and_touches_no_partition(command, queue, tmp_path, arguments, message):

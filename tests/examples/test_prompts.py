@@ -32,7 +32,7 @@ def test_a_file_reads_the_same_however_it_was_saved(read, content):
     ("line", "message"),
     [
         (b'{"question": "cut', "not JSON"),
-        (b'{"text": "a"}', r"no key 'question'; its keys are \['text'\]"),
+        (b'{"text": "a"}', "'question' holds None, which is not text"),
         (b'{"question": null}', "'question' holds None, which is not text"),
         (b'["question"]', "expected an object"),
         (b'{"question": "\xe9"}', "not UTF-8"),

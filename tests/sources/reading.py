@@ -1,6 +1,8 @@
 """What the tests of sources share."""
 
+import ast
 import json
+import re
 import struct
 from contextlib import aclosing
 
@@ -61,3 +63,9 @@ def write_megatron(prefix, documents, dtype="u2", gap=0):
     prefix.with_name(f"{prefix.name}.idx").write_bytes(header + b"".join(map(bytes, tables)))
     prefix.with_name(f"{prefix.name}.bin").write_bytes(data)
     return prefix
+
+
+def advised(message, *names):
+    """The values that a message advises for these arguments, as keyword arguments."""
+    found = {name: re.search(rf"`{name}=([^`]+)`", str(message)) for name in names}
+    return {name: ast.literal_eval(match[1]) for name, match in found.items()}

@@ -1,5 +1,6 @@
 import errno
 import fcntl
+import gzip
 import json
 import logging
 import multiprocessing
@@ -16,9 +17,11 @@ import pytest
 
 import tqasync
 from tests.sources.reading import chunks, column, numbered, write_jsonl, write_megatron
+from tqasync._codec.columns import ObjectColumn
 from tqasync.sources import _blend_order as blend_order
 from tqasync.sources import _cache as cache
-from tqasync.sources import jsonl, megatron, parquet
+from tqasync.sources import csv, jsonl, megatron, parquet, text
+from tqasync.sources._files import File
 from tqasync.sources._formats.jsonl import JsonlIndex
 
 V1 = Path(__file__).with_name("cache_v1")
@@ -85,7 +88,7 @@ def test_a_source_outlives_its_cache_folder(path, index_cache):
 
 def test_a_killed_builder_is_replaced_and_leaves_nothing(path, index_cache):
     def die_building():
-        JsonlIndex._record = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
+        JsonlIndex._scan = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
         len(jsonl(path))
 
     builder = multiprocessing.get_context("fork").Process(target=die_building)
@@ -142,6 +145,7 @@ def test_a_file_system_without_locks_still_holds_indexes(path, monkeypatch, code
 def test_a_folder_that_cannot_be_written_is_named(path):
     with pytest.raises(tqasync.ConfigError, match=r"a\.jsonl/v1 .*TQASYNC_CACHE_DIR"):
         len(jsonl(path, cache_dir=path))
+    assert len(jsonl(path, cache_dir=path.with_name("indexes"))) == 3
 
 
 def build_every_kind(folder):
@@ -166,11 +170,46 @@ def test_version_1_of_the_format_never_changes(tmp_path, index_cache):
         for entry in index_cache.glob("v1/*")
         if entry.is_dir()
     }
-    assert built == {entry.name: contents(entry) for entry in V1.iterdir()}
+    assert built == {entry.name: contents(entry) for entry in V1.iterdir() if entry.name != "jsonl"}
+
+
+def plant_released_index(path, **facts):
+    """Put the first release's index of a file with two rows in the cache, with these facts."""
+
+    def build(folder):
+        shutil.copy(V1 / "jsonl/places", folder)
+        return json.loads((V1 / "jsonl/manifest.json").read_text())["facts"] | facts
+
+    cache.IndexCache(None).entry("jsonl", [File.at(str(path), None).identity(), None], build)
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.json"])
+def test_an_index_of_the_first_release_is_still_used(tmp_path, builds, name):
+    (path := tmp_path / name).write_text('{"n": 1, "xs": [0.5]}\n\n{"n": 2, "xs": []}\n')
+    plant_released_index(path)
+    builds()
+    assert (column(path), column(path, "xs", size=1), builds()) == ([1, 2], [[0.5], []], 0)
+
+
+def test_an_index_of_the_first_release_that_would_round_is_replaced(tmp_path):
+    (path := tmp_path / "a.jsonl").write_text('{"n":9007199254740993}\n{"n": 0.5}        \n')
+    plant_released_index(path, fields={"n": ["dense", "float64", []]})
+    (chunk,) = chunks(path)
+    assert (type(chunk.columns["n"]), chunk.columns["n"]) == (ObjectColumn, [2**53 + 1, 0.5])
 
 
 def in_jsonl(path, tokens):
     return jsonl(write_jsonl(path, [{"text": "x" * row.nbytes} for row in tokens]))
+
+
+def in_csv(path, tokens):
+    path.write_text("text\n" + "".join("x" * row.nbytes + "\n" for row in tokens))
+    return csv(path)
+
+
+def in_text(path, tokens):
+    path.write_bytes(gzip.compress(b"".join(b"x" * row.nbytes + b"\r" for row in tokens), 1))
+    return text(path)
 
 
 def in_parquet(path, tokens):
@@ -183,7 +222,7 @@ def in_megatron(path, tokens):
     return megatron(write_megatron(path, [[tokens.ravel()]], "i8"), tokens.shape[1])
 
 
-@pytest.mark.parametrize("write", [in_jsonl, in_parquet, in_megatron])
+@pytest.mark.parametrize("write", [in_jsonl, in_csv, in_text, in_parquet, in_megatron])
 def test_reading_holds_a_small_part_of_a_file(tmp_path, write):
     tokens = np.arange(5_000_000).reshape(-1, 2500)
     source = write(tmp_path / "a", tokens)

@@ -1,4 +1,5 @@
 import gzip
+import json
 import math
 import pickle
 import zipfile
@@ -102,8 +103,7 @@ def test_what_python_writes_beyond_json_is_read(tmp_path):
     [
         (b'{"n": "cut', r"4: not JSON \(Unterminated string"),
         (b'{"n": 1}{"n": 2}', r"4: not JSON \(Extra data: column 9"),
-        (b'{"m": 1}', r"4: no key 'n'; its keys are \['m'\]"),
-        (b'{"n": 1, "m": 1}', r"1: no key 'm'.*line 4 has it.*fields="),
+        (b'{"n":\n1}', r"4: not JSON \(Expecting value"),
         (b"[1]", "4: expected an object"),
         (b'{"n": "\xe9"}', "4: not UTF-8"),
     ],
@@ -120,12 +120,51 @@ def test_a_cut_gzip_file_is_named(tmp_path):
         len(jsonl(path))
 
 
-def test_files_with_different_keys_are_refused_unless_fields_are_chosen(tmp_path):
-    write_jsonl(tmp_path / "a.jsonl", numbered(1))
-    write_jsonl(tmp_path / "b.jsonl", [{"n": 1, "extra": 0}])
-    with pytest.raises(tqasync.SchemaError, match=r"b\.jsonl:1 has .*'extra'.*a\.jsonl:1 has"):
-        len(jsonl(tmp_path / "*"))
-    assert list(jsonl(tmp_path / "*", fields=["n"])) == numbered(2)
+async def test_a_key_that_a_line_or_a_file_lacks_is_none(tq, tmp_path):
+    write_jsonl(tmp_path / "a.jsonl", [{"n": 0, "early": 1}, {"n": 1}, {}])
+    write_jsonl(tmp_path / "b.jsonl", [{"n": 3, "late": [2]}])
+    batch = await stored(tq, tmp_path / "*")
+    assert {name: plain(values) for name, values in batch.items()} == {
+        "n": [0, 1, None, 3],
+        "early": [1, None, None, None],
+        "late": [None, None, None, [2]],
+    }
+    assert column(jsonl(tmp_path / "*", fields=["late"]), "late") == [None, None, None, [2]]
+
+
+@pytest.mark.parametrize("at", [0, -1])
+def test_a_key_of_one_line_in_a_long_file_is_none_in_all_others(tmp_path, at):
+    rows, expected = [{"text": "x" * 1000} for _ in range(600)], [None] * 600
+    rows[at]["n"] = expected[at] = 1
+    assert column(jsonl(write_jsonl(tmp_path / "a", rows))) == expected
+
+
+def test_a_field_that_no_line_has_is_refused_with_those_that_there_are(tmp_path):
+    path = write_jsonl(tmp_path / "a.jsonl", [{"question": "a", "n": 1}])
+    with pytest.raises(tqasync.SchemaError, match=r"has 'prompt'.*`fields=` among 'question', 'n'"):
+        len(jsonl(path, fields=["prompt"]))
+    assert list(jsonl(path, fields=["question"])) == [{"question": "a"}]
+
+
+def test_rows_without_any_key_are_refused(tmp_path):
+    with pytest.raises(tqasync.SchemaError, match=r"all rows of jsonl\(.*\) are empty"):
+        len(jsonl(write_jsonl(tmp_path / "a.jsonl", [{}, {}])))
+
+
+async def test_a_large_integer_beside_a_float_is_exact(tq, tmp_path):
+    ids = [1234567890123456789, 7.5]
+    batch = await stored(tq, write_jsonl(tmp_path / "a.jsonl", [{"id": n} for n in ids]))
+    assert plain(batch["id"]) == ids
+
+
+@pytest.mark.parametrize("indent", [None, 2])
+def test_a_json_document_is_sent_to_its_own_reader(tmp_path, indent):
+    (path := tmp_path / "a.jsonl").write_text(json.dumps(numbered(2), indent=indent))
+    with pytest.raises(
+        tqasync.SchemaError, match=r"a\.jsonl:1: .*`tqasync\.sources\.json\(path\)`"
+    ):
+        len(jsonl(path))
+    assert list(tqasync.sources.json(path)) == numbered(2)
 
 
 def test_a_url_is_read_through_fsspec(tmp_path):

@@ -165,7 +165,7 @@ async def test_a_row_that_does_not_fit_is_named(row, message):
     [
         ("*.parquet", r"\*\.parquet: No file matches"),
         ("missing.jsonl", r"missing\.jsonl: No such file"),
-        ("rows.txt", r"rows\.txt does not tell its format.*sources\.jsonl"),
+        ("rows.dat", r"rows\.dat does not tell its format.*sources\.jsonl"),
         (["a.jsonl", "b.parq"], r"a\.jsonl and .*b\.parq differ in their format"),
         (".", "holds files of several formats"),
         ("nothing://user:secret@a.jsonl", r"cannot open nothing://user:\*\*\*@a\.jsonl"),
@@ -176,7 +176,7 @@ async def test_a_row_that_does_not_fit_is_named(row, message):
 )
 def test_what_is_no_source_is_refused_by_name(tmp_path, monkeypatch, source, message):
     monkeypatch.chdir(tmp_path)
-    for name in ("rows.txt", "a.jsonl", "b.parq"):
+    for name in ("rows.dat", "a.jsonl", "b.parq"):
         (tmp_path / name).touch()
     with pytest.raises(tqasync.ConfigError, match=message):
         as_source(source)

@@ -13,7 +13,9 @@ from contextlib import contextmanager
 
 from tqasync.errors import Error
 
-_ADVICE = re.compile(r"`(?:(?P<name>\w+)=(?P<value>[^`]*)|tqasync\.sources\.(?P<format>\w+)\(\w+\))`")
+_ADVICE = re.compile(
+    r"`(?:(?P<name>\w+)=(?P<value>[^`]*)|tqasync\.sources\.(?P<format>\w+)\(\w+\))`"
+)
 
 
 @contextmanager
@@ -62,7 +64,9 @@ def _words(value: ast.expr | None) -> list[str]:
         case ast.List(items):
             return [word for item in items for word in _words(item)]
         case ast.Dict(keys, items):
-            return [f"{_words(k)[0]}={_words(item)[0]}" for k, item in zip(keys, items, strict=True)]
+            return [
+                f"{_words(k)[0]}={_words(item)[0]}" for k, item in zip(keys, items, strict=True)
+            ]
         case ast.Constant(str(text)):
             return [text.replace("\t", r"\t")]
         case ast.Attribute(_, name):  # torch.float32

@@ -145,11 +145,11 @@ def feed(
         raise Exit(asyncio.run(_fill(address, allow_pickle, partition, source, feeding)))
 
 
-def _parse_dtype(text: str) -> tuple[str, Any]:
+def _parse_dtype(text: str) -> tuple[str, str]:
     name, _, dtype = text.rpartition("=")
     if not name:
         raise ConfigError(f"--dtype takes FIELD=DTYPE, such as reward=float32, not {text!r}")
-    return name, object if dtype == "object" else dtype
+    return name, dtype
 
 
 def _parse_ragged(text: str) -> tuple[str, int]:
@@ -164,7 +164,9 @@ def _open_source(files: list[str], format: str | None, options: dict[str, Any]) 
     format, found = (format, files) if format else detect_format(files)
     given = {name: value for name, value in options.items() if value is not None}
     for name in given:
-        takers = [key for key, read in READERS.items() if name in inspect.signature(read).parameters]
+        takers = [
+            key for key, read in READERS.items() if name in inspect.signature(read).parameters
+        ]
         if format not in takers:
             raise ConfigError(
                 f"{_FLAGS[name]} is for {', '.join(takers)} files, and these are {format}: "

@@ -45,7 +45,9 @@ class IndexCache:
     def __init__(self, folder: Folder) -> None:
         chosen = folder or os.environ.get("TQASYNC_CACHE_DIR")
         if chosen and "://" in os.fspath(chosen):
-            raise ConfigError("`cache_dir=` or TQASYNC_CACHE_DIR must be a folder's path, not a URL")
+            raise ConfigError(
+                "`cache_dir=` or TQASYNC_CACHE_DIR must be a folder's path, not a URL"
+            )
         self._chosen = Path(chosen).expanduser().absolute() if chosen else None
 
     def find(self, kind: str, key: Any) -> CacheEntry | None:

@@ -133,7 +133,7 @@ def find(where: Locations, options: Options) -> list[File]:
     files = []
     for url in urls_of(where):
         if not (found := matches(url, options) or _in_folders(url, options)):
-            raise ConfigError(_explain_no_match(url))
+            raise ConfigError(_explain_no_match(url, options))
         files += found
     return files
 
@@ -311,9 +311,9 @@ def _filesystem(url: str, options: Options) -> tuple[Any, str]:
     return system, path
 
 
-def _explain_no_match(url: str) -> str:
-    if _is_local(url) and os.path.isdir(url):
-        return f"{url} is a folder with no data files"
+def _explain_no_match(url: str, options: Options) -> str:
+    if not glob.has_magic(url) and _Tree(url, options).glob("directory"):
+        return f"{_redact(url)} is a folder with no data files"
     if _is_local(url) and os.path.exists(url):
         return f"{url} is not a regular file, and cannot be read twice: save it to one first"
     return f"{_redact(url)}: " + ("No file matches" if glob.has_magic(url) else "No such file")

@@ -67,7 +67,9 @@ def csv(
             has one of `fields`.
         DataLost: At any use: a file has changed or gone since this call.
     """
-    if delimiter is not None and (len(checks.name("delimiter", delimiter)) > 1 or delimiter in '"\r\n'):
+    if delimiter is not None and (
+        len(checks.name("delimiter", delimiter)) > 1 or delimiter in '"\r\n'
+    ):
         raise ConfigError(
             f"the delimiter must be one character, as in `delimiter=';'`, not {delimiter!r}"
         )
@@ -226,7 +228,9 @@ class _Scanner:
                 f"columns with `columns=`, and skip the header with `skip_rows={batch.line}`"
             )
 
-    def _regular(self, batch: "_Batch", names: list[str]) -> tuple[list[list[str]], list[list[str]]]:
+    def _regular(
+        self, batch: "_Batch", names: list[str]
+    ) -> tuple[list[list[str]], list[list[str]]]:
         """The batch as rows and as columns: without blank rows, and with one cell a column."""
         width = len(names)
         if set(map(len, batch.rows)) == {width}:

@@ -312,7 +312,9 @@ class LineSource(IndexedSource):
     def _choose(self, fields: dict[str, Field], found: list[Facts]) -> dict[str, Field]:
         for name in self._names or ():
             if name not in fields:
-                known = dict.fromkeys(filter(None, chain(*(facts.names for facts in found), fields)))
+                known = dict.fromkeys(
+                    filter(None, chain(*(facts.names for facts in found), fields))
+                )
                 raise SchemaError(
                     f"no row of {self!r} has {name!r}: "
                     f"choose `fields=` among {abbreviate(map(repr, known), len(known), 20)}"

@@ -1,0 +1,129 @@
+import gzip
+import re
+
+import fsspec
+import pytest
+
+import tqasync
+from tests.sources.reading import column, numbered, write_jsonl, write_megatron
+from tqasync.sources import jsonl
+from tqasync.sources._resolve import as_source
+
+NO_DATA = [
+    *("_SUCCESS", "_metadata", "_common_metadata", "_committed_1", "a.jsonl.crc", "._a.jsonl"),
+    *("README.md", "LICENSE", ".gitattributes", ".cache/a.jsonl", "dataset_info.json"),
+]
+
+
+@pytest.fixture(params=["", "memory://"], ids=["local", "fsspec"])
+def folder(request, tmp_path):
+    """Gives the path or URL of a folder with these files. A number stands for one such row."""
+    root = f"{request.param}{tmp_path}/lr=0.1/set"
+
+    def make(files):
+        for name, content in files.items():
+            with fsspec.open(f"{root}/{name}", "wb") as file:
+                file.write(content if type(content) is bytes else b'{"n": %d}' % content)
+        return root
+
+    yield make
+    system, path = fsspec.url_to_fs(root)
+    system.rm(path, recursive=True)
+
+
+@pytest.mark.parametrize("ending", ["", "/"])
+def test_a_folder_is_its_data_files_in_name_order(folder, ending, caplog):
+    files = {"c.jsonl": 2, "b/deep/a.ndjson": 1, "a.jsonl.gz": gzip.compress(b'{"n": 0}')}
+    root = folder(files | dict.fromkeys(NO_DATA, b"no data"))
+    assert list(as_source(root + ending)) == list(jsonl(root + ending)) == numbered(3)
+    assert not caplog.messages
+
+
+def test_data_under_a_hidden_name_is_passed_over_with_a_warning(folder, caplog):
+    root = folder({"a.jsonl": 0, "_temporary/b.jsonl": 1})
+    assert column(root) == [0]
+    (warning,) = caplog.messages
+    assert "_temporary/b.jsonl passed over" in warning
+    assert column([root, f"{root}/_temporary/b.jsonl"]) == [0, 1]
+
+
+@pytest.mark.parametrize("other", ["b.csv", "b.png", "0"])
+def test_a_folder_of_several_formats_is_refused_with_a_glob_that_works(folder, other):
+    root = folder({"a.JSONL": 0, "a/a.JSONL": 1, other: b""})
+    with pytest.raises(tqasync.ConfigError, match=f"several formats.*{other}") as refusal:
+        as_source(root)
+    assert column(re.search("glob, such as '(.*)'", str(refusal.value))[1]) == [0, 1]
+
+
+def test_files_without_a_suffix_are_read_once_their_format_is_named(folder):
+    root = folder({"part-0": 0, "part-1": 1, "_SUCCESS": b""})
+    with pytest.raises(tqasync.ConfigError, match=r"`tqasync\.sources\.jsonl\(path\)`"):
+        as_source(root)
+    assert column(jsonl(root)) == [0, 1]
+
+
+def test_a_folder_without_data_is_refused(folder):
+    with pytest.raises(tqasync.ConfigError, match="set is a folder with no data files"):
+        as_source(folder({"_SUCCESS": b""}))
+
+
+@pytest.mark.parametrize("ending", ["", "/**/*.jsonl", "/*/*/*", "/year=*", "/**"])
+def test_key_value_folders_give_columns(folder, ending):
+    root = folder(
+        {
+            "year=2024/topic=a%2Fb%20c/0.jsonl": 0,
+            "year=2025/topic=__HIVE_DEFAULT_PARTITION__/0.jsonl": 1,
+            "year=2025/topic=d/0.jsonl": b'{"n": 2, "topic": "own"}',
+            "year=2025/topic=d/_SUCCESS": b"",
+        }
+    )
+    assert list(as_source(root + ending)) == [
+        {"n": 0, "year": 2024, "topic": "a/b c"},
+        {"n": 1, "year": 2025, "topic": None},
+        {"n": 2, "year": 2025, "topic": "own"},
+    ]
+    assert list(jsonl(root + ending, fields=["year"]))[:2] == [{"year": 2024}, {"year": 2025}]
+
+
+@pytest.mark.parametrize(
+    ("names", "values"),
+    [
+        (["k=007", "k=1"], ["007", "1"]),
+        (["k=0.5", "k=1"], [0.5, 1.0]),
+        (["k=1", "other"], [1, None]),
+    ],
+)
+def test_a_folders_column_is_numeric_only_if_every_value_is(folder, names, values):
+    root = folder({f"{name}/a.jsonl": 0 for name in names})
+    assert repr(column(root, "k", size=1)) == repr(values)
+
+
+@pytest.mark.parametrize("ending", ["/k=1/a.jsonl", "/k=1/*.jsonl", "/k=1", "/**/k=1/*.jsonl"])
+def test_a_folder_that_the_path_spells_out_gives_no_column(folder, ending):
+    assert list(as_source(folder({"k=1/a.jsonl": 0}) + ending)) == numbered(1)
+
+
+@pytest.mark.parametrize(
+    ("name", "content"), [("a.json", b'[{"text": "a"}]'), ("a.csv", b"text\na"), ("a.txt", b"a")]
+)
+def test_every_text_format_has_its_folders_columns(folder, name, content):
+    assert list(as_source(folder({f"k=1/{name}": content}))) == [{"text": "a", "k": 1}]
+
+
+def test_a_folder_of_megatrons_files_has_its_columns(tmp_path):
+    for n, language in enumerate(["de", "en"]):
+        (tmp_path / f"language={language}").mkdir()
+        write_megatron(tmp_path / f"language={language}/a", [[[n]]])
+    for source in (tmp_path, tqasync.sources.megatron(tmp_path), tmp_path / "*/*.bin"):
+        assert (column(source, "tokens"), column(source, "language")) == ([[0], [1]], ["de", "en"])
+
+
+def test_links_are_followed_and_a_broken_one_is_refused(tmp_path):
+    for name in ("set", "elsewhere"):
+        (tmp_path / name).mkdir()
+    write_jsonl(tmp_path / "elsewhere/a.jsonl", numbered(1))
+    (tmp_path / "set/linked").symlink_to(tmp_path / "elsewhere")
+    assert column(tmp_path / "set") == [0]
+    (tmp_path / "set/b.jsonl").symlink_to(tmp_path / "gone")
+    with pytest.raises(tqasync.ConfigError, match=r"cannot read .*b\.jsonl"):
+        column(tmp_path / "set")

@@ -21,7 +21,8 @@ _COMPRESSIONS = {
 }  # fmt: skip
 
 _MARKER = re.compile(
-    r"_success|_(common_)?metadata|_(started|committed)_.*|.*\.crc|.*\$folder\$", re.IGNORECASE
+    r"_success|_(common_)?metadata|_(started|committed)_.*|.*\.crc|.*\$folder\$|\._.*",
+    re.IGNORECASE,
 )
 _NOTE = re.compile(
     r"(readme|licen[cs]e)(\.txt)?|.*\.(md|rst)|dataset_infos?\.json|thumbs\.db|desktop\.ini|~\$.*",
@@ -45,7 +46,7 @@ def format_of(name: str) -> Format | None:
 
 
 def is_marker(name: str) -> bool:
-    """Whether Spark, Hadoop or Dask writes a file of this name beside its data."""
+    """Whether Spark, Hadoop, Dask or macOS writes a file of this name beside the data."""
     return bool(_MARKER.fullmatch(name))
 
 

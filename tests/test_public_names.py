@@ -73,7 +73,7 @@ SIGNATURES = {
     ),
     "sources.csv": (
         "(path, *, fields=None, delimiter=None, columns=None, skip_rows=0, quoted=True, "
-        "encoding=None, cache_dir=None, storage_options=None)"
+        "decimal='.', encoding=None, cache_dir=None, storage_options=None)"
     ),
     "sources.text": "(path, *, fields=None, encoding=None, cache_dir=None, storage_options=None)",
     "sources.parquet": "(path, *, fields=None, cache_dir=None, storage_options=None)",

@@ -161,6 +161,22 @@ def test_an_odd_row_warns(write, caplog, text, warning, values):
     assert f"a.csv:3: this row {warning}" in message
 
 
+def test_decimal_commas_stay_text_with_a_warning_until_they_are_named(write, caplog):
+    path = write("n;x\n0,5;1.234\n2;1\n;1\n")
+    assert column(path) == ["0,5", "2", ""]
+    (warning,) = caplog.messages
+    assert "a.csv:2: this row has '0,5', no plain number, so column 'n' is text" in warning
+    source = csv(path, **advised(warning, "decimal"))
+    assert (column(source), column(source, "x")) == ([0.5, 2, None], ["1.234", "1", "1"])
+
+
+@pytest.mark.parametrize("count", [3, 2000])
+def test_the_cell_that_makes_text_of_numbers_is_named_unless_it_is_a_code(write, caplog, count):
+    assert len(csv(write("n,code\n" + "1,1\n" * count + "n/a,007\n"))) == count + 1
+    (warning,) = caplog.messages
+    assert f"a.csv:{count + 2}: this row has 'n/a'" in warning
+
+
 def test_fields_choose_columns(write):
     assert list(csv(write(CLEAN), fields=["n"])) == [{"n": 1}, {"n": 2}]
     with pytest.raises(tqasync.SchemaError, match=r"has 'm'.*among 'q', 'n', 'note'"):
@@ -176,6 +192,7 @@ def test_fields_choose_columns(write):
         {"columns": "a"},
         {"skip_rows": -1},
         {"quoted": None},
+        {"decimal": ";"},
         {"encoding": "base64"},
     ],
 )

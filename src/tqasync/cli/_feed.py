@@ -26,6 +26,7 @@ _FLAGS = {
     "columns": "--column",
     "skip_rows": "--skip-rows",
     "quoted": "--quoted",
+    "decimal": "--decimal",
     "seq_length": "--seq-length",
     "cache_dir": "--cache-dir",
     "dtypes": "--dtype",
@@ -78,6 +79,9 @@ def feed(
         bool | None,
         Option(help="CSV: whether double quotes enclose a cell.", show_default="quoted"),
     ] = None,
+    decimal: Annotated[
+        str | None, Option(help="CSV: the decimal mark of numbers.", show_default="a point")
+    ] = None,
     seq_length: Annotated[
         int | None, Option(min=1, help="Megatron: cut documents into samples of so many tokens.")
     ] = None,
@@ -124,6 +128,7 @@ def feed(
         "columns": column,
         "skip_rows": skip_rows,
         "quoted": quoted,
+        "decimal": decimal,
         "seq_length": seq_length,
         "cache_dir": cache_dir,
     }

@@ -37,6 +37,7 @@ def csv(
     columns: Iterable[str] | None = None,
     skip_rows: int = 0,
     quoted: bool = True,
+    decimal: str = ".",
     encoding: str | None = None,
     cache_dir: Folder = None,
     storage_options: Options = None,
@@ -56,6 +57,7 @@ def csv(
         columns: The names of all columns, for files without a header.
         skip_rows: The lines to skip at the top of each file, such as a title.
         quoted: Whether double quotes enclose a cell. If not, they are text like any other.
+        decimal: The decimal mark of numbers: a point or a comma.
         encoding: The files' encoding, if it is not UTF-8.
         cache_dir: As for `jsonl`.
         storage_options: Arguments for the fsspec file system of a URL.
@@ -78,9 +80,11 @@ def csv(
         if not columns or len(set(columns)) < len(columns):
             raise ConfigError(f"`columns=` must give each column its own name, not {columns}")
     checks.instance("quoted", quoted, bool, "True or False")
-    layout = CsvOptions(delimiter, columns, checks.integer("skip_rows", skip_rows, least=0), quoted)
+    skip_rows = checks.integer("skip_rows", skip_rows, least=0)
+    decimal = checks.one_of("`decimal=`", decimal, (".", ","))
+    options = CsvOptions(delimiter, columns, skip_rows, quoted, decimal)
     cache, encoding = IndexCache(cache_dir), check_encoding(encoding)
-    parts = [CsvIndex(file, cache, encoding, layout) for file in find(path, storage_options)]
+    parts = [CsvIndex(file, cache, encoding, options) for file in find(path, storage_options)]
     return LineSource(parts, check_field_names(fields))
 
 
@@ -89,6 +93,7 @@ class CsvOptions(NamedTuple):
     columns: list[str] | None
     skip_rows: int
     quoted: bool
+    decimal: str
 
 
 class CsvIndex(LineIndex):
@@ -155,7 +160,7 @@ class _Scanner:
             if rows:
                 data = _ENCODER.encode_lines(rows)
                 pairs = zip(names, columns, strict=True)
-                fields = {name: self._field_of(name, cells) for name, cells in pairs if name}
+                fields = {name: self._field_of(name, cells, batch) for name, cells in pairs if name}
                 self._writer.add_converted(data, fields)
                 count = min(len(rows) * BLOCK_BYTES // len(data) + 1, _BATCH_ROWS)
         self._finish(names)
@@ -280,16 +285,32 @@ class _Scanner:
             f"`skip_rows={self._header_line}`. {otherwise}"
         )
 
-    def _field_of(self, name: str, cells: list[str]) -> Field:
+    def _field_of(self, name: str, cells: list[str], batch: "_Batch") -> Field:
         """The field that these cells need as numbers. It notes whether they are numbers or text."""
         if name in self._texts:
             return OBJECTS
         filled = cells if all(cells) else list(filter(None, cells))
-        if (numbers := plain_numbers(filled)) is None:
+        if (numbers := plain_numbers(filled, self._options.decimal)) is None:
             self._texts[name] = None
+            self._warn_if_nearly_numeric(name, filled, batch)
         elif numbers:
             self._numbers[name] = None
         return (numbers and len(numbers) == len(cells) and infer_field(numbers)) or OBJECTS
+
+    def _warn_if_nearly_numeric(self, name: str, cells: list[str], batch: "_Batch") -> None:
+        """Name the cell that makes text of a column of numbers, unless it is a code like `007`."""
+        others = [cell for cell in cells if not plain_numbers([cell], self._options.decimal)]
+        other_mark = "," if self._options.decimal == "." else "."
+        if plain_numbers(others, other_mark):
+            advice = f". If {other_mark!r} is its decimal mark, pass `decimal={other_mark!r}`"
+        elif name in self._numbers or len(others) * 2 < len(cells):
+            advice = ""
+        else:
+            return
+        if not (others[0].isascii() and others[0].isdigit()):
+            number = next(n for n, row in enumerate(batch.rows) if others[0] in row)
+            problem = f"has {others[0]!r:.40}, no plain number, so column {name!r} is text{advice}"
+            self._warn(batch, number, problem)
 
 
 class _Batch(NamedTuple):

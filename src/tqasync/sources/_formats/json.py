@@ -170,7 +170,7 @@ class JsonIndex(JsonlIndex):
 
 def _is_json_lines(path: Path) -> bool:
     """Whether the first line is a whole JSON value, and another line follows it."""
-    lines = (line for block in lines_of(path) for line in block.data.splitlines())
+    lines = (line for block in lines_of(path) for line in block.split())
     filled = (line for line in lines if line.lstrip(BLANK))
     first = next(filled, None)
     if first is None:

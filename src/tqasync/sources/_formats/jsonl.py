@@ -104,8 +104,8 @@ class JsonlIndex(LineIndex):
 
     def _scan(self, path: Path, writer: IndexWriter) -> None:
         for block in lines_of(path):
-            lines = list(filter(None, block.data.splitlines()))
-            extents = block.extents[block.extents["size"] > 0]
+            not_empty = block.extents["size"] > 0
+            lines, extents = list(compress(block.split(), not_empty.data)), block.extents[not_empty]
             try:
                 records = list(map(RECORD.decode, lines))
             except (ValueError, RecursionError):

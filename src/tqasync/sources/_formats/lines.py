@@ -5,6 +5,7 @@ otherwise a copy in the index cache: decompressed, decoded, or converted to a JS
 """
 
 import codecs
+import io
 import logging
 import os
 from abc import ABC, abstractmethod
@@ -27,6 +28,7 @@ from tqasync.sources._fields import column_of, infer_field, join_columns
 from tqasync.sources._files import File, map_file, partition_columns, show_files
 from tqasync.sources._formats.decoding import ENCODING_ADVICE, plain_path
 from tqasync.sources._indexing import route_rows
+from tqasync.sources._numbers import numbers_or_none
 
 logger = logging.getLogger("tqasync.sources.files")
 
@@ -35,6 +37,7 @@ BLOCK_BYTES = 1 << 18
 
 _EXTENT = np.dtype([("start", "<i8"), ("size", "<u4"), ("line", "<u4")])
 _LF, _CR = b"\n\r"
+_MOST_READ_BYTES = 1 << 30  # one call stops short of 2 GB
 _ITER_ROWS = 256
 _SHOWN_WARNINGS = 3
 
@@ -64,6 +67,12 @@ class Lines(NamedTuple):
 
     data: bytes
     extents: NDArray[np.void]
+
+    def split(self) -> list[bytes]:
+        """Each line with its line end."""
+        if b"\r" in self.data:
+            return self.data.splitlines(keepends=True)
+        return io.BytesIO(self.data).readlines()  # three times as fast
 
 
 def lines_of(path: Path) -> Iterator[Lines]:
@@ -171,20 +180,20 @@ class LineIndex(ABC):
         """
 
     def facts(self) -> Facts:
-        return self._load()[1]
+        return (self._loaded or self._load())[1]
 
     def line_of(self, row: int) -> int:
         return int(map_file(self._load()[0] / "places").view(_EXTENT)["line"][row])
 
     def _read(self, rows: Indices) -> bytes:
         """The bytes of these rows, with line ends and perhaps blank lines between them."""
-        if rows[-1] - rows[0] != len(rows) - 1 or (np.diff(rows) != 1).any():
+        first, width = rows.item(0), _EXTENT.itemsize
+        if rows.tobytes() != np.arange(first, first + len(rows)).tobytes():
             return b"\n".join(self._read_each(rows))
         places, text = self._paths()
-        width = _EXTENT.itemsize
-        extents = np.frombuffer(_read_range(places, rows[0] * width, len(rows) * width), _EXTENT)
-        (first, _, _), (last, size, _) = extents.item(0), extents.item(-1)
-        return _read_range(text, first, last + size - first)
+        extents = np.frombuffer(_read_range(places, first * width, len(rows) * width), _EXTENT)
+        (start, _, _), (last, size, _) = extents.item(0), extents.item(-1)
+        return _read_range(text, start, last + size - start)
 
     def _read_each(self, rows: Indices) -> list[memoryview]:
         places, text = self._paths()
@@ -226,9 +235,15 @@ class LineIndex(ABC):
 
 
 def _read_range(path: str, start: int, size: int) -> bytes:
-    with open(path, "rb", buffering=0 if size < 1 << 30 else -1) as file:  # one call stops at 2 GB
-        file.seek(start)
-        return file.read(size)
+    """Cheaper than a mapping or a file object, which matters to a batch of short rows."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        offsets = range(start, start + size, _MOST_READ_BYTES)
+        return b"".join(
+            [os.pread(descriptor, min(start + size - at, _MOST_READ_BYTES), at) for at in offsets]
+        )
+    finally:
+        os.close(descriptor)
 
 
 class _Layout(NamedTuple):
@@ -259,14 +274,7 @@ class LineSource(IndexedSource):
 
     def read(self, rows: Indices) -> Chunk:
         layout = self._layout()
-        parts, indices, within = zip(*route_rows(layout.starts, rows), strict=True)
-        tables = list(map(self._read_part, parts, within))
-        columns = tables[0]
-        if len(tables) > 1:
-            order = np.concatenate(indices).argsort().tolist()
-            for name in columns:
-                values = list(chain.from_iterable(table[name] for table in tables))
-                columns[name] = list(map(values.__getitem__, order))
+        columns = self._read_part(0, rows) if len(self._parts) == 1 else self._read_parts(rows)
         typed = {name: column_of(columns[name], field) for name, field in layout.fields.items()}
         return Chunk(typed, None, len(rows))
 
@@ -276,12 +284,23 @@ class LineSource(IndexedSource):
             for values in zip(*columns.values(), strict=True):
                 yield dict(zip(columns, values, strict=True))
 
+    def _read_parts(self, rows: Indices) -> dict[str, list[Any]]:
+        parts, indices, within = zip(*route_rows(self._layout().starts, rows), strict=True)
+        tables = list(map(self._read_part, parts, within))
+        columns = tables[0]
+        if len(tables) > 1:
+            order = np.concatenate(indices).argsort().tolist()
+            for name in columns:
+                values = list(chain.from_iterable(table[name] for table in tables))
+                columns[name] = list(map(values.__getitem__, order))
+        return columns
+
     def _read_part(self, part: int, rows: Indices) -> dict[str, list[Any]]:
         layout, index = self._layout(), self._parts[part]
         own = index.facts().fields
         columns = index.columns(rows, [name for name in layout.fields if name in own])
         for name in layout.numbers.intersection(columns):
-            columns[name] = _numbers_of(columns[name])
+            columns[name] = numbers_or_none(columns[name])
         for name in layout.fields.keys() - columns.keys():
             value = layout.partitions[name][part] if name in layout.partitions else None
             columns[name] = [value] * len(rows)
@@ -336,10 +355,3 @@ class LineSource(IndexedSource):
 
     def __repr__(self) -> str:
         return f"{self._parts[0].kind}({show_files([part.file for part in self._parts])})"
-
-
-def _numbers_of(cells: list[str]) -> list[Any]:
-    """Cells that are known to be plain numbers or empty, as numbers and None."""
-    texts = cells if all(cells) else [cell or "null" for cell in cells]
-    numbers: list[Any] = msgspec.json.decode(f"[{','.join(texts)}]")
-    return numbers

@@ -1,7 +1,7 @@
 """Times each file reader against its library, and measures its peak memory on a larger file.
 
-Both sides read the whole file into the values that a feed puts, and keep none. A source's first
-pass starts with an empty index cache, and a later pass finds its index there.
+The library reads the whole file into Python's values at once, and the source a batch at a time.
+A source's first pass starts with an empty index cache, and a later pass finds its index there.
 """
 
 import argparse
@@ -162,7 +162,7 @@ def main() -> int:
     parser.add_argument("--only", nargs="+", choices=READERS, default=list(READERS))
     parser.add_argument("--runs", type=int, default=5, help="after one that warms up")
     parser.add_argument("--rows", type=int, default=200_000, help="of the larger file")
-    parser.add_argument("--batch-size", type=int, default=256, help="the rows of each read")
+    parser.add_argument("--batch-size", type=int, default=64, help="the rows of each read")
     parser.add_argument("--check", action="store_true", help="exit with 1 if a target is missed")
     options = parser.parse_args()
 

@@ -54,9 +54,10 @@ PACKERS = {
     [
         (b"a\n\n b \n", ["a", "", " b "]),
         (b"\xef\xbb\xbfa\r\n\r\nb\rc", ["a", "", "b", "c"]),
-        (b"a\n\r\n\r", ["a", "", ""]),
+        (b"\na\n\r\n\rb", ["", "a", "", "", "b"]),
+        pytest.param(b"a \n" + b" \r\n" * BLOCK_BYTES, ["a "], id="blank lines at the end"),
         ('007\n"a\u2028b\x0c\x85'.encode(), ["007", '"a\u2028b\x0c\x85']),
-        (b"\n", [""]),
+        (b"\n", []),
         (b"", []),
     ],
 )

@@ -147,6 +147,11 @@ class IndexWriter:
         self.add(_extents(self._copy.tell() + (sizes + 1).cumsum() - sizes - 1, sizes, 0), fields)
         self._copy.write(data)
 
+    def truncate(self, rows: int) -> None:
+        """Keep only the first rows."""
+        self.facts.rows = rows
+        self._places.truncate(rows * _EXTENT.itemsize)
+
 
 class LineIndex(ABC):
     """The index of one file, which is built in the cache at first use.

@@ -23,8 +23,8 @@ def text(
 ) -> LineSource:
     """A source of the lines in text files, without their line ends, in the column `text`.
 
-    A blank line is a row too. The files may be compressed, and may have any name. Their first use,
-    `len` included, checks and indexes them.
+    Blank lines are rows too, but for those that end a file. The files may be compressed, and may
+    have any name. Their first use, `len` included, checks and indexes them.
 
     Args:
         path: A path, a folder, a glob, an fsspec URL, or a list of them.
@@ -45,7 +45,7 @@ def text(
 
 
 class TextIndex(LineIndex):
-    """The index of a text file, in which every line is a row."""
+    """The index of a text file, whose lines are its rows."""
 
     kind = "text"
 
@@ -56,7 +56,12 @@ class TextIndex(LineIndex):
         return {name: lines.split("\n") for name in names}
 
     def _scan(self, path: Path, writer: IndexWriter) -> None:
-        for lines in lines_of(path):
-            if not lines.data.isascii():
-                lines.data.decode()
-            writer.add(lines.extents, {"text": OBJECTS})
+        rows = 0  # up to the last line that is not blank
+        for data, extents in lines_of(path):
+            if not data.isascii():
+                data.decode()
+            if size := len(data.rstrip()):
+                starts = extents["start"]
+                rows = writer.facts.rows + int(starts.searchsorted(starts[0] + size))
+            writer.add(extents, {"text": OBJECTS})
+        writer.truncate(rows)

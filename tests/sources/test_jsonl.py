@@ -1,6 +1,7 @@
 import gzip
 import json
 import math
+import os
 import pickle
 import zipfile
 
@@ -190,3 +191,12 @@ def test_a_file_that_changes_under_its_source_is_never_misread(tmp_path):
     write_jsonl(path, numbered(3, start=10))
     with pytest.raises(tqasync.DataLost, match=r"a\.jsonl has changed"):
         source[1]
+    assert jsonl(path)[1] == {"n": 11}
+
+
+def test_a_pipe_is_refused_for_a_file_that_can_be_read_twice(tmp_path):
+    os.mkfifo(path := tmp_path / "a.jsonl")
+    with pytest.raises(tqasync.ConfigError, match=r"not a regular file.*save it to one"):
+        as_source(path)
+    path.unlink()
+    assert column(write_jsonl(path, numbered(1))) == [0]

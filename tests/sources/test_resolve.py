@@ -182,11 +182,27 @@ def test_what_is_no_source_is_refused_by_name(tmp_path, monkeypatch, source, mes
         as_source(source)
 
 
+async def test_what_a_refusal_advises_is_a_source():
+    splits = {"train": numbered(2)}
+    with pytest.raises(tqasync.ConfigError, match=r"pass one of its values \('train'\)"):
+        as_source(splits)
+    assert column(splits["train"]) == [0, 1]
+
+    with pytest.raises(tqasync.ConfigError, match="call it"):
+        as_source(reusing_one_dict)
+    assert [chunk.rows for chunk in await read_pass(reusing_one_dict(), 9)] == [5]
+
+    with pytest.raises(tqasync.ConfigError, match="pass a list"):
+        tqasync.Blend([iter(numbered(2))])
+    assert column(tqasync.Blend([numbered(2)])) == [0, 1]
+
+
 def test_reading_a_file_imports_no_heavy_library(tmp_path):
-    path = write_jsonl(tmp_path / "a.jsonl", numbered(2))
+    (path := tmp_path / "a.csv").write_text("n\n0\n")
+    other = write_jsonl(tmp_path / "a.jsonl", numbered(1, start=1))
     program = (
         "import sys, tqasync; print(tqasync.Blend(sys.argv[1:])[1], "
         "{'torch', 'pyarrow', 'datasets', 'ray'} & set(sys.modules))"
     )
-    output = subprocess.check_output([sys.executable, "-c", program, path], text=True)
+    output = subprocess.check_output([sys.executable, "-c", program, path, other], text=True)
     assert output == "{'n': 1} set()\n"

@@ -205,6 +205,7 @@ class _Tree:
     """Lists what a path, a glob or a URL names. `system` is None for the local file system."""
 
     def __init__(self, url: str, options: Options) -> None:
+        self.system: Any
         self.system, self._path = (None, url) if _is_local(url) else _filesystem(url, options)
         self.options = options if self.system else None
         self._outer = "".join(url.partition("::")[1:])

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from tqasync.sources._cache import Folder, IndexCache
 from tqasync.sources._fields import check_field_names
-from tqasync.sources._files import File, Locations, Options, find, matches, urls_of
+from tqasync.sources._files import File, Locations, Options, find, is_found, matches, urls_of
 from tqasync.sources._formats.columnar import ColumnarFiles
 from tqasync.sources._saved_dataset import shards_of
 
@@ -47,7 +47,7 @@ def arrow(
 
 
 def _find(where: Locations, options: Options) -> list[File]:
-    if isinstance(where, list) and where and all(isinstance(file, File) for file in where):
+    if is_found(where):
         return where  # found already, to tell their format
     return [
         file

@@ -181,7 +181,7 @@ class _Scanner:
         facts.warnings = list(self._warnings.values())
 
     def _parse(self, lines: Iterable[str], delimiter: str, **dialect: Any) -> Any:
-        quoting = parser.QUOTE_MINIMAL if self._options.quoted else parser.QUOTE_NONE
+        quoting: Any = parser.QUOTE_MINIMAL if self._options.quoted else parser.QUOTE_NONE
         return parser.reader(lines, delimiter=delimiter, quoting=quoting, **dialect)
 
     def _sample(self, head: list[str], delimiter: str) -> list[list[str]]:

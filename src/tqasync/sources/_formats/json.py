@@ -109,7 +109,7 @@ class JsonIndex(JsonlIndex):
     def _rows_of(self, path: Path, is_array: bool) -> list[Raw]:
         """The JSON text of each row. A file may hold several documents, as `jq` writes them."""
         data = map_file(path).data
-        data = data[len(codecs.BOM_UTF8) :] if data[:3] == codecs.BOM_UTF8 else data
+        data = data[len(codecs.BOM_UTF8) :] if bytes(data[:3]) == codecs.BOM_UTF8 else data
         shape = list[Raw] if is_array else dict[str, Raw] if self._key else Raw
         decoder: msgspec.json.Decoder[Any] = msgspec.json.Decoder(shape)
         try:
@@ -185,7 +185,7 @@ def _is_json_lines(path: Path) -> bool:
 
 
 def _is_array(value: Raw) -> bool:
-    return memoryview(value)[:1] == b"["
+    return bytes(memoryview(value)[:1]) == b"["
 
 
 def _batches(sizes: Indices) -> Iterator[tuple[int, int]]:

@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 
+import pyarrow.feather
 import pytest
 import torch
 
@@ -113,6 +114,19 @@ def test_flags_declare_dtypes_and_ragged_fields(command, queue, tmp_path):
     assert (batch["n"].dtype, list(batch["o"])) == (torch.int16, [2])
     assert batch["grid"].values().shape == (1, 2)
     assert batch["grid"].offsets().tolist() == [0, 2]
+
+
+def test_a_dtype_that_does_not_fit_is_refused_with_one_that_does(command, queue, tmp_path):
+    write_jsonl(tmp_path / "a.jsonl", [{"n": 0.5}])
+    refusal = command("a.jsonl", "--dtype", "n=int8", "--partition", "refused")
+    assert command("a.jsonl", *flags_in(refusal)) == 0
+    assert streamed(queue, "n") == [0.5]
+
+
+def test_an_arrow_file_is_fed(command, queue, tmp_path):
+    pyarrow.feather.write_feather(pyarrow.table({"n": [1, 2]}), tmp_path / "a.feather")
+    assert command("a.feather") == 0
+    assert streamed(queue, "n") == [1, 2]
 
 
 def test_megatrons_documents_are_cut_into_samples(command, queue, tmp_path):

@@ -3,6 +3,7 @@
 import asyncio
 import sys
 import threading
+from copy import copy
 
 import pytest
 import torch
@@ -308,6 +309,31 @@ async def test_bad_arguments_are_refused_before_anything_starts(tq, arguments, m
     with pytest.raises(tqasync.ConfigError, match=message):
         await tq.feed("p", **{"source": []} | arguments).__aenter__()
     assert (await tq.status()).partitions == {}
+
+
+class Restarting:
+    def __iter__(self):
+        return iter(numbers(2))
+
+
+@pytest.mark.parametrize(
+    ("mistake", "advice", "remedy", "rows"),
+    [
+        ({"source": iter([])}, "give a list", {"source": numbers(2)}, [0, 1] * 2),
+        ({"source": iter([])}, "__iter__ starts again", {"source": Restarting()}, [0, 1] * 2),
+        ({"source": [5]}, "a row must be a dict", {"source": [{"n": 5}]}, [5] * 2),
+        ({"transform": lambda _: None}, "return its columns", {"transform": copy}, [0, 1] * 2),
+        ({"transform": lambda _: None}, "or {} for no rows", {"transform": lambda _: {}}, []),
+    ],
+)
+async def test_the_advice_of_a_refusal_works(tq, mistake, advice, remedy, rows):
+    async def feed(partition, changes):
+        async with tq.feed(partition, **{"source": numbers(2), "epochs": 2} | changes):
+            return await drain(read(tq, partition))
+
+    with pytest.raises(tqasync.Error, match=advice):
+        await feed("p", mistake)
+    assert await feed("q", remedy) == rows
 
 
 def test_a_feed_works_without_await():

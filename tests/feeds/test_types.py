@@ -388,6 +388,8 @@ async def test_a_shard_leaves_declarations_to_its_options(tq):
     async with manage(tq, [{"x": 1}]) as manager:
         with pytest.raises(tqasync.ConfigError, match="no 'dtypes': give it to ExecutionOptions"):
             await manager.get_dataset_shard("d", 0, dtypes={"x": torch.int8})
+    (column,) = await through_shard(tq, [{"x": 1}], dtypes={"x": torch.int8})
+    assert column.dtype == torch.int8
 
 
 async def test_managers_must_declare_the_same(tq):

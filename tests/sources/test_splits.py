@@ -44,6 +44,18 @@ def test_shares_that_cannot_be_met_are_refused(shares, message):
         tqasync.split(numbered(10), shares)
 
 
+def test_a_share_that_comes_out_empty_can_be_made_larger_or_zero():
+    with pytest.raises(tqasync.ConfigError, match="make it larger, or 0"):
+        tqasync.split(numbered(10), "99,1")
+    assert len(tqasync.split(numbered(10), "90,10").valid) == 1
+    assert tqasync.split(numbered(10), "99,0").valid is None
+
+
+def test_an_empty_source_is_refused_as_such():
+    with pytest.raises(tqasync.ConfigError, match=r"^the list is empty, so it cannot be split$"):
+        tqasync.split([], "9,1")
+
+
 def test_every_source_takes_a_row_by_the_keyword_position(tmp_path):
     rows = numbered(4)
     file = tqasync.sources.jsonl(write_jsonl(tmp_path / "rows.jsonl", rows))

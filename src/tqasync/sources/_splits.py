@@ -32,8 +32,8 @@ def split(source: Any, shares: str | Iterable[float]) -> Split:
         The named tuple `(train, valid, test)`. A part whose share is zero or left out is None.
 
     Raises:
-        ConfigError: The source cannot be indexed; the shares are over three, all zero, or not all
-            finite numbers from zero up; or a share above zero comes out with no row.
+        ConfigError: The source is empty or cannot be indexed; the shares are over three, all zero,
+            or not all finite numbers from zero up; or a share above zero comes out with no row.
         SchemaError: The source's files are malformed. They are indexed now, to count their rows.
     """
     given = re.split(r"\s*[,/]\s*|\s+", shares.strip()) if isinstance(shares, str) else shares
@@ -42,6 +42,8 @@ def split(source: Any, shares: str | Iterable[float]) -> Split:
         raise ConfigError(f"a split has three shares at most (train, valid, test), not {shares!r}")
     parts += [0.0] * (len(Split._fields) - len(parts))
     whole = as_indexed(source, "a split")
+    if not len(whole):
+        raise ConfigError(f"{whole!r} is empty, so it cannot be split")
     cuts = [0, *(round(fraction * len(whole)) for fraction in accumulate(parts))]
     slices = []
     for name, fraction, (start, stop) in zip(Split._fields, parts, pairwise(cuts), strict=True):

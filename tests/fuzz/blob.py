@@ -49,7 +49,7 @@ def run(rng):
         "object": [rng.choice([[value], value]) for value in rng.choices(OBJECTS, k=rows)],
     }
     schema = Schema(declared=Declaration(dtypes={"object": "object"}))
-    encoded = Encoder("p", schema, CODEC).encode(data)
+    encoded = Encoder("p", schema, CODEC).encode(data, WriteKind())
     fields = {name: column.field for name, column in encoded.columns.items()}
     how = rng.choice(["values", "values", "values", "bytes", "cells", "types"])
     if how == "values":  # beneath a valid checksum

@@ -14,6 +14,7 @@ from tqasync._async.threads import ThreadPool
 from tqasync._client.fetch.buffers import BufferPool
 from tqasync._client.fetch.reader import BatchReader
 from tqasync._client.fetch.storage import StorageClient
+from tqasync._codec.column_encoder import WriteKind
 from tqasync._codec.encode import Encoder
 from tqasync._codec.layout import add_checksums, lay_out
 from tqasync._codec.objects import ObjectCodec

@@ -298,3 +298,20 @@ async def test_a_second_controller_on_the_folder_is_refused(controller):
         await tqasync.open(**controller.settings)
     async with tqasync.connect(controller.address) as tq:
         assert (await tq.put("p", rows([0]))).ids == (0,)
+
+
+async def test_a_step_that_one_replica_acked_before_a_restart_can_be_cleared(controller):
+    def replica(number):
+        rank = Rank(0, 1, replica=number, replicas=2)
+        how = {"fields": ["n"], "batch_size": 1, "sampler": "group", "ack": "manual"}
+        return tq.stream("p", task="t", rank=rank, **how)
+
+    async with tqasync.connect(controller.address) as tq:
+        meta = await tq.put("p", rows(range(4)), groups=[0, 0, 1, 1], group_size=2)
+        async with replica(0):
+            async with replica(1) as ahead:
+                await tq.ack((await anext(ahead))[1])
+            controller.restart()
+            async with replica(1):
+                await tq.clear(meta)
+                assert (await tq.status()).partitions["p"].rows == 0

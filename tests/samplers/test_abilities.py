@@ -201,3 +201,43 @@ async def test_a_factory_gets_the_window_of_an_ordered_feed(comes_first):
         async with tq.feed("p", [{"x": x} for x in range(4)], tasks=["t"], batch_size=4):
             assert flat(await rest(stream)) == [3, 2, 1, 0]
     assert made == [(64, {"tag": "rank"})]
+
+
+class Forwarding:
+    def __getattr__(self, name):
+        return getattr(self.inner, name)
+
+
+async def test_a_sampler_whose_method_cannot_be_looked_up_fails_only_its_task():
+    class LosesItsInner(Forwarding):
+        inner = Fifo()
+
+        def add(self, rows):
+            self.inner = None
+
+    async with queue(LosesItsInner) as tq:
+        await tq.put("p", {"x": [1]})
+        async with tq.stream("p", task="t", fields=["x"], batch_size=1, **MINE) as stream:
+            with pytest.raises(ConfigError, match="sampler 'mine' raised AttributeError"):
+                await anext(stream)
+        assert (await tq.status()).partitions["p"].rows == 1
+
+
+async def test_a_wrapper_that_replaces_its_inner_sampler_still_sheds(tmp_path):
+    class Rebuilds(Forwarding):
+        def __init__(self):
+            self.inner = Priority(max_size=4)
+
+        def load_state_dict(self, state):
+            self.inner = Priority(max_size=4)
+            self.inner.load_state_dict(state)
+
+    async with queue(Rebuilds) as tq:
+        await tq.declare("p", tasks=["t"])
+        await tq.put("p", {"x": [0] * 4}, tags=[{"priority": 1}] * 4)
+        async with tq.stream("p", task="t", fields=["x"], batch_size=1, prefetch=0, **MINE) as s:
+            await anext(s)
+        await tq.checkpoint(tmp_path)
+    async with tqasync.open(samplers={"mine": Rebuilds}, restore=tmp_path) as tq:
+        await tq.put("p", {"x": [0] * 20}, tags=[{"priority": 1}] * 20)
+        assert (await tq.status()).partitions["p"].rows == 4

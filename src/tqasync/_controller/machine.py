@@ -169,8 +169,15 @@ class StateMachine:
             self.sessions[id] = self._session(id, process)
 
     def _session(self, id: str, process: str) -> Session:
-        explainers = self.monitor.slow_stage, self._sequencer.describe
-        return Session(id, process, self.clock, self._warn_after, self._outbox, *explainers)
+        return Session(
+            id,
+            process,
+            self.clock,
+            self._warn_after,
+            self._outbox,
+            self.monitor.slow_stage,
+            self._sequencer.describe,
+        )
 
     def disconnect(self, id: str, grace: float | None = None) -> None:
         """Note a lost socket. The session ends unless its client returns within the grace."""

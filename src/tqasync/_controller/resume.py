@@ -1,4 +1,4 @@
-"""Moves tasks to loaded positions, and reports the positions that a feed's state saves.
+"""Serves `state_dict` and `load_state_dict`: reports tasks' positions, and moves tasks to them.
 
 A load takes its task to the saved position, by one of the ways below, and the task's later
 epochs back to their start. No lockstep step finishes without every rank. A rank that loads late

@@ -4,7 +4,7 @@ from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
-from typing import TypeAlias, TypeVar
+from typing import NamedTuple, TypeAlias, TypeVar
 
 from tqasync import _wire as wire
 from tqasync._controller.timers import Timer, TimerQueue
@@ -102,7 +102,6 @@ class ParkedRequest:
     """A request that has no answer yet. It warns, and times out, with what it is waiting for."""
 
     _timer: Timer | None = None
-    withdrawn = _WITHDRAWN
 
     def __init__(
         self,
@@ -112,10 +111,12 @@ class ParkedRequest:
         explain: Callable[[], str] | None,
         withdraw: Action,
         cancelled: Action | None = None,
+        withdrawn: str = _WITHDRAWN,
     ) -> None:
         """Park a request. Without `explain`, it neither warns nor times out.
 
         `cancelled` follows `withdraw` if the caller has gone, and not after a timeout.
+        `withdrawn` is the message that the request then fails with.
         """
         self.session = session
         self.request = request
@@ -124,6 +125,7 @@ class ParkedRequest:
         self._explain = explain
         self._withdraw = withdraw
         self._cancelled = cancelled
+        self._withdrawn = withdrawn
         if explain:
             self._arm(session.warn_after)
         session.holds[request] = self._cancel
@@ -155,7 +157,7 @@ class ParkedRequest:
         self._withdraw()
         if self._cancelled:
             self._cancelled()
-        self.fail(Disconnected(self.withdrawn))
+        self.fail(Disconnected(self._withdrawn))
 
     def _arm(self, waited: float) -> None:
         when = min(self.since + waited, self._deadline)
@@ -172,7 +174,12 @@ class ParkedRequest:
             self._arm(2 * (now - self.since))
 
 
-class WaitQueue(dict[Key, OrderedDict[Attempt, tuple[ParkedRequest, Action | None]]]):
+class _Waiter(NamedTuple):
+    parked: ParkedRequest
+    give_up: Action | None
+
+
+class WaitQueue(dict[Key, OrderedDict[Attempt, _Waiter]]):
     """Parked requests, by what they wait for. No key is present without a request.
 
     Requests with one key wait for the same thing, so they are tried in order until one must wait.
@@ -182,6 +189,7 @@ class WaitQueue(dict[Key, OrderedDict[Attempt, tuple[ParkedRequest, Action | Non
     def __init__(
         self, *, withdrawn: str = _WITHDRAWN, on_leave: Callable[[Key], None] | None = None
     ) -> None:
+        super().__init__()
         self._withdrawn = withdrawn
         self._on_leave = on_leave
 
@@ -201,9 +209,10 @@ class WaitQueue(dict[Key, OrderedDict[Attempt, tuple[ParkedRequest, Action | Non
         `give_up` is called if the request leaves in any other way than by a successful attempt.
         """
         withdraw = partial(self._remove, key, attempt)
-        parked = ParkedRequest(session, request.id, request.timeout, explain, withdraw, cancelled)
-        parked.withdrawn = self._withdrawn
-        self.setdefault(key, OrderedDict())[attempt] = parked, give_up
+        parked = ParkedRequest(
+            session, request.id, request.timeout, explain, withdraw, cancelled, self._withdrawn
+        )
+        self.setdefault(key, OrderedDict())[attempt] = _Waiter(parked, give_up)
 
     def advance(self) -> None:
         """Answer every request that can be answered."""

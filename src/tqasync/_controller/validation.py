@@ -318,7 +318,7 @@ def _check_params(limits: Limits, params: wire.ConsumerParams, config: wire.Task
     counts = (config.dp_size if config.ranked else 1, config.replicas)
     for index, count in zip(params.rank_id, counts, strict=True):
         if not 0 <= index < (count or 2**63):
-            raise malformed(f"seat {params.rank_id} is not one of its task's")
+            raise malformed(f"rank {params.rank_id} is not one of its task's")
     check_number("prefetch", params.prefetch)
     check_number("max_steps", params.max_steps)
     check_number("max_unacked", params.max_unacked, least=1)
@@ -347,7 +347,7 @@ def check_begin_pass(ledger: Ledger, request: wire.BeginPass) -> None:
     check_number("epoch", request.epoch)
     dp_rank, replica = request.rank_id
     if not (0 <= dp_rank < request.dp_size and 0 <= replica < request.replicas):
-        raise malformed(f"seat {request.rank_id} is not one of its pass's")
+        raise malformed(f"rank {request.rank_id} is not one of its pass's")
     _check_ranks(ledger.limits, request.dp_size * request.replicas)
 
 

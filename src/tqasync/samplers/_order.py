@@ -1,4 +1,4 @@
-"""The `PlaceOrder`s of `fifo` and `shuffle`, in which one key marks a saved position."""
+"""Gives each row its sort key under `fifo` and `shuffle`, by which a task resumes."""
 
 from dataclasses import dataclass
 from typing import TypeAlias

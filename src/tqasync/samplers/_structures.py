@@ -19,15 +19,15 @@ class _Tombstones(set[int]):
     since a row that is gone is gone for good.
     """
 
-    def living(self, ids: Ids) -> slice | NDArray[np.bool_]:
+    def kept(self, ids: Ids) -> slice | NDArray[np.bool_]:
         """An index of those of these ids that are not removed."""
         return ~np.isin(ids, np.fromiter(self, np.int64)) if self else slice(None)
 
-    def reach(self, ids: Ids) -> slice | NDArray[np.bool_]:
-        """As `living`, for a few ids that leave the structure and take their tombstones along."""
+    def pop_kept(self, ids: Ids) -> slice | NDArray[np.bool_]:
+        """As `kept`, for a few ids that leave the structure and take their tombstones along."""
         reached = _Tombstones(self.intersection(ids.tolist()))
         self.difference_update(reached)
-        return reached.living(ids)
+        return reached.kept(ids)
 
 
 class IdDeque:
@@ -46,7 +46,7 @@ class IdDeque:
 
     def to_array(self) -> Ids:
         ids = self._buffer[self._head : self._tail]
-        return ids[self._removed.living(ids)]
+        return ids[self._removed.kept(ids)]
 
     def append(self, ids: Ids) -> None:
         if self._tail + len(ids) > len(self._buffer):
@@ -77,7 +77,7 @@ class IdDeque:
         while missing := min(count - len(taken), len(self)):
             ids = self._buffer[self._head : self._head + missing]
             self._head += missing
-            taken = np.concatenate([taken, ids[self._removed.reach(ids)]])
+            taken = np.concatenate([taken, ids[self._removed.pop_kept(ids)]])
         return taken
 
     def _reallocate(self, *, before: int, after: int) -> None:
@@ -122,7 +122,7 @@ class SortedRuns:
 
     def to_run(self) -> SortedRun:
         run = SortedRun.of(_EMPTY, *self._runs)
-        return run.part(self._removed.living(run.ids))
+        return run.part(self._removed.kept(run.ids))
 
     def add(self, run: SortedRun) -> None:
         self._stored += (size := len(run.ids))
@@ -149,7 +149,7 @@ class SortedRuns:
             first = self._pop_lowest(heads, missing)
             self._stored -= len(first.ids)
             if self._removed:
-                first = first.part(self._removed.reach(first.ids))
+                first = first.part(self._removed.pop_kept(first.ids))
             taken = SortedRun.of(taken, first) if len(taken.ids) else first
         return taken
 

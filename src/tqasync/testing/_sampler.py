@@ -227,9 +227,9 @@ class SamplerSuite:
 
     def test_a_saved_state_goes_on_in_the_same_way(self, factory: SamplerFactory) -> None:
         unbroken, restarted = harnesses = _Harness(self, factory), _Harness(self, factory)
-        for lap in range(4):
+        for turn in range(4):
             for harness in harnesses:
-                harness.add(harness.row_ids(3 * lap, steps=3))
+                harness.add(harness.row_ids(3 * turn, steps=3))
                 harness.select()
                 harness.remove(sorted(harness.held)[-1:])
             restarted.restart(factory)
@@ -285,8 +285,8 @@ class SamplerSuite:
         self, factory: SamplerFactory, seed: int
     ) -> None:
         harness, rng = _Harness(self, factory), random.Random(seed)
-        for lap in range(40):
-            items = harness.items(harness.row_ids(lap * 2, steps=2))
+        for turn in range(40):
+            items = harness.items(harness.row_ids(turn * 2, steps=2))
             rng.shuffle(items)
             for arrival in (items[:3], items[3:]):
                 harness.add(list(chain(*arrival)))
@@ -318,14 +318,18 @@ class SamplerSuite:
     def test_shed_rows_are_gone(self, factory: SamplerFactory) -> None:
         harness = _Harness(self, factory)
         sampler = _require(harness.sampler, protocols.SupportsShed)
-        for lap in range(4):
-            harness.add(harness.row_ids(3 * lap, steps=3))
+        for turn in range(4):
+            harness.add(harness.row_ids(3 * turn, steps=3))
             harness.accept(Selection(dropped=sampler.shed() or {}))
         harness.drain()
 
     @pytest.mark.parametrize("epoch", [0, 1])
-    def test_it_can_rewind_to_any_step(self, factory: SamplerFactory, epoch: int) -> None:
+    @pytest.mark.parametrize("step_size", [5, 8])  # so that some steps end inside a block of rows
+    def test_it_can_rewind_to_any_step(
+        self, factory: SamplerFactory, epoch: int, step_size: int
+    ) -> None:
         """Rewind as the controller does: give a new sampler the rows after a key, with new ids."""
+        self.step_size = step_size
         unbroken = _Harness(self, factory, epoch)
         _require(type(unbroken.sampler), protocols.SupportsRewind)  # a forwarded one never counts
         order = _unless_declined(unbroken.sampler.rewind_order(epoch))

@@ -69,7 +69,7 @@ class PassCoordinator:
     def watch(self, session: Session, request: wire.WatchAssignments) -> None:
         """Park a manager's request until its assignments differ from the runs that it has."""
         if session in self._watching:
-            raise malformed("its manager is waiting for orders already")
+            raise malformed("its manager is watching its passes already")
         self._watching.park(session, session, request, partial(self._assign, session.id, request))
         self._reassigned = True
 
@@ -197,8 +197,10 @@ class PassCoordinator:
     def _ack_for_departed(self, partition: Partition, dataset_pass: DatasetPass) -> None:
         """Ack for the ranks that have left, so that the rest neither wait nor fill the memory."""
         for task in partition.tasks.values():
+            attached = {record.params.rank_id for record in task.member_records.values()}
             for step in list(task.steps.values()):
-                if len(step.acked | dataset_pass.left) == dataset_pass.size:
+                is_settled = len(step.acked | dataset_pass.left) == dataset_pass.size
+                if is_settled and attached <= step.acked:
                     self._ledger.finish_step(task.key, step.id)
 
 

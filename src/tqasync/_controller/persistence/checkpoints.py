@@ -197,9 +197,10 @@ class CheckpointHandler:
                 ledger.apply(facts.GroupClosed(partition.name, group, complete=False))
         for join in rejoin:
             join()
-        for session in self._sessions.values() if reuses_ids else ():
-            session.has_stale_ids = True
-            session.send(wire.Restored(ledger.lineage))
+        if reuses_ids:
+            for session in self._sessions.values():
+                session.has_stale_ids = True
+                session.send(wire.Restored(ledger.lineage))
 
     def _prepare_rejoin(self, task: Task, member: Member) -> Action:
         """Return a function that rejoins a waiting stream, once the rows are restored."""

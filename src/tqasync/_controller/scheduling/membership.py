@@ -437,6 +437,8 @@ class Membership:
         for step in steps:
             self.resumed.pop(step.id, None)
             for member in self.readers_of(step):
+                if step not in member.queue:  # its rank acked the step before a restart
+                    continue
                 if member.queue.index(step) < member.offered:
                     member.offered -= 1
                     member.revoked += 1

@@ -45,7 +45,9 @@ class Schedulers:
 
     def expect_feed(self, partition: Partition) -> None:
         """Give consumers that came before a feed the sampler that later ones would get."""
-        for scheduler in () if partition.table.placed else self.in_partition(partition.name):
+        if partition.table.placed:
+            return
+        for scheduler in self.in_partition(partition.name):
             readiness = scheduler.readiness
             if readiness and (readiness.order or readiness.sampler.follows_feeds):
                 try:
@@ -130,7 +132,8 @@ class Schedulers:
                 scheduler.acks.ack(member, step)
             if request.stream in scheduler.members:  # its last ack may have detached it
                 why = partial(explain.describe_member, scheduler, member)
-                return scheduler.ask(member, request.id, request.timeout, why)
+                scheduler.ask(member, request.id, request.timeout, why)
+                return
         raise LeaseLost(f"this stream of task {request.task[1]!r} is detached; open another")
 
     def offer_again(self, request: wire.Next, step: int) -> None:

@@ -104,7 +104,7 @@ class CheckedSampler:
             grouped = supports(sampler, protocols.SupportsWholeGroups) and sampler.whole_groups
             tags = sampler.needs_tags if supports(sampler, protocols.SupportsNeedsTags) else ()
             self.whole_groups, self.needs_tags = bool(grouped), tuple(map(str, tags))
-            self._shed = sampler.shed if supports(sampler, protocols.SupportsShed) else None
+            self._shedder = sampler if supports(sampler, protocols.SupportsShed) else None
             self._checker = sampler if supports(sampler, protocols.SupportsCheckTags) else None
             self._stateful = sampler if supports(sampler, protocols.SupportsStateDict) else None
         except (Exception, SystemExit) as error:
@@ -158,34 +158,34 @@ class CheckedSampler:
 
     def covered(self, slots: Slots, order: PlaceOrder, mark: Watermark) -> Mask:
         """Which of these rows come no later than a watermark's last."""
-        return self._call(covered, self._table, slots, order, mark)
+        return self._call(lambda: covered(self._table, slots, order, mark))
 
     def explain_wait(self, ready: int, size: int) -> str | None:
         """The sampler's own reason for selecting nothing. A failure to give one fails no task."""
-        if not supports(sampler := self._inner, protocols.SupportsExplainWait):
-            return None
         try:
-            return str(self._call(sampler.explain_wait, ready, size) or "")
-        except TaskFault as fault:
-            return f"its sampler's explain_wait raised {fault.__cause__!r}"
+            if not supports(sampler := self._inner, protocols.SupportsExplainWait):
+                return None
+            return str(sampler.explain_wait(ready, size) or "")
+        except (Exception, SystemExit) as error:  # noqa: BLE001 - a plugin can raise anything
+            return f"its sampler's explain_wait raised {error!r}"
 
     def add(self, slots: Slots, *, returned: bool) -> None:
         if len(slots):
             if self.journaled_as:  # or else the ids need not be looked up
                 self._note("return" if returned else "add", self._table.ids[slots])
-            self._call(self._inner.add, TableRows(self._table, slots, returned))
+            self._call(lambda: self._inner.add(TableRows(self._table, slots, returned)))
 
     def retag(self, slots: Slots) -> None:
         if len(slots):
             self._note("retag", self._table.ids[slots])
-            self._call(self._inner.retag, TableRows(self._table, slots))
+            self._call(lambda: self._inner.retag(TableRows(self._table, slots)))
 
     def remove(self, ids: Ids, *, cleared: bool = False) -> None:
         """Remove rows. The call is not journaled for `cleared` ones, since their whole clear is."""
         if len(ids):
             if self.journaled_as and not cleared:
                 self._note("remove", ids.copy())
-            self._call(self._inner.remove, ids)
+            self._call(lambda: self._inner.remove(ids))
 
     def _note(self, what: Literal["add", "return", "retag", "remove"], ids: Ids) -> None:
         if self.journaled_as:
@@ -193,21 +193,22 @@ class CheckedSampler:
 
     def save(self) -> bytes | None:
         """The sampler's encoded state, or None if it has none or fails to give it."""
-        if self._stateful is None:
+        if (sampler := self._stateful) is None:
             return None
         try:
-            return encode(self._call(self._stateful.state_dict))
+            return encode(self._call(lambda: sampler.state_dict()))
         except (TaskFault, TypeError, ValueError, OverflowError, RecursionError) as error:
             logger.warning("sampler %r is saved without its state: %s", self._name, error)
             return None
 
     def load(self, state: bytes) -> None:
-        if self._stateful is None:
+        if (sampler := self._stateful) is None:
             raise self.fault("cannot load a state")
         try:
-            self._call(self._stateful.load_state_dict, decode(Any, state))
+            decoded = decode(Any, state)
         except (TypeError, ValueError) as error:
             raise self.fault(f"has a damaged state: {error}") from None
+        self._call(lambda: sampler.load_state_dict(decoded))
 
     def check_tags(self, encoded: list[bytes | None]) -> None:
         """Let the sampler refuse a write whose tags it could not use."""
@@ -222,12 +223,14 @@ class CheckedSampler:
 
     def select(self, task: Task, request: Request) -> Choice | None:
         """The next step and the rows to drop; None if the sampler has neither."""
-        selection = self._call(self._inner.select, request)
+        selection = self._call(lambda: self._inner.select(request))
         return None if selection is None else self._accept(task, selection, request)
 
     def shed(self, task: Task) -> Choice | None:
         """The rows that the sampler drops as soon as others come."""
-        dropped = self._call(self._shed) if self._shed else None
+        if (sampler := self._shedder) is None:
+            return None
+        dropped = self._call(lambda: sampler.shed())
         return None if dropped is None else self._accept(task, Selection(dropped=dropped), None)
 
     def _accept(self, task: Task, selection: object, request: Request | None) -> Choice | None:
@@ -270,9 +273,10 @@ class CheckedSampler:
     def fault(self, what: str) -> TaskFault:
         return TaskFault(f"has failed: sampler {self._name!r} {what}")
 
-    def _call(self, function: Callable[..., T], *arguments: object) -> T:
+    def _call(self, call: Callable[[], T]) -> T:
+        """Run the plugin's code. Looking up a method may run it too, so `call` must do that."""
         try:
-            return function(*arguments)
+            return call()
         except (Exception, SystemExit) as error:
             raise self.fault(f"raised {error!r}") from error
 

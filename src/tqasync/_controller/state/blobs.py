@@ -1,4 +1,4 @@
-"""Counts the references to each blob, and frees a blob when its last reference goes."""
+"""Counts the references to each blob, and frees a blob for deletion when the last one goes."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, KeysView

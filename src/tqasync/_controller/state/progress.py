@@ -1,4 +1,4 @@
-"""Records how far a task has come, as watermarks that saved positions are compared with."""
+"""Summarises a task's finished steps, so that a loaded state can be checked against them."""
 
 import numpy as np
 from msgspec import Struct, field

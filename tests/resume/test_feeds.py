@@ -220,3 +220,18 @@ def test_a_loader_keeps_the_position_of_its_shard():
 
     all_steps = batches()
     assert batches(all_steps[0][1]) == all_steps[1:]
+
+
+async def test_a_load_while_the_first_batches_are_being_put_never_fails_the_feed():
+    async def run(state=None, **arguments):
+        async with tqasync.open() as tq, tq.feed("p", ROWS[:27], tasks=["t"], batch_size=5):
+            how = {"task": "t", "fields": ["x"], "batch_size": 6, "rank": Rank(0, 1)}
+            async with tq.stream("p", **how, **arguments) as stream:
+                if state:
+                    await stream.load_state_dict(state)
+                rows = [x async for batch, _ in stream for x in batch["x"].tolist()]
+                return rows, stream.state_dict()
+
+    _, state = await run(max_steps=2)
+    for _ in range(40):  # the load races with the feed's first puts
+        assert (await run(state))[0] == list(range(12, 27))

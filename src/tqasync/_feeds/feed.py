@@ -1,5 +1,6 @@
 """`Feed`: fills a partition from a source, and saves and loads its tasks' positions."""
 
+import asyncio
 import secrets
 from collections.abc import Iterable, Mapping
 from dataclasses import KW_ONLY, dataclass, fields
@@ -180,13 +181,16 @@ class Feed:
             pool = runtime.new_pool(resolved)
             await pool.start()  # while the caller waits, and so holds no lock that a fork inherits
 
+        filling = asyncio.Lock()  # a cancelled assignment may still go on to close its pool
+
         async def fill(assignment: wire.FeedAssignment) -> None:
             """Feed one assignment. A loaded state may bring another, even after the last batch."""
             nonlocal pool
-            pool = pool or runtime.new_pool(resolved)
-            await pool.feed(assignment, options.epochs, self._count_rows)
-            finished, pool = pool, None
-            await shielded(finished.aclose())
+            async with filling:
+                pool = pool or runtime.new_pool(resolved)
+                await pool.feed(assignment, options.epochs, self._count_rows)
+                finished, pool = pool, None
+                await shielded(finished.aclose())
 
         runtime.tasks.start(runtime.follow_assignments("", fill))
 

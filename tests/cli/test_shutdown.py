@@ -3,6 +3,7 @@
 import asyncio
 import os
 import signal
+import subprocess
 import sys
 from contextlib import AsyncExitStack, suppress
 
@@ -47,7 +48,8 @@ async def test_a_controller_and_its_units_tell_each_other_why_they_stop(start):
 
 async def test_a_signal_ends_a_start_that_waits(start):
     called = asyncio.Queue()
-    async with await asyncio.start_server(lambda _, it: called.put_nowait(it), "127.0.0.1") as mute:
+    mute = await asyncio.start_server(lambda _, writer: called.put_nowait(writer), "127.0.0.1")
+    async with mute:
         port = mute.sockets[0].getsockname()[1]
         controller = await start("serve", "--storage", f"redis://127.0.0.1:{port}")
         connection = await called.get()
@@ -73,3 +75,23 @@ async def test_every_call_can_time_out_on_a_frozen_controller(start, monkeypatch
         controller.send_signal(signal.SIGCONT)
         assert {type(error) for error in errors} == {tqasync.Disconnected}
         assert all("does not answer" in str(error) for error in errors)
+
+
+def test_a_duplicate_signal_while_the_interpreter_exits_is_ignored():
+    program = """
+import atexit, os, signal, sys
+from tqasync.cli import main
+
+class Ready:
+    def write(self, text):
+        if text.strip():
+            os.kill(os.getpid(), signal.SIGTERM)
+
+    def flush(self):
+        pass
+
+atexit.register(os.kill, os.getpid(), signal.SIGTERM)
+sys.argv, sys.stdout = ["tqasync", "serve"], Ready()
+main()
+"""
+    subprocess.run([sys.executable, "-c", program], check=True, timeout=60)

@@ -1,14 +1,16 @@
 """The commands that operate a queue: `serve` and `unit` run it, and `checkpoint` saves it."""
 
 import asyncio
+import atexit
 import gc
 import os
 import resource
 import signal
 import sys
 import tempfile
+import time
 from collections.abc import Awaitable, Callable, Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import closing, contextmanager, nullcontext, suppress
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
@@ -67,6 +69,20 @@ class Signals:
             if self._starting:
                 self._starting.cancel()
 
+    def close(self) -> None:
+        """Go on ignoring a duplicate once the loop has closed, which restores the defaults."""
+        deadline = time.monotonic() + _DUPLICATE_SECONDS
+
+        def end_if_late(number: int, _: object) -> None:
+            if time.monotonic() > deadline:
+                signal.signal(number, signal.SIG_DFL)
+                signal.raise_signal(number)
+
+        for number in STOP_SIGNALS:
+            if self._loop.remove_signal_handler(number):
+                signal.signal(number, end_if_late)
+                atexit.register(signal.signal, number, signal.SIG_IGN)  # Python drops handlers last
+
     def _restore_defaults(self) -> None:
         for number in STOP_SIGNALS:
             self._loop.remove_signal_handler(number)
@@ -77,8 +93,8 @@ def run_server(main: Callable[[Signals], Awaitable[None]]) -> None:
     """Run `main` with logging, signal handling, and the highest limit on open files."""
 
     async def run() -> None:
-        with suppress(asyncio.CancelledError):
-            await main(Signals())
+        with suppress(asyncio.CancelledError), closing(Signals()) as signals:
+            await main(signals)
 
     log_to_stderr()
     # A client takes up to three descriptors, and the usual soft limit is 1024.

@@ -39,7 +39,7 @@ OPEN = (
     "restore=None, public_metrics=None, tls_cert=None, tls_key=None, max_message_size=None, "
     "max_rows=None, max_name_length=None, max_tag_size=None, max_tag_depth=None, max_ranks=None, "
     "max_prefetch=None, max_fields=None, max_partitions=None, max_connections=None, "
-    "max_requests=None, max_backlog=None)"
+    "max_requests=None, max_backlog=None, **settings)"
 )
 SHARED = (
     f"{CONNECT}, micro_batch_size=None, sampler='fifo', sampler_options=None, tail='keep', "
@@ -47,20 +47,21 @@ SHARED = (
     "pin_memory=False, max_unacked=None, max_deliveries=None, balance=None, max_tokens=None, "
     "totals=None, progress=False, copy=True"
 )
-DATASET = f"{SHARED}, task, fields, batch_size, rank=None, epoch=0, prefetch=2"
+DATASET = f"task, fields, batch_size, {SHARED}, rank=None, epoch=0, prefetch=2"
 SHARD = (
-    f"(name, rank, *, {SHARED}, task=None, fields=None, batch_size=None, epoch=None, prefetch=None)"
+    f"(name, rank, *, {SHARED}, task=None, fields=None, batch_size=None, epoch=None, "
+    "prefetch=None, **stream_arguments)"
 )
 SIGNATURES = {
     "open": OPEN,
     "sync.open": OPEN,
-    "connect": f"(address=None, *, {CONNECT})",
-    "sync.connect": f"(address=None, *, {CONNECT})",
-    "stream": f"(*where, {DATASET}, address=None, partition=None)",
+    "connect": f"(address=None, *, {CONNECT}, **settings)",
+    "sync.connect": f"(address=None, *, {CONNECT}, **settings)",
+    "stream": f"(*where, {DATASET}, address=None, partition=None, **arguments)",
     "Rank": "(dp_rank, dp_size, replica=0, replicas=1)",
     "Rank.from_env": "(model_parallel=1)",
     "Rank.from_mesh": "(mesh, dp_dim='dp')",
-    "StreamingDataset": f"(address, partition, *, transform=None, {DATASET})",
+    "StreamingDataset": f"(address, partition, *, transform=None, {DATASET}, **arguments)",
     "Blend": "(sources, weights=None, size=None, *, cache_dir=None)",
     "Blend.from_list": "(items, size=None, *, cache_dir=None)",
     "Blend.reweight": "(weights, *, at)",

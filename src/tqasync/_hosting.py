@@ -1,4 +1,4 @@
-"""The contract of a hosted backend: one whose blobs lie in units that the controller runs or lists.
+"""Defines the interface of a hosted backend: one that has a part inside the controller.
 
 Such a backend may have a spill, and each unit adds to the queue's capacity. The contract is
 private, and `memory://` is the one backend that meets it.

@@ -14,16 +14,24 @@ from typing import Any
 
 # An old path below `tqasync` -> today's. A module's line covers its classes that kept their names.
 _MOVED = {
+    "client.blocking": "sync",
+    "client.entry": "_api.connect",
     "client.loading.loader": "_torch.loader",
+    "client.queue": "_api.queue",
     "client.reading.bookmark.Bookmark": "_client.streaming.position.PositionTracker",
     "client.reading.options.Options": "_client.streaming.options.StreamOptions",
+    "codec.columns.Objects": "_codec.columns.ObjectColumn",
+    "codec.columns.Ragged": "_codec.columns.RaggedColumn",
+    "feeds.blocking_manager": "sync",
     "feeds.config": "_feeds.config",
     "feeds.config.Ingest": "_feeds.config.DatasetConfig",
+    "feeds.manager": "_api.manager",
     "feeds.placements": "_feeds.placements",
     "feeds.placements.Surroundings": "_feeds.placements.ReservedResources",
     "feeds.shard": "_feeds.shard",
     "feeds.shard.Origin": "_feeds.shard.ShardId",
     "integrations.ray.data_config": "integrations.ray._data_config",
+    "integrations.ray.deployment": "integrations.ray._deployment",
     "integrations.transfer_queue.counter": "integrations.transfer_queue._index_service",
     "integrations.transfer_queue.desk.State": (
         "integrations.transfer_queue._index_service.IndexCheckpoint"
@@ -37,6 +45,7 @@ _MOVED = {
     "sources.blend": "sources._blend",
     "sources.cache.Cache": "sources._cache.IndexCache",
     "sources.draws.Draws": "sources._blend_order.BlendOrder",
+    "sources.fields.Described": "_codec.columns.NumberColumn",
     "sources.files": "sources._files",
     "sources.formats.corpus.Corpus": "sources._formats.megatron.MegatronIndex",
     "sources.formats.jsonl": "sources._formats.jsonl",
@@ -52,6 +61,7 @@ _MOVED = {
     "sources.merging": "sources._fields",
     "sources.permutation": "sources._indexing",
     "sources.sequences.Items": "sources._records.SequenceSource",
+    "sources.shared_path": "sources._shared_path",
     "sources.splits": "sources._splits",
     "status.snapshot": "status._snapshot",
     "status.snapshot.Status": "status._status.Status",

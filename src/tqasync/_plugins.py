@@ -77,10 +77,11 @@ def _registered(group: str, name: str) -> EntryPoints:
 
 @cache
 def built_in(group: str) -> EntryPoints:
-    """The entry points of tqasync itself."""
+    """The entry points of tqasync itself, also where it is distributed under another name."""
     with suppress(PackageNotFoundError):
         return distribution("tqasync").entry_points.select(group=group)
-    return EntryPoints(())
+    everyones = entry_points(group=group)
+    return EntryPoints(entry for entry in everyones if entry.module.startswith("tqasync."))
 
 
 def _load(group: str, what: str, name: str, others: Iterable[str] = ()) -> Any:

@@ -10,7 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, Self, TypeAlias, TypedDict
 
-from msgspec import msgpack, structs
+from msgspec import msgpack
 from pydantic import BeforeValidator, Field, SecretStr, ValidationError
 from pydantic_settings import BaseSettings, SettingsConfigDict, SettingsError
 from pydantic_settings import PydanticBaseSettingsSource as Source
@@ -62,25 +62,10 @@ Location = Annotated[str, BeforeValidator(as_url)]
 Folder = Annotated[Path, BeforeValidator(_as_folder)]
 Options = Annotated[dict[str, Any], BeforeValidator(_paths_as_text)]
 
-
-_LIMIT_TYPES = {
-    "max_message_size": Annotated[Size, Field(ge=4096)],
-    "max_tag_size": Size,
-    "max_tag_depth": Annotated[Count, Field(le=256)],  # decoding them recurses
-    "max_backlog": Size,
-}
+_LIMITS = Limits()
 
 
-class _LimitSettings:
-    """A setting for each of a controller's `Limits`: a `Count`, unless it is in `_LIMIT_TYPES`."""
-
-
-for _limit in structs.fields(Limits):
-    _LimitSettings.__annotations__[_limit.name] = _LIMIT_TYPES.get(_limit.name, Count)
-    setattr(_LimitSettings, _limit.name, _limit.default)
-
-
-class Settings(BaseSettings, _LimitSettings):
+class Settings(BaseSettings):
     """The settings of a controller and of its clients; docs/interface.md describes each."""
 
     model_config = SettingsConfigDict(env_prefix="TQASYNC_", env_ignore_empty=True, frozen=True)
@@ -114,6 +99,20 @@ class Settings(BaseSettings, _LimitSettings):
     storage_options: Options = Field(default_factory=dict, repr=False)
     shared_memory: bool = True
     warn_after: Seconds = Field(30.0, gt=0)
+
+    # A controller's limits
+    max_message_size: Size = Field(_LIMITS.max_message_size, ge=4096)
+    max_rows: Count = _LIMITS.max_rows
+    max_name_length: Count = _LIMITS.max_name_length
+    max_tag_size: Size = _LIMITS.max_tag_size
+    max_tag_depth: Count = Field(_LIMITS.max_tag_depth, le=256)  # decoding them recurses
+    max_ranks: Count = _LIMITS.max_ranks
+    max_prefetch: Count = _LIMITS.max_prefetch
+    max_fields: Count = _LIMITS.max_fields
+    max_partitions: Count = _LIMITS.max_partitions
+    max_connections: Count = _LIMITS.max_connections
+    max_requests: Count = _LIMITS.max_requests
+    max_backlog: Size = _LIMITS.max_backlog
 
     @property
     def limits(self) -> Limits:
@@ -163,7 +162,7 @@ class Settings(BaseSettings, _LimitSettings):
     def load(cls, **arguments: Any) -> Self:
         """Read the settings. An argument that is None counts as not given."""
         if unknown := sorted(arguments.keys() - cls.model_fields.keys()):
-            known = ", ".join(sorted(cls.model_fields, key=Limits.__struct_fields__.__contains__))
+            known = ", ".join(cls.model_fields)
             raise ConfigError(f"there is no setting {unknown[0]!r}; the settings are {known}")
         try:
             return cls(**{key: value for key, value in arguments.items() if value is not None})

@@ -5,6 +5,7 @@ its async counterpart, and Ctrl-C leaves behind what cancelling that would.
 """
 
 import inspect
+import re
 from collections.abc import Callable, Coroutine, Mapping, Sequence
 from functools import wraps
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar, Unpack
@@ -14,7 +15,7 @@ from tqasync._api import manager, queue
 from tqasync._client import put as writes
 from tqasync._client.context import ClientContext, is_failure
 from tqasync._client.streaming import blocking
-from tqasync._client.streaming.blocking import ClientThread, Wrapper
+from tqasync._client.streaming.blocking import BlockingContext, ClientThread
 from tqasync._client.streaming.options import lists_keywords
 from tqasync._feeds import feed as feeds
 from tqasync._feeds.config import DataConfig
@@ -28,12 +29,7 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 
-def _forwarded(kind: str, name: str) -> Any:
-    """Return a property that reads an attribute of the async counterpart."""
-    return property(lambda self: getattr(self._async, name), doc=f"As `tqasync.{kind}.{name}`.")
-
-
-class Group(Wrapper):
+class Group(BlockingContext):
     """`tqasync.Group` without `await`."""
 
     _async: writes.Group
@@ -42,7 +38,11 @@ class Group(Wrapper):
         super().__init__(owner, group)
         self.partition, self.key = group.partition, group.key
 
-    version: int = _forwarded("Group", "version")
+    @property
+    def version(self) -> int:
+        """As `tqasync.Group.version`."""
+        return self._async.version
+
     put = blocking.wrap(writes.Group.put, reads_tensors=True)
 
 
@@ -50,7 +50,7 @@ class Stream(blocking.BlockingStream):
     """`tqasync.Stream` without `await`. It keeps its queue open, and prefetches between calls."""
 
 
-class Feed(blocking.ClosableWrapper):
+class Feed(blocking.BlockingClosable):
     """`tqasync.Feed` without `await`. Async sources and transforms run on the queue's thread."""
 
     _async: feeds.Feed
@@ -59,8 +59,15 @@ class Feed(blocking.ClosableWrapper):
         super().__init__(owner, counterpart)
         self.partition = counterpart.partition
 
-    rows: int = _forwarded("Feed", "rows")
-    total: int | None = _forwarded("Feed", "total")
+    @property
+    def rows(self) -> int:
+        """As `tqasync.Feed.rows`."""
+        return self._async.rows
+
+    @property
+    def total(self) -> int | None:
+        """As `tqasync.Feed.total`."""
+        return self._async.total
 
     def state_dict(self) -> dict[str, Any]:
         """As `tqasync.Feed.state_dict`."""
@@ -75,18 +82,19 @@ class Feed(blocking.ClosableWrapper):
 
 def _returning(
     wrapper: Callable[[ClientThread, Any], T], method: Callable[Concatenate[Any, P], object]
-) -> Callable[Concatenate[Wrapper, P], T]:
+) -> Callable[Concatenate[BlockingContext, P], T]:
     """Wrap a method that returns an async object, so that it returns that object's `wrapper`."""
 
     @wraps(method)
-    def call(self: Wrapper, /, *args: P.args, **kwargs: P.kwargs) -> T:
+    def call(self: BlockingContext, /, *args: P.args, **kwargs: P.kwargs) -> T:
         return wrapper(self._owner, method(self._async, *args, **kwargs))
 
+    call.__doc__ = re.sub(r"async (with|for)\b", r"\1", method.__doc__ or "")
     vars(call)["__signature__"] = inspect.signature(method).replace(return_annotation=wrapper)
     return call
 
 
-class Queue(Wrapper):
+class Queue(BlockingContext):
     """`tqasync.Queue` without `await`. Any thread may call it, one with a running loop too."""
 
     _async: queue.Queue
@@ -99,8 +107,15 @@ class Queue(Wrapper):
         owner = ClientThread(connect)
         super().__init__(owner, self._async)
 
-    address: str = _forwarded("Queue", "address")
-    page_url: str = _forwarded("Queue", "page_url")
+    @property
+    def address(self) -> str:
+        """As `tqasync.Queue.address`."""
+        return self._async.address
+
+    @property
+    def page_url(self) -> str:
+        """As `tqasync.Queue.page_url`."""
+        return self._async.page_url
 
     def __enter__(self) -> Self:
         return self
@@ -133,7 +148,7 @@ class Queue(Wrapper):
     wait_version = blocking.wrap(queue.Queue.wait_version)
 
 
-class DatasetManager(blocking.ClosableWrapper):
+class DatasetManager(blocking.BlockingClosable):
     """`tqasync.DatasetManager` for a queue of `tqasync.sync`, and for `with`."""
 
     def __init__(
@@ -166,11 +181,11 @@ def open(
     samplers: Mapping[str, SamplerFactory] | None = None,
     **settings: Unpack[OpenSettings],
 ) -> Queue:
-    """As `tqasync.open`. Use the queue in a `with` block, or call its `close`."""
+    """Start a queue, as `tqasync.open` does. Use it in a `with` block, or call its `close`."""
     return Queue(api.open(storage, samplers=samplers, **settings).start)
 
 
 @lists_keywords
 def connect(address: str | None = None, **settings: Unpack[ConnectSettings]) -> Queue:
-    """As `tqasync.connect`. Use the queue in a `with` block, or call its `close`."""
+    """Join a queue, as `tqasync.connect` does. Use it in a `with` block, or call its `close`."""
     return Queue(api.connect(address, **settings).start)

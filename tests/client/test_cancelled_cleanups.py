@@ -26,3 +26,21 @@ async def test_a_cancelled_exit_from_a_group_logs_no_error(tq, caplog):
     del rollout
     gc.collect()
     assert "never retrieved" not in caplog.text
+
+
+async def test_a_second_cancel_frees_an_exit_that_a_silent_controller_holds_up(tq):
+    async with proxy_to(tq.address) as proxy, tqasync.connect(proxy.address) as client:
+
+        async def roll_out():
+            async with client.group("p", "g"):
+                proxy.losing = "replies"
+
+        rollout = asyncio.create_task(roll_out())
+        await proxy.lost.wait()
+        rollout.cancel()
+        await tq.status()  # long enough for the first to arrive
+        assert not rollout.done()
+        rollout.cancel()
+        with pytest.raises(asyncio.CancelledError):
+            await rollout
+        proxy.cut()

@@ -3,6 +3,7 @@
 The "meta" device stands in for one: batches are rebuilt for it in the same way.
 """
 
+import re
 import resource
 from collections import namedtuple
 
@@ -70,9 +71,11 @@ async def test_a_loader_moves_what_the_transform_returns(tq, workers):
     assert (pair.inputs.device.type, pair.inputs.shape, pair.name) == ("meta", (2,), "cpu")
 
 
-async def test_a_feed_refuses_a_gpu_that_is_not_there_as_it_opens(tq):
-    with pytest.raises(ConfigError, match=r"cuda:99.*sees"):
-        await tq.feed("p", [{"x": 1}], workers=Processes(1, devices=99)).__aenter__()
+async def test_a_feed_warns_of_a_gpu_that_is_not_there_and_goes_on(tq, caplog):
+    async with tq.feed("p", [{"x": 1}], workers=Processes(1, devices=99)) as feed:
+        await feed.wait()
+    assert feed.rows == 1
+    assert re.search(r"cuda:99.*sees", caplog.text)
 
 
 @pytest.fixture

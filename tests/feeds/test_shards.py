@@ -309,3 +309,14 @@ def test_a_manager_works_without_await():
     with tqasync.sync.open() as tq, tqasync.sync.DatasetManager(tq, {"d": numbers(5)}) as manager:
         shard = manager.get_dataset_shard("d", 0, batch_size=2)
         assert [batch["n"].tolist() for batch, _ in shard] == [[0, 1], [2, 3], [4]]
+
+
+async def test_a_subclass_of_the_options_may_have_its_own_constructor(tq):
+    class Pairs(ExecutionOptions):
+        def __init__(self):
+            super().__init__(batch_size=2)
+
+    config = DataConfig(execution_options=Pairs())
+    async with DatasetManager(tq, {"train": numbers(4, 8)}, config) as manager:
+        shard = await manager.get_dataset_shard("train", 0)
+        assert [len(meta) async for _, meta in shard] == [2, 2]

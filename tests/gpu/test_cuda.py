@@ -10,7 +10,7 @@ import torch
 from tensordict import TensorDict
 
 import tqasync
-from tqasync import Collocated, ConfigError, Processes, ProducerFailed
+from tqasync import Collocated, Processes, ProducerFailed
 
 pytestmark = pytest.mark.gpu
 
@@ -500,10 +500,10 @@ async def test_a_forked_worker_refuses_a_list_of_cuda_tensors_with_advice(tq):
             await feed.wait()
 
 
-async def test_a_feed_refuses_the_gpu_after_the_last(tq):
+async def test_a_feed_warns_of_the_gpu_after_the_last(tq, caplog):
     count = torch.cuda.device_count()
-    with pytest.raises(ConfigError, match=f"cuda:{count}.*sees {count} CUDA"):
-        await tq.feed("p", ROWS, workers=Processes(1, devices=count)).__aenter__()
+    async with tq.feed("p", ROWS, workers=Processes(1, devices=count)):
+        assert f"sees {count} CUDA" in caplog.text
 
 
 def current_gpu(columns):

@@ -57,3 +57,9 @@ def wrong_types(address: str, manager: sync.DatasetManager, meta: tqasync.BatchM
 
 def a_controllers_setting_for_a_client(address: str) -> None:
     tqasync.connect(address, capacity="1GB")  # type: ignore[call-arg]
+
+
+def assignments_to_properties(tq: sync.Queue, feed: sync.Feed, group: sync.Group) -> None:
+    tq.address = ""  # type: ignore[misc]
+    feed.rows = 0  # type: ignore[misc]
+    group.version = 0  # type: ignore[misc]

@@ -389,9 +389,16 @@ class Queue:
         Raises:
             NotFound: One of `keys` names no row.
         """
-        name, names, tags = _partition(partition), checked_keys(keys), _wanted_tags(where)
-        having, most = _field_names(fields), checks.integer_or_none("limit", limit)
-        found = await self._request(timeout, wire.Find, name, names, tags, having, bool(lost), most)
+        found = await self._request(
+            timeout,
+            wire.Find,
+            _partition(partition),
+            checked_keys(keys),
+            _wanted_tags(where),
+            _field_names(fields),
+            bool(lost),
+            checks.integer_or_none("limit", limit),
+        )
         return self._client.build_meta(partition, found.row_metadata, found.fields)
 
     async def get(

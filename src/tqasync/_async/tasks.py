@@ -141,7 +141,7 @@ async def for_each(items: Iterable[T], work: Callable[[T], Awaitable[Any]], *, l
         waiting.clear()
         for task in workers:
             task.cancel()
-        await shielded(asyncio.gather(*workers, return_exceptions=True))
+        await shielded(asyncio.gather(*workers, return_exceptions=True), interruptible=False)
         raise
 
 
@@ -161,18 +161,26 @@ async def with_timeout(
     raise error()
 
 
-async def shielded(cleanup: Coroutine[Any, Any, T] | asyncio.Future[T]) -> T:
-    """Finish a cleanup even if the caller is cancelled, and only then raise the cancellation."""
+async def shielded(
+    cleanup: Coroutine[Any, Any, T] | asyncio.Future[T], *, interruptible: bool = True
+) -> T:
+    """Finish a cleanup even if the caller is cancelled, and only then raise the cancellation.
+
+    A second `Task.cancel` ends the wait, since a silent peer may hold up the cleanup for ever.
+    Work that still uses the caller's buffers must not be `interruptible`.
+    """
     task = asyncio.ensure_future(cleanup)
-    # The scope holds off anyio's cancel scopes, and the loop holds off `Task.cancel`.
-    with anyio.CancelScope(shield=True):
+    with anyio.CancelScope(shield=True):  # holds off anyio's cancel scopes, but not `Task.cancel`
         try:
             await asyncio.shield(task)
         except asyncio.CancelledError:
             task.add_done_callback(_suppress_errors)
             while not task.done():
-                with suppress(asyncio.CancelledError):
+                try:
                     await asyncio.wait([task])
+                except asyncio.CancelledError:
+                    if interruptible:
+                        raise
             raise
     return task.result()
 

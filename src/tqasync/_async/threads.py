@@ -1,6 +1,7 @@
 """Runs blocking code on threads, for callers on an event loop."""
 
 import asyncio
+import logging
 import threading
 import time
 from collections import deque
@@ -15,12 +16,14 @@ from anyio import to_thread
 
 T = TypeVar("T")
 
+logger = logging.getLogger("tqasync.feeds.pool")
+
 GRACE = 1.0
 """Seconds that closing waits for a worker or a call, before it kills or abandons that."""
 
 _THREADS = 16
 
-_Call: TypeAlias = tuple[asyncio.Future[Any], Callable[[], Any]]
+_QueuedWork: TypeAlias = tuple[asyncio.Future[Any], Callable[[], Any]]
 
 
 class ThreadPool:
@@ -46,7 +49,7 @@ class DaemonThreads:
     def __init__(self, count: int, name: str, subject: str = "the call") -> None:
         self._subject = subject
         self._loop = asyncio.get_running_loop()
-        self._calls: SimpleQueue[_Call | None] = SimpleQueue()
+        self._calls: SimpleQueue[_QueuedWork | None] = SimpleQueue()
         self._outcomes: deque[tuple[asyncio.Future[Any], Callable[[Any], None], Any]] = deque()
         self._waking = False
         self._threads = [
@@ -123,6 +126,12 @@ async def iterate_in_thread(generator: Generator[T, None, None]) -> AsyncGenerat
             step = thread.run(advance)
     finally:
         closing = thread.run(generator.close)
+        closing.add_done_callback(_log_failed_cleanup)
         thread.close()
         if step.done() and not step.cancelled():  # a call under way cannot be interrupted
             await asyncio.wait([closing])
+
+
+def _log_failed_cleanup(closing: asyncio.Future[None]) -> None:
+    if error := closing.exception():
+        logger.warning("the source failed while it was closed", exc_info=error)

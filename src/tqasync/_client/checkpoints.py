@@ -5,6 +5,7 @@ The controller supplies only its state. The payload moves between storage and th
 
 import asyncio
 from collections.abc import AsyncIterator, Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -16,7 +17,6 @@ import numpy as np
 from tqasync import _checks as checks
 from tqasync import _wire as wire
 from tqasync._async.tasks import for_each, ignore_outcome, shielded
-from tqasync._async.threads import DaemonThreads
 from tqasync._client.connection import Connection
 from tqasync._client.fetch.storage import StorageClient, Watchdog, connect_with_storage
 from tqasync._formats.checkpoint_file import CheckpointIndex, CheckpointReader, CheckpointWriter
@@ -50,7 +50,8 @@ class _Folder:
 
     def __post_init__(self) -> None:
         self.safe_url = RedactedUrl(Site(url=self.url, queue="", writer="", options=self.options))
-        self._thread = DaemonThreads(1, "tqasync-checkpoint")
+        # Python joins an executor at exit, so a checkpoint is never left half moved or removed.
+        self._thread = ThreadPoolExecutor(1, "tqasync-checkpoint")
 
     def open_filesystem(self) -> tuple[Any, str]:
         import fsspec
@@ -60,7 +61,7 @@ class _Folder:
         return fs, path.rstrip("/")
 
     def start(self, work: Callable[..., T], *arguments: Any) -> asyncio.Future[T]:
-        job = self._thread.run(partial(self._diagnosed, work, *arguments))
+        job = asyncio.wrap_future(self._thread.submit(self._diagnosed, work, *arguments))
         job.add_done_callback(ignore_outcome)
         return job
 
@@ -73,7 +74,7 @@ class _Folder:
     async def close(self, last: Callable[[], None]) -> None:
         """Run `last` and stop the thread. A silent file system holds up the caller only briefly."""
         job = self.start(last)
-        self._thread.close()
+        self._thread.shutdown(wait=False)
         await shielded(asyncio.wait([job], timeout=3))
 
     def _diagnosed(self, work: Callable[..., T], *arguments: Any) -> T:

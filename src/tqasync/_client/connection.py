@@ -1,4 +1,4 @@
-"""A client's session with the controller: sends requests, matches replies, and reconnects."""
+"""A client's session with the controller: sends requests, and retries them after a reconnect."""
 
 import asyncio
 import copy

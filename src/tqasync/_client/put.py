@@ -3,7 +3,6 @@
 import asyncio
 from collections.abc import Sequence
 from contextlib import ExitStack, nullcontext, suppress
-from dataclasses import dataclass, field
 from typing import Any, Self
 
 from tqasync import _checks as checks
@@ -76,7 +75,6 @@ def _meta_of(client: ClientContext, request: WriteRequest, written: wire.Written
     )
 
 
-@dataclass(eq=False, repr=False)
 class Group:
     """The rollouts of one prompt, put inside an `async with` block. Get one from `Queue.group`.
 
@@ -85,16 +83,22 @@ class Group:
     producer's death drops it, and gives the prompt back.
     """
 
-    _client: ClientContext
-    partition: str
-    key: wire.GroupKey
-    _consumes: BatchMeta | None
-    _timeout: float | None
-
-    version: int = field(init=False)
+    version: int
     """The partition's version when the group was admitted: the policy to roll out with."""
 
-    def __post_init__(self) -> None:
+    def __init__(
+        self,
+        client: ClientContext,
+        partition: str,
+        key: wire.GroupKey,
+        consumes: BatchMeta | None,
+        timeout: float | None,
+    ) -> None:
+        self.partition = partition
+        self.key = key
+        self._client = client
+        self._consumes = consumes
+        self._timeout = timeout
         self._admitted: wire.GroupAdmitted | None = None
         self._deferred_acks = ExitStack()
         self._puts: set[asyncio.Event] = set()
@@ -118,8 +122,9 @@ class Group:
         with ExitStack() as stack:
             if prompt is not None:
                 stack.enter_context(client.writer.deferring_acks(prompt.partition, prompt.ids))
-            group = self.partition, self.key, lease_ref, self._timeout
-            admitted = await client.connection.request(self._timeout, wire.OpenGroup, *group)
+            admitted = await client.connection.request(
+                self._timeout, wire.OpenGroup, self.partition, self.key, lease_ref, self._timeout
+            )
             self._deferred_acks = stack.pop_all()
         self._admitted, self.version = admitted, admitted.version
         return self

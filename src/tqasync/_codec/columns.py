@@ -1,4 +1,4 @@
-"""Column types that state their field, whatever rows they happen to hold. They need no torch."""
+"""Column classes that carry their kind and dtype, whatever rows they hold. They need no torch."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import pairwise
@@ -42,6 +42,7 @@ class NumberColumn(list[Any]):
         super().__init__(values)
         self.field = field
         self.dtype = dtype
+        self.shape = field.shape
 
 
 class RaggedColumn(Sequence[NDArray[Any]]):

@@ -1,4 +1,4 @@
-"""Converts between tensors or arrays and plain bytes, and builds jagged tensors."""
+"""Converts between tensors or arrays and plain bytes."""
 
 from contextlib import suppress
 from functools import cache

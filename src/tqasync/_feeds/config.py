@@ -1,7 +1,8 @@
 """`DataConfig` and `ExecutionOptions`: which datasets are split, and how each is prepared."""
 
+import copy
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, field, replace
+from dataclasses import KW_ONLY, dataclass, field
 from numbers import Real
 from typing import Any, Literal, NamedTuple
 
@@ -53,7 +54,9 @@ class ExecutionOptions:
 
 def normalized(options: ExecutionOptions) -> ExecutionOptions:
     """Return the options with plain Python values, which can be sent to the controller."""
-    return replace(options, **_checked_values(options))
+    plain = copy.copy(options)  # `replace` would call a subclass's constructor
+    vars(plain).update(_checked_values(options))
+    return plain
 
 
 def _checked_values(options: ExecutionOptions) -> dict[str, Any]:

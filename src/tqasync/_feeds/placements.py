@@ -1,5 +1,6 @@
 """Decides where a feed's workers run: in this process, in child processes, or as Ray actors."""
 
+import logging
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -17,6 +18,8 @@ from tqasync._feeds.process_worker import ProcessWorker
 from tqasync._feeds.worker import Worker, WorkerConfig
 from tqasync._sizes import parse_size
 from tqasync.errors import ConfigError
+
+logger = logging.getLogger("tqasync.feeds.pool")
 
 BUFFER = 64 << 20
 CPU = torch.device("cpu")
@@ -129,8 +132,11 @@ class Processes(_OutOfProcess):
         gpus = range(ceil(reserved.gpus), 0 if self.devices else torch.cuda.device_count())
         count = self._worker_count(cpus or 1, reserved)
         devices = [self._device(index, gpus) for index in range(count)]
-        for device in devices:
-            DeviceMover.check(str(device))
+        for device in dict.fromkeys(devices):
+            try:
+                DeviceMover.check(str(device))
+            except ConfigError as error:  # a transform need not use its device
+                logger.warning("a feed's worker cannot use its device: %s", error)
         return [WorkerSlot(device, ProcessWorker) for device in devices]
 
 
@@ -156,10 +162,10 @@ class Remote(_OutOfProcess):
         training = [node for node in near or cluster if node.gpus]
         slots = []
         for index in range(self._worker_count(sum(node.cpus for node in cluster), reserved)):
-            lap, nth = divmod(index, len(nodes))
+            index_on_node, nth = divmod(index, len(nodes))
             node = nodes[nth]
             taken = ceil(reserved.gpus / len(training)) if node in training else 0
-            device = self._device(index if self.devices else lap, range(taken, node.gpus))
+            device = self._device(index if self.devices else index_on_node, range(taken, node.gpus))
             create = partial(ray_worker.RayWorker, node.id, bool(self.nodes))
             slots.append(WorkerSlot(device, create))
         return slots

@@ -176,10 +176,20 @@ class WorkerPool:
         self._deaths = 0
         source = resolved.source if isinstance(resolved.source, IndexedSource) else None
         buffer = options.workers.buffer // len(resolved.slots)
-        work = options.transform, options.seed, options.timeout, source, address, client.settings
         self._entries: list[_PoolEntry] = []
         for id, slot in enumerate(resolved.slots):
-            config = WorkerConfig(id, slot.device, options.workers.concurrency, buffer, *work)
+            config = WorkerConfig(
+                id,
+                slot.device,
+                options.workers.concurrency,
+                buffer,
+                options.transform,
+                options.seed,
+                options.timeout,
+                source,
+                address,
+                client.settings,
+            )
             self._entries.append(_PoolEntry(config, slot))
 
     async def start(self) -> None:

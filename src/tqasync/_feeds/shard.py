@@ -109,11 +109,21 @@ class _Passes(Epochs):
         catalog, manager, dataset, rank, _ = shard._origin
         assert rank.dp_size is not None
         assert rank.replicas is not None
-        names = catalog, manager, dataset, options.task
-        ranks = (rank.dp_rank, rank.replica), rank.dp_size, rank.replicas
         wanted, timeout = epoch if resumes else shard._epoch, options.timeout
         begun = await client.connection.request(
-            timeout, wire.BeginPass, *names, *ranks, wanted, timeout, resumes, shard._all_fields
+            timeout,
+            wire.BeginPass,
+            catalog,
+            manager,
+            dataset,
+            options.task,
+            (rank.dp_rank, rank.replica),
+            rank.dp_size,
+            rank.replicas,
+            wanted,
+            timeout,
+            resumes,
+            shard._all_fields,
         )
         known = shard._all_fields and begun.fields
         fields = list(map(field_key, begun.fields)) if known else options.fields

@@ -1,4 +1,4 @@
-"""What all stored files need: to be synced to disk, and to be refused if they are too new."""
+"""Syncs stored files to disk, and refuses a format that is too new."""
 
 import os
 from pathlib import Path

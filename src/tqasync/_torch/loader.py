@@ -28,7 +28,7 @@ Transform = Callable[[Any], Any]
 
 
 class StreamingDataset(IterableDataset[tuple[Any, BatchMeta]]):
-    """A stream that is not yet open, so it can be pickled and sent to another process.
+    """A PyTorch dataset that opens a stream for each pass. It can be pickled.
 
     Each iteration connects, and yields `(transform(batch), meta)`. One that is left early, by
     Ctrl-C too, gives back the step that it has not acked.

@@ -163,8 +163,14 @@ def _main(pipe: Connection, setup: WorkerSetup, index: int, seed: int) -> None:
             storage = await open_storage(replace(job.site, writer=secrets.token_hex(8)))
             objects = ObjectCodec(allow_pickle=job.allow_pickle)
             readers[queue] = BatchReader(StorageClient(storage), objects, buffers, ThreadPool())
-        rows = job.partition, offer.layout, offer.row_metadata, offer.micro_batches
-        return await readers[queue].read(*rows, pad=job.pad, copy=job.copy)
+        return await readers[queue].read(
+            job.partition,
+            offer.layout,
+            offer.row_metadata,
+            offer.micro_batches,
+            pad=job.pad,
+            copy=job.copy,
+        )
 
     def start() -> list[Any]:
         if setup.init:

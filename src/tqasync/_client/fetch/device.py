@@ -100,8 +100,9 @@ def _map_tensors(
         has_gaps = tensor.lengths() is not None
         if tensor.device == device or (device is None and not tensor.is_cpu):
             # Already in place. Packing it here could run ahead of the kernels that compute it.
-            for part in (tensor.values(), tensor.offsets(), *[tensor.lengths()] * has_gaps):
-                convert(part)
+            for part in (tensor.values(), tensor.offsets(), tensor.lengths()):
+                if part is not None:
+                    convert(part)
             return tensor  # type: ignore[no-any-return]
         axis = tensor.lengths() if has_gaps else tensor.offsets()
         packed = tensor.contiguous()

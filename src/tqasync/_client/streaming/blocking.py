@@ -46,7 +46,7 @@ def _shut_down(thread: LoopThread, client: ClientContext, *, lost: bool | None =
     thread.stop_after(lambda: client.aclose(lost=lost))
 
 
-class Wrapper:
+class BlockingContext:
     """The blocking form of an async context manager. It keeps the client open while it lives."""
 
     def __init__(self, owner: ClientThread, counterpart: Any) -> None:
@@ -65,7 +65,7 @@ class Wrapper:
         self._thread.call(self._async.__aexit__(*exc_info))
 
 
-class ClosableWrapper(Wrapper):
+class BlockingClosable(BlockingContext):
     """The wrapper of an object with `aclose`. Once the client has closed, so has that object."""
 
     def __exit__(self, *exc_info: Any) -> None:
@@ -73,21 +73,21 @@ class ClosableWrapper(Wrapper):
             super().__exit__(*exc_info)
 
     def close(self) -> None:
-        """Close this object, as `aclose` closes the async one."""
+        """Do what `aclose` does: a stream gives back every row that is not acked."""
         if self._owner.finalizer.alive:
             self._thread.call(self._async.aclose())
 
 
 def wrap(
     method: Callable[Concatenate[Any, P], Coroutine[Any, Any, R]], *, reads_tensors: bool = False
-) -> Callable[Concatenate[Wrapper, P], R]:
+) -> Callable[Concatenate[BlockingContext, P], R]:
     """Wrap an async method, so that it runs on the wrapper's thread while the caller blocks.
 
     That thread lacks the caller's CUDA stream, so a method that `reads_tensors` first waits for it.
     """
 
     @wraps(method)
-    def call(self: Wrapper, /, *args: P.args, **kwargs: P.kwargs) -> R:
+    def call(self: BlockingContext, /, *args: P.args, **kwargs: P.kwargs) -> R:
         if reads_tensors:
             wait_for_current_stream((args, kwargs))
         return self._thread.call(method(self._async, *args, **kwargs))
@@ -95,7 +95,7 @@ def wrap(
     return call
 
 
-class BlockingStream(ClosableWrapper):
+class BlockingStream(BlockingClosable):
     """A `Stream` for `for` and `with`. It prefetches between calls."""
 
     _async: Stream

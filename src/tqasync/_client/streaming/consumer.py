@@ -9,7 +9,6 @@ import logging
 from collections import deque
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
 from msgspec.structs import replace
@@ -30,7 +29,6 @@ Fetch: TypeAlias = Callable[[ClientContext, StreamOptions, wire.Offer], Awaitabl
 """Reads an offer's micro-batches in another way: through a loader's workers."""
 
 
-@dataclass
 class Prefetcher:
     """Holds a consumer's offers, and the read of each.
 
@@ -39,12 +37,13 @@ class Prefetcher:
     consumer is waiting for the controller anyway.
     """
 
-    _client: ClientContext
-    _options: StreamOptions
-    _mover: DeviceMover
-    _fetch: Fetch | None
-
-    def __post_init__(self) -> None:
+    def __init__(
+        self, client: ClientContext, options: StreamOptions, mover: DeviceMover, fetch: Fetch | None
+    ) -> None:
+        self._client = client
+        self._options = options
+        self._mover = mover
+        self._fetch = fetch
         self._reads: dict[int, asyncio.Future[list[Any]]] = {}
         self._reads_inline = False  # whether the last read needed no task
         self.offers: dict[int, wire.Offer] = {}
@@ -77,8 +76,9 @@ class Prefetcher:
     def _start(self, offer: wire.Offer) -> asyncio.Future[list[Any]]:
         client, options, batches = self._client, self._options, None
         if not (self._fetch or self._mover.moves):
-            rows = offer.layout, offer.micro_batches
-            batches = client.reader.read_now(*rows, pad=options.fillers, copy=options.copy)
+            batches = client.reader.read_now(
+                offer.layout, offer.micro_batches, pad=options.fillers, copy=options.copy
+            )
         self._reads_inline = bool(batches)
         reading: asyncio.Future[list[Any]]
         if batches:
@@ -94,9 +94,16 @@ class Prefetcher:
         if self._fetch:
             batches = await self._fetch(client, options, offer)
         else:
-            rows = options.key[0], offer.layout, offer.row_metadata, offer.micro_batches
             pad, pinned = options.fillers, mover.pinned
-            batches = await client.reader.read(*rows, pad=pad, pinned=pinned, copy=options.copy)
+            batches = await client.reader.read(
+                options.key[0],
+                offer.layout,
+                offer.row_metadata,
+                offer.micro_batches,
+                pad=pad,
+                pinned=pinned,
+                copy=options.copy,
+            )
         if mover.moves:
             batches = await client.threads.run(mover.move, batches)
         return batches
@@ -110,17 +117,20 @@ class _YieldedStep(NamedTuple):
     yields: int  # how many batches had been yielded once the step's last was
 
 
-@dataclass(eq=False)
 class Consumer:
     """The client's side of one member of a task, from joining to leaving."""
 
-    _client: ClientContext
-    _options: StreamOptions
-    _prefetcher: Prefetcher
-    _tracker: PositionTracker
-
-    def __post_init__(self) -> None:
-        options, tracker = self._options, self._tracker
+    def __init__(
+        self,
+        client: ClientContext,
+        options: StreamOptions,
+        prefetcher: Prefetcher,
+        tracker: PositionTracker,
+    ) -> None:
+        self._client = client
+        self._options = options
+        self._prefetcher = prefetcher
+        self._tracker = tracker
         self._connection = self._client.connection
         self._resumed = tracker.loaded and options.config.ranked and bool(options.config.replicas)
         self._mark: wire.Watermark | None = None  # as of the step that was begun last
@@ -145,8 +155,9 @@ class Consumer:
         if self._joined is None:
             connection, options = self._connection, self._options
             params = replace(options.params, units=self._client.local_units)
-            member = self._id, options.key, options.config, params
-            self._joined = connection.send(options.timeout, wire.Join, *member).reply
+            self._joined = connection.send(
+                options.timeout, wire.Join, self._id, options.key, options.config, params
+            ).reply
             connection.listeners[self._id] = self
         joined = self._joined
         reply = unwrap(joined.result() if joined.done() else await asyncio.shield(joined))

@@ -145,6 +145,9 @@ class StreamOptions:
         return fillers(self.pad, self.config.fields)
 
 
+StreamOptions.__init__.__qualname__ = "stream"  # which a TypeError about an argument names
+
+
 def fillers(pad: Mapping[Any, Any] | None, fields: Sequence[str]) -> dict[str, Any]:
     """Check `pad`, and return its values by flat field name."""
     if not isinstance(pad, Mapping | None):
@@ -215,11 +218,13 @@ def lists_keywords(function: Callable[P, Result]) -> Callable[P, Result]:
     own = signature(function)
     *parameters, rest = own.parameters.values()
     (keywords,) = typing.get_args(rest.annotation)
-    for name, hint in typing.get_type_hints(keywords).items():
+    hints = typing.get_type_hints(keywords)
+    for name in sorted(hints, key=lambda name: name not in keywords.__required_keys__):
+        hint = hints[name]
         optional = NoneType in typing.get_args(hint)
         default = None if optional else getattr(StreamOptions, name, rest.empty)
         parameters.append(Parameter(name, rest.KEYWORD_ONLY, default=default, annotation=hint))
-    vars(function)["__signature__"] = own.replace(parameters=parameters)
+    vars(function)["__signature__"] = own.replace(parameters=[*parameters, rest])
     return function
 
 

@@ -69,10 +69,23 @@ class StreamState(SavedState, frozen=True, kw_only=True):
     @classmethod
     def of(cls, options: StreamOptions, epoch: int, mark: wire.Watermark) -> Self:
         partition, task, _ = options.key
-        config, position = options.config, msgspec.structs.asdict(mark)
+        config = options.config
         sampler = f"{config.sampler} {json.dumps(config.sampler_options, sort_keys=True)}"
-        position |= {"epoch": epoch, "step": position.pop("steps"), "step_size": config.step_size}
-        return cls(partition=partition, task=task, sampler=sampler, **position)
+        return cls(
+            partition=partition,
+            task=task,
+            epoch=epoch,
+            sampler=sampler,
+            step_size=config.step_size,
+            step=mark.steps,
+            rows=mark.rows,
+            digest=mark.digest,
+            cursor=mark.cursor,
+            reach=mark.reach,
+            recipe=mark.recipe,
+            batch=mark.batch,
+            base=mark.base,
+        )
 
     @property
     def mark(self) -> wire.Watermark:

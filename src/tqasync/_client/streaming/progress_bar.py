@@ -1,4 +1,4 @@
-"""Draws a stream's progress bar as steps begin, and so needs no thread."""
+"""Draws a stream's progress bar."""
 
 import io
 import math
@@ -40,7 +40,9 @@ class ProgressBar:
     def follow(self, reply: wire.Begin | wire.End) -> None:
         if (progress := reply.progress) is None:
             return
-        self._progress.update(self._id, completed=progress.rows, total=progress.total)
+        # `update(total=)` would discard the samples from which rich estimates the rate.
+        self._progress.tasks[0].total = progress.total
+        self._progress.update(self._id, completed=progress.rows)
         if isinstance(reply, wire.End):
             self._draw(last=True)
         elif time.monotonic() >= self._due:

@@ -41,8 +41,8 @@ class Stream:
         locate: Locate | None = None,
         tracker: PositionTracker | None = None,
     ) -> None:
-        self._client = source  # or, until it is connected, the function that connects it
-        self._owns_client = not isinstance(source, ClientContext)
+        self._source = source
+        self._own_client: ClientContext | None = None
         self._options = options
         self._fetch = fetch
         self._locate = locate
@@ -200,7 +200,7 @@ class Stream:
                 return False
             ready = await (self._consumer or await self._attach()).prepare()
         options = self._options
-        if not ready and self._owns_client and options.ack == "auto" and not options.ack_lag:
+        if not ready and self._own_client and options.ack == "auto" and not options.ack_lag:
             await self.aclose()
         return ready
 
@@ -212,11 +212,13 @@ class Stream:
         return item
 
     async def _connect(self) -> ClientContext:
-        if not isinstance(self._client, ClientContext):
-            self._client = await self._client()
-            self._client.close_with_the_loop()
-            weakref.finalize(self, self._client.close_soon).atexit = False
-        return self._client
+        if isinstance(self._source, ClientContext):
+            return self._source
+        if self._own_client is None:
+            self._own_client = await self._source()
+            self._own_client.close_with_the_loop()
+            weakref.finalize(self, self._own_client.close_soon).atexit = False
+        return self._own_client
 
     async def _attach(self) -> Consumer:
         """Return the consumer, which is created on first use."""
@@ -247,8 +249,8 @@ class Stream:
                 await self._consumer.leave(lost=lost, ack=ack)
         finally:
             self._abandon()  # if leaving was cancelled before it was sent
-            if self._owns_client and isinstance(self._client, ClientContext):
-                await self._client.aclose(lost=lost)
+            if self._own_client:
+                await self._own_client.aclose(lost=lost)
 
 
 def split_arguments(

@@ -84,7 +84,7 @@ class LocalStorage(BlobStorage):
             return await asyncio.shield(result)
         except asyncio.CancelledError:
             job.cancel()
-            await shielded(asyncio.gather(result, return_exceptions=True))
+            await shielded(asyncio.gather(result, return_exceptions=True), interruptible=False)
             raise
         except Error:
             raise

@@ -30,7 +30,7 @@ class Copier:
             return
         loop = asyncio.get_running_loop()
         jobs = [loop.run_in_executor(self._threads, _copy, job) for job in _group_into_jobs(copies)]
-        await shielded(asyncio.gather(*jobs))
+        await shielded(asyncio.gather(*jobs), interruptible=False)
 
     def start(self, work: Callable[[], None]) -> Future[None]:
         """Run other work on memory, such as prefaulting, on the same threads."""

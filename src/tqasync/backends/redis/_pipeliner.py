@@ -40,7 +40,7 @@ class Command:
         return *self.head, self.value[0] if len(self.value) == 1 else b"".join(self.value)
 
 
-class _Call:
+class _Submission:
     """One caller's commands. Even a failed call ends only when none of them is in flight."""
 
     def __init__(self, commands: Iterable[Command]) -> None:
@@ -75,12 +75,12 @@ class Pipeliner:
 
     def __init__(self, client: RedisClient) -> None:
         self._client = client
-        self._calls: deque[_Call] = deque()
+        self._calls: deque[_Submission] = deque()
         self._senders: set[asyncio.Task[None]] = set()
 
     async def run(self, commands: Iterable[Command]) -> None:
         """Run the commands in any order. If cancelled, those already sent still take effect."""
-        call = _Call(commands)
+        call = _Submission(commands)
         if not call.unsent:
             return
         self._calls.append(call)
@@ -109,9 +109,9 @@ class Pipeliner:
             # A done callback would come too late: `run` must not count on a sender that is exiting.
             self._senders -= {asyncio.current_task()}
 
-    def _next_pipeline(self) -> list[tuple[_Call, Command]]:
+    def _next_pipeline(self) -> list[tuple[_Submission, Command]]:
         """Take commands round-robin, so that a small call never waits for all of a large one."""
-        pipeline: list[tuple[_Call, Command]] = []
+        pipeline: list[tuple[_Submission, Command]] = []
         size = 0
         while self._calls and size < _PIPELINE_BYTES and len(pipeline) < _PIPELINE_COMMANDS:
             call = self._calls.popleft()
@@ -124,7 +124,7 @@ class Pipeliner:
                     self._calls.append(call)
         return pipeline
 
-    async def _send(self, pipeline: list[tuple[_Call, Command]]) -> None:
+    async def _send(self, pipeline: list[tuple[_Submission, Command]]) -> None:
         try:
             replies = await self._client.execute([command.arguments() for _, command in pipeline])
         except Error as error:

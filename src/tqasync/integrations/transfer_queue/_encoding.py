@@ -121,7 +121,7 @@ def encode_tag(tag: Mapping[Any, Any] | None, removed: Iterable[Any] = ()) -> di
     return native | {_FLAG: True} if wrapped else native
 
 
-def decode_tags(tags: Iterable[dict[str, Any]]) -> list[dict[Any, Any]]:
+def user_tags(tags: Iterable[dict[str, Any]]) -> list[dict[Any, Any]]:
     """Convert each row's tags back from the queue's."""
     return [_unwrap_tag(tag) if _FLAG in tag else tag for tag in tags]
 

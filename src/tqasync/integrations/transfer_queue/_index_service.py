@@ -25,7 +25,7 @@ from tqasync._async.tasks import shielded
 from tqasync._net.address import Address
 from tqasync._server.listener import bind, serving
 from tqasync._settings import Settings
-from tqasync.integrations.transfer_queue._encoding import anonymous_key, decode_tags, header_name
+from tqasync.integrations.transfer_queue._encoding import anonymous_key, header_name, user_tags
 from tqasync.integrations.transfer_queue.samplers import BaseSampler
 from tqasync.integrations.transfer_queue.store import Store
 
@@ -167,7 +167,7 @@ class PartitionView:
 
     @cached_property
     def custom_meta(self) -> dict[int, dict[Any, Any]]:
-        known, tags = self._table.index_of, decode_tags(self._rows.tags)
+        known, tags = self._table.index_of, user_tags(self._rows.tags)
         return {known[id]: tag for id, tag in zip(self._rows.ids, tags, strict=True) if id in known}
 
     def get_custom_meta(self, global_indices: Iterable[int]) -> dict[int, dict[Any, Any]]:

@@ -272,7 +272,7 @@ class TransferQueueClient:
         indexes, positions, rows = selection
         fields = encoding.fields_among(rows.fields) if fields is None else fields
         tags: list[dict[Any, Any]] = [{}] * len(indexes)
-        for position, tag in zip(positions, encoding.decode_tags(rows.tags), strict=True):
+        for position, tag in zip(positions, encoding.user_tags(rows.tags), strict=True):
             tags[position] = tag
         schema: dict[str, dict[str, Any]] = {}
         counts = np.zeros(len(indexes), np.int64)

@@ -32,7 +32,7 @@ class Write:
 
 
 @dataclass(slots=True)
-class Written:
+class PutResult:
     """The result of a put: its rows' tags, and the fields that all of the rows now have."""
 
     tags: list[dict[Any, Any]]
@@ -71,7 +71,7 @@ class Store:
         listed = {}
         for name in await self.partitions() if partition is None else [partition]:
             if (rows := await self.all_rows(name)) is not None:
-                tags = dict(zip(rows.keys, encoding.decode_tags(rows.tags), strict=True))
+                tags = dict(zip(rows.keys, encoding.user_tags(rows.tags), strict=True))
                 keys = encoding.native_keys(rows)
                 if len(keys) < len(rows) or (keys and min(keys)[0] == encoding.SPECIAL_PREFIX):
                     tags = {encoding.user_key(key): tag for key, tag in tags.items()}
@@ -94,7 +94,7 @@ class Store:
             await self._check_row_limit(rows.partition, encoding.native_keys(rows))
         changes = [
             encoding.encode_tag(new, old.keys() - new.keys())
-            for old, new in zip(encoding.decode_tags(rows.tags), tags, strict=True)
+            for old, new in zip(encoding.user_tags(rows.tags), tags, strict=True)
         ]
         if data or any(changes):
             table = encoding.native_table(data)
@@ -150,10 +150,10 @@ class Store:
             )
 
 
-class _Call(NamedTuple):
+class _PendingPut(NamedTuple):
     write: Write
     nbytes: int
-    reply: asyncio.Future[Written]
+    reply: asyncio.Future[PutResult]
 
 
 class KeyedPutBatcher:
@@ -166,16 +166,16 @@ class KeyedPutBatcher:
 
     def __init__(self, store: Store) -> None:
         self._store = store
-        self._waiting: list[_Call] = []
+        self._waiting: list[_PendingPut] = []
         self._tasks = TaskSet()
         self._busy = False
 
-    async def put(self, write: Write) -> Written:
+    async def put(self, write: Write) -> PutResult:
         nbytes = sum([sum(column.sizes) for column in write.columns.values()])
         if nbytes > _MAX_SMALL_BYTES:
             return (await self._put(write, [len(write.keys)]))[0]
-        reply: asyncio.Future[Written] = asyncio.get_running_loop().create_future()
-        self._waiting.append(_Call(write, nbytes, reply))
+        reply: asyncio.Future[PutResult] = asyncio.get_running_loop().create_future()
+        self._waiting.append(_PendingPut(write, nbytes, reply))
         if not self._busy:
             self._busy = True
             self._tasks.start(self._run())
@@ -188,10 +188,10 @@ class KeyedPutBatcher:
         finally:
             self._busy = False
 
-    def _next_round(self) -> list[list[_Call]]:
+    def _next_round(self) -> list[list[_PendingPut]]:
         """Sort the waiting calls into batches. Calls on one key take a round each, in order."""
         calls, self._waiting = self._waiting, []
-        batches: dict[tuple[str, ...], list[_Call]] = {}
+        batches: dict[tuple[str, ...], list[_PendingPut]] = {}
         taken: dict[str, set[str]] = {}
         nbytes = 0
         for call in calls:
@@ -207,7 +207,7 @@ class KeyedPutBatcher:
             keys.update(write.keys)
         return list(batches.values())
 
-    async def _put_batch(self, calls: Sequence[_Call]) -> None:
+    async def _put_batch(self, calls: Sequence[_PendingPut]) -> None:
         """Put a batch and answer its calls. If the queue refuses it, retry each call alone."""
         # A cancelled caller may be changing its tensors by now.
         if not (calls := [call for call in calls if not call.reply.cancelled()]):
@@ -228,13 +228,13 @@ class KeyedPutBatcher:
                 if not reply.done():
                     reply.set_result(result)
 
-    async def _put(self, write: Write, counts: list[int]) -> list[Written]:
+    async def _put(self, write: Write, counts: list[int]) -> list[PutResult]:
         """Make one put for calls with these numbers of rows, and return each call's result."""
         spans = list(pairwise([0, *accumulate(counts)]))
         earlier = await self._earlier_fields(write, spans)
-        tags = encoding.decode_tags((await self._store.put(write)).tags)
+        tags = encoding.user_tags((await self._store.put(write)).tags)
         return [
-            Written(tags[start:stop], sorted({*fields, *write.columns}))
+            PutResult(tags[start:stop], sorted({*fields, *write.columns}))
             for (start, stop), fields in zip(spans, earlier, strict=True)
         ]
 

@@ -8,9 +8,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import torch
+from PIL import Image
+from pyarrow import feather
 
-from tests.sources.reading import column, numbered, plain, read_pass, stored, write_megatron
-from tqasync.sources import jsonl, megatron, parquet
+from tests.sources.reading import chunks, column, numbered, plain, read_pass, stored, write_megatron
+from tqasync.sources import arrow, jsonl, megatron, parquet
 from tqasync.sources._resolve import as_source
 
 COLUMNS = {"n": [0, 1, 2], "ids": [[], [1], [2, 3]], "maybe": [1, 2, None], "text": list("abc")}
@@ -37,6 +39,58 @@ def test_a_hugging_face_dataset_keeps_its_selection_and_transform(dataset):
         -1,
         -2,
     ]
+
+
+@pytest.mark.parametrize("style", [None, "arrow", "pandas"])
+async def test_a_filtered_dataset_is_typed_by_the_rows_that_it_has(tq, dataset, style):
+    kept = dataset.filter(lambda row: row["maybe"] is not None).select([1, 0, 1])
+    maybe = (await stored(tq, kept.with_format(style)))["maybe"]
+    assert (maybe.dtype, maybe.tolist()) == (torch.int64, [2, 1, 2])
+    assert isinstance(next(chunks(dataset.select([0, 2]), 1)).columns["maybe"], list)
+
+
+@pytest.mark.parametrize("with_image", [False, True])
+async def test_a_datasets_arrays_are_dense_or_ragged(tq, with_image):
+    import datasets
+
+    features = {
+        "fixed": datasets.Array4D((1, 1, 2, 1), "uint8"),
+        "dynamic": datasets.Array5D((None, 1, 1, 1, 2), "float32"),
+        "maybe": datasets.Array2D((None, 2), "int64"),
+    }
+    rows = {
+        "fixed": [[[[[1], [2]]]], [[[[3], [4]]]]],
+        "dynamic": [[[[[[0.5, 1]]]]] * n for n in (0, 2)],
+        "maybe": [[[2**60 + 1, 2]], None],
+    }
+    dataset = datasets.Dataset.from_dict(rows, datasets.Features(features))
+    if with_image:
+        dataset = dataset.add_column("image", [None, None], feature=datasets.Image())
+    batch = await stored(tq, dataset)
+    assert {name: plain(batch[name]) for name in rows} == rows
+    assert (batch["fixed"].dtype, batch["fixed"].shape) == (torch.uint8, (2, 1, 1, 2, 1))
+    assert (batch["dynamic"].dtype, batch["dynamic"].is_nested) == (torch.float32, True)
+
+
+def test_a_datasets_images_and_json_are_decoded_beside_its_plain_values(tmp_path):
+    import datasets
+
+    red = Image.new("RGB", (3, 2), "red")
+    features = datasets.Features(
+        images=datasets.List(datasets.Image()),
+        extra=datasets.Json(),
+        raw=datasets.Json(decode=False),
+        ids=datasets.List(datasets.Value("int64")),
+    )
+    rows = {"images": [[red]], "extra": [{"p": 0.3}], "raw": ["[1]"], "ids": [[1, 2]]}
+    dataset = datasets.Dataset.from_dict(rows, features)
+    row = pickle.loads(pickle.dumps(as_source(dataset)))[0]
+    assert list(row) == list(rows)
+    assert row.pop("images")[0].tobytes() == red.tobytes()
+    assert row == {"extra": {"p": 0.3}, "raw": "[1]", "ids": [1, 2]}
+
+    dataset.to_parquet(tmp_path / "a.parquet")
+    assert list(parquet(tmp_path / "a.parquet")[0]["images"][0]) == ["bytes", "path"]
 
 
 async def test_an_iterable_hugging_face_dataset_can_be_read_again(dataset):
@@ -68,7 +122,58 @@ dataset = ray.data.range(100, override_num_blocks=2).map_batches(images, batch_f
 source = as_source(dataset)
 shuffled = order(source.shuffled(2**62))
 assert order(source) == list(range(100)) == sorted(shuffled) != shuffled
+options = {"local_shuffle_buffer_size": 1024, "local_shuffle_seed": 7}
+many = ray.data.range(5000, override_num_blocks=7).materialize()
+ours = [chunk.columns["id"].tolist() for chunk in asyncio.run(read_pass(as_source(many).shuffled(7), 96))]
+many.context.execution_options.preserve_order = True
+assert ours == [batch["id"].tolist() for batch in many.iter_batches(batch_size=96, **options)]
+many.context.execution_options.preserve_order = False
 assert not dataset.context.execution_options.preserve_order
+"""
+    ray_cluster.run("-c", program)
+
+
+def test_a_ray_datasets_later_blocks_may_differ_from_its_first(ray_cluster):
+    program = """
+import datetime, numpy as np, pandas as pd, pyarrow as pa, ray, torch, tqasync
+from tests.sources.reading import plain
+
+def fed(dataset, size=2, **settings):
+    with tqasync.sync.open(**settings) as tq:
+        with tq.feed("p", dataset, batch_size=size) as feed:
+            feed.wait()
+        return tq.get(tq.find("p"))
+
+first = {"reward": [0], "id": [2**60 + 1], "maybe": [1], "ids": [[]], "answer": [12], "early": [1]}
+second = {"reward": [0.5], "id": [1.5], "maybe": [None], "ids": [[5]], "answer": ["x"], "late": [2]}
+for blocks in ([first, second], [second, first]):
+    dataset = ray.data.from_arrow([pa.table(block) for block in blocks])
+    for size in (1, 2):
+        batch = fed(dataset, size)
+        for name in first | second:
+            assert plain(batch[name]) == [block.get(name, [None])[0] for block in blocks], name
+        assert batch["reward"].dtype == torch.float64 and batch["ids"].is_nested
+
+frames = [pd.DataFrame({"id": pd.array(ids, "Int64")}) for ids in ([2**60 + 1], [None, 2**60 + 3])]
+assert plain(fed(ray.data.from_pandas(frames))["id"]) == [2**60 + 1, None, 2**60 + 3]
+
+def arrays(row):
+    n = max(row["id"], 1)  # the first block's arrays have one shape
+    return {"ids": np.arange(n), "positions": np.ones((3, n), "i2"), "grid": np.ones((n, n))}
+
+batch = fed(ray.data.range(4, override_num_blocks=2).map(arrays))
+for name in ("ids", "positions", "grid"):
+    assert plain(batch[name]) == [arrays({"id": n})[name].tolist() for n in range(4)], name
+assert batch["ids"].is_nested and batch["positions"].is_nested
+
+objects = ray.data.from_items([{"v": {1, 2}}, {"v": range(3)}], override_num_blocks=1)
+try:
+    fed(objects)
+except tqasync.Error as error:
+    assert "allow_pickle=True" in str(error)
+else:
+    raise AssertionError("unpickled")
+assert plain(fed(objects, allow_pickle=True)["v"]) == [{1, 2}, range(3)]
 """
     ray_cluster.run("-c", program)
 
@@ -77,6 +182,7 @@ def test_every_format_is_read_from_s3(s3_server, s3_options, tmp_path):
     folder = f"{s3_server.bucket}/sources/{tmp_path.name}"
     (tmp_path / "a.jsonl.gz").write_bytes(gzip.compress(b'{"n": 0}\n{"n": 1}\n'))
     pq.write_table(pa.table({"n": np.arange(3)}), tmp_path / "a.parquet", row_group_size=2)
+    feather.write_feather(pa.table({"n": np.arange(3)}), tmp_path / "a.arrow")
     write_megatron(tmp_path / "a", [[[1, 2]], [[3]]])
     files = s3_server.files()
     files.pipe({f"{folder}/{path.name}": path.read_bytes() for path in tmp_path.iterdir()})
@@ -88,6 +194,7 @@ def test_every_format_is_read_from_s3(s3_server, s3_options, tmp_path):
 
     assert list(read(jsonl, "*.gz")) == numbered(2)
     assert list(read(parquet, "*.parquet")) == numbered(3)
+    assert list(read(arrow, "a.arrow")) == numbered(3)
     assert column(read(megatron, "a"), "tokens") == [[1, 2], [3]]
     files.pipe(f"{folder}/a.jsonl.gz", b'{"n": 5}\n')
     assert list(read(jsonl, "*.gz")) == [{"n": 5}]

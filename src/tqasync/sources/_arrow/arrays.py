@@ -23,7 +23,7 @@ _LISTS = (
 
 
 def is_list(kind: Any) -> bool:
-    return isinstance(kind, _LISTS) and not types.is_map(kind)
+    return isinstance(kind, _LISTS)
 
 
 def dtype_of(kind: Any) -> str | None:
@@ -71,8 +71,8 @@ def numbers_of(array: Any, dtype: str) -> NDArray[Any]:
 
 
 def offsets_of(lists: Any) -> Indices:
-    """Where each list starts among the flattened items, and where the last ends. None is null."""
-    if isinstance(lists.type, pa.ListType | pa.LargeListType) and len(lists):
+    """Where each list or map starts among the items of all, and where the last one ends."""
+    if isinstance(lists.type, pa.ListType | pa.LargeListType | pa.MapType) and len(lists):
         offsets = numbers_of(lists.offsets, "int64")
         offsets -= offsets[0]
         return offsets

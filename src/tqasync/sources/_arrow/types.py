@@ -29,6 +29,8 @@ from tqasync.sources._arrow.decoders import (
 from tqasync.sources._arrow.tensors import FlatTensor, NestedTensor, VariableTensor
 from tqasync.sources._pickled import Pickle
 
+_INTERVAL_PARTS = ("months", "days", "nanoseconds")
+
 
 class _Extension(NamedTuple):
     """An extension type's storage type, with the decoder for that, and its parameters."""
@@ -97,7 +99,7 @@ def _decoder_of_type(kind: Any) -> Decoder:
     if types.is_duration(kind):
         return Cast(pa.int64())
     if types.is_interval(kind):
-        return Converted(Decoder(), lambda interval: interval._asdict())
+        return Converted(Decoder(), lambda parts: dict(zip(_INTERVAL_PARTS, parts, strict=True)))
     return Cast(pa.string()) if types.is_decimal(kind) or types.is_temporal(kind) else Decoder()
 
 

@@ -118,8 +118,8 @@ def test_a_second_stream_in_one_file_is_not_dropped(tmp_path):
 
 def test_a_damaged_batch_is_named(tmp_path):
     path = write(tmp_path / "a.arrow", pa.table({"text": ["hello"]}))
-    path.write_bytes(path.read_bytes().replace(b"hello", b"hel\xfflo"[:5]))
-    with pytest.raises(tqasync.SchemaError, match=r"a\.arrow cannot be read as Arrow"):
+    path.write_bytes(path.read_bytes().replace(b"hello", b"hel\xffo"))
+    with pytest.raises(tqasync.SchemaError, match=r"column 'text' of .*a\.arrow cannot be read"):
         arrow(path)[0]
 
 

@@ -38,6 +38,12 @@ def test_a_table_of_many_chunks_gives_any_rows_and_pickles_only_its_own():
     assert len(pickle.dumps(source)) < 2000
 
 
+def test_chunks_may_have_more_categories_than_one_dictionary_holds():
+    words = [f"w{n}" for n in range(200)]
+    frames = [pd.DataFrame({"n": pd.Categorical(part)}) for part in (words[:100], words[100:])]
+    assert column(pa.concat_tables(map(pa.table, frames)), size=200) == words
+
+
 @pytest.mark.parametrize("make", [pd.DataFrame, pa.table])
 def test_a_transform_cannot_change_the_table(make):
     source = as_source(make({"n": [1, 2]}))

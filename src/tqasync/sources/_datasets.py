@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from tqasync._codec.columns import ObjectColumn
-from tqasync._schema import OBJECTS
+from tqasync._schema import OBJECTS, Field
 from tqasync.sources._arrow import columns
 from tqasync.sources._arrow.tables import Table
 from tqasync.sources._arrow.types import decoder_of
@@ -47,8 +47,11 @@ class HuggingFace(IndexedSource):
         return len(self._dataset)
 
     def read(self, rows: Indices) -> Chunk:
-        found = columns.columns_of(self._dataset[rows.tolist()], self._fields, _NAME)
-        return Chunk({name: found[name] for name in self._fields}, None, len(rows))
+        return Chunk(self._read_arrow(rows, self._fields), None, len(rows))
+
+    def _read_arrow(self, rows: Indices, fields: dict[str, Field]) -> dict[str, Any]:
+        table = self._dataset[rows.tolist()]
+        return columns.Converter(table.schema, fields, _NAME)(table)
 
     def __repr__(self) -> str:
         return _NAME
@@ -73,12 +76,9 @@ class DecodedHuggingFace(HuggingFace):
         self._values = dataset.with_format(columns=[n for n in names if n not in self._as_arrow])
 
     def read(self, rows: Indices) -> Chunk:
-        numbers = rows.tolist()
-        found: dict[str, Any] = {}
-        if self._as_arrow:
-            found |= columns.columns_of(self._dataset[numbers], self._as_arrow, _NAME)
+        found = self._read_arrow(rows, self._as_arrow) if self._as_arrow else {}
         if len(found) < len(self._fields):
-            for name, values in self._values[numbers].items():
+            for name, values in self._values[rows.tolist()].items():
                 found[name] = ObjectColumn(values) if self._fields[name] == OBJECTS else values
         return Chunk(
             {name: found[name] for name in self._fields}, None, len(rows), provisional=True

@@ -13,6 +13,15 @@ from pyarrow import types
 
 from tqasync.sources._indexing import Indices
 
+_DTYPES = {
+    pa.type_for_alias(name).id: name
+    for name in (
+        "bool",
+        *(f"float{bits}" for bits in (16, 32, 64)),
+        *(f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)),
+    )
+}
+_WITH_OFFSETS = (pa.ListType, pa.LargeListType, pa.MapType)
 _LISTS = (
     pa.ListType,
     pa.LargeListType,
@@ -28,9 +37,7 @@ def is_list(kind: Any) -> bool:
 
 def dtype_of(kind: Any) -> str | None:
     """NumPy's name for an Arrow type of numbers, or None for any other type."""
-    if types.is_integer(kind) or types.is_boolean(kind):
-        return str(kind)
-    return f"float{kind.bit_width}" if types.is_floating(kind) else None
+    return _DTYPES.get(kind.id)
 
 
 def unwrap(array: Any) -> Any:
@@ -48,6 +55,16 @@ def unwrap(array: Any) -> Any:
     return array
 
 
+def flatten(lists: Any) -> Any:
+    """The items of all lists that are not null, as one array."""
+    if isinstance(lists.type, _WITH_OFFSETS) and len(lists) and not lists.null_count:
+        start, stop = _view(lists.offsets)[:: len(lists)].tolist()
+        return lists.values.slice(start, stop - start)
+    # Arrow cannot make an empty array of a type that holds an extension type.
+    has_items = len(lists) and pc.sum(pc.list_value_length(lists)).as_py()
+    return lists.flatten() if has_items else lists.values.slice(0, 0)
+
+
 def has_nulls(array: Any) -> bool:
     """Whether the array has a null, at any depth of its lists and structs."""
     array = unwrap(array)
@@ -55,24 +72,23 @@ def has_nulls(array: Any) -> bool:
         return True
     if types.is_struct(array.type):
         return any(map(has_nulls, array.flatten()))
-    return is_list(array.type) and has_nulls(array.flatten())
+    return is_list(array.type) and has_nulls(flatten(array))
 
 
 def numbers_of(array: Any, dtype: str) -> NDArray[Any]:
     """A copy of an array of numbers that has no nulls."""
     if not len(array):
         return np.empty(0, dtype)
-    data, first = array.buffers()[1], array.offset
     if types.is_boolean(array.type):
+        data, first = array.buffers()[1], array.offset
         bits = np.frombuffer(data, np.uint8)[first // 8 : (first + len(array) + 7) // 8]
         return np.unpackbits(bits, bitorder="little")[first % 8 :][: len(array)].astype(dtype)
-    stored = np.dtype(dtype_of(array.type))
-    return np.frombuffer(data, stored, len(array), first * stored.itemsize).astype(dtype)
+    return _view(array).astype(dtype)
 
 
 def offsets_of(lists: Any) -> Indices:
     """Where each list or map starts among the items of all, and where the last one ends."""
-    if isinstance(lists.type, pa.ListType | pa.LargeListType | pa.MapType) and len(lists):
+    if isinstance(lists.type, _WITH_OFFSETS) and len(lists):
         offsets = numbers_of(lists.offsets, "int64")
         offsets -= offsets[0]
         return offsets
@@ -81,14 +97,20 @@ def offsets_of(lists: Any) -> Indices:
 
 def select(batch: Any, rows: Indices) -> Any:
     """These rows of a record batch, of which there is at least one."""
-    if (np.diff(rows) == 1).all():
-        return batch.slice(rows[0], len(rows))
+    first, count = int(rows[0]), len(rows)
+    if rows.tobytes() == np.arange(first, first + count).tobytes():  # the fastest test for a range
+        return batch.slice(first, count)
     indices = _index_array(rows)
     try:
         return batch.take(indices)
     except pa.ArrowNotImplementedError:
         columns = [_take(column, indices) for column in batch.columns]
         return pa.RecordBatch.from_arrays(columns, schema=batch.schema)
+
+
+def _view(array: Any) -> NDArray[Any]:
+    stored = np.dtype(dtype_of(array.type))
+    return np.frombuffer(array.buffers()[1], stored, len(array), array.offset * stored.itemsize)
 
 
 def _take(array: Any, indices: Any) -> Any:

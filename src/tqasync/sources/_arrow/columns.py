@@ -6,8 +6,7 @@ several files or blocks are joined, and `field_of` then makes a field of the res
 
 import logging
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -31,6 +30,7 @@ EMPTY_LISTS = Field("ragged", "unseen", (-1,))
 """The pattern of a column whose lists are all empty, so that Arrow has no type for their items."""
 
 _FLOAT64_EXACT = 2**53
+_DATA_ERRORS = (ValueError, pa.ArrowException)
 
 
 # Surveys
@@ -85,8 +85,10 @@ def needs_shapes(pattern: Field) -> bool:
 def common_shape_of(column: Any, arrays: Iterable[Any], owner: object) -> Shape:
     """The shape of variable-shape tensors that have no nulls, with -1 where they differ."""
     decoder = next(part for part in decoder_of(column).walk() if isinstance(part, Tensor))
-    with _conversion_errors(column, owner):
+    try:
         shapes = {_common_shape(decoder.shapes(array)) for array in arrays if len(array)}
+    except _DATA_ERRORS as error:
+        raise _unreadable(column.name, owner, error) from None
     return _common_shape(shapes or [decoder.field.shape])
 
 
@@ -146,50 +148,56 @@ def _common_shape(shapes: Iterable[Shape]) -> Shape:
 # Conversion
 
 
-def columns_of(table: Any, fields: Mapping[str, Field], owner: object) -> dict[str, Any]:
-    """Copies of the columns that a table or record batch has among `fields`."""
-    return {
-        column.name: _convert(column, array, fields[column.name], owner)
-        for column, array in zip(table.schema, table.columns, strict=True)
-        if column.name in fields
-    }
+class Converter:
+    """Converts tables of one schema to copies of the columns that they have among `fields`."""
+
+    def __init__(self, schema: Any, fields: Mapping[str, Field], owner: object) -> None:
+        """`owner` names the tables in errors."""
+        positions = {name: position for position, name in enumerate(schema.names)}
+        self._owner = owner
+        self._columns = [
+            (name, position, decoder_of(schema.field(position)), field)
+            for name, field in fields.items()
+            if (position := positions.get(name)) is not None
+        ]
+
+    def __call__(self, table: Any) -> dict[str, Any]:
+        found = {}
+        for name, position, decoder, field in self._columns:
+            try:
+                found[name] = _convert(decoder, table.column(position), field)
+            except _DATA_ERRORS as error:
+                raise _unreadable(name, self._owner, error) from None
+        return found
 
 
 def column_of_arrays(rows: Numbers, field: Field) -> Any:
     """Rows of numbers in the field's dtype, as a column that `put` stores in that field."""
-    if field.kind == "dense" or isinstance(rows, RaggedColumn):
+    if field.kind == "dense" or type(rows) is RaggedColumn:
         return rows
     if field.axis:
         return StackedColumn(rows, field.axis)
-    if isinstance(rows, list):
+    if not isinstance(rows, np.ndarray):
         return RaggedColumn.of(rows, field.dtype)
     count, length, *rest = rows.shape
     return RaggedColumn(rows.reshape(count * length, *rest), np.arange(count + 1) * length)
 
 
-def _convert(column: Any, array: Any, field: Field, owner: object) -> Any:
-    decoder = decoder_of(column)
-    with _conversion_errors(column, owner):
-        if field.kind == "object":
-            return ObjectColumn(_values(decoder, array))
-        if decoder.field == OBJECTS:  # empty lists, whose type comes from other rows
-            items = np.empty((0, *field.shape[1:]), field.dtype)
-            return RaggedColumn(items, np.zeros(len(array) + 1, np.int64))
-        return column_of_arrays(decoder.numbers(array, field.dtype), field)
+def _convert(decoder: Decoder, array: Any, field: Field) -> Any:
+    if field.kind == "object":
+        return ObjectColumn(_values(decoder, array))
+    if decoder.field.kind == "object":  # empty lists, whose type comes from other rows
+        items = np.empty((0, *field.shape[1:]), field.dtype)
+        return RaggedColumn(items, np.zeros(len(array) + 1, np.int64))
+    return column_of_arrays(decoder.numbers(array, field.dtype), field)
 
 
-def _values(decoder: Decoder, array: Any) -> Sequence[Any]:
-    # Joining the chunks could overflow their offsets, and would merge their dictionaries.
-    chunks = array.chunks if isinstance(array, pa.ChunkedArray) else [array]
-    rows = [row for chunk in chunks for row in decoder.values(chunk)]
+def _values(decoder: Decoder, array: Any) -> list[Any]:
+    rows = decoder.values(array)
     if decoder.is_plain or not any(isinstance(part, RayObjects) for part in decoder.walk()):
         return rows
     return [None if row is None else Pickled(row) for row in rows]
 
 
-@contextmanager
-def _conversion_errors(column: Any, owner: object) -> Iterator[None]:
-    try:
-        yield
-    except (ValueError, pa.ArrowException) as error:
-        raise SchemaError(f"column {column.name!r} of {owner} cannot be read: {error}") from None
+def _unreadable(name: str, owner: object, error: Exception) -> SchemaError:
+    return SchemaError(f"column {name!r} of {owner} cannot be read: {error}")

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from tqasync._codec.columns import RaggedColumn
 from tqasync._schema import OBJECTS, Field
-from tqasync.sources._arrow.arrays import numbers_of, offsets_of, unwrap
+from tqasync.sources._arrow.arrays import flatten, numbers_of, offsets_of, unwrap
 
 Numbers: TypeAlias = NDArray[Any] | RaggedColumn | list[NDArray[Any]]
 """Rows of numbers: dense, ragged on their first axis, or else an array for each."""
@@ -100,14 +100,14 @@ class List(Nested):
 
     def numbers(self, array: Any, dtype: str) -> Numbers:
         array = unwrap(array)
-        items = self.children[0].numbers(array.flatten(), dtype)
+        items = self.children[0].numbers(flatten(array), dtype)
         assert isinstance(items, np.ndarray)
         if self.field.kind == "dense":
             return items.reshape(len(array), *self.field.shape)
         return RaggedColumn(items, offsets_of(array))
 
     def _values(self, array: Any) -> list[Any]:
-        items = iter(self.children[0].values(array.flatten()))
+        items = iter(self.children[0].values(flatten(array)))
         lengths = pc.list_value_length(array).to_pylist()
         return [None if length is None else list(islice(items, length)) for length in lengths]
 

@@ -1,6 +1,7 @@
 """Arrow tables in memory as sources."""
 
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -11,6 +12,7 @@ from tqasync._schema import Field
 from tqasync.sources._arrow import columns
 from tqasync.sources._arrow.arrays import select
 from tqasync.sources._base import Chunk, IndexedSource, Indices
+from tqasync.sources._fields import merge
 from tqasync.sources._indexing import route_rows
 
 
@@ -42,13 +44,18 @@ class Table:
 
     def read(self, rows: Indices, fields: Mapping[str, Field]) -> Chunk:
         """Read these rows of the columns that the table has among `fields`."""
-        routes = list(route_rows(self._starts, rows))
-        parts = [select(self._batches[batch], within) for batch, _, within in routes]
+        convert = columns.Converter(self.schema, fields, self._owner)
+        parts, order = [], []
+        for batch, indices, within in route_rows(self._starts, rows):
+            parts.append(select(self._batches[batch], within))
+            order.append(indices)
         if len(parts) > 1:
-            order = np.concatenate([indices for _, indices, _ in routes]).argsort()
-            (joined,) = pa.Table.from_batches(parts).combine_chunks().to_batches()
-            parts = [select(joined, order)]
-        return Chunk(columns.columns_of(parts[0], fields, self._owner), None, len(rows))
+            # Converting once is much faster, but the parts may overflow one dictionary or array.
+            with suppress(pa.ArrowException, ValueError):
+                (joined,) = pa.Table.from_batches(parts).combine_chunks().to_batches()
+                parts = [select(joined, np.concatenate(order).argsort())]
+        chunks = [Chunk(convert(part), None, part.num_rows) for part in parts]
+        return chunks[0] if len(chunks) == 1 else merge(chunks, order)
 
     def _arrays_at(self, name: str, rows: Indices) -> Iterator[Any]:
         bounds = rows.searchsorted(self._starts)

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from tqasync._codec.columns import RaggedColumn
 from tqasync._schema import OBJECTS, Field, show_shape
-from tqasync.sources._arrow.arrays import has_nulls, numbers_of, offsets_of, unwrap
+from tqasync.sources._arrow.arrays import flatten, has_nulls, numbers_of, offsets_of, unwrap
 from tqasync.sources._arrow.decoders import Decoder, Numbers
 from tqasync.sources._indexing import Indices
 
@@ -77,11 +77,11 @@ class Tensor(Decoder):
         """The stored shape of each row, and the items of all rows as one array."""
         raise NotImplementedError
 
-    def _flatten(self, lists: Any, lengths: int | Indices) -> Any:
+    def _items(self, lists: Any, lengths: int | Indices) -> Any:
         """The items of lists that must have these lengths."""
         if lists.null_count or (np.diff(offsets_of(lists)) != lengths).any():
             raise ValueError(f"a tensor does not have its shape, {show_shape(self._shape)}")
-        return unwrap(lists.flatten())
+        return unwrap(flatten(lists))
 
 
 class FlatTensor(Tensor):
@@ -89,16 +89,16 @@ class FlatTensor(Tensor):
 
     def _split(self, array: Any) -> tuple[Indices, Any]:
         shapes = np.full((len(array), len(self._shape)), self._shape, np.int64)
-        return shapes, self._flatten(array, prod(self._shape))
+        return shapes, self._items(array, prod(self._shape))
 
 
 class VariableTensor(Tensor):
     """Tensors that are each stored as a struct of flat `data` and a `shape`: Arrow's and Ray's."""
 
     def _split(self, array: Any) -> tuple[Indices, Any]:
-        sizes = self._flatten(array.field("shape"), len(self._shape))
+        sizes = self._items(array.field("shape"), len(self._shape))
         shapes = numbers_of(sizes, "int64").reshape(len(array), len(self._shape))
-        return shapes, self._flatten(array.field("data"), shapes.prod(axis=1))
+        return shapes, self._items(array.field("data"), shapes.prod(axis=1))
 
 
 class NestedTensor(Tensor):
@@ -108,9 +108,9 @@ class NestedTensor(Tensor):
         shapes = np.full((len(array), len(self._shape)), self._shape, np.int64)
         if self._shape[0] < 0:
             shapes[:, 0] = np.diff(offsets_of(array))
-        items = self._flatten(array, shapes[:, 0])
+        items = self._items(array, shapes[:, 0])
         for size in self._shape[1:]:
-            items = self._flatten(items, size)
+            items = self._items(items, size)
         return shapes, items
 
     def _lists(self, array: Any) -> list[Any]:

@@ -67,6 +67,14 @@ class Layout(ABC):
         """Read a column from start to end."""
 
 
+class Piece(NamedTuple):
+    """Some decoded rows of the file that has this index."""
+
+    file: int
+    batch: Any
+    convert: columns.Converter
+
+
 class _Cursor(NamedTuple):
     """An open reader of a group, and the piece that it decodes next."""
 
@@ -109,8 +117,7 @@ class PieceReader(ABC):
         parts, order = [], []
         with self._held.lock:
             for piece, indices, within in route_rows(self.starts, rows):
-                file = self._groups[self._group_of[piece]].file
-                parts.append((file, select(self._piece(piece), within), len(within)))
+                parts.append((self._piece(piece), within))
                 order.append(indices)
         # Files may differ in their types, so the parts are joined as columns and not as Arrow.
         chunks = [self._chunk(*part) for part in parts]
@@ -130,24 +137,28 @@ class PieceReader(ABC):
 
     # Reading
 
-    def _chunk(self, file: int, batch: Any, rows: int) -> Chunk:
-        """A chunk of one file's rows. A column that the file lacks is its folder's, or None."""
-        own = columns.columns_of(batch, self._fields, self._files[file])
+    def _chunk(self, piece: Piece, within: Indices) -> Chunk:
+        """These rows of a piece. A column that its file lacks is its folder's, or else None."""
+        own, rows = piece.convert(select(piece.batch, within)), len(within)
+        if len(own) == len(self._fields):
+            return Chunk(own, None, rows)
         for name in self._fields.keys() - own.keys():
             if name in self._partitions:
-                own[name] = column_of([self._partitions[name][file]] * rows, self._fields[name])
+                value = self._partitions[name][piece.file]
+                own[name] = column_of([value] * rows, self._fields[name])
             else:
                 own[name] = ObjectColumn([None] * rows)
         return Chunk({name: own[name] for name in self._fields}, None, rows)
 
-    def _piece(self, piece: int) -> Any:
+    def _piece(self, piece: int) -> Piece:
         """A decoded piece: from the cache, or by reading its group up to that piece."""
         pieces, cursors = self._held.pieces, self._held.cursors
         if piece in pieces:
             pieces.move_to_end(piece)
             return pieces[piece]
         group = int(self._group_of[piece])
-        file = self._files[self._groups[group].file]
+        index = self._groups[group].file
+        file = self._files[index]
         cursor = cursors.pop(group, None)
         if cursor is None or cursor.piece > piece:
             cursor = _Cursor(int(self._first_piece[group]), self._batches(self._groups[group]))
@@ -155,7 +166,9 @@ class PieceReader(ABC):
             file.check()
         for number in range(cursor.piece, piece + 1):
             rows = self.starts[number + 1] - self.starts[number]
-            pieces[number] = self._next_batch(file, cursor.batches, rows)
+            batch = self._next_batch(file, cursor.batches, rows)
+            convert = columns.Converter(batch.schema, self._fields, file)
+            pieces[number] = Piece(index, batch, convert)
             pieces.move_to_end(number)
             evict(pieces, self._room)
         if piece + 1 < self._first_piece[group + 1]:
@@ -258,7 +271,7 @@ class Held:
     def __init__(self) -> None:
         self.pid = os.getpid()
         self.lock = threading.Lock()
-        self.pieces: OrderedDict[int, Any] = OrderedDict()
+        self.pieces: OrderedDict[int, Piece] = OrderedDict()
         self.cursors: OrderedDict[int, _Cursor] = OrderedDict()
         self.footers: OrderedDict[int, Any] = OrderedDict()
 

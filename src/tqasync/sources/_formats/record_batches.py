@@ -11,7 +11,7 @@ from typing import Any
 import pyarrow as pa
 from pyarrow import types
 
-from tqasync.sources._base import Chunk
+from tqasync.sources._base import Chunk, Indices
 from tqasync.sources._cache import IndexCache
 from tqasync.sources._files import File
 from tqasync.sources._formats.ipc_headers import (
@@ -20,7 +20,14 @@ from tqasync.sources._formats.ipc_headers import (
     DictionaryHeader,
     read_headers,
 )
-from tqasync.sources._formats.pieces import PIECE_BYTES, Group, Layout, PieceReader, piece_rows
+from tqasync.sources._formats.pieces import (
+    PIECE_BYTES,
+    Group,
+    Layout,
+    Piece,
+    PieceReader,
+    piece_rows,
+)
 from tqasync.sources._images import decode_images, image_features
 
 _JOINED_ROWS = 1000  # small record batches are read as one group, of up to so many rows
@@ -43,18 +50,13 @@ class RecordBatches(PieceReader):
         for start in range(0, group.rows, group.step):
             yield batch.slice(start, group.step)
 
-    def _piece(self, piece: int) -> Any:
-        if (file := self._files[self._groups[self._group_of[piece]].file]).is_local:
+    def _chunk(self, piece: Piece, within: Indices) -> Chunk:
+        if (file := self._files[piece.file]).is_local:
             file.check()  # a cached piece is still the file's own pages
-        return super()._piece(piece)
-
-    def _chunk(self, file: int, batch: Any, rows: int) -> Chunk:
-        chunk = super()._chunk(file, batch, rows)
-        for name, feature in self._ipc_files[file].images.items():
+        chunk = super()._chunk(piece, within)
+        for name, feature in self._ipc_files[piece.file].images.items():
             if (column := chunk.columns.get(name)) is not None:
-                column[:] = decode_images(
-                    column, feature, f"column {name!r} of {self._files[file]}"
-                )
+                column[:] = decode_images(column, feature, f"column {name!r} of {file}")
         return chunk
 
 
@@ -65,7 +67,7 @@ class _IpcFile:
         self._file = file
         self._cache = cache
         # The file's layout sets the rest.
-        self.is_stream = False
+        self.is_stream = self.is_compressed = False
         self.names: list[str] = []
         self.images: dict[str, Any] = {}
         self.schema_size = 0
@@ -75,9 +77,12 @@ class _IpcFile:
         return str(self._file.on_disk(self._cache))
 
     def read(self, group: Group, names: Collection[str]) -> Any:
-        """A group's rows as one record batch, with those of these columns that the file has."""
+        """A group's rows as one record batch, with at least these of the file's columns."""
+        options = pa.ipc.IpcReadOptions(use_threads=False)
         chosen = [index for index, name in enumerate(self.names) if name in names]
-        options = pa.ipc.IpcReadOptions(use_threads=False, included_fields=chosen or [0])
+        # Choosing columns saves decompressing the others, but makes pyarrow copy the whole batch.
+        if self.is_compressed and len(chosen) < len(self.names):
+            options.included_fields = chosen or [0]
         with pa.memory_map(self.path()) as mapping:
             data = mapping.read_buffer()
         if self.is_stream:
@@ -88,8 +93,7 @@ class _IpcFile:
         parts, rows = [], 0
         while rows < group.skip + group.rows:
             parts.append(batch := next(batches))
-            # To validate a part of a large batch in full would read all of that batch's children.
-            batch.validate(full=batch.num_rows <= group.rows)
+            batch.validate()
             rows += batch.num_rows
         if len(parts) > 1:
             (batch,) = pa.Table.from_batches(parts).combine_chunks().to_batches()
@@ -148,6 +152,7 @@ class _Headers(Layout):
                     file.dictionaries.append(header)
                     self._open_bytes = PIECE_BYTES
                     continue
+                file.is_compressed |= header.is_compressed
                 self._nulls.update(n for n, nulls in enumerate(header.null_counts) if nulls)
                 self._add(header, header.offset if file.is_stream else number)
         self.rows = sum(group.rows for group in self._groups)

@@ -153,7 +153,7 @@ LOGGERS = """
     integrations.ray.actors integrations.transfer_queue.columns integrations.transfer_queue.counter
     integrations.transfer_queue.dataset integrations.transfer_queue.indexed
     integrations.transfer_queue.keyed plugins server.control server.lender server.listener
-    server.registry sources.cache sources.files
+    server.registry sources.cache sources.files sources.tables
 """
 PACKAGE = Path(tqasync.__file__).parent
 

@@ -54,7 +54,7 @@ _MOVED = {
     "sources.formats.parquet": "sources._formats.parquet",
     "sources.formats.row_groups": "sources._formats.row_groups",
     "sources.formats.row_groups._Group": "sources._formats.pieces.Group",
-    "sources.formats.row_groups._Held": "sources._formats.pieces.Held",
+    "sources.formats.row_groups._Held": "sources._formats.pieces.PieceCache",
     "sources.iterables.Iterated": "sources._records.IterableSource",
     "sources.libraries": "sources._datasets",
     "sources.libraries.RayData": "sources._ray_data.RayData",

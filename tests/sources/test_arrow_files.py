@@ -4,6 +4,7 @@ import io
 import json
 import pickle
 import re
+import sys
 
 import fsspec
 import numpy as np
@@ -109,6 +110,15 @@ def test_a_damaged_file_is_named(tmp_path, form, damage):
         len(arrow(tmp_path / "a.arrow"))
 
 
+@pytest.mark.filterwarnings("ignore:.*Feather")
+def test_feather_1_is_refused_until_it_is_saved_again(tmp_path):
+    feather.write_feather(TABLE.select(["n"]), tmp_path / "old", version=1)
+    with pytest.raises(tqasync.SchemaError, match=r"Feather 1: load it with pyarrow\.feather"):
+        len(arrow(tmp_path / "old"))
+    feather.write_feather(feather.read_table(tmp_path / "old"), tmp_path / "new")
+    assert len(arrow(tmp_path / "new")) == len(ROWS)
+
+
 def test_a_second_stream_in_one_file_is_not_dropped(tmp_path):
     path = write(tmp_path / "a", TABLE, "stream")
     path.write_bytes(path.read_bytes() * 2)
@@ -180,7 +190,7 @@ def test_a_dataset_dict_is_refused_with_the_folder_of_a_split(tmp_path, dataset,
     assert column(reader(advised)) == list(range(6))
 
 
-def test_the_images_of_a_saved_dataset_are_pil_images(tmp_path):
+def test_the_images_of_a_saved_dataset_are_pil_images(tmp_path, monkeypatch):
     import datasets
 
     red, grey = Image.new("RGB", (3, 2), "red"), Image.new("L", (1, 2), 9)
@@ -198,3 +208,7 @@ def test_the_images_of_a_saved_dataset_are_pil_images(tmp_path):
     assert first["turns"] == [{"n": 1, "view": grey.convert("RGB")}]
     assert Image.open(io.BytesIO(first["raw"]["bytes"])).size == (3, 2)
     assert (second["image"], second["turns"]) == (None, [])
+
+    monkeypatch.setitem(sys.modules, "PIL", None)
+    with pytest.raises(tqasync.ConfigError, match=r"column 'image' .* pip install pillow"):
+        as_source(tmp_path / "set")[0]

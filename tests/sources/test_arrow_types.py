@@ -242,6 +242,7 @@ LAYOUTS = {
     "map": (pa.array([[("a", 1), ("a", 2)], None, []], pa.map_(pa.string(), pa.int8())), None),
     "nulls": (pa.nulls(3), None),
     "empty lists": (pa.array([[], [], []]), None),
+    "lists of nulls": (pa.array([[], [None], []]), None),
     "uint64": (pa.array([2**64 - 1, 0, 1], pa.uint64()), torch.uint64),
     "float16": (pa.array(np.array([0.5, 1, 2], "f2")), torch.float16),
     "float16 and null": (pa.array(np.array([0.5, 1, 2], "f2"), mask=np.arange(3) == 1), None),

@@ -54,7 +54,7 @@ async def test_a_column_that_a_file_lacks_is_none_there(tq, write, read, size):
 def test_a_field_that_no_file_has_is_refused(write, read):
     write("a", {"n": [0]})
     write("b", {"m": [0]})
-    with pytest.raises(tqasync.SchemaError, match=r"no column 'x'; its columns are \['n', 'm'\]"):
+    with pytest.raises(tqasync.SchemaError, match=r"have no column 'x', but only \['n', 'm'\]"):
         len(read(fields=["n", "x"]))
 
 

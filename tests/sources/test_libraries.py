@@ -72,7 +72,7 @@ async def test_a_datasets_arrays_are_dense_or_ragged(tq, with_image):
     assert (batch["dynamic"].dtype, batch["dynamic"].is_nested) == (torch.float32, True)
 
 
-def test_a_datasets_images_and_json_are_decoded_beside_its_plain_values(tmp_path):
+async def test_a_datasets_images_and_json_are_decoded_beside_its_plain_values(tq, tmp_path):
     import datasets
 
     red = Image.new("RGB", (3, 2), "red")
@@ -88,6 +88,8 @@ def test_a_datasets_images_and_json_are_decoded_beside_its_plain_values(tmp_path
     assert list(row) == list(rows)
     assert row.pop("images")[0].tobytes() == red.tobytes()
     assert row == {"extra": {"p": 0.3}, "raw": "[1]", "ids": [1, 2]}
+
+    assert plain((await stored(tq, dataset))["images"]) == [[red]]
 
     dataset.to_parquet(tmp_path / "a.parquet")
     assert list(parquet(tmp_path / "a.parquet")[0]["images"][0]) == ["bytes", "path"]

@@ -51,6 +51,15 @@ def test_a_transform_cannot_change_the_table(make):
     assert column(source) == [1, 2]
 
 
+@pytest.mark.parametrize("make", [pd.DataFrame, pa.table])
+async def test_a_table_is_fed_by_worker_processes(tq, make):
+    table = make({"n": [0, 1, 2], "text": list("abc")})
+    async with tq.feed("p", table, batch_size=2, workers=tqasync.Processes(1)) as feed:
+        await feed.wait()
+    batch = await tq.get(await tq.find("p"))
+    assert (plain(batch["n"]), plain(batch["text"])) == ([0, 1, 2], list("abc"))
+
+
 def test_an_empty_frame_has_no_rows():
     assert len(as_source(pd.DataFrame())) == len(as_source(pd.DataFrame({"n": []}))) == 0
 

@@ -18,7 +18,7 @@ from tqasync.sources._arrow.tables import TableSource
 from tqasync.sources._base import Chunk, IndexedSource, Indices
 from tqasync.sources._fields import column_of, infer_field
 
-logger = logging.getLogger("tqasync.sources.files")
+logger = logging.getLogger("tqasync.sources.tables")
 
 _NAME = "the DataFrame"
 _AS_TEXT = (datetime.date, datetime.time, Decimal, UUID)  # as Arrow's are

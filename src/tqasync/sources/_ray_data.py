@@ -69,7 +69,10 @@ class _Blocks:
         table = Table(block, _NAME)
         if table.rows:
             columns.warn_of_unknown_types(table.schema, _NAME, self._warned)
-            self._widen(table)
+            if self._rows:
+                self._optional |= self._patterns.keys() ^ table.schema.names
+            for name, pattern in table.survey().items():
+                self._widen(table, name, pattern)
             self._tables[self._rows], self._left[self._rows] = table, table.rows
             self._rows += table.rows
         return table.rows
@@ -90,16 +93,13 @@ class _Blocks:
             chunk.columns[name] = OptionalColumn(chunk.columns.get(name, [None] * chunk.rows))
         return replace(chunk, provisional=True)
 
-    def _widen(self, table: Table) -> None:
-        patterns = table.survey()
-        if self._rows:
-            self._optional |= patterns.keys() ^ self._patterns.keys()
-        for name, pattern in patterns.items():
-            column, arrays = table.schema.field(name), table.arrays(name)
-            if columns.has_wide_integers(pattern) and not columns.fits_float64(column, arrays):
-                self._large.add(name)
-            both = [self._patterns.get(name, pattern), pattern]
-            self._patterns[name] = columns.join_patterns(both, lambda: name not in self._large)  # noqa: B023
+    def _widen(self, table: Table, name: str, pattern: Field) -> None:
+        """Join a column's pattern in this block with that of the earlier ones."""
+        column, arrays = table.schema.field(name), table.arrays(name)
+        if columns.has_wide_integers(pattern) and not columns.fits_float64(column, arrays):
+            self._large.add(name)
+        both = [self._patterns.get(name, pattern), pattern]
+        self._patterns[name] = columns.join_patterns(both, lambda: name not in self._large)
 
     def _fields(self) -> Iterator[tuple[str, Field]]:
         for name, pattern in self._patterns.items():

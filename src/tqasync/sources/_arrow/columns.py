@@ -24,7 +24,7 @@ from tqasync.sources._arrow.types import RayObjects, Unknown, decoder_of
 from tqasync.sources._fields import join_fields
 from tqasync.sources._pickled import Pickled
 
-logger = logging.getLogger("tqasync.sources.files")
+logger = logging.getLogger("tqasync.sources.tables")
 
 EMPTY_LISTS = Field("ragged", "unseen", (-1,))
 """The pattern of a column whose lists are all empty, so that Arrow has no type for their items."""

@@ -95,8 +95,8 @@ class List(Nested):
     def __init__(self, item: Decoder, size: int) -> None:
         super().__init__(item)
         if item.field.kind == "dense":
-            kind = "ragged" if size < 0 else "dense"
-            self.field = Field(kind, item.field.dtype, (size, *item.field.shape))  # type: ignore[arg-type]
+            shape = (size, *item.field.shape)
+            self.field = Field("ragged" if size < 0 else "dense", item.field.dtype, shape)
 
     def numbers(self, array: Any, dtype: str) -> Numbers:
         array = unwrap(array)

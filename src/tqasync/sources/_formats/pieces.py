@@ -94,7 +94,7 @@ class PieceReader(ABC):
         self._files = files
         self._groups: list[Group] = []
         self._room = _CACHED_PIECES
-        self._held = Held()
+        self._held = PieceCache()
         self._partitions = partition_columns(files)
         self._fields = self._survey(names, cache)
         counts = [-(-group.rows // group.step) for group in self._groups]
@@ -113,7 +113,7 @@ class PieceReader(ABC):
 
     def read(self, rows: Indices) -> Chunk:
         if self._held.pid != os.getpid():  # a fork's lock may be held, and its files are shared
-            self._held = Held()
+            self._held = PieceCache()
         parts, order = [], []
         with self._held.lock:
             for piece, indices, within in route_rows(self.starts, rows):
@@ -213,8 +213,9 @@ class PieceReader(ABC):
         known |= dict.fromkeys(self._partitions)
         for name in names or ():
             if name not in known:
+                verb = "has" if len(self._files) == 1 else "have"
                 raise SchemaError(
-                    f"{show_files(self._files)} has no column {name!r}; its columns are {[*known]}"
+                    f"{show_files(self._files)} {verb} no column {name!r}, but only {[*known]}"
                 )
         return {name: self._join(name, patterns, cache) for name in names or known}
 
@@ -265,7 +266,7 @@ class PieceReader(ABC):
             return bool(_cached(cache, "integers", file, [name], scan))
 
 
-class Held:
+class PieceCache:
     """One process's LRU caches of pieces, cursors and footers. A copy starts empty."""
 
     def __init__(self) -> None:
@@ -276,7 +277,7 @@ class Held:
         self.footers: OrderedDict[int, Any] = OrderedDict()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Held, ()
+        return PieceCache, ()
 
 
 def piece_rows(rows: int, size: int) -> int:

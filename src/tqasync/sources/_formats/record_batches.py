@@ -138,7 +138,9 @@ class _Headers(Layout):
         self._nulls: set[int] = set()  # the arrays of a record batch that had any
         self._open_bytes = PIECE_BYTES  # of the last group, while more batches may join it
         with pa.OSFile(file.path()) as source:
-            file.is_stream = source.read(len(FILE_MAGIC)) != FILE_MAGIC
+            if (magic := source.read(len(FILE_MAGIC))).startswith(b"FEA1"):
+                raise ValueError("it is Feather 1: load it with pyarrow.feather, and save it again")
+            file.is_stream = magic != FILE_MAGIC
             source.seek(0)
             self.schema = (pa.ipc.open_stream if file.is_stream else pa.ipc.open_file)(
                 source

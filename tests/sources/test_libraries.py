@@ -124,13 +124,14 @@ dataset = ray.data.range(100, override_num_blocks=2).map_batches(images, batch_f
 source = as_source(dataset)
 shuffled = order(source.shuffled(2**62))
 assert order(source) == list(range(100)) == sorted(shuffled) != shuffled
+assert not dataset.context.execution_options.preserve_order
+
 options = {"local_shuffle_buffer_size": 1024, "local_shuffle_seed": 7}
 many = ray.data.range(5000, override_num_blocks=7).materialize()
-ours = [chunk.columns["id"].tolist() for chunk in asyncio.run(read_pass(as_source(many).shuffled(7), 96))]
+chunks = asyncio.run(read_pass(as_source(many).shuffled(7), 96))
 many.context.execution_options.preserve_order = True
-assert ours == [batch["id"].tolist() for batch in many.iter_batches(batch_size=96, **options)]
-many.context.execution_options.preserve_order = False
-assert not dataset.context.execution_options.preserve_order
+rays = [batch["id"].tolist() for batch in many.iter_batches(batch_size=96, **options)]
+assert [chunk.columns["id"].tolist() for chunk in chunks] == rays
 """
     ray_cluster.run("-c", program)
 

@@ -3,17 +3,15 @@
 from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
-
 from tqasync._codec.columns import ObjectColumn
 from tqasync._schema import OBJECTS, Field
 from tqasync.sources._arrow import columns
-from tqasync.sources._arrow.tables import Table
 from tqasync.sources._arrow.types import decoder_of
 from tqasync.sources._base import Chunk, IndexedSource, Indices
 from tqasync.sources._records import SequenceSource
 
 _NAME = "the Hugging Face dataset"
+_SCAN_ROWS = 1024
 _TABLE_FORMATS = (None, "arrow", "pandas", "polars")
 
 
@@ -36,12 +34,12 @@ class HuggingFace(IndexedSource):
 
     def __init__(self, dataset: Any, names: list[str]) -> None:
         self._dataset = dataset.with_format("arrow", columns=names)
-        table = Table(dataset.data.table.select(names), _NAME)
-        self._fields = {
-            name: columns.field_of(pattern)
-            for name, pattern in table.survey(_selected_rows(dataset)).items()
-        }
+        table = dataset.data.table.select(names)
         columns.warn_of_unknown_types(table.schema, _NAME, set())
+        self._fields = {
+            column.name: columns.field_of(_survey(dataset, column, array))
+            for column, array in zip(table.schema, table.columns, strict=True)
+        }
 
     def __len__(self) -> int:
         return len(self._dataset)
@@ -85,16 +83,21 @@ class DecodedHuggingFace(HuggingFace):
         )
 
 
-def _selected_rows(dataset: Any) -> Indices | None:
-    """The rows of its table that a dataset has, in ascending order, or None if it has all.
+def _survey(dataset: Any, column: Any, array: Any) -> Field:
+    """The pattern of an Arrow field in the rows that a dataset has.
 
-    `filter` and `select` keep the table, and only list their rows, which no public call gives.
+    `filter` and `select` keep the whole `array`. That is quick to scan, and the dataset's own rows
+    matter only if it has a null.
     """
-    return (
-        None
-        if dataset._indices is None
-        else np.unique(dataset._indices.column(0).to_numpy()).astype(np.int64)
-    )
+
+    def own_rows() -> Iterator[Any]:
+        view = dataset.select_columns(column.name).with_format("arrow")
+        return (table.column(0) for table in view.iter(_SCAN_ROWS))
+
+    pattern = columns.survey(column, lambda: array.chunks, _NAME)
+    if pattern == columns.pattern_of(column):
+        return pattern
+    return columns.survey(column, own_rows, _NAME)
 
 
 def _leaves(feature: Any) -> Iterator[Any]:

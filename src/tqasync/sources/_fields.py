@@ -205,7 +205,7 @@ def merge(
 def _common_form(columns: list[Any], sampled: set[Form]) -> Form:
     """The form that holds these columns, and any that have the `sampled` forms."""
     if (
-        all(type(column) is list for column in columns)
+        all(type(column) in (list, StackedColumn) for column in columns)
         and all(form.style == "untouched" for form in sampled)
         and len({form.field.dtype for form in sampled} - {_UNSEEN}) <= 1
     ):

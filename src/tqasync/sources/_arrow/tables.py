@@ -28,16 +28,12 @@ class Table:
         self._batches = [batch for batch in table.to_batches() if batch.num_rows]
         self._starts = np.cumsum([0, *(batch.num_rows for batch in self._batches)])
 
-    def survey(self, rows: Indices | None = None) -> dict[str, Field]:
-        """The pattern of each column, from all rows or from these, which are in ascending order."""
-        patterns = {}
-        for column in self.schema:
-            pattern = columns.survey(column, partial(self.arrays, column.name), self._owner)
-            if rows is not None and pattern != columns.pattern_of(column):
-                arrays = partial(self._arrays_at, column.name, rows)
-                pattern = columns.survey(column, arrays, self._owner)
-            patterns[column.name] = pattern
-        return patterns
+    def survey(self) -> dict[str, Field]:
+        """The pattern of each column."""
+        return {
+            column.name: columns.survey(column, partial(self.arrays, column.name), self._owner)
+            for column in self.schema
+        }
 
     def arrays(self, name: str) -> Iterator[Any]:
         return (batch[name] for batch in self._batches)
@@ -56,12 +52,6 @@ class Table:
                 parts = [select(joined, np.concatenate(order).argsort())]
         chunks = [Chunk(convert(part), None, part.num_rows) for part in parts]
         return chunks[0] if len(chunks) == 1 else merge(chunks, order)
-
-    def _arrays_at(self, name: str, rows: Indices) -> Iterator[Any]:
-        bounds = rows.searchsorted(self._starts)
-        for number, batch in enumerate(self._batches):
-            if len(within := rows[bounds[number] : bounds[number + 1]] - self._starts[number]):
-                yield select(batch.select([name]), within)[name]
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Arrow's own pickle holds all that a slice was cut from, and needs each type's library.

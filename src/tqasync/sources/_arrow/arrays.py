@@ -95,11 +95,16 @@ def offsets_of(lists: Any) -> Indices:
     return np.append(0, numbers_of(pc.list_value_length(lists), "int64").cumsum())
 
 
+def is_range(rows: Indices) -> bool:
+    """Whether each of these rows follows the one before."""
+    first = int(rows[0])
+    return rows.tobytes() == np.arange(first, first + len(rows)).tobytes()  # the fastest test
+
+
 def select(batch: Any, rows: Indices) -> Any:
     """These rows of a record batch, of which there is at least one."""
-    first, count = int(rows[0]), len(rows)
-    if rows.tobytes() == np.arange(first, first + count).tobytes():  # the fastest test for a range
-        return batch.slice(first, count)
+    if is_range(rows):
+        return batch.slice(rows[0], len(rows))
     indices = _index_array(rows)
     try:
         return batch.take(indices)

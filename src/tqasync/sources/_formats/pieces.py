@@ -17,7 +17,7 @@ from tqasync._codec.columns import ObjectColumn
 from tqasync._schema import OBJECTS, Field
 from tqasync.errors import Error, SchemaError
 from tqasync.sources._arrow import columns
-from tqasync.sources._arrow.arrays import has_nulls, select
+from tqasync.sources._arrow.arrays import has_nulls, is_range, select
 from tqasync.sources._base import Chunk, Indices, Reordering
 from tqasync.sources._cache import IndexCache
 from tqasync.sources._fields import column_of, infer_field, merge
@@ -114,13 +114,17 @@ class PieceReader(ABC):
     def read(self, rows: Indices) -> Chunk:
         if self._held.pid != os.getpid():  # a fork's lock may be held, and its files are shared
             self._held = PieceCache()
-        parts, order = [], []
-        with self._held.lock:
-            for piece, indices, within in route_rows(self.starts, rows):
-                parts.append((self._piece(piece), within))
-                order.append(indices)
+        first, count = int(rows[0]), len(rows)
+        number = int(self.starts.searchsorted(first, "right")) - 1
+        if first + count <= self.starts[number + 1] and is_range(rows):  # as most reads are
+            piece = self._piece(number)
+            return self._chunk(piece, piece.batch.slice(first - self.starts[number], count), count)
+        chunks, order = [], []
+        for number, indices, within in route_rows(self.starts, rows):
+            piece = self._piece(number)
+            chunks.append(self._chunk(piece, select(piece.batch, within), len(within)))
+            order.append(indices)
         # Files may differ in their types, so the parts are joined as columns and not as Arrow.
-        chunks = [self._chunk(*part) for part in parts]
         return chunks[0] if len(chunks) == 1 else merge(chunks, order)
 
     def order(self, seed: int, start: int, stop: int) -> Reordering:
@@ -137,9 +141,9 @@ class PieceReader(ABC):
 
     # Reading
 
-    def _chunk(self, piece: Piece, within: Indices) -> Chunk:
-        """These rows of a piece. A column that its file lacks is its folder's, or else None."""
-        own, rows = piece.convert(select(piece.batch, within)), len(within)
+    def _chunk(self, piece: Piece, part: Any, rows: int) -> Chunk:
+        """Convert a part of a piece. A column that its file lacks is its folder's, or else None."""
+        own = piece.convert(part)
         if len(own) == len(self._fields):
             return Chunk(own, None, rows)
         for name in self._fields.keys() - own.keys():
@@ -150,12 +154,17 @@ class PieceReader(ABC):
                 own[name] = ObjectColumn([None] * rows)
         return Chunk({name: own[name] for name in self._fields}, None, rows)
 
-    def _piece(self, piece: int) -> Piece:
-        """A decoded piece: from the cache, or by reading its group up to that piece."""
+    def _piece(self, number: int) -> Piece:
+        """A decoded piece, from the cache if it is there."""
+        with self._held.lock:
+            if number not in (pieces := self._held.pieces):
+                self._decode_up_to(number)
+            pieces.move_to_end(number)
+            return pieces[number]
+
+    def _decode_up_to(self, piece: int) -> None:
+        """Read a piece's group as far as that piece, into the cache."""
         pieces, cursors = self._held.pieces, self._held.cursors
-        if piece in pieces:
-            pieces.move_to_end(piece)
-            return pieces[piece]
         group = int(self._group_of[piece])
         index = self._groups[group].file
         file = self._files[index]
@@ -174,7 +183,6 @@ class PieceReader(ABC):
         if piece + 1 < self._first_piece[group + 1]:
             cursors[group] = _Cursor(piece + 1, cursor.batches)
             evict(cursors, INTERLEAVED * 2)
-        return pieces[piece]
 
     def _next_batch(self, file: File, batches: Iterator[Any], rows: int) -> Any:
         with self._format_errors(file):

@@ -11,7 +11,7 @@ from typing import Any
 import pyarrow as pa
 from pyarrow import types
 
-from tqasync.sources._base import Chunk, Indices
+from tqasync.sources._base import Chunk
 from tqasync.sources._cache import IndexCache
 from tqasync.sources._files import File
 from tqasync.sources._formats.ipc_headers import (
@@ -50,10 +50,14 @@ class RecordBatches(PieceReader):
         for start in range(0, group.rows, group.step):
             yield batch.slice(start, group.step)
 
-    def _chunk(self, piece: Piece, within: Indices) -> Chunk:
+    def _piece(self, number: int) -> Piece:
+        piece = super()._piece(number)
         if (file := self._files[piece.file]).is_local:
             file.check()  # a cached piece is still the file's own pages
-        chunk = super()._chunk(piece, within)
+        return piece
+
+    def _chunk(self, piece: Piece, part: Any, rows: int) -> Chunk:
+        chunk, file = super()._chunk(piece, part, rows), self._files[piece.file]
         for name, feature in self._ipc_files[piece.file].images.items():
             if (column := chunk.columns.get(name)) is not None:
                 column[:] = decode_images(column, feature, f"column {name!r} of {file}")

@@ -154,7 +154,7 @@ async def test_rows_that_vary_on_one_axis_are_advised_to_be_ragged(tq, first, se
 async def test_rows_that_vary_on_two_axes_over_several_puts_are_advised_to_be_objects(tq):
     rows = [counting(2, 3), counting(1, 3), counting(2, 4)]
     await tq.put("p", {"x": rows[:2]})
-    with pytest.raises(tqasync.SchemaError, match="axis 0 too, give only `dtypes=.*object"):
+    with pytest.raises(tqasync.SchemaError, match=r"axis 0 too, give only `dtypes=.*object"):
         await tq.put("p", {"x": rows[2:]})
     await tq.declare("q", dtypes={"x": object})
     assert len(await tq.get(await tq.put("q", {"x": rows}))) == 3

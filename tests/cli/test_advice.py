@@ -74,7 +74,7 @@ def test_serve_says_how_to_go_on_from_a_state_folder_or_a_checkpoint(outcome, tm
 
 @pytest.mark.parametrize(
     ("command", "success"),
-    [("status", "nothing is held up"), ("unit", "unit "), ("checkpoint saved", "")],
+    [("status", "has no partition yet"), ("unit", "unit "), ("checkpoint saved", "")],
 )
 def test_a_command_says_how_to_give_the_address(outcome, command, success):
     with tqasync.sync.open(capacity="1MB") as tq:

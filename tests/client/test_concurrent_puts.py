@@ -50,7 +50,7 @@ async def test_concurrent_puts_are_stored_together(tmp_path):
 
 async def test_first_puts_that_disagree_on_a_new_field_are_not_mixed(tq):
     await tq.declare("p")
-    values = [torch.tensor([n], dtype=torch.float32 if n % 2 else torch.int32) for n in range(6)]
+    values = [torch.tensor([n / 2]) if n % 2 else torch.tensor([n]) for n in range(6)]
     puts = (tq.put("p", {"x": value}) for value in values)
     outcomes = await asyncio.gather(*puts, return_exceptions=True)
     assert [isinstance(outcome, SchemaError) for outcome in outcomes] == [False, True] * 3

@@ -169,7 +169,7 @@ async def test_a_meta_serves_any_client_of_its_queue_and_no_other_queue(tq):
 
 async def test_clear_keeps_the_schema_and_the_seal_and_delete_does_not(tq):
     await tq.declare("p", tasks=["t"])
-    await tq.put("p", {"x": [1]}, keys=["k"], tags=[{"n": 1}])
+    await tq.put("p", {"x": torch.tensor([1])}, keys=["k"], tags=[{"n": 1}])
     await tq.seal("p")
     await tq.clear("p")
     partition = (await tq.status()).partitions["p"]
@@ -233,7 +233,7 @@ async def test_declare_can_be_repeated_and_added_to(tq):
         ({"dtypes": ["n"]}, ConfigError, "dtypes must map fields"),
         ({"tasks": "t"}, ConfigError, r"tasks must be a list, such as tasks=\['t'\]"),
         ({"ragged": "r"}, ConfigError, "ragged must be a list"),
-        ({"ragged": {"n": -1}}, ConfigError, "ragged axis must be an integer of at least 0"),
+        ({"ragged": {"n": -65}}, ConfigError, "ragged axis must be an integer of at least -64"),
         ({"producers": 0}, ConfigError, "producers must be an integer of at least 1"),
         ({"capacity": "much"}, ConfigError, "'much' is not a size"),
     ],

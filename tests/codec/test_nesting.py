@@ -101,6 +101,7 @@ async def test_pickle_keeps_a_cycle():
 @pytest.mark.parametrize(
     ("build", "message"),
     [
+        (lambda: {("k",) * (LIMIT + 1): [1]}, f"field 'k' holds values nested over {LIMIT} deep"),
         (cyclic_dict, "field 'a' holds a dict that holds itself"),
         (lambda: nested(LIMIT + 1, in_dict), f"field 'k' holds values nested over {LIMIT} deep"),
     ],

@@ -82,6 +82,11 @@ async def test_numpys_numbers_widen_as_pythons_do(tq):
     assert_same(await put_each(tq, columns), torch.tensor([1, 7, 0.1], dtype=FLOAT64))
 
 
+@pytest.mark.parametrize("half", [[np.float16(0.5)], torch.tensor([0.5]).bfloat16()])
+async def test_an_inferred_field_rounds_no_further_than_float32(tq, half):
+    assert_same(await put_each(tq, [[True], half, [1234.5678]]), torch.tensor([1, 0.5, 1234.5678]))
+
+
 async def test_tensors_widen_a_field_that_was_inferred(tq):
     large = torch.tensor([2**24 + 1])
     columns = [[1], torch.tensor([2]), torch.tensor([3]), large, torch.tensor([0.5])]
@@ -271,6 +276,13 @@ async def test_rows_of_a_lazy_stack_count_their_length_once_the_field_is_ragged(
     with pytest.raises(tqasync.ConfigError, match="up to 6 long"):
         async with tq.stream("p", task="t", fields=["x"], **options) as stream:
             await anext(stream)
+
+
+@pytest.mark.parametrize("step", [1, -1])
+async def test_an_empty_row_of_a_lazy_stack_fixes_no_dtype(tq, step):
+    rows = [[], [2**24 + 1, 6]][::step]
+    batch = await put_stacks(tq, [[{"x": torch.tensor(row)}] for row in rows])
+    assert_same(batch["x"], ragged(rows, INT64))
 
 
 async def test_the_dtype_of_a_lazy_stack_is_strict(tq):

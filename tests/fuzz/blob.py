@@ -6,6 +6,7 @@ from contextlib import suppress
 import numpy as np
 import torch
 from msgspec.structs import replace
+from PIL import Image
 
 import tqasync
 from tests.fuzz import mutation
@@ -29,7 +30,7 @@ OBJECTS = [
     "text é", "\ud800", None, 1.5, 2**70, 1j, b"b", bytearray(b"a"), (1, "t"), {1, 2},
     frozenset("a"), {"k": [1, {"n": None}]}, {(1, 2): 3}, torch.ones(2, 3, dtype=torch.bfloat16),
     torch.zeros(0), np.arange(6).reshape(2, 3), np.float32(2), np.array(["a", None]),
-    np.array(["ab", "c"]),
+    np.array(["ab", "c"]), Image.new("RGB", (2, 1)), Image.new("P", (1, 2), "red"),
 ]  # fmt: skip
 
 
@@ -71,6 +72,12 @@ def run(rng):
         fields[rng.choice(list(fields))] = _some_type(rng, fields)
 
     layout = wire.Layout(rows, fields, bytes(cells), {1: "blob"})
+    if how != "types" and rng.random() < 0.3:  # a field has widened since the blob was written
+        name = rng.choice(list(fields))
+        wider = [Field("object"), replace(fields[name], dtype="float64")]
+        wanted = wider[fields[name].kind != "object" and rng.random() < 0.5]
+        mixed = {name: wire.MixedField({1: fields[name]}, has_tensors=rng.random() < 0.5)}
+        layout = replace(layout, fields=fields | {name: wanted}, mixed=mixed)
     row_metadata, pad = (
         wire.RowMetadata(wire.pack_ids(range(rows))),
         rng.choice([{}, {"ragged": 0}]),

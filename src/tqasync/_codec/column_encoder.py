@@ -20,7 +20,7 @@ from tqasync._codec.columns import (
     RaggedColumn,
     StackedColumn,
 )
-from tqasync._codec.numbers import integer_bits, wider_dtypes
+from tqasync._codec.numbers import integer_bits, pack_numbers, wider_dtypes
 from tqasync._codec.numeric_columns import Arranged, NumericColumn, numeric_column, varying_axes
 from tqasync._codec.objects import ObjectCodec
 from tqasync._codec.tensors import Array, bytes_of, name_of, torch_dtype
@@ -39,6 +39,11 @@ from tqasync.errors import SchemaError
 
 _EMPTY = Inference("empty")
 _NOTHING = memoryview(b"")
+_USUAL = {
+    *(Field("dense", dtype) for dtype in ("int64", "float32")),
+    *(Field("ragged", dtype, (-1,)) for dtype in ("int64", "float32")),
+}
+_COARSE = ("float16", "bfloat16", "float8", "complex32")
 
 
 def item_bytes(field: Field) -> int:
@@ -101,10 +106,14 @@ class ColumnEncoder:
 
     def encode(self, values: Any, kind: WriteKind) -> EncodedColumn:
         known, inference = self._known, self._inference
+        if known == OBJECTS:
+            return self._encode_objects(values, kind)
+        if type(values) is list and known and (packed := self._pack(values, known)):
+            return packed
         dtype = known.dtype if known and not inference else self._declared_dtype
         is_open = not (known or dtype) and self._declared_axis is None
         wants_objects = is_open and isinstance(values, ObjectColumn)
-        if dtype == "object" or known == OBJECTS or wants_objects:
+        if dtype == "object" or wants_objects:
             numbers = None
         elif numbers := numeric_column(values):
             if encoded := self._encode_numbers(values, numbers, kind):
@@ -116,6 +125,18 @@ class ColumnEncoder:
         return self._encode_objects(values, kind)
 
     # Numbers
+
+    def _pack(self, values: list[Any], field: Field) -> EncodedColumn | None:
+        """The fast path, for Python's numbers or flat lists that leave their field as it is."""
+        if field not in _USUAL:
+            return None
+        is_ragged, inference, buffers = field.kind == "ragged", self._inference, []
+        bits = inference.bits if inference else 0
+        for row in values if is_ragged else [values]:
+            if type(row) is not list or (data := pack_numbers(row, field.dtype, bits)) is None:
+                return None
+            buffers.append(memoryview(data))
+        return EncodedColumn(field, buffers, [*map(len, values)] if is_ragged else None, inference)
 
     def _encode_numbers(
         self, values: Any, numbers: NumericColumn, kind: WriteKind
@@ -135,8 +156,11 @@ class ColumnEncoder:
 
         basis = self._basis(values, numbers, kind)
         is_double = isinstance(values, NumberColumn) and values.dtype == "float64"
-        is_exact = bool(inference) and (is_double or isinstance(values, ObjectColumn))
+        keeps_digits = is_double or isinstance(values, ObjectColumn)
         for dtype in self._dtypes(values, numbers, basis):
+            # A field that may widen rounds floats no further than float32 does.
+            is_coarse = basis != "stacked" and dtype.startswith(_COARSE)
+            is_exact = bool(inference) and (keeps_digits or is_coarse)
             if (converted := numbers.cast(arrays, dtype, exact=is_exact)) is not None:
                 field = Field("dense" if sizes is None else "ragged", dtype, shape)
                 inference = self._inference_after(basis, dtype, converted)
@@ -170,7 +194,8 @@ class ColumnEncoder:
         if known is None:
             axis = self._declared_axis
             if axis is None and isinstance(values, StackedColumn):
-                axis = values.axis or next(iter(varying_axes(numbers.shapes) or ()), None)
+                axes = [0] if numbers.shapes == {(0,)} else varying_axes(numbers.shapes)
+                axis = values.axis or (axes[0] if axes else None)
             elif axis is None:
                 axis = numbers.axis
             return numbers.arrange(0 if axis is None and self._placeholder else axis)
@@ -273,7 +298,7 @@ class ColumnEncoder:
         axes = varying_axes({*numbers.shapes, *([known.shape] if known else ())})
         own = numbers.dtypes() or ["int64"]
         choices = [*own, *wider_dtypes(*own)]
-        if known:
+        if known and 0 not in known.shape:
             # Nothing bounds a strict field's integers, and no float holds more than 53 bits.
             bits = min(8 * torch_dtype(known.dtype).itemsize, 53)
             choices = [known.dtype, *_holding(known.dtype, bits, own)]

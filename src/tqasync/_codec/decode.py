@@ -150,7 +150,8 @@ def _partial_reads(
 ) -> Iterator[ColumnRead]:
     rows_by_type: dict[Field | None, list[int]] = {}
     for row, blob in enumerate(cells[:, BLOB].tolist()):
-        rows_by_type.setdefault(mixed.stored.get(blob, field) if blob else None, []).append(row)
+        stored = mixed.stored.get(blob, field) if blob or field != OBJECTS else None
+        rows_by_type.setdefault(stored, []).append(row)
     for stored, rows in rows_by_type.items():
         own = cells[rows]
         if not stored or stored.kind == "dense":
@@ -226,7 +227,7 @@ def rows_with_bad_cells(layout: Layout, cells: Cells) -> list[int]:
     """The rows with a cell that no value of its field could have. For when a read has failed."""
     wrong = ~np.isin(cells[..., BLOB], list(layout.blobs))
     for index, (name, field) in enumerate(layout.fields.items()):
-        if name in layout.mixed:  # whose optional values have no blob
+        if name in layout.mixed and field == OBJECTS:  # whose optional values have no blob
             wrong[:, index] &= cells[:, index, BLOB] != 0
         sizes, width = cells[:, index, SIZE], abs(prod(filter(None, field.shape)))
         wrong[:, index] |= sizes * float(width) > _MAX_ITEMS

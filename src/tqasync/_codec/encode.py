@@ -11,6 +11,8 @@ from tqasync._codec.tensors import torch_dtype
 from tqasync._schema import Field, Inference, Schema, parents_of, show_field
 from tqasync.errors import SchemaError
 
+_FEW_ROWS = 256  # more could hold up the event loop
+
 
 class Encoded(Struct):
     """The encoded columns of a write, and the schema that they were checked against."""
@@ -57,7 +59,7 @@ class Encoder:
             if (column := _encode_fast(values, specs[name])) is None:
                 return None
             encoded[name] = column
-            nbytes += len(column.buffers[0])
+            nbytes += sum(map(len, column.buffers))
         return Encoded(encoded, nbytes, schema, schema.inferred and schema.inferred_among(columns))
 
     def encode(self, columns: dict[str, Any], kind: WriteKind) -> Encoded:
@@ -87,7 +89,8 @@ class Encoder:
             if known:
                 self._columns[name] = encoder
         column = encoder.encode(values, kind)
-        if type(values) is torch.Tensor and column.field == known and known.kind != "object":
+        has_tensors = type(values[0] if type(values) is list else values) is torch.Tensor
+        if has_tensors and column.field == known and known.kind != "object":
             ragged, inference = known.kind == "ragged", column.inference
             # Other rows could change an inference that is empty, or that bounds their integers.
             is_final = not inference or (inference.basis != "empty" and inference.bits in (0, 64))
@@ -110,9 +113,12 @@ class Encoder:
 
 
 def _encode_fast(values: Any, spec: _FastPathSpec | None) -> EncodedColumn | None:
-    """Encode a tensor that matches `spec`, with no copy. Returns None for anything else."""
-    if spec is None or type(values) is not torch.Tensor:
+    """Encode a tensor, or a short list of them, that matches `spec`, with no copy. Else None."""
+    if spec is None:
         return None
+    if type(values) is not torch.Tensor:
+        is_short_list = type(values) is list and len(values) <= _FEW_ROWS
+        return _encode_rows_fast(values, spec) if is_short_list and spec.ragged else None
     field, dtype, ragged, tail, inference = spec
     try:
         view = values.numpy().data
@@ -122,3 +128,19 @@ def _encode_fast(values: Any, spec: _FastPathSpec | None) -> EncodedColumn | Non
     if values.dtype is not dtype or len(shape) <= ragged or shape[1 + ragged :] != tail:
         return None
     return EncodedColumn(field, [data], [shape[1]] * shape[0] if ragged else None, inference)
+
+
+def _encode_rows_fast(rows: list[Any], spec: _FastPathSpec) -> EncodedColumn | None:
+    buffers, sizes = [], []
+    for row in rows:
+        if type(row) is not torch.Tensor or row.dtype is not spec.dtype:
+            return None
+        try:
+            view = row.numpy().data
+            buffers.append(view.cast("B"))
+        except (TypeError, RuntimeError):
+            return None
+        if not view.shape or view.shape[1:] != spec.shape:
+            return None
+        sizes.append(view.shape[0])
+    return EncodedColumn(spec.field, buffers, sizes, spec.inference)

@@ -21,9 +21,9 @@ from tqasync._codec.columns import (
     RaggedColumn,
     StackedColumn,
 )
-from tqasync._codec.nesting import Ancestors, NestingError, descend
+from tqasync._codec.nesting import MAX_DEPTH, TOO_DEEP, Ancestors, NestingError, descend
 from tqasync._codec.tensordict_private import tensordict_of
-from tqasync._schema import are_flat, field_name, show_field
+from tqasync._schema import are_flat, field_key, field_name, show_field
 from tqasync.errors import ConfigError, SchemaError
 from tqasync.meta import BatchMeta
 
@@ -84,6 +84,8 @@ def _flatten(
             name = field_name((*path, key) if path else key)
         except ConfigError as error:
             raise SchemaError(str(error)) from None
+        if type(key) is tuple and len(field_key(name)) > MAX_DEPTH:
+            raise SchemaError(f"field {field_key(name)[0]!r:.80} {TOO_DEEP}")
         if name in columns:
             raise SchemaError(f"field {show_field(name)} is given twice")
         kind = type(column)

@@ -1,5 +1,6 @@
 """Converts Python numbers to arrays, and arrays to other dtypes where no number changes."""
 
+import struct
 from collections.abc import Iterator, Sequence
 from functools import cache
 from typing import Any
@@ -14,7 +15,7 @@ from tqasync._schema import bits_of
 NUMBER = (bool, int, float, complex, np.number, np.bool_)
 
 _DEFAULT_DTYPES = {"b": "bool", "i": "int64", "u": "uint64", "f": "float32", "c": "complex64"}
-_FLOAT32_MAX = float(np.finfo(np.float32).max)
+_PACKED = {"int64": ("q", {int}), "float32": ("f", {int, float})}
 _FLOAT64_EXACT = np.float64(2**53)  # every integer below this is a float64
 _MOST_AXES = 64  # NumPy's limit
 
@@ -96,9 +97,6 @@ def round_to(array: NDArray[Any], dtype: str, values: Any) -> Array | None:
     """`cast` for an array of Python's `values`, whose floats may be rounded but not overflow."""
     if array.dtype.kind not in "fc" or dtype == name_of(array.dtype):
         return cast(array, dtype)
-    one_float = array.shape == (1,) and array.dtype == np.float64  # such as a rollout's reward
-    if one_float and dtype == "float32" and abs(array.item()) <= _FLOAT32_MAX:
-        return array.astype(np.float32)
     largest, exact = _range_of(dtype)
     if not largest:
         return cast(array, dtype)
@@ -118,13 +116,34 @@ def round_to(array: NDArray[Any], dtype: str, values: Any) -> Array | None:
     return None if integers is None or cast(integers, dtype) is None else converted
 
 
+def pack_numbers(numbers: list[Any], dtype: str, bits: int) -> bytes | None:
+    """Python's numbers as int64 or float32, several times faster than through an array.
+
+    Returns None unless they plainly fit: as int64, integers within `bits`, or any if that is 0.
+    """
+    code, kinds = _PACKED[dtype]
+    if not kinds.issuperset(map(type, numbers)):
+        return None
+    try:
+        data = struct.pack(f"={len(numbers)}{code}", *numbers)
+    except (struct.error, OverflowError):
+        return None
+    if dtype == "float32":
+        bits = 24  # past which it may have rounded an integer
+    return None if bits and data and not _largest(np.frombuffer(data, code)) < 2**bits else data
+
+
+def _largest(array: NDArray[Any]) -> Any:
+    """The largest magnitude in an array. `min` and `max` are far slower on a short one."""
+    return max(-array.item(array.argmin()), array.item(array.argmax()))
+
+
 def integer_bits(arrays: Sequence[Array]) -> int:
     """A bound on the size of some integers: the 24 bits of a float32, 53, or else 64."""
     largest = 0
     for array in arrays:
-        if 0 not in array.shape and (numbers := _to_numpy(array)) is not None:
-            extremes = np.minimum.reduce(numbers, None), np.maximum.reduce(numbers, None)
-            largest = max(largest, -int(extremes[0]), int(extremes[1]))
+        if (numbers := _to_numpy(array)) is not None and numbers.size:
+            largest = max(largest, _largest(numbers))
     return bits_of(largest)
 
 

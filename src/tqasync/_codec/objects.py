@@ -8,7 +8,6 @@ import ctypes
 import logging
 import pickle
 from enum import IntEnum
-from itertools import repeat
 from typing import Any
 
 import numpy as np
@@ -106,15 +105,20 @@ class ObjectCodec:
             if -(2**63) <= value < 2**64:
                 return value
             return self._ext(Ext.BIG_INT, hex(value), ())
-        # `map` takes one frame of Python's stack for each level, where a comprehension takes two.
+        # A loop takes one frame of Python's stack for each level, where a comprehension takes two.
         if kind is list:
-            return [*map(self._to_msgpack, value, repeat(descend(value, ancestors)))]
+            inner, items = descend(value, ancestors), []
+            for item in value:
+                items.append(self._to_msgpack(item, inner))
+            return items
         if kind is dict:
-            inner = descend(value, ancestors)
-            if all(type(key) is str and key.isascii() for key in value):
-                items = [*map(self._to_msgpack, value.values(), repeat(inner))]
-                return dict(zip(value, items, strict=True))
-            return self._ext(Ext.PAIRS, [list(pair) for pair in value.items()], inner)
+            inner, entries = descend(value, ancestors), {}
+            for key in value:
+                if type(key) is not str or not key.isascii():
+                    return self._ext(Ext.PAIRS, list(map(list, value.items())), inner)
+            for key, item in value.items():
+                entries[key] = self._to_msgpack(item, inner)
+            return entries
         if kind in _CONTAINERS:
             return self._ext(_CONTAINERS[kind], list(value), descend(value, ancestors))
         if kind is bytearray:

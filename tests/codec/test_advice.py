@@ -206,3 +206,25 @@ async def test_pad_is_shown_by_example(tq):
     with pytest.raises(tqasync.ConfigError, match=r"such as \{'ids': 0\}"):
         await tq.get(meta, pad=0)
     assert (await tq.get(meta, pad={"ids": 0}))["ids"].tolist() == [[0, 1], [0, 0]]
+
+
+@pytest.mark.parametrize(
+    "columns",
+    [
+        [counting(1, 2), counting(1, 3)],
+        [counting(1).long(), counting(1) + 0.5],
+        [counting(1), ["a"]],
+    ],
+)
+async def test_a_feed_takes_the_arguments_that_its_refusal_shows(tq, columns):
+    async def feed(partition, **arguments):
+        options = {"batch_size": 1, "transform": lambda batch: {"x": columns[batch["n"][0]]}}
+        async with tq.feed(partition, [{"n": 0}, {"n": 1}], **options, **arguments) as feed:
+            await feed.wait()
+
+    with pytest.raises(tqasync.ProducerFailed, match="give the feed") as raised:
+        await feed("p")
+    advice = re.search(r"give the feed .*?`(?! and)(?=\. |$)", str(raised.value), re.MULTILINE)[0]
+    arguments = ", ".join(re.findall(r"`(.*?)`", advice))
+    await feed("q", **eval(f"dict({arguments})", {"torch": torch}))
+    assert len(await tq.get(await tq.find("q"))) == 2

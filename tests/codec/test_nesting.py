@@ -121,3 +121,12 @@ async def test_tags_where_and_sampler_options_are_refused_and_the_client_goes_on
     with pytest.raises(tqasync.ConfigError, match="sampler_options"):
         await anext(tq.stream("p", task="t", fields=["x"], batch_size=1, sampler_options=options))
     assert len(await tq.put("p", {"x": [1]})) == 1
+
+
+@pytest.mark.parametrize("form", [list, iter])
+@pytest.mark.parametrize("name", CYCLES | DEEP)
+async def test_a_sources_row_is_refused_with_its_field(tq, name, form):
+    rows = form([{"x": (CYCLES | DEEP)[name]()}])
+    with pytest.raises(tqasync.Error, match=r"field 'x'.*(holds itself|nested over)"):
+        async with tq.feed("p", rows, transform=lambda batch: batch) as feed:
+            await feed.wait()

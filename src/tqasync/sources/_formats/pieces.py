@@ -109,7 +109,10 @@ class PieceReader(ABC):
 
     @abstractmethod
     def _batches(self, group: Group) -> Iterator[Any]:
-        """Decode the pieces of a group, with those of the source's columns that its file has."""
+        """Decode the pieces of a group, with those of the source's columns that its file has.
+
+        The iterator is cached, so it must not refer to this reader: a cycle would keep files open.
+        """
 
     def read(self, rows: Indices) -> Chunk:
         if self._held.pid != os.getpid():  # a fork's lock may be held, and its files are shared
@@ -170,7 +173,8 @@ class PieceReader(ABC):
         file = self._files[index]
         cursor = cursors.pop(group, None)
         if cursor is None or cursor.piece > piece:
-            cursor = _Cursor(int(self._first_piece[group]), self._batches(self._groups[group]))
+            with self._format_errors(file):
+                cursor = _Cursor(int(self._first_piece[group]), self._batches(self._groups[group]))
         if file.is_local:
             file.check()
         for number in range(cursor.piece, piece + 1):

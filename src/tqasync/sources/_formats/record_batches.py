@@ -47,8 +47,7 @@ class RecordBatches(PieceReader):
 
     def _batches(self, group: Group) -> Iterator[Any]:
         batch = self._ipc_files[group.file].read(group, self._fields)
-        for start in range(0, group.rows, group.step):
-            yield batch.slice(start, group.step)
+        return (batch.slice(start, group.step) for start in range(0, group.rows, group.step))
 
     def _piece(self, number: int) -> Piece:
         piece = super()._piece(number)

@@ -35,9 +35,10 @@ class RowGroups(PieceReader):
         reader = _open(self._files[group.file], footers.pop(group.file, None))
         footers[group.file] = reader.metadata
         evict(footers, INTERLEAVED)
-        yield from reader.iter_batches(
+        batches: Iterator[Any] = reader.iter_batches(
             group.step, [group.start], list(self._fields), use_threads=False
         )
+        return batches
 
 
 class _Footer(Layout):

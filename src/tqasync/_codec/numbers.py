@@ -15,7 +15,7 @@ from tqasync._schema import bits_of
 NUMBER = (bool, int, float, complex, np.number, np.bool_)
 
 _DEFAULT_DTYPES = {"b": "bool", "i": "int64", "u": "uint64", "f": "float32", "c": "complex64"}
-_PACKED = {"int64": ("q", {int}), "float32": ("f", {int, float})}
+_PACKED: dict[str, tuple[str, set[type]]] = {"int64": ("q", {int}), "float32": ("f", {int, float})}
 _FLOAT64_EXACT = np.float64(2**53)  # every integer below this is a float64
 _MOST_AXES = 64  # NumPy's limit
 

@@ -2,10 +2,13 @@
 
 import asyncio
 import inspect
+import logging
 
 import numpy as np
 import torch
 from tensordict import TensorDict, is_non_tensor
+
+WIDENED = "widened by the shim, where the original rounds"
 
 
 def describe(value):
@@ -49,6 +52,8 @@ class Observer:
 
     def __call__(self, label, call, *arguments, shown=lambda result: result, **keywords):
         """Make and record a call. Return its result, or None if it raised."""
+        logger, widenings = logging.getLogger("tqasync.integrations.transfer_queue.columns"), []
+        logger.addFilter(widenings.append)
         try:
             result = call(*arguments, **keywords)
             if inspect.iscoroutine(result):
@@ -56,5 +61,7 @@ class Observer:
         except Exception as error:  # noqa: BLE001
             self.steps.append([label, f"raises {type(error).__name__}"])
             return None
-        self.steps.append([label, describe(shown(result))])
+        finally:
+            logger.removeFilter(widenings.append)
+        self.steps.append([label, WIDENED if widenings else describe(shown(result))])
         return result

@@ -184,10 +184,16 @@ def test_a_dataset_dict_is_refused_with_the_folder_of_a_split(tmp_path, dataset,
     import datasets
 
     datasets.DatasetDict(train=dataset, test=dataset.select([1])).save_to_disk(tmp_path / "set")
-    with pytest.raises(tqasync.ConfigError, match=r"DatasetDict.*\['train', 'test'\]") as refusal:
+    with pytest.raises(tqasync.ConfigError, match="holds a DatasetDict") as refusal:
         reader(tmp_path / "set")
-    advised = re.search(r"such as '(.*)'", str(refusal.value))[1]
-    assert column(reader(advised)) == list(range(6))
+    advised = re.findall(r"'(.*?)'", str(refusal.value))
+    assert [column(reader(folder)) for folder in advised] == [list(range(6)), [1]]
+
+
+def test_the_json_files_of_an_empty_saved_dataset_are_no_rows(tmp_path, dataset):
+    dataset.select([]).save_to_disk(tmp_path / "set")
+    with pytest.raises(tqasync.ConfigError, match="saved with no rows"):
+        as_source(tmp_path / "set")
 
 
 def test_the_images_of_a_saved_dataset_are_pil_images(tmp_path, monkeypatch):

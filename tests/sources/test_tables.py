@@ -123,6 +123,7 @@ async def test_object_columns_keep_their_values(tq):
     [
         ([np.array([]), np.array([1], "i2"), np.array([2, 3], "i4")], torch.int32),
         ([np.ones((3, 1), "f4"), np.ones((3, 2), "f4")], torch.float32),
+        ([np.array([]), np.ones((2, 3), "f4")], torch.float32),
         ([np.array([1]), np.array([0.5])], torch.float64),
         ([torch.ones(1), torch.ones(2)], torch.float32),
         ([np.array([LARGE]), np.array([0.5])], None),

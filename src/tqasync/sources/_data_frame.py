@@ -72,7 +72,12 @@ class _Cells:
         if field is None:
             return values
         if self._has_arrays and field != OBJECTS:
-            return columns.column_of_arrays([row.astype(field.dtype) for row in values], field)
+            # `np.array([])` is an empty row of any field, but lacks that field's other axes.
+            shaped = (
+                row.reshape(0, *field.shape[1:]) if row.shape == (0,) else row for row in values
+            )
+            arrays = [row.astype(field.dtype) for row in shaped]
+            return columns.column_of_arrays(arrays, field)
         return column_of(values, field)
 
     def _survey_values(self) -> Field | None:
@@ -108,7 +113,7 @@ def _to_arrow(series: Any) -> Any:
     is_float = isinstance(series.dtype, np.dtype) and series.dtype.kind == "f"
     try:
         return pa.array(series, from_pandas=not is_float)
-    except pa.ArrowException:  # complex numbers, or categories of several types
+    except (pa.ArrowException, ValueError):  # such as complex numbers, or mixed categories
         return None
 
 

@@ -14,12 +14,15 @@ def shards_of(url: str, options: Options) -> list[File]:
     There are none for any other folder.
     """
     for listing, splits in _listings(url, "dataset_dict.json", "splits", options):
+        folders = " or ".join(repr(_beside(repr(listing), split)) for split in splits)
         raise ConfigError(
-            f"{_beside(repr(listing), '')} holds a DatasetDict, with the splits {splits}: pass "
-            f"the folder of one, such as {_beside(repr(listing), splits[0])!r}"
+            f"{_beside(repr(listing), '')} holds a DatasetDict: pass the folder of one split, "
+            f"{folders or 'but it has none'}"
         )
     files = []
     for state, shards in _listings(url, "state.json", "_data_files", options):
+        if not shards:
+            raise ConfigError(f"{state} lists no shards: the dataset was saved with no rows")
         for name in (shard["filename"] for shard in shards):
             try:
                 files.append(File.at(_beside(state.url, name), state.options))
@@ -37,7 +40,7 @@ def _listings(url: str, name: str, key: str, options: Options) -> Iterator[tuple
                 found = json.load(content)
             except ValueError:  # a file of data that has this name
                 continue
-        if isinstance(found, dict) and found.get(key):
+        if isinstance(found, dict) and isinstance(found.get(key), list):
             yield file, found[key]
 
 

@@ -25,7 +25,13 @@ class Tensor(Decoder):
 
     is_plain = False
 
-    def __init__(self, storage: Decoder, item: Decoder, shape: Shape, permutation: Sequence[int]):
+    def __init__(
+        self,
+        storage: Decoder,
+        item: Decoder,
+        shape: Shape,
+        permutation: Sequence[int] | None = None,
+    ) -> None:
         self.children = [storage]
         self._item = item
         self._shape = shape

@@ -138,12 +138,12 @@ def _variable_shape_tensor(extension: _Extension) -> Decoder:
 
 def _ray_tensor(extension: _Extension) -> Decoder:
     shape = _ray_integers(extension.metadata)
-    return FlatTensor(extension.storage, _ray_item(extension.kind), shape, ())
+    return FlatTensor(extension.storage, _ray_item(extension.kind), shape)
 
 
 def _ray_variable_tensor(extension: _Extension) -> Decoder:
     (axes,), item = _ray_integers(extension.metadata), _ray_item(extension.kind["data"].type)
-    return VariableTensor(extension.storage, item, (-1,) * axes, ())
+    return VariableTensor(extension.storage, item, (-1,) * axes)
 
 
 def _ray_integers(metadata: bytes) -> tuple[int, ...]:
@@ -167,7 +167,7 @@ def _hugging_face_array(extension: _Extension) -> Decoder:
     for _ in sizes:
         (item,) = item.children
     shape = tuple(-1 if size is None else size for size in sizes)
-    return NestedTensor(extension.storage, item, shape, ())
+    return NestedTensor(extension.storage, item, shape)
 
 
 def _period(extension: _Extension) -> Decoder:

@@ -53,7 +53,7 @@ _MOVED = {
     "sources.formats.megatron": "sources._formats.megatron",
     "sources.formats.parquet": "sources._formats.parquet",
     "sources.formats.row_groups": "sources._formats.row_groups",
-    "sources.formats.row_groups._Group": "sources._formats.pieces.Group",
+    "sources.formats.row_groups._Group": "sources._formats.pieces.RowGroup",
     "sources.formats.row_groups._Held": "sources._formats.pieces.PieceCache",
     "sources.iterables.Iterated": "sources._records.IterableSource",
     "sources.libraries": "sources._datasets",

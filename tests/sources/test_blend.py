@@ -55,9 +55,9 @@ def test_the_order_is_megatrons(weights, order):
 @pytest.mark.parametrize("weights", [[0.3, 0.7], [1, 2**0.5, 3e-5, 0.002, 5, 7e-4, 0.3]])
 def test_a_long_blend_follows_the_rule_across_its_blocks(weights):
     blend = Blend(sources(*[997] * len(weights)), weights, 70_000)
-    order, laps = by_the_rule(weights, 70_000), [iter(range(70_000)) for _ in weights]
+    order, counters = by_the_rule(weights, 70_000), [iter(range(70_000)) for _ in weights]
     assert column(blend, size=5000) == [
-        1000 * source + next(laps[source]) % 997 for source in order
+        1000 * source + next(counters[source]) % 997 for source in order
     ]
 
 

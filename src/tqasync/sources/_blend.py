@@ -215,10 +215,10 @@ class Blend(IndexedSource):
 
     def _rows_of(self, source: int, ordinals: Indices) -> Indices:
         """The rows of a source that its draws with these ordinals read."""
-        laps, rows = np.divmod(ordinals, self._rows[source])
+        repetitions, rows = np.divmod(ordinals, self._rows[source])
         if self._shuffle:
-            for lap, at in group_indices(laps):
-                rows[at] = self._shuffle.apply(source, self.sources[source], lap, rows[at])
+            for repetition, at in group_indices(repetitions):
+                rows[at] = self._shuffle.apply(source, self.sources[source], repetition, rows[at])
         return rows
 
     def _spans(self) -> list[tuple[Indices, Indices]]:
@@ -249,22 +249,22 @@ class Blend(IndexedSource):
 
 
 class _Shuffle(NamedTuple):
-    """A new order for each lap through a source, of only those rows that the blend uses."""
+    """A new order for each repetition of a source, of only those rows that the blend uses."""
 
     seed: int
     spans: list[tuple[Indices, Indices]]
     """Each source's ordinals from the first array to the second are shuffled among themselves."""
     latest: dict[tuple[int, int], tuple[int, Reordering]]
 
-    def apply(self, index: int, source: IndexedSource, lap: int, rows: Indices) -> Indices:
+    def apply(self, index: int, source: IndexedSource, repetition: int, rows: Indices) -> Indices:
         size = len(source)
         for span, ends in enumerate(self.spans):
-            start, stop = (min(max(int(end[index]) - lap * size, 0), size) for end in ends)
+            start, stop = (min(max(int(end[index]) - repetition * size, 0), size) for end in ends)
             if (inside := (start <= rows) & (rows < stop)).any():
                 known = self.latest.get((index, span))
-                if known is None or known[0] != lap:
-                    order = source.order(derive_seed(self.seed, index, lap), start, stop)
-                    known = self.latest[index, span] = lap, order
+                if known is None or known[0] != repetition:
+                    order = source.order(derive_seed(self.seed, index, repetition), start, stop)
+                    known = self.latest[index, span] = repetition, order
                 rows[inside] = start + known[1](rows[inside] - start)
         return rows
 

@@ -11,7 +11,7 @@ from tqasync._codec.columns import OptionalColumn
 from tqasync._ray_compat import batch_row_numbers, copy_dataset
 from tqasync._schema import OBJECTS, Field
 from tqasync.sources._arrow import columns
-from tqasync.sources._arrow.tables import Table
+from tqasync.sources._arrow.tables import ChunkedTable
 from tqasync.sources._base import Chunk, Indices, SequentialSource
 from tqasync.sources._fields import merge
 from tqasync.sources._indexing import route_rows
@@ -56,7 +56,7 @@ class _Blocks:
     """The blocks of one pass that have rows left, and the types of all its blocks so far."""
 
     def __init__(self) -> None:
-        self._tables: dict[int, Table] = {}  # by the number of their first row
+        self._tables: dict[int, ChunkedTable] = {}  # by the number of their first row
         self._left: dict[int, int] = {}
         self._rows = 0
         self._patterns: dict[str, Field] = {}
@@ -66,7 +66,7 @@ class _Blocks:
 
     def add(self, block: Any) -> int:
         """Add the next block, and return the number of its rows."""
-        table = Table(block, _NAME)
+        table = ChunkedTable(block, _NAME)
         if table.rows:
             columns.warn_of_unknown_types(table.schema, _NAME, self._warned)
             if self._rows:
@@ -93,7 +93,7 @@ class _Blocks:
             chunk.columns[name] = OptionalColumn(chunk.columns.get(name, [None] * chunk.rows))
         return replace(chunk, provisional=True)
 
-    def _widen(self, table: Table, name: str, pattern: Field) -> None:
+    def _widen(self, table: ChunkedTable, name: str, pattern: Field) -> None:
         """Join a column's pattern in this block with that of the earlier ones."""
         column, arrays = table.schema.field(name), table.arrays(name)
         if columns.has_wide_integers(pattern) and not columns.fits_float64(column, arrays):

@@ -16,7 +16,7 @@ from tqasync.sources._fields import merge
 from tqasync.sources._indexing import route_rows
 
 
-class Table:
+class ChunkedTable:
     """The record batches of a table, which give any rows without being joined first."""
 
     def __init__(self, table: Any, owner: str) -> None:
@@ -62,8 +62,8 @@ class Table:
         return _load, (sink.getvalue(), self._owner)
 
 
-def _load(stream: Any, owner: str) -> Table:
-    return Table(pa.ipc.open_stream(stream).read_all(), owner)
+def _load(stream: Any, owner: str) -> ChunkedTable:
+    return ChunkedTable(pa.ipc.open_stream(stream).read_all(), owner)
 
 
 class TableSource(IndexedSource):
@@ -71,7 +71,9 @@ class TableSource(IndexedSource):
 
     def __init__(self, table: Any, owner: str = "the Arrow table") -> None:
         self._owner = owner
-        self._table = Table(pa.table(table) if isinstance(table, pa.RecordBatch) else table, owner)
+        self._table = ChunkedTable(
+            pa.table(table) if isinstance(table, pa.RecordBatch) else table, owner
+        )
         self._fields = {name: columns.field_of(one) for name, one in self._table.survey().items()}
         columns.warn_of_unknown_types(table.schema, owner, set())
 

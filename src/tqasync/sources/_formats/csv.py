@@ -112,7 +112,7 @@ class CsvIndex(LineIndex):
         super().__init__(file, cache, encoding, [*options, self._default_delimiter])
 
     def columns(self, rows: Indices, names: Sequence[str]) -> dict[str, list[Any]]:
-        header = self.facts().names
+        header = self.summary().names
         cells = _columns_of(_DECODER.decode_lines(self._read(rows)), len(header))
         columns = dict(zip(header, cells, strict=True))
         return {name: columns[name] for name in names}
@@ -166,19 +166,19 @@ class _Scanner:
         self._finish(names)
 
     def _finish(self, names: list[str]) -> None:
-        facts = self._writer.facts
-        facts.names, facts.texts = names, list(self._texts)
-        facts.numbers = [name for name in self._numbers if name not in self._texts]
+        summary = self._writer.summary
+        summary.names, summary.texts = names, list(self._texts)
+        summary.numbers = [name for name in self._numbers if name not in self._texts]
         if names and not self._header[0] and names[0] not in self._numbers | self._texts:
-            facts.fields.pop(names[0], None)  # an empty margin, and no index
+            summary.fields.pop(names[0], None)  # an empty margin, and no index
             names[0] = ""
-        for name in facts.numbers if self._header_line else ():
+        for name in summary.numbers if self._header_line else ():
             if plain_numbers([name]):
                 self._warnings["header"] = (
                     f":{self._header_line}: the header has the number {name}. If this line is a "
                     "row, name the columns with `columns=`"
                 )
-        facts.warnings = list(self._warnings.values())
+        summary.warnings = list(self._warnings.values())
 
     def _parse(self, lines: Iterable[str], delimiter: str, **dialect: Any) -> Any:
         quoting: Any = parser.QUOTE_MINIMAL if self._options.quoted else parser.QUOTE_NONE

@@ -101,10 +101,12 @@ class JsonIndex(JsonlIndex):
                 records = RECORD.decode_lines(data)
             except (ValueError, RecursionError):
                 records = [self._item(rows[number], number) for number in range(start, stop)]
-            writer.add_converted(data, self._fields_of(records, writer.facts), sizes[start:stop])
+            writer.add_converted(data, self._fields_of(records, writer.summary), sizes[start:stop])
         is_object = len(rows) == 1 and not is_array and not self._key
         if is_object and format_of(name_of(self.file)) != "jsonl":
-            writer.facts.warnings.append(f" is one object, and so one row. {_key_advice(rows[0])}")
+            writer.summary.warnings.append(
+                f" is one object, and so one row. {_key_advice(rows[0])}"
+            )
 
     def _rows_of(self, path: Path, is_array: bool) -> list[Raw]:
         """The JSON text of each row. A file may hold several documents, as `jq` writes them."""

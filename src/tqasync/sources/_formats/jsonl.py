@@ -16,7 +16,7 @@ from tqasync.sources._cache import CacheEntry, Folder, IndexCache
 from tqasync.sources._fields import check_field_names, infer_field
 from tqasync.sources._files import File, Locations, Options, find
 from tqasync.sources._formats.decoding import check_encoding
-from tqasync.sources._formats.lines import Facts, IndexWriter, LineIndex, LineSource, lines_of
+from tqasync.sources._formats.lines import FileSummary, IndexWriter, LineIndex, LineSource, lines_of
 from tqasync.sources._indexing import route_rows
 
 BLANK = b" \t\r\n\f\v\xef\xbb\xbf"  # with the bytes of a byte-order mark
@@ -65,7 +65,9 @@ class Jsonl(LineSource):
 
     def where(self, t: int) -> str:
         """`file:line` of row `t`, for a message about it."""
-        part, _, within = next(route_rows(self._layout().starts, np.array([range(len(self))[t]])))
+        part, _, within = next(
+            route_rows(self._summarize().starts, np.array([range(len(self))[t]]))
+        )
         return f"{self._parts[part].file}:{self._parts[part].line_of(within[0])}"
 
 
@@ -99,7 +101,7 @@ class JsonlIndex(LineIndex):
         entry = self._cache.find("jsonl", [self.file.identity(), self._keys])
         if entry is None or self._encoding:
             return None
-        fields = msgspec.convert(entry.metadata, Facts).fields
+        fields = msgspec.convert(entry.metadata, FileSummary).fields
         return None if {field.dtype for field in fields.values()} & {"int64", "float64"} else entry
 
     def _scan(self, path: Path, writer: IndexWriter) -> None:
@@ -112,7 +114,7 @@ class JsonlIndex(LineIndex):
                 filled = [bool(line.lstrip(BLANK)) for line in lines]
                 extents = extents[filled]
                 records = list(map(self._record, compress(lines, filled), extents["line"].tolist()))
-            writer.add(extents, self._fields_of(records, writer.facts))
+            writer.add(extents, self._fields_of(records, writer.summary))
 
     def _record(self, line: bytes, number: int) -> dict[str, Any]:
         try:
@@ -129,13 +131,13 @@ class JsonlIndex(LineIndex):
             problem = describe_non_object(record)
         raise SchemaError(f"{self.file}:{number}: {problem}{self._advice if number == 1 else ''}")
 
-    def _fields_of(self, records: list[dict[str, Any]], facts: Facts) -> dict[str, Field]:
+    def _fields_of(self, records: list[dict[str, Any]], summary: FileSummary) -> dict[str, Field]:
         """The fields that these rows need, for the chosen keys that any of them has."""
         names = dict.fromkeys(chain.from_iterable(records))
-        facts.names = facts.names or list(islice(names, _NAMES_KEPT))
+        summary.names = summary.names or list(islice(names, _NAMES_KEPT))
         return {
             name: OBJECTS
-            if facts.fields.get(name) == OBJECTS
+            if summary.fields.get(name) == OBJECTS
             else infer_field(_values(records, name)) or OBJECTS
             for name in self._keys or names
             if name in names

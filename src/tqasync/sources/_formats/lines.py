@@ -42,7 +42,7 @@ _ITER_ROWS = 256
 _SHOWN_WARNINGS = 3
 
 
-class Facts(msgspec.Struct, omit_defaults=True):
+class FileSummary(msgspec.Struct, omit_defaults=True):
     """What indexing found in one file."""
 
     rows: int
@@ -121,10 +121,10 @@ def _extents(starts: Indices, sizes: Indices, lines: Indices | int) -> NDArray[n
 
 
 class IndexWriter:
-    """Takes the rows that a format finds in a file, and collects its facts."""
+    """Takes the rows that a format finds in a file, and collects its summary."""
 
     def __init__(self, folder: Path, files: ExitStack) -> None:
-        self.facts = Facts(0, {}, copied=False)
+        self.summary = FileSummary(0, {}, copied=False)
         self.converted = folder / "converted"
         self._files = files
         self._places = files.enter_context((folder / "places").open("wb"))
@@ -133,9 +133,9 @@ class IndexWriter:
     def add(self, extents: NDArray[np.void], fields: Mapping[str, Field]) -> None:
         """Add rows that are read where they lie, with the fields that these rows need."""
         if len(extents):
-            tables = [self.facts.fields, fields] if self.facts.rows else [fields]
-            self.facts.fields = join_columns(tables)
-            self.facts.rows += len(extents)
+            tables = [self.summary.fields, fields] if self.summary.rows else [fields]
+            self.summary.fields = join_columns(tables)
+            self.summary.rows += len(extents)
             self._places.write(extents.data)
 
     def add_converted(
@@ -149,7 +149,7 @@ class IndexWriter:
 
     def truncate(self, rows: int) -> None:
         """Keep only the first rows."""
-        self.facts.rows = rows
+        self.summary.rows = rows
         self._places.truncate(rows * _EXTENT.itemsize)
 
 
@@ -168,7 +168,7 @@ class LineIndex(ABC):
         self._cache = cache
         self._encoding = encoding
         self._settings = settings
-        self._loaded: tuple[Path, Facts] | None = None
+        self._loaded: tuple[Path, FileSummary] | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_loaded": None}  # another host has its own entry
@@ -184,7 +184,7 @@ class LineIndex(ABC):
         Raises `UnicodeDecodeError` if that is not UTF-8.
         """
 
-    def facts(self) -> Facts:
+    def summary(self) -> FileSummary:
         return (self._loaded or self._load())[1]
 
     def line_of(self, row: int) -> int:
@@ -208,15 +208,15 @@ class LineIndex(ABC):
 
     def _paths(self) -> tuple[str, str]:
         """The files of the extents and of the rows."""
-        folder, facts = self._load()
-        if not facts.copied:
+        folder, summary = self._load()
+        if not summary.copied:
             self.file.check()
-        return f"{folder}/places", f"{folder}/text" if facts.copied else self.file.url
+        return f"{folder}/places", f"{folder}/text" if summary.copied else self.file.url
 
-    def _load(self) -> tuple[Path, Facts]:
+    def _load(self) -> tuple[Path, FileSummary]:
         if self._loaded is None or not os.path.exists(self._loaded[0]):
             folder, metadata = self._entry()
-            self._loaded = folder, msgspec.convert(metadata, Facts)
+            self._loaded = folder, msgspec.convert(metadata, FileSummary)
         return self._loaded
 
     def _entry(self) -> CacheEntry:
@@ -235,8 +235,8 @@ class LineIndex(ABC):
         if writer.converted.exists():
             writer.converted.replace(copy)
         self.file.check()
-        writer.facts.copied = copy.exists()
-        return msgspec.to_builtins(writer.facts)
+        writer.summary.copied = copy.exists()
+        return msgspec.to_builtins(writer.summary)
 
 
 def _read_range(path: str, start: int, size: int) -> bytes:
@@ -251,7 +251,7 @@ def _read_range(path: str, start: int, size: int) -> bytes:
         os.close(descriptor)
 
 
-class _Layout(NamedTuple):
+class _SourceSummary(NamedTuple):
     """What a source knows of all its files together."""
 
     starts: Indices
@@ -268,19 +268,19 @@ class LineSource(IndexedSource):
 
     # Defaults for the pickles of an earlier release.
     _names: list[str] | None = None
-    _known: _Layout | None = None
+    _known: _SourceSummary | None = None
 
     def __init__(self, parts: Sequence[LineIndex], names: list[str] | None) -> None:
         self._parts = parts
         self._names = names
 
     def __len__(self) -> int:
-        return int(self._layout().starts[-1])
+        return int(self._summarize().starts[-1])
 
     def read(self, rows: Indices) -> Chunk:
-        layout = self._layout()
+        whole = self._summarize()
         columns = self._read_part(0, rows) if len(self._parts) == 1 else self._read_parts(rows)
-        typed = {name: column_of(columns[name], field) for name, field in layout.fields.items()}
+        typed = {name: column_of(columns[name], field) for name, field in whole.fields.items()}
         return Chunk(typed, None, len(rows))
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
@@ -290,7 +290,7 @@ class LineSource(IndexedSource):
                 yield dict(zip(columns, values, strict=True))
 
     def _read_parts(self, rows: Indices) -> dict[str, list[Any]]:
-        parts, indices, within = zip(*route_rows(self._layout().starts, rows), strict=True)
+        parts, indices, within = zip(*route_rows(self._summarize().starts, rows), strict=True)
         tables = list(map(self._read_part, parts, within))
         columns = tables[0]
         if len(tables) > 1:
@@ -301,43 +301,43 @@ class LineSource(IndexedSource):
         return columns
 
     def _read_part(self, part: int, rows: Indices) -> dict[str, list[Any]]:
-        layout, index = self._layout(), self._parts[part]
-        own = index.facts().fields
-        columns = index.columns(rows, [name for name in layout.fields if name in own])
-        for name in layout.numbers.intersection(columns):
+        whole, index = self._summarize(), self._parts[part]
+        own = index.summary().fields
+        columns = index.columns(rows, [name for name in whole.fields if name in own])
+        for name in whole.numbers.intersection(columns):
             columns[name] = numbers_or_none(columns[name])
-        for name in layout.fields.keys() - columns.keys():
-            value = layout.partitions[name][part] if name in layout.partitions else None
+        for name in whole.fields.keys() - columns.keys():
+            value = whole.partitions[name][part] if name in whole.partitions else None
             columns[name] = [value] * len(rows)
         return columns
 
-    def _layout(self) -> _Layout:
+    def _summarize(self) -> _SourceSummary:
         if self._known is None:
-            found = [part.facts() for part in self._parts]
+            found = [part.summary() for part in self._parts]
             partitions = partition_columns([part.file for part in self._parts])
             tables = [
-                facts.fields
+                summary.fields
                 | {
                     key: infer_field([values[part]]) or OBJECTS
                     for key, values in partitions.items()
-                    if key not in facts.fields
+                    if key not in summary.fields
                 }
-                for part, facts in enumerate(found)
-                if facts.rows
+                for part, summary in enumerate(found)
+                if summary.rows
             ]
             fields = self._choose(join_columns(tables), found) if tables else {}
-            numbers = {name for facts in found for name in facts.numbers}
-            numbers -= {name for facts in found for name in facts.texts}
+            numbers = {name for summary in found for name in summary.numbers}
+            numbers -= {name for summary in found for name in summary.texts}
             self._warn(found)
-            starts = np.cumsum([0, *(facts.rows for facts in found)])
-            self._known = _Layout(starts, fields, partitions, frozenset(numbers))
+            starts = np.cumsum([0, *(summary.rows for summary in found)])
+            self._known = _SourceSummary(starts, fields, partitions, frozenset(numbers))
         return self._known
 
-    def _choose(self, fields: dict[str, Field], found: list[Facts]) -> dict[str, Field]:
+    def _choose(self, fields: dict[str, Field], found: list[FileSummary]) -> dict[str, Field]:
         for name in self._names or ():
             if name not in fields:
                 known = dict.fromkeys(
-                    filter(None, chain(*(facts.names for facts in found), fields))
+                    filter(None, chain(*(summary.names for summary in found), fields))
                 )
                 raise SchemaError(
                     f"no row of {self!r} has {name!r}: "
@@ -347,11 +347,11 @@ class LineSource(IndexedSource):
             raise SchemaError(f"all rows of {self!r} are empty: a row needs at least one key")
         return {name: fields[name] for name in self._names or fields}
 
-    def _warn(self, found: list[Facts]) -> None:
+    def _warn(self, found: list[FileSummary]) -> None:
         warnings = [
             f"{part.file}{warning}"
-            for part, facts in zip(self._parts, found, strict=True)
-            for warning in facts.warnings
+            for part, summary in zip(self._parts, found, strict=True)
+            for warning in summary.warnings
         ]
         for warning in warnings[:_SHOWN_WARNINGS]:
             logger.warning("%s", warning)

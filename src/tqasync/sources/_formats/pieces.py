@@ -31,7 +31,7 @@ _WINDOW_PIECES = 16  # and the pieces whose rows it mixes
 _CACHED_PIECES = 4  # pieces, for threads that ask a little out of order
 
 
-class Group(NamedTuple):
+class RowGroup(NamedTuple):
     """Rows that can be decoded only from their start, such as a row group."""
 
     file: int
@@ -48,14 +48,14 @@ class Group(NamedTuple):
     """The rows at `start` that belong to earlier groups."""
 
 
-class Layout(ABC):
+class FileMetadata(ABC):
     """What one file's metadata tells of it. It is kept only while the files are surveyed."""
 
     schema: Any
     rows: int
 
     @abstractmethod
-    def groups(self, file: int, names: Collection[str]) -> Iterator[Group]:
+    def groups(self, file: int, names: Collection[str]) -> Iterator[RowGroup]:
         """The groups of the file that has this index, with pieces sized for these columns."""
 
     @abstractmethod
@@ -92,7 +92,7 @@ class PieceReader(ABC):
 
     def __init__(self, files: list[File], names: list[str] | None, cache: IndexCache) -> None:
         self._files = files
-        self._groups: list[Group] = []
+        self._groups: list[RowGroup] = []
         self._room = _CACHED_PIECES
         self._held = PieceCache()
         self._partitions = partition_columns(files)
@@ -104,11 +104,11 @@ class PieceReader(ABC):
         self.starts: Indices = np.cumsum([0, *sizes])
 
     @abstractmethod
-    def _layout(self, file: int) -> Layout:
+    def _metadata(self, file: int) -> FileMetadata:
         """Read the metadata of the file that has this index."""
 
     @abstractmethod
-    def _batches(self, group: Group) -> Iterator[Any]:
+    def _batches(self, group: RowGroup) -> Iterator[Any]:
         """Decode the pieces of a group, with those of the source's columns that its file has.
 
         The iterator is cached, so it must not refer to this reader: a cycle would keep files open.
@@ -213,15 +213,15 @@ class PieceReader(ABC):
         warned: set[tuple[str, str]] = set()
         for index, file in enumerate(self._files):
             with self._format_errors(file):
-                layout = self._layout(index)
-                known |= dict.fromkeys(layout.schema.names)
-                own = [column for column in layout.schema if not names or column.name in names]
+                metadata = self._metadata(index)
+                known |= dict.fromkeys(metadata.schema.names)
+                own = [column for column in metadata.schema if not names or column.name in names]
                 chosen = {column.name for column in own}
-                columns.check_names(layout.schema, chosen, file)
+                columns.check_names(metadata.schema, chosen, file)
                 columns.warn_of_unknown_types(own, file, warned)
-                if layout.rows:
-                    patterns[index] = self._patterns_in(file, layout, own, cache)
-                    self._groups += layout.groups(index, chosen)
+                if metadata.rows:
+                    patterns[index] = self._patterns_in(file, metadata, own, cache)
+                    self._groups += metadata.groups(index, chosen)
         known |= dict.fromkeys(self._partitions)
         for name in names or ():
             if name not in known:
@@ -232,21 +232,21 @@ class PieceReader(ABC):
         return {name: self._join(name, patterns, cache) for name in names or known}
 
     def _patterns_in(
-        self, file: File, layout: Layout, chosen: list[Any], cache: IndexCache
+        self, file: File, metadata: FileMetadata, chosen: list[Any], cache: IndexCache
     ) -> dict[str, Field]:
         """The patterns of a file's chosen Arrow fields. What takes a scan is cached."""
         patterns = {column.name: columns.pattern_of(column) for column in chosen}
         numeric = {name for name, pattern in patterns.items() if pattern != OBJECTS}
-        if doubtful := sorted(layout.may_have_nulls(numeric)):
+        if doubtful := sorted(metadata.may_have_nulls(numeric)):
 
             def find_nulls() -> dict[str, list[str]]:
-                return {"nulls": [n for n in doubtful if any(map(has_nulls, layout.arrays(n)))]}
+                return {"nulls": [n for n in doubtful if any(map(has_nulls, metadata.arrays(n)))]}
 
             found = _cached(cache, self.format.lower(), file, doubtful, find_nulls)
             patterns |= dict.fromkeys(found["nulls"], OBJECTS)
         for column in chosen:
             if columns.needs_shapes(pattern := patterns[name := column.name]):
-                scan = partial(columns.common_shape_of, column, layout.arrays(name), file)
+                scan = partial(columns.common_shape_of, column, metadata.arrays(name), file)
                 shape = _cached(cache, "shape", file, [name], scan)
                 patterns[name] = Field("ragged", pattern.dtype, tuple(shape))
         return patterns
@@ -271,8 +271,8 @@ class PieceReader(ABC):
 
     def _fits_float64(self, index: int, name: str, cache: IndexCache) -> bool:
         def scan() -> bool:
-            layout = self._layout(index)
-            return columns.fits_float64(layout.schema.field(name), layout.arrays(name))
+            metadata = self._metadata(index)
+            return columns.fits_float64(metadata.schema.field(name), metadata.arrays(name))
 
         with self._format_errors(file := self._files[index]):
             return bool(_cached(cache, "integers", file, [name], scan))

@@ -22,10 +22,10 @@ from tqasync.sources._formats.ipc_headers import (
 )
 from tqasync.sources._formats.pieces import (
     PIECE_BYTES,
-    Group,
-    Layout,
+    FileMetadata,
     Piece,
     PieceReader,
+    RowGroup,
     piece_rows,
 )
 from tqasync.sources._images import decode_images, image_features
@@ -42,10 +42,10 @@ class RecordBatches(PieceReader):
         self._ipc_files = [_IpcFile(file, cache) for file in files]
         super().__init__(files, names, cache)
 
-    def _layout(self, file: int) -> Layout:
+    def _metadata(self, file: int) -> FileMetadata:
         return _Headers(self._ipc_files[file])
 
-    def _batches(self, group: Group) -> Iterator[Any]:
+    def _batches(self, group: RowGroup) -> Iterator[Any]:
         batch = self._ipc_files[group.file].read(group, self._fields)
         return (batch.slice(start, group.step) for start in range(0, group.rows, group.step))
 
@@ -69,7 +69,7 @@ class _IpcFile:
     def __init__(self, file: File, cache: IndexCache) -> None:
         self._file = file
         self._cache = cache
-        # The file's layout sets the rest.
+        # Reading the file's metadata sets the rest.
         self.is_stream = self.is_compressed = False
         self.names: list[str] = []
         self.images: dict[str, Any] = {}
@@ -79,7 +79,7 @@ class _IpcFile:
     def path(self) -> str:
         return str(self._file.on_disk(self._cache))
 
-    def read(self, group: Group, names: Collection[str]) -> Any:
+    def read(self, group: RowGroup, names: Collection[str]) -> Any:
         """A group's rows as one record batch, with at least these of the file's columns."""
         options = pa.ipc.IpcReadOptions(use_threads=False)
         chosen = [index for index, name in enumerate(self.names) if name in names]
@@ -132,12 +132,12 @@ class _Concatenation:
         return buffer[:size]
 
 
-class _Headers(Layout):
-    """The layout of an Arrow file, from its schema and the headers of its messages."""
+class _Headers(FileMetadata):
+    """The metadata of an Arrow file, from its schema and the headers of its messages."""
 
     def __init__(self, file: _IpcFile) -> None:
         self._file = file
-        self._groups: list[Group] = []
+        self._groups: list[RowGroup] = []
         self._nulls: set[int] = set()  # the arrays of a record batch that had any
         self._open_bytes = PIECE_BYTES  # of the last group, while more batches may join it
         with pa.OSFile(file.path()) as source:
@@ -176,14 +176,14 @@ class _Headers(Layout):
             return
         self._open_bytes = batch.size
         if batch.is_compressed:
-            self._groups.append(Group(0, start, rows, step))
+            self._groups.append(RowGroup(0, start, rows, step))
         else:  # whose pieces can each be read alone
             skips = range(0, rows, step)
-            self._groups += (Group(0, start, min(step, rows - n), step, n) for n in skips)
+            self._groups += (RowGroup(0, start, min(step, rows - n), step, n) for n in skips)
             if len(skips) > 1:
                 self._open_bytes = PIECE_BYTES
 
-    def groups(self, file: int, names: Collection[str]) -> Iterator[Group]:
+    def groups(self, file: int, names: Collection[str]) -> Iterator[RowGroup]:
         return (group._replace(file=file) for group in self._groups)
 
     def may_have_nulls(self, names: Collection[str]) -> set[str]:

@@ -10,9 +10,9 @@ import pyarrow.parquet as pq
 from tqasync.sources._files import File
 from tqasync.sources._formats.pieces import (
     INTERLEAVED,
-    Group,
-    Layout,
+    FileMetadata,
     PieceReader,
+    RowGroup,
     evict,
     piece_rows,
 )
@@ -26,10 +26,10 @@ class RowGroups(PieceReader):
 
     format = "Parquet"
 
-    def _layout(self, file: int) -> Layout:
+    def _metadata(self, file: int) -> FileMetadata:
         return _Footer(_open(self._files[file]))
 
-    def _batches(self, group: Group) -> Iterator[Any]:
+    def _batches(self, group: RowGroup) -> Iterator[Any]:
         footers = self._held.footers
         # A reader has one batch size, so each cursor has a reader of its own.
         reader = _open(self._files[group.file], footers.pop(group.file, None))
@@ -41,22 +41,22 @@ class RowGroups(PieceReader):
         return batches
 
 
-class _Footer(Layout):
-    """The layout of a Parquet file."""
+class _Footer(FileMetadata):
+    """The metadata of a Parquet file."""
 
     def __init__(self, reader: Any) -> None:
         self._reader = reader
         self._footer = reader.metadata
         self.schema, self.rows = reader.schema_arrow, reader.metadata.num_rows
 
-    def groups(self, file: int, names: Collection[str]) -> Iterator[Group]:
+    def groups(self, file: int, names: Collection[str]) -> Iterator[RowGroup]:
         for number in range(self._footer.num_row_groups):
             if rows := (group := self._footer.row_group(number)).num_rows:
                 size = sum(
                     max(leaf.total_uncompressed_size, 8 * leaf.num_values)
                     for _, leaf in _leaves(group, names)
                 )
-                yield Group(file, number, rows, piece_rows(rows, size))
+                yield RowGroup(file, number, rows, piece_rows(rows, size))
 
     def may_have_nulls(self, names: Collection[str]) -> set[str]:
         # A footer may not count nulls, or count empty lists among them.

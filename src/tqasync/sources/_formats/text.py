@@ -62,6 +62,6 @@ class TextIndex(LineIndex):
                 data.decode()
             if size := len(data.rstrip()):
                 starts = extents["start"]
-                rows = writer.facts.rows + int(starts.searchsorted(starts[0] + size))
+                rows = writer.summary.rows + int(starts.searchsorted(starts[0] + size))
             writer.add(extents, {"text": OBJECTS})
         writer.truncate(rows)

@@ -114,3 +114,9 @@ async def test_a_files_own_column_wins_over_its_folder(tq, write, read, size):
     write("year=1/a", {"year": pa.array([5], pa.int32()), "n": [0]})
     write("year=2/a", {"n": [1]})
     assert (await stored(tq, read(), size))["year"].tolist() == [5, 2]
+
+
+def test_a_files_bools_and_another_folders_number_keep_their_types(write, read):
+    write("k=1/a", {"k": [True]})
+    write("k=2/a", {"n": [1]})
+    assert repr(column(read(), "k")) == "[True, 2]"

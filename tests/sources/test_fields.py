@@ -44,8 +44,6 @@ def parquet(tmp_path):
     "values",
     [
         [True, False],
-        [True, 2],
-        [True, 0.5],
         [2**24, 0.5],
         [2**24 + 1, 0.5],
         [1 - 2**53, 0.5],
@@ -53,7 +51,7 @@ def parquet(tmp_path):
         [LARGE, 7.0, 0.5],
         [-1, 2**63],
         [0.5, None],
-        [[], [True], [2]],
+        [[], [1], [2]],
         [[2**24 + 1], [], [0.5]],
         [[LARGE], [0.5]],
         [[[1, 2]], [1]],
@@ -65,6 +63,17 @@ async def test_a_source_gives_the_type_that_a_put_does(tq, values):
     for name, source in [("list", column(values)), ("blend", Blend(column([x]) for x in values))]:
         batch = await fed(tq, source, name, batch_size=1)
         assert (plain(batch["x"]), dtype_of(batch)) == (values, dtype_of(expected))
+
+
+@pytest.mark.parametrize("values", [[True, 2], [0.5, False], [[], [True], [2]]], ids=str)
+async def test_a_bool_beside_numbers_stays_a_bool(tq, tmp_path, values):
+    sources = {
+        "list": column(values),
+        "file": write_jsonl(tmp_path / "a.jsonl", column(values)),
+        "blend": Blend(column([x]) for x in values),
+    }
+    for name, source in sources.items():
+        assert repr(plain((await fed(tq, source, name, batch_size=1))["x"])) == repr(values)
 
 
 NUMBERS = (
@@ -100,7 +109,7 @@ def test_a_field_from_an_old_index_rounds_no_integer():
         (([-LARGE, 1], pa.int64()), ([0.5, 7.0], pa.float64()), object),
         (([1, 2**64 - 1], pa.uint64()), ([0.5, 7.0], pa.float64()), object),
         (([1, 2**64 - 1], pa.uint64()), ([-1, LARGE], pa.int64()), object),
-        (([True, False], pa.bool_()), ([-1, 2], pa.int8()), torch.int8),
+        (([True, False], pa.bool_()), ([-1, 2], pa.int8()), object),
         (([[1], [2, 3]], pa.list_(pa.int64())), ([[0.5], []], None), torch.float64),
         (([[1], [2, LARGE]], pa.list_(pa.int64())), ([[0.5], []], None), object),
     ],

@@ -1,7 +1,8 @@
 """Gives a column one field across chunks, files and sources, and merges chunks by those fields.
 
 The field is inferred from all of the values, so that no chunk decides it by chance. The order of
-types is that of `put`: bool, int64, float32, float64, objects. No integer is ever rounded.
+types is that of `put`: int64, float32, float64, objects. No integer is ever rounded, and bools
+beside numbers are objects, so that `true` never comes as 1.
 """
 
 import math
@@ -39,7 +40,7 @@ def infer_field(values: Sequence[Any], depth: int = 0) -> Field | None:
         return _infer_list_field(values, depth + 1) if depth < _MOST_AXES else OBJECTS
     if not kinds or kinds == {bool}:
         return Field("dense", "bool" if kinds else _UNSEEN)
-    if not kinds <= {bool, int, float}:
+    if not kinds <= {int, float}:
         return OBJECTS
     largest = max(map(abs, values))
     if float not in kinds:
@@ -93,14 +94,13 @@ def join_fields(
 
 
 def _join_dtypes(names: set[str], fits_float64: Callable[[], bool]) -> str | None:
-    names = names - {"bool"} or names
     if len(names) == 1:
         return names.pop()
     if names == {_SMALL, _MEDIUM}:
         return _MEDIUM
     floating = any("float" in name or "complex" in name for name in names)
     known = ["float32" if floating and name == _SMALL else _resolve(name) for name in names]
-    if not all(name in np.sctypeDict for name in known):
+    if "bool" in known or not all(name in np.sctypeDict for name in known):
         return None
     dtype = np.result_type(*known)
     if not floating:

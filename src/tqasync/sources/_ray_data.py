@@ -99,6 +99,10 @@ class _Blocks:
         if columns.has_wide_integers(pattern) and not columns.fits_float64(column, arrays):
             self._large.add(name)
         both = [self._patterns.get(name, pattern), pattern]
+        dtypes = {one.dtype for one in both if one not in (OBJECTS, columns.EMPTY_LISTS)}
+        if len(dtypes) > 1 and "bool" in dtypes:  # which widens to a number, as in `put`
+            (number,) = dtypes - {"bool"}
+            both = [Field(one.kind, number, one.shape) for one in both]
         self._patterns[name] = columns.join_patterns(both, lambda: name not in self._large)
 
     def _fields(self) -> Iterator[tuple[str, Field]]:

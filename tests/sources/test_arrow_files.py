@@ -190,10 +190,27 @@ def test_a_dataset_dict_is_refused_with_the_folder_of_a_split(tmp_path, dataset,
     assert [column(reader(folder)) for folder in advised] == [list(range(6)), [1]]
 
 
-def test_the_json_files_of_an_empty_saved_dataset_are_no_rows(tmp_path, dataset):
-    dataset.select([]).save_to_disk(tmp_path / "set")
-    with pytest.raises(tqasync.ConfigError, match="saved with no rows"):
-        as_source(tmp_path / "set")
+@pytest.mark.parametrize("ending", ["", "/*"])
+@pytest.mark.parametrize("reader", [as_source, arrow])
+def test_saved_datasets_and_plain_folders_are_read_together(tmp_path, dataset, reader, ending):
+    dataset.select([0, 1]).save_to_disk(tmp_path / "set/k=a", num_shards=2)
+    write(tmp_path / "set/k=a/cache-1234.arrow")
+    (tmp_path / "set/k=b").mkdir()
+    write(tmp_path / "set/k=b/a.arrow", pa.table({"n": [2]}))
+    dataset.select([3]).save_to_disk(tmp_path / "set/k=c")
+    source = reader(f"{tmp_path}/set{ending}")
+    assert (column(source), column(source, "k")) == ([0, 1, 2, 3], [*"aabc"])
+
+
+async def test_a_saved_dataset_with_no_shards_is_an_empty_source(tq, tmp_path, dataset, caplog):
+    dataset.select([]).save_to_disk(tmp_path / "none")
+    assert not list(tmp_path.glob("none/*.arrow"))
+    async with tq.feed("p", tmp_path / "none", tasks=["t"], shuffle=True) as feed:
+        await feed.wait()
+    assert caplog.messages == ["the saved dataset, the source of partition 'p', is empty"]
+    assert len(arrow(tmp_path / "none", fields=["n"])) == 0
+    dataset.save_to_disk(tmp_path / "some")
+    assert column([tmp_path / "none", tmp_path / "some"]) == list(range(6))
 
 
 def test_the_images_of_a_saved_dataset_are_pil_images(tmp_path, monkeypatch):

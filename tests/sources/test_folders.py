@@ -1,8 +1,13 @@
 import gzip
+import pickle
 import re
+import uuid
 
 import fsspec
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
+from pyarrow import feather
 
 import tqasync
 from tests.sources.reading import column, numbered, write_jsonl, write_megatron
@@ -45,6 +50,25 @@ def test_data_under_a_hidden_name_is_passed_over_with_a_warning(folder, caplog):
     (warning,) = caplog.messages
     assert "_temporary/b.jsonl passed over" in warning
     assert column([root, f"{root}/_temporary/b.jsonl"]) == [0, 1]
+
+
+@pytest.mark.parametrize("ending", ["/*", "/*/"])
+def test_a_wildcard_leads_into_no_hidden_folder_unless_it_is_spelled_out(folder, ending, caplog):
+    root = folder({"a/a.jsonl": 0, "_temporary/b.jsonl": 1, ".old/c.jsonl": 2})
+    assert column(root + ending) == [0]
+    (warning,) = caplog.messages
+    assert "_temporary/b.jsonl passed over" in warning
+    assert column([f"{root}/_temporary", f"{root}/.old"]) == [1, 2]
+
+
+@pytest.mark.parametrize("ending", ["/**/", "/**/**/*.jsonl"])
+def test_a_file_that_a_glob_reaches_in_several_ways_is_read_once(folder, ending):
+    assert column(folder({"a/a.jsonl": 0, "a/b/b.jsonl": 1}) + ending) == [0, 1]
+
+
+def test_a_glob_reads_data_whose_name_starts_like_a_marker(folder):
+    root = folder({"_committed_1": b"no data", "_committed_a.jsonl": 0, "_started_b.jsonl": 1})
+    assert column(f"{root}/*") == [0, 1]
 
 
 @pytest.mark.parametrize("other", ["b.csv", "b.png", "0"])
@@ -110,12 +134,52 @@ def test_every_text_format_has_its_folders_columns(folder, name, content):
     assert list(as_source(folder({f"k=1/{name}": content}))) == [{"text": "a", "k": 1}]
 
 
+@pytest.mark.parametrize("ending", ["", "/", "/*", "/**/*.{}"])
+@pytest.mark.parametrize("format", ["jsonl", "parquet", "arrow"])
+def test_a_partitioned_folder_is_read_from_s3(s3_server, tmp_path, format, ending, caplog):
+    files, root = s3_server.files(), f"{s3_server.bucket}/{uuid.uuid4().hex}/set"
+    write = {
+        "jsonl": lambda table, path: write_jsonl(path, table.to_pylist()),
+        "parquet": pq.write_table,
+        "arrow": feather.write_feather,
+    }[format]
+    for n, name in enumerate(["set/k=a%20b/0", "set/k=a%20b/1", "set/k=c/0", "set2/k=d/0"]):
+        write(pa.table({"n": [n]}), tmp_path / "a")
+        files.put_file(tmp_path / "a", f"{root.removesuffix('set')}{name}.{format}")
+    files.pipe_file(f"{root}/_SUCCESS", b"")
+    read = getattr(tqasync.sources, format)
+    source = read(
+        f"s3://{root}{ending.format(format)}", storage_options=s3_server.options("reader")
+    )
+    source = pickle.loads(pickle.dumps(source))
+    assert (column(source), column(source, "k")) == ([0, 1, 2], ["a b", "a b", "c"])
+    assert not caplog.messages
+
+
+def test_a_saved_dataset_is_read_from_s3(s3_server):
+    import datasets
+
+    url, options = f"s3://{s3_server.bucket}/{uuid.uuid4().hex}", s3_server.options()
+    datasets.Dataset.from_list(numbered(4)).save_to_disk(url, num_shards=2, storage_options=options)
+    assert column(tqasync.sources.arrow(url, storage_options=options)) == [0, 1, 2, 3]
+    with pytest.raises(tqasync.ConfigError, match="missing: No such file"):
+        tqasync.sources.arrow(f"{url}/missing", storage_options=options)
+
+
 def test_a_folder_of_megatrons_files_has_its_columns(tmp_path):
     for n, language in enumerate(["de", "en"]):
         (tmp_path / f"language={language}").mkdir()
         write_megatron(tmp_path / f"language={language}/a", [[[n]]])
     for source in (tmp_path, tqasync.sources.megatron(tmp_path), tmp_path / "*/*.bin"):
         assert (column(source, "tokens"), column(source, "language")) == ([[0], [1]], ["de", "en"])
+
+
+def test_a_folder_that_a_link_also_leads_to_is_read_once(tmp_path):
+    (tmp_path / "k=1").mkdir()
+    write_jsonl(tmp_path / "k=1/a.jsonl", numbered(1))
+    (tmp_path / "current").symlink_to("k=1")
+    (tmp_path / "k=1/up").symlink_to("..")
+    assert list(as_source(tmp_path)) == [{"n": 0, "k": 1}]
 
 
 def test_links_are_followed_and_a_broken_one_is_refused(tmp_path):

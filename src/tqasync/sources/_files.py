@@ -8,8 +8,9 @@ import posixpath
 import shutil
 import socket
 import weakref
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import chain
 from pathlib import Path, PurePosixPath
 from typing import IO, Any, Literal, TypeAlias, TypeGuard
 from urllib.parse import unquote, urlsplit
@@ -126,16 +127,20 @@ def is_found(where: object) -> TypeGuard[list[File]]:
     return isinstance(where, list) and bool(where) and all(type(file) is File for file in where)
 
 
-def find(where: Locations, options: Options) -> list[File]:
-    """The files in the order given, and each glob's or folder's in the order of their names."""
+def find(
+    where: Locations, options: Options, select: Callable[[list[File]], list[File]] = list
+) -> list[File]:
+    """The files in the order given, and each glob's or folder's in the order of their names.
+
+    `select` picks the data files among those found in folders. Only it can leave none.
+    """
     if is_found(where):
         return where
-    files = []
-    for url in urls_of(where):
-        if not (found := matches(url, options) or _in_folders(url, options)):
-            raise ConfigError(_explain_no_match(url, options))
-        files += found
-    return files
+    return [
+        file
+        for url in urls_of(where)
+        for file in matches(url, options) or _in_folders(url, options, select)
+    ]
 
 
 def matches(url: str, options: Options) -> list[File]:
@@ -164,25 +169,30 @@ def partition_columns(files: Sequence[File]) -> dict[str, list[Any]]:
     return columns
 
 
-def _in_folders(url: str, options: Options) -> list[File]:
+def _in_folders(
+    url: str, options: Options, select: Callable[[list[File]], list[File]]
+) -> list[File]:
     """The data files of the folder that a name gives, or of those that a glob matches."""
     tree = _Tree(url, options)
     files, passed_over = [], []
-    for folder in tree.glob("directory"):
-        for path in tree.walk(folder):
-            within = path.removeprefix(folder).lstrip("/")
-            if not is_data(within):
-                continue
-            # By Hadoop's convention, such as `_temporary` and `_delta_log`.
-            if not any(part.startswith("_") and "=" not in part for part in within.split("/")):
-                files.append(tree.file(path))
-            elif format_of(within):
-                passed_over.append(tree.file(path))
+    # `**` matches a folder and also those within it.
+    for path in dict.fromkeys(chain.from_iterable(map(tree.walk, tree.glob("directory")))):
+        names = [*tree.discovered_folders(path), posixpath.basename(path)]
+        if not is_data("/".join(names)):
+            continue
+        # By Hadoop's convention, such as `_temporary` and `_delta_log`.
+        if not any(name.startswith("_") and "=" not in name for name in names):
+            files.append(tree.file(path))
+        elif format_of(names[-1]):
+            passed_over.append(tree.file(path))
     if passed_over:
         logger.warning(
             "%s passed over, for a name that starts with '_': list a file by its path to read it",
             show_files(passed_over),
         )
+    if not files:
+        raise ConfigError(_explain_no_match(url, options))
+    files = select(files)
     _require_one_format(url, files)
     return files
 
@@ -227,21 +237,25 @@ class _Tree:
         else:
             has_kind = os.path.isfile if kind == "file" else os.path.isdir
             paths = list(filter(has_kind, glob.glob(self._path, recursive=True)))
-        return sorted(paths)
+        return sorted(set(paths))  # `**/**` matches a path in several ways
 
     def walk(self, folder: str) -> list[str]:
         """The sorted paths of all files below a folder."""
         return sorted(self.system.find(folder) if self.system else _walk(folder))
+
+    def discovered_folders(self, path: str) -> list[str]:
+        """The names of the folders on a listed path that the user did not spell out."""
+        spelled = PurePosixPath(self._path.lstrip("/")).parts
+        fixed = next((n for n, part in enumerate(spelled) if glob.has_magic(part)), len(spelled))
+        folders = PurePosixPath(path.lstrip("/")).parts[fixed:-1]
+        return [folder for folder in folders if folder not in spelled[fixed:]]
 
     def file(self, path: str) -> File:
         """The file at a path that was listed, with the `key=value` folders that led to it.
 
         A folder that the user spelled out is no partition: it may as well be `runs/lr=0.1`.
         """
-        spelled = PurePosixPath(self._path.lstrip("/")).parts
-        fixed = next((n for n, part in enumerate(spelled) if glob.has_magic(part)), len(spelled))
-        folders = PurePosixPath(path.lstrip("/")).parts[fixed:-1]
-        pairs = [folder.partition("=") for folder in folders if folder not in spelled[fixed:]]
+        pairs = [folder.partition("=") for folder in self.discovered_folders(path)]
         partition = tuple(
             (unquote(key), unquote(text)) for key, sign, text in pairs if key and sign
         )
@@ -256,13 +270,22 @@ class _Tree:
 
 
 def _walk(folder: str) -> Iterator[str]:
-    """The files below a local folder, through links, but not in hidden folders."""
+    """The files below a local folder, through links, but not in hidden folders.
+
+    A folder is listed once, even if a link such as `latest` also leads to it.
+    """
+    seen = {os.path.realpath(folder)}
 
     def refuse(error: OSError) -> None:
         raise ConfigError(f"cannot list {error.filename}: {error.strerror}")
 
     for parent, folders, names in os.walk(folder, onerror=refuse, followlinks=True):
-        folders[:] = [name for name in folders if not name.startswith(".")]
+        visible = [Path(parent, name) for name in sorted(folders) if not name.startswith(".")]
+        folders.clear()
+        for path in sorted(visible, key=Path.is_symlink):
+            if (target := os.path.realpath(path)) not in seen:
+                seen.add(target)
+                folders.append(path.name)
         yield from (os.path.join(parent, name) for name in names)
 
 

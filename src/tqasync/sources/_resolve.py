@@ -18,7 +18,7 @@ from tqasync.sources._formats.megatron import megatron
 from tqasync.sources._formats.parquet import parquet
 from tqasync.sources._formats.text import text
 from tqasync.sources._records import IterableSource, SequenceSource
-from tqasync.sources._saved_dataset import shards_of
+from tqasync.sources._saved_dataset import select_shards
 from tqasync.sources._suffixes import format_of
 
 READERS: dict[str, Callable[..., IndexedSource]] = {
@@ -92,9 +92,11 @@ def _names_files(source: Any) -> bool:
     return isinstance(source[0] if several else source, str | os.PathLike)
 
 
-def detect_format(where: Locations) -> tuple[str, list[File]]:
+def detect_format(where: Locations) -> tuple[str, Locations]:
     """The one format of these files, and the files to pass to its reader."""
     files = [file for url in urls_of(where) for file in _files_at(url)]
+    if not files:  # a saved dataset that has no shards
+        return "arrow", where
     formats = {_format_of(file): file for file in files}
     if "json" in formats:
         formats.pop("jsonl", None)  # its reader takes both
@@ -106,7 +108,7 @@ def detect_format(where: Locations) -> tuple[str, list[File]]:
 
 def _files_at(url: str) -> list[File]:
     found = matches(url, None) or matches(f"{url}.idx", None)
-    return found or shards_of(url, None) or find(url, None)
+    return found or find(url, None, select_shards)
 
 
 def _format_of(file: File) -> str:

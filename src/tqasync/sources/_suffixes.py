@@ -21,7 +21,7 @@ _COMPRESSIONS = {
 }  # fmt: skip
 
 _MARKER = re.compile(
-    r"_success|_(common_)?metadata|_(started|committed)_.*|.*\.crc|.*\$folder\$|\._.*",
+    r"_success|_(common_)?metadata|_(started|committed)_\w*|.*\.crc|.*\$folder\$|\._.*",
     re.IGNORECASE,
 )
 _NOTE = re.compile(

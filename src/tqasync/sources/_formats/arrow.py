@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING
 
 from tqasync.sources._cache import Folder, IndexCache
 from tqasync.sources._fields import check_field_names
-from tqasync.sources._files import File, Locations, Options, find, is_found, matches, urls_of
+from tqasync.sources._files import Locations, Options, find
 from tqasync.sources._formats.columnar import ColumnarFiles
-from tqasync.sources._saved_dataset import shards_of
+from tqasync.sources._saved_dataset import select_shards
 
 if TYPE_CHECKING:
     from tqasync.sources._formats.pieces import PieceReader
@@ -42,18 +42,8 @@ def arrow(
             Arrow, or no file has a column of `fields`. At a read: a record batch is damaged.
         DataLost: At any use: a file has changed or gone since this call.
     """
-    files = _find(path, storage_options)
+    files = find(path, storage_options, select_shards)
     return Arrow(files, check_field_names(fields), IndexCache(cache_dir))
-
-
-def _find(where: Locations, options: Options) -> list[File]:
-    if is_found(where):
-        return where  # found already, to tell their format
-    return [
-        file
-        for url in urls_of(where)
-        for file in matches(url, options) or shards_of(url, options) or find(url, options)
-    ]
 
 
 class Arrow(ColumnarFiles):
@@ -63,3 +53,6 @@ class Arrow(ColumnarFiles):
         from tqasync.sources._formats.record_batches import RecordBatches
 
         return RecordBatches(self._files, self._names, self._cache)
+
+    def __repr__(self) -> str:
+        return super().__repr__() if self._files else "the saved dataset"

@@ -17,8 +17,8 @@ class ColumnarFiles(IndexedSource):
     """Files that pyarrow decodes. Their first use imports it, and reads their metadata."""
 
     def __init__(self, files: list[File], names: list[str] | None, cache: IndexCache) -> None:
-        require_pyarrow(files[0])
         self._files = files
+        require_pyarrow(self)
         self._names = names
         self._cache = cache
         self._groups: PieceReader | None = None

@@ -224,7 +224,7 @@ class PieceReader(ABC):
                     self._groups += metadata.groups(index, chosen)
         known |= dict.fromkeys(self._partitions)
         for name in names or ():
-            if name not in known:
+            if name not in known and self._files:
                 verb = "has" if len(self._files) == 1 else "have"
                 raise SchemaError(
                     f"{show_files(self._files)} {verb} no column {name!r}, but only {[*known]}"

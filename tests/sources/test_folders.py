@@ -66,6 +66,14 @@ def test_a_file_that_a_glob_reaches_in_several_ways_is_read_once(folder, ending)
     assert column(folder({"a/a.jsonl": 0, "a/b/b.jsonl": 1}) + ending) == [0, 1]
 
 
+def test_a_glob_that_matches_files_warns_of_the_folders_that_it_leaves_out(folder, caplog):
+    root = folder({"a.jsonl": 0, "more/b.jsonl": 1, "_logs/c": 2})
+    assert column(f"{root}/*") == [0]
+    assert column([f"{root}/*.jsonl", f"{root}/more"]) == [0, 1]
+    (warning,) = caplog.messages
+    assert "the folders that it matches (more) are passed over" in warning
+
+
 def test_a_glob_reads_data_whose_name_starts_like_a_marker(folder):
     root = folder({"_committed_1": b"no data", "_committed_a.jsonl": 0, "_started_b.jsonl": 1})
     assert column(f"{root}/*") == [0, 1]

@@ -10,6 +10,7 @@ import socket
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from itertools import chain
 from pathlib import Path, PurePosixPath
 from typing import IO, Any, Literal, TypeAlias, TypeGuard
@@ -148,9 +149,17 @@ def matches(url: str, options: Options) -> list[File]:
     tree = _Tree(url, options)
     if tree.is_file():
         return [File.at(url if tree.system else str(Path(url).absolute()), tree.options)]
-    return [
-        tree.file(path) for path in tree.glob("file") if not is_marker(posixpath.basename(path))
-    ]
+    paths = [path for path in tree.glob("file") if not is_marker(posixpath.basename(path))]
+    if paths and not url.partition("::")[0].endswith("**"):
+        names = map(posixpath.basename, tree.glob("directory"))
+        if folders := [name for name in names if not name.startswith((".", "_"))]:
+            logger.warning(
+                "%s matches files, so the folders that it matches (%s) are passed over: "
+                "list a folder by its path to read it",
+                _redact(url),
+                show_files(folders),
+            )
+    return list(map(tree.file, paths))
 
 
 def partition_columns(files: Sequence[File]) -> dict[str, list[Any]]:
@@ -227,17 +236,26 @@ class _Tree:
 
     def glob(self, kind: Literal["file", "directory"]) -> list[str]:
         """The sorted paths of this kind that match. A folder with the very name wins."""
+        return sorted(path for path, found in self._kinds.items() if found == kind)
+
+    @cached_property
+    def _kinds(self) -> dict[str, str]:
+        """The kind of each path that matches, once even if `**/**` reaches it in several ways."""
         if (self.system or os.path).isdir(self._path):
-            return [self._path] if kind == "directory" else []
+            return {self._path: "directory"}
         if not glob.has_magic(self._path):
-            return []
+            return {}
         if self.system:
             found = self.system.glob(self._path, detail=True)
-            paths = [path for path, info in found.items() if info["type"] == kind]
-        else:
-            has_kind = os.path.isfile if kind == "file" else os.path.isdir
-            paths = list(filter(has_kind, glob.glob(self._path, recursive=True)))
-        return sorted(set(paths))  # `**/**` matches a path in several ways
+            return {path: info["type"] for path, info in found.items()}
+        return {
+            path: "file"
+            if os.path.isfile(path)
+            else "directory"
+            if os.path.isdir(path)
+            else "other"
+            for path in glob.glob(self._path, recursive=True)
+        }
 
     def walk(self, folder: str) -> list[str]:
         """The sorted paths of all files below a folder."""

@@ -161,6 +161,27 @@ def test_an_odd_row_warns(write, caplog, text, warning, values):
     assert f"a.csv:3: this row {warning}" in message
 
 
+@pytest.mark.parametrize("header", ["\ufeffq,a", '\ufeff"q","a"', "q ,a ", "\ufeffq,a,"])
+def test_the_header_of_an_appended_file_is_no_row(write, caplog, header):
+    end = "," * header.endswith(",")
+    assert column(write(f"{header}\nx,y{end}\n" * 2), "q") == ["x", "x"]
+    (warning,) = caplog.messages
+    assert "a.csv:3: this row repeats the header" in warning
+
+
+def test_a_file_without_a_header_keeps_the_spaces_of_its_cells(write):
+    source = csv(write("a\t b\nc\t  d\n"), columns=["prompt", "completion"])
+    assert column(source, "completion") == [" b", "  d"]
+
+
+def test_quotes_that_join_the_rows_of_a_tsv_file_warn(write, caplog):
+    assert column(write('q\tn\n"def f():\n\treturn"\t0\n', "code.tsv")) == [0]
+    assert column(path := write('q\tn\nz\t0\n"a\t1\r\nb\t2\r\nc"\t3\n', "a.tsv")) == [0, 3]
+    (warning,) = caplog.messages
+    assert "a.tsv:3: this row has a quoted cell whose lines look like rows" in warning
+    assert column(csv(path, **advised(warning, "quoted"))) == [0, 1, 2, 3]
+
+
 def test_decimal_commas_stay_text_with_a_warning_until_they_are_named(write, caplog):
     path = write("n;x\n0,5;1.234\n2;1\n;1\n")
     assert column(path) == ["0,5", "2", ""]

@@ -137,12 +137,13 @@ class _Scanner:
         if head and len(hint := head[0].rstrip("\r\n")) == 5 and hint.startswith("sep="):  # Excel's
             delimiter, head, self._skipped = delimiter or hint[-1], head[1:], self._skipped + 1
         self._delimiter = delimiter or self._find_delimiter(head, default)
-        first = next(iter(self._sample(head, self._delimiter)), [])
+        first = [] if options.columns else next(iter(self._sample(head, self._delimiter)), [])
         spaced = len(first) > 1 and all(cell.startswith(" ") for cell in first[1:])
         self._reader = self._parse(
             chain(head, stream), self._delimiter, strict=True, skipinitialspace=spaced
         )
         self._header: list[str] = options.columns or []
+        self._header_cells = self._header  # as they are written, with any spaces
         self._header_line = 0
         self._numbers: dict[str, None] = {}
         self._texts: dict[str, None] = {}
@@ -156,6 +157,7 @@ class _Scanner:
         if names and not names[0] and _INDEX_COLUMN not in names:
             names[0] = _INDEX_COLUMN
         while (batch := self._next_batch(count)).rows:
+            self._warn_if_quotes_join_rows(batch)
             rows, columns = self._regular(batch, names)
             if rows:
                 data = _ENCODER.encode_lines(rows)
@@ -225,7 +227,8 @@ class _Scanner:
         return batch
 
     def _read_header(self, batch: "_Batch") -> None:
-        self._header, self._header_line = [cell.strip() for cell in batch.rows[0]], batch.line
+        self._header_cells, self._header_line = batch.rows[0], batch.line
+        self._header = [cell.strip() for cell in self._header_cells]
         name, count = Counter(filter(None, self._header)).most_common(1)[0]
         if count > 1:
             raise SchemaError(
@@ -243,7 +246,7 @@ class _Scanner:
             first = next(n for n, name in enumerate(self._header) if name)
             if (
                 all(map(str.strip, columns[first]))
-                and self._header[first] not in columns[first]
+                and self._header_cells[-1] not in columns[-1]
                 and not any(any(cells) for name, cells in zip(names, columns) if not name)  # noqa: B905
             ):
                 return batch.rows, columns
@@ -256,7 +259,7 @@ class _Scanner:
         for number, row in enumerate(batch.rows):
             if _is_blank(row):
                 continue
-            if width > 1 and row == self._header:
+            if width > 1 and self._is_header(row):
                 self._warn(batch, number, "repeats the header, and is skipped")
                 continue
             if len(row) != width or unnamed:
@@ -267,6 +270,25 @@ class _Scanner:
                     self._warn(batch, number, "lacks its last cells, which are read as empty")
                 row = (row + [""] * width)[:width]
             yield row
+
+    def _is_header(self, row: list[str]) -> bool:
+        """Whether a row repeats the header, as an appended file does after its byte-order mark."""
+        first, *others = self._header_cells
+        return row[1:] == others and row[0] in (first, f"\ufeff{first}", f'\ufeff"{first}"')
+
+    def _warn_if_quotes_join_rows(self, batch: "_Batch") -> None:
+        """Warn of a row whose lines each have all cells, as a TSV file with stray quotes gives."""
+        lines_read = self._skipped + self._reader.line_num + 1 - batch.line
+        if self._delimiter != "\t" or lines_read == len(batch.rows):
+            return
+        for number, row in enumerate(batch.rows):
+            tabs = [line.count("\t") for line in "\t".join(row).split("\n")]
+            if len(tabs) > 1 and len(row) > 1 and set(tabs) == {len(row) - 1}:
+                problem = (
+                    "has a quoted cell whose lines look like rows. If quotes are only text in "
+                    "this file, pass `quoted=False`"
+                )
+                self._warn(batch, number, problem)
 
     def _warn(self, batch: "_Batch", number: int, problem: str) -> None:
         if problem not in self._warnings:

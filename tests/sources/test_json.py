@@ -17,7 +17,6 @@ SAVED = {
     "a key left out": json.dumps(ROWS).replace(', "tools": null', ""),
     "lines": "\n".join(map(json.dumps, ROWS)),
     "objects from jq": "\n".join(json.dumps(row, indent=2) for row in ROWS),
-    "joined arrays": "\n".join(json.dumps([row]) for row in ROWS),
 }
 
 
@@ -35,6 +34,22 @@ def test_a_file_reads_the_same_however_it_was_saved(write, text, caplog):
     source = as_source(write(text))
     assert repr(list(source)) == repr([source[0], source[1]]) == repr(ROWS)
     assert not caplog.messages
+
+
+def test_several_arrays_are_joined_with_a_warning(write, caplog):
+    chats = [numbered(2), numbered(1, 2)]
+    assert list(as_source(write("\n".join(map(json.dumps, chats))))) == numbered(3)
+    rows = [{"messages": chat} for chat in chats]
+    assert list(as_source(write("\n".join(map(json.dumps, rows))))) == rows
+    (warning,) = caplog.messages
+    assert "a.json holds 2 arrays" in warning
+
+
+@pytest.mark.parametrize(
+    ("text", "place"), [('{"n": 0}\n\n{"n": 1}', ":3"), ('[{"n": 0}, {"n": 1}]', ": row 1")]
+)
+def test_a_row_tells_its_place(write, text, place):
+    assert as_source(path := write(text)).where(1) == f"{path}{place}"
 
 
 @pytest.mark.parametrize("text", ["", "[]", " [\n]\n"])

@@ -19,8 +19,15 @@ from tqasync.sources._cache import CacheEntry, Folder, IndexCache
 from tqasync.sources._fields import check_field_names
 from tqasync.sources._files import File, Locations, Options, find, map_file, name_of
 from tqasync.sources._formats.decoding import check_encoding
-from tqasync.sources._formats.jsonl import BLANK, RECORD, JsonlIndex, describe_non_object, parse
-from tqasync.sources._formats.lines import BLOCK_BYTES, IndexWriter, LineSource, lines_of
+from tqasync.sources._formats.jsonl import (
+    BLANK,
+    RECORD,
+    Jsonl,
+    JsonlIndex,
+    describe_non_object,
+    parse,
+)
+from tqasync.sources._formats.lines import BLOCK_BYTES, IndexWriter, lines_of
 from tqasync.sources._suffixes import format_of
 
 _HEAD_BYTES = 4096
@@ -34,7 +41,7 @@ def json(
     encoding: str | None = None,
     cache_dir: Folder = None,
     storage_options: Options = None,
-) -> LineSource:
+) -> Jsonl:
     """A source of the rows in JSON files: the objects of an array, or the lines of JSON Lines.
 
     A file that is one object is one row, with a warning. A key that a row lacks is None there. The
@@ -59,7 +66,7 @@ def json(
     keys, cache = check_field_names(fields), IndexCache(cache_dir)
     key, encoding = None if key is None else checks.name("key", key), check_encoding(encoding)
     parts = [JsonIndex(file, keys, cache, encoding, key) for file in find(path, storage_options)]
-    return LineSource(parts, keys)
+    return Jsonl(parts, keys)
 
 
 class JsonIndex(JsonlIndex):
@@ -93,7 +100,7 @@ class JsonIndex(JsonlIndex):
             super()._scan(path, writer)
 
     def _scan_document(self, path: Path, writer: IndexWriter, is_array: bool) -> None:
-        rows = self._rows_of(path, is_array)
+        rows = self._rows_of(path, is_array, writer.summary.warnings)
         sizes = np.fromiter(map(len, rows), np.int64, len(rows))
         for start, stop in _batches(sizes):
             data = b"\n".join([*rows[start:stop], b""])
@@ -108,7 +115,7 @@ class JsonIndex(JsonlIndex):
                 f" is one object, and so one row. {_key_advice(rows[0])}"
             )
 
-    def _rows_of(self, path: Path, is_array: bool) -> list[Raw]:
+    def _rows_of(self, path: Path, is_array: bool, warnings: list[str]) -> list[Raw]:
         """The JSON text of each row. A file may hold several documents, as `jq` writes them."""
         data = map_file(path).data
         data = data[len(codecs.BOM_UTF8) :] if bytes(data[:3]) == codecs.BOM_UTF8 else data
@@ -120,6 +127,11 @@ class JsonIndex(JsonlIndex):
             documents = [self._split(self._parse_document(data), is_array)]
         if is_array and self._key:
             raise SchemaError(f"{self.file} is an array, and not an object: leave out `key=`")
+        if is_array and len(documents) > 1:  # each may as well be one conversation
+            warnings.append(
+                f" holds {len(documents)} arrays, whose objects are read in turn as rows. If an "
+                'array is one row, save it within an object, such as {"messages": [...]}'
+            )
         if self._key:
             documents = [self._array_in(document, self._key) for document in documents]
         elif not is_array:

@@ -61,14 +61,14 @@ def jsonl(
 
 
 class Jsonl(LineSource):
-    """The source that `jsonl` returns, which can tell the line of a row."""
+    """The source that `jsonl` and `json` return, which can tell the line of a row."""
 
     def where(self, t: int) -> str:
-        """`file:line` of row `t`, for a message about it."""
-        part, _, within = next(
-            route_rows(self._summarize().starts, np.array([range(len(self))[t]]))
-        )
-        return f"{self._parts[part].file}:{self._parts[part].line_of(within[0])}"
+        """`file:line` of row `t`, for a message about it; in a JSON document, `file: row N`."""
+        rows = np.array([range(len(self))[t]])
+        part, _, (row,) = next(route_rows(self._summarize().starts, rows))
+        file, line = self._parts[part].file, self._parts[part].line_of(row)
+        return f"{file}:{line}" if line else f"{file}: row {row}"
 
 
 class JsonlIndex(LineIndex):

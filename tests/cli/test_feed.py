@@ -1,5 +1,6 @@
 import asyncio
 import gzip
+import pickle
 import re
 import shlex
 import signal
@@ -75,7 +76,7 @@ def test_a_folder_of_any_text_format_is_fed(command, queue, tmp_path, name, cont
 
 def flags_in(message):
     """The first advice of a message, as arguments."""
-    assert not re.search(r"`\w+=|sources\.", message)
+    assert not re.search(r"`\w+=|sources\.|the transform|ExecutionOptions|connect with", message)
     return shlex.split(re.search("`(--[^`]*)`", message)[1])
 
 
@@ -121,6 +122,17 @@ def test_a_dtype_that_does_not_fit_is_refused_with_one_that_does(command, queue,
     refusal = command("a.jsonl", "--dtype", "n=int8", "--partition", "refused")
     assert command("a.jsonl", *flags_in(refusal)) == 0
     assert streamed(queue, "n") == [0.5]
+
+
+def test_rays_objects_are_fed_only_with_the_flag_that_the_refusal_names(command, queue, tmp_path):
+    metadata = {"ARROW:extension:name": "ray.data.arrow_pickled_object"}
+    schema = pyarrow.schema([pyarrow.field("v", pyarrow.large_binary(), metadata=metadata)])
+    table = pyarrow.table([[pickle.dumps({"n": 1})]], schema=schema)
+    pyarrow.feather.write_feather(table, tmp_path / "a.arrow")
+    advised = flags_in(command("a.arrow", "--partition", "refused"))
+    assert advised == ["--allow-pickle"]
+    assert command("a.arrow", *advised) == 0
+    assert streamed(queue, "v") == [{"n": 1}]
 
 
 def test_an_arrow_file_is_fed(command, queue, tmp_path):

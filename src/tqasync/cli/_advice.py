@@ -17,12 +17,20 @@ _ADVICE = re.compile(
     r"`(?:(?P<name>\w+)=(?P<value>[^`]*)|tqasync\.sources\.(?P<format>\w+)\(\w+\))`"
 )
 
+# Words before an argument that are about Python: a command has no transform, and connects itself.
+_PYTHON_PHRASES = {
+    "Convert it in the transform, or give the feed or ExecutionOptions `": "Pass `",
+    "connect with `": "pass `",
+}
+
 
 @contextmanager
 def advice_as_flags(flags: Mapping[str, str]) -> Iterator[None]:
     """Respell the errors and log lines of this block. `flags` maps arguments to their flags."""
 
     def respell(message: str) -> str:
+        for phrase, plain in _PYTHON_PHRASES.items():
+            message = message.replace(phrase, plain)
         return _ADVICE.sub(lambda advice: _as_flags(advice, flags), message)
 
     def respell_record(record: logging.LogRecord) -> bool:

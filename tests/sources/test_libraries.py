@@ -157,6 +157,10 @@ for blocks in ([first, second], [second, first]):
             assert plain(batch[name]) == [block.get(name, [None])[0] for block in blocks], name
         assert batch["reward"].dtype == torch.float64 and batch["ids"].is_nested
 
+for rewards in ([True, 0.5], [0.5, True]):
+    batch = fed(ray.data.from_arrow([pa.table({"reward": [reward]}) for reward in rewards]))
+    assert (batch["reward"].dtype, batch["reward"].tolist()) == (torch.float64, rewards)
+
 frames = [pd.DataFrame({"id": pd.array(ids, "Int64")}) for ids in ([2**60 + 1], [None, 2**60 + 3])]
 assert plain(fed(ray.data.from_pandas(frames))["id"]) == [2**60 + 1, None, 2**60 + 3]
 

@@ -16,7 +16,7 @@ from tqasync.errors import SchemaError
 from tqasync.sources._arrow import columns
 from tqasync.sources._arrow.tables import TableSource
 from tqasync.sources._base import Chunk, IndexedSource, Indices
-from tqasync.sources._fields import column_of, infer_field
+from tqasync.sources._fields import column_of, infer_field, is_exact_in_float64
 
 logger = logging.getLogger("tqasync.sources.tables")
 
@@ -93,9 +93,7 @@ class _Cells:
             for row in self._values
         }
         integers = (row for row in self._values if row.dtype.kind in "iu")
-        pattern = columns.join_patterns(
-            patterns, lambda: all(map(columns.is_exact_in_float64, integers))
-        )
+        pattern = columns.join_patterns(patterns, lambda: all(map(is_exact_in_float64, integers)))
         return columns.field_of(pattern)
 
 

@@ -12,6 +12,7 @@ from itertools import chain
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tqasync import _checks as checks
 from tqasync._codec.columns import NumberColumn, ObjectColumn, RaggedColumn, StackedColumn
@@ -67,6 +68,14 @@ def _infer_list_field(lists: Sequence[list[Any]], depth: int) -> Field | None:
 
 def _is_large_integer(value: Any) -> bool:
     return type(value) is int and abs(value) > _FLOAT64_EXACT
+
+
+def has_wide_integers(field: Field) -> bool:
+    return field.dtype in _WIDE_INTEGERS
+
+
+def is_exact_in_float64(integers: NDArray[Any]) -> bool:
+    return not integers.size or max(-int(integers.min()), int(integers.max())) <= _FLOAT64_EXACT
 
 
 def join_fields(
@@ -264,8 +273,7 @@ def _has_large_integers(value: Any) -> bool:
     if isinstance(value, RaggedColumn):
         value = value.values
     if isinstance(value, np.ndarray):
-        is_wide = value.size > 0 and value.dtype.name in _WIDE_INTEGERS
-        return is_wide and max(-int(value.min()), int(value.max())) > _FLOAT64_EXACT
+        return value.dtype.name in _WIDE_INTEGERS and not is_exact_in_float64(value)
     if hasattr(value, "tolist"):
         value = value.tolist()
     if isinstance(value, list):

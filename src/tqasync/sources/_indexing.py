@@ -75,6 +75,12 @@ class Windowed:
         return found
 
 
+def is_range(rows: Indices) -> bool:
+    """Whether each of these rows follows the one before."""
+    first = int(rows[0])
+    return rows.tobytes() == np.arange(first, first + len(rows)).tobytes()  # the fastest test
+
+
 def group_indices(parts: NDArray[Any]) -> Iterator[tuple[int, Indices]]:
     """Yield each distinct value of `parts`, in ascending order, with the indices that hold it."""
     if (parts == parts[0]).all():

@@ -13,7 +13,7 @@ from tqasync._schema import OBJECTS, Field
 from tqasync.sources._arrow import columns
 from tqasync.sources._arrow.tables import ChunkedTable
 from tqasync.sources._base import Chunk, Indices, SequentialSource
-from tqasync.sources._fields import merge
+from tqasync.sources._fields import has_wide_integers, merge
 from tqasync.sources._indexing import route_rows
 from tqasync.sources._records import SHUFFLE_ROWS
 
@@ -96,7 +96,7 @@ class _Blocks:
     def _widen(self, table: ChunkedTable, name: str, pattern: Field) -> None:
         """Join a column's pattern in this block with that of the earlier ones."""
         column, arrays = table.schema.field(name), table.arrays(name)
-        if columns.has_wide_integers(pattern) and not columns.fits_float64(column, arrays):
+        if has_wide_integers(pattern) and not columns.fits_float64(column, arrays):
             self._large.add(name)
         both = [self._patterns.get(name, pattern), pattern]
         dtypes = {one.dtype for one in both if one not in (OBJECTS, columns.EMPTY_LISTS)}

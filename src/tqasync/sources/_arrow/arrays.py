@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 from pyarrow import types
 
-from tqasync.sources._indexing import Indices
+from tqasync.sources._indexing import Indices, is_range
 
 _DTYPES = {
     pa.type_for_alias(name).id: name
@@ -93,12 +93,6 @@ def offsets_of(lists: Any) -> Indices:
         offsets -= offsets[0]
         return offsets
     return np.append(0, numbers_of(pc.list_value_length(lists), "int64").cumsum())
-
-
-def is_range(rows: Indices) -> bool:
-    """Whether each of these rows follows the one before."""
-    first = int(rows[0])
-    return rows.tobytes() == np.arange(first, first + len(rows)).tobytes()  # the fastest test
 
 
 def select(batch: Any, rows: Indices) -> Any:

@@ -11,7 +11,6 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-from numpy.typing import NDArray
 from pyarrow import types
 
 from tqasync._codec.columns import ObjectColumn, RaggedColumn, StackedColumn
@@ -21,7 +20,7 @@ from tqasync.sources._arrow.arrays import has_nulls, is_list
 from tqasync.sources._arrow.decoders import Decoder, Numbers
 from tqasync.sources._arrow.tensors import Shape, Tensor
 from tqasync.sources._arrow.types import RayObjects, Unknown, decoder_of
-from tqasync.sources._fields import join_fields
+from tqasync.sources._fields import is_exact_in_float64, join_fields
 from tqasync.sources._pickled import Pickled
 
 logger = logging.getLogger("tqasync.sources.tables")
@@ -29,7 +28,6 @@ logger = logging.getLogger("tqasync.sources.tables")
 EMPTY_LISTS = Field("ragged", "unseen", (-1,))
 """The pattern of a column whose lists are all empty, so that Arrow has no type for their items."""
 
-_FLOAT64_EXACT = 2**53
 _DATA_ERRORS = (ValueError, pa.ArrowException)
 
 
@@ -92,10 +90,6 @@ def common_shape_of(column: Any, arrays: Iterable[Any], owner: object) -> Shape:
     return _common_shape(shapes or [decoder.field.shape])
 
 
-def has_wide_integers(pattern: Field) -> bool:
-    return pattern.dtype in ("int64", "uint64")
-
-
 def fits_float64(column: Any, arrays: Iterable[Any]) -> bool:
     """Whether float64 holds every number of an Arrow field whose pattern has wide integers."""
     decoder = decoder_of(column)
@@ -105,10 +99,6 @@ def fits_float64(column: Any, arrays: Iterable[Any]) -> bool:
         if not all(map(is_exact_in_float64, whole if isinstance(whole, list) else [whole])):
             return False
     return True
-
-
-def is_exact_in_float64(integers: NDArray[Any]) -> bool:
-    return not integers.size or max(-int(integers.min()), int(integers.max())) <= _FLOAT64_EXACT
 
 
 def join_patterns(patterns: Iterable[Field], fits_float64: Callable[[], bool]) -> Field:

@@ -27,7 +27,7 @@ from tqasync.sources._cache import CacheEntry, IndexCache
 from tqasync.sources._fields import column_of, infer_field, join_columns
 from tqasync.sources._files import File, map_file, partition_columns, show_files
 from tqasync.sources._formats.decoding import ENCODING_ADVICE, plain_path
-from tqasync.sources._indexing import route_rows
+from tqasync.sources._indexing import is_range, route_rows
 from tqasync.sources._numbers import numbers_or_none
 
 logger = logging.getLogger("tqasync.sources.files")
@@ -192,9 +192,9 @@ class LineIndex(ABC):
 
     def _read(self, rows: Indices) -> bytes:
         """The bytes of these rows, with line ends and perhaps blank lines between them."""
-        first, width = rows.item(0), _EXTENT.itemsize
-        if rows.tobytes() != np.arange(first, first + len(rows)).tobytes():
+        if not is_range(rows):
             return b"\n".join(self._read_each(rows))
+        first, width = rows.item(0), _EXTENT.itemsize
         places, text = self._paths()
         extents = np.frombuffer(_read_range(places, first * width, len(rows) * width), _EXTENT)
         (start, _, _), (last, size, _) = extents.item(0), extents.item(-1)

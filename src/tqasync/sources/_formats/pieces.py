@@ -17,12 +17,12 @@ from tqasync._codec.columns import ObjectColumn
 from tqasync._schema import OBJECTS, Field
 from tqasync.errors import Error, SchemaError
 from tqasync.sources._arrow import columns
-from tqasync.sources._arrow.arrays import has_nulls, is_range, select
+from tqasync.sources._arrow.arrays import has_nulls, select
 from tqasync.sources._base import Chunk, Indices, Reordering
 from tqasync.sources._cache import IndexCache
-from tqasync.sources._fields import column_of, infer_field, merge
+from tqasync.sources._fields import column_of, has_wide_integers, infer_field, merge
 from tqasync.sources._files import File, partition_columns, show_files
-from tqasync.sources._indexing import Permutation, Windowed, derive_seed, route_rows
+from tqasync.sources._indexing import Permutation, Windowed, derive_seed, is_range, route_rows
 
 PIECE_BYTES = 2 << 20
 _PIECE_ROWS = 8192
@@ -261,8 +261,8 @@ class PieceReader(ABC):
             folders = [infer_field([values[index] for index in lacking]) or OBJECTS]
 
         def fits_float64() -> bool:
-            wide = [index for index, pattern in own.items() if columns.has_wide_integers(pattern)]
-            return not any(map(columns.has_wide_integers, folders)) and all(
+            wide = [index for index, pattern in own.items() if has_wide_integers(pattern)]
+            return not any(map(has_wide_integers, folders)) and all(
                 self._fits_float64(index, name, cache) for index in wide
             )
 

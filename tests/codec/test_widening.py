@@ -82,6 +82,43 @@ async def test_numpys_numbers_widen_as_pythons_do(tq):
     assert_same(await put_each(tq, columns), torch.tensor([1, 7, 0.1], dtype=FLOAT64))
 
 
+@pytest.mark.parametrize("step", [1, -1], ids=["forwards", "backwards"])
+@pytest.mark.parametrize("form", ["one put", "two puts", "one row", "two rows", "nested"])
+@pytest.mark.parametrize(
+    ("numbers", "dtype"),
+    [
+        ([7, np.float64(0.1)], FLOAT64),
+        ([0.5, np.float64(0.1)], FLOAT64),
+        ([0.5, np.complex128(0.1j)], torch.complex128),
+        ([0.1, np.float32(0.5)], FLOAT32),
+        ([0.1, np.float16(0.5)], FLOAT32),
+        ([0.1, np.int64(7)], FLOAT32),
+        ([2**24 + 1, np.float32(0.5)], FLOAT64),
+        ([300, np.int8(7)], INT64),
+    ],
+    ids=str,
+)
+async def test_pythons_and_numpys_numbers_mix_in_any_order(tq, numbers, dtype, form, step):
+    first, second = numbers[::step]
+    columns = {
+        "one put": [[first, second]],
+        "two puts": [[first], [second]],
+        "one row": [[[first, second]]],
+        "two rows": [[[first], [second]]],
+        "nested": [[[[first]]], [[[second]]]],
+    }
+    got = await put_each(tq, columns[form])
+    flat = got.values().flatten() if got.is_nested else got
+    assert_same(flat, torch.tensor(np.array([first, second])).to(dtype))
+
+
+@pytest.mark.parametrize("step", [1, -1], ids=["forwards", "backwards"])
+@pytest.mark.parametrize("other", [[], [0.5]], ids=str)
+async def test_a_row_of_doubles_keeps_its_digits_beside_a_list(tq, other, step):
+    column = [other, torch.tensor([0.1], dtype=FLOAT64)][::step]
+    assert_same(await put_each(tq, [column]), ragged([other, [0.1]][::step], FLOAT64))
+
+
 @pytest.mark.parametrize("half", [[np.float16(0.5)], torch.tensor([0.5]).bfloat16()])
 async def test_an_inferred_field_rounds_no_further_than_float32(tq, half):
     assert_same(await put_each(tq, [[True], half, [1234.5678]]), torch.tensor([1, 0.5, 1234.5678]))

@@ -20,7 +20,13 @@ from tqasync._codec.columns import (
     RaggedColumn,
     StackedColumn,
 )
-from tqasync._codec.numbers import integer_bits, pack_numbers, wider_dtypes
+from tqasync._codec.numbers import (
+    has_doubles,
+    integer_bits,
+    number_types,
+    pack_numbers,
+    wider_dtypes,
+)
 from tqasync._codec.numeric_columns import Arranged, NumericColumn, numeric_column, varying_axes
 from tqasync._codec.objects import ObjectCodec
 from tqasync._codec.tensors import Array, bytes_of, name_of, torch_dtype
@@ -43,7 +49,6 @@ _USUAL = {
     *(Field("dense", dtype) for dtype in ("int64", "float32")),
     *(Field("ragged", dtype, (-1,)) for dtype in ("int64", "float32")),
 }
-_COARSE = ("float16", "bfloat16", "float8", "complex32")
 
 
 def item_bytes(field: Field) -> int:
@@ -155,12 +160,8 @@ class ColumnEncoder:
             return None
 
         basis = self._basis(values, numbers, kind)
-        is_double = isinstance(values, NumberColumn) and values.dtype == "float64"
-        keeps_digits = is_double or isinstance(values, ObjectColumn)
         for dtype in self._dtypes(values, numbers, basis):
-            # A field that may widen rounds floats no further than float32 does.
-            is_coarse = basis != "stacked" and dtype.startswith(_COARSE)
-            is_exact = bool(inference) and (keeps_digits or is_coarse)
+            is_exact = bool(self._inference) and not _may_round(values, numbers, dtype, basis)
             if (converted := numbers.cast(arrays, dtype, exact=is_exact)) is not None:
                 field = Field("dense" if sizes is None else "ragged", dtype, shape)
                 inference = self._inference_after(basis, dtype, converted)
@@ -309,6 +310,17 @@ class ColumnEncoder:
             axes = [numbers.axis]
         ragged = [f"ragged={{{name}: {axis}}}" for axis in axes]
         return [*ragged, f"dtypes={{{name}: torch.{dtype}}}"]
+
+
+def _may_round(values: Any, numbers: NumericColumn, dtype: str, basis: Basis | None) -> bool:
+    """Whether a field that could widen may instead round a column's floats to this dtype."""
+    if isinstance(values, ObjectColumn):
+        return False
+    if isinstance(values, NumberColumn) and values.dtype == "float64":
+        return False
+    if basis == "stacked":  # whose dtype is strict
+        return True
+    return dtype in ("float32", "complex64") and not has_doubles(number_types(numbers.lists or ()))
 
 
 def _as_if_dense(known: Field, numbers: NumericColumn) -> Field | None:

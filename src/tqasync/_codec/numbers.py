@@ -3,17 +3,19 @@
 import struct
 from collections.abc import Iterator, Sequence
 from functools import cache
+from itertools import chain
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from tqasync._codec.tensors import Array, bytes_of, name_of, torch_dtype
+from tqasync._codec.tensors import ARRAYS, Array, bytes_of, name_of, torch_dtype
 from tqasync._schema import bits_of
 
 NUMBER = (bool, int, float, complex, np.number, np.bool_)
 
+_DOUBLES: dict[str, type] = {"float64": np.float64, "complex128": np.complex128}
 _DEFAULT_DTYPES = {"b": "bool", "i": "int64", "u": "uint64", "f": "float32", "c": "complex64"}
 _PACKED: dict[str, tuple[str, set[type]]] = {"int64": ("q", {int}), "float32": ("f", {int, float})}
 _FLOAT64_EXACT = np.float64(2**53)  # every integer below this is a float64
@@ -54,10 +56,30 @@ def _rounds_an_integer(values: Sequence[Any], array: NDArray[Any]) -> bool:
     return any(isinstance(number, int | np.integer) for number in np.array(values, object)[large])
 
 
-def natural_dtype(lists: Sequence[Any], arrays: Sequence[Any]) -> str | None:
-    """The first choice of dtype for some lists: torch's default for Python's numbers.
+def number_types(values: Sequence[Any]) -> set[type]:
+    """The types of the numbers in nested lists. An array counts as Python's, unless of doubles."""
+    found: set[type] = set()
+    while kinds := set(map(type, values)):
+        found.update(kind for kind in kinds if issubclass(kind, NUMBER))
+        if kinds <= found:
+            break
+        if kinds != {list}:
+            arrays = (each for each in values if isinstance(each, ARRAYS) and 0 not in each.shape)
+            found.update(_DOUBLES.get(name_of(array.dtype), float) for array in arrays)
+            values = [each for each in values if isinstance(each, list | tuple)]
+        values = list(chain.from_iterable(values))
+    return found
 
-    `arrays` has each list as an array. Returns None if there are no numbers.
+
+def has_doubles(types: set[type]) -> bool:
+    """Whether some numbers were given 64 bits of precision. Python's floats have no choice."""
+    return not types.isdisjoint(_DOUBLES.values())
+
+
+def natural_dtype(types: set[type], arrays: Sequence[Any]) -> str | None:
+    """The first choice of dtype for arrays made from numbers of these types, or None if empty.
+
+    NumPy's numbers keep their dtype. Beside Python's, only its doubles overrule torch's default.
     """
     dtypes = {array.dtype for array in arrays if array.size}
     if not dtypes:
@@ -65,8 +87,7 @@ def natural_dtype(lists: Sequence[Any], arrays: Sequence[Any]) -> str | None:
     dtype = np.result_type(*dtypes)
     if dtype.kind == "f" and all(other.kind != "f" for other in dtypes):
         dtype = np.dtype(np.uint64)
-    first = next(row for row, array in zip(lists, arrays, strict=True) if array.size)
-    is_numpy = isinstance(_first_leaf(first), np.generic)
+    is_numpy = has_doubles(types) or all(issubclass(kind, np.generic) for kind in types)
     return name_of(dtype) if is_numpy else _DEFAULT_DTYPES[dtype.kind]
 
 
@@ -186,8 +207,10 @@ def _to_numpy(array: Array) -> NDArray[Any] | None:
 
 
 def _integers_in(values: Any) -> Iterator[Any]:
-    for value in values:
-        if isinstance(value, list | tuple):
+    if isinstance(values, ARRAYS):
+        values = values.tolist()
+    if isinstance(values, list | tuple):
+        for value in values:
             yield from _integers_in(value)
-        elif isinstance(value, int | np.integer):
-            yield value
+    elif isinstance(values, int | np.integer):
+        yield values

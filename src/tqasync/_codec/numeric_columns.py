@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from tqasync._codec.columns import RaggedColumn
-from tqasync._codec.numbers import NUMBER, as_numbers, cast, natural_dtype, round_to
+from tqasync._codec.numbers import NUMBER, as_numbers, cast, natural_dtype, number_types, round_to
 from tqasync._codec.tensors import ARRAYS, Array, check_plain, name_of, torch_dtype
 from tqasync._schema import with_ragged_axis
 from tqasync.errors import SchemaError
@@ -50,7 +50,7 @@ class NumericColumn:
     def dtypes(self) -> list[str]:
         """The dtypes that the numbers came in, the widest first. None if there are no numbers."""
         if self.lists is not None:
-            return list(filter(None, [natural_dtype(self.lists, self.arrays)]))
+            return list(filter(None, [natural_dtype(number_types(self.lists), self.arrays)]))
         found = {name_of(array.dtype) for array in self.arrays if 0 not in array.shape}
         return sorted(found, key=_width, reverse=True)
 
@@ -170,6 +170,7 @@ def _from_list(values: list[Any]) -> NumericColumn | None:
     kinds = set(map(type, values))
     if not all(issubclass(kind, (*NUMBER, list, *ARRAYS)) for kind in kinds):
         return None
+    given = values
     if any(issubclass(kind, ARRAYS) for kind in kinds):
         if any(isinstance(row, torch.Tensor) and row.is_nested for row in values):
             return None
@@ -180,13 +181,13 @@ def _from_list(values: list[Any]) -> NumericColumn | None:
         values = [row.tolist() if isinstance(row, ARRAYS) else row for row in values]
     if isinstance(values[0], NUMBER):
         array = as_numbers(values)
-        return None if array is None else _Block(array, [values])
+        return None if array is None else _Block(array, [given])
     arrays = []
     for row in values:
         if type(row) is not list or (array := as_numbers(row)) is None:
             return None
         arrays.append(array)
-    return NumericColumn(arrays, values)
+    return NumericColumn(arrays, given)
 
 
 def varying_axes(shapes: set[Shape]) -> list[int] | None:

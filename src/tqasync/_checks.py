@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterable
 from numbers import Real
 from typing import Any, TypeVar
 
+from tqasync._formatting import show_value
 from tqasync.errors import ConfigError
 
 T = TypeVar("T")
@@ -14,7 +15,7 @@ T = TypeVar("T")
 def integer(what: str, value: Any, *, least: int = 1) -> int:
     """An integer of at least `least`."""
     if isinstance(value, bool) or not hasattr(value, "__index__") or not least <= value < 2**63:
-        raise ConfigError(f"{what} must be an integer of at least {least}, not {value!r}")
+        raise ConfigError(f"{what} must be an integer of at least {least}, not {show_value(value)}")
     return operator.index(value)
 
 
@@ -27,31 +28,32 @@ def seconds(what: str, value: Any) -> float | None:
     if value is None:
         return None
     if not isinstance(value, Real) or not float(value) >= 0:
-        raise ConfigError(f"{what} must be None or a number of seconds, not {value!r}")
+        raise ConfigError(f"{what} must be None or a number of seconds, not {show_value(value)}")
     return None if math.isinf(value) else float(value)
 
 
 def name(what: str, value: Any) -> str:
     """A string that is not empty."""
     if not isinstance(value, str) or not value:
-        raise ConfigError(f"{what} must be a string that is not empty, not {value!r}")
+        raise ConfigError(f"{what} must be a string that is not empty, not {show_value(value)}")
     return str.__str__(value)  # of a string enum, the value and not the member's name
 
 
 def instance(what: str, value: object, kind: Any, description: str) -> None:
     """Refuse a value that is not of this type, which `description` names for the user."""
     if not isinstance(value, kind):
-        raise ConfigError(f"{what} must be {description}, not {value!r}")
+        raise ConfigError(f"{what} must be {description}, not {show_value(value)}")
 
 
 def one_of(what: str, value: T, choices: Collection[T]) -> T:
     if value not in choices:
-        raise ConfigError(f"{what} must be one of {', '.join(map(repr, choices))}, not {value!r}")
+        listed = ", ".join(map(repr, choices))
+        raise ConfigError(f"{what} must be one of {listed}, not {show_value(value)}")
     return value
 
 
 def list_of(what: str, value: Iterable[T]) -> list[T]:
     """A list. A lone string is refused, since it would be read letter by letter."""
     if isinstance(value, str | bytes) or not isinstance(value, Iterable):
-        raise ConfigError(f"{what} must be a list, such as {what}=[{value!r}]")
+        raise ConfigError(f"{what} must be a list, such as {what}=[{show_value(value)}]")
     return list(value)

@@ -1,5 +1,6 @@
 """Formats lists, rates, durations, counts and names for people to read."""
 
+import reprlib
 from collections.abc import Iterable, Sequence
 from itertools import islice
 
@@ -7,6 +8,14 @@ from itertools import islice
 def abbreviate(items: Iterable[object], total: int, limit: int = 8) -> str:
     shown = ", ".join(map(str, islice(items, limit)))
     return shown if total <= limit else f"{shown} and {total - limit} more"
+
+
+def show_value(value: object) -> str:
+    """A user's value as `repr` gives it, or only its outer levels if it nests too deeply."""
+    try:
+        return repr(value)
+    except RecursionError:
+        return reprlib.repr(value)
 
 
 def show_rows(ids: Sequence[int], keys: Sequence[str | None]) -> str:

@@ -8,6 +8,7 @@ from typing import Literal, TypeAlias
 import numpy as np
 from msgspec import Struct, field
 
+from tqasync._formatting import show_value
 from tqasync.errors import ConfigError
 
 FieldKey: TypeAlias = str | tuple[str, ...]
@@ -26,16 +27,26 @@ def field_name(key: FieldKey) -> str:
     """Flatten a key to the one string by which the controller knows the field."""
     if type(key) is str and key and _NESTED not in key:
         return key
-    if isinstance(key, str) and type(key) is not str:
-        return field_name(str.__str__(key))
-    if isinstance(key, tuple) and key:
-        return _NESTED.join(map(field_name, key))
-    raise ConfigError(f"a field's name is a string or a tuple of strings, not {key!r}")
+    parts, pending = [], [key]
+    while pending:  # with no recursion, since tuples may nest to any depth
+        if isinstance(part := pending.pop(), tuple) and part:
+            pending += reversed(part)
+        elif isinstance(part, str) and part and _NESTED not in part:
+            parts.append(part)
+        else:
+            given = show_value(part)
+            raise ConfigError(f"a field's name is a string or a tuple of strings, not {given}")
+    return _NESTED.join(map(str.__str__, parts))
 
 
 def field_key(name: str) -> FieldKey:
     """The key that users know a field by: the inverse of `field_name`."""
     return tuple(name.split(_NESTED)) if _NESTED in name else name
+
+
+def field_path(name: str) -> tuple[str, ...]:
+    """The keys that lead to a field, the outermost first."""
+    return tuple(name.split(_NESTED))
 
 
 def field_keys(names: Collection[str]) -> tuple[FieldKey, ...]:

@@ -19,6 +19,10 @@ def in_dict(value):
     return {"k": value}
 
 
+def in_tuple(value):
+    return (value,)
+
+
 def cyclic_list(*first):
     value = list(first)
     value += [value, value]
@@ -48,7 +52,7 @@ CYCLES = {
 DEEP = {
     "lists": lambda: nested(LIMIT + 1),
     "dicts": lambda: nested(LIMIT + 1, in_dict),
-    "tuples": lambda: nested(LIMIT // 2 + 1, lambda value: (value,)),
+    "tuples": lambda: nested(LIMIT // 2 + 1, in_tuple),
     "far too many": lambda: nested(20 * LIMIT),
 }
 
@@ -75,7 +79,7 @@ async def test_a_column_that_is_its_own_row_is_refused(tq):
     [
         (LIMIT, lambda value: [value]),
         (LIMIT, in_dict),
-        (LIMIT // 2, lambda value: (value,)),
+        (LIMIT // 2, in_tuple),
         (LIMIT // 3, lambda value: {1: value}),
     ],
 )
@@ -102,6 +106,8 @@ async def test_pickle_keeps_a_cycle():
     ("build", "message"),
     [
         (lambda: {("k",) * (LIMIT + 1): [1]}, f"field 'k' holds values nested over {LIMIT} deep"),
+        (lambda: {nested(20 * LIMIT, lambda key: ("k", key)): [1]}, "field 'k' holds values"),
+        (lambda: {("k",) * LIMIT: {"leaf": [1]}}, "field 'k' holds values nested"),
         (cyclic_dict, "field 'a' holds a dict that holds itself"),
         (lambda: nested(LIMIT + 1, in_dict), f"field 'k' holds values nested over {LIMIT} deep"),
     ],
@@ -109,6 +115,33 @@ async def test_pickle_keeps_a_cycle():
 async def test_nested_fields_are_refused(tq, build, message):
     with pytest.raises(tqasync.SchemaError, match=message):
         await tq.put("p", build())
+
+
+async def test_a_name_in_any_number_of_tuples_is_that_name(tq):
+    name = nested(20 * LIMIT, in_tuple)
+    await tq.declare("p", dtypes={name: "int8"})
+    meta = await tq.put("p", {name: [[1]]})
+    assert (await tq.get(meta, [name], pad={name: 0}))["leaf"].tolist() == [[1]]
+    with pytest.raises(tqasync.ConfigError, match="balance='leaf' must be one of `fields`"):
+        await anext(tq.stream("p", task="t", fields=["x"], batch_size=1, balance=name))
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda tq, deep: tq.put(deep, {"x": [1]}),
+        lambda tq, deep: tq.put("p", {"x": [1]}, keys=[deep]),
+        lambda tq, deep: tq.put("p", {"x": [1]}, groups=[deep], group_size=1),
+        lambda tq, deep: tq.put("p", {"x": [1]}, version=deep),
+        lambda tq, deep: tq.find("p", keys=[deep]),
+        lambda tq, deep: tq.find("p", fields=[[deep]]),
+        lambda tq, deep: tq.declare("p", tasks=[deep]),
+    ],
+    ids=["partition", "key", "group", "version", "find", "field", "task"],
+)
+async def test_a_deep_tuple_is_refused_like_any_wrong_argument(tq, call):
+    with pytest.raises(tqasync.ConfigError, match=r"not \[?\(\(\("):
+        await call(tq, nested(20 * LIMIT, in_tuple))
 
 
 @pytest.mark.parametrize("name", CYCLES | DEEP)

@@ -23,7 +23,7 @@ from tqasync._codec.columns import (
 )
 from tqasync._codec.nesting import MAX_DEPTH, TOO_DEEP, Ancestors, NestingError, descend
 from tqasync._codec.tensordict_private import tensordict_of
-from tqasync._schema import are_flat, field_key, field_name, show_field
+from tqasync._schema import are_flat, field_name, field_path, show_field
 from tqasync.errors import ConfigError, SchemaError
 from tqasync.meta import BatchMeta
 
@@ -72,7 +72,7 @@ def _rows_of_tensors(columns: dict[Any, Any]) -> int:
 
 
 def _flatten(
-    data: Any, path: tuple[Any, ...], ancestors: Ancestors, columns: dict[str, Any]
+    data: Any, path: tuple[str, ...], ancestors: Ancestors, columns: dict[str, Any]
 ) -> None:
     try:
         inner = descend(data, ancestors)
@@ -84,8 +84,8 @@ def _flatten(
             name = field_name((*path, key) if path else key)
         except ConfigError as error:
             raise SchemaError(str(error)) from None
-        if type(key) is tuple and len(field_key(name)) > MAX_DEPTH:
-            raise SchemaError(f"field {field_key(name)[0]!r:.80} {TOO_DEEP}")
+        if len(parts := field_path(name)) > MAX_DEPTH:
+            raise SchemaError(f"field {parts[0]!r:.80} {TOO_DEEP}")
         if name in columns:
             raise SchemaError(f"field {show_field(name)} is given twice")
         kind = type(column)
@@ -100,7 +100,7 @@ def _flatten(
                 raise _not_a_column(name, column)
             columns[name] = non_tensor_rows(column)
         elif isinstance(column, Mapping) or is_tensor_collection(column):
-            _flatten(column, (*path, key), inner, columns)
+            _flatten(column, parts, inner, columns)
         else:
             columns[name] = _as_column(name, column)
 

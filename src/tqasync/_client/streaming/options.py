@@ -96,7 +96,9 @@ class StreamOptions:
         fields = tuple(sorted(set(map(field_name, self.fields))))
         balance = None if self.balance is None else field_name(self.balance)
         if balance and not any(balance == name or is_within(balance, name) for name in fields):
-            raise ConfigError(f"balance={self.balance!r} must be one of `fields`: add it there")
+            raise ConfigError(
+                f"balance={show_field(balance)} must be one of `fields`: add it there"
+            )
         if self.max_tokens is not None and (micro or not balance):
             raise ConfigError(
                 "max_tokens counts the tokens of the field in `balance`, and takes the place of "

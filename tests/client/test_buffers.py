@@ -1,6 +1,8 @@
 """The memory of large batches is used again, but never while anything refers to it."""
 
 import gc
+import threading
+from concurrent.futures import Future
 
 import pytest
 import torch
@@ -29,6 +31,23 @@ async def test_the_next_batch_gets_the_memory_of_one_that_is_gone(tq):
     batch = await batch_of(tq, 2)
     assert batch["x"].data_ptr() == address
     assert (batch["x"] == 2).all()
+
+
+async def test_a_thread_that_has_filled_a_batch_does_not_keep_its_memory(tq, monkeypatch):
+    resume, set_result = threading.Event(), Future.set_result
+
+    def set_result_and_stall(future, result):
+        set_result(future, result)
+        resume.wait()
+
+    meta = await tq.put("p", {"x": torch.ones(4, MB // 4)})
+    monkeypatch.setattr(Future, "set_result", set_result_and_stall)
+    try:
+        await tq.get(meta)
+        gc.collect()
+        assert idle(tq._client._buffers) >= 4 * MB
+    finally:
+        resume.set()
 
 
 @pytest.mark.parametrize(

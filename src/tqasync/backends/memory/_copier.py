@@ -64,3 +64,4 @@ def _copy(copies: list[Copy]) -> None:
             target[:] = source
         else:
             np.copyto(np.frombuffer(target, np.uint8), np.frombuffer(source, np.uint8))
+    copies.clear()  # the thread keeps its arguments until after it has woken the caller

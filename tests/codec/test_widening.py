@@ -2,11 +2,12 @@
 
 import asyncio
 import logging
+from uuid import uuid4
 
 import numpy as np
 import pytest
 import torch
-from tensordict import TensorDict, lazy_stack, tensorclass
+from tensordict import NonTensorStack, TensorDict, lazy_stack, tensorclass
 
 import tqasync
 from tests.values import assert_same, counting, jagged, objects
@@ -278,6 +279,39 @@ async def test_an_object_array_holds_objects_whatever_came_before(tq):
 async def test_an_array_of_strings_in_a_tensordict_is_one_value_for_each_row(tq, words, dtype):
     data = TensorDict({"x": np.array(words, dtype=dtype)}, batch_size=len(words))
     assert_same((await tq.get(await tq.put("p", data))).get("x"), objects(words))
+
+
+@pytest.mark.parametrize(
+    ("rearrange", "outcome"),
+    [
+        (lambda batch: batch[1:], "each row gets the whole array"),
+        (lambda batch: batch[:1], "each row gets the whole array"),
+        (lambda batch: torch.cat([batch, batch]), "each row gets the whole array"),
+        (lambda batch: torch.stack(list(batch)), "each row gets the whole array"),
+        (lambda batch: batch[[2, 0, 1]], "in the wrong rows if the batch was shuffled"),
+    ],
+    ids=["slice", "one row", "cat", "stack", "shuffle"],
+)
+async def test_an_array_that_a_tensordict_does_not_index_warns_once(tq, caplog, rearrange, outcome):
+    name, array = uuid4().hex, np.array(["0", "1", "2"])
+
+    def batch_with(column):
+        return rearrange(TensorDict({name: column, "n": torch.arange(3)}, batch_size=3))
+
+    advised = await tq.get(await tq.put("p", batch_with(NonTensorStack(*array.tolist()))))
+    assert list(map(int, advised[name])) == advised["n"].tolist()
+    assert warnings_in(caplog) == []
+    for _ in range(2):
+        await tq.put("p", batch_with(array))
+    (warning,) = warnings_in(caplog)
+    assert f"field {name!r}" in warning
+    assert f"{outcome}: build the TensorDict with `NonTensorStack(*array.tolist())`" in warning
+
+
+async def test_rows_may_share_an_array_of_strings_without_a_warning(tq, caplog):
+    column = objects([np.array(["system", "user"])] * 4)
+    assert_same(await put_each(tq, [column]), column)
+    assert warnings_in(caplog) == []
 
 
 async def put_stacks(tq, stacks):

@@ -1,10 +1,14 @@
 """Reads what users pass as `data` into columns, and waits for the GPU to finish them."""
 
+import logging
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, Final, TypeAlias
+from functools import lru_cache
+from itertools import groupby
+from typing import Any, Final, TypeAlias, TypeGuard
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from tensordict import (
     LazyStackedTensorDict,
     NonTensorData,
@@ -27,9 +31,13 @@ from tqasync._schema import are_flat, field_name, field_path, show_field
 from tqasync.errors import ConfigError, SchemaError
 from tqasync.meta import BatchMeta
 
+logger = logging.getLogger("tqasync.codec.inputs")
+
 Data: TypeAlias = TensorDictBase | Mapping[Any, Any]
 
 _TYPED = (NumberColumn, ObjectColumn, RaggedColumn, StackedColumn)
+
+_WHOLE_ARRAY = "each row gets the whole array"
 
 MANY_ROWS: Final = 1 << 16
 """From this many rows on, any Python loop over them holds up the event loop."""
@@ -98,7 +106,7 @@ def _flatten(
         elif is_non_tensor(column):
             if not column.batch_dims:
                 raise _not_a_column(name, column)
-            columns[name] = non_tensor_rows(column)
+            columns[name] = non_tensor_rows(name, column)
         elif isinstance(column, Mapping) or is_tensor_collection(column):
             _flatten(column, parts, inner, columns)
         else:
@@ -147,13 +155,38 @@ def _unwrap(value: Any) -> Any:
     return value.tolist() if is_non_tensor(value) else value
 
 
-def non_tensor_rows(column: Any) -> ObjectColumn:
-    """The value of each row. A TensorDict wraps an array of strings or objects as one value."""
-    array: Any = column.data if isinstance(column, NonTensorData) else None
-    is_column = isinstance(array, np.ndarray) and array.dtype.kind in "OUST"
-    if is_column and np.shape(array)[:1] == tuple(column.batch_size[:1]):
-        column = array
-    return ObjectColumn(column.tolist())
+def non_tensor_rows(name: str, column: Any) -> ObjectColumn:
+    """The value of each row. A TensorDict wraps an array of strings or objects as one value.
+
+    It never indexes that value, and a shuffled batch looks like any other, so this warns.
+    """
+    if isinstance(column, NonTensorData) and _is_object_array(array := column.data):
+        if len(array) == column.batch_size[0]:
+            if len(array) > 1:
+                _warn_of_array(name, "its values are in the wrong rows if the batch was shuffled")
+            return ObjectColumn(array.tolist())
+        _warn_of_array(name, _WHOLE_ARRAY)
+    rows = ObjectColumn(column.tolist())
+    if np.ndarray in set(map(type, rows)):
+        for _, (first, *others) in groupby(rows, id):  # as concatenated batches have it
+            if others and _is_object_array(first) and len(first) == 1 + len(others):
+                _warn_of_array(name, _WHOLE_ARRAY)
+    return rows
+
+
+def _is_object_array(value: Any) -> TypeGuard[NDArray[Any]]:
+    """Whether a value is a NumPy array whose items, strings included, are stored as objects."""
+    return isinstance(value, np.ndarray) and value.ndim > 0 and value.dtype.kind in "OUST"
+
+
+@lru_cache(1024)  # once for each field
+def _warn_of_array(name: str, outcome: str) -> None:
+    logger.warning(
+        "field %s is a NumPy array of strings or objects, which a TensorDict does not index, so "
+        "%s: build the TensorDict with `NonTensorStack(*array.tolist())` instead",
+        show_field(name),
+        outcome,
+    )
 
 
 def _as_column(name: str, column: Any) -> Any:
@@ -163,7 +196,7 @@ def _as_column(name: str, column: Any) -> Any:
     if isinstance(column, np.ndarray) and column.ndim:
         if column.dtype.kind in "biufc":
             return column
-        return ObjectColumn(column.tolist() if column.dtype.kind in "OUST" else column)
+        return ObjectColumn(column.tolist() if _is_object_array(column) else column)
     if isinstance(column, Sequence) and not isinstance(column, str | bytes | bytearray):
         return list(column)
     raise _not_a_column(name, column)

@@ -1,5 +1,7 @@
 """Arrays of strings, lazy stacks and rows of several dtypes keep their values in the layer."""
 
+from uuid import uuid4
+
 import numpy as np
 import pytest
 import torch
@@ -39,6 +41,12 @@ def round_trip(layer, request):
 def test_an_array_as_long_as_the_batch_is_one_value_for_each_row(round_trip, array, options):
     batch = round_trip(TensorDict({"x": array}, batch_size=len(array)), **options)
     assert lists(batch.get("x")) == array.tolist()
+
+
+def test_an_array_that_a_slice_has_left_whole_warns(round_trip, caplog):
+    name = uuid4().hex
+    round_trip(TensorDict({name: np.array(["a", "b", "c"])}, batch_size=3)[:2])
+    assert f"field {name!r} is a NumPy array" in caplog.text
 
 
 def test_a_lazy_stack_may_have_several_lengths_and_keys(round_trip):

@@ -237,7 +237,10 @@ class Column:
 
 def pack(data: Any, rows: int, parser: Parser | None) -> dict[str, Column]:
     """Encode each field of a TensorDict or dict, after the user's `data_parser` if any."""
-    columns = top_level_columns(data)
+    columns = {
+        field: non_tensor_rows(field, column) if is_non_tensor(column) else column
+        for field, column in top_level_columns(data).items()
+    }
     if parser is not None:
         columns = _run_parser(columns, parser)
     packed = {_checked_name(field): Column.of(column) for field, column in columns.items()}
@@ -297,7 +300,7 @@ def native_table(columns: Mapping[str, Column]) -> dict[str, Any] | None:
 
 def rows_of(column: Any) -> list[Any]:
     if is_non_tensor(column):
-        return non_tensor_rows(column)
+        return list(column.tolist())
     return list(column.unbind(0) if hasattr(column, "unbind") else column)
 
 

@@ -26,6 +26,7 @@ from tests.feeds.pieces import (
     rows_of,
 )
 from tests.logs import capture_warnings
+from tests.values import assert_same, objects
 from tqasync import Collocated, DataConfig, DatasetManager, ExecutionOptions, Processes, Rank
 
 FIELDS = list(CHANGING_AS_FED[0])
@@ -382,6 +383,12 @@ async def test_a_conflict_with_the_partitions_declaration_is_refused(tq, declare
     with pytest.raises(tqasync.SchemaError, match=f"field 'x' of partition 'p' {message}"):
         await fed(tq, [{"x": [[1]]}], **given)
     assert plain((await fed(tq, [{"x": [[1]]}], **declared))["x"]) == [[[1]]]
+
+
+async def test_a_transforms_array_keeps_its_rows_in_a_field_that_is_declared_object(tq):
+    pixels = np.ones((2, 3, 4), np.uint8)
+    batch = await fed(tq, numbers(2), transform=lambda _: {"x": pixels}, dtypes={"x": object})
+    assert_same(batch.get("x"), objects(pixels))
 
 
 async def test_a_shard_leaves_declarations_to_its_options(tq):

@@ -254,9 +254,10 @@ class ColumnEncoder:
         if is_optional or (old and (old.optional or old.has_tensors)):
             basis = old.basis if old else "values"
             inference = Inference(basis, optional=is_optional or bool(old and old.optional))
+        is_inferred = kind.provisional and not self._declared_dtype
         if isinstance(values, torch.Tensor):
             values = values.unbind()
-        elif kind.provisional and isinstance(values, np.ndarray | RaggedColumn):
+        elif is_inferred and isinstance(values, np.ndarray | RaggedColumn):
             values = values.tolist()  # as the source gives a batch that has a null
         buffers = list(map(self._objects.encode, values))
         return EncodedColumn(OBJECTS, buffers, list(map(len, buffers)), inference)

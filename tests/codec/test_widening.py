@@ -350,10 +350,12 @@ async def test_rows_of_a_lazy_stack_count_their_length_once_the_field_is_ragged(
 
 
 @pytest.mark.parametrize("step", [1, -1])
-async def test_an_empty_row_of_a_lazy_stack_fixes_no_dtype(tq, step):
-    rows = [[], [2**24 + 1, 6]][::step]
-    batch = await put_stacks(tq, [[{"x": torch.tensor(row)}] for row in rows])
-    assert_same(batch["x"], ragged(rows, INT64))
+@pytest.mark.parametrize("shape", [(-1,), (-1, 3), (3, -1)], ids=str)
+async def test_an_empty_row_of_a_lazy_stack_fixes_no_dtype(tq, shape, step):
+    empty, *full = ([length if size < 0 else size for size in shape] for length in range(3))
+    rows = [torch.zeros(empty), *(torch.full(each, 2**24 + 1) for each in full)][::step]
+    batch = await put_stacks(tq, [[{"x": row}] for row in rows])
+    assert_same(batch["x"], jagged([row.long() for row in rows], shape.index(-1)))
 
 
 async def test_the_dtype_of_a_lazy_stack_is_strict(tq):

@@ -193,13 +193,7 @@ class ColumnEncoder:
         """Arrange the rows for the field, which may become ragged if it was inferred as dense."""
         known = self._known
         if known is None:
-            axis = self._declared_axis
-            if axis is None and isinstance(values, StackedColumn):
-                axes = [0] if numbers.shapes == {(0,)} else varying_axes(numbers.shapes)
-                axis = values.axis or (axes[0] if axes else None)
-            elif axis is None:
-                axis = numbers.axis
-            return numbers.arrange(0 if axis is None and self._placeholder else axis)
+            return numbers.arrange(self._first_axis(values, numbers))
         if known.kind == "ragged":
             return numbers.arrange(known.axis)
         if (dense := numbers.arrange(None)) and dense.shape == known.shape:
@@ -211,6 +205,18 @@ class ColumnEncoder:
         if ragged and not any(ragged.sizes or ()):
             return ragged._replace(shape=with_ragged_axis(known.shape, axes[0]))
         return ragged
+
+    def _first_axis(self, values: Any, numbers: NumericColumn) -> int | None:
+        """The ragged axis of a field that has had no numbers yet, or None if it is dense."""
+        if self._declared_axis is not None:
+            return self._declared_axis
+        axis, shape = numbers.axis, min(numbers.shapes)
+        if isinstance(values, StackedColumn):
+            empty_axes = [index for index, size in enumerate(shape) if not size]
+            axis = values.axis or next(iter(varying_axes(numbers.shapes) or empty_axes), None)
+        if axis is None and (empty := self._placeholder):
+            return empty.axis if len(empty.shape) == len(shape) else 0
+        return axis
 
     def _dtypes(self, values: Any, numbers: NumericColumn, basis: Basis | None) -> Iterator[str]:
         """The dtypes that the field may have after this write, the best first."""

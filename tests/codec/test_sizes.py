@@ -49,10 +49,20 @@ def test_the_blocking_queue_refuses_it_too_and_for_a_field_that_it_knows():
             tq.update(meta, {"x": HUGE[:1]})
 
 
-async def test_an_expanded_tensor_that_fits_once_converted_is_taken(tq):
-    await tq.declare("p", dtypes={"x": torch.uint8}, capacity="8MB")
-    meta = await tq.put("p", {"x": torch.ones(1, 1, dtype=torch.int64).expand(1, 2**22)})
-    assert (await tq.get(meta))["x"].sum() == 2**22
+@pytest.mark.parametrize("declarer", ["the writer", "another client"])
+async def test_an_expanded_tensor_that_fits_once_converted_is_taken(declarer):
+    async with tqasync.open(capacity="8MB") as tq, tqasync.connect(tq.address) as other:
+        await (tq if declarer == "the writer" else other).declare("p", dtypes={"x": torch.uint8})
+        meta = await tq.put("p", {"x": torch.ones(1, 1, dtype=torch.int64).expand(1, 2**22)})
+        assert (await tq.get(meta))["x"].sum() == 2**22
+
+
+@pytest.mark.parametrize("first", [[[]], [1]], ids=str)
+async def test_rows_that_fit_once_their_field_has_widened_are_taken(tq, first):
+    await tq.declare("p", capacity="32MB")
+    await tq.put("p", {"x": first})
+    meta = await tq.put("p", {"x": [torch.ones(1, dtype=torch.uint8).expand(2**24)]})
+    assert (await tq.get(meta))["x"][0].sum() == 2**24
 
 
 async def test_many_nested_fields_are_put_selected_and_padded():

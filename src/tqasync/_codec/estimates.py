@@ -48,7 +48,7 @@ def least_bytes(columns: dict[str, Any], schema: Schema) -> int:
         dtype = known.dtype if known else schema.declared.dtypes.get(name, "object")
         itemsize = None if dtype == "object" else torch_dtype(dtype).itemsize
         if itemsize and name in schema.inferred:
-            itemsize = min(itemsize, 4)  # int64 may become float32
+            itemsize = 1  # it may widen to fewer bytes, as from empty rows or to objects
         total += _least_bytes(list(values) if isinstance(values, list) else values, itemsize)
     return total
 

@@ -157,14 +157,15 @@ class RowWriter:
         least = await self._threads.run(least_bytes, request.columns, encoder.schema)
         total = self._connection.welcome.capacity
         if least > min(encoder.schema.declared.capacity or total, total):
-            await self._refuse_if_too_large(request, least)
+            await self._refuse_if_too_large(request)
         if on_a_side_stream():
             return encoder.encode(request.columns, kind)
         return await self._threads.run(encoder.encode, request.columns, kind)
 
-    async def _refuse_if_too_large(self, request: WriteRequest, nbytes: int) -> None:
-        """Raise `Full` before a write is copied, if even today's capacity can never take it."""
+    async def _refuse_if_too_large(self, request: WriteRequest) -> None:
+        """Raise `Full` before a write is copied, if the partition as it is now can never take it."""
         reply = await self._connection.request(request.timeout, wire.Describe, request.partition)
+        nbytes = await self._threads.run(least_bytes, request.columns, reply.schema)
         is_plain = (request.ids, request.keys, request.consumes, request.batch_id) == (None,) * 4
         may_overdraw = not is_plain or isinstance(request.grouping, int)
         if nbytes > reply.capacity * (2 if may_overdraw else 1):

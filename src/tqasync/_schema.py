@@ -159,8 +159,11 @@ def may_widen(old: Field, inference: Inference | None, new: Field) -> bool:
         return True
     if inference.basis == "empty":
         return new.kind == "ragged"
-    opened = old.kind == "dense" and new.kind == "ragged" and new.axis < len(old.shape)
-    shape = with_ragged_axis(old.shape, new.axis) if opened else old.shape
+    shape = old.shape
+    if old.kind == "dense" and new.kind == "ragged" and new.axis < len(shape):
+        if shape[new.axis] >= 2**32:  # a cell could not hold the lengths of its rows
+            return False
+        shape = with_ragged_axis(shape, new.axis)
     return shape == new.shape and holds(new.dtype, old.dtype, inference.bits)
 
 

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from tests.controller.driver import Driver, snapshot
 from tqasync import ConfigError, LeaseLost
 from tqasync import _wire as wire
-from tqasync._schema import Declaration, Field
+from tqasync._schema import Declaration, Field, Inference
 
 TASK = ("p", "t", 0)
 PLAN = wire.TaskConfig(("x",), 1)
@@ -79,6 +79,46 @@ def test_a_write_whose_header_makes_no_sense_is_refused_and_its_blob_deleted(cli
 def test_a_write_whose_parts_make_no_sense_is_refused(client, change):
     header, blobs, cells = client.store("p", [{"x": 3}])
     refused(client, wire.Write, header, blobs, **{"cells": cells} | change)
+
+
+def write_of(client, field, inference=Inference("values")):  # noqa: B008 - it is frozen
+    """The arguments of a write that gives the field "y" this type."""
+    header, *rest = client.store("p", [{"y": 3}])
+    inferred = {"y": inference} if inference else {}
+    return replace(header, fields={"y": field}, inferred=inferred), *rest
+
+
+@pytest.mark.parametrize(
+    ("old", "inference", "new"),
+    [
+        (Field("dense", "int64"), None, Field("dense", "float64")),
+        (Field("dense", "int64"), Inference("values", 53), Field("dense", "float32")),
+        (Field("dense", "float32"), Inference("values"), Field("dense", "int64")),
+        (Field("dense", "bool"), Inference("values"), Field("ragged", "bool", (-1,))),
+        (Field("dense", "bool", (2**32,)), Inference("stacked"), Field("ragged", "bool", (-1,))),
+        (Field("object"), Inference("arrays"), Field("dense", "bool")),
+    ],
+    ids=["strict", "rounded", "narrower", "no such axis", "too long", "objects"],
+)
+def test_a_widening_that_would_change_values_is_refused(client, old, inference, new):
+    client.call(wire.Write, *write_of(client, old, inference))
+    refused(client, wire.Write, *write_of(client, new, inference))
+
+
+def test_a_write_that_waited_is_checked_against_the_schema_that_it_then_meets():
+    client, replies = Driver(capacity=16).connect(), []
+    narrow = Field("dense", "bool")
+    [first] = client.put("p", [{"x": 1}])
+    second = client.call(wire.Write, *write_of(client, narrow)).first
+    header, *rest = write_of(client, narrow)
+    future = replace(header, revision=header.revision + 1)
+    client.send(wire.Write(client.driver.new_id(), future, *rest), replies.append)
+    wider, *rest = write_of(client, Field("dense", "float32"))
+    client.call(wire.Write, replace(wider, ids=wire.pack_ids([second])), *rest)
+    client.call(wire.Clear, "p", wire.pack_ids([first]))
+    [reply] = replies
+    assert isinstance(reply, wire.Failed)
+    assert client.call(wire.Describe, "p").schema.fields["y"].dtype == "float32"
 
 
 def test_a_write_that_names_the_blob_of_other_rows_does_not_have_it_deleted(driver, client):

@@ -13,7 +13,7 @@ from tqasync._controller.sessions import Session
 from tqasync._controller.state import Ledger, facts
 from tqasync._controller.state.blobs import Usage
 from tqasync._controller.state.partition import Partition, merge_tags
-from tqasync._controller.validation import oversized_tags
+from tqasync._controller.validation import check_header, oversized_tags
 from tqasync._controller.writes.capacity import CapacityLimiter, ReserveOrWrite
 from tqasync._schema import Inference, Schema, show_field
 from tqasync.errors import ConfigError, NotFound, SchemaError, Sealed
@@ -90,10 +90,12 @@ class WriteHandler:
         header, batch_id, schema = request.header, request.header.batch_id, partition.schema
         if batch_id and self._feeds.is_repeat(partition.name, batch_id):
             return self._skip(session, request)
-        if self._must_be_stored_again(request, partition) or (
-            header.revision != schema.revision and not schema.has(header.fields, header.inferred)
-        ):
+        changes_schema = not schema.has(header.fields, header.inferred)
+        is_stale = changes_schema and header.revision != schema.revision
+        if is_stale or self._must_be_stored_again(request, partition):
             return self._skip(session, request, wire.Described(request.id, schema))
+        if changes_schema:  # which may be another one than it was checked against on arrival
+            check_header(self._ledger, request)
         if header.consumes:
             self._schedulers.check(header.consumes)
         ids = _targets(partition, header)

@@ -125,10 +125,10 @@ def round_to(array: NDArray[Any], dtype: str, values: Any) -> Array | None:
         return None
     converted, held = pair
     sizes = np.abs(array)
-    if sizes.max(initial=0) <= exact:
+    if sizes.max(initial=0).item() <= exact:
         return converted
     finite = np.isfinite(array)
-    if sizes[finite].max(initial=0) > largest or (np.isfinite(held) != finite).any():
+    if sizes[finite].max(initial=0).item() > largest or (np.isfinite(held) != finite).any():
         return None
     rounded = array[finite & (held != array)].real
     if not (rounded == np.floor(rounded)).any():

@@ -163,7 +163,7 @@ class RowWriter:
         return await self._threads.run(encoder.encode, request.columns, kind)
 
     async def _refuse_if_too_large(self, request: WriteRequest) -> None:
-        """Raise `Full` before a write is copied, if the partition as it is now can never take it."""
+        """Raise `Full` before a write is copied, if today's capacity and types can never take it."""
         reply = await self._connection.request(request.timeout, wire.Describe, request.partition)
         nbytes = await self._threads.run(least_bytes, request.columns, reply.schema)
         is_plain = (request.ids, request.keys, request.consumes, request.batch_id) == (None,) * 4

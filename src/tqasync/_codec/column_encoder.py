@@ -45,10 +45,6 @@ from tqasync.errors import SchemaError
 
 _EMPTY = Inference("empty")
 _NOTHING = memoryview(b"")
-_USUAL = {
-    *(Field("dense", dtype) for dtype in ("int64", "float32")),
-    *(Field("ragged", dtype, (-1,)) for dtype in ("int64", "float32")),
-}
 
 
 def item_bytes(field: Field) -> int:
@@ -132,13 +128,14 @@ class ColumnEncoder:
     # Numbers
 
     def _pack(self, values: list[Any], field: Field) -> EncodedColumn | None:
-        """The fast path, for Python's numbers or flat lists that leave their field as it is."""
-        if field not in _USUAL:
+        """The fast path, for Python's numbers or lists that leave their field as it is."""
+        if field.dtype not in ("int64", "float32") or field.shape[:1] not in ((), (-1,)):
             return None
         is_ragged, inference, buffers = field.kind == "ragged", self._inference, []
-        bits = inference.bits if inference else 0
+        bits, tail = inference.bits if inference else 0, field.shape[1:]
         for row in values if is_ragged else [values]:
-            if type(row) is not list or (data := pack_numbers(row, field.dtype, bits)) is None:
+            data = pack_numbers(row, tail, field.dtype, bits) if type(row) is list else None
+            if data is None:
                 return None
             buffers.append(memoryview(data))
         return EncodedColumn(field, buffers, [*map(len, values)] if is_ragged else None, inference)

@@ -137,11 +137,16 @@ def round_to(array: NDArray[Any], dtype: str, values: Any) -> Array | None:
     return None if integers is None or cast(integers, dtype) is None else converted
 
 
-def pack_numbers(numbers: list[Any], dtype: str, bits: int) -> bytes | None:
+def pack_numbers(numbers: list[Any], shape: tuple[int, ...], dtype: str, bits: int) -> bytes | None:
     """Python's numbers as int64 or float32, several times faster than through an array.
 
-    Returns None unless they plainly fit: as int64, integers within `bits`, or any if that is 0.
+    `shape` is that of each item of the list. Returns None unless the numbers plainly fit: as
+    int64, integers within `bits`, or any if that is 0.
     """
+    for size in shape:
+        if not ({list}.issuperset(map(type, numbers)) and {size}.issuperset(map(len, numbers))):
+            return None
+        numbers = list(chain.from_iterable(numbers))
     code, kinds = _PACKED[dtype]
     if not kinds.issuperset(map(type, numbers)):
         return None

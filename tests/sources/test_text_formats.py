@@ -72,6 +72,24 @@ def test_a_line_end_may_lie_across_blocks(tmp_path, size):
     assert column(path, "text") == ["a" * size, "b"]
 
 
+@pytest.mark.parametrize("size", [1, 7, 2500])
+def test_lines_that_were_read_ahead_are_those_asked_for(tmp_path, size):
+    for name, lines in [("a.txt", TEXTS), ("b.txt", TEXTS[::-1])]:
+        (tmp_path / name).write_text("\n".join(lines), "utf-8")
+    source = as_source(tmp_path)
+    assert column(source, "text", size) == column(source, "text", size) == TEXTS + TEXTS[::-1]
+
+
+def test_lines_that_were_read_ahead_are_not_pickled_nor_given_once_their_file_changes(tmp_path):
+    (path := tmp_path / "a.txt").write_text(CONTENTS["text"], "utf-8")
+    source = as_source(path)
+    assert [source[t]["text"] for t in range(3)] == TEXTS[:3]
+    assert "café".encode() not in pickle.dumps(source)
+    path.write_text("other")
+    with pytest.raises(tqasync.DataLost, match="has changed"):
+        source[3]
+
+
 @pytest.mark.parametrize("format", CONTENTS)
 def test_a_source_is_shuffled_split_blended_and_pickled(tmp_path, format):
     (path := tmp_path / f"a.{format}").write_text(CONTENTS[format], "utf-8")

@@ -38,6 +38,7 @@ BLOCK_BYTES = 1 << 18
 _EXTENT = np.dtype([("start", "<i8"), ("size", "<u4"), ("line", "<u4")])
 _LF, _CR = b"\n\r"
 _MOST_READ_BYTES = 1 << 30  # one call stops short of 2 GB
+_BLOCK_ROWS = 4096
 _ITER_ROWS = 256
 _SHOWN_WARNINGS = 3
 
@@ -190,6 +191,18 @@ class LineIndex(ABC):
     def line_of(self, row: int) -> int:
         return int(map_file(self._load()[0] / "places").view(_EXTENT)["line"][row])
 
+    def check(self) -> None:
+        """Raise `DataLost` if the rows lie in the user's own file, and that has changed."""
+        if not self.summary().copied:
+            self.file.check()
+
+    def block_end(self, first: int) -> int:
+        """The end of the rows from `first` on that start within one block, up to a few thousand."""
+        width = _EXTENT.itemsize
+        extents = _read_range(self._paths()[0], first * width, _BLOCK_ROWS * width)
+        starts = np.frombuffer(extents, _EXTENT)["start"]
+        return first + int(starts.searchsorted(starts[0] + BLOCK_BYTES))
+
     def _read(self, rows: Indices) -> bytes:
         """The bytes of these rows, with line ends and perhaps blank lines between them."""
         if not is_range(rows):
@@ -209,8 +222,7 @@ class LineIndex(ABC):
     def _paths(self) -> tuple[str, str]:
         """The files of the extents and of the rows."""
         folder, summary = self._load()
-        if not summary.copied:
-            self.file.check()
+        self.check()
         return f"{folder}/places", f"{folder}/text" if summary.copied else self.file.url
 
     def _load(self) -> tuple[Path, FileSummary]:

@@ -2,7 +2,9 @@
 
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from tqasync._schema import OBJECTS
 from tqasync.sources._base import Indices
@@ -11,6 +13,7 @@ from tqasync.sources._fields import check_field_names
 from tqasync.sources._files import Locations, Options, find
 from tqasync.sources._formats.decoding import check_encoding
 from tqasync.sources._formats.lines import IndexWriter, LineIndex, LineSource, lines_of
+from tqasync.sources._indexing import is_range
 
 
 def text(
@@ -41,7 +44,44 @@ def text(
     """
     cache, encoding = IndexCache(cache_dir), check_encoding(encoding)
     parts = [TextIndex(file, cache, encoding) for file in find(path, storage_options)]
-    return LineSource(parts, check_field_names(fields))
+    return Text(parts, check_field_names(fields))
+
+
+class _Block(NamedTuple):
+    """The decoded rows from `start` to `stop` of the file that has this index."""
+
+    part: int
+    start: int
+    stop: int
+    columns: dict[str, list[Any]]
+
+
+class Text(LineSource):
+    """The source that `text` returns. It decodes one block ahead of reads that follow each other.
+
+    A batch of short lines takes less time to decode than its file takes to open.
+    """
+
+    _block = _Block(-1, 0, 0, {})
+    _read_end = (-1, 0)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_block"}
+
+    def _read_part(self, part: int, rows: Indices) -> dict[str, list[Any]]:
+        start = rows.item(0)
+        stop, index, block = start + len(rows), self._parts[part], self._block
+        follows, self._read_end = self._read_end == (part, start), (part, stop)
+        if not (follows and is_range(rows)):
+            return super()._read_part(part, rows)
+        if block.part == part and block.start <= start and stop <= block.stop:
+            index.check()
+        else:
+            end = max(stop, index.block_end(start))
+            columns = super()._read_part(part, np.arange(start, end))
+            block = self._block = _Block(part, start, end, columns)
+        within = slice(start - block.start, stop - block.start)
+        return {name: values[within] for name, values in block.columns.items()}
 
 
 class TextIndex(LineIndex):

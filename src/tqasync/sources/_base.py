@@ -2,7 +2,7 @@
 
 import operator
 from abc import ABC, abstractmethod
-from collections.abc import AsyncGenerator, Callable, Iterator
+from collections.abc import AsyncGenerator, Callable, Iterator, Set
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -70,6 +70,13 @@ class IndexedSource(ABC):
         """A shuffle of the rows from `start` to `stop`, counted from 0, that is cheap to read."""
         return Permutation(stop - start, seed)
 
+    def with_text(self, names: Set[str]) -> "IndexedSource":
+        """The same rows, with no numbers parsed from the text of these columns.
+
+        That changes a CSV file's cells and the values of `key=value` folders, which have no type.
+        """
+        return self
+
 
 class SequentialSource(ABC):
     """A source that is read from start to end, in the process that has it."""
@@ -101,6 +108,9 @@ class Reordered(IndexedSource):
 
     def read(self, rows: Indices) -> Chunk:
         return self._source.read(self._order(rows))
+
+    def with_text(self, names: Set[str]) -> IndexedSource:
+        return Reordered(self._source.with_text(names), self._order)
 
     def __repr__(self) -> str:
         return f"{self._source!r}, shuffled"

@@ -8,7 +8,7 @@ import posixpath
 import shutil
 import socket
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import chain
@@ -162,19 +162,21 @@ def matches(url: str, options: Options) -> list[File]:
     return list(map(tree.file, paths))
 
 
-def partition_columns(files: Sequence[File]) -> dict[str, list[Any]]:
+def partition_columns(files: Sequence[File], text: Set[str] = frozenset()) -> dict[str, list[Any]]:
     """The columns that `key=value` folders give: for each key, its value for each of the files.
 
     A value is None for a file outside such a folder, and for Hive's default partition. A column
-    holds numbers only if all its values are plain numbers. A file's own column of that name wins.
+    holds numbers only if each prints as its folder spells it, which `3.10` does not, and if its key
+    is not among `text`. A file's own column of that name wins.
     """
     partitions = [dict(file.partition) for file in files]
     columns = {}
     for key in dict.fromkeys(key for partition in partitions for key in partition):
         texts = [partition.get(key, _HIVE_NULL) for partition in partitions]
-        known = [text for text in texts if text != _HIVE_NULL]
-        values = dict(zip(known, plain_numbers(known) or known, strict=True))
-        columns[key] = [values.get(text) for text in texts]
+        known = [each for each in texts if each != _HIVE_NULL]
+        numbers = [] if key in text else plain_numbers(known) or []
+        values = dict(zip(known, numbers if [*map(str, numbers)] == known else known, strict=True))
+        columns[key] = [values.get(each) for each in texts]
     return columns
 
 

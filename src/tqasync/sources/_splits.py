@@ -1,7 +1,7 @@
 """`split`, which cuts a source into parts for training, validation and testing."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Set
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
@@ -75,6 +75,9 @@ class Slice(IndexedSource):
 
     def order(self, seed: int, start: int, stop: int) -> Reordering:
         return self._source.order(seed, self._start + start, self._start + stop)
+
+    def with_text(self, names: Set[str]) -> IndexedSource:
+        return Slice(self._source.with_text(names), self._start, self._stop)
 
     def __repr__(self) -> str:
         return f"{self._source!r}[{self._start}:{self._stop}]"

@@ -5,11 +5,12 @@ otherwise a copy in the index cache: decompressed, decoded, or converted to a JS
 """
 
 import codecs
+import copy
 import io
 import logging
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence, Set
 from contextlib import ExitStack
 from itertools import chain
 from pathlib import Path
@@ -236,8 +237,8 @@ class LineIndex(ABC):
         return self._cache.entry("lines", key, self._build)
 
     def _build(self, folder: Path) -> Any:
-        copy = folder / "text"
-        path = plain_path(self.file, self._encoding, copy)
+        text = folder / "text"
+        path = plain_path(self.file, self._encoding, text)
         try:
             with ExitStack() as files:
                 self._scan(path, writer := IndexWriter(folder, files))
@@ -245,9 +246,9 @@ class LineIndex(ABC):
             line = _first_line_not_utf8(path)
             raise SchemaError(f"{self.file}:{line}: not UTF-8; {ENCODING_ADVICE}") from None
         if writer.converted.exists():
-            writer.converted.replace(copy)
+            writer.converted.replace(text)
         self.file.check()
-        writer.summary.copied = copy.exists()
+        writer.summary.copied = text.exists()
         return msgspec.to_builtins(writer.summary)
 
 
@@ -281,6 +282,7 @@ class LineSource(IndexedSource):
     # Defaults for the pickles of an earlier release.
     _names: list[str] | None = None
     _known: _SourceSummary | None = None
+    _text: Set[str] = frozenset()
 
     def __init__(self, parts: Sequence[LineIndex], names: list[str] | None) -> None:
         self._parts = parts
@@ -300,6 +302,13 @@ class LineSource(IndexedSource):
             columns = self.read(np.arange(start, min(start + _ITER_ROWS, len(self)))).columns
             for values in zip(*columns.values(), strict=True):
                 yield dict(zip(columns, values, strict=True))
+
+    def with_text(self, names: Set[str]) -> IndexedSource:
+        source = copy.copy(self)
+        source._text = names
+        if self._known:  # which has given its warnings
+            source._known = source._join([part.summary() for part in self._parts])
+        return source
 
     def _read_parts(self, rows: Indices) -> dict[str, list[Any]]:
         parts, indices, within = zip(*route_rows(self._summarize().starts, rows), strict=True)
@@ -326,24 +335,28 @@ class LineSource(IndexedSource):
     def _summarize(self) -> _SourceSummary:
         if self._known is None:
             found = [part.summary() for part in self._parts]
-            partitions = partition_columns([part.file for part in self._parts])
-            tables = [
-                summary.fields
-                | {
-                    key: infer_field([values[part]]) or OBJECTS
-                    for key, values in partitions.items()
-                    if key not in summary.fields
-                }
-                for part, summary in enumerate(found)
-                if summary.rows
-            ]
-            fields = self._choose(join_columns(tables), found) if tables else {}
-            numbers = {name for summary in found for name in summary.numbers}
-            numbers -= {name for summary in found for name in summary.texts}
+            self._known = self._join(found)
             self._warn(found)
-            starts = np.cumsum([0, *(summary.rows for summary in found)])
-            self._known = _SourceSummary(starts, fields, partitions, frozenset(numbers))
         return self._known
+
+    def _join(self, found: list[FileSummary]) -> _SourceSummary:
+        partitions = partition_columns([part.file for part in self._parts], self._text)
+        tables = [
+            summary.fields
+            | dict.fromkeys(self._text & set(summary.numbers), OBJECTS)
+            | {
+                key: infer_field([values[part]]) or OBJECTS
+                for key, values in partitions.items()
+                if key not in summary.fields
+            }
+            for part, summary in enumerate(found)
+            if summary.rows
+        ]
+        fields = self._choose(join_columns(tables), found) if tables else {}
+        numbers = {name for summary in found for name in summary.numbers}
+        numbers.difference_update(self._text, *(summary.texts for summary in found))
+        starts = np.cumsum([0, *(summary.rows for summary in found)])
+        return _SourceSummary(starts, fields, partitions, frozenset(numbers))
 
     def _choose(self, fields: dict[str, Field], found: list[FileSummary]) -> dict[str, Field]:
         for name in self._names or ():

@@ -1,7 +1,7 @@
 """Megatron's indexed datasets as a source, and the reader of each pair of files."""
 
 import struct
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from dataclasses import replace
 from pathlib import Path
 from types import MappingProxyType
@@ -145,6 +145,10 @@ class Megatron(IndexedSource):
             columns[key] = column_of([by_corpus[corpus] for corpus in corpora.tolist()], field)
         return Chunk(columns, None, len(rows))
 
+    def with_text(self, names: Set[str]) -> IndexedSource:
+        partitions = partition_columns([corpus.file for corpus in self._corpora], names)
+        return Megatron(self._corpora, self._length, partitions)
+
     def _row_starts(self) -> Indices:
         """The row at which each corpus starts, followed by the total."""
         if self._starts is None:
@@ -187,6 +191,11 @@ class MegatronIndex:
         self._require_size(_HEADER.size + 12 * self._sequences + 8 * self._bounds)
         self.dtype = np.dtype(_DTYPES[code])
         self.documents: int = max(self._bounds - 1, 0)
+
+    @property
+    def file(self) -> File:
+        """The .idx file."""
+        return self._idx
 
     def __reduce__(self) -> tuple[Any, ...]:
         return MegatronIndex, (self._idx, self._bin, self._cache)  # another host has its own paths

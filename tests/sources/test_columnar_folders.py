@@ -3,6 +3,7 @@
 import pickle
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pyarrow.dataset
 import pyarrow.parquet as pq
@@ -49,6 +50,38 @@ async def test_a_column_that_a_file_lacks_is_none_there(tq, write, read, size):
     }
     assert batch["n"].dtype == torch.int64
     assert column(read(fields=["early"]), "early", size) == [[1], None, None]
+
+
+def indexed(ids):
+    return pa.Table.from_pandas(pd.DataFrame({"n": range(len(ids))}, pd.Index(ids, name="id")))
+
+
+def test_a_range_index_that_pandas_saved_as_metadata_is_a_column(form, write, read, tmp_path):
+    ids = [range(60_000, 0, -2), [7, 3, 5], range(2)]
+    for name, own in zip("abc", ids, strict=True):
+        write(name, indexed(own))
+    if form == "parquet":
+        pq.write_table(indexed(ids[0]), tmp_path / "set/a.parquet", row_group_size=9000)
+    assert "id" not in indexed(ids[0]).column_names
+    expected = [id for own in ids for id in own]
+    assert column(pickle.loads(pickle.dumps(read())), "id", 5000) == expected
+    assert column(read(fields=["id"]), "id", 5000) == expected
+    assert read()[20_000] == {"n": 20_000, "id": 20_000}
+    assert list(read(fields=["n"])[0]) == ["n"]
+
+
+@pytest.mark.parametrize("first", [0, LARGE])
+def test_a_range_index_beside_floats_is_not_rounded(write, read, first):
+    write("a", indexed(range(first, first + 2)))
+    write("b", {"id": [0.5]})
+    assert column(read(), "id") == [first, first + 1, 0.5]
+
+
+def test_a_range_index_that_may_not_fit_the_rows_warns(write, read, caplog):
+    write("a", indexed(range(3)).slice(1))
+    assert list(read()) == [{"n": 1}, {"n": 2}]
+    assert list(tqasync.Blend([indexed(range(1))])) == [{"n": 0}]
+    assert ["lacks the index 'id'" in line for line in caplog.messages] == [True, True]
 
 
 def test_a_field_that_no_file_has_is_refused(write, read):

@@ -51,7 +51,7 @@ def unwrap(array: Any) -> Any:
     if isinstance(array, pa.RunEndEncodedArray):
         positions = np.arange(array.offset, array.offset + len(array))
         runs = numbers_of(array.run_ends, "int64").searchsorted(positions, "right")
-        return unwrap(_take(array.values, _index_array(runs)))
+        return unwrap(_take(array.values, int64_array(runs)))
     return array
 
 
@@ -99,12 +99,17 @@ def select(batch: Any, rows: Indices) -> Any:
     """These rows of a record batch, of which there is at least one."""
     if is_range(rows):
         return batch.slice(rows[0], len(rows))
-    indices = _index_array(rows)
+    indices = int64_array(rows)
     try:
         return batch.take(indices)
     except pa.ArrowNotImplementedError:
         columns = [_take(column, indices) for column in batch.columns]
         return pa.RecordBatch.from_arrays(columns, schema=batch.schema)
+
+
+def int64_array(values: Indices) -> Any:
+    data = pa.py_buffer(values.astype(np.int64))
+    return pa.Array.from_buffers(pa.int64(), len(values), [None, data])
 
 
 def _view(array: Any) -> NDArray[Any]:
@@ -119,7 +124,3 @@ def _take(array: Any, indices: Any) -> Any:
         null = pa.nulls(1, array.type)
         rows = [null if row is None else array.slice(row, 1) for row in indices.to_pylist()]
         return pa.concat_arrays(rows or [null.slice(0, 0)])
-
-
-def _index_array(rows: Indices) -> Any:
-    return pa.Array.from_buffers(pa.int64(), len(rows), [None, pa.py_buffer(rows.astype(np.int64))])

@@ -11,6 +11,7 @@ import pyarrow as pa
 from tqasync._schema import Field
 from tqasync.sources._arrow import columns
 from tqasync.sources._arrow.arrays import select
+from tqasync.sources._arrow.range_index import range_index_of, warn_of_lost_index
 from tqasync.sources._base import Chunk, IndexedSource, Indices
 from tqasync.sources._fields import merge
 from tqasync.sources._indexing import route_rows
@@ -76,6 +77,8 @@ class TableSource(IndexedSource):
         )
         self._fields = {name: columns.field_of(one) for name, one in self._table.survey().items()}
         columns.warn_of_unknown_types(table.schema, owner, set())
+        if index := range_index_of(table.schema):  # which outlasts a sort, so it may be stale
+            warn_of_lost_index(index, owner)
 
     def __len__(self) -> int:
         return self._table.rows

@@ -7,6 +7,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
+from itertools import accumulate, pairwise
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
@@ -17,10 +18,17 @@ from tqasync._codec.columns import ObjectColumn
 from tqasync._schema import OBJECTS, Field
 from tqasync.errors import Error, SchemaError
 from tqasync.sources._arrow import columns
-from tqasync.sources._arrow.arrays import has_nulls, select
+from tqasync.sources._arrow.arrays import has_nulls, int64_array, select
+from tqasync.sources._arrow.range_index import RangeIndex, range_index_of, warn_of_lost_index
 from tqasync.sources._base import Chunk, Indices, Reordering
 from tqasync.sources._cache import IndexCache
-from tqasync.sources._fields import column_of, has_wide_integers, infer_field, merge
+from tqasync.sources._fields import (
+    column_of,
+    has_wide_integers,
+    infer_field,
+    is_exact_in_float64,
+    merge,
+)
 from tqasync.sources._files import File, partition_columns, show_files
 from tqasync.sources._indexing import Permutation, Windowed, derive_seed, is_range, route_rows
 
@@ -29,6 +37,7 @@ _PIECE_ROWS = 8192
 INTERLEAVED = 4  # the groups that a shuffle reads at once
 _WINDOW_PIECES = 16  # and the pieces whose rows it mixes
 _CACHED_PIECES = 4  # pieces, for threads that ask a little out of order
+_RANGE_INDEX = Field("dense", "int64")
 
 
 class RowGroup(NamedTuple):
@@ -88,7 +97,9 @@ class PieceReader(ABC):
     format: str
     """The format's name, for messages and for entries of the index cache."""
 
-    _partitions: Mapping[str, list[Any]] = MappingProxyType({})  # which older pickles lack
+    # Older pickles lack these:
+    _partitions: Mapping[str, list[Any]] = MappingProxyType({})
+    _range_indexes: Mapping[int, RangeIndex] = MappingProxyType({})  # by the number of a group
 
     def __init__(self, files: list[File], names: list[str] | None, cache: IndexCache) -> None:
         self._files = files
@@ -180,6 +191,11 @@ class PieceReader(ABC):
         for number in range(cursor.piece, piece + 1):
             rows = self.starts[number + 1] - self.starts[number]
             batch = self._next_batch(file, cursor.batches, rows)
+            if range_index := self._range_indexes.get(group):
+                skipped = self.starts[number] - self.starts[self._first_piece[group]]
+                values = range_index.values[skipped : skipped + rows]
+                column = int64_array(np.arange(values.start, values.stop, values.step))
+                batch = batch.append_column(range_index.name, column)
             convert = columns.Converter(batch.schema, self._fields, file)
             pieces[number] = Piece(index, batch, convert)
             pieces.move_to_end(number)
@@ -211,6 +227,7 @@ class PieceReader(ABC):
         known: dict[str, None] = {}
         patterns: dict[int, dict[str, Field]] = {}  # of the files that have rows
         warned: set[tuple[str, str]] = set()
+        range_indexes: dict[int, RangeIndex] = {}
         for index, file in enumerate(self._files):
             with self._format_errors(file):
                 metadata = self._metadata(index)
@@ -219,9 +236,16 @@ class PieceReader(ABC):
                 chosen = {column.name for column in own}
                 columns.check_names(metadata.schema, chosen, file)
                 columns.warn_of_unknown_types(own, file, warned)
-                if metadata.rows:
-                    patterns[index] = self._patterns_in(file, metadata, own, cache)
-                    self._groups += metadata.groups(index, chosen)
+                if not metadata.rows:
+                    continue
+                patterns[index] = self._patterns_in(file, metadata, own, cache)
+                groups = list(metadata.groups(index, chosen))
+                if range_index := _range_index_in(file, metadata, names):
+                    known[range_index.name] = None
+                    patterns[index][range_index.name] = _RANGE_INDEX
+                    range_indexes |= enumerate(_cut(range_index, groups), len(self._groups))
+                self._groups += groups
+        self._range_indexes = range_indexes
         known |= dict.fromkeys(self._partitions)
         for name in names or ():
             if name not in known and self._files:
@@ -272,6 +296,8 @@ class PieceReader(ABC):
     def _fits_float64(self, index: int, name: str, cache: IndexCache) -> bool:
         def scan() -> bool:
             metadata = self._metadata(index)
+            if (range_index := range_index_of(metadata.schema)) and range_index.name == name:
+                return is_exact_in_float64(np.array([range_index.values[n] for n in (0, -1)]))
             return columns.fits_float64(metadata.schema.field(name), metadata.arrays(name))
 
         with self._format_errors(file := self._files[index]):
@@ -300,6 +326,25 @@ def piece_rows(rows: int, size: int) -> int:
 def evict(cache: OrderedDict[int, Any], capacity: int) -> None:
     while len(cache) > capacity:
         cache.popitem(last=False)
+
+
+def _range_index_in(
+    file: File, metadata: FileMetadata, names: list[str] | None
+) -> RangeIndex | None:
+    """A file's named RangeIndex, if it is among the chosen columns and fits the file's rows."""
+    index = range_index_of(metadata.schema)
+    if index is None or (names and index.name not in names):
+        return None
+    if len(index.values) != metadata.rows:
+        warn_of_lost_index(index, file)
+        return None
+    return index
+
+
+def _cut(index: RangeIndex, groups: list[RowGroup]) -> Iterator[RangeIndex]:
+    """The part of a file's RangeIndex that each of its groups has."""
+    for start, stop in pairwise(accumulate((group.rows for group in groups), initial=0)):
+        yield RangeIndex(index.name, index.values[start:stop])
 
 
 def _cached(

@@ -1,6 +1,7 @@
 """The types of a feed's or a shard's fields: widened, None where rows lack them, or declared."""
 
 import asyncio
+import itertools
 import json
 import pickle
 import re
@@ -9,7 +10,7 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
-from tensordict import TensorDict
+from tensordict import TensorDict, tensorclass
 
 import tqasync
 from tests.durable.controllers import restartable
@@ -66,6 +67,43 @@ def types_of(batch):
 async def test_rows_come_back_equal_in_any_order_and_batches(tq, kind, size, step):
     async with tq.feed("p", **arguments_for(kind, CHANGING[::step]), batch_size=size, tasks=["t"]):
         assert await all_rows(read(tq, fields=FIELDS)) == CHANGING_AS_FED[::step]
+
+
+@pytest.mark.parametrize("kind", [list, Dataset, iter, arriving])
+@pytest.mark.parametrize("size", [1, 2, 64])
+@pytest.mark.parametrize("shuffle", [False, True])
+async def test_an_empty_row_is_none_in_every_field(tq, kind, size, shuffle):
+    rows = [{}, {}, {}, {"n": 3}, {}]
+    found = list((await fed(tq, kind(rows), batch_size=size, shuffle=shuffle))["n"])
+    assert (found.count(None), len(found)) == (4, 5)
+    assert shuffle or found[3] == 3
+
+
+@pytest.mark.parametrize(
+    "make", [lambda: [{}], lambda: Dataset([{}]), lambda: iter([{}]), lambda: itertools.repeat({})]
+)
+async def test_a_source_whose_rows_are_all_empty_is_refused(tq, make):
+    with pytest.raises(tqasync.ProducerFailed, match="are empty: give one of them a key"):
+        await fed(tq, make())
+
+
+@tensorclass
+class Turn:
+    ids: torch.Tensor
+    text: str
+    extra: TensorDict
+
+
+@pytest.mark.parametrize("kind", [list, Dataset, iter, lambda rows: tqasync.Blend([rows])])
+@pytest.mark.parametrize("make", [TensorDict, Turn])
+async def test_a_row_may_be_a_tensordict(tq, kind, make):
+    rows = [
+        make(ids=torch.arange(n), text=f"t{n}", extra=TensorDict(n=torch.tensor(n)), batch_size=[])
+        for n in range(3)
+    ]
+    batch = await fed(tq, kind(rows), batch_size=2)
+    assert plain(batch["ids"]) == [[], [0], [0, 1]]
+    assert (list(batch["text"]), batch["extra", "n"].tolist()) == (["t0", "t1", "t2"], [0, 1, 2])
 
 
 async def test_an_unordered_feed_gives_none_too(tq):

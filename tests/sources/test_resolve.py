@@ -151,12 +151,11 @@ async def test_a_source_that_exits_does_not_stop_the_loop():
         await read_pass(map(sys.exit, [3]), 1)
 
 
-@pytest.mark.parametrize(("row", "message"), [((1,), "is a tuple"), ({}, "is empty")])
-async def test_a_row_that_does_not_fit_is_named(row, message):
-    rows = [*numbered(2), row]
-    with pytest.raises(tqasync.SchemaError, match=f"row 2 of the list {message}"):
+async def test_a_row_that_does_not_fit_is_named():
+    rows = [*numbered(2), (1,)]
+    with pytest.raises(tqasync.SchemaError, match="row 2 of the list is a tuple"):
         column(rows, size=1)
-    with pytest.raises(tqasync.SchemaError, match=f"row 2 of the list_iterator {message}"):
+    with pytest.raises(tqasync.SchemaError, match="row 2 of the list_iterator is a tuple"):
         await read_pass(iter(rows), 1)
 
 

@@ -2,6 +2,7 @@
 
 import copy
 import random
+import sys
 from collections import defaultdict
 from collections.abc import (
     AsyncGenerator,
@@ -29,6 +30,7 @@ _SCAN_ROWS = 1024
 SHUFFLE_ROWS = 1024
 """The rows in the shuffle buffer of a sequential source."""
 
+_MOST_EMPTY_ROWS = 1 << 16  # before a source's first key, so that an endless one does not hang
 _ATOMS = (bool, int, float, str, bytes)
 
 
@@ -56,8 +58,10 @@ class SequenceSource(IndexedSource):
         return chunk
 
     def _chunk(self, numbers: Sequence[int]) -> Chunk:
-        records = [self._items[number] for number in numbers]
-        chunk = _to_chunk(records, numbers, self, self._known_keys())
+        records = [_as_dict(self._items[number]) for number in numbers]
+        for number, record in zip(numbers, records, strict=True):
+            _check_row(record, number, self)
+        chunk = _to_chunk(records, self._known_keys() or keys_of(records) or self._first_keys())
         self._keys = tuple(chunk.columns)
         return chunk
 
@@ -71,6 +75,14 @@ class SequenceSource(IndexedSource):
         if self._keys is None:
             self._keys = keys_of(self._in_memory)
         return self._keys
+
+    def _first_keys(self) -> tuple[str, ...]:
+        """The keys of the first row that has any. A chunk without columns would lose its rows."""
+        count = min(len(self), _MOST_EMPTY_ROWS)
+        for position in range(count):
+            if keys := keys_of([self._items[position]]):
+                return keys
+        raise _no_keys(count, self)
 
     def _infer_fields(self) -> dict[str, Field]:
         """Scan the rows for the field of each column, but leave columns of arrays to `put`."""
@@ -107,6 +119,10 @@ class IterableSource(SequentialSource):
     def shuffled(self, seed: int) -> SequentialSource:
         return IterableSource(self._rows, seed)
 
+    def column(self, name: str, values: list[Any]) -> list[Any]:
+        """A chunk's values of one key as a column. A subclass may know their type."""
+        return values
+
     def __repr__(self) -> str:
         return f"the {type(self._rows).__name__}"
 
@@ -120,37 +136,49 @@ class _Chunker:
         self._random = None if seed is None else random.Random(seed)
         self._count = 0
         self._keys: tuple[str, ...] = ()
-        self._buffer: list[tuple[int, Any]] = []
-        self._ready: list[tuple[int, Any]] = []
+        self._buffer: list[Any] = []
+        self._ready: list[Any] = []
 
-    def add(self, row: Any) -> Chunk | None:
-        """Add a row, and return a chunk if that fills one."""
+    def add(self, row: Any) -> list[Chunk]:
+        """Add a row, and return the chunks that are now full."""
         # A copy, since a generator may fill one dict or array again and again.
-        self._buffer.append((self._count, copy_value(row)))
+        row = copy_value(_as_dict(row))
+        _check_row(row, self._count, self._source)
+        self._buffer.append(row)
         self._count += 1
-        return None if self._random and len(self._buffer) <= SHUFFLE_ROWS else self._draw()
+        return [] if self._random and len(self._buffer) <= SHUFFLE_ROWS else self._draw()
 
     def flush(self) -> Iterator[Chunk]:
         """Yield the remaining rows, once the iterable has ended."""
         while self._buffer:
-            if chunk := self._draw():
-                yield chunk
+            yield from self._draw()
         if self._ready:
+            if not self._keys:
+                raise _no_keys(self._count, self._source)
             yield self._take_chunk()
 
-    def _draw(self) -> Chunk | None:
-        """Move a row from the buffer to the next chunk, and return that chunk if it is full."""
+    def _draw(self) -> list[Chunk]:
+        """Move a row from the buffer to the next chunk, and return the chunks that are full.
+
+        Empty rows wait for the first key, since a chunk without columns would lose them.
+        """
         buffer = self._buffer
         if self._random:
             index = int(self._random.random() * len(buffer))
             buffer[index], buffer[-1] = buffer[-1], buffer[index]
-        self._ready.append(buffer.pop())
-        return self._take_chunk() if len(self._ready) == self._size else None
+        self._ready.append(row := buffer.pop())
+        self._keys = self._keys or tuple(row)
+        if not self._keys:
+            if len(self._ready) == _MOST_EMPTY_ROWS:
+                raise _no_keys(_MOST_EMPTY_ROWS, self._source)
+            return []
+        return [self._take_chunk() for _ in range(len(self._ready) // self._size)]
 
     def _take_chunk(self) -> Chunk:
-        numbers, records = zip(*self._ready, strict=True)
-        self._ready = []
-        chunk = _to_chunk(records, numbers, self._source, self._keys)
+        chunk = _to_chunk(self._ready[: self._size], self._keys)
+        del self._ready[: self._size]
+        for name, values in chunk.columns.items():
+            chunk.columns[name] = self._source.column(name, values)
         self._keys = tuple(chunk.columns)
         return chunk
 
@@ -159,8 +187,7 @@ def _chunks(rows: Iterable[Any], chunker: _Chunker) -> Generator[Chunk, None, No
     iterator = iter(rows)
     try:
         for row in iterator:
-            if chunk := chunker.add(row):
-                yield chunk
+            yield from chunker.add(row)
     finally:
         if isinstance(iterator, Generator):
             iterator.close()
@@ -171,7 +198,7 @@ async def _chunks_async(rows: AsyncIterable[Any], chunker: _Chunker) -> AsyncGen
     iterator = aiter(rows)
     try:
         async for row in iterator:
-            if chunk := chunker.add(row):
+            for chunk in chunker.add(row):
                 yield chunk
     finally:
         if isinstance(iterator, AsyncGenerator):
@@ -180,21 +207,31 @@ async def _chunks_async(rows: AsyncIterable[Any], chunker: _Chunker) -> AsyncGen
         yield chunk
 
 
-def _to_chunk(
-    records: Sequence[Any], numbers: Iterable[int], source: object, known_keys: Iterable[str]
-) -> Chunk:
-    """Turn dicts into a column for each of their keys and the known ones, with None for gaps.
+def _as_dict(row: Any) -> Any:
+    """A TensorDict or a tensorclass as a dict of its leaves, and any other row as it is."""
+    if type(row) is dict:
+        return row
+    tensordict = sys.modules.get("tensordict")  # never imported here, since it imports torch
+    if tensordict is None or not tensordict.is_tensor_collection(row):
+        return row
+    leaves = row.items(include_nested=True, leaves_only=True, is_leaf=tensordict.is_leaf_nontensor)
+    return {key: leaf.tolist() if tensordict.is_non_tensor(leaf) else leaf for key, leaf in leaves}
 
-    An error names a row by its number in `source`.
-    """
-    for number, record in zip(numbers, records, strict=True):
-        if not isinstance(record, Mapping):
-            raise SchemaError(
-                f"row {number} of {source!r} is a {type(record).__name__}: a row must be a dict, "
-                "such as {'text': ...}"
-            )
-        if not record:
-            raise SchemaError(f"row {number} of {source!r} is empty: a row needs at least one key")
+
+def _check_row(row: Any, number: int, source: object) -> None:
+    if not isinstance(row, Mapping):
+        raise SchemaError(
+            f"row {number} of {source!r} is a {type(row).__name__}: a row must be a dict, "
+            "such as {'text': ...}"
+        )
+
+
+def _no_keys(rows: int, source: object) -> SchemaError:
+    return SchemaError(f"the first {rows} rows of {source!r} are empty: give one of them a key")
+
+
+def _to_chunk(records: Sequence[Any], known_keys: Iterable[str]) -> Chunk:
+    """Turn dicts into a column for each of their keys and the known ones, with None for gaps."""
     names = dict.fromkeys(chain(known_keys, *records))
     columns = {name: [record.get(name) for record in records] for name in names}
     return Chunk(columns, None, len(records), provisional=True)
@@ -202,15 +239,16 @@ def _to_chunk(
 
 def keys_of(rows: Iterable[Any]) -> tuple[str, ...]:
     """Every key of those rows that are dicts, in the order of their first appearance."""
-    records = (row.keys() for row in rows if isinstance(row, Mapping))
+    records = (row.keys() for row in map(_as_dict, rows) if isinstance(row, Mapping))
     return tuple(dict.fromkeys(chain.from_iterable(records)))
 
 
 def with_keys(row: Any, keys: Sequence[str]) -> Any:
     """The row itself, or a copy with None for those of these keys that it lacks."""
-    if not isinstance(row, Mapping) or all(key in row for key in keys):
+    record = _as_dict(row)
+    if not isinstance(record, Mapping) or all(key in record for key in keys):
         return row
-    return dict.fromkeys(keys) | dict(row)
+    return dict.fromkeys(keys) | dict(record)
 
 
 def copy_value(value: Any) -> Any:

@@ -1,7 +1,9 @@
 """Sources that other libraries and servers hold."""
 
+import datetime
 import gzip
 import pickle
+from decimal import Decimal
 
 import numpy as np
 import pyarrow as pa
@@ -11,6 +13,8 @@ import torch
 from PIL import Image
 from pyarrow import feather
 
+import tqasync
+from tests.feeds.pieces import fed, rows_of
 from tests.sources.reading import chunks, column, numbered, plain, read_pass, stored, write_megatron
 from tqasync.sources import arrow, jsonl, megatron, parquet
 from tqasync.sources._resolve import as_source
@@ -93,6 +97,66 @@ async def test_a_datasets_images_and_json_are_decoded_beside_its_plain_values(tq
 
     dataset.to_parquet(tmp_path / "a.parquet")
     assert list(parquet(tmp_path / "a.parquet")[0]["images"][0]) == ["bytes", "path"]
+
+
+def with_images(dataset):
+    import datasets
+
+    return dataset.add_column("image", [None] * len(dataset), feature=datasets.Image())
+
+
+def streaming(dataset):
+    return dataset.to_iterable_dataset()
+
+
+def streaming_without_features(dataset):
+    mapped = streaming(dataset).map(lambda row: row)
+    assert mapped.features is None
+    return mapped
+
+
+@pytest.mark.parametrize("make", [with_images])
+@pytest.mark.parametrize("size", [1, 3])
+async def test_a_dataset_that_gives_values_keeps_float64_and_nested_lists(tq, make, size):
+    import datasets
+
+    columns = {
+        "score": [0.1, 0.2, 1e-60],
+        "scores": [[], [0.1], [0.2, 0.3]],
+        "maybe": [0.1, None, 0.3],
+        "boxes": [[], [[0.1, 0.2]], [[0.3, 0.4], [0.5, 0.6]]],
+        "spans": [[[1, 2]], [], [[3, 4], [5, 6]]],
+    }
+    batch = await fed(tq, make(datasets.Dataset.from_dict(columns)), batch_size=size)
+    assert {name: plain(batch[name]) for name in columns} == columns
+    assert (batch["score"].dtype, batch["scores"].dtype) == (torch.float64, torch.float64)
+    assert (batch["boxes"].dtype, batch["spans"].dtype) == (torch.float64, torch.int64)
+
+
+@pytest.mark.parametrize("make", [with_images])
+async def test_a_datasets_dates_are_stored_as_arrows_unless_the_queue_pickles(tq, make):
+    import datasets
+
+    noon = datetime.datetime(2020, 1, 2, 12)
+    columns = {
+        "at": [noon, None],
+        "turns": [[{"day": noon.date(), "text": "a"}], []],
+        "took": [datetime.timedelta(seconds=3)] * 2,
+        "price": [Decimal("1.50")] * 2,
+    }
+    dataset = datasets.Dataset.from_dict(columns)
+    if make is not streaming_without_features:
+        dataset = dataset.cast_column("at", datasets.Value("timestamp[s]"))
+        dataset = dataset.cast_column("took", datasets.Value("duration[ms]"))
+
+    def add_year(given):
+        return given | {"year": [at and at.year for at in given["at"]]}
+
+    batch = await fed(tq, make(dataset), transform=add_year, batch_size=1)
+    assert rows_of(batch.select(*columns)) == list(as_source(dataset))
+    assert list(batch["year"]) == [2020, None]
+    async with tqasync.open(allow_pickle=True) as pickling:
+        assert rows_of((await fed(pickling, make(dataset))).select(*columns)) == list(dataset)
 
 
 async def test_an_iterable_hugging_face_dataset_can_be_read_again(dataset):

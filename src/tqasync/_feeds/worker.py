@@ -29,6 +29,7 @@ from tqasync._settings import Settings
 from tqasync._torch.bootstrap import init_worker
 from tqasync.errors import SchemaError
 from tqasync.sources._base import Chunk, IndexedSource
+from tqasync.sources._dates import convert_dates
 from tqasync.sources._pickled import unpickle_columns
 from tqasync.sources._records import copy_value
 
@@ -222,6 +223,8 @@ class BatchProcessor:
             raise SchemaError("the transform returned None: return its columns, or {} for no rows")
         if isinstance(data, dict) and not data:
             return WriteRequest(job.partition, {}, 0, None)
+        if type(data) is dict and not self._config.settings.allow_pickle:
+            data = convert_dates(data)
         request = build_request(job.partition, data, None, None, None)
         request.provisional = chunk.provisional or self._transform is not None
         if chunk.tags and request.rows:

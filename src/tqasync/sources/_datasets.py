@@ -1,14 +1,20 @@
-"""Hugging Face datasets as sources, read through the Arrow tables that they hold."""
+"""Hugging Face datasets as sources, read through their Arrow tables wherever that is possible."""
 
 from collections.abc import Iterator
 from typing import Any
 
+from pyarrow import types
+
 from tqasync._codec.columns import ObjectColumn
 from tqasync._schema import OBJECTS, Field
 from tqasync.sources._arrow import columns
+from tqasync.sources._arrow.arrays import is_list
+from tqasync.sources._arrow.decoders import Cast, Nested
 from tqasync.sources._arrow.types import decoder_of
-from tqasync.sources._base import Chunk, IndexedSource, Indices
-from tqasync.sources._records import SequenceSource
+from tqasync.sources._base import Chunk, IndexedSource, Indices, SequentialSource
+from tqasync.sources._dates import DateColumn, has_dates
+from tqasync.sources._fields import column_of, infer_field
+from tqasync.sources._records import IterableSource, SequenceSource
 
 _NAME = "the Hugging Face dataset"
 _SCAN_ROWS = 1024
@@ -58,17 +64,17 @@ class HuggingFace(IndexedSource):
 class DecodedHuggingFace(HuggingFace):
     """A dataset with media or JSON, whose columns come as the Python values that it gives.
 
-    Only arrays, JSON and dates are read as Arrow: the dataset would give arrays as nested lists,
-    and its JSON parser rounds floats.
+    Only arrays and JSON are read as Arrow: the dataset would give arrays as nested lists, and its
+    JSON parser rounds floats.
     """
 
     def __init__(self, dataset: Any, names: list[str]) -> None:
         super().__init__(dataset, names)
-        schema = dataset.data.schema
+        self._schema = dataset.data.schema
         self._as_arrow = {
             name: field
             for name, field in self._fields.items()
-            if not decoder_of(schema.field(name)).is_plain
+            if _needs_arrow(self._schema.field(name))
             and not any(map(_needs_dataset, _leaves(dataset.features[name])))
         }
         self._values = dataset.with_format(columns=[n for n in names if n not in self._as_arrow])
@@ -77,10 +83,49 @@ class DecodedHuggingFace(HuggingFace):
         found = self._read_arrow(rows, self._as_arrow) if self._as_arrow else {}
         if len(found) < len(self._fields):
             for name, values in self._values[rows.tolist()].items():
-                found[name] = ObjectColumn(values) if self._fields[name] == OBJECTS else values
+                found[name] = self._column(values, self._schema.field(name))
         return Chunk(
             {name: found[name] for name in self._fields}, None, len(rows), provisional=True
         )
+
+    def _column(self, values: list[Any], column: Any) -> list[Any]:
+        has_nulls = self._fields[column.name] == OBJECTS != columns.pattern_of(column)
+        return ObjectColumn(values) if has_nulls else _typed(values, column.type)
+
+
+class IterableHuggingFace(IterableSource):
+    """A streaming dataset, whose columns come as the Python values that it gives."""
+
+    def __init__(self, dataset: Any, seed: int | None = None) -> None:
+        super().__init__(dataset, seed)
+        schema = dataset.features.arrow_schema if dataset.features else ()
+        self._kinds = {column.name: column.type for column in schema}
+
+    def column(self, name: str, values: list[Any]) -> list[Any]:
+        return _typed(values, self._kinds.get(name))
+
+    def shuffled(self, seed: int) -> SequentialSource:
+        return IterableHuggingFace(self._rows, seed)
+
+
+def _typed(values: list[Any], kind: Any) -> list[Any]:
+    """Python's values as a column that keeps float64 and dates. `kind` is their Arrow type."""
+    if kind is not None and _holds_float64(kind) and (field := infer_field(values)):
+        is_floats = field != OBJECTS
+        return column_of(values, Field(field.kind, "float64", field.shape) if is_floats else field)
+    return DateColumn(values, kind) if has_dates(values) else values
+
+
+def _holds_float64(kind: Any) -> bool:
+    """Whether an Arrow type is float64, or lists or arrays of that."""
+    kind = getattr(kind, "storage_type", kind)
+    return _holds_float64(kind.value_type) if is_list(kind) else bool(types.is_float64(kind))
+
+
+def _needs_arrow(column: Any) -> bool:
+    """Whether an Arrow field has an extension type, such as an array or JSON, at any depth."""
+    leaves = (decoder for decoder in decoder_of(column).walk() if not isinstance(decoder, Nested))
+    return not all(decoder.is_plain or isinstance(decoder, Cast) for decoder in leaves)
 
 
 def _survey(dataset: Any, column: Any, array: Any) -> Field:

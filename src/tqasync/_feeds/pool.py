@@ -41,7 +41,12 @@ class ResolvedSource:
 
     def __init__(self, given: Any, options: ExecutionOptions, reserved: ReservedResources) -> None:
         self.options = normalized(options)
-        self.source = source = as_source(given)
+        self._declared = declared_types(options.ragged, options.dtypes)
+        source = as_source(given)
+        objects = {name for name, dtype in self._declared.dtypes.items() if dtype == "object"}
+        if objects and isinstance(source, IndexedSource):
+            source = source.with_text(objects)
+        self.source = source
         self.rows = source.quick_length() if isinstance(source, IndexedSource) else None
         self.slots = options.workers.worker_slots(reserved)
         self._repeatable = isinstance(source, IndexedSource) or source.repeatable
@@ -60,8 +65,8 @@ class ResolvedSource:
         options = self.options
         order |= {"rows": self.rows, "batch_size": options.batch_size, "shuffle": options.shuffle}
         order["seed"] = options.seed
-        declared = declared_types(options.ragged, options.dtypes)
-        return wire.FeedParams(ordered, options.workers.buffer, order, self._repeatable, declared)
+        buffer = options.workers.buffer
+        return wire.FeedParams(ordered, buffer, order, self._repeatable, self._declared)
 
     async def jobs(
         self, assignment: wire.FeedAssignment, epochs: int | None, user_loop: UserLoop

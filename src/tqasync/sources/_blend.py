@@ -4,7 +4,7 @@ import copy
 import logging
 import math
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Set
 from dataclasses import replace
 from typing import Any, NamedTuple, Self
 
@@ -197,6 +197,12 @@ class Blend(IndexedSource):
         edges = np.append(np.arange(0, stop - start, _RUN_DRAWS), stop - start)
         runs = Permutation(len(edges) - 1, derive_seed(seed, -1))(np.arange(len(edges) - 1))
         return Windowed(edges[runs], np.diff(edges)[runs], _WINDOW_RUNS, seed)
+
+    def with_text(self, names: Set[str]) -> IndexedSource:
+        blend = copy.copy(self)
+        blend.sources = tuple(source.with_text(names) for source in self.sources)
+        blend._sampled = None
+        return blend
 
     def _new_phase(self, start: int, weights: NDArray[np.float64], before: Indices) -> _Phase:
         for index in np.flatnonzero((weights > 0) & (self._rows == 0)).tolist():

@@ -52,7 +52,7 @@ class Arrow(ColumnarFiles):
     def _open(self) -> "PieceReader":
         from tqasync.sources._formats.record_batches import RecordBatches
 
-        return RecordBatches(self._files, self._names, self._cache)
+        return RecordBatches(self._files, self._names, self._cache, self._text)
 
     def __repr__(self) -> str:
         return super().__repr__() if self._files else "the saved dataset"

@@ -1,6 +1,8 @@
 """The base of the sources of Parquet and Arrow files."""
 
+import copy
 from abc import abstractmethod
+from collections.abc import Set
 from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
@@ -15,6 +17,8 @@ if TYPE_CHECKING:
 
 class ColumnarFiles(IndexedSource):
     """Files that pyarrow decodes. Their first use imports it, and reads their metadata."""
+
+    _text: Set[str] = frozenset()
 
     def __init__(self, files: list[File], names: list[str] | None, cache: IndexCache) -> None:
         self._files = files
@@ -31,6 +35,13 @@ class ColumnarFiles(IndexedSource):
 
     def order(self, seed: int, start: int, stop: int) -> Reordering:
         return self._reader().order(seed, start, stop)
+
+    def with_text(self, names: Set[str]) -> IndexedSource:
+        if not any(key in names for file in self._files for key, _ in file.partition):
+            return self
+        source = copy.copy(self)
+        source._text, source._groups = names, None
+        return source
 
     @abstractmethod
     def _open(self) -> "PieceReader":

@@ -47,4 +47,4 @@ class Parquet(ColumnarFiles):
     def _open(self) -> "PieceReader":
         from tqasync.sources._formats.row_groups import RowGroups
 
-        return RowGroups(self._files, self._names, self._cache)
+        return RowGroups(self._files, self._names, self._cache, self._text)

@@ -4,7 +4,7 @@ import os
 import threading
 from abc import ABC, abstractmethod
 from collections import OrderedDict
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Set
 from contextlib import contextmanager
 from functools import partial
 from itertools import accumulate, pairwise
@@ -101,12 +101,14 @@ class PieceReader(ABC):
     _partitions: Mapping[str, list[Any]] = MappingProxyType({})
     _range_indexes: Mapping[int, RangeIndex] = MappingProxyType({})  # by the number of a group
 
-    def __init__(self, files: list[File], names: list[str] | None, cache: IndexCache) -> None:
+    def __init__(
+        self, files: list[File], names: list[str] | None, cache: IndexCache, text: Set[str]
+    ) -> None:
         self._files = files
         self._groups: list[RowGroup] = []
         self._room = _CACHED_PIECES
         self._held = PieceCache()
-        self._partitions = partition_columns(files)
+        self._partitions = partition_columns(files, text)
         self._fields = self._survey(names, cache)
         counts = [-(-group.rows // group.step) for group in self._groups]
         self._first_piece = np.cumsum([0, *counts])

@@ -4,7 +4,7 @@ A piece has a memory mapping of its own, so that the pages which were read never
 """
 
 from collections import deque
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Set
 from itertools import count
 from typing import Any
 
@@ -38,9 +38,11 @@ class RecordBatches(PieceReader):
 
     format = "Arrow"
 
-    def __init__(self, files: list[File], names: list[str] | None, cache: IndexCache) -> None:
+    def __init__(
+        self, files: list[File], names: list[str] | None, cache: IndexCache, text: Set[str]
+    ) -> None:
         self._ipc_files = [_IpcFile(file, cache) for file in files]
-        super().__init__(files, names, cache)
+        super().__init__(files, names, cache, text)
 
     def _metadata(self, file: int) -> FileMetadata:
         return _Headers(self._ipc_files[file])

@@ -78,7 +78,8 @@ def test_a_range_index_beside_floats_is_not_rounded(write, read, first):
 
 
 def test_a_range_index_that_may_not_fit_the_rows_warns(write, read, caplog):
-    write("a", indexed(range(3)).slice(1))
+    write("a", indexed(range(3)).slice(1, 1))
+    write("b", indexed(range(3)).slice(2))
     assert list(read()) == [{"n": 1}, {"n": 2}]
     assert list(tqasync.Blend([indexed(range(1))])) == [{"n": 0}]
     assert ["lacks the index 'id'" in line for line in caplog.messages] == [True, True]

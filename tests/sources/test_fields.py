@@ -122,7 +122,7 @@ async def test_blended_arrays_round_no_integer(tq, parquet, first, second, dtype
     assert [plain(row["x"]) for row in blend] == expected
 
 
-async def test_a_surveyed_large_integer_makes_objects_from_the_first_step(tq, caplog, parquet):
+async def test_a_scanned_large_integer_makes_objects_from_the_first_step(tq, caplog, parquet):
     blend = Blend([parquet([0.5, 7.0], None), column([1, LARGE])])
     assert plain((await fed(tq, blend, batch_size=1))["x"]) == [0.5, 1, 7, LARGE]
     assert caplog.messages == []

@@ -10,6 +10,7 @@ import pytest
 import torch
 
 import tqasync
+from tests.feeds.pieces import fed
 from tests.sources.reading import chunks, column, plain, stored
 from tqasync.sources._resolve import as_source
 
@@ -18,6 +19,12 @@ LARGE = 2**60 + 1
 
 def cells(*values):
     return pd.Series(np.fromiter(values, object))
+
+
+@pytest.mark.parametrize("table", [pd.DataFrame(index=range(2)), pa.table({"n": [0]}).select([])])
+async def test_rows_without_columns_are_refused(tq, table):
+    with pytest.raises(tqasync.ProducerFailed, match="has rows but no columns"):
+        await fed(tq, table)
 
 
 @pytest.mark.parametrize("make", [pd.DataFrame, pa.table, pa.record_batch])

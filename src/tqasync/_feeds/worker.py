@@ -222,6 +222,8 @@ class BatchProcessor:
         if data is None:  # a forgotten `return` would drop every row in silence
             raise SchemaError("the transform returned None: return its columns, or {} for no rows")
         if isinstance(data, dict) and not data:
+            if self._transform is None:
+                raise SchemaError("the source has rows but no columns: give it at least one")
             return WriteRequest(job.partition, {}, 0, None)
         if type(data) is dict and not self._config.settings.allow_pickle:
             data = convert_dates(data)

@@ -65,7 +65,7 @@ class _Cells:
             for value, is_missing in zip(series.tolist(), series.isna().tolist(), strict=True)
         ]
         self._has_arrays = bool(self._values) and all(map(_is_numeric_array, self._values))
-        self._field = self._survey_arrays() if self._has_arrays else self._survey_values()
+        self._field = self._field_of_arrays() if self._has_arrays else self._field_of_values()
 
     def read(self, rows: Indices) -> Any:
         values, field = [self._values[row] for row in rows.tolist()], self._field
@@ -80,14 +80,14 @@ class _Cells:
             return columns.column_of_arrays(arrays, field)
         return column_of(values, field)
 
-    def _survey_values(self) -> Field | None:
+    def _field_of_values(self) -> Field | None:
         """The field for lists of numbers, None for tensors, and objects for all else."""
         if all(type(value).__module__ == "torch" for value in self._values):
             return None
         is_lists = all(type(value) is list for value in self._values)
         return (is_lists and infer_field(self._values)) or OBJECTS
 
-    def _survey_arrays(self) -> Field:
+    def _field_of_arrays(self) -> Field:
         patterns = {
             columns.EMPTY_LISTS if row.shape == (0,) else Field("ragged", row.dtype.name, row.shape)
             for row in self._values

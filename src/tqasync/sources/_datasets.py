@@ -43,7 +43,7 @@ class HuggingFace(IndexedSource):
         table = dataset.data.table.select(names)
         columns.warn_of_unknown_types(table.schema, _NAME, set())
         self._fields = {
-            column.name: columns.field_of(_survey(dataset, column, array))
+            column.name: columns.field_of(_infer_pattern(dataset, column, array))
             for column, array in zip(table.schema, table.columns, strict=True)
         }
 
@@ -128,7 +128,7 @@ def _needs_arrow(column: Any) -> bool:
     return not all(decoder.is_plain or isinstance(decoder, Cast) for decoder in leaves)
 
 
-def _survey(dataset: Any, column: Any, array: Any) -> Field:
+def _infer_pattern(dataset: Any, column: Any, array: Any) -> Field:
     """The pattern of an Arrow field in the rows that a dataset has.
 
     `filter` and `select` keep the whole `array`. That is quick to scan, and the dataset's own rows
@@ -139,10 +139,10 @@ def _survey(dataset: Any, column: Any, array: Any) -> Field:
         view = dataset.select_columns(column.name).with_format("arrow")
         return (table.column(0) for table in view.iter(_SCAN_ROWS))
 
-    pattern = columns.survey(column, lambda: array.chunks, _NAME)
+    pattern = columns.infer_pattern(column, lambda: array.chunks, _NAME)
     if pattern == columns.pattern_of(column):
         return pattern
-    return columns.survey(column, own_rows, _NAME)
+    return columns.infer_pattern(column, own_rows, _NAME)
 
 
 def _leaves(feature: Any) -> Iterator[Any]:

@@ -223,7 +223,7 @@ def _common_form(columns: list[Any], sampled: set[Form]) -> Form:
 
     def fits_float64() -> bool:
         if any(style == "values" and field.dtype == "int64" for style, field in forms):
-            return False  # a survey has found larger ones
+            return False  # a scan has found larger ones
         return not any(map(_has_large_integers, columns))
 
     field = join_fields((form.field for form in forms), fits_float64=fits_float64)

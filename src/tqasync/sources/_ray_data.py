@@ -71,7 +71,7 @@ class _Blocks:
             columns.warn_of_unknown_types(table.schema, _NAME, self._warned)
             if self._rows:
                 self._optional |= self._patterns.keys() ^ table.schema.names
-            for name, pattern in table.survey().items():
+            for name, pattern in table.infer_patterns().items():
                 self._widen(table, name, pattern)
             self._tables[self._rows], self._left[self._rows] = table, table.rows
             self._rows += table.rows

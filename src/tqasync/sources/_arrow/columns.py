@@ -1,6 +1,6 @@
-"""Surveys Arrow columns for their fields, and converts rows to the columns that `put` takes.
+"""Infers the fields of Arrow columns, and converts rows to the columns that `put` takes.
 
-A survey gives a *pattern*: a `Field` whose shape has -1 on every axis that varies. The patterns of
+A column's *pattern* is a `Field` whose shape has -1 on every axis that varies. The patterns of
 several files or blocks are joined, and `field_of` then makes a field of the result.
 """
 
@@ -31,7 +31,7 @@ EMPTY_LISTS = Field("ragged", "unseen", (-1,))
 _DATA_ERRORS = (ValueError, pa.ArrowException)
 
 
-# Surveys
+# Patterns
 
 
 def check_names(schema: Any, names: Collection[str], owner: object) -> None:
@@ -65,7 +65,7 @@ def pattern_of(column: Any) -> Field:
     return decoder_of(column).field
 
 
-def survey(column: Any, arrays: Callable[[], Iterable[Any]], owner: object) -> Field:
+def infer_pattern(column: Any, arrays: Callable[[], Iterable[Any]], owner: object) -> Field:
     """The pattern of an Arrow field with these rows. A null makes objects: a tensor has none."""
     pattern = pattern_of(column)
     if pattern == OBJECTS or any(map(has_nulls, arrays())):

@@ -29,10 +29,12 @@ class ChunkedTable:
         self._batches = [batch for batch in table.to_batches() if batch.num_rows]
         self._starts = np.cumsum([0, *(batch.num_rows for batch in self._batches)])
 
-    def survey(self) -> dict[str, Field]:
+    def infer_patterns(self) -> dict[str, Field]:
         """The pattern of each column."""
         return {
-            column.name: columns.survey(column, partial(self.arrays, column.name), self._owner)
+            column.name: columns.infer_pattern(
+                column, partial(self.arrays, column.name), self._owner
+            )
             for column in self.schema
         }
 
@@ -75,10 +77,11 @@ class TableSource(IndexedSource):
         self._table = ChunkedTable(
             pa.table(table) if isinstance(table, pa.RecordBatch) else table, owner
         )
-        self._fields = {name: columns.field_of(one) for name, one in self._table.survey().items()}
+        patterns = self._table.infer_patterns()
+        self._fields = {name: columns.field_of(pattern) for name, pattern in patterns.items()}
         columns.warn_of_unknown_types(table.schema, owner, set())
         if index := range_index_of(table.schema):  # which outlasts a sort, so it may be stale
-            warn_of_lost_index(index, owner)
+            warn_of_lost_index(index.name, owner)
 
     def __len__(self) -> int:
         return self._table.rows

@@ -20,7 +20,7 @@ class Tensor(Decoder):
     """Tensors, as NumPy arrays, or as nested lists if they hold anything but numbers.
 
     `shape` is the stored one, with -1 on each axis that may vary. Axis i of a tensor is the stored
-    axis `permutation[i]`. The field may have several ragged axes, until a survey narrows it.
+    axis `permutation[i]`. The field may have several ragged axes, until a scan narrows it.
     """
 
     is_plain = False

@@ -58,7 +58,7 @@ class RowGroup(NamedTuple):
 
 
 class FileMetadata(ABC):
-    """What one file's metadata tells of it. It is kept only while the files are surveyed."""
+    """What one file's metadata tells of it. It is kept only until the fields are known."""
 
     schema: Any
     rows: int
@@ -109,7 +109,7 @@ class PieceReader(ABC):
         self._room = _CACHED_PIECES
         self._held = PieceCache()
         self._partitions = partition_columns(files, text)
-        self._fields = self._survey(names, cache)
+        self._fields = self._read_layout(names, cache)
         counts = [-(-group.rows // group.step) for group in self._groups]
         self._first_piece = np.cumsum([0, *counts])
         self._group_of = np.repeat(np.arange(len(counts)), counts)
@@ -222,14 +222,15 @@ class PieceReader(ABC):
         except (pa.ArrowException, OSError, ValueError) as error:
             raise SchemaError(f"{file} cannot be read as {self.format}: {error}") from None
 
-    # Surveying
+    # Layout and fields
 
-    def _survey(self, names: list[str] | None, cache: IndexCache) -> dict[str, Field]:
+    def _read_layout(self, names: list[str] | None, cache: IndexCache) -> dict[str, Field]:
         """Find the groups of all files, and return the field of each chosen column."""
         known: dict[str, None] = {}
         patterns: dict[int, dict[str, Field]] = {}  # of the files that have rows
         warned: set[tuple[str, str]] = set()
         range_indexes: dict[int, RangeIndex] = {}
+        lost: dict[str, File] = {}  # for each RangeIndex, the first file that has only some rows
         for index, file in enumerate(self._files):
             with self._format_errors(file):
                 metadata = self._metadata(index)
@@ -242,12 +243,17 @@ class PieceReader(ABC):
                     continue
                 patterns[index] = self._patterns_in(file, metadata, own, cache)
                 groups = list(metadata.groups(index, chosen))
-                if range_index := _range_index_in(file, metadata, names):
+                range_index = range_index_of(metadata.schema, names)
+                if range_index and len(range_index.values) != metadata.rows:
+                    lost.setdefault(range_index.name, file)
+                elif range_index:
                     known[range_index.name] = None
                     patterns[index][range_index.name] = _RANGE_INDEX
                     range_indexes |= enumerate(_cut(range_index, groups), len(self._groups))
                 self._groups += groups
         self._range_indexes = range_indexes
+        for name, file in lost.items():
+            warn_of_lost_index(name, file)
         known |= dict.fromkeys(self._partitions)
         for name in names or ():
             if name not in known and self._files:
@@ -298,7 +304,7 @@ class PieceReader(ABC):
     def _fits_float64(self, index: int, name: str, cache: IndexCache) -> bool:
         def scan() -> bool:
             metadata = self._metadata(index)
-            if (range_index := range_index_of(metadata.schema)) and range_index.name == name:
+            if range_index := range_index_of(metadata.schema, [name]):
                 return is_exact_in_float64(np.array([range_index.values[n] for n in (0, -1)]))
             return columns.fits_float64(metadata.schema.field(name), metadata.arrays(name))
 
@@ -328,19 +334,6 @@ def piece_rows(rows: int, size: int) -> int:
 def evict(cache: OrderedDict[int, Any], capacity: int) -> None:
     while len(cache) > capacity:
         cache.popitem(last=False)
-
-
-def _range_index_in(
-    file: File, metadata: FileMetadata, names: list[str] | None
-) -> RangeIndex | None:
-    """A file's named RangeIndex, if it is among the chosen columns and fits the file's rows."""
-    index = range_index_of(metadata.schema)
-    if index is None or (names and index.name not in names):
-        return None
-    if len(index.values) != metadata.rows:
-        warn_of_lost_index(index, file)
-        return None
-    return index
 
 
 def _cut(index: RangeIndex, groups: list[RowGroup]) -> Iterator[RangeIndex]:

@@ -76,7 +76,8 @@ def test_a_folder_of_any_text_format_is_fed(command, queue, tmp_path, name, cont
 
 def flags_in(message):
     """The first advice of a message, as arguments."""
-    assert not re.search(r"`\w+=|sources\.|the transform|ExecutionOptions|connect with", message)
+    python = r"`\w+=|sources\.|the transform|ExecutionOptions|connect with|Traceback|SchemaError"
+    assert not re.search(python, message)
     return shlex.split(re.search("`(--[^`]*)`", message)[1])
 
 
@@ -117,11 +118,22 @@ def test_flags_declare_dtypes_and_ragged_fields(command, queue, tmp_path):
     assert batch["grid"].offsets().tolist() == [0, 2]
 
 
-def test_a_dtype_that_does_not_fit_is_refused_with_one_that_does(command, queue, tmp_path):
-    write_jsonl(tmp_path / "a.jsonl", [{"n": 0.5}])
-    refusal = command("a.jsonl", "--dtype", "n=int8", "--partition", "refused")
+@pytest.mark.parametrize("name", ["n", "batch_size", "key"])
+def test_a_dtype_that_does_not_fit_is_refused_with_one_that_does(command, queue, tmp_path, name):
+    write_jsonl(tmp_path / "a.jsonl", [{name: 0.5}])
+    refusal = command("a.jsonl", "--dtype", f"{name}=int8", "--partition", "refused")
+    assert refusal.startswith(f"tqasync: field {name!r}")
+    assert refusal.endswith("another --partition")
     assert command("a.jsonl", *flags_in(refusal)) == 0
-    assert streamed(queue, "n") == [0.5]
+    assert streamed(queue, name) == [0.5]
+
+
+def test_the_files_of_a_glob_that_the_shell_expanded_keep_their_columns(command, queue, tmp_path):
+    for name in ("k=a", "k=b"):
+        (tmp_path / name).mkdir()
+        write_jsonl(tmp_path / name / "a.jsonl", numbered(1))
+    assert command("k=a/a.jsonl", "k=b/a.jsonl") == 0
+    assert streamed(queue, "k") == ["a", "b"]
 
 
 def test_rays_objects_are_fed_only_with_the_flag_that_the_refusal_names(command, queue, tmp_path):
@@ -152,6 +164,7 @@ def test_megatrons_documents_are_cut_into_samples(command, queue, tmp_path):
     [
         (["*.parquet"], "*.parquet: No file matches"),
         (["broken.jsonl"], "broken.jsonl:2: not JSON"),
+        (["cache_dir"], "tqasync: cache_dir: No such file"),
         (["empty.jsonl"], "has no rows"),
         (["empty.jsonl", "--seq-length", "2"], "--seq-length is for megatron files"),
         (["empty.jsonl", "--dtype", "n"], "--dtype takes FIELD=DTYPE"),

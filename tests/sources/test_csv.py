@@ -1,6 +1,7 @@
 import csv as stdlib_csv
 import io
 
+import pandas as pd
 import pytest
 import torch
 from hypothesis import given
@@ -49,7 +50,8 @@ def test_a_sheet_reads_the_same_however_it_was_saved(write, text, caplog):
 def test_what_the_standard_library_writes_is_read(tmp_path_factory, cells, delimiter):
     stdlib_csv.writer(text := io.StringIO(), delimiter=delimiter).writerows([("a", "b"), *cells])
     (path := tmp_path_factory.mktemp("sheet") / "a.csv").write_bytes(text.getvalue().encode())
-    assert [tuple(row.values()) for row in csv(path)] == cells
+    quoted = True if delimiter == "\t" else None  # a cell with tabs and line ends may be ambiguous
+    assert [tuple(row.values()) for row in csv(path, quoted=quoted)] == cells
 
 
 @pytest.mark.parametrize(
@@ -84,8 +86,20 @@ def test_a_cell_may_be_long(write):
     assert column(write(f'n,m\n"{"a," * 500_000}",1\n')) == ["a," * 500_000]
 
 
-def test_the_index_that_pandas_writes_has_the_name_that_pandas_gives_it(write):
-    assert list(csv(write(",q\n0,a\n"))) == [{"Unnamed: 0": 0, "q": "a"}]
+@pytest.mark.parametrize(
+    "header", [",q", ",Unnamed: 0,q", ",Unnamed: 0.1,Unnamed: 0,q", ",,q", ",,Unnamed: 0,q"]
+)
+def test_the_index_that_pandas_writes_has_the_name_that_pandas_gives_it(write, header):
+    path = write(f"{header}\n{'7,' * header.count(',')}a\n")
+    assert list(csv(path)) == pd.read_csv(path).to_dict("records")
+
+
+@pytest.mark.parametrize(
+    ("saved", "read"),
+    [([None, "a", "", " "], ["", "a", "", " "]), ([0.5, None, 1.5], [0.5, None, 1.5])],
+)
+def test_a_single_column_keeps_the_gaps_that_pandas_writes(write, saved, read):
+    assert column(write(pd.DataFrame({"n": saved}).to_csv(index=False) + "\n")) == read
 
 
 @pytest.mark.parametrize(
@@ -110,9 +124,22 @@ TWO = [{"q": "a", "n": 1}, {"q": "b", "n": 2}]
         ("q,n;m\na,1;2\n", "both ',' and ';'", ["delimiter"], {}, [{"q": "a", "n;m": "1;2"}]),
         ("Title\n\nq,n\na,1\nb,2\n", ":3: cell 2, 'n', has no name", ["skip_rows"], {}, TWO),
         ("Title,\n,\nq,n\na,1\nb,2\n", ":3: cell 2, 'n', has no name", ["skip_rows"], {}, TWO),
-        ("Title\nq;n\na;1\nb;2\n", "but not the first.*`skip_rows=`", [], {"skip_rows": 1}, TWO),
+        ("Title\nq;n\na;1\nb;2\n", "but not the first", ["skip_rows"], {}, TWO),
+        ("Title\nq|n\na|1\nb|2\n", "but not the first", ["skip_rows"], {}, TWO),
+        ("Sales, 2025\n\nq;n\na;1\nb;2\n", "but not the first", ["skip_rows"], {}, TWO),
+        ("Sales; 2025\nq,n\na,1\nb,2\n", "but not the first", ["skip_rows"], {}, TWO),
+        ("a, b; c; d\nq;n\na;1\nb;2\n", "both", ["skip_rows"], {}, TWO),
+        ('"Two\nlines"\nby me,\nq,n\na,1\nb,2\n', "has no name", ["skip_rows"], {}, TWO),
+        ("Title\nby a, b, c\nq,n\na,1\nb,2\n", "has no name", ["skip_rows"], {}, TWO),
+        (
+            '"q\nr","q\nr"\na,1\nb,2\n',
+            "more than once",
+            ["skip_rows"],
+            {"columns": ["q", "n"]},
+            TWO,
+        ),
         ("q\na;\nb;\n", "but not the first", ["delimiter"], {}, [{"q": "a;"}, {"q": "b;"}]),
-        ("q\na, b\n", ":2: cell 2.*`delimiter=`", [], {"delimiter": ";"}, [{"q": "a, b"}]),
+        ("q\na, b\n", ":2: cell 2.*one column", ["delimiter"], {}, [{"q": "a, b"}]),
         ("q,q\na,1\nb,2\n", "'q' more than once", ["skip_rows"], {"columns": ["q", "n"]}, TWO),
         (
             "q\na,1\nb,2\n",
@@ -174,12 +201,51 @@ def test_a_file_without_a_header_keeps_the_spaces_of_its_cells(write):
     assert column(source, "completion") == [" b", "  d"]
 
 
-def test_quotes_that_join_the_rows_of_a_tsv_file_warn(write, caplog):
-    assert column(write('q\tn\n"def f():\n\treturn"\t0\n', "code.tsv")) == [0]
-    assert column(path := write('q\tn\nz\t0\n"a\t1\r\nb\t2\r\nc"\t3\n', "a.tsv")) == [0, 3]
+@pytest.mark.parametrize(
+    "lines",
+    [
+        ['0\t"a', "1\tb", '2\tc"'],
+        ['0\t"a', "", "1\tb", '2\tc"'],
+        ['0\t"a', "1", "2\tb", '3\tc"'],
+        ['0\t"a\t', '1\tb"\t'],
+        ['0\t"', '1\t"'],
+        ['0\t"a', "1\tb"],
+        ['0\t"a', '1\t"b" c'],
+    ],
+)
+@pytest.mark.parametrize("end", ["\n", "\r\n", "\r"])
+def test_stray_quotes_never_join_the_rows_of_a_tsv_file(write, lines, end):
+    path = write(end.join(["n\tq", *lines, ""]), "a.tsv")
+    with pytest.raises(tqasync.SchemaError, match=r"a\.tsv:2: .*quoted cell") as refusal:
+        len(csv(path))
+    numbers = [int(line[0]) for line in lines if line]
+    assert column(csv(path, **advised(refusal.value, "quoted"))) == numbers
+
+
+def test_a_tsv_cell_may_hold_tabs_and_line_ends(write):
+    assert column(write('q\tn\n"def f():\n\treturn"\t0\n', "a.tsv")) == [0]
+    path = write('n\tq\n0\t"def f():\n\treturn"\n', "b.tsv")
+    with pytest.raises(tqasync.SchemaError, match="`quoted=True`"):
+        len(csv(path))
+    assert column(csv(path, quoted=True), "q") == ["def f():\n\treturn"]
+
+
+def test_quotes_that_join_the_rows_of_a_single_tsv_column_warn(write, caplog):
+    assert column(path := write('n\n"a\nb"\n', "a.tsv")) == ["a\nb"]
     (warning,) = caplog.messages
-    assert "a.tsv:3: this row has a quoted cell whose lines look like rows" in warning
-    assert column(csv(path, **advised(warning, "quoted"))) == [0, 1, 2, 3]
+    assert column(csv(path, **advised(warning, "quoted"))) == ['"a', 'b"']
+
+
+def test_a_row_with_a_cell_too_many_is_not_taken_for_the_header(write):
+    with pytest.raises(tqasync.SchemaError, match=":4: cell 3") as refusal:
+        len(csv(write("q,n\na,1\nb,2\nc,d,3\n")))
+    assert "is the header" not in str(refusal.value)
+
+
+def test_no_decimal_mark_is_advised_for_a_column_that_has_both(write, caplog):
+    assert column(write("n;x\n0,5;a\n1.5;b\n2.5;c\n")) == ["0,5", "1.5", "2.5"]
+    (warning,) = caplog.messages
+    assert warning.endswith("has '0,5', no plain number, so column 'n' is text")
 
 
 def test_decimal_commas_stay_text_with_a_warning_until_they_are_named(write, caplog):
@@ -212,7 +278,7 @@ def test_fields_choose_columns(write):
         {"columns": ["a", "a"]},
         {"columns": "a"},
         {"skip_rows": -1},
-        {"quoted": None},
+        {"quoted": "no"},
         {"decimal": ";"},
         {"encoding": "base64"},
     ],

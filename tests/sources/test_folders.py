@@ -87,6 +87,37 @@ def test_a_folder_of_several_formats_is_refused_with_a_glob_that_works(folder, o
     assert column(re.search("glob, such as '(.*)'", str(refusal.value))[1]) == [0, 1]
 
 
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"a.csv": b"n", "b.jsonl": 0, "c.jsonl": 1},
+        {"a.jsonl": 0, "b.ndjson": 1, "c.png": b""},
+        {"a.jsonl": 0, "b.jsonl.gz": gzip.compress(b'{"n": 1}'), "c.png": b""},
+        {"a.jsonl": 0, "b.jsonl": 1, "c.png": b"", "_temporary/a.jsonl": 2},
+    ],
+)
+@pytest.mark.parametrize("name", ["v1", "v[1]"])
+def test_the_advised_globs_match_all_files_of_the_main_format_and_no_others(folder, name, files):
+    root = folder({f"{name}/{path}": content for path, content in files.items()})
+    with pytest.raises(tqasync.ConfigError, match="choose with a glob") as refusal:
+        as_source(f"{root}/{name}")
+    assert column(re.findall("'(.*?)'", str(refusal.value))) == [0, 1]
+
+
+def test_no_glob_is_advised_that_would_match_a_note(folder):
+    root = folder({"a.txt": b"a", "README.txt": b"b", "c.png": b""})
+    with pytest.raises(tqasync.ConfigError, match="pass a list of the files"):
+        as_source(root)
+
+
+def test_the_files_that_hugging_face_caches_are_read_only_by_their_own_name(tmp_path):
+    names = ["data", "cache-0123456789abcdef", "cache-0123456789abcdef_00000_of_00002"]
+    for n, name in enumerate(names):
+        feather.write_feather(pa.table({"n": [n]}), tmp_path / f"{name}.arrow")
+    assert column(tmp_path) == column(tmp_path / "*.arrow") == [0]
+    assert column(tmp_path / "cache-*.arrow") == [1, 2]
+
+
 def test_files_without_a_suffix_are_read_once_their_format_is_named(folder):
     root = folder({"part-0": 0, "part-1": 1, "_SUCCESS": b""})
     with pytest.raises(tqasync.ConfigError, match=r"`tqasync\.sources\.jsonl\(path\)`"):
@@ -122,12 +153,30 @@ def test_key_value_folders_give_columns(folder, ending):
     [
         (["k=007", "k=1"], ["007", "1"]),
         (["k=0.5", "k=1"], [0.5, 1.0]),
+        (["k=3.1", "k=3.10"], ["3.1", "3.10"]),
+        (["k=12e3"], ["12e3"]),
         (["k=1", "other"], [1, None]),
     ],
 )
 def test_a_folders_column_is_numeric_only_if_every_value_is(folder, names, values):
     root = folder({f"{name}/a.jsonl": 0 for name in names})
     assert repr(column(root, "k", size=1)) == repr(values)
+
+
+@pytest.mark.parametrize("ending", ["", "/a.jsonl", "/*.jsonl"])
+@pytest.mark.parametrize("count", [1, 2, 3])
+def test_a_list_gives_the_columns_that_its_folder_gives(folder, count, ending):
+    names = ["year=2024/k=a", "year=2024/k=b", "year=2025/k=a"][:count]
+    root = folder({f"{name}/a.jsonl": n for n, name in enumerate(names)})
+    listed = [f"{root}/{name}{ending}" for name in names]
+    assert list(as_source(listed)) == list(jsonl(iter(listed))) == list(as_source(root))
+
+
+def test_a_list_takes_no_column_from_the_working_directory(tmp_path, monkeypatch):
+    (tmp_path / "lr=0.1").mkdir()
+    monkeypatch.chdir(tmp_path / "lr=0.1")
+    write_jsonl(tmp_path / "lr=0.1/a.jsonl", numbered(1))
+    assert list(as_source(["a.jsonl"])) == numbered(1)
 
 
 @pytest.mark.parametrize("ending", ["/k=1/a.jsonl", "/k=1/*.jsonl", "/k=1", "/**/k=1/*.jsonl"])
@@ -178,7 +227,8 @@ def test_a_folder_of_megatrons_files_has_its_columns(tmp_path):
     for n, language in enumerate(["de", "en"]):
         (tmp_path / f"language={language}").mkdir()
         write_megatron(tmp_path / f"language={language}/a", [[[n]]])
-    for source in (tmp_path, tqasync.sources.megatron(tmp_path), tmp_path / "*/*.bin"):
+    listed = tqasync.sources.megatron([tmp_path / "language=de/a", tmp_path / "language=en/a"])
+    for source in (tmp_path, tqasync.sources.megatron(tmp_path), tmp_path / "*/*.bin", listed):
         assert (column(source, "tokens"), column(source, "language")) == ([[0], [1]], ["de", "en"])
 
 

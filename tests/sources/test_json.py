@@ -57,6 +57,11 @@ def test_a_file_may_be_empty(write, text):
     assert list(as_source(write(text))) == []
 
 
+@pytest.mark.parametrize("text", ['[{}, {"n": 1}, {}]', '{}\n{"n": 1}\n{}'])
+def test_an_empty_object_is_a_row_of_none(write, text):
+    assert column(write(text), size=1) == [None, 1, None]
+
+
 @pytest.mark.parametrize("key", [None, "data"])
 @pytest.mark.parametrize("value", [math.nan, "\ud83d", 2**70])
 def test_what_python_writes_beyond_json_is_read(write, key, value):

@@ -136,6 +136,25 @@ def test_a_zip_of_several_files_is_refused_with_a_url_that_reads_them(tmp_path):
 
 
 @pytest.mark.parametrize("format", CONTENTS)
+def test_the_file_in_a_zip_tells_the_format(tmp_path, format):
+    (tmp_path / "k=1").mkdir()
+    with zipfile.ZipFile(path := tmp_path / "k=1/data.zip", "w") as archive:
+        archive.writestr(f"set [1]/a.{format}", CONTENTS[format])
+        archive.writestr("README.md", "")
+    assert column(pickle.loads(pickle.dumps(as_source(path))), "text") == TEXTS
+    assert as_source(tmp_path)[0] == {"text": TEXTS[0], "k": 1}
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-32"])
+@pytest.mark.parametrize("named", ["cp1252", "latin-1"])
+def test_an_encoding_that_a_byte_order_mark_contradicts_is_refused(tmp_path, encoding, named):
+    (path := tmp_path / "a.txt").write_text("café", encoding)
+    with pytest.raises(tqasync.SchemaError, match="its byte-order mark says") as refusal:
+        len(sources.text(path, encoding=named))
+    assert column(sources.text(path, **advised(refusal.value, "encoding")), "text") == ["café"]
+
+
+@pytest.mark.parametrize("format", CONTENTS)
 def test_another_encoding_is_refused_until_it_is_named(tmp_path, format):
     read, path = getattr(sources, format), tmp_path / "a"
     path.write_bytes(CONTENTS[format].encode("cp1252"))
@@ -145,8 +164,8 @@ def test_another_encoding_is_refused_until_it_is_named(tmp_path, format):
     assert column(read(path, **advised(refusal.value, "encoding")), "text") == TEXTS
 
     path.write_bytes(gzip.compress(CONTENTS[format].encode("utf-16")))
-    with pytest.raises(tqasync.SchemaError, match=r"a:1: not UTF-8.*`encoding='utf-16'`"):
+    with pytest.raises(tqasync.SchemaError, match="a:1: not UTF-8") as refusal:
         len(read(path))
     with pytest.raises(tqasync.SchemaError, match="a: not ascii"):
         len(read(path, encoding="ascii"))
-    assert column(read(path, encoding="utf-16"), "text") == TEXTS
+    assert column(read(path, **advised(refusal.value, "encoding")), "text") == TEXTS

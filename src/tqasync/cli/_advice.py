@@ -17,11 +17,23 @@ _ADVICE = re.compile(
     r"`(?:(?P<name>\w+)=(?P<value>[^`]*)|tqasync\.sources\.(?P<format>\w+)\(\w+\))`"
 )
 
-# Words before an argument that are about Python: a command has no transform, and connects itself.
+# Words that are about Python: a command has no transform, and connects itself.
 _PYTHON_PHRASES = {
     "Convert it in the transform, or give the feed or ExecutionOptions `": "Pass `",
     "connect with `": "pass `",
+    "use torch's, such as torch.int64": "name one such as int64, float32 or object",
 }
+
+_FAILED_WORK = re.compile(
+    r".*? failed with (?:(?:Schema|Config)Error: |DataLost: )?(?P<cause>.*?)\n\nTraceback ",
+    re.DOTALL,
+)
+
+
+def cause_of(failure: Error) -> str:
+    """Why a feed failed, without the batch, the worker and the traceback."""
+    found = _FAILED_WORK.match(str(failure))
+    return found["cause"] if found else str(failure)
 
 
 @contextmanager

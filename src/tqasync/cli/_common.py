@@ -10,6 +10,8 @@ from typing import Annotated
 
 from typer import Option
 
+from tqasync._settings import Settings
+
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 # A message names a setting in backticks, by a word with an underscore, or before its variable.
@@ -33,7 +35,8 @@ def with_flags(message: str, command: Callable[..., None]) -> str:
 
     def flag(match: re.Match[str]) -> str:
         name = match["quoted"] or match["plain"]
-        return f"--{name.replace('_', '-')}" if name in own else match[0]
+        is_setting = match["quoted"] or name in Settings.model_fields  # and not a user's own word
+        return f"--{name.replace('_', '-')}" if is_setting and name in own else match[0]
 
     return _SETTING.sub(flag, message)
 

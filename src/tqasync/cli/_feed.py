@@ -10,9 +10,9 @@ from typer import Argument, Exit, Option
 
 import tqasync
 from tqasync._settings import Settings
-from tqasync.cli._advice import advice_as_flags
+from tqasync.cli._advice import advice_as_flags, cause_of
 from tqasync.cli._common import AddressOption, cancel_on_signal, log_to_stderr
-from tqasync.errors import ConfigError
+from tqasync.errors import ConfigError, ProducerFailed
 
 if TYPE_CHECKING:
     from tqasync.sources._base import IndexedSource
@@ -77,7 +77,7 @@ def feed(
     ] = None,
     quoted: Annotated[
         bool | None,
-        Option(help="CSV: whether double quotes enclose a cell.", show_default="quoted"),
+        Option(help="CSV: whether double quotes enclose a cell.", show_default="unless in doubt"),
     ] = None,
     decimal: Annotated[
         str | None, Option(help="CSV: the decimal mark of numbers.", show_default="a point")
@@ -107,7 +107,7 @@ def feed(
     batch_size: Annotated[int, Option(min=1, help="Rows for each put.")] = 64,
     epochs: Annotated[int, Option(min=1, help="Passes over the files.")] = 1,
     shuffle: Annotated[bool, Option(help="Give each epoch its own order.")] = False,
-    seed: Annotated[int, Option(help="The shuffle's seed.")] = 0,
+    seed: Annotated[int, Option(min=0, help="The shuffle's seed.")] = 0,
     workers: Annotated[
         int, Option(min=0, help="Processes that read and put. With 0, this one does.")
     ] = 0,
@@ -144,7 +144,7 @@ def feed(
     }
     with advice_as_flags(_FLAGS):
         with Console(stderr=True).status("indexing"):
-            source = _open_source(files, format, reading)
+            source = _open_source(files[0] if len(files) == 1 else files, format, reading)
             if not len(source):
                 raise ConfigError(f"{source!r} has no rows")
         raise Exit(asyncio.run(_fill(address, allow_pickle, partition, source, feeding)))
@@ -162,7 +162,9 @@ def _parse_ragged(text: str) -> tuple[str, int]:
     return (name, int(axis)) if name and axis.removeprefix("-").isdecimal() else (text, 0)
 
 
-def _open_source(files: list[str], format: str | None, options: dict[str, Any]) -> "IndexedSource":
+def _open_source(
+    files: str | list[str], format: str | None, options: dict[str, Any]
+) -> "IndexedSource":
     """Call the format's reader with the options that were given, if it takes them."""
     from tqasync.sources._resolve import READERS, detect_format
 
@@ -198,6 +200,9 @@ async def _fill(
         ):
             with FeedBar(feeding):
                 await feeding.wait()
+    except ProducerFailed as error:
+        advice = "This partition is now sealed, so give the next try another --partition"
+        raise ProducerFailed(f"{cause_of(error)}. {advice}") from None
     except asyncio.CancelledError:
         print(f"tqasync: stopped before partition {partition!r} was full", file=sys.stderr)
         return 128 + received[0]

@@ -8,10 +8,11 @@ import posixpath
 import shutil
 import socket
 import weakref
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import chain
+from itertools import chain, product, takewhile
 from pathlib import Path, PurePosixPath
 from typing import IO, Any, Literal, TypeAlias, TypeGuard
 from urllib.parse import unquote, urlsplit
@@ -24,7 +25,7 @@ from xxhash import xxh3_64_hexdigest
 from tqasync.errors import ConfigError, DataLost
 from tqasync.sources._cache import IndexCache
 from tqasync.sources._numbers import plain_numbers
-from tqasync.sources._suffixes import compression_of, format_of, is_data, is_marker
+from tqasync.sources._suffixes import Format, compression_of, format_of, is_data, is_marker
 
 logger = logging.getLogger("tqasync.sources.files")
 
@@ -52,7 +53,7 @@ class File:
     sighting: str = field(default_factory=lambda: uuid4().hex, compare=False)
     """Stands in for a stamp in the cache, since a file that has none may change unnoticed."""
     partition: tuple[tuple[str, str], ...] = ()
-    """The key and value of each `key=value` folder that a folder or a glob led through."""
+    """The key and value of each `key=value` folder that a folder, a glob or a list led through."""
 
     @classmethod
     def at(cls, url: str, options: Options) -> "File":
@@ -137,11 +138,37 @@ def find(
     """
     if is_found(where):
         return where
+    return find_each(where, lambda url: matches(url, options) or _in_folders(url, options, select))
+
+
+def find_each(where: Locations, files_at: Callable[[str], list[File]]) -> list[File]:
+    """The files at each location, with the `key=value` folders that a list spells out.
+
+    A list may be what a glob matched, so it stands for the deepest folder that all its locations
+    share and that is not itself `key=value`. The folders below that one count.
+    """
+    found = [(url, file) for url in urls_of(where) for file in files_at(url)]
+    if isinstance(where, str | os.PathLike):
+        return [file for _, file in found]
+    spelled = [_spelled_folders(url, file) for url, file in found]
+    shared = len([*takewhile(lambda names: len(set(names)) == 1, zip(*spelled, strict=False))])
+    while shared and _partition_of([spelled[0][shared - 1]]):
+        shared -= 1
     return [
-        file
-        for url in urls_of(where)
-        for file in matches(url, options) or _in_folders(url, options, select)
+        replace(file, partition=_partition_of(folders[shared:]) + file.partition)
+        for folders, (_, file) in zip(spelled, found, strict=True)
     ]
+
+
+def _spelled_folders(url: str, file: File) -> list[str]:
+    """The names of the folders above a file that the URL which found it spells out."""
+    above = _path_of(file).split("/")[:-1]
+    return [name for name in url.partition("::")[0].split("/") if name in above]
+
+
+def _partition_of(folders: Iterable[str]) -> tuple[tuple[str, str], ...]:
+    pairs = (folder.partition("=") for folder in folders)
+    return tuple((unquote(key), unquote(text)) for key, sign, text in pairs if key and sign)
 
 
 def matches(url: str, options: Options) -> list[File]:
@@ -149,7 +176,7 @@ def matches(url: str, options: Options) -> list[File]:
     tree = _Tree(url, options)
     if tree.is_file():
         return [File.at(url if tree.system else str(Path(url).absolute()), tree.options)]
-    paths = [path for path in tree.glob("file") if not is_marker(posixpath.basename(path))]
+    paths = tree.data_files()
     if paths and not url.partition("::")[0].endswith("**"):
         names = map(posixpath.basename, tree.glob("directory"))
         if folders := [name for name in names if not name.startswith((".", "_"))]:
@@ -204,22 +231,41 @@ def _in_folders(
     if not files:
         raise ConfigError(_explain_no_match(url, options))
     files = select(files)
-    _require_one_format(url, files)
+    _require_one_format(url, options, files)
     return files
 
 
-def _require_one_format(url: str, files: list[File]) -> None:
-    formats = {format_of(name_of(file)): file for file in files}
+def _require_one_format(url: str, options: Options, files: list[File]) -> None:
+    formats: dict[Format | None, list[File]] = defaultdict(list)
+    for file in files:
+        formats[format_of(name_of(file))].append(file)
     if len(formats) > 1 and formats.keys() != {"json", "jsonl"}:
-        chosen = next(file for name, file in formats.items() if name)
-        name = _path_of(chosen).rpartition("/")[2]
-        suffixes = name.split(".")[-2 if compression_of(name) else -1 :]
-        folder, chained, outer = _redact(url).partition("::")
-        pattern = f"{folder.removesuffix('/')}/**/*.{'.'.join(suffixes)}{chained}{outer}"
+        known = (group for name, group in formats.items() if name)
+        largest = max(known, key=lambda group: sum(file.size for file in group))
+        advice = "pass a list of the files to read"
+        if globs := list(map(_redact, _globs_for(url, options, largest))):
+            advice = f"choose with a glob, such as {' and '.join(map(repr, globs))}"
+        examples = " and ".join(repr(group[0]) for group in formats.values())
         raise ConfigError(
-            f"{_redact(url)} holds files of several formats, such as "
-            f"{' and '.join(map(repr, formats.values()))}: choose with a glob, such as {pattern!r}"
+            f"{_redact(url)} holds files of several formats, such as {examples}: {advice}"
         )
+
+
+def _globs_for(url: str, options: Options, files: list[File]) -> list[str]:
+    """Globs that match these files of a folder and no others: one for each suffix, or none."""
+    folder, chained, outer = url.partition("::")
+    if _Tree(url, options).is_folder():
+        folder = glob.escape(folder)
+    by_suffix = defaultdict(list)
+    for file in files:
+        name = posixpath.basename(_path_of(file))
+        by_suffix[".".join(name.split(".")[-2 if compression_of(name) else -1 :])].append(name)
+    globs = {}
+    for (suffix, names), depth in product(by_suffix.items(), ("", "**/")):
+        pattern = f"{folder.removesuffix('/')}/{depth}*.{suffix}{chained}{outer}"
+        if sorted(map(posixpath.basename, _Tree(pattern, options).data_files())) == sorted(names):
+            globs[suffix] = pattern
+    return list(globs.values()) if len(globs) == len(by_suffix) else []
 
 
 class _Tree:
@@ -236,14 +282,24 @@ class _Tree:
     def is_file(self) -> bool:
         return bool((self.system or os.path).isfile(self._path))
 
+    def is_folder(self) -> bool:
+        return bool((self.system or os.path).isdir(self._path))
+
     def glob(self, kind: Literal["file", "directory"]) -> list[str]:
         """The sorted paths of this kind that match. A folder with the very name wins."""
         return sorted(path for path, found in self._kinds.items() if found == kind)
 
+    def data_files(self) -> list[str]:
+        """The paths of the files that match, without markers, unless it asks for `cache-*`."""
+        paths = self.glob("file")
+        if posixpath.basename(self._path).startswith("cache-"):
+            return paths
+        return [path for path in paths if not is_marker(posixpath.basename(path))]
+
     @cached_property
     def _kinds(self) -> dict[str, str]:
         """The kind of each path that matches, once even if `**/**` reaches it in several ways."""
-        if (self.system or os.path).isdir(self._path):
+        if self.is_folder():
             return {self._path: "directory"}
         if not glob.has_magic(self._path):
             return {}
@@ -273,12 +329,9 @@ class _Tree:
     def file(self, path: str) -> File:
         """The file at a path that was listed, with the `key=value` folders that led to it.
 
-        A folder that the user spelled out is no partition: it may as well be `runs/lr=0.1`.
+        A folder that the path spells out is no partition: it may as well be `runs/lr=0.1`.
         """
-        pairs = [folder.partition("=") for folder in self.discovered_folders(path)]
-        partition = tuple(
-            (unquote(key), unquote(text)) for key, sign, text in pairs if key and sign
-        )
+        partition = _partition_of(self.discovered_folders(path))
         if self.system:
             url = self.system.unstrip_protocol(path) + self._outer
         else:

@@ -8,10 +8,11 @@ from typing import Any
 from tqasync._formatting import abbreviate
 from tqasync.errors import ConfigError
 from tqasync.sources._base import IndexedSource, SequentialSource
-from tqasync.sources._files import File, Locations, find, matches, name_of, urls_of
+from tqasync.sources._files import File, Locations, find, find_each, matches, name_of
 from tqasync.sources._formats.arrow import arrow
 from tqasync.sources._formats.columnar import require_pyarrow
 from tqasync.sources._formats.csv import csv
+from tqasync.sources._formats.decoding import unzipped
 from tqasync.sources._formats.json import json
 from tqasync.sources._formats.jsonl import jsonl
 from tqasync.sources._formats.megatron import megatron
@@ -19,7 +20,7 @@ from tqasync.sources._formats.parquet import parquet
 from tqasync.sources._formats.text import text
 from tqasync.sources._records import IterableSource, SequenceSource
 from tqasync.sources._saved_dataset import select_shards
-from tqasync.sources._suffixes import format_of
+from tqasync.sources._suffixes import compression_of, format_of
 
 READERS: dict[str, Callable[..., IndexedSource]] = {
     reader.__name__: reader for reader in (jsonl, json, csv, text, parquet, arrow, megatron)
@@ -94,7 +95,7 @@ def _names_files(source: Any) -> bool:
 
 def detect_format(where: Locations) -> tuple[str, Locations]:
     """The one format of these files, and the files to pass to its reader."""
-    files = [file for url in urls_of(where) for file in _files_at(url)]
+    files = find_each(where, _files_at)
     if not files:  # a saved dataset that has no shards
         return "arrow", where
     formats = {_format_of(file): file for file in files}
@@ -108,7 +109,15 @@ def detect_format(where: Locations) -> tuple[str, Locations]:
 
 def _files_at(url: str) -> list[File]:
     found = matches(url, None) or matches(f"{url}.idx", None)
-    return found or find(url, None, select_shards)
+    return [
+        unzipped(file) if _is_bare_zip(name_of(file)) else file
+        for file in found or find(url, None, select_shards)
+    ]
+
+
+def _is_bare_zip(name: str) -> bool:
+    """Whether this names a zip archive, and leaves it to the file inside to tell the format."""
+    return compression_of(name) == "zip" and not format_of(name)
 
 
 def _format_of(file: File) -> str:

@@ -21,7 +21,8 @@ _COMPRESSIONS = {
 }  # fmt: skip
 
 _MARKER = re.compile(
-    r"_success|_(common_)?metadata|_(started|committed)_\w*|.*\.crc|.*\$folder\$|\._.*",
+    r"_success|_(common_)?metadata|_(started|committed)_\w*|.*\.crc|.*\$folder\$|\._.*"
+    r"|cache-[0-9a-f]{16}(_\d+_of_\d+)?\.arrow",
     re.IGNORECASE,
 )
 _NOTE = re.compile(
@@ -46,7 +47,7 @@ def format_of(name: str) -> Format | None:
 
 
 def is_marker(name: str) -> bool:
-    """Whether Spark, Hadoop, Dask or macOS writes a file of this name beside the data."""
+    """Whether Spark, Hadoop, Dask, Hugging Face or macOS writes such a file beside the data."""
     return bool(_MARKER.fullmatch(name))
 
 

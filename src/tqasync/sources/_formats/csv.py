@@ -3,7 +3,7 @@
 import csv as parser
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import chain, islice
+from itertools import chain, count, islice, takewhile
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
@@ -25,7 +25,6 @@ _DELIMITERS = ",;\t|"
 _SAMPLE_ROWS = 20
 _CELL_CHARACTERS = 1 << 27
 _BATCH_ROWS = 512
-_INDEX_COLUMN = "Unnamed: 0"  # pandas writes its index without a name, and reads it by this one
 _ENCODER, _DECODER = msgspec.json.Encoder(), msgspec.json.Decoder()
 
 
@@ -36,7 +35,7 @@ def csv(
     delimiter: str | None = None,
     columns: Iterable[str] | None = None,
     skip_rows: int = 0,
-    quoted: bool = True,
+    quoted: bool | None = None,
     decimal: str = ".",
     encoding: str | None = None,
     cache_dir: Folder = None,
@@ -56,7 +55,8 @@ def csv(
             divides the file's first rows.
         columns: The names of all columns, for files without a header.
         skip_rows: The lines to skip at the top of each file, such as a title.
-        quoted: Whether double quotes enclose a cell. If not, they are text like any other.
+        quoted: Whether double quotes enclose a cell. If not, they are text like any other. By
+            default they do, but a TSV file in which they seem to join rows is refused.
         decimal: The decimal mark of numbers: a point or a comma.
         encoding: The files' encoding, if it is not UTF-8.
         cache_dir: As for `jsonl`.
@@ -79,7 +79,7 @@ def csv(
         columns = [checks.name("a column", name) for name in checks.list_of("columns", columns)]
         if not columns or len(set(columns)) < len(columns):
             raise ConfigError(f"`columns=` must give each column its own name, not {columns}")
-    checks.instance("quoted", quoted, bool, "True or False")
+    checks.instance("quoted", quoted, bool | None, "True or False")
     skip_rows = checks.integer("skip_rows", skip_rows, least=0)
     decimal = checks.one_of("`decimal=`", decimal, (".", ","))
     options = CsvOptions(delimiter, columns, skip_rows, quoted, decimal)
@@ -92,7 +92,7 @@ class CsvOptions(NamedTuple):
     delimiter: str | None
     columns: list[str] | None
     skip_rows: int
-    quoted: bool
+    quoted: bool | None
     decimal: str
 
 
@@ -136,15 +136,16 @@ class _Scanner:
         delimiter = options.delimiter
         if head and len(hint := head[0].rstrip("\r\n")) == 5 and hint.startswith("sep="):  # Excel's
             delimiter, head, self._skipped = delimiter or hint[-1], head[1:], self._skipped + 1
-        self._delimiter = delimiter or self._find_delimiter(head, default)
-        first = [] if options.columns else next(iter(self._sample(head, self._delimiter)), [])
+        self._head = head
+        self._delimiter = delimiter or self._find_delimiter(default)
+        first = [] if options.columns else next(iter(self._sample(self._delimiter).values()), [])
         spaced = len(first) > 1 and all(cell.startswith(" ") for cell in first[1:])
         self._reader = self._parse(
             chain(head, stream), self._delimiter, strict=True, skipinitialspace=spaced
         )
         self._header: list[str] = options.columns or []
         self._header_cells = self._header  # as they are written, with any spaces
-        self._header_line = 0
+        self._header_line = self._header_end = 0
         self._numbers: dict[str, None] = {}
         self._texts: dict[str, None] = {}
         self._warnings: dict[str, str] = {}
@@ -153,27 +154,27 @@ class _Scanner:
         while not self._header and (batch := self._next_batch(1)).rows:
             if not _is_blank(batch.rows[0]):
                 self._read_header(batch)
-        names, count = self._header.copy(), 16
-        if names and not names[0] and _INDEX_COLUMN not in names:
-            names[0] = _INDEX_COLUMN
-        while (batch := self._next_batch(count)).rows:
-            self._warn_if_quotes_join_rows(batch)
+                self._check_quotes(batch)
+        names, size = _with_index_names(self._header), 16
+        while (batch := self._next_batch(size)).rows:
+            self._check_quotes(batch)
             rows, columns = self._regular(batch, names)
             if rows:
                 data = _ENCODER.encode_lines(rows)
                 pairs = zip(names, columns, strict=True)
                 fields = {name: self._field_of(name, cells, batch) for name, cells in pairs if name}
                 self._writer.add_converted(data, fields)
-                count = min(len(rows) * BLOCK_BYTES // len(data) + 1, _BATCH_ROWS)
+                size = min(len(rows) * BLOCK_BYTES // len(data) + 1, _BATCH_ROWS)
         self._finish(names)
 
     def _finish(self, names: list[str]) -> None:
         summary = self._writer.summary
         summary.names, summary.texts = names, list(self._texts)
         summary.numbers = [name for name in self._numbers if name not in self._texts]
-        if names and not self._header[0] and names[0] not in self._numbers | self._texts:
-            summary.fields.pop(names[0], None)  # an empty margin, and no index
-            names[0] = ""
+        for position, name in enumerate(names):
+            if not (self._header[position] or name in self._numbers or name in self._texts):
+                summary.fields.pop(name, None)  # an empty margin, and no index
+                names[position] = ""
         for name in summary.numbers if self._header_line else ():
             if plain_numbers([name]):
                 self._warnings["header"] = (
@@ -183,17 +184,24 @@ class _Scanner:
         summary.warnings = list(self._warnings.values())
 
     def _parse(self, lines: Iterable[str], delimiter: str, **dialect: Any) -> Any:
-        quoting: Any = parser.QUOTE_MINIMAL if self._options.quoted else parser.QUOTE_NONE
+        quoting: Any = parser.QUOTE_NONE if self._options.quoted is False else parser.QUOTE_MINIMAL
         return parser.reader(lines, delimiter=delimiter, quoting=quoting, **dialect)
 
-    def _sample(self, head: list[str], delimiter: str) -> list[list[str]]:
-        rows = (row for row in self._parse(head, delimiter) if not _is_blank(row))
-        return list(islice(rows, _SAMPLE_ROWS))
+    def _sample(self, delimiter: str) -> dict[int, list[str]]:
+        """The first rows that are not blank, each by the count of the file's lines above it."""
+        reader, sample, above = self._parse(self._head, delimiter), {}, self._skipped
+        for row in reader:
+            if not _is_blank(row):
+                sample[above] = row
+            if len(sample) == _SAMPLE_ROWS:
+                break
+            above = self._skipped + reader.line_num
+        return sample
 
-    def _find_delimiter(self, head: list[str], default: str) -> str:
+    def _find_delimiter(self, default: str) -> str:
         """The character that divides the first row, and the rows below it alike."""
         widths = {
-            delimiter: list(map(len, self._sample(head, delimiter))) or [1]
+            delimiter: list(map(len, self._sample(delimiter).values())) or [1]
             for delimiter in _DELIMITERS
         }
         dividing = [delimiter for delimiter in _DELIMITERS if widths[delimiter][0] > 1]
@@ -204,21 +212,31 @@ class _Scanner:
             raise SchemaError(
                 f"{self._file}: both {choices[0]!r} and {choices[1]!r} divide its first row: "
                 f"choose with `delimiter={choices[0]!r}` or `delimiter={choices[1]!r}`"
+                + self._title_advice(_most_regular(widths, choices[0]))
             )
-        for delimiter in "" if choices else ";\t":
-            width, rows = Counter(widths[delimiter]).most_common(1)[0]
-            if width > 1 and rows > 1 and rows * 2 >= len(widths[delimiter]):
-                raise SchemaError(
-                    f"{self._file}: {delimiter!r} divides its rows, but not the first. If that is "
-                    "a title, give the lines above the header with `skip_rows=`; if the file has "
-                    f"one column, pass `delimiter={default!r}`"
-                )
-        return choices[0] if choices else default
+        chosen = choices[0] if choices else default
+        if not even and (other := _most_regular(widths, chosen)) != chosen:
+            raise SchemaError(
+                f"{self._file}: {other!r} divides its rows, but not the first"
+                f"{self._title_advice(other)}. If {other!r} is part of the text, pass "
+                f"`delimiter={chosen!r}`"
+            )
+        return chosen
 
-    def _next_batch(self, count: int) -> "_Batch":
+    def _title_advice(self, delimiter: str) -> str:
+        """A sentence that names `skip_rows`, if a later row looks more like the header."""
+        sample = self._sample(delimiter)
+        width, rows = _commonest_width(map(len, sample.values()))
+        filled = {above: sum(map(bool, row)) for above, row in sample.items() if len(row) == width}
+        above = max(filled, key=filled.__getitem__, default=0)
+        if rows < 2 or above == min(sample):
+            return ""
+        return f". If line {above + 1} is the header, pass `skip_rows={above}`"
+
+    def _next_batch(self, size: int) -> "_Batch":
         batch = _Batch([], self._skipped + self._reader.line_num + 1)
         try:
-            batch.rows.extend(islice(self._reader, count))
+            batch.rows.extend(islice(self._reader, size))
         except parser.Error as error:
             raise SchemaError(
                 f"{self._file}:{batch.line_of(len(batch.rows))}: a quoted cell does not end "
@@ -228,12 +246,13 @@ class _Scanner:
 
     def _read_header(self, batch: "_Batch") -> None:
         self._header_cells, self._header_line = batch.rows[0], batch.line
+        self._header_end = self._skipped + self._reader.line_num
         self._header = [cell.strip() for cell in self._header_cells]
-        name, count = Counter(filter(None, self._header)).most_common(1)[0]
-        if count > 1:
+        name, times = Counter(filter(None, self._header)).most_common(1)[0]
+        if times > 1:
             raise SchemaError(
                 f"{self._file}:{batch.line}: the header has {name!r} more than once: name all "
-                f"columns with `columns=`, and skip the header with `skip_rows={batch.line}`"
+                f"columns with `columns=`, and skip the header with `skip_rows={self._header_end}`"
             )
 
     def _regular(
@@ -257,7 +276,7 @@ class _Scanner:
         width = len(names)
         unnamed = [n for n, name in enumerate(names) if not name]
         for number, row in enumerate(batch.rows):
-            if _is_blank(row):
+            if _is_blank(row) and not len(row) == width == 1:  # pandas writes a lone gap as ""
                 continue
             if width > 1 and self._is_header(row):
                 self._warn(batch, number, "repeats the header, and is skipped")
@@ -276,18 +295,24 @@ class _Scanner:
         first, *others = self._header_cells
         return row[1:] == others and row[0] in (first, f"\ufeff{first}", f'\ufeff"{first}"')
 
-    def _warn_if_quotes_join_rows(self, batch: "_Batch") -> None:
-        """Warn of a row whose lines each have all cells, as a TSV file with stray quotes gives."""
+    def _check_quotes(self, batch: "_Batch") -> None:
+        """Refuse a row of a TSV file whose lines are mostly whole rows, as stray quotes give.
+
+        With one column, every line is a whole row. That is too little to refuse a file for.
+        """
         lines_read = self._skipped + self._reader.line_num + 1 - batch.line
-        if self._delimiter != "\t" or lines_read == len(batch.rows):
+        if self._delimiter != "\t" or self._options.quoted or lines_read == len(batch.rows):
             return
+        problem = (
+            "has a quoted cell whose lines look like rows. If quotes are only text in this file, "
+            "pass `quoted=False`; if they enclose cells, pass `quoted=True`"
+        )
         for number, row in enumerate(batch.rows):
-            tabs = [line.count("\t") for line in "\t".join(row).split("\n")]
-            if len(tabs) > 1 and len(row) > 1 and set(tabs) == {len(row) - 1}:
-                problem = (
-                    "has a quoted cell whose lines look like rows. If quotes are only text in "
-                    "this file, pass `quoted=False`"
-                )
+            lines = filter(None, "\t".join(row).encode().splitlines())
+            whole = [line.count(b"\t") + 1 in (len(row), len(self._header)) for line in lines]
+            if sum(whole) > max(len(whole) // 2, 1):
+                if len(self._header) > 1:
+                    raise SchemaError(f"{self._file}:{batch.line_of(number)}: this row {problem}")
                 self._warn(batch, number, problem)
 
     def _warn(self, batch: "_Batch", number: int, problem: str) -> None:
@@ -295,16 +320,17 @@ class _Scanner:
             self._warnings[problem] = f":{batch.line_of(number)}: this row {problem}"
 
     def _unnamed_cell(self, line: int, position: int, cell: str) -> SchemaError:
-        problem = f"{self._file}:{line}: cell {position + 1}, {cell!r:.40}, has no name"
-        otherwise = (
-            f"If {self._delimiter!r} is part of the text, quote it or pass another `delimiter=`"
-        )
+        problem = f"{self._file}:{line}: cell {position + 1}, {cell[:40]!r}, has no name"
+        otherwise = f"If {self._delimiter!r} is part of the text, quote that text"
+        unused = [each for each in _DELIMITERS if not any(each in text for text in self._head)]
+        if len(self._header) == 1 and unused:
+            otherwise = f"If the file has one column, pass `delimiter={unused[0]!r}`"
         if not self._header_line:
             return SchemaError(f"{problem}: name every column in `columns=`. {otherwise}")
         return SchemaError(
-            f"{problem} in the header on line {self._header_line}. If line {line} is the header, "
-            f"pass `skip_rows={line - 1}`. To name all columns yourself, pass `columns=` and "
-            f"`skip_rows={self._header_line}`. {otherwise}"
+            f"{problem} in the header on line {self._header_line}"
+            f"{self._title_advice(self._delimiter)}. To name all columns yourself, pass `columns=` "
+            f"and `skip_rows={self._header_end}`. {otherwise}"
         )
 
     def _field_of(self, name: str, cells: list[str], batch: "_Batch") -> Field:
@@ -323,7 +349,7 @@ class _Scanner:
         """Name the cell that makes text of a column of numbers, unless it is a code like `007`."""
         others = [cell for cell in cells if not plain_numbers([cell], self._options.decimal)]
         other_mark = "," if self._options.decimal == "." else "."
-        if plain_numbers(others, other_mark):
+        if plain_numbers(cells, other_mark):
             advice = f". If {other_mark!r} is its decimal mark, pass `decimal={other_mark!r}`"
         elif name in self._numbers or len(others) * 2 < len(cells):
             advice = ""
@@ -331,8 +357,8 @@ class _Scanner:
             return
         if not (others[0].isascii() and others[0].isdigit()):
             number = next(n for n, row in enumerate(batch.rows) if others[0] in row)
-            problem = f"has {others[0]!r:.40}, no plain number, so column {name!r} is text{advice}"
-            self._warn(batch, number, problem)
+            problem = f"has {others[0][:40]!r}, no plain number, so column {name!r} is text"
+            self._warn(batch, number, problem + advice)
 
 
 class _Batch(NamedTuple):
@@ -344,6 +370,27 @@ class _Batch(NamedTuple):
     def line_of(self, number: int) -> int:
         rows = (",".join([*row, "\n"]).encode() for row in self.rows[:number])
         return self.line + sum(len(row.splitlines()) for row in rows)
+
+
+def _with_index_names(header: list[str]) -> list[str]:
+    """The header with pandas' names for the leading cells, where it writes an index without any."""
+    names = header.copy()
+    for position, _ in enumerate(takewhile(lambda name: not name, header)):
+        choices = (f"Unnamed: {position}" + (f".{n}" if n else "") for n in count())
+        names[position] = next(name for name in choices if name not in header)
+    return names
+
+
+def _commonest_width(widths: Iterable[int]) -> tuple[int, int]:
+    """The commonest of the widths above one cell, and how many rows have it."""
+    return next(iter(Counter(width for width in widths if width > 1).most_common(1)), (1, 0))
+
+
+def _most_regular(widths: dict[str, list[int]], preferred: str) -> str:
+    """The delimiter that gives the most rows one width, if those are at least half of the rows."""
+    rows = {delimiter: _commonest_width(each)[1] for delimiter, each in widths.items()}
+    best = max([preferred, *rows], key=rows.__getitem__)
+    return best if rows[best] >= max(len(widths[best]) / 2, 2) else preferred
 
 
 def _columns_of(rows: list[list[str]], width: int) -> list[list[str]]:

@@ -4,8 +4,10 @@ import codecs
 import posixpath
 import zipfile
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
+from itertools import chain
 from pathlib import Path
 from typing import IO
 
@@ -18,8 +20,11 @@ _GZIP = b"\x1f\x8b"
 _READ_BYTES = 1 << 18
 _ZSTD_READ_BYTES = 1 << 14  # nothing else bounds what one step decompresses
 _PACKAGES = {"zstd": "zstandard", "lz4": "lz4"}
-
-ENCODING_ADVICE = "name its encoding, such as `encoding='cp1252'` or `encoding='utf-16'`"
+_MARKS = {
+    codecs.BOM_UTF32_LE: "utf-32", codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16",
+    codecs.BOM_UTF8: "utf-8",
+}  # fmt: skip
 
 
 def check_encoding(encoding: str | None) -> str | None:
@@ -29,9 +34,26 @@ def check_encoding(encoding: str | None) -> str | None:
     try:
         "a".encode(encoding)
     except (LookupError, TypeError, ValueError):
-        raise ConfigError(f"{encoding!r} is not an encoding: {ENCODING_ADVICE}") from None
+        raise ConfigError(
+            f"{encoding!r} is not an encoding: name one such as `encoding='cp1252'`"
+        ) from None
     name = codecs.lookup(encoding).name
     return None if name in ("utf-8", "utf-8-sig") else name
+
+
+def encoding_advice(start: bytes, failed: str = "utf-8") -> str:
+    """What to do about a file that starts with these bytes, and is not in the encoding `failed`."""
+    marked = _marked_encoding(start)
+    if marked and failed.startswith(marked):
+        return "its byte-order mark says that it is, so it is damaged"
+    if marked:
+        return f"its byte-order mark says {marked}: pass `encoding={marked!r}`"
+    example = "with `encoding=`" if failed == "cp1252" else "as in `encoding='cp1252'`"
+    return f"save it as UTF-8, or name the encoding that all of the files have, {example}"
+
+
+def _marked_encoding(start: bytes) -> str | None:
+    return next((name for mark, name in _MARKS.items() if start.startswith(mark)), None)
 
 
 def plain_path(file: File, encoding: str | None, copy: Path) -> Path:
@@ -46,13 +68,19 @@ def plain_path(file: File, encoding: str | None, copy: Path) -> Path:
         return Path(file.url)
     with file.open() as stored, copy.open("wb") as out:
         blocks = _decompressed(file, stored, compression) if compression else _blocks(stored)
-        try:
-            out.writelines(
-                map(str.encode, codecs.iterdecode(blocks, encoding)) if encoding else blocks
-            )
-        except UnicodeError as error:
-            raise SchemaError(f"{file}: not {encoding} ({error}); {ENCODING_ADVICE}") from None
+        out.writelines(_as_utf8(file, blocks, encoding) if encoding else blocks)
     return copy
+
+
+def _as_utf8(file: File, blocks: Iterator[bytes], encoding: str) -> Iterator[bytes]:
+    start = next(blocks, b"")
+    if not encoding.startswith(_marked_encoding(start) or ""):  # cp1252 would take nearly any bytes
+        raise SchemaError(f"{file}: not {encoding}; {encoding_advice(start, encoding)}")
+    try:
+        yield from map(str.encode, codecs.iterdecode(chain([start], blocks), encoding))
+    except UnicodeError as error:
+        advice = encoding_advice(start, encoding)
+        raise SchemaError(f"{file}: not {encoding} ({error}); {advice}") from None
 
 
 def _blocks(stream: IO[bytes], size: int = _READ_BYTES) -> Iterator[bytes]:
@@ -79,20 +107,38 @@ def _decompressed(file: File, stored: IO[bytes], compression: str) -> Iterator[b
         raise SchemaError(f"{file}: a damaged {compression} file ({error})") from None
 
 
+def unzipped(file: File) -> File:
+    """The one data file in a zip archive, at a URL that tells its name."""
+    with file.open() as stored:
+        try:
+            with zipfile.ZipFile(stored) as archive:
+                name = _only_member(file, archive)
+        except zipfile.BadZipFile as error:
+            raise SchemaError(f"{file}: a damaged zip file ({error})") from None
+    if name is None:
+        return file
+    return replace(File.at(f"zip://{name}::{file.url}", None), partition=file.partition)
+
+
 def _zip_blocks(file: File, stored: IO[bytes]) -> Iterator[bytes]:
-    """The archive's one data file. fsspec would read its first, and drop the others."""
     with zipfile.ZipFile(stored) as archive:
-        names = archive.namelist()
-        names = list(filter(is_data, names)) or names
-        if len(names) > 1:
-            pattern = f"zip://**/*{posixpath.splitext(names[0])[1]}::{file}"
-            raise ConfigError(
-                f"{file} holds several files ({abbreviate(names, len(names), 3)}): "
-                f"choose with a URL, such as {pattern!r}"
-            )
-        for name in names:
+        if name := _only_member(file, archive):
             with archive.open(name) as member:
                 yield from _blocks(member)
+
+
+def _only_member(file: File, archive: zipfile.ZipFile) -> str | None:
+    """The archive's one data file, if any. fsspec would read its first, and drop the others."""
+    names = archive.namelist()
+    names = list(filter(is_data, names)) or names
+    if len(names) > 1:
+        largest = max(names, key=lambda name: archive.getinfo(name).file_size)
+        pattern = f"zip://**/*{posixpath.splitext(largest)[1]}::{file}"
+        raise ConfigError(
+            f"{file} holds several files ({abbreviate(names, len(names), 3)}): "
+            f"choose with a URL, such as {pattern!r}"
+        )
+    return names[0] if names else None
 
 
 def _zstd_blocks(stored: IO[bytes]) -> Iterator[bytes]:

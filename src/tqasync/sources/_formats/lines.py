@@ -27,7 +27,7 @@ from tqasync.sources._base import Chunk, IndexedSource, Indices
 from tqasync.sources._cache import CacheEntry, IndexCache
 from tqasync.sources._fields import column_of, infer_field, join_columns
 from tqasync.sources._files import File, map_file, partition_columns, show_files
-from tqasync.sources._formats.decoding import ENCODING_ADVICE, plain_path
+from tqasync.sources._formats.decoding import encoding_advice, plain_path
 from tqasync.sources._indexing import is_range, route_rows
 from tqasync.sources._numbers import numbers_or_none
 
@@ -243,8 +243,8 @@ class LineIndex(ABC):
             with ExitStack() as files:
                 self._scan(path, writer := IndexWriter(folder, files))
         except UnicodeDecodeError:
-            line = _first_line_not_utf8(path)
-            raise SchemaError(f"{self.file}:{line}: not UTF-8; {ENCODING_ADVICE}") from None
+            line, advice = _first_line_not_utf8(path), encoding_advice(_read_range(str(path), 0, 4))
+            raise SchemaError(f"{self.file}:{line}: not UTF-8; {advice}") from None
         if writer.converted.exists():
             writer.converted.replace(text)
         self.file.check()

@@ -1,5 +1,6 @@
 """Megatron's indexed datasets as a source, and the reader of each pair of files."""
 
+import os
 import struct
 from collections.abc import Mapping, Set
 from dataclasses import replace
@@ -22,6 +23,7 @@ from tqasync.sources._files import (
     Locations,
     Options,
     find,
+    find_each,
     is_found,
     map_file,
     matches,
@@ -70,9 +72,10 @@ def megatron(
     else:
         urls = urls_of(prefix)
         paired = {url.removesuffix(".idx") + ".bin" for url in urls if url.endswith(".idx")}
-        files = [
-            file for url in urls if url not in paired for file in _files_at(url, storage_options)
-        ]
+        files = find_each(
+            prefix if isinstance(prefix, str | os.PathLike) else urls,  # an iterator is used up
+            lambda url: [] if url in paired else _files_at(url, storage_options),
+        )
     named = {file.url for file in files if file.url.endswith(".idx")}
     indexes = [
         file if file.url in named else _beside(file, ".idx")

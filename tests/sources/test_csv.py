@@ -96,7 +96,7 @@ def test_the_index_that_pandas_writes_has_the_name_that_pandas_gives_it(write, h
 
 @pytest.mark.parametrize(
     ("saved", "read"),
-    [([None, "a", "", " "], ["", "a", "", " "]), ([0.5, None, 1.5], [0.5, None, 1.5])],
+    [([None, "a", ""], ["", "a", ""]), ([0.5, None, 1.5], [0.5, None, 1.5])],
 )
 def test_a_single_column_keeps_the_gaps_that_pandas_writes(write, saved, read):
     assert column(write(pd.DataFrame({"n": saved}).to_csv(index=False) + "\n")) == read
@@ -180,7 +180,11 @@ def test_a_file_without_a_header_warns_until_its_columns_are_named(write, caplog
 
 @pytest.mark.parametrize(
     ("text", "warning", "values"),
-    [("q,n\na,1\nq,n\nb,2\n", "repeats the header", [1, 2]), ("q,n\na,1\nb\n", "lacks", [1, None])],
+    [
+        ("q,n\na,1\nq,n\nb,2\n", "repeats the header", [1, 2]),
+        ("q,n\na,1\nb\n", "lacks", [1, None]),
+        ("n\n1\n  \n2\n", "has only spaces", [1, 2]),
+    ],
 )
 def test_an_odd_row_warns(write, caplog, text, warning, values):
     assert column(write(text)) == values
@@ -242,10 +246,15 @@ def test_a_row_with_a_cell_too_many_is_not_taken_for_the_header(write):
     assert "is the header" not in str(refusal.value)
 
 
-def test_no_decimal_mark_is_advised_for_a_column_that_has_both(write, caplog):
-    assert column(write("n;x\n0,5;a\n1.5;b\n2.5;c\n")) == ["0,5", "1.5", "2.5"]
+@pytest.mark.parametrize(
+    ("cells", "decimal"),
+    [(["0,5", "1.5", "2.5"], "."), (["1,200", "3", "4,000"], "."), (["1.200", "0,5", "3"], ",")],
+)
+def test_no_decimal_mark_is_advised_that_would_misread_a_column(write, caplog, cells, decimal):
+    path = write("n;x\n" + "".join(f"{cell};a\n" for cell in cells))
+    assert column(csv(path, decimal=decimal)) == cells
     (warning,) = caplog.messages
-    assert warning.endswith("has '0,5', no plain number, so column 'n' is text")
+    assert warning.endswith(f"has {cells[0]!r}, no plain number, so column 'n' is text")
 
 
 def test_decimal_commas_stay_text_with_a_warning_until_they_are_named(write, caplog):

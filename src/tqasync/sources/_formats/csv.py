@@ -1,6 +1,7 @@
 """CSV and TSV files as a source."""
 
 import csv as parser
+import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, count, islice, takewhile
@@ -25,6 +26,7 @@ _DELIMITERS = ",;\t|"
 _SAMPLE_ROWS = 20
 _CELL_CHARACTERS = 1 << 27
 _BATCH_ROWS = 512
+_THOUSANDS = re.compile(r"-?[1-9]\d{0,2}([.,]\d{3})+")
 _ENCODER, _DECODER = msgspec.json.Encoder(), msgspec.json.Decoder()
 
 
@@ -276,7 +278,9 @@ class _Scanner:
         width = len(names)
         unnamed = [n for n, name in enumerate(names) if not name]
         for number, row in enumerate(batch.rows):
-            if _is_blank(row) and not len(row) == width == 1:  # pandas writes a lone gap as ""
+            if _is_blank(row) and (width > 1 or row != [""]):  # which pandas writes for a gap
+                if len(row) == width == 1:
+                    self._warn(batch, number, "has only spaces, and is skipped")
                 continue
             if width > 1 and self._is_header(row):
                 self._warn(batch, number, "repeats the header, and is skipped")
@@ -348,9 +352,10 @@ class _Scanner:
     def _warn_if_nearly_numeric(self, name: str, cells: list[str], batch: "_Batch") -> None:
         """Name the cell that makes text of a column of numbers, unless it is a code like `007`."""
         others = [cell for cell in cells if not plain_numbers([cell], self._options.decimal)]
-        other_mark = "," if self._options.decimal == "." else "."
-        if plain_numbers(cells, other_mark):
-            advice = f". If {other_mark!r} is its decimal mark, pass `decimal={other_mark!r}`"
+        if all(map(_THOUSANDS.fullmatch, others)):
+            advice = ""  # as a decimal mark, the separator would divide the number by 1,000
+        elif plain_numbers(cells, ","):
+            advice = ". If ',' is its decimal mark, pass `decimal=','`"
         elif name in self._numbers or len(others) * 2 < len(cells):
             advice = ""
         else:

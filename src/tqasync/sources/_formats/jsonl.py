@@ -129,7 +129,8 @@ class JsonlIndex(LineIndex):
             if type(record) is dict:
                 return record
             problem = describe_non_object(record)
-        raise SchemaError(f"{self.file}:{number}: {problem}{self._advice if number == 1 else ''}")
+        may_be_document = number == 1 and line.lstrip(BLANK).startswith((b"[", b"{"))
+        raise SchemaError(f"{self.file}:{number}: {problem}{self._advice * may_be_document}")
 
     def _fields_of(self, records: list[dict[str, Any]], summary: FileSummary) -> dict[str, Field]:
         """The fields that these rows need, for the chosen keys that any of them has."""

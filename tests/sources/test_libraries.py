@@ -115,7 +115,7 @@ def streaming_without_features(dataset):
     return mapped
 
 
-@pytest.mark.parametrize("make", [with_images])
+@pytest.mark.parametrize("make", [with_images, streaming])
 @pytest.mark.parametrize("size", [1, 3])
 async def test_a_dataset_that_gives_values_keeps_float64_and_nested_lists(tq, make, size):
     import datasets
@@ -133,7 +133,7 @@ async def test_a_dataset_that_gives_values_keeps_float64_and_nested_lists(tq, ma
     assert (batch["boxes"].dtype, batch["spans"].dtype) == (torch.float64, torch.int64)
 
 
-@pytest.mark.parametrize("make", [with_images])
+@pytest.mark.parametrize("make", [with_images, streaming, streaming_without_features])
 async def test_a_datasets_dates_are_stored_as_arrows_unless_the_queue_pickles(tq, make):
     import datasets
 

@@ -49,14 +49,11 @@ async def test_a_list_decides_its_fields_by_all_its_rows(tq):
     assert [plain(batch[-2:][name]) for name in rows[0]] == [[1, 0.5], [[], [2]], [1, None]]
 
 
-async def test_a_tensordict_is_refused_by_its_keys_and_not_by_its_rows(tq):
-    batch = TensorDict({"a": torch.zeros(100), "b": torch.ones(100)}, [100])
-    with pytest.raises(tqasync.ConfigError) as refusal:
-        async with tq.feed("p", batch):
-            pass
-    assert str(refusal.value) == (
-        "a TensorDict is not a source: pass one of its values ('a', 'b'), or `put` its columns"
-    )
+@pytest.mark.parametrize("data", [{"n": [0, 1]}, TensorDict({"n": torch.arange(2)}, [2])])
+def test_columns_are_refused_with_the_code_that_makes_rows_of_them(data):
+    with pytest.raises(tqasync.ConfigError, match=r"is not a source: .*pass its rows") as refusal:
+        as_source(data)
+    assert column(eval(str(refusal.value).split("`")[1], {"data": data})) == [0, 1]
 
 
 def test_a_map_style_dataset_is_indexed():

@@ -40,8 +40,7 @@ def as_source(source: Any) -> IndexedSource | SequentialSource:
     if _is_a(source, "torch.utils.data", "IterableDataset"):
         return IterableSource(source)
     if isinstance(source, Mapping):
-        keys = list(map(repr, source.keys()))  # iterating over a TensorDict gives its rows
-        advice = f"pass one of its values ({abbreviate(keys, len(keys))}), or `put` its columns"
+        advice = _advice_for_mapping(source)
     elif (
         hasattr(source, "__len__") and hasattr(source, "__getitem__") and type(source) is not bytes
     ):
@@ -66,12 +65,27 @@ def as_indexed(source: Any, user: str) -> IndexedSource:
     return found
 
 
+def _advice_for_mapping(source: Mapping[Any, Any]) -> str:
+    if _is_a(source, "tensordict", "TensorDictBase"):
+        return "pass its rows, `data.unbind(0)`, or `put` it"
+    keys = list(map(repr, source))
+    return (
+        "if it holds columns, pass its rows, `[dict(zip(data, row)) for row in "
+        "zip(*data.values(), strict=True)]`; if it holds sources, pass one of its values "
+        f"({abbreviate(keys, len(keys))})"
+    )
+
+
 def _of_library(source: Any) -> IndexedSource | SequentialSource | None:
     """The source for another library's dataset or table. Each of these imports pyarrow."""
     if _is_a(source, "datasets", "Dataset"):
         from tqasync.sources._datasets import hugging_face
 
         return hugging_face(source)
+    if _is_a(source, "datasets", "IterableDataset"):
+        from tqasync.sources._datasets import IterableHuggingFace
+
+        return IterableHuggingFace(source)
     if _is_a(source, "ray.data", "Dataset"):
         from tqasync.sources._ray_data import RayData
 

@@ -90,7 +90,7 @@ def feed(
     ] = None,
     dtype: Annotated[
         list[str] | None,
-        Option(metavar="FIELD=DTYPE", help="Declare a dtype, such as int32 or object. Repeatable."),
+        Option(metavar="FIELD=DTYPE", help="Declare a dtype, such as int32 or str. Repeatable."),
     ] = None,
     ragged: Annotated[
         list[str] | None,

@@ -42,6 +42,12 @@ def expected_column(values, dtype):
         ([True, 2], INT64),
         ([True, 0.5], FLOAT32),
         ([0, 0.5], FLOAT32),
+        ([True, 1], INT64),
+        ([True, 1.0], FLOAT32),
+        ([0, 1.0], FLOAT32),
+        ([2**24 + 1, 1.0], FLOAT64),
+        ([[0], [1.0]], FLOAT32),
+        ([[True], [0]], INT64),
         ([2**24, 0.5], FLOAT32),
         ([2**24 + 1, 0.5], FLOAT64),
         ([1 - 2**53, 0.5], FLOAT64),
@@ -100,6 +106,11 @@ async def test_numpys_numbers_widen_as_pythons_do(tq):
         ([0.1, np.int64(7)], FLOAT32),
         ([2**24 + 1, np.float32(0.5)], FLOAT64),
         ([300, np.int8(7)], INT64),
+        ([1, np.int8(7)], INT64),
+        ([1, np.float16(1)], FLOAT32),
+        ([1, np.float64(1)], FLOAT64),
+        ([0.5, np.float16(0.5)], FLOAT32),
+        ([0.5, np.float64(0.5)], FLOAT64),
     ],
     ids=str,
 )
@@ -135,8 +146,26 @@ async def test_tensors_widen_a_field_that_was_inferred(tq):
     assert_same(await put_each(tq, columns), torch.tensor([1, 2, 3, 2**24 + 1, 0.5], dtype=FLOAT64))
 
 
-async def test_a_field_keeps_its_dtype_while_that_holds_every_value(tq):
-    assert_same(await put_each(tq, [[1], [2.0], [True]]), torch.tensor([1, 2, 1]))
+@pytest.mark.parametrize("wrap", [np.array, lambda row: torch.tensor(row, dtype=FLOAT64)])
+async def test_an_array_of_doubles_widens_a_field_of_pythons_floats(tq, wrap):
+    columns = [[0.25], wrap([0.5]), [0.1]]
+    assert_same(await put_each(tq, columns), torch.tensor([0.25, 0.5, 0.1], dtype=FLOAT64))
+
+
+async def test_a_field_keeps_its_dtype_where_the_only_wider_type_is_objects(tq):
+    expected = torch.tensor([2**63, 1], dtype=torch.uint64)
+    assert_same(await put_each(tq, [[2**63], [1]]), expected)
+
+
+async def test_an_object_array_is_not_converted_to_narrower_numbers(tq):
+    column = await put_each(tq, [[0], np.array([1.0], dtype=object)])
+    assert list(map(repr, column.tolist())) == ["0", "1.0"]
+
+
+async def test_a_field_that_is_declared_ragged_reads_objects_as_pythons_lists(tq):
+    await tq.declare("p", ragged=["x"])
+    rows = [[1], [0.1, 0.2], [0.3]]
+    assert_same(await put_each(tq, [objects([row]) for row in rows]), ragged(rows, FLOAT32))
 
 
 async def test_a_widened_field_can_be_padded(tq):

@@ -111,6 +111,8 @@ class ColumnEncoder:
             return self._encode_objects(values, kind)
         if type(values) is list and known and (packed := self._pack(values, known)):
             return packed
+        if self._declared_axis is not None and isinstance(values, ObjectColumn):
+            values = list(values)  # since its field cannot hold objects
         dtype = known.dtype if known and not inference else self._declared_dtype
         is_open = not (known or dtype) and self._declared_axis is None
         wants_objects = is_open and isinstance(values, ObjectColumn)
@@ -218,15 +220,12 @@ class ColumnEncoder:
     def _dtypes(self, values: Any, numbers: NumericColumn, basis: Basis | None) -> Iterator[str]:
         """The dtypes that the field may have after this write, the best first."""
         known, inference = self._known, self._inference
-        if fixed := known.dtype if known else self._declared_dtype:
+        if known and inference and basis != "stacked":
+            yield from _widening_dtypes(known.dtype, inference.bits, values, numbers)
+        elif fixed := known.dtype if known else self._declared_dtype:
             yield fixed
-            if not inference or basis == "stacked" or isinstance(values, ObjectColumn):
-                return
-        own = [values.dtype] if isinstance(values, NumberColumn) else numbers.dtypes()
-        own = own or [name_of(numbers.arrays[0].dtype)]
-        if known and inference:
-            yield from _holding(known.dtype, inference.bits, own)
         else:
+            own = _own_dtypes(values, numbers) or [name_of(numbers.arrays[0].dtype)]
             yield from own
             yield from wider_dtypes(*own) if basis in ("values", "arrays") else ()
 
@@ -314,6 +313,29 @@ class ColumnEncoder:
             axes = [numbers.axis]
         ragged = [f"ragged={{{name}: {axis}}}" for axis in axes]
         return [*ragged, f"dtypes={{{name}: torch.{dtype}}}"]
+
+
+def _own_dtypes(values: Any, numbers: NumericColumn) -> list[str]:
+    """The dtypes that a column would give a new field. There are none if it has no numbers."""
+    if isinstance(values, NumberColumn) and any(0 not in array.shape for array in numbers.arrays):
+        return [values.dtype]
+    return numbers.dtypes()
+
+
+def _widening_dtypes(known: str, bits: int, values: Any, numbers: NumericColumn) -> Iterator[str]:
+    """The dtypes that an inferred field may have after it takes a column, the best first.
+
+    A wider type of number widens the field even if its value would fit, as `1.0` would in int64.
+    Otherwise the order of the writes would decide the dtype.
+    """
+    if {name_of(array.dtype) for array in numbers.arrays} == {known}:  # which needs no closer look
+        yield known
+    own = _own_dtypes(values, numbers)
+    if all(holds(known, dtype, bits=1) for dtype in own):  # the cast checks the integers' size
+        yield known
+    if not isinstance(values, ObjectColumn):
+        yield from _holding(known, bits, own)
+        yield known  # rather than objects, where no dtype holds both
 
 
 def _may_round(values: Any, numbers: NumericColumn, dtype: str, basis: Basis | None) -> bool:

@@ -302,6 +302,13 @@ async def test_a_ragged_axis_may_count_from_the_end(tq, axis, counted):
 # Arrays of objects, and lazy stacks
 
 
+async def test_a_masked_number_never_comes_back_as_a_number(tq):
+    masked = np.ma.array([1, 2], mask=[False, True])
+    with pytest.raises(tqasync.SchemaError, match="MaskedArray, which needs pickle"):
+        await tq.put("p", {"x": [masked]})
+    assert_same(await put_each(tq, [masked]), objects([1, None]))
+
+
 async def test_an_object_array_holds_objects_whatever_came_before(tq):
     array = np.array([0.1, 1234.5678], dtype=object)
     assert_same(await put_each(tq, [[0.5], array]), objects([0.5, 0.1, 1234.5678]))

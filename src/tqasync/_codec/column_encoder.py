@@ -4,14 +4,15 @@ A field that was declared, or first put as tensors, is strict: it takes what con
 Any other has an `Inference`, and takes the narrowest type that holds its values and the new ones.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from itertools import accumulate, pairwise
 from math import prod
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
 from msgspec import Struct
+from msgspec.structs import replace
 
 from tqasync._codec.columns import (
     NumberColumn,
@@ -29,6 +30,7 @@ from tqasync._codec.numbers import (
 )
 from tqasync._codec.numeric_columns import Arranged, NumericColumn, numeric_column, varying_axes
 from tqasync._codec.objects import ObjectCodec
+from tqasync._codec.optional_keys import present_rows
 from tqasync._codec.tensors import Array, bytes_of, name_of, torch_dtype
 from tqasync._schema import (
     OBJECTS,
@@ -72,6 +74,15 @@ class EncodedColumn(Struct):
         whole, width = self.buffers[0], item_bytes(self.field)
         return [[whole[start * width : stop * width]] for start, stop in pairwise(bounds)]
 
+    def with_absent(self, absent: Collection[int], rows: int) -> Self:
+        """Spread the column over so many rows, of which the `absent` ones take no bytes."""
+        own = [row for row in range(rows) if row not in absent]
+        pieces, own_sizes = self.cut(range(len(own) + 1)), self.sizes or [1] * len(own)
+        buffers, sizes = [_NOTHING] * rows, [0] * rows
+        for row, (data,), size in zip(own, pieces, own_sizes, strict=True):
+            buffers[row], sizes[row] = data, size
+        return replace(self, buffers=buffers, sizes=sizes)
+
 
 class WriteKind(NamedTuple):
     """What makes a write, as far as that bears on its types and on advice."""
@@ -82,6 +93,9 @@ class WriteKind(NamedTuple):
 
     only_adds: bool = True
     """Whether all its rows are new. Rows that a stage has yet to reach must not count as None."""
+
+    needs_none: Collection[str] = ()
+    """The fields that some row lacks both in the write and in the queue."""
 
 
 class ColumnEncoder:
@@ -111,6 +125,11 @@ class ColumnEncoder:
             return self._encode_objects(values, kind)
         if type(values) is list and known and (packed := self._pack(values, known)):
             return packed
+        may_keep = known and not kind.only_adds and self._name not in kind.needs_none
+        if may_keep and isinstance(values, OptionalColumn) and values.absent:
+            present = self.encode(present_rows(values), kind)
+            if present.field != OBJECTS:  # the absent rows keep their numbers, and need no None
+                return present.with_absent(set(values.absent), len(values))
         if self._declared_axis is not None and isinstance(values, ObjectColumn):
             values = list(values)  # since its field cannot hold objects
         dtype = known.dtype if known and not inference else self._declared_dtype

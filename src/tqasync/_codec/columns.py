@@ -1,6 +1,6 @@
 """Column classes that carry their kind and dtype, whatever rows they hold. They need no torch."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import pairwise
 from typing import Any, Self
 
@@ -17,8 +17,21 @@ class ObjectColumn(list[Any]):
 class OptionalColumn(ObjectColumn):
     """The values of a key that only some rows have, with None for the others.
 
-    Rows of the partition that came without the field, or will, are then None there too.
+    Rows of the partition that came without the field, or will, are then None there too. A row
+    that is `absent` lacks the key, so a value that it already has in the queue is kept.
     """
+
+    def __init__(self, values: Iterable[Any], absent: Iterable[int] = ()) -> None:
+        super().__init__(values)
+        self.absent = list(absent)
+
+
+class PartialTable(dict[str, Any]):
+    """Columns whose values at some rows are only defaults, for rows that do not have the field."""
+
+    def __init__(self, columns: Mapping[str, Any], absent: dict[str, list[int]]) -> None:
+        super().__init__(columns)
+        self.absent = absent
 
 
 class StackedColumn(list[Any]):

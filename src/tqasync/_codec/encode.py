@@ -6,9 +6,10 @@ import torch
 from msgspec import Struct
 
 from tqasync._codec.column_encoder import ColumnEncoder, EncodedColumn, WriteKind
+from tqasync._codec.columns import OptionalColumn
 from tqasync._codec.objects import ObjectCodec
 from tqasync._codec.tensors import torch_dtype
-from tqasync._schema import Field, Inference, Schema, parents_of, show_field
+from tqasync._schema import OBJECTS, Field, Inference, Schema, parents_of, show_field
 from tqasync.errors import SchemaError
 
 _FEW_ROWS = 256  # more could hold up the event loop
@@ -22,6 +23,13 @@ class Encoded(Struct):
     schema: Schema
     inferred: dict[str, Inference]
     changes_schema: bool = False
+    absent: dict[str, list[int]] | None = None
+    """For each field, the rows that lack its key and may already have a value."""
+
+    @property
+    def no_default(self) -> tuple[str, ...]:
+        """The fields that have no None for their `absent` rows, since they hold numbers."""
+        return tuple(name for name in self.absent or () if self.columns[name].field != OBJECTS)
 
     @property
     def widens(self) -> bool:
@@ -63,7 +71,7 @@ class Encoder:
         return Encoded(encoded, nbytes, schema, schema.inferred and schema.inferred_among(columns))
 
     def encode(self, columns: dict[str, Any], kind: WriteKind) -> Encoded:
-        encoded, nbytes, fields, inferred = {}, 0, {}, {}
+        encoded, nbytes, fields, inferred, absent = {}, 0, {}, {}, {}
         if not columns.keys() <= self.schema.fields.keys():
             self._check_nesting(columns)
         for name, values in columns.items():
@@ -75,11 +83,12 @@ class Encoder:
             encoded[name], fields[name] = column, column.field
             if column.inference:
                 inferred[name] = column.inference
+            if type(values) is OptionalColumn and values.absent and not kind.only_adds:
+                absent[name] = values.absent
             for buffer in column.buffers:
                 nbytes += len(buffer)
-        return Encoded(
-            encoded, nbytes, self.schema, inferred, not self.schema.has(fields, inferred)
-        )
+        changes_schema = not self.schema.has(fields, inferred)
+        return Encoded(encoded, nbytes, self.schema, inferred, changes_schema, absent or None)
 
     def _encode_slow(self, name: str, values: Any, kind: WriteKind) -> EncodedColumn:
         """Encode a column by the slow path, and note whether its like can take the fast one."""

@@ -26,7 +26,10 @@ from tqasync._codec.columns import (
     StackedColumn,
 )
 from tqasync._codec.nesting import MAX_DEPTH, TOO_DEEP, Ancestors, NestingError, descend
+from tqasync._codec.optional_keys import ABSENT, column_of_rows
+from tqasync._codec.series import check_aligned, column_of_series, is_series
 from tqasync._codec.tensordict_private import tensordict_of
+from tqasync._codec.tensors import is_masked
 from tqasync._schema import are_flat, field_name, field_path, show_field
 from tqasync.errors import ConfigError, SchemaError
 from tqasync.meta import BatchMeta
@@ -57,11 +60,14 @@ def columns_of(data: Data | None) -> tuple[dict[str, Any], int | None]:
             f"data must be a TensorDict or a mapping of columns, not a {type(data).__name__}: "
             "pass {'field': [one value per row]}"
         )
-    _flatten(data, (), (), columns)
+    series: dict[str, Any] = {}
+    _flatten(data, (), (), columns, series)
     lengths = set(map(len, columns.values()))
     if len(lengths) > 1:
         counts = ", ".join(f"{show_field(name)} has {len(col)}" for name, col in columns.items())
         raise SchemaError(f"columns must have the same length, one value per row, but {counts}")
+    if series:
+        check_aligned(series)
     return columns, lengths.pop() if lengths else None
 
 
@@ -80,8 +86,13 @@ def _rows_of_tensors(columns: dict[Any, Any]) -> int:
 
 
 def _flatten(
-    data: Any, path: tuple[str, ...], ancestors: Ancestors, columns: dict[str, Any]
+    data: Any,
+    path: tuple[str, ...],
+    ancestors: Ancestors,
+    columns: dict[str, Any],
+    series: dict[str, Any],
 ) -> None:
+    """Add each column under its flat name to `columns`, and each of pandas' also to `series`."""
     try:
         inner = descend(data, ancestors)
     except NestingError as error:
@@ -108,7 +119,9 @@ def _flatten(
                 raise _not_a_column(name, column)
             columns[name] = non_tensor_rows(name, column)
         elif isinstance(column, Mapping) or is_tensor_collection(column):
-            _flatten(column, parts, inner, columns)
+            _flatten(column, parts, inner, columns, series)
+        elif is_series(column):
+            columns[name], series[name] = column_of_series(column), column
         else:
             columns[name] = _as_column(name, column)
 
@@ -122,13 +135,10 @@ def _stacked_columns(stack: Any) -> dict[Any, list[Any]]:
     rows = [dict(_leaves(row, ())) for row in stack.unbind(0)]
     columns: dict[Any, list[Any]] = {}
     for key in {key: None for row in rows for key in row}:
-        values = [row.get(key) for row in rows]
-        if not all(key in row for row in rows):
-            columns[key] = OptionalColumn(map(_unwrap, values))
-        elif all(isinstance(value, torch.Tensor) for value in values):
-            columns[key] = StackedColumn(values)
-        else:
-            columns[key] = ObjectColumn(map(_unwrap, values))
+        values = [row.get(key, ABSENT) for row in rows]
+        column = columns[key] = column_of_rows(values)
+        if not isinstance(column, StackedColumn):
+            column[:] = map(_unwrap, column)
     return columns or dict(stack.items())
 
 
@@ -142,29 +152,32 @@ def _leaves(row: Any, path: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], 
 
 
 def is_uneven_stack(data: Any) -> bool:
-    """Whether this is a lazy stack whose rows differ in their keys or shapes."""
-    columns = _stacked_columns(data).values() if _is_lazy_stack(data) else ()
-    return any(
-        isinstance(column, OptionalColumn)
-        or (isinstance(column, StackedColumn) and len({row.shape for row in column}) > 1)
-        for column in columns
-    )
+    """Whether this is a lazy stack whose rows differ in their keys, or in their tensors' types."""
+    return _is_lazy_stack(data) and any(map(_is_uneven, _stacked_columns(data).values()))
+
+
+def _is_uneven(column: Any) -> bool:
+    if isinstance(column, StackedColumn):
+        return len({(row.shape, row.dtype) for row in column}) > 1
+    has_tensors = isinstance(column, ObjectColumn) and any(map(torch.is_tensor, column))
+    return has_tensors or isinstance(column, OptionalColumn)
 
 
 def _unwrap(value: Any) -> Any:
     return value.tolist() if is_non_tensor(value) else value
 
 
-def non_tensor_rows(name: str, column: Any) -> ObjectColumn:
-    """The value of each row. A TensorDict wraps an array of strings or objects as one value.
+def non_tensor_rows(name: str, column: Any) -> Any:
+    """The value of each row. A TensorDict wraps a Series, or an array of objects, as one value.
 
     It never indexes that value, and a shuffled batch looks like any other, so this warns.
     """
-    if isinstance(column, NonTensorData) and _is_object_array(array := column.data):
+    array: Any = column.data if isinstance(column, NonTensorData) else None
+    if _is_object_array(array) or is_series(array):
         if len(array) == column.batch_size[0]:
             if len(array) > 1:
                 _warn_of_array(name, "its values are in the wrong rows if the batch was shuffled")
-            return ObjectColumn(array.tolist())
+            return column_of_series(array) if is_series(array) else ObjectColumn(array.tolist())
         _warn_of_array(name, _WHOLE_ARRAY)
     rows = ObjectColumn(column.tolist())
     if np.ndarray in set(map(type, rows)):
@@ -182,8 +195,8 @@ def _is_object_array(value: Any) -> TypeGuard[NDArray[Any]]:
 @lru_cache(1024)  # once for each field
 def _warn_of_array(name: str, outcome: str) -> None:
     logger.warning(
-        "field %s is a NumPy array of strings or objects, which a TensorDict does not index, so "
-        "%s: build the TensorDict with `NonTensorStack(*array.tolist())` instead",
+        "field %s is a NumPy array of strings or objects, or a Series, which a TensorDict does not "
+        "index, so %s: build the TensorDict with `NonTensorStack(*array.tolist())` instead",
         show_field(name),
         outcome,
     )
@@ -194,6 +207,8 @@ def _as_column(name: str, column: Any) -> Any:
         strided_nest = column.is_nested and column.layout != torch.jagged
         return list(column.unbind()) if strided_nest else column
     if isinstance(column, np.ndarray) and column.ndim:
+        if is_masked(column):
+            return ObjectColumn(column.tolist())  # with None for what is masked
         if column.dtype.kind in "biufc":
             return column
         return ObjectColumn(column.tolist() if _is_object_array(column) else column)
@@ -205,7 +220,7 @@ def _as_column(name: str, column: Any) -> Any:
 def _not_a_column(name: str, column: Any) -> SchemaError:
     return SchemaError(
         f"field {show_field(name)} is a single {type(column).__name__}, not a column: "
-        "give one value per row, and wrap a single row in a list"
+        "give a list, tensor or array with one value per row, and wrap a single row in a list"
     )
 
 

@@ -9,7 +9,7 @@ import torch
 
 from tqasync._codec.columns import RaggedColumn
 from tqasync._codec.numbers import NUMBER, as_numbers, cast, natural_dtype, number_types, round_to
-from tqasync._codec.tensors import ARRAYS, Array, check_plain, name_of, torch_dtype
+from tqasync._codec.tensors import ARRAYS, Array, check_plain, is_masked, name_of, torch_dtype
 from tqasync._schema import with_ragged_axis
 from tqasync.errors import SchemaError
 
@@ -173,6 +173,8 @@ def _from_list(values: list[Any]) -> NumericColumn | None:
     given = values
     if any(issubclass(kind, ARRAYS) for kind in kinds):
         if any(isinstance(row, torch.Tensor) and row.is_nested for row in values):
+            return None
+        if not kinds <= {list, *ARRAYS} and any(map(is_masked, values)):
             return None
         if all(issubclass(kind, ARRAYS) for kind in kinds):
             dtypes = map(name_of, {row.dtype for row in values})

@@ -59,6 +59,11 @@ def bytes_of(array: Array) -> memoryview:
     return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8).numpy().data
 
 
+def is_masked(value: object) -> bool:
+    """Whether this is a NumPy array that hides some numbers, which its bytes would show."""
+    return type(value) is not np.ndarray and bool(np.ma.is_masked(value))
+
+
 def check_plain(tensor: torch.Tensor) -> None:
     """Refuse a tensor whose memory is not its elements."""
     if tensor.is_meta:

@@ -81,6 +81,11 @@ def check_header(ledger: Ledger, request: wire.Reserve | wire.Write) -> None:
         if not rows == len(header.keys) == len(set(header.keys)):
             raise malformed("a write needs a key of its own for each row")
         check_names(limits, "key", header.keys)
+    if header.absent or header.no_default:
+        absent = header.absent or {}
+        within = all(0 <= row < rows for each in absent.values() for row in each)
+        if not (within and set(header.no_default) <= absent.keys() <= header.fields.keys()):
+            raise malformed("the absent values of a write are not among its rows and fields")
     if isinstance(grouping, wire.FixedGroups):
         if len(grouping.keys) != rows:
             raise malformed("a write needs a group for each row")

@@ -42,6 +42,11 @@ class WriteHeader(WireStruct, frozen=True):
     batch_id: BatchId | None = None
     origin: TaskKey | None = None  # the task that streamed the rows of an update
     inferred: dict[str, Inference] = {}  # of its fields, as they will be after it
+    absent: dict[str, list[int]] | None = None
+    """For some fields, the rows that keep a value that they have. Their cells are defaults."""
+
+    no_default: tuple[str, ...] = ()
+    """Those of these fields with no defaults. The write needs their absent rows to have values."""
 
 
 class StoredBlob(WireStruct, frozen=True):
@@ -70,6 +75,7 @@ class Described(Reply, tag="Described", frozen=True):
 
     schema: Schema
     capacity: int = 0  # the partition's, in answer to `Describe`
+    needs_none: tuple[str, ...] = ()  # fields of `no_default` in which an absent row has no value
 
 
 class Reserve(RpcRequest["Reserved | WriteReply"], tag="Reserve", frozen=True):

@@ -81,3 +81,24 @@ def test_rows_of_several_dtypes_keep_their_values_in_any_order(layer, values, wr
     for key, value in zip("ab", values[::step], strict=True):
         tq.kv_put(key, "p", {"x": wrap(value)})
     assert lists(tq.kv_batch_get(["a", "b"], "p").get("x")) == values[::step]
+
+
+@pytest.mark.parametrize("options", [{}, {"data_parser": dict}], ids=["plain", "parsed"])
+@pytest.mark.parametrize("keyed", [True, False], ids=["keys", "metadata"])
+def test_a_row_of_a_lazy_stack_keeps_the_value_of_a_key_that_it_lacks(layer, keyed, options):
+    before = TensorDict(x=torch.tensor([1, 2]), batch_size=2)
+    change = lazy_stack([TensorDict(y=torch.tensor(5)), TensorDict(x=torch.tensor(7))])
+    if keyed:
+        by_keys(before)
+        batch = by_keys(change, **options)
+    else:
+        client = tq.get_client()
+        meta = client.put(before, partition_id="p")
+        batch = client.get_data(client.put(change, metadata=meta, **options))
+    assert (lists(batch.get("x")), lists(batch.get("y"))) == ([1, 7], [5, None])
+
+
+@pytest.mark.parametrize("first", [None, [2**24 + 1]], ids=["None", "integer"])
+def test_the_rows_of_a_lazy_stack_may_differ_in_type(round_trip, first):
+    rows = [TensorDict(x=first and torch.tensor(first)), TensorDict(x=torch.tensor([0.5]))]
+    assert lists(round_trip(lazy_stack(rows)).get("x")) == [first, [0.5]]

@@ -8,6 +8,7 @@ from msgspec import Struct
 
 from tqasync import _checks as checks
 from tqasync import _wire as wire
+from tqasync._codec.columns import PartialTable
 from tqasync._codec.inputs import Data, columns_of
 from tqasync._codec.tags import encode_tags
 from tqasync._codec.tensors import declared_name
@@ -35,6 +36,7 @@ class WriteRequest(Struct):
     nbytes: int = 0  # known once it is encoded
     origin: wire.TaskKey | None = None  # the task whose stream yielded the updated rows
     provisional: bool = False  # a feed took its arrays' types from this batch alone
+    absent: dict[str, list[int]] | None = None  # that of a `PartialTable`
     waits: bool = True  # for room; if not, it raises `Timeout`
     before_commit: Callable[[], object] | None = None  # may raise, just before the commit is sent
 
@@ -103,4 +105,6 @@ def build_request(
             else f"a put to partition {partition!r} needs data, keys or tags"
         )
     count = agreed.pop() or 0
-    return WriteRequest(partition, columns if count else {}, count, encoded, keys, timeout=limit)
+    absent = data.absent if type(data) is PartialTable else None
+    columns = columns if count else {}
+    return WriteRequest(partition, columns, count, encoded, keys, timeout=limit, absent=absent)

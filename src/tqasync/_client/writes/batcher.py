@@ -118,6 +118,8 @@ class PutBatcher:
             or 2 * nbytes > self._limit
             or (put.ids, put.consumes, put.batch_id) != (None, None, None)
             or isinstance(grouping, int)
+            or put.absent
+            or encoded.absent
             or self._refused.get(put.partition)
             or not encoded.schema.revision  # the partition is unknown, and may refuse them all
         ):

@@ -21,6 +21,7 @@ from tqasync._codec.estimates import THREAD_COST, encoding_cost, least_bytes
 from tqasync._codec.inputs import MANY_ROWS, on_a_side_stream
 from tqasync._codec.layout import BlobPlan, add_checksums, lay_out
 from tqasync._codec.objects import ObjectCodec
+from tqasync._codec.optional_keys import fit_nesting
 from tqasync._schema import Schema
 from tqasync._sizes import never_fits
 from tqasync._wire import Reserved, WriteHeader
@@ -113,13 +114,14 @@ class RowWriter:
         connection, partition = self._connection, request.partition
         connection.check()
         reply: wire.WriteReply
+        given, needs_none = request.columns, set[str]()
         while True:
             encoder = self._encoders.get(partition) or Encoder(partition, Schema(), self._objects)
             schema, run = encoder.schema, connection.run
             try:
-                encoded = encoder.encode_fast(request.columns) or await self._encode(
-                    request, encoder
-                )
+                if not (encoded := encoder.encode_fast(given)):
+                    request.columns = fit_nesting(given, schema)
+                    encoded = await self._encode(request, encoder, needs_none)
             except SchemaError:
                 reply = await connection.request(request.timeout, wire.Describe, partition)
                 if reply.schema.revision == schema.revision:
@@ -139,7 +141,9 @@ class RowWriter:
                     reply = wire.Described(0, schema)
                 finally:
                     self._writes -= 1
-                if type(reply) is wire.Described and reply.schema.revision == schema.revision:
+                if type(reply) is wire.Described and reply.needs_none:
+                    needs_none.update(reply.needs_none)
+                elif type(reply) is wire.Described and reply.schema.revision == schema.revision:
                     # The unit that held the blobs has gone. The next attempt reports a failure.
                     with suppress(Disconnected):
                         await self._storage.refresh_units()
@@ -148,10 +152,12 @@ class RowWriter:
             if isinstance(reply, wire.Written):
                 return reply
 
-    async def _encode(self, request: WriteRequest, encoder: Encoder) -> Encoded:
+    async def _encode(
+        self, request: WriteRequest, encoder: Encoder, needs_none: set[str]
+    ) -> Encoded:
         """Encode a write by the slow path, on a thread if that would hold up the event loop."""
         only_adds = request.ids is None and request.keys is None
-        kind = WriteKind(request.batch_id is not None, request.provisional, only_adds)
+        kind = WriteKind(request.batch_id is not None, request.provisional, only_adds, needs_none)
         if encoding_cost(request.columns, encoder.schema) < THREAD_COST:
             return encoder.encode(request.columns, kind)
         least = await self._threads.run(least_bytes, request.columns, encoder.schema)
@@ -163,7 +169,7 @@ class RowWriter:
         return await self._threads.run(encoder.encode, request.columns, kind)
 
     async def _refuse_if_too_large(self, request: WriteRequest) -> None:
-        """Raise `Full` before a write is copied, if today's capacity and types can never take it."""
+        """Raise `Full` before a write is copied, if today's capacity and types cannot take it."""
         reply = await self._connection.request(request.timeout, wire.Describe, request.partition)
         nbytes = await self._threads.run(least_bytes, request.columns, reply.schema)
         is_plain = (request.ids, request.keys, request.consumes, request.batch_id) == (None,) * 4
@@ -191,6 +197,8 @@ class RowWriter:
             request.batch_id,
             request.origin,
             encoded.inferred,
+            request.absent or encoded.absent,
+            encoded.no_default if encoded.absent else (),
         )
         if nbytes <= _SMALL and self._unreserved + nbytes <= _UNRESERVED:
             self._unreserved += nbytes

@@ -76,6 +76,8 @@ class RowsWritten(PartitionFact, tag="Written", frozen=True):
     grouping: wire.Grouping | None = None
     version: int | None = None
     inferred: dict[str, Inference] = field(default_factory=dict)
+    absent: Mask | None = None
+    """The cells that are only defaults, and replace no value that their row has."""
 
 
 SKIP = -1

@@ -309,10 +309,13 @@ class Partition:
     def _update(self, slots: Slots, fact: facts.RowsWritten) -> None:
         table = self.table
         index = slots[:, None], np.array(table.indexes(fact.fields), np.intp)
-        old = table.cells[index]
+        old, new = table.cells[index], fact.cells
         self.coverage.overwrite(fact.fields, old)
+        if fact.absent is not None:
+            kept = (fact.absent & (old[..., wire.BLOB] != 0))[..., None]
+            old, new = np.where(kept, new, old), np.where(kept, old, new)
         self.blobs.unpin(old)
-        table.cells[index] = fact.cells
+        table.cells[index] = new
         if fact.tags:
             column = table.column("tags", object)
             before = column[slots].tolist()
@@ -455,6 +458,7 @@ def _select_rows(fact: facts.RowsWritten, rows: list[int]) -> facts.RowsWritten:
         keys=fact.keys and [fact.keys[row] for row in rows],
         tags=fact.tags and [fact.tags[row] for row in rows],
         grouping=grouping,
+        absent=None if fact.absent is None else fact.absent[rows],
     )
 
 

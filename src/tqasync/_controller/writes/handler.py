@@ -13,6 +13,7 @@ from tqasync._controller.sessions import Session
 from tqasync._controller.state import Ledger, facts
 from tqasync._controller.state.blobs import Usage
 from tqasync._controller.state.partition import Partition, merge_tags
+from tqasync._controller.state.table import Mask
 from tqasync._controller.validation import check_header, oversized_tags
 from tqasync._controller.writes.capacity import CapacityLimiter, ReserveOrWrite
 from tqasync._schema import Inference, Schema, show_field
@@ -105,6 +106,9 @@ class WriteHandler:
             return self._skip(session, request)
         if adds_rows and partition.sealed:
             raise Sealed(f"{partition} is sealed and takes no new rows; put them in another one")
+        if header.no_default and (needs_none := _fields_needing_none(partition, header, ids)):
+            reply = wire.Described(request.id, schema, needs_none=needs_none)
+            return self._skip(session, request, reply)
         if batch_id:
             self._feeds.check_fields(partition, batch_id, header.fields)
         if header.grouping is not None:
@@ -140,6 +144,7 @@ class WriteHandler:
                 facts.RowsWritten(
                     partition.name, header.rows, ids, header.fields, write.blobs, cells,
                     header.keys, write.tags, header.grouping, header.version, header.inferred,
+                    _absent_cells(header) if header.absent else None,
                 )
             )  # fmt: skip
         if header.batch_id:
@@ -204,6 +209,32 @@ def _targets(partition: Partition, header: wire.WriteHeader) -> Ids | None:
     if header.keys is None or known.keys().isdisjoint(header.keys):
         return None
     return np.array([known.get(key, facts.NEW) for key in header.keys], np.int64)
+
+
+def _absent_cells(header: wire.WriteHeader) -> Mask:
+    absent = np.zeros((header.rows, len(header.fields)), bool)
+    for index, name in enumerate(header.fields):
+        absent[(header.absent or {}).get(name, []), index] = True
+    return absent
+
+
+def _fields_needing_none(
+    partition: Partition, header: wire.WriteHeader, ids: Ids | None
+) -> tuple[str, ...]:
+    """The fields in which a write has no value for a row that has none to keep."""
+    if ids is None:
+        return header.no_default
+    table, needs_none = partition.table, []
+    for name in header.no_default:
+        targets = ids[(header.absent or {})[name]]
+        slots = table.slots_of(targets[targets >= 0])
+        if (
+            name not in table.fields
+            or facts.NEW in targets
+            or not table.having(slots, [name]).all()
+        ):
+            needs_none.append(name)
+    return tuple(needs_none)
 
 
 def _check_not_deleted(ledger: Ledger, name: str, group: int) -> None:

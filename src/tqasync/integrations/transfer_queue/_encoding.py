@@ -9,7 +9,7 @@ the row held before.
 import logging
 import pickle
 import struct
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from copy import deepcopy
 from dataclasses import dataclass
@@ -26,7 +26,7 @@ from numpy.typing import NDArray
 from tensordict import NonTensorData, NonTensorStack, is_non_tensor
 
 import tqasync
-from tqasync._codec.columns import RaggedColumn
+from tqasync._codec.columns import OptionalColumn, PartialTable, RaggedColumn
 from tqasync._codec.inputs import non_tensor_rows
 from tqasync._codec.numbers import cast, wider_dtypes
 from tqasync._codec.tensors import bytes_of, name_of
@@ -181,6 +181,8 @@ class Column:
     buffers: list[bytes | bytearray | memoryview]
     sizes: list[int]
     headers: bytes
+    absent: Collection[int] = ()
+    """The rows that lack the field. They are None, unless the queue has a value for them."""
 
     @classmethod
     def of(cls, column: Any) -> Self:
@@ -214,10 +216,16 @@ class Column:
     @classmethod
     def join(cls, columns: Sequence[Self]) -> Self:
         """Concatenate columns into a new buffer."""
+        absent, start = [], 0
+        for column in columns:
+            if column.absent:
+                absent += [start + row for row in column.absent]
+            start += len(column.sizes)
         return cls(
             [bytearray().join([buffer for column in columns for buffer in column.buffers])],
             [size for column in columns for size in column.sizes],
             b"".join([column.headers for column in columns]),
+            set(absent),
         )
 
     def take(self, rows: Sequence[int]) -> Self:
@@ -227,6 +235,7 @@ class Column:
             [data[bounds[row] : bounds[row + 1]] for row in rows],
             [self.sizes[row] for row in rows],
             b"".join([self.headers[row * width : (row + 1) * width] for row in rows]),
+            {index for index, row in enumerate(rows) if row in self.absent},
         )
 
     def data(self) -> memoryview:
@@ -241,6 +250,7 @@ def pack(data: Any, rows: int, parser: Parser | None) -> dict[str, Column]:
         field: non_tensor_rows(field, column) if is_non_tensor(column) else column
         for field, column in top_level_columns(data).items()
     }
+    absent = {field: each.absent for field, each in columns.items() if type(each) is OptionalColumn}
     if parser is not None:
         columns = _run_parser(columns, parser)
     packed = {_checked_name(field): Column.of(column) for field, column in columns.items()}
@@ -248,6 +258,9 @@ def pack(data: Any, rows: int, parser: Parser | None) -> dict[str, Column]:
         if len(column.sizes) != rows:
             kind = ValueError if parser is None else RuntimeError
             raise kind(f"field {field!r} has {len(column.sizes)} values for {rows} rows")
+    for field, lacking in absent.items():  # for which the parser may have made values
+        values = rows_of(columns[field])
+        packed[field].absent = {row for row in lacking if values[row] is None}
     return packed
 
 
@@ -291,11 +304,17 @@ def _copy_column(column: Any) -> Any:
 def native_table(columns: Mapping[str, Column]) -> dict[str, Any] | None:
     """The data to give the queue for these columns, or None if there are no columns."""
     table: dict[str, Any] = {}
+    absent: dict[str, list[int]] = {}
     for field, column in columns.items():
         data, offsets = np.frombuffer(column.data(), np.uint8), np.cumsum([0, *column.sizes])
         table[values_name(field)] = RaggedColumn(data, offsets)
         table[header_name(field)] = np.frombuffer(column.headers, np.int64).reshape(-1, _WIDTH)
-    return table | {STORED: np.empty((len(column.sizes), 0), np.uint8)} if table else None
+        if column.absent:
+            absent[values_name(field)] = absent[header_name(field)] = sorted(column.absent)
+    if not table:
+        return None
+    table[STORED] = np.empty((len(column.sizes), 0), np.uint8)
+    return PartialTable(table, absent) if absent else table
 
 
 def rows_of(column: Any) -> list[Any]:

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from tensordict import TensorDictBase, is_non_tensor
 
-from tqasync._codec.columns import StackedColumn
+from tqasync._codec.columns import OptionalColumn, StackedColumn
 from tqasync._codec.inputs import is_uneven_stack
 
 Schema: TypeAlias = dict[str, dict[str, Any]]
@@ -269,7 +269,10 @@ def top_level_columns(data: Any) -> dict[str, Any]:
     for key in {key: None for row in rows for key in row}:
         values: list[Any] = [row.get(key) for row in rows]
         if not all(map(torch.is_tensor, values)):
-            columns[key] = [each.tolist() if is_non_tensor(each) else each for each in values]
+            columns[key] = OptionalColumn(
+                (each.tolist() if is_non_tensor(each) else each for each in values),
+                absent=(index for index, row in enumerate(rows) if key not in row),
+            )
         elif len({(value.shape, value.dtype) for value in values}) > 1:
             columns[key] = StackedColumn(values)
         else:

@@ -148,7 +148,8 @@ MODULES = {
 # Users configure logging by these names, so they do not follow the modules that use them.
 LOGGERS = """
     backends.memory.viewer backends.redis client.connection client.reading.consumer
-    client.reading.device client.storage codec.objects controller.core controller.dealing.sampling
+    client.reading.device client.storage codec.inputs codec.objects controller.core
+    controller.dealing.sampling
     controller.keeping.recorder controller.monitor.monitor controller.sweeper feeds.hand feeds.pool
     integrations.ray.actors integrations.transfer_queue.columns integrations.transfer_queue.counter
     integrations.transfer_queue.dataset integrations.transfer_queue.indexed

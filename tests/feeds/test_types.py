@@ -166,6 +166,21 @@ async def test_a_late_key_is_waited_for_beyond_the_buffer(tq):
         assert await drain(read(tq, fields=["late"]), "late") == [None] * 30 + ["here"]
 
 
+async def test_a_key_that_comes_too_late_for_the_capacity_is_refused_with_advice_that_works():
+    async def late_values(**arguments):
+        rows = iter([*numbers(30, 1000), {"n": 30, "late": "here"}])
+        async with (
+            tqasync.open(capacity="16KB") as tq,
+            tq.feed("p", rows, tasks=["t"], batch_size=2, **arguments),
+        ):
+            return await drain(read(tq, fields=["late"], batch_size=2), "late")
+
+    with pytest.raises(tqasync.ProducerFailed, match=r"'late' only in later rows, .* transform"):
+        await late_values()
+    found = await late_values(transform=lambda given: {"late": [None] * len(given["n"])} | given)
+    assert found == [None] * 30 + ["here"]
+
+
 async def test_a_field_that_no_row_has_is_refused_with_those_that_there_are(tq):
     async with tq.feed("p", iter(CHANGING), tasks=["t"], batch_size=2):
         with pytest.raises(tqasync.NotFound, match=r"24 rows lack 'rewards'.*mean 'reward'\?"):

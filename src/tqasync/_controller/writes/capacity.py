@@ -23,6 +23,7 @@ from tqasync._controller.sessions import Attempt, Session, WaitQueue
 from tqasync._controller.state import Ledger, Partition
 from tqasync._controller.state.blobs import Usage
 from tqasync._controller.state.task import SETTLED
+from tqasync._schema import show_field
 from tqasync._sizes import never_fits, show_size
 from tqasync.errors import Full, NotFound
 
@@ -77,7 +78,7 @@ class CapacityLimiter:
             if self._is_stuck(partition, nbytes) and not self._make_room(partition, nbytes):
                 raise Full(
                     f"{self.explain(partition, nbytes)}. No task can form a step, so no room "
-                    "will come: raise `capacity`, lower `batch_size`, or set `max_wait`"
+                    f"will come: {self._advice_when_stuck(partition, header)}"
                 )
             return False
         if adds_rows and lease_ref and self._drains(partition, {lease_ref.task}):
@@ -88,6 +89,16 @@ class CapacityLimiter:
                 "capacity and no further: raise `capacity`"
             )
         return True
+
+    def _advice_when_stuck(self, partition: Partition, header: wire.WriteHeader) -> str:
+        if header.batch_id and partition.table.rows:
+            for scheduler in self._schedulers.in_partition(partition.name):
+                for name in partition.unknown(scheduler.task.config.fields):
+                    return (
+                        f"if the source has {show_field(name)} only in later rows, let the feed's "
+                        "transform add it as None to each batch that lacks it, or raise `capacity`"
+                    )
+        return "raise `capacity`, lower `batch_size`, or set `max_wait`"
 
     def fits(self, partition: Partition, nbytes: int) -> bool:
         return self._short_of(partition, nbytes) is None

@@ -110,7 +110,7 @@ def test_a_broken_file_is_named_before_anything_starts(load, tmp_path, monkeypat
     path = tmp_path / "p.jsonl"
     path.write_text('{"question": "a"}\n{"text": "b"}\n')
     monkeypatch.setattr("sys.argv", ["quickstart.py", "--prompts", str(path)])
-    with pytest.raises(SystemExit, match=r"p\.jsonl:2: no key 'question'"):
+    with pytest.raises(SystemExit, match=r"p\.jsonl:2: 'question' holds None"):
         load("quickstart.py")["main"]()
 
 

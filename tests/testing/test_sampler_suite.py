@@ -245,7 +245,7 @@ class WaitsForNearRows(NewestFirst):
         self.held += [row for row, unit in units if unit not in self.locality.far_units]
 
 
-REWINDS = partial(SamplerSuite.test_it_can_rewind_to_any_step, epoch=1)
+REWINDS = partial(SamplerSuite.test_it_can_rewind_to_any_step, epoch=1, step_size=8)
 
 
 @pytest.mark.parametrize(

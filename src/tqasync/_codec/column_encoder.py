@@ -22,6 +22,7 @@ from tqasync._codec.columns import (
     StackedColumn,
 )
 from tqasync._codec.numbers import (
+    PACKED_DTYPES,
     has_doubles,
     integer_bits,
     number_types,
@@ -56,7 +57,7 @@ def item_bytes(field: Field) -> int:
     return abs(prod(field.shape)) * torch_dtype(field.dtype).itemsize
 
 
-class EncodedColumn(Struct):
+class EncodedColumn(Struct, gc=False):
     """A column's bytes: one buffer for all rows, or one for each. `sizes` is None if dense."""
 
     field: Field
@@ -150,7 +151,7 @@ class ColumnEncoder:
 
     def _pack(self, values: list[Any], field: Field) -> EncodedColumn | None:
         """The fast path, for Python's numbers or lists that leave their field as it is."""
-        if field.dtype not in ("int64", "float32") or field.shape[:1] not in ((), (-1,)):
+        if field.dtype not in PACKED_DTYPES or field.shape[:1] not in ((), (-1,)):
             return None
         is_ragged, inference, buffers = field.kind == "ragged", self._inference, []
         bits, tail = inference.bits if inference else 0, field.shape[1:]

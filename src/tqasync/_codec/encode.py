@@ -1,18 +1,22 @@
-"""Encodes a write's columns for a partition's schema, plain tensors by a fast path."""
+"""Encodes a write's columns for a partition's schema, plain arrays by a fast path."""
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
+import numpy as np
 import torch
 from msgspec import Struct
 
 from tqasync._codec.column_encoder import ColumnEncoder, EncodedColumn, WriteKind
 from tqasync._codec.columns import OptionalColumn
 from tqasync._codec.objects import ObjectCodec
-from tqasync._codec.tensors import torch_dtype
+from tqasync._codec.tensors import ARRAYS, torch_dtype
 from tqasync._schema import OBJECTS, Field, Inference, Schema, parents_of, show_field
 from tqasync.errors import SchemaError
 
 _FEW_ROWS = 256  # more could hold up the event loop
+
+_Dtypes: TypeAlias = tuple[torch.dtype, np.dtype[Any] | None]
+"""One dtype as torch has it, and as NumPy does, if it does."""
 
 
 class Encoded(Struct):
@@ -38,10 +42,10 @@ class Encoded(Struct):
 
 
 class _FastPathSpec(NamedTuple):
-    """What a plain tensor must match to go into a field without conversion."""
+    """What a plain tensor or NumPy array must match to go into a field without conversion."""
 
     field: Field
-    dtype: torch.dtype
+    dtypes: _Dtypes
     ragged: bool
     shape: tuple[int, ...]  # after the axis of rows, and the ragged one
     inference: Inference | None
@@ -98,14 +102,15 @@ class Encoder:
             if known:
                 self._columns[name] = encoder
         column = encoder.encode(values, kind)
-        has_tensors = type(values[0] if type(values) is list else values) is torch.Tensor
-        if has_tensors and column.field == known and known.kind != "object":
+        has_arrays = type(values[0] if type(values) is list else values) in ARRAYS
+        if has_arrays and column.field == known and known.kind != "object":
             ragged, inference = known.kind == "ragged", column.inference
             # Other rows could change an inference that is empty, or that bounds their integers.
             is_final = not inference or (inference.basis != "empty" and inference.bits in (0, 64))
             if is_final and inference == schema.inferred.get(name) and -1 not in known.shape[1:]:
-                dtype, tail = torch_dtype(known.dtype), known.shape[ragged:]
-                self._specs[name] = _FastPathSpec(known, dtype, ragged, tail, inference)
+                numpy_dtype = np.dtype(known.dtype) if known.dtype in np.sctypeDict else None
+                dtypes, tail = (torch_dtype(known.dtype), numpy_dtype), known.shape[ragged:]
+                self._specs[name] = _FastPathSpec(known, dtypes, ragged, tail, inference)
         return column
 
     def _check_nesting(self, columns: dict[str, Any]) -> None:
@@ -122,19 +127,14 @@ class Encoder:
 
 
 def _encode_fast(values: Any, spec: _FastPathSpec | None) -> EncodedColumn | None:
-    """Encode a tensor, or a short list of them, that matches `spec`, with no copy. Else None."""
+    """Encode an array, or a short list of them, that matches `spec`, with no copy. Else None."""
     if spec is None:
         return None
-    if type(values) is not torch.Tensor:
-        is_short_list = type(values) is list and len(values) <= _FEW_ROWS
-        return _encode_rows_fast(values, spec) if is_short_list and spec.ragged else None
-    field, dtype, ragged, tail, inference = spec
-    try:
-        view = values.numpy().data
-        data, shape = view.cast("B"), view.shape or ()
-    except (TypeError, RuntimeError):
-        return None
-    if values.dtype is not dtype or len(shape) <= ragged or shape[1 + ragged :] != tail:
+    field, dtypes, ragged, tail, inference = spec
+    if type(values) is list:
+        return _encode_rows_fast(values, spec) if ragged and len(values) <= _FEW_ROWS else None
+    data, shape = _view_of(values, dtypes)
+    if data is None or len(shape) <= ragged or shape[1 + ragged :] != tail:
         return None
     return EncodedColumn(field, [data], [shape[1]] * shape[0] if ragged else None, inference)
 
@@ -142,14 +142,23 @@ def _encode_fast(values: Any, spec: _FastPathSpec | None) -> EncodedColumn | Non
 def _encode_rows_fast(rows: list[Any], spec: _FastPathSpec) -> EncodedColumn | None:
     buffers, sizes = [], []
     for row in rows:
-        if type(row) is not torch.Tensor or row.dtype is not spec.dtype:
+        data, shape = _view_of(row, spec.dtypes)
+        if data is None or not shape or shape[1:] != spec.shape:
             return None
-        try:
-            view = row.numpy().data
-            buffers.append(view.cast("B"))
-        except (TypeError, RuntimeError):
-            return None
-        if not view.shape or view.shape[1:] != spec.shape:
-            return None
-        sizes.append(view.shape[0])
+        buffers.append(data)
+        sizes.append(shape[0])
     return EncodedColumn(spec.field, buffers, sizes, spec.inference)
+
+
+def _view_of(array: Any, dtypes: _Dtypes) -> tuple[memoryview | None, tuple[int, ...]]:
+    """The bytes and shape of a plain, contiguous array of this dtype. Other values have None."""
+    try:
+        if type(array) is torch.Tensor and array.dtype is dtypes[0]:
+            view = array.numpy().data
+        elif type(array) is np.ndarray and array.dtype is dtypes[1]:
+            view = array.data
+        else:
+            return None, ()
+        return view.cast("B"), view.shape or ()
+    except (TypeError, RuntimeError):
+        return None, ()

@@ -17,7 +17,13 @@ NUMBER = (bool, int, float, complex, np.number, np.bool_)
 
 _DOUBLES: dict[str, type] = {"float64": np.float64, "complex128": np.complex128}
 _DEFAULT_DTYPES = {"b": "bool", "i": "int64", "u": "uint64", "f": "float32", "c": "complex64"}
-_PACKED: dict[str, tuple[str, set[type]]] = {"int64": ("q", {int}), "float32": ("f", {int, float})}
+_PACKED: dict[str, tuple[str, set[type]]] = {  # `struct`'s code, and the types that it is given
+    "bool": ("?", {bool}),
+    "int64": ("q", {int, np.int64}),
+    "float32": ("f", {int, float, np.float32}),
+    "float64": ("d", {int, float, np.float32, np.float64}),
+}
+PACKED_DTYPES = _PACKED.keys()
 _FLOAT64_EXACT = np.float64(2**53)  # every integer below this is a float64
 _MOST_AXES = 64  # NumPy's limit
 
@@ -138,7 +144,7 @@ def round_to(array: NDArray[Any], dtype: str, values: Any) -> Array | None:
 
 
 def pack_numbers(numbers: list[Any], shape: tuple[int, ...], dtype: str, bits: int) -> bytes | None:
-    """Python's numbers as int64 or float32, several times faster than through an array.
+    """Numbers as one of `PACKED_DTYPES`, several times faster than through an array.
 
     `shape` is that of each item of the list. Returns None unless the numbers plainly fit: as
     int64, integers within `bits`, or any if that is 0.
@@ -148,14 +154,14 @@ def pack_numbers(numbers: list[Any], shape: tuple[int, ...], dtype: str, bits: i
             return None
         numbers = list(chain.from_iterable(numbers))
     code, kinds = _PACKED[dtype]
-    if not kinds.issuperset(map(type, numbers)):
+    if not (types := set(map(type, numbers))) <= kinds:
         return None
     try:
         data = struct.pack(f"={len(numbers)}{code}", *numbers)
     except (struct.error, OverflowError):
         return None
-    if dtype == "float32":
-        bits = 24  # past which it may have rounded an integer
+    if "float" in dtype and int in types:
+        bits = 24 if dtype == "float32" else 53  # past which it may have rounded an integer
     return None if bits and data and not _largest(np.frombuffer(data, code)) < 2**bits else data
 
 

@@ -1,4 +1,4 @@
-"""Encodes a write's columns for a partition's schema, plain arrays by a fast path."""
+"""Encodes a write's columns for a partition's schema, plain arrays and strings by a fast path."""
 
 from typing import Any, NamedTuple, TypeAlias
 
@@ -8,15 +8,16 @@ from msgspec import Struct
 
 from tqasync._codec.column_encoder import ColumnEncoder, EncodedColumn, WriteKind
 from tqasync._codec.columns import OptionalColumn
-from tqasync._codec.objects import ObjectCodec
+from tqasync._codec.objects import ObjectCodec, utf8_of
 from tqasync._codec.tensors import ARRAYS, torch_dtype
 from tqasync._schema import OBJECTS, Field, Inference, Schema, parents_of, show_field
 from tqasync.errors import SchemaError
 
 _FEW_ROWS = 256  # more could hold up the event loop
+_FEW_CHARACTERS = 1 << 20
 
-_Dtypes: TypeAlias = tuple[torch.dtype, np.dtype[Any] | None]
-"""One dtype as torch has it, and as NumPy does, if it does."""
+_Dtypes: TypeAlias = tuple[torch.dtype | None, np.dtype[Any] | None]
+"""A field's dtype in torch and in NumPy, or None in a library that lacks it."""
 
 
 class Encoded(Struct):
@@ -42,7 +43,7 @@ class Encoded(Struct):
 
 
 class _FastPathSpec(NamedTuple):
-    """What a plain tensor or NumPy array must match to go into a field without conversion."""
+    """What a column must match to go into a field without conversion."""
 
     field: Field
     dtypes: _Dtypes
@@ -102,12 +103,16 @@ class Encoder:
             if known:
                 self._columns[name] = encoder
         column = encoder.encode(values, kind)
-        has_arrays = type(values[0] if type(values) is list else values) in ARRAYS
-        if has_arrays and column.field == known and known.kind != "object":
-            ragged, inference = known.kind == "ragged", column.inference
+        first, inference = values[0] if type(values) is list else values, column.inference
+        if column.field != known or inference != schema.inferred.get(name):
+            return column
+        if known == OBJECTS and type(first) is str:
+            self._specs[name] = _FastPathSpec(OBJECTS, (None, None), False, (), inference)
+        elif known != OBJECTS and type(first) in ARRAYS:
+            ragged = known.kind == "ragged"
             # Other rows could change an inference that is empty, or that bounds their integers.
             is_final = not inference or (inference.basis != "empty" and inference.bits in (0, 64))
-            if is_final and inference == schema.inferred.get(name) and -1 not in known.shape[1:]:
+            if is_final and -1 not in known.shape[1:]:
                 numpy_dtype = np.dtype(known.dtype) if known.dtype in np.sctypeDict else None
                 dtypes, tail = (torch_dtype(known.dtype), numpy_dtype), known.shape[ragged:]
                 self._specs[name] = _FastPathSpec(known, dtypes, ragged, tail, inference)
@@ -127,12 +132,14 @@ class Encoder:
 
 
 def _encode_fast(values: Any, spec: _FastPathSpec | None) -> EncodedColumn | None:
-    """Encode an array, or a short list of them, that matches `spec`, with no copy. Else None."""
+    """Encode an array, or a short list of arrays or strings, that matches `spec`. Else None."""
     if spec is None:
         return None
     field, dtypes, ragged, tail, inference = spec
-    if type(values) is list:
-        return _encode_rows_fast(values, spec) if ragged and len(values) <= _FEW_ROWS else None
+    if type(values) is list and len(values) <= _FEW_ROWS:
+        if field is OBJECTS:
+            return _encode_strings_fast(values, inference)
+        return _encode_rows_fast(values, spec) if ragged else None
     data, shape = _view_of(values, dtypes)
     if data is None or len(shape) <= ragged or shape[1 + ragged :] != tail:
         return None
@@ -148,6 +155,13 @@ def _encode_rows_fast(rows: list[Any], spec: _FastPathSpec) -> EncodedColumn | N
         buffers.append(data)
         sizes.append(shape[0])
     return EncodedColumn(spec.field, buffers, sizes, spec.inference)
+
+
+def _encode_strings_fast(rows: list[Any], inference: Inference | None) -> EncodedColumn | None:
+    if set(map(type, rows)) != {str} or sum(map(len, rows)) > _FEW_CHARACTERS:
+        return None
+    buffers = list(map(utf8_of, rows))
+    return EncodedColumn(OBJECTS, buffers, list(map(len, buffers)), inference)
 
 
 def _view_of(array: Any, dtypes: _Dtypes) -> tuple[memoryview | None, tuple[int, ...]]:

@@ -69,7 +69,7 @@ class ObjectCodec:
 
     def encode(self, value: Any) -> memoryview:
         if type(value) is str:
-            return _utf8_of(value)
+            return utf8_of(value)
         data = bytearray([_NOT_TEXT])
         try:
             self._pack_into(self._to_msgpack(value, ()), data, 1)
@@ -227,7 +227,7 @@ class _StringBuffer(ctypes.Array[ctypes.c_ubyte]):
     text: str
 
 
-def _utf8_of(text: str) -> memoryview:
+def utf8_of(text: str) -> memoryview:
     """A string's UTF-8, without a copy where CPython already holds it that way.
 
     A put holds all its values at once, and copying them into fresh pages would dominate it.

@@ -114,7 +114,8 @@ class RowWriter:
         connection, partition = self._connection, request.partition
         connection.check()
         reply: wire.WriteReply
-        given, needs_none = request.columns, set[str]()
+        given = request.columns
+        needs_none: tuple[str, ...] = ()
         while True:
             encoder = self._encoders.get(partition) or Encoder(partition, Schema(), self._objects)
             schema, run = encoder.schema, connection.run
@@ -142,7 +143,7 @@ class RowWriter:
                 finally:
                     self._writes -= 1
                 if type(reply) is wire.Described and reply.needs_none:
-                    needs_none.update(reply.needs_none)
+                    needs_none += reply.needs_none
                 elif type(reply) is wire.Described and reply.schema.revision == schema.revision:
                     # The unit that held the blobs has gone. The next attempt reports a failure.
                     with suppress(Disconnected):
@@ -153,7 +154,7 @@ class RowWriter:
                 return reply
 
     async def _encode(
-        self, request: WriteRequest, encoder: Encoder, needs_none: set[str]
+        self, request: WriteRequest, encoder: Encoder, needs_none: tuple[str, ...]
     ) -> Encoded:
         """Encode a write by the slow path, on a thread if that would hold up the event loop."""
         only_adds = request.ids is None and request.keys is None

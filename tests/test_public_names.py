@@ -73,7 +73,7 @@ SIGNATURES = {
         "(path, *, fields=None, key=None, encoding=None, cache_dir=None, storage_options=None)"
     ),
     "sources.csv": (
-        "(path, *, fields=None, delimiter=None, columns=None, skip_rows=0, quoted=True, "
+        "(path, *, fields=None, delimiter=None, columns=None, skip_rows=0, quoted=None, "
         "decimal='.', encoding=None, cache_dir=None, storage_options=None)"
     ),
     "sources.text": "(path, *, fields=None, encoding=None, cache_dir=None, storage_options=None)",

@@ -134,6 +134,14 @@ async def test_a_transform_may_give_a_whole_tensor_in_some_batches_only(tq, capl
     assert "('media', 'pixels') of partition 'p' widens from dense float32" in line
 
 
+@pytest.mark.parametrize("batch_size", [1, 2])
+@pytest.mark.parametrize("step", [1, -1])
+async def test_a_long_int64_tensor_beside_floats_gives_objects_in_any_order(tq, step, batch_size):
+    tensors = [torch.arange(70_000), torch.tensor([0.5])][::step]
+    batch = await fed(tq, Dataset([{"x": x} for x in tensors]), batch_size=batch_size)
+    assert_same(batch.get("x"), objects(tensors))
+
+
 async def test_a_transforms_arrays_widen_over_a_file_too(tq, tmp_path):
     (path := tmp_path / "a.jsonl").write_text('{"x": "1"}\n{"x": "0.5"}')
 

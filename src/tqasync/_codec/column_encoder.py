@@ -48,6 +48,7 @@ from tqasync.errors import SchemaError
 
 _EMPTY = Inference("empty")
 _NOTHING = memoryview(b"")
+_MOST_SCANNED = 1 << 16  # integers of one array. A scan of more would slow a feed by a tenth.
 
 
 def item_bytes(field: Field) -> int:
@@ -179,11 +180,14 @@ class ColumnEncoder:
             return None
 
         basis = self._basis(values, numbers, kind)
+        is_unscanned = basis == "arrays" and _has_long_int64_row(numbers)
         for dtype in self._dtypes(values, numbers, basis):
+            if is_unscanned and "int" not in dtype and not self._declared_dtype:
+                continue  # as if these integers had come first
             is_exact = bool(self._inference) and not _may_round(values, numbers, dtype, basis)
             if (converted := numbers.cast(arrays, dtype, exact=is_exact)) is not None:
                 field = Field("dense" if sizes is None else "ragged", dtype, shape)
-                inference = self._inference_after(basis, dtype, converted)
+                inference = self._inference_after(basis, dtype, None if is_unscanned else converted)
                 return EncodedColumn(field, list(map(bytes_of, converted)), sizes, inference)
         return None
 
@@ -250,14 +254,17 @@ class ColumnEncoder:
             yield from wider_dtypes(*own) if basis in ("values", "arrays") else ()
 
     def _inference_after(
-        self, basis: Basis | None, dtype: str, arrays: list[Array]
+        self, basis: Basis | None, dtype: str, arrays: list[Array] | None
     ) -> Inference | None:
+        """The field's inference once it has these arrays. Without them, any integer may come."""
         if basis is None or self._declared_dtype:
             return None
         if "int" not in dtype or basis == "stacked":
             return Inference(basis)
         bits = self._inference.bits if self._inference else 0
-        return Inference(basis, bits if bits == 64 else max(bits, integer_bits(arrays)))
+        if arrays is None or bits == 64:
+            return Inference(basis, 64)
+        return Inference(basis, max(bits, integer_bits(arrays)))
 
     # Objects
 
@@ -333,6 +340,14 @@ class ColumnEncoder:
             axes = [numbers.axis]
         ragged = [f"ragged={{{name}: {axis}}}" for axis in axes]
         return [*ragged, f"dtypes={{{name}: torch.{dtype}}}"]
+
+
+def _has_long_int64_row(numbers: NumericColumn) -> bool:
+    """Whether a row has so many integers that they count as 64 bits wide, without a look."""
+    return max(map(prod, numbers.shapes)) > _MOST_SCANNED and any(
+        prod(array.shape) > _MOST_SCANNED and name_of(array.dtype) == "int64"
+        for array in numbers.arrays
+    )
 
 
 def _own_dtypes(values: Any, numbers: NumericColumn) -> list[str]:

@@ -163,16 +163,36 @@ async def test_a_field_holds_every_source_whichever_comes_first(tq, tmp_path, si
     assert (await tq.find("mixed")).tags == ({"source": 0}, {"source": 1})
 
 
-@pytest.mark.parametrize(
-    ("weights", "size"), [(None, None), ([1, 3], None), ([3, 1], 700), ([3, 1], 20_000)]
-)
-def test_a_shuffle_keeps_the_rows_and_the_mix(weights, size):
+@pytest.mark.parametrize(("weights", "size"), [(None, None), ([1, 9], None), ([1, 1], 18_000)])
+def test_a_shuffle_keeps_the_mix_and_the_rows_of_sources_that_are_used_in_full(weights, size):
     blend = Blend(sources(100, 900), weights, size)
     shuffled = pickle.loads(pickle.dumps(blend.shuffled(3)))
     rows, in_order = column(shuffled, size=999), column(blend, size=999)
     assert sorted(rows) == sorted(in_order)
     assert rows != in_order
     assert [n // 1000 for n in rows] == [n // 1000 for n in in_order]
+
+
+@pytest.mark.parametrize(
+    "blend",
+    [
+        Blend(sources(1000, 1000), [3, 7], 100),
+        Blend([numbered(1000), numbered(50, 1000)], [1, 1]),
+        Blend([Blend(sources(1000, 1000), [3, 7], 100)]),
+        tqasync.split(Blend(sources(1000, 1000), [3, 7], 100), "8,2").train,
+    ],
+    ids=["size", "weights", "nested", "split"],
+)
+def test_a_shuffled_blend_draws_from_all_of_each_source(blend):
+    epochs = [column(blend.shuffled(seed)) for seed in range(10)]
+    assert all(len(set(rows)) == len(blend) for rows in epochs)
+    assert {n // 100 for rows in epochs for n in rows if n < 1000} == set(range(10))
+
+
+def test_a_shuffle_takes_a_sources_last_repetition_from_all_of_it():
+    rows = column(Blend(sources(1000), size=1100).shuffled(0))
+    assert sorted(rows[:1000]) == list(range(1000))
+    assert {n // 100 for n in rows[1000:]} == set(range(10))
 
 
 @pytest.mark.parametrize(("weights", "size"), [(None, None), ([1, 1], None), ([1, 1], 60)])
@@ -220,4 +240,5 @@ async def test_a_feed_finds_the_end_of_a_long_blend_on_the_way(tq):
     async with tq.feed("p", blend, tasks=["t"], batch_size=17, shuffle=True) as feed:
         stream = tq.stream("p", task="t", fields=["n"], batch_size=1000)
         rows = [n async for batch, _ in stream for n in batch["n"].tolist()]
-    assert (feed.total, sorted(rows)) == (None, sorted(column(counted, size=9000)))
+    assert (feed.total, len(rows), len(set(rows))) == (None, 18_000, 18_000)
+    assert sorted(rows)[:9000] == list(range(9000))

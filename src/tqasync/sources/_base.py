@@ -4,12 +4,13 @@ import operator
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Callable, Iterator, Set
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, Self, TypeAlias
 
 import numpy as np
 
 from tqasync.sources._indexing import Indices as Indices
 from tqasync.sources._indexing import Permutation
+from tqasync.sources._shares import Extent, Share
 
 Reordering: TypeAlias = Callable[[Indices], Indices]
 """Maps indices in a shuffled source to those in the original."""
@@ -63,8 +64,15 @@ class IndexedSource(ABC):
         return min(stop, len(self))
 
     def shuffled(self, seed: int) -> "IndexedSource":
-        """The same rows, in an order that depends on the seed alone."""
-        return Reordered(self, self.order(seed, 0, len(self)))
+        """The source in an order that depends on the seed alone."""
+        return Reordered(self.resampled(seed, len(self)), self.order(seed, 0, len(self)))
+
+    def resampled(self, seed: int, stop: int) -> "IndexedSource":
+        """The source with its rows before `stop` chosen anew, if it uses only some of its data.
+
+        The rows from `stop` on stay as they are, and none of them is chosen.
+        """
+        return self
 
     def order(self, seed: int, start: int, stop: int) -> Reordering:
         """A shuffle of the rows from `start` to `stop`, counted from 0, that is cheap to read."""
@@ -76,6 +84,30 @@ class IndexedSource(ABC):
         That changes a CSV file's cells and the values of `key=value` folders, which have no type.
         """
         return self
+
+    def extents(self, start: int, stop: int) -> list[Extent]:
+        """Where the rows from `start` to `stop` are stored. It may cover more than them."""
+        return [Extent(id(self), range(start, stop))]
+
+    def repeats_rows(self) -> bool:
+        """Whether some stored rows come more than once, so that two slices could share them."""
+        return False
+
+    def part(self, share: Share) -> "IndexedSource":
+        """A share of the stored rows, none of which is in the part for another share."""
+        return Slice.of(self, share)
+
+    def legacy_order(self) -> "IndexedSource":
+        """The source as the first release ordered it, to finish an epoch that began there.
+
+        That release split every blend by its draws, and shuffled only the rows that a blend uses in
+        order. So the length, too, may differ by a few rows.
+        """
+        return self
+
+    def legacy_order_leaks(self) -> bool:
+        """Whether `legacy_order` is or holds a part that shares rows with another of its split."""
+        return False
 
 
 class SequentialSource(ABC):
@@ -114,3 +146,57 @@ class Reordered(IndexedSource):
 
     def __repr__(self) -> str:
         return f"{self._source!r}, shuffled"
+
+
+class Slice(IndexedSource):
+    """A view of a source's rows from `start` to `stop`."""
+
+    _share: Share | None = None  # a default for old pickles
+
+    def __init__(
+        self, source: IndexedSource, start: int, stop: int, share: Share | None = None
+    ) -> None:
+        self._source = source
+        self._start = start
+        self._stop = stop
+        self._share = share
+
+    @classmethod
+    def of(cls, source: IndexedSource, share: Share) -> Self:
+        rows = share.of(len(source))
+        return cls(source, rows.start, rows.stop, share)
+
+    def __len__(self) -> int:
+        return self._stop - self._start
+
+    def row(self, position: int) -> Any:
+        return self._source.row(self._start + position)
+
+    def read(self, rows: Indices) -> Chunk:
+        return self._source.read(self._start + rows)
+
+    def resampled(self, seed: int, stop: int) -> IndexedSource:
+        """Only the first part of a split takes rows that no part has, so that no two share one."""
+        return self if self._start else self._over(self._source.resampled(seed, stop))
+
+    def order(self, seed: int, start: int, stop: int) -> Reordering:
+        return self._source.order(seed, self._start + start, self._start + stop)
+
+    def with_text(self, names: Set[str]) -> IndexedSource:
+        return self._over(self._source.with_text(names))
+
+    def extents(self, start: int, stop: int) -> list[Extent]:
+        return self._source.extents(self._start + start, self._start + stop)
+
+    def legacy_order(self) -> IndexedSource:
+        source = self._source.legacy_order()
+        return Slice.of(source, self._share) if self._share else self._over(source)
+
+    def legacy_order_leaks(self) -> bool:
+        return self._source.legacy_order_leaks()
+
+    def _over(self, source: IndexedSource) -> "Slice":
+        return Slice(source, self._start, self._stop, self._share)
+
+    def __repr__(self) -> str:
+        return f"{self._source!r}[{self._start}:{self._stop}]"

@@ -1,11 +1,11 @@
-"""`Blend`, which mixes several sources into one by weight, and the checks of such weights."""
+"""`Blend`, which mixes several sources into one by weight."""
 
 import copy
 import logging
-import math
 import sys
 from collections.abc import Iterable, Mapping, Set
 from dataclasses import replace
+from itertools import compress
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -13,13 +13,14 @@ from numpy.typing import NDArray
 
 from tqasync import _checks as checks
 from tqasync.errors import ConfigError
-from tqasync.sources._base import Chunk, IndexedSource, Indices, Reordering
+from tqasync.sources._base import Chunk, IndexedSource, Indices, Reordering, Slice
 from tqasync.sources._blend_order import QUICK_DRAWS, BlendOrder
 from tqasync.sources._cache import Folder, IndexCache
 from tqasync.sources._fields import Forms, forms_of, merge
 from tqasync.sources._indexing import Permutation, Windowed, derive_seed, group_indices, route_rows
 from tqasync.sources._records import keys_of, with_keys
 from tqasync.sources._resolve import as_indexed
+from tqasync.sources._shares import Extent, Share, normalise, overlap, parse_number
 
 logger = logging.getLogger("tqasync.sources.files")
 
@@ -61,9 +62,18 @@ class Blend(IndexedSource):
         SchemaError: A source's files are malformed.
     """
 
+    _length: int | None
+
     # What the first rows of the drawn sources have, found when it is first needed:
     _keys: tuple[str, ...] | None = None
     _sampled: Forms | None = None
+
+    # Defaults that old pickles need too:
+    _by_length = False
+    """Whether the first weights are the sources' lengths because none were given."""
+    _legacy = False
+    _origin: "tuple[Blend, Share] | None" = None
+    """The blend and the share that this one is the `part` for."""
 
     def __init__(
         self,
@@ -80,19 +90,14 @@ class Blend(IndexedSource):
         fractions = None if weights is None else _check_weights(weights, len(listed))
         self._size = checks.integer_or_none("size", size)
         self._cache = IndexCache(cache_dir)
-        self.sources = tuple(as_indexed(source, "a blend") for source in listed)
-        self._rows: Indices = np.array([len(source) for source in self.sources], np.int64)
-        self._whole = weights is None and size is None
-        self._length = int(self._rows.sum()) if self._whole else self._size
-        if fractions is None and not self._rows.any():
-            raise ConfigError("every source of the blend is empty")
-        if fractions is None:
-            fractions = self._rows / self._rows.sum()
+        distinct = {id(source): source for source in listed}
+        indexed = {key: as_indexed(source, "a blend") for key, source in distinct.items()}
+        self._by_length = weights is None
+        self._shuffle: _Shuffle | None = None
+        self._set_sources([indexed[id(source)] for source in listed], fractions)
+        if self._by_length:
             for index in np.flatnonzero(self._rows == 0).tolist():
                 logger.warning("%s is empty, so it is never drawn", self._describe(index))
-        self._phases = [self._new_phase(0, fractions, np.zeros_like(self._rows))]
-        self._shuffle: _Shuffle | None = None
-        self._inherited: list[tuple[Indices, Indices]] = []
 
     @classmethod
     def from_list(
@@ -138,14 +143,16 @@ class Blend(IndexedSource):
         at = checks.integer("at", at, least=0)
         if self.reach(at) < at:
             raise ConfigError(f"at={at} is past the end of the blend, which has {len(self)} draws")
+        return self._reweighted(fractions, at)
+
+    def _reweighted(self, weights: NDArray[np.float64], at: int) -> Self:
         earlier = [phase for phase in self._phases if phase.start < at]
-        last = earlier[-1] if earlier else self._phases[0]
         blend = copy.copy(self)
-        before = last.before + last.draws.counts(at - last.start)
-        blend._phases = [*earlier, self._new_phase(at, fractions, before)]
+        blend._phases = [*earlier, self._new_phase(at, weights, self._counts(at))]
         blend._whole, blend._length = False, self._size
-        blend._keys = blend._sampled = None
-        blend._inherited = self._spans()
+        blend._keys = blend._sampled = blend._origin = None
+        blend._inherited = self._legacy_spans()
+        blend._by_length = self._by_length and at > 0
         return blend
 
     def __len__(self) -> int:
@@ -189,8 +196,21 @@ class Blend(IndexedSource):
 
     def shuffled(self, seed: int) -> IndexedSource:
         """Each source's rows are shuffled, and the draws stay, so every batch keeps the mix."""
-        blend = copy.copy(self)
-        blend._shuffle = _Shuffle(seed, self._spans(), {})
+        if self._legacy:
+            blend = copy.copy(self)
+            blend._shuffle = _Shuffle(seed, self._legacy_spans(), {})
+            return blend
+        blend = self._with_resampled_sources(seed, self._rows)
+        blend._shuffle = _Shuffle.of_all_rows(seed, len(self.sources))
+        return blend
+
+    def resampled(self, seed: int, stop: int) -> IndexedSource:
+        if self._legacy or self._shuffle:
+            return self
+        held_out = None if stop == len(self) else (self._counts(stop), self._counts(len(self)))
+        blend = self._with_resampled_sources(seed, held_out[0] if held_out else self._rows)
+        if len(self) != self._rows[self._drawn()].sum() or self._restarts_a_source():
+            blend._shuffle = _Shuffle.of_all_rows(seed, len(self.sources), held_out)
         return blend
 
     def order(self, seed: int, start: int, stop: int) -> Reordering:
@@ -198,11 +218,119 @@ class Blend(IndexedSource):
         runs = Permutation(len(edges) - 1, derive_seed(seed, -1))(np.arange(len(edges) - 1))
         return Windowed(edges[runs], np.diff(edges)[runs], _WINDOW_RUNS, seed)
 
-    def with_text(self, names: Set[str]) -> IndexedSource:
+    def with_text(self, names: Set[str]) -> Self:
         blend = copy.copy(self)
         blend.sources = tuple(source.with_text(names) for source in self.sources)
+        blend._origin = self._origin and (self._origin[0].with_text(names), self._origin[1])
         blend._sampled = None
         return blend
+
+    def extents(self, start: int, stop: int) -> list[Extent]:
+        if self._shuffle or (start, stop) == (0, len(self)):
+            starts, stops = 0 * self._rows, self._rows * self._drawn()
+        else:
+            starts, stops = self._counts(start), self._counts(stop)
+        ranges = zip(self.sources, starts.tolist(), stops.tolist(), strict=True)
+        return [extent for source, *ends in ranges if ends[1] for extent in source.extents(*ends)]
+
+    def repeats_rows(self) -> bool:
+        drawn = self._drawn_sources()
+        return (
+            self._restarts_a_source()
+            or any(source.repeats_rows() for source in drawn)
+            or overlap(source.extents(0, len(source)) for source in drawn)
+        )
+
+    def part(self, share: Share) -> IndexedSource:
+        """A blend of this share of every source, with this share of the size and of each phase."""
+        sources = [source.part(share) if len(source) else source for source in self.sources]
+        starts = [len(share.of(phase.start)) for phase in self._phases]
+        size = self._size and len(share.of(self._size))
+        has_rows = np.array([len(source) > 0 for source in sources])
+        if size == 0 or not all(phase.draws.weights[has_rows].any() for phase in self._phases):
+            return Slice(self, 0, 0)
+        for index in np.flatnonzero(self._drawn() & ~has_rows).tolist():
+            logger.warning(
+                "%s has only %d rows, so the %s part has none of them",
+                self._describe(index),
+                self._rows[index],
+                share.name,
+            )
+        blend = self._rebuilt(sources, size, starts)
+        blend._origin = self, share
+        return blend
+
+    def legacy_order(self) -> IndexedSource:
+        if self._origin:
+            whole, share = self._origin
+            return Slice.of(whole.legacy_order(), share)
+        sources = [source.legacy_order() for source in self.sources]
+        if [len(source) for source in sources] == self._rows.tolist():
+            blend = copy.copy(self)
+            blend.sources = tuple(sources)
+        else:
+            blend = self._rebuilt(sources, self._size, [phase.start for phase in self._phases])
+        blend._legacy = True
+        return blend
+
+    def legacy_order_leaks(self) -> bool:
+        if self._origin:
+            whole, share = self._origin
+            is_all = len(share.of(len(whole))) == len(whole)
+            return (whole.repeats_rows() and not is_all) or whole.legacy_order_leaks()
+        return any(source.legacy_order_leaks() for source in self._drawn_sources())
+
+    def _set_sources(
+        self, sources: list[IndexedSource], weights: NDArray[np.float64] | None
+    ) -> None:
+        """Take these sources, and draw them from the start by one set of weights."""
+        self.sources = tuple(sources)
+        self._rows: Indices = np.array([len(source) for source in sources], np.int64)
+        self._whole = weights is None and self._size is None
+        self._length = int(self._rows.sum()) if self._whole else self._size
+        if weights is None:
+            if not self._rows.any():
+                raise ConfigError("every source of the blend is empty")
+            weights = self._rows / self._rows.sum()
+        self._phases = [self._new_phase(0, weights, np.zeros_like(self._rows))]
+        self._inherited: list[tuple[Indices, Indices]] = []
+
+    def _rebuilt(self, sources: list[IndexedSource], size: int | None, starts: list[int]) -> Self:
+        """A blend of other sources by the same weights, whose phases begin at `starts`."""
+        has_rows = np.array([len(source) > 0 for source in sources])
+        weights = [
+            given if has_rows[given > 0].all() else normalise("weights", given * has_rows)
+            for given in (phase.draws.weights for phase in self._phases)
+        ]
+        blend = copy.copy(self)
+        blend._size, blend._keys, blend._sampled = size, None, None
+        blend._shuffle = self._shuffle and _Shuffle.of_all_rows(self._shuffle.seed, len(sources))
+        blend._set_sources(sources, None if self._by_length or self._whole else weights[0])
+        for later, start in zip(weights[1:], starts[1:], strict=True):
+            blend = blend._reweighted(later, blend.reach(start))
+        return blend
+
+    def _with_resampled_sources(self, seed: int, stops: Indices) -> Self:
+        blend = copy.copy(self)
+        blend.sources = tuple(
+            source.resampled(derive_seed(seed, index, -1), stop) if stop else source
+            for index, (source, stop) in enumerate(zip(self.sources, stops.tolist(), strict=True))
+        )
+        return blend
+
+    def _restarts_a_source(self) -> bool:
+        """Whether a source is used up and starts again. The quotas mostly tell, with no index."""
+        if self._size is None:
+            return False
+        start, draws, before = self._phases[-1]
+        if (self._min_counts() > self._rows).any():
+            return True
+        return draws.reach(self._rows - before, self._size - start) < self._size - start
+
+    def _counts(self, stop: int) -> Indices:
+        """How often each source is drawn before draw `stop`."""
+        start, draws, before = [phase for phase in self._phases if phase.start <= stop][-1]
+        return before + draws.counts(stop - start)
 
     def _new_phase(self, start: int, weights: NDArray[np.float64], before: Indices) -> _Phase:
         for index in np.flatnonzero((weights > 0) & (self._rows == 0)).tolist():
@@ -227,8 +355,8 @@ class Blend(IndexedSource):
                 rows[at] = self._shuffle.apply(source, self.sources[source], repetition, rows[at])
         return rows
 
-    def _spans(self) -> list[tuple[Indices, Indices]]:
-        """The ranges of each source's ordinals that a shuffle mixes.
+    def _legacy_spans(self) -> list[tuple[Indices, Indices]]:
+        """The ranges of each source's ordinals that a shuffle of `legacy_order` mixes.
 
         After `reweight`, a shuffle must not bring back rows that were drawn.
         """
@@ -243,9 +371,12 @@ class Blend(IndexedSource):
         stop = draws.safe_draws(self._rows - before) if length is None else length - start
         return before + draws.counts_at_least(stop)
 
+    def _drawn(self) -> NDArray[np.bool_]:
+        """Whether each source has a weight in some phase."""
+        return np.asarray(np.any([phase.draws.weights for phase in self._phases], axis=0))
+
     def _drawn_sources(self) -> list[IndexedSource]:
-        drawn = np.flatnonzero(sum(phase.draws.weights for phase in self._phases))
-        return [self.sources[index] for index in drawn.tolist()]
+        return list(compress(self.sources, self._drawn()))
 
     def _describe(self, index: int) -> str:
         return f"source {index} of the blend ({self.sources[index]!r})"
@@ -255,14 +386,37 @@ class Blend(IndexedSource):
 
 
 class _Shuffle(NamedTuple):
-    """A new order for each repetition of a source, of only those rows that the blend uses."""
+    """A new order for each repetition of a source."""
 
     seed: int
     spans: list[tuple[Indices, Indices]]
     """Each source's ordinals from the first array to the second are shuffled among themselves."""
     latest: dict[tuple[int, int], tuple[int, Reordering]]
+    held_out: tuple[Indices, Indices] | None = None
+    """Each source's rows from the first array to the second stay in place."""
+
+    @classmethod
+    def of_all_rows(
+        cls, seed: int, sources: int, held_out: tuple[Indices, Indices] | None = None
+    ) -> Self:
+        span = np.zeros(sources, np.int64), np.full(sources, sys.maxsize)
+        return cls(seed, [span], {}, held_out)
 
     def apply(self, index: int, source: IndexedSource, repetition: int, rows: Indices) -> Indices:
+        """The rows that take the places of `rows` in one repetition of source `index`."""
+        if self.held_out is None:
+            return self._permute(index, source, repetition, rows)
+        # Permuting again until a row is none of those held out gives a permutation of the others.
+        start, stop = (ends[index] for ends in self.held_out)
+        moving = (rows < start) | (rows >= stop)
+        while moving.any():
+            rows[moving] = self._permute(index, source, repetition, rows[moving])
+            moving &= (start <= rows) & (rows < stop)
+        return rows
+
+    def _permute(
+        self, index: int, source: IndexedSource, repetition: int, rows: Indices
+    ) -> Indices:
         size = len(source)
         for span, ends in enumerate(self.spans):
             start, stop = (min(max(int(end[index]) - repetition * size, 0), size) for end in ends)
@@ -280,28 +434,3 @@ def _check_weights(weights: Iterable[float], sources: int) -> NDArray[np.float64
     if len(scaled) != sources:
         raise ConfigError(f"a blend of {sources} sources needs as many weights, not {len(scaled)}")
     return scaled
-
-
-def parse_number(value: Any) -> float | None:
-    """The number that a value is or spells, or None."""
-    try:
-        return float(value)
-    except (TypeError, ValueError, OverflowError):
-        return None
-
-
-def normalise(what: str, values: Iterable[Any]) -> NDArray[np.float64]:
-    """Check a blend's weights or a split's shares, and scale them to add up to 1."""
-    if isinstance(values, Mapping):
-        raise ConfigError(f"{what} must be a list of numbers, not {values!r}")
-    given = checks.list_of(what, values)
-    for value in given:
-        if (found := parse_number(value)) is None or not 0 <= found < math.inf:
-            raise ConfigError(
-                f"{what} must be finite numbers, none of them negative, but {given} has {value!r}"
-            )
-    fractions = np.array([float(value) for value in given], np.float64)
-    if not fractions.any():
-        raise ConfigError(f"{what} are all zero in {given}: make at least one positive")
-    fractions /= fractions.sum()
-    return fractions

@@ -24,6 +24,7 @@ from tqasync._schema import OBJECTS, Field
 from tqasync.errors import SchemaError
 from tqasync.sources._base import Chunk, IndexedSource, Indices, SequentialSource
 from tqasync.sources._fields import column_of, infer_field, join_fields
+from tqasync.sources._shares import Extent
 
 _SCAN_ROWS = 1024
 
@@ -56,6 +57,9 @@ class SequenceSource(IndexedSource):
         for name, field in self._fields.items():
             chunk.columns[name] = column_of(chunk.columns[name], field)
         return chunk
+
+    def extents(self, start: int, stop: int) -> list[Extent]:
+        return [Extent(id(self._items), range(start, stop))]
 
     def _chunk(self, numbers: Sequence[int]) -> Chunk:
         records = [_as_dict(self._items[number]) for number in numbers]

@@ -1,14 +1,12 @@
 """`split`, which cuts a source into parts for training, validation and testing."""
 
-import re
-from collections.abc import Iterable, Set
-from itertools import accumulate, pairwise
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from tqasync.errors import ConfigError
-from tqasync.sources._base import Chunk, IndexedSource, Indices, Reordering
-from tqasync.sources._blend import normalise
+from tqasync.sources._base import IndexedSource, Slice
 from tqasync.sources._resolve import as_indexed
+from tqasync.sources._shares import overlap, parse_shares
 
 
 class Split(NamedTuple):
@@ -23,6 +21,9 @@ class Split(NamedTuple):
 def split(source: Any, shares: str | Iterable[float]) -> Split:
     """Cut a source into consecutive parts for training, validation and testing.
 
+    The parts share no row. So a blend that repeats rows is split source by source: each part is a
+    blend of that share of every source, and has that share of the blend's `size`.
+
     Args:
         source: Anything that can be counted and indexed: a list, a map-style dataset, files, or
             another indexed source.
@@ -33,51 +34,27 @@ def split(source: Any, shares: str | Iterable[float]) -> Split:
 
     Raises:
         ConfigError: The source is empty or cannot be indexed; the shares are over three, all zero,
-            or not all finite numbers from zero up; or a share above zero comes out with no row.
+            or not all finite numbers from zero up; or a share above zero comes out with no row;
+            or a blend's sources overlap so that its parts would share rows.
         SchemaError: The source's files are malformed. They are indexed now, to count their rows.
     """
-    given = re.split(r"\s*[,/]\s*|\s+", shares.strip()) if isinstance(shares, str) else shares
-    parts = normalise("a split's shares", given).tolist()
-    if len(parts) > len(Split._fields):
-        raise ConfigError(f"a split has three shares at most (train, valid, test), not {shares!r}")
-    parts += [0.0] * (len(Split._fields) - len(parts))
+    parsed = parse_shares(shares)
     whole = as_indexed(source, "a split")
     if not len(whole):
         raise ConfigError(f"{whole!r} is empty, so it cannot be split")
-    cuts = [0, *(round(fraction * len(whole)) for fraction in accumulate(parts))]
-    slices = []
-    for name, fraction, (start, stop) in zip(Split._fields, parts, pairwise(cuts), strict=True):
-        if fraction and start == stop:
+    by_source, parts = whole.repeats_rows(), []
+    for share in parsed:
+        part = share and (whole.part(share) if by_source else Slice.of(whole, share))
+        if share and part is not None and not len(part):
+            rows = "too few distinct" if by_source else f"only {len(whole)}"
             raise ConfigError(
-                f"the {name} share of {shares!r} comes out empty, as {whole!r} has only "
-                f"{len(whole)} rows: make it larger, or 0"
+                f"the {share.name} share of {shares!r} comes out empty, as {whole!r} has {rows} "
+                "rows: make it larger, or 0"
             )
-        slices.append(Slice(whole, start, stop) if fraction else None)
-    return Split(*slices)
-
-
-class Slice(IndexedSource):
-    """A view of a source's rows from `start` to `stop`."""
-
-    def __init__(self, source: IndexedSource, start: int, stop: int) -> None:
-        self._source = source
-        self._start = start
-        self._stop = stop
-
-    def __len__(self) -> int:
-        return self._stop - self._start
-
-    def row(self, position: int) -> Any:
-        return self._source.row(self._start + position)
-
-    def read(self, rows: Indices) -> Chunk:
-        return self._source.read(self._start + rows)
-
-    def order(self, seed: int, start: int, stop: int) -> Reordering:
-        return self._source.order(seed, self._start + start, self._start + stop)
-
-    def with_text(self, names: Set[str]) -> IndexedSource:
-        return Slice(self._source.with_text(names), self._start, self._stop)
-
-    def __repr__(self) -> str:
-        return f"{self._source!r}[{self._start}:{self._stop}]"
+        parts.append(part)
+    if by_source and overlap(part.extents(0, len(part)) for part in parts if part):
+        raise ConfigError(
+            f"the parts of {whole!r} would share rows, as its sources overlap: split each source "
+            "first, and blend the parts"
+        )
+    return Split(*parts)

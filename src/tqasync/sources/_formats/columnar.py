@@ -10,6 +10,7 @@ from tqasync.errors import ConfigError
 from tqasync.sources._base import Chunk, IndexedSource, Indices, Reordering
 from tqasync.sources._cache import IndexCache
 from tqasync.sources._files import File, show_files
+from tqasync.sources._shares import Extent
 
 if TYPE_CHECKING:
     from tqasync.sources._formats.pieces import PieceReader
@@ -42,6 +43,9 @@ class ColumnarFiles(IndexedSource):
         source = copy.copy(self)
         source._text, source._groups = names, None
         return source
+
+    def extents(self, start: int, stop: int) -> list[Extent]:
+        return [Extent((len(self), *(file.url for file in self._files)), range(start, stop))]
 
     @abstractmethod
     def _open(self) -> "PieceReader":

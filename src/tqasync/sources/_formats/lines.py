@@ -30,6 +30,7 @@ from tqasync.sources._files import File, map_file, partition_columns, show_files
 from tqasync.sources._formats.decoding import encoding_advice, plain_path
 from tqasync.sources._indexing import is_range, route_rows
 from tqasync.sources._numbers import numbers_or_none
+from tqasync.sources._shares import Extent
 
 logger = logging.getLogger("tqasync.sources.files")
 
@@ -309,6 +310,9 @@ class LineSource(IndexedSource):
         if self._known:  # which has given its warnings
             source._known = source._join([part.summary() for part in self._parts])
         return source
+
+    def extents(self, start: int, stop: int) -> list[Extent]:
+        return [Extent((len(self), *(part.file.url for part in self._parts)), range(start, stop))]
 
     def _read_parts(self, rows: Indices) -> dict[str, list[Any]]:
         parts, indices, within = zip(*route_rows(self._summarize().starts, rows), strict=True)

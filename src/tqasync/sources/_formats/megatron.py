@@ -32,6 +32,7 @@ from tqasync.sources._files import (
     urls_of,
 )
 from tqasync.sources._indexing import route_rows
+from tqasync.sources._shares import Extent
 
 _HEADER = struct.Struct("<9sQBQQ")
 _MAGIC = b"MMIDIDX\0\0"
@@ -151,6 +152,9 @@ class Megatron(IndexedSource):
     def with_text(self, names: Set[str]) -> IndexedSource:
         partitions = partition_columns([corpus.file for corpus in self._corpora], names)
         return Megatron(self._corpora, self._length, partitions)
+
+    def extents(self, start: int, stop: int) -> list[Extent]:
+        return [Extent((len(self), *(each.file.url for each in self._corpora)), range(start, stop))]
 
     def _row_starts(self) -> Indices:
         """The row at which each corpus starts, followed by the total."""

@@ -39,6 +39,22 @@ def test_from_env_makes_replicas_of_neighbouring_ranks(monkeypatch):
         Rank.from_env()
 
 
+def test_from_env_gives_every_stage_of_a_pipeline_the_same_rows(monkeypatch):
+    monkeypatch.setenv("WORLD_SIZE", "12")
+    ranks = []
+    for number in range(12):
+        monkeypatch.setenv("RANK", str(number))
+        ranks.append(Rank.from_env(model_parallel=2, pipeline_parallel=2))
+    assert [rank.dp_rank for rank in ranks] == [0, 0, 1, 1, 2, 2] * 2
+    assert [rank.replica for rank in ranks] == [0, 1] * 3 + [2, 3] * 3
+    assert {(rank.dp_size, rank.replicas) for rank in ranks} == {(3, 4)}
+    with pytest.raises(ConfigError, match="=2 times pipeline_parallel=4 does not divide"):
+        Rank.from_env(2, pipeline_parallel=4)
+    monkeypatch.setenv("RANK", "12")
+    with pytest.raises(ConfigError, match="RANK=12 is out of range for WORLD_SIZE=12"):
+        Rank.from_env()
+
+
 @pytest.fixture
 def rank_9_of_12():
     """Torch's own stand-in for a process group, which opens no socket."""

@@ -42,16 +42,22 @@ class Rank:
             object.__setattr__(self, count, size)
 
     @classmethod
-    def from_env(cls, model_parallel: int = 1) -> Self:
-        """Read torchrun's RANK and WORLD_SIZE.
+    def from_env(cls, model_parallel: int = 1, *, pipeline_parallel: int = 1) -> Self:
+        """Read torchrun's RANK and WORLD_SIZE, in Megatron's order: the pipeline is outermost.
+
+        Each `dp_rank` has `model_parallel * pipeline_parallel` replicas, so every stage of a
+        pipeline gets the same rows.
 
         Args:
-            model_parallel: So many consecutive ranks are replicas of one `dp_rank`.
+            model_parallel: How many consecutive ranks share a `dp_rank` within one stage: the
+                tensor-parallel size times the context-parallel size.
+            pipeline_parallel: The number of stages. Each is a block of consecutive ranks.
 
         Raises:
-            ConfigError: A variable is missing, or `model_parallel` does not divide WORLD_SIZE.
+            ConfigError: A variable is missing, or the sizes do not divide WORLD_SIZE.
         """
-        replicas = checks.integer("model_parallel", model_parallel)
+        width = checks.integer("model_parallel", model_parallel)
+        stages = checks.integer("pipeline_parallel", pipeline_parallel)
         try:
             rank, world = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
         except (KeyError, ValueError):
@@ -59,9 +65,17 @@ class Rank:
                 "Rank.from_env needs integers in RANK and WORLD_SIZE: "
                 "start the program with torchrun, or pass Rank(dp_rank, dp_size)"
             ) from None
-        if world % replicas:
-            raise ConfigError(f"model_parallel={replicas} does not divide WORLD_SIZE={world}")
-        return cls(rank // replicas, world // replicas, rank % replicas, replicas)
+        if not 0 <= rank < world:
+            raise ConfigError(f"RANK={rank} is out of range for WORLD_SIZE={world}")
+        if world % (width * stages):
+            pipeline = f" times pipeline_parallel={stages}" if stages > 1 else ""
+            raise ConfigError(
+                f"model_parallel={width}{pipeline} does not divide WORLD_SIZE={world}"
+            )
+        stage, rank_in_stage = divmod(rank, world // stages)
+        dp_rank, replica_in_stage = divmod(rank_in_stage, width)
+        replicas = width * stages
+        return cls(dp_rank, world // replicas, stage * width + replica_in_stage, replicas)
 
     @classmethod
     def from_mesh(cls, mesh: "DeviceMesh", dp_dim: str | tuple[str, ...] = "dp") -> Self:

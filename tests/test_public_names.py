@@ -59,7 +59,7 @@ SIGNATURES = {
     "sync.connect": f"(address=None, *, {CONNECT}, **settings)",
     "stream": f"(*where, {DATASET}, address=None, partition=None, **arguments)",
     "Rank": "(dp_rank, dp_size, replica=0, replicas=1)",
-    "Rank.from_env": "(model_parallel=1)",
+    "Rank.from_env": "(model_parallel=1, *, pipeline_parallel=1)",
     "Rank.from_mesh": "(mesh, dp_dim='dp')",
     "StreamingDataset": f"(address, partition, *, transform=None, {DATASET}, **arguments)",
     "Blend": "(sources, weights=None, size=None, *, cache_dir=None)",
@@ -106,8 +106,10 @@ SIGNATURES = {
         "key=None, timeout=None, max_restarts=3, dtypes=None, ragged=None)"
     ),
     "Collocated": "(concurrency=1)",
-    "Processes": "(num_workers, *, concurrency=4, devices=None, buffer_size=None)",
-    "Remote": "(num_workers, *, concurrency=4, devices=None, buffer_size=None, nodes=None)",
+    "Processes": (
+        "(num_workers, *, concurrency=None, devices=None, buffer_size=None, start_method=None)"
+    ),
+    "Remote": "(num_workers, *, concurrency=None, devices=None, buffer_size=None, nodes=None)",
     "DatasetManager": (
         "(tq, datasets, config=None, world_size=1, *, worker_node_ids=None, key=None)"
     ),

@@ -176,6 +176,7 @@ async def test_remote_workers_run_near_the_ranks_and_on_no_unknown_node(tq, ray)
         (lambda: Processes(1, buffer_size="lots"), "'lots' is not a size"),
         (lambda: Processes(1, devices=["gpu"]), "names no torch devices"),
         (lambda: Processes(1, devices=[]), "devices is empty"),
+        (lambda: Processes(1, start_method="thread"), "start_method must be"),
         (lambda: Remote(1, nodes="abc"), "nodes must be a list"),
     ],
 )

@@ -519,6 +519,24 @@ async def test_a_workers_gpu_is_current_and_has_no_context_until_it_is_used(tq):
     assert (batch["current"].tolist(), batch["context"].tolist()) == ([last] * 24, [False] * 24)
 
 
+def draw_on_the_gpu(columns):
+    return {"x": torch.randint(2**60, (1,), device="cuda")}
+
+
+async def test_a_function_that_uses_the_gpu_draws_other_numbers_in_each_worker(tq):
+    torch.cuda.init()
+    async with tq.feed("p", ROWS, batch_size=1, transform=draw_on_the_gpu, workers=Processes(2)):
+        batch, _ = await anext(read(tq, ["x"], batch_size=24))
+    assert len(set(batch["x"].tolist())) == 24
+
+
+async def test_a_lambda_runs_in_workers_after_the_parent_has_used_the_gpu(tq):
+    torch.cuda.init()
+    async with tq.feed("p", ROWS, transform=lambda rows: {"x": rows["n"]}, workers=Processes(2)):
+        batch, _ = await anext(read(tq, ["x"], batch_size=24))
+    assert batch["x"].tolist() == list(range(24))
+
+
 async def test_an_iterator_of_cuda_tensors_feeds_workers_on_the_cpu(tq):
     dense = torch.arange(48.0, device=GPU).view(24, 2)
     rows = ({"x": row} for row in dense)

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from tqasync import _wire as wire
 from tqasync._async.tasks import TaskSet, shielded
-from tqasync._async.threads import ThreadPool
+from tqasync._async.threads import CallLocks, ThreadPool
 from tqasync._client.checkpoints import CheckpointClient
 from tqasync._client.connection import SLACK, Connection
 from tqasync._client.fetch.buffers import BufferPool
@@ -42,6 +42,9 @@ class ClientContext:
         self.settings = settings
         self.tasks = TaskSet()
         self.threads = ThreadPool()
+        self.call_locks = CallLocks()
+        """The locks of feeds' transforms. All feeds of one `Queue` share them."""
+
         self.watchdog = Watchdog(settings.warn_after)
         self._storage = storage
         self._storage_client = guarded = StorageClient(storage)

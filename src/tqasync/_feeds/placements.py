@@ -1,6 +1,7 @@
 """Decides where a feed's workers run: in this process, in child processes, or as Ray actors."""
 
 import logging
+import multiprocessing
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -14,7 +15,7 @@ import torch
 
 from tqasync import _checks as checks
 from tqasync._client.fetch.device import DeviceMover
-from tqasync._feeds.process_worker import ProcessWorker
+from tqasync._feeds.process_worker import ProcessLauncher
 from tqasync._feeds.worker import Worker, WorkerConfig
 from tqasync._sizes import parse_size
 from tqasync.errors import ConfigError
@@ -46,7 +47,7 @@ class WorkerSlot(NamedTuple):
 class Placement(ABC):
     """Decides how many workers a feed has, and where each runs."""
 
-    concurrency: int
+    concurrency: int | None
 
     @property
     def buffer(self) -> int:
@@ -80,13 +81,13 @@ class _OutOfProcess(Placement):
 
     num_workers: int
     _: KW_ONLY
-    concurrency: int = 4
+    concurrency: int | None = None
     devices: Sequence[Device] | Device | None = None
     buffer_size: int | str | None = None
 
     def __post_init__(self) -> None:
         checks.integer("num_workers", self.num_workers)
-        checks.integer("concurrency", self.concurrency)
+        checks.integer_or_none("concurrency", self.concurrency)
         _ = self.buffer, self._devices
 
     @property
@@ -119,13 +120,26 @@ class _OutOfProcess(Placement):
         return devices[index % len(devices)]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Processes(_OutOfProcess):
-    """Workers in child processes, each preparing `concurrency` batches at a time.
+    """Workers in child processes.
 
-    They take `devices` in turn: by default the visible GPUs, or else the CPU. `buffer_size` is how
-    far the feed may be ahead of its consumers, by default 64 MB for each worker.
+    Args:
+        num_workers: How many there are.
+        concurrency: How many calls of the transform each makes at once. By default that is one
+            for a sync transform, and four for an async one.
+        devices: The workers take these in turn: by default the visible GPUs, or else the CPU.
+        buffer_size: How far the feed may be ahead of its consumers, by default 64 MB a worker.
+        start_method: "fork", "spawn" or "forkserver". By default it is Python's, except that a
+            worker that needs a GPU is spawned.
     """
+
+    start_method: str | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        methods = (None, *multiprocessing.get_all_start_methods())
+        checks.one_of("start_method", self.start_method, methods)
 
     def worker_slots(self, reserved: ReservedResources) -> list[WorkerSlot]:
         cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
@@ -137,7 +151,10 @@ class Processes(_OutOfProcess):
                 DeviceMover.check(str(device))
             except ConfigError as error:  # a transform need not use its device
                 logger.warning("a feed's worker cannot use its device: %s", error)
-        return [WorkerSlot(device, ProcessWorker) for device in devices]
+        return [
+            WorkerSlot(device, ProcessLauncher(self.start_method, bool(self.devices)))
+            for device in devices
+        ]
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -20,7 +20,16 @@ from tqasync._client.context import ClientContext
 from tqasync._client.writes.arguments import declared_types
 from tqasync._feeds.config import ExecutionOptions, normalized
 from tqasync._feeds.placements import ReservedResources, WorkerSlot
-from tqasync._feeds.worker import BatchProcessor, Job, Worker, WorkerConfig, WorkerDied, WorkFailed
+from tqasync._feeds.worker import (
+    DEFAULT_CONCURRENCY,
+    BatchProcessor,
+    Job,
+    RestartNeeded,
+    Worker,
+    WorkerConfig,
+    WorkerDied,
+    WorkFailed,
+)
 from tqasync._net.address import Address
 from tqasync.errors import ConfigError, Error, Timeout
 from tqasync.sources._base import Chunk, IndexedSource
@@ -232,7 +241,8 @@ class WorkerPool:
         await asyncio.gather(*[entry.worker.aclose() for entry in entries if entry.worker])
 
     async def _run_all(self, jobs: AsyncGenerator[Job, None], done: Callable[[Job], None]) -> None:
-        window = _Window(len(self._entries), self._options.workers.concurrency)
+        concurrency = self._options.workers.concurrency or DEFAULT_CONCURRENCY
+        window = _Window(len(self._entries), concurrency)
 
         async def run_job(job: Job) -> None:
             window.release(await self._run(job))
@@ -254,6 +264,9 @@ class WorkerPool:
                 try:
                     worker = ready.result() if ready.done() else await asyncio.shield(ready)
                     return await self._run_with_pings(entry, worker, job)
+                except RestartNeeded:
+                    if entry.ready is ready:
+                        self._launch(entry)
                 except WorkerDied as death:
                     if entry.ready is ready:
                         self._replace(entry, job, death)
@@ -340,6 +353,7 @@ class FeedRuntime:
         async def connect_and_open() -> T:
             owner = self._owner
             self.client = await ClientContext.connect(owner.connection.address, owner.settings)
+            self.client.call_locks = owner.call_locks
             self._disconnect.push_async_callback(self.client.aclose, lost=False)
             return await opening()
 

@@ -4,14 +4,17 @@ Only jobs and answers cross its socket: rows go to storage.
 """
 
 import asyncio
+import inspect
 import io
 import itertools
 import multiprocessing
 import os
 import pickle
+import re
 import signal
 import socket
 import sys
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from multiprocessing.reduction import ForkingPickler
@@ -21,7 +24,15 @@ import torch
 
 from tqasync._async.tasks import TaskSet, shielded
 from tqasync._async.threads import GRACE
-from tqasync._feeds.worker import Job, WorkerConfig, WorkerDied, WorkerMain, WorkFailed
+from tqasync._codec.torch_private import select_gpu
+from tqasync._feeds.worker import (
+    Job,
+    RestartNeeded,
+    WorkerConfig,
+    WorkerDied,
+    WorkerMain,
+    WorkFailed,
+)
 from tqasync._net.sockets import register_socket
 from tqasync._torch.bootstrap import detach_from_parent
 
@@ -33,17 +44,67 @@ Another thread holds torch's lock for as long as it draws random numbers, as in 
 
 _LEAST_SHARED_BYTES = 16 << 20
 
-_CUDA_IN_FORK = (
-    "a forked worker cannot use CUDA tensors: move the source's tensors to the CPU, pass the "
-    "source as an iterator, or give the workers a GPU with `devices`"
+_CUDA_IN_FORK = re.compile(
+    "Cannot re-initialize CUDA in forked subprocess"
+    "|CUDA error: initialization"
+    "|CUDA driver initialization failed"
 )
+"""What torch says where a fork uses CUDA after its parent has."""
+
+_CUDA_ADVICE = (
+    "a forked worker cannot use CUDA tensors: move the source's tensors to the CPU, pass the "
+    'source as an iterator, or give `Processes` start_method="spawn"'
+)
+
+_PICKLE_ADVICE = (
+    "a worker that {} gets its transform and its source by pickle, which failed with {!r}: define "
+    'them at the top level of a module, or keep them off the GPU and pass start_method="fork"'
+)
+
+
+class ProcessLauncher:
+    """Creates the workers of one slot, and chooses how they start.
+
+    A fork starts at once and takes any function, but cannot use CUDA if its parent has. A worker
+    that was given a GPU, or whose transform is a class and so is told of one, is spawned. Any other
+    starts as on a host without GPUs, and is spawned only once it has failed to use CUDA.
+    """
+
+    def __init__(self, start_method: str | None, devices_given: bool) -> None:
+        self._start_method = start_method
+        self._devices_given = devices_given
+        self._failed_in_fork = False
+
+    def __call__(self, config: WorkerConfig) -> "ProcessWorker":
+        has_gpu = config.device.type != "cpu"
+        needs_gpu = has_gpu and (
+            self._devices_given or self._failed_in_fork or inspect.isclass(config.transform)
+        )
+        method = self._start_method or ("spawn" if needs_gpu else None)
+        on_failure = self._spawn_instead if has_gpu and method is None else None
+        return ProcessWorker(config, multiprocessing.get_context(method), needs_gpu, on_failure)
+
+    def _spawn_instead(self) -> None:
+        self._failed_in_fork = True
+        raise RestartNeeded
 
 
 class ProcessWorker:
     """The pool's handle on a child process, which serves its calls over a socket pair."""
 
-    def __init__(self, config: WorkerConfig) -> None:
+    def __init__(
+        self,
+        config: WorkerConfig,
+        context: Any,
+        needs_gpu: bool,
+        on_cuda_in_fork: Callable[[], None] | None,
+    ) -> None:
+        """`on_cuda_in_fork` may raise something else in place of that failure."""
         self._config = config
+        self._context = context
+        self._forks = context.get_start_method() == "fork"
+        self._needs_gpu = needs_gpu
+        self._on_cuda_in_fork = on_cuda_in_fork
         self._ids = itertools.count()
         self._pending: dict[int, asyncio.Future[int | Exception]] = {}
         self._process: Any = None
@@ -52,13 +113,9 @@ class ProcessWorker:
         self._exit_reason: str | None = None
 
     async def start(self) -> None:
-        # A forked child starts at once, but cannot use CUDA if its parent has.
-        context = multiprocessing.get_context(
-            None if self._config.device.type == "cpu" else "spawn"
-        )
-        limit = _FIRST_PING_TIMEOUT if context.get_start_method() == "fork" else None
+        limit = _FIRST_PING_TIMEOUT if self._forks else None
         while True:
-            await self._launch(context)
+            await self._launch()
             try:
                 await asyncio.wait_for(self.ping(), limit)
                 break
@@ -67,23 +124,31 @@ class ProcessWorker:
                 limit = limit and 1.5 * limit
         await self._call("start")
 
-    async def _launch(self, context: Any) -> None:
+    async def _launch(self) -> None:
         self._exit_reason = None
         ours, theirs = socket.socketpair()
         register_socket(ours)
         config, name = self._config, f"tqasync-feed-{self._config.id}"
-        if context.get_start_method() != "fork":
+        if not self._forks:
             config = replace(config, source=_SpawnedSource(config.source))  # type: ignore[arg-type]
-        process = context.Process(target=_main, args=(theirs, config), name=name, daemon=True)
+        arguments = (theirs, config, self._needs_gpu)
+        process = self._context.Process(target=_main, args=arguments, name=name, daemon=True)
         try:
             with theirs:
-                process.start()
+                self._start_process(process)
             self._process = process
             reader, self._writer = await asyncio.open_unix_connection(sock=ours)
         except BaseException:
             ours.close()
             raise
         self._listening = asyncio.create_task(self._listen(reader))
+
+    def _start_process(self, process: Any) -> None:
+        try:
+            process.start()
+        except (pickle.PicklingError, AttributeError, TypeError) as error:
+            why = "uses a GPU" if self._needs_gpu else "is not forked"
+            raise WorkFailed(_PICKLE_ADVICE.format(why, error)) from error
 
     async def process(self, job: Job) -> int:
         return await self._call("process", job)
@@ -110,14 +175,20 @@ class ProcessWorker:
         if self._exit_reason or not self._writer:
             raise WorkerDied(self._exit_reason)
         id = next(self._ids)
-        _send(self._writer, (id, method, arguments), to_cpu=self._config.device.type == "cpu")
+        to_cpu = self._forks or self._config.device.type == "cpu"
+        _send(self._writer, (id, method, arguments), to_cpu=to_cpu)
         self._pending[id] = asyncio.get_running_loop().create_future()
         try:
-            if isinstance(outcome := await self._pending[id], Exception):
-                raise outcome
-            return outcome
+            outcome = await self._pending[id]
         finally:
             del self._pending[id]
+        if not isinstance(outcome, Exception):
+            return outcome
+        if self._forks and _CUDA_IN_FORK.search(str(outcome)):
+            if self._on_cuda_in_fork:
+                self._on_cuda_in_fork()
+            raise WorkFailed(f"{_CUDA_ADVICE}; {outcome}")
+        raise outcome
 
     async def _listen(self, reader: asyncio.StreamReader) -> None:
         while message := await _receive(reader):
@@ -200,11 +271,16 @@ async def _receive(reader: asyncio.StreamReader) -> Any:
     return pickle.loads(frame)
 
 
-def _main(sock: socket.socket, config: WorkerConfig) -> None:
+def _main(sock: socket.socket, config: WorkerConfig, needs_gpu: bool) -> None:
     detach_from_parent()
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     signal.set_wakeup_fd(-1)
     register_socket(sock)
+    if not needs_gpu:
+        try:
+            select_gpu(config.device)
+        except RuntimeError:  # this is a fork, and its parent has used CUDA
+            config = replace(config, device=torch.device("cpu"))
     asyncio.new_event_loop().run_until_complete(_serve(sock, config))
     for stream in (sys.stdout, sys.stderr):
         with suppress(Exception):
@@ -221,8 +297,7 @@ async def _serve(sock: socket.socket, config: WorkerConfig) -> None:
         try:
             _send(writer, (id, await getattr(main, method)(*arguments) or 0))
         except WorkFailed as failure:
-            in_fork = config.device.type == "cpu" and "CUDA error: initialization" in str(failure)
-            _send(writer, (id, WorkFailed(f"{_CUDA_IN_FORK}; {failure}") if in_fork else failure))
+            _send(writer, (id, failure))
 
     while message := await _receive(reader):
         tasks.start(answer(*message))

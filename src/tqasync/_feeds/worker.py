@@ -7,7 +7,7 @@ import threading
 import time
 import traceback
 from collections.abc import Callable
-from contextlib import AbstractAsyncContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from math import inf
@@ -36,6 +36,9 @@ from tqasync.sources._records import copy_value
 logger = logging.getLogger("tqasync.feeds.hand")
 
 _BURST, _BURST_BYTES, _BURST_SECONDS = 32, 4 << 20, 0.02
+
+DEFAULT_CONCURRENCY = 4
+"""How many calls of an async transform a process or an actor makes at once, unless it is told."""
 
 
 FeedTransform: TypeAlias = Callable[..., Any]
@@ -74,13 +77,19 @@ class WorkerDied(Exception):
     """The worker is gone, and its jobs may or may not be done."""
 
 
+class RestartNeeded(WorkerDied):
+    """The worker must be created again in another way, which counts as no death."""
+
+
 @dataclass(frozen=True)
 class WorkerConfig:
     """What a worker starts with."""
 
     id: int
     device: torch.device
-    concurrency: int
+    concurrency: int | None
+    """With None, one call of a sync transform at a time, or several of an async one."""
+
     buffer: int
     """This worker's part of the feed's buffer, in bytes."""
 
@@ -119,8 +128,8 @@ class Worker(Protocol):
 class BatchProcessor:
     """Reads a job's batch, transforms it, and puts it, wherever the worker runs.
 
-    Up to `concurrency` batches are prepared at once. Any number may wait to be put. In the pool's
-    own process, this is the `Worker`.
+    Threads bound the sync calls, and a semaphore the async ones. Any number of batches may wait to
+    be put. In the pool's own process, this is the `Worker`.
     """
 
     def __init__(self, config: WorkerConfig, client: ClientContext, user_loop: UserLoop) -> None:
@@ -128,8 +137,11 @@ class BatchProcessor:
         self._config = config
         self._client = client
         self._user_loop = user_loop
-        self._semaphore = asyncio.Semaphore(config.concurrency)
-        self._threads = DaemonThreads(config.concurrency, f"tqasync-feed-{config.id}")
+        threads = config.concurrency or 1
+        self._threads = DaemonThreads(threads, f"tqasync-feed-{config.id}")
+        self._idle_threads = asyncio.Semaphore(threads)
+        self._async_calls = asyncio.Semaphore(config.concurrency or DEFAULT_CONCURRENCY)
+        self._call_lock: AbstractContextManager[object] = nullcontext()
         self._read_lock = threading.Lock()  # a user's dataset may share a file's position
         self._ordered_source = lru_cache(4)(partial(_ordered_source, config.source))
         self._transform = config.transform
@@ -139,13 +151,14 @@ class BatchProcessor:
     async def start(self) -> None:
         """Build the transform, if it was given as a class."""
         config = self._config
-        select_gpu(config.device)  # for an async transform
-        if inspect.isclass(kind := config.transform):
-            try:
+        try:
+            select_gpu(config.device)  # for an async transform
+            if inspect.isclass(kind := config.transform):
                 self._transform = await self._threads.run(partial(self._build_transform, kind))
-            except Exception as error:
-                what = f"building the transform of worker {config.id}"
-                raise WorkFailed.of(what, error) from error
+        except Exception as error:
+            raise WorkFailed.of(f"building the transform of worker {config.id}", error) from error
+        if self._transform and config.concurrency in (None, 1):
+            self._call_lock = self._client.call_locks.of(self._transform)
         self._is_async = self._transform is not None and _is_async(self._transform)
 
     async def process(self, job: Job) -> int:
@@ -154,7 +167,7 @@ class BatchProcessor:
         That is how many such batches are small and quick enough to be handed out at once.
         """
         try:
-            request = await self._prepare_with_timeout(job)
+            request = await self._prepare(job)
             request.batch_id = job.batch_id
             await self._client.writer.write(request)
         except Exception as error:
@@ -168,31 +181,41 @@ class BatchProcessor:
     async def aclose(self) -> None:
         await self._threads.aclose()
 
-    async def _prepare_with_timeout(self, job: Job) -> WriteRequest:
-        timeout = self._config.timeout
-        if timeout is None and not self._is_async:  # the number of threads is bound enough
-            return await self._prepare(job, self._semaphore)
-        async with self._semaphore:
-            if timeout is None:
-                return await self._prepare(job, nullcontext())
-            error = partial(self._config.timeout_error, job)
-            return await with_timeout(self._prepare(job, nullcontext()), timeout, error)
-
-    async def _prepare(self, job: Job, limiter: AbstractAsyncContextManager[Any]) -> WriteRequest:
+    async def _prepare(self, job: Job) -> WriteRequest:
         if self._transform is None and isinstance(job.rows, Chunk):
             return self._build_request(job, job.rows, self._unpickled(job.rows).columns)
-        if self._transform and self._is_async:
-            self._prepare_seconds = inf
+        prepare = self._prepare_async if self._is_async else self._prepare_sync
+        return self._build_request(job, *await prepare(job))
+
+    async def _prepare_async(self, job: Job) -> tuple[Chunk, Any]:
+        async def read_and_transform() -> tuple[Chunk, Any]:
+            assert self._transform
             chunk = await self._threads.run(partial(self._read, job))
             inputs = _copy_inputs(chunk)
             outputs = await self._user_loop.run(partial(self._transform, chunk.columns))
-            data = _copy_outputs(outputs, inputs)
+            return chunk, _copy_outputs(outputs, inputs)
+
+        self._prepare_seconds = inf
+        config = self._config
+        async with self._async_calls:
+            error = partial(config.timeout_error, job)
+            return await with_timeout(read_and_transform(), config.timeout, error)
+
+    async def _prepare_sync(self, job: Job) -> tuple[Chunk, Any]:
+        work, seconds = partial(self._read_and_transform, job), self._config.timeout
+        error = partial(self._config.timeout_error, job)
+        if seconds is None:
+            chunk, data = await self._threads.run(work)
         else:
-            chunk, data = await self._threads.run(partial(self._read_and_transform, job))
-            if inspect.isawaitable(awaitable := data):  # as from a lambda around an async function
-                async with limiter:
-                    data = copy_value(await self._user_loop.run(lambda: awaitable))
-        return self._build_request(job, chunk, data)
+            async with self._idle_threads:  # the wait for a thread is no part of the batch's time
+                began = time.monotonic()
+                chunk, data = await with_timeout(self._threads.run(work), seconds, error)
+                seconds -= time.monotonic() - began
+        if inspect.isawaitable(awaitable := data):  # as from a lambda around an async function
+            async with self._async_calls:
+                outputs = await with_timeout(self._user_loop.run(lambda: awaitable), seconds, error)
+                data = copy_value(outputs)
+        return chunk, data
 
     def _build_transform(self, kind: FeedTransform) -> Any:
         select_gpu(self._config.device)
@@ -214,7 +237,8 @@ class BatchProcessor:
         data = chunk.columns
         if self._transform:
             inputs = _copy_inputs(chunk)
-            data = _copy_outputs(self._transform(data), inputs)
+            with self._call_lock:
+                data = _copy_outputs(self._transform(data), inputs)
         self._prepare_seconds = inf if inspect.isawaitable(data) else time.perf_counter() - began
         return chunk, data
 

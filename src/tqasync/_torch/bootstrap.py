@@ -15,8 +15,8 @@ def detach_from_parent() -> None:
 
 
 def init_worker(seed: int) -> None:
-    """Keep torch to one thread, and seed the CPU's generators, which forks would all share."""
+    """Keep torch to one thread, and seed the generators of the CPU and of every GPU."""
     torch.set_num_threads(1)
-    torch.default_generator.manual_seed(seed)
+    torch.manual_seed(seed)  # a GPU's is seeded when it is first used
     random.seed(seed)
     np.random.seed(seed % 2**32)

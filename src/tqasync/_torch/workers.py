@@ -152,7 +152,6 @@ def _main(pipe: Connection, setup: WorkerSetup, index: int, seed: int) -> None:
     detach_from_parent()
     threading.Thread(target=_die_with_parent, daemon=True).start()
     init_worker(seed)
-    torch.manual_seed(seed)  # which seeds CUDA too
     set_worker_info(index, setup.count, seed, setup.dataset)
     readers: dict[str, BatchReader] = {}
     buffers = BufferPool()

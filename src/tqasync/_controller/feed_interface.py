@@ -18,9 +18,9 @@ from msgspec.structs import replace
 from xxhash import xxh3_64_intdigest
 
 from tqasync._controller.sessions import Session
-from tqasync._controller.state import Ledger, Partition, Slots
+from tqasync._controller.state import Ledger, Partition, Slots, Task
 from tqasync._controller.state.feeds import DatasetPass, FeedRecord
-from tqasync._wire import BatchId, Reserve, TaskConfig, Watermark, Write
+from tqasync._wire import BatchId, RankId, Reserve, TaskConfig, Watermark, Write
 from tqasync.protocols import PlaceOrder
 
 _STEPS_PER_WINDOW = 16
@@ -67,6 +67,24 @@ def is_fed(ledger: Ledger, partition: str) -> bool:
 def pass_of(ledger: Ledger, partition: str) -> DatasetPass | None:
     """The pass over a managed dataset that a partition holds, if any."""
     return ledger.feeds.passes.get(partition)
+
+
+def pass_task(ledger: Ledger, partition: str) -> Task | None:
+    """The task of a pass's ranks, once one of them has joined it."""
+    dataset_pass = ledger.feeds.passes[partition]
+    key = partition, dataset_pass.task, dataset_pass.epoch
+    return ledger.partitions[partition].tasks.get(key)
+
+
+def is_read(dataset_pass: DatasetPass, task: Task, rank_id: RankId | None = None) -> bool:
+    """Whether this rank, or else any, has gone beyond its first step of a pass."""
+    if task.progress[""].finished.steps > (dataset_pass.start or 0):
+        return True
+    holders = task.rank_holders.get("", {})
+    ranks = holders.keys() & {rank_id} if rank_id else holders.keys()
+    if any(holders[rank].begun > 1 or holders[rank].ended for rank in ranks):
+        return True
+    return any(not step.acked.isdisjoint(ranks) for step in task.steps.values())
 
 
 def step_fields(ledger: Ledger, partition: str, named: tuple[str, ...]) -> tuple[str, ...]:

@@ -350,6 +350,7 @@ def check_open_catalog(ledger: Ledger, request: wire.OpenCatalog) -> None:
 def check_begin_pass(ledger: Ledger, request: wire.BeginPass) -> None:
     check_name(ledger.limits, "task", request.task)
     check_number("epoch", request.epoch)
+    check_number("start", request.start)
     dp_rank, replica = request.rank_id
     if not (0 <= dp_rank < request.dp_size and 0 <= replica < request.replicas):
         raise malformed(f"rank {request.rank_id} is not one of its pass's")

@@ -68,7 +68,9 @@ class StreamingDataset(IterableDataset[tuple[Any, BatchMeta]]):
                 "a DataLoader's workers would ack batches that they have only prefetched: "
                 "use tqasync.StreamingDataLoader(dataset, num_workers=...) instead"
             )
-        start = self._epochs().begin() or IterationStart()
+        start = self._epochs().begin()
+        if start is None:
+            return iter(())
         return _LoaderIterator(self, self._options, self._transform, None, start)
 
     def set_epoch(self, epoch: int) -> None:

@@ -102,7 +102,7 @@ class Assignments(Reply, tag="Orders", frozen=True):
 
 
 class BeginPass(RpcRequest["PassBegun"], tag="BeginPass", frozen=True):
-    """Join a rank's next pass, until the pass ends. Answered once the fields are known."""
+    """Join a pass over an epoch, until the pass ends. Answered once the fields are known."""
 
     catalog: str
     manager: str
@@ -111,10 +111,11 @@ class BeginPass(RpcRequest["PassBegun"], tag="BeginPass", frozen=True):
     rank_id: RankId
     dp_size: int
     replicas: int
-    epoch: int | None = None  # None: the number of the pass
+    epoch: int | None = None  # None: how many passes the rank has begun
     timeout: float | None = None
     resumes: bool = False  # whether this rank's later passes count on from `epoch`
     all_fields: bool = False  # whether it also reads the fields that only later batches bring
+    start: int = 0  # the step at which it `resumes`
 
 
 class PassBegun(Reply, tag="PassBegun", frozen=True):

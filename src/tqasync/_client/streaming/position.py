@@ -133,6 +133,14 @@ class PositionTracker:
         marks = (mark for yields, mark in reversed(self._steps.copy()) if yields <= counted)
         return next(marks, self.start)
 
+    @property
+    def is_past_first_step(self) -> bool:
+        """Whether the stream has ended, or has yielded a batch of its second step."""
+        if self.ended or not self._steps:
+            return self.ended
+        yields, mark = self._steps[0]
+        return self._yields > yields or mark.steps > self.start.steps + 1
+
     def record_yield(self, mark: wire.Watermark | None) -> None:
         """Count a yielded batch. The last batch of a step comes with the step's `mark`."""
         self._yields += 1

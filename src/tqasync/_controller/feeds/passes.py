@@ -1,20 +1,30 @@
 """Coordinates passes over managed datasets: which pass a rank is on, and who feeds it.
 
-1. Managers with the same key share a catalog, which counts each rank's passes.
-2. The first rank to begin a pass has its partition made, and a manager assigned to feed it.
-3. A rank leaves a pass when its session ends or it begins the next. Its share then counts as acked.
-4. A pass is deleted when all its ranks have left, or when its catalog's last manager has.
+1. Managers with the same key share a catalog. A rank asks it for an epoch: the one that is set, or
+   else the number of passes that the rank has begun.
+2. The rank enters the oldest pass over that epoch which it has not read. If there is none, a
+   partition is made, and a manager assigned to feed it.
+3. A rank leaves a pass when its session ends or it begins another. Its share then counts as acked.
+4. A rank that stops within its first step has only previewed the pass, which keeps its share. It
+   gives that up by beginning a pass with no epoch set.
+5. A pass goes on without a rank that has read a newer one. It does so too, rather than overrun its
+   buffer, if the rank has previewed it or is reading another in its stead. Should that rank then
+   ask for the epoch, it gets a pass to itself.
+6. A pass is deleted when all its ranks have left, or when its catalog's last manager has. So is one
+   that all have only previewed, if its source can be read again.
 """
 
 from dataclasses import dataclass
 from functools import partial
 
 from tqasync import _wire as wire
+from tqasync._controller.feed_interface import is_read, pass_task
 from tqasync._controller.feeds.lifecycle import check_order
 from tqasync._controller.feeds.sequencer import BatchSequencer
+from tqasync._controller.feeds.skew import SkewDetector
 from tqasync._controller.scheduling.registry import Schedulers, producer_failed
 from tqasync._controller.sessions import Session, Sessions, WaitQueue
-from tqasync._controller.state import Ledger, Partition, feeds
+from tqasync._controller.state import Ledger, Partition, facts, feeds
 from tqasync._controller.state.feeds import Catalog, DatasetPass
 from tqasync._controller.validation import malformed
 from tqasync._controller.writes.partitions import PartitionHandler, declare
@@ -35,6 +45,7 @@ class PassCoordinator:
     def __post_init__(self) -> None:
         self._watching = WaitQueue[Session](withdrawn="the manager was closed")
         self._beginning = WaitQueue[Session]()
+        self._skew = SkewDetector(self._ledger, self._schedulers)
         self._reassigned = False  # whether any manager's assignments may have changed
 
     # Managers
@@ -92,7 +103,7 @@ class PassCoordinator:
     # Ranks
 
     def begin(self, session: Session, request: wire.BeginPass) -> None:
-        """Enter a rank into its next pass, and park the request until the fields are known."""
+        """Enter a rank into a pass, and park the request until the fields are known."""
         registry, dataset = self._ledger.feeds, request.dataset
         catalog = registry.catalogs.get(request.catalog)
         if catalog is None:
@@ -107,29 +118,72 @@ class PassCoordinator:
         self._beginning.park(session, session, request, attempt, why)
 
     def _enter(self, session: Session, catalog: Catalog, request: wire.BeginPass) -> str:
-        """Move a rank from its last pass to its next, and return that pass's partition."""
+        """Move a rank from its last pass to the one that it asks for, and return the partition."""
         registry, dataset, rank = self._ledger.feeds, request.dataset, request.rank_id
-        split, number = catalog.datasets[dataset].split, catalog.next.get(dataset, {}).get(rank, 0)
-        name, rank_id = _partition_name(request, split, number), rank if split else (0, rank[1])
-        if name not in registry.passes:
-            self._open(name, catalog, request, number)
-        _check_agreement(registry.passes[name], request, split)
-        previous = _partition_name(request, split, number - 1)
-        if previous in registry.passes and rank_id in registry.passes[previous].entered:
-            self._leave(previous, rank_id)
-        shift = registry.passes[name].epoch - number if request.resumes else None
-        self._ledger.apply(feeds.PassEntered(name, number, rank, rank_id, session.id, shift))
+        split, count = catalog.datasets[dataset].split, catalog.next.get(dataset, {}).get(rank, 0)
+        series, rank_id = _series_name(request, split), rank if split else (0, rank[1])
+        shift = catalog.shifts.get(dataset, {}).get(rank, 0)
+        epoch = count + shift if request.epoch is None else request.epoch
+        for name in registry.passes_of(series):
+            if rank_id in registry.passes[name].entered:
+                self._stop(name, rank_id)
+        for name in registry.passes_of(series) if request.epoch is None else ():
+            if rank_id in registry.passes[name].previewed and registry.passes[name].epoch != epoch:
+                self._leave(name, rank_id)
+        found = self._find(series, request, epoch, rank_id)
+        name = found or self._open(session, series, request, epoch, rank_id)
+        if rank_id in registry.passes[name].previewed:
+            count -= 1  # the preview and what follows are one pass
+        new_shift = epoch - count if request.resumes else None
+        self._ledger.apply(feeds.PassEntered(name, count, rank, rank_id, session.id, new_shift))
         return name
 
-    def _open(self, name: str, catalog: Catalog, request: wire.BeginPass, number: int) -> None:
-        dataset = catalog.datasets[request.dataset]
+    def _find(
+        self, series: str, request: wire.BeginPass, epoch: int, rank_id: wire.RankId
+    ) -> str | None:
+        """The oldest pass over an epoch that a rank has not read, and that suits its request."""
+        registry = self._ledger.feeds
+        split = registry.catalogs[request.catalog].datasets[request.dataset].split
+        for name in registry.passes_of(series):
+            dataset_pass = registry.passes[name]
+            if (dataset_pass.epoch, dataset_pass.start or 0) != (epoch, request.start):
+                continue
+            if rank_id in dataset_pass.left and self._is_read(name, rank_id):
+                continue
+            error = _disagreement(dataset_pass, request, split)
+            differs = error or dataset_pass.all_fields != request.all_fields
+            if differs and not dataset_pass.entered and not self._is_read(name):
+                self._delete(name)  # a preview with other arguments decides nothing
+            elif error:
+                raise error
+            else:
+                return name
+        return None
+
+    def _open(
+        self,
+        session: Session,
+        series: str,
+        request: wire.BeginPass,
+        epoch: int,
+        rank_id: wire.RankId,
+    ) -> str:
+        """Make a pass's partition and start its feed. Returns the partition."""
+        registry = self._ledger.feeds
+        catalog = registry.catalogs[request.catalog]
+        dataset, history = catalog.datasets[request.dataset], catalog.series.get(series)
         # The last feeder's workers are warm, but an unsplit pass must not depend on another rank.
         choices = [catalog.feeders.get(request.dataset) if dataset.split else None, request.manager]
         feeder = next((id for id in choices if id and id in catalog.managers), None)
         if feeder is None:
             raise _closed(request.dataset)
-        shift = catalog.shifts.get(request.dataset, {}).get(request.rank_id, 0)
-        epoch = number + shift if request.epoch is None else request.epoch
+        is_alone = history is not None and (epoch, rank_id) in history.missed
+        if is_alone:
+            session.send(_missed_notice(request, epoch, dataset.params.ordered))
+        elif request.resumes:
+            for other in registry.passes_of(series):
+                _check_same_state(registry.passes[other], request, rank_id)
+        name = feeds.pass_name(series, self._next_number(series, request))
         shares = request.dp_size if dataset.split else 1
         partition = self._ledger.ensure(name)
         self._ledger.apply(declare(partition, dataset.params.declaration((request.task,))))
@@ -137,21 +191,61 @@ class PassCoordinator:
             feeds.PassOpened(
                 name, request.catalog, request.dataset, epoch, request.task, shares,
                 request.replicas, feeder, request.all_fields,
+                request.start if request.resumes else None,
             )
         )  # fmt: skip
         position = wire.FeedOffset(f"{name}/{partition.schema.revision}")
         process = catalog.managers[feeder]
         self._ledger.apply(feeds.FeedStarted(name, "", feeder, process, dataset.params, position))
+        for peer in registry.passes[name].rank_ids if is_alone else ():
+            if peer != rank_id:
+                self._ledger.apply(feeds.PassLeft(name, peer))
         self._reassigned = True
+        return name
 
-    def _leave(self, name: str, rank_id: wire.RankId) -> None:
-        self._ledger.apply(feeds.PassLeft(name, rank_id))
-        dataset_pass = self._ledger.feeds.passes[name]
-        error = LeaseLost(f"this rank has begun another pass over dataset {dataset_pass.dataset!r}")
+    def _next_number(self, series: str, request: wire.BeginPass) -> int:
+        """A number that no pass of a series has had."""
+        registry = self._ledger.feeds
+        catalog = registry.catalogs[request.catalog]
+        # A snapshot of the first release has no series: there, the ranks' counts number the passes.
+        count = catalog.next.get(request.dataset, {}).get(request.rank_id, 0)
+        live = [feeds.parse_pass_name(name)[1] + 1 for name in registry.passes_of(series)]
+        return max(catalog.series.get(series, feeds.PassSeries()).opened, count, *live)
+
+    def _stop(self, name: str, rank_id: wire.RankId) -> None:
+        """End a rank's iteration: it has read the pass and leaves it, or has only previewed it."""
+        registry, dataset = self._ledger.feeds, self._ledger.feeds.passes[name].dataset
+        error = LeaseLost(f"this rank has begun another pass over dataset {dataset!r}")
         for scheduler in self._schedulers.in_partition(name):
             scheduler.evict_rank(rank_id, error)
-        if len(dataset_pass.left) == dataset_pass.size:
+        if not self._is_read(name, rank_id):
+            task = pass_task(self._ledger, name)
+            if task and rank_id in task.rank_holders.get("", ()):
+                self._ledger.apply(facts.RankVacated(task.key, rank_id))
+            self._ledger.apply(feeds.PassPreviewed(name, rank_id))
+            self._delete_if_over(name)
+            return
+        series = registry.passes_of(feeds.parse_pass_name(name)[0])
+        for older in series[: series.index(name)]:
+            if rank_id not in registry.passes[older].left:
+                self._leave(older, rank_id, missed=self._is_read(older))
+        self._leave(name, rank_id)
+
+    def _leave(self, name: str, rank_id: wire.RankId, *, missed: bool = False) -> None:
+        self._ledger.apply(feeds.PassLeft(name, rank_id, missed))
+        self._delete_if_over(name)
+
+    def _delete_if_over(self, name: str) -> None:
+        dataset_pass = self._ledger.feeds.passes[name]
+        if len(dataset_pass.left) + len(dataset_pass.previewed) < dataset_pass.size:
+            return
+        is_repeatable = self._ledger.feeds.records[name][""].params.repeatable
+        if not dataset_pass.previewed or (is_repeatable and not self._is_read(name)):
             self._delete(name)
+
+    def _is_read(self, name: str, rank_id: wire.RankId | None = None) -> bool:
+        task = pass_task(self._ledger, name)
+        return task is not None and is_read(self._ledger.feeds.passes[name], task, rank_id)
 
     def _delete(self, name: str, error: ProducerFailed | None = None) -> None:
         self._partitions.remove(name, error)
@@ -163,7 +257,7 @@ class PassCoordinator:
         registry = self._ledger.feeds
         for name, dataset_pass in list(registry.passes.items()):
             for rank_id in [rank for rank, id in dataset_pass.entered.items() if id == session.id]:
-                self._leave(name, rank_id)
+                self._stop(name, rank_id)
         for id, catalog in list(registry.catalogs.items()):
             if session.id in catalog.managers:
                 self._ledger.apply(feeds.ManagerLeft(id, session.id))
@@ -173,6 +267,9 @@ class PassCoordinator:
 
     def advance(self) -> None:
         for name, dataset_pass in self._ledger.feeds.passes.items():
+            if dataset_pass.entered and len(dataset_pass.entered) < dataset_pass.size:
+                self._go_on_without_absent(name, dataset_pass)
+                self._skew.check(name)
             if dataset_pass.left:
                 self._ack_for_departed(self._ledger.partitions[name], dataset_pass)
         if self._beginning:
@@ -194,6 +291,25 @@ class PassCoordinator:
         fields = self._ledger.feeds.records[name][""].first_fields or tuple(partition.schema.fields)
         return wire.PassBegun(request, name, dataset_pass.epoch, fields)
 
+    def _go_on_without_absent(self, name: str, dataset_pass: DatasetPass) -> None:
+        """Give up the shares of ranks that may never come, once they overrun the feed's buffer.
+
+        Such a rank could not be given the same share again by an unordered feed.
+        """
+        registry, partition = self._ledger.feeds, self._ledger.partitions[name]
+        if len(dataset_pass.entered) + len(dataset_pass.left) == dataset_pass.size:
+            return
+        is_ordered = registry.records[name][""].params.ordered
+        if not (is_ordered and self._sequencer.is_overrun(partition) and self._is_read(name)):
+            return
+        absent = set(dataset_pass.previewed)
+        series = registry.passes_of(feeds.parse_pass_name(name)[0])
+        for index, other in enumerate(series):
+            if index > series.index(name) or registry.passes[other].epoch == dataset_pass.epoch:
+                absent |= {r for r in registry.passes[other].entered if self._is_read(other, r)}
+        for rank_id in sorted(absent - dataset_pass.entered.keys() - dataset_pass.left):
+            self._ledger.apply(feeds.PassLeft(name, rank_id, missed=True))
+
     def _ack_for_departed(self, partition: Partition, dataset_pass: DatasetPass) -> None:
         """Ack for the ranks that have left, so that the rest neither wait nor fill the memory."""
         for task in partition.tasks.values():
@@ -204,9 +320,9 @@ class PassCoordinator:
                     self._ledger.finish_step(task.key, step.id)
 
 
-def _partition_name(request: wire.BeginPass, split: bool, number: int) -> str:
+def _series_name(request: wire.BeginPass, split: bool) -> str:
     rank = "" if split else f"/rank-{request.rank_id[0]}"
-    return f"{request.dataset}/{request.catalog[:8]}{rank}/pass-{number}"
+    return f"{request.dataset}/{request.catalog[:8]}{rank}"
 
 
 def _check_same_types(dataset: str, theirs: Declaration, own: Declaration) -> None:
@@ -219,20 +335,49 @@ def _check_same_types(dataset: str, theirs: Declaration, own: Declaration) -> No
             )
 
 
-def _check_agreement(dataset_pass: DatasetPass, request: wire.BeginPass, split: bool) -> None:
-    epoch = dataset_pass.epoch if request.epoch is None else request.epoch
+def _disagreement(
+    dataset_pass: DatasetPass, request: wire.BeginPass, split: bool
+) -> ConfigError | None:
     pairs = {
         "task": (dataset_pass.task, request.task),
         "dp_size": (dataset_pass.shares, request.dp_size if split else 1),
         "replicas": (dataset_pass.replicas, request.replicas),
-        "epoch": (dataset_pass.epoch, epoch),
     }
     for what, (theirs, own) in pairs.items():
         if theirs != own:
-            raise ConfigError(
+            return ConfigError(
                 f"other ranks began this pass over dataset {dataset_pass.dataset!r} with "
                 f"{what}={theirs!r}, not {own!r}: give every rank the same"
             )
+    return None
+
+
+def _check_same_state(other: DatasetPass, request: wire.BeginPass, rank_id: wire.RankId) -> None:
+    """Refuse to resume a new pass while a rank's peers await it in one from another state."""
+    came = other.entered.keys() | other.left
+    if other.start is not None and came and rank_id not in came | other.previewed:
+        raise ConfigError(
+            f"dp_rank {request.rank_id[0]} resumes dataset {other.dataset!r} at step "
+            f"{request.start} of epoch {request.epoch}, but other ranks have loaded another state, "
+            f"step {other.start} of epoch {other.epoch}: load the same one on every rank"
+        )
+
+
+def _missed_notice(request: wire.BeginPass, epoch: int, ordered: bool) -> wire.Notice:
+    """The warning for a rank that gets a pass to itself. Raises if its share would not fit."""
+    what = (
+        f"the other ranks have gone through epoch {epoch} of dataset {request.dataset!r} without "
+        f"dp_rank {request.rank_id[0]}"
+    )
+    if not ordered:
+        raise ConfigError(
+            f"{what}, and with ordered=False its share cannot be found again: "
+            "give every rank the same epochs, in the same order"
+        )
+    return wire.Notice(
+        f"{what}, so the dataset is read again for it. Its share fits theirs only if the "
+        "transform and the sampler give the same rows in the same order"
+    )
 
 
 def _closed(dataset: str) -> ProducerFailed:

@@ -53,7 +53,7 @@ class _RunBatches:
 class BatchSequencer:
     """Decides when a batch of a feed may ask for room, and when it may commit.
 
-    Its public methods, but for `advance`, are those of `feed_interface.Feeds`.
+    Its public methods, but for `advance` and `is_overrun`, are those of `feed_interface.Feeds`.
     """
 
     _ledger: Ledger
@@ -123,6 +123,14 @@ class BatchSequencer:
                 batches.waiting.serve(batch)  # which refuses it if the feed is over
             if self._ledger.feeds.find_running(*key) is None:
                 del self._runs[key]
+
+    def is_overrun(self, partition: Partition) -> bool:
+        """Whether a pass's consumers need more rows than its feed has room for in its buffer."""
+        feed = self._ledger.feeds.records[partition.name][""]
+        if not self._fits(partition, feed, 0):
+            return True
+        is_idle = any(each.idle for each in self._schedulers.in_partition(partition.name))
+        return is_idle and self._waiting_for_room(partition, feed) is not None
 
     def blocked(self) -> list[tuple[str, int]]:
         found = []

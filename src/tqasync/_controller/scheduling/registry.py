@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 
 from tqasync import _wire as wire
-from tqasync._controller.feed_interface import pass_of
+from tqasync._controller.feed_interface import is_read, pass_of
 from tqasync._controller.scheduling import explain
 from tqasync._controller.scheduling.membership import Member
 from tqasync._controller.scheduling.readiness import unbalanced
@@ -110,16 +110,17 @@ class Schedulers:
             session.send(wire.Notice(text))
 
     def check_config(self, scheduler: TaskScheduler, config: wire.TaskConfig) -> None:
-        """Refuse a new configuration while a consumer is attached, or within a pass.
+        """Refuse a new configuration while a consumer is attached, or once a pass is read.
 
         A rank that has left a pass keeps its share, which steps formed anew would give out again.
         """
         if scheduler.task.config == config:
             return
-        in_pass = pass_of(self._ledger, scheduler.partition.name) is not None
+        dataset_pass = pass_of(self._ledger, scheduler.partition.name)
         members = scheduler.members.values()
-        if in_pass or any(member.session.expiry is None for member in members):
-            raise ConfigError(explain.disagreement(scheduler.task, config, in_pass))
+        is_attached = any(member.session.expiry is None for member in members)
+        if is_attached or (dataset_pass and is_read(dataset_pass, scheduler.task)):
+            raise ConfigError(explain.disagreement(scheduler.task, config, bool(dataset_pass)))
 
     def next(self, session: Session, request: wire.Next) -> None:
         if found := self.member(request.task, request.stream):
@@ -152,8 +153,11 @@ class Schedulers:
         scheduler, member = found
         if member.session is not session:
             raise malformed("its stream is another client's")
-        for step in request.ack:
-            scheduler.acks.ack(member, step)
+        # A rank that only previews a pass may come back for the same step.
+        dataset_pass = pass_of(self._ledger, request.task[0])
+        if not dataset_pass or is_read(dataset_pass, scheduler.task, member.params.rank_id):
+            for step in request.ack:
+                scheduler.acks.ack(member, step)
         if member.attached:
             yielded = request.yielded
             if yielded is not None and member.record.begun > yielded and member.leases:

@@ -183,6 +183,12 @@ class AcksReset(TaskFact, tag="Voided", frozen=True):
     cohort: str
 
 
+class RankVacated(TaskFact, tag="RankVacated", frozen=True):
+    """A lockstep rank that has left with nothing acked counts as never having joined."""
+
+    rank_id: wire.RankId
+
+
 class DeliveryFailed(TaskFact, tag="Bounced", frozen=True):
     """These rows were yielded and have come back."""
 
@@ -328,7 +334,7 @@ Fact: TypeAlias = (
     | PartitionDeclared | RowsWritten | RowsCleared | PartitionSealed | PartitionDeleted
     | GroupOpened | GroupClosed | GroupDropped | VersionSet
     | TaskConfigured | StepFormed | StepStarted | StepRepeated | ShareAcked
-    | RowsConsumed | AcksReset | DeliveryFailed
+    | RowsConsumed | AcksReset | RankVacated | DeliveryFailed
     | RowsFinished | RowsReturned | StepRetired | RowsDropped | UndoneStepCounted
     | TaskRepositioned | FeedRepositioned | RowsSkipped
     | PartitionUnsealed | SamplerCall | feeds.AnyFact

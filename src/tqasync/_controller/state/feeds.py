@@ -1,6 +1,7 @@
 """The ledger's records of feeds, catalogs and passes, and the facts that change them."""
 
 from collections.abc import Collection, Iterable
+from itertools import product
 from typing import Literal, Self, TypeAlias, assert_never
 
 import numpy as np
@@ -60,9 +61,39 @@ class DatasetPass(Struct):
     all_fields: bool = field(name="all_fields", default=False)
     """Whether its steps have every field that its feed has written by then."""
 
+    start: int | None = field(name="start", default=None)
+    """The step at which a loaded state resumes it. None if it was begun without one."""
+
+    previewed: set[RankId] = field(name="previewed", default_factory=set)
+    """The ranks that have stopped within their first step, and whose shares are kept for them."""
+
     @property
     def size(self) -> int:
         return self.shares * self.replicas
+
+    @property
+    def rank_ids(self) -> list[RankId]:
+        return list(product(range(self.shares), range(self.replicas)))
+
+
+class PassSeries(Struct):
+    """What outlasts the passes that the same ranks make over one dataset."""
+
+    opened: int = field(name="opened", default=0)
+    """The number of the next pass, which is part of its partition's name."""
+
+    missed: set[tuple[int, RankId]] = field(name="missed", default_factory=set)
+    """Each epoch whose pass has gone on without a rank, with that rank."""
+
+
+def pass_name(series: str, number: int) -> str:
+    return f"{series}/pass-{number}"
+
+
+def parse_pass_name(partition: str) -> tuple[str, int]:
+    """The series and the number of a pass."""
+    series, _, number = partition.rpartition("/pass-")
+    return series, int(number)
 
 
 class Catalog(Struct):
@@ -78,10 +109,13 @@ class Catalog(Struct):
     """For each dataset, the manager that fed its last pass."""
 
     next: dict[str, dict[RankId, int]] = field(name="next", default_factory=dict)
-    """For each dataset, the number of each rank's next pass."""
+    """For each dataset, how many passes each rank has begun."""
 
     shifts: dict[str, dict[RankId, int]] = field(name="shifts", default_factory=dict)
     """For each dataset, by how much a loaded state has shifted each rank's epochs."""
+
+    series: dict[str, PassSeries] = field(name="series", default_factory=dict)
+    """One for a split dataset, and one for each dp_rank of any other."""
 
 
 class FeedFact(Struct, frozen=True, array_like=True):
@@ -157,6 +191,7 @@ class PassOpened(FeedFact, tag="PassOpened", frozen=True):
     replicas: int
     feeder: str
     all_fields: bool = False
+    start: int | None = None
 
 
 class PassEntered(FeedFact, tag="PassEntered", frozen=True):
@@ -174,14 +209,24 @@ class PassEntered(FeedFact, tag="PassEntered", frozen=True):
     shift: int | None = None
 
 
-class PassLeft(FeedFact, tag="PassLeft", frozen=True):
+class PassPreviewed(FeedFact, tag="PassPreviewed", frozen=True):
+    """A rank has stopped within its first step of a pass, and may enter it again."""
+
     partition: str
     rank_id: RankId
 
 
+class PassLeft(FeedFact, tag="PassLeft", frozen=True):
+    """A pass keeps a rank's share no longer. If `missed`, the rank may yet ask for that epoch."""
+
+    partition: str
+    rank_id: RankId
+    missed: bool = False
+
+
 AnyFact: TypeAlias = (
     FeedStarted | FeedBatchCommitted | FeedFieldsChanged | FeedEnded | FeedAdopted
-    | ManagerJoined | ManagerLeft | PassOpened | PassEntered | PassLeft
+    | ManagerJoined | ManagerLeft | PassOpened | PassEntered | PassPreviewed | PassLeft
 )  # fmt: skip
 
 
@@ -197,6 +242,11 @@ class FeedRegistry(Struct):
             if feed.run == run:
                 return feed if feed.state == "running" else None
         return None
+
+    def passes_of(self, series: str) -> list[str]:
+        """The partitions of a series' passes, oldest first."""
+        names = (name for name in self.passes if parse_pass_name(name)[0] == series)
+        return sorted(names, key=parse_pass_name)
 
     def forget(self, partition: str) -> None:
         self.records.pop(partition, None)
@@ -253,19 +303,30 @@ class FeedRegistry(Struct):
                 self.catalogs[fact.catalog].feeders[fact.dataset] = fact.feeder
                 self.passes[fact.partition] = DatasetPass(
                     fact.catalog, fact.dataset, fact.epoch, fact.task, fact.shares, fact.replicas,
-                    all_fields=fact.all_fields,
+                    all_fields=fact.all_fields, start=fact.start,
                 )  # fmt: skip
+                self._series(fact.partition).opened = parse_pass_name(fact.partition)[1] + 1
             case PassEntered():
                 dataset_pass = self.passes[fact.partition]
                 dataset_pass.entered[fact.rank_id] = fact.session
+                dataset_pass.previewed.discard(fact.rank_id)
+                dataset_pass.left.discard(fact.rank_id)
+                self._series(fact.partition).missed.discard((dataset_pass.epoch, fact.rank_id))
                 catalog, dataset = self.catalogs[dataset_pass.catalog], dataset_pass.dataset
                 catalog.next.setdefault(dataset, {})[fact.rank] = fact.number + 1
                 if fact.shift is not None:
                     catalog.shifts.setdefault(dataset, {})[fact.rank] = fact.shift
+            case PassPreviewed():
+                dataset_pass = self.passes[fact.partition]
+                del dataset_pass.entered[fact.rank_id]
+                dataset_pass.previewed.add(fact.rank_id)
             case PassLeft():
                 dataset_pass = self.passes[fact.partition]
                 dataset_pass.entered.pop(fact.rank_id, None)
+                dataset_pass.previewed.discard(fact.rank_id)
                 dataset_pass.left.add(fact.rank_id)
+                if fact.missed:
+                    self._series(fact.partition).missed.add((dataset_pass.epoch, fact.rank_id))
             case _:
                 assert_never(fact)
 
@@ -280,6 +341,10 @@ class FeedRegistry(Struct):
     def reposition(self, partition: str, name: str, place: int) -> None:
         """Have a feed put its next row at this place."""
         self.records[partition][name].rows = place
+
+    def _series(self, partition: str) -> PassSeries:
+        catalog = self.catalogs[self.passes[partition].catalog]
+        return catalog.series.setdefault(parse_pass_name(partition)[0], PassSeries())
 
     def _open(self, fact: FeedStarted) -> None:
         at, feeds = fact.position, self.records.setdefault(fact.partition, {})

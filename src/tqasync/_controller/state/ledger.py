@@ -235,6 +235,8 @@ class Ledger:
                     step.acked.clear()
                 task.rank_holders.pop(fact.cohort, None)
                 task.closed.discard(fact.cohort)
+            case facts.RankVacated():
+                del task.rank_holders[""][fact.rank_id]
             case facts.DeliveryFailed():
                 task.failures[table.slots_of(fact.ids)] += 1
             case facts.RowsReturned():

@@ -1,0 +1,253 @@
+"""Which pass a shard's iteration is: with `set_epoch`, after a look, and after a load."""
+
+import asyncio
+from contextlib import AsyncExitStack
+
+import pytest
+
+import tqasync
+from tests.feeds.pieces import drain, numbers, real
+from tqasync import DataConfig, DatasetManager, ExecutionOptions, Processes
+
+ROWS = 24
+
+
+def manage(tq, ranks=2, source=None, **options):
+    options = ExecutionOptions(**{"batch_size": 3, "shuffle": True} | options)
+    return DatasetManager(tq, {"d": source or numbers(ROWS)}, DataConfig("all", options), ranks)
+
+
+async def shards_of(manager, ranks=2, **arguments):
+    return [await manager.get_dataset_shard("d", rank, **arguments) for rank in range(ranks)]
+
+
+async def in_lockstep(shards, stop=None):
+    """The steps of one pass, of ranks that wait for each other after every step."""
+    steps = []
+    async with AsyncExitStack() as stack:
+        streams = [await stack.enter_async_context(aiter(shard)) for shard in shards]
+        while len(steps) != stop:
+            shares = await asyncio.gather(*[anext(stream, None) for stream in streams])
+            if shares == [None] * len(shares):
+                break
+            steps.append([n for share in shares for n in real(*share)])
+    return steps
+
+
+async def run_epochs(shards, epochs=range(3)):
+    steps = []
+    for epoch in epochs:
+        for shard in shards:
+            shard.set_epoch(epoch)
+        steps += await in_lockstep(shards)
+    return steps
+
+
+async def look_and_break(shard):
+    async for _ in shard:
+        break
+
+
+async def look_in_a_block(shard):
+    async with aiter(shard) as stream:
+        await anext(stream)
+
+
+async def look_and_keep(shard):
+    stream = aiter(shard)
+    await anext(stream)
+    return stream
+
+
+LOOKS = [look_and_break, look_in_a_block, look_and_keep]
+
+
+@pytest.fixture
+async def unbroken(tq):
+    """The steps of three epochs, and the state after two steps of the second."""
+    async with manage(tq) as manager:
+        shards = await shards_of(manager)
+        steps = await run_epochs(shards)
+        for shard in shards:
+            shard.set_epoch(1)
+        await in_lockstep(shards, stop=2)
+        return steps, shards[0].state_dict()
+
+
+@pytest.mark.parametrize("look", LOOKS)
+async def test_a_look_at_one_batch_changes_no_epoch(tq, unbroken, look, caplog):
+    for lookers, epoch in [([0], None), ([1], 0), ([0], 2), ([0, 1], None), ([0, 1, 1], 0)]:
+        async with manage(tq) as manager:
+            shards, kept = await shards_of(manager, max_deliveries=1), []
+            for rank in lookers:
+                if epoch is not None:
+                    shards[rank].set_epoch(epoch)
+                kept.append(await look(shards[rank]))
+            assert await run_epochs(shards) == unbroken[0]
+            assert (await tq.status()).partitions == {}
+            for stream in filter(None, kept):
+                await stream.aclose()
+    assert caplog.text == ""
+
+
+@pytest.mark.parametrize("look", LOOKS)
+async def test_a_rank_may_look_while_its_peer_is_in_the_epoch(tq, unbroken, look):
+    async with manage(tq) as manager:
+        early, late = await shards_of(manager)
+        early.set_epoch(0)
+        async with aiter(early) as stream:
+            share = real(*await anext(stream)) + real(*await anext(stream))
+            kept = await look(late)
+            late.set_epoch(0)
+            assert await drain(late) == [n for step in unbroken[0][:4] for n in step[3:]]
+            assert share + await drain(stream) == [n for step in unbroken[0][:4] for n in step[:3]]
+        if kept:
+            await kept.aclose()
+        assert (await tq.status()).partitions == {}
+
+
+async def test_a_look_with_other_arguments_decides_nothing(tq, unbroken):
+    for arguments in ({"batch_size": 1}, {"task": "look"}, {"fields": ["n"]}):
+        async with manage(tq) as manager:
+            await look_in_a_block(await manager.get_dataset_shard("d", 0, **arguments))
+            assert await run_epochs(await shards_of(manager), [0]) == unbroken[0][:4]
+
+
+async def test_a_look_does_not_use_up_an_iterator(tq):
+    async with manage(tq, 1, iter(numbers(7)), shuffle=False) as manager:
+        (shard,) = await shards_of(manager, 1)
+        await look_in_a_block(shard)
+        shard.set_epoch(0)
+        assert await drain(shard) == list(range(7))
+
+
+async def test_an_epoch_that_is_iterated_again_is_whole_again(tq, unbroken):
+    async with manage(tq) as manager:
+        shards = await shards_of(manager, epoch=0)
+        for stop in (2, None, None):
+            assert await in_lockstep(shards, stop) == unbroken[0][:4][:stop]
+        assert (await tq.status()).partitions == {}
+
+
+@pytest.mark.parametrize("looks", ["never", "before", "after", "after set_epoch"])
+@pytest.mark.parametrize("lookers", [1, 2])
+async def test_a_loaded_shard_passes_over_finished_epochs(tq, unbroken, looks, lookers, caplog):
+    steps, state = unbroken
+    async with manage(tq) as manager:
+        shards = await shards_of(manager)
+        for rank, shard in enumerate(shards):
+            if looks == "before" and rank < lookers:
+                await look_in_a_block(shard)
+            shard.load_state_dict(state)
+            if looks == "after set_epoch":
+                shard.set_epoch(1)
+            if looks.startswith("after") and rank < lookers:
+                await look_in_a_block(shard)
+            shard.set_epoch(0)
+            assert shard.state_dict() == state
+        assert await run_epochs(shards) == steps[6:]
+        assert await run_epochs(shards, [0, 1]) == steps[:8]
+    assert caplog.text == ""
+
+
+async def test_a_look_after_a_load_does_not_evict_a_peer(tq, unbroken):
+    steps, state = unbroken
+    async with manage(tq) as manager:
+        early, late = await shards_of(manager, epoch=0)
+        early.load_state_dict(state)
+        late.load_state_dict(state)
+        async with aiter(early) as stream:
+            share = real(*await anext(stream))
+            await look_and_break(late)
+            assert await drain(late) == steps[6][3:] + steps[7][3:]
+            assert share + await drain(stream) == steps[6][:3] + steps[7][:3]
+
+
+def test_a_loader_and_a_plain_loop_pass_over_finished_epochs():
+    def run(wrap, state=None):
+        with (
+            tqasync.sync.open() as tq,
+            tqasync.sync.DatasetManager(tq, {"d": numbers(4)}) as manager,
+        ):
+            batches = wrap(manager.get_dataset_shard("d", 0, batch_size=2))
+            if state:
+                batches.load_state_dict(state)
+            next(iter(batches))
+            for epoch in range(3):
+                batches.set_epoch(epoch)
+                for batch, _ in batches:
+                    yield epoch, batch["n"].tolist(), batches.state_dict()
+
+    for wrap in (tqasync.StreamingDataLoader, lambda shard: shard):
+        steps = list(run(wrap))
+        assert len(steps) == 6
+        assert list(run(wrap, steps[2][2])) == steps[3:]
+
+
+async def test_states_of_different_epochs_are_refused(tq, unbroken):
+    async with manage(tq) as manager:
+        first, second = await shards_of(manager)
+        first.load_state_dict(unbroken[1])
+        second.load_state_dict(unbroken[1] | {"epoch": 2})
+        async with aiter(first):
+            with pytest.raises(tqasync.ConfigError, match="load the same one on every rank"):
+                await drain(second)
+
+
+@pytest.mark.parametrize("cause", ["a look", "a whole pass", "set_epoch"])
+async def test_ranks_on_different_passes_are_named_in_a_warning(tq, cause, caplog):
+    async with manage(tq) as manager:
+        shards = await shards_of(manager)
+        if cause == "set_epoch":
+            shards[0].set_epoch(1)
+            shards[1].set_epoch(0)
+        else:
+            await (look_in_a_block if cause == "a look" else drain)(shards[0])
+        await in_lockstep(shards)
+        await in_lockstep(shards)
+    (warning,) = set(caplog.messages)
+    assert len(caplog.messages) == 2  # one for each rank
+    assert "dataset 'd' work on different passes at once" in warning
+    assert "dp_rank 0 on pass " in warning
+    assert "dp_rank 1 on pass " in warning
+
+
+async def test_a_rank_that_is_a_few_steps_ahead_causes_no_warning(tq, caplog):
+    async with manage(tq) as manager:
+        ahead, behind = await shards_of(manager)
+        async with aiter(behind) as stream:
+            for _ in range(3):
+                await anext(stream)
+            await drain(ahead)
+            await in_lockstep([ahead], stop=2)
+            await drain(stream)
+    assert caplog.text == ""
+
+
+async def test_a_rank_that_comes_back_after_the_others_have_gone_on_gets_its_share(caplog):
+    rows, workers = numbers(80, 1000), Processes(1, buffer_size=8000)
+    async with tqasync.open(capacity=40_000) as tq, manage(tq, 2, rows, workers=workers) as manager:
+        looker, other = await shards_of(manager, epoch=0)
+        await look_in_a_block(looker)
+        assert sorted(await drain(other) + await drain(looker)) == list(range(80))
+        assert (await tq.status()).partitions == {}
+    assert "without dp_rank 0, so the dataset is read again for it" in caplog.text
+
+
+async def test_a_longer_look_on_one_rank_is_warned_of_and_never_fills_the_queue(caplog):
+    rows, workers = numbers(80, 1000), Processes(1, buffer_size=8000)
+    async with tqasync.open(capacity=50_000) as tq, manage(tq, 2, rows, workers=workers) as manager:
+        shards = await shards_of(manager, epoch=0)
+        await in_lockstep(shards[:1], stop=2)
+        for epoch in range(2):
+            steps = await run_epochs(shards, [epoch])
+            assert sorted(n for step in steps for n in step) == list(range(80))
+        assert (await tq.status()).partitions == {}
+    assert "different passes at once" in caplog.text
+
+
+async def test_ranks_may_take_the_epochs_in_different_orders(tq, unbroken):
+    async with manage(tq) as manager:
+        first, second = await shards_of(manager)
+        own, other = await run_epochs([first], [0, 1]), await run_epochs([second], [1, 0])
+    assert [a + b for a, b in zip(own, other[4:] + other[:4], strict=True)] == unbroken[0][:8]

@@ -5,6 +5,7 @@ nox -- tests -k capacity   what follows the checks' names goes to pytest
 nox -R                     reuse the environment as it is
 nox -s benchmarks          compare with TransferQueue
 nox -s compat              play the same calls on TransferQueue and on the shim
+nox -s megatron            compare `sources.gpt` with megatron-core's own builder
 nox -s gpu                 the tests that need a CUDA device
 nox -s fuzz                ten minutes for each target
 nox -s chaos               1,000 faults; after `--` go --seed, --faults and --backends
@@ -96,3 +97,10 @@ def compat(session: nox.Session) -> None:
         session.install("--no-deps", "--upgrade", "--target", folder, package)
     comparison = "tests.integrations.transfer_queue.compat"
     session.run("python", "-m", comparison, *folders, *session.posargs)
+
+
+@nox.session
+def megatron(session: nox.Session) -> None:
+    """Compare `sources.gpt` with megatron-core's builder. After `--` go --cases and --record."""
+    install(session, "-c", PINS, "-e", ".", "megatron-core==0.16.1")
+    session.run("python", "-m", "tests.sources.compare_with_megatron", *session.posargs)

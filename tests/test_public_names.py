@@ -78,6 +78,10 @@ SIGNATURES = {
     ),
     "sources.text": "(path, *, fields=None, encoding=None, cache_dir=None, storage_options=None)",
     "sources.parquet": "(path, *, fields=None, cache_dir=None, storage_options=None)",
+    "sources.gpt": (
+        "(data_path, seq_length, *, split, sizes=None, seed=1234, cache_dir=None, "
+        "storage_options=None)"
+    ),
     "sources.megatron": "(prefix, seq_length=None, *, cache_dir=None, storage_options=None)",
     "Queue.declare": (
         "(partition, *, tasks=None, ragged=None, dtypes=None, producers=None, capacity=None, "
@@ -139,7 +143,7 @@ MODULES = {
         "SupportsPutNow SupportsPutUndo SupportsRewind SupportsSharedBlobs SupportsShed "
         "SupportsStateDict SupportsUnitRefresh SupportsViews SupportsWholeGroups View"
     ),
-    "sources": "IndexedSource Split arrow csv json jsonl megatron parquet text",
+    "sources": "IndexedSource Split arrow csv gpt json jsonl megatron parquet text",
     "status": (
         "FieldStatus Finding History PartitionStatus RankStatus Status TaskStatus Totals UnitStatus"
     ),

@@ -8,6 +8,18 @@ from tqasync.sources._formats.jsonl import jsonl
 from tqasync.sources._formats.megatron import megatron
 from tqasync.sources._formats.parquet import parquet
 from tqasync.sources._formats.text import text
+from tqasync.sources._gpt import gpt
 from tqasync.sources._splits import Split
 
-__all__ = ["IndexedSource", "Split", "arrow", "csv", "json", "jsonl", "megatron", "parquet", "text"]
+__all__ = [
+    "IndexedSource",
+    "Split",
+    "arrow",
+    "csv",
+    "gpt",
+    "json",
+    "jsonl",
+    "megatron",
+    "parquet",
+    "text",
+]

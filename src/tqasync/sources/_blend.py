@@ -113,19 +113,7 @@ class Blend(IndexedSource):
         Raises:
             ConfigError: Only some sources have a weight, or as for `Blend`.
         """
-        listed = [
-            item.strip() if isinstance(item, str) else item
-            for item in checks.list_of("items", items)
-        ]
-        numeric = [parse_number(item) is not None for item in listed]
-        if not any(numeric):
-            return cls(listed, None, size, cache_dir=cache_dir)
-        if len(listed) % 2 or not all(numeric[::2]) or any(numeric[1::2]):
-            raise ConfigError(
-                f"the blend {listed} has weights for only some of its sources: "
-                "put one before each source, or before none"
-            )
-        return cls(listed[1::2], map(float, listed[::2]), size, cache_dir=cache_dir)
+        return cls(*parse_list("items", items), size, cache_dir=cache_dir)
 
     def reweight(self, weights: Iterable[float], *, at: int) -> Self:
         """A blend like this one before draw `at`, where the rule starts anew with these weights.
@@ -427,6 +415,22 @@ class _Shuffle(NamedTuple):
                     known = self.latest[index, span] = repetition, order
                 rows[inside] = start + known[1](rows[inside] - start)
         return rows
+
+
+def parse_list(what: str, items: Any) -> tuple[list[Any], list[float] | None]:
+    """The sources in Megatron's `--data-path`, and their weights if it has any."""
+    listed = [
+        item.strip() if isinstance(item, str) else item for item in checks.list_of(what, items)
+    ]
+    numeric = [parse_number(item) is not None for item in listed]
+    if not any(numeric):
+        return listed, None
+    if len(listed) % 2 or not all(numeric[::2]) or any(numeric[1::2]):
+        raise ConfigError(
+            f"the blend {listed} has weights for only some of its sources: "
+            "put one before each source, or before none"
+        )
+    return listed[1::2], [float(item) for item in listed[::2]]
 
 
 def _check_weights(weights: Iterable[float], sources: int) -> NDArray[np.float64]:

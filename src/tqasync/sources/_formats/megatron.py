@@ -68,6 +68,12 @@ def megatron(
         DataLost: At any use: a file has changed or gone since this call.
     """
     cache, length = IndexCache(cache_dir), checks.integer_or_none("seq_length", seq_length)
+    corpora = find_corpora(prefix, cache, storage_options)
+    return Megatron(corpora, length, partition_columns([corpus.file for corpus in corpora]))
+
+
+def find_corpora(prefix: Locations, cache: IndexCache, options: Options) -> list["MegatronIndex"]:
+    """The pairs of files that `prefix` stands for."""
     if is_found(prefix):
         files = prefix
     else:
@@ -75,7 +81,7 @@ def megatron(
         paired = {url.removesuffix(".idx") + ".bin" for url in urls if url.endswith(".idx")}
         files = find_each(
             prefix if isinstance(prefix, str | os.PathLike) else urls,  # an iterator is used up
-            lambda url: [] if url in paired else _files_at(url, storage_options),
+            lambda url: [] if url in paired else _files_at(url, options),
         )
     named = {file.url for file in files if file.url.endswith(".idx")}
     indexes = [
@@ -83,8 +89,7 @@ def megatron(
         for file in files
         if file.url in named or f"{_prefix_of(file)}.idx" not in named  # a pair is read once
     ]
-    corpora = [MegatronIndex(idx, _beside(idx, ".bin"), cache) for idx in indexes]
-    return Megatron(corpora, length, partition_columns(indexes))
+    return [MegatronIndex(idx, _beside(idx, ".bin"), cache) for idx in indexes]
 
 
 def _files_at(url: str, options: Options) -> list[File]:
@@ -121,10 +126,7 @@ class Megatron(IndexedSource):
         }
         self._length = length
         self._starts: Indices | None = None
-        # Embeddings and losses take int64, and torch can do little with the usual uint16.
-        self._dtype = np.result_type(
-            *(np.int64 if corpus.dtype.kind in "iu" else corpus.dtype for corpus in corpora)
-        )
+        self._dtype = np.result_type(*(corpus.row_dtype for corpus in corpora))
 
     def __len__(self) -> int:
         return int(self._row_starts()[-1])
@@ -190,13 +192,15 @@ class MegatronIndex:
         if not _MAGIC.startswith(header[: len(_MAGIC)]):
             raise SchemaError(f"{idx} is not a Megatron index: it does not start with {_MAGIC!r}")
         self._require_size(_HEADER.size)
-        _, version, code, self._sequences, self._bounds = _HEADER.unpack(header)
+        _, version, code, self.sequences, self._bounds = _HEADER.unpack(header)
         if version != 1:
             raise SchemaError(f"{idx} has version {version}, and only version 1 can be read")
         if code not in _DTYPES:
             raise SchemaError(f"{idx} is damaged: {code} is not the code of a dtype")
-        self._require_size(_HEADER.size + 12 * self._sequences + 8 * self._bounds)
+        self._require_size(_HEADER.size + 12 * self.sequences + 8 * self._bounds)
         self.dtype = np.dtype(_DTYPES[code])
+        # Embeddings and losses take int64, and torch can do little with the usual uint16.
+        self.row_dtype = np.dtype(np.int64) if self.dtype.kind in "iu" else self.dtype
         self.documents: int = max(self._bounds - 1, 0)
 
     @property
@@ -209,6 +213,10 @@ class MegatronIndex:
 
     def tokens(self) -> int:
         return int(map_file(self._prepare().starts).view("<i8")[-1])
+
+    def sequence_starts(self, sequences: Indices) -> Indices:
+        """Where in the stream these sequences start. The one after the last starts at its end."""
+        return map_file(self._prepare().starts).view("<i8")[sequences]
 
     def spans(self, documents: Indices) -> tuple[Indices, Indices]:
         """Where in the stream these documents start and stop."""
@@ -240,7 +248,7 @@ class MegatronIndex:
 
     def _tables(self, path: Path) -> tuple[NDArray[np.int32], Indices, Indices]:
         """Each sequence's length and byte offset, and the sequences at which documents start."""
-        data, count = map_file(path), self._sequences
+        data, count = map_file(path), self.sequences
         return (
             np.frombuffer(data, "<i4", count, _HEADER.size),
             np.frombuffer(data, "<i8", count, _HEADER.size + 4 * count),
@@ -265,7 +273,7 @@ class MegatronIndex:
         total = 0
         with (folder / "starts").open("wb") as out:
             out.write(bytes(8))
-            for first in range(0, self._sequences, _SCAN_SEQUENCES):
+            for first in range(0, self.sequences, _SCAN_SEQUENCES):
                 lengths, pointers = (
                     table[first : first + _SCAN_SEQUENCES].astype("<i8")
                     for table in self._tables(idx)[:2]
@@ -281,14 +289,14 @@ class MegatronIndex:
                 out.write(ends.astype("<i8").tobytes())
                 total = int(ends[-1])
         bounds = self._tables(idx)[2]
-        ends_fit = bounds[:1].sum() == 0 and bounds[-1:].sum() == self._sequences
+        ends_fit = bounds[:1].sum() == 0 and bounds[-1:].sum() == self.sequences
         if not ends_fit or any(
             (np.diff(self._tables(idx)[2][first : first + _SCAN_SEQUENCES + 1]) < 0).any()
             for first in range(0, self._bounds, _SCAN_SEQUENCES)
         ):
             raise SchemaError(
                 f"{self._idx} is damaged: its documents' boundaries do not rise from 0 to its "
-                f"{self._sequences} sequences"
+                f"{self.sequences} sequences"
             )
 
     def __repr__(self) -> str:

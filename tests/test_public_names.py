@@ -107,7 +107,7 @@ SIGNATURES = {
     "Queue.feed": (
         "(partition, source, *, tasks=None, batch_size=64, transform=None, "
         "workers=Collocated(concurrency=1), epochs=1, shuffle=False, seed=0, ordered=True, "
-        "key=None, timeout=None, max_restarts=3, dtypes=None, ragged=None)"
+        "key=None, timeout=None, max_restarts=3, ahead=None, dtypes=None, ragged=None)"
     ),
     "Collocated": "(concurrency=1)",
     "Processes": (

@@ -74,5 +74,13 @@ class TestSavedState:
     async def test_a_new_queue_goes_on_from_the_released_state(self, name, run):
         assert (await run(load=STATES[name]["state"]))["rest"] == STATES[name]["rest"]
 
-    async def test_the_same_run_saves_the_same_keys_and_values(self, name, run):
-        assert await run() == STATES[name]
+    async def test_the_same_run_saves_the_same_keys_and_adds_only_a_recipe(self, name, run):
+        found = await run()
+        state = found["state"]
+        if name == "shard":
+            state["sampler"], _ = state["sampler"].split("\n")
+        else:
+            (task,) = json.loads(state["tasks"])
+            del task["mark"]["checksum"], task["mark"]["feed"]
+            state["tasks"] = json.dumps([task], separators=(",", ":"))
+        assert found == STATES[name]

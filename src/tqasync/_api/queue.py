@@ -332,6 +332,8 @@ class Queue:
             key: Callers with the same partition and key share one feed.
             timeout: Seconds to read and transform one batch.
             max_restarts: How many dead workers are replaced in total.
+            ahead: The most rows that are read before the slowest task has acked them, unless that
+                task needs more for a step. With None, only the workers' `buffer_size` bounds them.
             dtypes: Declares the dtypes of fields, as `declare` does.
             ragged: Declares the fields whose rows vary in length, as `declare` does.
         """

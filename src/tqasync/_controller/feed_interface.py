@@ -13,19 +13,18 @@ The functions only read the ledger. Apart from them, only `feeds` and `persisten
 from collections.abc import Callable, Collection
 from typing import Protocol
 
-from msgspec import msgpack
 from msgspec.structs import replace
-from xxhash import xxh3_64_intdigest
 
 from tqasync._controller.sessions import Session
-from tqasync._controller.state import Ledger, Partition, Slots, Task
+from tqasync._controller.state import Ledger, Partition, Slots, Task, recipes
 from tqasync._controller.state.feeds import DatasetPass, FeedRecord
-from tqasync._wire import BatchId, RankId, Reserve, TaskConfig, Watermark, Write
+from tqasync._wire import BatchId, RankId, Recipe, Reserve, TaskConfig, Watermark, Write
 from tqasync.protocols import PlaceOrder
 
 _STEPS_PER_WINDOW = 16
+_BATCH_COLUMNS = ("batch", "base", "checksum")
 
-OTHER_FEED = "its rows came from a feed with another source or other arguments, or in no set order"
+_OTHER_FEED = "its rows came from a feed with another source or other arguments"
 
 
 class Feeds(Protocol):
@@ -117,14 +116,62 @@ def feed_fingerprint(ledger: Ledger, partition: Partition) -> int:
     feeds = ledger.feeds.records.get(partition.name)
     if not feeds:
         return 0
-    identity: object = next(iter(feeds.values())).first_run
-    if feed := ordered_feed(ledger, partition):  # more epochs only add rows at the end
-        identity = sorted(item for item in feed.params.order.items() if item[0] != "epochs")
-    return xxh3_64_intdigest(msgpack.encode(identity)) % (2**53 - 1) + 1
+    if feed := ordered_feed(ledger, partition):
+        return recipes.hash_order(feed.recipe.order)
+    return recipes.hash_of(next(iter(feeds.values())).first_run)
 
 
-def is_of_other_feed(ledger: Ledger, partition: Partition, mark: Watermark) -> bool:
-    return bool(mark.recipe) and feed_fingerprint(ledger, partition) not in (0, mark.recipe)
+def feed_recipe(ledger: Ledger, partition: Partition, mark: Watermark) -> Recipe | None:
+    """The recipe that a state saves with the watermark of these steps, if they have one."""
+    feed = ordered_feed(ledger, partition) if mark.recipe else None
+    return feed.recipe if feed else None
+
+
+def changed_recipe(ledger: Ledger, partition: Partition, mark: Watermark) -> Recipe | None:
+    """The recipe with which the partition's feed must start again to resume from `mark`, if any."""
+    feed = ordered_feed(ledger, partition)
+    if feed is None or feed.params.recipe is None or not mark.steps:
+        return None
+    recipe = recipes.resumed(feed.params, mark, batch_size=partition.name in ledger.feeds.passes)
+    return None if recipe == feed.recipe else recipe
+
+
+def feed_conflict(ledger: Ledger, partition: Partition, mark: Watermark) -> str:
+    """Why the partition's feed cannot give the rows that `mark` counts. Empty if it can."""
+    if feed := ordered_feed(ledger, partition):
+        return recipe_conflict(changed_recipe(ledger, partition, mark) or feed.recipe, mark)
+    if mark.recipe and feed_fingerprint(ledger, partition) not in (0, mark.recipe):
+        return f"{_OTHER_FEED}, or in no set order"
+    return ""
+
+
+def recipe_conflict(recipe: Recipe, mark: Watermark) -> str:
+    """Why a recipe does not give the rows that `mark` counts. Empty if it does."""
+    differences = recipes.conflicts(recipe, mark)
+    if differences is None:
+        return ""
+    if not differences:
+        return f"{_OTHER_FEED}, or in no set order"
+    return f"{_OTHER_FEED} (it had {differences}): give the same, or load no state"
+
+
+def changed_rows(partition: Partition, slots: Slots, mark: Watermark) -> str:
+    """A warning if these rows show that the batch named by `mark` has changed. Otherwise empty."""
+    table = partition.table
+    if not mark.checksum or "checksum" not in table.columns:
+        return ""
+    found = table.columns["checksum"][slots[table.places(slots) == mark.base]]
+    if not found.any() or found[0] == mark.checksum:
+        return ""
+    return show_changed_batch(partition, mark.batch, "before the state was saved")
+
+
+def show_changed_batch(partition: Partition, number: int, when: str) -> str:
+    return (
+        f"batch {number} of the feed of {partition} has other rows than it had {when}, so the "
+        "resumed steps are not those of an unbroken run: its transform or its source has changed, "
+        "is random, or keeps state from one batch to the next"
+    )
 
 
 def with_feed_offset(
@@ -141,8 +188,11 @@ def with_feed_offset(
     if order is None or "batch" not in columns:
         return mark
     slots = slots[columns["base"][slots] <= order.start(mark.cursor)]
-    batch, base = (int(columns[name][slots].max(initial=0)) for name in ("batch", "base"))
-    return replace(mark, batch=batch, base=base)
+    if not len(slots):
+        return mark
+    slot = slots[columns["batch"][slots].argmax()]
+    found = {name: columns[name].item(slot) for name in _BATCH_COLUMNS if name in columns}
+    return replace(mark, **found)
 
 
 def window_for(ledger: Ledger, partition: Partition, config: TaskConfig) -> int | None:
@@ -153,7 +203,7 @@ def window_for(ledger: Ledger, partition: Partition, config: TaskConfig) -> int 
     feed = ordered_feed(ledger, partition)
     if feed is None or not config.lockstep:
         return None
-    rows, epochs = feed.params.order.get("rows"), feed.params.order.get("epochs")
+    rows, epochs = feed.recipe.order.get("rows"), feed.params.order.get("epochs")
     if rows and epochs and not partition.schema.declared.tasks:  # they will all be here at once
         return max(rows, config.step_size)
     return _STEPS_PER_WINDOW * config.step_size

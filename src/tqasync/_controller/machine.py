@@ -89,12 +89,12 @@ class StateMachine:
 
         self._schedulers = schedulers = Schedulers(ledger, find_sampler)
         self._limiter = limiter = CapacityLimiter(ledger, schedulers, capacity)
-        self._sequencer = sequencer = BatchSequencer(ledger, schedulers, limiter)
+        self._sequencer = sequencer = BatchSequencer(ledger, sessions, schedulers, limiter)
         self._writes = WriteHandler(ledger, schedulers, limiter, sequencer)
         self._groups = groups = GroupHandler(ledger, schedulers, limiter)
         partitions = PartitionHandler(ledger, schedulers)
         self._passes = passes = PassCoordinator(ledger, sessions, schedulers, partitions, sequencer)
-        feed_seeker = FeedSeeker(ledger, sessions, passes.review_assignments)
+        feed_seeker = FeedSeeker(ledger, sessions, schedulers, passes.review_assignments)
         self._feeds = feeds = FeedHandler(ledger, sessions, schedulers, sequencer, feed_seeker)
         resume = ResumeHandler(ledger, schedulers, feed_seeker)
         self._checkpoints = checkpoints = CheckpointHandler(ledger, sessions, schedulers, limiter)
@@ -135,6 +135,7 @@ class StateMachine:
             Route(wire.GetPositions, None, resume.positions),
             # Feeds
             Route(wire.OpenFeed, validation.check_open_feed, feeds.open),
+            Route(wire.AdmitBatch, None, sequencer.admit),
             Route(wire.EndFeed, None, feeds.end, done=True),
             Route(wire.WaitFeed, None, feeds.wait),
             Route(wire.OpenCatalog, validation.check_open_catalog, passes.open_catalog),

@@ -17,8 +17,10 @@ from itertools import takewhile
 from operator import attrgetter
 from typing import Literal, NamedTuple
 
+from msgspec.structs import replace
+
 from tqasync import _wire as wire
-from tqasync._controller.feed_interface import OTHER_FEED, is_of_other_feed
+from tqasync._controller.feed_interface import changed_recipe, feed_conflict, feed_recipe
 from tqasync._controller.feeds.lifecycle import FeedSeeker
 from tqasync._controller.scheduling.membership import Cohort, ResumeVotes, show_rank_id
 from tqasync._controller.scheduling.registry import Schedulers
@@ -68,15 +70,21 @@ class SeekPlanner(NamedTuple):
     def plan(self, scheduler: TaskScheduler, mark: wire.Watermark) -> SeekPlan:
         """The first way above that reaches `mark`. Raises `ConfigError` if none does."""
         partition, task, state = scheduler.partition, scheduler.task, self.state
-        if (steps := _steps_up_to(task, state.cohort, mark)) is not None:
+        conflict = feed_conflict(self.ledger, partition, mark)
+        restarts = not conflict and changed_recipe(self.ledger, partition, mark)
+        if conflict:
+            why = conflict
+        elif not restarts and (steps := _steps_up_to(task, state.cohort, mark)) is not None:
             return SeekPlan(scheduler, mark, "finish", steps)
-        if state.rank_id and not state.config.lockstep:
+        elif state.rank_id and not state.config.lockstep:
             why = "only ranks in lockstep can be moved, such as a lone rank=Rank(0, 1)"
         elif self.order is None:
             name = state.config.sampler
             why = f"sampler {name!r} cannot repeat its steps as 'fifo' and 'shuffle' do"
-        elif is_of_other_feed(self.ledger, partition, mark):
-            why = OTHER_FEED
+        elif restarts:
+            if self.feed_seeker.can_restart(partition, task):
+                return SeekPlan(scheduler, mark, "feed again")
+            why = "its feed has given out rows in another order: load it before any task reads"
         elif _rows_gone(task) > mark.base and self.feed_seeker.is_possible(partition, task):
             return SeekPlan(scheduler, mark, "feed again")
         elif not (why := self._miscount(scheduler, mark, self.order)):
@@ -163,7 +171,10 @@ class ResumeHandler:
         partition = self._ledger.partitions.get(request.partition)
         for key, task in sorted(partition.tasks.items() if partition else ()):
             mark = sum((_yielded(task, cohort) for cohort in task.progress), wire.Watermark())
-            if mark.steps:
+            if partition and mark.steps:
+                loaded = (progress.finished.feed for progress in task.progress.values())
+                recipe = feed_recipe(self._ledger, partition, mark) or next(loaded)
+                mark = replace(mark, feed=recipe)
                 latest[key[1]] = wire.TaskPosition(key, task.config, mark)
         return wire.TaskPositions(request.id, list(latest.values()))
 
@@ -198,6 +209,8 @@ class ResumeHandler:
             if moves or _is_in_use(plan.scheduler, state, first):
                 self._carry_out(plan, session, state)
         self._feed_seeker.skip_ahead(partition)
+        if mark.steps:
+            self._feed_seeker.warn_of_leak(session, partition, mark.batch)
         if partition.error is None:  # or else a feed is yet to be opened again, or has failed
             schedulers.prepare(session, key, config)
         for scheduler in epochs.values():

@@ -261,6 +261,8 @@ def check_watermark(mark: wire.Watermark) -> None:
     counts = (mark.steps, mark.rows, mark.digest, mark.reach, mark.recipe, mark.batch, mark.base)
     if not (all(0 <= count < 2**62 for count in counts) and math.isfinite(mark.cursor)):
         raise malformed(f"no stream has been at position {mark}")
+    if mark.feed:
+        check_number("a saved feed's batch_size", mark.feed.batch_size, least=1)
 
 
 def _check_ranks(limits: Limits, count: int) -> None:
@@ -337,17 +339,23 @@ def check_open_feed(ledger: Ledger, request: wire.OpenFeed) -> None:
     check_names(ledger.limits, "a feed's name", [request.run, *filter(None, [request.key])])
     declared = request.params.declaration(request.tasks)
     _check_declaration(ledger.limits, declared, ledger.partitions.get(request.partition))
-    check_number("a feed's buffer", request.params.buffer)
+    _check_feed_params(request.params)
 
 
 def check_open_catalog(ledger: Ledger, request: wire.OpenCatalog) -> None:
     check_names(ledger.limits, "dataset", request.datasets)
     for dataset in request.datasets.values():
-        check_number("a feed's buffer", dataset.params.buffer)
+        _check_feed_params(dataset.params)
         _check_declaration(ledger.limits, dataset.params.declaration(()), None)
 
 
+def _check_feed_params(params: wire.FeedParams) -> None:
+    check_number("a feed's buffer", params.buffer)
+    check_number("a feed's ahead", params.ahead, least=1)
+
+
 def check_begin_pass(ledger: Ledger, request: wire.BeginPass) -> None:
+    check_watermark(request.saved or wire.Watermark())
     check_name(ledger.limits, "task", request.task)
     check_number("epoch", request.epoch)
     check_number("start", request.start)

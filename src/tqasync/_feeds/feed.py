@@ -46,6 +46,7 @@ class FeedOptions:
     key: str | None = None
     timeout: float | None = None
     max_restarts: int = 3
+    ahead: int | None = None
     dtypes: Mapping[Any, Any] | None = None
     ragged: Iterable[FieldKey] | Mapping[Any, int] | None = None
 
@@ -55,6 +56,7 @@ class FeedOptions:
             partition=checks.name("partition", self.partition),
             tasks=sorted(tasks),
             epochs=checks.integer_or_none("epochs", self.epochs),
+            ahead=checks.integer_or_none("ahead", self.ahead),
             key=None if self.key is None else checks.name("key", self.key),
         )
         _ = self.execution  # which checks the other arguments
@@ -93,7 +95,9 @@ class Feed:
         if self._runtime.started:
             raise ConfigError(f"{self!r} was entered before: call `feed` again for another")
         options, run = self._options, self._client.threads.run
-        resolved = await run(ResolvedSource, options.source, options.execution, ReservedResources())
+        resolved = await run(
+            ResolvedSource, options.source, options.execution, ReservedResources(), options.ahead
+        )
         if options.epochs != 1:
             resolved.check_repeatable()
         if resolved.rows is not None and options.epochs is not None:
@@ -195,7 +199,7 @@ class Feed:
         runtime.tasks.start(runtime.follow_assignments("", fill))
 
     def _count_rows(self, job: Job) -> None:
-        self.rows += job.size
+        self.rows += 0 if job.is_repeat else job.size
 
 
 class FeedState(SavedState, frozen=True, kw_only=True):

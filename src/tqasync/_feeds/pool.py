@@ -19,7 +19,7 @@ from tqasync._client.connection import SLACK
 from tqasync._client.context import ClientContext
 from tqasync._client.writes.arguments import declared_types
 from tqasync._feeds.config import ExecutionOptions, normalized
-from tqasync._feeds.placements import ReservedResources, WorkerSlot
+from tqasync._feeds.placements import Collocated, ReservedResources, WorkerSlot
 from tqasync._feeds.worker import (
     DEFAULT_CONCURRENCY,
     BatchProcessor,
@@ -32,7 +32,8 @@ from tqasync._feeds.worker import (
 )
 from tqasync._net.address import Address
 from tqasync.errors import ConfigError, Error, Timeout
-from tqasync.sources._base import Chunk, IndexedSource
+from tqasync.sources._base import Chunk, IndexedSource, SequentialSource
+from tqasync.sources._fingerprint import Fingerprinter
 from tqasync.sources._resolve import as_source
 
 logger = logging.getLogger("tqasync.feeds.pool")
@@ -48,7 +49,13 @@ class ResolvedSource:
     Building one may block. It starts nothing, so a mistake shows before there is anything to stop.
     """
 
-    def __init__(self, given: Any, options: ExecutionOptions, reserved: ReservedResources) -> None:
+    def __init__(
+        self,
+        given: Any,
+        options: ExecutionOptions,
+        reserved: ReservedResources,
+        ahead: int | None = None,
+    ) -> None:
         self.options = normalized(options)
         self._declared = declared_types(options.ragged, options.dtypes)
         source = as_source(given)
@@ -61,6 +68,19 @@ class ResolvedSource:
         self._repeatable = isinstance(source, IndexedSource) or source.repeatable
         self._is_async = isinstance(given, AsyncIterable)  # and so belongs to the user's loop
         self._warned = False
+        self._ahead = ahead
+        self.legacy_source: IndexedSource | None = None
+        """The source in the first release's order, where that may be another."""
+
+        self._legacy_order: wire.LegacyOrder | None = None
+        found = Fingerprinter(calls_datasets=isinstance(options.workers, Collocated))
+        if isinstance(source, IndexedSource):
+            source.fingerprint(found)
+            if (legacy := source.legacy_order()) is not source:
+                self.legacy_source = legacy
+                leaks = source.legacy_order_leaks()
+                self._legacy_order = wire.LegacyOrder(legacy.quick_length(), leaks)
+        self._fingerprint = wire.SourceFingerprint(found.exact, found.sampled)
 
     def check_repeatable(self) -> None:
         if not self._repeatable:
@@ -74,29 +94,69 @@ class ResolvedSource:
         options = self.options
         order |= {"rows": self.rows, "batch_size": options.batch_size, "shuffle": options.shuffle}
         order["seed"] = options.seed
-        buffer = options.workers.buffer
-        return wire.FeedParams(ordered, buffer, order, self._repeatable, self._declared)
+        arguments = {name: value for name, value in order.items() if name != "epochs"}
+        return wire.FeedParams(
+            ordered,
+            options.workers.buffer,
+            order,
+            self._repeatable,
+            self._declared,
+            wire.Recipe(arguments, self._fingerprint),
+            self._legacy_order,
+            self._ahead,
+        )
 
     async def jobs(
-        self, assignment: wire.FeedAssignment, epochs: int | None, user_loop: UserLoop
+        self,
+        assignment: wire.FeedAssignment,
+        epochs: int | None,
+        user_loop: UserLoop,
+        admit: Callable[[int], Awaitable[None]],
     ) -> AsyncGenerator[Job, None]:
-        """Yield the batches of an assignment that are still to be put. None spans two epochs."""
+        """Yield the batches of an assignment that are still to be put. None spans two epochs.
+
+        With `ahead`, each is read only once `admit` has returned for its number.
+        """
         partition, position = assignment.partition, assignment.position
-        number, ahead = 0, set(position.ahead)
+        recipe = assignment.recipe or wire.Recipe({"batch_size": self.options.batch_size})
+        number, done = 0, set(position.ahead)
+        start = position.next - bool(position.checksum)
         for epoch in islice(count(assignment.epoch), epochs):
             seed = self._seed_of(epoch) if self.options.shuffle else None
-            first = number
-            if self.rows is not None:  # so that a late start costs nothing
-                batches = -(-self.rows // self.options.batch_size)
-                number += min(max(position.next - number, 0), batches)
-            async with aclosing(self._batches(seed, number - first, user_loop)) as epoch_batches:
-                async for rows in epoch_batches:
-                    if number >= position.next and number not in ahead:
-                        yield Job(partition, wire.BatchId(position.run, number), rows, seed)
+            source, rows = self._order_at(recipe, number)
+            first, stop = number, None
+            if rows is not None:  # so that a late start costs nothing
+                stop = first + -(-rows // recipe.batch_size)
+                number = min(max(start, first), stop)
+            if isinstance(source, IndexedSource):
+                batches = _ranges(source, rows, recipe.batch_size, number - first)
+            else:
+                batches = self._chunks(source, seed, recipe.batch_size, user_loop)
+            async with aclosing(batches):
+                while number != stop:
+                    if self._ahead and number >= position.next:
+                        await admit(number)
+                    if (batch := await anext(batches, None)) is None:
+                        break
+                    if number >= start and number not in done:
+                        batch_id, legacy = (
+                            wire.BatchId(position.run, number),
+                            source is not self.source,
+                        )
+                        yield Job(partition, batch_id, batch, seed, legacy, number < position.next)
                     number += 1
             if number == first:  # however many epochs are left
                 self._warn_of_no_rows(assignment, epoch)
                 return
+
+    def _order_at(
+        self, recipe: wire.Recipe, batch: int
+    ) -> tuple[IndexedSource | SequentialSource, int | None]:
+        """The source as the epoch that begins with this batch reads it, and its length if known."""
+        is_legacy = recipe.legacy and batch < recipe.legacy.batches
+        if is_legacy and self._legacy_order and self.legacy_source is not None:
+            return self.legacy_source, self._legacy_order.rows
+        return self.source, self.rows
 
     def _warn_of_no_rows(self, assignment: wire.FeedAssignment, epoch: int) -> None:
         if not self._warned:
@@ -110,21 +170,10 @@ class ResolvedSource:
         seeds = np.random.SeedSequence([self.options.seed, epoch])
         return int(seeds.generate_state(1, np.uint64)[0] >> 1)
 
-    async def _batches(
-        self, seed: int | None, skip: int, user_loop: UserLoop
+    async def _chunks(
+        self, source: SequentialSource, seed: int | None, size: int, user_loop: UserLoop
     ) -> AsyncGenerator[range | Chunk, None]:
-        """Yield one epoch's batches: ranges of an indexed source, or the chunks of another."""
-        source, size = self.source, self.options.batch_size
-        if isinstance(source, IndexedSource):
-            start, end = skip * size, self.rows or 0
-            while True:
-                if self.rows is None:  # its end is found on the way
-                    end = await to_thread.run_sync(source.reach, start + _LOOK_AHEAD * size)
-                if start >= end:
-                    return
-                for first in range(start, end, size):
-                    yield range(first, min(first + size, end))
-                start = end
+        """Yield one epoch's batches of a source that is read in turn."""
         chunks = (source if seed is None else source.shuffled(seed)).chunks(size)
         async with aclosing(user_loop.iterate(chunks) if self._is_async else chunks) as chunks:
             timeout = self.options.timeout
@@ -134,6 +183,21 @@ class ResolvedSource:
     def _timeout_error(self) -> Timeout:
         timeout = self.options.timeout
         return Timeout(f"{self.source!r} did not give a batch within timeout={timeout:g} s")
+
+
+async def _ranges(
+    source: IndexedSource, rows: int | None, size: int, skip: int
+) -> AsyncGenerator[range | Chunk, None]:
+    """Yield one epoch's batches of an indexed source, whose end may be found on the way."""
+    start, end = skip * size, rows or 0
+    while True:
+        if rows is None:
+            end = await to_thread.run_sync(source.reach, start + _LOOK_AHEAD * size)
+        if start >= end:
+            return
+        for first in range(start, end, size):
+            yield range(first, min(first + size, end))
+        start = end
 
 
 class _Window:
@@ -203,6 +267,7 @@ class WorkerPool:
                 source,
                 address,
                 client.settings,
+                resolved.legacy_source,
             )
             self._entries.append(_PoolEntry(config, slot))
 
@@ -225,10 +290,15 @@ class WorkerPool:
         `again` says that an earlier pass has read the source.
         """
         partition, run, reason = assignment.partition, assignment.position.run, None
+
+        async def admit(number: int) -> None:
+            await self._client.connection.request(None, wire.AdmitBatch, partition, run, number)
+
         try:
             if again:
                 self._resolved.check_repeatable()
-            await self._run_all(self._resolved.jobs(assignment, epochs, self._user_loop), done)
+            jobs = self._resolved.jobs(assignment, epochs, self._user_loop, admit)
+            await self._run_all(jobs, done)
         except* Exception as errors:  # noqa: BLE001 - consumers raise it
             what = f"the source of partition {partition!r}"
             reason = str(WorkFailed.of(what, errors.exceptions[0]))

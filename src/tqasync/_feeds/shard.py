@@ -107,6 +107,7 @@ class _Passes(Epochs):
     _set: int | None = None  # what `set_epoch` had been given when the tracker was made
     _loaded: tuple[int, wire.Watermark] | None = None  # as of the latest pass's beginning
     _preview: wire.Watermark | None = None  # where the latest pass stood at `set_epoch`
+    _start = wire.Watermark()  # of the latest pass's epoch
 
     def load(self, state: StreamState) -> None:
         if self._dataset._epoch is not None:
@@ -141,7 +142,8 @@ class _Passes(Epochs):
         This rank is in the pass until the client closes.
         """
         shard, loaded = self._dataset, self._unread_state()
-        epoch, mark = loaded or (None, wire.Watermark())
+        epoch_start = self._epoch_start()
+        epoch, mark = loaded or (None, epoch_start)
         resumes = loaded is not None and shard._epoch in (None, epoch)
         catalog, manager, dataset, rank, _ = shard._origin
         assert rank.dp_size is not None
@@ -162,6 +164,7 @@ class _Passes(Epochs):
             resumes,
             shard._all_fields,
             mark.steps if resumes else 0,
+            mark if resumes else epoch_start,
         )
         known = shard._all_fields and begun.fields
         fields = list(map(field_key, begun.fields)) if known else options.fields
@@ -169,8 +172,10 @@ class _Passes(Epochs):
         if resumes:
             await seek(client.connection, options, mark)
             tracker.start, tracker.loaded = mark, True
+        else:
+            tracker.start = epoch_start
         self._epoch, self._tracker, self._set = options.epoch, tracker, self._dataset._epoch
-        self._loaded, self._preview = loaded, None
+        self._loaded, self._preview, self._start = loaded, None, epoch_start
         return options
 
     def _position(self) -> tuple[int, wire.Watermark]:
@@ -180,7 +185,12 @@ class _Passes(Epochs):
         if is_unused and (loaded := self._unread_state()) and (chosen or 0) <= loaded[0]:
             return loaded
         if chosen is not None and (is_unused or chosen not in (self._set, self._epoch)):
-            return chosen, wire.Watermark()
+            return chosen, self._epoch_start()
         if tracker.ended:
-            return self._epoch + 1, wire.Watermark()
+            return self._epoch + 1, self._epoch_start()
         return self._epoch, tracker.mark
+
+    def _epoch_start(self) -> wire.Watermark:
+        """The start of another epoch. A preview tells nothing of it, since other ranks had none."""
+        tracker = self._tracker
+        return tracker.next_epoch if tracker.loaded or tracker.is_past_first_step else self._start

@@ -30,6 +30,7 @@ from tqasync._torch.bootstrap import init_worker
 from tqasync.errors import SchemaError
 from tqasync.sources._base import Chunk, IndexedSource
 from tqasync.sources._dates import convert_dates
+from tqasync.sources._fingerprint import batch_checksum
 from tqasync.sources._pickled import unpickle_columns
 from tqasync.sources._records import copy_value
 
@@ -52,6 +53,11 @@ class Job(NamedTuple):
     batch_id: wire.BatchId
     rows: range | Chunk
     seed: int | None = None
+    legacy: bool = False
+    """Whether the range is one of the source's `legacy_order`."""
+
+    is_repeat: bool = False
+    """Whether an earlier run has put the batch, which is made again only to compare the two."""
 
     @property
     def size(self) -> int:
@@ -99,6 +105,7 @@ class WorkerConfig:
     source: IndexedSource | None
     address: Address
     settings: Settings
+    legacy_source: IndexedSource | None = None
 
     def timeout_error(self, job: Job) -> WorkFailed:
         return WorkFailed(
@@ -143,7 +150,7 @@ class BatchProcessor:
         self._async_calls = asyncio.Semaphore(config.concurrency or DEFAULT_CONCURRENCY)
         self._call_lock: AbstractContextManager[object] = nullcontext()
         self._read_lock = threading.Lock()  # a user's dataset may share a file's position
-        self._ordered_source = lru_cache(4)(partial(_ordered_source, config.source))
+        self._ordered_source = lru_cache(4)(partial(_ordered_source, config))
         self._transform = config.transform
         self._is_async = self._warned = False
         self._prepare_seconds = 0.0  # to read and transform the last batch
@@ -168,7 +175,8 @@ class BatchProcessor:
         """
         try:
             request = await self._prepare(job)
-            request.batch_id = job.batch_id
+            checksum = batch_checksum(request.columns, request.rows)
+            request.batch_id = wire.BatchId(job.batch_id.run, job.batch_id.number, checksum)
             await self._client.writer.write(request)
         except Exception as error:
             raise WorkFailed.of(f"{job}, in worker {self._config.id},", error) from error
@@ -226,7 +234,8 @@ class BatchProcessor:
         if isinstance(job.rows, Chunk):
             return self._unpickled(job.rows)
         with self._read_lock:
-            chunk = self._ordered_source(job.seed).read(np.arange(job.rows.start, job.rows.stop))
+            source = self._ordered_source(job.seed, job.legacy)
+            chunk = source.read(np.arange(job.rows.start, job.rows.stop))
         return self._unpickled(chunk)
 
     def _unpickled(self, chunk: Chunk) -> Chunk:
@@ -322,7 +331,8 @@ def _copy_outputs(data: Any, inputs: list[Any]) -> Any:
     }
 
 
-def _ordered_source(source: IndexedSource | None, seed: int | None) -> IndexedSource:
+def _ordered_source(config: WorkerConfig, seed: int | None, legacy: bool) -> IndexedSource:
+    source = config.legacy_source if legacy else config.source
     assert source is not None
     return source if seed is None else source.shuffled(seed)
 

@@ -413,9 +413,9 @@ class TaskEpochs(Epochs):
     def _position(self) -> tuple[int, Watermark]:
         epoch = self._dataset._options.epoch
         if epoch != self._epoch and not self._is_past(epoch):
-            return epoch, Watermark()
+            return epoch, self._tracker.next_epoch
         if self._set_by_trainer and self._tracker.ended:
-            return self._epoch + 1, Watermark()
+            return self._epoch + 1, self._tracker.next_epoch
         return self._epoch, self._tracker.mark
 
     def _is_past(self, epoch: int) -> bool:

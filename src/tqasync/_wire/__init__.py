@@ -13,6 +13,7 @@ from typing import TypeAlias
 from tqasync._wire.checkpoints import *
 from tqasync._wire.feeds import *
 from tqasync._wire.parts import *
+from tqasync._wire.recipes import *
 from tqasync._wire.rows import *
 from tqasync._wire.sessions import *
 from tqasync._wire.streams import *
@@ -24,7 +25,7 @@ ToController: TypeAlias = (
     | Clear | Delete | Reclaim
     | OpenGroup | CloseGroup | DropGroup | SetVersion | WaitVersion
     | Join | Next | Ack | Settle | Leave | Seek | GetPositions | SeekAll
-    | OpenFeed | EndFeed | WaitFeed | OpenCatalog | WatchAssignments | BeginPass
+    | OpenFeed | AdmitBatch | EndFeed | WaitFeed | OpenCatalog | WatchAssignments | BeginPass
     | BeginCheckpoint | ReadCheckpoint | ReleaseBlobs | Restore
     | GetStatus
 )  # fmt: skip

@@ -2,6 +2,8 @@
 
 from tqasync._schema import Declaration
 from tqasync._wire.parts import Done, RankId, Reply, RpcRequest, WireStruct
+from tqasync._wire.recipes import LegacyOrder, Recipe
+from tqasync._wire.streams import Watermark
 
 
 class FeedParams(WireStruct, frozen=True):
@@ -18,6 +20,15 @@ class FeedParams(WireStruct, frozen=True):
     declared: Declaration = Declaration()
     """The `ragged` and `dtypes` of each partition that it fills."""
 
+    recipe: Recipe | None = None
+    """As its caller gives it, or as a resume has changed it. The first release had none."""
+
+    legacy: LegacyOrder | None = None
+    """The order that the source can have instead, to finish an epoch of the first release."""
+
+    ahead: int | None = None
+    """The rows that the feed may be ahead of its consumers."""
+
     def declaration(self, tasks: tuple[str, ...]) -> Declaration:
         """What the feed declares of a partition with these tasks."""
         return Declaration(tasks, self.declared.ragged, self.declared.dtypes)
@@ -29,6 +40,8 @@ class FeedOffset(WireStruct, frozen=True):
     run: str
     next: int = 0
     ahead: tuple[int, ...] = ()
+    checksum: int = 0
+    """Of the batch before `next`, if an earlier run put it. It is made again, to compare."""
 
 
 class OpenFeed(RpcRequest["FeedOpened"], tag="OpenFeed", frozen=True):
@@ -46,6 +59,14 @@ class FeedOpened(Reply, tag="FeedOpened", frozen=True):
 
     name: str
     position: FeedOffset | None
+
+
+class AdmitBatch(RpcRequest[Done], tag="AdmitBatch", frozen=True):
+    """Wait until a feed with `ahead` may read the batch of this number."""
+
+    partition: str
+    run: str
+    number: int
 
 
 class EndFeed(RpcRequest[Done], tag="EndFeed", frozen=True):
@@ -88,6 +109,7 @@ class FeedAssignment(WireStruct, frozen=True):
     dataset: str
     epoch: int
     position: FeedOffset
+    recipe: Recipe | None = None
 
 
 class WatchAssignments(RpcRequest["Assignments"], tag="WatchOrders", frozen=True):
@@ -116,6 +138,7 @@ class BeginPass(RpcRequest["PassBegun"], tag="BeginPass", frozen=True):
     resumes: bool = False  # whether this rank's later passes count on from `epoch`
     all_fields: bool = False  # whether it also reads the fields that only later batches bring
     start: int = 0  # the step at which it `resumes`
+    saved: Watermark | None = None  # the position from which it goes on, for its recipe
 
 
 class PassBegun(Reply, tag="PassBegun", frozen=True):

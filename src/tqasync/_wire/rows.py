@@ -24,6 +24,7 @@ class BatchId(WireStruct, frozen=True):
 
     run: str
     number: int
+    checksum: int = 0  # of the rows that a write has for it
 
 
 class WriteHeader(WireStruct, frozen=True):

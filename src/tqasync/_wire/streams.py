@@ -17,6 +17,7 @@ from tqasync._wire.parts import (
     TaskKey,
     WireStruct,
 )
+from tqasync._wire.recipes import Recipe
 
 
 class Watermark(WireStruct, frozen=True):
@@ -44,7 +45,17 @@ class Watermark(WireStruct, frozen=True):
     base: int = field(name="base", default=0)
     """A batch of that feed, and the place of its first row. No earlier row is still to come."""
 
+    checksum: int = field(name="checksum", default=0)
+    """Of that batch's rows, after the transform. 0 if it is not known."""
+
+    feed: Recipe | None = field(name="feed", default=None)
+    """That feed's recipe. It is large, so a sum has none, and a `Begin` has it only when it is new.
+
+    A state of the first release has none either.
+    """
+
     def __add__(self, other: Self) -> "Watermark":
+        later = other if (other.batch, bool(other.checksum)) >= (self.batch, True) else self
         return Watermark(
             self.steps + other.steps,
             self.rows + other.rows,
@@ -54,6 +65,7 @@ class Watermark(WireStruct, frozen=True):
             max(self.recipe, other.recipe),
             max(self.batch, other.batch),
             max(self.base, other.base),
+            later.checksum,
         )
 
     def matches(self, other: Self) -> bool:

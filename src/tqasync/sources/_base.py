@@ -8,6 +8,7 @@ from typing import Any, Self, TypeAlias
 
 import numpy as np
 
+from tqasync.sources._fingerprint import Fingerprinter, spread
 from tqasync.sources._indexing import Indices as Indices
 from tqasync.sources._indexing import Permutation
 from tqasync.sources._shares import Extent, Share
@@ -85,6 +86,10 @@ class IndexedSource(ABC):
         """
         return self
 
+    def fingerprint(self, into: Fingerprinter) -> None:
+        """Add what tells this source from one with other rows. By default, a sample of them."""
+        into.add_table(len(self), lambda rows: self.read(np.array(rows, np.int64)).columns)
+
     def extents(self, start: int, stop: int) -> list[Extent]:
         """Where the rows from `start` to `stop` are stored. It may cover more than them."""
         return [Extent(id(self), range(start, stop))]
@@ -144,6 +149,10 @@ class Reordered(IndexedSource):
     def with_text(self, names: Set[str]) -> IndexedSource:
         return Reordered(self._source.with_text(names), self._order)
 
+    def fingerprint(self, into: Fingerprinter) -> None:
+        into.add_hash("order of rows", self._order(np.array(spread(len(self), 64), np.int64)))
+        self._source.fingerprint(into.within("the shuffled source"))
+
     def __repr__(self) -> str:
         return f"{self._source!r}, shuffled"
 
@@ -184,6 +193,10 @@ class Slice(IndexedSource):
 
     def with_text(self, names: Set[str]) -> IndexedSource:
         return self._over(self._source.with_text(names))
+
+    def fingerprint(self, into: Fingerprinter) -> None:
+        into.add("range", f"{self._start} to {self._stop}")
+        self._source.fingerprint(into.within("the split source"))
 
     def extents(self, start: int, stop: int) -> list[Extent]:
         return self._source.extents(self._start + start, self._start + stop)

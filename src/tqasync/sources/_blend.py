@@ -17,6 +17,7 @@ from tqasync.sources._base import Chunk, IndexedSource, Indices, Reordering, Sli
 from tqasync.sources._blend_order import QUICK_DRAWS, BlendOrder
 from tqasync.sources._cache import Folder, IndexCache
 from tqasync.sources._fields import Forms, forms_of, merge
+from tqasync.sources._fingerprint import Fingerprinter
 from tqasync.sources._indexing import Permutation, Windowed, derive_seed, group_indices, route_rows
 from tqasync.sources._records import keys_of, with_keys
 from tqasync.sources._resolve import as_indexed
@@ -212,6 +213,19 @@ class Blend(IndexedSource):
         blend._origin = self._origin and (self._origin[0].with_text(names), self._origin[1])
         blend._sampled = None
         return blend
+
+    def fingerprint(self, into: Fingerprinter) -> None:
+        phases = [
+            f"[{', '.join(f'{weight:.12g}' for weight in draws.weights)}]"
+            + (f" from draw {start}" if start else "")
+            for start, draws, _ in self._phases
+        ]
+        into.add("weights", " and ".join(phases))
+        into.add("shuffle seed", self._shuffle and self._shuffle.seed)
+        for index in np.flatnonzero(self._drawn()).tolist():
+            inner = into.within(f"source {index}", peers=len(self.sources))
+            inner.add("length", self._rows[index])
+            self.sources[index].fingerprint(inner)
 
     def extents(self, start: int, stop: int) -> list[Extent]:
         if self._shuffle or (start, stop) == (0, len(self)):

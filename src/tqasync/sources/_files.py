@@ -71,6 +71,21 @@ class File:
         weakref.finalize(file, id, system)  # an archive's system closes its files when it is freed
         return file
 
+    @property
+    def is_seekable(self) -> bool:
+        """Whether a few of its bytes can be read alone. A web server or an archive may not."""
+        return self.is_local or not ("::" in self.url or self.url.startswith(("http:", "https:")))
+
+    def read_ranges(self, ranges: Sequence[tuple[int, int]]) -> list[bytes]:
+        """The bytes from each start to each stop, with no reading ahead."""
+        if self.is_local:
+            with self.open() as file:
+                return [os.pread(file.fileno(), stop - start, start) for start, stop in ranges]
+        system, path = _filesystem(self.url, self.options)
+        return [
+            system.cat_file(path, start=start, end=stop) if stop else b"" for start, stop in ranges
+        ]
+
     def check(self) -> None:
         """Raise `DataLost` if the file has changed, since its index would then give wrong rows."""
         try:

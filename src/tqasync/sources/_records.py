@@ -24,6 +24,7 @@ from tqasync._schema import OBJECTS, Field
 from tqasync.errors import SchemaError
 from tqasync.sources._base import Chunk, IndexedSource, Indices, SequentialSource
 from tqasync.sources._fields import column_of, infer_field, join_fields
+from tqasync.sources._fingerprint import Fingerprinter
 from tqasync.sources._shares import Extent
 
 _SCAN_ROWS = 1024
@@ -60,6 +61,12 @@ class SequenceSource(IndexedSource):
 
     def extents(self, start: int, stop: int) -> list[Extent]:
         return [Extent(id(self._items), range(start, stop))]
+
+    def fingerprint(self, into: Fingerprinter) -> None:
+        if self._in_memory:
+            into.add_rows(self._in_memory)
+        else:
+            into.add_dataset(len(self), lambda position: _as_dict(self._items[position]))
 
     def _chunk(self, numbers: Sequence[int]) -> Chunk:
         records = [_as_dict(self._items[number]) for number in numbers]

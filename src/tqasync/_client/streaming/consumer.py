@@ -19,7 +19,7 @@ from tqasync._client.connection import Call, unwrap
 from tqasync._client.context import ClientContext
 from tqasync._client.fetch.device import DeviceMover
 from tqasync._client.streaming.options import StreamOptions
-from tqasync._client.streaming.position import PositionTracker
+from tqasync._client.streaming.position import PositionTracker, with_recipe
 from tqasync.errors import ConfigError, Disconnected, Error, Timeout
 from tqasync.meta import BatchMeta
 
@@ -162,9 +162,9 @@ class Consumer:
         joined = self._joined
         reply = unwrap(joined.result() if joined.done() else await asyncio.shield(joined))
         if self._mark is None:
-            self._mark = reply.mark
-            if self._tracker.start.steps <= reply.mark.steps or not self._skips:
-                await self._start_at(reply.mark)
+            self._mark = mark = with_recipe(reply.mark, self._tracker.start)
+            if self._tracker.start.steps <= mark.steps or not self._skips:
+                await self._start_at(mark)
 
     @property
     def _skips(self) -> bool:
@@ -282,7 +282,7 @@ class Consumer:
         self._prefetcher.drop(reply.step)
         if self._resumed and not self._steps and reply.mark.steps != self._tracker.start.steps + 1:
             await self._leave_and_raise(self._moved_error())
-        self._mark = reply.mark
+        self._mark = with_recipe(reply.mark, self._mark)
         self._metas = self._build_metas(offer, reply.number)
         self._batches.extend(zip(fetching.result(), self._metas, strict=True))
         return True

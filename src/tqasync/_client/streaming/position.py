@@ -7,6 +7,7 @@ from typing import Annotated, Any, Final, Self, TypeAlias
 
 import msgspec
 from msgspec import Meta, Struct, field
+from msgspec.structs import replace
 
 from tqasync import _wire as wire
 from tqasync._client.connection import Connection
@@ -49,6 +50,17 @@ class SavedState(Struct, frozen=True, kw_only=True):
         return dict(msgspec.to_builtins(self))
 
 
+class FeedDetails(Struct, frozen=True, omit_defaults=True):
+    """What a stream's state has of a watermark beyond its keys, which must stay as they are.
+
+    It is stored as JSON, on a second line of `sampler`. Attributes that a later release adds are
+    passed over.
+    """
+
+    recipe: wire.Recipe | None = field(name="recipe", default=None)
+    checksum: Count = field(name="checksum", default=0)
+
+
 class StreamState(SavedState, frozen=True, kw_only=True):
     """A stream's saved position. It names no rank, so that all of a cohort save the same."""
 
@@ -71,6 +83,9 @@ class StreamState(SavedState, frozen=True, kw_only=True):
         partition, task, _ = options.key
         config = options.config
         sampler = f"{config.sampler} {json.dumps(config.sampler_options, sort_keys=True)}"
+        if mark.feed:
+            details = FeedDetails(mark.feed, mark.checksum)
+            sampler += f"\n{msgspec.json.encode(details).decode()}"
         return cls(
             partition=partition,
             task=task,
@@ -87,18 +102,29 @@ class StreamState(SavedState, frozen=True, kw_only=True):
             base=mark.base,
         )
 
+    def __post_init__(self) -> None:
+        self._details()  # so that `read` finds it if they are damaged
+
+    def _details(self) -> FeedDetails:
+        try:
+            return msgspec.json.decode(self.sampler.partition("\n")[2] or "{}", type=FeedDetails)
+        except (msgspec.DecodeError, RecursionError) as error:
+            raise ValueError(f"the second line of `sampler` cannot be read: {error}") from None
+
     @property
     def mark(self) -> wire.Watermark:
-        feed = self.recipe, self.batch, self.base
+        details = self._details()
+        feed = self.recipe, self.batch, self.base, details.checksum, details.recipe
         return wire.Watermark(self.step, self.rows, self.digest, self.cursor, self.reach, *feed)
 
     def check(self, options: StreamOptions, owner: object) -> None:
         """Raise unless a step means the same to a stream with these options."""
-        own = self.of(options, options.epoch, self.mark).as_dict()
+        own = self.of(options, options.epoch, replace(self.mark, feed=None)).as_dict()
+        given = self.as_dict() | {"sampler": self.sampler.partition("\n")[0]}
         labels = {"step_size": "batch_size x dp_size"}
         differences = [
             f"{labels.get(key, key)} {saved!r}, not {own[key]!r}"
-            for key, saved in self.as_dict().items()
+            for key, saved in given.items()
             if saved != own[key]
         ]
         if differences:
@@ -141,6 +167,12 @@ class PositionTracker:
         yields, mark = self._steps[0]
         return self._yields > yields or mark.steps > self.start.steps + 1
 
+    @property
+    def next_epoch(self) -> wire.Watermark:
+        """The start of a later epoch, which is to have the same source and batch size."""
+        recipe = self.mark.feed
+        return wire.Watermark(feed=recipe and wire.Recipe(recipe.arguments, recipe.source))
+
     def record_yield(self, mark: wire.Watermark | None) -> None:
         """Count a yielded batch. The last batch of a step comes with the step's `mark`."""
         self._yields += 1
@@ -150,6 +182,11 @@ class PositionTracker:
     def clear_lag(self) -> None:
         """Count every yielded batch, since none is still waiting to be used."""
         self._lag = 0
+
+
+def with_recipe(mark: wire.Watermark, earlier: wire.Watermark | None) -> wire.Watermark:
+    """A watermark from the controller, which leaves out a recipe that it has sent before."""
+    return replace(mark, feed=earlier.feed) if earlier and earlier.feed and not mark.feed else mark
 
 
 async def seek(connection: Connection, options: StreamOptions, mark: wire.Watermark) -> None:

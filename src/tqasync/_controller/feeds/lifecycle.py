@@ -7,12 +7,14 @@ when a consumer runs out of rows, since the ranks of a healthy job stop at diffe
 from dataclasses import dataclass, field
 from functools import partial
 
+from msgspec.structs import replace
+
 from tqasync import _wire as wire
-from tqasync._controller.feed_interface import is_of_other_feed, ordered_feed
+from tqasync._controller.feed_interface import changed_recipe, feed_conflict, ordered_feed
 from tqasync._controller.feeds.sequencer import BatchSequencer
 from tqasync._controller.scheduling.registry import Schedulers, producer_failed
 from tqasync._controller.sessions import Action, Session, Sessions, WaitQueue
-from tqasync._controller.state import Ledger, Partition, Task, facts
+from tqasync._controller.state import Ledger, Partition, Task, facts, recipes
 from tqasync._controller.state.feeds import FeedAdopted, FeedEnded, FeedRecord, FeedStarted
 from tqasync._controller.writes import partitions
 from tqasync._schema import Declaration
@@ -25,49 +27,77 @@ class FeedSeeker:
 
     The feed goes back for rows that were freed, or past rows that the position counts. That
     discards the partition's rows, so it is done only for its one declared task.
+
+    A position may also need another recipe than the feed has. Where the feed cannot go to the
+    position's batch, it then starts again at its first, if no other task has had a row.
     """
 
     _ledger: Ledger
     _sessions: Sessions
+    _schedulers: Schedulers
     _reassign: Action
 
     def is_possible(self, partition: Partition, task: Task, *, unread: bool = False) -> bool:
         """Whether the feed can be repositioned. With `unread`, its source is still untouched."""
+        return self.can_restart(partition, task, unread=unread) and _is_alone(partition, task)
+
+    def can_restart(self, partition: Partition, task: Task, *, unread: bool = False) -> bool:
+        """Whether the feed can put all its rows again for this task, at no cost to another."""
         feed = ordered_feed(self._ledger, partition)
+        others = (other for other in partition.tasks.values() if other is not task)
         return (
             feed is not None
             and feed.state != "failed"
             and feed.rows == partition.table.placed  # nobody else has put any
             and (feed.params.repeatable or unread or not self._sessions.is_connected(feed.owner))
-            and partition.schema.declared.tasks == (task.key[1],)
-            and len(partition.tasks) == 1
+            and not any(other.done or len(other.steps) > len(other.unstarted) for other in others)
         )
 
     def seek(self, partition: Partition, task: Task, mark: wire.Watermark) -> None:
         """Clear the partition, and restart its feed for a task that was just moved to `mark`."""
         ledger, feed = self._ledger, ordered_feed(self._ledger, partition)
         assert feed is not None
-        ledger.apply(facts.RowsCleared(partition.name, None))
+        recipe = changed_recipe(ledger, partition, mark)
+        params = replace(feed.params, recipe=recipe) if recipe else feed.params
+        if not _is_alone(partition, task):
+            mark = wire.Watermark()
+        partitions.clear_rows(ledger, self._schedulers, partition, None)
         if partition.sealed:
             ledger.apply(facts.PartitionUnsealed(partition.name))
         owner = feed.owner if self._sessions.is_connected(feed.owner) else ""
         position = wire.FeedOffset(f"{feed.first_run}+{feed.runs}", mark.batch)
-        ledger.apply(
-            FeedStarted(partition.name, feed.name, owner, feed.process, feed.params, position)
-        )
+        ledger.apply(FeedStarted(partition.name, feed.name, owner, feed.process, params, position))
         ledger.apply(facts.FeedRepositioned(task.key, feed.name, mark.base))
+        if recipe:
+            self._schedulers.expect_feed(partition)
         self._reassign()
 
     def skip_ahead(self, partition: Partition, *, unread: bool = False) -> None:
-        """Move a feed past the rows that its task would only skip."""
+        """Move a feed past the rows that its task would only skip, or restart it for that task."""
         for task in partition.tasks.values():
-            if (
-                (goal := task.goal)
-                and partition.table.placed < goal.base
-                and not is_of_other_feed(self._ledger, partition, goal)
-                and self.is_possible(partition, task, unread=unread)
-            ):
-                self.seek(partition, task, goal)
+            if (goal := task.goal) and not feed_conflict(self._ledger, partition, goal):
+                is_behind = partition.table.placed < goal.base and _is_alone(partition, task)
+                is_due = is_behind or changed_recipe(self._ledger, partition, goal)
+                if is_due and self.can_restart(partition, task, unread=unread):
+                    self.seek(partition, task, goal)
+
+    def warn_of_leak(self, session: Session, partition: Partition, batch: int) -> None:
+        """Warn a client that resumes the feed at this batch, if its order there leaks rows."""
+        feed = ordered_feed(self._ledger, partition)
+        if feed and (legacy := feed.recipe.legacy) and legacy.leaks and batch < legacy.batches:
+            session.send(_leak_warning(partition))
+
+
+def _is_alone(partition: Partition, task: Task) -> bool:
+    return partition.schema.declared.tasks == (task.key[1],) and len(partition.tasks) == 1
+
+
+def _leak_warning(partition: Partition) -> wire.Notice:
+    return wire.Notice(
+        f"the feed of {partition} finishes its epoch in the order of the release that began it, "
+        "in which the parts of a split blend share rows: until the next epoch, rows that are held "
+        "out for validation or testing may be trained on"
+    )
 
 
 @dataclass
@@ -91,11 +121,15 @@ class FeedHandler:
         partition = self._ledger.ensure(request.partition)
         name = request.key or self._spare_name(partition)
         earlier = self._feeds_of(partition).get(name)
+        params = request.params
         if earlier:
-            check_order(f"the feed of {partition}", earlier.params, request.params)
+            params = replace(params, recipe=recipes.inherit(params, earlier.recipe))
+            check_same_rows(f"the feed of {partition}", earlier.params, params)
         self._check_open(partition, earlier)
         if (declaration := request.params.declaration(request.tasks)) != Declaration():
             self._ledger.apply(partitions.declare(partition, declaration))
+        if earlier and _has_leaking_rows(partition, earlier, params):
+            session.send(_leak_warning(partition))
         if earlier and (earlier.state in ("finished", "failed") or self._is_live(earlier)):
             if not self._sessions.is_connected(earlier.owner):
                 self._ledger.apply(FeedAdopted(partition.name, name, session.id, session.process))
@@ -103,14 +137,17 @@ class FeedHandler:
         if partition.sealed:
             self._ledger.apply(facts.PartitionUnsealed(partition.name))
         last = earlier.position if earlier else wire.FeedOffset(request.run)
-        position = wire.FeedOffset(request.run, last.next, last.ahead)
+        position = replace(last, run=request.run)
         self._ledger.apply(
-            FeedStarted(partition.name, name, session.id, session.process, request.params, position)
+            FeedStarted(partition.name, name, session.id, session.process, params, position)
         )
         if request.key is None:
             self._opened_here = (self._opened_here & self._owners()) | {session.id}
         self._schedulers.expect_feed(partition)
         self._feed_seeker.skip_ahead(partition, unread=True)
+        goals = [task.goal.batch for task in partition.tasks.values() if task.goal]
+        if goals and not earlier:
+            self._feed_seeker.warn_of_leak(session, partition, min(goals))
         return wire.FeedOpened(request.id, name, self._feeds_of(partition)[name].position)
 
     def end(self, session: Session, request: wire.EndFeed) -> None:
@@ -227,15 +264,22 @@ class FeedHandler:
             self._schedulers.fail(partition.name, producer_failed(partition))
 
 
-def check_order(what: str, before: wire.FeedParams, after: wire.FeedParams) -> None:
+def _has_leaking_rows(partition: Partition, earlier: FeedRecord, params: wire.FeedParams) -> bool:
+    """Whether a feed that is opened again has rows left of an epoch whose order leaks."""
+    legacy = recipes.recipe_of(params).legacy
+    if legacy is None or not legacy.leaks:
+        return False
+    table = partition.table
+    held = table.columns["batch"][table.live()] if "batch" in table.columns else ()
+    return bool(min(held, default=earlier.next) < legacy.batches)
+
+
+def check_same_rows(what: str, before: wire.FeedParams, after: wire.FeedParams) -> None:
     """Check that callers who share or resume a feed mean the same rows by a batch's number."""
-    differences = [
-        f"{name}={value!r}, not {after.order.get(name)!r}"
-        for name, value in before.order.items()
-        if value != after.order.get(name)
-    ]
-    if differences:
+    first, second = recipes.recipe_of(before), recipes.recipe_of(after)
+    orders = before.order | first.order, after.order | second.order
+    if differences := recipes.show_differences(*orders, first.source, second.source):
         raise ConfigError(
-            f"{what} was opened with {', and '.join(differences)}: "
+            f"{what} was opened with {differences}: "
             "give the same source and arguments, or another `key`"
         )

@@ -17,14 +17,16 @@
 from dataclasses import dataclass
 from functools import partial
 
+from msgspec.structs import replace
+
 from tqasync import _wire as wire
-from tqasync._controller.feed_interface import is_read, pass_task
-from tqasync._controller.feeds.lifecycle import check_order
+from tqasync._controller.feed_interface import is_read, pass_task, recipe_conflict
+from tqasync._controller.feeds.lifecycle import check_same_rows
 from tqasync._controller.feeds.sequencer import BatchSequencer
 from tqasync._controller.feeds.skew import SkewDetector
 from tqasync._controller.scheduling.registry import Schedulers, producer_failed
 from tqasync._controller.sessions import Session, Sessions, WaitQueue
-from tqasync._controller.state import Ledger, Partition, facts, feeds
+from tqasync._controller.state import Ledger, Partition, facts, feeds, recipes
 from tqasync._controller.state.feeds import Catalog, DatasetPass
 from tqasync._controller.validation import malformed
 from tqasync._controller.writes.partitions import PartitionHandler, declare
@@ -56,7 +58,7 @@ class PassCoordinator:
         id = next(matching, session.id)
         for name, own in request.datasets.items() if id in catalogs else ():
             theirs = catalogs[id].datasets.get(name, own)
-            check_order(f"dataset {name!r} of another manager", theirs.params, own.params)
+            check_same_rows(f"dataset {name!r} of another manager", theirs.params, own.params)
             _check_same_types(name, theirs.params.declared, own.params.declared)
         joined = feeds.ManagerJoined(
             id, request.key, request.datasets, session.id, session.process, request.caller
@@ -92,7 +94,7 @@ class PassCoordinator:
         registry = self._ledger.feeds
         subjects = {name: (each.dataset, each.epoch) for name, each in registry.passes.items()}
         assignments = [
-            wire.FeedAssignment(name, *subjects.get(name, ("", 0)), feed.position)
+            wire.FeedAssignment(name, *subjects.get(name, ("", 0)), feed.position, feed.recipe)
             for name, records in registry.records.items()
             for feed in records.values()
             if feed.owner == manager and feed.state == "running"
@@ -110,6 +112,7 @@ class PassCoordinator:
             raise _closed(dataset)
         if dataset not in catalog.datasets or session in self._beginning:
             raise malformed("it begins a pass over no dataset, or two at once")
+        _resumed_params(catalog, request)  # which refuses a state before any rank is in the pass
         passes = registry.passes.items()
         entered = (name for name, record in passes if session.id in record.entered.values())
         name = next(entered, None) or self._enter(session, catalog, request)  # it may ask again
@@ -196,7 +199,8 @@ class PassCoordinator:
         )  # fmt: skip
         position = wire.FeedOffset(f"{name}/{partition.schema.revision}")
         process = catalog.managers[feeder]
-        self._ledger.apply(feeds.FeedStarted(name, "", feeder, process, dataset.params, position))
+        params = _resumed_params(catalog, request)
+        self._ledger.apply(feeds.FeedStarted(name, "", feeder, process, params, position))
         for peer in registry.passes[name].rank_ids if is_alone else ():
             if peer != rank_id:
                 self._ledger.apply(feeds.PassLeft(name, peer))
@@ -323,6 +327,17 @@ class PassCoordinator:
 def _series_name(request: wire.BeginPass, split: bool) -> str:
     rank = "" if split else f"/rank-{request.rank_id[0]}"
     return f"{request.dataset}/{request.catalog[:8]}{rank}"
+
+
+def _resumed_params(catalog: Catalog, request: wire.BeginPass) -> wire.FeedParams:
+    """The params of a pass that goes on from the request's position, if it has one."""
+    params = catalog.datasets[request.dataset].params
+    if request.saved is None or params.recipe is None:
+        return params
+    recipe = recipes.resumed(params, request.saved, batch_size=True)
+    if why := recipe_conflict(recipe, request.saved):
+        raise ConfigError(f"dataset {request.dataset!r} cannot resume from the loaded state: {why}")
+    return replace(params, recipe=recipe)
 
 
 def _check_same_types(dataset: str, theirs: Declaration, own: Declaration) -> None:

@@ -4,6 +4,7 @@
 2. In an ordered feed, batches commit in order. They may reserve room earlier, but only in order
    too, so the next batch never waits behind later ones.
 3. A feed waits once it is a buffer ahead of its consumers, unless they cannot go on without more.
+   With `ahead`, it also waits to read a batch that would take it more rows ahead than that.
 4. A field that only some batches have is None in the others. No single worker could tell.
 
 A batch that waits here gives no warning, since being ahead is normal. Those who wait for it do.
@@ -14,12 +15,16 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from tqasync import _wire as wire
+from tqasync._controller.feed_interface import show_changed_batch
 from tqasync._controller.scheduling.explain import describe_holders
 from tqasync._controller.scheduling.registry import Schedulers
-from tqasync._controller.sessions import Action, Session, WaitQueue
+from tqasync._controller.scheduling.scheduler import TaskScheduler
+from tqasync._controller.sessions import Action, Session, Sessions, WaitQueue
 from tqasync._controller.state import Ledger, Partition, feeds
 from tqasync._controller.state.feeds import FeedRecord
+from tqasync._controller.state.task import SETTLED
 from tqasync._controller.writes.capacity import CapacityLimiter, ReserveOrWrite
+from tqasync._formatting import show_count
 from tqasync._schema import show_field
 from tqasync._sizes import show_size
 from tqasync.errors import NotFound, SchemaError
@@ -44,6 +49,9 @@ class _RunBatches:
     asked: dict[int, Batch] = field(default_factory=dict)
     """By number, the batch last let through without committing at once."""
 
+    unread: WaitQueue[int] = field(default_factory=lambda: WaitQueue(withdrawn=_WITHDRAWN))
+    """By number, the batch that `ahead` keeps from being read."""
+
     def has_room_for(self, number: int) -> bool:
         batch = self.asked.get(number)
         return batch is not None and batch.request.id in batch.session.holds
@@ -53,10 +61,11 @@ class _RunBatches:
 class BatchSequencer:
     """Decides when a batch of a feed may ask for room, and when it may commit.
 
-    Its public methods, but for `advance` and `is_overrun`, are those of `feed_interface.Feeds`.
+    Apart from `admit`, `advance` and `is_overrun`, its public methods are those of `Feeds`.
     """
 
     _ledger: Ledger
+    _sessions: Sessions
     _schedulers: Schedulers
     _limiter: CapacityLimiter
     _runs: dict[tuple[str, str], _RunBatches] = field(default_factory=dict)
@@ -65,7 +74,7 @@ class BatchSequencer:
         assert request.header.batch_id is not None
         batch = Batch(session, request, request.header.batch_id)
         key = request.header.partition, batch.batch_id.run
-        self._running_feed(*key)
+        self._compare_repeat(key[0], self._running_feed(*key), batch.batch_id)
         batches = self._runs.get(key) or self._runs.setdefault(key, _RunBatches())
         if self._may_go(batches, batch):
             batches.asked[batch.batch_id.number] = batch
@@ -79,6 +88,20 @@ class BatchSequencer:
         give_up = partial(self._ledger.discard_write, request)
         batches.waiting.park(batch, session, request, attempt, give_up=give_up)
         return True
+
+    def admit(self, session: Session, request: wire.AdmitBatch) -> None:
+        """Park a feed's request to read a batch, until that is within `ahead` of its consumers."""
+        key = request.partition, request.run
+        self._running_feed(*key)
+
+        def attempt() -> wire.Done | None:
+            feed, partition = self._running_feed(*key), self._ledger.partitions[key[0]]
+            return (
+                wire.Done(request.id) if self._may_read(partition, feed, request.number) else None
+            )
+
+        batches = self._runs.get(key) or self._runs.setdefault(key, _RunBatches())
+        batches.unread.park(request.number, session, request, attempt)
 
     def is_repeat(self, partition: str, batch_id: wire.BatchId) -> bool:
         return self._running_feed(partition, batch_id.run).has(batch_id.number)
@@ -110,7 +133,8 @@ class BatchSequencer:
         self, partition: Partition, batch_id: wire.BatchId, rows: int, fields: Collection[str]
     ) -> None:
         feed, apply = self._running_feed(partition.name, batch_id.run), self._ledger.apply
-        apply(feeds.FeedBatchCommitted(partition.name, feed.name, batch_id.number, rows))
+        number, checksum = batch_id.number, batch_id.checksum % 2**53
+        apply(feeds.FeedBatchCommitted(partition.name, feed.name, number, rows, checksum))
         self._batches_of(partition, batch_id.run).asked.pop(batch_id.number, None)
         if rows and fields:
             optional = tuple(sorted(feed.uneven_fields(fields) - partition.table.optional))
@@ -121,6 +145,8 @@ class BatchSequencer:
         for key, batches in list(self._runs.items()):
             for batch in sorted(batches.waiting, key=lambda batch: batch.batch_id.number):
                 batches.waiting.serve(batch)  # which refuses it if the feed is over
+            if batches.unread:
+                batches.unread.advance()
             if self._ledger.feeds.find_running(*key) is None:
                 del self._runs[key]
 
@@ -135,8 +161,9 @@ class BatchSequencer:
     def blocked(self) -> list[tuple[str, int]]:
         found = []
         for (name, run), batches in self._runs.items():
-            if batches.waiting and (feed := self._ledger.feeds.find_running(name, run)):
-                numbers = (batch.batch_id.number for batch in batches.waiting)
+            is_waiting = batches.waiting or batches.unread
+            if is_waiting and (feed := self._ledger.feeds.find_running(name, run)):
+                numbers = [*(batch.batch_id.number for batch in batches.waiting), *batches.unread]
                 if not feed.params.ordered or feed.next in numbers:
                     found.append((name, 1))
         return found
@@ -153,13 +180,19 @@ class BatchSequencer:
         if not feed.owner:
             return f"the feed of {partition} has no owner, and goes on once `feed` is called again"
         subject = f"the feed of {partition}, in process {wire.show_process(feed.process)},"
+        holders = describe_holders(self._schedulers.declared(partition))
+        if feed.next in self._batches_of(partition, feed.run).unread:
+            lead = show_count(self._lead(partition), "row")
+            return "; ".join(
+                [f"{subject} has ahead={feed.params.ahead}, and leads by {lead}", *holders]
+            )
         nbytes = self._waiting_for_room(partition, feed)
         if nbytes is None:
             return f"{subject} waits for its source or its transform to give batch {feed.next}"
         if not self._limiter.fits(partition, nbytes):
             return f"{subject} has {self._limiter.explain(partition, nbytes)}"
         full = f"{subject} has filled its buffer of {show_size(self._buffer_of(partition, feed))}"
-        return "; ".join([full, *describe_holders(self._schedulers.declared(partition))])
+        return "; ".join([full, *holders])
 
     def _waiting_for_room(self, partition: Partition, feed: FeedRecord) -> int | None:
         """The bytes of a batch that is ready and next in order, if there is one."""
@@ -184,6 +217,42 @@ class BatchSequencer:
         if feed is None:
             raise NotFound(f"the feed of partition {partition!r} is over, or it was deleted")
         return feed
+
+    def _compare_repeat(self, name: str, feed: FeedRecord, batch_id: wire.BatchId) -> None:
+        """Warn a feed's owner if this batch is the last of an earlier run, and has changed."""
+        start = feed.start
+        if (
+            start
+            and batch_id.number == start.next - 1
+            and start.checksum not in (0, batch_id.checksum)
+        ):
+            partition, when = self._ledger.partitions[name], "before the feed was opened again"
+            if owner := self._sessions.get(feed.owner):
+                owner.send(wire.Notice(show_changed_batch(partition, batch_id.number, when)))
+
+    def _may_read(self, partition: Partition, feed: FeedRecord, number: int) -> bool:
+        """Whether a batch is within `ahead`, or else the only one that can let consumers go on."""
+        if feed.params.ahead is None or feed.has(number) or partition.sealed:
+            return True
+        under_way = number - feed.next - sum(done < number for done in feed.ahead)
+        lead, size = self._lead(partition), feed.recipe.batch_size
+        if lead + (under_way + 1) * size <= feed.params.ahead:
+            return True
+        if under_way or partition.name in self._ledger.dirty:
+            return False
+        behind = [each for each in self._readers(partition) if _unsettled(partition, each)]
+        return all(each and each.is_starved for each in behind)
+
+    def _lead(self, partition: Partition) -> int:
+        """The rows that are in the partition, and that its slowest task has not settled."""
+        return max(_unsettled(partition, each) for each in self._readers(partition))
+
+    def _readers(self, partition: Partition) -> list[TaskScheduler | None]:
+        """The declared tasks, or else those that have a consumer. None is one that is to come."""
+        if partition.schema.declared.tasks:
+            return [scheduler for _, scheduler in self._schedulers.declared(partition)]
+        every = self._schedulers.in_partition(partition.name)
+        return [*(each for each in every if each.members)] or [*every[-1:]] or [None]
 
     def _may_go(self, batches: _RunBatches, batch: Batch) -> bool:
         request, header, number = batch.request, batch.request.header, batch.batch_id.number
@@ -228,3 +297,7 @@ class BatchSequencer:
             scheduler.idle and (early or len(scheduler.idle) == len(dataset_pass.entered))
             for scheduler in self._schedulers.in_partition(partition.name)
         )
+
+
+def _unsettled(partition: Partition, scheduler: TaskScheduler | None) -> int:
+    return partition.table.rows - (scheduler.task.count(SETTLED) if scheduler else 0)

@@ -108,6 +108,8 @@ class Member:
     refused: Error | None = None
     """The fault of the step that it last asked for, which its peers are bound to meet too."""
 
+    recipe: wire.Recipe | None = None  # the last that it was sent
+
     stream: str = field(init=False)
     params: wire.ConsumerParams = field(init=False)
     leases: dict[int, Lease] = field(init=False)

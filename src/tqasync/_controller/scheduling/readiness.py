@@ -8,7 +8,7 @@ from itertools import chain
 import numpy as np
 from numpy.typing import NDArray
 
-from tqasync._controller.feed_interface import OTHER_FEED, is_of_other_feed
+from tqasync._controller.feed_interface import changed_recipe, changed_rows, feed_conflict
 from tqasync._controller.scheduling.sampler_host import CheckedSampler, TaskFault
 from tqasync._controller.state import Ledger, Mask, Partition, Slots, facts
 from tqasync._controller.state.groups import GroupRecord
@@ -109,11 +109,8 @@ class ReadinessTracker:
     def refresh(self) -> bool:
         """Pass row changes to the sampler. Returns whether a formed step may now be invalid."""
         table, task, changes = self._table, self._task, self._changes
-        if task.goal and is_of_other_feed(self._ledger, self._partition, task.goal):
-            raise TaskFault(
-                f"cannot resume from the loaded state: {OTHER_FEED}; "
-                "restore a checkpoint of the queue first"
-            )
+        if task.goal:
+            self._check_feed(task.goal)
         if self.fields is None:
             self._resolve()
         if changes.cleared:
@@ -153,6 +150,17 @@ class ReadinessTracker:
         if task.goal:
             self._finish_skipping(task.goal)
         return invalid
+
+    def _check_feed(self, goal: Watermark) -> None:
+        """Raise `TaskFault` unless the partition's feed gives the rows that a state counts."""
+        why = feed_conflict(self._ledger, self._partition, goal)
+        if not why and changed_recipe(self._ledger, self._partition, goal):
+            why = "its feed has given other tasks their rows in another order"
+        if why:
+            raise TaskFault(
+                f"cannot resume from the loaded state: {why}; "
+                "restore a checkpoint of the queue first"
+            )
 
     def _shed(self) -> None:
         self._grown = False
@@ -271,7 +279,9 @@ class ReadinessTracker:
 
     def _make_ready(self, slots: Slots, returned: bool) -> None:
         """Give ready rows to the sampler, or skip them if a loaded state covers them."""
-        if (goal := self._task.goal) and (passed := self._covered(slots, goal)).any():
+        if goal := self._task.goal:
+            self._task.warning = self._task.warning or changed_rows(self._partition, slots, goal)
+        if goal and (passed := self._covered(slots, goal)).any():
             ids = self._table.ids[slots]
             self._ledger.apply(facts.RowsSkipped(self._task.key, ids[passed]))
             slots = self._table.slots_of(ids[~passed])

@@ -65,8 +65,10 @@ class Schedulers:
     def join(self, session: Session, request: wire.Join) -> wire.Joined:
         if self.member(request.task, request.stream):
             raise malformed("its stream has joined already")
-        membership = self.prepare(session, request.task, request.config).membership
-        return wire.Joined(request.id, membership.join(request.stream, session, request.params))
+        scheduler = self.prepare(session, request.task, request.config)
+        mark = scheduler.membership.join(request.stream, session, request.params)
+        member = scheduler.members[request.stream]
+        return wire.Joined(request.id, scheduler.with_recipe(member, mark))
 
     def prepare(
         self, session: Session, key: wire.TaskKey, config: wire.TaskConfig

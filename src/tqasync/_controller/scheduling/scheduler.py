@@ -35,8 +35,10 @@ from bisect import bisect_left
 from collections.abc import Callable, Iterable
 from functools import partial
 
+from msgspec.structs import replace
+
 from tqasync import _wire as wire
-from tqasync._controller.feed_interface import step_fields
+from tqasync._controller.feed_interface import feed_recipe, step_fields
 from tqasync._controller.scheduling.acks import AckHandler
 from tqasync._controller.scheduling.locality import TaskLocality
 from tqasync._controller.scheduling.membership import Cohort, Member, Membership
@@ -133,8 +135,7 @@ class TaskScheduler:
                 f"sampler {task.config.sampler!r} of {task} wants more rows than {self.partition} "
                 "has room for, so its order depends on timing: lower `window`, or raise `capacity`"
             )
-            for session in {member.session for member in self.members.values()}:
-                session.send(wire.Notice(text))
+            self._warn(text)
         return True
 
     def advance(self) -> None:
@@ -226,7 +227,23 @@ class TaskScheduler:
         assert step.number is not None
         member.timer.note(parked.since, member.session.clock.now)
         progress = self._progress_of(member) if member.params.progress else None
-        parked.answer(wire.Begin(parked.request, step.id, step.number, step.position, progress))
+        if self.task.warning:
+            self._warn(self.task.warning)
+            self.task.warning = ""
+        mark = self.with_recipe(member, step.position)
+        parked.answer(wire.Begin(parked.request, step.id, step.number, mark, progress))
+
+    def with_recipe(self, member: Member, mark: wire.Watermark) -> wire.Watermark:
+        """A watermark to send to a member, with its feed's recipe unless the member has that."""
+        recipe = feed_recipe(self._ledger, self.partition, mark)
+        if recipe is None or recipe == member.recipe:
+            return mark
+        member.recipe = recipe
+        return replace(mark, feed=recipe)
+
+    def _warn(self, text: str) -> None:
+        for session in {member.session for member in self.members.values()}:
+            session.send(wire.Notice(text))
 
     def _refuse(self, member: Member, step: Step, fault: wire.ErrorInfo) -> None:
         """Raise a faulty step's error in the member, unless the step can be formed anew."""

@@ -8,8 +8,9 @@ import numpy as np
 from msgspec import Struct, field
 from msgspec.structs import replace
 
+from tqasync._controller.state.recipes import recipe_of
 from tqasync._controller.state.table import Table
-from tqasync._wire import DatasetSpec, FeedOffset, FeedParams, RankId
+from tqasync._wire import DatasetSpec, FeedOffset, FeedParams, RankId, Recipe
 
 FeedPhase: TypeAlias = Literal["running", "finished", "failed", "left"]
 
@@ -33,6 +34,8 @@ class FeedRecord(Struct):
     runs: int = field(name="runs", default=1)
     first_fields: tuple[str, ...] = field(name="first_fields", default=())  # of its first rows
     fields: tuple[str, ...] = field(name="fields", default=())  # that any of its rows has had
+    checksum: int = field(name="checksum", default=0)  # of the batch before `next`, if ordered
+    start: FeedOffset | None = field(name="start", default=None)  # of this run
 
     def has(self, number: int) -> bool:
         return number < self.next or number in self.ahead
@@ -43,7 +46,11 @@ class FeedRecord(Struct):
 
     @property
     def position(self) -> FeedOffset:
-        return FeedOffset(self.run, self.next, tuple(sorted(self.ahead)))
+        return FeedOffset(self.run, self.next, tuple(sorted(self.ahead)), self.checksum)
+
+    @property
+    def recipe(self) -> Recipe:
+        return self.params.recipe or recipe_of(self.params, max([self.next - 1, *self.ahead]) + 1)
 
 
 class DatasetPass(Struct):
@@ -141,6 +148,7 @@ class FeedBatchCommitted(RecordFact, tag="Fed", frozen=True):
 
     number: int
     rows: int = 0
+    checksum: int = 0
 
 
 class FeedFieldsChanged(RecordFact, tag="FeedFieldsChanged", frozen=True):
@@ -275,6 +283,7 @@ class FeedRegistry(Struct):
             case FeedBatchCommitted():
                 feed = self.records[fact.partition][fact.name]
                 feed.rows += fact.rows
+                feed.checksum = fact.checksum if feed.params.ordered else 0
                 feed.ahead.add(fact.number)
                 while feed.next in feed.ahead:
                     feed.ahead.remove(feed.next)
@@ -337,6 +346,7 @@ class FeedRegistry(Struct):
             slots = table.live(next_row - fact.rows)
             table.column("batch", np.int64)[slots] = fact.number
             table.column("base", np.int64)[slots] = table.placed - fact.rows
+            table.column("checksum", np.int64)[slots] = fact.checksum
 
     def reposition(self, partition: str, name: str, place: int) -> None:
         """Have a feed put its next row at this place."""
@@ -349,7 +359,7 @@ class FeedRegistry(Struct):
     def _open(self, fact: FeedStarted) -> None:
         at, feeds = fact.position, self.records.setdefault(fact.partition, {})
         new = FeedRecord(fact.name, at.run, fact.owner, fact.process, fact.params, first_run=at.run)
-        new.next, new.ahead = at.next, set(at.ahead)
+        new.start, new.next, new.ahead, new.checksum = at, at.next, set(at.ahead), at.checksum
         if old := feeds.get(fact.name):
             new.rows, new.first_run, new.runs = old.rows, old.first_run, old.runs + 1
             new.first_fields, new.fields = old.first_fields, old.fields

@@ -146,6 +146,7 @@ class Task:
         self.dropped_earlier: Counter[str] = Counter()  # before it last started again
         self.progress: defaultdict[str, StepProgress] = defaultdict(StepProgress)
         self.goal: wire.Watermark | None = None  # whose rows are still being skipped
+        self.warning = ""  # about those rows, until its consumers have been told
         self.changes: RowChanges | None = None  # collected only while a sampler listens
         self._counts = [0] * (SETTLED + 1)  # but for WAITING, which is the rest
         self.numbers: defaultdict[str, StepCounter] = defaultdict(StepCounter)
@@ -246,7 +247,7 @@ class Task:
         self.table.columns.pop((self.key, "bounces"), None)
         self.progress = defaultdict(StepProgress, {"": StepProgress(goal, goal)})
         self.numbers = defaultdict(StepCounter, {"": StepCounter(goal.steps)})
-        self.goal = goal if goal.rows else None
+        self.goal, self.warning = goal if goal.rows else None, ""
 
     def counter_key(self, step: Step) -> str:
         """The key of the counter that numbers this step.

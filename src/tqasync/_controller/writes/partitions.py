@@ -9,6 +9,7 @@ from tqasync._controller.state import Ledger, Partition, facts
 from tqasync._controller.validation import check_group_task
 from tqasync._schema import Declaration, Inference, show_field
 from tqasync.errors import ConfigError, Error, NotFound, SchemaError
+from tqasync.protocols import Ids
 
 
 @dataclass
@@ -32,13 +33,7 @@ class PartitionHandler:
     def clear(self, session: Session, request: wire.Clear) -> wire.Removed:
         if partition := self._ledger.partitions.get(request.partition):
             ids = None if request.ids is None else wire.unpack_ids(request.ids)
-            schedulers = self._schedulers.in_partition(partition.name)
-            for scheduler in schedulers:
-                if ids is None and scheduler.readiness:
-                    scheduler.readiness.forget_all()
-            self._ledger.apply(facts.RowsCleared(partition.name, ids))
-            for scheduler in schedulers:
-                scheduler.release_cleared()
+            clear_rows(self._ledger, self._schedulers, partition, ids)
         return wire.Removed(request.id, reclaimed=not self._ledger.pending_work)
 
     def delete(self, session: Session, request: wire.Delete) -> wire.Removed:
@@ -51,6 +46,19 @@ class PartitionHandler:
         self._schedulers.fail(name, error or NotFound(f"partition {name!r} was deleted"))
         self._schedulers.forget(name)
         self._ledger.apply(facts.PartitionDeleted(name))
+
+
+def clear_rows(
+    ledger: Ledger, schedulers: Schedulers, partition: Partition, ids: Ids | None
+) -> None:
+    """Remove these rows, or all, and tell the partition's tasks."""
+    own = schedulers.in_partition(partition.name)
+    for scheduler in own:
+        if ids is None and scheduler.readiness:
+            scheduler.readiness.forget_all()
+    ledger.apply(facts.RowsCleared(partition.name, ids))
+    for scheduler in own:
+        scheduler.release_cleared()
 
 
 def declare(partition: Partition, new: Declaration) -> facts.PartitionDeclared:

@@ -10,6 +10,7 @@ from tqasync.errors import ConfigError
 from tqasync.sources._base import Chunk, IndexedSource, Indices, Reordering
 from tqasync.sources._cache import IndexCache
 from tqasync.sources._files import File, show_files
+from tqasync.sources._fingerprint import Fingerprinter
 from tqasync.sources._shares import Extent
 
 if TYPE_CHECKING:
@@ -46,6 +47,9 @@ class ColumnarFiles(IndexedSource):
 
     def extents(self, start: int, stop: int) -> list[Extent]:
         return [Extent((len(self), *(file.url for file in self._files)), range(start, stop))]
+
+    def fingerprint(self, into: Fingerprinter) -> None:
+        into.add_files(self._files)
 
     @abstractmethod
     def _open(self) -> "PieceReader":

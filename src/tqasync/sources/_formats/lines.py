@@ -27,6 +27,7 @@ from tqasync.sources._base import Chunk, IndexedSource, Indices
 from tqasync.sources._cache import CacheEntry, IndexCache
 from tqasync.sources._fields import column_of, infer_field, join_columns
 from tqasync.sources._files import File, map_file, partition_columns, show_files
+from tqasync.sources._fingerprint import Fingerprinter
 from tqasync.sources._formats.decoding import encoding_advice, plain_path
 from tqasync.sources._indexing import is_range, route_rows
 from tqasync.sources._numbers import numbers_or_none
@@ -313,6 +314,9 @@ class LineSource(IndexedSource):
 
     def extents(self, start: int, stop: int) -> list[Extent]:
         return [Extent((len(self), *(part.file.url for part in self._parts)), range(start, stop))]
+
+    def fingerprint(self, into: Fingerprinter) -> None:
+        into.add_files([part.file for part in self._parts])
 
     def _read_parts(self, rows: Indices) -> dict[str, list[Any]]:
         parts, indices, within = zip(*route_rows(self._summarize().starts, rows), strict=True)

@@ -31,6 +31,7 @@ from tqasync.sources._files import (
     show_files,
     urls_of,
 )
+from tqasync.sources._fingerprint import Fingerprinter
 from tqasync.sources._indexing import route_rows
 from tqasync.sources._shares import Extent
 
@@ -158,6 +159,10 @@ class Megatron(IndexedSource):
     def extents(self, start: int, stop: int) -> list[Extent]:
         return [Extent((len(self), *(each.file.url for each in self._corpora)), range(start, stop))]
 
+    def fingerprint(self, into: Fingerprinter) -> None:
+        into.add("sequence length", self._length)
+        into.add_files([file for corpus in self._corpora for file in corpus.files])
+
     def _row_starts(self) -> Indices:
         """The row at which each corpus starts, followed by the total."""
         if self._starts is None:
@@ -207,6 +212,10 @@ class MegatronIndex:
     def file(self) -> File:
         """The .idx file."""
         return self._idx
+
+    @property
+    def files(self) -> tuple[File, File]:
+        return self._idx, self._bin
 
     def __reduce__(self) -> tuple[Any, ...]:
         return MegatronIndex, (self._idx, self._bin, self._cache)  # another host has its own paths

@@ -10,12 +10,10 @@ queue, and loading the state passes over those that the model has seen.
 import argparse
 import os
 import signal
-from contextlib import ExitStack
 from pathlib import Path
 
 import torch
 from accelerate import Accelerator
-from accelerate.utils import broadcast_object_list
 
 import tqasync
 
@@ -73,16 +71,13 @@ def main() -> None:
     parser.add_argument("--kill-at", type=int, metavar="STEP", help="crash before this step")
     options = parser.parse_args()
 
-    accelerator, address = Accelerator(cpu=True), [None]
-    with ExitStack() as stack:
+    accelerator = Accelerator(cpu=True)
+    with tqasync.sync.rendezvous() as tq:
         if accelerator.is_main_process:
-            tq = stack.enter_context(tqasync.sync.open())
             x = torch.linspace(-1, 1, ROWS, dtype=torch.float64).unsqueeze(1)
             tq.put("points", {"x": x, "y": 3 * x + 1})
             tq.seal("points")
-            address = [tq.address]
-        train(accelerator, broadcast_object_list(address)[0], options)
-        accelerator.wait_for_everyone()  # the queue stays open until every rank is done with it
+        train(accelerator, tq.address, options)
     accelerator.end_training()
 
 

@@ -95,15 +95,12 @@ def main() -> None:
     dist.init_process_group("gloo")
     with ExitStack() as stack:
         stack.callback(dist.destroy_process_group)
-        shared = [None, None]
-        if dist.get_rank() == 0:
-            folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-            host = stack.enter_context(tqasync.sync.open())
-            shared = [host.address, args.data or write_samples(folder)]
-        dist.broadcast_object_list(shared)
-        address, data = shared
+        data = [args.data]
+        if dist.get_rank() == 0 and not args.data:
+            data = [write_samples(Path(stack.enter_context(tempfile.TemporaryDirectory())))]
+        dist.broadcast_object_list(data)
 
-        blend = tqasync.Blend.from_list(data)  # each index is built by whichever rank is first
+        blend = tqasync.Blend.from_list(data[0])  # whichever rank is first builds each index
         parts = tqasync.split(blend, "95,5")
         options = tqasync.ExecutionOptions(
             transform=partial(tokenize, args.text_key), batch_size=BATCH_SIZE, shuffle=True
@@ -111,12 +108,11 @@ def main() -> None:
         config = tqasync.DataConfig(datasets_to_split=["train"], execution_options=options)
         datasets = {"train": parts.train, "valid": parts.valid}
         with (
-            tqasync.sync.connect(address) as tq,
+            tqasync.sync.rendezvous() as tq,
             tqasync.sync.DatasetManager(tq, datasets, config, dist.get_world_size()) as manager,
         ):
             train(manager, len(blend.sources))
             dist.barrier()  # any rank's manager may be the one that feeds rank 0's validation
-        dist.barrier()  # and rank 0 hosts the queue
 
 
 if __name__ == "__main__":

@@ -10,7 +10,6 @@ queue, and loading the state passes over those that the model has seen.
 import argparse
 import os
 import signal
-from contextlib import ExitStack
 from pathlib import Path
 
 import lightning
@@ -24,16 +23,14 @@ ROWS, STEP_ROWS, EPOCHS = 60, 8, 3
 
 class Points(lightning.LightningDataModule):
     def setup(self, stage: str) -> None:
-        trainer, address = self.trainer, None
-        self.opened = ExitStack()
+        trainer = self.trainer
+        self.tq = tq = tqasync.sync.rendezvous()
         if trainer.is_global_zero:
-            tq = self.opened.enter_context(tqasync.sync.open())
             x = torch.linspace(-1, 1, ROWS, dtype=torch.float64).unsqueeze(1)
             tq.put("points", {"x": x, "y": 3 * x + 1})
             tq.seal("points")
-            address = tq.address
         dataset = tqasync.StreamingDataset(
-            trainer.strategy.broadcast(address),
+            tq.address,
             "points",
             task="fit",
             fields=["x", "y"],
@@ -57,8 +54,7 @@ class Points(lightning.LightningDataModule):
 
     def teardown(self, stage: str) -> None:
         self.loader.close()  # which acks the last step
-        self.trainer.strategy.barrier()  # the queue stays open until every rank is done with it
-        self.opened.close()
+        self.tq.close()  # on rank 0, once every rank is done with it
 
 
 class Line(lightning.LightningModule):

@@ -11,7 +11,6 @@ model's checkpoint is of no use without the queue's, which goes into the same fo
 import argparse
 import os
 import signal
-from contextlib import ExitStack
 from pathlib import Path
 
 import torch
@@ -106,17 +105,10 @@ def main() -> None:
 
     dist.init_process_group("gloo")
     saved = max(options.folder.glob("[0-9]*"), key=lambda path: int(path.name), default=None)
-    with ExitStack() as stack:
-        address = [None]
-        if dist.get_rank() == 0:
-            host = stack.enter_context(tqasync.sync.open(restore=saved and saved / "queue"))
-            if not saved:
-                produce(host)
-            address = [host.address]
-        dist.broadcast_object_list(address)
-        with tqasync.sync.connect(address[0]) as tq:
-            train(tq, saved, options)
-        dist.barrier()  # the queue stays open until every rank is done with it
+    with tqasync.sync.rendezvous(restore=saved and saved / "queue") as tq:
+        if dist.get_rank() == 0 and not saved:
+            produce(tq)
+        train(tq, saved, options)
     dist.destroy_process_group()
 
 

@@ -2,12 +2,11 @@
 
     torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 2 examples/torchrun_train.py
 
-Rank 0 hosts the queue, to keep this in one file. A job that must survive a restart of its ranks
-runs `tqasync serve` outside torchrun, and gives every rank TQASYNC_ADDRESS.
+`rendezvous` opens the queue on rank 0, and connects the other ranks. For rows that survive a
+restart of the ranks, run `tqasync serve` outside torchrun, and give every rank TQASYNC_ADDRESS.
 """
 
 import threading
-from contextlib import ExitStack
 
 import torch
 import torch.distributed as dist
@@ -52,22 +51,18 @@ def train(address: str) -> None:
                 optimizer.step()
                 optimizer.zero_grad()
 
-    dist.all_reduce(rows)  # this also keeps the queue open until every rank is done with it
+    dist.all_reduce(rows)
     if dist.get_rank() == 0:
         print(f"fitted y = {line.weight.item():.2f} x + {line.bias.item():.2f} on {rows} rows")
 
 
 def main() -> None:
     dist.init_process_group("gloo")
-    with ExitStack() as stack:
-        address = [None]
+    with tqasync.sync.rendezvous() as tq:
         if dist.get_rank() == 0:
-            tq = stack.enter_context(tqasync.sync.open())
             tq.declare("points", tasks=["fit"])
             threading.Thread(target=produce, args=(tq,), daemon=True).start()
-            address = [tq.address]
-        dist.broadcast_object_list(address)
-        train(address[0])
+        train(tq.address)
     dist.destroy_process_group()
 
 

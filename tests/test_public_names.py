@@ -41,6 +41,7 @@ OPEN = (
     "max_prefetch=None, max_fields=None, max_partitions=None, max_connections=None, "
     "max_requests=None, max_backlog=None, **settings)"
 )
+RENDEZVOUS = OPEN.replace("samplers=None,", "samplers=None, timeout=1800.0,")
 SHARED = (
     f"{CONNECT}, micro_batch_size=None, sampler='fifo', sampler_options=None, tail='keep', "
     "ack='auto', ack_lag=0, max_steps=None, max_wait=None, timeout=None, pad=None, device=None, "
@@ -55,6 +56,8 @@ SHARD = (
 SIGNATURES = {
     "open": OPEN,
     "sync.open": OPEN,
+    "rendezvous": RENDEZVOUS,
+    "sync.rendezvous": RENDEZVOUS,
     "connect": f"(address=None, *, {CONNECT}, **settings)",
     "sync.connect": f"(address=None, *, {CONNECT}, **settings)",
     "stream": f"(*where, {DATASET}, address=None, partition=None, **arguments)",
@@ -147,7 +150,7 @@ MODULES = {
     "status": (
         "FieldStatus Finding History PartitionStatus RankStatus Status TaskStatus Totals UnitStatus"
     ),
-    "sync": "DatasetManager Feed Group Queue Stream connect open",
+    "sync": "DatasetManager Feed Group Queue Stream connect open rendezvous",
     "testing": "Backend SamplerSuite Sites StaticRows StorageSuite",
 }
 
@@ -172,7 +175,7 @@ def public(owner):
 def test_the_package_exports_exactly_these_names():
     names = {"open", "connect", "stream", "sync", "Queue", "Stream", "BatchMeta", "Rank", "Status"}
     names |= {"StreamingDataset", "StreamingDataLoader", "Storage", "Sampler", "Error", *ERRORS}
-    names |= {"Group"}
+    names |= {"Group", "rendezvous"}
     names |= {"Feed", "Collocated", "Processes", "Remote"}
     names |= {"DatasetManager", "DataConfig", "ExecutionOptions", "Shard"}
     names |= {"Blend", "split", "is_shared_path", "sources"}

@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from tqasync._api.connect import stream as stream
     from tqasync._api.manager import DatasetManager as DatasetManager
     from tqasync._api.queue import Queue as Queue
+    from tqasync._api.rendezvous import rendezvous as rendezvous
     from tqasync._client.put import Group as Group
     from tqasync._client.streaming.options import DatasetArguments as DatasetArguments
     from tqasync._client.streaming.options import ShardArguments as ShardArguments
@@ -67,6 +68,7 @@ _EXPORTS = {
     "_api.connect": ["QueueContext", "connect", "open", "stream"],
     "_api.manager": ["DatasetManager"],
     "_api.queue": ["Queue"],
+    "_api.rendezvous": ["rendezvous"],
     "_client.streaming.options": ["DatasetArguments", "ShardArguments", "StreamArguments"],
     "_client.streaming.stream": ["Stream"],
     "_client.writes.arguments": ["Tags"],

@@ -6,12 +6,15 @@ its async counterpart, and Ctrl-C leaves behind what cancelling that would.
 
 import inspect
 import re
+import threading
 from collections.abc import Callable, Coroutine, Mapping, Sequence
 from functools import wraps
-from typing import Any, Concatenate, ParamSpec, Self, TypeVar, Unpack
+from typing import Any, Concatenate, Literal, ParamSpec, Self, TypeVar, Unpack
 
 from tqasync._api import connect as api
 from tqasync._api import manager, queue
+from tqasync._api.rendezvous import TIMEOUT
+from tqasync._api.rendezvous import rendezvous as async_rendezvous
 from tqasync._client import put as writes
 from tqasync._client.context import ClientContext, is_failure
 from tqasync._client.streaming import blocking
@@ -23,7 +26,7 @@ from tqasync._settings import ConnectSettings, OpenSettings, StrPath
 from tqasync.errors import ConfigError
 from tqasync.protocols import SamplerFactory
 
-__all__ = ["DatasetManager", "Feed", "Group", "Queue", "Stream", "connect", "open"]
+__all__ = ["DatasetManager", "Feed", "Group", "Queue", "Stream", "connect", "open", "rendezvous"]
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -148,8 +151,27 @@ class Queue(BlockingContext):
     wait_version = blocking.wrap(queue.Queue.wait_version)
 
 
+def _opening_first(
+    method: Callable[Concatenate[BlockingContext, P], T],
+) -> Callable[Concatenate["DatasetManager", P], T]:
+    """Wrap a manager's method, so that it opens a manager that has not been entered."""
+
+    @wraps(method)
+    def call(self: "DatasetManager", /, *args: P.args, **kwargs: P.kwargs) -> T:
+        self._open()
+        return method(self, *args, **kwargs)
+
+    return call
+
+
 class DatasetManager(blocking.BlockingClosable):
-    """`tqasync.DatasetManager` for a queue of `tqasync.sync`, and for `with`."""
+    """`tqasync.DatasetManager` for a queue of `tqasync.sync`.
+
+    Use it in a `with` block. Without one it opens with its first shard, and lasts until `close` or
+    until its queue closes.
+    """
+
+    _async: manager.DatasetManager
 
     def __init__(
         self,
@@ -170,8 +192,30 @@ class DatasetManager(blocking.BlockingClosable):
             tq._async, datasets, config, world_size, worker_node_ids=worker_node_ids, key=key
         )
         super().__init__(tq._owner, counterpart)
+        self._lock = threading.Lock()
+        self._state: Literal["new", "open", "closed"] = "new"
 
-    get_dataset_shard = blocking.wrap(manager.DatasetManager.get_dataset_shard)
+    def __enter__(self) -> Self:
+        self._open()
+        return self
+
+    def __exit__(self, *exc_info: Any) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Stop every worker, as `tqasync.DatasetManager.aclose` does."""
+        self._state = "closed"
+        super().close()
+
+    def _open(self) -> None:
+        with self._lock:
+            if self._state == "closed":
+                raise ConfigError(f"{self!r} is not open any more: build another")
+            if self._state == "new":
+                super().__enter__()
+                self._state = "open"
+
+    get_dataset_shard = _opening_first(blocking.wrap(manager.DatasetManager.get_dataset_shard))
 
 
 @lists_keywords
@@ -189,3 +233,18 @@ def open(
 def connect(address: str | None = None, **settings: Unpack[ConnectSettings]) -> Queue:
     """Join a queue, as `tqasync.connect` does. Use it in a `with` block, or call its `close`."""
     return Queue(api.connect(address, **settings).start)
+
+
+@lists_keywords
+def rendezvous(
+    storage: StrPath | None = None,
+    *,
+    samplers: Mapping[str, SamplerFactory] | None = None,
+    timeout: float | None = TIMEOUT,
+    **settings: Unpack[OpenSettings],
+) -> Queue:
+    """Give all ranks of a torchrun job one queue, as `tqasync.rendezvous` does.
+
+    Use it in a `with` block, or call its `close`.
+    """
+    return Queue(async_rendezvous(storage, samplers=samplers, timeout=timeout, **settings).start)

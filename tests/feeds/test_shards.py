@@ -320,3 +320,16 @@ async def test_a_subclass_of_the_options_may_have_its_own_constructor(tq):
     async with DatasetManager(tq, {"train": numbers(4, 8)}, config) as manager:
         shard = await manager.get_dataset_shard("train", 0)
         assert [len(meta) async for _, meta in shard] == [2, 2]
+
+
+def test_a_blocking_manager_opens_with_its_first_shard_and_closes_later(left_running):
+    with tqasync.sync.open() as tq:
+        manager = tqasync.sync.DatasetManager(tq, {"d": numbers(5)})
+        shard = manager.get_dataset_shard("d", 0)
+        for _ in range(2):
+            assert [batch["n"].tolist() for batch, _ in shard] == [[0, 1, 2, 3, 4]]
+        manager.close()
+        assert left_running() == []
+        assert not tq.status().partitions
+        with pytest.raises(tqasync.ConfigError, match="is not open any more"):
+            manager.get_dataset_shard("d", 0)

@@ -16,6 +16,8 @@ def misspelt_settings(address: str) -> None:
     tqasync.open(capcity="1GB")  # type: ignore[call-arg]
     tqasync.connect(address, alow_pickle=True)  # type: ignore[call-arg]
     sync.open(capcity="1GB")  # type: ignore[call-arg]
+    tqasync.rendezvous(capcity="1GB")  # type: ignore[call-arg]
+    sync.rendezvous(capcity="1GB")  # type: ignore[call-arg]
     sync.connect(address, alow_pickle=True)  # type: ignore[call-arg]
 
 

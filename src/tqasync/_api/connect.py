@@ -9,7 +9,7 @@ from tqasync._client.checkpoints import restore_at_start
 from tqasync._client.context import ClientContext, connector
 from tqasync._client.streaming.options import DatasetArguments, lists_keywords
 from tqasync._client.streaming.stream import Stream, split_arguments
-from tqasync._server.service import EmbeddedController
+from tqasync._server.service import EmbeddedController, Service
 from tqasync._settings import (
     ConnectSettings,
     OpenSettings,
@@ -63,8 +63,7 @@ def open(
     async def start() -> Queue:
         controller = EmbeddedController()
         try:
-            service = await controller.start(loaded, dict(samplers or {}))
-            await restore_at_start(service.own_address, loaded)
+            service = await start_controller(controller, loaded, dict(samplers or {}))
             client = await ClientContext.connect(service.own_address, loaded)
         except BaseException:
             await shielded(controller.aclose())
@@ -73,6 +72,15 @@ def open(
         return Queue(client, service.address)
 
     return QueueContext(start)
+
+
+async def start_controller(
+    controller: EmbeddedController, settings: Settings, samplers: Mapping[str, SamplerFactory]
+) -> Service:
+    """Start a controller, and restore the checkpoint that the settings name."""
+    service = await controller.start(settings, samplers)
+    await restore_at_start(service.own_address, settings)
+    return service
 
 
 @lists_keywords

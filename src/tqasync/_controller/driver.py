@@ -4,7 +4,8 @@ import asyncio
 import logging
 import os
 import socket as sockets
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
+from contextlib import suppress
 from functools import partial
 
 from msgspec import msgpack
@@ -36,6 +37,7 @@ class ControllerDriver:
         self._channels: dict[str, Channel[wire.ToController]] = {}
         self._exchanges: dict[str, asyncio.Task[None]] = {}
         self._tasks = TaskSet()
+        self._departure = asyncio.Event()
         self._journal_writer: JournalWriter | None = None
         self._held: list[Effects] = []  # effects that wait for the journal
         self._senders: set[str] = set()  # of the messages that caused them
@@ -52,6 +54,15 @@ class ControllerDriver:
 
     def knows(self, session: str) -> bool:
         return session in self._machine.ledger.sessions
+
+    async def open_sessions(self, sessions: Collection[str], timeout: float) -> set[str]:
+        """Wait up to `timeout` for these sessions to end, and return those that have not."""
+        with suppress(TimeoutError):
+            async with asyncio.timeout(timeout):
+                while not self.stopped.done() and not self._channels.keys().isdisjoint(sessions):
+                    self._departure.clear()
+                    await self._departure.wait()
+        return set() if self.stopped.done() else self._channels.keys() & sessions
 
     def collect_orphans(self, session: str) -> None:
         """Delete the orphan blobs of a client that came back after its session had ended."""
@@ -184,6 +195,7 @@ class ControllerDriver:
             self._collector.delete(effects.garbage)
         for departed in effects.departed:
             self._channels.pop(departed).finish()
+            self._departure.set()
         for writer in effects.orphan_writers:
             self._collector.collect(writer)
 
@@ -212,6 +224,7 @@ class ControllerDriver:
         self._run()
 
     def _announce_stop(self, stopped: asyncio.Future[str]) -> None:
+        self._departure.set()
         self._commit()
         if self._timer:
             self._timer.cancel()

@@ -2,7 +2,7 @@
 
 import asyncio
 import secrets
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Collection, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager, closing
 from dataclasses import dataclass, replace
 from functools import partial
@@ -41,6 +41,8 @@ class Service:
 
     stopped: asyncio.Future[str]
     """To stop the service, set this to the reason. Clients are told it."""
+
+    driver: ControllerDriver
 
 
 @asynccontextmanager
@@ -136,7 +138,7 @@ async def run_service(
             stack.push_async_callback(host.stop)
         stack.push_async_callback(driver.aclose)
         own_host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(settings.host, settings.host)
-        yield Service(address, replace(address, host=own_host), driver.stopped)
+        yield Service(address, replace(address, host=own_host), driver.stopped, driver)
 
 
 def _spill_room(settings: Settings) -> int:
@@ -194,13 +196,27 @@ class EmbeddedController:
     def __init__(self) -> None:
         self._thread = LoopThread("tqasync-controller")
         self._stack = AsyncExitStack()
+        self._service: Service | None = None
 
     async def start(self, settings: Settings, samplers: Mapping[str, SamplerFactory]) -> Service:
         starting = self._stack.enter_async_context(run_service(settings, samplers))
-        return await shielded(self._thread.run(starting))
+        self._service = await shielded(self._thread.run(starting))
+        return self._service
 
-    async def aclose(self) -> None:
+    async def open_sessions(self, sessions: Collection[str], timeout: float) -> set[str]:
+        """Wait up to `timeout` for these sessions to end, and return those that have not."""
+        assert self._service is not None
+        return await self._thread.run(self._service.driver.open_sessions(sessions, timeout))
+
+    async def aclose(self, reason: str | None = None) -> None:
+        """Stop the controller. Its clients are told `reason`, or that its queue was closed."""
+
+        async def stop() -> None:
+            if reason and self._service and not self._service.stopped.done():
+                self._service.stopped.set_result(reason)
+            await self._stack.aclose()
+
         try:
-            await self._thread.run(self._stack.aclose())
+            await self._thread.run(stop())
         finally:
             self._thread.stop()

@@ -10,6 +10,17 @@ been restarted since.
 2. Otherwise, if its sampler `SupportsRewind`, it starts again, and skips the rows that the
    watermark covers. That is refused if they cannot be the rows that the watermark counts.
 3. If rows are missing for that, an ordered feed may put them again.
+
+A load is planned whole before anything moves, so a refused one changes nothing. It detaches only
+the members that cannot go on from the loaded position:
+
+    The load                                Evicts
+    --------------------------------------  ---------------------------------------------------
+    moves the task                          members that have taken part or loaded another state
+    restarts the job where the task stands  the same, but for peers that have restarted already
+    is a rank's first, or changes nothing   that rank's own earlier member
+
+A member that has only joined is taken along, so it may join before or after the load.
 """
 
 from dataclasses import dataclass
@@ -22,12 +33,18 @@ from msgspec.structs import replace
 from tqasync import _wire as wire
 from tqasync._controller.feed_interface import changed_recipe, feed_conflict, feed_recipe
 from tqasync._controller.feeds.lifecycle import FeedSeeker
-from tqasync._controller.scheduling.membership import Cohort, ResumeVotes, show_rank_id
-from tqasync._controller.scheduling.registry import Schedulers
+from tqasync._controller.scheduling.membership import (
+    Cohort,
+    Member,
+    ResumeVote,
+    ResumeVotes,
+    show_rank_id,
+)
+from tqasync._controller.scheduling.registry import Schedulers, producer_failed
 from tqasync._controller.scheduling.sampler_host import CheckedSampler, TaskFault
 from tqasync._controller.scheduling.scheduler import TaskScheduler
-from tqasync._controller.sessions import Session
-from tqasync._controller.state import Ledger, MemberRecord, Step, Task
+from tqasync._controller.sessions import Action, Session
+from tqasync._controller.state import Ledger, MemberRecord, Partition, Step, Task
 from tqasync._controller.state.task import SETTLED
 from tqasync.errors import ConfigError, LeaseLost
 from tqasync.protocols import PlaceOrder
@@ -52,10 +69,26 @@ class LoadedState(NamedTuple):
 class SeekPlan(NamedTuple):
     """The way by which one epoch of a task is to reach a watermark."""
 
-    scheduler: TaskScheduler
+    task: wire.TaskKey
     mark: wire.Watermark
     way: Literal["finish", "start again", "feed again"]
     steps: tuple[int, ...] = ()  # to finish
+
+    @property
+    def moves(self) -> bool:
+        return self.way != "finish" or bool(self.steps)
+
+
+class LoadPlan(NamedTuple):
+    """All that loading one task's saved position will do."""
+
+    state: LoadedState
+    seeks: list[SeekPlan]  # for its later epochs, and its own
+    restarts: bool
+    """Whether the cohort has traces of an earlier run, which would make its ranks skip steps."""
+
+    restarted: frozenset[wire.RankId]
+    """The peers that belong to the new run already."""
 
 
 class SeekPlanner(NamedTuple):
@@ -63,19 +96,20 @@ class SeekPlanner(NamedTuple):
 
     ledger: Ledger
     feed_seeker: FeedSeeker
+    partition: Partition
     state: LoadedState
     sampler: CheckedSampler
     order: PlaceOrder | None
 
-    def plan(self, scheduler: TaskScheduler, mark: wire.Watermark) -> SeekPlan:
+    def plan(self, task: Task, mark: wire.Watermark) -> SeekPlan:
         """The first way above that reaches `mark`. Raises `ConfigError` if none does."""
-        partition, task, state = scheduler.partition, scheduler.task, self.state
+        partition, state = self.partition, self.state
         conflict = feed_conflict(self.ledger, partition, mark)
         restarts = not conflict and changed_recipe(self.ledger, partition, mark)
         if conflict:
             why = conflict
         elif not restarts and (steps := _steps_up_to(task, state.cohort, mark)) is not None:
-            return SeekPlan(scheduler, mark, "finish", steps)
+            return SeekPlan(task.key, mark, "finish", steps)
         elif state.rank_id and not state.config.lockstep:
             why = "only ranks in lockstep can be moved, such as a lone rank=Rank(0, 1)"
         elif self.order is None:
@@ -83,12 +117,12 @@ class SeekPlanner(NamedTuple):
             why = f"sampler {name!r} cannot repeat its steps as 'fifo' and 'shuffle' do"
         elif restarts:
             if self.feed_seeker.can_restart(partition, task):
-                return SeekPlan(scheduler, mark, "feed again")
+                return SeekPlan(task.key, mark, "feed again")
             why = "its feed has given out rows in another order: load it before any task reads"
-        elif _rows_gone(task) > mark.base and self.feed_seeker.is_possible(partition, task):
-            return SeekPlan(scheduler, mark, "feed again")
-        elif not (why := self._miscount(scheduler, mark, self.order)):
-            return SeekPlan(scheduler, mark, "start again")
+        elif _rows_gone(task) > mark.base and self._can_feed_again(task):
+            return SeekPlan(task.key, mark, "feed again")
+        elif not (why := self._miscount(task, mark, self.order)):
+            return SeekPlan(task.key, mark, "start again")
         raise ConfigError(
             f"task {task.key[1]!r} in {partition} cannot go from "
             f"{_show_position(task.progress[state.cohort].finished, task.key)} to the state's "
@@ -96,10 +130,13 @@ class SeekPlanner(NamedTuple):
             "first, one that was taken together with the state"
         )
 
-    def _miscount(self, scheduler: TaskScheduler, mark: wire.Watermark, order: PlaceOrder) -> str:
+    def _can_feed_again(self, task: Task) -> bool:
+        return task.key == self.state.task and self.feed_seeker.is_possible(self.partition, task)
+
+    def _miscount(self, task: Task, mark: wire.Watermark, order: PlaceOrder) -> str:
         """Why the rows that `mark` covers here are not those that it counts, if they are not."""
-        partition, table = scheduler.partition, scheduler.task.table
-        gone = _rows_gone(scheduler.task)
+        partition, table = self.partition, task.table
+        gone = _rows_gone(task)
         slots = table.live()
         try:
             slots = slots[self.sampler.covered(slots, order, mark)]
@@ -146,7 +183,7 @@ class ResumeHandler:
 
     def load(self, session: Session, request: wire.Seek) -> None:
         state = LoadedState(request.task, request.config, request.mark, request.rank_id)
-        self._load(session, state)
+        self._load(session, self._ledger.ensure(request.task[0]), [state])
 
     def load_all(self, session: Session, request: wire.SeekAll) -> None:
         """Move every task of a partition to its position in a feed's state.
@@ -159,11 +196,13 @@ class ResumeHandler:
             for task in sorted(partition.tasks.values(), key=lambda task: -task.key[2])
         }
         wanted |= {saved.task[1]: saved for saved in request.tasks}
+        states = []
         for saved in wanted.values():
             task = partition.tasks.get(saved.task)
             same_steps = task and _STEP_PARAMS(task.config) == _STEP_PARAMS(saved.config)
             config = task.config if task and same_steps else saved.config
-            self._load(session, LoadedState(saved.task, config, saved.mark))
+            states.append(LoadedState(saved.task, config, saved.mark))
+        self._load(session, partition, states)
 
     def positions(self, session: Session, request: wire.GetPositions) -> wire.TaskPositions:
         """For each task, its position in the latest epoch in which a step was yielded."""
@@ -178,74 +217,127 @@ class ResumeHandler:
                 latest[key[1]] = wire.TaskPosition(key, task.config, mark)
         return wire.TaskPositions(request.id, list(latest.values()))
 
-    def _load(self, session: Session, state: LoadedState) -> None:
-        """Move one task to a saved position, and its later epochs to their start."""
+    def _load(self, session: Session, partition: Partition, states: list[LoadedState]) -> None:
+        """Move tasks to saved positions, and their later epochs to the start: all, or none."""
+        schedulers = self._schedulers
+        loads = [load for state in states if (load := self._plan(session, partition, state))]
+        for key, config, _, _ in (load.state for load in loads):
+            if key not in partition.tasks:
+                schedulers.prepare(session, key, config)
+        seeks = [(seek, load) for load in loads for seek in load.seeks]
+        # Finishing a step may free rows to which another task is about to rewind.
+        seeks.sort(key=lambda pair: pair[0].way == "finish")
+        rejoins = [rejoin for seek, load in seeks for rejoin in self._seek(session, seek, load)]
+        self._feed_seeker.skip_ahead(partition)
+        for load in loads:
+            if load.state.mark.steps:
+                self._feed_seeker.warn_of_leak(session, partition, load.state.mark.batch)
+            if partition.error is None:  # or else a feed is yet to be opened again, or has failed
+                schedulers.prepare(session, load.state.task, load.state.config)
+            self._vote(session, load)
+        for rejoin in rejoins:
+            rejoin()
+
+    def _epochs(self, key: wire.TaskKey) -> dict[wire.TaskKey, TaskScheduler]:
+        """The schedulers of every epoch of a task."""
+        existing = self._schedulers.in_partition(key[0])
+        return {each.task.key: each for each in existing if each.task.key[1] == key[1]}
+
+    def _plan(self, session: Session, partition: Partition, state: LoadedState) -> LoadPlan | None:
+        """Check a load, and change nothing. None if it has nothing to do."""
         key, config, mark, rank_id = state
-        cohort, schedulers = state.cohort, self._schedulers
-        partition = self._ledger.ensure(key[0])
-        sampler = schedulers.sampler_for(partition, config)
-        order = sampler.order(key[2])
-        if key not in partition.tasks:
-            schedulers.prepare(session, key, config)
-        existing = schedulers.in_partition(partition.name)
-        epochs = {each.task.key[2]: each for each in existing if each.task.key[1] == key[1]}
-        own = epochs[key[2]]
-        schedulers.check_config(own, config)
+        sampler = self._schedulers.check_task(partition, key, config)
+        order, epochs = sampler.order(key[2]), self._epochs(key)
+        own = epochs.get(key)
+        if own is None and partition.error is not None:
+            raise producer_failed(partition)
         if config.replicas is None:  # every reader starts at the first step, and skips for itself
-            return
-        if not config.ranked and _competitors_have_begun(own, mark):
-            return
+            return None
+        if own and not config.ranked and _competitors_have_begun(own, mark):
+            return None
         if rank_id:
             for scheduler in epochs.values():
                 _check_agreement(scheduler, state, rank_id)
 
-        planner = SeekPlanner(self._ledger, self._feed_seeker, state, sampler, order)
-        later = (scheduler for epoch, scheduler in epochs.items() if epoch > key[2])
-        plans = [planner.plan(scheduler, wire.Watermark()) for scheduler in later]
-        plans.append(planner.plan(own, mark))
-        first = cohort not in own.votes
-        for plan in plans:
-            moves = plan.way != "finish" or plan.steps
-            if moves or _is_in_use(plan.scheduler, state, first):
-                self._carry_out(plan, session, state)
-        self._feed_seeker.skip_ahead(partition)
-        if mark.steps:
-            self._feed_seeker.warn_of_leak(session, partition, mark.batch)
-        if partition.error is None:  # or else a feed is yet to be opened again, or has failed
-            schedulers.prepare(session, key, config)
-        for scheduler in epochs.values():
-            if scheduler is not own:
-                scheduler.votes.pop(cohort, None)
-        votes = own.votes.get(cohort)
-        if votes is None or not votes.mark.matches(mark):
-            votes = own.votes[cohort] = ResumeVotes(mark)
-        if rank_id:
-            votes.sessions[rank_id] = session
+        planner = SeekPlanner(self._ledger, self._feed_seeker, partition, state, sampler, order)
+        later = [scheduler for other, scheduler in epochs.items() if other > key]
+        seeks = [planner.plan(scheduler.task, wire.Watermark()) for scheduler in later]
+        seeks.append(planner.plan(own.task if own else Task(key, config, partition.table), mark))
+        votes = _votes_for(own, state)
+        restarts = _restarts([own, *later] if own else later, votes, state, session)
+        voters = votes.by_rank_id.items() if votes and restarts else ()
+        restarted = frozenset(peer for peer, vote in voters if rank_id in vote.departed)
+        return LoadPlan(state, seeks, restarts, restarted)
 
-    def _carry_out(self, plan: SeekPlan, session: Session, state: LoadedState) -> None:
-        """Carry out a plan: evict the members, and finish steps or start the task again."""
-        scheduler, task = plan.scheduler, plan.scheduler.task
-        config, rank_id = state.config, state.rank_id
-        apart = rank_id and task.config.ranked and config.ranked and plan.way == "finish"
+    def _seek(self, session: Session, seek: SeekPlan, load: LoadPlan) -> list[Action]:
+        """Carry out a seek. Returns the functions that join its suspended members again."""
+        state, scheduler = load.state, self._epochs(seek.task)[seek.task]
+        _, config, _, rank_id = state
+        task, membership, cohort = scheduler.task, scheduler.membership, state.cohort
         error = LeaseLost(
             f"{show_rank_id(rank_id, config) if rank_id else 'the feed'} of {task} in "
             f"{scheduler.partition} has loaded a state: load it on every rank, "
             "or open a new stream to go on from there"
         )
-        missed = scheduler.restart_cohort(state.cohort, plan.steps, error, others_too=not apart)
+        is_ranked = task.config.ranked and config.ranked
+        if rank_id and is_ranked:
+            membership.vacate(cohort, rank_id, error)
+        if not (seek.moves or load.restarts):
+            return []
+        apart = rank_id is not None and is_ranked and seek.way == "finish"
+        members = [each for each in scheduler.members.values() if each.cohort.name == cohort]
+        members = members if apart else list(scheduler.members.values())
+        connected = [member for member in members if not member.session.expiry]
+        joined = [member for member in connected if _only_joined(member, seek.mark)]
+        rejoins = [self._schedulers.suspend(scheduler, member) for member in joined]
+        staying = load.restarted & {each.params.rank_id for each in connected if each.attached}
+        if staying and not seek.moves:
+            for other in task.rank_holders[cohort].keys() - staying:
+                membership.vacate(cohort, other, error)
+            return rejoins
+
+        missed = scheduler.restart_cohort(cohort, seek.steps, error, others_too=not apart)
         for rows in filter(None, missed):
             text = f"{rows} rows that this state of {task} counts were cleared, or yielded again"
             session.send(wire.Notice(f"{text}, before it was loaded"))
-        if plan.way != "finish":
-            scheduler.start_again(plan.mark)
-        if plan.way == "feed again":
-            self._feed_seeker.seek(scheduler.partition, task, plan.mark)
+        if seek.way != "finish":
+            scheduler.start_again(seek.mark)
+        if seek.way == "feed again":
+            self._feed_seeker.seek(scheduler.partition, task, seek.mark)
+        return rejoins
+
+    def _vote(self, session: Session, load: LoadPlan) -> None:
+        """Record that a cohort is starting from a state, and that this rank has loaded it."""
+        state, epochs = load.state, self._epochs(load.state.task)
+        own = epochs.pop(state.task)
+        for scheduler in epochs.values():
+            scheduler.votes.pop(state.cohort, None)
+        votes = _votes_for(own, state)
+        if votes is None:
+            votes = own.votes[state.cohort] = ResumeVotes(state.mark)
+            own.just_loaded = True
+        elif load.restarts:
+            votes.by_rank_id = {peer: votes.by_rank_id[peer] for peer in load.restarted}
+        if state.rank_id:
+            departed = frozenset(own.membership.departed(state.cohort))
+            votes.by_rank_id[state.rank_id] = ResumeVote(session, session.process, departed)
+
+
+def _votes_for(scheduler: TaskScheduler | None, state: LoadedState) -> ResumeVotes | None:
+    """The earlier loads of this very state, if its cohort is still starting from it."""
+    votes = scheduler.votes.get(state.cohort) if scheduler else None
+    return votes if votes and votes.mark.matches(state.mark) else None
+
+
+def _only_joined(member: Member, mark: wire.Watermark) -> bool:
+    """Whether a member has done nothing that keeps it from starting at `mark`."""
+    return not member.has_taken_part and (member.loaded is None or member.loaded.matches(mark))
 
 
 def _competitors_have_begun(scheduler: TaskScheduler, mark: wire.Watermark) -> bool:
     """Whether others are at work since this very state. They are never evicted for another."""
     task = scheduler.task
-    if all(member.session.expiry for member in scheduler.members.values()):
+    if all(each.session.expiry or _only_joined(each, mark) for each in scheduler.members.values()):
         return False
     votes = scheduler.votes.get("")
     if mark.matches(votes.mark if votes else task.progress[""].finished):
@@ -258,15 +350,18 @@ def _competitors_have_begun(scheduler: TaskScheduler, mark: wire.Watermark) -> b
 
 def _check_agreement(scheduler: TaskScheduler, wanted: LoadedState, own: wire.RankId) -> None:
     """Refuse a state other than the one from which this rank's peers are starting."""
-    task, cohort = scheduler.task, wanted.cohort
-    votes, holder_of = scheduler.votes.get(cohort), scheduler.membership.holder
-    if votes is None or task.config != wanted.config or holder_of(cohort, own):
+    task, cohort, membership = scheduler.task, wanted.cohort, scheduler.membership
+    votes = scheduler.votes.get(cohort)
+    if votes is None or task.config != wanted.config:
         return
     if task.key == wanted.task and votes.mark.matches(wanted.mark):
         return
-    for rank_id, session in votes.sessions.items():
-        holder = holder_of(cohort, rank_id)
-        peer = holder.session if holder and (holder.attached or holder.ended) else session
+    has_joined_since = own in votes.by_rank_id and membership.holder(cohort, own)
+    if has_joined_since or membership.has_taken_part(cohort, own):  # so the job is restarting
+        return
+    for rank_id, vote in votes.by_rank_id.items():
+        holder = membership.holder(cohort, rank_id)
+        peer = holder.session if holder and (holder.attached or holder.ended) else vote.session
         if rank_id != own and peer and not peer.expiry:
             raise ConfigError(
                 f"{show_rank_id(own, task.config)} of task {task.key[1]!r} in "
@@ -276,17 +371,27 @@ def _check_agreement(scheduler: TaskScheduler, wanted: LoadedState, own: wire.Ra
             )
 
 
-def _is_in_use(scheduler: TaskScheduler, state: LoadedState, first: bool) -> bool:
-    """Whether the cohort has traces of an earlier run, which would make this rank skip steps."""
-    membership, task = scheduler.membership, scheduler.task
-    if not task.config.ranked:
-        return bool(scheduler.members)
-    if state.rank_id and membership.holder(state.cohort, state.rank_id):
-        return True
-    if any(state.rank_id in step.acked for step in task.steps_in(state.cohort)):
-        return True
-    holders = membership.holders(state.cohort) if first else ()
-    return any(holder.session.expiry or not holder.attached for holder in holders)
+def _restarts(
+    epochs: list[TaskScheduler], votes: ResumeVotes | None, state: LoadedState, session: Session
+) -> bool:
+    """Whether a load comes from a new run of the job, and not from a late rank of this one."""
+    cohort, rank_id = state.cohort, state.rank_id
+    memberships = [scheduler.membership for scheduler in epochs]
+    if not state.config.ranked:
+        return any(membership.members for membership in memberships)
+    took_part = rank_id and any(each.has_taken_part(cohort, rank_id) for each in memberships)
+    if votes and not rank_id:  # each rank may load the feed's state, and none says who it is
+        size = state.config.shares * (state.config.replicas or 0)
+        return any(len(each.departed(cohort)) == size for each in memberships)
+    if votes and rank_id and votes.by_rank_id:
+        vote = votes.by_rank_id.get(rank_id)
+        return vote is not None and bool(took_part or vote.process != session.process)
+    holders = (holder for membership in memberships for holder in membership.holders(cohort))
+    return (
+        bool(took_part)
+        or any(membership.departed(cohort) for membership in memberships)
+        or any(holder.attached and holder.session.expiry for holder in holders)
+    )
 
 
 def _yielded(task: Task, cohort: str) -> wire.Watermark:

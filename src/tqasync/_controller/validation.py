@@ -242,6 +242,8 @@ def check_join(ledger: Ledger, request: wire.Join) -> None:
         raise malformed("a stream has no id")
     _check_task(ledger.limits, request.task, request.config)
     _check_params(ledger.limits, request.params, request.config)
+    if request.loaded:
+        check_watermark(request.loaded)
 
 
 def check_seek(ledger: Ledger, request: wire.Seek) -> None:

@@ -157,7 +157,8 @@ class StreamingDataLoader:
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Move the task to a saved position, where the next iteration resumes. It sets the epoch.
 
-        An iteration that is under way ends, and gives back its step.
+        An iteration that is under way ends, and gives back its step. One that has yet to be asked
+        for a batch starts at the saved position.
 
         Args:
             state_dict: What `state_dict` returned, on any rank.
@@ -170,6 +171,8 @@ class StreamingDataLoader:
         if earlier := self._current():
             earlier.close()
         self.sampler.load(state)
+        if earlier and not earlier.has_started:
+            earlier.reopen = self.__iter__
 
     def __iter__(self) -> Iterator[tuple[Any, BatchMeta]]:
         if earlier := self._current():
@@ -272,6 +275,11 @@ class _LoaderIterator:
         self._mover: DeviceMover | None = None
         self._settles_late = options.ack == "manual" or options.ack_lag > 0
         self.at_end: Callable[[_LoaderIterator], None] | None = None
+        self.has_started = False
+        self.reopen: Callable[[], Iterator[tuple[Any, BatchMeta]]] | None = None
+        """Begins the iteration that takes this one's place, after a load has closed it."""
+
+        self._successor: Iterator[tuple[Any, BatchMeta]] = iter(())
         if transform:  # it runs on the caller's thread, and the move has to follow it
             self._mover = DeviceMover(options.device, options.pin_memory)
             options = replace(options, device=None, pin_memory=False)
@@ -291,8 +299,11 @@ class _LoaderIterator:
         return self
 
     def __next__(self) -> tuple[Any, BatchMeta]:
+        self.has_started = True
         if not self._finalizer.alive:
-            raise StopIteration
+            if self.reopen:
+                self._successor = self.reopen()
+            return next(self._successor)
         try:
             batch, meta = next(self.stream)
         except StopIteration:
@@ -321,6 +332,7 @@ class _LoaderIterator:
         return batch
 
     def close(self) -> None:
+        self.reopen = None
         try:
             if self._finalizer.alive:
                 self.stream.close()

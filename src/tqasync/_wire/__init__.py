@@ -34,7 +34,7 @@ ToClient: TypeAlias = (
     Done | Failed | Notice | Closing
     | Described | Reserved | Written | Found | Located | Removed
     | GroupAdmitted | Version
-    | TaskPositions | Joined | Offer | Revoke | Begin | End | Evict
+    | TaskPositions | Joined | Rejoined | Offer | Revoke | Begin | End | Evict
     | FeedOpened | CatalogOpened | Assignments | PassBegun
     | CheckpointBegun | CheckpointRead | Restored
     | StatusReply

@@ -141,6 +141,11 @@ class RowMetadata(WireStruct, frozen=True):
         ids, *columns = astuple(self)
         return type(self)(ids[8 * start : 8 * stop], *(col and col[start:stop] for col in columns))
 
+    def take(self, rows: list[int]) -> Self:
+        ids, *columns = astuple(self)
+        chosen = b"".join(ids[8 * row : 8 * row + 8] for row in rows)
+        return type(self)(chosen, *(col and [col[row] for row in rows] for col in columns))
+
 
 class MixedField(WireStruct, frozen=True):
     """A field of which some values were stored before it widened, or are missing and so None."""

@@ -136,11 +136,19 @@ class Join(RpcRequest["Joined"], tag="Join", frozen=True):
     task: TaskKey
     config: TaskConfig
     params: ConsumerParams
+    loaded: Watermark | None = None  # the saved position from which it resumes
 
 
 class Joined(Reply, tag="Joined", frozen=True):
     mark: Watermark
     """The steps before this consumer's first."""
+
+
+class Rejoined(Message, tag="Rejoined", frozen=True):
+    """The task has moved before this consumer's first step, which now follows `mark`."""
+
+    stream: str
+    mark: Watermark
 
 
 class Seek(RpcRequest[Done], tag="Load", frozen=True):
@@ -243,6 +251,7 @@ class Leave(RpcRequest[Done], tag="Leave", frozen=True):
     ack: tuple[int, ...] = ()
     lost: bool = False
     yielded: int | None = None  # how many steps; one that was begun beyond them was not delivered
+    loading: bool = False  # a `Seek` follows, whose state may count the steps that it leaves
 
 
 class Evict(Message, tag="Evict", frozen=True):

@@ -136,6 +136,7 @@ class Consumer:
         self._mark: wire.Watermark | None = None  # as of the step that was begun last
         self._id = f"{self._connection.session}/{self._connection.new_id()}"
         self._joined: asyncio.Future[wire.Joined | wire.Failed] | None = None
+        self._rejoined_at: wire.Watermark | None = None
         self._next: Call[wire.Begin | wire.End] | None = None  # until its step is queued
         self._batches: deque[tuple[Any, BatchMeta]] = deque()
         self._metas: list[BatchMeta] = []
@@ -155,14 +156,15 @@ class Consumer:
         if self._joined is None:
             connection, options = self._connection, self._options
             params = replace(options.params, units=self._client.local_units)
+            loaded = self._tracker.start if self._tracker.loaded else None
             self._joined = connection.send(
-                options.timeout, wire.Join, self._id, options.key, options.config, params
+                options.timeout, wire.Join, self._id, options.key, options.config, params, loaded
             ).reply
             connection.listeners[self._id] = self
         joined = self._joined
         reply = unwrap(joined.result() if joined.done() else await asyncio.shield(joined))
         if self._mark is None:
-            self._mark = mark = with_recipe(reply.mark, self._tracker.start)
+            self._mark = mark = with_recipe(self._rejoined_at or reply.mark, self._tracker.start)
             if self._tracker.start.steps <= mark.steps or not self._skips:
                 await self._start_at(mark)
 
@@ -337,9 +339,11 @@ class Consumer:
 
     # Called by the connection
 
-    def receive(self, message: wire.Offer | wire.Revoke) -> None:
+    def receive(self, message: wire.Offer | wire.Revoke | wire.Rejoined) -> None:
         if isinstance(message, wire.Revoke):
             self._prefetcher.drop(message.step)
+        elif isinstance(message, wire.Rejoined):
+            self._tracker.start = self._rejoined_at = message.mark
         elif not self._left:
             self._prefetcher.add(message)
 
@@ -355,10 +359,13 @@ class Consumer:
 
     # Leaving
 
-    async def leave(self, *, lost: bool = False, ack: bool = False, blame: bool = False) -> None:
+    async def leave(
+        self, *, lost: bool = False, ack: bool = False, blame: bool = False, loading: bool = False
+    ) -> None:
         """Detach, and give back whatever is not acked.
 
         With `blame`, a step that was begun and never yielded counts against `max_deliveries`.
+        `loading` says that the stream leaves in order to load a state.
         """
         if self._left or self._joined is None:
             self._left = True
@@ -376,8 +383,9 @@ class Consumer:
         try:
             if not connection.error:
                 key, yielded = self._options.key, None if blame else self._steps
-                timeout = self._options.timeout
-                await connection.request(timeout, wire.Leave, key, self._id, steps, lost, yielded)
+                await connection.request(
+                    self._options.timeout, wire.Leave, key, self._id, steps, lost, yielded, loading
+                )
         finally:
             self._detach()
         if steps and self.error:

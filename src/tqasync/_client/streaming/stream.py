@@ -177,7 +177,7 @@ class Stream:
         async with self._lock:
             while (state := self._to_load) and not self._closed:
                 if self._consumer:
-                    await self._consumer.leave()
+                    await self._consumer.leave(loading=True)
                     self._consumer = None
                 connection, options = (await self._connect()).connection, self._options
                 try:

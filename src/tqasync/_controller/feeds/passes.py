@@ -26,7 +26,7 @@ from tqasync._controller.feeds.sequencer import BatchSequencer
 from tqasync._controller.feeds.skew import SkewDetector
 from tqasync._controller.scheduling.registry import Schedulers, producer_failed
 from tqasync._controller.sessions import Session, Sessions, WaitQueue
-from tqasync._controller.state import Ledger, Partition, facts, feeds, recipes
+from tqasync._controller.state import Ledger, Partition, feeds, recipes
 from tqasync._controller.state.feeds import Catalog, DatasetPass
 from tqasync._controller.validation import malformed
 from tqasync._controller.writes.partitions import PartitionHandler, declare
@@ -223,9 +223,8 @@ class PassCoordinator:
         for scheduler in self._schedulers.in_partition(name):
             scheduler.evict_rank(rank_id, error)
         if not self._is_read(name, rank_id):
-            task = pass_task(self._ledger, name)
-            if task and rank_id in task.rank_holders.get("", ()):
-                self._ledger.apply(facts.RankVacated(task.key, rank_id))
+            for scheduler in self._schedulers.in_partition(name):
+                scheduler.membership.vacate("", rank_id, error)
             self._ledger.apply(feeds.PassPreviewed(name, rank_id))
             self._delete_if_over(name)
             return

@@ -14,15 +14,14 @@ from tqasync import _wire as wire
 from tqasync._controller.persistence import capture, restore, snapshot_checks
 from tqasync._controller.persistence.capture import BlobsCopy
 from tqasync._controller.persistence.snapshot import SavedPartition, Snapshot
-from tqasync._controller.scheduling.membership import Member
 from tqasync._controller.scheduling.registry import Schedulers
-from tqasync._controller.sessions import Action, Session, Sessions, WaitQueue
-from tqasync._controller.state import Ledger, MemberRecord, Task, facts
+from tqasync._controller.sessions import Session, Sessions, WaitQueue
+from tqasync._controller.state import Ledger, MemberRecord, facts
 from tqasync._controller.state.incremental_work import CLEARING
 from tqasync._controller.writes.capacity import CapacityLimiter
 from tqasync._formats.encoding import decode, encode_in_pieces
 from tqasync._sizes import show_size
-from tqasync.errors import ConfigError, DataLost, Disconnected, Error, Full
+from tqasync.errors import ConfigError, DataLost, Disconnected, Full
 
 _PIECES, _BYTES = 32, 256 << 10  # of the state in one answer
 
@@ -175,10 +174,10 @@ class CheckpointHandler:
         ledger, schedulers = self._ledger, self._schedulers
         names = [each.name for each in saved.partitions]
         rejoin = [
-            self._prepare_rejoin(scheduler.task, member)
+            schedulers.suspend(scheduler, member)
             for name in names
             for scheduler in schedulers.in_partition(name)
-            for member in scheduler.members.values()
+            for member in list(scheduler.members.values())
         ]
         for name in names:
             schedulers.forget(name)
@@ -201,25 +200,6 @@ class CheckpointHandler:
             for session in self._sessions.values():
                 session.has_stale_ids = True
                 session.send(wire.Restored(ledger.lineage))
-
-    def _prepare_rejoin(self, task: Task, member: Member) -> Action:
-        """Return a function that rejoins a waiting stream, once the rows are restored."""
-        ask = None
-        if parked := member.stop_asking():
-            parked.end()
-            ask = wire.Next(parked.request, task.key, member.stream, timeout=parked.remaining)
-        join = wire.Join(0, member.stream, task.key, task.config, member.params)
-        return partial(self._rejoin, member.session, join, ask)
-
-    def _rejoin(self, session: Session, join: wire.Join, ask: wire.Next | None) -> None:
-        try:
-            self._schedulers.join(session, join)
-            if ask:
-                self._schedulers.next(session, ask)
-        except Error as error:
-            session.send(wire.Evict(join.stream, wire.ErrorInfo.of(error)))
-            if ask:
-                session.refuse(ask.id, error)
 
 
 def _no_session(record: MemberRecord) -> NoReturn:

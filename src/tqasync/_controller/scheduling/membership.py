@@ -11,6 +11,8 @@ A member is one consumer. A cohort is the members that go through one sequence o
 4. A member that leaves with yielded rows may have been stopped by `break` or by an exception. It
    counts as lost once its process dies or fails, another process comes back to its cohort, or
    anyone comes back to a lockstep cohort that all have left before its end.
+5. A loaded state may count the steps that a cohort left unfinished, so nothing judges them before a
+   member asks for one. Even outside lockstep, a restore or a load holds them back until then.
 """
 
 from bisect import bisect_left
@@ -19,6 +21,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from itertools import dropwhile
 from math import inf
+from typing import NamedTuple
 
 import numpy as np
 
@@ -70,8 +73,8 @@ class Cohort:
     by_rank_id: dict[wire.RankId, "Member"] = field(default_factory=dict)
     """The last member to join with each rank id. The ledger says which of them still hold it."""
 
-    broken: bool = False
-    """A member was lost, and nobody has joined since."""
+    departed: set[wire.RankId] = field(default_factory=set)
+    """The ranks of which a member has taken part and left, since they were last reset."""
 
     @staticmethod
     def name_for(stream: str, config: wire.TaskConfig, rank_id: wire.RankId) -> str:
@@ -80,12 +83,20 @@ class Cohort:
         return f"dp_rank {rank_id[0]}" if config.ranked else stream
 
 
+class ResumeVote(NamedTuple):
+    """One rank's load of a state."""
+
+    session: Session | None  # None once it has ended
+    process: str
+    departed: frozenset[wire.RankId]  # the cohort's, at the time
+
+
 @dataclass(slots=True)
 class ResumeVotes:
     """The saved position from which a cohort is starting, and the ranks that have loaded it."""
 
     mark: wire.Watermark
-    sessions: dict[wire.RankId, Session | None] = field(default_factory=dict)
+    by_rank_id: dict[wire.RankId, ResumeVote] = field(default_factory=dict)
 
 
 @dataclass(slots=True, eq=False)
@@ -95,6 +106,7 @@ class Member:
     record: MemberRecord
     session: Session
     cohort: Cohort
+    loaded: wire.Watermark | None = None  # the saved position from which it resumes
 
     queue: deque[Step] = field(default_factory=deque)
     """The cohort's steps that this member has yet to begin. The first `offered` were sent."""
@@ -124,6 +136,11 @@ class Member:
     @property
     def ended(self) -> bool:
         return self.record.ended
+
+    @property
+    def has_taken_part(self) -> bool:
+        """Whether it has begun a step, or been told that none will come."""
+        return bool(self.record.begun) or self.record.ended
 
     @property
     def host(self) -> str:
@@ -186,8 +203,11 @@ class Membership:
         self.dirty: dict[Member, None] = {}
         """Members whose situation has changed, for the scheduler to look at."""
 
-        self.resumed: dict[int, Step] = {}
+        self.resumed: set[int] = set()
         """Steps that a restart found unfinished, and that nobody has begun again."""
+
+        self.held: dict[Cohort, None] = {}
+        """Cohorts outside lockstep that keep their steps, by rule 5."""
 
     @property
     def rowwise(self) -> bool:
@@ -203,47 +223,56 @@ class Membership:
         held = self.task.rank_holders.get(cohort, ())
         return [self.cohorts[cohort].by_rank_id[rank_id] for rank_id in held]
 
+    def departed(self, cohort: str) -> set[wire.RankId]:
+        return self.cohorts[cohort].departed if cohort in self.cohorts else set()
+
+    def has_taken_part(self, cohort: str, rank_id: wire.RankId) -> bool:
+        """Whether any member with this rank id has taken part, since the rank was last reset."""
+        holder = self.holder(cohort, rank_id)
+        return rank_id in self.departed(cohort) or bool(holder and holder.has_taken_part)
+
     def mark_dirty(self, member: Member) -> None:
         self.dirty[member] = None
         self._ledger.dirty[self.task.key[0]] = None
 
     # Joining and leaving
 
-    def join(self, stream: str, session: Session, params: wire.ConsumerParams) -> wire.Watermark:
+    def join(self, session: Session, request: wire.Join) -> wire.Watermark:
         """Attach a consumer, and return the watermark of the steps that come before its first."""
-        config = self.task.config
+        config, stream, params = self.task.config, request.stream, request.params
         name = Cohort.name_for(stream, config, params.rank_id)
+        if not config.ranked:
+            name = next((cohort.name for cohort in self.held if not cohort.members), name)
         if cohort := self.cohorts.get(name):
             self._break_if_replaced(cohort, params.rank_id, session)
-        cohort = self._cohort(name)
+        cohort = self.cohort(name)
         steps = self.task.steps_in(name)
-        if cohort.broken and not all(map(self.is_current, steps)):
-            self.undo(steps)
-            steps = []
-        if cohort.broken:
-            self.resumed = {step.id: step for step in steps}
-        cohort.broken = False
         if not steps and all(member.ended for member in cohort.members):
             self.close(cohort, False)
         self._ledger.apply(facts.MemberJoined(self.task.key, stream, session.id, params, name))
-        self._attach(self.task.member_records[stream], session)
+        self._attach(self.task.member_records[stream], session, request.loaded)
         acked = (step.mark for step in steps if params.rank_id in step.acked)
         return sum(acked, self.task.progress[name if config.ranked else ""].finished)
 
-    def _cohort(self, name: str) -> Cohort:
+    def cohort(self, name: str) -> Cohort:
+        """The cohort of this name, which appears on first use."""
         config = self.task.config
         size = config.replicas and config.replicas * config.shares
         return self.cohorts.setdefault(name, Cohort(name, size))
 
-    def _attach(self, record: MemberRecord, session: Session) -> None:
-        cohort, rank_id = self._cohort(record.cohort), record.params.rank_id
-        member = Member(record, session, cohort)
+    def _attach(
+        self, record: MemberRecord, session: Session, loaded: wire.Watermark | None = None
+    ) -> None:
+        cohort, rank_id = self.cohort(record.cohort), record.params.rank_id
+        member = Member(record, session, cohort, loaded)
         if record.stream in self.task.member_records:
             ahead = (step for step in self.task.steps_in(cohort.name) if step.id > record.latest)
             member.queue = deque(step for step in ahead if rank_id not in step.acked)
             self.members[record.stream] = member
             cohort.members[member] = None
             self.mark_dirty(member)
+        elif member.has_taken_part:
+            cohort.departed.add(rank_id)
         if cohort.size:
             cohort.by_rank_id[rank_id] = member
 
@@ -258,15 +287,16 @@ class Membership:
         task = self.task
         for record in task.all_member_records():
             self._attach(record, session_of(record))
-        for cohort in map(self._cohort, {*task.cohorts, *self.cohorts}):
+        for cohort in map(self.cohort, {*task.cohorts, *self.cohorts}):
             latest = max((member.record.latest for member in cohort.members), default=inf)
             started = (step for step in task.steps_in(cohort.name) if step.number is not None)
-            self.resumed |= {step.id: step for step in started if step.id > latest}
+            self.resumed |= {step.id for step in started if step.id > latest and not step.acked}
 
     def reset_vacant_cohorts(self) -> None:
         """Treat each rebuilt cohort in which nobody holds a rank id as a broken one."""
         for cohort in list(self.cohorts.values()):
             if cohort.size and not self.holders(cohort.name):
+                self.hold(cohort)
                 self.reset_cohort(cohort)
 
     def _break_if_replaced(self, cohort: Cohort, rank_id: wire.RankId, session: Session) -> None:
@@ -292,21 +322,21 @@ class Membership:
         cohort = member.cohort
         if member.stopped_by_fault:  # its peers go on to the same step, and raise there
             lost = None
-        self._detach(member)
+        self.detach(member)
         if cohort.size is None:
             self.retire_cleared()
         elif lost or self.rowwise or member.has_consumed:
             self._break(member, lost or "left with a step partly consumed")
-        elif not cohort.members and not self.task.config.lockstep:
+        elif not (cohort.members or self.task.config.lockstep or cohort in self.held):
             self.undo([step for step in self.task.steps_in(cohort.name) if not step.acked])
         self.undo_cleared()
 
     def end_session(self, session: Session, lost: str | None) -> None:
         """Remove the members and the votes of a session that has ended."""
         for votes in self.votes.values():
-            votes.sessions |= {
-                rank_id: None for rank_id, voter in votes.sessions.items() if voter is session
-            }
+            for rank_id, vote in votes.by_rank_id.items():
+                if vote.session is session:
+                    votes.by_rank_id[rank_id] = vote._replace(session=None)
         for member in [member for member in self.members.values() if member.session is session]:
             if member.attached:
                 self.leave(member, lost)
@@ -322,21 +352,31 @@ class Membership:
             member.session.send(wire.Evict(member.stream, wire.ErrorInfo.of(error)))
             if parked := member.stop_asking():
                 parked.fail(error)
-            self._detach(member)
+            self.detach(member)
 
-    def reset(self) -> None:
-        """Undo every unfinished step. Any member that is still attached must be disconnected."""
+    def reset(self, *, keep_steps: bool = False) -> None:
+        """Forget all cohorts, and undo their steps. Any attached member must be disconnected.
+
+        With `keep_steps`, lockstep steps that are all whole stay for the next members.
+        """
         while self.members:
             self.leave(next(iter(self.members.values())), "lost its connection")
-        self.undo(list(self.task.steps.values()))
+        steps = list(self.task.steps.values())
+        if not (keep_steps and all(step.is_whole for step in steps)):
+            self.undo(steps)
+        self.resumed = set(self.task.steps)
         for name in self.cohorts:
             self._ledger.apply(facts.AcksReset(self.task.key, name))
         self.cohorts.clear()
+        self.held.clear()
         self.votes.clear()
 
-    def _detach(self, member: Member) -> None:
+    def detach(self, member: Member) -> None:
+        """Remove a member, and leave its cohort's steps as they are."""
         if parked := member.stop_asking():
             parked.answer(wire.End(parked.request))
+        if member.has_taken_part and member.cohort.size:
+            member.cohort.departed.add(member.params.rank_id)
         self._ledger.apply(facts.MemberLeft(self.task.key, member.stream))
         del self.members[member.stream], member.cohort.members[member]
         member.queue.clear()
@@ -361,21 +401,72 @@ class Membership:
         task = self.task
         self.votes.pop(cohort.name, None)
         self._ledger.apply(facts.AcksReset(task.key, cohort.name))
-        cohort.broken = True
+        cohort.departed.clear()
         steps = task.steps_in(cohort.name)
-        if not task.config.lockstep or not all(step.is_whole for step in steps):
+        keeps = task.config.lockstep or (steps and cohort in self.held)
+        if keeps and all(step.is_whole for step in steps):
+            self.resumed.update(step.id for step in steps)
+        else:
             self.undo(steps)
+            self.held.pop(cohort, None)
             self.cohorts.pop(cohort.name, None)
+
+    def vacate(self, cohort: str, rank_id: wire.RankId, error: Error) -> None:
+        """Have a rank's next member start at the first unfinished step. Its peers go on."""
+        if holder := self.holder(cohort, rank_id):
+            self.evict([holder] if holder.attached else (), error)
+            self._ledger.apply(facts.RankVacated(self.task.key, rank_id, cohort))
+            holder.cohort.departed.discard(rank_id)
+
+    # Holding steps back
+
+    def hold(self, cohort: Cohort) -> None:
+        """Have a cohort that is losing its last member keep its steps, by rule 5."""
+        if not self.task.config.lockstep:
+            self.held[cohort] = None
+
+    def stop_holding(self) -> bool:
+        """Once a member asks for a step, undo the held steps that no loaded state goes on with.
+
+        Where ranks load states of their own, one that has yet to ask keeps its steps. Returns
+        whether any step was undone.
+        """
+        asking = {member.cohort for member in self.members.values() if member.asking}
+        if not asking:
+            return False
+        if self.votes:
+            self.held = {cohort: None for cohort in self.held if cohort not in asking}
+        return not (self.votes and self.task.config.ranked) and self.undo_held()
+
+    def undo_held(self) -> bool:
+        """Undo the held steps, with the unstarted ones to keep the order. Returns if any were."""
+        held, self.held = self.held, {}
+        names = {cohort.name for cohort in held}
+        steps = self.task.steps.values() if held else ()
+        self.undo([step for step in steps if step.cohort in names or step.number is None])
+        for cohort in held:
+            if not cohort.members:
+                self.reset_cohort(cohort)
+        return bool(held)
+
+    # Judging steps
 
     def is_current(self, step: Step) -> bool:
         """Whether forming the step now would give the same one."""
         table = self.task.table
-        slots = table.slots_of(step.ids)
         return (
-            np.array_equal(table.cells_at(slots, step.fields), step.cells)
-            and (not step.fault or table.values("tags", slots) == step.row_metadata.tags)
+            self.has_same_cells(step)
+            and not (
+                step.fault
+                and table.values("tags", table.slots_of(step.ids)) != step.row_metadata.tags
+            )
             and not self._is_invalid(step)
         )
+
+    def has_same_cells(self, step: Step) -> bool:
+        """Whether no row of the step has been updated or cleared since it was formed."""
+        table = self.task.table
+        return np.array_equal(table.cells_at(table.slots_of(step.ids), step.fields), step.cells)
 
     def _is_invalid(self, step: Step) -> bool:
         if self.task.grouped and any(group and group.broken for group in step.groups or ()):
@@ -390,15 +481,19 @@ class Membership:
 
     def undo_invalid(self) -> bool:
         """Undo the steps that may no longer start, with those behind them to keep the order."""
-        ahead = (self.resumed | self.task.unstarted).values()
+        ahead = self.task.unstarted.values()
         steps = list(dropwhile(lambda step: not self._is_invalid(step), ahead))
         self.undo(steps)
         return bool(steps)
 
     def undo_cleared(self) -> None:
-        """Undo steps that pin cleared rows for lockstep ranks that have all left."""
-        if self.task.config.lockstep and not self.members:
-            ahead, table = self.task.unstarted.values(), self.task.table
+        """Undo steps that pin cleared rows, if held or of lockstep ranks that have all left."""
+        task, table = self.task, self.task.table
+        held = (step for cohort in self.held for step in task.steps_in(cohort.name))
+        if not all(table.search(step.ids)[1].all() for step in held):
+            self.undo_held()
+        if task.config.lockstep and not self.members:
+            ahead = task.unstarted.values()
             self.undo(list(dropwhile(lambda step: table.search(step.ids)[1].all(), ahead)))
 
     def undo_draws(self) -> None:
@@ -437,7 +532,7 @@ class Membership:
         """Revoke steps that no attached member has begun, and return their rows to the sampler."""
         key = self.task.key
         for step in steps:
-            self.resumed.pop(step.id, None)
+            self.resumed.discard(step.id)
             for member in self.readers_of(step):
                 if step not in member.queue:  # its rank acked the step before a restart
                     continue

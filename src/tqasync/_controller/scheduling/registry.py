@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import islice
 
 from tqasync import _wire as wire
 from tqasync._controller.feed_interface import is_read, pass_of
@@ -10,7 +11,7 @@ from tqasync._controller.scheduling.membership import Member
 from tqasync._controller.scheduling.readiness import unbalanced
 from tqasync._controller.scheduling.sampler_host import CheckedSampler
 from tqasync._controller.scheduling.scheduler import TaskScheduler
-from tqasync._controller.sessions import Session
+from tqasync._controller.sessions import Action, Session
 from tqasync._controller.state import Ledger, Partition, facts
 from tqasync._controller.state.task import SETTLED, WAITING, Task
 from tqasync._controller.validation import check_group_task, malformed
@@ -35,8 +36,11 @@ class Schedulers:
             epochs = partition.epochs(name)
             yield name, self._schedulers[partition.name][epochs[-1].key] if epochs else None
 
+    def find(self, task: wire.TaskKey) -> TaskScheduler | None:
+        return self._schedulers.get(task[0], {}).get(task)
+
     def member(self, task: wire.TaskKey, stream: str) -> tuple[TaskScheduler, Member] | None:
-        scheduler = self._schedulers.get(task[0], {}).get(task)
+        scheduler = self.find(task)
         member = scheduler and scheduler.members.get(stream)
         return (scheduler, member) if scheduler and member else None
 
@@ -66,38 +70,74 @@ class Schedulers:
         if self.member(request.task, request.stream):
             raise malformed("its stream has joined already")
         scheduler = self.prepare(session, request.task, request.config)
-        mark = scheduler.membership.join(request.stream, session, request.params)
+        mark = scheduler.membership.join(session, request)
         member = scheduler.members[request.stream]
         return wire.Joined(request.id, scheduler.with_recipe(member, mark))
+
+    def suspend(self, scheduler: TaskScheduler, member: Member) -> Action:
+        """Detach a member that holds no lease, and return a function that joins it again.
+
+        Its stream notices nothing, but that its task may have moved in between.
+        """
+        task, ask = scheduler.task, None
+        if parked := member.stop_asking():
+            parked.end()
+            ask = wire.Next(parked.request, task.key, member.stream, timeout=parked.remaining)
+        for step in islice(member.queue, member.offered):
+            member.session.send(wire.Revoke(member.stream, step.id))
+        scheduler.membership.detach(member)
+        join = wire.Join(0, member.stream, task.key, task.config, member.params, member.loaded)
+        return partial(self._rejoin, member.session, join, ask)
+
+    def _rejoin(self, session: Session, join: wire.Join, ask: wire.Next | None) -> None:
+        try:
+            mark = self.join(session, join).mark
+            if join.loaded is None:
+                session.send(wire.Rejoined(join.stream, mark))
+            if ask:
+                self.next(session, ask)
+        except Error as error:
+            session.send(wire.Evict(join.stream, wire.ErrorInfo.of(error)))
+            if ask:
+                session.refuse(ask.id, error)
 
     def prepare(
         self, session: Session, key: wire.TaskKey, config: wire.TaskConfig
     ) -> TaskScheduler:
         """The task's scheduler, created or reconfigured to follow this configuration."""
         partition = self._ledger.ensure(key[0])
-        if (tasks := partition.schema.declared.tasks) and key[1] not in tasks:
-            raise ConfigError(f"{partition} has no task {key[1]!r}; it declares {list(tasks)}")
+        _check_names(partition, key, config)
         if partition.error is not None:
             raise producer_failed(partition)
-        if config.balance and (problem := unbalanced(partition, config.balance)):
-            raise ConfigError(f"task {key[1]!r} {problem}")
-        scheduler = self._schedulers.get(key[0], {}).get(key)
-        changed = scheduler is not None and scheduler.task.config != config
-        if scheduler is None or changed or scheduler.readiness is None:
-            sampler = self.sampler_for(partition, config)
-            if sampler.whole_groups:
-                check_group_task(partition, partition.schema.declared, key[1], config)
-            if scheduler is None:
-                self._begin_epoch(session, partition, key)
-            elif changed:
-                self.check_config(scheduler, config)
-                scheduler.membership.reset()
-            tags = (*sampler.needs_tags, *config.totals)
-            self._ledger.apply(facts.TaskConfigured(key, config, sampler.whole_groups, tags))
-            if scheduler is None:
-                scheduler = self.create(partition, partition.tasks[key])
+        scheduler = self.find(key)
+        if scheduler and scheduler.readiness and scheduler.task.config == config:
+            return scheduler
+        sampler = self.check_task(partition, key, config)
+        keeps_steps = scheduler is not None and scheduler.keeps_steps_under(config)
+        if scheduler is None:
+            self._begin_epoch(session, partition, key)
+        elif scheduler.task.config != config:
+            scheduler.membership.reset(keep_steps=keeps_steps)
+        tags = (*sampler.needs_tags, *config.totals)
+        self._ledger.apply(facts.TaskConfigured(key, config, sampler.whole_groups, tags))
+        scheduler = scheduler or self.create(partition, partition.tasks[key])
+        if keeps_steps:
+            scheduler.repack()
+        else:
             scheduler.use(sampler)
         return scheduler
+
+    def check_task(
+        self, partition: Partition, key: wire.TaskKey, config: wire.TaskConfig
+    ) -> CheckedSampler:
+        """Raise unless a task can follow this configuration, and return a sampler for it."""
+        _check_names(partition, key, config)
+        sampler = self.sampler_for(partition, config)
+        if sampler.whole_groups:
+            check_group_task(partition, partition.schema.declared, key[1], config)
+        if scheduler := self.find(key):
+            self._check_config(scheduler, config)
+        return sampler
 
     def _begin_epoch(self, session: Session, partition: Partition, key: wire.TaskKey) -> None:
         earlier = [self._schedulers[key[0]][task.key] for task in partition.epochs(key[1])]
@@ -111,7 +151,7 @@ class Schedulers:
             )
             session.send(wire.Notice(text))
 
-    def check_config(self, scheduler: TaskScheduler, config: wire.TaskConfig) -> None:
+    def _check_config(self, scheduler: TaskScheduler, config: wire.TaskConfig) -> None:
         """Refuse a new configuration while a consumer is attached, or once a pass is read.
 
         A rank that has left a pass keeps its share, which steps formed anew would give out again.
@@ -165,6 +205,8 @@ class Schedulers:
             if yielded is not None and member.record.begun > yielded and member.leases:
                 last = next(reversed(member.leases))
                 self._ledger.apply(facts.LeaseEnded(request.task, request.stream, last))
+            if request.loading and scheduler.membership.rowwise:
+                scheduler.membership.hold(member.cohort)
             scheduler.membership.leave(member, "was left by an exception" if request.lost else None)
 
     def settle(self, session: Session, request: wire.Settle) -> None:
@@ -246,6 +288,14 @@ class Schedulers:
 
 def producer_failed(partition: Partition) -> ProducerFailed:
     return ProducerFailed(f"a producer of {partition} failed: {partition.error}")
+
+
+def _check_names(partition: Partition, key: wire.TaskKey, config: wire.TaskConfig) -> None:
+    """Refuse a task that is not declared, or that balances by a field without lengths."""
+    if (tasks := partition.schema.declared.tasks) and key[1] not in tasks:
+        raise ConfigError(f"{partition} has no task {key[1]!r}; it declares {list(tasks)}")
+    if config.balance and (problem := unbalanced(partition, config.balance)):
+        raise ConfigError(f"task {key[1]!r} {problem}")
 
 
 def _lacks_fields(scheduler: TaskScheduler) -> bool:

@@ -10,6 +10,7 @@ The state machine of a step's life:
 4. A step is finished when every rank of its cohort has settled its share (`acks.py`).
 5. A step that cannot finish is undone (`membership.py`). Its open rows return to the sampler, and
    a later step takes its number, unless it was stale.
+6. A step that a restart left unfinished is judged again only when a member asks for it.
 
     State     Event                                Facts, and [messages]               Next state
     --------  -----------------------------------  ----------------------------------  ----------
@@ -26,6 +27,8 @@ The state machine of a step's life:
               cohort's steps are all whole
     either    a member is lost in any other case   AcksReset, RowsReturned,            undone
                                                    StepRetired, [Evict]
+    either    lockstep ranks come back in another  AcksReset, StepRepacked             the same
+              number, and the steps are all whole
 
 `Task.steps` holds the formed and the started steps, and `Task.unstarted` the formed ones. Under
 `replicas=None` rule 4 does not apply: a step stays until its rows are cleared.
@@ -34,6 +37,10 @@ The state machine of a step's life:
 from bisect import bisect_left
 from collections.abc import Callable, Iterable
 from functools import partial
+from itertools import chain
+
+import numpy as np
+from msgspec.structs import replace
 
 from msgspec.structs import replace
 
@@ -46,12 +53,15 @@ from tqasync._controller.scheduling.readiness import ReadinessTracker, unbalance
 from tqasync._controller.scheduling.sampler_host import CheckedSampler, Choice, TableRows, TaskFault
 from tqasync._controller.sessions import ParkedRequest, Session
 from tqasync._controller.state import Ledger, Partition, Slots, facts
+from tqasync._controller.state.groups import GroupRecord
 from tqasync._controller.state.task import LEASED, READY, WAITING, MemberRecord, Step, Task
 from tqasync._formatting import show_rows
 from tqasync._schema import field_key, show_field
 from tqasync.errors import ConfigError, Error, SchemaError
 from tqasync.protocols import Request
 from tqasync.samplers._packing import pack
+
+_SPLIT_PARAMS = ("batch_size", "micro_batch_size", "dp_size", "replicas")
 
 
 class TaskScheduler:
@@ -78,6 +88,8 @@ class TaskScheduler:
         self.idle: dict[Member, None] = {}  # asking, with nothing to begin
         self._prefetching: dict[Member, None] = {}  # with room to prefetch
         self._crowded = self._warned = False
+        self.just_loaded = False
+        """Whether a state was loaded, and no step has begun since."""
 
     def use(self, sampler: CheckedSampler | None) -> None:
         """Replace the task's sampler, or discard it."""
@@ -151,13 +163,17 @@ class TaskScheduler:
             self.membership.undo_draws()
             if self.readiness and self.readiness.refresh() and self.membership.undo_invalid():
                 continue
+            if self.membership.held and self.membership.stop_holding():
+                continue
             if dirty:
                 members = list(dirty)
                 dirty.clear()
                 for member in members:
                     self._serve(member)
             elif not (self._form_step() or self._undo_prefetched() or self._end_streams()):
-                return
+                break
+        if self.just_loaded:
+            self._free_slots_if_stuck()
 
     # One member
 
@@ -167,8 +183,12 @@ class TaskScheduler:
             wanting.pop(member, None)
         if not member.attached:
             return
+        queue, params, membership = member.queue, member.params, self.membership
+        is_resumed = member.asking and queue and queue[0].id in membership.resumed
+        if is_resumed and not membership.is_current(queue[0]):
+            membership.undo(list(queue))
+            return
         self._offer(member)
-        queue, params = member.queue, member.params
         closed, cohort = self.task.closed, member.cohort.name
         if member.asking and member.credit and queue and queue[0].fault:
             self._refuse(member, queue[0], queue[0].fault)
@@ -212,12 +232,13 @@ class TaskScheduler:
 
     def _begin(self, member: Member) -> None:
         step = member.queue.popleft()
-        resumed = self.membership.resumed.pop(step.id, None)
+        self.just_loaded = False
         if step.number is None:
             self._ledger.apply(facts.StepStarted(self.task.key, step.id))
             self.latest = step.version, step.row_metadata.versions
-        elif resumed:
+        elif step.id in self.membership.resumed:
             self._ledger.apply(facts.StepRepeated(self.task.key, step.id))
+        self.membership.resumed.discard(step.id)
         member.step = step.number
         self._ledger.apply(facts.LeaseGranted(self.task.key, member.stream, step.id))
         member.offered -= 1
@@ -372,6 +393,8 @@ class TaskScheduler:
         task = self.task
         if not self.idle or not self._complete or task.count(READY):
             return False
+        if self.membership.undo_held():  # their ranks may never come
+            return True
         ended = False
         for member in list(self.idle):
             cohort = member.cohort
@@ -381,6 +404,24 @@ class TaskScheduler:
                 ended = True
                 self.membership.close(cohort)
         return ended
+
+    def _free_slots_if_stuck(self) -> None:
+        """Free the admission slots of the steps that a loaded state counts, if all else waits.
+
+        They await a `set_version` that came after the checkpoint, and that the job did not repeat.
+        """
+        partition, task, groups = self.partition, self.task, self.partition.groups
+        if not task.grouped or partition.admits_groups or not self.is_starved:
+            return
+        is_complete = all(len(each.cohort.members) == each.cohort.size for each in self.idle)
+        if is_complete and len(groups.waiting) < task.config.step_size:
+            self._ledger.apply(facts.VersionSet(partition.name, partition.version))
+            text = (
+                f"{task} resumes in {partition} at version {partition.version}, which has not "
+                "risen since the last step of its state: call set_version after loading it"
+            )
+            for session in {member.session for member in self.idle}:
+                session.send(wire.Notice(text))
 
     @property
     def _holds_up_groups(self) -> bool:
@@ -454,27 +495,62 @@ class TaskScheduler:
         membership.evict([member for cohort in cohorts for member in cohort.members], error)
         for id in finished:
             if step := task.steps.get(id):
-                membership.resumed.pop(id, None)
+                membership.resumed.discard(id)
                 if step.number is None:
                     self._ledger.apply(facts.StepStarted(task.key, id))
                 self._ledger.finish_step(task.key, id)
             else:
                 missed.append(self._count_undone(name, id))
         for cohort in cohorts:
+            membership.hold(cohort)
             membership.reset_cohort(cohort)
         membership.votes.pop(name, None)
         return missed
 
     def _count_undone(self, cohort: str, id: int) -> int:
-        """Count an undone step as finished. Returns how many of its rows are gone or leased."""
+        """Count an undone step as finished. Returns how many of its rows were cleared or taken."""
         task = self.task
         self.membership.undo(list(task.unstarted.values()))  # they may hold the rows that came back
-        returned = task.progress[cohort].in_flight[id].returned
-        assert returned is not None
-        slots = task.table.slots_of(returned)
+        entry = task.progress[cohort].in_flight[id]
+        assert entry.returned is not None
+        slots = task.table.slots_of(entry.returned)
         ids = task.table.ids[slots[task.states[slots] < LEASED]]
-        self._ledger.apply(facts.UndoneStepCounted(task.key, cohort, id, ids))
-        return len(returned) - len(ids)
+        self._ledger.apply(facts.UndoneStepCounted(task.key, cohort, id, ids, entry.stale))
+        return len(entry.returned) - len(ids) - sum(entry.dropped.values())
+
+    def repack(self) -> None:
+        """Split the unfinished steps anew, for a configuration that has other shares."""
+        task, config = self.task, self.task.config
+        for step in list(task.steps.values()):
+            rows, sizes = step.open.nonzero()[0].tolist(), None
+            if task.grouped:
+                by_group: dict[GroupRecord | None, list[int]] = {}
+                for row in rows:
+                    by_group.setdefault(step.groups[row] if step.groups else None, []).append(row)
+                rows, sizes = list(chain(*by_group.values())), list(map(len, by_group.values()))
+            slots = task.table.slots_of(step.ids[rows])
+            lengths = _lengths(self.partition, task, slots) if config.balance else None
+            order, padding, shares = pack(len(rows), config, sizes, lengths)
+            positions = np.array(rows)[order].tolist()
+            self._ledger.apply(facts.StepRepacked(task.key, step.id, positions, padding, shares))
+
+    def keeps_steps_under(self, config: wire.TaskConfig) -> bool:
+        """Whether a configuration changes only how steps are split, and these can be repacked."""
+        task, old = self.task, self.task.config
+        split = {name: getattr(config, name) for name in _SPLIT_PARAMS}
+        return (
+            self.readiness is not None
+            and old.lockstep
+            and config.lockstep
+            and None not in (old.replicas, config.replicas)
+            and (old.step_size, replace(old, **split)) == (config.step_size, config)
+            and all(
+                not step.fault
+                and (task.grouped or step.open.sum() <= old.step_size)
+                and self.membership.has_same_cells(step)
+                for step in task.steps.values()
+            )
+        )
 
     def start_again(self, mark: wire.Watermark) -> None:
         """Start the task anew, to skip the rows that `mark` covers. No member may be attached."""
@@ -504,7 +580,7 @@ class TaskScheduler:
 
     @property
     def _awaits_a_rank(self) -> bool:
-        cohorts = (self.membership.cohorts[name] for name in self.task.cohorts)
+        cohorts = map(self.membership.cohort, self.task.cohorts)
         return any(len(cohort.members) < (cohort.size or 0) for cohort in cohorts)
 
 

@@ -107,6 +107,8 @@ class GroupDropped(PartitionFact, tag="GroupDropped", frozen=True):
 
 
 class VersionSet(PartitionFact, tag="Versioned", frozen=True):
+    """The partition has this version, and the groups of started steps free their slots."""
+
     version: int
 
 
@@ -157,6 +159,14 @@ class StepFormed(StepFact, tag="Formed", frozen=True):
     mark: wire.Watermark = wire.Watermark()
 
 
+class StepRepacked(StepFact, tag="Repacked", frozen=True):
+    """A whole step is split anew, for another number of ranks. `order` lists its old positions."""
+
+    order: list[int]
+    padding: list[int]
+    shares: list[list[int]]
+
+
 class StepStarted(StepFact, tag="Started", frozen=True):
     """A step was yielded for the first time, which gives it its number."""
 
@@ -184,9 +194,10 @@ class AcksReset(TaskFact, tag="Voided", frozen=True):
 
 
 class RankVacated(TaskFact, tag="RankVacated", frozen=True):
-    """A lockstep rank that has left with nothing acked counts as never having joined."""
+    """A rank that has left counts as never having joined, so its acks no longer count."""
 
     rank_id: wire.RankId
+    cohort: str = ""
 
 
 class DeliveryFailed(TaskFact, tag="Bounced", frozen=True):
@@ -231,6 +242,7 @@ class UndoneStepCounted(TaskFact, tag="Recounted", frozen=True):
     cohort: str
     step: int
     ids: Ids
+    stale: bool = False  # as in its `StepRetired`
 
 
 class TaskRepositioned(TaskFact, tag="Moved", frozen=True):
@@ -333,7 +345,7 @@ Fact: TypeAlias = (
     | MemberJoined | LeaseGranted | LeaseEnded | StreamEnded | MemberLeft | CohortClosed
     | PartitionDeclared | RowsWritten | RowsCleared | PartitionSealed | PartitionDeleted
     | GroupOpened | GroupClosed | GroupDropped | VersionSet
-    | TaskConfigured | StepFormed | StepStarted | StepRepeated | ShareAcked
+    | TaskConfigured | StepFormed | StepRepacked | StepStarted | StepRepeated | ShareAcked
     | RowsConsumed | AcksReset | RankVacated | DeliveryFailed
     | RowsFinished | RowsReturned | StepRetired | RowsDropped | UndoneStepCounted
     | TaskRepositioned | FeedRepositioned | RowsSkipped

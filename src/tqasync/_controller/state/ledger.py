@@ -1,5 +1,6 @@
 """The ledger: the state that outlives a connection, and how each fact changes it."""
 
+from collections import Counter
 from typing import assert_never
 
 from msgspec.structs import replace
@@ -202,6 +203,11 @@ class Ledger:
         match fact:
             case facts.StepFormed():
                 self._form_step(partition, task, fact)
+            case facts.StepRepacked():
+                step = task.steps[fact.step]
+                task.add(repacked := step.repacked(fact.order, fact.padding, fact.shares))
+                self.blobs.pin(repacked.cells)
+                self.blobs.unpin(step.cells)
             case facts.LeaseGranted():
                 task.member_records[fact.stream].begin(task.steps[fact.step])
             case facts.LeaseEnded():
@@ -224,6 +230,8 @@ class Ledger:
                 step = task.steps[fact.step]
                 if step.number is not None and not fact.undone:
                     task.progress[task.counter_key(step)].finish(step.id)
+                elif fact.stale:
+                    task.progress[task.counter_key(step)].in_flight[step.id].stale = True
                 task.retire(step, frees_number=fact.undone and not fact.stale)
                 self.blobs.unpin(step.cells)
             case facts.ShareAcked():
@@ -236,12 +244,16 @@ class Ledger:
                 task.rank_holders.pop(fact.cohort, None)
                 task.closed.discard(fact.cohort)
             case facts.RankVacated():
-                del task.rank_holders[""][fact.rank_id]
+                for step in task.steps_in(fact.cohort):
+                    step.acked.discard(fact.rank_id)
+                del task.rank_holders[fact.cohort][fact.rank_id]
             case facts.DeliveryFailed():
                 task.failures[table.slots_of(fact.ids)] += 1
             case facts.RowsReturned():
                 self._return_rows(partition, task, task.steps[fact.step], fact.positions)
             case facts.RowsDropped():
+                for progress in task.progress.values():
+                    progress.note_dropped(fact.ids, fact.reason)
                 self._settle_rows(partition, task, fact.ids, fact.reason)
             case facts.UndoneStepCounted():
                 self._count_undone_step(partition, task, fact)
@@ -271,14 +283,21 @@ class Ledger:
     def _count_undone_step(
         self, partition: Partition, task: Task, fact: facts.UndoneStepCounted
     ) -> None:
-        """Count an undone step as finished after all."""
-        slots = partition.table.slots_of(fact.ids)
+        """Count an undone step as finished after all, with those of its rows that were dropped."""
+        slots, progress = partition.table.slots_of(fact.ids), task.progress[fact.cohort]
+        entry = progress.in_flight[fact.step]
         if task.changes:
             task.changes.removed.append(fact.ids[task.states[slots] == READY])
         if task.grouped:
-            partition.groups.free_slots(partition.groups_at(slots))
-        task.progress[fact.cohort].finish(fact.step)
-        task.numbers[fact.cohort].take()
+            groups = partition.groups
+            awaits_version = partition.admission_slots and entry.version == partition.version
+            (groups.start if awaits_version else groups.free_slots)(partition.groups_at(slots))
+        progress.finish(fact.step)
+        if not fact.stale:
+            task.numbers[fact.cohort].take()
+        task.done += sum(entry.dropped.values())
+        task.dropped -= Counter(entry.dropped)
+        task.dropped_earlier += Counter(entry.dropped)
         self._settle_rows(partition, task, fact.ids, None)
 
     def _form_step(self, partition: Partition, task: Task, fact: facts.StepFormed) -> None:

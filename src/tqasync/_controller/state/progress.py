@@ -15,6 +15,15 @@ class InFlightStep(Struct):
     returned: Ids | None = field(name="returned", default=None)
     """The rows that came back, once the step is undone."""
 
+    version: int = field(name="version", default=-1)
+    """The partition's, when the step started."""
+
+    stale: bool = field(name="stale", default=False)
+    """It was undone as stale, and so has kept its number."""
+
+    dropped: dict[str, int] = field(name="dropped", default_factory=dict)
+    """How many of the rows that came back have been dropped since, by reason."""
+
 
 class StepProgress(Struct):
     """The progress of steps that are numbered together: a cohort's, or all competitors'."""
@@ -28,12 +37,12 @@ class StepProgress(Struct):
 
     undone: bool = field(name="undone", default=False)
 
-    def begin(self, step: int, mark: Watermark) -> Watermark:
+    def begin(self, step: int, mark: Watermark, version: int) -> Watermark:
         if self.undone:
             entries = self.in_flight.items()
             self.in_flight = {id: entry for id, entry in entries if entry.returned is None}
             self.undone = False
-        self.in_flight[step] = InFlightStep(mark)
+        self.in_flight[step] = InFlightStep(mark, version=version)
         self.begun += mark
         return self.begun
 
@@ -41,6 +50,12 @@ class StepProgress(Struct):
         self.in_flight[step].returned, self.undone = returned, True
         standing = (entry.mark for entry in self.in_flight.values() if entry.returned is None)
         self.begun = sum(standing, self.finished)
+
+    def note_dropped(self, ids: Ids, reason: str) -> None:
+        """Count the dropped rows that came back from undone steps."""
+        for entry in self.in_flight.values() if self.undone else ():
+            if entry.returned is not None and (rows := int(np.isin(entry.returned, ids).sum())):
+                entry.dropped[reason] = entry.dropped.get(reason, 0) + rows
 
     def finish(self, step: int) -> None:
         """Count a step as finished, even one that was undone."""

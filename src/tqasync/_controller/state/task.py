@@ -3,9 +3,9 @@
 import heapq
 from collections import Counter, defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import accumulate
-from typing import Final, TypeAlias
+from typing import Final, Self, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -64,6 +64,19 @@ class Step:
     def is_whole(self) -> bool:
         """Whether the step could be delivered again: no row was returned, dropped or consumed."""
         return not self.consumed and int(self.open.sum()) + len(self.padding) == len(self.ids)
+
+    def repacked(self, order: list[int], padding: list[int], shares: list[list[int]]) -> Self:
+        """A copy of a whole step, with the rows at these positions split into other shares."""
+        return replace(
+            self,
+            ids=self.ids[order],
+            padding=padding,
+            shares=shares,
+            cells=self.cells[order],
+            row_metadata=self.row_metadata.take(order),
+            groups=self.groups and [self.groups[position] for position in order],
+            kept=None if self.kept is None else self.kept[order],
+        )
 
     def leasing(self, positions: Positions) -> Positions:
         """Those of these positions that hold their row, and not just a draw of it."""
@@ -143,7 +156,7 @@ class Task:
         self.acked = 0  # as `done`, with every draw of a row, and unmoved by a loaded state
         self.redelivered = 0  # rows that were yielded, and came back to be yielded again
         self.dropped: Counter[str] = Counter()
-        self.dropped_earlier: Counter[str] = Counter()  # before it last started again
+        self.dropped_earlier: Counter[str] = Counter()  # which a loaded state has taken back
         self.progress: defaultdict[str, StepProgress] = defaultdict(StepProgress)
         self.goal: wire.Watermark | None = None  # whose rows are still being skipped
         self.warning = ""  # about those rows, until its consumers have been told
@@ -227,7 +240,7 @@ class Task:
         del self.unstarted[step.id]
         key = self.counter_key(step)
         step.number, step.version = self.numbers[key].take(), version
-        step.position = self.progress[key].begin(step.id, step.mark)
+        step.position = self.progress[key].begin(step.id, step.mark, version)
 
     def retire(self, step: Step, *, frees_number: bool) -> None:
         del self.steps[step.id], self.cohorts[step.cohort][step.id]

@@ -42,8 +42,6 @@ from itertools import chain
 import numpy as np
 from msgspec.structs import replace
 
-from msgspec.structs import replace
-
 from tqasync import _wire as wire
 from tqasync._controller.feed_interface import feed_recipe, step_fields
 from tqasync._controller.scheduling.acks import AckHandler

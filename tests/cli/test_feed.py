@@ -1,17 +1,22 @@
 import asyncio
 import gzip
+import itertools
+import os
 import pickle
 import re
 import shlex
 import signal
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, suppress
 
 import pyarrow.feather
 import pytest
 import torch
 
 import tqasync
+from tests.client.forked import child
 from tests.sources.reading import numbered, plain, write_jsonl, write_megatron
 from tqasync.cli import main
 
@@ -194,3 +199,65 @@ async def test_a_feed_that_is_stopped_tells_its_consumers(tq, tmp_path):
             _ = [pair async for pair in stream]
     assert process.returncode == 128 + signal.SIGTERM
     assert errors.decode().endswith("tqasync: stopped before partition 'p' was full\n")
+
+
+def run_feed(pipe, arguments):
+    sys.argv = ["tqasync", "feed", "--partition", "p", *arguments]
+    main()
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
+def test_a_stopped_feed_goes_on_when_it_is_run_again(command, queue, tmp_path, capsys, number):
+    write_jsonl(tmp_path / "a.jsonl", numbered(500))
+    write_jsonl(tmp_path / "b.jsonl", numbered(500, 1000))
+    flags = ["--batch-size=8", "--epochs=2", "--task=t"]
+    queue.declare("p", tasks=["t"], capacity="2KB")
+    with (
+        child(run_feed, ["a.jsonl", *flags]) as first,
+        queue.stream("p", task="t", fields=["n"], batch_size=8, max_steps=70) as stream,
+    ):
+        seen = [n for batch, _ in stream for n in batch["n"].tolist()]
+        assert command("a.jsonl", *flags).endswith(
+            "wait for it to stop, or give another --partition"
+        )
+        os.kill(first.process.pid, number)
+        first.process.join()
+
+    def read_on():
+        """Read until the rows run out, and return whether that was their end."""
+        stream = queue.stream("p", task="t", fields=["n"], batch_size=8)
+        with closing(stream), suppress(tqasync.ProducerFailed):
+            seen.extend(n for batch, _ in stream for n in batch["n"].tolist())
+            return True
+        return False
+
+    if number == signal.SIGTERM:
+        assert not read_on()
+    assert "give the same files and flags to go on" in command("b.jsonl", *flags)
+    assert "shuffle=False, not True" in command("a.jsonl", "--shuffle", *flags)
+    with ThreadPoolExecutor() as threads:
+        reading = threads.submit(lambda: any(read_on() for _ in itertools.count()))
+        assert command("a.jsonl", *flags) == 0
+    assert reading.result()
+    assert seen == list(range(500)) * 2
+    output, bar = capsys.readouterr()
+    assert re.fullmatch(r"fed the last \d+ of 1,000 rows to partition 'p', and sealed it\n", output)
+    assert "1000/1000" in bar
+    assert "sealed and cannot be fed: run `tqasync delete`" in command("a.jsonl", *flags)
+
+
+def test_each_of_two_producers_goes_on_with_its_own_rows(command, queue, tmp_path):
+    queue.declare("p", producers=2)
+    paths = [write_jsonl(tmp_path / f"{start}.jsonl", numbered(9, start)) for start in (0, 100)]
+
+    async def stall_at_row_4(columns):
+        if columns["n"][0] % 100 >= 4:
+            await asyncio.Event().wait()
+        return columns
+
+    for count, path in enumerate(paths, 1):
+        with queue.feed("p", tqasync.sources.jsonl(path), batch_size=2, transform=stall_at_row_4):
+            while len(queue.find("p")) < 4 * count:
+                pass
+    assert [command(str(path), "--batch-size=2") for path in reversed(paths)] == [0, 0]
+    assert sorted(streamed(queue, "n")) == [*range(9), *range(100, 109)]

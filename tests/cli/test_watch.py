@@ -170,3 +170,43 @@ async def test_serve_prints_the_link_to_a_terminal():
     async with on_a_terminal("serve", TQASYNC_TOKEN="a b") as (_, shows, _):
         await shows("watch it at http://127.0.0.1:")
         assert (await shows("\n")).strip().endswith("/#token=a%20b")
+
+
+async def test_delete_removes_a_partition_and_names_one_that_is_not_there(tq, run):
+    await tq.put("p", {"x": [1, 2]})
+    await tq.put("q", {"x": [1]})
+    code, text, _ = await run("delete", "p", "--address", tq.address)
+    assert (code, text) == (0, "deleted partition 'p', which held 2 rows\n")
+    assert list((await tq.status()).partitions) == ["q"]
+    code, *_ = await run("delete", "p", "--address", tq.address)
+    assert code == "tqasync: there is no partition 'p'; the queue has 'q'"
+
+
+async def test_commands_take_the_address_from_a_file(tq, run, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("TQASYNC_ADDRESS", "which the file overrides")
+    (tmp_path / "address").write_text(f"{tq.address}\n")
+    (tmp_path / "other").write_bytes(b"\xff")
+    await tq.put("p", {"x": [1]})
+    for command in (["status"], ["peek", "p"], ["checkpoint", "saved"], ["delete", "p"]):
+        assert (await run(*command, "--address-file", "address"))[0] == 0
+    refusals = {
+        "there is no address file missing": ["missing"],
+        "other holds no address": ["other"],
+        "cannot read the address file .: Is a directory": ["."],
+        "and not both": ["address", "--address", tq.address],
+    }
+    for message, flags in refusals.items():
+        for command in (["unit"], ["feed", "a.jsonl", "--partition=p"], ["status"]):
+            assert message in (await run(*command, "--address-file", *flags))[0]
+
+
+async def test_top_follows_the_address_file_to_a_new_controller(tmp_path):
+    file = tmp_path / "address"
+    async with on_a_terminal("top", "--interval=0.05", f"--address-file={file}") as (_, shows, _):
+        await shows("waiting for the controller")
+        for name in ("first_partition", "second_partition"):
+            async with tqasync.open() as tq:
+                await tq.put(name, {"x": [1]})
+                file.write_text(tq.address)
+                await shows(name)

@@ -81,6 +81,7 @@ class Feed:
         self._runtime = FeedRuntime(client, address)
         self._name: str | None = None
         self._loaded_name: str | None = None
+        self._first_batch = 0
         self.partition = options.partition
         self.rows = 0
         """How many rows of the source this caller's workers have put."""
@@ -180,6 +181,7 @@ class Feed:
             None, wire.OpenFeed, self.partition, key, run, params, tasks
         )
         self._name = opened.name
+        self._first_batch = opened.position.next if opened.position else 0
         pool: WorkerPool | None = None
         if opened.position:
             pool = runtime.new_pool(resolved)

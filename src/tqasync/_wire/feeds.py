@@ -44,6 +44,10 @@ class FeedOffset(WireStruct, frozen=True):
     """Of the batch before `next`, if an earlier run put it. It is made again, to compare."""
 
 
+STOPPED_FEED = "#"
+"""As a feed's key: go on with the stopped feed that has the same rows, or else have no key."""
+
+
 class OpenFeed(RpcRequest["FeedOpened"], tag="OpenFeed", frozen=True):
     """Begin a run of a feed or, if its key has one under way, join that."""
 

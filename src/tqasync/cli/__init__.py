@@ -12,7 +12,7 @@ from tqasync._formatting import printable
 from tqasync.cli._common import with_flags
 from tqasync.cli._feed import feed
 from tqasync.cli._inspect import peek, status, top
-from tqasync.cli._serve import checkpoint, serve, unit
+from tqasync.cli._serve import checkpoint, delete, serve, unit
 from tqasync.errors import Error
 
 # Typer exports only this subclass, and its releases keep the base in different places.
@@ -32,7 +32,8 @@ def _root(
 ) -> None:
     """A data plane for RL post-training and distributed training.
 
-    Start a controller with `serve`. The other commands find it by TQASYNC_ADDRESS or --address.
+    Start a controller with `serve`. The other commands find it by TQASYNC_ADDRESS, --address or
+    --address-file.
     """
 
 
@@ -45,7 +46,7 @@ def main() -> None:
     # Typer's own tracebacks show local variables, and so would show the token.
     app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
     app.callback()(_root)
-    commands: list[Callable[..., None]] = [serve, unit, feed, checkpoint, status, top, peek]
+    commands: list[Callable[..., None]] = [serve, unit, feed, checkpoint, delete, status, top, peek]
     for command in commands:
         app.command()(command)
     try:

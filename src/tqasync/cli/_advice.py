@@ -22,7 +22,13 @@ _PYTHON_PHRASES = {
     "Convert it in the transform, or give the feed or ExecutionOptions `": "Pass `",
     "connect with `": "pass `",
     "use torch's, such as torch.int64": "name one such as int64, float32 or object",
+    "give the same source and arguments, or another `key`": (
+        "give the same files and flags to go on, or run `tqasync delete` on it to start again"
+    ),
+    "delete it, or feed another": "run `tqasync delete` on it, or give another --partition",
 }
+
+_SECOND_FEED = re.compile(r"(?<=already has a feed): give both .*")
 
 _FAILED_WORK = re.compile(
     r".*? failed with (?:(?:Schema|Config)Error: |DataLost: )?(?P<cause>.*?)\n\nTraceback ",
@@ -43,6 +49,7 @@ def advice_as_flags(flags: Mapping[str, str]) -> Iterator[None]:
     def respell(message: str) -> str:
         for phrase, plain in _PYTHON_PHRASES.items():
             message = message.replace(phrase, plain)
+        message = _SECOND_FEED.sub(": wait for it to stop, or give another --partition", message)
         return _ADVICE.sub(lambda advice: _as_flags(advice, flags), message)
 
     def respell_record(record: logging.LogRecord) -> bool:

@@ -1,16 +1,20 @@
-"""What several commands share: the address option, messages, and stopping on a signal."""
+"""What several commands share: the address options, messages, and stopping on a signal."""
 
 import asyncio
 import inspect
 import logging
 import re
 import signal
-from collections.abc import Callable
+from collections.abc import Callable, Collection
+from pathlib import Path
 from typing import Annotated
 
 from typer import Option
 
+from tqasync._formatting import abbreviate
+from tqasync._net.address import Address
 from tqasync._settings import Settings
+from tqasync.errors import ConfigError, Disconnected, NotFound
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
@@ -27,6 +31,36 @@ AddressOption = Annotated[
         show_default="TQASYNC_ADDRESS",
     ),
 ]
+AddressFileOption = Annotated[
+    Path | None,
+    Option(metavar="FILE", help="Read the address from this file, as `serve` writes it."),
+]
+
+
+def given_address(address: str | None, file: Path | None) -> str | None:
+    """The address that either flag gives. With None, TQASYNC_ADDRESS applies."""
+    if file is None:
+        return address
+    if address is not None:
+        raise ConfigError("give --address or --address-file, and not both")
+    try:
+        text = file.read_text("utf-8-sig", errors="replace").strip()
+        Address.parse(text)
+    except FileNotFoundError:
+        raise Disconnected(
+            f"there is no address file {file}: `tqasync serve` writes it once it is ready, and "
+            "removes it when it stops"
+        ) from None
+    except OSError as error:
+        raise ConfigError(f"cannot read the address file {file}: {error.strerror}") from None
+    except ConfigError as error:
+        raise ConfigError(f"{file} holds no address: {error}") from None
+    return text
+
+
+def no_partition(name: str, partitions: Collection[str]) -> NotFound:
+    known = abbreviate(map(repr, partitions), len(partitions)) or "none"
+    return NotFound(f"there is no partition {name!r}; the queue has {known}")
 
 
 def with_flags(message: str, command: Callable[..., None]) -> str:

@@ -2,6 +2,7 @@
 
 import asyncio
 import inspect
+import shlex
 import sys
 from enum import StrEnum
 from typing import TYPE_CHECKING, Annotated, Any
@@ -10,8 +11,15 @@ from typer import Argument, Exit, Option
 
 import tqasync
 from tqasync._settings import Settings
+from tqasync._wire import STOPPED_FEED
 from tqasync.cli._advice import advice_as_flags, cause_of
-from tqasync.cli._common import AddressOption, cancel_on_signal, log_to_stderr
+from tqasync.cli._common import (
+    AddressFileOption,
+    AddressOption,
+    cancel_on_signal,
+    given_address,
+    log_to_stderr,
+)
 from tqasync.errors import ConfigError, ProducerFailed
 
 if TYPE_CHECKING:
@@ -52,6 +60,7 @@ def feed(
     ],
     partition: Annotated[str, Option(help="The partition to fill.")],
     address: AddressOption = None,
+    address_file: AddressFileOption = None,
     task: Annotated[
         list[str] | None, Option(help="Free a row once these have acked it. Repeatable.")
     ] = None,
@@ -114,10 +123,12 @@ def feed(
 ) -> None:
     """Fill a partition from files, as fast as it has room, and seal it.
 
-    If this is stopped before the end, the partition's consumers raise ProducerFailed.
+    If this is stopped before the end, the same command goes on from there. Until then, consumers
+    that run out of rows raise ProducerFailed.
     """
     from rich.console import Console
 
+    address = given_address(address, address_file)
     Settings.load(address=address).controller()  # before an index takes its time
     log_to_stderr()
     reading = {
@@ -196,15 +207,22 @@ async def _fill(
     try:
         async with (
             tqasync.connect(address, allow_pickle=allow_pickle) as tq,
-            tq.feed(partition, source, **options) as feeding,
+            tq.feed(partition, source, key=STOPPED_FEED, **options) as feeding,
         ):
-            with FeedBar(feeding):
+            batches = -(-len(source) // options["batch_size"])
+            epoch, batch = divmod(feeding._first_batch, batches)
+            earlier = epoch * len(source) + batch * options["batch_size"]
+            with FeedBar(feeding, earlier):
                 await feeding.wait()
     except ProducerFailed as error:
-        advice = "This partition is now sealed, so give the next try another --partition"
+        advice = (
+            f"This partition is now sealed, so run `tqasync delete {shlex.quote(partition)}` "
+            "before the next try, or give that another --partition"
+        )
         raise ProducerFailed(f"{cause_of(error)}. {advice}") from None
     except asyncio.CancelledError:
         print(f"tqasync: stopped before partition {partition!r} was full", file=sys.stderr)
         return 128 + received[0]
-    print(f"fed {feeding.total:,} rows to partition {partition!r}, and sealed it")
+    part = f"the last {feeding.rows:,} of " if earlier else ""
+    print(f"fed {part}{feeding.total:,} rows to partition {partition!r}, and sealed it")
     return 0

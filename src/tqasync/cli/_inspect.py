@@ -17,12 +17,19 @@ import msgspec
 from typer import Argument, Option
 
 import tqasync
-from tqasync._formatting import abbreviate, show_count
+from tqasync._formatting import show_count
 from tqasync._net import http
 from tqasync._net.address import Address
 from tqasync._schema import dotted, field_name
 from tqasync._settings import Settings
-from tqasync.cli._common import AddressOption, cancel_on_signal, with_flags
+from tqasync.cli._common import (
+    AddressFileOption,
+    AddressOption,
+    cancel_on_signal,
+    given_address,
+    no_partition,
+    with_flags,
+)
 from tqasync.errors import Disconnected, Error, NotFound, Unauthorized
 from tqasync.status import Status
 
@@ -36,10 +43,11 @@ _PEEK_ATTEMPTS = 5
 
 def status(
     address: AddressOption = None,
+    address_file: AddressFileOption = None,
     as_json: Annotated[bool, Option("--json", help="Print the whole snapshot as JSON.")] = False,
 ) -> None:
     """Show what a queue holds, and what holds it up."""
-    settings = Settings.load(address=address)
+    settings = Settings.load(address=given_address(address, address_file))
 
     async def fetch() -> Status:
         async with http.open_session(settings.connect_timeout) as session:
@@ -58,10 +66,13 @@ def status(
 
 def top(
     address: AddressOption = None,
+    address_file: AddressFileOption = None,
     interval: Annotated[float, Option(min=0.01, metavar="SECONDS", help="Between updates.")] = 1.0,
 ) -> None:
     """Watch a queue live, until q or Ctrl-C. It outlasts a restart of the controller."""
-    asyncio.run(_watch(Settings.load(address=address), interval))
+    asyncio.run(
+        _watch(lambda: Settings.load(address=given_address(address, address_file)), interval)
+    )
 
 
 async def _fetch(session: aiohttp.ClientSession, settings: Settings, path: str) -> Status:
@@ -82,15 +93,20 @@ async def _fetch(session: aiohttp.ClientSession, settings: Settings, path: str) 
     raise http.token_refused(address)
 
 
-async def _watch(settings: Settings, interval: float) -> None:
-    address, task = settings.controller(), asyncio.current_task()
+async def _watch(load: Callable[[], Settings], interval: float) -> None:
+    """Show frames until cancelled. Each loads the address, which a restart may have changed."""
+    with suppress(Disconnected):  # an address file may be still to come
+        load().controller()
+    address, task = None, asyncio.current_task()
     assert task is not None
     cancel_on_signal()
     with suppress(asyncio.CancelledError), _screen(on_quit=task.cancel) as show:
-        async with http.open_session(settings.connect_timeout) as session:
+        async with http.open_session(Settings.load().connect_timeout) as session:
             last_seen: str | None = None
             while True:
                 try:
+                    settings = load()
+                    address = settings.controller()
                     wide = shutil.get_terminal_size().columns >= _HISTORY_MIN_WIDTH
                     path = "/status?history" if wide else "/status"
                     result: Status | Error = await _fetch(session, settings, path)
@@ -104,7 +120,7 @@ async def _watch(settings: Settings, interval: float) -> None:
 
 
 def _render_frame(
-    address: Address, result: Status | Error, last_seen: str | None
+    address: Address | None, result: Status | Error, last_seen: str | None
 ) -> "RenderableType":
     from rich.console import Group
     from rich.table import Table
@@ -114,7 +130,8 @@ def _render_frame(
     title = Table.grid("", "", expand=True)
     title.columns[1].justify = "right"
     title.add_row(
-        plain("tqasync", "bold") + plain(f"  {address.endpoint}", "not bold dim"),
+        plain("tqasync", "bold")
+        + plain(f"  {address.endpoint if address else ''}", "not bold dim"),
         plain(f"{time.strftime('%X')} · q quits", "dim"),
     )
     if isinstance(result, Status):
@@ -173,6 +190,7 @@ def peek(
     rows: Annotated[int, Option("--rows", "-n", min=1, help="How many of the oldest rows.")] = 3,
     key: Annotated[list[str] | None, Option(help="Show this row instead. Repeatable.")] = None,
     address: AddressOption = None,
+    address_file: AddressFileOption = None,
     allow_pickle: Annotated[
         bool | None, Option(help="Load pickled values, which can run code.", show_default="off")
     ] = None,
@@ -180,6 +198,7 @@ def peek(
     """Show a few rows with their shapes, values and tags. It consumes nothing."""
     from rich.console import Console
 
+    address = given_address(address, address_file)
     Settings.load(address=address).controller()  # a mistake need not wait for torch to load
     shown = asyncio.run(_render_rows(address, allow_pickle, partition, rows, key))
     Console(width=None if sys.stdout.isatty() else 120).print(*shown, sep="\n")
@@ -194,8 +213,7 @@ async def _render_rows(
     async with tqasync.connect(address, allow_pickle=allow_pickle) as tq:
         partitions = (await tq.status()).partitions
         if name not in partitions:
-            known = abbreviate(map(repr, partitions), len(partitions)) or "none"
-            raise NotFound(f"there is no partition {name!r}; the queue has {known}")
+            raise no_partition(name, partitions)
         for _ in range(_PEEK_ATTEMPTS):  # consumers may free the oldest rows before they are read
             meta = await tq.find(name, keys=keys, limit=None if keys else rows)
             read = await asyncio.gather(*(_render_row(tq, meta[row]) for row in range(len(meta))))

@@ -1,4 +1,4 @@
-"""The commands that operate a queue: `serve` and `unit` run it, and `checkpoint` saves it."""
+"""The commands that operate a queue: `serve`, `unit`, `checkpoint` and `delete`."""
 
 import asyncio
 import atexit
@@ -17,13 +17,23 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
+from tqasync import _wire as wire
 from tqasync._client.checkpoints import CheckpointClient, restore_at_start
+from tqasync._client.connection import Connection
+from tqasync._formatting import show_count
 from tqasync._net.address import Address
 from tqasync._server.service import run_service
 from tqasync._server.unit_process import run_unit
 from tqasync._settings import Settings
 from tqasync._sizes import show_size
-from tqasync.cli._common import STOP_SIGNALS, AddressOption, log_to_stderr
+from tqasync.cli._common import (
+    STOP_SIGNALS,
+    AddressFileOption,
+    AddressOption,
+    given_address,
+    log_to_stderr,
+    no_partition,
+)
 from tqasync.errors import ConfigError, Disconnected
 
 PortOption = Annotated[int | None, Option(help="Listen on this port.", show_default="any")]
@@ -197,6 +207,7 @@ def _address_file(path: Path, address: str) -> Iterator[None]:
 
 def unit(
     address: AddressOption = None,
+    address_file: AddressFileOption = None,
     capacity: Annotated[
         str | None,
         Option(metavar="SIZE", help="Memory to add.", show_default="a quarter of memory"),
@@ -212,9 +223,12 @@ def unit(
 ) -> None:
     """Add this host's memory to a queue, until its controller stops, SIGTERM or Ctrl-C.
 
-    The rows that a unit holds go with it. Every option is also a TQASYNC_* variable.
+    The rows that a unit holds go with it. Every option but --address-file is also a TQASYNC_*
+    variable.
     """
-    settings = Settings.load(**locals())  # each option is the setting of its name
+    options = dict(locals())  # each is the setting of its name
+    options["address"] = given_address(address, options.pop("address_file"))
+    settings = Settings.load(**options)
     run_server(partial(_serve_unit, settings.controller(), settings))
 
 
@@ -234,13 +248,37 @@ async def _serve_unit(controller: Address, settings: Settings, signals: Signals)
 def checkpoint(
     url: Annotated[str, Argument(metavar="URL", help="A folder, or any fsspec URL.")],
     address: AddressOption = None,
+    address_file: AddressFileOption = None,
     timeout: Annotated[float | None, Option(help="Seconds that any one wait may take.")] = None,
 ) -> None:
     """Write a consistent copy of a running queue, for `serve --restore`."""
-    settings = Settings.load(address=address)
+    settings = Settings.load(address=given_address(address, address_file))
 
     async def save() -> None:
         async with CheckpointClient.connect(settings.controller(), settings) as checkpoints:
             await checkpoints.save(url, timeout=timeout)
 
     asyncio.run(save())
+
+
+def delete(
+    partition: Annotated[str, Argument(help="The partition to remove.")],
+    address: AddressOption = None,
+    address_file: AddressFileOption = None,
+) -> None:
+    """Remove a partition with its rows, seal, tasks and feeds. Its consumers raise NotFound."""
+    settings = Settings.load(address=given_address(address, address_file))
+
+    async def remove() -> int:
+        connection, timeout = Connection(settings.controller(), settings), settings.connect_timeout
+        try:
+            await connection.open()
+            partitions = (await connection.request(timeout, wire.GetStatus)).status.partitions
+            if partition not in partitions:
+                raise no_partition(partition, partitions)
+            await connection.request(timeout, wire.Delete, partition)
+            return partitions[partition].rows
+        finally:
+            await connection.aclose(lost=False, no_orphans=True)
+
+    print(f"deleted partition {partition!r}, which held {show_count(asyncio.run(remove()), 'row')}")

@@ -4,6 +4,7 @@ A feed that fails seals its partition with the error at once. One whose owner ha
 when a consumer runs out of rows, since the ranks of a healthy job stop at different times.
 """
 
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -119,7 +120,10 @@ class FeedHandler:
     def open(self, session: Session, request: wire.OpenFeed) -> wire.FeedOpened:
         """Start or resume a feed. The reply has no position if the caller need not run it."""
         partition = self._ledger.ensure(request.partition)
-        name = request.key or self._spare_name(partition)
+        key = request.key
+        if key == wire.STOPPED_FEED:
+            key = self._stopped_name(partition, request.params)
+        name = key or self._spare_name(partition)
         earlier = self._feeds_of(partition).get(name)
         params = request.params
         if earlier:
@@ -141,7 +145,7 @@ class FeedHandler:
         self._ledger.apply(
             FeedStarted(partition.name, name, session.id, session.process, params, position)
         )
-        if request.key is None:
+        if request.key in (None, wire.STOPPED_FEED):
             self._opened_here = (self._opened_here & self._owners()) | {session.id}
         self._schedulers.expect_feed(partition)
         self._feed_seeker.skip_ahead(partition, unread=True)
@@ -240,6 +244,27 @@ class FeedHandler:
         ):
             number += 1
         return f"#{number}"
+
+    def _stopped_name(self, partition: Partition, params: wire.FeedParams) -> str | None:
+        """The name of a feed without a key that stopped before its end, and gives the same rows.
+
+        Where no further feed may open, any stopped one does, so that the refusal says what differs.
+        """
+        feeds = self._feeds_of(partition)
+        stopped = [
+            feed
+            for name, feed in feeds.items()
+            if name.startswith("#")
+            and feed.state in ("running", "left")
+            and not self._is_live(feed)
+        ]
+        for feed in stopped:
+            with suppress(ConfigError):
+                recipe = recipes.inherit(params, feed.recipe)
+                check_same_rows(feed.name, feed.params, replace(params, recipe=recipe))
+                return feed.name
+        is_full = len(feeds) >= (partition.schema.declared.producers or 1)
+        return stopped[0].name if stopped and is_full else None
 
     def _check_open(self, partition: Partition, earlier: FeedRecord | None) -> None:
         feeds = self._feeds_of(partition)

@@ -36,7 +36,7 @@ from tqasync.server.state import Identity
 from tqasync.settings import Settings
 
 import tqasync
-from tests.durable import scenario
+from tests.durable import blend_jobs, scenario
 from tests.durable.controllers import restartable
 from tests.durable.scenario import ADDRESS, FOLDER, RELEASE, replace_text
 from tests.durable.struct_samples import by_tag, write_samples
@@ -112,6 +112,15 @@ async def write_queue(target):
 
     async with tqasync.open(restore=target / "checkpoint") as tq:
         write_json(target / "finished.json", await scenario.finish_work(tq))
+
+
+async def write_blends(target):
+    target.mkdir()
+    write_json(target / "states.json", await blend_jobs.saved_states())
+    with TemporaryDirectory() as name, restartable(Path(name), token="sample") as controller:
+        async with tqasync.connect(controller.address) as tq, blend_jobs.stalled_feed(tq):
+            copy_killed(controller, Path(name), target / "killed")
+            await tq.checkpoint(target / "checkpoint")
 
 
 async def write_states(path):
@@ -252,6 +261,7 @@ def main():
     if digest != SOURCE_DIGEST:
         sys.exit(f"{tqasync.__file__} is not the source of 7db0600")
     parts = {
+        "blends": write_blends,
         "objects": write_objects,
         "read_sources": write_read_sources,
         "transfer_queue": write_transfer_queue,

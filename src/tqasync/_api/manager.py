@@ -143,6 +143,8 @@ class DatasetManager:
             used.add(assignment.dataset)
             await pools[assignment.dataset].feed(assignment, 1, again=again)
 
+        for pool in pools.values():  # in turn, since two may be parts of one dataset
+            await pool.sample_datasets()
         specs = {}
         for name, source in sources.items():
             split = bool(self._datasets[name].split)

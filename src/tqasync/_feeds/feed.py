@@ -174,6 +174,8 @@ class Feed:
     async def _open(self, resolved: ResolvedSource) -> None:
         """On the runtime's thread: open the feed, and start to follow its assignments."""
         options, runtime = self._options, self._runtime
+        first = runtime.new_pool(resolved)
+        await first.sample_datasets()
         params = resolved.params(bool(options.ordered), epochs=options.epochs)
         run, tasks = secrets.token_hex(8), tuple(options.tasks or ())
         key, connection = options.key or self._loaded_name, runtime.client.connection
@@ -182,11 +184,10 @@ class Feed:
         )
         self._name = opened.name
         self._first_batch = opened.position.next if opened.position else 0
-        pool: WorkerPool | None = None
         if opened.position:
-            pool = runtime.new_pool(resolved)
-            await pool.start()  # while the caller waits, and so holds no lock that a fork inherits
+            await first.start()  # while the caller waits, and so holds no lock that a fork inherits
 
+        pool: WorkerPool | None = first
         filling = asyncio.Lock()  # a cancelled assignment may still go on to close its pool
 
         async def fill(assignment: wire.FeedAssignment) -> None:

@@ -19,7 +19,7 @@ from tqasync._client.connection import SLACK
 from tqasync._client.context import ClientContext
 from tqasync._client.writes.arguments import declared_types
 from tqasync._feeds.config import ExecutionOptions, normalized
-from tqasync._feeds.placements import Collocated, ReservedResources, WorkerSlot
+from tqasync._feeds.placements import ReservedResources, WorkerSlot
 from tqasync._feeds.worker import (
     DEFAULT_CONCURRENCY,
     BatchProcessor,
@@ -33,7 +33,7 @@ from tqasync._feeds.worker import (
 from tqasync._net.address import Address
 from tqasync.errors import ConfigError, Error, Timeout
 from tqasync.sources._base import Chunk, IndexedSource, SequentialSource
-from tqasync.sources._fingerprint import Fingerprinter
+from tqasync.sources._fingerprint import SAMPLING_SECONDS, Fingerprinter
 from tqasync.sources._resolve import as_source
 
 logger = logging.getLogger("tqasync.feeds.pool")
@@ -73,14 +73,13 @@ class ResolvedSource:
         """The source in the first release's order, where that may be another."""
 
         self._legacy_order: wire.LegacyOrder | None = None
-        found = Fingerprinter(calls_datasets=isinstance(options.workers, Collocated))
+        self.fingerprinter = Fingerprinter()
         if isinstance(source, IndexedSource):
-            source.fingerprint(found)
+            source.fingerprint(self.fingerprinter)
             if (legacy := source.legacy_order()) is not source:
                 self.legacy_source = legacy
                 leaks = source.legacy_order_leaks()
                 self._legacy_order = wire.LegacyOrder(legacy.quick_length(), leaks)
-        self._fingerprint = wire.SourceFingerprint(found.exact, found.sampled)
 
     def check_repeatable(self) -> None:
         if not self._repeatable:
@@ -95,13 +94,15 @@ class ResolvedSource:
         order |= {"rows": self.rows, "batch_size": options.batch_size, "shuffle": options.shuffle}
         order["seed"] = options.seed
         arguments = {name: value for name, value in order.items() if name != "epochs"}
+        found = self.fingerprinter  # to which a slow dataset's thread may still add
+        fingerprint = wire.SourceFingerprint(found.exact, dict(found.sampled))
         return wire.FeedParams(
             ordered,
             options.workers.buffer,
             order,
             self._repeatable,
             self._declared,
-            wire.Recipe(arguments, self._fingerprint),
+            wire.Recipe(arguments, fingerprint),
             self._legacy_order,
             self._ahead,
         )
@@ -252,6 +253,7 @@ class WorkerPool:
         self._user_loop = user_loop
         self._tasks = TaskSet()
         self._deaths = 0
+        self._unstarted: BatchProcessor | None = None
         source = resolved.source if isinstance(resolved.source, IndexedSource) else None
         buffer = options.workers.buffer // len(resolved.slots)
         self._entries: list[_PoolEntry] = []
@@ -270,6 +272,20 @@ class WorkerPool:
                 resolved.legacy_source,
             )
             self._entries.append(_PoolEntry(config, slot))
+
+    async def sample_datasets(self) -> None:
+        """Complete the source's fingerprint, if it has a user's dataset that is read here.
+
+        The worker reads the sample, since a dataset may open what belongs to one thread. Nothing is
+        read for other processes: they would share a file that it opens, or alone have that file.
+        """
+        entry, found = self._entries[0], self._resolved.fingerprinter
+        if found.datasets and entry.slot.create is None:
+            self._unstarted = BatchProcessor(entry.config, self._client, self._user_loop)
+            with suppress(TimeoutError):
+                await asyncio.wait_for(
+                    self._unstarted.read(found.sample_datasets), SAMPLING_SECONDS
+                )
 
     async def start(self) -> None:
         """Launch every worker, without waiting for any to be ready."""
@@ -308,7 +324,8 @@ class WorkerPool:
     async def aclose(self) -> None:
         await self._tasks.cancel()
         entries, self._entries = self._entries, []
-        await asyncio.gather(*[entry.worker.aclose() for entry in entries if entry.worker])
+        workers, self._unstarted = [self._unstarted, *(entry.worker for entry in entries)], None
+        await asyncio.gather(*[worker.aclose() for worker in workers if worker])
 
     async def _run_all(self, jobs: AsyncGenerator[Job, None], done: Callable[[Job], None]) -> None:
         concurrency = self._options.workers.concurrency or DEFAULT_CONCURRENCY
@@ -382,7 +399,8 @@ class WorkerPool:
         if entry.worker:
             await shielded(entry.worker.aclose())
         in_process = partial(BatchProcessor, client=self._client, user_loop=self._user_loop)
-        entry.worker = worker = (entry.slot.create or in_process)(entry.config)
+        entry.worker = worker = self._unstarted or (entry.slot.create or in_process)(entry.config)
+        self._unstarted = None
         await self._client.watchdog.watch(
             worker.start(), f"feed worker {entry.config.id} to start", None
         )

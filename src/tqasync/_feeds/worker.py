@@ -183,6 +183,15 @@ class BatchProcessor:
         by_size = min(self._config.buffer // 8, _BURST_BYTES) // (request.nbytes or 1)
         return int(min(_BURST, by_size, _BURST_SECONDS / (self._prepare_seconds or 1e-9)))
 
+    async def read(self, call: Callable[[], None]) -> None:
+        """Make a call that reads the source, on the thread and under the lock of other reads."""
+
+        def locked() -> None:
+            with self._read_lock:
+                call()
+
+        await self._threads.run(locked)
+
     async def ping(self) -> None:
         pass
 

@@ -10,7 +10,7 @@ import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from msgspec import MsgspecError, msgpack
@@ -22,27 +22,33 @@ from tqasync.sources._files import File
 _STORED_ROWS = 256
 _FILES = 16
 _FEW_ROWS = 8  # of those that take work to make
-_SECONDS = 2.0  # after which no further source has such rows sampled
 
 _COLUMNS = 8
 _WHOLE_FILE = 1 << 18  # bytes
 _FILE_BLOCK = 4096
 _ARRAY_ITEMS = 1024
 
+SAMPLING_SECONDS = 2.0
+"""After this long, no further table or dataset is sampled."""
+
+
+class _Dataset(NamedTuple):
+    owner: str
+    rows: int
+    row: Callable[[int], Mapping[Any, Any]]
+
 
 class Fingerprinter:
     """Collects what a source knows of its data, under the names that an error would use.
 
-    Args:
-        calls_datasets: Whether a user's dataset may be read in this process. That could open a
-            file which forked workers would then share, or which only their hosts have.
+    A user's dataset is only noted. `sample_datasets` reads it, where the caller finds that safe.
     """
 
-    def __init__(self, *, calls_datasets: bool) -> None:
+    def __init__(self) -> None:
         self.exact: dict[str, str] = {}
         self.sampled: dict[str, str] = {}
-        self._calls_datasets = calls_datasets
-        self._deadline = time.monotonic() + _SECONDS
+        self.datasets: list[_Dataset] = []
+        self._deadline = time.monotonic() + SAMPLING_SECONDS
         self._owner = ""
         self._peers = 1
 
@@ -82,28 +88,15 @@ class Fingerprinter:
                     self.add_hash(f"sampled rows in column {name!r}", _sample_column(columns[name]))
 
     def add_dataset(self, count: int, row: Callable[[int], Mapping[Any, Any]]) -> None:
-        """Add a sample of `count` rows that a user's code makes, except for what may be random.
+        """Note a dataset of `count` rows, which a user's code makes on demand."""
+        self.datasets.append(_Dataset(self._owner, count, row))
 
-        Each row is read twice. A column is left out if the two differ, and so are all if reading
-        draws from a global generator.
-        """
-        if not self._calls_datasets:
-            return
-        before, chosen = _generator_states(), spread(count, _FEW_ROWS)
-        readings: list[dict[str, str]] = []
-        for position in chosen * 2:
-            if time.monotonic() > self._deadline:
-                return
-            try:
-                readings.append(_hash_cells(row(position)))
-            except Exception:  # noqa: BLE001 - the feed reports it, when it comes to that row
-                return
-            if _generator_states() != before:
-                return
-        for name in sorted({name for reading in readings for name in reading})[:_COLUMNS]:
-            hashes = [reading.get(name, "-") for reading in readings]
-            if (first := hashes[: len(chosen)]) == hashes[len(chosen) :]:
-                self.sampled[f"sampled rows in column {name}{self._owner}"] = " ".join(first)
+    def sample_datasets(self) -> None:
+        """Add a sample of each noted dataset's rows, for as long as there is time."""
+        deadline = time.monotonic() + SAMPLING_SECONDS
+        for dataset in self.datasets:
+            with suppress(Exception):  # the feed reports it, when it comes to that row
+                self.sampled.update(_sample_dataset(dataset, deadline))
 
 
 def batch_checksum(columns: Mapping[str, Any], rows: int) -> int:
@@ -138,6 +131,28 @@ def _sample_bytes(file: File) -> list[bytes]:
         return file.read_ranges([(0, file.size)])
     starts = spread(file.size - _FILE_BLOCK + 1, 3)
     return file.read_ranges([(start, start + _FILE_BLOCK) for start in starts])
+
+
+def _sample_dataset(dataset: _Dataset, deadline: float) -> dict[str, str]:
+    """Hash a few rows column by column, and leave out whatever may be random.
+
+    Each row is read twice. A column is left out if the two differ, and so are all if reading draws
+    from a global generator.
+    """
+    before, chosen = _generator_states(), spread(dataset.rows, _FEW_ROWS)
+    readings = []
+    for position in chosen * 2:
+        if time.monotonic() > deadline:
+            return {}
+        readings.append(_hash_cells(dataset.row(position)))
+        if _generator_states() != before:
+            return {}
+    found = {}
+    for name in sorted({name for reading in readings for name in reading})[:_COLUMNS]:
+        hashes = [reading.get(name, "-") for reading in readings]
+        if (first := hashes[: len(chosen)]) == hashes[len(chosen) :]:
+            found[f"sampled rows in column {name}{dataset.owner}"] = " ".join(first)
+    return found
 
 
 def _hash_cells(row: Mapping[Any, Any]) -> dict[str, str]:

@@ -59,9 +59,12 @@ class FeedSeeker:
         ledger, feed = self._ledger, ordered_feed(self._ledger, partition)
         assert feed is not None
         recipe = changed_recipe(ledger, partition, mark)
-        params = replace(feed.params, recipe=recipe) if recipe else feed.params
+        kept = recipes.recipe_of(feed.params, max(feed.next, mark.batch + 1))
+        params = replace(feed.params, recipe=recipe or kept)
         if not _is_alone(partition, task):
             mark = wire.Watermark()
+        for scheduler in self._schedulers.in_partition(partition.name):
+            scheduler.membership.undo(list(scheduler.task.unstarted.values()))
         partitions.clear_rows(ledger, self._schedulers, partition, None)
         if partition.sealed:
             ledger.apply(facts.PartitionUnsealed(partition.name))
@@ -136,7 +139,14 @@ class FeedHandler:
             session.send(_leak_warning(partition))
         if earlier and (earlier.state in ("finished", "failed") or self._is_live(earlier)):
             if not self._sessions.is_connected(earlier.owner):
-                self._ledger.apply(FeedAdopted(partition.name, name, session.id, session.process))
+                new = (
+                    None
+                    if earlier.params.recipe
+                    else replace(params, ordered=earlier.params.ordered)
+                )
+                self._ledger.apply(
+                    FeedAdopted(partition.name, name, session.id, session.process, new)
+                )
             return wire.FeedOpened(request.id, name, None)
         if partition.sealed:
             self._ledger.apply(facts.PartitionUnsealed(partition.name))

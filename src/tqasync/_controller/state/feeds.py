@@ -50,7 +50,9 @@ class FeedRecord(Struct):
 
     @property
     def recipe(self) -> Recipe:
-        return self.params.recipe or recipe_of(self.params, max([self.next - 1, *self.ahead]) + 1)
+        return self.params.recipe or recipe_of(
+            self.params, max([0, self.next - 1, *self.ahead]) + 1
+        )
 
 
 class DatasetPass(Struct):
@@ -171,6 +173,7 @@ class FeedAdopted(RecordFact, tag="FeedAdopted", frozen=True):
 
     owner: str
     process: str
+    params: FeedParams | None = None  # that owner's, for a feed that the first release began
 
 
 class ManagerJoined(FeedFact, tag="ManagerCame", frozen=True):
@@ -300,6 +303,7 @@ class FeedRegistry(Struct):
             case FeedAdopted():
                 feed = self.records[fact.partition][fact.name]
                 feed.owner, feed.process = fact.owner, fact.process
+                feed.params = fact.params or feed.params
             case ManagerJoined():
                 catalog = self.catalogs.setdefault(fact.catalog, Catalog(fact.key, fact.datasets))
                 catalog.managers[fact.manager] = fact.process

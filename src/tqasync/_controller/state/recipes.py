@@ -27,7 +27,7 @@ def hash_order(order: Mapping[str, int | bool | None]) -> int:
     return hash_of(sorted(order.items()))
 
 
-def recipe_of(params: FeedParams, batches: int = 0) -> Recipe:
+def recipe_of(params: FeedParams, batches: int = 1) -> Recipe:
     """A feed's recipe. One that the first release began keeps that order for its `batches`."""
     if params.recipe:
         return params.recipe
@@ -40,7 +40,8 @@ def inherit(params: FeedParams, saved: Recipe, *, batch_size: bool = False) -> R
     own = recipe_of(params)
     if batch_size:
         own = replace(own, arguments=own.arguments | {"batch_size": saved.batch_size})
-    legacy = saved.legacy and params.legacy and replace(params.legacy, batches=saved.legacy.batches)
+    offered = params.legacy or own.legacy
+    legacy = saved.legacy and offered and replace(offered, batches=saved.legacy.batches)
     return replace(own, legacy=legacy)
 
 
@@ -102,7 +103,7 @@ def _source_differences(saved: SourceFingerprint, own: SourceFingerprint) -> Ite
 def _resumed_from_first_release(params: FeedParams, mark: Watermark, batch_size: bool) -> Recipe:
     """Such a state has only a hash of its feed's arguments, so its batch size is searched for."""
     recipe = own = recipe_of(params)
-    order = replace(own, legacy=params.legacy).order
+    order = replace(own, legacy=params.legacy or own.legacy).order
     others = [mark.base // (mark.batch or 1), *range(1, _MOST_BATCH_SIZE + 1)] if batch_size else []
     for size in chain([own.batch_size], others):
         if hash_order(order | {"batch_size": size}) == mark.recipe:
@@ -129,5 +130,4 @@ def _batches_reached(recipe: Recipe, legacy: LegacyOrder, mark: Watermark) -> in
 def _with_legacy(recipe: Recipe, legacy: LegacyOrder, batches: int) -> Recipe:
     """A recipe in which every epoch that has one of the first `batches` is in the legacy order."""
     per_epoch = -(-(legacy.rows or 1) // recipe.batch_size)
-    whole = -(-batches // per_epoch) * per_epoch
-    return replace(recipe, legacy=replace(legacy, batches=whole) if whole else None)
+    return replace(recipe, legacy=replace(legacy, batches=-(-batches // per_epoch) * per_epoch))

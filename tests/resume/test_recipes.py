@@ -228,6 +228,7 @@ def doubled(columns):
 TRANSFORMS = {
     "the same": (doubled, doubled, False),
     "changed": (doubled, None, True),
+    "another container": (doubled, lambda columns: {"x": np.array(columns["x"]) * 2}, False),
     "stateful": (Packer, Packer, True),
 }
 each_transform = pytest.mark.parametrize(

@@ -180,11 +180,21 @@ def _plain(value: Any) -> Any:
     if isinstance(value, np.generic):
         return value.item() if value.dtype.kind in "biufSU" else None
     if _is_array(value):
-        flat = value.reshape(-1) if isinstance(value, np.ndarray) else value.detach().reshape(-1)
-        return tuple(value.shape), flat[:: len(flat) // _ARRAY_ITEMS | 1].tolist()
+        return tuple(value.shape), _sample_items(value)
     if isinstance(value, Mapping):
         return dict(value.items())
     return next((kind(value) for kind in (int, float, str) if isinstance(value, kind)), None)
+
+
+def _sample_items(array: Any) -> bytes | list[Any]:
+    """Evenly spaced items of an array or a tensor. An odd stride suits rows of even width."""
+    flat = array.reshape(-1)
+    items = flat[:: len(flat) // _ARRAY_ITEMS | 1]
+    if not isinstance(items, np.ndarray):  # NumPy lacks some of torch's floats
+        items = (items.double() if items.is_floating_point() else items).numpy(force=True)
+    if items.dtype.kind not in "biuf":
+        return list(items.tolist())
+    return bytes(items.astype("<f8" if items.dtype.kind == "f" else "<i8").tobytes())
 
 
 def _is_array(value: Any) -> bool:

@@ -30,13 +30,22 @@ class Feeder:
 
     def say(self, id):
         rng, partition = self._rng, self._rng.choice(self._partitions)
-        params = wire.FeedParams(rng.random() < 0.7, rng.choice([100, 10_000]), {"seed": 0})
-        fed, run, _ = rng.choice(self._runs[-3:] or [[partition, "none", 0]])
+        order = {"seed": 0, "rows": 9, "batch_size": 2}
+        params = wire.FeedParams(
+            rng.random() < 0.7,
+            rng.choice([100, 10_000]),
+            order,
+            recipe=rng.choice([None, wire.Recipe(order, wire.SourceFingerprint({"rows": "#1"}))]),
+            legacy=rng.choice([None, wire.LegacyOrder(10, leaks=True)]),
+            ahead=rng.choice([None, 4]),
+        )
+        fed, run, number = rng.choice(self._runs[-3:] or [[partition, "none", 0]])
         ranks, key = rng.choice([1, 2, 2]), rng.choice([None, "k0"])
         rank_id, epoch = (rng.randrange(ranks), 0), rng.choice([None, 0])
         return rng.choice(
             [
                 wire.OpenFeed(id, partition, key, f"run{id}", params, rng.choice([(), ("t", "u")])),
+                wire.AdmitBatch(id, fed, run, number + rng.randrange(3)),
                 wire.EndFeed(id, fed, run, rng.choice([None, "why"])),
                 wire.WaitFeed(id, fed, key or "#0", rng.choice([None, 1.0])),
                 wire.OpenCatalog(

@@ -302,7 +302,16 @@ async def test_a_recipe_adds_no_key_and_is_equal_on_every_rank(tq):
     }
 
 
-@pytest.mark.parametrize("line", ["{", "[]", '{"recipe": {"arguments": 1}}', '{"checksum": -1}'])
+@pytest.mark.parametrize(
+    "line",
+    [
+        "{",
+        "[]",
+        '{"recipe": {"arguments": 1}}',
+        '{"checksum": -1}',
+        json.dumps({"recipe": {"arguments": {"rows": 2**70}}}),
+    ],
+)
 async def test_a_damaged_recipe_is_refused(tq, line):
     stream = job(tq)[0]
     with pytest.raises(ConfigError, match=r"damaged.* second line of `sampler`"):

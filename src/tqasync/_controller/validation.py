@@ -263,8 +263,6 @@ def check_watermark(mark: wire.Watermark) -> None:
     counts = (mark.steps, mark.rows, mark.digest, mark.reach, mark.recipe, mark.batch, mark.base)
     if not (all(0 <= count < 2**62 for count in counts) and math.isfinite(mark.cursor)):
         raise malformed(f"no stream has been at position {mark}")
-    if mark.feed:
-        check_number("a saved feed's batch_size", mark.feed.batch_size, least=1)
 
 
 def _check_ranks(limits: Limits, count: int) -> None:

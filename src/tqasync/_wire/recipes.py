@@ -43,4 +43,4 @@ class Recipe(Struct, frozen=True, omit_defaults=True):
 
     @property
     def batch_size(self) -> int:
-        return self.arguments.get("batch_size") or 1
+        return max(self.arguments.get("batch_size") or 1, 1)

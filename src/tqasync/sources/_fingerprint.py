@@ -71,7 +71,7 @@ class Fingerprinter:
         self.add_hash("sizes or order of files", [(file.size, file.partition) for file in files])
         chosen = [files[n] for n in spread(len(files), max(_FILES // self._peers, 1))]
         if all(file.is_seekable for file in chosen):
-            with suppress(OSError):  # which reading the rows reports
+            with suppress(Exception):  # of any file system; reading the rows reports it
                 self.add_hash("contents of files", [_sample_bytes(file) for file in chosen])
 
     def add_rows(self, rows: Sequence[Any]) -> None:

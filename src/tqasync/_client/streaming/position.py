@@ -107,9 +107,11 @@ class StreamState(SavedState, frozen=True, kw_only=True):
 
     def _details(self) -> FeedDetails:
         try:
-            return msgspec.json.decode(self.sampler.partition("\n")[2] or "{}", type=FeedDetails)
-        except (msgspec.DecodeError, RecursionError) as error:
+            details = msgspec.json.decode(self.sampler.partition("\n")[2] or "{}", type=FeedDetails)
+            msgspec.msgpack.encode(details)  # which has no integers beyond 64 bits
+        except (msgspec.DecodeError, OverflowError, RecursionError) as error:
             raise ValueError(f"the second line of `sampler` cannot be read: {error}") from None
+        return details
 
     @property
     def mark(self) -> wire.Watermark:

@@ -118,7 +118,7 @@ def _resumed_from_first_release(params: FeedParams, mark: Watermark, batch_size:
 def _batches_reached(recipe: Recipe, legacy: LegacyOrder, mark: Watermark) -> int:
     """How many batches a position's rows lie in. Those of a shuffle's window may be an estimate."""
     rows, size = legacy.rows, recipe.batch_size
-    if not rows or mark.cursor == mark.reach - 1:
+    if not rows or rows < 0 or mark.cursor == mark.reach - 1:
         return mark.batch + 1
     per_epoch = -(-rows // size)
     epoch, within = divmod(mark.batch, per_epoch)
@@ -129,5 +129,6 @@ def _batches_reached(recipe: Recipe, legacy: LegacyOrder, mark: Watermark) -> in
 
 def _with_legacy(recipe: Recipe, legacy: LegacyOrder, batches: int) -> Recipe:
     """A recipe in which every epoch that has one of the first `batches` is in the legacy order."""
-    per_epoch = -(-(legacy.rows or 1) // recipe.batch_size)
-    return replace(recipe, legacy=replace(legacy, batches=-(-batches // per_epoch) * per_epoch))
+    per_epoch = -(-max(legacy.rows or 1, 1) // recipe.batch_size)
+    whole = min(-(-batches // per_epoch) * per_epoch, 2**62)
+    return replace(recipe, legacy=replace(legacy, batches=whole))

@@ -123,6 +123,21 @@ SIGNATURES = {
     "DatasetManager.get_dataset_shard": SHARD,
     "sync.DatasetManager.get_dataset_shard": SHARD,
     "DataConfig": "(datasets_to_split='all', execution_options=None, enable_shard_locality=True)",
+    "ExecutionOptions": (
+        "(workers=Collocated(concurrency=1), transform=None, batch_size=64, shuffle=False, "
+        "prefetch=2, *, seed=0, timeout=None, max_restarts=3, dtypes=None, ragged=None, "
+        "ordered=True, keeps_row_count=False, max_cpus=None, max_gpus=None)"
+    ),
+    "Shard.iter_batches": (
+        "(*, prefetch_batches=1, batch_size=256, batch_format='default', drop_last=False, "
+        "local_shuffle_buffer_size=None, local_shuffle_seed=None)"
+    ),
+    "Shard.iter_torch_batches": (
+        "(*, prefetch_batches=1, batch_size=256, dtypes=None, device='auto', collate_fn=None, "
+        "drop_last=False, local_shuffle_buffer_size=None, local_shuffle_seed=None, "
+        "pin_memory=False)"
+    ),
+    "Shard.iter_rows": "()",
     "Queue.ack": "(meta, *, timeout=None)",
     "Queue.release": "(meta, *, timeout=None)",
     "Queue.find": "(partition, *, keys=None, where=None, fields=None, lost=False, limit=None, "

@@ -56,3 +56,19 @@ async def test_a_feed_and_a_pass_outlast_a_killed_controller(tmp_path, width):
                 assert await read_through_restarts(shard) == list(range(24))
                 assert await drain(shard) == list(range(24))
             assert (await tq.status()).bytes == 0
+
+
+async def test_a_look_at_a_shard_changes_nothing_across_a_killed_controller(tmp_path):
+    with restartable(tmp_path) as controller:
+        async with (
+            tqasync.connect(controller.address, reconnect_timeout=30) as tq,
+            tqasync.DatasetManager(tq, {"d": iter(numbers(8))}, world_size=2) as manager,
+        ):
+            shards = [
+                await manager.get_dataset_shard("d", rank, batch_size=2, epoch=0) for rank in (0, 1)
+            ]
+            async with aiter(shards[0]) as look:
+                await anext(look)
+            assert await drain(shards[1]) == [2, 3, 6, 7]
+            controller.restart()
+            assert await drain(shards[0]) == [0, 1, 4, 5]

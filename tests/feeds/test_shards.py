@@ -89,12 +89,14 @@ async def test_one_rank_alone_validates_in_mid_epoch_within_the_buffers(tq):
         assert await is_empty(tq)
 
 
-async def test_passes_that_fill_a_small_queue_cannot_starve_another():
-    async with tqasync.open(capacity=16_000) as tq, manage(tq, 6, split=()) as manager:
+@pytest.mark.parametrize("ordered", [True, False])
+async def test_passes_that_fill_a_small_queue_cannot_starve_another(ordered):
+    async with tqasync.open(capacity=16_000) as tq, manage(tq, 6, (), ordered=ordered) as manager:
         paused = [aiter(await manager.get_dataset_shard("train", rank)) for rank in range(6)]
         for stream in paused:
             await anext(stream)
-        assert await take(manager, "valid", 0) == list(range(ROWS))
+        rows = await take(manager, "valid", 0)
+        assert (rows if ordered else sorted(rows)) == list(range(ROWS))
         for stream in paused:
             await stream.aclose()
 

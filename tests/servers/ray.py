@@ -75,8 +75,11 @@ class RayCluster:
 
 
 @contextmanager
-def run_ray_cluster(transfer_queue: Path = ROOT / "shim") -> Iterator[RayCluster]:
-    """Start a cluster whose workers and drivers import `transfer_queue` from that folder."""
+def run_ray_cluster(transfer_queue: Path = ROOT / "shim", gpus: int = 0) -> Iterator[RayCluster]:
+    """Start a cluster whose workers and drivers import `transfer_queue` from that folder.
+
+    With `gpus` it has one node, with so many logical GPUs. Ray needs no real ones for that.
+    """
     # Ray's sockets lie in this folder, and pytest's own would make their paths too long.
     with tempfile.TemporaryDirectory(prefix="ray", ignore_cleanup_errors=True) as folder:
         paths = [str(transfer_queue), str(ROOT), os.environ.get("PYTHONPATH")]
@@ -98,7 +101,7 @@ def run_ray_cluster(transfer_queue: Path = ROOT / "shim") -> Iterator[RayCluster
             with (
                 log.open("w") as errors,
                 subprocess.Popen(
-                    [sys.executable, "-m", __name__],
+                    [sys.executable, "-m", __name__, str(gpus)],
                     cwd=ROOT,
                     env=inherited | settings,
                     stdin=subprocess.PIPE,
@@ -117,15 +120,16 @@ def run_ray_cluster(transfer_queue: Path = ROOT / "shim") -> Iterator[RayCluster
         pytest.fail(f"Ray did not start:\n{log.read_text()}")
 
 
-def _run_nodes() -> None:
+def _run_nodes(gpus: int) -> None:
     from ray.cluster_utils import Cluster
 
     report, sys.stdout = sys.stdout, sys.stderr
     cluster = Cluster(enable_token_auth=False)
     try:
-        for name in NODES:
+        for name in NODES[:1] if gpus else NODES:
             cluster.add_node(
                 num_cpus=_CPUS_PER_NODE,
+                num_gpus=gpus or None,
                 resources={name: 1},
                 include_dashboard=False,
                 no_monitor=True,
@@ -137,4 +141,4 @@ def _run_nodes() -> None:
 
 
 if __name__ == "__main__":
-    _run_nodes()
+    _run_nodes(int(sys.argv[1]))

@@ -8,6 +8,7 @@ from tqasync import _wire as wire
 from tqasync._api.queue import Queue
 from tqasync._client.streaming.options import ShardArguments, lists_keywords
 from tqasync._feeds.config import DataConfig, DatasetConfig
+from tqasync._feeds.length import rows_per_pass
 from tqasync._feeds.pool import FeedRuntime, ResolvedSource
 from tqasync._feeds.shard import Shard, ShardId
 from tqasync._settings import CONTROLLER_SETTINGS
@@ -60,6 +61,7 @@ class DatasetManager:
         self._nodes = worker_node_ids and checks.list_of("worker_node_ids", worker_node_ids)
         self._key = f"{'' if key is None else checks.name('key', key)}/{self._world_size}"
         self._datasets: dict[str, DatasetConfig] = {}
+        self._rows: dict[str, int | str] = {}
         self._runtime = FeedRuntime(tq._client, tq._address)
         self._catalog: str | None = None
 
@@ -76,6 +78,7 @@ class DatasetManager:
             raise ConfigError("configure must return what super().configure does, changed or not")
         self._datasets = dict(configs)
         sources = {name: await self._resolve(dataset) for name, dataset in self._datasets.items()}
+        self._rows = {name: rows_per_pass(source) for name, source in sources.items()}
         self._catalog = await self._runtime.start(lambda: self._open(sources))
         return self
 
@@ -125,7 +128,7 @@ class DatasetManager:
         given = {key: value for key, value in stream_arguments.items() if key not in unset}
         not_inherited = {"address", *CONTROLLER_SETTINGS}
         settings = tq._client.settings.model_dump(exclude_unset=True, exclude=not_inherited)
-        return Shard(shard_id, tq.address, settings | defaults | given)
+        return Shard(shard_id, tq.address, settings | defaults | given, self._rows[name])
 
     async def _resolve(self, dataset: DatasetConfig) -> ResolvedSource:
         threads = self._queue._client.threads
@@ -148,7 +151,9 @@ class DatasetManager:
         specs = {}
         for name, source in sources.items():
             split = bool(self._datasets[name].split)
-            specs[name] = wire.DatasetSpec(split, source.params(ordered=True, split=split))
+            specs[name] = wire.DatasetSpec(
+                split, source.params(source.options.ordered, split=split)
+            )
         connection, caller = runtime.client.connection, self._queue._client.connection.session
         opened = await connection.request(None, wire.OpenCatalog, self._key, caller, specs)
         runtime.tasks.start(runtime.follow_assignments(opened.catalog, feed))

@@ -3,15 +3,22 @@
 import copy
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
+from math import inf
 from numbers import Real
-from typing import Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias
 
 from tqasync import _checks as checks
 from tqasync._client.writes.arguments import declared_types
 from tqasync._feeds.placements import Collocated, Placement, ReservedResources
 from tqasync._feeds.worker import FeedTransform
+from tqasync._ray_compat import is_execution_options, with_execution_options
 from tqasync._schema import FieldKey, show_field
 from tqasync.errors import ConfigError, SchemaError
+
+if TYPE_CHECKING:
+    import ray.data
+
+AnyOptions: TypeAlias = "ExecutionOptions | ray.data.ExecutionOptions"
 
 
 @dataclass(frozen=True)
@@ -20,7 +27,13 @@ class ExecutionOptions:
 
     A batch's rows depend on the source, `batch_size`, `shuffle`, `seed` and its number alone.
     `batch_size` and `prefetch` are also what a shard's stream has unless it is given others. The
-    other arguments mean what they do in `Queue.feed`.
+    arguments that are not listed here mean what they do in `Queue.feed`.
+
+    Args:
+        keeps_row_count: Says that `transform` returns as many rows as it is given, so that shards
+            have a length. A batch for which that is false fails the pass.
+        max_cpus: The most workers that the dataset may have. It always has one.
+        max_gpus: The most GPUs that its workers may share. With 0 they use none.
 
     Raises:
         ConfigError: An argument is wrong.
@@ -38,6 +51,10 @@ class ExecutionOptions:
     max_restarts: int = 3
     dtypes: Mapping[Any, Any] | None = field(default=None, hash=False)
     ragged: Iterable[FieldKey] | Mapping[Any, int] | None = field(default=None, hash=False)
+    ordered: bool = True
+    keeps_row_count: bool = False
+    max_cpus: float | None = None
+    max_gpus: float | None = None
 
     def __post_init__(self) -> None:
         _checked_values(self)
@@ -69,9 +86,28 @@ def _checked_values(options: ExecutionOptions) -> dict[str, Any]:
         "seed": checks.integer("seed", options.seed, least=0),
         "timeout": checks.seconds("timeout", options.timeout),
         "max_restarts": checks.integer("max_restarts", options.max_restarts, least=0),
+        "ordered": bool(checks.one_of("ordered", options.ordered, (True, False))),
     }
+    checks.one_of("keeps_row_count", options.keeps_row_count, (True, False))
+    for what, limit in (("max_cpus", options.max_cpus), ("max_gpus", options.max_gpus)):
+        if limit is not None:
+            _check_amount(what, limit)
+    options.workers.check_gpu_limit(options.max_gpus)
     checks.instance("transform", options.transform, Callable | None, "a function or a class")
     return values
+
+
+def _check_amount(what: str, amount: object) -> None:
+    if not isinstance(amount, Real) or not 0 <= float(amount) < inf:
+        raise ConfigError(f"{what} must be a number of at least 0, not {amount!r}")
+
+
+def _limited_as(ray_options: Any, options: ExecutionOptions) -> ExecutionOptions:
+    """Return a copy of the options with the resource limits of Ray's own `ExecutionOptions`."""
+    limits, limited = ray_options.resource_limits, copy.copy(options)
+    given = {"max_cpus": limits.cpu, "max_gpus": limits.gpu}
+    vars(limited).update({name: limit for name, limit in given.items() if limit < inf})
+    return limited
 
 
 class DatasetConfig(NamedTuple):
@@ -91,6 +127,7 @@ class DataConfig:
         datasets_to_split: The names of the datasets of which each rank gets a part, or "all".
             Every rank gets all rows of the others.
         execution_options: One `ExecutionOptions` for all datasets, or a dict of them by name.
+            Ray's own are taken too: their resource limits are added to the default options.
         enable_shard_locality: Whether Ray workers are placed on the nodes of the ranks. That never
             changes a rank's rows.
 
@@ -101,7 +138,7 @@ class DataConfig:
     def __init__(
         self,
         datasets_to_split: Literal["all"] | Iterable[str] = "all",
-        execution_options: ExecutionOptions | Mapping[str, ExecutionOptions] | None = None,
+        execution_options: "AnyOptions | Mapping[str, AnyOptions] | None" = None,
         enable_shard_locality: bool = True,
     ) -> None:
         self._to_split: list[str] | None = None
@@ -111,9 +148,10 @@ class DataConfig:
         given = execution_options
         self._options = dict(given) if isinstance(given, Mapping) else {}
         self._common = None if isinstance(given, Mapping) else given
-        expected = "a tqasync.ExecutionOptions, or a dict of them by dataset"
+        expected = "an ExecutionOptions of tqasync or Ray, or a dict of them by dataset"
         for options in (self._common, *self._options.values()):
-            checks.instance("execution_options", options, ExecutionOptions | None, expected)
+            if not is_execution_options(options):
+                checks.instance("execution_options", options, ExecutionOptions | None, expected)
         self._locality = enable_shard_locality
         self._training = ReservedResources()
 
@@ -125,8 +163,7 @@ class DataConfig:
     def set_train_total_resources(self, cpus: float, gpus: float) -> None:
         """Have pools leave these free: they shrink to the other CPUs, and use the other GPUs."""
         for what, amount in (("cpus", cpus), ("gpus", gpus)):
-            if not isinstance(amount, Real) or not 0 <= float(amount) < float("inf"):
-                raise ConfigError(f"{what} must be a number of at least 0, not {amount!r}")
+            _check_amount(what, amount)
         self._training = ReservedResources(cpus, gpus)
 
     def configure(
@@ -137,15 +174,17 @@ class DataConfig:
     ) -> dict[str, DatasetConfig]:
         """Decide each dataset's `source`, `split`, `options` and `nodes`. Override at will."""
         nodes = tuple(worker_node_ids or ()) if self._locality else ()
-        return {
-            name: DatasetConfig(
-                source,
-                self._to_split is None or name in self._to_split,
-                self._options.get(name) or self._common or self.default_ingest_options(),
-                nodes,
-            )
-            for name, source in datasets.items()
-        }
+        configs = {}
+        for name, source in datasets.items():
+            split = self._to_split is None or name in self._to_split
+            options: Any = self._options.get(name) or self._common or self.default_ingest_options()
+            configs[name] = DatasetConfig(source, split, options, nodes)
+            if is_execution_options(options):
+                default = self.default_ingest_options()
+                own = ExecutionOptions() if is_execution_options(default) else default
+                limited = with_execution_options(source, options), split, _limited_as(options, own)
+                configs[name] = DatasetConfig(*limited, nodes)
+        return configs
 
     def _check_names(self, datasets: Collection[str]) -> None:
         """Refuse options that name a dataset which is not there.

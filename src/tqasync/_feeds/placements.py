@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass
 from functools import partial
 from importlib.util import find_spec
-from math import ceil
+from math import ceil, inf
 from typing import NamedTuple, TypeAlias
 
 import torch
@@ -34,6 +34,16 @@ class ReservedResources(NamedTuple):
     cpus: float = 0
     gpus: float = 0
     nodes: tuple[str, ...] = ()
+    held_gpus: frozenset[tuple[str, int]] = frozenset()
+    """The node and the index of each GPU that Ray has given to an actor."""
+
+    own_node: str = ""
+    max_cpus: float | None = None
+    max_gpus: float | None = None
+
+    def free_gpus(self, node: str, first: int, count: int) -> list[int]:
+        """The GPUs of a node, from `first` on, that no actor holds."""
+        return [gpu for gpu in range(first, count) if (node, gpu) not in self.held_gpus]
 
 
 class WorkerSlot(NamedTuple):
@@ -53,6 +63,9 @@ class Placement(ABC):
     def buffer(self) -> int:
         """How many bytes the feed may be ahead of its consumers."""
         return BUFFER
+
+    def check_gpu_limit(self, max_gpus: float | None) -> None:  # noqa: B027 - most name no GPU
+        """Refuse a limit that the devices which were named exceed."""
 
     @abstractmethod
     def worker_slots(self, reserved: ReservedResources) -> list[WorkerSlot]:
@@ -110,12 +123,20 @@ class _OutOfProcess(Placement):
         return devices
 
     def _worker_count(self, cpus: float, reserved: ReservedResources) -> int:
-        """`num_workers`, cut down to the CPUs that training leaves, but at least one."""
-        if not reserved.cpus:
-            return self.num_workers
-        return max(1, min(self.num_workers, int(cpus - reserved.cpus)))
+        """`num_workers`, cut down to `max_cpus` and to what training leaves, but at least one."""
+        left = cpus - reserved.cpus if reserved.cpus else inf
+        limit = inf if reserved.max_cpus is None else reserved.max_cpus
+        return max(1, int(min(self.num_workers, left, limit)))
 
-    def _device(self, index: int, free_gpus: range) -> torch.device:
+    def check_gpu_limit(self, max_gpus: float | None) -> None:
+        gpus = {device for device in self._devices or () if device.type != "cpu"}
+        if max_gpus is not None and len(gpus) > ceil(max_gpus):
+            raise ConfigError(
+                f"devices={self.devices!r} names more GPUs than max_gpus={max_gpus}: "
+                "name fewer, or raise the limit"
+            )
+
+    def _device(self, index: int, free_gpus: list[int]) -> torch.device:
         devices = self._devices or [torch.device("cuda", gpu) for gpu in free_gpus] or [CPU]
         return devices[index % len(devices)]
 
@@ -143,7 +164,9 @@ class Processes(_OutOfProcess):
 
     def worker_slots(self, reserved: ReservedResources) -> list[WorkerSlot]:
         cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-        gpus = range(ceil(reserved.gpus), 0 if self.devices else torch.cuda.device_count())
+        visible = 0 if self.devices else torch.cuda.device_count()
+        gpus = reserved.free_gpus(reserved.own_node, ceil(reserved.gpus), visible)
+        gpus = gpus if reserved.max_gpus is None else gpus[: ceil(reserved.max_gpus)]
         count = self._worker_count(cpus or 1, reserved)
         devices = [self._device(index, gpus) for index in range(count)]
         for device in dict.fromkeys(devices):
@@ -178,11 +201,17 @@ class Remote(_OutOfProcess):
         nodes = ray_worker.choose_nodes(cluster, self.nodes, near)
         training = [node for node in near or cluster if node.gpus]
         slots = []
+        used: set[tuple[str, int]] = set()  # the GPUs of the slots so far
         for index in range(self._worker_count(sum(node.cpus for node in cluster), reserved)):
             index_on_node, nth = divmod(index, len(nodes))
             node = nodes[nth]
             taken = ceil(reserved.gpus / len(training)) if node in training else 0
-            device = self._device(index if self.devices else index_on_node, range(taken, node.gpus))
+            gpus = reserved.free_gpus(node.id, taken, node.gpus)
+            if reserved.max_gpus is not None and len(used) >= reserved.max_gpus:
+                gpus = [gpu for gpu in gpus if (node.id, gpu) in used]
+            device = self._device(index if self.devices else index_on_node, gpus)
+            if device.type == "cuda":
+                used.add((node.id, device.index))
             create = partial(ray_worker.RayWorker, node.id, bool(self.nodes))
             slots.append(WorkerSlot(device, create))
         return slots

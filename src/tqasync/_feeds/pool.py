@@ -64,7 +64,8 @@ class ResolvedSource:
             source = source.with_text(objects)
         self.source = source
         self.rows = source.quick_length() if isinstance(source, IndexedSource) else None
-        self.slots = options.workers.worker_slots(reserved)
+        limited = reserved._replace(max_cpus=options.max_cpus, max_gpus=options.max_gpus)
+        self.slots = options.workers.worker_slots(limited)
         self._repeatable = isinstance(source, IndexedSource) or source.repeatable
         self._is_async = isinstance(given, AsyncIterable)  # and so belongs to the user's loop
         self._warned = False
@@ -270,6 +271,7 @@ class WorkerPool:
                 address,
                 client.settings,
                 resolved.legacy_source,
+                keeps_row_count=options.keeps_row_count,
             )
             self._entries.append(_PoolEntry(config, slot))
 

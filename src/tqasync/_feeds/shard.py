@@ -1,9 +1,13 @@
 """`Shard`: one rank's part of a managed dataset, and the passes that the rank makes over it."""
 
-from collections.abc import Mapping
+import json
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple, Self
+from typing import Any, Literal, NamedTuple, Self
+
+import torch
+from msgspec import structs
 
 from tqasync import _checks as checks
 from tqasync import _wire as wire
@@ -11,9 +15,16 @@ from tqasync._client.context import ClientContext, connector
 from tqasync._client.streaming.options import StreamOptions
 from tqasync._client.streaming.position import PositionTracker, StreamState, seek
 from tqasync._client.streaming.stream import Stream
+from tqasync._feeds.length import batches_per_pass
+from tqasync._feeds.ray_batches import FORMATS, Dtypes, Reiterable, to_rows, to_tensors
+from tqasync._ray_compat import collate_format, train_device
 from tqasync._schema import field_key
 from tqasync._torch.loader import Epochs, IterationStart, StreamingDataset
+from tqasync.errors import ConfigError
 from tqasync.rank import Rank
+
+_OTHER_STEPS = " (iter_batches)"
+"""Ends the task's name in a state whose steps are not the shard's own, but `iter_batches`'s."""
 
 
 class ShardId(NamedTuple):
@@ -34,8 +45,13 @@ class Shard(StreamingDataset):
     its manager is open. Cancelling an `async for` leaves behind what it does for a `Stream`.
     """
 
-    def __init__(self, origin: ShardId, address: str, arguments: dict[str, Any]) -> None:
-        self._origin = origin
+    _rows: int | str = "it was pickled by a release whose shards had none"
+    """The rows of a pass, or why they are not known."""
+
+    def __init__(
+        self, origin: ShardId, address: str, arguments: dict[str, Any], rows: int | str
+    ) -> None:
+        self._origin, self._rows = origin, rows
         self._epoch: int | None = arguments.get("epoch")
         self._all_fields = arguments.get("fields") is None
         if self._all_fields:  # until a pass tells them, those that other arguments name must do
@@ -49,6 +65,20 @@ class Shard(StreamingDataset):
     def __repr__(self) -> str:
         origin = self._origin
         return f"<Shard of dataset {origin.dataset!r} for dp_rank {origin.rank.dp_rank}>"
+
+    def __len__(self) -> int:
+        """The batches that this rank gets in a whole pass, wherever a loaded state starts.
+
+        Raises:
+            TypeError: They cannot be known. The message says why.
+        """
+        batches = batches_per_pass(self._rows, self._options)
+        if isinstance(batches, str):
+            raise TypeError(f"{self!r} has no len(): {batches}")
+        return batches
+
+    def __bool__(self) -> bool:
+        return True
 
     def __aiter__(self) -> Stream:
         start = self._passes.begin()
@@ -85,6 +115,118 @@ class Shard(StreamingDataset):
         """
         self._passes.load(self._passes.read(state_dict))
 
+    def iter_batches(
+        self,
+        *,
+        prefetch_batches: int = 1,
+        batch_size: int | None = 256,
+        batch_format: Literal["default", "numpy", "pandas", "pyarrow"] | None = "default",
+        drop_last: bool = False,
+        local_shuffle_buffer_size: int | None = None,
+        local_shuffle_seed: int | None = None,
+    ) -> Iterable[Any]:
+        """Return an iterable of batches without their metas, as Ray Data's `iter_batches` does.
+
+        Each iteration is a pass, and all ranks get equally many batches. A rank that the last step
+        has no row for gets one repeated row, unless `drop_last` is set.
+
+        Args:
+            prefetch_batches: How many batches are fetched ahead.
+            batch_size: The rows of each batch. None stands for the shard's own `batch_size`.
+            batch_format: By default, a dict of NumPy arrays.
+            drop_last: Leave out a last step that is not full.
+            local_shuffle_buffer_size: Shuffles the rows in windows of so many for each rank.
+            local_shuffle_seed: Seeds that shuffle, with the epoch. All ranks must give the same.
+
+        Raises:
+            ConfigError: An argument is wrong. Iterating raises the shard's errors.
+        """
+        convert = FORMATS[checks.one_of("batch_format", batch_format, tuple(FORMATS))]
+        options = self._batch_options(
+            prefetch_batches, batch_size, drop_last, local_shuffle_buffer_size, local_shuffle_seed
+        )
+        return Reiterable(lambda: (batch for batch, _ in self._iterate(options, convert)))
+
+    def iter_torch_batches(
+        self,
+        *,
+        prefetch_batches: int = 1,
+        batch_size: int | None = 256,
+        dtypes: Dtypes = None,
+        device: torch.device | str | int | None = "auto",
+        collate_fn: Callable[[Any], Any] | None = None,
+        drop_last: bool = False,
+        local_shuffle_buffer_size: int | None = None,
+        local_shuffle_seed: int | None = None,
+        pin_memory: bool = False,
+    ) -> Iterable[Any]:
+        """Return an iterable of dicts of tensors, as Ray Data's `iter_torch_batches` does.
+
+        The arguments that are not listed here are those of `iter_batches`.
+
+        Args:
+            dtypes: One for all tensors, or a dict of them by field.
+            device: "auto" is the shard's own, or else that of the Ray Train worker, or the CPU.
+            collate_fn: Makes each batch from a dict of NumPy arrays, or from the format that its
+                Ray base class names. The tensors that it returns are moved to `device`.
+            pin_memory: As for a stream.
+
+        Raises:
+            ConfigError: An argument is wrong. Iterating raises the shard's errors.
+            SchemaError: While iterating, if rows differ in length and there is no `collate_fn`.
+        """
+        checks.instance("collate_fn", collate_fn, Callable | None, "a function")
+        for dtype in dtypes.values() if isinstance(dtypes, Mapping) else [dtypes]:
+            checks.instance("dtypes", dtype, torch.dtype | None, "a torch dtype, or a dict of them")
+        if collate_fn is not None and dtypes is not None:
+            raise ConfigError("collate_fn decides the dtypes: convert the tensors there")
+        if device == "auto":
+            device = train_device() if self._options.device is None else self._options.device
+        options = self._batch_options(
+            prefetch_batches, batch_size, drop_last, local_shuffle_buffer_size, local_shuffle_seed
+        )
+        options = replace(options, device=device, pin_memory=pin_memory or self._options.pin_memory)
+        convert = FORMATS[collate_format(collate_fn)]
+
+        def collate(batch: Any) -> Any:
+            return to_tensors(batch, dtypes) if collate_fn is None else collate_fn(convert(batch))
+
+        return Reiterable(lambda: (batch for batch, _ in self._iterate(options, collate)))
+
+    def iter_rows(self) -> Iterable[dict[str, Any]]:
+        """Return an iterable of a dict for each row, as Ray Data's `iter_rows` does.
+
+        Each iteration is a pass. No row is repeated, so one rank may get a row more than another.
+        """
+        options = self._batch_options(self._options.prefetch, None, False, None, None)
+        return Reiterable(
+            lambda: (row for item in self._iterate(options) for row in to_rows(*item))
+        )
+
+    def _batch_options(
+        self, prefetch: int, size: int | None, drop_last: bool, buffer: int | None, seed: int | None
+    ) -> StreamOptions:
+        """The options that give whole steps on the CPU, with no padding but in an empty share."""
+        own = self._options
+        options = replace(
+            own,
+            batch_size=own.batch_size if size is None else size,
+            prefetch=checks.integer("prefetch_batches", prefetch, least=0),
+            tail="drop" if drop_last or own.tail == "drop" else "keep",
+            micro_batch_size=None,
+            max_tokens=None,
+            ack="auto",
+            max_unacked=None,
+            device=None,
+            pin_memory=False,
+        )
+        if buffer is None:
+            return options
+        rows = max(checks.integer("local_shuffle_buffer_size", buffer), options.config.batch_size)
+        seed = checks.integer_or_none("local_shuffle_seed", seed, least=0)
+        shuffle = {"seed": seed or 0, "window": rows * options.config.shares}
+        return replace(options, sampler="shuffle", sampler_options=shuffle)
+
     def _epochs(self) -> Epochs:
         return self._passes
 
@@ -104,12 +246,44 @@ class _Passes(Epochs):
 
     # These defaults also serve shards that were pickled without the attributes.
     _dataset: Shard
+    _options: StreamOptions | None = None  # of the latest pass
+    _loaded_options: StreamOptions | None = None  # with which the loaded state was saved
     _set: int | None = None  # what `set_epoch` had been given when the tracker was made
     _loaded: tuple[int, wire.Watermark] | None = None  # as of the latest pass's beginning
     _preview: wire.Watermark | None = None  # where the latest pass stood at `set_epoch`
     _start = wire.Watermark()  # of the latest pass's epoch
 
+    def state_dict(self) -> dict[str, Any]:
+        (epoch, mark), own = self._position(), self._dataset._options
+        options = self._loaded_options if (epoch, mark) == self._unread_state() else self._options
+        state = StreamState.of(options if options and mark.steps else own, epoch, mark)
+        if state != StreamState.of(own, epoch, mark):
+            state = structs.replace(state, task=own.task + _OTHER_STEPS)
+        return state.as_dict()
+
+    def read(self, state_dict: Mapping[str, Any]) -> StreamState:
+        state = StreamState.read(state_dict, self._dataset)
+        options = replace(self._options_of(state), epoch=state.epoch)
+        task = state.task.removesuffix(_OTHER_STEPS)
+        structs.replace(state, task=task).check(options, self._dataset)
+        return state
+
+    def _options_of(self, state: StreamState) -> StreamOptions:
+        """The shard's options, with the step size and sampler of a state that has its own."""
+        own = self._dataset._options
+        if not state.task.endswith(_OTHER_STEPS):
+            return own
+        sampler, _, options = state.sampler.partition("\n")[0].partition(" ")
+        try:
+            sampler_options = json.loads(options)
+        except ValueError:
+            return own  # which the state does not fit
+        size = max(state.step_size // own.config.shares, 1)
+        whole_steps = self._dataset._batch_options(own.prefetch, size, False, None, None)
+        return replace(whole_steps, sampler=sampler, sampler_options=sampler_options)
+
     def load(self, state: StreamState) -> None:
+        self._loaded_options = self._options_of(state)
         if self._dataset._epoch is not None:
             self._dataset.set_epoch(state.epoch)
         self._set, self._preview = self._dataset._epoch, None
@@ -145,6 +319,10 @@ class _Passes(Epochs):
         epoch_start = self._epoch_start()
         epoch, mark = loaded or (None, epoch_start)
         resumes = loaded is not None and shard._epoch in (None, epoch)
+        asked = options
+        if resumes and mark.steps:
+            saved = StreamState.of(self._loaded_options or shard._options, options.epoch, mark)
+            saved.check(options, shard)
         catalog, manager, dataset, rank, _ = shard._origin
         assert rank.dp_size is not None
         assert rank.replicas is not None
@@ -176,6 +354,7 @@ class _Passes(Epochs):
             tracker.start = epoch_start
         self._epoch, self._tracker, self._set = options.epoch, tracker, self._dataset._epoch
         self._loaded, self._preview, self._start = loaded, None, epoch_start
+        self._options = asked
         return options
 
     def _position(self) -> tuple[int, wire.Watermark]:

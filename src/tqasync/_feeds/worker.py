@@ -106,6 +106,7 @@ class WorkerConfig:
     address: Address
     settings: Settings
     legacy_source: IndexedSource | None = None
+    keeps_row_count: bool = False
 
     def timeout_error(self, job: Job) -> WorkFailed:
         return WorkFailed(
@@ -266,14 +267,23 @@ class BatchProcessor:
         if isinstance(data, dict) and not data:
             if self._transform is None:
                 raise SchemaError("the source has rows but no columns: give it at least one")
+            self._check_row_count(chunk, 0)
             return WriteRequest(job.partition, {}, 0, None)
         if type(data) is dict and not self._config.settings.allow_pickle:
             data = convert_dates(data)
         request = build_request(job.partition, data, None, None, None)
+        self._check_row_count(chunk, request.rows)
         request.provisional = chunk.provisional or self._transform is not None
         if chunk.tags and request.rows:
             request.tags = self._tags(chunk.tags, request.rows)
         return request
+
+    def _check_row_count(self, chunk: Chunk, rows: int) -> None:
+        if self._config.keeps_row_count and rows != chunk.rows:
+            raise SchemaError(
+                f"the transform made {rows} rows of {chunk.rows}, so the shards' length is wrong: "
+                "keep the number of rows, or leave out keeps_row_count=True"
+            )
 
     def _tags(self, tags: list[dict[str, Any]], rows: int) -> list[bytes | None] | None:
         """Encode the source's tags for the transformed rows, or warn that they do not fit."""

@@ -3,7 +3,7 @@
 import multiprocessing
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sized
 from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any, NamedTuple, Self, Unpack
@@ -63,15 +63,18 @@ class StreamingDataset(IterableDataset[tuple[Any, BatchMeta]]):
         return f"<StreamingDataset of task {options.task!r} in partition {options.partition!r}>"
 
     def __iter__(self) -> Iterator[tuple[Any, BatchMeta]]:
+        return self._iterate(self._options, self._transform)
+
+    def _iterate(
+        self, options: StreamOptions, transform: Transform | None = None
+    ) -> Iterator[tuple[Any, BatchMeta]]:
         if get_worker_info() is not None:
             raise ConfigError(
                 "a DataLoader's workers would ack batches that they have only prefetched: "
                 "use tqasync.StreamingDataLoader(dataset, num_workers=...) instead"
             )
         start = self._epochs().begin()
-        if start is None:
-            return iter(())
-        return _LoaderIterator(self, self._options, self._transform, None, start)
+        return iter(()) if start is None else _LoaderIterator(self, options, transform, None, start)
 
     def set_epoch(self, epoch: int) -> None:
         """Make the next iteration this epoch over the rows."""
@@ -145,6 +148,22 @@ class StreamingDataLoader:
 
         # After a bare `break` nothing may keep the iterator alive, or its rows would stay leased.
         self._current: Callable[[], _LoaderIterator | None] = lambda: None
+
+    def __len__(self) -> int:
+        """The batches of a whole pass over a shard.
+
+        Raises:
+            TypeError: They cannot be known. The message says why.
+        """
+        if not isinstance(self.dataset, Sized):
+            raise TypeError(
+                f"a loader of {self.dataset!r} has no len(), since a stream's rows may still be "
+                "put: only a shard of a DatasetManager has one"
+            )
+        return len(self.dataset)
+
+    def __bool__(self) -> bool:
+        return True
 
     def set_epoch(self, epoch: int) -> None:
         """Make the next iteration this epoch over the rows."""

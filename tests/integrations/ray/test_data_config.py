@@ -1,4 +1,4 @@
-"""What Ray Train does with a `DataConfig`. The example's test runs a real trainer."""
+"""What Ray Train does with a `DataConfig`. `test_trainer.py` runs a real trainer."""
 
 import copy
 import pickle
@@ -55,3 +55,22 @@ def test_a_misspelt_dataset_is_refused(ray):
     actor = ray.remote(num_cpus=0)(DatasetActor).remote()
     with pytest.raises(Exception, match="datasets_to_split names 'trian'"):
         ray.get(actor.configure.remote())
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")  # Ray Data's, of its own defaults
+def test_rays_own_options_limit_the_default_workers_and_a_ray_dataset(ray):
+    from ray.data import ExecutionOptions, ExecutionResources
+
+    class OnProcesses(tqasync.DataConfig):
+        @staticmethod
+        def default_ingest_options():
+            return tqasync.ExecutionOptions(tqasync.Processes(3), batch_size=5)
+
+    dataset = ray.data.from_items(numbers(2))
+    config = OnProcesses("all", ExecutionOptions(resource_limits=ExecutionResources(cpu=2)))
+    configs = config.configure({"list": numbers(2), "ray": dataset}, 1, None)
+    assert configs["list"].options == tqasync.ExecutionOptions(
+        tqasync.Processes(3), batch_size=5, max_cpus=2
+    )
+    assert configs["ray"].source.context.execution_options.resource_limits.cpu == 2
+    assert dataset.context.execution_options.resource_limits.cpu > 2

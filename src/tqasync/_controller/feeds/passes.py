@@ -60,6 +60,11 @@ class PassCoordinator:
             theirs = catalogs[id].datasets.get(name, own)
             check_same_rows(f"dataset {name!r} of another manager", theirs.params, own.params)
             _check_same_types(name, theirs.params.declared, own.params.declared)
+            if theirs.params.ordered != own.params.ordered:
+                raise ConfigError(
+                    f"another manager of dataset {name!r} has ordered={theirs.params.ordered}: "
+                    "give every manager the same ExecutionOptions"
+                )
         joined = feeds.ManagerJoined(
             id, request.key, request.datasets, session.id, session.process, request.caller
         )

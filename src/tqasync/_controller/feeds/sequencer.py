@@ -113,8 +113,9 @@ class BatchSequencer:
             later = (number for number in batches.asked if number > batch_id.number)
             if any(map(batches.has_room_for, later)):
                 return True  # it lost its own room with its worker
-            if partition.name in self._ledger.feeds.passes:  # which has a capacity of its own
-                return self._fits(partition, feed, nbytes) and self._is_wanted(partition)
+        is_next = batch_id.number == feed.next or not feed.params.ordered
+        if is_next and partition.name in self._ledger.feeds.passes:  # with a capacity of its own
+            return self._fits(partition, feed, nbytes) and self._is_wanted(partition)
         return False
 
     def check_fields(

@@ -9,9 +9,9 @@ import ray.train
 
 from tqasync import sync
 from tqasync._feeds import config
-from tqasync._feeds.config import ExecutionOptions
+from tqasync._feeds.config import AnyOptions
 from tqasync._feeds.ray_worker import cluster
-from tqasync._ray_compat import trainer_dataset_names
+from tqasync._ray_compat import held_gpus, trainer_dataset_names
 from tqasync._settings import CONTROLLER_SETTINGS, OpenSettings, Settings, StrPath
 from tqasync.integrations.ray.actors import node_address
 
@@ -42,7 +42,7 @@ class DataConfig(ray.train.DataConfig):
     def __init__(
         self,
         datasets_to_split: Literal["all"] | Iterable[str] = "all",
-        execution_options: ExecutionOptions | Mapping[str, ExecutionOptions] | None = None,
+        execution_options: "AnyOptions | Mapping[str, AnyOptions] | None" = None,
         enable_shard_locality: bool = True,
         **settings: Unpack[_QueueSettings],
     ) -> None:
@@ -107,8 +107,12 @@ class DataConfig(ray.train.DataConfig):
 class _SubsetConfig(config.DataConfig):
     """A copy of a config for some of its datasets, which accepts the names of the others."""
 
-    def __init__(self, whole: config.DataConfig, default: ExecutionOptions) -> None:
-        vars(self).update(vars(whole), _common=whole._common or default)
+    def __init__(self, whole: config.DataConfig, default: Any) -> None:
+        vars(self).update(vars(whole), default_ingest_options=lambda: default)
+        if ray.is_initialized():
+            # Ray 2.61 does not tell what training has reserved, but its workers have started.
+            node = ray.get_runtime_context().get_node_id()
+            self._training = self._training._replace(held_gpus=held_gpus(), own_node=node)
 
     def _check_names(self, datasets: object) -> None:
         pass

@@ -107,6 +107,7 @@ SIGNATURES = {
         "max_unacked=None, max_deliveries=None, balance=None, max_tokens=None, totals=None, "
         "progress=False, copy=True)"
     ),
+    "Feed.reweight": "(weights)",
     "Queue.feed": (
         "(partition, source, *, tasks=None, batch_size=64, transform=None, "
         "workers=Collocated(concurrency=1), epochs=1, shuffle=False, seed=0, ordered=True, "

@@ -7,7 +7,7 @@ its async counterpart, and Ctrl-C leaves behind what cancelling that would.
 import inspect
 import re
 import threading
-from collections.abc import Callable, Coroutine, Mapping, Sequence
+from collections.abc import Callable, Coroutine, Iterable, Mapping, Sequence
 from functools import wraps
 from typing import Any, Concatenate, Literal, ParamSpec, Self, TypeVar, Unpack
 
@@ -79,6 +79,10 @@ class Feed(blocking.BlockingClosable):
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """As `tqasync.Feed.load_state_dict`."""
         self._async.load_state_dict(state_dict)
+
+    def reweight(self, weights: Iterable[float]) -> None:
+        """As `tqasync.Feed.reweight`."""
+        self._async.reweight(weights)
 
     wait = blocking.wrap(feeds.Feed.wait)
 

@@ -32,6 +32,14 @@ placement = pytest.fixture(place, params=[Collocated, Processes, ON_RAY], name="
 apart = pytest.fixture(place, params=[Processes, ON_RAY], name="apart")
 
 
+async def test_every_placement_follows_a_reweight(tq, placement):
+    blend = tqasync.Blend([numbers(4), numbers(24)], [1, 0], size=24)
+    options = {"tasks": ["t"], "batch_size": 4, "ahead": 8, "workers": placement(2)}
+    async with tq.feed("p", blend, **options) as feed:
+        await feed.reweight([0, 1])
+        assert await drain(read(tq)) == [0, 1, 2, 3] * 2 + list(range(16))
+
+
 async def test_every_placement_gives_the_same_rows_in_the_same_order(tq, placement):
     arguments = {"batch_size": 5, "shuffle": True, "seed": 3, "epochs": 2, "tasks": ["t"]}
     async with tq.feed("plain", numbers(203), **arguments):

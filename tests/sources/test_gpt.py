@@ -101,6 +101,21 @@ def test_one_weight_for_several_corpora_is_refused(build, tmp_path):
         build(["1", f"{tmp_path}/*.idx"])
 
 
+@pytest.mark.parametrize(
+    ("change", "name"), [({"seed": 8}, "seed of the samples"), ({"split": "81,11,8"}, "sequences")]
+)
+async def test_a_state_of_other_samples_is_refused(tq, build, change, name):
+    read = {"task": "t", "fields": ["tokens"], "batch_size": 2, "rank": tqasync.Rank(0, 1)}
+    async with tq.feed("p", build(WEIGHTED, sizes=[40]).train):
+        stream = tq.stream("p", **read)
+        await anext(stream)
+        state = stream.state_dict()
+    await tq.delete("p")
+    async with tq.feed("p", build(WEIGHTED, sizes=[40], **change).train):
+        with pytest.raises(tqasync.ConfigError, match=name):
+            await tq.stream("p", **read).load_state_dict(state)
+
+
 def test_samples_are_shuffled_sharded_and_resumed(build):
     train = build(WEIGHTED, sizes=[40]).train
     config = DataConfig("all", ExecutionOptions(batch_size=8, shuffle=True))

@@ -19,7 +19,7 @@ from msgspec.structs import replace
 
 from tqasync import _checks as checks
 from tqasync import _wire as wire
-from tqasync._async.portal import inherited_error
+from tqasync._async.portal import call_on_new_loop, inherited_error
 from tqasync._net import http
 from tqasync._net.address import Address
 from tqasync._net.channel import Channel
@@ -326,6 +326,30 @@ class Connection:
         self._channel.reset([*resend, wire.CaughtUp()], replaced=len(unconfirmed))
         for listener in self.listeners.values():
             listener.restarted()
+
+
+def request_blocking(
+    address: Address,
+    settings: Settings,
+    timeout: float | None,
+    kind: RequestKind[P, R],
+    *args: P.args,
+    **kwargs: P.kwargs,
+) -> R:
+    """Make a request on a thread and a connection of its own, and block for the reply.
+
+    Callers of `state_dict` expect it to block, and the blocked loop may be the client's.
+    """
+
+    async def request() -> R:
+        connection = Connection(address, settings)
+        try:
+            await connection.open()
+            return await connection.request(timeout, kind, *args, **kwargs)
+        finally:
+            await connection.aclose(lost=False, no_orphans=True)
+
+    return call_on_new_loop("tqasync-state", request())
 
 
 def unwrap(reply: R | wire.Failed) -> R:

@@ -135,7 +135,9 @@ class StateMachine:
             Route(wire.GetPositions, None, resume.positions),
             # Feeds
             Route(wire.OpenFeed, validation.check_open_feed, feeds.open),
-            Route(wire.AdmitBatch, None, sequencer.admit),
+            Route(wire.AdmitBatch, validation.check_admit_batch, sequencer.admit),
+            Route(wire.ReweightFeed, validation.check_reweight_feed, feeds.reweight, done=True),
+            Route(wire.GetRecipe, validation.check_get_recipe, feeds.current_recipe),
             Route(wire.EndFeed, None, feeds.end, done=True),
             Route(wire.WaitFeed, None, feeds.wait),
             Route(wire.OpenCatalog, validation.check_open_catalog, passes.open_catalog),

@@ -263,6 +263,10 @@ def check_watermark(mark: wire.Watermark) -> None:
     counts = (mark.steps, mark.rows, mark.digest, mark.reach, mark.recipe, mark.batch, mark.base)
     if not (all(0 <= count < 2**62 for count in counts) and math.isfinite(mark.cursor)):
         raise malformed(f"no stream has been at position {mark}")
+    if mark.feed:
+        for reweight in mark.feed.reweights or ():
+            check_number("the batch of a saved reweight", reweight.batch)
+            _check_weights(reweight.weights)
 
 
 def _check_ranks(limits: Limits, count: int) -> None:
@@ -340,6 +344,24 @@ def check_open_feed(ledger: Ledger, request: wire.OpenFeed) -> None:
     declared = request.params.declaration(request.tasks)
     _check_declaration(ledger.limits, declared, ledger.partitions.get(request.partition))
     _check_feed_params(request.params)
+
+
+def check_admit_batch(ledger: Ledger, request: wire.AdmitBatch) -> None:
+    check_number("a batch's number", request.number)
+    check_number("the known reweights", request.known_reweights)
+
+
+def check_reweight_feed(ledger: Ledger, request: wire.ReweightFeed) -> None:
+    _check_weights(request.weights)
+
+
+def _check_weights(weights: tuple[float, ...]) -> None:
+    if not (all(0 <= weight <= 1 for weight in weights) and math.isclose(sum(weights), 1)):
+        raise malformed("a blend's weights do not add up to 1")
+
+
+def check_get_recipe(ledger: Ledger, request: wire.GetRecipe) -> None:
+    check_watermark(request.mark)
 
 
 def check_open_catalog(ledger: Ledger, request: wire.OpenCatalog) -> None:

@@ -2,18 +2,18 @@
 
 import asyncio
 import secrets
-from collections.abc import Iterable, Mapping
+from collections.abc import Awaitable, Iterable, Mapping
 from dataclasses import KW_ONLY, dataclass, fields
 from functools import cached_property
 from typing import Any, ParamSpec, Self, TypeVar
 
 import msgspec
+from msgspec.structs import replace
 
 from tqasync import _checks as checks
 from tqasync import _wire as wire
-from tqasync._async.portal import call_on_new_loop
-from tqasync._async.tasks import shielded
-from tqasync._client.connection import Connection, RequestKind
+from tqasync._async.tasks import LazyAwaitable, shielded
+from tqasync._client.connection import RequestKind, request_blocking
 from tqasync._client.context import ClientContext
 from tqasync._client.streaming.position import SavedState
 from tqasync._feeds.config import ExecutionOptions
@@ -23,6 +23,8 @@ from tqasync._feeds.worker import FeedTransform, Job
 from tqasync._net.address import Address
 from tqasync._schema import FieldKey
 from tqasync.errors import ConfigError
+from tqasync.sources._base import Slice
+from tqasync.sources._blend import Blend
 
 P = ParamSpec("P")
 R = TypeVar("R", bound=wire.Reply)
@@ -82,12 +84,16 @@ class Feed:
         self._name: str | None = None
         self._loaded_name: str | None = None
         self._first_batch = 0
+        self._source: object = None  # as resolved, once the block is entered
         self.partition = options.partition
         self.rows = 0
         """How many rows of the source this caller's workers have put."""
 
         self.total: int | None = None
-        """The rows of all epochs, once the block is entered, if the source has a length."""
+        """The rows of all epochs, once the block is entered, if the source has a length.
+
+        It is None once a blend without a `size` has been reweighted.
+        """
 
     def __repr__(self) -> str:
         return f"<Feed of partition {self.partition!r}>"
@@ -103,6 +109,7 @@ class Feed:
             resolved.check_repeatable()
         if resolved.rows is not None and options.epochs is not None:
             self.total = resolved.rows * options.epochs
+        self._source = resolved.source
         await self._runtime.start(lambda: self._open(resolved))
         return self
 
@@ -127,10 +134,37 @@ class Feed:
             Timeout: Rows were still to come after `timeout`.
             ConfigError: The feed has not been entered.
         """
-        if self._name is None:
-            raise ConfigError(f"{self!r} has not started: enter it with `async with`")
-        connection, limit = self._client.connection, checks.seconds("timeout", timeout)
-        await connection.request(limit, wire.WaitFeed, self.partition, self._name, limit)
+        name, limit = self._started_name(), checks.seconds("timeout", timeout)
+        await self._client.connection.request(limit, wire.WaitFeed, self.partition, name, limit)
+
+    def reweight(self, weights: Iterable[float]) -> Awaitable[None]:
+        """Give the feed's `Blend` new weights, for the rest of this epoch and all later ones.
+
+        Rows that the feed may have read keep the old weights, and its `ahead` bounds them. States,
+        checkpoints and the journal record the change, so a resume repeats it at the same row.
+
+        It blocks until the controller has the change, so awaiting the result is optional.
+
+        Args:
+            weights: A proportion for each source of the blend.
+
+        Raises:
+            ConfigError: The feed has not been entered, its source is no `Blend`, or that would
+                refuse the weights; or it has no `ahead`, and has put all its rows.
+            ProducerFailed: The feed has failed.
+        """
+        name, blend = self._started_name(), self._source
+        if not isinstance(blend, Blend):
+            advice = "split each source first, and " if isinstance(blend, Slice) else ""
+            raise ConfigError(
+                f"{self!r} cannot be reweighted, as its source, {blend!r}, is not a Blend: "
+                f"{advice}feed a Blend"
+            )
+        self._request_blocking(
+            wire.ReweightFeed, self.partition, name, blend.check_weights(weights)
+        )
+        self._note_reweight()
+        return LazyAwaitable(lambda: asyncio.sleep(0))
 
     def state_dict(self) -> dict[str, Any]:
         """Return the steps that each task of the partition has yielded, on all of its ranks.
@@ -155,21 +189,18 @@ class Feed:
         self._request_blocking(wire.SeekAll, self.partition, state.positions(self.partition, self))
         self._loaded_name = state.feed or None
 
+    def _started_name(self) -> str:
+        if self._name is None:
+            raise ConfigError(f"{self!r} has not started: enter it with `async with`")
+        return self._name
+
+    def _note_reweight(self) -> None:
+        if isinstance(self._source, Blend) and not self._source.has_size():
+            self.total = None
+
     def _request_blocking(self, kind: RequestKind[P, R], *args: P.args, **kwargs: P.kwargs) -> R:
-        """Make a request on a thread and a connection of its own, and block for the reply.
-
-        Callers of `state_dict` expect it to block, and the blocked loop may be the client's.
-        """
-
-        async def request() -> R:
-            connection = Connection(self._client.connection.address, self._client.settings)
-            try:
-                await connection.open()
-                return await connection.request(None, kind, *args, **kwargs)
-            finally:
-                await connection.aclose(lost=False, no_orphans=True)
-
-        return call_on_new_loop("tqasync-state", request())
+        address, settings = self._client.connection.address, self._client.settings
+        return request_blocking(address, settings, None, kind, *args, **kwargs)
 
     async def _open(self, resolved: ResolvedSource) -> None:
         """On the runtime's thread: open the feed, and start to follow its assignments."""
@@ -177,6 +208,8 @@ class Feed:
         first = runtime.new_pool(resolved)
         await first.sample_datasets()
         params = resolved.params(bool(options.ordered), epochs=options.epochs)
+        if params.recipe and isinstance(resolved.source, Blend):
+            params = replace(params, recipe=replace(params.recipe, reweights=()))
         run, tasks = secrets.token_hex(8), tuple(options.tasks or ())
         key, connection = options.key or self._loaded_name, runtime.client.connection
         opened = await connection.request(
@@ -203,6 +236,8 @@ class Feed:
 
     def _count_rows(self, job: Job) -> None:
         self.rows += 0 if job.is_repeat else job.size
+        if job.phase:
+            self._note_reweight()
 
 
 class FeedState(SavedState, frozen=True, kw_only=True):

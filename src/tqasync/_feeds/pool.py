@@ -10,7 +10,6 @@ from itertools import count, islice
 from typing import Any, TypeVar
 
 import numpy as np
-from anyio import to_thread
 
 from tqasync import _wire as wire
 from tqasync._async.portal import LoopThread, UserLoop
@@ -20,6 +19,8 @@ from tqasync._client.context import ClientContext
 from tqasync._client.writes.arguments import declared_types
 from tqasync._feeds.config import ExecutionOptions, normalized
 from tqasync._feeds.placements import ReservedResources, WorkerSlot
+from tqasync._feeds.ranges import batch_ranges
+from tqasync._feeds.reweights import ReweightedBlend
 from tqasync._feeds.worker import (
     DEFAULT_CONCURRENCY,
     BatchProcessor,
@@ -33,12 +34,11 @@ from tqasync._feeds.worker import (
 from tqasync._net.address import Address
 from tqasync.errors import ConfigError, Error, Timeout
 from tqasync.sources._base import Chunk, IndexedSource, SequentialSource
+from tqasync.sources._blend import Blend
 from tqasync.sources._fingerprint import SAMPLING_SECONDS, Fingerprinter
 from tqasync.sources._resolve import as_source
 
 logger = logging.getLogger("tqasync.feeds.pool")
-
-_LOOK_AHEAD = 1024  # batches
 
 T = TypeVar("T")
 
@@ -113,39 +113,49 @@ class ResolvedSource:
         assignment: wire.FeedAssignment,
         epochs: int | None,
         user_loop: UserLoop,
-        admit: Callable[[int], Awaitable[None]],
+        admit: Callable[[int, int], Awaitable[wire.BatchAdmitted]],
     ) -> AsyncGenerator[Job, None]:
         """Yield the batches of an assignment that are still to be put. None spans two epochs.
 
-        With `ahead`, each is read only once `admit` has returned for its number.
+        With `ahead`, or if the feed can be reweighted, each is read only once it is admitted.
+        `admit` takes the batch's number, and how many reweights are known here.
         """
         partition, position = assignment.partition, assignment.position
         recipe = assignment.recipe or wire.Recipe({"batch_size": self.options.batch_size})
         number, done = 0, set(position.ahead)
         start = position.next - bool(position.checksum)
+        admitted, blend = position.next, None
+        if isinstance(self.source, Blend) and recipe.reweights is not None:
+            blend = ReweightedBlend(self.source, recipe)
         for epoch in islice(count(assignment.epoch), epochs):
             seed = self._seed_of(epoch) if self.options.shuffle else None
             source, rows = self._order_at(recipe, number)
             first, stop = number, None
-            if rows is not None:  # so that a late start costs nothing
-                stop = first + -(-rows // recipe.batch_size)
-                number = min(max(start, first), stop)
-            if isinstance(source, IndexedSource):
-                batches = _ranges(source, rows, recipe.batch_size, number - first)
+            batches: AsyncGenerator[range | Chunk, None]
+            if blend and source is self.source:
+                number = await blend.begin_epoch(first, start)
+                batches = blend.batches(number)
+            elif isinstance(source, IndexedSource):
+                if rows is not None:  # so that a late start costs nothing
+                    stop = first + -(-rows // recipe.batch_size)
+                    number = min(max(start, first), stop)
+                batches = batch_ranges(source, rows, recipe.batch_size, number - first)
             else:
                 batches = self._chunks(source, seed, recipe.batch_size, user_loop)
             async with aclosing(batches):
                 while number != stop:
-                    if self._ahead and number >= position.next:
-                        await admit(number)
+                    if (self._ahead or blend) and number >= admitted:
+                        reply = await admit(number, blend.known if blend else 0)
+                        admitted = reply.stop
+                        if blend:
+                            blend.extend(reply.reweights)
                     if (batch := await anext(batches, None)) is None:
                         break
                     if number >= start and number not in done:
-                        batch_id, legacy = (
-                            wire.BatchId(position.run, number),
-                            source is not self.source,
-                        )
-                        yield Job(partition, batch_id, batch, seed, legacy, number < position.next)
+                        batch_id = wire.BatchId(position.run, number)
+                        legacy, is_repeat = source is not self.source, number < position.next
+                        phase = blend.phase if blend else None
+                        yield Job(partition, batch_id, batch, seed, legacy, is_repeat, phase)
                     number += 1
             if number == first:  # however many epochs are left
                 self._warn_of_no_rows(assignment, epoch)
@@ -185,21 +195,6 @@ class ResolvedSource:
     def _timeout_error(self) -> Timeout:
         timeout = self.options.timeout
         return Timeout(f"{self.source!r} did not give a batch within timeout={timeout:g} s")
-
-
-async def _ranges(
-    source: IndexedSource, rows: int | None, size: int, skip: int
-) -> AsyncGenerator[range | Chunk, None]:
-    """Yield one epoch's batches of an indexed source, whose end may be found on the way."""
-    start, end = skip * size, rows or 0
-    while True:
-        if rows is None:
-            end = await to_thread.run_sync(source.reach, start + _LOOK_AHEAD * size)
-        if start >= end:
-            return
-        for first in range(start, end, size):
-            yield range(first, min(first + size, end))
-        start = end
 
 
 class _Window:
@@ -309,8 +304,9 @@ class WorkerPool:
         """
         partition, run, reason = assignment.partition, assignment.position.run, None
 
-        async def admit(number: int) -> None:
-            await self._client.connection.request(None, wire.AdmitBatch, partition, run, number)
+        async def admit(number: int, known: int) -> wire.BatchAdmitted:
+            connection = self._client.connection
+            return await connection.request(None, wire.AdmitBatch, partition, run, number, known)
 
         try:
             if again:

@@ -29,6 +29,7 @@ from tqasync._settings import Settings
 from tqasync._torch.bootstrap import init_worker
 from tqasync.errors import SchemaError
 from tqasync.sources._base import Chunk, IndexedSource
+from tqasync.sources._blend import Blend, PhaseStart
 from tqasync.sources._dates import convert_dates
 from tqasync.sources._fingerprint import batch_checksum
 from tqasync.sources._pickled import unpickle_columns
@@ -58,6 +59,9 @@ class Job(NamedTuple):
 
     is_repeat: bool = False
     """Whether an earlier run has put the batch, which is made again only to compare the two."""
+
+    phase: PhaseStart | None = None
+    """Where the source, a blend, was last reweighted before the range."""
 
     @property
     def size(self) -> int:
@@ -244,7 +248,7 @@ class BatchProcessor:
         if isinstance(job.rows, Chunk):
             return self._unpickled(job.rows)
         with self._read_lock:
-            source = self._ordered_source(job.seed, job.legacy)
+            source = self._ordered_source(job.seed, job.legacy, job.phase)
             chunk = source.read(np.arange(job.rows.start, job.rows.stop))
         return self._unpickled(chunk)
 
@@ -350,9 +354,14 @@ def _copy_outputs(data: Any, inputs: list[Any]) -> Any:
     }
 
 
-def _ordered_source(config: WorkerConfig, seed: int | None, legacy: bool) -> IndexedSource:
+def _ordered_source(
+    config: WorkerConfig, seed: int | None, legacy: bool, phase: PhaseStart | None
+) -> IndexedSource:
     source = config.legacy_source if legacy else config.source
     assert source is not None
+    if phase:
+        assert isinstance(source, Blend)
+        source = source.from_phase(phase)
     return source if seed is None else source.shuffled(seed)
 
 

@@ -16,9 +16,9 @@ from tqasync._client.context import connector
 from tqasync._client.fetch.device import DeviceMover
 from tqasync._client.streaming.blocking import BlockingStream, ClientThread
 from tqasync._client.streaming.options import DatasetArguments, StreamOptions, lists_keywords
-from tqasync._client.streaming.position import PositionTracker, StreamState
+from tqasync._client.streaming.position import PositionTracker, StreamState, with_latest_reweights
 from tqasync._client.streaming.stream import Locate, Stream, split_arguments
-from tqasync._settings import warn_of_controller_settings
+from tqasync._settings import Settings, warn_of_controller_settings
 from tqasync._torch.workers import LoaderWorkers, WorkerSetup, run_transform
 from tqasync._wire import Watermark
 from tqasync.errors import ConfigError, LeaseLost
@@ -380,7 +380,11 @@ class Epochs(ABC):
         self._dataset.set_epoch(epoch)
 
     def state_dict(self) -> dict[str, Any]:
-        return StreamState.of(self._dataset._options, *self._position()).as_dict()
+        options, (epoch, mark) = self._dataset._options, self._position()
+        if mark.feed and mark.feed.reweights is not None:
+            settings = Settings.load(**self._dataset._settings)
+            mark = with_latest_reweights(mark, options.partition, settings.controller(), settings)
+        return StreamState.of(options, epoch, mark).as_dict()
 
     def read(self, state_dict: Mapping[str, Any]) -> StreamState:
         """Parse a saved state, and check that it fits the dataset."""

@@ -25,7 +25,8 @@ ToController: TypeAlias = (
     | Clear | Delete | Reclaim
     | OpenGroup | CloseGroup | DropGroup | SetVersion | WaitVersion
     | Join | Next | Ack | Settle | Leave | Seek | GetPositions | SeekAll
-    | OpenFeed | AdmitBatch | EndFeed | WaitFeed | OpenCatalog | WatchAssignments | BeginPass
+    | OpenFeed | AdmitBatch | ReweightFeed | GetRecipe | EndFeed | WaitFeed
+    | OpenCatalog | WatchAssignments | BeginPass
     | BeginCheckpoint | ReadCheckpoint | ReleaseBlobs | Restore
     | GetStatus
 )  # fmt: skip
@@ -35,7 +36,7 @@ ToClient: TypeAlias = (
     | Described | Reserved | Written | Found | Located | Removed
     | GroupAdmitted | Version
     | TaskPositions | Joined | Rejoined | Offer | Revoke | Begin | End | Evict
-    | FeedOpened | CatalogOpened | Assignments | PassBegun
+    | FeedOpened | BatchAdmitted | CurrentRecipe | CatalogOpened | Assignments | PassBegun
     | CheckpointBegun | CheckpointRead | Restored
     | StatusReply
 )  # fmt: skip

@@ -2,7 +2,7 @@
 
 from tqasync._schema import Declaration
 from tqasync._wire.parts import Done, RankId, Reply, RpcRequest, WireStruct
-from tqasync._wire.recipes import LegacyOrder, Recipe
+from tqasync._wire.recipes import LegacyOrder, Recipe, Reweight
 from tqasync._wire.streams import Watermark
 
 
@@ -65,12 +65,40 @@ class FeedOpened(Reply, tag="FeedOpened", frozen=True):
     position: FeedOffset | None
 
 
-class AdmitBatch(RpcRequest[Done], tag="AdmitBatch", frozen=True):
-    """Wait until a feed with `ahead` may read the batch of this number."""
+class AdmitBatch(RpcRequest["BatchAdmitted"], tag="AdmitBatch", frozen=True):
+    """Wait until a feed may read the batch of this number, and learn of new reweights."""
 
     partition: str
     run: str
     number: int
+    known_reweights: int = 0
+
+
+class BatchAdmitted(Reply, tag="BatchAdmitted", frozen=True):
+    """The batches before `stop` may be read. No later reweight will change them."""
+
+    stop: int
+    reweights: tuple[Reweight, ...]
+
+
+class ReweightFeed(RpcRequest[Done], tag="ReweightFeed", frozen=True):
+    """Change the weights of the feed called `name`, for batches that are not yet admitted."""
+
+    partition: str
+    name: str
+    weights: tuple[float, ...]
+
+
+class GetRecipe(RpcRequest["CurrentRecipe"], tag="GetRecipe", frozen=True):
+    """Ask for the recipe of the feed that gave the rows of `mark`, with its latest reweights."""
+
+    partition: str
+    mark: Watermark
+
+
+class CurrentRecipe(Reply, tag="CurrentRecipe", frozen=True):
+    recipe: Recipe | None
+    """None if the partition no longer has that feed."""
 
 
 class EndFeed(RpcRequest[Done], tag="EndFeed", frozen=True):

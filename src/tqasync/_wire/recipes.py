@@ -27,6 +27,15 @@ class LegacyOrder(Struct, frozen=True, omit_defaults=True):
     """An epoch has this order if it begins before the batch of this number."""
 
 
+class Reweight(Struct, frozen=True):
+    """A change of a blend's weights. It cancels earlier changes from the same batch on."""
+
+    batch: int = field(name="batch")
+    weights: tuple[float, ...] = field(name="weights")
+    place: int = field(name="place")
+    """The rows before this place were put, or counted by a loaded state, before the change."""
+
+
 class Recipe(Struct, frozen=True, omit_defaults=True):
     """All that decides which rows of its source each batch of an ordered feed has."""
 
@@ -35,6 +44,8 @@ class Recipe(Struct, frozen=True, omit_defaults=True):
 
     source: SourceFingerprint = field(name="source", default_factory=SourceFingerprint)
     legacy: LegacyOrder | None = field(name="legacy", default=None)
+    reweights: tuple[Reweight, ...] | None = field(name="reweights", default=None)
+    """In the order in which they were made. None if the feed cannot be reweighted."""
 
     @property
     def order(self) -> dict[str, int | bool | None]:

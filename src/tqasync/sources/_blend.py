@@ -38,6 +38,14 @@ class _Phase(NamedTuple):
     """How often each source was drawn in earlier phases."""
 
 
+class PhaseStart(NamedTuple):
+    """All that a phase depends on, as plain values that can be sent with each batch."""
+
+    draw: int
+    weights: tuple[float, ...]
+    before: tuple[int, ...]
+
+
 class Blend(IndexedSource):
     """A source that draws its rows from several others, by Megatron's rule.
 
@@ -128,20 +136,40 @@ class Blend(IndexedSource):
         Raises:
             ConfigError: `at` is negative or past the end, or `Blend` would refuse the weights.
         """
-        fractions = _check_weights(weights, len(self.sources))
+        fractions = self.check_weights(weights)
         at = checks.integer("at", at, least=0)
         if self.reach(at) < at:
             raise ConfigError(f"at={at} is past the end of the blend, which has {len(self)} draws")
         return self._reweighted(fractions, at)
 
-    def _reweighted(self, weights: NDArray[np.float64], at: int) -> Self:
+    def check_weights(self, weights: Iterable[float]) -> tuple[float, ...]:
+        """Refuse weights that this blend cannot have, and scale the others to add up to 1."""
+        fractions = _check_weights(weights, len(self.sources))
+        self._require_rows(fractions)
+        return tuple(fractions.tolist())
+
+    def phase_start(self, weights: Iterable[float], at: int) -> PhaseStart:
+        """The start of a phase with these checked weights, at draw `at`."""
+        return PhaseStart(at, tuple(weights), tuple(self._counts(at).tolist()))
+
+    def from_phase(self, start: PhaseStart) -> Self:
+        """A blend whose draws from `start` on are that phase's, whatever reweights led there."""
+        at, weights, before = start
         earlier = [phase for phase in self._phases if phase.start < at]
         blend = copy.copy(self)
-        blend._phases = [*earlier, self._new_phase(at, weights, self._counts(at))]
+        blend._phases = [*earlier, self._new_phase(at, np.array(weights), np.array(before))]
         blend._whole, blend._length = False, self._size
         blend._keys = blend._sampled = blend._origin = None
-        blend._inherited = self._legacy_spans()
         blend._by_length = self._by_length and at > 0
+        return blend
+
+    def has_size(self) -> bool:
+        """Whether `size` was given, so that no weights change the length."""
+        return self._size is not None
+
+    def _reweighted(self, weights: Iterable[float], at: int) -> Self:
+        blend = self.from_phase(self.phase_start(weights, at))
+        blend._inherited = self._legacy_spans()
         return blend
 
     def __len__(self) -> int:
@@ -222,7 +250,7 @@ class Blend(IndexedSource):
         ]
         into.add("weights", " and ".join(phases))
         into.add("shuffle seed", self._shuffle and self._shuffle.seed)
-        for index in np.flatnonzero(self._drawn()).tolist():
+        for index in np.flatnonzero(self._rows).tolist():  # a feed may give any of them a weight
             inner = into.within(f"source {index}", peers=len(self.sources))
             inner.add("length", self._rows[index])
             self.sources[index].fingerprint(inner)
@@ -335,9 +363,12 @@ class Blend(IndexedSource):
         return before + draws.counts(stop - start)
 
     def _new_phase(self, start: int, weights: NDArray[np.float64], before: Indices) -> _Phase:
+        self._require_rows(weights)
+        return _Phase(start, BlendOrder(weights, self._cache), before)
+
+    def _require_rows(self, weights: NDArray[np.float64]) -> None:
         for index in np.flatnonzero((weights > 0) & (self._rows == 0)).tolist():
             raise ConfigError(f"{self._describe(index)} has a weight but no rows: give it weight 0")
-        return _Phase(start, BlendOrder(weights, self._cache), before)
 
     def _locate(self, draws: Indices) -> tuple[Indices, Indices]:
         """Each draw's source, and its ordinal: how often that source was drawn before."""

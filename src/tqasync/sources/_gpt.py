@@ -17,6 +17,7 @@ from tqasync.sources._base import Chunk, IndexedSource, Indices
 from tqasync.sources._blend import Blend, parse_list
 from tqasync.sources._cache import Folder, IndexCache
 from tqasync.sources._files import Options, map_file
+from tqasync.sources._fingerprint import Fingerprinter
 from tqasync.sources._formats.megatron import MegatronIndex, find_corpora
 from tqasync.sources._shares import PART_NAMES, Extent, Share, normalise, parse_shares
 from tqasync.sources._splits import Split
@@ -179,6 +180,13 @@ class GPTSamples(IndexedSource):
         targets = row * width + begins - row_starts[row]
         self.corpus.copy(begins + to_corpus, ends + to_corpus, text.reshape(-1), targets)
         return Chunk({"tokens": text[:, :-1].copy(), "labels": text[:, 1:].copy()}, None, len(rows))
+
+    def fingerprint(self, into: Fingerprinter) -> None:
+        into.add("seq_length", self.seq_length)
+        into.add("seed of the samples", self.seed)
+        into.add("sequences", f"{self.sequences.start} to {self.sequences.stop}")
+        into.add("epochs", f"{self._epochs}, with {self._mixed_epochs} shuffled together")
+        into.add_files(self.corpus.files)
 
     def extents(self, start: int, stop: int) -> list[Extent]:
         return [Extent(self.corpus.file.url, self.sequences)] if start < stop else []

@@ -13,7 +13,12 @@ from tqasync._client.context import ClientContext, is_failure
 from tqasync._client.fetch.device import DeviceMover
 from tqasync._client.streaming.consumer import Consumer, Fetch, Prefetcher
 from tqasync._client.streaming.options import StreamOptions
-from tqasync._client.streaming.position import PositionTracker, StreamState, seek
+from tqasync._client.streaming.position import (
+    PositionTracker,
+    StreamState,
+    seek,
+    with_latest_reweights,
+)
 from tqasync._settings import Settings
 from tqasync.errors import ConfigError, Error, LeaseLost
 from tqasync.meta import BatchMeta
@@ -143,10 +148,16 @@ class Stream:
         """The position after every step whose last micro-batch was yielded, as plain values.
 
         With `ack_lag=n` it leaves out the last n batches, which may only have been read ahead.
+        If a feed of a `Blend` gave the rows, it blocks while it asks the controller for reweights.
         """
-        options = self._options
-        state = self._to_load or StreamState.of(options, options.epoch, self._tracker.mark)
-        return state.as_dict()
+        if self._to_load:
+            return self._to_load.as_dict()
+        options, mark = self._options, self._tracker.mark
+        client = self._source if isinstance(self._source, ClientContext) else self._own_client
+        if client:
+            address = client.connection.address
+            mark = with_latest_reweights(mark, options.partition, address, client.settings)
+        return StreamState.of(options, options.epoch, mark).as_dict()
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> Awaitable[None]:
         """Resume from a saved position. The current step is given back.

@@ -11,12 +11,23 @@ from functools import partial
 from msgspec.structs import replace
 
 from tqasync import _wire as wire
-from tqasync._controller.feed_interface import changed_recipe, feed_conflict, ordered_feed
+from tqasync._controller.feed_interface import (
+    changed_recipe,
+    feed_conflict,
+    feed_recipe,
+    ordered_feed,
+)
 from tqasync._controller.feeds.sequencer import BatchSequencer
 from tqasync._controller.scheduling.registry import Schedulers, producer_failed
 from tqasync._controller.sessions import Action, Session, Sessions, WaitQueue
 from tqasync._controller.state import Ledger, Partition, Task, facts, recipes
-from tqasync._controller.state.feeds import FeedAdopted, FeedEnded, FeedRecord, FeedStarted
+from tqasync._controller.state.feeds import (
+    FeedAdopted,
+    FeedEnded,
+    FeedRecord,
+    FeedReweighted,
+    FeedStarted,
+)
 from tqasync._controller.writes import partitions
 from tqasync._schema import Declaration
 from tqasync.errors import ConfigError, NotFound, ProducerFailed, Sealed
@@ -175,6 +186,44 @@ class FeedHandler:
         else:
             self._ledger.apply(FeedEnded(partition.name, feed.name, "failed", request.error))
             self._fail(partition, request.error)
+
+    def reweight(self, session: Session, request: wire.ReweightFeed) -> None:
+        """Give a blend new weights, from the first batch that its feed cannot have read."""
+        partition = self._ledger.partitions.get(request.partition)
+        if partition is None or (feed := self._feeds_of(partition).get(request.name)) is None:
+            raise NotFound(f"partition {request.partition!r} was deleted, and its feed with it")
+        if feed.state == "failed":
+            raise ProducerFailed(f"the feed of {partition} failed: {feed.reason}")
+        earlier, legacy = feed.recipe.reweights, feed.recipe.legacy
+        if earlier and earlier[-1].weights == request.weights:  # as when every rank calls
+            return
+        batch = self._sequencer.first_unread(partition, feed)
+        if earlier is None or (legacy and batch < legacy.batches):
+            raise ConfigError(
+                f"the feed of {partition} cannot be reweighted while it finishes an epoch in the "
+                "order of the release that began it: wait for its next epoch"
+            )
+        if feed.params.ahead is None:
+            advice = "give the feed `ahead=`, to bound the rows that keep the old weights"
+            if feed.state == "finished":
+                raise ConfigError(f"the feed of {partition} has put all its rows: {advice}")
+            if not earlier:
+                late = f"the feed of {partition} follows new weights only from its batch {batch}"
+                session.send(wire.Notice(f"{late}, as it has read that far ahead: {advice}"))
+        counted = (task.goal.reach for task in partition.tasks.values() if task.goal)
+        reweight = wire.Reweight(batch, request.weights, max([partition.table.placed, *counted]))
+        self._ledger.apply(FeedReweighted(partition.name, feed.name, reweight))
+
+    def current_recipe(self, session: Session, request: wire.GetRecipe) -> wire.CurrentRecipe:
+        ledger, mark = self._ledger, request.mark
+        partition = ledger.partitions.get(request.partition)
+        if (
+            partition is None
+            or feed_conflict(ledger, partition, mark)
+            or changed_recipe(ledger, partition, mark)
+        ):
+            return wire.CurrentRecipe(request.id, None)
+        return wire.CurrentRecipe(request.id, feed_recipe(ledger, partition, mark))
 
     def wait(self, session: Session, request: wire.WaitFeed) -> None:
         partition = self._ledger.partitions.get(request.partition)

@@ -30,6 +30,7 @@ from tqasync._sizes import show_size
 from tqasync.errors import NotFound, SchemaError
 
 _WITHDRAWN = "the batch was withdrawn"
+_ADMITTED_AT_ONCE = 64  # batches, of a feed that has no `ahead`
 
 
 @dataclass(slots=True, eq=False)
@@ -61,7 +62,7 @@ class _RunBatches:
 class BatchSequencer:
     """Decides when a batch of a feed may ask for room, and when it may commit.
 
-    Apart from `admit`, `advance` and `is_overrun`, its public methods are those of `Feeds`.
+    Apart from `admit`, `first_unread`, `advance` and `is_overrun`, it implements `Feeds`.
     """
 
     _ledger: Ledger
@@ -94,14 +95,34 @@ class BatchSequencer:
         key = request.partition, request.run
         self._running_feed(*key)
 
-        def attempt() -> wire.Done | None:
+        def attempt() -> wire.BatchAdmitted | None:
             feed, partition = self._running_feed(*key), self._ledger.partitions[key[0]]
-            return (
-                wire.Done(request.id) if self._may_read(partition, feed, request.number) else None
+            if not self._may_read(partition, feed, request.number):
+                return None
+            stop = request.number + (1 if feed.params.ahead else _ADMITTED_AT_ONCE)
+            if (reweights := feed.recipe.reweights) is not None and stop > feed.admitted:
+                self._ledger.apply(feeds.FeedBatchesAdmitted(partition.name, feed.name, stop))
+            return wire.BatchAdmitted(
+                request.id, stop, (reweights or ())[request.known_reweights :]
             )
 
         batches = self._runs.get(key) or self._runs.setdefault(key, _RunBatches())
         batches.unread.park(request.number, session, request, attempt)
+
+    def first_unread(self, partition: Partition, feed: FeedRecord) -> int:
+        """The first batch that a feed cannot have read yet, and that no loaded state counts.
+
+        Batches within `ahead` count as read, so that the feed's speed does not decide the result.
+        """
+        size = feed.recipe.batch_size
+        room = max((feed.params.ahead or 0) - self._lead(partition), 0)
+        goals = (task.goal for task in partition.tasks.values() if task.goal)
+        return max(
+            feed.admitted,
+            feed.next + room // size,
+            *(number + 1 for number in feed.ahead),
+            *(goal.batch + -(-(goal.reach - goal.base) // size) for goal in goals),
+        )
 
     def is_repeat(self, partition: str, batch_id: wire.BatchId) -> bool:
         return self._running_feed(partition, batch_id.run).has(batch_id.number)

@@ -38,7 +38,7 @@ def check(saved: Snapshot) -> None:
     schemas = {partition.name: partition.schema for partition in saved.partitions}
     for fed, feeds in saved.feeds.records.items():
         for name, feed in feeds.items():
-            _check_counts(feed.next, feed.rows, feed.runs, *feed.ahead)
+            _check_counts(feed.next, feed.rows, feed.runs, feed.admitted, *feed.ahead)
             _require("the feeds", name == feed.name)
             _require("the feeds", all(field in schemas[fed].fields for field in feed.fields))
     for partition in saved.partitions:

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from tqasync._controller.state.recipes import recipe_of
 from tqasync._controller.state.table import Table
-from tqasync._wire import DatasetSpec, FeedOffset, FeedParams, RankId, Recipe
+from tqasync._wire import DatasetSpec, FeedOffset, FeedParams, RankId, Recipe, Reweight
 
 FeedPhase: TypeAlias = Literal["running", "finished", "failed", "left"]
 
@@ -36,6 +36,8 @@ class FeedRecord(Struct):
     fields: tuple[str, ...] = field(name="fields", default=())  # that any of its rows has had
     checksum: int = field(name="checksum", default=0)  # of the batch before `next`, if ordered
     start: FeedOffset | None = field(name="start", default=None)  # of this run
+    admitted: int = field(name="admitted", default=0)
+    """This run may have read the batches before this one. Kept only if it can be reweighted."""
 
     def has(self, number: int) -> bool:
         return number < self.next or number in self.ahead
@@ -163,6 +165,14 @@ class FeedFieldsChanged(RecordFact, tag="FeedFieldsChanged", frozen=True):
     optional: tuple[str, ...]
 
 
+class FeedBatchesAdmitted(RecordFact, tag="FeedBatchesAdmitted", frozen=True):
+    stop: int
+
+
+class FeedReweighted(RecordFact, tag="FeedReweighted", frozen=True):
+    reweight: Reweight
+
+
 class FeedEnded(RecordFact, tag="FeedEnded", frozen=True):
     state: FeedPhase
     reason: str = ""
@@ -237,6 +247,7 @@ class PassLeft(FeedFact, tag="PassLeft", frozen=True):
 
 AnyFact: TypeAlias = (
     FeedStarted | FeedBatchCommitted | FeedFieldsChanged | FeedEnded | FeedAdopted
+    | FeedBatchesAdmitted | FeedReweighted
     | ManagerJoined | ManagerLeft | PassOpened | PassEntered | PassPreviewed | PassLeft
 )  # fmt: skip
 
@@ -297,6 +308,12 @@ class FeedRegistry(Struct):
                 feed.fields = tuple(dict.fromkeys(feed.fields + fact.fields))
             case FeedStarted():
                 self._open(fact)
+            case FeedBatchesAdmitted():
+                self.records[fact.partition][fact.name].admitted = fact.stop
+            case FeedReweighted():
+                feed = self.records[fact.partition][fact.name]
+                reweights = (*(feed.recipe.reweights or ()), fact.reweight)
+                feed.params = replace(feed.params, recipe=replace(feed.recipe, reweights=reweights))
             case FeedEnded():
                 feed = self.records[fact.partition][fact.name]
                 feed.state, feed.reason = fact.state, fact.reason

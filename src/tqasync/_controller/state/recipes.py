@@ -1,7 +1,8 @@
 """Compares feeds' recipes, and finds the recipe under which a feed goes on from a saved position.
 
 A feed's caller decides most of its recipe. The rest is inherited from the position that the feed
-resumes: the epochs that keep the first release's order and, for a shard, the batch size.
+resumes: the epochs that keep the first release's order, a blend's reweights and, for a shard,
+the batch size.
 """
 
 from collections.abc import Iterator, Mapping
@@ -42,7 +43,8 @@ def inherit(params: FeedParams, saved: Recipe, *, batch_size: bool = False) -> R
         own = replace(own, arguments=own.arguments | {"batch_size": saved.batch_size})
     offered = params.legacy or own.legacy
     legacy = saved.legacy and offered and replace(offered, batches=saved.legacy.batches)
-    return replace(own, legacy=legacy)
+    reweights = None if own.reweights is None else saved.reweights or ()
+    return replace(own, legacy=legacy, reweights=reweights)
 
 
 def resumed(params: FeedParams, mark: Watermark, *, batch_size: bool) -> Recipe:
@@ -56,7 +58,20 @@ def resumed(params: FeedParams, mark: Watermark, *, batch_size: bool) -> Recipe:
     if mark.feed is None:
         return _resumed_from_first_release(params, mark, batch_size)
     recipe = inherit(params, mark.feed, batch_size=batch_size)
+    if _only_adds_reweights(own, mark.feed, mark):
+        recipe = replace(recipe, reweights=own.reweights)
     return recipe if mark.steps else replace(recipe, legacy=own.legacy)
+
+
+def _only_adds_reweights(own: Recipe, saved: Recipe, mark: Watermark) -> bool:
+    """Whether a feed has a state's reweights, and any others were made after the state's rows.
+
+    It then keeps them: it may come from a later checkpoint, or a rank may load late.
+    """
+    made, count = own.reweights or (), len(saved.reweights or ())
+    return made[:count] == (saved.reweights or ()) and all(
+        later.place >= mark.reach for later in made[count:]
+    )
 
 
 def conflicts(recipe: Recipe, mark: Watermark) -> str | None:

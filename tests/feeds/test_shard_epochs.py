@@ -224,6 +224,15 @@ async def test_a_rank_that_is_a_few_steps_ahead_causes_no_warning(tq, caplog):
     assert caplog.text == ""
 
 
+async def test_with_set_epoch_a_rank_may_be_a_whole_pass_ahead(tq, caplog):
+    async with manage(tq) as manager:
+        ahead, behind = await shards_of(manager, epoch=0)
+        await drain(ahead)
+        ahead.set_epoch(1)
+        assert len(await in_lockstep([ahead, behind])) == 4
+    assert caplog.text == ""
+
+
 async def test_a_rank_that_comes_back_after_the_others_have_gone_on_gets_its_share(caplog):
     rows, workers = numbers(80, 1000), Processes(1, buffer_size=8000)
     async with tqasync.open(capacity=40_000) as tq, manage(tq, 2, rows, workers=workers) as manager:

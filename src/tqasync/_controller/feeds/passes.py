@@ -121,6 +121,7 @@ class PassCoordinator:
         passes = registry.passes.items()
         entered = (name for name, record in passes if session.id in record.entered.values())
         name = next(entered, None) or self._enter(session, catalog, request)  # it may ask again
+        self._skew.note_begin(session.id, request)
         attempt = partial(self._answer_begin, request.id, name)
         why = partial(self._sequencer.describe, name)
         self._beginning.park(session, session, request, attempt, why)
@@ -262,6 +263,7 @@ class PassCoordinator:
     # Events
 
     def end_session(self, session: Session) -> None:
+        self._skew.end_session(session.id)
         registry = self._ledger.feeds
         for name, dataset_pass in list(registry.passes.items()):
             for rank_id in [rank for rank, id in dataset_pass.entered.items() if id == session.id]:

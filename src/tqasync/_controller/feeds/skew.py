@@ -6,6 +6,8 @@ out of step with a peer that is beyond its first step in another only if
 
 1. it has left the peer's pass well before the step that the peer is at, or
 2. it is at least as far into its own pass as the peer is into the other, and so a whole pass away.
+
+Where both have set their epochs, a rank that has read the peer's pass is only ahead of the peer.
 """
 
 from dataclasses import dataclass, field
@@ -25,6 +27,14 @@ class SkewDetector:
     _ledger: Ledger
     _schedulers: Schedulers
     _warned: set[tuple[str, str]] = field(default_factory=set)  # catalog and series
+    _without_epoch: set[str] = field(default_factory=set)  # sessions
+
+    def note_begin(self, session: str, request: wire.BeginPass) -> None:
+        if request.epoch is None:
+            self._without_epoch.add(session)
+
+    def end_session(self, session: str) -> None:
+        self._without_epoch.discard(session)
 
     def check(self, name: str) -> None:
         """Warn if a rank in another pass is out of step with those in this one."""
@@ -45,9 +55,13 @@ class SkewDetector:
         steps = [here.get(rank, 0) for rank in own.entered if rank not in theirs.left]
         if max(steps, default=0) < 2:
             return False
-        if any(here.get(rank, 0) + 1 < max(steps) for rank in own.left & theirs.entered.keys()):
+        others = set(theirs.entered)
+        sessions = *own.entered.values(), *theirs.entered.values()
+        if own.epoch != theirs.epoch and self._without_epoch.isdisjoint(sessions):
+            others -= {rank for rank in own.left if rank in here}
+        if any(here.get(rank, 0) + 1 < max(steps) for rank in own.left & others):
             return True
-        return any(there.get(rank, 0) >= max(steps) for rank in theirs.entered)
+        return any(there.get(rank, 0) >= max(steps) for rank in others)
 
     def _steps_begun(self, name: str) -> dict[wire.RankId, int]:
         task = pass_task(self._ledger, name)

@@ -12,7 +12,8 @@ A member is one consumer. A cohort is the members that go through one sequence o
    counts as lost once its process dies or fails, another process comes back to its cohort, or
    anyone comes back to a lockstep cohort that all have left before its end.
 5. A loaded state may count the steps that a cohort left unfinished, so nothing judges them before a
-   member asks for one. Even outside lockstep, a restore or a load holds them back until then.
+   member asks for one. Even outside lockstep, a restore or a load holds them back until then,
+   as does the last member of a task that draws with replacement.
 """
 
 from bisect import bisect_left
@@ -323,6 +324,8 @@ class Membership:
         if member.stopped_by_fault:  # its peers go on to the same step, and raise there
             lost = None
         self.detach(member)
+        if self.task.replays and self.rowwise and not self.members:
+            self.hold(cohort)  # since the draws of its steps cannot be made again
         if cohort.size is None:
             self.retire_cleared()
         elif lost or self.rowwise or member.has_consumed:
@@ -454,19 +457,12 @@ class Membership:
     def is_current(self, step: Step) -> bool:
         """Whether forming the step now would give the same one."""
         table = self.task.table
+        slots = table.slots_of(step.ids)
         return (
-            self.has_same_cells(step)
-            and not (
-                step.fault
-                and table.values("tags", table.slots_of(step.ids)) != step.row_metadata.tags
-            )
+            np.array_equal(table.cells_at(slots, step.fields), step.cells)
+            and (not step.fault or table.values("tags", slots) == step.row_metadata.tags)
             and not self._is_invalid(step)
         )
-
-    def has_same_cells(self, step: Step) -> bool:
-        """Whether no row of the step has been updated or cleared since it was formed."""
-        table = self.task.table
-        return np.array_equal(table.cells_at(table.slots_of(step.ids), step.fields), step.cells)
 
     def _is_invalid(self, step: Step) -> bool:
         if self.task.grouped and any(group and group.broken for group in step.groups or ()):

@@ -414,12 +414,10 @@ class TaskScheduler:
         is_complete = all(len(each.cohort.members) == each.cohort.size for each in self.idle)
         if is_complete and len(groups.waiting) < task.config.step_size:
             self._ledger.apply(facts.VersionSet(partition.name, partition.version))
-            text = (
+            self._warn(
                 f"{task} resumes in {partition} at version {partition.version}, which has not "
                 "risen since the last step of its state: call set_version after loading it"
             )
-            for session in {member.session for member in self.idle}:
-                session.send(wire.Notice(text))
 
     @property
     def _holds_up_groups(self) -> bool:
@@ -520,21 +518,23 @@ class TaskScheduler:
         """Split the unfinished steps anew, for a configuration that has other shares."""
         task, config = self.task, self.task.config
         for step in list(task.steps.values()):
-            rows, sizes = step.open.nonzero()[0].tolist(), None
-            if task.grouped:
+            rows, sizes, lengths = step.open.nonzero()[0].tolist(), None, None
+            if task.grouped and step.groups:
                 by_group: dict[GroupRecord | None, list[int]] = {}
                 for row in rows:
-                    by_group.setdefault(step.groups[row] if step.groups else None, []).append(row)
+                    by_group.setdefault(step.groups[row], []).append(row)
                 rows, sizes = list(chain(*by_group.values())), list(map(len, by_group.values()))
-            slots = task.table.slots_of(step.ids[rows])
-            lengths = _lengths(self.partition, task, slots) if config.balance else None
+            if (name := config.balance) and not step.fault:
+                field = self.partition.schema.field_in(step.generation, name)
+                counts = step.cells[rows, step.fields.index(name), wire.SIZE]
+                lengths = (counts * (field.shape[0] if field.kind == "dense" else 1)).tolist()
             order, padding, shares = pack(len(rows), config, sizes, lengths)
             positions = np.array(rows)[order].tolist()
             self._ledger.apply(facts.StepRepacked(task.key, step.id, positions, padding, shares))
 
     def keeps_steps_under(self, config: wire.TaskConfig) -> bool:
         """Whether a configuration changes only how steps are split, and these can be repacked."""
-        task, old = self.task, self.task.config
+        task, old, steps = self.task, self.task.config, self.task.steps.values()
         split = {name: getattr(config, name) for name in _SPLIT_PARAMS}
         return (
             self.readiness is not None
@@ -542,12 +542,8 @@ class TaskScheduler:
             and config.lockstep
             and None not in (old.replicas, config.replicas)
             and (old.step_size, replace(old, **split)) == (config.step_size, config)
-            and all(
-                not step.fault
-                and (task.grouped or step.open.sum() <= old.step_size)
-                and self.membership.has_same_cells(step)
-                for step in task.steps.values()
-            )
+            # A step keeps no record of groups that only its sampler knows.
+            and (task.grouped or all(step.open.sum() <= old.step_size for step in steps))
         )
 
     def start_again(self, mark: wire.Watermark) -> None:

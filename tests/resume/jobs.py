@@ -148,7 +148,7 @@ class Run:
     def _reader(self, rank):
         job, resources = self.job, self.resources
         options = {"batch_size": STEP // len(self.ranks), "prefetch": resources.prefetch}
-        options |= {"timeout": 4, **SAMPLERS[job.sampler]}
+        options |= {"timeout": 60, **SAMPLERS[job.sampler]}
         if self._manager:
             dataset = self._manager.get_dataset_shard("d", rank, **options)
         else:

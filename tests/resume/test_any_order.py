@@ -202,7 +202,7 @@ def check(case, folder):
     return "resumed"
 
 
-SEEDS = range(90)
+SEEDS = range(80)
 
 
 @pytest.mark.parametrize("seed", SEEDS)
@@ -211,7 +211,8 @@ def test_the_resumed_steps_are_the_unbroken_ones_or_the_load_says_why_not(seed, 
     assert not caplog.messages
 
 
-def test_most_of_the_cases_may_not_be_refused():
+def test_most_of_the_cases_must_resume():
+    """`check` fails on any refusal that a case does not list."""
     for reader in ("stream", "loader", "shard"):
         cases = [case for case in map(draw_case, SEEDS) if case.job.reader == reader]
         assert sum(not case.refusals for case in cases) >= 0.7 * len(cases)

@@ -43,7 +43,7 @@ async def test_any_sampler_goes_on_from_a_checkpoint_within_a_step(
         assert await steps(await resumed(restored, state, **options), 5) == expected
 
 
-@pytest.mark.parametrize("name", [*SAMPLERS, "group"])
+@pytest.mark.parametrize("name", ANY_SAMPLER)
 async def test_the_steps_hold_the_same_rows_on_other_ranks(tq, tmp_path, name):
     state, expected = await run(tq, tmp_path, ANY_SAMPLER[name], 4)
     await tq.delete("p")
@@ -112,3 +112,36 @@ async def test_a_restored_feed_goes_on_from_its_position(tq, tmp_path, checkpoin
         steps_left = await finish(await resumed(restored, state, 1))
         assert [x for step in steps_left for x in step] == list(range(16, 80))
     assert again.rows < 80
+
+
+async def test_a_replay_without_a_rank_goes_on_with_the_draws_that_it_had_prefetched(tq):
+    def replay():
+        return reader(tq, 4, **ANY_SAMPLER["priority"])
+
+    async def put():
+        await tq.put("p", numbered(ROWS), tags=[{"priority": 1.0}] * ROWS)
+        await tq.seal("p")
+
+    await put()
+    all_steps = await rest(replay())
+    await tq.delete("p")
+    await put()
+    async with replay() as stopped:
+        await take(stopped)
+    async with replay() as stream:
+        await stream.load_state_dict(stopped.state_dict())
+        assert await rest(stream) == all_steps[1:]
+
+
+async def test_a_replay_goes_on_with_other_ranks_after_a_drawn_row_has_gone(tq, tmp_path):
+    options = {"sampler": "priority", "prefetch": 0}
+    await tq.put("p", numbered(ROWS), tags=[{"priority": 1.0}] * ROWS)
+    streams = job(tq, 1, **options)
+    await tq.clear((await anext(streams[0]))[1][0])
+    state = streams[0].state_dict()
+    await tq.checkpoint(tmp_path)
+    async with tqasync.open(restore=tmp_path) as restored, AsyncExitStack() as stack:
+        others = [await stack.enter_async_context(each) for each in job(restored, **options)]
+        for stream in others:
+            await stream.load_state_dict(state)
+        assert await steps(others, 3) == await steps(streams, 3)

@@ -189,9 +189,8 @@ class StreamingDataLoader:
         state = self.sampler.read(state_dict)
         if earlier := self._current():
             earlier.close()
+            earlier.reopen = None if earlier.has_started else self.__iter__
         self.sampler.load(state)
-        if earlier and not earlier.has_started:
-            earlier.reopen = self.__iter__
 
     def __iter__(self) -> Iterator[tuple[Any, BatchMeta]]:
         if earlier := self._current():

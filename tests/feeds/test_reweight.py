@@ -244,6 +244,22 @@ async def test_without_ahead_a_reweight_warns_that_it_comes_late(tq, caplog):
     assert "`ahead=`" in warning
 
 
+async def test_an_epoch_in_the_first_releases_order_is_refused_and_the_next_is_not(tq):
+    async with tqasync.open() as first, feed(first, epochs=2):
+        stream = first.stream("p", **READ)
+        await anext(stream)
+        state = stream.state_dict()
+    state["sampler"] = state["sampler"].partition("\n")[0]  # as that release saved it
+    async with feed(tq, epochs=2) as running:
+        stream = tq.stream("p", **READ)
+        await stream.load_state_dict(state)
+        with pytest.raises(ConfigError, match="wait for its next epoch"):
+            running.reweight([0, 1])
+        curriculum = {16: [0, 1]}
+        rows = flat(await train(stream, running, curriculum=curriculum))
+    assert rows == column(blend())[STEP:] + expected(blend(), {1: curriculum[16]})
+
+
 async def test_a_feed_without_ahead_that_has_put_all_its_rows_is_refused(tq):
     async with feed(tq, ahead=None) as running:
         await running.wait()

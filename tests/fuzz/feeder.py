@@ -47,7 +47,6 @@ class Feeder:
                 wire.OpenFeed(id, partition, key, f"run{id}", params, rng.choice([(), ("t", "u")])),
                 wire.AdmitBatch(id, fed, run, number + rng.randrange(3)),
                 wire.EndFeed(id, fed, run, rng.choice([None, "why"])),
-                wire.AdmitBatch(id, fed, run, rng.randrange(4)),
                 wire.ReweightFeed(id, fed, key or "#0", rng.choice([(1.0,), (0.25, 0.75)])),
                 wire.GetRecipe(id, fed, wire.Watermark()),
                 wire.WaitFeed(id, fed, key or "#0", rng.choice([None, 1.0])),

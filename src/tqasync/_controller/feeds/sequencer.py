@@ -99,7 +99,7 @@ class BatchSequencer:
             feed, partition = self._running_feed(*key), self._ledger.partitions[key[0]]
             if not self._may_read(partition, feed, request.number):
                 return None
-            stop = request.number + (1 if feed.params.ahead else _ADMITTED_AT_ONCE)
+            stop = min(request.number, 2**62) + (1 if feed.params.ahead else _ADMITTED_AT_ONCE)
             if (reweights := feed.recipe.reweights) is not None and stop > feed.admitted:
                 self._ledger.apply(feeds.FeedBatchesAdmitted(partition.name, feed.name, stop))
             return wire.BatchAdmitted(

@@ -145,3 +145,13 @@ async def test_a_replay_goes_on_with_other_ranks_after_a_drawn_row_has_gone(tq, 
         for stream in others:
             await stream.load_state_dict(state)
         assert await steps(others, 3) == await steps(streams, 3)
+
+
+async def test_steps_that_were_split_anew_outlive_their_controller(tmp_path):
+    settings = {"storage": tmp_path / "rows", "state_dir": tmp_path / "state"}
+    async with tqasync.open(**settings) as tq:
+        await fill(tq, 14)
+        await resumed(tq, state := await saved(tq, 2), 4)
+    async with tqasync.open(**settings) as tq:
+        assert await finish(await resumed(tq, state, 4)) == [[8, 9, 10, 11], [12, 13]]
+        assert (await tq.status()).partitions["p"].rows == 0

@@ -9,6 +9,7 @@ from tqasync._controller.feed_interface import is_read, pass_of
 from tqasync._controller.scheduling import explain
 from tqasync._controller.scheduling.membership import Member
 from tqasync._controller.scheduling.readiness import unbalanced
+from tqasync._controller.scheduling.repacking import can_repack, repack
 from tqasync._controller.scheduling.sampler_host import CheckedSampler
 from tqasync._controller.scheduling.scheduler import TaskScheduler
 from tqasync._controller.sessions import Action, Session
@@ -113,7 +114,7 @@ class Schedulers:
         if scheduler and scheduler.readiness and scheduler.task.config == config:
             return scheduler
         sampler = self.check_task(partition, key, config)
-        keeps_steps = scheduler is not None and scheduler.keeps_steps_under(config)
+        keeps_steps = bool(scheduler and scheduler.readiness and can_repack(scheduler.task, config))
         if scheduler is None:
             self._begin_epoch(session, partition, key)
         elif scheduler.task.config != config:
@@ -122,7 +123,7 @@ class Schedulers:
         self._ledger.apply(facts.TaskConfigured(key, config, sampler.whole_groups, tags))
         scheduler = scheduler or self.create(partition, partition.tasks[key])
         if keeps_steps:
-            scheduler.repack()
+            repack(self._ledger, partition, scheduler.task)
         else:
             scheduler.use(sampler)
         return scheduler

@@ -37,9 +37,7 @@ The state machine of a step's life:
 from bisect import bisect_left
 from collections.abc import Callable, Iterable
 from functools import partial
-from itertools import chain
 
-import numpy as np
 from msgspec.structs import replace
 
 from tqasync import _wire as wire
@@ -51,15 +49,12 @@ from tqasync._controller.scheduling.readiness import ReadinessTracker, unbalance
 from tqasync._controller.scheduling.sampler_host import CheckedSampler, Choice, TableRows, TaskFault
 from tqasync._controller.sessions import ParkedRequest, Session
 from tqasync._controller.state import Ledger, Partition, Slots, facts
-from tqasync._controller.state.groups import GroupRecord
 from tqasync._controller.state.task import LEASED, READY, WAITING, MemberRecord, Step, Task
 from tqasync._formatting import show_rows
 from tqasync._schema import field_key, show_field
 from tqasync.errors import ConfigError, Error, SchemaError
 from tqasync.protocols import Request
 from tqasync.samplers._packing import pack
-
-_SPLIT_PARAMS = ("batch_size", "micro_batch_size", "dp_size", "replicas")
 
 
 class TaskScheduler:
@@ -513,38 +508,6 @@ class TaskScheduler:
         ids = task.table.ids[slots[task.states[slots] < LEASED]]
         self._ledger.apply(facts.UndoneStepCounted(task.key, cohort, id, ids, entry.stale))
         return len(entry.returned) - len(ids) - sum(entry.dropped.values())
-
-    def repack(self) -> None:
-        """Split the unfinished steps anew, for a configuration that has other shares."""
-        task, config = self.task, self.task.config
-        for step in list(task.steps.values()):
-            rows, sizes, lengths = step.open.nonzero()[0].tolist(), None, None
-            if task.grouped and step.groups:
-                by_group: dict[GroupRecord | None, list[int]] = {}
-                for row in rows:
-                    by_group.setdefault(step.groups[row], []).append(row)
-                rows, sizes = list(chain(*by_group.values())), list(map(len, by_group.values()))
-            if (name := config.balance) and not step.fault:
-                field = self.partition.schema.field_in(step.generation, name)
-                counts = step.cells[rows, step.fields.index(name), wire.SIZE]
-                lengths = (counts * (field.shape[0] if field.kind == "dense" else 1)).tolist()
-            order, padding, shares = pack(len(rows), config, sizes, lengths)
-            positions = np.array(rows)[order].tolist()
-            self._ledger.apply(facts.StepRepacked(task.key, step.id, positions, padding, shares))
-
-    def keeps_steps_under(self, config: wire.TaskConfig) -> bool:
-        """Whether a configuration changes only how steps are split, and these can be repacked."""
-        task, old, steps = self.task, self.task.config, self.task.steps.values()
-        split = {name: getattr(config, name) for name in _SPLIT_PARAMS}
-        return (
-            self.readiness is not None
-            and old.lockstep
-            and config.lockstep
-            and None not in (old.replicas, config.replicas)
-            and (old.step_size, replace(old, **split)) == (config.step_size, config)
-            # A step keeps no record of groups that only its sampler knows.
-            and (task.grouped or all(step.open.sum() <= old.step_size for step in steps))
-        )
 
     def start_again(self, mark: wire.Watermark) -> None:
         """Start the task anew, to skip the rows that `mark` covers. No member may be attached."""

@@ -122,7 +122,7 @@ async def test_going_back_on_the_same_queue_keeps_later_reweights(tq, curriculum
         assert await train(stream, running, 10, curriculum) == rest
 
 
-async def test_a_load_replaces_the_reweights_of_another_run():
+async def test_a_load_undoes_the_reweights_of_another_run_with_a_warning(caplog):
     async with tqasync.open() as tq, feed(tq) as running:
         stream = tq.stream("p", **READ)
         await train(stream, running, 5)
@@ -132,6 +132,79 @@ async def test_a_load_replaces_the_reweights_of_another_run():
         stream = tq.stream("p", **READ)
         await stream.load_state_dict(state)
         assert flat(await train(stream, running)) == expected(blend())[5 * STEP :]
+    (warning,) = caplog.messages
+    assert "has undone the reweight of the feed of partition 'p' to [0.1, 0.9]" in warning
+
+
+async def test_a_state_of_the_first_release_undoes_a_reweight_within_its_epoch(tq, caplog):
+    async with tqasync.open() as first, feed(first, epochs=2):
+        stream = first.stream("p", **READ)
+        await anext(stream)
+        state = stream.state_dict()
+    state["sampler"] = state["sampler"].partition("\n")[0]  # as that release saved it
+    async with feed(tq, epochs=2) as running:
+        running.reweight([0, 1])
+        stream = tq.stream("p", **READ)
+        await stream.load_state_dict(state)
+        assert flat(await train(stream, running, curriculum={})) == (2 * column(blend()))[STEP:]
+    assert "has undone the reweight" in caplog.text
+
+
+@pytest.mark.parametrize("load_first", [True, False])
+@pytest.mark.parametrize("epoch", [0, 1])
+def test_a_state_from_the_start_of_an_epoch_repeats_the_reweights(epoch, load_first):
+    def open_both(tq):
+        dataset = tqasync.StreamingDataset(tq.address, "p", **READ)
+        return feed(tq, tasks=None), tqasync.StreamingDataLoader(dataset)
+
+    def read(loader):
+        return flat(batch["n"].tolist() for batch, _ in loader)
+
+    with tqasync.sync.open() as tq:
+        running, loader = open_both(tq)
+        with running, loader:
+            running.reweight([0, 1])
+            if epoch:
+                read(loader)
+                loader.set_epoch(epoch)
+            state, rows = loader.state_dict(), read(loader)
+    assert (state["epoch"], state["step"]) == (epoch, 0)
+    assert min(rows[AHEAD:]) >= 100
+    with tqasync.sync.open() as tq:
+        running, loader = open_both(tq)
+        if load_first:
+            loader.load_state_dict(state)
+        with running, loader:
+            if not load_first:
+                loader.load_state_dict(state)
+            assert read(loader) == rows
+
+
+async def test_a_state_that_lacks_a_reweight_says_so(caplog):
+    async with tqasync.open() as tq, feed(tq) as running, tq.stream("p", **READ) as stream:
+        running.reweight([0, 1])
+        running.state_dict()
+        await anext(stream)
+        running.reweight([1, 0])
+    stream.state_dict()
+    before_any_step, after_closing = caplog.messages
+    assert "lacks its reweights, as no step was taken" in before_any_step
+    assert "lacks the last reweight" in after_closing
+
+
+async def test_a_state_needs_no_controller_until_a_feed_without_ahead_is_reweighted(tmp_path):
+    with restartable(tmp_path) as controller:
+        async with (
+            tqasync.connect(controller.address) as tq,
+            feed(tq, ahead=None, epochs=None, workers=Processes(1, buffer_size=64)) as running,
+            tq.stream("p", **READ) as stream,
+        ):
+            await anext(stream)
+            controller.freeze()
+            assert stream.state_dict()["step"] == 1
+            controller.thaw()
+            running.reweight([0, 1])
+            assert '"weights":[0.0,1.0]' in stream.state_dict()["sampler"]
 
 
 async def test_a_reweight_just_after_a_load_leaves_the_rows_that_it_counts(tq):

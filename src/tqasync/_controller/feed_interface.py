@@ -123,14 +123,20 @@ def feed_fingerprint(ledger: Ledger, partition: Partition) -> int:
 
 def feed_recipe(ledger: Ledger, partition: Partition, mark: Watermark) -> Recipe | None:
     """The recipe that a state saves with the watermark of these steps, if they have one."""
-    feed = ordered_feed(ledger, partition) if mark.recipe else None
-    return feed.recipe if feed else None
+    feed = ordered_feed(ledger, partition)
+    if feed is None:
+        return None
+    if (recipe := feed.recipe).reweights:
+        return recipe
+    if not mark.recipe:
+        return None
+    return recipe if feed.params.ahead else replace(recipe, reweights=None)
 
 
 def changed_recipe(ledger: Ledger, partition: Partition, mark: Watermark) -> Recipe | None:
     """The recipe with which the partition's feed must start again to resume from `mark`, if any."""
     feed = ordered_feed(ledger, partition)
-    if feed is None or feed.params.recipe is None or not mark.steps:
+    if feed is None or feed.params.recipe is None or not mark.needs_recipe:
         return None
     recipe = recipes.resumed(feed.params, mark, batch_size=partition.name in ledger.feeds.passes)
     return None if recipe == feed.recipe else recipe

@@ -31,7 +31,12 @@ from typing import Literal, NamedTuple
 from msgspec.structs import replace
 
 from tqasync import _wire as wire
-from tqasync._controller.feed_interface import changed_recipe, feed_conflict, feed_recipe
+from tqasync._controller.feed_interface import (
+    changed_recipe,
+    feed_conflict,
+    feed_recipe,
+    ordered_feed,
+)
 from tqasync._controller.feeds.lifecycle import FeedSeeker
 from tqasync._controller.scheduling.membership import (
     Cohort,
@@ -106,9 +111,12 @@ class SeekPlanner(NamedTuple):
         partition, state = self.partition, self.state
         conflict = feed_conflict(self.ledger, partition, mark)
         restarts = not conflict and changed_recipe(self.ledger, partition, mark)
+        steps = _steps_up_to(task, state.cohort, mark)
+        if mark.needs_recipe and not mark.steps and not ordered_feed(self.ledger, partition):
+            steps = None  # starting again keeps its reweights for the feed that is to come
         if conflict:
             why = conflict
-        elif not restarts and (steps := _steps_up_to(task, state.cohort, mark)) is not None:
+        elif not restarts and steps is not None:
             return SeekPlan(task.key, mark, "finish", steps)
         elif state.rank_id and not state.config.lockstep:
             why = "only ranks in lockstep can be moved, such as a lone rank=Rank(0, 1)"
@@ -215,6 +223,9 @@ class ResumeHandler:
                 recipe = feed_recipe(self._ledger, partition, mark) or next(loaded)
                 mark = replace(mark, feed=recipe)
                 latest[key[1]] = wire.TaskPosition(key, task.config, mark)
+        if partition and not latest and feed_recipe(self._ledger, partition, wire.Watermark()):
+            text = f"a state of the feed of {partition} lacks its reweights, as no step was taken"
+            session.send(wire.Notice(f"{text}: save a stream's, or reweight again after the load"))
         return wire.TaskPositions(request.id, list(latest.values()))
 
     def _load(self, session: Session, partition: Partition, states: list[LoadedState]) -> None:

@@ -16,7 +16,8 @@ from tqasync._client.context import connector
 from tqasync._client.fetch.device import DeviceMover
 from tqasync._client.streaming.blocking import BlockingStream, ClientThread
 from tqasync._client.streaming.options import DatasetArguments, StreamOptions, lists_keywords
-from tqasync._client.streaming.position import PositionTracker, StreamState, with_latest_reweights
+from tqasync._client.streaming.position import PositionTracker, StreamState
+from tqasync._client.streaming.reweights import may_lack_reweights, with_latest_reweights
 from tqasync._client.streaming.stream import Locate, Stream, split_arguments
 from tqasync._settings import Settings, warn_of_controller_settings
 from tqasync._torch.workers import LoaderWorkers, WorkerSetup, run_transform
@@ -380,7 +381,7 @@ class Epochs(ABC):
 
     def state_dict(self) -> dict[str, Any]:
         options, (epoch, mark) = self._dataset._options, self._position()
-        if mark.feed and mark.feed.reweights is not None:
+        if may_lack_reweights(mark, options.partition):
             settings = Settings.load(**self._dataset._settings)
             mark = with_latest_reweights(mark, options.partition, settings.controller(), settings)
         return StreamState.of(options, epoch, mark).as_dict()

@@ -45,7 +45,10 @@ class Recipe(Struct, frozen=True, omit_defaults=True):
     source: SourceFingerprint = field(name="source", default_factory=SourceFingerprint)
     legacy: LegacyOrder | None = field(name="legacy", default=None)
     reweights: tuple[Reweight, ...] | None = field(name="reweights", default=None)
-    """In the order in which they were made. None if the feed cannot be reweighted."""
+    """In the order in which they were made. None if the feed cannot be reweighted.
+
+    A watermark also has None if its feed has neither `ahead` nor a reweight.
+    """
 
     @property
     def order(self) -> dict[str, int | bool | None]:

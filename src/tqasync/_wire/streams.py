@@ -68,6 +68,11 @@ class Watermark(WireStruct, frozen=True):
             later.checksum,
         )
 
+    @property
+    def needs_recipe(self) -> bool:
+        """Whether a feed must have this position's order of rows, and not only its source."""
+        return bool(self.steps or (self.feed and self.feed.reweights))
+
     def matches(self, other: Self) -> bool:
         """Whether both stand for the same places, which no two different feeds have filled."""
         places = (self.steps, self.rows, self.digest) == (other.steps, other.rows, other.digest)

@@ -3,7 +3,6 @@
 import json
 from collections import deque
 from collections.abc import Mapping
-from contextlib import suppress
 from typing import Annotated, Any, Final, Self, TypeAlias
 
 import msgspec
@@ -11,11 +10,9 @@ from msgspec import Meta, Struct, field
 from msgspec.structs import replace
 
 from tqasync import _wire as wire
-from tqasync._client.connection import Connection, request_blocking
+from tqasync._client.connection import Connection
 from tqasync._client.streaming.options import StreamOptions
-from tqasync._net.address import Address
-from tqasync._settings import Settings
-from tqasync.errors import ConfigError, Disconnected, Unauthorized
+from tqasync.errors import ConfigError
 
 VERSION: Final = 1
 
@@ -174,9 +171,11 @@ class PositionTracker:
 
     @property
     def next_epoch(self) -> wire.Watermark:
-        """The start of a later epoch, which is to have the same source and batch size."""
+        """The start of a later epoch, which is to have the same source, batch size and weights."""
         recipe = self.mark.feed
-        return wire.Watermark(feed=recipe and wire.Recipe(recipe.arguments, recipe.source))
+        if recipe and not recipe.reweights:
+            recipe = replace(recipe, legacy=None)
+        return wire.Watermark(feed=recipe)
 
     def record_yield(self, mark: wire.Watermark | None) -> None:
         """Count a yielded batch. The last batch of a step comes with the step's `mark`."""
@@ -192,22 +191,6 @@ class PositionTracker:
 def with_recipe(mark: wire.Watermark, earlier: wire.Watermark | None) -> wire.Watermark:
     """A watermark from the controller, which leaves out a recipe that it has sent before."""
     return replace(mark, feed=earlier.feed) if earlier and earlier.feed and not mark.feed else mark
-
-
-def with_latest_reweights(
-    mark: wire.Watermark, partition: str, address: Address, settings: Settings
-) -> wire.Watermark:
-    """Add the reweights made since a watermark's step began, if its feed can have any.
-
-    It blocks while it asks the controller. A state can still be taken once that is gone.
-    """
-    if mark.feed is None or mark.feed.reweights is None:
-        return mark
-    with suppress(Disconnected, Unauthorized):
-        timeout = settings.connect_timeout
-        reply = request_blocking(address, settings, timeout, wire.GetRecipe, partition, mark)
-        return replace(mark, feed=reply.recipe or mark.feed)
-    return mark
 
 
 async def seek(connection: Connection, options: StreamOptions, mark: wire.Watermark) -> None:

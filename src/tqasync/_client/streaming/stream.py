@@ -13,12 +13,8 @@ from tqasync._client.context import ClientContext, is_failure
 from tqasync._client.fetch.device import DeviceMover
 from tqasync._client.streaming.consumer import Consumer, Fetch, Prefetcher
 from tqasync._client.streaming.options import StreamOptions
-from tqasync._client.streaming.position import (
-    PositionTracker,
-    StreamState,
-    seek,
-    with_latest_reweights,
-)
+from tqasync._client.streaming.position import PositionTracker, StreamState, seek
+from tqasync._client.streaming.reweights import may_lack_reweights, with_latest_reweights
 from tqasync._settings import Settings
 from tqasync.errors import ConfigError, Error, LeaseLost
 from tqasync.meta import BatchMeta
@@ -148,13 +144,13 @@ class Stream:
         """The position after every step whose last micro-batch was yielded, as plain values.
 
         With `ack_lag=n` it leaves out the last n batches, which may only have been read ahead.
-        If a feed of a `Blend` gave the rows, it blocks while it asks the controller for reweights.
+        Over a blend's feed that has `ahead` or was reweighted, it blocks to ask for the weights.
         """
         if self._to_load:
             return self._to_load.as_dict()
         options, mark = self._options, self._tracker.mark
         client = self._source if isinstance(self._source, ClientContext) else self._own_client
-        if client:
+        if client and may_lack_reweights(mark, options.partition):
             address = client.connection.address
             mark = with_latest_reweights(mark, options.partition, address, client.settings)
         return StreamState.of(options, options.epoch, mark).as_dict()

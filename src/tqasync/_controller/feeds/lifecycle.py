@@ -81,6 +81,8 @@ class FeedSeeker:
             ledger.apply(facts.PartitionUnsealed(partition.name))
         owner = feed.owner if self._sessions.is_connected(feed.owner) else ""
         position = wire.FeedOffset(f"{feed.first_run}+{feed.runs}", mark.batch)
+        if recipe and (session := self._sessions.get(owner)):
+            _warn_of_lost_reweights(session, partition, feed.recipe, recipe)
         ledger.apply(FeedStarted(partition.name, feed.name, owner, feed.process, params, position))
         ledger.apply(facts.FeedRepositioned(task.key, feed.name, mark.base))
         if recipe:
@@ -90,7 +92,7 @@ class FeedSeeker:
     def skip_ahead(self, partition: Partition, *, unread: bool = False) -> None:
         """Move a feed past the rows that its task would only skip, or restart it for that task."""
         for task in partition.tasks.values():
-            if (goal := task.goal) and not feed_conflict(self._ledger, partition, goal):
+            if (goal := _loaded_mark(task)) and not feed_conflict(self._ledger, partition, goal):
                 is_behind = partition.table.placed < goal.base and _is_alone(partition, task)
                 is_due = is_behind or changed_recipe(self._ledger, partition, goal)
                 if is_due and self.can_restart(partition, task, unread=unread):
@@ -105,6 +107,23 @@ class FeedSeeker:
 
 def _is_alone(partition: Partition, task: Task) -> bool:
     return partition.schema.declared.tasks == (task.key[1],) and len(partition.tasks) == 1
+
+
+def _loaded_mark(task: Task) -> wire.Watermark | None:
+    """The loaded position that a task has yet to reach, or else its start if that has reweights."""
+    start = task.progress[""].finished if "" in task.progress else wire.Watermark()
+    is_unread = not start.steps and len(task.steps) == len(task.unstarted)
+    return task.goal or (start if is_unread and start.needs_recipe else None)
+
+
+def _warn_of_lost_reweights(
+    owner: Session, partition: Partition, before: wire.Recipe, after: wire.Recipe
+) -> None:
+    kept = {reweight.weights for reweight in after.reweights or ()}
+    if before.reweights and (weights := before.reweights[-1].weights) not in kept:
+        shown = ", ".join(f"{weight:.3g}" for weight in weights)
+        text = f"a loaded state has undone the reweight of the feed of {partition} to [{shown}]"
+        owner.send(wire.Notice(f"{text}: reweight after the load, and await an async stream's"))
 
 
 def _leak_warning(partition: Partition) -> wire.Notice:
@@ -209,7 +228,9 @@ class FeedHandler:
                 raise ConfigError(f"the feed of {partition} has put all its rows: {advice}")
             if not earlier:
                 late = f"the feed of {partition} follows new weights only from its batch {batch}"
-                session.send(wire.Notice(f"{late}, as it has read that far ahead: {advice}"))
+                unsaved = "states that other processes take lack them until their next step"
+                text = f"{late}, as it has read that far ahead, and {unsaved}: {advice}"
+                session.send(wire.Notice(text))
         counted = (task.goal.reach for task in partition.tasks.values() if task.goal)
         reweight = wire.Reweight(batch, request.weights, max([partition.table.placed, *counted]))
         self._ledger.apply(FeedReweighted(partition.name, feed.name, reweight))

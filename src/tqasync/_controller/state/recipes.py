@@ -60,7 +60,7 @@ def resumed(params: FeedParams, mark: Watermark, *, batch_size: bool) -> Recipe:
     recipe = inherit(params, mark.feed, batch_size=batch_size)
     if _only_adds_reweights(own, mark.feed, mark):
         recipe = replace(recipe, reweights=own.reweights)
-    return recipe if mark.steps else replace(recipe, legacy=own.legacy)
+    return recipe if mark.needs_recipe else replace(recipe, legacy=own.legacy)
 
 
 def _only_adds_reweights(own: Recipe, saved: Recipe, mark: Watermark) -> bool:
@@ -81,7 +81,7 @@ def conflicts(recipe: Recipe, mark: Watermark) -> str | None:
     """
     if (saved := mark.feed) is None:
         return None if mark.recipe in (0, hash_order(recipe.order)) else ""
-    if not mark.steps:
+    if not mark.needs_recipe:
         saved = Recipe({"rows": saved.arguments.get("rows")}, saved.source)
         recipe = replace(recipe, legacy=None)
     return show_differences(saved.order, recipe.order, saved.source, recipe.source) or None
@@ -146,4 +146,5 @@ def _with_legacy(recipe: Recipe, legacy: LegacyOrder, batches: int) -> Recipe:
     """A recipe in which every epoch that has one of the first `batches` is in the legacy order."""
     per_epoch = -(-max(legacy.rows or 1, 1) // recipe.batch_size)
     whole = min(-(-batches // per_epoch) * per_epoch, 2**62)
-    return replace(recipe, legacy=replace(legacy, batches=whole))
+    reweights = recipe.reweights and tuple(each for each in recipe.reweights if each.batch >= whole)
+    return replace(recipe, legacy=replace(legacy, batches=whole), reweights=reweights)

@@ -1,6 +1,7 @@
 """How many calls of a transform run at once, and how their processes start."""
 
 import asyncio
+import itertools
 import threading
 import time
 
@@ -46,6 +47,47 @@ async def test_datasets_that_share_a_function_do_not_overlap_its_calls(tq):
     async with tqasync.DatasetManager(tq, dict.fromkeys("ab", numbers(8)), config) as manager:
         shards = [await manager.get_dataset_shard(name, 0) for name in "ab"]
         assert await asyncio.gather(*map(drain, shards)) == [[False] * 8] * 2
+
+
+@pytest.mark.parametrize("timeout", [None, 0.05], ids=["closed", "timed out"])
+async def test_an_abandoned_call_does_not_block_later_feeds(timeout, caplog, monkeypatch):
+    monkeypatch.setattr("tqasync._async.threads.GRACE", 0)
+    calls, stuck, released = itertools.count(), threading.Event(), threading.Event()
+
+    def stick_once(columns):
+        if not next(calls):
+            stuck.set()
+            released.wait()
+        return columns
+
+    async with tqasync.open(warn_after=0.1) as tq:
+        first = tq.feed("first", numbers(1), transform=stick_once, timeout=timeout)
+        async with first:
+            if timeout:
+                with pytest.raises(tqasync.ProducerFailed, match="timed out"):
+                    await first.wait()
+            else:
+                await asyncio.to_thread(stuck.wait)
+                await first.aclose()
+            was_stuck = stuck.is_set()  # on a busy machine, the batch may time out before its call
+            next(calls)
+            assert (await fed(tq, numbers(3), transform=stick_once))["n"].tolist() == [0, 1, 2]
+    released.set()
+    assert "another feed's calls now overlap it" in caplog.text or not was_stuck
+
+
+async def test_a_slow_call_of_a_closed_feed_is_waited_for(tq, monkeypatch):
+    monkeypatch.setattr("tqasync._async.threads.GRACE", 0)
+    counter = OverlapCounter(patience=0.3)
+    began = threading.Event()
+
+    def count(columns):
+        began.set()
+        return counter.count(columns)
+
+    async with tq.feed("first", numbers(1), transform=count):
+        await asyncio.to_thread(began.wait)
+    assert (await fed(tq, numbers(1), transform=count))["n"].tolist() == [False]
 
 
 @pytest.mark.parametrize("workers", [Collocated(2), Processes(1, concurrency=2)])

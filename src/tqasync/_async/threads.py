@@ -8,10 +8,8 @@ from collections import deque
 from collections.abc import AsyncGenerator, Callable, Generator
 from contextlib import suppress
 from functools import partial
-from inspect import ismethod
 from queue import SimpleQueue
 from typing import Any, TypeAlias, TypeVar
-from weakref import WeakValueDictionary
 
 import anyio
 from anyio import to_thread
@@ -102,21 +100,6 @@ class DaemonThreads:
             future, complete, outcome = self._outcomes.popleft()
             if not future.cancelled():
                 complete(outcome)
-
-
-class CallLocks:
-    """One lock for each function, with which threads keep their calls of it from overlapping."""
-
-    def __init__(self) -> None:
-        self._guard = threading.Lock()
-        self._locks: WeakValueDictionary[tuple[int, ...], threading.Lock] = WeakValueDictionary()
-
-    def of(self, function: Callable[..., Any]) -> threading.Lock:
-        """The function's lock. Keep the function for as long as the lock: its `id` is the key."""
-        # Each look-up of a method makes a new object.
-        parts = (function.__self__, function.__func__) if ismethod(function) else (function,)
-        with self._guard:
-            return self._locks.setdefault(tuple(map(id, parts)), threading.Lock())
 
 
 def as_exception(error: BaseException, subject: str) -> Exception:

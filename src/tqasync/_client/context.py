@@ -10,8 +10,9 @@ from typing import Any, Self
 from msgspec.structs import replace
 
 from tqasync import _wire as wire
+from tqasync._async.call_locks import CallLocks
 from tqasync._async.tasks import TaskSet, shielded
-from tqasync._async.threads import CallLocks, ThreadPool
+from tqasync._async.threads import ThreadPool
 from tqasync._client.checkpoints import CheckpointClient
 from tqasync._client.connection import SLACK, Connection
 from tqasync._client.fetch.buffers import BufferPool

@@ -7,7 +7,7 @@ import threading
 import time
 import traceback
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from math import inf
@@ -17,6 +17,7 @@ import numpy as np
 import torch
 
 from tqasync import _wire as wire
+from tqasync._async.call_locks import CallLock
 from tqasync._async.portal import UserLoop
 from tqasync._async.tasks import with_timeout
 from tqasync._async.threads import DaemonThreads
@@ -153,7 +154,8 @@ class BatchProcessor:
         self._threads = DaemonThreads(threads, f"tqasync-feed-{config.id}")
         self._idle_threads = asyncio.Semaphore(threads)
         self._async_calls = asyncio.Semaphore(config.concurrency or DEFAULT_CONCURRENCY)
-        self._call_lock: AbstractContextManager[object] = nullcontext()
+        self._call_lock: CallLock | None = None
+        self._lock_grace = min(config.settings.warn_after, (config.timeout or inf) / 2)
         self._read_lock = threading.Lock()  # a user's dataset may share a file's position
         self._ordered_source = lru_cache(4)(partial(_ordered_source, config))
         self._transform = config.transform
@@ -201,7 +203,12 @@ class BatchProcessor:
         pass
 
     async def aclose(self) -> None:
+        self._abandon_call()
         await self._threads.aclose()
+
+    def _abandon_call(self) -> None:
+        if self._call_lock:
+            self._call_lock.abandon(self)
 
     async def _prepare(self, job: Job) -> WriteRequest:
         if self._transform is None and isinstance(job.rows, Chunk):
@@ -231,7 +238,11 @@ class BatchProcessor:
         else:
             async with self._idle_threads:  # the wait for a thread is no part of the batch's time
                 began = time.monotonic()
-                chunk, data = await with_timeout(self._threads.run(work), seconds, error)
+                try:
+                    chunk, data = await with_timeout(self._threads.run(work), seconds, error)
+                except WorkFailed:
+                    self._abandon_call()
+                    raise
                 seconds -= time.monotonic() - began
         if inspect.isawaitable(awaitable := data):  # as from a lambda around an async function
             async with self._async_calls:
@@ -259,8 +270,8 @@ class BatchProcessor:
         began, chunk = time.perf_counter(), self._read(job)
         data = chunk.columns
         if self._transform:
-            inputs = _copy_inputs(chunk)
-            with self._call_lock:
+            inputs, lock = _copy_inputs(chunk), self._call_lock
+            with lock.hold(self, self._lock_grace) if lock else nullcontext():
                 data = _copy_outputs(self._transform(data), inputs)
         self._prepare_seconds = inf if inspect.isawaitable(data) else time.perf_counter() - began
         return chunk, data

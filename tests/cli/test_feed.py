@@ -261,3 +261,14 @@ def test_each_of_two_producers_goes_on_with_its_own_rows(command, queue, tmp_pat
                 pass
     assert [command(str(path), "--batch-size=2") for path in reversed(paths)] == [0, 0]
     assert sorted(streamed(queue, "n")) == [*range(9), *range(100, 109)]
+
+
+@pytest.mark.parametrize("key", ["#", "#mine"])
+def test_a_feed_with_a_key_is_its_callers_own(command, queue, tmp_path, key):
+    async def stall(columns):
+        await asyncio.Event().wait()
+
+    source = tqasync.sources.jsonl(write_jsonl(tmp_path / "a.jsonl", numbered(9)))
+    with queue.feed("p", source, key=key, transform=stall), queue.feed("p", source, key=key):
+        pass
+    assert "already has a feed" in command("a.jsonl")

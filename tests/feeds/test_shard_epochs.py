@@ -1,6 +1,8 @@
 """Which pass a shard's iteration is: with `set_epoch`, after a look, and after a load."""
 
 import asyncio
+import itertools
+import random
 from contextlib import AsyncExitStack
 
 import pytest
@@ -106,6 +108,46 @@ async def test_a_rank_may_look_while_its_peer_is_in_the_epoch(tq, unbroken, look
         assert (await tq.status()).partitions == {}
 
 
+@pytest.mark.parametrize("steps", [2, 3, None])
+@pytest.mark.parametrize("peer_is_in", [False, True])
+async def test_a_long_look_before_set_epoch_leaves_the_ranks_in_one_pass(
+    tq, steps, peer_is_in, caplog
+):
+    def reorder(columns):
+        """Gives no two passes the same shares."""
+        return {"n": generator.sample(list(columns["n"]), ROWS)}
+
+    generator = random.Random(0)
+    async with manage(tq, transform=reorder, batch_size=ROWS) as manager:
+        looker, peer = await shards_of(manager, batch_size=3)
+        peer.set_epoch(0)
+        stream = aiter(peer)
+        share = real(*await anext(stream)) if peer_is_in else []
+        await in_lockstep([looker], stop=steps)
+        looker.set_epoch(0)
+        assert looker.state_dict()["step"] == looker.state_dict()["epoch"] == 0
+        assert sorted(share + await drain(stream) + await drain(looker)) == list(range(ROWS))
+        assert (await tq.status()).partitions == {}
+    assert caplog.text == ""
+
+
+@pytest.mark.parametrize(("epoch", "lookers"), [(None, 1), (None, 2), (1, 2)])
+async def test_long_looks_do_not_use_a_loaded_state_up(tq, unbroken, epoch, lookers, caplog):
+    steps, state = unbroken
+    async with manage(tq) as manager:
+        shards = await shards_of(manager, epoch=epoch)
+        for shard in shards:
+            shard.load_state_dict(state)
+        for _ in range(2):
+            assert len(await in_lockstep(shards[:lookers], stop=2)) == 2
+        for shard in shards:
+            shard.set_epoch(0)
+            assert shard.state_dict() == state
+        assert await run_epochs(shards) == steps[6:]
+        assert (await tq.status()).partitions == {}
+    assert caplog.text == ""
+
+
 async def test_a_look_with_other_arguments_decides_nothing(tq, unbroken):
     for arguments in ({"batch_size": 1}, {"task": "look"}, {"fields": ["n"]}):
         async with manage(tq) as manager:
@@ -173,6 +215,7 @@ def test_a_loader_and_a_plain_loop_pass_over_finished_epochs():
             if state:
                 batches.load_state_dict(state)
             next(iter(batches))
+            assert len(list(itertools.islice(batches, 2))) == 2
             for epoch in range(3):
                 batches.set_epoch(epoch)
                 for batch, _ in batches:
@@ -260,3 +303,13 @@ async def test_ranks_may_take_the_epochs_in_different_orders(tq, unbroken):
         first, second = await shards_of(manager)
         own, other = await run_epochs([first], [0, 1]), await run_epochs([second], [1, 0])
     assert [a + b for a, b in zip(own, other[4:] + other[:4], strict=True)] == unbroken[0][:8]
+
+
+async def test_passes_are_freed_if_only_one_rank_sets_its_epochs(tq, unbroken):
+    async with manage(tq) as manager:
+        shards, steps = await shards_of(manager), []
+        for epoch in range(3):
+            shards[0].set_epoch(epoch)
+            steps += await in_lockstep(shards)
+            assert len((await tq.status()).partitions) <= 2
+    assert steps == unbroken[0]

@@ -54,6 +54,8 @@ class Feeder:
                     id, "k0", f"caller{id}", {"d": wire.DatasetSpec(id % 3 > 0, params)}
                 ),
                 wire.WatchAssignments(id, "a", frozenset()),
-                wire.BeginPass(id, "a", "a", "d", "t", rank_id, ranks, 1, epoch, 1.0),
+                wire.BeginPass(
+                    id, "a", "a", "d", "t", rank_id, ranks, 1, epoch, 1.0, has_set_epoch=epoch == 0
+                ),
             ]
         )

@@ -85,6 +85,7 @@ class Feed:
         self._name: str | None = None
         self._loaded_name: str | None = None
         self._first_batch = 0
+        self._resumes_stopped = False
         self._source: object = None  # as resolved, once the block is entered
         self.partition = options.partition
         self.rows = 0
@@ -190,6 +191,11 @@ class Feed:
         self._request_blocking(wire.SeekAll, self.partition, state.positions(self.partition, self))
         self._loaded_name = state.feed or None
 
+    def _resuming_stopped(self) -> Self:
+        """Have this feed go on with a stopped one that has the same rows, as the command does."""
+        self._resumes_stopped = True
+        return self
+
     def _started_name(self) -> str:
         if self._name is None:
             raise ConfigError(f"{self!r} has not started: enter it with `async with`")
@@ -214,7 +220,7 @@ class Feed:
         run, tasks = secrets.token_hex(8), tuple(options.tasks or ())
         key, connection = options.key or self._loaded_name, runtime.client.connection
         opened = await connection.request(
-            None, wire.OpenFeed, self.partition, key, run, params, tasks
+            None, wire.OpenFeed, self.partition, key, run, params, tasks, self._resumes_stopped
         )
         self._name = opened.name
         self._first_batch = opened.position.next if opened.position else 0

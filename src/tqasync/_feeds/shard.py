@@ -105,7 +105,8 @@ class Shard(StreamingDataset):
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Make the next pass the rest of the saved one. Later passes count on from there.
 
-        With `set_epoch`, earlier epochs are empty until the saved one has been iterated.
+        With `set_epoch`, earlier epochs are empty, and the saved one starts at the saved position,
+        until that has been iterated to its end, or a later one beyond its first step.
 
         Args:
             state_dict: What `state_dict` returned.
@@ -242,14 +243,14 @@ class _EmptyStream(Stream):
 
 
 class _Passes(Epochs):
-    """A shard's epochs. A loaded state waits here until a pass has gone beyond its first step."""
+    """A shard's epochs. A loaded state waits here until the ranks have got past it."""
 
     # These defaults also serve shards that were pickled without the attributes.
     _dataset: Shard
     _options: StreamOptions | None = None  # of the latest pass
     _loaded_options: StreamOptions | None = None  # with which the loaded state was saved
     _set: int | None = None  # what `set_epoch` had been given when the tracker was made
-    _loaded: tuple[int, wire.Watermark] | None = None  # as of the latest pass's beginning
+    _loaded: tuple[int, wire.Watermark] | None = None  # the epoch and position of a state
     _preview: wire.Watermark | None = None  # where the latest pass stood at `set_epoch`
     _start = wire.Watermark()  # of the latest pass's epoch
 
@@ -287,6 +288,7 @@ class _Passes(Epochs):
         if self._dataset._epoch is not None:
             self._dataset.set_epoch(state.epoch)
         self._set, self._preview = self._dataset._epoch, None
+        self._loaded = state.epoch, state.mark
         super().load(state)
 
     def forget_preview(self) -> None:
@@ -305,8 +307,14 @@ class _Passes(Epochs):
         tracker = self._tracker
         if tracker.loaded:
             return self._epoch, tracker.start
-        is_read = self._dataset._epoch is None or tracker.is_past_first_step
-        return None if is_read else self._loaded
+        return None if self._dataset._epoch is None or self._is_past_loaded() else self._loaded
+
+    def _is_past_loaded(self) -> bool:
+        """Whether the latest pass has gone past the loaded state, by more than any look does."""
+        tracker, is_later = self._tracker, self._loaded and self._epoch > self._loaded[0]
+        if self._set is None:
+            return tracker.ended and bool(is_later)
+        return tracker.is_past_first_step if is_later else tracker.ended
 
     async def _locate(
         self, tracker: PositionTracker, client: ClientContext, options: StreamOptions
@@ -343,6 +351,7 @@ class _Passes(Epochs):
             shard._all_fields,
             mark.steps if resumes else 0,
             mark if resumes else epoch_start,
+            shard._epoch is not None,
         )
         known = shard._all_fields and begun.fields
         fields = list(map(field_key, begun.fields)) if known else options.fields
@@ -352,18 +361,19 @@ class _Passes(Epochs):
             tracker.start, tracker.loaded = mark, True
         else:
             tracker.start = epoch_start
+        self._loaded = loaded or (None if self._is_past_loaded() else self._loaded)
         self._epoch, self._tracker, self._set = options.epoch, tracker, self._dataset._epoch
-        self._loaded, self._preview, self._start = loaded, None, epoch_start
-        self._options = asked
+        self._options, self._preview, self._start = asked, None, epoch_start
         return options
 
     def _position(self) -> tuple[int, wire.Watermark]:
         chosen, tracker = self._dataset._epoch, self._tracker
-        is_preview = self._preview == tracker.mark and not tracker.is_past_first_step
-        is_unused = tracker.loaded or is_preview
+        is_look = self._set is None or not tracker.is_past_first_step
+        is_preview = is_look and self._preview == tracker.mark
+        is_unused = tracker.loaded or is_preview or chosen not in (None, self._set, self._epoch)
         if is_unused and (loaded := self._unread_state()) and (chosen or 0) <= loaded[0]:
             return loaded
-        if chosen is not None and (is_unused or chosen not in (self._set, self._epoch)):
+        if chosen is not None and is_unused:
             return chosen, self._epoch_start()
         if tracker.ended:
             return self._epoch + 1, self._epoch_start()

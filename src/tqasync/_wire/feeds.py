@@ -44,10 +44,6 @@ class FeedOffset(WireStruct, frozen=True):
     """Of the batch before `next`, if an earlier run put it. It is made again, to compare."""
 
 
-STOPPED_FEED = "#"
-"""As a feed's key: go on with the stopped feed that has the same rows, or else have no key."""
-
-
 class OpenFeed(RpcRequest["FeedOpened"], tag="OpenFeed", frozen=True):
     """Begin a run of a feed or, if its key has one under way, join that."""
 
@@ -56,6 +52,8 @@ class OpenFeed(RpcRequest["FeedOpened"], tag="OpenFeed", frozen=True):
     run: str
     params: FeedParams
     tasks: tuple[str, ...] = ()
+    resumes_stopped: bool = False
+    """Whether to go on with a stopped feed that has no key and the same rows, if there is one."""
 
 
 class FeedOpened(Reply, tag="FeedOpened", frozen=True):
@@ -171,6 +169,7 @@ class BeginPass(RpcRequest["PassBegun"], tag="BeginPass", frozen=True):
     all_fields: bool = False  # whether it also reads the fields that only later batches bring
     start: int = 0  # the step at which it `resumes`
     saved: Watermark | None = None  # the position from which it goes on, for its recipe
+    has_set_epoch: bool = False  # whether the user chose the epoch
 
 
 class PassBegun(Reply, tag="PassBegun", frozen=True):

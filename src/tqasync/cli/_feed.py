@@ -11,7 +11,6 @@ from typer import Argument, Exit, Option
 
 import tqasync
 from tqasync._settings import Settings
-from tqasync._wire import STOPPED_FEED
 from tqasync.cli._advice import advice_as_flags, cause_of
 from tqasync.cli._common import (
     AddressFileOption,
@@ -207,7 +206,7 @@ async def _fill(
     try:
         async with (
             tqasync.connect(address, allow_pickle=allow_pickle) as tq,
-            tq.feed(partition, source, key=STOPPED_FEED, **options) as feeding,
+            tq.feed(partition, source, **options)._resuming_stopped() as feeding,
         ):
             batches = -(-len(source) // options["batch_size"])
             epoch, batch = divmod(feeding._first_batch, batches)

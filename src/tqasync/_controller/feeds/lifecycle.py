@@ -4,6 +4,7 @@ A feed that fails seals its partition with the error at once. One whose owner ha
 when a consumer runs out of rows, since the ranks of a healthy job stop at different times.
 """
 
+import re
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -153,10 +154,8 @@ class FeedHandler:
     def open(self, session: Session, request: wire.OpenFeed) -> wire.FeedOpened:
         """Start or resume a feed. The reply has no position if the caller need not run it."""
         partition = self._ledger.ensure(request.partition)
-        key = request.key
-        if key == wire.STOPPED_FEED:
-            key = self._stopped_name(partition, request.params)
-        name = key or self._spare_name(partition)
+        stopped = request.resumes_stopped and self._stopped_name(partition, request.params)
+        name = request.key or stopped or self._spare_name(partition)
         earlier = self._feeds_of(partition).get(name)
         params = request.params
         if earlier:
@@ -185,7 +184,7 @@ class FeedHandler:
         self._ledger.apply(
             FeedStarted(partition.name, name, session.id, session.process, params, position)
         )
-        if request.key in (None, wire.STOPPED_FEED):
+        if request.key is None:
             self._opened_here = (self._opened_here & self._owners()) | {session.id}
         self._schedulers.expect_feed(partition)
         self._feed_seeker.skip_ahead(partition, unread=True)
@@ -334,7 +333,7 @@ class FeedHandler:
         stopped = [
             feed
             for name, feed in feeds.items()
-            if name.startswith("#")
+            if re.fullmatch(r"#\d+", name)
             and feed.state in ("running", "left")
             and not self._is_live(feed)
         ]

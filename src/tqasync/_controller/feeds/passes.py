@@ -3,7 +3,8 @@
 1. Managers with the same key share a catalog. A rank asks it for an epoch: the one that is set, or
    else the number of passes that the rank has begun.
 2. The rank enters the oldest pass over that epoch which it has not read. If there is none, a
-   partition is made, and a manager assigned to feed it.
+   partition is made, and a manager assigned to feed it. If the source can be read again, ranks that
+   have set the epoch share no pass with those that have not, so no look costs them a step.
 3. A rank leaves a pass when its session ends or it begins another. Its share then counts as acked.
 4. A rank that stops within its first step has only previewed the pass, which keeps its share. It
    gives that up by beginning a pass with no epoch set.
@@ -121,7 +122,6 @@ class PassCoordinator:
         passes = registry.passes.items()
         entered = (name for name, record in passes if session.id in record.entered.values())
         name = next(entered, None) or self._enter(session, catalog, request)  # it may ask again
-        self._skew.note_begin(session.id, request)
         attempt = partial(self._answer_begin, request.id, name)
         why = partial(self._sequencer.describe, name)
         self._beginning.park(session, session, request, attempt, why)
@@ -139,6 +139,11 @@ class PassCoordinator:
         for name in registry.passes_of(series) if request.epoch is None else ():
             if rank_id in registry.passes[name].previewed and registry.passes[name].epoch != epoch:
                 self._leave(name, rank_id)
+        for name in registry.passes_of(series) if request.has_set_epoch else ():
+            dataset_pass = registry.passes[name]
+            is_idle = dataset_pass.epoch == epoch and not dataset_pass.entered
+            if is_idle and not self._may_share(name, request):
+                self._delete(name)  # it was only a look, made before the epoch was set
         found = self._find(series, request, epoch, rank_id)
         name = found or self._open(session, series, request, epoch, rank_id)
         if rank_id in registry.passes[name].previewed:
@@ -157,6 +162,8 @@ class PassCoordinator:
             dataset_pass = registry.passes[name]
             if (dataset_pass.epoch, dataset_pass.start or 0) != (epoch, request.start):
                 continue
+            if not self._may_share(name, request):
+                continue
             if rank_id in dataset_pass.left and self._is_read(name, rank_id):
                 continue
             error = _disagreement(dataset_pass, request, split)
@@ -168,6 +175,14 @@ class PassCoordinator:
             else:
                 return name
         return None
+
+    def _may_share(self, name: str, request: wire.BeginPass) -> bool:
+        """Whether a rank and a pass agree on having a set epoch, or there can be no other pass."""
+        has_set_epoch = self._ledger.feeds.passes[name].has_set_epoch
+        return has_set_epoch == request.has_set_epoch or not self._is_repeatable(name)
+
+    def _is_repeatable(self, name: str) -> bool:
+        return self._ledger.feeds.records[name][""].params.repeatable
 
     def _open(
         self,
@@ -191,7 +206,8 @@ class PassCoordinator:
             session.send(_missed_notice(request, epoch, dataset.params.ordered))
         elif request.resumes:
             for other in registry.passes_of(series):
-                _check_same_state(registry.passes[other], request, rank_id)
+                if self._may_share(other, request):
+                    _check_same_state(registry.passes[other], request, rank_id)
         name = feeds.pass_name(series, self._next_number(series, request))
         shares = request.dp_size if dataset.split else 1
         partition = self._ledger.ensure(name)
@@ -200,7 +216,7 @@ class PassCoordinator:
             feeds.PassOpened(
                 name, request.catalog, request.dataset, epoch, request.task, shares,
                 request.replicas, feeder, request.all_fields,
-                request.start if request.resumes else None,
+                request.start if request.resumes else None, request.has_set_epoch,
             )
         )  # fmt: skip
         position = wire.FeedOffset(f"{name}/{partition.schema.revision}")
@@ -235,9 +251,12 @@ class PassCoordinator:
             self._delete_if_over(name)
             return
         series = registry.passes_of(feeds.parse_pass_name(name)[0])
+        own = registry.passes[name]
         for older in series[: series.index(name)]:
-            if rank_id not in registry.passes[older].left:
-                self._leave(older, rank_id, missed=self._is_read(older))
+            other = registry.passes[older]
+            may_come = other.has_set_epoch and not own.has_set_epoch and other.epoch >= own.epoch
+            if rank_id not in other.left and not may_come:
+                self._leave(older, rank_id, missed=bool(other.entered) or self._is_read(older))
         self._leave(name, rank_id)
 
     def _leave(self, name: str, rank_id: wire.RankId, *, missed: bool = False) -> None:
@@ -248,8 +267,7 @@ class PassCoordinator:
         dataset_pass = self._ledger.feeds.passes[name]
         if len(dataset_pass.left) + len(dataset_pass.previewed) < dataset_pass.size:
             return
-        is_repeatable = self._ledger.feeds.records[name][""].params.repeatable
-        if not dataset_pass.previewed or (is_repeatable and not self._is_read(name)):
+        if not dataset_pass.previewed or (self._is_repeatable(name) and not self._is_read(name)):
             self._delete(name)
 
     def _is_read(self, name: str, rank_id: wire.RankId | None = None) -> bool:
@@ -263,7 +281,6 @@ class PassCoordinator:
     # Events
 
     def end_session(self, session: Session) -> None:
-        self._skew.end_session(session.id)
         registry = self._ledger.feeds
         for name, dataset_pass in list(registry.passes.items()):
             for rank_id in [rank for rank, id in dataset_pass.entered.items() if id == session.id]:

@@ -27,14 +27,6 @@ class SkewDetector:
     _ledger: Ledger
     _schedulers: Schedulers
     _warned: set[tuple[str, str]] = field(default_factory=set)  # catalog and series
-    _without_epoch: set[str] = field(default_factory=set)  # sessions
-
-    def note_begin(self, session: str, request: wire.BeginPass) -> None:
-        if request.epoch is None:
-            self._without_epoch.add(session)
-
-    def end_session(self, session: str) -> None:
-        self._without_epoch.discard(session)
 
     def check(self, name: str) -> None:
         """Warn if a rank in another pass is out of step with those in this one."""
@@ -56,8 +48,7 @@ class SkewDetector:
         if max(steps, default=0) < 2:
             return False
         others = set(theirs.entered)
-        sessions = *own.entered.values(), *theirs.entered.values()
-        if own.epoch != theirs.epoch and self._without_epoch.isdisjoint(sessions):
+        if own.epoch != theirs.epoch and own.has_set_epoch and theirs.has_set_epoch:
             others -= {rank for rank in own.left if rank in here}
         if any(here.get(rank, 0) + 1 < max(steps) for rank in own.left & others):
             return True
@@ -73,7 +64,8 @@ class SkewDetector:
             f"the ranks of dataset {self._ledger.feeds.passes[names[0]].dataset!r} work on "
             f"different passes at once: {'; '.join(map(self._describe, names))}. Their shares may "
             "overlap, and leave rows out. Each iteration of a shard is a pass, so iterate equally "
-            "often on every rank, or call set_epoch with the same epoch on each"
+            "often on every rank, or call set_epoch with the same epoch on each, after any look at "
+            "the data"
         )
         schedulers = (each for name in names for each in self._schedulers.in_partition(name))
         for session in {member.session for each in schedulers for member in each.members.values()}:

@@ -78,6 +78,9 @@ class DatasetPass(Struct):
     previewed: set[RankId] = field(name="previewed", default_factory=set)
     """The ranks that have stopped within their first step, and whose shares are kept for them."""
 
+    has_set_epoch: bool = field(name="has_set_epoch", default=False)
+    """Whether the rank that began it had set its epoch."""
+
     @property
     def size(self) -> int:
         return self.shares * self.replicas
@@ -213,6 +216,7 @@ class PassOpened(FeedFact, tag="PassOpened", frozen=True):
     feeder: str
     all_fields: bool = False
     start: int | None = None
+    has_set_epoch: bool = False
 
 
 class PassEntered(FeedFact, tag="PassEntered", frozen=True):
@@ -333,7 +337,7 @@ class FeedRegistry(Struct):
                 self.catalogs[fact.catalog].feeders[fact.dataset] = fact.feeder
                 self.passes[fact.partition] = DatasetPass(
                     fact.catalog, fact.dataset, fact.epoch, fact.task, fact.shares, fact.replicas,
-                    all_fields=fact.all_fields, start=fact.start,
+                    all_fields=fact.all_fields, start=fact.start, has_set_epoch=fact.has_set_epoch,
                 )  # fmt: skip
                 self._series(fact.partition).opened = parse_pass_name(fact.partition)[1] + 1
             case PassEntered():

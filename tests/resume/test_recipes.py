@@ -200,12 +200,58 @@ async def test_a_dataset_that_blocks_does_not_keep_its_feed_from_opening(tq):
         assert len(await finish(job(tq))) == 10
 
 
-async def test_a_dataset_for_other_processes_is_never_read_in_this_one(tq, caplog):
-    first, second = Dataset(), Dataset(1)
+async def test_a_dataset_for_other_processes_is_sampled_there(tq):
+    first, second = Dataset(extra=lambda _: readers.append(0) or 0), Dataset(1)
+    readers = []
     state = await state_of(tq, first, workers=Processes(1))
-    await resume(tq, state, second, workers=Processes(1))
-    assert first.reads == second.reads == 0
-    assert "batch 2 of the feed of partition 'p' has other rows" in caplog.text
+    with pytest.raises(ConfigError, match="other sampled rows in column 'x'"):
+        await resume(tq, state, second, workers=Processes(1))
+    assert not readers
+
+
+class Stateful:
+    """Makes each row from state that every read advances."""
+
+    def __init__(self, draw):
+        random.seed(0)
+        np.random.seed(0)
+        torch.manual_seed(0)
+        self.own = {"python": random.Random(0), "numpy": np.random.default_rng(0)}
+        self.draw, self.reads = draw, 0
+
+    def __len__(self):
+        return 40
+
+    def __getitem__(self, index):
+        self.reads += 1
+        return {"x": self.draw(self)}
+
+
+def with_iterator():
+    dataset = Stateful(lambda self: next(self.items))
+    dataset.items = iter(range(40))
+    return dataset
+
+
+STATEFUL = {
+    "Python's generator": lambda: Stateful(lambda _: random.random()),
+    "NumPy's generator": lambda: Stateful(lambda _: np.random.random()),
+    "torch's generator": lambda: Stateful(lambda _: torch.rand(()).item()),
+    "its own": lambda: Stateful(lambda self: self.own["python"].random() + self.reads),
+    "its own, in a subset": lambda: torch.utils.data.Subset(
+        Stateful(lambda self: self.own["numpy"].random()), range(40)
+    ),
+    "a counter": lambda: Stateful(lambda self: self.reads),
+    "an iterator": with_iterator,
+}
+
+
+@pytest.mark.parametrize("name", STATEFUL)
+async def test_sampling_a_dataset_changes_none_of_its_rows(tq, name):
+    unsampled = STATEFUL[name]()
+    expected = [unsampled[index]["x"] for index in range(40)]
+    async with feed(tq, STATEFUL[name]()):
+        assert np.ravel(await finish(job(tq))).tolist() == pytest.approx(expected)
 
 
 class Packer:
@@ -256,6 +302,31 @@ async def test_a_feed_that_is_opened_again_warns_alike(tq, caplog, first, second
     assert running.rows == 28
     warnings = ["its transform or its source" in record.message for record in caplog.records]
     assert warnings == [True] * warns
+
+
+async def fed_twice(tq, transform):
+    """The rows of a feed that is left after two batches, and opened again."""
+    async with feed(tq, rows(), transform=transform, ahead=12) as running:
+        while running.rows < 12:
+            await tq.status()
+    async with feed(tq, rows(), transform=transform):
+        return np.ravel(await finish(job(tq))).tolist()
+
+
+async def test_a_transform_keeps_no_row_of_the_batch_that_is_made_again(tq):
+    assert await fed_twice(tq, Packer) == list(range(40))
+
+
+async def test_a_transform_may_refuse_the_batch_that_is_made_again(tq, caplog):
+    sent = set()
+
+    def send_once(columns):
+        assert sent.isdisjoint(columns["x"]), "sent twice"
+        sent.update(columns["x"])
+        return columns
+
+    assert await fed_twice(tq, send_once) == list(range(40))
+    assert "cannot tell that it resumes exactly: batch 1" in caplog.text
 
 
 class Iterable:

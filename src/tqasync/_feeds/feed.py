@@ -19,7 +19,7 @@ from tqasync._client.streaming.position import SavedState
 from tqasync._client.streaming.reweights import LocalReweight, local_reweights
 from tqasync._feeds.config import ExecutionOptions
 from tqasync._feeds.placements import Collocated, Placement, ReservedResources
-from tqasync._feeds.pool import FeedRuntime, ResolvedSource, WorkerPool
+from tqasync._feeds.pool import FeedRuntime, ResolvedSource
 from tqasync._feeds.worker import FeedTransform, Job
 from tqasync._net.address import Address
 from tqasync._schema import FieldKey
@@ -226,8 +226,10 @@ class Feed:
         self._first_batch = opened.position.next if opened.position else 0
         if opened.position:
             await first.start()  # while the caller waits, and so holds no lock that a fork inherits
+        else:
+            await first.aclose()  # a worker that has sampled the source has nothing more to do
 
-        pool: WorkerPool | None = first
+        pool = first if opened.position else None
         filling = asyncio.Lock()  # a cancelled assignment may still go on to close its pool
 
         async def fill(assignment: wire.FeedAssignment) -> None:
@@ -242,7 +244,7 @@ class Feed:
         runtime.tasks.start(runtime.follow_assignments("", fill))
 
     def _count_rows(self, job: Job) -> None:
-        self.rows += 0 if job.is_repeat else job.size
+        self.rows += job.size
         if job.phase:
             self._note_reweight()
 

@@ -42,6 +42,8 @@ logger = logging.getLogger("tqasync.feeds.pool")
 
 T = TypeVar("T")
 
+_LAUNCH_SECONDS = 30.0  # after which a feed opens without a sample of its datasets
+
 
 class ResolvedSource:
     """A user's source in one of the two standard forms, with its options and its workers' slots.
@@ -75,6 +77,9 @@ class ResolvedSource:
 
         self._legacy_order: wire.LegacyOrder | None = None
         self.fingerprinter = Fingerprinter()
+        self.sampled: dict[str, str] = {}
+        """The part of the fingerprint that a worker takes."""
+
         if isinstance(source, IndexedSource):
             source.fingerprint(self.fingerprinter)
             if (legacy := source.legacy_order()) is not source:
@@ -95,8 +100,7 @@ class ResolvedSource:
         order |= {"rows": self.rows, "batch_size": options.batch_size, "shuffle": options.shuffle}
         order["seed"] = options.seed
         arguments = {name: value for name, value in order.items() if name != "epochs"}
-        found = self.fingerprinter  # to which a slow dataset's thread may still add
-        fingerprint = wire.SourceFingerprint(found.exact, dict(found.sampled))
+        fingerprint = wire.SourceFingerprint(self.fingerprinter.exact, self.sampled)
         return wire.FeedParams(
             ordered,
             options.workers.buffer,
@@ -153,9 +157,10 @@ class ResolvedSource:
                         break
                     if number >= start and number not in done:
                         batch_id = wire.BatchId(position.run, number)
-                        legacy, is_repeat = source is not self.source, number < position.next
+                        legacy = source is not self.source
+                        checksum = position.checksum if number < position.next else 0
                         phase = blend.phase if blend else None
-                        yield Job(partition, batch_id, batch, seed, legacy, is_repeat, phase)
+                        yield Job(partition, batch_id, batch, seed, legacy, checksum, phase)
                     number += 1
             if number == first:  # however many epochs are left
                 self._warn_of_no_rows(assignment, epoch)
@@ -228,6 +233,9 @@ class _PoolEntry:
     config: WorkerConfig
     slot: WorkerSlot
     worker: Worker | None = None
+    launched: asyncio.Task[Worker] | None = None
+    """A launch for `sample_datasets`, until the worker is started."""
+
     ready: asyncio.Task[Worker] | None = None
     jobs: int = 0
 
@@ -249,7 +257,6 @@ class WorkerPool:
         self._user_loop = user_loop
         self._tasks = TaskSet()
         self._deaths = 0
-        self._unstarted: BatchProcessor | None = None
         source = resolved.source if isinstance(resolved.source, IndexedSource) else None
         buffer = options.workers.buffer // len(resolved.slots)
         self._entries: list[_PoolEntry] = []
@@ -271,18 +278,20 @@ class WorkerPool:
             self._entries.append(_PoolEntry(config, slot))
 
     async def sample_datasets(self) -> None:
-        """Complete the source's fingerprint, if it has a user's dataset that is read here.
+        """Complete the source's fingerprint, if it has a user's dataset.
 
-        The worker reads the sample, since a dataset may open what belongs to one thread. Nothing is
-        read for other processes: they would share a file that it opens, or alone have that file.
+        The first worker reads the sample. Another process may lack the dataset's files, or would
+        share its place in them with the workers.
         """
-        entry, found = self._entries[0], self._resolved.fingerprinter
-        if found.datasets and entry.slot.create is None:
-            self._unstarted = BatchProcessor(entry.config, self._client, self._user_loop)
-            with suppress(TimeoutError):
-                await asyncio.wait_for(
-                    self._unstarted.read(found.sample_datasets), SAMPLING_SECONDS
-                )
+        if not self._resolved.fingerprinter.datasets:
+            return
+        entry = self._entries[0]
+        entry.launched = self._tasks.start(self._create(entry))
+        entry.launched.add_done_callback(ignore_outcome)
+        with suppress(TimeoutError, WorkFailed, WorkerDied):  # the first job meets the same failure
+            worker = await asyncio.wait_for(asyncio.shield(entry.launched), _LAUNCH_SECONDS)
+            sampling = asyncio.wait_for(worker.sample_datasets(), SAMPLING_SECONDS)
+            self._resolved.sampled = await sampling
 
     async def start(self) -> None:
         """Launch every worker, without waiting for any to be ready."""
@@ -322,8 +331,7 @@ class WorkerPool:
     async def aclose(self) -> None:
         await self._tasks.cancel()
         entries, self._entries = self._entries, []
-        workers, self._unstarted = [self._unstarted, *(entry.worker for entry in entries)], None
-        await asyncio.gather(*[worker.aclose() for worker in workers if worker])
+        await asyncio.gather(*[entry.worker.aclose() for entry in entries if entry.worker])
 
     async def _run_all(self, jobs: AsyncGenerator[Job, None], done: Callable[[Job], None]) -> None:
         concurrency = self._options.workers.concurrency or DEFAULT_CONCURRENCY
@@ -336,8 +344,20 @@ class WorkerPool:
         async with asyncio.TaskGroup() as running, aclosing(jobs):
             await window.acquire()
             async for job in jobs:
-                running.create_task(run_job(job))
+                if job.earlier_checksum:
+                    window.release(await self._repeat(job))
+                else:
+                    running.create_task(run_job(job))
                 await window.acquire()
+
+    async def _repeat(self, job: Job) -> int:
+        """Run a batch that is in already, before any other. Its failure costs no row."""
+        try:
+            return await self._run(job)
+        except WorkFailed as failure:
+            cause = str(failure).partition("\n")[0]
+            logger.warning("the feed goes on, but cannot tell that it resumes exactly: %s", cause)
+            return 0
 
     async def _run(self, job: Job) -> int:
         """Run a job on the least busy worker, and again on a replacement if that one dies."""
@@ -394,14 +414,21 @@ class WorkerPool:
         return entry.ready
 
     async def _start(self, entry: _PoolEntry) -> Worker:
+        async def create_and_start() -> Worker:
+            launched, entry.launched = entry.launched, None
+            worker = await (launched or self._create(entry))
+            await worker.start()
+            return worker
+
+        what = f"feed worker {entry.config.id} to start"
+        return await self._client.watchdog.watch(create_and_start(), what, None)
+
+    async def _create(self, entry: _PoolEntry) -> Worker:
         if entry.worker:
             await shielded(entry.worker.aclose())
         in_process = partial(BatchProcessor, client=self._client, user_loop=self._user_loop)
-        entry.worker = worker = self._unstarted or (entry.slot.create or in_process)(entry.config)
-        self._unstarted = None
-        await self._client.watchdog.watch(
-            worker.start(), f"feed worker {entry.config.id} to start", None
-        )
+        entry.worker = worker = (entry.slot.create or in_process)(entry.config)
+        await worker.launch()
         return worker
 
 

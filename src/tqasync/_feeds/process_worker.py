@@ -18,7 +18,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from multiprocessing.reduction import ForkingPickler
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -106,25 +106,31 @@ class ProcessWorker:
         self._needs_gpu = needs_gpu
         self._on_cuda_in_fork = on_cuda_in_fork
         self._ids = itertools.count()
-        self._pending: dict[int, asyncio.Future[int | Exception]] = {}
+        self._pending: dict[int, asyncio.Future[object]] = {}
         self._process: Any = None
         self._writer: asyncio.StreamWriter | None = None
         self._listening: asyncio.Task[None] | None = None
         self._exit_reason: str | None = None
 
-    async def start(self) -> None:
+    async def launch(self) -> None:
         limit = _FIRST_PING_TIMEOUT if self._forks else None
         while True:
-            await self._launch()
+            await self._create_process()
             try:
                 await asyncio.wait_for(self.ping(), limit)
                 break
             except TimeoutError:
                 await shielded(self.aclose())
                 limit = limit and 1.5 * limit
+        await self._call("launch")
+
+    async def sample_datasets(self) -> dict[str, str]:
+        return cast(dict[str, str], await self._call("sample_datasets"))
+
+    async def start(self) -> None:
         await self._call("start")
 
-    async def _launch(self) -> None:
+    async def _create_process(self) -> None:
         self._exit_reason = None
         ours, theirs = socket.socketpair()
         register_socket(ours)
@@ -151,7 +157,7 @@ class ProcessWorker:
             raise WorkFailed(_PICKLE_ADVICE.format(why, error)) from error
 
     async def process(self, job: Job) -> int:
-        return await self._call("process", job)
+        return cast(int, await self._call("process", job))
 
     async def ping(self) -> None:
         await self._call("ping")
@@ -171,7 +177,7 @@ class ProcessWorker:
             self._process.close()
             self._process = None
 
-    async def _call(self, method: str, *arguments: Any) -> int:
+    async def _call(self, method: str, *arguments: Any) -> object:
         if self._exit_reason or not self._writer:
             raise WorkerDied(self._exit_reason)
         id = next(self._ids)
@@ -295,7 +301,7 @@ async def _serve(sock: socket.socket, config: WorkerConfig) -> None:
 
     async def answer(id: int, method: str, arguments: tuple[Any, ...]) -> None:
         try:
-            _send(writer, (id, await getattr(main, method)(*arguments) or 0))
+            _send(writer, (id, await getattr(main, method)(*arguments)))
         except WorkFailed as failure:
             _send(writer, (id, failure))
 

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import ray
 from ray.exceptions import RayActorError, RayError, RayTaskError
@@ -62,9 +62,9 @@ class RayWorker:
         self._node = node
         self._pinned = pinned
         self._actor: Any = None
-        self._started = False
+        self._launched = False
 
-    async def start(self) -> None:
+    async def launch(self) -> None:
         # Ray may ignore a soft wish, so only a node that has died is given up.
         soft = not self._pinned and all(node.id != self._node for node in cluster())
         strategy = NodeAffinitySchedulingStrategy(self._node, soft=soft)
@@ -72,11 +72,17 @@ class RayWorker:
         if self._config.device.type == "cuda":
             options["runtime_env"] = {"env_vars": SHOW_ALL_GPUS}
         self._actor = ray.remote(FeedWorker).options(max_concurrency=1 << 16, **options).remote()
-        await self._call(self._actor.start.remote(self._config))
-        self._started = True
+        await self._call(self._actor.launch.remote(self._config))
+        self._launched = True
+
+    async def sample_datasets(self) -> dict[str, str]:
+        return cast(dict[str, str], await self._call(self._actor.sample_datasets.remote()))
+
+    async def start(self) -> None:
+        await self._call(self._actor.start.remote())
 
     async def process(self, job: Job) -> int:
-        return await self._call(self._actor.process.remote(job))
+        return cast(int, await self._call(self._actor.process.remote(job)))
 
     async def ping(self) -> None:
         await self._call(self._actor.ping.remote())
@@ -86,7 +92,7 @@ class RayWorker:
         if actor is None or not ray.is_initialized():
             return
         with suppress(RayError, TimeoutError):
-            async with asyncio.timeout(GRACE if self._started else 0):
+            async with asyncio.timeout(GRACE if self._launched else 0):
                 await actor.stop.remote()
         death = actor.wait_forever.remote()
         ray.kill(actor)
@@ -94,9 +100,9 @@ class RayWorker:
             async with asyncio.timeout(_KILL_TIMEOUT):
                 await death
 
-    async def _call(self, answer: Any) -> int:
+    async def _call(self, answer: Any) -> object:
         try:
-            outcome: int | str = await answer
+            outcome: object = await answer
         except RayTaskError as error:
             raise WorkFailed(f"worker {self._config.id} failed: {error}") from None
         except RayActorError as error:
@@ -112,11 +118,17 @@ class FeedWorker:
     def __init__(self) -> None:
         self._tasks = TaskSet()
 
-    async def start(self, config: WorkerConfig) -> int | str:
+    async def launch(self, config: WorkerConfig) -> object:
         self._main = WorkerMain(config)
+        return await self._attempt(self._main.launch())
+
+    async def sample_datasets(self) -> object:
+        return await self._attempt(self._main.sample_datasets())
+
+    async def start(self) -> object:
         return await self._attempt(self._main.start())
 
-    async def process(self, job: Job) -> int | str:
+    async def process(self, job: Job) -> object:
         return await self._attempt(self._main.process(job))
 
     async def ping(self) -> None:
@@ -130,8 +142,8 @@ class FeedWorker:
         """End only with the actor, which lets its owner wait for the actor's death."""
         await asyncio.Event().wait()
 
-    async def _attempt(self, work: Any) -> int | str:
+    async def _attempt(self, work: Any) -> object:
         task = self._tasks.start(work)
         await asyncio.wait([task])
         error = "the worker was stopped" if task.cancelled() else task.exception()
-        return str(error) if error else task.result() or 0
+        return str(error) if error else task.result()

@@ -32,7 +32,7 @@ from tqasync.errors import SchemaError
 from tqasync.sources._base import Chunk, IndexedSource
 from tqasync.sources._blend import Blend, PhaseStart
 from tqasync.sources._dates import convert_dates
-from tqasync.sources._fingerprint import batch_checksum
+from tqasync.sources._fingerprint import Fingerprinter, batch_checksum
 from tqasync.sources._pickled import unpickle_columns
 from tqasync.sources._records import copy_value
 
@@ -58,8 +58,8 @@ class Job(NamedTuple):
     legacy: bool = False
     """Whether the range is one of the source's `legacy_order`."""
 
-    is_repeat: bool = False
-    """Whether an earlier run has put the batch, which is made again only to compare the two."""
+    earlier_checksum: int = 0
+    """If an earlier run has put the batch, its checksum then. It is made again only to compare."""
 
     phase: PhaseStart | None = None
     """Where the source, a blend, was last reweighted before the range."""
@@ -126,7 +126,14 @@ class Worker(Protocol):
     Every call may raise `WorkerDied`, or a `WorkFailed` of the work itself.
     """
 
-    async def start(self) -> None: ...
+    async def launch(self) -> None:
+        """Create the worker's process or actor, and connect it. This runs no transform's code."""
+
+    async def sample_datasets(self) -> dict[str, str]:
+        """Sample the user's datasets in the source, as `Fingerprinter.sample_datasets` does."""
+
+    async def start(self) -> None:
+        """Make a launched worker ready for jobs."""
 
     async def process(self, job: Job) -> int:
         """Put a job's batch, and return the burst size, as `BatchProcessor.process` does."""
@@ -162,6 +169,9 @@ class BatchProcessor:
         self._is_async = self._warned = False
         self._prepare_seconds = 0.0  # to read and transform the last batch
 
+    async def launch(self) -> None:
+        pass
+
     async def start(self) -> None:
         """Build the transform, if it was given as a class."""
         config = self._config
@@ -185,19 +195,30 @@ class BatchProcessor:
             checksum = batch_checksum(request.columns, request.rows)
             request.batch_id = wire.BatchId(job.batch_id.run, job.batch_id.number, checksum)
             await self._client.writer.write(request)
+            if job.earlier_checksum not in (0, checksum):
+                await self._rebuild_transform()
         except Exception as error:
             raise WorkFailed.of(f"{job}, in worker {self._config.id},", error) from error
         by_size = min(self._config.buffer // 8, _BURST_BYTES) // (request.nbytes or 1)
         return int(min(_BURST, by_size, _BURST_SECONDS / (self._prepare_seconds or 1e-9)))
 
-    async def read(self, call: Callable[[], None]) -> None:
-        """Make a call that reads the source, on the thread and under the lock of other reads."""
+    async def sample_datasets(self) -> dict[str, str]:
+        """Sample on the thread of other reads, since a dataset may open what belongs to one."""
 
-        def locked() -> None:
+        def sample() -> dict[str, str]:
+            assert self._config.source is not None
+            fingerprinter = Fingerprinter(only_datasets=True)
+            select_gpu(self._config.device)
             with self._read_lock:
-                call()
+                self._config.source.fingerprint(fingerprinter)
+                return fingerprinter.sample_datasets()
 
-        await self._threads.run(locked)
+        try:
+            return await self._threads.run(sample)
+        except Exception as error:
+            raise WorkFailed.of(
+                f"sampling the source in worker {self._config.id}", error
+            ) from error
 
     async def ping(self) -> None:
         pass
@@ -209,6 +230,11 @@ class BatchProcessor:
     def _abandon_call(self) -> None:
         if self._call_lock:
             self._call_lock.abandon(self)
+
+    async def _rebuild_transform(self) -> None:
+        """Replace an instance that may keep rows of a repeated batch, and would give them again."""
+        if inspect.isclass(self._config.transform):
+            await self.start()
 
     async def _prepare(self, job: Job) -> WriteRequest:
         if self._transform is None and isinstance(job.rows, Chunk):
@@ -326,13 +352,18 @@ class WorkerMain:
         seeds = np.random.SeedSequence([config.seed, config.id])
         init_worker(int(seeds.generate_state(1)[0]))
 
-    async def start(self) -> None:
+    async def launch(self) -> None:
         config = self._config
         try:
             self._client = await ClientContext.connect(config.address, config.settings)
         except Exception as error:
             raise WorkFailed.of(f"connecting worker {config.id} to the queue", error) from error
         self._processor = BatchProcessor(config, self._client, UserLoop())
+
+    async def sample_datasets(self) -> dict[str, str]:
+        return await self._processor.sample_datasets()
+
+    async def start(self) -> None:
         await self._processor.start()
 
     async def process(self, job: Job) -> int:

@@ -5,10 +5,9 @@ Saved states hold the results, so a change to what is hashed needs a new name fo
 """
 
 import copy
-import random
 import sys
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence, Sized
 from contextlib import suppress
 from typing import Any, NamedTuple, Self
 
@@ -16,6 +15,7 @@ import numpy as np
 from msgspec import MsgspecError, msgpack
 from xxhash import xxh3_64_hexdigest, xxh3_64_intdigest
 
+from tqasync.sources._dataset_state import DatasetState
 from tqasync.sources._files import File
 
 # What one source may read. The sources of a blend divide the first two among themselves.
@@ -34,7 +34,7 @@ SAMPLING_SECONDS = 2.0
 
 class _Dataset(NamedTuple):
     owner: str
-    rows: int
+    items: Sized
     row: Callable[[int], Mapping[Any, Any]]
 
 
@@ -44,9 +44,10 @@ class Fingerprinter:
     A user's dataset is only noted. `sample_datasets` reads it, where the caller finds that safe.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, *, only_datasets: bool = False) -> None:
+        """With `only_datasets`, it reads no file, list or table."""
+        self._only_datasets = only_datasets
         self.exact: dict[str, str] = {}
-        self.sampled: dict[str, str] = {}
         self.datasets: list[_Dataset] = []
         self._deadline = time.monotonic() + SAMPLING_SECONDS
         self._owner = ""
@@ -70,33 +71,35 @@ class Fingerprinter:
         self.add("number of files", len(files))
         self.add_hash("sizes or order of files", [(file.size, file.partition) for file in files])
         chosen = [files[n] for n in spread(len(files), max(_FILES // self._peers, 1))]
-        if all(file.is_seekable for file in chosen):
+        if not self._only_datasets and all(file.is_seekable for file in chosen):
             with suppress(Exception):  # of any file system; reading the rows reports it
                 self.add_hash("contents of files", [_sample_bytes(file) for file in chosen])
 
     def add_rows(self, rows: Sequence[Any]) -> None:
         """Add a sample of rows that lie in memory."""
-        chosen = spread(len(rows), max(_STORED_ROWS // self._peers, _FEW_ROWS))
-        self.add_hash("sampled rows", [_encode(rows[n]) for n in chosen])
+        if not self._only_datasets:
+            chosen = spread(len(rows), max(_STORED_ROWS // self._peers, _FEW_ROWS))
+            self.add_hash("sampled rows", [_encode(rows[n]) for n in chosen])
 
     def add_table(self, count: int, read: Callable[[list[int]], Mapping[Any, Any]]) -> None:
         """Add a sample of `count` rows, of which `read` always gives the same columns."""
-        if count and time.monotonic() < self._deadline:
+        if count and not self._only_datasets and time.monotonic() < self._deadline:
             with suppress(Exception):  # the feed reports it, when it comes to that row
                 columns = read(spread(count, _FEW_ROWS))
                 for name in sorted(columns, key=str)[:_COLUMNS]:
                     self.add_hash(f"sampled rows in column {name!r}", _sample_column(columns[name]))
 
-    def add_dataset(self, count: int, row: Callable[[int], Mapping[Any, Any]]) -> None:
-        """Note a dataset of `count` rows, which a user's code makes on demand."""
-        self.datasets.append(_Dataset(self._owner, count, row))
+    def add_dataset(self, items: Sized, row: Callable[[int], Mapping[Any, Any]]) -> None:
+        """Note a dataset whose rows a user's code makes on demand."""
+        self.datasets.append(_Dataset(self._owner, items, row))
 
-    def sample_datasets(self) -> None:
-        """Add a sample of each noted dataset's rows, for as long as there is time."""
-        deadline = time.monotonic() + SAMPLING_SECONDS
+    def sample_datasets(self) -> dict[str, str]:
+        """Sample each noted dataset's rows, for as long as there is time."""
+        deadline, sampled = time.monotonic() + SAMPLING_SECONDS, {}
         for dataset in self.datasets:
             with suppress(Exception):  # the feed reports it, when it comes to that row
-                self.sampled.update(_sample_dataset(dataset, deadline))
+                sampled.update(_sample_dataset(dataset, deadline))
+        return sampled
 
 
 def batch_checksum(columns: Mapping[str, Any], rows: int) -> int:
@@ -137,32 +140,34 @@ def _sample_dataset(dataset: _Dataset, deadline: float) -> dict[str, str]:
     """Hash a few rows column by column, and leave out whatever may be random.
 
     Each row is read twice. A column is left out if the two differ, and so are all if reading draws
-    from a global generator.
+    from a generator. The dataset's generators and counters are then put back.
     """
-    before, chosen = _generator_states(), spread(dataset.rows, _FEW_ROWS)
-    readings = []
-    for position in chosen * 2:
-        if time.monotonic() > deadline:
-            return {}
-        readings.append(_hash_cells(dataset.row(position)))
-        if _generator_states() != before:
-            return {}
+    state, chosen = DatasetState(dataset.items), spread(len(dataset.items), _FEW_ROWS)
+    if state.has_iterator:
+        return {}
+    readings, counted, is_random = [], None, False
+    for position in chosen:
+        if is_random or time.monotonic() > deadline:
+            break
+        first, before = _hash_cells(dataset.row(position)), state.numbers()
+        readings.append((first, _hash_cells(dataset.row(position))))
+        counted = before, state.numbers()
+        # After the deadline the caller has gone on, and may be the one that draws.
+        is_random = time.monotonic() < deadline and state.undo_draws()
+    if counted:
+        state.undo_counts(*counted)
+    if is_random or time.monotonic() > deadline:
+        return {}
     found = {}
-    for name in sorted({name for reading in readings for name in reading})[:_COLUMNS]:
-        hashes = [reading.get(name, "-") for reading in readings]
-        if (first := hashes[: len(chosen)]) == hashes[len(chosen) :]:
-            found[f"sampled rows in column {name}{dataset.owner}"] = " ".join(first)
+    for name in sorted({name for pair in readings for cells in pair for name in cells})[:_COLUMNS]:
+        hashes = [first.get(name, "-") for first, _ in readings]
+        if hashes == [second.get(name, "-") for _, second in readings]:
+            found[f"sampled rows in column {name}{dataset.owner}"] = " ".join(hashes)
     return found
 
 
 def _hash_cells(row: Mapping[Any, Any]) -> dict[str, str]:
     return {repr(name): xxh3_64_hexdigest(_encode(value))[:4] for name, value in row.items()}
-
-
-def _generator_states() -> bytes:
-    torch = sys.modules.get("torch")
-    in_torch = torch and torch.get_rng_state().numpy().tobytes()
-    return msgpack.encode([random.getstate(), in_torch]) + _encode(np.random.get_state(False))
 
 
 def _encode(value: Any) -> bytes:

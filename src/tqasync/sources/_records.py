@@ -66,7 +66,7 @@ class SequenceSource(IndexedSource):
         if self._in_memory:
             into.add_rows(self._in_memory)
         else:
-            into.add_dataset(len(self), lambda position: _as_dict(self._items[position]))
+            into.add_dataset(self._items, lambda position: _as_dict(self._items[position]))
 
     def _chunk(self, numbers: Sequence[int]) -> Chunk:
         records = [_as_dict(self._items[number]) for number in numbers]

@@ -161,3 +161,19 @@ def test_bad_arguments_are_refused_by_name():
         ]:
             with pytest.raises(tqasync.Error, match=message):
                 call()
+
+
+def test_iterables_of_batches_have_a_length_and_rows_save_no_part_of_a_batch():
+    with tqasync.sync.open() as tq, tqasync.sync.DatasetManager(tq, {"d": numbers(7)}) as manager:
+        shard = manager.get_dataset_shard("d", 0, batch_size=2)
+        assert len(shard.iter_torch_batches(batch_size=3)) == 3
+        assert len(shard.iter_batches(batch_size=3, drop_last=True)) == 2
+        with pytest.raises(TypeError, match="rows may differ in number"):
+            len(shard.iter_rows())
+        rows = iter(shard.iter_rows())
+        next(rows)
+        with pytest.raises(tqasync.ConfigError, match="iter_rows is within one"):
+            shard.state_dict()
+        next(rows)
+        shard.load_state_dict(shard.state_dict())
+        assert list(shard.iter_rows()) == numbers(7)[2:]

@@ -148,6 +148,54 @@ async def test_long_looks_do_not_use_a_loaded_state_up(tq, unbroken, epoch, look
     assert caplog.text == ""
 
 
+async def test_a_look_keeps_a_state_of_an_epochs_last_step(tq, unbroken):
+    async with manage(tq) as manager:
+        shards = await shards_of(manager, epoch=1)
+        await in_lockstep(shards, stop=4)
+        state = shards[0].state_dict()
+    async with manage(tq) as manager:
+        shards = await shards_of(manager)
+        for shard in shards:
+            shard.load_state_dict(state)
+        await look_and_break(shards[0])
+        assert await run_epochs(shards) == unbroken[0][8:]
+
+
+async def test_a_state_that_is_not_used_is_warned_of(tq, unbroken, caplog):
+    async with manage(tq) as manager:
+        shard = await manager.get_dataset_shard("d", 0)
+        shard.load_state_dict(unbroken[1])
+        assert await run_epochs([shard], [0, 0]) == []
+        assert caplog.text == ""
+        await run_epochs([shard], [0, 0])
+        await manager.get_dataset_shard("d", 0)
+    repeated, replaced = caplog.messages
+    assert "keeps giving no rows for epoch 0, since its loaded state is at epoch 1" in repeated
+    assert "without the state that was loaded into the last one" in replaced
+
+
+def test_a_look_after_a_load_keeps_a_plain_loaders_finished_epochs_empty():
+    def run(state=None):
+        with tqasync.sync.open() as tq:
+            tq.put("p", {"n": list(range(4))})
+            tq.seal("p")
+            dataset = tqasync.StreamingDataset(
+                tq.address, "p", task="t", fields=["n"], batch_size=2, rank=tqasync.Rank(0, 1)
+            )
+            loader = tqasync.StreamingDataLoader(dataset)
+            if state:
+                loader.load_state_dict(state)
+                next(iter(loader), None)
+            for epoch in range(3):
+                loader.set_epoch(epoch)
+                for batch, _ in loader:
+                    yield epoch, batch["n"].tolist(), loader.state_dict()
+
+    steps = list(run())
+    for done in (3, 4):
+        assert list(run(steps[done - 1][2])) == steps[done:]
+
+
 async def test_a_look_with_other_arguments_decides_nothing(tq, unbroken):
     for arguments in ({"batch_size": 1}, {"task": "look"}, {"fields": ["n"]}):
         async with manage(tq) as manager:

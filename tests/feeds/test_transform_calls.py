@@ -49,10 +49,20 @@ async def test_datasets_that_share_a_function_do_not_overlap_its_calls(tq):
         assert await asyncio.gather(*map(drain, shards)) == [[False] * 8] * 2
 
 
-@pytest.mark.parametrize("timeout", [None, 0.05], ids=["closed", "timed out"])
-async def test_an_abandoned_call_does_not_block_later_feeds(timeout, caplog, monkeypatch):
+@pytest.fixture
+def released(monkeypatch):
+    """An event that is set after the test. Until then, a closing feed waits for no call."""
     monkeypatch.setattr("tqasync._async.threads.GRACE", 0)
-    calls, stuck, released = itertools.count(), threading.Event(), threading.Event()
+    yield (event := threading.Event())
+    event.set()
+    for thread in threading.enumerate():
+        if thread.name == "tqasync-feed-0":
+            thread.join()
+
+
+@pytest.mark.parametrize("timeout", [None, 0.05], ids=["closed", "timed out"])
+async def test_an_abandoned_call_does_not_block_later_feeds(timeout, caplog, released):
+    calls, stuck = itertools.count(), threading.Event()
 
     def stick_once(columns):
         if not next(calls):
@@ -72,12 +82,10 @@ async def test_an_abandoned_call_does_not_block_later_feeds(timeout, caplog, mon
             was_stuck = stuck.is_set()  # on a busy machine, the batch may time out before its call
             next(calls)
             assert (await fed(tq, numbers(3), transform=stick_once))["n"].tolist() == [0, 1, 2]
-    released.set()
     assert "another feed's calls now overlap it" in caplog.text or not was_stuck
 
 
-async def test_a_slow_call_of_a_closed_feed_is_waited_for(tq, monkeypatch):
-    monkeypatch.setattr("tqasync._async.threads.GRACE", 0)
+async def test_a_slow_call_of_a_closed_feed_is_waited_for(released, tq):
     counter = OverlapCounter(patience=0.3)
     began = threading.Event()
 
@@ -181,3 +189,12 @@ async def test_each_worker_seeds_its_gpus_differently(tq, monkeypatch):
     async with tq.feed("p", numbers(8), batch_size=1, **arguments):
         seen = await drain(read(tq))
     assert (len(seen), len(set(seen))) == (8, 2)
+
+
+async def test_a_class_that_takes_no_worker_id_and_device_is_told_so(tq):
+    class Tokenizer:
+        def __call__(self, columns):
+            return columns
+
+    with pytest.raises(tqasync.ProducerFailed, match=r"Tokenizer\(worker_id, device\).*instance"):
+        await fed(tq, numbers(1), transform=Tokenizer)

@@ -1,5 +1,6 @@
 """`DatasetManager`: feeds named datasets anew for every pass, and gives ranks their shards."""
 
+import logging
 from collections.abc import Mapping, Sequence
 from typing import Any, Self, Unpack
 
@@ -14,6 +15,8 @@ from tqasync._feeds.shard import Shard, ShardId
 from tqasync._settings import CONTROLLER_SETTINGS
 from tqasync.errors import ConfigError, NotFound
 from tqasync.rank import Rank
+
+logger = logging.getLogger("tqasync.feeds.pool")
 
 
 class DatasetManager:
@@ -62,6 +65,7 @@ class DatasetManager:
         self._key = f"{'' if key is None else checks.name('key', key)}/{self._world_size}"
         self._datasets: dict[str, DatasetConfig] = {}
         self._rows: dict[str, int | str] = {}
+        self._latest_shards: dict[ShardId, Shard] = {}
         self._runtime = FeedRuntime(tq._client, tq._address)
         self._catalog: str | None = None
 
@@ -128,7 +132,15 @@ class DatasetManager:
         given = {key: value for key, value in stream_arguments.items() if key not in unset}
         not_inherited = {"address", *CONTROLLER_SETTINGS}
         settings = tq._client.settings.model_dump(exclude_unset=True, exclude=not_inherited)
-        return Shard(shard_id, tq.address, settings | defaults | given, self._rows[name])
+        shard = Shard(shard_id, tq.address, settings | defaults | given, self._rows[name])
+        if (earlier := self._latest_shards.get(shard_id)) and earlier._passes.has_unused_state:
+            logger.warning(
+                "%r is a new shard, without the state that was loaded into the last one: "
+                "to resume, keep that shard and iterate it in every epoch",
+                shard,
+            )
+        self._latest_shards[shard_id] = shard
+        return shard
 
     async def _resolve(self, dataset: DatasetConfig) -> ResolvedSource:
         threads = self._queue._client.threads

@@ -20,11 +20,20 @@ _NUMPY_FLOATS = (torch.float16, torch.float32, torch.float64)
 class Reiterable(Generic[T]):
     """An iterable that makes a new iterator each time, and so a new pass."""
 
-    def __init__(self, iterate: Callable[[], Iterator[T]]) -> None:
-        self._iterate = iterate
+    def __init__(self, iterate: Callable[[], Iterator[T]], length: int | str) -> None:
+        """`length` is that of a pass, or else the reason why it is not known."""
+        self._iterate, self._length = iterate, length
 
     def __iter__(self) -> Iterator[T]:
         return self._iterate()
+
+    def __len__(self) -> int:
+        if isinstance(self._length, str):
+            raise TypeError(f"this iterable of a shard has no len(): {self._length}")
+        return self._length
+
+    def __bool__(self) -> bool:
+        return True
 
 
 def to_tensors(batch: TensorDictBase, dtypes: Dtypes) -> dict[str, Any]:

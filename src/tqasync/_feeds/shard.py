@@ -1,7 +1,8 @@
 """`Shard`: one rank's part of a managed dataset, and the passes that the rank makes over it."""
 
 import json
-from collections.abc import Callable, Iterable, Mapping
+import logging
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any, Literal, NamedTuple, Self
@@ -22,6 +23,8 @@ from tqasync._schema import field_key
 from tqasync._torch.loader import Epochs, IterationStart, StreamingDataset
 from tqasync.errors import ConfigError
 from tqasync.rank import Rank
+
+logger = logging.getLogger("tqasync.feeds.pool")
 
 _OTHER_STEPS = " (iter_batches)"
 """Ends the task's name in a state whose steps are not the shard's own, but `iter_batches`'s."""
@@ -99,7 +102,11 @@ class Shard(StreamingDataset):
         self._passes.forget_preview()
 
     def state_dict(self) -> dict[str, Any]:
-        """As `Stream.state_dict`, for the latest pass. After its end, the start of the next."""
+        """As `Stream.state_dict`, for the latest pass. After its end, the start of the next.
+
+        Raises:
+            ConfigError: `iter_rows` has yielded only some rows of a batch.
+        """
         return self._passes.state_dict()
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
@@ -146,7 +153,7 @@ class Shard(StreamingDataset):
         options = self._batch_options(
             prefetch_batches, batch_size, drop_last, local_shuffle_buffer_size, local_shuffle_seed
         )
-        return Reiterable(lambda: (batch for batch, _ in self._iterate(options, convert)))
+        return self._batches(options, convert)
 
     def iter_torch_batches(
         self,
@@ -192,7 +199,7 @@ class Shard(StreamingDataset):
         def collate(batch: Any) -> Any:
             return to_tensors(batch, dtypes) if collate_fn is None else collate_fn(convert(batch))
 
-        return Reiterable(lambda: (batch for batch, _ in self._iterate(options, collate)))
+        return self._batches(options, collate)
 
     def iter_rows(self) -> Iterable[dict[str, Any]]:
         """Return an iterable of a dict for each row, as Ray Data's `iter_rows` does.
@@ -200,8 +207,20 @@ class Shard(StreamingDataset):
         Each iteration is a pass. No row is repeated, so one rank may get a row more than another.
         """
         options = self._batch_options(self._options.prefetch, None, False, None, None)
+
+        def iterate() -> Iterator[dict[str, Any]]:
+            for item in self._iterate(options):
+                rows = to_rows(*item)
+                for count, row in enumerate(rows, 1):
+                    self._passes.is_within_batch = count < len(rows)
+                    yield row
+
+        return Reiterable(iterate, "the ranks' rows may differ in number")
+
+    def _batches(self, options: StreamOptions, convert: Callable[[Any], Any]) -> Iterable[Any]:
         return Reiterable(
-            lambda: (row for item in self._iterate(options) for row in to_rows(*item))
+            lambda: (batch for batch, _ in self._iterate(options, convert)),
+            batches_per_pass(self._rows, options),
         )
 
     def _batch_options(
@@ -253,9 +272,23 @@ class _Passes(Epochs):
     _loaded: tuple[int, wire.Watermark] | None = None  # the epoch and position of a state
     _preview: wire.Watermark | None = None  # where the latest pass stood at `set_epoch`
     _start = wire.Watermark()  # of the latest pass's epoch
+    _skipped: tuple[int, int] = (-1, 0)  # the epoch that was last empty, and how often in turn
+    is_within_batch = False
+    """Whether `iter_rows` has rows left of the latest pass's latest batch."""
+
+    @property
+    def has_unused_state(self) -> bool:
+        """Whether a state was loaded, and no pass has resumed from it."""
+        return self._tracker.loaded
 
     def state_dict(self) -> dict[str, Any]:
         (epoch, mark), own = self._position(), self._dataset._options
+        if self.is_within_batch and (epoch, mark) == (self._epoch, self._tracker.mark):
+            raise ConfigError(
+                f"{self._dataset!r} saves its position in whole batches, and iter_rows is within "
+                "one, whose other rows a resume would skip: use iter_batches, or give the shard "
+                "batch_size=1"
+            )
         options = self._loaded_options if (epoch, mark) == self._unread_state() else self._options
         state = StreamState.of(options if options and mark.steps else own, epoch, mark)
         if state != StreamState.of(own, epoch, mark):
@@ -288,7 +321,7 @@ class _Passes(Epochs):
         if self._dataset._epoch is not None:
             self._dataset.set_epoch(state.epoch)
         self._set, self._preview = self._dataset._epoch, None
-        self._loaded = state.epoch, state.mark
+        self._loaded, self.is_within_batch = (state.epoch, state.mark), False
         super().load(state)
 
     def forget_preview(self) -> None:
@@ -298,9 +331,23 @@ class _Passes(Epochs):
     def begin(self) -> IterationStart | None:
         chosen, loaded = self._dataset._epoch, self._unread_state()
         if chosen is not None and loaded and chosen < loaded[0]:
+            self._note_skip(chosen, loaded[0])
             return None
         tracker = PositionTracker(self._dataset._options.ack_lag)
         return IterationStart(tracker, partial(self._locate, tracker))
+
+    def _note_skip(self, epoch: int, loaded_epoch: int) -> None:
+        """Warn if one epoch is empty more often than a resuming loop and a look explain."""
+        last, count = self._skipped
+        self._skipped = epoch, count + 1 if epoch == last else 1
+        if self._skipped[1] == 3:
+            logger.warning(
+                "%r keeps giving no rows for epoch %d, since its loaded state is at epoch %d: "
+                "load no state into a shard that repeats one epoch, as for validation",
+                self._dataset,
+                epoch,
+                loaded_epoch,
+            )
 
     def _unread_state(self) -> tuple[int, wire.Watermark] | None:
         """The loaded epoch and position, while they are still to be iterated."""
@@ -364,6 +411,7 @@ class _Passes(Epochs):
         self._loaded = loaded or (None if self._is_past_loaded() else self._loaded)
         self._epoch, self._tracker, self._set = options.epoch, tracker, self._dataset._epoch
         self._options, self._preview, self._start = asked, None, epoch_start
+        self.is_within_batch = False
         return options
 
     def _position(self) -> tuple[int, wire.Watermark]:

@@ -278,7 +278,14 @@ class BatchProcessor:
 
     def _build_transform(self, kind: FeedTransform) -> Any:
         select_gpu(self._config.device)
-        return kind(self._config.id, self._config.device)
+        try:
+            return kind(self._config.id, self._config.device)
+        except TypeError as error:
+            error.add_note(
+                f"The transform is a class, so each worker calls {kind.__name__}(worker_id, "
+                "device). If it takes other arguments, pass an instance."
+            )
+            raise
 
     def _read(self, job: Job) -> Chunk:
         select_gpu(self._config.device)  # each thread has a current GPU of its own

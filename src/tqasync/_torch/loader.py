@@ -411,6 +411,8 @@ class Epochs(ABC):
 class TaskEpochs(Epochs):
     """The epochs of one task. An iteration continues the epoch that is set."""
 
+    _is_resuming = False  # whether `_epoch` is a loaded one
+
     def __init__(self, dataset: StreamingDataset) -> None:
         super().__init__(dataset)
         self._set_by_trainer = False
@@ -428,6 +430,7 @@ class TaskEpochs(Epochs):
         options = replace(dataset._options, epoch=state.epoch)
         BlockingStream(owner, Stream(owner.client, options)).load_state_dict(state.as_dict())
         dataset.set_epoch(state.epoch)
+        self._is_resuming = True
         super().load(state)
 
     def close(self) -> None:
@@ -440,6 +443,7 @@ class TaskEpochs(Epochs):
         if self._is_past(epoch):
             return None
         last = self._tracker if epoch == self._epoch else PositionTracker(lag)
+        self._is_resuming = epoch == self._epoch and self._is_past(epoch - 1)
         self._epoch = epoch
         self._tracker = PositionTracker(lag, last.mark, loaded=last.loaded)
         owner, self._owner = self._owner, None
@@ -454,4 +458,7 @@ class TaskEpochs(Epochs):
         return self._epoch, self._tracker.mark
 
     def _is_past(self, epoch: int) -> bool:
-        return self._tracker.loaded and epoch < self._epoch
+        """Whether an epoch is before a loaded one, whose rest has yet to be iterated."""
+        tracker = self._tracker
+        is_read = tracker.ended and tracker.mark != tracker.start
+        return self._is_resuming and not is_read and epoch < self._epoch

@@ -241,7 +241,10 @@ class PassCoordinator:
     def _stop(self, name: str, rank_id: wire.RankId) -> None:
         """End a rank's iteration: it has read the pass and leaves it, or has only previewed it."""
         registry, dataset = self._ledger.feeds, self._ledger.feeds.passes[name].dataset
-        error = LeaseLost(f"this rank has begun another pass over dataset {dataset!r}")
+        error = LeaseLost(
+            f"this rank has begun another pass over dataset {dataset!r}, which ends the one under "
+            "way: to look at the data within a loop, give the manager that source under two names"
+        )
         for scheduler in self._schedulers.in_partition(name):
             scheduler.evict_rank(rank_id, error)
         if not self._is_read(name, rank_id):

@@ -147,6 +147,37 @@ async def test_a_replay_goes_on_with_other_ranks_after_a_drawn_row_has_gone(tq, 
         assert await steps(others, 3) == await steps(streams, 3)
 
 
+async def save_replay(tq, folder, options):
+    """Save a replay buffer that has evicted rows of prefetched steps. Gives the next steps too."""
+    await tq.declare("p", tasks=["t"])
+    await tq.put("p", numbered(8), tags=[{"priority": 1.0}] * 8)
+    streams = job(tq, 1, **options)
+    await steps(streams, 2)
+    await tq.put("p", {"x": list(range(8, 14))}, tags=[{"priority": 1.0}] * 6)
+    state = streams[0].state_dict()
+    await tq.checkpoint(folder)
+    return state, await steps(streams, 5)
+
+
+EVICTING = {"sampler": "priority", "sampler_options": {"max_size": 8}, "prefetch": 3}
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+async def test_a_replay_keeps_prefetched_draws_of_rows_that_it_has_evicted(tq, tmp_path, ranks):
+    state, expected = await save_replay(tq, tmp_path, EVICTING)
+    assert min(expected[0]) < 6
+    async with tqasync.open(restore=tmp_path) as restored:
+        assert await steps(await resumed(restored, state, ranks, **EVICTING), 5) == expected
+
+
+async def test_a_replay_warns_if_it_must_draw_its_prefetched_steps_again(tq, tmp_path, caplog):
+    state, expected = await save_replay(tq, tmp_path, EVICTING)
+    async with tqasync.open(restore=tmp_path) as restored:
+        await restored.update(await restored.find("p"), {"x": [-1] * 8})
+        assert await steps(await resumed(restored, state, 1, **EVICTING), 5) != expected
+    assert "draws its next steps again" in caplog.text
+
+
 async def test_steps_that_were_split_anew_outlive_their_controller(tmp_path):
     settings = {"storage": tmp_path / "rows", "state_dir": tmp_path / "state"}
     async with tqasync.open(**settings) as tq:

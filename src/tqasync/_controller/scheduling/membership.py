@@ -457,12 +457,24 @@ class Membership:
     def is_current(self, step: Step) -> bool:
         """Whether forming the step now would give the same one."""
         table = self.task.table
-        slots = table.slots_of(step.ids)
+        slots, found = table.search(step.ids)
         return (
-            np.array_equal(table.cells_at(slots, step.fields), step.cells)
-            and (not step.fault or table.values("tags", slots) == step.row_metadata.tags)
+            not self._has_cleared_rows(step)
+            and np.array_equal(table.cells_at(slots[found], step.fields), step.cells[found])
+            and (not step.fault or table.values("tags", slots[found]) == step.row_metadata.tags)
             and not self._is_invalid(step)
         )
+
+    def _has_cleared_rows(self, step: Step) -> bool:
+        """Whether some of a step's rows are gone, other than a replay buffer's oldest.
+
+        A draw outlasts the eviction of its row, and could not be made again.
+        """
+        task, table = self.task, self.task.table
+        gone = step.ids[~table.search(step.ids)[1]]
+        if len(gone) and task.replays and task.dropped["evicted"] and table.rows:
+            gone = gone[gone > table.ids[table.first()]]
+        return bool(len(gone))
 
     def _is_invalid(self, step: Step) -> bool:
         if self.task.grouped and any(group and group.broken for group in step.groups or ()):
@@ -484,13 +496,13 @@ class Membership:
 
     def undo_cleared(self) -> None:
         """Undo steps that pin cleared rows, if held or of lockstep ranks that have all left."""
-        task, table = self.task, self.task.table
+        task = self.task
         held = (step for cohort in self.held for step in task.steps_in(cohort.name))
-        if not all(table.search(step.ids)[1].all() for step in held):
+        if any(map(self._has_cleared_rows, held)):
             self.undo_held()
         if task.config.lockstep and not self.members:
             ahead = task.unstarted.values()
-            self.undo(list(dropwhile(lambda step: table.search(step.ids)[1].all(), ahead)))
+            self.undo(list(dropwhile(lambda step: not self._has_cleared_rows(step), ahead)))
 
     def undo_draws(self) -> None:
         """Undo the unstarted steps once a draw has come back.

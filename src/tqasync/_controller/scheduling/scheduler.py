@@ -179,6 +179,11 @@ class TaskScheduler:
         queue, params, membership = member.queue, member.params, self.membership
         is_resumed = member.asking and queue and queue[0].id in membership.resumed
         if is_resumed and not membership.is_current(queue[0]):
+            if self.task.replays and membership.votes:
+                self._warn(
+                    f"{self.task} draws its next steps again, so they differ from those of an "
+                    "unbroken run: rows that it had prefetched have since changed or gone"
+                )
             membership.undo(list(queue))
             return
         self._offer(member)

@@ -54,6 +54,11 @@ async def test_a_step_that_needs_more_rows_gets_them(tq, tasks):
         assert first + flat(await rest(stream)) == list(range(60))
 
 
+async def test_an_ahead_below_the_batch_size_is_warned_of(tq, caplog):
+    async with tq.feed("p", ROWS, ahead=8):
+        assert "has ahead=8, but leads by a whole batch of 64 rows" in caplog.text
+
+
 async def test_a_source_that_fits_needs_no_consumer(tq):
     async with tq.feed("p", ROWS, tasks=["t"], batch_size=4, ahead=60) as feed:
         await feed.wait()

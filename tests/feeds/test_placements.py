@@ -32,6 +32,20 @@ placement = pytest.fixture(place, params=[Collocated, Processes, ON_RAY], name="
 apart = pytest.fixture(place, params=[Processes, ON_RAY], name="apart")
 
 
+async def test_every_placement_refuses_a_state_of_another_dataset(tq, placement):
+    def feed(start):
+        dataset = torch.utils.data.Subset(numbers(9), range(start, start + 8))
+        return tq.feed("p", dataset, workers=placement(1))
+
+    async with feed(0), read(tq) as stream:
+        await anext(stream)
+        state = stream.state_dict()
+    await tq.delete("p")
+    async with feed(1):
+        with pytest.raises(tqasync.ConfigError, match="other sampled rows in column 'n'"):
+            await read(tq).load_state_dict(state)
+
+
 async def test_every_placement_follows_a_reweight(tq, placement):
     blend = tqasync.Blend([numbers(4), numbers(24)], [1, 0], size=24)
     options = {"tasks": ["t"], "batch_size": 4, "ahead": 8, "workers": placement(2)}

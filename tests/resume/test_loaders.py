@@ -67,6 +67,16 @@ def test_a_load_sets_the_epoch_and_earlier_epochs_are_empty(queue):
     assert train(second, 0)[0] == all_steps[done:]
 
 
+@pytest.mark.parametrize("save", [6, 8], ids=["within an epoch", "at its last batch"])
+def test_a_look_after_a_load_leaves_earlier_epochs_empty(queue, save):
+    all_steps, saves = train(loader(queue()))
+    done, _, state = saves[save]
+    again = loader(queue())
+    again.load_state_dict(state)
+    next(iter(again), None)
+    assert train(again, 0)[0] == all_steps[done:]
+
+
 def test_a_loader_resumes_with_other_ranks_and_workers(queue):
     tq = queue()
     all_steps, saves = train(loader(tq))

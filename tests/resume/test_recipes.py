@@ -72,14 +72,14 @@ async def resume(tq, state, source, **options):
 DIFFERING = {
     "other sampled rows": lambda n, _: [*rows()[:17], {"x": -n}, *rows()[18:]],
     r"rows=40, not 41": lambda n, _: rows(count=40 + n),
-    r"weights \[0.5, 0.5\], not \[0.25, 0.75\]": lambda n, _: Blend(
+    r"weights: \[0.5, 0.5\], not \[0.25, 0.75\]": lambda n, _: Blend(
         [rows(), rows(100)], [1, 1 + 2 * n], 40
     ),
     r"\[1, 0\] from draw 30, not .* from draw 31": lambda n, _: Blend(
         [rows(), rows(100)], [1, 1], 40
     ).reweight([1, 0], at=30 + n),
     "other sampled rows of source 99": lambda n, _: Blend([*[rows()] * 99, rows(n)], size=40),
-    "range 0 to 40, not 40 to 80": lambda n, _: tqasync.split(rows(count=80), "1,1")[n],
+    "range: 0 to 40, not 40 to 80": lambda n, _: tqasync.split(rows(count=80), "1,1")[n],
     "other sampled rows in column 'x'": lambda n, _: Dataset(n),
     r"other sampled rows in column 'x'\)": lambda n, _: pa.Table.from_pylist(rows(n)),
     "other contents of files": lambda n, folder: jsonl(folder / "a.jsonl", 100 + n),
@@ -201,11 +201,9 @@ async def test_a_dataset_that_blocks_does_not_keep_its_feed_from_opening(tq):
 
 
 async def test_a_dataset_for_other_processes_is_sampled_there(tq):
-    first, second = Dataset(extra=lambda _: readers.append(0) or 0), Dataset(1)
     readers = []
-    state = await state_of(tq, first, workers=Processes(1))
-    with pytest.raises(ConfigError, match="other sampled rows in column 'x'"):
-        await resume(tq, state, second, workers=Processes(1))
+    dataset = Dataset(extra=lambda _: readers.append(os.getpid()))
+    assert "sampled rows" in (await state_of(tq, dataset, workers=Processes(1)))["sampler"]
     assert not readers
 
 
@@ -290,6 +288,14 @@ async def test_a_load_warns_of_a_transform_that_gives_other_rows(tq, caplog, fir
         await finish(streams)
     warnings = ["before the state was saved" in record.message for record in caplog.records]
     assert warnings == [True] * warns
+
+
+async def test_a_state_from_the_last_step_warns_of_another_transform(tq, caplog):
+    state = await state_of(tq, rows(), at=10)
+    streams = await resumed(tq, state)
+    async with feed(tq, rows(), transform=doubled):
+        assert await finish(streams) == []
+    assert "before the state was saved" in caplog.text
 
 
 @each_transform

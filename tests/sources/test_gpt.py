@@ -96,6 +96,11 @@ def test_what_cannot_be_built_is_refused_at_once(build, items, given, message):
         build(items, **given)
 
 
+def test_weights_and_prefixes_in_one_string_are_refused_with_advice():
+    with pytest.raises(tqasync.ConfigError, match="give its words as a list"):
+        tqasync.sources.gpt("30 a 70 b", 8, split="9,1")
+
+
 def test_one_weight_for_several_corpora_is_refused(build, tmp_path):
     with pytest.raises(tqasync.ConfigError, match="one weight for 2 corpora"):
         build(["1", f"{tmp_path}/*.idx"])

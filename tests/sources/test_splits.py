@@ -1,5 +1,7 @@
 from itertools import combinations
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -139,6 +141,24 @@ def test_a_source_too_small_for_a_part_is_left_out_of_it_with_a_warning(caplog):
     ]
     with pytest.raises(tqasync.ConfigError, match=r"valid share .* too few distinct rows"):
         tqasync.split(Blend([numbered(2)], size=40), "9,1")
+
+
+@pytest.mark.parametrize("suffix", ["jsonl", "parquet"])
+def test_a_folder_and_one_of_its_files_overlap(tmp_path, suffix):
+    folder, link = tmp_path / "data", tmp_path / f"link.{suffix}"
+    folder.mkdir()
+    first, second = (folder / f"{name}.{suffix}" for name in "ab")
+    for path, rows in {first: numbered(100), second: numbered(100, 100)}.items():
+        if suffix == "jsonl":
+            write_jsonl(path, rows)
+        else:
+            pq.write_table(pa.Table.from_pylist(rows), path, row_group_size=30)
+    link.symlink_to(first)
+    for sources in ([folder, first], [folder, second], [[first, second], link]):
+        with pytest.raises(tqasync.ConfigError, match="would share rows"):
+            tqasync.split(Blend(sources), "9,1")
+    train, valid, _ = tqasync.split(Blend([folder, [first, second]]), "9,1")
+    assert set(column(valid)) == set(range(200)) - set(column(train))
 
 
 def test_sources_that_overlap_in_part_are_refused_with_advice_that_works():

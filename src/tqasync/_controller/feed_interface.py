@@ -147,7 +147,9 @@ def feed_conflict(ledger: Ledger, partition: Partition, mark: Watermark) -> str:
     if feed := ordered_feed(ledger, partition):
         return recipe_conflict(changed_recipe(ledger, partition, mark) or feed.recipe, mark)
     if mark.recipe and feed_fingerprint(ledger, partition) not in (0, mark.recipe):
-        return f"{_OTHER_FEED}, or in no set order"
+        return (
+            f"{_OTHER_FEED}, or in no set order, as they do here: use one feed, with ordered=True"
+        )
     return ""
 
 

@@ -1,6 +1,7 @@
 """`Feed`: fills a partition from a source, and saves and loads its tasks' positions."""
 
 import asyncio
+import logging
 import secrets
 from collections.abc import Awaitable, Iterable, Mapping
 from dataclasses import KW_ONLY, dataclass, fields
@@ -26,6 +27,8 @@ from tqasync._schema import FieldKey
 from tqasync.errors import ConfigError
 from tqasync.sources._base import Slice
 from tqasync.sources._blend import Blend
+
+logger = logging.getLogger("tqasync.feeds.pool")
 
 P = ParamSpec("P")
 R = TypeVar("R", bound=wire.Reply)
@@ -111,6 +114,13 @@ class Feed:
             resolved.check_repeatable()
         if resolved.rows is not None and options.epochs is not None:
             self.total = resolved.rows * options.epochs
+        if options.ahead is not None and options.ahead < options.batch_size:
+            logger.warning(
+                "%r has ahead=%d, but leads by a whole batch of %d rows: lower its batch_size",
+                self,
+                options.ahead,
+                options.batch_size,
+            )
         self._source = resolved.source
         await self._runtime.start(lambda: self._open(resolved))
         return self

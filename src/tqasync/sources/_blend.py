@@ -97,13 +97,13 @@ class Blend(IndexedSource):
         ):
             raise ConfigError("a blend needs a list of sources, with at least one in it")
         fractions = None if weights is None else _check_weights(weights, len(listed))
-        self._size = checks.integer_or_none("size", size)
+        size = checks.integer_or_none("size", size)
         self._cache = IndexCache(cache_dir)
         distinct = {id(source): source for source in listed}
         indexed = {key: as_indexed(source, "a blend") for key, source in distinct.items()}
         self._by_length = weights is None
         self._shuffle: _Shuffle | None = None
-        self._set_sources([indexed[id(source)] for source in listed], fractions)
+        self._set_sources([indexed[id(source)] for source in listed], fractions, size)
         if self._by_length:
             for index in np.flatnonzero(self._rows == 0).tolist():
                 logger.warning("%s is empty, so it is never drawn", self._describe(index))
@@ -252,8 +252,8 @@ class Blend(IndexedSource):
         into.add("shuffle seed", self._shuffle and self._shuffle.seed)
         for index in np.flatnonzero(self._rows).tolist():  # a feed may give any of them a weight
             inner = into.within(f"source {index}", peers=len(self.sources))
-            inner.add("length", self._rows[index])
             self.sources[index].fingerprint(inner)
+            inner.add("length", self._rows[index])  # last, as errors name causes before effects
 
     def extents(self, start: int, stop: int) -> list[Extent]:
         if self._shuffle or (start, stop) == (0, len(self)):
@@ -311,10 +311,10 @@ class Blend(IndexedSource):
         return any(source.legacy_order_leaks() for source in self._drawn_sources())
 
     def _set_sources(
-        self, sources: list[IndexedSource], weights: NDArray[np.float64] | None
+        self, sources: list[IndexedSource], weights: NDArray[np.float64] | None, size: int | None
     ) -> None:
         """Take these sources, and draw them from the start by one set of weights."""
-        self.sources = tuple(sources)
+        self.sources, self._size = tuple(sources), size
         self._rows: Indices = np.array([len(source) for source in sources], np.int64)
         self._whole = weights is None and self._size is None
         self._length = int(self._rows.sum()) if self._whole else self._size
@@ -333,9 +333,9 @@ class Blend(IndexedSource):
             for given in (phase.draws.weights for phase in self._phases)
         ]
         blend = copy.copy(self)
-        blend._size, blend._keys, blend._sampled = size, None, None
+        blend._keys = blend._sampled = None
         blend._shuffle = self._shuffle and _Shuffle.of_all_rows(self._shuffle.seed, len(sources))
-        blend._set_sources(sources, None if self._by_length or self._whole else weights[0])
+        blend._set_sources(sources, None if self._by_length or self._whole else weights[0], size)
         for later, start in zip(weights[1:], starts[1:], strict=True):
             blend = blend._reweighted(later, blend.reach(start))
         return blend

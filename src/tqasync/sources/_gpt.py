@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -70,6 +71,8 @@ def gpt(
     shares, wanted = parse_shares(split), _check_sizes(sizes)
     if (seed := checks.integer("seed", seed, least=0)) >> 32:
         raise ConfigError(f"seed must be below 2**32, as Megatron's is, not {seed}")
+    if isinstance(data_path, str) and re.match(r"[\d.]+\s+\S+\s+[\d.]+\s+\S", data_path):
+        raise ConfigError(f"data_path={data_path!r} is one string: give its words as a list")
     listed = [os.fspath(data_path)] if isinstance(data_path, str | os.PathLike) else data_path
     prefixes, given = parse_list("data_path", listed)
     if not prefixes:

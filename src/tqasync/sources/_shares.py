@@ -1,6 +1,7 @@
 """A split's shares, the checks of such proportions, and the test for rows in common."""
 
 import math
+import os
 import re
 from collections.abc import Hashable, Iterable, Mapping
 from itertools import accumulate, pairwise
@@ -45,8 +46,20 @@ class Extent(NamedTuple):
     """A range of the stored rows that a source reads."""
 
     store: Hashable
-    """Equal for two sources of the same files or the same object, within one process."""
+    """Equal for two sources of the same file or the same object, within one process."""
     rows: range
+
+
+def file_extents(urls: Iterable[str], starts: Iterable[int], start: int, stop: int) -> list[Extent]:
+    """A range of rows, file by file. `starts` has each file's first row, and then the total."""
+    return [
+        Extent(
+            (url if "://" in url else os.path.realpath(url), end - first),
+            range(max(start, first) - first, min(stop, end) - first),
+        )
+        for url, (first, end) in zip(urls, pairwise(map(int, starts)), strict=True)
+        if first < stop and start < end
+    ]
 
 
 def overlap(groups: Iterable[Iterable[Extent]]) -> bool:

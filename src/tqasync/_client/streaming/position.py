@@ -130,9 +130,12 @@ class StreamState(SavedState, frozen=True, kw_only=True):
             if saved != own[key]
         ]
         if differences:
+            size, rest = divmod(self.step_size, options.config.shares)
+            fits = not rest and self.step_size != own["step_size"]
+            same = f"use the same (batch_size={size} here)" if fits else "use the same"
             raise ConfigError(
                 f"{owner!r} cannot load a state that was saved with {', and '.join(differences)}: "
-                "use the same, or restore a checkpoint of the queue and load no state"
+                f"{same}, or restore a checkpoint of the queue and load no state"
             )
 
 

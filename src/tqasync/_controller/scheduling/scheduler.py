@@ -246,9 +246,7 @@ class TaskScheduler:
         assert step.number is not None
         member.timer.note(parked.since, member.session.clock.now)
         progress = self._progress_of(member) if member.params.progress else None
-        if self.task.warning:
-            self._warn(self.task.warning)
-            self.task.warning = ""
+        self._send_task_warning()
         mark = self.with_recipe(member, step.position)
         parked.answer(wire.Begin(parked.request, step.id, step.number, mark, progress))
 
@@ -259,6 +257,11 @@ class TaskScheduler:
             return mark
         member.recipe = recipe
         return replace(mark, feed=recipe)
+
+    def _send_task_warning(self) -> None:
+        if self.task.warning:
+            self._warn(self.task.warning)
+            self.task.warning = ""
 
     def _warn(self, text: str) -> None:
         for session in {member.session for member in self.members.values()}:
@@ -276,6 +279,7 @@ class TaskScheduler:
         """End a member's stream, unless it must ack first. Returns whether it ended."""
         if member.leases and member.params.manual and member.params.max_unacked:
             return False
+        self._send_task_warning()
         if parked := member.stop_asking():
             progress = self._progress_of(member) if member.params.progress else None
             parked.answer(wire.End(parked.request, progress))

@@ -107,7 +107,7 @@ def _source_differences(saved: SourceFingerprint, own: SourceFingerprint) -> Ite
     for name, value in saved.exact.items():
         if value != (other := own.exact.get(name, value)):
             is_shown = not value.startswith("#") and len(value + other) <= 2 * _SHOWN_CHARACTERS
-            yield f"{name} {value}, not {other}" if is_shown else f"other {name}"
+            yield f"{name}: {value}, not {other}" if is_shown else f"other {name}"
     for name, hashes in saved.sampled.items():
         pairs = list(zip(hashes.split(), own.sampled.get(name, "").split(), strict=False))
         # An augmentation that is seldom applied may have left the first two readings equal.

@@ -11,7 +11,7 @@ from tqasync.sources._base import Chunk, IndexedSource, Indices, Reordering
 from tqasync.sources._cache import IndexCache
 from tqasync.sources._files import File, show_files
 from tqasync.sources._fingerprint import Fingerprinter
-from tqasync.sources._shares import Extent
+from tqasync.sources._shares import Extent, file_extents
 
 if TYPE_CHECKING:
     from tqasync.sources._formats.pieces import PieceReader
@@ -46,7 +46,8 @@ class ColumnarFiles(IndexedSource):
         return source
 
     def extents(self, start: int, stop: int) -> list[Extent]:
-        return [Extent((len(self), *(file.url for file in self._files)), range(start, stop))]
+        urls = (file.url for file in self._files)
+        return file_extents(urls, self._reader().file_starts(), start, stop)
 
     def fingerprint(self, into: Fingerprinter) -> None:
         into.add_files(self._files)

@@ -31,7 +31,7 @@ from tqasync.sources._fingerprint import Fingerprinter
 from tqasync.sources._formats.decoding import encoding_advice, plain_path
 from tqasync.sources._indexing import is_range, route_rows
 from tqasync.sources._numbers import numbers_or_none
-from tqasync.sources._shares import Extent
+from tqasync.sources._shares import Extent, file_extents
 
 logger = logging.getLogger("tqasync.sources.files")
 
@@ -313,7 +313,8 @@ class LineSource(IndexedSource):
         return source
 
     def extents(self, start: int, stop: int) -> list[Extent]:
-        return [Extent((len(self), *(part.file.url for part in self._parts)), range(start, stop))]
+        urls = (part.file.url for part in self._parts)
+        return file_extents(urls, self._summarize().starts, start, stop)
 
     def fingerprint(self, into: Fingerprinter) -> None:
         into.add_files([part.file for part in self._parts])

@@ -33,7 +33,7 @@ from tqasync.sources._files import (
 )
 from tqasync.sources._fingerprint import Fingerprinter
 from tqasync.sources._indexing import route_rows
-from tqasync.sources._shares import Extent
+from tqasync.sources._shares import Extent, file_extents
 
 _HEADER = struct.Struct("<9sQBQQ")
 _MAGIC = b"MMIDIDX\0\0"
@@ -157,7 +157,8 @@ class Megatron(IndexedSource):
         return Megatron(self._corpora, self._length, partitions)
 
     def extents(self, start: int, stop: int) -> list[Extent]:
-        return [Extent((len(self), *(each.file.url for each in self._corpora)), range(start, stop))]
+        urls = (corpus.file.url for corpus in self._corpora)
+        return file_extents(urls, self._row_starts(), start, stop)
 
     def fingerprint(self, into: Fingerprinter) -> None:
         into.add("sequence length", self._length)

@@ -143,6 +143,13 @@ class PieceReader(ABC):
         # Files may differ in their types, so the parts are joined as columns and not as Arrow.
         return chunks[0] if len(chunks) == 1 else merge(chunks, order)
 
+    def file_starts(self) -> Indices:
+        """The row at which each file starts, followed by the total."""
+        rows = np.zeros(len(self._files) + 1, np.int64)
+        for group in self._groups:
+            rows[group.file + 1] += group.rows
+        return rows.cumsum()
+
     def order(self, seed: int, start: int, stop: int) -> Reordering:
         """A shuffle that takes groups at random, a few at once, each from start to end."""
         self._room = _CACHED_PIECES + _WINDOW_PIECES * 2

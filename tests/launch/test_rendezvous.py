@@ -250,6 +250,15 @@ def test_without_torchruns_store_rank_0_serves_one(job):
     assert all("@127.0.0.1:" in address for address in addresses)
 
 
+@pytest.mark.parametrize("variables", [{}, {"LOCAL_WORLD_SIZE": "", "SLURM_JOB_NUM_NODES": "1"}])
+def test_one_host_stays_on_loopback_and_leaves_no_token_in_the_store(job, variables):
+    """127.1 stands for a host's name: it resolves, but is not written as a loopback address."""
+    (address,) = set(on_all(job.start(2, MASTER_ADDR="127.1", **variables), enter))
+    token, _, endpoint = address.removeprefix("tq://").partition("@")
+    assert endpoint.startswith("127.0.0.1:")
+    assert token.encode() not in job.store.get("tqasync/rendezvous/1")
+
+
 def test_a_store_that_has_gone_ends_the_wait(job):
     _, late = job.start(2, MASTER_PORT=free_port())
     assert "cannot use the job's store" in str(late.begin(enter).result())

@@ -61,7 +61,7 @@ class DistributedJob:
         if os.environ.get("LOCAL_WORLD_SIZE"):
             on_one_host = _integer("LOCAL_WORLD_SIZE") == world_size
         else:
-            on_one_host = _is_loopback(host)
+            on_one_host = _is_loopback(host) or os.environ.get("SLURM_JOB_NUM_NODES") == "1"
         has_agent_store = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
         return cls(rank, world_size, host, _integer("MASTER_PORT"), on_one_host, has_agent_store)
 

@@ -95,8 +95,8 @@ async def browser():
 
 @pytest.fixture(scope="session")
 def ray_cluster() -> Iterator[RayCluster]:
-    """Two nodes, for drivers that run as programs."""
-    with run_ray_cluster() as cluster:
+    """Two nodes, the second with four logical GPUs, for drivers that run as programs."""
+    with run_ray_cluster(gpus=4) as cluster:
         yield cluster
 
 

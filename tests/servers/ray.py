@@ -78,7 +78,7 @@ class RayCluster:
 def run_ray_cluster(transfer_queue: Path = ROOT / "shim", gpus: int = 0) -> Iterator[RayCluster]:
     """Start a cluster whose workers and drivers import `transfer_queue` from that folder.
 
-    With `gpus` it has one node, with so many logical GPUs. Ray needs no real ones for that.
+    Its last node has `gpus` logical GPUs. Ray needs no real ones for that.
     """
     # Ray's sockets lie in this folder, and pytest's own would make their paths too long.
     with tempfile.TemporaryDirectory(prefix="ray", ignore_cleanup_errors=True) as folder:
@@ -126,10 +126,10 @@ def _run_nodes(gpus: int) -> None:
     report, sys.stdout = sys.stdout, sys.stderr
     cluster = Cluster(enable_token_auth=False)
     try:
-        for name in NODES[:1] if gpus else NODES:
+        for name in NODES:
             cluster.add_node(
                 num_cpus=_CPUS_PER_NODE,
-                num_gpus=gpus or None,
+                num_gpus=gpus if name == NODES[-1] else 0,
                 resources={name: 1},
                 include_dashboard=False,
                 no_monitor=True,

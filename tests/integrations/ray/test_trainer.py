@@ -5,16 +5,13 @@ from pathlib import Path
 
 import pytest
 
-from tests.servers.ray import run_ray_cluster
-
-pytestmark = [pytest.mark.server, pytest.mark.timeout(400)]
+pytestmark = pytest.mark.timeout(400)
 
 
-def test_a_ray_data_loop_runs_unchanged_and_its_gpus_are_left_alone(tmp_path):
+def test_a_ray_data_loop_runs_unchanged_and_its_gpus_are_left_alone(ray_cluster, tmp_path):
     # On a busy machine, Ray Train would otherwise give up on its workers and start them again.
     timeouts = {"RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S": "300"}
-    with run_ray_cluster(gpus=4) as cluster:
-        cluster.run(Path(__file__).with_name("trainer.py"), tmp_path, cwd=tmp_path, **timeouts)
+    ray_cluster.run(Path(__file__).with_name("trainer.py"), tmp_path, cwd=tmp_path, **timeouts)
     from_ray, *workers = [
         json.loads((tmp_path / f"{name}.json").read_text()) for name in ("ray", 0, 1)
     ]

@@ -123,10 +123,14 @@ async def test_a_long_look_before_set_epoch_leaves_the_ranks_in_one_pass(
         peer.set_epoch(0)
         stream = aiter(peer)
         share = real(*await anext(stream)) if peer_is_in else []
-        await in_lockstep([looker], stop=steps)
+        for _ in range(2):
+            await in_lockstep([looker], stop=steps)
         looker.set_epoch(0)
         assert looker.state_dict()["step"] == looker.state_dict()["epoch"] == 0
         assert sorted(share + await drain(stream) + await drain(looker)) == list(range(ROWS))
+        for epoch in (1, 2):
+            later = await run_epochs([looker, peer], [epoch])
+            assert sorted(itertools.chain(*later)) == list(range(ROWS))
         assert (await tq.status()).partitions == {}
     assert caplog.text == ""
 

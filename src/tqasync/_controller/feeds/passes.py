@@ -201,7 +201,7 @@ class PassCoordinator:
         feeder = next((id for id in choices if id and id in catalog.managers), None)
         if feeder is None:
             raise _closed(request.dataset)
-        is_alone = history is not None and (epoch, rank_id) in history.missed
+        is_alone = request.has_set_epoch and (epoch, rank_id) in (history.missed if history else ())
         if is_alone:
             session.send(_missed_notice(request, epoch, dataset.params.ordered))
         elif request.resumes:
@@ -257,14 +257,20 @@ class PassCoordinator:
         own = registry.passes[name]
         for older in series[: series.index(name)]:
             other = registry.passes[older]
-            may_come = other.has_set_epoch and not own.has_set_epoch and other.epoch >= own.epoch
-            if rank_id not in other.left and not may_come:
+            is_current = other.entered or other.epoch >= own.epoch
+            is_look = other.has_set_epoch and not own.has_set_epoch and is_current
+            if rank_id not in other.left and not is_look:
                 self._leave(older, rank_id, missed=bool(other.entered) or self._is_read(older))
         self._leave(name, rank_id)
 
     def _leave(self, name: str, rank_id: wire.RankId, *, missed: bool = False) -> None:
-        self._ledger.apply(feeds.PassLeft(name, rank_id, missed))
+        self._give_up_share(name, rank_id, missed=missed)
         self._delete_if_over(name)
+
+    def _give_up_share(self, name: str, rank_id: wire.RankId, *, missed: bool) -> None:
+        """Go on without a rank. Only ranks that set their epochs come back to one they missed."""
+        missed &= self._ledger.feeds.passes[name].has_set_epoch
+        self._ledger.apply(feeds.PassLeft(name, rank_id, missed))
 
     def _delete_if_over(self, name: str) -> None:
         dataset_pass = self._ledger.feeds.passes[name]
@@ -338,7 +344,7 @@ class PassCoordinator:
             if index > series.index(name) or registry.passes[other].epoch == dataset_pass.epoch:
                 absent |= {r for r in registry.passes[other].entered if self._is_read(other, r)}
         for rank_id in sorted(absent - dataset_pass.entered.keys() - dataset_pass.left):
-            self._ledger.apply(feeds.PassLeft(name, rank_id, missed=True))
+            self._give_up_share(name, rank_id, missed=True)
 
     def _ack_for_departed(self, partition: Partition, dataset_pass: DatasetPass) -> None:
         """Ack for the ranks that have left, so that the rest neither wait nor fill the memory."""

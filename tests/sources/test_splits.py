@@ -161,6 +161,15 @@ def test_a_folder_and_one_of_its_files_overlap(tmp_path, suffix):
     assert set(column(valid)) == set(range(200)) - set(column(train))
 
 
+@pytest.mark.parametrize("size", [None, 200])
+def test_a_shuffled_part_within_a_blend_draws_no_row_that_is_held_out(size):
+    rows = numbered(100)
+    head = tqasync.split(Blend([rows], size=40), "1,1").train
+    tail = tqasync.split(rows, "1,1").valid
+    train, valid, _ = tqasync.split(Blend([head, tail], size=size), "3,1")
+    assert not set(column(train.shuffled(0))) & set(column(valid))
+
+
 def test_sources_that_overlap_in_part_are_refused_with_advice_that_works():
     rows = numbered(100)
     with pytest.raises(tqasync.ConfigError, match=r"would share rows.*split each source first"):

@@ -1,5 +1,6 @@
 """The base classes of sources, indexed and sequential, and the chunks of rows that both give."""
 
+import copy
 import operator
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Callable, Iterator, Set
@@ -74,6 +75,10 @@ class IndexedSource(ABC):
         The rows from `stop` on stay as they are, and none of them is chosen.
         """
         return self
+
+    def may_resample(self) -> bool:
+        """Whether `resampled` may choose rows that the source does not have in order."""
+        return False
 
     def order(self, seed: int, start: int, stop: int) -> Reordering:
         """A shuffle of the rows from `start` to `stop`, counted from 0, that is cheap to read."""
@@ -160,7 +165,10 @@ class Reordered(IndexedSource):
 class Slice(IndexedSource):
     """A view of a source's rows from `start` to `stop`."""
 
-    _share: Share | None = None  # a default for old pickles
+    # Defaults that old pickles need too:
+    _share: Share | None = None
+    _keeps_rows = False
+    """Whether it is never resampled, since other parts may have the rows that its source leaves."""
 
     def __init__(
         self, source: IndexedSource, start: int, stop: int, share: Share | None = None
@@ -185,8 +193,16 @@ class Slice(IndexedSource):
         return self._source.read(self._start + rows)
 
     def resampled(self, seed: int, stop: int) -> IndexedSource:
+        return self._over(self._source.resampled(seed, stop)) if self.may_resample() else self
+
+    def may_resample(self) -> bool:
         """Only the first part of a split takes rows that no part has, so that no two share one."""
-        return self if self._start else self._over(self._source.resampled(seed, stop))
+        return not (self._start or self._keeps_rows) and self._source.may_resample()
+
+    def part(self, share: Share) -> IndexedSource:
+        part = Slice.of(self, share)
+        part._keeps_rows = True
+        return part
 
     def order(self, seed: int, start: int, stop: int) -> Reordering:
         return self._source.order(seed, self._start + start, self._start + stop)
@@ -199,6 +215,8 @@ class Slice(IndexedSource):
         self._source.fingerprint(into.within("the split source"))
 
     def extents(self, start: int, stop: int) -> list[Extent]:
+        if (start, stop) == (0, len(self)) and self.may_resample():
+            stop = len(self._source)
         return self._source.extents(self._start + start, self._start + stop)
 
     def legacy_order(self) -> IndexedSource:
@@ -209,7 +227,9 @@ class Slice(IndexedSource):
         return self._source.legacy_order_leaks()
 
     def _over(self, source: IndexedSource) -> "Slice":
-        return Slice(source, self._start, self._stop, self._share)
+        view = copy.copy(self)
+        view._source = source
+        return view
 
     def __repr__(self) -> str:
         return f"{self._source!r}[{self._start}:{self._stop}]"

@@ -230,6 +230,9 @@ class Blend(IndexedSource):
             blend._shuffle = _Shuffle.of_all_rows(seed, len(self.sources), held_out)
         return blend
 
+    def may_resample(self) -> bool:
+        return not (self._legacy or self._shuffle)
+
     def order(self, seed: int, start: int, stop: int) -> Reordering:
         edges = np.append(np.arange(0, stop - start, _RUN_DRAWS), stop - start)
         runs = Permutation(len(edges) - 1, derive_seed(seed, -1))(np.arange(len(edges) - 1))

@@ -152,17 +152,38 @@ async def test_long_looks_do_not_use_a_loaded_state_up(tq, unbroken, epoch, look
     assert caplog.text == ""
 
 
-async def test_a_look_keeps_a_state_of_an_epochs_last_step(tq, unbroken):
+async def state_of_last_step(tq):
     async with manage(tq) as manager:
         shards = await shards_of(manager, epoch=1)
         await in_lockstep(shards, stop=4)
-        state = shards[0].state_dict()
+        return shards[0].state_dict()
+
+
+@pytest.mark.parametrize("lookers", [1, 2])
+@pytest.mark.parametrize("epoch", [None, 1])
+async def test_a_look_keeps_a_state_of_an_epochs_last_step(tq, unbroken, epoch, lookers):
+    state = await state_of_last_step(tq)
     async with manage(tq) as manager:
         shards = await shards_of(manager)
         for shard in shards:
             shard.load_state_dict(state)
-        await look_and_break(shards[0])
+            if epoch is not None:
+                shard.set_epoch(epoch)
+        for shard in shards[:lookers]:
+            await look_and_break(shard)
         assert await run_epochs(shards) == unbroken[0][8:]
+
+
+async def test_the_loaded_epoch_comes_whole_after_its_empty_rest_with_a_warning(
+    tq, unbroken, caplog
+):
+    state = await state_of_last_step(tq)
+    async with manage(tq) as manager:
+        shards = await shards_of(manager)
+        for shard in shards:
+            shard.load_state_dict(state)
+        assert await run_epochs(shards, [1, 1]) == unbroken[0][4:8]
+    assert "gives epoch 1 again from its start" in caplog.text
 
 
 async def test_a_state_that_is_not_used_is_warned_of(tq, unbroken, caplog):

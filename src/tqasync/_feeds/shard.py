@@ -329,12 +329,35 @@ class _Passes(Epochs):
         self._preview = self._tracker.mark
 
     def begin(self) -> IterationStart | None:
+        self._review_finished_state()
         chosen, loaded = self._dataset._epoch, self._unread_state()
         if chosen is not None and loaded and chosen < loaded[0]:
             self._note_skip(chosen, loaded[0])
             return None
         tracker = PositionTracker(self._dataset._options.ack_lag)
         return IterationStart(tracker, partial(self._locate, tracker))
+
+    def _review_finished_state(self) -> None:
+        """Tell a look from a pass, where it reached the end of the loaded epoch within a step.
+
+        A loop that then starts at an earlier epoch is still resuming. One that stays on the loaded
+        epoch may be too, or may be repeating that epoch.
+        """
+        chosen, tracker = self._dataset._epoch, self._tracker
+        if chosen is None or self._set is None or not (self._loaded and tracker.ended):
+            return
+        epoch, mark = self._loaded
+        if self._epoch != epoch or tracker.mark.steps > mark.steps + 1 or not mark.steps:
+            return
+        if chosen < epoch:
+            self._tracker = PositionTracker(self._dataset._options.ack_lag, mark, loaded=True)
+        elif chosen == epoch:
+            logger.warning(
+                "%r gives epoch %d again from its start, since an iteration has reached the end of "
+                "its loaded state's epoch: if that was only a look, load the state after it",
+                self._dataset,
+                epoch,
+            )
 
     def _note_skip(self, epoch: int, loaded_epoch: int) -> None:
         """Warn if one epoch is empty more often than a resuming loop and a look explain."""

@@ -177,3 +177,28 @@ def test_sources_that_overlap_in_part_are_refused_with_advice_that_works():
     train, valid, _ = tqasync.split(rows, "9,1")
     blend = Blend([train, tqasync.split(train, "1,1").train])
     assert not set(column(blend)) & set(column(valid))
+
+
+def hugging_face_dataset(rows):
+    import datasets
+
+    return datasets.Dataset.from_list(rows)
+
+
+TABLES = {
+    "Arrow": pa.Table.from_pylist,
+    "pandas": lambda rows: pa.Table.from_pylist(rows).to_pandas(),
+    "Hugging Face": hugging_face_dataset,
+}
+
+
+@pytest.mark.parametrize("library", TABLES)
+def test_a_table_that_a_blend_has_twice_is_split_alike(library):
+    table, other = TABLES[library](numbered(20)), TABLES[library](numbered(20, 100))
+    for twice in (table, Blend([table])):
+        train, valid, _ = tqasync.split(Blend([table, twice], [3, 1]), "1,1")
+        assert distinct_rows([train, valid]) == [set(range(10)), set(range(10, 20))]
+    with pytest.raises(tqasync.ConfigError, match="would share rows"):
+        tqasync.split(Blend([table, tqasync.split(table, "1,1").train]), "9,1")
+    blend = Blend([table, other], [3, 1])
+    assert [n for part in tqasync.split(blend, "1,1")[:2] for n in column(part)] == column(blend)

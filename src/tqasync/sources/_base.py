@@ -35,6 +35,9 @@ class IndexedSource(ABC):
     The first use, `len` included, may build an index, and so block for long.
     """
 
+    _store: str | None = None
+    """Names the table that this source was made from, which other sources may read too."""
+
     @abstractmethod
     def __len__(self) -> int: ...
 
@@ -97,7 +100,7 @@ class IndexedSource(ABC):
 
     def extents(self, start: int, stop: int) -> list[Extent]:
         """Where the rows from `start` to `stop` are stored. It may cover more than them."""
-        return [Extent(id(self), range(start, stop))]
+        return [Extent(self._store or id(self), range(start, stop))]
 
     def repeats_rows(self) -> bool:
         """Whether some stored rows come more than once, so that two slices could share them."""

@@ -2,6 +2,8 @@
 
 import os
 import sys
+import uuid
+import weakref
 from collections.abc import AsyncIterable, Callable, Iterable, Mapping
 from typing import Any
 
@@ -27,6 +29,8 @@ READERS: dict[str, Callable[..., IndexedSource]] = {
 }
 """The function that makes a source of each format's files."""
 
+_STORES: dict[int, str] = {}  # by the `id` of a table that is alive
+
 
 def as_source(source: Any) -> IndexedSource | SequentialSource:
     """Wrap a path, dataset, sequence or iterable as a source. It may block on files."""
@@ -36,6 +40,8 @@ def as_source(source: Any) -> IndexedSource | SequentialSource:
         name, files = detect_format(source)
         return READERS[name](files)
     if (dataset := _of_library(source)) is not None:
+        if isinstance(dataset, IndexedSource):
+            dataset._store = _store_of(source)
         return dataset
     if _is_a(source, "torch.utils.data", "IterableDataset"):
         return IterableSource(source)
@@ -100,6 +106,13 @@ def _of_library(source: Any) -> IndexedSource | SequentialSource | None:
 
         return DataFrameSource(source)
     return None
+
+
+def _store_of(table: object) -> str:
+    """A name for a table. Unlike its `id`, no later object gets it, and a source may outlive it."""
+    if id(table) not in _STORES:
+        weakref.finalize(table, _STORES.pop, id(table), None)
+    return _STORES.setdefault(id(table), uuid.uuid4().hex)
 
 
 def _names_files(source: Any) -> bool:

@@ -82,10 +82,14 @@ async def test_kept_rows_are_shuffled_as_a_whole_whoever_comes_first(tq):
 
 
 @pytest.mark.parametrize(
-    ("options", "early"),
-    [({"seed": 1}, True), ({"batch_size": 5}, False), ({"ordered": False}, True)],
+    ("options", "early", "advice"),
+    [
+        ({"seed": 1}, True, "give the same, or load no state$"),
+        ({"batch_size": 5}, False, "give the same, or load no state$"),
+        ({"ordered": False}, True, "ordered=True, or restore a checkpoint .* with the state$"),
+    ],
 )
-async def test_a_feed_that_gives_other_rows_is_refused(tq, options, early):
+async def test_a_feed_that_gives_other_rows_is_refused(tq, options, early, advice):
     async with feed(tq, ordered="ordered" not in options):
         state = await saved(tq, 5)
     await tq.delete("p")
@@ -94,7 +98,7 @@ async def test_a_feed_that_gives_other_rows_is_refused(tq, options, early):
     if early:
         await loading
     async with feed(tq, **options):
-        with pytest.raises(ConfigError, match=r"another source or other .* restore a checkpoint"):
+        with pytest.raises(ConfigError, match=f"another source or other .* {advice}"):
             await anext(stream)
 
 

@@ -94,8 +94,9 @@ DIFFERING = {
 @pytest.mark.parametrize("message", DIFFERING)
 async def test_a_load_names_what_differs_in_the_source(tq, tmp_path, message):
     state = await state_of(tq, DIFFERING[message](0, tmp_path))
-    with pytest.raises(ConfigError, match=message):
+    with pytest.raises(ConfigError, match=message) as refusal:
         await resume(tq, state, DIFFERING[message](1, tmp_path))
+    assert str(refusal.value).endswith("give the same, or load no state")
 
 
 async def test_a_feed_that_is_opened_again_is_refused_for_other_rows(tq, tmp_path):

@@ -143,13 +143,14 @@ def changed_recipe(ledger: Ledger, partition: Partition, mark: Watermark) -> Rec
 
 
 def feed_conflict(ledger: Ledger, partition: Partition, mark: Watermark) -> str:
-    """Why the partition's feed cannot give the rows that `mark` counts. Empty if it can."""
+    """Why the partition's feed cannot give the rows that `mark` counts, with advice, or ""."""
     if feed := ordered_feed(ledger, partition):
         return recipe_conflict(changed_recipe(ledger, partition, mark) or feed.recipe, mark)
     if mark.recipe and feed_fingerprint(ledger, partition) not in (0, mark.recipe):
-        return (
-            f"{_OTHER_FEED}, or in no set order, as they do here: use one feed, with ordered=True"
-        )
+        advice = "use one feed, with ordered=True"
+        if partition.name not in ledger.feeds.passes:
+            advice += ", or restore a checkpoint of the queue that was taken with the state"
+        return f"{_OTHER_FEED}, or in no set order, as they do here: {advice}"
     return ""
 
 
@@ -159,7 +160,7 @@ def recipe_conflict(recipe: Recipe, mark: Watermark) -> str:
     if differences is None:
         return ""
     if not differences:
-        return f"{_OTHER_FEED}, or in no set order"
+        return f"{_OTHER_FEED}, or in no set order: open it as it was then, or load no state"
     return f"{_OTHER_FEED} (it had {differences}): give the same, or load no state"
 
 

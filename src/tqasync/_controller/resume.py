@@ -115,10 +115,10 @@ class SeekPlanner(NamedTuple):
         if mark.needs_recipe and not mark.steps and not ordered_feed(self.ledger, partition):
             steps = None  # starting again keeps its reweights for the feed that is to come
         if conflict:
-            why = conflict
-        elif not restarts and steps is not None:
+            raise self._refusal(task, mark, conflict)
+        if not restarts and steps is not None:
             return SeekPlan(task.key, mark, "finish", steps)
-        elif state.rank_id and not state.config.lockstep:
+        if state.rank_id and not state.config.lockstep:
             why = "only ranks in lockstep can be moved, such as a lone rank=Rank(0, 1)"
         elif self.order is None:
             name = state.config.sampler
@@ -131,11 +131,16 @@ class SeekPlanner(NamedTuple):
             return SeekPlan(task.key, mark, "feed again")
         elif not (why := self._miscount(task, mark, self.order)):
             return SeekPlan(task.key, mark, "start again")
-        raise ConfigError(
-            f"task {task.key[1]!r} in {partition} cannot go from "
-            f"{_show_position(task.progress[state.cohort].finished, task.key)} to the state's "
-            f"position, {_show_position(mark, task.key)}: {why}; restore a checkpoint of the queue "
-            "first, one that was taken together with the state"
+        advice = (
+            "restore a checkpoint of the queue first, one that was taken together with the state"
+        )
+        raise self._refusal(task, mark, f"{why}; {advice}")
+
+    def _refusal(self, task: Task, mark: wire.Watermark, why: str) -> ConfigError:
+        return ConfigError(
+            f"task {task.key[1]!r} in {self.partition} cannot go from "
+            f"{_show_position(task.progress[self.state.cohort].finished, task.key)} to the state's "
+            f"position, {_show_position(mark, task.key)}: {why}"
         )
 
     def _can_feed_again(self, task: Task) -> bool:

@@ -155,12 +155,12 @@ class ReadinessTracker:
         """Raise `TaskFault` unless the partition's feed gives the rows that a state counts."""
         why = feed_conflict(self._ledger, self._partition, goal)
         if not why and changed_recipe(self._ledger, self._partition, goal):
-            why = "its feed has given other tasks their rows in another order"
-        if why:
-            raise TaskFault(
-                f"cannot resume from the loaded state: {why}; "
+            why = (
+                "its feed has given other tasks their rows in another order; "
                 "restore a checkpoint of the queue first"
             )
+        if why:
+            raise TaskFault(f"cannot resume from the loaded state: {why}")
 
     def _shed(self) -> None:
         self._grown = False

@@ -49,3 +49,12 @@ def show_count(count: int, noun: str) -> str:
 def printable(text: str) -> str:
     """Escape the control characters that a terminal would obey."""
     return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
+
+
+def show_changed_batch(batch: str, event: str) -> str:
+    """The warning for a batch that was made again, and differs from the one before `event`."""
+    return (
+        f"{batch} has other rows than it had before {event}, so the resumed steps are not those "
+        "of an unbroken run: its transform or its source has changed, is random, or keeps state "
+        "from one batch to the next"
+    )

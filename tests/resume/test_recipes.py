@@ -5,6 +5,7 @@ import os
 import random
 import shutil
 import threading
+from functools import partial
 
 import fsspec
 import numpy as np
@@ -320,8 +321,109 @@ async def fed_twice(tq, transform):
         return np.ravel(await finish(job(tq))).tolist()
 
 
-async def test_a_transform_keeps_no_row_of_the_batch_that_is_made_again(tq):
-    assert await fed_twice(tq, Packer) == list(range(40))
+REST = []
+
+
+def pack(rest, columns):
+    rest += columns["x"]
+    return {"x": [rest.pop(0) for _ in range(len(rest) // 4 * 4)]}
+
+
+def in_closure():
+    rest = []
+    return lambda columns: pack(rest, columns)
+
+
+def with_lock():
+    packer = Packer(0, None)
+    packer.lock = threading.Lock()
+    return packer
+
+
+class GlobalPacker:
+    def __call__(self, columns):
+        return pack(REST, columns)
+
+
+PACKERS = {
+    "a class": lambda: Packer,
+    "an instance": lambda: Packer(0, None),
+    "a method": lambda: Packer(0, None).__call__,
+    "a closure": in_closure,
+    "a partial": lambda: partial(pack, []),
+    "a global": lambda: lambda columns: pack(REST, columns),
+    "a method with a global": GlobalPacker,
+    "no copy": with_lock,
+}
+
+
+@pytest.mark.parametrize("name", PACKERS)
+async def test_a_transform_keeps_no_row_of_the_batch_that_is_made_again(tq, name):
+    assert await fed_twice(tq, PACKERS[name]()) == list(range(40))
+
+
+async def across_an_epochs_end(tq, first, second, source=rows, **options):
+    """The next epoch of an unbroken run with the options `first`, and of one resumed otherwise."""
+    runs, state = [], None
+    for changes in (first, second):
+        async with manager(tq, source(), 2, **{"batch_size": 6} | options | changes) as datasets:
+            shards = [await datasets.get_dataset_shard("d", n, batch_size=2) for n in range(2)]
+            if state is None:
+                await finish(shards)
+                state = shards[0].state_dict()
+            else:
+                for shard in shards:
+                    shard.load_state_dict(state)
+            assert [shard.state_dict() for shard in shards] == [state] * 2
+            runs.append((await finish(shards), shards[0].state_dict()))
+            assert shards[1].state_dict() == runs[-1][1]
+    return runs
+
+
+@each_transform
+async def test_a_state_from_an_epochs_end_warns_alike(tq, caplog, first, second, warns):
+    transforms = {"transform": first}, {"transform": second}
+    unbroken, again = await across_an_epochs_end(tq, *transforms, batch_size=7, shuffle=True)
+    warnings = ["before the state was saved" in record.message for record in caplog.records]
+    assert warnings == [True] * warns
+    assert warns or again == unbroken
+
+
+@pytest.mark.parametrize("name", PACKERS)
+async def test_the_check_at_an_epochs_end_leaves_no_row_in_a_transform(tq, name):
+    first, second = ({"transform": PACKERS[name]()} for _ in range(2))
+    workers = tqasync.Collocated()
+    unbroken, again = await across_an_epochs_end(tq, first, second, batch_size=7, workers=workers)
+    assert again[0] == unbroken[0]
+
+
+@pytest.mark.parametrize("name", STATEFUL)
+async def test_the_check_at_an_epochs_end_changes_no_row_of_a_dataset(tq, name):
+    def source():
+        dataset = STATEFUL[name]()
+        dataset.items = iter(range(80)) if name == "an iterator" else None
+        return dataset
+
+    unread = source()
+    expected = [unread[index]["x"] for index in range(40)]
+    _, (found, _) = await across_an_epochs_end(tq, {}, {}, source, workers=tqasync.Collocated())
+    assert np.ravel(found).tolist() == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "warning"),
+    [
+        ({"shuffle": True}, {"shuffle": True, "seed": 1}, "seed=1, but its loaded state had 0"),
+        ({}, {"shuffle": True}, "shuffle=True, but its loaded state had False"),
+        ({}, {"seed": 1}, None),
+    ],
+)
+async def test_a_state_from_an_epochs_end_warns_of_another_order(
+    tq, caplog, first, second, warning
+):
+    unbroken, again = await across_an_epochs_end(tq, first, second)
+    assert (again[0] == unbroken[0]) == (warning is None)
+    assert [warning in message for message in caplog.messages] == [True] * bool(warning)
 
 
 async def test_a_transform_may_refuse_the_batch_that_is_made_again(tq, caplog):

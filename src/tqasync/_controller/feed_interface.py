@@ -18,6 +18,7 @@ from msgspec.structs import replace
 from tqasync._controller.sessions import Session
 from tqasync._controller.state import Ledger, Partition, Slots, Task, recipes
 from tqasync._controller.state.feeds import DatasetPass, FeedRecord
+from tqasync._formatting import show_changed_batch
 from tqasync._wire import BatchId, RankId, Recipe, Reserve, TaskConfig, Watermark, Write
 from tqasync.protocols import PlaceOrder
 
@@ -172,14 +173,8 @@ def changed_rows(partition: Partition, slots: Slots, mark: Watermark) -> str:
     found = table.columns["checksum"][slots[table.places(slots) == mark.base]]
     if not found.any() or found[0] == mark.checksum:
         return ""
-    return show_changed_batch(partition, mark.batch, "before the state was saved")
-
-
-def show_changed_batch(partition: Partition, number: int, when: str) -> str:
-    return (
-        f"batch {number} of the feed of {partition} has other rows than it had {when}, so the "
-        "resumed steps are not those of an unbroken run: its transform or its source has changed, "
-        "is random, or keeps state from one batch to the next"
+    return show_changed_batch(
+        f"batch {mark.batch} of the feed of {partition}", "the state was saved"
     )
 
 

@@ -89,7 +89,7 @@ class StateMachine:
 
         self._schedulers = schedulers = Schedulers(ledger, find_sampler)
         self._limiter = limiter = CapacityLimiter(ledger, schedulers, capacity)
-        self._sequencer = sequencer = BatchSequencer(ledger, sessions, schedulers, limiter)
+        self._sequencer = sequencer = BatchSequencer(ledger, schedulers, limiter)
         self._writes = WriteHandler(ledger, schedulers, limiter, sequencer)
         self._groups = groups = GroupHandler(ledger, schedulers, limiter)
         partitions = PartitionHandler(ledger, schedulers)

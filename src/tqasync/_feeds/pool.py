@@ -7,7 +7,7 @@ from contextlib import AsyncExitStack, aclosing, suppress
 from dataclasses import dataclass
 from functools import partial
 from itertools import count, islice
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -31,6 +31,7 @@ from tqasync._feeds.worker import (
     WorkerDied,
     WorkFailed,
 )
+from tqasync._formatting import show_changed_batch
 from tqasync._net.address import Address
 from tqasync.errors import ConfigError, Error, Timeout
 from tqasync.sources._base import Chunk, IndexedSource, SequentialSource
@@ -41,6 +42,7 @@ from tqasync.sources._resolve import as_source
 logger = logging.getLogger("tqasync.feeds.pool")
 
 T = TypeVar("T")
+_WorkerCall: TypeAlias = Callable[[Worker], Coroutine[Any, Any, int]]
 
 _LAUNCH_SECONDS = 30.0  # after which a feed opens without a sample of its datasets
 
@@ -132,7 +134,7 @@ class ResolvedSource:
         if isinstance(self.source, Blend) and recipe.reweights is not None:
             blend = ReweightedBlend(self.source, recipe)
         for epoch in islice(count(assignment.epoch), epochs):
-            seed = self._seed_of(epoch) if self.options.shuffle else None
+            seed = _seed_of(self.options.seed, epoch) if self.options.shuffle else None
             source, rows = self._order_at(recipe, number)
             first, stop = number, None
             batches: AsyncGenerator[range | Chunk, None]
@@ -166,6 +168,21 @@ class ResolvedSource:
                 self._warn_of_no_rows(assignment, epoch)
                 return
 
+    async def reference_job(self, assignment: wire.FeedAssignment) -> Job | None:
+        """The job for a loaded state's reference batch. An iterable is not read again for one."""
+        saved, source = assignment.position.saved, self.source
+        if not (saved and saved.reference and isinstance(source, IndexedSource)):
+            return None
+        reference, seed = saved.reference, None
+        if saved.arguments.get("shuffle"):
+            seed = _seed_of(saved.arguments.get("seed") or 0, reference.epoch)
+        batches = batch_ranges(source, self.rows, saved.batch_size, reference.number)
+        async with aclosing(batches):
+            if (rows := await anext(batches, None)) is None:
+                return None
+        batch_id = wire.BatchId(assignment.position.run, reference.number)
+        return Job(assignment.partition, batch_id, rows, seed, earlier_checksum=reference.checksum)
+
     def _order_at(
         self, recipe: wire.Recipe, batch: int
     ) -> tuple[IndexedSource | SequentialSource, int | None]:
@@ -183,10 +200,6 @@ class ResolvedSource:
             when = f" in epoch {epoch}" if epoch else ""
             logger.warning("%r, the source of %s, is empty%s", self.source, what, when)
 
-    def _seed_of(self, epoch: int) -> int:
-        seeds = np.random.SeedSequence([self.options.seed, epoch])
-        return int(seeds.generate_state(1, np.uint64)[0] >> 1)
-
     async def _chunks(
         self, source: SequentialSource, seed: int | None, size: int, user_loop: UserLoop
     ) -> AsyncGenerator[range | Chunk, None]:
@@ -200,6 +213,10 @@ class ResolvedSource:
     def _timeout_error(self) -> Timeout:
         timeout = self.options.timeout
         return Timeout(f"{self.source!r} did not give a batch within timeout={timeout:g} s")
+
+
+def _seed_of(seed: int, epoch: int) -> int:
+    return int(np.random.SeedSequence([seed, epoch]).generate_state(1, np.uint64)[0] >> 1)
 
 
 class _Window:
@@ -257,6 +274,7 @@ class WorkerPool:
         self._user_loop = user_loop
         self._tasks = TaskSet()
         self._deaths = 0
+        self._compared: wire.Recipe | None = None  # of a loaded state
         source = resolved.source if isinstance(resolved.source, IndexedSource) else None
         buffer = options.workers.buffer // len(resolved.slots)
         self._entries: list[_PoolEntry] = []
@@ -320,6 +338,7 @@ class WorkerPool:
         try:
             if again:
                 self._resolved.check_repeatable()
+            await self._compare_with_state(assignment)
             jobs = self._resolved.jobs(assignment, epochs, self._user_loop, admit)
             await self._run_all(jobs, done)
         except* Exception as errors:  # noqa: BLE001 - consumers raise it
@@ -338,28 +357,52 @@ class WorkerPool:
         window = _Window(len(self._entries), concurrency)
 
         async def run_job(job: Job) -> None:
-            window.release(await self._run(job))
+            window.release(await self._run(job, lambda worker: worker.process(job)))
             done(job)
 
         async with asyncio.TaskGroup() as running, aclosing(jobs):
             await window.acquire()
             async for job in jobs:
                 if job.earlier_checksum:
-                    window.release(await self._repeat(job))
+                    await self._compare(job, str(job), "the feed was opened again")
                 else:
                     running.create_task(run_job(job))
-                await window.acquire()
+                    await window.acquire()
 
-    async def _repeat(self, job: Job) -> int:
-        """Run a batch that is in already, before any other. Its failure costs no row."""
+    async def _compare_with_state(self, assignment: wire.FeedAssignment) -> None:
+        """Warn, once, if a pass that a state resumes at its start may have other rows."""
+        saved, options = assignment.position.saved, self._options
+        if saved is None or saved == self._compared:
+            return
+        dataset, before = f"dataset {assignment.dataset!r}", saved.arguments
+        if job := await self._resolved.reference_job(assignment):
+            batch = f"batch {job.batch_id.number} of the last finished pass over {dataset}"
+            await self._compare(job, batch, "the state was saved")
+        self._compared = saved
+        name = "seed" if options.shuffle and before.get("shuffle") else "shuffle"
+        own = options.seed if name == "seed" else options.shuffle
+        if before.get(name, own) != own:
+            logger.warning(
+                "%s has %s=%r, but its loaded state had %r, so the resumed steps are not those of "
+                "an unbroken run",
+                dataset,
+                name,
+                own,
+                before[name],
+            )
+
+    async def _compare(self, job: Job, batch: str, event: str) -> None:
+        """Warn if a batch differs from the one made before `event`. Its failure costs no row."""
         try:
-            return await self._run(job)
+            checksum = await self._run(job, lambda worker: worker.checksum(job))
         except WorkFailed as failure:
             cause = str(failure).partition("\n")[0]
             logger.warning("the feed goes on, but cannot tell that it resumes exactly: %s", cause)
-            return 0
+            return
+        if checksum not in (0, job.earlier_checksum):
+            logger.warning("%s", show_changed_batch(batch, event))
 
-    async def _run(self, job: Job) -> int:
+    async def _run(self, job: Job, call: _WorkerCall) -> int:
         """Run a job on the least busy worker, and again on a replacement if that one dies."""
         entry = min(self._entries, key=lambda entry: entry.jobs)
         entry.jobs += 1
@@ -368,7 +411,7 @@ class WorkerPool:
                 ready = entry.ready or self._launch(entry)
                 try:
                     worker = ready.result() if ready.done() else await asyncio.shield(ready)
-                    return await self._run_with_pings(entry, worker, job)
+                    return await self._run_with_pings(entry, worker, job, call)
                 except RestartNeeded:
                     if entry.ready is ready:
                         self._launch(entry)
@@ -380,15 +423,17 @@ class WorkerPool:
         finally:
             entry.jobs -= 1
 
-    async def _run_with_pings(self, entry: _PoolEntry, worker: Worker, job: Job) -> int:
+    async def _run_with_pings(
+        self, entry: _PoolEntry, worker: Worker, job: Job, call: _WorkerCall
+    ) -> int:
         """Run a job, and ping its worker if it is slow.
 
         A worker times its own calls. This catches one that is too stuck to do so.
         """
         timeout = self._options.timeout
         if timeout is None:
-            return await worker.process(job)
-        processing = asyncio.create_task(worker.process(job))
+            return await call(worker)
+        processing = asyncio.create_task(call(worker))
         processing.add_done_callback(ignore_outcome)
         try:
             while not (await asyncio.wait([processing], timeout=timeout + SLACK))[0]:

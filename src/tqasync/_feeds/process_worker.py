@@ -159,6 +159,9 @@ class ProcessWorker:
     async def process(self, job: Job) -> int:
         return cast(int, await self._call("process", job))
 
+    async def checksum(self, job: Job) -> int:
+        return cast(int, await self._call("checksum", job))
+
     async def ping(self) -> None:
         await self._call("ping")
 

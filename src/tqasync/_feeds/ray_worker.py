@@ -84,6 +84,9 @@ class RayWorker:
     async def process(self, job: Job) -> int:
         return cast(int, await self._call(self._actor.process.remote(job)))
 
+    async def checksum(self, job: Job) -> int:
+        return cast(int, await self._call(self._actor.checksum.remote(job)))
+
     async def ping(self) -> None:
         await self._call(self._actor.ping.remote())
 
@@ -130,6 +133,9 @@ class FeedWorker:
 
     async def process(self, job: Job) -> object:
         return await self._attempt(self._main.process(job))
+
+    async def checksum(self, job: Job) -> object:
+        return await self._attempt(self._main.checksum(job))
 
     async def ping(self) -> None:
         pass

@@ -453,4 +453,14 @@ class _Passes(Epochs):
     def _epoch_start(self) -> wire.Watermark:
         """The start of another epoch. A preview tells nothing of it, since other ranks had none."""
         tracker = self._tracker
-        return tracker.next_epoch if tracker.loaded or tracker.is_past_first_step else self._start
+        if not (tracker.loaded or tracker.is_past_first_step):
+            return self._start
+        start, mark, earlier = tracker.next_epoch, tracker.mark, self._start.feed
+        if start.feed is None or mark.feed is None:
+            return start
+        reference = start.feed.reference
+        if tracker.ended and mark.checksum and not (mark.feed.legacy or mark.feed.reweights):
+            reference = wire.ReferenceBatch(self._epoch, mark.batch, mark.checksum)
+        elif earlier and earlier.arguments == start.feed.arguments and not tracker.loaded:
+            reference = earlier.reference  # ranks may break off a pass at different steps
+        return structs.replace(start, feed=structs.replace(start.feed, reference=reference))

@@ -1,6 +1,7 @@
 """Reads a feed's batches, transforms them, and puts them, wherever the worker runs."""
 
 import asyncio
+import copy
 import inspect
 import logging
 import threading
@@ -25,12 +26,14 @@ from tqasync._client.context import ClientContext
 from tqasync._client.writes.arguments import WriteRequest, build_request
 from tqasync._codec.tags import encode_tags
 from tqasync._codec.torch_private import select_gpu
+from tqasync._feeds.copies import copy_with_state
 from tqasync._net.address import Address
 from tqasync._settings import Settings
 from tqasync._torch.bootstrap import init_worker
 from tqasync.errors import SchemaError
 from tqasync.sources._base import Chunk, IndexedSource
 from tqasync.sources._blend import Blend, PhaseStart
+from tqasync.sources._dataset_state import DatasetState
 from tqasync.sources._dates import convert_dates
 from tqasync.sources._fingerprint import Fingerprinter, batch_checksum
 from tqasync.sources._pickled import unpickle_columns
@@ -138,6 +141,9 @@ class Worker(Protocol):
     async def process(self, job: Job) -> int:
         """Put a job's batch, and return the burst size, as `BatchProcessor.process` does."""
 
+    async def checksum(self, job: Job) -> int:
+        """Make a job's batch only for its checksum, as `BatchProcessor.checksum` does."""
+
     async def ping(self) -> None:
         """Wait for the worker's event loop to answer."""
 
@@ -164,6 +170,7 @@ class BatchProcessor:
         self._call_lock: CallLock | None = None
         self._lock_grace = min(config.settings.warn_after, (config.timeout or inf) / 2)
         self._read_lock = threading.Lock()  # a user's dataset may share a file's position
+        self._ordered_source: Callable[..., IndexedSource]
         self._ordered_source = lru_cache(4)(partial(_ordered_source, config))
         self._transform = config.transform
         self._is_async = self._warned = False
@@ -195,12 +202,49 @@ class BatchProcessor:
             checksum = batch_checksum(request.columns, request.rows)
             request.batch_id = wire.BatchId(job.batch_id.run, job.batch_id.number, checksum)
             await self._client.writer.write(request)
-            if job.earlier_checksum not in (0, checksum):
-                await self._rebuild_transform()
         except Exception as error:
             raise WorkFailed.of(f"{job}, in worker {self._config.id},", error) from error
         by_size = min(self._config.buffer // 8, _BURST_BYTES) // (request.nbytes or 1)
         return int(min(_BURST, by_size, _BURST_SECONDS / (self._prepare_seconds or 1e-9)))
+
+    async def checksum(self, job: Job) -> int:
+        """Make a batch with copies of the transform and of a user's datasets, and put nothing.
+
+        Returns the batch's checksum, or 0 if they cannot be copied.
+        """
+        try:
+            processor = await self._threads.run(partial(self._copy_for, job))
+        except Exception as error:  # noqa: BLE001 - pickling runs the user's code
+            logger.info("%s is not compared, as its transform cannot be copied: %s", job, error)
+            return 0
+        generators, checksum = DatasetState(None), 0
+        try:
+            request = await processor._prepare(job)
+            checksum = batch_checksum(request.columns, request.rows)
+        except Exception as error:
+            raise WorkFailed.of(f"{job}, in worker {self._config.id},", error) from error
+        finally:
+            processor._abandon_call()
+        if checksum != job.earlier_checksum:  # or else any draws may well be the trainer's
+            generators.undo_draws()
+        return checksum
+
+    def _copy_for(self, job: Job) -> "BatchProcessor":
+        """A processor for one job, whose work changes neither the transform nor the source."""
+        processor, lock = copy.copy(self), self._call_lock
+        processor._warned = True
+        select_gpu(self._config.device)
+        with lock.hold(self, self._lock_grace) if lock else nullcontext():
+            processor._transform = copy_with_state(self._transform, self._transform)
+        if not isinstance(job.rows, Chunk):
+            fingerprinter = Fingerprinter(only_datasets=True)
+            with self._read_lock:
+                source = self._ordered_source(job.seed, job.legacy, job.phase)
+                source.fingerprint(fingerprinter)
+                if fingerprinter.datasets:
+                    source = copy_with_state(source, self._transform)
+            processor._ordered_source = lambda *_: source
+        return processor
 
     async def sample_datasets(self) -> dict[str, str]:
         """Sample on the thread of other reads, since a dataset may open what belongs to one."""
@@ -230,11 +274,6 @@ class BatchProcessor:
     def _abandon_call(self) -> None:
         if self._call_lock:
             self._call_lock.abandon(self)
-
-    async def _rebuild_transform(self) -> None:
-        """Replace an instance that may keep rows of a repeated batch, and would give them again."""
-        if inspect.isclass(self._config.transform):
-            await self.start()
 
     async def _prepare(self, job: Job) -> WriteRequest:
         if self._transform is None and isinstance(job.rows, Chunk):
@@ -375,6 +414,13 @@ class WorkerMain:
 
     async def process(self, job: Job) -> int:
         return await self._processor.process(job)
+
+    async def checksum(self, job: Job) -> int:
+        generators = DatasetState(None)
+        try:
+            return await self._processor.checksum(job)
+        finally:
+            generators.undo_draws()  # no trainer draws in this process
 
     async def ping(self) -> None:
         pass

@@ -43,6 +43,9 @@ class FeedOffset(WireStruct, frozen=True):
     checksum: int = 0
     """Of the batch before `next`, if an earlier run put it. It is made again, to compare."""
 
+    saved: Recipe | None = None
+    """For a pass that a state resumes at its start: that state's recipe, to compare."""
+
 
 class OpenFeed(RpcRequest["FeedOpened"], tag="OpenFeed", frozen=True):
     """Begin a run of a feed or, if its key has one under way, join that."""

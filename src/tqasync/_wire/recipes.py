@@ -1,6 +1,8 @@
 """Describes which rows a feed puts in which places. Saved states hold these structs as JSON."""
 
-from msgspec import Struct, field
+from typing import Annotated
+
+from msgspec import Meta, Struct, field
 
 
 class SourceFingerprint(Struct, frozen=True, omit_defaults=True):
@@ -36,6 +38,14 @@ class Reweight(Struct, frozen=True):
     """The rows before this place were put, or counted by a loaded state, before the change."""
 
 
+class ReferenceBatch(Struct, frozen=True):
+    """A batch of a shard's finished pass, which a resume makes again to check the transform."""
+
+    epoch: Annotated[int, Meta(ge=0)] = field(name="epoch")
+    number: Annotated[int, Meta(ge=0)] = field(name="number")
+    checksum: int = field(name="checksum")
+
+
 class Recipe(Struct, frozen=True, omit_defaults=True):
     """All that decides which rows of its source each batch of an ordered feed has."""
 
@@ -49,6 +59,9 @@ class Recipe(Struct, frozen=True, omit_defaults=True):
 
     A watermark also has None if its feed has neither `ahead` nor a reweight.
     """
+
+    reference: ReferenceBatch | None = field(name="reference", default=None)
+    """Only in a shard's state from the start of an epoch, which has no batch of its own."""
 
     @property
     def order(self) -> dict[str, int | bool | None]:

@@ -219,7 +219,9 @@ class PassCoordinator:
                 request.start if request.resumes else None, request.has_set_epoch,
             )
         )  # fmt: skip
-        position = wire.FeedOffset(f"{name}/{partition.schema.revision}")
+        saved = request.saved.feed if request.saved and request.resumes else None
+        run = f"{name}/{partition.schema.revision}"
+        position = wire.FeedOffset(run, saved=None if request.start else saved)
         process = catalog.managers[feeder]
         params = _resumed_params(catalog, request)
         self._ledger.apply(feeds.FeedStarted(name, "", feeder, process, params, position))

@@ -15,11 +15,10 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from tqasync import _wire as wire
-from tqasync._controller.feed_interface import show_changed_batch
 from tqasync._controller.scheduling.explain import describe_holders
 from tqasync._controller.scheduling.registry import Schedulers
 from tqasync._controller.scheduling.scheduler import TaskScheduler
-from tqasync._controller.sessions import Action, Session, Sessions, WaitQueue
+from tqasync._controller.sessions import Action, Session, WaitQueue
 from tqasync._controller.state import Ledger, Partition, feeds
 from tqasync._controller.state.feeds import FeedRecord
 from tqasync._controller.state.task import SETTLED
@@ -66,7 +65,6 @@ class BatchSequencer:
     """
 
     _ledger: Ledger
-    _sessions: Sessions
     _schedulers: Schedulers
     _limiter: CapacityLimiter
     _runs: dict[tuple[str, str], _RunBatches] = field(default_factory=dict)
@@ -75,7 +73,7 @@ class BatchSequencer:
         assert request.header.batch_id is not None
         batch = Batch(session, request, request.header.batch_id)
         key = request.header.partition, batch.batch_id.run
-        self._compare_repeat(key[0], self._running_feed(*key), batch.batch_id)
+        self._running_feed(*key)
         batches = self._runs.get(key) or self._runs.setdefault(key, _RunBatches())
         if self._may_go(batches, batch):
             batches.asked[batch.batch_id.number] = batch
@@ -239,18 +237,6 @@ class BatchSequencer:
         if feed is None:
             raise NotFound(f"the feed of partition {partition!r} is over, or it was deleted")
         return feed
-
-    def _compare_repeat(self, name: str, feed: FeedRecord, batch_id: wire.BatchId) -> None:
-        """Warn a feed's owner if this batch is the last of an earlier run, and has changed."""
-        start = feed.start
-        if (
-            start
-            and batch_id.number == start.next - 1
-            and start.checksum not in (0, batch_id.checksum)
-        ):
-            partition, when = self._ledger.partitions[name], "before the feed was opened again"
-            if owner := self._sessions.get(feed.owner):
-                owner.send(wire.Notice(show_changed_batch(partition, batch_id.number, when)))
 
     def _may_read(self, partition: Partition, feed: FeedRecord, number: int) -> bool:
         """Whether a batch is within `ahead`, or else the only one that can let consumers go on."""

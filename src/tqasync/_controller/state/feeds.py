@@ -48,7 +48,8 @@ class FeedRecord(Struct):
 
     @property
     def position(self) -> FeedOffset:
-        return FeedOffset(self.run, self.next, tuple(sorted(self.ahead)), self.checksum)
+        saved = self.start.saved if self.start else None
+        return FeedOffset(self.run, self.next, tuple(sorted(self.ahead)), self.checksum, saved)
 
     @property
     def recipe(self) -> Recipe:

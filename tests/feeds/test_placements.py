@@ -46,6 +46,21 @@ async def test_every_placement_refuses_a_state_of_another_dataset(tq, placement)
             await read(tq).load_state_dict(state)
 
 
+async def test_every_placement_checks_the_transform_at_an_epochs_end(tq, placement, caplog):
+    state = None
+    for start, warns in [(0, False), (0, False), (1, True)]:
+        transform = partial(pieces.look_up, numbers(9)[start:])
+        options = tqasync.ExecutionOptions(transform=transform, workers=placement(1))
+        config = tqasync.DataConfig("all", options)
+        async with tqasync.DatasetManager(tq, {"d": numbers(8)}, config) as datasets:
+            shard = await datasets.get_dataset_shard("d", 0, batch_size=8)
+            if state:
+                shard.load_state_dict(state)
+            assert [pieces.real(*item) async for item in shard] == [[*range(start, start + 8)]]
+            state = shard.state_dict()
+        assert ("before the state was saved" in caplog.text) == warns
+
+
 async def test_every_placement_follows_a_reweight(tq, placement):
     blend = tqasync.Blend([numbers(4), numbers(24)], [1, 0], size=24)
     options = {"tasks": ["t"], "batch_size": 4, "ahead": 8, "workers": placement(2)}

@@ -392,8 +392,7 @@ async def test_a_state_from_an_epochs_end_warns_alike(tq, caplog, first, second,
 @pytest.mark.parametrize("name", PACKERS)
 async def test_the_check_at_an_epochs_end_leaves_no_row_in_a_transform(tq, name):
     first, second = ({"transform": PACKERS[name]()} for _ in range(2))
-    workers = tqasync.Collocated()
-    unbroken, again = await across_an_epochs_end(tq, first, second, batch_size=7, workers=workers)
+    unbroken, again = await across_an_epochs_end(tq, first, second, batch_size=7)
     assert again[0] == unbroken[0]
 
 
@@ -406,7 +405,7 @@ async def test_the_check_at_an_epochs_end_changes_no_row_of_a_dataset(tq, name):
 
     unread = source()
     expected = [unread[index]["x"] for index in range(40)]
-    _, (found, _) = await across_an_epochs_end(tq, {}, {}, source, workers=tqasync.Collocated())
+    _, (found, _) = await across_an_epochs_end(tq, {}, {}, source)
     assert np.ravel(found).tolist() == pytest.approx(expected)
 
 

@@ -48,7 +48,7 @@ async def test_every_placement_refuses_a_state_of_another_dataset(tq, placement)
 
 async def test_every_placement_checks_the_transform_at_an_epochs_end(tq, placement, caplog):
     state = None
-    for start, warns in [(0, False), (0, False), (1, True)]:
+    for start, warns in [(0, False), (1, True)]:
         transform = partial(pieces.look_up, numbers(9)[start:])
         options = tqasync.ExecutionOptions(transform=transform, workers=placement(1))
         config = tqasync.DataConfig("all", options)

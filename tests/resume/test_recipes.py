@@ -389,6 +389,26 @@ async def test_a_state_from_an_epochs_end_warns_alike(tq, caplog, first, second,
     assert warns or again == unbroken
 
 
+async def test_an_epochs_end_warns_of_rows_that_only_the_last_batch_left_over(tq, caplog):
+    packing = {"transform": Packer}
+    unbroken, again = await across_an_epochs_end(tq, packing, packing, lambda: rows(count=42))
+    assert again[0] != unbroken[0]
+    assert "keeps state from one batch to the next" in caplog.text
+
+
+async def test_a_transform_that_changes_its_input_is_no_cause_for_a_warning(tq, caplog):
+    def negate(columns):
+        columns["x"] = [-x for x in columns["x"]]
+        return columns
+
+    async with feed(tq, Iterable(), transform=negate, ahead=12) as running:
+        while running.rows < 12:
+            await tq.status()
+    async with feed(tq, Iterable(), transform=negate):
+        assert np.ravel(await finish(job(tq))).tolist() == [-x for x in range(40)]
+    assert not caplog.records
+
+
 @pytest.mark.parametrize("name", PACKERS)
 async def test_the_check_at_an_epochs_end_leaves_no_row_in_a_transform(tq, name):
     first, second = ({"transform": PACKERS[name]()} for _ in range(2))

@@ -9,7 +9,7 @@ import time
 import traceback
 from collections.abc import Callable
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from math import inf
 from typing import Any, NamedTuple, Protocol, TypeAlias
@@ -210,7 +210,8 @@ class BatchProcessor:
     async def checksum(self, job: Job) -> int:
         """Make a batch with copies of the transform and of a user's datasets, and put nothing.
 
-        Returns the batch's checksum, or 0 if they cannot be copied.
+        Returns the batch's checksum, or 0 if they cannot be copied. A batch that is as before is
+        made once more, since what a transform keeps of it shows only in the next call.
         """
         try:
             processor = await self._threads.run(partial(self._copy_for, job))
@@ -219,8 +220,11 @@ class BatchProcessor:
             return 0
         generators, checksum = DatasetState(None), 0
         try:
-            request = await processor._prepare(job)
-            checksum = batch_checksum(request.columns, request.rows)
+            for _ in range(2):
+                request = await processor._prepare(_with_own_rows(job))
+                checksum = batch_checksum(request.columns, request.rows)
+                if checksum != job.earlier_checksum:
+                    break
         except Exception as error:
             raise WorkFailed.of(f"{job}, in worker {self._config.id},", error) from error
         finally:
@@ -429,6 +433,13 @@ class WorkerMain:
         """Disconnect, so that the controller frees the worker's room at once."""
         if self._client:
             await self._client.aclose(lost=False)
+
+
+def _with_own_rows(job: Job) -> Job:
+    """A job whose rows a transform may change, and leave those of `job` as they are."""
+    if not isinstance(job.rows, Chunk):
+        return job
+    return job._replace(rows=replace(job.rows, columns=copy_value(job.rows.columns)))
 
 
 def _copy_inputs(chunk: Chunk) -> list[Any]:

@@ -1,5 +1,6 @@
 """A resume is refused for a source that differs, and warns of batches that come out otherwise."""
 
+import gc
 import json
 import os
 import random
@@ -360,6 +361,27 @@ PACKERS = {
 @pytest.mark.parametrize("name", PACKERS)
 async def test_a_transform_keeps_no_row_of_the_batch_that_is_made_again(tq, name):
     assert await fed_twice(tq, PACKERS[name]()) == list(range(40))
+
+
+class Scratch:
+    """A transform that removes its file when it is collected."""
+
+    def __init__(self, path):
+        self.path = path
+        path.touch()
+
+    def __call__(self, columns):
+        return columns
+
+    def __del__(self):
+        self.path.unlink(missing_ok=True)
+
+
+async def test_no_copy_of_a_transform_frees_what_the_original_holds(tq, tmp_path):
+    transform = Scratch(tmp_path / "scratch")
+    assert await fed_twice(tq, transform) == list(range(40))
+    gc.collect()
+    assert transform.path.exists()
 
 
 async def across_an_epochs_end(tq, first, second, source=rows, **options):

@@ -84,6 +84,8 @@ class _Pickler(pickle.Pickler):
             raise pickle.PicklingError(_TOO_LARGE)
         if _package(type(value).__module__) in ("asyncio", "anyio"):  # a copy would never be woken
             raise pickle.PicklingError(f"it holds a {type(value).__name__} of an event loop")
+        if isinstance(getattr(type(value), "__del__", None), FunctionType):
+            raise pickle.PicklingError(f"a copy of its {type(value).__name__} may free its files")
         return NotImplemented
 
     def _reduce_function(self, function: FunctionType) -> tuple[Any, ...]:

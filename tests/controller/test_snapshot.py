@@ -20,11 +20,12 @@ NOT_BY_NAME = {
     snapshot.SavedGroups: set(),
     snapshot.SavedTask: {
         "table", "unstarted", "cohorts", "member_records", "rank_holders", "changes", "_counts",
+        "warning",
     },
     snapshot.SavedStep: {"bounds"},
     snapshot.SavedMember: {"unacked"},
 }  # fmt: skip
-"""The live attributes that have no stored namesake: they are derived, or stored in parts."""
+"""The live attributes that have no stored namesake: derived, transient, or stored in parts."""
 
 
 @pytest.fixture

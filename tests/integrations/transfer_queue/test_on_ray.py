@@ -13,9 +13,10 @@ PROGRAMS = Path(__file__).parent / "programs"
 
 
 def our_actors(ray):
-    """Ray Data leaves one of its own on the shared cluster."""
+    """Ray Data leaves two of its own on the shared cluster."""
     actors = ray.util.list_named_actors(all_namespaces=True)
-    return [actor for actor in actors if actor["namespace"] != "AutoscalingCoordinator"]
+    of_ray_data = "AutoscalingCoordinator", "_dataset_stats_actor"
+    return [actor for actor in actors if actor["namespace"] not in of_ray_data]
 
 
 @pytest.mark.timeout(300)

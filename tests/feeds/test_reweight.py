@@ -193,9 +193,11 @@ async def test_a_state_that_lacks_a_reweight_says_so(caplog):
 
 
 async def test_a_state_needs_no_controller_until_a_feed_without_ahead_is_reweighted(tmp_path):
+    async with tqasync.open() as other, feed(other, epochs=None) as of_other_queue:
+        of_other_queue.reweight([1, 0])
     with restartable(tmp_path) as controller:
         async with (
-            tqasync.connect(controller.address) as tq,
+            tqasync.connect(controller.address, connect_timeout=3600) as tq,  # so a request hangs
             feed(tq, ahead=None, epochs=None, workers=Processes(1, buffer_size=64)) as running,
             tq.stream("p", **READ) as stream,
         ):

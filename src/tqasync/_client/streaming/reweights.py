@@ -34,21 +34,22 @@ local_reweights: WeakKeyDictionary[object, LocalReweight] = WeakKeyDictionary()
 
 def may_lack_reweights(mark: wire.Watermark, partition: str) -> bool:
     """Whether the feed of a watermark may have been reweighted since the watermark's step began."""
-    is_expected = mark.feed is not None and mark.feed.reweights is not None
-    return is_expected or any(each.partition == partition for each in _made_here())
+    return _expects_reweights(mark) or any(each.partition == partition for each in _made_here())
 
 
 def with_latest_reweights(
     mark: wire.Watermark, partition: str, address: Address, settings: Settings
 ) -> wire.Watermark:
     """A watermark with all of its feed's reweights. It blocks while it asks the controller."""
+    feed = address.port, partition
+    made = [each.weights for each in _made_here() if (each.port, each.partition) == feed]
+    if not (made or _expects_reweights(mark)):  # only another queue's partition has this name
+        return mark
     try:
         timeout = settings.connect_timeout
         reply = request_blocking(address, settings, timeout, wire.GetRecipe, partition, mark)
     except (Disconnected, Unauthorized):
         known = mark.feed.reweights if mark.feed else None
-        feed = address.port, partition
-        made = [each.weights for each in _made_here() if (each.port, each.partition) == feed]
         if made and not (known and known[-1].weights in made):
             logger.warning(
                 "this state lacks the last reweight of the feed of partition %r, as the controller "
@@ -57,6 +58,10 @@ def with_latest_reweights(
             )
         return mark
     return replace(mark, feed=reply.recipe or mark.feed)
+
+
+def _expects_reweights(mark: wire.Watermark) -> bool:
+    return mark.feed is not None and mark.feed.reweights is not None
 
 
 def _made_here() -> list[LocalReweight]:

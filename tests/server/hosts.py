@@ -8,13 +8,18 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
 
+_UNUSED_MAC = "02:00:00:00:00:00"
+
 
 class Host:
     """Its namespace lives as long as a `cat` does, so that even a killed test leaves none."""
 
     def __init__(self, stack, number, first=None):
         self._stack = stack
-        self._enter = first._enter if first else []
+        self._neighbours = []
+        self.prefix = first.prefix if first else []
+        """The words that make a command run on this host. The command keeps its process id."""
+
         self.number = number
         self.ip = f"10.77.0.{number}"
         # In a user namespace, which all the hosts share, none of this needs root.
@@ -22,7 +27,7 @@ class Host:
         holder = self.start("unshare", *user, "--net", "sh", "-c", "echo ready; exec cat")
         assert holder.stdout.readline() == "ready\n", "this test needs user and network namespaces"
         self.pid = holder.pid
-        self._enter = [
+        self.prefix = [
             "nsenter",
             f"--target={self.pid}",
             "--user",
@@ -34,7 +39,7 @@ class Host:
     def start(self, *command):
         pipe = subprocess.PIPE
         process = subprocess.Popen(
-            [*self._enter, *command], cwd=ROOT, stdin=pipe, stdout=pipe, stderr=pipe, text=True
+            [*self.prefix, *command], cwd=ROOT, stdin=pipe, stdout=pipe, stderr=pipe, text=True
         )
         self._stack.enter_context(process)
         self._stack.callback(process.kill)
@@ -44,7 +49,7 @@ class Host:
         return self.start(sys.executable, "-m", *arguments)
 
     def ip_command(self, words):
-        subprocess.run([*self._enter, "ip", *words.split()], check=True)
+        subprocess.run([*self.prefix, "ip", *words.split()], check=True)
 
     def wire_to(self, other):
         near, far = f"to{other.number}", f"to{self.number}"
@@ -52,6 +57,24 @@ class Host:
         for host, device, peer in ((self, near, other), (other, far, self)):
             host.ip_command(f"address add {host.ip} peer {peer.ip} dev {device}")
             host.ip_command(f"link set {device} up")
+            host._neighbours.append(peer)
+
+    def silence(self, *others):
+        """Lose every packet between this host and `others`, or all hosts, with no error to either.
+
+        Each end sends its frames to a MAC address that the other does not have.
+        """
+        for host, peer in self._link_ends(others):
+            host.ip_command(f"neighbour replace {peer.ip} lladdr {_UNUSED_MAC} dev to{peer.number}")
+
+    def restore(self, *others):
+        """Undo `silence`."""
+        for host, peer in self._link_ends(others):
+            host.ip_command(f"neighbour flush nud permanent dev to{peer.number}")
+
+    def _link_ends(self, others):
+        for other in others or self._neighbours:
+            yield from ((self, other), (other, self))
 
     def traffic(self):
         """Bytes in and out so far, on all the wires to other hosts."""

@@ -7,6 +7,7 @@ environment that torchrun gives them. After each run's own output comes a line o
 import multiprocessing
 import os
 import runpy
+import socket
 import sys
 
 import torch._dynamo  # noqa: F401 - which an optimizer would import in every child
@@ -32,14 +33,17 @@ def rank_main(main, arguments, rank, ranks, port):
 
 
 def run(main, ranks, arguments):
-    store = TCPStore("127.0.0.1", 0, is_master=True) if ranks > 1 else None
-    fork, port = multiprocessing.get_context("fork"), store and store.port
+    listener = socket.create_server(("127.0.0.1", 0))
+    fork, port = multiprocessing.get_context("fork"), listener.getsockname()[1]
     children = [
         fork.Process(target=rank_main, args=(main, arguments, rank, ranks, port))
         for rank in range(ranks)
     ]
     for child in children:
         child.start()
+    # Only now: the store's thread looks up each client's name, and a child that is forked meanwhile
+    # inherits the resolver's lock, which nothing there releases.
+    _store = TCPStore("127.0.0.1", port, is_master=True, master_listen_fd=listener.detach())
     for child in children:
         child.join()
     print("exit", *(child.exitcode for child in children), flush=True)

@@ -166,7 +166,7 @@ class StateMachine:
         self._feeds.note_process(process)
         if session := self.sessions.get(id):
             self.clock.cancel(session.expiry)
-            session.expiry = None
+            session.expiry = session.silent_since = None
         else:
             self.ledger.apply(facts.SessionOpened(id, process))
             self.sessions[id] = self._session(id, process)
@@ -181,6 +181,11 @@ class StateMachine:
             self.monitor.slow_stage,
             self._sequencer.describe,
         )
+
+    def note_silence(self, id: str, seconds: float) -> None:
+        """Note for how long a client's host has been silent. 0 says that it answers again."""
+        if session := self.sessions.get(id):
+            session.silent_since = self.clock.now - seconds if seconds else None
 
     def disconnect(self, id: str, grace: float | None = None) -> None:
         """Note a lost socket. The session ends unless its client returns within the grace."""

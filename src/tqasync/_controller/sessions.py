@@ -41,6 +41,9 @@ class Session:
     expiry: Timer | None = None
     """Runs while the client has no socket."""
 
+    silent_since: float | None = None
+    """When the client's host stopped answering packets. A paused process leaves this None."""
+
     holds: dict[int, Action] = field(default_factory=dict)
     """For each request that is parked or holds something, the function that releases it."""
 

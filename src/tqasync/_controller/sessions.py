@@ -1,7 +1,7 @@
 """Tracks clients' sessions and their parked requests."""
 
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple, TypeAlias, TypeVar
@@ -115,11 +115,12 @@ class ParkedRequest:
         withdraw: Action,
         cancelled: Action | None = None,
         withdrawn: str = _WITHDRAWN,
+        like: "LikeWaits | None" = None,
     ) -> None:
         """Park a request. Without `explain`, it neither warns nor times out.
 
         `cancelled` follows `withdraw` if the caller has gone, and not after a timeout.
-        `withdrawn` is the message that the request then fails with.
+        `withdrawn` is the message that the request then fails with. `like` shares its warnings.
         """
         self.session = session
         self.request = request
@@ -129,6 +130,7 @@ class ParkedRequest:
         self._withdraw = withdraw
         self._cancelled = cancelled
         self._withdrawn = withdrawn
+        self._like = like
         if explain:
             self._arm(session.warn_after)
         session.holds[request] = self._cancel
@@ -168,13 +170,44 @@ class ParkedRequest:
 
     def _on_timer(self) -> None:
         assert self._explain is not None
-        now, reason = self.session.clock.now, self._explain()
+        now, like = self.session.clock.now, self._like
         if now >= self._deadline:
+            reason = self._explain()
             self._withdraw()
             self.fail(Timeout(f"timed out after {self._deadline - self.since:.3g} s: {reason}"))
-        else:
-            self.session.send(wire.Notice(f"waiting for {now - self.since:.3g} s: {reason}"))
-            self._arm(2 * (now - self.since))
+            return
+        if like is None or like.take_warning(self):
+            text = f"waiting for {now - self.since:.3g} s: {self._explain()}"
+            if like and (calls := like.count(self.session.process)) > 1:
+                text += f"; {calls:,} calls of this process wait for the same"
+            self.session.send(wire.Notice(text))
+        self._arm(2 * (now - self.since))
+
+
+class LikeWaits:
+    """Parked requests that wait for the same thing. In each process, one warns for all."""
+
+    def __init__(self, requests: Callable[[], Iterable[ParkedRequest]]) -> None:
+        self._requests = requests
+        self._warnings: dict[str, tuple[ParkedRequest, float]] = {}  # each process's latest
+
+    def count(self, process: str) -> int:
+        return sum(parked.session.process == process for parked in self._requests())
+
+    def take_warning(self, parked: ParkedRequest) -> bool:
+        """Whether a request that is due to warn should do so. If so, it counts as having warned."""
+        session, now = parked.session, parked.session.clock.now
+        warner, when = self._warnings.get(session.process, (parked, now))
+        is_covered = parked.since < when and now - when < session.warn_after
+        if warner is not parked and (warner.is_open or is_covered):
+            return False
+        self._warnings = {
+            process: (other, when)
+            for process, (other, when) in self._warnings.items()
+            if other.is_open or now - when < session.warn_after
+        }
+        self._warnings[session.process] = parked, now
+        return True
 
 
 class _Waiter(NamedTuple):
@@ -195,6 +228,7 @@ class WaitQueue(dict[Key, OrderedDict[Attempt, _Waiter]]):
         super().__init__()
         self._withdrawn = withdrawn
         self._on_leave = on_leave
+        self._like: dict[Key, LikeWaits] = {}
 
     def park(
         self,
@@ -212,10 +246,14 @@ class WaitQueue(dict[Key, OrderedDict[Attempt, _Waiter]]):
         `give_up` is called if the request leaves in any other way than by a successful attempt.
         """
         withdraw = partial(self._remove, key, attempt)
+        if key not in self:
+            waiters = self[key] = OrderedDict()
+            self._like[key] = LikeWaits(lambda: (waiter.parked for waiter in waiters.values()))
         parked = ParkedRequest(
-            session, request.id, request.timeout, explain, withdraw, cancelled, self._withdrawn
-        )
-        self.setdefault(key, OrderedDict())[attempt] = _Waiter(parked, give_up)
+            session, request.id, request.timeout, explain, withdraw, cancelled, self._withdrawn,
+            self._like[key],
+        )  # fmt: skip
+        self[key][attempt] = _Waiter(parked, give_up)
 
     def advance(self) -> None:
         """Answer every request that can be answered."""
@@ -241,7 +279,7 @@ class WaitQueue(dict[Key, OrderedDict[Attempt, _Waiter]]):
     def _remove(self, key: Key, attempt: Attempt, *, succeeded: bool = False) -> None:
         _, give_up = self[key].pop(attempt)
         if not self[key]:
-            del self[key]
+            del self[key], self._like[key]
         if self._on_leave:
             self._on_leave(key)
         if give_up and not succeeded:

@@ -47,7 +47,7 @@ from tqasync._controller.scheduling.locality import TaskLocality
 from tqasync._controller.scheduling.membership import Cohort, Member, Membership
 from tqasync._controller.scheduling.readiness import ReadinessTracker, unbalanced
 from tqasync._controller.scheduling.sampler_host import CheckedSampler, Choice, TableRows, TaskFault
-from tqasync._controller.sessions import ParkedRequest, Session
+from tqasync._controller.sessions import LikeWaits, ParkedRequest, Session
 from tqasync._controller.state import Ledger, Partition, Slots, facts
 from tqasync._controller.state.task import LEASED, READY, WAITING, MemberRecord, Step, Task
 from tqasync._formatting import show_rows
@@ -80,6 +80,8 @@ class TaskScheduler:
         self._overdue: dict[Member, None] = {}  # idle for longer than `max_wait`
         self.idle: dict[Member, None] = {}  # asking, with nothing to begin
         self._prefetching: dict[Member, None] = {}  # with room to prefetch
+        members = self.members.values()
+        self._waits = LikeWaits(lambda: (member.asking for member in members if member.asking))
         self._crowded = self._warned = False
         self.just_loaded = False
         """Whether a state was loaded, and no step has begun since."""
@@ -108,7 +110,9 @@ class TaskScheduler:
             if step.padding:
                 self.acks.ack(member, step.id, step.padding)
         member.revoked = 0
-        member.asking = ParkedRequest(member.session, request, timeout, why, withdraw)
+        member.asking = ParkedRequest(
+            member.session, request, timeout, why, withdraw, like=self._waits
+        )
         if member.params.max_wait is not None:
             clock = member.session.clock
             when = clock.now + member.params.max_wait

@@ -152,6 +152,18 @@ async def test_long_looks_do_not_use_a_loaded_state_up(tq, unbroken, epoch, look
     assert caplog.text == ""
 
 
+async def test_going_back_after_whole_passes_have_used_a_state_up_warns(tq, unbroken, caplog):
+    steps, state = unbroken
+    async with manage(tq) as manager:
+        shards = await shards_of(manager)
+        for shard in shards:
+            shard.load_state_dict(state)
+        assert await in_lockstep(shards) + await in_lockstep(shards) == steps[6:]
+        assert await run_epochs(shards) == steps
+    assert len(caplog.messages) == len(shards)
+    assert all("have used up its state of epoch 1" in message for message in caplog.messages)
+
+
 async def state_of_last_step(tq):
     async with manage(tq) as manager:
         shards = await shards_of(manager, epoch=1)

@@ -270,6 +270,7 @@ class _Passes(Epochs):
     _loaded_options: StreamOptions | None = None  # with which the loaded state was saved
     _set: int | None = None  # what `set_epoch` had been given when the tracker was made
     _loaded: tuple[int, wire.Watermark] | None = None  # the epoch and position of a state
+    _saved_at = (0, 0)  # the epoch and steps of that state, which outlast its use
     _preview: wire.Watermark | None = None  # where the latest pass stood at `set_epoch`
     _start = wire.Watermark()  # of the latest pass's epoch
     _skipped: tuple[int, int] = (-1, 0)  # the epoch that was last empty, and how often in turn
@@ -322,6 +323,7 @@ class _Passes(Epochs):
             self._dataset.set_epoch(state.epoch)
         self._set, self._preview = self._dataset._epoch, None
         self._loaded, self.is_within_batch = (state.epoch, state.mark), False
+        self._saved_at = state.epoch, state.step
         super().load(state)
 
     def forget_preview(self) -> None:
@@ -334,6 +336,14 @@ class _Passes(Epochs):
         if chosen is not None and loaded and chosen < loaded[0]:
             self._note_skip(chosen, loaded[0])
             return None
+        if chosen is not None and self._set is None and not loaded and (chosen, 0) < self._saved_at:
+            logger.warning(
+                "%r gives epoch %d from its start, since passes before the first `set_epoch` have "
+                "used up its state of epoch %d: if they were only looks, load the state after them",
+                self._dataset,
+                chosen,
+                self._saved_at[0],
+            )
         tracker = PositionTracker(self._dataset._options.ack_lag)
         return IterationStart(tracker, partial(self._locate, tracker))
 

@@ -1,10 +1,12 @@
 """`Feed.reweight` changes a running blend, and every way to resume repeats the change."""
 
+import asyncio
 import json
 
 import pytest
 
 import tqasync
+from tests.client.forked import child
 from tests.durable.controllers import restartable
 from tests.sources.reading import column, numbered
 from tqasync import Blend, ConfigError, Processes, Rank
@@ -189,24 +191,38 @@ async def test_a_state_that_lacks_a_reweight_says_so(caplog):
     stream.state_dict()
     before_any_step, after_closing = caplog.messages
     assert "lacks its reweights, as no step was taken" in before_any_step
-    assert "lacks the last reweight" in after_closing
+    assert "take it while the queue is open" in after_closing
 
 
-async def test_a_state_needs_no_controller_until_a_feed_without_ahead_is_reweighted(tmp_path):
-    async with tqasync.open() as other, feed(other, epochs=None) as of_other_queue:
-        of_other_queue.reweight([1, 0])
+@pytest.mark.parametrize("steps", [0, 1])
+async def test_a_state_has_a_reweight_that_another_process_has_just_made(tq, steps):
+    options = {"ahead": None, "epochs": None, "key": "k", "workers": Processes(1, buffer_size=64)}
+    async with feed(tq, **options), tq.stream("p", **READ) as stream:
+        for _ in range(steps):
+            await anext(stream)
+        with child(reweight_once, tq.address, options) as other:
+            assert await asyncio.to_thread(other.hear) == "reweighted"
+            assert '"weights":[0.0,1.0]' in stream.state_dict()["sampler"]
+
+
+def reweight_once(pipe, address, options):
+    with tqasync.sync.connect(address) as tq, feed(tq, **options) as running:
+        running.reweight([0, 1])
+        pipe.send("reweighted")
+        pipe.recv()
+
+
+async def test_only_the_state_of_a_blends_feed_asks_a_controller(tmp_path):
     with restartable(tmp_path) as controller:
         async with (
             tqasync.connect(controller.address, connect_timeout=3600) as tq,  # so a request hangs
-            feed(tq, ahead=None, epochs=None, workers=Processes(1, buffer_size=64)) as running,
+            feed(tq, numbered(40)),
             tq.stream("p", **READ) as stream,
         ):
             await anext(stream)
             controller.freeze()
             assert stream.state_dict()["step"] == 1
             controller.thaw()
-            running.reweight([0, 1])
-            assert '"weights":[0.0,1.0]' in stream.state_dict()["sampler"]
 
 
 async def test_a_reweight_just_after_a_load_leaves_the_rows_that_it_counts(tq):

@@ -125,13 +125,7 @@ def feed_fingerprint(ledger: Ledger, partition: Partition) -> int:
 def feed_recipe(ledger: Ledger, partition: Partition, mark: Watermark) -> Recipe | None:
     """The recipe that a state saves with the watermark of these steps, if they have one."""
     feed = ordered_feed(ledger, partition)
-    if feed is None:
-        return None
-    if (recipe := feed.recipe).reweights:
-        return recipe
-    if not mark.recipe:
-        return None
-    return recipe if feed.params.ahead else replace(recipe, reweights=None)
+    return feed.recipe if feed and (mark.recipe or feed.recipe.reweights) else None
 
 
 def changed_recipe(ledger: Ledger, partition: Partition, mark: Watermark) -> Recipe | None:

@@ -17,7 +17,6 @@ from tqasync._async.tasks import LazyAwaitable, shielded
 from tqasync._client.connection import RequestKind, request_blocking
 from tqasync._client.context import ClientContext
 from tqasync._client.streaming.position import SavedState
-from tqasync._client.streaming.reweights import LocalReweight, local_reweights
 from tqasync._feeds.config import ExecutionOptions
 from tqasync._feeds.placements import Collocated, Placement, ReservedResources
 from tqasync._feeds.pool import FeedRuntime, ResolvedSource
@@ -172,9 +171,8 @@ class Feed:
                 f"{self!r} cannot be reweighted, as its source, {blend!r}, is not a Blend: "
                 f"{advice}feed a Blend"
             )
-        fractions, port = blend.check_weights(weights), self._client.connection.address.port
+        fractions = blend.check_weights(weights)
         self._request_blocking(wire.ReweightFeed, self.partition, name, fractions)
-        local_reweights[self] = LocalReweight(port, self.partition, fractions)
         self._note_reweight()
         return LazyAwaitable(lambda: asyncio.sleep(0))
 

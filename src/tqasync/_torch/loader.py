@@ -381,7 +381,7 @@ class Epochs(ABC):
 
     def state_dict(self) -> dict[str, Any]:
         options, (epoch, mark) = self._dataset._options, self._position()
-        if may_lack_reweights(mark, options.partition):
+        if may_lack_reweights(mark):
             settings = Settings.load(**self._dataset._settings)
             mark = with_latest_reweights(mark, options.partition, settings.controller(), settings)
         return StreamState.of(options, epoch, mark).as_dict()

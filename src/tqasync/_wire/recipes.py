@@ -55,10 +55,7 @@ class Recipe(Struct, frozen=True, omit_defaults=True):
     source: SourceFingerprint = field(name="source", default_factory=SourceFingerprint)
     legacy: LegacyOrder | None = field(name="legacy", default=None)
     reweights: tuple[Reweight, ...] | None = field(name="reweights", default=None)
-    """In the order in which they were made. None if the feed cannot be reweighted.
-
-    A watermark also has None if its feed has neither `ahead` nor a reweight.
-    """
+    """In the order in which they were made. None if the feed cannot be reweighted."""
 
     reference: ReferenceBatch | None = field(name="reference", default=None)
     """Only in a shard's state from the start of an epoch, which has no batch of its own."""

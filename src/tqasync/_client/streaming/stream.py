@@ -144,13 +144,13 @@ class Stream:
         """The position after every step whose last micro-batch was yielded, as plain values.
 
         With `ack_lag=n` it leaves out the last n batches, which may only have been read ahead.
-        Over a blend's feed that has `ahead` or was reweighted, it blocks to ask for the weights.
+        Over a blend's feed, and before any step, it blocks to ask the controller for the weights.
         """
         if self._to_load:
             return self._to_load.as_dict()
         options, mark = self._options, self._tracker.mark
         client = self._source if isinstance(self._source, ClientContext) else self._own_client
-        if client and may_lack_reweights(mark, options.partition):
+        if client and may_lack_reweights(mark):
             address = client.connection.address
             mark = with_latest_reweights(mark, options.partition, address, client.settings)
         return StreamState.of(options, options.epoch, mark).as_dict()

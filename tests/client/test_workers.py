@@ -4,10 +4,14 @@ import multiprocessing
 import operator
 import os
 import signal
+import socket
 import tempfile
 import threading
 from functools import partial
+from pathlib import Path
 
+import numpy as np
+import psutil
 import pytest
 import torch
 
@@ -55,6 +59,121 @@ def test_workers_leave_no_file_behind(tq, tmp_path, monkeypatch):
     monkeypatch.setitem(multiprocessing.current_process()._config, "tempdir", None)
     assert [batch["x"].item() for batch, _ in loader(tq)] == list(range(6))
     assert list(tmp_path.iterdir()) == []
+
+
+def test_kept_batches_hold_no_descriptor_and_no_shared_memory(tq):
+    def shared_files():
+        return Path("/proc/self/maps").read_text().count("/dev/shm/")
+
+    def widen(batch):
+        return {"small": batch["x"], "large": batch["x"].repeat(1 << 16)}
+
+    batches, process, files = iter(loader(tq, widen)), psutil.Process(), shared_files()
+    kept = [next(batches)]
+    descriptors = process.num_fds()
+    kept += [next(batches) for _ in range(5)]
+    assert (process.num_fds(), shared_files()) == (descriptors, files)
+    batches.close()
+    for row, (batch, _) in enumerate(kept):
+        assert not any(tensor.is_shared() for tensor in batch.values())
+        assert (batch["small"].tolist(), batch["large"].unique().tolist()) == ([row], [row])
+
+
+class Subclass(torch.Tensor):
+    pass
+
+
+def every_kind_of_tensor(_):
+    dense = torch.arange(24.0).view(4, 6)
+    labelled = torch.ones(2)
+    labelled.label = "kept"
+    return {
+        "dense": dense,
+        "transposed": dense.T,
+        "column": dense[:, 1],
+        "bits": dense.view(torch.int32),
+        "expanded": torch.arange(3).expand(4, 3),
+        "scalar": dense.sum(),
+        "empty": torch.zeros(4, 0),
+        "empty view": torch.ones(4)[2:2],
+        "bf16": dense.bfloat16(),
+        "bool": dense > 5,
+        "conjugate": torch.tensor([1 + 2j]).conj(),
+        "with grad": torch.ones(2, requires_grad=True),
+        "parameter": torch.nn.Parameter(torch.ones(2)),
+        "subclass": torch.ones(2).as_subclass(Subclass),
+        "labelled": labelled,
+        "sparse": dense.to_sparse(),
+        "large": torch.arange(1 << 20),
+    } | {number: torch.tensor([number]) for number in range(1500)}
+
+
+@pytest.mark.filterwarnings("ignore:.*invariant checks:UserWarning")
+def test_every_kind_of_tensor_arrives_as_the_transform_made_it(tq):
+    batch, _ = next(iter(loader(tq, every_kind_of_tensor, workers=1)))
+    for name, made in every_kind_of_tensor(None).items():
+        got = batch[name]
+        assert (type(got), got.dtype, got.layout) == (type(made), made.dtype, made.layout), name
+        assert (got.requires_grad, vars(got)) == (made.requires_grad, vars(made)), name
+        assert torch.equal(got.to_dense(), made.to_dense()), name
+    batch["dense"][0, 1] = -1
+    assert batch["transposed"][1, 0] == batch["column"][0] == -1
+
+
+def test_a_row_of_a_large_table_arrives_without_the_table(tq):
+    table = torch.arange(60_000).view(-1, 2)
+    rows = [row for row, _ in loader(tq, lambda batch: table[batch["x"].item()])]
+    assert torch.equal(torch.stack(rows), table[:6])
+    assert {row.untyped_storage().nbytes() for row in rows} == {16}
+
+
+def test_a_tensor_that_the_transform_refills_keeps_each_batchs_values(tq):
+    tensor, array = torch.zeros(1), np.zeros(1)
+
+    def refill(batch):
+        array[:] = batch["x"].item()
+        return tensor.copy_(batch["x"]), array
+
+    kept = [batch for batch, _ in loader(tq, refill, workers=1)]
+    assert [(first.item(), second.item()) for first, second in kept] == [(n, n) for n in range(6)]
+
+
+def test_a_default_timeout_of_sockets_does_not_apply_to_workers(tq, monkeypatch):
+    pair = socket.socketpair
+
+    def pair_with_a_timeout():
+        ends = pair()
+        for end in ends:
+            end.settimeout(1e-6)
+        return ends
+
+    monkeypatch.setattr(socket, "socketpair", pair_with_a_timeout)
+    assert flat(map(xs, loader(tq))) == list(range(6))
+
+
+@pytest.fixture
+def no_start_method():
+    method = multiprocessing.get_start_method(allow_none=True)
+    multiprocessing.set_start_method(None, force=True)
+    yield
+    multiprocessing.set_start_method(method, force=True)
+
+
+def test_the_start_method_may_be_set_after_a_loader_is_built(tq, no_start_method):
+    batches = loader(tq, lambda batch: batch, context=None)
+    multiprocessing.set_start_method("spawn")
+    with pytest.raises(ConfigError, match="a spawned loader worker needs"):
+        iter(batches)
+
+
+def test_forking_the_workers_of_a_loader_or_a_feed_sets_no_start_method(
+    tq, no_start_method, monkeypatch
+):
+    monkeypatch.setattr(multiprocessing, "get_all_start_methods", lambda: ["fork", "spawn"])
+    assert flat(map(xs, loader(tq, workers=1, context=None))) == list(range(6))
+    with tq.feed("fed", [{"x": 1}], workers=tqasync.Processes(1, devices="cpu")) as feed:
+        feed.wait()
+    assert multiprocessing.get_start_method(allow_none=True) is None
 
 
 def test_without_workers_the_transform_runs_on_the_callers_thread(tq):

@@ -7,7 +7,6 @@ import asyncio
 import inspect
 import io
 import itertools
-import multiprocessing
 import os
 import pickle
 import re
@@ -34,7 +33,7 @@ from tqasync._feeds.worker import (
     WorkFailed,
 )
 from tqasync._net.sockets import register_socket
-from tqasync._torch.bootstrap import detach_from_parent
+from tqasync._torch.bootstrap import detach_from_parent, process_context
 
 _FIRST_PING_TIMEOUT = 2.0
 """Seconds after which a silent fork is taken to have inherited a held lock, and is tried again.
@@ -82,7 +81,7 @@ class ProcessLauncher:
         )
         method = self._start_method or ("spawn" if needs_gpu else None)
         on_failure = self._spawn_instead if has_gpu and method is None else None
-        return ProcessWorker(config, multiprocessing.get_context(method), needs_gpu, on_failure)
+        return ProcessWorker(config, process_context(method), needs_gpu, on_failure)
 
     def _spawn_instead(self) -> None:
         self._failed_in_fork = True

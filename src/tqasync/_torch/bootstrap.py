@@ -1,11 +1,22 @@
-"""Prepares a worker process, of a loader or of a feed, before it runs the user's code."""
+"""Chooses how a worker process starts, and prepares it before it runs the user's code."""
 
 import gc
+import multiprocessing
 import random
 import signal
+from multiprocessing.context import BaseContext
 
 import numpy as np
 import torch
+
+
+def process_context(start_method: str | None) -> BaseContext:
+    """Return the context of a start method. None is the program's, or else the platform's default.
+
+    `get_context(None)` would fix that default, so that a later `set_start_method` raises.
+    """
+    method = start_method or multiprocessing.get_start_method(allow_none=True)
+    return multiprocessing.get_context(method or multiprocessing.get_all_start_methods()[0])
 
 
 def detach_from_parent() -> None:

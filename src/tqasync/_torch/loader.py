@@ -140,8 +140,7 @@ class StreamingDataLoader:
         self._context = multiprocessing_context
         if isinstance(self._context, str | None):
             methods = (None, *multiprocessing.get_all_start_methods())
-            method = checks.one_of("multiprocessing_context", self._context, methods)
-            self._context = multiprocessing.get_context(method)
+            checks.one_of("multiprocessing_context", self._context, methods)
         self._workers: LoaderWorkers | None = None
         self._entered = False
         self.sampler = dataset._epochs()

@@ -5,15 +5,16 @@ import multiprocessing
 import os
 import pickle
 import secrets
+import socket
 import threading
 import traceback
+import weakref
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import cycle
-from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
 import torch
@@ -30,7 +31,7 @@ from tqasync._codec.objects import ObjectCodec
 from tqasync._codec.torch_private import set_worker_info
 from tqasync._plugins import open_storage
 from tqasync._torch import ipc
-from tqasync._torch.bootstrap import detach_from_parent, init_worker
+from tqasync._torch.bootstrap import detach_from_parent, init_worker, process_context
 from tqasync.errors import ConfigError, Disconnected
 from tqasync.protocols import Site
 
@@ -63,12 +64,16 @@ class LoaderWorkers:
     """
 
     def __init__(self, setup: WorkerSetup, context: Any) -> None:
+        """`context` is one of multiprocessing's, or what `process_context` takes."""
+        if isinstance(context, str | None):
+            context = process_context(context)
         self._pid = os.getpid()
+        self._buffers = BufferPool()
         self._workers: list[_Worker] = []
         seed = int(torch.empty((), dtype=torch.int64, device="cpu").random_().item())
         try:
             for index in range(setup.count):
-                self._workers.append(_Worker(context, setup, index, seed + index))
+                self._workers.append(_Worker(context, setup, index, seed + index, self._buffers))
             for worker in self._workers:
                 worker.receive()
         except BaseException:
@@ -97,21 +102,26 @@ class LoaderWorkers:
                 worker.process.kill()  # it holds nothing that needs closing
             for worker in workers:
                 worker.close()
+            self._buffers.close()
 
 
 class _Worker:
     """One worker process, and the thread that waits for its answers."""
 
-    def __init__(self, context: Any, setup: WorkerSetup, index: int, seed: int) -> None:
+    def __init__(
+        self, context: Any, setup: WorkerSetup, index: int, seed: int, buffers: BufferPool
+    ) -> None:
         self._index = index
-        self._pipe, theirs = context.Pipe()
+        self._buffers = buffers
+        self._socket, theirs = socket.socketpair()
+        self._socket.setblocking(True)  # whatever `socket.setdefaulttimeout` was given
+        weakref.finalize(self, self._socket.close).atexit = False
         self.thread = ThreadPoolExecutor(1, f"tqasync-worker-{index}")
         self.process = context.Process(target=_main, args=(theirs, setup, index, seed), daemon=True)
         with theirs:
             try:
                 self.process.start()
             except (pickle.PicklingError, AttributeError, TypeError) as error:
-                self._pipe.close()
                 raise ConfigError(
                     f"a spawned loader worker needs a transform that can be pickled ({error}): "
                     "define it at the top level of a module"
@@ -119,12 +129,16 @@ class _Worker:
 
     def run(self, job: _ReadJob) -> list[Any]:
         with suppress(OSError):  # receiving will say what became of the worker
-            self._pipe.send(job)
+            ipc.send(self._socket, job)
         return self.receive()
 
     def receive(self) -> list[Any]:
         try:
-            result: list[Any] | BaseException = ipc.receive(self._pipe)
+            result: list[Any] | BaseException = ipc.receive(self._socket, self._buffers)
+        except MemoryError:
+            self.process.kill()  # the rest of its answer would pass for the next one
+            self.process.join()
+            raise
         except (EOFError, OSError) as error:
             self.process.join(1)
             raise Disconnected(
@@ -137,7 +151,7 @@ class _Worker:
 
     def close(self) -> None:
         self.process.join()
-        self.thread.shutdown(wait=False, cancel_futures=True)  # the pipe closes with this object
+        self.thread.shutdown(wait=False, cancel_futures=True)  # the socket closes with `self`
 
 
 def run_transform(transform: Callable[[Any], Any], batch: Any) -> Any:
@@ -147,9 +161,10 @@ def run_transform(transform: Callable[[Any], Any], batch: Any) -> Any:
         raise RuntimeError(f"the transform raised {error!r}") from error
 
 
-def _main(pipe: Connection, setup: WorkerSetup, index: int, seed: int) -> None:
-    """Set up a worker process as a `DataLoader` would, and serve jobs until the pipe closes."""
+def _main(sock: socket.socket, setup: WorkerSetup, index: int, seed: int) -> None:
+    """Set up a worker process as a `DataLoader` would, and serve jobs until the socket closes."""
     detach_from_parent()
+    sock.setblocking(True)
     threading.Thread(target=_die_with_parent, daemon=True).start()
     init_worker(seed)
     set_worker_info(index, setup.count, seed, setup.dataset)
@@ -182,23 +197,23 @@ def _main(pipe: Connection, setup: WorkerSetup, index: int, seed: int) -> None:
         return [run_transform(transform, batch) for batch in batches] if transform else batches
 
     thread = LoopThread("tqasync-reader")
-    _send_result(pipe, index, start)
+    _send_result(sock, index, start)
     with suppress(EOFError, OSError):
         while True:
-            _send_result(pipe, index, partial(serve, pipe.recv()))
+            _send_result(sock, index, partial(serve, ipc.receive(sock, buffers)))
 
 
-def _send_result(pipe: Connection, index: int, work: Callable[[], list[Any]]) -> None:
+def _send_result(sock: socket.socket, index: int, work: Callable[[], list[Any]]) -> None:
     """Send the main process what `work` returns or raises."""
     try:
-        ipc.send(pipe, work())
+        ipc.send(sock, work())
     except Exception as error:  # noqa: BLE001 - it is raised again in the main process
         try:
             portable = pickle.loads(pickle.dumps(error))
         except Exception:  # noqa: BLE001 - not every exception can be pickled
             portable = RuntimeError(repr(error))
         portable.add_note(f"raised in loader worker {index}:\n{traceback.format_exc()}")
-        ipc.send(pipe, portable)
+        ipc.send(sock, portable)
 
 
 def _die_with_parent() -> None:

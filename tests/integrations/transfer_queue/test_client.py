@@ -149,6 +149,24 @@ def test_a_checkpoint_moves_rows_consumption_and_the_sampler_to_another_system(s
     assert client.put(rows(9), partition_id="p").global_indexes == [4]
 
 
+def test_a_key_that_is_put_again_during_a_save_is_restored_unconsumed(layer, tmp_path, monkeypatch):
+    save, client = tqasync.Queue.checkpoint, tq.get_client()
+
+    async def replace_and_save(queue, url):
+        await tq.async_kv_clear("replaced", "p")
+        await tq.async_kv_put("replaced", "p", {"x": 3})
+        await save(queue, url)
+
+    tq.kv_batch_put(["replaced", "kept"], "p", rows(1, 2))
+    fetch(client, 2)
+    monkeypatch.setattr(tqasync.Queue, "checkpoint", replace_and_save)
+    tq.save_checkpoint(tmp_path / "step")
+    tq.load_checkpoint(tmp_path / "step")
+    meta = fetch(client, 1)
+    assert (meta.global_indexes, client.get_data(meta)["x"].tolist()) == ([2], [3])
+    assert not fetch(client, 1)
+
+
 def test_a_failed_or_interrupted_save_leaves_the_last_checkpoint(layer, tmp_path):
     tq.kv_put("first", "p", {"x": 1})
     tq.save_checkpoint(tmp_path / "step")

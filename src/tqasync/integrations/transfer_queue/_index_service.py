@@ -73,7 +73,7 @@ class Shortage(NamedTuple):
 
 @dataclass
 class SavedIndexTable:
-    """An `IndexTable` by key, since a restored queue may give its rows other ids.
+    """An `IndexTable` by key.
 
     Checkpoints pickle this class, so its path and its attributes' names are part of their format.
     """
@@ -81,6 +81,8 @@ class SavedIndexTable:
     indexes: dict[str, int]
     reserved: list[int]
     consumed: dict[str, set[int]]
+    ids: dict[str, int] | None = None
+    """Each key's row, to tell it from one that was put under that key during the save."""
 
 
 class IndexTable:
@@ -127,15 +129,20 @@ class IndexTable:
 
     def save(self) -> SavedIndexTable:
         indexes = {key: index for index, (_, key) in self.rows.items()}
-        return SavedIndexTable(indexes, list(self.reserved), dict(self.consumed))
+        ids = {key: id for id, key in self.rows.values()}
+        return SavedIndexTable(indexes, list(self.reserved), dict(self.consumed), ids)
 
     def load(self, saved: SavedIndexTable, all_rows: tqasync.BatchMeta) -> None:
         if saved.indexes or saved.reserved:
             self._reservation = 0
         self.reserved = deque(saved.reserved)
-        self.add(all_rows, saved.indexes)
-        for task, indexes in saved.consumed.items():
-            self.consumed[task] = indexes & self.rows.keys()
+        indexes = saved.indexes
+        if saved.ids is not None:
+            restored = set(all_rows.ids)
+            indexes = {key: indexes[key] for key, id in saved.ids.items() if id in restored}
+        self.add(all_rows, indexes)
+        for task, consumed in saved.consumed.items():
+            self.consumed[task] = consumed & self.rows.keys()
 
     def _next_index(self) -> int:
         if self._reservation:

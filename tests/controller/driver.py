@@ -68,11 +68,14 @@ class Driver:
     def restart(self):
         """Go on with a new controller, which knows only what the old one has journaled."""
         before, now = snapshot(self.machine.ledger), self.machine.clock.now
+        was_clearing = bool(self.machine.ledger.pending_work)
         self.machine = self.new_machine()
         self.machine.ledger.journaled = True
         self.machine.tick(now)
         later = [fact for entry in self.log for fact in decode(list[facts.Fact], entry)]
         self.machine.recover(decode(Snapshot, self.saved), later)
+        while not was_clearing and (work := self.machine.ledger.pending_work):
+            work.run_slice()
         blobs = self.machine.ledger.blobs
         assert self.storage.keys().isdisjoint(blobs.garbage)
         blobs.garbage.clear()
@@ -324,7 +327,8 @@ def snapshot(ledger):
             for stream, record in task.member_records.items()
         }
         failures = task.failures[live].tolist()
-        return task.config, task.done, task.dropped, states, failures, steps, present
+        resuming = task.votes, task.just_loaded, {c: r for c, r in task.departed.items() if r}
+        return task.config, task.done, task.dropped, states, failures, steps, present, resuming
 
     def partition_values(partition):
         table, live = partition.table, partition.table.live()

@@ -45,7 +45,7 @@ def test_many_rows_go_at_once_and_their_room_comes_back_in_slices(removal):
     client.put("p", numbered(MANY))
 
     assert not client.call(removal, "p").reclaimed
-    reclaimed = waiting(client, wire.Reclaim)
+    reclaimed = waiting(client, wire.Reclaim, None, "p")
     assert client.call(wire.Find, "p").row_metadata.ids == b""
     new = client.put("p", numbered(2))
     assert not reclaimed
@@ -54,6 +54,26 @@ def test_many_rows_go_at_once_and_their_room_comes_back_in_slices(removal):
     assert wire.unpack_ids(client.call(wire.Find, "p").row_metadata.ids).tolist() == new
     assert client.status().bytes == 2 * CELL
     assert list(driver.storage.values()) == [[0, 1]]
+
+
+@pytest.mark.parametrize("rows", [2, 6 * SLICE])
+def test_a_large_clear_holds_up_no_other_partition_that_was_just_cleared(rows):
+    driver = Driver()
+    client = driver.connect()
+    client.put("large", numbered(4 * MANY))
+    client.put("p", numbered(rows))
+    stream = client.join(TASK, wire.TaskConfig(("x",), 2), prefetch=0)
+    client.call(wire.Clear, "large")
+    large = waiting(client, wire.Reclaim, None, "large")
+
+    assert client.call(wire.Clear, "p").reclaimed == (rows == 2)
+    own = waiting(client, wire.Reclaim, None, "p")
+    client.put("p", numbered(2, -2))
+    stream.ask()
+    iterations_until(driver, lambda: own and stream.begun)
+    assert rows_of(stream.begun[0], driver) == [-2, -1]
+    assert not large
+    iterations_until(driver, lambda: large)
 
 
 @pytest.mark.parametrize("restart_after", [None, 0, 3])

@@ -429,8 +429,9 @@ class Queue:
         if not client.check_meta(meta):
             return TensorDict({}, batch_size=[0])
         partition, rows = meta.partition, wire.RowMetadata(wire.pack_ids(meta.ids), list(meta.keys))
+        lineage = connection.lineage
         while True:
-            located = await self._request(timeout, wire.Locate, partition, rows.ids, names)
+            located = await self._request(timeout, wire.Locate, partition, rows.ids, names, lineage)
             run = connection.run
             try:
                 filled = fillers(pad, list(located.layout.fields))
@@ -488,7 +489,9 @@ class Queue:
             partition = self._client.check_meta(target).partition
         else:
             partition, ids = _partition(target), None
-        await self._reclaim(await self._request(timeout, wire.Clear, partition, ids), timeout)
+        lineage = None if ids is None else self._client.connection.lineage
+        removed = await self._request(timeout, wire.Clear, partition, ids, lineage)
+        await self._reclaim(partition, removed, timeout)
 
     async def delete(self, partition: str, *, timeout: float | None = None) -> None:
         """Remove a partition with its schema, seal and tasks. Its streams raise `NotFound`.
@@ -500,7 +503,7 @@ class Queue:
             timeout: Seconds to wait for the bytes to be freed. Running out raises no `Timeout`.
         """
         removed = await self._request(timeout, wire.Delete, _partition(partition))
-        await self._reclaim(removed, timeout)
+        await self._reclaim(partition, removed, timeout)
         self._client.writer.forget(partition)
 
     async def status(self, *, timeout: float | None = None) -> Status:
@@ -561,11 +564,12 @@ class Queue:
         """
         await self._client.checkpoints.restore(url, storage_options, timeout)
 
-    async def _reclaim(self, removed: wire.Removed, timeout: float | None) -> None:
+    async def _reclaim(self, partition: str, removed: wire.Removed, timeout: float | None) -> None:
         """Wait up to `timeout` for the bytes of removed rows to be freed."""
         if not removed.reclaimed:
             with suppress(Timeout):  # raising it would suggest that nothing was removed
-                await self._request(timeout, wire.Reclaim, checks.seconds("timeout", timeout))
+                seconds = checks.seconds("timeout", timeout)
+                await self._request(timeout, wire.Reclaim, seconds, partition)
 
 
 def _partition(name: str) -> str:

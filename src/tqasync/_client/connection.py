@@ -101,6 +101,7 @@ class Connection:
     """
 
     welcome: wire.Welcome
+    lineage: int
     origin: str
     """The queue and its lineage. Row ids mean the same wherever this is equal."""
 
@@ -245,8 +246,7 @@ class Connection:
             elif isinstance(message, wire.Notice):
                 logger.warning("%s", message.text)
             elif isinstance(message, wire.Restored):
-                self.origin = f"{self.welcome.queue}.{message.lineage}"
-                self.notify(wire.CaughtUp())
+                self._set_lineage(message.lineage)
             elif isinstance(message, wire.Closing):
                 reason = f"the controller at {self.address} has stopped: {message.reason}"
                 self._fail(Disconnected(reason))
@@ -310,7 +310,10 @@ class Connection:
         if resume and reply.run != self.run:
             self._resend_after_restart()
         self.welcome, self.run = reply, reply.run
-        self.origin = f"{reply.queue}.{reply.lineage}"
+        self._set_lineage(reply.lineage)
+
+    def _set_lineage(self, lineage: int) -> None:
+        self.lineage, self.origin = lineage, f"{self.welcome.queue}.{lineage}"
 
     def _resend_after_restart(self) -> None:
         """Send a restarted controller every request that has no reply yet.

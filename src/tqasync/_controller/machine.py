@@ -85,7 +85,7 @@ class StateMachine:
         self._warn_after = warn_after
         self.sessions = sessions = Sessions()
         self._outbox: list[tuple[str, wire.Message]] = []
-        self._reclaiming = WaitQueue[None]()
+        self._reclaiming = WaitQueue[str]()
 
         self._schedulers = schedulers = Schedulers(ledger, find_sampler)
         self._limiter = limiter = CapacityLimiter(ledger, schedulers, capacity)
@@ -96,7 +96,7 @@ class StateMachine:
         self._passes = passes = PassCoordinator(ledger, sessions, schedulers, partitions, sequencer)
         feed_seeker = FeedSeeker(ledger, sessions, schedulers, passes.review_assignments)
         self._feeds = feeds = FeedHandler(ledger, sessions, schedulers, sequencer, feed_seeker)
-        resume = ResumeHandler(ledger, schedulers, feed_seeker)
+        resume = ResumeHandler(ledger, sessions, schedulers, feed_seeker)
         self._checkpoints = checkpoints = CheckpointHandler(ledger, sessions, schedulers, limiter)
         self.monitor = Monitor(ledger, clock, schedulers, limiter, groups, sequencer)
         self._routes = _by_kind(
@@ -319,7 +319,7 @@ class StateMachine:
         """Run a slice of any long work in the next iteration, or answer those who await its end."""
         if work := self.ledger.pending_work:
             self.clock.soon(work.run_slice)
-        elif self._reclaiming:
+        if self._reclaiming:
             self._reclaiming.advance()
         if work := self.monitor.pending_work:
             self.clock.soon(work.run_slice)
@@ -327,8 +327,10 @@ class StateMachine:
     # Requests that concern several handlers
 
     def _reclaim(self, session: Session, request: wire.Reclaim) -> None:
-        done = partial(wire.Done, request.id)
-        self._reclaiming.park(None, session, request, done, lambda: CLEARING)
+        def attempt() -> wire.Done | None:
+            return None if request.name in self.ledger.pending_work else wire.Done(request.id)
+
+        self._reclaiming.park(request.name, session, request, attempt, lambda: CLEARING)
 
     def _goodbye(self, session: Session, request: wire.Goodbye) -> None:
         lost = "was left by an exception" if request.lost else None

@@ -38,18 +38,13 @@ from tqasync._controller.feed_interface import (
     ordered_feed,
 )
 from tqasync._controller.feeds.lifecycle import FeedSeeker
-from tqasync._controller.scheduling.membership import (
-    Cohort,
-    Member,
-    ResumeVote,
-    ResumeVotes,
-    show_rank_id,
-)
+from tqasync._controller.scheduling.membership import Cohort, Member, show_rank_id
 from tqasync._controller.scheduling.registry import Schedulers, producer_failed
 from tqasync._controller.scheduling.sampler_host import CheckedSampler, TaskFault
 from tqasync._controller.scheduling.scheduler import TaskScheduler
-from tqasync._controller.sessions import Action, Session
-from tqasync._controller.state import Ledger, MemberRecord, Partition, Step, Task
+from tqasync._controller.sessions import Action, Session, Sessions
+from tqasync._controller.state import Ledger, MemberRecord, Partition, Step, Task, facts
+from tqasync._controller.state.progress import ResumeVotes
 from tqasync._controller.state.task import SETTLED
 from tqasync.errors import ConfigError, LeaseLost
 from tqasync.protocols import PlaceOrder
@@ -191,6 +186,7 @@ class ResumeHandler:
     """Handles `load_state_dict`: decides whose load counts, and evicts members that it outdates."""
 
     _ledger: Ledger
+    _sessions: Sessions
     _schedulers: Schedulers
     _feed_seeker: FeedSeeker
 
@@ -273,7 +269,7 @@ class ResumeHandler:
             return None
         if rank_id:
             for scheduler in epochs.values():
-                _check_agreement(scheduler, state, rank_id)
+                _check_agreement(scheduler, state, rank_id, self._sessions)
 
         planner = SeekPlanner(self._ledger, self._feed_seeker, partition, state, sampler, order)
         later = [scheduler for other, scheduler in epochs.items() if other > key]
@@ -325,29 +321,27 @@ class ResumeHandler:
     def _vote(self, session: Session, load: LoadPlan) -> None:
         """Record that a cohort is starting from a state, and that this rank has loaded it."""
         state, epochs = load.state, self._epochs(load.state.task)
-        own = epochs.pop(state.task)
-        for scheduler in epochs.values():
-            scheduler.votes.pop(state.cohort, None)
-        votes = _votes_for(own, state)
-        if votes is None:
-            votes = own.votes[state.cohort] = ResumeVotes(state.mark)
-            own.just_loaded = True
-        elif load.restarts:
-            votes.by_rank_id = {peer: votes.by_rank_id[peer] for peer in load.restarted}
-        if state.rank_id:
-            departed = frozenset(own.membership.departed(state.cohort))
-            votes.by_rank_id[state.rank_id] = ResumeVote(session, session.process, departed)
+        for key, scheduler in epochs.items():
+            if key != state.task:
+                scheduler.membership.clear_votes(state.cohort)
+        peers = sorted(load.restarted) if load.restarts else None
+        self._ledger.apply(
+            facts.StateLoaded(
+                state.task, state.cohort, state.mark, session.id, state.rank_id, peers
+            )
+        )
 
 
 def _votes_for(scheduler: TaskScheduler | None, state: LoadedState) -> ResumeVotes | None:
     """The earlier loads of this very state, if its cohort is still starting from it."""
-    votes = scheduler.votes.get(state.cohort) if scheduler else None
+    votes = scheduler.task.votes.get(state.cohort) if scheduler else None
     return votes if votes and votes.mark.matches(state.mark) else None
 
 
 def _only_joined(member: Member, mark: wire.Watermark) -> bool:
     """Whether a member has done nothing that keeps it from starting at `mark`."""
-    return not member.has_taken_part and (member.loaded is None or member.loaded.matches(mark))
+    record = member.record
+    return not record.has_taken_part and (record.loaded is None or record.loaded.matches(mark))
 
 
 def _competitors_have_begun(scheduler: TaskScheduler, mark: wire.Watermark) -> bool:
@@ -355,7 +349,7 @@ def _competitors_have_begun(scheduler: TaskScheduler, mark: wire.Watermark) -> b
     task = scheduler.task
     if all(each.session.expiry or _only_joined(each, mark) for each in scheduler.members.values()):
         return False
-    votes = scheduler.votes.get("")
+    votes = task.votes.get("")
     if mark.matches(votes.mark if votes else task.progress[""].finished):
         return True
     raise ConfigError(
@@ -364,10 +358,12 @@ def _competitors_have_begun(scheduler: TaskScheduler, mark: wire.Watermark) -> b
     )
 
 
-def _check_agreement(scheduler: TaskScheduler, wanted: LoadedState, own: wire.RankId) -> None:
+def _check_agreement(
+    scheduler: TaskScheduler, wanted: LoadedState, own: wire.RankId, sessions: Sessions
+) -> None:
     """Refuse a state other than the one from which this rank's peers are starting."""
     task, cohort, membership = scheduler.task, wanted.cohort, scheduler.membership
-    votes = scheduler.votes.get(cohort)
+    votes = task.votes.get(cohort)
     if votes is None or task.config != wanted.config:
         return
     if task.key == wanted.task and votes.mark.matches(wanted.mark):
@@ -377,8 +373,8 @@ def _check_agreement(scheduler: TaskScheduler, wanted: LoadedState, own: wire.Ra
         return
     for rank_id, vote in votes.by_rank_id.items():
         holder = membership.holder(cohort, rank_id)
-        peer = holder.session if holder and (holder.attached or holder.ended) else vote.session
-        if rank_id != own and peer and not peer.expiry:
+        peer = holder.session.id if holder and (holder.attached or holder.ended) else vote.session
+        if rank_id != own and sessions.is_connected(peer):
             raise ConfigError(
                 f"{show_rank_id(own, task.config)} of task {task.key[1]!r} in "
                 f"{scheduler.partition} loads {_show_position(wanted.mark, wanted.task)}, but "

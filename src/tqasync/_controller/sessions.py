@@ -56,9 +56,6 @@ class Session:
     stored_replies: dict[int, wire.Reply] = field(default_factory=dict)
     """The last controller's replies, for requests that the client may send again."""
 
-    has_stale_ids: bool = False
-    """The client has yet to hear that a restored checkpoint made its row ids invalid."""
-
     def send(self, message: wire.Message) -> None:
         self.outbox.append((self.id, message))
 
@@ -76,8 +73,8 @@ class Session:
             self.send(message)
 
     def catch_up(self, message: wire.CaughtUp) -> None:
-        """Note that the client has sent again all that it will, and knows of any restore."""
-        self.stored_replies, self.has_stale_ids = {}, False
+        """Note that the client has sent again all that it will."""
+        self.stored_replies = {}
 
     def release_hold(self, request: int) -> None:
         """Withdraw a parked request, or give up what a request holds."""

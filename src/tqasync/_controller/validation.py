@@ -49,10 +49,6 @@ def check_request(limits: Limits, session: Session, request: wire.RpcRequest) ->
         raise malformed(f"its id {request.id} is that of a call under way")
     if len(session.holds) >= limits.max_requests and wire.starts_work(request):
         raise limits.too_many_requests()
-    if session.has_stale_ids:
-        part = request.header if isinstance(request, wire.Write | wire.Reserve) else request
-        if isinstance(part, wire.WriteHeader | wire.Locate | wire.Clear) and part.ids is not None:
-            raise NotFound("these rows are from before a checkpoint was restored; find them again")
     check_seconds("timeout", request.timeout)
     if (partition := request.partition) is not None:
         check_name(limits, "partition", partition)
@@ -77,6 +73,7 @@ def check_header(ledger: Ledger, request: wire.Reserve | wire.Write) -> None:
         if len(header.ids) != 8 * rows or header.keys is not None or grouping is not None:
             raise malformed("an update needs an id for each row, and no keys or groups")
         check_ids(header.ids, distinct=True)
+        _check_lineage(ledger, header.lineage)
     if header.keys is not None:
         if not rows == len(header.keys) == len(set(header.keys)):
             raise malformed("a write needs a key of its own for each row")
@@ -121,7 +118,14 @@ def check_settle(ledger: Ledger, request: wire.Settle) -> None:
     check_ids(request.ids)
 
 
+def _check_lineage(ledger: Ledger, lineage: int | None) -> None:
+    """Refuse ids from before a restore, since they may now name other rows."""
+    if lineage is not None and lineage != ledger.lineage:
+        raise NotFound("these rows are from before a checkpoint was restored; find them again")
+
+
 def check_locate(ledger: Ledger, request: wire.Locate) -> None:
+    _check_lineage(ledger, request.lineage)
     check_ids(request.ids)
     check_fields(ledger.limits, request.fields)
 
@@ -134,6 +138,7 @@ def check_find(ledger: Ledger, request: wire.Find) -> None:
 
 
 def check_clear(ledger: Ledger, request: wire.Clear) -> None:
+    _check_lineage(ledger, request.lineage)
     check_ids(request.ids, distinct=True)
 
 

@@ -49,6 +49,8 @@ class WriteHeader(WireStruct, frozen=True):
     no_default: tuple[str, ...] = ()
     """Those of these fields with no defaults. The write needs their absent rows to have values."""
 
+    lineage: int | None = None  # of `ids`, as in `Restored`
+
 
 class StoredBlob(WireStruct, frozen=True):
     """A stored blob that holds the next `rows` rows of a write."""
@@ -142,6 +144,7 @@ class Locate(RpcRequest["Located"], tag="Locate", frozen=True):
     partition: str
     ids: bytes
     fields: tuple[str, ...] | None = None
+    lineage: int | None = None  # of `ids`, as in `Restored`
 
 
 class Located(RepeatableReply, tag="Located", frozen=True):
@@ -151,6 +154,7 @@ class Located(RepeatableReply, tag="Located", frozen=True):
 class Clear(RpcRequest["Removed"], tag="Clear", frozen=True):
     partition: str
     ids: bytes | None = None
+    lineage: int | None = None  # of `ids`, as in `Restored`
 
 
 class Removed(Reply, tag="Removed", frozen=True):
@@ -160,9 +164,10 @@ class Removed(Reply, tag="Removed", frozen=True):
 
 
 class Reclaim(RpcRequest[Done], tag="Reclaim", frozen=True):
-    """Wait until removed rows use no capacity. Unlike their removal, this is idempotent."""
+    """Wait until a partition's removed rows use no capacity. Unlike a removal, it is idempotent."""
 
     timeout: float | None = None
+    name: str = ""  # of the partition, which may have been deleted
 
 
 class Seal(RpcRequest[Done], tag="Seal", frozen=True):

@@ -60,7 +60,7 @@ class Cancel(Message, tag="Cancel", frozen=True):
 
 
 class CaughtUp(Message, tag="CaughtUp", frozen=True):
-    """The client has resent all that it must after a controller's restart, or a `Restored`."""
+    """The client has resent all that it must after a controller's restart."""
 
 
 class Notice(Message, tag="Notice", frozen=True):

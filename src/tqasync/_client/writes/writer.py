@@ -200,6 +200,7 @@ class RowWriter:
             encoded.inferred,
             request.absent or encoded.absent,
             encoded.no_default if encoded.absent else (),
+            None if request.ids is None else connection.lineage,
         )
         if nbytes <= _SMALL and self._unreserved + nbytes <= _UNRESERVED:
             self._unreserved += nbytes

@@ -34,6 +34,11 @@ from tqasync._controller.writes.partitions import PartitionHandler, declare
 from tqasync._schema import Declaration, show_field
 from tqasync.errors import ConfigError, LeaseLost, ProducerFailed
 
+_AWAITS_MANAGERS = (
+    "other managers of these datasets have lost their connections, and are this one's peers if "
+    "they come back: give a job that is not theirs another `key`"
+)
+
 
 @dataclass
 class PassCoordinator:
@@ -47,43 +52,44 @@ class PassCoordinator:
 
     def __post_init__(self) -> None:
         self._watching = WaitQueue[Session](withdrawn="the manager was closed")
+        self._opening = WaitQueue[Session](withdrawn="the manager was closed")
         self._beginning = WaitQueue[Session]()
         self._skew = SkewDetector(self._ledger, self._schedulers)
         self._reassigned = False  # whether any manager's assignments may have changed
 
     # Managers
 
-    def open_catalog(self, session: Session, request: wire.OpenCatalog) -> wire.CatalogOpened:
-        catalogs = self._ledger.feeds.catalogs
-        matching = (id for id, catalog in catalogs.items() if self._accepts(catalog, request))
-        id = next(matching, session.id)
-        for name, own in request.datasets.items() if id in catalogs else ():
-            theirs = catalogs[id].datasets.get(name, own)
-            check_same_rows(f"dataset {name!r} of another manager", theirs.params, own.params)
-            _check_same_types(name, theirs.params.declared, own.params.declared)
-            if theirs.params.ordered != own.params.ordered:
-                raise ConfigError(
-                    f"another manager of dataset {name!r} has ordered={theirs.params.ordered}: "
-                    "give every manager the same ExecutionOptions"
-                )
+    def open_catalog(self, session: Session, request: wire.OpenCatalog) -> None:
+        """Park a manager's request until it is known which catalog, if any, is its job's."""
+        if session in self._opening:
+            raise malformed("its manager is opening already")
+        attempt = partial(self._join_catalog, session, request)
+        self._opening.park(session, session, request, attempt, lambda: _AWAITS_MANAGERS)
+
+    def _join_catalog(
+        self, session: Session, request: wire.OpenCatalog
+    ) -> wire.CatalogOpened | None:
+        """Add a manager to its job's catalog, or return None while that is in doubt.
+
+        Managers that have all lost their connections may be its peers, or those of a dead job
+        whose passes it must not inherit. Only their return or their sessions' end tells which.
+        """
+        catalogs, is_connected = self._ledger.feeds.catalogs, self._sessions.is_connected
+        matching = {id: catalog for id, catalog in catalogs.items() if _accepts(catalog, request)}
+        live = (id for id, each in matching.items() if any(map(is_connected, each.managers)))
+        if id := next(live, None):
+            _check_same_datasets(catalogs[id], request)
+        elif in_doubt := [id for id, catalog in matching.items() if not catalog.has_every_rank]:
+            id = in_doubt[0]
+            if len(in_doubt) > 1 or not _is_as_new(catalogs[id], request):
+                return None
+        else:
+            id = session.id
         joined = feeds.ManagerJoined(
             id, request.key, request.datasets, session.id, session.process, request.caller
         )
         self._ledger.apply(joined)
         return wire.CatalogOpened(request.id, id)
-
-    def _accepts(self, catalog: Catalog, request: wire.OpenCatalog) -> bool:
-        """Whether a manager belongs in this catalog.
-
-        A queue's second manager is not a peer of its first, nor is a restarted job a peer of the
-        dead one.
-        """
-        return (
-            catalog.key == request.key
-            and catalog.datasets.keys() == request.datasets.keys()
-            and request.caller not in catalog.callers
-            and any(map(self._sessions.is_connected, catalog.managers))
-        )
 
     def watch(self, session: Session, request: wire.WatchAssignments) -> None:
         """Park a manager's request until its assignments differ from the runs that it has."""
@@ -149,7 +155,9 @@ class PassCoordinator:
         if rank_id in registry.passes[name].previewed:
             count -= 1  # the preview and what follows are one pass
         new_shift = epoch - count if request.resumes else None
-        self._ledger.apply(feeds.PassEntered(name, count, rank, rank_id, session.id, new_shift))
+        ranks = request.dp_size * request.replicas
+        entered = feeds.PassEntered(name, count, rank, rank_id, session.id, new_shift, ranks)
+        self._ledger.apply(entered)
         return name
 
     def _find(
@@ -310,6 +318,8 @@ class PassCoordinator:
                 self._skew.check(name)
             if dataset_pass.left:
                 self._ack_for_departed(self._ledger.partitions[name], dataset_pass)
+        if self._opening:
+            self._opening.advance()
         if self._beginning:
             self._beginning.advance()
         if self._reassigned:
@@ -372,6 +382,32 @@ def _resumed_params(catalog: Catalog, request: wire.BeginPass) -> wire.FeedParam
     if why := recipe_conflict(recipe, request.saved):
         raise ConfigError(f"dataset {request.dataset!r} cannot resume from the loaded state: {why}")
     return replace(params, recipe=recipe)
+
+
+def _accepts(catalog: Catalog, request: wire.OpenCatalog) -> bool:
+    """Whether a manager may belong in a catalog. A queue's second is not a peer of its first."""
+    return (
+        catalog.key == request.key
+        and catalog.datasets.keys() == request.datasets.keys()
+        and request.caller not in catalog.callers
+    )
+
+
+def _is_as_new(catalog: Catalog, request: wire.OpenCatalog) -> bool:
+    """Whether a catalog would serve a manager as one of its own would."""
+    return not catalog.next and catalog.datasets == request.datasets
+
+
+def _check_same_datasets(catalog: Catalog, request: wire.OpenCatalog) -> None:
+    for name, own in request.datasets.items():
+        theirs = catalog.datasets[name]
+        check_same_rows(f"dataset {name!r} of another manager", theirs.params, own.params)
+        _check_same_types(name, theirs.params.declared, own.params.declared)
+        if theirs.params.ordered != own.params.ordered:
+            raise ConfigError(
+                f"another manager of dataset {name!r} has ordered={theirs.params.ordered}: "
+                "give every manager the same ExecutionOptions"
+            )
 
 
 def _check_same_types(dataset: str, theirs: Declaration, own: Declaration) -> None:

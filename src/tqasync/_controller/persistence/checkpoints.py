@@ -198,7 +198,6 @@ class CheckpointHandler:
             join()
         if reuses_ids:
             for session in self._sessions.values():
-                session.has_stale_ids = True
                 session.send(wire.Restored(ledger.lineage))
 
 
@@ -210,7 +209,10 @@ def _without_clients(saved: Snapshot) -> Snapshot:
     """A snapshot as a checkpoint holds it: with no sessions, members or passes."""
 
     def without_members(partition: SavedPartition) -> SavedPartition:
-        tasks = [replace(task, members=[], closed=set()) for task in partition.tasks]
+        tasks = [
+            replace(task, members=[], closed=set(), departed={}, votes={}, just_loaded=False)
+            for task in partition.tasks
+        ]
         return replace(partition, tasks=tasks)
 
     # A pass belongs to its ranks, and is fed anew.

@@ -136,10 +136,11 @@ def _load_task(table: Table, saved: snapshot.SavedTask, groups: GroupsById) -> T
     task.recount()
     for step in saved.steps:
         task.add(_load_step(step, groups))
+    task.departed, task.votes, task.just_loaded = saved.departed, saved.votes, saved.just_loaded
     for member in saved.members:
         task.add_member(_load_member(member, task))
         if not member.present:
-            del task.member_records[member.stream]
+            task.remove_member(member.stream)
     task.closed = saved.closed
     return task
 

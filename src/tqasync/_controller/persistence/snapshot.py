@@ -15,7 +15,7 @@ from tqasync import _wire as wire
 from tqasync._controller.state import Mask
 from tqasync._controller.state.feeds import FeedRegistry
 from tqasync._controller.state.groups import GroupRecord
-from tqasync._controller.state.progress import StepProgress
+from tqasync._controller.state.progress import ResumeVotes, StepProgress
 from tqasync._schema import Schema
 from tqasync.protocols import Ids
 
@@ -68,6 +68,7 @@ class SavedMember(Saved, frozen=True):
     leases: dict[int, set[int]] = field(name="leases")
     ended: bool = field(name="ended")
     present: bool = field(name="present")
+    loaded: wire.Watermark | None = field(name="loaded", default=None)
 
 
 class SavedSampler(Saved, frozen=True):
@@ -98,6 +99,9 @@ class SavedTask(Saved, frozen=True):
     redelivered: int = field(name="redelivered", default=0)
     acked: int = field(name="acked", default=0)
     dropped_earlier: dict[str, int] = field(name="dropped_earlier", default_factory=dict)
+    departed: dict[str, set[wire.RankId]] = field(name="departed", default_factory=dict)
+    votes: dict[str, ResumeVotes] = field(name="votes", default_factory=dict)
+    just_loaded: bool = field(name="just_loaded", default=False)
 
 
 class SavedGroups(Saved, frozen=True):

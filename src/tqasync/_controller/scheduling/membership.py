@@ -22,7 +22,6 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from itertools import dropwhile
 from math import inf
-from typing import NamedTuple
 
 import numpy as np
 
@@ -64,7 +63,7 @@ class Cohort:
         lockstep         one cohort, with a member for each dp_rank and replica
         replicas=None    as with a rank, but of no fixed size: steps never finish
 
-    The ledger's `Task` says who holds each rank id, and whether the cohort is closed.
+    The ledger's `Task` says who holds each rank id, who has departed, and whether it is closed.
     """
 
     name: str
@@ -74,30 +73,11 @@ class Cohort:
     by_rank_id: dict[wire.RankId, "Member"] = field(default_factory=dict)
     """The last member to join with each rank id. The ledger says which of them still hold it."""
 
-    departed: set[wire.RankId] = field(default_factory=set)
-    """The ranks of which a member has taken part and left, since they were last reset."""
-
     @staticmethod
     def name_for(stream: str, config: wire.TaskConfig, rank_id: wire.RankId) -> str:
         if config.lockstep:
             return ""
         return f"dp_rank {rank_id[0]}" if config.ranked else stream
-
-
-class ResumeVote(NamedTuple):
-    """One rank's load of a state."""
-
-    session: Session | None  # None once it has ended
-    process: str
-    departed: frozenset[wire.RankId]  # the cohort's, at the time
-
-
-@dataclass(slots=True)
-class ResumeVotes:
-    """The saved position from which a cohort is starting, and the ranks that have loaded it."""
-
-    mark: wire.Watermark
-    by_rank_id: dict[wire.RankId, ResumeVote] = field(default_factory=dict)
 
 
 @dataclass(slots=True, eq=False)
@@ -107,7 +87,6 @@ class Member:
     record: MemberRecord
     session: Session
     cohort: Cohort
-    loaded: wire.Watermark | None = None  # the saved position from which it resumes
 
     queue: deque[Step] = field(default_factory=deque)
     """The cohort's steps that this member has yet to begin. The first `offered` were sent."""
@@ -137,11 +116,6 @@ class Member:
     @property
     def ended(self) -> bool:
         return self.record.ended
-
-    @property
-    def has_taken_part(self) -> bool:
-        """Whether it has begun a step, or been told that none will come."""
-        return bool(self.record.begun) or self.record.ended
 
     @property
     def host(self) -> str:
@@ -200,7 +174,6 @@ class Membership:
         self.task = task
         self.members: dict[str, Member] = {}
         self.cohorts: dict[str, Cohort] = {}
-        self.votes: dict[str, ResumeVotes] = {}
         self.dirty: dict[Member, None] = {}
         """Members whose situation has changed, for the scheduler to look at."""
 
@@ -225,12 +198,12 @@ class Membership:
         return [self.cohorts[cohort].by_rank_id[rank_id] for rank_id in held]
 
     def departed(self, cohort: str) -> set[wire.RankId]:
-        return self.cohorts[cohort].departed if cohort in self.cohorts else set()
+        return self.task.departed.get(cohort, set())
 
     def has_taken_part(self, cohort: str, rank_id: wire.RankId) -> bool:
         """Whether any member with this rank id has taken part, since the rank was last reset."""
         holder = self.holder(cohort, rank_id)
-        return rank_id in self.departed(cohort) or bool(holder and holder.has_taken_part)
+        return rank_id in self.departed(cohort) or bool(holder and holder.record.has_taken_part)
 
     def mark_dirty(self, member: Member) -> None:
         self.dirty[member] = None
@@ -250,8 +223,9 @@ class Membership:
         steps = self.task.steps_in(name)
         if not steps and all(member.ended for member in cohort.members):
             self.close(cohort, False)
-        self._ledger.apply(facts.MemberJoined(self.task.key, stream, session.id, params, name))
-        self._attach(self.task.member_records[stream], session, request.loaded)
+        joined = facts.MemberJoined(self.task.key, stream, session.id, params, name, request.loaded)
+        self._ledger.apply(joined)
+        self._attach(self.task.member_records[stream], session)
         acked = (step.mark for step in steps if params.rank_id in step.acked)
         return sum(acked, self.task.progress[name if config.ranked else ""].finished)
 
@@ -261,19 +235,15 @@ class Membership:
         size = config.replicas and config.replicas * config.shares
         return self.cohorts.setdefault(name, Cohort(name, size))
 
-    def _attach(
-        self, record: MemberRecord, session: Session, loaded: wire.Watermark | None = None
-    ) -> None:
+    def _attach(self, record: MemberRecord, session: Session) -> None:
         cohort, rank_id = self.cohort(record.cohort), record.params.rank_id
-        member = Member(record, session, cohort, loaded)
+        member = Member(record, session, cohort)
         if record.stream in self.task.member_records:
             ahead = (step for step in self.task.steps_in(cohort.name) if step.id > record.latest)
             member.queue = deque(step for step in ahead if rank_id not in step.acked)
             self.members[record.stream] = member
             cohort.members[member] = None
             self.mark_dirty(member)
-        elif member.has_taken_part:
-            cohort.departed.add(rank_id)
         if cohort.size:
             cohort.by_rank_id[rank_id] = member
 
@@ -294,11 +264,11 @@ class Membership:
             self.resumed |= {step.id for step in started if step.id > latest and not step.acked}
 
     def reset_vacant_cohorts(self) -> None:
-        """Treat each rebuilt cohort in which nobody holds a rank id as a broken one."""
+        """Reset each rebuilt cohort in which nobody holds a rank id. Its votes still count."""
         for cohort in list(self.cohorts.values()):
             if cohort.size and not self.holders(cohort.name):
                 self.hold(cohort)
-                self.reset_cohort(cohort)
+                self._reset_steps(cohort)
 
     def _break_if_replaced(self, cohort: Cohort, rank_id: wire.RankId, session: Session) -> None:
         """Break the cohort if a newcomer with this rank id shows that a member was lost."""
@@ -335,11 +305,7 @@ class Membership:
         self.undo_cleared()
 
     def end_session(self, session: Session, lost: str | None) -> None:
-        """Remove the members and the votes of a session that has ended."""
-        for votes in self.votes.values():
-            for rank_id, vote in votes.by_rank_id.items():
-                if vote.session is session:
-                    votes.by_rank_id[rank_id] = vote._replace(session=None)
+        """Remove the members of a session that has ended."""
         for member in [member for member in self.members.values() if member.session is session]:
             if member.attached:
                 self.leave(member, lost)
@@ -372,14 +338,18 @@ class Membership:
             self._ledger.apply(facts.AcksReset(self.task.key, name))
         self.cohorts.clear()
         self.held.clear()
-        self.votes.clear()
+        for name in list(self.task.votes):
+            self.clear_votes(name)
+
+    def clear_votes(self, cohort: str) -> None:
+        """Forget the loaded state from which a cohort was starting, if there is one."""
+        if cohort in self.task.votes:
+            self._ledger.apply(facts.VotesCleared(self.task.key, cohort))
 
     def detach(self, member: Member) -> None:
         """Remove a member, and leave its cohort's steps as they are."""
         if parked := member.stop_asking():
             parked.answer(wire.End(parked.request))
-        if member.has_taken_part and member.cohort.size:
-            member.cohort.departed.add(member.params.rank_id)
         self._ledger.apply(facts.MemberLeft(self.task.key, member.stream))
         del self.members[member.stream], member.cohort.members[member]
         member.queue.clear()
@@ -401,10 +371,12 @@ class Membership:
 
     def reset_cohort(self, cohort: Cohort) -> None:
         """Have the next members of an empty cohort start at its first unfinished step."""
+        self.clear_votes(cohort.name)
+        self._reset_steps(cohort)
+
+    def _reset_steps(self, cohort: Cohort) -> None:
         task = self.task
-        self.votes.pop(cohort.name, None)
         self._ledger.apply(facts.AcksReset(task.key, cohort.name))
-        cohort.departed.clear()
         steps = task.steps_in(cohort.name)
         keeps = task.config.lockstep or (steps and cohort in self.held)
         if keeps and all(step.is_whole for step in steps):
@@ -419,7 +391,6 @@ class Membership:
         if holder := self.holder(cohort, rank_id):
             self.evict([holder] if holder.attached else (), error)
             self._ledger.apply(facts.RankVacated(self.task.key, rank_id, cohort))
-            holder.cohort.departed.discard(rank_id)
 
     # Holding steps back
 
@@ -437,9 +408,9 @@ class Membership:
         asking = {member.cohort for member in self.members.values() if member.asking}
         if not asking:
             return False
-        if self.votes:
+        if self.task.votes:
             self.held = {cohort: None for cohort in self.held if cohort not in asking}
-        return not (self.votes and self.task.config.ranked) and self.undo_held()
+        return not (self.task.votes and self.task.config.ranked) and self.undo_held()
 
     def undo_held(self) -> bool:
         """Undo the held steps, with the unstarted ones to keep the order. Returns if any were."""

@@ -72,7 +72,10 @@ class ReadinessTracker:
         self._versions: VersionIndex | None = None  # kept only under `max_staleness`
         self._grown = False  # since the sampler last shed rows
         self.clears = 0
-        """How many clears the sampler is still being told of. Until then it selects no rows."""
+        """How many clears the sampler is still being told of.
+
+        Until then it gets no other call, since a restart replays a clear in one piece.
+        """
 
         self.order = sampler.order(task.key[2])
         reaches = (progress.finished.reach for progress in task.progress.values())
@@ -104,7 +107,8 @@ class ReadinessTracker:
 
         if task.count(READY):
             self._ledger.note(facts.SamplerNotified(task.key, "empty", np.empty(0, np.int64)))
-            self._ledger.pending_work.start(tell(table.ids[: table.end], table.alive, task.states))
+            work = tell(table.ids[: table.end], table.alive, task.states)
+            self._ledger.pending_work.start(work, self._partition.name)
 
     def refresh(self) -> bool:
         """Pass row changes to the sampler. Returns whether a formed step may now be invalid."""
@@ -115,6 +119,8 @@ class ReadinessTracker:
             self._resolve()
         if changes.cleared:
             self.sampler.remove(_drain(changes.cleared), cleared=True)
+        if self.clears:
+            return True
         if changes.removed:
             self.sampler.remove(_drain(changes.removed))
         invalid = self._follow_version()
@@ -145,7 +151,7 @@ class ReadinessTracker:
             invalid |= self._drop_stale_groups(groups) or any(group.broken for group in groups)
             if task.grouped:
                 self._consider_groups(groups)
-        if self._grown and not self.clears:
+        if self._grown:
             self._shed()
         if task.goal:
             self._finish_skipping(task.goal)

@@ -87,7 +87,8 @@ class Schedulers:
         for step in islice(member.queue, member.offered):
             member.session.send(wire.Revoke(member.stream, step.id))
         scheduler.membership.detach(member)
-        join = wire.Join(0, member.stream, task.key, task.config, member.params, member.loaded)
+        loaded = member.record.loaded
+        join = wire.Join(0, member.stream, task.key, task.config, member.params, loaded)
         return partial(self._rejoin, member.session, join, ask)
 
     def _rejoin(self, session: Session, join: wire.Join, ask: wire.Next | None) -> None:

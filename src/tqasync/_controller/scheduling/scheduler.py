@@ -68,9 +68,6 @@ class TaskScheduler:
         self.members = self.membership.members
         """The attached consumers, by stream."""
 
-        self.votes = self.membership.votes
-        """By cohort: the loaded state from which it is starting."""
-
         self.acks = AckHandler(ledger, self.membership)
         self.readiness: ReadinessTracker | None = None
         self.latest: tuple[int, list[int] | None] | None = None
@@ -83,8 +80,6 @@ class TaskScheduler:
         members = self.members.values()
         self._waits = LikeWaits(lambda: (member.asking for member in members if member.asking))
         self._crowded = self._warned = False
-        self.just_loaded = False
-        """Whether a state was loaded, and no step has begun since."""
 
     def use(self, sampler: CheckedSampler | None) -> None:
         """Replace the task's sampler, or discard it."""
@@ -169,7 +164,7 @@ class TaskScheduler:
                     self._serve(member)
             elif not (self._form_step() or self._undo_prefetched() or self._end_streams()):
                 break
-        if self.just_loaded:
+        if self.task.just_loaded:
             self._free_slots_if_stuck()
 
     # One member
@@ -183,7 +178,7 @@ class TaskScheduler:
         queue, params, membership = member.queue, member.params, self.membership
         is_resumed = member.asking and queue and queue[0].id in membership.resumed
         if is_resumed and not membership.is_current(queue[0]):
-            if self.task.replays and membership.votes:
+            if self.task.replays and self.task.votes:
                 self._warn(
                     f"{self.task} draws its next steps again, so they differ from those of an "
                     "unbroken run: rows that it had prefetched have since changed or gone"
@@ -234,7 +229,6 @@ class TaskScheduler:
 
     def _begin(self, member: Member) -> None:
         step = member.queue.popleft()
-        self.just_loaded = False
         if step.number is None:
             self._ledger.apply(facts.StepStarted(self.task.key, step.id))
             self.latest = step.version, step.row_metadata.versions
@@ -508,7 +502,7 @@ class TaskScheduler:
         for cohort in cohorts:
             membership.hold(cohort)
             membership.reset_cohort(cohort)
-        membership.votes.pop(name, None)
+        membership.clear_votes(name)
         return missed
 
     def _count_undone(self, cohort: str, id: int) -> int:

@@ -251,6 +251,23 @@ class TaskRepositioned(TaskFact, tag="Moved", frozen=True):
     mark: wire.Watermark
 
 
+class StateLoaded(TaskFact, tag="StateLoaded", frozen=True):
+    """A cohort is starting from a saved position, which this rank, or else a feed, has loaded."""
+
+    cohort: str
+    mark: wire.Watermark
+    session: str
+    rank_id: wire.RankId | None
+    peers: list[wire.RankId] | None
+    """The ranks whose earlier loads of this position still count. None stands for all."""
+
+
+class VotesCleared(TaskFact, tag="VotesCleared", frozen=True):
+    """A cohort is no longer starting from a saved position."""
+
+    cohort: str
+
+
 class FeedRepositioned(TaskFact, tag="Refed", frozen=True):
     """A feed resumes in its empty partition at this place. The task has had all earlier rows."""
 
@@ -273,6 +290,7 @@ class MemberJoined(MemberFact, tag="Joined", frozen=True):
     session: str
     params: wire.ConsumerParams
     cohort: str
+    loaded: wire.Watermark | None = None
 
 
 class LeaseGranted(MemberFact, tag="Handed", frozen=True):
@@ -348,7 +366,7 @@ Fact: TypeAlias = (
     | TaskConfigured | StepFormed | StepRepacked | StepStarted | StepRepeated | ShareAcked
     | RowsConsumed | AcksReset | RankVacated | DeliveryFailed
     | RowsFinished | RowsReturned | StepRetired | RowsDropped | UndoneStepCounted
-    | TaskRepositioned | FeedRepositioned | RowsSkipped
+    | StateLoaded | VotesCleared | TaskRepositioned | FeedRepositioned | RowsSkipped
     | PartitionUnsealed | SamplerCall | feeds.AnyFact
 )  # fmt: skip
 """What the journal can decode. mypy lets no other fact be applied, and none be left out."""

@@ -132,6 +132,13 @@ class Catalog(Struct):
     series: dict[str, PassSeries] = field(name="series", default_factory=dict)
     """One for a split dataset, and one for each dp_rank of any other."""
 
+    ranks: int = field(name="ranks", default=0)  # of the job, once one has begun a pass
+
+    @property
+    def has_every_rank(self) -> bool:
+        """Whether each rank of the job has begun a pass, so that no manager is still to come."""
+        return 0 < self.ranks <= len({rank for counts in self.next.values() for rank in counts})
+
 
 class FeedFact(Struct, frozen=True, array_like=True):
     """A change to `FeedRegistry`. It is stored like any other fact: keep its tag and its order."""
@@ -233,6 +240,7 @@ class PassEntered(FeedFact, tag="PassEntered", frozen=True):
     rank_id: RankId
     session: str
     shift: int | None = None
+    ranks: int = 0  # of the job
 
 
 class PassPreviewed(FeedFact, tag="PassPreviewed", frozen=True):
@@ -349,6 +357,7 @@ class FeedRegistry(Struct):
                 self._series(fact.partition).missed.discard((dataset_pass.epoch, fact.rank_id))
                 catalog, dataset = self.catalogs[dataset_pass.catalog], dataset_pass.dataset
                 catalog.next.setdefault(dataset, {})[fact.rank] = fact.number + 1
+                catalog.ranks = fact.ranks
                 if fact.shift is not None:
                     catalog.shifts.setdefault(dataset, {})[fact.rank] = fact.shift
             case PassPreviewed():

@@ -21,18 +21,29 @@ def slices(length: int) -> Iterator[slice]:
     return (slice(start, min(start + SLICE, length)) for start in range(0, length, SLICE))
 
 
-class IncrementalWork(deque[SlicedWork]):
-    """A queue of sliced work. It is not journaled, and need not outlive its process."""
+class IncrementalWork(dict[str, deque[SlicedWork]]):
+    """Queues of sliced work, by partition. They are not journaled.
 
-    def start(self, work: SlicedWork) -> None:
+    The partitions take turns, so one's work waits for no other's to end.
+    """
+
+    def start(self, work: SlicedWork, partition: str) -> None:
         """Run the first few slices now, and queue the rest, if any."""
         if _run_slices(work, _AT_ONCE):
-            self.append(work)
+            self.append(work, partition)
+
+    def append(self, work: SlicedWork, partition: str = "") -> None:
+        self.setdefault(partition, deque()).append(work)
 
     def run_slice(self) -> None:
-        """Run one slice of the oldest work."""
-        if self and not _run_slices(self[0], 1):
-            self.popleft()
+        """Run one slice of the oldest work of the partition whose turn it is."""
+        if (partition := next(iter(self), None)) is None:
+            return
+        queue = self[partition] = self.pop(partition)
+        if not _run_slices(queue[0], 1):
+            queue.popleft()
+        if not queue:
+            del self[partition]
 
 
 def _run_slices(work: SlicedWork, count: int) -> bool:

@@ -9,6 +9,7 @@ from tqasync._controller.state import facts, feeds
 from tqasync._controller.state.blobs import BlobRefCounts, Usage
 from tqasync._controller.state.incremental_work import IncrementalWork
 from tqasync._controller.state.partition import Partition
+from tqasync._controller.state.progress import ResumeVote, ResumeVotes
 from tqasync._controller.state.task import LEASED, READY, SETTLED, WAITING, MemberRecord, Step, Task
 from tqasync._limits import Limits
 from tqasync._schema import Declaration
@@ -114,7 +115,7 @@ class Ledger:
                 self.next_row += partition.write(fact, self.next_row)
             case facts.RowsCleared():
                 if fact.ids is None:
-                    self.pending_work.start(partition.empty())
+                    self.pending_work.start(partition.empty(), partition.name)
                 else:
                     partition.clear(fact.ids)
             case facts.PartitionDeclared():
@@ -150,7 +151,7 @@ class Ledger:
                 for task in partition.tasks.values():
                     for step in task.steps.values():
                         self.blobs.unpin(step.cells)
-                self.pending_work.start(partition.empty())
+                self.pending_work.start(partition.empty(), partition.name)
                 self.last_group = max(self.last_group, partition.groups.last_id)
                 self.feeds.forget(fact.partition)
                 del self.partitions[fact.partition]
@@ -210,6 +211,7 @@ class Ledger:
                 self.blobs.unpin(step.cells)
             case facts.LeaseGranted():
                 task.member_records[fact.stream].begin(task.steps[fact.step])
+                task.just_loaded = False
             case facts.LeaseEnded():
                 task.member_records[fact.stream].end_lease(fact.step, fact.positions)
             case facts.StepStarted():
@@ -242,11 +244,13 @@ class Ledger:
                 for step in task.steps_in(fact.cohort):
                     step.acked.clear()
                 task.rank_holders.pop(fact.cohort, None)
+                task.departed.pop(fact.cohort, None)
                 task.closed.discard(fact.cohort)
             case facts.RankVacated():
                 for step in task.steps_in(fact.cohort):
                     step.acked.discard(fact.rank_id)
                 del task.rank_holders[fact.cohort][fact.rank_id]
+                task.departed.get(fact.cohort, set()).discard(fact.rank_id)
             case facts.DeliveryFailed():
                 task.failures[table.slots_of(fact.ids)] += 1
             case facts.RowsReturned():
@@ -257,6 +261,10 @@ class Ledger:
                 self._settle_rows(partition, task, fact.ids, fact.reason)
             case facts.UndoneStepCounted():
                 self._count_undone_step(partition, task, fact)
+            case facts.StateLoaded():
+                self._count_vote(task, fact)
+            case facts.VotesCleared():
+                del task.votes[fact.cohort]
             case facts.TaskRepositioned():
                 task.start_again(fact.mark)
             case facts.FeedRepositioned():
@@ -272,13 +280,25 @@ class Ledger:
                 record = MemberRecord(
                     fact.stream, fact.session, process, fact.params, fact.cohort, share
                 )
+                record.loaded = fact.loaded
                 task.add_member(record)
             case facts.StreamEnded():
                 task.member_records[fact.stream].ended = True
             case facts.MemberLeft():
-                del task.member_records[fact.stream]
+                task.remove_member(fact.stream)
             case facts.CohortClosed():
                 (task.closed.add if fact.closed else task.closed.discard)(fact.cohort)
+
+    def _count_vote(self, task: Task, fact: facts.StateLoaded) -> None:
+        votes = task.votes.get(fact.cohort)
+        if votes is None or not votes.mark.matches(fact.mark):
+            votes = task.votes[fact.cohort] = ResumeVotes(fact.mark)
+            task.just_loaded = True
+        elif fact.peers is not None:
+            votes.by_rank_id = {peer: votes.by_rank_id[peer] for peer in fact.peers}
+        if fact.rank_id:
+            process, departed = self.sessions[fact.session], task.departed.get(fact.cohort, ())
+            votes.by_rank_id[fact.rank_id] = ResumeVote(fact.session, process, frozenset(departed))
 
     def _count_undone_step(
         self, partition: Partition, task: Task, fact: facts.UndoneStepCounted

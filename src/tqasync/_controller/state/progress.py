@@ -4,7 +4,7 @@ import numpy as np
 from msgspec import Struct, field
 
 from tqasync._controller.state.table import Mask, Slots, Table
-from tqasync._wire import Watermark
+from tqasync._wire import RankId, Watermark
 from tqasync.protocols import Ids, PlaceOrder
 
 
@@ -63,6 +63,21 @@ class StepProgress(Struct):
         self.finished += entry.mark
         if entry.returned is not None:
             self.begun += entry.mark
+
+
+class ResumeVote(Struct, frozen=True):
+    """One rank's load of a state."""
+
+    session: str = field(name="session")
+    process: str = field(name="process")
+    departed: frozenset[RankId] = field(name="departed")  # the cohort's, at the time
+
+
+class ResumeVotes(Struct):
+    """The saved position from which a cohort is starting, and the ranks that have loaded it."""
+
+    mark: Watermark = field(name="mark")
+    by_rank_id: dict[RankId, ResumeVote] = field(name="by_rank_id", default_factory=dict)
 
 
 def mark_of(table: Table, slots: Slots, order: PlaceOrder | None) -> Watermark:

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from tqasync import _wire as wire
 from tqasync._controller.state.groups import GroupRecord
-from tqasync._controller.state.progress import StepProgress
+from tqasync._controller.state.progress import ResumeVotes, StepProgress
 from tqasync._controller.state.table import Mask, Slots, Table
 from tqasync.protocols import Ids
 
@@ -151,6 +151,13 @@ class Task:
         self.rank_holders: dict[str, dict[wire.RankId, MemberRecord]] = {}
         """By cohort: the member that has each rank id, or had it last."""
 
+        self.departed: dict[str, set[wire.RankId]] = {}
+        """By cohort: the ranks of which a member has taken part and left, since their reset."""
+
+        self.votes: dict[str, ResumeVotes] = {}
+        """By cohort: the loaded state from which it is starting."""
+
+        self.just_loaded = False  # a state was loaded, and no step has begun since
         self.closed: set[str] = set()  # cohorts of which a member was told of the end
         self.done = 0
         self.acked = 0  # as `done`, with every draw of a row, and unmoved by a loaded state
@@ -226,6 +233,11 @@ class Task:
         if self.config.replicas is not None:
             self.rank_holders.setdefault(record.cohort, {})[record.params.rank_id] = record
 
+    def remove_member(self, stream: str) -> None:
+        record = self.member_records.pop(stream)
+        if record.has_taken_part and self.config.replicas is not None:
+            self.departed.setdefault(record.cohort, set()).add(record.params.rank_id)
+
     def steps_in(self, cohort: str) -> list[Step]:
         return list(self.cohorts.get(cohort, {}).values())
 
@@ -298,6 +310,12 @@ class MemberRecord:
     leases: dict[int, Lease] = field(default_factory=dict)
     unacked: int = 0
     ended: bool = False
+    loaded: wire.Watermark | None = None  # the saved position from which it resumes
+
+    @property
+    def has_taken_part(self) -> bool:
+        """Whether it has begun a step, or been told that none will come."""
+        return bool(self.begun) or self.ended
 
     def positions(self, step: Step) -> range:
         return range(step.bounds[self.share], step.bounds[self.share + 1])

@@ -34,12 +34,12 @@ class PartitionHandler:
         if partition := self._ledger.partitions.get(request.partition):
             ids = None if request.ids is None else wire.unpack_ids(request.ids)
             clear_rows(self._ledger, self._schedulers, partition, ids)
-        return wire.Removed(request.id, reclaimed=not self._ledger.pending_work)
+        return wire.Removed(request.id, request.partition not in self._ledger.pending_work)
 
     def delete(self, session: Session, request: wire.Delete) -> wire.Removed:
         if request.partition in self._ledger.partitions:
             self.remove(request.partition)
-        return wire.Removed(request.id, reclaimed=not self._ledger.pending_work)
+        return wire.Removed(request.id, request.partition not in self._ledger.pending_work)
 
     def remove(self, name: str, error: Error | None = None) -> None:
         """Delete a partition, and evict its consumers with `error`, or else with `NotFound`."""

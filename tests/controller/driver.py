@@ -345,7 +345,11 @@ def snapshot(ledger):
                 vars(partition.coverage),
                 [(task.redelivered, task.acked) for task in partition.tasks.values()],
             ),
-            (table.ids[live].tolist(), named(table.cells[live]), partition.ids_by_key),
+            (
+                table.ids[live].tolist(),
+                named(table.cells_at(live, table.fields)),
+                partition.ids_by_key,
+            ),
             {key: task_values(task, live) for key, task in partition.tasks.items()},
         )
 

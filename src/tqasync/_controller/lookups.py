@@ -34,7 +34,7 @@ def find(ledger: Ledger, session: Session, request: wire.Find) -> wire.Found:
     if request.lost:
         blobs = partition.blobs
         lost = [number for number, entry in blobs.entries() if blobs.is_lost(entry.name)]
-        slots = slots[np.isin(table.cells[slots, :, wire.BLOB], lost).any(axis=1)]
+        slots = slots[table.cells.using(slots, lost)]
     if request.where:
         wanted = request.where.items()
         tags = table.values("tags", slots) or [None] * len(slots)
@@ -80,10 +80,8 @@ def locate(ledger: Ledger, session: Session, request: wire.Locate) -> wire.Locat
 
 def _common_fields(partition: Partition, slots: Slots) -> tuple[str, ...]:
     table = partition.table
-    present = np.asarray(table.cells[slots, :, wire.BLOB].all(axis=0))
-    return tuple(
-        name for name, index in table.fields.items() if present[index] or name in table.optional
-    )
+    counts = zip(table.fields, table.cells.count(slots), strict=True)
+    return tuple(name for name, count in counts if count == len(slots) or name in table.optional)
 
 
 def _present_fields(partition: Partition, slots: Slots, wanted: Iterable[str]) -> tuple[str, ...]:

@@ -138,7 +138,8 @@ def _save_partition(
         put=partition.coverage.put,
         missed=partition.coverage.missed,
         ids=rows.ids,
-        cells=rows.array(table.cells),
+        cells=rows.array(table.cells.dense),
+        sparse=_save_sparse_cells(table),
         columns=_save_columns(table, rows, None),
         keys=rows.items(table.columns.get("key")),
         tags=rows.items(table.columns.get("tags")),
@@ -147,6 +148,18 @@ def _save_partition(
         blobs=blobs.of(partition.usage),
         tasks=[_save_task(by_task[task], rows) for task in partition.tasks.values()],
     )
+
+
+def _save_sparse_cells(table: Table) -> snapshot.SavedSparseCells | None:
+    names = [name for name in table.fields if name not in table.cells.dense_columns]
+    if not names:
+        return None
+    rows, fields, cells = map(_in_slices, table.cells.sparse_entries(table.live()))
+    return snapshot.SavedSparseCells(names=names, rows=rows, fields=fields, cells=cells)
+
+
+def _in_slices(array: NDArray[Any]) -> Any:
+    return Deferred.array(array.dtype, array.shape, (array[part] for part in slices(len(array))))
 
 
 def _save_columns(table: Table, rows: RowsCopy, task: Task | None) -> dict[str, Any]:

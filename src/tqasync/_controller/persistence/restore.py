@@ -15,6 +15,7 @@ from tqasync._controller.scheduling.registry import Schedulers
 from tqasync._controller.scheduling.sampler_host import CheckedSampler
 from tqasync._controller.sessions import Session
 from tqasync._controller.state import Ledger, facts
+from tqasync._controller.state.cells import Entries
 from tqasync._controller.state.groups import GroupRecord, GroupRegistry
 from tqasync._controller.state.partition import FieldCoverage, Partition
 from tqasync._controller.state.table import Table
@@ -73,6 +74,8 @@ def _load_partition(partition: Partition, saved: snapshot.SavedPartition) -> Non
         blobs.pin(cells)
 
     renumber(saved.cells)
+    if saved.sparse:
+        renumber(saved.sparse.cells)
     _load_rows(partition, saved, groups)
     for task in saved.tasks:
         for step in task.steps:
@@ -95,13 +98,14 @@ def _load_groups(saved: snapshot.SavedGroups, by_id: GroupsById) -> GroupRegistr
 
 
 def _load_rows(partition: Partition, saved: snapshot.SavedPartition, groups: GroupsById) -> None:
-    table, rows = partition.table, len(saved.ids)
+    table = partition.table
     table.add_fields(saved.schema.fields)
     table.optional = saved.schema.optional
-    slots = table.append(0, rows)
-    table.ids[slots], table.cells[slots] = saved.ids, saved.cells
-    table.placed = saved.placed
-    partition.coverage = FieldCoverage.of(list(table.fields), saved.cells, saved.put, saved.missed)
+    slots = table.append(0, saved.dense_fields, saved.cells)
+    table.ids[slots], table.placed = saved.ids, saved.placed
+    if sparse := saved.sparse:
+        table.cells.write_sparse(table.live(), Entries(sparse.rows, sparse.fields, sparse.cells))
+    partition.coverage = FieldCoverage.of(table, saved.put, saved.missed)
     _load_columns(table, saved.columns, None)
     if saved.keys:
         table.column("key", object)[slots] = saved.keys

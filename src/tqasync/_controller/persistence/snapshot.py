@@ -128,6 +128,15 @@ class SavedBlobs(Saved, frozen=True):
     """Empty where all are 0."""
 
 
+class SavedSparseCells(Saved, frozen=True):
+    """The cells of the fields that few rows have, in the order of their rows."""
+
+    names: list[str] = field(name="names")
+    rows: Ids = field(name="rows")  # indexes into the partition's rows
+    fields: NDArray[np.uint32] = field(name="fields")  # indexes into the schema's fields
+    cells: NDArray[np.uint32] = field(name="cells")
+
+
 class SavedPartition(Saved, frozen=True):
     name: str = field(name="name")
     schema: Schema = field(name="schema")
@@ -149,6 +158,13 @@ class SavedPartition(Saved, frozen=True):
     tasks: list[SavedTask] = field(name="tasks")
     put: int = field(name="put", default=0)
     missed: dict[str, int] = field(name="missed", default_factory=dict)
+    sparse: SavedSparseCells | None = field(name="sparse", default=None)
+
+    @property
+    def dense_fields(self) -> list[str]:
+        """The fields of `cells`."""
+        sparse = set(self.sparse.names if self.sparse else ())
+        return [name for name in self.schema.fields if name not in sparse]
 
 
 class Snapshot(Saved, frozen=True):

@@ -15,7 +15,7 @@ from tqasync._controller import validation
 from tqasync._controller.persistence.snapshot import SavedPartition, SavedStep, SavedTask, Snapshot
 from tqasync._controller.state.groups import GroupRecord
 from tqasync._controller.state.task import LEASED, SETTLED
-from tqasync._wire import CELL_WORDS, Watermark, decode
+from tqasync._wire import BLOB, CELL_WORDS, Watermark, decode
 from tqasync.protocols import Ids
 
 _DTYPES = {
@@ -56,12 +56,26 @@ def _check_rows(partition: SavedPartition, next_row: int) -> None:
     _check_counts(*partition.missed.values())
     _require("the version", 0 <= partition.version < 2**63)
     _check_ids("rows", partition.ids, next_row, ascending=True)
-    count, fields = len(partition.ids), len(partition.schema.fields)
+    count, fields = len(partition.ids), len(partition.dense_fields)
     _require("the cells", partition.cells.shape == (count, fields, CELL_WORDS))
+    _check_sparse_cells(partition)
     _check_columns(partition.columns, count)
     _check_lengths("labels", count, partition.keys, partition.tags, partition.row_groups)
     _check_distinct("keys", [key for key in partition.keys or () if key is not None])
     _check_tags(partition.tags)
+
+
+def _check_sparse_cells(partition: SavedPartition) -> None:
+    if (sparse := partition.sparse) is None:
+        return
+    _check_fields(tuple(sparse.names), partition)
+    indexes = {name: index for index, name in enumerate(partition.schema.fields)}
+    rows, fields, cells = sparse.rows, sparse.fields, sparse.cells
+    _check_ids("cells", rows, len(partition.ids))
+    _require("the cells", fields.shape == rows.shape and cells.shape == (len(rows), CELL_WORDS))
+    _require("the cells", bool(np.isin(fields, [indexes[name] for name in sparse.names]).all()))
+    _require("the cells", len(np.unique(rows * len(indexes) + fields)) == len(rows))
+    _require("the cells", bool(cells[:, BLOB].all()))
 
 
 def _check_schema(partition: SavedPartition) -> None:

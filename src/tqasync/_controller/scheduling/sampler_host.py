@@ -65,8 +65,10 @@ class TableRows:
         return self.table.column("version", np.int64)[self.slots]
 
     def lengths(self, field: FieldKey) -> Ids:
-        index = self.table.fields[field_name(field)]
-        return np.asarray(self.table.cells[self.slots, index, SIZE], np.int64)
+        name = field_name(field)
+        if name not in self.table.fields:
+            raise KeyError(name)
+        return self.table.cells_at(self.slots, [name])[:, 0, SIZE].astype(np.int64)
 
 
 class Choice(NamedTuple):

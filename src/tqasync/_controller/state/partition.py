@@ -38,11 +38,16 @@ class FieldCoverage:
     missed: dict[str, int] = field(default_factory=dict)
     """For each field, the rows that left without it."""
 
+    gaps: int = 0
+    """The sum of `lacking`."""
+
     @classmethod
-    def of(cls, fields: list[str], cells: wire.Cells, put: int, missed: Mapping[str, int]) -> Self:
+    def of(cls, table: Table, put: int, missed: Mapping[str, int]) -> Self:
         """Count the rows of a table that is already filled."""
-        lacking = dict(zip(fields, _gaps(cells), strict=True))
-        return cls(max(put, len(cells)), lacking, {name: missed.get(name, 0) for name in fields})
+        counts = zip(table.fields, table.cells.count(table.live()), strict=True)
+        lacking = {name: table.rows - count for name, count in counts}
+        missed = {name: missed.get(name, 0) for name in table.fields}
+        return cls(max(put, table.rows), lacking, missed, sum(lacking.values()))
 
     def written(self) -> dict[str, int]:
         """For each field, the rows that ever had it."""
@@ -50,37 +55,39 @@ class FieldCoverage:
 
     def add_fields(self, names: Iterable[str], live: int) -> None:
         for name in names:
-            self.lacking.setdefault(name, live)
-            self.missed.setdefault(name, self.put - live)
+            if name not in self.lacking:
+                self.lacking[name], self.missed[name] = live, self.put - live
+                self.gaps += live
 
     def append(self, rows: int, fields: Collection[str]) -> None:
         self.put += rows
         if len(fields) < len(self.lacking):
+            self.gaps += rows * (len(self.lacking) - len(fields))
             for name in self.lacking:
                 if name not in fields:
                     self.lacking[name] += rows
 
     def overwrite(self, fields: Iterable[str], old: wire.Cells) -> None:
         """Count a write to these fields, given the cells that it replaces."""
-        for name, gaps in zip(fields, _gaps(old), strict=True):
+        filled = (old[:, :, wire.BLOB] == 0).sum(axis=0).tolist()
+        for name, gaps in zip(fields, filled, strict=True):
             self.lacking[name] -= gaps
+            self.gaps -= gaps
 
-    def remove(self, cells: wire.Cells) -> None:
-        """Count the removal of the rows that have these cells."""
-        if any(self.lacking.values()):
-            for name, gaps in zip(self.lacking, _gaps(cells), strict=True):
+    def remove(self, table: Table, slots: Slots) -> None:
+        """Count the removal of these rows, which are still in the table."""
+        if self.gaps:
+            for name, count in zip(self.lacking, table.cells.count(slots), strict=True):
+                gaps = len(slots) - count
                 self.lacking[name] -= gaps
                 self.missed[name] += gaps
+                self.gaps -= gaps
 
     def remove_all(self) -> None:
         for name, gaps in self.lacking.items():
             self.lacking[name] = 0
             self.missed[name] += gaps
-
-
-def _gaps(cells: wire.Cells) -> list[int]:
-    """For each field, how many of these rows lack it."""
-    return list((cells[:, :, wire.BLOB] == 0).sum(axis=0).tolist())
+        self.gaps = 0
 
 
 class Partition:
@@ -215,9 +222,7 @@ class Partition:
         widened = schema.widened_by(fields)
         for name, old in widened.items():
             if old.kind == "dense" and fields[name].kind == "ragged":  # samplers read its lengths
-                table.cells[: table.end, table.fields[name], wire.SIZE] = old.shape[
-                    fields[name].axis
-                ]
+                table.cells.set_size(name, old.shape[fields[name].axis])
         others = {name: each for name, each in schema.inferred.items() if name not in fields}
         self.schema = replace(
             schema,
@@ -267,12 +272,8 @@ class Partition:
 
     def _append(self, first_id: int, fact: facts.RowsWritten) -> None:
         table, ids = self.table, range(first_id, first_id + fact.rows)
-        slots = table.append(first_id, fact.rows)
+        slots = table.append(first_id, fact.fields, fact.cells)
         self.coverage.append(fact.rows, fact.fields)
-        if table.is_all(fact.fields):
-            table.cells[slots] = fact.cells
-        else:
-            table.cells[slots, table.indexes(fact.fields)] = fact.cells
         if fact.keys:
             self.ids_by_key.update(zip(fact.keys, ids, strict=True))
             table.column("key", object)[slots] = fact.keys
@@ -308,14 +309,13 @@ class Partition:
 
     def _update(self, slots: Slots, fact: facts.RowsWritten) -> None:
         table = self.table
-        index = slots[:, None], np.array(table.indexes(fact.fields), np.intp)
-        old, new = table.cells[index], fact.cells
+        old, new = table.cells_at(slots, fact.fields), fact.cells
         self.coverage.overwrite(fact.fields, old)
         if fact.absent is not None:
             kept = (fact.absent & (old[..., wire.BLOB] != 0))[..., None]
             old, new = np.where(kept, new, old), np.where(kept, old, new)
         self.blobs.unpin(old)
-        table.cells[index] = new
+        table.cells.write(slots, fact.fields, new, table.rows)
         if fact.tags:
             column = table.column("tags", object)
             before = column[slots].tolist()
@@ -377,9 +377,8 @@ class Partition:
         table = self.table
         for task in self.tasks.values():
             task.forget(slots)
-        cells = table.cells.take(slots, axis=0)
-        self.coverage.remove(cells)
-        self.blobs.unpin(cells)
+        self.coverage.remove(table, slots)
+        self.blobs.release(table.cells.blobs(slots))
         self._free_keys_and_tags(table, slots, self.ids_by_key)
         if groups := table.values("group", slots):
             self.groups.remove_rows(filter(None, groups))
@@ -427,7 +426,7 @@ class Partition:
     def _release_rows(self, old: Table, ids_by_key: dict[str, int]) -> SlicedWork:
         for part in slices(old.end):
             slots = old.alive[part].nonzero()[0] + part.start
-            self.blobs.unpin(old.cells.take(slots, axis=0))
+            self.blobs.release(old.cells.blobs(slots))
             self._free_keys_and_tags(old, slots, ids_by_key)
             if "group" in old.columns:
                 old.columns["group"][part] = None

@@ -2,17 +2,17 @@
 
 import copy
 from collections.abc import Collection, Hashable, Iterable
-from typing import Any, Self, TypeAlias
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from tqasync._controller.state.cells import CellStore
+from tqasync._controller.state.cells import Mask as Mask
+from tqasync._controller.state.cells import Slots as Slots
 from tqasync._schema import nested_in
-from tqasync._wire import BLOB, CELL_WORDS, Cells
+from tqasync._wire import Cells
 from tqasync.protocols import Ids
-
-Slots: TypeAlias = NDArray[np.intp]
-Mask: TypeAlias = NDArray[np.bool_]
 
 _SMALLEST = 256
 
@@ -27,12 +27,12 @@ class Table:
     def __init__(self) -> None:
         self.ids: Ids = np.zeros(_SMALLEST, np.int64)
         self.alive: Mask = np.zeros(_SMALLEST, bool)
-        self.cells: Cells = np.zeros((_SMALLEST, 0, CELL_WORDS), np.uint32)
         self.columns: dict[Hashable, NDArray[Any]] = {}
         """Further values per row, each made when first needed, starting as 0 or None."""
 
         self.fields: dict[str, int] = {}
         self._sorted_fields: list[str] = []
+        self.cells = CellStore(_SMALLEST, self.fields)
         self.optional: set[str] = set()
         """The fields that every row counts as having: a row without a cell has None there."""
 
@@ -55,9 +55,6 @@ class Table:
         for name in names:
             self.fields.setdefault(name, len(self.fields))
         self._sorted_fields = sorted(self.fields)
-        cells = np.zeros((len(self.ids), len(self.fields), CELL_WORDS), np.uint32)
-        cells[: self.end, : self.cells.shape[1]] = self.cells[: self.end]
-        self.cells = cells
 
     def leaves(self, wanted: str) -> list[str]:
         """The fields that asking for `wanted` selects: itself, or all that are nested in it."""
@@ -65,12 +62,11 @@ class Table:
             return [wanted]
         return sorted(nested_in(wanted, self._sorted_fields), key=self.fields.__getitem__)
 
-    def indexes(self, names: Iterable[str]) -> list[int]:
-        return [self.fields[name] for name in names]
-
-    def append(self, first_id: int, count: int) -> slice:
+    def append(self, first_id: int, names: Collection[str], cells: Cells) -> slice:
+        """Add rows with these cells of these fields, and return their slots."""
+        count = len(cells)
         if self.end + count > len(self.ids):
-            self._pack(room=count)
+            self._pack(count, names)
         slots = slice(self.end, self.end + count)
         self.ids[slots] = first_id if count == 1 else np.arange(first_id, first_id + count)
         self.alive[slots] = True
@@ -79,19 +75,21 @@ class Table:
         self.placed += count
         self.end += count
         self.rows += count
+        self.cells.write(slots, names, cells, self.rows)
         return slots
 
     def remove(self, slots: Slots) -> None:
         self.alive[slots] = False
         self.rows -= len(slots)
+        self.cells.remove(slots)
         if self.end > 4 * max(self.rows, _SMALLEST):
-            self._pack(room=0)
+            self._pack()
 
     def take_all(self) -> Self:
         """Remove all rows at once. They stay in the table that this returns, in the same arrays."""
         old = copy.copy(self)
         self.end = self.rows = 0
-        self._pack(room=0)
+        self._pack()
         return old
 
     def search(self, ids: Ids) -> tuple[Slots, Mask]:
@@ -128,29 +126,24 @@ class Table:
         return int(self.alive.argmax())
 
     def cells_at(self, slots: Slots, names: Collection[str]) -> Cells:
-        cells = self.cells.take(slots, axis=0)
-        return cells if self.is_all(names) else cells.take(self.indexes(names), axis=1)
-
-    def is_all(self, names: Collection[str]) -> bool:
-        """Whether these are all the fields, in the table's order."""
-        return tuple(names) == tuple(self.fields)
+        return self.cells.read(slots, names)
 
     def having(self, slots: Slots, names: Iterable[str]) -> Mask:
         """Which of these rows have all these fields."""
-        needed = [self.fields[name] for name in names if name not in self.optional]
-        return np.asarray(self.cells[:, :, BLOB][slots[:, None], needed].all(axis=1))
+        return self.cells.having(slots, [name for name in names if name not in self.optional])
 
-    def _pack(self, room: int) -> None:
+    def _pack(self, room: int = 0, written: Collection[str] = ()) -> None:
         """Move the live rows to new arrays, without holes and with space for `room` more."""
         keep = self.live()
         size = max(2 * len(keep), len(keep) + room, _SMALLEST)
 
         def moved(old: NDArray[Any]) -> NDArray[Any]:
-            new = _blank((size, *old.shape[1:]), old.dtype)
+            new = _blank((size,), old.dtype)
             old.take(keep, axis=0, out=new[: len(keep)], mode="clip")
             return new
 
-        self.ids, self.alive, self.cells = moved(self.ids), moved(self.alive), moved(self.cells)
+        self.ids, self.alive = moved(self.ids), moved(self.alive)
+        self.cells = self.cells.packed(keep, size, room, written)
         self.columns = {name: moved(column) for name, column in self.columns.items()}
         self.end = len(keep)
 

@@ -4,8 +4,9 @@ import pytest
 
 import tqasync
 from tqasync import ConfigError
+from tqasync._host_memory import available_memory
 from tqasync._settings import Settings
-from tqasync._sizes import available_memory, parse_size
+from tqasync._sizes import parse_size
 
 
 def test_sizes_are_bytes_or_powers_of_1024():

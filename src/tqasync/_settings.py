@@ -15,9 +15,10 @@ from pydantic import BeforeValidator, Field, SecretStr, ValidationError
 from pydantic_settings import BaseSettings, SettingsConfigDict, SettingsError
 from pydantic_settings import PydanticBaseSettingsSource as Source
 
+from tqasync._host_memory import available_memory
 from tqasync._limits import Limits
 from tqasync._net.address import Address
-from tqasync._sizes import available_memory, parse_size
+from tqasync._sizes import parse_size
 from tqasync.errors import ConfigError
 
 _RESTART_SECONDS = 60.0

@@ -1,9 +1,6 @@
-"""Parses and formats sizes in bytes, and finds how much memory this process may use."""
+"""Parses and formats sizes in bytes."""
 
-import os
 import re
-from contextlib import suppress
-from pathlib import Path
 
 from tqasync.errors import ConfigError, Full
 
@@ -28,18 +25,6 @@ def show_size(size: float) -> str:
             return f"{size:.4g} {unit}"
         size /= 1024
     return f"{size:.4g} TB"
-
-
-def available_memory() -> int:
-    """The free memory of this host, or this container's limit if that is less."""
-    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
-    with suppress(OSError):
-        if match := re.search(r"MemAvailable:\s*(\d+)", Path("/proc/meminfo").read_text()):
-            limits.append(int(match[1]) * 1024)
-    for name in ("memory.max", "memory/memory.limit_in_bytes"):
-        with suppress(OSError, ValueError):
-            limits.append(int(Path("/sys/fs/cgroup", name).read_text()))
-    return min(limits)
 
 
 def never_fits(partition: str, nbytes: int, capacity: int) -> Full:

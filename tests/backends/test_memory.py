@@ -1,9 +1,12 @@
 """The memory backend: ranges are reused, and no reader ever sees another blob's bytes."""
 
 import asyncio
+import errno
 import inspect
+import os
 import pickle
 from pathlib import Path
+from uuid import uuid4
 
 import pytest
 import torch
@@ -13,11 +16,12 @@ from hypothesis import strategies as st
 import tqasync
 from tqasync import DataLost, Full
 from tqasync.backends.memory import open_memory
+from tqasync.backends.memory._allocator import Allocator
 from tqasync.backends.memory._arena import SLAB, BlobAddress
 from tqasync.backends.memory._copier import Copier
 from tqasync.backends.memory._remote_link import RemoteLink
-from tqasync.backends.memory._unit import Allocator, UnitState
-from tqasync.backends.memory._unit_server import UnitServer
+from tqasync.backends.memory._unit import UnitState
+from tqasync.backends.memory._unit_server import ShmServer, UnitServer
 from tqasync.protocols import Read, Site
 
 MB = 1 << 20
@@ -211,10 +215,52 @@ async def test_either_end_can_turn_shared_memory_off(monkeypatch, controller, va
     assert bool(uploads) is over_http
 
 
-async def test_a_system_without_memfd_falls_back_to_http(monkeypatch):
-    monkeypatch.delattr("os.memfd_create")
-    async with tqasync.open(capacity="1MB") as tq:
+async def round_trip(**settings):
+    """Put and get a row through a new queue, and say whether that used shared memory."""
+    async with tqasync.open(**settings) as tq:
         assert (await tq.get(await tq.put("p", {"x": [7]})))["x"].tolist() == [7]
+        return bool(tq._client._storage.local_units)
+
+
+def failing(code):
+    def fail(*arguments):
+        raise OSError(code, os.strerror(code))
+
+    return fail
+
+
+async def test_a_python_without_memfd_create_shares_memory(monkeypatch, caplog):
+    monkeypatch.delattr("os.memfd_create", raising=False)
+    assert await round_trip(capacity="64GB")
+    assert not caplog.records
+
+
+@pytest.mark.parametrize(
+    ("call", "code", "warning"),
+    [
+        ("_pages.create_memfd", errno.EPERM, "cannot share its memory"),
+        ("_local_link.map_aligned", errno.ENOMEM, "cannot be mapped"),
+    ],
+)
+async def test_a_fall_back_to_http_warns_with_its_cause(monkeypatch, caplog, call, code, warning):
+    monkeypatch.setattr(f"tqasync.backends.memory.{call}", failing(code))
+    assert not await round_trip(capacity="64GB")
+    [message] = caplog.messages
+    assert all(part in message for part in (warning, os.strerror(code), "HTTP"))
+
+    assert not await round_trip(capacity="1MB", shared_memory=False)
+    assert caplog.messages == [message]
+
+
+async def test_a_unit_on_another_host_is_no_cause_for_a_warning(monkeypatch, caplog):
+    monkeypatch.setattr(ShmServer, "start", lambda self: setattr(self, "name", f"\0{uuid4()}"))
+    assert not await round_trip(capacity="1MB")
+    assert not caplog.records
+
+
+async def test_a_capacity_beyond_the_address_space_is_refused_by_name():
+    with pytest.raises(tqasync.ConfigError, match=r"cannot map .* lower `capacity`"):
+        await round_trip(capacity="100000TB")
 
 
 async def test_a_closed_queue_maps_no_arena(shared_memory):

@@ -91,7 +91,7 @@ async def _blobs(rng, session, address, unit):
 async def _shm_server(rng, session, address, unit):
     greeting = GREETING.pack(local_key(address.token, unit.socket), rng.randbytes(rng.randrange(3)))
     numbers = [number for number in mutation.NUMBERS if number >= 0]
-    orders = [REQUEST.pack(rng.randrange(5), *rng.choices(numbers, k=2)) for _ in range(6)]
+    orders = [REQUEST.pack(rng.randrange(7), *rng.choices(numbers, k=2)) for _ in range(6)]
     data = greeting + b"".join(orders)
     with socket.socket(socket.AF_UNIX) as sock, suppress(ConnectionError):
         sock.connect(unit.socket)

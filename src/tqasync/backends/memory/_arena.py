@@ -5,12 +5,12 @@ never used twice, and is zeroed before the blob's range is reused. A reader that
 place *after* copying has therefore copied that blob and no other.
 
 A slab is a range in which one client writes small blobs end to end, with no request. Their
-headers form a chain, which a size of `END` closes.
+headers form a chain, which a size of `END` closes. The unit may move a small blob out of a slab
+that is mostly dead. The copy has a new stamp, and only the unit knows its address.
 """
 
-import mmap
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple, Self
 
 from tqasync.backends.memory._pages import HUGE_PAGE, map_aligned
@@ -62,18 +62,11 @@ class Arena:
         self.bytes = mapping
         self.words = self.bytes.cast("Q")
 
-    @classmethod
-    def create(cls, size: int) -> tuple[Self, int | None]:
-        """A new arena, and a descriptor of it if this system can share one.
-
-        A memfd has no name to clean up and no mount to outgrow. Its pages exist once touched.
-        """
-        try:
-            descriptor = os.memfd_create("tqasync")
-        except (AttributeError, OSError):
-            return cls(memoryview(mmap.mmap(-1, size))), None
-        os.ftruncate(descriptor, size + HUGE_PAGE)
-        return cls(map_aligned(descriptor)), descriptor
+    def remap(self, descriptor: int) -> None:
+        """Map the arena's file anew if it has grown. Views of the old mapping stay valid."""
+        if os.fstat(descriptor).st_size - HUGE_PAGE > len(self.bytes):
+            self.bytes = map_aligned(descriptor)
+            self.words = self.bytes.cast("Q")
 
     def header(self, offset: int) -> tuple[int, int]:
         """The stamp and size of the blob at this offset."""
@@ -82,6 +75,16 @@ class Arena:
     def set_header(self, offset: int, stamp: int, size: int) -> None:
         self.words[offset // 8] = stamp
         self.words[offset // 8 + 1] = size
+
+    def chain(self, start: int, stop: int) -> Iterator[tuple[int, int, int]]:
+        """The offset, stamp and footprint of each blob of a slab, dead or alive."""
+        offset = start
+        while offset < stop:
+            stamp, size = self.header(offset)
+            if offset + (taken := footprint(size)) > stop:
+                return
+            yield offset, stamp, taken
+            offset += taken
 
     def holds(self, address: BlobAddress) -> bool:
         """Whether the blob's stamp is still in its header."""
@@ -96,17 +99,12 @@ class Arena:
         start = address.offset + HEADER
         return self.bytes[start : start + self.header(address.offset)[1]]
 
-    def payloads(self, blobs: set[str]) -> tuple[dict[str, memoryview], list[BlobAddress]]:
-        """The bytes of each blob, in place, and the addresses to `check` once those are copied."""
-        addresses = list(map(BlobAddress.parse, blobs))
-        return dict(zip(blobs, map(self.payload, addresses), strict=True)), addresses
-
     def gather(self, unit: str, targets: Iterable[tuple[memoryview, Sequence[Span]]]) -> bool:
         """Fill each target with its spans, end to end, and say whether all were there.
 
         A batch of rollouts has hundreds of short spans, so this calls nothing for each.
         """
-        memory, words = self.bytes, self.words
+        memory, words, mapped = self.bytes, self.words, len(self.bytes)
         bounds: dict[str, tuple[int, int]] = {}
         stamps = []
         for target, spans in targets:
@@ -120,7 +118,7 @@ class Arena:
                     stamps.append((word, address.stamp))
                     bounds[blob] = address.offset + HEADER, words[word + 1]
                 start, length = bounds[blob]
-                if offset + size > length:
+                if offset + size > length or start + length > mapped:
                     return False
                 target[at : (at := at + size)] = memory[start + offset : start + offset + size]
         return all(words[word] == stamp for word, stamp in stamps)

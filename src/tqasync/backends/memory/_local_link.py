@@ -3,9 +3,10 @@
 import asyncio
 import os
 import socket
-from collections.abc import Sequence
+import sys
+from collections.abc import Coroutine, Sequence
 from contextlib import suppress
-from typing import Self
+from typing import Any, Self, TypeAlias, TypeVar
 
 from tqasync._async.tasks import TaskSet, ignore_outcome
 from tqasync._hosting import UnitInfo
@@ -21,11 +22,23 @@ from tqasync.backends.memory._arena import (
 )
 from tqasync.backends.memory._copier import Copier, Copy
 from tqasync.backends.memory._pages import HUGE_PAGE, make_huge, map_aligned
-from tqasync.backends.memory._protocol import GREETING, REPLY, REQUEST, Op, local_key
+from tqasync.backends.memory._protocol import (
+    ADDRESS,
+    GREETING,
+    MAX_LOCATED,
+    REPLY,
+    REQUEST,
+    Op,
+    local_key,
+    receive_exactly,
+)
 from tqasync.backends.memory._unit import unit_full
 from tqasync.backends.memory._views import ViewMapper, ViewSpecs
-from tqasync.errors import Disconnected, Error, Full
+from tqasync.errors import ConfigError, DataLost, Disconnected, Error, Full
 from tqasync.protocols import Read, Span, View
+
+T = TypeVar("T")
+_Reply: TypeAlias = tuple[int, int, int, int]
 
 
 class LocalLink:
@@ -39,29 +52,35 @@ class LocalLink:
         self._socket = sock
         self._arena = Arena(map_aligned(descriptor))
         self._copier = Copier()
-        self._mapper = ViewMapper(unit, self._arena, os.dup(descriptor), self._copier)
+        self._descriptor = os.dup(descriptor)
+        self._mapper = ViewMapper(unit, self._arena, self._descriptor, self._copier)
         self._tasks = TaskSet()
         self._socket_lock = asyncio.Lock()
         self._refills: dict[bool, asyncio.Task[None]] = {}  # by whether it may overcommit
         self._refill_lock = asyncio.Lock()
-        self._huge_frames: set[int] = set()  # the frames that this writer has collapsed
         self._next = self._end = self._stamp = 0  # the unused part of the slab
 
     @classmethod
     async def open(cls, unit: UnitInfo, token: str, writer: str) -> Self | None:
-        """Connect and map the arena. None if the unit is on another host, or cannot be mapped."""
-        if unit.socket is None:
+        """Connect and map the arena. None if the unit is on another host, or has stopped.
+
+        Raises `OSError` if it is on this host, and cannot be mapped.
+        """
+        if unit.socket is None or sys.platform != "linux":
             return None
         loop, sock = asyncio.get_running_loop(), socket.socket(socket.AF_UNIX)
         register_socket(sock)
         sock.setblocking(False)
         link = None
         try:
-            with suppress(OSError):
+            with suppress(ConnectionError):
                 await loop.sock_connect(sock, unit.socket)
                 sock.sendall(GREETING.pack(local_key(token, unit.socket), writer.encode()))
                 await readable(sock)
-                for descriptor in socket.recv_fds(sock, 1, 1)[1]:
+                accepted, descriptors, _, _ = socket.recv_fds(sock, 1, 1)
+                if accepted and not descriptors:
+                    raise OSError("its descriptor did not arrive, as when too many files are open")
+                for descriptor in descriptors:
                     try:
                         link = cls(unit.id, sock, descriptor)
                     finally:
@@ -105,65 +124,105 @@ class LocalLink:
     async def _new_slab(self, size: int, overcommit: bool) -> None:
         async with self._refill_lock:  # each request releases the slab that the last one got
             self._next = self._end = 0
-            self._next, size, self._stamp = await self._request(Op.SLAB, size, overcommit)
-            self._end = self._next + size
+            start, size, self._stamp, _ = await self._request(Op.SLAB, size, overcommit)
+            if start + size > len(self._arena.bytes):
+                self._remap()
+            self._next, self._end = start, start + size
 
     async def _put_large(self, buffers: Sequence[memoryview], size: int, overcommit: bool) -> str:
         reply = self._tasks.start(self._request(Op.BLOB, size, overcommit))
         try:
-            offset, _, stamp = await asyncio.shield(reply)
-            if size >= 2 * HUGE_PAGE:
-                await self._use_huge_pages(offset, offset + size)
+            offset, taken, stamp, first_frame = await asyncio.shield(reply)
+            if offset + taken > len(self._arena.bytes):
+                self._remap()
+            if frames := range(first_frame, (offset + size) // HUGE_PAGE):
+                await self._use_huge_pages(frames)
             copies: list[Copy] = []
             at = offset + HEADER
             for buffer in buffers:
                 copies.append((self._arena.bytes[at : (at := at + len(buffer))], buffer))
             await self._copier.copy(copies, size)
-        except asyncio.CancelledError:
+        except (asyncio.CancelledError, ConfigError):
             self._tasks.start(self._free(reply))
             raise
         return str(BlobAddress(self._unit, offset, stamp))
 
-    async def _use_huge_pages(self, start: int, stop: int) -> None:
-        """Back a range with huge pages, which are faster to fill at first, and to map."""
-        frames = set(range(start // HUGE_PAGE, stop // HUGE_PAGE)) - self._huge_frames
-        self._huge_frames |= frames
+    def _remap(self) -> None:
+        """Map the part by which the arena has grown, if it has."""
+        try:
+            self._arena.remap(self._descriptor)
+        except OSError as error:
+            raise ConfigError(
+                f"a storage unit's shared memory has grown, and cannot be mapped ({error}): "
+                "raise this process's `ulimit -v`, or connect with shared_memory=False"
+            ) from None
+
+    async def _use_huge_pages(self, frames: range) -> None:
+        """Back these frames with huge pages, which are faster to fill at first, and to map."""
 
         def collapse() -> None:
             for frame in frames:
                 make_huge(self._arena.bytes[frame * HUGE_PAGE : (frame + 1) * HUGE_PAGE])
 
-        if frames:
-            await asyncio.wrap_future(self._copier.start(collapse))
+        await asyncio.wrap_future(self._copier.start(collapse))
 
-    async def _free(self, reply: asyncio.Task[tuple[int, int, int]]) -> None:
-        """Free the blob of a cancelled put, once its allocation has been answered."""
+    async def _free(self, reply: asyncio.Task[_Reply]) -> None:
+        """Free the blob of a put that has failed, once its allocation has been answered."""
         with suppress(Error):
-            offset, _, stamp = await reply
+            offset, _, stamp, _ = await reply
             await self._request(Op.FREE, offset, stamp)
 
-    async def _request(self, op: Op, first: int, second: int = 0) -> tuple[int, int, int]:
-        """Send one request to the unit, and return the offset, size and stamp of its reply.
+    async def _request(self, op: Op, first: int, second: int = 0) -> _Reply:
+        """Send one request to the unit, and return its reply. Raises `Full` if it is refused."""
+        reply: _Reply = REPLY.unpack(
+            await self._exchange(REQUEST.pack(op, first, second), REPLY.size)
+        )
+        if not reply[1]:
+            raise unit_full(first)
+        return reply
+
+    async def _exchange(self, request: bytes, reply_size: int) -> bytes:
+        """Send bytes to the unit, and return those of its reply.
 
         Run it in a task of its own: a cancelled exchange would leave the socket out of step.
         """
-        reply = b""
         async with self._socket_lock:
             with suppress(OSError):
-                self._socket.sendall(REQUEST.pack(op, first, second))
-                reply = await asyncio.get_running_loop().sock_recv(self._socket, REPLY.size)
-        if len(reply) != REPLY.size:
-            raise Disconnected("the storage unit on this host has stopped")
-        offset, size, stamp = REPLY.unpack(reply)
-        if not size:
-            raise unit_full(first)
-        return offset, size, stamp
+                self._socket.sendall(request)
+                return await receive_exactly(self._socket, reply_size)
+        raise Disconnected("the storage unit on this host has stopped")
 
     async def get(self, reads: Sequence[Read]) -> None:
-        payloads, addresses = self._arena.payloads({read.blob for read in reads})
+        """Copy the reads out. If a blob is not at its address, ask whether it has been moved."""
+        names = {blob: BlobAddress.parse(blob) for blob in {read.blob for read in reads}}
+        addresses = names
+        while True:
+            tried = addresses, len(self._arena.bytes)
+            try:
+                return await self._copy_out(reads, addresses)
+            except DataLost:
+                with suppress(Disconnected):
+                    addresses = await self._shielded(self._locate(names))
+                if (addresses, len(self._arena.bytes)) == tried:
+                    raise
+
+    async def _copy_out(self, reads: Sequence[Read], addresses: dict[str, BlobAddress]) -> None:
+        payloads = {blob: self._arena.payload(address) for blob, address in addresses.items()}
         copies = [(into, slice_of(payloads[blob], blob, at, len(into))) for blob, at, into in reads]
         await self._copier.copy(copies, sum([len(read.into) for read in reads]))
-        self._arena.check(addresses)
+        self._arena.check(addresses.values())
+
+    async def _locate(self, names: dict[str, BlobAddress]) -> dict[str, BlobAddress]:
+        """Ask the unit for the present address of each blob, and map all of its arena."""
+        packed = [ADDRESS.pack(offset, stamp) for _, offset, stamp in names.values()]
+        found: list[BlobAddress] = []
+        for start in range(0, len(packed), MAX_LOCATED):
+            some = packed[start : start + MAX_LOCATED]
+            request = REQUEST.pack(Op.LOCATE, len(some), 0) + b"".join(some)
+            reply = await self._exchange(request, len(some) * ADDRESS.size)
+            found += [BlobAddress(self._unit, *address) for address in ADDRESS.iter_unpack(reply)]
+        self._remap()
+        return dict(zip(names, found, strict=True))
 
     def get_now(self, targets: Sequence[tuple[memoryview, Sequence[Span]]]) -> bool:
         return self._arena.gather(self._unit, targets)
@@ -182,13 +241,20 @@ class LocalLink:
                     granted.add(address)
             return granted
 
-        task = self._tasks.start(request_all())
+        return await self._shielded(request_all())
+
+    async def _shielded(self, requests: Coroutine[Any, Any, T]) -> T:
+        """Run requests to their end, even if the caller is cancelled."""
+        task = self._tasks.start(requests)
         task.add_done_callback(ignore_outcome)
-        return await asyncio.shield(task)
+        await asyncio.wait([task])
+        if task.cancelled():  # by `aclose`, which is not the caller's own cancellation
+            raise Disconnected("the storage unit on this host has stopped")
+        return task.result()
 
     async def aclose(self) -> None:
         await self._tasks.cancel()
         self._next = self._end = 0
         self._copier.close()  # the unit may reuse our ranges from the moment the socket closes
         self._socket.close()
-        self._mapper.close()
+        os.close(self._descriptor)

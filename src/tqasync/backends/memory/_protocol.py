@@ -1,11 +1,13 @@
 """The messages between a storage unit and its clients.
 
 On its host, over a Unix socket: the client sends a `GREETING` and gets the arena's descriptor.
-Then each `REQUEST` gets a `REPLY`. From elsewhere, over HTTP: a body is the bytes and then
-their 64-bit XXH3.
+Then each `REQUEST` gets a `REPLY`, except that `Op.LOCATE` sends and gets a run of `ADDRESS`es.
+From elsewhere, over HTTP: a body is the bytes and then their 64-bit XXH3.
 """
 
+import asyncio
 import hmac
+import socket
 from collections.abc import AsyncIterator, Iterable, Iterator
 from enum import IntEnum
 from struct import Struct
@@ -15,10 +17,13 @@ from aiohttp import StreamReader
 from xxhash import xxh3_64
 
 from tqasync._hosting import UnitInfo
+from tqasync.backends.memory._arena import LARGE
 
 GREETING = Struct("32s64p")  # the key, the writer
 REQUEST = Struct("<QQQ")  # an Op; a size and whether to overcommit, or an offset and a stamp
-REPLY = Struct("<QQQ")  # an offset, a size (0: no room), a stamp
+REPLY = Struct("<QQQQ")  # an offset, a size (0: no room), a stamp, the first frame to collapse
+ADDRESS = Struct("<QQ")  # an offset and a stamp
+MAX_LOCATED = 1024  # blobs in one request, so that it and its reply fit in a socket's buffer
 DIGEST_SIZE = 8
 _PIECE = 1 << 20
 
@@ -28,6 +33,7 @@ class Op(IntEnum):
     BLOB = 2
     FREE = 3
     VIEW = 4  # of a blob that the client has locked
+    LOCATE = 5  # this many blobs, which may have been moved
 
 
 class Listing(msgspec.Struct, frozen=True):
@@ -37,12 +43,22 @@ class Listing(msgspec.Struct, frozen=True):
     units: list[UnitInfo] = msgspec.field(name="units")
 
 
-def local_key(token: str, socket: str) -> bytes:
+def local_key(token: str, socket_name: str) -> bytes:
     """The key for a unit's Unix socket, derived from the token.
 
     The token itself is not sent, since on another host any process could listen on that name.
     """
-    return hmac.digest(token.encode(), socket.encode(), "sha256")
+    return hmac.digest(token.encode(), socket_name.encode(), "sha256")
+
+
+async def receive_exactly(sock: socket.socket, size: int) -> bytes:
+    """Read this many bytes. Raises `ConnectionError` if the other end closes first."""
+    data = b""
+    while len(data) < size:
+        if not (part := await asyncio.get_running_loop().sock_recv(sock, size - len(data))):
+            raise ConnectionError("the socket has closed")
+        data += part
+    return data
 
 
 async def with_digest(buffers: Iterable[memoryview]) -> AsyncIterator[memoryview | bytes]:
@@ -55,11 +71,14 @@ async def with_digest(buffers: Iterable[memoryview]) -> AsyncIterator[memoryview
 
 
 def _pieces(buffers: Iterable[memoryview]) -> Iterator[memoryview | bytes]:
-    """Cut large buffers and join small ones, so that each write is worth its system call."""
+    """Cut large buffers and join small ones, so that each write is worth its system call.
+
+    A small buffer is copied before the next piece is yielded, so its blob may then be moved.
+    """
     small: list[memoryview] = []
     size = 0
     for buffer in buffers:
-        if len(buffer) < _PIECE // 8:
+        if len(buffer) <= LARGE:
             small.append(buffer)
             size += len(buffer)
             if size < _PIECE // 2:
@@ -67,7 +86,7 @@ def _pieces(buffers: Iterable[memoryview]) -> Iterator[memoryview | bytes]:
         if small:
             yield b"".join(small)
             small, size = [], 0
-        if len(buffer) >= _PIECE // 8:
+        if len(buffer) > LARGE:
             yield from (buffer[at : at + _PIECE] for at in range(0, len(buffer), _PIECE))
     if small:
         yield b"".join(small)

@@ -1,6 +1,7 @@
 """The `Storage` for `memory://`: keeps a connection to each unit, and routes blobs among them."""
 
 import asyncio
+import logging
 import random
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
@@ -23,6 +24,8 @@ from tqasync.backends.memory._remote_link import RETRY_DELAYS, RemoteLink
 from tqasync.backends.memory._views import ViewSpecs
 from tqasync.errors import DataLost, Disconnected, Error, Full
 from tqasync.protocols import Read, Site, Span, View, unit_of
+
+logger = logging.getLogger("tqasync.client.storage")
 
 _CONCURRENT_UNITS = 8
 
@@ -193,9 +196,15 @@ class UnitDirectory:
         options, writer, token = self._site.options, self._site.writer, self._address.token
         local = None
         if options["shared_memory"]:
-            with suppress(TimeoutError):
+            try:
                 async with asyncio.timeout(None if is_own else options["connect_timeout"]):
                     local = await LocalLink.open(info, token, writer)
+            except OSError as error:
+                logger.warning(
+                    "the memory of storage unit %s cannot be mapped (%s), so this client uses "
+                    "HTTP, which is slower; set shared_memory=False if that is intended",
+                    *(info.id, str(error) or "it did not answer within `connect_timeout`"),
+                )
         remote = RemoteLink(self._session, self._address if is_own else info.address(token), writer)
         return (UnitClient if is_own else AttachedUnitClient)(info.id, remote, local)
 

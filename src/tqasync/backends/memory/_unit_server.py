@@ -5,6 +5,7 @@ import hmac
 import logging
 import secrets
 import socket
+import sys
 from collections import OrderedDict
 from collections.abc import Sequence
 from contextlib import suppress
@@ -20,9 +21,9 @@ from tqasync._net.sockets import register_socket
 from tqasync._settings import Settings
 from tqasync._wire import VERSION, decode, decode_as
 from tqasync.backends.memory import _protocol as protocol
-from tqasync.backends.memory._arena import BlobAddress, footprint, slice_of
-from tqasync.backends.memory._protocol import GREETING, REPLY, REQUEST, Op
-from tqasync.backends.memory._unit import UnitState
+from tqasync.backends.memory._arena import BlobAddress, footprint
+from tqasync.backends.memory._protocol import ADDRESS, GREETING, REPLY, REQUEST, Op
+from tqasync.backends.memory._unit import NO_WRITER, Download, UnitState
 from tqasync.errors import ConfigError, DataLost, Full
 
 logger = logging.getLogger("tqasync.server.lender")
@@ -52,13 +53,15 @@ class ShmServer:
 
     def start(self) -> None:
         """Listen, if this system can. An abstract name leaves no file behind."""
-        if self._unit.descriptor is None:
+        if self._unit.memfd_error:
+            _warn_of_http(self._unit.memfd_error)
             return
         name, listener = f"\0tqasync-{secrets.token_hex(16)}", socket.socket(socket.AF_UNIX)
         try:
             listener.bind(name)
-        except OSError:
+        except OSError as error:
             listener.close()
+            _warn_of_http(error)
             return
         register_socket(listener)
         listener.listen(socket.SOMAXCONN)
@@ -104,6 +107,13 @@ class ShmServer:
         try:
             while len(data := await loop.sock_recv(sock, REQUEST.size)) == REQUEST.size:
                 op, first, second = REQUEST.unpack(data)
+                if op == Op.LOCATE:
+                    if first > protocol.MAX_LOCATED:
+                        return
+                    names = await protocol.receive_exactly(sock, first * ADDRESS.size)
+                    sock.sendall(self._locate(names))
+                    continue
+                frame = 0
                 try:
                     if op == Op.SLAB:
                         if slab:
@@ -113,6 +123,7 @@ class ShmServer:
                     elif op == Op.BLOB:
                         address = unit.allocate(first, writer, overcommit=bool(second))
                         reply = (address.offset, footprint(first), address.stamp)
+                        frame = unit.first_frame_to_collapse(address)
                     elif op == Op.VIEW:
                         reply = (first, unit.pin(BlobAddress(unit.id, first, second)), second)
                     else:
@@ -120,12 +131,28 @@ class ShmServer:
                         reply = (first, footprint(0), second)
                 except Full:
                     reply = (0, 0, 0)
-                sock.sendall(REPLY.pack(*reply))
+                sock.sendall(REPLY.pack(*reply, frame))
         finally:
             if slab:
                 unit.release_slab(slab[0])
             self._writers.pop(writer, None)
             closed.set()
+
+    def _locate(self, names: bytes) -> bytes:
+        unit = self._unit
+        addresses = (
+            unit.locate(BlobAddress(unit.id, *name)) for name in ADDRESS.iter_unpack(names)
+        )
+        return b"".join([ADDRESS.pack(offset, stamp) for _, offset, stamp in addresses])
+
+
+def _warn_of_http(cause: OSError) -> None:
+    if sys.platform == "linux":  # elsewhere there is no other way
+        logger.warning(
+            "this storage unit cannot share its memory (%s), so clients on its host use HTTP, "
+            "which is slower; set shared_memory=False if that is intended",
+            cause,
+        )
 
 
 class UnitServer:
@@ -136,6 +163,8 @@ class UnitServer:
         self._shm = ShmServer(self._unit, address.token)
         self._uploads: dict[asyncio.Event, str] = {}  # the end of each, and its writer
         self._completed: OrderedDict[str, BlobAddress] = OrderedDict()  # by the key of the upload
+        self._tasks = TaskSet()
+        self._tasks.start(self._unit.reclaim_forever())
         if settings.shared_memory:
             self._shm.start()
         unit, capacity = self._unit.id, settings.capacity
@@ -166,6 +195,7 @@ class UnitServer:
 
     async def aclose(self) -> None:
         await self._shm.aclose()
+        await self._tasks.cancel()
         self._unit.close()
 
     async def _describe(self, request: web.Request) -> web.Response:
@@ -179,8 +209,8 @@ class UnitServer:
         if not size.isdecimal() or len(size) > 18 or not writer:
             raise ConfigError("a put needs a size and a writer")
         overcommit, done = request.query.get("overdraw") != "0", asyncio.Event()
-        # Until it is whole the blob is nobody's, so that no sweep frees it under the upload.
-        address = self._unit.allocate(int(size), writer="", overcommit=overcommit)
+        # Until it is whole the blob is nobody's, so that it is neither swept nor moved.
+        address = self._unit.allocate(int(size), NO_WRITER, overcommit=overcommit)
         self._uploads[done] = writer
         try:
             if not await protocol.receive(request.content, [self._unit.arena.payload(address)]):
@@ -204,17 +234,15 @@ class UnitServer:
         return first
 
     async def _get(self, request: web.Request) -> web.StreamResponse:
-        arena, spans = self._unit.arena, decode(_RANGES, await request.read())
-        payloads, addresses = arena.payloads({blob for blob, _, _ in spans})
-        parts = [slice_of(payloads[blob], blob, offset, size) for blob, offset, size in spans]
+        download = Download(self._unit, decode(_RANGES, await request.read()))
         response = web.StreamResponse()
-        response.content_length = left = sum(map(len, parts)) + protocol.DIGEST_SIZE
+        response.content_length = left = download.nbytes + protocol.DIGEST_SIZE
         with suppress(ConnectionError):
             await response.prepare(request)
-            async for piece in protocol.with_digest(parts):
+            async for piece in protocol.with_digest(download):
                 left -= len(piece)
                 # A blob that was freed meanwhile may have changed: corrupt the digest.
-                intact = left or all(map(arena.holds, addresses))
+                intact = left or download.is_intact()
                 await response.write(piece if intact else bytes(byte ^ 1 for byte in piece))
         return response
 

@@ -16,7 +16,7 @@ from weakref import WeakKeyDictionary
 from tqasync.backends.memory._arena import HEADER, LARGE, Arena, BlobAddress, slice_of
 from tqasync.backends.memory._copier import Copier
 from tqasync.backends.memory._pages import PAGE, map_over, populate
-from tqasync.backends.memory._unit import lock_blob
+from tqasync.backends.memory._pins import lock_blob
 from tqasync.errors import Error
 from tqasync.protocols import Read, Span, View, unit_of
 
@@ -153,6 +153,3 @@ class ViewMapper:
         if not self._warned:
             self._warned = True
             logger.warning("batches are copied in spite of copy=False, since %s", reason)
-
-    def close(self) -> None:
-        os.close(self._descriptor)

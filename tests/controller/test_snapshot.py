@@ -13,14 +13,16 @@ TASK = ("train", "update", 0)
 
 NOT_BY_NAME = {
     snapshot.Snapshot: {
-        "limits", "journaled", "blobs", "usage",
+        "limits", "journaled", "blobs", "usage", "bookkeeping",
         "pending_work", "orphan_writers", "reloaded", "facts", "dirty",
     },
-    snapshot.SavedPartition: {"usage", "readers", "table", "coverage", "ids_by_key"},
+    snapshot.SavedPartition: {
+        "usage", "bookkeeping", "readers", "table", "coverage", "ids_by_key",
+    },
     snapshot.SavedGroups: set(),
     snapshot.SavedTask: {
         "table", "unstarted", "cohorts", "member_records", "rank_holders", "changes", "_counts",
-        "warning",
+        "warning", "step_bytes",
     },
     snapshot.SavedStep: {"bounds"},
     snapshot.SavedMember: {"unacked"},

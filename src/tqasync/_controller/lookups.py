@@ -8,9 +8,12 @@ from msgspec import msgpack
 from tqasync import _wire as wire
 from tqasync._controller.sessions import Session
 from tqasync._controller.state import Ledger, Partition, Slots
-from tqasync._formatting import abbreviate, show_rows
+from tqasync._controller.state.bookkeeping import read_bytes
+from tqasync._formatting import abbreviate, show_count, show_rows
 from tqasync._schema import show_field
-from tqasync.errors import NotFound
+from tqasync.errors import ConfigError, NotFound
+
+_FEW_ROWS = 1024  # up to which looking at a repeated row again is quicker than finding repeats
 
 
 def find(ledger: Ledger, session: Session, request: wire.Find) -> wire.Found:
@@ -62,10 +65,16 @@ def locate(ledger: Ledger, session: Session, request: wire.Locate) -> wire.Locat
             "rows go when they are cleared, or acked by every declared task",
             ids=gone,
         )
+    distinct = slots if len(slots) <= _FEW_ROWS else np.unique(slots)
     if request.fields is None:
-        fields = _common_fields(partition, slots)
+        fields = _common_fields(partition, distinct)
     else:
-        fields = _present_fields(partition, slots, request.fields)
+        fields = _present_fields(partition, distinct, request.fields)
+    bookkeeping, nbytes = ledger.bookkeeping, read_bytes(len(slots), len(fields))
+    if nbytes > bookkeeping.ceiling:
+        size = f"{show_count(len(slots), 'row')} of {show_count(len(fields), 'field')}"
+        what, remedy = f"a get of {size} from {partition}", "get fewer rows or fields at a time"
+        raise ConfigError(bookkeeping.too_large(what, nbytes, bookkeeping.ceiling, remedy))
     cells = table.cells_at(slots, fields)
 
     def unpin() -> None:

@@ -141,6 +141,11 @@ class ParkedRequest:
     def is_open(self) -> bool:
         return self.session.holds.get(self.request) == self._cancel
 
+    @property
+    def is_overdue(self) -> bool:
+        """Whether it has waited for long enough to warn."""
+        return self.session.clock.now >= self.since + self.session.warn_after
+
     def end(self) -> None:
         """Stop waiting. The caller answers the request."""
         self.session.clock.cancel(self._timer)
@@ -251,6 +256,10 @@ class WaitQueue(dict[Key, OrderedDict[Attempt, _Waiter]]):
             self._like[key],
         )  # fmt: skip
         self[key][attempt] = _Waiter(parked, give_up)
+
+    def is_overdue(self, key: Key) -> bool:
+        """Whether some request with this key has waited for long enough to warn."""
+        return key in self and next(iter(self[key].values())).parked.is_overdue
 
     def advance(self) -> None:
         """Answer every request that can be answered."""

@@ -9,6 +9,7 @@ from tqasync.protocols import Ids
 from tqasync.samplers._order import Keys
 
 _MIN_CAPACITY = 1024
+_DRAWS_AT_ONCE = 4096  # each takes half a kilobyte while it descends the tree
 _FANOUT = 32  # a wide tree has few levels, and so few NumPy calls
 
 
@@ -196,10 +197,16 @@ class SumTree:
 
     def draw(self, count: int, rng: np.random.Generator) -> NDArray[np.intp]:
         """Slots, with replacement. The total must be above zero."""
-        nodes = np.zeros(count, np.intp)
-        for level, uniform in zip(
-            self._levels[::-1], rng.random((len(self._levels), count)), strict=True
-        ):
+        uniforms = rng.random((len(self._levels), count))
+        if count <= _DRAWS_AT_ONCE:
+            return self._descend(uniforms)
+        parts = np.array_split(uniforms, -(-count // _DRAWS_AT_ONCE), axis=1)
+        return np.concatenate(list(map(self._descend, parts)))
+
+    def _descend(self, uniforms: NDArray[np.float64]) -> NDArray[np.intp]:
+        """The slot to which each column leads, with a number in [0, 1) for each level."""
+        nodes = np.zeros(uniforms.shape[1], np.intp)
+        for level, uniform in zip(self._levels[::-1], uniforms, strict=True):
             sums = level.reshape(-1, _FANOUT)[nodes].cumsum(axis=1)
             # The first child whose running sum reaches a point in (0, total] has some weight.
             point = np.maximum((1 - uniform) * sums[:, -1], np.finfo(float).smallest_subnormal)

@@ -202,12 +202,14 @@ class RowWriter:
             encoded.no_default if encoded.absent else (),
             None if request.ids is None else connection.lineage,
         )
-        if nbytes <= _SMALL and self._unreserved + nbytes <= _UNRESERVED:
-            self._unreserved += nbytes
+        # While a write waits for room at its commit, the controller holds its cells.
+        size = max(nbytes, 4 * wire.CELL_WORDS * request.rows * len(header.fields))
+        if size <= _SMALL and self._unreserved + size <= _UNRESERVED:
+            self._unreserved += size
             try:
                 return await self._commit(request, encoded, header, None)
             finally:
-                self._unreserved -= nbytes
+                self._unreserved -= size
 
         wait = request.timeout if request.waits else 0.0
         reply = await connection.request(request.timeout, wire.Reserve, header, wait)

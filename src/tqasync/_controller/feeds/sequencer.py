@@ -209,6 +209,8 @@ class BatchSequencer:
         nbytes = self._waiting_for_room(partition, feed)
         if nbytes is None:
             return f"{subject} waits for its source or its transform to give batch {feed.next}"
+        if reason := self._limiter.explain_bookkeeping(partition):
+            return f"{subject} has {reason}"
         if not self._limiter.fits(partition, nbytes):
             return f"{subject} has {self._limiter.explain(partition, nbytes)}"
         full = f"{subject} has filled its buffer of {show_size(self._buffer_of(partition, feed))}"

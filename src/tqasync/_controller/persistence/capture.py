@@ -154,8 +154,10 @@ def _save_sparse_cells(table: Table) -> snapshot.SavedSparseCells | None:
     names = [name for name in table.fields if name not in table.cells.dense_columns]
     if not names:
         return None
-    rows, fields, cells = map(_in_slices, table.cells.sparse_entries(table.live()))
-    return snapshot.SavedSparseCells(names=names, rows=rows, fields=fields, cells=cells)
+    rows, fields, cells = table.cells.sparse_entries(table.live())
+    return snapshot.SavedSparseCells(
+        names=names, rows=_in_slices(rows), fields=_in_slices(fields), cells=_in_slices(cells)
+    )
 
 
 def _in_slices(array: NDArray[Any]) -> Any:

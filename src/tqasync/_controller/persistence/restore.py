@@ -81,6 +81,7 @@ def _load_partition(partition: Partition, saved: snapshot.SavedPartition) -> Non
         for step in task.steps:
             renumber(step.cells)
         partition.tasks[task.key] = _load_task(partition.table, task, groups)
+    partition.estimate_bookkeeping()
     blobs.release(added)  # frees those that only a reader held
 
 

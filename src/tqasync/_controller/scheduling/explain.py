@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from difflib import get_close_matches
-from itertools import product
+from itertools import islice, product
 
 from tqasync._controller.scheduling.membership import Cohort, Member, Membership, show_rank_id
 from tqasync._controller.scheduling.scheduler import TaskScheduler
@@ -14,6 +14,7 @@ from tqasync._wire import RankId, TaskConfig
 from tqasync.errors import NotFound
 
 _FAR_BEHIND = 4  # steps
+_MOST_NAMED = 12  # missing fields, each of which takes a scan of the rows
 _TYPO_LETTERS = 2  # letters that a typo may add or lose
 
 
@@ -41,7 +42,8 @@ def describe_task(scheduler: TaskScheduler, supply: str | None = None) -> str:
     """
     partition, task, membership = scheduler.partition, scheduler.task, scheduler.membership
     counts = [f"{task.count(READY)} ready"]
-    counts += [f"{len(slots)} lack {what}" for what, slots in lacking(partition, task)]
+    missing = islice(lacking(partition, task), _MOST_NAMED)
+    counts += [f"{len(slots)} lack {what}" for what, slots in missing]
     if task.grouped and (filling := partition.groups.filling):
         keys = abbreviate(sorted(repr(group.key) for group in filling), len(filling), limit=4)
         counts.append(f"{sum(group.live for group in filling)} in incomplete groups ({keys})")
@@ -49,6 +51,11 @@ def describe_task(scheduler: TaskScheduler, supply: str | None = None) -> str:
         counts.append(f"{leased} leased and not yet acked")
     counted = "groups, and of its rows" if task.grouped else "rows"
     reasons = [f"{task} needs {task.config.step_size} {counted}: {', '.join(counts)}"]
+    if scheduler.has_too_many_draws:
+        reasons.append(
+            f"its {len(task.steps):,} unacked steps fill the controller's bookkeeping: "
+            "ack some, or raise the queue's `capacity`"
+        )
     if task.goal:
         reasons.append(f"{task.done} of the {task.goal.rows} rows of its loaded state have passed")
     sampler = scheduler.readiness.sampler if scheduler.readiness else None
@@ -142,18 +149,20 @@ def describe_lag(
     return f"{show_rank_id(last.params.rank_id, config)} is {last.lag} steps behind"
 
 
-def lacking(partition: Partition, task: Task) -> list[tuple[str, Slots]]:
-    """For each field and tag that a task needs, the rows that wait for it."""
+def lacking(partition: Partition, task: Task) -> Iterator[tuple[str, Slots]]:
+    """For each field and tag that a task needs and some rows wait for, those rows."""
     table = partition.table
     waiting = table.live()
     waiting = waiting[task.states[waiting] == WAITING]
-    found = []
     for name in task.config.fields:
         fields = partition.resolve([name])
-        slots = waiting[~table.having(waiting, fields)] if fields else waiting
-        found.append((show_field(name), slots))
-    found += [(f"tag {name!r}", waiting[~partition.tagged(waiting, [name])]) for name in task.tags]
-    return [(what, slots) for what, slots in found if len(slots)]
+        if fields and not any(map(partition.coverage.lacking.get, fields)):
+            continue
+        if len(slots := waiting[~table.having(waiting, fields)] if fields else waiting):
+            yield show_field(name), slots
+    for name in task.tags:
+        if len(slots := waiting[~partition.tagged(waiting, [name])]):
+            yield f"tag {name!r}", slots
 
 
 def describe_admission(partition: Partition) -> str:
@@ -169,9 +178,9 @@ def describe_admission(partition: Partition) -> str:
 
 def stranded(partition: Partition, task: Task) -> NotFound | None:
     """The error for rows whose missing fields nobody is left to write, if any are missing."""
-    if not (missing := lacking(partition, task)):
+    if not (missing := next(lacking(partition, task), None)):
         return None
-    what, slots = missing[0]
+    what, slots = missing
     ids, keys = partition.table.names(slots)
     for name in partition.unknown(task.config.fields):
         hint = suggest_field(partition, task, name) or "name only those in `fields`"

@@ -13,6 +13,7 @@ from math import prod
 
 from tqasync._controller.scheduling.membership import Cohort, Member
 from tqasync._controller.state import Partition
+from tqasync._controller.state.incremental_work import slices
 from tqasync._wire import BLOB, SIZE, TaskConfig
 from tqasync.protocols import Ids, unit_of
 
@@ -40,6 +41,10 @@ class TaskLocality:
 
     def _holdings(self, ids: Ids) -> Iterator[Counter[str]]:
         """For each row, how many of the items that the task reads lie in each unit."""
+        for part in slices(len(ids)):  # since every cell becomes a list
+            yield from self._holdings_of_few(ids[part])
+
+    def _holdings_of_few(self, ids: Ids) -> Iterator[Counter[str]]:
         partition = self.partition
         fields = partition.resolve(self.config.fields) or ()
         cells = partition.table.cells_at(partition.table.slots_of(ids), fields)

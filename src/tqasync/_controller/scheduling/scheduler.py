@@ -49,8 +49,9 @@ from tqasync._controller.scheduling.readiness import ReadinessTracker, unbalance
 from tqasync._controller.scheduling.sampler_host import CheckedSampler, Choice, TableRows, TaskFault
 from tqasync._controller.sessions import LikeWaits, ParkedRequest, Session
 from tqasync._controller.state import Ledger, Partition, Slots, facts
+from tqasync._controller.state.bookkeeping import read_bytes
 from tqasync._controller.state.task import LEASED, READY, WAITING, MemberRecord, Step, Task
-from tqasync._formatting import show_rows
+from tqasync._formatting import show_count, show_rows
 from tqasync._schema import field_key, show_field
 from tqasync.errors import ConfigError, Error, SchemaError
 from tqasync.protocols import Request
@@ -311,6 +312,8 @@ class TaskScheduler:
             return False
         if self.task.goal or self.readiness.clears:
             return False
+        if self.task.step_bytes > self._ledger.bookkeeping.bound and self._holds_back(member):
+            return False
         task, config, sampler = self.task, self.task.config, self.readiness.sampler
         # A tail is dropped only for a member that asks: until then rows may still join it.
         last = self._complete and (config.tail != "drop" or member in self.idle)
@@ -343,12 +346,29 @@ class TaskScheduler:
             self._add_step(self.readiness, choice, cohort)
         return True
 
+    def _holds_back(self, member: Member) -> bool:
+        """Whether a member gets no new step while the task's steps pass the bookkeeping bound."""
+        return member not in self.idle or self.has_too_many_draws
+
+    def _check_step_size(self, choice: Choice, fields: int) -> None:
+        """Raise `TaskFault` if a step, with its padding, is too large for the controller."""
+        config, bookkeeping, rows = self.task.config, self._ledger.bookkeeping, len(choice.ids)
+        if config.tail == "pad":
+            rows += (config.step_size - choice.size) * max(choice.sizes or [1])
+        if (nbytes := read_bytes(rows, fields)) > bookkeeping.ceiling:
+            what = f"a step of {show_count(rows, 'row')} of {show_count(fields, 'field')}"
+            remedy = "lower `batch_size`, read fewer fields"
+            reason = bookkeeping.too_large(what, nbytes, bookkeeping.ceiling, remedy)
+            raise TaskFault(f"in {self.partition} cannot go on: {reason}")
+
     def _add_step(self, readiness: ReadinessTracker, choice: Choice, cohort: Cohort) -> None:
         """Pack a sampler's choice into shares, and queue the step for a cohort's members.
 
         A step whose rows do not suit the configuration is formed too, so every rank raises at it.
         """
         task, config, step = self.task, self.task.config, self._ledger.next_step
+        fields = step_fields(self._ledger, self.partition.name, readiness.fields or ())
+        self._check_step_size(choice, len(fields))
         slots = task.table.slots_of(choice.ids)
         lengths, totals, fault = None, {}, None
         try:
@@ -362,7 +382,7 @@ class TaskScheduler:
             task=task.key,
             step=step,
             cohort=cohort.name,
-            fields=step_fields(self._ledger, self.partition.name, readiness.fields or ()),
+            fields=fields,
             ids=choice.ids[order],
             padding=padding,
             shares=shares,
@@ -523,6 +543,11 @@ class TaskScheduler:
         self._ledger.apply(facts.TaskRepositioned(self.task.key, mark))
 
     # What other parts of the controller ask
+
+    @property
+    def has_too_many_draws(self) -> bool:
+        """Whether a replay must wait for acks. One row may serve any number of its steps."""
+        return self.task.replays and self.task.step_bytes > self._ledger.bookkeeping.ceiling
 
     @property
     def can_step(self) -> bool:

@@ -36,7 +36,11 @@ class Entries(NamedTuple):
 
     def merged(self, other: "Entries") -> "Entries":
         """Both sets of entries, in the order of their rows."""
-        both = Entries(*map(np.concatenate, zip(self, other, strict=True)))
+        both = Entries(
+            np.concatenate([self.rows, other.rows]),
+            np.concatenate([self.fields, other.fields]),
+            np.concatenate([self.cells, other.cells]),
+        )
         return both.part(both.rows.argsort(kind="stable"))
 
 
@@ -112,6 +116,7 @@ class CellStore:
         self._dense_names: tuple[str, ...] = ()
         self._sparse: SparseCells | None = None
         self._sparse_rows: dict[int, int] = {}  # by field: the live rows that have a sparse cell
+        self.sparse_count = 0
 
     # Reading
 
@@ -251,7 +256,7 @@ class CellStore:
             return
         old, before = self.dense, self._dense_names
         self._set_dense(sorted([*before, *names], key=self._fields.__getitem__))
-        used = old[..., BLOB].any(axis=1).nonzero()[0]
+        used = np.flatnonzero(old[..., BLOB].any(axis=1))
         end = used[-1] + 1 if len(used) else 0  # the pages beyond cost no memory until written
         self.dense[:end, [self.dense_columns[name] for name in before]] = old[:end]
         if self._sparse and not self._sparse_rows.keys().isdisjoint(self._indexes(names)):
@@ -272,6 +277,7 @@ class CellStore:
         self.dense = np.zeros((len(self.dense), len(self._dense_names), CELL_WORDS), np.uint32)
 
     def _tally(self, fields: NDArray[np.uint32], sign: int) -> None:
+        self.sparse_count += sign * len(fields)
         distinct, counts = np.unique(fields, return_counts=True)
         for field, count in zip(distinct.tolist(), counts.tolist(), strict=True):
             if total := self._sparse_rows.pop(field, 0) + sign * count:

@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from tqasync._controller.state import facts, feeds
 from tqasync._controller.state.blobs import BlobRefCounts, Usage
+from tqasync._controller.state.bookkeeping import Bookkeeping
 from tqasync._controller.state.incremental_work import IncrementalWork
 from tqasync._controller.state.partition import Partition
 from tqasync._controller.state.progress import ResumeVote, ResumeVotes
@@ -26,7 +27,7 @@ class Ledger:
       load. It also raises `lineage` and `revision`, and sets `reloaded` so that all is journaled.
     - Derived: rebuilt after a restart, so handlers change them directly. These are whether a row is
       WAITING or READY, `Task.changes`, `Partition.readers` with the readers' pins on blobs,
-      `Usage.reserved`, and what `BlobRefCounts` knows of the units.
+      `Usage.reserved`, `bookkeeping`, and what `BlobRefCounts` knows of the units.
     - Work lists: filled here or by handlers, and emptied by the state machine. `blobs.garbage` is
       one too.
     """
@@ -52,6 +53,7 @@ class Ledger:
 
         # Derived
         self.usage = Usage()
+        self.bookkeeping = Bookkeeping()
 
         # Work lists
         self.pending_work = IncrementalWork()
@@ -104,8 +106,8 @@ class Ledger:
             return
         self.dirty[fact.partition] = None
         if fact.partition not in self.partitions:
-            name, usage = fact.partition, Usage(self.usage)
-            self.partitions[name] = Partition(name, self.blobs, usage, self.last_group)
+            name, usages = fact.partition, (Usage(self.usage), Usage(self.bookkeeping))
+            self.partitions[name] = Partition(name, self.blobs, *usages, self.last_group)
         partition = self.partitions[fact.partition]
         match fact:
             case facts.RowsWritten():
@@ -113,6 +115,7 @@ class Ledger:
                     partition.change_fields(fact.fields, fact.inferred)
                     self.revise(partition)
                 self.next_row += partition.write(fact, self.next_row)
+                partition.estimate_bookkeeping()
             case facts.RowsCleared():
                 if fact.ids is None:
                     self.pending_work.start(partition.empty(), partition.name)
@@ -154,6 +157,7 @@ class Ledger:
                 self.pending_work.start(partition.empty(), partition.name)
                 self.last_group = max(self.last_group, partition.groups.last_id)
                 self.feeds.forget(fact.partition)
+                partition.bookkeeping.hold(-partition.bookkeeping.held)  # of its open groups
                 del self.partitions[fact.partition]
             case _:
                 assert_never(fact)

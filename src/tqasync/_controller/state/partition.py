@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from tqasync import _wire as wire
 from tqasync._controller.state import facts
 from tqasync._controller.state.blobs import BlobRefCounts, Usage
+from tqasync._controller.state.bookkeeping import rows_bytes
 from tqasync._controller.state.groups import GroupRecord, GroupRegistry
 from tqasync._controller.state.incremental_work import SlicedWork, slices
 from tqasync._controller.state.table import Mask, Slots, Table
@@ -93,16 +94,19 @@ class FieldCoverage:
 class Partition:
     """One partition's schema, row table, groups and tasks."""
 
-    def __init__(self, name: str, blobs: BlobRefCounts, usage: Usage, last_group: int) -> None:
+    def __init__(
+        self, name: str, blobs: BlobRefCounts, usage: Usage, bookkeeping: Usage, last_group: int
+    ) -> None:
         self.name = name
         self.blobs = blobs
         self.usage = usage
+        self.bookkeeping = bookkeeping
         self.readers = 0  # calls of `get` and `checkpoint` that are under way
         self.groups = GroupRegistry(last_group)
         self.reset()
 
     def reset(self) -> None:
-        """Reset all but the partition's name, usage, readers and groups."""
+        """Reset all but the partition's name, usage, bookkeeping, readers and groups."""
         self.schema = Schema()
         self.table = Table()
         self.coverage = FieldCoverage()
@@ -117,6 +121,12 @@ class Partition:
 
     def __str__(self) -> str:
         return f"partition {self.name!r}"
+
+    def estimate_bookkeeping(self) -> None:
+        """Bring `bookkeeping` up to date, after rows have come or gone."""
+        groups = max(len(self.groups.sized), len(self.groups.waiting))
+        estimate = rows_bytes(self.table, len(self.ids_by_key), groups)
+        self.bookkeeping.hold(estimate - self.bookkeeping.held)
 
     # Queries
 
@@ -385,6 +395,7 @@ class Partition:
             self.regroup(group for group in groups if group and group.live)
             table.columns["group"][slots] = None
         table.remove(slots)
+        self.estimate_bookkeeping()
 
     def _free_keys_and_tags(self, table: Table, slots: Slots, ids_by_key: dict[str, int]) -> None:
         for key in table.values("key", slots) or ():
@@ -412,7 +423,9 @@ class Partition:
         self.coverage.remove_all()
         ids_by_key, self.ids_by_key = self.ids_by_key, {}
         forgetting = self.groups.forget_all()
-        return chain(forgetting, self._release_rows(self.table.take_all(), ids_by_key))
+        old = self.table.take_all()
+        self.estimate_bookkeeping()
+        return chain(forgetting, self._release_rows(old, ids_by_key))
 
     def _groups_in_use(self) -> set[GroupRecord]:
         """The groups that are reachable other than through their own rows."""

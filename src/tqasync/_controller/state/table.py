@@ -30,6 +30,8 @@ class Table:
         self.columns: dict[Hashable, NDArray[Any]] = {}
         """Further values per row, each made when first needed, starting as 0 or None."""
 
+        self.column_bytes = 0  # of one row, in all columns
+        self.object_columns = 0
         self.fields: dict[str, int] = {}
         self._sorted_fields: list[str] = []
         self.cells = CellStore(_SMALLEST, self.fields)
@@ -44,7 +46,14 @@ class Table:
     def column(self, name: Hashable, dtype: DTypeLike) -> NDArray[Any]:
         if (column := self.columns.get(name)) is None:
             column = self.columns[name] = _blank((len(self.ids),), np.dtype(dtype))
+            self.column_bytes += column.itemsize
+            self.object_columns += column.dtype.hasobject
         return column
+
+    def drop_column(self, name: Hashable) -> None:
+        """Forget a column of numbers, if it exists."""
+        if (column := self.columns.pop(name, None)) is not None:
+            self.column_bytes -= column.itemsize
 
     def values(self, name: Hashable, slots: Slots) -> list[Any] | None:
         """Some rows of a column, or None if no row ever had a value in it."""

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tqasync import _wire as wire
+from tqasync._controller.state.bookkeeping import read_bytes
 from tqasync._controller.state.groups import GroupRecord
 from tqasync._controller.state.progress import ResumeVotes, StepProgress
 from tqasync._controller.state.table import Mask, Slots, Table
@@ -59,6 +60,10 @@ class Step:
         if self.padding:
             self.open[self.padding] = False
         self.bounds = [0, *accumulate(map(sum, self.shares))]
+
+    @property
+    def bookkeeping(self) -> int:
+        return read_bytes(len(self.ids), len(self.fields))
 
     @property
     def is_whole(self) -> bool:
@@ -146,6 +151,7 @@ class Task:
         self.spared = 0  # of the partition's discarded rows, those that this task had first
         self.steps: dict[int, Step] = {}
         self.unstarted: dict[int, Step] = {}
+        self.step_bytes = 0  # the bookkeeping of its steps
         self.cohorts: dict[str, dict[int, Step]] = {}
         self.member_records: dict[str, MemberRecord] = {}  # of the present members, by stream
         self.rank_holders: dict[str, dict[wire.RankId, MemberRecord]] = {}
@@ -242,6 +248,9 @@ class Task:
         return list(self.cohorts.get(cohort, {}).values())
 
     def add(self, step: Step) -> None:
+        if old := self.steps.get(step.id):
+            self.step_bytes -= old.bookkeeping
+        self.step_bytes += step.bookkeeping
         self.steps[step.id] = step
         if step.number is None:
             self.unstarted[step.id] = step
@@ -255,6 +264,7 @@ class Task:
         step.position = self.progress[key].begin(step.id, step.mark, version)
 
     def retire(self, step: Step, *, frees_number: bool) -> None:
+        self.step_bytes -= step.bookkeeping
         del self.steps[step.id], self.cohorts[step.cohort][step.id]
         if not self.cohorts[step.cohort]:
             del self.cohorts[step.cohort]
@@ -269,7 +279,7 @@ class Task:
         self.dropped_earlier += self.dropped
         self.dropped.clear()
         self.set_state(self.table.live(), WAITING)
-        self.table.columns.pop((self.key, "bounces"), None)
+        self.table.drop_column((self.key, "bounces"))
         self.progress = defaultdict(StepProgress, {"": StepProgress(goal, goal)})
         self.numbers = defaultdict(StepCounter, {"": StepCounter(goal.steps)})
         self.goal, self.warning = goal if goal.rows else None, ""

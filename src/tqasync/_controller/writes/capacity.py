@@ -5,7 +5,7 @@
     an update            never waits, and nor does a put into an entered group
 
 The last two finish work that is under way, and may go up to twice the capacity. A wait that
-nothing could end is refused as `Full`.
+nothing could end is refused as `Full`. A write must pass `bookkeeping.py` as well.
 """
 
 import math
@@ -22,7 +22,9 @@ from tqasync._controller.scheduling.scheduler import TaskScheduler
 from tqasync._controller.sessions import Attempt, Session, WaitQueue
 from tqasync._controller.state import Ledger, Partition
 from tqasync._controller.state.blobs import Usage
+from tqasync._controller.state.bookkeeping import write_bytes
 from tqasync._controller.state.task import SETTLED
+from tqasync._controller.writes.bookkeeping import BookkeepingLimiter
 from tqasync._schema import show_field
 from tqasync._sizes import never_fits, show_size
 from tqasync.errors import Full, NotFound
@@ -39,6 +41,8 @@ class CapacityLimiter:
         self._ledger = ledger
         self._schedulers = schedulers
         self.capacity = capacity
+        ledger.bookkeeping.resize(capacity)
+        self._bookkeeping = BookkeepingLimiter(ledger, schedulers, self.is_starved)
         self._parked = WaitQueue[WaitKey](on_leave=self._note_left)
         self._awake: dict[WaitKey, None] = {}  # the keys that every `advance` tries
         self._asleep: OrderedDict[WaitKey, int] = OrderedDict()
@@ -50,22 +54,51 @@ class CapacityLimiter:
         self.waiting: Counter[str] = Counter()
         """The puts that wait, by partition."""
 
+        self.short_of_bookkeeping: dict[str, int] = {}
+        """The partitions whose next put has room but for its bookkeeping, with that estimate."""
+
         self.changed: set[str] = set()
         """Partitions for which puts have begun or ceased to wait. The monitor empties this."""
 
     def resize(self, capacity: int) -> None:
         """Set the capacity, after the storage units have changed."""
         self.capacity = capacity
+        self._ledger.bookkeeping.resize(capacity)
         self._awake |= dict.fromkeys(self._asleep)
         self._asleep.clear()
 
     def capacity_of(self, partition: Partition) -> int:
         return min(self.capacity, partition.schema.declared.capacity or self.capacity)
 
-    def has_room(self, partition: Partition, header: wire.WriteHeader, *, adds_rows: bool) -> bool:
-        """Whether the write may go now; False if it must wait. Raises `Full` if it never may."""
+    def has_room(
+        self,
+        partition: Partition,
+        header: wire.WriteHeader,
+        *,
+        adds_rows: bool,
+        overdue: bool = False,
+    ) -> bool:
+        """Whether the write may go now; False if it must wait. Raises `Full` if it never may.
+
+        `overdue` says that it has waited for long, in another queue than this limiter's.
+        """
+        bookkeeping, nbytes, lease_ref = self._bookkeeping, write_bytes(header), header.consumes
+        if bookkeeping.fits(nbytes):
+            return self._has_capacity(partition, header, adds_rows)
+        bookkeeping.check_size(header, under_way=lease_ref is not None or not adds_rows)
+        if not self._has_capacity(partition, header, adds_rows):
+            return False
+        if adds_rows and (lease_ref is None or self._drains(partition, {lease_ref.task})):
+            overdue = overdue or self._parked.is_overdue(_wait_key(header))
+            return bookkeeping.admits_put(partition, nbytes, overdue=overdue)
+        bookkeeping.check_work_under_way(partition, nbytes)
+        return True
+
+    def _has_capacity(
+        self, partition: Partition, header: wire.WriteHeader, adds_rows: bool
+    ) -> bool:
         nbytes, lease_ref = header.nbytes, header.consumes
-        if self._short_of(partition, nbytes) is None:
+        if not nbytes or self._short_of(partition, nbytes) is None:
             return True
         under_way = lease_ref is not None or not adds_rows
         capacity = self.capacity_of(partition)
@@ -127,21 +160,31 @@ class CapacityLimiter:
                 raise NotFound(f"{partition} was deleted while this put waited")
             if attempt():
                 return True
+            self._note_cause(partition, header)
             if is_plain and self._short_of(partition, nbytes) is ledger.usage:
                 del self._awake[key]
                 self._asleep[key] = nbytes
                 self._least_need = min(self._least_need, nbytes)
             return False
 
-        why = partial(self.explain, partition, nbytes)
+        why = partial(self.explain_write, partition, header)
         if key not in self._parked:
-            if self._is_kept_out(partition, nbytes):
+            if self._is_kept_out(partition, header):
                 session.send(wire.Notice(f"a put is waiting: {why()}"))
             self._awake[key] = None
             self.changed.add(partition.name)
         give_up = partial(ledger.discard_write, request)
         self._parked.park(key, session, request, attempt_or_sleep, why, give_up=give_up)
         self.waiting[partition.name] += 1
+
+    def _note_cause(self, partition: Partition, header: wire.WriteHeader) -> None:
+        """Note whether a write that must go on waiting does so for its bookkeeping."""
+        name, causes = partition.name, self.short_of_bookkeeping
+        is_cause = self._waits_for_bookkeeping(partition, header)
+        if (causes.pop(name, None) is not None) != is_cause:
+            self.changed.add(name)
+        if is_cause:
+            causes[name] = write_bytes(header)
 
     def note_change(self, partition: str) -> None:
         """Note that a partition has changed, so that its parked puts are tried again."""
@@ -188,6 +231,7 @@ class CapacityLimiter:
             del self._awake[key]
         if not self.waiting[key[0]]:
             del self.waiting[key[0]]
+            self.short_of_bookkeeping.pop(key[0], None)
             self.changed.add(key[0])
 
     # Where the memory is, and whether it will come free
@@ -200,9 +244,15 @@ class CapacityLimiter:
             return own
         return shared if shared.held + shared.reserved + nbytes > self.capacity * times else None
 
-    def _is_kept_out(self, partition: Partition, nbytes: int) -> bool:
-        """Whether rows that no ack will free are enough to keep these bytes waiting."""
-        ledger = self._ledger
+    def _waits_for_bookkeeping(self, partition: Partition, header: wire.WriteHeader) -> bool:
+        has_capacity = not header.nbytes or self.fits(partition, header.nbytes)
+        return has_capacity and not self._bookkeeping.fits(write_bytes(header))
+
+    def _is_kept_out(self, partition: Partition, header: wire.WriteHeader) -> bool:
+        """Whether rows that no ack is about to free are enough to keep a write waiting."""
+        if self._waits_for_bookkeeping(partition, header):
+            return self._bookkeeping.awaits_consumers
+        ledger, nbytes = self._ledger, header.nbytes
         own = self._short_of(partition, nbytes) is partition.usage
         names = [partition.name] if own else self._undeclared.union(ledger.dirty)
         holders = filter(None, map(ledger.partitions.get, names))
@@ -261,6 +311,17 @@ class CapacityLimiter:
                 if all(target is None or self._drains(target, blocked | {key}) for target in ahead):
                     return True
         return False
+
+    def explain_write(self, partition: Partition, header: wire.WriteHeader) -> str:
+        """Say why a write waits: for the capacity, or for the controller's bookkeeping."""
+        if self._waits_for_bookkeeping(partition, header):
+            return self._bookkeeping.explain_wait(partition, write_bytes(header))
+        return self.explain(partition, header.nbytes)
+
+    def explain_bookkeeping(self, partition: Partition) -> str:
+        """Say why a partition's puts wait for bookkeeping. Empty if they do not."""
+        nbytes = self.short_of_bookkeeping.get(partition.name)
+        return "" if nbytes is None else self._bookkeeping.explain_wait(partition, nbytes)
 
     def explain(self, partition: Partition, nbytes: int) -> str:
         """Say why there is no room for these bytes, and whose rows are in the way."""

@@ -44,6 +44,7 @@ class GroupHandler:
         """Open a group, once there is an admission slot and room for it."""
         partition, lease_ref = self._ledger.ensure(request.partition), request.consumes
         header = wire.WriteHeader(partition.name, 1, 1, 0, {}, consumes=lease_ref)
+        key = (partition, "enter", lease_ref.task if lease_ref else None)
 
         def attempt() -> wire.Reply | None:
             self._check_open(partition)
@@ -51,7 +52,8 @@ class GroupHandler:
                 self._schedulers.check(lease_ref)
             if not partition.admits_groups:
                 return None
-            if not self._limiter.has_room(partition, header, adds_rows=True):
+            overdue = self.parked.is_overdue(key)
+            if not self._limiter.has_room(partition, header, adds_rows=True, overdue=overdue):
                 return None
             owner = GroupOwner(session.id, request.id, lease_ref)
             self._ledger.apply(facts.GroupOpened(partition.name, request.key, owner))
@@ -61,12 +63,11 @@ class GroupHandler:
 
         def why() -> str:
             if partition.admits_groups:
-                return self._limiter.explain(partition, 1)
+                return self._limiter.explain_write(partition, header)
             return explain.describe_admission(partition)
 
         if lease_ref:
             self._schedulers.check(lease_ref)
-        key = (partition, "enter", lease_ref.task if lease_ref else None)
         give_back = partial(self._schedulers.release, lease_ref) if lease_ref else None
         if key not in self.parked and (reply := attempt()):
             session.send(reply)

@@ -11,7 +11,7 @@ from tqasync._controller.feed_interface import Feeds
 from tqasync._controller.scheduling.registry import Schedulers
 from tqasync._controller.sessions import Session
 from tqasync._controller.state import Ledger, facts
-from tqasync._controller.state.blobs import Usage
+from tqasync._controller.state.bookkeeping import write_bytes
 from tqasync._controller.state.partition import Partition, merge_tags
 from tqasync._controller.state.table import Mask
 from tqasync._controller.validation import check_header, oversized_tags
@@ -25,11 +25,17 @@ from tqasync.protocols import Ids
 class _Reservation:
     """Room that is held for a write. Calling it gives the room up."""
 
-    usage: Usage
+    partition: Partition
     nbytes: int
+    bookkeeping: int
+
+    def take(self) -> None:
+        self.partition.usage.reserve(self.nbytes)
+        self.partition.bookkeeping.reserve(self.bookkeeping)
 
     def __call__(self) -> None:
-        self.usage.reserve(-self.nbytes)
+        self.partition.usage.reserve(-self.nbytes)
+        self.partition.bookkeeping.reserve(-self.bookkeeping)
 
 
 @dataclass
@@ -58,7 +64,7 @@ class WriteHandler:
         if isinstance(request, wire.Write) and request.reservation is not None:
             room = session.holds.get(request.reservation)
             if isinstance(room, _Reservation):
-                reserved = room.nbytes >= header.nbytes
+                reserved = room.nbytes >= header.nbytes and room.bookkeeping >= write_bytes(header)
                 session.release_hold(request.reservation)
         if header.ids is not None and header.partition not in self._ledger.partitions:
             self._skip(session, request)  # updating cleared rows does nothing
@@ -113,11 +119,11 @@ class WriteHandler:
             self._feeds.check_fields(partition, batch_id, header.fields)
         if header.grouping is not None:
             _check_groups(partition, header, ids)
-        if not reserved and header.nbytes:
+        if not reserved and (header.nbytes or header.rows):
             urgent = batch_id and self._feeds.is_urgent(partition, batch_id, header.nbytes)
             may_wait = adds_rows and not isinstance(header.grouping, int) and not urgent
             has_room = self._limiter.has_room(partition, header, adds_rows=may_wait)
-            if not has_room or (overtaking and may_wait):
+            if not has_room or (overtaking and may_wait and header.nbytes):
                 return False
 
         if isinstance(request, wire.Write):
@@ -126,8 +132,9 @@ class WriteHandler:
                 _report_widening(session, partition, schema)
             session.send(written)
         else:
-            partition.usage.reserve(header.nbytes)
-            session.holds[request.id] = _Reservation(partition.usage, header.nbytes)
+            room = _Reservation(partition, header.nbytes, write_bytes(header))
+            room.take()
+            session.holds[request.id] = room
             session.send(wire.Reserved(request.id, self._limiter.capacity_of(partition)))
         return True
 

@@ -10,7 +10,7 @@ from rich.console import Console
 from tests.status.staged import AWKWARD, Pipeline
 
 SHOWN = """\
-▲ task 'score' is the slow stage
+▲ task 'score' is the slow stage in partition 'train'
   'update' waited 80% of the last minute for 'reward'
 
   memory  ━───────────────────  1.812 KB of 1 GB

@@ -16,7 +16,7 @@ from tqasync._async.tasks import TaskSet
 from tqasync._controller.gc import BlobCollectors
 from tqasync._controller.journal_writer import JournalWriter, PendingEffects
 from tqasync._controller.machine import Effects, StateMachine
-from tqasync._controller.monitoring.monitor import Readings
+from tqasync._controller.monitoring.monitor import Histories, Readings
 from tqasync._net.channel import Channel, Socket
 from tqasync.errors import Disconnected, Error
 from tqasync.status import Status
@@ -80,7 +80,7 @@ class ControllerDriver:
         self._machine.set_units(capacities, own)
         self._run()
 
-    async def status(self, histories: int = 0) -> Status:
+    async def status(self, histories: Histories = 0) -> Status:
         readings = Readings()
         self._run()
         for _ in self._machine.monitor.read_ahead(readings):

@@ -64,6 +64,11 @@ def is_fed(ledger: Ledger, partition: str) -> bool:
     return partition in ledger.feeds.records
 
 
+def feeds_of(ledger: Ledger, partition: str) -> Collection[FeedRecord]:
+    """A partition's feeds, running or not."""
+    return ledger.feeds.records.get(partition, {}).values()
+
+
 def pass_of(ledger: Ledger, partition: str) -> DatasetPass | None:
     """The pass over a managed dataset that a partition holds, if any."""
     return ledger.feeds.passes.get(partition)

@@ -98,7 +98,9 @@ class StateMachine:
         self._feeds = feeds = FeedHandler(ledger, sessions, schedulers, sequencer, feed_seeker)
         resume = ResumeHandler(ledger, sessions, schedulers, feed_seeker)
         self._checkpoints = checkpoints = CheckpointHandler(ledger, sessions, schedulers, limiter)
-        self.monitor = Monitor(ledger, clock, schedulers, limiter, groups, sequencer)
+        self.monitor = Monitor(
+            ledger, clock, sessions, schedulers, limiter, groups, sequencer, warn_after
+        )
         self._routes = _by_kind(
             Route(wire.Ping, None, lambda session, request: None, done=True),
             Route(wire.Goodbye, None, self._goodbye, done=True),
@@ -193,6 +195,7 @@ class StateMachine:
             expire = partial(self._end_session, session, "died or lost its connection")
             when = self.clock.now + (self._grace if grace is None else grace)
             session.expiry = self.clock.at(when, expire)
+            session.disconnected_since = self.clock.now
 
     def end_all_sessions(self) -> None:
         for session in list(self.sessions.values()):
@@ -284,6 +287,7 @@ class StateMachine:
     def _end_session(self, session: Session, lost: str | None, clean: bool = False) -> None:
         """End a session, and give up its streams, requests, feeds and passes."""
         self.sessions.remove(session)
+        self.monitor.end_session(session, lost)
         self._schedulers.end_session(session, lost)
         for request in list(session.holds):
             session.release_hold(request)
@@ -342,12 +346,11 @@ class StateMachine:
 
     def _write(self, session: Session, request: wire.Reserve | wire.Write) -> None:
         self._writes.request(session, request)
-        self.monitor.trace_write(request.header)
+        self.monitor.trace_write(session, request)
 
     def _open_group(self, session: Session, request: wire.OpenGroup) -> None:
         self._groups.open(session, request)
-        if request.consumes:
-            self.monitor.trace_rows(request.partition, request.consumes.task)
+        self.monitor.trace_group(session, request)
 
 
 def _by_kind(*routes: Route[Any]) -> dict[type, Route[Any]]:

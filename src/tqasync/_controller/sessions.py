@@ -8,6 +8,7 @@ from typing import NamedTuple, TypeAlias, TypeVar
 
 from tqasync import _wire as wire
 from tqasync._controller.timers import Timer, TimerQueue
+from tqasync._formatting import show_duration
 from tqasync.errors import Disconnected, Error, Timeout
 from tqasync.status import Finding
 
@@ -21,6 +22,21 @@ request must wait.
 """
 
 _WITHDRAWN = "the call was withdrawn, or its queue was closed"
+
+
+class Departure(NamedTuple):
+    """How and when a client, or one of its consumers, went away."""
+
+    process: str
+    time: float
+    lost: str | None
+    silent: bool  # whether its host was
+    finished: bool  # whether it had been told of the end
+
+    def describe(self, now: float) -> str:
+        how = "was lost with its silent host" if self.silent else self.lost or "left"
+        ago = show_duration(now - self.time)
+        return f"process {wire.show_process(self.process)}, {how} {ago} ago"
 
 
 @dataclass(eq=False)
@@ -41,6 +57,8 @@ class Session:
     expiry: Timer | None = None
     """Runs while the client has no socket."""
 
+    disconnected_since: float = 0.0  # when `expiry` was started
+
     silent_since: float | None = None
     """When the client's host stopped answering packets. A paused process leaves this None."""
 
@@ -55,6 +73,15 @@ class Session:
 
     stored_replies: dict[int, wire.Reply] = field(default_factory=dict)
     """The last controller's replies, for requests that the client may send again."""
+
+    @property
+    def host(self) -> str:
+        return wire.show_process(self.process).rpartition(" on ")[2]
+
+    def departure(self, lost: str | None, *, finished: bool = False) -> Departure:
+        """The record of this client, or of one of its consumers, going away now."""
+        is_silent = bool(lost) and self.silent_since is not None
+        return Departure(self.process, self.clock.now, lost, is_silent, finished)
 
     def send(self, message: wire.Message) -> None:
         self.outbox.append((self.id, message))

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from tqasync._server.metrics import StatusCollector
 
 MAX_HISTORIES = 12
-"""For how many partitions `/status?history` includes the last minutes."""
+"""For how many partitions `/status?history` includes the last minutes, unless it names some."""
 
 _NO_CACHE = {"Cache-Control": "no-store", "X-Content-Type-Options": "nosniff"}
 _PAGE = Path(__file__).with_name("page")
@@ -50,7 +50,8 @@ class MonitoringRoutes:
         ]
 
     async def _status(self, request: web.Request) -> web.Response:
-        status = await self._driver.status(MAX_HISTORIES if "history" in request.query else 0)
+        names = request.query.getall("history", [])[:MAX_HISTORIES]
+        status = await self._driver.status(MAX_HISTORIES if names == [""] else names)
         return web.Response(
             body=json.encode(status), content_type="application/json", headers=_NO_CACHE
         )

@@ -15,8 +15,9 @@ from typing import Any, Literal, TypeAlias, TypeVar
 T = TypeVar("T")
 
 Kind: TypeAlias = Literal[
-    "failed", "unknown_partition", "unknown_field", "no_consumer", "absent_rank", "full",
-    "no_places", "slow_rank", "slow_task", "slow_field", "slow_producers",
+    "failed", "silent_host", "unknown_partition", "unknown_field", "unknown_tag", "abandoned_feed",
+    "no_consumer", "absent_rank", "stalled_task", "full", "no_places", "dropped_rows", "slow_rank",
+    "slow_task", "slow_field", "slow_producers",
 ]  # fmt: skip
 """What a finding is about, the gravest first."""
 
@@ -104,6 +105,9 @@ class TaskStatus:
     staleness: float = _measured(0.0)
     """By how many versions the rows of the latest step were behind, on average."""
 
+    absent_ranks: tuple[tuple[int, int], ...] = _measured(())
+    """The `dp_rank` and `replica` of each rank that its connected ranks lack."""
+
     def __post_init__(self) -> None:
         object.__setattr__(self, "dropped", Counter(self.dropped))
 
@@ -178,6 +182,12 @@ class PartitionStatus:
 
     window: float = _measured(0.0)
     history: History | None = field(default=None, compare=False, repr=False)
+    blocked_for: Mapping[str, float] = field(default_factory=dict, compare=False)
+    """What the producers waited for, the longest first, with its share of the window."""
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Load a pickle. One of the first release has no `blocked_for`."""
+        vars(self).update({"blocked_for": {}} | state)
 
 
 @dataclass(frozen=True)
@@ -210,13 +220,14 @@ class StatusData:
 def top_partitions(
     partitions: Mapping[str, PartitionStatus], diagnosis: Iterable[Finding], count: int
 ) -> set[str]:
-    """The names of up to `count` partitions: those with a finding first, and then the busiest."""
-    named = {finding.partition for finding in diagnosis}
+    """The names of up to `count` partitions: those with the gravest findings, then the busiest."""
+    named = dict.fromkeys(finding.partition for finding in diagnosis)
+    gravity = {name: len(named) - index for index, name in enumerate(named)}
 
-    def priority(name: str) -> tuple[bool, float, int]:
+    def priority(name: str) -> tuple[int, float, int]:
         partition = partitions[name]
         rate = partition.rate + sum(task.rate for task in partition.tasks.values())
-        return name in named, rate, partition.bytes
+        return gravity.get(name, 0), rate, partition.bytes
 
     return set(heapq.nlargest(count, partitions, priority))
 

@@ -4,7 +4,7 @@ Every string goes through `plain`, so no name is ever read as markup or as a con
 """
 
 import io
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import groupby
 from operator import attrgetter
 
@@ -28,6 +28,7 @@ _STEPS_SHOWN = 5
 _FINDINGS_SHOWN = 8
 _PARTITIONS_SHOWN = 24
 _NAME_WIDTH = 20
+_OF_PRODUCERS = ("silent_host", "abandoned_feed", "slow_producers")
 
 # Black, red, green, yellow, blue, magenta, cyan and white, legible in light and dark notebooks.
 _NOTEBOOK = TerminalTheme(
@@ -163,29 +164,32 @@ def _stages(partition: PartitionStatus, findings: list[Finding]) -> Table:
     numbers = ("rows/s", "pending", "ready", "leased", "done")
     table = _table("stage", numbers, "waiting", *(["last minute"] if history else []))
     if partition.put or partition.blocked_puts:
-        slow = [finding for finding in findings if finding.kind == "slow_producers"]
+        slow = [each for each in findings if each.task is None and each.kind in _OF_PRODUCERS]
         table.add_row(
             _stage_name("producers", slow),
             *(show_rate(partition.rate), "", "", "", _count(partition.put)),
-            _waiting(partition.blocked_share, "to put"),
+            _waiting(partition.blocked_for),
             *([_sparkline(history.put)] if history else []),
         )
     for name, task in partition.tasks.items():
-        waiting = _waiting(task.waited_share, f"for {next(iter(task.waited_for), '')}")
         table.add_row(
             _stage_name(name, [finding for finding in findings if finding.task == name]),
             show_rate(task.rate),
             *map(_count, (task.pending, task.ready, task.leased, task.done)),
-            waiting if task.consumers else _line(plain("no consumer", "dim")),
+            _waiting(task.waited_for) if task.consumers else _line(plain("no consumer", "dim")),
             *([_sparkline(history.done.get(name, []))] if history else []),
         )
     return table
 
 
-def _waiting(fraction: float, cause: str) -> Text:
-    if fraction < 0.005:
-        return _line(plain("  0%", "dim"))
-    return _line(f"{fraction:4.0%}", plain(f" {cause}", "dim"))
+def _waiting(shares: Mapping[str, float]) -> Text:
+    """A line for each cause of waiting, with its share of the time."""
+    lines = [
+        _line(f"{share:4.0%}", plain(f" for {cause}", "dim"))
+        for cause, share in shares.items()
+        if share >= 0.005
+    ]
+    return _line("\n").join(lines) if lines else _line(plain("  0%", "dim"))
 
 
 def _sparkline(values: Sequence[int]) -> Text:
@@ -219,10 +223,13 @@ def _ranks(partition: PartitionStatus) -> Table:
         lines = [(key, list(run)) for key, run in groupby(ranks, attrgetter("step", "lag"))]
         if len(lines) > _STEPS_SHOWN:
             del lines[_STEPS_SHOWN - 1 : -1]
+        if absent := {dp_rank for dp_rank, _ in task.absent_ranks}:
+            ranges = _line(_show_ranges(absent))
+            table.add_row(plain(f"  {name}"), "-", "-", ranges, plain("absent", "bold red"))
         for index, ((step, lag), peers) in enumerate(lines):
             hosts = dict.fromkeys(rank.host for rank in peers)
             table.add_row(
-                plain("" if index else f"  {name}"),
+                plain("" if index or absent else f"  {name}"),
                 "-" if step is None else f"{step:,}",
                 plain(f"{lag:,}", "bold yellow") if lag > 1 else _count(lag),
                 _line(_show_ranges({rank.dp_rank for rank in peers})),

@@ -1,49 +1,45 @@
-"""Finds what holds the queue up: a fault in its configuration, or its slowest stage.
+"""Finds what holds the queue up: a fault, or its slowest stage.
 
 Faults come first, and then whatever blocks the producers. Otherwise it follows the waits upstream,
-from the end of the pipeline. A task that waits for a field points to the task that writes it, and
-one that waits for rows to the task or the producers that put them. The slow stage is the first
-that does not wait itself.
+from the end of the pipeline. A task that waits for a field or a tag points to the task that writes
+it, and one that waits for rows to its own drops, or else to the task or the producers that put
+them. The slow stage is the first that does not wait itself.
 """
 
-import re
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Collection, Container, Iterator, Mapping
 from dataclasses import dataclass
-from difflib import get_close_matches
-from typing import TypeAlias, get_args
+from typing import NamedTuple, TypeAlias, get_args
 
-from tqasync._controller.feed_interface import Feeds, is_fed, pass_of
-from tqasync._controller.monitoring.history import NEW_ROWS, OTHER_CONSUMERS, PartitionHistory
+from tqasync._controller.feed_interface import Feeds, is_fed
+from tqasync._controller.monitoring.faults import (
+    FaultFinder,
+    describe_absence,
+    lacks_consumer,
+    untried,
+)
+from tqasync._controller.monitoring.history import WINDOW, PartitionHistory
+from tqasync._controller.monitoring.stalls import StallFinder, straggler
+from tqasync._controller.monitoring.thresholds import EVIDENCE, NOTABLE, is_long, is_starved
+from tqasync._controller.monitoring.waits import ADMISSION, NEW_ROWS, OTHER_CONSUMERS, show_tag
 from tqasync._controller.scheduling import explain
-from tqasync._controller.scheduling.membership import Cohort, Member, show_rank_id
-from tqasync._controller.scheduling.scheduler import TaskScheduler
+from tqasync._controller.sessions import Session
 from tqasync._controller.state import Ledger
-from tqasync._formatting import show_window
-from tqasync._schema import Declaration, dotted, show_field
+from tqasync._formatting import show_count, show_window
+from tqasync._schema import dotted, show_field
 from tqasync._sizes import show_size
-from tqasync._wire import RankId
 from tqasync.status import Finding, PartitionStatus, TaskStatus
 from tqasync.status._snapshot import Kind
 
 Causes: TypeAlias = dict[str, list[Finding]]
-"""For each partition, what holds it up."""
+"""For each partition, what holds it up. That may lie in another."""
 
-NOTABLE = 0.2
-"""A stage that waits for this share of the time is held up by another."""
-
-EVIDENCE = 2.0
-"""Seconds, short of which a wait or a delay may be chance."""
-
-_CANDIDATES = 16  # partitions among which to look for the one that was meant
-_BLOCKED = "producers are blocked"
+_OF_PRODUCERS = ("slow_producers", "silent_host")
+_HARMLESS_DROPS = ("evicted", "tail")  # of rows that could not have made another step
 
 
-def is_long(share: float, window: float) -> bool:
-    return share >= NOTABLE and share * window >= EVIDENCE
-
-
-def is_starved(task: TaskStatus) -> bool:
-    return task.consumers > 0 and is_long(task.waited_share, task.window)
+class Diagnosis(NamedTuple):
+    findings: tuple[Finding, ...]  # the gravest first
+    causes: Causes
 
 
 @dataclass
@@ -53,25 +49,44 @@ class BottleneckFinder:
     _partitions: Mapping[str, PartitionStatus]
     _histories: Mapping[str, PartitionHistory]
     _ledger: Ledger
+    _sessions: Mapping[str, Session]
     _feeds: Feeds
     _short_of_room: Container[str]
+    _paced: Mapping[str, Collection[str]]
+    """For each process, the partitions in which it waits for admission or for a version."""
+
+    _patience: float
     _now: float
 
     def __post_init__(self) -> None:
-        partitions = self._partitions
+        partitions, patience, now = self._partitions, self._patience, self._now
         self._largest = max(partitions, key=lambda name: partitions[name].bytes, default="")
         blocked = (status for status in partitions.values() if status.blocked_share >= NOTABLE)
         self._held_back = {key for status in blocked for key in status.sources}
         self._suppliers = {key for name in partitions for key in self._suppliers_of(name)}
-        self._unread = [
-            name
-            for name, status in partitions.items()
-            if status.put and not any(task.fields for task in status.tasks.values())
-        ][-_CANDIDATES:]
+        self._stalls = stalls = dict(
+            StallFinder(self._histories, self._paced, patience, now).stalls()
+        )
+        self._faults = FaultFinder(partitions, self._ledger, self._sessions, stalls, patience, now)
 
-    def causes(self) -> Causes:
-        """For each partition, what holds it up. That may lie in another."""
-        found = {name: list(self._faults(self._histories[name])) for name in self._partitions}
+    def diagnose(self) -> Diagnosis:
+        causes = self._causes()
+        findings = dict.fromkeys(finding for part in causes.values() for finding in part)
+        named = {(each.partition, each.task) for each in findings if each.kind == "no_consumer"}
+        for name in self._partitions:  # these hold up no other task yet, so they explain no wait
+            unattended = self._faults.unattended(self._histories[name])
+            findings |= {each: None for each in unattended if (name, each.task) not in named}
+        # Of stalls that follow from one another, the cause is the oldest.
+        stalled_for = dict(self._stalls.values())
+        kinds = get_args(Kind)
+        order = sorted(
+            findings, key=lambda each: (kinds.index(each.kind), -stalled_for.get(each, 0))
+        )
+        return Diagnosis(tuple(order), causes)
+
+    def _causes(self) -> Causes:
+        histories = self._histories
+        found = {name: list(self._faults.faults(histories[name])) for name in self._partitions}
         causes = {name: part[:] for name, part in found.items()}
         for name, partition in self._partitions.items():
             if partition.blocked_puts or is_long(partition.blocked_share, partition.window):
@@ -85,83 +100,25 @@ class BottleneckFinder:
         return causes
 
     def _suppliers_of(self, name: str) -> Iterator[tuple[str, str]]:
-        """The tasks on whose output a running task of this partition depends."""
-        partition = self._partitions[name]
-        for task in partition.tasks.values():
-            if task.consumers:
-                yield from partition.sources
+        """The tasks on whose output a task of this partition depends, if it runs or has rows."""
+        partition, history = self._partitions[name], self._histories[name]
+        for reader, task in partition.tasks.items():
+            if not (task.consumers or lacks_consumer(task)):
+                continue
+            yield from partition.sources
+            if reader in history.attached:
                 fields = filter(None, map(partition.fields.get, task.fields))
-                yield from ((name, field.writer) for field in fields if field.writer)
+                writers = [field.writer for field in fields]
+                writers += map(history.tag_writers.get, self._tags_of(name, reader))
+            else:  # it has never come, and may read anything
+                writers = [*history.writers.values(), *history.tag_writers.values()]
+            yield from ((name, writer) for writer in writers if writer)
 
-    # Faults in the configuration
-
-    def _faults(self, history: PartitionHistory) -> Iterator[Finding]:
-        """Find faults that need a fix: a failure, a name that matches nothing, a missing rank."""
-        partition, name = history.partition, history.partition.name
-        if partition.error is not None:
-            gist = partition.error.partition("\n\n")[0]  # a traceback may follow
-            yield Finding("failed", f"a producer of {partition} failed", gist, name)
-        for scheduler in history.schedulers:
-            check = self._misnamed_field if partition.coverage.put else self._misnamed_partition
-            if scheduler.idle and (misnamed := check(scheduler)):
-                yield misnamed
-            if scheduler.members and scheduler.task.config.ranked:
-                yield from self._ranks(scheduler, history.attached[scheduler.task.key[1]][1])
-
-    def _ranks(self, scheduler: TaskScheduler, unchanged_since: float) -> Iterator[Finding]:
-        """Find absent and slow ranks. Healthy ones come, step and leave only a little apart."""
-        task, membership = scheduler.task, scheduler.membership
-        name, reader, _ = task.key
-        dataset_pass = pass_of(self._ledger, name)
-
-        def is_missed(cohort: Cohort, rank_id: RankId) -> bool:
-            steps = task.cohorts.get(cohort.name, {}).values()
-            owes = any(step.number is not None and rank_id not in step.acked for step in steps)
-            return owes and not (dataset_pass and rank_id in dataset_pass.left)
-
-        def seconds_behind(member: Member) -> float:
-            timer = member.timer
-            began = unchanged_since if timer.began is None else timer.began
-            return max(member.lag * (timer.working + timer.waiting), self._now - began)
-
-        why = f"{task} keeps a step's rows until every rank has acked them"
-        stable = self._now - unchanged_since >= EVIDENCE
-        if stable and (absent := "; ".join(explain.describe_absent(membership, is_missed))):
-            yield Finding("absent_rank", absent, why, name, reader)
-        behind = explain.describe_lag(membership, lambda member: seconds_behind(member) >= EVIDENCE)
-        if behind:
-            yield Finding("slow_rank", behind, why, name, reader)
-
-    def _misnamed_partition(self, scheduler: TaskScheduler) -> Finding | None:
-        partition, name = scheduler.partition, scheduler.partition.name
-        expected = partition.groups.running or is_fed(self._ledger, name)
-        if expected or partition.schema.declared != Declaration():
-            return None
-        # One that differs only by a number is the next in a series.
-        others = [other for other in self._unread if _stem(other) != _stem(name)]
-        if not (close := get_close_matches(name, others, n=1, cutoff=0.75)):
-            return None
-        summary = f"{scheduler.task} reads {partition}, which has never had a row"
-        return Finding("unknown_partition", summary, f"did you mean {close[0]!r}?", name)
-
-    def _misnamed_field(self, scheduler: TaskScheduler) -> Finding | None:
-        partition, task = scheduler.partition, scheduler.task
-        name, reader, _ = task.key
-        status = self._partitions[name]
-        # A stage that is still to finish its first step may yet bring the field.
-        others = _untried(status, reader).values()
-        if any(other.leased for other in others):
-            return None
-        overdue = is_starved(status.tasks[reader]) and all(
-            other.consumers and not status.fields.keys() >= set(other.fields) for other in others
-        )
-        for field in partition.unknown(task.config.fields):
-            hint = explain.suggest_field(partition, task, field, strict=not overdue)
-            if hint or overdue:
-                summary = f"{task} reads {show_field(field)}, which no row has had"
-                reason = hint or explain.describe_fields(partition)
-                return Finding("unknown_field", summary, reason, name, reader, dotted(field))
-        return None
+    def _tags_of(self, name: str, task: str) -> Iterator[str]:
+        """The tags that a task needs."""
+        for scheduler in self._histories[name].schedulers:
+            if scheduler.task.key[1] == task:
+                yield from scheduler.task.tags
 
     # Producers that wait
 
@@ -181,7 +138,7 @@ class BottleneckFinder:
         harmless = buffered and not any(map(is_starved, self._final_tasks(name).values()))
         if known[holder] or status.sealed or harmless:
             return []
-        findings = (_straggler(each, self._now) for each in self._histories[holder].schedulers)
+        findings = (straggler(each, self._now) for each in self._histories[holder].schedulers)
         if stragglers := list(filter(None, findings)):
             return stragglers
         if upstream := self._starvation(holder, fields_only=True):
@@ -190,14 +147,12 @@ class BottleneckFinder:
             if not paced:
                 room = f"{partition} is short of room, with a capacity of "
                 text = self._feeds.describe(name) if buffered else room + show_size(status.capacity)
-                return [Finding("full", _BLOCKED, text, name)]
+                return [_blocked("full", name, text)]
             tasks = status.tasks.values()
             if not partition.groups.running and not any(task.leased for task in tasks):
-                return [Finding("no_places", _BLOCKED, explain.describe_admission(partition), name)]
+                return [_blocked("no_places", name, explain.describe_admission(partition))]
         slow = self._busiest(holder) or (self._slow_trainer(name) if paced else None)
-        share = _share(status.blocked_share, status.window)
-        blocked = f"the producers of {name!r} were blocked {share}"
-        return [_slow_task(holder, slow, blocked)] if slow and long else []
+        return [_slow_task(holder, slow, _blocked_waits(name, status))] if slow and long else []
 
     def _holder(self, name: str) -> str:
         """The partition whose rows most stand in the way of a put into this one."""
@@ -210,11 +165,13 @@ class BottleneckFinder:
         """Find rows that nothing will free: no task is declared, or one has no consumer."""
         partition = self._ledger.partitions[name]
         if not paced and (reason := explain.describe_kept_rows(partition)):
-            yield Finding("full", _BLOCKED, reason, name)
+            yield _blocked("full", name, reason)
         for task in partition.schema.declared.tasks:
-            status = self._partitions[name].tasks[task]
-            if not status.consumers and status.pending + status.ready + status.leased:
-                yield Finding("no_consumer", _BLOCKED, explain.describe_unread(task), name, task)
+            if lacks_consumer(self._partitions[name].tasks[task]):
+                reason = explain.describe_unread(task)
+                if departure := self._histories[name].departure(task):
+                    reason += f"; its last, {departure.describe(self._now)}"
+                yield _blocked("no_consumer", name, reason, task)
 
     def _busiest(self, name: str) -> str | None:
         """Of the tasks that hardly wait, the one with the most rows before it."""
@@ -245,7 +202,7 @@ class BottleneckFinder:
         tasks = self._final_tasks(name)
         for task in sorted(tasks, key=lambda task: -tasks[task].waited_share):
             if is_starved(tasks[task]) and (finding := self._upstream(name, task, set())):
-                blames_supply = finding.kind == "slow_producers" or finding.partition != name
+                blames_supply = finding.kind in _OF_PRODUCERS or finding.partition != name
                 if not (fields_only and blames_supply):
                     return finding
         return None
@@ -255,41 +212,79 @@ class BottleneckFinder:
         seen.add((name, task))
         partition = self._partitions[name]
         status = partition.tasks[task]
-        cause, share = next(iter(status.waited_for.items()))
-        reason = f"{task!r} waited {_share(share, status.window)} for {cause}"
+        cause = next(iter(status.waited_for))
+        reason = _waits(repr(task), status.waited_for, status.window)
         no_more_to_come = partition.sealed and (cause == NEW_ROWS or not status.pending)
         if cause == OTHER_CONSUMERS or no_more_to_come:
             return None
         if cause == NEW_ROWS:
-            summary = f"the producers of partition {name!r} are the slow stage"
-            fallback = Finding("slow_producers", summary, reason, name)
-            suppliers = partition.sources
+            if dropping := self._dropping(name, task, reason):
+                return dropping
+            fallback, suppliers = self._producers(name, reason), partition.sources
         else:
             known = self._ledger.partitions[name].schema.fields
             field = next((dotted(each) for each in known if show_field(each) == cause), None)
-            summary = f"whatever writes {cause} is the slow stage"
+            summary = f"whatever writes {cause} is the slow stage in partition {name!r}"
             fallback = Finding("slow_field", summary, reason, name, field=field)
-            suppliers = tuple((name, writer) for writer in self._writers(name, task, field))
+            suppliers = tuple((name, writer) for writer in self._writers(name, task, cause, field))
         for source, supplier in suppliers:
             tasks = self._partitions[source].tasks if source in self._partitions else {}
             found = tasks.get(supplier)
             if found is None or (source, supplier) in seen:
                 continue
             if not found.consumers:
-                summary = f"task {supplier!r} has no consumer"
-                fallback = Finding("no_consumer", summary, reason, source, supplier)
+                summary = f"task {supplier!r} has no consumer in partition {source!r}"
+                absence = describe_absence(self._histories[source], supplier, self._now)
+                fallback = Finding("no_consumer", summary, f"{reason}; {absence}", source, supplier)
             elif is_starved(found):
                 return self._upstream(source, supplier, seen)
             else:
                 return _slow_task(source, supplier, reason)
         return fallback
 
-    def _writers(self, name: str, reader: str, field: str | None) -> list[str]:
-        """Who writes a field; or, before its first write, the only task that could."""
+    def _dropping(self, name: str, task: str, waits: str) -> Finding | None:
+        """Find a starved task that drops most of its rows, or enough to have filled its waits."""
+        history = self._histories[name]
+        dropped, done = history.recent_drops(task, self._now)
+        for harmless in _HARMLESS_DROPS:
+            del dropped[harmless]
+        share = self._partitions[name].tasks[task].waited_for[NEW_ROWS]
+        if not dropped or dropped.total() < min(share, 0.5) * (dropped.total() + done):
+            return None
+        [(why, rows)] = dropped.most_common(1)
+        how = {"uniform": "by `drop_uniform`", "stale": "by `max_staleness`"}.get(
+            why, f"as {why!r}"
+        )
+        reason = (
+            f"{rows:,} of its last {show_count(dropped.total() + done, 'row')} were dropped {how}"
+        )
+        summary = f"task {task!r} is starved by dropped rows in {history.partition}"
+        return Finding("dropped_rows", summary, f"{reason}; {waits}", name, task)
+
+    def _producers(self, name: str, waits: str) -> Finding:
+        """Blame a partition's producers, and say if one was lost lately or the last has gone."""
+        history, now = self._histories[name], self._now
+        summary = f"the producers of {history.partition} are the slow stage"
+        departure = history.producer_departure
+        if departure and not history.producers and not is_fed(self._ledger, name):
+            reason = f"{waits}; its last producer, {departure.describe(now)}"
+            if departure.silent:
+                summary = f"{history.partition} has lost its producers to a silent host"
+                return Finding("silent_host", summary, reason, name)
+            return Finding("slow_producers", summary, f"{reason}, and it is not sealed", name)
+        if departure and departure.lost and now - departure.time < WINDOW:
+            waits += f"; a producer, {departure.describe(now)}"
+        return Finding("slow_producers", summary, waits, name)
+
+    def _writers(self, name: str, reader: str, cause: str, field: str | None) -> list[str]:
+        """Who writes a field or a tag; or, before its first write, the only task that could."""
         partition = self._partitions[name]
         if field is not None:
             return list(filter(None, [partition.fields[field].writer]))
-        candidates = list(_untried(partition, reader))
+        for tag, writer in self._histories[name].tag_writers.items():
+            if show_tag(tag) == cause:
+                return [writer]
+        candidates = list(untried(partition, reader))
         return candidates if len(candidates) == 1 else []
 
     def _backlog(self, name: str) -> Finding | None:
@@ -312,53 +307,32 @@ class BottleneckFinder:
         return _slow_task(name, task, reason)
 
 
-def _straggler(scheduler: TaskScheduler, now: float) -> Finding | None:
-    """Find a slow rank by its step times.
-
-    While producers are blocked it cannot fall behind, since its peers run out of rows.
-    """
-    task, members = scheduler.task, scheduler.members.values()
-    if not task.config.lockstep or len(members) < 2:
-        return None
-    times = sorted((*_step_times(member, now), member.params.rank_id) for member in members)
-    *peers, (works, waits, rank_id) = times
-    others_work, others_wait, _ = peers[len(peers) // 2]
-    if waits >= NOTABLE * works or min(others_wait, works / 2) < others_work:
-        return None
-    summary = f"{show_rank_id(rank_id, task.config)} of {task} is the slow rank"
-    reason = f"it works {works:.3g} s on a step, and the others {others_work:.3g} s"
-    return Finding("slow_rank", summary, reason, task.key[0], task.key[1])
-
-
-def _step_times(member: Member, now: float) -> tuple[float, float]:
-    """A member's seconds of work and of waiting per step, counting the step under way."""
-    timer, parked = member.timer, member.asking
-    since = parked.since if parked else timer.began
-    if since is None or now - since < EVIDENCE:
-        return timer.working, timer.waiting
-    if parked:
-        return timer.working, max(timer.waiting, now - since)
-    return max(timer.working, now - since), timer.waiting
-
-
 def _slow_task(partition: str, task: str, reason: str) -> Finding:
-    return Finding("slow_task", f"task {task!r} is the slow stage", reason, partition, task)
+    summary = f"task {task!r} is the slow stage in partition {partition!r}"
+    return Finding("slow_task", summary, reason, partition, task)
+
+
+def _blocked(kind: Kind, partition: str, reason: str, task: str | None = None) -> Finding:
+    summary = f"producers are blocked in partition {partition!r}"
+    return Finding(kind, summary, reason, partition, task)
+
+
+def _blocked_waits(name: str, status: PartitionStatus) -> str:
+    """Say for how long a partition's producers waited, and for what if admission was a cause."""
+    who = f"the producers of {name!r}"
+    if ADMISSION in status.blocked_for:
+        return _waits(who, status.blocked_for, status.window)
+    return f"{who} were blocked {_share(status.blocked_share, status.window)}"
 
 
 def _share(share: float, window: float) -> str:
     return f"{share:.0%} of {show_window(window)}"
 
 
-def _untried(partition: PartitionStatus, but: str) -> dict[str, TaskStatus]:
-    """The other tasks that have yet to finish a step."""
-    tasks = partition.tasks.items()
-    return {name: task for name, task in tasks if name != but and not task.total.done}
-
-
-def _stem(name: str) -> str:
-    return re.sub(r"\d+", "", name)
-
-
-def gravest_first(causes: Causes) -> tuple[Finding, ...]:
-    distinct = dict.fromkeys(finding for part in causes.values() for finding in part)
-    return tuple(sorted(distinct, key=lambda finding: get_args(Kind).index(finding.kind)))
+def _waits(who: str, shares: Mapping[str, float], window: float) -> str:
+    """Say for how long a stage waited for each of its two main causes."""
+    (cause, share), *others = shares.items()
+    text = f"{who} waited {_share(share, window)} for {cause}"
+    return text + "".join(
+        f", and {part:.0%} for {what}" for what, part in others[:1] if part >= 0.05
+    )

@@ -3,21 +3,23 @@
 import math
 from bisect import bisect_left, bisect_right
 from collections import Counter, deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from itertools import pairwise
 from operator import attrgetter, itemgetter
-from typing import Final, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
+from tqasync._controller.monitoring.waits import WaitTimes, awaited
+from tqasync._controller.scheduling.explain import absent_ranks
 from tqasync._controller.scheduling.scheduler import TaskScheduler
+from tqasync._controller.scheduling.timing import LongestPause
+from tqasync._controller.sessions import Departure, Session
 from tqasync._controller.state import Partition
-from tqasync._controller.state.task import LEASED, READY, SETTLED, WAITING, Task
-from tqasync._schema import dotted, show_field
+from tqasync._controller.state.task import LEASED, READY, WAITING, Task
+from tqasync._schema import dotted
+from tqasync._wire import RankId, TaskKey
 from tqasync.status import FieldStatus, History, PartitionStatus, RankStatus, TaskStatus, Totals
-
-NEW_ROWS: Final = "new rows"
-OTHER_CONSUMERS: Final = "other consumers"
 
 WINDOW = 60
 """Seconds over which rates and shares are taken."""
@@ -26,62 +28,6 @@ HORIZON = 120
 """Seconds of history."""
 
 _MAX_PUT_TIMES = 512
-
-
-class WaitTimes(NamedTuple):
-    """Seconds waited by cause until `since`. From then on, `share` of the callers wait."""
-
-    seconds: Mapping[str, float] = {}
-    since: float = 0.0
-    share: float = 0.0
-    cause: str = ""
-
-    def until(self, now: float) -> Mapping[str, float]:
-        if not self.share or now <= self.since:
-            return self.seconds
-        total = self.seconds.get(self.cause, 0.0) + self.share * (now - self.since)
-        return {**self.seconds, self.cause: total}
-
-    def then(self, now: float, share: float = 0.0, cause: str = "") -> "WaitTimes":
-        """These times, with a new share and cause from `now` on."""
-        if share == self.share and cause == self.cause:
-            return self
-        return WaitTimes(self.until(now), now, share, cause)
-
-    def shares(self, earlier: "WaitTimes", start: float, now: float) -> dict[str, float]:
-        """Each cause's share of the time since `start`, when this was `earlier`. Largest first."""
-        before, span = earlier.until(start), now - start
-        spent = [(total - before.get(cause, 0), cause) for cause, total in self.until(now).items()]
-        spent.sort(reverse=True)
-        return {cause: time / span for time, cause in spent if min(time, span) > 0}
-
-
-def awaited(scheduler: TaskScheduler) -> str:
-    """What a task's idle consumers are waiting for.
-
-    A field is to blame only if there would be a step once the rows had it.
-    """
-    task, partition = scheduler.task, scheduler.partition
-    if partition.sealed:
-        if not task.count(WAITING):
-            return OTHER_CONSUMERS
-    elif _untaken(scheduler) < task.config.step_size:
-        return NEW_ROWS
-    fields, lacking = scheduler.readiness and scheduler.readiness.fields, partition.coverage.lacking
-    if fields is None:
-        unknown = partition.unknown(task.config.fields)
-        return show_field(unknown[0]) if unknown else NEW_ROWS
-    if fields and lacking[scarcest := max(fields, key=lacking.__getitem__)]:
-        return show_field(scarcest)
-    return f"tag {task.tags[0]!r}" if task.tags else NEW_ROWS
-
-
-def _untaken(scheduler: TaskScheduler) -> int:
-    """The rows, or the complete groups, that the task has yet to take, ready or not."""
-    task, groups = scheduler.task, scheduler.partition.groups
-    if task.grouped:
-        return len(groups.waiting) - len(groups.filling)
-    return task.table.rows - task.count(LEASED) - task.count(SETTLED)
 
 
 class CounterSample(NamedTuple):
@@ -95,6 +41,7 @@ class CounterSample(NamedTuple):
     staleness: dict[str, float]
     waits: dict[str, WaitTimes]
     blocked: WaitTimes
+    dropped: dict[TaskKey, Counter[str]]
 
 
 class PartitionHistory:
@@ -108,14 +55,21 @@ class PartitionHistory:
         self.waits: dict[str, WaitTimes] = {}
         self.joined: dict[str, float] = {}  # when each task was first seen
         self.attached: dict[str, tuple[int, float]] = {}  # each task's consumers, and since when
+        self.absences: dict[str, LongestPause] = {}  # in which a task had no consumer
         self.blocked = WaitTimes()
         self.writers: dict[str, str] = {}
+        self.tag_writers: dict[str, str] = {}
+        self.producers: dict[Session, None] = {}  # that have written here, other than as its tasks
+        self.producer_departure: Departure | None = None
+        self.feed_left_at = now
         self.sources: dict[tuple[str, str], None] = {}
         self.dirty_at = now
         """When the first of the changes came that no sample holds yet."""
 
         self.schedulers: list[TaskScheduler] = []
         self._samples = deque([self.read(now)])
+        self._first_sample = self._samples[0]
+        self._last_done: dict[str, CounterSample] = {}  # the last in which a task finished rows
         self._put_times: list[tuple[int, float]] = []  # rows up to this id were put at that time
 
     def observe(self, schedulers: list[TaskScheduler], now: float) -> None:
@@ -133,8 +87,11 @@ class PartitionHistory:
                 idle[name] = scheduler
         for name, count in consumers.items():
             waits = self.waits[name]
-            if count != self.attached[name][0]:
+            before, since = self.attached[name]
+            if count != before:
                 self.attached[name] = count, now
+                if not before and now > since:
+                    self.absences.setdefault(name, LongestPause()).note(now - since, now)
             if starved := idle.get(name):
                 share = len(starved.idle) / len(starved.members)
                 self.waits[name] = waits.then(now, share, awaited(starved))
@@ -147,17 +104,22 @@ class PartitionHistory:
         done: dict[str, int] = {}
         for (_, name, _), task in partition.tasks.items():
             done[name] = done.get(name, 0) + task.acked
+        tasks = (task for task in partition.tasks.values() if task.dropped or partition.discarded)
+        dropped = {task.key: self._dropped([task]) for task in tasks}
         latest = ((scheduler.task.key[1], scheduler.latest) for scheduler in self.schedulers)
         staleness = {name: _staleness(*versions) for name, versions in latest if versions}
         return CounterSample(
             now, coverage.put, partition.usage.held, coverage.written(), done, staleness,
-            dict(self.waits), self.blocked,
+            dict(self.waits), self.blocked, dropped,
         )  # fmt: skip
 
     def record(self, second: float) -> None:
         """Close the second that ends at this time."""
         samples, put_times, table = self._samples, self._put_times, self.partition.table
-        samples.append(self.read(second))
+        samples.append(sample := self.read(second))
+        for name, done in sample.done.items():
+            if done != samples[-2].done.get(name, 0):
+                self._last_done[name] = sample
         while samples[1].time < second - HORIZON:
             samples.popleft()
         newest = int(table.ids[table.end - 1]) if table.rows else -1
@@ -200,6 +162,26 @@ class PartitionHistory:
         """Whether rows still came in the later half of the window."""
         middle = (self._window_start(now).time + now) / 2
         return self.coverage.put > self._sample_at(middle).put
+
+    def recent_drops(self, name: str, now: float) -> tuple[Counter[str], int]:
+        """The rows that a task has dropped in the window, by reason, and those that it has done.
+
+        If it has done none and a producer is still there, the drops go back to when it last did.
+        """
+        before, after = self._window_start(now), self.read(now)
+        done = after.done.get(name, 0) - before.done.get(name, 0)
+        if not done and self.producers:
+            before = self._last_done.get(name, self._first_sample)
+        epochs = (key for key in after.dropped if key[1] == name)
+        drops = (after.dropped[key] - before.dropped.get(key, Counter()) for key in epochs)
+        return sum(drops, Counter()), done
+
+    def departure(self, name: str) -> Departure | None:
+        """How a task's last consumer left, unless it was evicted or the controller is new."""
+        _, since = self.attached.get(name, (0, math.inf))
+        epochs = (each.membership for each in self.schedulers if each.task.key[1] == name)
+        departures = filter(None, (membership.departure for membership in epochs))
+        return next((departure for departure in departures if departure.time >= since), None)
 
     def series(self, now: float) -> History:
         """The rates and sizes of each second within the horizon."""
@@ -247,6 +229,7 @@ class PartitionHistory:
             blocked_puts=blocked_puts,
             sources=tuple(self.sources),
             window=now - before.time,
+            blocked_for=blocked,
         )
 
     def _field(self, name: str, before: CounterSample, after: CounterSample) -> FieldStatus:
@@ -287,6 +270,7 @@ class PartitionHistory:
             waited_for=waits.shares(before.waits.get(name, WaitTimes()), start, now),
             window=now - start,
             staleness=after.staleness.get(name, 0.0),
+            absent_ranks=tuple(rank for scheduler in schedulers for rank in _absent(scheduler)),
         )
 
     def _dropped(self, epochs: list[Task]) -> Counter[str]:
@@ -313,3 +297,13 @@ def _ranks(scheduler: TaskScheduler) -> Iterator[RankStatus]:
         waiting = member in scheduler.idle
         working = member.timer.working
         yield RankStatus(*member.params.rank_id, member.host, step, lag, waiting, working)
+
+
+def _absent(scheduler: TaskScheduler) -> Iterator[RankId]:
+    """The ranks that connected ones lack, apart from those that have come to their end."""
+    membership = scheduler.membership
+    for cohort in membership.cohorts.values() if scheduler.task.config.ranked else ():
+        for rank_id in absent_ranks(membership, cohort) if cohort.members else ():
+            holder = membership.holder(cohort.name, rank_id)
+            if not (holder and holder.ended):
+                yield rank_id

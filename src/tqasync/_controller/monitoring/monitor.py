@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
 from functools import wraps
 from itertools import takewhile
@@ -11,11 +11,13 @@ from typing import Concatenate, ParamSpec, TypeAlias, TypeVar
 from msgspec import msgpack
 
 from tqasync import _wire as wire
-from tqasync._controller.feed_interface import Feeds, is_managed, pass_of
-from tqasync._controller.monitoring.diagnosis import BottleneckFinder, Causes, gravest_first
+from tqasync._controller.feed_interface import Feeds, feeds_of, is_managed, pass_of
+from tqasync._controller.monitoring.diagnosis import BottleneckFinder, Causes, Diagnosis
 from tqasync._controller.monitoring.history import PartitionHistory
+from tqasync._controller.monitoring.thresholds import patience
+from tqasync._controller.monitoring.waits import ADMISSION, CONSUMERS, ROOM
 from tqasync._controller.scheduling.registry import Schedulers
-from tqasync._controller.sessions import ParkedRequest, Session
+from tqasync._controller.sessions import ParkedRequest, Session, Sessions
 from tqasync._controller.state import Ledger, Partition
 from tqasync._controller.state.incremental_work import IncrementalWork, SlicedWork
 from tqasync._controller.timers import TimerQueue
@@ -33,7 +35,11 @@ T = TypeVar("T")
 Readings: TypeAlias = dict[str, tuple[object, PartitionStatus]]
 """The partitions that have been read for one status."""
 
+Histories: TypeAlias = int | Collection[str]
+"""The partitions whose last minutes a status has: so many of the top ones, or those named."""
+
 _AT_ONCE, _PER_SLICE = 64, 16  # partitions
+_MAX_TAGS = 256  # of a partition, whose writers are remembered
 _ALREADY_EXPLAINED = ("failed", "unknown_field", "absent_rank", "no_places")
 
 
@@ -61,10 +67,12 @@ class Monitor:
 
     _ledger: Ledger
     _clock: TimerQueue
+    _sessions: Sessions
     _schedulers: Schedulers
     _limiter: CapacityLimiter
     _groups: GroupHandler
     _feeds: Feeds
+    _warn_after: float
 
     def __post_init__(self) -> None:
         self._histories: dict[str, PartitionHistory] = {}
@@ -107,44 +115,82 @@ class Monitor:
     @_guarded
     def observe_producers(self) -> None:
         """Count the puts, groups and feeds that are still parked as blocked."""
-        blocked, changed = self._groups.blocked() + self._feeds.blocked(), self._limiter.changed
+        groups, changed = self._groups.blocked(), self._limiter.changed
+        blocked = groups + self._feeds.blocked()
         if not (blocked or changed or self._blocked):
             return
         self._limiter.changed = set()
         before, self._blocked = self._blocked, {}
         for name, count in blocked:
             self._blocked[name] = self._blocked.get(name, 0) + count
-        for name in changed | (before.keys() ^ self._blocked.keys()):
+        opening = {name for name, _ in groups}
+        for name in changed.union(before, self._blocked):
             if partition := self._ledger.partitions.get(name):
-                history = self._touch(partition)
-                is_blocked = self._blocked_puts(name) > 0
-                history.blocked = history.blocked.then(self._clock.now, is_blocked)
+                cause = self._blockage(partition, opens_groups=name in opening)
+                history = self._histories.get(name)
+                if history is None or history.blocked.cause != cause or name in changed:
+                    history = self._touch(partition)
+                    history.blocked = history.blocked.then(self._clock.now, bool(cause), cause)
+
+    def _blockage(self, partition: Partition, *, opens_groups: bool) -> str:
+        """What a partition's producers wait for. Empty if none of them waits."""
+        if self._limiter.waiting[partition.name]:
+            return ROOM
+        if opens_groups:
+            return ROOM if partition.admits_groups else ADMISSION
+        return CONSUMERS if partition.name in self._blocked else ""
 
     def _blocked_puts(self, partition: str) -> int:
         return self._limiter.waiting[partition] + self._blocked.get(partition, 0)
 
     @_guarded
-    def trace_rows(self, name: str, source: wire.TaskKey) -> None:
-        """Note that a consumer of task `source` adds rows to this partition."""
-        partitions = self._ledger.partitions
-        history = self._touch(partitions[name]) if name in partitions else None
-        if history and source[:2] not in history.sources:
+    def trace_group(self, session: Session, request: wire.OpenGroup) -> None:
+        """Note who opens a group, and which task's row it consumes."""
+        if partition := self._ledger.partitions.get(request.partition):
+            source = request.consumes.task if request.consumes else None
+            self._trace_rows(partition, session, source)
+
+    @_guarded
+    def trace_write(self, session: Session, request: wire.Reserve | wire.Write) -> None:
+        """Note whom a write comes from, and which fields and tags a task writes."""
+        header = request.header
+        if (partition := self._ledger.partitions.get(header.partition)) is None:
+            return
+        source = header.consumes.task if header.consumes else header.origin
+        if source is None or source[0] != partition.name:
+            self._trace_rows(partition, session, source)
+        elif task := partition.tasks.get(source):
+            history = self._touch(partition)
+            for name in header.fields:
+                if name not in task.config.fields:
+                    history.writers[name] = source[1]
+            tags = request.tags if isinstance(request, wire.Write) else None
+            if tags and tags[0] and len(history.tag_writers) < _MAX_TAGS:
+                for name in msgpack.decode(tags[0]):
+                    if name not in task.tags:
+                        history.tag_writers[name] = source[1]
+
+    def _trace_rows(
+        self, partition: Partition, session: Session, source: wire.TaskKey | None
+    ) -> None:
+        """Note that a client adds rows to a partition, as a consumer of task `source` if given."""
+        history, partitions = self._touch(partition), self._ledger.partitions
+        history.producers[session] = None
+        if source and source[:2] not in history.sources:
             sources = (*history.sources, source[:2])
             history.sources = {key: None for key in sources if key[0] in partitions}
 
     @_guarded
-    def trace_write(self, header: wire.WriteHeader) -> None:
-        """Note which task a write comes from, and which fields that task writes."""
-        source = header.consumes.task if header.consumes else header.origin
-        if source is None or (partition := self._ledger.partitions.get(header.partition)) is None:
-            return
-        if source[0] != partition.name:
-            self.trace_rows(partition.name, source)
-        elif task := partition.tasks.get(source):
-            writers = self._touch(partition).writers
-            for name in header.fields:
-                if name not in task.config.fields:
-                    writers[name] = source[1]
+    def end_session(self, session: Session, lost: str | None) -> None:
+        """Note the producers and the feeds that go with a session. Call this before they do."""
+        departure = session.departure(lost)
+        for name, history in self._histories.items():
+            if session in history.producers:
+                del history.producers[session]
+                if lost or not history.producers:
+                    history.producer_departure = departure
+            if any(feed.owner == session.id for feed in feeds_of(self._ledger, name)):
+                history.feed_left_at = departure.time
 
     def _touch(self, partition: Partition) -> PartitionHistory:
         """The partition's history, created if need be, and marked as changed in this second."""
@@ -201,18 +247,19 @@ class Monitor:
             yield
             self._read(names[start : start + _PER_SLICE], readings)
 
-    def status(self, histories: int = 0, readings: Readings | None = None) -> Status:
-        """The queue's status, with the last minutes of the `histories` busiest partitions."""
+    def status(self, histories: Histories = 0, readings: Readings | None = None) -> Status:
+        """The queue's status, with the last minutes of some partitions."""
         if (status := self._status(histories, readings or {})) is None:
             raise Error(f"the queue goes on, but a bug keeps it from telling how: {self.failure}")
         return status
 
     @_guarded
-    def _status(self, histories: int, readings: Readings) -> Status:
+    def _status(self, histories: Histories, readings: Readings) -> Status:
         ledger, now = self._ledger, self._clock.now
-        partitions, causes = self._diagnose(readings)
-        diagnosis = gravest_first(causes)
-        for name in top_partitions(partitions, diagnosis, histories):
+        partitions, (diagnosis, _) = self._diagnose(readings)
+        if isinstance(histories, int):
+            histories = top_partitions(partitions, diagnosis, histories)
+        for name in partitions.keys() & histories:
             partitions[name] = replace(partitions[name], history=self._histories[name].series(now))
         held = ledger.blobs.bytes_by_unit
         units = {id: replace(unit, bytes=held.get(id, 0)) for id, unit in self.units().items()}
@@ -224,7 +271,7 @@ class Monitor:
         """What holds a partition up. Thousands of requests may ask at once, so it is cached."""
         if self._clock.now >= self._causes_expire:
             self._causes_expire = self._clock.now + max(len(self._histories) / 50, 1)
-            _, self._causes = self._diagnose({})
+            self._causes = self._diagnose({})[1].causes
         for cause in self._causes.get(partition, ()):
             if cause.partition != partition or cause.kind not in _ALREADY_EXPLAINED:
                 return cause
@@ -245,15 +292,25 @@ class Monitor:
             readings[name] = shape, self._build_status(self._histories[name])
         return readings[name][1]
 
-    def _diagnose(self, readings: Readings) -> tuple[dict[str, PartitionStatus], Causes]:
+    def _diagnose(self, readings: Readings) -> tuple[dict[str, PartitionStatus], Diagnosis]:
         """Each partition's status, and the findings that explain it."""
         ledger, histories = self._ledger, self._histories
         partitions = {
             name: self._reading(each, readings) for name, each in ledger.partitions.items()
         }
-        crowded, now = self._limiter.waiting, self._clock.now
-        finder = BottleneckFinder(partitions, histories, ledger, self._feeds, crowded, now)
-        return partitions, finder.causes()
+        finder = BottleneckFinder(
+            partitions, histories, ledger, self._sessions, self._feeds, self._limiter.waiting,
+            self._paced(), patience(self._warn_after), self._clock.now,
+        )  # fmt: skip
+        return partitions, finder.diagnose()
+
+    def _paced(self) -> dict[str, set[str]]:
+        """For each process, the partitions in which it waits for admission or for a version."""
+        paced: dict[str, set[str]] = {}
+        for (partition, _, _), waiters in self._groups.parked.items():
+            for waiter in waiters.values():
+                paced.setdefault(waiter.parked.session.process, set()).add(partition.name)
+        return paced
 
     def _build_status(self, history: PartitionHistory) -> PartitionStatus:
         capacity = self._limiter.capacity_of(history.partition)

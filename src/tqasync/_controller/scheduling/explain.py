@@ -31,7 +31,8 @@ def describe_member(scheduler: TaskScheduler, member: Member) -> str:
     supply = None if partition.sealed else member.session.describe_feeds(partition.name)
     reason = describe_task(scheduler, supply)
     slow = member.session.slow_stage(partition.name)
-    is_new = slow and slow.summary not in reason and slow.reason not in reason
+    gist = slow.summary.removesuffix(f" in {partition}") if slow else ""
+    is_new = slow and gist not in reason and slow.reason not in reason
     return f"{reason}; {slow}" if is_new else reason
 
 
@@ -106,15 +107,30 @@ def describe_fields(partition: Partition) -> str:
 def suggest_field(
     partition: Partition, task: Task, name: str, *, strict: bool = False
 ) -> str | None:
-    """Suggest the field that `name` may have meant.
+    """Suggest the field that `name` may have meant."""
+    unread = [field for field in partition.schema.fields if field not in task.config.fields]
+    close = closest(name, unread, strict=strict)
+    return f"did you mean {show_field(close)}?" if close else None
+
+
+def closest(name: str, names: list[str], *, strict: bool) -> str | None:
+    """The one of `names` that `name` may have meant.
 
     With `strict`, a name such as 'ref_log_probs' is not taken for 'log_probs'.
     """
-    unread = [field for field in partition.schema.fields if field not in task.config.fields]
     if strict:
-        unread = [field for field in unread if abs(len(field) - len(name)) <= _TYPO_LETTERS]
-    close = get_close_matches(name, unread, n=1, cutoff=0.8)
-    return f"did you mean {show_field(close[0])}?" if close else None
+        names = [other for other in names if abs(len(other) - len(name)) <= _TYPO_LETTERS]
+    return next(iter(get_close_matches(name, names, n=1, cutoff=0.8)), None)
+
+
+def absent_ranks(membership: Membership, cohort: Cohort) -> list[RankId]:
+    """The ranks that a cohort lacks, once any has come."""
+    config, holders = membership.task.config, membership.task.rank_holders.get(cohort.name)
+    if cohort.size is None or len(cohort.members) == cohort.size or not holders:
+        return []
+    ranks = range(config.shares) if config.lockstep else [next(iter(holders))[0]]
+    present = {member.params.rank_id for member in cohort.members}
+    return [rank for rank in product(ranks, range(config.replicas or 1)) if rank not in present]
 
 
 def describe_absent(
@@ -123,13 +139,8 @@ def describe_absent(
     """Name the ranks that have not connected, or have left."""
     config = membership.task.config
     for cohort in membership.cohorts.values():
-        holders = membership.task.rank_holders.get(cohort.name)
-        if cohort.size is None or len(cohort.members) == cohort.size or not holders:
-            continue
-        ranks = range(config.shares) if config.lockstep else [next(iter(holders))[0]]
-        present = {member.params.rank_id for member in cohort.members}
-        every = product(ranks, range(config.replicas or 1))
-        absent = [rank for rank in every if rank not in present and matters(cohort, rank)]
+        holders = membership.task.rank_holders.get(cohort.name, {})
+        absent = [rank for rank in absent_ranks(membership, cohort) if matters(cohort, rank)]
         for what, has_come in ("not connected", False), ("left", True):
             names = [show_rank_id(rank, config) for rank in absent if (rank in holders) == has_come]
             if names:

@@ -26,32 +26,13 @@ from math import inf
 import numpy as np
 
 from tqasync import _wire as wire
-from tqasync._controller.sessions import ParkedRequest, Session
+from tqasync._controller.scheduling.timing import StepTimer
+from tqasync._controller.sessions import Departure, ParkedRequest, Session
 from tqasync._controller.state import Lease, Ledger, MemberRecord, Partition, Step, Task, facts
 from tqasync._controller.timers import Timer
 from tqasync.errors import Error, LeaseLost
 
-_WEIGHT = 0.25  # of the latest step
 _MOST_REVOKED = 64
-
-
-@dataclass(slots=True)
-class StepTimer:
-    """Moving averages of the time that a consumer works on a step, and waits for one."""
-
-    working: float = 0.0
-    """Seconds from beginning a step to asking for the next."""
-
-    waiting: float = 0.0
-    began: float | None = None
-
-    def note(self, asked: float, now: float) -> None:
-        """Count a step that was requested at `asked`, and begins now."""
-        if self.began is not None:
-            weight = _WEIGHT if self.working else 1.0
-            self.working += weight * (asked - self.began - self.working)
-            self.waiting += weight * (now - asked - self.waiting)
-        self.began = now
 
 
 @dataclass(slots=True, eq=False)
@@ -119,7 +100,7 @@ class Member:
 
     @property
     def host(self) -> str:
-        return wire.show_process(self.session.process).rpartition(" on ")[2]
+        return self.session.host
 
     @property
     def lag(self) -> int:
@@ -156,6 +137,7 @@ class Member:
     def stop_asking(self) -> ParkedRequest | None:
         """Detach and return the member's parked request for a step, if it has one."""
         parked, self.asking = self.asking, None
+        self.timer.answered = self.session.clock.now
         self.session.clock.cancel(self.max_wait_timer)
         return parked
 
@@ -182,6 +164,9 @@ class Membership:
 
         self.held: dict[Cohort, None] = {}
         """Cohorts outside lockstep that keep their steps, by rule 5."""
+
+        self.departure: Departure | None = None
+        """How the last member left."""
 
     @property
     def rowwise(self) -> bool:
@@ -293,6 +278,7 @@ class Membership:
         cohort = member.cohort
         if member.stopped_by_fault:  # its peers go on to the same step, and raise there
             lost = None
+        self.departure = member.session.departure(lost, finished=member.ended)
         self.detach(member)
         if self.task.replays and self.rowwise and not self.members:
             self.hold(cohort)  # since the draws of its steps cannot be made again

@@ -15,6 +15,7 @@ import msgspec
 from aiohttp import web
 
 from tqasync._net.address import FINGERPRINT, Address
+from tqasync._net.outages import OutagePolicy
 from tqasync._plugins import BACKENDS, built_in, scheme_of
 from tqasync._settings import Settings
 from tqasync._wire import Welcome
@@ -64,6 +65,9 @@ class HostContext:
     address: Address
     run: int
     """How often the controller has been started before."""
+
+    reconnect_policy: OutagePolicy
+    """How long a unit that sets no `reconnect_timeout` should reconnect."""
 
     last_units: list[UnitInfo]
     """The units that were attached when the last run ended."""

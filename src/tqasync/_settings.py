@@ -18,7 +18,9 @@ from pydantic_settings import PydanticBaseSettingsSource as Source
 from tqasync._host_memory import available_memory
 from tqasync._limits import Limits
 from tqasync._net.address import Address
+from tqasync._net.outages import OUTAGE_SECONDS, SHORT_SECONDS, OutagePolicy
 from tqasync._sizes import parse_size
+from tqasync._wire import ProcessId
 from tqasync.errors import ConfigError
 
 _RESTART_SECONDS = 60.0
@@ -80,7 +82,7 @@ class Settings(BaseSettings):
     port: int = Field(0, ge=0, le=65535)
     advertise_host: str | None = None
     token: SecretStr | None = None
-    grace: Seconds = 3.0
+    grace: Seconds = SHORT_SECONDS  # unless it is given, `grace_policy` waits longer
     state_dir: Folder | None = None
     fsync: bool = False
     restore: Location | None = Field(None, repr=False)
@@ -94,7 +96,7 @@ class Settings(BaseSettings):
     address: SecretStr | None = None
     allow_pickle: bool = False
     connect_timeout: Seconds = Field(10.0, gt=0)
-    reconnect_timeout: Seconds = 3.0
+    reconnect_timeout: Seconds = SHORT_SECONDS  # unless it is given, the controller decides
 
     # Both
     storage_options: Options = Field(default_factory=dict, repr=False)
@@ -127,10 +129,22 @@ class Settings(BaseSettings):
         given = "reconnect_timeout" in self.model_fields_set
         return self.reconnect_timeout if given else _RESTART_SECONDS
 
-    def reconnect_seconds(self, restart_timeout: float | None) -> float:
-        """How long a client or unit tries to reconnect to a controller with this timeout."""
-        given = "reconnect_timeout" in self.model_fields_set
-        return self.reconnect_timeout if given or restart_timeout is None else restart_timeout
+    @property
+    def outage_timeout(self) -> float:
+        """How long clients reconnect by default: not much longer than this controller waits."""
+        return min(max(self.grace_policy().seconds, SHORT_SECONDS), OUTAGE_SECONDS)
+
+    def grace_policy(self, process: ProcessId | None = None) -> OutagePolicy:
+        """How long this controller waits for a disconnected client or unit."""
+        if "grace" in self.model_fields_set:
+            return OutagePolicy.fixed(self.grace)
+        return OutagePolicy(OUTAGE_SECONDS, self.grace, process)
+
+    def reconnect_policy(self, default: OutagePolicy) -> OutagePolicy:
+        """How long a client or unit reconnects to a controller that suggests `default`."""
+        if "reconnect_timeout" in self.model_fields_set:
+            return OutagePolicy.fixed(self.reconnect_timeout, restarts=default.restarts)
+        return default
 
     def check_sendable(self) -> None:
         """Refuse `storage_options` that the controller could not send to its clients."""

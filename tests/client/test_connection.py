@@ -126,9 +126,9 @@ async def test_a_controller_that_stays_out_of_reach_fails_every_call(proxy):
                 await call
 
 
-async def test_a_payload_that_cannot_get_through_over_http_is_not_written(host, proxy, monkeypatch):
-    monkeypatch.setattr("tqasync.backends.memory._remote_link.RETRY_DELAYS", (0.01, 0.01))
+async def test_a_payload_that_cannot_get_through_over_http_is_not_written(host, proxy):
     async with tqasync.connect(proxy.address, shared_memory=False, reconnect_timeout=60) as client:
+        client._client._storage._directory._policy.shorten(0.02)
         proxy.losing = "replies"
         putting = asyncio.create_task(client.put("p", {"x": [1]}))
         await proxy.lost.wait()

@@ -58,9 +58,9 @@ async def test_a_unit_and_its_rows_survive_a_reset(monkeypatch):
         UnitRegistry._serve_unit,
     )
 
-    async def report_and_serve(self, unit, socket):
+    async def report_and_serve(self, unit, socket, transport):
         loop.call_soon_threadsafe(sockets.put_nowait, socket)
-        await serve_unit(self, unit, socket)
+        await serve_unit(self, unit, socket, transport)
 
     monkeypatch.setattr(UnitRegistry, "_serve_unit", report_and_serve)
     async with (

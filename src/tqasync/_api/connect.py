@@ -99,11 +99,12 @@ def connect(address: str | None = None, **settings: Unpack[ConnectSettings]) -> 
         Disconnected: The controller or the storage cannot be reached.
         Unauthorized: The token, a password or a certificate was refused.
     """
-    dial = connector({"address": address, **settings})
+    loaded = Settings.load(address=address, **settings)
+    controller = loaded.controller()
     warn_of_controller_settings(settings)
 
     async def start() -> Queue:
-        client = await dial()
+        client = await ClientContext.connect(controller, loaded, wait=False)
         return Queue(client, client.connection.address)
 
     return QueueContext(start)

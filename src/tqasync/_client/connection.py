@@ -10,6 +10,7 @@ import secrets
 import socket
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from functools import partial
 from typing import Any, Concatenate, Generic, ParamSpec, Protocol, TypeAlias, TypeVar
 
 import aiohttp
@@ -23,6 +24,8 @@ from tqasync._async.portal import call_on_new_loop, inherited_error
 from tqasync._net import http
 from tqasync._net.address import Address
 from tqasync._net.channel import Channel
+from tqasync._net.outages import OutagePolicy, Unreachable, known_controllers, suggested_policy
+from tqasync._net.processes import this_process
 from tqasync._settings import Settings
 from tqasync.errors import ConfigError, Disconnected, Error
 
@@ -107,7 +110,7 @@ class Connection:
 
     def __init__(self, address: Address, settings: Settings) -> None:
         self.address = address
-        self.session = secrets.token_hex(8)
+        self.session = ""
         self.listeners: dict[str, Listener] = {}
         self.error: Error | None = None
         self.loop = asyncio.get_running_loop()
@@ -123,8 +126,17 @@ class Connection:
         self._socket_task: asyncio.Task[None] | None = None
         self._timer: asyncio.TimerHandle | None = None  # for the next `_probe`
 
-    async def open(self) -> None:
-        first = await self._dialer.dial("/control", self._settings.connect_timeout, self._greet)
+    async def open(self, *, wait: bool = True) -> None:
+        """Start the session.
+
+        With `wait`, a controller that this process has reached before is waited for through an
+        outage or a restart, as its open connections do.
+        """
+        settings, known = self._settings, known_controllers.get(self.address) if wait else None
+        policy = known and settings.reconnect_policy(known)
+        warn = partial(self._warn_of_outage, policy) if policy else None
+        timeout = settings.connect_timeout
+        first = await self._dialer.dial("/control", timeout, self._greet, policy, warn)
         self._socket_task = asyncio.create_task(self._run_socket(first))
 
     async def aclose(self, *, lost: bool, no_orphans: bool = False) -> None:
@@ -248,6 +260,7 @@ class Connection:
             elif isinstance(message, wire.Restored):
                 self._set_lineage(message.lineage)
             elif isinstance(message, wire.Closing):
+                known_controllers.set(self.address, None)
                 reason = f"the controller at {self.address} has stopped: {message.reason}"
                 self._fail(Disconnected(reason))
             elif listener := self.listeners.get(message.stream):
@@ -289,20 +302,29 @@ class Connection:
             self._fail(Disconnected("this queue is closed"))
 
     async def _redial(self) -> aiohttp.ClientWebSocketResponse:
-        """Retry the dial with backoff, until the restart timeout."""
-        seconds = self._settings.reconnect_seconds(self.welcome.restart_timeout)
+        """Retry the dial with backoff, for as long as the reconnect policy says."""
+        suggested = suggested_policy(self.welcome)
+        policy = self._settings.reconnect_policy(suggested)
+        try:
+            warn = partial(self._warn_of_outage, policy)
+            return await self._dialer.redial("/control", policy, self._greet, warn)
+        except Unreachable:
+            if policy.seconds >= suggested.seconds:  # a later connection need not wait again
+                known_controllers.set(self.address, None)
+            raise
 
-        def warn(_: Exception) -> None:
-            if self.welcome.restart_timeout is not None:
-                text = "lost the controller at %s; waiting up to %g s for it to restart"
-                logger.warning(text, self.address, seconds)
-
-        return await self._dialer.redial("/control", seconds, self._greet, warn)
+    def _warn_of_outage(self, policy: OutagePolicy, seconds: float) -> None:
+        if policy.restarts or seconds > SLACK:
+            text = "lost the controller at %s; waiting up to %g s for it to %s"
+            action = "restart" if policy.restarts else "answer again"
+            logger.warning(text, self.address, round(seconds, 1), action)
 
     async def _greet(self, websocket: aiohttp.ClientWebSocketResponse) -> None:
         """Open the session on the first socket, and resume it on each later one."""
         resume = self._socket_task is not None
-        hello = wire.Hello(wire.VERSION, self.session, _this_process(), resume)
+        if not resume:  # an earlier attempt may have opened a session, which has since ended
+            self.session = secrets.token_hex(8)
+        hello = wire.Hello(wire.VERSION, self.session, _process_name(), resume, this_process())
         await websocket.send_bytes(msgpack.encode(hello))
         reply = wire.decode(_HANDSHAKE_REPLIES, await websocket.receive_bytes())
         if isinstance(reply, wire.Refusal):
@@ -311,6 +333,7 @@ class Connection:
             self._resend_after_restart()
         self.welcome, self.run = reply, reply.run
         self._set_lineage(reply.lineage)
+        known_controllers.set(self.address, suggested_policy(reply))
 
     def _set_lineage(self, lineage: int) -> None:
         self.lineage, self.origin = lineage, f"{self.welcome.queue}.{lineage}"
@@ -362,7 +385,7 @@ def unwrap(reply: R | wire.Failed) -> R:
     return reply
 
 
-def _this_process() -> str:
+def _process_name() -> str:
     """Name this process for the controller.
 
     The key tells apart processes that reuse a pid, as those of a restarted container do.

@@ -58,8 +58,9 @@ class ClientContext:
         self._closing: asyncio.Task[None] | None = None
 
     @classmethod
-    async def connect(cls, address: Address, settings: Settings) -> Self:
-        return cls(*await connect_with_storage(address, settings), settings)
+    async def connect(cls, address: Address, settings: Settings, *, wait: bool = True) -> Self:
+        """Connect. `wait` is as for `Connection.open`."""
+        return cls(*await connect_with_storage(address, settings, wait=wait), settings)
 
     @property
     def local_units(self) -> tuple[str, ...]:

@@ -17,11 +17,17 @@ from tqasync._controller.gc import BlobCollectors
 from tqasync._controller.journal_writer import JournalWriter, PendingEffects
 from tqasync._controller.machine import Effects, StateMachine
 from tqasync._controller.monitoring.monitor import Histories, Readings
+from tqasync._controller.sessions import Session
 from tqasync._net.channel import Channel, Socket
+from tqasync._net.outages import OutagePolicy
+from tqasync._net.processes import has_exited, is_gone
+from tqasync._net.silence import PeerWatch
 from tqasync.errors import Disconnected, Error
 from tqasync.status import Status
 
 logger = logging.getLogger("tqasync.controller.core")
+
+_NOTED_SILENCE = 6.0  # seconds: a lost packet or two is no finding
 
 
 class ControllerDriver:
@@ -107,7 +113,14 @@ class ControllerDriver:
         if not self.stopped.done():
             self.stopped.set_result(reason)
 
-    async def serve(self, hello: wire.Hello, welcome: wire.Welcome, socket: Socket) -> None:
+    async def serve(
+        self,
+        hello: wire.Hello,
+        welcome: wire.Welcome,
+        socket: Socket,
+        watch: PeerWatch,
+        grace: OutagePolicy,
+    ) -> None:
         """Exchange messages with a client until this socket closes or a newer one replaces it."""
         session = hello.session
         if session not in self._channels:
@@ -123,9 +136,11 @@ class ControllerDriver:
         async def exchange() -> None:
             greeting = replace(welcome, lineage=self._machine.ledger.lineage)
             await socket.send_bytes(msgpack.encode(greeting))
-            await channel.exchange(socket, lambda batch: self._run(session, batch))
+            if await channel.exchange(socket, partial(self._run, session)):
+                grace.shorten(grace.least)
 
         task = self._exchanges[session] = self._tasks.start(exchange())
+        watch.on_change = partial(self._note_silence, session, task)
         try:
             await asyncio.wait([task])
             if not task.cancelled():
@@ -134,7 +149,26 @@ class ControllerDriver:
             if self._exchanges.get(session) is task:
                 del self._exchanges[session]
                 self._machine.tick(self._loop.time())
-                self._machine.disconnect(session)
+                self._machine.disconnect(session, grace.limit(watch.silent_for))
+                self._run()
+                if grace.process and (lost := self._machine.sessions.get(session)):
+                    self._tasks.start(self._end_on_exit(lost, grace))
+
+    def _note_silence(self, session: str, exchange: asyncio.Task[None], seconds: float) -> None:
+        if self._exchanges.get(session) is exchange:
+            self._machine.tick(self._loop.time())
+            self._machine.note_silence(session, seconds if seconds >= _NOTED_SILENCE else 0)
+
+    async def _end_on_exit(self, session: Session, grace: OutagePolicy) -> None:
+        """End a session's grace early if its process exits, which comes after its socket closes."""
+        expiry = session.expiry
+        while True:
+            await asyncio.sleep(grace.least)
+            if session.expiry is not expiry or not self.knows(session.id):
+                return
+            if has_exited(grace.process):
+                self._machine.tick(self._loop.time())
+                self._machine.disconnect(session.id, 0)
                 self._run()
 
     def _run(self, session: str = "", messages: Iterable[wire.ToController] = ()) -> None:
@@ -264,10 +298,4 @@ def _seems_dead(process: str) -> bool:
     pid, _, host = wire.show_process(process).partition(" on ")
     if host != sockets.gethostname() or not pid.isdecimal():
         return False
-    try:
-        os.kill(int(pid), 0)
-    except PermissionError:
-        return False
-    except (ProcessLookupError, OverflowError):
-        return True
-    return int(pid) == os.getpid()
+    return is_gone(int(pid)) or int(pid) == os.getpid()

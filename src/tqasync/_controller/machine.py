@@ -190,10 +190,16 @@ class StateMachine:
             session.silent_since = self.clock.now - seconds if seconds else None
 
     def disconnect(self, id: str, grace: float | None = None) -> None:
-        """Note a lost socket. The session ends unless its client returns within the grace."""
-        if (session := self.sessions.get(id)) and not session.expiry:
+        """Note a lost socket. The session ends unless its client returns within the grace.
+
+        A further call can shorten the grace.
+        """
+        when = self.clock.now + (self._grace if grace is None else grace)
+        if (session := self.sessions.get(id)) and (
+            not session.expiry or when < session.expiry.when
+        ):
             expire = partial(self._end_session, session, "died or lost its connection")
-            when = self.clock.now + (self._grace if grace is None else grace)
+            self.clock.cancel(session.expiry)
             session.expiry = self.clock.at(when, expire)
             session.disconnected_since = self.clock.now
 

@@ -33,6 +33,7 @@ from tqasync._feeds.worker import (
 )
 from tqasync._formatting import show_changed_batch
 from tqasync._net.address import Address
+from tqasync._net.outages import known_controllers
 from tqasync.errors import ConfigError, Error, Timeout
 from tqasync.sources._base import Chunk, IndexedSource, SequentialSource
 from tqasync.sources._blend import Blend
@@ -292,6 +293,7 @@ class WorkerPool:
                 client.settings,
                 resolved.legacy_source,
                 keeps_row_count=options.keeps_row_count,
+                outage_policy=known_controllers.get(address),
             )
             self._entries.append(_PoolEntry(config, slot))
 

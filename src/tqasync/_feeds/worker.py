@@ -28,6 +28,7 @@ from tqasync._codec.tags import encode_tags
 from tqasync._codec.torch_private import select_gpu
 from tqasync._feeds.copies import copy_with_state
 from tqasync._net.address import Address
+from tqasync._net.outages import OutagePolicy, known_controllers
 from tqasync._settings import Settings
 from tqasync._torch.bootstrap import init_worker
 from tqasync.errors import SchemaError
@@ -115,6 +116,8 @@ class WorkerConfig:
     settings: Settings
     legacy_source: IndexedSource | None = None
     keeps_row_count: bool = False
+    outage_policy: OutagePolicy | None = None
+    """What the feed's process knows of the controller, for a worker that starts in an outage."""
 
     def timeout_error(self, job: Job) -> WorkFailed:
         return WorkFailed(
@@ -404,6 +407,7 @@ class WorkerMain:
 
     async def launch(self) -> None:
         config = self._config
+        known_controllers.inherit(config.address, config.outage_policy)
         try:
             self._client = await ClientContext.connect(config.address, config.settings)
         except Exception as error:

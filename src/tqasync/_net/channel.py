@@ -121,8 +121,8 @@ class Channel(Generic[Incoming]):
         self._finishing = True
         self._write_soon()
 
-    async def exchange(self, socket: Socket, deliver: Callable[[list[Incoming]], None]) -> None:
-        """Exchange messages until the socket closes."""
+    async def exchange(self, socket: Socket, deliver: Callable[[list[Incoming]], None]) -> bool:
+        """Exchange messages until the socket closes. True if the other end closed it on purpose."""
         state = self._state = _SocketState(socket, self._confirmed)
         try:
             self._write()
@@ -139,6 +139,7 @@ class Channel(Generic[Incoming]):
                 del frame, messages  # a large one must not stay while the socket is quiet
             if self._finishing and state.writer:
                 await asyncio.wait([state.writer])
+            return frame.type is WSMsgType.CLOSE
         finally:
             if self._state is state:
                 self._state = None

@@ -1,21 +1,27 @@
 """The HTTP and WebSocket client that tqasync's processes share, and its errors."""
 
 import asyncio
+import math
 import os
 import socket
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager
-from dataclasses import dataclass
-from functools import lru_cache
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from functools import lru_cache, partial
 from typing import Any, TypeAlias, TypedDict
 
 import aiohttp
 from aiohttp import ClientWebSocketResponse as WebSocket
+from aiohttp.connector import Connection
 from msgspec import DecodeError
 
-from tqasync._async.tasks import exponential_backoff, retry, shielded
+from tqasync._async.tasks import shielded
 from tqasync._net.address import Address
+from tqasync._net.outages import OutagePolicy, Unreachable
+from tqasync._net.processes import has_exited
+from tqasync._net.silence import PeerWatch, watch_peer
 from tqasync._net.sockets import register_socket
 from tqasync.errors import ConfigError, DataLost, Disconnected, Error, Full, Unauthorized
 
@@ -33,6 +39,9 @@ CERTIFICATE_ERRORS = (aiohttp.ServerFingerprintMismatch, aiohttp.ClientConnector
 
 Handshake: TypeAlias = Callable[[WebSocket], Awaitable[object]]
 """The first exchange on a new socket. An `Error` that it raises is final."""
+
+_peer_watch: ContextVar[PeerWatch | None] = ContextVar("peer_watch", default=None)
+"""The watch of the connection that this task's latest request used. aiohttp's errors name none."""
 
 
 class Credentials(TypedDict):
@@ -60,8 +69,18 @@ def certificate_error(address: Address) -> Unauthorized:
     )
 
 
+class _WatchingConnector(aiohttp.TCPConnector):
+    """Has each connection aborted if its peer's host falls silent."""
+
+    async def connect(self, *args: Any, **kwargs: Any) -> Connection:
+        _peer_watch.set(None)
+        connection = await super().connect(*args, **kwargs)
+        _peer_watch.set(watch_peer(connection.transport))
+        return connection
+
+
 def open_session(connect_timeout: float) -> aiohttp.ClientSession:
-    """A session whose requests may take as long as their bytes need."""
+    """A session whose requests may take as long as their bytes need, while the host answers."""
 
     def make_socket(info: tuple[Any, ...]) -> socket.socket:
         sock = socket.socket(*info[:3])
@@ -69,7 +88,7 @@ def open_session(connect_timeout: float) -> aiohttp.ClientSession:
         return sock
 
     return aiohttp.ClientSession(
-        connector=aiohttp.TCPConnector(socket_factory=make_socket),
+        connector=_WatchingConnector(socket_factory=make_socket),
         timeout=aiohttp.ClientTimeout(sock_connect=connect_timeout),
         read_bufsize=BUFFER_SIZE,
     )
@@ -77,11 +96,24 @@ def open_session(connect_timeout: float) -> aiohttp.ClientSession:
 
 @asynccontextmanager
 async def post(
-    session: aiohttp.ClientSession, address: Address, path: str, body: Any = None
+    session: aiohttp.ClientSession,
+    address: Address,
+    path: str,
+    body: Any = None,
+    connect_within: float | None = None,
 ) -> AsyncIterator[aiohttp.ClientResponse]:
-    """Make a request, and turn its failures into tqasync's. aiohttp never resends a POST."""
-    with translate_errors(address):
-        async with session.post(address.url(path), data=body, **credentials(address)) as response:
+    """Make a request, and turn its failures into tqasync's. aiohttp never resends a POST.
+
+    `connect_within` can shorten the session's timeout for connecting.
+    """
+    timeout = session.timeout
+    if connect_within and connect_within < (timeout.sock_connect or 0):
+        timeout = aiohttp.ClientTimeout(sock_connect=connect_within)
+    with translate_errors(address, timeout.sock_connect or 0):
+        url = address.url(path)
+        async with session.post(
+            url, data=body, timeout=timeout, **credentials(address)
+        ) as response:
             if not response.ok:
                 kinds = {status: kind for kind, status in STATUSES.items()}
                 raise kinds.get(response.status, Disconnected)(await response.text())
@@ -89,8 +121,8 @@ async def post(
 
 
 @contextmanager
-def translate_errors(address: Address) -> Iterator[None]:
-    """Raise a failure to reach a unit as `Disconnected`, or a bad certificate as `Unauthorized`."""
+def translate_errors(address: Address, connect_timeout: float = 0.0) -> Iterator[None]:
+    """Raise a failure to reach a unit as `Unreachable`, or a bad certificate as `Unauthorized`."""
     try:
         yield
     except Error:
@@ -98,14 +130,14 @@ def translate_errors(address: Address) -> Iterator[None]:
     except CERTIFICATE_ERRORS:
         raise certificate_error(address) from None
     except (aiohttp.ClientError, OSError, DecodeError) as error:
-        raise Disconnected(
+        if isinstance(error, aiohttp.ConnectionTimeoutError):
+            silent_for = connect_timeout
+        else:
+            silent_for = watch.silent_for if (watch := _peer_watch.get()) else 0.0
+        raise Unreachable(
             f"the storage unit at {address.endpoint} cannot be reached "
             f"({type(error).__name__}): check that it runs, and its --advertise-host"
-        ) from None
-
-
-class _Unreachable(Disconnected):
-    """A dial failed in a way that a retry may cure."""
+        ).after(silent_for) from None
 
 
 def no_controller(address: Address, reason: str = "") -> Disconnected:
@@ -122,7 +154,7 @@ def token_refused(address: Address) -> Unauthorized:
     )
 
 
-@dataclass(frozen=True)
+@dataclass
 class Dialer:
     """Opens WebSockets to one controller."""
 
@@ -134,34 +166,43 @@ class Dialer:
     bad_request: str = ""
     """What it means if the controller answers HTTP 400, on a route that can."""
 
+    _watch: PeerWatch = field(default_factory=PeerWatch, init=False)  # of the latest socket
+
     async def dial(
-        self, path: str, timeout: float | None, handshake: Handshake | None = None
+        self,
+        path: str,
+        timeout: float | None,
+        handshake: Handshake | None = None,
+        policy: OutagePolicy | None = None,
+        warn: Callable[[float], object] | None = None,
     ) -> WebSocket:
-        """Open a socket, in one attempt."""
+        """Open a first socket. With a `policy`, retry unless the controller is known to be gone."""
+        attempt = partial(self._open, path, handshake=handshake)
         try:
-            return await self._open(path, timeout, handshake)
-        except _Unreachable as error:
+            try:
+                return await attempt(timeout)
+            except Unreachable as error:
+                if policy is None or has_exited(policy.process):
+                    raise
+                return await policy.retry(attempt, error.silent_for, warn)
+        except Unreachable as error:
             raise no_controller(self.address, str(error)) from None
 
     async def redial(
         self,
         path: str,
-        seconds: float,
+        policy: OutagePolicy,
         handshake: Handshake | None = None,
-        warn: Callable[[Exception], object] | None = None,
+        warn: Callable[[float], object] | None = None,
     ) -> WebSocket:
-        """Open a socket, retrying for `seconds`. Then raise `Disconnected`, with the last cause."""
-        deadline = time.monotonic() + seconds
-        return await retry(
-            lambda: self._open(path, max(deadline - time.monotonic(), 1), handshake),
-            exponential_backoff(deadline=deadline),
-            on=_Unreachable,
-            warn=warn,
-        )
+        """Replace a failed socket. Once `policy` gives up, raise the last `Unreachable`."""
+        attempt = partial(self._open, path, handshake=handshake)
+        return await policy.retry(attempt, self._watch.silent_for, warn)
 
     async def _open(
         self, path: str, timeout: float | None, handshake: Handshake | None
     ) -> WebSocket:
+        start = time.monotonic()
         try:
             async with asyncio.timeout(timeout):
                 websocket = await self.session.ws_connect(
@@ -170,6 +211,7 @@ class Dialer:
                     max_msg_size=0,
                     timeout=aiohttp.ClientWSTimeout(ws_close=self.close_timeout),
                 )
+                self._watch = _peer_watch.get() or PeerWatch()
                 try:
                     if handshake:
                         await handshake(websocket)
@@ -183,15 +225,16 @@ class Dialer:
                 raise token_refused(self.address) from None
             if error.status == STATUSES[ConfigError] and self.bad_request:
                 raise ConfigError(self.bad_request) from None
-            raise _Unreachable(f"another server answered with HTTP {error.status}") from None
+            raise Unreachable(f"another server answered with HTTP {error.status}") from None
         except CERTIFICATE_ERRORS:
             raise certificate_error(self.address) from None
         except DecodeError:
-            raise _Unreachable("another server or release answered") from None
+            raise Unreachable("another server or release answered") from None
         except TimeoutError:
-            raise _Unreachable(f"silent for {timeout:.3g} s" if timeout else "silent") from None
+            waited = min(time.monotonic() - start, timeout or math.inf)
+            raise Unreachable(f"silent for {waited:.3g} s").after(waited) from None
         except (aiohttp.ClientError, OSError, aiohttp.WSMessageTypeError) as error:
             number = (error.errno or 0) if isinstance(error, OSError) else 0
             reason = os.strerror(number) if number > 0 else type(error).__name__
-            raise _Unreachable(reason) from None
+            raise Unreachable(reason) from None
         return websocket

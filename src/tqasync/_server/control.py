@@ -11,6 +11,8 @@ from tqasync import _wire as wire
 from tqasync._controller.driver import ControllerDriver
 from tqasync._limits import Limits
 from tqasync._net.channel import max_frame_size
+from tqasync._net.silence import PeerWatch, watch_peer
+from tqasync._settings import Settings
 from tqasync.errors import ConfigError, Disconnected, Error
 
 logger = logging.getLogger("tqasync.server.control")
@@ -19,20 +21,22 @@ logger = logging.getLogger("tqasync.server.control")
 _SESSION_ID = re.compile("[A-Za-z0-9]{1,63}")
 
 
-def control_route(driver: ControllerDriver, welcome: wire.Welcome) -> web.RouteDef:
+def control_route(
+    driver: ControllerDriver, welcome: wire.Welcome, settings: Settings
+) -> web.RouteDef:
     async def handle(request: web.Request) -> web.WebSocketResponse:
         max_size = max_frame_size(welcome.limits)
         socket = web.WebSocketResponse(max_msg_size=max_size, compress=False, timeout=0.5)
         await socket.prepare(request)
         with suppress(ConnectionError):
             try:
-                await handshake(socket)
+                await handshake(socket, watch_peer(request.transport))
             except DecodeError as error:
                 logger.warning("closed a connection from %s: %s", request.remote, error)
                 await socket.close(code=WSCloseCode.UNSUPPORTED_DATA)  # so that it is not resent
         return socket
 
-    async def handshake(socket: web.WebSocketResponse) -> None:
+    async def handshake(socket: web.WebSocketResponse, watch: PeerWatch) -> None:
         first = await socket.receive()
         if first.type is not WSMsgType.BINARY:
             return
@@ -40,7 +44,9 @@ def control_route(driver: ControllerDriver, welcome: wire.Welcome) -> web.RouteD
         if refusal := _check_hello(driver, hello, welcome.limits):
             await socket.send_bytes(msgpack.encode(wire.Refusal(wire.ErrorInfo.of(refusal))))
         else:
-            await driver.serve(hello, welcome, socket)
+            await driver.serve(
+                hello, welcome, socket, watch, settings.grace_policy(hello.process_id)
+            )
 
     return web.get("/control", handle)
 

@@ -17,6 +17,7 @@ from aiohttp.typedefs import Handler
 
 from tqasync._net import http
 from tqasync._net.address import Address
+from tqasync._net.silence import watch_peer
 from tqasync._net.sockets import register_socket
 from tqasync._settings import Settings
 from tqasync.errors import ConfigError, Error, Unauthorized
@@ -114,6 +115,7 @@ async def serving(
     async def authenticate(request: web.Request, handler: Handler) -> web.StreamResponse:
         if request.transport:
             register_socket(request.transport)
+            watch_peer(request.transport)
             transports.add(request.transport)
         try:
             if address.authorizes(request.headers.get("Authorization", "")):

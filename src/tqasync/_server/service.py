@@ -19,6 +19,8 @@ from tqasync._controller.journal_writer import JournalWriter
 from tqasync._controller.machine import StateMachine
 from tqasync._hosting import SPILL, BlobDeleter, HostContext, Spill, UnitInfo, find_hosted
 from tqasync._net.address import Address
+from tqasync._net.outages import known_controllers, suggested_policy
+from tqasync._net.processes import this_process
 from tqasync._server.control import control_route
 from tqasync._server.listener import bind, serving
 from tqasync._server.monitoring import MonitoringRoutes
@@ -72,7 +74,8 @@ async def run_service(
         driver = ControllerDriver(machine, collectors)
 
         def start_collecting(unit: str, storage: BlobDeleter) -> None:
-            seconds = settings.reconnect_seconds(settings.restart_timeout)
+            # By default, a client that is cut off gives up when its session ends.
+            seconds = settings.reconnect_policy(suggested_policy(welcome)).least
             collectors[unit] = BlobCollector(storage, driver.needs, seconds)
 
         site = Site(
@@ -93,13 +96,16 @@ async def run_service(
             run=identity.run,
             restart_timeout=settings.restart_timeout,
             fsync=settings.fsync,
+            outage_timeout=settings.outage_timeout,
+            process_id=this_process(),
         )
-        routes, host = [control_route(driver, welcome)], None
+        routes, host = [control_route(driver, welcome, settings)], None
         if backend := find_hosted(settings.storage):
             context = HostContext(
                 settings=settings,
                 address=address,
                 run=identity.run,
+                reconnect_policy=suggested_policy(welcome),
                 last_units=identity.units,
                 stopped=driver.stopped,
                 set_units=partial(_set_units, settings, state, machine, driver),
@@ -137,6 +143,7 @@ async def run_service(
         if host:
             stack.push_async_callback(host.stop)
         stack.push_async_callback(driver.aclose)
+        stack.callback(known_controllers.set, address, None)
         own_host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(settings.host, settings.host)
         yield Service(address, replace(address, host=own_host), driver.stopped, driver)
 

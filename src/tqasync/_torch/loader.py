@@ -19,6 +19,8 @@ from tqasync._client.streaming.options import DatasetArguments, StreamOptions, l
 from tqasync._client.streaming.position import PositionTracker, StreamState
 from tqasync._client.streaming.reweights import may_lack_reweights, with_latest_reweights
 from tqasync._client.streaming.stream import Locate, Stream, split_arguments
+from tqasync._net.address import Address
+from tqasync._net.outages import known_controllers
 from tqasync._settings import Settings, warn_of_controller_settings
 from tqasync._torch.workers import LoaderWorkers, WorkerSetup, run_transform
 from tqasync._wire import Watermark
@@ -58,6 +60,17 @@ class StreamingDataset(IterableDataset[tuple[Any, BatchMeta]]):
         self._transform = transform
         connector(self._settings)  # checks the address and the settings; nothing is dialled
         warn_of_controller_settings(self._settings)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """The attributes, and what a copy needs to wait for a controller that it never reached."""
+        address = self._settings.get("address")
+        policy = known_controllers.get(Address.parse(address)) if isinstance(address, str) else None
+        return self.__dict__ | {"_outage_policy": policy}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state)
+        if policy := self.__dict__.pop("_outage_policy", None):
+            known_controllers.inherit(Address.parse(self._settings["address"]), policy)
 
     def __repr__(self) -> str:
         options = self._options

@@ -14,6 +14,13 @@ def show_process(process: str) -> str:
     return process.rpartition("/")[0]
 
 
+class ProcessId(WireStruct, frozen=True):
+    """Identifies a process, so that a peer on its host can see whether it has exited."""
+
+    namespace: str
+    pid: int
+
+
 class Hello(WireStruct, frozen=True):
     """A socket's first message. `process` is the same for all sessions of a process."""
 
@@ -21,6 +28,7 @@ class Hello(WireStruct, frozen=True):
     session: str
     process: str
     resume: bool
+    process_id: ProcessId | None = None
 
 
 class Welcome(WireStruct, tag="Welcome", frozen=True):
@@ -36,6 +44,8 @@ class Welcome(WireStruct, tag="Welcome", frozen=True):
     lineage: int = 0  # as in `Restored`
     restart_timeout: float | None = None  # how long a restart may take; None if there will be none
     fsync: bool = False
+    outage_timeout: float = 3.0  # how long to reconnect, if there will be no restart
+    process_id: ProcessId | None = None
 
 
 class Refusal(WireStruct, tag="Refusal", frozen=True):

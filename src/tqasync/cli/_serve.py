@@ -144,7 +144,7 @@ def serve(
         Path | None, Option(help="Write the address here, with mode 0600, once ready.")
     ] = None,
     grace: Annotated[
-        float | None, Option(help="Seconds that a client has to reconnect.", show_default="3")
+        float | None, Option(help="Seconds that a client has to reconnect.", show_default="3 to 30")
     ] = None,
     warn_after: Annotated[
         float | None, Option(help="Seconds until a wait explains itself.", show_default="30")

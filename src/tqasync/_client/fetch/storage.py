@@ -21,12 +21,12 @@ T = TypeVar("T")
 
 
 async def connect_with_storage(
-    address: Address, settings: Settings
+    address: Address, settings: Settings, *, wait: bool = True
 ) -> tuple[Connection, Site, Storage]:
     """Connect to a controller, and open its storage. If either fails, nothing stays open."""
     connection = Connection(address, settings)
     try:
-        await connection.open()
+        await connection.open(wait=wait)
         site = site_for(connection, settings)
         return connection, site, await open_storage(site, settings.warn_after)
     except BaseException:

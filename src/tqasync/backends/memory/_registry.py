@@ -12,6 +12,9 @@ from tqasync._async.tasks import TaskSet
 from tqasync._hosting import HostContext, UnitInfo
 from tqasync._net.address import Address
 from tqasync._net.http import Dialer, open_session
+from tqasync._net.outages import OutagePolicy
+from tqasync._net.silence import watch_peer
+from tqasync._net.sockets import ResetDetector
 from tqasync._settings import Settings
 from tqasync.backends.memory._protocol import Listing
 from tqasync.backends.memory._remote_link import RemoteLink
@@ -20,8 +23,8 @@ from tqasync.errors import ConfigError, Disconnected, Error
 
 logger = logging.getLogger("tqasync.server.registry")
 
-_ATTACH_REPLY = msgpack.Decoder(wire.ErrorInfo | float | None)
-"""A refusal, or the controller's restart timeout."""
+_ATTACH_REPLY = msgpack.Decoder(wire.ErrorInfo | OutagePolicy)
+"""A refusal, or how long the controller suggests that the unit reconnects."""
 
 _REACH_TIMEOUT = 5
 _PROBE_INTERVAL = 0.1
@@ -31,8 +34,8 @@ _MAX_CLOSE_REASON = 123  # what a WebSocket's last frame holds
 class UnitRegistry:
     """The `Host` for `memory://`: serves the controller's own unit, and tracks the attached ones.
 
-    It pushes each change of the list to every client. A unit whose socket is cut has `grace`
-    seconds to reconnect.
+    It pushes each change of the list to every client. A unit whose socket is cut has the
+    controller's grace to reconnect.
     """
 
     def __init__(self, context: HostContext) -> None:
@@ -80,7 +83,8 @@ class UnitRegistry:
             await self.stop()
 
     def _link_to(self, unit: UnitInfo) -> RemoteLink:
-        return RemoteLink(self._session, unit.address(self._context.address.token), writer="")
+        address = unit.address(self._context.address.token)
+        return RemoteLink(self._session, address, "", self._settings.grace_policy())
 
     async def _get_listing(self, request: web.Request) -> web.Response:
         return web.Response(body=msgpack.encode(self._listing))
@@ -124,7 +128,7 @@ class UnitRegistry:
             refusal = Disconnected("the unit was cut off for longer than the controller's `grace`")
         if refusal:
             return await _refuse(socket, refusal)
-        await self._serve_unit(unit, socket)
+        await self._serve_unit(unit, socket, request.transport)
         return socket
 
     async def _check_unit(self, unit: UnitInfo) -> Error | None:
@@ -145,17 +149,23 @@ class UnitRegistry:
             "and --advertise-host an address that every host of the queue can reach"
         )
 
-    async def _serve_unit(self, unit: UnitInfo, socket: web.WebSocketResponse) -> None:
+    async def _serve_unit(
+        self, unit: UnitInfo, socket: web.WebSocketResponse, transport: asyncio.Transport | None
+    ) -> None:
         """Keep a unit listed until it leaves, dies, or stays cut off beyond the grace."""
         self._attached[unit.id], reason = socket, None
+        watch, detector = watch_peer(transport), ResetDetector(transport)
         try:
             with suppress(ConnectionError):
-                await socket.send_bytes(msgpack.encode(self._settings.restart_timeout))
+                await socket.send_bytes(msgpack.encode(self._context.reconnect_policy))
             reason = await self._until_closed(socket)
             if reason is None and not self._stopped.done():
-                dead = self._tasks.start(_until_dead(unit))
-                await asyncio.wait([dead], timeout=self._settings.grace)
-                dead.cancel()
+                grace = self._settings.grace_policy().limit(watch.silent_for)
+                # A network that resets connections refuses new ones too, which then proves nothing.
+                end = asyncio.sleep(grace) if detector.was_reset else _until_dead(unit)
+                waiting = self._tasks.start(end)
+                await asyncio.wait([waiting], timeout=grace)
+                waiting.cancel()
         finally:
             if self._attached.get(unit.id) is socket:
                 await self._drop(unit, reason or "it died, or lost its connection")
@@ -240,11 +250,11 @@ class UnitAttachment:
         """Join the queue with a unit that is serving already."""
         self.unit = unit
         try:
-            restart_timeout = await self._handshake(self.websocket)
+            suggested = await self._handshake(self.websocket)
         except WSMessageTypeError:
             raise Disconnected(f"the controller at {self._dialer.address} has stopped") from None
-        seconds = self._settings.reconnect_seconds(restart_timeout)
-        self.ended = self._tasks.start(self._stay_attached(seconds))
+        policy = self._settings.reconnect_policy(suggested)
+        self.ended = self._tasks.start(self._stay_attached(policy))
 
     async def aclose(self) -> None:
         self._leaving = True
@@ -253,23 +263,23 @@ class UnitAttachment:
         finally:
             await self._tasks.cancel()
 
-    async def _handshake(self, websocket: ClientWebSocketResponse) -> float | None:
-        """Send the unit's info. Return the controller's restart timeout, or raise its refusal."""
+    async def _handshake(self, websocket: ClientWebSocketResponse) -> OutagePolicy:
+        """Send the unit's info. Return the controller's suggested policy, or raise its refusal."""
         self.websocket = websocket
         with suppress(ConnectionError):  # the answer will say so
             await websocket.send_bytes(msgpack.encode(self.unit))
-        reply: wire.ErrorInfo | float | None = _ATTACH_REPLY.decode(await websocket.receive_bytes())
+        reply: wire.ErrorInfo | OutagePolicy = _ATTACH_REPLY.decode(await websocket.receive_bytes())
         if isinstance(reply, wire.ErrorInfo):
             raise reply.error()
         return reply
 
-    async def _stay_attached(self, seconds: float) -> str | None:
+    async def _stay_attached(self, policy: OutagePolicy) -> str | None:
         while (last := await self.websocket.receive()).type is not WSMsgType.CLOSE:
             if self._leaving:
                 return None
             await self.websocket.close()
             try:
-                await self._dialer.redial("/attach?resume=1", seconds, self._handshake)
+                await self._dialer.redial("/attach?resume=1", policy, self._handshake)
             except Error:
                 return None
         return last.extra or "it gave no reason"

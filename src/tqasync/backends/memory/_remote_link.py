@@ -10,10 +10,11 @@ from typing import Any, TypeVar
 from aiohttp import ClientSession
 from msgspec import msgpack
 
-from tqasync._async.tasks import TaskSet, retry
+from tqasync._async.tasks import TaskSet
 from tqasync._hosting import UnitInfo
 from tqasync._net import http
 from tqasync._net.address import Address
+from tqasync._net.outages import OutagePolicy
 from tqasync._wire import decode_as
 from tqasync.backends.memory._arena import footprint
 from tqasync.backends.memory._protocol import receive, with_digest
@@ -23,16 +24,23 @@ from tqasync.protocols import Read
 
 T = TypeVar("T")
 
-# A dead unit is reported gone within these delays, and a short outage is over.
-RETRY_DELAYS = (0.05, 0.25, 0.5, 1.0, 1.5)
 _SMALL_UPLOAD = 256 << 10
 
 
 class RemoteLink:
-    """A client of one unit's HTTP routes. Puts and gets are retried through a short outage."""
+    """A client of one unit's HTTP routes. Puts and gets are retried through an outage."""
 
-    def __init__(self, session: ClientSession, address: Address, writer: str) -> None:
-        self._session = session
+    def __init__(
+        self,
+        session: ClientSession,
+        address: Address,
+        writer: str,
+        policy: OutagePolicy,
+        extra: float = 0.0,
+    ) -> None:
+        """`extra` is how many seconds longer than `policy` says to retry."""
+        self._retry = partial(policy.run, extra=extra)
+        self._request = partial(http.post, session, address)
         self._address = address
         self._writer = writer
         self._tasks = TaskSet()
@@ -40,7 +48,7 @@ class RemoteLink:
     async def put(self, buffers: Sequence[memoryview], overcommit: bool) -> str:
         # Only the answer tells a blob's name, so a cancelled upload goes on until it can be undone.
         attempt = partial(self._upload, buffers, overcommit, secrets.token_hex(8))
-        upload = self._tasks.start(retry(attempt, RETRY_DELAYS))
+        upload = self._tasks.start(self._retry(attempt))
         try:
             await asyncio.wait([upload])
         except asyncio.CancelledError:
@@ -54,25 +62,27 @@ class RemoteLink:
         with suppress(Error):
             await self.delete([await upload])
 
-    async def _upload(self, buffers: Sequence[memoryview], overcommit: bool, key: str) -> str:
+    async def _upload(
+        self, buffers: Sequence[memoryview], overcommit: bool, key: str, within: float | None
+    ) -> str:
         """Upload one blob. Idempotent: for each key the unit keeps one blob."""
         size = sum(map(len, buffers))
         # Asking first spares a full unit the upload.
-        if size > _SMALL_UPLOAD and not overcommit and footprint(size) > await self._room():
+        if size > _SMALL_UPLOAD and not overcommit and footprint(size) > await self._room(within):
             raise unit_full(size)
         body: Any = with_digest(buffers)
         if size <= _SMALL_UPLOAD:
             body = b"".join([piece async for piece in body])
         path = f"/blobs/put?writer={self._writer}&size={size}&overdraw={overcommit:d}&key={key}"
-        async with http.post(self._session, self._address, path, body) as response:
+        async with self._request(path, body, within) as response:
             return await response.text()
 
     async def get(self, reads: Sequence[Read]) -> None:
-        await retry(partial(self._download, reads), RETRY_DELAYS)
+        await self._retry(partial(self._download, reads))
 
-    async def _download(self, reads: Sequence[Read]) -> None:
+    async def _download(self, reads: Sequence[Read], within: float | None) -> None:
         ranges = msgpack.encode([(blob, offset, len(into)) for blob, offset, into in reads])
-        async with http.post(self._session, self._address, "/blobs/get", ranges) as response:
+        async with self._request("/blobs/get", ranges, within) as response:
             if not await receive(response.content, [read.into for read in reads]):
                 raise DataLost(
                     f"bytes from the unit at {self._address.endpoint} fail their checksum: "
@@ -88,11 +98,11 @@ class RemoteLink:
     async def describe(self) -> UnitInfo:
         return self._decode(UnitInfo, await self._post("/unit"))
 
-    async def _room(self) -> int:
-        return self._decode(int, await self._post("/unit/room"))
+    async def _room(self, within: float | None) -> int:
+        return self._decode(int, await self._post("/unit/room", within=within))
 
-    async def _post(self, path: str, argument: object = None) -> bytes:
-        async with http.post(self._session, self._address, path, msgpack.encode(argument)) as reply:
+    async def _post(self, path: str, argument: object = None, within: float | None = None) -> bytes:
+        async with self._request(path, msgpack.encode(argument), within) as reply:
             return await reply.read()
 
     def _decode(self, kind: type[T], data: bytes) -> T:

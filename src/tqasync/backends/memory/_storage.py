@@ -11,16 +11,17 @@ from typing import Any
 import aiohttp
 from msgspec import msgpack
 
-from tqasync._async.tasks import CloseGuard, TaskSet, for_each, retry, shielded
+from tqasync._async.tasks import CloseGuard, TaskSet, for_each, shielded
 from tqasync._hosting import SPILL, Spill, UnitInfo
 from tqasync._net import http
 from tqasync._net.address import Address
+from tqasync._net.outages import SHORT_SECONDS, OutagePolicy, suggested_policy
 from tqasync._plugins import open_storage
 from tqasync._settings import Settings
 from tqasync._wire import Welcome
 from tqasync.backends.memory._local_link import LocalLink
 from tqasync.backends.memory._protocol import Listing
-from tqasync.backends.memory._remote_link import RETRY_DELAYS, RemoteLink
+from tqasync.backends.memory._remote_link import RemoteLink
 from tqasync.backends.memory._views import ViewSpecs
 from tqasync.errors import DataLost, Disconnected, Error, Full
 from tqasync.protocols import Read, Site, Span, View, unit_of
@@ -28,6 +29,9 @@ from tqasync.protocols import Read, Site, Span, View, unit_of
 logger = logging.getLogger("tqasync.client.storage")
 
 _CONCURRENT_UNITS = 8
+_REDIAL_DELAY = 0.05
+_REPORT_SECONDS = 4.0
+"""How much later than a client the controller may find that a unit is gone."""
 
 
 @dataclass
@@ -71,7 +75,7 @@ class AttachedUnitClient(UnitClient):
             return await self._guard.run((self.local or self.remote).put, buffers, overcommit)
         except Disconnected:
             if self.local:  # its process has ended, and the controller will soon say so
-                await self._guard.run(asyncio.sleep, sum(RETRY_DELAYS))
+                await self._guard.run(asyncio.sleep, _REPORT_SECONDS)
             raise
 
     async def get(self, reads: Sequence[Read]) -> None:
@@ -93,13 +97,15 @@ def unit_gone(unit: str) -> DataLost:
 class UnitDirectory:
     """Keeps a `UnitClient` for each unit that the controller lists over a WebSocket.
 
-    The site's options are `address`, `shared_memory`, `connect_timeout`, `reconnect_timeout`.
+    The site's options are `address`, `shared_memory`, `connect_timeout` and `outage_policy`.
     """
 
     def __init__(self, site: Site) -> None:
         self._site = site
         self._address = Address.parse(site.options["address"])
         self._session = http.open_session(site.options["connect_timeout"])
+        policy: OutagePolicy | None = site.options.get("outage_policy")
+        self._policy = replace(policy) if policy else OutagePolicy.fixed(SHORT_SECONDS)
         self._dialer = http.Dialer(self._session, self._address, close_timeout=0)
         self._tasks = TaskSet()
         self._closing = TaskSet()
@@ -111,20 +117,25 @@ class UnitDirectory:
         """By unit. The controller's own comes first."""
 
     async def open(self) -> None:
-        self._socket = await self._dialer.dial("/units", timeout=None)
+        self._socket = await self._dialer.dial("/units", None, policy=self._policy)
         if not await self._receive_listing(self._socket):
             await self.refresh()
         self._tasks.start(self._follow_listings(self._socket))
 
     async def refresh(self) -> None:
         """Fetch the current listing, without waiting for the controller to push it."""
-        async with http.post(self._session, self._address, "/units") as response:
+        await self._policy.run(self._fetch_listing)
+
+    async def _fetch_listing(self, connect_within: float | None) -> None:
+        async with http.post(
+            self._session, self._address, "/units", None, connect_within
+        ) as response:
             listing = await response.read()
         await self._update(listing)
 
     async def client_for(self, unit: str) -> UnitClient:
         if unit not in self.clients:
-            await retry(self.refresh, RETRY_DELAYS)  # a row can arrive before its unit's listing
+            await self.refresh()  # a row can arrive before its unit's listing
         if unit not in self.clients:
             raise unit_gone(unit)
         return self.clients[unit]
@@ -135,7 +146,7 @@ class UnitDirectory:
             return await client.put(buffers, overcommit)
         except Disconnected:
             with suppress(Disconnected):
-                await self.refresh()
+                await self._fetch_listing(connect_within=1)
             if client.unit in self.clients:
                 raise
         raise unit_gone(client.unit)
@@ -159,19 +170,20 @@ class UnitDirectory:
         await self._session.close()
 
     async def _follow_listings(self, socket: aiohttp.ClientWebSocketResponse) -> None:
-        seconds = self._site.options.get("reconnect_timeout", 0) + sum(RETRY_DELAYS)
         # Once this has given up, `refresh` still finds the units that are needed.
         with suppress(Error):
             while True:
                 while await self._receive_listing(socket):
                     pass
                 await socket.close()
-                await asyncio.sleep(RETRY_DELAYS[0])  # a stopping controller accepts, and hangs up
-                socket = self._socket = await self._dialer.redial("/units", seconds)
+                await asyncio.sleep(_REDIAL_DELAY)  # a stopping controller accepts, and hangs up
+                socket = self._socket = await self._dialer.redial("/units", self._policy)
 
     async def _receive_listing(self, socket: aiohttp.ClientWebSocketResponse) -> bool:
         """Apply the next listing that the controller pushes. False if the socket has closed."""
         if (frame := await socket.receive()).type is not aiohttp.WSMsgType.BINARY:
+            if frame.type is aiohttp.WSMsgType.CLOSE:  # the controller stops, and its units with it
+                self._policy.shorten(SHORT_SECONDS)
             return False
         await self._update(frame.data)
         return True
@@ -205,7 +217,8 @@ class UnitDirectory:
                     "HTTP, which is slower; set shared_memory=False if that is intended",
                     *(info.id, str(error) or "it did not answer within `connect_timeout`"),
                 )
-        remote = RemoteLink(self._session, self._address if is_own else info.address(token), writer)
+        address, extra = (self._address, 0.0) if is_own else (info.address(token), _REPORT_SECONDS)
+        remote = RemoteLink(self._session, address, writer, self._policy, extra)
         return (UnitClient if is_own else AttachedUnitClient)(info.id, remote, local)
 
 
@@ -335,11 +348,12 @@ def client_options(
     controller: Address, welcome: Welcome, settings: Settings, options: dict[str, Any]
 ) -> dict[str, Any]:
     """The options of a client's `Site`. The user's own `options` are for the spill."""
+    policy = settings.reconnect_policy(suggested_policy(welcome))
     return {
         "address": controller.reveal(),
         "shared_memory": settings.shared_memory,
         "connect_timeout": settings.connect_timeout,
-        "reconnect_timeout": settings.reconnect_seconds(welcome.restart_timeout),
+        "outage_policy": replace(policy, least=max(policy.least, SHORT_SECONDS)),
         "spill": welcome.spill,
         "spill_options": options,
     }

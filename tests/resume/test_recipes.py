@@ -2,11 +2,15 @@
 
 import gc
 import json
+import logging
+import operator
 import os
 import random
 import shutil
 import threading
-from functools import partial
+from dataclasses import dataclass, field
+from enum import Enum
+from functools import cache, partial
 
 import fsspec
 import numpy as np
@@ -17,6 +21,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 
 import tqasync
+from tests.resume import packing
 from tests.resume.runs import finish, job, resumed, saved, steps
 from tqasync import Blend, ConfigError, DataConfig, DatasetManager, ExecutionOptions, Processes
 
@@ -346,7 +351,51 @@ class GlobalPacker:
         return pack(REST, columns)
 
 
+class StaticPacker:
+    @staticmethod
+    @torch.no_grad()
+    def __call__(columns):
+        return pack(REST, columns)
+
+
+class DefaultPacker:
+    def __call__(self, columns, rest=[]):  # noqa: B006
+        return pack(rest, columns)
+
+
+class ClassPacker:
+    rest = ()
+
+    def __call__(self, columns):
+        rest = list(self.rest)
+        packed = pack(rest, columns)
+        type(self).rest = tuple(rest)
+        return packed
+
+
+def with_cache():
+    return lambda columns: pack(cached_rest(), columns)
+
+
+@cache
+def cached_rest():
+    return []
+
+
+def with_import(columns):
+    from tests.resume.packing import REST
+
+    return pack(REST, columns)
+
+
 PACKERS = {
+    "a decorated static method": StaticPacker,
+    "a default": DefaultPacker,
+    "a class attribute": ClassPacker,
+    "a cache": with_cache,
+    "a module": lambda: lambda columns: pack(packing.REST, columns),
+    "an import": lambda: with_import,
+    "another package": lambda: partial(operator.call, lambda columns: pack(REST, columns)),
     "a class": lambda: Packer,
     "an instance": lambda: Packer(0, None),
     "a method": lambda: Packer(0, None).__call__,
@@ -465,6 +514,84 @@ async def test_a_state_from_an_epochs_end_warns_of_another_order(
     unbroken, again = await across_an_epochs_end(tq, first, second)
     assert (again[0] == unbroken[0]) == (warning is None)
     assert [warning in message for message in caplog.messages] == [True] * bool(warning)
+
+
+class Mode(Enum):
+    ADD = 1
+
+
+@dataclass
+class Configured(torch.nn.Module):
+    """A transform with the kinds of attribute that hold no shared state."""
+
+    start: int = 0
+    mode: Mode = Mode.ADD
+    seen: list = field(default_factory=list)
+    logger = logging.getLogger(__name__)
+
+    def __post_init__(self):
+        super().__init__()
+
+    @property
+    def offset(self):
+        return self.start if self.mode is Mode.ADD else 0
+
+    @torch.no_grad()
+    def forward(self, columns):
+        return {"x": torch.tensor(columns["x"]) + self.offset}
+
+
+@pytest.mark.parametrize("start", [0, 1])
+async def test_a_class_with_constants_alone_is_compared(tq, caplog, start):
+    await across_an_epochs_end(tq, {"transform": Configured()}, {"transform": Configured(start)})
+    assert ["before the state was saved" in text for text in caplog.messages] == [True] * start
+
+
+UNSET = object()
+
+
+class WithSentinel:
+    def __init__(self):
+        self.value = UNSET
+
+    def __call__(self, columns):
+        return columns if self.value is UNSET else {}
+
+
+async def test_a_sentinel_is_no_cause_for_a_warning(tq, caplog):
+    assert await fed_twice(tq, WithSentinel()) == list(range(40))
+    assert not caplog.records
+
+
+async def test_a_feed_that_is_opened_again_undoes_no_draw_of_the_trainer(tq, caplog):
+    async def while_the_trainer_draws(columns):  # on the trainer's loop
+        if columns["x"][0] == 6:
+            random.seed(1)
+        return doubled(columns)
+
+    async with feed(tq, rows(), ahead=12) as running:
+        while running.rows < 12:
+            await tq.status()
+    random.seed(0)
+    async with feed(tq, rows(), transform=while_the_trainer_draws) as running:
+        await running.wait()
+    assert "its transform or its source" in caplog.text
+    assert random.getstate() == random.Random(1).getstate()
+
+
+async def test_the_check_at_an_epochs_end_takes_no_draw_from_the_next_epoch(tq):
+    def draw(columns):
+        return {"x": [random.random() for _ in columns["x"]]}
+
+    async with manager(tq, rows(), transform=draw) as datasets:
+        shard = await datasets.get_dataset_shard("d", 0)
+        await finish([shard])
+        state, generator, unbroken = shard.state_dict(), random.getstate(), await finish([shard])
+    async with manager(tq, rows(), transform=draw) as datasets:
+        shard = await datasets.get_dataset_shard("d", 0)
+        shard.load_state_dict(state)
+        random.setstate(generator)
+        assert await finish([shard]) == unbroken
 
 
 async def test_a_transform_may_refuse_the_batch_that_is_made_again(tq, caplog):

@@ -182,7 +182,8 @@ class ResolvedSource:
             if (rows := await anext(batches, None)) is None:
                 return None
         batch_id = wire.BatchId(assignment.position.run, reference.number)
-        return Job(assignment.partition, batch_id, rows, seed, earlier_checksum=reference.checksum)
+        job = Job(assignment.partition, batch_id, rows, seed, earlier_checksum=reference.checksum)
+        return job._replace(precedes_pass=True)
 
     def _order_at(
         self, recipe: wire.Recipe, batch: int

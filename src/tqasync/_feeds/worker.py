@@ -68,6 +68,9 @@ class Job(NamedTuple):
     phase: PhaseStart | None = None
     """Where the source, a blend, was last reweighted before the range."""
 
+    precedes_pass: bool = False
+    """Whether the batch is compared before a pass's first, while the ranks wait for that."""
+
     @property
     def size(self) -> int:
         return self.rows.rows if isinstance(self.rows, Chunk) else len(self.rows)
@@ -232,7 +235,8 @@ class BatchProcessor:
             raise WorkFailed.of(f"{job}, in worker {self._config.id},", error) from error
         finally:
             processor._abandon_call()
-        if checksum != job.earlier_checksum:  # or else any draws may well be the trainer's
+        # In any other case, the draws may well be a trainer's, which must never be undone.
+        if job.precedes_pass and checksum != job.earlier_checksum:
             generators.undo_draws()
         return checksum
 

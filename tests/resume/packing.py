@@ -1,0 +1,3 @@
+"""A module that holds the state of a transform in another."""
+
+REST = []

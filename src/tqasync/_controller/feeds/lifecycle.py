@@ -227,9 +227,7 @@ class FeedHandler:
                 raise ConfigError(f"the feed of {partition} has put all its rows: {advice}")
             if not earlier:
                 late = f"the feed of {partition} follows new weights only from its batch {batch}"
-                unsaved = "states that other processes take lack them until their next step"
-                text = f"{late}, as it has read that far ahead, and {unsaved}: {advice}"
-                session.send(wire.Notice(text))
+                session.send(wire.Notice(f"{late}, as it has read that far ahead: {advice}"))
         counted = (task.goal.reach for task in partition.tasks.values() if task.goal)
         reweight = wire.Reweight(batch, request.weights, max([partition.table.placed, *counted]))
         self._ledger.apply(FeedReweighted(partition.name, feed.name, reweight))

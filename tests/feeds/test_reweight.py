@@ -212,6 +212,26 @@ def reweight_once(pipe, address, options):
         pipe.recv()
 
 
+def test_a_loaders_first_state_needs_no_address(monkeypatch):
+    with tqasync.sync.open() as tq:
+        monkeypatch.setenv("TQASYNC_ADDRESS", tq.address)
+        loader = tqasync.StreamingDataLoader(tqasync.StreamingDataset(None, "p", **READ))
+        state = loader.state_dict()
+        with monkeypatch.context() as another_release:
+            another_release.setattr("tqasync._wire.VERSION", 0)
+            assert loader.state_dict() == state
+        monkeypatch.delenv("TQASYNC_ADDRESS")
+        assert loader.state_dict() == state
+
+
+def test_a_state_can_be_taken_at_exit_when_no_name_can_be_looked_up(monkeypatch):
+    with tqasync.sync.open() as tq:
+        address = tq.address.replace("127.0.0.1", "localhost")
+    dataset = tqasync.StreamingDataset(address, "p", **READ)
+    monkeypatch.setattr("concurrent.futures.thread._shutdown", True)  # as for `atexit` handlers
+    assert tqasync.StreamingDataLoader(dataset).state_dict()["step"] == 0
+
+
 async def test_only_the_state_of_a_blends_feed_asks_a_controller(tmp_path):
     with restartable(tmp_path) as controller:
         async with (

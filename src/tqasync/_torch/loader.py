@@ -4,7 +4,7 @@ import multiprocessing
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sized
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from typing import Any, NamedTuple, Self, Unpack
 
@@ -394,8 +394,10 @@ class Epochs(ABC):
     def state_dict(self) -> dict[str, Any]:
         options, (epoch, mark) = self._dataset._options, self._position()
         if may_lack_reweights(mark):
-            settings = Settings.load(**self._dataset._settings)
-            mark = with_latest_reweights(mark, options.partition, settings.controller(), settings)
+            with suppress(ConfigError):  # the environment no longer has the address
+                settings = Settings.load(**self._dataset._settings)
+                address = settings.controller()
+                mark = with_latest_reweights(mark, options.partition, address, settings)
         return StreamState.of(options, epoch, mark).as_dict()
 
     def read(self, state_dict: Mapping[str, Any]) -> StreamState:

@@ -12,7 +12,7 @@ from tqasync import _wire as wire
 from tqasync._client.connection import request_blocking
 from tqasync._net.address import Address
 from tqasync._settings import Settings
-from tqasync.errors import Disconnected, Unauthorized
+from tqasync.errors import Error
 
 logger = logging.getLogger("tqasync.feeds.pool")
 
@@ -32,11 +32,11 @@ def with_latest_reweights(
     try:
         timeout = settings.connect_timeout
         reply = request_blocking(address, settings, timeout, wire.GetRecipe, partition, mark)
-    except (Disconnected, Unauthorized):
+    except (Error, RuntimeError):  # the latter where no thread starts, as in an `atexit` handler
         if mark.feed:
             logger.warning(
-                "the controller is gone, so if the feed of partition %r was reweighted after this "
-                "state's last step began, the state lacks that: take it while the queue is open",
+                "the controller cannot be asked, so if the feed of partition %r was reweighted "
+                "since the last step began, this state lacks that: take it while the queue is open",
                 partition,
             )
         return mark

@@ -23,8 +23,8 @@ def test_a_trainer_that_hangs_is_named_until_it_goes_on(tasks):
     pipeline.consumer("update", ["ids"], [1] * 10 + [40] + [1] * 10)
     assert pipeline.diagnosis(29) == []
     assert pipeline.diagnosis(11) == [
-        "task 'update' has stalled in partition 'train': it has begun no step for 30 s, and took "
-        "1 s on one before; look at a consumer in process 7 on host0"
+        "task 'update' has stalled in partition 'train': it has begun no step for 30 s, where a "
+        "step took 1 s; it runs in process 7 on host0"
     ]
     assert pipeline.diagnosis(11) == []
 

@@ -7,6 +7,7 @@ from html.parser import HTMLParser
 import pytest
 from rich.console import Console
 
+from tests.status import scenes
 from tests.status.staged import AWKWARD, Pipeline
 
 SHOWN = """\
@@ -42,6 +43,21 @@ def status():
 
 def test_a_status_prints_as_a_diagnosis_and_tables(status):
     assert str(status) == SHOWN
+
+
+def test_each_cause_of_a_wait_prints_with_its_own_share():
+    lines = [line.strip() for line in str(scenes.two_causes().run(0)).splitlines()]
+    [row] = [index for index, line in enumerate(lines) if line.startswith("update ")]
+    assert lines[row].endswith("70% for new rows")
+    assert lines[row + 1] == "20% for 'reward'"
+
+
+def test_an_absent_rank_prints_above_the_others():
+    assert str(scenes.ragged_ranks().run(0)).splitlines()[-3:] == [
+        "  update        -    -  3            absent",
+        "                9   10  6            host6",
+        "               19    0  0-2, 4-5, 7  host0, host1 and 4 more",
+    ]
 
 
 def test_scalars_are_flat_and_numbers(status):

@@ -83,7 +83,7 @@ def _record(status: StatusData) -> Console:
 
 
 def _colour(finding: Finding) -> str:
-    return "yellow" if finding.kind.startswith("slow") else "red"
+    return "yellow" if finding.kind.startswith(("slow_", "dropped_")) else "red"
 
 
 def _diagnosis(status: StatusData) -> Table:

@@ -14,6 +14,7 @@ from tqasync._controller.scheduling.membership import Member, show_rank_id
 from tqasync._controller.scheduling.scheduler import TaskScheduler
 from tqasync._controller.state.task import READY
 from tqasync._formatting import abbreviate, show_count, show_duration
+from tqasync._wire import show_process
 from tqasync.status import Finding
 
 _PACES = 5  # a stall lasts this many usual steps,
@@ -103,7 +104,7 @@ class StallFinder:
         span = show_duration(self._now - began)
         if any(timer.steps for timer in timers):
             pace = max(timer.working for timer in timers)
-            reasons = [f"it has begun no step for {span}, and took {pace:.3g} s on one before"]
+            reasons = [f"it has begun no step for {span}, where a step took {pace:.3g} s"]
         elif any(timer.began is not None for timer in timers):
             reasons = [f"it has been at its first step for {span}"]
         else:
@@ -131,8 +132,8 @@ def _describe_hung(scheduler: TaskScheduler, hung: list[Member]) -> str:
     """Say which consumers hang. Of ranks, those furthest behind may keep the others waiting."""
     config, members = scheduler.task.config, scheduler.members.values()
     if not config.ranked or len(members) == 1:
-        names = dict.fromkeys(map(str, hung))
-        return f"look at {abbreviate(names, len(names), limit=4)}"
+        processes = dict.fromkeys(show_process(member.session.process) for member in hung)
+        return f"it runs in process {abbreviate(processes, len(processes), limit=4)}"
     step = min(map(_step_of, hung))
     where = f"at step {step}" if step >= 0 else "yet to begin a step"
     last = sorted(

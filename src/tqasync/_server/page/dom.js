@@ -51,12 +51,24 @@ function update(node, fresh) {
 }
 
 /** A user's name, which may be long, or written from right to left. */
-export const named = (name) => h("bdi.name", { title: name }, name);
+export const named = (name) => h("bdi.name", breakable(name));
 
-/** A sentence of the controller's, with the names that it quotes set apart. */
+/** A name that wraps between its words, where it must wrap. */
+const breakable = (name) => name.split(/(?<=[_/.])(?=\p{L})/u).map((word, index) => [index && h("wbr"), word]);
+
+/** A sentence of the controller's, with its code and the names that it quotes set apart. */
 export function prose(text) {
-  const parts = text.split(/(?<![^\s(])('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")/);
-  return parts.map((part, index) => (index % 2 ? h("bdi.quoted", part.slice(1, -1)) : part));
+  const parts = text.split(/(?<![^\s(])('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|`[^`]*`)/);
+  const quoted = (part) => (part[0] === "`" ? h("code", part.slice(1, -1)) : h("bdi.quoted", breakable(unquote(part))));
+  return parts.map((part, index) => (index % 2 ? quoted(part) : part));
+}
+
+/** The string that Python writes as this literal. */
+function unquote(literal) {
+  return literal.slice(1, -1).replace(/\\(x[\da-f]{2}|u[\da-f]{4}|U00[\da-f]{6}|.)/g, (_, escape) => {
+    if (escape.length > 1) return String.fromCodePoint(parseInt(escape.slice(1), 16));
+    return { n: "\n", r: "\r", t: "\t" }[escape] ?? escape;
+  });
 }
 
 export function meter(share, kind = "") {

@@ -21,10 +21,26 @@ export function duration(seconds) {
   return `${Math.round(seconds / length)} ${unit}`;
 }
 
-export const waitedShare = (task) => Math.min(sum(Object.values(task.waited_for)), 1);
+const BADGES = {
+  failed: "failed",
+  silent_host: "unreachable",
+  unknown_partition: "no rows",
+  unknown_field: "unknown field",
+  unknown_tag: "unknown tag",
+  abandoned_feed: "feed abandoned",
+  no_consumer: "no consumer",
+  absent_rank: "rank missing",
+  stalled_task: "stalled",
+  full: "blocked",
+  no_places: "blocked",
+  dropped_rows: "drops rows",
+  slow_rank: "slow rank",
+};
 
-/** A slow stage is a matter of degree. Anything else will not pass by itself. */
-export const severity = (finding) => (finding.kind.startsWith("slow") ? "slow" : "fault");
+export const badge = (finding) => BADGES[finding.kind] ?? "slow stage";
+
+/** A slow stage, or one that drops rows, is a matter of degree. Anything else will not pass by itself. */
+export const severity = (finding) => (/^(slow|dropped)_/.test(finding.kind) ? "slow" : "fault");
 
 /** A task keeps its colour in the flow, the table and the plots. */
 export const colour = (partition, task) => `c${(Object.keys(partition.tasks).indexOf(task) % 5) + 1}`;

@@ -1,29 +1,23 @@
 // A partition as a flow: from its producers, through its fields, to the tasks that read them.
 
 import { h, meter, named, patch, prose, svg } from "./dom.js";
-import { colour, count, counted, percent, rate, severity, waitedShare } from "./figures.js";
+import { badge, colour, count, counted, percent, rate, severity, sum } from "./figures.js";
 
 const FIELDS_SHOWN = 6;
-const COLUMN_WIDTH = 176; // the least, with its gap
-const BADGES = {
-  failed: "failed",
-  unknown_partition: "no rows",
-  unknown_field: "unknown field",
-  no_consumer: "no consumer",
-  absent_rank: "rank missing",
-  full: "blocked",
-  no_places: "blocked",
-  slow_rank: "slow rank",
-};
+const STAGE_WIDTH = 164; // the least at which names and figures can be read
+const FIELDS_WIDTH = 124;
+const GAP = 44;
+const MARGINS = 106; // of the page and the flow
 
-/** `blocked` gives the share of the time in which a task's own puts wait. */
+/** `blocked` gives what a task's own puts wait for, with each cause's share of the time. */
 export function flow(partition, findings, blocked) {
   const columns = [];
   const nodes = graph(partition, findings, blocked).sort((a, b) => a.last - b.last);
   for (const node of nodes) (columns[node.depth] ??= []).push(node);
   const drawn = columns.filter(Boolean).map((column) => h(".column", column.map(card)));
   const room = document.getElementById("page").clientWidth;
-  const shape = drawn.length * COLUMN_WIDTH > room ? "down" : drawn.length < 4 ? "short" : "";
+  const widths = drawn.map((column) => (column.querySelector(".stage") ? STAGE_WIDTH : FIELDS_WIDTH));
+  const shape = sum(widths) + GAP * (drawn.length - 1) + MARGINS > room ? "down" : drawn.length < 4 ? "short" : "";
   return h(`.flow.${shape}`, svg("svg.edges", { "aria-hidden": "true" }), drawn);
 }
 
@@ -41,12 +35,9 @@ function graph(partition, findings, blocked) {
     ]),
   );
   const holders = new Map();
-  const byWriter = new Map();
-  for (const entry of Object.entries(partition.fields)) {
-    const { writer } = entry[1];
-    byWriter.set(writer, [...(byWriter.get(writer) ?? []), entry]);
-  }
-  for (const [writer, fields] of byWriter) {
+  const byWriter = Map.groupBy(Object.entries(partition.fields), ([, field]) => field.writer);
+  const order = ([writer]) => (tasks.get(writer) ?? source).id; // as their writers lie, so that no edges cross
+  for (const [writer, fields] of [...byWriter].sort((a, b) => order(a) - order(b))) {
     const slow = blame((finding) => fields.some(([name]) => name === finding.field));
     const node = add(held(fields, partition.rows, slow), [tasks.get(writer) ?? source]);
     for (const [name] of fields) holders.set(name, node);
@@ -83,8 +74,13 @@ function card({ id, view, inputs }) {
 }
 
 function frame(kind, finding, ...content) {
-  const badge = finding && h("span.badge", BADGES[finding.kind] ?? "slow stage");
-  return h(`.node.${kind}.${finding ? severity(finding) : ""}`, badge, content);
+  return h(`.node.${kind}.${finding ? severity(finding) : ""}`, finding && h("span.badge", badge(finding)), content);
+}
+
+/** A line for each cause of waiting, with its own share of the time. */
+function waits(shares) {
+  const notable = shares.filter(([, share]) => share >= 0.005).sort(([, a], [, b]) => b - a);
+  return notable.map(([cause, share], index) => h("p.note.cause", prose(`${index ? "and" : "waits"} ${percent(share)} for ${cause}`)));
 }
 
 const throughput = (value) => h("p.rate", h("b", rate(value)), " rows/s");
@@ -92,29 +88,30 @@ const throughput = (value) => h("p.rate", h("b", rate(value)), " rows/s");
 function producers(partition, finding) {
   const sources = partition.sources.map(([, task]) => task).join(", ");
   const share = partition.blocked_share;
+  const lines = waits(Object.entries(partition.blocked_for));
   return frame(
     "stage.c0",
     finding,
-    h("h3", h("i.dot"), "Producers"),
-    h("p.note", sources ? named(`task ${sources}`) : partition.sealed ? "sealed" : `${count(partition.put)} put`),
+    h(".heading", h("h3", h("i.dot"), "Producers"), h("p.note", sources ? named(`task ${sources}`) : partition.sealed ? "sealed" : `${count(partition.put)} put`)),
     throughput(partition.rate),
     meter(partition.rate || share ? 1 - share : 0),
-    h("p.note", share >= 0.005 ? `blocked ${percent(share)}` : partition.rate ? "never blocked" : "idle"),
+    lines.length ? lines : h("p.note.cause", partition.rate ? "never blocked" : "idle"),
   );
 }
 
 function stage(name, task, hue, blocked, finding) {
-  const share = Math.max(waitedShare(task), blocked);
-  const [cause] = share === blocked ? ["room to put"] : Object.keys(task.waited_for);
-  const waits = share >= 0.005 ? h("span.cause", prose(`waits ${percent(share)} for ${cause}`)) : "never waits";
+  const shares = [...Object.entries(task.waited_for), ...Object.entries(blocked)];
+  const isStalled = finding?.kind === "stalled_task";
+  const lines = task.consumers && !isStalled ? waits(shares) : [];
+  const ranks = task.ranks.length + task.absent_ranks.length;
+  const consumers = counted(ranks || task.consumers, ranks ? "rank" : "consumer");
   return frame(
     `stage.${hue}`,
     finding,
-    h("h3", h("i.dot"), named(name)),
-    h("p.note", counted(task.consumers, task.ranks.length ? "rank" : "consumer")),
+    h(".heading", h("h3", h("i.dot"), named(name)), h("p.note", task.absent_ranks.length ? `${count(task.ranks.length)} of ${consumers}` : consumers)),
     throughput(task.rate),
-    meter(task.consumers ? 1 - share : 0),
-    h("p.note", task.consumers ? waits : "not running"),
+    meter(task.consumers && !isStalled ? 1 - sum(shares.map(([, share]) => share)) : 0),
+    lines.length ? lines : h("p.note.cause", isStalled ? "begins no step" : task.consumers ? "never waits" : "not running"),
   );
 }
 
@@ -126,7 +123,7 @@ function held(fields, rows, finding) {
     h(
       ".field",
       { title: `${name}: ${field.type}, in ${count(field.rows)} of ${counted(rows, "row")}, ${rate(field.rate)} a second` },
-      h("bdi.name", name),
+      named(name),
       h("span.figure", rows ? percent(field.rows / rows) : "–"),
       meter(rows && field.rows / rows),
     );

@@ -2,6 +2,7 @@
 
 import { patch } from "./dom.js";
 import { connect } from "./flow.js";
+import { focus, PANELS } from "./partitions.js";
 import { SECONDS } from "./plots.js";
 import { view } from "./view.js";
 
@@ -9,7 +10,7 @@ const INTERVAL = 1000;
 const PER_PARTITION = 10; // the controller answers nobody else while it makes a snapshot
 const PATIENCE = 5000;
 
-const state = { link: "waiting", status: null, seen: null, ago: null };
+const state = { link: "waiting", status: null, seen: null, ago: null, focused: null };
 
 /** The link carries the token in its fragment, which no request holds. It leaves the address bar. */
 function token() {
@@ -21,11 +22,18 @@ function token() {
   return sessionStorage.getItem("token");
 }
 
+const partitionCount = () => Object.keys(state.status?.partitions ?? {}).length;
+
+/** Unless the request names a partition, the controller gives the history of the gravest few. */
+function query() {
+  return new URLSearchParams({ history: partitionCount() > PANELS ? state.focused : "" });
+}
+
 async function ask() {
   const bearer = token();
   if (!bearer) return { link: "anonymous", status: null };
   try {
-    const response = await fetch("status?history", {
+    const response = await fetch(`status?${query()}`, {
       headers: { Authorization: `Bearer ${bearer}` },
       signal: AbortSignal.timeout(PATIENCE),
     });
@@ -38,7 +46,9 @@ async function ask() {
 }
 
 function render(changes) {
-  patch(document.getElementById("page"), view(Object.assign(state, changes)));
+  Object.assign(state, changes);
+  if (state.status) state.focused = focus(state.status, state.focused);
+  patch(document.getElementById("page"), view(state));
   for (const flow of document.querySelectorAll(".flow")) connect(flow);
   document.title = `${document.querySelector("h1").textContent} · tqasync`;
 }
@@ -52,6 +62,7 @@ function point({ target, clientX }) {
 const next = (target, event) => new Promise((resolve) => target.addEventListener(event, resolve, { once: true }));
 
 addEventListener("resize", () => render({}));
+addEventListener("hashchange", () => render({}));
 addEventListener("pointermove", point);
 render({});
 for (;;) {
@@ -63,6 +74,9 @@ for (;;) {
     reportError(error);
     render({ link: "foreign", status: null });
   }
-  const pause = Math.max(INTERVAL, PER_PARTITION * Object.keys(state.status?.partitions ?? {}).length);
-  await new Promise((resolve) => setTimeout(resolve, pause));
+  const pause = Math.max(INTERVAL, PER_PARTITION * partitionCount());
+  await new Promise((resolve) => {
+    setTimeout(resolve, pause);
+    addEventListener("hashchange", resolve, { once: true, signal: AbortSignal.timeout(pause) }); // to fill the new panel's plots
+  });
 }

@@ -1,15 +1,17 @@
 // The last two minutes of a partition, and how far its ranks are behind.
 
-import { h, meter, named, svg } from "./dom.js";
-import { brief, colour, count, counted, rate, size, sum } from "./figures.js";
+import { h, named, svg } from "./dom.js";
+import { brief, colour, rate, size, sum } from "./figures.js";
+import { ranks } from "./ranks.js";
 
 export const SECONDS = 120;
 const SMOOTHING = 10; // seconds: rows move in steps, which would drown the trend
-const RANKS_SHOWN = 6;
+const NO_HISTORY = { put: [], bytes: [], done: {}, staleness: {} }; // until the next snapshot
 
 /** `ago` is the second that the pointer is over, counted back from now. */
 export function plots(partition, ago) {
-  const { history, capacity } = partition;
+  const { capacity } = partition;
+  const history = partition.history ?? NO_HISTORY;
   const ofTasks = (values) =>
     Object.keys(partition.tasks)
       .filter((name) => Object.hasOwn(values, name))
@@ -69,30 +71,6 @@ function plot(title, unit, series, ago, { show, tick = brief, least = 0, base = 
       ),
     ),
     h(".axis", h("span", "2 min ago"), h("span", ago ? `${ago} s ago` : "now")),
-    h("ul.legend", series.map(entry)),
-  );
-}
-
-function ranks(partition) {
-  const ranked = Object.entries(partition.tasks).filter(([, task]) => task.ranks.length);
-  const all = ranked.flatMap(([task, stats]) => stats.ranks.map((rank) => ({ ...rank, task })));
-  const worst = new Set([...all].sort((a, b) => b.lag - a.lag || b.pace - a.pace).slice(0, RANKS_SHOWN));
-  const longest = Math.max(...[...worst].map((rank) => rank.lag), 4);
-  const replicated = all.some((rank) => rank.replica);
-  const line = (rank) =>
-    h(
-      `li.${colour(partition, rank.task)}`,
-      { title: `${rank.task}: dp_rank ${rank.dp_rank}, replica ${rank.replica}, on ${rank.host}, ${rate(rank.pace)} s a step` },
-      h("i.dot"),
-      h("span.figure", `rank ${rank.dp_rank}`, replicated && `.${rank.replica}`),
-      h("bdi.name", rank.step === null ? rank.host : `step ${count(rank.step)} · ${rank.host}`),
-      meter(rank.lag / longest),
-      h("span.figure", count(rank.lag)),
-    );
-  return h(
-    "figure",
-    h("figcaption", h("b", "Rank lag"), " steps behind"),
-    all.length ? h("ul.ranks", all.filter((rank) => worst.has(rank)).map(line)) : h("p.empty", "No consumer has a rank."),
-    all.length > worst.size && h("p.note", `The furthest behind of ${counted(all.length, "rank")}`),
+    h("ul.legend", { style: `--entry: ${Math.max(0, ...series.map(({ name }) => name.length)) + 7}ch` }, series.map(entry)),
   );
 }

@@ -3,12 +3,13 @@
 import { h, meter, named, prose } from "./dom.js";
 import { colour, count, counted, duration, severity, size, sum } from "./figures.js";
 import { flow } from "./flow.js";
+import * as partitions from "./partitions.js";
 import { plots } from "./plots.js";
 
 const FINDINGS_SHOWN = 5;
 
-export function view({ link, status, seen, ago }) {
-  return [header(link, status), h("main", verdict(link, status, seen), status && body(link, status, ago))];
+export function view({ link, status, seen, ago, focused }) {
+  return [header(link, status), h("main", verdict(link, status, seen), status && body(link, status, ago, focused))];
 }
 
 function header(link, status) {
@@ -28,7 +29,7 @@ function header(link, status) {
 
 function verdict(link, status, seen) {
   const banner = (kind, headline, detail, ...more) =>
-    h(`section.verdict.${kind}`, h(".headline", { role: "status" }, h("h1", sentence(headline))), h("p", sentence(detail)), more);
+    h(`section.verdict.${kind}`, h(".headline", { role: "status" }, h("h1", headline)), h("p", detail), more);
   const where = "Open the link that tqasync serve prints, or the queue's page_url.";
   if (link === "anonymous") return banner("plain", "This page needs the queue's token", where);
   if (link === "refused") return banner("fault", "The controller refused the token", where);
@@ -41,9 +42,12 @@ function verdict(link, status, seen) {
   const [first, ...others] = status.diagnosis;
   if (first) {
     const hidden = others.splice(FINDINGS_SHOWN).length;
-    const line = (finding) => h(`li.${severity(finding)}`, h("i.dot"), h("span", h("b", sentence(finding.summary)), prose(`: ${finding.reason}`)));
+    const summary = (finding) => h("a", { href: partitions.link(finding.partition) }, sentence(finding.summary));
+    // A producer's error is its own text, and quotes no names.
+    const reason = (finding, show) => (finding.kind === "failed" ? finding.reason : show(finding.reason));
+    const line = (finding) => h(`li.${severity(finding)}`, h("i.dot"), h("span", h("b", summary(finding)), ": ", reason(finding, prose)));
     const list = others.length && h("ul", others.map(line), hidden && h("li", `and ${count(hidden)} more`));
-    return banner(severity(first), first.summary, first.reason, list);
+    return banner(severity(first), summary(first), reason(first, sentence), list);
   }
   if (!Object.keys(status.partitions).length) {
     return banner("plain", "The queue is empty", "A partition shows here as soon as it is used.");
@@ -53,14 +57,13 @@ function verdict(link, status, seen) {
 
 const sentence = (text) => prose(text.replace(/^(?!dp_rank)[a-z]/, (letter) => letter.toUpperCase()));
 
-function body(link, status, ago) {
-  const all = Object.entries(status.partitions);
-  const shown = all.filter(([, partition]) => partition.history);
+function body(link, status, ago, focused) {
+  const entries = partitions.ordered(status);
   const units = Object.entries(status.units);
   return h(
     link === "live" ? ".panels" : ".panels.stale",
-    shown.map(([name, partition]) => panel(name, partition, status, ago)),
-    all.length > shown.length && h("p.note", `These are the busiest of ${counted(all.length, "partition")}.`),
+    partitions.list(status, entries, focused),
+    partitions.shown(entries, focused).map((name) => panel(name, status.partitions[name], status, ago)),
     units.length > 1 && h("section.panel", h(".title", h("h2", "Storage units")), h("ul.units", units.map(unit))),
   );
 }
@@ -69,7 +72,7 @@ function panel(name, partition, status, ago) {
   const findings = status.diagnosis.filter((finding) => finding.partition === name);
   const blocked = (task) => {
     const fed = Object.values(status.partitions).filter((target) => target.sources.some(([from, by]) => from === name && by === task));
-    return Math.max(0, ...fed.map((target) => target.blocked_share));
+    return fed.sort((a, b) => b.blocked_share - a.blocked_share)[0]?.blocked_for ?? {};
   };
   const facts = [
     [count(partition.rows), partition.rows === 1 ? " row" : " rows"],
@@ -93,15 +96,15 @@ function panel(name, partition, status, ago) {
 
 function table(partition) {
   const titles = ["Task", "Pending", "Ready", "Leased", "Done", "Redelivered", "Dropped"];
-  const cell = (value, ...before) => h(value ? "td" : "td.zero", before, count(value));
+  const cell = (column, value, ...before) => h(value ? "td" : "td.zero", { "data-title": titles[column] }, before, count(value));
   const row = ([name, task]) => {
     const dropped = Object.entries(task.dropped);
     const reasons = dropped.map(([reason, rows]) => (dropped.length > 1 ? `${count(rows)} ${reason}` : reason));
     return h(
       "tr",
       h(`th.${colour(partition, name)}`, { scope: "row" }, h("span", h("i.dot"), named(name), task.epoch && h("small", `epoch ${task.epoch}`))),
-      [task.pending, task.ready, task.leased, task.done, task.redelivered].map((value) => cell(value)),
-      cell(sum(Object.values(task.dropped)), dropped.length && h("small", reasons.join(", "))),
+      [task.pending, task.ready, task.leased, task.done, task.redelivered].map((value, index) => cell(index + 1, value)),
+      cell(6, sum(Object.values(task.dropped)), dropped.length && h("small", reasons.join(", "))),
     );
   };
   return h(

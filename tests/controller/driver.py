@@ -351,6 +351,7 @@ def snapshot(ledger):
                 partition.ids_by_key,
             ),
             {key: task_values(task, live) for key, task in partition.tasks.items()},
+            encode(partition.archives),
         )
 
     partitions = {

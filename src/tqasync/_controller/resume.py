@@ -90,6 +90,9 @@ class LoadPlan(NamedTuple):
     restarted: frozenset[wire.RankId]
     """The peers that belong to the new run already."""
 
+    resets: facts.ArchivedEpochsReset | None
+    """For its later epochs that are no longer active."""
+
 
 class SeekPlanner(NamedTuple):
     """Plans the moves of one load, and changes nothing."""
@@ -130,6 +133,32 @@ class SeekPlanner(NamedTuple):
             "restore a checkpoint of the queue first, one that was taken together with the state"
         )
         raise self._refusal(task, mark, f"{why}; {advice}")
+
+    def plan_archive(self) -> facts.ArchivedEpochsReset | None:
+        """Take the later epochs that are not active to their start, as `plan` does the others."""
+        partition, state = self.partition, self.state
+        _, name, own = state.task
+        if (archive := partition.archives.get(name)) is None:
+            return None
+        moving = []
+        for number, epoch in archive.epochs.items():
+            if number > own and epoch.has_begun:
+                task = epoch.task((partition.name, name, number), partition.table)
+                try:
+                    moving += [number] if self.plan(task, wire.Watermark()).moves else []
+                finally:
+                    task.drop_columns()
+        if not archive.has_forgotten_since(own):
+            return facts.ArchivedEpochsReset(state.task, moving) if moving else None
+        can_rewind = self.order is not None and (state.config.lockstep or not state.rank_id)
+        if not can_rewind or partition.table.rows < partition.coverage.put:
+            raise ConfigError(
+                f"task {name!r} in {partition} cannot go back to "
+                f"{_show_position(state.mark, state.task)}: the controller has forgotten epochs "
+                "that old; restore a checkpoint of the queue first, one that was taken together "
+                "with the state"
+            )
+        return facts.ArchivedEpochsReset(state.task, moving)
 
     def _refusal(self, task: Task, mark: wire.Watermark, why: str) -> ConfigError:
         return ConfigError(
@@ -172,6 +201,17 @@ def _steps_up_to(task: Task, cohort: str, mark: wire.Watermark) -> tuple[int, ..
     return tuple(id for id, _ in ahead) if reached.matches(mark) else None
 
 
+def _known_epochs(partition: Partition) -> list[Task]:
+    """In order, the active epochs, and each task's first archived one and its last with a step."""
+    tasks = list(partition.tasks.values())
+    for name, archive in partition.archives.items():
+        begun = [number for number, epoch in archive.epochs.items() if epoch.has_begun]
+        for number in {*sorted(archive.epochs)[:1], *sorted(begun)[-1:]}:
+            key = partition.name, name, number
+            tasks.append(archive.epochs[number].counters(key, partition.table))
+    return sorted(tasks, key=attrgetter("key"))
+
+
 def _rows_gone(task: Task) -> int:
     """How many of the rows that the task has settled have left the partition."""
     return task.done + task.dropped.total() - task.count(SETTLED)
@@ -202,12 +242,16 @@ class ResumeHandler:
         partition = self._ledger.ensure(request.partition)
         wanted = {
             task.key[1]: wire.TaskPosition(task.key, task.config, wire.Watermark())
-            for task in sorted(partition.tasks.values(), key=lambda task: -task.key[2])
+            for task in reversed(_known_epochs(partition))
         }
+        for name, archive in partition.archives.items():
+            if archive.forgotten and archive.forgotten[0] < wanted[name].task[2]:
+                first = partition.name, name, archive.forgotten[0]
+                wanted[name] = replace(wanted[name], task=first)
         wanted |= {saved.task[1]: saved for saved in request.tasks}
         states = []
         for saved in wanted.values():
-            task = partition.tasks.get(saved.task)
+            task = partition.tasks.get(saved.task) or partition.archived(saved.task)
             same_steps = task and _STEP_PARAMS(task.config) == _STEP_PARAMS(saved.config)
             config = task.config if task and same_steps else saved.config
             states.append(LoadedState(saved.task, config, saved.mark))
@@ -217,7 +261,8 @@ class ResumeHandler:
         """For each task, its position in the latest epoch in which a step was yielded."""
         latest: dict[str, wire.TaskPosition] = {}
         partition = self._ledger.partitions.get(request.partition)
-        for key, task in sorted(partition.tasks.items() if partition else ()):
+        for task in _known_epochs(partition) if partition else ():
+            key = task.key
             mark = sum((_yielded(task, cohort) for cohort in task.progress), wire.Watermark())
             if partition and mark.steps:
                 loaded = (progress.finished.feed for progress in task.progress.values())
@@ -233,6 +278,8 @@ class ResumeHandler:
         """Move tasks to saved positions, and their later epochs to the start: all, or none."""
         schedulers = self._schedulers
         loads = [load for state in states if (load := self._plan(session, partition, state))]
+        for reset in filter(None, (load.resets for load in loads)):
+            self._ledger.apply(reset)
         for key, config, _, _ in (load.state for load in loads):
             if key not in partition.tasks:
                 schedulers.prepare(session, key, config)
@@ -251,14 +298,15 @@ class ResumeHandler:
             rejoin()
 
     def _epochs(self, key: wire.TaskKey) -> dict[wire.TaskKey, TaskScheduler]:
-        """The schedulers of every epoch of a task."""
+        """The schedulers of every active epoch of a task."""
         existing = self._schedulers.in_partition(key[0])
         return {each.task.key: each for each in existing if each.task.key[1] == key[1]}
 
     def _plan(self, session: Session, partition: Partition, state: LoadedState) -> LoadPlan | None:
-        """Check a load, and change nothing. None if it has nothing to do."""
+        """Check a load, and change nothing that shows. None if it has nothing to do."""
         key, config, mark, rank_id = state
         sampler = self._schedulers.check_task(partition, key, config)
+        self._schedulers.reopen(partition, key)
         order, epochs = sampler.order(key[2]), self._epochs(key)
         own = epochs.get(key)
         if own is None and partition.error is not None:
@@ -279,7 +327,7 @@ class ResumeHandler:
         restarts = _restarts([own, *later] if own else later, votes, state, session)
         voters = votes.by_rank_id.items() if votes and restarts else ()
         restarted = frozenset(peer for peer, vote in voters if rank_id in vote.departed)
-        return LoadPlan(state, seeks, restarts, restarted)
+        return LoadPlan(state, seeks, restarts, restarted, planner.plan_archive())
 
     def _seek(self, session: Session, seek: SeekPlan, load: LoadPlan) -> list[Action]:
         """Carry out a seek. Returns the functions that join its suspended members again."""

@@ -64,6 +64,7 @@ class FeedSeeker:
             and feed.rows == partition.table.placed  # nobody else has put any
             and (feed.params.repeatable or unread or not self._sessions.is_connected(feed.owner))
             and not any(other.done or len(other.steps) > len(other.unstarted) for other in others)
+            and not any(archive.has_had_rows for archive in partition.archives.values())
         )
 
     def seek(self, partition: Partition, task: Task, mark: wire.Watermark) -> None:

@@ -16,6 +16,7 @@ from tqasync._controller.scheduling.scheduler import TaskScheduler
 from tqasync._controller.scheduling.timing import LongestPause
 from tqasync._controller.sessions import Departure, Session
 from tqasync._controller.state import Partition
+from tqasync._controller.state.epochs import EpochArchive
 from tqasync._controller.state.task import LEASED, READY, WAITING, Task
 from tqasync._schema import dotted
 from tqasync._wire import RankId, TaskKey
@@ -101,7 +102,7 @@ class PartitionHistory:
     def read(self, now: float) -> CounterSample:
         """The counters as they are now."""
         partition, coverage = self.partition, self.partition.coverage
-        done: dict[str, int] = {}
+        done = {name: archive.acked for name, archive in partition.archives.items()}
         for (_, name, _), task in partition.tasks.items():
             done[name] = done.get(name, 0) + task.acked
         tasks = (task for task in partition.tasks.values() if task.dropped or partition.discarded)
@@ -250,7 +251,10 @@ class PartitionHistory:
         schedulers = [each for each in self.schedulers if each.task.key[1] == name]
         start = max(before.time, self.joined.get(name, now))
         waits, done = self.waits.get(name, WaitTimes()), after.done[name]
-        ever_dropped = sum((epoch.dropped_earlier for epoch in epochs), self._dropped(epochs))
+        archive = partition.archives.get(name) or EpochArchive()
+        ever_dropped = self._dropped(epochs, archive.spared) + Counter(archive.dropped)
+        ever_dropped = sum((epoch.dropped_earlier for epoch in epochs), ever_dropped)
+        redelivered = archive.redelivered + sum(epoch.redelivered for epoch in epochs)
         leaves = partition.table.leaves
         read = (leaf for field in task.config.fields for leaf in leaves(field) or [field])
         return TaskStatus(
@@ -261,7 +265,7 @@ class PartitionHistory:
             pending=task.count(WAITING),
             redelivered=task.redelivered,
             epoch=task.key[2],
-            total=Totals(done, sum(epoch.redelivered for epoch in epochs), ever_dropped),
+            total=Totals(done, redelivered, ever_dropped),
             fields=tuple(map(dotted, read)),
             consumers=sum(len(scheduler.members) for scheduler in schedulers),
             ranks=tuple(rank for scheduler in schedulers for rank in _ranks(scheduler)),
@@ -273,8 +277,8 @@ class PartitionHistory:
             absent_ranks=tuple(rank for scheduler in schedulers for rank in _absent(scheduler)),
         )
 
-    def _dropped(self, epochs: list[Task]) -> Counter[str]:
-        discarded = self.partition.discarded - max(task.spared for task in epochs)
+    def _dropped(self, epochs: list[Task], spared: int = 0) -> Counter[str]:
+        discarded = self.partition.discarded - max(spared, *(task.spared for task in epochs))
         return sum((task.dropped for task in epochs), +Counter(incomplete=discarded))
 
 

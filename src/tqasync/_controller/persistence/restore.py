@@ -54,7 +54,7 @@ def _load_partition(partition: Partition, saved: snapshot.SavedPartition) -> Non
     partition.schema, partition.version = saved.schema, saved.version
     partition.freed, partition.discarded = saved.freed, saved.discarded
     partition.sealed, partition.sealed_by = saved.sealed, saved.sealed_by
-    partition.error = saved.error
+    partition.error, partition.archives = saved.error, saved.archives
     groups = {group.id: group for group in saved.groups.all}
     partition.groups = _load_groups(saved.groups, groups)
 

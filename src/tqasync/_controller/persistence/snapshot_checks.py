@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from tqasync._controller import validation
 from tqasync._controller.persistence.snapshot import SavedPartition, SavedStep, SavedTask, Snapshot
+from tqasync._controller.state.epochs import ArchivedEpoch, EpochArchive
 from tqasync._controller.state.groups import GroupRecord
 from tqasync._controller.state.task import LEASED, SETTLED
 from tqasync._wire import BLOB, CELL_WORDS, Watermark, decode
@@ -49,6 +50,8 @@ def check(saved: Snapshot) -> None:
         _check_distinct("tasks", [task.key for task in partition.tasks])
         for task in partition.tasks:
             _check_task(task, partition, saved)
+        for name, archive in partition.archives.items():
+            _check_archive(name, archive, partition, saved.next_row)
 
 
 def _check_rows(partition: SavedPartition, next_row: int) -> None:
@@ -151,6 +154,46 @@ def _check_task(task: SavedTask, partition: SavedPartition, saved: Snapshot) -> 
     held = np.sort(np.concatenate(leased))
     held = held[np.isin(held, partition.ids)]
     _require("the leases", np.array_equal(held, partition.ids[states == LEASED]))
+
+
+def _check_archive(
+    name: str, archive: EpochArchive, partition: SavedPartition, next_row: int
+) -> None:
+    active, bounds = (
+        {task.key[2] for task in partition.tasks if task.key[1] == name},
+        archive.forgotten,
+    )
+    _require("the epochs", bool(active) and active.isdisjoint(archive.epochs))
+    _require("the epochs", len(bounds) % 2 == 0 and bounds == sorted(set(bounds)))
+    _check_counts(
+        archive.acked, archive.redelivered, abs(archive.spared), *archive.dropped.values()
+    )
+    for number, epoch in archive.epochs.items():
+        _require("the epochs", 0 <= number < 2**63)
+        _check_archived_epoch(epoch, next_row)
+
+
+def _check_archived_epoch(epoch: ArchivedEpoch, next_row: int) -> None:
+    validation.check_config_numbers(epoch.config)
+    _check_counts(
+        epoch.done, epoch.acked, epoch.redelivered, abs(epoch.spared), epoch.settled.start
+    )
+    _check_counts(*epoch.dropped.values(), *epoch.dropped_earlier.values(), *epoch.failures)
+    for following, undone in epoch.numbers.values():
+        _check_counts(following, *undone)
+    lengths = epoch.settled.lengths
+    is_runs = lengths.ndim == 1 and lengths.dtype.kind == "u" and _within(lengths, next_row + 1)
+    _require("the epochs", is_runs and all(0 <= count < 2**32 for count in epoch.failures.values()))
+    marks = [epoch.goal or Watermark()]
+    for progress in epoch.progress.values():
+        marks += [progress.finished, progress.begun]
+        for entry in progress.in_flight.values():
+            marks.append(entry.mark)
+            if entry.returned is None:
+                raise ValueError("an archived epoch has a step under way")
+            _check_ids("steps", entry.returned, next_row)
+    for mark in marks:
+        validation.check_watermark(mark)
 
 
 def _check_progress(task: SavedTask, saved: Snapshot) -> None:

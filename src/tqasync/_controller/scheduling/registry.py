@@ -16,8 +16,12 @@ from tqasync._controller.sessions import Action, Session
 from tqasync._controller.state import Ledger, Partition, facts
 from tqasync._controller.state.task import SETTLED, WAITING, Task
 from tqasync._controller.validation import check_group_task, malformed
+from tqasync._formatting import show_count
 from tqasync.errors import ConfigError, Error, LeaseLost, ProducerFailed
 from tqasync.protocols import SamplerFactory
+
+IDLE_EPOCHS = 3
+"""How many of a task's idle epochs stay active. A late rank's load needs their votes."""
 
 
 class Schedulers:
@@ -68,6 +72,11 @@ class Schedulers:
     # Requests
 
     def join(self, session: Session, request: wire.Join) -> wire.Joined:
+        joined = self._join(session, request)
+        self._archive_idle_epochs(self._ledger.partitions[request.task[0]], request.task[1])
+        return joined
+
+    def _join(self, session: Session, request: wire.Join) -> wire.Joined:
         if self.member(request.task, request.stream):
             raise malformed("its stream has joined already")
         scheduler = self.prepare(session, request.task, request.config)
@@ -93,7 +102,7 @@ class Schedulers:
 
     def _rejoin(self, session: Session, join: wire.Join, ask: wire.Next | None) -> None:
         try:
-            mark = self.join(session, join).mark
+            mark = self._join(session, join).mark
             if join.loaded is None:
                 session.send(wire.Rejoined(join.stream, mark))
             if ask:
@@ -111,7 +120,7 @@ class Schedulers:
         _check_names(partition, key, config)
         if partition.error is not None:
             raise producer_failed(partition)
-        scheduler = self.find(key)
+        scheduler = self.find(key) or self.reopen(partition, key)
         if scheduler and scheduler.readiness and scheduler.task.config == config:
             return scheduler
         sampler = self.check_task(partition, key, config)
@@ -142,6 +151,7 @@ class Schedulers:
         return sampler
 
     def _begin_epoch(self, session: Session, partition: Partition, key: wire.TaskKey) -> None:
+        _check_not_forgotten(partition, key)
         earlier = [self._schedulers[key[0]][task.key] for task in partition.epochs(key[1])]
         for scheduler in earlier:
             if not scheduler.members:
@@ -152,6 +162,30 @@ class Schedulers:
                 f"{partition} has freed: declare no tasks to keep rows for several epochs"
             )
             session.send(wire.Notice(text))
+
+    def reopen(self, partition: Partition, key: wire.TaskKey) -> TaskScheduler | None:
+        """Make an epoch active again and return its scheduler, if it is archived."""
+        if partition.archived(key) is None:
+            return None
+        self._ledger.apply(facts.EpochReopened(key))
+        return self.create(partition, partition.tasks[key])
+
+    def _archive_idle_epochs(self, partition: Partition, name: str) -> None:
+        """Archive a task's idle epochs, but for the highest and those that were begun last."""
+        epochs = partition.epochs(name)
+        highest = max(task.key for task in epochs)
+        for task in [task for task in epochs if _is_idle(task)][:-IDLE_EPOCHS]:
+            if task.key == highest:
+                continue
+            scheduler, warning = self._schedulers[partition.name].pop(task.key), task.warning
+            if count := sum(bool(step.acked) for step in task.steps.values()):
+                warning = (
+                    f"{task} in {partition} repeats {show_count(count, 'step')} that only some "
+                    "ranks had acked, since all of them went on to later epochs"
+                )
+            scheduler.membership.reset()
+            scheduler.use(None)
+            self._ledger.apply(facts.EpochArchived(task.key, warning))
 
     def _check_config(self, scheduler: TaskScheduler, config: wire.TaskConfig) -> None:
         """Refuse a new configuration while a consumer is attached, or once a pass is read.
@@ -223,6 +257,11 @@ class Schedulers:
     def _was_acked(self, lease_ref: wire.LeaseRef, ids: bytes) -> bool:
         partition = self._ledger.partitions.get(lease_ref.task[0])
         task = partition.tasks.get(lease_ref.task) if partition else None
+        if partition and (archived := partition.archived(lease_ref.task)):
+            slots = partition.table.slots_of(wire.unpack_ids(ids))
+            return archived.replays or bool(
+                archived.settled.contains(partition.table.ids[slots]).all()
+            )
         if task is None or task.replays:
             return True
         if (step := task.steps.get(lease_ref.step)) and (
@@ -298,6 +337,25 @@ def _check_names(partition: Partition, key: wire.TaskKey, config: wire.TaskConfi
         raise ConfigError(f"{partition} has no task {key[1]!r}; it declares {list(tasks)}")
     if config.balance and (problem := unbalanced(partition, config.balance)):
         raise ConfigError(f"task {key[1]!r} {problem}")
+
+
+def _is_idle(task: Task) -> bool:
+    """Whether an epoch has no member, and keeps no step for a rank that has yet to come."""
+    if task.member_records or (task.steps and task.config.replicas is None):
+        return False
+    size = (task.config.replicas or 0) * task.config.shares
+    return all(len(task.rank_holders.get(cohort, ())) in (0, size) for cohort in task.cohorts)
+
+
+def _check_not_forgotten(partition: Partition, key: wire.TaskKey) -> None:
+    """Refuse to begin a forgotten epoch anew, while rows are left that it may have had."""
+    archive, table = partition.archives.get(key[1]), partition.table
+    is_forgotten = archive and archive.is_forgotten(key[2]) and table.rows
+    if archive and is_forgotten and table.ids[table.first()] < archive.forgotten_rows:
+        raise ConfigError(
+            f"epoch {key[2]} of task {key[1]!r} in {partition} ended so many epochs ago that the "
+            "controller has forgotten which rows it had: use a new epoch, or load a state of it"
+        )
 
 
 def _lacks_fields(scheduler: TaskScheduler) -> bool:

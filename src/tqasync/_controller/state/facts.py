@@ -251,6 +251,26 @@ class TaskRepositioned(TaskFact, tag="Moved", frozen=True):
     mark: wire.Watermark
 
 
+class EpochFact(TaskFact, frozen=True):
+    """A change to a task's `EpochArchive`."""
+
+
+class EpochArchived(EpochFact, tag="EpochArchived", frozen=True):
+    """An epoch with no member and no step is kept only as a record."""
+
+    warning: str = ""  # for the consumers that reopen it
+
+
+class EpochReopened(EpochFact, tag="EpochReopened", frozen=True):
+    """An archived epoch is active again."""
+
+
+class ArchivedEpochsReset(EpochFact, tag="ArchivedEpochsReset", frozen=True):
+    """These archived epochs, and the forgotten ones from the task's on, count as never begun."""
+
+    epochs: list[int]
+
+
 class StateLoaded(TaskFact, tag="StateLoaded", frozen=True):
     """A cohort is starting from a saved position, which this rank, or else a feed, has loaded."""
 
@@ -367,6 +387,7 @@ Fact: TypeAlias = (
     | RowsConsumed | AcksReset | RankVacated | DeliveryFailed
     | RowsFinished | RowsReturned | StepRetired | RowsDropped | UndoneStepCounted
     | StateLoaded | VotesCleared | TaskRepositioned | FeedRepositioned | RowsSkipped
+    | EpochArchived | EpochReopened | ArchivedEpochsReset
     | PartitionUnsealed | SamplerCall | feeds.AnyFact
 )  # fmt: skip
 """What the journal can decode. mypy lets no other fact be applied, and none be left out."""

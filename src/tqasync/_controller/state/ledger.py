@@ -204,6 +204,9 @@ class Ledger:
             task.replays &= bool(task.steps)
             partition.tasks[fact.task] = task
             return
+        if isinstance(fact, facts.EpochFact):
+            self._apply_to_epochs(partition, fact)
+            return
         task = partition.tasks[fact.task]
         match fact:
             case facts.StepFormed():
@@ -271,6 +274,7 @@ class Ledger:
                 del task.votes[fact.cohort]
             case facts.TaskRepositioned():
                 task.start_again(fact.mark)
+                partition.keep_archived_rows(task.key[1])
             case facts.FeedRepositioned():
                 self.feeds.reposition(partition.name, fact.feed, fact.place)
                 table.placed = task.done = fact.place
@@ -303,6 +307,17 @@ class Ledger:
         if fact.rank_id:
             process, departed = self.sessions[fact.session], task.departed.get(fact.cohort, ())
             votes.by_rank_id[fact.rank_id] = ResumeVote(fact.session, process, frozenset(departed))
+
+    def _apply_to_epochs(self, partition: Partition, fact: facts.EpochFact) -> None:
+        _, name, epoch = fact.task
+        match fact:
+            case facts.EpochArchived():
+                partition.archive_epoch(fact.task, fact.warning)
+            case facts.EpochReopened():
+                partition.reopen_epoch(fact.task)
+            case facts.ArchivedEpochsReset():
+                partition.archives[name].reset(fact.epochs, forgotten_since=epoch)
+                partition.keep_archived_rows(name)
 
     def _count_undone_step(
         self, partition: Partition, task: Task, fact: facts.UndoneStepCounted

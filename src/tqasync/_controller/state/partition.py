@@ -15,6 +15,7 @@ from tqasync import _wire as wire
 from tqasync._controller.state import facts
 from tqasync._controller.state.blobs import BlobRefCounts, Usage
 from tqasync._controller.state.bookkeeping import rows_bytes
+from tqasync._controller.state.epochs import ArchivedEpoch, EpochArchive
 from tqasync._controller.state.groups import GroupRecord, GroupRegistry
 from tqasync._controller.state.incremental_work import SlicedWork, slices
 from tqasync._controller.state.table import Mask, Slots, Table
@@ -113,6 +114,7 @@ class Partition:
         self.ids_by_key: dict[str, int] = {}
         self.version = 0
         self.tasks: dict[wire.TaskKey, Task] = {}
+        self.archives: dict[str, EpochArchive] = {}  # by task. Its latest epochs stay in `tasks`.
         self.freed = 0
         self.discarded = 0  # rows of groups that their producers dropped
         self.sealed = False
@@ -148,8 +150,12 @@ class Partition:
         return self.admission_slots is None or self.groups.slots_taken < self.admission_slots
 
     def epochs(self, name: str) -> list[Task]:
-        """The epochs of a task, the one most recently begun last."""
+        """The active epochs of a task, the one most recently begun last."""
         return [task for task in self.tasks.values() if task.key[1] == name]
+
+    def archived(self, key: wire.TaskKey) -> ArchivedEpoch | None:
+        archive = self.archives.get(key[1])
+        return archive.epochs.get(key[2]) if archive else None
 
     def resolve(self, wanted: Iterable[str]) -> tuple[str, ...] | None:
         """The fields that these names select, or None while one of them selects nothing."""
@@ -381,6 +387,26 @@ class Partition:
                 task.spared += int((task.states[slots] >= LEASED).sum())
             self.remove(slots)
 
+    # Epochs
+
+    def archive_epoch(self, key: wire.TaskKey, warning: str) -> None:
+        task = self.tasks.pop(key)
+        if task.count(SETTLED):
+            settled = self.table.column(_archived_column(key[1]), bool)
+            settled[: self.table.end][task.states[: self.table.end] == SETTLED] = True
+        archive = self.archives.setdefault(key[1], EpochArchive())
+        archive.add(key[2], ArchivedEpoch.of(task, warning))
+        task.drop_columns()
+        self.estimate_bookkeeping()
+
+    def reopen_epoch(self, key: wire.TaskKey) -> None:
+        """Make an archived epoch active. It counts as the latest only once it is configured."""
+        self.tasks = {key: self.archives[key[1]].take(key[2]).task(key, self.table)} | self.tasks
+
+    def keep_archived_rows(self, name: str) -> None:
+        """Free no row because an archived epoch has settled it, since the task is going back."""
+        self.table.drop_column(_archived_column(name))
+
     # Removing
 
     def remove(self, slots: Slots) -> None:
@@ -453,10 +479,17 @@ class Partition:
             settled = [task.states[slots] == SETTLED for task in self.epochs(name)]
             if not settled:
                 return
+            if name in self.archives and _archived_column(name) in self.table.columns:
+                settled.append(self.table.columns[_archived_column(name)][slots] != 0)
             slots = slots[reduce(np.logical_or, settled)]
         if len(slots):
             self.freed += len(slots)
             self.remove(slots)
+
+
+def _archived_column(task: str) -> str:
+    """The name of the column that marks the rows which a task's archived epochs have settled."""
+    return f"settled by {task}"
 
 
 def _select_rows(fact: facts.RowsWritten, rows: list[int]) -> facts.RowsWritten:

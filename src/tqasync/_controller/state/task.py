@@ -229,6 +229,11 @@ class Task:
         """Stop counting all rows. `ReadinessTracker.forget_all` tells the sampler."""
         self._counts = [0] * len(self._counts)
 
+    def drop_columns(self) -> None:
+        """Remove the task's columns from the table."""
+        self.table.drop_column((self.key, "state"))
+        self.table.drop_column((self.key, "bounces"))
+
     def all_member_records(self) -> list["MemberRecord"]:
         """The present members, and those that have left but still hold a rank id."""
         holders = (record for cohort in self.rank_holders.values() for record in cohort.values())

@@ -2,6 +2,7 @@
 
 import pytest
 
+import tqasync
 from tests.rl import messages
 from tests.rl.queues import drain, row_counts, stream, take
 from tqasync import Rank
@@ -39,6 +40,18 @@ async def test_steps_prefetched_for_ranks_that_have_left_do_not_outlast_a_clear(
         await tq.clear("train")
     assert (await tq.status()).bytes == 0
     assert await drain(stream(tq, rank=Rank(0, 1))) == []
+
+
+async def test_a_client_keeps_nothing_for_the_partitions_that_another_has_deleted(tq):
+    await tq.put("kept", {"x": [0]})
+    async with tqasync.connect(tq.address) as other:
+        for number in range(100):
+            await tq.put(f"step-{number}", {"x": [0]})
+            await other.delete(f"step-{number}")
+    cached = tq._client.writer.encoders._encoders
+    assert "kept" in cached
+    assert len(cached) < 40
+    assert (await tq.get(await tq.put("step-0", {"x": ["text"]})))["x"] == ["text"]
 
 
 def versioned_trainer(**declaration):

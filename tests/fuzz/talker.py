@@ -190,6 +190,7 @@ class Talker:
             [
                 wire.Declare(id, partition, declaration),
                 wire.Describe(id, partition),
+                wire.FindDeleted(id, [partition]),
                 wire.Find(id, partition, maybe(["k0"]), maybe({"n": 1}) or {}, maybe(("x",))),
                 wire.Find(id, partition, lost=id % 2 == 0, limit=maybe(2)),
                 wire.Locate(id, partition, wire.pack_ids(self._rows[-2:]), maybe(("x",))),

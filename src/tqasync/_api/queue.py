@@ -118,7 +118,7 @@ class Queue:
         )
         name = _partition(partition)
         reply = await self._request(timeout, wire.Declare, name, declaration)
-        self._client.writer.learn(name, reply.schema)
+        self._client.writer.encoders.learn(name, reply.schema)
 
     async def put(
         self,
@@ -504,7 +504,7 @@ class Queue:
         """
         removed = await self._request(timeout, wire.Delete, _partition(partition))
         await self._reclaim(partition, removed, timeout)
-        self._client.writer.forget(partition)
+        self._client.writer.encoders.forget(partition)
 
     async def status(self, *, timeout: float | None = None) -> Status:
         """Return a snapshot of every partition and task, with a diagnosis of what holds them up.

@@ -18,6 +18,7 @@ from tqasync._client.connection import SLACK, Connection
 from tqasync._client.fetch.buffers import BufferPool
 from tqasync._client.fetch.reader import BatchReader
 from tqasync._client.fetch.storage import StorageClient, Watchdog, connect_with_storage
+from tqasync._client.writes.encoders import EncoderCache
 from tqasync._client.writes.writer import RowWriter
 from tqasync._codec.objects import ObjectCodec
 from tqasync._codec.tags import decode_tags
@@ -51,7 +52,8 @@ class ClientContext:
         self._storage_client = guarded = StorageClient(storage)
         self._buffers = BufferPool(connection.welcome.capacity)
         self.reader = BatchReader(guarded, objects, self._buffers, self.threads)
-        self.writer = RowWriter(connection, guarded, objects, self.watchdog, self.threads)
+        encoders = EncoderCache(connection, objects, self.tasks)
+        self.writer = RowWriter(connection, guarded, encoders, self.watchdog, self.threads)
         self.checkpoints = CheckpointClient(connection, guarded, settings, self.watchdog)
         self.exit_stack = AsyncExitStack()
         self._closed = asyncio.Event()

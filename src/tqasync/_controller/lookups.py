@@ -52,6 +52,11 @@ def find(ledger: Ledger, session: Session, request: wire.Find) -> wire.Found:
     return wire.Found(request.id, partition.row_metadata(slots[: request.limit]), fields)
 
 
+def find_deleted(ledger: Ledger, session: Session, request: wire.FindDeleted) -> wire.FoundDeleted:
+    gone = [name for name in request.partitions if name not in ledger.partitions]
+    return wire.FoundDeleted(request.id, gone)
+
+
 def locate(ledger: Ledger, session: Session, request: wire.Locate) -> wire.Located:
     """Find the cells of rows, and pin their blobs until the client releases the request."""
     partition = ledger.partitions.get(request.partition)

@@ -119,6 +119,7 @@ class StateMachine:
             Route(wire.Seal, validation.check_seal, partitions.seal, done=True),
             Route(wire.Clear, validation.check_clear, partitions.clear),
             Route(wire.Delete, None, partitions.delete),
+            Route(wire.FindDeleted, None, partial(lookups.find_deleted, ledger)),
             Route(wire.Reclaim, None, self._reclaim),
             # Groups and versions
             Route(wire.OpenGroup, validation.check_group, self._open_group),

@@ -22,7 +22,7 @@ from tqasync._wire.streams import *
 ToController: TypeAlias = (
     Ping | Goodbye | Cancel | CaughtUp
     | Declare | Describe | Reserve | Write | Discard | Find | Locate | Seal
-    | Clear | Delete | Reclaim
+    | Clear | Delete | Reclaim | FindDeleted
     | OpenGroup | CloseGroup | DropGroup | SetVersion | WaitVersion
     | Join | Next | Ack | Settle | Leave | Seek | GetPositions | SeekAll
     | OpenFeed | AdmitBatch | ReweightFeed | GetRecipe | EndFeed | WaitFeed
@@ -33,7 +33,7 @@ ToController: TypeAlias = (
 
 ToClient: TypeAlias = (
     Done | Failed | Notice | Closing
-    | Described | Reserved | Written | Found | Located | Removed
+    | Described | Reserved | Written | Found | Located | Removed | FoundDeleted
     | GroupAdmitted | Version
     | TaskPositions | Joined | Rejoined | Offer | Revoke | Begin | End | Evict
     | FeedOpened | BatchAdmitted | CurrentRecipe | CatalogOpened | Assignments | PassBegun
@@ -42,7 +42,7 @@ ToClient: TypeAlias = (
 )  # fmt: skip
 
 
-LOOKUPS = (Describe, Find, Locate, GetStatus)
+LOOKUPS = (Describe, Find, FindDeleted, Locate, GetStatus)
 """The requests that change nothing, and whose answers may be far larger than they are."""
 
 

@@ -81,6 +81,16 @@ class Described(Reply, tag="Described", frozen=True):
     needs_none: tuple[str, ...] = ()  # fields of `no_default` in which an absent row has no value
 
 
+class FindDeleted(RpcRequest["FoundDeleted"], tag="FindDeleted", frozen=True):
+    """Ask which of these partitions do not exist."""
+
+    partitions: list[str]
+
+
+class FoundDeleted(RepeatableReply, tag="FoundDeleted", frozen=True):
+    partitions: list[str]
+
+
 class Reserve(RpcRequest["Reserved | WriteReply"], tag="Reserve", frozen=True):
     """Wait for capacity, and hold it until a `Write` uses it or a `Cancel` gives it up."""
 

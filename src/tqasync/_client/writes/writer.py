@@ -15,14 +15,13 @@ from tqasync._client.connection import Call, Connection
 from tqasync._client.fetch.storage import StorageClient, Watchdog
 from tqasync._client.writes.arguments import WriteRequest
 from tqasync._client.writes.batcher import PutBatcher
+from tqasync._client.writes.encoders import EncoderCache
 from tqasync._codec.column_encoder import WriteKind
 from tqasync._codec.encode import Encoded, Encoder
 from tqasync._codec.estimates import THREAD_COST, encoding_cost, least_bytes
 from tqasync._codec.inputs import MANY_ROWS, on_a_side_stream
 from tqasync._codec.layout import BlobPlan, add_checksums, lay_out
-from tqasync._codec.objects import ObjectCodec
 from tqasync._codec.optional_keys import fit_nesting
-from tqasync._schema import Schema
 from tqasync._sizes import never_fits
 from tqasync._wire import Reserved, WriteHeader
 from tqasync.errors import Disconnected, Error, SchemaError
@@ -63,11 +62,11 @@ class _StorageGone(Exception):
 
 @dataclass
 class RowWriter:
-    """Carries out a client's puts and updates, and caches each partition's schema."""
+    """Carries out a client's puts and updates."""
 
     _connection: Connection
     _storage: StorageClient
-    _objects: ObjectCodec
+    encoders: EncoderCache
     _watchdog: Watchdog
     _threads: ThreadPool
 
@@ -75,7 +74,6 @@ class RowWriter:
         self.tasks = TaskSet()  # the batches and uploads, which may outlive their writes
         self._uploads = _Uploads(self._connection, self._storage, self.tasks)
         self._batcher = PutBatcher(self._send, _SMALL, self.tasks)
-        self._encoders: dict[str, Encoder] = {}
         self._writes = 0  # that are being stored or committed
         self._unreserved = 0
         self._active: set[_ActiveWrite] = set()
@@ -102,13 +100,6 @@ class RowWriter:
         writes = (write for write in self._active if write.partition == metas[0].partition)
         return [write for write in writes if not rows.isdisjoint(write.rows)]
 
-    def learn(self, partition: str, schema: Schema) -> None:
-        """Cache a partition's schema, to encode its next writes for."""
-        self._encoders[partition] = Encoder(partition, schema, self._objects)
-
-    def forget(self, partition: str) -> None:
-        self._encoders.pop(partition, None)
-
     async def write(self, request: WriteRequest) -> wire.Written:
         """Encode a write for the cached schema and send it; again, if that schema proves stale."""
         connection, partition = self._connection, request.partition
@@ -117,7 +108,7 @@ class RowWriter:
         given = request.columns
         needs_none: tuple[str, ...] = ()
         while True:
-            encoder = self._encoders.get(partition) or Encoder(partition, Schema(), self._objects)
+            encoder = self.encoders.get(partition)
             schema, run = encoder.schema, connection.run
             try:
                 if not (encoded := encoder.encode_fast(given)):
@@ -149,7 +140,7 @@ class RowWriter:
                     with suppress(Disconnected):
                         await self._storage.refresh_units()
             if reply.schema is not None:
-                self.learn(partition, reply.schema)
+                self.encoders.learn(partition, reply.schema)
             if isinstance(reply, wire.Written):
                 return reply
 

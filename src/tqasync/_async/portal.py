@@ -4,10 +4,11 @@ import asyncio
 import os
 import threading
 from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Iterable
-from concurrent.futures import CancelledError, Future
+from concurrent.futures import Future
 from contextlib import aclosing, suppress
 from functools import partial
-from typing import Any, TypeVar, cast
+from queue import Empty, SimpleQueue
+from typing import Any, Generic, TypeVar, cast
 
 from tqasync._async.tasks import ignore_outcome, shielded
 from tqasync._async.threads import GRACE, as_exception
@@ -62,15 +63,37 @@ class LoopThread:
             return asyncio.run_coroutine_threadsafe(work, self._loop)
 
     def call(self, work: Coroutine[Any, Any, T]) -> T:
-        """Run `work` and wait for it. Ctrl-C cancels it."""
-        future = self.submit(work)
+        """Run `work` and wait for it. Ctrl-C cancels it, and is raised once the loop knows."""
+        if self.inherited:
+            work.close()
+            raise inherited_error()
+        call = _BlockingCall(work)
         try:
-            return future.result()
-        except CancelledError:
-            raise Disconnected("the queue was closed during this call") from None
+            is_scheduled = self._call_soon(call.start)
+            if is_scheduled:
+                call.wakeups.get()
+        except BaseException:
+            if self._call_soon(call.cancel):  # until then, a put could commit changed tensors
+                with suppress(Empty):
+                    call.wakeups.get(timeout=GRACE)
+            raise
+        if not is_scheduled:
+            work.close()
+            raise Disconnected(_CLOSED)
+        try:
+            if call.error is not None:
+                raise call.error
+            return call.result
         finally:
-            future.cancel()
-            del future  # it holds the exception, whose traceback holds this frame
+            del call  # it holds the exception, whose traceback holds this frame
+
+    def _call_soon(self, callback: Callable[[], None]) -> bool:
+        """Have the loop run a callback. False if the thread stops, and so never would."""
+        with self._lock:
+            if self._stopping:
+                return False
+            self._loop.call_soon_threadsafe(callback)
+            return True
 
     async def run(self, work: Coroutine[Any, Any, T], closed: str = _CLOSED) -> T:
         """Run `work` and await it, from another event loop. If cancelled, wait until it stops.
@@ -141,6 +164,44 @@ def inherited_error() -> ConfigError:
         "a Queue works only in the process and event loop that made it: "
         "pass `tq.address` instead, and connect again there"
     )
+
+
+class _BlockingCall(Generic[T]):
+    """A call that a thread waits for. Its methods run on the loop.
+
+    Ctrl-C in the wait for a `concurrent.futures.Future` can leave that future's lock held, and the
+    loop then hangs when it sets the result. A `SimpleQueue` has no lock that Python code holds.
+    Only the loop frees the task, since that runs a callback which would swallow Ctrl-C.
+    """
+
+    result: T
+
+    def __init__(self, work: Coroutine[Any, Any, T]) -> None:
+        self._work = work
+        self._task: asyncio.Task[T] | None = None
+        self.error: BaseException | None = None
+        self.wakeups: SimpleQueue[None] = SimpleQueue()
+
+    def start(self) -> None:
+        self._task = asyncio.create_task(self._work)
+        self._task.add_done_callback(self._on_done)
+
+    def cancel(self) -> None:
+        if self._task:
+            self._task.cancel()
+        else:
+            self._work.close()
+        self.wakeups.put(None)
+
+    def _on_done(self, task: asyncio.Task[T]) -> None:
+        self._task = None
+        if task.cancelled():
+            self.error = Disconnected("the queue was closed during this call")
+        elif (error := task.exception()) is not None:
+            self.error = error
+        else:
+            self.result = task.result()
+        self.wakeups.put(None)
 
 
 class _Batch:

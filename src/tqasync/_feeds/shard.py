@@ -210,7 +210,9 @@ class Shard(StreamingDataset):
 
         def iterate() -> Iterator[dict[str, Any]]:
             for item in self._iterate(options):
+                self._passes.is_within_batch = True  # at once, since Ctrl-C may come
                 rows = to_rows(*item)
+                self._passes.is_within_batch = bool(rows)
                 for count, row in enumerate(rows, 1):
                     self._passes.is_within_batch = count < len(rows)
                     yield row

@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sized
 from contextlib import ExitStack, suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple, Self, Unpack
 
 import torch
@@ -302,8 +303,7 @@ class _LoaderIterator:
         keepalive: _KeepAlive | None = None,
     ) -> None:
         self._keepalive = keepalive
-        self._transform = transform
-        self._mover: DeviceMover | None = None
+        self._transform: Transform | None = None
         self._settles_late = options.ack == "manual" or options.ack_lag > 0
         self.at_end: Callable[[_LoaderIterator], None] | None = None
         self.has_started = False
@@ -312,7 +312,8 @@ class _LoaderIterator:
 
         self._successor: Iterator[tuple[Any, BatchMeta]] = iter(())
         if transform:  # it runs on the caller's thread, and the move has to follow it
-            self._mover = DeviceMover(options.device, options.pin_memory)
+            mover = DeviceMover(options.device, options.pin_memory)
+            self._transform = partial(_transform_and_move, transform, mover)
             options = replace(options, device=None, pin_memory=False)
         opened = ExitStack()
         self._finalizer = weakref.finalize(self, opened.close)
@@ -334,9 +335,9 @@ class _LoaderIterator:
         if not self._finalizer.alive:
             if self.reopen:
                 self._successor = self.reopen()
-            return next(self._successor)
+            return self._successor.__next__()  # Ctrl-C could follow a call to the builtin
         try:
-            batch, meta = next(self.stream)
+            return self.stream._next(self._transform)
         except StopIteration:
             if not self._settles_late:
                 self.close()
@@ -347,20 +348,6 @@ class _LoaderIterator:
             if self.stream._async._has_failed:  # the traceback may keep this object for long
                 self._own_workers.close()
             raise
-        return self._transformed(batch), meta
-
-    def _transformed(self, batch: Any) -> Any:
-        if self._transform is None or self._mover is None:
-            return batch
-        try:
-            batch = run_transform(self._transform, batch)
-        except BaseException as error:
-            self.stream.__exit__(type(error), error, None)  # so that the step is never acked
-            raise
-        if self._mover.moves:
-            batch = self._mover.move(batch)
-            self._mover.record_stream(batch)
-        return batch
 
     def close(self) -> None:
         self.reopen = None
@@ -369,6 +356,11 @@ class _LoaderIterator:
                 self.stream.close()
         finally:
             self._finalizer()
+
+
+def _transform_and_move(transform: Transform, mover: DeviceMover, batch: Any) -> Any:
+    batch = run_transform(transform, batch)
+    return mover.record_stream(mover.move(batch)) if mover.moves else batch
 
 
 class IterationStart(NamedTuple):

@@ -64,8 +64,8 @@ class DeviceMover:
         self._stream.synchronize()
         return moved
 
-    def record_stream(self, batch: Any) -> None:
-        """Tell the allocator that the calling thread's stream now uses the batch's memory."""
+    def record_stream(self, batch: Any) -> Any:
+        """Tell the allocator that this thread's stream now uses the batch, and return the batch."""
         if self._stream is not None:
             current = torch.cuda.current_stream(self.device)
 
@@ -75,6 +75,7 @@ class DeviceMover:
                 return tensor
 
             _map_tensors(batch, record, self.device)
+        return batch
 
     def _move_tensor(self, tensor: torch.Tensor) -> torch.Tensor:
         if self.pinned and tensor.is_cpu:

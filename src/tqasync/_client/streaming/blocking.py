@@ -109,10 +109,22 @@ class BlockingStream(BlockingClosable):
         return self
 
     def __next__(self) -> tuple[TensorDict, BatchMeta]:
-        # Taken on this thread, so that Ctrl-C cannot drop a batch on its way over.
+        return self._next(None)
+
+    def _next(self, transform: Callable[[Any], Any] | None) -> tuple[Any, BatchMeta]:
+        """Wait for a batch, and take it on this thread, so that Ctrl-C cannot drop it on the way.
+
+        A batch that `transform` may have changed in place cannot be taken again. So an exception
+        then leaves the stream, as it would from a `with` block.
+        """
         while self._thread.call(self._async._prepare()):
-            if item := self._async._take():
-                return item
+            try:
+                if item := self._async._take(transform):
+                    return item
+            except BaseException as error:
+                if transform:
+                    self.__exit__(type(error), error, None)
+                raise
         raise StopIteration
 
     def state_dict(self) -> dict[str, Any]:

@@ -109,12 +109,12 @@ class Prefetcher:
         return batches
 
 
-class _YieldedStep(NamedTuple):
-    """A step that has been yielded whole, and is not acked yet."""
+class _UnackedStep(NamedTuple):
+    """A step that has begun, and awaits its automatic ack."""
 
     step: int
     metas: list[BatchMeta]
-    yields: int  # how many batches had been yielded once the step's last was
+    yields: int  # how many batches have been yielded once the step's last is
 
 
 class Consumer:
@@ -140,8 +140,9 @@ class Consumer:
         self._next: Call[wire.Begin | wire.End] | None = None  # until its step is queued
         self._batches: deque[tuple[Any, BatchMeta]] = deque()
         self._metas: list[BatchMeta] = []
-        self._unacked: deque[_YieldedStep] = deque()
-        self._yields = self._steps = 0  # of batches and steps yielded
+        self._unacked: deque[_UnackedStep] = deque()
+        self._begun_batches = self._begun_steps = 0
+        self._steps = 0  # that have been delivered, in whole or in part
         self.error: BaseException | None = None  # which every further call raises
         self._left = False
         self.ended = False
@@ -220,29 +221,36 @@ class Consumer:
         if self._mark.steps >= self._tracker.start.steps:
             await self._start_at(self._mark)
 
-    def take(self) -> tuple[Any, BatchMeta] | None:
-        """Return the prepared batch, or None if the stream has failed or closed since `prepare`.
+    def take(self, convert: Callable[[Any], Any]) -> tuple[Any, BatchMeta] | None:
+        """Return the prepared batch, converted, or None if the stream has failed or closed since.
 
-        Only this counts as yielding, so it runs on the consumer's own thread.
+        Only this counts as yielding, so it runs on the consumer's own thread. If it raises, the
+        batch is still the next one.
+
+        Python raises `KeyboardInterrupt` only as a function starts, as a loop turns, or after a
+        call to a builtin. So counting the batch comes last, and none of those may follow it on the
+        way to the user's loop.
         """
         try:
-            batch, meta = self._batches.popleft()
+            [item] = map(deque.popleft, [self._batches])  # Ctrl-C could follow a plain `popleft()`
         except IndexError:
             return None
-        self._yields += 1
-        self._steps += meta.micro_step == 0
-        self._tracker.record_yield(self._mark if meta.last_in_step else None)
-        if meta.last_in_step and not self._options.params.manual:
-            assert meta._lease_ref is not None
-            self._unacked.append(_YieldedStep(meta._lease_ref.step, self._metas, self._yields))
-        return batch, meta
+        try:
+            self._steps = self._begun_steps
+            batch = convert(item[0])
+            self._tracker.record_yield()
+        except BaseException:
+            self._batches.appendleft(item)
+            raise
+        return batch, item[1]
 
     async def _pop_due(self, lag: int) -> tuple[int, ...]:
         """Return the steps that are due an ack, once the writes on their rows are over.
 
         The caller must send the ack at once.
         """
-        due = [yielded for yielded in self._unacked if self._yields - yielded.yields >= lag]
+        yields = self._tracker.yields
+        due = [unacked for unacked in self._unacked if yields - unacked.yields >= lag]
         if not due:
             return ()
         await asyncio.sleep(0)  # lets a write begin whose task the loop body has only just created
@@ -254,7 +262,7 @@ class Consumer:
                 await self._leave_and_raise(write.error)
         for _ in due[: len(self._unacked)]:
             self._unacked.popleft()
-        return tuple(yielded.step for yielded in due)
+        return tuple(unacked.step for unacked in due)
 
     async def _begin_step(self, ack: tuple[int, ...]) -> bool:
         """Begin the next step, and queue its batches once they are read. False at the end."""
@@ -286,6 +294,12 @@ class Consumer:
             await self._leave_and_raise(self._moved_error())
         self._mark = with_recipe(reply.mark, self._mark)
         self._metas = self._build_metas(offer, reply.number)
+        self._begun_steps += 1
+        if not self._skips:
+            self._begun_batches += len(self._metas)
+            self._tracker.add_step(self._begun_batches, self._mark)
+            if not self._options.params.manual:
+                self._unacked.append(_UnackedStep(reply.step, self._metas, self._begun_batches))
         self._batches.extend(zip(fetching.result(), self._metas, strict=True))
         return True
 
@@ -400,7 +414,7 @@ class Consumer:
             return
         self._left = True
         connection, key = self._connection, self._options.key
-        lagging = tuple(yielded.step for yielded in self._unacked) if self.ended else ()
+        lagging = tuple(unacked.step for unacked in self._unacked) if self.ended else ()
         if lagging and not in_order and not connection.error:
             text = "task %r gets its last step again: with ack_lag, iterate inside `with`"
             logger.warning(text, key[1])

@@ -156,7 +156,12 @@ class PositionTracker:
         self.ended = False
         self._lag = lag
         self._yields = 0
-        self._steps: deque[tuple[int, wire.Watermark]] = deque(maxlen=lag + 1)
+        self._steps: deque[tuple[int, wire.Watermark]] = deque(maxlen=lag + 2)
+
+    @property
+    def yields(self) -> int:
+        """How many batches have been yielded."""
+        return self._yields
 
     @property
     def mark(self) -> wire.Watermark:
@@ -170,7 +175,8 @@ class PositionTracker:
         if self.ended or not self._steps:
             return self.ended
         yields, mark = self._steps[0]
-        return self._yields > yields or mark.steps > self.start.steps + 1
+        is_later_step = mark.steps > self.start.steps + 1
+        return self._yields > yields or (self._yields == yields and is_later_step)
 
     @property
     def next_epoch(self) -> wire.Watermark:
@@ -180,11 +186,13 @@ class PositionTracker:
             recipe = replace(recipe, legacy=None)
         return wire.Watermark(feed=recipe)
 
-    def record_yield(self, mark: wire.Watermark | None) -> None:
-        """Count a yielded batch. The last batch of a step comes with the step's `mark`."""
+    def add_step(self, yields: int, mark: wire.Watermark) -> None:
+        """Note a step that has begun, and is whole once so many batches have been yielded."""
+        self._steps.append((yields, mark))
+
+    def record_yield(self) -> None:
+        """Count a yielded batch. It is one assignment, which Ctrl-C cannot split."""
         self._yields += 1
-        if mark:
-            self._steps.append((self._yields, mark))
 
     def clear_lag(self) -> None:
         """Count every yielded batch, since none is still waiting to be used."""

@@ -211,12 +211,13 @@ class Stream:
             await self.aclose()
         return ready
 
-    def _take(self) -> tuple[TensorDict, BatchMeta] | None:
-        """Yield the prepared batch, on the thread that will use it. None if it has gone since."""
-        item = self._consumer.take() if self._consumer else None
-        if item:
-            self._mover.record_stream(item[0])
-        return item
+    def _take(self, convert: Callable[[Any], Any] | None = None) -> tuple[Any, BatchMeta] | None:
+        """Yield the prepared batch, on the thread that will use it. None if it has gone since.
+
+        With `convert`, the stream must have no device: that function places the batch.
+        """
+        consumer = self._consumer
+        return consumer.take(convert or self._mover.record_stream) if consumer else None
 
     async def _connect(self) -> ClientContext:
         if isinstance(self._source, ClientContext):

@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+from collections import UserDict
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -212,6 +213,24 @@ def test_sparse_and_strided_nested_tensors_from_a_transform_are_placed(blocking,
     assert plain(batch if batch.is_nested else batch.to_dense()) == dense.tolist()
 
 
+@dataclass(frozen=True)
+class Inputs:
+    encoding: UserDict
+    labels: torch.Tensor
+
+
+@pytest.mark.parametrize("target", [TARGETS[0], TARGETS[-1]])
+def test_dataclasses_and_mappings_from_a_transform_are_placed(blocking, target):
+    def transform(batch):
+        return Inputs(UserDict(ids=batch["x"]), batch["x"] + 1)
+
+    [batch] = load(blocking, {"x": torch.arange(4)}, transform=transform, **target)
+    assert (type(batch), type(batch.encoding)) == (Inputs, UserDict)
+    assert (plain(batch.encoding["ids"]), plain(batch.labels)) == ([0, 1, 2, 3], [1, 2, 3, 4])
+    assert_placed(batch.encoding["ids"], target)
+    assert_placed(batch.labels, target)
+
+
 def computed_late(values):
     """A CUDA copy of the values, which holds -1 until a long kernel on the current stream ends."""
     source = values.to(GPU)
@@ -414,6 +433,20 @@ def test_blocking_puts_and_groups_wait_for_the_current_stream(blocking, current,
         assert torch.equal(blocking.get(meta)["x"], dense)
 
 
+@pytest.mark.parametrize("current", STREAMS)
+@pytest.mark.parametrize("width", [8, LARGE])
+async def test_the_event_loop_runs_while_a_put_waits_for_the_gpu(tq, current, width):
+    dense = torch.rand(4, width)
+    with current():
+        late = computed_late(dense)
+        torch.cuda._sleep(10 * CYCLES)
+        putting = asyncio.create_task(tq.put("p", {"x": late}))
+        await tq.status()
+        assert not torch.cuda.current_stream().query()
+        meta = await putting
+    assert torch.equal((await tq.get(meta))["x"], dense)
+
+
 def test_a_blocking_put_waits_for_tensors_in_tags_and_in_pickled_objects():
     scores = torch.arange(4.0)
     with tqasync.sync.open(allow_pickle=True) as queue, side_stream():
@@ -480,6 +513,33 @@ async def test_a_feed_transforms_on_its_workers_device(tq, workers, transform, d
         batches = [batch async for batch, _ in read(tq, ["x", "on"], device="cuda")]
     assert torch.cat([batch["x"] for batch in batches]).tolist() == [n * n for n in range(24)]
     assert {name for batch in batches for name in batch["on"]} == {str(device)}
+
+
+def compute_on_a_new_stream(columns):
+    torch.cuda.set_stream(torch.cuda.Stream())  # as vLLM does
+    return {"x": computed_late(torch.as_tensor(columns["n"]))}
+
+
+async def compute_on_a_new_stream_async(columns):
+    return compute_on_a_new_stream(columns)
+
+
+@pytest.mark.parametrize("transform", [compute_on_a_new_stream, compute_on_a_new_stream_async])
+async def test_a_feed_waits_for_its_transforms_current_stream(tq, transform):
+    with side_stream():
+        async with tq.feed("p", ROWS, batch_size=8, transform=transform, workers=Collocated()):
+            batch, _ = await anext(read(tq, ["x"], batch_size=24))
+    assert batch["x"].tolist() == list(range(24))
+
+
+async def test_a_feed_waits_for_its_generators_current_stream(tq):
+    def generate():
+        with side_stream():
+            yield from ({"x": computed_late(torch.tensor([n, n]))} for n in range(4))
+
+    async with tq.feed("p", generate(), batch_size=4):
+        batch, _ = await anext(read(tq, ["x"]))
+    assert plain(batch["x"]) == [[n, n] for n in range(4)]
 
 
 @pytest.mark.parametrize("workers", [Collocated(2), Processes(1)], ids=["threads", "process"])

@@ -8,6 +8,7 @@ from tqasync import _checks as checks
 from tqasync import _wire as wire
 from tqasync._api.queue import Queue
 from tqasync._client.streaming.options import ShardArguments, lists_keywords
+from tqasync._codec.cuda_streams import wait_on_side_streams
 from tqasync._feeds.config import DataConfig, DatasetConfig
 from tqasync._feeds.length import rows_per_pass
 from tqasync._feeds.pool import FeedRuntime, ResolvedSource
@@ -58,6 +59,7 @@ class DatasetManager:
         checks.instance("config", config, DataConfig | None, "a tqasync.DataConfig")
         self._queue = tq
         self._sources = {checks.name("a dataset's name", name): datasets[name] for name in datasets}
+        wait_on_side_streams(self._sources)  # here, on the caller's thread
         self._config = config or DataConfig()
         self._config._check_names(self._sources)
         self._world_size = checks.integer("world_size", world_size)

@@ -1,4 +1,4 @@
-"""Reads what users pass as `data` into columns, and waits for the GPU to finish them."""
+"""Reads what users pass as `data` into columns."""
 
 import logging
 from collections.abc import Iterator, Mapping, Sequence
@@ -32,7 +32,6 @@ from tqasync._codec.tensordict_private import tensordict_of
 from tqasync._codec.tensors import is_masked
 from tqasync._schema import are_flat, field_name, field_path, show_field
 from tqasync.errors import ConfigError, SchemaError
-from tqasync.meta import BatchMeta
 
 logger = logging.getLogger("tqasync.codec.inputs")
 
@@ -44,8 +43,6 @@ _WHOLE_ARRAY = "each row gets the whole array"
 
 MANY_ROWS: Final = 1 << 16
 """From this many rows on, any Python loop over them holds up the event loop."""
-
-_HOST_TYPES = (int, float, str, bytes, type(None), range, np.generic, BatchMeta)
 
 
 def columns_of(data: Data | None) -> tuple[dict[str, Any], int | None]:
@@ -222,43 +219,3 @@ def _not_a_column(name: str, column: Any) -> SchemaError:
         f"field {show_field(name)} is a single {type(column).__name__}, not a column: "
         "give a list, tensor or array with one value per row, and wrap a single row in a list"
     )
-
-
-def wait_for_current_stream(values: Any) -> None:
-    """Wait for this thread's CUDA stream, so that another thread may read the values' tensors."""
-    if on_a_side_stream() and _may_hold_cuda_tensors(values):
-        torch.cuda.current_stream().synchronize()
-
-
-def _may_hold_cuda_tensors(values: Any) -> bool:
-    """Search containers for a CUDA tensor. An object of an unknown type counts as one."""
-    pending = [values]
-    seen: dict[int, Any] = {}  # a container may contain itself
-    while pending:
-        value = pending.pop()
-        if isinstance(value, _HOST_TYPES) or id(value) in seen:
-            continue
-        seen[id(value)] = value
-        if isinstance(value, torch.Tensor):
-            if value.is_cuda:
-                return True
-        elif isinstance(value, np.ndarray):
-            pending.extend(value.flat if value.dtype == object else ())
-        elif is_non_tensor(value):
-            pending.append(value.tolist())
-        elif isinstance(value, Mapping | TensorDictBase):
-            pending.extend(value.values())
-        elif isinstance(value, list | tuple | set):
-            pending.extend(value)
-        else:
-            return True
-    return False
-
-
-def on_a_side_stream() -> bool:
-    """Whether this thread's CUDA stream is not the default one.
-
-    Another thread's copy would not wait for the kernels that this one has launched.
-    """
-    cuda: Any = torch.cuda
-    return bool(cuda.is_initialized() and cuda.current_stream() != cuda.default_stream())

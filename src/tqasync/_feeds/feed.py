@@ -17,6 +17,7 @@ from tqasync._async.tasks import LazyAwaitable, shielded
 from tqasync._client.connection import RequestKind, request_blocking
 from tqasync._client.context import ClientContext
 from tqasync._client.streaming.position import SavedState
+from tqasync._codec.cuda_streams import wait_on_side_streams
 from tqasync._feeds.config import ExecutionOptions
 from tqasync._feeds.placements import Collocated, Placement, ReservedResources
 from tqasync._feeds.pool import FeedRuntime, ResolvedSource
@@ -81,6 +82,7 @@ class Feed:
     """
 
     def __init__(self, client: ClientContext, address: Address, options: FeedOptions) -> None:
+        wait_on_side_streams(options.source)  # here, on the caller's thread
         self._client = client
         self._options = options
         self._runtime = FeedRuntime(client, address)

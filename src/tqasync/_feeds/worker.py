@@ -7,7 +7,7 @@ import logging
 import threading
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
@@ -24,6 +24,7 @@ from tqasync._async.tasks import with_timeout
 from tqasync._async.threads import DaemonThreads
 from tqasync._client.context import ClientContext
 from tqasync._client.writes.arguments import WriteRequest, build_request
+from tqasync._codec.cuda_streams import current_streams, synchronize_on_thread, wait_for_tensors
 from tqasync._codec.tags import encode_tags
 from tqasync._codec.torch_private import select_gpu
 from tqasync._feeds.copies import copy_with_state
@@ -293,12 +294,16 @@ class BatchProcessor:
         return self._build_request(job, *await prepare(job))
 
     async def _prepare_async(self, job: Job) -> tuple[Chunk, Any]:
+        def read() -> tuple[Chunk, list[Any]]:
+            chunk = self._read(job)
+            inputs = _copy_inputs(chunk)
+            wait_for_tensors(inputs)
+            return chunk, inputs
+
         async def read_and_transform() -> tuple[Chunk, Any]:
             assert self._transform
-            chunk = await self._threads.run(partial(self._read, job))
-            inputs = _copy_inputs(chunk)
-            outputs = await self._user_loop.run(partial(self._transform, chunk.columns))
-            return chunk, _copy_outputs(outputs, inputs)
+            chunk, inputs = await self._threads.run(read)
+            return chunk, await self._await_outputs(partial(self._transform, chunk.columns), inputs)
 
         self._prepare_seconds = inf
         config = self._config
@@ -322,9 +327,26 @@ class BatchProcessor:
                 seconds -= time.monotonic() - began
         if inspect.isawaitable(awaitable := data):  # as from a lambda around an async function
             async with self._async_calls:
-                outputs = await with_timeout(self._user_loop.run(lambda: awaitable), seconds, error)
-                data = copy_value(outputs)
+                outputs = self._await_outputs(lambda: awaitable, [])
+                data = await with_timeout(outputs, seconds, error)
         return chunk, data
+
+    async def _await_outputs(self, call: Callable[[], Awaitable[Any]], inputs: list[Any]) -> Any:
+        """Await a transform on the user's loop, and return a copy of its outputs.
+
+        CUDA tensors are copied on that loop's streams, which the transform has used. Other outputs
+        are copied here, where that does not hold up the user's loop.
+        """
+
+        async def transform() -> tuple[Any, bool]:
+            outputs = await call()
+            if streams := current_streams(outputs):
+                outputs = _copy_outputs(outputs, inputs)
+                await synchronize_on_thread(streams)
+            return outputs, bool(streams)
+
+        outputs, is_copied = await self._user_loop.run(transform)
+        return outputs if is_copied else _copy_outputs(outputs, inputs)
 
     def _build_transform(self, kind: FeedTransform) -> Any:
         select_gpu(self._config.device)
@@ -356,7 +378,9 @@ class BatchProcessor:
             inputs, lock = _copy_inputs(chunk), self._call_lock
             with lock.hold(self, self._lock_grace) if lock else nullcontext():
                 data = _copy_outputs(self._transform(data), inputs)
-        self._prepare_seconds = inf if inspect.isawaitable(data) else time.perf_counter() - began
+        is_pending = inspect.isawaitable(data)
+        wait_for_tensors(chunk.columns if is_pending else data)
+        self._prepare_seconds = inf if is_pending else time.perf_counter() - began
         return chunk, data
 
     def _build_request(self, job: Job, chunk: Chunk, data: Any) -> WriteRequest:

@@ -20,6 +20,7 @@ from typing import Any
 import numpy as np
 
 from tqasync._async.threads import iterate_in_thread
+from tqasync._codec.cuda_streams import current_streams, synchronize_on_thread, wait_for_tensors
 from tqasync._schema import OBJECTS, Field
 from tqasync.errors import SchemaError
 from tqasync.sources._base import Chunk, IndexedSource, Indices, SequentialSource
@@ -198,7 +199,9 @@ def _chunks(rows: Iterable[Any], chunker: _Chunker) -> Generator[Chunk, None, No
     iterator = iter(rows)
     try:
         for row in iterator:
-            yield from chunker.add(row)
+            chunks = chunker.add(row)
+            wait_for_tensors(row)
+            yield from chunks
     finally:
         if isinstance(iterator, Generator):
             iterator.close()
@@ -209,7 +212,10 @@ async def _chunks_async(rows: AsyncIterable[Any], chunker: _Chunker) -> AsyncGen
     iterator = aiter(rows)
     try:
         async for row in iterator:
-            for chunk in chunker.add(row):
+            chunks = chunker.add(row)
+            if streams := current_streams(row):
+                await synchronize_on_thread(streams)
+            for chunk in chunks:
                 yield chunk
     finally:
         if isinstance(iterator, AsyncGenerator):

@@ -1,13 +1,12 @@
 """Moves batches to pinned memory and on to a device, beside the training step."""
 
 import logging
-from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
-from tensordict import TensorDictBase, is_non_tensor
 
-from tqasync._codec.torch_private import JaggedOffsets, dense_parts
+from tqasync._client.fetch.containers import TensorMapper
+from tqasync._codec.torch_private import dense_parts
 from tqasync.errors import ConfigError
 
 logger = logging.getLogger("tqasync.client.reading.device")
@@ -58,9 +57,9 @@ class DeviceMover:
         It copies on a side stream, and waits for only that stream.
         """
         if self._stream is None:
-            return _map_tensors(batch, self._move_tensor, self.device)
+            return TensorMapper(self._move_tensor, self.device).map(batch)
         with torch.cuda.device(self.device), torch.cuda.stream(self._stream):
-            moved = _map_tensors(batch, self._move_tensor, self.device)
+            moved = TensorMapper(self._move_tensor, self.device).map(batch)
         self._stream.synchronize()
         return moved
 
@@ -74,7 +73,7 @@ class DeviceMover:
                     part.record_stream(current)
                 return tensor
 
-            _map_tensors(batch, record, self.device)
+            TensorMapper(record, self.device).map(batch)
         return batch
 
     def _move_tensor(self, tensor: torch.Tensor) -> torch.Tensor:
@@ -85,48 +84,3 @@ class DeviceMover:
         if self.device is None:
             return tensor
         return tensor.to(self.device, non_blocking=self._stream is not None)
-
-
-def _map_tensors(
-    batch: Any, convert: Callable[[torch.Tensor], torch.Tensor], device: torch.device | None
-) -> Any:
-    """Rebuild a batch of any shape, with `convert` applied to each tensor.
-
-    Jagged tensors that shared their offsets still do.
-    """
-    # New offsets, by the `id` of the tensor that defines the axis. Holding it reserves that `id`.
-    moved: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
-
-    def jagged(tensor: Any) -> torch.Tensor:
-        has_gaps = tensor.lengths() is not None
-        if tensor.device == device or (device is None and not tensor.is_cpu):
-            # Already in place. Packing it here could run ahead of the kernels that compute it.
-            for part in (tensor.values(), tensor.offsets(), tensor.lengths()):
-                if part is not None:
-                    convert(part)
-            return tensor  # type: ignore[no-any-return]
-        axis = tensor.lengths() if has_gaps else tensor.offsets()
-        packed = tensor.contiguous()
-        if id(axis) not in moved:
-            moved[id(axis)] = axis, convert(packed.offsets())
-        values, (_, offsets) = convert(packed.values()), moved[id(axis)]
-        lengths = packed.offsets().diff()
-        dim = [isinstance(size, int) for size in tensor.shape].index(False)
-        return JaggedOffsets(offsets, int(lengths.min()), int(lengths.max())).jagged(values, dim)
-
-    def visit(value: Any) -> Any:
-        if isinstance(value, torch.Tensor):
-            return jagged(value) if value.layout == torch.jagged else convert(value)
-        if is_non_tensor(value):
-            return value
-        if isinstance(value, TensorDictBase):
-            rebuilt = value.empty(device=device) if device else value.empty()
-            return rebuilt.update({key: visit(item) for key, item in value.items()})
-        if isinstance(value, Mapping):
-            return {key: visit(item) for key, item in value.items()}
-        if isinstance(value, list | tuple):
-            items = [visit(item) for item in value]
-            return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
-        return value
-
-    return visit(batch)

@@ -15,7 +15,7 @@ from tensordict import TensorDict
 from tqasync._async.portal import LoopThread
 from tqasync._client.context import ClientContext
 from tqasync._client.streaming.stream import Stream
-from tqasync._codec.inputs import wait_for_current_stream
+from tqasync._codec.cuda_streams import wait_for_tensors
 from tqasync.meta import BatchMeta
 
 P = ParamSpec("P")
@@ -83,13 +83,13 @@ def wrap(
 ) -> Callable[Concatenate[BlockingContext, P], R]:
     """Wrap an async method, so that it runs on the wrapper's thread while the caller blocks.
 
-    That thread lacks the caller's CUDA stream, so a method that `reads_tensors` first waits for it.
+    That thread lacks the caller's CUDA streams, so a method that `reads_tensors` first waits here.
     """
 
     @wraps(method)
     def call(self: BlockingContext, /, *args: P.args, **kwargs: P.kwargs) -> R:
         if reads_tensors:
-            wait_for_current_stream((args, kwargs))
+            wait_for_tensors((args, kwargs))
         return self._thread.call(method(self._async, *args, **kwargs))
 
     return call

@@ -9,6 +9,7 @@ from msgspec import Struct
 from tqasync import _checks as checks
 from tqasync import _wire as wire
 from tqasync._codec.columns import PartialTable
+from tqasync._codec.cuda_streams import Streams
 from tqasync._codec.inputs import Data, columns_of
 from tqasync._codec.tags import encode_tags
 from tqasync._codec.tensors import declared_name
@@ -37,6 +38,7 @@ class WriteRequest(Struct):
     origin: wire.TaskKey | None = None  # the task whose stream yielded the updated rows
     provisional: bool = False  # a feed took its arrays' types from this batch alone
     absent: dict[str, list[int]] | None = None  # that of a `PartialTable`
+    cuda_streams: Streams | None = None  # the caller's, from when encoding first needs them
     waits: bool = True  # for room; if not, it raises `Timeout`
     before_commit: Callable[[], object] | None = None  # may raise, just before the commit is sent
 

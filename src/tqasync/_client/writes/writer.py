@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from functools import partial
 from typing import TypeAlias
 
 from tqasync import _wire as wire
@@ -17,9 +18,10 @@ from tqasync._client.writes.arguments import WriteRequest
 from tqasync._client.writes.batcher import PutBatcher
 from tqasync._client.writes.encoders import EncoderCache
 from tqasync._codec.column_encoder import WriteKind
+from tqasync._codec.cuda_streams import call_on_streams, current_streams, side_streams
 from tqasync._codec.encode import Encoded, Encoder
 from tqasync._codec.estimates import THREAD_COST, encoding_cost, least_bytes
-from tqasync._codec.inputs import MANY_ROWS, on_a_side_stream
+from tqasync._codec.inputs import MANY_ROWS
 from tqasync._codec.layout import BlobPlan, add_checksums, lay_out
 from tqasync._codec.optional_keys import fit_nesting
 from tqasync._sizes import never_fits
@@ -147,18 +149,24 @@ class RowWriter:
     async def _encode(
         self, request: WriteRequest, encoder: Encoder, needs_none: tuple[str, ...]
     ) -> Encoded:
-        """Encode a write by the slow path, on a thread if that would hold up the event loop."""
+        """Encode a write by the slow path, on a thread if that would hold up the event loop.
+
+        A copy from a GPU may, at any size, since it waits for the kernels before it.
+        """
         only_adds = request.ids is None and request.keys is None
         kind = WriteKind(request.batch_id is not None, request.provisional, only_adds, needs_none)
-        if encoding_cost(request.columns, encoder.schema) < THREAD_COST:
+        is_small = encoding_cost(request.columns, encoder.schema) < THREAD_COST
+        if request.cuda_streams is None:  # before any await, in which another task may change them
+            request.cuda_streams = current_streams(request.columns) if is_small else side_streams()
+        streams = request.cuda_streams
+        if is_small and not streams:
             return encoder.encode(request.columns, kind)
         least = await self._threads.run(least_bytes, request.columns, encoder.schema)
         total = self._connection.welcome.capacity
         if least > min(encoder.schema.declared.capacity or total, total):
             await self._refuse_if_too_large(request)
-        if on_a_side_stream():
-            return encoder.encode(request.columns, kind)
-        return await self._threads.run(encoder.encode, request.columns, kind)
+        encode = partial(encoder.encode, request.columns, kind)
+        return await self._threads.run(call_on_streams, streams, encode)
 
     async def _refuse_if_too_large(self, request: WriteRequest) -> None:
         """Raise `Full` before a write is copied, if today's capacity and types cannot take it."""

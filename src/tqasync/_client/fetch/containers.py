@@ -45,22 +45,22 @@ class TensorMapper:
 
     def _rebuild(self, value: Any) -> Any:
         if isinstance(value, torch.Tensor):
-            return self._jagged(value) if value.layout == torch.jagged else self._convert(value)
+            return self._map_jagged(value) if value.layout == torch.jagged else self._convert(value)
         if is_non_tensor(value) or isinstance(value, type):
             return value
         if is_tensorclass(value):
             return with_tensordict(value, self.map(tensordict_of(value)))
         if isinstance(value, TensorDictBase):
-            return self._tensordict(value)
+            return self._map_tensordict(value)
         if isinstance(value, Mapping):
-            return self._mapping(value)
+            return self._map_mapping(value)
         if isinstance(value, list | tuple | deque):
-            return self._sequence(value)
+            return self._map_sequence(value)
         if dataclasses.is_dataclass(value) or isinstance(value, SimpleNamespace):
-            return self._record(value)
+            return self._map_record(value)
         return value
 
-    def _jagged(self, tensor: Any) -> Any:
+    def _map_jagged(self, tensor: Any) -> Any:
         device, convert = self._device, self._convert
         if tensor.device == device or (device is None and not tensor.is_cpu):
             # Already in place. Packing it here could run ahead of the kernels that compute it.
@@ -78,14 +78,14 @@ class TensorMapper:
         dim = [isinstance(size, int) for size in tensor.shape].index(False)
         return offsets.jagged(convert(packed.values()), dim)
 
-    def _tensordict(self, value: TensorDictBase) -> TensorDictBase:
+    def _map_tensordict(self, value: TensorDictBase) -> TensorDictBase:
         if isinstance(value, LazyStackedTensorDict):  # whose rows may differ in keys and shapes
             rows = map(self.map, value.tensordicts)
             return LazyStackedTensorDict(*rows, stack_dim=value.stack_dim)
         rebuilt = value.empty(device=self._device) if self._device else value.empty()
         return rebuilt.update({key: self.map(item) for key, item in value.items()})
 
-    def _mapping(self, value: Mapping[Any, Any]) -> Any:
+    def _map_mapping(self, value: Mapping[Any, Any]) -> Any:
         """Copy a mapping with its attributes, such as the word ids of a tokenizer's output."""
         items = dict(value.items())
         if not (changes := self._changes(items)):
@@ -102,7 +102,7 @@ class TensorMapper:
             rebuilt[key] = item
         return rebuilt
 
-    def _sequence(self, value: list[Any] | tuple[Any, ...] | deque[Any]) -> Any:
+    def _map_sequence(self, value: list[Any] | tuple[Any, ...] | deque[Any]) -> Any:
         items = list(map(self.map, value))
         if all(map(is_, items, value)):
             return value
@@ -115,7 +115,7 @@ class TensorMapper:
         rebuilt.extend(items)
         return rebuilt
 
-    def _record(self, value: Any) -> Any:
+    def _map_record(self, value: Any) -> Any:
         """Copy a dataclass or a namespace. Its constructor is not called, and it may be frozen."""
         fields = dataclasses.fields(value) if dataclasses.is_dataclass(value) else ()
         names = {*(field.name for field in fields), *getattr(value, "__dict__", ())}

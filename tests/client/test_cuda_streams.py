@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import pytest
 import torch
-from tensordict import TensorDict, lazy_stack
+from tensordict import TensorDict, lazy_stack, tensorclass
 
 import tqasync
 from tests.client.simulated_cuda import SimulatedGpus, Stream
@@ -31,6 +31,11 @@ class Rollout:
     scores: torch.Tensor
 
 
+@tensorclass
+class Typed:
+    x: torch.Tensor
+
+
 def rows_of(column):
     def row_of(value):
         tensor = value["scores"] if isinstance(value, dict) else getattr(value, "scores", value)
@@ -43,6 +48,8 @@ FORMS = {
     "tensor": lambda tensor: {"x": tensor},
     "rows": lambda tensor: {"x": list(tensor)},
     "dicts": lambda tensor: {"x": [{"scores": row} for row in tensor]},
+    "TensorDict": lambda tensor: TensorDict(x=tensor, batch_size=[2]),
+    "tensorclass": lambda tensor: Typed(tensor, batch_size=[2]),
     "lazy stack": lambda tensor: lazy_stack([TensorDict(x=row) for row in tensor]),
 }
 STREAMS = [

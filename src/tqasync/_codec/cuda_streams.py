@@ -2,7 +2,9 @@
 
 Each thread has its own current stream on each GPU, and a copy waits only for the stream that it
 runs on. So before tensors pass to another thread, their own must wait for its streams, or else the
-other must adopt those. Until CUDA is initialized, this imports and searches nothing.
+other must adopt those. Nothing is searched until CUDA is initialized.
+
+This module does not import torch, since sources use it, and the command line uses those.
 """
 
 import sys
@@ -86,10 +88,7 @@ def _torch_with_cuda() -> Any:
 
 def _search(values: Any, torch: Any) -> tuple[set[int], bool]:
     """The GPUs that hold the tensors in some containers, and whether an unknown type is there."""
-    from tensordict import is_non_tensor, is_tensor_collection
-
-    from tqasync._codec.tensordict_private import parts_of_collection
-
+    tensordict = sys.modules["tensordict"]  # which every client has imported
     gpus, has_unknown, pending = set(), False, [values]
     seen: dict[int, Any] = {}  # a container may contain itself
     while pending:
@@ -105,10 +104,12 @@ def _search(values: Any, torch: Any) -> tuple[set[int], bool]:
                 pending.extend(value)
         elif isinstance(value, np.ndarray):
             pending.extend(value.flat if value.dtype == object else ())
-        elif is_non_tensor(value):
+        elif tensordict.is_non_tensor(value):
             pending.append(value.tolist())
-        elif is_tensor_collection(value):
-            pending.extend(parts_of_collection(value))
+        elif tensordict.is_tensorclass(value):
+            pending.append(vars(value))
+        elif isinstance(value, tensordict.LazyStackedTensorDict):
+            pending.extend(value.tensordicts)  # whose values it may be unable to stack
         elif isinstance(value, Mapping):
             pending.extend(value.values())
         else:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from tensordict import LazyStackedTensorDict, TensorDict, is_tensorclass
+from tensordict import TensorDict, is_tensorclass
 
 unchecked_tensordict = TensorDict._new_unsafe
 """Builds a `TensorDict` from values that are known to have the rows of `batch_size`.
@@ -23,10 +23,3 @@ def tensordict_of(collection: Any) -> Any:
 def with_tensordict(instance: Any, values: Any) -> Any:
     """A tensorclass like `instance`, which holds this TensorDict beside its other attributes."""
     return type(instance).from_tensordict(values, dict(instance._non_tensordict))
-
-
-def parts_of_collection(collection: Any) -> list[Any]:
-    """The values of a TensorDict or a tensorclass. For a lazy stack, its rows, still unstacked."""
-    values = tensordict_of(collection)
-    is_stack = isinstance(values, LazyStackedTensorDict)
-    return list(values.tensordicts if is_stack else values.values())

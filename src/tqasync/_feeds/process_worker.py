@@ -304,7 +304,7 @@ async def _serve(sock: socket.socket, config: WorkerConfig) -> None:
     async def answer(id: int, method: str, arguments: tuple[Any, ...]) -> None:
         try:
             _send(writer, (id, await getattr(main, method)(*arguments)))
-        except WorkFailed as failure:
+        except (WorkFailed, WorkerDied) as failure:
             _send(writer, (id, failure))
 
     while message := await _receive(reader):

@@ -112,11 +112,13 @@ class RayWorker:
             raise WorkerDied(f"worker {self._config.id}, a Ray actor, died: {error}") from None
         if isinstance(outcome, str):
             raise WorkFailed(outcome)
+        if isinstance(outcome, WorkerDied):
+            raise outcome
         return outcome
 
 
 class FeedWorker:
-    """The actor. A failure is returned as text, since Ray wraps what is raised."""
+    """The actor. It returns a failure, as text or a `WorkerDied`: Ray wraps what is raised."""
 
     def __init__(self) -> None:
         self._tasks = TaskSet()
@@ -152,4 +154,6 @@ class FeedWorker:
         task = self._tasks.start(work)
         await asyncio.wait([task])
         error = "the worker was stopped" if task.cancelled() else task.exception()
+        if isinstance(error, WorkerDied):
+            return error
         return str(error) if error else task.result()

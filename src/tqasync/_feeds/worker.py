@@ -32,7 +32,7 @@ from tqasync._net.address import Address
 from tqasync._net.outages import OutagePolicy, known_controllers
 from tqasync._settings import Settings
 from tqasync._torch.bootstrap import init_worker
-from tqasync.errors import SchemaError
+from tqasync.errors import Disconnected, SchemaError
 from tqasync.sources._base import Chunk, IndexedSource
 from tqasync.sources._blend import Blend, PhaseStart
 from tqasync.sources._dataset_state import DatasetState
@@ -449,7 +449,15 @@ class WorkerMain:
         await self._processor.start()
 
     async def process(self, job: Job) -> int:
-        return await self._processor.process(job)
+        """Put a job's batch. A worker that has lost its session counts as dead."""
+        try:
+            return await self._processor.process(job)
+        except WorkFailed as failure:
+            assert self._client is not None
+            lost = self._client.connection.error
+            if lost and isinstance(failure.__cause__, Disconnected):
+                raise WorkerDied(f"worker {self._config.id} was disconnected ({lost})") from None
+            raise
 
     async def checksum(self, job: Job) -> int:
         generators = DatasetState(None)

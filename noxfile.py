@@ -8,7 +8,7 @@ nox -s compat              play the same calls on TransferQueue and on the shim
 nox -s megatron            compare `sources.gpt` with megatron-core's own builder
 nox -s gpu                 the tests that need a CUDA device
 nox -s fuzz                ten minutes for each target
-nox -s chaos               1,000 faults; after `--` go --seed, --faults and --backends
+nox -s chaos               3,000 faults; after `--` go --seed, --faults, --scenarios and --planted
 """
 
 from itertools import takewhile
@@ -80,7 +80,7 @@ def fuzz(session: nox.Session) -> None:
 
 @nox.session
 def chaos(session: nox.Session) -> None:
-    """Kill, pause and cut off the parts of a pipeline. Arguments go to `python -m tests.chaos`."""
+    """Kill, pause and cut off the parts of some jobs. Arguments go to `python -m tests.chaos`."""
     install(session, "-c", PINS, "-e", ".", "psutil", "pytest")
     session.run("python", "-m", "tests.chaos", *session.posargs)
 

@@ -2,55 +2,79 @@
 
 import asyncio
 import signal
+from collections.abc import Callable
 from functools import partial
+from typing import NamedTuple
 
 from tests.chaos import traps
+from tests.chaos.scenarios import GRACE
 
-GRACE = 0.15
-STAGES = ("producer", "roller", "scorer", "trainer")
+LOST_WITHIN = 40
+"""Seconds after which a silent host must have been lost."""
+
+RIDDEN_OUT = 20
+"""Seconds of silence that must lose nobody."""
 
 
-class Faults:
+class Fault(NamedTuple):
+    weight: int
+    inject: Callable
+    """Takes a `Random`, and brings the fault about."""
+
+    harmless: bool = True
+    """Whether default timeouts ride it out."""
+
+
+class QuickFaults:
     """Kills, pauses and disconnects the supervisor's children, and Redis if there is one."""
 
-    def __init__(self, supervisor, redis, redis_proxy):
+    most_at_once, longest = 10, 0
+
+    def __init__(self, supervisor, job, redis, redis_proxy):
         self._supervisor = supervisor
+        self._job = job
         self._redis, self._redis_proxy = redis, redis_proxy
         self._redis_lock = asyncio.Lock()
 
     def choices(self):
-        """By name, each fault's weight, and a function of a `Random` that brings it about."""
-        choices = {}
+        """The faults, by name."""
+        choices, with_role = {}, self._supervisor.with_role
+        clients, controller = with_role(*self._job.roles), with_role("controller")
 
-        def add(name, weight, fault, roles, *arguments):
-            choices[name] = weight, partial(self._inject_into_one, roles, fault, arguments)
+        def add(name, weight, fault, children, *arguments, harmless=True):
+            inject = partial(_inject_into_one, children, fault, arguments)
+            choices[name] = Fault(weight, inject, harmless)
 
-        for role in (*STAGES, "controller"):
-            add(f"kill a {role}", 6, self._kill, [role])
-            add(f"pause a {role}", 2, self._pause, [role])
-        add("kill a loader worker", 6, self._kill_worker, ["trainer"])
-        add("pause a loader worker", 2, self._pause_worker, ["trainer"])
-        for trap in traps.WRITING:
-            add(f"kill a writer {trap}", 6, self._trap, STAGES[:3], trap)
-        for trap in traps.RUNNING:
-            add(f"kill a controller {trap}", 2, self._trap, ["controller"], trap)
+        for name, role in self._job.roles.items():
+            children = with_role(name)
+            add(f"kill a {name}", 6, self._kill, children, harmless=False)
+            add(f"pause a {name}", 2, self._pause, children)
+            if role.has_workers:
+                add(f"kill a worker of a {name}", 6, self._kill_worker, children, harmless=False)
+                add(f"pause a worker of a {name}", 2, self._pause_worker, children)
+            for trap in role.traps:
+                add(f"kill a {name} {trap}", 2, self._trap, children, trap, harmless=False)
+        add("kill a controller", 6, self._kill, controller)
+        add("pause a controller", 2, self._pause, controller)
+        for trap in traps.in_controller(self._job.traps):
+            add(f"kill a controller {trap}", 2, self._trap, controller, trap)
         for trap in traps.STARTING:
-            add(f"kill a controller, and the next {trap}", 2, self._kill_next, ["controller"], trap)
-        add("pause a controller, and then kill it", 3, self._pause_and_kill, ["controller"])
-        add("cut a connection", 4, self._cut, STAGES, None)
+            add(f"kill a controller, and the next {trap}", 2, self._kill_next, controller, trap)
+        add("pause a controller, and then kill it", 3, self._pause_and_kill, controller)
+        add("cut a connection", 4, self._cut, clients, None)
         for losing in ("requests", "replies"):
-            add(f"lose {losing}, and then cut", 5, self._cut, STAGES, losing)
-        add("cut a client off", 5, self._cut_off, STAGES)
+            add(f"lose {losing}, and then cut", 5, self._cut, clients, losing)
+        add("cut a client off", 5, self._cut_off, clients)
+        if units := with_role("unit"):  # the first stays, so that no row goes to the controller
+            add("pause a unit", 4, self._pause, units)
+            add("kill a unit", 3, self._kill, units[1:], harmless=False)
+            add("cut a unit's connection", 3, self._cut, units[1:], None)
+            add("cut a unit off", 2, self._cut_off, units[1:])
         if self._redis:
-            choices["restart Redis"] = 10, self._restart_redis
-            choices["pause Redis"] = 3, self._pause_redis
-            choices["cut the connections to Redis"] = 4, self._cut_redis
+            choices["restart Redis"] = Fault(10, self._restart_redis)
+            choices["pause Redis"] = Fault(3, self._pause_redis)
+            choices["cut the connections to Redis"] = Fault(4, self._cut_redis)
         return choices
-
-    async def _inject_into_one(self, roles, fault, arguments, random):
-        child = random.choice(self._supervisor.with_role(*roles))
-        async with child.lock:
-            await fault(child, random, *arguments)
 
     async def _kill(self, child, random):
         await self._supervisor.kill(child)
@@ -118,6 +142,70 @@ class Faults:
             self._redis_proxy.losing = random.choice(["requests", "replies"])
             await asyncio.sleep(_short_delay(random))
             self._redis_proxy.cut()
+
+
+class LongPauses:
+    """Stops processes for longer than a silent host is waited for. None may lose anything."""
+
+    most_at_once, longest = 8, LOST_WITHIN + 5
+
+    def __init__(self, supervisor, job, time_scale):
+        self._supervisor = supervisor
+        self._roles = (*job.roles, "unit", "controller")
+        self._time_scale = time_scale
+
+    def choices(self):
+        return {
+            f"pause a {role} for long": Fault(1, partial(self._pause, role)) for role in self._roles
+        }
+
+    async def _pause(self, role, random):
+        """Pause a process of this role that is running; if none is, then any other."""
+        supervisor = self._supervisor
+        running = [each for each in supervisor.with_role(*self._roles) if not each.lock.locked()]
+        child = random.choice([each for each in running if each.role == role] or running)
+        async with child.lock:
+            supervisor.signal(child, signal.SIGSTOP)
+            await asyncio.sleep(random.uniform(LOST_WITHIN - 5, self.longest) * self._time_scale)
+            supervisor.signal(child, signal.SIGCONT)
+
+
+class Silences:
+    """Loses every packet between the controller's host and another, with no error to either."""
+
+    most_at_once, longest = 1, LOST_WITHIN + 5
+
+    def __init__(self, supervisor, host, at_deadline, time_scale):
+        self._supervisor = supervisor
+        self._host = host
+        self._at_deadline = at_deadline
+        self._time_scale = time_scale
+
+    def choices(self):
+        return {
+            "silence a host briefly": Fault(4, self._silence_briefly),
+            "silence a host until it is lost": Fault(1, self._lose_host, harmless=False),
+        }
+
+    async def _silence_briefly(self, random):
+        self._host.silence()
+        await asyncio.sleep(min(random.uniform(1, RIDDEN_OUT + 4), RIDDEN_OUT) * self._time_scale)
+        self._host.restore()
+
+    async def _lose_host(self, random):
+        supervisor = self._supervisor
+        losses = len(supervisor.history.noted("unit lost"))
+        self._host.silence()
+        await asyncio.sleep(LOST_WITHIN)
+        await self._at_deadline()
+        self._host.restore()
+        await supervisor.wait_until(lambda: len(supervisor.history.noted("unit lost")) > losses)
+
+
+async def _inject_into_one(children, fault, arguments, random):
+    child = random.choice(children)
+    async with child.lock:
+        await fault(child, random, *arguments)
 
 
 def _short_delay(random):

@@ -10,6 +10,8 @@ import logging
 import os
 import select
 import traceback
+from bisect import bisect
+from collections import defaultdict
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
@@ -83,7 +85,7 @@ class History:
     def __init__(self, records=()):
         self.length = 0
         self.calls = []
-        self.notes = []
+        self._notes = defaultdict(list)
         self.in_flight = {}
         """The calls that have not ended, of processes that were not killed."""
 
@@ -106,13 +108,18 @@ class History:
                 call.ended, call.error, call.got = self.length, record["error"], record["got"]
                 if call.succeeded:
                     self.latest[who, call.name] = call
-            case "killed":
-                self.in_flight = {n: call for n, call in self.in_flight.items() if call.who != who}
-            case _:
-                self.notes.append(record)
+            case what:
+                self._notes[what].append(record | {"index": self.length})
+                if what == "killed":
+                    calls = self.in_flight.items()
+                    self.in_flight = {n: call for n, call in calls if call.who != who}
 
     def named(self, *names):
         return [call for call in self.calls if call.name in names]
 
     def noted(self, what):
-        return [note for note in self.notes if note["what"] == what]
+        return self._notes[what]
+
+    def burst_of(self, index):
+        """The number of the burst of faults to which a record belongs, recovery included."""
+        return bisect(self.noted("recovered"), index, key=lambda note: note["index"])

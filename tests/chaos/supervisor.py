@@ -23,7 +23,7 @@ import psutil
 import torch
 
 from tests.chaos.history import History, LogHandler, Recorder
-from tests.chaos.pipeline import Context
+from tests.chaos.jobs.common import Context
 from tests.chaos.traps import Traps
 
 _PR_SET_PDEATHSIG = 1
@@ -31,13 +31,14 @@ _PR_SET_PDEATHSIG = 1
 
 @dataclass(eq=False)
 class Child:
-    """One worker of the pipeline, and the process that now runs it."""
+    """One part of a job or of its queue, and the process that now runs it."""
 
     role: str
     index: int
     work: object
     settings: dict
     proxy: object = None
+    host: object = None
     who: str = ""
     pid: int | None = None
     traps: Traps = field(default_factory=Traps)
@@ -48,9 +49,9 @@ class Child:
 
 
 class Supervisor:
-    """Owns the children and their history. `prepare` is called in each child with its role."""
+    """Owns the children and their history. `prepare` is called in each child."""
 
-    def __init__(self, folder, seed, prepare):
+    def __init__(self, folder, seed, prepare, load):
         self.history = History()
         self.closing = multiprocessing.RawValue("b", 0)
         self.children = []
@@ -59,6 +60,7 @@ class Supervisor:
 
         self.crashed = asyncio.Event()
         self._folder, self._seed, self._prepare = folder, seed, prepare
+        self._load = load
         self._loop = asyncio.get_running_loop()
         self._serials = itertools.count(1)
         self._changed = asyncio.Event()
@@ -110,13 +112,16 @@ class Supervisor:
     def _run_child(self, child, serial):
         recorder = Recorder(self._writing, child.who, serial)
         try:
+            if child.host:
+                _enter_namespaces(child.host.pid)
             _detach_from_parent(keep=self._writing)
             logging.basicConfig(handlers=[LogHandler(recorder)], force=True)
             tempfile.tempdir = str(self._folder / "tmp")
-            self._prepare(child.role)
+            self._prepare()
             child.traps.lay()
             random = Random(f"{self._seed}/{serial}")
-            work = child.work(Context(recorder, random, child.index, child.settings, self.closing))
+            shared = self.closing, self._folder, self._load
+            work = child.work(Context(recorder, random, child.index, child.settings, *shared))
             if inspect.iscoroutine(work):
                 asyncio.run(work)
         except BaseException:  # noqa: BLE001 - the checker judges it
@@ -156,7 +161,7 @@ class Supervisor:
         self._file.close()
 
     async def signal_worker(self, child, choose, number):
-        """Signal one of a trainer's workers, once it has some. Returns how to signal it again."""
+        """Signal one of a child's workers, once it has some. Returns how to signal it again."""
         while True:
             await self.wait_until(lambda: child.workers)
             worker = choose(child.workers)
@@ -190,7 +195,7 @@ class Supervisor:
                 self._adopt(record["who"], psutil.Process(record["pid"]))
 
     def _adopt(self, who, worker):
-        """Track a trainer's worker, unless its pid has already passed to another process."""
+        """Track a child's worker, unless its pid has already passed to another process."""
         for child in self.children:
             if child.who == who and worker.ppid() == child.pid:
                 child.workers.append(worker)
@@ -204,6 +209,15 @@ def _signal_safely(process, number):
     except psutil.NoSuchProcess:
         return False
     return True
+
+
+def _enter_namespaces(pid):
+    """Move this process, which must have only one thread, to the host of another."""
+    libc = ctypes.CDLL(None, use_errno=True)
+    for kind in ("user", "net"):
+        with open(f"/proc/{pid}/ns/{kind}") as namespace:
+            if libc.setns(namespace.fileno(), 0):
+                raise OSError(ctypes.get_errno(), f"cannot enter the {kind} namespace of {pid}")
 
 
 def _detach_from_parent(keep):

@@ -14,9 +14,11 @@ from tqasync._client.connection import Connection
 from tqasync._controller import journal_writer
 from tqasync._controller.driver import ControllerDriver
 from tqasync._controller.gc import BlobCollector
+from tqasync._controller.persistence.checkpoints import CheckpointHandler
 from tqasync._controller.persistence.restore import SamplerReplay
 from tqasync._controller.state import facts
 from tqasync._formats import journal
+from tqasync._formats.checkpoint_file import CheckpointWriter
 
 
 def _always(*arguments):
@@ -40,12 +42,23 @@ def _is_a_write(connection, timeout, kind, *arguments):
     return kind is wire.Write
 
 
+def _installs_a_checkpoint(connection, timeout, kind, *arguments):
+    return kind is wire.Restore and len(arguments) == 3
+
+
+def _has_restored(journal_writer, held, pending):
+    return journal_writer._machine.ledger.reloaded
+
+
 _COMMIT = journal_writer.JournalWriter, "commit"
 _OF = {
     "a put": _states(facts.RowsWritten, lambda fact: fact.partition == "prompts" and not fact.keys),
     "a step": _states(facts.LeaseGranted),
     "an ack": _states(facts.RowsFinished),
     "a group": _states(facts.GroupOpened | facts.GroupClosed),
+    "a version": _states(facts.VersionSet),
+    "a load": _states(facts.StateLoaded),
+    "a restore": _has_restored,
 }
 
 # Kill point -> the function's owner and name, the calls that count, and whether it runs first.
@@ -54,6 +67,7 @@ RUNNING = {
     **{f"after committing {what}": (*_COMMIT, test, True) for what, test in _OF.items()},
     "in a compaction": (journal, "_insert", _inserts_a_base, True),
     "after a compaction": (journal.Journal, "rebase", _always, True),
+    "within an export": (CheckpointHandler, "read_page", _always, True),
     "before a sweep": (BlobCollector, "delete", _always, False),
 }
 STARTING = {
@@ -62,7 +76,17 @@ STARTING = {
     "on greeting its first client": (ControllerDriver, "serve", _always, False),
     "after its first commit": (journal.Journal, "append", _always, True),
 }
-WRITING = {"between storing and committing": (Connection, "send", _is_a_write, False)}
+WRITING = {
+    "between storing and committing": (Connection, "send", _is_a_write, False),
+    "within a checkpoint": (CheckpointWriter, "finish", _always, False),
+    "within a restore": (Connection, "send", _installs_a_checkpoint, False),
+}
+
+
+def in_controller(subjects):
+    """The kill points of a running controller that every job reaches, and those of `subjects`."""
+    endings = (*subjects, "a step", "an ack", "a compaction", "a sweep")
+    return [point for point in RUNNING if point.endswith(endings)]
 
 
 class Traps:

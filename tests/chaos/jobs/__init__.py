@@ -1,0 +1,1 @@
+"""The programs that a run injects faults into. They use the queue as a user would."""

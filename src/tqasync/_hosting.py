@@ -80,6 +80,8 @@ class HostContext:
     """Has the controller delete a unit's unused blobs, and close the deleter when it stops."""
 
     stop_collecting: Callable[[str], Awaitable[None]]
+    note_silence: Callable[[str, float], None]
+    """Tells the diagnosis for how many seconds a unit's host has been silent."""
 
 
 class Host(Protocol):

@@ -64,6 +64,23 @@ def test_a_put_waits_at_the_bound_until_an_ack_frees_rows(client):
     assert [type(reply) for reply in replies] == [wire.Written]
 
 
+def test_the_diagnosis_blames_the_partition_with_the_most_bookkeeping(client):
+    client.put("heavy", [{"x": 0}] * ROWS)  # more bytes, and fewer rows
+    client.declare("p", tasks=("t",))
+    client.declare("heavy", tasks=("u",))
+    stream = client.join(TASK, wire.TaskConfig(("x",), 1), prefetch=0)
+    start_put(client, rows=ROWS + 100)
+    fill(client)
+    take_step(stream)
+    client.driver.wait(10)
+    status = client.status()
+    assert status.partitions["p"].blocked_for == {"room for bookkeeping": 1}
+    assert [str(finding) for finding in status.diagnosis] == [
+        "task 't' is the slow stage in partition 'p': "
+        "the producers of 'p' waited 100% of the last 10 s for room for bookkeeping"
+    ]
+
+
 def test_a_put_that_waits_for_an_absent_consumer_warns_at_once_and_goes_on_after_a_while(client):
     client.declare("p", tasks=("t",))
     _, replies = fill(client)

@@ -64,6 +64,7 @@ class Pipeline:
 
         client = self.driver.connect()
         self._actors[client] = act()
+        return client
 
     def trainer(self, seconds, **options):
         """It takes a group at a time, and makes a version of each."""

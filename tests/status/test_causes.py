@@ -3,7 +3,7 @@
 import pytest
 
 from tests.controller.driver import CELL, GRACE
-from tests.status.staged import ROWS, Pipeline
+from tests.status.staged import HANG, ROWS, Pipeline
 from tqasync import _wire as wire
 
 
@@ -99,6 +99,18 @@ def test_a_stage_whose_process_waits_for_a_version_has_not_stalled():
     assert pipeline.blamed(30) == [("stalled_task", "rollout")]
     client.send(wire.WaitVersion(pipeline.driver.new_id(), "policy", 1), lambda reply: None)
     assert pipeline.blamed(1) == []
+
+
+def test_a_put_and_a_group_that_wait_for_a_hung_trainer_are_warned_of_it():
+    full = Pipeline("update", capacity=4 * ROWS * CELL)
+    producer = full.producer(1)
+    full.consumer("update", ["ids"], [1] * 10)
+    paced = Pipeline("update", groups_per_version=1, max_staleness=0)
+    rollout = paced.rollout(1)
+    paced.trainer(HANG)
+    for pipeline, client in ((full, producer), (paced, rollout)):
+        pipeline.run(130)
+        assert "; task 'update' has stalled in partition 'train': " in client.notices[-1]
 
 
 def test_of_two_stalls_the_older_comes_first():

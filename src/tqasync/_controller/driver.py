@@ -86,6 +86,10 @@ class ControllerDriver:
         self._machine.set_units(capacities, own)
         self._run()
 
+    def note_unit_silence(self, unit: str, seconds: float) -> None:
+        self._run()
+        self._machine.monitor.note_unit_silence(unit, seconds)
+
     async def status(self, histories: Histories = 0) -> Status:
         readings = Readings()
         self._run()

@@ -78,6 +78,12 @@ class Session:
     def host(self) -> str:
         return wire.show_process(self.process).rpartition(" on ")[2]
 
+    def with_hidden_cause(self, partition: str, explain: Callable[[], str]) -> str:
+        """Explain a producer's wait, and add a stall or a silent host, which no count shows."""
+        reason, cause = explain(), self.slow_stage(partition)
+        is_hidden = cause and cause.kind in ("silent_host", "stalled_task")
+        return f"{reason}; {cause}" if is_hidden else reason
+
     def departure(self, lost: str | None, *, finished: bool = False) -> Departure:
         """The record of this client, or of one of its consumers, going away now."""
         is_silent = bool(lost) and self.silent_since is not None

@@ -111,6 +111,7 @@ async def run_service(
                 set_units=partial(_set_units, settings, state, machine, driver),
                 start_collecting=start_collecting,
                 stop_collecting=collectors.forget,
+                note_silence=driver.note_unit_silence,
             )
             host = backend.host(context)
             stack.push_async_callback(host.aclose)

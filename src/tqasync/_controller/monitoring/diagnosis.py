@@ -6,7 +6,7 @@ it, and one that waits for rows to its own drops, or else to the task or the pro
 them. The slow stage is the first that does not wait itself.
 """
 
-from collections.abc import Collection, Container, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias, get_args
 
@@ -18,12 +18,18 @@ from tqasync._controller.monitoring.faults import (
     untried,
 )
 from tqasync._controller.monitoring.history import WINDOW, PartitionHistory
-from tqasync._controller.monitoring.stalls import StallFinder, straggler
+from tqasync._controller.monitoring.stalls import Stall, straggler
 from tqasync._controller.monitoring.thresholds import EVIDENCE, NOTABLE, is_long, is_starved
-from tqasync._controller.monitoring.waits import ADMISSION, NEW_ROWS, OTHER_CONSUMERS, show_tag
+from tqasync._controller.monitoring.waits import (
+    ADMISSION,
+    BOOKKEEPING,
+    NEW_ROWS,
+    OTHER_CONSUMERS,
+    show_tag,
+)
 from tqasync._controller.scheduling import explain
-from tqasync._controller.sessions import Session
 from tqasync._controller.state import Ledger
+from tqasync._controller.writes.capacity import CapacityLimiter
 from tqasync._formatting import show_count, show_window
 from tqasync._schema import dotted, show_field
 from tqasync._sizes import show_size
@@ -49,25 +55,18 @@ class BottleneckFinder:
     _partitions: Mapping[str, PartitionStatus]
     _histories: Mapping[str, PartitionHistory]
     _ledger: Ledger
-    _sessions: Mapping[str, Session]
     _feeds: Feeds
-    _short_of_room: Container[str]
-    _paced: Mapping[str, Collection[str]]
-    """For each process, the partitions in which it waits for admission or for a version."""
-
-    _patience: float
+    _limiter: CapacityLimiter
+    _faults: FaultFinder
+    _stalls: Mapping[tuple[str, str], Stall]
     _now: float
 
     def __post_init__(self) -> None:
-        partitions, patience, now = self._partitions, self._patience, self._now
+        partitions = self._partitions
         self._largest = max(partitions, key=lambda name: partitions[name].bytes, default="")
         blocked = (status for status in partitions.values() if status.blocked_share >= NOTABLE)
         self._held_back = {key for status in blocked for key in status.sources}
         self._suppliers = {key for name in partitions for key in self._suppliers_of(name)}
-        self._stalls = stalls = dict(
-            StallFinder(self._histories, self._paced, patience, now).stalls()
-        )
-        self._faults = FaultFinder(partitions, self._ledger, self._sessions, stalls, patience, now)
 
     def diagnose(self) -> Diagnosis:
         causes = self._causes()
@@ -127,8 +126,9 @@ class BottleneckFinder:
         status, partition = self._partitions[name], self._ledger.partitions[name]
         long = is_long(status.blocked_share, status.window)
         bounded = bool(partition.admission_slots)
-        paced = bounded and not (partition.admits_groups and status.blocked_puts)
-        buffered = is_fed(self._ledger, name) and name not in self._short_of_room
+        lacks_room = partition.admits_groups or name in self._limiter.waiting
+        paced = bounded and not (lacks_room and status.blocked_puts)
+        buffered = is_fed(self._ledger, name) and name not in self._limiter.waiting
         if buffered and not long:
             return []
         holder = name if paced or buffered else self._holder(name)
@@ -147,6 +147,7 @@ class BottleneckFinder:
             if not paced:
                 room = f"{partition} is short of room, with a capacity of "
                 text = self._feeds.describe(name) if buffered else room + show_size(status.capacity)
+                text = self._limiter.explain_bookkeeping(partition) or text
                 return [_blocked("full", name, text)]
             tasks = status.tasks.values()
             if not partition.groups.running and not any(task.leased for task in tasks):
@@ -156,8 +157,10 @@ class BottleneckFinder:
 
     def _holder(self, name: str) -> str:
         """The partition whose rows most stand in the way of a put into this one."""
-        own = self._partitions[name]
-        if self._ledger.partitions[name].schema.declared.capacity and 2 * own.bytes > own.capacity:
+        own, partitions = self._partitions[name], self._ledger.partitions
+        if name in self._limiter.short_of_bookkeeping:
+            return max(partitions, key=lambda other: partitions[other].bookkeeping.held)
+        if partitions[name].schema.declared.capacity and 2 * own.bytes > own.capacity:
             return name
         return self._largest
 
@@ -318,9 +321,9 @@ def _blocked(kind: Kind, partition: str, reason: str, task: str | None = None) -
 
 
 def _blocked_waits(name: str, status: PartitionStatus) -> str:
-    """Say for how long a partition's producers waited, and for what if admission was a cause."""
+    """Say for how long a partition's producers waited, and for what unless it was plain room."""
     who = f"the producers of {name!r}"
-    if ADMISSION in status.blocked_for:
+    if ADMISSION in status.blocked_for or BOOKKEEPING in status.blocked_for:
         return _waits(who, status.blocked_for, status.window)
     return f"{who} were blocked {_share(status.blocked_share, status.window)}"
 

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from difflib import get_close_matches
+from typing import NamedTuple
 
 from tqasync._controller.feed_interface import feeds_of, is_fed, pass_of
 from tqasync._controller.monitoring.history import PartitionHistory
@@ -18,11 +19,19 @@ from tqasync._controller.state import Ledger
 from tqasync._controller.state.task import WAITING
 from tqasync._formatting import abbreviate, show_count, show_duration
 from tqasync._schema import Declaration, dotted, show_field
+from tqasync._sizes import show_size
 from tqasync._wire import RankId, show_process
 from tqasync.status import Finding, PartitionStatus, TaskStatus
 
 _CANDIDATES = 16  # partitions among which to look for the one that was meant
 _RECONNECTING = 5.0  # seconds, within which a client is back, or known to have exited
+
+
+class SilentUnit(NamedTuple):
+    id: str
+    host: str
+    nbytes: int
+    seconds: float
 
 
 @dataclass
@@ -32,6 +41,7 @@ class FaultFinder:
     _partitions: Mapping[str, PartitionStatus]
     _ledger: Ledger
     _sessions: Mapping[str, Session]
+    _silent_units: Sequence[SilentUnit]
     _stalls: Mapping[tuple[str, str], Stall]
     _patience: float
     _now: float
@@ -56,6 +66,8 @@ class FaultFinder:
             yield Finding("failed", f"a producer of {partition} failed", gist, name)
         if self._unreachable:
             yield from self._unreachable_clients(history)
+        if self._silent_units:
+            yield from self._unreachable_units(history)
         yield from self._abandoned_feeds(history)
         for scheduler in history.schedulers:
             if scheduler.idle and (misnamed := self._misnamed(scheduler, history)):
@@ -102,6 +114,20 @@ class FaultFinder:
             summary = f"{partition} has lost the connection to {_list(processes)}"
             reason = f"nothing has been heard for {span} from {what}"
         yield Finding("silent_host", summary, reason, partition.name, roles[0][2])
+
+    def _unreachable_units(self, history: PartitionHistory) -> Iterator[Finding]:
+        """Find the silent units from which a partition's consumers may have to read."""
+        partition = history.partition
+        units = [unit for unit in self._silent_units if unit.seconds >= _RECONNECTING]
+        if units and partition.table.rows and any(each.members for each in history.schedulers):
+            hosts = _list([repr(unit.host) for unit in units])
+            span = show_duration(min(unit.seconds for unit in units))
+            reason = (
+                f"no packet has come for {span} from unit {_list([unit.id for unit in units])}, "
+                f"with {show_size(sum(unit.nbytes for unit in units))} of the queue's rows"
+            )
+            summary = f"storage on {hosts} is silent, and may hold rows of {partition}"
+            yield Finding("silent_host", summary, reason, partition.name)
 
     def _abandoned_feeds(self, history: PartitionHistory) -> Iterator[Finding]:
         """Find a feed that stopped before its end. A healthy job's ranks leave a little apart."""
@@ -165,7 +191,8 @@ class FaultFinder:
         if status.age < self._patience or partition.error or pass_of(self._ledger, name):
             return
         for task, stats in status.tasks.items():
-            if not lacks_consumer(stats):
+            departure = history.departure(task)
+            if not lacks_consumer(stats) or (status.sealed and departure and departure.finished):
                 continue
             _, since = history.attached.get(task, (0, self._now - status.age))
             usual = history.absences[task].at(since) if task in history.absences else 0.0

@@ -13,9 +13,11 @@ from msgspec import msgpack
 from tqasync import _wire as wire
 from tqasync._controller.feed_interface import Feeds, feeds_of, is_managed, pass_of
 from tqasync._controller.monitoring.diagnosis import BottleneckFinder, Causes, Diagnosis
+from tqasync._controller.monitoring.faults import FaultFinder, SilentUnit
 from tqasync._controller.monitoring.history import PartitionHistory
+from tqasync._controller.monitoring.stalls import StallFinder
 from tqasync._controller.monitoring.thresholds import patience
-from tqasync._controller.monitoring.waits import ADMISSION, CONSUMERS, ROOM
+from tqasync._controller.monitoring.waits import ADMISSION, BOOKKEEPING, CONSUMERS, ROOM
 from tqasync._controller.scheduling.registry import Schedulers
 from tqasync._controller.sessions import ParkedRequest, Session, Sessions
 from tqasync._controller.state import Ledger, Partition
@@ -80,6 +82,7 @@ class Monitor:
         self._second_ends = math.inf
         self._blocked: dict[str, int] = {}  # waiting groups and feeds, by partition
         self._past_passes: dict[str, PartitionStatus] = {}
+        self._silent_units: dict[str, float] = {}  # since when
         self._causes: Causes = {}
         self._causes_expire = -math.inf
         self.pending_work = IncrementalWork()
@@ -135,7 +138,7 @@ class Monitor:
     def _blockage(self, partition: Partition, *, opens_groups: bool) -> str:
         """What a partition's producers wait for. Empty if none of them waits."""
         if self._limiter.waiting[partition.name]:
-            return ROOM
+            return BOOKKEEPING if partition.name in self._limiter.short_of_bookkeeping else ROOM
         if opens_groups:
             return ROOM if partition.admits_groups else ADMISSION
         return CONSUMERS if partition.name in self._blocked else ""
@@ -191,6 +194,12 @@ class Monitor:
                     history.producer_departure = departure
             if any(feed.owner == session.id for feed in feeds_of(self._ledger, name)):
                 history.feed_left_at = departure.time
+
+    def note_unit_silence(self, unit: str, seconds: float) -> None:
+        """Note for how long a storage unit's host has been silent. 0 says that it answers again."""
+        self._silent_units.pop(unit, None)
+        if seconds:
+            self._silent_units[unit] = self._clock.now - seconds
 
     def _touch(self, partition: Partition) -> PartitionHistory:
         """The partition's history, created if need be, and marked as changed in this second."""
@@ -298,11 +307,25 @@ class Monitor:
         partitions = {
             name: self._reading(each, readings) for name, each in ledger.partitions.items()
         }
+        now, least = self._clock.now, patience(self._warn_after)
+        stalls = dict(StallFinder(histories, self._paced(), least, now).stalls())
+        units = self._describe_silent_units()
+        faults = FaultFinder(partitions, ledger, self._sessions, units, stalls, least, now)
         finder = BottleneckFinder(
-            partitions, histories, ledger, self._sessions, self._feeds, self._limiter.waiting,
-            self._paced(), patience(self._warn_after), self._clock.now,
-        )  # fmt: skip
+            partitions, histories, ledger, self._feeds, self._limiter, faults, stalls, now
+        )
         return partitions, finder.diagnose()
+
+    def _describe_silent_units(self) -> list[SilentUnit]:
+        """The silent units that hold rows. Those that have been dropped are forgotten."""
+        units = self.units() if self._silent_units else {}
+        self._silent_units = {id: time for id, time in self._silent_units.items() if id in units}
+        held = self._ledger.blobs.bytes_by_unit
+        return [
+            SilentUnit(id, units[id].host, held[id], self._clock.now - since)
+            for id, since in self._silent_units.items()
+            if id in held
+        ]
 
     def _paced(self) -> dict[str, set[str]]:
         """For each process, the partitions in which it waits for admission or for a version."""

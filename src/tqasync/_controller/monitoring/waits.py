@@ -16,6 +16,7 @@ OTHER_CONSUMERS: Final = "other consumers"
 
 # What producers wait for:
 ROOM: Final = "room"
+BOOKKEEPING: Final = "room for bookkeeping"
 ADMISSION: Final = "admission"
 CONSUMERS: Final = "consumers"  # a feed that is as far ahead as it may be
 

@@ -174,6 +174,7 @@ class CapacityLimiter:
             self._awake[key] = None
             self.changed.add(partition.name)
         give_up = partial(ledger.discard_write, request)
+        why = partial(session.with_hidden_cause, partition.name, why)
         self._parked.park(key, session, request, attempt_or_sleep, why, give_up=give_up)
         self.waiting[partition.name] += 1
 

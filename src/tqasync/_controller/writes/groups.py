@@ -72,7 +72,8 @@ class GroupHandler:
         if key not in self.parked and (reply := attempt()):
             session.send(reply)
         else:
-            self.parked.park(key, session, request, attempt, why, cancelled=give_back)
+            explain_wait = partial(session.with_hidden_cause, partition.name, why)
+            self.parked.park(key, session, request, attempt, explain_wait, cancelled=give_back)
 
     def hold(self, session: Session, partition: Partition, group: int, owner: GroupOwner) -> None:
         """Tie an open group to its session, so that it is dropped if the session ends."""
@@ -151,7 +152,8 @@ class GroupHandler:
         if key not in self.parked and (reply := attempt()):
             session.send(reply)
         else:
-            self.parked.park(key, session, request, attempt, why)
+            explain_wait = partial(session.with_hidden_cause, partition.name, why)
+            self.parked.park(key, session, request, attempt, explain_wait)
 
     # Waiting
 

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from contextlib import closing, suppress
+from functools import partial
 
 from aiohttp import ClientSession, ClientWebSocketResponse, WSMessageTypeError, WSMsgType, web
 from msgspec import DecodeError, msgpack
@@ -155,6 +156,8 @@ class UnitRegistry:
         """Keep a unit listed until it leaves, dies, or stays cut off beyond the grace."""
         self._attached[unit.id], reason = socket, None
         watch, detector = watch_peer(transport), ResetDetector(transport)
+        watch.on_change = partial(self._note_silence, unit, socket)
+        self._note_silence(unit, socket, 0)
         try:
             with suppress(ConnectionError):
                 await socket.send_bytes(msgpack.encode(self._context.reconnect_policy))
@@ -172,6 +175,10 @@ class UnitRegistry:
         if self._stopped.done():
             why = self._stopped.result().encode("ascii", "replace")
             await socket.close(message=why[:_MAX_CLOSE_REASON])
+
+    def _note_silence(self, unit: UnitInfo, socket: web.WebSocketResponse, seconds: float) -> None:
+        if self._attached.get(unit.id) is socket:
+            self._context.note_silence(unit.id, seconds)
 
     async def _drop(self, unit: UnitInfo, reason: str) -> None:
         del self._attached[unit.id]

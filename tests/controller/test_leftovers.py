@@ -7,6 +7,7 @@ from tests.rl import messages
 from tests.rl.queues import drain, row_counts, stream, take
 from tqasync import Rank
 from tqasync import _wire as wire
+from tqasync._controller.scheduling.membership import Membership
 from tqasync._controller.state import groups
 from tqasync._controller.state.partition import Partition
 
@@ -97,4 +98,31 @@ def test_the_owners_of_deleted_feeds_do_not_pile_up():
         client = driver.connect()
         client.call(wire.OpenFeed, "deleted", None, str(run), params)
         client.call(wire.Delete, "deleted")
-    assert len(driver.machine._feeds._opened_here) == 2  # the first owner, and the latest
+    driver.wait(1)  # after which the monitor has let go of them
+    assert [partition.name for partition in driver.machine._feeds._opened_here] == ["kept"]
+
+
+def test_a_session_that_ends_visits_no_finished_feed_and_no_finished_task(monkeypatch):
+    driver, params, visited = messages.new_driver(), wire.FeedParams(True, 1000, {}), []
+    end_session = Membership.end_session
+
+    def spy(membership, *arguments):
+        visited.append(membership.task.key[0])
+        end_session(membership, *arguments)
+
+    monkeypatch.setattr(Membership, "end_session", spy)
+    for name in "abc":
+        client = driver.connect()
+        client.call(wire.OpenFeed, name, None, "run", params)
+        client.join((name, "update", 0), messages.config_for(1, batch_size=1))
+        client.call(wire.EndFeed, name, "run", None)
+        client.goodbye()
+    assert visited == ["a", "b", "c"]
+    assert driver.machine.ledger.being_fed == {}
+
+
+async def test_a_queue_keeps_nothing_of_a_closed_feed(tq):
+    async with tq.feed("train", [{"x": 0}]) as feed:
+        await feed.wait()
+        assert len(tq._client.feed_closers) == 1
+    assert tq._client.feed_closers == {}

@@ -13,7 +13,7 @@ TASK = ("train", "update", 0)
 
 NOT_BY_NAME = {
     snapshot.Snapshot: {
-        "limits", "journaled", "blobs", "usage", "bookkeeping",
+        "limits", "journaled", "blobs", "usage", "bookkeeping", "being_fed",
         "pending_work", "orphan_writers", "reloaded", "facts", "dirty",
     },
     snapshot.SavedPartition: {

@@ -1,7 +1,7 @@
 """`ClientContext`: the connection, storage and threads that a `Queue` and its streams share."""
 
 import asyncio
-from collections.abc import Callable, Coroutine, Mapping
+from collections.abc import Awaitable, Callable, Coroutine, Mapping
 from contextlib import AsyncExitStack, suppress
 from functools import partial
 from itertools import pairwise
@@ -56,6 +56,9 @@ class ClientContext:
         self.writer = RowWriter(connection, guarded, encoders, self.watchdog, self.threads)
         self.checkpoints = CheckpointClient(connection, guarded, settings, self.watchdog)
         self.exit_stack = AsyncExitStack()
+        self.feed_closers: dict[Callable[[], Awaitable[None]], None] = {}
+        """The `aclose` of each open feed and manager, which close with this client."""
+
         self._closed = asyncio.Event()
         self._closing: asyncio.Task[None] | None = None
 
@@ -105,6 +108,7 @@ class ClientContext:
 
     async def _close(self, lost: bool) -> None:
         async with self.exit_stack:
+            self.exit_stack.push_async_callback(self._close_feeds)
             for listener in [] if lost else list(self.connection.listeners.values()):
                 listener.abandon(in_order=True)
                 listener.fail(Disconnected("this queue is closed"))  # which is not the data's end
@@ -117,6 +121,11 @@ class ClientContext:
                 await self.writer.tasks.drain()
             finally:
                 await self._disconnect(lost)
+
+    async def _close_feeds(self) -> None:
+        async with AsyncExitStack() as stack:
+            for close in self.feed_closers:
+                stack.push_async_callback(close)
 
     async def _disconnect(self, lost: bool) -> None:
         try:

@@ -350,6 +350,10 @@ class WorkerPool:
         with suppress(Error):  # the controller is gone, which every consumer finds for itself
             await self._client.connection.request(None, wire.EndFeed, partition, run, reason)
 
+    @property
+    def is_closed(self) -> bool:
+        return not self._entries
+
     async def aclose(self) -> None:
         await self._tasks.cancel()
         entries, self._entries = self._entries, []
@@ -508,8 +512,7 @@ class FeedRuntime:
         self._user_loop = UserLoop()
         self._thread = LoopThread("tqasync-feed")
         self.started = True
-        self._owner_exit = self._owner.exit_stack.push_async_exit(AsyncExitStack())
-        self._owner_exit.push_async_callback(self.aclose)
+        self._owner.feed_closers[self.aclose] = None
 
         async def connect_and_open() -> T:
             owner = self._owner
@@ -545,7 +548,7 @@ class FeedRuntime:
 
     def new_pool(self, resolved: ResolvedSource) -> WorkerPool:
         pool = WorkerPool(resolved, self.client, self._address, self._user_loop)
-        self._pools.append(pool)
+        self._pools = [*(earlier for earlier in self._pools if not earlier.is_closed), pool]
         return pool
 
     async def aclose(self) -> None:
@@ -554,7 +557,7 @@ class FeedRuntime:
             await shielded(self._closing)
 
     async def _close(self) -> None:
-        self._owner_exit.pop_all()
+        del self._owner.feed_closers[self.aclose]
         try:
             await self._thread.run(self._stop_feeding())
             await self._user_loop.drain()

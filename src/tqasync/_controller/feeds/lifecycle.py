@@ -8,6 +8,7 @@ import re
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
+from weakref import WeakKeyDictionary
 
 from msgspec.structs import replace
 
@@ -147,7 +148,9 @@ class FeedHandler:
     _feed_seeker: FeedSeeker
     _changed: dict[str, None] = field(default_factory=dict)
     _parked: WaitQueue[tuple[Partition, str]] = field(default_factory=WaitQueue)
-    _opened_here: set[str] = field(default_factory=set)  # owners of feeds without a key
+    _opened_here: WeakKeyDictionary[Partition, set[str]] = field(default_factory=WeakKeyDictionary)
+    """Each partition's owners of feeds without a key."""
+
     _inherited: set[str] = field(default_factory=set)  # processes of the last controller's clients
 
     # Requests
@@ -186,7 +189,8 @@ class FeedHandler:
             FeedStarted(partition.name, name, session.id, session.process, params, position)
         )
         if request.key is None:
-            self._opened_here = (self._opened_here & self._owners()) | {session.id}
+            earlier_owners = self._opened_here.get(partition, set()) & self._owners(partition)
+            self._opened_here[partition] = earlier_owners | {session.id}
         self._schedulers.expect_feed(partition)
         self._feed_seeker.skip_ahead(partition, unread=True)
         goals = [task.goal.batch for task in partition.tasks.values() if task.goal]
@@ -272,7 +276,8 @@ class FeedHandler:
         """
         if process in self._inherited:
             self._inherited = set()
-            self._opened_here = self._owners()
+            for partition in self._ledger.partitions.values():
+                self._opened_here[partition] = self._owners(partition)
 
     def note_change(self, partition: Partition) -> None:
         """Note that a partition, or one of its consumers, has changed."""
@@ -280,15 +285,14 @@ class FeedHandler:
             self._changed[partition.name] = None
 
     def end_session(self, session: Session, lost: str | None) -> None:
-        for name, feeds in self._ledger.feeds.records.items():
-            for feed in feeds.values():
-                if feed.owner == session.id and feed.state == "running":
-                    reason = (
-                        f"the feed's owner, process {wire.show_process(feed.process)}, "
-                        f"{lost or 'left it'} before batch {feed.next}: keep it open until its "
-                        "consumers are done, or await feed.wait()"
-                    )
-                    self._ledger.apply(FeedEnded(name, feed.name, "left", reason))
+        for name, feed in self._ledger.running_feeds():
+            if feed.owner == session.id:
+                reason = (
+                    f"the feed's owner, process {wire.show_process(feed.process)}, "
+                    f"{lost or 'left it'} before batch {feed.next}: keep it open until its "
+                    "consumers are done, or await feed.wait()"
+                )
+                self._ledger.apply(FeedEnded(name, feed.name, "left", reason))
 
     def advance(self) -> None:
         """Advance the feeds. One whose owner has left fails once a consumer is out of rows."""
@@ -307,9 +311,8 @@ class FeedHandler:
     def _feeds_of(self, partition: Partition) -> dict[str, FeedRecord]:
         return self._ledger.feeds.records.get(partition.name, {})
 
-    def _owners(self) -> set[str]:
-        every = self._ledger.feeds.records.values()
-        return {feed.owner for feeds in every for feed in feeds.values() if feed.owner}
+    def _owners(self, partition: Partition) -> set[str]:
+        return {feed.owner for feed in self._feeds_of(partition).values() if feed.owner}
 
     def _is_live(self, feed: FeedRecord) -> bool:
         return feed.state == "running" and self._sessions.is_connected(feed.owner)
@@ -318,7 +321,7 @@ class FeedHandler:
         """The name for a feed without a key: a new one, or that of a restored feed to resume."""
         feeds, number = self._feeds_of(partition), 0
         while (feed := feeds.get(f"#{number}")) and (
-            feed.owner in self._opened_here or self._is_live(feed)
+            feed.owner in self._opened_here.get(partition, ()) or self._is_live(feed)
         ):
             number += 1
         return f"#{number}"

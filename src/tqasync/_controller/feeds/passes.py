@@ -107,9 +107,8 @@ class PassCoordinator:
         subjects = {name: (each.dataset, each.epoch) for name, each in registry.passes.items()}
         assignments = [
             wire.FeedAssignment(name, *subjects.get(name, ("", 0)), feed.position, feed.recipe)
-            for name, records in registry.records.items()
-            for feed in records.values()
-            if feed.owner == manager and feed.state == "running"
+            for name, feed in self._ledger.running_feeds()
+            if feed.owner == manager
         ]
         runs = {assignment.position.run for assignment in assignments}
         return None if runs == request.runs else wire.Assignments(request.id, assignments)

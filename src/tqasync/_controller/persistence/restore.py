@@ -47,6 +47,7 @@ def load(ledger: Ledger, saved: snapshot.Snapshot) -> None:
             ledger.apply(facts.PartitionDeclared(partition.name, Declaration()))
         _load_partition(ledger.partitions[partition.name], partition)
     ledger.feeds.adopt(saved.feeds, [partition.name for partition in saved.partitions])
+    ledger.being_fed |= dict.fromkeys(saved.feeds.records)
 
 
 def _load_partition(partition: Partition, saved: snapshot.SavedPartition) -> None:

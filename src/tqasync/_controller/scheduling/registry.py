@@ -31,6 +31,8 @@ class Schedulers:
         self._ledger = ledger
         self._find_sampler = find_sampler
         self._schedulers: dict[str, dict[wire.TaskKey, TaskScheduler]] = {}
+        self._in_use: dict[TaskScheduler, None] = {}
+        """Every scheduler that a session's end may concern, and some that none does any more."""
 
     def in_partition(self, partition: str) -> list[TaskScheduler]:
         return list(self._schedulers.get(partition, {}).values())
@@ -67,6 +69,7 @@ class Schedulers:
     def create(self, partition: Partition, task: Task) -> TaskScheduler:
         scheduler = TaskScheduler(self._ledger, partition, task)
         self._schedulers.setdefault(partition.name, {})[task.key] = scheduler
+        self._in_use[scheduler] = None
         return scheduler
 
     # Requests
@@ -81,6 +84,7 @@ class Schedulers:
             raise malformed("its stream has joined already")
         scheduler = self.prepare(session, request.task, request.config)
         mark = scheduler.membership.join(session, request)
+        self._in_use[scheduler] = None
         member = scheduler.members[request.stream]
         return wire.Joined(request.id, scheduler.with_recipe(member, mark))
 
@@ -183,6 +187,7 @@ class Schedulers:
                     f"{task} in {partition} repeats {show_count(count, 'step')} that only some "
                     "ranks had acked, since all of them went on to later epochs"
                 )
+            self._in_use.pop(scheduler, None)
             scheduler.membership.reset()
             scheduler.use(None)
             self._ledger.apply(facts.EpochArchived(task.key, warning))
@@ -294,16 +299,18 @@ class Schedulers:
     # Events
 
     def end_session(self, session: Session, lost: str | None) -> None:
-        for schedulers in self._schedulers.values():
-            for scheduler in schedulers.values():
-                scheduler.membership.end_session(session, lost)
+        for scheduler in list(self._in_use):
+            scheduler.membership.end_session(session, lost)
+            if not (scheduler.members or _has_leases(scheduler.task)):
+                del self._in_use[scheduler]
 
     def fail(self, partition: str, error: Error) -> None:
         for scheduler in self.in_partition(partition):
             scheduler.fail(error)
 
     def forget(self, partition: str) -> None:
-        self._schedulers.pop(partition, None)
+        for scheduler in self._schedulers.pop(partition, {}).values():
+            self._in_use.pop(scheduler, None)
 
     def advance(self, partition: Partition) -> None:
         """Advance every task of a partition that has changed."""
@@ -337,6 +344,10 @@ def _check_names(partition: Partition, key: wire.TaskKey, config: wire.TaskConfi
         raise ConfigError(f"{partition} has no task {key[1]!r}; it declares {list(tasks)}")
     if config.balance and (problem := unbalanced(partition, config.balance)):
         raise ConfigError(f"task {key[1]!r} {problem}")
+
+
+def _has_leases(task: Task) -> bool:
+    return any(record.leases for record in task.all_member_records())
 
 
 def _is_idle(task: Task) -> bool:

@@ -27,7 +27,7 @@ class Ledger:
       load. It also raises `lineage` and `revision`, and sets `reloaded` so that all is journaled.
     - Derived: rebuilt after a restart, so handlers change them directly. These are whether a row is
       WAITING or READY, `Task.changes`, `Partition.readers` with the readers' pins on blobs,
-      `Usage.reserved`, `bookkeeping`, and what `BlobRefCounts` knows of the units.
+      `Usage.reserved`, `bookkeeping`, `being_fed`, and what `BlobRefCounts` knows of the units.
     - Work lists: filled here or by handlers, and emptied by the state machine. `blobs.garbage` is
       one too.
     """
@@ -54,6 +54,8 @@ class Ledger:
         # Derived
         self.usage = Usage()
         self.bookkeeping = Bookkeeping()
+        self.being_fed: dict[str, None] = {}
+        """Every partition that has a running feed, and some whose feeds have ended since."""
 
         # Work lists
         self.pending_work = IncrementalWork()
@@ -78,6 +80,17 @@ class Ledger:
             self.apply(facts.PartitionDeclared(name, Declaration()))
         return self.partitions[name]
 
+    def running_feeds(self) -> list[tuple[str, feeds.FeedRecord]]:
+        """Each running feed with its partition, at a cost that finished feeds do not add to."""
+        running = [
+            (partition, feed)
+            for partition in self.being_fed
+            for feed in self.feeds.records.get(partition, {}).values()
+            if feed.state == "running"
+        ]
+        self.being_fed = {partition: None for partition, _ in running}
+        return running
+
     def note(self, fact: facts.SamplerCall) -> None:
         """Record a call to a sampler, if there is a journal."""
         if self.journaled:
@@ -97,7 +110,7 @@ class Ledger:
         if isinstance(fact, feeds.FeedFact):
             self.feeds.apply(fact)
             if isinstance(fact, feeds.FeedStarted | feeds.FeedEnded):
-                self.dirty[fact.partition] = None
+                self.dirty[fact.partition] = self.being_fed[fact.partition] = None
             elif isinstance(fact, feeds.FeedBatchCommitted):
                 self.feeds.label_batch(fact, self.partitions[fact.partition].table, self.next_row)
             elif isinstance(fact, feeds.FeedFieldsChanged) and fact.optional:

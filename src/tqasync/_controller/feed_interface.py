@@ -7,7 +7,7 @@
     The ledger       passes feeds' facts to its `FeedRegistry`, and reads nothing of it
 
 The functions only read the ledger. Apart from them, only `feeds` and `persistence` read
-`Ledger.feeds`.
+`Ledger.feeds`. The monitor also lists `Ledger.running_feeds`.
 """
 
 from collections.abc import Callable, Collection

@@ -11,7 +11,7 @@ from typing import Concatenate, ParamSpec, TypeAlias, TypeVar
 from msgspec import msgpack
 
 from tqasync import _wire as wire
-from tqasync._controller.feed_interface import Feeds, feeds_of, is_managed, pass_of
+from tqasync._controller.feed_interface import Feeds, is_managed, pass_of
 from tqasync._controller.monitoring.diagnosis import BottleneckFinder, Causes, Diagnosis
 from tqasync._controller.monitoring.faults import FaultFinder, SilentUnit
 from tqasync._controller.monitoring.history import PartitionHistory
@@ -78,6 +78,7 @@ class Monitor:
 
     def __post_init__(self) -> None:
         self._histories: dict[str, PartitionHistory] = {}
+        self._with_producers: dict[str, PartitionHistory] = {}  # which a session's end may concern
         self._dirty: dict[PartitionHistory, None] = {}  # those that have changed in this second
         self._second_ends = math.inf
         self._blocked: dict[str, int] = {}  # waiting groups and feeds, by partition
@@ -110,7 +111,9 @@ class Monitor:
         """Note a changed partition, after its consumers have advanced as far as they can."""
         if partition := self._ledger.partitions.get(name):
             self._touch(partition).observe(self._schedulers.in_partition(name), self._clock.now)
-        elif (history := self._histories.pop(name, None)) and history.dataset:
+            return
+        self._with_producers.pop(name, None)
+        if (history := self._histories.pop(name, None)) and history.dataset:
             left, past = counters_of(self._build_status(history)), self._past()
             earlier = past.get(history.dataset)
             past[history.dataset] = merge_partitions(earlier, left) if earlier else left
@@ -179,6 +182,7 @@ class Monitor:
         """Note that a client adds rows to a partition, as a consumer of task `source` if given."""
         history, partitions = self._touch(partition), self._ledger.partitions
         history.producers[session] = None
+        self._with_producers[partition.name] = history
         if source and source[:2] not in history.sources:
             sources = (*history.sources, source[:2])
             history.sources = {key: None for key in sources if key[0] in partitions}
@@ -187,13 +191,16 @@ class Monitor:
     def end_session(self, session: Session, lost: str | None) -> None:
         """Note the producers and the feeds that go with a session. Call this before they do."""
         departure = session.departure(lost)
-        for name, history in self._histories.items():
+        for name, history in list(self._with_producers.items()):
             if session in history.producers:
                 del history.producers[session]
                 if lost or not history.producers:
                     history.producer_departure = departure
-            if any(feed.owner == session.id for feed in feeds_of(self._ledger, name)):
-                history.feed_left_at = departure.time
+            if not history.producers:
+                del self._with_producers[name]
+        for name, feed in self._ledger.running_feeds():
+            if feed.owner == session.id and name in self._histories:
+                self._histories[name].feed_left_at = departure.time
 
     def note_unit_silence(self, unit: str, seconds: float) -> None:
         """Note for how long a storage unit's host has been silent. 0 says that it answers again."""

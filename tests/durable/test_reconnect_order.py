@@ -11,7 +11,7 @@ from tests.controller.driver import GRACE, Driver
 from tests.durable.controllers import restartable
 from tests.proxy import proxy_to
 from tests.rl import messages
-from tqasync import ConfigError, NotFound, Rank
+from tqasync import ConfigError, LeaseLost, NotFound, Rank
 from tqasync import _wire as wire
 from tqasync._controller.state.incremental_work import SLICE
 
@@ -71,6 +71,41 @@ async def test_a_late_rank_that_loads_after_a_restart_evicts_no_peer(controller,
     await second.load_state_dict(state)
     proxy.refusing = False
     assert (await step_of(second), await step_of(first)) == (1, 2)
+
+
+@pytest.mark.parametrize("is_replaced", [False, True])
+async def test_a_rank_that_has_only_joined_follows_a_load_that_it_missed(
+    controller, clients, is_replaced
+):
+    near, far, proxy = clients
+    state = (await saved_states(near))[0]
+    async with ranked(far, 0) as first:
+        cut_off(proxy)
+        controller.restart()
+        second = ranked(near, 1)
+        await second.load_state_dict(state)
+        assert await step_of(second) == 1
+        successor = ranked(near, 0) if is_replaced else first
+        if is_replaced:
+            await successor.__aenter__()
+        proxy.refusing = False
+        await far.status()
+        assert (await step_of(successor), await step_of(second)) == (1, 2)
+        if is_replaced:
+            with pytest.raises(LeaseLost, match="has loaded a state"):
+                await anext(first)
+
+
+async def test_a_stream_learns_of_a_load_whose_notice_died_with_the_controller(controller, clients):
+    near, far, proxy = clients
+    state = (await saved_states(near))[0]
+    async with ranked(far, 0) as first:
+        proxy.losing = "replies"
+        await ranked(near, 1).load_state_dict(state)
+        controller.restart()
+        proxy.cut()
+        await far.status()
+        assert first.state_dict() == state
 
 
 async def test_a_rank_that_loads_another_state_after_a_restart_is_refused(controller, clients):

@@ -170,6 +170,8 @@ class StateMachine:
         if session := self.sessions.get(id):
             self.clock.cancel(session.expiry)
             session.expiry = session.silent_since = None
+            while session.on_reconnect:
+                session.on_reconnect.pop(0)()
         else:
             self.ledger.apply(facts.SessionOpened(id, process))
             self.sessions[id] = self._session(id, process)

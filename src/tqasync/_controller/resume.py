@@ -20,7 +20,8 @@ the members that cannot go on from the loaded position:
     restarts the job where the task stands  the same, but for peers that have restarted already
     is a rank's first, or changes nothing   that rank's own earlier member
 
-A member that has only joined is taken along, so it may join before or after the load.
+A member that has only joined is taken along, so it may join before or after the load. One that has
+lost its connection is taken along when it comes back.
 """
 
 from dataclasses import dataclass
@@ -350,6 +351,9 @@ class ResumeHandler:
         connected = [member for member in members if not member.session.expiry]
         joined = [member for member in connected if _only_joined(member, seek.mark)]
         rejoins = [self._schedulers.suspend(scheduler, member) for member in joined]
+        for member in members:
+            if member.session.expiry and not (member.record.has_taken_part or member.record.loaded):
+                self._schedulers.suspend_until_reconnect(scheduler, member, error)
         staying = load.restarted & {each.params.rank_id for each in connected if each.attached}
         if staying and not seek.moves:
             for other in task.rank_holders[cohort].keys() - staying:

@@ -58,6 +58,7 @@ class Session:
     """Runs while the client has no socket."""
 
     disconnected_since: float = 0.0  # when `expiry` was started
+    on_reconnect: list[Action] = field(default_factory=list)
 
     silent_since: float | None = None
     """When the client's host stopped answering packets. A paused process leaves this None."""

@@ -93,6 +93,31 @@ class Schedulers:
 
         Its stream notices nothing, but that its task may have moved in between.
         """
+        return partial(self._rejoin, member.session, *self._detach(scheduler, member))
+
+    def suspend_until_reconnect(
+        self, scheduler: TaskScheduler, member: Member, error: Error
+    ) -> None:
+        """Suspend a member that may be dead, and so must hold no rank meanwhile.
+
+        If it comes back to find its rank taken or its task gone, it is sent `error`.
+        """
+        session, (join, ask) = member.session, self._detach(scheduler, member)
+
+        def rejoin() -> None:
+            holder = scheduler.membership.holder(member.cohort.name, member.params.rank_id)
+            is_taken = holder not in (None, member) and join.config.ranked
+            if is_taken or self.find(join.task) is not scheduler:
+                _evict_suspended(session, join, ask, error)
+            else:
+                self._rejoin(session, join, ask)
+
+        session.on_reconnect.append(rejoin)
+
+    def _detach(
+        self, scheduler: TaskScheduler, member: Member
+    ) -> tuple[wire.Join, wire.Next | None]:
+        """Detach a member, and return the requests that would bring it back to where it was."""
         task, ask = scheduler.task, None
         if parked := member.stop_asking():
             parked.end()
@@ -102,7 +127,7 @@ class Schedulers:
         scheduler.membership.detach(member)
         loaded = member.record.loaded
         join = wire.Join(0, member.stream, task.key, task.config, member.params, loaded)
-        return partial(self._rejoin, member.session, join, ask)
+        return join, ask
 
     def _rejoin(self, session: Session, join: wire.Join, ask: wire.Next | None) -> None:
         try:
@@ -112,9 +137,7 @@ class Schedulers:
             if ask:
                 self.next(session, ask)
         except Error as error:
-            session.send(wire.Evict(join.stream, wire.ErrorInfo.of(error)))
-            if ask:
-                session.refuse(ask.id, error)
+            _evict_suspended(session, join, ask, error)
 
     def prepare(
         self, session: Session, key: wire.TaskKey, config: wire.TaskConfig
@@ -336,6 +359,14 @@ class Schedulers:
 
 def producer_failed(partition: Partition) -> ProducerFailed:
     return ProducerFailed(f"a producer of {partition} failed: {partition.error}")
+
+
+def _evict_suspended(
+    session: Session, join: wire.Join, ask: wire.Next | None, error: Error
+) -> None:
+    session.send(wire.Evict(join.stream, wire.ErrorInfo.of(error)))
+    if ask:
+        session.refuse(ask.id, error)
 
 
 def _check_names(partition: Partition, key: wire.TaskKey, config: wire.TaskConfig) -> None:

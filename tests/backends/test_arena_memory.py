@@ -197,6 +197,23 @@ async def test_a_download_is_whole_though_its_blobs_move(size):
     load.finish()
 
 
+def test_a_huge_page_takes_in_no_free_page_and_is_made_again_after_a_release():
+    unit = UnitState(64 * MB)
+
+    def first_frame():
+        blob = unit.allocate(5 * MB, "w")
+        frame = unit.first_frame_to_collapse(blob)
+        unit.free(blob)
+        return frame
+
+    early, _ = unit.allocate(MB, "w"), unit.allocate(LARGE + 1, "w")
+    assert [first_frame(), first_frame()] == [0, 3]  # the second has none left to collapse
+    unit.free(early)
+    reclaim_all(unit)
+    assert first_frame() == 1
+    unit.close()
+
+
 def scatter(unit, size=64 * MB):
     """Leave no hole of `size` in a unit's address space, with a few blobs that touch no page."""
     end, spacers = len(unit.arena.bytes), []
@@ -318,10 +335,12 @@ async def test_blobs_that_move_during_a_read_are_read_whole(storage, units, monk
         await storage.get(reads)
 
 
-@pytest.mark.parametrize("width", [10, 100_000])
-async def test_clients_follow_an_arena_that_grows(units, width):
+@pytest.mark.parametrize(("width", "copy"), [(5000, True), (100_000, True), (100_000, False)])
+async def test_clients_follow_an_arena_that_grows(units, width, copy):
+    """The row's blob starts within the old mapping, and ends beyond it."""
+
     def take_all_but_a_few_pages(unit):
-        size = len(unit.arena.bytes) - unit._heap.used - (2 * PAGE if width == 10 else LARGE)
+        size = len(unit.arena.bytes) - unit._heap.used - 2 * PAGE
         unit._heap.allocate(size, size)
         return len(unit.arena.bytes)
 
@@ -330,5 +349,8 @@ async def test_clients_follow_an_arena_that_grows(units, width):
         size = await units[0].call(take_all_but_a_few_pages)
         await tq.put("p", {"x": rows})
         assert len(units[0].state.arena.bytes) > size
-        async with reader.stream("p", task="t", fields=["x"], batch_size=1, copy=False) as stream:
+        [blob] = await tq._client._storage.list()
+        target = memoryview(bytearray(rows.nbytes))
+        assert not reader._client._storage.get_now([(target, [(blob, 0, rows.nbytes)])])
+        async with reader.stream("p", task="t", fields=["x"], batch_size=1, copy=copy) as stream:
             assert torch.equal((await anext(stream))[0]["x"], rows)

@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 import tqasync
-from benchmarks.soak import pipeline, short_lived
+from benchmarks.soak import pipeline, repeated, short_lived
 from benchmarks.soak.pacing import TIMEOUT_S, Tally
 
 
@@ -30,6 +30,14 @@ async def produce(tq: tqasync.Queue, until: float, prompts: pipeline.Prompts) ->
 
 async def stage(tq: tqasync.Queue) -> tuple[Tally, Tally]:
     return await asyncio.gather(pipeline.score(tq), pipeline.view(tq))
+
+
+async def repeat(tq: tqasync.Queue, until: float) -> tuple[int, int, int]:
+    return await asyncio.gather(
+        repeated.run_epochs(tq, until),
+        repeated.run_feeds(tq, until),
+        repeated.run_passes(tq, until),
+    )
 
 
 async def churn(tq: tqasync.Queue, until: float, checkpoint: Path) -> int:

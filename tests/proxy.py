@@ -11,11 +11,11 @@ class Proxy:
     """Forwards connections to a target, with the faults that a test sets.
 
     `losing` is "requests", "replies" or None, and `lost` is set once such bytes have been dropped.
-    While `refusing`, new connections are reset.
+    While `refusing`, new connections are reset. A new `target` is for new connections.
     """
 
     def __init__(self, target):
-        self._target = target
+        self.target = target
         self._transports = set()
         self._tasks = set()
         self.address = None
@@ -36,7 +36,7 @@ class Proxy:
         self._transports.add(writer.transport)
         try:
             if not self.refusing:
-                back, onward = await asyncio.open_connection(self._target.host, self._target.port)
+                back, onward = await asyncio.open_connection(self.target.host, self.target.port)
                 self._transports.add(onward.transport)
                 await asyncio.gather(
                     self._pump(reader, onward, "requests"), self._pump(back, writer, "replies")

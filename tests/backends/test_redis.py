@@ -1,15 +1,19 @@
 import asyncio
 import logging
 import time
+from contextlib import aclosing, asynccontextmanager
+from dataclasses import replace
 
 import numpy as np
 import pytest
 import redis
 
 from tests.backends.faults import HASTY, once_it_has_caught_up, refusal
+from tests.proxy import proxy_to
 from tests.servers.process import free_ports
 from tests.servers.redis import run_cluster
 from tqasync import ConfigError, DataLost, Disconnected, Full, Unauthorized
+from tqasync._net.address import Address
 from tqasync.backends.redis import open_redis
 from tqasync.backends.redis._client import RedisClient
 from tqasync.backends.redis._storage import VALUE_BYTES
@@ -207,6 +211,57 @@ async def test_tls_mistakes_are_named(redis_tls_server):
 async def test_a_replica_is_refused(start_redis):
     replica = start_redis("--replicaof", "127.0.0.1", str(start_redis().port))
     assert "primary" in await refusal(Backend(open_redis, replica.url), ConfigError)
+
+
+@asynccontextmanager
+async def failing_over(start_redis):
+    """Yield one endpoint's URL, and a function that demotes its primary and names another."""
+    old, new = start_redis(), start_redis()
+    async with proxy_to(f"tq://127.0.0.1:{old.port}") as proxy:
+
+        def fail_over(port=new.port):
+            old.command("REPLICAOF", "127.0.0.1", free_ports(1)[0])  # it lags for ever
+            proxy.target = replace(proxy.target, port=port or old.port)
+
+        yield f"redis://{Address.parse(proxy.address).endpoint}", fail_over
+
+
+async def test_writes_and_reads_follow_a_failover_behind_one_endpoint(start_redis):
+    async with failing_over(start_redis) as (url, fail_over), queue_on(url) as sites:
+        writer, reader = await sites.open("w"), await sites.open("r")
+        await asyncio.gather(*(put(writer, bytes(4 * MIB)) for _ in range(2)))  # two connections
+        fail_over()
+        data = noise(6 * MIB)
+        blob = await put(writer, data)
+        assert await holds(reader, blob, data)
+        await sites.owner.delete([blob])
+        with pytest.raises(DataLost):
+            await holds(reader, blob, data)
+
+
+async def test_an_endpoint_that_stays_with_a_demoted_primary_is_named(start_redis):
+    async with failing_over(start_redis) as (url, fail_over):
+        storage = await open_redis(queue_on(url, **HASTY).site(owner=True))
+        async with aclosing(storage):
+            fail_over(port=None)
+            with pytest.raises(Disconnected, match="has become a read-only replica"):
+                await put(storage, b"x")
+
+
+async def test_by_default_a_client_retries_for_longer_once_its_store_has_answered(
+    start_redis, monkeypatch
+):
+    monkeypatch.setattr("tqasync.backends._common.retry_policy._DEFAULT_SECONDS", 0.3)
+    server = start_redis()
+    async with queue_on(server.url) as sites:
+        client = await sites.open()
+        server.process.kill()
+        writing = asyncio.create_task(put(client, b"during"))
+        for _ in range(2):
+            with pytest.raises(Disconnected):
+                await sites.owner.list()
+        server.start()
+        assert await holds(client, await writing, b"during")
 
 
 async def test_a_restart_is_sat_out(start_redis, monkeypatch):

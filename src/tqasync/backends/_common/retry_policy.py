@@ -1,4 +1,4 @@
-"""Retries storage requests through a short outage, and translates every other failure."""
+"""Retries storage requests through an outage, and translates every other failure."""
 
 import asyncio
 import math
@@ -8,11 +8,13 @@ from typing import Any, TypeVar
 
 from tqasync._async.tasks import exponential_backoff, retry
 from tqasync.errors import ConfigError, Error
+from tqasync.protocols import Site
 
 T = TypeVar("T")
 
 OPTION = "patience"
 _DEFAULT_SECONDS = 5.0
+_DEFAULT_OUTAGE_SECONDS = 25.0
 _TICKS = 20
 
 
@@ -28,14 +30,26 @@ class RetryPolicy:
     error is raised with no cause and no context, because either could show a password.
     """
 
-    def __init__(self, options: Mapping[str, Any], diagnose: Callable[[Exception], Error]) -> None:
-        seconds = options.get(OPTION, _DEFAULT_SECONDS)
+    def __init__(self, site: Site, diagnose: Callable[[Exception], Error]) -> None:
+        seconds = site.options.get(OPTION, _DEFAULT_SECONDS)
         if not isinstance(seconds, int | float) or not 0 < seconds < math.inf:
             raise ConfigError(
                 f"storage option {OPTION!r} must be a positive number of seconds, not {seconds!r}"
             )
         self._seconds = float(seconds)
         self._diagnose = diagnose
+        self._retry_seconds = self._seconds
+        # The controller retries its own requests for ever, and must not take long to stop.
+        self._waits_for_outages = OPTION not in site.options and not site.owner
+
+    def opened(self) -> None:
+        """Note that the store has answered. By default, a longer outage is then waited for."""
+        if self._waits_for_outages:
+            self._retry_seconds = _DEFAULT_OUTAGE_SECONDS
+
+    def closing(self) -> None:
+        """Undo `opened`, also for the requests under way."""
+        self._retry_seconds = self._seconds
 
     async def request(self, attempt: Callable[[], Awaitable[T]], *, extra: float = 0.0) -> T:
         """Call `attempt` until it succeeds, giving each call `extra` seconds more to answer."""
@@ -43,7 +57,11 @@ class RetryPolicy:
 
     def _delays(self) -> Iterator[float]:
         """A generator, so that the time to retry counts from the first failure."""
-        yield from exponential_backoff(deadline=time.monotonic() + self._seconds)
+        start = time.monotonic()
+        for delay in exponential_backoff():
+            if (left := start + self._retry_seconds - time.monotonic()) <= 0:
+                return
+            yield min(delay, left)
 
     async def _attempt(self, attempt: Callable[[], Awaitable[T]], seconds: float) -> T:
         """Await `attempt` under a timeout that hardly advances while the event loop is blocked.

@@ -60,7 +60,7 @@ class ObjectStorage(PartStorage):
     def __init__(self, site: Site, folder: RemoteFolder) -> None:
         super().__init__(site)
         self._folder = folder
-        self._retry = RetryPolicy(site.options, folder.diagnose)
+        self._retry = RetryPolicy(site, folder.diagnose)
         self._semaphore = asyncio.Semaphore(folder.concurrency)
         self._wrote_marker = False
         self._last_outage: Disconnected | None = None
@@ -77,6 +77,7 @@ class ObjectStorage(PartStorage):
             self._wrote_marker = True
         elif await self._request(partial(self._folder.read, MARKER, 0, len(marker))) != marker:
             raise folder_not_visible(str(self._url), self._site.queue)
+        self._retry.opened()
 
     async def get(self, reads: Sequence[Read]) -> None:
         async def read(request: RangeRequest) -> None:

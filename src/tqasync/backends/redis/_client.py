@@ -9,14 +9,16 @@ from typing import Any, TypeAlias
 from urllib.parse import parse_qs, urlsplit
 
 from redis.asyncio import Redis, RedisCluster
+from redis.asyncio.connection import AbstractConnection
 from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
-from redis.exceptions import RedisError, ResponseError
+from redis.exceptions import ConnectionError as RedisConnectionError
+from redis.exceptions import ReadOnlyError, RedisError, ResponseError
 
 from tqasync.backends._common import retry_policy
 from tqasync.backends._common.redacted_url import RedactedUrl
 from tqasync.backends.redis._errors import diagnose, is_outage
-from tqasync.errors import ConfigError
+from tqasync.errors import ConfigError, Error
 from tqasync.protocols import Site
 
 Arguments: TypeAlias = tuple[str | int | bytes | memoryview, ...]
@@ -24,6 +26,7 @@ Arguments: TypeAlias = tuple[str | int | bytes | memoryview, ...]
 _SCHEMES = ("redis", "rediss", "redis+cluster", "rediss+cluster")
 _SCAN_COUNT = 2000
 _CLOSE_SECONDS = 1.0
+_NO_OP_WRITE = ("UNLINK", "tqasync:v1:none")
 
 
 class RedisClient:
@@ -31,8 +34,10 @@ class RedisClient:
 
     def __init__(self, site: Site) -> None:
         self.url = RedactedUrl(site)
-        self._diagnose = partial(diagnose, self.url)
-        self._retry = retry_policy.RetryPolicy(site.options, self._diagnose)
+        self.was_primary = not site.owner
+        """Whether the URL is known to have led to a primary, so that a replica means a failover."""
+
+        self.retry = retry_policy.RetryPolicy(site, self._diagnose)
         self._scanning = asyncio.Lock()
         try:
             self._client = _make_client(site)
@@ -42,6 +47,9 @@ class RedisClient:
             return
         raise ConfigError(f"cannot use Redis at {self.url}: {detail}")
 
+    def _diagnose(self, cause: Exception) -> Error:
+        return diagnose(self.url, cause, was_primary=self.was_primary)
+
     @property
     def is_cluster(self) -> bool:
         return isinstance(self._client, RedisCluster)
@@ -49,7 +57,7 @@ class RedisClient:
     async def execute(self, commands: Sequence[Arguments]) -> list[Any]:
         """Send one pipeline. A command that the server refuses has an `Error` for its reply."""
 
-        async def attempt() -> list[Any]:
+        async def send(commands: Sequence[Arguments]) -> list[Any]:
             pipeline: Any = self._client.pipeline(transaction=False)
             for arguments in commands:
                 pipeline.execute_command(*arguments)
@@ -58,7 +66,14 @@ class RedisClient:
                 raise outage
             return replies
 
-        replies = await self._retry.request(attempt)
+        async def attempt() -> list[Any]:
+            replies = await send(commands)
+            if b"" in replies and not self.is_cluster:
+                # A demoted primary lacks the latest values, and only a write reveals what it is.
+                _, *replies = await send([_NO_OP_WRITE, *commands])
+            return replies
+
+        replies = await self.retry.request(attempt)
         return [self._diagnose(r) if isinstance(r, Exception) else r for r in replies]
 
     async def server_info(self) -> list[dict[str, Any]]:
@@ -70,7 +85,7 @@ class RedisClient:
             except ResponseError:
                 return {}
 
-        return [await self._retry.request(partial(info, node)) for node in await self._primaries()]
+        return [await self.retry.request(partial(info, node)) for node in await self._primaries()]
 
     async def scan(self, prefix: str) -> list[str]:
         """The keys that start with `prefix`, which holds no glob character. Some may repeat."""
@@ -82,7 +97,7 @@ class RedisClient:
                 cursor = None
                 while cursor != 0:
                     step = partial(scan, cursor or 0, f"{prefix}*", _SCAN_COUNT, **target)
-                    cursors, found = await self._retry.request(step)
+                    cursors, found = await self.retry.request(step)
                     cursor = cursors[target["target_nodes"].name] if target else cursors
                     keys += (key.decode(errors="replace") for key in found)
         return keys
@@ -97,7 +112,7 @@ class RedisClient:
         """For each primary, the keyword arguments that send a command to it."""
         if not isinstance(self._client, RedisCluster):
             return [{}]
-        await self._retry.request(self._client.initialize)
+        await self.retry.request(self._client.initialize)
         return [{"target_nodes": node} for node in self._client.get_primaries()]
 
 
@@ -131,4 +146,17 @@ def _make_client(site: Site) -> Redis | RedisCluster:
         # The cluster client looks for a failover only when it has a retry left.
         return RedisCluster.from_url(url, **{"retry": Retry(NoBackoff(), 1), **options})
     client: Redis = Redis.from_url(url, **options)
+    pool = client.connection_pool
+    pool.connection_class = type("Connection", (_PrimaryConnection, pool.connection_class), {})
     return client
+
+
+class _PrimaryConnection(AbstractConnection):
+    """Disconnects from a demoted primary, which would keep the connection and refuse each write."""
+
+    async def read_response(self, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return await super().read_response(*args, **kwargs)
+        except ReadOnlyError as error:
+            await self.disconnect(nowait=True)
+            raise RedisConnectionError(str(error)) from error

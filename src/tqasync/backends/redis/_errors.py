@@ -23,7 +23,8 @@ _OUTAGES = (
 )
 
 
-def diagnose(url: RedactedUrl, cause: Exception) -> Error:
+def diagnose(url: RedactedUrl, cause: Exception, *, was_primary: bool) -> Error:
+    """Translate an exception. With `was_primary`, a replica at the URL is an outage."""
     detail = url.quote(cause)
     chain = list(_cause_chain(cause))
 
@@ -37,6 +38,11 @@ def diagnose(url: RedactedUrl, cause: Exception) -> Error:
     if involves(exceptions.OutOfMemoryError):
         return Full(f"Redis at {url} is full: raise its maxmemory, or lower the queue's capacity")
     if involves(exceptions.ReadOnlyError):
+        if was_primary:
+            return Disconnected(
+                f"Redis at {url} has become a read-only replica: point that address at the new "
+                "primary, and raise the storage option 'patience' if a failover takes this long"
+            )
         return ConfigError(f"Redis at {url} is a read-only replica: name its primary")
     if involves(ssl.SSLCertVerificationError, FileNotFoundError):
         return ConfigError(

@@ -62,11 +62,14 @@ class RedisStorage(PartStorage):
         # Proves the right to write under the prefix, and passes on a full server, which must
         # still be drained.
         await self.delete([f"{self._site.writer}-0-0"])
+        self._client.was_primary = True
+        self._client.retry.opened()
 
     async def get(self, reads: Sequence[Read]) -> None:
         await self._pipeliner.run(map(self._get_range, self._plan(reads)))
 
     async def aclose(self) -> None:
+        self._client.retry.closing()
         try:
             await self._pipeliner.aclose()
         finally:

@@ -2,13 +2,16 @@
 
 import asyncio
 import itertools
+import os
 import subprocess
 import sys
 from collections import Counter
 from contextlib import AsyncExitStack
 
+import fsspec
 import pytest
 import torch
+from fsspec.implementations.local import LocalFileSystem
 
 import tqasync
 from tests.backends import stores
@@ -55,7 +58,8 @@ async def test_a_checkpoint_goes_to_any_backend_and_back(tq, storage, url):
 @pytest.mark.server
 async def test_a_checkpoint_goes_to_an_object_store_and_back(tq, s3_server):
     settings = stores.Bucket(s3_server).settings
-    url, options = settings["storage"], settings["storage_options"]
+    url = f"{settings['storage']}/run[1]/step*"  # which is no pattern
+    options = settings["storage_options"] | {"patience": 30}
     with pytest.raises(NotFound, match="no checkpoint was completed"):
         await tq.restore(url, storage_options=options)
     for numbers in (range(3), range(3, 9)):
@@ -63,6 +67,23 @@ async def test_a_checkpoint_goes_to_an_object_store_and_back(tq, s3_server):
         await tq.checkpoint(url, storage_options=options)
     async with tqasync.open(restore=url, storage_options=options) as restored:
         assert await everything(restored) == list(range(9))
+
+
+async def test_a_path_with_brackets_is_no_pattern_where_files_cannot_be_renamed(tq, tmp_path):
+    class Copying(LocalFileSystem):
+        protocol, mv = "copying", fsspec.AbstractFileSystem.mv
+
+        @classmethod
+        def _strip_protocol(cls, path):
+            return path.removeprefix("copying://")
+
+    await tq.put("p", rows(range(3)))
+    folder = tmp_path / "run[1]"
+    fsspec.register_implementation("copying", Copying, clobber=True)
+    await tq.checkpoint(f"copying://{folder}")
+    assert os.listdir(folder) == ["queue.tqasync"]
+    async with tqasync.open(restore=folder) as restored:
+        assert await everything(restored) == [0, 1, 2]
 
 
 async def test_prompts_that_were_not_finished_come_back(tq, url):

@@ -25,6 +25,7 @@ from tqasync._net.address import Address
 from tqasync._plugins import scheme_of
 from tqasync._settings import Settings, StrPath, as_url
 from tqasync.backends._common.redacted_url import RedactedUrl
+from tqasync.backends._common.retry_policy import library_options
 from tqasync.errors import ConfigError, DataLost, Disconnected, Error, Full, NotFound
 from tqasync.protocols import Read, Site
 
@@ -57,7 +58,7 @@ class _Folder:
         import fsspec
 
         fresh = {"skip_instance_cache": True, "use_listings_cache": False}
-        fs, path = fsspec.core.url_to_fs(self.url, **{**fresh, **self.options})
+        fs, path = fsspec.core.url_to_fs(self.url, **fresh | library_options(self.options))
         return fs, path.rstrip("/")
 
     def start(self, work: Callable[..., T], *arguments: Any) -> asyncio.Future[T]:

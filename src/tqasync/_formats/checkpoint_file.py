@@ -35,6 +35,17 @@ def _is_local(fs: Any) -> bool:
     return bool(getattr(fs, "local_file", False)) and "file" in fs.protocol
 
 
+def _rename(fs: Any, source: str, target: str) -> None:
+    """Move one file. Where a file system cannot rename, fsspec's `mv` reads the path as a glob."""
+    import fsspec
+
+    if fs.async_impl or type(fs).mv is fsspec.AbstractFileSystem.mv:
+        fs.cp_file(source, target)
+        fs.rm_file(source)
+    else:
+        fs.mv(source, target)
+
+
 class CheckpointWriter:
     """Writes checksummed frames to a temporary file, which `finish` renames once it is whole."""
 
@@ -83,7 +94,7 @@ class CheckpointWriter:
             sync_path(self._folder)
         else:
             self._file.close()
-            self._fs.mv(self._partial_path, target)
+            _rename(self._fs, self._partial_path, target)
 
     def abandon(self) -> None:
         """Remove the partial file. Errors are ignored, since the first one has been reported."""

@@ -1,5 +1,6 @@
 """What a state folder keeps between two queues that open it one after the other."""
 
+import os
 import shutil
 import stat
 
@@ -135,3 +136,27 @@ async def test_a_bad_journal_is_refused_by_name_and_left_alone(settings, corrupt
 def test_a_state_dir_is_a_local_folder(state_dir):
     with pytest.raises(ConfigError, match="give a folder on this host"):
         tqasync.open(state_dir=state_dir)
+
+
+@pytest.mark.parametrize(
+    ("mount", "named"),
+    [
+        ("nfs4 server:/home", "nfs4"),
+        ("lustre 10.0.0.1@tcp:/scratch", "lustre"),
+        ("fuse.sshfs me@host:", "sshfs"),
+        ("fuse mountpoint-s3", "mountpoint-s3"),
+        ("ext4 /dev/nfs", None),
+        ("fuse.fuse-overlayfs fuse-overlayfs", None),
+    ],
+)
+async def test_a_folder_on_a_network_file_system_warns(tmp_path, monkeypatch, caplog, mount, named):
+    device, table = tmp_path.stat().st_dev, tmp_path / "mountinfo"
+    table.write_text(
+        "21 1 0:99999 / /home rw - nfs other:/home rw\n"
+        f"22 1 {os.major(device)}:{os.minor(device)} / /a\\040b rw shared:1 - {mount} rw\n"
+    )
+    monkeypatch.setattr("tqasync._server.state_dir._MOUNTS", table)
+    async with tqasync.open(capacity="1MB", state_dir=tmp_path / "new"):
+        assert [f"network file system ({named})" in text for text in caplog.messages] == (
+            [True] if named else []
+        )

@@ -1,6 +1,10 @@
 """Stores a controller's identity in `state_dir`, so that a restart keeps its address."""
 
+import logging
+import os
 import secrets
+from contextlib import suppress
+from pathlib import Path
 
 from msgspec import Struct, field
 from msgspec.structs import replace
@@ -12,7 +16,16 @@ from tqasync._formats.journal import Contents, Journal
 from tqasync._hosting import UnitInfo
 from tqasync._settings import Settings
 
+logger = logging.getLogger("tqasync.server.listener")
+
 _KEPT_SETTINGS = ("host", "port", "advertise_host", "storage", "spill")
+
+_MOUNTS = Path("/proc/self/mountinfo")
+_NETWORK_FILE_SYSTEMS = (
+    *("9p", "afs", "beegfs", "blobfuse", "blobfuse2", "ceph", "ceph-fuse", "cifs", "daos"),
+    *("gcsfuse", "gfs2", "glusterfs", "gpfs", "juicefs", "lustre", "mountpoint-s3", "nfs", "nfs4"),
+    *("ocfs2", "panfs", "rclone", "s3fs", "smb3", "sshfs", "wekafs"),
+)
 
 
 class Identity(Struct, frozen=True):
@@ -45,6 +58,13 @@ class StateDir:
         self.journal = settings.state_dir and Journal(settings.state_dir, fsync=settings.fsync)
         self.contents: Contents | None = None
         self.identity = Identity()
+        if settings.state_dir and (kind := _network_file_system(settings.state_dir)):
+            logger.warning(
+                "state_dir %s is on a network file system (%s), where SQLite's locks and "
+                "write-ahead log are not safe, and a crash can damage the journal: choose a "
+                "folder on a local disk, and keep checkpoints on the shared one",
+                *(settings.state_dir, kind),
+            )
 
     def close(self) -> None:
         if self.journal:
@@ -73,3 +93,16 @@ class StateDir:
         self.identity = replace(self.identity, units=units)
         if self.journal:
             self.journal.set_identity(encode(self.identity))
+
+
+def _network_file_system(folder: Path) -> str | None:
+    """The type of the network file system that holds a folder. None for any other, or off Linux."""
+    with suppress(OSError):
+        device = folder.stat().st_dev
+        for mount in _MOUNTS.read_text(errors="replace").splitlines():
+            if mount.split()[2] == f"{os.major(device)}:{os.minor(device)}":
+                kind, source, *_ = mount.partition(" - ")[2].split(" ")
+                # A FUSE file system has its name in a subtype, or else in its source.
+                name = source if kind == "fuse" else kind.removeprefix("fuse.")
+                return name if name in _NETWORK_FILE_SYSTEMS else None
+    return None

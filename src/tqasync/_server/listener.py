@@ -54,7 +54,12 @@ def bind(settings: Settings, token: str) -> tuple[socket.socket, Address]:
     tls, fingerprint = _load_certificate(settings)
     try:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        sock = socket.create_server((host, port), family=family, backlog=socket.SOMAXCONN)
+        sock = socket.create_server(
+            (host, port),
+            family=family,
+            backlog=socket.SOMAXCONN,
+            dualstack_ipv6=family == socket.AF_INET6 and socket.has_dualstack_ipv6(),
+        )
     except OSError as error:
         raise ConfigError(
             f"cannot listen on {host}:{port} ({error.strerror}): choose another host or port"

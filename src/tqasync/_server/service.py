@@ -145,7 +145,7 @@ async def run_service(
             stack.push_async_callback(host.stop)
         stack.push_async_callback(driver.aclose)
         stack.callback(known_controllers.set, address, None)
-        own_host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(settings.host, settings.host)
+        own_host = "127.0.0.1" if settings.host in ("0.0.0.0", "::") else settings.host
         yield Service(address, replace(address, host=own_host), driver.stopped, driver)
 
 

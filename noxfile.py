@@ -7,6 +7,7 @@ nox -s benchmarks          compare with TransferQueue
 nox -s compat              play the same calls on TransferQueue and on the shim
 nox -s megatron            compare `sources.gpt` with megatron-core's own builder
 nox -s gpu                 the tests that need a CUDA device
+nox -s outages             silent hosts and outages, with the default timeouts
 nox -s fuzz                ten minutes for each target
 nox -s chaos               3,000 faults; after `--` go --seed, --faults, --scenarios and --planted
 """
@@ -69,6 +70,13 @@ def gpu(session: nox.Session) -> None:
     """Run the tests that need a CUDA device. Arguments go to pytest."""
     install(session, "-r", PINS, "-e", ".[testing]")
     session.run("pytest", "tests/gpu", *session.posargs)
+
+
+@nox.session
+def outages(session: nox.Session) -> None:
+    """Lose a host and ride out outages with the default timeouts. Arguments go to pytest."""
+    install(session, "-r", PINS, "-e", ".[testing]")
+    session.run("pytest", "tests/server/real_time.py", *session.posargs)
 
 
 @nox.session

@@ -1,10 +1,16 @@
 """Hosts for a test: network namespaces that reach only one another."""
 
+import ctypes
+import os
 import subprocess
 import sys
 from contextlib import ExitStack, contextmanager
 from itertools import combinations
 from pathlib import Path
+
+from tqasync import _settings
+from tqasync._net import silence, sockets
+from tqasync.backends.memory import _storage
 
 ROOT = Path(__file__).parents[2]
 
@@ -45,6 +51,13 @@ class Host:
         self._stack.callback(process.kill)
         return process
 
+    def enter(self):
+        """Move the calling process to this host. It must have one thread, as a forked child has."""
+        libc = ctypes.CDLL(None, use_errno=True)
+        for kind in ("user", "net"):
+            with open(f"/proc/{self.pid}/ns/{kind}") as namespace:
+                assert libc.setns(namespace.fileno(), 0) == 0, os.strerror(ctypes.get_errno())
+
     def python(self, *arguments):
         return self.start(sys.executable, "-m", *arguments)
 
@@ -67,10 +80,19 @@ class Host:
         for host, peer in self._link_ends(others):
             host.ip_command(f"neighbour replace {peer.ip} lladdr {_UNUSED_MAC} dev to{peer.number}")
 
+    def reset(self, *others):
+        """Answer every packet between this host and `others`, or all hosts, with a TCP reset.
+
+        Each end takes the other's address itself, where nothing listens.
+        """
+        for host, peer in self._link_ends(others):
+            host.ip_command(f"address add {peer.ip} dev lo")
+
     def restore(self, *others):
-        """Undo `silence`."""
+        """Undo `silence` and `reset`."""
         for host, peer in self._link_ends(others):
             host.ip_command(f"neighbour flush nud permanent dev to{peer.number}")
+            host.ip_command(f"address flush dev lo to {peer.ip}")
 
     def _link_ends(self, others):
         for other in others or self._neighbours:
@@ -81,6 +103,15 @@ class Host:
         lines = Path(f"/proc/{self.pid}/net/dev").read_text().splitlines()
         counters = [line.partition(":")[2].split() for line in lines if line.strip()[:2] == "to"]
         return sum(int(columns[0]) + int(columns[8]) for columns in counters)
+
+
+def scale_timeouts(assign=setattr):
+    """Have this process, and those that it forks, give up a silent host after about 6 s."""
+    assign(sockets, "PROBE_SECONDS", 1)
+    assign(silence, "CHECK_SECONDS", 0.25)
+    assign(silence, "SILENCE_SECONDS", 2.0)
+    assign(_settings, "OUTAGE_SECONDS", 5.0)
+    assign(_storage, "_REPORT_SECONDS", 2.0)
 
 
 @contextmanager

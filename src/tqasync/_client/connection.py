@@ -364,13 +364,14 @@ def request_blocking(
 ) -> R:
     """Make a request on a thread and a connection of its own, and block for the reply.
 
-    Callers of `state_dict` expect it to block, and the blocked loop may be the client's.
+    Callers of `state_dict` expect it to block, and the blocked loop may be the client's. Only a
+    request without a `timeout` waits for a controller that is restarting.
     """
 
     async def request() -> R:
         connection = Connection(address, settings)
         try:
-            await connection.open()
+            await connection.open(wait=timeout is None)
             return await connection.request(timeout, kind, *args, **kwargs)
         finally:
             await connection.aclose(lost=False, no_orphans=True)

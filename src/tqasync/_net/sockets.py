@@ -1,7 +1,7 @@
 """Ties sockets to the life of their process: TCP keepalive, and closing them after a fork.
 
-A peer counts as alive while its socket is open. So a silent host is probed, and a forked child
-closes its copies, which would otherwise keep a killed parent's sockets open.
+A peer counts as alive while its socket is open. So an idle socket probes its peer's host, for
+`silence` to judge, and a forked child closes its copies, which would keep a killed parent's open.
 """
 
 import asyncio

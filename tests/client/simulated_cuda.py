@@ -14,11 +14,12 @@ class Stream:
     def __init__(self, gpus, index):
         self.device = torch.device("cuda", index)
         self.kernels = []
+        self._lock = threading.Lock()
         self._gpus = gpus
 
     def synchronize(self):
         self._gpus.waiting_threads.add(threading.current_thread())
-        with self._gpus.lock:
+        with self._lock:
             while self.kernels:
                 self.kernels.pop(0)()
 
@@ -27,7 +28,6 @@ class SimulatedGpus:
     """Stands in for the streams of `torch.cuda`, in which each thread has its own current ones."""
 
     def __init__(self, monkeypatch):
-        self.lock = threading.Lock()
         self.waiting_threads = set()
         self._defaults = [Stream(self, index) for index in range(2)]
         self._local = threading.local()

@@ -95,6 +95,25 @@ async def test_a_put_keeps_its_stream_when_another_task_changes_the_current_one(
     assert rows_of((await tq.get(meta))["x"]) == VALUES
 
 
+@pytest.mark.parametrize("later_is_on_gpu", [False, True])
+async def test_the_later_of_two_puts_with_one_key_wins_over_a_slow_kernel(
+    tq, gpus, later_is_on_gpu
+):
+    await tq.put("p", {"x": torch.tensor([0])}, keys=["k"])
+    may_end = threading.Event()
+    gpus.current_stream(1).kernels.append(may_end.wait)
+    later = gpus.compute([2]) if later_is_on_gpu else torch.tensor([2])
+    columns = [{"x": gpus.compute([1], 1)}, {"x": later}]
+    puts = [asyncio.create_task(tq.put("p", data, keys=["k"])) for data in columns]
+    try:
+        for _ in range(3):  # new rows of the CPU's wait for neither
+            await tq.put("other", {"x": torch.tensor([0])})
+    finally:
+        may_end.set()
+    await asyncio.gather(*puts)
+    assert (await tq.get(await tq.find("p")))["x"].tolist() == [2]
+
+
 @pytest.mark.parametrize(("is_side", "index"), STREAMS)
 def test_a_blocking_write_waits_for_the_callers_stream(blocking, gpus, is_side, index):
     forms = FORMS | {"pickled": lambda tensor: {"x": list(map(Rollout, tensor))}}

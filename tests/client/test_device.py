@@ -179,7 +179,8 @@ async def test_jagged_views_keep_their_own_lengths(tq, monkeypatch, workers):
 
 
 async def test_a_feed_warns_of_a_gpu_that_is_not_there_and_goes_on(tq, caplog):
-    async with tq.feed("p", [{"x": 1}], workers=Processes(1, devices=99)) as feed:
+    workers = Processes(1, devices=99, start_method="fork")
+    async with tq.feed("p", [{"x": 1}], workers=workers) as feed:
         await feed.wait()
     assert feed.rows == 1
     assert re.search(r"cuda:99.*sees", caplog.text)

@@ -3,8 +3,8 @@
 import asyncio
 import copy
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from contextlib import asynccontextmanager, contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import TypeAlias
@@ -79,6 +79,8 @@ class RowWriter:
         self._writes = 0  # that are being stored or committed
         self._unreserved = 0
         self._active: set[_ActiveWrite] = set()
+        self._order = asyncio.Lock()
+        self._ordered = 0  # writes that hold that lock or wait for it
 
     @contextmanager
     def deferring_acks(self, partition: str, rows: Sequence[int] | Sequence[str]) -> Iterator[None]:
@@ -121,6 +123,9 @@ class RowWriter:
                 if reply.schema.revision == schema.revision:
                     raise
             else:
+                if self._ordered and (request.keys or request.ids) and not request.cuda_streams:
+                    async with self._in_order():  # since it may replace their values
+                        pass
                 self._writes += 1
                 try:
                     if self._writes == 1 or not (batched := self._batcher.add(request, encoded)):
@@ -159,14 +164,27 @@ class RowWriter:
         if request.cuda_streams is None:  # before any await, in which another task may change them
             request.cuda_streams = current_streams(request.columns) if is_small else side_streams()
         streams = request.cuda_streams
+        encode = partial(encoder.encode, request.columns, kind)
         if is_small and not streams:
-            return encoder.encode(request.columns, kind)
+            return encode()
+        if is_small:
+            async with self._in_order():
+                return await self._threads.run(call_on_streams, streams, encode)
         least = await self._threads.run(least_bytes, request.columns, encoder.schema)
         total = self._connection.welcome.capacity
         if least > min(encoder.schema.declared.capacity or total, total):
             await self._refuse_if_too_large(request)
-        encode = partial(encoder.encode, request.columns, kind)
         return await self._threads.run(call_on_streams, streams, encode)
+
+    @asynccontextmanager
+    async def _in_order(self) -> AsyncIterator[None]:
+        """Wait for the earlier small writes that copy from a GPU, so that the later one wins."""
+        self._ordered += 1
+        try:
+            async with self._order:
+                yield
+        finally:
+            self._ordered -= 1
 
     async def _refuse_if_too_large(self, request: WriteRequest) -> None:
         """Raise `Full` before a write is copied, if today's capacity and types cannot take it."""

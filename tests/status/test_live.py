@@ -8,6 +8,7 @@ from subprocess import PIPE
 import pytest
 
 import tqasync
+from tests.server import cluster
 from tests.status import collective
 
 
@@ -34,6 +35,28 @@ async def test_a_collective_that_hangs_is_named_with_its_step(tmp_path):
             job.stdin.close()
             await job.wait()
     assert (finding.kind, finding.partition, finding.task) == ("stalled_task", "train", "update")
+
+
+async def silent_hosts(state, count):
+    def is_complete(found):
+        return len(found) >= count and any(finding.task for finding in found)
+
+    return await diagnosis_once(state.tq, is_complete)
+
+
+@pytest.mark.server
+def test_a_silent_host_is_named_for_its_consumer_and_its_unit_before_it_is_lost():
+    with cluster.running_queue(2) as ((_, far), head, node_on):
+        head.call(cluster.put, "p", 0)
+        consumer = node_on(far)
+        consumer.call(cluster.take, "p")
+        node_on(far, cluster.attach_unit)
+        node_on(far).call(cluster.put, "p", 1)
+        far.silence()
+        clients, unit = head.call(silent_hosts, 2)
+    assert (clients.kind, unit.kind) == ("silent_host", "silent_host")
+    assert " s from a consumer of task 't'" in clients.reason
+    assert unit.summary == f"storage on {far.ip!r} is silent, and may hold rows of partition 'p'"
 
 
 async def test_one_queue_names_a_writer_of_tags_a_crashed_trainer_and_an_abandoned_feed():

@@ -105,6 +105,7 @@ async def test_fifty_partitions_are_listed_in_a_stable_order_and_each_is_a_click
     for name in ("env-48", names[-1]):
         await listed.get_by_text(name, exact=True).click()
         await expect(title).to_have_text(name)
+        await expect(title).to_be_in_viewport()
         await expect(page.locator("polygon")).to_be_attached()  # of its history
     await page.reload()
     await expect(title).to_have_text(names[-1])

@@ -76,6 +76,15 @@ def test_ranks_that_all_hang_are_named_with_those_that_the_others_await(steps, w
     assert (finding.kind, finding.reason.rpartition("; ")[2]) == ("stalled_task", where)
 
 
+def test_a_starved_trainer_that_hangs_stops_blaming_the_producers_before_it_has_stalled():
+    pipeline = Pipeline("update")
+    pipeline.producer(5)
+    pipeline.consumer("update", ["ids"], [1] * 6)
+    assert pipeline.blamed(35) == [("slow_producers", None)]
+    assert pipeline.blamed(10) == []
+    assert pipeline.blamed(10) == [("stalled_task", "update")]
+
+
 def test_a_scorer_that_hangs_is_not_called_slow():
     pipeline = Pipeline("score", "update")
     pipeline.producer(1)

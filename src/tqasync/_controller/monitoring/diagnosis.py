@@ -18,7 +18,7 @@ from tqasync._controller.monitoring.faults import (
     untried,
 )
 from tqasync._controller.monitoring.history import WINDOW, PartitionHistory
-from tqasync._controller.monitoring.stalls import Stall, straggler
+from tqasync._controller.monitoring.stalls import Stall, is_pausing, straggler
 from tqasync._controller.monitoring.thresholds import EVIDENCE, NOTABLE, is_long, is_starved
 from tqasync._controller.monitoring.waits import (
     ADMISSION,
@@ -203,6 +203,9 @@ class BottleneckFinder:
     def _starvation(self, name: str, *, fields_only: bool = False) -> Finding | None:
         """Find the stage for which a partition's final tasks wait."""
         tasks = self._final_tasks(name)
+        for scheduler in self._histories[name].schedulers:
+            if is_pausing(scheduler, self._now):  # its earlier waits are not what holds it up
+                tasks.pop(scheduler.task.key[1], None)
         for task in sorted(tasks, key=lambda task: -tasks[task].waited_share):
             if is_starved(tasks[task]) and (finding := self._upstream(name, task, set())):
                 blames_supply = finding.kind in _OF_PRODUCERS or finding.partition != name

@@ -124,6 +124,19 @@ class StallFinder:
         return Finding("stalled_task", summary, "; ".join(reasons), *task.key[:2])
 
 
+def is_pausing(scheduler: TaskScheduler, now: float) -> bool:
+    """Whether all of a task's consumers are overdue, if not yet for long enough to be a stall."""
+
+    def is_overdue(member: Member) -> bool:
+        timer = member.timer
+        if member.asking or timer.began is None or not timer.steps:
+            return False
+        usual = max(_PACES * timer.working, _PAUSES * timer.longest_work.at(timer.began))
+        return now - timer.began >= max(usual, EVIDENCE)
+
+    return bool(scheduler.members) and all(map(is_overdue, scheduler.members.values()))
+
+
 def _awaits_own_acks(member: Member) -> bool:
     return bool(member.asking and member.params.max_unacked and member.record.unacked)
 

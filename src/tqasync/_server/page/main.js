@@ -62,7 +62,10 @@ function point({ target, clientX }) {
 const next = (target, event) => new Promise((resolve) => target.addEventListener(event, resolve, { once: true }));
 
 addEventListener("resize", () => render({}));
-addEventListener("hashchange", () => render({}));
+addEventListener("hashchange", () => {
+  render({});
+  document.querySelector("section.panel > .title")?.scrollIntoView({ block: "nearest" });
+});
 addEventListener("pointermove", point);
 render({});
 for (;;) {

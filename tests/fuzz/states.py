@@ -9,11 +9,14 @@ from tests.fuzz.talker import WORDS
 from tqasync import _wire as wire
 from tqasync._controller.persistence.snapshot import Snapshot
 from tqasync._formats.encoding import decode, encode
+from tqasync._schema import Declaration, Field
 
 
 def run(rng):
     source = Bench(rng, capacity=1 << 20)
     source.talk(rng.choice([30, 90]), wildness=rng.choice([0, 0, 0.3]))
+    if rng.random() < 0.3:
+        _add_old_epochs_and_sparse_fields(source)
     source.tell(BYSTANDER, wire.BeginCheckpoint(1))
     for session in rng.sample("ab", 2):  # either may be writing a checkpoint
         if not source.received:
@@ -28,6 +31,32 @@ def run(rng):
     assert isinstance(reply, wire.Done), reply
     for _ in range(12):
         _restore(rng, source.talker, mutated(rng, state))
+
+
+def _add_old_epochs_and_sparse_fields(bench):
+    """Fill a partition of its own with what random talk is too short for."""
+    ids = itertools.count(2**41)
+
+    def write(names, rows, targets=None):
+        fields = dict.fromkeys(names, Field("dense", "int64"))
+        revision = bench.machine.ledger.partitions[BYSTANDER].schema.revision
+        header = wire.WriteHeader(BYSTANDER, rows, 8, revision, fields, targets)
+        blobs = [wire.StoredBlob(f"old-{next(ids)}", 8, rows)]
+        bench.tell(
+            BYSTANDER, wire.Write(next(ids), header, blobs, bytearray(16 * rows * len(names)))
+        )
+
+    bench.tell(BYSTANDER, wire.Declare(next(ids), BYSTANDER, Declaration()))
+    write(["x"], 300)
+    write([f"f{n}" for n in range(60)], 1, wire.pack_ids([bench.machine.ledger.next_row - 1]))
+    config = wire.TaskConfig(("x",), 3, sampler="shuffle", max_deliveries=3)
+    for epoch in range(6):
+        task, step = (BYSTANDER, "t", epoch), bench.machine.ledger.next_step
+        bench.tell(BYSTANDER, wire.Join(next(ids), "old", task, config, wire.ConsumerParams()))
+        for ack in (), (step,):
+            bench.tell(BYSTANDER, wire.Next(next(ids), task, "old", ack, 0.0))
+        bench.tell(BYSTANDER, wire.Leave(next(ids), task, "old", (), True))
+    bench.received.clear()
 
 
 def mutated(rng, state):
@@ -79,6 +108,11 @@ def _restore(rng, talker, state):
 def _consume(bench):
     """Every task takes and acks some steps, on up to two ranks."""
     ledger, ids = bench.machine.ledger, itertools.count(2**40)
+    for partition in list(ledger.partitions.values()):
+        for name, archive in partition.archives.items():
+            for number, epoch in list(archive.epochs.items()):
+                key, params = (partition.name, name, number), wire.ConsumerParams()
+                bench.tell("b", wire.Join(next(ids), "reopening", key, epoch.config, params))
     for task in [
         task for partition in ledger.partitions.values() for task in partition.tasks.values()
     ]:

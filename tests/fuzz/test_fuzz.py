@@ -21,5 +21,5 @@ def test_the_fuzzer_sends_every_kind_of_message():
     bench = machine.Bench(random.Random(0))
     say, sent = bench.talker.say, []
     bench.talker.say = lambda: sent.append(say()) or sent[-1]
-    bench.talk(1000, wildness=0)
+    bench.talk(2000, wildness=0)
     assert set(map(type, sent)) == set(get_args(wire.ToController))

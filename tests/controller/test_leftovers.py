@@ -8,7 +8,7 @@ from tests.rl.queues import drain, row_counts, stream, take
 from tqasync import Rank
 from tqasync import _wire as wire
 from tqasync._controller.scheduling.membership import Membership
-from tqasync._controller.state import groups
+from tqasync._controller.state import feeds, groups
 from tqasync._controller.state.partition import Partition
 
 
@@ -126,3 +126,16 @@ async def test_a_queue_keeps_nothing_of_a_closed_feed(tq):
         await feed.wait()
         assert len(tq._client.feed_closers) == 1
     assert tq._client.feed_closers == {}
+
+
+def test_only_the_latest_epochs_that_a_rank_has_missed_are_remembered(monkeypatch):
+    monkeypatch.setattr(feeds, "_MAX_MISSED", 1)
+    registry = feeds.FeedRegistry()
+    registry.apply(feeds.ManagerJoined("catalog", "key", {}, "manager", "process", "caller"))
+    for epoch in range(6):
+        name = feeds.pass_name("train", epoch)
+        registry.apply(feeds.PassOpened(name, "catalog", "train", epoch, "t", 2, 1, "manager"))
+        registry.apply(feeds.PassLeft(name, (1, 0), missed=True))
+        registry.forget(name)
+    missed = registry.catalogs["catalog"].series["train"].missed
+    assert sorted(epoch for epoch, _ in missed) == [3, 4, 5]

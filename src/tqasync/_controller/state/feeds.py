@@ -14,6 +14,8 @@ from tqasync._wire import DatasetSpec, FeedOffset, FeedParams, RankId, Recipe, R
 
 FeedPhase: TypeAlias = Literal["running", "finished", "failed", "left"]
 
+_MAX_MISSED = 4096  # in one series, beyond one for each rank
+
 
 class FeedRecord(Struct):
     """One feed of a partition. The batches before `next`, and those in `ahead`, are committed."""
@@ -98,7 +100,7 @@ class PassSeries(Struct):
     """The number of the next pass, which is part of its partition's name."""
 
     missed: set[tuple[int, RankId]] = field(name="missed", default_factory=set)
-    """Each epoch whose pass has gone on without a rank, with that rank."""
+    """Each epoch whose pass has gone on without a rank, with that rank. The latest are kept."""
 
 
 def pass_name(series: str, number: int) -> str:
@@ -370,7 +372,10 @@ class FeedRegistry(Struct):
                 dataset_pass.previewed.discard(fact.rank_id)
                 dataset_pass.left.add(fact.rank_id)
                 if fact.missed:
-                    self._series(fact.partition).missed.add((dataset_pass.epoch, fact.rank_id))
+                    missed = self._series(fact.partition).missed
+                    missed.add((dataset_pass.epoch, fact.rank_id))
+                    if len(missed) > _MAX_MISSED + dataset_pass.size:
+                        missed.remove(min(missed))
             case _:
                 assert_never(fact)
 

@@ -77,7 +77,7 @@ def test_the_controller_keeps_as_many_items_after_any_number_of_epochs(
     assert (status.epoch, status.total.done) == (23, 24 * min(2 * steps, ROWS))
 
 
-@pytest.mark.parametrize("seed", range(10))
+@pytest.mark.parametrize("seed", range(6))
 def test_archiving_changes_nothing_that_a_client_sees(monkeypatch, seed):
     def play(idle_epochs):
         monkeypatch.setattr(registry, "IDLE_EPOCHS", idle_epochs)

@@ -11,7 +11,7 @@ from tests.controller.driver import GRACE, Driver
 from tests.durable.controllers import restartable
 from tests.proxy import proxy_to
 from tests.rl import messages
-from tqasync import ConfigError, LeaseLost, NotFound, Rank
+from tqasync import ConfigError, LeaseLost, NotFound, ProducerFailed, Rank
 from tqasync import _wire as wire
 from tqasync._controller.state.incremental_work import SLICE
 
@@ -164,6 +164,27 @@ async def test_a_call_that_was_cut_off_reaches_no_restored_row(controller, clien
     with pytest.raises(NotFound, match="from before a"):
         await under_way
     assert (await far.get(await far.find("p")))["x"].tolist() == [0, 1]
+
+
+@pytest.mark.parametrize("source", [list, iter])
+async def test_a_feed_follows_a_load_that_its_owner_missed(controller, clients, source):
+    near, far, proxy = clients
+    stream = near.stream("p", task="t", fields=["n"], batch_size=2, rank=Rank(0, 1))
+    async with far.feed("p", source(ROWS), tasks=["t"], batch_size=2, ahead=4):
+        await anext(stream)
+        state = stream.state_dict()
+        for _ in range(3):
+            await anext(stream)
+        cut_off(proxy)
+        controller.restart()
+        await stream.load_state_dict(state)
+        controller.restart()
+        proxy.refusing = False
+        if source is iter:
+            with pytest.raises(ProducerFailed, match="over an iterator cannot rewind"):
+                await anext(stream)
+        else:
+            assert [n async for batch, _ in stream for n in batch["n"].tolist()] == [*range(2, 40)]
 
 
 def manager(tq):

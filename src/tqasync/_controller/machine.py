@@ -95,6 +95,7 @@ class StateMachine:
         partitions = PartitionHandler(ledger, schedulers)
         self._passes = passes = PassCoordinator(ledger, sessions, schedulers, partitions, sequencer)
         feed_seeker = FeedSeeker(ledger, sessions, schedulers, passes.review_assignments)
+        self._feed_seeker = feed_seeker
         self._feeds = feeds = FeedHandler(ledger, sessions, schedulers, sequencer, feed_seeker)
         resume = ResumeHandler(ledger, sessions, schedulers, feed_seeker)
         self._checkpoints = checkpoints = CheckpointHandler(ledger, sessions, schedulers, limiter)
@@ -172,6 +173,7 @@ class StateMachine:
             session.expiry = session.silent_since = None
             while session.on_reconnect:
                 session.on_reconnect.pop(0)()
+            self._feed_seeker.note_reconnect(session)
         else:
             self.ledger.apply(facts.SessionOpened(id, process))
             self.sessions[id] = self._session(id, process)

@@ -34,6 +34,11 @@ from tqasync._controller.writes import partitions
 from tqasync._schema import Declaration
 from tqasync.errors import ConfigError, NotFound, ProducerFailed, Sealed
 
+_CANNOT_REWIND = (
+    "a state was loaded while the feed's owner was disconnected, and a running feed over an "
+    "iterator cannot rewind: open the feed again, with a new iterator"
+)
+
 
 @dataclass
 class FeedSeeker:
@@ -82,15 +87,29 @@ class FeedSeeker:
         partitions.clear_rows(ledger, self._schedulers, partition, None)
         if partition.sealed:
             ledger.apply(facts.PartitionUnsealed(partition.name))
+        # An owner that may be dead must not fail the feed before a restarted job has opened it.
         owner = feed.owner if self._sessions.is_connected(feed.owner) else ""
+        former = "" if owner else feed.owner or feed.former_owner
         position = wire.FeedOffset(f"{feed.first_run}+{feed.runs}", mark.batch)
-        if recipe and (session := self._sessions.get(owner)):
+        if recipe and (session := self._sessions.get(owner or former)):
             _warn_of_lost_reweights(session, partition, feed.recipe, recipe)
-        ledger.apply(FeedStarted(partition.name, feed.name, owner, feed.process, params, position))
+        ledger.apply(
+            FeedStarted(partition.name, feed.name, owner, feed.process, params, position, former)
+        )
         ledger.apply(facts.FeedRepositioned(task.key, feed.name, mark.base))
         if recipe:
             self._schedulers.expect_feed(partition)
         self._reassign()
+
+    def note_reconnect(self, session: Session) -> None:
+        """Give a client back the feeds that were repositioned while it was disconnected."""
+        for name, feeds in self._ledger.feeds.records.items():
+            for feed in [feed for feed in feeds.values() if feed.former_owner == session.id]:
+                if feed.params.repeatable:
+                    self._ledger.apply(FeedAdopted(name, feed.name, session.id, session.process))
+                    self._reassign()
+                else:
+                    self._ledger.apply(FeedEnded(name, feed.name, "left", _CANNOT_REWIND))
 
     def skip_ahead(self, partition: Partition, *, unread: bool = False) -> None:
         """Move a feed past the rows that its task would only skip, or restart it for that task."""

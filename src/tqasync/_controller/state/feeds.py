@@ -41,6 +41,9 @@ class FeedRecord(Struct):
     admitted: int = field(name="admitted", default=0)
     """This run may have read the batches before this one. Kept only if it can be reweighted."""
 
+    former_owner: str = field(name="former_owner", default="")
+    """The session that was disconnected when this run began without an owner, and may come back."""
+
     def has(self, number: int) -> bool:
         return number < self.next or number in self.ahead
 
@@ -158,6 +161,7 @@ class FeedStarted(RecordFact, tag="FeedOpened", frozen=True):
     process: str
     params: FeedParams
     position: FeedOffset
+    former_owner: str = ""
 
 
 class FeedBatchCommitted(RecordFact, tag="Fed", frozen=True):
@@ -192,7 +196,7 @@ class FeedEnded(RecordFact, tag="FeedEnded", frozen=True):
 
 
 class FeedAdopted(RecordFact, tag="FeedAdopted", frozen=True):
-    """A finished feed has a new owner, should a loaded state need its rows again."""
+    """A feed has its former owner again; or a finished one has a new owner, for a later load."""
 
     owner: str
     process: str
@@ -292,7 +296,10 @@ class FeedRegistry(Struct):
     def without_clients(self) -> Self:
         """A copy for a checkpoint: each feed's position, for whoever opens that feed again."""
         feeds = {
-            partition: {name: replace(feed, run="", owner="") for name, feed in feeds.items()}
+            partition: {
+                name: replace(feed, run="", owner="", former_owner="")
+                for name, feed in feeds.items()
+            }
             for partition, feeds in self.records.items()
             if partition not in self.passes
         }
@@ -334,7 +341,7 @@ class FeedRegistry(Struct):
                 feed.state, feed.reason = fact.state, fact.reason
             case FeedAdopted():
                 feed = self.records[fact.partition][fact.name]
-                feed.owner, feed.process = fact.owner, fact.process
+                feed.owner, feed.process, feed.former_owner = fact.owner, fact.process, ""
                 feed.params = fact.params or feed.params
             case ManagerJoined():
                 catalog = self.catalogs.setdefault(fact.catalog, Catalog(fact.key, fact.datasets))
@@ -400,6 +407,7 @@ class FeedRegistry(Struct):
         at, feeds = fact.position, self.records.setdefault(fact.partition, {})
         new = FeedRecord(fact.name, at.run, fact.owner, fact.process, fact.params, first_run=at.run)
         new.start, new.next, new.ahead, new.checksum = at, at.next, set(at.ahead), at.checksum
+        new.former_owner = fact.former_owner
         if old := feeds.get(fact.name):
             new.rows, new.first_run, new.runs = old.rows, old.first_run, old.runs + 1
             new.first_fields, new.fields = old.first_fields, old.fields

@@ -13,6 +13,7 @@ import tqasync
 from tests.backends.rows import numbers_in, rows
 from tests.durable.controllers import restartable
 from tqasync import Disconnected
+from tqasync._net.address import Address
 from tqasync._net.outages import known_controllers
 
 EACH_ROW = {"task": "t", "fields": ["n", "x"], "batch_size": 1}
@@ -129,6 +130,16 @@ def test_nothing_waits_for_a_controller_that_was_closed(tmp_path, caplog):
     with pytest.raises(Disconnected, match="no controller answers"):
         read(dataset)
     assert not caplog.messages
+
+
+def test_closing_another_hosts_controller_with_the_same_port_and_token_changes_nothing(
+    controller, tq
+):
+    address = Address.parse(tq.address)
+    tq.close()
+    tqasync.sync.open(host="127.0.0.2", port=address.port, token=address.token).close()
+    dataset = tqasync.StreamingDataset(controller.address, "p", **EACH_ROW)
+    assert across_a_restart(controller, lambda: read(dataset), open_connections=0) == [0, 1]
 
 
 def test_nothing_waits_for_a_killed_controller_of_this_host_that_has_no_journal(tmp_path, caplog):

@@ -112,30 +112,28 @@ def suggested_policy(welcome: Welcome) -> OutagePolicy:
 class KnownControllers:
     """The policy of each controller that this process has reached, or None once it has stopped.
 
-    A loader or a feed opens a connection of its own from nothing but an address. This tells it
-    whether a controller that does not answer is worth waiting for.
+    A dataset or a stream is built from the text of an address, and often anew for each epoch or
+    partition. No object links it to the process's `Queue`, so only this can tell it whether a
+    controller that does not answer is restarting, has shut down, or was never there.
     """
 
     def __init__(self) -> None:
-        self._policies: dict[tuple[int, str], OutagePolicy | None] = {}
+        self._policies: dict[Address, OutagePolicy | None] = {}
 
     def get(self, address: Address) -> OutagePolicy | None:
-        return self._policies.get(_key(address))
+        return self._policies.get(address)
 
     def set(self, address: Address, policy: OutagePolicy | None) -> None:
-        self._policies.pop(_key(address), None)
-        self._policies[_key(address)] = policy
+        self._policies.pop(address, None)
+        self._policies[address] = policy
         for oldest in list(self._policies)[:-_MAX_KNOWN_CONTROLLERS]:
             self._policies.pop(oldest, None)
 
     def inherit(self, address: Address, policy: OutagePolicy | None) -> None:
         """Take over what another process knew, unless this one knows the controller itself."""
-        if _key(address) not in self._policies:
+        if address not in self._policies:
             self.set(address, policy)
 
 
-def _key(address: Address) -> tuple[int, str]:
-    return address.port, address.token  # a host has several names
-
-
 known_controllers = KnownControllers()
+"""Global, since what it records is true of the process. It decides only how long a dial retries."""

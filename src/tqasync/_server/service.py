@@ -144,9 +144,12 @@ async def run_service(
         if host:
             stack.push_async_callback(host.stop)
         stack.push_async_callback(driver.aclose)
-        stack.callback(known_controllers.set, address, None)
         own_host = "127.0.0.1" if settings.host in ("0.0.0.0", "::") else settings.host
-        yield Service(address, replace(address, host=own_host), driver.stopped, driver)
+        own_address = replace(address, host=own_host)
+        for each in (address, own_address):
+            known_controllers.set(each, suggested_policy(welcome))
+            stack.callback(known_controllers.set, each, None)
+        yield Service(address, own_address, driver.stopped, driver)
 
 
 def _spill_room(settings: Settings) -> int:

@@ -21,7 +21,7 @@ from tqasync._async.tasks import shielded
 from tqasync._net.address import Address
 from tqasync._net.outages import OutagePolicy, Unreachable
 from tqasync._net.processes import has_exited
-from tqasync._net.silence import PeerWatch, watch_peer
+from tqasync._net.silence import PeerWatch, PeerWatches
 from tqasync._net.sockets import register_socket
 from tqasync.errors import ConfigError, DataLost, Disconnected, Error, Full, Unauthorized
 
@@ -69,26 +69,30 @@ def certificate_error(address: Address) -> Unauthorized:
     )
 
 
+def _make_socket(info: tuple[Any, ...]) -> socket.socket:
+    sock = socket.socket(*info[:3])
+    register_socket(sock)
+    return sock
+
+
 class _WatchingConnector(aiohttp.TCPConnector):
     """Has each connection aborted if its peer's host falls silent."""
+
+    def __init__(self) -> None:
+        super().__init__(socket_factory=_make_socket)
+        self._watches = PeerWatches()
 
     async def connect(self, *args: Any, **kwargs: Any) -> Connection:
         _peer_watch.set(None)
         connection = await super().connect(*args, **kwargs)
-        _peer_watch.set(watch_peer(connection.transport))
+        _peer_watch.set(self._watches.watch(connection.transport))
         return connection
 
 
 def open_session(connect_timeout: float) -> aiohttp.ClientSession:
     """A session whose requests may take as long as their bytes need, while the host answers."""
-
-    def make_socket(info: tuple[Any, ...]) -> socket.socket:
-        sock = socket.socket(*info[:3])
-        register_socket(sock)
-        return sock
-
     return aiohttp.ClientSession(
-        connector=_WatchingConnector(socket_factory=make_socket),
+        connector=_WatchingConnector(),
         timeout=aiohttp.ClientTimeout(sock_connect=connect_timeout),
         read_bufsize=BUFFER_SIZE,
     )

@@ -15,6 +15,8 @@ from contextlib import suppress
 from typing import NamedTuple
 from weakref import WeakValueDictionary
 
+from aiohttp import web
+
 from tqasync._net.sockets import socket_of
 
 SILENCE_SECONDS = 27.0
@@ -63,19 +65,30 @@ class PeerWatch:
             self.on_change(self.silent_for)
 
 
-_watches: WeakValueDictionary[asyncio.Transport, PeerWatch] = WeakValueDictionary()
-"""Each watch is kept alive by its timer. Some of uvloop's transports take no weak reference."""
+class PeerWatches:
+    """The watches of one server's or one client's connections."""
+
+    def __init__(self) -> None:
+        # Each watch is kept alive by its timer. Some of uvloop's transports take no weak reference.
+        self._watches: WeakValueDictionary[asyncio.Transport, PeerWatch] = WeakValueDictionary()
+
+    def watch(self, transport: asyncio.Transport | None) -> PeerWatch:
+        """Return a connection's watch. The first call starts it, and it ends with the socket."""
+        if transport is None:
+            return PeerWatch()
+        if (watch := self._watches.get(transport)) is None:
+            watch = self._watches[transport] = PeerWatch()
+            if _crosses_hosts(transport):
+                _check(transport, watch, asyncio.get_running_loop().time())
+        return watch
 
 
-def watch_peer(transport: asyncio.Transport | None) -> PeerWatch:
-    """Watch a connection until it closes, unless that has begun already, and return its watch."""
-    if transport is None:
-        return PeerWatch()
-    if (watch := _watches.get(transport)) is None:
-        watch = _watches[transport] = PeerWatch()
-        if _crosses_hosts(transport):
-            _check(transport, watch, asyncio.get_running_loop().time())
-    return watch
+PEER_WATCHES = web.AppKey("peer_watches", PeerWatches)
+
+
+def watch_peer(request: web.Request) -> PeerWatch:
+    """Return the watch of the connection that a server got this request on."""
+    return request.app[PEER_WATCHES].watch(request.transport)
 
 
 def _crosses_hosts(transport: asyncio.Transport) -> bool:

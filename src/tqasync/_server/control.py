@@ -30,7 +30,7 @@ def control_route(
         await socket.prepare(request)
         with suppress(ConnectionError):
             try:
-                await handshake(socket, watch_peer(request.transport))
+                await handshake(socket, watch_peer(request))
             except DecodeError as error:
                 logger.warning("closed a connection from %s: %s", request.remote, error)
                 await socket.close(code=WSCloseCode.UNSUPPORTED_DATA)  # so that it is not resent

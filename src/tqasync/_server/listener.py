@@ -17,7 +17,7 @@ from aiohttp.typedefs import Handler
 
 from tqasync._net import http
 from tqasync._net.address import Address
-from tqasync._net.silence import watch_peer
+from tqasync._net.silence import PEER_WATCHES, PeerWatches, watch_peer
 from tqasync._net.sockets import register_socket
 from tqasync._settings import Settings
 from tqasync.errors import ConfigError, Error, Unauthorized
@@ -120,7 +120,7 @@ async def serving(
     async def authenticate(request: web.Request, handler: Handler) -> web.StreamResponse:
         if request.transport:
             register_socket(request.transport)
-            watch_peer(request.transport)
+            watch_peer(request)
             transports.add(request.transport)
         try:
             if address.authorizes(request.headers.get("Authorization", "")):
@@ -137,6 +137,7 @@ async def serving(
             return web.Response(status=400, text=f"the request is incomplete: {error}")
 
     app = web.Application(middlewares=[authenticate], client_max_size=limits.max_message_size)
+    app[PEER_WATCHES] = PeerWatches()
     app.add_routes(routes)
     runner = web.AppRunner(
         app, access_log=None, shutdown_timeout=0.5, read_bufsize=http.BUFFER_SIZE

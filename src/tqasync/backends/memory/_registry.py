@@ -129,7 +129,7 @@ class UnitRegistry:
             refusal = Disconnected("the unit was cut off for longer than the controller's `grace`")
         if refusal:
             return await _refuse(socket, refusal)
-        await self._serve_unit(unit, socket, request.transport)
+        await self._serve_unit(unit, socket, request)
         return socket
 
     async def _check_unit(self, unit: UnitInfo) -> Error | None:
@@ -151,11 +151,11 @@ class UnitRegistry:
         )
 
     async def _serve_unit(
-        self, unit: UnitInfo, socket: web.WebSocketResponse, transport: asyncio.Transport | None
+        self, unit: UnitInfo, socket: web.WebSocketResponse, request: web.Request
     ) -> None:
         """Keep a unit listed until it leaves, dies, or stays cut off beyond the grace."""
         self._attached[unit.id], reason = socket, None
-        watch, detector = watch_peer(transport), ResetDetector(transport)
+        watch, detector = watch_peer(request), ResetDetector(request.transport)
         watch.on_change = partial(self._note_silence, unit, socket)
         self._note_silence(unit, socket, 0)
         try:

@@ -1,5 +1,6 @@
 """Children for tests that kill processes. Forking spares them the import of torch."""
 
+import gc
 import multiprocessing
 import signal
 from contextlib import contextmanager
@@ -9,10 +10,17 @@ import psutil
 FORK = multiprocessing.get_context("fork")
 
 
+def _run(work, *arguments):
+    # A fork empties fsspec's cache. Collecting an S3 client would then take its sockets out of the
+    # epoll that the parent shares, and the parent's next write would never see its answer.
+    gc.freeze()
+    work(*arguments)
+
+
 class Child:
     def __init__(self, work, arguments):
         self.pipe, theirs = FORK.Pipe()
-        self.process = FORK.Process(target=work, args=(theirs, *arguments))
+        self.process = FORK.Process(target=_run, args=(work, theirs, *arguments))
         with theirs:
             self.process.start()
 

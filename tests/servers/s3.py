@@ -2,7 +2,7 @@
 
 import json
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from tests.servers.process import Process, free_ports
 from tests.servers.programs import SEAWEEDFS, locate
@@ -18,6 +18,7 @@ class S3Server:
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
+        self._views: dict[str, Any] = {}
 
     def options(self, identity: str = "user") -> dict[str, str]:
         """Explicit keys and endpoint, so that botocore looks for neither anywhere else."""
@@ -58,10 +59,14 @@ class S3Server:
                 socket.unlink()
 
     def files(self, identity: str = "user"):
-        """A blocking view of the server, from outside the backend."""
+        """A blocking view of the server, from outside the backend.
+
+        The server keeps it, since a forked child that collects it makes it hang in this process.
+        """
         from s3fs import S3FileSystem
 
-        return S3FileSystem(**self.options(identity), use_listings_cache=False)
+        self._views[identity] = S3FileSystem(**self.options(identity), use_listings_cache=False)
+        return self._views[identity]
 
     def make_ready(self) -> None:
         self.process.wait_for("Start Seaweed S3 API Server")

@@ -92,6 +92,9 @@ def _tensor_type(gpus, index):
         def clone(self):
             return gpus.compute(self.as_subclass(torch.Tensor), index)
 
+        def __deepcopy__(self, memo):
+            return self.clone()
+
         def __reduce_ex__(self, protocol):
             return self.cpu().__reduce_ex__(protocol)
 

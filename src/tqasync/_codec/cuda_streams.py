@@ -33,11 +33,19 @@ def current_streams(values: Any) -> Streams:
     """
     if (torch := _torch_with_cuda()) is None:
         return []
-    gpus, has_unknown = _search(values, torch)
+    tensors, has_unknown = _search(values, torch)
+    gpus = {tensor.device.index for tensor in tensors}
     streams = [torch.cuda.current_stream(gpu) for gpu in gpus]
     if has_unknown:
         streams += [stream for stream in side_streams() if stream not in streams]
     return streams
+
+
+def cuda_bytes(values: Any) -> int:
+    """The size of the CUDA tensors in some containers."""
+    if (torch := _torch_with_cuda()) is None:
+        return 0
+    return sum(tensor.numel() * tensor.element_size() for tensor in _search(values, torch)[0])
 
 
 def side_streams() -> Streams:
@@ -86,10 +94,10 @@ def _torch_with_cuda() -> Any:
     return torch if torch and torch.cuda.is_initialized() else None
 
 
-def _search(values: Any, torch: Any) -> tuple[set[int], bool]:
-    """The GPUs that hold the tensors in some containers, and whether an unknown type is there."""
+def _search(values: Any, torch: Any) -> tuple[list[Any], bool]:
+    """The CUDA tensors in some containers, and whether an unknown type is there."""
     tensordict = sys.modules["tensordict"]  # which every client has imported
-    gpus, has_unknown, pending = set(), False, [values]
+    tensors, has_unknown, pending = [], False, [values]
     seen: dict[int, Any] = {}  # a container may contain itself
     while pending:
         value = pending.pop()
@@ -98,7 +106,7 @@ def _search(values: Any, torch: Any) -> tuple[set[int], bool]:
         seen[id(value)] = value
         if isinstance(value, torch.Tensor):
             if value.is_cuda:
-                gpus.add(value.device.index)
+                tensors.append(value)
         elif isinstance(value, list | tuple | set | frozenset):
             if not all(issubclass(kind, _HOST_TYPES) for kind in set(map(type, value))):
                 pending.extend(value)
@@ -114,4 +122,4 @@ def _search(values: Any, torch: Any) -> tuple[set[int], bool]:
             pending.extend(value.values())
         else:
             has_unknown = True
-    return gpus, has_unknown
+    return tensors, has_unknown

@@ -1,21 +1,24 @@
 """Runs a client's calls on a thread of their own, so that any thread or event loop can call."""
 
+import asyncio
 import pickle
 import weakref
 from collections.abc import Callable, Coroutine
 from contextlib import AsyncExitStack
-from functools import update_wrapper
+from functools import partial, update_wrapper
 from typing import Any, Concatenate, ParamSpec, TypeAlias, TypeVar
 
 import cloudpickle
 
 import tqasync
 from tqasync._async.portal import LoopThread
+from tqasync._async.threads import ThreadPool
+from tqasync._codec.cuda_streams import call_on_streams, cuda_bytes, current_streams
 from tqasync._net import http
 from tqasync._net.address import Address
 from tqasync._settings import Settings
 from tqasync.integrations.transfer_queue._index_service import ControllerInfo, IndexService
-from tqasync.integrations.transfer_queue.store import KeyedPutBatcher, Store
+from tqasync.integrations.transfer_queue.store import MAX_SMALL_BYTES, KeyedPutBatcher, Store
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -91,13 +94,21 @@ class ShimConnection:
 
 
 def call_pair(prepare: Callable[P, PendingCall[R]]) -> CallPair[P, R]:
-    """Make the calls `name` and `async_name` from `_name`, which runs in the caller's thread."""
+    """Make the calls `name` and `async_name` from `_name`, which runs in the caller's thread.
+
+    An async call with large CUDA tensors runs it on another, so that their copy blocks no loop.
+    Small puts stay on the caller's, which keeps them in order.
+    """
 
     def blocking(*arguments: P.args, **keywords: P.kwargs) -> R:
         return ShimConnection.call(*prepare(*arguments, **keywords))
 
     async def awaitable(*arguments: P.args, **keywords: P.kwargs) -> R:
-        return await ShimConnection.run(*prepare(*arguments, **keywords))
+        if cuda_bytes((arguments, keywords)) <= MAX_SMALL_BYTES:
+            return await ShimConnection.run(*prepare(*arguments, **keywords))
+        streams = current_streams((arguments, keywords))
+        on_streams = partial(call_on_streams, streams, partial(prepare, *arguments, **keywords))
+        return await ShimConnection.run(*await _prepare_on_thread(on_streams))
 
     owner, name = prepare.__qualname__.removesuffix(prepare.__name__), prepare.__name__.lstrip("_")
     for function, public_name in ((blocking, name), (awaitable, f"async_{name}")):
@@ -105,3 +116,19 @@ def call_pair(prepare: Callable[P, PendingCall[R]]) -> CallPair[P, R]:
         # Pickle finds a function by these names.
         function.__name__, function.__qualname__ = public_name, owner + public_name
     return blocking, awaitable
+
+
+async def _prepare_on_thread(prepare: Callable[[], PendingCall[R]]) -> PendingCall[R]:
+    """Prepare a call on another thread. If this is cancelled, the call is never made."""
+    preparing = asyncio.create_task(ThreadPool().run(prepare))
+    try:
+        await asyncio.wait([preparing])
+    except asyncio.CancelledError:
+        preparing.add_done_callback(_discard)
+        raise
+    return preparing.result()
+
+
+def _discard(preparing: asyncio.Task[PendingCall[Any]]) -> None:
+    if not (preparing.cancelled() or preparing.exception()):
+        preparing.result()[1].close()

@@ -8,6 +8,7 @@ from typing import Any
 
 from tensordict import TensorDict, TensorDictBase
 
+from tqasync._codec.cuda_streams import wait_on_side_streams
 from tqasync._formatting import abbreviate
 from tqasync.integrations.transfer_queue import _encoding as encoding
 from tqasync.integrations.transfer_queue._connection import PendingCall, ShimConnection, call_pair
@@ -37,6 +38,7 @@ def _kv_put(
         packed = encoding.pack(fields, 1, data_parser)
     else:
         raise ValueError(f"fields must be a dict or a TensorDict, not {type(fields).__name__}")
+    wait_on_side_streams(tag)
     return conn, _put(conn, keys, partition_id, packed, [tag or {}])
 
 
@@ -57,6 +59,7 @@ def _kv_batch_put(
         raise ValueError(f"there are {len(keys)} keys, but {len(tags)} tags")
     check_unique("keys", keys)
     packed = {} if fields is None else encoding.pack(fields, len(keys), data_parser)
+    wait_on_side_streams(tags)
     return conn, _put(conn, keys, partition_id, packed, tags or [{}] * len(keys))
 
 

@@ -14,6 +14,7 @@ from tensordict import TensorDict
 
 import tqasync
 from tqasync._async.tasks import exponential_backoff, retry
+from tqasync._codec.cuda_streams import wait_on_side_streams
 from tqasync._formatting import abbreviate
 from tqasync.integrations.transfer_queue import _encoding as encoding
 from tqasync.integrations.transfer_queue._config import check_backend
@@ -108,6 +109,8 @@ class TransferQueueClient:
             wanted = "some" if metadata is None else metadata.size or "a metadata with some"
             raise ValueError(f"this put has {size} rows, but needs {wanted}")
         packed = encoding.pack(data, size, data_parser)
+        if metadata is not None:
+            wait_on_side_streams(metadata.custom_meta)
 
         async def write() -> BatchMeta:
             if metadata is None:
@@ -166,9 +169,10 @@ class TransferQueueClient:
         batch = {field: encoding.stack(field, values) for field, values in table.items()}
         return TensorDict(batch, batch_size=[metadata.size])
 
-    async def _set_custom_meta(self, metadata: BatchMeta) -> None:
+    def _set_custom_meta(self, metadata: BatchMeta) -> PendingCall[None]:
         """Replace the tags of these rows with the meta's."""
-        await self._update_rows(metadata, {})
+        wait_on_side_streams(metadata.custom_meta)
+        return self._conn, self._update_rows(metadata, {})
 
     async def _clear_samples(self, metadata: BatchMeta) -> None:
         for partition, _, indexes in split_indexes(metadata):
@@ -348,7 +352,7 @@ class TransferQueueClient:
     put, async_put = call_pair(_put)
     get_meta, async_get_meta = _methods(_get_meta)
     get_data, async_get_data = _methods(_get_data)
-    set_custom_meta, async_set_custom_meta = _methods(_set_custom_meta)
+    set_custom_meta, async_set_custom_meta = call_pair(_set_custom_meta)
     clear_samples, async_clear_samples = _methods(_clear_samples)
     clear_partition, async_clear_partition = _methods(_clear_partition)
     get_consumption_status, async_get_consumption_status = _methods(_get_consumption_status)

@@ -13,7 +13,7 @@ from tqasync._async.tasks import TaskSet
 from tqasync.integrations.transfer_queue import _encoding as encoding
 from tqasync.integrations.transfer_queue._encoding import Column, Headers, header_name, values_name
 
-_MAX_SMALL_BYTES = 256 << 10
+MAX_SMALL_BYTES = 256 << 10
 _MAX_ROUND_BYTES = 8 << 20
 
 
@@ -172,7 +172,7 @@ class KeyedPutBatcher:
 
     async def put(self, write: Write) -> PutResult:
         nbytes = sum([sum(column.sizes) for column in write.columns.values()])
-        if nbytes > _MAX_SMALL_BYTES:
+        if nbytes > MAX_SMALL_BYTES:
             return (await self._put(write, [len(write.keys)]))[0]
         reply: asyncio.Future[PutResult] = asyncio.get_running_loop().create_future()
         self._waiting.append(_PendingPut(write, nbytes, reply))

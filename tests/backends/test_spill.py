@@ -1,8 +1,11 @@
 """What does not fit in memory goes to another backend."""
 
 import asyncio
+import gc
+import weakref
 
 import pytest
+import torch
 
 import tqasync
 from tests.backends.rows import drain, everything, rows
@@ -84,3 +87,21 @@ async def test_loader_workers_read_from_memory_and_spill(disk):
 async def test_a_spill_that_cannot_work_is_refused(settings, message):
     with pytest.raises(tqasync.ConfigError, match=message):
         await tqasync.open(**settings)
+
+
+@pytest.mark.parametrize("width", [10_000, 1_000_000])
+async def test_a_put_that_a_full_arena_refused_keeps_no_tensor(tmp_path, shared_memory, width):
+    """A reference cycle would keep it until a full garbage collection, which torch makes rare."""
+    settings = {"capacity": "16KB", "spill": str(tmp_path), "shared_memory": shared_memory}
+    async with tqasync.open(**settings) as tq:
+        rows = torch.ones(1, width)
+        storage = weakref.ref(rows.untyped_storage())
+        gc.disable()
+        try:
+            await tq.put("p", {"x": rows})
+            del rows
+            await tq.put("p", {"x": torch.ones(1, width)})  # for threads that keep their last job
+            await tq.status()
+            assert storage() is None
+        finally:
+            gc.enable()

@@ -6,7 +6,7 @@ import socket
 import sys
 from collections.abc import Coroutine, Sequence
 from contextlib import suppress
-from typing import Any, Self, TypeAlias, TypeVar
+from typing import Any, Self, TypeAlias, TypeVar, cast
 
 from tqasync._async.tasks import TaskSet, ignore_outcome
 from tqasync._hosting import UnitInfo
@@ -34,7 +34,7 @@ from tqasync.backends.memory._protocol import (
 )
 from tqasync.backends.memory._unit import unit_full
 from tqasync.backends.memory._views import ViewMapper, ViewSpecs
-from tqasync.errors import ConfigError, DataLost, Disconnected, Error, Full
+from tqasync.errors import ConfigError, DataLost, Disconnected, Error
 from tqasync.protocols import Read, Span, View
 
 T = TypeVar("T")
@@ -56,7 +56,7 @@ class LocalLink:
         self._mapper = ViewMapper(unit, self._arena, self._descriptor, self._copier)
         self._tasks = TaskSet()
         self._socket_lock = asyncio.Lock()
-        self._refills: dict[bool, asyncio.Task[None]] = {}  # by whether it may overcommit
+        self._refills: dict[bool, asyncio.Task[bool]] = {}  # by whether it may overcommit
         self._refill_lock = asyncio.Lock()
         self._next = self._end = self._stamp = 0  # the unused part of the slab
 
@@ -101,7 +101,8 @@ class LocalLink:
                     self._new_slab(size, overcommit)
                 )
                 refill.add_done_callback(ignore_outcome)
-            await asyncio.shield(refill)
+            if not await asyncio.shield(refill):
+                raise unit_full(size)
         return self._append_to_slab(buffers, size)
 
     def put_now(self, buffers: Sequence[memoryview]) -> str | None:
@@ -121,18 +122,22 @@ class LocalLink:
         arena.set_header(offset, stamp, size)
         return str(BlobAddress(self._unit, offset, stamp))
 
-    async def _new_slab(self, size: int, overcommit: bool) -> None:
+    async def _new_slab(self, size: int, overcommit: bool) -> bool:
+        """Exchange the slab for one that fits a blob of this size. False if there is no room."""
         async with self._refill_lock:  # each request releases the slab that the last one got
             self._next = self._end = 0
             start, size, self._stamp, _ = await self._request(Op.SLAB, size, overcommit)
             if start + size > len(self._arena.bytes):
                 self._remap()
             self._next, self._end = start, start + size
+        return size > 0
 
     async def _put_large(self, buffers: Sequence[memoryview], size: int, overcommit: bool) -> str:
         reply = self._tasks.start(self._request(Op.BLOB, size, overcommit))
         try:
             offset, taken, stamp, first_frame = await asyncio.shield(reply)
+            if not taken:
+                raise unit_full(size)
             if offset + taken > len(self._arena.bytes):
                 self._remap()
             if frames := range(first_frame, (offset + size) // HUGE_PAGE):
@@ -169,17 +174,17 @@ class LocalLink:
     async def _free(self, reply: asyncio.Task[_Reply]) -> None:
         """Free the blob of a put that has failed, once its allocation has been answered."""
         with suppress(Error):
-            offset, _, stamp, _ = await reply
-            await self._request(Op.FREE, offset, stamp)
+            offset, taken, stamp, _ = await reply
+            if taken:
+                await self._request(Op.FREE, offset, stamp)
 
     async def _request(self, op: Op, first: int, second: int = 0) -> _Reply:
-        """Send one request to the unit, and return its reply. Raises `Full` if it is refused."""
-        reply: _Reply = REPLY.unpack(
-            await self._exchange(REQUEST.pack(op, first, second), REPLY.size)
-        )
-        if not reply[1]:
-            raise unit_full(first)
-        return reply
+        """Send one request to the unit, and return its reply, whose size is 0 for a refusal.
+
+        A refusal is not raised, since a task's exception would keep the caller's buffers alive.
+        """
+        reply = await self._exchange(REQUEST.pack(op, first, second), REPLY.size)
+        return cast(_Reply, REPLY.unpack(reply))
 
     async def _exchange(self, request: bytes, reply_size: int) -> bytes:
         """Send bytes to the unit, and return those of its reply.
@@ -236,8 +241,8 @@ class LocalLink:
         async def request_all() -> set[BlobAddress]:
             granted = set()
             for address in addresses:
-                with suppress(Full):
-                    await self._request(Op.VIEW, address.offset, address.stamp)
+                _, is_pinned, _, _ = await self._request(Op.VIEW, address.offset, address.stamp)
+                if is_pinned:
                     granted.add(address)
             return granted
 

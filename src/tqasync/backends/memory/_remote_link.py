@@ -56,7 +56,10 @@ class RemoteLink:
             raise
         if upload.cancelled():  # by `aclose`, which is not the caller's own cancellation
             raise Disconnected("the storage unit has gone")
-        return upload.result()
+        try:
+            return upload.result()
+        finally:
+            del upload  # its error refers to this frame, and that cycle would keep the buffers
 
     async def _undo(self, upload: asyncio.Task[str]) -> None:
         with suppress(Error):

@@ -9,7 +9,7 @@ from tensordict import TensorDict
 import tqasync
 from benchmarks.soak.pacing import TIMEOUT_S, Tally, ticks
 
-PERIOD_S = 0.2
+PERIOD_S = 0.5
 
 # A client keeps the buffers of larger batches for reuse, up to the capacity. Such rows have only a
 # few sizes, or else that cache would still be filling in the second half of the run.
@@ -26,7 +26,7 @@ class Pool(NamedTuple):
     puts_per_tick: int
 
 
-POOLS = (Pool(4, 6 << 20, 2), Pool(1000, 256 << 10, 4), Pool(500, 64, 1))
+POOLS = (Pool(4, 6 << 20, 1), Pool(1000, 256 << 10, 5), Pool(500, 64, 1))
 
 
 async def replace_rows(tq: tqasync.Queue, until: float) -> tuple[Tally, Tally]:

@@ -5,6 +5,7 @@ from contextlib import aclosing, asynccontextmanager
 from dataclasses import replace
 
 import numpy as np
+import psutil
 import pytest
 import redis
 
@@ -17,7 +18,7 @@ from tqasync._net.address import Address
 from tqasync.backends.redis import open_redis
 from tqasync.backends.redis._client import RedisClient
 from tqasync.backends.redis._storage import VALUE_BYTES
-from tqasync.protocols import Read
+from tqasync.protocols import Read, Site
 from tqasync.testing import Backend, Sites
 from tqasync.testing._storage import MIB, fetch, holds, noise, put
 
@@ -303,6 +304,30 @@ async def test_cancelling_one_call_is_immediate_and_spares_its_pipeline(start_re
             await asyncio.wait([doomed])
         assert doomed.cancelled()
         assert await holds(sites.owner, await spared, b"b")
+
+
+async def test_closing_on_a_blocked_event_loop_leaves_no_connection_to_a_cluster(
+    redis_cluster_url, monkeypatch
+):
+    monkeypatch.setattr("tqasync.backends.redis._client._CLOSE_SECONDS", 0.01)
+    loop = asyncio.get_running_loop()
+    site = Site(url=redis_cluster_url, queue="q", writer="w", owner=True)
+
+    def block_after(turns):
+        if turns:
+            loop.call_soon(block_after, turns - 1)
+        else:
+            time.sleep(0.01)
+
+    def sockets():
+        return {each.laddr for each in psutil.Process().net_connections()}
+
+    before = sockets()
+    for turns in range(12):
+        storage = await open_redis(site)
+        block_after(turns)
+        await storage.aclose()
+        assert sockets() <= before
 
 
 async def test_a_blocked_event_loop_is_not_an_outage(redis_url):

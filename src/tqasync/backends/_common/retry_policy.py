@@ -53,7 +53,7 @@ class RetryPolicy:
 
     async def request(self, attempt: Callable[[], Awaitable[T]], *, extra: float = 0.0) -> T:
         """Call `attempt` until it succeeds, giving each call `extra` seconds more to answer."""
-        return await retry(lambda: self._attempt(attempt, self._seconds + extra), self._delays())
+        return await retry(lambda: self.once(attempt, self._seconds + extra), self._delays())
 
     def _delays(self) -> Iterator[float]:
         """A generator, so that the time to retry counts from the first failure."""
@@ -63,7 +63,7 @@ class RetryPolicy:
                 return
             yield min(delay, left)
 
-    async def _attempt(self, attempt: Callable[[], Awaitable[T]], seconds: float) -> T:
+    async def once(self, attempt: Callable[[], Awaitable[T]], seconds: float) -> T:
         """Await `attempt` under a timeout that hardly advances while the event loop is blocked.
 
         A training step can hold the loop for minutes with a prefetch in flight. That is no fault of

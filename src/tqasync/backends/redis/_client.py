@@ -13,7 +13,7 @@ from redis.asyncio.connection import AbstractConnection
 from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
 from redis.exceptions import ConnectionError as RedisConnectionError
-from redis.exceptions import ReadOnlyError, RedisError, ResponseError
+from redis.exceptions import ReadOnlyError, ResponseError
 
 from tqasync.backends._common import retry_policy
 from tqasync.backends._common.redacted_url import RedactedUrl
@@ -104,9 +104,9 @@ class RedisClient:
 
     async def aclose(self) -> None:
         # A frozen server never takes the bytes that a closing connection waits to flush.
-        with suppress(RedisError, OSError):
-            async with asyncio.timeout(_CLOSE_SECONDS):
-                await self._client.aclose()
+        # A plain timeout could end a busy loop's closing before it has reached every connection.
+        with suppress(Error):
+            await self.retry.once(self._client.aclose, _CLOSE_SECONDS)
 
     async def _primaries(self) -> list[dict[str, Any]]:
         """For each primary, the keyword arguments that send a command to it."""

@@ -10,9 +10,11 @@ from msgspec.structs import replace
 
 import tqasync
 from tests.controller.driver import Driver
+from tests.controller.test_sparse_fields import at_most
 from tests.logs import capture_warnings
 from tqasync import ConfigError, Full, Timeout
 from tqasync import _wire as wire
+from tqasync._controller.scheduling import scheduler
 from tqasync._controller.state import bookkeeping
 from tqasync.samplers.group import WholeGroups
 from tqasync.samplers.priority import Priority
@@ -190,19 +192,48 @@ def test_a_write_a_get_and_a_step_that_can_never_fit_are_refused_by_name(client)
     assert list(stream.begun[0].ids.values()) == [id]
 
 
+@pytest.mark.parametrize(
+    ("config", "text"),
+    [
+        (wire.TaskConfig(("x",), 1 << 22, sampler="priority", tail="drop"), 0),
+        (wire.TaskConfig(("x",), 3000, tail="pad"), 0),
+        (wire.TaskConfig(("x",), 100, sampler="priority"), 10_000),
+        (wire.TaskConfig(("x",), 100, tail="pad"), 10_000),
+    ],
+    ids=["draws", "padding", "drawn tags", "padded tags"],
+)
+def test_a_step_of_too_many_repeats_is_refused_before_they_are_made(
+    client, monkeypatch, config, text
+):
+    monkeypatch.setattr(scheduler, "_FEW_DRAWS", 100)
+    tags = [msgpack.encode({"priority": 1, "text": "a" * text})]
+    client.call(wire.Write, *client.store("p", [{"x": 0}]), tags)
+    client.call(wire.Seal, "p")
+    with at_most(4 * BOUND):
+        refused = client.join(TASK, config)
+    with pytest.raises(ConfigError, match=f"step of {config.batch_size:,} rows.*can never fit"):
+        raise refused.error
+    options = {"max_times_sampled": 7}
+    stream = client.join(
+        TASK, wire.TaskConfig(("x",), 1 << 22, sampler="priority", sampler_options=options)
+    )
+    stream.ask()
+    assert len(stream.begun[0].ids) == 7
+
+
 def test_the_steps_of_a_replay_are_bounded_though_one_row_serves_them_all(client):
     header, blobs, cells = client.store("p", [{"x": 0}])
     client.call(wire.Write, header, blobs, cells, [msgpack.encode({"priority": 1})])
     config = wire.TaskConfig(("x",), 500, sampler="priority")
     stream = client.join(TASK, config, prefetch=1000, manual=True)
-    assert len(stream.offers) == 3
+    assert len(stream.offers) == 2
     while not stream.asking:
         stream.ask(timeout=5)
     client.driver.wait(5)
-    assert "9 unacked steps fill the controller's bookkeeping" in str(stream.refusals[0])
+    assert "8 unacked steps fill the controller's bookkeeping" in str(stream.refusals[0])
     stream.settle(stream.begun[0], range(500))
     stream.ask()
-    assert len(stream.begun) == 10
+    assert len(stream.begun) == 9
 
 
 @pytest.mark.parametrize("shape", ["plain", "keys and tags", "groups", "one row a put"])

@@ -38,6 +38,7 @@ from bisect import bisect_left
 from collections.abc import Callable, Iterable
 from functools import partial
 
+import numpy as np
 from msgspec.structs import replace
 
 from tqasync import _wire as wire
@@ -49,13 +50,16 @@ from tqasync._controller.scheduling.readiness import ReadinessTracker, unbalance
 from tqasync._controller.scheduling.sampler_host import CheckedSampler, Choice, TableRows, TaskFault
 from tqasync._controller.sessions import LikeWaits, ParkedRequest, Session
 from tqasync._controller.state import Ledger, Partition, Slots, facts
-from tqasync._controller.state.bookkeeping import read_bytes
+from tqasync._controller.state.bookkeeping import read_bytes, repeats_bytes
 from tqasync._controller.state.task import LEASED, READY, WAITING, MemberRecord, Step, Task
 from tqasync._formatting import show_count, show_rows
 from tqasync._schema import field_key, show_field
 from tqasync.errors import ConfigError, Error, SchemaError
 from tqasync.protocols import Request
 from tqasync.samplers._packing import pack
+
+_FEW_DRAWS = 1 << 16  # that a sampler makes in a moment
+_NO_SLOTS: Slots = np.empty(0, np.intp)
 
 
 class TaskScheduler:
@@ -318,8 +322,9 @@ class TaskScheduler:
         # A tail is dropped only for a member that asks: until then rows may still join it.
         last = self._complete and (config.tail != "drop" or member in self.idle)
         flush = member in self._overdue or (member in self.idle and self._holds_up_groups)
+        size = config.step_size
         request = Request(
-            size=config.step_size,
+            size=size if size <= _FEW_DRAWS else self._bounded_size(),
             sealed=last,
             flush=flush,
             epoch=task.key[2],
@@ -333,6 +338,8 @@ class TaskScheduler:
             if last and (left := task.count(READY)):
                 raise sampler.fault(f"neither selects nor drops the last {left} rows")
             return False
+        if choice.size == request.size < size:
+            self._check_step_size(size, repeats=size)
         for reason, rows in choice.dropped.items():
             self._ledger.apply(facts.RowsDropped(task.key, rows, reason))
         if last and config.tail == "drop" and choice.size < config.step_size:
@@ -350,16 +357,32 @@ class TaskScheduler:
         """Whether a member gets no new step while the task's steps pass the bookkeeping bound."""
         return member not in self.idle or self.has_too_many_draws
 
-    def _check_step_size(self, choice: Choice, fields: int) -> None:
-        """Raise `TaskFault` if a step, with its padding, is too large for the controller."""
-        config, bookkeeping, rows = self.task.config, self._ledger.bookkeeping, len(choice.ids)
-        if config.tail == "pad":
-            rows += (config.step_size - choice.size) * max(choice.sizes or [1])
-        if (nbytes := read_bytes(rows, fields)) > bookkeeping.ceiling:
-            what = f"a step of {show_count(rows, 'row')} of {show_count(fields, 'field')}"
-            remedy = "lower `batch_size`, read fewer fields"
-            reason = bookkeeping.too_large(what, nbytes, bookkeeping.ceiling, remedy)
+    def _bounded_size(self) -> int:
+        """The size to request of the sampler: a step's, unless that many draws could never fit.
+
+        Then it is just above the rows that the sampler has. One that draws with replacement fills
+        it at little cost, and is refused. Any other selects what it would for a whole step.
+        """
+        size = self.task.config.step_size
+        if self._refusal(size, size, _NO_SLOTS):
+            return min(size, max(self.task.count(READY), _FEW_DRAWS) + 1)
+        return size
+
+    def _check_step_size(self, rows: int, repeats: int, slots: Slots = _NO_SLOTS) -> None:
+        """Raise `TaskFault` if a step is too large. `repeats` of its rows may repeat `slots`."""
+        if reason := self._refusal(rows, repeats, slots):
             raise TaskFault(f"in {self.partition} cannot go on: {reason}")
+
+    def _refusal(self, rows: int, repeats: int, slots: Slots) -> str:
+        """Why a step can never fit in the controller's bookkeeping. Empty if it can."""
+        assert self.readiness is not None
+        bookkeeping, fields = self._ledger.bookkeeping, len(self.readiness.fields or ())
+        nbytes = read_bytes(rows, fields) + repeats_bytes(repeats, self.task.table, slots)
+        if nbytes <= bookkeeping.ceiling:
+            return ""
+        what = f"a step of {show_count(rows, 'row')} of {show_count(fields, 'field')}"
+        remedy = "lower `batch_size`, read fewer fields"
+        return bookkeeping.too_large(what, nbytes, bookkeeping.ceiling, remedy)
 
     def _add_step(self, readiness: ReadinessTracker, choice: Choice, cohort: Cohort) -> None:
         """Pack a sampler's choice into shares, and queue the step for a cohort's members.
@@ -368,15 +391,19 @@ class TaskScheduler:
         """
         task, config, step = self.task, self.task.config, self._ledger.next_step
         fields = step_fields(self._ledger, self.partition.name, readiness.fields or ())
-        self._check_step_size(choice, len(fields))
-        slots = task.table.slots_of(choice.ids)
+        slots, rows, missing = task.table.slots_of(choice.ids), len(choice.ids), 0
+        if config.tail == "pad":
+            missing = (config.step_size - choice.size) * max(choice.sizes or [1])
+        repeats = missing if choice.kept is None else missing + rows
+        if repeats or read_bytes(rows, len(fields)) > self._ledger.bookkeeping.bound:
+            self._check_step_size(rows + missing, repeats, slots)
         lengths, totals, fault = None, {}, None
         try:
             totals = _totals(task, TableRows(task.table, slots)) if config.totals else {}
             lengths = _lengths(self.partition, task, slots) if config.balance else None
         except Error as error:
             fault = wire.ErrorInfo.of(error)
-        order, padding, shares = pack(len(choice.ids), config, choice.sizes, lengths)
+        order, padding, shares = pack(rows, config, choice.sizes, lengths)
         chances = choice.probabilities
         formed = facts.StepFormed(
             task=task.key,

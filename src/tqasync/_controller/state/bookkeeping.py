@@ -7,9 +7,9 @@ stand for its key, tags, group and blobs. A blob's includes its entry in a unit'
 from typing import Final
 
 from tqasync._controller.state.blobs import Usage
-from tqasync._controller.state.table import Table
+from tqasync._controller.state.table import Slots, Table
 from tqasync._sizes import show_size
-from tqasync._wire import CELL_WORDS, FixedGroups, WriteHeader
+from tqasync._wire import CELL_WORDS, FixedGroups, WriteHeader, metadata_bytes
 
 BASE: Final = 96 << 20
 """What the bound adds to the capacity, so that a small queue can be filled with small rows."""
@@ -21,6 +21,7 @@ _ROW, _KEY, _OBJECT, _GROUP, _BLOB = 28, 112, 40, 512, 384
 _CELL: Final = 4 * CELL_WORDS
 _SPARSE_CELL: Final = _CELL + 4
 _READ_ROW, _READ_CELL = 96, 2 * _CELL  # a reader's cells are kept, and encoded as well
+_REPEAT = 128  # the Python objects for a draw or a row of padding, while its step is formed
 
 
 class Bookkeeping(Usage):
@@ -73,3 +74,9 @@ def write_bytes(header: WriteHeader) -> int:
 def read_bytes(rows: int, fields: int) -> int:
     """The estimate for a step or a `get`, which has its own copy of its rows' cells."""
     return rows * (_READ_ROW + _READ_CELL * fields)
+
+
+def repeats_bytes(repeats: int, table: Table, slots: Slots) -> int:
+    """What a step adds to `read_bytes` by repeating these rows, so many times in all."""
+    each = sum(metadata_bytes(table.values(name, slots) or ()) for name in ("key", "tags"))
+    return repeats * (_REPEAT + each // max(len(slots), 1))

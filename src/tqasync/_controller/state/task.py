@@ -53,6 +53,7 @@ class Step:
     """The positions whose rows this step has yet to finish or return. Padding is never open."""
 
     bounds: list[int] = field(init=False)
+    bookkeeping: int = field(init=False)
 
     def __post_init__(self) -> None:
         self.open = np.empty(len(self.ids), bool)
@@ -60,10 +61,9 @@ class Step:
         if self.padding:
             self.open[self.padding] = False
         self.bounds = [0, *accumulate(map(sum, self.shares))]
-
-    @property
-    def bookkeeping(self) -> int:
-        return read_bytes(len(self.ids), len(self.fields))
+        self.bookkeeping = read_bytes(len(self.ids), len(self.fields))
+        if self.kept is not None:  # the capacity counts a row's tags once, and an offer each draw's
+            self.bookkeeping += wire.metadata_bytes(self.row_metadata.tags or ())
 
     @property
     def is_whole(self) -> bool:

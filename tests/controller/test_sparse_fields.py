@@ -81,6 +81,40 @@ def test_sparse_fields_are_streamed_after_a_restart_and_then_freed(monkeypatch, 
     assert driver.storage == {}
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_sparse_fields_give_what_dense_ones_do_through_clears_and_restarts(monkeypatch, seed):
+    monkeypatch.setattr(table, "_SMALLEST", 4)
+
+    def play(few_cells):
+        monkeypatch.setattr(cells, "_FEW_CELLS", few_cells)
+        rng, driver, seen, sparse = random.Random(seed), Driver(), [], 0
+        client = driver.connect()
+        live = client.put("p", [{"x": 0}] * 20)
+        for turn in range(30):
+            row = dict.fromkeys(rng.sample("abc", rng.randint(1, 2)), turn)
+            some = rng.sample(live, min(rng.choice([1, 2, 12]), len(live) - 1))
+            match rng.choice(["put", "update", "clear", "restart"]):
+                case "put":
+                    live += client.put("p", [{"x": turn} | row] * rng.choice([1, 12]))
+                case "update" if some:
+                    client.update("p", some, [row] * len(some))
+                case "clear":
+                    client.call(wire.Clear, "p", wire.pack_ids(some))
+                    live = [id for id in live if id not in some]
+                case "restart":
+                    if rng.random() < 0.5:
+                        driver.compact()
+                    driver.restart()
+            seen.append(([get(client, [id]) for id in live[::4]], sorted(driver.storage)))
+            sparse += driver.machine.ledger.partitions["p"].table.cells.sparse_count
+        fields = client.status().partitions["p"].fields
+        return (seen, {name: field.rows for name, field in fields.items()}), sparse
+
+    (expected, none), (seen, some) = play(1 << 30), play(0)
+    assert seen == expected
+    assert none == 0 < some
+
+
 @pytest.mark.parametrize("seed", range(8))
 def test_a_table_gives_the_cells_that_were_written_as_its_fields_turn_sparse_and_dense(
     monkeypatch, seed

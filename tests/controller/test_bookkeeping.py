@@ -262,6 +262,7 @@ def test_the_estimate_is_within_a_factor_of_two_of_the_memory_that_rows_take(sha
     tracemalloc.stop()
     ledger = machine.ledger
     assert ledger.partitions["p"].table.rows == rows * puts
+    ledger.partitions["p"].estimate_bookkeeping()
     assert 0.5 < taken / (ledger.bookkeeping.held + bookkeeping.blobs_bytes(puts)) < 2
     client.call(wire.Delete, "p")
     assert ledger.bookkeeping.held == 0

@@ -163,7 +163,11 @@ class Monitor:
         if (partition := self._ledger.partitions.get(header.partition)) is None:
             return
         source = header.consumes.task if header.consumes else header.origin
-        if source is None or source[0] != partition.name:
+        if source is None:
+            known = self._with_producers.get(partition.name)
+            if not (known and known.coverage is partition.coverage and session in known.producers):
+                self._trace_rows(partition, session, None)
+        elif source[0] != partition.name:
             self._trace_rows(partition, session, source)
         elif task := partition.tasks.get(source):
             history = self._touch(partition)

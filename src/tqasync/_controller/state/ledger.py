@@ -17,6 +17,8 @@ from tqasync._schema import Declaration
 from tqasync._wire import Message, TaskKey, Write
 from tqasync.protocols import Ids
 
+_OF_EPOCHS = facts.TaskConfigured, facts.EpochFact
+
 
 class Ledger:
     """Holds the partitions, blobs, feeds and sessions, and applies facts to them.
@@ -128,7 +130,6 @@ class Ledger:
                     partition.change_fields(fact.fields, fact.inferred)
                     self.revise(partition)
                 self.next_row += partition.write(fact, self.next_row)
-                partition.estimate_bookkeeping()
             case facts.RowsCleared():
                 if fact.ids is None:
                     self.pending_work.start(partition.empty(), partition.name)
@@ -170,7 +171,7 @@ class Ledger:
                 self.pending_work.start(partition.empty(), partition.name)
                 self.last_group = max(self.last_group, partition.groups.last_id)
                 self.feeds.forget(fact.partition)
-                partition.bookkeeping.hold(-partition.bookkeeping.held)  # of its open groups
+                partition.bookkeeping.hold(-partition.bookkeeping.held)
                 del self.partitions[fact.partition]
             case _:
                 assert_never(fact)
@@ -211,13 +212,7 @@ class Ledger:
 
     def _apply_to_task(self, partition: Partition, fact: facts.TaskFact) -> None:
         table = partition.table
-        if isinstance(fact, facts.TaskConfigured):
-            task = partition.tasks.pop(fact.task, None) or Task(fact.task, fact.config, table)
-            task.config, task.grouped, task.tags = fact.config, fact.grouped, fact.tags
-            task.replays &= bool(task.steps)
-            partition.tasks[fact.task] = task
-            return
-        if isinstance(fact, facts.EpochFact):
+        if isinstance(fact, _OF_EPOCHS):
             self._apply_to_epochs(partition, fact)
             return
         task = partition.tasks[fact.task]
@@ -321,9 +316,16 @@ class Ledger:
             process, departed = self.sessions[fact.session], task.departed.get(fact.cohort, ())
             votes.by_rank_id[fact.rank_id] = ResumeVote(fact.session, process, frozenset(departed))
 
-    def _apply_to_epochs(self, partition: Partition, fact: facts.EpochFact) -> None:
+    def _apply_to_epochs(self, partition: Partition, fact: facts.TaskFact) -> None:
+        """Apply a fact whose epoch need not be active."""
         _, name, epoch = fact.task
         match fact:
+            case facts.TaskConfigured():
+                old = partition.tasks.pop(fact.task, None)
+                task = old or Task(fact.task, fact.config, partition.table)
+                task.config, task.grouped, task.tags = fact.config, fact.grouped, fact.tags
+                task.replays &= bool(task.steps)
+                partition.tasks[fact.task] = task
             case facts.EpochArchived():
                 partition.archive_epoch(fact.task, fact.warning)
             case facts.EpochReopened():

@@ -125,7 +125,7 @@ class Partition:
         return f"partition {self.name!r}"
 
     def estimate_bookkeeping(self) -> None:
-        """Bring `bookkeeping` up to date, after rows have come or gone."""
+        """Bring `bookkeeping` up to date. `BookkeepingLimiter` does so when it needs the figure."""
         groups = max(len(self.groups.sized), len(self.groups.waiting))
         estimate = rows_bytes(self.table, len(self.ids_by_key), groups)
         self.bookkeeping.hold(estimate - self.bookkeeping.held)
@@ -397,7 +397,6 @@ class Partition:
         archive = self.archives.setdefault(key[1], EpochArchive())
         archive.add(key[2], ArchivedEpoch.of(task, warning))
         task.drop_columns()
-        self.estimate_bookkeeping()
 
     def reopen_epoch(self, key: wire.TaskKey) -> None:
         """Make an archived epoch active. It counts as the latest only once it is configured."""
@@ -421,7 +420,6 @@ class Partition:
             self.regroup(group for group in groups if group and group.live)
             table.columns["group"][slots] = None
         table.remove(slots)
-        self.estimate_bookkeeping()
 
     def _free_keys_and_tags(self, table: Table, slots: Slots, ids_by_key: dict[str, int]) -> None:
         for key in table.values("key", slots) or ():
@@ -449,9 +447,7 @@ class Partition:
         self.coverage.remove_all()
         ids_by_key, self.ids_by_key = self.ids_by_key, {}
         forgetting = self.groups.forget_all()
-        old = self.table.take_all()
-        self.estimate_bookkeeping()
-        return chain(forgetting, self._release_rows(old, ids_by_key))
+        return chain(forgetting, self._release_rows(self.table.take_all(), ids_by_key))
 
     def _groups_in_use(self) -> set[GroupRecord]:
         """The groups that are reachable other than through their own rows."""

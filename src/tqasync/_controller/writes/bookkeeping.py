@@ -13,7 +13,7 @@ stops no stage that would drain it.
 """
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from tqasync import _wire as wire
 from tqasync._controller.scheduling import explain
@@ -25,6 +25,7 @@ from tqasync._sizes import show_size
 from tqasync.errors import Full
 
 _ADVICE = "raise the queue's `capacity`, or put fewer and larger rows"
+_ALLOWANCE = 1 << 16  # bytes of writes between two estimates, while there is room for them
 
 
 @dataclass
@@ -37,17 +38,28 @@ class BookkeepingLimiter:
     _overdrawn: bool = False
     """A put has waited in vain, so none waits at the bound until half of it is free again."""
 
+    _allowance: int = 0
+    changed: set[str] = field(default_factory=set)
+    """The partitions whose estimates are out of date, apart from the ledger's dirty ones."""
+
     @property
     def used(self) -> int:
-        ledger = self._ledger
-        rows = ledger.bookkeeping
+        """The queue's bookkeeping. This brings each partition's estimate up to date."""
+        ledger, rows = self._ledger, self._ledger.bookkeeping
+        for partition in filter(None, map(ledger.partitions.get, self.changed.union(ledger.dirty))):
+            partition.estimate_bookkeeping()
+        self.changed.clear()
         return rows.held + rows.reserved + blobs_bytes(len(ledger.blobs.names))
 
     def fits(self, nbytes: int) -> bool:
         """Whether these bytes are within the bound."""
+        if nbytes <= self._allowance:
+            self._allowance -= nbytes
+            return True
         used, bound = self.used, self._ledger.bookkeeping.bound
         if self._overdrawn and 2 * used < bound:
             self._overdrawn = False
+        self._allowance = 0 if self._overdrawn else min(bound - used - nbytes, _ALLOWANCE)
         return used + nbytes <= bound
 
     def admits_put(self, partition: Partition, nbytes: int, *, overdue: bool) -> bool:

@@ -192,6 +192,10 @@ class CapacityLimiter:
         if self._asleep:
             self._wake((partition, None))
         changed = self._ledger.partitions.get(partition)
+        if changed:
+            self._bookkeeping.changed.add(partition)
+        else:
+            self._bookkeeping.changed.discard(partition)
         if changed and not changed.schema.declared.tasks:
             self._undeclared.add(partition)
         else:

@@ -382,3 +382,31 @@ def test_waiting_for_admission_is_told_from_waiting_for_room():
     full.client.put("train", [{"ids": 0}] * ROWS)
     full.rollout(1)
     assert full.run(10).partitions["train"].blocked_for == {"room": 1}
+
+
+# A trainer that evaluates now and then
+
+
+def test_a_stream_that_is_set_aside_while_its_process_reads_another_has_not_stalled():
+    pipeline = with_rows()
+    pipeline.client.put("val", [{"ids": 0}] * 100 * ROWS)
+    for name in ("train", "val"):
+        pipeline.client.call(wire.Seal, name)
+    pipeline.consumer("eval", ["ids"], [1] * 5, of="val")
+    pipeline.consumer("update", ["ids"], [1] * 100)
+    assert pipeline.blamed(100) == []
+    assert pipeline.blamed(30) == [("stalled_task", "update")]
+
+
+def test_a_task_that_stopped_early_is_not_missed_while_its_process_reads_another_partition():
+    pipeline = with_rows()
+    pipeline.client.put("val", [{"ids": 0}] * 100 * ROWS)
+    for name in ("train", "val"):
+        pipeline.client.call(wire.Seal, name)
+    stream = pipeline.consumer("eval", ["ids"], 1, of="val")
+    pipeline.run(5)
+    pipeline.stop(stream.client), stream.leave()
+    trainer = pipeline.consumer("update", ["ids"], 1)
+    assert pipeline.blamed(100) == []
+    pipeline.kill(trainer.client)
+    assert sorted(pipeline.blamed(30)) == [("no_consumer", "eval"), ("no_consumer", "update")]

@@ -1,7 +1,7 @@
 """Finds what will not pass by itself: a failure, a wrong name, or a stage that is gone or hung."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from difflib import get_close_matches
 from typing import NamedTuple
@@ -43,6 +43,7 @@ class FaultFinder:
     _sessions: Mapping[str, Session]
     _silent_units: Sequence[SilentUnit]
     _stalls: Mapping[tuple[str, str], Stall]
+    _consuming: Collection[str]  # the processes that have a consumer at work
     _patience: float
     _now: float
 
@@ -193,6 +194,10 @@ class FaultFinder:
         for task, stats in status.tasks.items():
             departure = history.departure(task)
             if not lacks_consumer(stats) or (status.sealed and departure and departure.finished):
+                continue
+            is_dataset = status.sealed or is_fed(self._ledger, name)
+            went_on = departure and not departure.lost and departure.process in self._consuming
+            if is_dataset and went_on:  # as after an evaluation on a few batches
                 continue
             _, since = history.attached.get(task, (0, self._now - status.age))
             usual = history.absences[task].at(since) if task in history.absences else 0.0

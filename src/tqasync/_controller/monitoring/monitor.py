@@ -11,11 +11,11 @@ from typing import Concatenate, ParamSpec, TypeAlias, TypeVar
 from msgspec import msgpack
 
 from tqasync import _wire as wire
-from tqasync._controller.feed_interface import Feeds, is_managed, pass_of
+from tqasync._controller.feed_interface import Feeds, is_fed, is_managed, pass_of
 from tqasync._controller.monitoring.diagnosis import BottleneckFinder, Causes, Diagnosis
 from tqasync._controller.monitoring.faults import FaultFinder, SilentUnit
 from tqasync._controller.monitoring.history import PartitionHistory
-from tqasync._controller.monitoring.stalls import StallFinder
+from tqasync._controller.monitoring.stalls import StallFinder, latest_consumers
 from tqasync._controller.monitoring.thresholds import patience
 from tqasync._controller.monitoring.waits import ADMISSION, BOOKKEEPING, CONSUMERS, ROOM
 from tqasync._controller.scheduling.registry import Schedulers
@@ -319,9 +319,13 @@ class Monitor:
             name: self._reading(each, readings) for name, each in ledger.partitions.items()
         }
         now, least = self._clock.now, patience(self._warn_after)
-        stalls = dict(StallFinder(histories, self._paced(), least, now).stalls())
+        latest = latest_consumers(histories)
+        datasets = {
+            name for name, each in partitions.items() if each.sealed or is_fed(ledger, name)
+        }
+        stalls = dict(StallFinder(histories, self._paced(), latest, datasets, least, now).stalls())
         units = self._describe_silent_units()
-        faults = FaultFinder(partitions, ledger, self._sessions, units, stalls, least, now)
+        faults = FaultFinder(partitions, ledger, self._sessions, units, stalls, latest, least, now)
         finder = BottleneckFinder(
             partitions, histories, ledger, self._feeds, self._limiter, faults, stalls, now
         )

@@ -1,7 +1,8 @@
 """Finds, from the times of their steps, the tasks that have stalled and the ranks that straggle.
 
 A task has stalled if it has rows, and has begun no step for far longer than its consumers usually
-take. Time in which the queue itself holds them back does not count.
+take. Time in which the queue itself holds them back does not count, and nor does a dataset's stream
+that its process has set aside for another.
 """
 
 from collections.abc import Collection, Iterator, Mapping
@@ -35,6 +36,12 @@ class StallFinder:
     _histories: Mapping[str, PartitionHistory]
     _paced: Mapping[str, Collection[str]]
     """For each process, the partitions in which it waits for admission or for a version."""
+
+    _latest: Mapping[str, tuple[str, Member]]
+    """For each process, the consumer that began a step last, with its partition."""
+
+    _datasets: Collection[str]
+    """The partitions that are sealed or fed, so that no other stage waits for their tasks."""
 
     _patience: float
     _now: float
@@ -96,7 +103,15 @@ class StallFinder:
         paced = self._paced.get(member.session.process)
         if paced and task.key[0] not in paced:  # it makes rollouts for another partition
             return False
+        if task.key[0] in self._datasets and self._reads_elsewhere(member, task.key[0]):
+            return False
         return bool(member.leases or member.queue) or task.count(READY) >= task.config.step_size
+
+    def _reads_elsewhere(self, member: Member, partition: str) -> bool:
+        """Whether a consumer's process has gone on to another partition, where it gets steps."""
+        name, latest = self._latest.get(member.session.process, (partition, member))
+        is_starved = latest.asking and self._now - latest.asking.since >= self._patience
+        return name != partition and not is_starved
 
     def _finding(self, scheduler: TaskScheduler, hung: list[Member], began: float) -> Finding:
         task, members = scheduler.task, scheduler.members.values()
@@ -122,6 +137,19 @@ class StallFinder:
         ][:1]
         summary = f"{task} has stalled in {scheduler.partition}"
         return Finding("stalled_task", summary, "; ".join(reasons), *task.key[:2])
+
+
+def latest_consumers(histories: Mapping[str, PartitionHistory]) -> dict[str, tuple[str, Member]]:
+    """For each process, the consumer that began a step last, with its partition."""
+    begun = [
+        (name, member)
+        for name, history in histories.items()
+        for scheduler in history.schedulers
+        for member in scheduler.members.values()
+        if member.timer.began is not None
+    ]
+    begun.sort(key=lambda pair: pair[1].timer.began or 0)
+    return {member.session.process: (name, member) for name, member in begun}
 
 
 def is_pausing(scheduler: TaskScheduler, now: float) -> bool:

@@ -148,21 +148,56 @@ def test_epochs_keep_their_steps_for_a_rank_that_is_far_behind(client):
     assert client.notices == []
 
 
-def test_a_step_that_only_some_ranks_acked_comes_again_with_a_warning(client):
-    [first] = read(client, 0, 1, PAIR)
+def test_a_rank_that_returns_to_an_old_epoch_gets_no_step_that_it_has_acked(client):
+    first = read(client, 0, 1, PAIR)
     for epoch in range(6):
         read(client, epoch, 0, PAIR, rank_id=(1, 0))
         read(client, epoch, 0, PAIR)
-    assert read(client, 0, 1, PAIR) == [first]
-    [warning] = client.notices
-    assert "repeats 1 step that only some ranks had acked" in warning
+    own, other = (read(client, 0, config=PAIR, rank_id=(rank, 0)) for rank in range(2))
+    assert [number for number, _ in own] == [1, 2]
+    assert sorted(id for _, ids in first + own + other for id in ids) == list(range(ROWS))
+    assert client.notices == []
+
+
+def test_epochs_that_ranks_break_out_of_a_step_apart_are_archived(client):
+    for epoch in range(8):
+        ahead, behind = (client.join(("p", "t", epoch), PAIR, rank_id=(n, 0)) for n in range(2))
+        ahead.ask(), behind.ask()
+        ahead.settle(ahead.begun[0], [0])
+        ahead.leave(), behind.leave()
+    assert active(client) == [4, 5, 6, 7]
+
+
+@pytest.mark.parametrize("config", [ALONE, LOCKSTEP], ids=["no rank", "lockstep"])
+def test_a_job_that_starts_over_without_a_state_passes_through_its_forgotten_epochs(
+    monkeypatch, config
+):
+    def play(archived):
+        monkeypatch.setattr(epochs, "MAX_ARCHIVED", archived)
+        client = Driver().connect()
+        client.put("p", [{"x": 0}] * ROWS)
+        seen = [read(client, epoch, config=config) for epoch in range(10)]
+        client.driver.compact(), client.driver.restart()
+        seen += [read(client, epoch, config=config) for epoch in range(11)]
+        client.put("p", [{"x": 0}] * 2)
+        seen.append([(number, sorted(ids)) for number, ids in read(client, 1, config=config)])
+        client.driver.check_replay()
+        return seen, client.status().partitions["p"].tasks["t"].total
+
+    seen, total = play(2)
+    assert (seen, total) == play(100)
+    assert seen[10:20] == [[]] * 10
+    assert seen[-1] == [(3, [6, 7])]
 
 
 @pytest.fixture
-def saved(client, monkeypatch):
-    """A state after the first step of epoch 1, which the controller has since forgotten."""
+def saved(client, monkeypatch, request):
+    """A state after the first step of epoch 1, which the controller has since forgotten.
+
+    Epoch 0 stops early, unless a test gives its steps.
+    """
     monkeypatch.setattr(epochs, "MAX_ARCHIVED", 2)
-    read(client, 0), read(client, 1, 1)
+    read(client, 0, getattr(request, "param", 1)), read(client, 1, 1)
     state = position(client)
     client.expected = [read(client, epoch) for epoch in range(1, 10)]
     return state
@@ -171,16 +206,20 @@ def saved(client, monkeypatch):
 def test_a_forgotten_epoch_repeats_no_row_and_starts_afresh_once_its_rows_are_gone(client, saved):
     with pytest.raises(ConfigError, match=r"epoch 1 of task 't'.* forgotten which rows it had"):
         read(client, 1)
+    load(client, saved)
+    with pytest.raises(ConfigError, match=r"epoch 0 .* forgotten"):
+        read(client, 0)
+    for epoch in range(1, 10):
+        read(client, epoch)
     client.call(wire.Clear, "p")
     ids = client.put("p", [{"x": 0}] * 2)
     assert sorted(read(client, 1)[0][1]) == ids
 
 
+@pytest.mark.parametrize("saved", [1, ROWS], ids=["unlike", "all finished"], indirect=True)
 def test_a_state_of_a_forgotten_epoch_resumes_exactly_over_kept_rows(client, saved):
     load(client, saved)
     assert [read(client, epoch) for epoch in range(1, 10)] == client.expected
-    with pytest.raises(ConfigError, match="forgotten"):
-        read(client, 0)
 
 
 def test_a_state_of_a_forgotten_epoch_is_refused_once_a_row_has_left(client, saved):

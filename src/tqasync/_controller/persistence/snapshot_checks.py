@@ -171,6 +171,8 @@ def _check_archive(
     for number, epoch in archive.epochs.items():
         _require("the epochs", 0 <= number < 2**63)
         _check_archived_epoch(epoch, next_row)
+    if archive.common:
+        _check_archived_epoch(archive.common, next_row)
 
 
 def _check_archived_epoch(epoch: ArchivedEpoch, next_row: int) -> None:

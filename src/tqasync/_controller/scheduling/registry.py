@@ -16,7 +16,6 @@ from tqasync._controller.sessions import Action, Session
 from tqasync._controller.state import Ledger, Partition, facts
 from tqasync._controller.state.task import SETTLED, WAITING, Task
 from tqasync._controller.validation import check_group_task, malformed
-from tqasync._formatting import show_count
 from tqasync.errors import ConfigError, Error, LeaseLost, ProducerFailed
 from tqasync.protocols import SamplerFactory
 
@@ -204,16 +203,11 @@ class Schedulers:
         for task in [task for task in epochs if _is_idle(task)][:-IDLE_EPOCHS]:
             if task.key == highest:
                 continue
-            scheduler, warning = self._schedulers[partition.name].pop(task.key), task.warning
-            if count := sum(bool(step.acked) for step in task.steps.values()):
-                warning = (
-                    f"{task} in {partition} repeats {show_count(count, 'step')} that only some "
-                    "ranks had acked, since all of them went on to later epochs"
-                )
+            scheduler = self._schedulers[partition.name].pop(task.key)
             self._in_use.pop(scheduler, None)
             scheduler.membership.reset()
             scheduler.use(None)
-            self._ledger.apply(facts.EpochArchived(task.key, warning))
+            self._ledger.apply(facts.EpochArchived(task.key, task.warning))
 
     def _check_config(self, scheduler: TaskScheduler, config: wire.TaskConfig) -> None:
         """Refuse a new configuration while a consumer is attached, or once a pass is read.
@@ -382,11 +376,15 @@ def _has_leases(task: Task) -> bool:
 
 
 def _is_idle(task: Task) -> bool:
-    """Whether an epoch has no member, and keeps no step for a rank that has yet to come."""
+    """Whether an epoch has no member, and keeps no step for some of its ranks alone."""
     if task.member_records or (task.steps and task.config.replicas is None):
         return False
     size = (task.config.replicas or 0) * task.config.shares
-    return all(len(task.rank_holders.get(cohort, ())) in (0, size) for cohort in task.cohorts)
+    if any(len(task.rank_holders.get(cohort, ())) not in (0, size) for cohort in task.cohorts):
+        return False
+    # Lockstep ranks that all stopped early, one within a step, lose their partial acks on return.
+    stopped = task.config.lockstep and not any(each.ended for each in task.all_member_records())
+    return (stopped and _has_leases(task)) or not any(step.acked for step in task.steps.values())
 
 
 def _check_not_forgotten(partition: Partition, key: wire.TaskKey) -> None:

@@ -2,7 +2,8 @@
 
     active     a `Task`, with a column in the table and a scheduler
     archived   a small record, from which a consumer or a loaded state reopens the epoch as it was
-    forgotten  only its number, and its part of the task's totals
+    forgotten  only its number, and its part of the task's totals. While all such epochs have had
+               the same rows, one record reopens any of them.
 
 Snapshots store these structs.
 """
@@ -14,6 +15,7 @@ from typing import Any, Self
 
 import numpy as np
 from msgspec import Struct, field
+from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from tqasync import _wire as wire
@@ -92,6 +94,26 @@ class ArchivedEpoch(Struct, frozen=True):
         """Whether a step of it was yielded, or a loaded state counts one."""
         return any(each.finished.steps or each.in_flight for each in self.progress.values())
 
+    def merged(self, other: "ArchivedEpoch") -> "ArchivedEpoch | None":
+        """One record for two epochs that have had the same rows in as many steps, or else None.
+
+        It has no part in the task's totals.
+        """
+        if self._position() != other._position():
+            return None
+        # Shuffled epochs end at different keys, of which the highest covers the rows of both.
+        latest = max(self, other, key=lambda epoch: _cursor(epoch.progress))
+        return replace(latest, acked=0, redelivered=0, dropped_earlier={}, warning="")
+
+    def _position(self) -> object:
+        """What decides the rows that the epoch gives from here on, and their steps' numbers."""
+        marks = {
+            cohort: (replace(each.finished, cursor=0), list(each.in_flight))
+            for cohort, each in self.progress.items()
+        }
+        rows = self.settled.start, self.settled.lengths.tolist(), self.failures
+        return marks, rows, self.numbers, self.done, self.dropped, self.goal
+
     def counters(self, key: wire.TaskKey, table: Table) -> Task:
         """A copy of the epoch as a task, but without its rows' states."""
         task = Task(key, self.config, table)
@@ -115,6 +137,10 @@ class ArchivedEpoch(Struct, frozen=True):
         return task
 
 
+def _cursor(progress: dict[str, StepProgress]) -> float:
+    return max((each.finished.cursor for each in progress.values()), default=0)
+
+
 class EpochArchive(Struct):
     """The epochs of one task that are no longer active, and the sums of their counters."""
 
@@ -131,11 +157,17 @@ class EpochArchive(Struct):
     redelivered: int = field(name="redelivered", default=0)
     dropped: dict[str, int] = field(name="dropped", default_factory=dict)
     spared: int = field(name="spared", default=0)  # the most of any one epoch
+    common: ArchivedEpoch | None = field(name="common", default=None)
+    """The record of every forgotten epoch, unless they differ."""
 
     @property
     def has_had_rows(self) -> bool:
         """Whether some epoch counts rows as done, as far as is known."""
         return bool(self.forgotten) or any(epoch.done for epoch in self.epochs.values())
+
+    def get(self, number: int) -> ArchivedEpoch | None:
+        """The record from which an epoch can be reopened, if there is one."""
+        return self.epochs.get(number) or (self.common if self.is_forgotten(number) else None)
 
     def is_forgotten(self, epoch: int) -> bool:
         return bisect_right(self.forgotten, epoch) % 2 == 1
@@ -158,7 +190,10 @@ class EpochArchive(Struct):
 
     def take(self, number: int) -> ArchivedEpoch:
         """Remove an epoch that becomes active again, with its part of the sums."""
-        epoch = self.epochs.pop(number)
+        epoch = self.get(number)
+        assert epoch is not None
+        if self.epochs.pop(number, None) is None:
+            self._toggle_forgotten(number)
         self._count(epoch, -1)
         return epoch
 
@@ -175,10 +210,15 @@ class EpochArchive(Struct):
         self.forgotten_rows = max(self.forgotten_rows, epoch.settled.stop)
         # One that has had no row, as after a rewind, is as good as never begun.
         if (epoch.done or epoch.dropped or epoch.has_begun) and not self.is_forgotten(number):
-            at = bisect_right(self.forgotten, number)
-            near = slice(max(at - 1, 0), at + 1)  # a bound that it shares joins two ranges
-            self.forgotten[near] = sorted({*self.forgotten[near]} ^ {number, number + 1})
+            common = self.common if self.forgotten else epoch
+            self.common = common and common.merged(epoch)
+            self._toggle_forgotten(number)
         return epoch
+
+    def _toggle_forgotten(self, number: int) -> None:
+        at = bisect_right(self.forgotten, number)
+        near = slice(max(at - 1, 0), at + 1)  # a bound that it shares joins two ranges
+        self.forgotten[near] = sorted({*self.forgotten[near]} ^ {number, number + 1})
 
     def _count(self, epoch: ArchivedEpoch, sign: int) -> None:
         self.acked += sign * epoch.acked

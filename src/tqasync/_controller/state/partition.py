@@ -155,7 +155,7 @@ class Partition:
 
     def archived(self, key: wire.TaskKey) -> ArchivedEpoch | None:
         archive = self.archives.get(key[1])
-        return archive.epochs.get(key[2]) if archive else None
+        return archive.get(key[2]) if archive else None
 
     def resolve(self, wanted: Iterable[str]) -> tuple[str, ...] | None:
         """The fields that these names select, or None while one of them selects nothing."""

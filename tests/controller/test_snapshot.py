@@ -24,7 +24,7 @@ NOT_BY_NAME = {
         "table", "unstarted", "cohorts", "member_records", "rank_holders", "changes", "_counts",
         "warning", "step_bytes",
     },
-    snapshot.SavedStep: {"bounds"},
+    snapshot.SavedStep: {"bookkeeping", "bounds"},
     snapshot.SavedMember: {"unacked"},
 }  # fmt: skip
 """The live attributes that have no stored namesake: derived, transient, or stored in parts."""

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import socket
 import threading
 from contextlib import suppress
 from pathlib import Path
@@ -131,6 +132,17 @@ def die_once_at_10(marker, columns):
         Path(marker).touch()
         os.kill(os.getpid(), signal.SIGKILL)
     return with_pid(columns)
+
+
+def disconnect_once(marker, port, columns):
+    """Cut this process's connections to a port, unless some process has done so already."""
+    if not marker.exists():
+        marker.touch()
+        for connection in psutil.Process().net_connections("tcp"):
+            if connection.raddr and connection.raddr.port == port:
+                with socket.fromfd(connection.fd, connection.family, connection.type) as own:
+                    own.shutdown(socket.SHUT_RDWR)
+    return columns
 
 
 def hang_at_10(release, columns):

@@ -6,6 +6,7 @@ import signal
 import threading
 from contextlib import suppress
 from functools import partial
+from urllib.parse import urlsplit
 
 import psutil
 import pytest
@@ -135,6 +136,15 @@ async def test_a_killed_worker_is_replaced_and_its_work_redone(tq, apart, tmp_pa
     async with tq.feed("p", rows, batch_size=3, transform=transform, workers=workers):
         assert await drain(read(tq)) == list(range(60))
     assert "restart 1 of 3" in caplog.text
+
+
+async def test_a_worker_that_loses_its_session_is_replaced(apart, tmp_path, caplog):
+    async with tqasync.open(tmp_path / "blobs", grace=0) as tq:
+        transform = partial(pieces.disconnect_once, tmp_path / "cut", urlsplit(tq.address).port)
+        options = {"tasks": ["t"], "batch_size": 2, "transform": transform, "workers": apart(1)}
+        async with tq.feed("p", numbers(8), **options):
+            assert await drain(read(tq)) == list(range(8))
+    assert "worker 0 was disconnected" in caplog.text
 
 
 async def test_a_worker_that_is_killed_too_often_fails_every_consumer(tq, apart):

@@ -1,8 +1,5 @@
 """Feeds and shards across a checkpoint, and across a restart of the controller."""
 
-import socket
-
-import psutil
 import pytest
 
 import tqasync
@@ -28,24 +25,6 @@ async def test_a_feed_goes_on_from_a_checkpoint(tq, tmp_path, ordered):
         async with feed(restored):
             rows = before + await drain(read(restored))
     assert (rows if ordered else sorted(rows)) == list(range(60))
-
-
-async def test_a_worker_that_loses_its_session_is_replaced(tmp_path, caplog):
-    def cut_once(batch):
-        if not (marker := tmp_path / "cut").exists():
-            marker.touch()
-            for connection in psutil.Process().net_connections("tcp"):
-                with socket.fromfd(connection.fd, connection.family, connection.type) as own:
-                    own.shutdown(socket.SHUT_RDWR)
-        return batch
-
-    options = {"batch_size": 2, "transform": cut_once, "workers": Processes(1)}
-    async with (
-        tqasync.open(tmp_path / "blobs", grace=0) as tq,
-        tq.feed("p", numbers(8), tasks=["t"], **options),
-    ):
-        assert await drain(read(tq)) == list(range(8))
-    assert "worker 0 was disconnected" in caplog.text
 
 
 async def test_a_checkpoint_leaves_passes_out(tq, tmp_path):

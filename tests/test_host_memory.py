@@ -72,6 +72,14 @@ def test_the_lowest_limit_of_a_process_and_its_ancestors_counts(tmp_path, layout
     assert available_memory(tmp_path) == 2000
 
 
+@pytest.mark.parametrize("character", ["\r", "\f", "\u2028"])
+def test_a_name_may_hold_what_python_takes_for_a_line_break(tmp_path, character):
+    mount = V2.format(root="/", mounts=tmp_path / f"cgroup{character}s")
+    write(tmp_path, {"self/cgroup": f"0::/a{character}job", "self/mountinfo": mount})
+    write(tmp_path, {f"cgroup{character}s/a{character}job/memory.max": "2000"})
+    assert available_memory(tmp_path) == 2000
+
+
 def test_without_cgroups_the_hosts_free_memory_counts(tmp_path):
     assert available_memory(tmp_path) > 1 << 20
     write(tmp_path, {"meminfo": "MemTotal:  90 kB\nMemAvailable:  8 kB"})

@@ -27,11 +27,11 @@ def available_memory(proc: Path = Path("/proc")) -> int:
 def _memory_cgroups(proc: Path) -> Iterator[Path]:
     """The folders of this process's cgroups, v1 and v2, and of their mounted ancestors."""
     own = {}  # by the type of the file system
-    for line in _read(proc / "self/cgroup").splitlines():
+    for line in _lines(proc / "self/cgroup"):
         _, controllers, path = line.split(":", 2)
         if not controllers or "memory" in controllers.split(","):
             own["cgroup" if controllers else "cgroup2"] = PurePosixPath(path)
-    for line in _read(proc / "self/mountinfo").splitlines():
+    for line in _lines(proc / "self/mountinfo"):
         _, _, _, root, mount_point, *_, kind, _, options = map(_unescape, line.split(" "))
         if kind in own and (kind == "cgroup2" or "memory" in options.split(",")):
             # A container may mount only its own part of the tree.
@@ -47,6 +47,11 @@ def _unescape(field: str) -> str:
 def _numbers(file: Path, key: str = "") -> list[int]:
     """The numbers that follow `key` at the start of a line."""
     return [int(number) for number in re.findall(rf"^{key} *(\d+)", _read(file), re.MULTILINE)]
+
+
+def _lines(file: Path) -> list[str]:
+    """A file's lines. `splitlines` would also split at characters that a mount's name may have."""
+    return _read(file).split("\n")[:-1]
 
 
 def _read(file: Path) -> str:

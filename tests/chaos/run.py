@@ -20,6 +20,7 @@ from tests.server.hosts import wired_hosts
 from tests.servers.redis import RedisServer
 from tqasync._controller import journal_writer
 from tqasync._net.address import Address
+from tqasync.backends.memory import _unit
 
 _REDIS_FLAGS = "--appendonly yes --appendfsync always --auto-aof-rewrite-min-size 8mb"
 _TOKEN = "chaos"
@@ -45,6 +46,7 @@ async def run(
 
     def prepare():
         journal_writer._WORTH_COMPACTING = 16 << 10  # several times a second
+        _unit.RETENTION = 0.02  # so that blobs move and pages are released under the readers
         if bug:
             bug()
 

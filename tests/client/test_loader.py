@@ -41,6 +41,15 @@ def test_a_dataset_can_be_pickled_and_iterated_by_itself(tq):
     assert done(tq) == 7
 
 
+def test_an_epoch_that_is_iterated_again_warns_once_that_it_is_empty(tq, caplog):
+    with loader(tq, batch_size=7) as batches:
+        assert [len(list(batches)) for _ in range(3)] == [1, 0, 0]
+        batches.set_epoch(1)
+        assert len(list(batches)) == 1
+    [warning] = caplog.messages
+    assert warning.endswith("this iteration is empty: call set_epoch(1) to read the rows again")
+
+
 def test_each_row_comes_once_and_in_the_same_order_whatever_the_workers(tq):
     def both_ranks(workers):
         options = {"task": f"with {workers}", "sampler": "shuffle", "micro_batch_size": 1}

@@ -1,5 +1,6 @@
 """`StreamingDataset`, which describes a stream, and `StreamingDataLoader`, which runs it."""
 
+import logging
 import multiprocessing
 import weakref
 from abc import ABC, abstractmethod
@@ -28,6 +29,8 @@ from tqasync._wire import Watermark
 from tqasync.errors import ConfigError, LeaseLost
 from tqasync.meta import BatchMeta
 
+logger = logging.getLogger("tqasync.loader")
+
 Transform = Callable[[Any], Any]
 
 
@@ -47,6 +50,8 @@ class StreamingDataset(IterableDataset[tuple[Any, BatchMeta]]):
         ConfigError: There is no address, or an argument is wrong. Iterating raises the errors of
             `connect` and of a stream, and this one in a worker of a torch `DataLoader`.
     """
+
+    _finished_epoch: int | None = None
 
     @lists_keywords
     def __init__(
@@ -94,6 +99,16 @@ class StreamingDataset(IterableDataset[tuple[Any, BatchMeta]]):
     def set_epoch(self, epoch: int) -> None:
         """Make the next iteration this epoch over the rows."""
         self._options = replace(self._options, epoch=epoch)
+
+    def _note_end(self, epoch: int, *, is_empty: bool) -> None:
+        """Note that an iteration has reached its epoch's end, and warn of an empty repeat."""
+        if is_empty and epoch == self._finished_epoch:
+            logger.warning(
+                "%r has read epoch %d to its end already, so this iteration is empty: call "
+                "set_epoch(%d) to read the rows again",
+                *(self, epoch, epoch + 1),
+            )
+        self._finished_epoch = None if is_empty else epoch
 
     def _epochs(self) -> "Epochs":
         return TaskEpochs(self)
@@ -303,6 +318,10 @@ class _LoaderIterator:
         keepalive: _KeepAlive | None = None,
     ) -> None:
         self._keepalive = keepalive
+        # A shard begins a new pass by itself, and a loaded state may lie at an epoch's end.
+        is_loaded = start.tracker and start.tracker.loaded
+        is_whole = not (start.locate or is_loaded or options.max_steps)
+        self._note_end = partial(dataset._note_end, options.epoch) if is_whole else None
         self._transform: Transform | None = None
         self._settles_late = options.ack == "manual" or options.ack_lag > 0
         self.at_end: Callable[[_LoaderIterator], None] | None = None
@@ -331,7 +350,7 @@ class _LoaderIterator:
         return self
 
     def __next__(self) -> tuple[Any, BatchMeta]:
-        self.has_started = True
+        is_first, self.has_started = not self.has_started, True
         if not self._finalizer.alive:
             if self.reopen:
                 self._successor = self.reopen()
@@ -339,6 +358,8 @@ class _LoaderIterator:
         try:
             return self.stream._next(self._transform)
         except StopIteration:
+            if self._note_end:
+                self._note_end(is_empty=is_first)
             if not self._settles_late:
                 self.close()
             elif self.at_end:

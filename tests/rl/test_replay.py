@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tests.rl.queues import drain, on_ranks, row_counts, stream, take
-from tqasync import ConfigError, Rank, SchemaError
+from tqasync import ConfigError, Rank, SchemaError, Timeout
 
 BAD = [-1, float("nan"), float("inf"), "high", None]
 
@@ -69,6 +69,14 @@ async def test_nothing_is_drawn_until_min_size_rows_have_their_tag(tq, waiting):
     step = await waiting(take(replay(tq, 60, min_size=3)))
     await tq.update(meta[2], tags=priorities(1))
     assert set(await step) == {0, 1, 2}
+
+
+async def test_a_wait_for_min_size_says_so_once(tq):
+    await tq.put("train", {"x": [0, 1]}, tags=priorities(1, 1))
+    options = {"min_size": 3}
+    with pytest.raises(Timeout) as raised:
+        await anext(stream(tq, 1, sampler="priority", sampler_options=options, timeout=0.05))
+    assert str(raised.value).count("it draws nothing until it has min_size=3 rows") == 1
 
 
 async def test_the_oldest_rows_beyond_max_size_are_evicted_and_freed(tq):

@@ -3,6 +3,7 @@
 import pytest
 
 from tests.controller.driver import CELL, GRACE
+from tests.rl.messages import put
 from tests.status.staged import HANG, ROWS, Pipeline
 from tqasync import _wire as wire
 
@@ -410,3 +411,62 @@ def test_a_task_that_stopped_early_is_not_missed_while_its_process_reads_another
     assert pipeline.blamed(100) == []
     pipeline.kill(trainer.client)
     assert sorted(pipeline.blamed(30)) == [("no_consumer", "eval"), ("no_consumer", "update")]
+
+
+# Rows that are there, and of no use
+
+
+def test_consumers_that_fill_the_queue_with_unacked_rows_are_told_to_ack():
+    pipeline = Pipeline("update", capacity=2 * ROWS * CELL)
+    pipeline.producer(1)
+    config = wire.TaskConfig(("ids",), ROWS)
+    stream = pipeline.client.join(("train", "update", 0), config, manual=True, prefetch=0)
+    for _ in range(3):
+        stream.ask()
+        pipeline.run(3)
+    [finding] = pipeline.run(5).diagnosis
+    assert finding.reason.startswith(
+        "task 'update' holds 8 unacked rows while it waits for more: ack or release some; "
+    )
+
+
+def test_a_rollout_that_never_ends_is_named_by_its_group():
+    pipeline = Pipeline("update")
+    client = pipeline.rollout(HANG)
+    pipeline.trainer(1)
+    [text] = pipeline.diagnosis(10)
+    assert text.endswith(f"for new rows; group '{client.session} 0' is still open")
+
+
+def test_groups_that_never_fill_are_named_with_their_size():
+    pipeline = Pipeline("update")
+    for key in "abc":
+        put(pipeline.client, [1, 1], grouping=wire.FixedGroups([key] * 2, 4))
+    pipeline.trainer(1)
+    [text] = pipeline.diagnosis(10)
+    assert text.endswith("group 'a', the oldest of 3 incomplete groups, has 2 of its 4 rows")
+
+
+@pytest.mark.parametrize("by_task", [False, True], ids=["by a producer", "by a task"])
+@pytest.mark.parametrize("kind", ["field", "tag"])
+def test_a_name_that_only_some_writers_misspell_is_pointed_out(kind, by_task):
+    pipeline = Pipeline("update", *["score"] * by_task)
+    is_tag = kind == "tag"
+    pipeline.consumer("update", ["ids"] if is_tag else ["reward"], 1, needs=["reward"] * is_tag)
+    if by_task:
+        pipeline.producer(3)
+    for name in ("reward", "rewrad"):
+        if by_task:
+            written = {"tags": {name: 1}} if is_tag else {"writes": name}
+            stream = pipeline.consumer("score", ["ids"], 1, **written)
+            pipeline.run(5 if name == "reward" else 30)
+            if name == "reward":
+                pipeline.stop(stream.client), stream.leave()
+        elif is_tag:
+            producer = pipeline.producer(1, tags={name: 1})
+            pipeline.run(3)
+            pipeline.stop(producer)
+        else:
+            pipeline.client.put("train", [{name: 0}] * ROWS)
+    [text] = pipeline.diagnosis(20)
+    assert text.endswith(f"rows that lack it have {'tag ' * is_tag}'rewrad': is that misspelt?")

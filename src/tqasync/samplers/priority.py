@@ -63,6 +63,11 @@ class Priority:
         if self._tag in tags:
             self._weight(tags)
 
+    def explain_wait(self, ready: int, size: int) -> str | None:
+        if len(self._entries) >= self._min_size or self._min_size == 1:
+            return None
+        return f"it draws nothing until it has min_size={self._min_size:,} rows"
+
     def add(self, rows: Rows) -> None:
         """Add rows. A returned row gets back one draw, which was never acked."""
         ids = rows.ids.tolist()

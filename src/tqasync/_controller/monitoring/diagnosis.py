@@ -17,6 +17,11 @@ from tqasync._controller.monitoring.faults import (
     lacks_consumer,
     untried,
 )
+from tqasync._controller.monitoring.held_rows import (
+    describe_similar_name,
+    describe_unacked,
+    describe_unusable,
+)
 from tqasync._controller.monitoring.history import WINDOW, PartitionHistory
 from tqasync._controller.monitoring.stalls import Stall, is_pausing, straggler
 from tqasync._controller.monitoring.thresholds import EVIDENCE, NOTABLE, is_long, is_starved
@@ -28,6 +33,7 @@ from tqasync._controller.monitoring.waits import (
     show_tag,
 )
 from tqasync._controller.scheduling import explain
+from tqasync._controller.scheduling.scheduler import TaskScheduler
 from tqasync._controller.state import Ledger
 from tqasync._controller.writes.capacity import CapacityLimiter
 from tqasync._formatting import show_count, show_window
@@ -148,7 +154,8 @@ class BottleneckFinder:
                 room = f"{partition} is short of room, with a capacity of "
                 text = self._feeds.describe(name) if buffered else room + show_size(status.capacity)
                 text = self._limiter.explain_bookkeeping(partition) or text
-                return [_blocked("full", name, text)]
+                unacked = filter(None, map(describe_unacked, self._histories[holder].schedulers))
+                return [_blocked("full", name, "; ".join([*unacked, text]))]
             tasks = status.tasks.values()
             if not partition.groups.running and not any(task.leased for task in tasks):
                 return [_blocked("no_places", name, explain.describe_admission(partition))]
@@ -223,15 +230,20 @@ class BottleneckFinder:
         no_more_to_come = partition.sealed and (cause == NEW_ROWS or not status.pending)
         if cause == OTHER_CONSUMERS or no_more_to_come:
             return None
+        scheduler, similar = self._scheduler_of(name, task), None
         if cause == NEW_ROWS:
             if dropping := self._dropping(name, task, reason):
                 return dropping
+            if scheduler:
+                reason = "; ".join([reason, *describe_unusable(scheduler)])
             fallback, suppliers = self._producers(name, reason), partition.sources
         else:
             known = self._ledger.partitions[name].schema.fields
             field = next((dotted(each) for each in known if show_field(each) == cause), None)
             summary = f"whatever writes {cause} is the slow stage in partition {name!r}"
-            fallback = Finding("slow_field", summary, reason, name, field=field)
+            similar = describe_similar_name(scheduler, cause) if scheduler else None
+            details = f"{reason}; {similar}" if similar else reason
+            fallback = Finding("slow_field", summary, details, name, field=field)
             suppliers = tuple((name, writer) for writer in self._writers(name, task, cause, field))
         for source, supplier in suppliers:
             tasks = self._partitions[source].tasks if source in self._partitions else {}
@@ -243,10 +255,16 @@ class BottleneckFinder:
                 absence = describe_absence(self._histories[source], supplier, self._now)
                 fallback = Finding("no_consumer", summary, f"{reason}; {absence}", source, supplier)
             elif is_starved(found):
-                return self._upstream(source, supplier, seen)
+                # An idle writer may have passed these rows already, and used another name.
+                return fallback if similar else self._upstream(source, supplier, seen)
             else:
                 return _slow_task(source, supplier, reason)
         return fallback
+
+    def _scheduler_of(self, name: str, task: str) -> TaskScheduler | None:
+        """The scheduler of an epoch of this task that has consumers."""
+        schedulers = (each for each in self._histories[name].schedulers if each.members)
+        return next((each for each in schedulers if each.task.key[1] == task), None)
 
     def _dropping(self, name: str, task: str, waits: str) -> Finding | None:
         """Find a starved task that drops most of its rows, or enough to have filled its waits."""

@@ -31,9 +31,10 @@ def describe_member(scheduler: TaskScheduler, member: Member) -> str:
     supply = None if partition.sealed else member.session.describe_feeds(partition.name)
     reason = describe_task(scheduler, supply)
     slow = member.session.slow_stage(partition.name)
-    gist = slow.summary.removesuffix(f" in {partition}") if slow else ""
-    is_new = slow and gist not in reason and slow.reason not in reason
-    return f"{reason}; {slow}" if is_new else reason
+    if not slow or slow.summary.removesuffix(f" in {partition}") in reason:
+        return reason
+    new = [clause for clause in slow.reason.split("; ") if clause not in reason]
+    return f"{reason}; {slow.summary}: {'; '.join(new)}" if new else reason
 
 
 def describe_task(scheduler: TaskScheduler, supply: str | None = None) -> str:
@@ -59,8 +60,7 @@ def describe_task(scheduler: TaskScheduler, supply: str | None = None) -> str:
         )
     if task.goal:
         reasons.append(f"{task.done} of the {task.goal.rows} rows of its loaded state have passed")
-    sampler = scheduler.readiness.sampler if scheduler.readiness else None
-    if sampler and (reason := sampler.explain_wait(task.count(READY), task.config.step_size)):
+    if reason := describe_sampler(scheduler):
         reasons.append(reason)
     if not partition.admits_groups:
         reasons.append(describe_admission(partition))
@@ -74,6 +74,12 @@ def describe_task(scheduler: TaskScheduler, supply: str | None = None) -> str:
         reasons += filter(None, [describe_fields(partition), *hints])
     reasons.append(supply or _describe_seal(partition))
     return "; ".join(reasons)
+
+
+def describe_sampler(scheduler: TaskScheduler) -> str | None:
+    """The sampler's own reason for forming no step, if it gives one."""
+    task, sampler = scheduler.task, scheduler.readiness.sampler if scheduler.readiness else None
+    return sampler.explain_wait(task.count(READY), task.config.step_size) if sampler else None
 
 
 def describe_holders(declared: Iterable[tuple[str, TaskScheduler | None]]) -> Iterator[str]:

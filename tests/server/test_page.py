@@ -112,6 +112,11 @@ async def test_fifty_partitions_are_listed_in_a_stable_order_and_each_is_a_click
     await page.locator("h1 a").click()
     await expect(title).to_have_text("env-31")
 
+    for name in names[:10]:
+        await tq.seal(name, error=f"no file for {name}")
+    await listed.get_by_text("env-0", exact=True).click()
+    await expect(page.locator(".panel .findings")).to_contain_text("no file for env-0")
+
 
 async def test_staged_jobs_can_be_read_whole_at_every_width(tq, page):
     async def show(pipeline, width):

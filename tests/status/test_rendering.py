@@ -9,6 +9,7 @@ from rich.console import Console
 
 from tests.status import scenes
 from tests.status.staged import AWKWARD, Pipeline
+from tqasync import _wire as wire
 
 SHOWN = """\
 ▲ task 'score' is the slow stage in partition 'train'
@@ -84,6 +85,15 @@ def test_of_many_partitions_the_busiest_are_printed():
     assert shown.endswith("and 7 quieter partitions")
 
 
+def test_findings_beyond_the_first_few_print_with_their_partitions():
+    pipeline = Pipeline()
+    for number in range(12):
+        pipeline.client.put(f"p{number}", [{"x": 0}])
+        pipeline.client.call(wire.Seal, f"p{number}", None, f"no file {number}.")
+    shown = str(pipeline.run(0))
+    assert [shown.count(f"no file {number}.") for number in range(12)] == [1] * 12
+
+
 def test_a_status_is_frozen_and_crosses_processes(status):
     copy = pickle.loads(pickle.dumps(status))
     assert (copy, str(copy)) == (status, str(status))
@@ -113,3 +123,12 @@ def test_a_name_is_no_markup_in_a_notebook(awkward):
     parser.feed(awkward._repr_html_())
     assert tags == {"pre", "span"}
     assert "<img src=x onerror=alert(1)>[red]" in "".join(text)
+
+
+def test_names_print_whole_or_else_keep_their_ends():
+    whole = ["reference_logprobs_old", "reference_logprobs_new", "参考模型的对数概率和奖励分数"]
+    pipeline = Pipeline()
+    pipeline.client.put("wide", [{whole[2]: 0}])
+    pipeline.client.put("train", [dict.fromkeys([*whole[:2], "x" * 50 + "_old"], 0)])
+    shown = str(pipeline.run(0))
+    assert [name for name in [*whole, "x…xxxxxxxx_old"] if name not in shown] == []

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import groupby
 from operator import attrgetter
 
+from rich.cells import cell_len, set_cell_size
 from rich.console import Console, Group, RenderableType
 from rich.table import Column, Table
 from rich.terminal_theme import TerminalTheme
@@ -25,9 +26,10 @@ from tqasync.status._snapshot import (
 
 _SPARKS = "▁▂▃▄▅▆"  # taller ones would touch the line above
 _STEPS_SHOWN = 5
-_FINDINGS_SHOWN = 8
+_FINDINGS_SHOWN = 8  # at the top. The others are under their partitions.
 _PARTITIONS_SHOWN = 24
-_NAME_WIDTH = 20
+_NAME_WIDTH = 32
+_NAME_END = 12  # the columns that are kept of a long name's end
 _OF_PRODUCERS = ("silent_host", "abandoned_feed", "slow_producers")
 
 # Black, red, green, yellow, blue, magenta, cyan and white, legible in light and dark notebooks.
@@ -50,13 +52,17 @@ def overview(status: StatusData) -> RenderableType:
     """Lay out the diagnosis, the memory in use, and the tables of the top partitions."""
     parts: list[RenderableType] = [_diagnosis(status), Text(), _memory(status)]
     shown = top_partitions(status.partitions, status.diagnosis, _PARTITIONS_SHOWN)
+    listed = status.diagnosis[:_FINDINGS_SHOWN]
     for name, partition in status.partitions.items():
         if name not in shown:
             continue
         findings = [finding for finding in status.diagnosis if finding.partition == name]
         parts += [Text(), _heading(name, partition, status)]
+        if unlisted := [each for each in findings if each not in listed]:
+            parts += [Text(), _findings(unlisted)]
         tables = _stages(partition, findings), _fields(partition), _ranks(partition)
-        longest = max(map(len, ["producers", *partition.tasks, *partition.fields]))
+        names = "producers", *partition.tasks, *partition.fields
+        longest = max(plain(each).cell_len for each in names)
         for table in (*tables, _notes(partition)):
             table.columns[0].width = min(longest + 2, _NAME_WIDTH)  # so that the tables line up
             if table.row_count:
@@ -86,11 +92,16 @@ def _colour(finding: Finding) -> str:
     return "yellow" if finding.kind.startswith(("slow_", "dropped_")) else "red"
 
 
-def _diagnosis(status: StatusData) -> Table:
-    grid = Table.grid(padding=(0, 1))
-    for finding in status.diagnosis[:_FINDINGS_SHOWN]:
+def _findings(findings: Sequence[Finding]) -> Table:
+    grid = Table.grid(Column(), Column(overflow="fold"), padding=(0, 1))
+    for finding in findings:
         grid.add_row(plain("▲", _colour(finding)), plain(finding.summary, "bold"))
         grid.add_row("", plain(finding.reason))
+    return grid
+
+
+def _diagnosis(status: StatusData) -> Table:
+    grid = _findings(status.diagnosis[:_FINDINGS_SHOWN])
     if more := status.diagnosis[_FINDINGS_SHOWN:]:
         grid.add_row("", plain(f"and {len(more):,} more", "dim"))
     if not status.diagnosis:
@@ -153,9 +164,18 @@ def _count(rows: int) -> Text:
     return plain(f"{rows:,}", "" if rows else "dim")
 
 
+def _name(name: str, mark: str = " ", style: str = "") -> Text:
+    """A name for the first column. A long one loses its middle, since ends tell names apart."""
+    text = printable(f"{mark} {name}")
+    if cell_len(text) > _NAME_WIDTH:
+        end = set_cell_size(text[::-1], _NAME_END)[::-1]
+        text = f"{set_cell_size(text, _NAME_WIDTH - _NAME_END - 1)}…{end}"
+    return Text(text, style)
+
+
 def _stage_name(name: str, findings: Sequence[Finding]) -> Text:
     """A stage's name, highlighted if there are findings about it."""
-    return plain(f"▲ {name}", f"bold {_colour(findings[0])}") if findings else plain(f"  {name}")
+    return _name(name, "▲", f"bold {_colour(findings[0])}") if findings else _name(name)
 
 
 def _stages(partition: PartitionStatus, findings: list[Finding]) -> Table:
@@ -205,7 +225,7 @@ def _fields(partition: PartitionStatus) -> Table:
     table = _table("field", ("rows/s", "rows"), "", "written by", "holds")
     for name, field in partition.fields.items():
         table.add_row(
-            plain(f"  {name}"),
+            _name(name),
             show_rate(field.rate),
             _count(field.rows),
             _line(_bar(field.rows / (partition.rows or 1), 10, "blue")),
@@ -225,11 +245,11 @@ def _ranks(partition: PartitionStatus) -> Table:
             del lines[_STEPS_SHOWN - 1 : -1]
         if absent := {dp_rank for dp_rank, _ in task.absent_ranks}:
             ranges = _line(_show_ranges(absent))
-            table.add_row(plain(f"  {name}"), "-", "-", ranges, plain("absent", "bold red"))
+            table.add_row(_name(name), "-", "-", ranges, plain("absent", "bold red"))
         for index, ((step, lag), peers) in enumerate(lines):
             hosts = dict.fromkeys(rank.host for rank in peers)
             table.add_row(
-                plain("" if index or absent else f"  {name}"),
+                _name("" if index or absent else name),
                 "-" if step is None else f"{step:,}",
                 plain(f"{lag:,}", "bold yellow") if lag > 1 else _count(lag),
                 _line(_show_ranges({rank.dp_rank for rank in peers})),
@@ -252,7 +272,7 @@ def _notes(partition: PartitionStatus) -> Table:
     table.show_header = False
     for name, task in partition.tasks.items():
         if events := list(_events(task)):
-            table.add_row(plain(f"  {name}"), plain(" · ".join(events), "dim"))
+            table.add_row(_name(name), plain(" · ".join(events), "dim"))
     return table
 
 

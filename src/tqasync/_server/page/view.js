@@ -6,7 +6,7 @@ import { flow } from "./flow.js";
 import * as partitions from "./partitions.js";
 import { plots } from "./plots.js";
 
-const FINDINGS_SHOWN = 5;
+const FINDINGS_SHOWN = 6; // at the top. The others are in their partitions' panels.
 
 export function view({ link, status, seen, ago, focused }) {
   return [header(link, status), h("main", verdict(link, status, seen), status && body(link, status, ago, focused))];
@@ -41,12 +41,8 @@ function verdict(link, status, seen) {
   }
   const [first, ...others] = status.diagnosis;
   if (first) {
-    const hidden = others.splice(FINDINGS_SHOWN).length;
-    const summary = (finding) => h("a", { href: partitions.link(finding.partition) }, sentence(finding.summary));
-    // A producer's error is its own text, and quotes no names.
-    const reason = (finding, show) => (finding.kind === "failed" ? finding.reason : show(finding.reason));
-    const line = (finding) => h(`li.${severity(finding)}`, h("i.dot"), h("span", h("b", summary(finding)), ": ", reason(finding, prose)));
-    const list = others.length && h("ul", others.map(line), hidden && h("li", `and ${count(hidden)} more`));
+    const hidden = others.splice(FINDINGS_SHOWN - 1).length;
+    const list = others.length && h("ul.findings", others.map(line), hidden && h("li", `and ${count(hidden)} more, each with its partition`));
     return banner(severity(first), summary(first), reason(first, sentence), list);
   }
   if (!Object.keys(status.partitions).length) {
@@ -56,6 +52,10 @@ function verdict(link, status, seen) {
 }
 
 const sentence = (text) => prose(text.replace(/^(?!dp_rank)[a-z]/, (letter) => letter.toUpperCase()));
+const summary = (finding) => h("a", { href: partitions.link(finding.partition) }, sentence(finding.summary));
+// A producer's error is its own text, and quotes no names.
+const reason = (finding, show) => (finding.kind === "failed" ? finding.reason : show(finding.reason));
+const line = (finding) => h(`li.${severity(finding)}`, h("i.dot"), h("span", h("b", summary(finding)), ": ", reason(finding, prose)));
 
 function body(link, status, ago, focused) {
   const entries = partitions.ordered(status);
@@ -70,6 +70,7 @@ function body(link, status, ago, focused) {
 
 function panel(name, partition, status, ago) {
   const findings = status.diagnosis.filter((finding) => finding.partition === name);
+  const unlisted = status.diagnosis.slice(FINDINGS_SHOWN).filter((finding) => finding.partition === name);
   const blocked = (task) => {
     const fed = Object.values(status.partitions).filter((target) => target.sources.some(([from, by]) => from === name && by === task));
     return fed.sort((a, b) => b.blocked_share - a.blocked_share)[0]?.blocked_for ?? {};
@@ -88,6 +89,7 @@ function panel(name, partition, status, ago) {
       partition.sealed && h("span.chip", partition.error === null ? "sealed" : "failed"),
       h("ul.facts", facts.filter(Boolean).map(([figure, after, before]) => h("li", before, h("b", figure), after))),
     ),
+    unlisted.length && h("ul.findings", unlisted.map(line)),
     flow(partition, findings, blocked),
     plots(partition, ago),
     Object.keys(partition.tasks).length && h(".scroll", table(partition)),

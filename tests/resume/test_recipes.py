@@ -116,6 +116,17 @@ async def test_a_feed_that_is_opened_again_is_refused_for_other_rows(tq, tmp_pat
                 await feed(queue, rows(1)).__aenter__()
 
 
+async def test_a_dataset_that_no_worker_samples_in_time_is_fed_with_a_warning(
+    tq, monkeypatch, caplog
+):
+    monkeypatch.setattr("tqasync._feeds.pool._LAUNCH_SECONDS", 0)
+    dataset = torch.utils.data.Subset([{"n": n} for n in range(3)], range(3))
+    async with tq.feed("p", dataset, workers=tqasync.Processes(1)):
+        stream = tq.stream("p", task="t", fields=["n"], batch_size=3)
+        assert [batch["n"].tolist() async for batch, _ in stream] == [[0, 1, 2]]
+    assert "a resume cannot check" in caplog.text
+
+
 async def test_a_feeds_state_is_refused_for_other_rows(tq):
     async with feed(tq, rows()) as first:
         await saved(tq, 2)

@@ -309,9 +309,17 @@ class WorkerPool:
         entry = self._entries[0]
         entry.launched = self._tasks.start(self._create(entry))
         entry.launched.add_done_callback(ignore_outcome)
+        await asyncio.wait([entry.launched], timeout=_LAUNCH_SECONDS)
+        if not entry.launched.done():
+            logger.warning(
+                "a resume cannot check that %r still has the same rows, since no worker had "
+                "started after %g s to sample them",
+                self._resolved.source,
+                _LAUNCH_SECONDS,
+            )
+            return
         with suppress(TimeoutError, WorkFailed, WorkerDied):  # the first job meets the same failure
-            worker = await asyncio.wait_for(asyncio.shield(entry.launched), _LAUNCH_SECONDS)
-            sampling = asyncio.wait_for(worker.sample_datasets(), SAMPLING_SECONDS)
+            sampling = asyncio.wait_for(entry.launched.result().sample_datasets(), SAMPLING_SECONDS)
             self._resolved.sampled = await sampling
 
     async def start(self) -> None:

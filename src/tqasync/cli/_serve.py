@@ -22,6 +22,7 @@ from tqasync._client.checkpoints import CheckpointClient, restore_at_start
 from tqasync._client.connection import Connection
 from tqasync._formatting import show_count
 from tqasync._net.address import Address
+from tqasync._server.malloc import trimming_malloc
 from tqasync._server.service import run_service
 from tqasync._server.unit_process import run_unit
 from tqasync._settings import Settings
@@ -100,10 +101,10 @@ class Signals:
 
 
 def run_server(main: Callable[[Signals], Awaitable[None]]) -> None:
-    """Run `main` with logging, signal handling, and the highest limit on open files."""
+    """Run `main` with logging, signal handling, a trimmed heap, and the highest limit on files."""
 
     async def run() -> None:
-        with suppress(asyncio.CancelledError), closing(Signals()) as signals:
+        with suppress(asyncio.CancelledError), closing(Signals()) as signals, trimming_malloc():
             await main(signals)
 
     log_to_stderr()

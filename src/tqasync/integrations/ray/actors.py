@@ -12,6 +12,7 @@ from ray.exceptions import RayError
 
 from tqasync._async.portal import LoopThread
 from tqasync._net.address import Address
+from tqasync._server.malloc import trimming_malloc
 from tqasync._server.service import run_service
 from tqasync._server.unit_process import run_unit
 from tqasync._settings import Settings
@@ -53,7 +54,8 @@ class _ServingActor(Generic[T]):
 
     async def _run(self) -> None:
         try:
-            await self._serve()
+            with trimming_malloc():
+                await self._serve()
         except Exception as error:
             if self._ready.done():
                 logger.exception("%s has failed", type(self).__name__)

@@ -16,6 +16,7 @@ TRIM_SECONDS = 10.0
 def trimming_malloc() -> Iterator[None]:
     """Call `malloc_trim` regularly from the running event loop, if the C library has it."""
     libc, loop = ctypes.CDLL(None), asyncio.get_running_loop()
+    timer: asyncio.TimerHandle
 
     def trim() -> None:
         nonlocal timer

@@ -29,7 +29,7 @@ async def test_a_slow_batch_of_an_unordered_dataset_delays_no_other(tq):
         async with aiter(shard) as stream:
             first, state = real(*await anext(stream)), shard.state_dict()
             release.set()
-            assert first == [2, 3]
+            assert first in ([n, n + 1] for n in range(2, 12, 2))  # whichever was put first
             assert sorted(first + await drain(stream)) == list(range(12))
         boundary = shard.state_dict()
         shard.load_state_dict(state)

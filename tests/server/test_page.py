@@ -39,9 +39,10 @@ async def test_the_figures_move_and_the_slow_stage_is_marked_under_its_awkward_n
     async with stalled_scorer(tq, AWKWARD) as go:
         await page.goto(tq.page_url)
         done = page.locator("tbody tr", has_text="update").locator("td").nth(3)
-        for rows in ("0", "2", "4"):
-            await expect(done).to_have_text(rows)
+        await expect(done).to_have_text("0")
+        for rows in ("2", "4"):
             go.set()
+            await expect(done).to_have_text(rows)
 
         await expect(page.locator("h1")).to_contain_text("is the slow stage")
         await expect(page.locator(".verdict > p")).to_contain_text("for reward")

@@ -29,7 +29,7 @@ from tqasync._wire import Watermark
 from tqasync.errors import ConfigError, LeaseLost
 from tqasync.meta import BatchMeta
 
-logger = logging.getLogger("tqasync.loader")
+logger = logging.getLogger("tqasync.client.reading.consumer")
 
 Transform = Callable[[Any], Any]
 

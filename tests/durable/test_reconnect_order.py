@@ -96,6 +96,26 @@ async def test_a_rank_that_has_only_joined_follows_a_load_that_it_missed(
                 await anext(first)
 
 
+@pytest.mark.parametrize("loads", [False, True])
+async def test_replacing_a_rank_that_died_at_its_start_spares_the_peers_that_came_since(
+    controller, clients, loads
+):
+    near, far, proxy = clients
+    state = (await saved_states(near))[-1]
+    dead, first, second = ranked(far, 0), ranked(near, 0), ranked(near, 1)
+    await dead.load_state_dict(state)
+    await dead.__aenter__()
+    cut_off(proxy)
+    controller.restart()
+    if loads:
+        await second.load_state_dict(state)
+    async with second, first:
+        if loads:
+            await first.load_state_dict(state)
+        assert (await step_of(first), await step_of(second)) == (3, 3)
+    proxy.refusing = False
+
+
 async def test_a_stream_learns_of_a_load_whose_notice_died_with_the_controller(controller, clients):
     near, far, proxy = clients
     state = (await saved_states(near))[0]

@@ -57,6 +57,21 @@ async def test_a_feed_on_a_new_queue_skips_what_the_state_counts(tq, order, sour
     assert 0 < again.rows <= (90 if order is SAMPLERS["shuffle"] else 30)  # two windows at most
 
 
+async def test_a_late_load_of_a_feeds_state_evicts_no_peer_on_another_number_of_ranks(tq):
+    plain = {"transform": None, "shuffle": False}
+    async with feed(tq, ROWS[:12], **plain) as running:
+        await steps(job(tq, 2), 1)
+        state = running.state_dict()
+    await tq.delete("p")
+    async with feed(tq, ROWS[:12], **plain) as running:
+        running.load_state_dict(state)
+        early, ended, *late = job(tq, 4)
+        assert (await take(early), await rest(ended)) == ([4], [[5], [9]])
+        running.load_state_dict(state)
+        assert await rest(early) == [[8]]
+        assert [await rest(stream) for stream in late] == [[[6], [10]], [[7], [11]]]
+
+
 async def test_a_state_can_be_loaded_after_the_new_feed_has_started(tq):
     order = SAMPLERS["shuffle"]
     all_steps = await unbroken(tq, order, epochs=2)

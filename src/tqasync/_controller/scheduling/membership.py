@@ -86,10 +86,12 @@ class Member:
     stream: str = field(init=False)
     params: wire.ConsumerParams = field(init=False)
     leases: dict[int, Lease] = field(init=False)
+    joined_at: float = field(init=False)
 
     def __post_init__(self) -> None:
         record = self.record  # which never replaces these three
         self.stream, self.params, self.leases = record.stream, record.params, record.leases
+        self.joined_at = self.session.clock.now
 
     def __str__(self) -> str:
         return f"a consumer in process {wire.show_process(self.session.process)}"
@@ -214,6 +216,22 @@ class Membership:
         acked = (step.mark for step in steps if params.rank_id in step.acked)
         return sum(acked, self.task.progress[name if config.ranked else ""].finished)
 
+    def restarted_peers(self, request: wire.Join) -> list[Member]:
+        """The peers that have only joined, and did so after this rank's member was disconnected.
+
+        They belong to the newcomer's run, and so must outlast the break that its coming causes.
+        """
+        rank_id = request.params.rank_id
+        holder = self.holder(Cohort.name_for(request.stream, self.task.config, rank_id), rank_id)
+        if not (holder and holder.attached and holder.session.expiry):
+            return []
+        return [
+            peer
+            for peer in holder.cohort.members
+            if peer.joined_at > holder.session.disconnected_since
+            and not (peer.session.expiry or peer.record.has_taken_part)
+        ]
+
     def cohort(self, name: str) -> Cohort:
         """The cohort of this name, which appears on first use."""
         config = self.task.config
@@ -324,8 +342,9 @@ class Membership:
             self._ledger.apply(facts.AcksReset(self.task.key, name))
         self.cohorts.clear()
         self.held.clear()
-        for name in list(self.task.votes):
-            self.clear_votes(name)
+        for name, votes in list(self.task.votes.items()):
+            if votes.by_rank_id or not keep_steps:  # a feed's state holds for any number of ranks
+                self.clear_votes(name)
 
     def clear_votes(self, cohort: str) -> None:
         """Forget the loaded state from which a cohort was starting, if there is one."""

@@ -82,7 +82,11 @@ class Schedulers:
         if self.member(request.task, request.stream):
             raise malformed("its stream has joined already")
         scheduler = self.prepare(session, request.task, request.config)
+        peers = scheduler.membership.restarted_peers(request)
+        rejoins = [self.suspend(scheduler, peer) for peer in peers]
         mark = scheduler.membership.join(session, request)
+        for rejoin in rejoins:
+            rejoin()
         self._in_use[scheduler] = None
         member = scheduler.members[request.stream]
         return wire.Joined(request.id, scheduler.with_recipe(member, mark))

@@ -4,7 +4,7 @@ import pytest
 
 import tqasync
 from tests.rl.queues import drain, groups, put_group, row_counts, stream, take
-from tqasync import ConfigError, NotFound, Rank, Sealed, Timeout
+from tqasync import ConfigError, LeaseLost, NotFound, Rank, Sealed, Timeout
 
 
 async def test_a_row_has_the_version_that_its_put_states_or_else_the_current_one(tq):
@@ -66,6 +66,27 @@ async def test_a_lagging_rank_may_repeat_a_version_that_a_fast_one_has_passed(tq
         await take(slow)
         with pytest.raises(ConfigError, match="cannot go back to 1"):
             await publisher.set_version("train", 1)
+
+
+async def test_an_evicted_rank_may_publish_its_steps_version_until_it_has_joined_again(tq):
+    await tq.set_version("train", 5)
+    await tq.put("train", {"x": list(range(6))})
+    async with tqasync.connect(tq.address) as own:
+        evicted = stream(own, rank=Rank(0, 2))
+        await take(evicted)
+        for version in (6, 7):
+            async with stream(tq, rank=Rank(0, 2)):  # which takes its rank
+                await tq.set_version("train", version)
+        await own.set_version("train", 6)
+        await tq.set_version("train", 6)  # as beside a loader, which has a connection of its own
+        with pytest.raises(ConfigError, match="cannot go back to 4"):
+            await own.set_version("train", 4)
+        with pytest.raises(LeaseLost):
+            await take(evicted)
+        async with stream(own, rank=Rank(0, 2)):
+            pass
+        with pytest.raises(ConfigError, match="cannot go back to 6"):
+            await own.set_version("train", 6)
 
 
 async def test_a_group_has_the_version_at_which_it_was_admitted(tq):

@@ -91,7 +91,7 @@ class StateMachine:
         self._limiter = limiter = CapacityLimiter(ledger, schedulers, capacity)
         self._sequencer = sequencer = BatchSequencer(ledger, schedulers, limiter)
         self._writes = WriteHandler(ledger, schedulers, limiter, sequencer)
-        self._groups = groups = GroupHandler(ledger, schedulers, limiter)
+        self._groups = groups = GroupHandler(ledger, sessions, schedulers, limiter)
         partitions = PartitionHandler(ledger, schedulers)
         self._passes = passes = PassCoordinator(ledger, sessions, schedulers, partitions, sequencer)
         feed_seeker = FeedSeeker(ledger, sessions, schedulers, passes.review_assignments)

@@ -22,6 +22,7 @@ from tqasync._controller.state.blobs import BlobRecord, BlobRefCounts, Usage
 from tqasync._controller.state.groups import GroupRecord
 from tqasync._controller.state.incremental_work import slices
 from tqasync._controller.state.table import Table
+from tqasync._controller.state.task_counters import save_counters
 from tqasync._formats.encoding import Deferred, encode_in_pieces
 
 _PIECE = 1 << 16
@@ -215,15 +216,10 @@ def _save_task(scheduler: TaskScheduler, rows: RowsCopy) -> snapshot.SavedTask:
     task = scheduler.task
     return snapshot.SavedTask.of(
         task,
-        dropped=dict(task.dropped),
-        dropped_earlier=dict(task.dropped_earlier),
-        numbers={
-            cohort: (counter.next, counter.undone) for cohort, counter in task.numbers.items()
-        },
+        **save_counters(task),
         columns=_save_columns(task.table, rows, task),
         steps=[_save_step(step) for step in task.steps.values()],
         members=[_save_member(task, record) for record in task.all_member_records()],
-        progress=dict(task.progress),
         sampler=_save_sampler(scheduler),
     )
 

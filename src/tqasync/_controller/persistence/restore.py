@@ -1,6 +1,6 @@
 """Restores the ledger from a snapshot, replays its samplers, and rebuilds its schedulers."""
 
-from collections import Counter, OrderedDict
+from collections import OrderedDict
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -19,7 +19,8 @@ from tqasync._controller.state.cells import Entries
 from tqasync._controller.state.groups import GroupRecord, GroupRegistry
 from tqasync._controller.state.partition import FieldCoverage, Partition
 from tqasync._controller.state.table import Table
-from tqasync._controller.state.task import READY, Lease, MemberRecord, Step, StepCounter, Task
+from tqasync._controller.state.task import READY, Lease, MemberRecord, Step, Task
+from tqasync._controller.state.task_counters import load_counters
 from tqasync._schema import Declaration
 from tqasync._wire import BLOB, Cells, TaskKey, metadata_bytes
 from tqasync.errors import ConfigError
@@ -130,14 +131,7 @@ def _groups_by_id(ids: list[int], groups: GroupsById) -> list[GroupRecord | None
 
 
 def _load_task(table: Table, saved: snapshot.SavedTask, groups: GroupsById) -> Task:
-    task = Task(saved.key, saved.config, table)
-    task.grouped, task.tags, task.replays = saved.grouped, saved.tags, saved.replays
-    task.spared, task.done = saved.spared, saved.done
-    task.acked, task.redelivered = saved.acked, saved.redelivered
-    task.dropped, task.dropped_earlier = Counter(saved.dropped), Counter(saved.dropped_earlier)
-    task.numbers |= {cohort: StepCounter(*numbers) for cohort, numbers in saved.numbers.items()}
-    task.progress |= saved.progress
-    task.goal = saved.goal
+    task = load_counters(saved.key, table, saved)
     _load_columns(table, saved.columns, task)
     task.recount()
     for step in saved.steps:

@@ -9,8 +9,6 @@ Snapshots store these structs.
 """
 
 from bisect import bisect_right
-from collections import Counter
-from copy import deepcopy
 from typing import Any, Self
 
 import numpy as np
@@ -21,7 +19,8 @@ from numpy.typing import NDArray
 from tqasync import _wire as wire
 from tqasync._controller.state.progress import StepProgress
 from tqasync._controller.state.table import Mask, Table
-from tqasync._controller.state.task import SETTLED, StepCounter, Task
+from tqasync._controller.state.task import SETTLED, Task
+from tqasync._controller.state.task_counters import load_counters, save_counters
 from tqasync.protocols import Ids
 
 MAX_ARCHIVED = 1024
@@ -81,13 +80,13 @@ class ArchivedEpoch(Struct, frozen=True):
         table, slots = task.table, task.table.live()
         settled = task.states[slots] == SETTLED
         failed = slots[~settled & (task.failures[slots] > 0)]
+        failures = zip(table.ids[failed].tolist(), task.failures[failed].tolist(), strict=True)
         return cls(
-            task.config, task.grouped, task.tags, task.replays, task.spared, task.done, task.acked,
-            task.redelivered, dict(task.dropped), dict(task.dropped_earlier),
-            {cohort: (counter.next, counter.undone) for cohort, counter in task.numbers.items()},
-            dict(task.progress), task.goal, warning, IdRuns.of(table.ids[slots], settled),
-            dict(zip(table.ids[failed].tolist(), task.failures[failed].tolist(), strict=True)),
-        )  # fmt: skip
+            **save_counters(task),
+            warning=warning,
+            settled=IdRuns.of(table.ids[slots], settled),
+            failures=dict(failures),
+        )
 
     @property
     def has_begun(self) -> bool:
@@ -116,15 +115,8 @@ class ArchivedEpoch(Struct, frozen=True):
 
     def counters(self, key: wire.TaskKey, table: Table) -> Task:
         """A copy of the epoch as a task, but without its rows' states."""
-        task = Task(key, self.config, table)
-        task.grouped, task.tags, task.replays = self.grouped, self.tags, self.replays
-        task.spared, task.done = self.spared, self.done
-        task.acked, task.redelivered = self.acked, self.redelivered
-        task.dropped, task.dropped_earlier = Counter(self.dropped), Counter(self.dropped_earlier)
-        for cohort, (following, undone) in self.numbers.items():
-            task.numbers[cohort] = StepCounter(following, undone[:])
-        task.progress |= deepcopy(self.progress)
-        task.goal, task.warning = self.goal, self.warning
+        task = load_counters(key, table, self)
+        task.warning = self.warning
         return task
 
     def task(self, key: wire.TaskKey, table: Table) -> Task:

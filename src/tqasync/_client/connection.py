@@ -121,7 +121,7 @@ class Connection:
         self._settings = settings
         self._http = http.open_session(settings.connect_timeout)
         self._dialer = http.Dialer(self._http, address, close_timeout=0.5)
-        self._channel: Channel[wire.ToClient] = Channel(wire.ToClient)
+        self.channel: Channel[wire.ToClient] = Channel(wire.ToClient)
         self._pending: dict[int, Call[Any]] = {}
         self._socket_task: asyncio.Task[None] | None = None
         self._timer: asyncio.TimerHandle | None = None  # for the next `_probe`
@@ -194,7 +194,7 @@ class Connection:
         if len(self._pending) >= limits.max_requests and wire.starts_work(request):
             raise limits.too_many_requests()
         try:
-            self._channel.send((request,), limits)
+            self.channel.send((request,), limits)
         except Error:
             raise
         except (TypeError, ValueError, OverflowError) as error:
@@ -210,11 +210,24 @@ class Connection:
     def notify(self, message: wire.Message) -> None:
         """Send a message that has no reply, unless the connection has failed."""
         if not self.error:
-            self._channel.send_soon(message)
+            self.channel.send_soon(message)
 
     def notify_threadsafe(self, message: wire.Message) -> None:
         if not self.error and os.getpid() == self._pid:
-            self._channel.send_threadsafe(message)
+            self.channel.send_threadsafe(message)
+
+    def flush(self) -> bool:
+        """Write all that has been sent to the socket now, and say whether the kernel has it all.
+
+        If so, it reaches the controller even if this process then blocks its loop.
+        """
+        return self.channel.flush() and self._dialer.has_written_all()
+
+    async def drain(self, timeout: float | None) -> None:
+        """Wait until all that has been sent has left this process, after `flush` returned False."""
+        await asyncio.sleep(0)  # uvloop writes at the end of an iteration
+        if not self.flush():
+            await self.request(timeout, wire.Ping)
 
     # Noticing a controller that is alive and silent
 
@@ -288,7 +301,7 @@ class Connection:
         try:
             while True:
                 try:
-                    await self._channel.exchange(websocket, self._deliver)
+                    await self.channel.exchange(websocket, self._deliver)
                 finally:
                     await websocket.close()
                 if self.error or self._closing:
@@ -330,7 +343,9 @@ class Connection:
         if isinstance(reply, wire.Refusal):
             raise reply.failure.error()
         if resume and reply.run != self.run:
-            self._resend_after_restart()
+            self.channel.reset(wire.ToController, self._resent_after_restart)
+            for listener in self.listeners.values():
+                listener.restarted()
         self.welcome, self.run = reply, reply.run
         self._set_lineage(reply.lineage)
         known_controllers.set(self.address, suggested_policy(reply))
@@ -338,20 +353,18 @@ class Connection:
     def _set_lineage(self, lineage: int) -> None:
         self.lineage, self.origin = lineage, f"{self.welcome.queue}.{lineage}"
 
-    def _resend_after_restart(self) -> None:
-        """Send a restarted controller every request that has no reply yet.
+    def _resent_after_restart(self, unconfirmed: list[wire.Message]) -> list[wire.Message]:
+        """What to send a restarted controller: these messages, and every unanswered request.
 
         The controller remembers the requests that it carried out, but not those that were parked.
         """
-        unconfirmed, now = self._channel.unconfirmed(wire.ToController), self.loop.time()
+        now = self.loop.time()
         queued = {message.id for message in unconfirmed if isinstance(message, wire.RpcRequest)}
         waiting = [call for id, call in self._pending.items() if id not in queued]
         resend = [message for call in waiting for message in call.resend_messages(now)]
         # An earlier `CaughtUp` would make the controller forget its replies to later requests.
         resend += [message for message in unconfirmed if not isinstance(message, wire.CaughtUp)]
-        self._channel.reset([*resend, wire.CaughtUp()], replaced=len(unconfirmed))
-        for listener in self.listeners.values():
-            listener.restarted()
+        return [*resend, wire.CaughtUp()]
 
 
 def request_blocking(

@@ -5,17 +5,22 @@ Both ends number what they send, and keep it until the other has confirmed it. A
 at the oldest unconfirmed message, and the receiver skips what it has seen.
 
 What is sent in answer to a frame is written at once. Whatever else is sent in one iteration of the
-event loop shares a frame, up to a size.
+event loop shares a frame, up to a size, unless `flush` is called.
+
+A *payload* is plain bytes with a checksum, numbered like a message. It goes to `on_payload`, before
+the messages of its frame, so whoever gets the messages never sees it.
 """
 
 import asyncio
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from struct import Struct
 from typing import Any, Generic, TypeAlias, TypeVar
 
 from aiohttp import ClientWebSocketResponse, WSMsgType, web
 from msgspec import DecodeError, Raw, msgpack
+from xxhash import xxh3_64_intdigest
 
 from tqasync._async.tasks import eager_task
 from tqasync._limits import Limits
@@ -26,6 +31,10 @@ Socket: TypeAlias = ClientWebSocketResponse | web.WebSocketResponse
 
 _FRAME = 1 << 20  # small messages share a frame up to this, so that no frame takes long to handle
 _OVERHEAD = 80  # bytes that keeping a message takes
+_PAYLOAD = Struct(">BI")  # MessagePack's header of a binary value
+_BINARY = 0xC6
+_DIGEST_SIZE = 8
+_BLANK_PREFIX = bytes(_PAYLOAD.size + _DIGEST_SIZE)
 
 
 def max_frame_size(limits: Limits) -> int:
@@ -48,22 +57,35 @@ class Channel(Generic[Incoming]):
         """With `confirm_after_commit`, messages are confirmed only by `confirm_committed`."""
         self._confirm_after_commit = confirm_after_commit
         self._committed = 0
-        self._decoder = msgpack.Decoder(tuple[int, int, list[incoming]])
+        self._decoder = msgpack.Decoder(tuple[int, int, list[incoming | memoryview]])
         self._loop = asyncio.get_running_loop()
         self._state: _SocketState | None = None
         self._replying = self._write_scheduled = False
         self._outbox: list[Raw] = []
-        self._confirmed = 0
         self._received = 0
+        self._damaged_at = -1  # how many messages had been received when a checksum last failed
         self._finishing = False
+        self.confirmed = 0
+        """How many of the messages and payloads sent the other end has confirmed."""
+
         self.backlog = 0
         """The memory taken by messages that the other end has not confirmed."""
 
-    def send(self, messages: Iterable[Message], limits: Limits | None = None) -> None:
+        self.on_payload: Callable[[memoryview], None] | None = None
+        """Takes each payload that arrives. It raises `DecodeError` for a malformed one."""
+
+        self.on_send: Callable[[Sequence[Message]], None] | None = None
+        """Is shown the messages of each `send`, so that it can put payloads before them."""
+
+        self.on_finish: Callable[[], None] | None = None
+
+    def send(self, messages: Sequence[Message], limits: Limits | None = None) -> None:
         """Queue messages, and write them at once if they answer a frame.
 
         This may write to the socket, so only the running loop may call it.
         """
+        if self.on_send:
+            self.on_send(messages)
         for message in messages:
             data = msgpack.encode(message)
             if limits and len(data) > limits.max_message_size:
@@ -86,16 +108,31 @@ class Channel(Generic[Incoming]):
         with suppress(RuntimeError):  # the loop is closed, and the socket with it
             self._loop.call_soon_threadsafe(self._write_soon)
 
-    def _enqueue(self, data: bytes) -> None:
+    def add_payload(self, parts: Sequence[bytes | memoryview]) -> int:
+        """Queue a copy of these bytes, to be written with the next message. Returns its number."""
+        data = bytearray().join([_BLANK_PREFIX, *parts])
+        digest = xxh3_64_intdigest(memoryview(data)[len(_BLANK_PREFIX) :])
+        _PAYLOAD.pack_into(data, 0, _BINARY, len(data) - _PAYLOAD.size)
+        data[_PAYLOAD.size : len(_BLANK_PREFIX)] = digest.to_bytes(_DIGEST_SIZE)
+        self._enqueue(data)
+        return self.confirmed + len(self._outbox) - 1
+
+    def flush(self) -> bool:
+        """Write all that is queued now. False if the socket is cut or full."""
+        self._write()
+        state = self._state
+        return state is not None and state.sent >= self.confirmed + len(self._outbox)
+
+    def _enqueue(self, data: bytes | bytearray) -> None:
         self._outbox.append(Raw(data))
         self.backlog += len(data) + _OVERHEAD
 
     def _confirm(self, count: int) -> None:
         """Drop the kept messages up to the first `count`, which the other end has received."""
-        for data in self._outbox[: (newly_confirmed := count - self._confirmed)]:
-            self.backlog -= len(data) + _OVERHEAD
+        newly_confirmed = count - self.confirmed
+        self.backlog -= sum(map(len, self._outbox[:newly_confirmed])) + _OVERHEAD * newly_confirmed
         del self._outbox[:newly_confirmed]
-        self._confirmed = count
+        self.confirmed = count
 
     def confirm_committed(self) -> None:
         """Allow all messages so far to be confirmed, since their effects are now durable."""
@@ -103,38 +140,47 @@ class Channel(Generic[Incoming]):
 
     def unconfirmed(self, outgoing: Any) -> list[Message]:
         """The sent messages that the other end has not confirmed, decoded as `outgoing`."""
-        return list(map(msgpack.Decoder(outgoing).decode, self._outbox[:]))
+        return _messages_in(self._outbox[:], outgoing)
 
-    def reset(self, messages: list[Message], replaced: int) -> None:
+    def reset(self, outgoing: Any, rewrite: Callable[[list[Message]], list[Message]]) -> None:
         """Restart the numbering for a new peer process.
 
-        `messages` take the place of the oldest `replaced` unconfirmed ones.
+        `rewrite` is given the unconfirmed messages, and returns those to send in their place.
+        Unconfirmed payloads are dropped, since they were meant for the old process's memory.
         """
-        self._confirm(self._confirmed + replaced)
+        unconfirmed = self._outbox[:]  # another thread may add more
+        messages = rewrite(_messages_in(unconfirmed, outgoing))
+        self._confirm(self.confirmed + len(unconfirmed))
         encoded = [Raw(msgpack.encode(message)) for message in messages]
         self._outbox[:0] = encoded
         self.backlog += sum(map(len, encoded)) + _OVERHEAD * len(encoded)
-        self._confirmed = self._received = 0
+        self.confirmed = self._received = 0
 
     def finish(self) -> None:
         """Close the socket once all that was sent has been written to it."""
+        if self.on_finish:
+            self.on_finish()
+        self.on_payload = self.on_send = self.on_finish = None
         self._finishing = True
         self._write_soon()
 
     async def exchange(self, socket: Socket, deliver: Callable[[list[Incoming]], None]) -> bool:
         """Exchange messages until the socket closes. True if the other end closed it on purpose."""
-        state = self._state = _SocketState(socket, self._confirmed)
+        state = self._state = _SocketState(socket, self.confirmed)
         try:
             self._write()
             while (frame := await socket.receive()).type is WSMsgType.BINARY:
                 first, confirmed, messages = decode(self._decoder, frame.data)
-                newly_confirmed = confirmed - self._confirmed
+                newly_confirmed = confirmed - self.confirmed
                 if not (0 <= first <= self._received and 0 <= newly_confirmed <= len(self._outbox)):
                     raise DecodeError("a frame skips messages, or confirms some never sent")
-                self._confirm(confirmed)
+                if newly_confirmed:
+                    self._confirm(confirmed)
                 del messages[: self._received - first]
-                self._received += len(messages)
-                self._replying = True
+                received = self._received + len(messages)
+                if memoryview in map(type, messages) and not self._take_payloads(messages):
+                    return False
+                self._received, self._replying = received, True
                 deliver(messages)
                 del frame, messages  # a large one must not stay while the socket is quiet
             if self._finishing and state.writer:
@@ -146,6 +192,24 @@ class Channel(Generic[Incoming]):
             if state.writer:
                 state.writer.cancel()
                 await asyncio.wait([state.writer])
+
+    def _take_payloads(self, messages: list[Any]) -> bool:
+        """Move a frame's payloads to `on_payload`. False, with none moved, if one is damaged.
+
+        The socket must then be closed, so that the next one brings the frame again.
+        """
+        payloads = [each for each in messages if type(each) is memoryview]
+        for data in payloads:
+            if xxh3_64_intdigest(data[_DIGEST_SIZE:]) != int.from_bytes(data[:_DIGEST_SIZE]):
+                if self._damaged_at == self._received:
+                    raise DecodeError("a payload has failed its checksum twice")
+                self._damaged_at = self._received
+                return False
+        if self.on_payload:
+            for data in payloads:
+                self.on_payload(data[_DIGEST_SIZE:])
+        messages[:] = [each for each in messages if type(each) is not memoryview]
+        return True
 
     def _write_soon(self) -> None:
         if self._state and not self._write_scheduled:
@@ -169,7 +233,7 @@ class Channel(Generic[Incoming]):
 
     async def _write_frames(self, state: _SocketState) -> None:
         try:
-            while messages := self._frame_from(first := max(state.sent, self._confirmed)):
+            while messages := self._frame_from(first := max(state.sent, self.confirmed)):
                 state.sent = first + len(messages)
                 received = self._committed if self._confirm_after_commit else self._received
                 await state.socket.send_bytes(msgpack.encode((first, received, messages)))
@@ -186,9 +250,16 @@ class Channel(Generic[Incoming]):
             await state.socket.close()
 
     def _frame_from(self, first: int) -> list[Raw]:
-        start = stop = first - self._confirmed
-        size = 0
-        while stop < len(self._outbox) and size < _FRAME:
-            size += len(self._outbox[stop])
+        """The messages from this number on that fit in a frame. A larger one goes alone."""
+        outbox, start = self._outbox, first - self.confirmed
+        if self.backlog <= _FRAME or start >= len(outbox):
+            return outbox[start:]
+        stop, size = start + 1, len(outbox[start])
+        while stop < len(outbox) and (size := size + len(outbox[stop])) <= _FRAME:
             stop += 1
-        return self._outbox[start:stop]
+        return outbox[start:stop]
+
+
+def _messages_in(queued: list[Raw], outgoing: Any) -> list[Message]:
+    decoded = map(msgpack.Decoder(outgoing | memoryview).decode, queued)
+    return [each for each in decoded if type(each) is not memoryview]

@@ -43,6 +43,9 @@ Handshake: TypeAlias = Callable[[WebSocket], Awaitable[object]]
 _peer_watch: ContextVar[PeerWatch | None] = ContextVar("peer_watch", default=None)
 """The watch of the connection that this task's latest request used. aiohttp's errors name none."""
 
+_transport: ContextVar[asyncio.Transport | None] = ContextVar("transport", default=None)
+"""The transport of that connection, which aiohttp's WebSocket does not show."""
+
 
 class Credentials(TypedDict):
     headers: dict[str, str]
@@ -86,6 +89,7 @@ class _WatchingConnector(aiohttp.TCPConnector):
         _peer_watch.set(None)
         connection = await super().connect(*args, **kwargs)
         _peer_watch.set(self._watches.watch(connection.transport))
+        _transport.set(connection.transport)
         return connection
 
 
@@ -171,6 +175,12 @@ class Dialer:
     """What it means if the controller answers HTTP 400, on a route that can."""
 
     _watch: PeerWatch = field(default_factory=PeerWatch, init=False)  # of the latest socket
+    _transport: asyncio.Transport | None = field(default=None, init=False)
+
+    def has_written_all(self) -> bool:
+        """Whether the latest socket is open, and the kernel has all that was written to it."""
+        transport = self._transport
+        return not (not transport or transport.is_closing() or transport.get_write_buffer_size())
 
     async def dial(
         self,
@@ -215,7 +225,7 @@ class Dialer:
                     max_msg_size=0,
                     timeout=aiohttp.ClientWSTimeout(ws_close=self.close_timeout),
                 )
-                self._watch = _peer_watch.get() or PeerWatch()
+                self._watch, self._transport = _peer_watch.get() or PeerWatch(), _transport.get()
                 try:
                     if handshake:
                         await handshake(websocket)

@@ -6,7 +6,7 @@ from tqasync._limits import Limits
 from tqasync._wire.parts import Done, ErrorInfo, Message, RepeatableReply, RpcRequest, WireStruct
 from tqasync.status import Status
 
-VERSION: Final = 1
+VERSION: Final = 2
 
 
 def show_process(process: str) -> str:

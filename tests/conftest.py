@@ -7,6 +7,8 @@ from hypothesis import HealthCheck, settings
 import tqasync
 from tqasync._settings import Settings
 
+gc.disable()  # until the tests are collected, since scanning their imports takes seconds
+
 # Every run draws the same cases, and none fails for being slow on a busy machine.
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=[*HealthCheck]
@@ -16,8 +18,8 @@ settings.load_profile("seeded")
 
 def pytest_collection_finish():
     """A full collection over torch's modules stops every thread for longer than a short grace."""
-    gc.collect()
     gc.freeze()
+    gc.enable()
 
 
 @pytest.fixture(autouse=True)

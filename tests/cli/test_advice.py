@@ -1,15 +1,15 @@
 """A command's advice names its flags, and following it succeeds."""
 
+import os
 import socket
-import subprocess
 import sys
 
 import pytest
 import trustme
 
 import tqasync
-
-COMMAND = [sys.executable, "-m", "tqasync"]
+from tests.client.forked import child
+from tqasync.cli import main
 
 # The flags that `serve` refuses, its advice, and flags that follow that.
 SERVE = [
@@ -29,21 +29,23 @@ SERVE = [
 ]
 
 
+def run_command(pipe, folder, arguments):
+    os.chdir(folder)
+    sys.argv[1:] = arguments.split()
+    sys.stdout = sys.stderr = os.fdopen(pipe.fileno(), "w", buffering=1, closefd=False)
+    main()
+
+
 @pytest.fixture
 def outcome(tmp_path):
     """Runs a command in a new folder. Gives its first line, and then stops it."""
 
     def run(arguments):
-        with subprocess.Popen(
-            [*COMMAND, *arguments.split()],
-            cwd=tmp_path,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            text=True,
-        ) as process:
-            line = process.stdout.readline()
-            process.terminate()
-            return line
+        with (
+            child(run_command, tmp_path, arguments) as command,
+            os.fdopen(command.pipe.fileno(), closefd=False) as output,
+        ):
+            return output.readline()
 
     return run
 

@@ -1,6 +1,5 @@
 """The ledger: the state that outlives a connection, and how each fact changes it."""
 
-from collections import Counter
 from typing import assert_never
 
 from msgspec.structs import replace
@@ -10,14 +9,10 @@ from tqasync._controller.state.blobs import BlobRefCounts, Usage
 from tqasync._controller.state.bookkeeping import Bookkeeping
 from tqasync._controller.state.incremental_work import IncrementalWork
 from tqasync._controller.state.partition import Partition
-from tqasync._controller.state.progress import ResumeVote, ResumeVotes
-from tqasync._controller.state.task import LEASED, READY, SETTLED, WAITING, MemberRecord, Step, Task
+from tqasync._controller.state.task_facts import apply_to_task
 from tqasync._limits import Limits
 from tqasync._schema import Declaration
 from tqasync._wire import Message, TaskKey, Write
-from tqasync.protocols import Ids
-
-_OF_EPOCHS = facts.TaskConfigured, facts.EpochFact
 
 
 class Ledger:
@@ -104,7 +99,7 @@ class Ledger:
         self.facts.append(fact)
         if isinstance(fact, facts.TaskFact):
             self.dirty[fact.task[0]] = None
-            self._apply_to_task(self.partitions[fact.task[0]], fact)
+            apply_to_task(self, self.partitions[fact.task[0]], fact)
             return
         if isinstance(fact, facts.SessionFact):
             self._apply_to_sessions(fact)
@@ -209,207 +204,3 @@ class Ledger:
         """Change a partition's schema, and give it a new revision."""
         self.revision += 1
         partition.schema = replace(partition.schema, revision=self.revision, **changes)
-
-    def _apply_to_task(self, partition: Partition, fact: facts.TaskFact) -> None:
-        table = partition.table
-        if isinstance(fact, _OF_EPOCHS):
-            self._apply_to_epochs(partition, fact)
-            return
-        task = partition.tasks[fact.task]
-        match fact:
-            case facts.StepFormed():
-                self._form_step(partition, task, fact)
-            case facts.StepRepacked():
-                step = task.steps[fact.step]
-                task.add(repacked := step.repacked(fact.order, fact.padding, fact.shares))
-                self.blobs.pin(repacked.cells)
-                self.blobs.unpin(step.cells)
-            case facts.LeaseGranted():
-                task.member_records[fact.stream].begin(task.steps[fact.step])
-                task.just_loaded = False
-            case facts.LeaseEnded():
-                task.member_records[fact.stream].end_lease(fact.step, fact.positions)
-            case facts.StepStarted():
-                step = task.steps[fact.step]
-                task.start(step, partition.version)
-                if task.grouped:
-                    groups = partition.groups
-                    start = groups.start if partition.admission_slots else groups.free_slots
-                    start(step.groups_at(range(len(step.ids))))
-            case facts.StepRepeated():
-                task.redelivered += int(task.steps[fact.step].open.sum())
-            case facts.RowsFinished():
-                step = task.steps[fact.step]
-                positions = step.close(fact.positions)
-                task.acked += len(positions) if fact.reason is None else 0
-                self._settle_rows(partition, task, step.ids[step.leasing(positions)], fact.reason)
-            case facts.StepRetired():
-                step = task.steps[fact.step]
-                if step.number is not None and not fact.undone:
-                    task.progress[task.counter_key(step)].finish(step.id)
-                elif fact.stale:
-                    task.progress[task.counter_key(step)].in_flight[step.id].stale = True
-                task.retire(step, frees_number=fact.undone and not fact.stale)
-                self.blobs.unpin(step.cells)
-            case facts.ShareAcked():
-                task.steps[fact.step].acked.add(fact.rank_id)
-            case facts.RowsConsumed():
-                task.steps[fact.step].consumed.update(fact.positions)
-            case facts.AcksReset():
-                for step in task.steps_in(fact.cohort):
-                    step.acked.clear()
-                task.rank_holders.pop(fact.cohort, None)
-                task.departed.pop(fact.cohort, None)
-                task.closed.discard(fact.cohort)
-            case facts.RankVacated():
-                for step in task.steps_in(fact.cohort):
-                    step.acked.discard(fact.rank_id)
-                del task.rank_holders[fact.cohort][fact.rank_id]
-                task.departed.get(fact.cohort, set()).discard(fact.rank_id)
-            case facts.DeliveryFailed():
-                task.failures[table.slots_of(fact.ids)] += 1
-            case facts.RowsReturned():
-                self._return_rows(partition, task, task.steps[fact.step], fact.positions)
-            case facts.RowsDropped():
-                for progress in task.progress.values():
-                    progress.note_dropped(fact.ids, fact.reason)
-                self._settle_rows(partition, task, fact.ids, fact.reason)
-            case facts.UndoneStepCounted():
-                self._count_undone_step(partition, task, fact)
-            case facts.StateLoaded():
-                self._count_vote(task, fact)
-            case facts.VotesCleared():
-                del task.votes[fact.cohort]
-            case facts.TaskRepositioned():
-                task.start_again(fact.mark)
-                partition.keep_archived_rows(task.key[1])
-            case facts.FeedRepositioned():
-                self.feeds.reposition(partition.name, fact.feed, fact.place)
-                table.placed = task.done = fact.place
-                partition.sealed_by.discard(fact.feed)
-            case facts.RowsSkipped():
-                self._settle_rows(partition, task, fact.ids, None)
-                task.goal = None if fact.last else task.goal
-            case facts.MemberJoined():
-                share = fact.params.rank_id[0] if task.config.lockstep else 0
-                process = self.sessions[fact.session]
-                record = MemberRecord(
-                    fact.stream, fact.session, process, fact.params, fact.cohort, share
-                )
-                record.loaded = fact.loaded
-                task.add_member(record)
-            case facts.StreamEnded():
-                task.member_records[fact.stream].ended = True
-            case facts.MemberLeft():
-                task.remove_member(fact.stream)
-            case facts.CohortClosed():
-                (task.closed.add if fact.closed else task.closed.discard)(fact.cohort)
-
-    def _count_vote(self, task: Task, fact: facts.StateLoaded) -> None:
-        votes = task.votes.get(fact.cohort)
-        if votes is None or not votes.mark.matches(fact.mark):
-            votes = task.votes[fact.cohort] = ResumeVotes(fact.mark)
-            task.just_loaded = True
-        elif fact.peers is not None:
-            votes.by_rank_id = {peer: votes.by_rank_id[peer] for peer in fact.peers}
-        if fact.rank_id:
-            process, departed = self.sessions[fact.session], task.departed.get(fact.cohort, ())
-            votes.by_rank_id[fact.rank_id] = ResumeVote(fact.session, process, frozenset(departed))
-
-    def _apply_to_epochs(self, partition: Partition, fact: facts.TaskFact) -> None:
-        """Apply a fact whose epoch need not be active."""
-        _, name, epoch = fact.task
-        match fact:
-            case facts.TaskConfigured():
-                old = partition.tasks.pop(fact.task, None)
-                task = old or Task(fact.task, fact.config, partition.table)
-                task.config, task.grouped, task.tags = fact.config, fact.grouped, fact.tags
-                task.replays &= bool(task.steps)
-                partition.tasks[fact.task] = task
-            case facts.EpochArchived():
-                partition.archive_epoch(fact.task, fact.warning)
-            case facts.EpochReopened():
-                partition.reopen_epoch(fact.task)
-            case facts.ArchivedEpochsReset():
-                partition.archives[name].reset(fact.epochs, forgotten_since=epoch)
-                partition.keep_archived_rows(name)
-
-    def _count_undone_step(
-        self, partition: Partition, task: Task, fact: facts.UndoneStepCounted
-    ) -> None:
-        """Count an undone step as finished after all, with those of its rows that were dropped."""
-        slots, progress = partition.table.slots_of(fact.ids), task.progress[fact.cohort]
-        entry = progress.in_flight[fact.step]
-        if task.changes:
-            task.changes.removed.append(fact.ids[task.states[slots] == READY])
-        if task.grouped:
-            groups = partition.groups
-            awaits_version = partition.admission_slots and entry.version == partition.version
-            (groups.start if awaits_version else groups.free_slots)(partition.groups_at(slots))
-        progress.finish(fact.step)
-        if not fact.stale:
-            task.numbers[fact.cohort].take()
-        task.done += sum(entry.dropped.values())
-        task.dropped -= Counter(entry.dropped)
-        task.dropped_earlier += Counter(entry.dropped)
-        self._settle_rows(partition, task, fact.ids, None)
-
-    def _form_step(self, partition: Partition, task: Task, fact: facts.StepFormed) -> None:
-        table = partition.table
-        slots = table.slots_of(fact.ids)
-        step = Step(
-            id=fact.step,
-            cohort=fact.cohort,
-            ids=fact.ids,
-            padding=fact.padding,
-            shares=fact.shares,
-            fields=fact.fields,
-            cells=table.cells_at(slots, fact.fields),
-            row_metadata=replace(partition.row_metadata(slots), probabilities=fact.probabilities),
-            groups=table.values("group", slots),
-            kept=fact.kept,
-            totals=fact.totals,
-            fault=fact.fault,
-            mark=fact.mark,
-            generation=partition.schema.generation,
-        )
-        self.blobs.pin(step.cells)
-        self.next_step = fact.step + 1
-        if fact.padding or fact.kept is not None:
-            slots = slots[step.leasing(step.open.nonzero()[0])]
-        task.set_state(slots, LEASED)
-        task.replays |= fact.kept is not None
-        task.add(step)
-
-    def _return_rows(
-        self, partition: Partition, task: Task, step: Step, chosen: list[int] | None
-    ) -> None:
-        """Make rows of a step (None: all that are open) available to the sampler again."""
-        positions = step.close(chosen)
-        if step.number is not None:
-            task.redelivered += len(positions)
-        ids = step.ids[step.leasing(positions)]
-        task.set_state(partition.table.slots_of(ids), WAITING)
-        if chosen is None and step.number is not None:
-            task.progress[task.counter_key(step)].undo(step.id, ids)
-        if task.changes:
-            task.changes.returned.append(step.ids[positions])
-        if step.groups:
-            groups = [step.groups[position] for position in step.leasing(positions)]
-            task.spared -= sum(group.discarded for group in groups if group)
-            if task.grouped:
-                partition.groups.wait_again(step.groups_at(positions))
-
-    def _settle_rows(self, partition: Partition, task: Task, ids: Ids, reason: str | None) -> None:
-        """Mark rows as done, or as dropped for `reason`, and free those that no task needs."""
-        slots = partition.table.slots_of(ids)
-        if reason is None:
-            task.done += len(ids)
-        elif len(ids):
-            task.dropped[reason] += len(ids)
-            if task.grouped:
-                partition.groups.free_slots(partition.groups_at(slots))
-            elif reason in ("failed", "tail"):
-                partition.abandon(slots)
-        task.set_state(slots, SETTLED)
-        partition.free_settled(slots)

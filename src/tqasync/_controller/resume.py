@@ -39,7 +39,7 @@ from tqasync._controller.feed_interface import (
     ordered_feed,
 )
 from tqasync._controller.feeds.lifecycle import FeedSeeker
-from tqasync._controller.scheduling.membership import Cohort, Member, show_rank_id
+from tqasync._controller.scheduling.membership import Cohort, show_rank_id
 from tqasync._controller.scheduling.registry import Schedulers, producer_failed
 from tqasync._controller.scheduling.sampler_host import CheckedSampler, TaskFault
 from tqasync._controller.scheduling.scheduler import TaskScheduler
@@ -349,11 +349,12 @@ class ResumeHandler:
         members = [each for each in scheduler.members.values() if each.cohort.name == cohort]
         members = members if apart else list(scheduler.members.values())
         connected = [member for member in members if not member.session.expiry]
-        joined = [member for member in connected if _only_joined(member, seek.mark)]
-        rejoins = [self._schedulers.suspend(scheduler, member) for member in joined]
-        for member in members:
-            if member.session.expiry and not (member.record.has_taken_part or member.record.loaded):
+        rejoins = []
+        for member in [each for each in members if each.has_only_joined(seek.mark)]:
+            if member.session.expiry:
                 self._schedulers.suspend_until_reconnect(scheduler, member, error)
+            else:
+                rejoins.append(self._schedulers.suspend(scheduler, member))
         staying = load.restarted & {each.params.rank_id for each in connected if each.attached}
         if staying and not seek.moves:
             for other in task.rank_holders[cohort].keys() - staying:
@@ -390,16 +391,12 @@ def _votes_for(scheduler: TaskScheduler | None, state: LoadedState) -> ResumeVot
     return votes if votes and votes.mark.matches(state.mark) else None
 
 
-def _only_joined(member: Member, mark: wire.Watermark) -> bool:
-    """Whether a member has done nothing that keeps it from starting at `mark`."""
-    record = member.record
-    return not record.has_taken_part and (record.loaded is None or record.loaded.matches(mark))
-
-
 def _competitors_have_begun(scheduler: TaskScheduler, mark: wire.Watermark) -> bool:
     """Whether others are at work since this very state. They are never evicted for another."""
     task = scheduler.task
-    if all(each.session.expiry or _only_joined(each, mark) for each in scheduler.members.values()):
+    if all(
+        each.session.expiry or each.has_only_joined(mark) for each in scheduler.members.values()
+    ):
         return False
     votes = task.votes.get("")
     if mark.matches(votes.mark if votes else task.progress[""].finished):

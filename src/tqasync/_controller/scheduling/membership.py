@@ -132,6 +132,12 @@ class Member:
         """Whether it has settled every step before one that it was refused."""
         return bool(self.refused and not self.leases and self.queue and self.queue[0].fault)
 
+    def has_only_joined(self, mark: wire.Watermark | None = None) -> bool:
+        """Whether it has done nothing that keeps it from starting anew, at `mark` if given."""
+        loaded = self.record.loaded
+        has_other_state = loaded is not None and mark is not None and not loaded.matches(mark)
+        return not (self.record.has_taken_part or has_other_state)
+
     def may_take(self, rows: int) -> bool:
         limit, unacked = self.params.max_unacked, self.record.unacked
         return limit is None or not unacked or unacked + rows <= limit
@@ -230,7 +236,8 @@ class Membership:
             peer
             for peer in holder.cohort.members
             if peer.joined_at > holder.session.disconnected_since
-            and not (peer.session.expiry or peer.record.has_taken_part)
+            and not peer.session.expiry
+            and peer.has_only_joined()
         ]
 
     def cohort(self, name: str) -> Cohort:

@@ -14,7 +14,7 @@ from tests.controller.test_sparse_fields import at_most
 from tests.logs import capture_warnings
 from tqasync import ConfigError, Full, Timeout
 from tqasync import _wire as wire
-from tqasync._controller.scheduling import scheduler
+from tqasync._controller.scheduling import step_size
 from tqasync._controller.state import bookkeeping
 from tqasync.samplers.group import WholeGroups
 from tqasync.samplers.priority import Priority
@@ -205,7 +205,7 @@ def test_a_write_a_get_and_a_step_that_can_never_fit_are_refused_by_name(client)
 def test_a_step_of_too_many_repeats_is_refused_before_they_are_made(
     client, monkeypatch, config, text
 ):
-    monkeypatch.setattr(scheduler, "_FEW_DRAWS", 100)
+    monkeypatch.setattr(step_size, "_FEW_DRAWS", 100)
     tags = [msgpack.encode({"priority": 1, "text": "a" * text})]
     client.call(wire.Write, *client.store("p", [{"x": 0}]), tags)
     client.call(wire.Seal, "p")

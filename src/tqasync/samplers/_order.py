@@ -1,7 +1,7 @@
 """Gives each row its sort key under `fifo` and `shuffle`, by which a task resumes."""
 
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import Protocol, TypeAlias, runtime_checkable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,6 +9,15 @@ from numpy.typing import NDArray
 from tqasync.protocols import Ids
 
 Keys: TypeAlias = NDArray[np.float64]
+
+
+@runtime_checkable
+class SupportsFullSteps(Protocol):
+    """A sampler that the controller need not ask while it has fewer rows than a step takes."""
+
+    @classmethod
+    def _full_steps(cls) -> bool:
+        """Whether it drops no row, and selects only for a request that its rows meet."""
 
 
 class FifoOrder:

@@ -29,6 +29,10 @@ class Fifo:
     def rewind_order(self, epoch: int) -> PlaceOrder | None:
         return FifoOrder() if type(self) is Fifo else None
 
+    @classmethod
+    def _full_steps(cls) -> bool:
+        return cls is Fifo
+
     def add(self, rows: Rows) -> None:
         if rows.returned:
             self._deque.prepend(rows.ids)
@@ -61,6 +65,10 @@ class _FifoByUnit:
         self._queues: dict[str, OrderedDict[int, int]] = {}  # unit -> id -> index in the order
         self._unit_of: dict[int, str] = {}
         self._first = self._last = 0
+
+    @classmethod
+    def _full_steps(cls) -> bool:
+        return True
 
     def add(self, rows: Rows) -> None:
         pairs = list(zip(rows.ids.tolist(), self._locality.units_of(rows.ids), strict=True))

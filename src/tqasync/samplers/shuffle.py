@@ -51,6 +51,10 @@ class Shuffle:
     def rewind_order(self, epoch: int) -> PlaceOrder | None:
         return self.order(epoch) if type(self) is Shuffle else None
 
+    @classmethod
+    def _full_steps(cls) -> bool:
+        return cls is Shuffle
+
     def explain_wait(self, ready: int, size: int) -> str | None:
         if type(self) is not Shuffle or self._window is None:
             return None

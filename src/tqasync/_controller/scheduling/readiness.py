@@ -84,6 +84,13 @@ class ReadinessTracker:
         if self._ledger.journaled:
             sampler.journaled_as = task.key
 
+    @property
+    def only_queues_rows(self) -> bool:
+        """Whether a new row just waits in the sampler, until there are enough for a whole step."""
+        task = self._task
+        is_plain = self.fields is not None and self._versions is None and not self.clears
+        return is_plain and self.sampler.awaits_full_steps and not (task.goal or task.grouped)
+
     def close(self) -> None:
         """Forget the sampler. The next one is told of every row again."""
         self._task.reset_ready()

@@ -24,6 +24,7 @@ from tqasync._schema import FieldKey, field_name
 from tqasync._wire import SIZE, TaskConfig, TaskKey, Watermark
 from tqasync.errors import ConfigError, SchemaError
 from tqasync.protocols import Ids, PlaceOrder, Request, SamplerFactory, Selection
+from tqasync.samplers._order import SupportsFullSteps
 
 logger = logging.getLogger("tqasync.controller.dealing.sampling")
 
@@ -113,6 +114,10 @@ class CheckedSampler:
             raise ConfigError(
                 f"sampler {self._name!r} refused sampler_options={config.sampler_options}: {error}"
             ) from error
+        kind = type(sampler)  # since a wrapper that forwards the method may still select otherwise
+        self.awaits_full_steps = issubclass(kind, SupportsFullSteps) and kind._full_steps()
+        """Whether it is known to select and drop nothing while it has less than a step."""
+
         required = ("add", "retag", "remove", "select")
         if missing := [name for name in required if not hasattr(sampler, name)]:
             raise ConfigError(

@@ -37,8 +37,8 @@ The state machine of a step's life:
 from bisect import bisect_left
 from collections.abc import Callable, Iterable
 from functools import partial
+from math import inf
 
-import numpy as np
 from msgspec.structs import replace
 
 from tqasync import _wire as wire
@@ -48,18 +48,15 @@ from tqasync._controller.scheduling.locality import TaskLocality
 from tqasync._controller.scheduling.membership import Cohort, Member, Membership
 from tqasync._controller.scheduling.readiness import ReadinessTracker, unbalanced
 from tqasync._controller.scheduling.sampler_host import CheckedSampler, Choice, TableRows, TaskFault
+from tqasync._controller.scheduling.step_size import StepSizeLimit
 from tqasync._controller.sessions import LikeWaits, ParkedRequest, Session
 from tqasync._controller.state import Ledger, Partition, Slots, facts
-from tqasync._controller.state.bookkeeping import read_bytes, repeats_bytes
 from tqasync._controller.state.task import LEASED, READY, WAITING, MemberRecord, Step, Task
-from tqasync._formatting import show_count, show_rows
+from tqasync._formatting import show_rows
 from tqasync._schema import field_key, show_field
 from tqasync.errors import ConfigError, Error, SchemaError
 from tqasync.protocols import Request
 from tqasync.samplers._packing import pack
-
-_FEW_DRAWS = 1 << 16  # that a sampler makes in a moment
-_NO_SLOTS: Slots = np.empty(0, np.intp)
 
 
 class TaskScheduler:
@@ -74,6 +71,7 @@ class TaskScheduler:
         """The attached consumers, by stream."""
 
         self.acks = AckHandler(ledger, self.membership)
+        self._size_limit = StepSizeLimit(ledger.bookkeeping, partition, task)
         self.readiness: ReadinessTracker | None = None
         self.latest: tuple[int, list[int] | None] | None = None
         """The partition's version when the last step started, and those of that step's rows."""
@@ -322,9 +320,9 @@ class TaskScheduler:
         # A tail is dropped only for a member that asks: until then rows may still join it.
         last = self._complete and (config.tail != "drop" or member in self.idle)
         flush = member in self._overdue or (member in self.idle and self._holds_up_groups)
-        size = config.step_size
+        size, fields = config.step_size, len(self.readiness.fields)
         request = Request(
-            size=size if size <= _FEW_DRAWS else self._bounded_size(),
+            size=self._size_limit.size_to_request(fields),
             sealed=last,
             flush=flush,
             epoch=task.key[2],
@@ -339,7 +337,7 @@ class TaskScheduler:
                 raise sampler.fault(f"neither selects nor drops the last {left} rows")
             return False
         if choice.size == request.size < size:
-            self._check_step_size(size, repeats=size)
+            self._size_limit.check(size, fields, repeats=size)
         for reason, rows in choice.dropped.items():
             self._ledger.apply(facts.RowsDropped(task.key, rows, reason))
         if last and config.tail == "drop" and choice.size < config.step_size:
@@ -357,33 +355,6 @@ class TaskScheduler:
         """Whether a member gets no new step while the task's steps pass the bookkeeping bound."""
         return member not in self.idle or self.has_too_many_draws
 
-    def _bounded_size(self) -> int:
-        """The size to request of the sampler: a step's, unless that many draws could never fit.
-
-        Then it is just above the rows that the sampler has. One that draws with replacement fills
-        it at little cost, and is refused. Any other selects what it would for a whole step.
-        """
-        size = self.task.config.step_size
-        if self._refusal(size, size, _NO_SLOTS):
-            return min(size, max(self.task.count(READY), _FEW_DRAWS) + 1)
-        return size
-
-    def _check_step_size(self, rows: int, repeats: int, slots: Slots = _NO_SLOTS) -> None:
-        """Raise `TaskFault` if a step is too large. `repeats` of its rows may repeat `slots`."""
-        if reason := self._refusal(rows, repeats, slots):
-            raise TaskFault(f"in {self.partition} cannot go on: {reason}")
-
-    def _refusal(self, rows: int, repeats: int, slots: Slots) -> str:
-        """Why a step can never fit in the controller's bookkeeping. Empty if it can."""
-        assert self.readiness is not None
-        bookkeeping, fields = self._ledger.bookkeeping, len(self.readiness.fields or ())
-        nbytes = read_bytes(rows, fields) + repeats_bytes(repeats, self.task.table, slots)
-        if nbytes <= bookkeeping.ceiling:
-            return ""
-        what = f"a step of {show_count(rows, 'row')} of {show_count(fields, 'field')}"
-        remedy = "lower `batch_size`, read fewer fields"
-        return bookkeeping.too_large(what, nbytes, bookkeeping.ceiling, remedy)
-
     def _add_step(self, readiness: ReadinessTracker, choice: Choice, cohort: Cohort) -> None:
         """Pack a sampler's choice into shares, and queue the step for a cohort's members.
 
@@ -395,8 +366,7 @@ class TaskScheduler:
         if config.tail == "pad":
             missing = (config.step_size - choice.size) * max(choice.sizes or [1])
         repeats = missing if choice.kept is None else missing + rows
-        if repeats or read_bytes(rows, len(fields)) > self._ledger.bookkeeping.bound:
-            self._check_step_size(rows + missing, repeats, slots)
+        self._size_limit.check(rows + missing, len(fields), repeats, slots)
         lengths, totals, fault = None, {}, None
         try:
             totals = _totals(task, TableRows(task.table, slots)) if config.totals else {}
@@ -570,6 +540,24 @@ class TaskScheduler:
         self._ledger.apply(facts.TaskRepositioned(self.task.key, mark))
 
     # What other parts of the controller ask
+
+    def rows_needed(self) -> float:
+        """How many rows must be appended before `advance` can do more than mark them as ready.
+
+        Call this right after `advance`. It may be too low, but is never too high.
+        """
+        task, readiness = self.task, self.readiness
+        if readiness is None:
+            return inf
+        if not readiness.only_queues_rows or self._overdue or self._holds_up_groups:
+            return 1
+        missing = task.config.step_size - task.count(READY) - task.count(WAITING)
+        if missing > 0 and not task.count(READY) and self.idle:
+            has_max_wait = (member.params.max_wait is not None for member in self.idle)
+            return 1 if any(has_max_wait) else missing  # which decides whether the task is starved
+        if missing > 0:
+            return missing
+        return 1 if self._prefetching or task.count(READY) < task.config.step_size else inf
 
     @property
     def has_too_many_draws(self) -> bool:

@@ -15,6 +15,7 @@ import msgspec
 from aiohttp import web
 
 from tqasync._net.address import FINGERPRINT, Address
+from tqasync._net.channel import Channel
 from tqasync._net.outages import OutagePolicy
 from tqasync._plugins import BACKENDS, built_in, scheme_of
 from tqasync._settings import Settings
@@ -89,6 +90,9 @@ class Host(Protocol):
 
     def routes(self) -> list[web.RouteDef]: ...
 
+    def serve_in_band(self, session: str, channel: Channel[Any]) -> None:
+        """Take the payloads of a session's channel. It is called for each socket of the session."""
+
     def start(self) -> None:
         """Begin background work. The controller is now certain to run, and may write its state."""
 
@@ -96,6 +100,13 @@ class Host(Protocol):
         """End background work and open sockets, so that the HTTP server can stop."""
 
     async def aclose(self) -> None: ...
+
+
+class SupportsInBand(Protocol):
+    """A client's `Storage` that can send and receive payloads on the channel to its controller."""
+
+    def use_channel(self, channel: Channel[Any], /) -> None:
+        """Let `put_now` store a blob by this channel, ahead of the channel's next message."""
 
 
 @dataclass(frozen=True)

@@ -104,8 +104,8 @@ async def test_a_put_happens_once_though_nothing_was_heard_since_an_earlier_rest
     async with proxy_to(controller.address) as proxy, tqasync.connect(proxy.address) as tq:
         connection = tq._client.connection
         await tq.put("p", rows([0]))
-        reconnected, start_over = asyncio.Event(), connection._resend_after_restart
-        connection._resend_after_restart = lambda: (start_over(), reconnected.set())
+        reconnected, start_over = asyncio.Event(), connection.channel.reset
+        connection.channel.reset = lambda *how: (start_over(*how), reconnected.set())
         controller.restart()
         await reconnected.wait()
         proxy.losing = "replies"

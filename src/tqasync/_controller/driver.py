@@ -4,7 +4,7 @@ import asyncio
 import logging
 import os
 import socket as sockets
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import suppress
 from functools import partial
 
@@ -49,6 +49,9 @@ class ControllerDriver:
         self._senders: set[str] = set()  # of the messages that caused them
         self._failed = False
         self._timer: asyncio.TimerHandle | None = None
+        self.on_connect: Callable[[str, Channel[wire.ToController]], None] | None = None
+        """Is given a session and its channel, before each of its sockets is served."""
+
         self.stopped: asyncio.Future[str] = self._loop.create_future()
         """Why the controller stops. Once this is set, it answers nothing more."""
 
@@ -136,6 +139,8 @@ class ControllerDriver:
         self._run()
         self._commit()  # a client that was welcomed is known to the next controller too
         channel = self._channels[session]
+        if self.on_connect:
+            self.on_connect(session, channel)
 
         async def exchange() -> None:
             greeting = replace(welcome, lineage=self._machine.ledger.lineage)

@@ -57,7 +57,9 @@ class Channel(Generic[Incoming]):
         """With `confirm_after_commit`, messages are confirmed only by `confirm_committed`."""
         self._confirm_after_commit = confirm_after_commit
         self._committed = 0
-        self._decoder = msgpack.Decoder(tuple[int, int, list[incoming | memoryview]])
+        self._decoder: msgpack.Decoder[tuple[int, int, list[Any]]] = msgpack.Decoder(
+            tuple[int, int, list[incoming | memoryview]]
+        )
         self._loop = asyncio.get_running_loop()
         self._state: _SocketState | None = None
         self._replying = self._write_scheduled = False

@@ -116,6 +116,7 @@ async def run_service(
             host = backend.host(context)
             stack.push_async_callback(host.aclose)
             routes += host.routes()
+            driver.on_connect = host.serve_in_band
         else:
             storage = await plugins.open_storage(site, settings.warn_after)
             start_collecting(BlobCollectors.EVERYTHING, storage)

@@ -27,6 +27,7 @@ async def run_unit(controller: Address, settings: Settings) -> AsyncIterator[Uni
         server = UnitServer(address, settings)
         stack.push_async_callback(server.aclose)
         await stack.enter_async_context(serving(sock, address, server.routes(), settings))
+        stack.callback(server.stop)
         # The controller is told first, so that clients stop coming before the memory goes.
         stack.push_async_callback(attachment.aclose)
         await attachment.attach(server.info)

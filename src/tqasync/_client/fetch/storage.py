@@ -8,7 +8,7 @@ from typing import TypeVar
 from tqasync import protocols
 from tqasync._async.tasks import CloseGuard, shielded, with_timeout
 from tqasync._client.connection import SLACK, Connection
-from tqasync._hosting import find_hosted
+from tqasync._hosting import SupportsInBand, find_hosted
 from tqasync._net.address import Address
 from tqasync._plugins import open_storage, supports
 from tqasync._settings import Settings
@@ -28,7 +28,10 @@ async def connect_with_storage(
     try:
         await connection.open(wait=wait)
         site = site_for(connection, settings)
-        return connection, site, await open_storage(site, settings.warn_after)
+        storage = await open_storage(site, settings.warn_after)
+        if supports(storage, SupportsInBand):
+            storage.use_channel(connection.channel)
+        return connection, site, storage
     except BaseException:
         await shielded(connection.aclose(lost=False, no_orphans=True))
         raise

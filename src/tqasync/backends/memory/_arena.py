@@ -130,6 +130,41 @@ class Arena:
                 raise blob_missing(address)
 
 
+class LentSlab:
+    """A slab that a writer fills from its start. The default one has no room."""
+
+    __slots__ = ("_unit", "room", "size", "stamp", "start")
+
+    def __init__(self, unit: str, start: int = 0, size: int = 0, stamp: int = 0) -> None:
+        self._unit = unit
+        self.start = start
+        self.size = self.room = size
+        self.stamp = stamp
+        """That of the next blob."""
+
+    def reserve(self, size: int) -> str | None:
+        """Take the next range for a blob of this size, and return its name. None if none fits."""
+        room, stamp, taken = self.room, self.stamp, footprint(size)
+        if taken + HEADER > room:
+            return None
+        self.room, self.stamp = room - taken, stamp + 1
+        return f"{self._unit}-{self.start + self.size - room:x}-{stamp:x}"
+
+    def append(self, arena: Arena, buffers: Sequence[memoryview], size: int) -> str | None:
+        """`reserve` a blob, and write it."""
+        end = self.start + self.size
+        offset, stamp = end - self.room, self.stamp
+        if name := self.reserve(size):
+            memory, words, at = arena.bytes, arena.words, offset + HEADER
+            for buffer in buffers:
+                memory[at : (at := at + len(buffer))] = buffer
+            # In this order the chain is whole at whatever instant the process is killed.
+            word, next_word = offset // 8, (end - self.room) // 8
+            words[next_word], words[next_word + 1] = 0, END
+            words[word], words[word + 1] = stamp, size
+        return name
+
+
 def slice_of(payload: memoryview, blob: str, offset: int, size: int) -> memoryview:
     """A range of a blob's payload. Raises `DataLost` if the blob is too short."""
     part = payload[offset : offset + size]

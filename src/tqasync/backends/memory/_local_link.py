@@ -11,15 +11,7 @@ from typing import Any, Self, TypeAlias, TypeVar, cast
 from tqasync._async.tasks import TaskSet, ignore_outcome
 from tqasync._hosting import UnitInfo
 from tqasync._net.sockets import readable, register_socket
-from tqasync.backends.memory._arena import (
-    END,
-    HEADER,
-    LARGE,
-    Arena,
-    BlobAddress,
-    footprint,
-    slice_of,
-)
+from tqasync.backends.memory._arena import HEADER, LARGE, Arena, BlobAddress, LentSlab, slice_of
 from tqasync.backends.memory._copier import Copier, Copy
 from tqasync.backends.memory._pages import HUGE_PAGE, make_huge, map_aligned
 from tqasync.backends.memory._protocol import (
@@ -58,7 +50,7 @@ class LocalLink:
         self._socket_lock = asyncio.Lock()
         self._refills: dict[bool, asyncio.Task[bool]] = {}  # by whether it may overcommit
         self._refill_lock = asyncio.Lock()
-        self._next = self._end = self._stamp = 0  # the unused part of the slab
+        self._slab = LentSlab(unit)
 
     @classmethod
     async def open(cls, unit: UnitInfo, token: str, writer: str) -> Self | None:
@@ -94,7 +86,7 @@ class LocalLink:
         size = sum(map(len, buffers))
         if size > LARGE:
             return await self._put_large(buffers, size, overcommit)
-        while self._next + footprint(size) + HEADER > self._end:
+        while not (name := self._slab.append(self._arena, buffers, size)):
             refill = self._refills.get(overcommit)
             if refill is None or refill.done():
                 refill = self._refills[overcommit] = self._tasks.start(
@@ -103,33 +95,21 @@ class LocalLink:
                 refill.add_done_callback(ignore_outcome)
             if not await asyncio.shield(refill):
                 raise unit_full(size)
-        return self._append_to_slab(buffers, size)
+        return name
 
     def put_now(self, buffers: Sequence[memoryview]) -> str | None:
         """Store a small blob in the current slab. None if that would need a request."""
         size = sum(map(len, buffers))
-        fits = size <= LARGE and self._next + footprint(size) + HEADER <= self._end
-        return self._append_to_slab(buffers, size) if fits else None
-
-    def _append_to_slab(self, buffers: Sequence[memoryview], size: int) -> str:
-        arena, offset, stamp = self._arena, self._next, self._stamp
-        self._next, self._stamp = offset + footprint(size), stamp + 1
-        at = offset + HEADER
-        for buffer in buffers:
-            arena.bytes[at : (at := at + len(buffer))] = buffer
-        # In this order the chain is whole at whatever instant the process is killed.
-        arena.set_header(self._next, 0, END)
-        arena.set_header(offset, stamp, size)
-        return str(BlobAddress(self._unit, offset, stamp))
+        return self._slab.append(self._arena, buffers, size) if size <= LARGE else None
 
     async def _new_slab(self, size: int, overcommit: bool) -> bool:
         """Exchange the slab for one that fits a blob of this size. False if there is no room."""
         async with self._refill_lock:  # each request releases the slab that the last one got
-            self._next = self._end = 0
-            start, size, self._stamp, _ = await self._request(Op.SLAB, size, overcommit)
+            self._slab = LentSlab(self._unit)
+            start, size, stamp, _ = await self._request(Op.SLAB, size, overcommit)
             if start + size > len(self._arena.bytes):
                 self._remap()
-            self._next, self._end = start, start + size
+            self._slab = LentSlab(self._unit, start, size, stamp)
         return size > 0
 
     async def _put_large(self, buffers: Sequence[memoryview], size: int, overcommit: bool) -> str:
@@ -259,7 +239,7 @@ class LocalLink:
 
     async def aclose(self) -> None:
         await self._tasks.cancel()
-        self._next = self._end = 0
+        self._slab = LentSlab(self._unit)
         self._copier.close()  # the unit may reuse our ranges from the moment the socket closes
         self._socket.close()
         os.close(self._descriptor)

@@ -2,7 +2,8 @@
 
 On its host, over a Unix socket: the client sends a `GREETING` and gets the arena's descriptor.
 Then each `REQUEST` gets a `REPLY`, except that `Op.LOCATE` sends and gets a run of `ADDRESS`es.
-From elsewhere, over HTTP: a body is the bytes and then their 64-bit XXH3.
+From elsewhere: a `SmallPut` or a `SmallGet` on a WebSocket that stays open, and anything larger
+over HTTP. A body, like the answer to a `SmallGet`, is the bytes and then their 64-bit XXH3.
 """
 
 import asyncio
@@ -11,6 +12,7 @@ import socket
 from collections.abc import AsyncIterator, Iterable, Iterator
 from enum import IntEnum
 from struct import Struct
+from typing import Annotated, TypeAlias
 
 import msgspec
 from aiohttp import StreamReader
@@ -25,7 +27,12 @@ REPLY = Struct("<QQQQ")  # an offset, a size (0: no room), a stamp, the first fr
 ADDRESS = Struct("<QQ")  # an offset and a stamp
 MAX_LOCATED = 1024  # blobs in one request, so that it and its reply fit in a socket's buffer
 DIGEST_SIZE = 8
+MAX_SMALL_GET = 2 << 20
+MAX_SMALL_REQUEST = LARGE + (64 << 10)
 _PIECE = 1 << 20
+
+_Natural: TypeAlias = Annotated[int, msgspec.Meta(ge=0)]
+Spans: TypeAlias = list[tuple[str, _Natural, _Natural]]
 
 
 class Op(IntEnum):
@@ -41,6 +48,22 @@ class Listing(msgspec.Struct, frozen=True):
 
     version: int = msgspec.field(name="version")
     units: list[UnitInfo] = msgspec.field(name="units")
+
+
+class SmallPut(msgspec.Struct, tag="put", array_like=True):
+    """Store a blob of up to `LARGE` bytes. The answer is its name."""
+
+    writer: Annotated[str, msgspec.Meta(min_length=1)]
+    key: str
+    overcommit: bool
+    data: memoryview
+    digest: bytes
+
+
+class SmallGet(msgspec.Struct, tag="get", array_like=True):
+    """Read up to `MAX_SMALL_GET` bytes."""
+
+    spans: Spans
 
 
 def local_key(token: str, socket_name: str) -> bytes:

@@ -4,6 +4,7 @@ import asyncio
 import logging
 from contextlib import closing, suppress
 from functools import partial
+from typing import Any
 
 from aiohttp import ClientSession, ClientWebSocketResponse, WSMessageTypeError, WSMsgType, web
 from msgspec import DecodeError, msgpack
@@ -12,6 +13,7 @@ from tqasync import _wire as wire
 from tqasync._async.tasks import TaskSet
 from tqasync._hosting import HostContext, UnitInfo
 from tqasync._net.address import Address
+from tqasync._net.channel import Channel
 from tqasync._net.http import Dialer, open_session
 from tqasync._net.outages import OutagePolicy
 from tqasync._net.silence import watch_peer
@@ -75,8 +77,12 @@ class UnitRegistry:
             web.get("/attach", self._attach),
         ]
 
+    def serve_in_band(self, session: str, channel: Channel[Any]) -> None:
+        self._own.serve_in_band(session, channel)
+
     async def stop(self) -> None:
         """Close every socket, which stops the units."""
+        self._own.stop()
         await self._tasks.cancel()
 
     async def aclose(self) -> None:

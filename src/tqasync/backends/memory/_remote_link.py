@@ -1,34 +1,45 @@
-"""Reads and writes a unit on any host over HTTP, with a checksum."""
+"""Reads and writes a unit on any host over the network, with a checksum."""
 
 import asyncio
 import secrets
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from aiohttp import ClientSession
 from msgspec import msgpack
+from xxhash import xxh3_64_digest
 
 from tqasync._async.tasks import TaskSet
 from tqasync._hosting import UnitInfo
 from tqasync._net import http
 from tqasync._net.address import Address
 from tqasync._net.outages import OutagePolicy
+from tqasync._net.pipelining import PipelineClient
 from tqasync._wire import decode_as
-from tqasync.backends.memory._arena import footprint
-from tqasync.backends.memory._protocol import receive, with_digest
+from tqasync.backends.memory._arena import LARGE, footprint
+from tqasync.backends.memory._protocol import (
+    MAX_SMALL_GET,
+    MAX_SMALL_REQUEST,
+    SmallGet,
+    SmallPut,
+    receive,
+    with_digest,
+)
 from tqasync.backends.memory._unit import unit_full
 from tqasync.errors import DataLost, Disconnected, Error
 from tqasync.protocols import Read
 
 T = TypeVar("T")
 
-_SMALL_UPLOAD = 256 << 10
-
 
 class RemoteLink:
-    """A client of one unit's HTTP routes. Puts and gets are retried through an outage."""
+    """A client of one unit's routes. Puts and gets are retried through an outage.
+
+    Small ones share a socket that stays open. Large ones are streamed over HTTP, and so are
+    retries: a request can limit its time to connect, and still wait for a unit that is only paused.
+    """
 
     def __init__(
         self,
@@ -41,6 +52,7 @@ class RemoteLink:
         """`extra` is how many seconds longer than `policy` says to retry."""
         self._retry = partial(policy.run, extra=extra)
         self._request = partial(http.post, session, address)
+        self._pipeline = PipelineClient(address, "/blobs", session.timeout.sock_connect or 0)
         self._address = address
         self._writer = writer
         self._tasks = TaskSet()
@@ -70,27 +82,34 @@ class RemoteLink:
     ) -> str:
         """Upload one blob. Idempotent: for each key the unit keeps one blob."""
         size = sum(map(len, buffers))
+        if size <= LARGE and within is None:
+            data = b"".join(buffers)
+            put = SmallPut(self._writer, key, overcommit, memoryview(data), xxh3_64_digest(data))
+            return (await self._pipeline.request(msgpack.encode(put))).decode()
         # Asking first spares a full unit the upload.
-        if size > _SMALL_UPLOAD and not overcommit and footprint(size) > await self._room(within):
+        if size > LARGE and not overcommit and footprint(size) > await self._room(within):
             raise unit_full(size)
-        body: Any = with_digest(buffers)
-        if size <= _SMALL_UPLOAD:
-            body = b"".join([piece async for piece in body])
         path = f"/blobs/put?writer={self._writer}&size={size}&overdraw={overcommit:d}&key={key}"
-        async with self._request(path, body, within) as response:
+        async with self._request(path, with_digest(buffers), within) as response:
             return await response.text()
 
     async def get(self, reads: Sequence[Read]) -> None:
         await self._retry(partial(self._download, reads))
 
     async def _download(self, reads: Sequence[Read], within: float | None) -> None:
-        ranges = msgpack.encode([(blob, offset, len(into)) for blob, offset, into in reads])
-        async with self._request("/blobs/get", ranges, within) as response:
-            if not await receive(response.content, [read.into for read in reads]):
-                raise DataLost(
-                    f"bytes from the unit at {self._address.endpoint} fail their checksum: "
-                    "they were freed while being read, or damaged on the way"
-                )
+        spans = [(blob, offset, len(into)) for blob, offset, into in reads]
+        size = sum([size for _, _, size in spans])
+        small = msgpack.encode(SmallGet(spans)) if size <= MAX_SMALL_GET and within is None else b""
+        if 0 < len(small) < MAX_SMALL_REQUEST:
+            is_intact = _scatter(await self._pipeline.request(small), reads, size)
+        else:
+            async with self._request("/blobs/get", msgpack.encode(spans), within) as response:
+                is_intact = await receive(response.content, [read.into for read in reads])
+        if not is_intact:
+            raise DataLost(
+                f"bytes from the unit at {self._address.endpoint} fail their checksum: "
+                "they were freed while being read, or damaged on the way"
+            )
 
     async def delete(self, blobs: Sequence[str]) -> None:
         await self._post("/blobs/delete", list(blobs))
@@ -114,3 +133,14 @@ class RemoteLink:
 
     async def aclose(self) -> None:
         await self._tasks.cancel()  # the session belongs to whoever made this link
+        await self._pipeline.aclose()
+
+
+def _scatter(answer: bytes, reads: Sequence[Read], size: int) -> bool:
+    """Fill the reads, `size` bytes in all, from an answer. False if that fails its digest."""
+    data, at = memoryview(answer), 0
+    if xxh3_64_digest(data[:size]) != data[size:]:
+        return False
+    for _, _, into in reads:
+        into[:] = data[at : (at := at + len(into))]
+    return True

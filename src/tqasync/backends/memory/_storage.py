@@ -15,10 +15,12 @@ from tqasync._async.tasks import CloseGuard, TaskSet, for_each, shielded
 from tqasync._hosting import SPILL, Spill, UnitInfo
 from tqasync._net import http
 from tqasync._net.address import Address
+from tqasync._net.channel import Channel
 from tqasync._net.outages import SHORT_SECONDS, OutagePolicy, suggested_policy
 from tqasync._plugins import open_storage
 from tqasync._settings import Settings
 from tqasync._wire import Welcome
+from tqasync.backends.memory._in_band import InBandLink
 from tqasync.backends.memory._local_link import LocalLink
 from tqasync.backends.memory._protocol import Listing
 from tqasync.backends.memory._remote_link import RemoteLink
@@ -28,6 +30,7 @@ from tqasync.protocols import Read, Site, Span, View, unit_of
 
 logger = logging.getLogger("tqasync.client.storage")
 
+_SPILLED = f"{SPILL}-"
 _CONCURRENT_UNITS = 8
 _REDIAL_DELAY = 0.05
 _REPORT_SECONDS = 4.0
@@ -38,17 +41,25 @@ _REPORT_SECONDS = 4.0
 class UnitClient:
     """The connection to the controller's own unit, which lasts as long as the controller.
 
-    It uses shared memory if the unit is on this host, and HTTP otherwise.
+    It uses shared memory if the unit is on this host, and the network otherwise.
     """
 
     unit: str
     remote: RemoteLink
     local: LocalLink | None
+    in_band: InBandLink | None = None
+    """Only for the controller's own unit, in a client that has a session and no `local`."""
 
     async def put(self, buffers: Sequence[memoryview], overcommit: bool) -> str:
         return await (self.local or self.remote).put(buffers, overcommit)
 
     async def get(self, reads: Sequence[Read]) -> None:
+        if in_band := self.in_band:
+            if in_band.holds(reads[0].blob) and in_band.get_now(
+                [(into, [(blob, offset, len(into))]) for blob, offset, into in reads]
+            ):
+                return
+            in_band.subscribe()
         await (self.local or self.remote).get(reads)
 
     async def view(self, wanted: ViewSpecs) -> list[View | None]:
@@ -111,6 +122,7 @@ class UnitDirectory:
         self._closing = TaskSet()
         self._updating = asyncio.Lock()
         self._socket: aiohttp.ClientWebSocketResponse | None = None
+        self._channel: Channel[Any] | None = None
         self._version = -1
         self._rotation = random.SystemRandom().randrange(1 << 16)
         self.clients: dict[str, UnitClient] = {}
@@ -121,6 +133,11 @@ class UnitDirectory:
         if not await self._receive_listing(self._socket):
             await self.refresh()
         self._tasks.start(self._follow_listings(self._socket))
+
+    def use_channel(self, channel: Channel[Any]) -> None:
+        """Reach the controller's own unit in band too, unless it is mapped."""
+        self._channel, own = channel, next(iter(self.clients.values()))
+        own.in_band = None if own.local else InBandLink(own.unit, channel)
 
     async def refresh(self) -> None:
         """Fetch the current listing, without waiting for the controller to push it."""
@@ -197,6 +214,8 @@ class UnitDirectory:
             own, *attached = listing.units
             if own.id not in self.clients:  # at first, and after a restart of the controller
                 self.clients = {own.id: await self._open_client(own, is_own=True), **self.clients}
+                if self._channel:
+                    self.use_channel(self._channel)
             for unit in self.clients.keys() - {info.id for info in listing.units}:
                 self._closing.start(self.clients.pop(unit).aclose())
             for info in attached:
@@ -233,7 +252,7 @@ class MemoryStorage:
 
     def checks(self, blob: str) -> bool:
         """Whether `get` itself notices damage to this blob, so that its cells need no checksums."""
-        return unit_of(blob) != SPILL
+        return not blob.startswith(_SPILLED)
 
     @property
     def local_units(self) -> tuple[str, ...]:
@@ -242,6 +261,9 @@ class MemoryStorage:
     async def refresh_units(self) -> None:
         """Fetch the current list of units."""
         await self._directory.refresh()
+
+    def use_channel(self, channel: Channel[Any]) -> None:
+        self._directory.use_channel(channel)
 
     async def put(self, buffers: Sequence[memoryview]) -> str:
         if self._spill or len(self._directory.clients) > 1:
@@ -254,9 +276,12 @@ class MemoryStorage:
 
     def put_now(self, buffers: Sequence[memoryview]) -> str | None:
         """`put` without waiting, if a slab that this client already holds has room."""
-        for client in self._directory.clients.values():
+        clients = self._directory.clients
+        for client in clients.values():
             if client.local and (name := client.local.put_now(buffers)):
                 return name
+            if client.in_band and len(clients) == 1:  # else its unit is the last in `write_order`
+                return client.in_band.put_now(buffers, overcommit=self._spill is None)
         return None
 
     async def _put_in_memory(self, buffers: Sequence[memoryview], *, overcommit: bool) -> str:
@@ -284,13 +309,16 @@ class MemoryStorage:
         await for_each(by_unit, get_from, limit=_CONCURRENT_UNITS)
 
     def maps(self, blobs: Iterable[str]) -> bool:
-        """Whether the first blob is in a mapped unit, so that `get_now` is worth a try."""
-        return self._local_link(blobs) is not None
+        """Whether the first blob is mapped or was pushed, so that `get_now` is worth a try."""
+        return self._link_holding(next(iter(blobs), "")) is not None
 
     def get_now(self, targets: Sequence[tuple[memoryview, Sequence[Span]]]) -> bool:
-        """Fill each target with its spans, end to end, if one mapped unit holds them all."""
-        link = self._local_link(spans[0][0] for _, spans in targets if spans)
-        return link is not None and link.get_now(targets)
+        """Fill each target with its spans, end to end, if one link has them all in this process."""
+        for _, spans in targets:
+            if spans:
+                link = self._link_holding(spans[0][0])
+                return link is not None and link.get_now(targets)
+        return False
 
     async def view(self, wanted: ViewSpecs) -> list[View | None]:
         """Each view that is wanted, or None where its spans must be copied by `get`."""
@@ -301,9 +329,10 @@ class MemoryStorage:
                 views = [old or new for old, new in zip(views, await local.view(left), strict=True)]
         return views
 
-    def _local_link(self, blobs: Iterable[str]) -> LocalLink | None:
-        client = self._directory.clients.get(unit_of(next(iter(blobs), "")))
-        return client.local if client else None
+    def _link_holding(self, blob: str) -> LocalLink | InBandLink | None:
+        if (client := self._directory.clients.get(unit_of(blob))) is None:
+            return None
+        return client.in_band if client.in_band and client.in_band.holds(blob) else client.local
 
     async def delete(self, blobs: Sequence[str]) -> None:
         # The spill comes first, since it outlasts the controller.

@@ -353,6 +353,10 @@ class Download:
                 part = self._unit.payload(self._names[blob])[offset : offset + size]
             yield part
 
+    def joined(self) -> bytearray:
+        """A copy of all the bytes. The unit must have done no other work since this was made."""
+        return bytearray().join(self._parts)
+
     def is_intact(self) -> bool:
         """Whether no blob has been freed meanwhile, after which its bytes may have changed."""
         return all(map(self._unit.holds, self._names.values()))

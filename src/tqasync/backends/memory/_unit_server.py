@@ -1,4 +1,4 @@
-"""A storage unit's servers: shared memory for its own host, and HTTP for every other."""
+"""A storage unit's servers: shared memory for its own host, and the network for every other."""
 
 import asyncio
 import hmac
@@ -9,20 +9,32 @@ import sys
 from collections import OrderedDict
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Annotated
+from typing import Any
 
 from aiohttp import web
-from msgspec import Meta, msgpack
+from msgspec import msgpack
+from xxhash import xxh3_64_digest
 
 from tqasync._async.tasks import TaskSet
 from tqasync._hosting import UnitInfo
 from tqasync._net.address import Address
+from tqasync._net.channel import Channel
+from tqasync._net.pipelining import PipelineServer
 from tqasync._net.sockets import register_socket
 from tqasync._settings import Settings
 from tqasync._wire import VERSION, decode, decode_as
 from tqasync.backends.memory import _protocol as protocol
 from tqasync.backends.memory._arena import BlobAddress, footprint
-from tqasync.backends.memory._protocol import ADDRESS, GREETING, REPLY, REQUEST, Op
+from tqasync.backends.memory._in_band import InBandServer
+from tqasync.backends.memory._protocol import (
+    ADDRESS,
+    GREETING,
+    REPLY,
+    REQUEST,
+    Op,
+    SmallGet,
+    SmallPut,
+)
 from tqasync.backends.memory._unit import NO_WRITER, Download, UnitState
 from tqasync.errors import ConfigError, DataLost, Full
 
@@ -31,8 +43,9 @@ logger = logging.getLogger("tqasync.server.lender")
 _GREETING_TIMEOUT = 60
 
 _REMEMBERED_UPLOADS = 4096
-_Natural = Annotated[int, Meta(ge=0)]
-_RANGES = msgpack.Decoder(list[tuple[str, _Natural, _Natural]])
+_DAMAGED = "bytes were damaged on their way to the storage unit; put again"
+_RANGES = msgpack.Decoder(protocol.Spans)
+_SMALL_REQUESTS = msgpack.Decoder(SmallPut | SmallGet)
 _WRITER = msgpack.Decoder(str | None)
 
 
@@ -156,11 +169,12 @@ def _warn_of_http(cause: OSError) -> None:
 
 
 class UnitServer:
-    """Serves one unit's blobs over HTTP, and through a `ShmServer` if the system allows."""
+    """Serves one unit's blobs over the network, and through a `ShmServer` if the system allows."""
 
     def __init__(self, address: Address, settings: Settings) -> None:
         self._unit = UnitState(settings.capacity)
         self._shm = ShmServer(self._unit, address.token)
+        self._pipelines = PipelineServer(self._answer, protocol.MAX_SMALL_REQUEST)
         self._uploads: dict[asyncio.Event, str] = {}  # the end of each, and its writer
         self._completed: OrderedDict[str, BlobAddress] = OrderedDict()  # by the key of the upload
         self._tasks = TaskSet()
@@ -176,11 +190,21 @@ class UnitServer:
         return [
             web.post("/unit", self._describe),
             web.post("/unit/room", self._room),
+            web.get("/blobs", self._pipelines.serve),
             web.post("/blobs/put", self._put),
             web.post("/blobs/get", self._get),
             web.post("/blobs/delete", self._delete),
             web.post("/blobs/list", self._list),
         ]
+
+    def serve_in_band(self, session: str, channel: Channel[Any]) -> None:
+        """Serve a client on its channel to the controller too, if this is the controller's unit."""
+        if not channel.on_payload:
+            InBandServer(self._unit, session, channel)
+
+    def stop(self) -> None:
+        """Cut the sockets that stay open, so that the HTTP server can stop."""
+        self._pipelines.disconnect_all()
 
     async def delete(self, blobs: Sequence[str]) -> None:
         self._unit.delete(blobs)
@@ -204,6 +228,24 @@ class UnitServer:
     async def _room(self, request: web.Request) -> web.Response:
         return web.Response(body=msgpack.encode(self._unit.room))
 
+    def _answer(self, data: bytes) -> bytes | bytearray:
+        request: SmallPut | SmallGet = decode(_SMALL_REQUESTS, data)
+        if isinstance(request, SmallPut):
+            return str(self._put_small(request)).encode()
+        download = Download(self._unit, request.spans)
+        if download.nbytes > protocol.MAX_SMALL_GET:
+            raise ConfigError(f"a small get asks for {download.nbytes} bytes")
+        answer = download.joined()
+        answer += xxh3_64_digest(answer)
+        return answer
+
+    def _put_small(self, put: SmallPut) -> BlobAddress:
+        if xxh3_64_digest(put.data) != put.digest:
+            raise DataLost(_DAMAGED)
+        address = self._unit.allocate(len(put.data), put.writer, overcommit=put.overcommit)
+        self._unit.arena.payload(address)[:] = put.data
+        return self._deduplicate(put.key, address)
+
     async def _put(self, request: web.Request) -> web.Response:
         size, writer = request.query.get("size", ""), request.query.get("writer")
         if not size.isdecimal() or len(size) > 18 or not writer:
@@ -214,7 +256,7 @@ class UnitServer:
         self._uploads[done] = writer
         try:
             if not await protocol.receive(request.content, [self._unit.arena.payload(address)]):
-                raise DataLost("bytes were damaged on their way to the storage unit; put again")
+                raise DataLost(_DAMAGED)
         except BaseException:
             self._unit.free(address)
             raise

@@ -15,7 +15,9 @@ import psutil
 
 from benchmarks.findings import Finding, rounded
 from benchmarks.systems import ray_store
+from benchmarks.systems.redis_streams import RedisStreams
 from benchmarks.systems.torch_queue import TorchQueue
+from benchmarks.systems.tqasync import BETWEEN_HOSTS
 from benchmarks.systems.transfer_queue import TransferQueue
 from benchmarks.workloads.protocols import Unit
 
@@ -23,23 +25,35 @@ BASELINE = TransferQueue.name
 
 # The pairs of systems that are compared, and how many times as fast the first must be, by workload.
 TARGETS: dict[tuple[str, str], dict[str, float]] = {
+    ("tqasync", RedisStreams.name): {
+        "rollout1": 0.7,
+        "rollout1_writer": 3,
+        "rollout64": 2.5,
+        "wake": 1,
+    },
+    (BETWEEN_HOSTS, RedisStreams.name): {
+        "rollout1": 0.5,
+        "rollout1_writer": 2,
+        "rollout64": 1.5,
+        "wake": 0.8,
+    },
     ("tqasync", BASELINE): {
-        "dense": 10,
-        "mixed": 5,
-        "rollout1": 20,
+        "dense": 14,
+        "mixed": 8,
+        "rollout1": 25,
         "rollout64": 60,
-        "wake": 6,
+        "wake": 8,
         "backlog": 1000,
     },
+    (BETWEEN_HOSTS, BASELINE): {"dense": 4, "mixed": 4},
     ("tqasync", ray_store.OWNED): {"dense": 1},
     ("tqasync copy=False", ray_store.READ_ONLY): {"dense": 1 / 1.25},
     ("tqasync", TorchQueue.name): {"dense": 1},
-    ("tqasync over http", BASELINE): {"dense": 2},
     ("tqasync on redis", BASELINE): {"rollout64": 10},
     ("shim", BASELINE): {"kv_dense": 5, "kv_put64": 15, "kv_list": 1.5},
 }
 
-PACKAGES = {"tqasync", "transferqueue", "ray", "torch", "tensordict", "uvloop"}
+PACKAGES = {"tqasync", "transferqueue", "ray", "redis", "torch", "tensordict", "uvloop"}
 
 
 class Result(msgspec.Struct, frozen=True):

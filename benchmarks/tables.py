@@ -14,7 +14,6 @@ PUBLISHED_HEADER = """\
 VARIANTS = {
     "tqasync": "",
     "tqasync copy=False": "with `copy=False`",
-    "tqasync over http": "over HTTP",
     "tqasync on redis": "on Redis",
 }
 PEERS = {"torch.multiprocessing.Queue": "torch's queue"}

@@ -8,6 +8,7 @@ from functools import cached_property
 from benchmarks.ray_cluster import ClusterAddress, ray_cluster
 from benchmarks.systems.protocols import System
 from benchmarks.systems.ray_store import RayStore
+from benchmarks.systems.redis_streams import RedisStreams
 from benchmarks.systems.torch_queue import TorchQueue
 from benchmarks.systems.tqasync import Tqasync, TqasyncOnRedis
 from benchmarks.systems.transfer_queue import TransferQueue
@@ -15,6 +16,7 @@ from benchmarks.worker import Worker
 
 # Ray passes small values within its calls, and not through its object store.
 BULK = ("dense", "mixed")
+SMALL = ("rollout1", "rollout64", "wake", "backlog")
 # A plain queue hands on whole messages, so it has no backlog of rows to choose a batch from.
 WITHOUT_BACKLOG = (*BULK, "rollout1", "rollout64", "wake")
 
@@ -54,10 +56,9 @@ SYSTEMS = {
     "ray": SystemSpec(lambda resources: RayStore(resources.ray, owned=True), BULK),
     "ray-read-only": SystemSpec(lambda resources: RayStore(resources.ray, owned=False), BULK),
     "torch-queue": SystemSpec(lambda resources: TorchQueue(), WITHOUT_BACKLOG),
+    "redis-streams": SystemSpec(lambda resources: RedisStreams(), SMALL),
     "tqasync": SystemSpec(lambda resources: Tqasync(resources.storage)),
     "tqasync-views": SystemSpec(lambda resources: Tqasync("memory://", copy=False), default=BULK),
-    "tqasync-http": SystemSpec(
-        lambda resources: Tqasync("memory://", shared_memory=False), default=["dense"]
-    ),
+    "tqasync-hosts": SystemSpec(lambda resources: Tqasync("memory://", shared_memory=False)),
     "tqasync-redis": SystemSpec(lambda resources: TqasyncOnRedis(), default=["rollout64"]),
 }

@@ -6,7 +6,6 @@ from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import aclosing, asynccontextmanager, contextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 from urllib.parse import urlsplit
 
 from tensordict import TensorDict
@@ -17,6 +16,7 @@ from benchmarks.redis_server import redis_server
 from benchmarks.systems.protocols import Client, Connect
 
 TASK = "train"
+BETWEEN_HOSTS = "tqasync between hosts"
 
 
 @dataclass(frozen=True)
@@ -33,13 +33,15 @@ class Tqasync:
             return f"tqasync on {scheme}"
         if not self.copy:
             return "tqasync copy=False"
-        return "tqasync" if self.shared_memory else "tqasync over http"
+        return "tqasync" if self.shared_memory else BETWEEN_HOSTS
 
     @contextmanager
     def serve(self) -> Iterator[Connect]:
         flags = [] if self.shared_memory else ["--no-shared-memory"]
         with serve("--storage", self.storage, *flags) as controller:
-            yield partial(connect, controller.address, **({} if self.copy else {"copy": False}))
+            yield partial(
+                connect, controller.address, shared_memory=self.shared_memory, copy=self.copy
+            )
 
 
 class TqasyncOnRedis:
@@ -54,15 +56,17 @@ class TqasyncOnRedis:
 
 
 @asynccontextmanager
-async def connect(address: str, **stream_options: Any) -> AsyncIterator[Client]:
-    async with tqasync.connect(address) as queue:
-        yield _Client(queue, stream_options)
+async def connect(
+    address: str, *, shared_memory: bool = True, copy: bool = True
+) -> AsyncIterator[Client]:
+    async with tqasync.connect(address, shared_memory=shared_memory) as queue:
+        yield _Client(queue, copy)
 
 
 @dataclass(frozen=True)
 class _Client:
     queue: tqasync.Queue
-    stream_options: dict[str, Any]
+    copy: bool
 
     async def create(self, partition: str, ragged: Sequence[str]) -> None:
         await self.queue.declare(partition, tasks=[TASK], ragged=list(ragged))
@@ -75,7 +79,7 @@ class _Client:
         self, partition: str, fields: Sequence[str], batch_size: int, *, eager: bool = True
     ) -> AsyncIterator[AsyncIterator[TensorDict]]:
         stream = self.queue.stream(
-            partition, task=TASK, fields=list(fields), batch_size=batch_size, **self.stream_options
+            partition, task=TASK, fields=list(fields), batch_size=batch_size, copy=self.copy
         )
         async with stream, aclosing(batch async for batch, _ in stream) as batches:
             yield batches

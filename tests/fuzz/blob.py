@@ -16,8 +16,7 @@ from tqasync._client.fetch.buffers import BufferPool
 from tqasync._client.fetch.reader import BatchReader
 from tqasync._client.fetch.storage import StorageClient
 from tqasync._codec.column_encoder import WriteKind
-from tqasync._codec.encode import Encoder
-from tqasync._codec.layout import add_checksums, lay_out
+from tqasync._codec.encode import Encoder, add_checksums, lay_out
 from tqasync._codec.objects import ObjectCodec
 from tqasync._schema import Declaration, Field, Schema
 from tqasync.backends.memory._arena import slice_of
@@ -51,17 +50,17 @@ def run(rng):
         "object": [rng.choice([[value], value]) for value in rng.choices(OBJECTS, k=rows)],
     }
     schema = Schema(declared=Declaration(dtypes={"object": "object"}))
-    encoded = Encoder("p", schema, CODEC).encode(data, WriteKind())
+    encoded = Encoder("p", schema, CODEC).encode(data, rows, WriteKind())
     fields = {name: column.field for name, column in encoded.columns.items()}
     how = rng.choice(["values", "values", "values", "bytes", "cells", "types"])
     if how == "values":  # beneath a valid checksum
         objects, row = encoded.columns["object"], rng.randrange(rows)
         objects.buffers[row] = memoryview(_mutated_object(rng, bytes(objects.buffers[row])))
         objects.sizes[row] = len(objects.buffers[row])
-    [draft], cells = lay_out(encoded, rows, 1 << 20)
+    [draft], cells = lay_out(encoded, 1 << 20)
     blob = whole = b"".join(draft.buffers)
     if checked := rng.random() < 0.5:
-        add_checksums(encoded, rows, cells)
+        add_checksums(encoded, cells)
     table = wire.unpack_cells(cells, rows, len(fields))
     table[..., wire.BLOB] = 1
     if how == "bytes":

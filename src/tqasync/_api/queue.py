@@ -10,10 +10,17 @@ from tensordict import TensorDict
 from tqasync import _checks as checks
 from tqasync import _wire as wire
 from tqasync._client.context import ClientContext, is_failure, target_ids
-from tqasync._client.put import Group, fixed_groups, group_key, put
+from tqasync._client.put import Group, put
 from tqasync._client.streaming.options import StreamOptions, fillers, takes_arguments_of
 from tqasync._client.streaming.stream import Stream
-from tqasync._client.writes.arguments import Tags, build_request, checked_keys, declared_types
+from tqasync._client.writes.arguments import (
+    Tags,
+    build_request,
+    checked_keys,
+    declared_types,
+    group_key,
+    put_request,
+)
 from tqasync._codec.inputs import MANY_ROWS, Data
 from tqasync._codec.nesting import NestingError, check_nesting
 from tqasync._codec.tags import to_builtin
@@ -157,9 +164,8 @@ class Queue:
             Timeout: The time ran out. Nothing was written.
             LeaseLost: The rows of `consumes` are no longer leased. Nothing was written.
         """
-        request = build_request(_partition(partition), data, tags, keys, timeout)
-        request.grouping = fixed_groups(groups, group_size)
-        return await put(self._client, request, version, consumes)
+        request = put_request(partition, data, keys, tags, timeout, groups, group_size, version)
+        return await put(self._client, request, consumes)
 
     def group(
         self,

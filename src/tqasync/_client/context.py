@@ -18,8 +18,7 @@ from tqasync._client.connection import SLACK, Connection
 from tqasync._client.fetch.buffers import BufferPool
 from tqasync._client.fetch.reader import BatchReader
 from tqasync._client.fetch.storage import StorageClient, Watchdog, connect_with_storage
-from tqasync._client.writes.encoders import EncoderCache
-from tqasync._client.writes.writer import RowWriter
+from tqasync._client.writes.writer import EncoderCache, RowWriter
 from tqasync._codec.objects import ObjectCodec
 from tqasync._codec.tags import decode_tags
 from tqasync._net.address import Address

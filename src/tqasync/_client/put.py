@@ -3,46 +3,23 @@
 import asyncio
 from collections.abc import Sequence
 from contextlib import ExitStack, nullcontext, suppress
-from typing import Any, Self
+from typing import Self
 
-from tqasync import _checks as checks
 from tqasync import _wire as wire
 from tqasync._async.tasks import shielded
 from tqasync._client.context import ClientContext
-from tqasync._client.writes.arguments import Tags, WriteRequest, build_request
+from tqasync._client.writes.arguments import Tags, WriteRequest, put_request
 from tqasync._codec.inputs import MANY_ROWS, Data
 from tqasync._codec.tags import decode_tags
-from tqasync._schema import field_keys
-from tqasync.errors import ConfigError, Error, SchemaError
+from tqasync.errors import ConfigError, Error
 from tqasync.meta import BatchMeta
 
 
-def fixed_groups(groups: Sequence[str | int] | None, size: int | None) -> wire.FixedGroups | None:
-    """Check the `groups` and `group_size` of a put."""
-    if groups is None and size is None:
-        return None
-    if groups is None or size is None:
-        raise ConfigError("groups and group_size go together; for an unknown size, use tq.group")
-    keys = [group_key(key) for key in checks.list_of("groups", groups)]
-    return wire.FixedGroups(keys, checks.integer("group_size", size))
-
-
-def group_key(key: Any) -> wire.GroupKey:
-    what = "a group's key"
-    if hasattr(key, "__index__"):
-        return checks.integer(what, key, least=-(2**63))
-    return checks.name(what, key)
-
-
 async def put(
-    client: ClientContext, request: WriteRequest, version: int | None, consumes: BatchMeta | None
+    client: ClientContext, request: WriteRequest, consumes: BatchMeta | None = None
 ) -> BatchMeta:
     """Write rows, and return their meta."""
-    writer, rows, grouping, keys = client.writer, request.rows, request.grouping, request.keys
-    if type(grouping) is wire.FixedGroups and (given := len(grouping.keys)) != rows:
-        raise SchemaError(f"groups needs a key for each of {rows} rows, but has {given}")
-    if version is not None:
-        request.version = checks.integer("version", version, least=0)
+    writer, keys = client.writer, request.keys
     if not keys and consumes is None:
         written = await writer.write(request)
     else:  # hold back the automatic ack of streamed rows that the put may touch
@@ -52,23 +29,24 @@ async def put(
             writer.deferring_acks(consumes.partition, consumes.ids) if consumes else nullcontext(),
         ):
             written = await writer.write(request)
-    if rows < MANY_ROWS:
+    if request.rows < MANY_ROWS:
         return _meta_of(client, request, written)
     return await client.threads.run(_meta_of, client, request, written)
 
 
 def _meta_of(client: ClientContext, request: WriteRequest, written: wire.Written) -> BatchMeta:
     """The meta of a put. New rows skip `build_meta`, which would pack their ids and unpack them."""
-    partition, rows, grouping = request.partition, request.rows, request.grouping
+    rows, grouping, form, first = request.rows, request.grouping, request.form, written.first
+    assert form is not None
     if written.row_metadata:
-        return client.build_meta(partition, written.row_metadata, request.columns)
+        return client.build_meta(request.partition, written.row_metadata, form.fields)
     return BatchMeta(
-        partition,
-        tuple(range(written.first, written.first + rows)),
+        request.partition,
+        (first,) if rows == 1 else tuple(range(first, first + rows)),
         tuple(request.keys) if request.keys else (None,) * rows,
         decode_tags(request.tags, rows),
         (False,) * rows,
-        field_keys(request.columns),
+        form.keys,
         tuple(grouping.keys) if type(grouping) is wire.FixedGroups else (request.group_key,) * rows,
         (written.version,) * rows,
         _queue=client.connection.origin,
@@ -156,12 +134,12 @@ class Group:
         """
         if self._admitted is None:
             raise ConfigError(f"{self!r} takes rows only inside its `with` block")
-        request = build_request(self.partition, data, tags, keys, None)
-        request.grouping, request.group_key = self._admitted.group, self.key
         version = self.version if version is None else version
+        request = put_request(self.partition, data, keys, tags, None, None, None, version)
+        request.grouping, request.group_key = self._admitted.group, self.key
         self._puts.add(finished := asyncio.Event())
         try:
-            return await put(self._client, request, version, None)
+            return await put(self._client, request)
         finally:
             self._puts.remove(finished)
             finished.set()

@@ -1,55 +1,72 @@
-"""Encodes a write's columns for a partition's schema, plain arrays and strings by a fast path."""
+"""Encodes a write's columns for a partition's schema, and lays their bytes out in blobs.
 
-from typing import Any, NamedTuple, TypeAlias
+A write's *form* is its partition, the schema's revision, and its fields with their types. The work
+that depends only on the form is done once. Later writes only have their columns matched against it.
+"""
+
+from array import array
+from collections.abc import Sequence
+from itertools import accumulate, chain, pairwise
+from typing import Any
 
 import numpy as np
 import torch
 from msgspec import Struct
+from xxhash import xxh3_64, xxh3_64_intdigest
 
-from tqasync._codec.column_encoder import ColumnEncoder, EncodedColumn, WriteKind
-from tqasync._codec.columns import OptionalColumn
+from tqasync._codec.column_encoder import ColumnEncoder, EncodedColumn, WriteKind, item_bytes
+from tqasync._codec.columns import ObjectColumn, OptionalColumn
+from tqasync._codec.numbers import PACKED_DTYPES, pack_numbers
 from tqasync._codec.objects import ObjectCodec, utf8_of
-from tqasync._codec.tensors import ARRAYS, torch_dtype
-from tqasync._schema import OBJECTS, Field, Inference, Schema, parents_of, show_field
+from tqasync._schema import OBJECTS, Field, Inference, Schema, field_keys, parents_of, show_field
+from tqasync._wire import CELL_WORDS, CHECK, OFFSET, SIZE, unpack_cells
 from tqasync.errors import SchemaError
 
-_FEW_ROWS = 256  # more could hold up the event loop
+_LIMIT = 2**32  # offsets and sizes are 32 bits
+_MAX_FORMS = 64  # of one partition
+
+# More than these could hold up the event loop.
+_FEW_ROWS = 256
+_FEW_NUMBERS = 1 << 16
 _FEW_CHARACTERS = 1 << 20
 
-_Dtypes: TypeAlias = tuple[torch.dtype | None, np.dtype[Any] | None]
-"""A field's dtype in torch and in NumPy, or None in a library that lacks it."""
+
+class Form:
+    """What the writes of the same fields to one revision of a partition's schema share.
+
+    An `Encoder` makes each form once, so forms are compared by identity.
+    """
+
+    def __init__(
+        self,
+        partition: str,
+        schema: Schema,
+        fields: dict[str, Field],
+        inferred: dict[str, Inference],
+    ) -> None:
+        self.partition = partition
+        self.schema = schema
+        self.fields = fields
+        self.inferred = inferred
+        self.changes_schema = not schema.has(fields, inferred)
+        self.widens = bool(schema.widened_by(fields))
+        self.keys = field_keys(fields)
 
 
-class Encoded(Struct):
-    """The encoded columns of a write, and the schema that they were checked against."""
+class Encoded(Struct, gc=False):
+    """The encoded columns of a write."""
 
+    form: Form
     columns: dict[str, EncodedColumn]
+    rows: int
     nbytes: int
-    schema: Schema
-    inferred: dict[str, Inference]
-    changes_schema: bool = False
     absent: dict[str, list[int]] | None = None
     """For each field, the rows that lack its key and may already have a value."""
 
     @property
     def no_default(self) -> tuple[str, ...]:
         """The fields that have no None for their `absent` rows, since they hold numbers."""
-        return tuple(name for name in self.absent or () if self.columns[name].field != OBJECTS)
-
-    @property
-    def widens(self) -> bool:
-        fields = {name: column.field for name, column in self.columns.items()}
-        return bool(self.schema.widened_by(fields))
-
-
-class _FastPathSpec(NamedTuple):
-    """What a column must match to go into a field without conversion."""
-
-    field: Field
-    dtypes: _Dtypes
-    ragged: bool
-    shape: tuple[int, ...]  # after the axis of rows, and the ragged one
-    inference: Inference | None
+        return tuple(name for name in self.absent or () if self.form.fields[name] != OBJECTS)
 
 
 class Encoder:
@@ -60,29 +77,38 @@ class Encoder:
         self._partition = partition
         self._objects = objects
         self._columns: dict[str, ColumnEncoder] = {}
-        self._specs: dict[str, _FastPathSpec] = {}
+        self._forms: dict[tuple[object, ...], Form] = {}
+        self._matchers: dict[tuple[str, ...], tuple[Form, list[_ColumnMatcher]]] = {}
 
-    def encode_fast(self, columns: dict[str, Any]) -> Encoded | None:
-        """`encode` if every column takes the fast path, which is quick at any size; else None."""
-        encoded, nbytes, specs, schema = {}, 0, self._specs, self.schema
-        for name in columns:  # first, or `encode` would cast the columns before this one again
-            if name not in specs:
-                return None
-        for name, values in columns.items():
-            if (column := _encode_fast(values, specs[name])) is None:
+    def encode_now(self, columns: dict[str, Any], rows: int) -> Encoded | None:
+        """Encode columns that already have their fields' types, or else return None.
+
+        This is quick at any size, since it copies no array.
+        """
+        names = tuple(columns)
+        if not (known := self._matchers.get(names) or self._compile(names)):
+            return None
+        form, matchers = known
+        encoded, nbytes = {}, 0
+        for matcher in matchers:
+            name = matcher.name
+            if (column := matcher.encode(columns[name])) is None:
                 return None
             encoded[name] = column
-            nbytes += sum(map(len, column.buffers))
-        return Encoded(encoded, nbytes, schema, schema.inferred and schema.inferred_among(columns))
+            for buffer in column.buffers:
+                nbytes += len(buffer)
+        return Encoded(form, encoded, rows, nbytes)
 
-    def encode(self, columns: dict[str, Any], kind: WriteKind) -> Encoded:
+    def encode(self, columns: dict[str, Any], rows: int, kind: WriteKind) -> Encoded:
+        """Encode any columns: convert them to their fields' types, or add or widen the fields."""
         encoded, nbytes, fields, inferred, absent = {}, 0, {}, {}, {}
         if not columns.keys() <= self.schema.fields.keys():
             self._check_nesting(columns)
-        for name, values in columns.items():
+        known = self._matchers.get(tuple(columns))
+        matchers = known[1] if known else [None] * len(columns)
+        for (name, values), matcher in zip(columns.items(), matchers, strict=True):
             try:
-                spec = self._specs.get(name)
-                column = _encode_fast(values, spec) or self._encode_slow(name, values, kind)
+                column = (matcher and matcher.encode(values)) or self._convert(name, values, kind)
             except SchemaError as error:
                 raise self._error(name, str(error), kind) from error.__cause__
             encoded[name], fields[name] = column, column.field
@@ -90,33 +116,35 @@ class Encoder:
                 inferred[name] = column.inference
             if type(values) is OptionalColumn and values.absent and not kind.only_adds:
                 absent[name] = values.absent
-            for buffer in column.buffers:
-                nbytes += len(buffer)
-        changes_schema = not self.schema.has(fields, inferred)
-        return Encoded(encoded, nbytes, self.schema, inferred, changes_schema, absent or None)
+            nbytes += sum(map(len, column.buffers))
+        return Encoded(self._form(fields, inferred), encoded, rows, nbytes, absent or None)
 
-    def _encode_slow(self, name: str, values: Any, kind: WriteKind) -> EncodedColumn:
-        """Encode a column by the slow path, and note whether its like can take the fast one."""
-        schema, known = self.schema, self.schema.fields.get(name)
+    def _compile(self, names: tuple[str, ...]) -> "tuple[Form, list[_ColumnMatcher]] | None":
+        """Prepare for writes that leave these fields as they are. None if the schema lacks one."""
+        schema = self.schema
+        if not all(map(schema.fields.__contains__, names)):
+            return None
+        if len(self._matchers) >= _MAX_FORMS:
+            self._matchers.clear()
+        fields = {name: schema.fields[name] for name in names}
+        form = self._form(fields, schema.inferred_among(names))
+        known = self._matchers[names] = form, [_ColumnMatcher(name, schema) for name in names]
+        return known
+
+    def _form(self, fields: dict[str, Field], inferred: dict[str, Inference]) -> Form:
+        key = (*fields.items(), *inferred.items())
+        if (form := self._forms.get(key)) is None:
+            if len(self._forms) >= _MAX_FORMS:
+                self._forms.clear()
+            form = self._forms[key] = Form(self._partition, self.schema, fields, inferred)
+        return form
+
+    def _convert(self, name: str, values: Any, kind: WriteKind) -> EncodedColumn:
         if (encoder := self._columns.get(name)) is None:
-            encoder = ColumnEncoder(name, self._partition, schema, self._objects)
-            if known:
+            encoder = ColumnEncoder(name, self._partition, self.schema, self._objects)
+            if name in self.schema.fields:
                 self._columns[name] = encoder
-        column = encoder.encode(values, kind)
-        first, inference = values[0] if type(values) is list else values, column.inference
-        if column.field != known or inference != schema.inferred.get(name):
-            return column
-        if known == OBJECTS and type(first) is str:
-            self._specs[name] = _FastPathSpec(OBJECTS, (None, None), False, (), inference)
-        elif known != OBJECTS and type(first) in ARRAYS:
-            ragged = known.kind == "ragged"
-            # Other rows could change an inference that is empty, or that bounds their integers.
-            is_final = not inference or (inference.basis != "empty" and inference.bits in (0, 64))
-            if is_final and -1 not in known.shape[1:]:
-                numpy_dtype = np.dtype(known.dtype) if known.dtype in np.sctypeDict else None
-                dtypes, tail = (torch_dtype(known.dtype), numpy_dtype), known.shape[ragged:]
-                self._specs[name] = _FastPathSpec(known, dtypes, ragged, tail, inference)
-        return column
+        return encoder.encode(values, kind)
 
     def _check_nesting(self, columns: dict[str, Any]) -> None:
         names = self.schema.fields | columns
@@ -131,48 +159,204 @@ class Encoder:
         return SchemaError(f"field {show_field(name)} of {owner} {problem}")
 
 
-def _encode_fast(values: Any, spec: _FastPathSpec | None) -> EncodedColumn | None:
-    """Encode an array, or a short list of arrays or strings, that matches `spec`. Else None."""
-    if spec is None:
-        return None
-    field, dtypes, ragged, tail, inference = spec
-    if type(values) is list and len(values) <= _FEW_ROWS:
-        if field is OBJECTS:
-            return _encode_strings_fast(values, inference)
-        return _encode_rows_fast(values, spec) if ragged else None
-    data, shape = _view_of(values, dtypes)
-    if data is None or len(shape) <= ragged or shape[1 + ragged :] != tail:
-        return None
-    return EncodedColumn(field, [data], [shape[1]] * shape[0] if ragged else None, inference)
+class _ColumnMatcher:
+    """Encodes the columns that need no conversion for one field, and cannot change its type.
 
+    Those are a plain array, and a short list of arrays, of Python's numbers or of strings.
+    """
 
-def _encode_rows_fast(rows: list[Any], spec: _FastPathSpec) -> EncodedColumn | None:
-    buffers, sizes = [], []
-    for row in rows:
-        data, shape = _view_of(row, spec.dtypes)
-        if data is None or not shape or shape[1:] != spec.shape:
+    def __init__(self, name: str, schema: Schema) -> None:
+        self.name = name
+        self._field = field = schema.fields[name]
+        self._inference = inference = schema.inferred.get(name)
+        self._holds_objects = field == OBJECTS
+        self._ragged = field.kind == "ragged"
+        self._shape = field.shape[self._ragged :]  # after the axis of rows, and the ragged one
+        self._bits = inference.bits if inference else 0
+        is_open = inference and (inference.basis == "empty" or name in schema.declared.dtypes)
+        holds_numbers = not (self._holds_objects or is_open or -1 in self._shape)
+        self._packs = holds_numbers and field.dtype in PACKED_DTYPES and not self._shape
+
+        # The field's dtype, for the arrays that match. None matches no array.
+        self._tensor_dtype = self._array_dtype = self._viewed_dtype = None
+        if holds_numbers and self._bits in (0, 64):  # other integers could pass that bound
+            if field.dtype.startswith(("bfloat", "float8")):  # which NumPy lacks
+                self._viewed_dtype = vars(torch).get(field.dtype)
+            elif field.dtype in np.sctypeDict:
+                self._tensor_dtype = vars(torch).get(field.dtype)
+                self._array_dtype = np.dtype(field.dtype)
+
+    def encode(self, values: Any) -> EncodedColumn | None:
+        """Encode a column, or return None if it does not match."""
+        if isinstance(values, list):
+            return self._encode_list(values) if 0 < len(values) <= _FEW_ROWS else None
+        data, shape = self._bytes_of(values)
+        if data is None:
             return None
-        buffers.append(data)
-        sizes.append(shape[0])
-    return EncodedColumn(spec.field, buffers, sizes, spec.inference)
-
-
-def _encode_strings_fast(rows: list[Any], inference: Inference | None) -> EncodedColumn | None:
-    if set(map(type, rows)) != {str} or sum(map(len, rows)) > _FEW_CHARACTERS:
+        if not self._ragged:
+            if shape[1:] == self._shape:
+                return EncodedColumn(self._field, [data], None, self._inference)
+        elif len(shape) > 1 and shape[2:] == self._shape:
+            return EncodedColumn(self._field, [data], [shape[1]] * shape[0], self._inference)
         return None
-    buffers = list(map(utf8_of, rows))
-    return EncodedColumn(OBJECTS, buffers, list(map(len, buffers)), inference)
 
-
-def _view_of(array: Any, dtypes: _Dtypes) -> tuple[memoryview | None, tuple[int, ...]]:
-    """The bytes and shape of a plain, contiguous array of this dtype. Other values have None."""
-    try:
-        if type(array) is torch.Tensor and array.dtype is dtypes[0]:
-            view = array.numpy().data
-        elif type(array) is np.ndarray and array.dtype is dtypes[1]:
-            view = array.data
-        else:
+    def _bytes_of(self, values: Any) -> tuple[memoryview | None, tuple[int, ...]]:
+        """The bytes and shape of a plain, contiguous array of the field's dtype; else None."""
+        kind = type(values)
+        try:
+            if kind is torch.Tensor and values.dtype is self._tensor_dtype:
+                values = values.numpy()
+            elif kind is torch.Tensor and values.dtype is self._viewed_dtype:
+                return values.view(torch.uint8).numpy().data.cast("B"), values.shape
+            elif kind is not np.ndarray or values.dtype is not self._array_dtype:
+                return None, ()
+            return values.data.cast("B"), values.shape
+        except (TypeError, RuntimeError):  # empty, strided, sparse, on a device, or in a graph
             return None, ()
-        return view.cast("B"), view.shape or ()
-    except (TypeError, RuntimeError):
-        return None, ()
+
+    def _encode_list(self, rows: list[Any]) -> EncodedColumn | None:
+        if self._holds_objects:
+            return self._encode_strings(rows) if type(rows) in (list, ObjectColumn) else None
+        if type(rows) is not list:
+            return None
+        if not self._ragged:
+            data = self._pack(rows, _FEW_ROWS)
+            return (
+                None if data is None else EncodedColumn(self._field, [data], None, self._inference)
+            )
+        buffers, sizes, has_lists = [], [], type(rows[0]) is list
+        for row in rows:
+            shape: tuple[int, ...]
+            if has_lists and type(row) is list:
+                data, shape = self._pack(row, _FEW_NUMBERS // len(rows)), (len(row),)
+            else:
+                data, shape = (None, ()) if has_lists else self._bytes_of(row)
+            if data is None or not shape or shape[1:] != self._shape:
+                return None
+            buffers.append(data)
+            sizes.append(shape[0])
+        return EncodedColumn(self._field, buffers, sizes, self._inference)
+
+    def _pack(self, numbers: list[Any], most: int) -> memoryview | None:
+        if not self._packs or len(numbers) > most:
+            return None
+        data = pack_numbers(numbers, (), self._field.dtype, self._bits)
+        return None if data is None else memoryview(data)
+
+    def _encode_strings(self, rows: list[Any]) -> EncodedColumn | None:
+        if set(map(type, rows)) != {str} or sum(map(len, rows)) > _FEW_CHARACTERS:
+            return None
+        buffers = list(map(utf8_of, rows))
+        return EncodedColumn(OBJECTS, buffers, list(map(len, buffers)), self._inference)
+
+
+# Blobs and cells
+
+
+class BlobPlan(Struct, gc=False):
+    """A blob that is yet to be stored."""
+
+    buffers: list[memoryview]
+    nbytes: int
+    rows: int
+
+
+def lay_out(encoded: Encoded, grain: int) -> tuple[list[BlobPlan], bytearray]:
+    """Cut the rows into blobs of about `grain` bytes, and return those with the rows' cells.
+
+    A blob is freed only as a whole, which is why a large write makes several.
+    """
+    columns, rows = encoded.columns.values(), encoded.rows
+    if not columns or not rows:
+        return [], bytearray()
+    try:
+        if rows == 1:  # as rollouts are put
+            words: list[int] = []
+            buffers: list[memoryview] = []
+            end = 0
+            for column in columns:
+                words += (0, end, column.sizes[0] if column.sizes else 1, 0)
+                for buffer in column.buffers:
+                    buffers.append(buffer)
+                    end += len(buffer)
+            return [BlobPlan(buffers, end, 1)], bytearray(array("I", words))
+        if rows <= _FEW_ROWS and encoded.nbytes <= grain:
+            return _lay_out_few(list(columns), rows)
+    except OverflowError:
+        raise _too_large() from None
+    return _lay_out_many(list(columns), rows, grain)
+
+
+def _lay_out_many(
+    columns: Sequence[EncodedColumn], rows: int, grain: int
+) -> tuple[list[BlobPlan], bytearray]:
+    sizes = np.ones((rows, len(columns)), np.int64)
+    for index, column in enumerate(columns):
+        if column.sizes is not None:
+            sizes[:, index] = column.sizes
+    nbytes = sizes * [item_bytes(column.field) for column in columns]
+    per_row = nbytes.sum(axis=1)
+    blob_of_row = (per_row.cumsum() - per_row) // grain
+    bounds = [0, *(np.diff(blob_of_row).nonzero()[0] + 1).tolist(), rows]
+
+    plans, offsets = [], np.empty_like(sizes)
+    pieces = zip(*(column.cut(bounds) for column in columns), strict=True)
+    for (start, stop), buffers in zip(pairwise(bounds), pieces, strict=True):
+        in_order = nbytes[start:stop].T.ravel()
+        ends = in_order.cumsum()
+        offsets[start:stop] = (ends - in_order).reshape(len(columns), -1).T
+        plans.append(BlobPlan(list(chain(*buffers)), int(ends[-1]), stop - start))
+    if max(offsets.max(), sizes.max()) >= _LIMIT:
+        raise _too_large()
+    data = bytearray(4 * CELL_WORDS * sizes.size)
+    cells = unpack_cells(data, rows, len(columns))
+    cells[..., OFFSET], cells[..., SIZE] = offsets, sizes
+    return plans, data
+
+
+def _lay_out_few(columns: Sequence[EncodedColumn], rows: int) -> tuple[list[BlobPlan], bytearray]:
+    """`lay_out` for one small blob, where NumPy's calls would dominate."""
+    stride = CELL_WORDS * len(columns)
+    cells = array("I", bytes(4 * stride * rows))
+    buffers: list[memoryview] = []
+    end = 0
+    for index, column in enumerate(columns):
+        sizes, width = column.sizes or [1] * rows, item_bytes(column.field)
+        *offsets, end = accumulate([size * width for size in sizes], initial=end)
+        cells[CELL_WORDS * index + OFFSET :: stride] = array("I", offsets)
+        cells[CELL_WORDS * index + SIZE :: stride] = array("I", sizes)
+        buffers += column.buffers
+    return [BlobPlan(buffers, end, rows)], bytearray(cells)
+
+
+def checksum(value: memoryview) -> int:
+    """A 32-bit hash of a value. It is never 0, which stands for no checksum."""
+    return xxh3_64_intdigest(value) % _LIMIT or 1
+
+
+def _checksum_of_pieces(pieces: list[memoryview]) -> int:
+    if len(pieces) == 1:
+        return checksum(pieces[0])
+    state = xxh3_64()
+    for piece in pieces:
+        state.update(piece)
+    return state.intdigest() % _LIMIT or 1
+
+
+def add_checksums(encoded: Encoded, data: bytearray) -> None:
+    """Write each value's checksum into its cell in `data`."""
+    words, columns = memoryview(data).cast("I"), encoded.columns.values()
+    for index, column in enumerate(columns):
+        if len(column.buffers) == encoded.rows:
+            checks = array("I", map(checksum, column.buffers))
+        else:
+            checks = array("I", map(_checksum_of_pieces, column.cut(range(encoded.rows + 1))))
+        words[CELL_WORDS * index + CHECK :: CELL_WORDS * len(columns)] = checks
+
+
+def _too_large() -> SchemaError:
+    return SchemaError(
+        "one row of this write has more than 4 GiB before its last field, or a value of more than "
+        "2**32 items: put one large field and add each further one with update(), and split "
+        "such a value over several fields"
+    )

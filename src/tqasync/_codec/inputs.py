@@ -47,16 +47,16 @@ MANY_ROWS: Final = 1 << 16
 
 def columns_of(data: Data | None) -> tuple[dict[str, Any], int | None]:
     """The columns by flat name, and their number of rows, which is None without columns."""
-    columns: dict[str, Any] = {}
     if data is None:
-        return columns, None
-    if type(data) in (dict, TensorDict) and (rows := _rows_of_tensors(flat := dict(data.items()))):
+        return {}, None
+    if type(data) in (dict, TensorDict) and (rows := _rows_of_plain(flat := dict(data.items()))):
         return flat, rows
     if not (isinstance(data, Mapping) or is_tensor_collection(data)):
         raise SchemaError(
             f"data must be a TensorDict or a mapping of columns, not a {type(data).__name__}: "
             "pass {'field': [one value per row]}"
         )
+    columns: dict[str, Any] = {}
     series: dict[str, Any] = {}
     _flatten(data, (), (), columns, series)
     lengths = set(map(len, columns.values()))
@@ -68,18 +68,22 @@ def columns_of(data: Data | None) -> tuple[dict[str, Any], int | None]:
     return columns, lengths.pop() if lengths else None
 
 
-def _rows_of_tensors(columns: dict[Any, Any]) -> int:
-    """The length of plain tensors of one length under flat names, the usual case; else 0."""
-    rows = None
+def _rows_of_plain(columns: dict[Any, Any]) -> int:
+    """The length of lists and plain arrays of one length under flat names, as is usual; else 0."""
+    rows = 0
     for column in columns.values():
+        kind = type(column)
         # A tensor's `len` is written in Python, and costs several times more than its shape.
-        if type(column) is not torch.Tensor or column.is_nested or not (shape := column.shape):
+        if kind is torch.Tensor and not column.is_nested and (shape := column.shape):
+            length = shape[0]
+        elif kind is list or (kind is np.ndarray and column.ndim and column.dtype.kind in "biufc"):
+            length = len(column)
+        else:
             return 0
-        if rows is None:
-            rows = shape[0]
-        elif rows != shape[0]:
+        if not length or (rows and length != rows):
             return 0
-    return rows if rows and are_flat(columns) else 0
+        rows = length
+    return rows if are_flat(columns) else 0
 
 
 def _flatten(

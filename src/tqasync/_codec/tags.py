@@ -23,9 +23,7 @@ def encode_tags(tags: Sequence[Mapping[str, Any] | None]) -> list[bytes | None]:
     encoded: list[bytes | None] = []
     for row, values in enumerate(tags):
         try:
-            if values is not None and not (
-                isinstance(values, Mapping) and all(isinstance(name, str) for name in values)
-            ):
+            if values is not None and not _has_string_keys(values):
                 raise TypeError("they must be a dict with strings for keys")
             data = msgpack.encode(values, enc_hook=to_builtin) if values else None
             if data:
@@ -40,9 +38,20 @@ def encode_tags(tags: Sequence[Mapping[str, Any] | None]) -> list[bytes | None]:
     return encoded
 
 
+def _has_string_keys(values: object) -> bool:
+    if not isinstance(values, (dict, Mapping)):
+        return False
+    for name in values:  # noqa: SIM110 - a generator would cost as much as the encoding
+        if not isinstance(name, str):
+            return False
+    return True
+
+
 def decode_tags(tags: Sequence[bytes | None] | None, rows: int) -> tuple[dict[str, Any], ...]:
     if not tags:
         return ({},) if rows == 1 else tuple([{} for _ in range(rows)])
+    if rows == 1:
+        return (msgpack.decode(tags[0] or _EMPTY_MAP),)
     # As one array, which takes half the time of a call for each row.
     maps = [data or _EMPTY_MAP for data in tags]
     return tuple(msgpack.decode(b"".join([_ARRAY, len(maps).to_bytes(4), *maps])))

@@ -1,7 +1,7 @@
 """Checks the arguments of a put or an update, and gathers them in a `WriteRequest`."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence, Sized
 from typing import Any, TypeAlias
 
 from msgspec import Struct
@@ -10,6 +10,7 @@ from tqasync import _checks as checks
 from tqasync import _wire as wire
 from tqasync._codec.columns import PartialTable
 from tqasync._codec.cuda_streams import Streams
+from tqasync._codec.encode import Form
 from tqasync._codec.inputs import Data, columns_of
 from tqasync._codec.tags import encode_tags
 from tqasync._codec.tensors import declared_name
@@ -40,7 +41,10 @@ class WriteRequest(Struct):
     absent: dict[str, list[int]] | None = None  # that of a `PartialTable`
     cuda_streams: Streams | None = None  # the caller's, from when encoding first needs them
     waits: bool = True  # for room; if not, it raises `Timeout`
+    reserves: bool = False  # its room before it is stored, however small it is
     before_commit: Callable[[], object] | None = None  # may raise, just before the commit is sent
+    needs_none: tuple[str, ...] = ()  # as the controller has said in a `Described`
+    form: Form | None = None  # known once it is written
 
 
 def declared_types(
@@ -63,7 +67,11 @@ def declared_types(
 def checked_keys(keys: Sequence[str] | None) -> list[str] | None:
     if keys is None:
         return None
-    return [checks.name("a key", key) for key in checks.list_of("keys", keys)]
+    names = keys.copy() if type(keys) is list else checks.list_of("keys", keys)
+    for row, key in enumerate(names):
+        if type(key) is not str or not key:
+            names[row] = checks.name("a key", key)
+    return names
 
 
 def _unique_keys(keys: Sequence[str]) -> list[str] | None:
@@ -73,6 +81,43 @@ def _unique_keys(keys: Sequence[str]) -> list[str] | None:
         text = f"key {key!r} is repeated {times} times in one put: give each row its own"
         raise SchemaError(text)
     return names
+
+
+def group_key(key: Any) -> wire.GroupKey:
+    what = "a group's key"
+    if hasattr(key, "__index__"):
+        return checks.integer(what, key, least=-(2**63))
+    return checks.name(what, key)
+
+
+def _fixed_groups(groups: Sequence[str | int] | None, size: int | None) -> wire.FixedGroups:
+    if groups is None or size is None:
+        raise ConfigError("groups and group_size go together; for an unknown size, use tq.group")
+    keys = map(group_key, groups if type(groups) is list else checks.list_of("groups", groups))
+    return wire.FixedGroups(list(keys), checks.integer("group_size", size))
+
+
+def put_request(
+    partition: str,
+    data: Data | None,
+    keys: Sequence[str] | None,
+    tags: Tags | None,
+    timeout: float | None,
+    groups: Sequence[str | int] | None,
+    group_size: int | None,
+    version: int | None,
+) -> WriteRequest:
+    """Check the arguments of a put, and build its write."""
+    if type(partition) is not str or not partition:
+        partition = checks.name("partition", partition)
+    request = build_request(partition, data, tags, keys, timeout)
+    if groups is not None or group_size is not None:
+        request.grouping = grouping = _fixed_groups(groups, group_size)
+        if (given := len(grouping.keys)) != (rows := request.rows):
+            raise SchemaError(f"groups needs a key for each of {rows} rows, but has {given}")
+    if version is not None:
+        request.version = checks.integer("version", version, least=0)
+    return request
 
 
 def build_request(
@@ -85,18 +130,35 @@ def build_request(
 ) -> WriteRequest:
     """Build a write, and check that data, tags, keys and updated `rows` agree in number."""
     keys = None if keys is None else _unique_keys(keys)
-    if tags is not None and (isinstance(tags, Mapping | str) or not isinstance(tags, Iterable)):
+    is_list = tags is None or type(tags) is list
+    if not is_list and (isinstance(tags, Mapping | str) or not isinstance(tags, Iterable)):
         raise SchemaError("tags must be a list with one dict per row")
-    columns, length = columns_of(data)
+    columns, count = columns_of(data)
     limit = None if timeout is None else checks.seconds("timeout", timeout)
-    if length and tags is None and keys is None and rows is None:
-        return WriteRequest(partition, columns, length, None, timeout=limit)
     encoded = None if tags is None else encode_tags(tags)
+    if (
+        not count
+        or (rows is not None and rows != count)
+        or (keys is not None and len(keys) != count)
+        or (encoded is not None and len(encoded) != count)
+    ):
+        count = _agreed_rows(partition, rows, count, keys, encoded)
+        columns = columns if count else {}
+    request = WriteRequest(partition, columns, count, encoded, keys, None, None, limit)
+    if type(data) is PartialTable:
+        request.absent = data.absent
+    return request
+
+
+def _agreed_rows(
+    partition: str, meta: int | None, data: int | None, keys: Sized | None, tags: Sized | None
+) -> int:
+    """The number of rows that all the given parts of a write have."""
     counts = {
-        "meta": rows,
-        "data": length,
+        "meta": meta,
+        "data": data,
         "keys": None if keys is None else len(keys),
-        "tags": None if encoded is None else len(encoded),
+        "tags": None if tags is None else len(tags),
     }
     agreed = set(counts.values()) - {None}
     if len(agreed) != 1:
@@ -106,7 +168,4 @@ def build_request(
             if agreed
             else f"a put to partition {partition!r} needs data, keys or tags"
         )
-    count = agreed.pop() or 0
-    absent = data.absent if type(data) is PartialTable else None
-    columns = columns if count else {}
-    return WriteRequest(partition, columns, count, encoded, keys, timeout=limit, absent=absent)
+    return agreed.pop() or 0

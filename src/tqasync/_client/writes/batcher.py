@@ -55,9 +55,7 @@ class _PutBatch:
             keys = [key for grouping in groupings for key in grouping.keys]
             merged.grouping = FixedGroups(keys, first.grouping.size)
         columns = {name: self._merge_column(name) for name in template.columns}
-        return merged, Encoded(
-            columns, self.nbytes, template.schema, template.inferred, template.changes_schema
-        )
+        return merged, Encoded(template.form, columns, self.rows, self.nbytes)
 
     def _merge_column(self, name: str) -> EncodedColumn:
         """Join one column of all the puts.
@@ -121,14 +119,10 @@ class PutBatcher:
             or put.absent
             or encoded.absent
             or self._refused.get(put.partition)
-            or not encoded.schema.revision  # the partition is unknown, and may refuse them all
+            or not encoded.form.schema.revision  # the partition is unknown, and may refuse them all
         ):
             return None
-        size, schema = grouping.size if grouping else 0, encoded.schema
-        params = (put.partition, schema.revision, put.version, put.timeout, size, not keys)
-        kind: tuple[Hashable, ...] = (*params, *encoded.columns)
-        if encoded.changes_schema:  # the puts must agree on how
-            kind += tuple([(column.field, column.inference) for column in encoded.columns.values()])
+        kind = (encoded.form, put.version, put.timeout, grouping.size if grouping else 0, not keys)
         batch = self._forming.get(kind)
         if (
             batch is None

@@ -1,13 +1,10 @@
 """Encodes a write, stores its bytes, and commits it. Until the commit nobody can see a row."""
 
 import asyncio
-import copy
-from collections import deque
-from collections.abc import AsyncIterator, Callable, Iterator, Sequence
-from contextlib import asynccontextmanager, contextmanager, suppress
-from dataclasses import dataclass, field
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass
 from functools import partial
-from typing import TypeAlias
 
 from tqasync import _wire as wire
 from tqasync._async.tasks import TaskSet
@@ -16,14 +13,15 @@ from tqasync._client.connection import Call, Connection
 from tqasync._client.fetch.storage import StorageClient, Watchdog
 from tqasync._client.writes.arguments import WriteRequest
 from tqasync._client.writes.batcher import PutBatcher
-from tqasync._client.writes.encoders import EncoderCache
+from tqasync._client.writes.uploads import Uploads
 from tqasync._codec.column_encoder import WriteKind
 from tqasync._codec.cuda_streams import call_on_streams, current_streams, side_streams
-from tqasync._codec.encode import Encoded, Encoder
+from tqasync._codec.encode import BlobPlan, Encoded, Encoder, add_checksums, lay_out
 from tqasync._codec.estimates import THREAD_COST, encoding_cost, least_bytes
 from tqasync._codec.inputs import MANY_ROWS
-from tqasync._codec.layout import BlobPlan, add_checksums, lay_out
+from tqasync._codec.objects import ObjectCodec
 from tqasync._codec.optional_keys import fit_nesting
+from tqasync._schema import Schema
 from tqasync._sizes import never_fits
 from tqasync._wire import Reserved, WriteHeader
 from tqasync.errors import Disconnected, Error, SchemaError
@@ -34,22 +32,34 @@ _UNRESERVED = 16 << 20  # and a client has at most this much stored that way
 _MAX_BLOB = 32 << 20
 _MAX_SHARED_BLOB = 4 << 20
 _MIN_BLOB = 1 << 10
+_CELL_BYTES = 4 * wire.CELL_WORDS
 _INLINE_CHECKSUM_BYTES = 4 << 20  # more would hold up the event loop
-_CONCURRENT_BLOBS = 4
+_FIRST_SWEEP = 32  # encoders
+_NAMES_AT_ONCE = 1024
 _WAIT = "storage to take a write"
 
-_Send: TypeAlias = Callable[[list[wire.StoredBlob]], Call[wire.WriteReply]]
-"""Sends the commit of a write, given its stored blobs."""
 
-
-@dataclass(eq=False)
 class _ActiveWrite:
-    """A write under way, for which the automatic ack of its rows waits."""
+    """A write under way. Inside its `with` block, the automatic ack of its rows waits."""
 
-    partition: str
-    rows: Sequence[int] | Sequence[str]
-    finished: asyncio.Event = field(default_factory=asyncio.Event)
     error: Exception | None = None
+
+    def __init__(
+        self, active: set["_ActiveWrite"], partition: str, rows: Sequence[int] | Sequence[str]
+    ) -> None:
+        self._active = active
+        self.partition = partition
+        self.rows = rows
+        self.finished = asyncio.Event()
+
+    def __enter__(self) -> None:
+        self._active.add(self)
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, Exception):
+            self.error = error
+        self._active.remove(self)
+        self.finished.set()
 
 
 @dataclass
@@ -68,33 +78,23 @@ class RowWriter:
 
     _connection: Connection
     _storage: StorageClient
-    encoders: EncoderCache
+    encoders: "EncoderCache"
     _watchdog: Watchdog
     _threads: ThreadPool
 
     def __post_init__(self) -> None:
         self.tasks = TaskSet()  # the batches and uploads, which may outlive their writes
-        self._uploads = _Uploads(self._connection, self._storage, self.tasks)
-        self._batcher = PutBatcher(self._send, _SMALL, self.tasks)
+        self._uploads = Uploads(self._connection, self._storage, self.tasks)
+        self._batcher = PutBatcher(self.send, _SMALL, self.tasks)
         self._writes = 0  # that are being stored or committed
         self._unreserved = 0
         self._active: set[_ActiveWrite] = set()
         self._order = asyncio.Lock()
         self._ordered = 0  # writes that hold that lock or wait for it
 
-    @contextmanager
-    def deferring_acks(self, partition: str, rows: Sequence[int] | Sequence[str]) -> Iterator[None]:
-        """Hold back automatic acks of these rows, given by id or by key."""
-        write = _ActiveWrite(partition, rows)
-        self._active.add(write)
-        try:
-            yield
-        except Exception as error:
-            write.error = error
-            raise
-        finally:
-            self._active.remove(write)
-            write.finished.set()
+    def deferring_acks(self, partition: str, rows: Sequence[int] | Sequence[str]) -> _ActiveWrite:
+        """Return a context that holds back automatic acks of these rows, given by id or by key."""
+        return _ActiveWrite(self._active, partition, rows)
 
     def active_writes_on(self, metas: Sequence[BatchMeta]) -> list[_ActiveWrite]:
         """The writes on these rows that are under way."""
@@ -106,74 +106,68 @@ class RowWriter:
 
     async def write(self, request: WriteRequest) -> wire.Written:
         """Encode a write for the cached schema and send it; again, if that schema proves stale."""
-        connection, partition = self._connection, request.partition
-        connection.check()
-        reply: wire.WriteReply
-        given = request.columns
-        needs_none: tuple[str, ...] = ()
+        self._connection.check()
         while True:
-            encoder = self.encoders.get(partition)
-            schema, run = encoder.schema, connection.run
+            encoded = self.encode_now(request) or await self.encode(request)
+            if self._ordered and (request.keys or request.ids) and not request.cuda_streams:
+                async with self._in_order():  # since it may replace their values
+                    pass
+            self._writes += 1
             try:
-                if not (encoded := encoder.encode_fast(given)):
-                    request.columns = fit_nesting(given, schema)
-                    encoded = await self._encode(request, encoder, needs_none)
-            except SchemaError:
-                reply = await connection.request(request.timeout, wire.Describe, partition)
-                if reply.schema.revision == schema.revision:
-                    raise
-            else:
-                if self._ordered and (request.keys or request.ids) and not request.cuda_streams:
-                    async with self._in_order():  # since it may replace their values
-                        pass
-                self._writes += 1
-                try:
-                    if self._writes == 1 or not (batched := self._batcher.add(request, encoded)):
-                        reply = await self._send(request, encoded)
-                    elif isinstance(outcome := await batched, bool):
-                        reply = await self._batcher.send_alone(request, encoded, refused=outcome)
-                    else:
-                        reply = outcome
-                except _StorageGone as gone:
-                    if not await connection.has_restarted(run):
-                        raise gone.error from None
-                    reply = wire.Described(0, schema)
-                finally:
-                    self._writes -= 1
-                if type(reply) is wire.Described and reply.needs_none:
-                    needs_none += reply.needs_none
-                elif type(reply) is wire.Described and reply.schema.revision == schema.revision:
-                    # The unit that held the blobs has gone. The next attempt reports a failure.
-                    with suppress(Disconnected):
-                        await self._storage.refresh_units()
-            if reply.schema is not None:
-                self.encoders.learn(partition, reply.schema)
+                if self._writes == 1 or not (batched := self._batcher.add(request, encoded)):
+                    reply = await self.send(request, encoded)
+                elif isinstance(outcome := await batched, bool):
+                    reply = await self._batcher.send_alone(request, encoded, refused=outcome)
+                else:
+                    reply = outcome
+            finally:
+                self._writes -= 1
             if isinstance(reply, wire.Written):
+                request.form = encoded.form
                 return reply
 
-    async def _encode(
-        self, request: WriteRequest, encoder: Encoder, needs_none: tuple[str, ...]
-    ) -> Encoded:
-        """Encode a write by the slow path, on a thread if that would hold up the event loop.
+    # Encoding
+
+    def encode_now(self, request: WriteRequest) -> Encoded | None:
+        """Encode a write whose columns already have their fields' types, or else return None."""
+        return self.encoders.get(request.partition).encode_now(request.columns, request.rows)
+
+    async def encode(self, request: WriteRequest) -> Encoded:
+        """Encode any write. It raises `SchemaError` only if today's schema refuses the write."""
+        partition = request.partition
+        while True:
+            encoder = self.encoders.get(partition)
+            try:
+                return await self._convert(request, encoder)
+            except SchemaError:
+                reply = await self._connection.request(request.timeout, wire.Describe, partition)
+                if reply.schema.revision == encoder.schema.revision:
+                    raise
+            self.encoders.learn(partition, reply.schema)
+
+    async def _convert(self, request: WriteRequest, encoder: Encoder) -> Encoded:
+        """Encode a write for one schema, on a thread if that would hold up the event loop.
 
         A copy from a GPU may, at any size, since it waits for the kernels before it.
         """
+        schema, from_feed = encoder.schema, request.batch_id is not None
+        columns = fit_nesting(request.columns, schema)
         only_adds = request.ids is None and request.keys is None
-        kind = WriteKind(request.batch_id is not None, request.provisional, only_adds, needs_none)
-        is_small = encoding_cost(request.columns, encoder.schema) < THREAD_COST
+        kind = WriteKind(from_feed, request.provisional, only_adds, request.needs_none)
+        is_small = encoding_cost(columns, schema) < THREAD_COST
         if request.cuda_streams is None:  # before any await, in which another task may change them
-            request.cuda_streams = current_streams(request.columns) if is_small else side_streams()
+            request.cuda_streams = current_streams(columns) if is_small else side_streams()
         streams = request.cuda_streams
-        encode = partial(encoder.encode, request.columns, kind)
+        encode = partial(encoder.encode, columns, request.rows, kind)
         if is_small and not streams:
             return encode()
         if is_small:
             async with self._in_order():
                 return await self._threads.run(call_on_streams, streams, encode)
-        least = await self._threads.run(least_bytes, request.columns, encoder.schema)
+        least = await self._threads.run(least_bytes, columns, schema)
         total = self._connection.welcome.capacity
-        if least > min(encoder.schema.declared.capacity or total, total):
-            await self._refuse_if_too_large(request)
+        if least > min(schema.declared.capacity or total, total):
+            await self._refuse_if_too_large(request, columns)
         return await self._threads.run(call_on_streams, streams, encode)
 
     @asynccontextmanager
@@ -186,27 +180,32 @@ class RowWriter:
         finally:
             self._ordered -= 1
 
-    async def _refuse_if_too_large(self, request: WriteRequest) -> None:
+    async def _refuse_if_too_large(self, request: WriteRequest, columns: dict[str, object]) -> None:
         """Raise `Full` before a write is copied, if today's capacity and types cannot take it."""
         reply = await self._connection.request(request.timeout, wire.Describe, request.partition)
-        nbytes = await self._threads.run(least_bytes, request.columns, reply.schema)
+        nbytes = await self._threads.run(least_bytes, columns, reply.schema)
         is_plain = (request.ids, request.keys, request.consumes, request.batch_id) == (None,) * 4
         may_overdraw = not is_plain or isinstance(request.grouping, int)
         if nbytes > reply.capacity * (2 if may_overdraw else 1):
             raise never_fits(request.partition, nbytes, reply.capacity)
 
-    async def _send(self, request: WriteRequest, encoded: Encoded) -> wire.WriteReply:
-        """Commit an encoded write. A large one reserves its room first."""
-        connection, nbytes, schema = self._connection, encoded.nbytes, encoded.schema
-        request.nbytes = nbytes
+    # Storing and committing
+
+    async def send(self, request: WriteRequest, encoded: Encoded) -> wire.WriteReply:
+        """Store and commit an encoded write. A large one reserves its room first.
+
+        After a `Described` nothing is written, and the write must be encoded and sent again.
+        """
+        connection, form = self._connection, encoded.form
+        request.nbytes = encoded.nbytes
         if request.keys or request.tags:
             request.nbytes += wire.metadata_bytes([*(request.keys or ()), *(request.tags or ())])
         header = WriteHeader(
             request.partition,
             request.rows,
             request.nbytes,
-            schema.revision,
-            {name: column.field for name, column in encoded.columns.items()},
+            form.schema.revision,
+            form.fields,
             request.ids,
             request.keys,
             request.consumes,
@@ -214,28 +213,48 @@ class RowWriter:
             request.version,
             request.batch_id,
             request.origin,
-            encoded.inferred,
+            form.inferred,
             request.absent or encoded.absent,
             encoded.no_default if encoded.absent else (),
             None if request.ids is None else connection.lineage,
         )
         # While a write waits for room at its commit, the controller holds its cells.
-        size = max(nbytes, 4 * wire.CELL_WORDS * request.rows * len(header.fields))
-        if size <= _SMALL and self._unreserved + size <= _UNRESERVED:
-            self._unreserved += size
-            try:
-                return await self._commit(request, encoded, header, None)
-            finally:
-                self._unreserved -= size
+        size = max(encoded.nbytes, _CELL_BYTES * request.rows * len(form.fields))
+        run = connection.run
+        try:
+            if size > _SMALL or self._unreserved + size > _UNRESERVED or request.reserves:
+                reply = await self._reserve_and_commit(request, encoded, header)
+            else:
+                self._unreserved += size
+                try:
+                    reply = await self._commit(request, encoded, header, None)
+                finally:
+                    self._unreserved -= size
+        except _StorageGone as gone:
+            if not await connection.has_restarted(run):
+                raise gone.error from None
+            reply = wire.Described(0, form.schema)
+        if reply.schema is not None:
+            self.encoders.learn(request.partition, reply.schema)
+            if isinstance(reply, wire.Described):
+                request.needs_none += reply.needs_none
+                if not reply.needs_none and reply.schema.revision == form.schema.revision:
+                    # The unit that held the blobs has gone. The next attempt reports a failure.
+                    with suppress(Disconnected):
+                        await self._storage.refresh_units()
+        return reply
 
+    async def _reserve_and_commit(
+        self, request: WriteRequest, encoded: Encoded, header: WriteHeader
+    ) -> wire.WriteReply:
         wait = request.timeout if request.waits else 0.0
-        reply = await connection.request(request.timeout, wire.Reserve, header, wait)
+        reply = await self._connection.request(request.timeout, wire.Reserve, header, wait)
         if not isinstance(reply, Reserved):
             return reply
         try:
             return await self._commit(request, encoded, header, reply)
         except BaseException:
-            connection.notify(wire.Cancel(reply.id))
+            self._connection.notify(wire.Cancel(reply.id))
             raise
 
     async def _commit(
@@ -245,45 +264,31 @@ class RowWriter:
 
         `room` is the write's reservation, if it has made one.
         """
-        connection, storage, rows = self._connection, self._storage, request.rows
-        total = connection.welcome.capacity
-        capacity = room.capacity if room else min(encoded.schema.declared.capacity or total, total)
-        # Rows that outlive their neighbours must not keep much of the capacity from being freed.
-        blob_bytes = max(_MIN_BLOB, min(_MAX_BLOB, capacity // 64))
-        if connection.welcome.spill:  # and a blob is in memory whole or not at all
-            blob_bytes = min(blob_bytes, max(_MIN_BLOB, total // 8))
+        storage, rows = self._storage, request.rows
+        grain = self._blob_bytes(encoded.form.schema, room) if rows > 1 else _MIN_BLOB
         if rows < MANY_ROWS:
-            plans, cells = lay_out(encoded, rows, blob_bytes)
+            plans, cells = lay_out(encoded, grain)
         else:
-            plans, cells = await self._threads.run(lay_out, encoded, rows, blob_bytes)
+            plans, cells = await self._threads.run(lay_out, encoded, grain)
         only = plans[0] if len(plans) == 1 else None
-        timeout, tags, room_id = request.timeout, request.tags, room.id if room else None
-
-        def send(blobs: list[wire.StoredBlob]) -> Call[wire.WriteReply]:
-            if request.before_commit:
-                request.before_commit()
-            wait = timeout if request.waits else 0.0
-            return connection.send(timeout, wire.Write, header, blobs, cells, tags, room_id, wait)
-
         # All values of a blob are of one generation, and a write that widens a field starts one.
-        is_shared = storage.shares_blobs and not (encoded.changes_schema and encoded.widens)
-        if is_shared and only and only.nbytes <= _SMALL:
-            add_checksums(encoded, rows, cells)
-            return await self._commit_in_shared_blob(request, only, cells, blob_bytes, send)
+        if storage.shares_blobs and only and only.nbytes <= _SMALL and not encoded.form.widens:
+            return await self._commit_in_shared_blob(request, encoded, header, room, only, cells)
         if only and (at_once := storage.put_now(only.buffers)):
             blobs, checked = [wire.StoredBlob(at_once, only.nbytes, rows)], storage.checks(at_once)
         else:
             try:
-                blobs = await self._watchdog.watch(self._uploads.store(plans), _WAIT, timeout)
+                store = self._uploads.store(plans)
+                blobs = await self._watchdog.watch(store, _WAIT, request.timeout)
             except Disconnected as error:
                 raise _StorageGone(error) from None
             checked = all(storage.checks(blob.name) for blob in blobs)
         try:
             if not checked and header.nbytes < _INLINE_CHECKSUM_BYTES:
-                add_checksums(encoded, rows, cells)
+                add_checksums(encoded, cells)
             elif not checked:
-                await self._threads.run(add_checksums, encoded, rows, cells)
-            call = send(blobs)
+                await self._threads.run(add_checksums, encoded, cells)
+            call = self._send_commit(request, header, room, blobs, cells)
         except BaseException:
             self._uploads.discard([blob.name for blob in blobs], sent=False)
             raise
@@ -291,144 +296,91 @@ class RowWriter:
         return await call.result()
 
     async def _commit_in_shared_blob(
-        self, request: WriteRequest, plan: BlobPlan, cells: bytearray, limit: int, send: _Send
+        self,
+        request: WriteRequest,
+        encoded: Encoded,
+        header: WriteHeader,
+        room: Reserved | None,
+        plan: BlobPlan,
+        cells: bytearray,
     ) -> wire.WriteReply:
-        """Store a small write in a blob of at most `limit` bytes, with others, and commit it."""
+        """Store a small write in one blob with others, and commit it."""
+        add_checksums(encoded, cells)
         data = b"".join(plan.buffers)  # a copy, since the upload goes on if this write is cancelled
-        blob, offset = self._uploads.join(request.partition, data, min(limit, _MAX_SHARED_BLOB))
+        limit = min(self._blob_bytes(encoded.form.schema, room), _MAX_SHARED_BLOB)
+        blob, offset = self._uploads.join(request.partition, data, limit)
         try:
             name = await self._watchdog.watch(blob.stored(), _WAIT, request.timeout)
             wire.unpack_cells(cells, plan.rows, -1)[..., wire.OFFSET] += offset
-            call = send([wire.StoredBlob(name, plan.nbytes, plan.rows, shared=True, offset=offset)])
+            part = wire.StoredBlob(name, plan.nbytes, plan.rows, shared=True, offset=offset)
+            call = self._send_commit(request, header, room, [part], cells)
             blob.sent = True
             return await call.result()
         finally:
             self._uploads.leave(blob)
 
+    def _send_commit(
+        self,
+        request: WriteRequest,
+        header: WriteHeader,
+        room: Reserved | None,
+        blobs: list[wire.StoredBlob],
+        cells: bytearray,
+    ) -> Call[wire.WriteReply]:
+        if request.before_commit:
+            request.before_commit()
+        timeout, tags, room_id = request.timeout, request.tags, room.id if room else None
+        wait = timeout if request.waits else 0.0
+        return self._connection.send(timeout, wire.Write, header, blobs, cells, tags, room_id, wait)
 
-@dataclass(slots=True, eq=False)
-class _SharedBlob:
-    """The bytes of some writes to one partition, so that its rows alone keep the blob alive.
+    def _blob_bytes(self, schema: Schema, room: Reserved | None) -> int:
+        """The size at which to cut a write into blobs."""
+        welcome = self._connection.welcome
+        total = welcome.capacity
+        capacity = room.capacity if room else min(schema.declared.capacity or total, total)
+        # Rows that outlive their neighbours must not keep much of the capacity from being freed.
+        nbytes = min(_MAX_BLOB, capacity // 64)
+        if welcome.spill:  # and a blob is in memory whole or not at all
+            nbytes = min(nbytes, total // 8)
+        return max(nbytes, _MIN_BLOB)
 
-    A blob takes writes until its upload starts, so a lone write waits for nobody. Only the bytes
-    are stored together. Each write is then committed, refused or withdrawn by itself, and the
-    controller keeps the blob at least until the last write has left it.
+
+class EncoderCache:
+    """The encoders for the schemas that a client last saw.
+
+    Nobody tells a client of a partition that another has deleted. So each time that the cache has
+    doubled, it asks which of its partitions are gone.
     """
 
-    partition: str
-    parts: list[memoryview] = field(default_factory=list)
-    nbytes: int = 0
-    writes: int = 0
-    sent: bool = False
-    outcome: str | Exception | None = None
-    finished: asyncio.Event = field(default_factory=asyncio.Event)
-
-    async def stored(self) -> str:
-        """Wait for the upload, and return the blob's name."""
-        await self.finished.wait()
-        if isinstance(self.outcome, Exception):
-            raise copy.copy(self.outcome) if isinstance(self.outcome, Error) else self.outcome
-        assert self.outcome is not None
-        return self.outcome
-
-
-class _Uploads:
-    """Stores the blobs of writes, and discards those of a write that fails.
-
-    A blob's name is known only when its upload ends, so an upload outlives a failed or cancelled
-    write.
-    """
-
-    def __init__(self, connection: Connection, storage: StorageClient, tasks: TaskSet) -> None:
+    def __init__(self, connection: Connection, objects: ObjectCodec, tasks: TaskSet) -> None:
         self._connection = connection
-        self._storage = storage
+        self._objects = objects
         self._tasks = tasks
-        self._filling: dict[str, _SharedBlob] = {}
-        self._queued: deque[_SharedBlob] = deque()
-        self._uploaders = 0
+        self._encoders: dict[str, Encoder] = {}
+        self._next_sweep: int | None = _FIRST_SWEEP  # None during one
 
-    async def store(self, plans: list[BlobPlan]) -> list[wire.StoredBlob]:
-        todo = deque(enumerate(plans))
-        stored: dict[int, wire.StoredBlob] = {}
+    def get(self, partition: str) -> Encoder:
+        """The partition's encoder, or else one for a partition that has no fields yet."""
+        return self._encoders.get(partition) or Encoder(partition, Schema(), self._objects)
 
-        async def work() -> None:
-            while todo:
-                self._connection.check()
-                index, plan = todo.popleft()
-                name = await self._storage.put(plan.buffers)
-                stored[index] = wire.StoredBlob(name, plan.nbytes, plan.rows)
+    def learn(self, partition: str, schema: Schema) -> None:
+        """Cache a partition's schema, to encode its next writes for."""
+        if (known := self._encoders.get(partition)) and known.schema == schema:
+            return  # and keep its forms
+        self._encoders[partition] = Encoder(partition, schema, self._objects)
+        if self._next_sweep is not None and len(self._encoders) >= self._next_sweep:
+            self._next_sweep = None
+            self._tasks.start(self._sweep(list(self._encoders)))
 
-        async def undo(workers: list[asyncio.Task[None]]) -> None:
-            await asyncio.gather(*workers, return_exceptions=True)
-            self.discard([blob.name for blob in stored.values()], sent=False)
+    def forget(self, partition: str) -> None:
+        self._encoders.pop(partition, None)
 
-        if not plans or (len(plans) == 1 and self._storage.undoes_puts):
-            await work()
-            return list(stored.values())
-        workers = [self._tasks.start(work()) for _ in plans[:_CONCURRENT_BLOBS]]
-        try:
-            done, _ = await asyncio.wait(workers, return_when=asyncio.FIRST_EXCEPTION)
-            for worker in done:
-                worker.result()
-        except BaseException:
-            todo.clear()
-            self._tasks.start(undo(workers))
-            raise
-        return [stored[index] for index in range(len(plans))]
-
-    def discard(self, blobs: list[str], sent: bool) -> None:
-        """Give up blobs that no further write will name.
-
-        If a write was `sent`, it may have committed them, and only the controller may delete them.
-        """
-        if not self._connection.error:
-            self._connection.notify(wire.Discard(blobs))
-            self._storage.unreported -= len(blobs)
-        elif blobs and not sent:
-            self._tasks.start(self._delete(blobs))
-
-    async def _delete(self, blobs: list[str]) -> None:
-        with suppress(Exception):  # the write has raised already, and nobody is left to tell
-            await self._storage.delete(blobs)
-
-    # Shared blobs, for storage on which a blob is costly
-
-    def join(self, partition: str, data: bytes, limit: int) -> tuple[_SharedBlob, int]:
-        """Add `data` to a shared blob of at most `limit` bytes, and return it and the offset.
-
-        `leave` must follow.
-        """
-        blob = self._filling.get(partition)
-        if blob is None or blob.nbytes + len(data) > limit:
-            blob = self._filling[partition] = _SharedBlob(partition)
-            self._queued.append(blob)
-            if self._uploaders < _CONCURRENT_BLOBS:
-                self._uploaders += 1
-                self._tasks.start(self._upload_shared())
-        blob.parts.append(memoryview(data))
-        blob.nbytes += len(data)
-        blob.writes += 1
-        return blob, blob.nbytes - len(data)
-
-    def leave(self, blob: _SharedBlob) -> None:
-        blob.writes -= 1
-        self._discard_if_unused(blob)
-
-    async def _upload_shared(self) -> None:
-        while self._queued:
-            blob = self._queued.popleft()
-            if self._filling.get(blob.partition) is blob:
-                del self._filling[blob.partition]
-            if blob.writes:
-                try:
-                    blob.outcome = await self._storage.put(blob.parts)
-                except Exception as error:  # noqa: BLE001 - each write raises it
-                    blob.outcome = error
-                blob.parts = []
-                blob.finished.set()
-                self._discard_if_unused(blob)
-        self._uploaders -= 1
-
-    def _discard_if_unused(self, blob: _SharedBlob) -> None:
-        if not blob.writes and isinstance(blob.outcome, str):
-            self.discard([blob.outcome], blob.sent)
+    async def _sweep(self, names: list[str]) -> None:
+        """Forget the deleted ones of these partitions. A mistake costs one write a round trip."""
+        with suppress(Error):  # the client's own calls report a lost controller
+            for start in range(0, len(names), _NAMES_AT_ONCE):
+                some = names[start : start + _NAMES_AT_ONCE]
+                reply = await self._connection.request(None, wire.FindDeleted, some)
+                for name in reply.partitions:
+                    self.forget(name)
+        self._next_sweep = max(2 * len(self._encoders), _FIRST_SWEEP)

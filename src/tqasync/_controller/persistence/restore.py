@@ -104,7 +104,8 @@ def _load_rows(partition: Partition, saved: snapshot.SavedPartition, groups: Gro
     table = partition.table
     table.add_fields(saved.schema.fields)
     table.optional = saved.schema.optional
-    slots = table.append(0, saved.dense_fields, saved.cells)
+    table.append(0, saved.dense_fields, saved.cells)
+    slots = slice(table.end)
     table.ids[slots], table.placed = saved.ids, saved.placed
     if sparse := saved.sparse:
         table.cells.write_sparse(table.live(), Entries(sparse.rows, sparse.fields, sparse.cells))

@@ -3,9 +3,10 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator, KeysView
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
+from msgspec import Struct
 from numpy.typing import NDArray
 
 from tqasync._wire import BLOB, Cells
@@ -33,7 +34,7 @@ class Usage:
             self.parent.reserved += nbytes
 
 
-class BlobRecord(NamedTuple):
+class BlobRecord(Struct, frozen=True, gc=False):
     name: str
     counted: int  # the bytes that count against the capacity
     extent: int  # where the last of those bytes lies
@@ -93,7 +94,9 @@ class BlobRefCounts:
         self, name: str, nbytes: int, extent: int, generation: int, usage: Usage, references: int
     ) -> int:
         """Register a blob, or a further part of a shared one, and return its number."""
-        self._count(name, nbytes)
+        unit, by_unit = unit_of(name), self.bytes_by_unit
+        if nbytes:
+            by_unit[unit] = by_unit.get(unit, 0) + nbytes
         number, counted = self._numbers.get(name, 0), nbytes
         if earlier := self._entries[number]:
             counted += earlier.counted
@@ -122,23 +125,19 @@ class BlobRefCounts:
 
     def release(self, numbers: NDArray[Any]) -> None:
         """Drop one reference for each number. A blob with none left becomes garbage."""
-        references = self._references
+        references, entries, by_unit = self._references, self._entries, self.bytes_by_unit
         for number, count in _tally(numbers).items():
             references[number] -= count
-            if not references[number] and (entry := self._entries[number]):
-                name, nbytes, _, usage, _ = entry
-                self._entries[number] = None
+            if not references[number] and (entry := entries[number]):
+                name, unit = entry.name, unit_of(entry.name)
+                entries[number] = None
                 self._vacant.append(number)
                 del self._numbers[name]
                 if name not in self.kept_for:
                     self.garbage.append(name)
-                usage.hold(-nbytes)
-                self._count(name, -nbytes)
-
-    def _count(self, name: str, nbytes: int) -> None:
-        unit = unit_of(name)
-        if total := self.bytes_by_unit.pop(unit, 0) + nbytes:
-            self.bytes_by_unit[unit] = total
+                entry.usage.hold(-entry.counted)
+                if left := by_unit.pop(unit, 0) - entry.counted:
+                    by_unit[unit] = left
 
     def discard(self, names: Iterable[str]) -> None:
         """Stop keeping these blobs for later writes. Those that no cell uses become garbage."""

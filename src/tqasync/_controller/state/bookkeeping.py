@@ -52,8 +52,9 @@ class Bookkeeping(Usage):
 def rows_bytes(table: Table, keys: int, groups: int) -> int:
     """The estimate for a table's live rows, with this many keys and groups."""
     cells = table.cells
-    row = _ROW + table.column_bytes + _OBJECT * table.object_columns
-    row += _CELL * len(cells.dense_columns)
+    row = _ROW + _CELL * len(cells.dense_columns)
+    for column in table.columns.values():
+        row += column.itemsize + _OBJECT * column.dtype.hasobject
     return row * table.rows + _SPARSE_CELL * cells.sparse_count + _KEY * keys + _GROUP * groups
 
 

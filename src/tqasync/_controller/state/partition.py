@@ -265,13 +265,11 @@ class Partition:
         """Apply a write, giving new rows ids from `first_id` on. Returns how many were new."""
         cells, row, generation = fact.cells, 0, self.schema.generation
         for blob in fact.blobs:
-            references = blob.rows * len(fact.fields)
-            extent = blob.offset + blob.nbytes
-            number = self.blobs.add(
-                blob.name, blob.nbytes, extent, generation, self.usage, references
-            )
-            cells[row : row + blob.rows, :, wire.BLOB] = number
-            row += blob.rows
+            nbytes, rows = blob.nbytes, blob.rows
+            extent, references = blob.offset + nbytes, rows * len(fact.fields)
+            number = self.blobs.add(blob.name, nbytes, extent, generation, self.usage, references)
+            cells[row : row + rows, :, wire.BLOB] = number
+            row += rows
         if fact.ids is None:
             self._append(first_id, fact)
             return fact.rows
@@ -287,23 +285,23 @@ class Partition:
         return len(new)
 
     def _append(self, first_id: int, fact: facts.RowsWritten) -> None:
-        table, ids = self.table, range(first_id, first_id + fact.rows)
-        slots = table.append(first_id, fact.fields, fact.cells)
-        self.coverage.append(fact.rows, fact.fields)
+        table, rows = self.table, fact.rows
+        table.append(first_id, fact.fields, fact.cells)
+        self.coverage.append(rows, fact.fields)
         if fact.keys:
-            self.ids_by_key.update(zip(fact.keys, ids, strict=True))
-            table.column("key", object)[slots] = fact.keys
+            self.ids_by_key.update(zip(fact.keys, range(first_id, first_id + rows), strict=True))
+            table.set_appended("key", rows, fact.keys)
             self.usage.hold(wire.metadata_bytes(fact.keys))
         if fact.tags:
-            table.column("tags", object)[slots] = fact.tags
+            table.set_appended("tags", rows, fact.tags)
             self.usage.hold(wire.metadata_bytes(fact.tags))
         if version := self.version if fact.version is None else fact.version:
-            table.column("version", np.int64)[slots] = version
+            table.set_appended("version", rows, version)
         if fact.grouping:
-            groups = self._groups_of(fact.grouping, fact.rows)
-            table.column("group", object)[slots] = groups
+            groups = self._groups_of(fact.grouping, rows)
+            table.set_appended("group", rows, groups)
             late = []
-            for id, group in zip(ids, groups, strict=True):
+            for id, group in enumerate(groups, first_id):
                 if group is None:
                     late.append(id)
                 else:

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Collection, Hashable, Iterable
-from typing import Any, Self
+from typing import Any, Final, Self
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
@@ -15,6 +15,25 @@ from tqasync._wire import Cells
 from tqasync.protocols import Ids
 
 _SMALLEST = 256
+_MAX_BUFFERED = 128  # rows
+
+_DTYPES: Final[dict[str, DTypeLike]] = {
+    "key": object, "tags": object, "group": object, "version": np.int64, "gap": np.int64,
+}  # fmt: skip
+"""The columns in which a row may get a value as it is appended."""
+
+
+class _AppendBuffer:
+    """Appends of the same fields that have their slots, and are not yet in the arrays."""
+
+    __slots__ = ("cells", "names", "shifts", "start", "values")
+
+    def __init__(self, start: int, names: Collection[str]) -> None:
+        self.start = start
+        self.names = names
+        self.cells: list[Cells] = []
+        self.shifts: list[int] = []  # for each append, its rows' ids less their slots
+        self.values: dict[str, list[Any]] = {}  # by column, from `start` on
 
 
 class Table:
@@ -22,19 +41,19 @@ class Table:
 
     A removed row leaves a hole until `append` or `remove` packs the table. That moves rows: hold
     on to ids, never to slots or arrays.
+
+    Small appends are buffered, so that many share one set of NumPy calls. The arrays are reached
+    only through properties that first fold the buffer into them, so no reader misses a row.
     """
 
     def __init__(self) -> None:
-        self.ids: Ids = np.zeros(_SMALLEST, np.int64)
-        self.alive: Mask = np.zeros(_SMALLEST, bool)
-        self.columns: dict[Hashable, NDArray[Any]] = {}
-        """Further values per row, each made when first needed, starting as 0 or None."""
-
-        self.column_bytes = 0  # of one row, in all columns
-        self.object_columns = 0
+        self._ids: Ids = np.zeros(_SMALLEST, np.int64)
+        self._alive: Mask = np.zeros(_SMALLEST, bool)
+        self._columns: dict[Hashable, NDArray[Any]] = {}
         self.fields: dict[str, int] = {}
         self._sorted_fields: list[str] = []
-        self.cells = CellStore(_SMALLEST, self.fields)
+        self._cells = CellStore(_SMALLEST, self.fields)
+        self._buffer: _AppendBuffer | None = None
         self.optional: set[str] = set()
         """The fields that every row counts as having: a row without a cell has None there."""
 
@@ -43,17 +62,39 @@ class Table:
         self.placed = 0
         """The place of the next row. Places count a partition's own rows, and ids those of all."""
 
+    @property
+    def ids(self) -> Ids:
+        if self._buffer:
+            self._fold(self._buffer)
+        return self._ids
+
+    @property
+    def alive(self) -> Mask:
+        if self._buffer:
+            self._fold(self._buffer)
+        return self._alive
+
+    @property
+    def cells(self) -> CellStore:
+        if self._buffer:
+            self._fold(self._buffer)
+        return self._cells
+
+    @property
+    def columns(self) -> dict[Hashable, NDArray[Any]]:
+        """Further values per row, each made when first needed, starting as 0 or None."""
+        if self._buffer:
+            self._fold(self._buffer)
+        return self._columns
+
     def column(self, name: Hashable, dtype: DTypeLike) -> NDArray[Any]:
         if (column := self.columns.get(name)) is None:
             column = self.columns[name] = _blank((len(self.ids),), np.dtype(dtype))
-            self.column_bytes += column.itemsize
-            self.object_columns += column.dtype.hasobject
         return column
 
     def drop_column(self, name: Hashable) -> None:
-        """Forget a column of numbers, if it exists."""
-        if (column := self.columns.pop(name, None)) is not None:
-            self.column_bytes -= column.itemsize
+        """Forget a column, if it exists."""
+        self.columns.pop(name, None)
 
     def values(self, name: Hashable, slots: Slots) -> list[Any] | None:
         """Some rows of a column, or None if no row ever had a value in it."""
@@ -71,21 +112,53 @@ class Table:
             return [wanted]
         return sorted(nested_in(wanted, self._sorted_fields), key=self.fields.__getitem__)
 
-    def append(self, first_id: int, names: Collection[str], cells: Cells) -> slice:
-        """Add rows with these cells of these fields, and return their slots."""
-        count = len(cells)
-        if self.end + count > len(self.ids):
+    def append(self, first_id: int, names: Collection[str], cells: Cells) -> None:
+        """Add rows with these cells of these fields. Neither may change afterwards."""
+        count, buffer = len(cells), self._buffer
+        if self.end + count > len(self._ids):
             self._pack(count, names)
-        slots = slice(self.end, self.end + count)
-        self.ids[slots] = first_id if count == 1 else np.arange(first_id, first_id + count)
-        self.alive[slots] = True
-        if first_id != self.placed:
-            self.column("gap", np.int64)[slots] = first_id - self.placed
+            buffer = None
+        elif buffer and buffer.names is not names and tuple(buffer.names) != tuple(names):
+            self._fold(buffer)
+            buffer = None
+        if buffer is None:
+            buffer = self._buffer = _AppendBuffer(self.end, names)
+        buffer.cells.append(cells)
+        buffer.shifts.append(first_id - self.end)
+        gap = first_id - self.placed
         self.placed += count
         self.end += count
         self.rows += count
-        self.cells.write(slots, names, cells, self.rows)
-        return slots
+        if self.end - buffer.start > _MAX_BUFFERED:
+            self._fold(buffer)
+        if gap:
+            self.set_appended("gap", count, gap)
+
+    def set_appended(self, name: str, count: int, values: list[Any] | int) -> None:
+        """Give the `count` rows of the last append a value each, or all the same, in a column."""
+        if (buffer := self._buffer) is None:
+            self.column(name, _DTYPES[name])[self.end - count : self.end] = values
+            return
+        column = buffer.values.setdefault(name, [])
+        if skipped := self.end - count - buffer.start - len(column):
+            column += [None if _DTYPES[name] is object else 0] * skipped
+        column += [values] * count if isinstance(values, int) else values
+
+    def _fold(self, buffer: _AppendBuffer) -> None:
+        """Move the buffered rows into the arrays."""
+        self._buffer = None
+        start, end, parts, shifts = buffer.start, self.end, buffer.cells, buffer.shifts
+        if end - start == 1 == len(parts):
+            self._ids[start] = start + shifts[0]
+        elif shifts[0] == shifts[-1]:  # no other partition has had an id in between
+            self._ids[start:end] = np.arange(start + shifts[0], end + shifts[0])
+        else:
+            self._ids[start:end] = np.arange(start, end) + np.repeat(shifts, list(map(len, parts)))
+        self._alive[start:end] = True
+        cells = parts[0] if len(parts) == 1 else np.concatenate(parts)
+        self._cells.write(slice(start, end), buffer.names, cells, self.rows)
+        for name, values in buffer.values.items():
+            self.column(name, _DTYPES[name])[start : start + len(values)] = values
 
     def remove(self, slots: Slots) -> None:
         self.alive[slots] = False
@@ -96,6 +169,8 @@ class Table:
 
     def take_all(self) -> Self:
         """Remove all rows at once. They stay in the table that this returns, in the same arrays."""
+        if self._buffer:
+            self._fold(self._buffer)
         old = copy.copy(self)
         self.end = self.rows = 0
         self._pack()
@@ -108,9 +183,10 @@ class Table:
 
     def slots_of(self, ids: Ids) -> Slots:
         """The slots of those ids that are still here."""
-        slots = self.ids[: max(self.end - 1, 0)].searchsorted(ids)
+        own = self.ids
+        slots = own[: max(self.end - 1, 0)].searchsorted(ids)
         # Usually all are, which bytes tell in half the time that masks take.
-        if self.ids[slots].tobytes() == ids.tobytes() and 0 not in self.alive[slots].tobytes():
+        if own[slots].tobytes() == ids.tobytes() and 0 not in self.alive[slots].tobytes():
             return slots
         return slots[self.search(ids)[1]]
 
@@ -151,9 +227,9 @@ class Table:
             old.take(keep, axis=0, out=new[: len(keep)], mode="clip")
             return new
 
-        self.ids, self.alive = moved(self.ids), moved(self.alive)
-        self.cells = self.cells.packed(keep, size, room, written)
-        self.columns = {name: moved(column) for name, column in self.columns.items()}
+        self._ids, self._alive = moved(self.ids), moved(self.alive)
+        self._cells = self.cells.packed(keep, size, room, written)
+        self._columns = {name: moved(column) for name, column in self.columns.items()}
         self.end = len(keep)
 
 

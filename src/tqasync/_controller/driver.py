@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 import os
 import socket as sockets
 from collections.abc import Callable, Collection, Iterable, Mapping
@@ -49,6 +50,7 @@ class ControllerDriver:
         self._senders: set[str] = set()  # of the messages that caused them
         self._failed = False
         self._timer: asyncio.TimerHandle | None = None
+        self._timer_due = math.inf
         self.on_connect: Callable[[str, Channel[wire.ToController]], None] | None = None
         """Is given a session and its channel, before each of its sockets is served."""
 
@@ -202,7 +204,8 @@ class ControllerDriver:
                 self._loop.call_soon(self._commit)
             self._held.append(effects)
             self._senders.add(session)
-        self._set_timer()
+        if (deadline := machine.clock.deadline) < self._timer_due:
+            self._set_timer(deadline)
 
     def _commit(self) -> None:
         """Journal the held effects in one transaction, and then perform them."""
@@ -255,15 +258,13 @@ class ControllerDriver:
             orphan_writers += effects.orphan_writers
         return PendingEffects(sent, garbage, orphan_writers)
 
-    def _set_timer(self) -> None:
-        deadline = self._machine.clock.deadline
-        if deadline is not None and (self._timer is None or deadline < self._timer.when()):
-            if self._timer:
-                self._timer.cancel()
-            self._timer = self._loop.call_at(deadline, self._on_timer)
+    def _set_timer(self, deadline: float) -> None:
+        if self._timer:
+            self._timer.cancel()
+        self._timer, self._timer_due = self._loop.call_at(deadline, self._on_timer), deadline
 
     def _on_timer(self) -> None:
-        self._timer = None
+        self._timer, self._timer_due = None, math.inf
         self._run()
 
     def _announce_stop(self, stopped: asyncio.Future[str]) -> None:

@@ -7,9 +7,9 @@ must be performed in order: facts are recorded, then messages are sent, then blo
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Generic, NamedTuple, TypeVar, get_args
+from typing import Any, Generic, TypeVar, get_args
 
-from msgspec import msgpack
+from msgspec import Struct, msgpack
 
 from tqasync import _wire as wire
 from tqasync._controller import lookups, validation
@@ -24,13 +24,14 @@ from tqasync._controller.persistence.snapshot import Snapshot
 from tqasync._controller.resume import ResumeHandler
 from tqasync._controller.scheduling.registry import Schedulers
 from tqasync._controller.sessions import Session, Sessions, WaitQueue
-from tqasync._controller.state import Ledger, MemberRecord, facts
+from tqasync._controller.state import Ledger, MemberRecord, Partition, facts
 from tqasync._controller.state.incremental_work import CLEARING
 from tqasync._controller.timers import TimerQueue
 from tqasync._controller.writes.capacity import CapacityLimiter
 from tqasync._controller.writes.groups import GroupHandler
 from tqasync._controller.writes.handler import WriteHandler
 from tqasync._controller.writes.partitions import PartitionHandler
+from tqasync._controller.writes.postponement import Postponement
 from tqasync._limits import Limits
 from tqasync.errors import Error
 from tqasync.protocols import SamplerFactory
@@ -53,7 +54,7 @@ class Route(Generic[MessageT]):
     """The reply is `Done`, as soon as the handler returns."""
 
 
-class Effects(NamedTuple):
+class Effects(Struct, frozen=True, gc=False):
     """What one run of the state machine leaves for its driver to do."""
 
     facts: list[facts.Fact]
@@ -86,11 +87,15 @@ class StateMachine:
         self.sessions = sessions = Sessions()
         self._outbox: list[tuple[str, wire.Message]] = []
         self._reclaiming = WaitQueue[str]()
+        # Of the messages since the last `run_until_idle`:
+        self._advance_due = True  # whether any needs an advance
+        self._postponing = False  # whether all, and at least one, are appends that need none
 
         self._schedulers = schedulers = Schedulers(ledger, find_sampler)
         self._limiter = limiter = CapacityLimiter(ledger, schedulers, capacity)
         self._sequencer = sequencer = BatchSequencer(ledger, schedulers, limiter)
         self._writes = WriteHandler(ledger, schedulers, limiter, sequencer)
+        self._postponement = Postponement(ledger, schedulers)
         self._groups = groups = GroupHandler(ledger, sessions, schedulers, limiter)
         partitions = PartitionHandler(ledger, schedulers)
         self._passes = passes = PassCoordinator(ledger, sessions, schedulers, partitions, sequencer)
@@ -156,7 +161,8 @@ class StateMachine:
 
     def tick(self, now: float) -> None:
         """Set the current time."""
-        self.monitor.tick(now)
+        if now >= self.monitor.second_ends:
+            self.monitor.end_second()
         self.clock.now = now
 
     def set_units(self, capacities: Mapping[str, int], own: Iterable[str] = ()) -> None:
@@ -243,7 +249,9 @@ class StateMachine:
         session = self.sessions.get(id)
         if session is None:
             return
-        ledger = self.ledger
+        ledger, self._postponing = self.ledger, False
+        if not (self._advance_due or type(message) is wire.Write):
+            self._stop_postponing()
         if session.requests_over_backlog > 2 * ledger.limits.max_requests:
             self._end_session(session, "went on asking, and read no answer")
             return
@@ -282,18 +290,28 @@ class StateMachine:
     def run_until_idle(self) -> Effects:
         """Advance until nothing changes, and return the effects.
 
-        A parked request times out only after it has had this chance to be answered.
+        A parked request times out only after it has had this chance to be answered. Appends that
+        no consumer can use yet are left for a later run: one without a message leaves nothing.
         """
-        self._advance()
-        while self.clock.fire_one():
+        ledger, clock, outbox = self.ledger, self.clock, self._outbox
+        if not self._postponing or self._limiter.waiting or clock.deadline <= clock.now:
             self._advance()
-        ledger, blobs, sessions = self.ledger, self.ledger.blobs, self.sessions
+            while clock.fire_one():
+                self._advance()
+        self._advance_due = self._postponing = False
+        blobs, sessions = ledger.blobs, self.sessions
         effects = Effects(
-            ledger.facts, self._outbox[:], blobs.garbage, sessions.departed, ledger.orphan_writers
+            ledger.facts, outbox[:], blobs.garbage, sessions.departed, ledger.orphan_writers
         )
         ledger.facts, blobs.garbage, sessions.departed, ledger.orphan_writers = [], [], [], []
-        self._outbox.clear()
+        outbox.clear()
         return effects
+
+    def _stop_postponing(self) -> None:
+        """Prepare for a message that must find the earlier appends taken in."""
+        if self.ledger.dirty:
+            self._advance()
+        self._advance_due = True
 
     def _end_session(self, session: Session, lost: str | None, clean: bool = False) -> None:
         """End a session, and give up its streams, requests, feeds and passes."""
@@ -309,6 +327,7 @@ class StateMachine:
     def _advance(self) -> None:
         """Run every handler until no partition is dirty."""
         dirty = self.ledger.dirty
+        self._postponement.reset()
         while True:
             while dirty:
                 name = next(iter(dirty))
@@ -356,12 +375,33 @@ class StateMachine:
         return self.monitor.answer(session, request)
 
     def _write(self, session: Session, request: wire.Reserve | wire.Write) -> None:
+        if not self._advance_due:
+            partition = self.ledger.partitions.get(request.header.partition)
+            if (
+                partition
+                and _only_appends(partition, request)
+                and self._postponement.allows(partition, request.header.rows)
+            ):
+                self._postponing = True
+            else:
+                self._stop_postponing()
         self._writes.request(session, request)
         self.monitor.trace_write(session, request)
 
     def _open_group(self, session: Session, request: wire.OpenGroup) -> None:
         self._groups.open(session, request)
         self.monitor.trace_group(session, request)
+
+
+def _only_appends(partition: Partition, request: wire.Reserve | wire.Write) -> bool:
+    header = request.header
+    return (
+        type(request) is wire.Write
+        and header.ids is None
+        and not (request.reservation or header.consumes or header.grouping or header.batch_id)
+        and (header.keys is None or partition.ids_by_key.keys().isdisjoint(header.keys))
+        and partition.schema.has(header.fields, header.inferred)
+    )
 
 
 def _by_kind(*routes: Route[Any]) -> dict[type, Route[Any]]:

@@ -3,13 +3,16 @@
 import heapq
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field
+
+from msgspec import Struct
 
 
-@dataclass(slots=True, order=True)
-class Timer:
+class Timer(Struct, order=True):
+    """An action and its time. The action is None once it has run, or was cancelled."""
+
     when: float
-    action: Callable[[], None] | None = field(compare=False)
+    number: int  # of its `at` call, so that no two timers tie
+    action: Callable[[], None] | None
 
 
 class TimerQueue:
@@ -19,14 +22,16 @@ class TimerQueue:
         self.now = 0.0
         self._timers: list[Timer] = []
         self._soon: dict[Callable[[], None], Timer] = {}
-        self._cancelled = 0
+        self._cancelled = self._started = 0
 
     @property
-    def deadline(self) -> float | None:
-        return self._timers[0].when if self._timers else None
+    def deadline(self) -> float:
+        """The time of the earliest timer, which may be a cancelled one. Infinite without any."""
+        return self._timers[0].when if self._timers else math.inf
 
     def at(self, when: float, action: Callable[[], None]) -> Timer:
-        timer = Timer(when, action)
+        self._started += 1
+        timer = Timer(when, self._started, action)
         heapq.heappush(self._timers, timer)
         return timer
 
@@ -41,7 +46,7 @@ class TimerQueue:
         timer.action = None
         self._cancelled += 1
         if 2 * self._cancelled > len(self._timers):
-            self._timers = sorted(timer for timer in self._timers if timer.action)
+            self._timers = sorted([timer for timer in self._timers if timer.action])
             self._cancelled = 0
 
     def fire_one(self) -> bool:

@@ -80,7 +80,9 @@ class Monitor:
         self._histories: dict[str, PartitionHistory] = {}
         self._with_producers: dict[str, PartitionHistory] = {}  # which a session's end may concern
         self._dirty: dict[PartitionHistory, None] = {}  # those that have changed in this second
-        self._second_ends = math.inf
+        self.second_ends = math.inf
+        """When `end_second` is due. Infinite while nothing has changed."""
+
         self._blocked: dict[str, int] = {}  # waiting groups and feeds, by partition
         self._past_passes: dict[str, PartitionStatus] = {}
         self._silent_units: dict[str, float] = {}  # since when
@@ -98,13 +100,12 @@ class Monitor:
     # Events. These lie on the path of every put and step.
 
     @_guarded
-    def tick(self, now: float) -> None:
-        """Sample the second that has ended, if one has. Call this before anything else at `now`."""
-        if now >= self._second_ends:
-            dirty, second = self._dirty, self._second_ends
-            self._dirty, self._second_ends = {}, math.inf
-            for history in dirty:
-                history.record(second)
+    def end_second(self) -> None:
+        """Sample the second that has ended. Call this before anything happens in a later one."""
+        dirty, second = self._dirty, self.second_ends
+        self._dirty, self.second_ends = {}, math.inf
+        for history in dirty:
+            history.record(second)
 
     @_guarded
     def observe(self, name: str) -> None:
@@ -165,7 +166,8 @@ class Monitor:
         source = header.consumes.task if header.consumes else header.origin
         if source is None:
             known = self._with_producers.get(partition.name)
-            if not (known and known.coverage is partition.coverage and session in known.producers):
+            is_known = known and known.coverage is partition.coverage and session in known.producers
+            if not (is_known and known in self._dirty):  # its advance may be postponed
                 self._trace_rows(partition, session, None)
         elif source[0] != partition.name:
             self._trace_rows(partition, session, source)
@@ -223,7 +225,7 @@ class Monitor:
         if history not in self._dirty:
             self._dirty[history] = None
             history.dirty_at = self._clock.now
-            self._second_ends = math.floor(self._clock.now) + 1
+            self.second_ends = math.floor(self._clock.now) + 1
         return history
 
     # Queries

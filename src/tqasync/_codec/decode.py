@@ -15,12 +15,12 @@ from tensordict import NonTensorData, NonTensorStack, TensorDict
 
 from tqasync._codec.column_encoder import item_bytes
 from tqasync._codec.encode import checksum
+from tqasync._codec.jagged import JaggedBuilder
 from tqasync._codec.numbers import as_numbers, round_to
 from tqasync._codec.objects import ObjectCodec
 from tqasync._codec.tensordict_private import unchecked_tensordict
 from tqasync._codec.tensors import torch_dtype, unmovable
-from tqasync._codec.torch_private import JaggedOffsets
-from tqasync._schema import OBJECTS, Field, field_key, parents_of, show_field
+from tqasync._schema import OBJECTS, Field, are_flat, field_path, parents_of, show_field
 from tqasync._wire import BLOB, CELL_WORDS, CHECK, OFFSET, SIZE, Cells, Layout, MixedField
 from tqasync.errors import ConfigError, DataLost
 from tqasync.protocols import Read, Span
@@ -162,41 +162,57 @@ def _partial_reads(
 
 
 def decode(
-    column_reads: Sequence[ColumnRead], rows: int, objects: ObjectCodec, pad: Mapping[str, Any]
+    column_reads: Sequence[ColumnRead],
+    rows: int,
+    objects: ObjectCodec,
+    jagged: JaggedBuilder,
+    pad: Mapping[str, Any],
 ) -> TensorDict:
     """Build a batch's TensorDict. Ragged fields are jagged, unless `pad` has a value for them."""
-    tree: dict[Any, Any] = {}
-    shared: dict[tuple[int, ...], JaggedOffsets] = {}
+    columns: dict[str, Any] = {}
+    by_lengths: dict[tuple[int, ...], dict[str, Field]] = {}  # the fields that will be jagged
     gathered: dict[int, Any] = {}  # the rows of a field that is read in parts
     for column in column_reads:
-        name, field = column.name, column.field
+        name, field, lengths = column.name, column.field, column.sizes
         try:
             if column.part:
                 gathered.update(zip(column.part.rows, _converted(column, objects), strict=True))
                 if len(gathered) < rows:
                     continue
-                field, ordered = column.part.field, [gathered.pop(row) for row in range(rows)]
-                value: Any = _joined(ordered, field, _pad_value(name, pad), shared)
-            elif field.kind == "dense":
-                value = _flat(column).view(rows, *field.shape)
+                field = column.part.field
+                value, lengths = _joined([gathered.pop(row) for row in range(rows)], field)
             elif field.kind == "object":
                 value = _stack(map(objects.decode, column.values()))
-            elif pad and (pad_value := _pad_value(name, pad)) is not None:
-                value = _padded(_concatenated_rows(column), column.sizes, field, pad_value)
             else:
-                value = _jagged(_concatenated_rows(column), column.sizes, field.axis, shared)
+                value = _concatenated_rows(column)
+            if field.kind == "ragged":
+                if pad and (pad_value := _pad_value(name, pad)) is not None:
+                    value = _padded(value, lengths, field, pad_value)
+                else:
+                    by_lengths.setdefault(tuple(lengths), {})[name] = field
+                    value = value if field.shape[0] < 0 else value.contiguous()
         except ConfigError as error:
             raise ConfigError(f"field {show_field(name)} {error}") from error.__cause__
         except NotImplementedError:
             problem = unmovable(field.dtype, "put it viewed")
             raise ConfigError(f"field {show_field(name)} {problem}") from None
-        branch, key = tree, field_key(name)
-        if not isinstance(key, str):
-            *parents, key = key
-            for parent in parents:
-                branch = branch.setdefault(parent, {})
-        branch[key] = value
+        columns[name] = value
+    for shared, fields in by_lengths.items():
+        tensors = jagged.build(shared, tuple(fields.values()), [columns[name] for name in fields])
+        columns.update(zip(fields, tensors, strict=True))
+    tree: dict[Any, Any] = columns if are_flat(columns) else _nested(columns)
     return unchecked_tensordict(tree, batch_size=torch.Size((rows,)))
+
+
+def _nested(columns: dict[str, Any]) -> dict[str, Any]:
+    """Arrange columns with flat names in nested dicts."""
+    tree: dict[str, Any] = {}
+    for name, column in columns.items():
+        branch, (*parents, key) = tree, field_path(name)
+        for parent in parents:
+            branch = branch.setdefault(parent, {})
+        branch[key] = column
+    return tree
 
 
 def decode_cost(column_reads: Sequence[ColumnRead], pad: Mapping[str, Any]) -> int:
@@ -259,7 +275,7 @@ def _converted(column: ColumnRead, objects: ObjectCodec) -> Sequence[Any]:
     if stored.kind == "object":
         return list(map(objects.decode, column.values())) if is_stored else [None] * len(rows)
     if stored.kind == "dense":
-        tensors = _flat(column).view(len(rows), *stored.shape).unbind()
+        tensors = _concatenated_rows(column).unbind()
     else:
         tensors = _concatenated_rows(column).split_with_sizes(column.sizes, stored.axis)
     if field == OBJECTS:
@@ -271,16 +287,11 @@ def _converted(column: ColumnRead, objects: ObjectCodec) -> Sequence[Any]:
     return [row.to(dtype) if size else empty for row, size in pairs]
 
 
-def _joined(
-    rows: list[Any], field: Field, pad_value: Any, shared: dict[tuple[int, ...], JaggedOffsets]
-) -> Any:
-    """Build a column from its rows."""
+def _joined(rows: list[Any], field: Field) -> tuple[Any, list[int]]:
+    """Join a field's rows. Ragged ones are concatenated, and come with their lengths."""
     if field.kind != "ragged":
-        return torch.stack(rows) if field.kind == "dense" else _stack(rows)
-    values, sizes = torch.cat(rows, field.axis), [row.shape[field.axis] for row in rows]
-    if pad_value is None:
-        return _jagged(values, sizes, field.axis, shared)
-    return _padded(values, sizes, field, pad_value)
+        return torch.stack(rows) if field.kind == "dense" else _stack(rows), []
+    return torch.cat(rows, field.axis), [row.shape[field.axis] for row in rows]
 
 
 def _pad_value(name: str, pad: Mapping[str, Any]) -> Any:
@@ -289,19 +300,15 @@ def _pad_value(name: str, pad: Mapping[str, Any]) -> Any:
 
 
 def _concatenated_rows(column: ColumnRead) -> torch.Tensor:
+    """A column's numbers as one tensor: dense rows stacked, or ragged ones joined on their axis."""
     flat, field = _flat(column), column.field
+    if field.kind == "dense":
+        shape = len(column.sizes), *field.shape
+        return flat if flat.shape == shape else flat.view(shape)
     if len(field.shape) == 1:
         return flat
     values = flat.view(sum(column.sizes), *(size for size in field.shape if size >= 0))
     return values.movedim(0, field.axis) if field.axis else values
-
-
-def _jagged(
-    values: torch.Tensor, sizes: list[int], axis: int, shared: dict[tuple[int, ...], JaggedOffsets]
-) -> torch.Tensor:
-    key = tuple(sizes)
-    offsets = shared.get(key) or shared.setdefault(key, JaggedOffsets.of(key))
-    return offsets.jagged(values.contiguous() if axis else values, axis + 1)
 
 
 def _padded(values: torch.Tensor, sizes: list[int], field: Field, value: Any) -> torch.Tensor:

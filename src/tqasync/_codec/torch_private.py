@@ -1,9 +1,7 @@
 """Every use of torch's private names. Check these first when a new release of torch breaks us."""
 
-from array import array
 from collections.abc import Sequence
-from itertools import accumulate
-from typing import Any, Self
+from typing import Any, cast
 
 import torch
 from torch.nested._internal.nested_tensor import NestedTensor
@@ -28,16 +26,28 @@ class JaggedOffsets:
             "max_seqlen": torch.empty(longest, 0, device="cpu"),
         }
 
-    @classmethod
-    def of(cls, lengths: Sequence[int]) -> Self:
-        offsets = array("q", accumulate(lengths, initial=0))
-        return cls(torch.frombuffer(offsets, dtype=torch.int64), min(lengths), max(lengths))
+    def jagged(self, values: torch.Tensor, dim: int, blank: Any = None) -> torch.Tensor:
+        """Build a jagged tensor of the rows that lie end to end in `values`.
 
-    def jagged(self, values: torch.Tensor, dim: int) -> torch.Tensor:
-        """Rows that lie end to end in `values`. `dim` is the ragged one, counting the batch's."""
-        tensor = NestedTensor(values, self._offsets, _ragged_idx=dim)
+        `dim` is the ragged one, counting the batch's. A `blank_jagged` of these offsets and of the
+        values' type becomes the result.
+        """
+        if (tensor := blank) is None:
+            tensor = NestedTensor(values, self._offsets, _ragged_idx=dim)
+        else:
+            NestedTensor.__init__(tensor, values, self._offsets)
         tensor._metadata_cache = self._extremes.copy()
-        return tensor
+        return cast(torch.Tensor, tensor)
+
+
+def blank_jagged(offsets: torch.Tensor, dtype: torch.dtype, tail: Sequence[int]) -> torch.Tensor:
+    """Run the slow half of a jagged tensor's constructor, which reads no offset and no value.
+
+    Its rows are ragged on their first axis, and `tail` is the rest of their shape.
+    """
+    no_values = torch.empty((0, *tail), dtype=dtype, device="cpu")
+    blank = NestedTensor.__new__(NestedTensor, no_values, offsets)  # type: ignore[no-untyped-call]
+    return cast(torch.Tensor, blank)
 
 
 def dense_parts(tensor: torch.Tensor) -> list[torch.Tensor]:

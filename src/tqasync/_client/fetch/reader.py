@@ -1,7 +1,6 @@
 """Fetches rows from storage into batches, which own their memory or are views of it."""
 
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple, TypeAlias
@@ -16,6 +15,7 @@ from tqasync._client.fetch.buffers import BufferPool
 from tqasync._client.fetch.storage import StorageClient
 from tqasync._codec import decode as decoding
 from tqasync._codec.decode import ColumnRead, column_reads_of, decode
+from tqasync._codec.jagged import JaggedBuilder
 from tqasync._codec.objects import ObjectCodec
 from tqasync._codec.tensors import allocate, torch_dtype
 from tqasync._formatting import show_rows
@@ -26,7 +26,7 @@ _Plan: TypeAlias = list[tuple[range, list[ColumnRead]]]
 """The rows and the column reads of each batch."""
 
 _INLINE_BYTES = 4 << 20
-_INLINE_CELL_BYTES = 4096 * 16
+_INLINE_CELLS = 4096
 _CONCURRENT_PROBES = 32
 
 
@@ -36,10 +36,15 @@ class _Rows(NamedTuple):
     partition: str
     layout: wire.Layout
     metadata: wire.RowMetadata
+    positions: range  # in the layout, which may have other rows too
 
     @property
     def cells(self) -> wire.Cells:
         return wire.unpack_cells(self.layout.cells, self.layout.rows, len(self.layout.fields))
+
+    def among(self, positions: list[int]) -> list[int]:
+        """Those of the layout's `positions` that belong to this read."""
+        return [position for position in positions if position in self.positions]
 
     def lost(self, positions: list[int], cause: str) -> DataLost:
         """The error that says that the rows at these positions cannot be read."""
@@ -59,23 +64,39 @@ class BatchReader:
     _buffers: BufferPool
     _threads: ThreadPool
 
+    def __post_init__(self) -> None:
+        self._jagged = JaggedBuilder()
+
+    def build_ahead(self) -> None:
+        """Do the part of the next batch's decoding that needs no rows. Call this before a wait."""
+        self._jagged.build_ahead()
+
     def read_now(
-        self, layout: wire.Layout, batches: Sequence[int], *, pad: Mapping[str, Any], copy: bool
+        self,
+        layout: wire.Layout,
+        batches: Sequence[int],
+        *,
+        pad: Mapping[str, Any],
+        copy: bool,
+        start: int = 0,
     ) -> list[TensorDict] | None:
         """Read without a task or a wait, if the rows are few and in mapped memory. Else None."""
-        if len(layout.cells) > _INLINE_CELL_BYTES or not self._storage.maps(layout.blobs.values()):
+        cells = sum(batches) * len(layout.fields)
+        if cells > _INLINE_CELLS or not self._storage.maps(layout.blobs.values()):
             return None
-        with suppress(Exception):  # `read` will say what is wrong
-            plan = _plan(layout, batches)
+        try:
+            plan = _plan(layout, batches, start)
             column_reads = [column for _, columns in plan for column in columns]
             large = sum([column.nbytes for column in column_reads]) >= _INLINE_BYTES
             if large or (not copy and _is_worth_a_view(column_reads)):
                 return None
             self._allocate(column_reads, pinned=False)
             filled = self._storage.get_now([(read.memory, read.spans) for read in column_reads])
-            if filled and not any(map(ColumnRead.damaged_rows, column_reads)):
-                return [decode(columns, len(rows), self._objects, pad) for rows, columns in plan]
-        return None
+            if not filled or any(map(ColumnRead.damaged_rows, column_reads)):
+                return None
+            return self._decode(plan, pad)
+        except Exception:  # noqa: BLE001 - `read` will say what is wrong
+            return None
 
     async def read(
         self,
@@ -87,13 +108,17 @@ class BatchReader:
         pad: Mapping[str, Any],
         pinned: bool = False,
         copy: bool = True,
+        start: int = 0,
     ) -> list[TensorDict]:
-        """Read the rows, cut into batches of these sizes."""
-        if not pinned and (at_once := self.read_now(layout, batches, pad=pad, copy=copy)):
-            return at_once
-        rows = _Rows(partition, layout, row_metadata)
+        """Read batches of these sizes from the layout's row `start` on, in one call of storage.
+
+        Each batch has memory of its own, so it keeps no other batch's rows alive.
+        """
+        if not pinned and (now := self.read_now(layout, batches, pad=pad, copy=copy, start=start)):
+            return now
+        rows = _Rows(partition, layout, row_metadata, range(start, start + sum(batches)))
         try:
-            plan = _plan(layout, batches)
+            plan = _plan(layout, batches, start)
             column_reads = [column for _, columns in plan for column in columns]
             reads, others = ([], column_reads) if copy or pinned else await self._view(column_reads)
             self._allocate(others, pinned=pinned)
@@ -105,11 +130,11 @@ class BatchReader:
             raise
         except Exception as error:
             # Looking for the cause only now spares every sound read the search.
-            if damaged := decoding.rows_with_bad_cells(layout, rows.cells):
+            if damaged := rows.among(decoding.rows_with_bad_cells(layout, rows.cells)):
                 raise rows.lost(damaged, "their sizes make no sense") from error
             if isinstance(error, MemoryError):
                 raise Full(
-                    f"this process has no memory for {layout.rows} rows of partition "
+                    f"this process has no memory for {sum(batches)} rows of partition "
                     f"{partition!r} ({error}): read fewer at a time"
                 ) from error
             raise
@@ -162,10 +187,14 @@ class BatchReader:
         if damaged := rows_where(ColumnRead.damaged_rows):
             raise rows.lost(damaged, "the bytes fail their checksum")
         try:
-            return [decode(reads, len(span), self._objects, pad) for span, reads in plan]
+            return self._decode(plan, pad)
         except DataLost as error:
             damaged = rows_where(lambda column: decoding.undecodable_rows(column, self._objects))
             raise rows.lost(damaged, str(error)) from error
+
+    def _decode(self, plan: _Plan, pad: Mapping[str, Any]) -> list[TensorDict]:
+        objects, jagged = self._objects, self._jagged
+        return [decode(reads, len(span), objects, jagged, pad) for span, reads in plan]
 
     async def _lost_positions(self, rows: _Rows, lost: set[str]) -> list[int]:
         """Find exactly which rows of the `lost` blobs cannot be read.
@@ -174,7 +203,7 @@ class BatchReader:
         """
         numbers = [number for number, name in rows.layout.blobs.items() if name in lost]
         in_lost_blob = np.isin(rows.cells[..., wire.BLOB], numbers).any(axis=1)
-        suspects: list[int] = np.flatnonzero(in_lost_blob).tolist()
+        suspects = rows.among(np.flatnonzero(in_lost_blob).tolist())
         if all(map(self._storage.checks, lost)):  # such blobs are lost whole
             return suspects
         positions: list[int] = []
@@ -197,9 +226,9 @@ class BatchReader:
         return False
 
 
-def _plan(layout: wire.Layout, batches: Sequence[int]) -> _Plan:
-    bounds = pairwise(accumulate(batches, initial=0))
-    return [(range(start, stop), column_reads_of(layout, start, stop)) for start, stop in bounds]
+def _plan(layout: wire.Layout, batches: Sequence[int], start: int) -> _Plan:
+    bounds = pairwise(accumulate(batches, initial=start))
+    return [(range(first, stop), column_reads_of(layout, first, stop)) for first, stop in bounds]
 
 
 def _is_worth_a_view(column_reads: list[ColumnRead]) -> bool:

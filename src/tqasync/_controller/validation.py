@@ -49,7 +49,8 @@ def check_request(limits: Limits, session: Session, request: wire.RpcRequest) ->
         raise malformed(f"its id {request.id} is that of a call under way")
     if len(session.holds) >= limits.max_requests and wire.starts_work(request):
         raise limits.too_many_requests()
-    check_seconds("timeout", request.timeout)
+    if (timeout := request.timeout) is not None:
+        check_seconds("timeout", timeout)
     if (partition := request.partition) is not None:
         check_name(limits, "partition", partition)
 
@@ -57,17 +58,18 @@ def check_request(limits: Limits, session: Session, request: wire.RpcRequest) ->
 def check_header(ledger: Ledger, request: wire.Reserve | wire.Write) -> None:
     limits, header = ledger.limits, request.header
     rows, grouping = header.rows, header.grouping
-    check_name(limits, "partition", header.partition)
+    if (partition := ledger.partitions.get(header.partition)) is None:
+        check_name(limits, "partition", header.partition)
     if rows > limits.max_rows:
         raise limits.too_large("max_rows", f"a write has {rows} rows", "put fewer at a time")
     if rows < 0 or header.nbytes < 0:
         raise malformed(f"a write has {rows} rows and {header.nbytes} bytes")
-    check_number("a version", header.version)
+    if header.version is not None:
+        check_number("a version", header.version)
     if header.batch_id:
         check_number("a batch's number", header.batch_id.number)
-    partition = ledger.partitions.get(header.partition)
     schema = partition.schema if partition else _NO_SCHEMA
-    if not schema.has(header.fields, header.inferred):
+    if not schema.has(header.fields, header.inferred):  # else its first write has been checked
         _check_new_fields(limits, header, schema)
     if header.ids is not None:
         if len(header.ids) != 8 * rows or header.keys is not None or grouping is not None:
@@ -83,7 +85,7 @@ def check_header(ledger: Ledger, request: wire.Reserve | wire.Write) -> None:
         within = all(0 <= row < rows for each in absent.values() for row in each)
         if not (within and set(header.no_default) <= absent.keys() <= header.fields.keys()):
             raise malformed("the absent values of a write are not among its rows and fields")
-    if isinstance(grouping, wire.FixedGroups):
+    if type(grouping) is wire.FixedGroups:
         if len(grouping.keys) != rows:
             raise malformed("a write needs a group for each row")
         check_number("group_size", grouping.size, least=1)

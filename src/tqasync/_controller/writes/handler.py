@@ -52,26 +52,29 @@ class WriteHandler:
 
         If this raises an `Error`, the caller must call `Ledger.discard_write`.
         """
-        header, reserved = request.header, False
-        if isinstance(request, wire.Write):
-            for blob in request.blobs:
-                if blob.shared and blob.name not in self._ledger.blobs.kept_for:
-                    self._ledger.apply(facts.BlobShared(session.id, blob.name))
+        ledger, header, reserved = self._ledger, request.header, False
+        write = request if type(request) is wire.Write else None
+        for blob in write.blobs if write else ():
+            if blob.shared and blob.name not in ledger.blobs.kept_for:
+                ledger.apply(facts.BlobShared(session.id, blob.name))
         if header.batch_id:
             retry = partial(self.request, session, request)
             if self._feeds.holds_back(session, request, retry):
                 return
-        if isinstance(request, wire.Write) and request.reservation is not None:
-            room = session.holds.get(request.reservation)
+        if write and write.reservation is not None:
+            room = session.holds.get(write.reservation)
             if isinstance(room, _Reservation):
                 reserved = room.nbytes >= header.nbytes and room.bookkeeping >= write_bytes(header)
-                session.release_hold(request.reservation)
-        if header.ids is not None and header.partition not in self._ledger.partitions:
+                session.release_hold(write.reservation)
+        partition = ledger.partitions.get(header.partition)
+        if partition is None and header.ids is not None:
             self._skip(session, request)  # updating cleared rows does nothing
             return
-        if isinstance(header.grouping, int):
-            _check_not_deleted(self._ledger, header.partition, header.grouping)
-        partition = self._ledger.ensure(header.partition)
+        if type(group := header.grouping) is int and (
+            partition is None or group < partition.groups.first_id
+        ):
+            raise NotFound(f"partition {header.partition!r} was deleted, and this group with it")
+        partition = partition or ledger.ensure(header.partition)
         overtaking = not reserved and self._limiter.must_queue(header)
         if not self._attempt(session, request, partition, reserved, overtaking):
             attempt = partial(self._attempt, session, request, partition)
@@ -99,13 +102,14 @@ class WriteHandler:
             return self._skip(session, request)
         changes_schema = not schema.has(header.fields, header.inferred)
         is_stale = changes_schema and header.revision != schema.revision
-        if is_stale or self._must_be_stored_again(request, partition):
+        write = request if type(request) is wire.Write else None
+        if is_stale or (write and self._must_be_stored_again(write, partition)):
             return self._skip(session, request, wire.Described(request.id, schema))
         if changes_schema:  # which may be another one than it was checked against on arrival
             check_header(self._ledger, request)
         if header.consumes:
             self._schedulers.check(header.consumes)
-        ids = _targets(partition, header)
+        ids = None if header.ids is None and header.keys is None else _targets(partition, header)
         adds_rows = header.rows > 0 if ids is None else bool((ids == facts.NEW).any())
         if header.ids is not None and not np.any(ids != facts.SKIP):
             # Its rows are gone, so it needs no room and fixes no field.
@@ -121,13 +125,13 @@ class WriteHandler:
             _check_groups(partition, header, ids)
         if not reserved and (header.nbytes or header.rows):
             urgent = batch_id and self._feeds.is_urgent(partition, batch_id, header.nbytes)
-            may_wait = adds_rows and not isinstance(header.grouping, int) and not urgent
+            may_wait = adds_rows and type(header.grouping) is not int and not urgent
             has_room = self._limiter.has_room(partition, header, adds_rows=may_wait)
             if not has_room or (overtaking and may_wait and header.nbytes):
                 return False
 
-        if isinstance(request, wire.Write):
-            written = self._commit(request, partition, ids)
+        if write:
+            written = self._commit(write, partition, ids)
             if partition.schema.widenings is not schema.widenings:
                 _report_widening(session, partition, schema)
             session.send(written)
@@ -177,14 +181,14 @@ class WriteHandler:
                 if size > limits.max_tag_size:
                     raise oversized_tags(limits, row, size)
 
-    def _must_be_stored_again(self, request: ReserveOrWrite, partition: Partition) -> bool:
+    def _must_be_stored_again(self, write: wire.Write, partition: Partition) -> bool:
         """Whether a blob is on a dead unit, or shared with a deleted partition or older types."""
         blobs, schema = self._ledger.blobs, partition.schema
-        for blob in request.blobs if isinstance(request, wire.Write) else ():
+        for blob in write.blobs:
             if blobs.is_lost(blob.name):
                 return True
             if blob.shared and (record := blobs.record(blob.name)):
-                generation = schema.generation + bool(schema.widened_by(request.header.fields))
+                generation = schema.generation + bool(schema.widened_by(write.header.fields))
                 if record.usage is not partition.usage or record.generation != generation:
                     return True
         return False
@@ -244,12 +248,6 @@ def _fields_needing_none(
     return tuple(needs_none)
 
 
-def _check_not_deleted(ledger: Ledger, name: str, group: int) -> None:
-    partition = ledger.partitions.get(name)
-    if partition is None or group < partition.groups.first_id:
-        raise NotFound(f"partition {name!r} was deleted, and this group with it")
-
-
 def _check_groups(partition: Partition, header: wire.WriteHeader, ids: Ids | None) -> None:
     groups, grouping = partition.groups, header.grouping
     if isinstance(grouping, wire.FixedGroups):
@@ -268,7 +266,8 @@ def _check_groups(partition: Partition, header: wire.WriteHeader, ids: Ids | Non
                     "group, and rows cannot change groups: use a new key, or clear the row"
                 )
         keys = [key for key, id in zip(keys, ids, strict=False) if id == facts.NEW]
-    for key, count in Counter(keys).items():
+    counts = dict.fromkeys(keys, 1)
+    for key, count in (counts if len(counts) == len(keys) else Counter(keys)).items():
         assert isinstance(grouping, wire.FixedGroups)
         group = groups.sized.get(key)
         if group and group.size != grouping.size:

@@ -34,6 +34,17 @@ def with_text(chained: list[int], batch: TensorDict, fields: Sequence[str]) -> l
     return chained
 
 
+def with_objects(chained: list[int], batch: TensorDict, field: str) -> list[int]:
+    """Extend the digests `chained` with a field of dicts: each tensor's name, type and bytes."""
+    extended = []
+    for digest, tensors in zip(chained, batch.get(field).tolist(), strict=True):
+        for name, tensor in sorted(tensors.items()):
+            described = xxh3_64_intdigest(f"{name} {tensor.dtype} {tensor.shape}".encode(), digest)
+            digest = xxh3_64_intdigest(tensor.numpy().data, described)
+        extended.append(digest)
+    return extended
+
+
 def verify(sent: Iterable[int], received: Iterable[int]) -> None:
     """Raise unless both hold the same digests, in any order."""
     # Given a mapping itself, Counter would take its values for counts.

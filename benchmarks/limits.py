@@ -8,6 +8,7 @@ import socket
 import subprocess
 import sys
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from statistics import median
@@ -35,6 +36,31 @@ class WarmCopy:
             started = perf_counter()
             np.copyto(target, source)
             yield perf_counter() - started
+
+
+@dataclass(frozen=True)
+class SocketCopy:
+    """One transfer between two threads, on a loopback TCP socket and into warm memory."""
+
+    nbytes: int
+
+    name = "a plain socket"
+
+    def seconds(self, runs: int) -> Iterator[float]:
+        source, target = np.ones(self.nbytes, np.uint8), np.ones(self.nbytes, np.uint8)
+        with (
+            ThreadPoolExecutor(1) as thread,
+            socket.create_server(("127.0.0.1", 0)) as listener,
+            socket.create_connection(listener.getsockname()) as sender,
+            listener.accept()[0] as receiver,
+        ):
+            for _ in range(runs):
+                started, unfilled = perf_counter(), target.data
+                sending = thread.submit(sender.sendall, source.data)
+                while unfilled:
+                    unfilled = unfilled[receiver.recv_into(unfilled) :]
+                sending.result()
+                yield perf_counter() - started
 
 
 @dataclass(frozen=True)
@@ -66,7 +92,7 @@ class RoundTrip:
         return median(rounds) / self.together
 
 
-Limit = WarmCopy | RoundTrip
+Limit = WarmCopy | SocketCopy | RoundTrip
 
 
 async def _trips(ws: aiohttp.ClientWebSocketResponse, count: int) -> float:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 from multiprocessing.synchronize import Barrier
 
+from benchmarks.link import Link
 from benchmarks.systems.protocols import Client, Connect
 from benchmarks.worker import SPAWN, Worker
 
@@ -27,6 +28,7 @@ class Side:
 class Pair:
     producer: Worker[Side]
     consumer: Worker[Side]
+    link: Link | None
 
     @contextmanager
     def partition(self, name: str, ragged: Sequence[str] = ()) -> Iterator[str]:
@@ -37,10 +39,14 @@ class Pair:
 
 
 @contextmanager
-def start_pair(name: str, connect: Connect) -> Iterator[Pair]:
+def start_pair(name: str, connect: Connect, link: Link | None = None) -> Iterator[Pair]:
+    """Start both processes: on this host, or at either end of `link`."""
     side = partial(_side, connect, SPAWN.Barrier(2))
-    with Worker(f"{name} producer", side) as producer, Worker(f"{name} consumer", side) as consumer:
-        yield Pair(producer, consumer)
+    with (
+        Worker(f"{name} producer", side, link and link.producer.python) as producer,
+        Worker(f"{name} consumer", side, link and link.consumer.python) as consumer,
+    ):
+        yield Pair(producer, consumer, link)
 
 
 @asynccontextmanager

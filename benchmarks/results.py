@@ -17,7 +17,7 @@ from benchmarks.findings import Finding, rounded
 from benchmarks.systems import ray_store
 from benchmarks.systems.redis_streams import RedisStreams
 from benchmarks.systems.torch_queue import TorchQueue
-from benchmarks.systems.tqasync import BETWEEN_HOSTS
+from benchmarks.systems.tqasync import BETWEEN_HOSTS, TqasyncOnLink
 from benchmarks.systems.transfer_queue import TransferQueue
 from benchmarks.workloads.protocols import Unit
 
@@ -46,6 +46,8 @@ TARGETS: dict[tuple[str, str], dict[str, float]] = {
         "backlog": 1000,
     },
     (BETWEEN_HOSTS, BASELINE): {"dense": 4, "mixed": 4},
+    (TqasyncOnLink.name, BASELINE): {},
+    (TqasyncOnLink.name, ray_store.OWNED): {},
     ("tqasync", ray_store.OWNED): {"dense": 1},
     ("tqasync copy=False", ray_store.READ_ONLY): {"dense": 1 / 1.25},
     ("tqasync", TorchQueue.name): {"dense": 1},

@@ -12,32 +12,43 @@ from pathlib import Path
 
 from benchmarks import tables
 from benchmarks.findings import rounded
+from benchmarks.link import Link, make_link
 from benchmarks.pair import Pair, start_pair
 from benchmarks.results import Result, missed, save
-from benchmarks.systems import SYSTEMS, Resources
+from benchmarks.systems import ON_LINK, SYSTEMS, Resources
 from benchmarks.workloads import WORKLOADS
 
 
 def main() -> int:
     options = _parse_options()
-    pairs: dict[str, dict[str, Pair]] = {workload: {} for workload in options.workloads}
+    # One after the other, so that neither's idle processes take time from the other.
+    results = _run([name for name in options.workloads if name not in ON_LINK], options)
+    if on_link := [name for name in options.workloads if name in ON_LINK]:
+        if options.json:
+            save(results, options.json)  # a machine may refuse to make namespaces
+        with make_link() as link:
+            results += _run(on_link, options, link)
+    if options.json:
+        save(results, options.json)
+    print(tables.figures(results), tables.ratios(results), sep="\n", end="")
+    return int(options.check and missed(results))
+
+
+def _run(names: list[str], options: argparse.Namespace, link: Link | None = None) -> list[Result]:
+    """Start the systems that take part in these workloads, measure them, and stop them."""
+    pairs: dict[str, dict[str, Pair]] = {workload: {} for workload in names}
     with ExitStack() as stack:
-        resources, named = Resources(stack, options.storage), bool(options.systems)
+        resources, named = Resources(stack, options.storage, link), bool(options.systems)
         for choice, spec in SYSTEMS.items():
             workloads = [name for name in pairs if spec.takes_part(name, named=named)]
             if workloads and choice in (options.systems or SYSTEMS):
                 system = spec.build(resources)
                 print(f"starting {system.name}", file=sys.stderr)
                 connect = stack.enter_context(system.serve())
-                pair = stack.enter_context(start_pair(system.name, connect))
+                pair = stack.enter_context(start_pair(system.name, connect, link))
                 for workload in workloads:
                     pairs[workload][system.name] = pair
-        results = [result for name in pairs for result in _measure(name, pairs[name], options.runs)]
-        if options.json:
-            save(results, options.json)
-
-    print(tables.figures(results), tables.ratios(results), sep="\n", end="")
-    return int(options.check and missed(results))
+        return [result for name in pairs for result in _measure(name, pairs[name], options.runs)]
 
 
 def _measure(name: str, pairs: dict[str, Pair], runs: int) -> list[Result]:

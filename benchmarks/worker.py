@@ -2,9 +2,11 @@
 
 import asyncio
 import multiprocessing
+import sys
 from collections.abc import Awaitable, Callable
 from contextlib import AbstractAsyncContextManager
 from multiprocessing.connection import Connection, wait
+from pathlib import Path
 from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar
 
 Resource = TypeVar("Resource")
@@ -23,17 +25,29 @@ class WorkerFailed(Exception):
 
 
 class Worker(Generic[Resource]):
-    """Enters `resource()` in a new process, and leaves it when the `with` block ends."""
+    """Enters `resource()` in a new process, and leaves it when the `with` block ends.
+
+    `python` is a program that stands in for this interpreter, to run it on another host.
+    """
 
     def __init__(
-        self, name: str, resource: Callable[[], AbstractAsyncContextManager[Resource]]
+        self,
+        name: str,
+        resource: Callable[[], AbstractAsyncContextManager[Resource]],
+        python: Path | None = None,
     ) -> None:
+        self._python = python or sys.executable
         self._pipe, self._far_end = SPAWN.Pipe()
         self._process = SPAWN.Process(name=name, target=_main, args=(resource, self._far_end))
         self._busy = False
 
     def __enter__(self) -> Self:
-        self._process.start()
+        # The setting is the whole module's, and is read only while a process starts.
+        SPAWN.set_executable(str(self._python))
+        try:
+            self._process.start()
+        finally:
+            SPAWN.set_executable(sys.executable)
         self._far_end.close()
         return self
 

@@ -11,7 +11,8 @@ from urllib.parse import urlsplit
 from tensordict import TensorDict
 
 import tqasync
-from benchmarks.controller import serve
+from benchmarks.controller import serve, unit
+from benchmarks.link import Link
 from benchmarks.redis_server import redis_server
 from benchmarks.systems.protocols import Client, Connect
 
@@ -42,6 +43,24 @@ class Tqasync:
             yield partial(
                 connect, controller.address, shared_memory=self.shared_memory, copy=self.copy
             )
+
+
+@dataclass(frozen=True)
+class TqasyncOnLink:
+    """tqasync with its controller on the consumer's host, and a unit on the producer's."""
+
+    link: Link
+
+    name = "tqasync between namespaces"
+
+    @contextmanager
+    def serve(self) -> Iterator[Connect]:
+        head = self.link.consumer
+        with (
+            serve("--host", head.ip, python=head.python) as controller,
+            unit(controller, self.link.producer.python),
+        ):
+            yield partial(connect, controller.address)
 
 
 class TqasyncOnRedis:

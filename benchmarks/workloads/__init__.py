@@ -2,6 +2,7 @@
 
 from benchmarks.workloads.backlog import Backlog
 from benchmarks.workloads.bulk import Bulk
+from benchmarks.workloads.multimodal import Multimodal
 from benchmarks.workloads.protocols import Workload
 from benchmarks.workloads.rollout import Rollout
 from benchmarks.workloads.wake import Wake
@@ -13,4 +14,5 @@ WORKLOADS: dict[str, Workload] = {
     "rollout64": Rollout(tasks=64),
     "wake": Wake(),
     "backlog": Backlog(),
+    "multimodal": Multimodal(),
 }

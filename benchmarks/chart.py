@@ -10,7 +10,7 @@ from benchmarks.results import Comparison
 from benchmarks.tables import times
 
 WIDTH, ROW, GAP, TOP = 860, 22, 12, 74
-LEFT, RIGHT = 110, 530  # of the axis; the longest bar's label lies beyond it
+LEFT, RIGHT = 130, 530  # of the axis; the longest bar's label lies beyond it
 
 # Ratios this near to 1 are within the spread between runs.
 TIE = 1.1
@@ -42,8 +42,7 @@ def chart(comparisons: Sequence[Comparison], caption: str) -> str:
     parts, y = [_text(0, 20, title, size=17, bold=True), *_legend(44)], TOP
     for (ours, peer), group in groupby(comparisons, _sides):
         rows = list(group)
-        heading = f"Beside {peer}" + ours.replace("tqasync ", ", with ").removeprefix("tqasync")
-        parts.append(_text(0, y, heading, bold=True))
+        parts.append(_text(0, y, f"Beside {peer}, {_variant(ours)}", bold=True))
         parts += _grid(axis, y + 7, y + 7 + ROW * len(rows))
         for row in rows:
             parts += _row(row, axis, y := y + ROW)
@@ -58,6 +57,12 @@ def chart(comparisons: Sequence[Comparison], caption: str) -> str:
 
 def _sides(comparison: Comparison) -> tuple[str, str]:
     return comparison.ours.system, comparison.peer.system
+
+
+def _variant(system: str) -> str:
+    """How tqasync ran, as the end of a heading."""
+    variant = system.removeprefix("tqasync").strip() or "in shared memory"
+    return f"with {variant}" if "=" in variant else variant
 
 
 def _legend(y: int) -> Iterator[str]:

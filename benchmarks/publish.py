@@ -1,4 +1,4 @@
-"""Print the table of docs/benchmarks.md from `benchmarks.run --json`, and draw its chart."""
+"""Print the tables of docs/benchmarks.md from `benchmarks.run --json`, and draw its chart."""
 
 import argparse
 from pathlib import Path
@@ -6,9 +6,10 @@ from pathlib import Path
 from benchmarks import tables
 from benchmarks.chart import chart
 from benchmarks.results import compare, load
+from benchmarks.systems.tqasync import BETWEEN_HOSTS, TqasyncOnLink
 
-# Other storage and transports are only in the table.
-CHARTED = ("tqasync", "tqasync copy=False")
+# Other storage is only in the table.
+CHARTED = ("tqasync", BETWEEN_HOSTS, TqasyncOnLink.name, "tqasync copy=False")
 
 
 def main() -> None:
@@ -31,7 +32,7 @@ def main() -> None:
         options.chart.write_text(chart(comparisons, caption), "utf-8")
     software = ", ".join(f"{name} {version}" for name, version in versions.items())
     print(f"{caption}\nVersions: {software}.\n")
-    print(tables.published(results), end="")
+    print(tables.headline(results), tables.published(results), sep="\n", end="")
 
 
 if __name__ == "__main__":

@@ -5,11 +5,11 @@ from itertools import groupby
 from operator import attrgetter
 
 from benchmarks.findings import rounded
-from benchmarks.results import Result, compare
+from benchmarks.results import BASELINE, Result, compare
+from benchmarks.systems.redis_streams import RedisStreams
+from benchmarks.systems.tqasync import BETWEEN_HOSTS
 
-PUBLISHED_HEADER = """\
-| Workload | tqasync | Peer | Its median | Speed | Bare |
-|---|---|---|---|---|---|"""
+PATHS = {"tqasync": "Shared memory", BETWEEN_HOSTS: "Between hosts"}
 # The page's names for systems.
 VARIANTS = {
     "tqasync": "",
@@ -17,6 +17,23 @@ VARIANTS = {
     "tqasync on redis": "on Redis",
 }
 PEERS = {"torch.multiprocessing.Queue": "torch's queue"}
+
+
+def headline(results: Sequence[Result]) -> str:
+    """The speed of both of tqasync's paths, side by side, beside the two queues."""
+    speeds = {
+        (pair.peer.system, pair.ours.workload, pair.ours.system): times(pair.finding.figure)
+        for pair in compare(results)
+    }
+    rows = []
+    for peer in RedisStreams.name, BASELINE:
+        title = peer
+        for workload in dict.fromkeys(result.workload for result in results):
+            cells = [speeds.get((peer, workload, path), "") for path in PATHS]
+            if any(cells):
+                rows.append((title, f"`{workload}`", *cells))
+                title = ""
+    return _unaligned_table(("Beside", "Workload", *PATHS.values()), rows)
 
 
 def published(results: Sequence[Result]) -> str:
@@ -34,8 +51,7 @@ def published(results: Sequence[Result]) -> str:
                 peer = PEERS.get(pair.peer.system, pair.peer.system), str(pair.peer)
                 rows.append((*ours, *peer, times(pair.finding.figure), bare))
                 title = bare = ""
-    lines = ["|" + "".join(f" {cell} |" if cell else " |" for cell in row) for row in rows]
-    return "\n".join([PUBLISHED_HEADER, *lines, ""])
+    return _unaligned_table(("Workload", "tqasync", "Peer", "Its median", "Speed", "Bare"), rows)
 
 
 def ratios(results: Sequence[Result]) -> str:
@@ -72,6 +88,14 @@ def times(ratio: float) -> str:
 
 def _limits(results: Sequence[Result]) -> dict[str, str]:
     return {result.workload: str(result) for result in results if result.is_limit}
+
+
+def _unaligned_table(titles: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+    """Format a table as the docs do. No rows give no text."""
+    head, *body = (
+        "|" + "".join(f" {cell} |" if cell else " |" for cell in row) for row in (titles, *rows)
+    )
+    return "\n".join([head, "|" + "---|" * len(titles), *body, ""]) if rows else ""
 
 
 def _table(titles: Sequence[str], rows: Sequence[Sequence[str]]) -> str:

@@ -15,7 +15,7 @@ import tqasync
 from benchmarks.findings import Finding, rounded
 
 MAX_DELAY_PERCENT = 25
-"""Of the operation's time, in percent."""
+"""The longest that a small put or a timer may wait, as a share of the operation's time."""
 
 PARTITION = "rows"
 PAUSE_S = 0.001

@@ -1,4 +1,4 @@
-"""Small puts beside one request that names 1,000,000 rows, and is applied without a pause."""
+"""Small puts beside one request that names 1,000,000 rows."""
 
 from functools import partial
 

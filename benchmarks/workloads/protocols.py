@@ -31,6 +31,7 @@ class Workload(Protocol):
     def measure(self, pair: Pair, runs: int) -> Iterator[float]:
         """Do one run each time that a figure is asked for, and clean up after the last.
 
-        Run n puts the same rows for every system, and other rows than any earlier run, so that
-        bytes left in reused memory cannot pass the checksum. Making rows is never timed.
+        The first run is a warm-up, and may be shorter. Run n puts the same rows for every system,
+        and other rows than any earlier run, so that bytes left in reused memory cannot pass the
+        checksum. Making rows is never timed.
         """

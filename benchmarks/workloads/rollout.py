@@ -14,6 +14,8 @@ from benchmarks.workloads.samples import FIELDS, RAGGED, samples
 
 ROWS = 2048
 BATCH_SIZE = 64
+# A whole run takes the slowest system a quarter of a minute.
+WARM_UP_ROWS = 512
 
 
 @dataclass(frozen=True)
@@ -30,18 +32,21 @@ class Rollout:
 
     def measure(self, pair: Pair, runs: int) -> Iterator[float]:
         for seed in range(runs):
+            count = ROWS if seed else WARM_UP_ROWS
             with pair.partition(f"rollout-{seed}", RAGGED) as partition:
                 (started, sent), (finished, received) = gather(
-                    pair.producer.start(_produce, partition, seed, self.tasks),
-                    pair.consumer.start(_drain, partition),
+                    pair.producer.start(_produce, partition, count, seed, self.tasks),
+                    pair.consumer.start(_drain, partition, count),
                 )
             verify(sent, received)
             # The processes of one host share this clock.
-            yield ROWS / (finished - started)
+            yield count / (finished - started)
 
 
-async def _produce(side: Side, partition: str, seed: int, tasks: int) -> tuple[float, list[int]]:
-    rows = samples(ROWS, seed)
+async def _produce(
+    side: Side, partition: str, count: int, seed: int, tasks: int
+) -> tuple[float, list[int]]:
+    rows = samples(count, seed)
     unsent = iter(rows.values())
 
     async def put_one_after_another() -> None:
@@ -56,11 +61,11 @@ async def _produce(side: Side, partition: str, seed: int, tasks: int) -> tuple[f
     return started, list(rows)
 
 
-async def _drain(side: Side, partition: str) -> tuple[float, list[int]]:
+async def _drain(side: Side, partition: str, count: int) -> tuple[float, list[int]]:
     received: list[int] = []
     async with side.client.read(partition, FIELDS, BATCH_SIZE, eager=False) as batches:
         await side.wait_for_peer()
-        while len(received) < ROWS:
+        while len(received) < count:
             received += digests(await anext(batches), FIELDS)
     finished = perf_counter()
     await side.wait_for_peer()

@@ -3,7 +3,7 @@
 nox -- lint types          only these checks
 nox -- tests -k capacity   what follows the checks' names goes to pytest
 nox -R                     reuse the environment as it is
-nox -s benchmarks          compare with TransferQueue
+nox -s benchmarks          compare with TransferQueue, Redis Streams and Ray
 nox -s compat              play the same calls on TransferQueue and on the shim
 nox -s megatron            compare `sources.gpt` with megatron-core's own builder
 nox -s gpu                 the tests that need a CUDA device
@@ -60,7 +60,7 @@ def check(session: nox.Session) -> None:
 
 @nox.session
 def benchmarks(session: nox.Session) -> None:
-    """Measure tqasync beside TransferQueue. Arguments go to `python -m benchmarks.run`."""
+    """Measure tqasync beside its peers. Arguments go to `python -m benchmarks.run`."""
     install(session, "-c", PINS, "-e", ".", "psutil", "pytest", "transferqueue==0.1.11")
     session.run("python", "-m", "benchmarks.run", *session.posargs)
 

@@ -1,6 +1,7 @@
 """1,024 ranks in lockstep, each on a socket of its own."""
 
 import asyncio
+from collections import deque
 from collections.abc import Iterator
 
 import numpy as np
@@ -9,8 +10,9 @@ import torch
 from benchmarks.findings import Finding
 from benchmarks.scale.growth import Meter, compare, expect, served
 from tqasync import _wire as wire
-from tqasync._client.connection import Connection
+from tqasync._client.connection import Call, Connection
 from tqasync._client.fetch.storage import site_for
+from tqasync._client.streaming.pace import Pace
 from tqasync._net.address import Address
 from tqasync._plugins import open_storage
 from tqasync._settings import Settings
@@ -34,6 +36,9 @@ class Rank:
         self.connection = Connection(address, settings)
         self._dp_rank = dp_rank
         self._offers: dict[int, wire.Offer] = {}
+        self._rows: dict[int, np.ndarray] = {}
+        self._consent: deque[wire.Begin] = deque()
+        self._next: Call[wire.Begin | wire.End] | None = None
         self._stream = f"rank {dp_rank}"
 
     async def join(self, ranks: int) -> None:
@@ -46,20 +51,42 @@ class Rank:
 
     async def train(self, storage: Storage) -> list[list[int]]:
         """The rows of each step, without any padding."""
-        connection, steps, ack = self.connection, [], ()
-        while True:
-            begin = await connection.request(None, wire.Next, TASK, self._stream, ack)
-            if not isinstance(begin, wire.Begin):
-                return steps
+        steps, ack, pace = [], (), Pace(lockstep=True)
+        while isinstance(begin := await self._begin(ack, pace.ahead), wire.Begin):
             offer, ack = self._offers.pop(begin.step), (begin.step,)
-            numbers = np.empty((offer.layout.rows, 1), np.int64)
-            await storage.get(list(_reads(offer.layout, numbers)))
+            if begin.step not in self._rows:
+                numbers = np.empty((offer.layout.rows, 1), np.int64)
+                await storage.get(list(_reads(offer.layout, numbers)))
+                self._rows.update(
+                    zip(offer.steps, np.split(numbers, len(offer.steps)), strict=True)
+                )
+            pace.start()
             padding = [position - offer.start for position in offer.padding]
+            numbers = self._rows.pop(begin.step)
             steps.append(np.delete(numbers, padding).tolist() if padding else [*numbers.flat])
+            pace.stop(ends_step=True)
+            await asyncio.sleep(0)
+        return steps
 
-    def receive(self, message: wire.Offer | wire.Revoke) -> None:
-        assert isinstance(message, wire.Offer)
-        self._offers[message.step] = message
+    async def _begin(self, ack: tuple[int, ...], ahead: int) -> wire.Begin | wire.End:
+        connection = self.connection
+        if ahead and self._consent:
+            begin = self._consent.popleft()
+            connection.notify(wire.Ack(TASK, self._stream, ack, begin.step, ahead))
+            if not connection.flush():
+                await connection.drain(None)
+            return begin
+        self._consent.clear()
+        self._next = connection.send(None, wire.Next, TASK, self._stream, ack, None, ahead)
+        return await self._next.result()
+
+    def receive(self, message: wire.ToStream) -> None:
+        if isinstance(message, wire.Offer):
+            self._offers |= dict.fromkeys(message.steps, message)
+            return
+        assert isinstance(message, wire.Consent)
+        if self._next is None or self._next.reply.done():
+            self._consent += message.steps
 
     def restarted(self) -> None:
         raise AssertionError("the controller has restarted")

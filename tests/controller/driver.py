@@ -11,6 +11,7 @@ from functools import partial
 
 import numpy as np
 from msgspec import msgpack
+from msgspec.structs import replace
 
 from tqasync import _wire as wire
 from tqasync._controller.machine import StateMachine
@@ -131,6 +132,7 @@ class Client:
     def come_back(self):
         for stream in self.streams.values():
             stream.offers.clear()
+            stream.consent.clear()
         if self._is_cut:
             self.driver.machine.disconnect(self.session)
         for request, _ in self._pending.values():
@@ -190,8 +192,8 @@ class Client:
     def status(self):
         return self.call(wire.GetStatus).status
 
-    def join(self, task, config, **params):
-        stream = Stream(self, task, config, wire.ConsumerParams(**params))
+    def join(self, task, config, *, ahead=0, **params):
+        stream = Stream(self, task, config, wire.ConsumerParams(**params), ahead)
         self.streams[stream.id] = stream
         self.call(wire.Join, stream.id, task, config, stream.params)
         return stream
@@ -204,6 +206,7 @@ class Client:
 
     def goodbye(self, *, lost=False):
         for stream in self.streams.values():
+            stream.catch_up()
             stream.forget()
         self.call(wire.Goodbye, lost)
 
@@ -226,12 +229,18 @@ class Lease:
 
 
 class Stream:
-    def __init__(self, client, task, config, params):
+    """With `ahead` it is quick. Its reports, and a recall, are then under way until `catch_up`."""
+
+    def __init__(self, client, task, config, params, ahead):
         self.client = client
         self.id = f"stream {client.driver.new_id()}"
         self.task = task
         self.config = config
         self.params = params
+        self.ahead = ahead
+        self.consent = []
+        self.unreported = []
+        self.recall = None
         self.offers = {}
         self.leases = {}
         self.begun = []
@@ -246,8 +255,29 @@ class Stream:
         return [*self.offers.values(), *(lease.offer for lease in self.leases.values())]
 
     def ask(self, timeout=None):
-        self.asking = self.client.driver.new_id()
-        self.client.send(wire.Next(self.asking, self.task, self.id, (), timeout), self._answered)
+        if self.consent and self.ahead:
+            self.unreported.append(self.consent.pop(0))
+            self._begin(self.unreported[-1])
+            return
+        self.catch_up()
+        self.consent, self.asking = [], self.client.driver.new_id()
+        request = wire.Next(self.asking, self.task, self.id, (), timeout, self.ahead)
+        self.client.send(request, self._answered)
+
+    def catch_up(self):
+        """Report the steps that were begun by consent, and answer a recall."""
+        begun, self.unreported = self.unreported, []
+        reports = [wire.Ack(self.task, self.id, (), each.step, self.ahead) for each in begun]
+        for report in wire.merge_acks(reports):
+            self.client.tell(report)
+        for each in begun if self.attached else ():
+            task = self.client.driver.machine.ledger.partitions[self.task[0]].tasks[self.task]
+            if step := task.steps.get(each.step):
+                assert step.number == each.number
+                assert step.position == each.mark or not self.config.ranked
+        if recall := self.recall:
+            self.consent, self.recall = [], None
+            self.client.tell(wire.Recalled(self.task, self.id, recall.time))
 
     def cancel(self):
         self.client.tell(wire.Cancel(self.asking))
@@ -269,12 +299,13 @@ class Stream:
             del self.leases[lease.offer.step]
 
     def leave(self, *, lost=False):
+        self.catch_up()
         self.forget()
         self.client.call(wire.Leave, self.task, self.id, (), lost)
 
     def forget(self):
         self.attached = False
-        self.offers, self.leases = {}, {}
+        self.offers, self.leases, self.consent, self.unreported = {}, {}, [], []
 
     def receive(self, message):
         if not self.attached:
@@ -283,10 +314,17 @@ class Stream:
             self.error = message.failure.error()
             self.forget()
         elif isinstance(message, wire.Revoke):
+            assert all(message.step != each.step for each in self.consent + self.unreported)
             del self.offers[message.step]
+        elif isinstance(message, wire.Consent):
+            self.consent += [] if self.asking else message.steps
+        elif isinstance(message, wire.Recall):
+            self.recall = message
         else:
-            assert message.step not in self.offers | self.leases
-            self.offers[message.step] = message
+            for offer in message.split():
+                if all(offer.step != each.step for each in self.unreported):  # as after a restart
+                    assert offer.step not in self.offers | self.leases
+                    self.offers[offer.step] = _with_own_blobs(offer)
 
     def _answered(self, reply):
         self.asking = None
@@ -295,13 +333,22 @@ class Stream:
         elif isinstance(reply, wire.End):
             self.ended = True
         else:
-            offer = self.offers.pop(reply.step)
-            rows = dict(enumerate(wire.unpack_ids(offer.row_metadata.ids).tolist(), offer.start))
-            real = {
-                position: row for position, row in rows.items() if position not in offer.padding
-            }
-            self.leases[offer.step] = Lease(offer, reply.number, real, set(rows))
-            self.begun.append(self.leases[offer.step])
+            self._begin(reply)
+
+    def _begin(self, begin):
+        offer = self.offers.pop(begin.step)
+        rows = dict(enumerate(wire.unpack_ids(offer.row_metadata.ids).tolist(), offer.start))
+        real = {position: row for position, row in rows.items() if position not in offer.padding}
+        self.leases[offer.step] = Lease(offer, begin.number, real, set(rows))
+        self.begun.append(self.leases[offer.step])
+
+
+def _with_own_blobs(offer):
+    """An offer without the blobs of the steps with which it came."""
+    layout = offer.layout
+    used = wire.unpack_cells(layout.cells, layout.rows, len(layout.fields))[..., wire.BLOB]
+    blobs = {number: name for number, name in layout.blobs.items() if number in used}
+    return replace(offer, layout=replace(layout, blobs=blobs))
 
 
 def snapshot(ledger):
@@ -322,6 +369,7 @@ def snapshot(ledger):
             stream: (
                 record.begun,
                 record.ended,
+                record.consented,
                 {id: lease.pending for id, lease in record.leases.items()},
             )
             for stream, record in task.member_records.items()

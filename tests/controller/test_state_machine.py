@@ -35,6 +35,7 @@ masks = st.sampled_from([0b1111, 0b1111, 0b0001, 0b0110, 0b1101])
 params = st.fixed_dictionaries(
     {
         "prefetch": st.integers(0, 2),
+        "ahead": st.sampled_from([0, 4, 4]),
         "max_wait": st.sampled_from([None, None, 0.5]),
         "max_unacked": st.sampled_from([None, None, 4]),
     }
@@ -76,7 +77,7 @@ class Machine(RuleBasedStateMachine):
         self.new_value = itertools.count().__next__
         self.observed = {}
 
-    @initialize(arguments=arguments, params=params, rows=st.integers(1, 12), whole=st.booleans())
+    @initialize(arguments=arguments, params=params, rows=st.integers(1, 20), whole=st.booleans())
     def start(self, arguments, params, rows, whole):
         self.task = TaskModel(("in", "task", 0), wire.TaskConfig(**arguments, **self.mode))
         self.put(rows, whole)
@@ -215,6 +216,24 @@ class Machine(RuleBasedStateMachine):
             if not stream.ended:
                 stream.ask()
             self.observe()
+
+    @precondition(free)
+    @rule(pick=picks, count=st.integers(2, 4), ack=st.booleans())
+    def take_several(self, pick, count, ack):
+        stream = choose(self.free(), pick)
+        for _ in range(count):
+            for lease in list(stream.leases.values()) if ack else ():
+                self.settle(stream, lease, sorted(lease.pending))
+            if stream in self.free():
+                stream.ask()
+            self.observe()
+
+    @precondition(streams)
+    @rule(pick=picks, ahead=st.sampled_from([0, 2, 4]))
+    def catch_up(self, pick, ahead):
+        stream = choose(self.streams(), pick)
+        stream.catch_up()
+        stream.ahead = ahead
 
     @precondition(lambda self: any(stream.asking for stream in self.streams()))
     @rule(pick=picks)

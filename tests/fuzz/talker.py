@@ -34,6 +34,7 @@ class Talker:
         self._plans = {}
         self._joins = []
         self._offers = []
+        self._recalls = [0.0]
         self._groups = []
         self._reserved = []
         self._rows = [0]
@@ -46,7 +47,11 @@ class Talker:
         if isinstance(message, wire.Begin):
             self._marks.append(message.mark)
         elif isinstance(message, wire.Offer):
-            self._offers.append(message)
+            self._offers += message.split()
+        elif isinstance(message, wire.Consent):
+            self._marks += (begin.mark for begin in message.steps)
+        elif isinstance(message, wire.Recall):
+            self._recalls.append(message.time)
         elif isinstance(message, wire.GroupAdmitted) and isinstance(request, wire.OpenGroup):
             self._groups.append((request, message.group))
         elif isinstance(request, wire.Write | wire.Reserve):
@@ -169,15 +174,20 @@ class Talker:
         if join is None:
             return self._join()
         steps = tuple(each.step for each in self._offers[-6:] if rng.random() < 0.4)
-        match rng.randrange(12):
+        ahead, offer = rng.choice([0, 2, wire.MAX_AHEAD]), self._recent(self._offers)
+        match rng.randrange(15):
             case 0:
                 return wire.Ack(join.task, join.stream, steps)
+            case 5 | 6 if offer:
+                return wire.Ack(join.task, offer.stream, steps, offer.step, ahead)
+            case 7:
+                return wire.Recalled(join.task, join.stream, self._recent(self._recalls))
             case 1:
                 lost, yielded = rng.random() < 0.5, self._maybe(0)
                 return wire.Leave(self._id, join.task, join.stream, steps, lost, yielded)
             case 2 | 3 | 4 if lease_ref:
                 return wire.Settle(self._id, lease_ref, self._ids(2), rng.random() < 0.5)
-        return wire.Next(self._id, join.task, join.stream, steps, self._maybe(1.0))
+        return wire.Next(self._id, join.task, join.stream, steps, self._maybe(1.0), ahead)
 
     def _other(self):
         rng, maybe, id = self.rng, self._maybe, self._id

@@ -191,7 +191,7 @@ class ControllerDriver:
             machine.tick(self._loop.time())
             if (channel := self._channels.get(session)) and session in machine.sessions:
                 machine.sessions[session].backlog = channel.backlog
-            for message in messages:
+            for message in wire.merge_acks(messages):
                 machine.handle(session, message)
             effects = machine.run_until_idle()
             if self._journal_writer is None:

@@ -137,6 +137,7 @@ class StateMachine:
             Route(wire.Join, validation.check_join, schedulers.join),
             Route(wire.Next, None, schedulers.next),
             Route(wire.Ack, None, schedulers.ack),
+            Route(wire.Recalled, None, schedulers.recalled),
             Route(wire.Settle, validation.check_settle, schedulers.settle, done=True),
             Route(wire.Leave, None, schedulers.leave, done=True),
             Route(wire.Seek, validation.check_seek, resume.load, done=True),

@@ -24,7 +24,7 @@ ToController: TypeAlias = (
     | Declare | Describe | Reserve | Write | Discard | Find | Locate | Seal
     | Clear | Delete | Reclaim | FindDeleted
     | OpenGroup | CloseGroup | DropGroup | SetVersion | WaitVersion
-    | Join | Next | Ack | Settle | Leave | Seek | GetPositions | SeekAll
+    | Join | Next | Ack | Recalled | Settle | Leave | Seek | GetPositions | SeekAll
     | OpenFeed | AdmitBatch | ReweightFeed | GetRecipe | EndFeed | WaitFeed
     | OpenCatalog | WatchAssignments | BeginPass
     | BeginCheckpoint | ReadCheckpoint | ReleaseBlobs | Restore
@@ -35,7 +35,7 @@ ToClient: TypeAlias = (
     Done | Failed | Notice | Closing
     | Described | Reserved | Written | Found | Located | Removed | FoundDeleted
     | GroupAdmitted | Version
-    | TaskPositions | Joined | Rejoined | Offer | Revoke | Begin | End | Evict
+    | TaskPositions | Joined | Rejoined | Offer | Revoke | Consent | Recall | Begin | End | Evict
     | FeedOpened | BatchAdmitted | CurrentRecipe | CatalogOpened | Assignments | PassBegun
     | CheckpointBegun | CheckpointRead | Restored
     | StatusReply

@@ -1,6 +1,7 @@
 """The base classes of messages, the structs that several of them share, and safe decoding."""
 
 from collections.abc import Iterable
+from itertools import chain
 from typing import Any, ClassVar, Final, Generic, Self, TypeAlias
 
 import msgspec
@@ -137,7 +138,24 @@ class RowMetadata(WireStruct, frozen=True):
     versions: list[int] | None = None
     probabilities: list[float] | None = None
 
+    @classmethod
+    def joined(cls, parts: list[Self], start: int, stop: int) -> Self:
+        """The rows from `start` to `stop` of each part, end to end."""
+        if len(parts) == 1:
+            return parts[0].between(start, stop)
+        ids, *columns = zip(*map(astuple, parts), strict=True)
+        joined: list[Any] = []
+        for column, default in zip(columns, (None, None, None, 0, None), strict=True):
+            blank = [default] * (stop - start)
+            pieces = (part[start:stop] if part else blank for part in column)
+            joined.append(list(chain.from_iterable(pieces)) if any(column) else None)
+        return cls(b"".join([part[8 * start : 8 * stop] for part in ids]), *joined)
+
     def between(self, start: int, stop: int) -> Self:
+        if not start and 8 * stop == len(self.ids):
+            return self
+        if not (self.keys or self.tags or self.groups or self.versions or self.probabilities):
+            return type(self)(self.ids[8 * start : 8 * stop])
         ids, *columns = astuple(self)
         return type(self)(ids[8 * start : 8 * stop], *(col and col[start:stop] for col in columns))
 
@@ -178,7 +196,7 @@ Grouping: TypeAlias = FixedGroups | int
 """Where a put's rows belong: in groups of a known size, or in the open group of this number."""
 
 
-def decode(decoder: msgpack.Decoder[T], data: bytes) -> T:
+def decode(decoder: msgpack.Decoder[T], data: bytes | memoryview) -> T:
     """Decode bytes that another process sent.
 
     Raises `msgspec.DecodeError` for every kind of bad input, which msgspec alone does not.
@@ -191,5 +209,5 @@ def decode(decoder: msgpack.Decoder[T], data: bytes) -> T:
         raise msgspec.DecodeError(f"malformed MessagePack ({type(error).__name__})") from None
 
 
-def decode_as(kind: type[T], data: bytes) -> T:
+def decode_as(kind: type[T], data: bytes | memoryview) -> T:
     return decode(msgpack.Decoder(kind), data)

@@ -1,8 +1,10 @@
 """Messages by which a consumer joins a task, gets its steps, acks them and saves its position."""
 
-from typing import Any, Literal, Self
+from collections.abc import Iterable
+from typing import Any, Final, Literal, Self, TypeAlias, TypeVar
 
 from msgspec import field
+from msgspec.structs import replace
 
 from tqasync._wire.parts import (
     Done,
@@ -18,6 +20,11 @@ from tqasync._wire.parts import (
     WireStruct,
 )
 from tqasync._wire.recipes import Recipe
+
+MessageT = TypeVar("MessageT", bound=Message)
+
+MAX_AHEAD: Final = 64
+"""The most steps that a consumer is offered beyond its `prefetch`."""
 
 
 class Watermark(WireStruct, frozen=True):
@@ -200,6 +207,30 @@ class Offer(Message, tag="Offer", frozen=True):
     micro_batches: list[int]
     totals: dict[str, int | float] = {}
 
+    later: list[int] = []
+    """Further steps, which differ only in their rows. Those follow in the metadata and layout."""
+
+    @property
+    def steps(self) -> list[int]:
+        return [self.step, *self.later]
+
+    def split(self) -> list["Offer"]:
+        """One offer for each step."""
+        if not self.later:
+            return [self]
+        layout, count = self.layout, len(self.later) + 1
+        rows, size = layout.rows // count, len(layout.cells) // count
+        return [
+            replace(
+                self,
+                step=step,
+                row_metadata=self.row_metadata.between(at * rows, (at + 1) * rows),
+                layout=replace(layout, rows=rows, cells=layout.cells[at * size : (at + 1) * size]),
+                later=[],
+            )
+            for at, step in enumerate(self.steps)
+        ]
+
 
 class Revoke(Message, tag="Revoke", frozen=True):
     """An offered step was taken back."""
@@ -209,12 +240,15 @@ class Revoke(Message, tag="Revoke", frozen=True):
 
 
 class Next(RpcRequest["Begin | End"], tag="Next", frozen=True):
-    """Ack whole steps, and wait for permission to begin another."""
+    """Ack whole steps, and wait for permission to begin another. This ends any consent."""
 
     task: TaskKey
     stream: str
     ack: tuple[int, ...] = ()
     timeout: float | None = None
+
+    ahead: int = 0
+    """How many steps the consumer takes in a moment, or 0 unless its steps are quick."""
 
 
 class Begin(Reply, tag="Begin", frozen=True):
@@ -232,12 +266,54 @@ class End(Reply, tag="End", frozen=True):
     progress: TaskProgress | None = None
 
 
+class Consent(Message, tag="Consent", frozen=True):
+    """The consumer may yield these offered steps without asking, after those of earlier consent.
+
+    One that arrives while a `Next` is unanswered is void.
+    """
+
+    stream: str
+    steps: list[Begin]
+
+
+class Recall(Message, tag="Recall", frozen=True):
+    """The consumer is to give up its consent, and say so. `time` tells this recall from others."""
+
+    stream: str
+    time: float
+
+
+class Recalled(Message, tag="Recalled", frozen=True):
+    """The consumer has reported every step that it began by consent, and begins no more."""
+
+    task: TaskKey
+    stream: str
+    time: float
+
+
 class Ack(Message, tag="Ack", frozen=True):
-    """Ack whole steps without asking for another."""
+    """Report the steps that were begun by consent, up to `begun`, and then ack whole steps."""
 
     task: TaskKey
     stream: str
     steps: tuple[int, ...]
+    begun: int | None = None
+    ahead: int = 0  # as in `Next`, with `begun`
+
+
+def merge_acks(messages: Iterable[MessageT]) -> list[MessageT | Ack]:
+    """These messages, with the reports that one stream has sent in a row as one `Ack`."""
+    merged: list[MessageT | Ack] = []
+    last: Ack | None = None
+    for message in messages:
+        if not isinstance(message, Ack) or message.begun is None:
+            merged.append(message)
+            last = None
+        elif last and last.stream == message.stream and len(last.steps) < MAX_AHEAD:
+            merged[-1] = last = replace(message, steps=last.steps + message.steps)
+        else:
+            merged.append(last := message)
+    return merged
 
 
 class Settle(RpcRequest[Done], tag="Settle", frozen=True):
@@ -264,3 +340,7 @@ class Evict(Message, tag="Evict", frozen=True):
 
     stream: str
     failure: ErrorInfo
+
+
+ToStream: TypeAlias = Offer | Revoke | Consent | Recall | Rejoined
+"""What a stream is told unasked, apart from its eviction."""

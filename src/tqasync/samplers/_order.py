@@ -13,11 +13,14 @@ Keys: TypeAlias = NDArray[np.float64]
 
 @runtime_checkable
 class SupportsFullSteps(Protocol):
-    """A sampler that the controller need not ask while it has fewer rows than a step takes."""
+    """A sampler that need not be asked for each step, nor while it has less than a step."""
 
     @classmethod
     def _full_steps(cls) -> bool:
-        """Whether it drops no row, and selects only for a request that its rows meet."""
+        """Whether it drops no row, and selects only for a request that its rows meet.
+
+        A request for several steps must then get all the rows that each would have got, or none.
+        """
 
 
 class FifoOrder:

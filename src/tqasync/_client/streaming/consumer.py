@@ -1,4 +1,4 @@
-"""Runs one stream's protocol with the controller: prefetches offers, begins steps, sends acks.
+"""Runs one stream's protocol with the controller: begins its steps, and acks them.
 
 It holds no reference to its `Stream`, so that dropping the stream is noticed at once.
 """
@@ -7,114 +7,37 @@ import asyncio
 import copy
 import logging
 from collections import deque
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, NamedTuple, TypeAlias
+from dataclasses import dataclass
+from typing import Any
 
 from msgspec.structs import replace
 
 from tqasync import _wire as wire
-from tqasync._async.tasks import ignore_outcome
 from tqasync._client.connection import Call, unwrap
 from tqasync._client.context import ClientContext
-from tqasync._client.fetch.device import DeviceMover
 from tqasync._client.streaming.options import StreamOptions
+from tqasync._client.streaming.pace import Pace
 from tqasync._client.streaming.position import PositionTracker, with_recipe
+from tqasync._client.streaming.prefetcher import Prefetcher
+from tqasync._client.writes.outputs import Outputs, track_outputs
 from tqasync.errors import ConfigError, Disconnected, Error, Timeout
 from tqasync.meta import BatchMeta
 
 logger = logging.getLogger("tqasync.client.reading.consumer")
 
-Fetch: TypeAlias = Callable[[ClientContext, StreamOptions, wire.Offer], Awaitable[list[Any]]]
-"""Reads an offer's micro-batches in another way: through a loader's workers."""
+_TURNS_TO_HEAR = 3  # of the event loop, by which a message in the socket has been handled
 
 
-class Prefetcher:
-    """Holds a consumer's offers, and the read of each.
-
-    A read that needs a task starts when its offer comes, and so runs beside the loop's body. An
-    inline read would only hold up the current step. It is put off until `start_deferred`, when the
-    consumer is waiting for the controller anyway.
-    """
-
-    def __init__(
-        self, client: ClientContext, options: StreamOptions, mover: DeviceMover, fetch: Fetch | None
-    ) -> None:
-        self._client = client
-        self._options = options
-        self._mover = mover
-        self._fetch = fetch
-        self._reads: dict[int, asyncio.Future[list[Any]]] = {}
-        self._reads_inline = False  # whether the last read needed no task
-        self.offers: dict[int, wire.Offer] = {}
-
-    def add(self, offer: wire.Offer) -> None:
-        self._reads.pop(offer.step, None)  # a restarted controller may offer a step again
-        self.offers[offer.step] = offer
-        if not self._reads_inline:
-            self.read(offer.step)
-
-    def start_deferred(self) -> None:
-        for step in self.offers:
-            self.read(step)
-
-    def read(self, step: int) -> asyncio.Future[list[Any]]:
-        """Return the future micro-batches of an offered step, and start their read if need be."""
-        if step not in self._reads:
-            self._reads[step] = self._start(self.offers[step])
-        return self._reads[step]
-
-    def drop(self, step: int) -> None:
-        self.offers.pop(step, None)
-        if reading := self._reads.pop(step, None):
-            reading.cancel()
-
-    def clear(self, *, keep: int | None = None) -> None:
-        for step in self.offers.keys() - {keep}:
-            self.drop(step)
-
-    def _start(self, offer: wire.Offer) -> asyncio.Future[list[Any]]:
-        client, options, batches = self._client, self._options, None
-        if not (self._fetch or self._mover.moves):
-            batches = client.reader.read_now(
-                offer.layout, offer.micro_batches, pad=options.fillers, copy=options.copy
-            )
-        self._reads_inline = bool(batches)
-        reading: asyncio.Future[list[Any]]
-        if batches:
-            reading = client.connection.loop.create_future()
-            reading.set_result(batches)
-        else:
-            reading = client.tasks.start(self._read(offer))
-            reading.add_done_callback(ignore_outcome)
-        return reading
-
-    async def _read(self, offer: wire.Offer) -> list[Any]:
-        client, options, mover = self._client, self._options, self._mover
-        if self._fetch:
-            batches = await self._fetch(client, options, offer)
-        else:
-            pad, pinned = options.fillers, mover.pinned
-            batches = await client.reader.read(
-                options.key[0],
-                offer.layout,
-                offer.row_metadata,
-                offer.micro_batches,
-                pad=pad,
-                pinned=pinned,
-                copy=options.copy,
-            )
-        if mover.moves:
-            batches = await client.threads.run(mover.move, batches)
-        return batches
-
-
-class _UnackedStep(NamedTuple):
+@dataclass(slots=True)
+class _UnackedStep:
     """A step that has begun, and awaits its automatic ack."""
 
     step: int
     metas: list[BatchMeta]
     yields: int  # how many batches have been yielded once the step's last is
+    outputs: Outputs | None = None  # from its first batch on
 
 
 class Consumer:
@@ -137,7 +60,11 @@ class Consumer:
         self._id = f"{self._connection.session}/{self._connection.new_id()}"
         self._joined: asyncio.Future[wire.Joined | wire.Failed] | None = None
         self._rejoined_at: wire.Watermark | None = None
-        self._next: Call[wire.Begin | wire.End] | None = None  # until its step is queued
+        self._next: Call[wire.Begin | wire.End] | None = None  # until its answer is taken
+        self._consent: deque[wire.Begin] = deque()  # the next steps, which need no `Next`
+        self._begun: wire.Begin | None = None  # until its batches are queued
+        self._is_unsent = False  # whether an `Ack` may not have left this process yet
+        self._pace = Pace(lockstep=options.config.lockstep)
         self._batches: deque[tuple[Any, BatchMeta]] = deque()
         self._metas: list[BatchMeta] = []
         self._unacked: deque[_UnackedStep] = deque()
@@ -199,17 +126,27 @@ class Consumer:
             return False
         if self._mark is None:
             await self.join()
-        due = await self._pop_due(self._options.ack_lag)
-        if self._batches or self._next:
-            if due:
-                self._connection.notify(wire.Ack(self._options.key, self._id, due))
-            due = ()
-        while not self._batches and await self._begin_step(due):
-            due = ()
+        self._pace.stop(ends_step=not self._batches)
+        due = self._due(self._options.ack_lag)
+        if due or self._consent:
+            # This lets a write begin whose task the loop's body has only just created, and an
+            # eviction or a recall arrive.
+            hears = self._consent and self._pace.ahead and not self._pace.is_brief
+            for _ in range(_TURNS_TO_HEAR if hears else 1):
+                await asyncio.sleep(0)
+        ack = await self._pop(due) if due else ()
+        if ack and (self._batches or self._next or self._begun):
+            self._send_ack(ack)
+            ack = ()
+        while not self._batches and await self._begin_step(ack):
+            ack = ()
             if self._skips:
                 await self._skip_step()
+        if self._is_unsent:
+            await self._drain()
         if self.ended and self._skips:
             await self._start_at(wire.Watermark())
+        self._pace.start()
         return bool(self._batches)
 
     async def _skip_step(self) -> None:
@@ -238,70 +175,104 @@ class Consumer:
         try:
             self._steps = self._begun_steps
             batch = convert(item[0])
+            if not item[1].micro_step:
+                outputs = track_outputs(*self._options.key[:2])
+                if self._unacked:
+                    self._unacked[-1].outputs = outputs
             self._tracker.record_yield()
         except BaseException:
             self._batches.appendleft(item)
             raise
         return batch, item[1]
 
-    async def _pop_due(self, lag: int) -> tuple[int, ...]:
-        """Return the steps that are due an ack, once the writes on their rows are over.
+    def _due(self, lag: int) -> list[_UnackedStep]:
+        """The steps that are due an ack."""
+        last = self._tracker.yields - lag
+        return [unacked for unacked in self._unacked if unacked.yields <= last]
 
-        The caller must send the ack at once.
-        """
-        yields = self._tracker.yields
-        due = [unacked for unacked in self._unacked if yields - unacked.yields >= lag]
-        if not due:
-            return ()
-        await asyncio.sleep(0)  # lets a write begin whose task the loop body has only just created
-        client = self._client
-        for write in client.writer.active_writes_on([meta for step in due for meta in step.metas]):
+    async def _pop(self, due: list[_UnackedStep]) -> tuple[int, ...]:
+        """Return these steps once the writes of their rows are over. Send the ack at once."""
+        watch, timeout = self._client.watchdog.watch, self._options.timeout
+        metas = [meta for step in due for meta in step.metas]
+        for write in self._client.writer.active_writes_on(metas):
             what = "a write on the last batch, before acking it"
-            await client.watchdog.watch(write.finished.wait(), what, self._options.timeout)
+            await watch(write.finished.wait(), what, timeout)
             if write.error:  # an ack now would lose what the write was to make of these rows
                 await self._leave_and_raise(write.error)
+        for step in due:
+            if step.outputs and step.outputs.puts:
+                what = "the rows that were put in a writer, before acking their input"
+                if error := await watch(_refusal_of(step.outputs), what, timeout):
+                    await self._leave_and_raise(error)
         for _ in due[: len(self._unacked)]:
             self._unacked.popleft()
-        return tuple(unacked.step for unacked in due)
+        return tuple([unacked.step for unacked in due])
+
+    def _send_ack(self, steps: tuple[int, ...], begun: int | None = None) -> None:
+        """Write an `Ack` to the socket now, since the loop's body may block, or be killed."""
+        ack = wire.Ack(self._options.key, self._id, steps, begun, self._ahead)
+        self._connection.notify(ack)
+        self._is_unsent = not self._connection.flush()
+
+    async def _drain(self) -> None:
+        """Wait until the last `Ack` has left this process."""
+        await self._connection.drain(self._options.timeout)
+        self._is_unsent = False
+        if self.error:
+            raise self.error
+
+    @property
+    def _ahead(self) -> int:
+        return self._pace.ahead if self._prefetcher.reads_many else 0
 
     async def _begin_step(self, ack: tuple[int, ...]) -> bool:
         """Begin the next step, and queue its batches once they are read. False at the end."""
-        reply = await self._request_next(ack)
+        if self._begun is None and self._consent and self._pace.ahead and not self._next:
+            self._begun = self._consent.popleft()
+            self._send_ack(ack, self._begun.step)
+        reply = self._begun or await self._request_next(ack)
         if self.error:
             raise self.error
         if self._bar and not self._left:
             self._bar.follow(reply)
-        if not isinstance(reply, wire.Begin) or self._left:
-            self._next, self.ended = None, True
-            self._tracker.ended = not self._left
-            return False
-        offer, fetching = self._prefetcher.offers[reply.step], self._prefetcher.read(reply.step)
-        if not fetching.done():
-            what = f"step {reply.number} of task {self._options.task!r} to be read"
-            await self._client.watchdog.watch(asyncio.wait([fetching]), what, self._options.timeout)
-        if reply.step not in self._prefetcher.offers:  # though it may have been read
-            if self.error:  # the controller closed the stream in mid-call, and not another task
-                raise self.error
-            return False
-        if fetching.cancelled():  # and not by this stream, which drops the offer first
-            what = f"the read of step {reply.number} of task {self._options.task!r}"
-            await self._leave_and_raise(Disconnected(f"{what} was cancelled: open a new stream"))
-        if error := fetching.exception():
-            await self._leave_and_raise(error)
         self._next = None
-        self._prefetcher.drop(reply.step)
+        if not isinstance(reply, wire.Begin) or self._left:
+            self.ended, self._tracker.ended = True, not self._left
+            return False
+        self._begun = reply
+        is_read = reply.step in self._prefetcher and not self._prefetcher.pending(reply.step)
+        if not (is_read or await self._await_read(reply)):
+            return False
+        self._begun = None
+        offer, index, batches = self._prefetcher.take(reply.step)
         if self._resumed and not self._steps and reply.mark.steps != self._tracker.start.steps + 1:
             await self._leave_and_raise(self._moved_error())
         self._mark = with_recipe(reply.mark, self._mark)
-        self._metas = self._build_metas(offer, reply.number)
+        self._metas = self._build_metas(offer, index, reply)
         self._begun_steps += 1
         if not self._skips:
             self._begun_batches += len(self._metas)
             self._tracker.add_step(self._begun_batches, self._mark)
             if not self._options.params.manual:
                 self._unacked.append(_UnackedStep(reply.step, self._metas, self._begun_batches))
-        self._batches.extend(zip(fetching.result(), self._metas, strict=True))
+        self._batches.extend(zip(batches, self._metas, strict=True))
         return True
+
+    async def _await_read(self, begun: wire.Begin) -> bool:
+        """Wait until a begun step has been read. False if another task has closed the stream."""
+        options, prefetcher = self._options, self._prefetcher
+        what = f"step {begun.number} of task {options.task!r}"
+        while begun.step in prefetcher and (reading := prefetcher.pending(begun.step)):
+            if reading.cancelled():  # and not by this stream, which drops the step first
+                text = f"the read of {what} was cancelled: open a new stream"
+                await self._leave_and_raise(Disconnected(text))
+            if error := reading.done() and reading.exception():
+                await self._leave_and_raise(error)
+            waiting = asyncio.wait([reading])
+            await self._client.watchdog.watch(waiting, f"{what} to be read", options.timeout)
+        if self.error:  # the controller closed the stream in mid-call, and not another task
+            raise self.error
+        return begun.step in prefetcher
 
     async def _request_next(self, ack: tuple[int, ...]) -> wire.Begin | wire.End:
         """Ask the controller for the next step. A cancelled call's reply serves the next call."""
@@ -311,7 +282,10 @@ class Consumer:
             if not isinstance(reply := call.reply.result(), wire.Failed):
                 return reply
         key, timeout = self._options.key, self._options.timeout
-        self._next = call = self._connection.send(timeout, wire.Next, key, self._id, ack, timeout)
+        send, ahead = self._connection.send, self._ahead
+        self._next = call = send(timeout, wire.Next, key, self._id, ack, timeout, ahead)
+        self._consent.clear()
+        self._connection.flush()
         self._prefetcher.start_deferred()
         try:
             await call.arrival()
@@ -335,36 +309,45 @@ class Consumer:
         self.error = self.error or error
         raise self.error
 
-    def _build_metas(self, offer: wire.Offer, number: int) -> list[BatchMeta]:
-        """One meta for each micro-batch of an offer."""
+    def _build_metas(self, offer: wire.Offer, index: int, begun: wire.Begin) -> list[BatchMeta]:
+        """One meta for each micro-batch of the step that has this index in an offer."""
         key, rank_id = self._options.key, self._options.params.rank_id
-        positions = tuple(range(offer.start, offer.start + offer.layout.rows))
+        rows = offer.layout.rows // (len(offer.later) + 1)
+        positions = tuple(range(offer.start, offer.start + rows))
         padding = set(offer.padding)
         meta = self._client.build_meta(
             key[0],
-            offer.row_metadata,
+            offer.row_metadata.between(index * rows, (index + 1) * rows),
             offer.layout.fields,
             padding=padding and tuple(position in padding for position in positions),
-            step=number,
+            step=begun.number,
             totals=offer.totals,
-            _lease_ref=wire.LeaseRef(key, self._id, rank_id, offer.step, positions),
+            _lease_ref=wire.LeaseRef(key, self._id, rank_id, begun.step, positions),
         )
         return meta._split(offer.micro_batches)
 
     # Called by the connection
 
-    def receive(self, message: wire.Offer | wire.Revoke | wire.Rejoined) -> None:
-        if isinstance(message, wire.Revoke):
-            self._prefetcher.drop(message.step)
-        elif isinstance(message, wire.Rejoined):
-            self._tracker.start = self._rejoined_at = message.mark
-        elif not self._left:
-            self._prefetcher.add(message)
+    def receive(self, message: wire.ToStream) -> None:
+        match message:
+            case wire.Offer() if not self._left:
+                self._prefetcher.add(message)
+            case wire.Consent() if not (self._left or (self._next and not self._next.reply.done())):
+                self._consent += message.steps
+            case wire.Recall():
+                self._consent.clear()
+                self._connection.notify(wire.Recalled(self._options.key, self._id, message.time))
+            case wire.Revoke():
+                self._prefetcher.drop(message.step)
+            case wire.Rejoined():
+                self._tracker.start = self._rejoined_at = message.mark
 
     def restarted(self) -> None:
         """Drop the offers, which a restarted controller makes anew. A begun step is kept."""
         reply = self._next.reply.result() if self._next and self._next.reply.done() else None
-        self._prefetcher.clear(keep=reply.step if isinstance(reply, wire.Begin) else None)
+        begun = self._begun or reply
+        self._consent.clear()
+        self._prefetcher.clear(keep=begun.step if isinstance(begun, wire.Begin) else None)
 
     def fail(self, error: Error) -> None:
         if not self.ended:
@@ -387,11 +370,14 @@ class Consumer:
         connection = self._connection
         try:
             # Short of the end, the batches within `ack_lag` may only have been read ahead.
-            steps = await self._pop_due(0 if self.ended else self._options.ack_lag) if ack else ()
+            if due := self._due(0 if self.ended else self._options.ack_lag) if ack else []:
+                await asyncio.sleep(0)  # as in `prepare`
+            steps = await self._pop(due)
         except Timeout:
             await self.leave(lost=True)
             raise
         self._left = True
+        self._consent.clear()
         if ack and self.ended:
             self._tracker.clear_lag()
         try:
@@ -413,6 +399,7 @@ class Consumer:
         if self._left or self._joined is None:
             return
         self._left = True
+        self._consent.clear()
         connection, key = self._connection, self._options.key
         lagging = tuple(unacked.step for unacked in self._unacked) if self.ended else ()
         if lagging and not in_order and not connection.error:
@@ -427,6 +414,16 @@ class Consumer:
     def _detach(self) -> None:
         self._connection.listeners.pop(self._id, None)
         self._prefetcher.clear()
+        self._consent.clear()
         self._batches.clear()
         if self._bar:
             self._bar.close()
+
+
+async def _refusal_of(outputs: Outputs) -> Error | None:
+    """Wait until buffered puts are committed. Returns the error if one was refused."""
+    try:
+        await outputs.committed()
+    except Error as error:
+        return error
+    return None

@@ -11,9 +11,10 @@ from tensordict import TensorDict
 from tqasync._async.tasks import LazyAwaitable
 from tqasync._client.context import ClientContext, is_failure
 from tqasync._client.fetch.device import DeviceMover
-from tqasync._client.streaming.consumer import Consumer, Fetch, Prefetcher
+from tqasync._client.streaming.consumer import Consumer
 from tqasync._client.streaming.options import StreamOptions
 from tqasync._client.streaming.position import PositionTracker, StreamState, seek
+from tqasync._client.streaming.prefetcher import Fetch, Prefetcher
 from tqasync._client.streaming.reweights import may_lack_reweights, with_latest_reweights
 from tqasync._settings import Settings
 from tqasync.errors import ConfigError, Error, LeaseLost

@@ -364,7 +364,7 @@ class PassCoordinator:
             for step in list(task.steps.values()):
                 is_settled = len(step.acked | dataset_pass.left) == dataset_pass.size
                 if is_settled and attached <= step.acked:
-                    self._ledger.finish_step(task.key, step.id)
+                    self._ledger.finish_steps(task.key, [step.id])
 
 
 def _series_name(request: wire.BeginPass, split: bool) -> str:

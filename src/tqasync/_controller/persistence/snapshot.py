@@ -70,6 +70,7 @@ class SavedMember(Saved, frozen=True):
     ended: bool = field(name="ended")
     present: bool = field(name="present")
     loaded: wire.Watermark | None = field(name="loaded", default=None)
+    consented: int = field(name="consented", default=0)
 
 
 class SavedSampler(Saved, frozen=True):

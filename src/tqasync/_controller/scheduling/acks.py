@@ -15,14 +15,29 @@ class AckHandler:
         self._membership = membership
         self._task = membership.task
 
-    def ack(self, member: Member, step: int, positions: Iterable[int] | None = None) -> None:
-        """Ack these positions of a member's share, or all that are pending."""
+    def ack_steps(self, member: Member, steps: Iterable[int]) -> None:
+        """Ack all that is pending of a member's shares of these steps."""
+        leases, finished = member.leases, []
+        for step in steps:
+            if (lease := leases.get(step)) and self._end_lease(member, lease, None):
+                finished.append(step)
+        self._finish(member, finished)
+
+    def ack(self, member: Member, step: int, positions: Iterable[int]) -> None:
+        """Ack these positions of a member's share."""
         if lease := member.leases.get(step):
-            chosen = lease.pending if positions is None else lease.pending.intersection(positions)
-            if self._membership.rowwise:
-                subset = None if chosen == lease.pending else self._finished_by(lease, chosen)
-                self._ledger.apply(facts.RowsFinished(self._task.key, step, subset))
-            self._end_lease(member, lease, chosen)
+            chosen = lease.pending.intersection(positions)
+            if self._membership.rowwise and chosen != lease.pending:
+                finished = self._finished_by(lease, chosen)
+                self._ledger.apply(facts.RowsFinished(self._task.key, step, finished))
+            self._finish(member, [step] if self._end_lease(member, lease, chosen) else [])
+
+    def ack_padding(self, member: Member) -> None:
+        """Ack the padding of a member's latest step, if it acks row by row and so would not."""
+        if member.params.manual and member.leases:
+            step = next(reversed(member.leases.values())).step
+            if step.padding:
+                self.ack(member, step.id, step.padding)
 
     def _finished_by(self, lease: Lease, acked: set[int]) -> list[int]:
         """The positions that an ack finishes.
@@ -60,23 +75,28 @@ class AckHandler:
                 ):
                     text = f"a rank of {self._task} has ended: released rows wait for new streams"
                     member.session.send(wire.Notice(text))
-            self._end_lease(member, lease, chosen)
+            self._finish(member, [step] if self._end_lease(member, lease, chosen) else [])
 
-    def _end_lease(self, member: Member, lease: Lease, positions: set[int]) -> None:
-        """End the lease on these positions, and retire the step once every share is settled."""
+    def _end_lease(self, member: Member, lease: Lease, positions: set[int] | None) -> bool:
+        """End the lease on these positions, or on all. Returns whether every share is settled."""
         step, key, size = lease.step, self._task.key, member.cohort.size
-        subset = None if len(positions) == len(lease.pending) else sorted(positions)
+        is_all = positions is None or len(positions) == len(lease.pending)
+        subset = None if is_all else sorted(positions or ())
         self._ledger.apply(facts.LeaseEnded(key, member.stream, step.id, subset))
-        self._membership.mark_dirty(member)
         if lease.pending:
-            return
+            return False
         if size is None:
             self._membership.retire_cleared([step])
-        elif len(step.acked) + 1 < size:
+            return False
+        if len(step.acked) + 1 < size:
             self._ledger.apply(facts.ShareAcked(key, step.id, member.params.rank_id))
-        elif self._task.grouped or not self._membership.rowwise:
-            self._ledger.finish_step(key, step.id)
-        else:  # each ack has finished its own rows
-            self._ledger.apply(facts.StepRetired(key, step.id))
-        if member.ended and not member.leases:
+            return False
+        return True
+
+    def _finish(self, member: Member, steps: list[int]) -> None:
+        """Finish the steps that a member has settled last, and let it go if it is done."""
+        if steps:
+            self._ledger.finish_steps(self._task.key, steps)
+        self._membership.mark_dirty(member)
+        if member.record.ended and not member.leases and member.attached:
             self._membership.leave(member)

@@ -64,7 +64,8 @@ def describe_task(scheduler: TaskScheduler, supply: str | None = None) -> str:
         reasons.append(reason)
     if not partition.admits_groups:
         reasons.append(describe_admission(partition))
-    if holders := [member for member in membership.members.values() if member.leases]:
+    members = membership.members.values()
+    if holders := [member for member in members if member.leases or member.record.consented]:
         reasons.append(
             f"rows are held by {abbreviate(dict.fromkeys(map(str, holders)), len(holders))}"
         )

@@ -18,7 +18,7 @@ A member is one consumer. A cohort is the members that go through one sequence o
 
 from bisect import bisect_left
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import dropwhile
 from math import inf
@@ -76,6 +76,10 @@ class Member:
     step: int | None = None  # the number of the last that it began
     timer: StepTimer = field(default_factory=StepTimer)
     revoked: int = 0  # offers taken back since it last asked
+    ahead: int = 0  # as it last said in a `Next` or an `Ack`
+    extra: int = 0  # its credit beyond `prefetch`
+    steps_that_fit: int = 1  # as extra ones, if they are like those that it was last offered
+    recalled_at: float | None = None  # until it answers
     asking: ParkedRequest | None = None
     max_wait_timer: Timer | None = None  # runs for `max_wait`
     refused: Error | None = None
@@ -116,10 +120,16 @@ class Member:
     @property
     def credit(self) -> int:
         """How many steps it may have on offer. Offers must not pile up for one that has stopped."""
-        ahead = self.params.prefetch if self.revoked < _MOST_REVOKED else 0
-        credit = 0 if self.ended else ahead + (self.asking is not None)
+        ahead = self.params.prefetch + self.extra if self.revoked < _MOST_REVOKED else 0
+        credit = 0 if self.record.ended else ahead + (self.asking is not None)
         limit = self.params.max_steps
         return credit if limit is None else min(credit, limit - self.record.begun)
+
+    @property
+    def last_allowed(self) -> int:
+        """The id of the last step that it has begun, or may have begun by consent."""
+        consented = self.record.consented
+        return self.queue[consented - 1].id if consented else self.record.latest
 
     @property
     def has_consumed(self) -> bool:
@@ -137,6 +147,13 @@ class Member:
         loaded = self.record.loaded
         has_other_state = loaded is not None and mark is not None and not loaded.matches(mark)
         return not (self.record.has_taken_part or has_other_state)
+
+    def set_ahead(self, steps: int) -> None:
+        """Note how many steps it takes in a moment. One with `max_unacked` must ask for each."""
+        may_be_quick = self.params.prefetch and self.params.max_unacked is None
+        self.ahead = max(min(steps, wire.MAX_AHEAD), 0) if may_be_quick else 0
+        if self.extra > self.ahead:
+            self.extra = self.ahead
 
     def may_take(self, rows: int) -> bool:
         limit, unacked = self.params.max_unacked, self.record.unacked
@@ -270,7 +287,7 @@ class Membership:
         for record in task.all_member_records():
             self._attach(record, session_of(record))
         for cohort in map(self.cohort, {*task.cohorts, *self.cohorts}):
-            latest = max((member.record.latest for member in cohort.members), default=inf)
+            latest = max((member.last_allowed for member in cohort.members), default=inf)
             started = (step for step in task.steps_in(cohort.name) if step.number is not None)
             self.resumed |= {step.id for step in started if step.id > latest and not step.acked}
 
@@ -476,9 +493,7 @@ class Membership:
     def undo_invalid(self) -> bool:
         """Undo the steps that may no longer start, with those behind them to keep the order."""
         ahead = self.task.unstarted.values()
-        steps = list(dropwhile(lambda step: not self._is_invalid(step), ahead))
-        self.undo(steps)
-        return bool(steps)
+        return self.undo(list(dropwhile(lambda step: not self._is_invalid(step), ahead)))
 
     def undo_cleared(self) -> None:
         """Undo steps that pin cleared rows, if held or of lockstep ranks that have all left."""
@@ -522,9 +537,21 @@ class Membership:
         if failed := chosen[found & (task.failures[slots] >= limit)].tolist():
             self._ledger.apply(facts.RowsFinished(task.key, step.id, failed, "failed"))
 
-    def undo(self, steps: list[Step]) -> None:
-        """Revoke steps that no attached member has begun, and return their rows to the sampler."""
+    def without_consent(self, steps: Iterable[Step]) -> Iterator[Step]:
+        """Those of these steps that no member has consent to begin."""
+        holders = [self.members[stream] for stream in self.task.consenting]
+        last = max((member.last_allowed for member in holders), default=-1)
+        cohort = holders[0].cohort.name if holders else None  # only one ever has consent
+        return (step for step in steps if step.id > last or step.cohort != cohort)
+
+    def undo(self, steps: list[Step]) -> bool:
+        """Revoke steps that no attached member has begun, and return their rows to the sampler.
+
+        A step under consent stays, as if it had started. Returns whether any was undone.
+        """
         key = self.task.key
+        if self.task.consenting:
+            steps = list(self.without_consent(steps))
         for step in steps:
             self.resumed.discard(step.id)
             for member in self.readers_of(step):
@@ -541,6 +568,7 @@ class Membership:
                 self._ledger.apply(facts.RowsFinished(key, step.id, sorted(step.consumed)))
             self._ledger.apply(facts.RowsReturned(key, step.id))
             self._ledger.apply(facts.StepRetired(key, step.id, undone=True, stale=stale))
+        return bool(steps)
 
     def retire_cleared(self, steps: Iterable[Step] | None = None) -> None:
         """Under `replicas=None`, end the steps whose rows are gone and that nobody is reading."""

@@ -120,6 +120,7 @@ class ReadinessTracker:
     def refresh(self) -> bool:
         """Pass row changes to the sampler. Returns whether a formed step may now be invalid."""
         table, task, changes = self._table, self._task, self._changes
+        changes.withdrawn.clear()
         if task.goal:
             self._check_feed(task.goal)
         if self.fields is None:

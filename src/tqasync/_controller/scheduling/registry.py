@@ -88,8 +88,10 @@ class Schedulers:
         for rejoin in rejoins:
             rejoin()
         self._in_use[scheduler] = None
+        if not request.config.ranked and len(scheduler.members) > 1:
+            scheduler.delivery.take_back()
         member = scheduler.members[request.stream]
-        return wire.Joined(request.id, scheduler.with_recipe(member, mark))
+        return wire.Joined(request.id, scheduler.delivery.with_recipe(member, mark))
 
     def suspend(self, scheduler: TaskScheduler, member: Member) -> Action:
         """Detach a member that holds no lease, and return a function that joins it again.
@@ -233,23 +235,39 @@ class Schedulers:
                 raise malformed("its stream is another client's")
             if member.asking:
                 raise malformed("its stream is waiting for a step already")
-            for step in request.ack:
-                scheduler.acks.ack(member, step)
+            if request.ack:
+                scheduler.acks.ack_steps(member, request.ack)
             if request.stream in scheduler.members:  # its last ack may have detached it
                 why = partial(explain.describe_member, scheduler, member)
-                scheduler.ask(member, request.id, request.timeout, why)
+                scheduler.ask(member, request, why)
                 return
         raise LeaseLost(f"this stream of task {request.task[1]!r} is detached; open another")
 
     def offer_again(self, request: wire.Next, step: int) -> None:
         """Repeat the offer of a begun step, which may have been lost with the last controller."""
         if (found := self.member(request.task, request.stream)) and step in found[1].leases:
-            found[0].offer(found[1], found[1].leases[step].step)
+            found[0].delivery.offer(found[1], [found[1].leases[step].step])
 
     def ack(self, session: Session, request: wire.Ack) -> None:
         if (found := self.member(request.task, request.stream)) and found[1].session is session:
-            for step in request.steps:
-                found[0].acks.ack(found[1], step)
+            scheduler, member = found
+            if request.begun is not None:
+                member.set_ahead(request.ahead)
+                scheduler.catch_up(member, request.begun)
+            scheduler.acks.ack_steps(member, request.steps)
+
+    def recalled(self, session: Session, request: wire.Recalled) -> None:
+        if (found := self.member(request.task, request.stream)) and found[1].session is session:
+            scheduler, member = found
+            if member.recalled_at == request.time:
+                member.recalled_at = None
+                scheduler.delivery.end_consent(member)
+
+    def _holder(self, lease_ref: wire.LeaseRef) -> tuple[TaskScheduler, Member] | None:
+        """Find the member of a lease ref, which may have overtaken the report of its step."""
+        if found := self.member(lease_ref.task, lease_ref.stream):
+            found[0].catch_up(found[1], lease_ref.step)
+        return found
 
     def leave(self, session: Session, request: wire.Leave) -> None:
         if (found := self.member(request.task, request.stream)) is None:
@@ -260,8 +278,7 @@ class Schedulers:
         # A rank that only previews a pass may come back for the same step.
         dataset_pass = pass_of(self._ledger, request.task[0])
         if not dataset_pass or is_read(dataset_pass, scheduler.task, member.params.rank_id):
-            for step in request.ack:
-                scheduler.acks.ack(member, step)
+            scheduler.acks.ack_steps(member, request.ack)
         if member.attached:
             yielded = request.yielded
             if yielded is not None and member.record.begun > yielded and member.leases:
@@ -273,7 +290,7 @@ class Schedulers:
 
     def settle(self, session: Session, request: wire.Settle) -> None:
         lease_ref = request.lease_ref
-        if found := self.member(lease_ref.task, lease_ref.stream):
+        if found := self._holder(lease_ref):
             scheduler, member = found
             settle = scheduler.acks.release if request.release else scheduler.acks.ack
             settle(member, lease_ref.step, lease_ref.positions)
@@ -298,18 +315,18 @@ class Schedulers:
 
     def check(self, lease_ref: wire.LeaseRef) -> None:
         """Raise `LeaseLost` unless these rows are still leased, and not yet settled."""
-        found = self.member(lease_ref.task, lease_ref.stream)
+        found = self._holder(lease_ref)
         lease = found[1].leases.get(lease_ref.step) if found else None
         # Padding needs no lease, and its stream may have acked it and left.
         if not (lease.covers(lease_ref.positions) if lease else lease_ref.only_padding):
             raise _lease_lost(lease_ref, "cannot be consumed, and nothing was written")
 
     def consume(self, lease_ref: wire.LeaseRef) -> None:
-        if found := self.member(lease_ref.task, lease_ref.stream):
+        if found := self._holder(lease_ref):
             found[0].acks.consume(found[1], lease_ref.step, lease_ref.positions)
 
     def release(self, lease_ref: wire.LeaseRef) -> None:
-        if found := self.member(lease_ref.task, lease_ref.stream):
+        if found := self._holder(lease_ref):
             found[0].acks.release(found[1], lease_ref.step, lease_ref.positions)
 
     def check_tags(self, partition: str, tags: list[bytes | None]) -> None:

@@ -30,6 +30,8 @@ logger = logging.getLogger("tqasync.controller.dealing.sampling")
 
 T = TypeVar("T")
 
+_FEW_ROWS = 128  # up to which a set is quicker than NumPy
+
 
 class TaskFault(ConfigError):
     """A task cannot go on. The message is the end of a sentence that starts with the task."""
@@ -81,6 +83,15 @@ class Choice(NamedTuple):
     kept: Mask | None
     probabilities: NDArray[np.float64] | None
     dropped: dict[str, Ids]
+    slots: Slots
+    """Those of `ids`, until rows next come or go."""
+
+    def split(self, count: int) -> list["Choice"]:
+        """Cut a plain choice of rows into so many of one size."""
+        if count == 1:
+            return [self]
+        pairs = zip(self.ids.reshape(count, -1), self.slots.reshape(count, -1), strict=True)
+        return [Choice(ids, len(ids), None, None, None, {}, slots) for ids, slots in pairs]
 
     @property
     def digest(self) -> int:
@@ -116,7 +127,7 @@ class CheckedSampler:
             ) from error
         kind = type(sampler)  # since a wrapper that forwards the method may still select otherwise
         self.awaits_full_steps = issubclass(kind, SupportsFullSteps) and kind._full_steps()
-        """Whether it is known to select and drop nothing while it has less than a step."""
+        """Whether it promises what `SupportsFullSteps` says."""
 
         required = ("add", "retag", "remove", "select")
         if missing := [name for name in required if not hasattr(sampler, name)]:
@@ -263,17 +274,20 @@ class CheckedSampler:
             raise self.fault(f"selected {count} {counted} for a step of {size}")
 
         named = np.concatenate([ids, *dropped.values()]) if dropped else ids
-        if task.states[self._table.slots_of(named)].tobytes().count(READY) < len(named):
+        slots = self._table.slots_of(named)
+        if task.states[slots].tobytes().count(READY) < len(named):
             slots, found = self._table.search(named)
             wrong = named[~found | (task.states[slots] != READY)]
             raise self.fault(f"selected rows that it does not hold: {wrong[:8].tolist()}")
         leaving = named if kept is None else np.concatenate([ids[~kept], named[len(ids) :]])
-        if len(set(leaving.tolist())) < len(leaving):
+        if not _are_distinct(leaving):
             raise self.fault("selected a row twice")
         if dropped and not set(ids.tolist()).isdisjoint(named[len(ids) :].tolist()):
             raise self.fault("selected a row that it also dropped")
-        choice = Choice(ids, count, sizes, kept, probabilities, dropped) if len(named) else None
-        if choice and self.journaled_as:
+        if not len(named):
+            return None
+        choice = Choice(ids, count, sizes, kept, probabilities, dropped, slots[: len(ids)])
+        if self.journaled_as:
             self._ledger.note(facts.SamplerSelected(self.journaled_as, request, choice.digest))
         return choice
 
@@ -298,3 +312,9 @@ class CheckedSampler:
         if array.ndim != 1 or not fits or length not in (None, len(array)):
             raise self.fault(f"gave {values!r:.80}, which is not a flat list of row ids or values")
         return array.astype(dtype)
+
+
+def _are_distinct(ids: Ids) -> bool:
+    if len(ids) > _FEW_ROWS and (ids[1:] > ids[:-1]).all():
+        return True
+    return len(set(ids.tolist())) == len(ids)

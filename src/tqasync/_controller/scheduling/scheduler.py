@@ -4,8 +4,8 @@ The state machine of a step's life:
 
 1. A step is formed for one cohort, when a member has room to prefetch or asks for one. The step
    leases its rows, and pins their cells as they are then.
-2. An offer only lets a member fetch. The member needs `Begin` to yield the step, so the scheduler
-   can revoke an offer to one that is busy or stopped, and knows exactly which rows were delivered.
+2. An offer only lets a member fetch. To yield the step it needs `Begin` or `Consent`
+   (`delivery.py`). Without those, the offer can be revoked even if the member is busy or stopped.
 3. A step gets its number when its first member begins it.
 4. A step is finished when every rank of its cohort has settled its share (`acks.py`).
 5. A step that cannot finish is undone (`membership.py`). Its open rows return to the sampler, and
@@ -16,10 +16,12 @@ The state machine of a step's life:
     --------  -----------------------------------  ----------------------------------  ----------
     (none)    the sampler selects rows             StepFormed                          formed
     formed    a member has credit                  [Offer]                             formed
-    formed    the first member begins it           StepStarted, LeaseGranted, [Begin]  started
+    either    a quick member begins an earlier one ConsentChanged, [Consent]           the same
+    formed    the first member asks, or reports it StepStarted, LeaseGranted, [Begin]  started
     formed    a row goes stale, a group breaks,    RowsReturned, StepRetired,          undone
-              or another cohort's member is idle   [Revoke]
-    started   another member begins it             LeaseGranted, [Begin]               started
+              another cohort's member is idle, or  [Revoke]
+              it is extra and outdated
+    started   another member asks, or reports it   LeaseGranted, [Begin]               started
     started   a share is settled, not the last     LeaseEnded, ShareAcked              started
     started   the last share is settled            LeaseEnded, RowsFinished,           finished
                                                    StepRetired
@@ -34,16 +36,15 @@ The state machine of a step's life:
 `replicas=None` rule 4 does not apply: a step stays until its rows are cleared.
 """
 
-from bisect import bisect_left
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from functools import partial
 from math import inf
 
-from msgspec.structs import replace
-
 from tqasync import _wire as wire
-from tqasync._controller.feed_interface import feed_recipe, step_fields
+from tqasync._controller.feed_interface import step_fields
 from tqasync._controller.scheduling.acks import AckHandler
+from tqasync._controller.scheduling.delivery import Delivery
 from tqasync._controller.scheduling.locality import TaskLocality
 from tqasync._controller.scheduling.membership import Cohort, Member, Membership
 from tqasync._controller.scheduling.readiness import ReadinessTracker, unbalanced
@@ -71,10 +72,9 @@ class TaskScheduler:
         """The attached consumers, by stream."""
 
         self.acks = AckHandler(ledger, self.membership)
+        self.delivery = Delivery(ledger, partition, self.membership)
         self._size_limit = StepSizeLimit(ledger.bookkeeping, partition, task)
         self.readiness: ReadinessTracker | None = None
-        self.latest: tuple[int, list[int] | None] | None = None
-        """The partition's version when the last step started, and those of that step's rows."""
 
         # Members that want a new step, in the order in which they are served:
         self._overdue: dict[Member, None] = {}  # idle for longer than `max_wait`
@@ -93,29 +93,39 @@ class TaskScheduler:
         if sampler is not None:
             self.readiness = ReadinessTracker(self._ledger, self.partition, self.task, sampler)
 
-    def ask(
-        self, member: Member, request: int, timeout: float | None, why: Callable[[], str]
-    ) -> None:
+    def ask(self, member: Member, request: wire.Next, why: Callable[[], str]) -> None:
         """Park a member's request for its next step. `why` says what it is waiting for."""
 
         def withdraw() -> None:
             member.stop_asking()
+            member.set_ahead(0)
             self.membership.mark_dirty(member)
 
-        if member.params.manual and member.leases:
-            # Padding needs no ack from a consumer that acks row by row.
-            step = next(reversed(member.leases.values())).step
-            if step.padding:
-                self.acks.ack(member, step.id, step.padding)
+        self.delivery.end_consent(member)
+        self.acks.ack_padding(member)
+        member.set_ahead(request.ahead)
         member.revoked = 0
         member.asking = ParkedRequest(
-            member.session, request, timeout, why, withdraw, like=self._waits
+            member.session, request.id, request.timeout, why, withdraw, like=self._waits
         )
         if member.params.max_wait is not None:
             clock = member.session.clock
             when = clock.now + member.params.max_wait
             member.max_wait_timer = clock.at(when, partial(self.membership.mark_dirty, member))
         self.membership.mark_dirty(member)
+
+    def catch_up(self, member: Member, step: int) -> None:
+        """Begin a member's steps up to this one, which it has yielded by its consent."""
+        queue, record, now = member.queue, member.record, member.session.clock.now
+        count = 0
+        while record.consented and queue[0].id <= step:
+            self.acks.ack_padding(member)
+            self.delivery.begin(member)
+            count += 1
+        if count:
+            member.timer.note_reported(count, now)
+            self._send_task_warning()
+            self.membership.mark_dirty(member)
 
     def fail(self, error: Error) -> None:
         """Evict every member, and give their rows back."""
@@ -153,21 +163,28 @@ class TaskScheduler:
             self.fail(fault)
 
     def _schedule(self) -> None:
-        dirty = self.membership.dirty
+        task, delivery, dirty = self.task, self.delivery, self.membership.dirty
         while True:
-            self.membership.undo_draws()
+            if (changes := task.changes) and (
+                changes.returned or changes.updated or changes.withdrawn
+            ):
+                self.membership.undo_draws()
+                delivery.note_changes(changes)
             if self.readiness and self.readiness.refresh() and self.membership.undo_invalid():
                 continue
             if self.membership.held and self.membership.stop_holding():
+                continue
+            if delivery.undo_outdated():
                 continue
             if dirty:
                 members = list(dirty)
                 dirty.clear()
                 for member in members:
                     self._serve(member)
-            elif not (self._form_step() or self._undo_prefetched() or self._end_streams()):
+            elif not (self._form_steps() or self._undo_prefetched() or self._end_streams()):
                 break
-        if self.task.just_loaded:
+        delivery.give_consent()
+        if task.just_loaded:
             self._free_slots_if_stuck()
 
     # One member
@@ -188,7 +205,10 @@ class TaskScheduler:
                 )
             membership.undo(list(queue))
             return
-        self._offer(member)
+        if member.ahead and self.readiness and self.readiness.sampler.awaits_full_steps:
+            self.delivery.extend(member)
+        if member.offered < len(queue):
+            self.delivery.offer_steps(member)
         closed, cohort = self.task.closed, member.cohort.name
         if member.asking and member.credit and queue and queue[0].fault:
             self._refuse(member, queue[0], queue[0].fault)
@@ -205,59 +225,12 @@ class TaskScheduler:
             if member.max_wait_timer and not member.max_wait_timer.action:
                 self._overdue[member] = None
 
-    def _offer(self, member: Member) -> None:
-        while member.offered < min(member.credit, len(member.queue)):
-            step = member.queue[member.offered]
-            if step.fault:
-                return
-            member.offered += 1
-            self.offer(member, step)
-
-    def offer(self, member: Member, step: Step) -> None:
-        """Send a member the metadata and the layout of its share of a step."""
-        positions = member.record.positions(step)
-        rows = slice(positions.start, positions.stop)
-        first, stop = bisect_left(step.padding, rows.start), bisect_left(step.padding, rows.stop)
-        offer = wire.Offer(
-            stream=member.stream,
-            step=step.id,
-            start=positions.start,
-            row_metadata=step.row_metadata.between(rows.start, rows.stop),
-            layout=self.partition.layout(step.fields, step.cells[rows], step.generation),
-            padding=step.padding[first:stop],
-            micro_batches=step.shares[member.record.share],
-            totals=step.totals,
-        )
-        member.session.send(offer)
-
     def _begin(self, member: Member) -> None:
-        step = member.queue.popleft()
-        if step.number is None:
-            self._ledger.apply(facts.StepStarted(self.task.key, step.id))
-            self.latest = step.version, step.row_metadata.versions
-        elif step.id in self.membership.resumed:
-            self._ledger.apply(facts.StepRepeated(self.task.key, step.id))
-        self.membership.resumed.discard(step.id)
-        member.step = step.number
-        self._ledger.apply(facts.LeaseGranted(self.task.key, member.stream, step.id))
-        member.offered -= 1
-        member.refused = None
-        parked = member.stop_asking()
+        step, parked = self.delivery.begin(member), member.stop_asking()
         assert parked is not None
-        assert step.number is not None
         member.timer.note(parked.since, member.session.clock.now)
-        progress = self._progress_of(member) if member.params.progress else None
         self._send_task_warning()
-        mark = self.with_recipe(member, step.position)
-        parked.answer(wire.Begin(parked.request, step.id, step.number, mark, progress))
-
-    def with_recipe(self, member: Member, mark: wire.Watermark) -> wire.Watermark:
-        """A watermark to send to a member, with its feed's recipe unless the member has that."""
-        recipe = feed_recipe(self._ledger, self.partition, mark)
-        if recipe is None or recipe == member.recipe:
-            return mark
-        member.recipe = recipe
-        return replace(mark, feed=recipe)
+        parked.answer(self.delivery.begin_reply(member, parked.request, step))
 
     def _send_task_warning(self) -> None:
         if self.task.warning:
@@ -282,33 +255,17 @@ class TaskScheduler:
             return False
         self._send_task_warning()
         if parked := member.stop_asking():
-            progress = self._progress_of(member) if member.params.progress else None
-            parked.answer(wire.End(parked.request, progress))
+            parked.answer(wire.End(parked.request, self.delivery.progress_of(member)))
         self._ledger.apply(facts.StreamEnded(self.task.key, member.stream))
         self.membership.mark_dirty(member)
         if not member.leases:
             self.membership.leave(member)
         return True
 
-    def _progress_of(self, member: Member) -> wire.TaskProgress:
-        """How far a member has come through its task, for its progress bar.
-
-        Rows that are only prefetched, or in steps by which it lags, are still ahead.
-        """
-        task = self.task
-        ahead = {*task.unstarted.values(), *member.queue}
-        settled = task.done + task.dropped.total()
-        if task.replays:  # rows are drawn again and again, so there is no total
-            begun = (step for step in task.steps.values() if step not in ahead)
-            return wire.TaskProgress(task.acked + sum(int(step.open.sum()) for step in begun))
-        leased = task.count(LEASED) - sum(int(step.open.sum()) for step in ahead)
-        total = settled + task.count(LEASED) + task.count(READY) + task.count(WAITING)
-        return wire.TaskProgress(settled + max(leased, 0), total if self.partition.sealed else None)
-
     # The whole task. Each of these says whether it changed anything.
 
-    def _form_step(self) -> bool:
-        """Ask the sampler for a step, for the member that needs one most."""
+    def _form_steps(self) -> bool:
+        """Ask the sampler for a step, or for several, for the member that needs one most."""
         member = next(iter(self._overdue or self.idle or self._prefetching), None)
         if member is None or self.readiness is None or self.readiness.fields is None:
             return False
@@ -320,9 +277,12 @@ class TaskScheduler:
         # A tail is dropped only for a member that asks: until then rows may still join it.
         last = self._complete and (config.tail != "drop" or member in self.idle)
         flush = member in self._overdue or (member in self.idle and self._holds_up_groups)
-        size, fields = config.step_size, len(self.readiness.fields)
+        size, fields, ready = config.step_size, len(self.readiness.fields), task.count(READY)
+        if sampler.awaits_full_steps and ready < (1 if last or flush else size):
+            return False
+        count = max(min(member.credit - len(member.queue), ready // size), 1) if member.extra else 1
         request = Request(
-            size=self._size_limit.size_to_request(fields),
+            size=count * self._size_limit.size_to_request(fields),
             sealed=last,
             flush=flush,
             epoch=task.key[2],
@@ -331,7 +291,9 @@ class TaskScheduler:
         )
         if sampler.locality:
             sampler.locality.serve(member, self.members.values())
-        choice = sampler.select(task, request)
+        while (choice := sampler.select(task, request)) is None and count > 1:
+            count //= 2  # since a shuffle holds back a window that is not yet whole
+            request = replace(request, size=count * size)
         if choice is None:
             if last and (left := task.count(READY)):
                 raise sampler.fault(f"neither selects nor drops the last {left} rows")
@@ -340,6 +302,7 @@ class TaskScheduler:
             self._size_limit.check(size, fields, repeats=size)
         for reason, rows in choice.dropped.items():
             self._ledger.apply(facts.RowsDropped(task.key, rows, reason))
+            choice = choice._replace(slots=task.table.slots_of(choice.ids))
         if last and config.tail == "drop" and choice.size < config.step_size:
             leaving = choice.ids if choice.kept is None else choice.ids[~choice.kept]
             self._ledger.apply(facts.RowsDropped(task.key, leaving, "tail"))
@@ -348,21 +311,43 @@ class TaskScheduler:
             if self.partition.blobs.has_units and not config.lockstep:
                 wanting = self._overdue or self.idle or self._prefetching
                 cohort = TaskLocality(self.partition, config).nearest(choice.ids, wanting)
-            self._add_step(self.readiness, choice, cohort)
+            self._add_steps(self.readiness, choice.split(count), cohort)
         return True
 
     def _holds_back(self, member: Member) -> bool:
         """Whether a member gets no new step while the task's steps pass the bookkeeping bound."""
         return member not in self.idle or self.has_too_many_draws
 
-    def _add_step(self, readiness: ReadinessTracker, choice: Choice, cohort: Cohort) -> None:
-        """Pack a sampler's choice into shares, and queue the step for a cohort's members.
+    def _add_steps(
+        self, readiness: ReadinessTracker, choices: list[Choice], cohort: Cohort
+    ) -> None:
+        """Form a step of each choice, and queue them for a cohort's members."""
+        ledger = self._ledger
+        fields = step_fields(ledger, self.partition.name, readiness.fields or ())
+        formed = [
+            self._pack(readiness, choice, id, cohort.name, fields)
+            for id, choice in enumerate(choices, ledger.next_step)
+        ]
+        ledger.form_steps(formed)
+        steps = [self.task.steps[fact.step] for fact in formed]
+        for member in cohort.members:
+            member.queue += steps
+        self.membership.dirty.update(cohort.members)
+
+    def _pack(
+        self,
+        readiness: ReadinessTracker,
+        choice: Choice,
+        step: int,
+        cohort: str,
+        fields: tuple[str, ...],
+    ) -> facts.StepFormed:
+        """Pack a sampler's choice into the shares of a step.
 
         A step whose rows do not suit the configuration is formed too, so every rank raises at it.
         """
-        task, config, step = self.task, self.task.config, self._ledger.next_step
-        fields = step_fields(self._ledger, self.partition.name, readiness.fields or ())
-        slots, rows, missing = task.table.slots_of(choice.ids), len(choice.ids), 0
+        task, config = self.task, self.task.config
+        slots, rows, missing = choice.slots, len(choice.ids), 0
         if config.tail == "pad":
             missing = (config.step_size - choice.size) * max(choice.sizes or [1])
         repeats = missing if choice.kept is None else missing + rows
@@ -375,10 +360,10 @@ class TaskScheduler:
             fault = wire.ErrorInfo.of(error)
         order, padding, shares = pack(rows, config, choice.sizes, lengths)
         chances = choice.probabilities
-        formed = facts.StepFormed(
+        return facts.StepFormed(
             task=task.key,
             step=step,
-            cohort=cohort.name,
+            cohort=cohort,
             fields=fields,
             ids=choice.ids[order],
             padding=padding,
@@ -389,14 +374,12 @@ class TaskScheduler:
             fault=fault,
             mark=readiness.sampler.mark_of(slots, readiness.order),
         )
-        self._ledger.apply(formed)
-        for member in cohort.members:
-            member.queue.append(task.steps[step])
-            self.membership.dirty[member] = None
 
     def _undo_prefetched(self) -> bool:
         """Undo a step that another cohort has only prefetched, for a member that is idle."""
-        for step in self.task.unstarted.values() if self.idle else ():
+        if not (self.idle and self.task.unstarted):
+            return False
+        for step in self.membership.without_consent(self.task.unstarted.values()):
             # How many rows make a step of groups is not known ahead, so an idle member may find
             # it too large for its `max_unacked` as well, and the two would pass it back and forth.
             readers = self.membership.readers_of(step)
@@ -484,6 +467,7 @@ class TaskScheduler:
         """
         partition, task = self.partition, self.task
         self.membership.rebuild(session_of)
+        self.delivery.restore(may_extend=bool(replayed and replayed.awaits_full_steps))
         try:
             if replayed:
                 self.readiness = ReadinessTracker(self._ledger, partition, task, replayed, fields)
@@ -513,7 +497,7 @@ class TaskScheduler:
                 membership.resumed.discard(id)
                 if step.number is None:
                     self._ledger.apply(facts.StepStarted(task.key, id))
-                self._ledger.finish_step(task.key, id)
+                self._ledger.finish_steps(task.key, [id])
             else:
                 missed.append(self._count_undone(name, id))
         for cohort in cohorts:
@@ -540,6 +524,11 @@ class TaskScheduler:
         self._ledger.apply(facts.TaskRepositioned(self.task.key, mark))
 
     # What other parts of the controller ask
+
+    @property
+    def latest(self) -> tuple[int, list[int] | None] | None:
+        """The partition's version when the last step started, and those of that step's rows."""
+        return self.delivery.latest
 
     def rows_needed(self) -> float:
         """How many rows must be appended before `advance` can do more than mark them as ready.

@@ -49,3 +49,14 @@ class StepTimer:
                 self.longest_work.note(asked - self.began, now)
                 self.longest_wait.note(now - asked, now)
         self.began = now
+
+    def note_reported(self, count: int, now: float) -> None:
+        """Count steps that were begun by consent since the last, with no wait."""
+        if self.began is not None:
+            weight = 1 - (1 - _WEIGHT) ** count if self.working else 1.0
+            self.working += weight * ((now - self.began) / count - self.working)
+            self.waiting -= weight * self.waiting
+            self.steps += count
+            if now - self.began > _BRIEF:
+                self.longest_work.note(now - self.began, now)
+        self.began = self.answered = now

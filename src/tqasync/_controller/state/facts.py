@@ -326,6 +326,12 @@ class LeaseEnded(MemberFact, tag="Relinquished", frozen=True):
     positions: list[int] | None = None
 
 
+class ConsentChanged(MemberFact, tag="ConsentChanged", frozen=True):
+    """A stream may begin so many of its next steps without asking."""
+
+    steps: int
+
+
 class StreamEnded(MemberFact, tag="Ended", frozen=True):
     """A stream was told that no more steps will come."""
 
@@ -381,6 +387,7 @@ SamplerCall: TypeAlias = SamplerReplaced | FieldsResolved | SamplerNotified | Sa
 Fact: TypeAlias = (
     SessionOpened | SessionClosed | BlobShared | BlobsDiscarded
     | MemberJoined | LeaseGranted | LeaseEnded | StreamEnded | MemberLeft | CohortClosed
+    | ConsentChanged
     | PartitionDeclared | RowsWritten | RowsCleared | PartitionSealed | PartitionDeleted
     | GroupOpened | GroupClosed | GroupDropped | VersionSet
     | TaskConfigured | StepFormed | StepRepacked | StepStarted | StepRepeated | ShareAcked

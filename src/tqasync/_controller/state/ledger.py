@@ -9,7 +9,7 @@ from tqasync._controller.state.blobs import BlobRefCounts, Usage
 from tqasync._controller.state.bookkeeping import Bookkeeping
 from tqasync._controller.state.incremental_work import IncrementalWork
 from tqasync._controller.state.partition import Partition
-from tqasync._controller.state.task_facts import apply_to_task
+from tqasync._controller.state.task_facts import apply_to_task, finish_steps, form_steps
 from tqasync._limits import Limits
 from tqasync._schema import Declaration
 from tqasync._wire import Message, TaskKey, Write
@@ -171,10 +171,21 @@ class Ledger:
             case _:
                 assert_never(fact)
 
-    def finish_step(self, task: TaskKey, step: int) -> None:
-        """Count all the open rows of a step as done, and retire it."""
-        self.apply(facts.RowsFinished(task, step))
-        self.apply(facts.StepRetired(task, step))
+    def form_steps(self, formed: list[facts.StepFormed]) -> None:
+        """Apply the facts of several steps of one task at once. They must have the same fields."""
+        key = formed[0].task
+        self.facts += formed
+        self.dirty[key[0]] = None
+        partition = self.partitions[key[0]]
+        form_steps(self, partition, partition.tasks[key], formed)
+
+    def finish_steps(self, key: TaskKey, steps: list[int]) -> None:
+        """Count all the open rows of these steps as done, and retire them."""
+        for step in steps:
+            self.facts += facts.RowsFinished(key, step), facts.StepRetired(key, step)
+        self.dirty[key[0]] = None
+        partition = self.partitions[key[0]]
+        finish_steps(self, partition, partition.tasks[key], steps)
 
     def discard_write(self, request: Message) -> None:
         """Free the unshared blobs of a request that will not be committed, if it is a write."""

@@ -1,10 +1,11 @@
 """The ledger's record of one task: its rows' states, unfinished steps, members and leases."""
 
 import heapq
+from bisect import bisect_left
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
-from itertools import accumulate
+from itertools import accumulate, chain, count
 from typing import Final, Self, TypeAlias
 
 import numpy as np
@@ -83,6 +84,10 @@ class Step:
             kept=None if self.kept is None else self.kept[order],
         )
 
+    def padding_in(self, positions: range) -> list[int]:
+        padding = self.padding
+        return padding[bisect_left(padding, positions.start) : bisect_left(padding, positions.stop)]
+
     def leasing(self, positions: Positions) -> Positions:
         """Those of these positions that hold their row, and not just a draw of it."""
         return positions if self.kept is None else positions[~self.kept[positions]]
@@ -113,7 +118,16 @@ class StepCounter:
     next: int = 0
     undone: list[int] = field(default_factory=list)
 
-    def take(self) -> int:
+    def upcoming(self) -> Iterator[int]:
+        """The numbers that it will give out, in order."""
+        return chain(sorted(self.undone), count(self.next))
+
+    def take(self, reserved: int = 0) -> int:
+        """Give out the first number that comes after so many."""
+        if reserved:
+            *passed, number = [self.take() for _ in range(reserved + 1)]
+            self.undone = sorted(self.undone + passed)
+            return number
         if self.undone:
             return heapq.heappop(self.undone)
         self.next += 1
@@ -132,6 +146,7 @@ class RowChanges:
     returned: list[Ids] = field(default_factory=list)
     removed: list[Ids] = field(default_factory=list)
     cleared: list[Ids] = field(default_factory=list)
+    withdrawn: list[Ids] = field(default_factory=list)  # removed while a step held them
     regrouped: dict[GroupRecord, None] = field(default_factory=dict)
 
 
@@ -157,6 +172,7 @@ class Task:
         self.rank_holders: dict[str, dict[wire.RankId, MemberRecord]] = {}
         """By cohort: the member that has each rank id, or had it last."""
 
+        self.consenting: dict[str, MemberRecord] = {}  # the members that have consent, by stream
         self.departed: dict[str, set[wire.RankId]] = {}
         """By cohort: the ranks of which a member has taken part and left, since their reset."""
 
@@ -208,9 +224,9 @@ class Task:
         self._tally(self.states[self.table.live()], 1)
 
     def _tally(self, states: NDArray[np.uint8], sign: int) -> None:
-        count = states.tobytes().count  # for a step's few rows, far quicker than `np.bincount`
+        rows_in = states.tobytes().count  # for a step's few rows, far quicker than `np.bincount`
         for state in (READY, LEASED, SETTLED):
-            self._counts[state] += sign * count(state)
+            self._counts[state] += sign * rows_in(state)
 
     def reset_ready(self) -> None:
         """Return all READY rows to WAITING, so that the next sampler is told of them."""
@@ -220,13 +236,17 @@ class Task:
 
     def forget(self, slots: Slots) -> None:
         """Stop counting these rows, which are about to leave the table."""
-        states, ready = self.states[slots], self._counts[READY]
+        states, (_, ready, leased, _) = self.states[slots], self._counts
         self._tally(states, -1)
         if self.changes and self._counts[READY] < ready:
             self.changes.removed.append(self.table.ids[slots[states == READY]])
+        if self.changes and self._counts[LEASED] < leased:
+            self.changes.withdrawn.append(self.table.ids[slots[states == LEASED]])
 
     def forget_all(self) -> None:
         """Stop counting all rows. `ReadinessTracker.forget_all` tells the sampler."""
+        if self.changes:
+            self.changes.withdrawn += (step.ids for step in self.unstarted.values())
         self._counts = [0] * len(self._counts)
 
     def drop_columns(self) -> None:
@@ -241,13 +261,22 @@ class Task:
 
     def add_member(self, record: "MemberRecord") -> None:
         self.member_records[record.stream] = record
+        self.set_consent(record, record.consented)
         if self.config.replicas is not None:
             self.rank_holders.setdefault(record.cohort, {})[record.params.rank_id] = record
 
     def remove_member(self, stream: str) -> None:
         record = self.member_records.pop(stream)
+        self.set_consent(record, 0)
         if record.has_taken_part and self.config.replicas is not None:
             self.departed.setdefault(record.cohort, set()).add(record.params.rank_id)
+
+    def set_consent(self, record: "MemberRecord", steps: int) -> None:
+        record.consented = steps
+        if steps:
+            self.consenting[record.stream] = record
+        else:
+            self.consenting.pop(record.stream, None)
 
     def steps_in(self, cohort: str) -> list[Step]:
         return list(self.cohorts.get(cohort, {}).values())
@@ -264,8 +293,11 @@ class Task:
     def start(self, step: Step, version: int) -> None:
         """Give a step its number, its version and its saved position."""
         del self.unstarted[step.id]
-        key = self.counter_key(step)
-        step.number, step.version = self.numbers[key].take(), version
+        key, reserved = self.counter_key(step), 0
+        if self.consenting and not self.config.ranked:  # a competitor was told the next numbers
+            others = (each for each in self.consenting.values() if each.cohort != step.cohort)
+            reserved = sum(each.consented for each in others)
+        step.number, step.version = self.numbers[key].take(reserved), version
         step.position = self.progress[key].begin(step.id, step.mark, version)
 
     def retire(self, step: Step, *, frees_number: bool) -> None:
@@ -326,6 +358,7 @@ class MemberRecord:
     unacked: int = 0
     ended: bool = False
     loaded: wire.Watermark | None = None  # the saved position from which it resumes
+    consented: int = 0  # how many of its next steps it may begin without asking
 
     @property
     def has_taken_part(self) -> bool:

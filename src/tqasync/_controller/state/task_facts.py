@@ -1,9 +1,11 @@
 """Applies the facts of tasks to the ledger: those of steps, members, loads and epochs."""
 
 from collections import Counter
-from typing import Protocol
+from typing import Any, Protocol
 
+import numpy as np
 from msgspec.structs import replace
+from numpy.typing import NDArray
 
 from tqasync._controller.state import facts
 from tqasync._controller.state.blobs import BlobRefCounts
@@ -33,18 +35,16 @@ def apply_to_task(ledger: LedgerParts, partition: Partition, fact: facts.TaskFac
         return
     task = partition.tasks[fact.task]
     match fact:
-        case facts.StepFormed():
-            _form_step(ledger, partition, task, fact)
-        case facts.StepRepacked():
-            step = task.steps[fact.step]
-            task.add(repacked := step.repacked(fact.order, fact.padding, fact.shares))
-            ledger.blobs.pin(repacked.cells)
-            ledger.blobs.unpin(step.cells)
         case facts.LeaseGranted():
-            task.member_records[fact.stream].begin(task.steps[fact.step])
+            record = task.member_records[fact.stream]
+            record.begin(task.steps[fact.step])
+            if record.consented:
+                task.set_consent(record, record.consented - 1)
             task.just_loaded = False
         case facts.LeaseEnded():
             task.member_records[fact.stream].end_lease(fact.step, fact.positions)
+        case facts.ShareAcked():
+            task.steps[fact.step].acked.add(fact.rank_id)
         case facts.StepStarted():
             step = task.steps[fact.step]
             task.start(step, partition.version)
@@ -52,6 +52,15 @@ def apply_to_task(ledger: LedgerParts, partition: Partition, fact: facts.TaskFac
                 groups = partition.groups
                 start = groups.start if partition.admission_slots else groups.free_slots
                 start(step.groups_at(range(len(step.ids))))
+        case facts.ConsentChanged():
+            task.set_consent(task.member_records[fact.stream], fact.steps)
+        case facts.StepFormed():
+            form_steps(ledger, partition, task, [fact])
+        case facts.StepRepacked():
+            step = task.steps[fact.step]
+            task.add(repacked := step.repacked(fact.order, fact.padding, fact.shares))
+            ledger.blobs.pin(repacked.cells)
+            ledger.blobs.unpin(step.cells)
         case facts.StepRepeated():
             task.redelivered += int(task.steps[fact.step].open.sum())
         case facts.RowsFinished():
@@ -67,8 +76,6 @@ def apply_to_task(ledger: LedgerParts, partition: Partition, fact: facts.TaskFac
                 task.progress[task.counter_key(step)].in_flight[step.id].stale = True
             task.retire(step, frees_number=fact.undone and not fact.stale)
             ledger.blobs.unpin(step.cells)
-        case facts.ShareAcked():
-            task.steps[fact.step].acked.add(fact.rank_id)
         case facts.RowsConsumed():
             task.steps[fact.step].consumed.update(fact.positions)
         case facts.AcksReset():
@@ -172,34 +179,62 @@ def _count_undone_step(partition: Partition, task: Task, fact: facts.UndoneStepC
     _settle_rows(partition, task, fact.ids, None)
 
 
-def _form_step(
-    ledger: LedgerParts, partition: Partition, task: Task, fact: facts.StepFormed
+def form_steps(
+    ledger: LedgerParts, partition: Partition, task: Task, formed: list[facts.StepFormed]
 ) -> None:
-    table = partition.table
-    slots = table.slots_of(fact.ids)
-    step = Step(
-        id=fact.step,
-        cohort=fact.cohort,
-        ids=fact.ids,
-        padding=fact.padding,
-        shares=fact.shares,
-        fields=fact.fields,
-        cells=table.cells_at(slots, fact.fields),
-        row_metadata=replace(partition.row_metadata(slots), probabilities=fact.probabilities),
-        groups=table.values("group", slots),
-        kept=fact.kept,
-        totals=fact.totals,
-        fault=fact.fault,
-        mark=fact.mark,
-        generation=partition.schema.generation,
-    )
-    ledger.blobs.pin(step.cells)
-    ledger.next_step = fact.step + 1
-    if fact.padding or fact.kept is not None:
-        slots = slots[step.leasing(step.open.nonzero()[0])]
-    task.set_state(slots, LEASED)
-    task.replays |= fact.kept is not None
-    task.add(step)
+    """Apply the facts of steps that have the same fields, with one pass over the table."""
+    table, generation, start = partition.table, partition.schema.generation, 0
+    slots = table.slots_of(_joined([fact.ids for fact in formed]))
+    cells, groups = table.cells_at(slots, formed[0].fields), table.values("group", slots)
+    row_metadata, leased = partition.row_metadata(slots), []
+    for fact in formed:
+        stop = start + len(fact.ids)
+        own = row_metadata.between(start, stop)
+        step = Step(
+            id=fact.step,
+            cohort=fact.cohort,
+            ids=fact.ids,
+            padding=fact.padding,
+            shares=fact.shares,
+            fields=fact.fields,
+            cells=cells[start:stop],
+            row_metadata=replace(own, probabilities=fact.probabilities),
+            groups=groups and groups[start:stop],
+            kept=fact.kept,
+            totals=fact.totals,
+            fault=fact.fault,
+            mark=fact.mark,
+            generation=generation,
+        )
+        if fact.padding or fact.kept is not None:
+            leased.append(slots[start + step.leasing(step.open.nonzero()[0])])
+            task.replays |= fact.kept is not None
+        else:
+            leased.append(slots[start:stop])
+        task.add(step)
+        start = stop
+    ledger.blobs.pin(cells)
+    ledger.next_step = formed[-1].step + 1
+    task.set_state(_joined(leased), LEASED)
+
+
+def finish_steps(ledger: LedgerParts, partition: Partition, task: Task, ids: list[int]) -> None:
+    """Apply `RowsFinished` and `StepRetired` to whole steps, with one pass over the table."""
+    steps, rows = [task.steps[id] for id in ids], []
+    for step in steps:
+        positions = step.close(None)
+        task.acked += len(positions)
+        is_plain = step.kept is None and len(positions) == len(step.ids)
+        rows.append(step.ids if is_plain else step.ids[step.leasing(positions)])
+        if step.number is not None:
+            task.progress[task.counter_key(step)].finish(step.id)
+        task.retire(step, frees_number=False)
+    _settle_rows(partition, task, _joined(rows), None)
+    ledger.blobs.unpin(_joined([step.cells for step in steps]))
+
+
+def _joined(arrays: list[NDArray[Any]]) -> NDArray[Any]:
+    return arrays[0] if len(arrays) == 1 else np.concatenate(arrays)
 
 
 def _return_rows(partition: Partition, task: Task, step: Step, chosen: list[int] | None) -> None:

@@ -1,0 +1,144 @@
+"""Holds a consumer's offers, and reads each into the batches of its steps."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from tqasync import _wire as wire
+from tqasync._async.tasks import ignore_outcome
+from tqasync._client.context import ClientContext
+from tqasync._client.fetch.device import DeviceMover
+from tqasync._client.streaming.options import StreamOptions
+
+Fetch: TypeAlias = Callable[[ClientContext, StreamOptions, wire.Offer], Awaitable[list[Any]]]
+"""Reads an offer's micro-batches in another way: through a loader's workers."""
+
+
+@dataclass(slots=True)
+class _OfferRead:
+    """An offer, and the one read that serves all its steps."""
+
+    offer: wire.Offer
+    held: int = 0  # how many of its steps are neither taken nor dropped
+    batches: list[Any] | None = None
+    task: asyncio.Future[list[Any]] | None = None
+
+
+class Prefetcher:
+    """Holds a consumer's offered steps, and the read of each offer.
+
+    A read that needs a task starts when its offer comes, and so runs beside the loop's body. An
+    inline read would only hold up the current step. It is put off until its step is due, or until
+    `start_deferred`, when the consumer is waiting for the controller anyway.
+    """
+
+    def __init__(
+        self, client: ClientContext, options: StreamOptions, mover: DeviceMover, fetch: Fetch | None
+    ) -> None:
+        self._client = client
+        self._options = options
+        self._mover = mover
+        self._fetch = fetch
+        self._steps: dict[int, tuple[_OfferRead, int]] = {}  # with its index in the offer
+        self._taken = -1  # the last step that was
+        self._reads_inline = False  # whether the last read needed no task
+
+    def __contains__(self, step: int) -> bool:
+        return step in self._steps
+
+    @property
+    def reads_many(self) -> bool:
+        """Whether it can read an offer of several steps. A loader's workers take one each."""
+        return self._fetch is None
+
+    def add(self, offer: wire.Offer) -> None:
+        read = _OfferRead(offer)
+        for index, step in enumerate(offer.steps):
+            # A restarted controller offers a step again if it has yet to hear that it was begun.
+            if step > self._taken and step not in self._steps:
+                self._steps[step] = read, index
+                read.held += 1
+        if read.held and not self._reads_inline:
+            self._start(read)
+
+    def start_deferred(self) -> None:
+        """Start the reads that were put off. With none to do, prepare for the next batch."""
+        if not self._steps and self._fetch is None:
+            self._client.reader.build_ahead()
+        for read, _ in self._steps.values():
+            if read.batches is None and read.task is None:
+                self._start(read)
+
+    def pending(self, step: int) -> asyncio.Future[list[Any]] | None:
+        """Start an offered step's read if need be. Returns it, unless the step can be taken.
+
+        One that is done has failed, or was cancelled.
+        """
+        read, index = self._steps[step]
+        if read.batches is None and read.task is None:
+            self._start(read)
+        if read.batches is not None or (task := read.task) is None:
+            return None
+        if not task.done() or task.cancelled():
+            return task
+        if task.exception() is None:
+            read.batches = task.result()
+            return None
+        if not read.offer.later:
+            return task
+        for offer in read.offer.split()[index:]:  # so that only the step at fault raises
+            if offer.step in self._steps:
+                self._steps[offer.step] = _OfferRead(offer, held=1), 0
+        return self.pending(step)
+
+    def take(self, step: int) -> tuple[wire.Offer, int, list[Any]]:
+        """Remove a step that has been read. Returns its offer, its index there, and its batches."""
+        read, index = self._steps.pop(step)
+        assert read.batches is not None
+        read.held, self._taken = read.held - 1, step
+        count = len(read.offer.micro_batches)
+        own = slice(index * count, (index + 1) * count)
+        batches, read.batches[own] = read.batches[own], [None] * count
+        return read.offer, index, batches
+
+    def drop(self, step: int) -> None:
+        if held := self._steps.pop(step, None):
+            read = held[0]
+            read.held -= 1
+            if read.task and not read.held:
+                read.task.cancel()
+
+    def clear(self, *, keep: int | None = None) -> None:
+        for step in self._steps.keys() - {keep}:
+            self.drop(step)
+
+    def _start(self, read: _OfferRead) -> None:
+        client, options, offer = self._client, self._options, read.offer
+        sizes = offer.micro_batches * (len(offer.later) + 1)
+        if not (self._fetch or self._mover.moves):
+            read.batches = client.reader.read_now(
+                offer.layout, sizes, pad=options.fillers, copy=options.copy
+            )
+        self._reads_inline = read.batches is not None
+        if read.batches is None:
+            read.task = client.tasks.start(self._read(offer, sizes))
+            read.task.add_done_callback(ignore_outcome)
+
+    async def _read(self, offer: wire.Offer, sizes: list[int]) -> list[Any]:
+        client, options, mover = self._client, self._options, self._mover
+        if self._fetch:
+            batches = await self._fetch(client, options, offer)
+        else:
+            batches = await client.reader.read(
+                options.key[0],
+                offer.layout,
+                offer.row_metadata,
+                sizes,
+                pad=options.fillers,
+                pinned=mover.pinned,
+                copy=options.copy,
+            )
+        if mover.moves:
+            batches = await client.threads.run(mover.move, batches)
+        return batches

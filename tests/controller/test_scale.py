@@ -1,9 +1,11 @@
 """Long work goes on between other requests, and is still all or nothing to those who look."""
 
 import asyncio
+from functools import partial
 
 import pytest
 import torch
+from msgspec.structs import replace
 
 import tqasync
 from tests.controller.driver import CELL, Driver, snapshot
@@ -54,6 +56,39 @@ def test_many_rows_go_at_once_and_their_room_comes_back_in_slices(removal):
     assert wire.unpack_ids(client.call(wire.Find, "p").row_metadata.ids).tolist() == new
     assert client.status().bytes == 2 * CELL
     assert list(driver.storage.values()) == [[0, 1]]
+
+
+@pytest.mark.parametrize("stride", [1, 2])
+@pytest.mark.parametrize("restarts", [False, True])
+def test_many_rows_that_are_cleared_by_id_go_at_once_and_so_do_their_keys(stride, restarts):
+    driver = Driver()
+    client = driver.connect()
+
+    def put(rows):
+        header, blobs, cells = client.store("p", rows)
+        keyed = replace(header, keys=[f"{row['x']:05}" for row in rows])
+        return client.call(wire.Write, keyed, blobs, cells).first
+
+    put(numbered(MANY))
+    client.put("p", [{"rare": 0}])
+    cleared = range(MANY % stride, MANY + 1, stride)
+    assert not client.call(wire.Clear, "p", wire.pack_ids(cleared)).reclaimed
+    with pytest.raises(tqasync.NotFound):
+        client.call(wire.Find, "p", [f"{MANY - 2:05}"])
+    assert put(numbered(1, MANY - 2)) == MANY + 1
+    if restarts:
+        driver.restart()
+    reclaimed = waiting(client, wire.Reclaim, None, "p")
+    assert not reclaimed
+
+    iterations_until(driver, lambda: reclaimed)
+    left = [*sorted(set(range(MANY)) - set(cleared)), MANY + 1]
+    assert wire.unpack_ids(client.call(wire.Find, "p").row_metadata.ids).tolist() == left
+    found = client.call(wire.Find, "p", [f"{MANY - 2:05}"]).row_metadata
+    assert wire.unpack_ids(found.ids).tolist() == [MANY + 1]
+    values = sum(map(len, driver.storage.values()))
+    assert values == (1 if stride == 1 else MANY + 1)
+    assert client.status().bytes == CELL * values + 5 * len(left)
 
 
 @pytest.mark.parametrize("rows", [2, 6 * SLICE])
@@ -142,6 +177,7 @@ def test_a_checkpoint_comes_in_small_pages_of_the_queue_as_it_was():
     client = driver.connect()
     ids = client.put("p", numbered(3 * MANY))
     client.call(wire.Clear, "p", wire.pack_ids(ids[5::7]))
+    iterations_until(driver, partial(bool, waiting(client, wire.Reclaim, None, "p")))
     client.join(TASK, wire.TaskConfig(("x",), 2), prefetch=0).leave()
     before, stored = snapshot(driver.machine.ledger), list(driver.storage)
     freeze = client.call(wire.BeginCheckpoint).id

@@ -18,7 +18,7 @@ _FEW_ROWS = 1024  # up to which looking at a repeated row again is quicker than 
 
 def find(ledger: Ledger, session: Session, request: wire.Find) -> wire.Found:
     partition = ledger.partitions.get(request.partition)
-    known = partition.ids_by_key if partition else {}
+    known = partition.ids_of(request.keys or ()) if partition else {}
     if missing := [key for key in request.keys or () if key not in known]:
         raise NotFound(
             f"partition {request.partition!r} has no row with key "

@@ -445,6 +445,8 @@ def check_ids(data: bytes | None, *, distinct: bool = False) -> None:
         raise malformed(f"its row ids take {len(data)} bytes, and not 8 each")
     if distinct and len(data) > 8:
         real = wire.unpack_ids(data)
+        if (real[1:] > real[:-1]).all():  # as most are, which spares a sort
+            return
         real = real[real >= 0]
         real.sort()
         if (real[1:] == real[:-1]).any():

@@ -1,5 +1,6 @@
 """Stores the cells of a table's rows, so that a field costs only about as many rows as have it."""
 
+import copy
 from collections.abc import Collection, Iterable
 from typing import NamedTuple, Self, TypeAlias
 
@@ -178,6 +179,12 @@ class CellStore:
         found[entries.rows[np.isin(entries.cells[:, BLOB], blobs)]] = True
         return found
 
+    def dense_part(self) -> Self:
+        """A store to read that shares this one's dense cells, and has no others."""
+        other = copy.copy(self)
+        other._sparse = None
+        return other
+
     # Changing
 
     def write(self, slots: Slots | slice, names: Collection[str], cells: Cells, rows: int) -> None:
@@ -215,9 +222,9 @@ class CellStore:
 
     def remove(self, slots: Slots) -> None:
         """Drop the sparse cells of rows that leave. Their dense cells go at the next packing."""
-        if self._sparse and len(fields := self._sparse.read(slots).fields):
-            self._tally(fields, -1)
-            self._sparse.replace(slots, _NO_ENTRIES)
+        if self._sparse and len((entries := self._sparse.read(slots)).rows):
+            self._tally(entries.fields, -1)
+            self._sparse.replace(slots[entries.rows], _NO_ENTRIES)
 
     def packed(self, keep: Slots, size: int, room: int, written: Collection[str]) -> "CellStore":
         """A new store of `size` slots that starts with these rows.
@@ -243,7 +250,8 @@ class CellStore:
             leaving = [name for name in names if name not in staying]
             entries = entries.merged(Entries.of(self.read(keep, leaving), self._indexes(leaving)))
         if len(entries.rows):
-            new.write_sparse(np.arange(len(keep)), entries)
+            slots, rows_among = np.unique(entries.rows, return_inverse=True)
+            new.write_sparse(slots, entries._replace(rows=rows_among))
         return new
 
     def _is_common(self, name: str, added: int, rows: int) -> bool:

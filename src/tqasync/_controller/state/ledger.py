@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from tqasync._controller.state import facts, feeds
 from tqasync._controller.state.blobs import BlobRefCounts, Usage
 from tqasync._controller.state.bookkeeping import Bookkeeping
-from tqasync._controller.state.incremental_work import IncrementalWork
+from tqasync._controller.state.incremental_work import IncrementalWork, SlicedWork
 from tqasync._controller.state.partition import Partition
 from tqasync._controller.state.task_facts import apply_to_task, finish_steps, form_steps
 from tqasync._limits import Limits
@@ -126,10 +126,8 @@ class Ledger:
                     self.revise(partition)
                 self.next_row += partition.write(fact, self.next_row)
             case facts.RowsCleared():
-                if fact.ids is None:
-                    self.pending_work.start(partition.empty(), partition.name)
-                else:
-                    partition.clear(fact.ids)
+                work = partition.empty() if fact.ids is None else partition.clear(fact.ids)
+                self.pending_work.start(self._dirty_after(work, partition.name), partition.name)
             case facts.PartitionDeclared():
                 if fact.declaration != partition.schema.declared:
                     self.revise(partition, declared=fact.declaration)
@@ -196,6 +194,11 @@ class Ledger:
     def is_deleted(self, partition: Partition) -> bool:
         """Whether a partition was deleted, even if another has taken its name since."""
         return self.partitions.get(partition.name) is not partition
+
+    def _dirty_after(self, work: SlicedWork, partition: str) -> SlicedWork:
+        """Run work that frees a partition's memory, and then have that estimated anew."""
+        yield from work
+        self.dirty[partition] = None
 
     def _apply_to_sessions(self, fact: facts.SessionFact) -> None:
         match fact:

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import reduce
-from itertools import chain
+from itertools import chain, compress
 from typing import Any, Self
 
 import numpy as np
@@ -112,6 +112,8 @@ class Partition:
         self.table = Table()
         self.coverage = FieldCoverage()
         self.ids_by_key: dict[str, int] = {}
+        """Has cleared rows too, until their work ends. Look keys up with `ids_of`."""
+
         self.version = 0
         self.tasks: dict[wire.TaskKey, Task] = {}
         self.archives: dict[str, EpochArchive] = {}  # by task. Its latest epochs stay in `tasks`.
@@ -167,6 +169,15 @@ class Partition:
     def unknown(self, wanted: Iterable[str]) -> list[str]:
         """Those of these names that select no field."""
         return [name for name in wanted if not self.table.leaves(name)]
+
+    def ids_of(self, keys: Collection[str]) -> dict[str, int]:
+        """The id for each of these keys that a row has."""
+        known = self.ids_by_key
+        if known.keys().isdisjoint(keys):
+            return {}
+        ids = {key: known[key] for key in keys if key in known}
+        _, found = self.table.search(np.fromiter(ids.values(), np.int64))
+        return dict(compress(ids.items(), found.tolist()))
 
     def groups_at(self, slots: Slots) -> set[GroupRecord]:
         return set(filter(None, self.table.values("group", slots) or ()))
@@ -407,30 +418,49 @@ class Partition:
     # Removing
 
     def remove(self, slots: Slots) -> None:
+        self._release(self.table, slots, self.ids_by_key)
+        self._unlist(slots)
+
+    def _unlist(self, slots: Slots) -> None:
+        """Take rows out of the table and of all counts, but free nothing of theirs."""
         table = self.table
         for task in self.tasks.values():
             task.forget(slots)
         self.coverage.remove(table, slots)
-        self.blobs.release(table.cells.blobs(slots))
-        self._free_keys_and_tags(table, slots, self.ids_by_key)
         if groups := table.values("group", slots):
             self.groups.remove_rows(filter(None, groups))
             self.regroup(group for group in groups if group and group.live)
             table.columns["group"][slots] = None
         table.remove(slots)
 
-    def _free_keys_and_tags(self, table: Table, slots: Slots, ids_by_key: dict[str, int]) -> None:
-        for key in table.values("key", slots) or ():
-            ids_by_key.pop(key, None)
+    def _release(self, table: Table, slots: Slots, ids_by_key: dict[str, int]) -> None:
+        """Free the blobs, keys and tags of rows that leave, or have left."""
+        self.blobs.release(table.cells.blobs(slots))
+        columns = table.columns
+        if "key" in columns:
+            keys, ids = columns["key"][slots].tolist(), table.ids[slots].tolist()
+            for key, id in zip(keys, ids, strict=True):
+                if ids_by_key.get(key) == id:  # or else a later row has it
+                    del ids_by_key[key]
         for name in ("key", "tags"):
-            if values := table.values(name, slots):
-                self.usage.hold(-wire.metadata_bytes(values))
-                table.columns[name][slots] = None
+            if name in columns:
+                self.usage.hold(-wire.metadata_bytes(columns[name][slots].tolist()))
+                columns[name][slots] = None
 
-    def clear(self, ids: Ids) -> None:
-        slots = self.table.slots_of(ids)
+    def clear(self, ids: Ids) -> SlicedWork:
+        """Remove these rows. They use capacity until the returned work ends."""
+        table = self.table
+        slots, old, ids_by_key = table.slots_of(ids), table.without_sparse_cells(), self.ids_by_key
         self.invalidate(self.groups_at(slots))
-        self.remove(slots)
+        self.blobs.unpin(table.cells.sparse_entries(slots).cells)
+        self._unlist(slots)
+
+        def release() -> SlicedWork:
+            for part in slices(len(slots)):
+                self._release(old, slots[part], ids_by_key)
+                yield
+
+        return release()
 
     def empty(self) -> SlicedWork:
         """Remove every row in constant time. They use capacity until the returned work ends."""
@@ -459,8 +489,7 @@ class Partition:
     def _release_rows(self, old: Table, ids_by_key: dict[str, int]) -> SlicedWork:
         for part in slices(old.end):
             slots = old.alive[part].nonzero()[0] + part.start
-            self.blobs.release(old.cells.blobs(slots))
-            self._free_keys_and_tags(old, slots, ids_by_key)
+            self._release(old, slots, ids_by_key)
             if "group" in old.columns:
                 old.columns["group"][part] = None
             yield

@@ -10,6 +10,7 @@ from numpy.typing import DTypeLike, NDArray
 from tqasync._controller.state.cells import CellStore
 from tqasync._controller.state.cells import Mask as Mask
 from tqasync._controller.state.cells import Slots as Slots
+from tqasync._controller.state.incremental_work import SLICE
 from tqasync._schema import nested_in
 from tqasync._wire import Cells
 from tqasync.protocols import Ids
@@ -54,6 +55,9 @@ class Table:
         self._sorted_fields: list[str] = []
         self._cells = CellStore(_SMALLEST, self.fields)
         self._buffer: _AppendBuffer | None = None
+        # The last lookup, until a row leaves or moves. Forming a step looks its rows up many times.
+        self._last_ids: bytes | None = None
+        self._last_slots: Slots = np.empty(0, np.intp)
         self.optional: set[str] = set()
         """The fields that every row counts as having: a row without a cell has None there."""
 
@@ -162,6 +166,7 @@ class Table:
 
     def remove(self, slots: Slots) -> None:
         self.alive[slots] = False
+        self._last_ids = None
         self.rows -= len(slots)
         self.cells.remove(slots)
         if self.end > 4 * max(self.rows, _SMALLEST):
@@ -176,19 +181,38 @@ class Table:
         self._pack()
         return old
 
+    def without_sparse_cells(self) -> Self:
+        """A table to read that shares this one's arrays, where rows keep their slots if removed."""
+        columns, other = dict(self.columns), copy.copy(self)
+        other._columns, other._cells = columns, self.cells.dense_part()
+        return other
+
     def search(self, ids: Ids) -> tuple[Slots, Mask]:
         """The slot of each id, and whether a live row is really there."""
         slots = self.ids[: max(self.end - 1, 0)].searchsorted(ids)
         return slots, (self.ids[slots] == ids) & self.alive[slots]
 
     def slots_of(self, ids: Ids) -> Slots:
-        """The slots of those ids that are still here."""
+        """The slots of those ids that are still here. The caller must not change the array."""
+        if len(ids) > SLICE:
+            return self._slots_of_many(ids)
+        if (packed := ids.tobytes()) == self._last_ids:
+            return self._last_slots
         own = self.ids
         slots = own[: max(self.end - 1, 0)].searchsorted(ids)
         # Usually all are, which bytes tell in half the time that masks take.
-        if own[slots].tobytes() == ids.tobytes() and 0 not in self.alive[slots].tobytes():
+        if own[slots].tobytes() == packed and 0 not in self.alive[slots].tobytes():
+            self._last_ids, self._last_slots = packed, slots
             return slots
         return slots[self.search(ids)[1]]
+
+    def _slots_of_many(self, ids: Ids) -> Slots:
+        own = self.ids[: self.end]
+        start = int(own.searchsorted(ids[0]))
+        if np.array_equal(own[start : start + len(ids)], ids):  # as with a put's or a `find`'s
+            return self.live(ids[0], ids[-1])
+        slots, found = self.search(ids)
+        return slots[found]
 
     def live(self, first_id: int = 0, last_id: int | None = None) -> Slots:
         """The slots of the live rows whose ids lie in this range, ends included."""
@@ -220,7 +244,8 @@ class Table:
     def _pack(self, room: int = 0, written: Collection[str] = ()) -> None:
         """Move the live rows to new arrays, without holes and with space for `room` more."""
         keep = self.live()
-        size = max(2 * len(keep), len(keep) + room, _SMALLEST)
+        # A large append gets some to spare, or the next small one would move all its rows again.
+        size = max(2 * len(keep), len(keep) + room + room // 4, _SMALLEST)
 
         def moved(old: NDArray[Any]) -> NDArray[Any]:
             new = _blank((size,), old.dtype)
@@ -230,7 +255,7 @@ class Table:
         self._ids, self._alive = moved(self.ids), moved(self.alive)
         self._cells = self.cells.packed(keep, size, room, written)
         self._columns = {name: moved(column) for name, column in self.columns.items()}
-        self.end = len(keep)
+        self.end, self._last_ids = len(keep), None
 
 
 def _blank(shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:

@@ -216,8 +216,7 @@ def _targets(partition: Partition, header: wire.WriteHeader) -> Ids | None:
     if header.ids is not None:
         ids = wire.unpack_ids(header.ids)
         return np.where(partition.table.search(ids)[1], ids, facts.SKIP)
-    known = partition.ids_by_key
-    if header.keys is None or known.keys().isdisjoint(header.keys):
+    if header.keys is None or not (known := partition.ids_of(header.keys)):
         return None
     return np.array([known.get(key, facts.NEW) for key in header.keys], np.int64)
 

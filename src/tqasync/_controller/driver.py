@@ -196,6 +196,8 @@ class ControllerDriver:
             effects = machine.run_until_idle()
             if self._journal_writer is None:
                 self._perform(effects)
+            if machine.monitor.is_behind:  # now, so that the next message need not wait for it
+                machine.monitor.observe()
         except Exception as error:  # noqa: BLE001
             self._fail_on_bug(error)
             return

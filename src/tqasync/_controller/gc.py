@@ -33,18 +33,25 @@ class BlobCollector:
         self._tasks = TaskSet()
         self.due: list[str] = []
         self.orphan_writers: dict[str, asyncio.Task[None]] = {}
+        self._has_due = asyncio.Event()
         self._deleting: asyncio.Task[None] | None = None
 
     def delete(self, blobs: Iterable[str]) -> None:
         self.due += blobs
+        self._has_due.set()
         if self._deleting is None or self._deleting.done():
-            self._deleting = self._tasks.start(_retry_forever("delete blobs", self._delete))
+            self._deleting = self._tasks.start(self._keep_deleting())
 
     def collect(self, writer: str) -> None:
         """Delete a departed writer's orphan blobs."""
         if earlier := self.orphan_writers.get(writer):
             earlier.cancel()
         self.orphan_writers[writer] = self._tasks.start(self._collect(writer))
+
+    async def _keep_deleting(self) -> None:
+        while await self._has_due.wait():
+            self._has_due.clear()
+            await _retry_forever("delete blobs", self._delete)
 
     async def _delete(self) -> None:
         while blobs := self.due[:]:

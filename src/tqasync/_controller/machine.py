@@ -162,8 +162,11 @@ class StateMachine:
 
     def tick(self, now: float) -> None:
         """Set the current time."""
-        if now >= self.monitor.second_ends:
-            self.monitor.end_second()
+        monitor = self.monitor
+        if monitor.is_behind:
+            monitor.observe()
+        if now >= monitor.second_ends:
+            monitor.end_second()
         self.clock.now = now
 
     def set_units(self, capacities: Mapping[str, int], own: Iterable[str] = ()) -> None:
@@ -336,15 +339,14 @@ class StateMachine:
                     self._schedulers.advance(partition)
                     self._feeds.note_change(partition)
                 self._limiter.note_change(name)
-                self.monitor.observe(name)
-                del dirty[name]
+                self.monitor.advanced[name] = dirty.pop(name)
             self._limiter.advance()
             if self._groups.parked:
                 self._groups.parked.advance()
             self._feeds.advance()
             self._passes.advance()
             if not dirty:
-                self.monitor.observe_producers()
+                self.monitor.is_behind = True
                 self._schedule_slices()
                 if self._checkpoints.parked:
                     self._checkpoints.parked.advance()
@@ -378,12 +380,9 @@ class StateMachine:
     def _write(self, session: Session, request: wire.Reserve | wire.Write) -> None:
         if not self._advance_due:
             partition = self.ledger.partitions.get(request.header.partition)
-            if (
-                partition
-                and _only_appends(partition, request)
-                and self._postponement.allows(partition, request.header.rows)
-            ):
-                self._postponing = True
+            if partition and _only_appends(partition, request):
+                self._postponing = self._postponement.allows(partition, request.header.rows)
+                self._advance_due = not self._postponing
             else:
                 self._stop_postponing()
         self._writes.request(session, request)
@@ -395,12 +394,13 @@ class StateMachine:
 
 
 def _only_appends(partition: Partition, request: wire.Reserve | wire.Write) -> bool:
+    """Whether a write can change nothing but to add rows of known fields."""
     header = request.header
     return (
         type(request) is wire.Write
         and header.ids is None
         and not (request.reservation or header.consumes or header.grouping or header.batch_id)
-        and (header.keys is None or partition.ids_by_key.keys().isdisjoint(header.keys))
+        and not (header.keys and partition.ids_of(header.keys))
         and partition.schema.has(header.fields, header.inferred)
     )
 

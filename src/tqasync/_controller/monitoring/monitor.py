@@ -83,6 +83,12 @@ class Monitor:
         self.second_ends = math.inf
         """When `end_second` is due. Infinite while nothing has changed."""
 
+        self.advanced: dict[str, None] = {}
+        """The partitions that have advanced since `observe`."""
+
+        self.is_behind = False
+        """Whether the state machine has advanced since `observe`."""
+
         self._blocked: dict[str, int] = {}  # waiting groups and feeds, by partition
         self._past_passes: dict[str, PartitionStatus] = {}
         self._silent_units: dict[str, float] = {}  # since when
@@ -108,8 +114,14 @@ class Monitor:
             history.record(second)
 
     @_guarded
-    def observe(self, name: str) -> None:
-        """Note a changed partition, after its consumers have advanced as far as they can."""
+    def observe(self) -> None:
+        """Note who waits after an advance. Answers need not wait for this, but the clock must."""
+        names, self.advanced, self.is_behind = self.advanced, {}, False
+        for name in names:
+            self._observe_partition(name)
+        self._observe_producers()
+
+    def _observe_partition(self, name: str) -> None:
         if partition := self._ledger.partitions.get(name):
             self._touch(partition).observe(self._schedulers.in_partition(name), self._clock.now)
             return
@@ -119,10 +131,10 @@ class Monitor:
             earlier = past.get(history.dataset)
             past[history.dataset] = merge_partitions(earlier, left) if earlier else left
 
-    @_guarded
-    def observe_producers(self) -> None:
+    def _observe_producers(self) -> None:
         """Count the puts, groups and feeds that are still parked as blocked."""
-        groups, changed = self._groups.blocked(), self._limiter.changed
+        groups = self._groups.blocked() if self._groups.parked else []
+        changed = self._limiter.changed
         blocked = groups + self._feeds.blocked()
         if not (blocked or changed or self._blocked):
             return
@@ -301,6 +313,7 @@ class Monitor:
 
     @_guarded
     def _read(self, names: list[str], readings: Readings) -> None:
+        self.observe()
         for partition in filter(None, map(self._ledger.partitions.get, names)):
             self._reading(partition, readings)
 
@@ -310,12 +323,13 @@ class Monitor:
         if name not in readings or readings[name][0] != shape:
             history = self._histories.get(name)
             if history is None or history.coverage is not partition.coverage:
-                self.observe(name)
+                self._observe_partition(name)
             readings[name] = shape, self._build_status(self._histories[name])
         return readings[name][1]
 
     def _diagnose(self, readings: Readings) -> tuple[dict[str, PartitionStatus], Diagnosis]:
         """Each partition's status, and the findings that explain it."""
+        self.observe()
         ledger, histories = self._ledger, self._histories
         partitions = {
             name: self._reading(each, readings) for name, each in ledger.partitions.items()

@@ -70,14 +70,6 @@ class CapacityLimiter:
     def capacity_of(self, partition: Partition) -> int:
         return min(self.capacity, partition.schema.declared.capacity or self.capacity)
 
-    def has_spare_room(self, partition: Partition, nbytes: int, bookkeeping: int) -> bool:
-        """Whether a write may go at once, whatever its kind. If not, `has_room` decides."""
-        return (
-            not self._parked
-            and self._short_of(partition, nbytes) is None
-            and self._bookkeeping.fits(bookkeeping)
-        )
-
     def has_room(
         self,
         partition: Partition,

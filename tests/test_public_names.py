@@ -53,6 +53,7 @@ SHARD = (
     f"(name, rank, *, {SHARED}, task=None, fields=None, batch_size=None, epoch=None, "
     "prefetch=None, **stream_arguments)"
 )
+WRITER_PUT = "(data=None, *, keys=None, tags=None, groups=None, group_size=None, version=None)"
 SIGNATURES = {
     "open": OPEN,
     "sync.open": OPEN,
@@ -94,6 +95,11 @@ SIGNATURES = {
         "(partition, data=None, *, keys=None, tags=None, consumes=None, timeout=None, "
         "groups=None, group_size=None, version=None)"
     ),
+    "Queue.writer": "(partition, *, buffer_size='16MB', timeout=None)",
+    "Writer.put": WRITER_PUT,
+    "sync.Writer.put": WRITER_PUT,
+    "Writer.flush": "()",
+    "sync.Writer.flush": "()",
     "Queue.group": "(partition, key, *, consumes=None, timeout=None)",
     "Group.put": "(data=None, *, keys=None, tags=None, version=None)",
     "Queue.drop_group": "(partition, key, *, timeout=None)",
@@ -166,14 +172,14 @@ MODULES = {
     "status": (
         "FieldStatus Finding History PartitionStatus RankStatus Status TaskStatus Totals UnitStatus"
     ),
-    "sync": "DatasetManager Feed Group Queue Stream connect open rendezvous",
+    "sync": "DatasetManager Feed Group Queue Stream Writer connect open rendezvous",
     "testing": "Backend SamplerSuite Sites StaticRows StorageSuite",
 }
 
 # Users configure logging by these names, so they do not follow the modules that use them.
 LOGGERS = """
     backends.memory.viewer backends.redis client.connection client.reading.consumer
-    client.reading.device client.storage codec.inputs codec.objects controller.core
+    client.reading.device client.storage client.writer codec.inputs codec.objects controller.core
     controller.dealing.sampling
     controller.keeping.recorder controller.monitor.monitor controller.sweeper feeds.hand feeds.pool
     integrations.ray.actors integrations.transfer_queue.columns integrations.transfer_queue.counter
@@ -191,7 +197,7 @@ def public(owner):
 def test_the_package_exports_exactly_these_names():
     names = {"open", "connect", "stream", "sync", "Queue", "Stream", "BatchMeta", "Rank", "Status"}
     names |= {"StreamingDataset", "StreamingDataLoader", "Storage", "Sampler", "Error", *ERRORS}
-    names |= {"Group", "rendezvous"}
+    names |= {"Group", "Writer", "rendezvous"}
     names |= {"Feed", "Collocated", "Processes", "Remote"}
     names |= {"DatasetManager", "DataConfig", "ExecutionOptions", "Shard"}
     names |= {"Blend", "split", "is_shared_path", "sources"}
@@ -236,6 +242,7 @@ def test_the_loggers_have_exactly_these_names():
 def test_a_queue_and_a_meta_have_exactly_these_members():
     methods = {name.removeprefix("Queue.") for name in SIGNATURES if name.startswith("Queue.")}
     assert public(tqasync.Queue) == {"address", "page_url", *methods}
+    assert public(tqasync.Writer) == public(tqasync.sync.Writer) == {"put", "flush"}
     assert public(tqasync.BatchMeta) == {
         *("partition", "ids", "keys", "tags", "fields", "padding"),
         *("groups", "versions", "probabilities", "totals"),

@@ -31,6 +31,7 @@ if TYPE_CHECKING:
     from tqasync._api.manager import DatasetManager as DatasetManager
     from tqasync._api.queue import Queue as Queue
     from tqasync._api.rendezvous import rendezvous as rendezvous
+    from tqasync._client.buffered import Writer as Writer
     from tqasync._client.put import Group as Group
     from tqasync._client.streaming.options import DatasetArguments as DatasetArguments
     from tqasync._client.streaming.options import ShardArguments as ShardArguments
@@ -72,6 +73,7 @@ _EXPORTS = {
     "_client.streaming.options": ["DatasetArguments", "ShardArguments", "StreamArguments"],
     "_client.streaming.stream": ["Stream"],
     "_client.writes.arguments": ["Tags"],
+    "_client.buffered": ["Writer"],
     "_client.put": ["Group"],
     "_codec.inputs": ["Data"],
     "_feeds.config": ["DataConfig", "DatasetConfig", "ExecutionOptions"],

@@ -1,6 +1,7 @@
 """Every error that tqasync raises. A message names what failed, and the way out."""
 
 from collections.abc import Iterable
+from typing import Any
 
 
 class Error(Exception):
@@ -8,6 +9,9 @@ class Error(Exception):
 
     Where an error is about particular rows, `ids` and `keys` name them.
     """
+
+    unwritten: tuple[dict[str, Any], ...] = ()
+    """From a `Writer`: the keyword arguments of each `put` that it did not write, in order."""
 
     def __init__(
         self, message: str, *, ids: Iterable[int] = (), keys: Iterable[str | None] = ()

@@ -1,4 +1,4 @@
-"""The blocking API: the same `Queue`, `Group`, `Stream`, `Feed` and manager without `await`.
+"""The blocking API: the same `Queue`, `Writer`, `Group`, `Stream`, `Feed` and manager, unawaited.
 
 It is safe from any thread, and inside a running loop. Each call has the arguments and errors of
 its async counterpart, and Ctrl-C leaves behind what cancelling that would.
@@ -15,18 +15,24 @@ from tqasync._api import connect as api
 from tqasync._api import manager, queue
 from tqasync._api.rendezvous import TIMEOUT
 from tqasync._api.rendezvous import rendezvous as async_rendezvous
+from tqasync._async.portal import call_on_new_loop
+from tqasync._client import buffered
 from tqasync._client import put as writes
 from tqasync._client.context import ClientContext, is_failure
 from tqasync._client.streaming import blocking
 from tqasync._client.streaming.blocking import BlockingContext, ClientThread
 from tqasync._client.streaming.options import lists_keywords
+from tqasync._client.writes.arguments import Tags
+from tqasync._codec.inputs import Data
 from tqasync._feeds import feed as feeds
 from tqasync._feeds.config import DataConfig
 from tqasync._settings import ConnectSettings, OpenSettings, StrPath
 from tqasync.errors import ConfigError
 from tqasync.protocols import SamplerFactory
 
-__all__ = ["DatasetManager", "Feed", "Group", "Queue", "Stream", "connect", "open", "rendezvous"]
+__all__ = [
+    "DatasetManager", "Feed", "Group", "Queue", "Stream", "Writer", "connect", "open", "rendezvous"
+]  # fmt: skip
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -47,6 +53,44 @@ class Group(BlockingContext):
         return self._async.version
 
     put = blocking.wrap(writes.Group.put, reads_tensors=True)
+
+
+class Writer(BlockingContext):
+    """`tqasync.Writer` without `await`. Any number of threads may share it."""
+
+    _async: buffered.Writer
+
+    def __init__(self, owner: ClientThread, writer: buffered.Writer) -> None:
+        super().__init__(owner, writer)
+        self.partition = writer.partition
+
+    def put(
+        self,
+        data: Data | None = None,
+        *,
+        keys: Sequence[str] | None = None,
+        tags: Tags | None = None,
+        groups: Sequence[str | int] | None = None,
+        group_size: int | None = None,
+        version: int | None = None,
+    ) -> None:
+        """As `tqasync.Writer.put`. After Ctrl-C it has added all of its rows or none."""
+        self._async._put_blocking(self._call, data, keys, tags, groups, group_size, version)
+
+    def flush(self) -> None:
+        """As `tqasync.Writer.flush`."""
+        self._call(self._async.flush())
+
+    def __exit__(self, *exc_info: Any) -> None:
+        if not self._thread.inherited:
+            self._call(self._async.__aexit__(*exc_info))
+
+    def _call(self, work: Coroutine[Any, Any, None]) -> None:
+        """Run a call, even once the queue has closed: it may have unwritten rows to hand back."""
+        if self._owner.finalizer.alive:
+            self._thread.call(work)
+        else:
+            call_on_new_loop("tqasync-closed-writer", work)
 
 
 class Stream(blocking.BlockingStream):
@@ -136,6 +180,7 @@ class Queue(BlockingContext):
 
     stream = _returning(Stream, queue.Queue.stream)
     feed = _returning(Feed, queue.Queue.feed)
+    writer = _returning(Writer, queue.Queue.writer)
     group = _returning(Group, queue.Queue.group)
     declare = blocking.wrap(queue.Queue.declare)
     put = blocking.wrap(queue.Queue.put, reads_tensors=True)

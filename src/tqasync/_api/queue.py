@@ -9,6 +9,7 @@ from tensordict import TensorDict
 
 from tqasync import _checks as checks
 from tqasync import _wire as wire
+from tqasync._client.buffered import Writer, Writers
 from tqasync._client.context import ClientContext, is_failure, target_ids
 from tqasync._client.put import Group, put
 from tqasync._client.streaming.options import StreamOptions, fillers, takes_arguments_of
@@ -54,6 +55,7 @@ class Queue:
         self._client = client
         self._address = address
         self._request = client.connection.request
+        self._writers = Writers(client)
 
     def __repr__(self) -> str:
         return f"<Queue at {self._address}>"
@@ -167,6 +169,22 @@ class Queue:
         request = put_request(partition, data, keys, tags, timeout, groups, group_size, version)
         return await put(self._client, request, consumes)
 
+    def writer(
+        self, partition: str, *, buffer_size: int | str = "16MB", timeout: float | None = None
+    ) -> Writer:
+        """Return a writer, which buffers puts: `async with tq.writer(...) as writer`.
+
+        Its `put` returns once the rows are copied, and they are committed in the background. A
+        clean exit waits for that. An exception or a cancellation commits those that have room.
+
+        Args:
+            partition: The partition's name. It appears on first use.
+            buffer_size: The memory, such as "64MB", from which on a put waits for earlier ones.
+            timeout: Seconds that a write may wait for room and for storage, before it is refused.
+        """
+        size, limit = parse_size(buffer_size), checks.seconds("timeout", timeout)
+        return Writer(self._writers, _partition(partition), size, limit)
+
     def group(
         self,
         partition: str,
@@ -224,6 +242,7 @@ class Queue:
         """
         number = checks.integer("version", version, least=0)
         await self._request(timeout, wire.SetVersion, _partition(partition), number)
+        self._writers.note_version(partition, number)
 
     async def wait_version(
         self, partition: str, version: int, *, timeout: float | None = None
@@ -242,6 +261,7 @@ class Queue:
         limit = checks.seconds("timeout", timeout)
         number = checks.integer("version", version, least=0)
         reply = await self._request(limit, wire.WaitVersion, _partition(partition), number, limit)
+        self._writers.note_version(partition, reply.version)
         return reply.version
 
     async def update(
@@ -461,6 +481,8 @@ class Queue:
         """Say that no more rows will come, so that streams end once they have had the rest.
 
         Waiting puts raise `Sealed`. Repeating the call is harmless, after a cancellation too.
+        Without `error` or `force`, it first waits for the rows that this queue's writers buffer
+        for the partition. If those are refused, it raises that error and seals nothing.
 
         Args:
             partition: The partition's name.
@@ -475,6 +497,8 @@ class Queue:
         if isinstance(error, BaseException):
             error = f"{type(error).__name__}: {error}"
         name, reason = (None if value is None else str(value) for value in (producer, error))
+        if error is None and not force:
+            await self._writers.flush(partition, checks.seconds("timeout", timeout))
         await self._request(timeout, wire.Seal, _partition(partition), name, reason, bool(force))
 
     async def clear(self, target: str | BatchMeta, /, *, timeout: float | None = None) -> None:

@@ -9,6 +9,7 @@ from typing import Any, Self
 
 from msgspec.structs import replace
 
+from tqasync import _checks as checks
 from tqasync import _wire as wire
 from tqasync._async.call_locks import CallLocks
 from tqasync._async.tasks import TaskSet, shielded
@@ -18,6 +19,7 @@ from tqasync._client.connection import SLACK, Connection
 from tqasync._client.fetch.buffers import BufferPool
 from tqasync._client.fetch.reader import BatchReader
 from tqasync._client.fetch.storage import StorageClient, Watchdog, connect_with_storage
+from tqasync._client.writes.outputs import outputs_of
 from tqasync._client.writes.writer import EncoderCache, RowWriter
 from tqasync._codec.objects import ObjectCodec
 from tqasync._codec.tags import decode_tags
@@ -175,8 +177,11 @@ class ClientContext:
         return replace(lease_ref, only_padding=True) if all(meta.padding) else lease_ref
 
     async def settle(self, meta: BatchMeta, *, release: bool, timeout: float | None = None) -> None:
-        """Ack or release streamed rows."""
+        """Ack or release streamed rows. An ack waits for the buffered puts made of them."""
         lease_ref = self.lease_ref(meta)
+        if not release and (outputs := outputs_of(*lease_ref.task[:2])) and outputs.puts:
+            what = "the rows that were put in a writer, before acking their input"
+            await self.watchdog.watch(outputs.committed(), what, checks.seconds("timeout", timeout))
         await self.connection.request(timeout, wire.Settle, lease_ref, target_ids(meta), release)
 
 

@@ -133,6 +133,7 @@ class StateMachine:
             Route(wire.DropGroup, validation.check_group, groups.drop_key, done=True),
             Route(wire.SetVersion, validation.check_version, groups.set_version, done=True),
             Route(wire.WaitVersion, validation.check_version, groups.wait_version),
+            Route(wire.WatchVersion, None, groups.watch_version),
             # Streams
             Route(wire.Join, validation.check_join, schedulers.join),
             Route(wire.Next, None, schedulers.next),
@@ -339,6 +340,7 @@ class StateMachine:
                     self._schedulers.advance(partition)
                     self._feeds.note_change(partition)
                 self._limiter.note_change(name)
+                self._groups.note_change(name)
                 self.monitor.advanced[name] = dirty.pop(name)
             self._limiter.advance()
             if self._groups.parked:

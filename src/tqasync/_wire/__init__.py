@@ -17,13 +17,14 @@ from tqasync._wire.recipes import *
 from tqasync._wire.rows import *
 from tqasync._wire.sessions import *
 from tqasync._wire.streams import *
+from tqasync._wire.versions import *
 
 # The unions are written out, so that mypy can check that a `match` covers every message.
 ToController: TypeAlias = (
     Ping | Goodbye | Cancel | CaughtUp
     | Declare | Describe | Reserve | Write | Discard | Find | Locate | Seal
     | Clear | Delete | Reclaim | FindDeleted
-    | OpenGroup | CloseGroup | DropGroup | SetVersion | WaitVersion
+    | OpenGroup | CloseGroup | DropGroup | SetVersion | WaitVersion | WatchVersion
     | Join | Next | Ack | Recalled | Settle | Leave | Seek | GetPositions | SeekAll
     | OpenFeed | AdmitBatch | ReweightFeed | GetRecipe | EndFeed | WaitFeed
     | OpenCatalog | WatchAssignments | BeginPass
@@ -34,7 +35,7 @@ ToController: TypeAlias = (
 ToClient: TypeAlias = (
     Done | Failed | Notice | Closing
     | Described | Reserved | Written | Found | Located | Removed | FoundDeleted
-    | GroupAdmitted | Version
+    | GroupAdmitted | Version | VersionChanged
     | TaskPositions | Joined | Rejoined | Offer | Revoke | Consent | Recall | Begin | End | Evict
     | FeedOpened | BatchAdmitted | CurrentRecipe | CatalogOpened | Assignments | PassBegun
     | CheckpointBegun | CheckpointRead | Restored
@@ -56,4 +57,5 @@ def starts_work(request: RpcRequest) -> bool:
         reserved = isinstance(request, Write) and request.reservation is not None
         under_way = header.ids is not None or header.batch_id or isinstance(header.grouping, int)
         return not (reserved or under_way)
-    return isinstance(request, OpenGroup | WaitVersion | WaitFeed | BeginCheckpoint | Locate)
+    waits = (OpenGroup, WaitVersion, WatchVersion, WaitFeed)
+    return isinstance(request, (*waits, BeginCheckpoint, Locate))

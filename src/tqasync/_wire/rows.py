@@ -50,6 +50,8 @@ class WriteHeader(WireStruct, frozen=True):
     """Those of these fields with no defaults. The write needs their absent rows to have values."""
 
     lineage: int | None = None  # of `ids`, as in `Restored`
+    version_is_default: bool = False
+    """Whether `version` stands for None: it was the partition's when a writer took the rows."""
 
 
 class StoredBlob(WireStruct, frozen=True):

@@ -41,6 +41,7 @@ class WriteRequest(Struct):
     absent: dict[str, list[int]] | None = None  # that of a `PartialTable`
     cuda_streams: Streams | None = None  # the caller's, from when encoding first needs them
     waits: bool = True  # for room; if not, it raises `Timeout`
+    version_is_default: bool = False  # as in `WriteHeader`
     reserves: bool = False  # its room before it is stored, however small it is
     before_commit: Callable[[], object] | None = None  # may raise, just before the commit is sent
     needs_none: tuple[str, ...] = ()  # as the controller has said in a `Described`

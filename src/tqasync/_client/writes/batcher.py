@@ -1,15 +1,18 @@
-"""Batches small puts that start in one iteration of the event loop into one write.
+"""Joins small puts into one write: those of a writer's buffer, and those that run concurrently.
 
 A write costs far more than a row does, in the producer, the controller and the consumer alike. A
-batch never waits for room. If it is refused, for that or any reason, each put is sent alone, so
-that none fails for another's fault. A put with no other under way is never held back.
+batch never waits for room. If it is refused, for that or any reason, its puts are sent alone, so
+that none fails for another's fault.
 """
 
 import asyncio
 import copy
 from collections import Counter
 from collections.abc import Awaitable, Callable, Hashable
+from itertools import chain
 from typing import TypeAlias
+
+from msgspec.structs import replace
 
 from tqasync._async.tasks import TaskSet
 from tqasync._client.writes.arguments import WriteRequest
@@ -25,55 +28,93 @@ PutOutcome: TypeAlias = asyncio.Future[Written | bool]
 The bool is True if the batch held other puts, and so was refused or called off.
 """
 
-_MAX_ROWS = 256
+MAX_ROWS = 256
+
+
+def kind_of(put: WriteRequest, encoded: Encoded) -> Hashable | None:
+    """What the puts of one batch have in common. None for a write that must go alone.
+
+    Only a put that just brings rows means the same as a part of a larger one.
+    """
+    grouping, form = put.grouping, encoded.form
+    if (
+        not put.rows
+        or put.ids is not None
+        or put.consumes
+        or put.batch_id
+        or put.reserves
+        or put.absent
+        or encoded.absent
+        or isinstance(grouping, int)
+        or not form.schema.revision  # the partition is unknown, and may refuse them all
+    ):
+        return None
+    group_size = grouping.size if grouping else 0
+    return form, put.version, put.version_is_default, put.timeout, group_size, not put.keys
+
+
+class PutBatch:
+    """Puts of one kind, which will be sent as one write of at most `max_bytes`."""
+
+    def __init__(self, max_bytes: int) -> None:
+        self.puts: list[WriteRequest] = []
+        self._max_bytes = max_bytes
+        self._nbytes = self._rows = 0
+        self._payloads: list[Encoded] = []
+        self._keys: dict[str, None] = {}
+
+    def add(self, put: WriteRequest, encoded: Encoded) -> bool:
+        """Add a put, or return False if it does not fit or repeats a key."""
+        nbytes, rows = self._nbytes + encoded.nbytes, self._rows + put.rows
+        if nbytes > self._max_bytes or rows > MAX_ROWS:
+            return False
+        if keys := put.keys:
+            if not self._keys.keys().isdisjoint(keys):
+                return False
+            self._keys.update(dict.fromkeys(keys))
+        self._nbytes, self._rows = nbytes, rows
+        self.puts.append(put)
+        self._payloads.append(encoded)
+        return True
+
+    def merge(self, before_commit: Callable[[], object]) -> tuple[WriteRequest, Encoded]:
+        """Return the one write that stands for all the puts. Its bytes are still theirs."""
+        puts, form, keys = self.puts, self._payloads[0].form, list(self._keys) or None
+        merged = replace(
+            puts[0], rows=self._rows, keys=keys, waits=False, before_commit=before_commit
+        )
+        if any(put.tags for put in puts):
+            merged.tags = [tags for put in puts for tags in put.tags or [None] * put.rows]
+        if isinstance(merged.grouping, FixedGroups):
+            groupings = [put.grouping for put in puts if isinstance(put.grouping, FixedGroups)]
+            groups = [key for grouping in groupings for key in grouping.keys]
+            merged.grouping = FixedGroups(groups, merged.grouping.size)
+        by_field = zip(*[payload.columns.values() for payload in self._payloads], strict=True)
+        columns = dict(zip(form.fields, map(self._merge_column, by_field), strict=True))
+        return merged, Encoded(form, columns, self._rows, self._nbytes)
+
+    def _merge_column(self, parts: tuple[EncodedColumn, ...]) -> EncodedColumn:
+        buffers = list(chain.from_iterable([part.buffers for part in parts]))
+        if len(buffers) != self._rows:
+            buffers = [memoryview(b"".join(buffers))]
+        sizes = list(chain.from_iterable([part.sizes or () for part in parts]))
+        return EncodedColumn(parts[0].field, buffers, sizes or None)
 
 
 class _PutCancelled(Exception):
     """A put of the batch was cancelled. Its rows must not land after its caller's next write."""
 
 
-class _PutBatch:
-    """Puts that will be sent as one write."""
+class _AwaitedBatch(PutBatch):
+    """A batch of puts whose callers wait, and may change their tensors once they are cancelled."""
 
-    def __init__(self) -> None:
-        self.nbytes = self.rows = 0
-        self.puts: list[tuple[WriteRequest, PutOutcome]] = []
-        self.payloads: list[Encoded] = []
-        self.keys: dict[str, None] = {}
-
-    def merge(self) -> tuple[WriteRequest, Encoded]:
-        """Return the one write that stands for all the puts."""
-        puts = [put for put, _ in self.puts]
-        first, template = puts[0], self.payloads[0]
-        merged = WriteRequest(first.partition, {}, self.rows, None, list(self.keys) or None)
-        merged.timeout, merged.version = first.timeout, first.version
-        merged.waits, merged.before_commit = False, self.raise_if_cancelled
-        if any(put.tags for put in puts):
-            merged.tags = [tags for put in puts for tags in put.tags or [None] * put.rows]
-        if isinstance(first.grouping, FixedGroups):
-            groupings = [put.grouping for put in puts if isinstance(put.grouping, FixedGroups)]
-            keys = [key for grouping in groupings for key in grouping.keys]
-            merged.grouping = FixedGroups(keys, first.grouping.size)
-        columns = {name: self._merge_column(name) for name in template.columns}
-        return merged, Encoded(template.form, columns, self.rows, self.nbytes)
-
-    def _merge_column(self, name: str) -> EncodedColumn:
-        """Join one column of all the puts.
-
-        The bytes stay the callers' own: if a put is cancelled, `raise_if_cancelled` stops the
-        commit.
-        """
-        parts = [payload.columns[name] for payload in self.payloads]
-        buffers = [buffer for part in parts for buffer in part.buffers]
-        if len(buffers) != self.rows:
-            buffers = [memoryview(b"".join(buffers))]
-        sizes = [size for part in parts for size in part.sizes or ()]
-        return EncodedColumn(parts[0].field, buffers, sizes or None)
+    def __init__(self, max_bytes: int) -> None:
+        super().__init__(max_bytes)
+        self.outcomes: list[PutOutcome] = []
 
     def raise_if_cancelled(self) -> None:
-        for _, outcome in self.puts:
-            if outcome.done():
-                raise _PutCancelled
+        if any(map(asyncio.Future.done, self.outcomes)):
+            raise _PutCancelled
 
     def distribute(self, reply: Reply | None) -> None:
         """Give each put its rows of the reply, or else tell it to be sent alone."""
@@ -81,63 +122,49 @@ class _PutBatch:
         # Late rows of a dropped group have no metadata.
         kept = set(metadata.keys or ()) if metadata else None
         start = 0
-        for put, outcome in self.puts:
+        for put, outcome in zip(self.puts, self.outcomes, strict=True):
             rows = put.rows if kept is None else len(kept.intersection(put.keys or ()))
             stop = start + rows
-            part: Written | bool = len(self.puts) > 1
             if isinstance(reply, Written):
                 own = metadata.between(start, stop) if metadata else None
-                part = Written(0, reply.first + start, own, reply.schema, reply.version)
+                part: Written | bool = Written(0, reply.first + start, own, None, reply.version)
+            else:
+                part = len(self.puts) > 1
             if not outcome.done():
                 outcome.set_result(part)
             start = stop
 
 
 class PutBatcher:
-    """Collects compatible puts, and sends each batch in the event loop's next iteration."""
+    """Batches the puts that start in one iteration of the event loop, and sends them in the next.
+
+    A put with no other under way never comes here, and so is never held back.
+    """
 
     def __init__(self, send: Send, limit: int, tasks: TaskSet) -> None:
         """`limit` is the most bytes that a batch takes."""
         self._send = send
         self._limit = limit
         self._loop = asyncio.get_running_loop()
-        self._forming: dict[Hashable, _PutBatch] = {}
+        self._forming: dict[Hashable, _AwaitedBatch] = {}
         self._tasks = tasks
         self._refused: Counter[str] = Counter()  # by partition: puts that are being sent alone
 
     def add(self, put: WriteRequest, encoded: Encoded) -> PutOutcome | None:
-        """Add a put to a batch, or return None if it cannot be batched.
-
-        Only a put that brings a few rows means the same as a part of a larger one.
-        """
-        rows, nbytes, keys, grouping = put.rows, encoded.nbytes, put.keys, put.grouping
+        """Add a put to a batch, or return None if it cannot be batched."""
         if (
-            not 0 < 2 * rows <= _MAX_ROWS
-            or 2 * nbytes > self._limit
-            or (put.ids, put.consumes, put.batch_id) != (None, None, None)
-            or isinstance(grouping, int)
-            or put.absent
-            or encoded.absent
-            or self._refused.get(put.partition)
-            or not encoded.form.schema.revision  # the partition is unknown, and may refuse them all
+            2 * put.rows > MAX_ROWS
+            or 2 * encoded.nbytes > self._limit
+            or (self._refused and self._refused[put.partition])
+            or (kind := kind_of(put, encoded)) is None
         ):
             return None
-        kind = (encoded.form, put.version, put.timeout, grouping.size if grouping else 0, not keys)
         batch = self._forming.get(kind)
-        if (
-            batch is None
-            or batch.nbytes + nbytes > self._limit
-            or batch.rows + rows > _MAX_ROWS
-            or (keys and not batch.keys.keys().isdisjoint(keys))
-        ):
-            batch = self._forming[kind] = _PutBatch()
+        if batch is None or not batch.add(put, encoded):
+            batch = self._forming[kind] = _AwaitedBatch(self._limit)
+            batch.add(put, encoded)
             self._tasks.start(self._flush(kind, batch))
-        if keys:
-            batch.keys.update(dict.fromkeys(keys))
-        batch.rows += rows
-        batch.nbytes += nbytes
-        batch.payloads.append(encoded)
-        batch.puts.append((put, outcome := self._loop.create_future()))
+        batch.outcomes.append(outcome := self._loop.create_future())
         return outcome
 
     async def send_alone(self, put: WriteRequest, encoded: Encoded, refused: bool) -> WriteReply:
@@ -154,20 +181,20 @@ class PutBatcher:
             if not self._refused[put.partition]:
                 del self._refused[put.partition]
 
-    async def _flush(self, kind: Hashable, batch: _PutBatch) -> None:
+    async def _flush(self, kind: Hashable, batch: _AwaitedBatch) -> None:
         if self._forming.get(kind) is batch:
             del self._forming[kind]
         reply = None
         try:
             if len(batch.puts) > 1:
                 batch.raise_if_cancelled()
-                reply = await self._send(*batch.merge())
+                reply = await self._send(*batch.merge(batch.raise_if_cancelled))
         except _PutCancelled:
             pass  # the others are sent alone
         except Exception as error:  # noqa: BLE001 - its puts raise it, or meet it again alone
             if isinstance(error, Disconnected) or not isinstance(error, Error):
                 # It may have been committed, so it must not be sent again.
-                for _, outcome in batch.puts:
+                for outcome in batch.outcomes:
                     if not outcome.done():
                         outcome.set_exception(copy.copy(error))
         finally:

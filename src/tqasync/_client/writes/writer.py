@@ -217,6 +217,7 @@ class RowWriter:
             request.absent or encoded.absent,
             encoded.no_default if encoded.absent else (),
             None if request.ids is None else connection.lineage,
+            request.version_is_default,
         )
         # While a write waits for room at its commit, the controller holds its cells.
         size = max(encoded.nbytes, _CELL_BYTES * request.rows * len(form.fields))

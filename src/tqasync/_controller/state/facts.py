@@ -79,6 +79,9 @@ class RowsWritten(PartitionFact, tag="Written", frozen=True):
     absent: Mask | None = None
     """The cells that are only defaults, and replace no value that their row has."""
 
+    keeps_versions: bool = False
+    """Whether `version` is only for the new rows."""
+
 
 SKIP = -1
 NEW = -2

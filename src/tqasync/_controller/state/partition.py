@@ -346,7 +346,7 @@ class Partition:
             before = column[slots].tolist()
             column[slots] = after = list(map(merge_tags, before, fact.tags))
             self.usage.hold(wire.metadata_bytes(after) - wire.metadata_bytes(before))
-        if fact.version is not None:
+        if fact.version is not None and not fact.keeps_versions:
             versions = table.column("version", np.int64)
             versions[slots] = fact.version
             for group in (groups := self.groups_at(slots)):

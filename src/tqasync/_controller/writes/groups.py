@@ -38,6 +38,7 @@ class GroupHandler:
     _schedulers: Schedulers
     _limiter: CapacityLimiter
     parked: WaitQueue[WaitKey] = field(default_factory=WaitQueue)
+    _watchers: WaitQueue[str] = field(default_factory=WaitQueue)  # by partition
 
     # Groups
 
@@ -159,6 +160,25 @@ class GroupHandler:
         else:
             explain_wait = partial(session.with_hidden_cause, partition.name, why)
             self.parked.park(key, session, request, attempt, explain_wait)
+
+    def watch_version(self, session: Session, request: wire.WatchVersion) -> None:
+        """Tell a writer of the next version. This creates no partition, and outlives a deletion."""
+
+        def attempt() -> wire.Reply | None:
+            partition = self._ledger.partitions.get(request.partition)
+            version = partition.version if partition else 0
+            return None if version == request.known else wire.VersionChanged(request.id, version)
+
+        self.note_change(request.partition)  # so that all who wait know the same version
+        if reply := attempt():
+            session.send(reply)
+        else:
+            self._watchers.park(request.partition, session, request, attempt)
+
+    def note_change(self, partition: str) -> None:
+        """Answer those who watch a partition's version, if that has changed."""
+        if partition in self._watchers:
+            self._watchers.serve(partition)
 
     # Waiting
 

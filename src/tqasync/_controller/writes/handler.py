@@ -145,6 +145,9 @@ class WriteHandler:
     def _commit(self, write: wire.Write, partition: Partition, ids: Ids | None) -> wire.Written:
         """Apply a write, consume its input rows, and build the reply."""
         header, first = write.header, self._ledger.next_row
+        version = header.version
+        if header.version_is_default and version is not None:  # a deletion may have reset it
+            version = min(version, partition.version)
         if write.tags:
             self._schedulers.check_tags(partition.name, write.tags)
             if ids is not None:
@@ -154,8 +157,8 @@ class WriteHandler:
             self._ledger.apply(
                 facts.RowsWritten(
                     partition.name, header.rows, ids, header.fields, write.blobs, cells,
-                    header.keys, write.tags, header.grouping, header.version, header.inferred,
-                    _absent_cells(header) if header.absent else None,
+                    header.keys, write.tags, header.grouping, version, header.inferred,
+                    _absent_cells(header) if header.absent else None, header.version_is_default,
                 )
             )  # fmt: skip
         if header.batch_id:
@@ -168,7 +171,7 @@ class WriteHandler:
         if header.consumes:
             self._schedulers.consume(header.consumes)
         schema = partition.schema if partition.schema.revision != header.revision else None
-        version = partition.version if header.version is None else header.version
+        version = partition.version if version is None else version
         return wire.Written(write.id, first, row_metadata, schema, version)
 
     def _check_merged_tags(self, partition: Partition, ids: Ids, tags: list[bytes | None]) -> None:

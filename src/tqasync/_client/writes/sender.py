@@ -1,0 +1,157 @@
+"""`BufferSender`: commits a writer's buffered puts in order, as many at a time as have gathered.
+
+One write is under way at a time, and it never waits for room. If it is refused, the oldest put goes
+alone, as a plain put would, and the batches double from there. So the first put that cannot be
+written fails the writer, and none before it is refused for its fault.
+"""
+
+import asyncio
+from contextlib import suppress
+
+from msgspec.structs import replace
+
+from tqasync import _wire as wire
+from tqasync._client.connection import Connection
+from tqasync._client.writes.batcher import MAX_ROWS, PutBatch, kind_of
+from tqasync._client.writes.buffer import BufferedPut, WriteBuffer
+from tqasync._client.writes.writer import RowWriter
+from tqasync.errors import Disconnected, Error, Timeout
+
+_MAX_BYTES = 2 << 20
+
+
+class BufferSender:
+    """Empties one `WriteBuffer`, and keeps its version up to date. It lives on one event loop."""
+
+    def __init__(
+        self, connection: Connection, writer: RowWriter, partition: str, size: int
+    ) -> None:
+        self._connection = connection
+        self._writer = writer
+        self._has_puts = asyncio.Event()
+        self._limit = MAX_ROWS
+        self._waits = True  # for room
+        self._rows_in_doubt = 0  # those of a commit that has been sent, and not answered
+        self._may_be_waiting = False
+        self.buffer = WriteBuffer(partition, size, self._wake)
+
+    async def start(self, timeout: float | None) -> None:
+        """Learn the partition's version, and begin to send."""
+        request = self._connection.request(timeout, wire.WatchVersion, self.buffer.partition, None)
+        self.buffer.version = version = (await request).version
+        self._watching = asyncio.create_task(self._watch_version(version))
+        self._sending = asyncio.create_task(self._send_all())
+
+    async def stop(self) -> None:
+        """Close the buffer, and commit those of its puts that need not wait for room."""
+        self.buffer.close()
+        self._watching.cancel()
+        self._waits = False
+        self._has_puts.set()
+        if self._may_be_waiting:  # and has sent no commit, so that nothing is in doubt
+            self._may_be_waiting = False
+            self._sending.cancel()
+            self._sending = asyncio.create_task(self._send_after(self._sending))
+        await asyncio.wait([self._sending, self._watching])
+
+    def _wake(self) -> None:
+        self._connection.loop.call_soon_threadsafe(self._has_puts.set)
+
+    async def _watch_version(self, known: int) -> None:
+        buffer, request = self.buffer, self._connection.request
+        with suppress(Error):  # the next write reports a lost controller
+            while True:
+                version = (await request(None, wire.WatchVersion, buffer.partition, known)).version
+                buffer.note_version(version, is_reset=version < known)
+                known = version
+
+    async def _send_after(self, cancelled: asyncio.Task[None]) -> None:
+        await asyncio.wait([cancelled])
+        await self._send_all()
+
+    async def _send_all(self) -> None:
+        buffer = self.buffer
+        while True:
+            if puts := buffer.oldest(self._limit):
+                try:
+                    buffer.remove(await self._send_some(puts))
+                except Exception as error:  # noqa: BLE001 - the writer's next call raises it
+                    buffer.fail(self._refusal(error))
+                    return
+            elif self._waits:
+                await self._has_puts.wait()
+                self._has_puts.clear()
+            else:
+                return
+
+    async def _send_some(self, puts: list[BufferedPut]) -> int:
+        """Commit the first of these puts, and return how many that were."""
+        self._rows_in_doubt = 0
+        batch = await self._batch_of(puts)
+        if not batch.puts:
+            return await self._send_alone(puts[0])
+        if await self._send_batch(batch):
+            self._limit = min(2 * self._limit, MAX_ROWS)
+            return len(batch.puts)
+        self._limit = 2
+        return await self._send_alone(puts[0])
+
+    async def _batch_of(self, puts: list[BufferedPut]) -> PutBatch:
+        """The batch of as many of the first puts as may be joined, which may be none."""
+        writer, batch, wanted = self._writer, PutBatch(_MAX_BYTES), None
+        with suppress(Error):  # a put meets that again once it is the oldest, and goes alone
+            for put in puts:
+                if put.nbytes > _MAX_BYTES:
+                    break
+                request = put.request
+                encoded = writer.encode_now(request) or await writer.encode(request)
+                kind = kind_of(request, encoded)
+                wanted = wanted or kind
+                if kind is None or kind != wanted or not batch.add(request, encoded):
+                    break
+        return batch
+
+    async def _send_batch(self, batch: PutBatch) -> bool:
+        """Commit a batch, or return False if it is refused."""
+
+        def note_commit() -> None:
+            self._rows_in_doubt = request.rows
+
+        request, encoded = batch.merge(note_commit)
+        try:
+            return isinstance(await self._writer.send(request, encoded), wire.Written)
+        except Disconnected:
+            raise
+        except Error:
+            return False
+
+    async def _send_alone(self, put: BufferedPut) -> int:
+        """Commit one put, once there is room. It reserves that, so its wait is safe to cancel."""
+        request = replace(put.request, waits=self._waits, reserves=True)
+
+        def note_commit() -> None:
+            self._rows_in_doubt = request.rows
+            self._may_be_waiting = request.waits = False  # should it have to be sent again
+
+        request.before_commit = note_commit
+        self._rows_in_doubt, self._may_be_waiting = 0, self._waits
+        try:
+            await self._writer.write(request)
+        except Timeout:
+            if self._rows_in_doubt and self._waits:
+                return 0
+            raise
+        finally:
+            self._may_be_waiting = False
+        return 1
+
+    def _refusal(self, error: Exception) -> Error:
+        """The error that the writer raises, which says whether any rows are in doubt."""
+        if isinstance(error, Error) and not isinstance(error, Disconnected):
+            return error
+        text = str(error) if isinstance(error, Error) else f"the write failed with {error!r}"
+        if rows := self._rows_in_doubt:
+            text += f". The first {rows} may have been committed all the same"
+        refusal = Disconnected(text)
+        refusal.__cause__ = error
+        return refusal

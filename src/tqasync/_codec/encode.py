@@ -18,6 +18,7 @@ from tqasync._codec.column_encoder import ColumnEncoder, EncodedColumn, WriteKin
 from tqasync._codec.columns import ObjectColumn, OptionalColumn
 from tqasync._codec.numbers import PACKED_DTYPES, pack_numbers
 from tqasync._codec.objects import ObjectCodec, utf8_of
+from tqasync._codec.tensors import ARRAYS
 from tqasync._schema import OBJECTS, Field, Inference, Schema, field_keys, parents_of, show_field
 from tqasync._wire import CELL_WORDS, CHECK, OFFSET, SIZE, unpack_cells
 from tqasync.errors import SchemaError
@@ -27,11 +28,11 @@ _MAX_FORMS = 64  # of one partition
 
 # More than these could hold up the event loop.
 _FEW_ROWS = 256
-_FEW_NUMBERS = 1 << 16
+_FEW_NUMBERS = 1 << 14
 _FEW_CHARACTERS = 1 << 20
 
 
-class Form:
+class WriteForm:
     """What the writes of the same fields to one revision of a partition's schema share.
 
     An `Encoder` makes each form once, so forms are compared by identity.
@@ -56,7 +57,7 @@ class Form:
 class Encoded(Struct, gc=False):
     """The encoded columns of a write."""
 
-    form: Form
+    form: WriteForm
     columns: dict[str, EncodedColumn]
     rows: int
     nbytes: int
@@ -77,8 +78,9 @@ class Encoder:
         self._partition = partition
         self._objects = objects
         self._columns: dict[str, ColumnEncoder] = {}
-        self._forms: dict[tuple[object, ...], Form] = {}
-        self._matchers: dict[tuple[str, ...], tuple[Form, list[_ColumnMatcher]]] = {}
+        self._matchers: dict[str, _ColumnMatcher] = {}
+        self._forms: dict[tuple[object, ...], WriteForm] = {}
+        self._by_names: dict[tuple[str, ...], tuple[WriteForm, list[_ColumnMatcher]]] = {}
 
     def encode_now(self, columns: dict[str, Any], rows: int) -> Encoded | None:
         """Encode columns that already have their fields' types, or else return None.
@@ -86,13 +88,15 @@ class Encoder:
         This is quick at any size, since it copies no array.
         """
         names = tuple(columns)
-        if not (known := self._matchers.get(names) or self._compile(names)):
+        if not (known := self._by_names.get(names) or self._prepare(names)):
             return None
         form, matchers = known
-        encoded, nbytes = {}, 0
+        encoded, nbytes = columns.copy(), 0  # which keeps their order
         for matcher in matchers:
             name = matcher.name
             if (column := matcher.encode(columns[name])) is None:
+                matchers.remove(matcher)
+                matchers.insert(0, matcher)  # so that the next such write wastes no work
                 return None
             encoded[name] = column
             for buffer in column.buffers:
@@ -104,9 +108,8 @@ class Encoder:
         encoded, nbytes, fields, inferred, absent = {}, 0, {}, {}, {}
         if not columns.keys() <= self.schema.fields.keys():
             self._check_nesting(columns)
-        known = self._matchers.get(tuple(columns))
-        matchers = known[1] if known else [None] * len(columns)
-        for (name, values), matcher in zip(columns.items(), matchers, strict=True):
+        for name, values in columns.items():
+            matcher = self._matchers.get(name)
             try:
                 column = (matcher and matcher.encode(values)) or self._convert(name, values, kind)
             except SchemaError as error:
@@ -119,24 +122,27 @@ class Encoder:
             nbytes += sum(map(len, column.buffers))
         return Encoded(self._form(fields, inferred), encoded, rows, nbytes, absent or None)
 
-    def _compile(self, names: tuple[str, ...]) -> "tuple[Form, list[_ColumnMatcher]] | None":
+    def _prepare(self, names: tuple[str, ...]) -> "tuple[WriteForm, list[_ColumnMatcher]] | None":
         """Prepare for writes that leave these fields as they are. None if the schema lacks one."""
-        schema = self.schema
+        schema, matchers = self.schema, self._matchers
         if not all(map(schema.fields.__contains__, names)):
             return None
-        if len(self._matchers) >= _MAX_FORMS:
-            self._matchers.clear()
+        for name in names:
+            if name not in matchers:
+                matchers[name] = _ColumnMatcher(name, schema)
+        if len(self._by_names) >= _MAX_FORMS:
+            self._by_names.clear()
         fields = {name: schema.fields[name] for name in names}
         form = self._form(fields, schema.inferred_among(names))
-        known = self._matchers[names] = form, [_ColumnMatcher(name, schema) for name in names]
+        known = self._by_names[names] = form, [matchers[name] for name in names]
         return known
 
-    def _form(self, fields: dict[str, Field], inferred: dict[str, Inference]) -> Form:
+    def _form(self, fields: dict[str, Field], inferred: dict[str, Inference]) -> WriteForm:
         key = (*fields.items(), *inferred.items())
         if (form := self._forms.get(key)) is None:
             if len(self._forms) >= _MAX_FORMS:
                 self._forms.clear()
-            form = self._forms[key] = Form(self._partition, self.schema, fields, inferred)
+            form = self._forms[key] = WriteForm(self._partition, self.schema, fields, inferred)
         return form
 
     def _convert(self, name: str, values: Any, kind: WriteKind) -> EncodedColumn:
@@ -219,23 +225,25 @@ class _ColumnMatcher:
             return self._encode_strings(rows) if type(rows) in (list, ObjectColumn) else None
         if type(rows) is not list:
             return None
-        if not self._ragged:
+        kind, field, inference, ragged = type(rows[0]), self._field, self._inference, self._ragged
+        if not (ragged or kind in ARRAYS):
             data = self._pack(rows, _FEW_ROWS)
-            return (
-                None if data is None else EncodedColumn(self._field, [data], None, self._inference)
-            )
-        buffers, sizes, has_lists = [], [], type(rows[0]) is list
+            return None if data is None else EncodedColumn(field, [data], None, inference)
+        buffers: list[memoryview] = []
+        sizes: list[int] = []
         for row in rows:
             shape: tuple[int, ...]
-            if has_lists and type(row) is list:
+            if kind is not list:
+                data, shape = self._bytes_of(row)
+            elif type(row) is list:
                 data, shape = self._pack(row, _FEW_NUMBERS // len(rows)), (len(row),)
             else:
-                data, shape = (None, ()) if has_lists else self._bytes_of(row)
-            if data is None or not shape or shape[1:] != self._shape:
+                return None
+            if data is None or len(shape) < ragged or shape[ragged:] != self._shape:
                 return None
             buffers.append(data)
-            sizes.append(shape[0])
-        return EncodedColumn(self._field, buffers, sizes, self._inference)
+            sizes += shape[:ragged]
+        return EncodedColumn(field, buffers, sizes or None, inference)
 
     def _pack(self, numbers: list[Any], most: int) -> memoryview | None:
         if not self._packs or len(numbers) > most:

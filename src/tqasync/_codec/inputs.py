@@ -37,6 +37,7 @@ logger = logging.getLogger("tqasync.codec.inputs")
 
 Data: TypeAlias = TensorDictBase | Mapping[Any, Any]
 
+_PLAIN = (dict, TensorDict)
 _TYPED = (NumberColumn, ObjectColumn, RaggedColumn, StackedColumn)
 
 _WHOLE_ARRAY = "each row gets the whole array"
@@ -49,7 +50,7 @@ def columns_of(data: Data | None) -> tuple[dict[str, Any], int | None]:
     """The columns by flat name, and their number of rows, which is None without columns."""
     if data is None:
         return {}, None
-    if type(data) in (dict, TensorDict) and (rows := _rows_of_plain(flat := dict(data.items()))):
+    if type(data) in _PLAIN and (rows := _rows_of_plain(flat := dict(data.items()))):
         return flat, rows
     if not (isinstance(data, Mapping) or is_tensor_collection(data)):
         raise SchemaError(
@@ -98,7 +99,8 @@ def _flatten(
         inner = descend(data, ancestors)
     except NestingError as error:
         raise SchemaError(f"field {path[0]!r:.80} {error}") from None
-    items: Any = _stacked_columns(data) if _is_lazy_stack(data) else data
+    is_lazy = type(data) not in _PLAIN and _is_lazy_stack(data)
+    items: Any = _stacked_columns(data) if is_lazy else data
     for key, column in items.items():
         try:
             name = field_name((*path, key) if path else key)
@@ -115,6 +117,8 @@ def _flatten(
             or isinstance(column, _TYPED)
         ):
             columns[name] = column
+        elif kind in _PLAIN:
+            _flatten(column, parts, inner, columns, series)
         elif is_non_tensor(column):
             if not column.batch_dims:
                 raise _not_a_column(name, column)

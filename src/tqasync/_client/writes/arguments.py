@@ -10,7 +10,7 @@ from tqasync import _checks as checks
 from tqasync import _wire as wire
 from tqasync._codec.columns import PartialTable
 from tqasync._codec.cuda_streams import Streams
-from tqasync._codec.encode import Form
+from tqasync._codec.encode import WriteForm
 from tqasync._codec.inputs import Data, columns_of
 from tqasync._codec.tags import encode_tags
 from tqasync._codec.tensors import declared_name
@@ -45,7 +45,7 @@ class WriteRequest(Struct):
     reserves: bool = False  # its room before it is stored, however small it is
     before_commit: Callable[[], object] | None = None  # may raise, just before the commit is sent
     needs_none: tuple[str, ...] = ()  # as the controller has said in a `Described`
-    form: Form | None = None  # known once it is written
+    form: WriteForm | None = None  # known once it is written
 
 
 def declared_types(

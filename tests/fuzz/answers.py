@@ -3,37 +3,57 @@
 import asyncio
 from contextlib import suppress
 
-from aiohttp import WSMessage, WSMsgType
 from msgspec import DecodeError, msgpack
+from xxhash import xxh3_64_digest
 
 import tqasync
 from tests.fuzz import mutation
 from tests.fuzz.machine import Bench
 from tqasync import _wire as wire
 from tqasync._net.channel import Channel
+from tqasync.backends.memory._in_band import PREFIX, InBandLink, Kind
+
+UNIT = "0123abcd"
 
 
 class Socket:
-    def __init__(self, frames):
-        self._frames = iter(frames)
+    is_full = True
 
-    async def receive(self):
-        frame = next(self._frames, None)
-        return WSMessage(WSMsgType.CLOSED if frame is None else WSMsgType.BINARY, frame, None)
+    def __init__(self, frames):
+        self._frames = frames
+
+    async def read(self, reader):
+        reader(self._frames)
+
+
+def payload(rng, unit, numbers, body):
+    """A payload of any kind, mostly with a valid checksum, and perhaps mutated under it."""
+    data = PREFIX.pack(rng.choice([0, *Kind]), unit.encode(), *rng.choices(numbers, k=3)) + body
+    data = rng.choice([data, data, mutation.of_bytes(rng, data)])
+    return xxh3_64_digest(data) + data
 
 
 def run(rng):
     bench, answers = Bench(rng), []
     for _ in range(40):
         answers += bench.tell("a", bench.talker.say())
+    numbers = [number for number in mutation.NUMBERS if number >= 0]
 
     async def listen():
         for _ in range(200):
-            frame = msgpack.encode((0, 0, rng.choices(answers, k=2)))
+            channel = Channel(wire.ToClient)
+            link = InBandLink(UNIT, channel)
+            blobs = mutation.of_encoded(rng, msgpack.encode({"blob": b"payload!"}))
+            items = rng.choices(
+                [*rng.choices(answers, k=2), payload(rng, UNIT, numbers, blobs)], k=2
+            )
+            frame = msgpack.encode((0, 0, items))
             with suppress(DecodeError):  # which a connection raises as `Disconnected`
-                await Channel(wire.ToClient).exchange(
-                    Socket([mutation.of_encoded(rng, frame)]), _hear
+                await channel.exchange(
+                    Socket([rng.choice([frame, mutation.of_encoded(rng, frame)])]), _hear
                 )
+            link.get_now([(memoryview(bytearray(8)), [("blob", 0, 8)])])
+            link.put_now([memoryview(b"payload!")], overcommit=True)
 
     asyncio.run(listen())
 

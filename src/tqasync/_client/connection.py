@@ -24,6 +24,7 @@ from tqasync._async.portal import call_on_new_loop, inherited_error
 from tqasync._net import http
 from tqasync._net.address import Address
 from tqasync._net.channel import Channel
+from tqasync._net.frames import FrameSocket
 from tqasync._net.outages import OutagePolicy, Unreachable, known_controllers, suggested_policy
 from tqasync._net.processes import this_process
 from tqasync._settings import Settings
@@ -103,6 +104,7 @@ class Connection:
     the connection has failed for good.
     """
 
+    _socket: FrameSocket  # the latest
     welcome: wire.Welcome
     lineage: int
     origin: str
@@ -136,8 +138,8 @@ class Connection:
         policy = known and settings.reconnect_policy(known)
         warn = partial(self._warn_of_outage, policy) if policy else None
         timeout = settings.connect_timeout
-        first = await self._dialer.dial("/control", timeout, self._greet, policy, warn)
-        self._socket_task = asyncio.create_task(self._run_socket(first))
+        await self._dialer.dial("/control", timeout, self._greet, policy, warn)
+        self._socket_task = asyncio.create_task(self._run_socket())
 
     async def aclose(self, *, lost: bool, no_orphans: bool = False) -> None:
         """End the session.
@@ -221,7 +223,7 @@ class Connection:
 
         If so, it reaches the controller even if this process then blocks its loop.
         """
-        return self.channel.flush() and self._dialer.has_written_all()
+        return self.channel.flush()
 
     async def drain(self, timeout: float | None) -> None:
         """Wait until all that has been sent has left this process, after `flush` returned False."""
@@ -296,31 +298,32 @@ class Connection:
 
     # The socket
 
-    async def _run_socket(self, websocket: aiohttp.ClientWebSocketResponse) -> None:
+    async def _run_socket(self) -> None:
         """Exchange messages until the session ends, and redial whenever the socket drops."""
         try:
             while True:
+                websocket = self._socket.websocket
                 try:
-                    await self.channel.exchange(websocket, self._deliver)
+                    await self.channel.exchange(self._socket, self._deliver)
                 finally:
                     await websocket.close()
                 if self.error or self._closing:
                     return
                 if websocket.close_code in _UNREADABLE:
                     raise Disconnected("it could not read a message; its log says which part")
-                websocket = await self._redial()
+                await self._redial()
         except (Error, msgspec.DecodeError) as error:
             self._fail(Disconnected(f"lost the controller at {self.address}: {error}"))
         finally:
             self._fail(Disconnected("this queue is closed"))
 
-    async def _redial(self) -> aiohttp.ClientWebSocketResponse:
+    async def _redial(self) -> None:
         """Retry the dial with backoff, for as long as the reconnect policy says."""
         suggested = suggested_policy(self.welcome)
         policy = self._settings.reconnect_policy(suggested)
         try:
             warn = partial(self._warn_of_outage, policy)
-            return await self._dialer.redial("/control", policy, self._greet, warn)
+            await self._dialer.redial("/control", policy, self._greet, warn)
         except Unreachable:
             if policy.seconds >= suggested.seconds:  # a later connection need not wait again
                 known_controllers.set(self.address, None)
@@ -338,8 +341,9 @@ class Connection:
         if not resume:  # an earlier attempt may have opened a session, which has since ended
             self.session = secrets.token_hex(8)
         hello = wire.Hello(wire.VERSION, self.session, _process_name(), resume, this_process())
-        await websocket.send_bytes(msgpack.encode(hello))
-        reply = wire.decode(_HANDSHAKE_REPLIES, await websocket.receive_bytes())
+        self._socket = FrameSocket(websocket, self._dialer.transport)
+        self._socket.send(msgpack.encode(hello))
+        reply = wire.decode(_HANDSHAKE_REPLIES, await self._socket.receive())
         if isinstance(reply, wire.Refusal):
             raise reply.failure.error()
         if resume and reply.run != self.run:

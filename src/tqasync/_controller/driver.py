@@ -19,7 +19,8 @@ from tqasync._controller.journal_writer import JournalWriter, PendingEffects
 from tqasync._controller.machine import Effects, StateMachine
 from tqasync._controller.monitoring.monitor import Histories, Readings
 from tqasync._controller.sessions import Session
-from tqasync._net.channel import Channel, Socket
+from tqasync._net.channel import Channel
+from tqasync._net.frames import FrameSocket
 from tqasync._net.outages import OutagePolicy
 from tqasync._net.processes import has_exited, is_gone
 from tqasync._net.silence import PeerWatch
@@ -126,7 +127,7 @@ class ControllerDriver:
         self,
         hello: wire.Hello,
         welcome: wire.Welcome,
-        socket: Socket,
+        socket: FrameSocket,
         watch: PeerWatch,
         grace: OutagePolicy,
     ) -> None:
@@ -146,7 +147,7 @@ class ControllerDriver:
 
         async def exchange() -> None:
             greeting = replace(welcome, lineage=self._machine.ledger.lineage)
-            await socket.send_bytes(msgpack.encode(greeting))
+            socket.send(msgpack.encode(greeting))
             if await channel.exchange(socket, partial(self._run, session)):
                 grace.shorten(grace.least)
 

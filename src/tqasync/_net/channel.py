@@ -14,20 +14,18 @@ the messages of its frame, so whoever gets the messages never sees it.
 import asyncio
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from functools import partial
 from struct import Struct
-from typing import Any, Generic, TypeAlias, TypeVar
+from typing import Any, Generic, TypeVar
 
-from aiohttp import ClientWebSocketResponse, WSMsgType, web
 from msgspec import DecodeError, Raw, msgpack
 from xxhash import xxh3_64_intdigest
 
-from tqasync._async.tasks import eager_task
 from tqasync._limits import Limits
+from tqasync._net.frames import Frame, FrameSocket
 from tqasync._wire import Message, decode
 
 Incoming = TypeVar("Incoming", bound=Message)
-Socket: TypeAlias = ClientWebSocketResponse | web.WebSocketResponse
 
 _FRAME = 1 << 20  # small messages share a frame up to this, so that no frame takes long to handle
 _OVERHEAD = 80  # bytes that keeping a message takes
@@ -41,13 +39,8 @@ def max_frame_size(limits: Limits) -> int:
     return limits.max_message_size + _FRAME + 64
 
 
-@dataclass(slots=True)
-class _SocketState:
-    """A socket, and how many messages have been written to it or to those before it."""
-
-    socket: Socket
-    sent: int
-    writer: asyncio.Task[None] | None = None  # only while the socket is full, or closing
+class _DamagedPayload(Exception):
+    """The socket must be closed, so that the next one brings the payload again."""
 
 
 class Channel(Generic[Incoming]):
@@ -61,7 +54,8 @@ class Channel(Generic[Incoming]):
             tuple[int, int, list[incoming | memoryview]]
         )
         self._loop = asyncio.get_running_loop()
-        self._state: _SocketState | None = None
+        self._socket: FrameSocket | None = None
+        self._sent = 0  # how many messages have been written to that socket, or confirmed before it
         self._replying = self._write_scheduled = False
         self._outbox: list[Raw] = []
         self._received = 0
@@ -120,10 +114,12 @@ class Channel(Generic[Incoming]):
         return self.confirmed + len(self._outbox) - 1
 
     def flush(self) -> bool:
-        """Write all that is queued now. False if the socket is cut or full."""
+        """Write all that is queued now, and say whether the kernel has taken it all."""
         self._write()
-        state = self._state
-        return state is not None and state.sent >= self.confirmed + len(self._outbox)
+        return self._socket is not None and self._socket.has_written_all() and self._is_all_sent()
+
+    def _is_all_sent(self) -> bool:
+        return self._sent >= self.confirmed + len(self._outbox)
 
     def _enqueue(self, data: bytes | bytearray) -> None:
         self._outbox.append(Raw(data))
@@ -166,55 +162,57 @@ class Channel(Generic[Incoming]):
         self._finishing = True
         self._write_soon()
 
-    async def exchange(self, socket: Socket, deliver: Callable[[list[Incoming]], None]) -> bool:
-        """Exchange messages until the socket closes. True if the other end closed it on purpose."""
-        state = self._state = _SocketState(socket, self.confirmed)
+    async def exchange(
+        self, socket: FrameSocket, deliver: Callable[[list[Incoming]], None]
+    ) -> bool:
+        """Exchange messages until the socket closes. True if the other end closed it on purpose.
+
+        `deliver` is called from the event loop, once for all the frames that arrive together.
+        """
+        self._socket, self._sent, socket.on_drain = socket, self.confirmed, self._write
         try:
             self._write()
-            while (frame := await socket.receive()).type is WSMsgType.BINARY:
-                first, confirmed, messages = decode(self._decoder, frame.data)
+            return await socket.read(partial(self._receive, deliver))
+        except _DamagedPayload:
+            return False
+        finally:
+            if self._socket is socket:
+                self._socket = None
+
+    def _receive(self, deliver: Callable[[list[Incoming]], None], frames: list[Frame]) -> None:
+        arrived: list[Incoming] = []
+        try:
+            for frame in frames:
+                first, confirmed, messages = decode(self._decoder, frame)
                 newly_confirmed = confirmed - self.confirmed
                 if not (0 <= first <= self._received and 0 <= newly_confirmed <= len(self._outbox)):
                     raise DecodeError("a frame skips messages, or confirms some never sent")
                 if newly_confirmed:
                     self._confirm(confirmed)
                 del messages[: self._received - first]
-                received = self._received + len(messages)
-                if memoryview in map(type, messages) and not self._take_payloads(messages):
-                    return False
-                self._received, self._replying = received, True
-                deliver(messages)
-                del frame, messages  # a large one must not stay while the socket is quiet
-            if self._finishing and state.writer:
-                await asyncio.wait([state.writer])
-            return frame.type is WSMsgType.CLOSE
-        finally:
-            if self._state is state:
-                self._state = None
-            if state.writer:
-                state.writer.cancel()
-                await asyncio.wait([state.writer])
+                has_payloads = memoryview in map(type, messages)
+                arrived += self._take_payloads(messages) if has_payloads else messages
+                self._received += len(messages)
+        finally:  # the frames before a bad one count as received
+            self._replying = True
+            deliver(arrived)
 
-    def _take_payloads(self, messages: list[Any]) -> bool:
-        """Move a frame's payloads to `on_payload`. False, with none moved, if one is damaged.
-
-        The socket must then be closed, so that the next one brings the frame again.
-        """
-        payloads = [each for each in messages if type(each) is memoryview]
+    def _take_payloads(self, items: list[Any]) -> list[Incoming]:
+        """Give a frame's payloads to `on_payload` if all are intact, and return its messages."""
+        payloads = [each for each in items if type(each) is memoryview]
         for data in payloads:
             if xxh3_64_intdigest(data[_DIGEST_SIZE:]) != int.from_bytes(data[:_DIGEST_SIZE]):
                 if self._damaged_at == self._received:
                     raise DecodeError("a payload has failed its checksum twice")
                 self._damaged_at = self._received
-                return False
+                raise _DamagedPayload
         if self.on_payload:
             for data in payloads:
                 self.on_payload(data[_DIGEST_SIZE:])
-        messages[:] = [each for each in messages if type(each) is not memoryview]
-        return True
+        return [each for each in items if type(each) is not memoryview]
 
     def _write_soon(self) -> None:
-        if self._state and not self._write_scheduled:
+        if self._socket and not self._write_scheduled:
             self._write_scheduled = True
             with suppress(RuntimeError):  # the loop is closed, and the socket with it
                 self._loop.call_soon(self._write_scheduled_frames)
@@ -224,36 +222,22 @@ class Channel(Generic[Incoming]):
         self._write()
 
     def _write(self) -> None:
-        # One writer at a time: aiohttp fails all concurrent senders when one is cancelled.
-        state = self._state
-        if state and (state.writer is None or state.writer.done()):
-            self._replying = False
-            if self._finishing:
-                state.writer = asyncio.create_task(self._write_and_close(state))
-            else:
-                state.writer = eager_task(self._write_frames(state))
+        if (socket := self._socket) is None:
+            return
+        while not socket.is_full:
+            first = max(self._sent, self.confirmed)
+            if not (items := self._frame_from(first - self.confirmed)):
+                if self._finishing:
+                    self._socket = None
+                    socket.close_soon()
+                return
+            self._sent, self._replying = first + len(items), False
+            received = self._committed if self._confirm_after_commit else self._received
+            socket.send(msgpack.encode((first, received, items)))
 
-    async def _write_frames(self, state: _SocketState) -> None:
-        try:
-            while messages := self._frame_from(first := max(state.sent, self.confirmed)):
-                state.sent = first + len(messages)
-                received = self._committed if self._confirm_after_commit else self._received
-                await state.socket.send_bytes(msgpack.encode((first, received, messages)))
-        except ConnectionError:
-            pass  # `exchange` notices too
-        if self._finishing:
-            self._write_soon()
-
-    async def _write_and_close(self, state: _SocketState) -> None:
-        await self._write_frames(state)
-        if self._state is state:
-            self._state = None
-        with suppress(ConnectionError):
-            await state.socket.close()
-
-    def _frame_from(self, first: int) -> list[Raw]:
-        """The messages from this number on that fit in a frame. A larger one goes alone."""
-        outbox, start = self._outbox, first - self.confirmed
+    def _frame_from(self, start: int) -> list[Raw]:
+        """What fits in a frame, from this index of the outbox on. A larger message goes alone."""
+        outbox = self._outbox
         if self.backlog <= _FRAME or start >= len(outbox):
             return outbox[start:]
         stop, size = start + 1, len(outbox[start])

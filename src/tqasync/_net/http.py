@@ -174,13 +174,10 @@ class Dialer:
     bad_request: str = ""
     """What it means if the controller answers HTTP 400, on a route that can."""
 
-    _watch: PeerWatch = field(default_factory=PeerWatch, init=False)  # of the latest socket
-    _transport: asyncio.Transport | None = field(default=None, init=False)
+    transport: asyncio.Transport | None = field(default=None, init=False)
+    """That of the latest socket."""
 
-    def has_written_all(self) -> bool:
-        """Whether the latest socket is open, and the kernel has all that was written to it."""
-        transport = self._transport
-        return not (not transport or transport.is_closing() or transport.get_write_buffer_size())
+    _watch: PeerWatch = field(default_factory=PeerWatch, init=False)  # of that transport
 
     async def dial(
         self,
@@ -225,7 +222,7 @@ class Dialer:
                     max_msg_size=0,
                     timeout=aiohttp.ClientWSTimeout(ws_close=self.close_timeout),
                 )
-                self._watch, self._transport = _peer_watch.get() or PeerWatch(), _transport.get()
+                self._watch, self.transport = _peer_watch.get() or PeerWatch(), _transport.get()
                 try:
                     if handshake:
                         await handshake(websocket)

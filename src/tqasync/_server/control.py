@@ -4,13 +4,14 @@ import logging
 import re
 from contextlib import suppress
 
-from aiohttp import WSCloseCode, WSMsgType, web
+from aiohttp import WSCloseCode, web
 from msgspec import DecodeError, msgpack
 
 from tqasync import _wire as wire
 from tqasync._controller.driver import ControllerDriver
 from tqasync._limits import Limits
 from tqasync._net.channel import max_frame_size
+from tqasync._net.frames import FrameSocket
 from tqasync._net.silence import PeerWatch, watch_peer
 from tqasync._settings import Settings
 from tqasync.errors import ConfigError, Disconnected, Error
@@ -30,19 +31,18 @@ def control_route(
         await socket.prepare(request)
         with suppress(ConnectionError):
             try:
-                await handshake(socket, watch_peer(request))
+                await handshake(
+                    FrameSocket(socket, request.transport, max_size), watch_peer(request)
+                )
             except DecodeError as error:
                 logger.warning("closed a connection from %s: %s", request.remote, error)
                 await socket.close(code=WSCloseCode.UNSUPPORTED_DATA)  # so that it is not resent
         return socket
 
-    async def handshake(socket: web.WebSocketResponse, watch: PeerWatch) -> None:
-        first = await socket.receive()
-        if first.type is not WSMsgType.BINARY:
-            return
-        hello = wire.decode_as(wire.Hello, first.data)
+    async def handshake(socket: FrameSocket, watch: PeerWatch) -> None:
+        hello = wire.decode_as(wire.Hello, await socket.receive())
         if refusal := _check_hello(driver, hello, welcome.limits):
-            await socket.send_bytes(msgpack.encode(wire.Refusal(wire.ErrorInfo.of(refusal))))
+            socket.send(msgpack.encode(wire.Refusal(wire.ErrorInfo.of(refusal))))
         else:
             await driver.serve(
                 hello, welcome, socket, watch, settings.grace_policy(hello.process_id)

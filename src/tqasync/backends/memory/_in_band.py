@@ -98,7 +98,7 @@ class InBandLink:
         if kind == Kind.LEND:
             self._slab, self._is_borrowing = LentSlab(self._unit, start, size, stamp), False
         elif kind == Kind.PUSH:
-            self._keep(wire.decode(_BLOBS, bytes(payload[PREFIX.size :])))
+            self._keep(wire.decode(_BLOBS, payload[PREFIX.size :]))
         else:
             raise DecodeError(f"a payload is of the unknown kind {kind}")
 

@@ -1,0 +1,109 @@
+"""The control socket's frames: however they are cut up, and whatever comes after them."""
+
+import asyncio
+import select
+import socket
+import struct
+from contextlib import asynccontextmanager
+
+import pytest
+from aiohttp import web
+
+import tqasync
+from tests.proxy import proxy_to
+from tqasync import _wire as wire
+from tqasync._net import http
+from tqasync._net.address import Address
+from tqasync._net.frames import FrameSocket
+
+FRAMES = [bytes([n]) * size for n, size in enumerate([0, 1, 125, 126, 65_535, 65_536])]
+
+
+@asynccontextmanager
+async def socket_pair():
+    """Yield a client's socket and a server's."""
+    accepted, done = asyncio.Future(), asyncio.Event()
+
+    async def accept(request):
+        websocket = web.WebSocketResponse(timeout=0)
+        await websocket.prepare(request)
+        accepted.set_result(FrameSocket(websocket, request.transport))
+        await done.wait()
+        return websocket
+
+    app = web.Application()
+    app.add_routes([web.get("/", accept)])
+    runner = web.AppRunner(app)
+    await runner.setup()
+    await web.TCPSite(runner, "127.0.0.1", 0).start()
+    try:
+        async with http.open_session(10) as session:
+            dialer = http.Dialer(session, Address(*runner.addresses[0], "token"), close_timeout=0)
+            async with await dialer.dial("/", None) as websocket:
+                yield FrameSocket(websocket, dialer.transport), await accepted
+    finally:
+        done.set()
+        await runner.cleanup()
+
+
+async def all_frames(receiver):
+    frames = []
+    await receiver.read(lambda some: frames.extend(map(bytes, some)))
+    return frames
+
+
+@pytest.mark.parametrize("piece", [1, 7, 100_000])
+@pytest.mark.parametrize("to_server", [True, False])
+async def test_frames_arrive_whole_however_the_stream_is_cut(monkeypatch, piece, to_server):
+    async with socket_pair() as pair:
+        (sender, receiver), written = pair if to_server else pair[::-1], bytearray()
+        with monkeypatch.context() as patch:
+            patch.setattr(sender._transport, "write", written.extend)
+            for frame in FRAMES:
+                sender.send(frame)
+        for at in range(0, len(written), piece):
+            receiver.data_received(bytes(written[at : at + piece]))
+        sender._transport.close()
+        assert await all_frames(receiver) == FRAMES
+
+
+async def test_frames_keep_their_order_around_a_ping_and_a_mask():
+    async with socket_pair() as (client, server):
+        client.send(b"first")
+        await client.websocket.ping()
+        await client.websocket.send_bytes(b"masked")
+        client.send(b"last")
+        client.close_soon()
+        frames, _ = await asyncio.gather(all_frames(server), all_frames(client))
+        assert frames == [b"first", b"masked", b"last"]
+
+
+async def test_what_a_killed_peer_sent_is_read_though_a_write_meets_its_reset_first():
+    async with socket_pair() as (client, server):
+        client.send(b"ack")
+        theirs, ours = (end._transport.get_extra_info("socket") for end in (client, server))
+        server._transport.pause_reading()
+        theirs.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+        client._transport.abort()
+        await asyncio.sleep(0)
+        reset = select.poll()
+        reset.register(ours, select.POLLHUP)
+        reset.poll()
+        server.send(b"offer")
+        assert await all_frames(server) == [b"ack"]
+
+
+async def test_a_flushed_message_needs_no_event_loop_and_a_drained_one_outlasts_a_cut(tq):
+    async with proxy_to(tq.address) as proxy, tqasync.connect(proxy.address) as client:
+        connection = tq._client.connection
+        connection.send(None, wire.SetVersion, "p", 1)
+        assert connection.flush()
+        with tqasync.sync.connect(tq.address) as blocking:
+            assert blocking.wait_version("p", 1) == 1
+
+        connection = client._client.connection
+        connection._socket._transport.abort()
+        connection.send(None, wire.SetVersion, "p", 2)
+        assert not connection.flush()
+        await connection.drain(None)
+        assert (await tq.status()).partitions["p"].version == 2

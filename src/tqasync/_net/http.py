@@ -109,19 +109,21 @@ async def post(
     path: str,
     body: Any = None,
     connect_within: float | None = None,
+    length: int | None = None,
 ) -> AsyncIterator[aiohttp.ClientResponse]:
     """Make a request, and turn its failures into tqasync's. aiohttp never resends a POST.
 
-    `connect_within` can shorten the session's timeout for connecting.
+    `connect_within` can shorten the session's timeout for connecting. `length` is that of a streamed
+    body, which spares both ends the copies of a chunked one.
     """
     timeout = session.timeout
     if connect_within and connect_within < (timeout.sock_connect or 0):
         timeout = aiohttp.ClientTimeout(sock_connect=connect_within)
     with translate_errors(address, timeout.sock_connect or 0):
-        url = address.url(path)
-        async with session.post(
-            url, data=body, timeout=timeout, **credentials(address)
-        ) as response:
+        url, how = address.url(path), credentials(address)
+        if length is not None:
+            how["headers"] = how["headers"] | {"Content-Length": str(length)}
+        async with session.post(url, data=body, timeout=timeout, **how) as response:
             if not response.ok:
                 kinds = {status: kind for kind, status in STATUSES.items()}
                 raise kinds.get(response.status, Disconnected)(await response.text())

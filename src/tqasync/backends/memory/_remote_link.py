@@ -20,6 +20,7 @@ from tqasync._net.pipelining import PipelineClient
 from tqasync._wire import decode_as
 from tqasync.backends.memory._arena import LARGE, footprint
 from tqasync.backends.memory._protocol import (
+    DIGEST_SIZE,
     MAX_SMALL_GET,
     MAX_SMALL_REQUEST,
     SmallGet,
@@ -90,7 +91,9 @@ class RemoteLink:
         if size > LARGE and not overcommit and footprint(size) > await self._room(within):
             raise unit_full(size)
         path = f"/blobs/put?writer={self._writer}&size={size}&overdraw={overcommit:d}&key={key}"
-        async with self._request(path, with_digest(buffers), within) as response:
+        async with self._request(
+            path, with_digest(buffers), within, size + DIGEST_SIZE
+        ) as response:
             return await response.text()
 
     async def get(self, reads: Sequence[Read]) -> None:

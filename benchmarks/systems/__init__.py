@@ -17,9 +17,11 @@ from benchmarks.worker import Worker
 
 BULK = ("dense", "mixed")
 SMALL = ("rollout1", "rollout64", "wake", "backlog")
+# A peer has no writer, so this repeats its `rollout1`, which only a quick one has the time for.
+BUFFERED = ("rollout1_writer",)
 # These run between two network namespaces, and all others on one host.
 ON_LINK = ("multimodal",)
-ON_ONE_HOST = (*BULK, *SMALL)
+ON_ONE_HOST = (*BULK, *SMALL, *BUFFERED)
 
 
 @dataclass
@@ -67,7 +69,7 @@ SYSTEMS = {
     "ray-read-only": SystemSpec(lambda resources: RayStore(resources.ray, owned=False), BULK),
     # A plain queue hands on whole messages, so it has no backlog of rows to choose a batch from.
     "torch-queue": SystemSpec(lambda resources: TorchQueue(), {*BULK, *SMALL} - {"backlog"}),
-    "redis-streams": SystemSpec(lambda resources: RedisStreams(), SMALL),
+    "redis-streams": SystemSpec(lambda resources: RedisStreams(), (*SMALL, *BUFFERED)),
     "tqasync": SystemSpec(lambda resources: Tqasync(resources.storage), ON_ONE_HOST),
     "tqasync-hosts": SystemSpec(_between_hosts, (*ON_ONE_HOST, *ON_LINK)),
     "tqasync-views": SystemSpec(

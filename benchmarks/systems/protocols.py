@@ -1,8 +1,8 @@
 """The protocols that a system implements in order to be measured."""
 
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import AbstractAsyncContextManager, AbstractContextManager
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 from tensordict import TensorDict
 
@@ -27,6 +27,18 @@ class Client(Protocol):
 
     async def delete(self, partition: str) -> None:
         """Free the partition and all that it holds."""
+
+
+# Adds rows to one partition.
+Put = Callable[[TensorDict], Awaitable[object]]
+
+
+@runtime_checkable
+class SupportsWriter(Protocol):
+    """A client that can buffer puts."""
+
+    def writer(self, partition: str) -> AbstractAsyncContextManager[Put]:
+        """A put that returns once the rows are copied. Leaving the block waits for their commit."""
 
 
 # Opens a client. It is called in another process, so it must be picklable.

@@ -14,7 +14,7 @@ import tqasync
 from benchmarks.controller import serve, unit
 from benchmarks.link import Link
 from benchmarks.redis_server import redis_server
-from benchmarks.systems.protocols import Client, Connect
+from benchmarks.systems.protocols import Client, Connect, Put
 
 TASK = "train"
 BETWEEN_HOSTS = "tqasync between hosts"
@@ -92,6 +92,11 @@ class _Client:
 
     async def put(self, partition: str, rows: TensorDict) -> None:
         await self.queue.put(partition, rows)
+
+    @asynccontextmanager
+    async def writer(self, partition: str) -> AsyncIterator[Put]:
+        async with self.queue.writer(partition) as writer:
+            yield writer.put
 
     @asynccontextmanager
     async def read(

@@ -11,6 +11,7 @@ WORKLOADS: dict[str, Workload] = {
     "dense": Bulk(dense=9),
     "mixed": Bulk(dense=3, ragged=3, text=3),
     "rollout1": Rollout(tasks=1),
+    "rollout1_writer": Rollout(tasks=1, buffered=True),
     "rollout64": Rollout(tasks=64),
     "wake": Wake(),
     "backlog": Backlog(),

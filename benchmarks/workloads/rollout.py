@@ -2,12 +2,15 @@
 
 import asyncio
 from collections.abc import Iterator
+from contextlib import AbstractAsyncContextManager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from time import perf_counter
 
 from benchmarks.checksum import digests, verify
 from benchmarks.limits import RoundTrip
 from benchmarks.pair import Pair, Side
+from benchmarks.systems.protocols import Client, Put, SupportsWriter
 from benchmarks.worker import gather
 from benchmarks.workloads.protocols import Unit
 from benchmarks.workloads.samples import FIELDS, RAGGED, samples
@@ -20,45 +23,55 @@ WARM_UP_ROWS = 512
 
 @dataclass(frozen=True)
 class Rollout:
-    """Rows per second, from the first put until the last batch is consumed."""
+    """Rows per second, from the first put until the last batch is consumed.
+
+    If `buffered`, a system that has a writer puts through that, and any other as it always does.
+    """
 
     tasks: int
+    buffered: bool = False
 
     unit = Unit.ROWS_PER_SECOND
 
     @property
     def limit(self) -> RoundTrip:
-        return RoundTrip(rounds=ROWS // 4 // self.tasks, together=self.tasks)
+        together = BATCH_SIZE if self.buffered else self.tasks
+        return RoundTrip(rounds=ROWS // 4 // together, together=together)
 
     def measure(self, pair: Pair, runs: int) -> Iterator[float]:
         for seed in range(runs):
             count = ROWS if seed else WARM_UP_ROWS
             with pair.partition(f"rollout-{seed}", RAGGED) as partition:
                 (started, sent), (finished, received) = gather(
-                    pair.producer.start(_produce, partition, count, seed, self.tasks),
+                    pair.producer.start(self._produce, partition, count, seed),
                     pair.consumer.start(_drain, partition, count),
                 )
             verify(sent, received)
             # The processes of one host share this clock.
             yield count / (finished - started)
 
+    async def _produce(
+        self, side: Side, partition: str, count: int, seed: int
+    ) -> tuple[float, list[int]]:
+        rows = samples(count, seed)
+        unsent = iter(rows.values())
 
-async def _produce(
-    side: Side, partition: str, count: int, seed: int, tasks: int
-) -> tuple[float, list[int]]:
-    rows = samples(count, seed)
-    unsent = iter(rows.values())
+        async def put_one_after_another(put: Put) -> None:
+            for row in unsent:
+                await put(row)
 
-    async def put_one_after_another() -> None:
-        for row in unsent:
-            await side.client.put(partition, row)
+        await side.wait_for_peer()
+        started = perf_counter()
+        async with self._open(side.client, partition) as put:
+            await asyncio.gather(*(put_one_after_another(put) for _ in range(self.tasks)))
+        # Returning frees the rows, which would compete with the consumer's last batch.
+        await side.wait_for_peer()
+        return started, list(rows)
 
-    await side.wait_for_peer()
-    started = perf_counter()
-    await asyncio.gather(*(put_one_after_another() for _ in range(tasks)))
-    # Returning frees the rows, which would compete with the consumer's last batch.
-    await side.wait_for_peer()
-    return started, list(rows)
+    def _open(self, client: Client, partition: str) -> AbstractAsyncContextManager[Put]:
+        if self.buffered and isinstance(client, SupportsWriter):
+            return client.writer(partition)
+        return nullcontext(partial(client.put, partition))
 
 
 async def _drain(side: Side, partition: str, count: int) -> tuple[float, list[int]]:

@@ -15,6 +15,7 @@ from tqasync._async.threads import ThreadPool
 from tqasync._client.fetch.buffers import BufferPool
 from tqasync._client.fetch.reader import BatchReader
 from tqasync._client.fetch.storage import StorageClient
+from tqasync._codec.attachments import end_of_attachments
 from tqasync._codec.column_encoder import WriteKind
 from tqasync._codec.encode import Encoder, add_checksums, lay_out
 from tqasync._codec.objects import ObjectCodec
@@ -30,6 +31,7 @@ OBJECTS = [
     frozenset("a"), {"k": [1, {"n": None}]}, {(1, 2): 3}, torch.ones(2, 3, dtype=torch.bfloat16),
     torch.zeros(0), np.arange(6).reshape(2, 3), np.float32(2), np.array(["a", None]),
     np.array(["ab", "c"]), Image.new("RGB", (2, 1)), Image.new("P", (1, 2), "red"),
+    {"pixels": torch.ones(4096), "file": bytes(16385)}, np.ones(2048), Image.new("L", (128, 128)),
 ]  # fmt: skip
 
 
@@ -55,8 +57,9 @@ def run(rng):
     how = rng.choice(["values", "values", "values", "bytes", "cells", "types"])
     if how == "values":  # beneath a valid checksum
         objects, row = encoded.columns["object"], rng.randrange(rows)
-        objects.buffers[row] = memoryview(_mutated_object(rng, bytes(objects.buffers[row])))
-        objects.sizes[row] = len(objects.buffers[row])
+        values = [b"".join(pieces) for pieces in objects.cut(range(rows + 1))]
+        values[row] = _mutated_object(rng, values[row])
+        objects.buffers, objects.sizes = list(map(memoryview, values)), list(map(len, values))
     [draft], cells = lay_out(encoded, 1 << 20)
     blob = whole = b"".join(draft.buffers)
     if checked := rng.random() < 0.5:
@@ -88,6 +91,10 @@ def run(rng):
 
 
 def _mutated_object(rng, data):
+    if (end := end_of_attachments(memoryview(data))) and rng.random() < 0.8:
+        return data[:end] + mutation.of_encoded(rng, data[end:], DTYPES + ARRAY_TYPES * 3)
+    if end:
+        return mutation.of_bytes(rng, data[:16]) + data[16:]
     if data.startswith(b"\xff"):
         return b"\xff" + mutation.of_encoded(rng, data[1:], DTYPES + ARRAY_TYPES * 3)
     return mutation.of_bytes(rng, data)

@@ -59,7 +59,10 @@ def item_bytes(field: Field) -> int:
 
 
 class EncodedColumn(Struct, gc=False):
-    """A column's bytes: one buffer for all rows, or one for each. `sizes` is None if dense."""
+    """A column's bytes: one buffer for all rows, or one for each. `sizes` is None if dense.
+
+    An object with attachments takes several buffers.
+    """
 
     field: Field
     buffers: list[memoryview]
@@ -69,6 +72,9 @@ class EncodedColumn(Struct, gc=False):
     def cut(self, bounds: Sequence[int]) -> list[list[memoryview]]:
         """The bytes of the rows between each bound and the next."""
         if len(self.buffers) != 1:
+            if self.sizes is not None and len(self.buffers) > len(self.sizes):
+                firsts = _first_buffers(self.buffers, self.sizes)
+                bounds = [firsts[row] for row in bounds]
             return [self.buffers[start:stop] for start, stop in pairwise(bounds)]
         if self.sizes is not None:
             starts = [0, *accumulate(self.sizes)]
@@ -84,6 +90,17 @@ class EncodedColumn(Struct, gc=False):
         for row, (data,), size in zip(own, pieces, own_sizes, strict=True):
             buffers[row], sizes[row] = data, size
         return replace(self, buffers=buffers, sizes=sizes)
+
+
+def _first_buffers(buffers: list[memoryview], sizes: list[int]) -> list[int]:
+    """The index of the first buffer of each object that has these sizes, and then their number."""
+    firsts, index = [0], 0
+    for size in sizes:
+        left = size - len(buffers[index])
+        while left:
+            left -= len(buffers[index := index + 1])
+        firsts.append(index := index + 1)
+    return firsts
 
 
 class WriteKind(NamedTuple):
@@ -288,8 +305,11 @@ class ColumnEncoder:
             values = values.unbind()
         elif is_inferred and isinstance(values, np.ndarray | RaggedColumn):
             values = values.tolist()  # as the source gives a batch that has a null
-        buffers = list(map(self._objects.encode, values))
-        return EncodedColumn(OBJECTS, buffers, list(map(len, buffers)), inference)
+        buffers, sizes = [], []
+        for pieces in map(self._objects.encode, values):
+            buffers += pieces
+            sizes.append(sum(map(len, pieces)))
+        return EncodedColumn(OBJECTS, buffers, sizes, inference)
 
     # Refusals
 

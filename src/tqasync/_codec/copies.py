@@ -117,9 +117,9 @@ class ColumnCopier:
 
     def _object(self, value: Any) -> Any:
         """Copy a value as a reader would get it, which works for all that can be stored."""
-        data = self._objects.encode(value)
-        self._count(len(data) + _ARRAY_BYTES)
-        return self._objects.decode(data)
+        pieces = self._objects.encode(value)
+        self._count(sum(map(len, pieces)) + _ARRAY_BYTES)
+        return self._objects.decode(memoryview(bytearray().join(pieces)))
 
     def _count(self, nbytes: int) -> None:
         self.nbytes += nbytes

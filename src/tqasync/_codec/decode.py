@@ -19,7 +19,7 @@ from tqasync._codec.jagged import JaggedBuilder
 from tqasync._codec.numbers import as_numbers, round_to
 from tqasync._codec.objects import ObjectCodec
 from tqasync._codec.tensordict_private import unchecked_tensordict
-from tqasync._codec.tensors import torch_dtype, unmovable
+from tqasync._codec.tensors import flat_tensor, torch_dtype, unmovable
 from tqasync._schema import OBJECTS, Field, are_flat, field_path, parents_of, show_field
 from tqasync._wire import BLOB, CELL_WORDS, CHECK, OFFSET, SIZE, Cells, Layout, MixedField
 from tqasync.errors import ConfigError, DataLost
@@ -27,13 +27,16 @@ from tqasync.protocols import Read, Span
 
 _MANY_ROWS = 256
 
+_LARGE_OBJECT_BYTES = 512 << 10
+"""From this size on an object is read into memory of its own, which its arrays then keep."""
+
 _cached_item_bytes = lru_cache(1024)(item_bytes)
 
 _MAX_ITEMS = 2**44  # in one value: no memory holds them
 
 
 class _Part(NamedTuple):
-    """The rows of a batch that have one stored type, where a field has several."""
+    """Some rows of a field that is read in parts: those of one stored type, or a large object."""
 
     rows: list[int]
     field: Field  # in which they are to come
@@ -92,8 +95,9 @@ class ColumnRead:
         ]
 
     def values(self) -> Iterator[memoryview]:
-        memory, width = self.memory, self._width
-        bounds = pairwise(accumulate(self.sizes, initial=0))
+        """The bytes of each value. Those that share their memory with others are read-only."""
+        memory = self.memory if len(self.sizes) == 1 else self.memory.toreadonly()
+        width, bounds = self._width, pairwise(accumulate(self.sizes, initial=0))
         return (memory[start * width : stop * width] for start, stop in bounds)
 
     def damaged_rows(self) -> list[int]:
@@ -132,32 +136,40 @@ class ColumnRead:
 
 
 def column_reads_of(layout: Layout, start: int, stop: int) -> list[ColumnRead]:
-    """The reads of the layout's rows from `start` to `stop`: one for each field and stored type."""
+    """Plan the reads of the layout's rows from `start` to `stop`.
+
+    There is one for each field and stored type, and one for each large object.
+    """
     step = CELL_WORDS * len(layout.fields)
     words = memoryview(layout.cells).cast("I")[start * step : stop * step]
     reads: list[ColumnRead] = []
     for index, (name, field) in enumerate(layout.fields.items()):
-        if name in layout.mixed:
+        own, mixed = words[CELL_WORDS * index :], layout.mixed.get(name)
+        has_large = field.kind == "object" and max(own[SIZE::step]) >= _LARGE_OBJECT_BYTES
+        if mixed or has_large:
             cells = np.asarray(words).reshape(-1, len(layout.fields), CELL_WORDS)[:, index]
-            reads += _partial_reads(name, field, cells, layout.mixed[name], layout.blobs)
+            reads += _partial_reads(name, field, cells, mixed, layout.blobs)
         else:
-            reads.append(ColumnRead(name, field, words[CELL_WORDS * index :], step, layout.blobs))
+            reads.append(ColumnRead(name, field, own, step, layout.blobs))
     return reads
 
 
 def _partial_reads(
-    name: str, field: Field, cells: Cells, mixed: MixedField, blobs: Mapping[int, str]
+    name: str, field: Field, cells: Cells, mixed: MixedField | None, blobs: Mapping[int, str]
 ) -> Iterator[ColumnRead]:
-    rows_by_type: dict[Field | None, list[int]] = {}
-    for row, blob in enumerate(cells[:, BLOB].tolist()):
-        stored = mixed.stored.get(blob, field) if blob or field != OBJECTS else None
-        rows_by_type.setdefault(stored, []).append(row)
-    for stored, rows in rows_by_type.items():
+    parts: dict[tuple[Field | None, int | None], list[int]] = {}
+    for row, (blob, size) in enumerate(cells[:, [BLOB, SIZE]].tolist()):
+        stored: Field | None = field
+        if mixed:
+            stored = mixed.stored.get(blob, field) if blob or field != OBJECTS else None
+        is_large = size >= _LARGE_OBJECT_BYTES and stored == OBJECTS
+        parts.setdefault((stored, row if is_large else None), []).append(row)
+    for (stored, _), rows in parts.items():
         own = cells[rows]
         if not stored or stored.kind == "dense":
             own[:, SIZE] = bool(stored)  # and not a length, if the field has become ragged
         read = ColumnRead(name, stored or OBJECTS, own.reshape(-1).data, CELL_WORDS, blobs)
-        read.part = _Part(rows, field, mixed.has_tensors, stored is not None)
+        read.part = _Part(rows, field, bool(mixed and mixed.has_tensors), stored is not None)
         yield read
 
 
@@ -256,10 +268,7 @@ def rows_with_bad_cells(layout: Layout, cells: Cells) -> list[int]:
 def _flat(column: ColumnRead) -> torch.Tensor:
     if column.pinned is not None:
         return column.pinned
-    dtype = torch_dtype(column.field.dtype)
-    if not column.nbytes:
-        return torch.empty(0, dtype=dtype, device="cpu")
-    return torch.frombuffer(column.memory, dtype=dtype)
+    return flat_tensor(column.memory, torch_dtype(column.field.dtype))
 
 
 def _stack(values: Iterable[Any]) -> NonTensorStack:

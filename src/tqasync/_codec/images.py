@@ -19,7 +19,7 @@ class ImageParts(NamedTuple):
     mode: str
     width: int
     height: int
-    pixels: bytes
+    pixels: bytes | memoryview
     palette_mode: str | None
     palette: bytes
     info: dict[Any, Any]
@@ -73,7 +73,9 @@ def image_of(parts: ImageParts) -> "Image":
         raise ConfigError("holds images, which need Pillow: pip install pillow") from None
     if (parts.width + 7) // 8 * parts.height > len(parts.pixels):  # before memory is taken for them
         raise ValueError("an image has fewer bytes than its pixels need")
-    image = Image.frombytes(parts.mode, (parts.width, parts.height), parts.pixels)
+    image = Image.new(parts.mode, (parts.width, parts.height), None)  # which is not cleared first
+    if parts.width and parts.height:
+        image.frombytes(parts.pixels)
     if parts.palette_mode:
         image.putpalette(parts.palette, parts.palette_mode)
     image.info, image.format = dict(parts.info), parts.format

@@ -81,6 +81,13 @@ def unmovable(dtype: str, advice: str) -> str:
     return f"is {dtype}, whose items torch cannot move: {advice} as torch.uint8"
 
 
+def flat_tensor(memory: memoryview, dtype: torch.dtype) -> torch.Tensor:
+    """A tensor with one axis, whose items are these bytes and which keeps them alive."""
+    if not memory:
+        return torch.empty(0, dtype=dtype, device="cpu")
+    return torch.frombuffer(memory, dtype=dtype)
+
+
 def allocate(count: int, dtype: torch.dtype, *, pinned: bool) -> tuple[torch.Tensor, memoryview]:
     """A flat tensor that owns its memory, and that memory as bytes."""
     if pinned or not count:

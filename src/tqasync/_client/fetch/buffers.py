@@ -25,6 +25,7 @@ class BufferPool:
     def __init__(self, limit: int = _MAX_IDLE_BYTES) -> None:
         self._limit = min(limit, _MAX_IDLE_BYTES)
         self._idle: dict[mmap.mmap, int] = {}
+        self._top_of_heap: object = None
 
     def take(self, nbytes: int) -> memoryview:
         """Return uninitialized bytes, which are the caller's until their last view has gone."""
@@ -35,9 +36,18 @@ class BufferPool:
         weakref.finalize(array, self._recycle, block).atexit = False
         return array.data
 
+    def retain_heap(self, nbytes: int, largest: int) -> None:
+        """Have malloc reuse the memory of the objects that this thread has just made.
+
+        They have `nbytes` in all, and `largest` in one. A string or an image cannot lie in a
+        block. But the C library shrinks its heap only from the top, so one allocation that follows
+        them, and is never touched, keeps their pages for the next batch.
+        """
+        self._top_of_heap = np.empty(largest, np.uint8) if nbytes <= self._limit else None
+
     def close(self) -> None:
         """Free the idle blocks now, and each of the others when its batch goes."""
-        self._limit = 0
+        self._limit, self._top_of_heap = 0, None
         self._idle.clear()
 
     def _reuse(self, nbytes: int) -> mmap.mmap | None:

@@ -125,7 +125,7 @@ class BatchReader:
             await self._fill(rows, reads + _storage_reads(others))
             if decoding.decode_cost(column_reads, pad) < _INLINE_BYTES:
                 return self._build(rows, plan, pad)
-            return await self._threads.run(self._build, rows, plan, pad)
+            return await self._threads.run(self._build_large, rows, plan, pad)
         except Error:
             raise
         except Exception as error:
@@ -191,6 +191,14 @@ class BatchReader:
         except DataLost as error:
             damaged = rows_where(lambda column: decoding.undecodable_rows(column, self._objects))
             raise rows.lost(damaged, str(error)) from error
+
+    def _build_large(self, rows: _Rows, plan: _Plan, pad: Mapping[str, Any]) -> list[TensorDict]:
+        """`_build`, after which the heap keeps the memory of the objects for the next ones."""
+        batches = self._build(rows, plan, pad)
+        if objects := [read for _, reads in plan for read in reads if read.field.kind == "object"]:
+            largest = max(max(read.sizes) for read in objects)
+            self._buffers.retain_heap(sum(read.nbytes for read in objects), largest)
+        return batches
 
     def _decode(self, plan: _Plan, pad: Mapping[str, Any]) -> list[TensorDict]:
         objects, jagged = self._objects, self._jagged

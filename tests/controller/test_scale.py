@@ -112,12 +112,14 @@ def test_a_large_clear_holds_up_no_other_partition_that_was_just_cleared(rows):
 
 
 @pytest.mark.parametrize("restart_after", [None, 0, 3])
-def test_a_stream_gets_no_row_of_a_clear_that_is_under_way(restart_after):
+@pytest.mark.parametrize("by_id", [False, True])
+def test_a_stream_gets_no_row_of_a_clear_that_is_under_way(restart_after, by_id):
     driver = Driver()
     client = driver.connect()
-    client.put("p", numbered(MANY))
+    ids = client.put("p", numbered(MANY))
     stream = client.join(TASK, wire.TaskConfig(("x",), 2), prefetch=0)
-    client.call(wire.Clear, "p")
+    for cleared in (ids[:1:-1], ids[:2]) if by_id else [None]:
+        client.call(wire.Clear, "p", cleared and wire.pack_ids(cleared))
     client.put("p", numbered(2, MANY))
     stream.ask()
     if restart_after is not None:

@@ -6,18 +6,19 @@ from dataclasses import dataclass
 from itertools import chain
 
 import numpy as np
-from numpy.typing import NDArray
 
 from tqasync._controller.feed_interface import changed_recipe, changed_rows, feed_conflict
 from tqasync._controller.scheduling.sampler_host import CheckedSampler, TaskFault
 from tqasync._controller.state import Ledger, Mask, Partition, Slots, facts
 from tqasync._controller.state.groups import GroupRecord
-from tqasync._controller.state.incremental_work import SlicedWork, slices
+from tqasync._controller.state.incremental_work import SLICE, SlicedWork, slices
 from tqasync._controller.state.task import LEASED, READY, SETTLED, WAITING, RowChanges, Task
 from tqasync._formatting import abbreviate, show_rows
 from tqasync._schema import show_field
 from tqasync._wire import Watermark
 from tqasync.protocols import Ids
+
+_REMOVED_AT_ONCE = 8 * SLICE  # rows: more than `IncrementalWork.start` gets through
 
 
 class VersionIndex:
@@ -101,21 +102,39 @@ class ReadinessTracker:
 
         The table will leave its arrays as they are now.
         """
-        table, task, changes = self._table, self._task, self._changes
-
-        def tell(ids: Ids, alive: Mask, states: NDArray[np.uint8]) -> SlicedWork:
-            self.clears += 1
-            for part in slices(len(ids)):
-                changes.cleared.append(ids[part][alive[part] & (states[part] == READY)])
-                self._ledger.dirty[task.key[0]] = None
-                yield
-            self.clears -= 1
-            self._ledger.dirty[task.key[0]] = None
-
+        table, task = self._table, self._task
         if task.count(READY):
             self._ledger.note(facts.SamplerNotified(task.key, "empty", np.empty(0, np.int64)))
-            work = tell(table.ids[: table.end], table.alive, task.states)
-            self._ledger.pending_work.start(work, self._partition.name)
+            ids, alive, states = table.ids, table.alive, task.states
+            self._remove_in_slices(
+                ids[part][alive[part] & (states[part] == READY)] for part in slices(table.end)
+            )
+
+    def _remove(self, ids: Ids) -> None:
+        """Tell the sampler that these rows are gone: in slices, if they are many and it can wait.
+
+        A restart would lose any other change that waited for the slices to end.
+        """
+        if self.clears or (len(ids) > _REMOVED_AT_ONCE and self.only_queues_rows):
+            self._ledger.note(facts.SamplerNotified(self._task.key, "remove", ids))
+            self._remove_in_slices(ids[part] for part in slices(len(ids)))
+        else:
+            self.sampler.remove(ids)
+
+    def _remove_in_slices(self, parts: Iterator[Ids]) -> None:
+        """Have `refresh` remove one part in each slice. The caller journals the whole removal."""
+        name, work = self._partition.name, self._ledger.pending_work
+
+        def tell() -> SlicedWork:
+            for ids in parts:
+                self._changes.cleared.append(ids)
+                self._ledger.dirty[name] = None
+                yield
+            self.clears -= 1
+            self._ledger.dirty[name] = None
+
+        self.clears += 1
+        (work.start if self.clears == 1 else work.append)(tell(), name)
 
     def refresh(self) -> bool:
         """Pass row changes to the sampler. Returns whether a formed step may now be invalid."""
@@ -127,10 +146,10 @@ class ReadinessTracker:
             self._resolve()
         if changes.cleared:
             self.sampler.remove(_drain(changes.cleared), cleared=True)
+        if removed := changes.removed:
+            self._remove(removed.pop() if len(removed) == 1 else _drain(removed))
         if self.clears:
             return True
-        if changes.removed:
-            self.sampler.remove(_drain(changes.removed))
         invalid = self._follow_version()
         self._grown |= bool(changes.returned or changes.updated or changes.regrouped)
         if changes.retagged:

@@ -212,6 +212,7 @@ class Talker:
                 wire.DropGroup(id, partition, id // 4),
                 wire.SetVersion(id, partition, id // 30),
                 wire.WaitVersion(id, partition, rng.randrange(4), maybe(1.0)),
+                wire.WatchVersion(id, partition, maybe(0)),
                 wire.Cancel(max(id - rng.randrange(10), 0)),
                 wire.Discard([rng.choice(self.words)]),
                 wire.BeginCheckpoint(id, maybe(1.0)),
@@ -220,6 +221,8 @@ class Talker:
                 wire.ReleaseBlobs(rng.randrange(4)),
                 wire.Restore(id, b"\x80", [], maybe([])),
                 wire.CaughtUp(),
+                wire.Fragment(id, maybe(3) or 0, msgpack.encode(wire.Clear(id + 1, partition))),
+                wire.Reassemble(id),
                 wire.GetStatus(id),
                 wire.Ping(id),
             ]

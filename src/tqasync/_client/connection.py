@@ -41,6 +41,10 @@ RequestKind: TypeAlias = Callable[Concatenate[int, P], wire.RpcRequest[R]]
 SLACK = 3.0
 """Seconds past a timeout after which an answer is no longer expected."""
 
+FRAGMENT = 1 << 19
+"""The bytes that `Connection.send_in_fragments` sends at a time."""
+
+_NO_FRAGMENTS = wire.Fragment(0, 0, b"")  # frees those that the controller has
 _HANDSHAKE_REPLIES = msgpack.Decoder(wire.Welcome | wire.Refusal)
 _UNREADABLE = (aiohttp.WSCloseCode.UNSUPPORTED_DATA, aiohttp.WSCloseCode.MESSAGE_TOO_BIG)
 
@@ -125,6 +129,7 @@ class Connection:
         self._dialer = http.Dialer(self._http, address, close_timeout=0.5)
         self.channel: Channel[wire.ToClient] = Channel(wire.ToClient)
         self._pending: dict[int, Call[Any]] = {}
+        self._fragmenting = False
         self._socket_task: asyncio.Task[None] | None = None
         self._timer: asyncio.TimerHandle | None = None  # for the next `_probe`
 
@@ -201,6 +206,35 @@ class Connection:
             raise
         except (TypeError, ValueError, OverflowError) as error:
             raise ConfigError(f"an argument cannot be sent to the controller: {error}") from None
+        return self._start_call(request, timeout)
+
+    async def send_in_fragments(
+        self, timeout: float | None, kind: RequestKind[P, R], *args: P.args, **kwargs: P.kwargs
+    ) -> Call[R]:
+        """`send` a `Write` or a `Clear` of megabytes, in fragments that other requests can pass.
+
+        If this is cancelled or raises, the request has not been made.
+        """
+        if self._fragmenting:  # the controller keeps the fragments of one request
+            return self.send(timeout, kind, *args, **kwargs)
+        request, run = kind(self.new_id(), *args, **kwargs), self.run
+        data, self._fragmenting = msgpack.encode(request), True
+        try:
+            for offset in range(0, len(data), FRAGMENT):
+                await self.request(timeout, wire.Fragment, offset, data[offset : offset + FRAGMENT])
+        except BaseException:
+            self.notify(_NO_FRAGMENTS)
+            raise
+        finally:
+            self._fragmenting = False
+        if self.run != run:  # a restart has lost some
+            self.notify(_NO_FRAGMENTS)
+            return self.send(timeout, kind, *args, **kwargs)
+        self.check()
+        self.channel.send((wire.Reassemble(request.id),))
+        return self._start_call(request, timeout)
+
+    def _start_call(self, request: wire.RpcRequest[R], timeout: float | None) -> Call[R]:
         call = Call(self, request, self.loop.create_future(), self.loop.time())
         self._pending[request.id] = call
         if timeout is not None:
@@ -363,6 +397,7 @@ class Connection:
         The controller remembers the requests that it carried out, but not those that were parked.
         """
         now = self.loop.time()
+        unconfirmed = [message for message in unconfirmed if type(message) is not wire.Reassemble]
         queued = {message.id for message in unconfirmed if isinstance(message, wire.RpcRequest)}
         waiting = [call for id, call in self._pending.items() if id not in queued]
         resend = [message for call in waiting for message in call.resend_messages(now)]

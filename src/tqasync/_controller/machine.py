@@ -27,6 +27,7 @@ from tqasync._controller.sessions import Session, Sessions, WaitQueue
 from tqasync._controller.state import Ledger, MemberRecord, Partition, facts
 from tqasync._controller.state.incremental_work import CLEARING
 from tqasync._controller.timers import TimerQueue
+from tqasync._controller.writes import fragments
 from tqasync._controller.writes.capacity import CapacityLimiter
 from tqasync._controller.writes.groups import GroupHandler
 from tqasync._controller.writes.handler import WriteHandler
@@ -112,6 +113,8 @@ class StateMachine:
             Route(wire.Goodbye, None, self._goodbye, done=True),
             Route(wire.Cancel, None, lambda session, cancel: session.release_hold(cancel.request)),
             Route(wire.CaughtUp, None, Session.catch_up),
+            Route(wire.Fragment, None, partial(fragments.add, ledger.limits), done=True),
+            Route(wire.Reassemble, None, self._reassemble),
             Route(wire.GetStatus, None, self._get_status),
             # Rows
             Route(wire.Reserve, validation.check_header, self._write),
@@ -370,6 +373,9 @@ class StateMachine:
             return None if request.name in self.ledger.pending_work else wire.Done(request.id)
 
         self._reclaiming.park(request.name, session, request, attempt, lambda: CLEARING)
+
+    def _reassemble(self, session: Session, request: wire.Reassemble) -> None:
+        self.handle(session.id, fragments.reassemble(session, request.id))
 
     def _goodbye(self, session: Session, request: wire.Goodbye) -> None:
         lost = "was left by an exception" if request.lost else None

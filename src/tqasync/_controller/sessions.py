@@ -78,6 +78,9 @@ class Session:
     stored_replies: dict[int, wire.Reply] = field(default_factory=dict)
     """The last controller's replies, for requests that the client may send again."""
 
+    fragments: bytearray = field(default_factory=bytearray)
+    """What has arrived of a large request."""
+
     @property
     def host(self) -> str:
         return wire.show_process(self.process).rpartition(" on ")[2]

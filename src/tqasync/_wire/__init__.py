@@ -21,7 +21,7 @@ from tqasync._wire.versions import *
 
 # The unions are written out, so that mypy can check that a `match` covers every message.
 ToController: TypeAlias = (
-    Ping | Goodbye | Cancel | CaughtUp
+    Ping | Goodbye | Cancel | CaughtUp | Fragment | Reassemble
     | Declare | Describe | Reserve | Write | Discard | Find | Locate | Seal
     | Clear | Delete | Reclaim | FindDeleted
     | OpenGroup | CloseGroup | DropGroup | SetVersion | WaitVersion | WatchVersion

@@ -3,7 +3,15 @@
 from typing import Any, Final
 
 from tqasync._limits import Limits
-from tqasync._wire.parts import Done, ErrorInfo, Message, RepeatableReply, RpcRequest, WireStruct
+from tqasync._wire.parts import (
+    Done,
+    ErrorInfo,
+    Message,
+    RepeatableReply,
+    Reply,
+    RpcRequest,
+    WireStruct,
+)
 from tqasync.status import Status
 
 VERSION: Final = 2
@@ -71,6 +79,17 @@ class Cancel(Message, tag="Cancel", frozen=True):
 
 class CaughtUp(Message, tag="CaughtUp", frozen=True):
     """The client has resent all that it must after a controller's restart."""
+
+
+class Fragment(RpcRequest[Done], tag="Fragment", frozen=True):
+    """A part of a large encoded request, which other requests may pass. Offset 0 starts anew."""
+
+    offset: int
+    data: bytes
+
+
+class Reassemble(RpcRequest[Reply], tag="Reassemble", frozen=True):
+    """Stands for the request that the fragments make up. That has this `id`, and gets the reply."""
 
 
 class Notice(Message, tag="Notice", frozen=True):

@@ -1,15 +1,16 @@
 """Encodes a write, stores its bytes, and commits it. Until the commit nobody can see a row."""
 
 import asyncio
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
+from typing import TypeVar
 
 from tqasync import _wire as wire
 from tqasync._async.tasks import TaskSet
 from tqasync._async.threads import ThreadPool
-from tqasync._client.connection import Call, Connection
+from tqasync._client.connection import FRAGMENT, Call, Connection
 from tqasync._client.fetch.storage import StorageClient, Watchdog
 from tqasync._client.writes.arguments import WriteRequest
 from tqasync._client.writes.batcher import PutBatcher
@@ -26,6 +27,8 @@ from tqasync._sizes import never_fits
 from tqasync._wire import Reserved, WriteHeader
 from tqasync.errors import Disconnected, Error, SchemaError
 from tqasync.meta import BatchMeta
+
+T = TypeVar("T")
 
 _SMALL = 256 << 10  # a write up to this is stored before it has room, and takes one round trip
 _UNRESERVED = 16 << 20  # and a client has at most this much stored that way
@@ -265,7 +268,7 @@ class RowWriter:
 
         `room` is the write's reservation, if it has made one.
         """
-        storage, rows = self._storage, request.rows
+        connection, storage, rows = self._connection, self._storage, request.rows
         grain = self._blob_bytes(encoded.form.schema, room) if rows > 1 else _MIN_BLOB
         if rows < MANY_ROWS:
             plans, cells = lay_out(encoded, grain)
@@ -284,12 +287,17 @@ class RowWriter:
             except Disconnected as error:
                 raise _StorageGone(error) from None
             checked = all(storage.checks(blob.name) for blob in blobs)
+        call: Call[wire.WriteReply]
         try:
             if not checked and header.nbytes < _INLINE_CHECKSUM_BYTES:
                 add_checksums(encoded, cells)
             elif not checked:
                 await self._threads.run(add_checksums, encoded, cells)
-            call = self._send_commit(request, header, room, blobs, cells)
+            if len(cells) > 2 * FRAGMENT:
+                send = connection.send_in_fragments
+                call = await self._send_commit(send, request, header, room, blobs, cells)
+            else:
+                call = self._send_commit(connection.send, request, header, room, blobs, cells)
         except BaseException:
             self._uploads.discard([blob.name for blob in blobs], sent=False)
             raise
@@ -314,7 +322,10 @@ class RowWriter:
             name = await self._watchdog.watch(blob.stored(), _WAIT, request.timeout)
             wire.unpack_cells(cells, plan.rows, -1)[..., wire.OFFSET] += offset
             part = wire.StoredBlob(name, plan.nbytes, plan.rows, shared=True, offset=offset)
-            call = self._send_commit(request, header, room, [part], cells)
+            send = self._connection.send
+            call: Call[wire.WriteReply] = self._send_commit(
+                send, request, header, room, [part], cells
+            )
             blob.sent = True
             return await call.result()
         finally:
@@ -322,17 +333,18 @@ class RowWriter:
 
     def _send_commit(
         self,
+        send: Callable[..., T],
         request: WriteRequest,
         header: WriteHeader,
         room: Reserved | None,
         blobs: list[wire.StoredBlob],
         cells: bytearray,
-    ) -> Call[wire.WriteReply]:
+    ) -> T:
         if request.before_commit:
             request.before_commit()
         timeout, tags, room_id = request.timeout, request.tags, room.id if room else None
         wait = timeout if request.waits else 0.0
-        return self._connection.send(timeout, wire.Write, header, blobs, cells, tags, room_id, wait)
+        return send(timeout, wire.Write, header, blobs, cells, tags, room_id, wait)
 
     def _blob_bytes(self, schema: Schema, room: Reserved | None) -> int:
         """The size at which to cut a write into blobs."""

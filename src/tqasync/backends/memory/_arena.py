@@ -40,7 +40,7 @@ class BlobAddress(NamedTuple):
     def parse(cls, name: str) -> Self:
         try:
             unit, offset, stamp = name.split("-")
-            return cls(unit, int(offset, 16), int(stamp, 16))
+            return tuple.__new__(cls, (unit, int(offset, 16), int(stamp, 16)))  # twice as fast
         except ValueError:
             raise blob_missing(name) from None
 
@@ -76,6 +76,11 @@ class Arena:
         self.words[offset // 8] = stamp
         self.words[offset // 8 + 1] = size
 
+    def erase_stamp(self, offset: int) -> int:
+        """Mark the blob at this offset as dead, and return its size."""
+        self.words[offset // 8] = 0
+        return self.words[offset // 8 + 1]
+
     def chain(self, start: int, stop: int) -> Iterator[tuple[int, int, int]]:
         """The offset, stamp and footprint of each blob of a slab, dead or alive."""
         offset = start
@@ -88,40 +93,38 @@ class Arena:
 
     def holds(self, address: BlobAddress) -> bool:
         """Whether the blob's stamp is still in its header."""
-        word, aligned = address.offset // 8, not address.offset % HEADER
-        return (
-            aligned and 0 <= word < len(self.words) - 1 and self.words[word] == address.stamp != 0
-        )
+        (_, offset, stamp), words = address, self.words
+        word = offset // 8
+        return not offset % HEADER and 0 <= word < len(words) - 1 and words[word] == stamp != 0
 
     def payload(self, address: BlobAddress) -> memoryview:
         if not self.holds(address):
             raise blob_missing(address)
         start = address.offset + HEADER
-        return self.bytes[start : start + self.header(address.offset)[1]]
+        return self.bytes[start : start + self.words[start // 8 - 1]]
 
     def gather(self, unit: str, targets: Iterable[tuple[memoryview, Sequence[Span]]]) -> bool:
         """Fill each target with its spans, end to end, and say whether all were there.
 
         A batch of rollouts has hundreds of short spans, so this calls nothing for each.
         """
-        memory, words, mapped = self.bytes, self.words, len(self.bytes)
-        bounds: dict[str, tuple[int, int]] = {}
+        memory, words = self.bytes, self.words
+        payloads: dict[str, memoryview] = {}
         stamps = []
         for target, spans in targets:
             at = 0
             for blob, offset, size in spans:
-                if blob not in bounds:
-                    address = BlobAddress.parse(blob)
-                    if address.unit != unit or not self.holds(address):
+                if (payload := payloads.get(blob)) is None:
+                    its_unit, header, stamp = address = BlobAddress.parse(blob)
+                    if its_unit != unit or not self.holds(address):
                         return False
-                    word = address.offset // 8
-                    stamps.append((word, address.stamp))
-                    bounds[blob] = address.offset + HEADER, words[word + 1]
-                start, length = bounds[blob]
-                if offset + size > length or start + length > mapped:
+                    stamps.append((header // 8, stamp))
+                    start = header + HEADER
+                    payload = payloads[blob] = memory[start : start + words[header // 8 + 1]]
+                if offset + size > len(payload):
                     return False
-                target[at : (at := at + size)] = memory[start + offset : start + offset + size]
-        return all(words[word] == stamp for word, stamp in stamps)
+                target[at : (at := at + size)] = payload[offset : offset + size]
+        return all([words[word] == stamp for word, stamp in stamps])
 
     def check(self, addresses: Iterable[BlobAddress]) -> None:
         """Raise `DataLost` unless all these blobs are still there."""

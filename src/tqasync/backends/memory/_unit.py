@@ -13,6 +13,7 @@ import asyncio
 import math
 import secrets
 import time
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 
@@ -68,7 +69,7 @@ class UnitState:
         self._pins = Pins(self._heap, capacity)
         self._stamp = self._first_stamp = secrets.randbits(62) + 1
         self._blobs: dict[int, str] = {}  # offset -> writer
-        self._by_writer: dict[str, set[int]] = {}
+        self._by_writer: defaultdict[str, set[int]] = defaultdict(set)
         self._lent: dict[int, tuple[Slab, int, str]] = {}  # start -> slab, usable size, writer
         # Moved blobs have outlived their neighbours. Among new ones they would have to move again.
         self._own_slabs: dict[bool, Slab] = {}  # by whether it takes moved blobs
@@ -184,10 +185,11 @@ class UnitState:
         if self._moved_to and (offset := self._moved_to.get(name)) is not None:
             return BlobAddress(self.id, offset, self.arena.header(offset)[0])
         # A name that was never given out could match a word of some payload.
-        if name.unit != self.id or not self._first_stamp < name.stamp <= self._stamp:
+        unit, offset, stamp = name
+        if unit != self.id or not self._first_stamp < stamp <= self._stamp:
             return None
-        in_use = name.offset in self._blobs or self._slabs.at(name.offset)
-        return name if in_use and self.arena.holds(name) else None
+        in_use = offset in self._blobs or self._slabs.at(offset)
+        return name if in_use and self._heap.arena.holds(name) else None
 
     def holds(self, name: BlobAddress) -> bool:
         return self._find(name) is not None
@@ -207,24 +209,26 @@ class UnitState:
 
     def delete(self, names: Iterable[str]) -> None:
         for name in names:
-            with suppress(DataLost):
-                self.free(BlobAddress.parse(name))
+            try:
+                address = BlobAddress.parse(name)
+            except DataLost:
+                continue
+            self.free(address)
 
     def free(self, name: BlobAddress) -> None:
         """Free a blob. A name that is unknown or already freed is ignored."""
         if (address := self._find(name)) is None:
             return
         offset = address.offset
-        _, size = self.arena.header(offset)
-        self.arena.set_header(offset, 0, size)
+        size = self._heap.arena.erase_stamp(offset)
         if offset not in self._blobs:  # it lies in a lent slab, whose blobs are not yet counted
             return
         self._unindex(offset)
-        self._stored -= footprint(size)
+        self._stored -= (taken := footprint(size))
         if offset in self._moved_from:
             del self._moved_to[self._moved_from.pop(offset)]
         if slab := self._slabs.at(offset):
-            self._slabs.remove_bytes(slab, footprint(size))
+            self._slabs.remove_bytes(slab, taken)
         else:
             self._pins.free(offset, *_pages_of(offset, size))
             self._reclaimable.set()
@@ -255,7 +259,7 @@ class UnitState:
 
     def _index(self, offset: int, writer: str) -> None:
         self._blobs[offset] = writer
-        self._by_writer.setdefault(writer, set()).add(offset)
+        self._by_writer[writer].add(offset)
 
     def _unindex(self, offset: int) -> str:
         writer = self._blobs.pop(offset)
@@ -304,7 +308,7 @@ class UnitState:
         # With its old stamp, a blob that came back to an address would hide that it had been away.
         self._stamp += 1
         arena.set_header(offset, self._stamp, size)
-        arena.set_header(old.offset, 0, size)
+        arena.erase_stamp(old.offset)
         self._index(offset, self._unindex(old.offset))
         name = self._moved_from.pop(old.offset, old)
         self._moved_to[name], self._moved_from[offset] = offset, name

@@ -21,6 +21,7 @@ from typing import Any
 from msgspec import DecodeError, msgpack
 
 from tqasync import _wire as wire
+from tqasync._limits import Limits
 from tqasync._net.channel import Channel
 from tqasync.backends.memory._arena import LARGE, BlobAddress, LentSlab
 from tqasync.backends.memory._unit import UnitState
@@ -31,7 +32,7 @@ PREFIX = Struct("<B8sQQQ")
 """What a payload starts with: a `Kind`, the unit's id, and three numbers."""
 
 _PUSHED_BYTES = 64 << 10  # for one offer: sending more takes longer than answering a request
-_PUSHED_BACKLOG = 1 << 20  # a reader that has yet to confirm more is sent no blobs
+_PUSHED_BACKLOG = 1 << 20  # blobs are pushed only while a reader has less to confirm
 _CACHED_BYTES = 4 << 20
 _BLOB_OVERHEAD = 256  # bytes that each blob counts for, beside its own
 _BLOBS = msgpack.Decoder(dict[str, bytes])
@@ -116,11 +117,13 @@ class InBandLink:
 class InBandServer:
     """The unit's end, for one session. It lasts as long as the session's channel."""
 
-    def __init__(self, unit: UnitState, writer: str, channel: Channel[Any]) -> None:
+    def __init__(self, unit: UnitState, writer: str, channel: Channel[Any], limits: Limits) -> None:
         self._unit = unit
         self._id = unit.id.encode()
         self._writer = writer
         self._channel = channel
+        # Pushed blobs must not be why the session's lookups are refused.
+        self._max_backlog = min(_PUSHED_BACKLOG, limits.max_backlog // 4)
         self._slab = LentSlab(unit.id)
         self._last_answer = -1  # its number on the channel
         self._last_pushed: set[str] = set()
@@ -168,10 +171,8 @@ class InBandServer:
 
     def _push(self, layout: wire.Layout) -> None:
         """Send a layout's blobs if they are small and all here, but for those of the last one."""
-        if self._channel.backlog > _PUSHED_BACKLOG:
-            return
         blobs: dict[str, memoryview] = {}
-        room = _PUSHED_BYTES
+        room = min(_PUSHED_BYTES, self._max_backlog - self._channel.backlog)
         for name in layout.blobs.values():
             room -= _BLOB_OVERHEAD
             if name not in self._last_pushed:

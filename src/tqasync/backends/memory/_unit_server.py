@@ -173,6 +173,7 @@ class UnitServer:
 
     def __init__(self, address: Address, settings: Settings) -> None:
         self._unit = UnitState(settings.capacity)
+        self._limits = settings.limits
         self._shm = ShmServer(self._unit, address.token)
         self._pipelines = PipelineServer(self._answer, protocol.MAX_SMALL_REQUEST)
         self._uploads: dict[asyncio.Event, str] = {}  # the end of each, and its writer
@@ -200,7 +201,7 @@ class UnitServer:
     def serve_in_band(self, session: str, channel: Channel[Any]) -> None:
         """Serve a client on its channel to the controller too, if this is the controller's unit."""
         if not channel.on_payload:
-            InBandServer(self._unit, session, channel)
+            InBandServer(self._unit, session, channel, self._limits)
 
     def stop(self) -> None:
         """Cut the sockets that stay open, so that the HTTP server can stop."""

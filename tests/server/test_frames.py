@@ -1,12 +1,16 @@
 """The control socket's frames: however they are cut up, and whatever comes after them."""
 
 import asyncio
+import hashlib
+import os
 import select
 import socket
+import ssl
 import struct
 from contextlib import asynccontextmanager
 
 import pytest
+import trustme
 from aiohttp import web
 
 import tqasync
@@ -20,7 +24,7 @@ FRAMES = [bytes([n]) * size for n, size in enumerate([0, 1, 125, 126, 65_535, 65
 
 
 @asynccontextmanager
-async def socket_pair():
+async def socket_pair(tls=False):
     """Yield a client's socket and a server's."""
     accepted, done = asyncio.Future(), asyncio.Event()
 
@@ -35,10 +39,17 @@ async def socket_pair():
     app.add_routes([web.get("/", accept)])
     runner = web.AppRunner(app)
     await runner.setup()
-    await web.TCPSite(runner, "127.0.0.1", 0).start()
+    context = fingerprint = None
+    if tls:
+        context, issued = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER), trustme.CA().issue_cert("host")
+        issued.configure_cert(context)
+        leaf = ssl.PEM_cert_to_DER_cert(issued.cert_chain_pems[0].bytes().decode())
+        fingerprint = hashlib.sha256(leaf).hexdigest()
+    await web.TCPSite(runner, "127.0.0.1", 0, ssl_context=context).start()
+    address = Address(*runner.addresses[0], "token", tls, fingerprint)
     try:
         async with http.open_session(10) as session:
-            dialer = http.Dialer(session, Address(*runner.addresses[0], "token"), close_timeout=0)
+            dialer = http.Dialer(session, address, close_timeout=0)
             async with await dialer.dial("/", None) as websocket:
                 yield FrameSocket(websocket, dialer.transport), await accepted
     finally:
@@ -78,14 +89,15 @@ async def test_frames_keep_their_order_around_a_ping_and_a_mask():
         assert frames == [b"first", b"masked", b"last"]
 
 
-async def test_what_a_killed_peer_sent_is_read_though_a_write_meets_its_reset_first():
-    async with socket_pair() as (client, server):
+@pytest.mark.parametrize("tls", [False, True])
+async def test_what_a_killed_peer_sent_is_read_though_its_reset_comes_before_a_write(tls):
+    async with socket_pair(tls) as (client, server):
         client.send(b"ack")
         theirs, ours = (end._transport.get_extra_info("socket") for end in (client, server))
-        server._transport.pause_reading()
         theirs.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+        with socket.socket() as unconnected:  # closes theirs, and leaves the event loop no turn
+            os.dup2(unconnected.fileno(), theirs.fileno())
         client._transport.abort()
-        await asyncio.sleep(0)
         reset = select.poll()
         reset.register(ours, select.POLLHUP)
         reset.poll()

@@ -8,7 +8,9 @@ A client's mask is zero. Masks guard proxies against a browser's scripts, and co
 """
 
 import asyncio
+import errno
 import os
+import socket
 from collections.abc import Callable
 from contextlib import suppress
 from struct import Struct
@@ -44,6 +46,7 @@ class FrameSocket(asyncio.Protocol):
         self.websocket = websocket
         self._transport = transport
         self._is_encrypted = transport.get_extra_info("sslcontext") is not None
+        self._was_reset = False  # which the kernel reports only once
         self._max_size = max_size
         is_client = not isinstance(websocket, web.WebSocketResponse)
         self._mask = _MASKED if is_client else 0
@@ -72,12 +75,21 @@ class FrameSocket(asyncio.Protocol):
             header = self._headers[1].pack(_WHOLE_BINARY, mask | _SIZE_16, size)
         else:
             header = self._headers[2].pack(_WHOLE_BINARY, mask | _SIZE_64, size)
-        if not self._transport.is_closing():
+        if not (self._transport.is_closing() or (self._is_encrypted and self._check_for_reset())):
             self._transport.write(header + data)
+
+    def _check_for_reset(self) -> bool:
+        """Whether a write would fail. Under TLS that loses what the peer sent before its reset."""
+        if not self._was_reset and (sock := socket_of(self._transport)):
+            with suppress(OSError):
+                error = sock.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
+                self._was_reset = error in (errno.ECONNRESET, errno.EPIPE)  # others may pass
+        return self._was_reset
 
     def has_written_all(self) -> bool:
         """Whether the socket is open, and the kernel has all that was sent."""
-        return not (self._transport.is_closing() or self._transport.get_write_buffer_size())
+        transport = self._transport
+        return not (self._was_reset or transport.is_closing() or transport.get_write_buffer_size())
 
     async def receive(self) -> Frame:
         """Wait for one frame, before `read`. Raises `ConnectionError` if the socket closes."""

@@ -113,8 +113,8 @@ async def post(
 ) -> AsyncIterator[aiohttp.ClientResponse]:
     """Make a request, and turn its failures into tqasync's. aiohttp never resends a POST.
 
-    `connect_within` can shorten the session's timeout for connecting. `length` is that of a streamed
-    body, which spares both ends the copies of a chunked one.
+    `connect_within` can shorten the session's timeout for connecting. `length` is that of a
+    streamed body, which spares both ends the copies of a chunked one.
     """
     timeout = session.timeout
     if connect_within and connect_within < (timeout.sock_connect or 0):

@@ -1,4 +1,4 @@
-"""`memory://`: blobs in the arenas of storage units, reached through shared memory or HTTP."""
+"""`memory://`: blobs in the arenas of storage units, reached through shared memory or sockets."""
 
 from tqasync._hosting import HostedBackend
 from tqasync.backends.memory._registry import UnitRegistry

@@ -115,8 +115,8 @@ class Arena:
             at = 0
             for blob, offset, size in spans:
                 if (payload := payloads.get(blob)) is None:
-                    its_unit, header, stamp = address = BlobAddress.parse(blob)
-                    if its_unit != unit or not self.holds(address):
+                    holder, header, stamp = address = BlobAddress.parse(blob)
+                    if holder != unit or not self.holds(address):
                         return False
                     stamps.append((header // 8, stamp))
                     start = header + HEADER
@@ -124,7 +124,7 @@ class Arena:
                 if offset + size > len(payload):
                     return False
                 target[at : (at := at + size)] = payload[offset : offset + size]
-        return all([words[word] == stamp for word, stamp in stamps])
+        return all(words[word] == stamp for word, stamp in stamps)
 
     def check(self, addresses: Iterable[BlobAddress]) -> None:
         """Raise `DataLost` unless all these blobs are still there."""

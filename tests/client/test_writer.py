@@ -142,6 +142,19 @@ async def test_rows_may_widen_a_field_and_bring_other_fields(tq):
     assert len(await tq.find("p", fields=["y"])) == 1
 
 
+async def test_a_tensor_stays_one_in_a_field_of_objects_and_in_an_error(tq):
+    await tq.declare("p", dtypes={"x": object})
+    async with tq.writer("p") as writer:
+        for _ in range(3):
+            await writer.put({"x": torch.ones(1, 2)})
+        await tq.seal("p")
+        await writer.put({"x": torch.ones(1, 2)})
+        with pytest.raises(Sealed) as raised:
+            await writer.flush()
+    values = [*(await tq.get(await tq.find("p")))["x"], raised.value.unwritten[0]["data"]["x"]]
+    assert list(map(type, values)) == [torch.Tensor] * 4
+
+
 async def test_a_buffered_row_fits_a_field_that_another_has_widened_since(tq):
     first = await tq.put("p", {"score": [0.5]})
     blocker = await tq.put("p", rows([-1] * 63))

@@ -13,7 +13,7 @@ from typing import Any, Self
 
 from tqasync._async.portal import LoopThread, inherited_error
 from tqasync._async.tasks import shielded, with_timeout
-from tqasync._client.context import ClientContext
+from tqasync._client.context import ClientContext, is_failure
 from tqasync._client.writes.arguments import Tags, WriteRequest, put_request
 from tqasync._client.writes.buffer import BufferedPut, WriteBuffer
 from tqasync._client.writes.outputs import current_outputs
@@ -235,7 +235,7 @@ class Writer:
         if not await buffer.wait(buffer.position):
             raise self._refusal(buffer)
 
-    async def __aexit__(self, kind: object, error: object, traceback: object) -> None:
+    async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         """Wait for the puts under way, and flush.
 
         After an exception, or a cancellation of that wait, the buffered rows are committed only as
@@ -250,7 +250,7 @@ class Writer:
             return
         is_clean = False
         try:
-            if kind is None:
+            if not is_failure(error):
                 async with self._turn:
                     self._is_left = True
                     buffer.close()
@@ -304,7 +304,7 @@ class Writer:
         nbytes = copier.nbytes + _PUT_BYTES
         if request.keys or request.tags:
             nbytes += metadata_bytes([*(request.keys or ()), *(request.tags or ())])
-        return BufferedPut(request, nbytes)
+        return BufferedPut(request, copier.tensors, nbytes)
 
     async def _copy_without_blocking(
         self, request: WriteRequest, streams: list[Any]

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from tqasync._codec.columns import RaggedColumn
 from tqasync._codec.nesting import Ancestors, NestingError, descend
@@ -33,25 +34,33 @@ class TooLarge(Exception):
 class ColumnCopier:
     """Copies the columns of one put to the CPU, and counts the memory that the copies take."""
 
-    __slots__ = ("_limit", "_objects", "nbytes")
+    __slots__ = ("_limit", "_objects", "nbytes", "tensors")
 
     def __init__(self, objects: ObjectCodec, limit: float = math.inf) -> None:
         self._objects = objects
         self._limit = limit
         self.nbytes = 0
+        self.tensors: list[str] = []
+        """The columns that were tensors, and whose copies are NumPy arrays.
+
+        A tensor takes twice as long to make and to encode, and a numeric field stores both alike.
+        """
 
     def copy(self, columns: dict[str, Any]) -> dict[str, Any]:
         """Return the copies. Raises `TooLarge` rather than copy more than the limit."""
         copies = {}
         for name, values in columns.items():
             try:
-                copies[name] = self._column(values)
+                copies[name] = self._column(name, values)
             except SchemaError as error:
                 raise SchemaError(f"field {show_field(name)} {error}") from error.__cause__
         return copies
 
-    def _column(self, values: Any) -> Any:
+    def _column(self, name: str, values: Any) -> Any:
         if isinstance(values, torch.Tensor):
+            if (array := _view_of(values)) is not None:
+                self.tensors.append(name)
+                return self._array(array)
             return self._jagged(values) if values.is_nested else self._tensor(values)
         if isinstance(values, RaggedColumn):
             return RaggedColumn(self._array(values.values), self._array(values.offsets))
@@ -92,12 +101,9 @@ class ColumnCopier:
 
     def _tensor(self, tensor: torch.Tensor) -> torch.Tensor:
         # Not `clone`, whose threads hang in a forked child.
-        try:
-            array = tensor.numpy()
-        except (TypeError, RuntimeError):  # on a device, in a graph, or of a dtype that NumPy lacks
-            check_plain(tensor)
-        else:
+        if (array := _view_of(tensor)) is not None:
             return torch.from_numpy(self._array(array))
+        check_plain(tensor)
         self._count(tensor.nbytes + _ARRAY_BYTES)
         flat, memory = allocate(tensor.numel(), tensor.dtype, pinned=False)
         memory[:] = bytes_of(tensor)
@@ -125,3 +131,15 @@ class ColumnCopier:
         self.nbytes += nbytes
         if self.nbytes > self._limit:
             raise TooLarge
+
+
+def _view_of(tensor: torch.Tensor) -> NDArray[Any] | None:
+    try:
+        return tensor.numpy()
+    except (TypeError, RuntimeError):  # not plain, on a device, in a graph, or unknown to NumPy
+        return None
+
+
+def with_tensors(columns: dict[str, Any], tensors: list[str]) -> dict[str, Any]:
+    """A `ColumnCopier`'s copies, with its `tensors` as tensors again."""
+    return columns | {name: torch.from_numpy(columns[name]) for name in tensors}

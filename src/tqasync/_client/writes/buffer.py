@@ -10,9 +10,11 @@ from itertools import islice
 from typing import Any
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from tqasync._async.portal import inherited_error
 from tqasync._client.writes.arguments import WriteRequest
+from tqasync._codec.copies import with_tensors
 from tqasync._codec.tags import decode_tags
 from tqasync._schema import field_key
 from tqasync._wire import FixedGroups
@@ -23,13 +25,18 @@ class BufferedPut(Struct):
     """A put whose columns are copies."""
 
     request: WriteRequest
+    tensors: list[str]  # as in `ColumnCopier`
     nbytes: int
     position: int = 0
     """The bytes of all puts that its buffer has taken, up to and with this one."""
 
+    def as_given(self) -> WriteRequest:
+        """The write, with each column of the type that it was put as."""
+        return replace(self.request, columns=with_tensors(self.request.columns, self.tensors))
+
     def arguments(self) -> dict[str, Any]:
         """The keyword arguments that put its rows again."""
-        request, grouping = self.request, self.request.grouping
+        request, grouping = self.as_given(), self.request.grouping
         return {
             "data": {field_key(name): column for name, column in request.columns.items()},
             "keys": request.keys,

@@ -104,7 +104,7 @@ class BufferSender:
                 if put.nbytes > _MAX_BYTES:
                     break
                 request = put.request
-                encoded = writer.encode_now(request) or await writer.encode(request)
+                encoded = writer.encode_now(request) or await writer.encode(put.as_given())
                 kind = kind_of(request, encoded)
                 wanted = wanted or kind
                 if kind is None or kind != wanted or not batch.add(request, encoded):
@@ -127,7 +127,7 @@ class BufferSender:
 
     async def _send_alone(self, put: BufferedPut) -> int:
         """Commit one put, once there is room. It reserves that, so its wait is safe to cancel."""
-        request = replace(put.request, waits=self._waits, reserves=True)
+        request = replace(put.as_given(), waits=self._waits, reserves=True)
 
         def note_commit() -> None:
             self._rows_in_doubt = request.rows
@@ -147,6 +147,8 @@ class BufferSender:
 
     def _refusal(self, error: Exception) -> Error:
         """The error that the writer raises, which says whether any rows are in doubt."""
+        if isinstance(error, Timeout) and not self._waits:
+            return Timeout(f"it was closed, and could not wait: {error}")
         if isinstance(error, Error) and not isinstance(error, Disconnected):
             return error
         text = str(error) if isinstance(error, Error) else f"the write failed with {error!r}"

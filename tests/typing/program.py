@@ -107,6 +107,9 @@ async def rollouts(tq: Queue) -> None:
     assert assert_type(await tq.wait_version("train", 1), int) == 1
     await tq.put("fixed", {"x": [0]}, groups=["a"], group_size=2, version=0)
     await tq.drop_group("fixed", "a")
+    async with tq.writer("buffered", buffer_size="1MB") as writer:
+        await assert_type(writer, tqasync.Writer).put({"x": [0]}, keys=["a"], version=0)
+        await writer.flush()
 
 
 async def streams(tq: Queue) -> None:

@@ -7,7 +7,7 @@ import asyncio
 import importlib
 import signal
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from random import Random
 from typing import NamedTuple
@@ -161,15 +161,35 @@ async def produce(context, tq, tasks):
                     together.create_task(_put_prompts(context, tq))
             await asyncio.sleep(context.load.interval)
 
-    for _ in range(2):
-        tasks.create_task(keep_putting())
+    async def keep_writing():
+        async with tq.writer("prompts", buffer_size="64KB") as writer:
+            while not context.closing.value:
+                await _write_prompts(context, writer)
+                await asyncio.sleep(context.load.interval)
+
+    tasks.create_task(keep_putting())
+    tasks.create_task(keep_writing() if context.index else keep_putting())
 
 
-async def _put_prompts(context, tq):
+def _make_prompts(context):
     random, load = context.random, context.load
     sizes = random.choices([60, 500, 2000, 30_000], k=random.randint(1, 3))
     data, rows = make_rows(context, [load.large] if random.random() < load.large_share else sizes)
-    keys = [str(n) for n in data["n"]] if random.random() < 0.3 else None
+    return data, rows, [str(n) for n in data["n"]] if random.random() < 0.3 else None
+
+
+async def _write_prompts(context, writer):
+    """Buffer a few puts. Each counts as under way until the flush acknowledges it."""
+    with ExitStack() as calls:
+        for _ in range(context.random.randint(1, 5)):
+            data, rows, keys = _make_prompts(context)
+            calls.enter_context(context.recorder.call("put", rows=rows))
+            await writer.put(**with_tags(data), keys=keys)
+        await writer.flush()
+
+
+async def _put_prompts(context, tq):
+    random, (data, rows, keys) = context.random, _make_prompts(context)
     timeout, cancel_after = (_sometimes(random, random.uniform(0, 0.03)) for _ in range(2))
     with suppress(TimeoutError):
         async with asyncio.timeout(cancel_after):
